@@ -1,0 +1,1 @@
+"""A tensor compiler for NVIDIA GPUs and CPUs."""

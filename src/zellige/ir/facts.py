@@ -1,0 +1,90 @@
+"""Proofs about indices from what enclosing loops, branches and assumptions guarantee.
+
+Facts are inequalities `e >= 0`. A goal `g >= 0` is proved by cancelling its innermost atom against
+a fact, or against the atom's own definition, until its constant bounds suffice. That turns
+`b < (n + 127) // 128` into `128 * b < n`. A failed proof means "unknown".
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from zellige.dtypes import index
+from zellige.ir import arith, build
+from zellige.ir.expr import Const, Expr, Op, Var
+
+_MOST_STEPS = 4
+
+
+def slack(condition: Expr) -> Expr | None:
+    """An index that is non-negative exactly when `condition`, an index inequality, holds."""
+    match condition:
+        case Op("lt" | "le" as name, (a, b)) if a.dtype == index:
+            return arith.combine(((b, 1), (a, -1), (-(name == "lt"), 1)))
+    return None
+
+
+def _definition(atom: Expr) -> Iterator[Expr]:
+    match atom:
+        case Op("floordiv", (x, Const(c))) if c > 0:
+            remainder = arith.combine(((x, 1), (atom, -c)))
+            yield remainder
+            yield arith.sub(c - 1, remainder)
+        case Op("floormod", (_, divisor)) if divisor.lo > 0:
+            yield arith.combine(((divisor, 1), (atom, -1), (-1, 1)))
+        case Op("min", args):
+            yield from (arith.sub(arg, atom) for arg in args)
+        case Op("max", args):
+            yield from (arith.sub(atom, arg) for arg in args)
+
+
+@dataclass(frozen=True, slots=True)
+class Facts:
+    non_negative: tuple[Expr, ...] = ()
+
+    def given(self, condition: Expr) -> Facts:
+        """These facts and `condition`. Parts that read memory are left out, since memory changes."""
+        learnt = []
+        for part in build.conjuncts(condition):
+            if part.buffers:
+                continue
+            if isinstance(part, Op) and part.op == "eq" and part.args[0].dtype == index:
+                learnt += [arith.sub(*part.args), arith.sub(*part.args[::-1])]
+            elif (margin := slack(part)) is not None:
+                learnt.append(margin)
+        return Facts((*self.non_negative, *learnt)) if learnt else self
+
+    def inside_loop(self, var: Var, extent: Expr) -> Facts:
+        return self.given(build.compare("lt", var, extent))
+
+    def proves(self, condition: Expr) -> bool:
+        match condition:
+            case Const(value):
+                return bool(value)
+            case Op("and", (a, b)):
+                return self.proves(a) and self.proves(b)
+            case Op("or", (a, b)):
+                return self.proves(a) or self.proves(b)
+        margin = slack(condition)
+        return margin is not None and self._is_non_negative(margin, _MOST_STEPS)
+
+    def unproved(self, conditions: list[Expr]) -> list[Expr]:
+        return [condition for condition in conditions if not self.proves(condition)]
+
+    def _is_non_negative(self, goal: Expr, steps: int) -> bool:
+        if goal.lo >= 0:
+            return True
+        if steps == 0 or goal.hi < 0:
+            return False
+        for atom, weight in reversed(arith.linear(goal)[0]):
+            for fact in (*reversed(self.non_negative), *_definition(atom)):
+                fact_weight = next((c for term, c in arith.linear(fact)[0] if term == atom), 0)
+                if fact_weight * weight <= 0:
+                    continue
+                # The goal is an integer, so it is enough that its multiple exceeds -|fact_weight|.
+                scale = abs(fact_weight)
+                rest = arith.combine(((goal, scale), (fact, -abs(weight)), (scale - 1, 1)))
+                if self._is_non_negative(rest, steps - 1):
+                    return True
+        return False

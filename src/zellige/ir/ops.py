@@ -1,0 +1,140 @@
+"""What every operation means, and what it reads and writes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+MATH = frozenset(
+    {"exp", "exp2", "exp10", "expm1", "log", "log2", "log10", "log1p", "rsqrt", "tanh", "erf", "pow"}
+    | {"sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh"}
+)
+"""Float functions that are accurate to a few units in the last place, so backends may differ."""
+
+SCALAR: dict[str, str] = {
+    "add": "Integers wrap. A float add or sub may fuse with a mul that feeds it.",
+    "sub": "As add.",
+    "mul": "As add.",
+    "ieee_add": "A float add that is rounded on its own.",
+    "ieee_sub": "A float sub that is rounded on its own.",
+    "ieee_mul": "A float mul that is rounded on its own.",
+    "fma": "a * b + c with one rounding.",
+    "div": "Float division, correctly rounded unless fast maths is on.",
+    "floordiv": "Integer division as in Python. Dividing by zero gives any value but never traps.",
+    "floormod": "The remainder of floordiv.",
+    "truncdiv": "Integer division as in C; zero as for floordiv.",
+    "truncmod": "The remainder of truncdiv; on floats, C's fmod.",
+    "neg": "Flips the sign of a float, zero included; wraps on integers.",
+    "abs": "Clears the sign of a float; wraps on the least integer.",
+    "min": "Ignores a NaN operand.",
+    "max": "Ignores a NaN operand.",
+    "min_nan": "NaN if either operand is.",
+    "max_nan": "NaN if either operand is.",
+    "copysign": "The magnitude of a with the sign of b.",
+    "sqrt": "Correctly rounded unless fast maths is on.",
+    "floor": "A float.",
+    "ceil": "A float.",
+    "trunc": "A float.",
+    "round": "A float; ties go to even.",
+    "bit_and": "On integers.",
+    "bit_or": "On integers.",
+    "bit_xor": "On integers, and on indices.",
+    "bit_not": "On integers.",
+    "shl": "A count that is negative, or the width or more, shifts every bit out.",
+    "shr": "Arithmetic on signed types; counts as for shl.",
+    "popcount": "The number of set bits.",
+    "clz": "The number of leading zero bits.",
+    "lt": "False if either operand is NaN.",
+    "le": "False if either operand is NaN.",
+    "eq": "False if either operand is NaN.",
+    "ne": "True if either operand is NaN.",
+    "and": "On booleans. b is not evaluated if a is false.",
+    "or": "On booleans. b is not evaluated if a is true.",
+    "not": "On booleans.",
+    "select": "b if a, else c. The other side is not evaluated.",
+    "cast": "Converts to the node's dtype, by the rule in zellige.dtypes.",
+    "reinterpret": "The same bits as the node's dtype. float4 pairs with the low half of a uint8.",
+    "pack": "Thread IR only. Casts float32 operands to the dtype `attr`; a uint32 holds them, first lowest.",
+    **dict.fromkeys(sorted(MATH), "As in C."),
+}
+"""The operations of `Op`. Operands share one dtype, which is the result's unless the entry implies another.
+
+Arithmetic on a narrow float is done in float32 and rounded back. Subnormals are kept.
+"""
+
+COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
+
+Level = Literal["thread", "warp", "block", "tile"]
+
+
+@dataclass(frozen=True)
+class CallSpec:
+    """An operation of `Call`.
+
+    `level` says who runs it: each thread by itself, the threads of a warp or of a block together,
+    or, for "tile", the block as one, with operands that are the same on every thread.
+    `reads` and `writes` are the positions of its `Region` operands.
+    """
+
+    level: Level
+    meaning: str
+    reads: tuple[int, ...] = ()
+    writes: tuple[int, ...] = ()
+    is_async: bool = False
+
+
+CALLS: dict[str, CallSpec] = {
+    "copy": CallSpec(
+        "tile",
+        "(dst, src), with equal tile shapes, distinct storage and neither local. Casts to dst's dtype. "
+        "If attrs['async'], dst may be used only after an async_wait that covers its group.",
+        reads=(1,),
+        writes=(0,),
+    ),
+    "reduce": CallSpec(
+        "tile",
+        "(dst, src), both on chip. Folds src along its axis attrs['axis'] with attrs['op'] (add, min, max, "
+        "min_nan, max_nan, bit_and, bit_or, bit_xor), in any order; the other axes pair with dst's as in a "
+        "copy. Each element is first made absolute if attrs['abs'], then cast to dst's dtype, or to float32 "
+        "if that is a narrow float, which is then rounded once. Unless attrs['clear'], the old dst joins in.",
+        reads=(0, 1),
+        writes=(0,),
+    ),
+    "gemm": CallSpec(
+        "tile",
+        "(c, a, b, clear): c = (0 if clear else c) + op(a) @ op(b) on the last two axes of each region, with "
+        "attrs 'transpose_a', 'transpose_b' and the hint 'policy' (square, rows, columns). Products are "
+        "summed in any order, with at least the precision of c's dtype.",
+        reads=(0, 1, 2),
+        writes=(0,),
+    ),
+    "print_tile": CallSpec("tile", "(src): prints attrs['message'] and each element.", reads=(0,)),
+    "print": CallSpec("thread", "(*values): prints the strings attrs['texts'] with the values between them."),
+    "assert": CallSpec("thread", "(condition): stops the program with attrs['message'] unless it holds."),
+    "assume": CallSpec("thread", "(condition): the user promises that it holds."),
+    "atomic": CallSpec(
+        "thread",
+        "(element, value) -> (old,) or (): combines one shared or global element with value by attrs['op'] "
+        "(add, min, max, bit_or, bit_and, bit_xor, exchange). Out of range it does nothing and gives zero.",
+        reads=(0,),
+        writes=(0,),
+    ),
+    "barrier": CallSpec(
+        "block",
+        "(): waits for the block's live threads, and orders their accesses. With attrs 'id' and 'count', "
+        "waits for that many threads at that named barrier.",
+    ),
+    "block_any": CallSpec("block", "(condition) -> (whether it holds on any live thread,). Also a barrier."),
+    "async_commit": CallSpec("thread", "(): closes a group of the asynchronous copies issued so far."),
+    "async_wait": CallSpec("thread", "(): waits until at most attrs['pending'] groups are unfinished."),
+    "warp_barrier": CallSpec(
+        "warp", "(mask): waits for the lanes in the uint32 mask; orders their accesses."
+    ),
+    "shuffle": CallSpec(
+        "warp",
+        "(value, lane, mask) -> (value on another lane,), as CUDA's shfl.sync with attrs 'mode' (idx, xor, "
+        "up, down) and 'width'.",
+    ),
+    "ballot": CallSpec("warp", "(condition, mask) -> (a uint32 with the lanes of mask where it holds,)."),
+}
+"""Backends add the instructions of their thread IR to this table."""

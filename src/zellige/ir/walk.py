@@ -1,0 +1,255 @@
+"""Traversals: listing and rewriting the parts of statements and expressions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from zellige.ir import build
+from zellige.ir.expr import Buffer, Expr, Load, Region, Var
+from zellige.ir.ops import CALLS
+from zellige.ir.stmt import Block, Call, For, Func, If, Kernel, Let, Parallel, Stmt, Store, While
+
+ExprRule = Callable[[Expr], Expr]
+
+
+def blocks_of(stmt: Stmt) -> tuple[Block, ...]:
+    if isinstance(stmt, If):
+        return stmt.then, stmt.otherwise
+    return (stmt.body,) if isinstance(stmt, For | While | Parallel | Kernel | Func) else ()
+
+
+def map_blocks(stmt: Stmt, rule: Callable[[Block], Iterable[Stmt]]) -> Stmt:
+    """`stmt` with `rule` applied to each block directly inside it."""
+    if isinstance(stmt, If):
+        return replace(stmt, then=tuple(rule(stmt.then)), otherwise=tuple(rule(stmt.otherwise)))
+    if isinstance(stmt, For | While | Parallel | Kernel | Func):
+        return replace(stmt, body=tuple(rule(stmt.body)))
+    return stmt
+
+
+def statements(block: Iterable[Stmt]) -> Iterator[Stmt]:
+    """Every statement at any depth, in source order."""
+    for stmt in block:
+        yield stmt
+        for inner in blocks_of(stmt):
+            yield from statements(inner)
+
+
+def rewrite_statements(block: Iterable[Stmt], rule: Callable[[Stmt], Iterable[Stmt] | None]) -> Block:
+    """Replace each statement, innermost first, by what `rule` returns; None keeps it."""
+    result: list[Stmt] = []
+    for stmt in block:
+        rebuilt = map_blocks(stmt, lambda inner: rewrite_statements(inner, rule))
+        replacement = rule(rebuilt)
+        result += (rebuilt,) if replacement is None else replacement
+    return tuple(result)
+
+
+def exprs_of(stmt: Stmt) -> tuple[Expr, ...]:
+    """The expressions that `stmt` itself evaluates, without those of its blocks."""
+    match stmt:
+        case Let():
+            return (stmt.value,)
+        case Store():
+            return (*stmt.indices, stmt.value)
+        case If() | While():
+            return (stmt.condition,)
+        case For():
+            return (stmt.extent,)
+        case Parallel():
+            return stmt.extents
+        case Kernel():
+            return stmt.grid
+        case Call():
+            return tuple(e for arg in stmt.args for e in (arg.starts if isinstance(arg, Region) else (arg,)))
+    return ()
+
+
+def map_exprs(stmt: Stmt, rule: ExprRule) -> Stmt:
+    """`stmt` with `rule` applied to each of `exprs_of(stmt)`."""
+    match stmt:
+        case Let():
+            return Let(stmt.var, rule(stmt.value), span=stmt.span)
+        case Store():
+            return Store(stmt.buffer, tuple(map(rule, stmt.indices)), rule(stmt.value), span=stmt.span)
+        case If() | While():
+            return replace(stmt, condition=rule(stmt.condition))
+        case For():
+            return replace(stmt, extent=rule(stmt.extent))
+        case Parallel():
+            return replace(stmt, extents=tuple(map(rule, stmt.extents)))
+        case Kernel():
+            return replace(stmt, grid=tuple(map(rule, stmt.grid)))
+        case Call():
+            args = (
+                replace(arg, starts=tuple(map(rule, arg.starts))) if isinstance(arg, Region) else rule(arg)
+                for arg in stmt.args
+            )
+            return replace(stmt, args=tuple(args))
+    return stmt
+
+
+def map_all_exprs(block: Iterable[Stmt], rule: ExprRule) -> Block:
+    """`map_exprs` on every statement at any depth."""
+    return rewrite_statements(block, lambda stmt: (map_exprs(stmt, rule),))
+
+
+def bound_vars(stmt: Stmt) -> tuple[Var, ...]:
+    match stmt:
+        case Let() | For():
+            return (stmt.var,)
+        case Parallel():
+            return stmt.vars
+        case Call():
+            return stmt.results
+        case Kernel():
+            return (*stmt.blocks, stmt.thread)
+    return ()
+
+
+def subexprs(*roots: Expr) -> Iterator[Expr]:
+    """Each distinct subexpression once, operands before their users."""
+    seen: set[Expr] = set()
+
+    def visit(expr: Expr) -> Iterator[Expr]:
+        if expr not in seen:
+            seen.add(expr)
+            for arg in expr.args:
+                yield from visit(arg)
+            yield expr
+
+    for root in roots:
+        yield from visit(root)
+
+
+def loads(*roots: Expr) -> list[Load]:
+    return [e for e in subexprs(*(root for root in roots if root.buffers)) if isinstance(e, Load)]
+
+
+def rewriter(rule: Callable[[Expr], Expr | None], skip: Callable[[Expr], bool] | None = None) -> ExprRule:
+    """A memoised function that applies `rule` bottom-up; None keeps a node. `skip` prunes subtrees."""
+    done: dict[Expr, Expr] = {}
+
+    def visit(expr: Expr) -> Expr:
+        if skip is not None and skip(expr):
+            return expr
+        result = done.get(expr)
+        if result is None:
+            args = tuple(map(visit, expr.args))
+            rebuilt = expr if args == expr.args else build.with_args(expr, args)
+            result = done[expr] = rule(rebuilt) or rebuilt
+        return result
+
+    return visit
+
+
+def substitution(values: Mapping[Var, Expr]) -> ExprRule:
+    """A function that replaces variables, all at once."""
+    done: dict[Expr, Expr] = dict(values.items())
+
+    def visit(expr: Expr) -> Expr:
+        if expr.vars.isdisjoint(values):
+            return expr
+        result = done.get(expr)
+        if result is None:
+            result = done[expr] = build.with_args(expr, tuple(map(visit, expr.args)))
+        return result
+
+    return visit
+
+
+def substitute(expr: Expr, values: Mapping[Var, Expr]) -> Expr:
+    return substitution(values)(expr)
+
+
+def redirect(block: Iterable[Stmt], rule: Callable[[Load], Load | None]) -> Block:
+    """Send accesses elsewhere. `rule` sees each loaded or stored element, and each region's origin."""
+    on_loads = rewriter(lambda e: rule(e) if isinstance(e, Load) else None, skip=lambda e: not e.buffers)
+
+    def move_region(box: Region) -> Region:
+        origin = rule(Load(box.buffer, box.starts))
+        if origin is None:
+            return box
+        if len(origin.indices) == len(box.starts):
+            return replace(box, buffer=origin.buffer, starts=origin.indices)
+        assert not box.tile_shape, "only a region of one element can change its rank"
+        return build.region(origin.buffer, origin.indices)
+
+    def on_statement(original: Stmt) -> Block:
+        stmt = map_exprs(original, on_loads)
+        if isinstance(stmt, Store) and (target := rule(Load(stmt.buffer, stmt.indices))):
+            return (Store(target.buffer, target.indices, stmt.value, span=stmt.span),)
+        if isinstance(stmt, Call):
+            return (
+                replace(stmt, args=tuple(move_region(a) if isinstance(a, Region) else a for a in stmt.args)),
+            )
+        return (stmt,)
+
+    return rewrite_statements(block, on_statement)
+
+
+class Access(NamedTuple):
+    """A read or a write of `buffer` by `stmt`: one element, or a box of `extents` from `indices`."""
+
+    buffer: Buffer
+    indices: tuple[Expr, ...]
+    is_write: bool
+    stmt: Stmt
+    extents: tuple[int, ...] | None = None
+
+
+def own_accesses(stmt: Stmt) -> list[Access]:
+    """What `stmt` itself touches, reads first."""
+    found = [Access(load.buffer, load.indices, False, stmt) for load in loads(*exprs_of(stmt))]
+    if isinstance(stmt, Store):
+        found.append(Access(stmt.buffer, stmt.indices, True, stmt))
+    elif isinstance(stmt, Call):
+        spec = CALLS[stmt.op]
+        for is_write, positions in ((False, spec.reads), (True, spec.writes)):
+            boxes = [box for p in positions for box in stmt.args[p : p + 1] if isinstance(box, Region)]
+            found += [Access(box.buffer, box.starts, is_write, stmt, box.extents) for box in boxes]
+    return found
+
+
+def accesses(block: Iterable[Stmt]) -> list[Access]:
+    return [access for stmt in statements(block) for access in own_accesses(stmt)]
+
+
+def buffers(block: Iterable[Stmt]) -> list[Buffer]:
+    """The buffers and views that a block touches, in order of first use."""
+    return list(dict.fromkeys(access.buffer for access in accesses(block)))
+
+
+def written_roots(block: Iterable[Stmt]) -> set[Buffer]:
+    return {access.buffer.root for access in accesses(block) if access.is_write}
+
+
+def free_vars(block: Iterable[Stmt]) -> list[Var]:
+    """The variables that a block uses and does not bind, those in buffer shapes and strides included."""
+    everything = list(statements(block))
+    exprs = [expr for stmt in everything for expr in exprs_of(stmt)]
+    for buffer in dict.fromkeys(a.buffer for stmt in everything for a in own_accesses(stmt)):
+        exprs += (*buffer.shape, *buffer.strides)
+    used = frozenset().union(*(expr.vars for expr in exprs))
+    return sorted(used.difference(*map(bound_vars, everything)), key=lambda var: var.key)
+
+
+def remove_dead_lets(block: Block) -> Block:
+    """Drop bindings that nothing uses, and branches and loops that are left empty."""
+    used: set[Var] = set()
+
+    def sweep(stmts: Block) -> Block:
+        kept = []
+        for original in reversed(stmts):
+            stmt = map_blocks(original, sweep)
+            if isinstance(stmt, Let) and stmt.var not in used:
+                continue
+            if isinstance(stmt, If | For | Parallel) and not any(blocks_of(stmt)):
+                continue
+            used.update(*(expr.vars for expr in exprs_of(stmt)))
+            kept.append(stmt)
+        return tuple(reversed(kept))
+
+    return sweep(block)

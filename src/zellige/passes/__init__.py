@@ -1,0 +1,1 @@
+"""Target-neutral rewrites of tile IR, shared by the backends."""

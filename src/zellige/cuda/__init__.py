@@ -1,0 +1,1 @@
+"""The NVIDIA backend: instruction selection, CUDA source, NVRTC and the driver."""

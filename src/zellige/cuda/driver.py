@@ -1,0 +1,93 @@
+"""The CUDA driver, through `cuda-bindings`: devices, their primary contexts, and errors."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from zellige.errors import DeviceError
+
+INSTALL_HINT = "install Zellige with its `cuda` extra: pip install '.[cuda]' in its folder"
+
+
+@functools.cache
+def api() -> Any:
+    """The initialised driver module."""
+    try:
+        from cuda.bindings import driver
+    except ImportError as error:
+        raise DeviceError("running on a GPU needs the package cuda-bindings", hint=INSTALL_HINT) from error
+    try:
+        (status,) = driver.cuInit(0)
+    except Exception as error:  # The bindings raise their own types when libcuda is missing.
+        status = error
+    if status:
+        raise DeviceError(
+            f"no NVIDIA GPU can be used ({getattr(status, 'name', 'the driver library was not found')})",
+            hint="install an NVIDIA driver for CUDA 13 (580 or later), or pass CPU tensors",
+        )
+    return driver
+
+
+def checked(result: tuple[Any, ...], action: str) -> Any:
+    """The value that a driver call returned beside its status."""
+    if result[0]:
+        _, text = api().cuGetErrorString(result[0])
+        raise DeviceError(f"the CUDA driver could not {action}: {text.decode()} ({result[0].name})")
+    return result[1] if len(result) > 1 else None
+
+
+def device_count() -> int:
+    try:
+        return int(checked(api().cuDeviceGetCount(), "count the devices"))
+    except DeviceError:
+        return 0
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    name: str
+    arch: str
+    multiprocessors: int
+    shared_bytes_per_block: int
+    shared_bytes_per_multiprocessor: int
+
+
+def _device(index: int) -> Any:
+    return checked(api().cuDeviceGet(index), f"open GPU {index}")
+
+
+@functools.cache
+def device_info(index: int) -> DeviceInfo:
+    driver, device = api(), _device(index)
+
+    def attribute(name: str) -> int:
+        key = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(checked(driver.cuDeviceGetAttribute(key, device), f"describe GPU {index}"))
+
+    version = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
+    return DeviceInfo(
+        name=checked(driver.cuDeviceGetName(256, device), f"name GPU {index}").split(b"\0")[0].decode(),
+        arch="sm_90a" if version == 90 else f"sm_{version}",
+        multiprocessors=attribute("MULTIPROCESSOR_COUNT"),
+        shared_bytes_per_block=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+        shared_bytes_per_multiprocessor=attribute("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"),
+    )
+
+
+@functools.cache
+def _primary_context(index: int) -> Any:
+    return checked(api().cuDevicePrimaryCtxRetain(_device(index)), f"open GPU {index}")
+
+
+@contextmanager
+def on_device(index: int) -> Iterator[None]:
+    """Make the device's primary context, which torch also uses, this thread's current one."""
+    checked(api().cuCtxPushCurrent(_primary_context(index)), f"select GPU {index}")
+    try:
+        yield
+    finally:
+        api().cuCtxPopCurrent()

@@ -1,0 +1,135 @@
+"""The CUDA instructions of thread IR. The emitter prints them and the simulator runs them.
+
+A region of shared or global memory with extent 1 stands for an address. A register region covers
+all the registers that the instruction names, in the order of the PTX manual; a 32-bit register
+holds several narrow elements, the first lowest. An mbarrier is an element of a shared uint64 buffer.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from zellige.ir import Buffer
+from zellige.ir.ops import CALLS, CallSpec
+from zellige.simt.program import ThreadProgram
+
+WARP = 32
+WARPGROUP = 128
+
+INSTRUCTIONS = {
+    "cp_async": CallSpec(
+        "thread",
+        "(shared, global, valid): cp.async of the regions' 4, 8 or 16 bytes; zeros, with no read, unless "
+        "valid. It belongs to the group that this thread's next async_commit closes.",
+        reads=(1,),
+        writes=(0,),
+        is_async=True,
+    ),
+    "ldmatrix": CallSpec(
+        "warp",
+        "(registers, address): m8n8.b16 with .x1, .x2 or .x4 by the number of registers, and .trans if "
+        "attrs['transpose'].",
+        reads=(1,),
+        writes=(0,),
+    ),
+    "stmatrix": CallSpec("warp", "(address, registers): the inverse of ldmatrix.", reads=(1,), writes=(0,)),
+    "mma": CallSpec(
+        "warp",
+        "(c, a, b): c += a @ b by mma.sync.m16n8kK.row.col, where K is 32 bytes of a's dtype. a and b are "
+        "float16, bfloat16, tfloat32, fp8, int8 or uint8; c is float32 or int32.",
+        reads=(0, 1, 2),
+        writes=(0,),
+    ),
+    "mbarrier_init": CallSpec("thread", "(barrier): expects attrs['count'] arrivals a phase.", writes=(0,)),
+    "mbarrier_arrive": CallSpec(
+        "thread", "(barrier): first adds attrs.get('expect_bytes', 0) to the bytes it awaits.", reads=(0,)
+    ),
+    "mbarrier_wait": CallSpec(
+        "thread", "(barrier, parity): returns once the current phase's parity differs from it.", reads=(0,)
+    ),
+    "fence_proxy_async": CallSpec(
+        "thread",
+        "(): orders this thread's earlier ordinary writes to shared memory, mbarrier_init and finished "
+        "cp_async included, before TMA and wgmma accesses that are ordered after the fence.",
+    ),
+    "tma_load": CallSpec(
+        "thread",
+        "(address, barrier, *coordinates): copies the box of tensor_maps[attrs['map']] at the coordinates, "
+        "outermost first, into shared memory, with zeros out of range. Completes the box's bytes on barrier.",
+        reads=(1,),
+        writes=(0,),
+        is_async=True,
+    ),
+    "tma_store": CallSpec(
+        "thread", "(address, *coordinates): the reverse; clipped to the tensor.", reads=(0,), is_async=True
+    ),
+    "tma_store_commit": CallSpec("thread", "(): closes a group of this thread's tma_stores."),
+    "tma_store_wait": CallSpec(
+        "thread",
+        "(source) or (): waits until all this thread's closed groups have read shared memory. The operand "
+        "only tells barrier placement which buffer that frees; nothing is accessed.",
+        reads=(0,),
+    ),
+    "wgmma_fence": CallSpec(
+        "warp",
+        "(*registers): wgmma.fence. The operands are only pinned, so that the compiler moves no use of them "
+        "across it; the same goes for wgmma_wait.",
+        reads=(0, 1),
+        writes=(0, 1),
+    ),
+    "wgmma": CallSpec(
+        "warp",
+        "(c, a, b, accumulate): wgmma.mma_async.m64nNkK by a whole warpgroup. N is twice c's extent and K is "
+        "32 bytes of b's dtype. b is an address, and attrs['b_descriptor'] holds the other bits of its matrix "
+        "descriptor; attrs['transpose_b'] is imm-trans-b. a is the same, or four registers.",
+        reads=(0, 1, 2),
+        writes=(0,),
+        is_async=True,
+    ),
+    "wgmma_commit": CallSpec("warp", "(): closes a group of this warp's wgmmas."),
+    "wgmma_wait": CallSpec(
+        "warp",
+        "(*operands): waits until at most attrs['pending'] groups are unfinished. Nothing is accessed.",
+        reads=(0, 1, 2, 3),
+        writes=(0,),
+    ),
+    "set_max_registers": CallSpec(
+        "warp", "(): setmaxnreg to attrs['count'] by a whole warpgroup; .inc if attrs['increase'], else .dec."
+    ),
+    "barrier_arrive": CallSpec("warp", "(id): bar.arrive at a named barrier of attrs['count'] threads."),
+    "barrier_wait": CallSpec("warp", "(id): bar.sync at a named barrier of attrs['count'] threads."),
+    "await_earlier_kernels": CallSpec(
+        "thread",
+        "(): lets the stream's next kernel start, then waits until the earlier ones have finished and their "
+        "writes are visible. It comes before any global access.",
+    ),
+}
+CALLS.update(INSTRUCTIONS)
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """A tiled view of the kernel argument `buffer`, with its declared shape and strides.
+
+    `box` has an extent for each axis, outermost first, and lands densely in shared memory.
+    `swizzle_bytes` is 0, 32, 64 or 128.
+    """
+
+    buffer: Buffer
+    box: tuple[int, ...]
+    swizzle_bytes: int
+
+
+@dataclass(frozen=True)
+class CudaProgram(ThreadProgram):
+    """What `zellige.cuda.lower.lower` gives. The last three fields go into the `Binary` as they are.
+
+    `min_blocks` is the second launch bound, or 0. With it, a thread starts with
+    `65536 // (min_blocks * threads)` registers, rounded down to a multiple of 8.
+    """
+
+    tensor_maps: tuple[TensorMap, ...] = ()
+    min_blocks: int = 0
+    alignments: tuple[tuple[int, int], ...] = ()
+    disjoint: tuple[tuple[int, int], ...] = ()
+    notes: tuple[str, ...] = ()

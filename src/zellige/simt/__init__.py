@@ -1,0 +1,1 @@
+"""Tile IR to thread IR, for any processor that runs threads in warps."""

@@ -1,0 +1,101 @@
+"""From the user's grid to the hardware's, whose y and z axes are short."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from zellige.ir import Block, Expr, For, If, Jump, Kernel, Let, Var, arith, build, walk
+
+MOST_BLOCKS_X = 2**31 - 1
+MOST_BLOCKS_YZ = 65535
+
+
+@dataclass(frozen=True)
+class GridMap:
+    """How blocks are numbered.
+
+    "direct" keeps the axes. "folded" lets a long y spill into z. "flat" numbers every block along x;
+    with `workers`, at most that many blocks are launched and each runs several of the user's.
+    """
+
+    kind: Literal["direct", "folded", "flat"]
+    workers: int = 0
+
+    def hardware_extents(self, x: int, y: int, z: int) -> tuple[int, int, int]:
+        if self.kind == "flat":
+            return min(x * y * z, self.workers) if self.workers else x * y * z, 1, 1
+        if self.kind == "folded":
+            return x, min(y, MOST_BLOCKS_YZ), -(-y // MOST_BLOCKS_YZ)
+        return x, y, z
+
+
+def choose_grid(kernel: Kernel, workers: int = 0) -> GridMap:
+    if workers or ("swizzle" in kernel.hints and len(kernel.grid) > 1):
+        return GridMap("flat", workers)
+    if all(extent.hi <= MOST_BLOCKS_YZ for extent in kernel.grid[1:]):
+        return GridMap("direct")
+    return GridMap("folded" if len(kernel.grid) == 2 else "flat")
+
+
+def hardware_blocks() -> tuple[Var, ...]:
+    return tuple(
+        arith.counter(f"block_{axis}", MOST_BLOCKS_YZ if axis != "x" else MOST_BLOCKS_X) for axis in "xyz"
+    )
+
+
+def _in_panels(position: Expr, along: Expr, across: Expr, panel: int) -> tuple[Expr, Expr]:
+    """Walk a plane in strips `panel` wide, so that blocks that run together share rows and columns."""
+    strip_size = arith.mul(along, panel)
+    first = arith.mul(arith.floordiv(position, strip_size), panel)
+    inside = arith.floormod(position, strip_size)
+    whole_strips = arith.floormod(across, panel) == arith.ZERO
+    width = (
+        arith.lift(panel)
+        if whole_strips
+        else arith.maximum(arith.minimum(arith.sub(across, first), panel), 1)
+    )
+    return arith.floordiv(inside, width), arith.add(first, arith.floormod(inside, width))
+
+
+def _coordinates(kernel: Kernel, position: Expr) -> tuple[Expr, ...]:
+    # Empty grids are never launched.
+    extents = [arith.maximum(extent, 1) for extent in kernel.grid]
+    if "swizzle" not in kernel.hints or len(extents) == 1:
+        return arith.unravel(position, extents[::-1])[::-1]
+    panel, order = kernel.hints["swizzle"]
+    z, in_plane = arith.unravel(position, (1, arith.mul(extents[0], extents[1])))
+    if order == "row":
+        x, y = _in_panels(in_plane, extents[0], extents[1], panel)
+    else:
+        y, x = _in_panels(in_plane, extents[1], extents[0], panel)
+    return (x, y, z)[: len(extents)]
+
+
+def bind_blocks(kernel: Kernel, grid: GridMap, hardware: tuple[Var, ...], body: Block) -> Block:
+    """`body`, run for each of the user's blocks that this hardware block stands for."""
+
+    def bound(values: tuple[Expr, ...]) -> Block:
+        return (*(Let(var, value) for var, value in zip(kernel.blocks, values, strict=False)), *body)
+
+    x, y, z = hardware
+    if grid.kind == "direct":
+        return bound(hardware)
+    if grid.kind == "folded":
+        row = arith.add(y, arith.mul(z, MOST_BLOCKS_YZ))
+        return (If(build.compare("le", kernel.grid[1], row), (Jump("exit"),)), *bound((x, row)))
+    if not grid.workers:
+        return bound(_coordinates(kernel, x))
+
+    # Workers take blocks forwards and backwards by turns, which evens out work that grows along the grid.
+    total = arith.minimum(arith.product(kernel.grid), MOST_BLOCKS_X)
+    worker, position = arith.counter("worker", grid.workers), arith.counter("position", total)
+    turn = arith.counter("turn", turns := arith.ceildiv(total, grid.workers))
+    forwards = build.compare("eq", arith.floormod(turn, 2), 0)
+    place = arith.add(
+        arith.mul(turn, grid.workers), build.select(forwards, worker, arith.sub(grid.workers - 1, worker))
+    )
+    one_block = (Let(position, place), *bound(_coordinates(kernel, position)))
+    return walk.remove_dead_lets(
+        (Let(worker, x), For(turn, turns, (If(build.compare("lt", place, total), one_block),)))
+    )

@@ -1,0 +1,50 @@
+"""Thread IR: what one thread of one block runs.
+
+It has the nodes of tile IR, with these differences:
+
+- There is no `Parallel`, tile operation or fragment. Threads run independently; only barriers and
+  the warp operations order them.
+- Every buffer is flat: one index, in elements, from the first byte of its root. Nothing is guarded,
+  so an access outside the root's memory is a fault. The shape of a global one means nothing; its
+  root is the kernel's argument and keeps the declared shape and strides.
+- `local` buffers are registers. Like shared ones they may be seen through views of other dtypes.
+  Their padding may be computed with before anything was written to it.
+- A float4 store to shared or global memory changes its half of the byte atomically.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from zellige.ir import Block, Buffer, Var
+from zellige.ir.ops import CALLS, CallSpec
+from zellige.simt.grid import GridMap
+
+CALLS["move"] = CallSpec(
+    "thread",
+    "(dst, src): one access of 1, 2, 4, 8 or 16 bytes between registers and shared or global memory. The "
+    "regions have one dtype and extent, and each starts at a multiple of that size.",
+    reads=(1,),
+    writes=(0,),
+)
+
+
+@dataclass(frozen=True)
+class ThreadProgram:
+    """A lowered kernel.
+
+    `blocks` are the hardware's block indices x, y and z in the grid `grid.hardware_extents(...)`.
+    `thread` is below `threads`, which may exceed the user's count. `shared_offsets` places each
+    shared root in the block's one arena, in bytes; buffers that are never live together overlap.
+    """
+
+    name: str
+    arguments: tuple[Buffer | Var, ...]
+    grid: GridMap
+    blocks: tuple[Var, ...]
+    thread: Var
+    threads: int
+    body: Block
+    shared_offsets: Mapping[Buffer, int]
+    shared_bytes: int

@@ -1,0 +1,239 @@
+"""The operations of `ir.ops.CALLS`. Each runs on lanes that are threads or iterations."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from zellige import dtypes
+from zellige.errors import ExecutionError, UnsupportedError
+from zellige.interpreter import collectives, scalars
+from zellige.interpreter.lanes import Lanes, Mask, Place, Value, both, compress, differ, merge_taints
+from zellige.interpreter.scalars import Array
+from zellige.ir import Call, Expr, Region, Var
+
+ABSENT_LANE = 1
+"""The taint mark of a value shuffled from a lane that takes no part."""
+
+_FOLDS: dict[str, np.ufunc] = {
+    **{"add": np.add, "min": np.fmin, "max": np.fmax, "min_nan": np.minimum, "max_nan": np.maximum},
+    **{"bit_and": np.bitwise_and, "bit_or": np.bitwise_or, "bit_xor": np.bitwise_xor},
+}
+
+
+def blocks_reaching(threads: Lanes, mask: Mask, rank: int) -> Mask:
+    """The blocks in which any thread is active, as a mask with `rank` lane axes."""
+    return True if mask is True else both(True, mask.any(axis=1).reshape(-1, *(1,) * rank))
+
+
+def block_value(threads: Lanes, expr: Expr, mask: Mask, rank: int) -> Array:
+    """An operand that a block has one of: that of its first active thread."""
+    data, taint = threads.evaluate(expr, mask)
+    threads.require_defined(taint, mask, "is an offset, an extent or a flag of a tile operation")
+    if data.ndim and data.shape[1] > 1:
+        data = threads.spread(data)[np.arange(threads.shape[0]), np.argmax(threads.spread(mask), axis=1)]
+    return with_rank(data, rank)
+
+
+def with_rank(per_block: Array, rank: int) -> Array:
+    return per_block.reshape(-1, *(1,) * rank) if per_block.ndim else per_block
+
+
+def counters(extents: tuple[int, ...]) -> list[Array]:
+    return [axis[None] for axis in np.indices(extents, np.int64, sparse=True)]
+
+
+class _Tile:
+    """A region, with a lane for each element."""
+
+    def __init__(self, threads: Lanes, box: Region, mask: Mask) -> None:
+        self.buffer = buffer = box.buffer
+        rank = len(box.extents)
+        sizes: set[Var] = set().union(*(size.vars for size in (*buffer.shape, *buffer.strides)))
+        values = {var: Value(block_value(threads, var, mask, rank)) for var in sizes}
+        storage, origin_bits = threads.places[buffer.root]
+        places = {buffer.root: Place(storage, with_rank(origin_bits, rank))}
+        self.lanes = Lanes(threads.blocks, (threads.shape[0], *box.extents), values, places)
+        self.mask = blocks_reaching(threads, mask, rank)
+        self.indices = [
+            Value(block_value(threads, start, mask, rank) + counter * step)
+            for start, counter, step in zip(box.starts, counters(box.extents), box.steps, strict=True)
+        ]
+
+    def read(self) -> Value:
+        data, taint = self.lanes.load(self.buffer, self.indices, self.mask)
+        return Value(self.lanes.spread(data), None if taint is None else self.lanes.spread(taint))
+
+    def write(self, data: Array, taint: Array | None) -> None:
+        shape = self.lanes.shape
+        data = scalars.cast(data, self.buffer.dtype).reshape(shape)
+        marks = None if taint is None else taint.reshape(shape)
+        self.lanes.store(self.buffer, self.indices, Value(data, marks), self.mask)
+
+
+def _copy(threads: Lanes, call: Call, mask: Mask) -> None:
+    _Tile(threads, call.region(0), mask).write(*_Tile(threads, call.region(1), mask).read())
+
+
+def _reduce(threads: Lanes, call: Call, mask: Mask) -> None:
+    dst, src = (_Tile(threads, call.region(position), mask) for position in (0, 1))
+    axis = 1 + call.attrs["axis"] % len(call.region(1).extents)
+    dtype = dtypes.float32 if dst.buffer.dtype.is_narrow_float else dst.buffer.dtype
+    data, taint = src.read()
+    if call.attrs.get("abs"):
+        data = scalars.operation("abs", src.buffer.dtype)(data)
+    data = scalars.cast(data, dtype)
+    if taint is not None:
+        taint = taint.max(axis).reshape(dst.lanes.shape)
+    if not call.attrs.get("clear", True):
+        old = dst.read()
+        slot = (*data.shape[:axis], 1, *data.shape[axis + 1 :])
+        data = np.concatenate((data, scalars.cast(old.data, dtype).reshape(slot)), axis)
+        taint = merge_taints(taint, old.taint)
+    fold = _FOLDS[call.attrs["op"]]
+    if dtype.is_float:
+        # Multiplying quiets signalling NaNs, which fmin and fmax would not ignore.
+        data = data.astype(np.float64) * 1.0
+    dst.write(fold.reduce(data, axis, dtype=data.dtype), taint)
+
+
+def _gemm(threads: Lanes, call: Call, mask: Mask) -> None:
+    c, a, b = (_Tile(threads, call.region(position), mask) for position in range(3))
+    exact_in_float64 = c.buffer.dtype.is_float or max(a.buffer.dtype.bits, b.buffer.dtype.bits) <= 16
+    wide = dtypes.float64 if exact_in_float64 else dtypes.int64
+
+    def matrix(tile: _Tile, transposed: bool = False) -> Value:
+        def arrange(array: Array) -> Array:
+            array = array.reshape(-1, *tile.lanes.shape[-2:])
+            return array.swapaxes(1, 2) if transposed else array
+
+        data, taint = tile.read()
+        return Value(arrange(data), None if taint is None else arrange(taint))
+
+    left, right = (
+        matrix(a, call.attrs.get("transpose_a", False)),
+        matrix(b, call.attrs.get("transpose_b", False)),
+    )
+    old = matrix(c)
+    product = scalars.cast(left.data, wide) @ scalars.cast(right.data, wide)
+    total = dtypes.float64 if c.buffer.dtype.is_float else dtypes.int64
+    keep = ~block_value(threads, call.scalar(3), mask, 2)
+    taint = merge_taints(
+        None if left.taint is None else left.taint.max(2, keepdims=True),
+        None if right.taint is None else right.taint.max(1, keepdims=True),
+        None if old.taint is None else old.taint * keep,
+    )
+    result = scalars.cast(product, total) + np.where(keep, scalars.cast(old.data, total), 0)
+    c.write(result, None if taint is None else np.broadcast_to(taint, result.shape))
+
+
+def _show(lanes: Lanes, value: Value, lane: tuple[int, ...]) -> str:
+    if value.taint is not None and lanes.spread(value.taint)[lane]:
+        return "undefined"
+    return scalars.format_value(lanes.spread(value.data)[lane])
+
+
+def _print_tile(threads: Lanes, call: Call, mask: Mask) -> None:
+    tile = _Tile(threads, call.region(0), mask)
+    value, indices = tile.read(), [index.data for index in tile.indices]
+    prefix = f"{message} " if (message := call.attrs.get("message")) else ""
+    for lane in map(tuple, np.argwhere(tile.lanes.spread(tile.mask))):
+        name = tile.lanes.element_name(tile.buffer, indices, lane)
+        print(f"{prefix}{name} = {_show(tile.lanes, value, lane)}")
+
+
+def _print(lanes: Lanes, call: Call, mask: Mask) -> None:
+    values = [lanes.evaluate(call.scalar(position), mask) for position in range(len(call.args))]
+    for lane in map(tuple, np.argwhere(lanes.spread(mask))):
+        print(interleave(call.attrs["texts"], [_show(lanes, value, lane) for value in values]))
+
+
+def interleave(texts: tuple[str, ...], values: list[str]) -> str:
+    """The line of a "print" call."""
+    return "".join(text + value for text, value in zip(texts, (*values, ""), strict=False)).removesuffix("\n")
+
+
+def _check(lanes: Lanes, call: Call, mask: Mask) -> None:
+    holds, taint = lanes.evaluate(call.scalar(0), mask)
+    lanes.require_defined(taint, mask, "decides whether an assertion holds")
+    if (failing := both(mask, ~holds)) is not False:
+        message = "an assertion failed" if call.op == "assert" else "a condition given to T.assume is false"
+        detail = f": {text}" if (text := call.attrs.get("message")) else ""
+        raise ExecutionError(
+            message + detail, call.span, notes=[f"in {lanes.describe(lanes.first(failing))}"]
+        )
+
+
+def _atomic(lanes: Lanes, call: Call, mask: Mask) -> None:
+    buffer, value = call.region(0).buffer, lanes.evaluate(call.scalar(1), mask)
+    storage, op = lanes.places[buffer.root].storage, call.attrs["op"]
+    indices = [lanes.evaluate(start, mask) for start in call.region(0).starts]
+    offsets, mask = lanes.destination(buffer, indices, value, mask)
+    mask = lanes.spread(mask)
+    targets, data, taint = compress(mask, offsets, value.data, value.taint)
+    old, old_taint = np.zeros(lanes.shape, data.dtype), np.zeros(lanes.shape, np.uint16)
+    if (marks := storage.read_taint(buffer.dtype, targets)) is not None:
+        old_taint[mask] = marks
+    before = storage.read(buffer.dtype, targets)
+    old[mask] = collectives.apply_atomic(op, buffer.dtype, storage.elements(buffer.dtype), targets, data)
+    if differ(before, storage.read(buffer.dtype, targets)).any():
+        lanes.blocks.is_idle = False
+    if op == "exchange":
+        storage.write_taint(buffer.dtype, targets, taint)
+    elif taint is not None:
+        storage.write_taint(buffer.dtype, targets[taint != 0], taint[taint != 0])
+    if call.results:
+        lanes.values[call.results[0]] = Value(old, old_taint if marks is not None else None)
+
+
+def _block_any(threads: Lanes, call: Call, mask: Mask) -> None:
+    votes, taint = threads.evaluate(call.scalar(0), mask)
+    threads.require_defined(taint, mask, "takes part in a vote")
+    threads.values[call.results[0]] = Value(threads.spread(votes & mask).any(axis=1, keepdims=True))
+
+
+def _shuffle(threads: Lanes, call: Call, mask: Mask) -> None:
+    value, operand = (threads.evaluate(call.scalar(position), mask) for position in (0, 1))
+    count = math.prod(threads.shape[1:])
+    source = collectives.shuffle_source(
+        call.attrs["mode"], call.attrs["width"], np.arange(count), operand.data
+    )
+    source = threads.spread(source)
+
+    def fetch(array: Array) -> Array:
+        return np.take_along_axis(threads.spread(array), np.minimum(source, count - 1), axis=1)
+
+    absent = (source >= count) | ~fetch(mask)
+    taint = merge_taints(
+        operand.taint,
+        None if value.taint is None else fetch(value.taint),
+        absent * np.uint16(ABSENT_LANE) if absent.any() else None,
+    )
+    threads.values[call.results[0]] = Value(fetch(value.data), taint)
+
+
+def _ballot(threads: Lanes, call: Call, mask: Mask) -> None:
+    votes, members = (threads.evaluate(call.scalar(position), mask) for position in (0, 1))
+    threads.require_defined(merge_taints(votes.taint, members.taint), mask, "takes part in a vote")
+    word = collectives.ballot(threads.spread(votes.data & mask)) & members.data
+    threads.values[call.results[0]] = Value(word)
+
+
+def _already_in_order(lanes: Lanes, call: Call, mask: Mask) -> None:
+    """Threads in lockstep never have anything to wait for."""
+
+
+_CALLS: dict[str, Callable[[Lanes, Call, Mask], None]] = {
+    **{"copy": _copy, "reduce": _reduce, "gemm": _gemm, "print_tile": _print_tile, "print": _print},
+    **{"assert": _check, "assume": _check, "atomic": _atomic},
+    **{"block_any": _block_any, "shuffle": _shuffle, "ballot": _ballot},
+    **dict.fromkeys(("barrier", "warp_barrier", "async_commit", "async_wait"), _already_in_order),
+}
+
+
+def run_call(lanes: Lanes, call: Call, mask: Mask) -> None:
+    if call.op not in _CALLS:
+        raise UnsupportedError(f"the interpreter cannot run the operation {call.op!r}", call.span)
+    _CALLS[call.op](lanes, call, mask)

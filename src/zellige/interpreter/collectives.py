@@ -1,0 +1,54 @@
+"""Operations in which lanes meet: atomics and warp exchanges."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from zellige.dtypes import DType
+from zellige.interpreter import scalars
+from zellige.interpreter.scalars import Array
+
+WARP_LANES = 32
+
+
+def apply_atomic(op: str, dtype: DType, elements: Array, offsets: Array, values: Array) -> Array:
+    """Combine each value with its element, in order, and return what each one found there."""
+    order = np.argsort(offsets, kind="stable")
+    offsets, values = offsets[order], values[order]
+    found = np.empty_like(values)
+    waiting = np.flatnonzero(np.diff(offsets, prepend=offsets[:1] - 1))
+    ends = np.append(waiting[1:], len(offsets))[: len(waiting)]
+    if op == "add" and dtype.kind != "bool" and dtype.bits >= 16 and len(waiting) ** 2 < len(offsets):
+        # Few elements, each with a long queue.
+        for start, end in zip(waiting, ends, strict=True):
+            sums = np.append(elements[offsets[start]], values[start:end])
+            sums = np.add.accumulate(sums, dtype=values.dtype)
+            found[order[start:end]], elements[offsets[start]] = sums[:-1], sums[-1]
+        return found
+    while len(waiting):
+        targets = offsets[waiting]
+        found[order[waiting]] = old = elements[targets]
+        new = values[waiting]
+        elements[targets] = new if op == "exchange" else scalars.operation(op, dtype)(old, new)
+        more = waiting + 1 < ends
+        waiting, ends = waiting[more] + 1, ends[more]
+    return found
+
+
+def shuffle_source(mode: str, width: int, thread: Array, operand: Array) -> Array:
+    """The thread whose value each thread receives from `shfl.sync`."""
+    operand = np.asarray(operand).astype(np.int64) % WARP_LANES
+    first = thread - thread % width
+    if mode == "idx":
+        return first + operand % width
+    if mode == "up":
+        return np.where(thread - operand >= first, thread - operand, thread)
+    source = thread + operand if mode == "down" else thread ^ operand
+    return np.where(source < first + width, source, thread)
+
+
+def ballot(votes: Array) -> Array:
+    """For threads along the last axis, the word with a bit for each lane of their warp that votes."""
+    threads = np.arange(votes.shape[-1])
+    bits = votes.astype(np.uint32) << (threads % WARP_LANES).astype(np.uint32)
+    return np.bitwise_or.reduceat(bits, threads[::WARP_LANES], axis=-1)[..., threads // WARP_LANES]

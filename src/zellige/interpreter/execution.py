@@ -1,0 +1,258 @@
+"""Statements, run on a batch of blocks in masked lockstep."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from zellige.errors import DeadlockError
+from zellige.interpreter import calls, scalars
+from zellige.interpreter.lanes import Blocks, Lanes, Mask, Place, Value, both, either
+from zellige.interpreter.memory import Storage, byte_range, host_bytes
+from zellige.interpreter.scalars import Array
+from zellige.ir import Block, Buffer, Call, For, If, Jump, Kernel, Let, Parallel, Store, Var, While, walk
+from zellige.ir.ops import CALLS
+from zellige.runtime.backend import kernel_arguments
+
+_LANES_PER_BATCH = 1 << 17
+_ON_CHIP_BYTES_PER_BATCH = 1 << 24
+_TRIPS_BETWEEN_PROGRESS_CHECKS = 256
+_SLOT_ALIGN_BYTES = 8
+
+
+@dataclass(frozen=True)
+class _ParallelPlan:
+    outer_vars: list[Var]
+    roots: list[Buffer]
+    private_locals: set[Buffer]
+    in_rounds: bool
+    """Whether iterations take turns on the threads, because they share state or exchange values."""
+
+
+@dataclass
+class _Loop:
+    broke: Mask = False
+    continued: Mask = False
+
+
+class Program:
+    """A kernel, with what is worked out once for all its launches."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+        self.arguments = kernel_arguments(kernel)
+        accesses = walk.accesses(kernel.body)
+        self.unit_bits: dict[Buffer, int] = {}
+        for buffer in (access.buffer for access in accesses if access.buffer.scope != "global"):
+            self.unit_bits[buffer.root] = min(buffer.dtype.bits, self.unit_bits.get(buffer.root, 64))
+        self.sources = ["", "it was shuffled from a lane that did not take part"]
+        self.marks: dict[Buffer, int] = {}
+        for root in self.unit_bits:
+            self.marks[root] = len(self.sources)
+            origin = f", allocated at {root.span}," if root.span else ""
+            self.sources.append(f"it comes from an uninitialised element of {root.name}{origin}".rstrip(","))
+        uses = collections.Counter(access.buffer.root for access in accesses)
+        statements = list(walk.statements(kernel.body))
+        self.plans = {stmt: _plan(stmt, uses) for stmt in statements if isinstance(stmt, Parallel)}
+        self.batch = self._batch_size(statements, accesses)
+
+    def _batch_size(self, statements: list[Any], accesses: list[walk.Access]) -> int:
+        # Output should come block by block, and a block may spin on what an earlier one writes.
+        written = {root for root in walk.written_roots(self.kernel.body) if root.scope == "global"}
+        for stmt in statements:
+            if isinstance(stmt, Call) and stmt.op in ("print", "print_tile"):
+                return 1
+            if isinstance(stmt, While) and any(
+                not access.is_write and access.buffer.root in written for access in walk.accesses((stmt,))
+            ):
+                return 1
+        lanes = max(
+            self.kernel.threads,
+            *(math.prod(access.extents or ()) for access in accesses),
+            *(math.prod(min(extent.hi, 4096) for extent in loop.extents) for loop in self.plans),
+            1,
+        )
+        on_chip = sum(root.size_bytes * (lanes if root.scope == "local" else 1) for root in self.unit_bits)
+        return max(1, min(_LANES_PER_BATCH // lanes, _ON_CHIP_BYTES_PER_BATCH // max(on_chip, 1)))
+
+    def allocate(self, root: Buffer, copies: tuple[int, ...]) -> Place:
+        slot_bytes = -(-root.size_bytes // _SLOT_ALIGN_BYTES) * _SLOT_ALIGN_BYTES
+        count = math.prod(copies)
+        storage = Storage.uninitialised(slot_bytes * count, self.unit_bits[root], self.marks[root])
+        return Place(storage, np.arange(count).reshape(copies) * (8 * slot_bytes))
+
+    def launch(self, grid: Sequence[int], arguments: Sequence[Any]) -> None:
+        kernel, bound = self.kernel, list(zip(self.arguments, arguments, strict=True))
+        with scalars.quietly():
+            values = {var: Value(scalars.argument(x, var.dtype)) for var, x in bound if isinstance(var, Var)}
+            host = Lanes(Blocks(np.zeros((1, 0)), self.sources), (1, 1), values, {})
+            tensors = {root: _tensor(host, root, x) for root, x in bound if isinstance(root, Buffer)}
+            thread = np.arange(kernel.threads)[None]
+            values[kernel.thread] = Value(thread)
+            for first in range(0, math.prod(grid), self.batch):
+                numbers = np.arange(first, min(first + self.batch, math.prod(grid)))
+                axes = np.unravel_index(numbers, tuple(grid), order="F")[: len(kernel.blocks)]
+                values.update(
+                    (var, Value(axis[:, None])) for var, axis in zip(kernel.blocks, axes, strict=True)
+                )
+                shape = len(numbers), kernel.threads
+                places = {
+                    root: self.allocate(root, shape if root.scope == "local" else (shape[0], 1))
+                    for root in self.unit_bits
+                }
+                blocks = Blocks(np.stack(axes, axis=1), self.sources)
+                threads = Lanes(blocks, shape, dict(values), tensors | places, {"thread": thread})
+                self.run(threads, kernel.body, True, _Loop())
+
+    def run(self, lanes: Lanes, block: Block, mask: Mask, loop: _Loop) -> Mask:
+        """Run `block` on the lanes of `mask`, and return those that reach its end."""
+        for stmt in block:
+            if mask is False:
+                break
+            lanes.blocks.span = stmt.span
+            match stmt:
+                case Let():
+                    lanes.values[stmt.var] = lanes.evaluate(stmt.value, mask)
+                case Store():
+                    known: dict[Any, Value] = {}
+                    indices = [lanes.evaluate(index, mask, known) for index in stmt.indices]
+                    lanes.store(stmt.buffer, indices, lanes.evaluate(stmt.value, mask, known), mask)
+                case If():
+                    holds, taint = lanes.evaluate(stmt.condition, mask)
+                    lanes.require_defined(taint, mask, "decides a branch")
+                    after_then = self.run(lanes, stmt.then, both(mask, holds), loop)
+                    mask = either(after_then, self.run(lanes, stmt.otherwise, both(mask, ~holds), loop))
+                case For() | While():
+                    mask = self._repeat(lanes, stmt, mask)
+                case Jump():
+                    if stmt.kind == "break":
+                        loop.broke = either(loop.broke, mask)
+                    elif stmt.kind == "continue":
+                        loop.continued = either(loop.continued, mask)
+                    mask = False
+                case Parallel():
+                    self._parallel(lanes, stmt, mask)
+                case Call():
+                    calls.run_call(lanes, stmt, mask)
+                case _:
+                    raise AssertionError(f"a kernel cannot hold a {type(stmt).__name__}")
+        return mask
+
+    def _repeat(self, lanes: Lanes, stmt: For | While, mask: Mask) -> Mask:
+        loop, finished, watched = _Loop(), False, False
+        if isinstance(stmt, For):
+            extent, taint = lanes.evaluate(stmt.extent, mask)
+            lanes.require_defined(taint, mask, "decides how often a loop runs")
+        for trip in itertools.count():
+            lanes.blocks.span = stmt.span
+            if isinstance(stmt, For):
+                lanes.values[stmt.var] = Value(np.int64(trip))
+                goes_on = extent > trip
+            else:
+                goes_on, taint = lanes.evaluate(stmt.condition, mask)
+                lanes.require_defined(taint, mask, "decides how often a loop runs")
+                if trip % _TRIPS_BETWEEN_PROGRESS_CHECKS == _TRIPS_BETWEEN_PROGRESS_CHECKS - 2:
+                    lanes.blocks.is_idle, watched = True, mask
+                elif trip % _TRIPS_BETWEEN_PROGRESS_CHECKS == _TRIPS_BETWEEN_PROGRESS_CHECKS - 1:
+                    if lanes.blocks.is_idle and np.array_equal(watched, mask):
+                        raise _endless(lanes, stmt, mask)
+                    lanes.blocks.is_idle = False
+            finished = either(finished, both(mask, ~goes_on))
+            mask = either(self.run(lanes, stmt.body, both(mask, goes_on), loop), loop.continued)
+            loop.continued = False
+            if mask is False:
+                break
+        return either(finished, loop.broke)
+
+    def _parallel(self, threads: Lanes, stmt: Parallel, mask: Mask) -> None:
+        plan, rank = self.plans[stmt], len(stmt.vars)
+        extents = [np.maximum(calls.block_value(threads, extent, mask, 1), 0) for extent in stmt.extents]
+        extents = [extent * calls.blocks_reaching(threads, mask, 1) for extent in extents]
+        if not math.prod(extents).any():
+            return
+        active = np.atleast_2d(mask) & np.ones(threads.shape[1], bool)
+        workers = np.maximum(active.sum(axis=1, keepdims=True), 1)
+        if plan.in_rounds:
+            self._rounds(threads, stmt, mask, extents, np.cumsum(active, axis=1) - 1, workers)
+            return
+        extents = [calls.with_rank(extent, rank) for extent in extents]
+        shape = (threads.shape[0], *(int(extent.max()) for extent in extents))
+        counters = calls.counters(shape[1:])
+        inside, number = True, np.int64(0)
+        for counter, extent in zip(counters, extents, strict=True):
+            inside, number = both(inside, counter < extent), number * extent + counter
+
+        def on_iterations(array: Array) -> Array:
+            if array is None or not array.ndim or array.shape[1] == 1:
+                return array if array is None else calls.with_rank(array, rank)
+            turn = number.reshape(len(number), -1) % workers
+            thread = np.take_along_axis(np.argsort(~active, axis=1, kind="stable"), turn, axis=1)
+            return np.take_along_axis(array, thread, axis=1).reshape(-1, *shape[1:])
+
+        values = {var: Value(*map(on_iterations, threads.values[var])) for var in plan.outer_vars}
+        values.update(zip(stmt.vars, map(Value, counters), strict=True))
+        places = {
+            root: self.allocate(root, shape)
+            if root in plan.private_locals
+            else Place(threads.places[root].storage, on_iterations(threads.places[root].origin_bits))
+            for root in plan.roots
+        }
+        labels = {var.name: counter for var, counter in zip(stmt.vars, counters, strict=True)}
+        iterations = Lanes(threads.blocks, shape, values, places, labels, writes=[])
+        self.run(iterations, stmt.body, inside, _Loop())
+        by_buffer = collections.defaultdict(list)
+        for write in iterations.writes or ():
+            by_buffer[write.buffer].append(write)
+        for writes in by_buffer.values():
+            if len(writes) > 1:
+                iterations.report_conflict(writes)
+
+    def _rounds(
+        self, threads: Lanes, stmt: Parallel, mask: Mask, extents: list[Array], turn: Array, workers: Array
+    ) -> None:
+        total = math.prod(extents)
+        for round_number in range(int(np.max(-(-total // workers)))):
+            number = rest = round_number * workers + turn
+            labels = {}
+            for var, extent in zip(stmt.vars[::-1], extents[::-1], strict=True):
+                rest, counter = np.divmod(rest, extent)
+                threads.values[var] = Value(counter)
+                labels = {var.name: counter} | labels
+            private = {root: self.allocate(root, threads.shape) for root in self.plans[stmt].private_locals}
+            lanes = replace(threads, labels=labels, places=threads.places | private)
+            self.run(lanes, stmt.body, both(mask, number < total), _Loop())
+
+
+def _plan(loop: Parallel, uses: collections.Counter[Buffer]) -> _ParallelPlan:
+    inner_uses = collections.Counter(access.buffer.root for access in walk.accesses(loop.body))
+    written_locals = {root for root in walk.written_roots(loop.body) if root.scope == "local"}
+    private = {root for root in written_locals if inner_uses[root] == uses[root]}
+    exchanges = any(
+        isinstance(stmt, Call) and CALLS[stmt.op].level != "thread" for stmt in walk.statements(loop.body)
+    )
+    return _ParallelPlan(
+        walk.free_vars((loop,)), list(inner_uses), private, exchanges or private != written_locals
+    )
+
+
+def _tensor(host: Lanes, root: Buffer, address: int) -> Place:
+    shape, strides = (
+        [int(host.evaluate(e, True).data) for e in sizes] for sizes in (root.shape, root.strides)
+    )
+    lowest, end = byte_range(root.dtype, shape, strides)
+    return Place(Storage(host_bytes(address + lowest, end - lowest)), np.int64(-8 * lowest))
+
+
+def _endless(lanes: Lanes, stmt: While, mask: Mask) -> DeadlockError:
+    return DeadlockError(
+        "this loop never ends: a whole trip through it changed nothing",
+        stmt.span,
+        notes=[f"in {lanes.describe(lanes.first(mask))}"],
+        hint="the interpreter runs threads in lockstep and blocks in order, so none can wait for a later one",
+    )

@@ -1,0 +1,1 @@
+"""The entry points for tile programs: targets, `compile`, `jit` and the kernels that they return."""

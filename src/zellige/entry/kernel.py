@@ -1,0 +1,245 @@
+"""`JITKernel`: a traced program that can be called, and `compile`, which makes one."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from zellige.dtypes import DType
+from zellige.entry import targets
+from zellige.entry.pass_configs import options_from
+from zellige.entry.targets import Target
+from zellige.errors import ArgumentError, DeviceError
+from zellige.ir import Buffer, Const, Expr, Func, Kernel, walk
+from zellige.runtime import launcher
+from zellige.runtime.arrays import Device
+from zellige.runtime.backend import Binary, Caveats, Options
+from zellige.runtime.signature import Call, Signature
+from zellige.runtime.variants import Binaries, LoadedKernel
+
+if TYPE_CHECKING:
+    from zellige.language.program import PrimFunc
+
+
+@dataclass(frozen=True)
+class KernelParam:
+    """One parameter of a kernel. A scalar has the shape `[]`, and a dynamic extent is an expression."""
+
+    name: str
+    dtype: DType
+    shape: list[int | Expr]
+    is_tensor: bool
+
+    def is_scalar(self) -> bool:
+        return not self.is_tensor
+
+    def torch_dtype(self) -> Any:
+        return self.dtype.as_torch()
+
+
+def _output_positions(prim_func: PrimFunc, out_idx: int | Iterable[int] | None) -> list[int]:
+    func = prim_func.func
+    if out_idx is None:
+        return list(prim_func.outputs)
+    if prim_func.outputs:
+        raise ArgumentError(f"{func.name} returns what T.empty made, so it takes no out_idx", func.span)
+    positions: list[int] = []
+    for given in out_idx if isinstance(out_idx, Iterable) else [out_idx]:
+        count = len(func.params)
+        if not hasattr(given, "__index__") or not -count <= given < count:
+            raise ArgumentError(
+                f"out_idx: expected positions from {-count} to {count - 1} for {func.name}, got {given!r}"
+            )
+        position = operator.index(given) % count
+        param = func.params[position]
+        if position in positions or not isinstance(param, Buffer):
+            problem = "twice" if position in positions else "although it is a scalar"
+            raise ArgumentError(f"out_idx: expected distinct tensors, got {param.name!r} {problem}")
+        positions.append(position)
+    return positions
+
+
+def _launches(func: Func) -> list[Kernel]:
+    def within(block: Iterable[Any]) -> Iterable[Kernel]:
+        for stmt in block:
+            if not isinstance(stmt, Kernel):
+                yield from (kernel for inner in walk.blocks_of(stmt) for kernel in within(inner))
+            elif all(extent.hi > 0 for extent in stmt.grid):
+                yield stmt
+
+    return list(within(func.body))
+
+
+class JITKernel:
+    """A tile program, compiled for each device when it first meets arguments there.
+
+    Call it with every parameter that is not in `out_idx`. It returns those that are: None, one
+    array or a tuple. After tuning, `config`, `latency` and `ref_latency` tell the outcome.
+    """
+
+    # `__call__` is a slot that holds the launcher of the latest call, so no frame stands before it.
+    __slots__ = ("__call__", "__dict__", "__weakref__")
+    __call__: Callable[..., Any]
+
+    def __init__(
+        self,
+        prim_func: PrimFunc,
+        out_idx: int | Iterable[int] | None,
+        target: Target | None,
+        options: Options,
+    ) -> None:
+        self.prim_func = prim_func
+        self.out_idx = _output_positions(prim_func, out_idx)
+        self.config: dict[str, Any] | None = None
+        self.latency: float | None = None
+        self.ref_latency: float | None = None
+        self._target, self._options = target, options
+        self._signature = Signature(prim_func.func, self.out_idx)
+        self._binaries: dict[tuple[Target, int], list[Binaries]] = {}
+        self._launchers: dict[object, tuple[Callable[..., Any], Callable[..., Any] | None]] = {}
+        self._loaded: dict[tuple[Target, Device], dict[Kernel, LoadedKernel]] = {}
+        self._latest: tuple[Target, Device] | None = None
+        self.__call__ = lambda *args, **named: self._check_and_launch(args, named)
+        if target is not None:
+            self._compile(target, targets.default_device(target))
+
+    def __repr__(self) -> str:
+        return f"<JITKernel {self._signature.func.name}({', '.join(p.name for p in self._signature.inputs)})>"
+
+    def __deepcopy__(self, memo: object) -> JITKernel:
+        return self
+
+    @property
+    def params(self) -> list[KernelParam]:
+        from zellige import dtypes
+
+        def describe(param: Any) -> KernelParam:
+            if isinstance(param, Buffer):
+                shape = [extent.lo if isinstance(extent, Const) else extent for extent in param.shape]
+                return KernelParam(param.name, param.dtype, shape, True)
+            dtype = param.dtype
+            if dtype == dtypes.index:
+                dtype = next(d for d in dtypes.ALL.values() if d.kind == "int" and d.highest >= param.hi)
+            return KernelParam(param.name, dtype, [], False)
+
+        return [describe(param) for param in self._signature.func.params]
+
+    def get_kernel_source(self, kernel_only: bool = True, *, target: object = None) -> str:
+        """The generated code for `target`, else for the latest call, else for the best device."""
+        return "\n\n".join(binaries.get(Caveats()).source for binaries in self._inspect(target))
+
+    @property
+    def kernel_source(self) -> str:
+        return self.get_kernel_source()
+
+    def explain(self, *, target: object = None) -> str:
+        """Which instructions the compiler chose and why not faster ones, for each variant built so far."""
+        return "\n".join(
+            _explain(binaries, caveats, binary)
+            for binaries in self._inspect(target)
+            for caveats, binary in binaries.compiled.items()
+        )
+
+    def get_profiler(self, tensor_supply_type: Any = None) -> Any:
+        """A `zellige.profiler.Profiler` that makes inputs for this kernel, checks it and times it."""
+        from zellige.profiler import Profiler, TensorSupplyType
+
+        return Profiler(self, tensor_supply_type or TensorSupplyType.Auto)
+
+    def _inspect(self, spelling: object) -> list[Binaries]:
+        named = targets.parse(spelling)
+        if named is None and self._latest:
+            return self._compile(*self._latest)
+        device = targets.default_device(named or self._target)
+        return self._compile(named or self._target_on(device), device)
+
+    def _target_on(self, device: Device) -> Target:
+        return self._target or targets.for_device(device)
+
+    def _compile(self, target: Target, device: Device) -> list[Binaries]:
+        key = target, device.ordinal
+        if key not in self._binaries:
+            backend = targets.backend_for(*key)
+            fresh = [Binaries(kernel, backend, self._options) for kernel in _launches(self._signature.func)]
+            self._binaries.setdefault(key, fresh)
+        for binaries in self._binaries[key]:
+            binaries.get(Caveats())
+        return self._binaries[key]
+
+    def _load(self, target: Target, device: Device) -> dict[Kernel, LoadedKernel]:
+        if (target, device) not in self._loaded:
+            self._loaded[target, device] = {
+                binaries.kernel: LoadedKernel(binaries, device.ordinal, self._signature.allocated)
+                for binaries in self._compile(target, device)
+            }
+        return self._loaded[target, device]
+
+    def _check_and_launch(self, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
+        signature, ambient = self._signature, targets.ambient.get()
+        call = signature.check(signature.arrange(args, named))
+        device = call.device or targets.default_device(self._target)
+        target = self._target_on(device)
+        if target.device_type != device.type:
+            raise _wrong_device(call, target)
+        are_torch = {view.is_torch for view in call.views.values()}
+        key = target, device, ambient, tuple(call.views), frozenset(are_torch)
+        if key not in self._launchers:
+            kernels = self._load(target, device)
+            in_torch = device.type != "cpu" or are_torch != {False}
+            whole = None
+            if are_torch == {True}:
+                setting = None if self._target else (targets.ambient.get, ambient)
+                whole = launcher.launcher_for_tensors(
+                    signature, kernels, device, list(call.views), setting, self._check_and_launch
+                )
+            self._launchers[key] = launcher.launcher_after_checks(signature, kernels, device, in_torch), whole
+        after_checks, whole = self._launchers[key]
+        self._latest = target, device
+        if whole is not None:
+            self.__call__ = whole
+        return after_checks(call.views, call.values)
+
+
+def _wrong_device(call: Call, target: Target) -> ArgumentError | DeviceError:
+    buffer = next(iter(call.views))
+    has_none = target.device_type == "cuda" and not targets.gpu_count()
+    return ArgumentError(
+        f"argument {buffer.name!r}: expected device {target.device_type}, "
+        f"for the target {str(target)!r}, got {call.device}",
+        notes=["no GPU was found: that needs the NVIDIA driver, a CUDA build of torch and the extra [cuda]"]
+        * has_none,
+        hint="move the tensors, or name no target and let their device choose",
+    )
+
+
+def _explain(binaries: Binaries, caveats: Caveats, binary: Binary) -> str:
+    cases = [f"{binaries.buffer(position).name} is unaligned" for position in sorted(caveats.unaligned)]
+    cases += ["arguments overlap"] * caveats.aliased
+    header = f"kernel {binaries.kernel.name}{', when ' * bool(cases)}{' and '.join(cases)}"
+    return "\n  ".join([header, *(binary.notes or ["no choices to report"])])
+
+
+def compile(
+    func: PrimFunc,
+    out_idx: int | Iterable[int] | None = None,
+    execution_backend: str | None = None,
+    target: object = None,
+    target_host: object = None,
+    verbose: bool | None = None,
+    pass_configs: Mapping[Any, Any] | None = None,
+    compile_flags: str | Iterable[str] | None = None,
+) -> JITKernel:
+    """Make a `T.prim_func` callable.
+
+    With a `target` it is compiled now; otherwise at the first call on each device. `out_idx` names
+    the parameters that a call allocates and returns. `execution_backend`, `target_host` and
+    `verbose` are accepted for TileLang's sake and change nothing.
+    """
+    if not isinstance(getattr(func, "func", None), Func):
+        raise ArgumentError(
+            f"compile expected a T.prim_func, got {type(func).__name__}",
+            hint="decorate the function with @T.prim_func, or call the function that returns one",
+        )
+    return JITKernel(func, out_idx, targets.parse(target), options_from(pass_configs, compile_flags))

@@ -1,0 +1,111 @@
+"""TileLang's `pass_configs`, translated to `Options`."""
+
+from __future__ import annotations
+
+import difflib
+import shlex
+from collections.abc import Iterable, Mapping
+from enum import StrEnum
+from typing import Any
+
+from zellige.errors import ArgumentError
+from zellige.runtime.backend import Options
+
+
+class PassConfigKey(StrEnum):
+    """The keys of `pass_configs`. Each equals its string."""
+
+    TL_DEVICE_COMPILE_FLAGS = "tl.device_compile_flags"
+    TL_DISABLE_FAST_MATH = "tl.disable_fast_math"
+    TL_DISABLE_THREAD_STORAGE_SYNC = "tl.disable_thread_storage_sync"
+    TL_DISABLE_TMA_LOWER = "tl.disable_tma_lower"
+    TL_DISABLE_WARP_SPECIALIZED = "tl.disable_warp_specialized"
+    TL_DISABLE_WGMMA = "tl.disable_wgmma"
+    TL_ENABLE_FAST_MATH = "tl.enable_fast_math"
+
+    # The rest steer passes that Zellige does not have. They are accepted and change nothing.
+    CUDA_KERNELS_OUTPUT_DIR = "cuda.kernels_output_dir"
+    TIR_ADD_LOWER_PASS = "tirx.add_lower_pass"
+    TIR_DISABLE_CSE = "tirx.disable_cse_tir"
+    TIR_DISABLE_STORAGE_REWRITE = "tirx.disable_storage_rewrite"
+    TIR_DISABLE_VECTORIZE = "tirx.disable_vectorize"
+    TIR_ENABLE_DEBUG = "tirx.enable_debug"
+    TIR_ENABLE_EQUIV_TERMS_IN_CSE = "tir.enable_equiv_terms_in_cse_tir"
+    TIR_MERGE_STATIC_SMEM = "tirx.merge_static_smem"
+    TIR_NOALIAS = "tirx.noalias"
+    TIR_SIMPLIFY = "tirx.Simplify"
+    TIR_USE_ASYNC_COPY = "tirx.use_async_copy"
+    TL_AST_PRINT_ENABLE = "tl.ast_print_enable"
+    TL_CONFIG_INDEX_BITWIDTH = "tl.config_index_bitwidth"
+    TL_DEBUG_MERGE_SHARED_MEMORY_ALLOCATIONS = "tl.debug_merge_shared_memory_allocations"
+    TL_DISABLE_BUFFER_INIT_CHECK = "tl.disable_buffer_init_check"
+    TL_DISABLE_DATA_RACE_CHECK = "tl.disable_data_race_check"
+    TL_DISABLE_LOOP_UNSWITCHING = "tl.disable_loop_unswitching"
+    TL_DISABLE_OUT_OF_BOUND_WARNING = "tl.disable_out_of_bound_warning"
+    TL_DISABLE_PRELOWER_SEMANTIC_CHECK = "tl.disable_prelower_semantic_check"
+    TL_DISABLE_SAFE_MEMORY_ACCESS = "tl.disable_safe_memory_legalize"
+    TL_DISABLE_SHARED_MEMORY_REUSE = "tl.disable_shared_memory_reuse"
+    TL_DISABLE_SHUFFLE_ELECT = "tl.disable_shuffle_elect"
+    TL_DISABLE_VECTORIZE_256 = "tl.disable_vectorize_256"
+    TL_DUMP_IR_DIR = "tl.dump_ir_path"
+    TL_EMIT_LINE_DIRECTIVES = "tl.emit_line_directives"
+    TL_ENABLE_AGGRESSIVE_SHARED_MEMORY_MERGE = "tl.enable_aggressive_shared_memory_merge"
+    TL_ENABLE_ASYNC_COPY = "tl.enable_async_copy"
+    TL_ENABLE_DUMP_IR = "tl.enable_dump_ir"
+    TL_ENABLE_LOWER_LDGSTG = "tl.enable_lower_ldgstg"
+    TL_ENABLE_LOWER_LDGSTG_PREDICATED = "tl.enable_lower_ldgstg_predicated"
+    TL_ENABLE_PTXAS_VERBOSE_OUTPUT = "tl.enable_ptxas_verbose_output"
+    TL_ENABLE_REDUCER_PLAN_VERBOSE = "tl.enable_reducer_plan_verbose"
+    TL_ENABLE_VECTORIZE_PLANNER_VERBOSE = "tl.enable_vectorize_planner_verbose"
+    TL_FORCE_LET_INLINE = "tl.force_let_inline"
+    TL_IF_STMT_BINDING_INLINE_REPLAYABLE_BINDS = "tl.if_stmt_binding_inline_replayable_binds"
+    TL_LAYOUT_COST_MODEL = "tl.layout_cost_model"
+    TL_LAYOUT_VISUALIZATION_ENABLE = "tl.layout_visualization_enable"
+    TL_LAYOUT_VISUALIZATION_FORMATS = "tl.layout_visualization_formats"
+    TL_LOOP_UNSWITCHING_ALLOW_NON_TRIVIAL_ELSE = "tl.loop_unswitching_allow_non_trivial_else"
+    TL_PASS_PROFILE = "tl.pass_profile"
+    TL_PASS_PROFILE_THRESHOLD_MS = "tl.pass_profile_threshold_ms"
+    TL_PTXAS_REGISTER_USAGE_LEVEL = "tl.ptxas_register_usage_level"
+    TL_REDUCER_FORCE_BASELINE = "tl.reducer_force_baseline"
+    TL_SIMPLIFY = "tl.Simplify"
+    TL_SIMPLIFY_APPLY_CONSTRAINTS_TO_BOOLEAN_BRANCHES = "apply_constraints_to_boolean_branches"
+    TL_SIMPLIFY_CONVERT_BOOLEAN_TO_AND_OF_ORS = "convert_boolean_to_and_of_ors"
+    TL_SIMPLIFY_ENABLE_LET_INLINE = "enable_simplify_let_inline"
+    TL_SIMPLIFY_PROPAGATE_KNOWNS_TO_PROVE_CONDITIONAL = "propagate_knowns_to_prove_conditional"
+    TL_SIMPLIFY_PROPAGATE_KNOWNS_TO_SIMPLIFY_EXPRESSIONS = "propagate_knowns_to_simplify_expressions"
+    TL_SIMPLIFY_TRANSITIVELY_PROVE_INEQUALITIES = "transitively_prove_inequalities"
+    TL_STORAGE_REWRITE_DETECT_INPLACE = "tl.storage_rewrite_detect_inplace"
+
+
+def _key(spelling: object) -> PassConfigKey:
+    try:
+        return PassConfigKey(str(spelling))
+    except ValueError:
+        close = difflib.get_close_matches(str(spelling), [key.value for key in PassConfigKey], n=1)
+        raise ArgumentError(
+            f"{spelling!r} is not a key of pass_configs",
+            hint=f"did you mean {close[0]!r}?" if close else "see zellige.PassConfigKey",
+        ) from None
+
+
+def _flags(flags: str | Iterable[str] | None) -> tuple[str, ...]:
+    texts = [flags] if isinstance(flags, str) else flags or ()
+    return tuple(flag for text in texts for flag in shlex.split(text))
+
+
+def options_from(
+    pass_configs: Mapping[Any, Any] | None, compile_flags: str | Iterable[str] | None
+) -> Options:
+    get = {_key(key): value for key, value in (pass_configs or {}).items()}.get
+    flags = _flags(get(PassConfigKey.TL_DEVICE_COMPILE_FLAGS)) + _flags(compile_flags)
+    wants_fast_math = get(PassConfigKey.TL_ENABLE_FAST_MATH) or {"--use_fast_math", "-use_fast_math"} & {
+        *flags
+    }
+    return Options(
+        fast_math=bool(wants_fast_math) and not get(PassConfigKey.TL_DISABLE_FAST_MATH),
+        automatic_barriers=not get(PassConfigKey.TL_DISABLE_THREAD_STORAGE_SYNC),
+        tma=not get(PassConfigKey.TL_DISABLE_TMA_LOWER),
+        wgmma=not get(PassConfigKey.TL_DISABLE_WGMMA),
+        warp_specialization=not get(PassConfigKey.TL_DISABLE_WARP_SPECIALIZED),
+        compile_flags=flags,
+    )

@@ -1,0 +1,158 @@
+"""Target names and the registry of backends. A backend's module is imported when it is first used."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import NamedTuple
+
+from zellige.errors import ArgumentError, DeviceError
+from zellige.runtime.arrays import HOST, Device
+from zellige.runtime.backend import Backend
+
+DEFAULT_ARCH = "sm_90a"
+"""What "cuda" means on a machine without a GPU, and what the simulator models."""
+
+
+class Target(NamedTuple):
+    kind: str
+    arch: str | None = None
+
+    @property
+    def device_type(self) -> str:
+        return _REGISTRY[self.kind].device_type
+
+    def __str__(self) -> str:
+        return f"{self.kind}:{self.arch}" if self.arch else self.kind
+
+
+def _interpreter(arch: str | None, ordinal: int) -> Backend:
+    from zellige.interpreter import InterpreterBackend
+
+    return InterpreterBackend()
+
+
+def _simulator(arch: str | None, ordinal: int) -> Backend:
+    from zellige.cuda.sim import SimulatorBackend
+
+    return SimulatorBackend(arch or DEFAULT_ARCH)
+
+
+def _cpu(arch: str | None, ordinal: int) -> Backend:
+    from zellige.cpu import CpuBackend
+
+    return CpuBackend()
+
+
+def _cuda(arch: str | None, ordinal: int) -> Backend:
+    from zellige.cuda.backend import CudaBackend
+
+    if arch is None and ordinal < gpu_count():
+        return CudaBackend.for_device(ordinal)
+    return CudaBackend(arch or DEFAULT_ARCH)
+
+
+class _Registration(NamedTuple):
+    device_type: str
+    takes_arch: bool
+    make: Callable[[str | None, int], Backend]
+    install: str
+
+
+_REGISTRY = {
+    "interpreter": _Registration("cpu", False, _interpreter, "pip install numpy ml_dtypes"),
+    "simulator": _Registration("cpu", True, _simulator, "pip install numpy ml_dtypes"),
+    "cpu": _Registration("cpu", False, _cpu, "pip install llvmlite"),
+    "cuda": _Registration(
+        "cuda", True, _cuda, "pip install cuda-bindings nvidia-cuda-nvrtc (the extra [cuda])"
+    ),
+}
+_SYNONYMS = {"llvm": "cpu", "c": "cpu"}
+
+
+def parse(spelling: object) -> Target | None:
+    """The target that a string or a `{"kind": ..., "arch": ...}` names; None leaves it to the arguments."""
+    if spelling is None or isinstance(spelling, Target):
+        return spelling
+    if isinstance(spelling, Mapping):
+        spelling = ":".join(str(spelling[key]) for key in ("kind", "arch") if key in spelling)
+    if spelling == "auto":
+        return None
+    match = re.fullmatch(r"\s*(\w+)(?:(?::|\s+--?arch=)(sm_\d{2,3}[af]?))?\s*", str(spelling))
+    kind, arch = (_SYNONYMS.get(match[1], match[1]), match[2]) if match else (None, None)
+    if kind is None or kind not in _REGISTRY or (arch and not _REGISTRY[kind].takes_arch):
+        raise ArgumentError(
+            f"{spelling!r} is not a target that Zellige knows",
+            hint=f"use one of {', '.join(_REGISTRY)}; cuda and simulator take an architecture, as in cuda:sm_80",
+        )
+    return Target(kind, arch)
+
+
+@functools.cache
+def backend_for(chosen: Target, ordinal: int = 0) -> Backend:
+    registration = _REGISTRY[chosen.kind]
+    try:
+        return registration.make(chosen.arch, ordinal)
+    except ModuleNotFoundError as error:
+        if (error.name or "").startswith("zellige"):
+            raise
+        raise DeviceError(
+            f"the target {chosen.kind!r} needs the module {error.name!r}, which is not installed",
+            hint=registration.install,
+        ) from error
+
+
+def gpu_count() -> int:
+    try:
+        from zellige.cuda import driver
+    except ImportError:
+        return 0
+    return driver.device_count()
+
+
+ambient: ContextVar[Target | None] = ContextVar("zellige.target", default=None)
+
+
+@contextmanager
+def target(name: object) -> Iterator[None]:
+    """Within the block, kernels that name no target use this one for arguments on its kind of device."""
+    token = ambient.set(parse(name))
+    try:
+        yield
+    finally:
+        ambient.reset(token)
+
+
+@functools.cache
+def _from_environment() -> Target | None:
+    return parse(os.environ.get("ZELLIGE_TARGET") or None)
+
+
+def _preferred() -> Target | None:
+    return ambient.get() or _from_environment()
+
+
+def for_device(device: Device) -> Target:
+    """The target of a kernel that names none."""
+    preferred = _preferred()
+    return preferred if preferred and preferred.device_type == device.type else Target(device.type)
+
+
+def default_device(named: Target | None = None) -> Device:
+    """Where a kernel runs when no argument says: as its target needs, else on the best device present."""
+    chosen = named or _preferred()
+    if chosen.device_type == "cpu" if chosen else not gpu_count():
+        return HOST
+    torch = sys.modules.get("torch")
+    return Device("cuda", torch.cuda.current_device() if torch and torch.cuda.is_initialized() else 0)
+
+
+def default_target(device_type: str = "cpu") -> str:
+    """The target that a kernel which names none gets for arguments on that kind of device."""
+    preferred = ambient.get() or _from_environment()
+    return str(preferred) if preferred and preferred.device_type == device_type else device_type

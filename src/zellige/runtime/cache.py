@@ -1,0 +1,124 @@
+"""The disk cache of binaries and tuning results.
+
+An entry is one file: a line with the format and a checksum, a line of JSON, then raw bytes. It is
+written under a unique name and renamed, so it appears whole or not at all. The checksum covers the
+entry's key too. Whatever cannot be read is a miss, and whatever cannot be written is dropped.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from zellige.ir import Kernel
+from zellige.ir.printer import show
+from zellige.runtime.backend import Backend, Binary, Caveats, Options
+
+FORMAT_VERSION = 1
+
+_NOT_THE_COMPILER = frozenset({"__pycache__", "compat", "graph", "kernels", "language"})
+"""These only make IR, and the IR is in the key."""
+
+_is_enabled = True
+
+
+def enable_cache() -> None:
+    """Read and write the disk cache, as is the default."""
+    global _is_enabled
+    _is_enabled = True
+
+
+def disable_cache() -> None:
+    """Neither read nor write the disk cache in this process."""
+    global _is_enabled
+    _is_enabled = False
+
+
+def is_cache_enabled() -> bool:
+    return _is_enabled
+
+
+def folder() -> Path:
+    if chosen := os.environ.get("ZELLIGE_CACHE_DIR"):
+        return Path(chosen).expanduser()
+    import platformdirs
+
+    return platformdirs.user_cache_path("zellige")
+
+
+@functools.cache
+def _compiler_digest() -> str:
+    """A hash of Zellige's own sources. Contents, not dates, so that a reinstall keeps the cache."""
+    root, digest = Path(__file__).parent.parent, hashlib.sha256()
+    for parent, folders, files in os.walk(root):
+        folders[:] = sorted(set(folders) - _NOT_THE_COMPILER)
+        for path in (Path(parent, name) for name in sorted(files) if name.endswith(".py")):
+            digest.update(path.relative_to(root).as_posix().encode() + b"\0" + path.read_bytes())
+    return digest.hexdigest()
+
+
+def key_of(*parts: object) -> str:
+    """The key for values whose `repr` is the same in every process."""
+    return hashlib.sha256(ascii((_compiler_digest(), parts)).encode()).hexdigest()
+
+
+def _first_line(key: str, rest: bytes) -> bytes:
+    return f"zellige {FORMAT_VERSION} {hashlib.sha256(key.encode() + rest).hexdigest()}".encode()
+
+
+def read(kind: str, key: str) -> tuple[Any, bytes] | None:
+    """The record and the bytes that `write` stored."""
+    if not _is_enabled:
+        return None
+    try:
+        first_line, _, rest = (folder() / kind / key).read_bytes().partition(b"\n")
+    except OSError:
+        return None
+    if first_line != _first_line(key, rest):
+        return None
+    record, _, payload = rest.partition(b"\n")
+    return json.loads(record), payload
+
+
+def write(kind: str, key: str, record: object, payload: bytes = b"") -> None:
+    if not _is_enabled:
+        return
+    rest = json.dumps(record).encode() + b"\n" + payload
+    path = folder() / kind / key
+    draft = path.with_name(f"{key}.{os.urandom(8).hex()}.part")
+    with contextlib.suppress(OSError):
+        try:
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            draft.write_bytes(_first_line(key, rest) + b"\n" + rest)
+            os.replace(draft, path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def read_binary(key: str) -> Binary | None:
+    if (entry := read("kernels", key)) is None:
+        return None
+    record, code = entry
+    alignments, disjoint = (tuple((a, b) for a, b in record[name]) for name in ("alignments", "disjoint"))
+    return Binary(code, record["source"], record["meta"], alignments, disjoint, tuple(record["notes"]))
+
+
+def write_binary(key: str, binary: Binary) -> None:
+    record = {name: getattr(binary, name) for name in ("source", "alignments", "disjoint", "notes")}
+    write("kernels", key, {**record, "meta": dict(binary.meta)}, binary.code)
+
+
+def compile_kernel(backend: Backend, kernel: Kernel, options: Options, caveats: Caveats) -> Binary:
+    """`backend.compile`, unless its result is on disk."""
+    if not _is_enabled or (fingerprint := backend.fingerprint) is None:
+        return backend.compile(kernel, options, caveats)
+    key = key_of(fingerprint, show(kernel), options, sorted(caveats.unaligned), caveats.aliased)
+    if (binary := read_binary(key)) is None:
+        binary = backend.compile(kernel, options, caveats)
+        write_binary(key, binary)
+    return binary

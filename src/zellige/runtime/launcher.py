@@ -1,0 +1,264 @@
+"""Generates the straight-line Python that a call runs.
+
+For `copy(a: float32[n], out)` with `out` allocated, the launcher for torch tensors is in essence:
+
+    def launch(*args):
+        a0, = args
+        v0, = a0.shape
+        if not (a0.dtype is float32 and a0.is_cpu and a0.is_contiguous() and (p1 := a0.data_ptr())):
+            return otherwise(args)
+        out0 = allocate((v0,), (1,), float32)
+        p2 = out0.data_ptr()
+        x = (v0 + 255) // 256
+        if x > 0:
+            (choose(p1, p2, v0) if p1 % 16 else first_variant)(0, x, 1, 1, p1, p2, v0)
+        return out0
+
+Its tests are cheap and may turn away a valid call. `otherwise` then runs `Signature.check`, and a
+second function that starts at the allocations.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
+
+from zellige import dtypes
+from zellige.errors import ArgumentError, UnsupportedError
+from zellige.ir import Block, Buffer, Call, Const, Expr, For, If, Kernel, Let, Var, arith
+from zellige.runtime import arrays
+from zellige.runtime.arrays import Device
+from zellige.runtime.backend import Caveats
+from zellige.runtime.host_code import HostCode, convert
+from zellige.runtime.signature import Signature, Slot, is_dense, is_packed
+from zellige.runtime.variants import LoadedKernel, broken_assumptions
+
+
+def _tuple(items: Sequence[str]) -> str:
+    return f"({''.join(f'{item}, ' for item in items)})"
+
+
+def _fail_assertion(call: Call) -> NoReturn:
+    message = call.attrs.get("message")
+    raise _FailedAssertion(f"the arguments fail an assertion{f': {message}' * bool(message)}", call.span)
+
+
+class _FailedAssertion(ArgumentError, AssertionError):
+    """An `assert` outside `T.Kernel` does not hold for this call."""
+
+
+def _fail_allocation(buffer: Buffer, problem: str, got: tuple[int, ...]) -> NoReturn:
+    raise ArgumentError(f"cannot allocate {buffer.name!r}: expected {problem}, got {got}", buffer.span)
+
+
+class _Generator:
+    def __init__(
+        self, signature: Signature, kernels: Mapping[Kernel, LoadedKernel], device: Device, in_torch: bool
+    ) -> None:
+        self.signature, self.kernels, self.device, self.in_torch = signature, kernels, device, in_torch
+        self.code = HostCode()
+
+    def test_arguments(self, present: Sequence[Buffer]) -> str:
+        """Unpack `args` and bind the symbols. Returns the condition for going on."""
+        code, signature = self.code, self.signature
+        local = {p: code.name(p) if isinstance(p, Var) else f"a{i}" for i, p in enumerate(signature.inputs)}
+        code.line(f"{_tuple(list(local.values()))} = args")
+        tests = [f"{local[buffer]} is None" for buffer in signature.tensors if buffer not in present]
+        tests += [self.test_scalar(var) for var in signature.scalars]
+
+        def observed(slot: Slot) -> str:
+            text = f"{local[slot.buffer]}_{'stride' if slot.is_stride else 'extent'}{slot.axis}"
+            return text if slot.scale == 1 else f"{text} * {slot.scale}"
+
+        plan = signature.bindings(present)
+        known = {*signature.scalars, *(binding.var for binding in plan)}
+        settled = {binding.slot for binding in plan if binding.slot.expr is binding.var}
+        for buffer in present:
+            array, axes = local[buffer], range(len(buffer.shape))
+            tests += self.test_kind(buffer, array)
+            code.line(f"{_tuple([f'{array}_extent{axis}' for axis in axes])} = {array}.shape")
+            by_flag = is_dense(buffer) and all(not b.slot.is_stride for b in plan if b.slot.buffer is buffer)
+            if by_flag:
+                tests.append(f"{array}.is_contiguous()")
+            else:
+                code.line(f"{_tuple([f'{array}_stride{axis}' for axis in axes])} = {array}.stride()")
+            for slot in signature.slots[buffer]:
+                if slot not in settled and slot.expr.vars <= known and not (slot.is_stride and by_flag):
+                    test = f"{observed(slot)} == {code.expr(slot.expr)}"
+                    tests.append(f"({test} or {array}_extent{slot.axis} == 1)" if slot.is_stride else test)
+        for var, slot, factor, offset in plan:
+            name, value = code.name(var), observed(slot)
+            if slot.expr is not var:
+                value = f"({value} - {code.expr(offset)}) // {code.expr(factor)}"
+            code.line(f"{name} = {value}")
+            if slot.expr is not var or var.lo > 0:
+                tests.append(f"{name} >= {max(var.lo, 0)}")
+            if var.hi < dtypes.int64.highest:
+                tests.append(f"{name} <= {var.hi}")
+        return " and ".join(tests) or "True"
+
+    def test_scalar(self, var: Var) -> str:
+        name, dtype = self.code.name(var), var.dtype
+        if dtype.kind == "bool":
+            return f"type({name}) is bool"
+        if not dtype.is_float:
+            return f"type({name}) is int and {var.lo} <= {name} <= {var.hi}"
+        return f"type({name}) is float"
+
+    def test_kind(self, buffer: Buffer, array: str) -> list[str]:
+        import torch
+
+        code = self.code
+        accepted = tuple(getattr(torch, name) for name in arrays.storage_dtypes(buffer.dtype))
+        tests = [
+            f"{array}.dtype in {code.refer(accepted)}"
+            if accepted[1:]
+            else f"{array}.dtype is {code.refer(accepted[0])}",
+            f"{array}.is_cpu"
+            if self.device.type == "cpu"
+            else f"{array}.get_device() == {self.device.ordinal}",
+        ]
+        if buffer in self.signature.touched:
+            # Tensors without memory, such as fake and distributed ones, have a null address.
+            tests.append(f"({code.name(buffer)} := {array}.data_ptr())")
+            if buffer.dtype.bytes > 1:
+                tests.append(f"not {code.name(buffer)} % {buffer.dtype.bytes}")
+            # The imaginary part of a conjugate is negated lazily, and contiguous only as one element.
+            if buffer.dtype.is_float and (not is_dense(buffer) or arith.product(buffer.shape).hi == 1):
+                tests.append(f"not {array}.is_neg()")
+        return tests
+
+    def round_floats(self) -> None:
+        """Give float scalars the values that they have in their dtypes."""
+        for var in self.signature.scalars:
+            if var.dtype.is_float and var.dtype.bits < 64 and var in self.signature.needed:
+                name = self.code.name(var)
+                if var.dtype.bits == 32:
+                    from ctypes import c_float
+
+                    self.code.line(f"{name} = {self.code.refer(c_float)}({name}).value")
+                else:
+                    self.code.line(
+                        f"{name} = {self.code.refer(convert)}({name}, {self.code.refer(var.dtype)})"
+                    )
+
+    def run(self) -> None:
+        code, signature = self.code, self.signature
+        for position, buffer in enumerate(signature.allocated):
+            self.allocate(buffer, f"out{position}")
+        if self.device.type == "cuda":
+            code.line(f"stream = {code.refer(arrays.stream_reader(self.device))}({self.device.ordinal})")
+        self.host_block(signature.func.body)
+        results = [f"out{position}" for position in range(len(signature.outputs))]
+        code.line(f"return {_tuple(results) if results[1:] else results[0] if results else None}")
+
+    def allocate(self, buffer: Buffer, array: str) -> None:
+        code, shape, strides = self.code, buffer.shape, buffer.strides
+
+        def require(problem: str, tests: list[str], shown: Sequence[Expr]) -> None:
+            if tests:
+                details = f"{code.refer(buffer)}, {code.refer(problem)}, {_tuple([*map(code.expr, shown)])}"
+                code.line(f"if {' or '.join(tests)}: {code.refer(_fail_allocation)}({details})")
+
+        for what, sizes in (("extents", shape), ("strides", strides)):
+            require(f"no negative {what}", [f"{code.expr(e)} < 0" for e in sizes if e.lo < 0], sizes)
+        if is_packed(buffer):
+            if buffer in self.signature.outputs:
+                odd = [f"{code.expr(e)} % 2" for e in strides[:-1] if arith.known_factor(e) % 2]
+                require(f"even strides for {buffer.dtype}, so that rows start on a byte", odd, strides)
+            shape = (*shape[:-1], arith.ceildiv(shape[-1], 2))
+            strides = (*(arith.ceildiv(stride, 2) for stride in strides[:-1]), arith.ONE)
+        if self.in_torch:
+            allocator, dtype, address = (
+                arrays.torch_allocator(self.device),
+                buffer.dtype.as_torch(),
+                "data_ptr()",
+            )
+        else:
+            stored = dtypes.uint8 if buffer.dtype.bits == 4 else buffer.dtype
+            allocator, dtype, address = arrays.allocate_ndarray, stored.as_numpy(), "ctypes.data"
+        layout = ", ".join(_tuple([*map(code.expr, sizes)]) for sizes in (shape, strides))
+        code.line(f"{array} = {code.refer(allocator)}({layout}, {code.refer(dtype)})")
+        code.line(f"{code.name(buffer)} = {array}.{address}")
+
+    def host_block(self, block: Block) -> None:
+        code = self.code
+        for stmt in block:
+            match stmt:
+                case Kernel():
+                    self.launch(stmt)
+                case Let(var, value):
+                    code.line(f"{code.name(var)} = {code.expr(value)}")
+                case If(condition, then, otherwise):
+                    with code.block(f"if {code.expr(condition)}:"):
+                        self.host_block(then)
+                    with code.block("else:"):
+                        self.host_block(otherwise)
+                case For(var, extent, body):
+                    with code.block(f"for {code.name(var)} in range({code.expr(extent)}):"):
+                        self.host_block(body)
+                case Call("assert" | "assume"):
+                    failure = f"{code.refer(_fail_assertion)}({code.refer(stmt)})"
+                    code.line(f"if not {code.expr(stmt.scalar(0))}: {failure}")
+                case _:
+                    raise UnsupportedError("this statement cannot run outside T.Kernel", stmt.span)
+
+    def launch(self, kernel: Kernel) -> None:
+        if kernel not in self.kernels:
+            return
+        code, loaded = self.code, self.kernels[kernel]
+        grid, not_empty = ["1", "1", "1"], []
+        for axis, extent in enumerate(kernel.grid):
+            grid[axis] = code.expr(extent)
+            if not isinstance(extent, Const):
+                not_empty.append(f"(grid{axis} := {grid[axis]}) > 0")
+                grid[axis] = f"grid{axis}"
+        binaries, function = loaded.binaries, code.refer(loaded.launch)
+        if unfit := broken_assumptions(code, binaries, binaries.get(Caveats()), self.signature.allocated):
+            other = f"{code.refer(loaded.choose)}({', '.join(map(code.name, loaded.state))})"
+            function = f"({other} if {' or '.join(dict.fromkeys(test for _, test in unfit))} else {function})"
+        stream = "stream" if self.device.type == "cuda" else "0"
+        call = f"{function}({', '.join([stream, *grid, *map(code.name, binaries.arguments)])})"
+        code.line(f"if {' and '.join(not_empty)}: {call}" if not_empty else call)
+
+
+def launcher_for_tensors(
+    signature: Signature,
+    kernels: Mapping[Kernel, LoadedKernel],
+    device: Device,
+    present: Sequence[Buffer],
+    setting: tuple[Callable[[], object], object] | None,
+    otherwise: Callable[[tuple[Any, ...], dict[str, Any]], Any],
+) -> Callable[..., Any]:
+    """The whole call, for torch tensors on `device`, with None for every tensor that is not `present`.
+
+    `setting` pairs a function with the result that it must still have.
+    """
+    generator = _Generator(signature, kernels, device, in_torch=True)
+    code = generator.code
+    with code.block("try:"):
+        test = generator.test_arguments(present)
+        if setting:
+            test += f" and {code.refer(setting[0])}() is {code.refer(setting[1])}"
+        code.line(f"is_usual = {test}")
+    with code.block("except Exception:"):
+        code.line("is_usual = False")
+    code.line(f"if named or not is_usual: return {code.refer(otherwise)}(args, named)")
+    generator.round_floats()
+    generator.run()
+    return code.finish("*args, **named")
+
+
+def launcher_after_checks(
+    signature: Signature, kernels: Mapping[Kernel, LoadedKernel], device: Device, in_torch: bool
+) -> Callable[..., Any]:
+    """The rest of a call, as a function of the `views` and `values` that `Signature.check` found."""
+    generator = _Generator(signature, kernels, device, in_torch)
+    code = generator.code
+    for buffer in signature.tensors:
+        if buffer in signature.touched:
+            code.line(f"{code.name(buffer)} = views[{code.refer(buffer)}].address")
+    for var in signature.needed:
+        code.line(f"{code.name(var)} = values[{code.refer(var)}]")
+    generator.run()
+    return code.finish("views, values")

@@ -1,0 +1,124 @@
+"""The binaries of one kernel, and the choice among them at a launch.
+
+The first variant assumes the best of its arguments. A launch that breaks one of a variant's
+assumptions moves on to another that makes fewer, compiled when it is first needed.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass, field
+
+from zellige.ir import Buffer, Const, Expr, Kernel, Var, arith
+from zellige.runtime import cache
+from zellige.runtime.arrays import ALLOCATION_ALIGN_BYTES
+from zellige.runtime.backend import Backend, Binary, Caveats, Launch, Options, kernel_arguments
+from zellige.runtime.host_code import HostCode
+from zellige.runtime.signature import is_dense
+
+
+class Binaries:
+    """What one backend makes of one kernel. Needs no device."""
+
+    def __init__(self, kernel: Kernel, backend: Backend, options: Options) -> None:
+        self.kernel, self.backend, self.options = kernel, backend, options
+        self.arguments = kernel_arguments(kernel)
+        self.compiled: dict[Caveats, Binary] = {}
+        self._lock = threading.Lock()
+
+    def get(self, caveats: Caveats) -> Binary:
+        with self._lock:
+            if caveats not in self.compiled:
+                self.compiled[caveats] = cache.compile_kernel(
+                    self.backend, self.kernel, self.options, caveats
+                )
+            return self.compiled[caveats]
+
+    def buffer(self, position: int) -> Buffer:
+        argument = self.arguments[position]
+        assert isinstance(argument, Buffer)
+        return argument
+
+
+def _span_bytes(buffer: Buffer) -> Expr:
+    """The distance from a buffer's first byte to the one after its last, if it is not empty."""
+    last = [arith.sub(extent, 1) for extent in buffer.shape]
+    elements = (
+        arith.product(buffer.shape) if is_dense(buffer) else arith.add(arith.dot(last, buffer.strides), 1)
+    )
+    return arith.ceildiv(arith.mul(elements, buffer.dtype.bits), 8)
+
+
+def broken_assumptions(
+    code: HostCode, binaries: Binaries, binary: Binary, fresh: Container[Buffer]
+) -> list[tuple[int | None, str]]:
+    """Tests that are true where `binary` is unfit, each with the misaligned position, or None for overlap.
+
+    `fresh` buffers are allocated by the call, so they are aligned and overlap nothing.
+    """
+    tests: list[tuple[int | None, str]] = []
+    for position, align_bytes in binary.alignments:
+        buffer = binaries.buffer(position)
+        if buffer not in fresh or ALLOCATION_ALIGN_BYTES % align_bytes:
+            tests.append((position, f"{code.name(buffer)} % {align_bytes}"))
+        align_elems = max(align_bytes * 8 // buffer.dtype.bits, 1)
+        for stride in buffer.strides:
+            if not isinstance(stride, Const) and arith.known_factor(stride) % align_elems:
+                tests.append((position, f"{code.expr(stride)} % {align_elems}"))
+    for pair in binary.disjoint:
+        a, b = map(binaries.buffer, pair)
+        if a not in fresh and b not in fresh:
+            below, above = code.expr(arith.mul(_span_bytes(b), -1)), code.expr(_span_bytes(a))
+            tests.append((None, f"{below} < {code.name(b)} - {code.name(a)} < {above}"))
+    return tests
+
+
+@dataclass
+class _Variant:
+    caveats: Caveats
+    launch: Launch
+    broken: Callable[..., int]
+    """From the call's state to a mask: bit 0 for an overlap, and bit `p + 1` if buffer `p` is misaligned."""
+    successors: dict[int, _Variant] = field(default_factory=dict)
+
+
+class LoadedKernel:
+    """The variants of one kernel on one device."""
+
+    def __init__(self, binaries: Binaries, device_index: int, fresh: Container[Buffer]) -> None:
+        self.binaries, self._device_index, self._fresh = binaries, device_index, fresh
+        buffers = [argument for argument in binaries.arguments if isinstance(argument, Buffer)]
+        symbols = {
+            var for buffer in buffers for expr in (*buffer.shape, *buffer.strides) for var in expr.vars
+        }
+        self.state: Sequence[Buffer | Var] = (*buffers, *sorted(symbols, key=lambda var: var.key))
+        """What `choose` takes: addresses, then the symbols of shapes and strides."""
+        self._variants: dict[Caveats, _Variant] = {}
+        self._first = self._load(Caveats())
+        self.launch = self._first.launch
+
+    def choose(self, *state: int) -> Launch:
+        variant = self._first
+        while broken := variant.broken(*state):
+            if broken not in variant.successors:
+                unaligned = {position for position in range(broken.bit_length()) if broken >> position & 2}
+                old = variant.caveats
+                caveats = Caveats(old.unaligned | unaligned, old.aliased or bool(broken & 1))
+                assert caveats != old, f"the backend assumes what {caveats} rules out"
+                variant.successors[broken] = self._load(caveats)
+            variant = variant.successors[broken]
+        return variant.launch
+
+    def _load(self, caveats: Caveats) -> _Variant:
+        if caveats not in self._variants:
+            binaries, code = self.binaries, HostCode()
+            binary = binaries.get(caveats)
+            code.line("broken = 0")
+            for position, test in broken_assumptions(code, binaries, binary, self._fresh):
+                code.line(f"if {test}: broken |= {1 if position is None else 2 << position}")
+            code.line("return broken")
+            broken = code.finish(", ".join(map(code.name, self.state)))
+            launch = binaries.backend.load(binaries.kernel, binary, self._device_index)
+            self._variants[caveats] = _Variant(caveats, launch, broken)
+        return self._variants[caveats]

@@ -1,0 +1,73 @@
+"""Fixtures for every test: a private disk cache, and the backends and devices to run on."""
+
+import os
+from dataclasses import dataclass
+
+import pytest
+
+import zellige
+from zellige.entry.targets import gpu_count
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU, and is skipped without one")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not gpu_count():
+        pytest.skip("no GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    # Workers of one xdist run share the parent of their temporary folders, and so one cache.
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "zellige-cache"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ZELLIGE_CACHE_DIR", str(folder))
+        patch.delenv("ZELLIGE_TARGET", raising=False)
+        yield folder
+
+
+@dataclass(frozen=True)
+class BackendUnderTest:
+    name: str
+    device: str
+
+    def compile(self, prim_func, **keywords):
+        return zellige.compile(prim_func, **{"target": self.name, **keywords})
+
+
+def _compile_with_nvrtc_too(monkeypatch):
+    """The simulator runs IR, so only NVRTC can see a fault in the source that is printed from it."""
+    from zellige.cuda.backend import CudaBackend
+    from zellige.cuda.sim import SimulatorBackend
+
+    from zellige.runtime import cache
+
+    simulate = SimulatorBackend.compile
+
+    def compile_both(self, kernel, options, caveats):
+        binary = simulate(self, kernel, options, caveats)
+        cache.compile_kernel(CudaBackend("sm_90a"), kernel, options, caveats)
+        return binary
+
+    monkeypatch.setattr(SimulatorBackend, "compile", compile_both)
+
+
+CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
+
+
+@pytest.fixture(params=["interpreter", "simulator", "cpu", CUDA])
+def backend(request, monkeypatch):
+    """Each backend in turn, which is the default target meanwhile."""
+    name = request.param
+    if name == "simulator":
+        _compile_with_nvrtc_too(monkeypatch)
+    with zellige.target(name):
+        yield BackendUnderTest(name, "cuda" if name == "cuda" else "cpu")
+
+
+@pytest.fixture(params=["cpu", CUDA])
+def device(request):
+    return request.param

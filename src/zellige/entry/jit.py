@@ -1,4 +1,8 @@
-"""`@jit`: one kernel for each set of compile-time arguments, traced when it is first asked for."""
+"""`@jit`: one kernel for each set of compile-time arguments, traced when it is first asked for.
+
+A *lazy* function returns a `T.prim_func`, and calling it gives a kernel. An *eager* function is the
+kernel itself, and calling it compiles and runs.
+"""
 
 from __future__ import annotations
 
@@ -8,54 +12,181 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from zellige.entry import keys, targets
-from zellige.entry.kernel import JITKernel
+from zellige.entry.binding import ABSENT, binder
+from zellige.entry.kernel import JITKernel, accepts, is_prim_func
 from zellige.entry.pass_configs import options_from
+from zellige.entry.targets import Target
+from zellige.errors import ArgumentError, ProgramError, Span
+from zellige.ir.printer import show
+from zellige.runtime.backend import Options
 
 if TYPE_CHECKING:
+    from zellige.language.eager import EagerProgram
     from zellige.language.program import PrimFunc
+
+_MOST_REMEMBERED_SHAPES = 1024
+
+
+class Specialisations:
+    """The kernels of an eager function that differ only in the tensors that they take."""
+
+    def __init__(self) -> None:
+        self._kernels: dict[Hashable, list[JITKernel]] = {}
+        self._by_shapes: dict[Hashable, JITKernel] = {}
+
+    def find(self, args: tuple[Any, ...], build: Callable[[], JITKernel]) -> JITKernel:
+        # A trace can depend on which arguments are None, and its kernel would not check that.
+        kernels = self._kernels.setdefault(tuple(arg is None for arg in args), [])
+        for kernel in kernels:
+            if accepts(kernel, args):
+                return kernel
+        kernel = build()
+        if kernel not in kernels:
+            kernels.append(kernel)
+        return kernel
+
+    def run(self, args: tuple[Any, ...], build: Callable[..., JITKernel], *details: Any) -> Any:
+        """Call the kernel that takes `args`; `build(*details)` makes it if there is none."""
+        shapes = tuple([getattr(arg, "shape", None) for arg in args]), *map(type, args)
+        try:
+            guess = self._by_shapes.get(shapes)
+        except TypeError:
+            return self.find(args, lambda: build(*details))(*args)
+        if guess is not None:
+            try:
+                return guess(*args)
+            except ArgumentError:
+                if accepts(guess, args):
+                    raise
+        if len(self._by_shapes) >= _MOST_REMEMBERED_SHAPES:
+            self._by_shapes.clear()
+        kernel = self._by_shapes[shapes] = self.find(args, lambda: build(*details))
+        return kernel(*args)
 
 
 class JITFunction:
     """What `@jit` returns."""
 
-    def __init__(self, func: Callable[..., Any], out_idx: Any, target: object, options: Any) -> None:
+    # As in JITKernel, `__call__` is a slot. It is set once the function's style is known.
+    __slots__ = ("__call__", "__dict__", "__weakref__")
+    __call__: Callable[..., Any]
+
+    def __init__(
+        self, func: Callable[..., Any], out_idx: Any, target: Target | None, options: Options
+    ) -> None:
         functools.update_wrapper(self, func)
         self.func, self.out_idx = func, out_idx
         self.signature = inspect.signature(func)
-        self._target, self._options = targets.parse(target), options
-        self._kernels: dict[Hashable, JITKernel] = {}
-        self._by_spelling: dict[Hashable, JITKernel] = {}
+        self._target, self._options = target, options
+        self._built: dict[Hashable, JITKernel] = {}
+        self.__call__ = self._first_call
 
-    def __call__(self, *args: Any, **named: Any) -> Any:
-        values = (*args, *named.values())
-        spelling = (*map(type, values), *named, values)
-        try:
-            return self._by_spelling[spelling]
-        except (KeyError, TypeError):
-            pass
-        kernel = self.compile(*args, **named)
-        if all(map(keys.is_plain, values)):
-            self._by_spelling[spelling] = kernel
-        return kernel
+    def __repr__(self) -> str:
+        return f"<JITFunction {self._name}>"
+
+    def __deepcopy__(self, memo: object) -> JITFunction:
+        return self
 
     def get_tir(self, *args: Any, **named: Any) -> PrimFunc:
-        return self.func(*args, **named)
+        """The traced program. An eager function takes its `T.const` sizes by name in place of tensors."""
+        if self._eager is not None:
+            return self._eager.trace(self._eager_arguments(args, named))
+        prim_func = self.func(*args, **named)
+        if not is_prim_func(prim_func):
+            raise ProgramError(
+                f"{self._name} returned {'None' if prim_func is None else type(prim_func).__name__}, "
+                "not a T.prim_func",
+                self._span,
+                hint="return the function that is decorated with @T.prim_func, or open T.Kernel directly",
+            )
+        return prim_func
 
     def compile(self, *args: Any, **named: Any) -> JITKernel:
-        bound = self.signature.bind(*args, **named)
-        bound.apply_defaults()
-        key = tuple(keys.freeze(value, name) for name, value in bound.arguments.items())
-        if key not in self._kernels:
-            kernel = JITKernel(self.get_tir(*args, **named), self.out_idx, self._target, self._options)
-            self._kernels.setdefault(key, kernel)
-        return self._kernels[key]
+        """The kernel for these arguments, which are those of `get_tir`. It is not run."""
+        if self._eager is None:
+            return self(*args, **named)
+        prim_func = self.get_tir(*args, **named)
+        key = show(prim_func.func), tuple(prim_func.outputs)
+        if key not in self._built:
+            self._built.setdefault(key, self._kernel_from(prim_func))
+        return self._built[key]
 
     def get_kernel_source(self, *args: Any, **named: Any) -> str:
         return self.compile(*args, **named).get_kernel_source()
 
+    @property
+    def _name(self) -> str:
+        return getattr(self.func, "__name__", type(self.func).__name__)
+
+    @property
+    def _span(self) -> Span | None:
+        code = getattr(inspect.unwrap(self.func), "__code__", None)
+        return code and Span(code.co_filename, code.co_firstlineno)
+
+    @functools.cached_property
+    def _eager(self) -> EagerProgram | None:
+        from zellige.language.eager import EagerProgram, is_eager
+
+        if not is_eager(self.func):
+            return None
+        if self.out_idx is not None:
+            raise ArgumentError(
+                f"{self._name} is the kernel itself, so it takes no out_idx",
+                self._span,
+                hint="make each output with T.empty and return it",
+            )
+        return EagerProgram(self.func)
+
+    def _kernel_from(self, prim_func: PrimFunc) -> JITKernel:
+        return JITKernel(prim_func, self.out_idx, self._target, self._options)
+
+    def _eager_arguments(self, args: tuple[Any, ...], named: Mapping[str, Any]) -> dict[str, Any]:
+        parameters = self.signature.parameters
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+        sizes = {} if takes_any else {name: named[name] for name in named if name not in parameters}
+        values, _ = self._bind_some(*args, **{name: named[name] for name in named if name not in sizes})
+        given = {name: value for name, value in zip(parameters, values, strict=True) if value is not ABSENT}
+        assert self._eager is not None
+        if missing := [n for n in parameters if n not in given and n not in self._eager.runtime_names]:
+            raise ArgumentError(f"{self._name} is missing the argument {missing[0]!r}", self._span)
+        return {**sizes, **given}
+
+    @functools.cached_property
+    def _bind_some(self) -> Callable[..., Any]:
+        return binder(self.signature, self._name, is_partial=True)
+
+    def _first_call(self, *args: Any, **named: Any) -> Any:
+        self.__call__ = self._lazy_call() if self._eager is None else self._eager_call(self._eager)
+        return self(*args, **named)
+
+    def _lazy_call(self) -> Callable[..., JITKernel]:
+        bind = binder(self.signature, self._name)
+        kernels: keys.Table[JITKernel] = keys.Table(self.signature.parameters)
+
+        def call(*args: Any, **named: Any) -> JITKernel:
+            values, _ = bind(*args, **named)
+            return kernels.get(values) or kernels.add(values, self._kernel_from(self.get_tir(*args, **named)))
+
+        return call
+
+    def _eager_call(self, program: EagerProgram) -> Callable[..., Any]:
+        bind = binder(self.signature, self._name, program.runtime_names)
+        fixed_names = [name for name in self.signature.parameters if name not in program.runtime_names]
+        families: keys.Table[Specialisations] = keys.Table(fixed_names)
+
+        def build(args: tuple[Any, ...], named: dict[str, Any]) -> JITKernel:
+            return self.compile(*args, **named)
+
+        def call(*args: Any, **named: Any) -> Any:
+            fixed, runtime = bind(*args, **named)
+            family = families.get(fixed) or families.add(fixed, Specialisations())
+            return family.run(runtime, build, args, named)
+
+        return call
+
 
 def jit(
-    func: Callable[..., Any] | None = None,
+    func: Any = None,
     *,
     out_idx: int | Iterable[int] | None = None,
     target: object = None,
@@ -66,9 +197,20 @@ def jit(
     debug_root_path: str | None = None,
     compile_flags: str | Iterable[str] | None = None,
 ) -> Any:
-    options = options_from(pass_configs, compile_flags)
+    """Decorate a function that returns a `T.prim_func`, or one that opens `T.Kernel` itself.
 
-    def decorate(function: Callable[..., Any]) -> JITFunction:
-        return JITFunction(function, out_idx, target, options)
+    The keywords are those of `compile`.
+    """
+    chosen, options = targets.parse(target), options_from(pass_configs, compile_flags)
+
+    def decorate(function: Any) -> JITFunction | JITKernel:
+        if is_prim_func(function):
+            return JITKernel(function, out_idx, chosen, options)
+        if not callable(function):
+            raise ArgumentError(
+                f"jit expected a function, got {type(function).__name__}",
+                hint="give its options by name, as in @jit(out_idx=[-1])",
+            )
+        return JITFunction(function, out_idx, chosen, options)
 
     return decorate if func is None else decorate(func)

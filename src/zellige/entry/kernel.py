@@ -22,6 +22,9 @@ from zellige.runtime.variants import Binaries, LoadedKernel
 if TYPE_CHECKING:
     from zellige.language.program import PrimFunc
 
+on_first_launch: Callable[[JITKernel], object] | None = None
+"""For tools that list the kernels of a script."""
+
 
 @dataclass(frozen=True)
 class KernelParam:
@@ -102,14 +105,18 @@ class JITKernel:
         self._loaded: dict[tuple[Target, Device], dict[Kernel, LoadedKernel]] = {}
         self._latest: tuple[Target, Device] | None = None
         self.__call__ = lambda *args, **named: self._check_and_launch(args, named)
-        if target is not None:
-            self._compile(target, targets.default_device(target))
+        if target is not None and self._target_on(device := targets.default_device(target)) == target:
+            self._compile(target, device)
 
     def __repr__(self) -> str:
-        return f"<JITKernel {self._signature.func.name}({', '.join(p.name for p in self._signature.inputs)})>"
+        return f"<JITKernel {self.name}({', '.join(p.name for p in self._signature.inputs)})>"
 
     def __deepcopy__(self, memo: object) -> JITKernel:
         return self
+
+    @property
+    def name(self) -> str:
+        return self._signature.func.name
 
     @property
     def params(self) -> list[KernelParam]:
@@ -153,10 +160,12 @@ class JITKernel:
         if named is None and self._latest:
             return self._compile(*self._latest)
         device = targets.default_device(named or self._target)
-        return self._compile(named or self._target_on(device), device)
+        return self._compile(named or self._target or targets.for_device(device), device)
 
     def _target_on(self, device: Device) -> Target:
-        return self._target or targets.for_device(device)
+        if self._target is None or (targets.cuda_means_cpu and self._target.device_type == "cuda"):
+            return targets.for_device(device)
+        return self._target
 
     def _compile(self, target: Target, device: Device) -> list[Binaries]:
         key = target, device.ordinal
@@ -196,10 +205,38 @@ class JITKernel:
                 )
             self._launchers[key] = launcher.launcher_after_checks(signature, kernels, device, in_torch), whole
         after_checks, whole = self._launchers[key]
+        if self._latest is None and on_first_launch:
+            on_first_launch(self)
         self._latest = target, device
         if whole is not None:
             self.__call__ = whole
         return after_checks(call.views, call.values)
+
+
+def is_prim_func(value: object) -> bool:
+    return isinstance(getattr(value, "func", None), Func)
+
+
+def signature_of(kernel: JITKernel) -> Signature:
+    return kernel._signature
+
+
+def usual_device(kernel: JITKernel) -> Device:
+    """Where the kernel last ran, or else where it would if no argument said."""
+    return kernel._latest[1] if kernel._latest else targets.default_device(kernel._target)
+
+
+def latest_target(kernel: JITKernel) -> Target:
+    return kernel._latest[0] if kernel._latest else kernel._target_on(usual_device(kernel))
+
+
+def accepts(kernel: JITKernel, args: tuple[Any, ...]) -> bool:
+    """Whether `args` pass the kernel's argument checks."""
+    try:
+        kernel._signature.check(kernel._signature.arrange(args, {}))
+    except ArgumentError:
+        return False
+    return True
 
 
 def _wrong_device(call: Call, target: Target) -> ArgumentError | DeviceError:
@@ -237,7 +274,7 @@ def compile(
     the parameters that a call allocates and returns. `execution_backend`, `target_host` and
     `verbose` are accepted for TileLang's sake and change nothing.
     """
-    if not isinstance(getattr(func, "func", None), Func):
+    if not is_prim_func(func):
         raise ArgumentError(
             f"compile expected a T.prim_func, got {type(func).__name__}",
             hint="decorate the function with @T.prim_func, or call the function that returns one",

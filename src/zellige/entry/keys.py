@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Hashable, Mapping
-from typing import Any
+import enum
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any, Generic, TypeVar
 
 from zellige.dtypes import DType
 from zellige.errors import ArgumentError
 
 _ATOMS = frozenset({int, str, bool, bytes, DType, type(None)})
+
+Item = TypeVar("Item")
 
 
 class _Identity:
@@ -55,7 +58,34 @@ def freeze(value: Any, name: str) -> Hashable:
     return kind, value
 
 
-def is_plain(value: object) -> bool:
+def _is_plain(value: object) -> bool:
     """Whether its type and `==` already tell `value` from every other argument."""
     kind = type(value)
-    return kind in _ATOMS or (kind is float and value == value and value != 0) or kind.__name__ == "dtype"
+    if kind is float:
+        return value == value and value != 0
+    return kind in _ATOMS or isinstance(value, enum.Enum) or kind.__name__ == "dtype"
+
+
+class Table(Generic[Item]):
+    """A dictionary whose keys are the values of the compile-time parameters `names`."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._names = tuple(names)
+        self._items: dict[Hashable, Item] = {}
+        self._by_plain_values: dict[Hashable, Item] = {}
+
+    def get(self, values: tuple[Any, ...]) -> Item | None:
+        try:
+            return self._by_plain_values[values, *map(type, values)]
+        except (KeyError, TypeError):
+            return self._items.get(self._key(values))
+
+    def add(self, values: tuple[Any, ...], item: Item) -> Item:
+        """Store `item`, unless another thread was first. Returns what is stored."""
+        item = self._items.setdefault(self._key(values), item)
+        if all(map(_is_plain, values)):
+            self._by_plain_values[values, *map(type, values)] = item
+        return item
+
+    def _key(self, values: tuple[Any, ...]) -> Hashable:
+        return tuple(map(freeze, values, self._names))

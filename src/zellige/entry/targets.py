@@ -18,6 +18,9 @@ from zellige.runtime.backend import Backend
 DEFAULT_ARCH = "sm_90a"
 """What "cuda" means on a machine without a GPU, and what the simulator models."""
 
+cuda_means_cpu = False
+"""Set by `compat.cuda_on_cpu`: a kernel that names the target "cuda" then runs where its arguments are."""
+
 
 class Target(NamedTuple):
     kind: str
@@ -133,6 +136,13 @@ def _from_environment() -> Target | None:
     return parse(os.environ.get("ZELLIGE_TARGET") or None)
 
 
+def set_process_default(name: str) -> None:
+    """Act as if ZELLIGE_TARGET had been `name` from the start."""
+    parse(name)
+    os.environ["ZELLIGE_TARGET"] = name
+    _from_environment.cache_clear()
+
+
 def _preferred() -> Target | None:
     return ambient.get() or _from_environment()
 
@@ -146,7 +156,7 @@ def for_device(device: Device) -> Target:
 def default_device(named: Target | None = None) -> Device:
     """Where a kernel runs when no argument says: as its target needs, else on the best device present."""
     chosen = named or _preferred()
-    if chosen.device_type == "cpu" if chosen else not gpu_count():
+    if cuda_means_cpu or (chosen.device_type == "cpu" if chosen else not gpu_count()):
         return HOST
     torch = sys.modules.get("torch")
     return Device("cuda", torch.cuda.current_device() if torch and torch.cuda.is_initialized() else 0)
@@ -154,5 +164,4 @@ def default_device(named: Target | None = None) -> Device:
 
 def default_target(device_type: str = "cpu") -> str:
     """The target that a kernel which names none gets for arguments on that kind of device."""
-    preferred = ambient.get() or _from_environment()
-    return str(preferred) if preferred and preferred.device_type == device_type else device_type
+    return str(for_device(Device(device_type)))

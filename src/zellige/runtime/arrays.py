@@ -127,7 +127,7 @@ def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-def _torch_with_cuda() -> Any:
+def torch_with_cuda() -> Any:
     import torch
 
     if not torch.cuda.is_available():
@@ -142,7 +142,7 @@ def _torch_with_cuda() -> Any:
 @functools.cache
 def stream_reader(device: Device) -> Callable[[int], int]:
     """A function from the ordinal of a GPU to the handle of torch's current stream there."""
-    torch = _torch_with_cuda()
+    torch = torch_with_cuda()
     direct = getattr(torch._C, "_cuda_getCurrentRawStream", None)
     return direct or (lambda ordinal: torch.cuda.current_stream(ordinal).cuda_stream)
 
@@ -157,7 +157,7 @@ def torch_allocator(device: Device) -> Allocator:
 
     # Inductor's allocators skip the dispatcher and cost less than half of torch.empty. They take
     # no device, so the one for CUDA is right only where there is no other GPU.
-    if device.type == "cpu" or _torch_with_cuda().cuda.device_count() == 1:
+    if device.type == "cpu" or torch_with_cuda().cuda.device_count() == 1:
         guards = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
         if direct := getattr(guards, f"_empty_strided_{device.type}", None):
             return direct

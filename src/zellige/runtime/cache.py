@@ -3,6 +3,7 @@
 An entry is one file: a line with the format and a checksum, a line of JSON, then raw bytes. It is
 written under a unique name and renamed, so it appears whole or not at all. The checksum covers the
 entry's key too. Whatever cannot be read is a miss, and whatever cannot be written is dropped.
+Past the size limit, the entries that were used longest ago go.
 """
 
 from __future__ import annotations
@@ -12,17 +13,24 @@ import functools
 import hashlib
 import json
 import os
+import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from zellige.errors import ArgumentError
 from zellige.ir import Kernel
 from zellige.ir.printer import show
 from zellige.runtime.backend import Backend, Binary, Caveats, Options
 
 FORMAT_VERSION = 1
 
-_NOT_THE_COMPILER = frozenset({"__pycache__", "compat", "graph", "kernels", "language"})
+_NOT_THE_COMPILER = frozenset({"__pycache__", "cli", "compat", "graph", "kernels", "language"})
 """These only make IR, and the IR is in the key."""
+
+_KINDS = ("kernels", "tuning")
+_ENTRY_NAME = re.compile(r"[0-9a-f]{64}(\.[0-9a-f]{16}\.part)?")
+_DEFAULT_LIMIT_MIB = 1024
+_TRIMS_PER_LIMIT = 16
 
 _is_enabled = True
 
@@ -51,6 +59,46 @@ def folder() -> Path:
     return platformdirs.user_cache_path("zellige")
 
 
+def limit_bytes() -> int:
+    text = os.environ.get("ZELLIGE_CACHE_LIMIT_MIB") or str(_DEFAULT_LIMIT_MIB)
+    if not re.fullmatch(r"\d+(\.\d+)?", text):
+        raise ArgumentError(f"ZELLIGE_CACHE_LIMIT_MIB: expected a number of MiB, got {text!r}")
+    return int(float(text) * 2**20)
+
+
+class Entry(NamedTuple):
+    used_ns: int
+    size_bytes: int
+    path: Path
+
+
+def entries() -> list[Entry]:
+    """Our own files, drafts of killed writers included, the least recently used first."""
+    found = []
+    for path in (path for kind in _KINDS for path in (folder() / kind).glob("*")):
+        if _ENTRY_NAME.fullmatch(path.name):
+            with contextlib.suppress(OSError):
+                status = path.stat()
+                found.append(Entry(status.st_mtime_ns, status.st_size, path))
+    return sorted(found)
+
+
+def trim(most_bytes: int) -> int:
+    """Remove old entries until the rest fit in `most_bytes`. Returns how many went."""
+    kept_bytes = removed = 0
+    for entry in reversed(entries()):
+        kept_bytes += max(entry.size_bytes, 1)
+        if kept_bytes > most_bytes:
+            with contextlib.suppress(OSError):
+                entry.path.unlink()
+                removed += 1
+    return removed
+
+
+def clear() -> int:
+    return trim(0)
+
+
 @functools.cache
 def _compiler_digest() -> str:
     """A hash of Zellige's own sources. Contents, not dates, so that a reinstall keeps the cache."""
@@ -75,12 +123,15 @@ def read(kind: str, key: str) -> tuple[Any, bytes] | None:
     """The record and the bytes that `write` stored."""
     if not _is_enabled:
         return None
+    path = folder() / kind / key
     try:
-        first_line, _, rest = (folder() / kind / key).read_bytes().partition(b"\n")
+        first_line, _, rest = path.read_bytes().partition(b"\n")
     except OSError:
         return None
     if first_line != _first_line(key, rest):
         return None
+    with contextlib.suppress(OSError):
+        os.utime(path)
     record, _, payload = rest.partition(b"\n")
     return json.loads(record), payload
 
@@ -98,6 +149,10 @@ def write(kind: str, key: str, record: object, payload: bytes = b"") -> None:
             os.replace(draft, path)
         finally:
             draft.unlink(missing_ok=True)
+        # Listing a large folder costs more than a compilation. So a write does it only by chance,
+        # in proportion to its size, and no process has to keep a count.
+        if int.from_bytes(os.urandom(8)) % (limit_bytes() // _TRIMS_PER_LIMIT + 1) < len(rest):
+            trim(limit_bytes())
 
 
 def read_binary(key: str) -> Binary | None:

@@ -239,7 +239,7 @@ def launcher_for_tensors(
     with code.block("try:"):
         test = generator.test_arguments(present)
         if setting:
-            test += f" and {code.refer(setting[0])}() is {code.refer(setting[1])}"
+            test += f" and {code.refer(setting[0])}() == {code.refer(setting[1])}"
         code.line(f"is_usual = {test}")
     with code.block("except Exception:"):
         code.line("is_usual = False")

@@ -1,0 +1,7 @@
+"""`python -m zellige`."""
+
+import sys
+
+from zellige.cli import main
+
+sys.exit(main())

@@ -1,0 +1,64 @@
+"""The `zellige` command."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Callable, Sequence
+
+import zellige
+from zellige.cli import machine, scripts
+from zellige.errors import ZelligeError
+
+__all__ = ["main"]
+
+
+def _demo(options: argparse.Namespace) -> int:
+    from zellige.cli import demo
+
+    return demo.run(options.device)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="zellige", description="A tensor compiler for NVIDIA GPUs and CPUs."
+    )
+    parser.add_argument("--version", action="version", version=f"zellige {zellige.__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+
+    def command(name: str, action: Callable[[argparse.Namespace], int], text: str) -> argparse.ArgumentParser:
+        each = commands.add_parser(name, help=text, description=f"{text[0].upper()}{text[1:]}.")
+        each.set_defaults(action=action)
+        return each
+
+    demo = command("demo", _demo, "compile a few kernels, check them and time them beside PyTorch")
+    demo.add_argument("--device", choices=("cpu", "cuda"), help="the default is the best one present")
+    run = command("run", scripts.run, "run a script that imports tilelang, tile_kernels or tvm")
+    run.add_argument("--target", help="for kernels that name none: interpreter, simulator, cpu or cuda")
+    check = command("check", scripts.check, "run a script's kernels in the GPU simulator, to find races")
+    check.add_argument("--arch", help="the GPU to simulate, such as sm_80; the default is sm_90a")
+    explain = command("explain", scripts.explain, "run a script, then report the compiler's choices")
+    explain.add_argument("--target", help="report for this target, such as cuda:sm_90a, which needs no GPU")
+    explain.add_argument("--source", action="store_true", help="print the generated code too")
+    for each in (run, check, explain):
+        each.add_argument("--only", metavar="NAMES", help="alias only these packages, separated by commas")
+        each.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT names a module")
+        each.add_argument("script", metavar="SCRIPT")
+        each.add_argument("arguments", metavar="ARGS", nargs=argparse.REMAINDER).required = False
+    command("doctor", machine.doctor, "list the devices and versions, and what is missing")
+    cache = command("cache", machine.cache_command, "show the size of the disk cache, or clear it")
+    cache.add_argument("verb", nargs="?", choices=("size", "clear"), default="size")
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    options = parser.parse_args(arguments)
+    if not hasattr(options, "action"):
+        parser.print_help()
+        return 2
+    try:
+        return options.action(options)
+    except ZelligeError as error:
+        print(f"zellige: {error}", file=sys.stderr)
+        return 2

@@ -1,0 +1,108 @@
+"""The commands that describe this machine: `doctor` and `cache`."""
+
+from __future__ import annotations
+
+import os
+import platform
+from argparse import Namespace
+from collections.abc import Callable
+from importlib import metadata
+
+import zellige
+from zellige.errors import ZelligeError
+from zellige.runtime import cache
+
+_PACKAGES = ("torch", "numpy", "ml_dtypes", "llvmlite", "cuda-bindings", "nvidia-cuda-nvrtc")
+
+
+def _cache_summary() -> str:
+    entries = cache.entries()
+    size = f"{sum(entry.size_bytes for entry in entries) / 2**20:.1f} of {cache.limit_bytes() / 2**20:g} MiB"
+    existing = next(
+        path for path in (cache.folder().absolute(), *cache.folder().absolute().parents) if path.exists()
+    )
+    state = "" if os.access(existing, os.W_OK) else ", which is read-only"
+    return f"{len(entries)} entries, {size}, in {cache.folder()}{state}"
+
+
+def cache_command(options: Namespace) -> int:
+    if options.verb == "clear":
+        print(f"removed {cache.clear()} entries from {cache.folder()}")
+    else:
+        print(_cache_summary())
+    return 0
+
+
+def _version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _doubling_kernel(target: str) -> zellige.JITKernel:
+    import zellige.language as T
+
+    @T.prim_func
+    def double(x: T.Tensor((256,), "float32"), out: T.Tensor((256,), "float32")):  # type: ignore[no-untyped-def,valid-type]
+        with T.Kernel(1):
+            for i in T.Parallel(256):
+                out[i] = 2 * x[i]
+
+    return zellige.compile(double, out_idx=-1, target=target)
+
+
+def _try_device(device: str) -> None:
+    import torch
+
+    kernel = _doubling_kernel(device.partition(":")[0])
+    x = torch.arange(256.0, device=device)
+    assert torch.equal(kernel(x), x + x), "it gave wrong values"
+
+
+def _cpu() -> str:
+    from llvmlite import binding
+
+    _try_device("cpu")
+    return f"runs kernels on {binding.get_host_cpu_name()}, {os.cpu_count()} threads"
+
+
+def _nvrtc() -> str:
+    _doubling_kernel("cuda")
+    return "compiles kernels"
+
+
+def _gpus() -> str:
+    from zellige.cuda import driver
+    from zellige.runtime.arrays import torch_with_cuda
+
+    driver.api()
+    torch_with_cuda()
+    names = []
+    for ordinal in range(driver.device_count()):
+        _try_device(f"cuda:{ordinal}")
+        names.append("{0.name} ({0.arch})".format(driver.device_info(ordinal)))
+    return f"runs kernels on {', '.join(names)}"
+
+
+def _report(label: str, probe: Callable[[], str]) -> bool:
+    try:
+        text, works = probe(), True
+    except (ZelligeError, ImportError, OSError, AssertionError) as error:
+        text, works = f"unavailable: {error}".replace("\n", f"\n{'':18}"), False
+    print(f"{label:20}{text}")
+    return works
+
+
+def doctor(options: Namespace) -> int:
+    """Exits with 0 if some device runs kernels."""
+    print(
+        f"{'zellige':20}{zellige.__version__}, on Python {platform.python_version()}, {platform.platform()}"
+    )
+    for package in _PACKAGES:
+        print(f"{package:20}{_version(package)}")
+    has_cpu = _report("CPU", _cpu)
+    _report("NVRTC", _nvrtc)
+    has_gpu = _report("GPU", _gpus)
+    _report("cache", _cache_summary)
+    return 0 if has_cpu or has_gpu else 1

@@ -1,0 +1,100 @@
+"""The commands that run a user's script: `run`, `check` and `explain`."""
+
+from __future__ import annotations
+
+import os
+import runpy
+import sys
+import traceback
+from argparse import Namespace
+from pathlib import Path
+
+import zellige
+from zellige import compat
+from zellige.entry import kernel as kernels
+from zellige.entry import targets
+from zellige.entry.kernel import JITKernel
+from zellige.errors import ArgumentError, ZelligeError
+
+_OUR_FOLDER = f"{Path(zellige.__file__).parent}{os.sep}"
+
+
+def _print_error(error: Exception) -> None:
+    """Print the traceback from the script on. A diagnostic needs none of the compiler's frames."""
+    report = traceback.TracebackException.from_exception(error)
+    is_ours = [frame.filename.startswith((_OUR_FOLDER, "<zellige", "<frozen")) for frame in report.stack]
+    if isinstance(error, ZelligeError) and not os.environ.get("ZELLIGE_TRACEBACK"):
+        report.stack[:] = [frame for frame, ours in zip(report.stack, is_ours, strict=True) if not ours]
+    else:
+        del report.stack[: [*is_ours, False].index(False)]
+    sys.stdout.flush()
+    print("".join(report.format()), end="", file=sys.stderr)
+
+
+def _execute(options: Namespace) -> int:
+    """Run the script as `__main__`, and return its exit status."""
+    path = Path(options.script)
+    if not options.is_module and not path.exists():
+        raise ArgumentError(f"there is no file {options.script!r}")
+    compat.install(options.only.split(",") if options.only else compat.NAMES)
+    compat.map_cuda_to_cpu(unless_gpu=targets.default_device().type == "cuda")
+    sys.argv = [options.script, *options.arguments]
+    sys.path[0] = os.getcwd() if options.is_module else str(path.resolve().parent)
+    try:
+        if options.is_module:
+            runpy.run_module(options.script, run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(os.path.abspath(path), run_name="__main__")
+    except SystemExit as stop:
+        if not isinstance(stop.code, int | None):
+            raise
+        return stop.code or 0
+    except Exception as error:
+        _print_error(error)
+        return 1
+    return 0
+
+
+def _execute_and_collect(options: Namespace) -> tuple[int, list[JITKernel]]:
+    """Also gives the kernels that ran, without the candidates that tuning turned down."""
+    ran: dict[JITKernel, None] = {}
+    kernels.on_first_launch = ran.setdefault
+    try:
+        status = _execute(options)
+    finally:
+        kernels.on_first_launch = None
+    return status, [kernel for kernel in ran if kernel.config is None or kernel.latency is not None]
+
+
+def run(options: Namespace) -> int:
+    if options.target:
+        targets.set_process_default(options.target)
+    return _execute(options)
+
+
+def check(options: Namespace) -> int:
+    targets.set_process_default(f"simulator:{options.arch or targets.DEFAULT_ARCH}")
+    status, ran = _execute_and_collect(options)
+    if status:
+        return status
+    simulated = [kernel for kernel in ran if kernels.latest_target(kernel).kind == "simulator"]
+    for kernel in ran:
+        outcome = f"not checked, since it names the target {kernels.latest_target(kernel)}"
+        print(f"zellige: {kernel.name}: {'no fault found' if kernel in simulated else outcome}")
+    if not simulated:
+        print("zellige: the script ran no kernel in the simulator, so nothing was checked", file=sys.stderr)
+    return 0 if simulated else 1
+
+
+def explain(options: Namespace) -> int:
+    targets.parse(options.target)
+    status, ran = _execute_and_collect(options)
+    for kernel in ran:
+        where = kernel.prim_func.func.span
+        print(f"\n== {kernel.name} for {options.target or kernels.latest_target(kernel)}, from {where}")
+        print(kernel.explain(target=options.target))
+        if options.source:
+            print(kernel.get_kernel_source(target=options.target))
+    if not ran and not status:
+        print("zellige: the script ran no kernel", file=sys.stderr)
+    return status

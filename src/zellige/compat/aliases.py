@@ -1,0 +1,114 @@
+"""An import hook under which `tile_kernels.quant` is the very module `zellige.kernels.quant`."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import NoReturn
+
+from zellige.compat import tilelang
+from zellige.errors import ArgumentError, ZelligeError
+
+NAMES = ("tilelang", "tile_kernels", "tvm")
+"""The packages that Zellige can stand in for."""
+
+_COMPANIONS = {"tvm": ("tvm_ffi",)}
+
+_ROOTS = {
+    "tilelang.language": "zellige.language",
+    "tilelang.cuda.language": "zellige.language",
+    "tilelang.tvm": "zellige.compat.tvm",
+    "tile_kernels": "zellige.kernels",
+    "tvm": "zellige.compat.tvm",
+    "tvm_ffi": "zellige.compat.tvm_ffi",
+}
+"""Aliases and the modules that they stand for, submodules included. The longest prefix wins."""
+
+
+class _AlreadyImported(ZelligeError, ImportError):
+    """The real package is loaded, and half of a program would go on using it."""
+
+
+def missing_names(module: str) -> Callable[[str], NoReturn]:
+    """A `__getattr__` for the alias `module`, which says why a name is not there."""
+
+    def refuse(name: str) -> NoReturn:
+        raise AttributeError(_out_of_scope(f"{module}.{name}"))
+
+    return refuse
+
+
+def _out_of_scope(name: str) -> str:
+    return f"{name} is out of scope for Zellige, which stands in for {name.partition('.')[0]} here"
+
+
+def _real_name(alias: str) -> str | None:
+    prefixes = [root for root in _ROOTS if f"{alias}.".startswith(f"{root}.")]
+    if not prefixes or tilelang.provides(alias):
+        return None
+    prefix = max(prefixes, key=len)
+    return _ROOTS[prefix] + alias.removeprefix(prefix)
+
+
+class _Aliases(MetaPathFinder, Loader):
+    def __init__(self) -> None:
+        self.roots: set[str] = set()
+
+    def find_spec(
+        self, alias: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if alias.partition(".")[0] not in self.roots:
+            return None
+        real = _real_name(alias)
+        if tilelang.provides(alias) or (real and (real in sys.modules or importlib.util.find_spec(real))):
+            return ModuleSpec(alias, self, is_package=True)
+        # With no `name`, the error survives `from package import module` and keeps its words.
+        raise ModuleNotFoundError(_out_of_scope(alias))
+
+    def exec_module(self, module: ModuleType) -> None:
+        alias = module.__name__
+        if (real := _real_name(alias)) is None:
+            tilelang.fill(module, missing_names(alias))
+            return
+        sys.modules[alias] = importlib.import_module(real)
+        # Importing a submodule binds its name in the package, where a function may have that name.
+        for name, loaded in list(sys.modules.items()):
+            if name.startswith(f"{real}.") and _real_name(inner := alias + name.removeprefix(real)) == name:
+                sys.modules.setdefault(inner, loaded)
+
+
+_hook = _Aliases()
+
+
+def install(names: str | Iterable[str] = NAMES) -> None:
+    """Make `import tilelang`, `import tile_kernels` and `import tvm` give Zellige, in this process.
+
+    `names` picks some of the three; the others import as they did.
+    """
+    chosen = [names] if isinstance(names, str) else list(names)
+    for name in chosen:
+        if name not in NAMES:
+            raise ArgumentError(f"Zellige cannot stand in for {name!r}", hint=f"use {', '.join(NAMES)}")
+    roots = {root for name in chosen for root in (name, *_COMPANIONS.get(name, ()))} - _hook.roots
+    if loaded := sorted(roots & sys.modules.keys()):
+        raise _AlreadyImported(
+            f"the real {loaded[0]} is already imported",
+            hint="call zellige.compat.install() before that import, or leave the name out of its list",
+        )
+    _hook.roots |= roots
+    if _hook not in sys.meta_path:
+        sys.meta_path.insert(0, _hook)
+
+
+def uninstall() -> None:
+    """Remove the aliases. Modules that were imported through them go on working."""
+    for name in [name for name in sys.modules if name.partition(".")[0] in _hook.roots]:
+        del sys.modules[name]
+    _hook.roots.clear()
+    if _hook in sys.meta_path:
+        sys.meta_path.remove(_hook)

@@ -1,0 +1,131 @@
+"""The modules of TileLang 0.1.15 beside its language, each made of names that Zellige has elsewhere."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, NoReturn
+
+from zellige.errors import UnsupportedError
+
+_VERSION = "0.1.15"
+
+_HELPERS = "zellige.compat.tilelang.helpers"
+_DEVICES = "zellige.compat.tilelang.devices"
+_MARKS = "zellige.compat.tilelang.marks"
+_TUNER = {"zellige.autotuner": "AutoTuner AutotuneResult autotune get_autotune_inputs set_autotune_inputs"}
+_TENSORS = {
+    "zellige.profiler": "TensorSupplyType get_tensor_supply",
+    "zellige.testing": "torch_assert_close",
+    _HELPERS: "map_torch_type",
+}
+_TARGETS = {_DEVICES: "determine_target"}
+
+_MODULES: dict[str, dict[str, str]] = {
+    "tilelang": {
+        "zellige": "JITKernel PassConfigKey TensorSupplyType autotune compile disable_cache enable_cache jit",
+        "zellige.profiler": "Profiler",
+        "zellige.language": "Fragment Layout",
+        "zellige.runtime.cache": "is_cache_enabled",
+        "zellige.compat.tilelang.tirx": "DataType",
+        _HELPERS: "cdiv clear_cache next_power_of_2 set_log_level",
+    },
+    "tilelang.autotuner": _TUNER,
+    "tilelang.autotuner.capture": _TUNER,
+    "tilelang.autotuner.tuner": _TUNER,
+    "tilelang.backend": {},
+    "tilelang.backend.target": _TARGETS,
+    "tilelang.cache": {_HELPERS: "clear_cache"},
+    "tilelang.carver": {},
+    "tilelang.carver.arch": {},
+    "tilelang.carver.arch.driver": {
+        _DEVICES: "get_device_name get_max_dynamic_shared_size_bytes get_num_sms get_shared_memory_per_block"
+    },
+    "tilelang.contrib": {},
+    "tilelang.contrib.nvcc": {_DEVICES: "get_target_compute_version parse_compute_version"},
+    "tilelang.cuda": {},
+    "tilelang.engine": {"zellige.entry.kernel": "KernelParam"},
+    "tilelang.engine.param": {"zellige.entry.kernel": "KernelParam"},
+    "tilelang.language.fp8": {_HELPERS: "determine_fp8_type determine_torch_fp8_type"},
+    "tilelang.layout": {
+        "zellige.language": "Fragment Layout",
+        _HELPERS: "make_full_bank_swizzled_layout make_half_bank_swizzled_layout make_linear_layout "
+        "make_quarter_bank_swizzled_layout make_swizzled_layout make_wgmma_swizzled_layout",
+    },
+    "tilelang.math": {_HELPERS: "cdiv next_power_of_2"},
+    "tilelang.profiler": {"zellige.profiler": "Profiler TensorSupplyType do_bench"},
+    "tilelang.profiler.bench": {"zellige.profiler": "do_bench"},
+    "tilelang.testing": {
+        "zellige.testing": "set_random_seed torch_assert_close",
+        _MARKS: "main requires_cdna requires_cuda requires_cuda_compute_version requires_cuda_or_cdna "
+        "requires_gfx950 requires_llvm requires_metal requires_package requires_rocm "
+        + " ".join(f"requires_cuda_compute_version_{mode}" for mode in ("eq", "ge", "gt", "le", "lt")),
+    },
+    "tilelang.tileop": {},
+    "tilelang.tileop.base": {"zellige.language": "GemmWarpPolicy"},
+    "tilelang.transform": {"zellige": "PassConfigKey", _HELPERS: "simplify_prim_func"},
+    "tilelang.utils": _TENSORS,
+    "tilelang.utils.target": _TARGETS,
+    "tilelang.utils.tensor": _TENSORS,
+}
+"""For each module, where its names live."""
+
+_REFUSED_ON_USE = (
+    "tilelang.carver",
+    "tilelang.cuda.intrinsics",
+    "tilelang.engine.callback",
+    "tilelang.intrinsics",
+    "tilelang.rocm",
+    "tilelang.tools",
+)
+"""Programs import from these for paths that they seldom take, so only a call is an error."""
+
+
+class _OutOfScope:
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, name: str) -> _OutOfScope:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return _OutOfScope(f"{self._name}.{name}")
+
+    def __call__(self, *args: Any, **named: Any) -> NoReturn:
+        raise UnsupportedError(f"{self._name} is out of scope for Zellige, which stands in for tilelang here")
+
+    def __mro_entries__(self, bases: object) -> NoReturn:
+        self()
+
+
+def _is_refused_on_use(alias: str) -> bool:
+    return any(f"{alias}.".startswith(f"{prefix}.") for prefix in _REFUSED_ON_USE)
+
+
+def provides(alias: str) -> bool:
+    return alias in _MODULES or _is_refused_on_use(alias)
+
+
+def fill(module: ModuleType, refuse: Callable[[str], NoReturn]) -> None:
+    """Give the empty `module` its names. Each is imported when it is first read."""
+    alias = module.__name__
+    homes = {name: home for home, names in _MODULES.get(alias, {}).items() for name in names.split()}
+
+    def look_up(name: str) -> Any:
+        inner = f"{alias}.{name}"
+        if name in homes:
+            value = getattr(importlib.import_module(homes[name]), name)
+        elif name.startswith("_"):
+            refuse(name)
+        elif inner in _MODULES or inner in _REFUSED_ON_USE or inner.endswith((".language", ".tvm")):
+            value = importlib.import_module(inner)
+        elif _is_refused_on_use(inner):
+            value = _OutOfScope(inner)
+        else:
+            refuse(name)
+        setattr(module, name, value)
+        return value
+
+    vars(module).update(__getattr__=look_up, __all__=sorted(homes), __dir__=lambda: sorted(homes))
+    if alias == "tilelang":
+        vars(module)["__version__"] = _VERSION

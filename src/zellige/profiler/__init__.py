@@ -1,0 +1,130 @@
+"""Makes inputs for a kernel, checks its results and times it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from zellige.entry.kernel import JITKernel, signature_of, usual_device
+from zellige.profiler.supply import TensorSupplyType, get_tensor_supply, make_inputs, private_copies
+from zellige.profiler.timing import do_bench
+from zellige.testing import torch_assert_close
+
+__all__ = ["Profiler", "TensorSupplyType", "do_bench", "get_tensor_supply"]
+
+
+def as_list(results: Any) -> list[Any]:
+    return [] if results is None else list(results) if isinstance(results, tuple | list) else [results]
+
+
+def assert_results_close(got: list[Any], want: list[Any], **tolerances: float) -> None:
+    """Compare a kernel's results with a reference's, which may give None for one that it does not know."""
+    if len(got) != len(want):
+        raise AssertionError(f"the kernel gives {len(got)} results, and the reference {len(want)}")
+    for position, (ours, theirs) in enumerate(zip(got, want, strict=True)):
+        if theirs is not None:
+            names: dict[str, Any] = {"base_name": f"result {position}", "ref_name": "the reference"}
+            torch_assert_close(ours, theirs, check_dtype=False, **{**names, **tolerances})
+
+
+def written_arguments(kernel: JITKernel, args: Sequence[Any]) -> list[Any]:
+    signature = signature_of(kernel)
+    return [arg for param, arg in zip(signature.inputs, args, strict=True) if param in signature.written]
+
+
+def results_to_compare(
+    kernel: JITKernel, results: Any, args: Sequence[Any], expected: Any, expected_args: Sequence[Any]
+) -> tuple[list[Any], list[Any]]:
+    """What to compare after the kernel ran on `args` and the reference on `expected_args`.
+
+    A kernel that returns nothing is judged by the arguments that it writes: against what the
+    reference returns, or else against the reference's own arguments.
+    """
+    if results is not None:
+        return as_list(results), as_list(expected)
+    want = written_arguments(kernel, expected_args) if expected is None else as_list(expected)
+    return written_arguments(kernel, args), want
+
+
+class Profiler:
+    """What `kernel.get_profiler()` returns."""
+
+    def __init__(self, kernel: JITKernel, supply_type: TensorSupplyType = TensorSupplyType.Auto) -> None:
+        self.func, self.supply_type = kernel, supply_type
+        self.params, self.result_idx = kernel.params, kernel.out_idx
+
+    def __call__(self, *args: Any, **named: Any) -> Any:
+        return self.func(*args, **named)
+
+    def assert_allclose(
+        self,
+        reference_program: Callable[..., Any],
+        input_tensors: Sequence[Any] | None = None,
+        atol: float = 1e-2,
+        rtol: float = 1e-2,
+        max_mismatched_ratio: float = 0.01,
+    ) -> None:
+        """Compare the kernel with `reference_program`. Mind that by default 1% of the elements may differ."""
+        got, want = self._run_both(reference_program, input_tensors)
+        assert_results_close(got, want, atol=atol, rtol=rtol, max_mismatched_ratio=max_mismatched_ratio)
+
+    def manual_assert_close(
+        self,
+        reference_program: Callable[..., Any],
+        input_tensors: Sequence[Any] | None = None,
+        manual_check_prog: Callable[[list[Any], list[Any]], object] = assert_results_close,
+    ) -> None:
+        manual_check_prog(*self._run_both(reference_program, input_tensors))
+
+    def assert_consistent(self, repeat: int = 10) -> None:
+        """Check that runs on equal inputs agree, as they may not if the kernel has a race."""
+        inputs = self._get_inputs()
+        for _ in range(repeat):
+            got, want = self._run_both(self.func, private_copies(inputs))
+            assert_results_close(got, want, atol=1e-8, rtol=1e-5, max_mismatched_ratio=0)
+
+    def run_once(self, func: Callable[..., Any] | None = None) -> Any:
+        return (func or self.func)(*self._get_inputs())
+
+    def do_bench(
+        self,
+        func: Callable[..., Any] | None = None,
+        warmup: float = 25,
+        rep: float = 100,
+        n_warmup: int = 0,
+        n_repeat: int = 0,
+        input_tensors: Sequence[Any] | None = None,
+        backend: str = "event",
+        quantiles: Sequence[float] | None = None,
+        return_mode: str = "mean",
+        dynamic_symbolic_constraints: Mapping[str, int] | None = None,
+        device: Any = None,
+    ) -> Any:
+        """The milliseconds that the kernel, or `func`, takes on the inputs; see `do_bench`."""
+        if input_tensors is None:
+            input_tensors = self._get_inputs(dynamic_symbolic_constraints=dynamic_symbolic_constraints)
+        if device is None:
+            device = next((arg.device for arg in input_tensors if isinstance(arg, torch.Tensor)), None)
+        call = functools.partial(func or self.func, *input_tensors)
+        return do_bench(
+            call, warmup, rep, n_warmup, n_repeat, quantiles, True, backend, return_mode, device=device
+        )
+
+    def _get_inputs(
+        self, with_output: bool = False, dynamic_symbolic_constraints: Mapping[str, int] | None = None
+    ) -> list[Any]:
+        signature = signature_of(self.func)
+        params = signature.func.params if with_output else signature.inputs
+        device = str(usual_device(self.func))
+        return make_inputs(params, self.supply_type, device, dynamic_symbolic_constraints or {})
+
+    def _run_both(
+        self, reference: Callable[..., Any], inputs: Sequence[Any] | None
+    ) -> tuple[list[Any], list[Any]]:
+        args = self._get_inputs() if inputs is None else inputs
+        copies = private_copies(args) if written_arguments(self.func, args) else args
+        expected = reference(*copies)
+        return results_to_compare(self.func, self.func(*args), args, expected, copies)

@@ -97,5 +97,9 @@ class DeadlockError(ExecutionError):
     """No thread of a block can go on."""
 
 
+class TuningError(ZelligeError, RuntimeError):
+    """Every configuration that the autotuner tried failed."""
+
+
 class ZelligeWarning(UserWarning):
     """The program runs, but may not mean what its author thinks."""

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import json
+import linecache
 import os
+import re
 import runpy
 import sys
 import traceback
 from argparse import Namespace
 from pathlib import Path
+from types import ModuleType
 
 import zellige
 from zellige import compat
+from zellige.cuda import driver
 from zellige.entry import kernel as kernels
 from zellige.entry import targets
 from zellige.entry.kernel import JITKernel
@@ -31,18 +36,38 @@ def _print_error(error: Exception) -> None:
     print("".join(report.format()), end="", file=sys.stderr)
 
 
+def _run_notebook(path: Path) -> None:
+    """Run the code cells in order. IPython's magics and shell escapes are skipped."""
+    try:
+        cells = [cell for cell in json.loads(path.read_bytes())["cells"] if cell["cell_type"] == "code"]
+    except (KeyError, TypeError, ValueError) as error:
+        raise ArgumentError(f"{path} is not a Jupyter notebook ({error!r})") from None
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    for number, cell in enumerate(cells, 1):
+        text = re.sub(r"(?m)^[%!].*", "", "".join(cell["source"])) + "\n"
+        name = f"{path.absolute()}, cell {number}"
+        # Kernels are traced from their source, which `inspect` finds here.
+        linecache.cache[name] = len(text), None, text.splitlines(True), name
+        exec(compile(text, name, "exec", dont_inherit=True), vars(main))
+
+
 def _execute(options: Namespace) -> int:
     """Run the script as `__main__`, and return its exit status."""
     path = Path(options.script)
     if not options.is_module and not path.exists():
         raise ArgumentError(f"there is no file {options.script!r}")
     compat.install(options.only.split(",") if options.only else compat.NAMES)
-    compat.map_cuda_to_cpu(unless_gpu=targets.default_device().type == "cuda")
+    if targets.default_device().type == "cpu":
+        compat.map_cuda_to_cpu()
+    else:
+        driver.api()  # A target that asks for a missing GPU fails here, with what to install.
     sys.argv = [options.script, *options.arguments]
     sys.path[0] = os.getcwd() if options.is_module else str(path.resolve().parent)
     try:
         if options.is_module:
             runpy.run_module(options.script, run_name="__main__", alter_sys=True)
+        elif path.suffix == ".ipynb":
+            _run_notebook(path)
         else:
             runpy.run_path(os.path.abspath(path), run_name="__main__")
     except SystemExit as stop:

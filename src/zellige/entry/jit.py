@@ -13,12 +13,10 @@ from typing import TYPE_CHECKING, Any
 
 from zellige.entry import keys, targets
 from zellige.entry.binding import ABSENT, binder
-from zellige.entry.kernel import JITKernel, accepts, is_prim_func
+from zellige.entry.kernel import JITKernel, accepts, compile, compiled_if_targeted, is_prim_func
 from zellige.entry.pass_configs import options_from
-from zellige.entry.targets import Target
 from zellige.errors import ArgumentError, ProgramError, Span
 from zellige.ir.printer import show
-from zellige.runtime.backend import Options
 
 if TYPE_CHECKING:
     from zellige.language.eager import EagerProgram
@@ -72,17 +70,23 @@ class JITFunction:
     __call__: Callable[..., Any]
 
     def __init__(
-        self, func: Callable[..., Any], out_idx: Any, target: Target | None, options: Options
+        self,
+        func: Callable[..., Any],
+        out_idx: Any,
+        target: object,
+        pass_configs: Mapping[Any, Any] | None,
+        compile_flags: str | Iterable[str] | None,
     ) -> None:
         functools.update_wrapper(self, func)
         self.func, self.out_idx = func, out_idx
         self.signature = inspect.signature(func)
-        self._target, self._options = target, options
+        self._target, self._options = targets.parse(target), options_from(pass_configs, compile_flags)
+        self._pass_configs, self._compile_flags = dict(pass_configs or {}), compile_flags
         self._built: dict[Hashable, JITKernel] = {}
         self.__call__ = self._first_call
 
     def __repr__(self) -> str:
-        return f"<JITFunction {self._name}>"
+        return f"<JITFunction {self.name}>"
 
     def __deepcopy__(self, memo: object) -> JITFunction:
         return self
@@ -94,7 +98,7 @@ class JITFunction:
         prim_func = self.func(*args, **named)
         if not is_prim_func(prim_func):
             raise ProgramError(
-                f"{self._name} returned {'None' if prim_func is None else type(prim_func).__name__}, "
+                f"{self.name} returned {'None' if prim_func is None else type(prim_func).__name__}, "
                 "not a T.prim_func",
                 self._span,
                 hint="return the function that is decorated with @T.prim_func, or open T.Kernel directly",
@@ -115,7 +119,7 @@ class JITFunction:
         return self.compile(*args, **named).get_kernel_source()
 
     @property
-    def _name(self) -> str:
+    def name(self) -> str:
         return getattr(self.func, "__name__", type(self.func).__name__)
 
     @property
@@ -131,14 +135,14 @@ class JITFunction:
             return None
         if self.out_idx is not None:
             raise ArgumentError(
-                f"{self._name} is the kernel itself, so it takes no out_idx",
+                f"{self.name} is the kernel itself, so it takes no out_idx",
                 self._span,
                 hint="make each output with T.empty and return it",
             )
         return EagerProgram(self.func)
 
     def _kernel_from(self, prim_func: PrimFunc) -> JITKernel:
-        return JITKernel(prim_func, self.out_idx, self._target, self._options)
+        return compiled_if_targeted(JITKernel(prim_func, self.out_idx, self._target, self._options))
 
     def _eager_arguments(self, args: tuple[Any, ...], named: Mapping[str, Any]) -> dict[str, Any]:
         parameters = self.signature.parameters
@@ -148,19 +152,19 @@ class JITFunction:
         given = {name: value for name, value in zip(parameters, values, strict=True) if value is not ABSENT}
         assert self._eager is not None
         if missing := [n for n in parameters if n not in given and n not in self._eager.runtime_names]:
-            raise ArgumentError(f"{self._name} is missing the argument {missing[0]!r}", self._span)
+            raise ArgumentError(f"{self.name} is missing the argument {missing[0]!r}", self._span)
         return {**sizes, **given}
 
     @functools.cached_property
     def _bind_some(self) -> Callable[..., Any]:
-        return binder(self.signature, self._name, is_partial=True)
+        return binder(self.signature, self.name, is_partial=True)
 
     def _first_call(self, *args: Any, **named: Any) -> Any:
         self.__call__ = self._lazy_call() if self._eager is None else self._eager_call(self._eager)
         return self(*args, **named)
 
     def _lazy_call(self) -> Callable[..., JITKernel]:
-        bind = binder(self.signature, self._name)
+        bind = binder(self.signature, self.name)
         kernels: keys.Table[JITKernel] = keys.Table(self.signature.parameters)
 
         def call(*args: Any, **named: Any) -> JITKernel:
@@ -170,7 +174,7 @@ class JITFunction:
         return call
 
     def _eager_call(self, program: EagerProgram) -> Callable[..., Any]:
-        bind = binder(self.signature, self._name, program.runtime_names)
+        bind = binder(self.signature, self.name, program.runtime_names)
         fixed_names = [name for name in self.signature.parameters if name not in program.runtime_names]
         families: keys.Table[Specialisations] = keys.Table(fixed_names)
 
@@ -183,6 +187,17 @@ class JITFunction:
             return family.run(runtime, build, args, named)
 
         return call
+
+
+def runtime_names(function: JITFunction) -> tuple[str, ...] | None:
+    """The parameters that an eager function takes at run time; None for a lazy one."""
+    return None if function._eager is None else function._eager.runtime_names
+
+
+def variant(function: JITFunction, prim_func: PrimFunc, pass_configs: Mapping[Any, Any] | None) -> JITKernel:
+    """A new kernel with the function's options and further `pass_configs`. Nothing is compiled yet."""
+    options = options_from({**function._pass_configs, **(pass_configs or {})}, function._compile_flags)
+    return JITKernel(prim_func, function.out_idx, function._target, options)
 
 
 def jit(
@@ -201,16 +216,17 @@ def jit(
 
     The keywords are those of `compile`.
     """
-    chosen, options = targets.parse(target), options_from(pass_configs, compile_flags)
 
     def decorate(function: Any) -> JITFunction | JITKernel:
         if is_prim_func(function):
-            return JITKernel(function, out_idx, chosen, options)
+            return compile(
+                function, out_idx, target=target, pass_configs=pass_configs, compile_flags=compile_flags
+            )
         if not callable(function):
             raise ArgumentError(
                 f"jit expected a function, got {type(function).__name__}",
                 hint="give its options by name, as in @jit(out_idx=[-1])",
             )
-        return JITFunction(function, out_idx, chosen, options)
+        return JITFunction(function, out_idx, target, pass_configs, compile_flags)
 
     return decorate if func is None else decorate(func)

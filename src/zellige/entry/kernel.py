@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -105,8 +105,6 @@ class JITKernel:
         self._loaded: dict[tuple[Target, Device], dict[Kernel, LoadedKernel]] = {}
         self._latest: tuple[Target, Device] | None = None
         self.__call__ = lambda *args, **named: self._check_and_launch(args, named)
-        if target is not None and self._target_on(device := targets.default_device(target)) == target:
-            self._compile(target, device)
 
     def __repr__(self) -> str:
         return f"<JITKernel {self.name}({', '.join(p.name for p in self._signature.inputs)})>"
@@ -162,10 +160,12 @@ class JITKernel:
         device = targets.default_device(named or self._target)
         return self._compile(named or self._target or targets.for_device(device), device)
 
-    def _target_on(self, device: Device) -> Target:
-        if self._target is None or (targets.cuda_means_cpu and self._target.device_type == "cuda"):
-            return targets.for_device(device)
-        return self._target
+    def _place(self, call: Call) -> tuple[Target, Device]:
+        device = call.device or targets.default_device(self._target)
+        target = target_on(self, device)
+        if target.device_type != device.type:
+            raise _wrong_device(call, target)
+        return target, device
 
     def _compile(self, target: Target, device: Device) -> list[Binaries]:
         key = target, device.ordinal
@@ -188,10 +188,7 @@ class JITKernel:
     def _check_and_launch(self, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
         signature, ambient = self._signature, targets.ambient.get()
         call = signature.check(signature.arrange(args, named))
-        device = call.device or targets.default_device(self._target)
-        target = self._target_on(device)
-        if target.device_type != device.type:
-            raise _wrong_device(call, target)
+        target, device = self._place(call)
         are_torch = {view.is_torch for view in call.views.values()}
         key = target, device, ambient, tuple(call.views), frozenset(are_torch)
         if key not in self._launchers:
@@ -221,13 +218,41 @@ def signature_of(kernel: JITKernel) -> Signature:
     return kernel._signature
 
 
+def options_of(kernel: JITKernel) -> Options:
+    return kernel._options
+
+
+def device_for(kernel: JITKernel, args: Sequence[Any]) -> Device:
+    """Where a call with `args` would run. Raises what that call would for wrong arguments."""
+    return kernel._place(kernel._signature.check(kernel._signature.arrange(tuple(args), {})))[1]
+
+
+def prepare(kernel: JITKernel, target: Target, device: Device) -> None:
+    """Compile now, and not at the first call."""
+    kernel._compile(target, device)
+
+
+def compiled_if_targeted(kernel: JITKernel) -> JITKernel:
+    """A kernel that names its target reports its errors when it is made."""
+    named = kernel._target
+    if named is not None and target_on(kernel, device := targets.default_device(named)) == named:
+        prepare(kernel, named, device)
+    return kernel
+
+
+def target_on(kernel: JITKernel, device: Device) -> Target:
+    if kernel._target is None or (targets.cuda_means_cpu and kernel._target.device_type == "cuda"):
+        return targets.for_device(device)
+    return kernel._target
+
+
 def usual_device(kernel: JITKernel) -> Device:
     """Where the kernel last ran, or else where it would if no argument said."""
     return kernel._latest[1] if kernel._latest else targets.default_device(kernel._target)
 
 
 def latest_target(kernel: JITKernel) -> Target:
-    return kernel._latest[0] if kernel._latest else kernel._target_on(usual_device(kernel))
+    return kernel._latest[0] if kernel._latest else target_on(kernel, usual_device(kernel))
 
 
 def accepts(kernel: JITKernel, args: tuple[Any, ...]) -> bool:
@@ -279,4 +304,5 @@ def compile(
             f"compile expected a T.prim_func, got {type(func).__name__}",
             hint="decorate the function with @T.prim_func, or call the function that returns one",
         )
-    return JITKernel(func, out_idx, targets.parse(target), options_from(pass_configs, compile_flags))
+    options = options_from(pass_configs, compile_flags)
+    return compiled_if_targeted(JITKernel(func, out_idx, targets.parse(target), options))

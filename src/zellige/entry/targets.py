@@ -91,7 +91,7 @@ def parse(spelling: object) -> Target | None:
     if kind is None or kind not in _REGISTRY or (arch and not _REGISTRY[kind].takes_arch):
         raise ArgumentError(
             f"{spelling!r} is not a target that Zellige knows",
-            hint=f"use one of {', '.join(_REGISTRY)}; cuda and simulator take an architecture, as in cuda:sm_80",
+            hint=f"use one of {', '.join(_REGISTRY)}; cuda and simulator take a suffix such as :sm_80",
         )
     return Target(kind, arch)
 

@@ -131,17 +131,21 @@ def as_tensor(value: Any) -> Any:
     return torch.from_dlpack(value) if hasattr(value, "__dlpack__") else value
 
 
-def private_copies(args: Iterable[Any]) -> list[Any]:
-    """Torch tensors with the values, strides and offsets of `args`. They overlap each other as those do."""
-    storages: dict[int, torch.UntypedStorage] = {}
+def private_copies(args: Iterable[Any], only: Iterable[Any] | None = None) -> list[Any]:
+    """Torch tensors with the values and strides of `args`, which overlap each other as those do.
 
-    def copy(value: Any) -> Any:
-        if not isinstance(tensor := as_tensor(value), torch.Tensor):
-            return value
-        original = tensor.untyped_storage()
-        storage = storages.get(original.data_ptr())
-        if storage is None or storage.nbytes() < original.nbytes():
-            storage = storages[original.data_ptr()] = original.clone()
+    With `only`, the arguments that share no storage with one of these are not copied.
+    """
+    tensors = [as_tensor(value) for value in args]
+    storages: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
+    for tensor in tensors if only is None else map(as_tensor, only):
+        if isinstance(tensor, torch.Tensor) and tensor.untyped_storage() not in storages:
+            storages[tensor.untyped_storage()] = tensor.untyped_storage().clone()
+
+    def copy(tensor: Any) -> Any:
+        if not isinstance(tensor, torch.Tensor) or tensor.untyped_storage() not in storages:
+            return tensor
+        storage = storages[tensor.untyped_storage()]
         return tensor.new_empty(0).set_(storage, int(tensor.storage_offset()), tensor.shape, tensor.stride())
 
-    return [copy(value) for value in args]
+    return [copy(tensor) for tensor in tensors]

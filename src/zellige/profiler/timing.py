@@ -34,6 +34,10 @@ class Stopwatch:
         is_gpu = device.type == "cuda"
         self._flush = torch.empty(flush_mib << 18, dtype=torch.int32, device=device) if is_gpu else None
 
+    def wait(self) -> None:
+        if self._flush is not None:
+            torch.cuda.synchronize(self._device)
+
     def samples(self, function: Action, count: int, prepare: Action | None = None) -> list[float]:
         """The milliseconds of each of `count` calls. `prepare` runs before each, off the clock."""
         if self._flush is None:
@@ -48,7 +52,7 @@ class Stopwatch:
                 start.record()
                 function()
                 end.record()
-            torch.cuda.synchronize()
+        self.wait()
         return [start.elapsed_time(end) for start, end in events]
 
     def within_budget(

@@ -126,6 +126,7 @@ class Signature:
         accesses = walk.accesses(func.body)
         self.touched = {access.buffer.root for access in accesses}
         self.written = {access.buffer.root for access in accesses if access.is_write}
+        self.read = {access.buffer.root for access in accesses if not access.is_write}
         self.slots = {buffer: list(_slots(buffer)) for buffer in self.tensors}
         self.evaluator: Callable[[Expr], Callable[[dict[Var, Any]], Any]] = functools.cache(
             host_code.evaluator

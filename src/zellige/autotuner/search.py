@@ -1,0 +1,234 @@
+"""The search: compile every candidate, check it, time it, and store the choice."""
+
+from __future__ import annotations
+
+import collections
+import logging
+import math
+import os
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from zellige.autotuner.trials import Settings, Trials, WrongResult
+from zellige.entry import kernel as kernels
+from zellige.entry import targets
+from zellige.entry.kernel import JITKernel
+from zellige.errors import ArgumentError, TuningError, ZelligeWarning
+from zellige.ir.printer import show
+from zellige.profiler.supply import as_tensor, make_inputs
+from zellige.runtime import cache
+from zellige.runtime.arrays import Device
+
+CHOICE_VERSION = 1
+_FAILURES_SHOWN = 3
+_QUIET_SECONDS = 1
+
+_log = logging.getLogger("zellige.autotuner")
+
+Config = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class AutotuneResult:
+    """The best configuration. Latencies are in milliseconds; `failures` are of this process's search."""
+
+    kernel: JITKernel
+    config: dict[str, Any]
+    latency: float
+    ref_latency: float | None
+    failures: list[tuple[dict[str, Any], Exception]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What the disk cache keeps of a search. `position` counts in the list of configurations."""
+
+    position: int
+    latency: float
+    ref_latency: float | None
+
+    def write(self, key: str) -> None:
+        cache.write("tuning", key, {"version": CHOICE_VERSION, **vars(self)})
+
+    @classmethod
+    def read(cls, key: str) -> Choice | None:
+        record, _ = cache.read("tuning", key) or ({}, b"")
+        return cls(**record) if record.pop("version", None) == CHOICE_VERSION else None
+
+
+@dataclass
+class _Candidate:
+    position: int
+    config: dict[str, Any]
+    kernel: JITKernel
+    latency: float = math.inf
+    agreement: int | None = None
+
+
+def _layout(value: Any) -> object:
+    if isinstance(tensor := as_tensor(value), torch.Tensor):
+        return str(tensor.dtype), tuple(tensor.shape), tensor.stride()
+    return value
+
+
+class Search:
+    """Traces the candidates when it is made, which is quick, and does the rest in `run`."""
+
+    def __init__(
+        self, name: str, configs: Iterable[Config], build: Callable[[Config], JITKernel], settings: Settings
+    ) -> None:
+        self._name, self._settings = name, settings
+        self._failures: list[tuple[dict[str, Any], Exception]] = []
+        self._candidates: list[_Candidate] = []
+        for position, config in enumerate(map(dict, configs)):
+            try:
+                kernel = build(config)
+            except Exception as error:
+                self._drop(config, error)
+            else:
+                kernel.config = config
+                self._candidates.append(_Candidate(position, config, kernel))
+        if not self._candidates and not self._failures:
+            raise ArgumentError(f"configs: expected at least one configuration for {name}, got none")
+        self._require_a_candidate()
+
+    @property
+    def sample(self) -> JITKernel:
+        """One of the candidates, for its parameters."""
+        return self._candidates[0].kernel
+
+    def run(self, given: Sequence[Any] | None) -> AutotuneResult:
+        """Tune on the inputs `given`, which stay unchanged, or else on generated ones."""
+        inputs = self._generate_inputs() if given is None else given
+        device = kernels.device_for(self.sample, inputs)
+        key = self._key(inputs, device)
+        with torch.no_grad():
+            trials = Trials(inputs, torch.device(str(device)), self._settings)
+            trials.prepare_reference()
+            if not (key and (choice := Choice.read(key)) and self._still_holds(choice, trials)):
+                self._compile_all(device)
+                best = self._measure_all(trials)
+                choice = Choice(best.position, best.latency, trials.time_reference())
+                if key:
+                    choice.write(key)
+        best = self._candidate_at(choice)
+        best.kernel.latency, best.kernel.ref_latency = choice.latency, choice.ref_latency
+        _log.info("%s: chose %s, at %.4g ms", self._name, best.config, choice.latency)
+        return AutotuneResult(best.kernel, best.config, choice.latency, choice.ref_latency, self._failures)
+
+    def _generate_inputs(self) -> Sequence[Any]:
+        kernel, settings = self.sample, self._settings
+        device = kernels.usual_device(kernel)
+        # Whether a search runs depends on the cache, so it must not move the caller's random numbers.
+        with torch.random.fork_rng([device.ordinal] * (device.type == "cuda")):
+            if settings.supply_prog:
+                inputs = [p for position, p in enumerate(kernel.params) if position not in kernel.out_idx]
+                return list(settings.supply_prog(inputs))
+            return make_inputs(kernels.signature_of(kernel).inputs, settings.supply_type, str(device), {})
+
+    def _key(self, inputs: Sequence[Any], device: Device) -> str | None:
+        fingerprint = targets.backend_for(kernels.target_on(self.sample, device), device.ordinal).fingerprint
+        if fingerprint is None:
+            return None
+        machine = (
+            torch.cuda.get_device_name(device.ordinal) if device.type == "cuda" else torch.get_num_threads()
+        )
+        programs = [
+            (c.position, show(c.kernel.prim_func.func), c.kernel.out_idx, kernels.options_of(c.kernel))
+            for c in self._candidates
+        ]
+        settings = self._settings
+        checks = settings.ref_prog is None, settings.skip_check, settings.tolerances
+        return cache.key_of(fingerprint, machine, programs, [*map(_layout, inputs)], checks)
+
+    def _candidate_at(self, choice: Choice) -> _Candidate:
+        return next(candidate for candidate in self._candidates if candidate.position == choice.position)
+
+    def _still_holds(self, choice: Choice, trials: Trials) -> bool:
+        """The reference is not in the key, so a stored choice meets it again."""
+        try:
+            if self._settings.ref_prog is not None and not self._settings.skip_check:
+                trials.run(self._candidate_at(choice).kernel)
+        except Exception:
+            return False
+        return True
+
+    def _attempt_all(self, verb: str, attempt: Callable[[_Candidate], object]) -> None:
+        survivors = []
+        label = f"{verb} {self._name}"
+        for candidate in tqdm(self._candidates, label, leave=False, unit="config", delay=_QUIET_SECONDS):
+            try:
+                attempt(candidate)
+            except Exception as error:
+                self._drop(candidate.config, error)
+            else:
+                survivors.append(candidate)
+        self._candidates = survivors
+        self._require_a_candidate()
+
+    def _compile_all(self, device: Device) -> None:
+        """NVRTC and LLVM release the GIL, so threads overlap them. Nothing is timed meanwhile."""
+        pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 16), "zellige-tuner")
+        try:
+            jobs = {
+                c.position: pool.submit(
+                    kernels.prepare, c.kernel, kernels.target_on(c.kernel, device), device
+                )
+                for c in self._candidates
+            }
+
+            def wait(candidate: _Candidate) -> None:
+                try:
+                    jobs[candidate.position].result(self._settings.timeout)
+                except TimeoutError:
+                    raise TimeoutError(f"it took over {self._settings.timeout} s to compile") from None
+
+            self._attempt_all("compiling", wait)
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def _measure_all(self, trials: Trials) -> _Candidate:
+        def check(candidate: _Candidate) -> None:
+            candidate.agreement = trials.run(candidate.kernel)
+
+        def measure(candidate: _Candidate) -> None:
+            candidate.latency = trials.time(candidate.kernel, min(c.latency for c in self._candidates))
+            _log.info("%s: %s takes %.4g ms", self._name, candidate.config, candidate.latency)
+
+        self._attempt_all("checking", check)
+        self._side_with_the_majority()
+        if wrong := [failure for failure in self._failures if isinstance(failure[1], WrongResult)]:
+            warnings.warn(
+                self._describe("gave wrong results and were skipped", wrong), ZelligeWarning, stacklevel=2
+            )
+        self._attempt_all("timing", measure)
+        return min(self._candidates, key=lambda candidate: candidate.latency)
+
+    def _side_with_the_majority(self) -> None:
+        """With no reference, a candidate is wrong if more than half of them agree on other results."""
+        ((usual, count),) = collections.Counter(c.agreement for c in self._candidates).most_common(1)
+        if usual is not None and 2 * count > len(self._candidates):
+            for candidate in self._candidates:
+                if candidate.agreement != usual:
+                    self._drop(candidate.config, WrongResult(f"{count} others agree on different results"))
+            self._candidates = [candidate for candidate in self._candidates if candidate.agreement == usual]
+
+    def _drop(self, config: dict[str, Any], error: Exception) -> None:
+        _log.info("%s: skipped %s: %s", self._name, config, error)
+        # The frames of a traceback would keep the trial's tensors alive.
+        self._failures.append((config, error.with_traceback(None)))
+
+    def _describe(self, what: str, failures: Sequence[tuple[Config, Exception]]) -> str:
+        lines = [f"{config}: {type(error).__name__}: {error}" for config, error in failures[:_FAILURES_SHOWN]]
+        details = "".join(f"\n{line}" for line in lines).replace("\n", "\n  ")
+        return f"{len(failures)} of the configurations of {self._name} {what}{details}"
+
+    def _require_a_candidate(self) -> None:
+        if not self._candidates:
+            raise TuningError(self._describe("failed, and none is left", self._failures))

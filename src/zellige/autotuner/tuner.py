@@ -1,0 +1,278 @@
+"""The two ways to ask for tuning: the decorator `autotune` and the builder `AutoTuner`."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import fields, replace
+from typing import Any, Self
+
+from zellige.autotuner.search import AutotuneResult, Config, Search
+from zellige.autotuner.trials import Settings
+from zellige.entry import keys
+from zellige.entry.binding import ABSENT, binder
+from zellige.entry.jit import JITFunction, Specialisations, jit, runtime_names, variant
+from zellige.entry.kernel import JITKernel, signature_of
+from zellige.errors import ArgumentError
+from zellige.profiler.supply import can_be_made_up
+
+Configs = Iterable[Config] | Callable[..., Iterable[Config]]
+
+_PASS_CONFIGS = "pass_configs"
+_WITHOUT_EFFECT = frozenset(
+    {"backend", "cache_input_tensors", "early_stop", "use_pipeline", "enable_grouped_compile"}
+    | {"group_compile_size", "benchmark_devices", "benchmark_multi_gpu"}
+)
+"""TileLang's keywords for the mechanics of its own search."""
+
+_captured: ContextVar[list[Any] | None] = ContextVar("zellige.autotune_inputs", default=None)
+
+
+@contextmanager
+def set_autotune_inputs(*inputs: Any) -> Iterator[None]:
+    """Within the block, tuning runs on copies of these arguments. They may be given as one list."""
+    is_list = len(inputs) == 1 and isinstance(inputs[0], list | tuple)
+    token = _captured.set(list(inputs[0] if is_list else inputs))
+    try:
+        yield
+    finally:
+        _captured.reset(token)
+
+
+def get_autotune_inputs() -> list[Any] | None:
+    return _captured.get()
+
+
+def _updated(settings: Settings, changes: Mapping[str, Any]) -> Settings:
+    known = [each.name for each in fields(Settings)]
+    if unknown := sorted(changes.keys() - {*known, *_WITHOUT_EFFECT}):
+        raise ArgumentError(f"the autotuner has no option {unknown[0]!r}", hint=f"it has {', '.join(known)}")
+    return replace(settings, **{name: changes[name] for name in known if name in changes})
+
+
+def _checked(configs: Iterable[Config], function: JITFunction) -> list[Config]:
+    listed, parameters = list(configs), function.signature.parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    for config in listed:
+        if not isinstance(config, Mapping):
+            raise ArgumentError(f"configs: expected a list of dicts of keywords, got the item {config!r}")
+        if not takes_any and (
+            unknown := [name for name in config if name not in (*parameters, _PASS_CONFIGS)]
+        ):
+            raise ArgumentError(
+                f"configs: {function.name} has no parameter {unknown[0]!r}",
+                hint=f"it has {', '.join(parameters)}",
+            )
+    return listed
+
+
+def _candidate(
+    function: JITFunction, args: tuple[Any, ...], named: Mapping[str, Any], config: Config
+) -> JITKernel:
+    keywords = {name: value for name, value in config.items() if name != _PASS_CONFIGS}
+    return variant(function, function.get_tir(*args, **named, **keywords), config.get(_PASS_CONFIGS))
+
+
+class _TunedOnFirstCall:
+    """Stands for a kernel whose inputs cannot be made up, and tunes it on those of its first call.
+
+    Reading any attribute before that tunes it on generated inputs after all.
+    """
+
+    __slots__ = ("__call__", "_kernel", "_lock", "_sample", "_tune")
+    __call__: Callable[..., Any]
+
+    def __init__(self, sample: JITKernel, tune: Callable[[Sequence[Any] | None], JITKernel]) -> None:
+        self._sample, self._tune, self._lock = sample, tune, threading.Lock()
+        self._kernel: JITKernel | None = None
+        self.__call__ = self._first_call
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._tuned(_captured.get()), name)
+
+    def _first_call(self, *args: Any, **named: Any) -> Any:
+        return self._tuned(signature_of(self._sample).arrange(args, named))(*args, **named)
+
+    def _tuned(self, inputs: Sequence[Any] | None) -> JITKernel:
+        with self._lock:
+            if self._kernel is None:
+                self._kernel = self.__call__ = self._tune(inputs)
+            return self._kernel
+
+
+class TunedFunction:
+    """What `@autotune` returns. It is called as the `@jit` function is, without the tuned parameters."""
+
+    def __init__(
+        self, function: JITFunction, configs: Configs, settings: Settings, unspecialised: Iterable[str]
+    ) -> None:
+        functools.update_wrapper(self, function.func)
+        self.jit_impl, self._settings, self._unspecialised = function, settings, frozenset(unspecialised)
+        self._configs = configs if callable(configs) else _checked(configs, function)
+        self._winners: dict[Hashable, JITKernel] = {}
+        self._ways: dict[Hashable, tuple[Callable[..., Any], keys.Table[Any]]] = {}
+
+    def __call__(self, *args: Any, **named: Any) -> Any:
+        entry, runtime = self._entry(args, named)
+        if isinstance(entry, Specialisations):
+            return entry.run(runtime, self._tune, args, named, runtime)
+        return self.jit_impl(*args, **named) if entry is self.jit_impl else entry
+
+    def compile(self, *args: Any, **named: Any) -> Any:
+        """The tuned kernel, which is not run."""
+        entry, runtime = self._entry(args, named)
+        if entry is self.jit_impl:
+            return self.jit_impl.compile(*args, **named)
+        if not isinstance(entry, Specialisations):
+            return entry
+        if any(arg is ABSENT for arg in runtime):
+            return self._tune(args, named, None)
+        return entry.find(runtime, lambda: self._tune(args, named, runtime))
+
+    def get_tir(self, *args: Any, **named: Any) -> Any:
+        return self.compile(*args, **named).prim_func
+
+    def get_kernel_source(self, *args: Any, **named: Any) -> str:
+        return self.compile(*args, **named).get_kernel_source()
+
+    def _entry(self, args: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, tuple[Any, ...]]:
+        """What serves these compile-time arguments, and the run-time ones.
+
+        That is the untuned function, a kernel of a lazy function, or the kernels of an eager one.
+        """
+        way = len(args), *named
+        if way not in self._ways:
+            self._ways[way] = self._new_way(len(args), named)
+        bind, entries = self._ways[way]
+        fixed, runtime = bind(*args, **named)
+        return entries.get(fixed) or entries.add(fixed, self._new_entry(args, named)), runtime
+
+    def _new_way(self, count: int, named: Iterable[str]) -> tuple[Callable[..., Any], keys.Table[Any]]:
+        """Each way to spell a call has its own table, as passing a parameter's default turns tuning off."""
+        function, runtime = self.jit_impl, runtime_names(self.jit_impl)
+        parameters = list(function.signature.parameters.values())
+        if runtime is not None and not any(each.kind is each.VAR_KEYWORD for each in parameters):
+            sizes = [name for name in named if name not in function.signature.parameters]
+            parameters += [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in sizes]
+        bind = binder(inspect.Signature(parameters), function.name, runtime or (), is_partial=True)
+        return bind, keys.Table(each.name for each in parameters if each.name not in (runtime or ()))
+
+    def _new_entry(self, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
+        given = self._given(args, named)
+        if any(name in given for config in self._configs_for(args, named) for name in config):
+            return self.jit_impl
+        return self._tune(args, named, None) if runtime_names(self.jit_impl) is None else Specialisations()
+
+    def _given(self, args: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
+        return {**self.jit_impl.signature.bind_partial(*args).arguments, **named}
+
+    def _configs_for(self, args: tuple[Any, ...], named: dict[str, Any]) -> list[Config]:
+        if not callable(self._configs):
+            return self._configs
+        takes_arguments = bool(inspect.signature(self._configs).parameters)
+        return _checked(self._configs(*args, **named) if takes_arguments else self._configs(), self.jit_impl)
+
+    def _tune(self, args: tuple[Any, ...], named: dict[str, Any], actual: Sequence[Any] | None) -> Any:
+        build = functools.partial(_candidate, self.jit_impl, args, named)
+        key = self._sharing_key(args, named)
+        if earlier := self._winners.get(key):
+            kernel = build(earlier.config or {})
+            kernel.config, kernel.latency, kernel.ref_latency = (
+                earlier.config,
+                earlier.latency,
+                earlier.ref_latency,
+            )
+            return kernel
+        search = Search(self.jit_impl.name, self._configs_for(args, named), build, self._settings)
+
+        def finish(inputs: Sequence[Any] | None) -> JITKernel:
+            kernel = search.run(inputs).kernel
+            if key is not None:
+                self._winners[key] = kernel
+            return kernel
+
+        if (captured := _captured.get()) is not None or self._settings.supply_prog:
+            return finish(captured)
+        if actual is not None or can_be_made_up(signature_of(search.sample).inputs):
+            return finish(actual)
+        return _TunedOnFirstCall(search.sample, finish)
+
+    def _sharing_key(self, args: tuple[Any, ...], named: dict[str, Any]) -> Hashable:
+        """Calls with equal keys share one search, as `do_not_specialize` asks."""
+        if not self._unspecialised:
+            return None
+        runtime = runtime_names(self.jit_impl) or ()
+        return frozenset(
+            (name, getattr(value, "shape", None), getattr(value, "dtype", None))
+            if name in runtime
+            else (name, keys.freeze(value, name))
+            for name, value in self._given(args, named).items()
+            if name not in self._unspecialised
+        )
+
+
+def autotune(
+    func: JITFunction | None = None,
+    *,
+    configs: Configs,
+    do_not_specialize: Iterable[str] | None = None,
+    **settings: Any,
+) -> Any:
+    """Decorate a `@jit` function so that it picks the fastest of `configs`, a list of keyword dicts.
+
+    `configs` may be a function of the call's arguments. A call that passes any tuned parameter is not
+    tuned. The other keywords are `warmup`, `rep`, `timeout`, `supply_type`, `supply_prog`, `ref_prog`,
+    `rtol`, `atol`, `max_mismatched_ratio`, `skip_check`, `manual_check_prog` and `early_stop_factor`.
+    """
+    chosen = _updated(Settings(), settings)
+
+    def decorate(function: Any) -> TunedFunction:
+        if not isinstance(function, JITFunction):
+            raise ArgumentError(
+                f"autotune expected a @jit function, got {type(function).__name__}",
+                hint="put @autotune above @jit",
+            )
+        return TunedFunction(function, configs, chosen, do_not_specialize or ())
+
+    return decorate if func is None else decorate(func)
+
+
+class AutoTuner:
+    """Tunes a plain function from a configuration's keywords to a `T.prim_func`."""
+
+    def __init__(self, fn: Callable[..., Any], configs: Configs) -> None:
+        self.configs, self._settings = configs, Settings()
+        self._function = fn if isinstance(fn, JITFunction) else jit(fn)
+
+    @classmethod
+    def from_kernel(cls, kernel: Callable[..., Any], configs: Configs) -> Self:
+        return cls(kernel, configs)
+
+    def set_compile_args(self, out_idx: Any = None, target: object = None, **keywords: Any) -> Self:
+        """Takes the keywords of `jit`."""
+        self._function = jit(self._function.func, out_idx=out_idx, target=target, **keywords)
+        return self
+
+    def set_profile_args(self, **settings: Any) -> Self:
+        """Takes the keywords of `autotune`."""
+        self._settings = _updated(self._settings, settings)
+        return self
+
+    def run(
+        self,
+        warmup: float | None = None,
+        rep: float | None = None,
+        timeout: float | None = None,
+        **others: Any,
+    ) -> AutotuneResult:
+        changes = {"warmup": warmup, "rep": rep, "timeout": timeout, **others}
+        settings = _updated(self._settings, {name: v for name, v in changes.items() if v is not None})
+        configs = _checked(self.configs() if callable(self.configs) else self.configs, self._function)
+        build = functools.partial(_candidate, self._function, (), {})
+        return Search(self._function.name, configs, build, settings).run(_captured.get())

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -32,11 +34,23 @@ def api() -> Any:
     return driver
 
 
+@functools.cache
+def library() -> Any:
+    """The same driver through ctypes, for calls so frequent that the bindings' conversions would show."""
+    api()
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+
+
+def failure(status: int, action: str) -> DeviceError:
+    result = api().CUresult(status)
+    _, text = api().cuGetErrorString(result)
+    return DeviceError(f"the CUDA driver could not {action}: {text.decode()} ({result.name})")
+
+
 def checked(result: tuple[Any, ...], action: str) -> Any:
     """The value that a driver call returned beside its status."""
     if result[0]:
-        _, text = api().cuGetErrorString(result[0])
-        raise DeviceError(f"the CUDA driver could not {action}: {text.decode()} ({result[0].name})")
+        raise failure(result[0], action)
     return result[1] if len(result) > 1 else None
 
 
@@ -81,6 +95,22 @@ def device_info(index: int) -> DeviceInfo:
 @functools.cache
 def _primary_context(index: int) -> Any:
     return checked(api().cuDevicePrimaryCtxRetain(_device(index)), f"open GPU {index}")
+
+
+def _current_context() -> int:
+    context = ctypes.c_void_p()
+    library().cuCtxGetCurrent(ctypes.byref(context))
+    return context.value or 0
+
+
+def is_current(index: int) -> bool:
+    return _current_context() == int(_primary_context(index))
+
+
+def ensure_context(index: int) -> None:
+    """Give a thread that has no context yet the device's primary one, as CUDA's runtime would."""
+    if not _current_context():
+        checked(api().cuCtxSetCurrent(_primary_context(index)), f"select GPU {index}")
 
 
 @contextmanager

@@ -1,0 +1,76 @@
+"""The CUDA backend: lowering, printing, NVRTC and loading."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, replace
+
+from zellige.cuda import driver, launch, nvrtc
+from zellige.cuda.emit import emit
+from zellige.cuda.isa import CudaProgram
+from zellige.cuda.target import REGISTERS_PER_MULTIPROCESSOR, Target
+from zellige.errors import DeviceError
+from zellige.ir import Call, Kernel, walk
+from zellige.runtime.backend import Binary, Caveats, Launch, Options
+
+
+class CudaBackend:
+    """Compiles for one architecture, such as "sm_90a". Only `load` needs a GPU."""
+
+    device_type = "cuda"
+
+    def __init__(self, arch: str, multiprocessors: int | None = None) -> None:
+        self.target = Target(arch, multiprocessors) if multiprocessors else Target(arch)
+
+    @classmethod
+    def for_device(cls, index: int) -> CudaBackend:
+        info = driver.device_info(index)
+        return cls(info.arch, info.multiprocessors)
+
+    @property
+    def fingerprint(self) -> str:
+        return "cuda {} x{} nvrtc {}.{}".format(
+            self.target.arch, self.target.multiprocessors, *nvrtc.version()
+        )
+
+    def compile(self, kernel: Kernel, options: Options, caveats: Caveats) -> Binary:
+        from zellige.cuda.lower import lower
+
+        return self.assemble(kernel, lower(kernel, self.target, options, caveats), options)
+
+    def assemble(self, kernel: Kernel, program: CudaProgram, options: Options) -> Binary:
+        """The binary of a lowered kernel. Its `meta` has the fields of `nvrtc.Resources` among others."""
+        source = emit(program, self.target, options)
+        cubin, resources = nvrtc.compile_source(source, self.target.arch, options.compile_flags)
+        calls = {stmt.op for stmt in walk.statements(program.body) if isinstance(stmt, Call)}
+        if "set_max_registers" in calls:
+            # A warpgroup that asks for registers which the block was never given waits for ever.
+            pool = REGISTERS_PER_MULTIPROCESSOR // (program.min_blocks * program.threads) // 8 * 8
+            ignored = any("setmaxnreg" in warning for warning in resources.warnings)
+            assert ignored or resources.registers >= min(pool, 248), f"{resources} for a pool of {pool}"
+        overlaps = "await_earlier_kernels" in calls and self.target.version >= 90
+        meta = {
+            "arch": self.target.arch,
+            "flags": list(options.compile_flags),
+            **asdict(resources),
+            "warnings": list(resources.warnings),
+            **launch.describe(kernel, program, overlaps),
+        }
+        usage = f"{resources.registers} registers a thread, {program.shared_bytes} bytes of shared memory"
+        if resources.stack_bytes:
+            usage += f", {resources.stack_bytes} bytes of stack ({resources.spill_bytes} spilled)"
+        notes = (*program.notes, usage, *(f"ptxas: {warning}" for warning in resources.warnings))
+        return Binary(cubin, source, meta, program.alignments, program.disjoint, notes)
+
+    def load(self, kernel: Kernel, binary: Binary, device_index: int) -> Launch:
+        info, built_for = driver.device_info(device_index), Target(binary.meta["arch"])
+        device = Target(info.arch)
+        if built_for.version != device.version:
+            if built_for.version > device.version or not built_for.arch[-1].isdigit():
+                raise DeviceError(
+                    f"a kernel for {built_for.arch} cannot run on GPU {device_index} ({info.name}, {info.arch})",
+                    hint='use the target "cuda", which follows the device',
+                )
+            # Machine code is tied to one generation, but the instructions chosen for an older one still exist.
+            cubin, _ = nvrtc.compile_source(binary.source, info.arch, binary.meta["flags"])
+            binary = replace(binary, code=cubin)
+        return launch.load(kernel, binary, device_index)

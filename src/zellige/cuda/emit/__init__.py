@@ -1,0 +1,74 @@
+"""Thread IR as CUDA C++ that needs no header.
+
+The emitter prints what it is given, in the order given. It only chooses how wide index arithmetic
+is and how values sit in registers. The kernel's parameters are its tensor maps, then its arguments.
+"""
+
+from __future__ import annotations
+
+from zellige.cuda.emit.formats import c_type, held_as, memory_type
+from zellige.cuda.emit.instructions import tensor_map_name
+from zellige.cuda.emit.memory import Memory
+from zellige.cuda.emit.source import Source
+from zellige.cuda.emit.statements import print_block
+from zellige.cuda.isa import CudaProgram
+from zellige.cuda.target import Target
+from zellige.dtypes import DType, float32, uint64
+from zellige.ir import Buffer, Var, walk
+from zellige.ir.printer import Names
+from zellige.passes.narrow_floats import compute_in_float32
+from zellige.runtime.backend import Options
+
+__all__ = ["EMPTY_TENSORS", "EMPTY_TENSOR_BYTES", "emit", "entry_name", "passed_as"]
+
+EMPTY_TENSORS = "zl_empty_tensors"
+"""A tensor map cannot describe an empty tensor, so each gets one element of this array of zeros instead."""
+EMPTY_TENSOR_BYTES = 16
+
+_TENSOR_MAP = "struct __align__(64) zl_tensor_map { unsigned long long opaque[16]; };"
+
+
+def entry_name(program: CudaProgram) -> str:
+    return f"{Names().fresh(program.name)}_kernel"
+
+
+def passed_as(argument: Buffer | Var) -> DType:
+    """The type of the kernel parameter for an argument."""
+    if isinstance(argument, Buffer):
+        return uint64
+    return float32 if argument.dtype.is_narrow_float else held_as(argument)
+
+
+def _parameter(out: Memory, argument: Buffer | Var) -> str:
+    source = out.source
+    if isinstance(argument, Buffer):
+        return f"{memory_type(argument.dtype)}* {source.name(argument)}"
+    name = out.bind(argument)
+    if argument.dtype.is_narrow_float:
+        given = source.fresh(f"{argument.name}_value")
+        source.line(f"unsigned const {name} = {out.encode(given, argument.dtype)};")
+        name = given
+    return f"{c_type(passed_as(argument))} {name}"
+
+
+def emit(program: CudaProgram, target: Target, options: Options) -> str:
+    source = Source()
+    out = Memory(source, target, options.fast_math, program.shared_offsets)
+    body = compute_in_float32(program.body)
+    maps = len(program.tensor_maps)
+    parameters = [f"__grid_constant__ zl_tensor_map const {tensor_map_name(i)}" for i in range(maps)]
+    parameters += [_parameter(out, argument) for argument in program.arguments]
+    for var, axis in zip(program.blocks, "xyz", strict=False):
+        source.line(f"int const {out.bind(var)} = blockIdx.{axis};")
+    source.line(f"int const {out.bind(program.thread)} = threadIdx.x;")
+    out.declare(walk.accesses(body))
+    print_block(out, body)
+
+    parts = list(source.helpers.values())
+    if maps:
+        empty = f"__device__ __align__(128) unsigned char {EMPTY_TENSORS}[{maps * EMPTY_TENSOR_BYTES}];"
+        parts.append(f"{_TENSOR_MAP}\n{empty}")
+    bounds = f"{program.threads}, {program.min_blocks}" if program.min_blocks else program.threads
+    signature = ",".join(f"\n    {parameter}" for parameter in parameters)
+    header = f'extern "C" __global__ void __launch_bounds__({bounds}) {entry_name(program)}({signature}) {{'
+    return "\n\n".join([*parts, "\n".join([header, *source.lines, "}\n"])])

@@ -1,0 +1,175 @@
+"""The calls of thread IR that every GPU has: atomics, barriers, warp exchanges and printing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from zellige import dtypes
+from zellige.cuda.emit.formats import PTX_NAMES, c_type, from_bits, held_as, to_bits, unsigned_type
+from zellige.cuda.emit.memory import Memory
+from zellige.cuda.emit.source import bare, call, enclose, string_literal
+from zellige.dtypes import DType
+from zellige.ir import Call, Expr, Var, build
+from zellige.passes.narrow_floats import through_float32
+
+Printer = Callable[[Memory, Call], None]
+
+_ATOMICS = {
+    **{"add": "atomicAdd", "min": "atomicMin", "max": "atomicMax", "exchange": "atomicExch"},
+    **{"bit_and": "atomicAnd", "bit_or": "atomicOr", "bit_xor": "atomicXor"},
+}
+_SHUFFLES = {
+    "idx": "__shfl_sync",
+    "xor": "__shfl_xor_sync",
+    "up": "__shfl_up_sync",
+    "down": "__shfl_down_sync",
+}
+_MOST_PRINTF_VALUES = 32
+
+
+def _give(out: Memory, stmt: Call, text: str) -> None:
+    """Evaluate `text`, and bind the call's result to it if there is one."""
+    if stmt.results:
+        (result,) = stmt.results
+        out.source.line(f"{c_type(held_as(result))} const {out.bind(result)} = {bare(text)};")
+    else:
+        out.source.line(f"{bare(text)};")
+
+
+def _move(out: Memory, stmt: Call) -> None:
+    out.move(stmt.region(0), stmt.region(1))
+
+
+def _atomic(out: Memory, stmt: Call) -> None:
+    box, op, source = stmt.region(0), stmt.attrs["op"], out.source
+    dtype, pointer, value = box.dtype, out.pointer(box.buffer, box.starts[0]), out.value(stmt.scalar(1))
+    if dtype.bits >= 32 and not (dtype.is_float and op in ("min", "max")):
+        if op in ("min", "max") or (op == "add" and dtype.is_float):
+            _give(out, stmt, call(_ATOMICS[op], pointer, f"({c_type(dtype)}){value}"))
+        else:
+            old = call(_ATOMICS[op], f"({unsigned_type(dtype.bits)}*){pointer}", to_bits(value, dtype))
+            _give(out, stmt, from_bits(old, dtype) if stmt.results else old)
+    elif op == "add" and (dtype == dtypes.float16 or (dtype == dtypes.bfloat16 and out.target.version >= 90)):
+        inputs = [f'"l"({bare(pointer)})', f'"h"((unsigned short){value})']
+        if stmt.results:
+            old = source.fresh("old")
+            source.line(f"unsigned short {old};")
+            source.asm(f"atom.add.noftz.{PTX_NAMES[dtype]} %0, [%1], %2;", [f'"=h"({old})'], inputs)
+            _give(out, stmt, old)
+        else:
+            source.asm(f"red.add.noftz.{PTX_NAMES[dtype]} [%0], %1;", (), inputs)
+    else:
+        _atomic_by_exchange(out, stmt, pointer, value)
+
+
+def _atomic_by_exchange(out: Memory, stmt: Call, pointer: str, value: str) -> None:
+    """Retry a compare-and-swap of the word that holds the element."""
+    box, op, source = stmt.region(0), stmt.attrs["op"], out.source
+    dtype = box.dtype
+    word_type = unsigned_type(max(dtype.bits, 32))
+    old, operand = Var("old", dtype), Var("operand", dtype)
+    source.line(f"{c_type(dtype)} const {out.bind(operand)} = {bare(value)};")
+    source.line(f"{c_type(dtype)} {out.bind(old)};")
+    byte = source.constant("char*", f"(char*){pointer}", "byte")
+    shift, mask = "0", f"{(1 << dtype.bits) - 1:#x}u"
+    if dtype.bits < 32:
+        within = source.constant("int", f"(unsigned long long){byte} & 3", "within")
+        half = f" + ({out.as_type(box.starts[0], dtypes.int32)} & 1) * 4" if dtype.bits == 4 else ""
+        byte, shift = enclose(f"{byte} - {within}"), source.constant("int", f"{within} * 8{half}", "shift")
+    word = source.constant(f"{word_type}*", f"({word_type}*){byte}", "word")
+    seen = source.fresh("seen")
+    with source.block(f"for ({word_type} {seen} = *({word_type} volatile*){word};;)"):
+        source.line(f"{source.name(old)} = {bare(from_bits(enclose(f'{seen} >> {shift} & {mask}'), dtype))};")
+        combined = _combine(op, old, operand)
+        out.begin(combined)
+        bits = to_bits(out.value(combined), dtype)
+        wanted = source.constant(word_type, f"({seen} & ~({mask} << {shift})) | {bits} << {shift}", "wanted")
+        source.line(f"if ({wanted} == {seen}) break;")
+        found = source.constant(word_type, f"atomicCAS({word}, {seen}, {wanted})", "found")
+        source.line(f"if ({found} == {seen}) break;")
+        source.line(f"{seen} = {found};")
+    if stmt.results:
+        _give(out, stmt, source.name(old))
+
+
+def _combine(op: str, old: Expr, operand: Expr) -> Expr:
+    if op == "exchange":
+        return operand
+    combined = build.op(op, old, operand)
+    return through_float32(combined) or combined
+
+
+def _barrier(out: Memory, stmt: Call) -> None:
+    if stmt.attrs.get("id") is None:
+        out.source.line("__syncthreads();")
+    else:
+        count = stmt.attrs.get("count")
+        out.source.asm(f"barrier.sync {int(stmt.attrs['id'])}{f', {int(count)}' if count else ''};")
+
+
+def _block_any(out: Memory, stmt: Call) -> None:
+    _give(out, stmt, call("__syncthreads_or", out.value(stmt.scalar(0))))
+
+
+def _warp_barrier(out: Memory, stmt: Call) -> None:
+    out.source.line(f"{call('__syncwarp', out.value(stmt.scalar(0)))};")
+
+
+def _shuffle(out: Memory, stmt: Call) -> None:
+    value, lane, mask = (stmt.scalar(position) for position in range(3))
+    dtype = held_as(value)
+    carrier = c_type(dtype) if dtype.bits >= 32 or dtype.is_float else "int"
+    operands = out.value(mask), f"({carrier}){out.value(value)}", out.as_type(lane, dtypes.int32)
+    _give(out, stmt, call(_SHUFFLES[stmt.attrs["mode"]], *operands, str(int(stmt.attrs["width"]))))
+
+
+def _ballot(out: Memory, stmt: Call) -> None:
+    mask = out.value(stmt.scalar(1))
+    _give(out, stmt, enclose(f"{call('__ballot_sync', mask, out.value(stmt.scalar(0)))} & {mask}"))
+
+
+def _conversion(dtype: DType) -> tuple[str, str]:
+    """printf's conversion for a dtype, and the C++ type that it takes."""
+    if dtype.is_float:
+        return "%g", "double"
+    return ("%lld", "long long") if dtype.is_signed else ("%llu", "unsigned long long")
+
+
+def _print(out: Memory, stmt: Call) -> None:
+    texts = [text.replace("%", "%%").replace("\0", "") for text in stmt.attrs["texts"]]
+    texts += [""] * (len(stmt.args) + 1 - len(texts))
+    pieces, operands = [texts[0]], []
+    for position in range(len(stmt.args)):
+        value = stmt.scalar(position)
+        conversion, promoted = _conversion(value.dtype)
+        text = out.decode(value) if value.dtype.is_narrow_float else out.value(value)
+        operands.append(f"({promoted}){text}")
+        pieces.append(conversion + texts[position + 1])
+    pieces[-1] = pieces[-1].removesuffix("\n") + "\n"
+    for start in range(0, max(len(operands), 1), _MOST_PRINTF_VALUES):
+        stop = start + _MOST_PRINTF_VALUES
+        template = "".join(pieces[start + bool(start) : stop + 1])
+        out.source.line(f"{call('printf', string_literal(template), *operands[start:stop])};")
+
+
+def _assert(out: Memory, stmt: Call) -> None:
+    message = string_literal(stmt.attrs.get("message") or "an assertion failed")
+    out.source.line(f'if (!{out.value(stmt.scalar(0))}) __assertfail({message}, "zellige", 0, __func__, 1);')
+
+
+def _assume(out: Memory, stmt: Call) -> None:
+    """Lowering has drawn its conclusions already."""
+
+
+CALLS: dict[str, Printer] = {
+    "move": _move,
+    "atomic": _atomic,
+    "barrier": _barrier,
+    "block_any": _block_any,
+    "warp_barrier": _warp_barrier,
+    "shuffle": _shuffle,
+    "ballot": _ballot,
+    "print": _print,
+    "assert": _assert,
+    "assume": _assume,
+}

@@ -1,0 +1,370 @@
+"""Expressions as C++.
+
+Within a statement, a subexpression with several users is computed once, into a constant. One that
+loads is never computed unless the statement would have evaluated it. Index arithmetic takes 32 bits
+where the bounds allow; sums and products wrap alike at any width, so only the result has to fit.
+"""
+
+from __future__ import annotations
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from zellige import dtypes
+from zellige.cuda.emit import arithmetic, formats
+from zellige.cuda.emit.formats import INT_MAX, c_type, fits_int, held_as, integer_literal
+from zellige.cuda.emit.source import Source, bare, call, enclose
+from zellige.cuda.target import Target
+from zellige.dtypes import DType, float32, int32, int64, uint32
+from zellige.ir import Const, Expr, Load, Op, Sum, Var, arith
+from zellige.ir.ops import COMPARISONS
+from zellige.passes import narrow_floats
+
+_LAZY = frozenset({"select", "and", "or"})
+
+Term = tuple[Expr, int]
+
+
+def atoms(position: Expr) -> tuple[Expr, ...]:
+    """What is printed of a position in memory, which is split into terms rather than computed whole."""
+    return position.args if isinstance(position, Sum) else (position,)
+
+
+def _operands(expr: Expr) -> tuple[Expr, ...]:
+    return atoms(expr.args[0]) if isinstance(expr, Load) else expr.args
+
+
+def _used_twice(roots: Iterable[Expr]) -> set[Expr]:
+    seen: set[Expr] = set()
+    again: set[Expr] = set()
+    pending = list(roots)
+    while pending:
+        expr = pending.pop()
+        if expr in seen:
+            again.add(expr)
+        elif expr.args:
+            seen.add(expr)
+            pending += _operands(expr)
+    return {expr for expr in again if expr.size > 2 or any(b.scope != "local" for b in expr.buffers)}
+
+
+def _always_evaluated(roots: Iterable[Expr]) -> set[Expr]:
+    """The subexpressions with loads that evaluating `roots` cannot skip."""
+    found: set[Expr] = set()
+    pending = list(roots)
+    while pending:
+        expr = pending.pop()
+        if expr.buffers and expr not in found:
+            found.add(expr)
+            pending += expr.args[:1] if isinstance(expr, Op) and expr.op in _LAZY else expr.args
+    return found
+
+
+def reach(term: Term) -> int:
+    atom, coefficient = term
+    return max(-atom.lo, atom.hi, 1) * abs(coefficient)
+
+
+def _signed_sum(parts: Sequence[tuple[str, int]], suffix: str = "") -> str:
+    """`Σ text · coefficient`, where an empty text stands for 1."""
+    if len(parts) == 1 and parts[0][0] and parts[0][1] == 1:
+        return parts[0][0]
+    total = ""
+    for text, coefficient in parts:
+        number = f"{abs(coefficient)}{suffix}"
+        product = number if not text else text if abs(coefficient) == 1 else f"{text} * {number}"
+        total += (" - " if total else "-") if coefficient < 0 else " + " * bool(total)
+        total += product
+    return enclose(total)
+
+
+class Expressions(ABC):
+    def __init__(self, source: Source, target: Target, fast_math: bool) -> None:
+        self.source, self.target, self.fast_math = source, target, fast_math
+        self.aliases: dict[Expr, str] = {}
+        """Expressions that the whole kernel has a name for."""
+        self.loops: list[tuple[Var, bool]] = []
+        """The enclosing loops' counters, outermost first, and whether unrolling makes each a constant."""
+        self._depths: dict[Var, int] = {}
+        self._shared: set[Expr] = set()
+        self._certain: set[Expr] = set()
+        self._bound: dict[Expr, str] = {}
+
+    @abstractmethod
+    def load(self, load: Load) -> str: ...
+
+    @abstractmethod
+    def load_as_float(self, load: Load) -> str | None:
+        """A narrow float, decoded, if there is a better way than through `load`."""
+
+    def begin(self, *roots: Expr) -> None:
+        """Start a statement that evaluates `roots`."""
+        self._shared, self._bound = _used_twice(roots), {}
+        self._certain = _always_evaluated(roots) if self._shared else set()
+
+    def bind(self, var: Var, value: Expr | None = None) -> str:
+        """The name of a variable that comes into scope here, with the value `value` if that is known."""
+        is_pure = value is not None and not value.buffers
+        self._depths[var] = self.depth(value) if value is not None and is_pure else len(self.loops)
+        return self.source.name(var)
+
+    def depth(self, expr: Expr) -> int:
+        """The number of enclosing loops, counted to the innermost in which `expr` changes."""
+        if expr.buffers:
+            return len(self.loops)
+        return max((self._depths.get(var, 0) for var in expr.vars), default=0)
+
+    def value(self, expr: Expr) -> str:
+        """C++ of the type `held_as(expr)`. It may add lines before the statement."""
+        if isinstance(expr, Var):
+            return self.source.name(expr)
+        if isinstance(expr, Const):
+            return formats.literal(expr.value, held_as(expr))
+        if (known := self._bound.get(expr) or self.aliases.get(expr)) is not None:
+            return known
+        text = self._compute(expr)
+        if expr in self._shared:
+            if not text.isidentifier():
+                text = self.source.constant(c_type(held_as(expr)), text)
+            self._bound[expr] = text
+        return text
+
+    def as_type(self, expr: Expr, dtype: DType) -> str:
+        """An integer as an `int` or a `long long`, keeping its low bits."""
+        if isinstance(expr, Const):
+            return integer_literal(int(expr.value), dtype)
+        if held_as(expr) == dtype:
+            return self.value(expr)
+        if dtype == int32 and expr.dtype.kind == "index" and expr not in self._shared:
+            if isinstance(expr, Sum):
+                return self.int_sum(expr.terms, expr.offset)
+            if isinstance(expr, Op) and expr.op == "mul":
+                return self._int_product(expr)
+        return f"({c_type(dtype)}){self.value(expr)}"
+
+    def _compute(self, expr: Expr) -> str:
+        if isinstance(expr, Load):
+            return self.load(expr)
+        if isinstance(expr, Sum):
+            if fits_int(expr):
+                return self.int_sum(expr.terms, expr.offset)
+            parts = self.summands(expr.terms, expr.offset)
+            return enclose(" + ".join([f"(long long){parts[0]}", *parts[1:]]))
+        assert isinstance(expr, Op)
+        name, args = expr.op, expr.args
+        if name in _LAZY:
+            return self._lazy(expr)
+        if name == "cast":
+            return self._cast(args[0], held_as(expr))
+        if name == "pack":
+            return self._pack(args, dtypes.parse(expr.attr))
+        if name in COMPARISONS and args[0].dtype.kind == "index":
+            common = int32 if all(map(fits_int, args)) else int64
+            return enclose(f" {arithmetic.INFIX[name]} ".join(self.as_type(arg, common) for arg in args))
+        if expr.dtype.kind == "index":
+            return self._index_operation(expr)
+        operands = [self.value(arg) for arg in args]
+        if name in COMPARISONS:
+            return enclose(f" {arithmetic.INFIX[name]} ".join(operands))
+        if name == "not":
+            return enclose(f"!{operands[0]}")
+        if name == "reinterpret":
+            return formats.reinterpret(operands[0], args[0].dtype, expr.dtype)
+        if expr.dtype.is_float:
+            assert not expr.dtype.is_narrow_float
+            return arithmetic.float_operation(self.source, name, expr.dtype, operands, self.fast_math)
+        return arithmetic.integer_operation(self.source, expr, operands)
+
+    # Indices
+
+    def int_sum(self, terms: Sequence[Term], offset: int = 0) -> str:
+        """The low 32 bits of a sum, as an `int`."""
+        ordered = sorted(terms, key=lambda term: self.depth(term[0])) if len(terms) > 2 else terms
+        parts = [(self.as_type(atom, int32), c) for atom, c in ordered] + [("", offset)] * bool(offset)
+        if sum(map(reach, terms)) + abs(offset) <= INT_MAX:
+            return _signed_sum(parts) if parts else "0"
+        wrapped = [(text and f"(unsigned){text}", dtypes.wrap(c, int32)) for text, c in parts]
+        return f"(int){_signed_sum(wrapped, 'u')}"
+
+    def summands(self, terms: Sequence[Term], offset: int = 0) -> list[str]:
+        """A sum of any size, as operands to add one by one to a pointer or a `long long`.
+
+        Those that change least often come first, so that loops share the partial sums, and last comes
+        what unrolling makes a constant. Small terms that change together are added in 32 bits.
+        """
+        unrolled = {var for var, is_unrolled in self.loops if is_unrolled}
+        last = len(self.loops) + 1
+
+        def level(term: Term) -> int:
+            return last if term[0].vars <= unrolled and not term[0].buffers else self.depth(term[0])
+
+        parts: list[str] = []
+        for _, group in itertools.groupby(sorted(terms, key=level), key=level):
+            small: list[Term] = []
+            large: list[tuple[str, int]] = []
+            room = INT_MAX
+            for term in sorted(group, key=reach):
+                if reach(term) <= room:
+                    room -= reach(term)
+                    small.append(term)
+                else:
+                    large.append((self.as_type(term[0], int64), dtypes.wrap(term[1], int64)))
+            parts += [_signed_sum(large, "ll")] if large else []
+            parts += [self.int_sum(small[::-1])] if small else []
+        if offset or not parts:
+            parts.append(self.value(arith.lift(offset)))
+        return parts
+
+    def _int_product(self, node: Op) -> str:
+        a, b = (self.as_type(arg, int32) for arg in node.args)
+        if fits_int(node) and all(map(fits_int, node.args)):
+            return enclose(f"{a} * {b}")
+        return f"(int)((unsigned){a} * (unsigned){b})"
+
+    def _index_operation(self, node: Op) -> str:
+        name, (a, b), held = node.op, node.args, held_as(node)
+        if name == "mul" and held == int32:
+            return self._int_product(node)
+        if name == "floormod" and held == int32 and b.lo == b.hi > 0 and b.lo.bit_count() == 1:
+            return enclose(f"{self.as_type(a, int32)} & {b.lo - 1}")
+        common = int32 if fits_int(a) and fits_int(b) and held == int32 else int64
+        operands = [self.as_type(arg, common) for arg in node.args]
+        if name in arithmetic.DIVISIONS:
+            text = arithmetic.divide(self.source, name, common, node.args, operands)
+        elif name in ("min", "max"):
+            text = call(name, *operands)
+        else:
+            text = enclose(f" {arithmetic.INFIX[name]} ".join(operands))
+        return text if common == held else f"({c_type(held)}){text}"
+
+    # Operands that may be skipped
+
+    def _hoist(self, arms: Sequence[Expr]) -> None:
+        """Compute now what the arms share with others, where that is safe."""
+        seen: set[Expr] = set()
+        pending = list(arms[::-1])
+        while pending:
+            expr = pending.pop()
+            if expr in self._shared and (not expr.buffers or expr in self._certain):
+                self.value(expr)
+            elif expr not in seen:
+                seen.add(expr)
+                pending += _operands(expr)[::-1]
+
+    @contextmanager
+    def _conditionally(self, arm: Expr) -> Iterator[list[str]]:
+        bound, certain = self._bound, self._certain
+        if self._shared:
+            self._bound, self._certain = dict(bound), certain | _always_evaluated((arm,))
+        with self.source.set_aside() as lines:
+            yield lines
+        self._bound, self._certain = bound, certain
+
+    def _lazy(self, node: Op) -> str:
+        source, held = self.source, held_as(node)
+        condition, arms = self.value(node.args[0]), node.args[1:]
+        if self._shared:
+            self._hoist(arms)
+        branches: list[tuple[list[str], str]] = []
+        for arm in arms:
+            with self._conditionally(arm) as lines:
+                text = self.as_type(arm, held) if node.dtype.kind == "index" else self.value(arm)
+            branches.append((lines, text))
+        if not any(lines for lines, _ in branches):
+            if node.op == "select":
+                return enclose(f"{condition} ? {branches[0][1]} : {branches[1][1]}")
+            return enclose(f"{condition} {'&&' if node.op == 'and' else '||'} {branches[0][1]}")
+        if node.op != "select":
+            branches.insert(*((1, ([], "false")) if node.op == "and" else (0, ([], "true"))))
+        result = source.fresh("t")
+        source.line(f"{c_type(held)} {result};")
+        for header, (lines, text) in zip((f"if ({bare(condition)})", "else"), branches, strict=True):
+            with source.block(header):
+                source.lines += lines
+                source.line(f"{result} = {bare(text)};")
+        return result
+
+    # Conversions
+
+    def _cast(self, operand: Expr, new: DType) -> str:
+        old = held_as(operand)
+        if new.is_narrow_float:
+            assert old == float32
+            return self.encode(self.value(operand), new)
+        if old.is_narrow_float:
+            assert new == float32
+            return self.decode(operand)
+        if old.is_integer and new == int32:
+            return self.as_type(operand, new)
+        return formats.cast_wide(self.source, self.value(operand), old, new)
+
+    def _has_instruction(self, dtype: DType) -> bool:
+        return dtype.bits == 16 or (dtype in formats.FP8 and self.target.has_fp8)
+
+    def encode(self, text: str, dtype: DType) -> str:
+        """The code of a float, rounded to the narrow float `dtype`."""
+        if self._has_instruction(dtype):
+            # The paired instruction is the faster one even for a single value.
+            return formats.encode_pair(self.source, dtype, text, "0.0f")
+        x = Var("x", float32)
+        return call(self._function(f"to_{formats.PTX_NAMES[dtype]}", x, narrow_floats.encode(x, dtype)), text)
+
+    def decode(self, operand: Expr) -> str:
+        """The value of a narrow float, as a float."""
+        source, dtype = self.source, operand.dtype
+        if operand not in self._shared:
+            if isinstance(operand, Load) and (decoded := self.load_as_float(operand)):
+                return decoded
+            if dtype == dtypes.bfloat16 and isinstance(operand, Op) and operand.op == "cast":
+                return call(
+                    "__uint_as_float", formats.encode_pair(source, dtype, "0.0f", self.value(*operand.args))
+                )
+        code = self.value(operand)
+        if dtype == dtypes.bfloat16:
+            return f"__uint_as_float({code} << 16)"
+        if dtype == dtypes.float8_e5m2:
+            return formats.decode_half(source, f"{code} << 8")
+        if self._has_instruction(dtype):
+            return formats.decode_half(
+                source, code if dtype.bits == 16 else formats.decode_fp8_pair(source, dtype, code)
+            )
+        x = Var("x", uint32)
+        return call(
+            self._function(f"from_{formats.PTX_NAMES[dtype]}", x, narrow_floats.decode(x, dtype)), code
+        )
+
+    def _pack(self, args: Sequence[Expr], dtype: DType) -> str:
+        texts = [self.value(arg) for arg in args]
+        if self._has_instruction(dtype):
+            pairs = itertools.zip_longest(texts[::2], texts[1::2], fillvalue="0.0f")
+            codes, width = [formats.encode_pair(self.source, dtype, *pair) for pair in pairs], 2 * dtype.bits
+        elif dtype.is_narrow_float:
+            codes, width = [self.encode(text, dtype) for text in texts], dtype.bits
+        else:
+            casts = [formats.cast_wide(self.source, text, float32, dtype) for text in texts]
+            codes, width = [formats.to_bits(text, dtype) for text in casts], dtype.bits
+        if len(codes) == 1:
+            return codes[0]
+        return enclose(" | ".join(f"{code} << {i * width}" if i else code for i, code in enumerate(codes)))
+
+    def _function(self, name: str, parameter: Var, result: Expr) -> str:
+        """A device function that computes `result`, which needs no other helper."""
+        if f"zl_{name}" in self.source.helpers:
+            return f"zl_{name}"
+        inner = _LoadFree(Source(), self.target, fast_math=False)
+        inner.source.helpers = self.source.helpers
+        declaration = f"{c_type(parameter.dtype)} {inner.bind(parameter)}"
+        inner.begin(result)
+        inner.source.line(f"return {bare(inner.value(result))};")
+        body = "\n".join(line[2:] for line in inner.source.lines)
+        return self.source.helper(name, c_type(result.dtype), declaration, body)
+
+
+class _LoadFree(Expressions):
+    def load(self, load: Load) -> str:
+        raise AssertionError("a conversion reads no memory")
+
+    def load_as_float(self, load: Load) -> str | None:
+        return None

@@ -1,0 +1,178 @@
+"""How each dtype is held in C++, and conversions between them.
+
+A narrow float is an `unsigned` with its code in the low bits and zeros above. An index is an `int`
+if its bounds allow, else a `long long`.
+"""
+
+from __future__ import annotations
+
+import math
+
+from zellige import dtypes
+from zellige.cuda.emit.source import Source, call, enclose
+from zellige.dtypes import DType
+from zellige.ir import Expr
+
+INT_MIN, INT_MAX = dtypes.int32.lowest, dtypes.int32.highest
+WORD_BITS = 32
+
+_SIGNED = {8: "signed char", 16: "short", 32: "int", 64: "long long"}
+_UNSIGNED = {4: "unsigned char", 8: "unsigned char", 16: "unsigned short", 32: "unsigned"}
+_UNSIGNED[64] = "unsigned long long"
+
+PTX_NAMES = {
+    dtypes.float32: "f32",
+    dtypes.tfloat32: "tf32",
+    dtypes.float16: "f16",
+    dtypes.bfloat16: "bf16",
+    dtypes.float8_e4m3fn: "e4m3",
+    dtypes.float8_e5m2: "e5m2",
+    dtypes.float8_e8m0fnu: "e8m0",
+    dtypes.float4_e2m1fn: "e2m1",
+    dtypes.int32: "s32",
+    dtypes.int8: "s8",
+    dtypes.uint8: "u8",
+}
+FP8 = (dtypes.float8_e4m3fn, dtypes.float8_e5m2)
+
+
+def unsigned_type(bits: int) -> str:
+    return _UNSIGNED[bits]
+
+
+def c_type(dtype: DType) -> str:
+    if dtype.is_float:
+        return "unsigned" if dtype.is_narrow_float else "float" if dtype.bits == 32 else "double"
+    return "bool" if dtype.kind == "bool" else (_SIGNED if dtype.is_signed else _UNSIGNED)[dtype.bits]
+
+
+def memory_type(dtype: DType) -> str:
+    return _UNSIGNED[dtype.bits] if dtype.is_narrow_float or dtype.kind == "bool" else c_type(dtype)
+
+
+def fits_int(expr: Expr) -> bool:
+    return expr.lo >= INT_MIN and expr.hi <= INT_MAX
+
+
+def held_as(expr: Expr) -> DType:
+    """The fixed-width type of the C++ value that stands for `expr`."""
+    if expr.dtype.kind != "index":
+        return expr.dtype
+    return dtypes.int32 if fits_int(expr) else dtypes.int64
+
+
+def integer_literal(value: int, dtype: DType) -> str:
+    value = dtypes.wrap(value, dtype)
+    suffix = ("" if dtype.is_signed or dtype.bits < 32 else "u") + "ll" * (dtype.bits == 64)
+    if value >= 0:
+        return f"{value:#x}{suffix}" if value > 0xFFFF and not dtype.is_signed else f"{value}{suffix}"
+    return enclose(f"{value + 1}{suffix} - 1" if value == dtype.lowest else f"{value}{suffix}")
+
+
+def _narrow_code(value: float, dtype: DType) -> int:
+    sign_bit = 1 << dtype.exponent_bits + dtype.mantissa_bits
+    if math.isnan(value):
+        return sign_bit - 1
+    if dtype == dtypes.float8_e8m0fnu:
+        return math.frexp(value)[1] + 126
+    sign = sign_bit if math.copysign(1, value) < 0 else 0
+    if math.isinf(value):
+        return sign | sign_bit - (1 << dtype.mantissa_bits)
+    least = 2 - (1 << dtype.exponent_bits - 1)
+    exponent = max(math.frexp(value)[1] - 1, least) if value else least
+    steps = int(math.ldexp(abs(value), dtype.mantissa_bits - exponent))
+    return sign | steps + (exponent - least << dtype.mantissa_bits)
+
+
+def literal(value: float, dtype: DType) -> str:
+    if dtype.kind == "bool":
+        return "true" if value else "false"
+    if not dtype.is_float:
+        return integer_literal(int(value), dtype)
+    if dtype.is_narrow_float:
+        return f"{_narrow_code(value, dtype):#x}u"
+    if not math.isfinite(value):
+        bits = 0x7FFFFFFF if math.isnan(value) else 0x7F800000 if value > 0 else 0xFF800000
+        return f"{'(double)' * (dtype.bits == 64)}__uint_as_float({bits:#x}u)"
+    text = repr(value) if dtype.bits == 64 else f"{float(f'{value:.9g}')!r}f"
+    return enclose(text) if text[0] == "-" else text
+
+
+def to_bits(text: str, dtype: DType) -> str:
+    """The value's bits as an `unsigned`, with zeros above them, or as an `unsigned long long`."""
+    if dtype.is_float and dtype.bits >= 32:
+        if dtype.bits == 32:
+            return call("__float_as_uint", text)
+        return f"(unsigned long long){call('__double_as_longlong', text)}"
+    if c_type(dtype).startswith("unsigned") and (dtype.bits >= 32 or dtype.is_float):
+        return text
+    narrowed = f"({_UNSIGNED[dtype.bits]})" if dtype.bits < 32 and dtype.is_signed else ""
+    return f"({_UNSIGNED[max(dtype.bits, 32)]}){narrowed}{text}"
+
+
+def from_bits(text: str, dtype: DType) -> str:
+    """The inverse of `to_bits`."""
+    if dtype.is_float and dtype.bits >= 32:
+        return call("__uint_as_float" if dtype.bits == 32 else "__longlong_as_double", text)
+    if dtype.kind == "bool":
+        return enclose(f"{text} != 0")
+    is_unchanged = dtype.is_float or (dtype.bits >= 32 and not dtype.is_signed)
+    return text if is_unchanged else f"({c_type(dtype)}){text}"
+
+
+def reinterpret(text: str, source: DType, target: DType) -> str:
+    bits = to_bits(text, source)
+    return enclose(f"{bits} & 0xfu") if target.bits == 4 else from_bits(bits, target)
+
+
+def cast_wide(source: Source, text: str, old: DType, new: DType) -> str:
+    """A cast between types that C++ has."""
+    if c_type(old) == c_type(new):
+        return text
+    if new.kind == "bool":
+        return enclose(f"{text} != 0")
+    if new.is_float or not old.is_float:
+        return f"({c_type(new)}){text}"
+    whole = ("int" if new.is_signed else "uint") if new.bits <= 32 else ("ll" if new.is_signed else "ull")
+    converted = f"__{c_type(old)}2{whole}_rz(x)"
+    if new.bits < 32:
+        converted = f"min(max({converted}, {new.lowest}), {new.highest})"
+        if not new.is_signed:
+            converted = f"min(__{c_type(old)}2uint_rz(x), {new.highest}u)"
+    if 64 in (old.bits, new.bits):  # These conversions turn NaN into the least integer.
+        converted = f"x == x ? {converted} : 0"
+    name = source.helper(f"{c_type(old)}_to_{new}", c_type(new), f"{c_type(old)} x", f"return {converted};")
+    return call(name, text)
+
+
+def encode_pair(source: Source, dtype: DType, low: str, high: str) -> str:
+    """Two floats rounded to 16 or 8 bits each, in one `unsigned`."""
+    ptx = PTX_NAMES[dtype]
+    held, constraint, mode = (
+        ("unsigned", "r", "rn") if dtype.bits == 16 else ("unsigned short", "h", "rn.satfinite")
+    )
+    body = (
+        f"{held} pair;\n"
+        f'asm("cvt.{mode}.{ptx}x2.f32 %0, %1, %2;" : "={constraint}"(pair) : "f"(high), "f"(low));\n'
+        "return pair;"
+    )
+    return call(source.helper(f"to_{ptx}x2", "unsigned", "float low, float high", body), low, high)
+
+
+def decode_half(source: Source, bits: str) -> str:
+    """The float16 in the low half of `bits`, as a float."""
+    body = (
+        'float value;\nasm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"((unsigned short)bits));\nreturn value;'
+    )
+    return call(source.helper("from_f16", "float", "unsigned bits", body), bits)
+
+
+def decode_fp8_pair(source: Source, dtype: DType, bits: str) -> str:
+    """The two fp8 values in the low half of `bits`, as two float16."""
+    ptx = PTX_NAMES[dtype]
+    body = (
+        "unsigned pair;\n"
+        f'asm("cvt.rn.f16x2.{ptx}x2 %0, %1;" : "=r"(pair) : "h"((unsigned short)bits));\n'
+        "return pair;"
+    )
+    return call(source.helper(f"{ptx}x2_to_f16x2", "unsigned", "unsigned bits", body), bits)

@@ -1,0 +1,251 @@
+"""The instructions of `zellige.cuda.isa`, as inline PTX."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from zellige import dtypes
+from zellige.cuda.emit.calls import Printer
+from zellige.cuda.emit.formats import INT_MAX, INT_MIN, PTX_NAMES, fits_int, to_bits
+from zellige.cuda.emit.memory import ARENA_ADDRESS, Memory, size_bytes
+from zellige.cuda.emit.source import bare
+from zellige.dtypes import DType, int32
+from zellige.ir import Call, Const, Expr, Region, arith
+
+MMA_DEPTH_BYTES = 32
+_DESCRIPTOR_ADDRESS_MASK = 0x3FFFF
+_DESCRIPTOR_UNIT_BYTES = 16
+
+
+def tensor_map_name(position: int) -> str:
+    return f"zl_map{position}"
+
+
+class _Operands:
+    """The operands of one `asm` statement. Outputs must be added first."""
+
+    def __init__(self, out: Memory) -> None:
+        self._out = out
+        self._outputs: list[str] = []
+        self._inputs: list[str] = []
+
+    def _add(self, operands: list[str], constraint: str, text: str) -> str:
+        assert operands is self._inputs or not self._inputs
+        operands.append(f'"{constraint}"({bare(text)})')
+        return f"%{len(self._outputs) + len(self._inputs) - 1}"
+
+    def input(self, constraint: str, text: str) -> str:
+        return self._add(self._inputs, constraint, text)
+
+    def integer(self, value: Expr) -> str:
+        if isinstance(value, Const):
+            return str(int(value.value))
+        return self.input("r", self._out.as_type(value, int32))
+
+    def shared(self, box: Region) -> str:
+        return f"[{self.input('r', self._out.shared_address(box))}]"
+
+    def written(self, box: Region, mode: str) -> str:
+        words, held = self._out.words(box)
+        constraint = mode + ("f" if held.is_float else "r")
+        return _vector(self._add(self._outputs, constraint, word) for word in words)
+
+    def read(self, box: Region) -> str:
+        words, held = self._out.words(box)
+        return _vector(self.input("r", to_bits(word, held)) for word in words)
+
+    def emit(self, template: str, memory: bool = True) -> None:
+        self._out.source.asm(template, self._outputs, self._inputs, memory)
+
+
+def _vector(operands: Iterable[str]) -> str:
+    return f"{{{', '.join(operands)}}}"
+
+
+def _fixed(template: str) -> Printer:
+    """An instruction without operands. The template may name integer attributes."""
+    return lambda out, stmt: out.source.asm(template.format_map(stmt.attrs))
+
+
+def _cp_async(out: Memory, stmt: Call) -> None:
+    operands, src, valid = _Operands(out), stmt.region(1), stmt.scalar(2)
+    size = size_bytes(src)
+    destination = operands.shared(stmt.region(0))
+    origin = operands.input("l", f"__cvta_generic_to_global({bare(out.pointer(src.buffer, src.starts[0]))})")
+    read = "" if valid.lo else ", " + operands.input("r", f"{out.value(valid)} ? {size} : 0")
+    cache = "cg" if size == 16 else "ca"
+    operands.emit(f"cp.async.{cache}.shared.global.L2::128B {destination}, [{origin}], {size}{read};")
+
+
+def _matrix_shape(stmt: Call, registers: Region) -> str:
+    transpose = ".trans" if stmt.attrs.get("transpose") else ""
+    return f"sync.aligned.m8n8.x{size_bytes(registers) // 4}{transpose}.shared.b16"
+
+
+def _ldmatrix(out: Memory, stmt: Call) -> None:
+    operands, registers = _Operands(out), stmt.region(0)
+    written = operands.written(registers, "=")
+    operands.emit(f"ldmatrix.{_matrix_shape(stmt, registers)} {written}, {operands.shared(stmt.region(1))};")
+
+
+def _stmatrix(out: Memory, stmt: Call) -> None:
+    operands, registers = _Operands(out), stmt.region(1)
+    address = operands.shared(stmt.region(0))
+    operands.emit(f"stmatrix.{_matrix_shape(stmt, registers)} {address}, {operands.read(registers)};")
+
+
+def _factor_name(dtype: DType) -> str:
+    return "tf32" if dtype == dtypes.float32 else PTX_NAMES[dtype]
+
+
+def _depth_and_types(stmt: Call) -> tuple[int, str]:
+    c, a, b = (stmt.region(position).dtype for position in range(3))
+    return MMA_DEPTH_BYTES // b.bytes, f"{PTX_NAMES[c]}.{_factor_name(a)}.{_factor_name(b)}"
+
+
+def _mma(out: Memory, stmt: Call) -> None:
+    operands, (depth, types) = _Operands(out), _depth_and_types(stmt)
+    c = operands.written(stmt.region(0), "+")
+    a, b = operands.read(stmt.region(1)), operands.read(stmt.region(2))
+    name = f"mma.sync.aligned.m16n8k{depth}.row.col.{types}.{PTX_NAMES[stmt.region(0).dtype]}"
+    operands.emit(f"{name} {c}, {a}, {b}, {c};", memory=False)
+
+
+def _mbarrier_init(out: Memory, stmt: Call) -> None:
+    operands = _Operands(out)
+    operands.emit(f"mbarrier.init.shared.b64 {operands.shared(stmt.region(0))}, {stmt.attrs['count']:d};")
+
+
+def _mbarrier_arrive(out: Memory, stmt: Call) -> None:
+    operands = _Operands(out)
+    barrier = operands.shared(stmt.region(0))
+    if expected := stmt.attrs.get("expect_bytes", 0):
+        operands.emit(f"mbarrier.arrive.expect_tx.shared.b64 _, {barrier}, {expected:d};")
+    else:
+        operands.emit(f"mbarrier.arrive.shared.b64 _, {barrier};")
+
+
+def _mbarrier_wait(out: Memory, stmt: Call) -> None:
+    operands = _Operands(out)
+    barrier, parity = operands.shared(stmt.region(0)), operands.integer(stmt.scalar(1))
+    wait = "try_wait" if out.target.version >= 90 else "test_wait"
+    operands.emit(
+        f"{{ .reg .pred done; again: mbarrier.{wait}.parity.shared.b64 done, {barrier}, {parity}; "
+        "@!done bra again; }"
+    )
+
+
+def _tensor_box(out: Memory, operands: _Operands, stmt: Call, first: int) -> str:
+    """The map and the coordinates, innermost first. Clamping keeps a far coordinate out of range."""
+    tensor_map = operands.input("l", f"&{tensor_map_name(stmt.attrs['map'])}")
+    coordinates = []
+    for position in reversed(range(first, len(stmt.args))):
+        value = stmt.scalar(position)
+        if not fits_int(value):
+            value = arith.minimum(arith.maximum(value, INT_MIN), INT_MAX)
+        coordinates.append(operands.input("r", out.as_type(value, int32)))
+    return f"[{tensor_map}, {_vector(coordinates)}]"
+
+
+def _tma_load(out: Memory, stmt: Call) -> None:
+    operands = _Operands(out)
+    destination, barrier = operands.shared(stmt.region(0)), operands.shared(stmt.region(1))
+    name = f"cp.async.bulk.tensor.{len(stmt.args) - 2}d.shared::cta.global.mbarrier::complete_tx::bytes"
+    operands.emit(f"{name} {destination}, {_tensor_box(out, operands, stmt, 2)}, {barrier};")
+
+
+def _tma_store(out: Memory, stmt: Call) -> None:
+    operands = _Operands(out)
+    origin = operands.shared(stmt.region(0))
+    name = f"cp.async.bulk.tensor.{len(stmt.args) - 1}d.global.shared::cta.bulk_group"
+    operands.emit(f"{name} {_tensor_box(out, operands, stmt, 1)}, {origin};")
+
+
+def _pin(out: Memory, stmt: Call) -> None:
+    """Keep the compiler from moving a use of the call's registers across this point."""
+    for box in stmt.args:
+        if isinstance(box, Region) and box.buffer.scope == "local":
+            operands = _Operands(out)
+            operands.written(box, "+")
+            operands.emit("")
+
+
+def _wgmma_fence(out: Memory, stmt: Call) -> None:
+    _pin(out, stmt)
+    out.source.asm("wgmma.fence.sync.aligned;")
+
+
+def _wgmma_wait(out: Memory, stmt: Call) -> None:
+    out.source.asm(f"wgmma.wait_group.sync.aligned {stmt.attrs['pending']:d};")
+    _pin(out, stmt)
+
+
+def _descriptor(out: Memory, operands: _Operands, name: str, box: Region, other_bits: int) -> str:
+    """PTX that makes the matrix descriptor `name`. Only its low word depends on the address."""
+    units = arith.floordiv(out.arena_offset_bytes(box), _DESCRIPTOR_UNIT_BYTES)
+    arena = f"({ARENA_ADDRESS} & {_DESCRIPTOR_ADDRESS_MASK:#x}) / {_DESCRIPTOR_UNIT_BYTES}"
+    low = operands.input("r", f"{arena} + {out.as_type(arith.add(units, other_bits & 0xFFFFFFFF), int32)}")
+    return f".reg .b64 {name}; mov.b64 {name}, {{{low}, {other_bits >> 32:#x}}};"
+
+
+def _wgmma(out: Memory, stmt: Call) -> None:
+    operands, (depth, types), attrs = _Operands(out), _depth_and_types(stmt), stmt.attrs
+    c, a, b = (stmt.region(position) for position in range(3))
+    accumulators, is_a_shared = operands.written(c, "+"), a.buffer.scope == "shared"
+    setup = [_descriptor(out, operands, "b", b, attrs["b_descriptor"])]
+    if is_a_shared:
+        setup.append(_descriptor(out, operands, "a", a, attrs["a_descriptor"]))
+    left = "a" if is_a_shared else operands.read(a)
+    setup.append(f".reg .pred keep; setp.ne.b32 keep, {operands.integer(stmt.scalar(3))}, 0;")
+    modifiers = [] if c.dtype == int32 else [1, 1]
+    if b.dtype.bits == 16:
+        modifiers += [attrs.get("transpose_a", 0)] * is_a_shared + [attrs.get("transpose_b", 0)]
+    name = f"wgmma.mma_async.sync.aligned.m64n{2 * c.extents[0]}k{depth}.{types}"
+    rest = "".join(f", {int(modifier)}" for modifier in modifiers)
+    operands.emit(f"{{ {' '.join(setup)} {name} {accumulators}, {left}, b, keep{rest}; }}")
+
+
+def _set_max_registers(out: Memory, stmt: Call) -> None:
+    direction = "inc" if stmt.attrs["increase"] else "dec"
+    out.source.asm(f"setmaxnreg.{direction}.sync.aligned.u32 {stmt.attrs['count']:d};", memory=False)
+
+
+def _named_barrier(action: str) -> Printer:
+    def printer(out: Memory, stmt: Call) -> None:
+        operands = _Operands(out)
+        operands.emit(f"bar.{action} {operands.integer(stmt.scalar(0))}, {stmt.attrs['count']:d};")
+
+    return printer
+
+
+def _await_earlier_kernels(out: Memory, stmt: Call) -> None:
+    # Before Hopper a kernel starts only once the earlier ones have finished.
+    if out.target.version >= 90:
+        out.source.asm("griddepcontrol.launch_dependents;")
+        out.source.asm("griddepcontrol.wait;")
+
+
+INSTRUCTIONS: dict[str, Printer] = {
+    "cp_async": _cp_async,
+    "async_commit": _fixed("cp.async.commit_group;"),
+    "async_wait": _fixed("cp.async.wait_group {pending:d};"),
+    "ldmatrix": _ldmatrix,
+    "stmatrix": _stmatrix,
+    "mma": _mma,
+    "mbarrier_init": _mbarrier_init,
+    "mbarrier_arrive": _mbarrier_arrive,
+    "mbarrier_wait": _mbarrier_wait,
+    "fence_proxy_async": _fixed("fence.proxy.async.shared::cta;"),
+    "tma_load": _tma_load,
+    "tma_store": _tma_store,
+    "tma_store_commit": _fixed("cp.async.bulk.commit_group;"),
+    "tma_store_wait": _fixed("cp.async.bulk.wait_group.read 0;"),
+    "wgmma_fence": _wgmma_fence,
+    "wgmma": _wgmma,
+    "wgmma_commit": _fixed("wgmma.commit_group.sync.aligned;"),
+    "wgmma_wait": _wgmma_wait,
+    "set_max_registers": _set_max_registers,
+    "barrier_arrive": _named_barrier("arrive"),
+    "barrier_wait": _named_barrier("sync"),
+    "await_earlier_kernels": _await_earlier_kernels,
+}

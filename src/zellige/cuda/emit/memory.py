@@ -1,0 +1,223 @@
+"""Buffers as C++: pointers to global and shared memory, and arrays that end up in registers.
+
+A register array that is seen through views or moved in vectors is an array of 32-bit words. Narrower
+elements are shifted in and out, never addressed, and unrolling makes every shift a constant.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from zellige import dtypes
+from zellige.cuda.emit import formats
+from zellige.cuda.emit.expressions import Expressions
+from zellige.cuda.emit.formats import WORD_BITS, c_type, from_bits, memory_type, to_bits
+from zellige.cuda.emit.source import Source, bare, call, enclose
+from zellige.cuda.target import Target
+from zellige.dtypes import DType, int32, uint32
+from zellige.ir import Buffer, Expr, Load, Region, arith
+from zellige.ir.walk import Access
+
+ARENA = "zl_arena"
+ARENA_ADDRESS = "zl_arena_address"
+ARENA_ALIGN_BYTES = 1024
+
+_VECTOR_TYPES = {1: "unsigned char", 2: "unsigned short", 4: "unsigned", 8: "uint2", 16: "uint4"}
+
+_STORE_NIBBLE = """\
+unsigned long long const address = (unsigned long long)byte;
+unsigned* const word = (unsigned*)(byte - (address & 3));
+int const shift = (address & 3) * 8 + half * 4;
+atomicAnd(word, ~(0xfu << shift));
+atomicOr(word, code << shift);"""
+
+
+def size_bytes(box: Region) -> int:
+    return box.extents[0] * box.dtype.bits // 8
+
+
+def _register_dtype(root: Buffer, accesses: Sequence[Access]) -> DType:
+    """The element type of the C++ array behind a local buffer."""
+    dtype = root.dtype
+    is_plain = all(a.buffer.dtype == dtype and a.extents is None for a in accesses)
+    return dtype if is_plain or dtype in (dtypes.float32, int32) else uint32
+
+
+class Memory(Expressions):
+    def __init__(
+        self, source: Source, target: Target, fast_math: bool, shared_offsets: Mapping[Buffer, int]
+    ) -> None:
+        super().__init__(source, target, fast_math)
+        self._shared_offsets = shared_offsets
+        self._registers: dict[Buffer, DType] = {}
+
+    def declare(self, accesses: Sequence[Access]) -> None:
+        """Declare the on-chip buffers."""
+        source = self.source
+        by_root: dict[Buffer, list[Access]] = {}
+        for access in accesses:
+            by_root.setdefault(access.buffer.root, []).append(access)
+        if any(root.scope == "shared" for root in by_root):
+            source.line(f"extern __shared__ __align__({ARENA_ALIGN_BYTES}) unsigned char {ARENA}[];")
+            source.line(f"unsigned const {ARENA_ADDRESS} = __cvta_generic_to_shared({ARENA});")
+        for root, uses in by_root.items():
+            name = source.name(root)
+            if root.scope == "shared":
+                pointer = f"{memory_type(root.dtype)}*"
+                source.line(f"{pointer} const {name} = ({pointer})({ARENA} + {self._shared_offsets[root]});")
+            elif root.scope != "global":
+                assert root.scope == "local", f"{root} has not been lowered"
+                held = self._registers[root] = _register_dtype(root, uses)
+                length = max(-(-root.size * root.dtype.bits // held.bits), 1)
+                # Shifting an element into a word reads the word.
+                is_merged = any(
+                    a.is_write and a.buffer.dtype.bits * (a.extents or (1,))[0] < held.bits for a in uses
+                )
+                source.line(f"{c_type(held)} {name}[{length}]{' = {}' * is_merged};")
+
+    # Global and shared memory
+
+    def pointer(self, buffer: Buffer, position: Expr) -> str:
+        """The address of an element, or of the byte that holds it."""
+        base, pointee = self.source.name(buffer.root), memory_type(buffer.dtype)
+        if pointee != memory_type(buffer.root.dtype):
+            base = f"({pointee}*){base}"
+        terms, offset = arith.linear(arith.floordiv(position, 2) if buffer.dtype.bits == 4 else position)
+        if not terms and not offset:
+            return base
+        parts = self.summands(terms, offset) if buffer.scope == "global" else [self.int_sum(terms, offset)]
+        return enclose(" + ".join([base, *parts]))
+
+    def arena_offset_bytes(self, box: Region) -> Expr:
+        inside = arith.floordiv(arith.mul(box.starts[0], box.dtype.bits), 8)
+        return arith.add(inside, self._shared_offsets[box.buffer.root])
+
+    def shared_address(self, box: Region) -> str:
+        """The 32-bit address that PTX takes."""
+        return f"{ARENA_ADDRESS} + {self.as_type(self.arena_offset_bytes(box), int32)}"
+
+    def _element(self, buffer: Buffer, position: Expr) -> str:
+        return f"(*{self.pointer(buffer, position)})"
+
+    # Registers
+
+    def _slot(self, buffer: Buffer, position: Expr) -> str:
+        return f"{self.source.name(buffer.root)}[{bare(self.as_type(position, int32))}]"
+
+    def _word_and_shift(self, buffer: Buffer, position: Expr, width_bits: int) -> tuple[str, str]:
+        """The word that holds the `position`th field of `width_bits`, and the field's lowest bit."""
+        per_word = WORD_BITS // width_bits
+        shift = arith.mul(arith.floormod(position, per_word), width_bits)
+        return self._slot(buffer, arith.floordiv(position, per_word)), self.as_type(shift, int32)
+
+    def _read_bits(self, buffer: Buffer, position: Expr, width_bits: int) -> str:
+        held = self._registers[buffer.root]
+        if width_bits > WORD_BITS:
+            low, high = (self._read_bits(buffer, arith.add(position, position, i), WORD_BITS) for i in (0, 1))
+            return enclose(f"(unsigned long long){high} << 32 | {low}")
+        word, shift = self._word_and_shift(buffer, position, width_bits)
+        if width_bits == WORD_BITS:
+            return to_bits(word, held)
+        return enclose(f"{to_bits(word, held)} >> {shift} & {(1 << width_bits) - 1:#x}u")
+
+    def _write_bits(self, buffer: Buffer, position: Expr, width_bits: int, bits: str) -> None:
+        held = self._registers[buffer.root]
+        if width_bits > WORD_BITS:
+            whole = self.source.constant("unsigned long long", bits)
+            first = self.source.constant("int", self.as_type(arith.mul(position, 2), int32))
+            for i, half in enumerate((f"(unsigned){whole}", f"(unsigned)({whole} >> 32)")):
+                self.source.line(f"{self.source.name(buffer.root)}[{first} + {i}] = {from_bits(half, held)};")
+            return
+        word, shift = self._word_and_shift(buffer, position, width_bits)
+        if width_bits < WORD_BITS:
+            mask = f"{(1 << width_bits) - 1:#x}u << {shift}"
+            bits = enclose(f"({to_bits(word, held)} & ~({mask})) | {bits} << {shift}")
+        self.source.line(f"{word} = {bare(from_bits(bits, held))};")
+
+    def words(self, box: Region) -> tuple[list[str], DType]:
+        """The 32-bit registers of a region, as lvalues, and their type."""
+        first = arith.floordiv(arith.mul(box.starts[0], box.dtype.bits), WORD_BITS)
+        name, (terms, offset) = self.source.name(box.buffer.root), arith.linear(first)
+        count = max(size_bytes(box) // 4, 1)
+        base = f"{self.int_sum(terms)} + " if terms else ""
+        if first.buffers:
+            base = f"{self.source.constant('int', base[:-3])} + "
+        return [f"{name}[{base}{offset + i}]" for i in range(count)], self._registers[box.buffer.root]
+
+    # Accesses
+
+    def load(self, load: Load) -> str:
+        buffer, (position,), dtype = load.buffer, load.indices, load.dtype
+        if buffer.scope == "local":
+            if self._registers[buffer.root] == dtype:
+                return self._slot(buffer, position)
+            return from_bits(self._read_bits(buffer, position, dtype.bits), dtype)
+        element = self._element(buffer, position)
+        if dtype.bits == 4:
+            return enclose(f"{element} >> {self.as_type(arith.floormod(position, 2), int32)} * 4 & 0xfu")
+        if dtype.kind == "bool":
+            return enclose(f"{element} != 0")
+        return f"(unsigned){element}" if dtype.is_narrow_float else element
+
+    def load_as_float(self, load: Load) -> str | None:
+        buffer, (position,), dtype = load.buffer, load.indices, load.dtype
+        if self._registers.get(buffer.root, dtype) == dtype:
+            return None
+        if dtype == dtypes.bfloat16:
+            word = self._read_bits(buffer, arith.floordiv(position, 2), WORD_BITS)
+            is_high = self.as_type(arith.floormod(position, 2), int32)
+            body = "return __uint_as_float(is_high ? pair & 0xffff0000u : pair << 16);"
+            return call(
+                self.source.helper("from_bf16x2", "float", "unsigned pair, int is_high", body), word, is_high
+            )
+        if dtype in formats.FP8 and self.target.has_fp8:
+            # Neighbours repeat this conversion, so the compiler merges the two.
+            pair = formats.decode_fp8_pair(
+                self.source, dtype, self._read_bits(buffer, arith.floordiv(position, 2), 16)
+            )
+            shift = self.as_type(arith.mul(arith.floormod(position, 2), 16), int32)
+            return formats.decode_half(self.source, f"{pair} >> {shift}")
+        return None
+
+    def store(self, buffer: Buffer, position: Expr, text: str) -> None:
+        dtype = buffer.dtype
+        if buffer.scope == "local":
+            if self._registers[buffer.root] == dtype:
+                self.source.line(f"{self._slot(buffer, position)} = {bare(text)};")
+            else:
+                self._write_bits(buffer, position, dtype.bits, to_bits(text, dtype))
+        elif dtype.bits == 4:
+            function = self.source.helper(
+                "store_nibble", "void", "unsigned char* byte, int half, unsigned code", _STORE_NIBBLE
+            )
+            half = self.as_type(arith.floormod(position, 2), int32)
+            self.source.line(f"{call(function, self.pointer(buffer, position), half, text)};")
+        else:
+            self.source.line(f"*{self.pointer(buffer, position)} = {bare(text)};")
+
+    def move(self, dst: Region, src: Region) -> None:
+        """One access between registers and memory."""
+        source, size = self.source, size_bytes(dst)
+        registers, memory = (dst, src) if dst.buffer.scope == "local" else (src, dst)
+        vector = _VECTOR_TYPES[size]
+        target = f"*({vector}*){self.pointer(memory.buffer, memory.starts[0])}"
+        if size < 4:
+            field = arith.floordiv(registers.starts[0], registers.extents[0])
+            if registers is dst:
+                self._write_bits(dst.buffer, field, 8 * size, f"(unsigned){target}")
+            else:
+                source.line(f"{target} = {bare(self._read_bits(src.buffer, field, 8 * size))};")
+            return
+        words, held = self.words(registers)
+        if registers is src:
+            parts = [to_bits(word, held) for word in words]
+            source.line(f"{target} = {parts[0] if size == 4 else call(f'make_{vector}', *parts)};")
+        elif size == 4:
+            source.line(f"{words[0]} = {from_bits(target, held)};")
+        else:
+            loaded = source.constant(vector, target, "loaded")
+            source.line(
+                " ".join(
+                    f"{w} = {from_bits(f'{loaded}.{c}', held)};" for w, c in zip(words, "xyzw", strict=False)
+                )
+            )

@@ -1,0 +1,213 @@
+"""Loading a binary, and launching it with as little work on the host as Python allows.
+
+A launch is one generated function. It packs the launch configuration and every parameter into its
+thread's frame with a single `struct` call, then calls `cuLaunchKernelEx`, which copies them:
+
+    def launch(stream, x, y, z, a0, a1):
+        buffer, config, parameters = frames.mine
+        pack(buffer, 0, x, y, z, block, stream, attributes, map0(a0), a0, a1)
+        if launch_kernel(config, function, parameters, None):
+            launch_in_context(config, parameters)
+
+Nothing here waits for the device or allocates on it, so launches can be captured in a CUDA graph.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import struct
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from zellige.cuda import driver
+from zellige.cuda.emit import EMPTY_TENSOR_BYTES, EMPTY_TENSORS, entry_name, passed_as
+from zellige.cuda.isa import CudaProgram
+from zellige.dtypes import DType
+from zellige.errors import DeviceError, ResourceError
+from zellige.ir import Buffer, Kernel, Var, walk
+from zellige.runtime.backend import Binary, Launch, kernel_arguments
+from zellige.runtime.host_code import HostCode, evaluator
+from zellige.simt.grid import MOST_BLOCKS_X, GridMap
+
+_CONFIG_FORMAT = "=3I20sQ16s"
+"""CUlaunchConfig: the grid, the block with its shared bytes, the stream, and the list of attributes."""
+_SHARED_BYTES_WITHOUT_OPT_IN = 48 * 1024
+
+_PROGRAMMATIC_STREAM_SERIALIZATION = 6
+_OVERLAP_ATTRIBUTE = ctypes.create_string_buffer(
+    struct.pack("=I4xi60x", _PROGRAMMATIC_STREAM_SERIALIZATION, 1)
+)
+
+_TENSOR_MAP_BYTES = 128
+_TENSOR_MAP_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
+"""CUtensorMapDataType by element size. Maps only move bits, so the unsigned types serve for all."""
+_TENSOR_MAP_SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
+_L2_PROMOTION_128B = 2
+_TENSOR_MAP_STRIDE_ALIGN_BYTES = 16
+_CACHED_TENSOR_MAPS = 1024
+
+
+def _struct_code(dtype: DType) -> str:
+    if dtype.is_float:
+        return "f" if dtype.bits == 32 else "d"
+    code = "?" if dtype.kind == "bool" else {8: "b", 16: "h", 32: "i", 64: "q"}[dtype.bits]
+    return code if dtype.is_signed else code.upper()
+
+
+def _global_buffers(kernel: Kernel) -> list[Buffer]:
+    touched = [buffer for buffer in walk.buffers(kernel.body) if buffer.scope == "global"]
+    return list(dict.fromkeys([*touched, *(buffer.root for buffer in touched)]))
+
+
+def describe(kernel: Kernel, program: CudaProgram, overlaps: bool) -> dict[str, Any]:
+    """What `load` needs in `Binary.meta`. If `overlaps`, the kernel may start before earlier ones end."""
+    buffers = _global_buffers(kernel) if program.tensor_maps else []
+    return {
+        "entry": entry_name(program),
+        "threads": program.threads,
+        "shared_bytes": program.shared_bytes,
+        "grid": [program.grid.kind, program.grid.workers],
+        "parameters": "".join(_struct_code(passed_as(argument)) for argument in program.arguments),
+        "tensor_maps": [
+            {"buffer": buffers.index(m.buffer), "box": list(m.box), "swizzle_bytes": m.swizzle_bytes}
+            for m in program.tensor_maps
+        ],
+        "overlaps": overlaps,
+    }
+
+
+def _aligned(size_bytes: int, align_bytes: int) -> ctypes.Array[ctypes.c_char]:
+    storage = ctypes.create_string_buffer(size_bytes + align_bytes)
+    return (ctypes.c_char * size_bytes).from_buffer(storage, -ctypes.addressof(storage) % align_bytes)
+
+
+def _tensor_map_encoder(
+    buffer: Buffer, symbols: Sequence[Var], tiling: Mapping[str, Any], empty_address: int, device_index: int
+) -> Callable[..., bytes]:
+    """A cached function from the buffer's address and the values of `symbols` to its CUtensorMap."""
+    assert buffer.dtype.bits >= 8
+    element_bytes, rank = buffer.dtype.bytes, len(buffer.shape)
+    extents_of = [evaluator(extent) for extent in reversed(buffer.shape)]
+    strides_of = [evaluator(stride) for stride in reversed(buffer.strides[:-1])]
+    box, steps = struct.pack(f"={rank}I", *reversed(tiling["box"])), struct.pack(f"={rank}I", *[1] * rank)
+    encode_tiled = driver.library().cuTensorMapEncodeTiled
+
+    @functools.lru_cache(maxsize=_CACHED_TENSOR_MAPS)
+    def encode(address: int, *sizes: int) -> bytes:
+        values = dict(zip(symbols, sizes, strict=True))
+        extents = [extent(values) for extent in extents_of]
+        if min(extents) <= 0:
+            address, extents = empty_address, [1] * rank
+        # The stride of an axis with one element means nothing, but the driver checks it all the same.
+        row_bytes = (
+            -(-extents[0] * element_bytes // _TENSOR_MAP_STRIDE_ALIGN_BYTES) * _TENSOR_MAP_STRIDE_ALIGN_BYTES
+        )
+        strides_bytes = [
+            stride(values) * element_bytes if extent > 1 else row_bytes
+            for extent, stride in zip(extents[1:], strides_of, strict=True)
+        ]
+        encoded = _aligned(_TENSOR_MAP_BYTES, _TENSOR_MAP_BYTES)
+        with driver.on_device(device_index):
+            status = encode_tiled(
+                *(encoded, _TENSOR_MAP_TYPES[element_bytes], rank, ctypes.c_void_p(address)),
+                (ctypes.c_uint64 * rank)(*extents),
+                (ctypes.c_uint64 * rank)(*strides_bytes),
+                *(box, steps, 0, _TENSOR_MAP_SWIZZLES[tiling["swizzle_bytes"]], _L2_PROMOTION_128B, 0),
+            )
+        if status:
+            layout = f"shape {extents[::-1]} and strides of {strides_bytes[::-1]} bytes"
+            raise driver.failure(status, f"make a tensor map for {buffer.name!r}, with {layout}")
+        return encoded.raw
+
+    return encode
+
+
+class _Frames(threading.local):
+    """Each thread's buffer for the launch configuration and the parameters, and pointers into it."""
+
+    def __init__(self, size_bytes: int, offsets: Sequence[int], device_index: int) -> None:
+        driver.ensure_context(device_index)
+        buffer = _aligned(size_bytes, _TENSOR_MAP_BYTES)
+        start = ctypes.addressof(buffer)
+        parameters = (ctypes.c_void_p * len(offsets))(*(start + offset for offset in offsets))
+        self.mine = buffer, ctypes.byref(buffer), ctypes.byref(parameters) if offsets else None
+
+
+def _layout(tensor_maps: int, codes: str) -> tuple[struct.Struct, list[int]]:
+    """The frame's format, and the offset of each parameter in it."""
+    layout, offsets = _CONFIG_FORMAT, []
+    for code in [f"{_TENSOR_MAP_BYTES}s"] * tensor_maps + list(codes):
+        end = struct.calcsize(layout)
+        padding = -end % struct.calcsize(f"={code}")
+        layout += f"{padding}x{code}" if padding else code
+        offsets.append(end + padding)
+    return struct.Struct(layout), offsets
+
+
+def _load_function(kernel: Kernel, binary: Binary, device_index: int) -> tuple[int, int]:
+    """The handle of the kernel, and the address of its stand-ins for empty tensors."""
+    api, meta = driver.api(), binary.meta
+    allowed_bytes = driver.device_info(device_index).shared_bytes_per_block
+    if meta["shared_bytes"] > allowed_bytes:
+        raise ResourceError(
+            f"the kernel needs {meta['shared_bytes']} bytes of shared memory, "
+            f"and GPU {device_index} allows {allowed_bytes}",
+            kernel.span,
+            hint="use smaller tiles or fewer stages",
+        )
+    # The module is never unloaded: a captured graph may outlive every reference that we could count.
+    with driver.on_device(device_index):
+        action = f"load the kernel {kernel.name!r}"
+        module = driver.checked(api.cuModuleLoadData(binary.code), action)
+        function = driver.checked(api.cuModuleGetFunction(module, meta["entry"].encode()), action)
+        if meta["shared_bytes"] > _SHARED_BYTES_WITHOUT_OPT_IN:
+            limit = api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            driver.checked(api.cuFuncSetAttribute(function, limit, meta["shared_bytes"]), action)
+        empty = 0
+        if meta["tensor_maps"]:
+            empty = int(driver.checked(api.cuModuleGetGlobal(module, EMPTY_TENSORS.encode()), action))
+    return int(function), empty
+
+
+def load(kernel: Kernel, binary: Binary, device_index: int) -> Launch:
+    meta, arguments, code = binary.meta, kernel_arguments(kernel), HostCode()
+    handle, empty_tensors = _load_function(kernel, binary, device_index)
+    function, launch_kernel = ctypes.c_void_p(handle), driver.library().cuLaunchKernelEx
+
+    def launch_in_context(config: object, parameters: object) -> None:
+        with driver.on_device(device_index):
+            status = launch_kernel(config, function, parameters, None)
+        if status:
+            raise driver.failure(status, f"launch the kernel {kernel.name!r}")
+
+    def refuse_grid(blocks: int) -> None:
+        raise DeviceError(f"a grid of {blocks} blocks is more than a GPU's {MOST_BLOCKS_X}", kernel.span)
+
+    maps, buffers = [], _global_buffers(kernel) if meta["tensor_maps"] else []
+    for position, tiling in enumerate(meta["tensor_maps"]):
+        buffer = buffers[tiling["buffer"]]
+        used = frozenset().union(*(size.vars for size in (*buffer.shape, *buffer.strides)))
+        symbols = sorted(used, key=arguments.index)
+        empty = empty_tensors + position * EMPTY_TENSOR_BYTES
+        encode = _tensor_map_encoder(buffer, symbols, tiling, empty, device_index)
+        maps.append(f"{code.refer(encode)}({', '.join(map(code.name, (buffer.root, *symbols)))})")
+
+    layout, offsets = _layout(len(maps), meta["parameters"])
+    block = struct.pack("=4I4x", meta["threads"], 1, 1, meta["shared_bytes"])
+    attributes = struct.pack("=QI4x", ctypes.addressof(_OVERLAP_ATTRIBUTE), meta["overlaps"])
+    names = [code.name(argument) for argument in arguments]
+
+    code.line(f"buffer, config, parameters = {code.refer(_Frames(layout.size, offsets, device_index))}.mine")
+    if (grid := GridMap(*meta["grid"])).kind != "direct":
+        code.line(f"x, y, z = {code.refer(grid.hardware_extents)}(x, y, z)")
+    if grid.kind == "flat" or kernel.grid[0].hi > MOST_BLOCKS_X:
+        code.line(f"if x > {MOST_BLOCKS_X}: {code.refer(refuse_grid)}(x)")
+    fields = ["x, y, z", code.refer(block), "stream", code.refer(attributes), *maps, *names]
+    code.line(f"{code.refer(layout.pack_into)}(buffer, 0, {', '.join(fields)})")
+    # With one GPU the right context is all but always current, and the driver refuses the launch if not.
+    is_elsewhere = f"not {code.refer(driver.is_current)}({device_index}) or " * (driver.device_count() > 1)
+    attempt = f"{code.refer(launch_kernel)}(config, {code.refer(function)}, parameters, None)"
+    code.line(f"if {is_elsewhere}{attempt}: {code.refer(launch_in_context)}(config, parameters)")
+    return code.finish(", ".join(["stream, x, y, z", *names]))

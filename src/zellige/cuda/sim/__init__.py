@@ -1,0 +1,116 @@
+"""The simulator: it runs the thread IR that the CUDA emitter prints, on host memory.
+
+It stops at races within a block, accesses that are out of range or misaligned, undefined values that
+reach a tensor or steer the program, missing waits and fences, and deadlock.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from zellige.cuda.isa import CudaProgram
+from zellige.cuda.sim.copies import require_copies_finished
+from zellige.cuda.sim.machine import Machine
+from zellige.cuda.sim.memory import Memory
+from zellige.cuda.sim.ordering import Conflict
+from zellige.cuda.sim.plan import Plan
+from zellige.cuda.sim.scheduler import Scheduler
+from zellige.cuda.sim.traffic import Traffic
+from zellige.cuda.target import Target
+from zellige.dtypes import index
+from zellige.interpreter import scalars
+from zellige.ir import Buffer, Expr, Kernel, Var, arith, static, walk
+from zellige.ir.printer import show
+from zellige.runtime.backend import Binary, Caveats, Launch, Options
+
+__all__ = ["SimulatorBackend", "Traffic", "simulate"]
+
+_MULTIPROCESSORS = 2
+"""So few that even a small grid makes a persistent kernel loop."""
+
+
+def _launch(
+    plan: Plan,
+    grid: Sequence[int],
+    arguments: Sequence[Any],
+    traffic: Traffic | None = None,
+    seed: int | None = None,
+) -> None:
+    program = plan.program
+    bound = list(zip(program.arguments, arguments, strict=True))
+    sizes = {var: int(x) for var, x in bound if isinstance(var, Var) and var.dtype == index}
+    numbers = {var: scalars.argument(x, var.dtype) for var, x in bound if isinstance(var, Var)} | sizes
+    values = {plan.expressions.slots[var]: value for var, value in numbers.items()}
+    fold = walk.substitution({var: arith.lift(size) for var, size in sizes.items()})
+
+    def folded(exprs: tuple[Expr, ...]) -> list[int]:
+        return [static(fold(expr)) for expr in exprs]
+
+    tensors = {
+        root: Memory.of_tensor(
+            root, x, folded(root.shape), folded(root.strides), plan.tensor_unit_bits.get(root)
+        )
+        for root, x in bound
+        if isinstance(root, Buffer)
+    }
+    extents, time = program.grid.hardware_extents(*(*grid, 1, 1)[:3]), 0
+    with scalars.quietly():
+        for first in range(0, math.prod(extents), plan.batch):
+            blocks = np.arange(first, min(first + plan.batch, math.prod(extents)))
+            coordinates = np.stack(np.unravel_index(blocks, extents, order="F"), axis=1)
+            machine = Machine(plan, coordinates, values, tensors, time, traffic)
+            try:
+                Scheduler(machine, None if seed is None else seed + first).run()
+                machine.clocks.settle()
+            except Conflict as conflict:
+                raise machine.race(conflict) from None
+            require_copies_finished(machine)
+            time = machine.clocks.now
+
+
+def simulate(
+    program: CudaProgram,
+    grid: Sequence[int],
+    arguments: Sequence[Any],
+    *,
+    traffic: Traffic | None = None,
+    seed: int | None = None,
+) -> None:
+    """Run `program` on the user's `grid`.
+
+    `arguments` go with `program.arguments`: numbers, and NumPy arrays or addresses for buffers.
+    `traffic` is filled with counts of memory transactions. A `seed` runs warpgroups in a random order.
+    """
+    addresses = [x.ctypes.data if isinstance(x, np.ndarray) else x for x in arguments]
+    _launch(Plan(program), grid, addresses, traffic, seed)
+
+
+class SimulatorBackend:
+    """Lowers kernels as for a GPU of one architecture, and runs them on host memory with every check."""
+
+    device_type = "cpu"
+    fingerprint = None
+
+    def __init__(self, arch: str = "sm_90a") -> None:
+        self.target = Target(arch, multiprocessors=_MULTIPROCESSORS)
+
+    def compile(self, kernel: Kernel, options: Options, caveats: Caveats) -> Binary:
+        from zellige.cuda.lower import lower
+
+        program = lower(kernel, self.target, options, caveats)
+        return Binary(
+            b"", show(program.body), {}, program.alignments, program.disjoint, program.notes, program
+        )
+
+    def load(self, kernel: Kernel, binary: Binary, device_index: int) -> Launch:
+        assert isinstance(binary.lowered, CudaProgram)
+        plan = Plan(binary.lowered)
+
+        def launch(stream: int, grid_x: int, grid_y: int, grid_z: int, *arguments: Any) -> None:
+            _launch(plan, (grid_x, grid_y, grid_z), arguments)
+
+        return launch

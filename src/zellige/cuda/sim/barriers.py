@@ -1,0 +1,205 @@
+"""Everything that threads wait at: the block's barrier, named barriers, mbarriers and the register pool."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from zellige.cuda.isa import WARP, WARPGROUP
+from zellige.cuda.sim.groups import Group
+from zellige.cuda.sim.ordering import MOST_MBARRIERS
+from zellige.cuda.target import REGISTERS_PER_MULTIPROCESSOR
+from zellige.errors import RaceError
+from zellige.interpreter.scalars import Array
+
+if TYPE_CHECKING:
+    from zellige.cuda.sim.machine import Machine
+
+_NAMED_BARRIERS = 16
+_MOST_MBARRIER_COUNT = 2**20 - 1
+_REGISTER_COUNTS = range(24, 257, 8)
+
+
+@dataclass
+class _Named:
+    count: int
+    sleepers: dict[int, Array] = field(default_factory=dict)
+    """For each warp that has arrived, its lanes that wait."""
+    clock: Array = 0
+
+
+@dataclass
+class MBarrier:
+    name: str
+    agent: int
+    count: int
+    pending: int
+    born: tuple[int, int]
+    """The thread that initialised it, and when."""
+    awaited_bytes: int = 0
+    phase: int = 0
+    completed_at: int = 0
+    gathered: Array = 0
+    """The clock of the arrivals so far."""
+    published: Array = 0
+    """The clock of the last complete phase."""
+    last_load: int = 0
+
+    def __str__(self) -> str:
+        lack = f"{self.pending} arrivals and {self.awaited_bytes} bytes"
+        return f"{self.name} is in phase {self.phase} and lacks {lack}"
+
+
+class Barriers:
+    def __init__(self, machine: Machine) -> None:
+        self.machine, self.clocks = machine, machine.clocks
+        program, shape = machine.plan.program, (machine.block_count, machine.clocks.threads)
+        self.changes = 0
+        """Grows with whatever may end a wait."""
+        self.live = np.ones(shape, bool)
+        self.at_block_barrier = np.zeros(shape, bool)
+        self.votes, self.verdicts = np.zeros(shape, bool), np.zeros(shape, bool)
+        self.at_named_barrier = np.zeros(self.live.size, bool)
+        self.named: dict[int, _Named] = {}
+        self.mbarriers: dict[int, MBarrier] = {}
+        start = REGISTERS_PER_MULTIPROCESSOR // (max(program.min_blocks, 1) * program.threads) // 8 * 8
+        self.registers = np.full(self.clocks.warps, min(start, _REGISTER_COUNTS[-1]))
+        self.free_registers = 0
+
+    def retire(self, group: Group) -> None:
+        self.live.flat[group.lanes] = False
+        self._open_block_barriers()
+
+    def converged(self, group: Group, members: Array = None) -> Array:
+        """Whether the group holds the live lanes of each lane's warp, or those in its mask `members`."""
+        if group.has_whole_warps:
+            return True
+        clocks, absent = self.clocks, self.live.flatten()
+        absent[group.rows] = False
+        bits = np.bincount(clocks.warp_of, absent << clocks.thread_of % WARP).astype(np.uint32)[group.warps]
+        return (bits if members is None else bits & members) == 0
+
+    def warpgroups_converged(self, group: Group) -> Array:
+        warpgroups = group.threads // WARPGROUP
+        return np.bincount(warpgroups)[warpgroups] == WARPGROUP
+
+    def arrive_at_block(self, group: Group, votes: Array = False) -> None:
+        self.at_block_barrier.reshape(-1)[group.rows] = True
+        self.votes.reshape(-1)[group.rows] = votes
+        self._open_block_barriers()
+
+    def _open_block_barriers(self) -> None:
+        self.changes += 1
+        waiting = self.at_block_barrier
+        if (complete := (waiting == self.live).all(1) & waiting.any(1)).any():
+            self.verdicts[complete] = (self.votes & waiting)[complete].any(1, keepdims=True)
+            waiting[complete] = False
+            self.clocks.join_blocks(complete)
+
+    def passed_block(self, group: Group) -> Array:
+        return ~self.at_block_barrier.reshape(-1)[group.rows]
+
+    def arrive_at_named(self, group: Group, ids: Array, count: int, waits: bool) -> None:
+        """Hardware counts a whole warp for each that arrives."""
+        ids, self.at_named_barrier[group.rows] = group.spread(ids), waits
+        self.changes += 1
+        for warp in group.distinct_warps:
+            inside = group.warps == warp
+            lanes, number = group.lanes[inside], int(ids[inside][0])
+            if not 0 <= number < _NAMED_BARRIERS or count % WARP or (ids[inside] != number).any():
+                raise self.machine.fault(f"there is no named barrier {number} of {count} threads", lanes[0])
+            barrier = self.named.setdefault(number, _Named(count))
+            if barrier.count != count:
+                message = f"barrier {number} is used for {barrier.count} and for {count} threads at once"
+                raise self.machine.fault(message, lanes[0])
+            if warp in barrier.sleepers:
+                raise self.machine.fault(f"a warp arrives twice in one round of barrier {number}", lanes[0])
+            barrier.sleepers[warp] = lanes if waits else lanes[:0]
+            barrier.clock = np.maximum(barrier.clock, self.clocks.released_by(lanes))
+            if WARP * len(barrier.sleepers) == count:
+                woken = np.concatenate(list(barrier.sleepers.values()))
+                self.clocks.acquire(np.unique(self.clocks.warp_of[woken]), barrier.clock)
+                self.at_named_barrier[woken] = False
+                del self.named[number]
+
+    def passed_named(self, group: Group) -> Array:
+        return ~self.at_named_barrier[group.rows]
+
+    def initialise(self, offset: int, name: str, count: int, lane: int) -> None:
+        if not 1 <= count <= _MOST_MBARRIER_COUNT:
+            raise self.machine.fault(f"the mbarrier {name} cannot expect {count} arrivals", lane)
+        old = self.mbarriers.get(offset)
+        agent = old.agent if old else self.clocks.first_mbarrier + len(self.mbarriers)
+        assert agent < self.clocks.first_mbarrier + MOST_MBARRIERS, "too many mbarriers to simulate"
+        self.mbarriers[offset] = MBarrier(name, agent, count, count, (lane, self.clocks.now))
+
+    def mbarrier(self, offset: int, name: str, lanes: Array, by_tma: bool = False) -> MBarrier:
+        """The mbarrier that lanes are about to use, whose initialisation they must know of."""
+        if (barrier := self.mbarriers.get(offset)) is None:
+            raise self.machine.fault(f"the mbarrier {name} is used before it is initialised", lanes[0])
+        clocks, (author, time) = self.clocks, barrier.born
+        early = clocks.known[clocks.warp_of[lanes], author + by_tma * clocks.first_fenced] < time
+        if (early := early if by_tma else early & (lanes != author)).any():
+            lack = "proxy fence" if by_tma else "barrier"
+            raise self._race(
+                f"no {lack} lies between its initialisation and its use", barrier, lanes[early][0]
+            )
+        return barrier
+
+    def _race(self, cause: str, barrier: MBarrier, lane: int) -> RaceError:
+        notes = [f"in {self.machine.describe(lane)}", str(barrier)]
+        return RaceError(
+            f"a race on the mbarrier {barrier.name}: {cause}", self.machine.stmt.span, notes=notes
+        )
+
+    def arrive(self, barrier: MBarrier, lanes: Array, expect_bytes: int) -> None:
+        self._require_current_phase(barrier, lanes)
+        if len(lanes) > barrier.pending:
+            raise self._race(f"{len(lanes)} threads arrive, more than the phase expects", barrier, lanes[0])
+        barrier.pending -= len(lanes)
+        barrier.awaited_bytes += expect_bytes * len(lanes)
+        barrier.gathered = np.maximum(barrier.gathered, self.clocks.released_by(lanes))
+        self._advance(barrier)
+
+    def complete_bytes(self, barrier: MBarrier, lane: int, size_bytes: int) -> None:
+        self._require_current_phase(barrier, np.array([lane]))
+        barrier.awaited_bytes -= size_bytes
+        barrier.last_load = self.clocks.now
+        self._advance(barrier)
+
+    def _require_current_phase(self, barrier: MBarrier, lanes: Array) -> None:
+        """An arrival that does not know of the last phase's end might have counted for that phase."""
+        early = self.clocks.known[self.clocks.warp_of[lanes], barrier.agent] < barrier.completed_at
+        if early.any():
+            raise self._race(
+                "nothing makes this wait for the end of its last phase", barrier, lanes[early][0]
+            )
+
+    def _advance(self, barrier: MBarrier) -> None:
+        if not barrier.pending and not barrier.awaited_bytes:
+            barrier.phase, barrier.pending = barrier.phase + 1, barrier.count
+            barrier.published = barrier.gathered.copy()
+            barrier.published[barrier.agent] = barrier.completed_at = self.clocks.tick()
+            self.changes += 1
+
+    def set_registers(self, group: Group, count: int, increase: bool) -> Array:
+        """Returns which lanes got their registers."""
+        granted = np.zeros(group.size, bool)
+        if count not in _REGISTER_COUNTS or not self.machine.plan.program.min_blocks:
+            raise self.machine.fault(f"setmaxnreg cannot set {count} registers here", group.lanes[0])
+        for warpgroup in np.unique(group.threads // WARPGROUP):
+            inside = group.threads // WARPGROUP == warpgroup
+            warps = np.unique(group.warps[inside])
+            held = int(self.registers[warps[0]])
+            if count != held and (count > held) != increase:
+                message = (
+                    f"setmaxnreg.{'inc' if increase else 'dec'} cannot go from {held} to {count} registers"
+                )
+                raise self.machine.fault(message, group.lanes[inside][0])
+            if count - held <= self.free_registers:
+                self.free_registers -= count - held
+                self.registers[warps], granted[inside] = count, True
+                self.changes += 1
+        return granted

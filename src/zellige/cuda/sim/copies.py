@@ -1,0 +1,242 @@
+"""Asynchronous copies: cp.async, TMA and the mbarriers that TMA completes on.
+
+Bytes move when a copy is issued. That cannot show, since any access before the wait is a race.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from zellige.cuda.isa import WARP, TensorMap
+from zellige.cuda.sim.barriers import MBarrier
+from zellige.cuda.sim.expressions import Expressions
+from zellige.cuda.sim.groups import Group, varies
+from zellige.cuda.sim.memory import WORDS
+from zellige.cuda.sim.operands import Action, Instruction, Operand, Wait, own_threads, scalar_operand
+from zellige.cuda.sim.ordering import Actors
+from zellige.interpreter.scalars import Array
+from zellige.ir import Call
+
+if TYPE_CHECKING:
+    from zellige.cuda.sim.machine import Machine
+
+CHUNK_BYTES = 16
+_TMA_SHARED_ALIGN_BYTES = 128
+_MOST_TMA_AXES, _LONGEST_BOX = 5, 256
+
+
+def swizzled(addresses: Array, swizzle_bytes: int) -> Array:
+    """XOR address bits 7-9 into bits 4-6: all three for the 128-byte mode, two for 64 and one for 32."""
+    return addresses ^ (addresses >> 3 & swizzle_bytes - CHUNK_BYTES) if swizzle_bytes else addresses
+
+
+def _cp_async(expressions: Expressions, call: Call) -> list[Action | Wait]:
+    dst, src = (Operand(expressions, call.region(position)) for position in (0, 1))
+    valid, bits = scalar_operand(expressions, call, 2), dst.bits
+    assert bits == src.bits and bits in (32, 64, 128), f"{call} is not one cp.async"
+
+    def actors(group: Group) -> Actors:
+        return Actors(group.lanes, group.threads + group.machine.clocks.first_cp_async, True)
+
+    def run(group: Group) -> None:
+        words, reads = np.zeros(group.size, WORDS[bits]), group.spread(valid(group))
+        if reads.any():
+            readers = group if reads.all() else group.where(reads)
+            words[reads] = src.read_memory(readers, src.offsets_bits(readers), bits, actors(readers))[0]
+        dst.write_memory(group, dst.offsets_bits(group), bits, actors(group), words)
+
+    return [run]
+
+
+def _async_wait(expressions: Expressions, call: Call) -> list[Action | Wait]:
+    def run(group: Group) -> None:
+        machine = group.machine
+        machine.cp_asyncs.wait(group, call.attrs["pending"], group.threads + machine.clocks.first_cp_async)
+
+    return [run]
+
+
+def _fence_proxy_async(group: Group) -> None:
+    clocks, warps = group.machine.clocks, group.warps
+    clocks.learn(warps, clocks.first_fenced + group.threads, clocks.now)
+    helpers = [group.threads + clocks.first_cp_async]
+    if group.has_whole_warps:
+        helpers.append(group.threads // WARP + clocks.first_matrix_move)
+    for agents in helpers:
+        clocks.learn(warps, clocks.first_fenced + agents, clocks.known[warps, agents])
+
+
+class _MBarrierOperand(Operand):
+    def each(self, group: Group) -> Iterator[tuple[int, str, Array]]:
+        """The offset and name of each mbarrier that lanes name, and which lanes those are."""
+        starts, machine = self.start(group), group.machine
+        for start in np.unique(starts).tolist() if varies(starts) else (starts,):
+            offset = np.array([machine.shared.offsets_bits(self.buffer, start)])
+            machine.shared.locate(machine, self.buffer, offset, 64, group.lanes[:1], "use")
+            yield int(offset[0]), f"{self.buffer.name}[{start}]", group.spread(starts == start)
+
+    def barriers(self, group: Group, by_tma: bool = False) -> Iterator[tuple[MBarrier, Array]]:
+        for offset, name, chosen in self.each(group):
+            yield group.machine.barriers.mbarrier(offset, name, group.lanes[chosen], by_tma), chosen
+
+
+def _mbarrier_init(expressions: Expressions, call: Call) -> list[Action | Wait]:
+    operand = _MBarrierOperand(expressions, call.region(0))
+
+    def run(group: Group) -> None:
+        operand.write_memory(group, operand.offsets_bits(group), 64, own_threads(group), np.uint64(0))
+        for offset, name, chosen in operand.each(group):
+            group.machine.barriers.initialise(offset, name, call.attrs["count"], int(group.lanes[chosen][0]))
+
+    return [run]
+
+
+def _mbarrier_arrive(expressions: Expressions, call: Call) -> list[Action | Wait]:
+    operand = _MBarrierOperand(expressions, call.region(0))
+
+    def run(group: Group) -> None:
+        for barrier, chosen in operand.barriers(group):
+            group.machine.barriers.arrive(barrier, group.lanes[chosen], call.attrs.get("expect_bytes", 0))
+
+    return [run]
+
+
+def _mbarrier_wait(expressions: Expressions, call: Call) -> list[Action | Wait]:
+    operand, parity = _MBarrierOperand(expressions, call.region(0)), scalar_operand(expressions, call, 1)
+
+    def is_over(group: Group) -> Array:
+        over, parities = np.zeros(group.size, bool), parity(group)
+        if np.any(bad := (parities < 0) | (parities > 1)):
+            raise group.machine.fault("a phase parity must be 0 or 1", group.lanes[np.argmax(bad)])
+        for barrier, chosen in operand.barriers(group):
+            if (passing := chosen & (parities != barrier.phase % 2)).any():
+                warps = group.distinct_warps if passing.all() else np.unique(group.warps[passing])
+                group.machine.clocks.acquire(warps, barrier.published)
+                over |= passing
+        return over
+
+    return [Wait(is_over, lambda group: f"an mbarrier: {next(operand.barriers(group))[0]}")]
+
+
+def _why_not_encodable(
+    tensor_map: TensorMap, address: int, shape: list[int], strides: list[int]
+) -> str | None:
+    bits, box = tensor_map.buffer.dtype.bits, tensor_map.box
+    row_bytes = box[-1] * bits // 8
+    if not 1 <= len(box) == len(shape) <= _MOST_TMA_AXES or not all(1 <= e <= _LONGEST_BOX for e in box):
+        return f"its box is {box}"
+    if bits < 8 or row_bytes % CHUNK_BYTES or tensor_map.swizzle_bytes not in (0, row_bytes):
+        return f"its box has rows of {row_bytes} bytes and a swizzle of {tensor_map.swizzle_bytes}"
+    if address % CHUNK_BYTES or strides[-1] != 1 or any(s < 0 or s * bits % 128 for s in strides[:-1]):
+        return f"its address or its strides {strides} are not multiples of {CHUNK_BYTES} bytes"
+    return None
+
+
+class _Box:
+    """One thread's TMA copy: the chunks of shared memory, and the elements of the tensor in range."""
+
+    def __init__(self, group: Group, call: Call, offset_bits: int, corner: list[int]) -> None:
+        machine, lane = group.machine, group.lanes[0]
+        tensor_map = machine.plan.program.tensor_maps[call.attrs["map"]]
+        self.tensor = tensor = tensor_map.buffer
+        self.memory, self.bits = machine.memories[tensor], tensor.dtype.bits
+        shape, strides = self.memory.shape, self.memory.strides
+        obstacle = _why_not_encodable(tensor_map, self.memory.places[tensor][0] // 8, shape, strides)
+        if offset_bits // 8 % _TMA_SHARED_ALIGN_BYTES:
+            obstacle = f"its shared address is not a multiple of {_TMA_SHARED_ALIGN_BYTES}"
+        elif corner[-1] * self.bits % 128:
+            obstacle = f"its innermost coordinate {corner[-1]} is not a multiple of {CHUNK_BYTES} bytes"
+        elif any(not -(2**31) <= start < 2**31 or (start < 0 and call.op == "tma_store") for start in corner):
+            obstacle = f"it starts at {corner}"
+        if obstacle:
+            raise machine.fault(f"TMA cannot make this copy of {tensor.name}: {obstacle}", lane)
+        self.shape = tensor_map.box
+        self.size_bytes = math.prod(self.shape) * self.bits // 8
+        addresses = offset_bits // 8 + np.arange(0, self.size_bytes, CHUNK_BYTES)
+        self.chunks_bits = 8 * swizzled(addresses, tensor_map.swizzle_bytes)
+        axes = [
+            np.arange(max(start, 0), min(start + extent, size))
+            for start, extent, size in zip(corner, self.shape, shape, strict=True)
+        ]
+        self.is_empty = not all(map(len, axes))
+        self.inside = tuple(slice(max(-c, 0), max(-c, 0) + len(a)) for c, a in zip(corner, axes, strict=True))
+        indices = sum(axis * stride for axis, stride in zip(np.ix_(*axes), strides, strict=True))
+        self.elements_bits = self.memory.offsets_bits(tensor, indices)
+
+    def elements(self, chunks: Array) -> Array:
+        return chunks.view(WORDS[self.bits]).reshape(self.shape)[self.inside]
+
+
+def _single_lanes(group: Group) -> list[Group]:
+    return [group] if group.size == 1 else [group.where(group.lanes == lane) for lane in group.lanes]
+
+
+def _tma(expressions: Expressions, call: Call) -> list[Action | Wait]:
+    is_load, tile = call.op == "tma_load", Operand(expressions, call.region(0))
+    signal = _MBarrierOperand(expressions, call.region(1)) if is_load else None
+    corner = [scalar_operand(expressions, call, position) for position in range(1 + is_load, len(call.args))]
+
+    def box_of(group: Group) -> _Box:
+        starts = [int(group.spread(start(group))[0]) for start in corner]
+        return _Box(group, call, int(tile.offsets_bits(group)[0]), starts)
+
+    def load(group: Group) -> None:
+        assert signal is not None
+        machine, box, (barrier, _) = group.machine, box_of(group), next(signal.barriers(group, by_tma=True))
+        actors = Actors(group.lanes, barrier.agent, True, True)
+        chunks = np.zeros(len(box.chunks_bits), WORDS[128])
+        if not box.is_empty:
+            box.elements(chunks)[...] = box.memory.read(
+                machine, box.tensor, box.elements_bits, box.bits, actors
+            )[0]
+        tile.write_memory(group, box.chunks_bits, 128, actors, chunks)
+        machine.barriers.complete_bytes(barrier, group.lanes[0], box.size_bytes)
+
+    def store(group: Group) -> None:
+        machine, box = group.machine, box_of(group)
+        actors = Actors(group.lanes, machine.clocks.first_tma_store + group.threads // WARP, True, True)
+        chunks, undefined = tile.read_memory(group, box.chunks_bits, 128, actors)
+        machine.tma_stores.last_issue[group.rows] = machine.clocks.now
+        if not box.is_empty:
+            marks = None if undefined is None else box.elements(undefined)
+            box.memory.write(
+                machine, box.tensor, box.elements_bits, box.bits, actors, box.elements(chunks), marks
+            )
+
+    def run(group: Group) -> None:
+        for single in _single_lanes(group):
+            (load if is_load else store)(single)
+
+    return [run]
+
+
+def _tma_store_wait(group: Group) -> None:
+    machine = group.machine
+    machine.tma_stores.wait(group, 0, machine.clocks.first_tma_store + group.threads // WARP)
+
+
+def require_copies_finished(machine: Machine) -> None:
+    """A block's shared memory goes to another block when it ends, so TMA must be done with it."""
+    if not machine.plan.has_async_proxy:
+        return
+    clocks = machine.clocks
+    known = clocks.known.max(0)
+    stores = machine.tma_stores.last_issue
+    late = [*stores[stores > known[clocks.first_tma_store + clocks.thread_of // WARP]]]
+    late += [b.last_load for b in machine.barriers.mbarriers.values() if b.last_load > known[b.agent]]
+    if late:
+        raise machine.abandoned(int(late[0]))
+
+
+INSTRUCTIONS: dict[str, Instruction] = {
+    **{"cp_async": _cp_async, "async_wait": _async_wait, "tma_load": _tma, "tma_store": _tma},
+    **{"mbarrier_init": _mbarrier_init, "mbarrier_arrive": _mbarrier_arrive, "mbarrier_wait": _mbarrier_wait},
+    "async_commit": lambda expressions, call: [lambda group: group.machine.cp_asyncs.commit(group)],
+    "tma_store_commit": lambda expressions, call: [lambda group: group.machine.tma_stores.commit(group)],
+    "tma_store_wait": lambda expressions, call: [_tma_store_wait],
+    "fence_proxy_async": lambda expressions, call: [_fence_proxy_async],
+}

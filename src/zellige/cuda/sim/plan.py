@@ -1,0 +1,265 @@
+"""A program, compiled once into functions of a group.
+
+A statement in which no lane can wait or jump out becomes one function. The others become steps,
+between which the scheduler can split, merge and suspend lanes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from zellige import dtypes
+from zellige.cuda.isa import CudaProgram
+from zellige.cuda.sim import copies, matrices, threads
+from zellige.cuda.sim.expressions import Evaluate, Expressions
+from zellige.cuda.sim.groups import Group, varies
+from zellige.cuda.sim.operands import Action, Wait, defined
+from zellige.cuda.sim.scheduler import EXIT, Step
+from zellige.errors import UnsupportedError
+from zellige.interpreter.scalars import Array
+from zellige.ir import Block, Buffer, Call, Expr, For, If, Jump, Let, Stmt, Store, While, walk
+from zellige.ir.ops import CALLS
+
+_INSTRUCTIONS = threads.INSTRUCTIONS | copies.INSTRUCTIONS | matrices.INSTRUCTIONS
+_ASYNC_PROXY = ("wgmma", "tma_", "mbarrier_", "fence_proxy")
+_ONE_BLOCK_AT_A_TIME = (*_ASYNC_PROXY, "barrier_", "set_max_registers", "print")
+_LANES_PER_BATCH = 1 << 13
+_SHARED_UNITS_PER_BATCH = 1 << 20
+
+
+@dataclass
+class _Loop:
+    breaks: list[Step] = field(default_factory=list)
+    continues: list[Step] = field(default_factory=list)
+
+
+def _may_suspend(stmt: Stmt) -> bool:
+    if isinstance(stmt, Call):
+        return CALLS[stmt.op].level != "thread" or stmt.op == "mbarrier_wait"
+    return isinstance(stmt, Jump | While)
+
+
+def _width_bits(access: walk.Access) -> int:
+    op = access.stmt.op if isinstance(access.stmt, Call) and access.extents else "move"
+    if access.buffer.scope == "shared" and op not in ("move", "cp_async", "atomic"):
+        return 64 if access.buffer.dtype == dtypes.uint64 else 128
+    return min(access.buffer.dtype.bits * (access.extents or (1,))[-1], 128)
+
+
+def _never(group: Group) -> bool:
+    return False
+
+
+class Plan:
+    def __init__(self, program: CudaProgram) -> None:
+        self.program = program
+        statements = list(walk.statements(program.body))
+        calls = [stmt for stmt in statements if isinstance(stmt, Call)]
+        accesses = walk.accesses(program.body)
+        stored = [program.tensor_maps[call.attrs["map"]].buffer for call in calls if call.op == "tma_store"]
+        roots = dict.fromkeys([*(access.buffer.root for access in accesses), *stored])
+        self.numbers = {root: number for number, root in enumerate(roots, 1)}
+        self.locals = [root for root in roots if root.scope == "local"]
+        self.wgmma_roots = {a.buffer.root for a in accesses if getattr(a.stmt, "op", "") == "wgmma"}
+        self.has_async_proxy = any(call.op.startswith(_ASYNC_PROXY) for call in calls)
+
+        unit_bits = {tensor_map.buffer: tensor_map.buffer.dtype.bits for tensor_map in program.tensor_maps}
+        for access in accesses:
+            unit_bits[access.buffer.root] = min(_width_bits(access), unit_bits.get(access.buffer.root, 128))
+        written = {*stored, *(access.buffer.root for access in accesses if access.is_write)}
+        self.tensor_unit_bits = {root: unit_bits[root] for root in written if root.scope == "global"}
+        self.shared_unit_bits = min(
+            (b for root, b in unit_bits.items() if root.scope == "shared"), default=128
+        )
+        self.batch = self._batch_size(statements, calls)
+
+        fixed = [
+            *program.blocks,
+            program.thread,
+            *(a for a in program.arguments if not isinstance(a, Buffer)),
+        ]
+        self.expressions = Expressions(fixed, threads.loader)
+        self.steps: list[Step] = []
+        self._slots: tuple[int, ...] = ()
+        self._counters: tuple[int, ...] = ()
+        self._suspending: set[Stmt] = set()
+        for stmt in reversed(statements):
+            if _may_suspend(stmt) or any(s in self._suspending for b in walk.blocks_of(stmt) for s in b):
+                self._suspending.add(stmt)
+        self._add_block(program.body, _Loop())
+
+    def _batch_size(self, statements: list[Stmt], calls: list[Call]) -> int:
+        if any(call.op.startswith(_ONE_BLOCK_AT_A_TIME) or "id" in call.attrs for call in calls):
+            return 1
+        # A block may spin on what an earlier one writes.
+        loops = [stmt for stmt in statements if isinstance(stmt, While)]
+        if any(not a.is_write and a.buffer.root in self.tensor_unit_bits for a in walk.accesses(loops)):
+            return 1
+        shared_units = max(8 * self.program.shared_bytes // self.shared_unit_bits, 1)
+        return max(1, min(_LANES_PER_BATCH // self.program.threads, _SHARED_UNITS_PER_BATCH // shared_units))
+
+    @contextmanager
+    def _scope(self) -> Iterator[None]:
+        saved = self._slots, self._counters
+        yield
+        self._slots, self._counters = saved
+
+    def _add(self, stmt: Stmt, action: Callable[[Group], Array]) -> Step:
+        self.steps.append(Step(stmt, action, self._slots, self._counters))
+        return self.steps[-1]
+
+    def _add_block(self, block: Block, loop: _Loop) -> None:
+        with self._scope():
+            for stmt in block:
+                if stmt in self._suspending:
+                    self._add_suspending(stmt, loop)
+                elif action := self._action(stmt):
+                    self._add(stmt, action)
+                self._slots += self._bound_slots(stmt)
+
+    def _bound_slots(self, stmt: Stmt) -> tuple[int, ...]:
+        slots: list[int] = []
+        for var in walk.bound_vars(stmt) if isinstance(stmt, Let | Call) else ():
+            if not self.expressions.is_invariant(var):
+                slot = self.expressions.slots[var]
+                slots += (slot, ~slot) if self.expressions.may_be_undefined(var) else (slot,)
+        return tuple(slots)
+
+    def _add_suspending(self, stmt: Stmt, loop: _Loop) -> None:
+        match stmt:
+            case Call():
+                for part in self._instruction(stmt):
+                    if isinstance(part, Wait):
+                        step = self._add(stmt, part.is_over)
+                        step.otherwise, step.awaited = len(self.steps) - 1, part.awaited
+                    else:
+                        self._add(stmt, part)
+            case Jump(kind):
+                step = self._add(stmt, _never)
+                step.otherwise = EXIT
+                if kind != "exit":
+                    (loop.breaks if kind == "break" else loop.continues).append(step)
+            case If(condition, then, otherwise):
+                skip = self._add(stmt, self._steering(stmt, condition))
+                self._add_block(then, loop)
+                if otherwise:
+                    test, skip = skip, self._add(stmt, _never)
+                    test.otherwise = len(self.steps)
+                    self._add_block(otherwise, loop)
+                skip.otherwise = len(self.steps)
+            case While(condition):
+                self._add_loop(stmt, self._steering(stmt, condition), _never).may_spin = True
+            case For():
+                self._add_for(stmt)
+            case _:
+                raise AssertionError(f"thread IR cannot hold a {type(stmt).__name__}")
+
+    def _add_for(self, stmt: For) -> None:
+        extent, end = self._steering(stmt, stmt.extent), self.expressions.new_slot()
+        (counter,) = self.expressions.bind(stmt.var)
+
+        def enter(group: Group) -> None:
+            group[end], group[counter] = extent(group), 0
+
+        def repeat(group: Group) -> bool:
+            group[counter] += 1
+            return False
+
+        self._add(stmt, enter)
+        with self._scope():
+            self._slots, self._counters = (*self._slots, end, counter), (*self._counters, counter)
+            self._add_loop(stmt, lambda group: group[counter] < group[end], repeat)
+
+    def _add_loop(self, stmt: For | While, condition: Evaluate, repeat: Evaluate) -> Step:
+        top, loop = len(self.steps), _Loop()
+        loop.breaks.append(self._add(stmt, condition))
+        self._add_block(stmt.body, loop)
+        for step in loop.continues:
+            step.otherwise = len(self.steps)
+        back = self._add(stmt, repeat)
+        back.otherwise = top
+        for step in loop.breaks:
+            step.otherwise = len(self.steps)
+        return back
+
+    def _steering(self, stmt: Stmt, expr: Expr) -> Evaluate:
+        """Padding may steer a branch that changes nothing but registers."""
+        evaluate = self.expressions.compile(expr)
+        if not self.expressions.may_be_undefined(expr):
+            return evaluate
+        if isinstance(stmt, If) and all(
+            isinstance(inner, If | For | Let) or (isinstance(inner, Store) and inner.buffer.scope == "local")
+            for inner in walk.statements((stmt,))
+        ):
+            return lambda group: (evaluate(group), group.take_undefined())[0]
+        return defined(
+            evaluate, "decides a branch" if isinstance(stmt, If) else "decides how often a loop runs"
+        )
+
+    def _instruction(self, call: Call) -> list[Action | Wait]:
+        if call.op not in _INSTRUCTIONS:
+            raise UnsupportedError(f"the simulator cannot run the operation {call.op!r}", call.span)
+        return _INSTRUCTIONS[call.op](self.expressions, call)
+
+    def _sequence(self, block: Block) -> Action:
+        actions = [(stmt, action) for stmt in block if (action := self._action(stmt))]
+
+        def run(group: Group) -> None:
+            machine = group.machine
+            for machine.stmt, action in actions:
+                action(group)
+
+        return run
+
+    def _action(self, stmt: Stmt) -> Action | None:
+        match stmt:
+            case Let():
+                return threads.let(self.expressions, stmt)
+            case Store():
+                return threads.store(self.expressions, stmt)
+            case If():
+                return self._branch(stmt)
+            case For():
+                return self._loop(stmt)
+            case Call():
+                (action,) = self._instruction(stmt)
+                assert not isinstance(action, Wait)
+                return action
+        raise AssertionError(f"thread IR cannot hold a {type(stmt).__name__}")
+
+    def _branch(self, stmt: If) -> Action:
+        condition = self._steering(stmt, stmt.condition)
+        then, otherwise = self._sequence(stmt.then), self._sequence(stmt.otherwise)
+
+        def run(group: Group) -> None:
+            holds = condition(group)
+            count = np.count_nonzero(holds) if varies(holds) else group.size * bool(holds)
+            if count == group.size:
+                then(group)
+            elif count == 0:
+                otherwise(group)
+            else:
+                then(group.where(holds))
+                if stmt.otherwise:
+                    otherwise(group.where(~holds))
+
+        return run
+
+    def _loop(self, stmt: For) -> Action:
+        extent = self._steering(stmt, stmt.extent)
+        (counter,) = self.expressions.bind(stmt.var)
+        body = self._sequence(stmt.body)
+
+        def run(group: Group) -> None:
+            ends, start = extent(group), 0
+            for end in np.unique(ends[ends > 0]).tolist() if varies(ends) else (ends,):
+                inner = group.where(ends >= end) if varies(ends) and ends.min() < end else group
+                for inner[counter] in range(start, end):
+                    body(inner)
+                start = end
+
+        return run

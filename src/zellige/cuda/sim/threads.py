@@ -1,0 +1,278 @@
+"""Loads, stores and the calls that every GPU has: moves, atomics, barriers and warp exchanges."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from zellige import dtypes
+from zellige.cuda.isa import WARP
+from zellige.cuda.sim.expressions import Evaluate, Expressions
+from zellige.cuda.sim.groups import Group
+from zellige.cuda.sim.memory import WORDS, as_bytes, as_words, filled
+from zellige.cuda.sim.operands import (
+    CONVERGENCE,
+    WARPGROUP_CONVERGENCE,
+    Action,
+    Instruction,
+    Operand,
+    Wait,
+    defined,
+    own_threads,
+    scalar_operand,
+)
+from zellige.interpreter import collectives, scalars
+from zellige.interpreter.calls import interleave
+from zellige.interpreter.scalars import Array
+from zellige.ir import Call, Let, Load, Op, Store, arith, build
+
+
+def loader(node: Load, index: Evaluate) -> Evaluate:
+    buffer, root, dtype = node.buffer, node.buffer.root, node.dtype
+    if buffer.scope == "local":
+        return lambda group: group.machine.registers[root].load(group, buffer, index(group))
+
+    def load(group: Group) -> Array:
+        machine = group.machine
+        memory = machine.memories[root]
+        offsets = memory.offsets_bits(buffer, group.spread(index(group)))
+        words, undefined = memory.read(machine, buffer, offsets, dtype.bits, own_threads(group))
+        if undefined is not None:
+            group.add_undefined(undefined != 0)
+        return words != 0 if dtype.kind == "bool" else scalars.from_bits(words, dtype)
+
+    return load
+
+
+def let(expressions: Expressions, stmt: Let) -> Action | None:
+    var, value = stmt.var, expressions.compile(stmt.value)
+    narrows = not var.dtype.is_float and (var.lo > stmt.value.lo or var.hi < stmt.value.hi)
+    if expressions.is_invariant(stmt.value):
+        expressions.bind_invariant(var, stmt.value)
+        if not narrows:
+            return None
+        slot, is_suspect = expressions.slots[var], False
+    else:
+        is_suspect = expressions.may_be_undefined(stmt.value)
+        slot = expressions.bind(var, is_suspect)[0]
+
+    def run(group: Group) -> None:
+        group[slot] = result = value(group)
+        if is_suspect:
+            group[~slot] = group.take_undefined()
+        # Index algebra and 32-bit arithmetic rest on these bounds.
+        if narrows and np.any(bad := (result < var.lo) | (result > var.hi)):
+            position = np.argmax(bad)
+            found = group.spread(result)[position]
+            message = f"{var.name} is {found}, but was taken to lie in [{var.lo}, {var.hi}]"
+            raise group.machine.fault(message, group.lanes[position])
+
+    return run
+
+
+def _unpacked(expressions: Expressions, stmt: Store, packing: Op) -> Action:
+    """A pack into registers, element by element, so that padding in one leaves the others defined."""
+    dtype = dtypes.parse(packing.attr)
+    view = build.buffer(stmt.buffer.name, dtype, (1,), "local", stmt.buffer)
+    first = expressions.compile(arith.mul(stmt.indices[0], 32 // dtype.bits))
+    values = [expressions.compile(Op("cast", (arg,), dtype)) for arg in packing.args]
+
+    def run(group: Group) -> None:
+        results = [(value(group), group.take_undefined()) for value in values]
+        start, file = first(group), group.machine.registers[view.root]
+        for position, (result, undefined) in enumerate(results):
+            file.store(group, view, start + position, result, undefined)
+
+    return run
+
+
+def store(expressions: Expressions, stmt: Store) -> Action:
+    buffer, root, bits = stmt.buffer, stmt.buffer.root, stmt.buffer.dtype.bits
+    assert stmt.value.dtype == buffer.dtype, f"a {stmt.value.dtype} is stored in {buffer}"
+    match stmt.value:
+        case Op("pack", args) as packing if len(args) * dtypes.parse(packing.attr).bits == 32:
+            if buffer.scope == "local":
+                return _unpacked(expressions, stmt, packing)
+    (position,), value = stmt.indices, expressions.compile(stmt.value)
+    index = expressions.compile(position)
+    if expressions.may_be_undefined(position):
+        index = defined(index, f"chooses which element of {buffer.name} is written")
+
+    def to_registers(group: Group) -> None:
+        group.machine.registers[root].store(group, buffer, index(group), value(group), group.take_undefined())
+
+    def to_memory(group: Group) -> None:
+        machine = group.machine
+        memory = machine.memories[root]
+        offsets = memory.offsets_bits(buffer, group.spread(index(group)))
+        words, undefined = scalars.bits_of(np.asarray(value(group))), group.take_undefined()
+        marks = None if undefined is None else filled(undefined, bits)
+        memory.write(machine, buffer, offsets, bits, own_threads(group), words, marks)
+
+    return to_registers if buffer.scope == "local" else to_memory
+
+
+def _move(expressions: Expressions, call: Call) -> list[Action | Wait]:
+    dst, src = (Operand(expressions, call.region(position)) for position in (0, 1))
+    bits = dst.bits
+    assert bits == src.bits and bits in WORDS and bits >= 8, f"{call} is not one access"
+    assert (dst.buffer.scope == "local") != (src.buffer.scope == "local"), (
+        f"{call} needs registers on one side"
+    )
+
+    def load(group: Group) -> None:
+        words, undefined = src.read_memory(group, src.offsets_bits(group), bits, own_threads(group))
+        dst.write_registers(group, as_bytes(words), None if undefined is None else as_bytes(undefined))
+
+    def store(group: Group) -> None:
+        data, undefined = src.read_registers(group)
+        marks = None if undefined is None else as_words(undefined)
+        dst.write_memory(group, dst.offsets_bits(group), bits, own_threads(group), as_words(data), marks)
+
+    return [load if dst.buffer.scope == "local" else store]
+
+
+def _atomic(expressions: Expressions, call: Call) -> list[Action | Wait]:
+    element, value = Operand(expressions, call.region(0)), scalar_operand(expressions, call, 1)
+    results = [expressions.bind(var)[0] for var in call.results]
+
+    def run(group: Group) -> None:
+        machine, offsets, values = group.machine, element.offsets_bits(group), group.spread(value(group))
+        memory = machine.memories[element.buffer.root]
+        old = memory.update(machine, element.buffer, offsets, own_threads(group), call.attrs["op"], values)
+        group.update(dict.fromkeys(results, old))
+
+    return [run]
+
+
+def _print(expressions: Expressions, call: Call) -> list[Action | Wait]:
+    operands = [expressions.compile(call.scalar(position)) for position in range(len(call.args))]
+
+    def run(group: Group) -> None:
+        columns = [(group.spread(operand(group)), group.take_undefined()) for operand in operands]
+        for lane in range(group.size):
+            texts = [
+                "undefined"
+                if undefined is not None and undefined[lane]
+                else scalars.format_value(values[lane])
+                for values, undefined in columns
+            ]
+            print(interleave(call.attrs["texts"], texts))
+
+    return [run]
+
+
+def _check(expressions: Expressions, call: Call) -> list[Action | Wait]:
+    condition = scalar_operand(expressions, call, 0)
+    message = "an assertion failed" if call.op == "assert" else "a condition given to T.assume is false"
+    message += f": {text}" if (text := call.attrs.get("message")) else ""
+
+    def run(group: Group) -> None:
+        if not np.all(holds := condition(group)):
+            raise group.machine.fault(message, group.lanes[np.argmin(holds)])
+
+    return [run]
+
+
+_BLOCK_BARRIER = Wait(
+    lambda group: group.machine.barriers.passed_block(group), lambda group: "the whole block"
+)
+
+
+def _named_barrier(number: Evaluate, count: int, waits: bool) -> list[Action | Wait]:
+    def arrive(group: Group) -> None:
+        group.machine.barriers.arrive_at_named(group, number(group), count, waits)
+
+    def awaited(group: Group) -> str:
+        return f"{count} threads at barrier {group.spread(number(group))[0]}"
+
+    wait = Wait(lambda group: group.machine.barriers.passed_named(group), awaited)
+    return [CONVERGENCE, arrive, wait] if waits else [CONVERGENCE, arrive]
+
+
+def _barrier(expressions: Expressions, call: Call) -> list[Action | Wait]:
+    if "id" in call.attrs:
+        return _named_barrier(lambda group: call.attrs["id"], call.attrs["count"], True)
+    return [CONVERGENCE, lambda group: group.machine.barriers.arrive_at_block(group), _BLOCK_BARRIER]
+
+
+def _barrier_by_operand(expressions: Expressions, call: Call) -> list[Action | Wait]:
+    return _named_barrier(
+        scalar_operand(expressions, call, 0), call.attrs["count"], call.op == "barrier_wait"
+    )
+
+
+def _block_any(expressions: Expressions, call: Call) -> list[Action | Wait]:
+    vote, (result,) = scalar_operand(expressions, call, 0), expressions.bind(call.results[0])
+
+    def arrive(group: Group) -> None:
+        group.machine.barriers.arrive_at_block(group, vote(group))
+
+    def collect(group: Group) -> None:
+        group[result] = group.machine.barriers.verdicts.flat[group.lanes]
+
+    return [CONVERGENCE, arrive, _BLOCK_BARRIER, collect]
+
+
+def _members(expressions: Expressions, call: Call) -> tuple[Evaluate, Wait]:
+    """The mask that ends a warp operation's operands, and the wait for its lanes."""
+    members = scalar_operand(expressions, call, len(call.args) - 1)
+    wait = Wait(lambda group: group.machine.barriers.converged(group, members(group)), CONVERGENCE.awaited)
+    return members, wait
+
+
+def _warp_barrier(expressions: Expressions, call: Call) -> list[Action | Wait]:
+    def run(group: Group) -> None:
+        clocks = group.machine.clocks
+        clocks.learn(group.warps, group.threads, clocks.now)
+
+    return [_members(expressions, call)[1], run]
+
+
+def _shuffle(expressions: Expressions, call: Call) -> list[Action | Wait]:
+    value, operand = (expressions.compile(call.scalar(position)) for position in (0, 1))
+    wait, (result, _) = _members(expressions, call)[1], expressions.bind(call.results[0], True)
+    mode, width = call.attrs["mode"], call.attrs["width"]
+
+    def run(group: Group) -> None:
+        values, undefined = group.spread(value(group)), group.take_undefined()
+        step = collectives.shuffle_source(mode, width, group.threads, operand(group)) - group.threads
+        if group.has_whole_warps:
+            source = np.arange(group.size) + step
+        else:
+            source = np.minimum(np.searchsorted(group.lanes, group.lanes + step), group.size - 1)
+            group.add_undefined(group.threads[source] != group.threads + step)
+        if undefined is not None:
+            group.add_undefined(undefined[source])
+        group[result], group[~result] = values[source], group.take_undefined()
+
+    return [wait, run]
+
+
+def _ballot(expressions: Expressions, call: Call) -> list[Action | Wait]:
+    vote, (members, wait) = scalar_operand(expressions, call, 0), _members(expressions, call)
+    (result,) = expressions.bind(call.results[0])
+
+    def run(group: Group) -> None:
+        bits = group.spread(vote(group)).astype(np.int64) << group.threads % WARP
+        group[result] = np.bincount(group.warps, bits).astype(np.uint32)[group.warps] & members(group)
+
+    return [wait, run]
+
+
+def _set_max_registers(expressions: Expressions, call: Call) -> list[Action | Wait]:
+    count, increase = call.attrs["count"], call.attrs["increase"]
+    wait = Wait(
+        lambda group: group.machine.barriers.set_registers(group, count, increase),
+        lambda group: f"{count} registers each, which the block's pool does not hold",
+    )
+    return [WARPGROUP_CONVERGENCE, wait]
+
+
+INSTRUCTIONS: dict[str, Instruction] = {
+    **{"move": _move, "atomic": _atomic, "print": _print, "assert": _check, "assume": _check},
+    **{"barrier": _barrier, "block_any": _block_any, "warp_barrier": _warp_barrier},
+    **{"barrier_arrive": _barrier_by_operand, "barrier_wait": _barrier_by_operand},
+    **{"shuffle": _shuffle, "ballot": _ballot, "set_max_registers": _set_max_registers},
+    # Launches run one after another here.
+    "await_earlier_kernels": lambda expressions, call: [lambda group: None],
+}

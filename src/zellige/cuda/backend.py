@@ -67,10 +67,10 @@ class CudaBackend:
         if built_for.version != device.version:
             if built_for.version > device.version or not built_for.arch[-1].isdigit():
                 raise DeviceError(
-                    f"a kernel for {built_for.arch} cannot run on GPU {device_index} ({info.name}, {info.arch})",
+                    f"a kernel for {built_for.arch} cannot run on GPU {device_index}, which is {info.arch}",
                     hint='use the target "cuda", which follows the device',
                 )
-            # Machine code is tied to one generation, but the instructions chosen for an older one still exist.
+            # Machine code is tied to one generation, but an older one's instructions still exist.
             cubin, _ = nvrtc.compile_source(binary.source, info.arch, binary.meta["flags"])
             binary = replace(binary, code=cubin)
         return launch.load(kernel, binary, device_index)

@@ -61,6 +61,7 @@ def emit(program: CudaProgram, target: Target, options: Options) -> str:
     for var, axis in zip(program.blocks, "xyz", strict=False):
         source.line(f"int const {out.bind(var)} = blockIdx.{axis};")
     source.line(f"int const {out.bind(program.thread)} = threadIdx.x;")
+    source.line(f"__builtin_assume((unsigned){source.name(program.thread)} < {program.threads});")
     out.declare(walk.accesses(body))
     print_block(out, body)
 

@@ -18,11 +18,12 @@ from zellige.cuda.emit.formats import INT_MAX, c_type, fits_int, held_as, intege
 from zellige.cuda.emit.source import Source, bare, call, enclose
 from zellige.cuda.target import Target
 from zellige.dtypes import DType, float32, int32, int64, uint32
-from zellige.ir import Const, Expr, Load, Op, Sum, Var, arith
+from zellige.ir import Const, Expr, Load, Op, Sum, Var, arith, build
 from zellige.ir.ops import COMPARISONS
 from zellige.passes import narrow_floats
 
 _LAZY = frozenset({"select", "and", "or"})
+_SELECTING = frozenset({"abs", "neg", "copysign", "min", "max", "min_nan", "max_nan"})
 
 Term = tuple[Expr, int]
 
@@ -60,6 +61,17 @@ def _always_evaluated(roots: Iterable[Expr]) -> set[Expr]:
             found.add(expr)
             pending += expr.args[:1] if isinstance(expr, Op) and expr.op in _LAZY else expr.args
     return found
+
+
+def _is_exact_in(value: Expr, dtype: DType) -> bool:
+    """Whether rounding a float32 to a 16-bit float is sure to leave it as it is."""
+    if dtype.bits != 16:
+        return False
+    if isinstance(value, Const):
+        return build.const(value.value, dtype) == Const(value.value, dtype)
+    if isinstance(value, Op) and value.op in _SELECTING:
+        return all(_is_exact_in(arg, dtype) for arg in value.args)
+    return isinstance(value, Op) and value.op == "cast" and value.args[0].dtype == dtype
 
 
 def reach(term: Term) -> int:
@@ -314,6 +326,8 @@ class Expressions(ABC):
     def decode(self, operand: Expr) -> str:
         """The value of a narrow float, as a float."""
         source, dtype = self.source, operand.dtype
+        if isinstance(operand, Op) and operand.op == "cast" and _is_exact_in(operand.args[0], dtype):
+            return self.value(operand.args[0])
         if operand not in self._shared:
             if isinstance(operand, Load) and (decoded := self.load_as_float(operand)):
                 return decoded

@@ -1,0 +1,261 @@
+"""The launcher, against a driver that only records what it is asked."""
+
+import ctypes
+import json
+import struct
+import threading
+from ctypes import POINTER, c_int, c_uint, c_uint64, c_void_p
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+from cuda.bindings import driver as bindings
+
+from zellige import dtypes
+from zellige.cuda import driver
+from zellige.cuda.backend import CudaBackend
+from zellige.cuda.isa import CudaProgram, TensorMap
+from zellige.errors import DeviceError, ResourceError
+from zellige.ir import Buffer, Call, Kernel, Store, Var, arith, build
+from zellige.runtime.backend import Options, kernel_arguments
+from zellige.simt.grid import GridMap, hardware_blocks
+
+SUCCESS = bindings.CUresult.CUDA_SUCCESS
+FUNCTION, EMPTY_TENSORS, FIRST_CONTEXT = 0x7F00_0000_1000, 0x7F00_0000_2000, 0x7F00_0000_3000
+ADDRESS, STREAM = 0x7F12_3456_7800, 0x5555_0000_0040
+
+
+class LaunchConfig(ctypes.Structure):
+    _fields_ = (
+        ("grid", c_uint * 3),
+        ("block", c_uint * 3),
+        ("shared_bytes", c_uint),
+        ("stream", c_void_p),
+        ("attributes", POINTER(c_int)),
+        ("attribute_count", c_uint),
+    )
+
+
+class MockDriver:
+    """Stands for both the bindings and the library. The library's calls cross a real C boundary."""
+
+    CUresult, CUfunction_attribute = bindings.CUresult, bindings.CUfunction_attribute
+
+    def __init__(self):
+        self.gpus, self.status, self.formats = 1, 0, ()
+        self.launches, self.maps, self.modules, self.shared_limit = [], [], [], None
+        self._contexts = {}
+        sizes, counts = POINTER(c_uint64), POINTER(c_uint)
+        self.library = SimpleNamespace(
+            cuLaunchKernelEx=self._exported(
+                self._launch, POINTER(LaunchConfig), c_void_p, POINTER(c_void_p), c_void_p
+            ),
+            cuTensorMapEncodeTiled=self._exported(
+                self._encode, c_void_p, c_int, c_uint, c_void_p, sizes, sizes, counts, counts, *[c_int] * 4
+            ),
+            cuCtxGetCurrent=self._exported(self._get_current, POINTER(c_void_p)),
+        )
+
+    def _exported(self, function, *types):
+        callback = ctypes.CFUNCTYPE(c_int, *types)(function)
+        untyped = ctypes.cast(callback, ctypes.CFUNCTYPE(c_int))
+        untyped.argtypes = None
+        return untyped
+
+    @property
+    def stack(self):
+        return self._contexts.setdefault(threading.current_thread(), [0])
+
+    def _get_current(self, result):
+        result[0] = self.stack[-1]
+        return 0
+
+    def _launch(self, config, function, parameters, extra):
+        if self.stack[-1] != self.modules[-1].context:
+            return 400
+        config = config.contents
+        values = [
+            struct.unpack(code, ctypes.string_at(parameters[i], struct.calcsize(code)))[0]
+            for i, code in enumerate(self.formats)
+        ]
+        attributes = [(config.attributes[0], config.attributes[2])] if config.attribute_count else []
+        shape = list(config.grid), list(config.block), config.shared_bytes
+        self.launches.append(
+            SimpleNamespace(
+                function=function, shape=shape, stream=config.stream, values=values, attributes=attributes
+            )
+        )
+        return self.status
+
+    def _encode(
+        self, result, kind, rank, address, extents, strides, box, steps, interleave, swizzle, l2, fill
+    ):
+        if result % 64 or address % 16 or 0 in extents[:rank] or any(s % 16 for s in strides[: rank - 1]):
+            return 1
+        self.maps.append(
+            (kind, address, extents[:rank], strides[: rank - 1], box[:rank], steps[:rank], swizzle)
+        )
+        ctypes.memset(result, len(self.maps), 128)
+        return 0
+
+    def cuDeviceGetCount(self):
+        return SUCCESS, self.gpus
+
+    def cuCtxPushCurrent(self, context):
+        self.stack.append(context)
+        return (SUCCESS,)
+
+    def cuCtxPopCurrent(self):
+        return SUCCESS, self.stack.pop()
+
+    def cuCtxSetCurrent(self, context):
+        self.stack[-1] = context
+        return (SUCCESS,)
+
+    def cuModuleLoadData(self, image):
+        self.modules.append(SimpleNamespace(image=image, context=self.stack[-1]))
+        return SUCCESS, self.modules[-1]
+
+    def cuModuleGetFunction(self, module, name):
+        assert name in module.image
+        return SUCCESS, bindings.CUfunction(FUNCTION)
+
+    def cuModuleGetGlobal(self, module, name):
+        assert name in module.image
+        return SUCCESS, bindings.CUdeviceptr(EMPTY_TENSORS), 16
+
+    def cuFuncSetAttribute(self, function, attribute, value):
+        assert attribute.name == "CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES"
+        self.shared_limit = value
+        return (SUCCESS,)
+
+    def cuGetErrorString(self, result):
+        return SUCCESS, b"it was told to"
+
+
+@pytest.fixture
+def mock(monkeypatch):
+    fake = MockDriver()
+    monkeypatch.setattr(driver, "api", lambda: fake)
+    monkeypatch.setattr(driver, "library", lambda: fake.library)
+    monkeypatch.setattr(driver, "_primary_context", lambda index: FIRST_CONTEXT + index)
+    monkeypatch.setattr(
+        driver, "device_info", lambda _: driver.DeviceInfo("H100", "sm_90a", 132, 232448, 233472)
+    )
+    return fake
+
+
+def loaded(body=(), arch="sm_90a", device_index=0, grid="direct", workers=0, shared_bytes=0, **fields):
+    blocks, thread = hardware_blocks(), arith.counter("thread", 96)
+    kernel = Kernel("probe", blocks, (arith.ONE,) * 3, thread, 96, tuple(body))
+    arguments, grid_map = kernel_arguments(kernel), GridMap(grid, workers)
+    calls = tuple(stmt for stmt in body if isinstance(stmt, Call))
+    program = CudaProgram("probe", arguments, grid_map, blocks, thread, 96, calls, {}, shared_bytes, **fields)
+    backend = CudaBackend(arch)
+    binary = backend.assemble(kernel, program, Options())
+    return backend.load(kernel, replace(binary, meta=json.loads(json.dumps(binary.meta))), device_index)
+
+
+def uses(*scalars):
+    return [Call("print", scalars, {"texts": ("",) * (len(scalars) + 1)})]
+
+
+def test_a_launch_passes_its_grid_stream_and_arguments(mock):
+    kinds = [dtypes.bool_, dtypes.float64, dtypes.int8, dtypes.bfloat16, dtypes.uint64, dtypes.index]
+    scalars = [*(Var("s", dtype) for dtype in kinds), Var("n", dtypes.index, (-5, 2**31 - 1))]
+    element = build.load(build.buffer("data", dtypes.float32, (4,), "global"), 0)
+    mock.formats, values = "Q?dbfQqi", [ADDRESS, True, 0.1, -3, 1.5, 2**64 - 1, -(2**40), -5]
+    loaded(uses(element, *scalars))(STREAM, 2, 3, 4, *values)
+    (launch,) = mock.launches
+    assert (launch.function, launch.stream, launch.values) == (FUNCTION, STREAM, values)
+    assert (launch.shape, launch.attributes, mock.shared_limit) == (([2, 3, 4], [96, 1, 1], 0), [], None)
+
+
+def test_the_grid_map_shapes_the_hardware_grid(mock):
+    loaded(grid="folded")(0, 5, 70000, 1)
+    loaded(grid="flat", workers=132)(0, 50, 60, 70)
+    assert [launch.shape[0] for launch in mock.launches] == [[5, 65535, 2], [132, 1, 1]]
+    with pytest.raises(DeviceError, match="a grid of 4294967296 blocks"):
+        loaded(grid="flat")(0, 1 << 16, 1 << 16, 1)
+
+
+def test_large_shared_memory_is_asked_for_or_refused(mock):
+    loaded(shared_bytes=200_000)(0, 1, 1, 1)
+    assert mock.shared_limit == mock.launches[0].shape[2] == 200_000
+    with pytest.raises(ResourceError, match=r"300000 bytes.*allows 232448"):
+        loaded(shared_bytes=300_000)
+
+
+def test_only_a_kernel_that_awaits_earlier_ones_may_overlap_them(mock):
+    for arch in ("sm_90a", "sm_80"):
+        loaded([Call("await_earlier_kernels")], arch)(0, 1, 1, 1)
+    serialization = bindings.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    assert [launch.attributes for launch in mock.launches] == [[(serialization, 1)], []]
+
+
+def test_threads_launch_with_their_own_arguments_and_get_a_context(mock):
+    mock.formats, launch = "i", loaded(uses(Var("n", dtypes.int32)))
+    threads = [
+        threading.Thread(target=lambda n=n: [launch(0, n, 1, 1, n) for _ in range(50)]) for n in range(1, 5)
+    ]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert len(mock.launches) == 200
+    assert all(launch.shape[0][0] == launch.values[0] for launch in mock.launches)
+
+
+@pytest.mark.parametrize("gpus", [1, 2])
+def test_a_launch_uses_its_devices_context_and_restores_the_callers(mock, gpus):
+    mock.gpus, mock.stack[-1] = gpus, 0xBEEF
+    loaded(device_index=gpus - 1)(0, 1, 1, 1)
+    assert (len(mock.launches), mock.modules[0].context, mock.stack) == (
+        1,
+        FIRST_CONTEXT + gpus - 1,
+        [0xBEEF],
+    )
+
+
+def test_a_refused_launch_names_the_kernel(mock):
+    mock.status = 701
+    with pytest.raises(DeviceError, match=r"launch the kernel 'probe'.*OUT_OF_RESOURCES"):
+        loaded()(0, 1, 1, 1)
+
+
+def test_an_older_architecture_is_rebuilt_for_the_device_and_a_newer_one_refused(mock):
+    loaded(arch="sm_80")
+    assert b"sm_90a" in mock.modules[0].image
+    with pytest.raises(DeviceError, match="sm_100 cannot run on GPU 0"):
+        loaded(arch="sm_100")
+
+
+def test_tensor_maps_follow_the_arguments_and_are_cached(mock):
+    rows, pitch = (Var(name, dtypes.index, (0, 2**31 - 1)) for name in ("rows", "pitch"))
+    shape, strides = (rows, arith.lift(4), arith.lift(100)), (pitch, arith.lift(104), arith.ONE)
+    data = Buffer("data", dtypes.bfloat16, shape, strides, "global")
+    store = Store(data, (arith.ZERO,) * 3, build.const(0, data.dtype))
+    launch, mock.formats = (
+        loaded([store], tensor_maps=(TensorMap(data, (8, 1, 64), 128),)),
+        ("128s", "Q", "i", "i"),
+    )
+    for arguments in [
+        (ADDRESS, 9, 512),
+        (ADDRESS, 9, 512),
+        (ADDRESS + 16, 9, 512),
+        (ADDRESS, 1, 7),
+        (0, 0, 512),
+    ]:
+        launch(0, 1, 1, 1, *arguments)
+    tiling = [64, 1, 8], [1, 1, 1], bindings.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B
+    two_bytes = bindings.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16
+    assert mock.maps == [
+        (two_bytes, ADDRESS, [100, 4, 9], [208, 1024], *tiling),
+        (two_bytes, ADDRESS + 16, [100, 4, 9], [208, 1024], *tiling),
+        (two_bytes, ADDRESS, [100, 4, 1], [208, 208], *tiling),
+        (two_bytes, EMPTY_TENSORS, [1, 1, 1], [16, 16], *tiling),
+    ]
+    assert [launch.values[0] for launch in mock.launches] == [bytes([n]) * 128 for n in (1, 1, 2, 3, 4)]
+    assert mock.launches[2].values[1:] == [ADDRESS + 16, 9, 512]
+    with pytest.raises(DeviceError, match=r"tensor map for 'data'.*\[14, 208\] bytes"):
+        launch(0, 1, 1, 1, ADDRESS, 2, 7)

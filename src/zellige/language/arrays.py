@@ -1,0 +1,294 @@
+"""Buffers as programs see them: whole arrays, slices of them, and mutable scalars."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from zellige import dtypes
+from zellige.errors import DTypeError, ProgramError, ShapeError
+from zellige.ir import Buffer, Const, Expr, Load, Store, arith, build
+from zellige.language import scalars, tracer, types, values
+from zellige.language.scalars import Scalar
+from zellige.language.values import Element, Value
+
+
+class Axis(NamedTuple):
+    """One axis of a slice. Without an `extent` it is a single position."""
+
+    start: Any
+    extent: Any = None
+    step: int = 1
+
+
+def describe(buffer: Buffer) -> str:
+    where = f", declared at line {buffer.span.line}" if buffer.span else ""
+    return (
+        f"{buffer.name} is a {buffer.scope} {buffer.dtype} buffer of shape {shape_text(buffer.shape)}{where}"
+    )
+
+
+def shape_text(shape: Sequence[object]) -> str:
+    return f"({', '.join(map(str, shape))}{',' * (len(shape) == 1)})"
+
+
+class Array:
+    """A tensor or an on-chip buffer. Subscripts give an element or, with a colon, a slice."""
+
+    __iter__ = None
+    is_variable = False
+
+    def __init__(self, buffer: Buffer) -> None:
+        self.buffer = buffer
+        self.placement: Callable[[tuple[Expr, ...]], tuple[Expr, ...]] | None = None
+        """Where each element is stored, if not at its own indices."""
+
+    @property
+    def name(self) -> str:
+        return self.buffer.name
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return tuple(map(values.from_index, self.buffer.shape))
+
+    @property
+    def strides(self) -> tuple[Any, ...]:
+        return tuple(map(values.from_index, self.buffer.strides))
+
+    @property
+    def ndim(self) -> int:
+        return len(self.buffer.shape)
+
+    @property
+    def dtype(self) -> types.dtype:
+        return types.public(self.buffer.dtype)
+
+    @property
+    def data(self) -> Array:
+        return self
+
+    def scope(self) -> str:
+        return self.buffer.scope
+
+    def __repr__(self) -> str:
+        return f"{self.name}: {self.dtype}{shape_text(self.buffer.shape)}"
+
+    def __getitem__(self, key: Any) -> Any:
+        parts = self._parts(key)
+        if any(isinstance(part, slice) for part in parts):
+            return Slice(self, tuple(map(self._axis, parts, self.shape)))
+        return Value(scalars.typed(self.load(self._indices(parts))), Element(self, parts))
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        parts = self._parts(key)
+        if any(isinstance(part, slice) for part in parts):
+            from zellige.language.copies import assign_slice
+
+            assign_slice(self[parts], value)
+            return
+        now = tracer.in_kernel(f"the store to {self.name}")
+        indices = self._indices(parts)
+        check_fits(self.buffer, indices)
+        stored = values.to_expr(value, self.buffer.dtype)
+        now.emit(Store(self.buffer, self.place(indices), stored, span=now.span()))
+
+    def place(self, indices: tuple[Expr, ...]) -> tuple[Expr, ...]:
+        return self.placement(indices) if self.placement else indices
+
+    def load(self, indices: tuple[Expr, ...]) -> Expr:
+        check_fits(self.buffer, indices)
+        loaded: Expr = Load(self.buffer, self.place(indices))
+        if (fallback := self.safe_value) is not None:
+            loaded = build.select(build.all_of(build.bounds_checks(self.buffer, indices)), loaded, fallback)
+        return build.cast(loaded, dtypes.float32) if loaded.dtype == dtypes.tfloat32 else loaded
+
+    @property
+    def safe_value(self) -> Expr | None:
+        launch = tracer.current(f"the buffer {self.name}").launch
+        return launch.safe_values.get(self.buffer) if launch else None
+
+    def _indices(self, parts: tuple[Any, ...]) -> tuple[Expr, ...]:
+        return tuple(values.to_index(part, f"an index of {self.name}") for part in parts)
+
+    def _parts(self, key: Any) -> tuple[Any, ...]:
+        parts = tuple(key) if isinstance(key, tuple | list) else (key,)
+        for position, part in enumerate(parts):
+            if part is Ellipsis:
+                whole = (slice(None),) * (self.ndim - len(parts) + 1)
+                parts = (*parts[:position], *whole, *parts[position + 1 :])
+                break
+        if len(parts) != self.ndim:
+            raise ShapeError(
+                f"{self.name} has {self.ndim} axes, but {len(parts)} indices were given",
+                notes=[describe(self.buffer)],
+                hint="write : for an axis that is taken whole" if len(parts) < self.ndim else None,
+            )
+        return tuple(part.read() if isinstance(part, Cell) else part for part in parts)
+
+    def _axis(self, part: Any, size: Any) -> Axis:
+        return slice_axis(part, size, self.name)
+
+
+def slice_axis(part: Any, size: Any, name: str) -> Axis:
+    if not isinstance(part, slice):
+        values.to_index(part, f"an index of {name}")
+        return Axis(part)
+    step = 1 if part.step is None else values.to_constant(part.step, f"the step of a slice of {name}")
+    if step <= 0:
+        raise ShapeError(f"the step of a slice of {name} must be positive, got {step}")
+    start = 0 if part.start is None else +part.start
+    stop = size if part.stop is None else part.stop
+    what = f"a bound of a slice of {name}"
+    extent = arith.ceildiv(arith.sub(values.to_index(stop, what), values.to_index(start, what)), step)
+    if extent.hi < 0:
+        raise ShapeError(
+            f"the slice {start!r}:{stop!r} of {name} ends before it starts",
+            hint="negative indices do not count from the end",
+        )
+    return Axis(start, values.from_index(extent), step)
+
+
+def check_fits(buffer: Buffer, first: Sequence[Expr], last: Sequence[Expr] | None = None) -> None:
+    """Refuse an access that is sure to leave an on-chip buffer whenever the kernel gets this far."""
+    if buffer.scope == "global":
+        return
+    for axis, (low, high, size) in enumerate(zip(first, last or first, buffer.shape, strict=True)):
+        if low.hi < 0 or high.lo >= size.hi:
+            if any(scope.kind in ("branch", "expression") for scope in tracer.current().scope.outwards()):
+                return
+            reach = low if low.hi < 0 else high
+            raise ShapeError(
+                f"index {reach} is outside axis {axis} of {buffer.name}, which has {size} elements",
+                notes=[describe(buffer)],
+                hint="only global tensors are guarded",
+            )
+
+
+class Slice:
+    """A box in an array, for tile operations. Subscripts count from its own corner."""
+
+    __iter__ = None
+
+    def __init__(self, array: Array, axes: tuple[Axis, ...]) -> None:
+        self.array, self.axes = array, axes
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return tuple(axis.extent for axis in self.axes if axis.extent is not None)
+
+    @property
+    def dtype(self) -> types.dtype:
+        return self.array.dtype
+
+    def __repr__(self) -> str:
+        return f"a slice of {self.array.name} with shape {shape_text(self.shape)}"
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.array[self._in_array(key)]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.array[self._in_array(key)] = value
+
+    def _in_array(self, key: Any) -> tuple[Any, ...]:
+        parts = list(key) if isinstance(key, tuple) else [key]
+        every_axis = len(parts) == len(self.axes)
+        if not every_axis and len(parts) != len(self.shape):
+            raise ShapeError(f"{self!r} cannot take {len(parts)} indices")
+        result = []
+        for start, extent, step in self.axes:
+            if extent is None and not every_axis:
+                result.append(start)
+                continue
+            inner = slice_axis(parts.pop(0), 1 if extent is None else extent, self.array.name)
+            first, stride = start + inner.start * step, inner.step * step
+            result.append(
+                first if inner.extent is None else slice(first, first + inner.extent * stride, stride)
+            )
+        return tuple(result)
+
+
+Tile = Array | Slice | Value
+
+
+def as_slice(tile: Any, what: str) -> Slice:
+    """A buffer, a slice or an element, as a slice."""
+    if isinstance(tile, Slice):
+        return tile
+    if isinstance(tile, Array):
+        return Slice(tile, tuple(Axis(0, extent) for extent in tile.shape))
+    if isinstance(tile, Value) and tile.element is not None:
+        return Slice(tile.element.array, tuple(map(Axis, tile.element.indices)))
+    got = f"the scalar {tile!r}" if values.is_scalar(tile) else type(tile).__name__
+    raise DTypeError(f"{what} must be a buffer, a slice or an element of one, got {got}")
+
+
+def _updating(name: str) -> Any:
+    def method(self: Cell, other: Any) -> Cell:
+        self.write(Value(scalars.binary(name, self.scalar, values.operand(other))))
+        return self
+
+    return method
+
+
+class Cell(Value):
+    """A mutable scalar: a `T.alloc_var`, or the element behind a `T.Ref`. Each use reads it anew."""
+
+    __slots__ = ("is_named", "promotion")
+    element: Element
+
+    def __init__(self, element: Element) -> None:
+        self.element, self._site = element, None
+        self._scalar = self.scalar
+        self.is_named = False
+        self.promotion: Any = None
+        """For a plain name that `+=` turned into a cell, its key in `Tracer.promoted`."""
+
+    @property
+    def scalar(self) -> Scalar:
+        return self.read().scalar
+
+    def read(self) -> Value:
+        return self.element.array[self.element.indices]
+
+    def write(self, value: Any) -> None:
+        self.element.array[self.element.indices] = value
+
+    __iadd__, __isub__, __imul__, __itruediv__ = map(_updating, ("add", "sub", "mul", "div"))
+    __ifloordiv__, __imod__, __ilshift__, __irshift__ = map(_updating, ("floordiv", "floormod", "shl", "shr"))
+    __iand__, __ior__, __ixor__ = map(_updating, ("bit_and", "bit_or", "bit_xor"))
+
+
+def on_chip(name: str, shape: Any, dtype: Any, scope: Any) -> Array:
+    """A new shared, fragment or local buffer. It takes the first name that it is assigned to."""
+    now = tracer.current(f"T.alloc_{scope}")
+    extents = shape_of(shape)
+    for extent in extents:
+        if not isinstance(extent, Const):
+            raise ShapeError(
+                f"the shape of a {scope} buffer must be known at compile time, got {shape_text(extents)}",
+                hint="allocate a tile of fixed size and loop over the dynamic extent",
+            )
+        if extent.value == 0:
+            raise ShapeError(f"a {scope} buffer needs at least one element, got {shape_text(extents)}")
+    buffer = build.buffer(name, dtypes.parse(dtype), extents, scope, span=now.span())
+    now.unnamed.add(buffer)
+    return Array(buffer)
+
+
+def new_cell(name: str, dtype: Any, initial: Any) -> Cell:
+    array = on_chip(name, 1, dtype, "local")
+    array.is_variable = True
+    cell = Cell(Element(array, (0,)))
+    if initial is not None:
+        cell.write(initial)
+    return cell
+
+
+def shape_of(shape: Any) -> tuple[Expr, ...]:
+    extents = shape if isinstance(shape, Sequence) and not isinstance(shape, str) else (shape,)
+    exprs = tuple(values.to_index(extent, "an extent") for extent in extents)
+    if any(extent.hi < 0 for extent in exprs):
+        raise ShapeError(f"extents cannot be negative, got {shape_text(exprs)}")
+    if any(extent.buffers for extent in exprs):
+        raise ProgramError(f"the shape {shape_text(exprs)} depends on the contents of a buffer")
+    return exprs

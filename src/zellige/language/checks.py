@@ -1,0 +1,57 @@
+"""Printing, run-time checks and promises."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from zellige.ir import Call, build
+from zellige.language import boxes, tracer, values
+from zellige.language.arrays import Array, Slice
+
+
+def print(obj: Any = None, msg: str = "", warp_group_id: int = 0, warp_id: int = 0) -> None:
+    """Print when the kernel runs: a shared tile or a fragment once per block, anything else on every thread."""
+    now = tracer.in_kernel("T.print")
+    if obj is None or isinstance(obj, str):
+        text = " ".join(part for part in (msg, obj) if part)
+        now.emit(Call("print", attrs={"texts": (text,)}, span=now.span()))
+        return
+    prefix = f"{msg} " if msg else ""
+    if not isinstance(obj, Array | Slice):
+        now.emit(Call("print", (values.scalar(obj).expr,), {"texts": (prefix, "")}, span=now.span()))
+        return
+    box = boxes.box_of(obj, "the operand of T.print")
+    if box.buffer.scope in ("shared", "fragment") and not now.in_parallel:
+        now.emit(Call("print_tile", (box.region("T.print"),), {"message": msg}, span=now.span()))
+        return
+
+    def show(at: Any) -> Call:
+        indices = [build.cast(index, values.dtypes.int64) for index in box.at(at)]
+        texts = (f"{prefix}{box.buffer.name}[", *[", "] * (len(indices) - 1), "] = ", "")
+        texts = texts if indices else (f"{prefix}{box.buffer.name} = ", "")
+        return Call("print", (*indices, box.load(at)), {"texts": texts}, span=now.span())
+
+    boxes.for_each(box.tile_shape, show, per_thread=True)
+
+
+def device_assert(condition: Any, msg: str = "", no_stack_info: bool = False) -> None:
+    """Stop the program with `msg` unless `condition` holds."""
+    now, holds = tracer.current("T.device_assert"), values.to_condition(condition)
+    if holds != build.TRUE:
+        now.emit(Call("assert", (holds,), {"message": str(msg)}, span=now.span()))
+
+
+def assume(condition: Any) -> None:
+    """Promise that `condition` holds, so that the compiler can drop checks. The interpreter tests it."""
+    now, holds = tracer.current("T.assume"), values.to_condition(condition)
+    if holds == build.TRUE:
+        return
+    promise = Call("assume", (holds,), span=now.span())
+    if now.launch is None:
+        now.assumed.append((now.scope, promise))
+    else:
+        now.emit(promise)
+
+
+def evaluate(value: Any) -> None:
+    """Do nothing: an operation with effects has had them by the time its result is passed here."""

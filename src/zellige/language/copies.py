@@ -1,0 +1,149 @@
+"""Moving and filling tiles."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from zellige.errors import ProgramError, ShapeError, UnsupportedError
+from zellige.ir import Call, arith
+from zellige.language import arrays, boxes, tracer, values
+from zellige.language.arrays import Slice, Tile
+from zellige.language.boxes import Box
+from zellige.language.values import Number
+
+
+def copy(
+    src: Tile,
+    dst: Tile,
+    *,
+    coalesced_width: int | None = None,
+    disable_tma: bool = False,
+    eviction_policy: str | None = None,
+    prefer_instruction: str | None = None,
+    loop_layout: Any = None,
+    annotations: Mapping[str, Any] | None = None,
+) -> None:
+    """Copy a tile between any two scopes, converting its dtype. The keywords are hints.
+
+    Each side is a buffer, a slice, or the element where a tile of the other side's shape starts.
+    Reads outside a global tensor give zero, and writes outside it are dropped.
+    """
+    tracer.in_kernel("T.copy")
+    source, target = boxes.pair(src, dst, "T.copy")
+    if source.is_point and target.is_point:
+        tracer.current().emit(target.store((), source.load(())))
+    else:
+        move(source, target)
+
+
+def async_copy(src: Tile, dst: Tile, **hints: Any) -> None:
+    """Start a copy from global to shared memory, as one group. `T.ptx_wait_group` waits for it."""
+    tracer.in_kernel("T.async_copy")
+    source, target = boxes.pair(src, dst, "T.async_copy")
+    if (source.buffer.scope, target.buffer.scope) != ("global", "shared"):
+        raise ProgramError(
+            f"T.async_copy goes from global to shared memory, got {source.buffer.scope} to {target.buffer.scope}",
+            hint="use T.copy",
+        )
+    move(source, target, is_async=True)
+    ptx_commit_group()
+
+
+def ptx_commit_group() -> None:
+    """Close a group of the asynchronous copies that were started so far."""
+    now = tracer.in_kernel("T.ptx_commit_group")
+    now.emit(Call("async_commit", span=now.span()))
+
+
+def ptx_wait_group(pending: int) -> None:
+    """Wait until at most `pending` groups of asynchronous copies are unfinished."""
+    now = tracer.in_kernel("T.ptx_wait_group")
+    count = values.to_constant(pending, "the argument of T.ptx_wait_group")
+    if count < 0:
+        raise ProgramError(f"T.ptx_wait_group needs a count of zero or more, got {count}")
+    now.emit(Call("async_wait", attrs={"pending": count}, span=now.span()))
+
+
+def move(source: Box, target: Box, is_async: bool = False, per_thread: bool = False) -> None:
+    """Copy between boxes of one tile shape."""
+    now = tracer.current()
+    if any(extent.hi <= 0 for extent in source.extents):
+        return
+    per_thread = per_thread or now.in_parallel or "local" in (source.buffer.scope, target.buffer.scope)
+    if source.buffer.root is target.buffer.root and not _are_disjoint(source, target):
+        if not source.is_static:
+            raise UnsupportedError(f"a copy within {source.buffer.name} needs extents that are constant")
+        middle = temporary(source, source.buffer.dtype, "local" if per_thread else "fragment")
+        move(source, middle, per_thread=per_thread)
+        move(middle, target, per_thread=per_thread)
+        return
+    is_plain = source.array.safe_value is None and not (source.array.placement or target.array.placement)
+    if is_plain and source.is_static and not per_thread and source.buffer.root is not target.buffer.root:
+        regions = target.region("T.copy"), source.region("T.copy")
+        now.emit(Call("copy", regions, {"async": True} if is_async else {}, span=now.span()))
+    else:
+        boxes.for_each(source.tile_shape, lambda at: target.store(at, source.load(at)), per_thread)
+
+
+def _are_disjoint(a: Box, b: Box) -> bool:
+    def ends_before(first: Box, second: Box, axis: int) -> bool:
+        end = arith.combine(((first.starts[axis], 1), (arith.sub(first.extents[axis], 1), first.steps[axis])))
+        return arith.sub(second.starts[axis], end).lo > 0
+
+    axes = range(len(a.starts)) if a.buffer is b.buffer else ()
+    return any(ends_before(a, b, axis) or ends_before(b, a, axis) for axis in axes)
+
+
+def temporary(like: Box, dtype: Any, scope: str) -> Box:
+    """A new on-chip buffer with the tile shape of `like`."""
+    shape = [extent.lo for extent in like.tile_shape] or [1]
+    return boxes.box_of(arrays.on_chip(f"{like.buffer.name}_copy", shape, dtype, scope), "a temporary")
+
+
+def _fill(tile: Any, value: Any, what: str, per_thread: bool) -> None:
+    now = tracer.in_kernel(what)
+    target = boxes.box_of(tile, f"the operand of {what}").checked()
+    filler = values.to_expr(values.pin(value, "filler"), target.buffer.dtype)
+    per_thread = per_thread or now.in_parallel or target.buffer.scope == "local"
+    boxes.for_each(target.tile_shape, lambda at: target.store(at, filler), per_thread)
+
+
+def fill(buffer: Tile, value: Number) -> None:
+    """Set every element of a buffer or a slice."""
+    _fill(buffer, value, "T.fill", False)
+
+
+def clear(buffer: Tile) -> None:
+    """Set every element of a buffer or a slice to zero."""
+    _fill(buffer, 0, "T.clear", False)
+
+
+def assign_slice(destination: Slice, value: Any) -> None:
+    """`a[i:j] = value`. Like any other assignment, it happens on every thread."""
+    what = "an assignment to a slice"
+    if values.is_scalar(value):
+        _fill(destination, value, what, True)
+        return
+    tracer.in_kernel(what)
+    source, target = boxes.box_of(value, f"the value of {what}"), boxes.box_of(destination, what)
+    if source.tile_shape != target.tile_shape:
+        raise ShapeError(f"{source} cannot be assigned to {target}")
+    move(source.checked(), target.checked(), per_thread=True)
+
+
+def transpose(src: Tile, dst: Tile) -> None:
+    """Copy a tile with its last two axes exchanged."""
+    now = tracer.in_kernel("T.transpose")
+    source, target = (boxes.box_of(tile, "an operand of T.transpose").checked() for tile in (src, dst))
+
+    def swapped(items: Any) -> tuple[Any, ...]:
+        return (*items[:-2], *items[-2:][::-1])
+
+    if swapped(source.tile_shape) != target.tile_shape:
+        raise ShapeError(f"T.transpose cannot turn {source} into {target}")
+    if source.buffer.root is target.buffer.root:
+        original, source = source, temporary(source, source.buffer.dtype, "shared")
+        move(original, source)
+    per_thread = now.in_parallel or "local" in (source.buffer.scope, target.buffer.scope)
+    boxes.for_each(target.tile_shape, lambda at: target.store(at, source.load(swapped(at))), per_thread)

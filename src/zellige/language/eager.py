@@ -1,0 +1,264 @@
+"""The eager style of `@jit`, in which the decorated function is itself the kernel.
+
+The function is traced twice. A first trace, with symbols for the `T.const` sizes, stops once every
+tensor is declared and tells which extent or stride decides each size. The second has their values.
+"""
+
+from __future__ import annotations
+
+import ast
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from zellige import dtypes
+from zellige.errors import ArgumentError, ProgramError, ZelligeError
+from zellige.ir import Buffer, Var
+from zellige.language import parameters, program, rewrite, scalars, tracer, types
+from zellige.language.arrays import Array
+from zellige.language.frames import Frame
+from zellige.language.parameters import Tensor
+from zellige.language.program import Interface, PrimFunc
+from zellige.language.tracer import Tracer
+from zellige.language.values import Value
+
+_TENSOR_NAMES = ("Tensor", "StridedTensor", "Buffer")
+
+
+class Source(NamedTuple):
+    """A `T.const` size is `scale` times this extent or stride of the argument `parameter`."""
+
+    parameter: str
+    is_stride: bool
+    axis: int
+    scale: int
+
+
+def _declarations(function: Callable[..., Any]) -> tuple[list[ast.AST], dict[str, ast.expr]]:
+    """The function's own nodes, and the annotations that its body gives to parameters."""
+    nodes = list(rewrite.own_nodes(rewrite.definition(function.__code__, function.__globals__)))
+    names = inspect.signature(function).parameters
+    return nodes, {
+        node.target.id: node.annotation
+        for node in nodes
+        if isinstance(node, ast.AnnAssign) and node.value is None
+        if isinstance(node.target, ast.Name) and node.target.id in names
+        if getattr(node.annotation, "id", None) not in ("int", "float", "bool", "str")
+    }
+
+
+def is_eager(function: Callable[..., Any]) -> bool:
+    """Whether `function` is a kernel itself, rather than a function that returns a `T.prim_func`."""
+    if not inspect.isfunction(function) or "prim_func" in function.__code__.co_names:
+        return False
+    if any(isinstance(annotation, Tensor) for annotation in function.__annotations__.values()):
+        return True
+    try:
+        nodes, declared = _declarations(function)
+    except ZelligeError:
+        return False
+    contexts = [node.context_expr for node in nodes if isinstance(node, ast.withitem)]
+    return bool(declared) or any(
+        isinstance(context, ast.Call) and ast.unparse(context.func).endswith("Kernel") for context in contexts
+    )
+
+
+class _Declared(BaseException):
+    """The first trace has seen all that it needs."""
+
+
+class _Undeclared:
+    """A run-time argument whose annotation has not been reached yet."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, attribute: str) -> Any:
+        if attribute.startswith("__"):
+            raise AttributeError(attribute)
+        self._refuse()
+
+    def _refuse(self, *args: Any) -> None:
+        raise ProgramError(
+            f"{self._name!r} is used before its annotation",
+            hint=f"write `{self._name}: T.Tensor(shape, dtype)` first",
+        )
+
+    __getitem__ = __setitem__ = _refuse
+
+
+class _Run:
+    """One trace of an eager function. Without `constants` it is the first."""
+
+    def __init__(self, names: tuple[str, ...], constants: Mapping[str, int] | None) -> None:
+        self.names, self.constants = names, constants
+        self.symbols: dict[str, Value] = {}
+        self.params: dict[str, Buffer | Var] = {}
+        self.outputs: list[Array] = []
+
+    def constant(self, name: str, dtype: dtypes.DType) -> Any:
+        if self.constants is None:
+            var = Var(name, dtypes.index, (0, dtype.highest))
+            return self.symbols.setdefault(name, Value(scalars.of_index(var, dtype)))
+        if name not in self.constants:
+            raise ProgramError(
+                f"no extent or stride of a tensor parameter is exactly the T.const {name!r}",
+                hint="use it alone on some axis, or make it a compile-time parameter",
+            )
+        return self.constants[name]
+
+    def declare(self, name: str, annotation: Any, value: Any) -> Any:
+        if not isinstance(value, _Undeclared):
+            return value
+        self.params[name], argument = parameters.make_parameter(name, annotation, tracer.current().span())
+        if self.constants is None and len(self.params) == len(self.names):
+            raise _Declared
+        return argument
+
+    def reached_kernel(self) -> None:
+        if self.constants is None:
+            raise _Declared
+
+
+class EagerProgram:
+    """An eager function. `runtime_names` are the parameters that each launch passes."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        self.signature = inspect.signature(function)
+        self._scope = rewrite.defining_scope(function)
+
+    @functools.cached_property
+    def _annotations(self) -> dict[str, Any]:
+        """The run-time parameters. Those that the body annotates map to None."""
+        _, declared = _declarations(self.function)
+        found: dict[str, Any] = {}
+        for name, parameter in self.signature.parameters.items():
+            annotation = parameter.annotation
+            if name in declared:
+                found[name] = None
+                continue
+            try:
+                annotation = program.evaluate_annotation(annotation, self.function, self._scope)
+            except ProgramError:
+                if any(f"{word}{mark}" in annotation for word in _TENSOR_NAMES for mark in "(["):
+                    raise
+            if isinstance(annotation, Tensor | types.dtype | Value):
+                found[name] = annotation
+        mentioned = {n.id for node in declared.values() for n in ast.walk(node) if isinstance(n, ast.Name)}
+        self._scope = {name: self._scope[name] for name in mentioned & self._scope.keys()}
+        return found
+
+    @functools.cached_property
+    def runtime_names(self) -> tuple[str, ...]:
+        return tuple(self._annotations)
+
+    def form(self, static: Mapping[str, Any]) -> Form:
+        """The function with its compile-time arguments fixed."""
+        return Form(self, static)
+
+    def run(self, static: Mapping[str, Any], state: _Run, now: Tracer) -> Any:
+        now.eager = state
+        arguments = {}
+        for name, parameter in self.signature.parameters.items():
+            if name in self._annotations:
+                arguments[name] = _Undeclared(name)
+                if (annotation := self._annotations[name]) is not None:
+                    arguments[name] = state.declare(name, annotation, arguments[name])
+            elif name in static:
+                arguments[name] = static[name]
+            elif parameter.default is not parameter.empty:
+                arguments[name] = parameter.default
+            elif parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+                raise ArgumentError(f"{self.function.__name__} is missing the argument {name!r}")
+        bound = inspect.BoundArguments(self.signature, arguments)  # type: ignore[arg-type]
+        return rewrite.rewritten(self.function, Frame, self._scope)(*bound.args, **bound.kwargs)
+
+
+class Form:
+    """An eager function that lacks only its `T.const` sizes. `constants` says where a call shows them."""
+
+    def __init__(self, eager: EagerProgram, static: Mapping[str, Any]) -> None:
+        self._eager, self._static = eager, dict(static)
+        self._name, self._span = eager.function.__name__, program.span_of(eager.function)
+        for name in static.keys() - eager.signature.parameters.keys():
+            raise ArgumentError(f"{self._name} has no parameter {name!r}")
+        first = _Run(eager.runtime_names, None)
+
+        def survey(now: Tracer) -> Interface:
+            eager.run(self._static, first, now)
+            raise _Declared
+
+        try:
+            program.run_traced(self._name, self._span, survey)
+        except _Declared:
+            sources = {name: _source(symbol, first) for name, symbol in first.symbols.items()}
+            self.constants = {name: source for name, source in sources.items() if source}
+
+    def trace(self, constants: Mapping[str, int]) -> PrimFunc:
+        for name in self.constants.keys() - constants.keys():
+            raise ArgumentError(f"{self._name} needs the size {name!r}: pass its tensor, or {name}=...")
+
+        def body(now: Tracer) -> Interface:
+            state = _Run(self._eager.runtime_names, constants)
+            returned = self._eager.run(self._static, state, now)
+            # A parameter whose annotation is skipped is never touched, and so may be None.
+            unused = Tensor((0,))
+            params = [state.params.get(name) or unused.buffer(name, self._span) for name in state.names]
+            outputs = _returned_buffers(returned, state.outputs)
+            return [*params, *outputs], range(len(params), len(params) + len(outputs))
+
+        return program.run_traced(self._name, self._span, body)
+
+
+def _source(symbol: Value, run: _Run) -> Source | None:
+    tensors = [buffer for name in run.names if isinstance(buffer := run.params.get(name), Buffer)]
+    for is_stride in (False, True):
+        for buffer in tensors:
+            slots = buffer.strides if is_stride else buffer.shape
+            for axis, slot in enumerate(slots):
+                if slot is symbol.scalar.exact:
+                    is_packed = buffer.dtype.bits == 4 and (axis == len(slots) - 1) != is_stride
+                    return Source(buffer.name, is_stride, axis, 2 if is_packed else 1)
+    return None
+
+
+def _returned_buffers(returned: Any, made: list[Array]) -> list[Buffer]:
+    items = [] if returned is None else list(returned) if isinstance(returned, tuple | list) else [returned]
+    for position, item in enumerate(items):
+        if not any(item is array for array in made) or any(item is other for other in items[:position]):
+            raise ProgramError(f"a kernel may return only what T.empty made, each once; got {item!r}")
+    for array in made:
+        if not any(item is array for item in items):
+            raise ProgramError(
+                f"{array.name!r} is made by T.empty but not returned",
+                array.buffer.span,
+                hint="return it, or use T.alloc_global for scratch memory",
+            )
+    return [item.buffer for item in items]
+
+
+def _running(what: str) -> _Run:
+    state = tracer.current(what).eager
+    if state is None:
+        raise ProgramError(f"{what} belongs in the body of a @jit function, not in a T.prim_func")
+    return state
+
+
+def const(name: str, dtype: Any = "int32") -> Any:
+    """A size that is read from the arguments and compiled in. Several names, as in "m, n", give a tuple."""
+    state = _running("T.const")
+    sizes = tuple(state.constant(one, dtypes.parse(dtype)) for one in parameters.split_names(name))
+    return sizes if len(sizes) > 1 else sizes[0]
+
+
+def empty(*shape: Any, dtype: Any = "float32") -> Array:
+    """An uninitialised tensor that each call allocates. The function must return it."""
+    state, now = _running("T.empty"), tracer.current()
+    if len(shape) == 2 and not parameters.values.is_scalar(shape[1]):
+        shape, dtype = shape[:1], shape[1]
+    buffer = Tensor(shape[0] if len(shape) == 1 else shape, dtype).buffer("output", now.span())
+    now.unnamed.add(buffer)
+    state.outputs.append(Array(buffer))
+    return state.outputs[-1]

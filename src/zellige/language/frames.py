@@ -1,0 +1,247 @@
+"""What rewritten code calls for control flow. Python values fold; run-time values emit IR."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from zellige.dtypes import bool_
+from zellige.errors import ProgramError, UnsupportedError
+from zellige.ir import Block, Call, Const, Expr, If, Jump, Let, Store, While, arith, build, walk
+from zellige.language import arrays, launch, loops, scalars, types, values
+from zellige.language.names import Names
+from zellige.language.scalars import Operand, Scalar
+from zellige.language.tracer import Scope, Tracer
+from zellige.language.values import Value
+
+_MOST_PYTHON_TRIPS = 10_000
+
+
+def _decided(condition: Any) -> bool | Expr:
+    """The truth of a condition if it is known now, else its expression."""
+    if not isinstance(condition, Value):
+        return bool(condition)
+    expr = values.to_condition(condition)
+    return bool(expr.value) if isinstance(expr, Const) else expr
+
+
+class _PythonBranch:
+    def __init__(self, holds: bool) -> None:
+        self.holds = holds
+
+    def then(self) -> bool:
+        return self.holds
+
+    def otherwise(self) -> bool:
+        return not self.holds
+
+    def close(self) -> None:
+        pass
+
+
+class _RunTimeBranch:
+    def __init__(self, now: Tracer, condition: Expr) -> None:
+        self.tracer, self.condition = now, condition
+        self.arms: list[Block] = []
+
+    def then(self) -> bool:
+        self.scope = self.first = self.tracer.open("branch")
+        return True
+
+    def otherwise(self) -> bool:
+        self.arms.append(self.tracer.close(self.scope))
+        self.scope = self.first.otherwise = self.tracer.open("branch")
+        return True
+
+    def close(self) -> None:
+        self.arms.append(self.tracer.close(self.scope))
+        self.tracer.emit(If(self.condition, *self.arms, span=self.first.span))
+
+
+class _Repetition:
+    """One `for` or `while` statement, which runs in Python or is traced as a run-time loop."""
+
+    def __init__(self, now: Tracer, items: Any) -> None:
+        self.tracer, self.items = now, items
+        self.outside = self.body = now.scope
+
+    def __iter__(self) -> Iterator[Any]:
+        for item in self.items:
+            self.body = self.tracer.scope
+            yield item
+
+    def breaks_in_python(self) -> bool:
+        return self.body is self.outside and self.jumps("break")
+
+    def jumps(self, kind: str) -> bool:
+        """Trace a jump, and say whether Python should skip the rest of the body."""
+        is_certain = self.tracer.scope is self.body
+        if self.body is self.outside and not is_certain:
+            raise UnsupportedError(
+                f"`{kind}` depends on a run-time condition, but its loop runs in Python while tracing",
+                hint="loop over range(...), or keep the state of a `while` in a T.alloc_var",
+            )
+        if self.body is not self.outside and (kind == "break" or not is_certain):
+            loops.jump(kind)
+        return is_certain
+
+    def otherwise(self) -> None:
+        if self.body is not self.outside:
+            raise UnsupportedError(
+                "a run-time loop cannot have an `else`", hint="set a T.alloc_var as a flag"
+            )
+
+
+class Frame(Names):
+    """One call of a `T.prim_func` or a `T.macro`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._entry = self.tracer.scope
+
+    def unpack(self, value: Any) -> Any:
+        return (value,) if isinstance(value, Value) else value
+
+    def annotated(self, annotation: Callable[[], Any], value: Any) -> Any:
+        if isinstance(value, Value) and not isinstance(value, arrays.Cell):
+            try:
+                dtype = annotation()
+            except NameError:
+                return value
+            return dtype(value) if isinstance(dtype, types.dtype) else value
+        return value
+
+    def declare(self, name: str, annotation: Callable[[], Any], value: Any) -> Any:
+        if self.tracer.eager is None:
+            return value
+        return self._bind(name, self.tracer.eager.declare(name, annotation(), value), False)
+
+    def branch(self, condition: Any) -> _PythonBranch | _RunTimeBranch:
+        holds = _decided(condition)
+        return _PythonBranch(holds) if isinstance(holds, bool) else _RunTimeBranch(self.tracer, holds)
+
+    def counting(self, function: Any) -> Any:
+        return loops.serial if function is range else function
+
+    def loop(self, items: Any) -> _Repetition:
+        return _Repetition(self.tracer, items)
+
+    def loop_while(self, condition: Callable[[], Any], is_literal: bool) -> _Repetition:
+        return _Repetition(self.tracer, self._trips(condition, is_literal))
+
+    def _trips(self, condition: Callable[[], Any], is_literal: bool) -> Iterator[None]:
+        now = self.tracer
+        for trip in itertools.count():
+            scope = now.open("loop")
+            holds = _decided(condition())
+            if not isinstance(holds, bool) or (holds and is_literal):
+                break
+            now.emit(*now.close(scope))
+            if not holds:
+                return
+            if trip == _MOST_PYTHON_TRIPS:
+                raise ProgramError(
+                    f"this `while` depends on Python values only, and was still going after {trip} trips",
+                    hint="keep its state in a T.alloc_var to make it a run-time loop",
+                )
+            yield
+        now.require_kernel("a run-time `while`")
+        test = build.TRUE if isinstance(holds, bool) else holds
+        if any(getattr(part, "lets", True) for part in scope.parts):
+            now.emit(If(build.not_(test), (Jump("break", span=scope.span),), span=scope.span))
+            test = build.TRUE
+        yield
+        now.emit(While(test, now.close(scope), span=scope.span))
+
+    def entered_as_one(self, context: Any) -> Any:
+        if isinstance(context, launch.Kernel):
+            context.bound_to_one_index()
+        return context
+
+    def returning(self, value: Any) -> Any:
+        if any(scope.kind != "kernel" for scope in self.tracer.scope.outwards(self._entry)):
+            raise UnsupportedError(
+                "`return` is inside a run-time loop or branch",
+                hint="assign the result to a T.alloc_var and return that; T.thread_return() ends a thread",
+            )
+        return value
+
+    def check(self, condition: Any, message: Callable[[], Any]) -> None:
+        if isinstance(condition, Value) and not condition.is_constant:
+            holds, attrs = values.to_condition(condition), {"message": str(message())}
+            self.tracer.emit(Call("assert", (holds,), attrs, span=self.tracer.span()))
+        elif not condition:
+            if any(scope.kind == "branch" for scope in self.tracer.scope.outwards()) and isinstance(
+                condition, Value
+            ):
+                self.tracer.emit(
+                    Call("assert", (build.FALSE,), {"message": str(message())}, span=self.tracer.span())
+                )
+            else:
+                raise AssertionError(message())
+
+    def negate(self, value: Any) -> Any:
+        holds = _decided(value)
+        return not holds if isinstance(holds, bool) else values.from_expr(build.not_(holds))
+
+    def connect(self, is_and: bool, first: Any, *rest: Callable[[], Any]) -> Any:
+        """`first and rest...`, or `first or rest...`."""
+        if not rest:
+            return first
+        holds = _decided(first)
+        if isinstance(holds, bool):
+            return self.connect(is_and, rest[0](), *rest[1:]) if holds == is_and else first
+
+        def others() -> Any:
+            result = self.connect(is_and, rest[0](), *rest[1:])
+            return result if values.is_scalar(result) else bool(result)
+
+        arms = [self._arm(others), self._arm(lambda: first if first.dtype != bool_ else not is_and)]
+        return self._merge(holds, *(arms if is_and else arms[::-1]))
+
+    def chain(self, left: Any, test: Callable[[Any, Any], Any], right: Callable[[], Any], *rest: Any) -> Any:
+        middle = right()
+        holds = test(left, middle)
+        return self.connect(True, holds, lambda: self.chain(middle, *rest)) if rest else holds
+
+    def choose(self, condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+        holds = _decided(condition)
+        if isinstance(holds, bool):
+            return then() if holds else otherwise()
+        return self._merge(holds, self._arm(then), self._arm(otherwise))
+
+    def _arm(self, compute: Callable[[], Any]) -> tuple[Block, Operand]:
+        """Trace one side of a lazy expression. Unless it has effects, it is all in the operand."""
+        scope: Scope = self.tracer.open("expression")
+        result = values.operand(compute())
+        block = self.tracer.close(scope)
+        if not block or not all(isinstance(stmt, Let) for stmt in block):
+            return block, result
+        if isinstance(result, Scalar):
+            for stmt in reversed(block):
+                assert isinstance(stmt, Let)
+                inline = walk.substitution({stmt.var: stmt.value})
+                result = Scalar(inline(result.expr), result.exact and inline(result.exact), result.is_data)
+        return (), result
+
+    def _merge(self, condition: Expr, then: tuple[Block, Operand], otherwise: tuple[Block, Operand]) -> Value:
+        dtype = scalars.common_dtype(then[1], otherwise[1])
+        if then[0] or otherwise[0]:
+            cell, span = arrays.new_cell("chosen", dtype, None), self.tracer.span()
+            arms = [
+                (
+                    *block,
+                    Store(
+                        cell.element.array.buffer, (arith.ZERO,), scalars.convert(x, dtype).expr, span=span
+                    ),
+                )
+                for block, x in (then, otherwise)
+            ]
+            self.tracer.emit(If(condition, *arms, span=span))
+            return cell.read()
+        if dtype == bool_ and otherwise[1] is False:
+            return values.from_expr(build.all_of((condition, scalars.truth(then[1]))))
+        if dtype == bool_ and then[1] is True:
+            return values.from_expr(build.any_of((condition, scalars.truth(otherwise[1]))))
+        return Value(scalars.select(condition, then[1], otherwise[1]))

@@ -1,0 +1,140 @@
+"""`T.Kernel`, and the indices of blocks and threads."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from zellige.errors import ProgramError, UnsupportedError
+from zellige.ir import Kernel as KernelStmt
+from zellige.ir import arith
+from zellige.language import loops, scalars, tracer, values
+from zellige.language.tracer import Launch
+from zellige.language.values import Integer, Value
+
+_DEFAULT_THREADS = 128
+_MOST_THREADS = 1024
+
+
+class Kernel:
+    """`with T.Kernel(*grid, threads=128) as indices:` launches its body on a grid of blocks.
+
+    The grid has one to three extents. `threads` is a count, or a tuple of up to three.
+    """
+
+    def __init__(
+        self,
+        *grid: Integer,
+        threads: int | Sequence[int] | None = None,
+        prelude: str | None = None,
+        is_cpu: bool = False,
+    ) -> None:
+        if prelude:
+            raise UnsupportedError("T.Kernel(prelude=...) adds CUDA source text, which Zellige does not take")
+        self._grid, self._threads = grid, threads
+
+    def bound_to_one_index(self) -> None:
+        """Read `T.Kernel(blocks, threads) as bx` as its author meant it."""
+        if len(self._grid) == 2 and self._threads is None:
+            tracer.warn(
+                "T.Kernel(a, b) with a single index is read as a blocks of b threads; write threads=b, "
+                "or unpack two indices for a 2-D grid"
+            )
+            self._grid, self._threads = self._grid[:1], values.to_constant(self._grid[1], "the thread count")
+
+    def __enter__(self) -> Any:
+        now = self._tracer = tracer.current("T.Kernel")
+        if now.eager is not None:
+            now.eager.reached_kernel()
+        if now.launch is not None:
+            raise ProgramError("T.Kernel is inside another T.Kernel")
+        if len(self._grid) > 3:
+            raise ProgramError(f"a grid has one to three extents, got {len(self._grid)}")
+        grid = tuple(values.to_index(extent, "a grid extent") for extent in self._grid or (1,))
+        for extent in grid:
+            if extent.hi < 0 or extent.buffers:
+                problem = "is negative" if extent.hi < 0 else "reads a tensor, which the host cannot do"
+                raise ProgramError(f"the grid extent {extent} {problem}")
+        extents = _thread_extents(self._threads)
+        blocks = tuple(loops.counter(f"b{axis}", extent) for axis, extent in zip("xyz", grid, strict=False))
+        now.launch = Launch(blocks, grid, arith.counter("thread", math.prod(extents)), extents)
+        self._scope = now.open("kernel")
+        now.emit(*(stmt for scope, stmt in now.assumed if scope.is_open))
+        indices = get_block_bindings()
+        return indices if len(indices) > 1 else indices[0]
+
+    def __exit__(self, error_type: object, *details: object) -> None:
+        if error_type is not None:
+            return
+        now, launch = self._tracer, self._tracer.launch
+        assert launch is not None
+        body, now.launch = now.close(self._scope), None
+        name = f"{now.name}_{now.kernel_count}" if now.kernel_count else now.name
+        now.kernel_count += 1
+        threads = math.prod(launch.thread_extents)
+        span = self._scope.span
+        now.emit(
+            KernelStmt(
+                name, launch.blocks, launch.grid, launch.thread, threads, body, launch.hints, span=span
+            )
+        )
+
+
+def _thread_extents(threads: Any) -> tuple[int, ...]:
+    given = threads if isinstance(threads, Sequence) else (_DEFAULT_THREADS if threads is None else threads,)
+    extents = tuple(values.to_constant(extent, "the thread count") for extent in given)
+    if not 1 <= len(extents) <= 3 or min(extents) < 1 or math.prod(extents) > _MOST_THREADS:
+        raise ProgramError(
+            f"threads={threads!r} is impossible: a block has from 1 to {_MOST_THREADS} threads, on up to 3 axes"
+        )
+    return extents + (1,) * (3 - len(extents))
+
+
+def _axis(dim: int) -> int:
+    if dim not in (0, 1, 2):
+        raise ProgramError(f"dim must be 0, 1 or 2, got {dim!r}")
+    return dim
+
+
+def get_thread_bindings() -> tuple[Value, ...]:
+    """This thread's x, y and z within its block."""
+    launch = tracer.open_launch("a thread index")
+    return tuple(
+        Value(scalars.of_index(i)) for i in arith.unravel(launch.thread, launch.thread_extents[::-1])
+    )[::-1]
+
+
+def get_thread_binding(dim: int = 0) -> Value:
+    """This thread's index within its block, along one axis."""
+    return get_thread_bindings()[_axis(dim)]
+
+
+def get_block_bindings() -> tuple[Value, ...]:
+    """This block's position in the grid."""
+    return tuple(Value(scalars.of_index(var)) for var in tracer.open_launch("a block index").blocks)
+
+
+def get_block_binding(dim: int = 0) -> Integer:
+    """This block's index along one axis of the grid."""
+    return (*get_block_bindings(), 0, 0)[_axis(dim)]
+
+
+def get_thread_extents() -> tuple[int, ...]:
+    """The number of threads along x, y and z."""
+    return tracer.open_launch("a thread count").thread_extents
+
+
+def get_thread_extent(dim: int = 0) -> int:
+    """The number of threads along one axis."""
+    return get_thread_extents()[_axis(dim)]
+
+
+def get_block_extents() -> tuple[Integer, ...]:
+    """The extents of the grid."""
+    return tuple(map(values.from_index, tracer.open_launch("a grid extent").grid))
+
+
+def get_block_extent(dim: int = 0) -> Integer:
+    """The number of blocks along one axis of the grid."""
+    return (*get_block_extents(), 1, 1)[_axis(dim)]

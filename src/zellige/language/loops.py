@@ -1,0 +1,262 @@
+"""The loops. Iterating over one traces its body once, with run-time counters."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from zellige.errors import ProgramError
+from zellige.ir import Block, Call, Expr, For, If, Jump, Let, Parallel as ParallelStmt, Stmt, Var, arith, walk
+from zellige.ir.ops import CALLS
+from zellige.language import scalars, tracer, values
+from zellige.language.values import Integer, Value
+
+
+class Loop:
+    """What `for` iterates over to make a run-time loop."""
+
+    def __init__(self, trace: Callable[[], Iterator[Any]]) -> None:
+        self._trace = trace
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._trace()
+
+
+def counter(name: str, extent: Expr) -> Var:
+    var = arith.counter(name, extent)
+    tracer.current().unnamed.add(var)
+    return var
+
+
+def _counted(what: str, start: Any, stop: Any, step: Any, kind: Any, stages: int = 0) -> Loop:
+    if stop is None:
+        start, stop = 0, start
+    step = 1 if step is None else step
+
+    def trace() -> Iterator[Value]:
+        now = tracer.current(what)
+        bounds = values.pin(start, "start"), values.pin(stop, "stop"), values.pin(step, "step")
+        first, last, stride = (values.to_index(bound, f"a bound of {what}") for bound in bounds)
+        if stride.lo == stride.hi == 0:
+            raise ProgramError(f"the step of {what} is zero")
+        distance = arith.sub(last, first)
+        # The ceiling of the quotient, whatever the sign of the step.
+        extent = arith.ceildiv(distance, stride) if stride.lo >= 0 else _negated_floor(distance, stride)
+        dtype = scalars.promote(scalars.common_dtype(*map(values.operand, bounds[:2])), scalars.int32)
+        var = counter("i", extent)
+        scope = now.open("loop")
+        position = arith.add(first, arith.mul(var, stride))
+        yield Value(scalars.of_index(position, dtype if dtype.kind == "int" else scalars.int64))
+        now.emit(For(var, extent, now.close(scope), kind, stages, span=scope.span))
+
+    return Loop(trace)
+
+
+def _negated_floor(distance: Expr, stride: Expr) -> Expr:
+    if stride.hi < 0:
+        return arith.ceildiv(arith.mul(distance, -1), arith.mul(stride, -1))
+    return arith.mul(arith.floordiv(arith.mul(distance, -1), stride), -1)
+
+
+def serial(
+    start: Integer,
+    stop: Integer | None = None,
+    step: Integer | None = None,
+    *,
+    annotations: Mapping[str, Any] | None = None,
+) -> Loop:
+    """A loop that every thread runs in order, with the arguments of `range`."""
+    return _counted("T.serial", start, stop, step, "serial")
+
+
+def unroll(
+    start: Integer,
+    stop: Integer | None = None,
+    step: Integer | None = None,
+    *,
+    explicit: bool = False,
+    unroll_factor: int | None = None,
+    annotations: Mapping[str, Any] | None = None,
+) -> Loop:
+    """`T.serial`, with a hint to unroll it."""
+    return _counted("T.unroll", start, stop, step, "unroll" if unroll_factor is None else "serial")
+
+
+def vectorized(
+    start: Integer, stop: Integer | None = None, *, annotations: Mapping[str, Any] | None = None
+) -> Loop:
+    """`T.serial`, with a hint that its accesses suit wide loads and stores."""
+    return _counted("T.vectorized", start, stop, 1, "vectorized")
+
+
+def Pipelined(
+    start: Integer,
+    stop: Integer | None = None,
+    num_stages: int = 0,
+    order: Sequence[int] | None = None,
+    stage: Sequence[int] | None = None,
+    sync: Any = None,
+    group: Any = None,
+    annotations: Mapping[str, Any] | None = None,
+) -> Loop:
+    """`T.serial`, whose copies into shared memory may run up to `num_stages` iterations ahead."""
+    stages = values.to_constant(num_stages, "num_stages")
+    if stages < 0:
+        raise ProgramError(f"num_stages cannot be negative, got {stages}")
+    if stage and not stages:
+        stages = max(max(stage), 0) + 1
+    return _counted("T.Pipelined", start, stop, 1, "pipelined", stages)
+
+
+def grid(*extents: Integer) -> Loop:
+    """Nested `T.serial` loops, the last one innermost."""
+
+    def trace(outer: tuple[Value, ...] = ()) -> Iterator[Any]:
+        if len(outer) == len(extents):
+            yield outer if len(outer) > 1 else outer[0]
+            return
+        for position in serial(extents[len(outer)]):
+            yield from trace((*outer, position))
+
+    return Loop(trace)
+
+
+def Parallel(
+    *extents: Integer,
+    coalesced_width: int | None = None,
+    loop_layout: Any = None,
+    prefer_async: bool | None = None,
+    annotations: Mapping[str, Any] | None = None,
+) -> Loop:
+    """Independent iterations, shared among the threads of the block. Each runs once."""
+    if not extents:
+        raise ProgramError("T.Parallel needs at least one extent")
+    width = None if coalesced_width is None else values.to_constant(coalesced_width, "coalesced_width")
+
+    def trace() -> Iterator[Any]:
+        now = tracer.in_kernel("T.Parallel")
+        pinned = [values.pin(extent, "extent") for extent in extents]
+        sizes = tuple(values.to_index(extent, "an extent of T.Parallel") for extent in pinned)
+        counters = tuple(counter("ijkl"[axis % 4], size) for axis, size in enumerate(sizes))
+        scope = now.open("parallel")
+        positions = tuple(
+            Value(
+                scalars.of_index(
+                    var, scalars.int64 if values.scalar(extent).dtype.bits == 64 else scalars.int32
+                )
+            )
+            for var, extent in zip(counters, pinned, strict=True)
+        )
+        yield positions if len(positions) > 1 else positions[0]
+        emit_parallel(ParallelStmt(counters, sizes, now.close(scope), width, span=scope.span))
+
+    return Loop(trace)
+
+
+def emit_parallel(loop: ParallelStmt) -> None:
+    """Emit `loop`, merged with a parallel loop directly inside it. Any others inside become serial."""
+    now = tracer.current()
+    if any(extent.hi <= 0 for extent in loop.extents):
+        return
+    if any(isinstance(stmt, ParallelStmt) for stmt in walk.statements(loop.body)):
+        loop = _merged(loop) or replace(loop, body=walk.rewrite_statements(loop.body, _serialised))
+    now.emit(loop)
+
+
+def _serialised(stmt: Stmt) -> Block | None:
+    return nest(stmt.vars, stmt.extents, stmt.body, stmt) if isinstance(stmt, ParallelStmt) else None
+
+
+def nest(
+    counters: Sequence[Var], extents: Sequence[Expr], body: Block, like: Stmt, last: Any = "serial"
+) -> Block:
+    """`body` in serial loops, of which the innermost has the kind `last`."""
+    for depth, (var, extent) in enumerate(reversed(list(zip(counters, extents, strict=True)))):
+        body = (For(var, extent, body, "serial" if depth else last, span=like.span),)
+    return body
+
+
+def _merged(outer: ParallelStmt) -> ParallelStmt | None:
+    """One loop over both, if only bindings and conditions that its body cannot change stand between."""
+    between: list[Stmt] = []
+
+    def sink(block: Block) -> tuple[ParallelStmt, Block] | None:
+        *lets, last = block or (outer,)
+        if last is outer or not all(isinstance(stmt, Let) for stmt in lets):
+            return None
+        between.extend(lets)
+        if isinstance(last, ParallelStmt):
+            return last, (*lets, *last.body)
+        if isinstance(last, If) and not last.otherwise and (found := sink(last.then)):
+            between.append(last)
+            return found[0], (*lets, replace(last, then=found[1]))
+        return None
+
+    if (found := sink(outer.body)) is None:
+        return None
+    inner, body = found
+    read = {buffer.root for stmt in between for expr in walk.exprs_of(stmt) for buffer in expr.buffers}
+    varying = {*outer.vars, *(var for stmt in between for var in walk.bound_vars(stmt))}
+    if read & walk.written_roots(inner.body) or any(extent.vars & varying for extent in inner.extents):
+        return None
+    if any(isinstance(s, Call) and CALLS[s.op].level != "thread" for s in walk.statements(inner.body)):
+        return None
+    width = inner.vector_width or outer.vector_width
+    return ParallelStmt(outer.vars + inner.vars, outer.extents + inner.extents, body, width, span=outer.span)
+
+
+def Persistent(
+    domain: Sequence[Integer],
+    wave_size: Integer,
+    index: Integer,
+    group_size: Integer = 8,
+    num_stages: int = 0,
+) -> Loop:
+    """The tiles of `domain` that worker `index` of `wave_size` visits, as coordinates.
+
+    The last axis is walked in groups of `group_size`, so that neighbouring workers share operands.
+    """
+
+    def trace() -> Iterator[Any]:
+        sizes = [values.to_index(values.pin(size), "an extent of T.Persistent") for size in domain]
+        group = arith.maximum(arith.minimum(values.to_index(group_size), sizes[-1]), 1)
+        rows = arith.product(sizes[:-1])
+        for number in serial(index, values.from_index(arith.mul(rows, sizes[-1])), wave_size):
+            flat = values.to_index(number)
+            column = arith.mul(arith.floordiv(flat, arith.mul(rows, group)), group)
+            within = arith.floormod(flat, arith.mul(rows, group))
+            whole_groups = arith.floormod(sizes[-1], group) == arith.ZERO
+            width = group if whole_groups else arith.minimum(group, arith.sub(sizes[-1], column))
+            leading = arith.unravel(arith.floordiv(within, width), sizes[:-1])
+            coordinates = (*leading, arith.add(column, arith.floormod(within, width)))
+            tile = tuple(Value(scalars.of_index(coordinate)) for coordinate in coordinates)
+            yield tile if len(tile) > 1 else tile[0]
+
+    return Loop(trace)
+
+
+def jump(kind: Any) -> None:
+    now = tracer.in_kernel(kind)
+    loop = next(
+        (scope for scope in now.scope.outwards() if scope.kind in ("loop", "parallel", "kernel")), None
+    )
+    if loop is None or loop.kind != "loop":
+        raise ProgramError(
+            f"`{kind}` needs a serial loop around it, inside the kernel",
+            hint="the iterations of T.Parallel have no order; put the rest of the body under an `if`",
+        )
+    now.emit(Jump(kind, span=now.span()))
+
+
+def loop_break() -> None:
+    """Leave the innermost serial loop, as `break` does."""
+    jump("break")
+
+
+def thread_return() -> None:
+    """End this thread."""
+    now = tracer.in_kernel("T.thread_return")
+    if now.in_parallel:
+        raise ProgramError("T.thread_return is inside T.Parallel, whose iterations belong to no one thread")
+    now.emit(Jump("exit", span=now.span()))

@@ -1,0 +1,225 @@
+"""What the local names of one traced call mean, as run-time loops and branches open and close.
+
+Python runs a loop's body and both arms of a branch once each, so a name that is assigned there may
+not mean what it would in ordinary Python. Such a read is an error, with one exception: a name that
+is only updated by `+=` and its kin becomes a mutable cell, and the program is traced again.
+"""
+
+from __future__ import annotations
+
+import operator
+import sys
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from zellige.dtypes import DType
+from zellige.errors import ProgramError
+from zellige.ir import Var
+from zellige.language import arrays, scalars, tracer, values
+from zellige.language.arrays import Array, Cell
+from zellige.language.tracer import Scope
+from zellige.language.values import Element, Value
+
+
+class Retrace(BaseException):
+    """`Tracer.promoted` has grown, so the trace must start again."""
+
+
+@dataclass(eq=False, slots=True)
+class _Binding:
+    value: Any
+    scope: Scope
+    previous: _Binding | None
+    key: tuple[Hashable, int, str]
+    """The code, the line and the name of the assignment."""
+    is_update: bool
+    last_read: int = -1
+    overwritten: tuple[Scope, _Binding] | None = None
+    """A loop inside `scope`, and the assignment in it that its next trip would see."""
+
+    def history(self) -> Iterator[_Binding]:
+        binding: _Binding | None = self
+        while binding is not None:
+            yield binding
+            binding = binding.previous
+
+    @property
+    def is_in_other_arm(self) -> bool:
+        return any(scope.otherwise and scope.otherwise.is_open for scope in self.scope.outwards())
+
+
+def _same(a: Any, b: Any) -> bool:
+    return a is b or (type(a) is type(b) and isinstance(a, int | float | str) and a == b)
+
+
+class Names:
+    def __init__(self) -> None:
+        self.tracer = tracer.current()
+        self._bindings: dict[str, _Binding] = {}
+
+    def read(self, name: str, value: Any) -> Any:
+        binding = self._bindings.get(name)
+        if binding is not None and binding.value is value:
+            if not binding.scope.is_open:
+                binding = self._after_its_scope(name, binding)
+            if binding.overwritten and binding.overwritten[0].is_open:
+                self._carried(name, binding, *binding.overwritten)
+            binding.last_read, value = self.tracer.epoch, binding.value
+        return value.read() if isinstance(value, Cell) else value
+
+    def assign(self, name: str, value: Any) -> Any:
+        visible = self._visible(name)
+        is_new_cell = isinstance(value, Cell) and not value.is_named
+        if (
+            visible
+            and isinstance(cell := visible.value, Cell)
+            and not is_new_cell
+            and values.is_scalar(value)
+        ):
+            if cell.promotion is None:
+                cell.write(value)
+                return self._bindings[name].value
+        return self._bind(name, value, False)
+
+    def target(self, name: str, value: Any) -> Any:
+        """Bind a parameter, or the target of `for` or `with`. It never stores to a cell of that name."""
+        if isinstance(value, Value) and not isinstance(value, Cell):
+            fresh = self.tracer.unnamed.intersection(value.scalar.expr.vars)
+            if len(fresh) == 1 and isinstance(var := fresh.pop(), Var):
+                var.name = name
+                self.tracer.unnamed.remove(var)
+        return self._bind(name, value, False)
+
+    def reference(self, name: str, value: Any) -> Any:
+        if not isinstance(value, Value) or value.element is None:
+            raise ProgramError(
+                f"the T.Ref parameter {name!r} needs a T.alloc_var or an element of a buffer, got {value!r}"
+            )
+        array, indices = value.element
+        return self._bind(name, Cell(Element(array, tuple(values.pin(i, "index") for i in indices))), False)
+
+    def assign_outer(self, read_old: Any, value: Any) -> Any:
+        try:
+            old = read_old()
+        except NameError:
+            return value
+        if isinstance(old, Cell):
+            old.write(value)
+            return old
+        return values.pin(value)
+
+    def update(self, name: str, operation: str, old: Any, operand: Any) -> Any:
+        result = getattr(operator, operation)(old, operand)
+        latest = self._bindings.get(name)
+        binding = latest and next((b for b in latest.history() if not b.is_in_other_arm), None)
+        if latest is None or binding is None or not isinstance(cell := binding.value, Cell):
+            return self._bind(name, result, True)
+        if cell.promotion is not None:
+            self._refuse_crossing(name, self.tracer.scope, binding.scope)
+            self._promote(cell.promotion, _dtype_of(result))
+        cell.write(result)
+        return latest.value
+
+    def _visible(self, name: str) -> _Binding | None:
+        latest = self._bindings.get(name)
+        return latest and next((binding for binding in latest.history() if binding.scope.is_open), None)
+
+    def _bind(self, name: str, value: Any, is_update: bool) -> Any:
+        now, caller = self.tracer, sys._getframe(2)
+        key = caller.f_code, caller.f_lineno, name
+        if key in now.promoted and values.is_scalar(value):
+            value = arrays.new_cell(name, now.promoted[key], value)
+            value.promotion = key
+        if isinstance(value, Cell) and not value.is_named:
+            value.is_named = True
+            self._name(value.element.array, name)
+        elif isinstance(value, Value):
+            value = values.pin(value.read() if isinstance(value, Cell) else value, name)
+        elif isinstance(value, Array):
+            self._name(value, name)
+        previous, outer = self._bindings.get(name), self._visible(name)
+        if previous is not None and previous.scope is now.scope:
+            previous, is_update = previous.previous, is_update and previous.is_update
+        binding = self._bindings[name] = _Binding(value, now.scope, previous, key, is_update)
+        if outer is not None and outer.scope is not now.scope and not _same(outer.value, value):
+            loops = [scope for scope in now.scope.outwards(outer.scope) if scope.kind in ("loop", "parallel")]
+            if loops:
+                outer.overwritten = loops[-1], binding
+                if outer.last_read >= loops[-1].epoch:
+                    self._carried(name, outer, loops[-1], binding)
+        return value
+
+    def _name(self, array: Array, name: str) -> None:
+        if array.buffer in self.tracer.unnamed:
+            self.tracer.unnamed.remove(array.buffer)
+            array.buffer.name = name
+
+    def _after_its_scope(self, name: str, latest: _Binding) -> _Binding:
+        candidates = []
+        for binding in latest.history():
+            if not binding.is_in_other_arm:
+                candidates.append(binding)
+                if binding.scope.is_open:
+                    break
+        if candidates and candidates[0].scope.is_open:
+            return candidates[0]
+        first = candidates[0] if candidates else latest
+        is_run_time = isinstance(first.value, Value) and not isinstance(first.value, Cell)
+        if candidates and not is_run_time:
+            always_runs = all(scope.is_open or scope.kind == "kernel" for scope in first.scope.outwards())
+            if always_runs or all(_same(first.value, other.value) for other in candidates):
+                return first
+        if candidates and candidates[-1].scope.is_open:
+            self._try_promotion(name, candidates[-1], candidates[:-1])
+        self._fail(
+            name,
+            f"{name!r} is read after the run-time loop or branch in which line {first.key[1]} assigns it",
+        )
+
+    def _carried(self, name: str, outer: _Binding, loop: Scope, inner: _Binding) -> NoReturn:
+        self._try_promotion(name, outer, [inner])
+        self._fail(
+            name,
+            f"{name!r} is read in a run-time loop in which line {inner.key[1]} assigns it, "
+            "so it would have to carry a value from one trip to the next",
+        )
+
+    def _try_promotion(self, name: str, origin: _Binding, updates: list[_Binding]) -> None:
+        if all(b.is_update for b in updates) and all(values.is_scalar(b.value) for b in (origin, *updates)):
+            for binding in updates:
+                self._refuse_crossing(name, binding.scope, origin.scope)
+            dtype = _dtype_of(origin.value)
+            for binding in updates:
+                dtype = scalars.promote(dtype, _dtype_of(binding.value))
+            self._promote(origin.key, dtype)
+
+    def _promote(self, key: Hashable, dtype: DType) -> None:
+        known = self.tracer.promoted.get(key)
+        wider = scalars.promote(known or dtype, dtype)
+        if wider != known:
+            self.tracer.promoted[key] = wider
+            raise Retrace
+
+    def _refuse_crossing(self, name: str, inner: Scope, outer: Scope) -> None:
+        crossed = {scope.kind for scope in inner.outwards(outer)}
+        if "parallel" in crossed:
+            raise ProgramError(
+                f"{name!r} accumulates across the iterations of T.Parallel, which run on different threads",
+                hint="write each term to a fragment and use T.reduce_sum, or use T.serial",
+            )
+        if not any(scope.kind == "kernel" for scope in outer.outwards()):
+            raise ProgramError(
+                f"{name!r} is set outside T.Kernel and updated at run time",
+                hint="give it its first value inside the kernel",
+            )
+
+    def _fail(self, name: str, message: str) -> NoReturn:
+        raise ProgramError(
+            message,
+            hint=f"declare `{name} = T.alloc_var(dtype)` before that scope, or use another name in it",
+        )
+
+
+def _dtype_of(value: Any) -> DType:
+    return scalars.dtypes.parse(value.dtype) if isinstance(value, Value) else values.scalar(value).dtype

@@ -1,0 +1,103 @@
+"""The annotations of parameters, and dynamic sizes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from zellige import dtypes
+from zellige.errors import DTypeError, ProgramError, ShapeError, Span
+from zellige.ir import Buffer, Var, arith
+from zellige.language import arrays, scalars, types, values
+from zellige.language.arrays import Array
+from zellige.language.values import Value
+
+
+class Tensor:
+    """A parameter that is a row-major, contiguous array: `T.Tensor(shape, dtype)` or `T.Tensor[shape, dtype]`."""
+
+    def __init__(self, shape: Any, dtype: Any = "float32", *, strides: Any = None, scope: Any = None) -> None:
+        self.shape, self.strides, self.dtype = shape, strides, types.dtype(dtype)
+
+    def __class_getitem__(cls, key: Any) -> Tensor:
+        is_only_a_shape = not isinstance(key, tuple) or all(map(values.is_scalar, key))
+        return cls(key) if is_only_a_shape else cls(*key)
+
+    def __or__(self, other: None) -> Tensor:
+        return self
+
+    def buffer(self, name: str, span: Span | None) -> Buffer:
+        shape = arrays.shape_of(self.shape)
+        strides = arith.dense_strides(shape) if self.strides is None else arrays.shape_of(self.strides)
+        if len(strides) != len(shape):
+            raise ShapeError(f"{name} has {len(shape)} axes but {len(strides)} strides")
+        return Buffer(name, dtypes.parse(self.dtype), shape, strides, "global", span=span)
+
+
+class StridedTensor(Tensor):
+    """A parameter whose strides, counted in elements, are given. They may be dynamic."""
+
+    def __init__(self, shape: Any, strides: Any, dtype: Any = "float32") -> None:
+        super().__init__(shape, dtype, strides=strides)
+
+
+class SharedBuffer(Tensor):
+    """Documents a macro parameter that is a shared buffer."""
+
+
+class FragmentBuffer(Tensor):
+    """Documents a macro parameter that is a fragment."""
+
+
+class LocalBuffer(Tensor):
+    """Documents a macro parameter that is a local buffer."""
+
+
+class Ref:
+    """Marks a macro parameter that is passed by reference, so that assigning to it stores."""
+
+
+def make_parameter(name: str, annotation: Any, span: Span | None) -> tuple[Buffer | Var, Array | Value]:
+    """The IR parameter for an annotation, and the object that the function's body receives."""
+    if isinstance(annotation, Tensor):
+        buffer = annotation.buffer(name, span)
+        return buffer, Array(buffer)
+    if isinstance(annotation, Value) and isinstance(annotation.scalar.exact, Var):
+        return annotation.scalar.exact, annotation
+    try:
+        dtype = dtypes.parse(annotation)
+    except DTypeError:
+        raise ProgramError(
+            f"the parameter {name!r} needs a tensor or scalar annotation, got {annotation!r}",
+            hint="write T.Tensor(shape, dtype), or a dtype such as T.int32",
+        ) from None
+    if dtype.kind == "int":
+        var = Var(name, dtypes.index, (dtype.lowest, dtype.highest))
+        return var, Value(scalars.of_index(var, dtype))
+    var = Var(name, dtype)
+    return var, values.from_expr(var)
+
+
+def split_names(names: str) -> list[str]:
+    found = names.replace(",", " ").split()
+    if not found:
+        raise ProgramError(f"expected one or more names, got {names!r}")
+    return found
+
+
+def dynamic(name: str, dtype: Any = "int32") -> Any:
+    """A size that each call takes from its arguments' shapes or strides, without recompiling.
+
+    Several names, as in "m, n", give a tuple. Equal names are one symbol.
+    """
+    plain = dtypes.parse(dtype)
+    if not plain.is_integer:
+        raise DTypeError(f"the dynamic size {name!r} must be an integer, got {plain}")
+    symbols = tuple(values.symbol(one, plain) for one in split_names(name))
+    return symbols if len(symbols) > 1 else symbols[0]
+
+
+class dyn:
+    """`T.dyn["n"]` is `T.dynamic("n")`."""
+
+    def __class_getitem__(cls, key: Any) -> Any:
+        return dynamic(*key) if isinstance(key, tuple) else dynamic(key)

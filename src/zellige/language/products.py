@@ -1,0 +1,88 @@
+"""`T.gemm`: the product of two tiles."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Mapping
+from typing import Any
+
+from zellige.errors import DTypeError, ProgramError, ShapeError
+from zellige.ir import Call, Region
+from zellige.language import arrays, boxes, copies, tracer, values
+from zellige.language.arrays import Tile
+from zellige.language.values import Value
+
+
+class GemmWarpPolicy(enum.IntEnum):
+    """How the warps of a block divide the result of `T.gemm`. It changes speed only."""
+
+    Square = 0
+    FullRow = 1
+    FullCol = 2
+
+
+_POLICIES = ("square", "rows", "columns")
+
+
+def _matrix(tile: Tile, role: str) -> Region:
+    what = f"the operand {role} of T.gemm"
+    box = boxes.box_of(tile, what)
+    region, notes = box.region(what), [arrays.describe(box.buffer)]
+    if box.buffer.scope not in ("shared", "fragment"):
+        raise ProgramError(
+            f"{what} must be in shared memory or a fragment", notes=notes, hint="T.copy it there first"
+        )
+    if box.is_point or len(region.extents) < 2 or len(region.tile_shape) > 2:
+        raise ShapeError(f"{what} must be a matrix, got {box}", notes=notes, hint="slice it with two colons")
+    if any(extent != 1 for extent in region.extents[:-2]):
+        if role == "C" or len(region.tile_shape) != 2:
+            raise ShapeError(f"{what} must span the last two axes of its buffer, got {box}", notes=notes)
+        packed = copies.temporary(box, box.buffer.dtype, "shared")
+        copies.move(box, packed)
+        return packed.region(what)
+    return region
+
+
+def gemm(
+    A: Tile,
+    B: Tile,
+    C: Tile,
+    transpose_A: bool = False,
+    transpose_B: bool = False,
+    policy: GemmWarpPolicy = GemmWarpPolicy.Square,
+    clear_accum: bool | Value = False,
+    k_pack: int = 1,
+    wg_wait: int = 0,
+    annotations: Mapping[str, Any] | None = None,
+) -> None:
+    """`C += A @ B`, summed in C's dtype. With `clear_accum`, `C = A @ B`.
+
+    `transpose_A` says that A is stored as (K, M), and `transpose_B` that B is stored as (N, K).
+    """
+    now = tracer.in_kernel("T.gemm")
+    if now.in_parallel:
+        raise ProgramError("T.gemm is the work of a whole block, so it cannot be inside T.Parallel")
+    a, b, c = _matrix(A, "A"), _matrix(B, "B"), _matrix(C, "C")
+    notes = [arrays.describe(region.buffer) for region in (a, b, c)]
+    m, k = a.extents[-2:][:: -1 if transpose_A else 1]
+    other_k, n = b.extents[-2:][:: -1 if transpose_B else 1]
+    if k != other_k:
+        hint = None
+        if n == k:
+            hint = f"{b.buffer.name} fits the other way round; pass transpose_B={not transpose_B}"
+        elif m == other_k:
+            hint = f"{a.buffer.name} fits the other way round; pass transpose_A={not transpose_A}"
+        raise ShapeError(f"T.gemm operands disagree on K: {k} and {other_k}", notes=notes, hint=hint)
+    if c.extents[-2:] != (m, n):
+        raise ShapeError(f"T.gemm gives a product of shape {(m, n)}, but C has {c.extents[-2:]}", notes=notes)
+    if len({region.dtype.is_float for region in (a, b, c)}) > 1 or "bool" in (a.dtype, b.dtype, c.dtype):
+        raise DTypeError(
+            f"T.gemm takes three float or three integer tiles, got {a.dtype}, {b.dtype} and {c.dtype}",
+            notes=notes,
+        )
+    if c.buffer.root in (a.buffer.root, b.buffer.root):
+        raise ProgramError(f"T.gemm cannot accumulate into {c.buffer.name}, which is also an operand")
+    if policy not in tuple(GemmWarpPolicy):
+        raise ProgramError(f"policy must be a member of T.GemmWarpPolicy, got {policy!r}")
+    attrs = {"transpose_a": bool(transpose_A), "transpose_b": bool(transpose_B), "policy": _POLICIES[policy]}
+    now.emit(Call("gemm", (c, a, b, values.to_condition(clear_accum)), attrs, span=now.span()))

@@ -1,0 +1,162 @@
+"""`T.prim_func` and `T.macro`: from a Python function to a traced program."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ParamSpec, TypeVar
+
+from zellige.dtypes import DType
+from zellige.errors import ProgramError, Span, ZelligeError
+from zellige.ir import Buffer, Func, Var, printer, walk
+from zellige.ir.verify import verify
+from zellige.language import parameters, rewrite, tracer
+from zellige.language.frames import Frame
+from zellige.language.names import Retrace
+from zellige.language.tracer import Tracer
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+Interface = tuple[Sequence[Buffer | Var], Sequence[int]]
+
+
+@dataclass(frozen=True, eq=False)
+class PrimFunc:
+    """A traced tile program, ready for `zellige.compile`.
+
+    `outputs` are the positions of the parameters that `T.empty` made, in the order they are returned.
+    """
+
+    func: Func
+    outputs: tuple[int, ...] = ()
+
+    @property
+    def params(self) -> tuple[Buffer | Var, ...]:
+        return self.func.params
+
+    def script(self) -> str:
+        """The program's IR as text."""
+        return printer.show(self.func)
+
+    def show(self) -> None:
+        print(self.script())
+
+    def with_attr(self, key: str, value: Any) -> PrimFunc:
+        """The program under another name, for the key "global_symbol". Other keys change nothing."""
+        return replace(self, func=replace(self.func, name=str(value))) if key == "global_symbol" else self
+
+    def __repr__(self) -> str:
+        return self.script()
+
+    def __call__(self, *args: Any, **named: Any) -> Any:
+        raise ProgramError(
+            f"the T.prim_func {self.func.name!r} is a program, not yet a kernel",
+            hint="call zellige.compile on it, or return it from a function under @zellige.jit",
+        )
+
+
+def run_traced(name: str, span: Span | None, body: Callable[[Tracer], Interface]) -> PrimFunc:
+    """Trace `body`, which returns the parameters and the positions of the outputs among them."""
+    promoted: dict[Hashable, DType] = {}
+    while True:
+        now = Tracer(name, promoted, sys._getframe())
+        host, token = now.scope, tracer.active.set(now)
+        try:
+            params, outputs = body(now)
+            block = walk.remove_dead_lets(now.close(host))
+            func = Func(name, tuple(params), block, tuple(now.scratch), span=span)
+            verify(func)
+            return PrimFunc(func, tuple(outputs))
+        except Retrace:
+            continue
+        except ZelligeError as error:
+            tracer.locate(error)
+            error.span = error.span or span
+            raise
+        finally:
+            tracer.active.reset(token)
+
+
+def trace(name: str, params: Mapping[str, Any], body: Callable[..., Any]) -> PrimFunc:
+    """The program that `body` builds, given one argument for each annotation in `params`.
+
+    This is `T.prim_func` for generated programs: `body` is plain Python, which may call macros.
+    """
+
+    def run(now: Tracer) -> Interface:
+        made = [parameters.make_parameter(key, annotation, None) for key, annotation in params.items()]
+        body(*(argument for _, argument in made))
+        return [param for param, _ in made], ()
+
+    return run_traced(name, None, run)
+
+
+def span_of(function: Callable[..., Any]) -> Span:
+    return Span(function.__code__.co_filename, function.__code__.co_firstlineno)
+
+
+def evaluate_annotation(annotation: Any, function: Callable[..., Any], scope: Mapping[str, Any]) -> Any:
+    """The object behind an annotation that is quoted, or postponed by `from __future__`."""
+    while type(annotation) is str:
+        try:
+            annotation = eval(
+                annotation, {**function.__globals__, **inspect.getclosurevars(function).nonlocals, **scope}
+            )
+        except NameError as error:
+            if annotation in parameters.dtypes.ALL:
+                return annotation
+            raise ProgramError(
+                f"the annotation {annotation} cannot be evaluated: {error}",
+                span_of(function),
+                hint="if that name belongs to an outer function, mention it in this function's body too",
+            ) from None
+        if annotation in parameters.dtypes.ALL if type(annotation) is str else False:
+            break
+    return annotation
+
+
+def prim_func(function: Callable[..., Any] | None = None, *, private: bool = False) -> Any:
+    """Trace a function into a tile program, now. Each parameter is a `T.Tensor` or a scalar dtype."""
+    if function is None:
+        return prim_func
+    annotations = function.__annotations__
+    is_postponed = any(type(annotation) is str for annotation in annotations.values())
+    scope = rewrite.defining_scope(function) if is_postponed else {}
+    span, body = span_of(function), rewrite.rewritten(function, Frame)
+    signature = inspect.signature(function)
+
+    def run(now: Tracer) -> Interface:
+        params, arguments = [], dict[str, Any]()
+        for name in signature.parameters:
+            annotation = evaluate_annotation(annotations.get(name), function, {**arguments, **scope})
+            param, arguments[name] = parameters.make_parameter(name, annotation, span)
+            params.append(param)
+        bound = inspect.BoundArguments(signature, arguments)  # type: ignore[arg-type]
+        if body(*bound.args, **bound.kwargs) is not None:
+            raise ProgramError(
+                f"the T.prim_func {function.__name__!r} returns a value",
+                hint="write results to a tensor parameter, and name it in out_idx",
+            )
+        return params, ()
+
+    return run_traced(function.__name__, span, run)
+
+
+def macro(function: Callable[Parameters, Result] | None = None) -> Callable[Parameters, Result]:
+    """A function that is traced where it is called, with run-time control flow like a kernel's own.
+
+    Scalars are passed by value, unless the parameter is annotated `T.Ref`.
+    """
+    if function is None:
+        return macro  # type: ignore[return-value]
+    traced = functools.cache(lambda: rewrite.rewritten(function, Frame))
+
+    @functools.wraps(function)
+    def inline(*args: Parameters.args, **named: Parameters.kwargs) -> Result:
+        is_plain = tracer.active.get() is None or function.__name__ == "<lambda>"
+        return (function if is_plain else traced())(*args, **named)
+
+    return inline

@@ -1,0 +1,213 @@
+"""Reductions and scans along one axis of a tile."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from zellige import dtypes
+from zellige.errors import DTypeError, ProgramError, ShapeError
+from zellige.ir import Call, Expr, Stmt, arith, build
+from zellige.language import arrays, boxes, copies, loops, tracer, values
+from zellige.language.arrays import Array, Tile
+from zellige.language.boxes import Box
+from zellige.language.values import Value
+
+_KINDS = {
+    **{"sum": "add", "abssum": "add", "max": "max", "absmax": "max", "min": "min"},
+    **{"bitand": "bit_and", "bitor": "bit_or", "bitxor": "bit_xor"},
+}
+
+
+def _axis(box: Box, tile: Tile, dim: int, what: str) -> int:
+    rank = len(box.extents)
+    if not -rank <= values.to_constant(dim, "dim") < rank:
+        raise ShapeError(
+            f"{what} has dim={dim}, but {box} has {rank} axes", notes=[arrays.describe(box.buffer)]
+        )
+    return int(dim) % rank
+
+
+def reduce(
+    buffer: Tile,
+    out: Tile,
+    reduce_type: str,
+    dim: int = -1,
+    clear: bool = True,
+    batch: int = 1,
+    nan_propagate: bool = False,
+    annotations: Mapping[str, Any] | None = None,
+) -> None:
+    """Fold `buffer` along `dim` into `out`, by "sum", "max", "absmax" or another `T.reduce_*` name."""
+    if reduce_type not in _KINDS:
+        raise ProgramError(f"{reduce_type!r} is no reduction", hint=f"use one of {', '.join(_KINDS)}")
+    what = f"T.reduce_{reduce_type}"
+    now = tracer.in_kernel(what)
+    source, target = boxes.box_of(buffer, f"the source of {what}"), boxes.box_of(out, f"the result of {what}")
+    source.region(what), target.region(what)
+    notes = [arrays.describe(source.buffer), arrays.describe(target.buffer)]
+    axis, op = _axis(source, buffer, dim, what), _KINDS[reduce_type]
+    kept = tuple(source.extents[other] for other in source.axes if other != axis)
+    if kept != target.tile_shape:
+        expected = arrays.shape_text(source.extents[:axis] + source.extents[axis + 1 :])
+        raise ShapeError(f"{what} of {source} along axis {axis} gives {expected}, not {target}", notes=notes)
+    if op.startswith("bit") and (source.buffer.dtype.is_float or target.buffer.dtype.is_float):
+        raise DTypeError(f"{what} takes integers, got {source.buffer.dtype} and {target.buffer.dtype}")
+    if nan_propagate and target.buffer.dtype.is_float:
+        op += "_nan"
+    is_absolute = reduce_type.startswith("abs") and source.buffer.dtype.is_signed
+    if "local" in (source.buffer.scope, target.buffer.scope) or now.in_parallel:
+        _reduce_on_each_thread(source, target, axis, op, is_absolute, bool(clear))
+        return
+    if source.buffer.scope == "global" or source.buffer.root is target.buffer.root:
+        staged = boxes.box_of(
+            arrays.on_chip("staged", [e.lo for e in source.extents], source.buffer.dtype, "fragment"), what
+        )
+        copies.move(source, staged)
+        source = staged
+    result = target
+    if target.buffer.scope == "global":
+        result = copies.temporary(target, target.buffer.dtype, "fragment")
+        if not clear:
+            copies.move(target, result)
+    attrs = {"op": op, "axis": axis, "abs": is_absolute, "clear": bool(clear)}
+    now.emit(Call("reduce", (result.region(what), source.region(what)), attrs, span=now.span()))
+    if result is not target:
+        copies.move(result, target)
+
+
+def _working_dtype(box: Box) -> dtypes.DType:
+    return dtypes.float32 if box.buffer.dtype.is_narrow_float else box.buffer.dtype
+
+
+def _reduce_on_each_thread(
+    source: Box, target: Box, axis: int, op: str, is_absolute: bool, clear: bool
+) -> None:
+    now, dtype = tracer.current(), _working_dtype(target)
+    for position in loops.grid(*(extent.lo for extent in target.tile_shape), 1):
+        kept = [values.to_index(i) for i in position[:-1]] if isinstance(position, tuple) else []
+        first = build.reduction_identity(op, dtype) if clear else target.load(kept)
+        total = arrays.new_cell("total", dtype, values.from_expr(first))
+        for step in loops.serial(source.extents[axis].lo):
+            at = list(kept)
+            if axis in source.axes:
+                at.insert(source.axes.index(axis), values.to_index(step))
+            term = build.op("abs", source.load(at)) if is_absolute else source.load(at)
+            total.write(values.from_expr(build.op(op, total.scalar.expr, build.cast(term, dtype))))
+        now.emit(target.store(kept, total.scalar.expr))
+
+
+def reduce_sum(
+    buffer: Tile, out: Tile, dim: int = -1, clear: bool = True, batch: int = 1, annotations: Any = None
+) -> None:
+    """Sum along `dim`. With `clear=False`, the old `out` is added once."""
+    reduce(buffer, out, "sum", dim, clear)
+
+
+def reduce_abssum(buffer: Tile, out: Tile, dim: int = -1, batch: int = 1, annotations: Any = None) -> None:
+    """Sum the magnitudes along `dim`."""
+    reduce(buffer, out, "abssum", dim)
+
+
+def reduce_max(
+    buffer: Tile, out: Tile, dim: int = -1, clear: bool = True, batch: int = 1, nan_propagate: bool = False
+) -> None:
+    """The greatest along `dim`. NaN is ignored, unless `nan_propagate`."""
+    reduce(buffer, out, "max", dim, clear, nan_propagate=nan_propagate)
+
+
+def reduce_min(
+    buffer: Tile, out: Tile, dim: int = -1, clear: bool = True, batch: int = 1, nan_propagate: bool = False
+) -> None:
+    """The least along `dim`. NaN is ignored, unless `nan_propagate`."""
+    reduce(buffer, out, "min", dim, clear, nan_propagate=nan_propagate)
+
+
+def reduce_absmax(
+    buffer: Tile, out: Tile, dim: int = -1, clear: bool = True, batch: int = 1, nan_propagate: bool = False
+) -> None:
+    """The greatest magnitude along `dim`. NaN is ignored, unless `nan_propagate`."""
+    reduce(buffer, out, "absmax", dim, clear, nan_propagate=nan_propagate)
+
+
+def reduce_bitand(buffer: Tile, out: Tile, dim: int = -1, clear: bool = True, batch: int = 1) -> None:
+    """The bits that every integer along `dim` has."""
+    reduce(buffer, out, "bitand", dim, clear)
+
+
+def reduce_bitor(buffer: Tile, out: Tile, dim: int = -1, clear: bool = True, batch: int = 1) -> None:
+    """The bits that any integer along `dim` has."""
+    reduce(buffer, out, "bitor", dim, clear)
+
+
+def reduce_bitxor(buffer: Tile, out: Tile, dim: int = -1, clear: bool = True, batch: int = 1) -> None:
+    """The bits that an odd number of the integers along `dim` have."""
+    reduce(buffer, out, "bitxor", dim, clear)
+
+
+def _scan(op: str, src: Tile, dst: Tile | None, dim: int, reverse: bool, what: str) -> None:
+    """Doubles the reach of every element at each step, between two tiles in shared memory."""
+    now = tracer.in_kernel(what)
+    source = boxes.box_of(src, f"the source of {what}")
+    target = source if dst is None else boxes.box_of(dst, f"the result of {what}")
+    source.region(what), target.region(what)
+    axis = _axis(source, src, dim, what)
+    if source.tile_shape != target.tile_shape:
+        raise ShapeError(f"{what} has the source {source} and the result {target}, which must be alike")
+    if axis not in source.axes:
+        copies.move(source, target)
+        return
+    along, length = source.axes.index(axis), source.extents[axis].lo
+    per_thread = now.in_parallel or "local" in (source.buffer.scope, target.buffer.scope)
+    scope = "local" if per_thread else "shared"
+    old, new = (copies.temporary(source, _working_dtype(target), scope) for _ in range(2))
+    copies.move(source, old)
+    for reach in (1 << power for power in range((length - 1).bit_length())):
+
+        def step(at: Sequence[Expr], old: Box = old, new: Box = new, reach: int = reach) -> Stmt:
+            other = arith.add(at[along], reach if reverse else -reach)
+            exists = build.compare("lt", other, length) if reverse else build.compare("le", 0, other)
+            combined = build.op(op, old.load((*at[:along], other, *at[along + 1 :])), old.load(at))
+            return new.store(at, build.select(exists, combined, old.load(at)))
+
+        boxes.for_each(source.tile_shape, step, per_thread)
+        old, new = new, old
+    copies.move(old, target)
+
+
+def cumsum(src: Tile, dst: Tile | None = None, dim: int = 0, reverse: bool = False) -> None:
+    """Running sums along `dim`, each including its own element. Without `dst`, in place."""
+    _scan("add", src, dst, dim, reverse, "T.cumsum")
+
+
+def cummax(src: Tile, dst: Tile | None = None, dim: int = 0, reverse: bool = False) -> None:
+    """Running maxima along `dim`, each including its own element. Without `dst`, in place."""
+    _scan("max", src, dst, dim, reverse, "T.cummax")
+
+
+def _quantify(is_all: bool, operands: Sequence[Any], what: str) -> Any:
+    connect = build.all_of if is_all else build.any_of
+    if len(operands) == 1 and isinstance(operands[0], list | tuple):
+        operands = operands[0]
+    if len(operands) != 1 or not isinstance(operands[0], Array | arrays.Slice):
+        return values.from_expr(connect(map(values.to_condition, operands)))
+    tracer.in_kernel(what)
+    box = boxes.box_of(operands[0], f"the operand of {what}").checked()
+    found = arrays.new_cell("all" if is_all else "any", dtypes.bool_, is_all)
+    whole = boxes.box_of(found, what)
+
+    def visit(at: Sequence[Expr]) -> Stmt:
+        return whole.store((), connect((whole.load(()), build.cast(box.load(at), dtypes.bool_))))
+
+    boxes.for_each(box.tile_shape, visit, per_thread=True)
+    return found.read()
+
+
+def all_of(*conditions: Any) -> Value:
+    """Whether every one of several conditions holds, or every element of one buffer or slice is non-zero."""
+    return _quantify(True, conditions, "T.all_of")
+
+
+def any_of(*conditions: Any) -> Value:
+    """Whether any of several conditions holds, or any element of one buffer or slice is non-zero."""
+    return _quantify(False, conditions, "T.any_of")

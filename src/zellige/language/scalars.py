@@ -1,0 +1,259 @@
+"""Type promotion and the arithmetic of traced scalars.
+
+An integer has two forms. `expr` has the user's dtype and wraps. `exact` is the same calculation as
+an `index`, which never wraps and which the backends can reason about. Subscripts and extents use
+`exact`, so `row * hidden` cannot overflow. Comparisons, division and casts use it too, unless the
+value may have overflowed and comes from loaded data or bit operations: then it is a hash, and wraps.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from zellige import dtypes
+from zellige.dtypes import DType, bool_, float32, index, int32, int64, uint64
+from zellige.errors import DTypeError, ProgramError
+from zellige.ir import Const, Expr, arith, build
+
+_LARGEST_COEFFICIENT = 1 << 48
+_LARGEST_EXACT_SIZE = 400
+
+_RING = frozenset({"add", "sub", "mul"})
+_BITWISE = {"bit_and": "&", "bit_or": "|", "bit_xor": "^", "shl": "<<", "shr": ">>"}
+_DIVISIONS = {"floordiv": "//", "floormod": "%", "truncdiv": "T.truncdiv", "truncmod": "T.truncmod"}
+
+
+class Scalar(NamedTuple):
+    expr: Expr
+    exact: Expr | None
+    is_data: bool
+
+    @property
+    def dtype(self) -> DType:
+        return self.expr.dtype
+
+
+Operand = Scalar | bool | int | float
+
+
+def typed(expr: Expr) -> Scalar:
+    """A value about which nothing is known beyond its expression."""
+    exact = build.cast(expr, index) if expr.dtype.is_integer else None
+    return Scalar(expr, exact, not isinstance(expr, Const))
+
+
+def of_index(exact: Expr, dtype: DType = int32, is_data: bool = False) -> Scalar:
+    return Scalar(build.cast(exact, dtype), exact, is_data)
+
+
+def dtype_of(operand: Operand) -> DType:
+    if isinstance(operand, Scalar):
+        return operand.dtype
+    if isinstance(operand, bool):
+        return bool_
+    if isinstance(operand, float):
+        return float32
+    for dtype in (int32, int64, uint64):
+        if dtype.lowest <= operand <= dtype.highest:
+            return dtype
+    raise DTypeError(f"the integer {operand} does not fit in 64 bits", hint="write it as a float")
+
+
+def promote(a: DType, b: DType) -> DType:
+    """The dtype in which values of two dtypes meet."""
+    if a == b:
+        return a
+    if a.is_float != b.is_float:
+        return a if a.is_float else b
+    if bool_ in (a, b):
+        return b if a == bool_ else a
+    if a.bits != b.bits:
+        return a if a.bits > b.bits else b
+    if a.is_float:
+        return dtypes.float16 if a.bits == 16 else float32
+    return a if a.kind == "uint" else b
+
+
+def common_dtype(a: Operand, b: Operand) -> DType:
+    return promote(dtype_of(a), dtype_of(b))
+
+
+def _in_range(value: Scalar) -> bool:
+    return (
+        value.exact is not None
+        and value.exact.lo >= value.dtype.lowest
+        and value.exact.hi <= value.dtype.highest
+    )
+
+
+def meant(value: Scalar) -> Expr:
+    """The number that an integer stands for outside a subscript, as an index."""
+    assert value.exact is not None
+    return value.exact if not value.is_data or _in_range(value) else build.cast(value.expr, index)
+
+
+def _is_index_like(value: Scalar) -> bool:
+    """Whether `meant` can hold it, which it cannot for the upper half of uint64."""
+    return value.exact is not None and (value.dtype != uint64 or _in_range(value))
+
+
+def convert(value: Operand, dtype: DType) -> Scalar:
+    if not isinstance(value, Scalar):
+        return typed(build.const(value, dtype))
+    if value.dtype == dtype:
+        return value
+    if not _is_index_like(value):
+        return typed(build.cast(value.expr, dtype))
+    number = meant(value)
+    expr = build.cast(value.expr if value.is_data or _in_range(value) else number, dtype)
+    if dtype.is_integer and (dtype == int64 or build.fits(number, dtype)):
+        return Scalar(expr, number, value.is_data)
+    return typed(expr)
+
+
+def lift(value: Operand) -> Scalar:
+    return value if isinstance(value, Scalar) else convert(value, dtype_of(value))
+
+
+def truth(value: Operand) -> Expr:
+    if isinstance(value, Scalar) and value.dtype != bool_:
+        return compare("ne", value, 0).expr
+    return convert(value, bool_).expr
+
+
+def _ring_operand(value: Operand, dtype: DType) -> Scalar:
+    # An offset stays exact when it meets a 64-bit one.
+    if isinstance(value, Scalar) and dtype == int64 and value.dtype == int32 and value.exact is not None:
+        return of_index(value.exact, dtype, value.is_data)
+    return convert(value, dtype)
+
+
+def _with_twin(name: str, operands: tuple[Scalar, ...], exact: Expr) -> Scalar:
+    """The result of an integer operation whose value is `exact`, modulo the range of its dtype."""
+    dtype = operands[0].dtype
+    terms, offset = arith.linear(exact)
+    keeps_twin = build.fits(exact, dtype) or (
+        dtype in (int32, int64)
+        and all(abs(c) < _LARGEST_COEFFICIENT for c in (offset, *(c for _, c in terms)))
+    )
+    if not keeps_twin or exact.size > _LARGEST_EXACT_SIZE:
+        return typed(build.op(name, *(operand.expr for operand in operands)))
+    if not any(operand.is_data for operand in operands):
+        return of_index(exact, dtype)
+    return Scalar(build.op(name, *(operand.expr for operand in operands)), exact, True)
+
+
+def binary(name: str, left: Operand, right: Operand) -> Scalar:
+    """An operation of `ir.ops.SCALAR` on two operands, after promotion."""
+    if name in _BITWISE:
+        return _bitwise(name, left, right)
+    dtype = common_dtype(left, right)
+    if dtype == bool_:
+        if name in ("min", "max"):
+            return _bitwise("bit_and" if name == "min" else "bit_or", left, right)
+        dtype = int32
+    if dtype.is_float:
+        if name in _DIVISIONS and name != "truncmod":
+            raise DTypeError(
+                f"{_DIVISIONS[name]} takes integers, got {dtype}",
+                hint="use T.floor(a / b) for the quotient, or T.fmod(a, b) for C's remainder",
+            )
+        return typed(build.op(name, convert(left, dtype).expr, convert(right, dtype).expr))
+    if name == "div":
+        raise DTypeError(
+            f"/ on two integers ({dtype_of(left)} and {dtype_of(right)}) is ambiguous",
+            hint="use // to round down, or cast one side to a float",
+        )
+    if name in _RING:
+        a, b = _ring_operand(left, dtype), _ring_operand(right, dtype)
+        assert a.exact is not None and b.exact is not None
+        return _with_twin(name, (a, b), build.op(name, a.exact, b.exact))
+    a, b = convert(left, dtype), convert(right, dtype)
+    if name in _DIVISIONS and isinstance(b.expr, Const) and b.expr.value == 0:
+        raise ProgramError("integer division by zero")
+    if _is_index_like(a) and _is_index_like(b):
+        x, y = meant(a), meant(b)
+        if min(x.lo, y.lo) >= 0:
+            name = name.replace("trunc", "floor")
+        if name in build.INDEX_OPS:
+            exact = build.op(name, x, y)
+            if any(not side.is_data and not _in_range(side) for side in (a, b)):
+                return of_index(exact, dtype, a.is_data or b.is_data)
+            return _with_twin(name, (a, b), exact)
+    return typed(build.op(name, a.expr, b.expr))
+
+
+def _bitwise(name: str, left: Operand, right: Operand) -> Scalar:
+    dtype = common_dtype(left, right)
+    if dtype.is_float:
+        raise DTypeError(
+            f"{_BITWISE[name]} takes integers, got {dtype}", hint="T.reinterpret gives the bits of a float"
+        )
+    for literal, other in ((left, right), (right, left)):
+        if type(literal) is int and isinstance(other, Scalar) and other.dtype.is_integer:
+            # A negative mask such as ~15 also suits an unsigned value.
+            if -(1 << other.dtype.bits - 1) <= literal <= other.dtype.highest:
+                dtype = other.dtype
+    if dtype == bool_:
+        if logical := {"bit_and": "and", "bit_or": "or", "bit_xor": "ne"}.get(name):
+            return typed(build.op(logical, truth(left), truth(right)))
+        dtype = int32
+    a, b = convert(left, dtype), convert(right, dtype)
+    if name == "bit_and" and isinstance(a.expr, Const):
+        a, b = b, a
+    assert a.exact is not None and b.exact is not None
+    count = b.expr.value if isinstance(b.expr, Const) else -1
+    if name == "shl" and 0 <= count < dtype.bits - 1:
+        return _with_twin(name, (a, b), arith.mul(a.exact, 1 << count))
+    if name == "bit_and" and count > 0 and count & (count + 1) == 0 and count < _LARGEST_COEFFICIENT:
+        if _in_range(a) or not a.is_data:
+            return _with_twin(name, (a, b), arith.floormod(a.exact, count + 1))
+    elif name == "shr" and 0 <= count < min(dtype.bits, 48) and _in_range(a):
+        return _with_twin(name, (a, b), arith.floordiv(a.exact, 1 << count))
+    elif name == "bit_xor" and _in_range(a) and _in_range(b) and not (a.is_data or b.is_data):
+        return _with_twin(name, (a, b), arith.xor(a.exact, b.exact))
+    return typed(build.op(name, a.expr, b.expr))
+
+
+def compare(name: str, left: Operand, right: Operand) -> Scalar:
+    """`lt`, `le`, `eq` or `ne`."""
+    dtype = common_dtype(left, right)
+    if dtype == bool_ and name in ("lt", "le"):
+        dtype = int32
+    a, b = convert(left, dtype), convert(right, dtype)
+    if dtype.kind == "int" and dtype.bits >= 32:
+        return typed(build.compare(name, meant(a), meant(b)))
+    if dtype.is_integer and not (a.is_data or b.is_data) and _in_range(a) and _in_range(b):
+        return typed(build.compare(name, meant(a), meant(b)))
+    return typed(build.compare(name, a.expr, b.expr))
+
+
+def negate(value: Scalar) -> Scalar:
+    if value.dtype.is_float:
+        return typed(build.op("neg", value.expr))
+    return binary("sub", convert(0, value.dtype), value)
+
+
+def absolute(value: Scalar) -> Scalar:
+    if not value.dtype.is_signed:
+        return value
+    if value.exact is not None and not value.is_data:
+        return of_index(build.op("abs", value.exact), value.dtype)
+    return typed(build.op("abs", value.expr))
+
+
+def invert(value: Scalar) -> Scalar:
+    if value.dtype.is_float:
+        raise DTypeError(f"~ takes an integer or a condition, got {value.dtype}")
+    return typed(build.not_(value.expr) if value.dtype == bool_ else build.op("bit_not", value.expr))
+
+
+def select(condition: Expr, then: Operand, otherwise: Operand) -> Scalar:
+    dtype = common_dtype(then, otherwise)
+    a, b = convert(then, dtype), convert(otherwise, dtype)
+    if isinstance(condition, Const):
+        return a if condition.value else b
+    if a.exact is None or b.exact is None or (_in_range(a) and _in_range(b) and (a.is_data or b.is_data)):
+        return typed(build.select(condition, a.expr, b.expr))
+    exact = build.select(condition, a.exact, b.exact)
+    return Scalar(build.select(condition, a.expr, b.expr), exact, a.is_data or b.is_data)

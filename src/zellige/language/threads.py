@@ -1,0 +1,182 @@
+"""Barriers, and exchanges among the 32 lanes of a warp."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from zellige import dtypes
+from zellige.errors import ProgramError, UnsupportedError
+from zellige.ir import Call, Expr, Var, arith
+from zellige.language import maths, scalars, tracer, values
+from zellige.language.values import Integer, Number, Value
+
+_LANES = 32
+_EVERY_LANE = 0xFFFFFFFF
+_NAMED_BARRIERS = 16
+
+
+def _exchange(op: str, args: tuple[Expr, ...], dtype: dtypes.DType, what: str, **attrs: Any) -> Value:
+    now, result = tracer.in_kernel(what), Var(op, dtype)
+    now.emit(Call(op, args, attrs, (result,), span=now.span()))
+    return values.from_expr(result)
+
+
+def _mask(mask: Integer | None) -> Expr:
+    return values.to_expr(_EVERY_LANE if mask is None else mask, dtypes.uint32)
+
+
+def sync_threads(barrier_id: int | None = None, arrive_count: int | None = None) -> None:
+    """Wait for the block, or for `arrive_count` threads at a named barrier. Hazards need no such call."""
+    now, attrs = tracer.in_kernel("T.sync_threads"), {}
+    if arrive_count is not None:
+        attrs = {
+            "id": values.to_constant(barrier_id or 0, "barrier_id"),
+            "count": values.to_constant(arrive_count, "arrive_count"),
+        }
+        if not 0 <= attrs["id"] < _NAMED_BARRIERS or attrs["count"] <= 0 or attrs["count"] % _LANES:
+            raise ProgramError(
+                f"a named barrier has an id below {_NAMED_BARRIERS} and counts whole warps, "
+                f"got id {barrier_id} and count {arrive_count}"
+            )
+    now.emit(Call("barrier", attrs=attrs, span=now.span()))
+
+
+def tvm_storage_sync(storage_scope: str = "shared") -> None:
+    """`T.sync_threads` for "shared", and `T.sync_warp` for "warp"."""
+    if storage_scope not in ("shared", "shared.dyn", "warp"):
+        raise UnsupportedError(f"T.tvm_storage_sync does not take the scope {storage_scope!r}")
+    (sync_warp if storage_scope == "warp" else sync_threads)()
+
+
+def sync_warp(mask: Integer | None = None) -> None:
+    """Wait for the lanes of `mask`, and order their accesses."""
+    now = tracer.in_kernel("T.sync_warp")
+    now.emit(Call("warp_barrier", (_mask(mask),), span=now.span()))
+
+
+def syncthreads_or(predicate: Any) -> Value:
+    """Wait for the block, and give 1 if `predicate` holds on any thread, else 0."""
+    holds = _exchange("block_any", (values.to_condition(predicate),), dtypes.bool_, "T.syncthreads_or")
+    return holds.astype(dtypes.int32)
+
+
+def syncthreads_and(predicate: Any) -> Value:
+    """Wait for the block, and give 1 if `predicate` holds on every thread, else 0."""
+    return 1 - syncthreads_or(maths.Not(predicate))
+
+
+def get_lane_idx(warp_size: int = _LANES) -> Value:
+    """This thread's position in its warp."""
+    return Value(scalars.of_index(arith.floormod(tracer.open_launch("T.get_lane_idx").thread, warp_size)))
+
+
+def get_warp_idx(warp_size: int = _LANES) -> Value:
+    """The position of this thread's warp in its block."""
+    return Value(scalars.of_index(arith.floordiv(tracer.open_launch("T.get_warp_idx").thread, warp_size)))
+
+
+def get_warp_group_idx(warp_size: int = _LANES, warps_per_group: int = 4) -> Value:
+    """The position of this thread's group of warps in its block."""
+    return get_warp_idx(warp_size * warps_per_group)
+
+
+def _shuffle(mode: str, value: Number, lane: Integer, width: int, mask: Integer | None) -> Value:
+    lanes = values.to_constant(width, "the width of a shuffle")
+    if lanes not in (1, 2, 4, 8, 16, 32):
+        raise ProgramError(f"the width of a shuffle must be a power of two up to {_LANES}, got {lanes}")
+    values.to_index(lane, "the lane of a shuffle")
+    sent = values.scalar(value).expr
+    args = sent, values.to_expr(lane, dtypes.int32), _mask(mask)
+    return _exchange("shuffle", args, sent.dtype, "a shuffle", mode=mode, width=lanes)
+
+
+def shfl_sync(value: Number, srcLane: Integer, width: int = _LANES, mask: Integer | None = None) -> Value:
+    """`value` as lane `srcLane` of each group of `width` lanes has it."""
+    return _shuffle("idx", value, srcLane, width, mask)
+
+
+def shfl_xor(value: Number, delta: Integer, width: int = _LANES, mask: Integer | None = None) -> Value:
+    """`value` as lane `lane ^ delta` has it."""
+    return _shuffle("xor", value, delta, width, mask)
+
+
+def shfl_up(value: Number, delta: Integer, width: int = _LANES, mask: Integer | None = None) -> Value:
+    """`value` as lane `lane - delta` has it. The first lanes of a group keep their own."""
+    return _shuffle("up", value, delta, width, mask)
+
+
+def shfl_down(value: Number, delta: Integer, width: int = _LANES, mask: Integer | None = None) -> Value:
+    """`value` as lane `lane + delta` has it. The last lanes of a group keep their own."""
+    return _shuffle("down", value, delta, width, mask)
+
+
+def _across_warp(combine: Callable[[Any, Any], Any], value: Number) -> Value:
+    threads = functools.reduce(operator.mul, tracer.open_launch("a warp reduction").thread_extents)
+    total = values.pin(Value(values.scalar(value)), "partial")
+    if threads % _LANES == 0:
+        for distance in (16, 8, 4, 2, 1):
+            total = values.pin(combine(total, shfl_xor(total, distance)), "partial")
+        return total
+    # The last warp is short: fold towards lane 0, leaving out the lanes that do not exist.
+    present = maths.min(threads - get_warp_idx() * _LANES, _LANES)
+    mask = (maths.cast(1, dtypes.uint64) << present) - 1
+    for distance in (16, 8, 4, 2, 1):
+        exists = get_lane_idx() + distance < present
+        other = shfl_sync(total, maths.if_then_else(exists, get_lane_idx() + distance, 0), mask=mask)
+        total = values.pin(maths.if_then_else(exists, combine(total, other), total), "partial")
+    return shfl_sync(total, 0, mask=mask)
+
+
+def warp_reduce_sum(value: Number) -> Value:
+    """The sum of `value` over the warp, on every lane."""
+    return _across_warp(operator.add, value)
+
+
+def warp_reduce_max(value: Number) -> Value:
+    """The greatest `value` in the warp, on every lane."""
+    return _across_warp(maths.max, value)
+
+
+def warp_reduce_min(value: Number) -> Value:
+    """The least `value` in the warp, on every lane."""
+    return _across_warp(maths.min, value)
+
+
+def warp_reduce_bitand(value: Integer) -> Value:
+    """The bits that `value` has on every lane."""
+    return _across_warp(operator.and_, value)
+
+
+def warp_reduce_bitor(value: Integer) -> Value:
+    """The bits that `value` has on any lane."""
+    return _across_warp(operator.or_, value)
+
+
+def ballot_sync(predicate: Any, mask: Integer | None = None) -> Value:
+    """A uint32 with a bit for each lane of `mask` on which `predicate` holds."""
+    return _exchange("ballot", (values.to_condition(predicate), _mask(mask)), dtypes.uint32, "a warp vote")
+
+
+def any_sync(predicate: Any, mask: Integer | None = None) -> Value:
+    """1 if `predicate` holds on any lane of `mask`, else 0."""
+    return (ballot_sync(predicate, mask) != 0).astype(dtypes.int32)
+
+
+def all_sync(predicate: Any, mask: Integer | None = None) -> Value:
+    """1 if `predicate` holds on every lane of `mask`, else 0."""
+    return 1 - any_sync(maths.Not(predicate), mask)
+
+
+def match_any_sync(value: Number, mask: Integer | None = None) -> Value:
+    """A uint32 with a bit for each lane of `mask` whose `value` has the same bits as this lane's."""
+    dtype = values.scalar(value).dtype
+    bits = values.pin(maths.reinterpret(value, dtypes.unsigned(dtype.bits)), "bits")
+    peers = ballot_sync(True, mask)
+    for position in range(dtype.bits):
+        is_set = (bits >> position) & 1 != 0
+        votes = ballot_sync(is_set, mask)
+        peers = values.pin(peers & maths.if_then_else(is_set, votes, ~votes), "peers")
+    return peers

@@ -1,0 +1,200 @@
+"""The state of one trace: the open scopes, and the statements emitted into them so far.
+
+A load stays inside the expression that uses it for as long as nothing else has happened. A value
+remembers the `Site` where it was made, so that a later use can still bind it back there, ahead of
+any store or loop that came between.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import warnings
+from collections.abc import Hashable, Iterable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from types import FrameType, TracebackType
+from typing import Any, Literal
+
+from zellige import dtypes, ir
+from zellige.errors import ProgramError, Span, ZelligeError, ZelligeWarning
+from zellige.ir import Block, Buffer, Expr, Jump, Let, Stmt, Var
+
+ScopeKind = Literal["host", "kernel", "branch", "loop", "parallel", "expression"]
+
+_OUR_FILES = (
+    *(os.path.dirname(file) + os.sep for file in (__file__, ir.__file__)),
+    dtypes.__file__,
+    contextlib.__file__,
+)
+
+
+@dataclass(eq=False, slots=True)
+class Site:
+    """A place between two statements. Memory is unchanged while the tracer's `epoch` is."""
+
+    scope: Scope
+    epoch: int
+    lets: list[Let] = field(default_factory=list)
+
+    def bind(self, expr: Expr, name: str, span: Span | None) -> Var:
+        var = Var(name, expr.dtype, (expr.lo, expr.hi))
+        self.lets.append(Let(var, expr, span=span))
+        return var
+
+
+@dataclass(eq=False, slots=True)
+class Scope:
+    kind: ScopeKind
+    parent: Scope | None
+    epoch: int
+    span: Span | None
+    parts: list[Stmt | Site] = field(default_factory=list)
+    is_open: bool = True
+    otherwise: Scope | None = None
+    """For the first arm of an `if`, the second."""
+
+    def outwards(self, stop: Scope | None = None) -> Iterator[Scope]:
+        """This scope and those around it, up to but without `stop`."""
+        scope: Scope | None = self
+        while scope is not None and scope is not stop:
+            yield scope
+            scope = scope.parent
+
+
+@dataclass(eq=False)
+class Launch:
+    """The `T.Kernel` that is open, and what has been declared for it."""
+
+    blocks: tuple[Var, ...]
+    grid: tuple[Expr, ...]
+    thread: Var
+    thread_extents: tuple[int, ...]
+    hints: dict[str, Any] = field(default_factory=dict)
+    safe_values: dict[Buffer, Expr] = field(default_factory=dict)
+    state: dict[str, Any] = field(default_factory=dict)
+    """What other modules keep for the length of one kernel, each under its own key."""
+
+
+class Tracer:
+    def __init__(self, name: str, promoted: dict[Hashable, dtypes.DType], root: FrameType) -> None:
+        self.name = name
+        self.promoted = promoted
+        """The assignments whose plain name has turned out to need a mutable cell, with its dtype."""
+        self.epoch = 0
+        self.scope = Scope("host", None, 0, None)
+        self.launch: Launch | None = None
+        self.kernel_count = 0
+        self.scratch: list[Buffer] = []
+        self.assumed: list[tuple[Scope, Stmt]] = []
+        """Assumptions made on the host, which each later kernel in their scope repeats."""
+        self.unnamed: set[Buffer | Var] = set()
+        self.eager: Any = None
+        self._root = root
+
+    def span(self) -> Span | None:
+        """The user's line that is running, with the lines that called it."""
+        places = []
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None and frame is not self._root:
+            if not frame.f_code.co_filename.startswith(_OUR_FILES):
+                places.append((frame.f_code.co_filename, frame.f_lineno))
+            frame = frame.f_back
+        return _chain(reversed(places))
+
+    @property
+    def site(self) -> Site:
+        parts = self.scope.parts
+        if parts and isinstance(last := parts[-1], Site) and last.epoch == self.epoch:
+            return last
+        site = Site(self.scope, self.epoch)
+        parts.append(site)
+        return site
+
+    @property
+    def in_parallel(self) -> bool:
+        return any(scope.kind == "parallel" for scope in self.scope.outwards())
+
+    def require_kernel(self, what: str) -> Launch:
+        if self.launch is None:
+            raise ProgramError(
+                f"{what} is outside any T.Kernel", hint="move it into a `with T.Kernel(...)` block"
+            )
+        return self.launch
+
+    def emit(self, *statements: Stmt) -> None:
+        self.scope.parts += statements
+        self.epoch += 1
+
+    def open(self, kind: ScopeKind) -> Scope:
+        self.epoch += kind != "expression"
+        self.scope = Scope(kind, self.scope, self.epoch, self.span())
+        return self.scope
+
+    def close(self, scope: Scope) -> Block:
+        if scope is not self.scope:
+            raise ProgramError(
+                "Python left this loop or branch before it was traced to its end",
+                self.scope.span,
+                hint="decorate the function with @T.macro to use break, continue or return here",
+            )
+        scope.is_open = False
+        self.scope = scope.parent or scope
+        block: list[Stmt] = []
+        for part in scope.parts:
+            block += part.lets if isinstance(part, Site) else (part,)
+            if isinstance(part, Jump):
+                break
+        return tuple(block)
+
+
+def _chain(outermost_first: Iterable[tuple[str, int]]) -> Span | None:
+    span = None
+    for file, line in outermost_first:
+        if span is None or (span.file, span.line) != (file, line):
+            span = Span(file, line, span)
+    return span
+
+
+def locate(error: ZelligeError) -> None:
+    """Give an error that has no position the user's lines that it passed through."""
+    places = []
+    step: TracebackType | None = error.__traceback__
+    while step is not None:
+        if not step.tb_frame.f_code.co_filename.startswith(_OUR_FILES):
+            places.append((step.tb_frame.f_code.co_filename, step.tb_lineno))
+        step = step.tb_next
+    error.span = error.span or _chain(places)
+
+
+active: ContextVar[Tracer | None] = ContextVar("zellige_tracer", default=None)
+
+
+def current(what: str = "this operation") -> Tracer:
+    tracer = active.get()
+    if tracer is None:
+        raise ProgramError(
+            f"{what} is used outside a tile program",
+            hint="call it from a function under @T.prim_func, or from the body of a @jit kernel",
+        )
+    return tracer
+
+
+def in_kernel(what: str) -> Tracer:
+    tracer = current(what)
+    tracer.require_kernel(what)
+    return tracer
+
+
+def open_launch(what: str) -> Launch:
+    return current(what).require_kernel(what)
+
+
+def warn(message: str) -> None:
+    """Warn about the user's line. Python's default filter shows it once."""
+    span = current().span() or Span("<unknown>", 0)
+    warnings.warn_explicit(message, ZelligeWarning, span.file, span.line, registry=_warned)
+
+
+_warned: dict[Any, Any] = {}

@@ -1,0 +1,53 @@
+"""The dtypes as programs see them: the strings of `zellige.dtypes`, which can also be called to cast."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from zellige import dtypes
+
+if TYPE_CHECKING:
+    from zellige.language.values import Value
+
+_BY_NAME: dict[str, dtype] = {}
+
+
+class dtype(dtypes.DType):
+    """A scalar type. `T.dtype(x)` takes a name, or a Python, NumPy or torch type."""
+
+    lanes = 1
+
+    def __new__(cls, spelling: object) -> dtype:
+        plain = dtypes.parse(spelling)
+        if plain not in _BY_NAME:
+            made = super().__new__(cls, plain)
+            made.__dict__.update(plain.__dict__)
+            _BY_NAME[plain] = made
+        return _BY_NAME[plain]
+
+    def __call__(self, value: Any) -> Value:
+        """`value`, converted to this type."""
+        from zellige.language import scalars, values
+
+        number = float(value) if isinstance(value, str) else values.operand(value)
+        return values.Value(scalars.convert(number, dtypes.ALL[self]))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dtype, (str(self),)
+
+    @property
+    def itemsize(self) -> int:
+        return self.bytes
+
+
+def public(plain: dtypes.DType) -> dtype:
+    return _BY_NAME[plain]
+
+
+bool_ = dtype("bool")
+int8, int16, int32, int64 = map(dtype, ("int8", "int16", "int32", "int64"))
+uint8, uint16, uint32, uint64 = map(dtype, ("uint8", "uint16", "uint32", "uint64"))
+float16, bfloat16, float32, float64 = map(dtype, ("float16", "bfloat16", "float32", "float64"))
+tfloat32 = dtype("tfloat32")
+float8_e4m3fn, float8_e5m2, float8_e8m0fnu = map(dtype, ("float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu"))
+float4_e2m1fn = dtype("float4_e2m1fn")

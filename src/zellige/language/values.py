@@ -1,0 +1,323 @@
+"""`Value`: the Python object that stands for a run-time scalar while a program is traced."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from zellige import dtypes
+from zellige.dtypes import DType, index
+from zellige.errors import DTypeError, ProgramError
+from zellige.ir import Const, Expr, Op, Sum, Var, arith, build, walk
+from zellige.language import scalars, tracer, types
+from zellige.language.scalars import Operand, Scalar
+from zellige.language.tracer import Site
+
+if TYPE_CHECKING:
+    from zellige.language.arrays import Array
+
+_LARGEST_INLINE_SIZE = 64
+
+
+class Element(NamedTuple):
+    """`array[indices]`, as a place."""
+
+    array: Array
+    indices: tuple[Any, ...]
+
+
+def _operator(function: Callable[[str, Operand, Operand], Scalar], name: str, swap: bool = False) -> Any:
+    def method(self: Value, other: Any) -> Any:
+        if not is_scalar(other):
+            return NotImplemented
+        left, right = self.scalar, operand(other)
+        return Value(function(name, right, left) if swap else function(name, left, right))
+
+    return method
+
+
+def _both_ways(name: str) -> tuple[Any, Any]:
+    return _operator(scalars.binary, name), _operator(scalars.binary, name, swap=True)
+
+
+class Value:
+    """A scalar that is known only when the kernel runs. Operators on it build the program.
+
+    It is a snapshot: a later store to a buffer that it was read from does not change it.
+    """
+
+    __slots__ = ("_scalar", "_site", "element")
+    __array_ufunc__ = None
+
+    def __init__(self, scalar: Scalar, element: Element | None = None) -> None:
+        self._scalar, self.element = scalar, element
+        reads = scalar.expr.buffers or (scalar.exact is not None and scalar.exact.buffers)
+        self._site = tracer.current("reading a buffer").site if reads else None
+
+    @property
+    def scalar(self) -> Scalar:
+        site = self._site
+        if site is not None:
+            now = tracer.current("a loaded value")
+            if not site.scope.is_open:
+                raise ProgramError(
+                    f"{self!r} is used after the loop or branch that read it has ended",
+                    notes=[f"that scope starts at {site.scope.span}"],
+                    hint="keep the value in a T.alloc_var that is allocated before the scope",
+                )
+            if site.epoch != now.epoch:
+                if not any(scope.kind == "kernel" for scope in site.scope.outwards()):
+                    raise ProgramError(
+                        f"{self!r} reads memory outside any T.Kernel", hint="move the read into the kernel"
+                    )
+                self._scalar, self._site = _bound(self._scalar, site, "saved"), None
+        return self._scalar
+
+    @property
+    def dtype(self) -> types.dtype:
+        return types.public(self._scalar.dtype)
+
+    @property
+    def value(self) -> Any:
+        """The number, if this is a constant."""
+        constant = self._scalar.exact or self._scalar.expr
+        if not isinstance(constant, Const):
+            raise ProgramError(
+                f"{self!r} is known only at run time, but Python needs its value now",
+                hint="range() and T.serial give run-time indices; to index a Python list, "
+                "loop over a list or enumerate(...)",
+            )
+        return self._scalar.expr.value if self.dtype == dtypes.uint64 else constant.value  # type: ignore[attr-defined]
+
+    @property
+    def is_constant(self) -> bool:
+        return isinstance(self._scalar.exact or self._scalar.expr, Const)
+
+    def astype(self, dtype: Any) -> Value:
+        """This value, converted to `dtype`."""
+        return Value(scalars.convert(self.scalar, dtypes.parse(dtype)))
+
+    def __repr__(self) -> str:
+        return repr(self._scalar.exact if self._scalar.exact and self._site is None else self._scalar.expr)
+
+    def __bool__(self) -> bool:
+        if self.is_constant:
+            return bool(self.value)
+        raise ProgramError(
+            f"the truth of {self!r} is known only at run time, but Python needs it now",
+            hint="use T.min and T.max instead of min and max; in a helper function, use T.if_then_else, "
+            "& and |, or decorate it with @T.macro",
+        )
+
+    def __index__(self) -> int:
+        if self.dtype.is_float:
+            raise DTypeError(f"expected an integer, got the {self.dtype} {self!r}")
+        return int(self.value)
+
+    def __int__(self) -> int:
+        return int(self.value)
+
+    def __float__(self) -> float:
+        return float(self.value)
+
+    def __getitem__(self, position: Any) -> Value:
+        return self._array_of_one()[position]
+
+    def __setitem__(self, position: Any, value: Any) -> None:
+        self._array_of_one()[position] = value
+
+    def _array_of_one(self) -> Any:
+        if self.element is None or not self.element.array.is_variable:
+            raise ProgramError(f"{self!r} is a scalar, so it cannot be subscripted")
+        return self.element.array
+
+    __iter__ = None
+    __hash__ = object.__hash__
+    __add__, __radd__ = _both_ways("add")
+    __sub__, __rsub__ = _both_ways("sub")
+    __mul__, __rmul__ = _both_ways("mul")
+    __truediv__, __rtruediv__ = _both_ways("div")
+    __floordiv__, __rfloordiv__ = _both_ways("floordiv")
+    __mod__, __rmod__ = _both_ways("floormod")
+    __and__, __rand__ = _both_ways("bit_and")
+    __or__, __ror__ = _both_ways("bit_or")
+    __xor__, __rxor__ = _both_ways("bit_xor")
+    __lshift__, __rlshift__ = _both_ways("shl")
+    __rshift__, __rrshift__ = _both_ways("shr")
+    __lt__, __gt__ = _operator(scalars.compare, "lt"), _operator(scalars.compare, "lt", swap=True)
+    __le__, __ge__ = _operator(scalars.compare, "le"), _operator(scalars.compare, "le", swap=True)
+    __eq__, __ne__ = _operator(scalars.compare, "eq"), _operator(scalars.compare, "ne")
+
+    def __pow__(self, exponent: Any) -> Value:
+        return power(self, exponent)
+
+    def __rpow__(self, base: Any) -> Value:
+        return power(base, self)
+
+    def __neg__(self) -> Value:
+        return Value(scalars.negate(self.scalar))
+
+    def __pos__(self) -> Value:
+        return Value(self.scalar)
+
+    def __abs__(self) -> Value:
+        return Value(scalars.absolute(self.scalar))
+
+    def __invert__(self) -> Value:
+        return Value(scalars.invert(self.scalar))
+
+
+Number = Value | int | float
+Integer = Value | int
+
+
+def is_scalar(value: object) -> bool:
+    return isinstance(value, Value | int | float | numbers.Real) or type(value).__name__ == "bool"
+
+
+def operand(value: Any) -> Operand:
+    """The scalar behind a `Value`, or a plain Python number."""
+    if isinstance(value, Value):
+        return value.scalar
+    if type(value) in (int, float, bool):
+        return value
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    if isinstance(value, numbers.Real):
+        return float(value)
+    if type(value).__name__ == "bool":
+        return bool(value)
+    is_tile = hasattr(value, "shape") and type(value).__module__.startswith("zellige")
+    raise DTypeError(
+        f"expected a scalar, got {value!r}" if is_tile else f"expected a scalar, got {type(value).__name__}",
+        hint="index it, in a T.Parallel loop to reach every element" if is_tile else None,
+    )
+
+
+def scalar(value: Any) -> Scalar:
+    return scalars.lift(operand(value))
+
+
+def to_expr(value: Any, dtype: DType) -> Expr:
+    return scalars.convert(operand(value), dtype).expr
+
+
+def to_condition(value: Any) -> Expr:
+    return scalars.truth(operand(value))
+
+
+def to_index(value: Any, what: str = "an index") -> Expr:
+    """The exact integer that a subscript or an extent stands for."""
+    if type(value) is int:
+        return arith.lift(value)
+    number = scalar(value)
+    if number.dtype.is_float:
+        raise DTypeError(
+            f"{what} must be an integer, got the {number.dtype} {value!r}",
+            hint="use // instead of /, or cast it with T.int32",
+        )
+    return number.exact or build.cast(number.expr, index)
+
+
+def to_constant(value: Any, what: str) -> int:
+    expr = to_index(value, what)
+    if expr.lo != expr.hi:
+        raise ProgramError(f"{what} must be known at compile time, got {value!r}")
+    return expr.lo
+
+
+def from_expr(expr: Expr) -> Value:
+    return Value(scalars.typed(expr))
+
+
+def from_index(expr: Expr, dtype: DType | None = None) -> Any:
+    """An index as the user sees it: a Python integer if it is constant."""
+    if isinstance(expr, Const):
+        return expr.value
+    is_wide = any(var.dtype.is_integer and var.hi > dtypes.uint32.highest for var in expr.vars)
+    return Value(scalars.of_index(expr, dtype or (dtypes.int64 if is_wide else dtypes.int32)))
+
+
+def _bound(value: Scalar, site: Site, name: str) -> Scalar:
+    """`value` with its loads and its work done at `site`. Index arithmetic stays in view."""
+    span = tracer.current().span()
+    saved: dict[Expr, Expr] = {}
+
+    def save(expr: Expr) -> Expr:
+        if expr not in saved:
+            saved[expr] = site.bind(expr, name, span)
+        return saved[expr]
+
+    def without_loads(expr: Expr) -> Expr:
+        if not expr.buffers:
+            return expr
+        if expr.dtype == index and not (isinstance(expr, Op) and expr.op == "select"):
+            assert isinstance(expr, Sum | Op)
+            return build.with_args(expr, tuple(map(without_loads, expr.args)))
+        return save(expr)
+
+    expr, exact, is_data = value
+    if exact is None:
+        stays = not expr.args or (expr.dtype == dtypes.bool_ and expr.size <= _LARGEST_INLINE_SIZE)
+        return value if stays and not expr.buffers else Scalar(save(expr), None, True)
+    if isinstance(exact, Op) and exact.op == "cast" and exact.args[0] == expr and expr.args:
+        return scalars.typed(save(expr))
+    exact = without_loads(exact)
+    if exact.size > _LARGEST_INLINE_SIZE:
+        exact = save(exact)
+    if not is_data:
+        return scalars.of_index(exact, expr.dtype)
+    if saved and expr.buffers:
+        expr = _reusing(saved)(expr)
+    return Scalar(save(expr) if expr.args else expr, exact, True)
+
+
+def _reusing(saved: dict[Expr, Expr]) -> walk.ExprRule:
+    return walk.rewriter(saved.get, skip=lambda expr: not expr.buffers)
+
+
+def pin(value: Any, name: str = "value") -> Any:
+    """`value`, worked out here and now under `name`. A constant int32 becomes a Python integer."""
+    if not isinstance(value, Value):
+        return value
+    if value.is_constant:
+        return value.value if value.dtype == dtypes.int32 else value
+    now = tracer.active.get()
+    if now is None or now.launch is None:
+        return value
+    element = value.element
+    if element is not None and any(isinstance(i, Value) and i._site for i in element.indices):
+        element = Element(element.array, tuple(map(Value, map(scalar, element.indices))))
+    return Value(_bound(value.scalar, now.site, name), element)
+
+
+def power(base: Any, exponent: Any) -> Value:
+    x, y = operand(base), operand(exponent)
+    dtype = scalars.common_dtype(x, y)
+    if type(y) is int and 0 <= y <= 64:
+        result: Operand = scalars.convert(1, dtype)
+        for position, bit in enumerate(f"{y:b}" if y else ""):
+            result = scalars.binary("mul", result, result) if position else scalars.convert(x, dtype)
+            if position and bit == "1":
+                result = scalars.binary("mul", result, x)
+        return Value(scalars.lift(result))
+    if not dtype.is_float:
+        raise DTypeError(
+            f"a power of {dtype} needs a constant exponent from 0 to 64",
+            hint="cast the base to a float, or use << for a power of two",
+        )
+    return Value(scalars.binary("pow", x, y))
+
+
+_symbols: dict[tuple[str, DType], Value] = {}
+
+
+def symbol(name: str, dtype: DType) -> Value:
+    """The dynamic size called `name`. Equal names give one symbol."""
+    if (name, dtype) not in _symbols:
+        var = Var(name, index, (0, min(dtype.highest, index.highest)))
+        # Ordered by name, so that a program prints alike whichever symbols were made before it.
+        var.key = (1, -1, name, str(dtype))
+        _symbols.setdefault((name, dtype), Value(scalars.of_index(var, dtype)))
+    return _symbols[name, dtype]

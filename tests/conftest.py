@@ -29,6 +29,14 @@ def private_cache(tmp_path_factory):
         yield folder
 
 
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    folder = tmp_path / "empty-cache"
+    folder.mkdir()
+    monkeypatch.setenv("ZELLIGE_CACHE_DIR", str(folder))
+    return folder
+
+
 @dataclass(frozen=True)
 class BackendUnderTest:
     name: str
@@ -42,7 +50,6 @@ def _compile_with_nvrtc_too(monkeypatch):
     """The simulator runs IR, so only NVRTC can see a fault in the source that is printed from it."""
     from zellige.cuda.backend import CudaBackend
     from zellige.cuda.sim import SimulatorBackend
-
     from zellige.runtime import cache
 
     simulate = SimulatorBackend.compile

@@ -7,32 +7,26 @@ tensor is declared and tells which extent or stride decides each size. The secon
 from __future__ import annotations
 
 import ast
+import contextlib
 import functools
 import inspect
+import operator
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from zellige import dtypes
-from zellige.errors import ArgumentError, ProgramError, ZelligeError
+from zellige.errors import ArgumentError, ProgramError, Span, ZelligeError
 from zellige.ir import Buffer, Var
-from zellige.language import parameters, program, rewrite, scalars, tracer, types
+from zellige.language import arrays, parameters, program, rewrite, scalars, tracer, types, values
 from zellige.language.arrays import Array
 from zellige.language.frames import Frame
 from zellige.language.parameters import Tensor
 from zellige.language.program import Interface, PrimFunc
 from zellige.language.tracer import Tracer
 from zellige.language.values import Value
+from zellige.runtime.arrays import view_of
 
 _TENSOR_NAMES = ("Tensor", "StridedTensor", "Buffer")
-
-
-class Source(NamedTuple):
-    """A `T.const` size is `scale` times this extent or stride of the argument `parameter`."""
-
-    parameter: str
-    is_stride: bool
-    axis: int
-    scale: int
 
 
 def _declarations(function: Callable[..., Any]) -> tuple[list[ast.AST], dict[str, ast.expr]]:
@@ -96,17 +90,24 @@ class _Run:
         self.symbols: dict[str, Value] = {}
         self.params: dict[str, Buffer | Var] = {}
         self.outputs: list[Array] = []
+        self.given: Mapping[str, Any] = {}
+        self.asked_for: set[str] = set()
+        self.spans: dict[str, Span | None] = {}
 
     def constant(self, name: str, dtype: dtypes.DType) -> Any:
+        self.asked_for.add(name)
         if self.constants is None:
+            self.spans[name] = tracer.current().span()
             var = Var(name, dtypes.index, (0, dtype.highest))
             return self.symbols.setdefault(name, Value(scalars.of_index(var, dtype)))
-        if name not in self.constants:
-            raise ProgramError(
-                f"no extent or stride of a tensor parameter is exactly the T.const {name!r}",
-                hint="use it alone on some axis, or make it a compile-time parameter",
-            )
-        return self.constants[name]
+        if name in self.constants:
+            return self.constants[name]
+        if name in self.given:
+            return operator.index(self.given[name])
+        raise ProgramError(
+            f"the T.const {name!r} comes after the tensors are declared, so none of them decides it",
+            hint="declare it first and use it in a shape, or make it a compile-time parameter",
+        )
 
     def declare(self, name: str, annotation: Any, value: Any) -> Any:
         if not isinstance(value, _Undeclared):
@@ -154,20 +155,43 @@ class EagerProgram:
     def runtime_names(self) -> tuple[str, ...]:
         return tuple(self._annotations)
 
-    def form(self, static: Mapping[str, Any]) -> Form:
-        """The function with its compile-time arguments fixed."""
-        return Form(self, static)
+    def trace(self, arguments: Mapping[str, Any]) -> PrimFunc:
+        """The program for these arguments. `T.const` sizes come from the tensors, or are given by name.
 
-    def run(self, static: Mapping[str, Any], state: _Run, now: Tracer) -> Any:
-        now.eager = state
+        Its parameters are the run-time ones, in order, and then the outputs.
+        """
+        name, span = self.function.__name__, program.span_of(self.function)
+        survey = _Run(self.runtime_names, None)
+
+        def first(now: Tracer) -> Interface:
+            self._call(arguments, survey, now)
+            raise _Declared
+
+        with contextlib.suppress(_Declared):
+            program.run_traced(name, span, first)
+        constants = {key: _size(key, survey, arguments) for key in survey.symbols}
+
+        def second(now: Tracer) -> Interface:
+            state = _Run(self.runtime_names, constants)
+            outputs = _returned_buffers(self._call(arguments, state, now), state.outputs)
+            for unknown in sorted(arguments.keys() - self.signature.parameters.keys() - state.asked_for):
+                raise ArgumentError(f"{name} has no parameter or T.const called {unknown!r}")
+            # A parameter whose annotation is skipped is never touched, and so may be None.
+            params = [state.params.get(key) or Tensor((0,)).buffer(key, span) for key in state.names]
+            return [*params, *outputs], range(len(params), len(params) + len(outputs))
+
+        return program.run_traced(name, span, second)
+
+    def _call(self, given: Mapping[str, Any], state: _Run, now: Tracer) -> Any:
+        now.eager, state.given = state, given
         arguments = {}
         for name, parameter in self.signature.parameters.items():
             if name in self._annotations:
                 arguments[name] = _Undeclared(name)
                 if (annotation := self._annotations[name]) is not None:
                     arguments[name] = state.declare(name, annotation, arguments[name])
-            elif name in static:
-                arguments[name] = static[name]
+            elif name in given:
+                arguments[name] = given[name]
             elif parameter.default is not parameter.empty:
                 arguments[name] = parameter.default
             elif parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
@@ -176,52 +200,38 @@ class EagerProgram:
         return rewrite.rewritten(self.function, Frame, self._scope)(*bound.args, **bound.kwargs)
 
 
-class Form:
-    """An eager function that lacks only its `T.const` sizes. `constants` says where a call shows them."""
-
-    def __init__(self, eager: EagerProgram, static: Mapping[str, Any]) -> None:
-        self._eager, self._static = eager, dict(static)
-        self._name, self._span = eager.function.__name__, program.span_of(eager.function)
-        for name in static.keys() - eager.signature.parameters.keys():
-            raise ArgumentError(f"{self._name} has no parameter {name!r}")
-        first = _Run(eager.runtime_names, None)
-
-        def survey(now: Tracer) -> Interface:
-            eager.run(self._static, first, now)
-            raise _Declared
-
-        try:
-            program.run_traced(self._name, self._span, survey)
-        except _Declared:
-            sources = {name: _source(symbol, first) for name, symbol in first.symbols.items()}
-            self.constants = {name: source for name, source in sources.items() if source}
-
-    def trace(self, constants: Mapping[str, int]) -> PrimFunc:
-        for name in self.constants.keys() - constants.keys():
-            raise ArgumentError(f"{self._name} needs the size {name!r}: pass its tensor, or {name}=...")
-
-        def body(now: Tracer) -> Interface:
-            state = _Run(self._eager.runtime_names, constants)
-            returned = self._eager.run(self._static, state, now)
-            # A parameter whose annotation is skipped is never touched, and so may be None.
-            unused = Tensor((0,))
-            params = [state.params.get(name) or unused.buffer(name, self._span) for name in state.names]
-            outputs = _returned_buffers(returned, state.outputs)
-            return [*params, *outputs], range(len(params), len(params) + len(outputs))
-
-        return program.run_traced(self._name, self._span, body)
-
-
-def _source(symbol: Value, run: _Run) -> Source | None:
-    tensors = [buffer for name in run.names if isinstance(buffer := run.params.get(name), Buffer)]
-    for is_stride in (False, True):
-        for buffer in tensors:
-            slots = buffer.strides if is_stride else buffer.shape
-            for axis, slot in enumerate(slots):
-                if slot is symbol.scalar.exact:
-                    is_packed = buffer.dtype.bits == 4 and (axis == len(slots) - 1) != is_stride
-                    return Source(buffer.name, is_stride, axis, 2 if is_packed else 1)
-    return None
+def _size(name: str, survey: _Run, arguments: Mapping[str, Any]) -> int:
+    """The value of a `T.const`: as given, or from the first extent, else stride, that is exactly it."""
+    if name in arguments and name not in survey.names:
+        return operator.index(arguments[name])
+    symbol = survey.symbols[name].scalar.exact
+    tensors = [buffer for key in survey.names if isinstance(buffer := survey.params.get(key), Buffer)]
+    homes = [
+        (buffer, is_stride, slots.index(symbol))
+        for is_stride in (False, True)
+        for buffer in tensors
+        if symbol in (slots := buffer.strides if is_stride else buffer.shape)
+    ]
+    for buffer, is_stride, axis in homes:
+        if arguments.get(buffer.name) is None:
+            continue
+        view = view_of(arguments[buffer.name], buffer.name)
+        if len(view.shape) != len(buffer.shape):
+            raise ArgumentError(
+                f"argument {buffer.name!r}: expected rank {len(buffer.shape)}, "
+                f"shape {arrays.shape_text(buffer.shape)}, got rank {len(view.shape)}, shape {view.shape}"
+            )
+        is_packed = buffer.dtype.bits == 4 and (axis == len(view.shape) - 1) != is_stride
+        return (view.strides if is_stride else view.shape)[axis] * (2 if is_packed else 1)
+    if homes:
+        raise ArgumentError(
+            f"the size {name!r} is missing: pass the tensor {homes[0][0].name!r}, or {name}=..."
+        )
+    raise ProgramError(
+        f"no extent or stride of a tensor parameter is exactly the T.const {name!r}",
+        survey.spans[name],
+        hint="use it alone on some axis, or make it a compile-time parameter",
+    )
 
 
 def _returned_buffers(returned: Any, made: list[Array]) -> list[Buffer]:
@@ -256,7 +266,7 @@ def const(name: str, dtype: Any = "int32") -> Any:
 def empty(*shape: Any, dtype: Any = "float32") -> Array:
     """An uninitialised tensor that each call allocates. The function must return it."""
     state, now = _running("T.empty"), tracer.current()
-    if len(shape) == 2 and not parameters.values.is_scalar(shape[1]):
+    if len(shape) == 2 and not values.is_scalar(shape[1]):
         shape, dtype = shape[:1], shape[1]
     buffer = Tensor(shape[0] if len(shape) == 1 else shape, dtype).buffer("output", now.span())
     now.unnamed.add(buffer)

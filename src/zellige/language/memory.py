@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from zellige import dtypes
+from zellige.dtypes import DType
 from zellige.errors import DTypeError, ProgramError, ShapeError, UnsupportedError
-from zellige.ir import arith, build
+from zellige.ir import Buffer, Expr, arith, build
 from zellige.language import arrays, tracer, values
 from zellige.language.arrays import Array, Cell
 
@@ -63,13 +64,13 @@ def view(src: Array, shape: Any = None, dtype: Any = None) -> Array:
     """The memory of `src` under another shape or dtype. The total number of bits must not change."""
     if not isinstance(src, Array):
         raise DTypeError(f"a view needs a whole buffer, got {src!r}")
-    now, base = tracer.current("T.view"), src.buffer
+    base = src.buffer
     extents = base.shape if shape is None else arrays.shape_of(shape)
     plain = base.dtype if dtype is None else dtypes.parse(dtype)
-    if base.strides != arith.dense_strides(base.shape) or src.placement:
-        raise UnsupportedError(
-            f"a view needs a contiguous buffer, but {base.name} is strided or has a layout"
-        )
+    if src.placement:
+        raise UnsupportedError(f"{base.name} has a layout, so it cannot be viewed")
+    if base.strides != arith.dense_strides(base.shape):
+        return _named_view(base, plain, extents, _strides_of_view(base, extents, plain))
     old, new = (
         arith.product((*sizes, of.bits)) for sizes, of in ((base.shape, base.dtype), (extents, plain))
     )
@@ -81,9 +82,36 @@ def view(src: Array, shape: Any = None, dtype: Any = None) -> Array:
         from zellige.language.checks import device_assert
 
         device_assert(values.from_expr(build.compare("le", new, old)), message)
-    buffer = build.buffer(f"{base.name}_view", plain, extents, base.scope, base, now.span())
+    return _named_view(base, plain, extents, arith.dense_strides(extents))
+
+
+def _named_view(base: Buffer, dtype: DType, shape: tuple[Expr, ...], strides: tuple[Expr, ...]) -> Array:
+    now = tracer.current()
+    buffer = Buffer(f"{base.name}_view", dtype, shape, strides, base.scope, base, now.span())
     now.unnamed.add(buffer)
     return Array(buffer)
+
+
+def _strides_of_view(base: Buffer, shape: tuple[Expr, ...], dtype: DType) -> tuple[Expr, ...]:
+    """A strided tensor keeps its leading axes. Only its contiguous tail can be cut up anew."""
+    dense = arith.dense_strides(base.shape)
+    kept = 1 + max(axis for axis, stride in enumerate(base.strides) if stride != dense[axis])
+    old_tail, new_tail = (
+        arith.product((*base.shape[kept:], base.dtype.bits)),
+        arith.product((*shape[kept:], dtype.bits)),
+    )
+    strides_bits = [arith.mul(stride, base.dtype.bits) for stride in base.strides[:kept]]
+    is_whole = all(arith.known_factor(stride) % dtype.bits == 0 for stride in strides_bits)
+    if shape[:kept] != base.shape[:kept] or old_tail != new_tail or not is_whole:
+        raise UnsupportedError(
+            f"{base.name} has the strides {arrays.shape_text(base.strides)}, which do not allow a view "
+            f"as {dtype}{arrays.shape_text(shape)}",
+            hint=f"keep its first {kept} axes, or declare it as a contiguous T.Tensor",
+        )
+    return (
+        *(arith.floordiv(stride, dtype.bits) for stride in strides_bits),
+        *arith.dense_strides(shape[kept:]),
+    )
 
 
 def reshape(src: Array, shape: Any) -> Array:

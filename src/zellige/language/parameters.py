@@ -77,6 +77,15 @@ def make_parameter(name: str, annotation: Any, span: Span | None) -> tuple[Buffe
     return var, values.from_expr(var)
 
 
+def make_parameters(name: str, annotation: Any, span: Span | None) -> tuple[list[Buffer | Var], Any]:
+    """As `make_parameter`. A list of annotations gives that many parameters, and the body a list."""
+    if not isinstance(annotation, list):
+        param, argument = make_parameter(name, annotation, span)
+        return [param], argument
+    made = [make_parameter(f"{name}[{position}]", item, span) for position, item in enumerate(annotation)]
+    return [param for param, _ in made], [argument for _, argument in made]
+
+
 def split_names(names: str) -> list[str]:
     found = names.replace(",", " ").split()
     if not found:

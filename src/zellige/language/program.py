@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import sys
@@ -9,6 +10,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ParamSpec, TypeVar
 
+from zellige import dtypes
 from zellige.dtypes import DType
 from zellige.errors import ProgramError, Span, ZelligeError
 from zellige.ir import Buffer, Func, Var, printer, walk
@@ -100,21 +102,19 @@ def span_of(function: Callable[..., Any]) -> Span:
 
 def evaluate_annotation(annotation: Any, function: Callable[..., Any], scope: Mapping[str, Any]) -> Any:
     """The object behind an annotation that is quoted, or postponed by `from __future__`."""
-    while type(annotation) is str:
+    while type(annotation) is str and annotation not in dtypes.ALL:
+        closure = {}
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):
+                closure[name] = cell.cell_contents
         try:
-            annotation = eval(
-                annotation, {**function.__globals__, **inspect.getclosurevars(function).nonlocals, **scope}
-            )
+            annotation = eval(annotation, {**function.__globals__, **scope, **closure})
         except NameError as error:
-            if annotation in parameters.dtypes.ALL:
-                return annotation
             raise ProgramError(
                 f"the annotation {annotation} cannot be evaluated: {error}",
                 span_of(function),
                 hint="if that name belongs to an outer function, mention it in this function's body too",
             ) from None
-        if annotation in parameters.dtypes.ALL if type(annotation) is str else False:
-            break
     return annotation
 
 
@@ -132,8 +132,8 @@ def prim_func(function: Callable[..., Any] | None = None, *, private: bool = Fal
         params, arguments = [], dict[str, Any]()
         for name in signature.parameters:
             annotation = evaluate_annotation(annotations.get(name), function, {**arguments, **scope})
-            param, arguments[name] = parameters.make_parameter(name, annotation, span)
-            params.append(param)
+            made, arguments[name] = parameters.make_parameters(name, annotation, span)
+            params += made
         bound = inspect.BoundArguments(signature, arguments)  # type: ignore[arg-type]
         if body(*bound.args, **bound.kwargs) is not None:
             raise ProgramError(

@@ -42,17 +42,27 @@ def through_float32(expr: Expr) -> Expr | None:
         return Op("cast", (build.cast(source, float32),), expr.dtype) if _is_stored_only(expr.dtype) else None
     if not _is_stored_only(source.dtype):
         return None
+    if expr.op in ("neg", "abs", "copysign") and source.dtype == dtypes.float8_e5m2:
+        return _change_sign(expr)
     result = build.op(expr.op, *(build.cast(arg, float32) for arg in expr.args))
     if expr.dtype != source.dtype or isinstance(result, Const):
         return build.cast(result, expr.dtype)
     return Op("cast", (result,), expr.dtype)
 
 
+def _change_sign(expr: Op) -> Expr:
+    """A trip through float32 would saturate an infinity."""
+    code, model = (build.reinterpret(arg, dtypes.uint8) for arg in (expr.args[0], expr.args[-1]))
+    magnitude = op("bit_and", code, 0x7F)
+    signed = op("bit_xor", code, 0x80) if expr.op == "neg" else op("bit_or", magnitude, op("bit_and", model, 0x80))
+    return build.reinterpret(magnitude if expr.op == "abs" else signed, expr.dtype)
+
+
 def _is_stored_only(dtype: DType) -> bool:
     return dtype.is_narrow_float or dtype == dtypes.tfloat32
 
 
-def _op(name: str, value: Expr, *others: Expr | float) -> Expr:
+def op(name: str, value: Expr, *others: Expr | float) -> Expr:
     """`build.op`, where a Python number takes the dtype of the first operand."""
     return build.op(name, value, *(x if isinstance(x, Expr) else build.const(x, value.dtype) for x in others))
 
@@ -69,16 +79,16 @@ def _round_to_odd(value: Expr, target: DType) -> Expr:
         value = build.cast(_keep_sticky(wide, 53, 11), float64)
     nearest = build.cast(value, float32)
     back = build.cast(nearest, float64)
-    overshot = build.cast(_op("lt", _op("abs", value), _op("abs", back)), uint32)
-    truncated = _op("sub", build.reinterpret(nearest, uint32), overshot)
-    return build.reinterpret(_op("bit_or", truncated, build.cast(_op("ne", back, value), uint32)), float32)
+    overshot = build.cast(op("lt", op("abs", value), op("abs", back)), uint32)
+    truncated = op("sub", build.reinterpret(nearest, uint32), overshot)
+    return build.reinterpret(op("bit_or", truncated, build.cast(op("ne", back, value), uint32)), float32)
 
 
 def _keep_sticky(value: Expr, exact_bits: int, dropped_bits: int) -> Expr:
     """Fold the low bits of an integer too large for `exact_bits` into the bit above them."""
     low = (1 << dropped_bits) - 1
-    sticky = _op("bit_and", _op("bit_or", value, _op("add", _op("bit_and", value, low), low)), ~low)
-    small = _op("le", value, 1 << exact_bits)
+    sticky = op("bit_and", op("bit_or", value, op("add", op("bit_and", value, low), low)), ~low)
+    small = op("le", value, 1 << exact_bits)
     if value.dtype.is_signed:
         small = build.all_of(
             (small, build.compare("le", build.const(-(1 << exact_bits), value.dtype), value))
@@ -98,58 +108,54 @@ def encode(value: Expr, dtype: DType) -> Expr:
     """The code of the float32 `value` cast to the narrow float `dtype`, in the low bits of a uint32."""
     assert value.dtype == float32 and dtype.is_narrow_float
     bits = build.reinterpret(value, uint32)
-    magnitude = _op("bit_and", bits, _MAGNITUDE_BITS)
+    magnitude = op("bit_and", bits, _MAGNITUDE_BITS)
     # Without its sign, the code of all ones is NaN, or +6 in the format that has none.
     not_a_number = (1 << dtype.exponent_bits + dtype.mantissa_bits) - 1
     if dtype == dtypes.bfloat16:
-        odd = _op("bit_and", _op("shr", bits, 16), 1)
-        code = _op("shr", _op("add", _op("add", bits, 0x7FFF), odd), 16)
+        odd = op("bit_and", op("shr", bits, 16), 1)
+        code = op("shr", op("add", op("add", bits, 0x7FFF), odd), 16)
     elif dtype == dtypes.float8_e8m0fnu:
-        exponent = _op(
-            "min", _op("shr", _op("add", magnitude, (1 << _MANTISSA_BITS) - 1), _MANTISSA_BITS), 254
-        )
-        code = build.select(_op("le", magnitude, _bits_of(dtype.lowest)), build.const(0, uint32), exponent)
+        exponent = op("min", op("shr", op("add", magnitude, (1 << _MANTISSA_BITS) - 1), _MANTISSA_BITS), 254)
+        code = build.select(op("le", magnitude, _bits_of(dtype.lowest)), build.const(0, uint32), exponent)
     else:
-        sign = _op("bit_and", _op("shr", bits, 32 - dtype.bits), 1 << dtype.bits - 1)
-        code = _op("bit_or", _encode_magnitude(magnitude, dtype), sign)
-    return build.select(_op("ne", value, value), build.const(not_a_number, uint32), code)
+        sign = op("bit_and", op("shr", bits, 32 - dtype.bits), 1 << dtype.bits - 1)
+        code = op("bit_or", _encode_magnitude(magnitude, dtype), sign)
+    return build.select(op("ne", value, value), build.const(not_a_number, uint32), code)
 
 
 def _encode_magnitude(magnitude: Expr, dtype: DType) -> Expr:
     """Adding a power of two whose last place is the narrow type's makes the hardware round."""
     dropped = _MANTISSA_BITS - dtype.mantissa_bits
     ceiling = 65536.0 if dtype == dtypes.float16 else dtype.highest  # 65536 gets the code of infinity.
-    clamped = _op("min", magnitude, _bits_of(ceiling))
+    clamped = op("min", magnitude, _bits_of(ceiling))
     least = _bits_of(2.0 ** _least_exponent(dtype))
-    binade = _op("max", _op("bit_and", clamped, _INFINITY_BITS), least)
-    magic = _op("add", binade, dropped << _MANTISSA_BITS)
-    total = _op("ieee_add", build.reinterpret(clamped, float32), build.reinterpret(magic, float32))
-    steps = _op("sub", build.reinterpret(total, uint32), magic)
-    return _op("add", steps, _op("shr", _op("sub", binade, least), dropped))
+    binade = op("max", op("bit_and", clamped, _INFINITY_BITS), least)
+    magic = op("add", binade, dropped << _MANTISSA_BITS)
+    total = op("ieee_add", build.reinterpret(clamped, float32), build.reinterpret(magic, float32))
+    steps = op("sub", build.reinterpret(total, uint32), magic)
+    return op("add", steps, op("shr", op("sub", binade, least), dropped))
 
 
 def decode(code: Expr, dtype: DType) -> Expr:
     """The float32 value of a narrow float, from a uint32 that holds its code and nothing above it."""
     assert code.dtype == uint32 and dtype.is_narrow_float
     if dtype == dtypes.bfloat16:
-        return build.reinterpret(_op("shl", code, 16), float32)
+        return build.reinterpret(op("shl", code, 16), float32)
     if dtype == dtypes.float8_e8m0fnu:
-        power = build.reinterpret(
-            _op("max", _op("shl", code, _MANTISSA_BITS), _bits_of(dtype.lowest)), float32
-        )
-        return build.select(_op("eq", code, 255), build.const(math.nan, float32), power)
+        power = build.reinterpret(op("max", op("shl", code, _MANTISSA_BITS), _bits_of(dtype.lowest)), float32)
+        return build.select(op("eq", code, 255), build.const(math.nan, float32), power)
     sign_bit, least = 1 << dtype.bits - 1, _least_exponent(dtype)
-    magnitude = _op("bit_and", code, sign_bit - 1)
-    shifted = _op("shl", magnitude, _MANTISSA_BITS - dtype.mantissa_bits)
-    bits = _op("add", shifted, _BIAS + least - 1 << _MANTISSA_BITS)
+    magnitude = op("bit_and", code, sign_bit - 1)
+    shifted = op("shl", magnitude, _MANTISSA_BITS - dtype.mantissa_bits)
+    bits = op("add", shifted, _BIAS + least - 1 << _MANTISSA_BITS)
     if dtype == dtypes.float8_e4m3fn:
-        bits = build.select(_op("eq", magnitude, sign_bit - 1), build.const(0x7FC00000, uint32), bits)
+        bits = build.select(op("eq", magnitude, sign_bit - 1), build.const(0x7FC00000, uint32), bits)
     elif dtype != dtypes.float4_e2m1fn:
-        is_finite = _op("lt", magnitude, sign_bit - (1 << dtype.mantissa_bits))
-        bits = build.select(is_finite, bits, _op("bit_or", shifted, _INFINITY_BITS))
+        is_finite = op("lt", magnitude, sign_bit - (1 << dtype.mantissa_bits))
+        bits = build.select(is_finite, bits, op("bit_or", shifted, _INFINITY_BITS))
     # Going through an integer keeps float32 subnormals, which are slow or flushed, out of it.
     steps = build.cast(build.cast(magnitude, dtypes.int32), float32)
-    subnormal = build.reinterpret(_op("ieee_mul", steps, 2.0 ** (least - dtype.mantissa_bits)), uint32)
-    bits = build.select(_op("lt", magnitude, 1 << dtype.mantissa_bits), subnormal, bits)
-    sign = _op("shl", _op("bit_and", code, sign_bit), 32 - dtype.bits)
-    return build.reinterpret(_op("bit_or", bits, sign), float32)
+    subnormal = build.reinterpret(op("ieee_mul", steps, 2.0 ** (least - dtype.mantissa_bits)), uint32)
+    bits = build.select(op("lt", magnitude, 1 << dtype.mantissa_bits), subnormal, bits)
+    sign = op("shl", op("bit_and", code, sign_bit), 32 - dtype.bits)
+    return build.reinterpret(op("bit_or", bits, sign), float32)

@@ -1,0 +1,174 @@
+"""Warp exchanges, and the `Parallel` loops that depend on threads, as plain thread-level code."""
+
+from __future__ import annotations
+
+import collections
+from dataclasses import replace
+
+from zellige import dtypes
+from zellige.cpu.hazards import holds_collective
+from zellige.dtypes import index, int32, uint32
+from zellige.ir import (
+    Block,
+    Buffer,
+    Call,
+    Expr,
+    For,
+    If,
+    Kernel,
+    Let,
+    Load,
+    Parallel,
+    Stmt,
+    Store,
+    Var,
+    arith,
+    build,
+    walk,
+)
+from zellige.passes.uniformity import Uniformity, escaping_jumps
+
+WARP_LANES = 32
+
+
+def is_written_first(root: Buffer, block: Block) -> bool:
+    """Whether `block` never sees the value that a one-element buffer had before it."""
+    for stmt in block:
+        own = [access for access in walk.accesses((stmt,)) if access.buffer.root is root]
+        if own:
+            return root.size == 1 and isinstance(stmt, Store) and len(own) == 1 and stmt.buffer is root
+    return True
+
+
+def privatise_temporaries(body: Block) -> Block:
+    """Give each `Parallel` its own copy of a variable that is only ever read after the loop has set it."""
+    loops = [stmt for stmt in walk.statements(body) if isinstance(stmt, Parallel)]
+    reads = collections.Counter(a.buffer.root for a in walk.accesses(body) if not a.is_write)
+    shared_by = collections.defaultdict(list)
+    for loop in loops:
+        own = [access for access in walk.accesses(loop.body) if access.buffer.scope == "local"]
+        for root in dict.fromkeys(access.buffer.root for access in own if access.is_write):
+            uses = [access for access in own if access.buffer.root is root]
+            if is_written_first(root, loop.body) and all(access.buffer is root for access in uses):
+                reads[root] -= sum(not access.is_write for access in uses)
+                shared_by[loop].append(root)
+
+    def visit(block: Block) -> Block:
+        result = []
+        for stmt in block:
+            if not isinstance(stmt, Parallel):
+                result.append(walk.map_blocks(stmt, visit))
+                continue
+            copies = {
+                root: build.buffer(root.name, root.dtype, root.shape, "local")
+                for root in shared_by[stmt]
+                if not reads[root]
+            }
+            result += walk.redirect(
+                (stmt,), lambda e, c=copies: c.get(e.buffer) and Load(c[e.buffer], e.args)
+            )  # type: ignore[misc]
+        return tuple(result)
+
+    return visit(body) if shared_by else body
+
+
+def spread_over_threads(kernel: Kernel) -> Block:
+    """Deal the iterations of a `Parallel` out to the threads, if it uses their values or their warps."""
+    uniformity = Uniformity(kernel)
+    uses = collections.Counter(access.buffer.root for access in walk.accesses(kernel.body))
+
+    def depends_on_threads(loop: Parallel) -> bool:
+        inside = collections.Counter(access.buffer.root for access in walk.accesses(loop.body))
+        written = walk.written_roots(loop.body)
+        for root, count in inside.items():
+            is_private = root in written and count == uses[root]
+            if root.scope == "local" and not is_private and uniformity.varies(Load(root, ())):
+                return True
+        return holds_collective(loop.body) or any(map(uniformity.varies, walk.free_vars((loop,))))
+
+    def visit(block: Block, everyone: bool) -> Block:
+        result: list[Stmt] = []
+        for stmt in block:
+            if isinstance(stmt, Parallel):
+                result += _in_rounds(stmt, kernel, everyone) if depends_on_threads(stmt) else (stmt,)
+                continue
+            inside = everyone and not uniformity.diverges(stmt) and not escaping_jumps(stmt)
+            result.append(walk.map_blocks(stmt, lambda inner, inside=inside: visit(inner, inside)))  # type: ignore[misc]
+            everyone = everyone and not escaping_jumps(stmt)
+        return tuple(result)
+
+    return visit(kernel.body, True)
+
+
+def _in_rounds(loop: Parallel, kernel: Kernel, everyone: bool) -> Block:
+    setup: Block = ()
+    turn: Expr = kernel.thread
+    workers = arith.lift(kernel.threads)
+    if not everyone:
+        count = build.load(build.buffer("workers", int32, (1,), "shared"), 0)
+        ticket, total = Var("turn", int32, (0, kernel.threads)), Var("workers", int32, (0, kernel.threads))
+        counting = build.region(count.buffer, (0,)), build.const(1, int32)
+        setup = (
+            Store(count.buffer, count.indices, build.const(0, int32)),
+            Call("atomic", counting, {"op": "add"}, (ticket,)),
+            Let(total, count),
+        )
+        turn, workers = build.cast(ticket, index), arith.maximum(build.cast(total, index), 1)
+    extents = [arith.maximum(extent, 0) for extent in loop.extents]
+    iterations = arith.product(extents)
+    rounds = arith.ceildiv(iterations, workers)
+    current = arith.counter("round", rounds)
+    number = arith.add(arith.mul(current, workers), turn)
+    counters = dict(zip(loop.vars, arith.unravel(number, extents), strict=True))
+    body = walk.map_all_exprs(loop.body, walk.substitution(counters))
+    return (
+        *setup,
+        For(current, rounds, (If(build.compare("lt", number, iterations), body),), span=loop.span),
+    )
+
+
+def exchange_through_memory(kernel: Kernel) -> Block:
+    """Shuffles and ballots as stores and loads of shared memory."""
+    thread = kernel.thread
+    warps = -(-kernel.threads // WARP_LANES)
+
+    def shuffle(call: Call) -> Block:
+        (result,), value = call.results, call.scalar(0)
+        dtype = dtypes.int64 if value.dtype == index else value.dtype
+        slots = build.buffer("exchanged", dtype, (warps * WARP_LANES,), "shared")
+        operand = arith.floormod(build.cast(call.scalar(1), index), WARP_LANES)
+        source = _source_thread(call.attrs["mode"], call.attrs["width"], thread, operand)
+        fetched = build.cast(build.load(slots, source), value.dtype)
+        return Store(slots, (thread,), build.cast(value, dtype)), Let(result, fetched)
+
+    def ballot(call: Call) -> Block:
+        words = build.buffer("votes", uint32, (warps,), "shared")
+        warp, lane = arith.floordiv(thread, WARP_LANES), arith.floormod(thread, WARP_LANES)
+        bit = build.op("shl", build.cast(call.scalar(0), uint32), build.cast(lane, uint32))
+        return (
+            Store(words, (warp,), build.const(0, uint32)),
+            Call("atomic", (build.region(words, (warp,)), bit), {"op": "bit_or"}),
+            Let(call.results[0], build.op("bit_and", build.load(words, warp), call.scalar(1))),
+        )
+
+    def rule(stmt: Stmt) -> Block | None:
+        if isinstance(stmt, Call) and stmt.op in ("shuffle", "ballot"):
+            return tuple(
+                replace(s, span=stmt.span) for s in (shuffle if stmt.op == "shuffle" else ballot)(stmt)
+            )
+        return None
+
+    return walk.rewrite_statements(kernel.body, rule)
+
+
+def _source_thread(mode: str, width: int, thread: Var, operand: Expr) -> Expr:
+    position = arith.floormod(thread, width)
+    first = arith.sub(thread, position)
+    if mode == "idx":
+        return arith.add(first, arith.floormod(operand, width))
+    if mode == "up":
+        return build.select(build.compare("le", operand, position), arith.sub(thread, operand), thread)
+    if mode == "xor" and operand.hi < width:
+        return arith.add(first, arith.xor(position, operand))
+    source = arith.add(thread, operand) if mode == "down" else arith.xor(thread, operand)
+    return build.select(build.compare("lt", source, arith.add(first, width)), source, thread)

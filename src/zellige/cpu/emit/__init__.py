@@ -1,0 +1,1 @@
+"""LLVM assembly for the form of IR that `zellige.cpu.isa` describes."""

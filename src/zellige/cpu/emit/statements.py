@@ -1,0 +1,160 @@
+"""The body of the function that runs one block."""
+
+from __future__ import annotations
+
+from zellige import dtypes
+from zellige.cpu.emit import scalars
+from zellige.cpu.emit.function import I64, Function, constant
+from zellige.cpu.emit.memory import Memory
+from zellige.cpu.emit.values import Mask
+from zellige.cpu.isa import Exitable
+from zellige.cpu.target import Target
+from zellige.ir import (
+    Block,
+    Buffer,
+    Call,
+    Expr,
+    For,
+    If,
+    Jump,
+    Let,
+    Load,
+    Parallel,
+    Stmt,
+    Store,
+    While,
+    build,
+    walk,
+)
+
+
+def lane_copies(loop: Parallel) -> frozenset[Buffer]:
+    """The local buffers of which each lane of a vector has its own."""
+    return frozenset(root for root in walk.written_roots(loop.body) if root.scope == "local")
+
+
+def _origin(call: Call, position: int) -> Load:
+    return Load(call.region(position).buffer, call.region(position).starts)
+
+
+class Statements(Memory):
+    """`%report` takes the number of a print or a failed assertion, and the values to show."""
+
+    def __init__(self, function: Function, target: Target, fast_math: bool, written: set[Buffer]) -> None:
+        super().__init__(function, target, fast_math)
+        self._written_globals = frozenset(root for root in written if root.scope == "global")
+        self._jumps: dict[str, str] = {}
+
+    def run(self, body: Block) -> None:
+        """Returns true from the function, unless an assertion fails."""
+        end = self._jumps["exit"] = self.f.label()
+        self._block(body, ())
+        self.f.jump(end)
+        self.f.start(end)
+        self.f.do("ret i1 true")
+
+    def _block(self, block: Block, mask: Mask) -> None:
+        for stmt in block:
+            self._statement(stmt, mask)
+            if not isinstance(stmt, Let):
+                self.epoch += 1
+
+    def _statement(self, stmt: Stmt, mask: Mask) -> None:
+        match stmt:
+            case Let(var, value):
+                self.bind(var, self.value(value, mask))
+            case Store(buffer, indices, value):
+                self.store(buffer, indices, self.value(value, mask), mask)
+            case If():
+                self._branch(stmt, mask)
+            case For() | While():
+                self._loop(stmt, mask)
+            case Jump(kind):
+                self.f.jump(self._jumps[kind])
+                self.f.start(self.f.label())
+            case Parallel((lane,), _, body):
+                with self.on_lanes(lane, lane_copies(stmt)):
+                    self._block(body, mask)
+            case Call():
+                self._call(stmt, mask)
+            case _:
+                raise AssertionError(f"the CPU emitter cannot take {stmt}")
+
+    def _block_given(self, condition: Expr, block: Block, mask: Mask) -> None:
+        outer = self.facts
+        self.facts = outer.given(condition)
+        self._block(block, mask)
+        self.facts = outer
+
+    def _branch(self, stmt: If, mask: Mask) -> None:
+        condition = self.settled(stmt.condition, mask)
+        opposite = build.not_(condition)
+        if not self.varies(condition):
+            self.f.choose(
+                self.value(condition),
+                lambda: self._block_given(condition, stmt.then, mask),
+                lambda: self._block_given(opposite, stmt.otherwise, mask),
+            )
+            return
+        for taken, block in ((condition, stmt.then), (opposite, stmt.otherwise)):
+            if block:
+                parts = build.conjuncts(taken)
+                shared = build.all_of(part for part in parts if not self.varies(part))
+                with self.f.when(self.anywhere([*mask, *parts])):
+                    self._block_given(shared, block, (*mask, *filter(self.varies, parts)))
+
+    def _loop(self, stmt: For | While, mask: Mask) -> None:
+        f, outer = self.f, (self._jumps, self.volatile)
+        if isinstance(stmt, For):
+            extent = self.settled(stmt.extent, mask)
+            trips = self.value(extent)
+        else:
+            self.volatile = self._written_globals
+        self.epoch += 1
+        with f.loop(constant(I64, 0), lambda count: f.binary("add nuw nsw", count, 1)) as (
+            count,
+            latch,
+            after,
+        ):
+            self._jumps = {**self._jumps, "continue": latch, "break": after}
+            if isinstance(stmt, Exitable):
+                self._jumps["exit"] = after
+            if isinstance(stmt, For):
+                f.leave_unless(f.compare("slt", count, trips), after)
+                self._block_given(build.compare("lt", self.bind(stmt.var, count), extent), stmt.body, mask)
+            else:
+                f.leave_unless(self.value(stmt.condition), after)
+                self._block(stmt.body, mask)
+        self._jumps, self.volatile = outer
+
+    def _call(self, call: Call, mask: Mask) -> None:
+        f = self.f
+        match call.op:
+            case "atomic":
+                old = self.atomic(call.attrs["op"], _origin(call, 0), call.scalar(1))
+                for result in call.results:
+                    self.bind(result, old)
+            case "fold_lanes":
+                value = call.scalar(0)
+                self.bind(call.results[0], scalars.fold(f, call.attrs["op"], value.dtype, self.vector(value)))
+            case "prefetch":
+                self.prefetch(_origin(call, 0))
+            case "transpose_words":
+                self.transpose_words(_origin(call, 0), _origin(call, 1), call.region(0).extents[-1])
+            case "assert":
+                with f.when(self.anywhere([*mask, build.not_(self.settled(call.scalar(0), mask))])):
+                    self._report(call.attrs["site"], list(call.attrs["blocks"]))
+                    f.do("ret i1 false")
+                    f.start(f.label())
+            case "print":
+                self._report(call.attrs["site"], [call.scalar(n) for n in range(len(call.args))])
+            case _:
+                raise AssertionError(f"the CPU emitter cannot take {call}")
+
+    def _report(self, site: int, values: list[Expr]) -> None:
+        f = self.f
+        slot = f.slot(8 * max(len(values), 1))
+        for position, value in enumerate(values):
+            wide = build.cast(value, dtypes.float64 if value.dtype.is_float else dtypes.int64)
+            f.store(self.value(wide), f.advance(slot, "i64", position))
+        f.do(f"call void %report(i64 {site}, {slot})")

@@ -1,0 +1,221 @@
+"""Expressions. One that is the same on every lane becomes a scalar, and any other a vector."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from zellige import dtypes
+from zellige.cpu import isa, maths
+from zellige.cpu.emit import conversions, scalars
+from zellige.cpu.emit.function import I64, TRUE, Function, Type, Value, constant, constants
+from zellige.cpu.target import Target
+from zellige.dtypes import DType, float32, index
+from zellige.ir import Buffer, Const, Expr, Load, Op, Sum, Var, arith, build
+from zellige.ir.facts import slack
+from zellige.passes import narrow_floats
+
+Mask = tuple[Expr, ...]
+"""Conditions, none of which loads, that all hold on the lanes in use."""
+
+
+def _fits_int32(*exprs: Expr) -> bool:
+    return all(build.fits(expr, dtypes.int32) for expr in exprs)
+
+
+@functools.cache
+def _formula(rule: Callable[..., Expr], kinds: tuple[DType, ...], *details: object) -> tuple[list[Var], Expr]:
+    operands = [Var("operand", dtype) for dtype in kinds]
+    return operands, rule(*operands, *details)
+
+
+class Values:
+    def __init__(self, function: Function, target: Target, fast_math: bool) -> None:
+        self.f, self.target, self.fast_math = function, target, fast_math
+        self.lane: Var | None = None
+        self.width = 0
+        self.varying: frozenset[Var] = frozenset()
+        self.private: frozenset[Buffer] = frozenset()
+        """The local buffers that have a copy for each lane."""
+        self.epoch = 0
+        """Changes whenever memory may have, so that loads are not reused."""
+
+    def load(self, load: Load, mask: Mask) -> Value:
+        raise NotImplementedError
+
+    @contextmanager
+    def on_lanes(self, lane: Var, private: frozenset[Buffer]) -> Iterator[None]:
+        self.lane, self.width, self.varying, self.private = lane, lane.hi + 1, frozenset((lane,)), private
+        with self.f.scope():
+            self.f.remember(lane, constants("i32", range(self.width)))
+            yield
+        self.lane, self.width, self.varying, self.private = None, 0, frozenset(), frozenset()
+
+    def varies(self, expr: Expr) -> bool:
+        return not self.varying.isdisjoint(expr.vars) or not self.private.isdisjoint(expr.buffers)
+
+    def bind(self, var: Var, value: Value) -> Var:
+        self.varying = self.varying | {var} if value.lanes else self.varying - {var}
+        self.f.remember(var, self._at_own_width(var, value))
+        return var
+
+    def settled(self, expr: Expr, mask: Mask) -> Expr:
+        """An expression without loads for the value that `expr` has now."""
+        if not expr.buffers:
+            return expr
+        if isinstance(expr, Sum):
+            return build.with_args(expr, tuple(self.settled(atom, mask) for atom in expr.args))
+        return self.bind(Var("settled", expr.dtype, (expr.lo, expr.hi)), self.value(expr, mask))
+
+    def pattern(self, value: Expr) -> tuple[Expr, tuple[int, ...]] | None:
+        return isa.lane_pattern(value, self.lane, self.varying) if self.lane else None
+
+    def value(self, expr: Expr, mask: Mask = ()) -> Value:
+        """The value of `expr` on the lanes of `mask`. Other lanes load nothing that might not exist."""
+        if isinstance(expr, Const):
+            return conversions.literal(expr)
+        key = (expr, mask, self.epoch) if expr.buffers else expr
+        return self.f.recall(key) or self.f.remember(key, self._at_own_width(expr, self._compute(expr, mask)))
+
+    def vector(self, expr: Expr, mask: Mask = ()) -> Value:
+        return self.f.splat(self.value(expr, mask), self.width)
+
+    def _at_own_width(self, expr: Expr, value: Value) -> Value:
+        if expr.dtype != index:
+            return value
+        return self.f.resize(value, "i32" if value.lanes and _fits_int32(expr) else "i64", True)
+
+    def _operands(self, exprs: tuple[Expr, ...], mask: Mask, *also_fitting: Expr) -> list[Value]:
+        return self._matched(exprs, [self.value(expr, mask) for expr in exprs], *also_fitting)
+
+    def _matched(self, exprs: tuple[Expr, ...], values: list[Value], *also_fitting: Expr) -> list[Value]:
+        lanes = max(value.lanes for value in values)
+        if lanes and exprs[0].dtype == index:
+            element = "i32" if _fits_int32(*exprs, *also_fitting) else "i64"
+            values = [self.f.resize(value, element, True) for value in values]
+        return [self.f.splat(value, lanes) for value in values]
+
+    def _compute(self, expr: Expr, mask: Mask) -> Value:
+        if isinstance(expr, Load):
+            return self.load(expr, mask)
+        if isinstance(expr, Sum):
+            return self._sum(expr, mask)
+        assert isinstance(expr, Op), f"{expr} is not bound"
+        f, name, source = self.f, expr.op, expr.args[0]
+        if name in ("select", "and", "or"):
+            return self._choice(expr, mask)
+        if name == "dot" and expr.attr:
+            return scalars.dot(f, self.target, expr.attr, *(self.vector(arg, mask) for arg in expr.args))
+        if name == "reinterpret":
+            return conversions.reinterpret(f, self.value(source, mask), source.dtype, expr.dtype)
+        if source.dtype.is_narrow_float and source.dtype.is_signed and name in ("neg", "abs", "copysign"):
+            return conversions.change_sign(f, name, source.dtype, *self._operands(expr.args, mask))
+        if (widened := narrow_floats.through_float32(expr)) is not None:
+            return self.value(widened, mask)
+        if name == "cast":
+            return self._cast(source, expr.dtype, mask)
+        if rule := maths.formula(name, expr.dtype, self.fast_math):
+            return self.formula(rule, [(source.dtype, self.value(source, mask))])
+        if source.dtype == index and (result := self._index_operation(expr, mask)) is not None:
+            return result
+        return scalars.apply(f, name, source.dtype, *self._operands(expr.args, mask, expr))
+
+    def formula(
+        self, rule: Callable[..., Expr], operands: list[tuple[DType, Value]], *details: object
+    ) -> Value:
+        """The expression `rule(*operands, *details)`, which is built once for all uses."""
+        variables, expr = _formula(rule, tuple(dtype for dtype, _ in operands), *details)
+        outer, varying = self.f.scopes, self.varying
+        self.f.scopes = [{}]
+        for var, (_, value) in zip(variables, operands, strict=True):
+            self.bind(var, value)
+        result = self.value(expr)
+        self.f.scopes, self.varying = outer, varying
+        return result
+
+    def _cast(self, source: Expr, dtype: DType, mask: Mask) -> Value:
+        value = self.value(source, mask)
+        if source.dtype.is_narrow_float:
+            assert dtype == float32
+            return conversions.widen(self, value, source.dtype)
+        if dtype.is_narrow_float:
+            assert source.dtype == float32
+            return conversions.narrow(self, value, dtype)
+        return scalars.cast(self.f, value, source.dtype, dtype)
+
+    def _sum(self, expr: Sum, mask: Mask) -> Value:
+        f = self.f
+        varying = [term for term in expr.terms if self.varies(term[0])]
+        if varying:
+            # Partial sums may wrap in 32 bits; the whole does not.
+            element = "i32" if _fits_int32(expr) else "i64"
+            shared = arith.from_terms((term for term in expr.terms if term not in varying), expr.offset)
+            total = f.splat(f.resize(self.value(shared, mask), element, True), self.width)
+        else:
+            element, total = "i64", None
+        for atom, coefficient in varying or expr.terms:
+            term = f.resize(self.value(atom, mask), element, True)
+            term = term if coefficient == 1 else f.binary("mul", term, coefficient)
+            total = term if total is None else f.binary("add", total, term)
+        assert total is not None
+        return f.binary("add", total, expr.offset) if expr.offset and not varying else total
+
+    def _index_operation(self, expr: Op, mask: Mask) -> Value | None:
+        f, a, b = self.f, expr.args[0], expr.args[-1]
+        if expr.op in ("floordiv", "floormod") and b.lo > 0:
+            x, y = self._operands(expr.args, mask)
+            if isinstance(b, Const) and b.lo.bit_count() == 1:
+                is_quotient = expr.op == "floordiv"
+                return (
+                    f.binary("ashr", x, b.lo.bit_length() - 1)
+                    if is_quotient
+                    else f.binary("and", x, b.lo - 1)
+                )
+            return scalars.divide(f, expr.op, a.lo < 0, x, y)
+        margin = slack(expr) if self.varies(expr) and not _fits_int32(a, b) else None
+        if margin is not None and (pattern := self.pattern(margin)) and max(map(abs, pattern[1])) < 1 << 30:
+            # Clamping the shared part keeps the comparison in 32-bit lanes.
+            shared = arith.maximum(arith.minimum(pattern[0], 1 << 30), -(1 << 30))
+            limit = f.splat(f.resize(self.value(shared, mask), "i32", True), self.width)
+            return f.compare("sge", limit, constants("i32", (-offset for offset in pattern[1])))
+        return None
+
+    def _choice(self, expr: Op, mask: Mask) -> Value:
+        f, sides = self.f, expr.args[1:]
+        condition = self.settled(expr.args[0], mask)
+        taken, other = (*mask, *build.conjuncts(condition)), (*mask, build.not_(condition))
+        masks = (other,) if expr.op == "or" else (taken, other)
+        values = [self.value(side, inner) for side, inner in zip(sides, masks, strict=False)]
+        chooser = self.value(condition)
+        if expr.op != "select":
+            return f.binary(expr.op, *self._matched(expr.args, [chooser, *values]))
+        return f.select(chooser, *(f.splat(v, chooser.lanes) for v in self._matched(sides, values)))
+
+    def lanes_of(self, conditions: Mask | list[Expr]) -> Value:
+        """The vector that says where all the conditions hold."""
+        vectors = [self.vector(condition) for condition in conditions]
+        return functools.reduce(self.f.both, vectors) if vectors else constant(Type("i1", self.width), 1)
+
+    def everywhere(self, conditions: Mask | list[Expr]) -> Value:
+        """Whether the conditions hold on every lane."""
+        f, result = self.f, TRUE
+        for condition in conditions:
+            margin = slack(condition) if self.varies(condition) else None
+            if margin is not None and (pattern := self.pattern(margin)):
+                holds = self.value(build.compare("le", -min(pattern[1]), pattern[0]))
+            elif (holds := self.value(condition)).lanes:
+                holds = f.compare("eq", f.bits_of(holds), -1)
+            result = f.both(result, holds)
+        return result
+
+    def anywhere(self, conditions: Mask | list[Expr]) -> Value:
+        """Whether there is a lane on which all the conditions hold."""
+        varying = [condition for condition in conditions if self.varies(condition)]
+        result = self.everywhere([condition for condition in conditions if condition not in varying])
+        if not varying:
+            return result
+        return self.f.both(result, self.f.compare("ne", self.f.bits_of(self.lanes_of(varying)), 0))
+
+    def as_int64(self, expr: Expr) -> Value:
+        return self.f.resize(self.value(expr), I64.element, True)

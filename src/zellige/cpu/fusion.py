@@ -1,0 +1,237 @@
+"""Fewer sweeps over each tile.
+
+Loops of one shape that pass values element by element become one loop, a tile that only stages a
+tensor for one loop is read from the tensor, and stores that nothing reads any more are dropped.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from zellige.cpu.isa import is_call
+from zellige.ir import (
+    Block,
+    Buffer,
+    Const,
+    Expr,
+    For,
+    Jump,
+    Let,
+    Load,
+    Op,
+    Parallel,
+    Stmt,
+    Store,
+    Var,
+    While,
+    arith,
+    walk,
+)
+from zellige.ir.walk import Access
+from zellige.passes.dependence import stays_in_lane
+
+Overlap = Callable[[Access, Access], bool]
+
+_MOST_STATEMENTS_CROSSED = 8
+
+
+def fuse(body: Block, may_overlap: Overlap) -> Block:
+    fuser = _Fuser(may_overlap, walk.accesses(body))
+    return _drop_unread_stores(fuser.block(fuser.read_through_staging(body)))
+
+
+@dataclass(frozen=True)
+class _Effects:
+    accesses: list[Access]
+    bound: frozenset[Var]
+    used: frozenset[Var]
+    is_ordered: bool
+    """Whether it jumps, waits or reports, so that nothing may move past it."""
+
+
+def _effects_of(stmt: Stmt) -> _Effects:
+    inner = list(walk.statements((stmt,)))
+    return _Effects(
+        walk.accesses((stmt,)),
+        frozenset(var for s in inner for var in walk.bound_vars(s)),
+        frozenset(var for s in inner for expr in walk.exprs_of(s) for var in expr.vars),
+        any(isinstance(s, Jump | While) or is_call(s, "atomic", "print", "assert") for s in inner),
+    )
+
+
+class _Fuser:
+    def __init__(self, may_overlap: Overlap, accesses: list[Access]) -> None:
+        self.may_overlap, self.effects = may_overlap, functools.cache(_effects_of)
+        self.uses = collections.Counter(access.buffer.root for access in accesses)
+        self.global_writes = [a for a in accesses if a.is_write and a.buffer.scope == "global"]
+
+    def _conflicts(self, first: Stmt, second: Stmt) -> list[tuple[Access, Access]]:
+        pairs = itertools.product(self.effects(first).accesses, self.effects(second).accesses)
+        return [(a, b) for a, b in pairs if (a.is_write or b.is_write) and self.may_overlap(a, b)]
+
+    def _commute(self, first: Stmt, second: Stmt) -> bool:
+        a, b = self.effects(first), self.effects(second)
+        is_free = not a.is_ordered and not b.is_ordered and a.bound.isdisjoint(b.used)
+        return is_free and not self._conflicts(first, second)
+
+    def read_through_staging(self, block: Block) -> Block:
+        stmts = [
+            walk.map_blocks(s, self.read_through_staging) if not isinstance(s, Parallel) else s for s in block
+        ]
+        for position in reversed(range(len(stmts))):
+            copy = stmts[position]
+            if not isinstance(copy, Parallel) or (store := self._staged_by(copy)) is None:
+                continue
+            for later, reader in enumerate(stmts[position + 1 :], position + 1):
+                reads = [a for a in self.effects(reader).accesses if a.buffer.root is store.buffer]
+                if not reads:
+                    continue
+                if len(reads) + 1 == self.uses[store.buffer] and _streams_once(reader, reads, store.buffer):
+                    stmts[later] = _with_source_of(reader, copy, store)
+                    del stmts[position]
+                break
+        return tuple(stmts)
+
+    def _staged_by(self, loop: Parallel) -> Store | None:
+        """The store of a loop that only fills a whole tile from a tensor that the kernel never writes."""
+        store = loop.body[0] if len(loop.body) == 1 else None
+        if not isinstance(store, Store) or store.buffer.scope == "global" or store.buffer.base is not None:
+            return None
+        axes = [
+            (at, size)
+            for at, size in zip(store.indices, store.buffer.shape, strict=True)
+            if size != arith.ONE
+        ]
+        source = store.value
+        while isinstance(source, Op) and source.op == "cast":
+            source = source.args[0]
+        if axes != list(zip(loop.vars, loop.extents, strict=True)) or not isinstance(source, Load):
+            return None
+        reads = [access for access in self.effects(loop).accesses if not access.is_write]
+        if any(read.buffer.scope != "global" for read in reads):
+            return None
+        return None if any(self.may_overlap(a, b) for a in reads for b in self.global_writes) else store
+
+    def block(self, block: Block) -> Block:
+        done: list[Stmt] = []
+        for stmt in block:
+            done.append(stmt if isinstance(stmt, Parallel) else walk.map_blocks(stmt, self.block))
+            position: int | None = len(done) - 1
+            while position is not None:
+                position = self._fuse_backwards(done, position)
+        return tuple(_forward_stores(s) if isinstance(s, Parallel) else s for s in done)
+
+    def _fuse_backwards(self, stmts: list[Stmt], position: int) -> int | None:
+        """Join the loop at `position` with an earlier one, and return where the result stands."""
+        second = stmts[position]
+        if not isinstance(second, Parallel):
+            return None
+        for start in reversed(range(max(position - _MOST_STATEMENTS_CROSSED, 0), position)):
+            first, between = stmts[start], stmts[start + 1 : position]
+            if not isinstance(first, Parallel) or first.extents != second.extents:
+                continue
+            if all(self._commute(other, second) for other in between):
+                place = start
+            elif all(self._commute(first, other) for other in between):
+                place = position - 1
+            else:
+                continue
+            if (joined := self._join(first, second)) is not None:
+                del stmts[position], stmts[start]
+                stmts.insert(place, joined)
+                return place
+        return None
+
+    def _join(self, first: Parallel, second: Parallel) -> Parallel | None:
+        a, b = self.effects(first), self.effects(second)
+        if a.is_ordered or b.is_ordered or any(extent.buffers for extent in first.extents):
+            return None
+        if not any(x.is_write and x.buffer.scope != "global" for x, _ in self._conflicts(first, second)):
+            return None
+        rename = walk.substitution(dict(zip(second.vars, first.vars, strict=True)))
+        shifting = (a.bound | b.bound).difference(first.vars)
+        for x, y in self._conflicts(first, second):
+            if not stays_in_lane(x, y._replace(indices=tuple(map(rename, y.indices))), first.vars, shifting):
+                return None
+        return replace(first, body=(*first.body, *walk.map_all_exprs(second.body, rename)))
+
+
+def _streams_once(loop: Stmt, reads: list[Access], tile: Buffer) -> bool:
+    """Whether a loop reads each element of `tile` about once, along its rows."""
+    if not isinstance(loop, Parallel) or not loop.vars or not all(isinstance(e, Const) for e in loop.extents):
+        return False
+    if any(isinstance(stmt, For | While) for stmt in walk.statements(loop.body)):
+        return False
+    if math.prod(extent.hi for extent in loop.extents) * len(reads) > 2 * tile.size:
+        return False
+    return all(
+        not read.is_write
+        and read.buffer is tile
+        and read.extents is None
+        and arith.stride_along(read.indices[-1], loop.vars[-1]) == 1
+        for read in reads
+    )
+
+
+def _with_source_of(reader: Stmt, copy: Parallel, store: Store) -> Stmt:
+    def source(expr: Expr) -> Expr | None:
+        if not isinstance(expr, Load) or expr.buffer is not store.buffer:
+            return None
+        pairs = zip(store.indices, expr.indices, strict=True)
+        return walk.substitute(
+            store.value, {var: at for var, at in pairs if var in copy.vars and isinstance(var, Var)}
+        )
+
+    return walk.map_all_exprs((reader,), walk.rewriter(source, skip=lambda e: store.buffer not in e.buffers))[
+        0
+    ]
+
+
+def _forward_stores(loop: Parallel) -> Parallel:
+    """Later statements of an iteration take a stored value from a variable."""
+    known: dict[Load, tuple[Var, int]] = {}
+    result: list[Stmt] = []
+    overwritten: set[int] = set()
+    for original in loop.body:
+        stmt = original
+        if walk.blocks_of(stmt):
+            written = walk.written_roots((stmt,))
+            known = {load: entry for load, entry in known.items() if load.buffer.root not in written}
+        if known:
+            stored = {load: var for load, (var, _) in known.items()}
+            forward = walk.rewriter(lambda e, s=stored: s.get(e), skip=lambda e: not e.buffers)  # type: ignore[misc]
+            (stmt,) = walk.map_all_exprs((stmt,), forward)
+        accesses = walk.accesses((stmt,))
+        target = Load(stmt.buffer, stmt.indices) if isinstance(stmt, Store) else None
+        if target in known and sum(a.buffer.root is target.buffer.root for a in accesses) == 1:
+            overwritten.add(known[target][1])
+        touched = {access.buffer.root for access in accesses}
+        known = {load: entry for load, entry in known.items() if load.buffer.root not in touched}
+        if isinstance(stmt, Store) and target and stmt.buffer.scope in ("shared", "fragment"):
+            if not any(position.buffers for position in stmt.indices):
+                value = Var(stmt.buffer.name, stmt.buffer.dtype)
+                result.append(Let(value, stmt.value, span=stmt.span))
+                known[target], stmt = (value, len(result)), replace(stmt, value=value)
+        result.append(stmt)
+    has_jumps = any(isinstance(stmt, Jump) for stmt in walk.statements(loop.body))
+    return replace(loop, body=tuple(s for n, s in enumerate(result) if has_jumps or n not in overwritten))
+
+
+def _drop_unread_stores(body: Block) -> Block:
+    while True:
+        accesses = walk.accesses(body)
+        read = {access.buffer.root for access in accesses if not access.is_write}
+        unread = {a.buffer for a in accesses if isinstance(a.stmt, Store) and a.buffer.root not in read}
+        unread = {buffer for buffer in unread if buffer.scope != "global"}
+        if not unread:
+            return walk.remove_dead_lets(body)
+        body = walk.remove_dead_lets(
+            walk.rewrite_statements(
+                body, lambda s, u=unread: () if isinstance(s, Store) and s.buffer in u else None
+            )  # type: ignore[misc]
+        )

@@ -1,0 +1,131 @@
+"""Barriers wherever running one thread after another would differ from running them in lockstep."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable
+
+from zellige.cpu.isa import is_call
+from zellige.ir import Block, Call, Expr, If, Kernel, Let, Op, Parallel, Stmt, Store, Var, build, walk
+from zellige.ir.ops import CALLS
+from zellige.ir.walk import Access
+from zellige.passes.dependence import stays_in_lane
+from zellige.passes.uniformity import Uniformity
+
+
+def needs_all_threads(stmt: Stmt) -> bool:
+    return isinstance(stmt, Parallel) or (isinstance(stmt, Call) and CALLS[stmt.op].level != "thread")
+
+
+def holds_collective(block: Iterable[Stmt]) -> bool:
+    return any(map(needs_all_threads, walk.statements(block)))
+
+
+def insert_barriers(kernel: Kernel, may_overlap: Callable[[Access, Access], bool]) -> Block:
+    """Afterwards, between two statements that need all threads, threads may run in any order."""
+    return _Finder(kernel, may_overlap).block(kernel.body)
+
+
+def _shared_accesses(block: Iterable[Stmt]) -> list[Access]:
+    return [access for access in walk.accesses(block) if access.buffer.scope != "local"]
+
+
+def _commute(a: Stmt, b: Stmt) -> bool:
+    if not (isinstance(a, Call) and isinstance(b, Call) and a.op == b.op == "atomic"):
+        return False
+    same_operation = a.attrs["op"] == b.attrs["op"] != "exchange"
+    return same_operation and not a.results and not b.results
+
+
+class _Finder:
+    def __init__(self, kernel: Kernel, may_overlap: Callable[[Access, Access], bool]) -> None:
+        self.thread, self.may_overlap = kernel.thread, may_overlap
+        self.uniformity = Uniformity(kernel)
+
+    def _conflict(self, earlier: list[Access], later: list[Access], changing: Iterable[Stmt]) -> bool:
+        """`changing` binds the variables that may have another value at the later access."""
+        bound = {var for stmt in walk.statements(changing) for var in walk.bound_vars(stmt)}
+        for a, b in itertools.product(earlier, later):
+            if (a.is_write or b.is_write) and self.may_overlap(a, b):
+                if a.extents and b.extents and _commute(a.stmt, b.stmt):
+                    continue
+                used = {var for position in (*a.indices, *b.indices) for var in position.vars}
+                shifting = {var for var in used if var in bound or self.uniformity.varies(var)}
+                if not stays_in_lane(a, b, (self.thread,), shifting - {self.thread}):
+                    return True
+        return False
+
+    def block(self, block: Block) -> Block:
+        result: list[Stmt] = []
+        pending: list[Access] = []
+        for stmt in (piece for original in block for piece in self._statement(original)):
+            if holds_collective((stmt,)):
+                result += (Call("barrier"), stmt, Call("barrier")) if walk.blocks_of(stmt) else (stmt,)
+                pending = []
+                continue
+            own = _shared_accesses((stmt,))
+            if self._conflict(pending, own, (stmt,) if walk.blocks_of(stmt) else ()):
+                result.append(Call("barrier"))
+                pending = []
+            result.append(stmt)
+            pending += own
+        return tuple(result)
+
+    def _statement(self, stmt: Stmt) -> Block:
+        if needs_all_threads(stmt) or (self._picks_one_thread(stmt) and not holds_collective((stmt,))):
+            return (stmt,)
+        if isinstance(stmt, Store | Call):
+            return self._read_before_writing(stmt)
+        if not walk.blocks_of(stmt):
+            return (stmt,)
+        stmt = walk.map_blocks(stmt, self.block)
+        if holds_collective((stmt,)) or self._has_conflict_inside(stmt):
+            stmt = walk.map_blocks(stmt, lambda inner: inner and (Call("barrier"), *inner, Call("barrier")))
+        return (stmt,)
+
+    def _has_conflict_inside(self, stmt: Stmt) -> bool:
+        if not isinstance(stmt, If):
+            everything = _shared_accesses((stmt,))
+            return self._conflict(everything, everything, (stmt,))
+        condition = [access for access in walk.own_accesses(stmt) if access.buffer.scope != "local"]
+        then, otherwise = _shared_accesses(stmt.then), _shared_accesses(stmt.otherwise)
+        return self._conflict(condition, then + otherwise, (stmt,)) or self._conflict(
+            then, otherwise, (stmt,)
+        )
+
+    def _read_before_writing(self, stmt: Store | Call) -> Block:
+        own = _shared_accesses((stmt,))
+        reads = [access for access in own if not access.is_write and access.extents is None]
+        if not self._conflict(reads, [access for access in own if access.is_write], ()):
+            return (stmt,)
+        lets: list[Let] = []
+
+        def read_early(expr: Expr) -> Expr:
+            if not expr.buffers:
+                return expr
+            lets.append(Let(Var("early", expr.dtype, (expr.lo, expr.hi)), expr, span=stmt.span))
+            return lets[-1].var
+
+        rest = walk.map_exprs(stmt, read_early)
+        return (*lets, Call("barrier"), rest)
+
+    def _picks_one_thread(self, stmt: Stmt) -> bool:
+        if not isinstance(stmt, If) or stmt.otherwise:
+            return False
+        if any(
+            access.buffer.root in stmt.condition.buffers
+            for access in walk.accesses(stmt.then)
+            if access.is_write
+        ):
+            return False
+        for part in build.conjuncts(stmt.condition):
+            if isinstance(part, Op) and part.op == "eq" and self.thread in part.args:
+                if not all(map(self.uniformity.varies, part.args)):
+                    return True
+        return False
+
+
+def without_barriers(block: Block) -> Block:
+    """Threads in lockstep never have anything to wait for."""
+    waits = ("barrier", "warp_barrier", "async_commit", "async_wait", "assume")
+    return walk.rewrite_statements(block, lambda stmt: () if is_call(stmt, *waits) else None)

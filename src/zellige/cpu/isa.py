@@ -1,0 +1,82 @@
+"""What the CPU's passes add to the IR, and the form that the emitter takes.
+
+In that form a `Parallel` has one variable, from `lane_of`, and its iterations are the lanes of one
+vector. Its body has no `While` and no `Jump`, and its loops have the same extent on every lane.
+A local buffer that it writes has one copy for each lane. All other statements run once per block.
+"""
+
+from __future__ import annotations
+
+import functools
+
+from zellige.ir import Block, Call, Const, Expr, For, Op, Parallel, Sum, Var, arith
+from zellige.ir.ops import CALLS, CallSpec
+from zellige.passes.dependence import tabulate
+
+CALLS.update(
+    accumulate=CallSpec(
+        "thread",
+        "(element, value): combines an on-chip element with value by attrs['op'], in any order. "
+        "Many iterations of a Parallel may name one element. If attrs['abs'], the value is not negative.",
+        reads=(0,),
+        writes=(0,),
+    ),
+    fold_lanes=CallSpec(
+        "warp", "(value) -> (its lanes combined by attrs['op'],). For min and max no lane holds a NaN."
+    ),
+    prefetch=CallSpec("thread", "(element): starts to load a cache line. The element may be out of range."),
+    transpose_words=CallSpec(
+        "tile",
+        "(dst, src): dst[j, i] = src[i, j] on square regions of 32-bit elements, one vector register wide.",
+        reads=(1,),
+        writes=(0,),
+    ),
+)
+
+DOT_PRODUCTS = frozenset({"dot_bfloat16", "dot_int16", "dot_int8", "dot_uint8_int8"})
+"""Operations `(sum, a, b)`: the parts of the int32 words `a` and `b` are multiplied and added to `sum`."""
+
+
+def dot(name: str, total: Expr, a: Expr, b: Expr) -> Expr:
+    assert name in DOT_PRODUCTS
+    return Op("dot", (total, a, b), total.dtype, attr=name)
+
+
+@functools.cache
+def lane_of(width: int) -> Var:
+    return arith.counter("lane", width)
+
+
+def vector(width: int, body: Block) -> Parallel:
+    return Parallel((lane_of(width),), (arith.lift(width),), body)
+
+
+def is_vector(loop: Parallel) -> bool:
+    return (
+        len(loop.vars) == 1 and loop.vars[0].name == "lane" and loop.vars[0] is lane_of(loop.vars[0].hi + 1)
+    )
+
+
+class Exitable(For):
+    """A loop that an `exit` leaves, in place of the kernel."""
+
+
+def is_call(stmt: object, *names: str) -> bool:
+    return isinstance(stmt, Call) and stmt.op in names
+
+
+def lane_pattern(value: Expr, lane: Var, varying: frozenset[Var]) -> tuple[Expr, tuple[int, ...]] | None:
+    """An index as a part that all lanes share and a constant for each lane, if it has that form."""
+    width = lane.hi + 1
+    if isinstance(value, Const):
+        return value, (0,) * width
+    terms, offset = (value.terms, value.offset) if isinstance(value, Sum) else (((value, 1),), 0)
+    shared, offsets = [], [0] * width
+    for atom, coefficient in terms:
+        if varying.isdisjoint(atom.vars) and not any(b.scope == "local" for b in atom.buffers):
+            shared.append((atom, coefficient))
+        elif (table := tabulate(atom, lane)) is not None:
+            offsets = [total + coefficient * entry for total, entry in zip(offsets, table, strict=True)]
+        else:
+            return None
+    return arith.from_terms(shared, offset), tuple(offsets)

@@ -1,0 +1,186 @@
+"""float32 functions as polynomials in IR, so that they vectorise.
+
+Each reduces its argument to a short interval and evaluates a near-minimax polynomial there. Results
+are within three units in the last place. Functions without a formula here come from the C library.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+from zellige.dtypes import DType, float32, int32
+from zellige.ir import Expr, build
+from zellige.passes.narrow_floats import op
+
+_MANTISSA_BITS = 23
+_ONE_BITS = 127 << _MANTISSA_BITS
+_ROUNDER = 1.5 * 2**_MANTISSA_BITS
+"""Adding this rounds a small float to an integer, which the low bits of the sum then hold."""
+
+_LN2_HIGH = 0.693359375
+_LN2_LOW = math.log(2) - _LN2_HIGH
+_LOG10_2_HIGH = 0.30078125
+_LOG10_2_LOW = math.log10(2) - _LOG10_2_HIGH
+
+_EXP = (1.0, 1.0, 0.49999994, 0.16666521, 0.041668277, 0.008368687, 0.0013819822)
+"""exp(x) for |x| up to ln(2) / 2."""
+_FAST_EXP = (1.0, 0.9999997, 0.49999145, 0.16667648, 0.041898534, 0.008289843)
+_EXPM1 = (1.0, 0.5, 0.16666675, 0.041666634, 0.0083324155, 0.0013890029, 0.00020133458, 2.484877e-05)
+"""expm1(x) / x for |x| up to 0.75."""
+_LOG = (
+    -0.49999988,
+    0.33333322,
+    -0.25001547,
+    0.20002459,
+    -0.16610755,
+    0.14171007,
+    -0.13216098,
+    0.1296984,
+    -0.07773324,
+)
+"""(log(1 + x) - x) / x**2 for 1 + x within a factor of sqrt(2) of 1."""
+_TANH = (1.0, -0.33333316, 0.1333272, -0.053894535, 0.021457793, -0.0076658125, 0.0017417567)
+"""tanh(x) / x, in x**2, for |x| up to 0.75."""
+_ERF = (1.1283791, -0.3761222, 0.11278998, -0.02666226, 0.004824888, -0.0004820924, -2.6667989e-05)
+"""erf(x) / x, in x**2, for |x| up to 1."""
+_LOG2_ERFC = (-2.6684167, -3.8072214, -1.2164017, -0.059698768, 0.0139460135, -0.0023766863, 0.0001954663)
+"""log2(erfc(1 + x)) for x from 0 to 3."""
+
+
+def _number(value: float) -> Expr:
+    return build.const(value, float32)
+
+
+def _times_plus(a: Expr, b: Expr | float, c: Expr | float) -> Expr:
+    return op("add", op("mul", a, b), c)
+
+
+def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+    """Coefficients start with the constant term."""
+    result = _number(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        result = _times_plus(result, x, coefficient)
+    return result
+
+
+def _below(x: Expr, limit: float, then: Expr, otherwise: Expr) -> Expr:
+    return build.select(op("lt", x, limit), then, otherwise)
+
+
+def _clamped(x: Expr, lowest: float, highest: float) -> Expr:
+    """NaN stays NaN."""
+    return op("max_nan", op("min_nan", x, highest), lowest)
+
+
+def _nearest_integer(x: Expr, scale: float) -> tuple[Expr, Expr]:
+    """`x * scale` rounded: as a float, and as bits whose low nine hold it."""
+    shifted = op("add", x, _ROUNDER) if scale == 1 else _times_plus(x, scale, _ROUNDER)
+    return op("ieee_sub", shifted, _ROUNDER), build.reinterpret(shifted, int32)
+
+
+def _power_of_two(exponent: Expr) -> Expr:
+    return build.reinterpret(op("add", op("shl", exponent, _MANTISSA_BITS), _ONE_BITS), float32)
+
+
+def _scaled(value: Expr, exponent: Expr, fast: bool) -> Expr:
+    """`value * 2**exponent`. Two factors reach the subnormals and the top binade; one is faster."""
+    if fast:
+        return op("ieee_mul", value, _power_of_two(exponent))
+    half = op("shr", exponent, 1)
+    return op(
+        "ieee_mul", op("ieee_mul", value, _power_of_two(half)), _power_of_two(op("sub", exponent, half))
+    )
+
+
+def _exponential(x: Expr, base: float, fast: bool) -> Expr:
+    # A fast result is zero below 2**-126.5, and infinite from 2**127.5.
+    lowest, highest = (-127, 128) if fast else (-160, 129)
+    scale = math.log2(base)
+    x = _clamped(x, lowest / scale, highest / scale)
+    whole, bits = _nearest_integer(x, scale)
+    if base == 2:
+        rest = op("sub", x, whole)
+    else:
+        high, low = (_LN2_HIGH, _LN2_LOW) if base == math.e else (_LOG10_2_HIGH, _LOG10_2_LOW)
+        rest = _times_plus(whole, -low, _times_plus(whole, -high, x))
+    coefficients = [c * math.log(base) ** power for power, c in enumerate(_FAST_EXP if fast else _EXP)]
+    return _scaled(_polynomial(rest, coefficients), bits, fast)
+
+
+def _expm1(x: Expr) -> Expr:
+    near_zero = op("mul", x, _polynomial(x, _EXPM1))
+    return _below(op("abs", x), 0.75, near_zero, op("sub", _exponential(x, math.e, False), 1))
+
+
+def _logarithm(x: Expr, base: float) -> Expr:
+    tiny = op("lt", x, 2.0**-126)
+    bits = build.reinterpret(build.select(tiny, op("mul", x, 2.0**24), x), int32)
+    # Counting binades from the square root of a half leaves a mantissa round 1.
+    binades = op("shr", op("sub", bits, 0x3F3504F3), _MANTISSA_BITS)
+    offset = op("sub", build.reinterpret(op("sub", bits, op("shl", binades, _MANTISSA_BITS)), float32), 1)
+    exponent = op("sub", build.cast(binades, float32), build.select(tiny, _number(24), _number(0)))
+    natural = _times_plus(op("mul", offset, offset), _polynomial(offset, _LOG), offset)
+    if base == math.e:
+        result = _times_plus(exponent, _LN2_HIGH, _times_plus(exponent, _LN2_LOW, natural))
+    else:
+        result = _times_plus(natural, 1 / math.log(base), op("ieee_mul", exponent, math.log(2, base)))
+    special = build.select(op("eq", x, 0), _number(-math.inf), _below(x, 0, _number(math.nan), x))
+    return build.select(
+        build.all_of((build.compare("lt", _number(0), x), op("lt", x, math.inf))), result, special
+    )
+
+
+def _log1p(x: Expr) -> Expr:
+    """The logarithm of the rounded sum, corrected to first order for what the rounding lost."""
+    total = op("ieee_add", x, 1)
+    lost = op("div", op("ieee_sub", x, op("ieee_sub", total, 1)), total)
+    corrected = op("add", _logarithm(total, math.e), _below(op("abs", lost), 1, lost, _number(0)))
+    return build.select(op("eq", total, 1), x, corrected)
+
+
+def _tanh(x: Expr) -> Expr:
+    size = op("abs", x)
+    near_zero = op("mul", size, _polynomial(op("mul", x, x), _TANH))
+    grown = _exponential(op("add", size, size), math.e, True)
+    far = op("sub", _number(1), op("div", _number(2), op("add", grown, 1)))
+    return op("copysign", _below(size, 0.75, near_zero, far), x)
+
+
+def _erf(x: Expr) -> Expr:
+    size = op("min_nan", op("abs", x), 4)
+    near_zero = op("mul", size, _polynomial(op("mul", size, size), _ERF))
+    far = op("sub", _number(1), _exponential(_polynomial(op("sub", size, 1), _LOG2_ERFC), 2, True))
+    return op("copysign", _below(size, 1, near_zero, far), x)
+
+
+def _rsqrt(x: Expr) -> Expr:
+    return op("div", build.const(1, x.dtype), op("sqrt", x))
+
+
+def _exp10_float64(x: Expr) -> Expr:
+    return op("pow", build.const(10, x.dtype), x)
+
+
+def _exponentials(fast: bool) -> dict[str, Callable[[Expr], Expr]]:
+    bases = {"exp": math.e, "exp2": 2, "exp10": 10}
+    return {name: functools.partial(_exponential, base=base, fast=fast) for name, base in bases.items()}
+
+
+_FLOAT32: dict[str, Callable[[Expr], Expr]] = {
+    **_exponentials(fast=False),
+    **{
+        name: functools.partial(_logarithm, base=b)
+        for name, b in (("log", math.e), ("log2", 2), ("log10", 10))
+    },
+    **{"expm1": _expm1, "log1p": _log1p, "tanh": _tanh, "erf": _erf, "rsqrt": _rsqrt},
+}
+_FAST_FLOAT32 = _FLOAT32 | _exponentials(fast=True)
+_FLOAT64 = {"rsqrt": _rsqrt, "exp10": _exp10_float64}
+
+
+def formula(name: str, dtype: DType, fast_math: bool) -> Callable[[Expr], Expr] | None:
+    if not dtype.is_float:
+        return None
+    return (_FLOAT64 if dtype.bits == 64 else _FAST_FLOAT32 if fast_math else _FLOAT32).get(name)

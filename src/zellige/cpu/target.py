@@ -1,0 +1,55 @@
+"""What the code generator needs to know about a processor."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+import llvmlite.binding as llvm
+
+
+@dataclass(frozen=True)
+class Target:
+    """A processor in LLVM's names. `features` lists every feature that generated code may use."""
+
+    triple: str
+    cpu: str
+    features: frozenset[str]
+
+    @staticmethod
+    @functools.cache
+    def host() -> Target:
+        triple = llvm.get_process_triple()
+        try:
+            features = {name for name, present in llvm.get_host_cpu_features().items() if present}
+        except RuntimeError:
+            features = set()
+        return Target(triple, llvm.get_host_cpu_name(), frozenset(features))
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
+    @property
+    def has_avx512(self) -> bool:
+        return {"avx512f", "avx512bw", "avx512vl", "avx512dq"} <= self.features
+
+    @property
+    def lanes(self) -> int:
+        """The 32-bit values in one vector register."""
+        return 16 if self.has_avx512 else 8 if "avx2" in self.features else 4
+
+    @property
+    def registers(self) -> int:
+        return 32 if self.has_avx512 or self.is_arm else 16
+
+    @property
+    def converts_float16(self) -> bool:
+        return self.is_arm or "f16c" in self.features
+
+    def __str__(self) -> str:
+        return f"{self.triple} {self.cpu} {','.join(sorted(self.features))}"

@@ -1,0 +1,239 @@
+"""Thread-level code as loops over the threads.
+
+    let v = a[tx]                  Parallel tx: s[tx] = a[tx]; saved_v[tx] = a[tx]
+    s[tx] = v              becomes
+    b[tx] = s[31 - tx] + v         Parallel tx: b[tx] = s[31 - tx] + saved_v[tx]
+
+Afterwards a statement outside any `Parallel` runs once per block, and an `exit` inside one ends only
+that iteration. A program that does not tell its threads apart gains no loop.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from zellige import dtypes
+from zellige.cpu import collectives, hazards
+from zellige.cpu.isa import is_call
+from zellige.ir import (
+    Block,
+    Buffer,
+    Call,
+    Expr,
+    For,
+    If,
+    Kernel,
+    Let,
+    Load,
+    Parallel,
+    Stmt,
+    Store,
+    Var,
+    While,
+    arith,
+    build,
+    walk,
+)
+from zellige.ir.walk import Access
+from zellige.passes import lockstep
+from zellige.passes.simplify import nest_early_jumps
+from zellige.passes.uniformity import Uniformity, escaping_jumps
+
+
+def loop_over_threads(kernel: Kernel, may_overlap: Callable[[Access, Access], bool]) -> Block:
+    kernel = replace(kernel, body=collectives.privatise_temporaries(hazards.without_barriers(kernel.body)))
+    kernel = replace(kernel, body=collectives.spread_over_threads(kernel))
+    if not _tells_threads_apart(kernel.body, kernel.thread):
+        return kernel.body
+    kernel = replace(kernel, body=nest_early_jumps(collectives.exchange_through_memory(kernel), "exit"))
+    kernel = replace(kernel, body=hazards.insert_barriers(kernel, may_overlap))
+    return _Splitter(lockstep.converge(kernel, hazards.needs_all_threads)).result()
+
+
+def _tells_threads_apart(block: Block, thread: Var) -> bool:
+    return any(
+        is_call(stmt, "atomic", "print", "shuffle", "ballot", "block_any")
+        or any(thread in expr.vars for expr in walk.exprs_of(stmt))
+        or (
+            not isinstance(stmt, Parallel)
+            and any(_tells_threads_apart(b, thread) for b in walk.blocks_of(stmt))
+        )
+        for stmt in block
+    )
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _Region(Parallel):
+    """A loop over the threads whose variables and local buffers are not yet saved for other regions."""
+
+    repeats: bool = field(default=False, kw_only=True)
+
+
+def _used_vars(block: Block) -> set[Var]:
+    return {var for stmt in walk.statements(block) for expr in walk.exprs_of(stmt) for var in expr.vars}
+
+
+def _written_locals(block: Block) -> set[Buffer]:
+    return {root for root in walk.written_roots(block) if root.scope == "local"}
+
+
+class _Splitter:
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel, self.thread = kernel, kernel.thread
+        self.uniformity = Uniformity(kernel)
+        self.per_thread: set[Buffer] = set()
+        """The local buffers that a region writes."""
+        self.regions: list[_Region] = []
+
+    def result(self) -> Block:
+        known = -1
+        while known != len(self.per_thread):
+            known, self.regions = len(self.per_thread), []
+            body = self._split(self.kernel.body, repeats=False, is_outermost=True)
+        return self._save_across_regions(body)
+
+    def _runs_once(self, stmt: Stmt) -> bool:
+        """Whether running `stmt` on every thread does what running it on one does."""
+        return self.per_thread.isdisjoint(_written_locals((stmt,))) and not any(
+            is_call(inner, "atomic", "print")
+            or any(map(self.uniformity.varies, walk.exprs_of(inner)))
+            or any(map(self.uniformity.varies, walk.bound_vars(inner)))
+            for inner in walk.statements((stmt,))
+        )
+
+    def _split(self, block: Block, repeats: bool, is_outermost: bool = False) -> Block:
+        result: list[Stmt] = []
+        run: list[Stmt] = []
+
+        def close_run() -> None:
+            if run:
+                threads = (arith.lift(self.kernel.threads),)
+                self.regions.append(_Region((self.thread,), threads, tuple(run), repeats=repeats))
+                self.per_thread |= _written_locals(tuple(run))
+                result.append(self.regions[-1])
+                run.clear()
+
+        collective = [hazards.holds_collective((stmt,)) for stmt in block]
+        for position, stmt in enumerate(block):
+            jumps = escaping_jumps(stmt)
+            if jumps and is_outermost and not any(collective[position:]) and not self._runs_once(stmt):
+                run += block[position:]
+                break
+            if isinstance(stmt, Call) and stmt.op == "block_any":
+                vote = build.load(build.buffer("vote", dtypes.bool_, (1,), "shared"), 0)
+                result.append(Store(vote.buffer, vote.indices, build.FALSE))
+                run.append(If(stmt.scalar(0), (Store(vote.buffer, vote.indices, build.TRUE),)))
+                close_run()
+                result.append(Let(stmt.results[0], vote))
+            elif collective[position] or jumps:
+                close_run()
+                inside = repeats or isinstance(stmt, For | While)
+                if isinstance(stmt, If | For | While):
+                    result.append(
+                        walk.map_blocks(stmt, lambda inner, again=inside: self._split(inner, again))
+                    )  # type: ignore[misc]
+                elif not is_call(stmt, "barrier"):
+                    result.append(stmt)
+            elif not self._runs_once(stmt):
+                run.append(stmt)
+            else:
+                if not isinstance(stmt, Let) or (stmt.value.buffers and self._may_change(stmt.value, run)):
+                    close_run()
+                result.append(stmt)
+        close_run()
+        return tuple(result)
+
+    @staticmethod
+    def _may_change(value: Expr, run: list[Stmt]) -> bool:
+        written = walk.written_roots(run)
+        writes_globals = any(root.scope == "global" for root in written)
+        return any(b.root in written or (writes_globals and b.scope == "global") for b in value.buffers)
+
+    def _save_across_regions(self, body: Block) -> Block:
+        arrays = self._arrays_for_locals(body)
+        mentions = collections.Counter(
+            var for stmt in walk.statements(body) for expr in walk.exprs_of(stmt) for var in expr.vars
+        )
+        saved: dict[Var, Buffer] = {}
+        for region in self.regions:
+            own = collections.Counter(
+                var for stmt in walk.statements(region.body) for e in walk.exprs_of(stmt) for var in e.vars
+            )
+            for var in (
+                var for stmt in region.body if isinstance(stmt, Let | Call) for var in walk.bound_vars(stmt)
+            ):
+                if mentions[var] > own[var]:
+                    wide = dtypes.int32 if build.fits(var, dtypes.int32) else dtypes.int64
+                    dtype = wide if var.dtype == dtypes.index else var.dtype
+                    saved[var] = build.buffer(var.name, dtype, (self.kernel.threads,), "shared")
+
+        def of_thread(block: Block, thread: Expr) -> Block:
+            def element(load: Load) -> Load | None:
+                return Load(arrays[load.buffer], (thread, *load.indices)) if load.buffer in arrays else None
+
+            return walk.redirect(block, element) if arrays else block
+
+        def finish(region: _Region) -> Parallel:
+            thread = arith.counter(self.thread.name, self.kernel.threads)
+            bound = {var for stmt in region.body for var in walk.bound_vars(stmt)}
+            incoming = sorted(_used_vars(region.body).intersection(saved) - bound, key=lambda var: var.key)
+            renamed: dict[Var, Expr] = {self.thread: thread}
+            stmts: list[Stmt] = []
+            for var in incoming:
+                renamed[var] = copy = Var(var.name, var.dtype, (var.lo, var.hi))
+                stmts.append(Let(copy, build.cast(build.load(saved[var], thread), var.dtype)))
+            for stmt in of_thread(walk.map_all_exprs(region.body, walk.substitution(renamed)), thread):
+                stmts.append(stmt)
+                for var in filter(saved.__contains__, walk.bound_vars(stmt)):
+                    stmts.append(Store(saved[var], (thread,), build.cast(var, saved[var].dtype)))
+            return Parallel((thread,), region.extents, tuple(stmts))
+
+        # Whatever a statement of the whole block reads from a region is the same on every thread.
+        first = {var: build.cast(build.load(array, 0), var.dtype) for var, array in saved.items()}
+        on_first = walk.substitution({**first, self.thread: arith.ZERO})
+
+        def visit(block: Block) -> Block:
+            result: list[Stmt] = []
+            for stmt in block:
+                if isinstance(stmt, _Region):
+                    result.append(finish(stmt))
+                elif isinstance(stmt, If | For | While):
+                    header = walk.map_exprs(walk.map_blocks(stmt, lambda inner: ()), on_first)
+                    inners = iter(walk.blocks_of(stmt))
+                    (header,) = of_thread((header,), arith.ZERO)
+                    result.append(walk.map_blocks(header, lambda _, inners=inners: visit(next(inners))))  # type: ignore[misc]
+                else:
+                    result += of_thread(walk.map_all_exprs((stmt,), on_first), arith.ZERO)
+            return tuple(result)
+
+        return visit(body)
+
+    def _arrays_for_locals(self, body: Block) -> dict[Buffer, Buffer]:
+        """For each local buffer that outlives a region, and its views: one with a leading axis of threads."""
+        accesses = walk.accesses(body)
+        uses = collections.Counter(access.buffer.root for access in accesses)
+        outliving = set(self.per_thread)
+        for region in self.regions:
+            own = collections.Counter(access.buffer.root for access in walk.accesses(region.body))
+            for root in self.per_thread.intersection(own):
+                if own[root] == uses[root] and (
+                    not region.repeats or collectives.is_written_first(root, region.body)
+                ):
+                    outliving.discard(root)
+        threads, arrays = self.kernel.threads, {}
+        viewed = {access.buffer.root for access in accesses if access.buffer.base}
+        storage: dict[Buffer, Buffer] = {}
+        for buffer in dict.fromkeys(access.buffer for access in accesses if access.buffer.root in outliving):
+            root = buffer.root
+            slot_bytes = -(-root.size_bytes // 8) * 8
+            if root not in storage:
+                storage[root] = build.buffer(root.name, dtypes.uint8, (threads * slot_bytes,), "shared")
+            if root in viewed:
+                strides = (arith.lift(slot_bytes * 8 // buffer.dtype.bits), *buffer.strides)
+            else:
+                strides = (arith.ONE, *(arith.mul(stride, threads) for stride in buffer.strides))
+            shape = (arith.lift(threads), *buffer.shape)
+            arrays[buffer] = Buffer(buffer.name, buffer.dtype, shape, strides, "shared", storage[root])
+        return arrays

@@ -1,0 +1,94 @@
+"""Copies, reductions and printed tiles as loops."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from zellige import dtypes
+from zellige.ir import Block, Call, Expr, For, Load, Parallel, Region, Stmt, Store, Var, arith, build, walk
+from zellige.passes.expand import copy_loop, expand_copy
+
+
+def counters_for(extents: Sequence[int]) -> tuple[Var, ...]:
+    return tuple(arith.counter(f"i{axis}", extent) for axis, extent in enumerate(extents))
+
+
+def parallel(counters: Sequence[Var], *body: Stmt) -> Parallel:
+    """A loop over counters with constant extents."""
+    return Parallel(tuple(counters), tuple(arith.lift(var.hi + 1) for var in counters), body)
+
+
+def element_at(box: Region, coordinates: Sequence[Expr]) -> Load:
+    """The element at `coordinates`, which run over all the axes of the region."""
+    moves = zip(box.starts, coordinates, box.steps, strict=True)
+    return Load(box.buffer, tuple(arith.combine(((start, 1), (at, step))) for start, at, step in moves))
+
+
+def expand_tile_operations(body: Block) -> Block:
+    """Leaves `gemm` as the only tile operation, and no `Parallel` with an axis of extent 1."""
+
+    def expand(stmt: Stmt) -> Block | None:
+        if not isinstance(stmt, Call) or stmt.op not in ("copy", "reduce", "print_tile"):
+            return None
+        if any(0 in arg.extents for arg in stmt.args[:1] if isinstance(arg, Region)):
+            return ()
+        return (
+            (expand_copy(stmt),)
+            if stmt.op == "copy"
+            else _reduce(stmt)
+            if stmt.op == "reduce"
+            else _print(stmt)
+        )
+
+    return walk.rewrite_statements(walk.rewrite_statements(body, expand), drop_unit_axes)
+
+
+def drop_unit_axes(stmt: Stmt) -> Block | None:
+    if not isinstance(stmt, Parallel) or arith.ONE not in stmt.extents:
+        return None
+    axes = dict(zip(stmt.vars, stmt.extents, strict=True))
+    zeros = {var: arith.ZERO for var, extent in axes.items() if extent == arith.ONE}
+    kept = {var: extent for var, extent in axes.items() if var not in zeros}
+    body = walk.map_all_exprs(stmt.body, walk.substitution(zeros))
+    return (Parallel(tuple(kept), tuple(kept.values()), body, span=stmt.span),)
+
+
+def _reduce(call: Call) -> Block:
+    dst, src, name = call.region(0), call.region(1), call.attrs["op"]
+    axis, clears = call.attrs["axis"] % len(src.extents), call.attrs.get("clear", True)
+    dtype = dtypes.float32 if dst.dtype.is_narrow_float or dst.dtype == dtypes.tfloat32 else dst.dtype
+    totals = dst
+    if dtype != dst.dtype or dst.buffer.root is src.buffer.root:
+        totals = build.whole(
+            build.buffer(f"{dst.buffer.name}_totals", dtype, dst.tile_shape or (1,), "fragment")
+        )
+
+    stmts: list[Stmt] = []
+    if clears:
+        at = counters_for(totals.tile_shape)
+        identity = build.reduction_identity(name, dtype)
+        stmts.append(parallel(at, Store(totals.buffer, build.element_indices(totals, at), identity)))
+    elif totals is not dst:
+        stmts.append(copy_loop(totals, dst, call.span))
+    if src.extents[axis]:
+        counters = counters_for(src.extents)
+        value: Expr = element_at(src, counters)
+        if call.attrs.get("abs") and src.dtype.is_signed:
+            # Widening a float first gives the same magnitude, and is what other users of the element do.
+            value = build.op("abs", build.cast(value, dtypes.float32) if src.dtype.is_narrow_float else value)
+        kept = [var for position, var in enumerate(counters) if position != axis and var.hi]
+        total = build.region(totals.buffer, build.element_indices(totals, kept))
+        attrs = {"op": name, "abs": bool(call.attrs.get("abs")) and src.dtype.is_float}
+        stmts.append(parallel(counters, Call("accumulate", (total, build.cast(value, dtype)), attrs)))
+    if totals is not dst:
+        stmts.append(copy_loop(dst, totals, call.span))
+    return tuple(stmts)
+
+
+def _print(call: Call) -> Block:
+    counters = counters_for(call.region(0).extents)
+    element = element_at(call.region(0), counters)
+    loop: Stmt = Call("print", (*element.indices, element), call.attrs)
+    for var in reversed(counters):
+        loop = For(var, arith.lift(var.hi + 1), (loop,))
+    return (loop,)

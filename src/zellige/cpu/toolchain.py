@@ -1,0 +1,75 @@
+"""LLVM assembly to object code, and object code into this process."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import threading
+
+import llvmlite.binding as llvm
+
+from zellige.cpu.target import Target
+
+VERSION = ".".join(map(str, llvm.llvm_version_info))
+
+_lock = threading.Lock()
+_library_numbers = itertools.count()
+
+
+@functools.cache
+def _initialise() -> None:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+
+
+def _new_machine(target: Target) -> llvm.TargetMachine:
+    _initialise()
+    features = [f"+{name}" for name in sorted(target.features)]
+    if target.is_x86:
+        # A processor's name implies features that a virtual machine may have switched off.
+        withheld = {"avx", "avx2", "fma", "f16c", "avx512f", "avxvnni", "gfni"} - target.features
+        features += [f"-{name}" for name in sorted(withheld)]
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        target.cpu, ",".join(features), opt=2, reloc="pic", codemodel="small"
+    )
+
+
+_machine = functools.cache(_new_machine)
+
+
+def _optimise(source: str, machine: llvm.TargetMachine, context: llvm.ContextRef) -> llvm.ModuleRef:
+    module = llvm.parse_assembly(source, context)
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+    tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_interleaving = False
+    tuning.loop_unrolling = False
+    builder = llvm.create_pass_builder(machine, tuning)
+    builder.getModulePassManager().run(module, builder)
+    return module
+
+
+def object_code(source: str, target: Target) -> bytes:
+    with _lock, llvm.create_context() as context:
+        machine = _machine(target)
+        with _optimise(source, machine, context) as module:
+            return machine.emit_object(module)
+
+
+def assembly(source: str, target: Target) -> str:
+    with _lock, llvm.create_context() as context:
+        machine = _machine(target)
+        with _optimise(source, machine, context) as module:
+            return machine.emit_assembly(module)
+
+
+@functools.cache
+def _linker() -> llvm.LLJIT:
+    return llvm.create_lljit_compiler(_new_machine(Target.host()))
+
+
+def link(code: bytes, symbol: str) -> llvm.ResourceTracker:
+    """Load object code. The result maps `symbol` to its address, and unloads the code when it is freed."""
+    library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol(symbol)
+    with _lock:
+        return library.link(_linker(), f"kernel{next(_library_numbers)}")

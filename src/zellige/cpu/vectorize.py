@@ -1,0 +1,331 @@
+"""`Parallel` loops as serial loops round whole vectors.
+
+One axis is cut into vectors, `j = width * chunk + lane`, and index algebra then shows what each
+access is: `x[i, j]` a run of elements, `scale[i, j // 128]` one element for all lanes. The axis and
+the width are those with the least estimated cost. A body whose lanes would have to loop apart, or
+take turns, stays scalar.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from zellige.cpu import isa
+from zellige.cpu.emit.memory import MOST_SHUFFLED_VECTORS
+from zellige.cpu.isa import is_call
+from zellige.cpu.target import Target
+from zellige.ir import (
+    Block,
+    Call,
+    Const,
+    Expr,
+    For,
+    If,
+    Jump,
+    Let,
+    Load,
+    Op,
+    Parallel,
+    Stmt,
+    Store,
+    Var,
+    While,
+    arith,
+    build,
+    walk,
+)
+from zellige.ir.ops import MATH
+from zellige.ir.printer import show
+from zellige.passes.simplify import nest_early_jumps
+from zellige.passes.uniformity import escaping_jumps
+
+_LIGHT_BODY_OPERATIONS = 24
+_ASSUMED_TRIPS = 256
+"""For a loop whose extent is not known."""
+
+# Costs, in issued instructions.
+_MATH_COST, _LANE_ACCESS_COST, _FOLD_COST = 16, 4, 24
+
+
+def vectorize(body: Block, target: Target, notes: list[str]) -> Block:
+    def rule(stmt: Stmt) -> Block | None:
+        if not isinstance(stmt, Parallel) or isa.is_vector(stmt):
+            return None
+        loop = replace(stmt, body=_without_early_jumps(stmt.body))
+        # Extents are evaluated once.
+        lets = [Let(Var("extent", e.dtype, (e.lo, e.hi)), e) for e in loop.extents if e.buffers]
+        names = {let.value: let.var for let in lets}
+        loop = replace(loop, extents=tuple(names.get(extent, extent) for extent in loop.extents))
+        plan, obstacle = _choose(loop, target)
+        if loop.vars:
+            shape = " x ".join(map(show, loop.extents))
+            notes.append(
+                f"loop over {shape}: " + (f"{plan.width} lanes" if plan else f"scalar, as {obstacle}")
+            )
+        return (*lets, *(_vector_loops(plan) if plan else _scalar_loops(loop)))
+
+    return walk.rewrite_statements(body, rule)
+
+
+def _without_early_jumps(body: Block) -> Block:
+    def rule(stmt: Stmt) -> Block | None:
+        return (
+            (replace(stmt, body=nest_early_jumps(stmt.body, "continue")),) if isinstance(stmt, For) else None
+        )
+
+    return walk.rewrite_statements(nest_early_jumps(body, "exit"), rule)
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """The last axis of `loop` is cut into vectors."""
+
+    loop: Parallel
+    width: int
+
+
+def _varying_vars(loop: Parallel) -> frozenset[Var]:
+    varying = {loop.vars[-1]}
+    private = {root for root in walk.written_roots(loop.body) if root.scope == "local"}
+    for stmt in walk.statements(loop.body):
+        if isinstance(stmt, Let) and (stmt.value.vars & varying or stmt.value.buffers & private):
+            varying.add(stmt.var)
+    return frozenset(varying)
+
+
+def _why_not_vector(loop: Parallel) -> str | None:
+    varying = _varying_vars(loop)
+    private = {root for root in walk.written_roots(loop.body) if root.scope == "local"}
+
+    def varies(expr: Expr) -> bool:
+        return bool(expr.vars & varying or expr.buffers & private)
+
+    for stmt in walk.statements(loop.body):
+        if isinstance(stmt, While | Jump) or (isinstance(stmt, For) and varies(stmt.extent)):
+            return "its iterations loop or jump differently"
+        if is_call(stmt, "atomic", "print"):
+            return "it has an atomic or a print"
+        if isinstance(stmt, Call) and stmt.op == "accumulate" and _step_of_total(stmt, loop.vars[-1]) is None:
+            return "several lanes would update one total"
+    for access in walk.accesses(loop.body):
+        if access.buffer.root in private and (access.buffer.base or any(map(varies, access.indices))):
+            return f"it views {access.buffer.root.name}, or indexes it by the iteration"
+    return None
+
+
+def _step_of_total(accumulate: Call, var: Var) -> int | None:
+    total = accumulate.region(0)
+    return arith.stride_along(arith.dot(total.starts, total.buffer.strides), var)
+
+
+def _operations(exprs: list[Expr]) -> int:
+    costs = (
+        _MATH_COST if e.op in MATH else 8 if e.op == "cast" and e.dtype.is_narrow_float else 1
+        for e in walk.subexprs(*exprs)
+        if isinstance(e, Op)
+    )
+    return sum(costs)
+
+
+def _weighted(block: Block, weight: int = 1) -> Iterator[tuple[Stmt, int]]:
+    """Each statement, with an estimate of how often it runs."""
+    for stmt in block:
+        yield stmt, weight
+        extents = (
+            (stmt.extent,) if isinstance(stmt, For) else stmt.extents if isinstance(stmt, Parallel) else ()
+        )
+        trips = _ASSUMED_TRIPS if isinstance(stmt, While) else math.prod(map(_trips, extents))
+        for inner in walk.blocks_of(stmt):
+            yield from _weighted(inner, weight * trips)
+
+
+def _trips(extent: Expr) -> int:
+    return max(extent.hi if isinstance(extent, Const) else min(extent.hi, _ASSUMED_TRIPS), 1)
+
+
+def estimated_operations(block: Block) -> int:
+    """Roughly how many scalar operations a block does."""
+    return sum(weight * (1 + _operations(list(walk.exprs_of(stmt)))) for stmt, weight in _weighted(block))
+
+
+def _arrangements(loop: Parallel) -> Iterator[Parallel]:
+    """The loop with each axis last in turn, and with its last two axes as one."""
+    yield loop
+    axes = list(zip(loop.vars, loop.extents, strict=True))
+    for position in reversed(range(len(axes) - 1)):
+        variables, extents = zip(*axes[:position], *axes[position + 1 :], axes[position], strict=True)
+        yield replace(loop, vars=variables, extents=extents)
+    if len(axes) > 1 and isinstance(loop.extents[-1], Const):
+        extent = arith.product(loop.extents[-2:])
+        flat = arith.counter("flat", extent)
+        digits = dict(zip(loop.vars[-2:], arith.unravel(flat, loop.extents[-2:]), strict=True))
+        body = walk.map_all_exprs(loop.body, walk.substitution(digits))
+        yield Parallel((*loop.vars[:-2], flat), (*loop.extents[:-2], extent), body)
+
+
+def _choose(loop: Parallel, target: Target) -> tuple[_Plan | None, str]:
+    if not loop.vars:
+        return None, ""
+    operations = estimated_operations(loop.body)
+    best: _Plan | None = None
+    least = operations + sum(weight * len(walk.own_accesses(stmt)) for stmt, weight in _weighted(loop.body))
+    obstacle = "vectors would not be faster"
+    for arranged in _arrangements(loop):
+        if reason := _why_not_vector(arranged):
+            obstacle = reason
+            continue
+        for width in _widths(arranged, operations, target):
+            cost, is_ideal = _cost_per_iteration(_Plan(arranged, width), operations, target)
+            if is_ideal:
+                return _Plan(arranged, width), ""
+            if cost < least:
+                best, least = _Plan(arranged, width), cost
+    return best, obstacle
+
+
+def _widths(loop: Parallel, operations: int, target: Target) -> list[int]:
+    """Several registers at once hide latency, and narrow results fill a whole one."""
+    accesses = walk.accesses(loop.body)
+    gains_from_four = any(a.is_write and (a.extents or a.buffer.dtype.bits <= 8) for a in accesses)
+    widest = target.lanes * (4 if gains_from_four and operations <= _LIGHT_BODY_OPERATIONS else 2)
+    widest = min(widest, 1 << (max(loop.extents[-1].hi, 1) - 1).bit_length())
+    return [
+        width for width in (widest, widest // 2, widest // 4) if width >= min(max(widest, 2), target.lanes)
+    ]
+
+
+def _cost_per_iteration(plan: _Plan, operations: int, target: Target) -> tuple[float, bool]:
+    """Also whether all lanes are used and every access is to a run of elements or to one."""
+    loop, width = plan.loop, plan.width
+    var, extent, lane = loop.vars[-1], loop.extents[-1], isa.lane_of(width)
+    chunk = arith.counter("chunk", arith.ceildiv(extent, width))
+    cut = walk.substitution({var: arith.add(arith.mul(chunk, width), lane)})
+    varying, registers = _varying_vars(loop) | {lane}, -(-width // target.lanes)
+    trips = _trips(extent)
+    has_tail = isinstance(extent, Const) and trips % width != 0
+    cost, tail_cost, is_ideal = float(operations * registers + 4), 0, not has_tail and width >= target.lanes
+    for stmt, weight in _weighted(loop.body):
+        for access in walk.own_accesses(stmt):
+            offset = cut(arith.dot(access.indices, access.buffer.strides))
+            pattern = isa.lane_pattern(offset, lane, varying)
+            span = max(pattern[1]) - min(pattern[1]) + 1 if pattern else math.inf
+            if span == 1:
+                cost += weight * (_FOLD_COST * width / trips if access.extents else 1)
+                is_ideal &= not access.extents or trips >= 4 * target.lanes
+            elif pattern and span == width == len(set(pattern[1])):
+                cost += weight * registers
+                tail_cost += weight * width * (access.buffer.scope == "global" and not target.has_avx512)
+            elif not access.is_write and span <= MOST_SHUFFLED_VECTORS * width:
+                cost, is_ideal = cost + weight * 2 * -(-span // target.lanes), False
+            else:
+                cost, is_ideal = cost + weight * width * _LANE_ACCESS_COST, False
+    return (cost * -(-trips // width) + tail_cost * has_tail) / trips, is_ideal
+
+
+def _serial_loops(variables: tuple[Var, ...], extents: tuple[Expr, ...], body: Block) -> Block:
+    for var, extent in reversed(list(zip(variables, extents, strict=True))):
+        body = (For(var, extent, body),)
+    return body
+
+
+def _in_place(accumulate: Call) -> Store:
+    total = Load(accumulate.region(0).buffer, accumulate.region(0).starts)
+    return Store(total.buffer, total.indices, build.op(accumulate.attrs["op"], total, accumulate.scalar(1)))
+
+
+def _scalar_loops(loop: Parallel) -> Block:
+    body = walk.rewrite_statements(
+        loop.body, lambda s: (_in_place(s),) if isinstance(s, Call) and s.op == "accumulate" else None
+    )
+    if any(map(escaping_jumps, body)):
+        body = (isa.Exitable(arith.counter("once", 1), arith.ONE, body),)
+    return _serial_loops(loop.vars, loop.extents, body)
+
+
+def _vector_loops(plan: _Plan) -> Block:
+    loop, width = plan.loop, plan.width
+    var, extent, lane = loop.vars[-1], loop.extents[-1], isa.lane_of(width)
+    before: list[Stmt] = []
+    after: list[Stmt] = []
+
+    def keep_total_in_lanes(stmt: Stmt) -> Block | None:
+        if not isinstance(stmt, Call) or stmt.op != "accumulate":
+            return None
+        if _step_of_total(stmt, var) != 0:
+            return (_in_place(stmt),)
+        start, step, finish = _running_total(stmt)
+        before.extend(start)
+        after.extend(finish)
+        return step
+
+    body = walk.rewrite_statements(loop.body, keep_total_in_lanes)
+
+    def at(first: Expr) -> Block:
+        split = walk.substitution({var: arith.add(first, lane)})
+        return walk.map_all_exprs(body, lambda expr: _split_xor(split(expr), lane))
+
+    chunks, rest = arith.floordiv(extent, width), arith.floormod(extent, width)
+    chunk = arith.counter("chunk", chunks)
+    row: list[Stmt] = before
+    if chunks.hi > 0:
+        row.append(For(chunk, chunks, at(arith.mul(chunk, width))))
+    if rest.hi > 0:
+        in_tail = build.all_of((build.compare("lt", 0, extent), build.compare("lt", lane, rest)))
+        row.append(If(in_tail, at(arith.mul(chunks, width))))
+    return (isa.vector(width, _serial_loops(loop.vars[:-1], loop.extents[:-1], (*row, *after))),)
+
+
+def _split_xor(expr: Expr, lane: Var) -> Expr:
+    """`(width * a + lane) ^ c` is `width * (a ^ c // width) + (lane ^ c % width)`."""
+    width = lane.hi + 1
+
+    def rule(node: Expr) -> Expr | None:
+        match node:
+            case Op("bit_xor", (Const(c), x)) if x.dtype == lane.dtype and x is not lane:
+                high, low = arith.floordiv(x, width), arith.floormod(x, width)
+                if lane not in high.vars and low is lane:
+                    return arith.add(
+                        arith.mul(arith.xor(high, c // width), width), arith.xor(lane, c % width)
+                    )
+        return None
+
+    return walk.rewriter(rule, skip=lambda node: lane not in node.vars)(expr)
+
+
+def _running_total(accumulate: Call) -> tuple[Block, Block, Block]:
+    """What starts, continues and ends a total that is kept in the lanes of a vector."""
+    name, value = accumulate.attrs["op"], accumulate.scalar(1)
+    dtype = value.dtype
+
+    def cell(first: Expr) -> tuple[Load, Store]:
+        load = build.load(build.buffer("running", dtype, (1,), "local"), 0)
+        return load, Store(load.buffer, load.indices, first)
+
+    def folded(how: str, lanes: Load) -> Call:
+        return Call("fold_lanes", (lanes,), {"op": how}, (Var("folded", dtype),))
+
+    def merged(fold: Call) -> Store:
+        return _in_place(replace(accumulate, args=(accumulate.args[0], fold.results[0])))
+
+    if not dtype.is_float or name not in ("min", "max"):
+        total, start = cell(build.reduction_identity(name, dtype))
+        fold = folded(name, total)
+        return (start,), (replace(start, value=build.op(name, total, value)),), (fold, merged(fold))
+
+    # A comparison passes over NaN in one instruction, but leaves the start value if it meets nothing else.
+    # The opposite extreme tells that case from a row of infinities.
+    def extreme(how: str) -> tuple[Store, Store, Call]:
+        total, start = cell(build.reduction_identity(f"{how}_nan", dtype))
+        improves = build.compare("lt", *((value, total) if how == "min" else (total, value)))
+        return start, replace(start, value=build.select(improves, value, total)), folded(how, total)
+
+    start, step, fold = extreme(name)
+    moved = build.compare("ne", fold.results[0], start.value)
+    if name == "max" and accumulate.attrs.get("abs"):
+        return (start,), (step,), (fold, If(moved, (merged(fold),)))
+    other_start, other_step, other_fold = extreme("max" if name == "min" else "min")
+    met_any = build.compare("ne", other_fold.results[0], other_start.value)
+    finish = If(moved, (merged(fold),), (other_fold, If(met_any, (merged(fold),))))
+    return (start, other_start), (step, other_step), (fold, finish)

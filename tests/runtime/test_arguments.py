@@ -247,7 +247,7 @@ def test_only_an_untouched_tensor_may_be_none():
         out = torch.zeros(4)
         kernel(unused, out)
         assert out.tolist() == [7] * 4
-    with pytest.raises(ArgumentError, match="'out'.*got None"):
+    with pytest.raises(ArgumentError, match=r"'out'.*got None"):
         kernel(torch.ones(4), None)
 
 

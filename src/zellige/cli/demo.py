@@ -1,6 +1,6 @@
 """`zellige demo`: three kernels, compiled for the best device, checked against PyTorch and timed."""
 
-# mypy: disable-error-code="no-untyped-def, valid-type"
+# mypy: disable-error-code="no-untyped-def, valid-type, index"
 
 import time
 

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from zellige.entry import targets
@@ -123,6 +124,5 @@ def do_bench(
         samples = stopwatch.in_graph(fn, _n_repeat or max(len(samples) // _GRAPH_REPLAYS, 1))
     if quantiles is None:
         return _SUMMARIES[return_mode](samples)
-    as_tensors = (torch.tensor(each, dtype=torch.float64, device="cpu") for each in (samples, quantiles))
-    values = torch.quantile(*as_tensors).tolist()
+    values = np.quantile(samples, quantiles).tolist()
     return values[0] if len(values) == 1 else values

@@ -83,9 +83,11 @@ def _solve(slot: Slot, var: Var) -> Binding | None:
 
 def _plan_bindings(slots: Sequence[Slot], given: Iterable[Var]) -> list[Binding]:
     """Bind each symbol from the first slot that decides it. A product is a last resort: it may be zero."""
-    known, plan = set(given), []
+    known, plan = set(given), list[Binding]()
     while True:
-        open_slots = [(slot, *rest) for slot in slots if len(rest := slot.expr.vars - known) == 1]
+        open_slots = [
+            (slot, var) for slot in slots if len(rest := slot.expr.vars - known) == 1 for var in rest
+        ]
         solved = [binding for slot, var in open_slots if (binding := _solve(slot, var))]
         if not solved:
             return plan

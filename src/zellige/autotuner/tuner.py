@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import fields, replace
 from typing import Any, Self
@@ -15,7 +15,7 @@ from zellige.autotuner.search import AutotuneResult, Config, Search
 from zellige.autotuner.trials import Settings
 from zellige.entry import keys
 from zellige.entry.binding import ABSENT, binder
-from zellige.entry.jit import Family, JITFunction, Sizes, jit, locate, runtime_names, variant
+from zellige.entry.jit import JITFunction, Specialisations, jit, runtime_names, variant
 from zellige.entry.kernel import JITKernel, signature_of
 from zellige.errors import ArgumentError
 from zellige.profiler.supply import can_be_made_up
@@ -32,7 +32,7 @@ _WITHOUT_EFFECT = frozenset(
 _captured: ContextVar[list[Any] | None] = ContextVar("zellige.autotune_inputs", default=None)
 
 
-@contextlib.contextmanager
+@contextmanager
 def set_autotune_inputs(*inputs: Any) -> Iterator[None]:
     """Within the block, tuning runs on copies of these arguments. They may be given as one list."""
     is_list = len(inputs) == 1 and isinstance(inputs[0], list | tuple)
@@ -70,14 +70,11 @@ def _checked(configs: Iterable[Config], function: JITFunction) -> list[Config]:
     return listed
 
 
-def _keywords(config: Config) -> dict[str, Any]:
-    return {name: value for name, value in config.items() if name != _PASS_CONFIGS}
-
-
 def _candidate(
     function: JITFunction, args: tuple[Any, ...], named: Mapping[str, Any], config: Config
 ) -> JITKernel:
-    return variant(function, function.get_tir(*args, **named, **_keywords(config)), config.get(_PASS_CONFIGS))
+    keywords = {name: value for name, value in config.items() if name != _PASS_CONFIGS}
+    return variant(function, function.get_tir(*args, **named, **keywords), config.get(_PASS_CONFIGS))
 
 
 class _TunedOnFirstCall:
@@ -123,18 +120,20 @@ class TunedFunction:
 
     def __call__(self, *args: Any, **named: Any) -> Any:
         entry, runtime = self._entry(args, named)
-        if isinstance(entry, Family):
-            return self._member(entry, entry.sizes_of_call(runtime), args, named, runtime)(*runtime)
+        if isinstance(entry, Specialisations):
+            return entry.run(runtime, self._tune, args, named, runtime)
         return self.jit_impl(*args, **named) if entry is self.jit_impl else entry
 
     def compile(self, *args: Any, **named: Any) -> Any:
         """The tuned kernel, which is not run."""
         entry, runtime = self._entry(args, named)
-        if not isinstance(entry, Family):
-            return self.jit_impl.compile(*args, **named) if entry is self.jit_impl else entry
-        given = {name: named[name] for name in named if name in entry.form.constants}
-        actual = None if any(arg is ABSENT for arg in runtime) else runtime
-        return self._member(entry, entry.sizes(runtime, given), args, named, actual)
+        if entry is self.jit_impl:
+            return self.jit_impl.compile(*args, **named)
+        if not isinstance(entry, Specialisations):
+            return entry
+        if any(arg is ABSENT for arg in runtime):
+            return self._tune(args, named, None)
+        return entry.find(runtime, lambda: self._tune(args, named, runtime))
 
     def get_tir(self, *args: Any, **named: Any) -> Any:
         return self.compile(*args, **named).prim_func
@@ -165,28 +164,10 @@ class TunedFunction:
         return bind, keys.Table(each.name for each in parameters if each.name not in (runtime or ()))
 
     def _new_entry(self, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
-        given, configs = self._given(args, named), self._configs_for(args, named)
-        if any(name in given for config in configs for name in config):
+        given = self._given(args, named)
+        if any(name in given for config in self._configs_for(args, named) for name in config):
             return self.jit_impl
-        if (runtime := runtime_names(self.jit_impl)) is None:
-            return self._tune(args, named, None)
-        # Any candidate's form tells which arguments decide the sizes.
-        for config in configs:
-            with contextlib.suppress(Exception):
-                return Family(locate(self.jit_impl, args, {**named, **_keywords(config)})[0].form, runtime)
-        return self._tune(args, named, None)  # It reports why every candidate fails.
-
-    def _member(
-        self,
-        family: Family,
-        sizes: Sizes,
-        args: tuple[Any, ...],
-        named: dict[str, Any],
-        actual: Sequence[Any] | None,
-    ) -> JITKernel:
-        if sizes not in family.kernels:
-            family.kernels[sizes] = self._tune(args, named, actual)
-        return family.kernels[sizes]
+        return self._tune(args, named, None) if runtime_names(self.jit_impl) is None else Specialisations()
 
     def _given(self, args: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
         return {**self.jit_impl.signature.bind_partial(*args).arguments, **named}

@@ -8,69 +8,62 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from zellige.entry import keys, targets
 from zellige.entry.binding import ABSENT, binder
-from zellige.entry.kernel import JITKernel, compile, compiled_if_targeted, is_prim_func
+from zellige.entry.kernel import JITKernel, accepts, compile, compiled_if_targeted, is_prim_func
 from zellige.entry.pass_configs import options_from
 from zellige.errors import ArgumentError, ProgramError, Span
-from zellige.runtime.arrays import view_of
+from zellige.ir.printer import show
 
 if TYPE_CHECKING:
-    from zellige.language.eager import Form
+    from zellige.language.eager import EagerProgram
     from zellige.language.program import PrimFunc
 
-Sizes = tuple[int, ...]
+_MOST_REMEMBERED_SHAPES = 1024
 
 
-class Family:
-    """An eager function with its compile-time arguments fixed. Its kernels differ in `T.const` sizes."""
+class Specialisations:
+    """The kernels of an eager function that differ only in the tensors that they take."""
 
-    def __init__(self, form: Form, runtime_names: tuple[str, ...]) -> None:
-        self.form = form
-        self.kernels: dict[Sizes, JITKernel] = {}
-        self._sources = [(runtime_names.index(s.parameter), s) for s in form.constants.values()]
-        self._axes = [(position, s.axis) for position, s in self._sources]
-        self._are_extents = all(not s.is_stride and s.scale == 1 for _, s in self._sources)
+    def __init__(self) -> None:
+        self._kernels: list[JITKernel] = []
+        self._by_shapes: dict[Hashable, JITKernel] = {}
 
-    def sizes_of_call(self, runtime: tuple[Any, ...]) -> Sizes:
-        if self._are_extents:
+    def find(self, args: tuple[Any, ...], build: Callable[[], JITKernel]) -> JITKernel:
+        for kernel in reversed(self._kernels):
+            if accepts(kernel, args):
+                return kernel
+        kernel = build()
+        if kernel not in self._kernels:
+            self._kernels.append(kernel)
+        return kernel
+
+    def run(self, args: tuple[Any, ...], build: Callable[..., JITKernel], *details: Any) -> Any:
+        """Call the kernel that takes `args`; `build(*details)` makes it if there is none."""
+        shapes = tuple([getattr(arg, "shape", None) for arg in args])
+        try:
+            guess = self._by_shapes.get(shapes)
+        except TypeError:
+            return self.find(args, lambda: build(*details))(*args)
+        if guess is not None:
             try:
-                return tuple([runtime[position].shape[axis] for position, axis in self._axes])
-            except (AttributeError, IndexError, TypeError):
-                pass
-        return self.sizes(runtime, {})
-
-    def sizes(self, runtime: tuple[Any, ...], given: Mapping[str, Any]) -> Sizes:
-        """The value of each `T.const`: the one `given` by name, else what its argument shows."""
-        for name in sorted(given.keys() - self.form.constants.keys()):
-            raise ArgumentError(f"{name!r} is neither a parameter nor a T.const of this function")
-        sizes = []
-        for name, (position, source) in zip(self.form.constants, self._sources, strict=True):
-            if name in given:
-                sizes.append(given[name])
-                continue
-            if runtime[position] is ABSENT:
-                raise ArgumentError(f"the size {name!r} is needed: pass {source.parameter!r}, or {name}=...")
-            view = view_of(runtime[position], source.parameter)
-            if source.axis >= len(view.shape):
-                raise ArgumentError(
-                    f"argument {source.parameter!r}: expected a rank above {source.axis}, since that axis "
-                    f"decides {name!r}, got rank {len(view.shape)}, shape {view.shape}"
-                )
-            sizes.append((view.strides if source.is_stride else view.shape)[source.axis] * source.scale)
-        return tuple(sizes)
-
-    def trace(self, sizes: Sizes) -> PrimFunc:
-        return self.form.trace(dict(zip(self.form.constants, sizes, strict=True)))
+                return guess(*args)
+            except ArgumentError:
+                if accepts(guess, args):
+                    raise
+        if len(self._by_shapes) >= _MOST_REMEMBERED_SHAPES:
+            self._by_shapes.clear()
+        kernel = self._by_shapes[shapes] = self.find(args, lambda: build(*details))
+        return kernel(*args)
 
 
 class JITFunction:
     """What `@jit` returns."""
 
-    # As in JITKernel, `__call__` is a slot: it holds the function for this one's style.
+    # As in JITKernel, `__call__` is a slot. The first call generates what it holds from then on.
     __slots__ = ("__call__", "__dict__", "__weakref__")
     __call__: Callable[..., Any]
 
@@ -85,11 +78,12 @@ class JITFunction:
         from zellige.language.eager import EagerProgram, is_eager
 
         functools.update_wrapper(self, func)
-        self.func, self.out_idx = func, out_idx
         self.name: str = getattr(func, "__name__", type(func).__name__)
+        self.func, self.out_idx = func, out_idx
         self.signature = inspect.signature(func)
         self._target, self._options = targets.parse(target), options_from(pass_configs, compile_flags)
         self._pass_configs, self._compile_flags = dict(pass_configs or {}), compile_flags
+        self._built: dict[Hashable, JITKernel] = {}
         self._eager = EagerProgram(func) if is_eager(func) else None
         if self._eager and out_idx is not None:
             raise ArgumentError(
@@ -97,7 +91,7 @@ class JITFunction:
                 self._span,
                 hint="make each output with T.empty and return it",
             )
-        self.__call__ = self._call_eager if self._eager else self._call_lazy
+        self.__call__ = self._first_call
 
     def __repr__(self) -> str:
         return f"<JITFunction {self.name}>"
@@ -107,9 +101,8 @@ class JITFunction:
 
     def get_tir(self, *args: Any, **named: Any) -> PrimFunc:
         """The traced program. An eager function takes its `T.const` sizes by name in place of tensors."""
-        if self._eager:
-            family, sizes = locate(self, args, named)
-            return family.trace(sizes)
+        if self._eager is not None:
+            return self._eager.trace(self._eager_arguments(args, named))
         prim_func = self.func(*args, **named)
         if not is_prim_func(prim_func):
             raise ProgramError(
@@ -122,7 +115,13 @@ class JITFunction:
 
     def compile(self, *args: Any, **named: Any) -> JITKernel:
         """The kernel for these arguments, which are those of `get_tir`. It is not run."""
-        return self._member(*locate(self, args, named)) if self._eager else self._call_lazy(*args, **named)
+        if self._eager is None:
+            return self(*args, **named)
+        prim_func = self.get_tir(*args, **named)
+        key = show(prim_func.func), tuple(prim_func.outputs)
+        if key not in self._built:
+            self._built.setdefault(key, self._kernel_from(prim_func))
+        return self._built[key]
 
     def get_kernel_source(self, *args: Any, **named: Any) -> str:
         return self.compile(*args, **named).get_kernel_source()
@@ -132,57 +131,52 @@ class JITFunction:
         code = getattr(inspect.unwrap(self.func), "__code__", None)
         return code and Span(code.co_filename, code.co_firstlineno)
 
-    @functools.cached_property
-    def _bind(self) -> Callable[..., Any]:
-        return binder(self.signature, self.name, runtime_names(self) or ())
-
-    @functools.cached_property
-    def _bind_some(self) -> Callable[..., Any]:
-        return binder(self.signature, self.name, runtime_names(self) or (), is_partial=True)
-
-    @functools.cached_property
-    def _table(self) -> keys.Table[Any]:
-        """A kernel, or for an eager function a family, for each set of compile-time arguments."""
-        return keys.Table(
-            name for name in self.signature.parameters if name not in (runtime_names(self) or ())
-        )
-
     def _kernel_from(self, prim_func: PrimFunc) -> JITKernel:
         return compiled_if_targeted(JITKernel(prim_func, self.out_idx, self._target, self._options))
 
-    def _call_lazy(self, /, *args: Any, **named: Any) -> JITKernel:
-        fixed, _ = self._bind(*args, **named)
-        return self._table.get(fixed) or self._table.add(
-            fixed, self._kernel_from(self.get_tir(*args, **named))
-        )
-
-    def _call_eager(self, /, *args: Any, **named: Any) -> Any:
-        fixed, runtime = self._bind(*args, **named)
-        family = self._table.get(fixed) or self._new_family(fixed)
-        sizes = family.sizes_of_call(runtime)
-        return (family.kernels.get(sizes) or self._member(family, sizes))(*runtime)
-
-    def _new_family(self, fixed: tuple[Any, ...]) -> Family:
+    def _eager_arguments(self, args: tuple[Any, ...], named: Mapping[str, Any]) -> dict[str, Any]:
+        parameters = self.signature.parameters
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+        sizes = {} if takes_any else {name: named[name] for name in named if name not in parameters}
+        values, _ = self._bind_some(*args, **{name: named[name] for name in named if name not in sizes})
+        given = {name: value for name, value in zip(parameters, values, strict=True) if value is not ABSENT}
         assert self._eager is not None
-        # The family traces again later, by when the caller may have changed a list that it passed.
-        values = map(keys.snapshot, fixed)
-        static = {name: v for name, v in zip(self._table.names, values, strict=True) if v is not ABSENT}
-        return self._table.add(fixed, Family(self._eager.form(static), self._eager.runtime_names))
+        if missing := [n for n in parameters if n not in given and n not in self._eager.runtime_names]:
+            raise ArgumentError(f"{self.name} is missing the argument {missing[0]!r}", self._span)
+        return {**sizes, **given}
 
-    def _member(self, family: Family, sizes: Sizes) -> JITKernel:
-        if sizes not in family.kernels:
-            family.kernels.setdefault(sizes, self._kernel_from(family.trace(sizes)))
-        return family.kernels[sizes]
+    @functools.cached_property
+    def _bind_some(self) -> Callable[..., Any]:
+        return binder(self.signature, self.name, is_partial=True)
 
+    def _first_call(self, /, *args: Any, **named: Any) -> Any:
+        self.__call__ = self._eager_call(self._eager) if self._eager else self._lazy_call()
+        return self(*args, **named)
 
-def locate(function: JITFunction, args: tuple[Any, ...], named: Mapping[str, Any]) -> tuple[Family, Sizes]:
-    """Which kernel of an eager function is meant, by arguments that may name sizes and omit tensors."""
-    parameters = function.signature.parameters
-    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-    given = {} if takes_any else {name: named[name] for name in named if name not in parameters}
-    fixed, runtime = function._bind_some(*args, **{name: named[name] for name in named if name not in given})
-    family = function._table.get(fixed) or function._new_family(fixed)
-    return family, family.sizes(runtime, given)
+    def _lazy_call(self) -> Callable[..., JITKernel]:
+        bind = binder(self.signature, self.name)
+        kernels: keys.Table[JITKernel] = keys.Table(self.signature.parameters)
+
+        def call(*args: Any, **named: Any) -> JITKernel:
+            values, _ = bind(*args, **named)
+            return kernels.get(values) or kernels.add(values, self._kernel_from(self.get_tir(*args, **named)))
+
+        return call
+
+    def _eager_call(self, program: EagerProgram) -> Callable[..., Any]:
+        bind = binder(self.signature, self.name, program.runtime_names)
+        fixed_names = [name for name in self.signature.parameters if name not in program.runtime_names]
+        families: keys.Table[Specialisations] = keys.Table(fixed_names)
+
+        def build(args: tuple[Any, ...], named: dict[str, Any]) -> JITKernel:
+            return self.compile(*args, **named)
+
+        def call(*args: Any, **named: Any) -> Any:
+            fixed, runtime = bind(*args, **named)
+            family = families.get(fixed) or families.add(fixed, Specialisations())
+            return family.run(runtime, build, args, named)
+
+        return call
 
 
 def runtime_names(function: JITFunction) -> tuple[str, ...] | None:

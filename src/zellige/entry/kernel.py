@@ -255,6 +255,15 @@ def latest_target(kernel: JITKernel) -> Target:
     return kernel._latest[0] if kernel._latest else target_on(kernel, usual_device(kernel))
 
 
+def accepts(kernel: JITKernel, args: tuple[Any, ...]) -> bool:
+    """Whether `args` pass the kernel's argument checks."""
+    try:
+        kernel._signature.check(kernel._signature.arrange(args, {}))
+    except ArgumentError:
+        return False
+    return True
+
+
 def _wrong_device(call: Call, target: Target) -> ArgumentError | DeviceError:
     buffer = next(iter(call.views))
     has_none = target.device_type == "cuda" and not targets.gpu_count()

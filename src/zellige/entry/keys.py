@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import enum
 from collections.abc import Hashable, Iterable, Mapping
@@ -59,17 +58,6 @@ def freeze(value: Any, name: str) -> Hashable:
     return kind, value
 
 
-def snapshot(value: Any) -> Any:
-    """`value`, copied as far as `freeze` looks into mutable containers."""
-    kind = type(value)
-    if kind in (list, tuple):
-        return kind(map(snapshot, value))
-    if kind is dict:
-        return {key: snapshot(item) for key, item in value.items()}
-    is_mutable = kind is set or (dataclasses.is_dataclass(kind) and not isinstance(value, Hashable))
-    return copy.deepcopy(value) if is_mutable else value
-
-
 def _is_plain(value: object) -> bool:
     """Whether its type and `==` already tell `value` from every other argument."""
     kind = type(value)
@@ -82,7 +70,7 @@ class Table(Generic[Item]):
     """A dictionary whose keys are the values of the compile-time parameters `names`."""
 
     def __init__(self, names: Iterable[str]) -> None:
-        self.names = tuple(names)
+        self._names = tuple(names)
         self._items: dict[Hashable, Item] = {}
         self._by_plain_values: dict[Hashable, Item] = {}
 
@@ -100,4 +88,4 @@ class Table(Generic[Item]):
         return item
 
     def _key(self, values: tuple[Any, ...]) -> Hashable:
-        return tuple(map(freeze, values, self.names))
+        return tuple(map(freeze, values, self._names))

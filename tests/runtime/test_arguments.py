@@ -15,12 +15,13 @@ def distinct(*shape, dtype=torch.float16, device="cpu"):
     return (torch.arange(np.prod(shape), device=device) % 1021).reshape(shape).to(dtype)
 
 
-@pytest.fixture(params=["first call", "after a good call"])
+@pytest.fixture(params=["first call", "after torch", "after NumPy"])
 def adder(request):
     """A first call meets the full check, and a later one the generated launcher."""
     kernel = zellige.compile(add(), out_idx=-1, target="interpreter")
     if request.param != "first call":
-        kernel(torch.ones(4), torch.ones(4))
+        ones = torch.ones(4) if request.param == "after torch" else np.ones(4, np.float32)
+        kernel(ones, ones)
     return kernel
 
 
@@ -37,6 +38,7 @@ def adder(request):
         (torch.ones(4).to_sparse(), "'b': expected a dense tensor"),
         (None, "'b': expected a torch tensor, a NumPy array or a DLPack object, got None"),
         ([1.0] * 4, "'b': expected a torch tensor.* got list"),
+        (np.ones(5, np.float32), r"'b': expected shape \(n = 4,\), got \(5,\)"),
         (np.ones(4), "'b': expected dtype float32, got float64"),
         (np.ones(4, ">f4"), "'b': expected dtype float32, got byte-swapped float32"),
         (np.ones(4, np.float32)[::-1], r"'b': expected strides \(1,\), got \(-1,\)"),
@@ -45,7 +47,7 @@ def adder(request):
 )
 def test_a_mismatch_names_the_argument_and_both_values(adder, b, message):
     with pytest.raises(ArgumentError, match=message):
-        adder(torch.ones(4), b)
+        adder(np.ones(4, np.float32) if isinstance(b, np.ndarray) else torch.ones(4), b)
 
 
 @pytest.mark.parametrize("count", [0, 1, 3])
@@ -143,9 +145,11 @@ def test_no_rows_give_an_empty_result(backend):
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16, np.int64])
 def test_numpy_arrays_give_numpy_arrays(dtype):
     a = np.arange(100).astype(dtype)
-    out = zellige.compile(add(dtype=np.dtype(dtype).name), out_idx=-1)(a, a)
-    assert type(out) is np.ndarray and out.dtype == dtype
-    np.testing.assert_array_equal(out.astype(np.float32), 2 * np.arange(100))
+    kernel = zellige.compile(add(dtype=np.dtype(dtype).name), out_idx=-1)
+    for n in (100, 7, 0):
+        out = kernel(a[:n], a[:n])
+        assert type(out) is np.ndarray and out.dtype == dtype
+        np.testing.assert_array_equal(out.astype(np.float32), 2 * np.arange(n))
 
 
 class Exporter:

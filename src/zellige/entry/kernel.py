@@ -101,7 +101,7 @@ class JITKernel:
         self._target, self._options = target, options
         self._signature = Signature(prim_func.func, self.out_idx)
         self._binaries: dict[tuple[Target, int], list[Binaries]] = {}
-        self._launchers: dict[object, tuple[Callable[..., Any], Callable[..., Any] | None]] = {}
+        self._launchers: dict[object, tuple[Callable[..., Any], Callable[..., Any]]] = {}
         self._loaded: dict[tuple[Target, Device], dict[Kernel, LoadedKernel]] = {}
         self._latest: tuple[Target, Device] | None = None
         self.__call__ = lambda *args, **named: self._check_and_launch(args, named)
@@ -189,23 +189,23 @@ class JITKernel:
         signature, ambient = self._signature, targets.ambient.get()
         call = signature.check(signature.arrange(args, named))
         target, device = self._place(call)
-        are_torch = {view.is_torch for view in call.views.values()}
-        key = target, device, ambient, tuple(call.views), frozenset(are_torch)
+        in_torch = device.type != "cpu" or {view.is_torch for view in call.views.values()} != {False}
+        key = target, device, ambient, tuple(call.views), in_torch
         if key not in self._launchers:
             kernels = self._load(target, device)
-            in_torch = device.type != "cpu" or are_torch != {False}
-            whole = None
-            if are_torch == {True}:
-                setting = None if self._target else (targets.ambient.get, ambient)
-                whole = launcher.launcher_for_tensors(
-                    signature, kernels, device, list(call.views), setting, self._check_and_launch
-                )
-            self._launchers[key] = launcher.launcher_after_checks(signature, kernels, device, in_torch), whole
+            setting = None if self._target else (targets.ambient.get, ambient)
+            self._launchers[key] = (
+                launcher.launcher_after_checks(signature, kernels, device, in_torch),
+                launcher.whole_launcher(
+                    signature, kernels, device, in_torch, list(call.views), setting, self._check_and_launch
+                ),
+            )
         after_checks, whole = self._launchers[key]
         if self._latest is None and on_first_launch:
             on_first_launch(self)
         self._latest = target, device
-        if whole is not None:
+        # With no array among its arguments, a call follows the current device, which `whole` does not.
+        if call.views:
             self.__call__ = whole
         return after_checks(call.views, call.values)
 

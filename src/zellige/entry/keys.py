@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 from collections.abc import Hashable, Iterable, Mapping
+from types import FunctionType
 from typing import Any, Generic, TypeVar
 
 from zellige.dtypes import DType
@@ -66,25 +67,41 @@ def _is_plain(value: object) -> bool:
     return kind in _ATOMS or isinstance(value, enum.Enum) or kind.__name__ == "dtype"
 
 
+def _is_immutable(value: Any) -> bool:
+    """Whether `freeze` will always give what it gives now."""
+    if isinstance(value, tuple | frozenset):
+        return all(map(_is_immutable, value))
+    if dataclasses.is_dataclass(value) and type(value).__dataclass_params__.frozen:  # type: ignore[union-attr]
+        return all(_is_immutable(getattr(value, field.name)) for field in dataclasses.fields(value))
+    return _is_plain(value) or isinstance(value, float | FunctionType)
+
+
 class Table(Generic[Item]):
     """A dictionary whose keys are the values of the compile-time parameters `names`."""
 
     def __init__(self, names: Iterable[str]) -> None:
         self._names = tuple(names)
         self._items: dict[Hashable, Item] = {}
-        self._by_plain_values: dict[Hashable, Item] = {}
+        # Python's own equality finds an item quickly. It settles the matter for plain values, and
+        # identity does for the others, which are listed with their positions.
+        self._shortcuts: dict[Hashable, tuple[Item, list[tuple[int, Any]]]] = {}
 
     def get(self, values: tuple[Any, ...]) -> Item | None:
         try:
-            return self._by_plain_values[values, *map(type, values)]
+            item, doubtful = self._shortcuts[values, *map(type, values)]
         except (KeyError, TypeError):
             return self._items.get(self._key(values))
+        for position, value in doubtful:
+            if values[position] is not value:
+                return self._items.get(self._key(values))
+        return item
 
     def add(self, values: tuple[Any, ...], item: Item) -> Item:
         """Store `item`, unless another thread was first. Returns what is stored."""
         item = self._items.setdefault(self._key(values), item)
-        if all(map(_is_plain, values)):
-            self._by_plain_values[values, *map(type, values)] = item
+        if _is_immutable(values):
+            doubtful = [(position, value) for position, value in enumerate(values) if not _is_plain(value)]
+            self._shortcuts[values, *map(type, values)] = item, doubtful
         return item
 
     def _key(self, values: tuple[Any, ...]) -> Hashable:

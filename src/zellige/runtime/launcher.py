@@ -38,6 +38,10 @@ def _tuple(items: Sequence[str]) -> str:
     return f"({''.join(f'{item}, ' for item in items)})"
 
 
+def _numpy_dtype(buffer: Buffer) -> Any:
+    return (dtypes.uint8 if buffer.dtype.bits == 4 else buffer.dtype).as_numpy()
+
+
 def _fail_assertion(call: Call) -> NoReturn:
     message = call.attrs.get("message")
     raise _FailedAssertion(f"the arguments fail an assertion{f': {message}' * bool(message)}", call.span)
@@ -75,11 +79,13 @@ class _Generator:
         settled = {binding.slot for binding in plan if binding.slot.expr is binding.var}
         for buffer in present:
             array, axes = local[buffer], range(len(buffer.shape))
-            tests += self.test_kind(buffer, array)
+            tests += self.test_tensor(buffer, array) if self.in_torch else self.test_ndarray(buffer, array)
             code.line(f"{_tuple([f'{array}_extent{axis}' for axis in axes])} = {array}.shape")
             by_flag = is_dense(buffer) and all(not b.slot.is_stride for b in plan if b.slot.buffer is buffer)
             if by_flag:
-                tests.append(f"{array}.is_contiguous()")
+                tests.append(f"{array}.is_contiguous()" if self.in_torch else f"{array}.flags.c_contiguous")
+            elif not self.in_torch:
+                return "False"  # NumPy counts strides in bytes, and the full check converts them.
             else:
                 code.line(f"{_tuple([f'{array}_stride{axis}' for axis in axes])} = {array}.stride()")
             for slot in signature.slots[buffer]:
@@ -105,7 +111,21 @@ class _Generator:
             return f"type({name}) is int and {var.lo} <= {name} <= {var.hi}"
         return f"type({name}) is float"
 
-    def test_kind(self, buffer: Buffer, array: str) -> list[str]:
+    def test_ndarray(self, buffer: Buffer, array: str) -> list[str]:
+        import numpy as np
+
+        code, address = self.code, self.code.name(buffer)
+        tests = [
+            f"type({array}) is {code.refer(np.ndarray)}",
+            f"{array}.dtype == {code.refer(_numpy_dtype(buffer))}",
+        ]
+        if buffer in self.signature.written:
+            tests.append(f"{array}.flags.writeable")
+        if buffer in self.signature.touched:
+            tests.append(f"not ({address} := {array}.ctypes.data) % {buffer.dtype.bytes}")
+        return tests
+
+    def test_tensor(self, buffer: Buffer, array: str) -> list[str]:
         import torch
 
         code = self.code
@@ -175,8 +195,7 @@ class _Generator:
                 "data_ptr()",
             )
         else:
-            stored = dtypes.uint8 if buffer.dtype.bits == 4 else buffer.dtype
-            allocator, dtype, address = arrays.allocate_ndarray, stored.as_numpy(), "ctypes.data"
+            allocator, dtype, address = arrays.allocate_ndarray, _numpy_dtype(buffer), "ctypes.data"
         layout = ", ".join(_tuple([*map(code.expr, sizes)]) for sizes in (shape, strides))
         code.line(f"{array} = {code.refer(allocator)}({layout}, {code.refer(dtype)})")
         code.line(f"{code.name(buffer)} = {array}.{address}")
@@ -222,19 +241,20 @@ class _Generator:
         code.line(f"if {' and '.join(not_empty)}: {call}" if not_empty else call)
 
 
-def launcher_for_tensors(
+def whole_launcher(
     signature: Signature,
     kernels: Mapping[Kernel, LoadedKernel],
     device: Device,
+    in_torch: bool,
     present: Sequence[Buffer],
     setting: tuple[Callable[[], object], object] | None,
     otherwise: Callable[[tuple[Any, ...], dict[str, Any]], Any],
 ) -> Callable[..., Any]:
-    """The whole call, for torch tensors on `device`, with None for every tensor that is not `present`.
+    """The whole call, for torch tensors or NumPy arrays, with None for every one that is not `present`.
 
     `setting` pairs a function with the result that it must still have.
     """
-    generator = _Generator(signature, kernels, device, in_torch=True)
+    generator = _Generator(signature, kernels, device, in_torch)
     code = generator.code
     with code.block("try:"):
         test = generator.test_arguments(present)

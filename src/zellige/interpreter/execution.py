@@ -174,7 +174,7 @@ class Program:
         plan, rank = self.plans[stmt], len(stmt.vars)
         extents = [np.maximum(calls.block_value(threads, extent, mask, 1), 0) for extent in stmt.extents]
         extents = [extent * calls.blocks_reaching(threads, mask, 1) for extent in extents]
-        if not math.prod(extents).any():
+        if not np.any(math.prod(extents)):
             return
         active = np.atleast_2d(mask) & np.ones(threads.shape[1], bool)
         workers = np.maximum(active.sum(axis=1, keepdims=True), 1)
@@ -184,7 +184,8 @@ class Program:
         extents = [calls.with_rank(extent, rank) for extent in extents]
         shape = (threads.shape[0], *(int(extent.max()) for extent in extents))
         counters = calls.counters(shape[1:])
-        inside, number = True, np.int64(0)
+        inside: Mask = True
+        number: Array = np.int64(0)
         for counter, extent in zip(counters, extents, strict=True):
             inside, number = both(inside, counter < extent), number * extent + counter
 
@@ -219,7 +220,7 @@ class Program:
         total = math.prod(extents)
         for round_number in range(int(np.max(-(-total // workers)))):
             number = rest = round_number * workers + turn
-            labels = {}
+            labels: dict[str, Array] = {}
             for var, extent in zip(stmt.vars[::-1], extents[::-1], strict=True):
                 rest, counter = np.divmod(rest, extent)
                 threads.values[var] = Value(counter)

@@ -48,8 +48,10 @@ class Machine:
             if memory.shadow is not None:
                 memory.shadow.attach(clocks)
         self.registers = {root: RegisterFile(root, count, root in plan.wgmma_roots) for root in plan.locals}
-        self.barriers = Barriers(self)
-        self.cp_asyncs, self.wgmmas, self.tma_stores = (CommitGroups(count) for _ in range(3))
+        self.barriers: Barriers = Barriers(self)
+        self.cp_asyncs: CommitGroups = CommitGroups(count)
+        self.wgmmas: CommitGroups = CommitGroups(count)
+        self.tma_stores: CommitGroups = CommitGroups(count)
         self._undefined_reads: dict[Buffer, Stmt] = {}
 
         self.everyone = Group(self, np.arange(count), None, None)

@@ -145,7 +145,7 @@ class Shadow:
     """
 
     def __init__(self, units: int, spans_blocks: bool) -> None:
-        self.stamps = np.zeros(units, np.int64)
+        self.stamps: Array = np.zeros(units, np.int64)
         self.spans_blocks = spans_blocks
         self.reads: list[_Read] = []
         self.written: list[tuple[int, int]] = []

@@ -132,7 +132,7 @@ class Scheduler:
         for memory in dict.fromkeys(machine.memories.values()):
             digest.update(memory.data if memory.shadow else b"")
         for file in machine.registers.values():
-            digest.update(file.data)
+            digest.update(file.data.tobytes())
         before, task.snapshot = task.snapshot, digest.digest()
         if before != task.snapshot:
             machine.barriers.changes += 1

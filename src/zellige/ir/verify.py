@@ -19,7 +19,9 @@ class _Verifier:
         self.bound = {var for stmt in walk.statements(func.body) for var in walk.bound_vars(stmt)}
         self.owners: dict[Buffer, Stmt] = {}
         for tensor in (*func.params, *func.scratch):
-            if isinstance(tensor, Buffer) and any(e.vars & self.bound for e in (*tensor.shape, *tensor.strides)):
+            if isinstance(tensor, Buffer) and any(
+                e.vars & self.bound for e in (*tensor.shape, *tensor.strides)
+            ):
                 raise ProgramError(
                     f"the shape of {tensor.name} depends on a value that is computed at run time", tensor.span
                 )

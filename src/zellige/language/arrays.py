@@ -40,8 +40,6 @@ class Array:
 
     def __init__(self, buffer: Buffer) -> None:
         self.buffer = buffer
-        self.placement: Callable[[tuple[Expr, ...]], tuple[Expr, ...]] | None = None
-        """Where each element is stored, if not at its own indices."""
 
     @property
     def name(self) -> str:
@@ -91,6 +89,12 @@ class Array:
         check_fits(self.buffer, indices)
         stored = values.to_expr(value, self.buffer.dtype)
         now.emit(Store(self.buffer, self.place(indices), stored, span=now.span()))
+
+    @property
+    def placement(self) -> Callable[[tuple[Expr, ...]], tuple[Expr, ...]] | None:
+        """Where each element is stored, if not at its own indices."""
+        launch = tracer.current(f"the buffer {self.name}").launch
+        return launch.placements.get(self.buffer) if launch else None
 
     def place(self, indices: tuple[Expr, ...]) -> tuple[Expr, ...]:
         return self.placement(indices) if self.placement else indices
@@ -146,6 +150,14 @@ def slice_axis(part: Any, size: Any, name: str) -> Axis:
             hint="negative indices do not count from the end",
         )
     return Axis(start, values.from_index(extent), step)
+
+
+def dropped_unless_inside(
+    buffer: Buffer, indices: Sequence[Expr], stored: tuple[Expr, ...]
+) -> tuple[Expr, ...]:
+    """`stored`, or indices that are out of range if `indices` are."""
+    is_inside = build.all_of(build.bounds_checks(buffer, indices))
+    return (build.select(is_inside, stored[0], arith.lift(-1)), *stored[1:])
 
 
 def check_fits(buffer: Buffer, first: Sequence[Expr], last: Sequence[Expr] | None = None) -> None:

@@ -102,11 +102,7 @@ def _add_run(dst: Tile, value: Tile, count: int, return_prev: bool) -> None:
     tracer.in_kernel(what)
     if return_prev:
         raise ProgramError(f"{what} cannot return the previous values", hint="use T.atomic_add on each")
-    target, source = (boxes.box_of(tile, f"an operand of {what}") for tile in (dst, value))
-    target, source = (
-        box._replace(extents=(*(arith.ONE for _ in box.extents[1:]), arith.lift(count)))
-        for box in (target, source)
-    )
+    target, source = boxes.run_from(dst, count, what), boxes.run_from(value, count, what)
     _check(target, "add", None, what)
     boxes.for_each(target.tile_shape, lambda at: _update("add", target, at, source.load(at)), per_thread=True)
 

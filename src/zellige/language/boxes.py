@@ -85,6 +85,12 @@ def box_of(tile: Any, what: str) -> Box:
     )
 
 
+def run_from(point: Any, count: int, what: str) -> Box:
+    """`count` neighbours along the last axis, from an element or the start of a buffer."""
+    box = box_of(point, f"an operand of {what}")
+    return box._replace(extents=(*(arith.ONE for _ in box.extents[1:]), arith.lift(count))).checked()
+
+
 def _grown(box: Box, other: Box) -> Box:
     """`box`, with each extent of 1 replaced by that of `other`, counting axes from the last."""
     rank = len(box.extents)

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from zellige.errors import ProgramError, UnsupportedError
+from zellige.ir import Block, Call, Let, Stmt, Var, arith, walk
 from zellige.ir import Kernel as KernelStmt
-from zellige.ir import arith
-from zellige.language import loops, scalars, tracer, values
+from zellige.language import loops, ownership, reducers, scalars, tracer, values
 from zellige.language.tracer import Launch
 from zellige.language.values import Integer, Value
 
@@ -69,16 +69,48 @@ class Kernel:
             return
         now, launch = self._tracer, self._tracer.launch
         assert launch is not None
-        body, now.launch = now.close(self._scope), None
-        name = f"{now.name}_{now.kernel_count}" if now.kernel_count else now.name
-        now.kernel_count += 1
-        threads = math.prod(launch.thread_extents)
-        span = self._scope.span
-        now.emit(
-            KernelStmt(
-                name, launch.blocks, launch.grid, launch.thread, threads, body, launch.hints, span=span
+        body = ownership.obey_layouts(now.close(self._scope), launch)
+        if launch.reducers:
+            body = reducers.expand_updates(walk.remove_dead_lets(body), launch.reducers)
+        now.launch, span, threads = None, self._scope.span, math.prod(launch.thread_extents)
+        for part in _between_grid_barriers(body, launch):
+            name = f"{now.name}_{now.kernel_count}" if now.kernel_count else now.name
+            now.kernel_count += 1
+            now.emit(
+                KernelStmt(
+                    name, launch.blocks, launch.grid, launch.thread, threads, part, launch.hints, span=span
+                )
             )
+
+
+def sync_grid() -> None:
+    """Wait for every block. The kernel is launched in two parts, so only global memory lasts across it."""
+    now = tracer.in_kernel("T.sync_grid")
+    if now.scope.kind != "kernel":
+        raise UnsupportedError(
+            "T.sync_grid is inside a run-time loop or branch",
+            hint="put the loop around several T.Kernel blocks",
         )
+    barrier = Call("barrier", span=now.span())
+    now.require_kernel("T.sync_grid").grid_barriers.append(barrier)
+    now.emit(barrier)
+
+
+def _between_grid_barriers(body: Block, launch: Launch) -> list[Block]:
+    parts: list[list[Stmt]] = [[]]
+    marks = [barrier.span for barrier in launch.grid_barriers]
+    for stmt in body:
+        if isinstance(stmt, Call) and any(stmt.span is mark for mark in marks):
+            known: set[Var] = {*launch.blocks, launch.thread}
+            lost = {var for earlier in parts[-1] for var in walk.bound_vars(earlier)}
+            parts.append([])
+            for let in parts[-2]:
+                if isinstance(let, Let) and not let.value.buffers and (let.value.vars & lost) <= known:
+                    parts[-1].append(let)
+                    known.add(let.var)
+        else:
+            parts[-1].append(stmt)
+    return [tuple(part) for part in parts]
 
 
 def _thread_extents(threads: Any) -> tuple[int, ...]:

@@ -7,7 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from zellige.errors import ProgramError
-from zellige.ir import Block, Call, Expr, For, If, Jump, Let, Parallel as ParallelStmt, Stmt, Var, arith, walk
+from zellige.ir import Block, Call, Expr, For, If, Jump, Let, Stmt, Var, arith, walk
+from zellige.ir import Parallel as ParallelStmt
 from zellige.ir.ops import CALLS
 from zellige.language import scalars, tracer, values
 from zellige.language.values import Integer, Value
@@ -139,6 +140,8 @@ def Parallel(
         pinned = [values.pin(extent, "extent") for extent in extents]
         sizes = tuple(values.to_index(extent, "an extent of T.Parallel") for extent in pinned)
         counters = tuple(counter("ijkl"[axis % 4], size) for axis, size in enumerate(sizes))
+        if loop_layout is not None:
+            now.require_kernel("T.Parallel").layouts[counters[0]] = loop_layout
         scope = now.open("parallel")
         positions = tuple(
             Value(

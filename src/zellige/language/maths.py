@@ -46,7 +46,7 @@ def cast(value: Number, dtype: Any, round: str | None = None, sat: bool = True, 
     """`value` as `dtype`. Floats round to nearest even; `round="rs"` rounds by the random bits `rbits`."""
     plain = dtypes.parse(dtype)
     if round == "rs":
-        from zellige.language.stochastic import round_stochastically
+        from zellige.language.random import round_stochastically
 
         return round_stochastically(value, plain, rbits)
     if round not in (None, "", "rn") or not sat:
@@ -63,6 +63,8 @@ def Cast(dtype: Any, value: Number) -> Value:
 
 def reinterpret(value: Any, dtype: Any) -> Value:
     """The bits of `value`, read as another dtype of the same width. The dtype may also come first."""
+    if isinstance(dtype, str) and dtype == "handle":
+        return value  # TVM's placeholder for a pointer that is never used.
     if not values.is_scalar(value):
         value, dtype = dtype, value
     source, target = values.scalar(value).expr, dtypes.parse(dtype)

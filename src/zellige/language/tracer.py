@@ -11,7 +11,7 @@ import contextlib
 import os
 import sys
 import warnings
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import FrameType, TracebackType
@@ -73,8 +73,14 @@ class Launch:
     thread_extents: tuple[int, ...]
     hints: dict[str, Any] = field(default_factory=dict)
     safe_values: dict[Buffer, Expr] = field(default_factory=dict)
-    state: dict[str, Any] = field(default_factory=dict)
-    """What other modules keep for the length of one kernel, each under its own key."""
+    placements: dict[Buffer, Callable[[tuple[Expr, ...]], tuple[Expr, ...]]] = field(default_factory=dict)
+    """For global tensors with a layout, where each element is stored."""
+    layouts: dict[Buffer | Var, Any] = field(default_factory=dict)
+    """The stated `T.Fragment` of a fragment, or of the parallel loop with this first counter."""
+    reducers: dict[Buffer, bool] = field(default_factory=dict)
+    random: Any = None
+    combiner: Any = None
+    grid_barriers: list[Stmt] = field(default_factory=list)
 
 
 class Tracer:

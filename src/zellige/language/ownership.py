@@ -1,0 +1,131 @@
+"""Parallel loops whose meaning depends on the layout that the program states for them.
+
+`T.Parallel` promises independent iterations on any thread. With a stated layout a program may lean
+on more: that iterations which update one fragment element run in turn on its owner, and that an
+iteration sees the registers of a known thread. This pass spells both out.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+from zellige.errors import UnsupportedError
+from zellige.ir import (
+    Block,
+    Buffer,
+    Call,
+    Const,
+    Expr,
+    If,
+    Op,
+    Parallel,
+    Stmt,
+    Store,
+    Var,
+    arith,
+    build,
+    walk,
+)
+from zellige.language import loops
+from zellige.language.tracer import Launch
+
+
+def obey_layouts(body: Block, launch: Launch) -> Block:
+    if not launch.layouts:
+        return body
+    private: set[Var | Buffer] = {launch.thread}
+    while _spread(body, private, False):
+        pass
+    uses = Counter(access.buffer.root for access in walk.accesses(body))
+
+    def rule(stmt: Stmt) -> Block | None:
+        if not isinstance(stmt, Parallel) or not all(isinstance(e, Const) for e in stmt.extents):
+            return None
+        loop = _with_shared_updates(stmt, launch)
+        inside = Counter(access.buffer.root for access in walk.accesses(loop.body))
+        outlives = [root for root in inside if inside[root] < uses[root]]
+        if private.isdisjoint((*walk.free_vars((loop,)), *outlives)):
+            return (loop,)
+        layout = _layout_of(loop, launch)
+        return _on_stated_threads(loop, layout, launch) if layout else (loop,)
+
+    return walk.rewrite_statements(body, rule)
+
+
+def _spread(block: Block, private: set[Var | Buffer], is_divergent: bool) -> bool:
+    """Add the variables and local buffers that may differ between threads. Says whether any was new."""
+    known = len(private)
+    for stmt in block:
+        mentioned = (item for e in walk.exprs_of(stmt) for item in (*e.vars, *(b.root for b in e.buffers)))
+        varies = isinstance(stmt, Parallel | Call) or not private.isdisjoint(mentioned)
+        if varies:
+            private.update(walk.bound_vars(stmt))
+        if isinstance(stmt, Store) and stmt.buffer.scope == "local" and (varies or is_divergent):
+            private.add(stmt.buffer.root)
+        for inner in walk.blocks_of(stmt):
+            _spread(inner, private, is_divergent or varies)
+    return len(private) > known
+
+
+def self_update(store: Store) -> tuple[str, Expr] | None:
+    """`(op, term)` if the store is `x[i] = op(x[i], term)`, for an op that may be applied in any order."""
+    old, value = build.load(store.buffer, *store.indices), store.value
+    if isinstance(value, Op) and value.op == "cast":
+        value = value.args[0]
+    if isinstance(value, Op) and value.op in ("add", "min", "max", "bit_and", "bit_or", "bit_xor"):
+        for own, term in (value.args, value.args[::-1]):
+            if own == build.cast(old, own.dtype) and store.buffer not in term.buffers:
+                return value.op, build.cast(term, old.dtype)
+    return None
+
+
+def _with_shared_updates(loop: Parallel, launch: Launch) -> Parallel:
+    trips = math.prod(extent.lo for extent in loop.extents)
+    body = list(loop.body)
+    for position, stmt in enumerate(body):
+        is_crowded = isinstance(stmt, Store) and stmt.buffer in launch.layouts and stmt.buffer.size < trips
+        if is_crowded and isinstance(stmt, Store) and (update := self_update(stmt)):
+            element = build.region(stmt.buffer, stmt.indices)
+            body[position] = Call("atomic", (element, update[1]), {"op": update[0]}, span=stmt.span)
+    return replace(loop, body=tuple(body))
+
+
+def _layout_of(loop: Parallel, launch: Launch) -> Any:
+    """The loop's own layout, else that of a fragment which it indexes by exactly its counters."""
+    if loop.vars[0] in launch.layouts:
+        return launch.layouts[loop.vars[0]]
+    counters = tuple(var if var.hi else arith.ZERO for var in loop.vars)
+    for access in walk.accesses(loop.body):
+        if access.buffer in launch.layouts and tuple(arith.add(i) for i in access.indices) == counters:
+            return launch.layouts[access.buffer]
+    return None
+
+
+def _on_stated_threads(loop: Parallel, layout: Any, launch: Launch) -> Block:
+    if layout.replicate > 1 and any(isinstance(stmt, Call) for stmt in walk.statements(loop.body)):
+        raise UnsupportedError(
+            "this loop has a replicated layout, uses a thread's own values and has effects", loop.span
+        )
+    threads, shape = launch.thread.hi + 1, [extent.lo for extent in loop.extents]
+    total = math.prod(shape)
+    flat = arith.counter("flat", total)
+    owner = layout.thread_of(arith.unravel(flat, shape), arith.ZERO)
+    runs = (run for run in range(1, min(total, 64) + 1) if layout.replicate == 1)
+    run = next((r for r in runs if owner == arith.floormod(arith.floordiv(flat, r), threads)), None)
+    if run is not None:
+        # Threads take turns of `run` iterations, so each can go straight to its own.
+        extents = arith.ceildiv(total, run * threads), arith.lift(run)
+        turn, step = (
+            arith.counter(name, extent) for name, extent in zip(("turn", "step"), extents, strict=True)
+        )
+        number = arith.combine(((turn, run * threads), (launch.thread, run), (step, 1)))
+        at = walk.substitution(dict(zip(loop.vars, arith.unravel(number, shape), strict=True)))
+        guarded = If(build.compare("lt", number, total), walk.map_all_exprs(loop.body, at), span=loop.span)
+        return loops.nest((turn, step), extents, (guarded,), loop)
+    replica = arith.counter("replica", layout.replicate)
+    is_mine = build.compare("eq", layout.thread_of(loop.vars, replica), launch.thread)
+    extents = (*loop.extents, arith.lift(layout.replicate))
+    return loops.nest((*loop.vars, replica), extents, (If(is_mine, loop.body, span=loop.span),), loop)

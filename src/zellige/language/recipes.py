@@ -1,0 +1,201 @@
+"""Operations that are short programs in the rest of the language."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from zellige.errors import DTypeError, ProgramError, ShapeError, UnsupportedError
+from zellige.ir import If, arith, build
+from zellige.language import arrays, boxes, launch, loops, maths, threads, tracer, values
+from zellige.language.arrays import Array, Tile
+from zellige.language.values import Integer, Number, Value
+
+
+def im2col(
+    img: Array,
+    col: Array,
+    nhw_step: Integer,
+    c_step: Integer,
+    kernel: int,
+    stride: int,
+    dilation: int,
+    pad: int,
+    eviction_policy: str | None = None,
+) -> None:
+    """Fill `col` with tile (`nhw_step`, `c_step`) of the patch matrix of the NHWC image `img`.
+
+    That matrix has a row for each output pixel, and a column for each kernel row, column and channel.
+    """
+    if len(img.shape) != 4 or len(col.shape) != 2:
+        raise ShapeError(f"T.im2col takes an NHWC image and a matrix, got {img!r} and {col!r}")
+    _, height, width, channels = img.shape
+    rows, columns = ((size + 2 * pad - dilation * (kernel - 1) - 1) // stride + 1 for size in (height, width))
+    for i, j in loops.Parallel(*col.shape):
+        pixel, tap = nhw_step * col.shape[0] + i, c_step * col.shape[1] + j
+        y = pixel // columns % rows * stride + tap // channels // kernel * dilation - pad
+        x = pixel % columns * stride + tap // channels % kernel * dilation - pad
+        image = maths.if_then_else(tap < kernel * kernel * channels, pixel // (rows * columns), -1)
+        col[i, j] = img[image, y, x, tap % channels]
+
+
+def dp4a(A: Tile, B: Tile, C: Tile) -> None:
+    """Add the dot product of the four int8 values at A and at B to the int32 at C."""
+    now = tracer.in_kernel("T.dp4a")
+    a, b, c = boxes.run_from(A, 4, "T.dp4a"), boxes.run_from(B, 4, "T.dp4a"), boxes.run_from(C, 1, "T.dp4a")
+    if {a.buffer.dtype, b.buffer.dtype} - {"int8", "uint8"} or c.buffer.dtype != "int32":
+        raise DTypeError(f"T.dp4a takes int8 into int32, got {', '.join(x.buffer.dtype for x in (a, b, c))}")
+    total = c.load(())
+    for lane in map(arith.lift, range(4)):
+        factors = (build.cast(box.load((lane,)), total.dtype) for box in (a, b))
+        total = build.op("add", total, build.op("mul", *factors))
+    now.emit(c.store((), total))
+
+
+def access_ptr(base: Tile, access_type: str = "r", *extents: Integer, extent: Integer | None = None) -> Tile:
+    """The place where `base` starts, for operations such as `T.ptx_cp_async`."""
+    arrays.as_slice(base, "the operand of T.access_ptr")
+    return base
+
+
+def address_of(element: Tile) -> Tile:
+    """The place of an element, for operations such as `T.ptx_cp_async`."""
+    return access_ptr(element)
+
+
+def ptx_cp_async(dst: Tile, src: Tile, num_elems: int, predicate: Any = None) -> None:
+    """This thread copies `num_elems` neighbouring elements, or zeros if `predicate` is false."""
+    what = "T.ptx_cp_async"
+    tracer.in_kernel(what)
+    count = values.to_constant(num_elems, f"the count of {what}")
+    source, target = boxes.run_from(src, count, what), boxes.run_from(dst, count, what)
+    if source.buffer.dtype != target.buffer.dtype:
+        raise DTypeError(f"{what} cannot convert {source.buffer.dtype} to {target.buffer.dtype}")
+    holds = values.to_condition(values.pin(True if predicate is None else predicate, "wanted"))
+    zero = build.const(0, source.buffer.dtype)
+    boxes.for_each(
+        target.tile_shape, lambda at: target.store(at, build.select(holds, source.load(at), zero)), True
+    )
+
+
+class PersistentTileScheduler:
+    """Deals a grid of tiles to `num_workers` blocks, which is all of them by default.
+
+    After `init(worker)`, and while `valid()`, the current tile is (`m_idx`, `n_idx`); `next_tile()`
+    moves on. Tiles come in panels that are `swizzle_size` wide, down the rows if `column_major`.
+    """
+
+    def __init__(
+        self,
+        num_m_tiles: Integer,
+        num_n_tiles: Integer,
+        num_workers: Integer | None = None,
+        swizzle_size: int = 1,
+        column_major: bool = True,
+        cluster_size: int = 1,
+        stateful: bool = True,
+        name: str | None = None,
+    ) -> None:
+        if cluster_size != 1:
+            raise UnsupportedError("T.PersistentTileScheduler: thread-block clusters are not available")
+        self.num_workers = launch.get_block_extent() if num_workers is None else num_workers
+        self._order = 1 if column_major else -1
+        self._length, self._breadth = (num_m_tiles, num_n_tiles)[:: self._order]
+        self._panel = swizzle_size
+        self._number, self._trip = (arrays.new_cell(part, "int32", None) for part in ("tile", "trip"))
+
+    def coord(self, tile_id: Integer) -> tuple[Any, ...]:
+        """The row and the column of a tile."""
+        first = tile_id // (self._length * self._panel) * self._panel
+        width = maths.clamp(self._breadth - first, 1, self._panel)
+        within = tile_id - first * self._length
+        return (within // width, first + within % width)[:: self._order]
+
+    def init(self, worker_id: Integer) -> None:
+        self._number.write(worker_id)
+        self._trip.write(0)
+
+    def valid(self) -> Value:
+        return self._number < self._length * self._breadth
+
+    def next_tile(self) -> None:
+        self._number += self.num_workers
+        self._trip += 1
+
+    @property
+    def m_idx(self) -> Value:
+        return self.coord(self._number.read())[0]
+
+    @property
+    def n_idx(self) -> Value:
+        return self.coord(self._number.read())[1]
+
+    @property
+    def linear_idx(self) -> Value:
+        return self._number.read()
+
+    @property
+    def current_iter(self) -> Value:
+        return self._trip.read()
+
+
+def thread_binding(start: int, stop: int | None = None, thread: str | None = None) -> Value:
+    """TVM's spelling of `T.get_thread_binding`, for `thread="threadIdx.x"`, y or z."""
+    axes = ("threadIdx.x", "threadIdx.y", "threadIdx.z")
+    first, last = (0, start) if stop is None else (start, stop)
+    if thread not in axes or first != 0 or last != launch.get_thread_extent(axes.index(thread)):
+        raise UnsupportedError(
+            f"T.thread_binding must cover one thread axis, got {first}..{last} of {thread!r}"
+        )
+    return launch.get_thread_binding(axes.index(thread))
+
+
+def tvm_warp_shuffle(mask: Integer, value: Number, warp_id: Integer, width: int, warp_size: int) -> Value:
+    """TVM's spelling of `T.shfl_sync`."""
+    return threads.shfl_sync(value, warp_id, width, mask)
+
+
+def comm_reducer(combiner: Callable[[Any, Any], Any], identity: Sequence[Any]) -> Callable[[Any, Any], Any]:
+    """The operation of a `T.tvm_thread_allreduce`, for `T.attr`."""
+    return combiner
+
+
+@contextlib.contextmanager
+def attr(node: Any, attr_key: str, value: Any) -> Iterator[None]:
+    """Give the `T.tvm_thread_allreduce` inside its operation. The only key is "reduce_scope"."""
+    if attr_key != "reduce_scope":
+        raise UnsupportedError(f"T.attr does not take the key {attr_key!r}")
+    state = tracer.open_launch("T.attr")
+    outer, state.combiner = state.combiner, node
+    yield
+    state.combiner = outer
+
+
+def tvm_thread_allreduce(
+    count: Integer, value: Number, condition: Any, out: Value, *axes: Value, dtype: Any = None
+) -> None:
+    """Store in `out` the combination of `value` over the threads that differ only along `axes`."""
+    now = tracer.in_kernel("T.tvm_thread_allreduce")
+    state = tracer.open_launch("T.tvm_thread_allreduce")
+    positions = [values.to_index(position) for position in launch.get_thread_bindings()]
+    named = [values.to_index(axis) for axis in axes]
+    if state.combiner is None:
+        raise ProgramError("T.tvm_thread_allreduce needs `with T.attr(T.comm_reducer(...), ...)` around it")
+    if int(count) != 1 or values.to_condition(condition) != build.TRUE or not set(named) <= set(positions):
+        raise UnsupportedError("T.tvm_thread_allreduce takes one value, no condition, and whole thread axes")
+    staged = arrays.on_chip("staged", state.thread_extents[::-1], values.scalar(value).dtype, "shared")
+    mine = list(launch.get_thread_bindings())
+    staged[mine[::-1]] = value
+    for axis in (axis for axis, position in enumerate(positions) if position in named):
+        extent = state.thread_extents[axis]
+        for reach in (1 << power for power in reversed(range((extent - 1).bit_length()))):
+            other = [*mine[:axis], mine[axis] + reach, *mine[axis + 1 :]]
+            takes_part = values.to_condition(mine[axis] < min(reach, extent - reach))
+            scope = now.open("branch")
+            staged[mine[::-1]] = state.combiner(staged[mine[::-1]], staged[other[::-1]])
+            now.emit(If(takes_part, now.close(scope), span=scope.span))
+    first = [0 if position in named else own for position, own in zip(positions, mine, strict=True)]
+    now.emit(
+        boxes.run_from(out, 1, "T.tvm_thread_allreduce").store((), values.scalar(staged[first[::-1]]).expr)
+    )

@@ -1,0 +1,124 @@
+"""The host side of a library function: allocate the results, look up a program, launch it.
+
+An eager call does only that. Under `torch.compile` or a dispatch mode, `_operators` runs the same
+function twice: once to see what it allocates, and later, inside a `torch.library` operator, to
+launch. A `Rehearsal` is how it steers the two runs.
+"""
+
+import functools
+import types
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch._C import _len_torch_dispatch_stack
+from torch.compiler import is_dynamo_compiling
+
+import zellige
+from zellige.errors import ArgumentError
+from zellige.kernels._checks import LibraryArgumentError
+from zellige.kernels._tiles import CPU, GPU
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Rehearsal(NamedTuple):
+    """Without `launches`, new tensors are appended to `allocations`; with it, they are taken from there."""
+
+    launches: bool
+    allocations: list[torch.Tensor]
+
+
+rehearsal: ContextVar[Rehearsal | None] = ContextVar("zellige.kernels.rehearsal", default=None)
+
+
+def empty(
+    like: torch.Tensor, shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] | None = None
+) -> torch.Tensor:
+    """A new tensor on the device of `like`."""
+    run = rehearsal.get()
+    if run and run.launches:
+        return run.allocations.pop(0)
+    if strides is None:
+        tensor = like.new_empty(shape, dtype=dtype)
+    else:
+        tensor = like.new_empty_strided(shape, strides, dtype=dtype)
+    if run:
+        run.allocations.append(tensor)
+    return tensor
+
+
+def only_allocates() -> bool:
+    """Whether this run launches nothing, so that sizes may be symbolic."""
+    run = rehearsal.get()
+    return bool(run and not run.launches)
+
+
+def _do_not_launch(*arguments: object) -> None:
+    pass
+
+
+def program(trace: Callable[..., Any]) -> Callable[..., Callable[..., None]]:
+    """Turn `trace(tiler, *constants) -> prim_func` into a cached `lookup(tensor, *constants) -> kernel`.
+
+    The tensor's device picks the tiler. Checks on the constants belong in `trace`, where they run once.
+    """
+    kernels: dict[tuple[bool, tuple[Any, ...]], zellige.JITKernel] = {}
+
+    @functools.wraps(trace)
+    def lookup(like: torch.Tensor, *constants: Any) -> Callable[..., None]:
+        run = rehearsal.get()
+        if run and not run.launches:
+            return _do_not_launch
+        key = like.is_cuda or zellige.default_target().startswith("simulator"), constants
+        kernel = kernels.get(key)
+        if kernel is None:
+            traced = trace(GPU if key[0] else CPU, *constants)
+            kernel = kernels[key] = (
+                traced if isinstance(traced, zellige.JITKernel) else zellige.compile(traced)
+            )
+        return kernel
+
+    return lookup
+
+
+class Operator(NamedTuple):
+    """`function` changes the arguments named in `writes`, unless its argument `only_if` is false."""
+
+    function: Callable[..., Any]
+    writes: tuple[str, ...]
+    only_if: str | None
+
+
+OPERATORS: dict[str, Operator] = {}
+
+
+def operator(*writes: str, only_if: str | None = None) -> Callable[[Function], Function]:
+    """Declare a public function, and the arguments that it writes to."""
+
+    def decorate(function: Any) -> Any:
+        name = function.__name__
+
+        def call(*args: Any, **named: Any) -> Any:
+            if is_dynamo_compiling() or _len_torch_dispatch_stack():
+                # Importing it registers the operators, and loads more of torch than eager calls need.
+                from zellige.kernels import _operators
+
+                return _operators.call(name, args, named)
+            try:
+                return function(*args, **named)
+            except ArgumentError as error:
+                raise as_library_error(name, error) from None
+
+        OPERATORS[name] = Operator(function, writes, only_if)
+        # torch.compile limits recompilations per code object, so each function gets its own.
+        code = call.__code__.replace(co_name=name, co_qualname=name)
+        return functools.wraps(function)(types.FunctionType(code, globals(), closure=call.__closure__))
+
+    return decorate
+
+
+def as_library_error(function_name: str, error: ArgumentError) -> LibraryArgumentError:
+    # The launcher's hints are for the author of a program, and the caller is not that.
+    return LibraryArgumentError(f"{function_name}: {error.message}", notes=error.notes)

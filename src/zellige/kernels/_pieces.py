@@ -1,0 +1,133 @@
+"""Pieces of tile programs that several families use."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import zellige.language as T
+from zellige.kernels._tiles import Tile
+
+Expression = Callable[..., Any]
+"""Builds a value from indices."""
+
+
+def floats(*shape: Any) -> Any:
+    """The annotation of a contiguous float32 tensor."""
+    return T.Tensor(shape, T.float32)
+
+
+def halves(*shape: Any) -> Any:
+    """The annotation of a contiguous bfloat16 tensor."""
+    return T.Tensor(shape, T.bfloat16)
+
+
+def strided(name: str, shape: Sequence[Any], dtype: Any) -> Any:
+    """The annotation of a tensor whose last stride is 1 and whose others are free."""
+    strides = [T.dynamic(f"{name}_stride{axis}", "int64") for axis in range(len(shape) - 1)]
+    return T.StridedTensor(tuple(shape), (*strides, 1), dtype)
+
+
+def leading_axes(rank: int) -> tuple[Any, ...]:
+    """Symbols for axes that together count the tokens."""
+    return tuple(T.dynamic(f"axis{axis}", "int64") for axis in range(rank))
+
+
+def by_token(buffer: Any, leading: Sequence[Any], *rest: int) -> Any:
+    """A contiguous tensor with its `leading` axes merged."""
+    return T.reshape(buffer, (math.prod(leading), *rest))
+
+
+def sigmoid(x: Any) -> Any:
+    return 1 / (1 + T.exp(-x))
+
+
+def total(terms: Sequence[Any]) -> Any:
+    """The sum from left to right, with no zero in front."""
+    return sum(terms[1:], terms[0])
+
+
+@T.macro
+def fill(fragment: Any, value: Expression) -> None:
+    for i, j in T.Parallel(*fragment.shape):
+        fragment[i, j] = value(i, j)
+
+
+@T.macro
+def zeros(*shape: int) -> Any:
+    fragment = T.alloc_fragment(shape, T.float32)
+    T.clear(fragment)
+    return fragment
+
+
+@T.macro
+def add_row_sums(sums: Any, cols: int, term: Expression) -> None:
+    """`sums[i] +=` the sum of `term(i, j)` over `cols` values of `j`."""
+    terms = T.alloc_fragment((sums.shape[0], cols), T.float32)
+    fill(terms, term)
+    T.reduce_sum(terms, sums, dim=1, clear=False)
+
+
+@T.macro
+def fold_rows(fragment: Any) -> Any:
+    sums = T.alloc_fragment(fragment.shape[1:], T.float32)
+    T.reduce_sum(fragment, sums, dim=0)
+    return sums
+
+
+@T.macro
+def column_sums(tile: Tile, height: Any, term: Expression) -> Any:
+    """A fragment of the sums of `term(row, j)` over `height` rows, in a fixed order.
+
+    `term` must be zero past the last row, as a load is.
+    """
+    sums = zeros(*tile.shape)
+    for step in T.serial(tile.down(height)):
+        for i, j in T.Parallel(*tile.shape):
+            sums[i, j] += term(step * tile.rows + i, j)
+    return fold_rows(sums)
+
+
+class PartialSums:
+    """One worker's sums down the columns of the rows that it visits, which end in `partial[*at, :]`.
+
+    The worker adds to the fragment `terms`, and calls `end_chunk` after each chunk of columns.
+    Rows of one chunk are summed in registers until `finish`; longer ones are summed in `partial`.
+    """
+
+    def __init__(self, tile: Tile, partial: Any, *at: Any) -> None:
+        self.tile, self.partial, self.at = tile, partial, at
+        self.terms = zeros(*tile.shape)
+        if tile.chunks > 1:
+            _clear_row(tile, partial, at)
+
+    def end_chunk(self, col0: Any) -> None:
+        if self.tile.chunks > 1:
+            _flush(self.terms, self.partial, self.at, col0, True)
+
+    def finish(self) -> None:
+        if self.tile.chunks == 1:
+            _flush(self.terms, self.partial, self.at, 0, False)
+
+
+@T.macro
+def _clear_row(tile: Tile, partial: Any, at: Sequence[Any]) -> None:
+    for chunk in T.serial(tile.chunks):
+        for j in T.Parallel(tile.cols):
+            partial[*at, chunk * tile.cols + j] = 0
+
+
+@T.macro
+def _flush(terms: Any, partial: Any, at: Sequence[Any], col0: Any, adds: bool) -> None:
+    sums = fold_rows(terms)
+    for j in T.Parallel(*sums.shape):
+        partial[*at, col0 + j] = sums[j] + partial[*at, col0 + j] if adds else sums[j]
+    if adds:
+        T.clear(terms)
+
+
+@T.macro
+def scramble(word: Any, multiplier: int = 0x846CA68B) -> Any:
+    """Hash a uint32. Another odd `multiplier` gives other random bits for the same word."""
+    first = (word ^ (word >> 23)) * T.uint32(0x7FEB352D)
+    second = (first ^ (first >> 16)) * T.uint32(multiplier)
+    return second ^ (second >> 11)

@@ -1,0 +1,164 @@
+"""Every tile size of the library, for GPUs and for CPUs.
+
+A program asks for a kind of tile and says how much one GPU thread should hold. No choice depends on
+the number of tokens, so a new token count never compiles anything.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from zellige.kernels.utils import align, ceil_div, next_power_of_two
+
+WARP = 32
+VECTOR = 8
+"""The bfloat16 values in one 16-byte access."""
+
+
+class Tile(NamedTuple):
+    """`chunks` tiles of `rows` by `cols` lie side by side across a matrix; the last may overhang."""
+
+    rows: int
+    cols: int
+    chunks: int
+    threads: int
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.rows, self.cols
+
+    def down(self, tokens: Any) -> Any:
+        return ceil_div(tokens, self.rows)
+
+    def count(self, tokens: Any) -> Any:
+        return self.down(tokens) * self.chunks
+
+    def origin(self, block: Any) -> tuple[Any, Any]:
+        """The first row and column of a tile. Consecutive blocks are neighbours in memory."""
+        return block // self.chunks * self.rows, block % self.chunks * self.cols
+
+
+def _tile(rows: int, cols: int, width: int, threads: int) -> Tile:
+    return Tile(max(rows, 1), cols, ceil_div(width, cols), threads)
+
+
+def _floor_power_of_two(x: int) -> int:
+    return 1 << max(x.bit_length() - 1, 0)
+
+
+@dataclass(frozen=True)
+class GpuTiler:
+    threads: int = 128
+
+    def stream(self, width: int, per_thread: int, group: int = 1) -> Tile:
+        """For one pass over a matrix. A tile holds whole groups of columns."""
+        area = self.threads * per_thread
+        cols = math.lcm(group, min(8 * VECTOR, next_power_of_two(width)))
+        while 2 * cols <= area and ceil_div(width, cols) % 2 == 0:
+            cols *= 2
+        return _tile(_floor_power_of_two(area // cols), cols, width, self.threads)
+
+    def flat(self, per_thread: int) -> Tile:
+        """For one pass over a vector of any length."""
+        return Tile(1, self.threads * per_thread, 1, self.threads)
+
+    def blocks(self, width: int, block: tuple[int, int]) -> Tile:
+        """One row of quantisation blocks."""
+        rows, group = block
+        if rows == 1:
+            return self.stream(width, 32, group)
+        cols = align(min(max(4096 // rows, 64), next_power_of_two(width)), group)
+        return _tile(rows, cols, width, 256 if rows * cols > 8192 else 128)
+
+    def whole_rows(self, width: int, per_thread: int, group: int = 1, threads: int = 0) -> Tile:
+        """For two passes over rows, which stay in registers unless they need more than one chunk.
+
+        A block has about `threads` threads if that is given, as when only one runs on a multiprocessor.
+        """
+        most = max(per_thread // VECTOR, 1)
+        chunks = ceil_div(width, max(threads, 512) * most * VECTOR)
+        vectors, threads = ceil_div(width, chunks * VECTOR), threads or self.threads
+        if vectors <= WARP:
+            cols = align(next_power_of_two(vectors) * VECTOR, group)
+            return _tile(_floor_power_of_two(threads * most * VECTOR // cols), cols, width, threads)
+        choices = [(ceil_div(vectors, WARP * held), held) for held in range(most, most // 2, -1)]
+        warps, held = min(choices, key=math.prod)
+        rows = _floor_power_of_two(threads // (warps * WARP))
+        return _tile(rows, align(warps * WARP * held * VECTOR, group), width, rows * warps * WARP)
+
+    def lanes(self, width: int) -> Tile:
+        """For many sums along one row. A chunk is folded into `rows` runs of `cols`, one to a thread."""
+        threads = self.stream(width, VECTOR).cols // VECTOR
+        threads = max(threads, min(WARP, next_power_of_two(ceil_div(width, VECTOR))))
+        return Tile(threads, VECTOR, ceil_div(width, threads * VECTOR), max(threads, WARP))
+
+    def columns(self, width: int, height: int) -> Tile:
+        """For sums down the columns of a float32 matrix that has about `height` rows."""
+        rows = min(next_power_of_two(height), 64)
+        cols = min(1024 // rows * 2, next_power_of_two(width))
+        return _tile(rows, cols, width, self.threads)
+
+    def tokens(self, per_token: int, per_thread: int = 4) -> Tile:
+        """For work on a few values of each token."""
+        rows = _floor_power_of_two(self.threads * per_thread // next_power_of_two(per_token))
+        return Tile(rows, per_token, 1, self.threads)
+
+    def heads(self, count: int, size: int) -> Tile:
+        """Tokens by heads, for heads of `size` channels."""
+        per_block = _floor_power_of_two(self.threads * 32 // size)
+        cols = min(per_block, count & -count if count % 4 == 0 else next_power_of_two(count))
+        return _tile(per_block // cols, cols, count, self.threads)
+
+    def experts(self, width: int) -> Tile:
+        """A warp to each token."""
+        cols = align(width, 4 * WARP) if width > 2 * WARP else align(width, WARP)
+        return Tile(1, cols, 1, 256) if cols > 2048 else Tile(self.threads // WARP, cols, 1, self.threads)
+
+
+@dataclass(frozen=True)
+class CpuTiler:
+    """The same kinds of tile, as wide as fits the first-level cache. Thread counts mean nothing here."""
+
+    area: int = 4096
+    threads: int = 128
+
+    def _split(self, width: int, limit: int, group: int) -> int:
+        """A tile width near `limit`, without an overhang if one can be found."""
+        groups, least = ceil_div(width, group), ceil_div(width, limit)
+        chunks = next((n for n in range(least, 2 * least + 1) if groups % n == 0), least)
+        return ceil_div(groups, chunks) * group
+
+    def stream(self, width: int, per_thread: int, group: int = 1) -> Tile:
+        cols = self._split(width, self.area, math.lcm(group, 16 if width % 16 == 0 else 2))
+        return _tile(_floor_power_of_two(self.area // cols), cols, width, self.threads)
+
+    def flat(self, per_thread: int) -> Tile:
+        return Tile(1, self.area, 1, self.threads)
+
+    def blocks(self, width: int, block: tuple[int, int]) -> Tile:
+        rows, group = block
+        if rows == 1:
+            return self.stream(width, 0, group)
+        return _tile(rows, self._split(width, 16 * self.area // rows, max(group, 16)), width, self.threads)
+
+    def whole_rows(self, width: int, per_thread: int, group: int = 1, threads: int = 0) -> Tile:
+        return _tile(1, self._split(width, 4 * self.area, group), width, self.threads)
+
+    def lanes(self, width: int) -> Tile:
+        return self.whole_rows(width, 0)
+
+    def columns(self, width: int, height: int) -> Tile:
+        return _tile(1, self._split(width, self.area // 4, 16), width, self.threads)
+
+    def tokens(self, per_token: int, per_thread: int = 4) -> Tile:
+        return Tile(min(max(_floor_power_of_two(1024 // per_token), 1), 64), per_token, 1, self.threads)
+
+    def heads(self, count: int, size: int) -> Tile:
+        return _tile(4 * self.area // (count * size), count, count, self.threads)
+
+    def experts(self, width: int) -> Tile:
+        return Tile(16 if width <= 1024 else 1, align(width, 16), 1, self.threads)
+
+
+Tiler = GpuTiler | CpuTiler
+GPU, CPU = GpuTiler(), CpuTiler()

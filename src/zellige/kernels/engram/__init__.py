@@ -1,0 +1,22 @@
+"""Engram memory: n-gram hashing, its gate, and the Sinkhorn optimiser of its tables."""
+
+from zellige.kernels.engram._gate import engram_gate_bwd, engram_gate_fwd, fused_weight, grad_w_reduce
+from zellige.kernels.engram._hash import engram_hash
+from zellige.kernels.engram._optimizer import (
+    engram_sinkhorn_finalize,
+    engram_sinkhorn_momentum_update,
+    engram_sinkhorn_step,
+    engram_sinkhorn_step_reduce,
+)
+
+__all__ = [
+    "engram_gate_bwd",
+    "engram_gate_fwd",
+    "engram_hash",
+    "engram_sinkhorn_finalize",
+    "engram_sinkhorn_momentum_update",
+    "engram_sinkhorn_step",
+    "engram_sinkhorn_step_reduce",
+    "fused_weight",
+    "grad_w_reduce",
+]

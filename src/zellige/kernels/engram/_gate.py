@@ -1,0 +1,256 @@
+"""The gate that adds a looked-up value to each stream, by how well the stream matches its key."""
+
+from typing import Any
+
+import torch
+
+import zellige.language as T
+from zellige.kernels import config
+from zellige.kernels._checks import not_empty, reject, shape_of
+from zellige.kernels._host import empty, operator, program
+from zellige.kernels._pieces import (
+    PartialSums,
+    column_sums,
+    fill,
+    floats,
+    halves,
+    sigmoid,
+    strided,
+    total,
+    zeros,
+)
+from zellige.kernels._tiles import Tiler
+
+
+@program
+def _fuse_program(tiler: Tiler, streams: int, hidden: int) -> Any:
+    not_empty("weight_hidden", streams, hidden)
+    tile, weights = tiler.stream(hidden, 8), halves(streams, hidden)
+
+    @T.prim_func
+    def fused_weight(weight_hidden: weights, weight_embed: weights, out: floats(streams, hidden)) -> None:
+        with T.Kernel(tile.count(streams), threads=tile.threads) as block:
+            row0, col0 = tile.origin(block)
+            for i, j in T.Parallel(*tile.shape):
+                at = row0 + i, col0 + j
+                out[at] = T.float32(weight_hidden[at]) * T.float32(weight_embed[at])
+
+    return fused_weight
+
+
+@operator()
+def fused_weight(weight_hidden: torch.Tensor, weight_embed: torch.Tensor) -> torch.Tensor:
+    """The float32 product of the two norms' weights."""
+    shape = shape_of(weight_hidden, "weight_hidden", 2)
+    out = empty(weight_hidden, shape, torch.float32)
+    _fuse_program(out, *shape)(weight_hidden, weight_embed, out)
+    return out
+
+
+@program
+def _forward_program(
+    tiler: Tiler, streams: int, hidden: int, saves: bool, has_mask: bool, inplace: bool
+) -> Any:
+    not_empty("hidden_states", streams, hidden)
+    tokens, tile = T.dynamic("tokens"), tiler.whole_rows(hidden, 32)
+
+    @T.prim_func
+    def engram_gate_forward(
+        hidden_states: strided("hidden_states", (tokens, streams, hidden), T.bfloat16),
+        kv: strided("kv", (tokens, streams + 1, hidden), T.bfloat16),
+        weight_fused: floats(streams, hidden),
+        eps: T.float32,
+        clamp_value: T.float32,
+        image_token_mask: T.Tensor((tokens,), T.bool),
+        output: halves(tokens, streams, hidden),
+        saved: [floats(tokens, streams)] * 4,
+    ) -> None:
+        with T.Kernel(tile.down(tokens) * streams, threads=tile.threads) as block:
+            row0, s = block // streams * tile.rows, block % streams
+            x, k = (T.alloc_fragment(tile.shape, T.bfloat16) for _ in "xk")
+            dots, x_squares, k_squares = (zeros(tile.rows) for _ in "dxk")
+            for chunk in T.serial(tile.chunks):
+                col0 = chunk * tile.cols
+                fill(x, lambda i, j: hidden_states[row0 + i, s, col0 + j])
+                fill(k, lambda i, j: kv[row0 + i, s, col0 + j])
+                terms = [T.alloc_fragment(tile.shape, T.float32) for _ in "dxk"]
+                for i, j in T.Parallel(*tile.shape):
+                    own, key = T.float32(x[i, j]), T.float32(k[i, j])
+                    terms[0][i, j] = own * weight_fused[s, col0 + j] * key
+                    terms[1][i, j] = own * own
+                    terms[2][i, j] = key * key
+                for fragment, sums in zip(terms, (dots, x_squares, k_squares), strict=True):
+                    T.reduce_sum(fragment, sums, dim=1, clear=False)
+            gates = T.alloc_fragment((tile.rows,), T.float32)
+            for i in T.Parallel(tile.rows):
+                rstd_x, rstd_k = T.rsqrt(x_squares[i] / hidden + eps), T.rsqrt(k_squares[i] / hidden + eps)
+                z = dots[i] * rstd_x * rstd_k * hidden**-0.5
+                gates[i] = sigmoid(T.copysign(T.sqrt(T.max(T.abs(z), clamp_value)), z))
+                for tensor, value in zip(saved * saves, (dots[i], gates[i], rstd_x, rstd_k), strict=False):
+                    tensor[row0 + i, s] = value
+            for chunk in T.serial(tile.chunks):
+                for i, j in T.Parallel(*tile.shape):
+                    row, col = row0 + i, chunk * tile.cols + j
+                    own = T.float32(x[i, j] if tile.chunks == 1 else hidden_states[row, s, col])
+                    gated = own + gates[i] * T.float32(kv[row, streams, col])
+                    result = T.Select(image_token_mask[row], own, gated) if has_mask else gated
+                    (hidden_states if inplace else output)[row, s, col] = result
+
+    return engram_gate_forward
+
+
+@operator("hidden_states", only_if="inplace")
+def engram_gate_fwd(
+    hidden_states: torch.Tensor,
+    kv: torch.Tensor,
+    weight_fused: torch.Tensor,
+    eps: float,
+    clamp_value: float,
+    save_for_backward: bool = True,
+    image_token_mask: torch.Tensor | None = None,
+    inplace: bool = False,
+) -> tuple[Any, ...]:
+    """`(output, dot, gate_score, rstd_x, rstd_k)`; the last four are None without `save_for_backward`."""
+    saves, mask = save_for_backward, image_token_mask
+    tokens, streams, hidden = shape = shape_of(hidden_states, "hidden_states", 3)
+    if inplace and saves:
+        reject("save_for_backward", "False, since inplace overwrites what the backward pass needs", saves)
+    output = None if inplace else empty(hidden_states, shape, torch.bfloat16)
+    saved = [empty(hidden_states, (tokens, streams), torch.float32) if saves else None for _ in range(4)]
+    kernel = _forward_program(hidden_states, streams, hidden, bool(saves), mask is not None, bool(inplace))
+    kernel(hidden_states, kv, weight_fused, eps, clamp_value, mask, output, *saved)
+    return hidden_states if inplace else output, *saved
+
+
+@program
+def _backward_program(tiler: Tiler, streams: int, hidden: int, has_mask: bool) -> Any:
+    not_empty("hidden_states", streams, hidden)
+    tokens, workers, each = T.dynamic("tokens"), T.dynamic("workers"), list(range(streams))
+    tile, saved = tiler.whole_rows(hidden, 64 // streams, threads=512), floats(tokens, streams)
+
+    @T.prim_func
+    def engram_gate_backward(
+        hidden_states: strided("hidden_states", (tokens, streams, hidden), T.bfloat16),
+        grad_out: strided("grad_out", (tokens, streams, hidden), T.bfloat16),
+        kv: strided("kv", (tokens, streams + 1, hidden), T.bfloat16),
+        weight_fused: floats(streams, hidden),
+        dot: saved,
+        gate_score: saved,
+        rstd_x: saved,
+        rstd_k: saved,
+        clamp_value: T.float32,
+        image_token_mask: T.Tensor((tokens,), T.bool),
+        grad_x: halves(tokens, streams, hidden),
+        grad_kv: halves(tokens, streams + 1, hidden),
+        grad_w_partial: floats(workers, streams, hidden),
+    ) -> None:
+        def if_text(row: Any, value: Any) -> Any:
+            """What is saved for an image token may be anything."""
+            return T.Select(image_token_mask[row], 0.0, value) if has_mask else value
+
+        with T.Kernel(workers, threads=tile.threads) as worker:
+            columns = [PartialSums(tile, grad_w_partial, worker, s) for s in each]
+            for step in T.serial(T.ceildiv(tile.down(tokens) - worker, workers)):
+                row0 = (step * workers + worker) * tile.rows
+                pulls = [zeros(tile.rows) for _ in each]
+                for chunk in T.serial(tile.chunks):
+                    terms = [T.alloc_fragment(tile.shape, T.float32) for _ in each]
+                    for i, j in T.Parallel(*tile.shape):
+                        row, col = row0 + i, chunk * tile.cols + j
+                        grads = [T.float32(grad_out[row, s, col]) for s in each]
+                        for s in each:
+                            terms[s][i, j] = grads[s] * T.float32(kv[row, streams, col])
+                        grad_kv[row, streams, col] = if_text(
+                            row, total([grads[s] * gate_score[row, s] for s in each])
+                        )
+                    for s in each:
+                        T.reduce_sum(terms[s], pulls[s], dim=1, clear=False)
+                for s in each:
+                    e, by_x, by_k = (T.alloc_fragment((tile.rows,), T.float32) for _ in "exk")
+                    for i in T.Parallel(tile.rows):
+                        at = row0 + i, s
+                        gate, size, c = gate_score[at], T.abs(dot[at]), hidden**-0.5 * rstd_x[at] * rstd_k[at]
+                        slope = pulls[s][i] * gate * (1 - gate) * 0.5 * T.sqrt(c / size)
+                        e[i] = if_text(
+                            row0 + i, T.Select(size * c < clamp_value or row0 + i >= tokens, 0.0, slope)
+                        )
+                        by_x[i] = if_text(row0 + i, dot[at] * rstd_x[at] * rstd_x[at] / hidden)
+                        by_k[i] = if_text(row0 + i, dot[at] * rstd_k[at] * rstd_k[at] / hidden)
+                    for chunk in T.serial(tile.chunks):
+                        for i, j in T.Parallel(*tile.shape):
+                            at = row0 + i, s, chunk * tile.cols + j
+                            x, k, w = T.float32(hidden_states[at]), T.float32(kv[at]), weight_fused[at[1:]]
+                            grad_x[at] = T.float32(grad_out[at]) + if_text(
+                                at[0], e[i] * (k * w - x * by_x[i])
+                            )
+                            grad_kv[at] = if_text(at[0], e[i] * (x * w - k * by_k[i]))
+                            columns[s].terms[i, j] += if_text(at[0], e[i] * x * k)
+                        columns[s].end_chunk(chunk * tile.cols)
+            for column in columns:
+                column.finish()
+
+    return engram_gate_backward
+
+
+@operator()
+def engram_gate_bwd(
+    grad_out: torch.Tensor,
+    hidden_states: torch.Tensor,
+    kv: torch.Tensor,
+    weight_fused: torch.Tensor,
+    dot: torch.Tensor,
+    gate_score: torch.Tensor,
+    rstd_x: torch.Tensor,
+    rstd_k: torch.Tensor,
+    clamp_value: float,
+    image_token_mask: torch.Tensor | None = None,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """`(grad_x, grad_kv, grad_w_partial)`. The last is for `grad_w_reduce`."""
+    tokens, streams, hidden = shape = shape_of(hidden_states, "hidden_states", 3)
+    grads = (
+        empty(hidden_states, shape, torch.bfloat16),
+        empty(hidden_states, (tokens, streams + 1, hidden), torch.bfloat16),
+        empty(hidden_states, (config.get_num_sms(), streams, hidden), torch.float32),
+    )
+    saved = dot, gate_score, rstd_x, rstd_k
+    kernel = _backward_program(hidden_states, streams, hidden, image_token_mask is not None)
+    kernel(hidden_states, grad_out, kv, weight_fused, *saved, clamp_value, image_token_mask, *grads)
+    return grads
+
+
+@program
+def _reduce_program(tiler: Tiler, streams: int, hidden: int) -> Any:
+    not_empty("grad_w_partial", streams, hidden)
+    workers, tile = T.dynamic("workers"), tiler.columns(hidden, 128)
+    weights, grads = halves(streams, hidden), floats(streams, hidden)
+
+    @T.prim_func
+    def grad_w_reduce(
+        grad_w_partial: floats(workers, streams, hidden),
+        weight_hidden: weights,
+        weight_embed: weights,
+        grad_weight_hidden: grads,
+        grad_weight_embed: grads,
+    ) -> None:
+        with T.Kernel(tile.chunks, streams, threads=tile.threads) as (block, s):
+            col0 = block * tile.cols
+            sums = column_sums(tile, workers, lambda row, j: grad_w_partial[row, s, col0 + j])
+            for j in T.Parallel(tile.cols):
+                grad_weight_hidden[s, col0 + j] += sums[j] * T.float32(weight_embed[s, col0 + j])
+                grad_weight_embed[s, col0 + j] += sums[j] * T.float32(weight_hidden[s, col0 + j])
+
+    return grad_w_reduce
+
+
+@operator("grad_weight_hidden", "grad_weight_embed")
+def grad_w_reduce(
+    grad_w_partial: torch.Tensor,
+    weight_hidden: torch.Tensor,
+    weight_embed: torch.Tensor,
+    grad_weight_hidden: torch.Tensor,
+    grad_weight_embed: torch.Tensor,
+) -> None:
+    """Sum the partial gradients of the fused weight, and add each factor's share to its float32 gradient."""
+    _, streams, hidden = shape_of(grad_w_partial, "grad_w_partial", 3)
+    kernel = _reduce_program(grad_w_partial, streams, hidden)
+    kernel(grad_w_partial, weight_hidden, weight_embed, grad_weight_hidden, grad_weight_embed)

@@ -1,0 +1,211 @@
+"""The steps of the Sinkhorn optimiser, which balances the rows and columns of an update."""
+
+from typing import Any
+
+import torch
+
+import zellige.language as T
+from zellige.kernels import config
+from zellige.kernels._checks import dtype_among, not_empty, reject, shape_of
+from zellige.kernels._host import empty, operator, program
+from zellige.kernels._pieces import (
+    PartialSums,
+    add_row_sums,
+    by_token,
+    column_sums,
+    fill,
+    floats,
+    leading_axes,
+    strided,
+    zeros,
+)
+from zellige.kernels._tiles import Tile, Tiler
+
+_WORKERS_PER_SM = 3
+
+
+@program
+def _momentum_program(
+    tiler: Tiler, rank: int, incoming: torch.dtype, kept: torch.dtype, nesterov: bool
+) -> Any:
+    dtype_among(incoming, "grad")
+    dtype_among(kept, "momentum_buffer")
+    shape, tile = leading_axes(rank), tiler.flat(8)
+
+    @T.prim_func
+    def momentum_update(
+        momentum_buffer: T.Tensor(shape, kept),
+        grad: T.Tensor(shape, incoming),
+        beta1: T.float32,
+        complement: T.float32,
+        out: floats(*shape),
+    ) -> None:
+        momenta, grads, results = (by_token(tensor, shape) for tensor in (momentum_buffer, grad, out))
+        with T.Kernel(T.ceildiv(grads.shape[0], tile.cols), threads=tile.threads) as block:
+            for j in T.Parallel(tile.cols):
+                at = T.int64(block) * tile.cols + j
+                new_grad = T.float32(grads[at])
+                momentum = T.ieee_fmaf(T.float32(momenta[at]), beta1, complement * new_grad)
+                momenta[at] = momentum
+                results[at] = T.ieee_fmaf(new_grad, complement, beta1 * momentum) if nesterov else momentum
+
+    return momentum_update
+
+
+@operator("momentum_buffer")
+def engram_sinkhorn_momentum_update(
+    grad: torch.Tensor, momentum_buffer: torch.Tensor, beta1: float, nesterov: bool = True
+) -> torch.Tensor:
+    """Update the momentum in place, and return the float32 direction to step in."""
+    shape = shape_of(momentum_buffer, "momentum_buffer")
+    if shape_of(grad, "grad") != shape and grad.numel() == momentum_buffer.numel() and grad.is_contiguous():
+        grad = grad.view(shape)
+    if not isinstance(beta1, int | float):
+        reject("beta1", "a number", beta1)
+    out = empty(momentum_buffer, shape, torch.float32)
+    kernel = _momentum_program(out, len(shape), grad.dtype, momentum_buffer.dtype, bool(nesterov))
+    kernel(momentum_buffer, grad, beta1, 1.0 - beta1, out)
+    return out
+
+
+@T.macro
+def _normalize_rows(
+    tile: Tile, row0: Any, operands: Any, eps: Any, gain: Any, use: Any, after: Any = None
+) -> Any:
+    """Call `use(i, j, col0, y * q)` on each element, with `q = gain / (norm + eps)`, and `after(col0)` on each chunk.
+
+    Returns fragments of each row's norm, and of its scale times `q`.
+    """
+    matrix, row_scale, col_scale = operands
+    y, norms = T.alloc_fragment(tile.shape, T.float32), zeros(tile.rows)
+    scales, factors = (T.alloc_fragment((tile.rows,), T.float32) for _ in "sf")
+    T.copy(row_scale[row0], scales)
+
+    def load(col0: Any) -> None:
+        fill(y, lambda i, j: scales[i] * matrix[row0 + i, col0 + j] * col_scale[col0 + j])
+
+    for chunk in T.serial(tile.chunks):
+        load(chunk * tile.cols)
+        add_row_sums(norms, tile.cols, lambda i, j: y[i, j] * y[i, j])
+    for i in T.Parallel(tile.rows):
+        norms[i] = T.sqrt(norms[i])
+        factors[i] = T.Select(row0 + i < matrix.shape[0], gain / (norms[i] + eps), 0.0)
+    for chunk in T.serial(tile.chunks):
+        if tile.chunks > 1:
+            load(chunk * tile.cols)
+        for i, j in T.Parallel(*tile.shape):
+            use(i, j, chunk * tile.cols, y[i, j] * factors[i])
+        if after:
+            after(chunk * tile.cols)
+    for i in T.Parallel(tile.rows):
+        scales[i] *= factors[i]
+    return norms, scales
+
+
+@program
+def _step_program(tiler: Tiler, width: int) -> Any:
+    not_empty("matrix", width)
+    rows, workers, tile = T.dynamic("rows"), T.dynamic("workers"), tiler.whole_rows(width, 16, threads=256)
+
+    @T.prim_func
+    def sinkhorn_step(
+        matrix: strided("matrix", (rows, width), T.float32),
+        row_scale: floats(rows),
+        col_scale: floats(width),
+        eps: T.float32,
+        row_norm: floats(rows),
+        partial: floats(workers, width),
+    ) -> None:
+        with T.Kernel(workers, threads=tile.threads) as worker:
+            column = PartialSums(tile, partial, worker)
+
+            @T.macro
+            def add_square(i: Any, j: Any, col0: Any, value: Any) -> None:
+                column.terms[i, j] += value * value
+
+            for step in T.serial(T.ceildiv(tile.down(rows) - worker, workers)):
+                row0, operands = (step * workers + worker) * tile.rows, (matrix, row_scale, col_scale)
+                norms, scales = _normalize_rows(tile, row0, operands, eps, 1.0, add_square, column.end_chunk)
+                T.copy(norms, row_norm[row0])
+                T.copy(scales, row_scale[row0])
+            column.finish()
+
+    return sinkhorn_step
+
+
+@operator("row_scale")
+def engram_sinkhorn_step(
+    matrix: torch.Tensor, row_scale: torch.Tensor, col_scale: torch.Tensor, eps: float
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Divide `row_scale` by each scaled row's norm. Returns the norms, and partial squared column norms."""
+    rows, width = shape_of(matrix, "matrix", 2)
+    workers = _WORKERS_PER_SM * config.get_num_sms()
+    results = empty(matrix, (rows,), torch.float32), empty(matrix, (workers, width), torch.float32)
+    _step_program(matrix, width)(matrix, row_scale, col_scale, eps, *results)
+    return results
+
+
+@program
+def _step_reduce_program(tiler: Tiler, width: int) -> Any:
+    not_empty("col_sumsq_partial", width)
+    workers, tile = T.dynamic("workers"), tiler.columns(width, 512)
+
+    @T.prim_func
+    def sinkhorn_step_reduce(col_sumsq_partial: floats(workers, width), col_sumsq: floats(width)) -> None:
+        with T.Kernel(tile.chunks, threads=tile.threads) as block:
+            col0 = block * tile.cols
+            T.copy(
+                column_sums(tile, workers, lambda row, j: col_sumsq_partial[row, col0 + j]), col_sumsq[col0]
+            )
+
+    return sinkhorn_step_reduce
+
+
+@operator("col_sumsq")
+def engram_sinkhorn_step_reduce(col_sumsq_partial: torch.Tensor, col_sumsq: torch.Tensor) -> None:
+    """Overwrite `col_sumsq` with the sum of the partials, taken in a fixed order."""
+    _, width = shape_of(col_sumsq_partial, "col_sumsq_partial", 2)
+    _step_reduce_program(col_sumsq_partial, width)(col_sumsq_partial, col_sumsq)
+
+
+@program
+def _finalize_program(tiler: Tiler, width: int) -> Any:
+    not_empty("matrix", width)
+    rows, tile = T.dynamic("rows"), tiler.whole_rows(width, 16)
+
+    @T.prim_func
+    def sinkhorn_finalize(
+        matrix: strided("matrix", (rows, width), T.float32),
+        row_scale: floats(rows),
+        col_scale: floats(width),
+        eps: T.float32,
+        alpha: T.float32,
+        out: strided("out", (rows, width), T.float32),
+    ) -> None:
+        with T.Kernel(tile.down(rows), threads=tile.threads) as block:
+            row0 = block * tile.rows
+
+            @T.macro
+            def store(i: Any, j: Any, col0: Any, value: Any) -> None:
+                out[row0 + i, col0 + j] = value
+
+            _normalize_rows(tile, row0, (matrix, row_scale, col_scale), eps, alpha, store)
+
+    return sinkhorn_finalize
+
+
+@operator("out")
+def engram_sinkhorn_finalize(
+    matrix: torch.Tensor,
+    row_scale: torch.Tensor,
+    col_scale: torch.Tensor,
+    eps: float,
+    alpha: float,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """The scaled matrix, with each row brought to the norm `alpha`."""
+    shape = shape_of(matrix, "matrix", 2)
+    if out is None:
+        out = empty(matrix, shape, torch.float32)
+    _finalize_program(matrix, shape[1])(matrix, row_scale, col_scale, eps, alpha, out)
+    return out

@@ -1,0 +1,437 @@
+"""The small float32 steps of hyper-connections, which turn a projection into mixing weights."""
+
+from typing import Any
+
+import torch
+
+import zellige.language as T
+from zellige.kernels import config
+from zellige.kernels._checks import not_empty, positive, reject, shape_of
+from zellige.kernels._host import empty, operator, program
+from zellige.kernels._pieces import column_sums, floats, fold_rows, sigmoid, strided, zeros
+from zellige.kernels._tiles import Tile, Tiler
+
+SECTIONS = 3
+
+
+def mix_count(streams: int) -> int:
+    return streams * (streams + 2)
+
+
+@program
+def _merge_program(tiler: Tiler, width: int) -> Any:
+    not_empty("fn", width)
+    rows, tile = T.dynamic("rows"), tiler.stream(width, 8)
+
+    @T.prim_func
+    def merge(fn: floats(rows, width), normw: floats(width), out_fn: floats(rows, width)) -> None:
+        with T.Kernel(tile.count(rows), threads=tile.threads) as block:
+            row0, col0 = tile.origin(block)
+            for i, j in T.Parallel(*tile.shape):
+                out_fn[row0 + i, col0 + j] = fn[row0 + i, col0 + j] * normw[col0 + j]
+
+    return merge
+
+
+@operator("out_fn")
+def mhc_fn_normw_merge_fwd(fn: torch.Tensor, normw: torch.Tensor, out_fn: torch.Tensor) -> None:
+    """`out_fn = fn * normw`."""
+    _merge_program(fn, shape_of(fn, "fn", 2)[1])(fn, normw, out_fn)
+
+
+@program
+def _merge_backward_program(tiler: Tiler, rows: int, width: int) -> Any:
+    not_empty("fn", width)
+    tile, matrix = tiler.columns(width, rows), floats(rows, width)
+
+    @T.prim_func
+    def merge_backward(
+        fn: matrix, normw: floats(width), out_fn_grad: matrix, fn_grad: matrix, normw_grad: floats(width)
+    ) -> None:
+        with T.Kernel(tile.chunks, threads=tile.threads) as block:
+            col0 = block * tile.cols
+
+            @T.macro
+            def visit(row: Any, j: Any) -> Any:
+                grad, weight = out_fn_grad[row, col0 + j], fn[row, col0 + j]
+                fn_grad[row, col0 + j] += grad * normw[col0 + j]
+                return grad * weight
+
+            sums = column_sums(tile, rows, visit)
+            for j in T.Parallel(tile.cols):
+                normw_grad[col0 + j] += sums[j]
+
+    return merge_backward
+
+
+@operator("fn_grad", "normw_grad")
+def mhc_fn_normw_merge_bwd(
+    fn: torch.Tensor,
+    normw: torch.Tensor,
+    out_fn_grad: torch.Tensor,
+    fn_grad: torch.Tensor,
+    normw_grad: torch.Tensor,
+) -> None:
+    """Add the gradients of `mhc_fn_normw_merge_fwd` to `fn_grad` and `normw_grad`."""
+    shape = shape_of(fn, "fn", 2)
+    _merge_backward_program(fn, *shape)(fn, normw, out_fn_grad, fn_grad, normw_grad)
+
+
+@T.macro
+def sum_of_splits(splitted: Any, *at: Any) -> Any:
+    result = T.alloc_var(T.float32, 0.0)
+    for split in T.unroll(splitted.shape[0]):
+        result += splitted[split, *at]
+    return result
+
+
+@program
+def _reduce_program(tiler: Tiler, splits: int, groups: int, mixes: int) -> Any:
+    not_empty("out_mul_splitted", splits, groups, mixes)
+    tokens, tile = T.dynamic("tokens"), tiler.tokens(mixes, 1)
+
+    @T.prim_func
+    def reduce_partials(
+        out_mul_splitted: floats(splits, tokens, groups, mixes),
+        sqrsum_splitted: floats(splits, tokens, groups),
+        out_mul: floats(tokens, groups, mixes),
+        sqrsum: floats(tokens, groups),
+        out: floats(tokens, mixes),
+        rms_group_size: T.int32,
+        rms_eps: T.float32,
+    ) -> None:
+        with T.Kernel(tile.down(tokens), threads=tile.threads) as block:
+            row0 = block * tile.rows
+            result, factors = zeros(*tile.shape), T.alloc_fragment((tile.rows,), T.float32)
+            for g in T.serial(groups):
+                for i in T.Parallel(tile.rows):
+                    squares = sum_of_splits(sqrsum_splitted, row0 + i, g)
+                    sqrsum[row0 + i, g] = squares
+                    factors[i] = T.rsqrt(squares / T.float32(rms_group_size) + rms_eps)
+                for i, c in T.Parallel(*tile.shape):
+                    product = sum_of_splits(out_mul_splitted, row0 + i, g, c)
+                    out_mul[row0 + i, g, c] = product
+                    result[i, c] += product * factors[i]
+            T.copy(result, out[row0, 0])
+
+    return reduce_partials
+
+
+@operator("out_mul", "sqrsum", "out")
+def mhc_reduce_partials_and_rmsnorm_fwd(
+    out_mul_splitted: torch.Tensor,
+    sqrsum_splitted: torch.Tensor,
+    out_mul: torch.Tensor,
+    sqrsum: torch.Tensor,
+    out: torch.Tensor,
+    rms_group_size: int,
+    rms_eps: float,
+    n_splits: int,
+) -> None:
+    """Sum a split projection and its squares, and write to `out` the sum of the normalised groups."""
+    _, _, groups, mixes = shape_of(out_mul_splitted, "out_mul_splitted", 4)
+    positive(n_splits, "n_splits")
+    positive(rms_group_size, "rms_group_size")
+    kernel = _reduce_program(out_mul_splitted, n_splits, groups, mixes)
+    kernel(out_mul_splitted, sqrsum_splitted, out_mul, sqrsum, out, rms_group_size, rms_eps)
+
+
+@program
+def _reduce_backward_program(tiler: Tiler, groups: int, mixes: int) -> Any:
+    not_empty("out_mul", groups, mixes)
+    tokens, tile = T.dynamic("tokens"), tiler.tokens(mixes)
+
+    @T.prim_func
+    def reduce_partials_backward(
+        out_mul: floats(tokens, groups, mixes),
+        out_grad: floats(tokens, mixes),
+        sqrsum: floats(tokens, groups),
+        out_mul_grad: floats(tokens, groups, mixes),
+        sqrsum_grad: floats(tokens, groups),
+        rms_group_size: T.int32,
+        rms_eps: T.float32,
+    ) -> None:
+        with T.Kernel(tile.down(tokens) * groups, threads=tile.threads) as block:
+            row0, g, size = block // groups * tile.rows, block % groups, T.float32(rms_group_size)
+            factors, dots = (T.alloc_fragment((tile.rows,), T.float32) for _ in "ab")
+            products = T.alloc_fragment((tile.rows, tile.cols), T.float32)
+            for i in T.Parallel(tile.rows):
+                factors[i] = T.rsqrt(sqrsum[row0 + i, g] / size + rms_eps)
+            for i, c in T.Parallel(*tile.shape):
+                products[i, c] = out_grad[row0 + i, c] * out_mul[row0 + i, g, c]
+                out_mul_grad[row0 + i, g, c] = out_grad[row0 + i, c] * factors[i]
+            T.reduce_sum(products, dots, dim=1)
+            for i in T.Parallel(tile.rows):
+                sqrsum_grad[row0 + i, g] = dots[i] * factors[i] / (sqrsum[row0 + i, g] + rms_eps * size) / -2
+
+    return reduce_partials_backward
+
+
+@operator("out_mul_grad", "sqrsum_grad")
+def mhc_reduce_partials_and_rmsnorm_bwd(
+    out_grad: torch.Tensor,
+    out_mul: torch.Tensor,
+    sqrsum: torch.Tensor,
+    out_mul_grad: torch.Tensor,
+    sqrsum_grad: torch.Tensor,
+    rms_group_size: int,
+    rms_eps: float,
+) -> None:
+    """Write the gradients of `out_mul` and `sqrsum`."""
+    _, groups, mixes = shape_of(out_mul, "out_mul", 3)
+    positive(rms_group_size, "rms_group_size")
+    kernel = _reduce_backward_program(out_mul, groups, mixes)
+    kernel(out_mul, out_grad, sqrsum, out_mul_grad, sqrsum_grad, rms_group_size, rms_eps)
+
+
+def sections(streams: int) -> list[tuple[int, int, int]]:
+    """The number, first column and width of the mixes before a layer, after it, and among the streams."""
+    return [(0, 0, streams), (1, streams, streams), (2, 2 * streams, streams * streams)]
+
+
+def activate(section: int, z: Any, pre_eps: Any, post_mult: Any) -> Any:
+    return sigmoid(z) + pre_eps if section == 0 else sigmoid(z) * post_mult if section == 1 else z
+
+
+@program
+def _split_program(tiler: Tiler, streams: int) -> Any:
+    not_empty("pre_layer_mix", streams)
+    tokens, mixes = T.dynamic("tokens"), mix_count(streams)
+    tile = tiler.tokens(streams * streams)
+
+    @T.prim_func
+    def split_mixes(
+        input_mixes: strided("input_mixes", (tokens, mixes), T.float32),
+        mhc_scale: floats(SECTIONS),
+        mhc_base: floats(mixes),
+        pre_layer_mix: floats(tokens, streams),
+        post_layer_mix: floats(tokens, streams),
+        comb_res_mix: floats(tokens, streams * streams),
+        mhc_post_mult_value: T.float32,
+        mhc_pre_eps: T.float32,
+    ) -> None:
+        with T.Kernel(tile.down(tokens), SECTIONS, threads=tile.threads) as (block, part):
+            for section, start, width in sections(streams):
+                if part == section:
+                    for i, c in T.Parallel(tile.rows, width):
+                        row, out = (
+                            block * tile.rows + i,
+                            (pre_layer_mix, post_layer_mix, comb_res_mix)[section],
+                        )
+                        z = input_mixes[row, start + c] * mhc_scale[section] + mhc_base[start + c]
+                        out[row, c] = activate(section, z, mhc_pre_eps, mhc_post_mult_value)
+
+    return split_mixes
+
+
+@operator("pre_layer_mix", "post_layer_mix", "comb_res_mix")
+def mhc_pre_split_mixes_fwd(
+    input_mixes: torch.Tensor,
+    mhc_scale: torch.Tensor,
+    mhc_base: torch.Tensor,
+    pre_layer_mix: torch.Tensor,
+    post_layer_mix: torch.Tensor,
+    comb_res_mix: torch.Tensor,
+    mhc_post_mult_value: float,
+    mhc_pre_eps: float,
+) -> None:
+    """Scale, shift and activate the three sections of `input_mixes`, each into its own tensor."""
+    kernel = _split_program(pre_layer_mix, shape_of(pre_layer_mix, "pre_layer_mix", 2)[1])
+    outs = pre_layer_mix, post_layer_mix, comb_res_mix
+    kernel(input_mixes, mhc_scale, mhc_base, *outs, mhc_post_mult_value, mhc_pre_eps)
+
+
+@T.macro
+def _affine_backward(
+    tile: Tile, worker: Any, workers: Any, x: Any, x_grad: Any, scale: Any, z_grad: Any
+) -> tuple[Any, Any]:
+    """One worker's part of the gradients of `z = x * scale(c) + base[c]`, given `z_grad(row, c)`.
+
+    Writes `x_grad`, and returns for each column the gradients of its scale and of its base.
+    """
+    tokens = x.shape[0]
+    by_scale, by_base = zeros(*tile.shape), zeros(*tile.shape)
+    for step in T.serial(T.ceildiv(tile.down(tokens) - worker, workers)):
+        for i, c in T.Parallel(*tile.shape):
+            row = (step * workers + worker) * tile.rows + i
+            grad = T.Select(row < tokens, z_grad(row, c), 0.0)
+            by_scale[i, c] += grad * x[row, c]
+            by_base[i, c] += grad
+            x_grad[row, c] = grad * scale(c)
+    return fold_rows(by_scale), fold_rows(by_base)
+
+
+def _sigmoid_slope(z: Any) -> Any:
+    s = sigmoid(z)
+    return s * (1 - s)
+
+
+@program
+def _split_backward_program(tiler: Tiler, streams: int) -> Any:
+    not_empty("pre_layer_mix_grad", streams)
+    tokens, workers, mixes = T.dynamic("tokens"), T.dynamic("workers"), mix_count(streams)
+    tile, strip = tiler.tokens(mixes, 16), tiler.tokens(2 * mixes, 32)
+
+    @T.prim_func
+    def split_mixes_backward(
+        pre_layer_mix_grad: floats(tokens, streams),
+        post_layer_mix_grad: floats(tokens, streams),
+        comb_res_mix_grad: floats(tokens, streams * streams),
+        input_mixes: floats(tokens, mixes),
+        post_layer_mix: floats(tokens, streams),
+        mhc_scale: floats(SECTIONS),
+        mhc_base: floats(mixes),
+        input_mixes_grad: floats(tokens, mixes),
+        mhc_scale_grad: floats(SECTIONS),
+        mhc_base_grad: floats(mixes),
+        mhc_post_mult_value: T.float32,
+        partial: floats(workers, 2 * mixes),
+    ) -> None:
+        def section_of(c: Any) -> Any:
+            return T.min(c // streams, SECTIONS - 1)
+
+        def z_grad(row: Any, c: Any) -> Any:
+            pre = pre_layer_mix_grad[row, c] * _sigmoid_slope(
+                input_mixes[row, c] * mhc_scale[0] + mhc_base[c]
+            )
+            mix = post_layer_mix[row, c - streams]
+            post = post_layer_mix_grad[row, c - streams] * mix * (1 - mix / mhc_post_mult_value)
+            return T.Select(
+                c < streams, pre, T.Select(c < 2 * streams, post, comb_res_mix_grad[row, c - 2 * streams])
+            )
+
+        with T.Kernel(workers, threads=tile.threads) as worker:
+            by_scale, by_base = _affine_backward(
+                tile,
+                worker,
+                workers,
+                input_mixes,
+                input_mixes_grad,
+                lambda c: mhc_scale[section_of(c)],
+                z_grad,
+            )
+            for c in T.Parallel(mixes):
+                partial[worker, c] = by_scale[c]
+                partial[worker, mixes + c] = by_base[c]
+        with T.Kernel(1, threads=strip.threads):
+            sums = T.alloc_shared((2 * mixes,), T.float32)
+            T.copy(column_sums(strip, workers, lambda row, c: partial[row, c]), sums)
+            for c in T.Parallel(mixes):
+                mhc_base_grad[c] = sums[mixes + c]
+            for section in T.Parallel(SECTIONS):
+                whole = T.alloc_var(T.float32, 0.0)
+                for c in T.unroll(mixes):
+                    whole += T.Select(section_of(c) == section, sums[c], 0.0)
+                mhc_scale_grad[section] = whole
+
+    return split_mixes_backward
+
+
+@operator("input_mixes_grad", "mhc_scale_grad", "mhc_base_grad")
+def mhc_pre_split_mixes_bwd(
+    pre_layer_mix_grad: torch.Tensor,
+    post_layer_mix_grad: torch.Tensor,
+    comb_res_mix_grad: torch.Tensor,
+    input_mixes: torch.Tensor,
+    post_layer_mix: torch.Tensor,
+    mhc_scale: torch.Tensor,
+    mhc_base: torch.Tensor,
+    input_mixes_grad: torch.Tensor,
+    mhc_scale_grad: torch.Tensor,
+    mhc_base_grad: torch.Tensor,
+    mhc_post_mult_value: float,
+) -> None:
+    """Write the gradients of `input_mixes`, `mhc_scale` and `mhc_base`."""
+    _, streams = shape_of(pre_layer_mix_grad, "pre_layer_mix_grad", 2)
+    partial = empty(pre_layer_mix_grad, (config.get_num_sms(), 2 * mix_count(streams)), torch.float32)
+    given = pre_layer_mix_grad, post_layer_mix_grad, comb_res_mix_grad, input_mixes, post_layer_mix
+    grads = input_mixes_grad, mhc_scale_grad, mhc_base_grad
+    _split_backward_program(partial, streams)(
+        *given, mhc_scale, mhc_base, *grads, mhc_post_mult_value, partial
+    )
+
+
+@program
+def _head_program(tiler: Tiler, streams: int) -> Any:
+    not_empty("input_mix", streams)
+    tokens, tile = T.dynamic("tokens"), tiler.tokens(streams, 1)
+
+    @T.prim_func
+    def head_mix(
+        input_mix: floats(tokens, streams),
+        mhc_scale: floats(1),
+        mhc_base: floats(streams),
+        output_mix: floats(tokens, streams),
+        mhc_pre_eps: T.float32,
+    ) -> None:
+        with T.Kernel(tile.down(tokens), threads=tile.threads) as block:
+            for i, c in T.Parallel(*tile.shape):
+                row = block * tile.rows + i
+                output_mix[row, c] = sigmoid(input_mix[row, c] * mhc_scale[0] + mhc_base[c]) + mhc_pre_eps
+
+    return head_mix
+
+
+@operator("output_mix")
+def mhc_head_compute_mix_fwd(
+    input_mix: torch.Tensor,
+    mhc_scale: torch.Tensor,
+    mhc_base: torch.Tensor,
+    output_mix: torch.Tensor,
+    mhc_pre_eps: float,
+    token_block_size: int = 0,
+) -> None:
+    """`output_mix = sigmoid(input_mix * mhc_scale + mhc_base) + mhc_pre_eps`. The block size is ignored."""
+    kernel = _head_program(input_mix, shape_of(input_mix, "input_mix", 2)[1])
+    kernel(input_mix, mhc_scale, mhc_base, output_mix, mhc_pre_eps)
+
+
+@program
+def _head_backward_program(tiler: Tiler, streams: int) -> Any:
+    not_empty("input_mix", streams)
+    tokens, workers, tile = T.dynamic("tokens"), T.dynamic("workers"), tiler.tokens(streams, 2)
+
+    @T.prim_func
+    def head_mix_backward(
+        input_mix: floats(tokens, streams),
+        output_mix_grad: floats(tokens, streams),
+        mhc_scale: floats(1),
+        mhc_base: floats(streams),
+        input_mix_grad: floats(tokens, streams),
+        mhc_scale_grad_partial: floats(workers, 1),
+        mhc_base_grad_partial: floats(workers, streams),
+    ) -> None:
+        def z_grad(row: Any, c: Any) -> Any:
+            return output_mix_grad[row, c] * _sigmoid_slope(input_mix[row, c] * mhc_scale[0] + mhc_base[c])
+
+        with T.Kernel(workers, threads=tile.threads) as worker:
+            by_scale, by_base = _affine_backward(
+                tile, worker, workers, input_mix, input_mix_grad, lambda c: mhc_scale[0], z_grad
+            )
+            whole = T.alloc_fragment((1,), T.float32)
+            T.reduce_sum(by_scale, whole, dim=0)
+            T.copy(whole, mhc_scale_grad_partial[worker, :])
+            T.copy(by_base, mhc_base_grad_partial[worker, :])
+
+    return head_mix_backward
+
+
+@operator("input_mix_grad", "mhc_scale_grad_partial", "mhc_base_grad_partial")
+def mhc_head_compute_mix_bwd(
+    output_mix_grad: torch.Tensor,
+    input_mix: torch.Tensor,
+    mhc_scale: torch.Tensor,
+    mhc_base: torch.Tensor,
+    input_mix_grad: torch.Tensor,
+    mhc_scale_grad_partial: torch.Tensor,
+    mhc_base_grad_partial: torch.Tensor,
+    num_sms: int,
+    token_block_size: int = 0,
+) -> None:
+    """Write the gradient of `input_mix`, and `num_sms` rows that sum to those of the scale and the base."""
+    positive(num_sms, "num_sms")
+    if shape_of(mhc_scale_grad_partial, "mhc_scale_grad_partial", 2)[0] != num_sms:
+        reject("mhc_scale_grad_partial", f"num_sms = {num_sms} rows", mhc_scale_grad_partial)
+    kernel = _head_backward_program(input_mix, shape_of(input_mix, "input_mix", 2)[1])
+    partials = mhc_scale_grad_partial, mhc_base_grad_partial
+    kernel(input_mix, output_mix_grad, mhc_scale, mhc_base, input_mix_grad, *partials)

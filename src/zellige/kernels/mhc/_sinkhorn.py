@@ -1,0 +1,150 @@
+"""Sinkhorn's normalisation of each token's small square matrix.
+
+Fragments are (row, column, token), so that a CPU's vectors run along the tokens.
+"""
+
+from typing import Any
+
+import torch
+
+import zellige.language as T
+from zellige.kernels._checks import not_empty, positive, shape_of
+from zellige.kernels._host import operator, program
+from zellige.kernels._pieces import Expression, floats
+from zellige.kernels._tiles import Tiler
+
+_HISTORY_FLOATS = 8192
+"""What a block of the backward pass keeps in shared memory, if it holds more than one token."""
+
+
+@T.macro
+def _sums(matrix: Any, axis: int, reduce: Expression = T.reduce_sum) -> Any:
+    sums = T.alloc_fragment(matrix.shape[1:], T.float32)
+    reduce(matrix, sums, dim=axis)
+    return sums
+
+
+@T.macro
+def _update(matrix: Any, axis: int, value: Expression) -> None:
+    """Set each element to `value(own index, index among the sums along axis)`."""
+    for a, b, t in T.Parallel(*matrix.shape):
+        matrix[a, b, t] = value((a, b, t), (a if axis else b, t))
+
+
+@T.macro
+def _normalize(matrix: Any, axis: int, eps: Any, history: Any = None, step: Any = 0) -> None:
+    factors = _sums(matrix, axis)
+    for a, t in T.Parallel(*factors.shape):
+        if history is not None:
+            history[step, a, t] = factors[a, t] + eps
+        factors[a, t] = 1 / (factors[a, t] + eps)
+    _update(matrix, axis, lambda own, line: matrix[own] * factors[line])
+
+
+@T.macro
+def softmax(streams: int, rows: int, logit: Expression) -> Any:
+    """The softmax over `b` of `logit(t, a, b)`, as a new fragment."""
+    matrix = T.alloc_fragment((streams, streams, rows), T.float32)
+    for a, b, t in T.Parallel(*matrix.shape):
+        matrix[a, b, t] = logit(t, a, b)
+    largest = _sums(matrix, 1, T.reduce_max)
+    _update(matrix, 1, lambda own, line: T.exp(matrix[own] - largest[line]))
+    _normalize(matrix, 1, 0.0)
+    return matrix
+
+
+@T.macro
+def balance(start: Any, repeat: int, eps: Any, history: Any = None) -> Any:
+    """Normalise the columns of `start + eps`, then rows and columns in turn. Divisors go to `history`."""
+    matrix = T.alloc_fragment(start.shape, T.float32)
+    _update(matrix, 0, lambda own, line: start[own] + eps)
+    _normalize(matrix, 0, eps, history, 0)
+    for turn in T.serial(repeat - 1):
+        _normalize(matrix, 1, eps, history, 2 * turn + 1)
+        _normalize(matrix, 0, eps, history, 2 * turn + 2)
+    return matrix
+
+
+@program
+def _forward_program(tiler: Tiler, streams: int, repeat: int) -> Any:
+    not_empty("comb_res_mix", streams)
+    tokens, tile = T.dynamic("tokens"), tiler.tokens(streams * streams)
+    matrices = floats(tokens, streams, streams)
+
+    @T.prim_func
+    def sinkhorn(comb_res_mix: matrices, comb_res_mix_out: matrices, eps: T.float32) -> None:
+        with T.Kernel(tile.down(tokens), threads=tile.threads) as block:
+            row0 = block * tile.rows
+            start = softmax(streams, tile.rows, lambda t, a, b: comb_res_mix[row0 + t, a, b])
+            matrix = balance(start, repeat, eps)
+            for a, b, t in T.Parallel(*matrix.shape):
+                comb_res_mix_out[row0 + t, a, b] = matrix[a, b, t]
+
+    return sinkhorn
+
+
+@operator("comb_res_mix_out")
+def mhc_sinkhorn_fwd(
+    comb_res_mix: torch.Tensor, comb_res_mix_out: torch.Tensor, repeat: int, eps: float
+) -> None:
+    """Make each token's matrix of logits nearly doubly stochastic, in `repeat` rounds."""
+    positive(repeat, "repeat")
+    kernel = _forward_program(comb_res_mix, shape_of(comb_res_mix, "comb_res_mix", 3)[1], repeat)
+    kernel(comb_res_mix, comb_res_mix_out, eps)
+
+
+@T.macro
+def _project(grad: Any, matrix: Any, axis: int) -> Any:
+    """The sums of `grad * matrix` along `axis`."""
+    products = T.alloc_fragment(matrix.shape, T.float32)
+    _update(products, axis, lambda own, line: grad[own] * matrix[own])
+    return _sums(products, axis)
+
+
+@T.macro
+def _undo(grad: Any, matrix: Any, axis: int, history: Any, step: Any) -> None:
+    """Take `matrix` and its gradient back through one division."""
+    dots = _project(grad, matrix, axis)
+    divisors, factors = (T.alloc_fragment(dots.shape, T.float32) for _ in "ab")
+    for a, t in T.Parallel(*dots.shape):
+        divisors[a, t] = history[step, a, t]
+        factors[a, t] = 1 / divisors[a, t]
+    _update(grad, axis, lambda own, line: (grad[own] - dots[line]) * factors[line])
+    _update(matrix, axis, lambda own, line: matrix[own] * divisors[line])
+
+
+@program
+def _backward_program(tiler: Tiler, streams: int, repeat: int) -> Any:
+    not_empty("x", streams)
+    tokens, tile, steps = T.dynamic("tokens"), tiler.tokens(streams * streams), 2 * repeat - 1
+    while tile.rows > 1 and steps * streams * tile.rows > _HISTORY_FLOATS:
+        tile = tile._replace(rows=tile.rows // 2)
+    matrices = floats(tokens, streams, streams)
+
+    @T.prim_func
+    def sinkhorn_backward(x: matrices, grad_output: matrices, grad_input: matrices, eps: T.float32) -> None:
+        with T.Kernel(tile.down(tokens), threads=tile.threads) as block:
+            row0 = block * tile.rows
+            history = T.alloc_shared((steps, streams, tile.rows), T.float32)
+            start = softmax(streams, tile.rows, lambda t, a, b: x[row0 + t, a, b])
+            grad = T.alloc_fragment(start.shape, T.float32)
+            _update(grad, 0, lambda own, line: grad_output[row0 + own[2], own[0], own[1]])
+            matrix = balance(start, repeat, eps, history)
+            for turn in T.serial(repeat - 1):
+                _undo(grad, matrix, 0, history, steps - 1 - 2 * turn)
+                _undo(grad, matrix, 1, history, steps - 2 - 2 * turn)
+            _undo(grad, matrix, 0, history, 0)
+            dots = _project(grad, start, 1)
+            for a, b, t in T.Parallel(*grad.shape):
+                grad_input[row0 + t, a, b] = (grad[a, b, t] - dots[a, t]) * start[a, b, t]
+
+    return sinkhorn_backward
+
+
+@operator("grad_input")
+def mhc_sinkhorn_bwd(
+    grad_output: torch.Tensor, x: torch.Tensor, grad_input: torch.Tensor, repeat: int, eps: float
+) -> None:
+    """Write the gradient of `x`, the input of `mhc_sinkhorn_fwd`, through all the rounds."""
+    positive(repeat, "repeat")
+    _backward_program(x, shape_of(x, "x", 3)[1], repeat)(x, grad_output, grad_input, eps)

@@ -1,0 +1,128 @@
+"""Top-k selection and the normalisation of weights, as pieces and as functions of their own."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+import zellige.language as T
+from zellige.kernels._checks import not_empty, positive, shape_of
+from zellige.kernels._host import empty, operator, program
+from zellige.kernels._pieces import strided
+from zellige.kernels._tiles import Tiler
+from zellige.kernels.utils import next_power_of_two
+
+TINY = 1e-20
+"""Keeps a sum of weights from being zero."""
+TAKEN = float("nan")
+"""Marks a score that cannot be chosen: a maximum ignores it, and it equals nothing."""
+
+
+def denominator(weights: Sequence[Any]) -> Any:
+    """The sum in TileKernels' order, which folds the upper half of a power of two onto the lower."""
+    while len(weights) > 1:
+        half = next_power_of_two(len(weights)) // 2
+        weights = [
+            w + weights[half + k] if half + k < len(weights) else w for k, w in enumerate(weights[:half])
+        ]
+    return weights[0] + TINY
+
+
+@T.macro
+def select(scores: Any, count: int, record: Any) -> None:
+    """Call `record(i, slot, expert)` for the `count` highest scores of each row, which it overwrites.
+
+    Ties go to the smaller index.
+    """
+    rows, cols = scores.shape
+    best, winner = T.alloc_fragment((rows,), T.float32), T.alloc_fragment((rows,), T.int32)
+    candidates = T.alloc_fragment((rows, cols), T.int32)
+    for slot in T.serial(count):
+        T.reduce_max(scores, best, dim=1)
+        for i, e in T.Parallel(rows, cols):
+            candidates[i, e] = T.Select(scores[i, e] == best[i], e, cols)
+        T.reduce_min(candidates, winner, dim=1)
+        for i, e in T.Parallel(rows, cols):
+            scores[i, e] = T.Select(e == winner[i], TAKEN, scores[i, e])
+        for i in T.Parallel(rows):
+            record(i, slot, winner[i])
+
+
+@T.macro
+def assert_finite(values: Any, message: str) -> None:
+    """One test for each row of a fragment: a value less itself is NaN unless it is finite."""
+    differences = T.alloc_fragment(values.shape, T.float32)
+    sums = T.alloc_fragment(values.shape[:1], T.float32)
+    for i, e in T.Parallel(*values.shape):
+        differences[i, e] = values[i, e] - values[i, e]
+    T.reduce_sum(differences, sums, dim=1)
+    for i in T.Parallel(values.shape[0]):
+        T.device_assert(sums[i] == 0, msg=message)
+
+
+@program
+def _topk_program(tiler: Tiler, experts: int, count: int) -> Any:
+    positive(count, "num_topk", experts)
+    tokens, tile = T.dynamic("tokens"), tiler.experts(experts)
+
+    @T.prim_func
+    def topk_gate(
+        scores: strided("scores", (tokens, experts), T.float32), topk_idx: T.Tensor((tokens, count), T.int64)
+    ) -> None:
+        with T.Kernel(tile.down(tokens), threads=tile.threads) as block:
+            row0 = block * tile.rows
+            left = T.alloc_fragment(tile.shape, T.float32)
+            T.copy(scores[row0, 0], left)
+            assert_finite(left, "topk_gate: a score is not finite")
+            for i, e in T.Parallel(*tile.shape):
+                left[i, e] = T.Select(e < experts, left[i, e], TAKEN)
+
+            @T.macro
+            def record(i: Any, slot: Any, expert: Any) -> None:
+                topk_idx[row0 + i, slot] = expert
+
+            select(left, count, record)
+
+    return topk_gate
+
+
+@operator()
+def topk_gate(scores: torch.Tensor, num_topk: int) -> torch.Tensor:
+    """The indices of each row's highest scores, best first. Ties go to the smaller index."""
+    tokens, experts = shape_of(scores, "scores", 2)
+    positive(num_topk, "num_topk")
+    topk_idx = empty(scores, (tokens, num_topk), torch.int64)
+    _topk_program(scores, experts, num_topk)(scores, topk_idx)
+    return topk_idx
+
+
+@program
+def _normalize_program(tiler: Tiler, count: int) -> Any:
+    not_empty("topk_weights", count)
+    tokens, tile, slots = T.dynamic("tokens"), tiler.tokens(1, 1), list(range(count))
+
+    @T.prim_func
+    def normalize_weight(
+        topk_weights: strided("topk_weights", (tokens, count), T.float32),
+        denominators: T.Tensor((tokens,), T.float32),
+        normalized: T.Tensor((tokens, count), T.float32),
+    ) -> None:
+        with T.Kernel(tile.down(tokens), threads=tile.threads) as block:
+            for i in T.Parallel(tile.rows):
+                row = block * tile.rows + i
+                weights = [topk_weights[row, slot] for slot in slots]
+                whole = denominator(weights)
+                denominators[row] = whole
+                for slot in slots:
+                    normalized[row, slot] = weights[slot] / whole
+
+    return normalize_weight
+
+
+@operator()
+def normalize_weight(topk_weights: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """`(denominator, topk_weights / denominator)`, where the denominator is a row's sum plus 1e-20."""
+    tokens, count = shape = shape_of(topk_weights, "topk_weights", 2)
+    results = empty(topk_weights, (tokens,), torch.float32), empty(topk_weights, shape, torch.float32)
+    _normalize_program(topk_weights, count)(topk_weights, *results)
+    return results

@@ -1,0 +1,201 @@
+"""Transforms of scales that are powers of two, which need only their exponents."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+import zellige.language as T
+from zellige.kernels._checks import dtype_among, not_empty, one_of, pair, reject, shape_of
+from zellige.kernels._host import empty, operator, program
+from zellige.kernels._pieces import fill, strided, total
+from zellige.kernels._tiles import Tiler
+from zellige.kernels.quant._formats import (
+    PACKED_E2M1,
+    SCALES_PER_WORD,
+    Format,
+    ScaleLayout,
+    block_of,
+    exponent_of,
+    format_of,
+    open_quantized,
+    power_of_two,
+)
+from zellige.kernels.quant._rounding import fold_blocks, grouped, of_block, write_scales
+from zellige.kernels.quant.types import QuantTensor
+from zellige.kernels.utils import ceil_div
+
+_HEADROOM = 6
+"""6 * 2**6 is the largest e2m1 value times a power of two that e4m3 holds."""
+_LEGROOM = 5
+"""0.5 * 2**-5 is the least normal e4m3 value."""
+_LARGEST_BLOCK = 256 * 256
+_BYTES = tuple(range(SCALES_PER_WORD))
+
+
+@program
+def _lossless_program(tiler: Tiler, hidden: int, given: ScaleLayout, form: Format) -> Any:
+    not_empty("x", hidden)
+    block_rows, group = form.scales.block
+    if block_rows % given.block[0] or group % given.block[1] or block_rows * group > _LARGEST_BLOCK:
+        expected = f"a multiple of x_block_size {given.block}, of at most {_LARGEST_BLOCK} elements"
+        reject("out_block_size", expected, form.scales.block)
+    tokens = T.dynamic("tokens")
+    tile = tiler.blocks(hidden, form.scales.block)
+    shape = grouped(tile, group)
+
+    @T.prim_func
+    def cast_lossless(
+        x: strided("x", (tokens, hidden), T.float4_e2m1fn),
+        x_sf: given.declare("x_sf", tokens, hidden),
+        out: T.Tensor((tokens, hidden), form.element),
+        out_sf: form.scales.declare("out_sf", tokens, hidden),
+    ) -> None:
+        with T.Kernel(tile.count(tokens), threads=tile.threads) as block:
+            row0, col0 = tile.origin(block)
+            data = T.alloc_fragment(shape, T.float32)
+            exponents = T.alloc_fragment(shape, T.int32)
+            for i, g, j in T.Parallel(*shape):
+                row, col = row0 + i, col0 + g * group + j
+                data[i, g, j] = x[row, col]
+                exponent = exponent_of(given.read(x_sf, row, col))
+                exponents[i, g, j] = T.Select(row < tokens and col < hidden, exponent, -1)
+            highest = fold_blocks(T.reduce_max, exponents, block_rows, T.int32)
+            # As unsigned numbers, the -1 outside the tensor is never the least.
+            lowest = fold_blocks(T.reduce_min, exponents, block_rows, T.uint32)
+            scales = T.alloc_fragment(highest.shape, T.float32)
+            fill(highest, lambda i, g: T.max(highest[i, g] - _HEADROOM, 0))
+            for i, g in T.Parallel(*highest.shape):
+                is_exact = T.int32(lowest[i, g]) + _LEGROOM >= highest[i, g]
+                T.device_assert(is_exact, msg="the scales of a block are too far apart for an exact cast")
+                scales[i, g] = power_of_two(highest[i, g])
+            write_scales(form, out_sf, (), row0, col0, hidden, scales)
+            for i, g, j in T.Parallel(*shape):
+                factor = power_of_two(exponents[i, g, j] - of_block(highest, i, g) + 127)
+                out[row0 + i, col0 + g * group + j] = data[i, g, j] * factor
+
+    return cast_lossless
+
+
+@operator()
+def per_block_cast_lossless(
+    x: QuantTensor,
+    fmt: str,
+    x_block_size: tuple[int, int],
+    out_block_size: tuple[int, int],
+    use_tma_aligned_col_major_sf: bool = False,
+    round_sf: bool = False,
+    use_packed_ue8m0: bool = False,
+) -> QuantTensor:
+    """Turn e2m1 data with power-of-two scales into e4m3 with larger blocks, exactly."""
+    one_of(fmt, "fmt", ("e4m3",))
+    data, sf, given, tokens, hidden = open_quantized(x, block_of(x_block_size, "x_block_size"))
+    dtype_among(data.dtype, "x", PACKED_E2M1)
+    block = block_of(out_block_size, "out_block_size")
+    form = format_of(fmt, block, use_tma_aligned_col_major_sf, round_sf, use_packed_ue8m0)
+    out = form.allocate(data, tokens, hidden), form.scales.allocate(data, tokens, hidden)
+    _lossless_program(data, hidden, given, form)(data, sf, *out)
+    return out
+
+
+@T.macro
+def _pack(scales: Sequence[Any]) -> Any:
+    """The exponents of four scales in one word."""
+    bits = [T.reinterpret(scale, T.int32) for scale in scales]
+    stray = (bits[0] | bits[1] | bits[2] | bits[3]) & ~(0xFF << 23)
+    T.device_assert(stray == 0, msg="a weight's scale is not a power of two")
+    return total([bits[byte] >> 23 << 8 * byte for byte in _BYTES])
+
+
+@program
+def _transpose_program(tiler: Tiler, is_grouped: bool, side: int, transposes: bool) -> Any:
+    lead = (T.dynamic("groups"),) * is_grouped
+    down, across = T.dynamic("scale_rows"), T.dynamic("scale_cols")
+    tile = tiler.flat(16)
+    per_block = tile.cols // side
+
+    def declare(count: Any, other: Any, transposed: bool) -> Any:
+        shape, strides = _weight_layout(lead, count * side, other, transposed)
+        return T.StridedTensor(shape, strides, T.int32)
+
+    @T.macro
+    def spread(out: Any, block: Any, count: Any, other: Any, scale: Any, transposed: bool) -> None:
+        """Write some of the words for `count` by `other` scales, each `side` times over."""
+        words = T.alloc_fragment((per_block,), T.int32)
+        spans, columns = T.ceildiv(count, per_block), T.ceildiv(other, SCALES_PER_WORD)
+        first, w, at = (
+            block % spans * per_block,
+            block // spans % columns,
+            (block // spans // columns,) * is_grouped,
+        )
+        for i in T.Parallel(per_block):
+            words[i] = _pack([scale(at, first + i, w * SCALES_PER_WORD + byte) for byte in _BYTES])
+        for i, j in T.Parallel(per_block, side):
+            out[*at, *((w, (first + i) * side + j) if transposed else ((first + i) * side + j, w))] = words[i]
+
+    def blocks(count: Any, other: Any) -> Any:
+        return ceil_div(count, per_block) * ceil_div(other, SCALES_PER_WORD) * (lead[0] if lead else 1)
+
+    @T.prim_func
+    def transpose_weight_sf(
+        sf: T.Tensor((*lead, down, across), T.float32),
+        sf0: declare(down, across, False),
+        sf1: declare(across, down, transposes),
+    ) -> None:
+        split = blocks(down, across)
+        with T.Kernel(split + blocks(across, down), threads=tile.threads) as block:
+            if block < split:
+                spread(sf0, block, down, across, lambda at, r, c: sf[*at, r, c], False)
+            else:
+                spread(sf1, block - split, across, down, lambda at, c, r: sf[*at, r, c], transposes)
+
+    return transpose_weight_sf
+
+
+def _weight_layout(lead: Sequence[Any], rows: Any, scales: Any, transposed: bool) -> tuple[Any, Any]:
+    """The shape and strides of the packed scales for `rows` rows of a weight."""
+    words = ceil_div(scales, SCALES_PER_WORD)
+    shape, strides = ((words, rows), (rows, 1)) if transposed else ((rows, words), (1, rows))
+    return (*lead, *shape), (*[rows * words for _ in lead], *strides)
+
+
+def _check_layout(tensor: Any, name: str, like: torch.Tensor, shape: Any, strides: Any) -> None:
+    found = shape_of(tensor, name), tensor.dtype, tensor.device
+    if found != (shape, torch.int32, like.device) or any(
+        a != b and extent > 1 for extent, a, b in zip(shape, tensor.stride(), strides, strict=True)
+    ):
+        reject(name, f"int32 of shape {shape} and strides {strides} on {like.device}", tensor)
+
+
+@operator("outs")
+def batched_transpose_weight_sf(
+    sf: Sequence[torch.Tensor],
+    block_size: int,
+    transpose_sf1s: Sequence[bool],
+    outs: Sequence[tuple[torch.Tensor, torch.Tensor] | None],
+) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """Pack the block scales of each weight once for each row, and once for each column."""
+    one_of(block_size, "block_size", (32, 128))
+    for name, entries in (("sf", sf), ("transpose_sf1s", transpose_sf1s), ("outs", outs)):
+        if not isinstance(entries, tuple | list) or len(entries) != len(sf):
+            reject(name, "a list with one entry for each weight", entries)
+    # Each weight is one launch, so all are checked before the first.
+    results = []
+    for index, (scales, transposes, out) in enumerate(zip(sf, transpose_sf1s, outs, strict=True)):
+        *lead, down, across = shape_of(scales, f"sf[{index}]", 2, 3)
+        if scales.dtype is not torch.float32 or not scales.is_contiguous() or scales.device != sf[0].device:
+            reject(f"sf[{index}]", f"contiguous float32 on {sf[0].device}", scales)
+        layouts = (
+            _weight_layout(lead, down * block_size, across, False),
+            _weight_layout(lead, across * block_size, down, transposes),
+        )
+        if out is None:
+            first, second = (empty(scales, shape, torch.int32, strides) for shape, strides in layouts)
+            out = first, second
+        else:
+            for tensor, layout in zip(pair(out, f"outs[{index}]"), layouts, strict=True):
+                _check_layout(tensor, f"outs[{index}]", scales, *layout)
+        results.append(out)
+    for scales, transposes, out in zip(sf, transpose_sf1s, results, strict=True):
+        _transpose_program(scales, scales.dim() == 3, block_size, bool(transposes))(scales, *out)
+    return results

@@ -9,10 +9,11 @@ from typing import Any
 
 from zellige.cpu import toolchain, workers
 from zellige.cpu.emit.module import ENTRY_POINT, OUT_OF_MEMORY, Module
+from zellige.cpu.isa import is_call
 from zellige.cpu.lower import lower, report_sites
 from zellige.cpu.target import Target
-from zellige.errors import DeviceError, ExecutionError, ResourceError
-from zellige.ir import Buffer, Call, Kernel, Var, walk
+from zellige.errors import DeadlockError, DeviceError, ExecutionError, ResourceError
+from zellige.ir import Buffer, Call, Kernel, Stmt, Var, walk
 from zellige.runtime.backend import Binary, Caveats, Launch, Options, kernel_arguments
 
 _OPERATIONS_WORTH_THREADS = 200_000
@@ -77,7 +78,7 @@ class CpuBackend:
         def launch_with_reports(stream: int, x: int, y: int, z: int, *arguments: Any) -> None:
             reports, blocks = _Reports(kernel, sites), x * y * z
             # Output comes block by block.
-            is_serial = blocks <= most_inline or any(site.op != "assert" for site in sites)
+            is_serial = blocks <= most_inline or any(is_call(site, "print", "print_tile") for site in sites)
             run(_REPORT(reports.receive), x, y, z, arguments, 1 if is_serial else blocks)
             if reports.errors:
                 raise reports.errors[0]
@@ -94,7 +95,7 @@ def _c_type(argument: Buffer | Var) -> Any:
 class _Reports:
     """Receives the prints and failed assertions of one launch. Each value takes eight bytes."""
 
-    def __init__(self, kernel: Kernel, sites: list[Call]) -> None:
+    def __init__(self, kernel: Kernel, sites: list[Stmt]) -> None:
         self.kernel, self.sites = kernel, sites
         self.errors: list[BaseException] = []
 
@@ -104,7 +105,7 @@ class _Reports:
         except BaseException as error:  # ctypes would swallow it.
             self.errors.append(error)
 
-    def _show(self, call: Call, address: int) -> None:
+    def _show(self, call: Stmt, address: int) -> None:
         def read(codes: str) -> list[str]:
             numbers = struct.unpack(codes, ctypes.string_at(address, 8 * len(codes)))
             return [f"{number:g}" if isinstance(number, float) else str(number) for number in numbers]
@@ -112,6 +113,12 @@ class _Reports:
         def code(dtype: Any) -> str:
             return "d" if dtype.is_float else "q" if dtype.is_signed else "Q"
 
+        if not isinstance(call, Call):
+            raise DeadlockError(
+                "this loop never ends: nothing in it changes its condition",
+                call.span,
+                hint="the CPU runs a block's threads in lockstep, so none can wait for a later statement",
+            )
         message = call.attrs.get("message")
         if call.op == "assert":
             block = ", ".join(read("q" * len(self.kernel.blocks)))

@@ -201,7 +201,7 @@ class _Gemm:
         """From a row and the number of a word to that word."""
         flip = self.product.dot == "dot_uint8_int8"
         in_place = self.a.dtype == self.product.word and not self.product.dot
-        in_place &= self.a.buffer.scope != "global" and self.a.buffer.root is not self.c.buffer.root
+        in_place &= self.a.buffer.scope != "global"
         if not self.call.attrs.get("transpose_a"):
             return _matrix(
                 self.a if in_place else build.whole(self._pack_rows(self.a, self.m, self.words, flip))

@@ -5,12 +5,35 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterable
 
+from zellige import dtypes
 from zellige.cpu.isa import is_call
-from zellige.ir import Block, Call, Expr, If, Kernel, Let, Op, Parallel, Stmt, Store, Var, build, walk
+from zellige.ir import (
+    Block,
+    Call,
+    Const,
+    Expr,
+    For,
+    If,
+    Kernel,
+    Let,
+    Op,
+    Parallel,
+    Stmt,
+    Store,
+    Var,
+    arith,
+    build,
+    walk,
+)
 from zellige.ir.ops import CALLS
 from zellige.ir.walk import Access
 from zellige.passes.dependence import stays_in_lane
 from zellige.passes.uniformity import Uniformity
+
+
+_MOST_ITERATIONS_IN_LOCKSTEP = 1 << 16
+_OUTPUT = build.buffer("output", dtypes.uint8, (), "shared")
+"""Stands for the stream that prints write to."""
 
 
 def needs_all_threads(stmt: Stmt) -> bool:
@@ -26,8 +49,37 @@ def insert_barriers(kernel: Kernel, may_overlap: Callable[[Access, Access], bool
     return _Finder(kernel, may_overlap).block(kernel.body)
 
 
-def _shared_accesses(block: Iterable[Stmt]) -> list[Access]:
-    return [access for access in walk.accesses(block) if access.buffer.scope != "local"]
+def iterations_may_meet(loop: Parallel) -> bool:
+    """Whether plain indices suggest that one iteration reads what another writes, as in `m[i] *= 2` over `i, j`.
+
+    Such a loop breaks the promise of independence, but has a meaning in lockstep.
+    """
+    count = arith.product(loop.extents)
+    if not isinstance(count, Const) or not 1 < count.hi <= _MOST_ITERATIONS_IN_LOCKSTEP:
+        return False
+    inner = list(walk.statements(loop.body))
+    loaded = {var for stmt in inner if not isinstance(stmt, For) for var in walk.bound_vars(stmt)}
+    counters = {stmt.var for stmt in inner if isinstance(stmt, For)}
+
+    def is_plain(access: Access) -> bool:
+        atoms = [atom for position in access.indices for atom, _ in arith.linear(position)[0]]
+        is_product = any(isinstance(atom, Op) and atom.op == "mul" for atom in atoms)
+        return not (access.extents or is_product or any(a.buffers or a.vars & loaded for a in atoms))
+
+    plain = list(filter(is_plain, _shared_accesses(loop.body)))
+    return any(
+        read.buffer is write.buffer
+        and not read.is_write
+        and not stays_in_lane(read, write, loop.vars, counters)
+        for write in plain
+        if write.is_write
+        for read in plain
+    )
+
+
+def _shared_accesses(block: Block) -> list[Access]:
+    prints = [Access(_OUTPUT, (), True, stmt) for stmt in walk.statements(block) if is_call(stmt, "print")]
+    return [access for access in walk.accesses(block) if access.buffer.scope != "local"] + prints
 
 
 def _commute(a: Stmt, b: Stmt) -> bool:

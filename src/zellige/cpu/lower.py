@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from zellige.cpu import fusion, gemm, threads, tiles, vectorize
 from zellige.cpu.isa import is_call
 from zellige.cpu.target import Target
-from zellige.ir import Block, Call, Kernel, Stmt, walk
+from zellige.ir import Block, Call, Jump, Kernel, Stmt, While, build, walk
 from zellige.ir.walk import Access
 from zellige.passes.simplify import inline_integer_lets
 
@@ -22,20 +23,34 @@ class Lowered:
     notes: list[str] = field(default_factory=list)
 
 
-def report_sites(kernel: Kernel) -> list[Call]:
-    """The prints and assertions. Generated code names one by its position here."""
-    return [s for s in walk.statements(kernel.body) if isinstance(s, Call) and is_call(s, *_REPORTING)]
+def _is_report_site(stmt: Stmt) -> bool:
+    if not isinstance(stmt, While):
+        return is_call(stmt, *_REPORTING)
+    # Only another thread of the block could end such a loop, and that one is not running.
+    return not any(
+        isinstance(inner, Jump) or _is_report_site(inner) for inner in walk.statements(stmt.body)
+    ) and not any(access.is_write or access.buffer.scope == "global" for access in walk.accesses((stmt,)))
+
+
+def report_sites(kernel: Kernel) -> list[Stmt]:
+    """The prints, assertions and endless loops. Generated code names one by its position here."""
+    return list(filter(_is_report_site, walk.statements(kernel.body)))
 
 
 def _number_report_sites(kernel: Kernel) -> Block:
-    numbers = iter(range(len(report_sites(kernel))))
+    numbers = {site: number for number, site in enumerate(report_sites(kernel))}
 
-    def rule(stmt: Stmt) -> Block | None:
-        if isinstance(stmt, Call) and stmt.op in _REPORTING:
-            return (replace(stmt, attrs={"site": next(numbers), "blocks": kernel.blocks}),)
-        return None
+    def visit(block: Block) -> Iterator[Stmt]:
+        for stmt in block:
+            attrs = {"site": numbers.get(stmt), "blocks": kernel.blocks}
+            if stmt not in numbers:
+                yield walk.map_blocks(stmt, visit)
+            elif isinstance(stmt, While):
+                yield Call("assert", (build.not_(stmt.condition),), attrs)
+            elif isinstance(stmt, Call):
+                yield replace(stmt, attrs=attrs)
 
-    return walk.rewrite_statements(kernel.body, rule)
+    return tuple(visit(kernel.body))
 
 
 def lower(kernel: Kernel, target: Target, aliased: bool) -> Lowered:

@@ -45,9 +45,28 @@ from zellige.passes.uniformity import Uniformity, escaping_jumps
 def loop_over_threads(kernel: Kernel, may_overlap: Callable[[Access, Access], bool]) -> Block:
     kernel = replace(kernel, body=collectives.privatise_temporaries(hazards.without_barriers(kernel.body)))
     kernel = replace(kernel, body=collectives.spread_over_threads(kernel))
+
+    def iterations_as_threads(stmt: Stmt) -> Block | None:
+        if not isinstance(stmt, Parallel) or not hazards.iterations_may_meet(stmt):
+            return None
+        count = arith.product(stmt.extents).hi
+        flat = arith.counter("iteration", count)
+        digits = walk.substitution(dict(zip(stmt.vars, arith.unravel(flat, stmt.extents), strict=True)))
+        body = walk.map_all_exprs(stmt.body, digits)
+        return _as_loops(replace(kernel, thread=flat, threads=count, body=body), _same_storage)
+
+    kernel = replace(kernel, body=walk.rewrite_statements(kernel.body, iterations_as_threads))
     if not _tells_threads_apart(kernel.body, kernel.thread):
         return kernel.body
-    kernel = replace(kernel, body=nest_early_jumps(collectives.exchange_through_memory(kernel), "exit"))
+    body = nest_early_jumps(collectives.exchange_through_memory(kernel), "exit")
+    return _as_loops(replace(kernel, body=body), may_overlap)
+
+
+def _same_storage(a: Access, b: Access) -> bool:
+    return a.buffer.root is b.buffer.root
+
+
+def _as_loops(kernel: Kernel, may_overlap: Callable[[Access, Access], bool]) -> Block:
     kernel = replace(kernel, body=hazards.insert_barriers(kernel, may_overlap))
     return _Splitter(lockstep.converge(kernel, hazards.needs_all_threads)).result()
 

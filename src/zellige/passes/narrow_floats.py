@@ -54,7 +54,9 @@ def _change_sign(expr: Op) -> Expr:
     """A trip through float32 would saturate an infinity."""
     code, model = (build.reinterpret(arg, dtypes.uint8) for arg in (expr.args[0], expr.args[-1]))
     magnitude = op("bit_and", code, 0x7F)
-    signed = op("bit_xor", code, 0x80) if expr.op == "neg" else op("bit_or", magnitude, op("bit_and", model, 0x80))
+    signed = (
+        op("bit_xor", code, 0x80) if expr.op == "neg" else op("bit_or", magnitude, op("bit_and", model, 0x80))
+    )
     return build.reinterpret(magnitude if expr.op == "abs" else signed, expr.dtype)
 
 

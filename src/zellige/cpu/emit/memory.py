@@ -21,6 +21,7 @@ ZEROS_BYTES = 8192
 ZEROS = Value(PTR, "@zeros")
 MOST_SHUFFLED_VECTORS = 8
 """Lanes that lie further apart than this many vectors are gathered."""
+_ANY_ALIGNMENT = constant(I32, 1)
 
 
 class _Place(NamedTuple):
@@ -107,7 +108,7 @@ class Memory(Values):
             active = self.lanes_of(needed)
             if distances == tuple(range(self.width)) and self._has_masks(kind) and not is_packed:
                 name, pointer = f"llvm.masked.load.{kind.mangled}.p0", self._address(place, first)
-                return f.call(name, kind, pointer, active, zero(kind))
+                return f.call(name, kind, pointer, _ANY_ALIGNMENT, active, zero(kind))
             return self._load_each(place, kind, active)
 
         return f.choose(self.everywhere(varying), whole, partial, likely=True)
@@ -148,7 +149,7 @@ class Memory(Values):
         if needed and not (self.target.has_avx512 and kind.element_bits >= 32):
             pointers, active = f.select(active, pointers, f.splat(ZEROS, self.width)), self.lanes_of([])
         name = f"llvm.masked.gather.{kind.mangled}.{pointers.type.mangled}"
-        value = f.call(name, kind, pointers, active, zero(kind))
+        value = f.call(name, kind, pointers, _ANY_ALIGNMENT, active, zero(kind))
         return self._nibble(value, self.value(place.offset)) if place.buffer.dtype.bits == 4 else value
 
     def _spill(self, value: Value) -> tuple[Value, Callable[[Value], Value]]:
@@ -227,7 +228,7 @@ class Memory(Values):
         def scatter() -> None:
             pointers = f.splat(self._address(place, place.offset), self.width)
             name = f"llvm.masked.scatter.{value.type.mangled}.{pointers.type.mangled}"
-            f.call(name, VOID, value, pointers, self.lanes_of([]))
+            f.call(name, VOID, value, pointers, _ANY_ALIGNMENT, self.lanes_of([]))
 
         if place.pattern is None or sorted(place.pattern[1]) != list(lanes):
             f.choose(
@@ -249,7 +250,7 @@ class Memory(Values):
 
         def masked() -> None:
             name = f"llvm.masked.store.{value.type.mangled}.p0"
-            f.call(name, VOID, value, pointer, self.lanes_of(conditions))
+            f.call(name, VOID, value, pointer, _ANY_ALIGNMENT, self.lanes_of(conditions))
 
         complete = self.everywhere([*conditions, *(self._starts_on_a_byte(first) if is_packed else ())])
         f.choose(

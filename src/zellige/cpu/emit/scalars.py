@@ -189,6 +189,6 @@ def dot(f: Function, target: Target, name: str, total: Value, a: Value, b: Value
         case "dot_int8":
             return f.call("llvm.aarch64.neon.sdot.v4i32.v16i8", total.type, total, *parts("i8"))
         case "dot_uint8_int8":
-            return f.call(f"llvm.x86.avx512.vpdpbusd.{bits}", total.type, total, *parts("i8"))
+            return f.call(f"llvm.x86.avx512.vpdpbusd.{bits}", total.type, total, a, b)
     instruction = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}[bits]
     return f.binary("add", total, f.call(f"llvm.x86.{instruction}", total.type, *parts("i16")))

@@ -5,6 +5,9 @@ never compiles anything.
 """
 
 from zellige.kernels import config, engram, mhc, modeling, moe, quant, rand, testing, torch, transform, utils
+from zellige.kernels._attention.function import attention
+from zellige.kernels._matmul.dense import gemm
+from zellige.kernels._matmul.scaled import fp8_gemm
 from zellige.kernels.config import (
     get_amax_clamp_for_quant,
     get_deterministic_algorithms,
@@ -28,8 +31,11 @@ __version__ = "2.1.0"
 """The version of TileKernels whose API this is."""
 
 __all__ = [
+    "attention",
     "config",
     "engram",
+    "fp8_gemm",
+    "gemm",
     "get_amax_clamp_for_quant",
     "get_deterministic_algorithms",
     "get_device_num_sms",

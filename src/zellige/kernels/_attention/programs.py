@@ -1,0 +1,210 @@
+"""Attention as a macro that opens its own kernels.
+
+A block keeps, for each query, the greatest score so far, the sum of the weights and the weighted sum
+of the values, and rescales both sums when the greatest score grows. A query that sees no key gives zeros.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import zellige.language as T
+from zellige.kernels._attention.schedules import Tiles, padded
+
+Bias = Callable[[Any, Any, Any, Any], Any]
+"""`(batch, head, query, key) -> float32`, added to the scaled score. It may be asked past the edges."""
+
+_LOG2_E = math.log2(math.e)
+_MOST_SPLITS = 32
+
+
+class Heads(NamedTuple):
+    """A tensor with the axes (batch, head, position, channel), of which the middle two may be swapped."""
+
+    buffer: Any
+    positions_first: bool
+
+    def index(self, batch: Any, head: Any, position: Any, channel: Any) -> tuple[Any, ...]:
+        return (batch, position, head, channel) if self.positions_first else (batch, head, position, channel)
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return self.index(*self.buffer.shape)
+
+    def rows(self, batch: Any, head: Any, first: Any, tile: Any) -> Any:
+        """The region that fills `tile`."""
+        height, width = tile.shape
+        return self.buffer[self.index(batch, head, slice(first, first + height), slice(0, width))]
+
+
+class _Rows(NamedTuple):
+    """Which queries a block's rows are. `pack` neighbouring rows hold one position of as many heads."""
+
+    batch: Any
+    first_head: Any
+    first_row: Any
+    pack: int
+
+    def head(self, row: Any) -> Any:
+        return self.first_head + (self.first_row + row) % self.pack
+
+    def position(self, row: Any) -> Any:
+        return (self.first_row + row) // self.pack
+
+
+def _finite(peak: Any) -> Any:
+    """What to subtract from the scores. Before the first visible key, anything finite will do."""
+    return T.Select(peak == -T.infinity(T.float32), 0.0, peak)
+
+
+def _reciprocal(total: Any) -> Any:
+    return T.Select(total == 0, 0.0, 1 / total)
+
+
+@T.macro
+def _combine(partials: Any, peaks: Any, totals: Any, out: Heads, factor: float) -> None:
+    """Merge the sums of the splits, each of which is relative to its own greatest score."""
+    batches, heads, queries, splits, size = partials.shape
+    with T.Kernel(queries, heads, batches, threads=128) as (position, head, batch):
+        weights, shares = (T.alloc_fragment((_MOST_SPLITS,), T.float32) for _ in range(2))
+        peak, total = (T.alloc_fragment((1,), T.float32) for _ in range(2))
+        terms = T.alloc_fragment((_MOST_SPLITS, size), T.float32)
+        result = T.alloc_fragment((size,), T.float32)
+        for s in T.Parallel(_MOST_SPLITS):
+            weights[s] = peaks[batch, head, position, s] if s < splits else -T.infinity(T.float32)
+        T.reduce_max(weights, peak, dim=0)
+        for s in T.Parallel(_MOST_SPLITS):
+            weights[s] = T.exp2((weights[s] - _finite(peak[0])) * factor)
+            shares[s] = weights[s] * totals[batch, head, position, s]
+        T.reduce_sum(shares, total, dim=0)
+        for s, j in T.Parallel(_MOST_SPLITS, size):
+            terms[s, j] = partials[batch, head, position, s, j] * weights[s]
+        T.reduce_sum(terms, result, dim=0)
+        for j in T.Parallel(size):
+            out.buffer[out.index(batch, head, position, j)] = result[j] * _reciprocal(total[0])
+
+
+@T.macro
+def _attend(
+    q: Heads, k: Heads, v: Heads, out: Heads, tiles: Tiles, scale: float, diagonal: Any, bias: Bias | None
+) -> None:
+    (batches, heads, queries, size), (_, key_heads, keys, value_size) = q.shape, v.shape
+    rows, span, dtype, group = tiles.rows, tiles.keys, q.buffer.dtype, heads // key_heads
+    pack = group if tiles.packed else 1
+    row_tiles, splits = T.ceildiv(queries * pack, rows), 1
+    # A positive scale keeps the order of the scores, so it can wait for the exponential's own factor.
+    scales_early = bias is not None or scale <= 0
+    factor = _LOG2_E if scales_early else _LOG2_E * scale
+    by_rows, masked = T.GemmWarpPolicy.FullRow, -T.infinity(T.float32)
+    if tiles.workers:
+        wanted = T.min(tiles.workers // T.max(batches * (heads // pack), 1), T.ceildiv(keys, span))
+        splits = T.max(T.min(wanted, _MOST_SPLITS), 1)
+        partials = T.alloc_global((batches, heads, queries, splits, value_size), T.float32)
+        peaks, totals = (T.alloc_global((batches, heads, queries, splits), T.float32) for _ in range(2))
+
+    with T.Kernel(row_tiles * splits, heads // pack, batches, threads=tiles.threads) as (part, head, batch):
+        # The last queries see the most keys, so they start first.
+        mine = _Rows(batch, head * pack, (row_tiles - 1 - part // splits) * rows, pack)
+        split, key_head = part % splits, head * pack // group
+        q_tile = T.alloc_shared((rows, padded(size)), dtype)
+        k_tile = T.alloc_shared((span, padded(size)), dtype)
+        v_tile = T.alloc_shared((span, padded(value_size)), dtype)
+        scores = T.alloc_fragment((rows, span), T.float32)
+        weights = T.alloc_fragment((rows, span), dtype)
+        acc = T.alloc_fragment((rows, padded(value_size)), T.float32)
+        peak, base, decay, total, partial = (T.alloc_fragment((rows,), T.float32) for _ in range(5))
+
+        seen_by_any, seen_by_all = keys, keys
+        if diagonal is not None:
+            seen_by_any = T.max(T.min(keys, mine.position(rows - 1) + diagonal + 1), 0)
+            seen_by_all = T.min(keys, mine.position(0) + diagonal + 1)
+        steps = T.ceildiv(seen_by_any, span)
+        first_step = steps * split // splits
+
+        if tiles.packed:
+            for i, j in T.Parallel(*q_tile.shape):
+                q_tile[i, j] = q.buffer[q.index(batch, mine.head(i), mine.position(i), j)]
+        else:
+            T.copy(q.rows(batch, head, mine.first_row, q_tile), q_tile)
+        T.clear(acc)
+        T.clear(total)
+        T.fill(peak, masked)
+        for step in T.Pipelined(steps * (split + 1) // splits - first_step, num_stages=tiles.stages):
+            key0 = (first_step + step) * span
+            T.copy(k.rows(batch, key_head, key0, k_tile), k_tile)
+            T.gemm(q_tile, k_tile, scores, transpose_B=True, policy=by_rows, clear_accum=True)
+            if scales_early:
+                for i, j in T.Parallel(rows, span):
+                    scaled = scores[i, j] * scale
+                    scores[i, j] = (
+                        scaled
+                        if bias is None
+                        else scaled + bias(batch, mine.head(i), mine.position(i), key0 + j)
+                    )
+            if key0 + span > seen_by_all:
+                for i, j in T.Parallel(rows, span):
+                    seen = keys if diagonal is None else T.min(keys, mine.position(i) + diagonal + 1)
+                    scores[i, j] = T.Select(j < T.max(T.min(seen - key0, span), 0), scores[i, j], masked)
+            T.copy(peak, decay)
+            T.reduce_max(scores, peak, dim=1, clear=False)
+            for i in T.Parallel(rows):
+                base[i] = _finite(peak[i])
+                decay[i] = T.exp2((decay[i] - base[i]) * factor)
+            for i, j in T.Parallel(rows, span):
+                if scales_early:  # A bias may be so large that only the difference can be multiplied.
+                    scores[i, j] = T.exp2((scores[i, j] - base[i]) * factor)
+                else:
+                    scores[i, j] = T.exp2(scores[i, j] * factor - base[i] * factor)
+            T.reduce_sum(scores, partial, dim=1)
+            for i in T.Parallel(rows):
+                total[i] = total[i] * decay[i] + partial[i]
+            T.copy(scores, weights)
+            for i, j in T.Parallel(*acc.shape):
+                acc[i, j] *= decay[i]
+            T.copy(v.rows(batch, key_head, key0, v_tile), v_tile)
+            T.gemm(weights, v_tile, acc, policy=by_rows)
+
+        if tiles.workers:
+            for i, j in T.Parallel(*acc.shape):
+                partials[batch, mine.head(i), mine.position(i), split, j] = acc[i, j]
+            for i in T.Parallel(rows):
+                peaks[batch, mine.head(i), mine.position(i), split] = peak[i]
+                totals[batch, mine.head(i), mine.position(i), split] = total[i]
+        else:
+            _normalise_and_store(acc, total, out, mine)
+    if tiles.workers:
+        _combine(partials, peaks, totals, out, factor)
+
+
+@T.macro
+def _normalise_and_store(acc: Any, total: Any, out: Heads, mine: _Rows) -> None:
+    for i in T.Parallel(acc.shape[0]):
+        total[i] = _reciprocal(total[i])
+    for i, j in T.Parallel(*acc.shape):
+        acc[i, j] *= total[i]
+    if mine.pack > 1:
+        for i, j in T.Parallel(*acc.shape):
+            out.buffer[out.index(mine.batch, mine.head(i), mine.position(i), j)] = acc[i, j]
+    else:
+        out_tile = T.alloc_shared(acc.shape, out.buffer.dtype)
+        T.copy(acc, out_tile)
+        T.copy(out_tile, out.rows(mine.batch, mine.first_head, mine.first_row, out_tile))
+
+
+def attend(
+    q: Any,
+    k: Any,
+    v: Any,
+    out: Any,
+    tiles: Tiles,
+    *,
+    scale: float,
+    diagonal: Any = None,
+    bias: Bias | None = None,
+    positions_first: bool = False,
+) -> None:
+    """Trace `out = softmax(scale · q kᵀ + bias) v`. Call it outside any `T.Kernel`, with fast maths on.
+
+    Head counts and sizes are constants. With `diagonal`, query `i` sees the keys up to `i + diagonal`.
+    """
+    _attend(*(Heads(x, positions_first) for x in (q, k, v, out)), tiles, scale, diagonal, bias)

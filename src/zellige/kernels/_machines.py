@@ -1,0 +1,57 @@
+"""What the tiles of matrix products depend on: the kind of processor, its workers and its memory."""
+
+import functools
+import os
+import re
+from dataclasses import dataclass
+
+import torch
+
+import zellige
+
+_HOPPER, _HOPPER_MULTIPROCESSORS = 90, 132
+_SHARED_KIB = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}
+_USUAL_SHARED_KIB = 99
+
+
+@dataclass(frozen=True, eq=False)
+class Machine:
+    """`version` is a GPU's compute capability, such as 90, and 0 for a CPU. Instances are interned."""
+
+    version: int
+    workers: int
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.version > 0
+
+    @property
+    def has_warpgroups(self) -> bool:
+        """Whether four warps multiply 64 rows at once, straight from shared memory."""
+        return self.version == _HOPPER
+
+    @property
+    def shared_bytes(self) -> int:
+        """What a block's tiles may take. The rest is left for barriers and reductions."""
+        return (_SHARED_KIB.get(self.version, _USUAL_SHARED_KIB) - 2) * 1024
+
+
+@functools.cache
+def machine_for(target: str, device_index: int = 0) -> Machine:
+    """The machine behind a target such as "cpu", "cuda" or "simulator:sm_80"."""
+    if not target.startswith(("cuda", "simulator")):
+        return Machine(
+            0, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        )
+    version, workers = _HOPPER, _HOPPER_MULTIPROCESSORS
+    if target.startswith("cuda") and torch.cuda.is_available():
+        device = torch.cuda.get_device_properties(device_index)
+        version, workers = 10 * device.major + device.minor, device.multi_processor_count
+    named = re.search(r"sm_(\d+)", target)
+    return Machine(int(named[1]) if named else version, workers)
+
+
+def machine_of(tensor: torch.Tensor) -> Machine:
+    if tensor.is_cuda:
+        return machine_for(zellige.default_target("cuda"), tensor.get_device())
+    return machine_for(zellige.default_target())

@@ -1,0 +1,142 @@
+"""`gemm`: a matrix product of any shape, with a fused bias and activation."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+import zellige.language as T
+from zellige.kernels._checks import dtype_among, one_of, reject, shape_of
+from zellige.kernels._host import empty, only_allocates, operator, program
+from zellige.kernels._machines import machine_of
+from zellige.kernels._matmul.programs import Epilogue, multiply
+from zellige.kernels._matmul.schedules import Schedule, choose
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+
+_ACTIVATIONS: dict[str | None, Callable[[Any], Any]] = {
+    None: lambda x: x,
+    "relu": lambda x: T.Select(x < 0, 0.0, x),
+    "silu": lambda x: x / (1 + T.exp(-x)),
+    "gelu": lambda x: 0.5 * x * (1 + T.erf(x * math.sqrt(0.5))),
+    "gelu_tanh": lambda x: 0.5 * x * (1 + T.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))),
+}
+
+
+def check_epilogue(bias_dtype: torch.dtype | None, activation: str | None, out_dtype: torch.dtype) -> None:
+    dtype_among(bias_dtype or out_dtype, "bias" if bias_dtype else "out_dtype", FLOATS)
+    dtype_among(out_dtype, "out_dtype", FLOATS)
+    one_of(activation, "activation", _ACTIVATIONS)
+
+
+def bias_and_activation(bias: Any, activation: str | None) -> Epilogue:
+    def epilogue(total: Any, batch: tuple[Any, ...], row: Any, col: Any) -> Any:
+        return _ACTIVATIONS[activation](total if bias is None else total + T.float32(bias[col]))
+
+    return epilogue
+
+
+def _matrices(name: str, shape: tuple[Any, ...], dtype: torch.dtype, has_unit_stride: bool) -> Any:
+    strides: list[Any] = [T.dynamic(f"{name}_stride{axis}", "int64") for axis in range(len(shape))]
+    return T.StridedTensor(shape, (*strides[:-1], 1 if has_unit_stride else strides[-1]), T.dtype(dtype))
+
+
+def trace_gemm(
+    schedule: Schedule,
+    dtype: torch.dtype,
+    n: int,
+    k: int,
+    a_layout: tuple[int, bool, bool] = (2, False, True),
+    b_layout: tuple[int, bool, bool] = (2, True, True),
+    bias_dtype: torch.dtype | None = None,
+    activation: str | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Any:
+    """A layout is the rank, whether the matrices are transposed, and whether their last stride is 1."""
+    (a_rank, transpose_a, a_is_unit), (b_rank, transpose_b, b_is_unit) = a_layout, b_layout
+    dtype_among(dtype, "a", FLOATS)
+    check_epilogue(bias_dtype, activation, out_dtype or dtype)
+    m, batches = T.dynamic("m"), [T.dynamic(f"batch{axis}") for axis in range(max(a_rank, b_rank) - 2)]
+    a_shape = (*batches, *((k, m) if transpose_a else (m, k)))[-a_rank:]
+    b_shape = (*batches, *((n, k) if transpose_b else (k, n)))[-b_rank:]
+
+    @T.prim_func
+    def gemm(
+        a: _matrices("a", a_shape, dtype, a_is_unit),
+        b: _matrices("b", b_shape, dtype, b_is_unit),
+        bias: _matrices("bias", (n,), bias_dtype or dtype, True),
+        out: T.Tensor((*batches, m, n), T.dtype(out_dtype or dtype)),
+    ) -> None:
+        epilogue = bias_and_activation(bias if bias_dtype else None, activation)
+        multiply(a, b, out, schedule, transpose_a=transpose_a, transpose_b=transpose_b, epilogue=epilogue)
+
+    return gemm
+
+
+@program
+def _gemm_program(tiler: object, *constants: Any) -> Any:
+    return trace_gemm(*constants)
+
+
+def _along_memory(matrices: torch.Tensor, is_transposed: bool) -> tuple[torch.Tensor, tuple[int, bool, bool]]:
+    """A view whose last axis is contiguous if either of the last two is, and its layout."""
+    strides = matrices.stride()
+    if strides[-1] != 1 and strides[-2] == 1:
+        return matrices.mT, (len(strides), not is_transposed, True)
+    return matrices, (len(strides), is_transposed, bool(strides[-1] == 1))
+
+
+def _broadcast_batches(
+    a: torch.Tensor, b: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor, tuple[int, ...]]:
+    batches = a.shape[:-2]
+    if b.shape[:-2] != batches:
+        try:
+            batches = torch.broadcast_shapes(batches, b.shape[:-2])
+        except RuntimeError:
+            reject("b", f"batch axes that broadcast with {tuple(batches)}", b)
+        a, b = (x if x.dim() == 2 else x.expand(*batches, -1, -1) for x in (a, b))
+    return a, b, batches
+
+
+@operator()
+def gemm(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    activation: str | None = None,
+    transpose_b: bool = False,
+    out_dtype: torch.dtype | None = None,
+) -> torch.Tensor:
+    """`activation(a @ b + bias)`, summed in float32 and rounded once.
+
+    `a` is `(..., M, K)` and `b` is `(..., K, N)`, or `(..., N, K)` with `transpose_b`, as the weight of a
+    linear layer is. Batch axes broadcast. `activation` is "relu", "silu", "gelu", "gelu_tanh" or None.
+    """
+    a_shape, b_shape = shape_of(a, "a"), shape_of(b, "b")
+    if len(a_shape) < 2 or len(b_shape) < 2:
+        reject(*(("a", "rank 2 or more", a) if len(a_shape) < 2 else ("b", "rank 2 or more", b)))
+    m, k = a_shape[-2], a_shape[-1]
+    n, depth = (b_shape[-2], b_shape[-1]) if transpose_b else (b_shape[-1], b_shape[-2])
+    if depth != k:
+        reject("b", f"{k} {'columns' if transpose_b else 'rows'}, one for each column of a", b)
+    if bias is not None:
+        shape_of(bias, "bias", 1)
+    dtype, batches = a.dtype, a_shape[:-2]
+    dtype_among(out_dtype or dtype, "out_dtype" if out_dtype else "a", FLOATS)
+    if len(b_shape) > 2:
+        a, b, batches = _broadcast_batches(a, b)
+    result = out = empty(a, (*batches, m, n), out_dtype or dtype)
+    if len(a_shape) > len(b_shape) == 2 and a.is_contiguous():
+        m, batches = m * math.prod(batches), ()
+        a, out = a.view(m, k), out.view(m, n)
+    (a, a_layout), (b, b_layout) = _along_memory(a, False), _along_memory(b, bool(transpose_b))
+    if only_allocates():
+        return result
+    schedule = choose(machine_of(a), m, n, k, dtype.itemsize, out.itemsize, b_layout[1], math.prod(batches))
+    bias_dtype = None if bias is None else bias.dtype
+    _gemm_program(a, schedule, dtype, n, k, a_layout, b_layout, bias_dtype, activation, out_dtype)(
+        a, b, bias, out
+    )
+    return result

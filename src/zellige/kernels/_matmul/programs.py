@@ -1,0 +1,166 @@
+"""Matrix products as macros that open their own kernels, with any per-element epilogue.
+
+A schedule (`Tiles` or `Sweep`) changes speed only: each is right for every shape.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import zellige.language as T
+from zellige.kernels._matmul.schedules import Schedule, Sweep, Tiles
+
+Epilogue = Callable[[Any, tuple[Any, ...], Any, Any], Any]
+"""`(sum, batch indices, row, column) -> value`. It may be asked about elements past the edges."""
+
+_SWIZZLE_PANEL = 8
+_COMBINED_COLUMNS = 512
+
+
+def unchanged(total: Any, batch: tuple[Any, ...], row: Any, col: Any) -> Any:
+    return total
+
+
+def unravel(flat: Any, extents: Sequence[Any]) -> tuple[Any, ...]:
+    indices = []
+    for extent in reversed(extents[1:]):
+        indices.append(flat % extent)
+        flat = flat // extent
+    return (flat, *reversed(indices)) if extents else ()
+
+
+class Operand(NamedTuple):
+    """A factor, addressed by `outer` (the result's row or column) and `inner` (the summed axis)."""
+
+    buffer: Any
+    is_inner_last: bool
+
+    def ordered(self, outer: Any, inner: Any) -> tuple[Any, Any]:
+        return (outer, inner) if self.is_inner_last else (inner, outer)
+
+    def at(self, batch: tuple[Any, ...], outer: Any, inner: Any) -> Any:
+        """An element. A factor with fewer batch axes than the result repeats along the first ones."""
+        own = batch[len(batch) + 2 - len(self.buffer.shape) :]
+        return self.buffer[(*own, *self.ordered(outer, inner))]
+
+    def tile(self, outer: int, inner: int) -> Any:
+        return T.alloc_shared(self.ordered(outer, inner), self.buffer.dtype)
+
+    @property
+    def depth(self) -> Any:
+        return self.buffer.shape[-1 if self.is_inner_last else -2]
+
+    @property
+    def accumulator(self) -> Any:
+        dtype = self.buffer.dtype
+        return T.int32 if "int" in dtype else T.float64 if dtype.bits == 64 else T.float32
+
+
+@T.macro
+def store_tile(
+    acc: Any, out: Any, batch: Any, row0: Any, col0: Any, tiles: Tiles, epilogue: Epilogue
+) -> None:
+    rows, cols = acc.shape[::-1] if tiles.swapped else acc.shape
+    if tiles.swapped:
+        for j, i in T.Parallel(cols, rows):
+            out[*batch, row0 + i, col0 + j] = epilogue(acc[j, i], batch, row0 + i, col0 + j)
+    elif tiles.staged:
+        out_tile = T.alloc_shared((rows, cols), out.dtype)
+        results = T.alloc_fragment((rows, cols), out.dtype)
+        for i, j in T.Parallel(rows, cols):
+            results[i, j] = epilogue(acc[i, j], batch, row0 + i, col0 + j)
+        T.copy(results, out_tile)
+        T.copy(out_tile, out[*batch, row0, col0])
+    else:
+        for i, j in T.Parallel(rows, cols):
+            out[*batch, row0 + i, col0 + j] = epilogue(acc[i, j], batch, row0 + i, col0 + j)
+
+
+def _steps(a: Operand, schedule: Schedule) -> Any:
+    """The steps along the summed axis that each split takes. Those past its end add zeros."""
+    return T.ceildiv(a.depth, schedule.depth * schedule.splits)
+
+
+@T.macro
+def _in_tiles(a: Operand, b: Operand, out: Any, tiles: Tiles, epilogue: Epilogue) -> None:
+    *batches, m, n = out.shape
+    grid = T.ceildiv(n, tiles.cols), T.ceildiv(m, tiles.rows), math.prod(batches)
+    steps = _steps(a, tiles)
+    with T.Kernel(*grid, threads=tiles.threads) as (col, row, plane):
+        batch = unravel(plane, batches)
+        first_step = batch[0] * steps if tiles.splits > 1 else 0
+        row0, col0 = row * tiles.rows, col * tiles.cols
+        a_tile, b_tile = a.tile(tiles.rows, tiles.depth), b.tile(tiles.cols, tiles.depth)
+        acc = T.alloc_fragment(
+            (tiles.cols, tiles.rows) if tiles.swapped else (tiles.rows, tiles.cols), a.accumulator
+        )
+        T.use_swizzle(_SWIZZLE_PANEL)
+        T.clear(acc)
+        for step in T.Pipelined(steps, num_stages=tiles.stages):
+            T.copy(a.at(batch, row0, (first_step + step) * tiles.depth), a_tile)
+            T.copy(b.at(batch, col0, (first_step + step) * tiles.depth), b_tile)
+            if tiles.swapped:
+                T.gemm(b_tile, a_tile, acc, transpose_A=not b.is_inner_last, transpose_B=a.is_inner_last)
+            else:
+                T.gemm(a_tile, b_tile, acc, transpose_A=not a.is_inner_last, transpose_B=b.is_inner_last)
+        store_tile(acc, out, batch, row0, col0, tiles, epilogue)
+
+
+@T.macro
+def _in_sweeps(a: Operand, b: Operand, out: Any, sweep: Sweep, epilogue: Epilogue) -> None:
+    """For few rows: B streams through registers once, and each position in a step keeps its own sums."""
+    *batches, m, n = out.shape
+    grid = T.ceildiv(m, sweep.rows), T.ceildiv(n, sweep.cols), math.prod(batches)
+    steps, wide = _steps(a, sweep), a.accumulator
+    with T.Kernel(*grid, threads=sweep.threads) as (row, col, plane):
+        batch = unravel(plane, batches)
+        first_step = batch[0] * steps if sweep.splits > 1 else 0
+        row0, col0, shape = row * sweep.rows, col * sweep.cols, b.ordered(sweep.cols, sweep.depth)
+        sums = [T.alloc_fragment(shape, wide) for _ in range(sweep.rows)]
+        for partial in sums:
+            T.clear(partial)
+        for step in T.serial(steps):
+            for major, minor in T.Parallel(*shape):
+                j, k = b.ordered(major, minor)
+                inner = (first_step + step) * sweep.depth + k
+                weight = T.cast(b.at(batch, col0 + j, inner), wide)
+                for i, partial in enumerate(sums):
+                    partial[major, minor] += T.cast(a.at(batch, row0 + i, inner), wide) * weight
+        for i, partial in enumerate(sums):
+            total = T.alloc_fragment((sweep.cols,), wide)
+            T.reduce_sum(partial, total, dim=int(b.is_inner_last))
+            for j in T.Parallel(sweep.cols):
+                out[*batch, row0 + i, col0 + j] = epilogue(total[j], batch, row0 + i, col0 + j)
+
+
+@T.macro
+def _add_splits(partials: Any, out: Any, epilogue: Epilogue) -> None:
+    splits, *batches, m, n = partials.shape
+    with T.Kernel(T.ceildiv(n, _COMBINED_COLUMNS), m, math.prod(batches), threads=128) as (col, row, plane):
+        batch = unravel(plane, batches)
+        for j in T.Parallel(_COMBINED_COLUMNS):
+            column = col * _COMBINED_COLUMNS + j
+            parts = [partials[split, *batch, row, column] for split in range(splits)]
+            out[*batch, row, column] = epilogue(sum(parts[1:], parts[0]), batch, row, column)
+
+
+def multiply(
+    a: Any,
+    b: Any,
+    out: Any,
+    schedule: Schedule,
+    *,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    epilogue: Epilogue = unchanged,
+) -> None:
+    """Trace `out = epilogue(op(a) @ op(b))` on the last two axes. Call it outside any `T.Kernel`."""
+    left, right = Operand(a, not transpose_a), Operand(b, transpose_b)
+    run = _in_sweeps if isinstance(schedule, Sweep) else _in_tiles
+    if schedule.splits == 1:
+        run(left, right, out, schedule, epilogue)
+    else:
+        # A second kernel adds the splits in a fixed order, so the result is the same on every call.
+        partials = T.alloc_global((schedule.splits, *out.shape), left.accumulator)
+        run(left, right, partials, schedule, unchanged)
+        _add_splits(partials, out, epilogue)

@@ -1,0 +1,158 @@
+"""`fp8_gemm`: the product of two block-scaled e4m3 matrices, as the quantisation functions give them."""
+
+import functools
+import math
+from typing import Any
+
+import torch
+
+import zellige.language as T
+from zellige.kernels._checks import dtype_among, pair, reject, shape_of
+from zellige.kernels._host import empty, only_allocates, operator, program
+from zellige.kernels._machines import Machine, machine_of
+from zellige.kernels._matmul.dense import FLOATS, bias_and_activation, check_epilogue
+from zellige.kernels._matmul.programs import store_tile
+from zellige.kernels._matmul.schedules import ROW_BYTES, Problem, Tiles, cpu_tiles, estimate_us, fitted
+from zellige.kernels._pieces import strided
+from zellige.kernels.quant._formats import E4M3, ScaleLayout, block_of, layout_of
+from zellige.kernels.quant.types import QuantTensor
+
+_PANEL_COLS = 128
+"""A block's columns are multiplied this many at a time, so that the unscaled sums take few registers."""
+_LEAST_GROUP = 16
+
+
+def scaled_candidates(machine: Machine, problem: Problem, depth: int) -> list[Tiles]:
+    sizes = [(128, 128), (128, 64), (64, 128), (64, 64), (64, 32)] + [(128, 256)] * machine.has_warpgroups
+    shapes = [Tiles(rows, cols, depth, threads=2 * rows, staged=True) for rows, cols in sizes]
+    most_stages = 12 if machine.has_warpgroups else 3
+    return [tiles for shape in shapes if (tiles := fitted(machine, problem, shape, most_stages))]
+
+
+@functools.lru_cache(maxsize=4096)
+def choose_scaled(machine: Machine, m: int, n: int, k: int, out_bytes: int, group: int) -> Tiles:
+    """`group` neighbours along K share their scales, so a step along K must divide it."""
+    problem, depth = Problem(max(m, 1), max(n, 1), k, 1, out_bytes, True), math.gcd(group, ROW_BYTES)
+    if not machine.is_gpu:
+        return Tiles(cpu_tiles(machine, problem).rows, _PANEL_COLS, depth)
+    return min(
+        scaled_candidates(machine, problem, depth), key=functools.partial(estimate_us, machine, problem)
+    )
+
+
+def trace_fp8_gemm(
+    tiles: Tiles,
+    n: int,
+    k: int,
+    a_scales: ScaleLayout,
+    b_scales: ScaleLayout,
+    bias_dtype: torch.dtype | None = None,
+    activation: str | None = None,
+    out_dtype: torch.dtype = torch.bfloat16,
+) -> Any:
+    check_epilogue(bias_dtype, activation, out_dtype)
+    m, rows, depth, width = T.dynamic("m"), tiles.rows, tiles.depth, min(tiles.cols, _PANEL_COLS)
+    offsets = list(range(0, tiles.cols, width))
+    panel_shares_scale = b_scales.block[0] % width == 0
+    by_rows = T.GemmWarpPolicy.FullRow
+
+    @T.prim_func
+    def fp8_gemm(
+        a: strided("a", (m, k), E4M3),
+        a_sf: a_scales.declare("a_sf", m, k),
+        b: strided("b", (n, k), E4M3),
+        b_sf: b_scales.declare("b_sf", n, k),
+        bias: T.Tensor((n,), T.dtype(bias_dtype or out_dtype)),
+        out: T.Tensor((m, n), T.dtype(out_dtype)),
+    ) -> None:
+        with T.Kernel(T.ceildiv(n, tiles.cols), T.ceildiv(m, rows), threads=tiles.threads) as (col, row):
+            row0, col0 = row * rows, col * tiles.cols
+            a_tile = T.alloc_shared((rows, depth), a.dtype)
+            b_tiles = [T.alloc_shared((width, depth), b.dtype) for _ in offsets]
+            totals = [T.alloc_fragment((rows, width), T.float32) for _ in offsets]
+            unscaled = T.alloc_fragment((rows, width), T.float32)
+            a_scale, next_a_scale = (T.alloc_fragment((rows,), T.float32) for _ in range(2))
+            next_b_scales = [T.alloc_local((1,), T.float32) for _ in offsets]
+            T.use_swizzle(8)
+            for total in totals:
+                T.clear(total)
+            # Scales are fetched a step early, which hides their latency.
+            for i in T.Parallel(rows):
+                next_a_scale[i] = a_scales.read(a_sf, row0 + i, 0)
+            for offset, next_b_scale in zip(offsets, next_b_scales, strict=True):
+                next_b_scale[0] = b_scales.read(b_sf, col0 + offset, 0)
+            for step in T.Pipelined(T.ceildiv(k, depth), num_stages=tiles.stages):
+                T.copy(a[row0, step * depth], a_tile)
+                for offset, b_tile in zip(offsets, b_tiles, strict=True):
+                    T.copy(b[col0 + offset, step * depth], b_tile)
+                for i in T.Parallel(rows):
+                    a_scale[i] = next_a_scale[i]
+                    next_a_scale[i] = a_scales.read(a_sf, row0 + i, (step + 1) * depth)
+                for offset, b_tile, total, next_b_scale in zip(
+                    offsets, b_tiles, totals, next_b_scales, strict=True
+                ):
+                    b_scale = next_b_scale[0]
+                    next_b_scale[0] = b_scales.read(b_sf, col0 + offset, (step + 1) * depth)
+                    # Tensor cores add fp8 products with too few bits to carry a sum across steps.
+                    T.gemm(a_tile, b_tile, unscaled, transpose_B=True, policy=by_rows, clear_accum=True)
+                    for i, j in T.Parallel(rows, width):
+                        scale = (
+                            b_scale
+                            if panel_shares_scale
+                            else b_scales.read(b_sf, col0 + offset + j, step * depth)
+                        )
+                        total[i, j] += unscaled[i, j] * (a_scale[i] * scale)
+            epilogue = bias_and_activation(bias if bias_dtype else None, activation)
+            for offset, total in zip(offsets, totals, strict=True):
+                store_tile(total, out, (), row0, col0 + offset, tiles, epilogue)
+
+    return fp8_gemm
+
+
+@program
+def _fp8_gemm_program(tiler: object, *constants: Any) -> Any:
+    return trace_fp8_gemm(*constants)
+
+
+def _open(x: Any, name: str, block_size: Any) -> tuple[torch.Tensor, torch.Tensor, ScaleLayout]:
+    data, sf = pair(x, name)
+    shape_of(data, name, 2)
+    dtype_among(data.dtype, name, (E4M3,))
+    block = block_of(block_size, f"{name}_block_size")
+    if block[1] % _LEAST_GROUP:
+        reject(f"{name}_block_size", f"a multiple of {_LEAST_GROUP} channels", block)
+    return data, sf, layout_of(sf, f"{name}_sf", block)
+
+
+@operator()
+def fp8_gemm(
+    a: QuantTensor,
+    b: QuantTensor,
+    bias: torch.Tensor | None = None,
+    activation: str | None = None,
+    a_block_size: tuple[int, int] = (1, 128),
+    b_block_size: tuple[int, int] = (128, 128),
+    out_dtype: torch.dtype = torch.bfloat16,
+) -> torch.Tensor:
+    """`activation(a @ b.T + bias)` for quantised activations `(M, K)` and a quantised weight `(N, K)`.
+
+    Each is a pair of e4m3 data and scales in any layout that `per_token_cast` or `per_block_cast` gives.
+    """
+    (a_data, a_sf, a_scales), (b_data, b_sf, b_scales) = (
+        _open(a, "a", a_block_size),
+        _open(b, "b", b_block_size),
+    )
+    (m, k), (n, depth) = a_data.shape, b_data.shape
+    if depth != k:
+        reject("b", f"{k} columns, one for each column of a", b_data)
+    if bias is not None:
+        shape_of(bias, "bias", 1)
+    dtype_among(out_dtype, "out_dtype", FLOATS)
+    out = empty(a_data, (m, n), out_dtype)
+    if only_allocates():
+        return out
+    group = math.gcd(a_scales.block[1], b_scales.block[1])
+    tiles = choose_scaled(machine_of(out), m, n, k, out_dtype.itemsize, group)
+    epilogue = None if bias is None else bias.dtype, activation, out_dtype
+    _fp8_gemm_program(out, tiles, n, k, a_scales, b_scales, *epilogue)(a_data, a_sf, b_data, b_sf, bias, out)
+    return out

@@ -1,0 +1,174 @@
+"""How a matrix product is divided among blocks, chosen from its shape without running anything.
+
+On a GPU every candidate gets an estimated time, and the least wins. The candidates are few, so all
+token counts together need only a handful of kernels.
+"""
+
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from zellige.kernels._machines import Machine
+from zellige.kernels.utils import align, ceil_div, next_power_of_two
+
+
+class Tiles(NamedTuple):
+    """A block multiplies `rows` by `depth` and `depth` by `cols` tiles with `T.gemm`.
+
+    `splits` blocks share the summed axis. If `swapped`, the transposed product is computed, which puts
+    few rows where the matrix instructions can be narrow. A `staged` result leaves through shared memory.
+    """
+
+    rows: int
+    cols: int
+    depth: int
+    stages: int = 0
+    threads: int = 128
+    splits: int = 1
+    swapped: bool = False
+    staged: bool = False
+
+
+class Sweep(NamedTuple):
+    """A block takes dot products of a few rows with `cols` columns, `depth` terms at a step."""
+
+    rows: int
+    cols: int
+    depth: int
+    threads: int = 128
+    splits: int = 1
+
+
+Schedule = Tiles | Sweep
+
+
+class Problem(NamedTuple):
+    """`batches` products of `m` by `k` and `k` by `n`, with the bytes of one element in and out."""
+
+    m: int
+    n: int
+    k: int
+    in_bytes: int
+    out_bytes: int
+    transpose_b: bool
+    batches: int = 1
+
+
+ROW_BYTES = 128
+"""The widest tile row that one swizzle pattern covers."""
+_MOST_STAGES = 8
+
+# Rates of an H100, in microseconds. Other GPUs differ in scale more than in proportion.
+_MEMORY_BYTES_PER_US = 2.9e6
+_CACHE_BYTES_PER_US = 7.0e6
+_BLOCK_BYTES_PER_US = 8.0e4
+_TENSOR_BYTE_PRODUCTS_PER_US = 6.2e6
+_FLOAT32_PRODUCTS_PER_US = 1.8e5
+_TILE_START_US = 1.0
+_SECOND_KERNEL_US = 2.0
+
+
+def fitted(machine: Machine, problem: Problem, tiles: Tiles, most_stages: int = _MOST_STAGES) -> Tiles | None:
+    """`tiles` with as many stages as shared memory holds and the summed axis can use."""
+    stage_bytes = (tiles.rows + tiles.cols) * tiles.depth * problem.in_bytes
+    out_bytes = tiles.rows * tiles.cols * (problem.out_bytes if tiles.splits == 1 else 4)
+    if (machine.shared_bytes - out_bytes) // stage_bytes < 3:
+        tiles = tiles._replace(staged=False)
+    stages = (machine.shared_bytes - out_bytes * tiles.staged) // stage_bytes
+    return tiles._replace(stages=min(stages, most_stages)) if stages >= 2 else None
+
+
+def _shapes(machine: Machine, problem: Problem) -> Iterator[Tiles]:
+    depth = ROW_BYTES // problem.in_bytes
+    if problem.in_bytes > 2:
+        yield Tiles(128, 128, depth, threads=256)
+        yield from (Tiles(rows, cols, depth) for rows, cols in ((128, 64), (64, 64), (32, 64), (16, 64)))
+        return
+    if problem.m <= 64:
+        rows = max(next_power_of_two(problem.m), 16)
+        yield from (Tiles(rows, cols, 2 * depth, swapped=True) for cols in (64, 128))
+    sizes = [(128, 128), (128, 64), (64, 128), (64, 64), (64, 32)]
+    if machine.has_warpgroups:
+        sizes += [(128, 256), (128, 192)]
+    for rows, cols in sizes:
+        deep = depth * (2 if rows + cols <= 128 else 1)
+        yield Tiles(rows, cols, deep, threads=256 if rows == 128 else 128, staged=True)
+
+
+def candidates(machine: Machine, problem: Problem) -> Iterator[Tiles]:
+    for shape in _shapes(machine, problem):
+        blocks = problem.batches * ceil_div(problem.m, shape.rows) * ceil_div(problem.n, shape.cols)
+        for splits in (1, 2, 4, 8, 16):
+            if splits > 1 and (blocks * splits > 2 * machine.workers or problem.k < 4 * splits * shape.depth):
+                break
+            most_stages = _MOST_STAGES if machine.has_warpgroups and problem.in_bytes <= 2 else 3
+            if tiles := fitted(machine, problem, shape._replace(splits=splits), most_stages):
+                yield tiles
+
+
+def estimate_us(machine: Machine, problem: Problem, tiles: Tiles) -> float:
+    m, n, k, in_bytes, out_bytes, _, batches = problem
+    blocks = batches * ceil_div(m, tiles.rows) * ceil_div(n, tiles.cols) * tiles.splits
+    depth = align(ceil_div(k, tiles.splits), tiles.depth)
+    loaded_bytes = (min(tiles.rows, m) + min(tiles.cols, n)) * depth * in_bytes
+    rate = _FLOAT32_PRODUCTS_PER_US if in_bytes > 2 else _TENSOR_BYTE_PRODUCTS_PER_US / in_bytes
+    # Narrow tiles spend more of their time fetching operands from shared memory.
+    efficiency = 1 / (1 + 16 / tiles.rows + 16 / tiles.cols) / 0.84
+    block_us = max(tiles.rows * tiles.cols * depth / rate / efficiency, loaded_bytes / _BLOCK_BYTES_PER_US)
+    total_us = max(
+        ceil_div(blocks, machine.workers) * (block_us + _TILE_START_US),
+        blocks * loaded_bytes / _CACHE_BYTES_PER_US,
+        batches * ((m + n) * k * in_bytes + m * n * out_bytes) / _MEMORY_BYTES_PER_US + block_us / 100,
+    )
+    if tiles.splits > 1:
+        total_us += _SECOND_KERNEL_US + 8 * tiles.splits * batches * m * n / _CACHE_BYTES_PER_US
+    return total_us
+
+
+def _gpu_sweep(machine: Machine, problem: Problem) -> Sweep:
+    rows, vector = min(next_power_of_two(problem.m), 4), 16 // problem.in_bytes
+    if problem.transpose_b:
+        return Sweep(rows, 4, min(128 * vector, align(max(problem.k, 1), 32 * vector)))
+    cols = 8 * vector
+    blocks = problem.batches * ceil_div(problem.n, cols)
+    splits = min(
+        next_power_of_two(ceil_div(4 * machine.workers, blocks)), next_power_of_two(problem.k // 512), 16
+    )
+    return Sweep(rows, cols, 64, 256, splits)
+
+
+def _even_parts(extent: int, most: int, multiple: int) -> int:
+    """A tile extent of at most about `most` that leaves the last tile nearly full."""
+    extent = max(extent, 1)
+    return align(ceil_div(extent, ceil_div(extent, most)), multiple)
+
+
+def cpu_tiles(machine: Machine, problem: Problem) -> Tiles:
+    rows, cols = min(max(next_power_of_two(problem.m), 8), 256), _even_parts(problem.n, 256, 32)
+    while (
+        cols > 64
+        and problem.batches * ceil_div(problem.m, rows) * ceil_div(problem.n, cols) < machine.workers
+    ):
+        cols = align(cols // 2, 32)
+    return Tiles(rows, cols, _even_parts(problem.k, 256, 16))
+
+
+def _cpu_sweep(machine: Machine, problem: Problem) -> Sweep:
+    rows = min(next_power_of_two(problem.m), 4)
+    if problem.transpose_b:
+        return Sweep(rows, 4, 32)
+    return Sweep(
+        rows, _even_parts(problem.n, min(1024, align(ceil_div(problem.n, machine.workers), 32)), 32), 1
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def choose(machine: Machine, *sizes: int) -> Schedule:
+    """The schedule for `Problem(*sizes)`."""
+    problem = Problem(*sizes)  # type: ignore[arg-type]
+    problem = problem._replace(m=max(problem.m, 1), n=max(problem.n, 1), batches=max(problem.batches, 1))
+    if not machine.is_gpu:
+        return _cpu_sweep(machine, problem) if problem.m <= 4 else cpu_tiles(machine, problem)
+    if problem.m <= (4 if problem.in_bytes > 2 else 0):
+        return _gpu_sweep(machine, problem)
+    return min(candidates(machine, problem), key=functools.partial(estimate_us, machine, problem))

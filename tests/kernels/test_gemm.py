@@ -1,0 +1,197 @@
+"""`gemm` and `fp8_gemm` against float64 products."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import zellige
+from zellige.cuda.backend import CudaBackend
+from zellige.ir import Kernel
+from zellige.kernels import fp8_gemm, gemm, quant
+from zellige.kernels._machines import Machine, machine_for
+from zellige.kernels._matmul.dense import trace_gemm
+from zellige.kernels._matmul.scaled import choose_scaled, trace_fp8_gemm
+from zellige.kernels._matmul.schedules import Sweep, Tiles, choose
+from zellige.kernels.quant._formats import scale_layout
+from zellige.runtime.backend import Caveats, Options
+
+BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def integers(*shape, dtype=BF16, device="cpu"):
+    """Small integers make every order of summation exact."""
+    return torch.randint(-3, 4, shape).to(device, dtype)
+
+
+def assert_exact(result, a, b):
+    assert torch.equal(result, (a.double() @ b.double()).to(result.dtype))
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "k", "dtype", "transpose_b"),
+    [
+        (1, 200, 520, BF16, True),
+        (3, 72, 264, F32, False),
+        (70, 136, 200, F16, False),
+        (33, 37, 51, BF16, True),
+    ],
+)
+def test_ragged_shapes_are_exact(backend, m, n, k, dtype, transpose_b):
+    a = integers(m, k, dtype=dtype, device=backend.device)
+    b = integers(*((n, k) if transpose_b else (k, n)), dtype=dtype, device=backend.device)
+    assert_exact(gemm(a, b, transpose_b=transpose_b), a, b.T if transpose_b else b)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "transpose_b"),
+    [
+        (Tiles(128, 256, 64, 3, 256, staged=True), True),
+        (Tiles(16, 64, 128, 4, swapped=True), True),
+        (Tiles(16, 64, 128, 3, splits=2, swapped=True), False),
+        (Tiles(64, 64, 64, 2, splits=4, staged=True), True),
+        (Sweep(2, 4, 256), True),
+        (Sweep(4, 64, 16, splits=2), False),
+    ],
+    ids=str,
+)
+def test_every_kind_of_schedule_is_right_for_any_shape(backend, schedule, transpose_b):
+    m, n, k = 19, 72, 328
+    a, b, bias = (integers(*shape, device=backend.device) for shape in ((m, k), (k, n), (n,)))
+    out = torch.full((m, n), torch.nan, dtype=F32, device=backend.device)
+    program = trace_gemm(schedule, BF16, n, k, (2, False, True), (2, transpose_b, True), BF16, "relu", F32)
+    backend.compile(program)(a, b.T.contiguous() if transpose_b else b, bias, out)
+    assert torch.equal(out, (a.double() @ b.double() + bias).relu().float())
+
+
+def test_views_are_read_where_they_lie(device):
+    a, b = integers(48, 40, device=device), integers(80, 96, device=device)
+    for left, right in [
+        (a.T, b[:48, :24]),
+        (a[:, 1:25], b[:24, 3:27]),
+        (a[:, ::2], b[::4, ::4]),
+        (a, b[:24, :40].T),
+    ]:
+        assert_exact(gemm(left, right), left, right)
+
+
+@pytest.mark.parametrize(
+    ("a_batch", "b_batch"), [((2, 3), ()), ((2, 3), (2, 3)), ((2, 1), (3,)), ((), (3,)), ((1,), (2, 1))]
+)
+def test_batch_axes_broadcast(device, a_batch, b_batch):
+    a, b = integers(*a_batch, 9, 32, device=device), integers(*b_batch, 32, 24, device=device)
+    assert_exact(gemm(a, b), a, b)
+
+
+@pytest.mark.parametrize(
+    ("activation", "reference"),
+    [
+        ("relu", F.relu),
+        ("silu", F.silu),
+        ("gelu", F.gelu),
+        ("gelu_tanh", lambda x: F.gelu(x, approximate="tanh")),
+    ],
+)
+def test_float32_keeps_its_accuracy_through_bias_and_activation(device, activation, reference):
+    a, weight, bias = (torch.randn(shape, device=device) for shape in ((40, 96), (56, 96), (56,)))
+    expected = reference(F.linear(a.double(), weight.double(), bias.double())).float()
+    torch.testing.assert_close(gemm(a, weight.T, bias, activation), expected, rtol=1e-5, atol=2e-5)
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(0, 8, 8), (8, 0, 8), (8, 8, 0)])
+def test_empty_axes(device, m, n, k):
+    a, b = integers(m, k, device=device), integers(k, n, device=device)
+    assert_exact(gemm(a, b), a, b)
+
+
+def test_all_token_counts_share_a_few_schedules():
+    for machine in (machine_for("simulator"), machine_for("simulator:sm_89"), Machine(0, 16)):
+        assert len({choose(machine, m, 4096, 4096, 2, 2, True, 1) for m in range(1, 9000, 7)}) <= 12
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"b": torch.ones(7, 4)}, "'b': expected 8 rows"),
+        ({"b": torch.ones(8, 4, dtype=F16)}, "'b'.*float32.*float16"),
+        ({"a": torch.ones(8)}, "'a': expected rank 2 or more"),
+        ({"a": torch.ones(2, 8, dtype=torch.int32)}, "'a': expected dtype"),
+        ({"a": torch.ones(2, 2, 8), "b": torch.ones(3, 8, 4)}, "'b': expected batch axes"),
+        ({"bias": torch.ones(5)}, "'bias'"),
+        ({"activation": "tanh"}, "'activation'"),
+    ],
+)
+def test_a_bad_argument_is_named(change, message):
+    with pytest.raises(zellige.errors.ArgumentError, match=message):
+        gemm(**{"a": torch.ones(2, 8), "b": torch.ones(8, 4), **change})
+
+
+def test_it_runs_under_torch_compile():
+    compiled = torch.compile(lambda a, b: gemm(a, b) + 1, backend="aot_eager", fullgraph=True, dynamic=True)
+    a, b = integers(2, 9, 32), integers(32, 24)
+    assert_exact(compiled(a, b) - 1, a, b)
+
+
+def check_fp8(device, m, n, k, a_block=(1, 128), b_block=(128, 128), **layout):
+    def quantised(rows, block):
+        # Magnitudes that differ from block to block make a misplaced scale show.
+        x = torch.randn(rows, k) * torch.linspace(0.2, 3, rows)[:, None] * torch.linspace(4, 0.3, k)
+        with zellige.target("cpu"):
+            if block[0] == 1:
+                pair = quant.per_token_cast(x, "e4m3", block[1], **layout)
+            else:
+                pair = quant.per_block_cast(x, "e4m3", block, **layout)
+            exact = quant.cast_back(pair, "fp32", block).double()
+        moved = [
+            torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=device).copy_(t) for t in pair
+        ]
+        return tuple(moved), exact
+
+    (a, a_exact), (b, b_exact), bias = quantised(m, a_block), quantised(n, b_block), torch.randn(n)
+    result = fp8_gemm(a, b, bias.to(device), a_block_size=a_block, b_block_size=b_block, out_dtype=F32)
+    expected = a_exact @ b_exact.T + bias
+    assert (result.cpu() - expected).norm() / expected.norm() < (1e-3 if device == "cuda" else 1e-5)
+
+
+def test_fp8_gemm_applies_each_blocks_scales(backend):
+    check_fp8(backend.device, 70, 200, 400)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"use_tma_aligned_col_major_sf": True},
+        {"round_sf": True, "use_packed_ue8m0": True},
+        {"a_block": (1, 32), "b_block": (32, 128)},
+        {"a_block": (128, 128), "b_block": (1, 64)},
+    ],
+    ids=str,
+)
+def test_fp8_gemm_takes_every_layout_of_scales(device, options):
+    check_fp8(device, 130, 256, 640, **options)
+
+
+def assert_lean(program, arch="sm_90a"):
+    for kernel in (stmt for stmt in program.func.body if isinstance(stmt, Kernel)):
+        meta = CudaBackend(arch).compile(kernel, Options(), Caveats()).meta
+        assert (meta["stack_bytes"], meta["spill_bytes"], meta["warnings"]) == (0, 0, [])
+
+
+@pytest.mark.parametrize("m", [1, 128, 1000, 8192])
+def test_hopper_kernels_neither_spill_nor_serialise(m):
+    machine, n, k = machine_for("simulator:sm_90a"), 4096, 14336
+    assert_lean(
+        trace_gemm(choose(machine, m, n, k, 2, 2, True, 1), BF16, n, k, bias_dtype=BF16, activation="silu")
+    )
+    layouts = (scale_layout(block, F32, False) for block in ((1, 128), (128, 128)))
+    assert_lean(trace_fp8_gemm(choose_scaled(machine, m, n, k, 2, 128), n, k, *layouts))
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_100", "sm_120"])
+def test_other_gpus_get_tiles_that_fit(arch):
+    schedule = choose(machine_for(f"simulator:{arch}"), 8192, 4096, 4096, 2, 2, True, 1)
+    assert_lean(trace_gemm(schedule, BF16, 4096, 4096), arch)

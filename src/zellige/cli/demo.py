@@ -42,14 +42,14 @@ def rms_norm(hidden):
 
 
 @zellige.jit(out_idx=-1)
-def matmul_relu(size, rows, columns, depth=64):
-    matrix = T.Tensor((size, size), "bfloat16")
+def matmul_relu(size, dtype, rows, columns, depth=64):
+    matrix = T.Tensor((size, size), dtype)
 
     @T.prim_func
     def kernel(a: matrix, b: matrix, out: matrix):
         with T.Kernel(T.ceildiv(size, columns), T.ceildiv(size, rows), threads=256) as (x, y):
-            a_tile = T.alloc_shared((rows, depth), "bfloat16")
-            b_tile = T.alloc_shared((depth, columns), "bfloat16")
+            a_tile = T.alloc_shared((rows, depth), dtype)
+            b_tile = T.alloc_shared((depth, columns), dtype)
             sums = T.alloc_fragment((rows, columns), "float32")
             T.use_swizzle(8)
             T.clear(sums)
@@ -76,10 +76,10 @@ def _rows(device):
 
     tokens, hidden, size = (8192, 4096, 4096) if device == "cuda" else (2048, 4096, 1024)
     roomy = device == "cuda" and driver.device_info(0).shared_bytes_per_block > 160 << 10
-    x, weight, a, b = (
-        torch.randn(shape, dtype=torch.bfloat16, device=device)
-        for shape in ((tokens, hidden), (hidden,), (size, size), (size, size))
-    )
+    # On many CPUs PyTorch has no fast bfloat16 matmul, and beating that would say nothing.
+    dtype = torch.bfloat16 if device == "cuda" else torch.float32
+    x, weight = (torch.randn(shape, device=device).bfloat16() for shape in ((tokens, hidden), (hidden,)))
+    a, b = torch.randn(2, size, size, dtype=dtype, device=device)
     yield (
         f"RMS norm {tokens}x{hidden}",
         lambda x, weight: rms_norm(hidden)(x, weight),
@@ -94,7 +94,7 @@ def _rows(device):
     )
     yield (
         f"matmul + ReLU {size}^3",
-        lambda a, b: matmul_relu(size, 128, 256 if roomy else 128)(a, b),
+        lambda a, b: matmul_relu(size, dtype, 128, 256 if roomy else 128)(a, b),
         lambda a, b: (a @ b).relu_(),
         (a, b),
     )
@@ -113,7 +113,7 @@ def run(device: str | None) -> int:
     else:
         where = f"the CPU, {torch.get_num_threads()} threads"
     print(f"Zellige {zellige.__version__} on {where}, beside eager PyTorch {torch.__version__}\n")
-    print(f"{'bfloat16':24}{'first call':>11}{'Zellige':>12}{'PyTorch':>12}{'speed':>8}{'error':>9}")
+    print(f"{'':24}{'first call':>11}{'Zellige':>12}{'PyTorch':>12}{'speed':>8}{'error':>9}")
     torch.manual_seed(0)
     wrong = []
     for name, ours, theirs, args in _rows(device):

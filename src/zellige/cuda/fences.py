@@ -1,0 +1,27 @@
+"""Orders ordinary writes to shared memory before the wgmmas and TMA stores that read it."""
+
+from __future__ import annotations
+
+from zellige.ir import Block, Call, Parallel, Stmt, Store, walk
+from zellige.simt.loops import Share, rewrite_outside_parallel
+
+
+def fence_asynchronous_reads(body: Block) -> Block:
+    readers = [s for s in walk.statements(body) if isinstance(s, Call) and s.op in ("wgmma", "tma_store")]
+    read = {access.buffer.root for access in walk.accesses(readers) if access.buffer.scope == "shared"}
+    if not read:
+        return body
+    in_flight = walk.written_roots(s for s in walk.statements(body) if isinstance(s, Share) and s.is_async)
+
+    def rule(stmt: Stmt) -> Block | None:
+        if isinstance(stmt, Call) and stmt.op == "async_wait":
+            written = in_flight
+        elif isinstance(stmt, Share) and stmt.is_async:
+            return None
+        elif isinstance(stmt, Parallel | Store) or (isinstance(stmt, Call) and stmt.op == "atomic"):
+            written = walk.written_roots((stmt,))
+        else:
+            return None
+        return None if read.isdisjoint(written) else (stmt, Call("fence_proxy_async", span=stmt.span))
+
+    return rewrite_outside_parallel(body, rule)

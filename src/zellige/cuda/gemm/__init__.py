@@ -1,0 +1,1 @@
+"""`T.gemm` on tensor cores, or on plain multiply-adds where they cannot serve."""

@@ -1,0 +1,65 @@
+"""A gemm as register-blocked multiply-adds, for any dtypes, sizes and thread count."""
+
+from __future__ import annotations
+
+import math
+
+from zellige.cuda.gemm.operands import Matrix
+from zellige.errors import Span
+from zellige.ir import Block, Buffer, Expr, For, Load, Stmt, Store, Var, arith, build
+from zellige.layout.spread import Layout, ThreadDigit
+from zellige.simt.loops import parallel, unrolled
+
+_VECTOR = 4
+
+
+def multiply_add_layout(c: Matrix, a: Matrix, b: Matrix, threads: int) -> Layout:
+    """Each thread gets a block of C as square as possible, whose operands it can load as vectors."""
+    runs = [math.gcd(operand.shape[0], _VECTOR) if operand.is_transposed else 1 for operand in (a, b)]
+
+    def block(shares: tuple[int, int]) -> list[int]:
+        return [
+            -(-size // (run * share)) * run for size, run, share in zip(c.shape, runs, shares, strict=True)
+        ]
+
+    splits = [(threads // across, across) for across in range(threads, 0, -1) if threads % across == 0]
+    down, across = min(splits, key=lambda shares: (math.prod(block(shares)), sum(block(shares))))
+    layout = Layout.around(
+        c.shape, (ThreadDigit(0, runs[0], down, across), ThreadDigit(1, runs[1], across, 1)), threads
+    )
+    assert layout is not None
+    return layout
+
+
+def multiply_add_loops(c: Matrix, a: Matrix, b: Matrix, span: Span | None) -> Block:
+    k = a.shape[1]
+    size = math.gcd(k, _VECTOR)
+    step, inner = arith.counter("step", k // size), arith.counter("k", size)
+
+    def copy(dst: Buffer, src: Matrix, start: Expr) -> Stmt:
+        def store(at: tuple[Var, ...]) -> Stmt:
+            return Store(dst, at, build.cast(src.at(at[0], arith.add(start, at[1])), dst.dtype), span=span)
+
+        return parallel(dst.static_shape, store, span)
+
+    before, fetches, held = [], [], []
+    for operand in (a, b):
+        if operand.buffer.scope == "fragment":
+            staged = build.buffer(operand.buffer.name, operand.dtype, operand.shape, "shared", span=span)
+            before.append(copy(staged, operand, arith.ZERO))
+            operand = Matrix(build.whole(staged))
+        held.append(
+            build.buffer(operand.buffer.name, c.dtype, (operand.shape[0], size), "fragment", span=span)
+        )
+        fetches.append(copy(held[-1], operand, arith.mul(step, size)))
+
+    def accumulate(at: tuple[Var, ...]) -> Stmt:
+        x, y = (build.load(fragment, row, inner) for fragment, row in zip(held, at, strict=True))
+        old = Load(c.buffer, at)
+        total = (
+            build.op("fma", x, y, old) if c.dtype.is_float else build.op("add", old, build.op("mul", x, y))
+        )
+        return Store(c.buffer, at, total, span=span)
+
+    body = (*fetches, *unrolled((inner,), (parallel(c.shape, accumulate, span),)))
+    return (*before, For(step, arith.lift(k // size), body, span=span))

@@ -1,0 +1,109 @@
+"""Planned gemms as the instructions that each warp issues."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from zellige.cuda.gemm.layouts import TILE_COLUMNS, TILE_ROWS, WARPS_PER_GROUP, WarpGrid, depth
+from zellige.cuda.gemm.operands import Matrix, matrices
+from zellige.cuda.gemm.plan import GROUP_ROWS, wgmma_columns
+from zellige.ir import Block, Buffer, Call, Expr, Region, Stmt, arith, build
+from zellige.layout.swizzle import CHUNK_BYTES, PATTERN_ROWS
+from zellige.simt.loops import rewrite_outside_parallel, unrolled
+from zellige.simt.memory import WORD_BITS, Memory
+
+_SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
+_ACCUMULATORS_PER_TILE = 4
+
+
+def issue_gemms(body: Block, registers: Callable[[Buffer], Buffer], warpgroup: Expr, memory: Memory) -> Block:
+    def rule(stmt: Stmt) -> Block | None:
+        if isinstance(stmt, Call) and stmt.op == "gemm":
+            if stmt.attrs["instruction"] == "mma":
+                return _mma(stmt, registers)
+            return _wgmma(stmt, registers, warpgroup, memory)
+        if isinstance(stmt, Call) and stmt.op == "wgmma_wait":
+            boxes = (stmt.region(position) for position in range(len(stmt.args)))
+            args = (build.whole(registers(b.buffer)) if b.buffer.scope == "fragment" else b for b in boxes)
+            return (replace(stmt, args=tuple(args)),)
+        return None
+
+    return rewrite_outside_parallel(body, rule)
+
+
+def _tile(operand: Matrix, registers: Buffer, words: int, tile: Expr, step: Expr) -> Region:
+    """The registers of one instruction's operand. `step` counts along K from the operand's start."""
+    size, count = depth(operand.dtype), words * WORD_BITS // operand.dtype.bits
+    steps = operand.buffer.static_shape[1] // size
+    number = arith.add(arith.mul(tile, steps), arith.floordiv(operand.region.starts[1], size), step)
+    return build.region(registers, (arith.mul(number, count),), (count,))
+
+
+def _mma(call: Call, registers: Callable[[Buffer], Buffer]) -> Block:
+    c, a, b = matrices(call)
+    grid: WarpGrid = call.attrs["warps"]
+    row, column = (
+        arith.counter("m", grid.row_tiles(c.shape[0])),
+        arith.counter("n", grid.column_tiles(c.shape[1])),
+    )
+    first = arith.mul(arith.add(arith.mul(row, column.hi + 1), column), _ACCUMULATORS_PER_TILE)
+    operands = (
+        build.region(registers(c.buffer), (first,), (_ACCUMULATORS_PER_TILE,)),
+        _tile(a, registers(a.buffer), 4, row, arith.ZERO),
+        _tile(b, registers(b.buffer), 2, column, arith.ZERO),
+    )
+    return unrolled((row, column), (Call("mma", operands, span=call.span),))
+
+
+def _wgmma(call: Call, registers: Callable[[Buffer], Buffer], warpgroup: Expr, memory: Memory) -> Block:
+    c, a, b = matrices(call)
+    grid: WarpGrid = call.attrs["warps"]
+    (m, n), size = c.shape, depth(a.dtype)
+    group_rows, group_columns = grid.rows // WARPS_PER_GROUP, n // grid.columns
+    width = wgmma_columns(group_columns)
+    step, row = arith.counter("k", a.shape[1] // size), arith.counter("m", grid.row_tiles(m))
+    piece = arith.counter("n", group_columns // width)
+
+    count = width // TILE_COLUMNS * _ACCUMULATORS_PER_TILE
+    sums = build.region(
+        registers(c.buffer), (arith.combine(((row, count * (piece.hi + 1)), (piece, count))),), (count,)
+    )
+    group_column = arith.floormod(arith.floordiv(warpgroup, group_rows), grid.columns)
+    first_column = arith.combine(((group_column, group_columns), (piece, width)))
+    attrs = {"b_descriptor": _descriptor(b, memory), "transpose_b": b.is_transposed}
+    right = _address(b, first_column, arith.mul(step, size), memory)
+    pins = [build.whole(registers(c.buffer))]
+    if a.buffer.scope == "shared":
+        first_row = arith.combine(
+            ((row, TILE_ROWS * grid.rows), (arith.floormod(warpgroup, group_rows), GROUP_ROWS))
+        )
+        attrs |= {"a_descriptor": _descriptor(a, memory), "transpose_a": a.is_transposed}
+        left = _address(a, first_row, arith.mul(step, size), memory)
+    else:
+        left = _tile(a, registers(a.buffer), 4, row, step)
+        pins.append(build.whole(registers(a.buffer)))
+    accumulate = build.any_of((build.compare("lt", 0, step), build.not_(call.scalar(3))))
+    return (
+        Call("wgmma_fence", tuple(pins), span=call.span),
+        *unrolled(
+            (step, row, piece), (Call("wgmma", (sums, left, right, accumulate), attrs, span=call.span),)
+        ),
+        Call("wgmma_commit", span=call.span),
+    )
+
+
+def _address(operand: Matrix, row: Expr, k: Expr, memory: Memory) -> Region:
+    buffer = operand.buffer
+    offset = memory.swizzles[buffer].unpermuted_offset(buffer, operand.at(row, k).indices)
+    return build.region(memory.flat(buffer), (offset,))
+
+
+def _descriptor(operand: Matrix, memory: Memory) -> int:
+    """A matrix descriptor without its address."""
+    panel_bytes = memory.swizzles[operand.buffer].panel_bytes
+    between_row_groups = PATTERN_ROWS * panel_bytes
+    # Only an operand whose rows run along the panels reaches a second panel in one instruction.
+    between_panels = operand.buffer.static_shape[-2] * panel_bytes if operand.is_transposed else CHUNK_BYTES
+    leading, stride = between_panels // CHUNK_BYTES, between_row_groups // CHUNK_BYTES
+    return leading << 16 | stride << 32 | _SWIZZLE_CODES[panel_bytes] << 62

@@ -1,0 +1,53 @@
+"""The three matrices of a "gemm" call."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from zellige.dtypes import DType
+from zellige.ir import Buffer, Call, Load, Region, arith, build
+from zellige.ir.arith import Index
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """The last two axes of a region. An operand's rows run over M or N and its columns over K."""
+
+    region: Region
+    is_transposed: bool = False
+
+    @property
+    def buffer(self) -> Buffer:
+        return self.region.buffer
+
+    @property
+    def dtype(self) -> DType:
+        return self.region.dtype
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        rows, columns = self.region.extents[-2:]
+        return (columns, rows) if self.is_transposed else (rows, columns)
+
+    @property
+    def is_whole_fragment(self) -> bool:
+        buffer = self.buffer
+        is_plain = buffer.scope == "fragment" and buffer.base is None and len(buffer.shape) == 2
+        return is_plain and not self.is_transposed and self.region == build.whole(buffer)
+
+    def at(self, row: Index, column: Index) -> Load:
+        box = self.region
+        stored = (column, row) if self.is_transposed else (row, column)
+        last = zip(box.starts[-2:], stored, box.steps[-2:], strict=True)
+        return Load(
+            box.buffer, (*box.starts[:-2], *(arith.combine(((s, 1), (i, step))) for s, i, step in last))
+        )
+
+
+def matrices(call: Call) -> tuple[Matrix, Matrix, Matrix]:
+    """C as (M, N), A as (M, K) and B as (N, K)."""
+    return (
+        Matrix(call.region(0)),
+        Matrix(call.region(1), bool(call.attrs.get("transpose_a"))),
+        Matrix(call.region(2), not call.attrs.get("transpose_b")),
+    )

@@ -1,0 +1,99 @@
+"""Waits for each wgmma as late as possible, so that other work and the next wgmma overlap it.
+
+One gemm is left in flight, across the end of a loop's body too. The stages that it reads are handed
+back to the producer only after its wait.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from zellige.cuda.pipeline.ring import Release
+from zellige.ir import Block, Buffer, Call, Expr, For, If, Jump, Let, Parallel, Stmt, Store, build, walk
+from zellige.passes.uniformity import escaping_jumps
+from zellige.simt.loops import when
+
+
+@dataclass(frozen=True)
+class _InFlight:
+    gemm: Call
+    releases: Block = ()
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [self.gemm.region(position).buffer for position in range(3)]
+
+    def wait(self, pending: int, was_issued: Expr = build.TRUE) -> Block:
+        origins = tuple(build.region(buffer, (0,) * len(buffer.shape)) for buffer in self.buffers)
+        call = Call("wgmma_wait", origins, {"pending": pending}, span=self.gemm.span)
+        return call, *when(was_issued, self.releases)
+
+    def is_disturbed_by(self, stmt: Stmt) -> bool:
+        c, *operands = self.buffers
+        if _is_wgmma(stmt) and isinstance(stmt, Call):
+            # wgmmas into one accumulator run in order.
+            touched = {access.buffer for access in walk.own_accesses(stmt)}
+            same = stmt.region(0).buffer is c and stmt.region(1).buffer is not c
+            return stmt.region(0).buffer in operands or (c in touched and not same)
+        if isinstance(stmt, Call) and stmt.op == "mbarrier_wait":
+            return False
+        inner = list(walk.statements((stmt,)))
+        if not all(isinstance(s, Let | Store | If | For | Parallel) or _is_harmless(s) for s in inner):
+            return True
+        return any(
+            access.buffer.root is c or (access.is_write and access.buffer.root in operands)
+            for s in inner
+            for access in walk.own_accesses(s)
+        )
+
+
+def _is_wgmma(stmt: Stmt) -> bool:
+    return isinstance(stmt, Call) and stmt.attrs.get("instruction") == "wgmma"
+
+
+def _is_harmless(stmt: Stmt) -> bool:
+    return isinstance(stmt, Call) and stmt.op in ("assume", "mbarrier_arrive", "warp_barrier")
+
+
+def place_waits(block: Block) -> Block:
+    if not any(map(_is_wgmma, walk.statements(block))):
+        return block
+    body, left = _place(block, None, build.TRUE)
+    return (*body, *left.wait(0)) if left else body
+
+
+def _place(block: Block, flying: _InFlight | None, was_issued: Expr) -> tuple[Block, _InFlight | None]:
+    """`flying` is in flight at the start if `was_issued`. Also returns what is in flight at the end."""
+    result: list[Stmt] = []
+    for stmt in block:
+        holds_stage = (
+            flying and isinstance(stmt, Release) and not set(stmt.buffers).isdisjoint(flying.buffers)
+        )
+        if flying and holds_stage and isinstance(stmt, Release) and stmt.can_lag and was_issued == build.TRUE:
+            flying = replace(flying, releases=(*flying.releases, stmt))
+            continue
+        if flying and (holds_stage or isinstance(stmt, Jump) or flying.is_disturbed_by(stmt)):
+            result += flying.wait(0, was_issued)
+            flying = None
+        if _is_wgmma(stmt) and isinstance(stmt, Call):
+            result += (stmt, *(flying.wait(1, was_issued) if flying else ()))
+            flying, was_issued = _InFlight(stmt), build.TRUE
+        elif isinstance(stmt, For) and any(map(_is_wgmma, stmt.body)):
+            result += _in_loop(stmt)
+        else:
+            result.append(stmt if isinstance(stmt, Parallel) else walk.map_blocks(stmt, place_waits))
+    return tuple(result), flying
+
+
+def _in_loop(loop: For) -> Block:
+    body, left = _place(loop.body, None, build.TRUE)
+    if left is None:
+        return (replace(loop, body=body),)
+    written = walk.written_roots(loop.body)
+    is_overwritten = any(buffer.scope == "shared" and buffer in written for buffer in left.buffers)
+    # ptxas serialises every wgmma if other code touches an accumulator that crosses the loop's end in flight.
+    is_shared = any(a.buffer is left.buffers[0] and not _is_wgmma(a.stmt) for a in walk.accesses(loop.body))
+    if is_overwritten or is_shared or loop.extent.buffers or any(map(escaping_jumps, loop.body)):
+        return (replace(loop, body=(*body, *left.wait(0))),)
+    body, _ = _place(loop.body, left, build.compare("lt", 0, loop.var))
+    return replace(loop, body=body), *left.wait(0, build.compare("lt", 0, loop.extent))

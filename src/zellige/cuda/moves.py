@@ -1,0 +1,68 @@
+"""ldmatrix, stmatrix and cp.async, offered to the vectoriser."""
+
+from __future__ import annotations
+
+import math
+
+from zellige.cuda.isa import WARP
+from zellige.cuda.target import Target
+from zellige.ir import Block, Call, Expr, Load, Region, Var, arith, build, walk
+from zellige.layout.spread import digit_value
+from zellige.simt.loops import unrolled
+from zellige.simt.memory import VECTOR_BITS, WORD_BITS, Memory
+
+_MATRIX_ROWS = 8
+_LANES_PER_ROW = 4
+_MOST_MATRICES = 4
+
+
+class CudaMoves:
+    def __init__(self, thread: Var, target: Target, memory: Memory) -> None:
+        self._thread, self._target, self._memory = thread, target, memory
+
+    def asynchronous(self, shared: Region, source: Region, valid: Expr) -> Call | None:
+        is_wide_enough = source.extents[0] * source.dtype.bits >= WORD_BITS
+        return Call("cp_async", (shared, source, valid)) if is_wide_enough else None
+
+    def by_warp(self, shared: Load, registers: Load, vector: Var, lane: Var, is_store: bool) -> Block | None:
+        """Applies where each `vector` is one word a thread, and a warp's words form 8 rows of 16 bytes."""
+        memory, thread, lanes = self._memory, self._thread, lane.hi + 1
+        count = math.gcd(vector.hi + 1, _MOST_MATRICES)
+        if lanes * shared.dtype.bits != WORD_BITS or count == 1 or (thread.hi + 1) % WARP:
+            return None
+        if (is_store and self._target.version < 90) or (lanes > 1 and lane not in registers.vars):
+            return None
+        warp = arith.counter("warp", (thread.hi + 1) // WARP)
+        group, member = arith.counter("group", _MATRIX_ROWS), arith.counter("member", _LANES_PER_ROW)
+        split = walk.substitution(
+            {thread: arith.combine(((warp, WARP), (group, _LANES_PER_ROW), (member, 1)))}
+        )
+        offset = memory.offset(shared.buffer, tuple(map(split, shared.indices)))
+
+        # Lane l gives the address of row l % 8 of matrix l // 8.
+        row = arith.floormod(thread, _MATRIX_ROWS)
+        is_plain = arith.stride_along(offset, member) == lanes and (
+            lanes == 1 or arith.stride_along(offset, lane) == 1
+        )
+        if is_plain:
+            along, across = {member: arith.ZERO, lane: arith.ZERO}, {group: row}
+        elif lanes == 2 and arith.stride_along(offset, group) == 1:
+            along, across = (
+                {group: arith.ZERO},
+                {member: arith.floordiv(row, 2), lane: arith.floormod(row, 2)},
+            )
+        else:
+            return None
+        row_start = walk.substitute(offset, along)
+        if arith.known_factor(row_start) % (VECTOR_BITS // shared.dtype.bits):
+            return None
+        batch = arith.counter("batch", (vector.hi + 1) // count)
+        matrix = arith.add(arith.mul(batch, count), digit_value(thread, _MATRIX_ROWS, count))
+        start = walk.substitute(row_start, {**across, warp: arith.floordiv(thread, WARP), vector: matrix})
+        address = build.region(memory.flat(shared.buffer), (start,))
+        words = build.region(
+            memory.flat(registers.buffer), (arith.mul(batch, count * lanes),), (count * lanes,)
+        )
+        name, operands = ("stmatrix", (address, words)) if is_store else ("ldmatrix", (words, address))
+        memory.note(f"{shared.buffer.name} is {'written' if is_store else 'read'} by {name}")
+        return unrolled((batch,), (Call(name, operands, {"transpose": not is_plain}),))

@@ -1,0 +1,53 @@
+"""How a warp-specialised block shares a multiprocessor's registers and shared memory."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from zellige.cuda.isa import WARP, WARPGROUP
+from zellige.cuda.target import REGISTERS_PER_MULTIPROCESSOR, SHARED_BYTES_RESERVED_PER_BLOCK, Target
+
+_SCHEDULERS = 4
+_MOST_BLOCKS = 4
+_MOST_THREADS = 1536
+_MOST_CONSUMER_REGISTERS = 240
+_PRODUCER_REGISTERS = (40, 24)
+
+
+class Occupancy(NamedTuple):
+    """With `consumer_registers`, the producer is a warpgroup that gives its registers to the consumers."""
+
+    blocks: int
+    producer_threads: int = WARP
+    producer_registers: int = 0
+    consumer_registers: int = 0
+
+
+def blocks_that_fit(shared_bytes: int, target: Target) -> int:
+    return min(
+        target.shared_bytes_per_multiprocessor // (shared_bytes + SHARED_BYTES_RESERVED_PER_BLOCK),
+        _MOST_BLOCKS,
+    )
+
+
+def _round_down(registers: int) -> int:
+    return registers // 8 * 8
+
+
+def choose_occupancy(threads: int, registers: int, shared_bytes: int, target: Target) -> Occupancy:
+    """The most blocks at which each of the `threads` consumers still gets `registers`."""
+    most = max(min(blocks_that_fit(shared_bytes, target), _MOST_THREADS // (threads + WARPGROUP)), 1)
+    for blocks in range(most, 0, -1):
+        warps_per_scheduler = -(-blocks * (threads // WARP + 1) // _SCHEDULERS)
+        even_share = _round_down(REGISTERS_PER_MULTIPROCESSOR // (_SCHEDULERS * warps_per_scheduler * WARP))
+        if even_share >= min(registers, _MOST_CONSUMER_REGISTERS):
+            return Occupancy(blocks)
+        if threads % WARPGROUP or not target.has_wgmma:
+            continue
+        everyone = threads + WARPGROUP
+        pool = everyone * _round_down(REGISTERS_PER_MULTIPROCESSOR // (blocks * everyone))
+        for kept in _PRODUCER_REGISTERS:
+            given = min(_round_down((pool - kept * WARPGROUP) // threads), _MOST_CONSUMER_REGISTERS)
+            if given >= registers or (blocks == 1 and kept == _PRODUCER_REGISTERS[-1] and given > even_share):
+                return Occupancy(blocks, WARPGROUP, kept, given)
+    return Occupancy(1)

@@ -1,0 +1,119 @@
+"""A ring of stages between the producer thread and the consumers.
+
+Each stage has a "full" mbarrier, which the copies complete, and an "empty" one, at which every
+consumer warp arrives after its last read. Both sides step through the stages with a cursor of their own,
+whose phase flips at each wrap. The cursors go on across loops and across a persistent block's tiles.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from zellige import dtypes
+from zellige.cuda.isa import WARP
+from zellige.cuda.pipeline.stages import staged
+from zellige.cuda.pipeline.tma import TensorMaps
+from zellige.errors import Span
+from zellige.ir import Block, Buffer, Call, Expr, If, Let, Load, Region, Stmt, Store, Var, arith, build
+from zellige.simt.loops import unrolled
+from zellige.simt.memory import Memory
+
+ALL_LANES = build.const(0xFFFFFFFF, dtypes.uint32)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Release(If):
+    """Hands back the stage before the cursor. If `can_lag`, it may come after the wait for the next one."""
+
+    buffers: tuple[Buffer, ...] = ()
+    can_lag: bool = False
+
+
+def _int(value: int) -> Expr:
+    return build.const(value, dtypes.int32)
+
+
+class Ring:
+    def __init__(self, tiles: Sequence[Buffer], stages: int, can_lag: bool, memory: Memory) -> None:
+        self.stages, self.can_lag, name = stages, can_lag and stages > 1, tiles[0].name
+        self.copies = {tile: staged(tile, stages, memory) for tile in tiles}
+        self.full, self.empty = (
+            build.buffer(f"{name}_{state}", dtypes.uint64, (stages,), "shared") for state in ("full", "empty")
+        )
+        self._slot, self._phase = (
+            build.load(build.buffer(f"{name}_{part}", dtypes.int32, (1,), "local"), 0)
+            for part in ("slot", "phase")
+        )
+
+    def initialise_barriers(self, consumer_warps: int) -> Block:
+        stage = arith.counter("stage", self.stages)
+        counts = (self.full, 1), (self.empty, consumer_warps)
+        return unrolled(
+            (stage,),
+            (Call("mbarrier_init", (build.region(b, (stage,)),), {"count": count}) for b, count in counts),
+        )
+
+    def start(self, is_producer: bool) -> Block:
+        """A wait for parity 1 passes on a new mbarrier, so the producer finds every stage empty."""
+        return _set(self._slot, _int(0)), _set(self._phase, _int(is_producer))
+
+    def current_stage(self) -> tuple[Block, Expr]:
+        if self.stages == 1:
+            return (), arith.ZERO
+        stage = arith.counter("stage", self.stages)
+        return (Let(stage, build.cast(self._slot, dtypes.index)),), stage
+
+    def _advance(self) -> Block:
+        flipped = build.op("bit_xor", self._phase, _int(1))
+        if self.stages == 1:
+            return (_set(self._phase, flipped),)
+        wraps = build.compare("eq", self._slot, _int(self.stages - 1))
+        return (
+            _set(self._phase, build.select(wraps, flipped, self._phase)),
+            _set(self._slot, build.select(wraps, _int(0), build.op("add", self._slot, _int(1)))),
+        )
+
+    def fill(self, copies: Sequence[Call], maps: TensorMaps) -> Block:
+        """The producer's part of one use."""
+        bind, stage = self.current_stage()
+        span, full = copies[0].span, build.region(self.full, (stage,))
+        total = sum(copy.region(0).buffer.size_bytes for copy in copies)
+        loads = (
+            Call("tma_load", (address, full, *coordinates), {"map": number}, span=copy.span)
+            for copy in copies
+            for tile in [copy.region(0).buffer]
+            for number, address, coordinates in maps.boxes(copy.region(1), tile, self.copies[tile], stage)
+        )
+        return (
+            *bind,
+            Call("mbarrier_wait", (build.region(self.empty, (stage,)), self._phase), span=span),
+            Call("mbarrier_arrive", (full,), {"expect_bytes": total}, span=span),
+            *loads,
+            *self._advance(),
+        )
+
+    def acquire(self, stage: Expr, span: Span | None) -> Stmt:
+        return Call("mbarrier_wait", (build.region(self.full, (stage,)), self._phase), span=span)
+
+    def release(self, thread: Var, lanes_read_alone: bool, span: Span | None) -> Block:
+        """The first lane speaks for its warp, once the others' own reads are behind it."""
+        previous: Expr = arith.ZERO
+        if self.stages > 1:
+            at_start = build.compare("eq", self._slot, _int(0))
+            before = build.select(at_start, _int(self.stages - 1), build.op("sub", self._slot, _int(1)))
+            previous = build.cast(before, dtypes.index)
+        barrier: Region = build.region(self.empty, (previous,))
+        is_first = build.compare("eq", arith.floormod(thread, WARP), 0)
+        arrive = Call("mbarrier_arrive", (barrier,), span=span)
+        return (
+            *((Call("warp_barrier", (ALL_LANES,), span=span),) if lanes_read_alone else ()),
+            *self._advance(),
+            Release(
+                is_first, (arrive,), buffers=tuple(self.copies.values()), can_lag=self.can_lag, span=span
+            ),
+        )
+
+
+def _set(cell: Load, value: Expr) -> Stmt:
+    return Store(cell.buffer, cell.indices, value)

@@ -1,0 +1,169 @@
+"""Warp specialisation: one extra thread runs ahead and issues a kernel's tile loads by TMA.
+
+A tile is handed over through a ring if whole copies from global memory are its only writes, and
+every read follows such a copy in the same block of statements. The consumers wait for a stage just
+before their first read of it and give it back after the last.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from zellige.cuda.gemm.plan import is_gemm
+from zellige.cuda.pipeline.ring import Ring
+from zellige.cuda.pipeline.slicing import slice_for
+from zellige.cuda.pipeline.stages import in_stage
+from zellige.cuda.pipeline.tma import TensorMaps, why_not_tma
+from zellige.ir import Block, Buffer, Call, For, Let, Parallel, Stmt, Var, walk
+from zellige.passes.uniformity import escaping_jumps
+from zellige.simt.memory import Memory
+
+
+@dataclass(frozen=True)
+class Roles:
+    producer: Block
+    consumer: Block
+    rings: tuple[Ring, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class _Site:
+    """A copy at `position` of `block`, and the positions of the statements that read its tile."""
+
+    copy: Call
+    block: Block
+    position: int
+    readers: tuple[int, ...]
+    loop: For | None
+
+    @property
+    def tile(self) -> Buffer:
+        return self.copy.region(0).buffer
+
+    @property
+    def stages(self) -> int:
+        return self.loop.stages if self.loop else 1
+
+    def reads(self) -> list[walk.Access]:
+        found = walk.accesses(self.block[position] for position in self.readers)
+        return [access for access in found if access.buffer is self.tile and not access.is_write]
+
+
+def _sites(block: Block, loop: For | None) -> Iterator[_Site]:
+    touched = [{(a.buffer.root, a.is_write) for a in walk.accesses((stmt,))} for stmt in block]
+    for position, stmt in enumerate(block):
+        if isinstance(stmt, Call) and stmt.op == "copy" and not stmt.attrs.get("async"):
+            tile, readers = stmt.region(0).buffer, []
+            if (tile.scope, stmt.region(1).buffer.scope) != ("shared", "global"):
+                continue
+            for later in range(position + 1, len(block)):
+                if (tile, True) in touched[later]:
+                    break
+                if (tile, False) in touched[later]:
+                    readers.append(later)
+            yield _Site(stmt, block, position, tuple(readers), loop)
+        elif not isinstance(stmt, Parallel):
+            innermost = stmt if isinstance(stmt, For) and stmt.stages > 0 else loop
+            for inner in walk.blocks_of(stmt):
+                yield from _sites(inner, innermost)
+
+
+def specialize(
+    body: Block, thread: Var, written: Sequence[Buffer], maps: TensorMaps, memory: Memory
+) -> Roles | None:
+    """None unless a pipelined loop with a gemm gains from it."""
+    uses = Counter(access.buffer.root for access in walk.accesses(body))
+    by_tile: dict[Buffer, list[_Site]] = defaultdict(list)
+    for site in _sites(body, None):
+        by_tile[site.tile].append(site)
+
+    def obstacle(sites: list[_Site]) -> str | None:
+        if sum(1 + len(site.reads()) for site in sites) != uses[sites[0].tile] or not all(
+            s.readers for s in sites
+        ):
+            return "it is also used away from its copies"
+        for site in sites:
+            if reason := why_not_tma(site.copy.region(1), site.copy.region(0), memory):
+                return reason
+            if any(map(escaping_jumps, site.block[site.position : site.readers[-1] + 1])):
+                return "a jump can leave before its last use"
+            if not memory.is_constant(site.copy.region(1).buffer, written):
+                return "the kernel may write its source"
+        if slice_for(body, {site.copy for site in sites}, thread, written, memory) is None:
+            return "its copy depends on what the block computes"
+        return None
+
+    if not any(_feeds_gemm(site) for sites in by_tile.values() for site in sites):
+        return None
+    chosen = []
+    for tile, sites in by_tile.items():
+        if reason := obstacle(sites):
+            memory.note(f"{tile.name} is not loaded by TMA: {reason}")
+        else:
+            chosen.append(sites)
+    if not any(_feeds_gemm(site) for sites in chosen for site in sites):
+        return None
+
+    uses_of_rings = list(_rings(chosen, memory))
+    producer = slice_for(body, {site.copy for sites in chosen for site in sites}, thread, written, memory)
+    assert producer is not None
+    fills: dict[Stmt, Block] = {site.copy: () for sites in chosen for site in sites}
+    fills |= {sites[-1].copy: ring.fill([site.copy for site in sites], maps) for ring, sites in uses_of_rings}
+    rings = tuple(dict.fromkeys(ring for ring, _ in uses_of_rings))
+    for ring in rings:
+        names = ", ".join(tile.name for tile in ring.copies)
+        memory.note(
+            f"{names}: loaded by TMA from a producer warp, in {ring.stages} stage{'s' * (ring.stages > 1)}"
+        )
+    return Roles(walk.rewrite_statements(producer, fills.get), _consume(body, uses_of_rings, thread), rings)
+
+
+def _feeds_gemm(site: _Site) -> bool:
+    return site.loop is not None and any(map(is_gemm, walk.statements(site.loop.body)))
+
+
+def _rings(chosen: list[list[_Site]], memory: Memory) -> Iterator[tuple[Ring, list[_Site]]]:
+    """Each use of a ring, with the copies that fill it. Tiles that come and go together share one."""
+    groups: list[list[_Site]] = []
+    for sites in chosen:
+        if len(sites) > 1:
+            ring = Ring([sites[0].tile], max(site.stages for site in sites), False, memory)
+            yield from ((ring, [site]) for site in sites)
+        elif groups and _go_together(groups[-1][-1], sites[0]):
+            groups[-1].append(sites[0])
+        else:
+            groups.append(list(sites))
+    for group in groups:
+        yield Ring([site.tile for site in group], group[0].stages, True, memory), group
+
+
+def _go_together(first: _Site, second: _Site) -> bool:
+    between = first.block[first.position + 1 : second.position]
+    return (
+        first.block is second.block
+        and all(isinstance(stmt, Let) for stmt in between)
+        and (first.readers[0], first.readers[-1]) == (second.readers[0], second.readers[-1])
+    )
+
+
+def _consume(block: Block, uses: list[tuple[Ring, list[_Site]]], thread: Var) -> Block:
+    pieces: list[Block] = [
+        (stmt if isinstance(stmt, Parallel) else walk.map_blocks(stmt, lambda b: _consume(b, uses, thread)),)
+        for stmt in block
+    ]
+    for ring, sites in uses:
+        if sites[0].block is not block:
+            continue
+        bind, stage = ring.current_stage()
+        for site in sites:
+            pieces[site.position] = bind if site is sites[0] else ()
+        readers = sorted({position for site in sites for position in site.readers})
+        for position in readers:
+            pieces[position] = in_stage(pieces[position], ring.copies, stage)
+        span = sites[0].copy.span
+        alone = not all(is_gemm(access.stmt) for site in sites for access in site.reads())
+        pieces[readers[0]] = (ring.acquire(stage, span), *pieces[readers[0]])
+        pieces[readers[-1]] += ring.release(thread, alone, span)
+    return tuple(stmt for piece in pieces for stmt in piece)

@@ -1,0 +1,46 @@
+"""A shared tile with one copy for each stage of a pipeline."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from zellige.ir import Block, Buffer, Call, Expr, Load, Region, Stmt, Store, build, walk
+from zellige.simt.memory import Memory
+
+
+def staged(tile: Buffer, stages: int, memory: Memory) -> Buffer:
+    buffer = build.buffer(tile.name, tile.dtype, (stages, *tile.shape), "shared", span=tile.span)
+    if tile in memory.swizzles:
+        memory.swizzles[buffer] = memory.swizzles[tile]
+    return buffer
+
+
+def in_stage(block: Block, copies: dict[Buffer, Buffer], stage: Expr) -> Block:
+    """`block`, using that stage's copy of each tile."""
+
+    def move_load(expr: Expr) -> Expr | None:
+        if isinstance(expr, Load) and expr.buffer in copies:
+            return Load(copies[expr.buffer], (stage, *expr.indices))
+        return None
+
+    def move_region(arg: Expr | Region) -> Expr | Region:
+        if isinstance(arg, Region) and arg.buffer in copies:
+            return Region(copies[arg.buffer], (stage, *arg.starts), (1, *arg.extents), (1, *arg.steps))
+        return arg
+
+    on_loads = walk.rewriter(move_load, skip=lambda expr: expr.buffers.isdisjoint(copies))
+
+    def rule(original: Stmt) -> Block | None:
+        if all(access.buffer not in copies for access in walk.own_accesses(original)):
+            return None
+        stmt = walk.map_exprs(original, on_loads)
+        if isinstance(stmt, Store) and stmt.buffer in copies:
+            stmt = replace(stmt, buffer=copies[stmt.buffer], indices=(stage, *stmt.indices))
+        elif isinstance(stmt, Call):
+            attrs = stmt.attrs
+            if stmt.op == "reduce" and stmt.region(1).buffer in copies and attrs["axis"] >= 0:
+                attrs = {**attrs, "axis": attrs["axis"] + 1}
+            stmt = replace(stmt, args=tuple(map(move_region, stmt.args)), attrs=attrs)
+        return (stmt,)
+
+    return walk.rewrite_statements(block, rule)

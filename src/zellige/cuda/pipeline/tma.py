@@ -1,0 +1,87 @@
+"""Copies between a global tensor and a whole shared tile by the tensor memory accelerator."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from zellige import dtypes
+from zellige.cuda.isa import TensorMap
+from zellige.ir import Buffer, Const, Expr, Region, Var, arith, build
+from zellige.layout.swizzle import PATTERN_ROWS
+from zellige.simt.memory import Memory
+
+ALIGN_BYTES = 16
+SHARED_ALIGN_BYTES = 128
+_MOST_AXES = 5
+_MOST_BOX_EXTENT = 256
+_MOST_EXTENT = 2**31 - 1
+_MOST_STRIDE_BYTES = 2**40
+
+
+def why_not_tma(far: Region, tile: Region, memory: Memory) -> str | None:
+    """The first obstacle to moving `tile` from or to the global region `far`."""
+    tensor, shape, size = far.buffer, tile.tile_shape, far.dtype.bytes
+    if far.dtype != tile.dtype and {far.dtype, tile.dtype} != {dtypes.float32, dtypes.tfloat32}:
+        return f"it converts between {far.dtype} and {tile.dtype}"
+    if tile != build.whole(tile.buffer) or len(shape) not in (1, 2) or tile.extents[-len(shape) :] != shape:
+        return "it is no whole tile of one or two axes"
+    if tensor.base or tile.buffer.base or far.dtype.bits < 8 or len(tensor.shape) > _MOST_AXES:
+        return f"it goes through a view, packed elements or more than {_MOST_AXES} axes"
+    if far.extents[-1] == 1 or tensor.strides[-1] != arith.ONE or set(far.steps) != {1}:
+        return f"its rows are not contiguous in {tensor.name}"
+    anywhere = [arith.ZERO if extent.hi <= 1 else Var("any") for extent in tensor.shape[:-1]]
+    if not memory.can_align(tensor, (*anywhere, far.starts[-1]), ALIGN_BYTES // size):
+        return f"its rows may not start at multiples of {ALIGN_BYTES} bytes in {tensor.name}"
+    strides = (stride.lo * size for stride in tensor.strides if isinstance(stride, Const))
+    if any(e.hi > _MOST_EXTENT and isinstance(e, Const | Var) for e in tensor.shape) or not all(
+        0 < stride < _MOST_STRIDE_BYTES for stride in strides
+    ):
+        return f"an extent or a stride of {tensor.name} is out of its range"
+    rows, columns = _box(tile.buffer, memory)
+    if (
+        columns > _MOST_BOX_EXTENT
+        or columns * size % ALIGN_BYTES
+        or rows * columns * size % SHARED_ALIGN_BYTES
+    ):
+        return f"the tile does not divide into boxes of a multiple of {SHARED_ALIGN_BYTES} bytes"
+    return None
+
+
+def _box(tile: Buffer, memory: Memory) -> tuple[int, int]:
+    *outer, columns = tile.static_shape
+    rows, swizzle = math.prod(outer[-1:]), memory.swizzles.get(tile)
+    unit = PATTERN_ROWS if swizzle else 1
+    height = max(count for count in range(unit, _MOST_BOX_EXTENT + 1, unit) if rows % count == 0)
+    return height, swizzle.panel_elems(tile) if swizzle else columns
+
+
+class TensorMaps:
+    def __init__(self, memory: Memory) -> None:
+        self._memory = memory
+        self.maps: list[TensorMap] = []
+
+    def boxes(
+        self, far: Region, tile: Buffer, home: Buffer, stage: Expr
+    ) -> Iterator[tuple[int, Region, tuple[Expr, ...]]]:
+        """The map, the shared address and the tensor coordinates of each box.
+
+        `home` holds the tile: it is the tile itself, or has a copy of it for each `stage`.
+        """
+        memory, swizzle = self._memory, self._memory.swizzles.get(tile)
+        memory.assume_aligned(far.buffer, ALIGN_BYTES // far.dtype.bytes)
+        memory.shared_alignments[home] = SHARED_ALIGN_BYTES
+        height, width = _box(tile, memory)
+        sizes = iter((height, width)[-len(far.tile_shape) :])
+        box = tuple(1 if extent == 1 else next(sizes) for extent in far.extents)
+        tensor_map = TensorMap(far.buffer, box, swizzle.panel_bytes if swizzle else 0)
+        if tensor_map not in self.maps:
+            self.maps.append(tensor_map)
+        rows, columns = (1, *far.tile_shape)[-2:]
+        for column in range(0, columns, width):
+            for row in range(0, rows, height):
+                corner = (row, column)[-len(far.tile_shape) :]
+                at = build.element_indices(build.whole(tile), corner)
+                inside = swizzle.unpermuted_offset(tile, at) if swizzle else arith.dot(at, tile.strides)
+                address = build.region(memory.flat(home), (arith.add(arith.mul(stage, tile.size), inside),))
+                yield self.maps.index(tensor_map), address, build.element_indices(far, corner)

@@ -1,0 +1,63 @@
+"""Puts the producer and the consumers of a warp-specialised kernel into one block."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from zellige import dtypes
+from zellige.cuda.isa import WARP
+from zellige.cuda.occupancy import Occupancy
+from zellige.cuda.pipeline.ring import ALL_LANES, Ring
+from zellige.ir import Block, Call, Expr, If, Let, Stmt, Var, arith, build, walk
+from zellige.simt.barriers import is_barrier
+
+_CONSUMER_BARRIER = 1
+
+
+def bind_uniformly(var: Var, value: Expr) -> Block:
+    """For a value that each warp agrees on. The shuffle lets ptxas keep it in a uniform register."""
+    shuffled = Var(var.name, dtypes.int32, (var.lo, var.hi))
+    arguments = build.cast(value, dtypes.int32), build.const(0, dtypes.int32), ALL_LANES
+    shuffle = Call("shuffle", arguments, {"mode": "idx", "width": WARP}, (shuffled,))
+    return shuffle, Let(var, build.cast(shuffled, dtypes.index))
+
+
+def join_roles(
+    producer: Block,
+    consumer: Block,
+    rings: Sequence[Ring],
+    user_thread: Var,
+    thread: Var,
+    occupancy: Occupancy,
+) -> Block:
+    """`thread` is the hardware's index. The consumers come first, so theirs is also `user_thread`."""
+    consumers = user_thread.hi + 1
+
+    def among_consumers(stmt: Stmt) -> Block | None:
+        attrs = {"id": _CONSUMER_BARRIER, "count": consumers}
+        return (replace(stmt, attrs=attrs),) if isinstance(stmt, Call) and is_barrier(stmt) else None
+
+    def budget(count: int, increase: bool) -> Block:
+        return (Call("set_max_registers", attrs={"count": count, "increase": increase}),) if count else ()
+
+    def cursors(is_producer: bool) -> Block:
+        return tuple(stmt for ring in rings for stmt in ring.start(is_producer))
+
+    setup = tuple(stmt for ring in rings for stmt in ring.initialise_barriers(consumers // WARP))
+    is_producer = build.compare("eq", thread, consumers)
+    warp = arith.counter("warp", (thread.hi + 1) // WARP)
+    consume = (
+        *budget(occupancy.consumer_registers, True),
+        Let(user_thread, thread),
+        *cursors(False),
+        *walk.rewrite_statements(consumer, among_consumers),
+    )
+    produce = (*budget(occupancy.producer_registers, False), If(is_producer, (*cursors(True), *producer)))
+    return (
+        If(is_producer, (*setup, Call("fence_proxy_async"))),
+        Call("barrier"),
+        Call("await_earlier_kernels"),
+        *bind_uniformly(warp, arith.floordiv(thread, WARP)),
+        If(build.compare("lt", warp, consumers // WARP), consume, produce),
+    )

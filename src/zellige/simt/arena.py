@@ -1,0 +1,98 @@
+"""Places shared buffers in the block's one arena, reusing space where their lives do not meet."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+from zellige.ir import Block, Buffer, For, Parallel, While, walk
+from zellige.simt.memory import VECTOR_BITS, Memory
+
+_FOREVER = 1 << 60
+
+
+@dataclass(frozen=True)
+class Arena:
+    offsets: Mapping[Buffer, int]
+
+    @property
+    def size_bytes(self) -> int:
+        return max((offset + buffer.size_bytes for buffer, offset in self.offsets.items()), default=0)
+
+    def overlap(self, a: Buffer, b: Buffer) -> bool:
+        start_a, start_b = self.offsets[a], self.offsets[b]
+        return start_a < start_b + b.size_bytes and start_b < start_a + a.size_bytes
+
+
+@dataclass(frozen=True)
+class Lives:
+    """What the statements alone do not tell of the buffers' lives.
+
+    `transient` ones carry nothing from one trip of a loop to the next. `early` ones are in use from
+    the kernel's start, and `permanent` ones to its end as well.
+    """
+
+    transient: Collection[Buffer] = ()
+    early: Collection[Buffer] = ()
+    permanent: Collection[Buffer] = ()
+
+
+def allocate(body: Block, lives: Lives, memory: Memory, ample_bytes: int) -> Arena:
+    """Reuse costs barriers, so buffers share space only if they would exceed `ample_bytes` otherwise."""
+    ranges = _live_ranges(body, lives)
+    apart = _pack(dict.fromkeys(ranges, (0, _FOREVER)), memory)
+    return apart if apart.size_bytes <= ample_bytes else _pack(ranges, memory)
+
+
+def _live_ranges(body: Block, lives: Lives) -> dict[Buffer, tuple[int, int]]:
+    ranges: dict[Buffer, tuple[int, int]] = {}
+    clock = itertools.count(1)
+
+    def extend(root: Buffer, first: int, last: int) -> None:
+        old = ranges.get(root, (first, last))
+        ranges[root] = min(old[0], first), max(old[1], last)
+
+    def visit(block: Block) -> list[Buffer]:
+        touched = []
+        for stmt in block:
+            start = next(clock)
+            accesses = walk.accesses((stmt,)) if isinstance(stmt, Parallel) else walk.own_accesses(stmt)
+            roots = [access.buffer.root for access in accesses if access.buffer.scope == "shared"]
+            for root in roots:
+                extend(root, start, start)
+            if not isinstance(stmt, Parallel):
+                roots += [root for inner in walk.blocks_of(stmt) for root in visit(inner)]
+            if isinstance(stmt, For | While):
+                end = next(clock)
+                for root in roots:
+                    if root not in lives.transient:
+                        extend(root, start, end)
+            touched += roots
+        return list(dict.fromkeys(touched))
+
+    visit(body)
+    for root in lives.early:
+        extend(root, 0, 0)
+    for root in lives.permanent:
+        extend(root, 0, _FOREVER)
+    return ranges
+
+
+def _pack(ranges: Mapping[Buffer, tuple[int, int]], memory: Memory) -> Arena:
+    def alignment(root: Buffer) -> int:
+        swizzle = memory.swizzles.get(root)
+        return swizzle.align_bytes if swizzle else memory.shared_alignments.get(root, VECTOR_BITS // 8)
+
+    offsets: dict[Buffer, int] = {}
+    for root in sorted(ranges, key=lambda root: (-alignment(root), -root.size_bytes)):
+        first, last = ranges[root]
+        taken = [
+            (offsets[b], b.size_bytes) for b in offsets if ranges[b][0] <= last and first <= ranges[b][1]
+        ]
+        offset = 0
+        for start, size in sorted(taken):
+            if start < offset + root.size_bytes:
+                offset = max(offset, -(-(start + size) // alignment(root)) * alignment(root))
+        offsets[root] = offset
+    return Arena(offsets)

@@ -1,0 +1,261 @@
+"""Inserts the barriers that make independent threads behave as if they ran in lockstep.
+
+It walks the program with the accesses made since the last barrier, and puts a barrier before any
+statement that could meet one of them from another thread, one of the two being a write.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field, replace
+
+from zellige.ir import (
+    Block,
+    Buffer,
+    Call,
+    Expr,
+    For,
+    If,
+    Jump,
+    Kernel,
+    Let,
+    Parallel,
+    Stmt,
+    Store,
+    Var,
+    While,
+    build,
+    walk,
+)
+from zellige.passes.lockstep import converge
+from zellige.passes.uniformity import Uniformity
+from zellige.simt.arena import Arena
+from zellige.simt.footprints import Footprint, footprint, single_thread
+from zellige.simt.loops import Share, when
+from zellige.simt.memory import Memory
+
+Pending = tuple[Footprint, ...]
+
+
+def _join(*groups: Iterable[Footprint]) -> Pending:
+    return tuple(dict.fromkeys(item for group in groups for item in group))
+
+
+def is_barrier(stmt: Stmt) -> bool:
+    """Whether `stmt` waits for the whole block."""
+    return isinstance(stmt, Call) and stmt.op in ("barrier", "block_any") and "count" not in stmt.attrs
+
+
+@dataclass(frozen=True)
+class Scope:
+    """Which hazards to look for.
+
+    `ignored` buffers synchronise themselves. If `repeats`, the same threads run the body again for
+    another block. Only hazards on `only` count, if it is given.
+    """
+
+    ignored: Collection[Buffer] = ()
+    repeats: bool = False
+    only: Callable[[Buffer], bool] = field(default=lambda buffer: True)
+
+
+def insert_barriers(kernel: Kernel, arena: Arena, memory: Memory, scope: Scope) -> Kernel:
+    placer = _Placer(kernel, arena, memory, scope)
+    body, left = placer.block(kernel.body, ())
+    if scope.repeats:
+        bound = {*kernel.blocks, *(var for stmt in walk.statements(body) for var in walk.bound_vars(stmt))}
+        body, _ = placer.block(
+            body, _join(f.after_leaving(bound) for f in left if f.buffer.scope == "shared")
+        )
+    kernel = replace(kernel, body=body)
+    return converge(kernel, is_barrier) if placer.placed_under_divergence else kernel
+
+
+def store_once(kernel: Kernel) -> Kernel:
+    """Where all threads would store one value at one place, only the first does."""
+    uniformity = Uniformity(kernel)
+    first = build.compare("eq", kernel.thread, 0)
+    if any(isinstance(stmt, Jump) and stmt.kind == "exit" for stmt in walk.statements(kernel.body)):
+        return kernel
+
+    def visit(block: Block) -> Block:
+        result: list[Stmt] = []
+        for stmt in block:
+            is_store = isinstance(stmt, Store) and stmt.buffer.scope in ("shared", "global")
+            if is_store and not any(map(uniformity.varies, walk.exprs_of(stmt))):
+                result += when(first, (stmt,))
+            elif isinstance(stmt, Parallel) or uniformity.diverges(stmt):
+                result.append(stmt)
+            else:
+                result.append(walk.map_blocks(stmt, visit))
+        return tuple(result)
+
+    return replace(kernel, body=visit(kernel.body))
+
+
+class _Placer:
+    def __init__(self, kernel: Kernel, arena: Arena, memory: Memory, scope: Scope) -> None:
+        self.thread, self.arena, self.memory, self.scope = kernel.thread, arena, memory, scope
+        self.uniformity = Uniformity(kernel)
+        self.placed_under_divergence = False
+        self._divergent = False
+        self._only: int | None = None
+        self._placed = 0
+        self._at_jumps: list[Footprint] = []
+        self._split_values: set[Var] = set()
+        self._cache: dict[Stmt, Pending] = {}
+        loads = [s for s in walk.statements(kernel.body) if isinstance(s, Share) and s.is_async]
+        written = (access.buffer for access in walk.accesses(loads) if access.is_write)
+        self._in_flight = _join(Footprint(buffer, True) for buffer in written if self._counts(buffer))
+
+    def _own(self, stmt: Stmt) -> Pending:
+        """The footprints of a loop over slots, or of any other statement without its blocks."""
+        if stmt not in self._cache:
+            is_loop = isinstance(stmt, Parallel)
+            accesses = walk.accesses((stmt,)) if is_loop else walk.own_accesses(stmt)
+            inner = (
+                {v for s in walk.statements((stmt,)) for v in walk.bound_vars(s)}
+                if is_loop
+                else self._split_values
+            )
+
+            def is_loose(atom: Expr) -> bool:
+                return bool(atom.buffers) or self.uniformity.varies(atom) or not inner.isdisjoint(atom.vars)
+
+            only = self._only
+            if isinstance(stmt, Parallel) and len(stmt.body) == 1 and isinstance(stmt.body[0], If):
+                only = None if stmt.body[0].otherwise else single_thread(stmt.body[0].condition, self.thread)
+            self._cache[stmt] = _join(
+                footprint(access, self.thread, is_loose, only)
+                for access in accesses
+                if self._counts(access.buffer)
+            )
+        return self._cache[stmt]
+
+    def _counts(self, buffer: Buffer) -> bool:
+        in_memory = buffer.scope in ("shared", "global")
+        return in_memory and buffer.root not in self.scope.ignored and self.scope.only(buffer.root)
+
+    def _clash(self, earlier: Iterable[Footprint], later: Collection[Footprint]) -> bool:
+        if not self.thread.hi:
+            return False
+        pairs = [
+            (a, b)
+            for a in earlier
+            for b in later
+            if (a.is_write or b.is_write) and a.buffer.scope == b.buffer.scope
+            if not (a.owner is not None and a.owner == b.owner and isinstance(a.owner, tuple))
+        ]
+        across = [(a.buffer.root, b.buffer.root) for a, b in pairs if a.buffer.root is not b.buffer.root]
+        return (
+            any(a.buffer.root is b.buffer.root and not a.is_apart_from(b) for a, b in pairs)
+            or any(self.arena.overlap(a, b) for a, b in across if a.scope == "shared")
+            or any(self.memory.may_overlap(a, b) for a, b in across if a.scope == "global")
+        )
+
+    def _barrier(self, before: Stmt) -> Stmt:
+        self._placed += 1
+        self.placed_under_divergence |= self._divergent
+        return Call("barrier", span=before.span)
+
+    def block(self, block: Block, pending: Pending) -> tuple[Block, Pending]:
+        result: list[Stmt] = []
+        for stmt in (piece for whole in block for piece in self._reads_first(whole)):
+            own = self._own(stmt)
+            if self._clash(pending, own):
+                result.append(self._barrier(stmt))
+                pending = ()
+            # Asynchronous writes happen, as far as others can tell, at the wait.
+            is_async = isinstance(stmt, Share) and stmt.is_async
+            pending = _join(pending, (item for item in own if not (is_async and item.is_write)))
+            if isinstance(stmt, If | For | While):
+                placed, pending = self._compound(stmt, pending)
+                result += placed
+                continue
+            result.append(stmt)
+            if is_barrier(stmt) or (isinstance(stmt, Call) and stmt.attrs.get("count") == self.thread.hi + 1):
+                pending = ()
+            elif isinstance(stmt, Call) and stmt.op == "async_wait":
+                pending = _join(pending, self._in_flight)
+            elif isinstance(stmt, Jump):
+                self._at_jumps += pending
+        return tuple(result), pending
+
+    def _reads_first(self, stmt: Stmt) -> Block:
+        """All threads read before any writes, so a statement that could see its own write is cut in two."""
+        if not (isinstance(stmt, Store) or (isinstance(stmt, Call) and stmt.op == "atomic")):
+            return (stmt,)
+        own = self._own(stmt)
+        reads = [item for item in own if not item.is_write and item.combines is None]
+        if not any(e.buffers for e in walk.exprs_of(stmt)) or not self._clash(
+            reads, [i for i in own if i.is_write]
+        ):
+            return (stmt,)
+        lets: list[Stmt] = []
+
+        def bind(value: Expr) -> Expr:
+            if not value.buffers:
+                return value
+            var = Var("value", value.dtype, (value.lo, value.hi))
+            self._split_values.add(var)
+            lets.append(Let(var, value, span=stmt.span))
+            return var
+
+        rest = walk.map_exprs(stmt, bind)
+        return (*lets, rest)
+
+    def _compound(self, stmt: If | For | While, pending: Pending) -> tuple[Block, Pending]:
+        saved = self._divergent, self._only
+        diverges = self.uniformity.diverges(stmt)
+        self._divergent |= diverges
+        if isinstance(stmt, If) and not diverges:
+            branch, left = self._branch(stmt, pending)
+            self._divergent, self._only = saved
+            return (branch,), left
+        # What the statement needs for itself goes inside it; what earlier code causes goes before it.
+        inner, left = self._branch(stmt, ()) if isinstance(stmt, If) else self._loop(stmt, ())
+        placed, flag = self._placed, self.placed_under_divergence
+        jumps = len(self._at_jumps)
+        _, joined = self._once(inner, pending) if pending else (None, ())
+        self._divergent, self._only = saved
+        if self._placed == placed:
+            return (inner,), _join(left, joined)
+        self._placed, self.placed_under_divergence = placed, flag
+        del self._at_jumps[jumps:]
+        return (self._barrier(stmt), inner), _join(left, self._own(stmt))
+
+    def _once(self, stmt: If | For | While, pending: Pending) -> tuple[Stmt, Pending]:
+        if isinstance(stmt, If):
+            return self._branch(stmt, pending)
+        outer_jumps, self._at_jumps = self._at_jumps, []
+        body, left = self.block(stmt.body, pending)
+        always_runs = isinstance(stmt, For) and stmt.extent.lo > 0
+        left = _join(left, self._at_jumps, () if always_runs else pending)
+        self._at_jumps = outer_jumps
+        bound = {var for inner in walk.statements((stmt,)) for var in walk.bound_vars(inner)}
+        return replace(stmt, body=body), _join(item.after_leaving(bound) for item in left)
+
+    def _branch(self, branch: If, pending: Pending) -> tuple[If, Pending]:
+        outer = self._only
+        self._only = outer if outer is not None else single_thread(branch.condition, self.thread)
+        then, after_then = self.block(branch.then, pending)
+        self._only = outer
+        # Under divergence the second arm follows the first.
+        diverges = self.uniformity.diverges(branch)
+        otherwise, after_otherwise = self.block(branch.otherwise, after_then if diverges else pending)
+        left = _join(after_then, after_otherwise, pending if diverges else ())
+        return replace(branch, then=then, otherwise=otherwise), left
+
+    def _loop(self, loop: For | While, pending: Pending) -> tuple[For | While, Pending]:
+        outer_jumps, self._at_jumps = self._at_jumps, []
+        body, left = self.block(loop.body, pending)
+        earlier = _join(left, self._at_jumps)
+        self._at_jumps = outer_jumps
+        if isinstance(loop, For):
+            earlier = _join(item.trips_ago(loop.var) for item in earlier) if loop.extent.hi > 1 else ()
+        bound = {var for stmt in walk.statements(body) for var in walk.bound_vars(stmt)}
+        again, left = self._once(
+            replace(loop, body=body), _join(item.after_leaving(bound) for item in earlier)
+        )
+        assert isinstance(again, For | While)
+        return again, left

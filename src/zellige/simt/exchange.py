@@ -1,0 +1,78 @@
+"""The part of a reduction that crosses threads: shuffles within a warp, then shared memory."""
+
+from __future__ import annotations
+
+import math
+
+from zellige import dtypes
+from zellige.ir import Block, Buffer, Call, Expr, For, Load, Stmt, Store, Var, arith, build
+from zellige.layout.spread import Layout, ThreadDigit, only_digits
+from zellige.simt.loops import Reduction, Share, unrolled, when
+from zellige.simt.normalize import combine
+from zellige.simt.seeding import WARP
+
+_MOST_UNROLLED_READS = 32
+
+
+def finish_reduction(
+    loop: Reduction, layout: Layout, partial: Buffer, thread: Var
+) -> tuple[Block, Block, list[Buffer]]:
+    """What comes before and after the loop so that every holder of a result has all of it; and the scratch.
+
+    Replicas combine the same values in the same order, so they agree to the bit.
+    """
+    slot, span = arith.counter("slot", partial.size), loop.span
+    mine = build.load(partial, slot)
+
+    def assign(value: Expr) -> Stmt:
+        return Store(partial, (slot,), value, span=span)
+
+    start = unrolled((slot,), (assign(build.reduction_identity(loop.op, partial.dtype)),))
+    finish: list[Stmt] = []
+    far: list[ThreadDigit] = []
+    for digit in layout.thread_digits:
+        if digit.axis != loop.axis:
+            continue
+        lanes = math.gcd(digit.extent, WARP // digit.stride) if WARP % digit.stride == 0 else 1
+        if (thread.hi + 1) % (lanes * digit.stride):
+            lanes = 1
+        for step in range(lanes.bit_length() - 1):
+            other, distance = Var("other", partial.dtype), build.const(digit.stride << step, dtypes.int32)
+            arguments = (mine, distance, _warp_mask(thread))
+            shuffle = Call("shuffle", arguments, {"mode": "xor", "width": WARP}, (other,), span=span)
+            finish += unrolled((slot,), (shuffle, assign(combine(loop.op, mine, other))))
+        if lanes < digit.extent:
+            far.append(digit._replace(extent=digit.extent // lanes, stride=digit.stride * lanes))
+    if not far:
+        return start, tuple(finish), []
+
+    kept = [digit for digit in layout.thread_digits if digit.axis != loop.axis]
+    shape = (partial.size, *(math.prod(digit.extent for digit in digits) for digits in (kept, far)))
+    scratch = build.buffer(partial.name, partial.dtype, shape, "shared", span=span)
+    group, part = _rank(kept, thread), arith.counter("part", shape[2] - 1)
+    publish = Store(scratch, (slot, group, _rank(far, thread)), mine, span=span)
+    fold = assign(combine(loop.op, mine, Load(scratch, (slot, group, arith.add(part, 1)))))
+    gather = (
+        assign(Load(scratch, (slot, group, arith.ZERO))),
+        For(
+            part,
+            arith.lift(shape[2] - 1),
+            (fold,),
+            "unroll" if shape[2] <= _MOST_UNROLLED_READS else "serial",
+        ),
+    )
+    for body in (when(only_digits((*kept, *far), thread), (publish,)), gather):
+        finish.append(Share((slot,), (arith.lift(partial.size),), body, span=span))
+    return start, tuple(finish), [scratch]
+
+
+def _rank(digits: list[ThreadDigit], thread: Var) -> Expr:
+    extents = [digit.extent for digit in digits]
+    return arith.dot([digit.value(thread) for digit in digits], arith.dense_strides(extents))
+
+
+def _warp_mask(thread: Var) -> Expr:
+    """The lanes that exist in this thread's warp."""
+    whole_warps, rest = divmod(thread.hi + 1, WARP)
+    full, short = (build.const((1 << lanes) - 1, dtypes.uint32) for lanes in (WARP, rest))
+    return build.select(build.compare("lt", thread, whole_warps * WARP), full, short)

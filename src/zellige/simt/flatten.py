@@ -1,0 +1,202 @@
+"""The last step to thread IR: vectors, guards on global accesses, and flat addresses."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+
+from zellige.ir import (
+    Block,
+    Buffer,
+    Call,
+    Const,
+    Expr,
+    For,
+    If,
+    Jump,
+    Let,
+    Load,
+    Region,
+    Stmt,
+    Store,
+    Var,
+    While,
+    arith,
+    build,
+    walk,
+)
+from zellige.ir.facts import Facts
+from zellige.passes.uniformity import Uniformity
+from zellige.simt.loops import Share, unrolled, when
+from zellige.simt.memory import Memory
+from zellige.simt.vectorize import Moves, Surroundings, vectorize
+
+_MOST_UNROLLED_TRIPS = 256
+_MOST_LANES = 32
+
+
+def flatten(
+    body: Block, facts: Facts, thread: Var, uniformity: Uniformity, memory: Memory, moves: Moves
+) -> Block:
+    uses = Counter(access.buffer.root for access in walk.accesses(body))
+
+    def is_uniform(var: Var) -> bool:
+        return not uniformity.varies(var)
+
+    def expand(stmt: Stmt, known: Facts) -> Block | None:
+        if isinstance(stmt, Share):
+            private = _private_locals(stmt, uses)
+            if not _can_distribute(stmt, private):
+                return unrolled(stmt.vars, stmt.body)
+            return vectorize(stmt, Surroundings(memory, moves, thread, known, private, is_uniform))
+        if isinstance(stmt, For) and (share := _as_share(stmt, memory)):
+            return vectorize(share, Surroundings(memory, moves, thread, known, (), None))
+        return None
+
+    return walk.remove_dead_lets(_Flattener(memory, expand).block(body, facts))
+
+
+def _private_locals(share: Share, uses: Counter[Buffer]) -> set[Buffer]:
+    inside = [access for access in walk.accesses(share.body) if access.buffer.scope == "local"]
+    counts = Counter(access.buffer for access in inside)
+    return {buffer for buffer, count in counts.items() if count == uses[buffer]}
+
+
+def _can_distribute(share: Share, private: set[Buffer]) -> bool:
+    """A thread's own state may change in the loop only if one statement alone deals with it."""
+    accesses = [a for a in walk.accesses(share.body) if a.buffer.scope == "local" and a.buffer not in private]
+    written = {access.buffer.root for access in accesses if access.is_write}
+    return all(len({a.stmt for a in accesses if a.buffer.root is root}) == 1 for root in written)
+
+
+def _as_share(loop: For, memory: Memory) -> Share | None:
+    """A thread's own short loop over memory, if its iterations are independent."""
+    if loop.kind not in ("vectorized", "unroll") or not isinstance(loop.extent, Const):
+        return None
+    lanes = math.gcd(loop.extent.lo, _MOST_LANES)
+    if lanes == 1 or loop.extent.lo != loop.var.hi + 1:
+        return None
+    if not all(isinstance(stmt, Let | Store | If) for stmt in walk.statements(loop.body)):
+        return None
+    accesses = walk.accesses(loop.body)
+    if not any(access.buffer.scope in ("shared", "global") for access in accesses):
+        return None
+    inner = {stmt.var for stmt in walk.statements(loop.body) if isinstance(stmt, Let)}
+    writes = [access for access in accesses if access.is_write]
+    for write in writes:
+        moves = (
+            arith.stride_along(i, loop.var) and not i.buffers and inner.isdisjoint(i.vars)
+            for i in write.indices
+        )
+        others = (a for a in accesses if a.buffer.root is write.buffer.root)
+        if not any(moves) or any((a.buffer, a.indices) != (write.buffer, write.indices) for a in others):
+            return None
+    in_global = [access.buffer for access in accesses if access.buffer.scope == "global"]
+    for written in (write.buffer for write in writes if write.buffer.scope == "global"):
+        if any(other.root is not written.root and memory.may_overlap(written, other) for other in in_global):
+            return None
+    return Share((loop.var,), (loop.extent,), loop.body, lanes=lanes, span=loop.span)
+
+
+class _Flattener:
+    def __init__(self, memory: Memory, expand: Callable[[Stmt, Facts], Block | None] | None) -> None:
+        self.memory, self.expand = memory, expand
+
+    def block(self, block: Block, facts: Facts) -> Block:
+        result: list[Stmt] = []
+        for stmt in block:
+            if self.expand and (expanded := self.expand(stmt, facts)) is not None:
+                result += _Flattener(self.memory, None).block(expanded, facts)
+            elif isinstance(stmt, Call) and stmt.op == "assume":
+                facts = facts.given(stmt.scalar(0))
+            else:
+                result += self._statement(stmt, facts)
+                if isinstance(stmt, If) and stmt.then and isinstance(stmt.then[-1], Jump):
+                    facts = facts.given(build.not_(stmt.condition))
+        return tuple(result)
+
+    def _statement(self, stmt: Stmt, facts: Facts) -> Block:
+        flat = self._rewriter(facts)
+        match stmt:
+            case If(condition, then, otherwise):
+                test = flat(build.all_of(facts.unproved(build.conjuncts(condition))))
+                if isinstance(test, Const):
+                    return self.block(then if test.value else otherwise, facts)
+                arms = (
+                    self.block(then, facts.given(condition)),
+                    self.block(otherwise, facts.given(build.not_(condition))),
+                )
+                return (If(test, *arms, span=stmt.span),)
+            case For(var, extent, body):
+                inner = self.block(body, facts.inside_loop(var, extent))
+                kind = "unroll" if _indexes_registers(stmt, inner) else stmt.kind
+                return (replace(stmt, extent=flat(extent), body=inner, kind=kind),)
+            case While(condition, body):
+                return (While(flat(condition), self.block(body, facts.given(condition)), span=stmt.span),)
+            case Store(buffer, indices, value):
+                at = tuple(map(flat, indices))
+                store = Store(
+                    self.memory.flat(buffer), (self._offset(buffer, at),), flat(value), span=stmt.span
+                )
+                return when(self._guard(buffer, at, facts), (store,))
+            case Call():
+                return self._call(stmt, flat, facts)
+        return (walk.map_exprs(stmt, flat),)
+
+    def _call(self, original: Call, flat: walk.ExprRule, facts: Facts) -> Block:
+        call = walk.map_exprs(original, flat)
+        assert isinstance(call, Call)
+        boxes = [arg for arg in call.args if isinstance(arg, Region)]
+        guard = build.all_of(self._guard(box.buffer, box.starts, facts) for box in boxes)
+        call = replace(call, args=tuple(self._region(a) if isinstance(a, Region) else a for a in call.args))
+        if guard == build.TRUE or not call.results:
+            return when(guard, (call,))
+        (result,) = call.results
+        cell = build.load(self.memory.flat(build.buffer(result.name, result.dtype, (1,), "local")), 0)
+        inner = Var(result.name, result.dtype)
+        return (
+            Store(cell.buffer, cell.indices, build.const(0, result.dtype)),
+            *when(guard, (replace(call, results=(inner,)), Store(cell.buffer, cell.indices, inner))),
+            Let(result, cell),
+        )
+
+    def _region(self, box: Region) -> Region:
+        start = self._offset(box.buffer, box.starts)
+        return build.region(self.memory.flat(box.buffer), (start,), (math.prod(box.extents),))
+
+    def _offset(self, buffer: Buffer, indices: tuple[Expr, ...]) -> Expr:
+        return indices[0] if self.memory.is_flat(buffer) else self.memory.offset(buffer, indices)
+
+    def _guard(self, buffer: Buffer, indices: tuple[Expr, ...], facts: Facts) -> Expr:
+        if buffer.scope != "global" or self.memory.is_flat(buffer):
+            return build.TRUE
+        return build.all_of(facts.unproved(build.bounds_checks(buffer, indices)))
+
+    def _rewriter(self, facts: Facts) -> walk.ExprRule:
+        def rule(expr: Expr) -> Expr | None:
+            if not isinstance(expr, Load):
+                return None
+            buffer = expr.buffer
+            element = build.load(self.memory.flat(buffer), self._offset(buffer, expr.indices))
+            guard = self._guard(buffer, expr.indices, facts)
+            return (
+                element if guard == build.TRUE else build.select(guard, element, build.const(0, buffer.dtype))
+            )
+
+        return walk.rewriter(rule, skip=lambda expr: not expr.buffers)
+
+
+def _indexes_registers(loop: For, body: Block) -> bool:
+    """Registers have no addresses, so such a loop is unrolled."""
+    if loop.kind == "unroll" or not isinstance(loop.extent, Const) or loop.extent.lo > _MOST_UNROLLED_TRIPS:
+        return False
+    derived = {loop.var}
+    for stmt in walk.statements(body):
+        if isinstance(stmt, Let) and not derived.isdisjoint(stmt.value.vars):
+            derived.add(stmt.var)
+        for access in walk.own_accesses(stmt):
+            if access.buffer.scope == "local" and not derived.isdisjoint(access.indices[0].vars):
+                return True
+    return False

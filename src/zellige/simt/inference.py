@@ -1,0 +1,156 @@
+"""Layout inference: a layout for every fragment and every `Parallel` loop.
+
+Layouts spread from pinned fragments through the loops that touch them, largest loops first. Where
+they run out, one loop is seeded and they spread again. A fragment that does not fit a loop is
+reached through shared memory there, so inference never fails.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from zellige.ir import Block, Buffer, Const, For, Parallel, Var, While, walk
+from zellige.layout.spread import Layout
+from zellige.simt.fitting import Loop, Placement, loop_layout
+from zellige.simt.loops import Reduction
+from zellige.simt.memory import Memory
+from zellige.simt.normalize import move_to_shared
+from zellige.simt.seeding import leading_access, seed_layout
+
+_MOST_SEEDS_TRIED = 4
+
+
+@dataclass
+class Assignment:
+    layouts: dict[Buffer, Layout]
+    placements: dict[Parallel, Placement] = field(default_factory=dict)
+
+    def conflict_cost(self) -> int:
+        return sum(f.size for placed in self.placements.values() for f in placed.conflicts(self.layouts))
+
+
+def _loops(block: Block, unrollable: frozenset[Var] = frozenset(), depth: int = 0) -> Iterator[Loop]:
+    for stmt in block:
+        if isinstance(stmt, Parallel):
+            yield Loop(stmt, unrollable, depth)
+            continue
+        is_constant = isinstance(stmt, For) and isinstance(stmt.extent, Const) and stmt.kind != "pipelined"
+        known = unrollable.union(walk.bound_vars(stmt)) if is_constant else unrollable
+        for inner in walk.blocks_of(stmt):
+            yield from _loops(inner, known, depth + isinstance(stmt, For | While))
+
+
+def infer_layouts(
+    body: Block, pinned: Mapping[Buffer, Layout], thread: Var, memory: Memory
+) -> tuple[Block, Assignment]:
+    """The body, in which some fragments may have moved to shared memory for good, and the layouts."""
+    while True:
+        loops = sorted(_loops(body), key=lambda loop: -loop.size)
+        assignment = _Solver(loops, thread, memory).solve(Assignment(dict(pinned)))
+        homeless = _better_in_shared(loops, assignment) - set(pinned)
+        if not homeless:
+            return body, assignment
+        for fragment in sorted(homeless, key=lambda fragment: fragment.serial):
+            memory.note(
+                f"{fragment.name} is kept in shared memory: its users need different threads to hold it"
+            )
+        body = move_to_shared(body, homeless)
+
+
+def _better_in_shared(loops: list[Loop], assignment: Assignment) -> set[Buffer]:
+    """Fragments with no layout, and those that a serial loop would stage again and again."""
+    shallowest: dict[Buffer, int] = {}
+    for loop in loops:
+        for use in loop.uses:
+            shallowest[use.fragment] = min(shallowest.get(use.fragment, loop.depth), loop.depth)
+    found = {fragment for fragment in shallowest if fragment not in assignment.layouts}
+    for placed in assignment.placements.values():
+        found.update(f for f in placed.conflicts(assignment.layouts) if placed.loop.depth > shallowest[f])
+    return found - {_partial(loop) for loop in loops}
+
+
+def _partial(loop: Loop) -> Buffer | None:
+    return loop.uses[0].fragment if isinstance(loop.stmt, Reduction) else None
+
+
+class _Solver:
+    def __init__(self, loops: list[Loop], thread: Var, memory: Memory) -> None:
+        self.loops, self.thread, self.memory = loops, thread, memory
+        self.threads = thread.hi + 1
+        self.producers = {partial: loop for loop in loops if (partial := _partial(loop))}
+
+    def solve(self, state: Assignment) -> Assignment:
+        self._spread(state)
+        while free := [loop for loop in self.loops if loop.stmt not in state.placements]:
+            best: tuple[int, Assignment] | None = None
+            old_cost = state.conflict_cost()
+            for loop in self._seeds([loop for loop in free if not self._awaits_reduction(loop, state)]):
+                trial = Assignment(dict(state.layouts), dict(state.placements))
+                layout = seed_layout(loop.stmt, self._reduced_axes(loop), self.threads, self.memory)
+                self._place(trial, Placement(loop, layout, self.thread))
+                self._spread(trial)
+                cost = trial.conflict_cost()
+                if best is None or cost < best[0]:
+                    best = cost, trial
+                if cost == old_cost:
+                    break
+            assert best is not None
+            state = best[1]
+        return state
+
+    def _seeds(self, free: list[Loop]) -> list[Loop]:
+        """The most promising of the loops that share fragments with the largest free one."""
+        group, fragments = [free[0]], {use.fragment for use in free[0].uses}
+        for loop in group:  # The list grows while it is walked.
+            fragments.update(use.fragment for use in loop.uses)
+            group += [o for o in free if o not in group and any(use.fragment in fragments for use in o.uses)]
+
+        def promise(loop: Loop) -> tuple[int, bool, int]:
+            access = leading_access(loop.stmt)
+            if access is None:
+                return loop.size, False, 0
+            return loop.size, access.buffer.scope == "global", access.buffer.dtype.bits
+
+        return sorted(group, key=promise, reverse=True)[:_MOST_SEEDS_TRIED]
+
+    def _awaits_reduction(self, loop: Loop, state: Assignment) -> bool:
+        """Only the loop that folds into a partial result may choose its layout."""
+        pending = (use.fragment for use in loop.uses if use.fragment not in state.layouts)
+        return any(self.producers.get(fragment, loop) is not loop for fragment in pending)
+
+    def _reduced_axes(self, loop: Loop) -> set[int]:
+        return {
+            other.stmt.axis
+            for other in self.loops
+            if isinstance(other.stmt, Reduction) and other.shape == loop.shape
+        }
+
+    def _spread(self, state: Assignment) -> None:
+        while placed := next(filter(None, (self._follow(loop, state) for loop in self.loops)), None):
+            self._place(state, placed)
+
+    def _follow(self, loop: Loop, state: Assignment) -> Placement | None:
+        """The best placement that a fragment of an unplaced loop suggests."""
+        if loop.stmt in state.placements or self._awaits_reduction(loop, state):
+            return None
+        best: tuple[int, Placement] | None = None
+        for use in loop.uses:
+            known = state.layouts.get(use.fragment)
+            layout = known and loop_layout(loop, use, known, self.threads)
+            if layout is None or (best and best[1].layout == layout):
+                continue
+            placed = Placement(loop, layout, self.thread)
+            conflicts = placed.conflicts(state.layouts)
+            if not conflicts:
+                return placed
+            cost = sum(fragment.size for fragment in conflicts)
+            if use.fragment not in conflicts and (best is None or cost < best[0]):
+                best = cost, placed
+        return best[1] if best else None
+
+    def _place(self, state: Assignment, placed: Placement) -> None:
+        state.placements[placed.loop.stmt] = placed
+        for use in placed.loop.uses:
+            if use.fragment not in state.layouts and (layout := placed.fragment_layout(use)):
+                state.layouts[use.fragment] = layout

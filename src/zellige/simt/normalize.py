@@ -1,0 +1,231 @@
+"""Reduces tile IR to one tile-level construct: `Parallel` loops of constant extent."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from zellige import dtypes
+from zellige.ir import (
+    Block,
+    Buffer,
+    Call,
+    Const,
+    Expr,
+    For,
+    If,
+    Jump,
+    Kernel,
+    Let,
+    Load,
+    Parallel,
+    Region,
+    Stmt,
+    Store,
+    Var,
+    While,
+    arith,
+    build,
+    walk,
+)
+from zellige.ir.ops import CALLS
+from zellige.passes.expand import copy_loop, expand_copy
+from zellige.passes.uniformity import Uniformity
+from zellige.simt.loops import (
+    AsyncLoad,
+    Reduction,
+    counters,
+    outside_parallel,
+    parallel,
+    rewrite_outside_parallel,
+    when,
+)
+
+_MOST_REPLICATED_ELEMS = 16
+_DYNAMIC_ELEMS_PER_THREAD = 8
+
+
+def move_to_shared(block: Block, roots: set[Buffer]) -> Block:
+    """`block` with these fragments, and their views, kept in shared memory."""
+    moved: dict[Buffer, Buffer] = {}
+
+    def twin(buffer: Buffer) -> Buffer:
+        if buffer not in moved:
+            base = buffer.base and twin(buffer.base)
+            moved[buffer] = Buffer(
+                buffer.name, buffer.dtype, buffer.shape, buffer.strides, "shared", base, buffer.span
+            )
+        return moved[buffer]
+
+    if not roots:
+        return block
+    return walk.redirect(block, lambda e: Load(twin(e.buffer), e.args) if e.buffer.root in roots else None)
+
+
+def place_fragments(kernel: Kernel) -> tuple[Block, list[Buffer]]:
+    """Settle the fragments that no layout can spread. Also returns those that every thread holds whole.
+
+    Code outside `Parallel` and the tile operations may touch any element on any thread. A small
+    fragment that all threads change alike is replicated, and any other moves to shared memory.
+    """
+    uniformity = Uniformity(kernel)
+    everywhere: dict[Buffer, None] = {}
+    shared = {b.root for b in walk.buffers(kernel.body) if b.scope == "fragment" and b.dtype != b.root.dtype}
+
+    def visit(block: Block, divergent: bool) -> None:
+        for stmt in block:
+            is_tile_op = isinstance(stmt, Call) and CALLS[stmt.op].level == "tile"
+            for access in walk.own_accesses(stmt):
+                root = access.buffer.root
+                if root.scope != "fragment" or (is_tile_op and access.extents is not None):
+                    continue
+                everywhere[root] = None
+                differs = divergent or any(map(uniformity.varies, walk.exprs_of(stmt)))
+                if root.size > _MOST_REPLICATED_ELEMS or (access.is_write and differs):
+                    shared.add(root)
+            if not isinstance(stmt, Parallel):
+                for inner in walk.blocks_of(stmt):
+                    visit(inner, divergent or uniformity.diverges(stmt))
+
+    visit(kernel.body, False)
+    for access in walk.accesses(kernel.body):
+        if access.buffer.scope == "fragment" and isinstance(access.stmt, Call) and access.stmt.op == "atomic":
+            shared.update(box.buffer.root for box in access.stmt.args[:1] if isinstance(box, Region))
+    shared = {root for root in shared if root.scope == "fragment"}
+    return move_to_shared(kernel.body, shared), [root for root in everywhere if root not in shared]
+
+
+def expand_tile_operations(block: Block, thread: Var) -> Block:
+    """Write out copies, reductions and prints. Only "gemm" is left to the backend."""
+
+    def rule(stmt: Stmt) -> Block | None:
+        match stmt:
+            case Call("copy") if stmt.attrs.get("async"):
+                loop = expand_copy(stmt)
+                return (AsyncLoad(loop.vars, loop.extents, loop.body, span=loop.span),)
+            case Call("copy"):
+                return (expand_copy(stmt),)
+            case Call("reduce"):
+                return _expand_reduce(stmt)
+            case Call("print_tile"):
+                return _expand_print(stmt, thread)
+            case While(condition, body) if any(b.scope in ("shared", "global") for b in condition.buffers):
+                # Barriers can then stand between the body's writes and the next test.
+                leave = If(build.not_(condition), (Jump("break"),), span=stmt.span)
+                return (replace(stmt, condition=build.TRUE, body=(leave, *body)),)
+        return None
+
+    return _without_fragment_views(rewrite_outside_parallel(block, rule))
+
+
+def _expand_reduce(call: Call) -> Block:
+    dst, src, span = call.region(0), call.region(1), call.span
+    op, axis = call.attrs["op"], call.attrs["axis"] % len(src.extents)
+    dtype = dtypes.float32 if dst.dtype.is_narrow_float else dst.dtype
+    kept_shape = tuple(extent for a, extent in enumerate(src.extents) if a != axis and extent != 1) or (1,)
+    partial = build.buffer(f"{dst.buffer.name}_partial", dtype, kept_shape, "fragment", span=span)
+
+    variables = counters(src.extents)
+    kept = tuple(v for a, v in enumerate(variables) if a != axis and v.hi) or (arith.ZERO,)
+    value: Expr = Load(src.buffer, build.element_indices(src, [v for v in variables if v.hi]))
+    if call.attrs.get("abs") and src.dtype.is_signed:
+        is_exact = src.dtype.is_narrow_float and dtype == dtypes.float32
+        value = build.op("abs", build.cast(value, dtype) if is_exact else value)
+    fold = Store(partial, kept, combine(op, Load(partial, kept), build.cast(value, dtype)), span=span)
+    extents = tuple(map(arith.lift, src.extents))
+
+    def finish(at: tuple[Var, ...]) -> Stmt:
+        target = build.element_indices(dst, at)
+        total: Expr = Load(partial, at)
+        if not call.attrs.get("clear", True):
+            total = combine(op, build.cast(Load(dst.buffer, target), dtype), total)
+        return Store(dst.buffer, target, build.cast(total, dst.dtype), span=span)
+
+    return Reduction(variables, extents, (fold,), axis=axis, op=op, span=span), parallel(
+        kept_shape, finish, span
+    )
+
+
+def combine(op: str, a: Expr, b: Expr) -> Expr:
+    """One step of a reduction."""
+    if a.dtype == dtypes.bool_:
+        return build.op(
+            "and" if op in ("min", "min_nan", "bit_and") else "ne" if op == "bit_xor" else "or", a, b
+        )
+    return build.op(op if a.dtype.is_float else op.removesuffix("_nan"), a, b)
+
+
+def _expand_print(call: Call, thread: Var) -> Block:
+    src = call.region(0)
+    staged = build.buffer(src.buffer.name, src.dtype, src.tile_shape or (1,), "shared", span=call.span)
+    at = counters(staged.static_shape)
+    indices = build.element_indices(src, at)
+    prefix = f"{call.attrs['message']} " if call.attrs.get("message") else ""
+    texts = (f"{prefix}{src.buffer.name}[", *[", "] * (len(indices) - 1), "] = ", "")
+    body: Block = (Call("print", (*indices, Load(staged, at)), {"texts": texts}, span=call.span),)
+    for var in reversed(at):
+        body = (For(var, arith.lift(var.hi + 1), body),)
+    return copy_loop(build.whole(staged), src, call.span), *when(build.compare("eq", thread, 0), body)
+
+
+def _without_fragment_views(block: Block) -> Block:
+    def to_root(element: Load) -> Load | None:
+        view = element.buffer
+        if view.scope != "fragment" or view.base is None:
+            return None
+        return Load(view.root, arith.unravel(arith.dot(element.indices, view.strides), view.root.shape))
+
+    has_views = any(b.scope == "fragment" and b.base for b in walk.buffers(block))
+    return walk.redirect(block, to_root) if has_views else block
+
+
+def fix_extents(block: Block, threads: int) -> Block:
+    """Give every `Parallel` constant, positive extents."""
+
+    def rule(loop: Stmt) -> Block | None:
+        if not isinstance(loop, Parallel):
+            return None
+        if any(extent.hi <= 0 for extent in loop.extents):
+            return ()
+        if all(isinstance(extent, Const) for extent in loop.extents):
+            return None
+        return _in_constant_pieces(loop, threads)
+
+    if not any(isinstance(stmt, Parallel) for stmt in outside_parallel(block)):
+        return block
+    return rewrite_outside_parallel(block, rule)
+
+
+def _in_constant_pieces(loop: Parallel, threads: int) -> Block:
+    fragments = [access for access in walk.accesses(loop.body) if access.buffer.scope == "fragment"]
+    room = threads * _DYNAMIC_ELEMS_PER_THREAD
+    prologue: list[Stmt] = []
+    outer: list[tuple[Var, Expr]] = []
+    values: dict[Var, Expr] = {}
+    inner: list[Var] = []
+    conditions = []
+    for var, extent in reversed(list(zip(loop.vars, loop.extents, strict=True))):
+        if extent.buffers:  # The body may change what the extent read.
+            prologue.append(Let(Var("extent", bounds=(extent.lo, extent.hi)), extent, span=loop.span))
+            extent = walk.bound_vars(prologue[-1])[0]
+        limits = [
+            access.buffer.static_shape[axis]
+            for access in fragments
+            for axis, index in enumerate(access.indices)
+            if index is var
+        ]
+        size = min(extent.hi, max(limits) if limits else extent.hi if isinstance(extent, Const) else room)
+        inner.insert(0, arith.counter(var.name, size))
+        values[var] = inner[0]
+        if size < extent.hi:
+            pieces = arith.ceildiv(extent, size)
+            outer.insert(0, (arith.counter(f"{var.name}_piece", pieces), pieces))
+            values[var] = arith.add(arith.mul(outer[0][0], size), inner[0])
+        conditions.append(build.compare("lt", values[var], extent))
+        room = max(room // size, 1)
+    body = when(build.all_of(conditions), walk.map_all_exprs(loop.body, walk.substitution(values)))
+    result: Block = (
+        replace(loop, vars=tuple(inner), extents=tuple(arith.lift(v.hi + 1) for v in inner), body=body),
+    )
+    for var, pieces in reversed(outer):
+        result = (For(var, pieces, result, span=loop.span),)
+    return (*prologue, *result)

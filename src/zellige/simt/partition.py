@@ -1,0 +1,159 @@
+"""Gives each thread its share of every `Parallel` loop, and turns fragments into its registers."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import replace
+
+from zellige.errors import Span
+from zellige.ir import Block, Buffer, Call, Expr, Load, Parallel, Stmt, Store, Var, arith, build, walk
+from zellige.simt.exchange import finish_reduction
+from zellige.simt.fitting import Loop, Placement
+from zellige.simt.inference import Assignment
+from zellige.simt.loops import AsyncLoad, Reduction, Share, covers, parallel, rewrite_outside_parallel, when
+from zellige.simt.memory import Memory
+from zellige.simt.seeding import axis_order, leading_access
+
+_MOST_LANES = 32
+
+
+class Partitioner:
+    """Register arrays keep the scope "fragment", so that a replicated value still counts as uniform.
+
+    `transient` collects the shared buffers made here, whose contents never outlast their few statements.
+    """
+
+    def __init__(self, assignment: Assignment, thread: Var, memory: Memory) -> None:
+        self._layouts, self._placements = assignment.layouts, assignment.placements
+        self._thread, self._memory = thread, memory
+        self._registers: dict[Buffer, Buffer] = {}
+        self.transient: set[Buffer] = set()
+
+    def registers(self, fragment: Buffer) -> Buffer:
+        if fragment not in self._registers:
+            slots = self._layouts[fragment].slots
+            self._registers[fragment] = build.buffer(
+                fragment.name, fragment.dtype, (slots,), "fragment", span=fragment.span
+            )
+        return self._registers[fragment]
+
+    def run(self, body: Block) -> Block:
+        def rule(stmt: Stmt) -> Block | None:
+            if isinstance(stmt, Parallel):
+                return self._loop(self._placements[stmt])
+            if any(a.buffer in self._layouts and a.extents is None for a in walk.own_accesses(stmt)):
+                return (self._with_replicated_registers(stmt),)
+            return None
+
+        return rewrite_outside_parallel(body, rule)
+
+    def _with_replicated_registers(self, stmt: Stmt) -> Stmt:
+        def to_register(element: Expr) -> Load | None:
+            if not isinstance(element, Load) or element.buffer not in self._layouts:
+                return None
+            return build.load(
+                self.registers(element.buffer), arith.dot(element.indices, element.buffer.strides)
+            )
+
+        stmt = walk.map_exprs(stmt, walk.rewriter(to_register))
+        if isinstance(stmt, Store) and (target := to_register(Load(stmt.buffer, stmt.indices))):
+            return replace(stmt, buffer=target.buffer, indices=target.indices)
+        return stmt
+
+    def _loop(self, placed: Placement) -> Block:
+        loop = placed.loop
+        before: list[Stmt] = []
+        after: list[Stmt] = []
+        staged: dict[Buffer, Buffer] = {}
+        for fragment in placed.conflicts(self._layouts):
+            self._memory.note(
+                f"{fragment.name} passes through shared memory: a loop needs it on other threads"
+            )
+            copy = build.buffer(fragment.name, fragment.dtype, fragment.shape, "shared", span=fragment.span)
+            self.transient.add(staged.setdefault(fragment, copy))
+            if not _overwrites(loop, fragment):
+                before += self._copy(copy, fragment, loop.stmt.span)
+            if any(use.is_write and use.fragment is fragment for use in loop.uses):
+                after += self._copy(fragment, copy, loop.stmt.span)
+        if isinstance(loop.stmt, Reduction):
+            partial = loop.uses[0].fragment
+            start, finish, scratch = finish_reduction(
+                loop.stmt, placed.layout, self.registers(partial), self._thread
+            )
+            self.transient.update(scratch)
+            before += start
+            after += finish
+        return (*before, self._share(placed, staged), *after)
+
+    def _copy(self, dst: Buffer, src: Buffer, span: Span | None) -> Block:
+        layout = self._layouts[dst if dst.scope == "fragment" else src]
+        stmt = parallel(layout.shape, lambda at: Store(dst, at, Load(src, at), span=span), span)
+        return (self._share(Placement(Loop(stmt, frozenset(), 0), layout, self._thread), {}),)
+
+    def _share(self, placed: Placement, staged: dict[Buffer, Buffer]) -> Share:
+        loop, stmt = placed.loop, placed.loop.stmt
+
+        def relocate(element: Load) -> Load | None:
+            if element.buffer in staged:
+                return Load(staged[element.buffer], element.indices)
+            if element.buffer not in self._layouts:
+                return None
+            registers = self.registers(element.buffer)
+            slot = placed.slot(element.indices, self._layouts[element.buffer])
+            assert slot is not None
+            # Iterations that are masked off still name a register.
+            return build.load(registers, arith.maximum(arith.minimum(slot, registers.size - 1), 0))
+
+        body = walk.map_all_exprs(walk.redirect(stmt.body, relocate), placed.substitute)
+        conditions = [
+            build.compare("lt", c, extent) for c, extent in zip(placed.coordinates, loop.shape, strict=True)
+        ]
+        if placed.has_replicas:
+            primary = placed.layout.is_primary(self._thread)
+            if any(use.is_write and use.fragment not in staged for use in loop.uses):
+                body = walk.rewrite_statements(
+                    body, lambda s: when(primary, (s,)) if _has_effect(s) else None
+                )
+            else:
+                conditions.insert(0, primary)
+        counters, lanes = _iteration_order(placed)
+        return Share(
+            counters,
+            tuple(arith.lift(counter.hi + 1) for counter in counters),
+            when(build.all_of(conditions), body),
+            lanes=lanes,
+            is_async=isinstance(stmt, AsyncLoad),
+            span=stmt.span,
+        )
+
+
+def _has_effect(stmt: Stmt) -> bool:
+    if isinstance(stmt, Store):
+        return stmt.buffer.scope in ("shared", "global")
+    return isinstance(stmt, Call) and stmt.op in ("atomic", "print", "assert")
+
+
+def _overwrites(loop: Loop, fragment: Buffer) -> bool:
+    """Whether the loop writes every element of the fragment and reads none."""
+    is_read = any(use.fragment is fragment and not use.is_write for use in loop.uses)
+    return not is_read and any(
+        isinstance(stmt, Store) and stmt.buffer is fragment and covers(stmt, loop.stmt)
+        for stmt in loop.stmt.body
+    )
+
+
+def _iteration_order(placed: Placement) -> tuple[tuple[Var, ...], int]:
+    """The slot counters, those that step through neighbouring elements last, and the length of their run."""
+    stmt = placed.loop.stmt
+    order, _ = axis_order(stmt, leading_access(stmt))
+    lowest = {axis: counter for axis, weight, counter in placed.slot_counters if weight == 1}
+    run: list[Var] = []
+    for axis in itertools.dropwhile(lambda axis: axis not in lowest, order):
+        if axis not in lowest:
+            break
+        run.insert(0, lowest[axis])
+        if lowest[axis].hi + 1 < placed.loop.shape[axis]:
+            break
+    rest = [counter for _, _, counter in placed.slot_counters if counter not in run]
+    return (*rest, *run), math.gcd(math.prod(counter.hi + 1 for counter in run), _MOST_LANES)

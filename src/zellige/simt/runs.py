@@ -1,0 +1,76 @@
+"""Runs of neighbouring elements that one instruction can move."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from zellige.dtypes import DType
+from zellige.ir import Buffer, Expr, Load, Region, Var, arith, build, walk
+from zellige.ir.facts import Facts, slack
+from zellige.simt.memory import VECTOR_BITS, Memory
+
+
+@dataclass(frozen=True)
+class Split:
+    """A lane counter written as `width * part + element`."""
+
+    lane: Var
+    width: int
+    part: Var
+    element: Var
+
+    @staticmethod
+    def of(lane: Var, width: int) -> Split:
+        return Split(lane, width, arith.counter("part", (lane.hi + 1) // width), arith.counter("e", width))
+
+    def at(self, element: arith.Index) -> walk.ExprRule:
+        return walk.substitution({self.lane: arith.add(arith.mul(self.part, self.width), element)})
+
+
+def is_run(access: Load, split: Split, memory: Memory) -> bool:
+    """Whether each part's elements are contiguous and start at a multiple of their size."""
+    offset = memory.offset(access.buffer, tuple(map(split.at(split.element), access.indices)))
+    return arith.stride_along(offset, split.element) == 1 and memory.can_align(
+        access.buffer, tuple(map(split.at(0), access.indices)), split.width
+    )
+
+
+def widest_run(lane: Var, memory: Memory, *accesses: Load) -> Split | None:
+    """The longest split of `lane` that is a run for all the accesses, which have one dtype."""
+    width = min(lane.hi + 1, VECTOR_BITS // accesses[0].dtype.bits)
+    while width > 1:
+        split = Split.of(lane, width)
+        if all(is_run(access, split, memory) for access in accesses):
+            return split
+        width //= 2
+    return None
+
+
+def run_region(access: Load, split: Split, memory: Memory) -> Region:
+    """One part's elements, in the flat buffer. Using it makes the launcher check the alignment."""
+    memory.assume_aligned(access.buffer, split.width)
+    start = memory.offset(access.buffer, tuple(map(split.at(0), access.indices)))
+    return build.region(memory.flat(access.buffer), (start,), (split.width,))
+
+
+def as_word(access: Load, split: Split, word: DType, memory: Memory) -> Load:
+    """One part's elements, which are in registers, as a single integer."""
+    (start,) = run_region(access, split, memory).starts
+    return build.load(memory.flat(access.buffer, word), arith.floordiv(start, split.width))
+
+
+def run_guard(
+    conditions: list[Expr], buffer: Buffer, split: Split, memory: Memory, facts: Facts
+) -> tuple[Expr, bool]:
+    """When the conditions hold on all of a part's elements; and whether they otherwise hold on none."""
+    guards, is_even = [], True
+    for condition in facts.unproved(conditions):
+        elements: range | tuple[int, ...] = (0,)
+        if split.lane in condition.vars:
+            margin = slack(split.at(split.element)(memory.as_aligned(buffer, condition, split.width)))
+            if margin is None or split.element in arith.floordiv(margin, split.width).vars:
+                is_even = False
+                is_monotone = margin is not None and arith.stride_along(margin, split.element) is not None
+                elements = (0, split.width - 1) if is_monotone else range(split.width)
+        guards += [split.at(element)(condition) for element in elements]
+    return build.all_of(facts.unproved(guards)), is_even

@@ -1,0 +1,409 @@
+"""Turns a thread's share of a loop into wide loads and stores.
+
+The iterations are taken in chunks of a few vectors of a few lanes. Each statement runs for the whole
+chunk before the next one does, so all its loads are in flight together:
+
+    for s in range(32):          for v in range(4): x_part[8v : 8v + 8] = x[...]
+        y[...] = f(x[...])       for s in range(32): y_part[s] = f(x_part[s])
+                                 for v in range(4): y[...] = y_part[8v : 8v + 8]
+
+A value that differs within the chunk becomes a register array, and such a branch becomes a mask.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+from zellige import dtypes
+from zellige.errors import Span
+from zellige.ir import (
+    Block,
+    Buffer,
+    Call,
+    Const,
+    Expr,
+    For,
+    If,
+    Let,
+    Load,
+    Op,
+    Region,
+    Stmt,
+    Store,
+    Var,
+    arith,
+    build,
+    walk,
+)
+from zellige.ir.facts import Facts
+from zellige.passes.narrow_floats import through_float32
+from zellige.passes.uniformity import escaping_jumps
+from zellige.simt.loops import Share, unrolled, when
+from zellige.simt.memory import WORD_BITS, Memory
+from zellige.simt.runs import Split, as_word, is_run, run_guard, run_region, widest_run
+
+_CHUNK_ELEMS = 64
+_CHUNK_VECTORS = 8
+_MOST_INLINED_NODES = 48
+
+
+class Moves(Protocol):
+    """A backend's own ways to move data. Each gives None where it does not apply."""
+
+    def by_warp(self, shared: Load, registers: Load, vector: Var, lane: Var, is_store: bool) -> Block | None:
+        """The same transfer for every `vector` and `lane`, by all the threads of each warp together."""
+
+    def asynchronous(self, shared: Region, source: Region, valid: Expr) -> Call | None:
+        """A copy from global memory that gives zeros unless `valid`."""
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """`private` are the local buffers that carry nothing between iterations. `uniform` tells whether
+    a variable has one value on all threads, and is None where the threads may not all be present."""
+
+    memory: Memory
+    moves: Moves
+    thread: Var
+    facts: Facts
+    private: Collection[Buffer]
+    uniform: Callable[[Var], bool] | None
+
+
+def vectorize(share: Share, around: Surroundings) -> Block:
+    """The result still has to be flattened; only its moves are on flat buffers already."""
+    shape = [var.hi + 1 for var in share.vars]
+    vectors = math.prod(shape) // share.lanes
+    touched = walk.buffers(share.body)
+    in_memory = any(buffer.scope in ("shared", "global") for buffer in touched)
+    if not in_memory and all(buffer.dtype.bits >= WORD_BITS for buffer in touched):
+        return unrolled(share.vars, share.body)
+    per_chunk = _vectors_per_chunk(vectors, share.lanes)
+    chunk, vector = arith.counter("chunk", vectors // per_chunk), arith.counter("vector", per_chunk)
+    lane = arith.counter("lane", share.lanes)
+    slot = arith.combine(((chunk, per_chunk * share.lanes), (vector, share.lanes), (lane, 1)))
+    values = dict(zip(share.vars, arith.unravel(slot, shape), strict=True))
+    body = _Chunk(share, around, chunk, vector, lane).lower(share.body, values)
+    if not chunk.hi:
+        return body
+    in_registers = any(b.scope in ("fragment", "local") and b not in around.private for b in touched)
+    return (For(chunk, arith.lift(chunk.hi + 1), body, "unroll" if in_registers else "serial"),)
+
+
+def _vectors_per_chunk(vectors: int, lanes: int) -> int:
+    wanted = max(min(_CHUNK_VECTORS, _CHUNK_ELEMS // lanes), 2)
+    divisors = [count for count in range(1, 2 * wanted) if vectors % count == 0]
+    return min(divisors, key=lambda count: abs(math.log(count / wanted)))
+
+
+class _Chunk:
+    def __init__(self, share: Share, around: Surroundings, chunk: Var, vector: Var, lane: Var) -> None:
+        self.around, self.memory, self.is_async = around, around.memory, share.is_async
+        self.chunk, self.vector, self.lane = chunk, vector, lane
+        self.written = walk.written_roots(share.body)
+        self.frozen: set[Buffer] = set()
+        self.expanded: dict[Buffer, Buffer] = {}
+        self.span: Span | None = share.span
+        self.out: list[Stmt] = []
+        self.fetched: dict[tuple[Load, Expr], Expr] = {}
+        self.facts, self.converged = around.facts, around.uniform is not None
+        self.outer_vars = set(walk.free_vars((share,)))
+
+    def lower(self, block: Block, values: dict[Var, Expr], entered: Expr | None = None) -> Block:
+        """`block` as the body of a real branch or loop, which holds the condition `entered`."""
+        return self._nested(lambda: self._block(block, build.TRUE, values), entered)
+
+    def _nested(self, fill: Callable[[], None], entered: Expr | None) -> Block:
+        saved = self.out, self.fetched, self.facts, self.converged
+        self.out, self.fetched = [], dict(self.fetched)
+        if entered is not None:
+            self.facts = self.facts.given(entered)
+            self.converged = self.converged and self._is_uniform(entered)
+        fill()
+        block = tuple(self.out)
+        self.out, self.fetched, self.facts, self.converged = saved
+        return block
+
+    def _is_uniform(self, expr: Expr, but: Iterable[Var] = ()) -> bool:
+        uniform, others = self.around.uniform, expr.vars.difference(but, (self.chunk,))
+        return (
+            not expr.buffers
+            and uniform is not None
+            and all(v in self.outer_vars and uniform(v) for v in others)
+        )
+
+    def _counters(self, *exprs: Expr) -> list[Var]:
+        return [var for var in (self.vector, self.lane) if any(var in expr.vars for expr in exprs)]
+
+    def _each(self, mask: Expr, *body: Stmt) -> None:
+        self.out += unrolled((self.vector, self.lane), when(mask, body))
+
+    def _block(self, block: Block, mask: Expr, values: dict[Var, Expr]) -> None:
+        for stmt in block:
+            self.span = stmt.span or self.span
+            if isinstance(stmt, Let):
+                values[stmt.var] = self._bind(stmt.var, walk.substitute(stmt.value, values), mask)
+            elif isinstance(stmt, Store):
+                self._store(walk.map_exprs(stmt, walk.substitution(values)), mask)
+            elif isinstance(stmt, Call):
+                self._call(stmt, mask, values)
+            elif isinstance(stmt, If):
+                self._branch(stmt, mask, values)
+            elif not (isinstance(stmt, For) and self._loop(stmt, mask, values)):
+                opaque = walk.map_all_exprs((stmt,), walk.substitution(values))
+                self._each(mask, *walk.redirect(opaque, self._own_copy))
+
+    def _bind(self, var: Var, value: Expr, mask: Expr) -> Expr:
+        # Integers stay inline, where the analysis of addresses can see through them.
+        inline = not value.dtype.is_float and value.size <= _MOST_INLINED_NODES
+        staged = self._stage(value, mask, freeze=inline)
+        is_settled = not staged.args or (isinstance(staged, Load) and staged.buffer in self.frozen)
+        return staged if inline or is_settled else self._keep(var.name, staged, mask)
+
+    def _branch(self, branch: If, mask: Expr, values: dict[Var, Expr]) -> None:
+        condition = self._stage(walk.substitute(branch.condition, values), mask, freeze=True)
+        parts = build.conjuncts(condition)
+        if branch.otherwise:
+            shared = [] if self._counters(condition) else parts
+        else:
+            shared = [part for part in parts if not self._counters(part)]
+        rest = build.all_of((mask, *(part for part in parts if part not in shared)))
+        if not shared:
+            self._block(branch.then, rest, values)
+            if branch.otherwise:
+                self._block(branch.otherwise, build.all_of((mask, build.not_(condition))), values)
+            return
+        test = build.all_of(shared)
+        then = self._nested(lambda: self._block(branch.then, rest, values), test)
+        otherwise = self._nested(lambda: self._block(branch.otherwise, mask, values), build.not_(test))
+        self.out.append(If(test, then, otherwise, span=branch.span))
+
+    def _loop(self, loop: For, mask: Expr, values: dict[Var, Expr]) -> bool:
+        """Run the loop once for the whole chunk, if all its iterations make the same trips."""
+        extent = walk.substitute(loop.extent, values)
+        if any(map(escaping_jumps, loop.body)) or self._counters(extent):
+            return False
+        extent = self._stage(extent, mask, freeze=True)
+        if self._counters(extent):
+            return False
+        inside = build.compare("lt", loop.var, extent)
+        body = self._nested(lambda: self._block(loop.body, mask, values), inside)
+        self.out.append(replace(loop, extent=extent, body=body))
+        return True
+
+    def _call(self, call: Call, mask: Expr, values: dict[Var, Expr]) -> None:
+        staged = walk.map_exprs(call, lambda e: self._stage(walk.substitute(e, values), mask, freeze=False))
+        saves = []
+        for var in call.results:
+            cell = self._array(var.name, var.dtype, [v for v in (self.vector, self.lane) if v.hi])
+            self._each(build.TRUE, Store(cell.buffer, cell.indices, build.const(0, var.dtype)))
+            saves.append(Store(cell.buffer, cell.indices, var))
+            values[var] = cell
+        self._each(mask, staged, *saves)
+
+    def _own_copy(self, element: Load) -> Load | None:
+        """Each iteration of the chunk has a copy of its own of a private buffer."""
+        buffer = element.buffer
+        if buffer not in self.around.private:
+            return None
+        if buffer not in self.expanded:
+            shape = (*buffer.static_shape, self.vector.hi + 1, self.lane.hi + 1)
+            self.expanded[buffer] = build.buffer(buffer.name, buffer.dtype, shape, "local", span=buffer.span)
+        counters = (arith.add(var) for var in (self.vector, self.lane))
+        return Load(self.expanded[buffer], (*element.indices, *counters))
+
+    def _stage(self, root: Expr, root_mask: Expr, freeze: bool) -> Expr:
+        """`root` with its loads from memory done. If `freeze`, later statements cannot change its value."""
+        done: dict[tuple[Expr, Expr, bool], Expr] = {}
+
+        def visit(expr: Expr, mask: Expr, freeze: bool) -> Expr:
+            if expr.buffers <= self.frozen:
+                return expr
+            if (expr, mask, freeze) not in done:
+                done[expr, mask, freeze] = rebuild(expr, mask, freeze)
+            return done[expr, mask, freeze]
+
+        def rebuild(expr: Expr, mask: Expr, freeze: bool) -> Expr:
+            if isinstance(expr, Load):
+                element = Load(expr.buffer, tuple(visit(index, mask, True) for index in expr.indices))
+                if expr.buffer.scope in ("shared", "global"):
+                    return self._fetch(element, mask)
+                element = self._own_copy(element) or element
+                changes = freeze and expr.buffer.root in self.written
+                return self._keep(expr.buffer.name, element, mask) if changes else element
+            is_lazy = isinstance(expr, Op) and expr.op in ("select", "and", "or")
+            if not is_lazy or all(arg.buffers <= self.frozen for arg in expr.args[1:]):
+                return build.with_args(expr, tuple(visit(arg, mask, freeze) for arg in expr.args))
+            assert isinstance(expr, Op)
+            test = visit(expr.args[0], mask, freeze)
+            cases = (build.not_(test),) if expr.op == "or" else (test, build.not_(test))
+            arms = zip(expr.args[1:], cases, strict=False)
+            return build.with_args(
+                expr, (test, *(visit(a, build.all_of((mask, c)), freeze) for a, c in arms))
+            )
+
+        return visit(root, root_mask, freeze)
+
+    def _array(self, name: str, dtype: dtypes.DType, counters: list[Var]) -> Load:
+        """The current element of a new register array with an element for each value of the counters."""
+        array = build.buffer(name, dtype, [var.hi + 1 for var in counters] or [1], "local", span=self.span)
+        self.frozen.add(array)
+        return Load(array, tuple(counters) or (arith.ZERO,))
+
+    def _keep(self, name: str, value: Expr, mask: Expr) -> Expr:
+        """Evaluate `value` now, for the whole chunk."""
+        if any(build.bounds_checks(element.buffer, element.indices) for element in walk.loads(value)):
+            value = build.select(mask, value, build.const(0, value.dtype))
+        counters = self._counters(value)
+        if not counters:
+            var = Var(name, value.dtype, (value.lo, value.hi))
+            self.out.append(Let(var, value, span=self.span))
+            return var
+        stored = value.dtype
+        if stored == dtypes.index:
+            stored = dtypes.int32 if build.fits(value, dtypes.int32) else dtypes.int64
+        cell = self._array(name, stored, counters)
+        self._assign(cell, build.cast(value, stored), build.TRUE, counters)
+        return build.cast(cell, value.dtype)
+
+    def _assign(self, target: Load, value: Expr, mask: Expr, counters: list[Var]) -> None:
+        """A store to registers; by whole words where the elements are narrower."""
+        per_word = min(WORD_BITS // target.dtype.bits, self.lane.hi + 1)
+        if per_word > 1 and self.lane in counters and self.lane not in mask.vars:
+            split = Split.of(self.lane, per_word)
+            if is_run(target, split, self.memory) and (word := self._word(value, split, mask)) is not None:
+                cell = as_word(target, split, word.dtype, self.memory)
+                store = Store(cell.buffer, cell.indices, word, span=self.span)
+                self.out += unrolled((*counters[:-1], split.part), when(mask, (store,)))
+                return
+        self.out += unrolled(
+            counters, when(mask, (Store(target.buffer, target.indices, value, span=self.span),))
+        )
+
+    def _word(self, value: Expr, split: Split, mask: Expr) -> Expr | None:
+        word = dtypes.unsigned(split.width * value.dtype.bits)
+        if isinstance(value, Load) and is_run(value, split, self.memory):
+            return as_word(value, split, word, self.memory)
+        rounding = through_float32(value) or value
+        if not (value.dtype.is_narrow_float and isinstance(rounding, Op) and rounding.op == "cast"):
+            return None
+        wide = rounding.args[0]
+        if wide.args and not isinstance(wide, Load):
+            wide = self._keep("wide", wide, mask)
+        lanes = tuple(split.at(element)(wide) for element in range(split.width))
+        return build.cast(Op("pack", lanes, dtypes.uint32, attr=str(value.dtype)), word)
+
+    def _fetch(self, element: Load, mask: Expr) -> Expr:
+        buffer = element.buffer
+        is_steady = buffer.root not in self.written
+        if is_steady and buffer.scope == "global":
+            # Guarded loads are harmless, so one serves the iterations that differ only in their masks.
+            own = set(self._counters(element))
+            mask = build.all_of(c for c in build.conjuncts(mask) if own.issuperset(self._counters(c)))
+        if is_steady and (element, mask) in self.fetched:
+            return self.fetched[element, mask]
+        cell = self._array(buffer.name, buffer.dtype, self._counters(element, mask))
+        blank = build.const(0, buffer.dtype)
+        one_by_one = Store(cell.buffer, cell.indices, build.select(mask, element, blank), span=self.span)
+        self._transfer(element, cell, mask, (one_by_one,), is_store=False)
+        self.fetched[element, mask] = cell
+        return cell
+
+    def _store(self, store: Stmt, mask: Expr) -> None:
+        assert isinstance(store, Store)
+        target = Load(store.buffer, tuple(self._stage(index, mask, freeze=False) for index in store.indices))
+        if self.is_async and self._copy_asynchronously(target, store.value, mask):
+            return
+        value = self._stage(store.value, mask, freeze=False)
+        everywhere = [var for var in (self.vector, self.lane) if var.hi]
+        if store.buffer.scope in ("local", "fragment"):
+            self._assign(self._own_copy(target) or target, value, mask, everywhere)
+            return
+        if self.lane not in target.vars:
+            self._each(mask, Store(target.buffer, target.indices, value, span=self.span))
+            return
+        cell = self._array(store.buffer.name, store.buffer.dtype, everywhere)
+        if any(build.bounds_checks(element.buffer, element.indices) for element in walk.loads(value)):
+            value = build.select(mask, value, build.const(0, value.dtype))
+        self._assign(cell, value, build.TRUE, everywhere)
+        one_by_one = when(mask, (Store(target.buffer, target.indices, cell, span=self.span),))
+        self._transfer(target, cell, mask, one_by_one, is_store=True)
+
+    def _transfer(self, element: Load, cell: Load, mask: Expr, one_by_one: Block, is_store: bool) -> None:
+        """Move between memory and the register array `cell`, as widely as the addresses allow."""
+        buffer, counters = element.buffer, self._counters(cell)
+        own = (self.around.thread, self.vector, self.lane)
+        together = (
+            self.converged and mask == build.TRUE and self._is_uniform(arith.add(*element.indices), own)
+        )
+        if together and buffer.scope == "shared" and self.vector in counters:
+            block = self.around.moves.by_warp(element, cell, self.vector, self.lane, is_store)
+            if block is not None:
+                self.out += (replace(stmt, span=self.span) for stmt in block)
+                return
+        split = widest_run(self.lane, self.memory, element) if self.lane in element.vars else None
+        if split is None:
+            self.out += unrolled(counters, one_by_one)
+            return
+        far, near = run_region(element, split, self.memory), run_region(cell, split, self.memory)
+        self.memory.note(
+            f"{buffer.name} is {'written' if is_store else 'read'} {_run_bytes(far)} bytes at a time"
+        )
+        move = Call("move", (far, near) if is_store else (near, far), span=self.span)
+        guard, is_even = run_guard(self._conditions(element, mask), buffer, split, self.memory, self.facts)
+        if is_even:
+            blank = () if is_store or guard == build.TRUE else self._clear(cell, split)
+            body = (*blank, *when(guard, (move,)))
+        else:
+            ragged = unrolled((split.element,), walk.map_all_exprs(one_by_one, split.at(split.element)))
+            body = (If(guard, (move,), ragged, span=self.span),)
+        self.out += unrolled((*counters[:-1], split.part), body)
+
+    def _conditions(self, element: Load, mask: Expr) -> list[Expr]:
+        in_range = (
+            build.bounds_checks(element.buffer, element.indices) if element.buffer.scope == "global" else []
+        )
+        return [*build.conjuncts(mask), *in_range]
+
+    def _clear(self, cell: Load, split: Split) -> Block:
+        (start,) = run_region(cell, split, self.memory).starts
+        bits = split.width * cell.dtype.bits
+        unit = dtypes.unsigned(min(bits, max(WORD_BITS, cell.dtype.bits)))
+        view = self.memory.flat(cell.buffer, None if unit.bits == cell.dtype.bits else unit)
+        word = arith.counter("word", bits // unit.bits)
+        at = arith.add(arith.floordiv(start, unit.bits // cell.dtype.bits), word)
+        return unrolled((word,), (Store(view, (at,), build.const(0, view.dtype)),))
+
+    def _copy_asynchronously(self, target: Load, value: Expr, mask: Expr) -> bool:
+        wanted: Expr = build.TRUE
+        match value:
+            case Op("select", (condition, Load() as loaded, Const(other))) if str(other) in ("0", "0.0"):
+                wanted, value = self._stage(condition, mask, freeze=True), loaded
+        if not isinstance(value, Load) or (value.buffer.scope, target.buffer.scope) != ("global", "shared"):
+            return False
+        needed = build.all_of((mask, wanted))
+        source = Load(value.buffer, tuple(self._stage(index, needed, freeze=True) for index in value.indices))
+        split = widest_run(self.lane, self.memory, source, target)
+        if split is None and source.dtype.bits < WORD_BITS:
+            return False
+        split = split or Split.of(self.lane, 1)
+        guards = [
+            run_guard(self._conditions(access, condition), access.buffer, split, self.memory, self.facts)
+            for access, condition in ((target, mask), (source, wanted))
+        ]
+        regions = run_region(target, split, self.memory), run_region(source, split, self.memory)
+        copy = self.around.moves.asynchronous(*regions, guards[1][0])
+        if copy is None or not all(is_even for _, is_even in guards):
+            return False
+        self.memory.note(
+            f"{target.buffer.name} is filled asynchronously, {_run_bytes(regions[0])} bytes at a time"
+        )
+        self.out += unrolled((self.vector, split.part), when(guards[0][0], (replace(copy, span=self.span),)))
+        return True
+
+
+def _run_bytes(run: Region) -> int:
+    return run.extents[0] * run.dtype.bits // 8

@@ -108,10 +108,17 @@ class Memory(Values):
             active = self.lanes_of(needed)
             if distances == tuple(range(self.width)) and self._has_masks(kind) and not is_packed:
                 name, pointer = f"llvm.masked.load.{kind.mangled}.p0", self._address(place, first)
-                return f.call(name, kind, pointer, _ANY_ALIGNMENT, active, zero(kind))
+                return f.call(name, kind, pointer, _ANY_ALIGNMENT, self._opaque(active), zero(kind))
             return self._load_each(place, kind, active)
 
         return f.choose(self.everywhere(varying), whole, partial, likely=True)
+
+    def _opaque(self, lanes: Value) -> Value:
+        """LLVM 22 turns a masked AVX2 load into a plain one if it finds a register's mask to be all false."""
+        if self.target.has_avx512:
+            return lanes
+        nothing = self.f.compute(Type("i32"), 'call i32 asm "", "=r,0"(i32 0) memory(none) nounwind')
+        return self.f.binary("xor", lanes, self.f.splat(self.f.compare("ne", nothing, 0), lanes.lanes))
 
     def _starts_on_a_byte(self, first: Expr) -> list[Expr]:
         return build.conjuncts(build.compare("eq", arith.floormod(first, 2), 0))
@@ -250,7 +257,7 @@ class Memory(Values):
 
         def masked() -> None:
             name = f"llvm.masked.store.{value.type.mangled}.p0"
-            f.call(name, VOID, value, pointer, _ANY_ALIGNMENT, self.lanes_of(conditions))
+            f.call(name, VOID, value, pointer, _ANY_ALIGNMENT, self._opaque(self.lanes_of(conditions)))
 
         complete = self.everywhere([*conditions, *(self._starts_on_a_byte(first) if is_packed else ())])
         f.choose(

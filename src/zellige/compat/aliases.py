@@ -67,6 +67,8 @@ class _Aliases(MetaPathFinder, Loader):
         real = _real_name(alias)
         if tilelang.provides(alias) or (real and (real in sys.modules or importlib.util.find_spec(real))):
             return ModuleSpec(alias, self, is_package=True)
+        if "." not in alias:
+            return None
         # With no `name`, the error survives `from package import module` and keeps its words.
         raise ModuleNotFoundError(_out_of_scope(alias))
 

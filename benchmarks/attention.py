@@ -52,7 +52,7 @@ def compare():
         check(ours(*inputs[0]), expected)
         ours_us = microseconds(ours, inputs)
         print(
-            f"{title(*case):38} {ours_us:9.1f} us   torch {baseline_us:9.1f} us {baseline_us / ours_us:6.2f}x",
+            f"{title(*case):38} {ours_us:9.1f} us  torch {baseline_us:9.1f} us {baseline_us / ours_us:6.2f}x",
             flush=True,
         )
 

@@ -42,7 +42,7 @@ def check(result, expected, tolerance=0.02):
 
 
 def microseconds(function, inputs, repeats=9):
-    """On a GPU the median replay of a CUDA graph of one call for each input set; on a CPU the fastest call."""
+    """On a GPU the median replay of a CUDA graph with a call for each input set; else the fastest call."""
     for arguments in inputs:
         function(*arguments)
     samples = []
@@ -95,7 +95,6 @@ def race(title, baseline_us, candidates, chosen, run):
             failures.append(f"    {candidate} failed: {str(error).splitlines()[0][:160]}")
     print(f"{title}: baseline {baseline_us:.1f} us")
     for candidate in sorted(times, key=times.get):
-        print(
-            f"  {'*' if candidate == chosen else ' '} {times[candidate]:8.1f} {baseline_us / times[candidate]:.2f}x {candidate}"
-        )
+        mark, time_us = "*" if candidate == chosen else " ", times[candidate]
+        print(f"  {mark} {time_us:8.1f} {baseline_us / time_us:.2f}x {candidate}")
     print(*failures, sep="\n", end="\n" * bool(failures), flush=True)

@@ -24,17 +24,17 @@ class Heads(NamedTuple):
     buffer: Any
     positions_first: bool
 
-    def index(self, batch: Any, head: Any, position: Any, channel: Any) -> tuple[Any, ...]:
+    def at(self, batch: Any, head: Any, position: Any, channel: Any) -> tuple[Any, ...]:
         return (batch, position, head, channel) if self.positions_first else (batch, head, position, channel)
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        return self.index(*self.buffer.shape)
+        return self.at(*self.buffer.shape)
 
     def rows(self, batch: Any, head: Any, first: Any, tile: Any) -> Any:
         """The region that fills `tile`."""
         height, width = tile.shape
-        return self.buffer[self.index(batch, head, slice(first, first + height), slice(0, width))]
+        return self.buffer[self.at(batch, head, slice(first, first + height), slice(0, width))]
 
 
 class _Rows(NamedTuple):
@@ -81,7 +81,7 @@ def _combine(partials: Any, peaks: Any, totals: Any, out: Heads, factor: float) 
             terms[s, j] = partials[batch, head, position, s, j] * weights[s]
         T.reduce_sum(terms, result, dim=0)
         for j in T.Parallel(size):
-            out.buffer[out.index(batch, head, position, j)] = result[j] * _reciprocal(total[0])
+            out.buffer[out.at(batch, head, position, j)] = result[j] * _reciprocal(total[0])
 
 
 @T.macro
@@ -104,7 +104,7 @@ def _attend(
 
     with T.Kernel(row_tiles * splits, heads // pack, batches, threads=tiles.threads) as (part, head, batch):
         # The last queries see the most keys, so they start first.
-        mine = _Rows(batch, head * pack, (row_tiles - 1 - part // splits) * rows, pack)
+        mine = _Rows(batch, head * pack, T.max(row_tiles - 1 - part // splits, 0) * rows, pack)
         split, key_head = part % splits, head * pack // group
         q_tile = T.alloc_shared((rows, padded(size)), dtype)
         k_tile = T.alloc_shared((span, padded(size)), dtype)
@@ -123,7 +123,7 @@ def _attend(
 
         if tiles.packed:
             for i, j in T.Parallel(*q_tile.shape):
-                q_tile[i, j] = q.buffer[q.index(batch, mine.head(i), mine.position(i), j)]
+                q_tile[i, j] = q.buffer[q.at(batch, mine.head(i), mine.position(i), j)]
         else:
             T.copy(q.rows(batch, head, mine.first_row, q_tile), q_tile)
         T.clear(acc)
@@ -184,7 +184,7 @@ def _normalise_and_store(acc: Any, total: Any, out: Heads, mine: _Rows) -> None:
         acc[i, j] *= total[i]
     if mine.pack > 1:
         for i, j in T.Parallel(*acc.shape):
-            out.buffer[out.index(mine.batch, mine.head(i), mine.position(i), j)] = acc[i, j]
+            out.buffer[out.at(mine.batch, mine.head(i), mine.position(i), j)] = acc[i, j]
     else:
         out_tile = T.alloc_shared(acc.shape, out.buffer.dtype)
         T.copy(acc, out_tile)
@@ -207,4 +207,5 @@ def attend(
 
     Head counts and sizes are constants. With `diagonal`, query `i` sees the keys up to `i + diagonal`.
     """
-    _attend(*(Heads(x, positions_first) for x in (q, k, v, out)), tiles, scale, diagonal, bias)
+    q, k, v, out = (Heads(tensor, positions_first) for tensor in (q, k, v, out))
+    _attend(q, k, v, out, tiles, scale, diagonal, bias)

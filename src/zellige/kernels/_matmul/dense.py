@@ -123,7 +123,7 @@ def gemm(
         reject("b", f"{k} {'columns' if transpose_b else 'rows'}, one for each column of a", b)
     if bias is not None:
         shape_of(bias, "bias", 1)
-    dtype, batches = a.dtype, a_shape[:-2]
+    dtype, batches = a.dtype, tuple(a_shape)[:-2]
     dtype_among(out_dtype or dtype, "out_dtype" if out_dtype else "a", FLOATS)
     if len(b_shape) > 2:
         a, b, batches = _broadcast_batches(a, b)

@@ -156,7 +156,7 @@ def multiply(
 ) -> None:
     """Trace `out = epilogue(op(a) @ op(b))` on the last two axes. Call it outside any `T.Kernel`."""
     left, right = Operand(a, not transpose_a), Operand(b, transpose_b)
-    run = _in_sweeps if isinstance(schedule, Sweep) else _in_tiles
+    run: Callable[..., None] = _in_sweeps if isinstance(schedule, Sweep) else _in_tiles
     if schedule.splits == 1:
         run(left, right, out, schedule, epilogue)
     else:

@@ -303,7 +303,8 @@ class _Chunk:
             # Guarded loads are harmless, so one serves the iterations that differ only in their masks.
             own = set(self._counters(element))
             mask = build.all_of(c for c in build.conjuncts(mask) if own.issuperset(self._counters(c)))
-        if is_steady and (element, mask) in self.fetched:
+        is_known = is_steady and (element, mask) in self.fetched
+        if is_known and (buffer.scope != "global" or self.memory.is_constant(buffer, list(self.written))):
             return self.fetched[element, mask]
         cell = self._array(buffer.name, buffer.dtype, self._counters(element, mask))
         blank = build.const(0, buffer.dtype)

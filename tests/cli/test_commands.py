@@ -46,6 +46,10 @@ torch.cuda.synchronize()
 assert torch.cuda.get_device_capability() >= (8, 0)
 with torch.device("meta"):
     assert torch.empty(1).is_meta
+@torch.jit.script
+def padded(x):
+    return torch.cat([x, torch.zeros(1, device=x.device)])
+assert len(padded(y)) == 65
 print(__name__, sys.argv[1:], sibling.VALUE)
 sys.exit(7)
 """

@@ -59,6 +59,23 @@ def test_launches_keep_neither_memory_nor_tensors(device):
     assert argument() is None
 
 
+def test_torch_compile_breaks_its_graph_at_a_kernel_and_traces_none_of_zellige(device):
+    factory, graphs = zellige.jit(out_idx=-1)(add), []
+
+    def record(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    @torch.compile(backend=record)
+    def model(x):
+        return factory(100)(x * 2, x) + 1
+
+    x = torch.arange(100.0, device=device)
+    torch._dynamo.utils.counters.clear()
+    assert all(torch.equal(model(x), 3 * x + 1) for _ in range(3))
+    assert len(graphs) == 2 and torch._dynamo.utils.counters["frames"]["total"] < 8
+
+
 @pytest.mark.gpu
 def test_one_kernel_follows_its_arguments_from_device_to_device():
     kernel = zellige.compile(add(), out_idx=-1)

@@ -19,6 +19,7 @@ from zellige.entry.jit import JITFunction, Specialisations, jit, runtime_names, 
 from zellige.entry.kernel import JITKernel, signature_of
 from zellige.errors import ArgumentError
 from zellige.profiler.supply import can_be_made_up
+from zellige.runtime.dynamo import opaque
 
 Configs = Iterable[Config] | Callable[..., Iterable[Config]]
 
@@ -89,7 +90,7 @@ class _TunedOnFirstCall:
     def __init__(self, sample: JITKernel, tune: Callable[[Sequence[Any] | None], JITKernel]) -> None:
         self._sample, self._tune, self._lock = sample, tune, threading.Lock()
         self._kernel: JITKernel | None = None
-        self.__call__ = self._first_call
+        self.__call__ = opaque(self._first_call)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -118,7 +119,8 @@ class TunedFunction:
         self._winners: dict[Hashable, JITKernel] = {}
         self._ways: dict[Hashable, tuple[Callable[..., Any], keys.Table[Any]]] = {}
 
-    def __call__(self, *args: Any, **named: Any) -> Any:
+    @opaque
+    def __call__(self, /, *args: Any, **named: Any) -> Any:
         entry, runtime = self._entry(args, named)
         if isinstance(entry, Specialisations):
             return entry.run(runtime, self._tune, args, named, runtime)

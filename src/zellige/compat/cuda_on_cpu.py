@@ -15,6 +15,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+import torch.jit._builtins
 import torch.utils._device
 
 from zellige.compat.tilelang import devices
@@ -41,8 +42,10 @@ def _start_pretending() -> None:
 
 
 def _on_host(value: Any) -> Any:
-    if type(value) is int or (isinstance(value, str | torch.device) and str(value).startswith("cuda")):
-        _start_pretending()
+    kind = value.type if isinstance(value, torch.device) else value
+    if type(value) is int or (isinstance(kind, str) and kind.startswith("cuda")):
+        if not torch.compiler.is_dynamo_compiling():
+            _start_pretending()
         return "cpu"
     return value
 
@@ -140,8 +143,11 @@ def enable() -> None:
 
     # `with torch.device(...)` knows the factories by identity, from a set that it makes once.
     torch.utils._device._device_constructors()
+    factories = {name: _redirected(getattr(torch, name)) for name in _FACTORIES}
+    for name, factory in factories.items():
+        torch.jit._builtins._register_builtin(factory, f"aten::{name}")
     vars(torch).update(
-        {name: _redirected(getattr(torch, name)) for name in _FACTORIES},
+        factories,
         set_default_device=_redirected(torch.set_default_device, 0),
         Generator=_LikeGenerator("Generator", (), {}),
     )

@@ -17,6 +17,7 @@ from zellige.entry.kernel import JITKernel, accepts, compile, compiled_if_target
 from zellige.entry.pass_configs import options_from
 from zellige.errors import ArgumentError, ProgramError, Span
 from zellige.ir.printer import show
+from zellige.runtime.dynamo import opaque
 
 if TYPE_CHECKING:
     from zellige.language.eager import EagerProgram
@@ -91,7 +92,7 @@ class JITFunction:
                 self._span,
                 hint="make each output with T.empty and return it",
             )
-        self.__call__ = self._first_call
+        self.__call__ = opaque(self._first_call)
 
     def __repr__(self) -> str:
         return f"<JITFunction {self.name}>"
@@ -150,7 +151,7 @@ class JITFunction:
         return binder(self.signature, self.name, is_partial=True)
 
     def _first_call(self, /, *args: Any, **named: Any) -> Any:
-        self.__call__ = self._eager_call(self._eager) if self._eager else self._lazy_call()
+        self.__call__ = opaque(self._eager_call(self._eager) if self._eager else self._lazy_call())
         return self(*args, **named)
 
     def _lazy_call(self) -> Callable[..., JITKernel]:

@@ -16,6 +16,7 @@ from zellige.ir import Buffer, Const, Expr, Func, Kernel, walk
 from zellige.runtime import launcher
 from zellige.runtime.arrays import Device
 from zellige.runtime.backend import Binary, Caveats, Options
+from zellige.runtime.dynamo import opaque
 from zellige.runtime.signature import Call, Signature
 from zellige.runtime.variants import Binaries, LoadedKernel
 
@@ -104,7 +105,7 @@ class JITKernel:
         self._launchers: dict[object, tuple[Callable[..., Any], Callable[..., Any]]] = {}
         self._loaded: dict[tuple[Target, Device], dict[Kernel, LoadedKernel]] = {}
         self._latest: tuple[Target, Device] | None = None
-        self.__call__ = lambda *args, **named: self._check_and_launch(args, named)
+        self.__call__ = opaque(lambda *args, **named: self._check_and_launch(args, named))
 
     def __repr__(self) -> str:
         return f"<JITKernel {self.name}({', '.join(p.name for p in self._signature.inputs)})>"

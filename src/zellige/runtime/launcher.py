@@ -29,6 +29,7 @@ from zellige.ir import Block, Buffer, Call, Const, Expr, For, If, Kernel, Let, V
 from zellige.runtime import arrays
 from zellige.runtime.arrays import Device
 from zellige.runtime.backend import Caveats
+from zellige.runtime.dynamo import opaque
 from zellige.runtime.host_code import HostCode, convert
 from zellige.runtime.signature import Signature, Slot, is_dense, is_packed
 from zellige.runtime.variants import LoadedKernel, broken_assumptions
@@ -266,7 +267,7 @@ def whole_launcher(
     code.line(f"if named or not is_usual: return {code.refer(otherwise)}(args, named)")
     generator.round_floats()
     generator.run()
-    return code.finish("*args, **named")
+    return opaque(code.finish("*args, **named"))
 
 
 def launcher_after_checks(

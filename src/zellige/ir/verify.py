@@ -45,7 +45,7 @@ class _Verifier:
         for expr in walk.exprs_of(stmt):
             if lost := (expr.vars & self.bound) - visible:
                 raise ProgramError(
-                    f"{min(var.name for var in lost)!r} is used after the loop, branch or kernel that defines it",
+                    f"{min(var.name for var in lost)!r} is used after the loop or branch that defines it",
                     stmt.span,
                     hint="keep the value in a T.alloc_var that is allocated before that scope",
                 )

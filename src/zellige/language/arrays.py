@@ -32,10 +32,20 @@ def shape_text(shape: Sequence[object]) -> str:
     return f"({', '.join(map(str, shape))}{',' * (len(shape) == 1)})"
 
 
-class Array:
-    """A tensor or an on-chip buffer. Subscripts give an element or, with a colon, a slice."""
+class _NoScalar:
+    """Turns arithmetic on a whole tile into a diagnostic."""
+
+    def _refuse(self, *others: Any) -> Any:
+        return values.operand(self)
 
     __iter__ = None
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _refuse
+    __neg__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
+
+
+class Array(_NoScalar):
+    """A tensor or an on-chip buffer. Subscripts give an element or, with a colon, a slice."""
+
     is_variable = False
 
     def __init__(self, buffer: Buffer) -> None:
@@ -176,10 +186,8 @@ def check_fits(buffer: Buffer, first: Sequence[Expr], last: Sequence[Expr] | Non
             )
 
 
-class Slice:
+class Slice(_NoScalar):
     """A box in an array, for tile operations. Subscripts count from its own corner."""
-
-    __iter__ = None
 
     def __init__(self, array: Array, axes: tuple[Axis, ...]) -> None:
         self.array, self.axes = array, axes

@@ -10,7 +10,7 @@ from zellige.language.arrays import Array, Slice
 
 
 def print(obj: Any = None, msg: str = "", warp_group_id: int = 0, warp_id: int = 0) -> None:
-    """Print when the kernel runs: a shared tile or a fragment once per block, anything else on every thread."""
+    """Print at run time: a shared tile or a fragment once per block, anything else on every thread."""
     now = tracer.in_kernel("T.print")
     if obj is None or isinstance(obj, str):
         text = " ".join(part for part in (msg, obj) if part)

@@ -43,7 +43,8 @@ def async_copy(src: Tile, dst: Tile, **hints: Any) -> None:
     source, target = boxes.pair(src, dst, "T.async_copy")
     if (source.buffer.scope, target.buffer.scope) != ("global", "shared"):
         raise ProgramError(
-            f"T.async_copy goes from global to shared memory, got {source.buffer.scope} to {target.buffer.scope}",
+            f"T.async_copy goes from global to shared memory, not from {source.buffer.scope} "
+            f"to {target.buffer.scope}",
             hint="use T.copy",
         )
     move(source, target, is_async=True)

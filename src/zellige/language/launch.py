@@ -118,7 +118,7 @@ def _thread_extents(threads: Any) -> tuple[int, ...]:
     extents = tuple(values.to_constant(extent, "the thread count") for extent in given)
     if not 1 <= len(extents) <= 3 or min(extents) < 1 or math.prod(extents) > _MOST_THREADS:
         raise ProgramError(
-            f"threads={threads!r} is impossible: a block has from 1 to {_MOST_THREADS} threads, on up to 3 axes"
+            f"threads={threads!r} is impossible: a block has from 1 to {_MOST_THREADS} threads, on 1 to 3 axes"
         )
     return extents + (1,) * (3 - len(extents))
 

@@ -13,7 +13,7 @@ from zellige.language.values import Value
 
 
 class Tensor:
-    """A parameter that is a row-major, contiguous array: `T.Tensor(shape, dtype)` or `T.Tensor[shape, dtype]`."""
+    """A row-major, contiguous parameter: `T.Tensor(shape, dtype)` or `T.Tensor[shape, dtype]`."""
 
     def __init__(self, shape: Any, dtype: Any = "float32", *, strides: Any = None, scope: Any = None) -> None:
         self.shape, self.strides, self.dtype = shape, strides, types.dtype(dtype)

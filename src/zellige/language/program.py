@@ -68,10 +68,9 @@ def run_traced(name: str, span: Span | None, body: Callable[[Tracer], Interface]
         host, token = now.scope, tracer.active.set(now)
         try:
             params, outputs = body(now)
-            block = walk.remove_dead_lets(now.close(host))
-            func = Func(name, tuple(params), block, tuple(now.scratch), span=span)
+            func = Func(name, tuple(params), now.close(host), tuple(now.scratch), span=span)
             verify(func)
-            return PrimFunc(func, tuple(outputs))
+            return PrimFunc(replace(func, body=walk.remove_dead_lets(func.body)), tuple(outputs))
         except Retrace:
             continue
         except ZelligeError as error:

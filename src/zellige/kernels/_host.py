@@ -18,7 +18,7 @@ from torch.compiler import is_dynamo_compiling
 import zellige
 from zellige.errors import ArgumentError
 from zellige.kernels._checks import LibraryArgumentError
-from zellige.kernels._tiles import CPU, GPU
+from zellige.kernels._tiles import CPU, GPU, Tiler
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -64,17 +64,17 @@ def program(trace: Callable[..., Any]) -> Callable[..., Callable[..., None]]:
 
     The tensor's device picks the tiler. Checks on the constants belong in `trace`, where they run once.
     """
-    kernels: dict[tuple[bool, tuple[Any, ...]], zellige.JITKernel] = {}
+    kernels: dict[tuple[Tiler, tuple[Any, ...]], zellige.JITKernel] = {}
 
     @functools.wraps(trace)
     def lookup(like: torch.Tensor, *constants: Any) -> Callable[..., None]:
         run = rehearsal.get()
         if run and not run.launches:
             return _do_not_launch
-        key = like.is_cuda or zellige.default_target().startswith("simulator"), constants
+        key = GPU if like.is_cuda or zellige.default_target().startswith("simulator") else CPU, constants
         kernel = kernels.get(key)
         if kernel is None:
-            traced = trace(GPU if key[0] else CPU, *constants)
+            traced = trace(key[0], *constants)
             kernel = kernels[key] = (
                 traced if isinstance(traced, zellige.JITKernel) else zellige.compile(traced)
             )

@@ -46,13 +46,19 @@ def _floor_power_of_two(x: int) -> int:
     return 1 << max(x.bit_length() - 1, 0)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class GpuTiler:
+    """`depth` multiplies what a thread holds; benchmarks/library.py varies both fields."""
+
     threads: int = 128
+    depth: float = 1
+
+    def _area(self, per_thread: int) -> int:
+        return self.threads * max(int(per_thread * self.depth), 1)
 
     def stream(self, width: int, per_thread: int, group: int = 1) -> Tile:
         """For one pass over a matrix. A tile holds whole groups of columns."""
-        area = self.threads * per_thread
+        area = self._area(per_thread)
         cols = math.lcm(group, min(8 * VECTOR, next_power_of_two(width)))
         while 2 * cols <= area and ceil_div(width, cols) % 2 == 0:
             cols *= 2
@@ -60,22 +66,22 @@ class GpuTiler:
 
     def flat(self, per_thread: int) -> Tile:
         """For one pass over a vector of any length."""
-        return Tile(1, self.threads * per_thread, 1, self.threads)
+        return Tile(1, self._area(per_thread), 1, self.threads)
 
     def blocks(self, width: int, block: tuple[int, int]) -> Tile:
         """One row of quantisation blocks."""
         rows, group = block
         if rows == 1:
             return self.stream(width, 32, group)
-        cols = align(min(max(4096 // rows, 64), next_power_of_two(width)), group)
-        return _tile(rows, cols, width, 256 if rows * cols > 8192 else 128)
+        cols = align(min(max(self._area(32) // rows, int(64 * self.depth)), next_power_of_two(width)), group)
+        return _tile(rows, cols, width, self.threads * (2 if rows * cols > 8192 else 1))
 
     def whole_rows(self, width: int, per_thread: int, group: int = 1, threads: int = 0) -> Tile:
         """For two passes over rows, which stay in registers unless they need more than one chunk.
 
         A block has about `threads` threads if that is given, as when only one runs on a multiprocessor.
         """
-        most = max(per_thread // VECTOR, 1)
+        most = max(int(per_thread * self.depth) // VECTOR, 1)
         chunks = ceil_div(width, max(threads, 512) * most * VECTOR)
         vectors, threads = ceil_div(width, chunks * VECTOR), threads or self.threads
         if vectors <= WARP:
@@ -95,17 +101,17 @@ class GpuTiler:
     def columns(self, width: int, height: int) -> Tile:
         """For sums down the columns of a float32 matrix that has about `height` rows."""
         rows = min(next_power_of_two(height), 64)
-        cols = min(1024 // rows * 2, next_power_of_two(width))
+        cols = min(self._area(16) // rows, next_power_of_two(width))
         return _tile(rows, cols, width, self.threads)
 
     def tokens(self, per_token: int, per_thread: int = 4) -> Tile:
         """For work on a few values of each token."""
-        rows = _floor_power_of_two(self.threads * per_thread // next_power_of_two(per_token))
+        rows = _floor_power_of_two(self._area(per_thread) // next_power_of_two(per_token))
         return Tile(rows, per_token, 1, self.threads)
 
     def heads(self, count: int, size: int) -> Tile:
         """Tokens by heads, for heads of `size` channels."""
-        per_block = _floor_power_of_two(self.threads * 32 // size)
+        per_block = _floor_power_of_two(self._area(32) // size)
         cols = min(per_block, count & -count if count % 4 == 0 else next_power_of_two(count))
         return _tile(per_block // cols, cols, count, self.threads)
 
@@ -115,7 +121,7 @@ class GpuTiler:
         return Tile(1, cols, 1, 256) if cols > 2048 else Tile(self.threads // WARP, cols, 1, self.threads)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class CpuTiler:
     """The same kinds of tile, as wide as fits the first-level cache. Thread counts mean nothing here."""
 

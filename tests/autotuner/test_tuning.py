@@ -145,6 +145,18 @@ def test_candidates_compile_at_the_same_time(monkeypatch):
     assert tuned_scale(BLOCKS[:2], "interpreter")(100).config == {"block": 64}
 
 
+def test_ctrl_c_stops_the_search_and_stores_no_choice(monkeypatch, empty_cache):
+    def interrupt(*args):
+        raise KeyboardInterrupt
+
+    tuned = tuned_scale()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Trials, "time", interrupt)
+        tuned(100)
+    assert not (empty_cache / "tuning").exists()
+    assert tuned(100).config == {"block": 64}
+
+
 def test_tuning_leaves_the_random_numbers_alone():
     before = torch.get_rng_state()
     tuned_scale()(100)

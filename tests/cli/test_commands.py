@@ -78,6 +78,17 @@ def test_run_gives_a_cuda_script_its_arguments_its_folder_and_a_device(command):
     )
 
 
+def test_a_spawned_process_has_the_aliases(command):
+    main = """
+import multiprocessing
+if __name__ == "__main__":
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        print(pool.apply_async(repr, [reverse]).get(100))
+"""
+    result = command("run", "main.py", files={"main.py": REVERSE + main})
+    assert result.stdout == "<JITFunction reverse>\n", result.stderr
+
+
 def test_a_mistake_in_a_notebook_shows_the_users_frames_only(command):
     cells = [
         {"cell_type": "markdown", "source": "# Title"},

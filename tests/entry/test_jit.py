@@ -45,6 +45,8 @@ def test_a_mutated_argument_gives_another_kernel():
 def test_a_tensor_given_to_a_factory_is_refused():
     with pytest.raises(ArgumentError, match="'value' is fixed at compile time"):
         any_argument(torch.ones(4))
+    with pytest.raises(TypeError, match="pass the tensors to that kernel"):
+        any_argument(*torch.ones(3, 4))
 
 
 def test_a_wrong_call_fails_as_the_plain_function_would():
@@ -128,7 +130,7 @@ def test_a_kernel_describes_its_parameters():
         (name, [8], torch.bfloat16) for name in ("a", "b", "out")
     ]
     assert kernel.out_idx == [2]
-    assert copy.deepcopy(kernel) is kernel
+    assert copy.deepcopy([kernel, any_argument]) == [kernel, any_argument]
 
 
 def test_the_ambient_target_reaches_a_kernel_that_has_run_before():

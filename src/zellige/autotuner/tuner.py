@@ -137,6 +137,9 @@ class TunedFunction:
             return self._tune(args, named, None)
         return entry.find(runtime, lambda: self._tune(args, named, runtime))
 
+    def __reduce__(self) -> str:
+        return self.jit_impl.__reduce__()
+
     def get_tir(self, *args: Any, **named: Any) -> Any:
         return self.compile(*args, **named).prim_func
 

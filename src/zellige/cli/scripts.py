@@ -10,8 +10,11 @@ import runpy
 import sys
 import traceback
 from argparse import Namespace
+from collections.abc import Sequence
+from multiprocessing import spawn
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import zellige
 from zellige import compat
@@ -51,16 +54,35 @@ def _run_notebook(path: Path) -> None:
         exec(compile(text, name, "exec", dont_inherit=True), vars(main))
 
 
+class _StandIns:
+    """Installs the aliases when it is made, and so also in a process that unpickles it."""
+
+    def __init__(self, names: Sequence[str], maps_cuda: bool) -> None:
+        self._arguments = names, maps_cuda
+        compat.install(names)
+        if maps_cuda:
+            compat.map_cuda_to_cpu()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _StandIns, self._arguments
+
+    def pass_on_to_spawned_processes(self) -> None:
+        """They import the script afresh, just after they unpickle this data."""
+        usual = spawn.get_preparation_data
+        spawn.get_preparation_data = lambda name: {**usual(name), "zellige": self}
+
+
 def _execute(options: Namespace) -> int:
     """Run the script as `__main__`, and return its exit status."""
     path = Path(options.script)
     if not options.is_module and not path.exists():
         raise ArgumentError(f"there is no file {options.script!r}")
-    compat.install(options.only.split(",") if options.only else compat.NAMES)
-    if targets.default_device().type == "cpu":
-        compat.map_cuda_to_cpu()
-    else:
+    is_on_host = targets.default_device().type == "cpu"
+    if not is_on_host:
         driver.api()  # A target that asks for a missing GPU fails here, with what to install.
+    _StandIns(
+        options.only.split(",") if options.only else compat.NAMES, is_on_host
+    ).pass_on_to_spawned_processes()
     sys.argv = [options.script, *options.arguments]
     sys.path[0] = os.getcwd() if options.is_module else str(path.resolve().parent)
     try:

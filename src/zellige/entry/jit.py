@@ -97,8 +97,9 @@ class JITFunction:
     def __repr__(self) -> str:
         return f"<JITFunction {self.name}>"
 
-    def __deepcopy__(self, memo: object) -> JITFunction:
-        return self
+    def __reduce__(self) -> str:
+        """Pickled by name and never copied, as a function is."""
+        return getattr(self.func, "__qualname__", self.name)
 
     def get_tir(self, *args: Any, **named: Any) -> PrimFunc:
         """The traced program. An eager function takes its `T.const` sizes by name in place of tensors."""
@@ -159,7 +160,12 @@ class JITFunction:
         kernels: keys.Table[JITKernel] = keys.Table(self.signature.parameters)
 
         def call(*args: Any, **named: Any) -> JITKernel:
-            values, _ = bind(*args, **named)
+            try:
+                values, _ = bind(*args, **named)
+            except TypeError as error:
+                if any(hasattr(arg, "__dlpack__") for arg in args):
+                    error.add_note(f"hint: {self.name}(...) makes a kernel; pass the tensors to that kernel")
+                raise
             return kernels.get(values) or kernels.add(values, self._kernel_from(self.get_tir(*args, **named)))
 
         return call

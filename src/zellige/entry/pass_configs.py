@@ -96,6 +96,8 @@ def _flags(flags: str | Iterable[str] | None) -> tuple[str, ...]:
 def options_from(
     pass_configs: Mapping[Any, Any] | None, compile_flags: str | Iterable[str] | None
 ) -> Options:
+    if not isinstance(pass_configs, Mapping | None):
+        raise ArgumentError(f"pass_configs: expected a dict, got {type(pass_configs).__name__}")
     get = {_key(key): value for key, value in (pass_configs or {}).items()}.get
     flags = _flags(get(PassConfigKey.TL_DEVICE_COMPILE_FLAGS)) + _flags(compile_flags)
     wants_fast_math = get(PassConfigKey.TL_ENABLE_FAST_MATH) or {"--use_fast_math", "-use_fast_math"} & {

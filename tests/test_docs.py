@@ -8,7 +8,7 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/tuning.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/tile-language.md", "docs/tuning.md"])
 def test_the_complete_examples_run(page, tmp_path):
     examples = re.findall(r"```python\n(import torch\n.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert examples

@@ -1,15 +1,26 @@
 """A mistake in a program is reported in its author's terms, at its line."""
 
+import math
 import re
+import warnings
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from language.harness import Out, assert_same, refused, run
 
 import zellige
 import zellige.language as T
-from zellige.errors import DTypeError, ExecutionError, ProgramError, ShapeError, UnsupportedError
+from zellige.errors import (
+    ArgumentError,
+    DTypeError,
+    ExecutionError,
+    ProgramError,
+    ShapeError,
+    UnsupportedError,
+    ZelligeWarning,
+)
 
 
 def tile(*shape, dtype="float16"):
@@ -29,6 +40,16 @@ def total(*shape):
         (lambda a, i: T.exp(a), DTypeError, "expected a scalar, got a"),  # here
         (lambda a, i: a + 1, DTypeError, "expected a scalar, got a"),  # here
         (lambda a, i: a[0:2] * a[0], DTypeError, "expected a scalar, got a slice"),  # here
+        (lambda a, i: a @ a, DTypeError, "use T.gemm"),  # here
+        (lambda a, i: a.sum(), UnsupportedError, "no attribute 'sum'"),  # here
+        (lambda a, i: torch.exp(a[i]), DTypeError, "torch's exp runs while"),  # here
+        (lambda a, i: torch.ones(4, 4)[i, 0], DTypeError, "instead of capturing them"),  # here
+        (lambda a, i: np.exp(a[i]), DTypeError, "NumPy runs while"),  # here
+        (lambda a, i: math.exp(a[i]), ProgramError, "T.exp"),  # here
+        (lambda a, i: T.Pipelined(4, stages=2), ArgumentError, "T.Pipelined got an unexpected"),  # here
+        (lambda a, i: T.gemm(a, a, a, transpose_b=True), ArgumentError, "did you mean transpose_"),  # here
+        (lambda a, i: T.gemm(a, a), ArgumentError, "T.gemm missing 1"),  # here
+        (lambda a, i: T.alloc_shared(4, 4, "int8"), ShapeError, "a shape is one argument"),  # here
         (lambda a, i: T.copy(i, a), DTypeError, "must be a buffer"),  # here
         (lambda a, i: i // 0, ProgramError, "division by zero"),  # here
         (lambda a, i: list(T.serial(0, 4, 0)), ProgramError, "step of T.serial is zero"),  # here
@@ -89,7 +110,7 @@ def keeps_a_tile_between_kernels(a):
     with T.Kernel(1):
         T.copy(a, kept)
     with T.Kernel(1):
-        T.copy(kept, a)  # here
+        T.clear(kept)  # here
 
 
 @pytest.mark.parametrize(
@@ -109,6 +130,70 @@ def test_a_statement_in_the_wrong_place_is_refused(body, message):
         @T.prim_func
         def program(a: T.Tensor((4,))):
             T.macro(body)(a)
+
+
+def accumulates_without_clearing(a):
+    operand, result = tile(16, 16), total(16, 16)
+    T.copy(a, operand)
+    for _ in T.Pipelined(4):
+        T.gemm(operand, operand, result)  # here
+
+
+def sums_in_parallel(a):
+    for i, j in T.Parallel(16, 8):
+        a[i, 15] += a[i, j]  # here
+
+
+def counts_from_the_end(a):
+    a[0, -1] = 0  # here
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (accumulates_without_clearing, "result is read before anything is written"),
+        (sums_in_parallel, "iterations that differ in j update the same element of a"),
+        (counts_from_the_end, "always dropped"),
+    ],
+)
+def test_certain_nonsense_draws_a_warning(body, message):
+    with pytest.warns(ZelligeWarning, match=message) as caught:
+
+        @T.prim_func
+        def program(a: T.Tensor((16, 16))):
+            with T.Kernel(1):
+                T.macro(body)(a)
+
+    assert Path(__file__).read_text().splitlines()[caught[0].lineno - 1].endswith("# here")
+
+
+def test_code_that_waits_for_a_later_trip_or_never_runs_is_not_blamed():
+    with warnings.catch_warnings(action="error"):
+
+        @T.prim_func
+        def program(a: T.Tensor((4,))):
+            with T.Kernel(1, threads=1):
+                last = T.alloc_local(1, "float32")
+                for i in range(4):
+                    if i > 0:
+                        a[i] = last[0]
+                    last[0] = np.float32(2) * a[i] + (last[0] if i else 0)
+                for i in range(0):
+                    last[2 * i + 1] = 0
+
+    a = torch.ones(4)
+    zellige.compile(program, target="interpreter")(a)
+    assert a.tolist() == [1, 2, 6, 18]
+
+
+def test_a_loop_gives_one_index_for_each_extent():
+    with refused(ShapeError, "2 names are given 1 value"):
+
+        @T.prim_func
+        def program(a: T.Tensor((4, 4))):
+            with T.Kernel(1):
+                for i, j in T.Parallel(4):  # here
+                    a[i, j] = 0
 
 
 def test_a_parameter_needs_an_annotation():

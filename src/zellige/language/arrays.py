@@ -10,6 +10,7 @@ from zellige.errors import DTypeError, ProgramError, ShapeError
 from zellige.ir import Buffer, Const, Expr, Load, Store, arith, build
 from zellige.language import scalars, tracer, types, values
 from zellige.language.scalars import Scalar
+from zellige.language.unknown import Traced
 from zellige.language.values import Element, Value
 
 
@@ -32,13 +33,12 @@ def shape_text(shape: Sequence[object]) -> str:
     return f"({', '.join(map(str, shape))}{',' * (len(shape) == 1)})"
 
 
-class _NoScalar:
+class _NoScalar(Traced):
     """Turns arithmetic on a whole tile into a diagnostic."""
 
     def _refuse(self, *others: Any) -> Any:
         return values.operand(self)
 
-    __iter__ = None
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _refuse
     __neg__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
 
@@ -172,12 +172,10 @@ def dropped_unless_inside(
 
 def check_fits(buffer: Buffer, first: Sequence[Expr], last: Sequence[Expr] | None = None) -> None:
     """Refuse an access that is sure to leave an on-chip buffer whenever the kernel gets this far."""
-    if buffer.scope == "global":
+    if buffer.scope == "global" or tracer.current().scope.may_not_run:
         return
     for axis, (low, high, size) in enumerate(zip(first, last or first, buffer.shape, strict=True)):
         if low.hi < 0 or high.lo >= size.hi:
-            if any(scope.kind in ("branch", "expression") for scope in tracer.current().scope.outwards()):
-                return
             reach = low if low.hi < 0 else high
             raise ShapeError(
                 f"index {reach} is outside axis {axis} of {buffer.name}, which has {size} elements",

@@ -196,7 +196,7 @@ class EagerProgram:
                 arguments[name] = parameter.default
             elif parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
                 raise ArgumentError(f"{self.function.__name__} is missing the argument {name!r}")
-        bound = inspect.BoundArguments(self.signature, arguments)  # type: ignore[arg-type]
+        bound = inspect.BoundArguments(self.signature, arguments)
         return rewrite.rewritten(self.function, Frame, self._scope)(*bound.args, **bound.kwargs)
 
 
@@ -267,7 +267,7 @@ def empty(*shape: Any, dtype: Any = "float32") -> Array:
     """An uninitialised tensor that each call allocates. The function must return it."""
     state, now = _running("T.empty"), tracer.current()
     if len(shape) == 2 and not values.is_scalar(shape[1]):
-        shape, dtype = shape[:1], shape[1]
+        dtype, shape = shape[1], shape[:1]
     buffer = Tensor(shape[0] if len(shape) == 1 else shape, dtype).buffer("output", now.span())
     now.unnamed.add(buffer)
     state.outputs.append(Array(buffer))

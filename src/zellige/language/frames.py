@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from zellige.dtypes import bool_
-from zellige.errors import ProgramError, UnsupportedError
+from zellige.errors import ProgramError, ShapeError, UnsupportedError
 from zellige.ir import Block, Call, Const, Expr, If, Jump, Let, Store, While, arith, build, walk
 from zellige.language import arrays, launch, loops, scalars, types, values
 from zellige.language.names import Names
@@ -100,8 +100,14 @@ class Frame(Names):
         super().__init__()
         self._entry = self.tracer.scope
 
-    def unpack(self, value: Any) -> Any:
-        return (value,) if isinstance(value, Value) else value
+    def unpack(self, value: Any, count: int) -> Any:
+        items = (value,) if isinstance(value, Value) else value
+        if isinstance(items, tuple) and 0 <= count != len(items) and any(isinstance(i, Value) for i in items):
+            raise ShapeError(
+                f"{count} names are given {len(items)} value{'s' * (len(items) > 1)}",
+                hint="T.Kernel and T.Parallel give one index for each extent",
+            )
+        return items
 
     def annotated(self, annotation: Callable[[], Any], value: Any) -> Any:
         if isinstance(value, Value) and not isinstance(value, arrays.Cell):

@@ -9,7 +9,7 @@ from typing import Any
 from zellige.errors import ProgramError, UnsupportedError
 from zellige.ir import Block, Call, Let, Stmt, Var, arith, walk
 from zellige.ir import Kernel as KernelStmt
-from zellige.language import loops, ownership, reducers, scalars, tracer, values
+from zellige.language import loops, ownership, reducers, scalars, suspects, tracer, values
 from zellige.language.tracer import Launch
 from zellige.language.values import Integer, Value
 
@@ -41,7 +41,8 @@ class Kernel:
                 "T.Kernel(a, b) with a single index is read as a blocks of b threads; write threads=b, "
                 "or unpack two indices for a 2-D grid"
             )
-            self._grid, self._threads = self._grid[:1], values.to_constant(self._grid[1], "the thread count")
+            self._threads = values.to_constant(self._grid[1], "the thread count")
+            self._grid = self._grid[:1]
 
     def __enter__(self) -> Any:
         now = self._tracer = tracer.current("T.Kernel")
@@ -72,6 +73,7 @@ class Kernel:
         body = ownership.obey_layouts(now.close(self._scope), launch)
         if launch.reducers:
             body = reducers.expand_updates(walk.remove_dead_lets(body), launch.reducers)
+        suspects.warn_about(body)
         now.launch, span, threads = None, self._scope.span, math.prod(launch.thread_extents)
         for part in _between_grid_barriers(body, launch):
             name = f"{now.name}_{now.kernel_count}" if now.kernel_count else now.name
@@ -118,7 +120,7 @@ def _thread_extents(threads: Any) -> tuple[int, ...]:
     extents = tuple(values.to_constant(extent, "the thread count") for extent in given)
     if not 1 <= len(extents) <= 3 or min(extents) < 1 or math.prod(extents) > _MOST_THREADS:
         raise ProgramError(
-            f"threads={threads!r} is impossible: a block has from 1 to {_MOST_THREADS} threads, on 1 to 3 axes"
+            f"threads={threads!r} is impossible: a block has from 1 to {_MOST_THREADS} threads, on 1-3 axes"
         )
     return extents + (1,) * (3 - len(extents))
 
@@ -149,7 +151,8 @@ def get_block_bindings() -> tuple[Value, ...]:
 
 def get_block_binding(dim: int = 0) -> Integer:
     """This block's index along one axis of the grid."""
-    return (*get_block_bindings(), 0, 0)[_axis(dim)]
+    indices = get_block_bindings()
+    return indices[dim] if _axis(dim) < len(indices) else 0
 
 
 def get_thread_extents() -> tuple[int, ...]:

@@ -47,9 +47,11 @@ def _counted(what: str, start: Any, stop: Any, step: Any, kind: Any, stages: int
         dtype = scalars.promote(scalars.common_dtype(*map(values.operand, bounds[:2])), scalars.int32)
         var = counter("i", extent)
         scope = now.open("loop")
+        scope.may_not_run |= extent.hi <= 0
         position = arith.add(first, arith.mul(var, stride))
         yield Value(scalars.of_index(position, dtype if dtype.kind == "int" else scalars.int64))
-        now.emit(For(var, extent, now.close(scope), kind, stages, span=scope.span))
+        body = now.close(scope)
+        now.emit(For(var, extent, body if extent.hi > 0 else (), kind, stages, span=scope.span))
 
     return Loop(trace)
 
@@ -143,6 +145,7 @@ def Parallel(
         if loop_layout is not None:
             now.require_kernel("T.Parallel").layouts[counters[0]] = loop_layout
         scope = now.open("parallel")
+        scope.may_not_run |= any(size.hi <= 0 for size in sizes)
         positions = tuple(
             Value(
                 scalars.of_index(

@@ -120,7 +120,7 @@ def clamp(x: Number, min_val: Number, max_val: Number) -> Any:
 
 def abs(x: Number) -> Any:
     """The magnitude of `x`."""
-    return builtins.abs(x if isinstance(x, int) else Value(values.scalar(x)))  # type: ignore[arg-type]
+    return builtins.abs(x if isinstance(x, int) else Value(values.scalar(x)))
 
 
 def ceildiv(a: Integer, b: Integer) -> Any:

@@ -15,6 +15,8 @@ _SCOPES = {"shared": "shared", "shared.dyn": "shared", "local": "local", "local.
 
 
 def _scope(name: str) -> str:
+    if name in dtypes.ALL:
+        raise ShapeError("a shape is one argument", hint=f"write the extents as a tuple: ((m, n), {name!r})")
     if name not in _SCOPES:
         raise UnsupportedError(
             f"the memory scope {name!r} is not supported", hint=f"use one of {list(_SCOPES)}"

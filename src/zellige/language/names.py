@@ -71,15 +71,10 @@ class Names:
     def assign(self, name: str, value: Any) -> Any:
         visible = self._visible(name)
         is_new_cell = isinstance(value, Cell) and not value.is_named
-        if (
-            visible
-            and isinstance(cell := visible.value, Cell)
-            and not is_new_cell
-            and values.is_scalar(value)
-        ):
-            if cell.promotion is None:
-                cell.write(value)
-                return self._bindings[name].value
+        cell = visible.value if visible and values.is_scalar(value) and not is_new_cell else None
+        if isinstance(cell, Cell) and cell.promotion is None:
+            cell.write(value)
+            return self._bindings[name].value
         return self._bind(name, value, False)
 
     def target(self, name: str, value: Any) -> Any:
@@ -140,7 +135,7 @@ class Names:
             self._name(value, name)
         previous, outer = self._bindings.get(name), self._visible(name)
         if previous is not None and previous.scope is now.scope:
-            previous, is_update = previous.previous, is_update and previous.is_update
+            is_update, previous = is_update and previous.is_update, previous.previous
         binding = self._bindings[name] = _Binding(value, now.scope, previous, key, is_update)
         if outer is not None and outer.scope is not now.scope and not _same(outer.value, value):
             loops = [scope for scope in now.scope.outwards(outer.scope) if scope.kind in ("loop", "parallel")]

@@ -127,5 +127,5 @@ def _on_stated_threads(loop: Parallel, layout: Any, launch: Launch) -> Block:
         return loops.nest((turn, step), extents, (guarded,), loop)
     replica = arith.counter("replica", layout.replicate)
     is_mine = build.compare("eq", layout.thread_of(loop.vars, replica), launch.thread)
-    extents = (*loop.extents, arith.lift(layout.replicate))
-    return loops.nest((*loop.vars, replica), extents, (If(is_mine, loop.body, span=loop.span),), loop)
+    sizes = (*loop.extents, arith.lift(layout.replicate))
+    return loops.nest((*loop.vars, replica), sizes, (If(is_mine, loop.body, span=loop.span),), loop)

@@ -15,7 +15,7 @@ from zellige.dtypes import DType
 from zellige.errors import ProgramError, Span, ZelligeError
 from zellige.ir import Buffer, Func, Var, printer, walk
 from zellige.ir.verify import verify
-from zellige.language import parameters, rewrite, tracer
+from zellige.language import parameters, rewrite, tracer, unknown
 from zellige.language.frames import Frame
 from zellige.language.names import Retrace
 from zellige.language.tracer import Tracer
@@ -77,6 +77,12 @@ def run_traced(name: str, span: Span | None, body: Callable[[Tracer], Interface]
             tracer.locate(error)
             error.span = error.span or span
             raise
+        except TypeError as error:
+            diagnostic = unknown.misused_function(error, vars(sys.modules[__package__]))
+            if diagnostic is None:
+                raise
+            tracer.locate(diagnostic.with_traceback(error.__traceback__))
+            raise diagnostic from None
         finally:
             tracer.active.reset(token)
 
@@ -133,7 +139,7 @@ def prim_func(function: Callable[..., Any] | None = None, *, private: bool = Fal
             annotation = evaluate_annotation(annotations.get(name), function, {**arguments, **scope})
             made, arguments[name] = parameters.make_parameters(name, annotation, span)
             params += made
-        bound = inspect.BoundArguments(signature, arguments)  # type: ignore[arg-type]
+        bound = inspect.BoundArguments(signature, arguments)
         if body(*bound.args, **bound.kwargs) is not None:
             raise ProgramError(
                 f"the T.prim_func {function.__name__!r} returns a value",

@@ -13,6 +13,7 @@ Nested functions and classes are left as they are.
 """
 
 from __future__ import annotations
+import __future__
 
 import ast
 import functools
@@ -65,7 +66,7 @@ def _name(identifier: str, store: bool = False) -> ast.Name:
     return ast.Name(identifier, ast.Store() if store else ast.Load())
 
 
-def _call(owner: str, method: str, *args: ast.expr | str | bool) -> ast.expr:
+def _call(owner: str, method: str, *args: ast.expr | str | int) -> ast.expr:
     operands = [arg if isinstance(arg, ast.expr) else ast.Constant(arg) for arg in args]
     return ast.Call(ast.Attribute(_name(owner), method, ast.Load()), operands, [])
 
@@ -75,7 +76,7 @@ def _lambda(body: ast.expr, *names: str) -> ast.expr:
 
 
 def _assign(identifier: str, value: ast.expr) -> ast.stmt:
-    return ast.Assign([_name(identifier, store=True)], value)  # type: ignore[call-arg]
+    return ast.Assign([_name(identifier, store=True)], value)
 
 
 def _is_sequence_use(node: ast.AST, name: str) -> bool:
@@ -124,14 +125,15 @@ class _Rewriter(ast.NodeTransformer):
                 return [_assign(target.id, _call(_FRAME, "assign_outer", _lambda(_name(target.id)), value))]
             return [_assign(target.id, _call(_FRAME, method, target.id, value))]
         if not isinstance(target, ast.Tuple | ast.List):
-            return [ast.Assign([self.visit(target)], value)]  # type: ignore[call-arg]
+            return [ast.Assign([self.visit(target)], value)]
         slots: list[ast.expr] = []
         rest: list[ast.stmt] = []
         for part in target.elts:
             slot = _name(self.temporary(), store=True)
             slots.append(ast.Starred(slot, ast.Store()) if isinstance(part, ast.Starred) else slot)
             rest += self.bind(part.value if isinstance(part, ast.Starred) else part, _name(slot.id), method)
-        return [ast.Assign([ast.Tuple(slots, ast.Store())], _call(_FRAME, "unpack", value)), *rest]  # type: ignore[call-arg]
+        count = -1 if any(isinstance(slot, ast.Starred) for slot in slots) else len(slots)
+        return [ast.Assign([ast.Tuple(slots, ast.Store())], _call(_FRAME, "unpack", value, count)), *rest]
 
     def visit_Name(self, node: ast.Name) -> ast.expr:
         if isinstance(node.ctx, ast.Load) and node.id in self.tracked:
@@ -193,7 +195,7 @@ class _Rewriter(ast.NodeTransformer):
         body = [*targets, *self.block(node.body)]
         self.loops.pop()
         otherwise = [ast.Expr(_call(loop, "otherwise")), *self.block(node.orelse)] if node.orelse else []
-        return [_assign(loop, source), ast.For(_name(item, store=True), _name(loop), body, otherwise)]  # type: ignore[call-arg]
+        return [_assign(loop, source), ast.For(_name(item, store=True), _name(loop), body, otherwise)]
 
     def visit_For(self, node: ast.For) -> list[ast.stmt]:
         source = node.iter
@@ -219,14 +221,14 @@ class _Rewriter(ast.NodeTransformer):
         headers = []
         for item in node.items:
             target, context, entered = item.optional_vars, self.visit(item.context_expr), self.temporary()
-            if isinstance(target, ast.Name) and isinstance(context, ast.Call) and len(context.args) == 2:
-                if not any(_is_sequence_use(inner, target.id) for inner in ast.walk(node)):
-                    context = _call(_FRAME, "entered_as_one", context)
+            name = getattr(target, "id", None) if len(getattr(context, "args", ())) == 2 else None
+            if name and not any(_is_sequence_use(inner, name) for inner in ast.walk(node)):
+                context = _call(_FRAME, "entered_as_one", context)
             bindings = self.bind(target, _name(entered), "target") if target else []
             headers.append((ast.withitem(context, _name(entered, store=True)), bindings))
         body = self.block(node.body)
         for item, bindings in reversed(headers):
-            body = [ast.With([item], [*bindings, *body])]  # type: ignore[call-arg]
+            body = [ast.With([item], [*bindings, *body])]
         return body
 
     def visit_Return(self, node: ast.Return) -> ast.stmt:
@@ -278,9 +280,8 @@ class _Rewriter(ast.NodeTransformer):
         for stmt in prologue:
             stmt.lineno = stmt.end_lineno = node.lineno
             stmt.col_offset = stmt.end_col_offset = node.col_offset
-        for parameter in (*self.parameters, node.args.vararg, node.args.kwarg):
-            if parameter is not None:
-                parameter.annotation = None
+        for parameter in (*self.parameters, *filter(None, (node.args.vararg, node.args.kwarg))):
+            parameter.annotation = None
         node.args.defaults, node.args.kw_defaults = [], [None] * len(node.args.kwonlyargs)
         node.body, node.decorator_list, node.returns = [*prologue, *self.block(node.body)], [], None
         return node
@@ -298,7 +299,7 @@ def _rewritten_code(code: CodeType, file: str, outer_names: tuple[str, ...]) -> 
     name, function.name = function.name, "_zellige_traced"
     module = ast.parse(f"def enclosing({', '.join((_FRAME_CLASS, *outer_names))}): pass")
     module.body[0].body = [function]  # type: ignore[attr-defined]
-    flags = code.co_flags & __import__("__future__").annotations.compiler_flag
+    flags = code.co_flags & __future__.annotations.compiler_flag
     compiled = compile(ast.fix_missing_locations(module), file, "exec", flags, dont_inherit=True)
     for _ in range(2):
         compiled = next(const for const in compiled.co_consts if isinstance(const, CodeType))

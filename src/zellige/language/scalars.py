@@ -190,10 +190,11 @@ def _bitwise(name: str, left: Operand, right: Operand) -> Scalar:
             f"{_BITWISE[name]} takes integers, got {dtype}", hint="T.reinterpret gives the bits of a float"
         )
     for literal, other in ((left, right), (right, left)):
-        if type(literal) is int and isinstance(other, Scalar) and other.dtype.is_integer:
-            # A negative mask such as ~15 also suits an unsigned value.
-            if -(1 << other.dtype.bits - 1) <= literal <= other.dtype.highest:
-                dtype = other.dtype
+        own = dtype_of(other)
+        # A negative mask such as ~15 also suits an unsigned value.
+        fits = type(literal) is int and -(1 << own.bits - 1) <= literal <= own.highest
+        if fits and isinstance(other, Scalar) and own.is_integer:
+            dtype = own
     if dtype == bool_:
         if logical := {"bit_and": "and", "bit_or": "or", "bit_xor": "ne"}.get(name):
             return typed(build.op(logical, truth(left), truth(right)))

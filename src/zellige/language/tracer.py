@@ -54,6 +54,7 @@ class Scope:
     is_open: bool = True
     otherwise: Scope | None = None
     """For the first arm of an `if`, the second."""
+    may_not_run: bool = False
 
     def outwards(self, stop: Scope | None = None) -> Iterator[Scope]:
         """This scope and those around it, up to but without `stop`."""
@@ -135,7 +136,8 @@ class Tracer:
 
     def open(self, kind: ScopeKind) -> Scope:
         self.epoch += kind != "expression"
-        self.scope = Scope(kind, self.scope, self.epoch, self.span())
+        may_not_run = self.scope.may_not_run or kind in ("branch", "expression")
+        self.scope = Scope(kind, self.scope, self.epoch, self.span(), may_not_run=may_not_run)
         return self.scope
 
     def close(self, scope: Scope) -> Block:
@@ -197,9 +199,9 @@ def open_launch(what: str) -> Launch:
     return current(what).require_kernel(what)
 
 
-def warn(message: str) -> None:
+def warn(message: str, span: Span | None = None) -> None:
     """Warn about the user's line. Python's default filter shows it once."""
-    span = current().span() or Span("<unknown>", 0)
+    span = span or current().span() or Span("<unknown>", 0)
     warnings.warn_explicit(message, ZelligeWarning, span.file, span.line, registry=_warned)
 
 

@@ -1,38 +1,81 @@
-"""The error for a name that `T` lacks."""
+"""Errors for what the language lacks: names, keywords, and the habits of array libraries."""
 
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable
+import inspect
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, NoReturn
 
-from zellige.errors import UnsupportedError
+from zellige.errors import ArgumentError, DTypeError, UnsupportedError
 
 _BY_COMPILER = "T.copy, T.gemm and T.Pipelined use these instructions by themselves where they can"
 _REASONS = {
-    (
-        "tcgen05",
-        "alloc_tmem",
-        "clc_",
-        "blockscaled",
-    ): "it needs a Blackwell GPU, which Zellige does not target",
-    ("mfma", "wmma", "rdna", "simdgroup"): "it is for hardware that Zellige does not target",
-    ("barrier", "tma_", "wgmma", "warpgroup", "ptx_", "WS"): _BY_COMPILER,
-    ("cluster", "Cluster"): "thread-block clusters are not available",
-    ("call_extern", "call_pure_extern", "import_source", "call_intrin"): "write the function as a @T.macro",
-    ("sync_grid", "sync_global"): "end the kernel there and start another T.Kernel",
+    "tcgen05|alloc_tmem|clc_|blockscaled": "it needs a Blackwell GPU, which Zellige does not target",
+    "mfma|wmma|rdna|simdgroup": "it is for hardware that Zellige does not target",
+    "[cC]luster": "thread-block clusters are not available",
+    "barrier|tma_|wgmma|warpgroup|ptx_|WS|^ws$": _BY_COMPILER,
+    "call_.*(extern|intrin)|import_source": "write the function as a @T.macro",
 }
 
 
 class UnknownNameError(UnsupportedError, AttributeError):
-    """Also an AttributeError, so that `hasattr(T, name)` works."""
+    """Also an AttributeError, so that `hasattr` works."""
+
+
+def _closest(name: str, known: Iterable[str], cutoff: float) -> str | None:
+    return next(iter(difflib.get_close_matches(name, list(known), 1, cutoff)), None)
 
 
 def missing_name(name: str, known: Iterable[str]) -> UnknownNameError:
-    hint = next((reason for parts, reason in _REASONS.items() if any(part in name for part in parts)), None)
-    if (
-        hint is None
-        and not name.startswith("_")
-        and (close := difflib.get_close_matches(name, list(known), 1, 0.8))
-    ):
-        hint = f"did you mean T.{close[0]}?"
+    hint = next((reason for pattern, reason in _REASONS.items() if re.search(pattern, name)), None)
+    if hint is None and not name.startswith("_") and (close := _closest(name, known, 0.8)):
+        hint = f"did you mean T.{close}?"
     return UnknownNameError(f"T.{name} is not part of Zellige's tile language", hint=hint)
+
+
+def misused_function(error: TypeError, functions: Mapping[str, Any]) -> ArgumentError | None:
+    """The diagnostic for Python's complaint about the arguments of one of `functions`, if it is that."""
+    called = re.match(r"(\w+)(?:\.__init__)?\(\) ((?:got|missing|takes) .*)", str(error))
+    if not called or not callable(function := functions.get(called[1])):
+        return None
+    parameters = inspect.signature(function).parameters
+    keyword = re.search(r"unexpected keyword argument '(\w+)'", called[2])
+    close = keyword and _closest(keyword[1], parameters, 0.6)
+    hint = f"did you mean {close}=?" if close else f"its parameters are {', '.join(parameters)}"
+    return ArgumentError(f"T.{called[1]} {called[2]}", hint=hint)
+
+
+class Traced:
+    """A stand-in for run-time data. Says so when it is treated as a torch or NumPy array."""
+
+    __slots__ = ()
+    __iter__ = None
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise UnknownNameError(
+            f"the buffers and scalars of a tile program have no attribute {name!r}",
+            hint="use the functions of T, such as T.reduce_sum, T.exp, T.cast and T.transpose",
+        )
+
+    def __matmul__(self, other: object) -> NoReturn:
+        raise DTypeError("@ is not defined in a tile program", hint="use T.gemm(a, b, accumulator)")
+
+    @classmethod
+    def __torch_function__(cls, function: Any, *details: Any, **named: Any) -> NoReturn:
+        raise DTypeError(
+            f"torch's {function.__name__} runs while the program is traced, so it cannot take run-time data",
+            hint="use the functions of T, and pass tensors as parameters instead of capturing them",
+        )
+
+    def __array__(self, *details: Any, **named: Any) -> NoReturn:
+        raise DTypeError(
+            "NumPy runs while the program is traced, so it cannot take run-time data",
+            hint="use the functions of T, and pass arrays as parameters instead of capturing them",
+        )
+
+    # Makes a NumPy scalar on the left of an operator leave the operation to us.
+    __array_priority__ = 1000

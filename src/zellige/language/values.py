@@ -13,6 +13,7 @@ from zellige.ir import Const, Expr, Op, Sum, Var, arith, build, walk
 from zellige.language import scalars, tracer, types
 from zellige.language.scalars import Operand, Scalar
 from zellige.language.tracer import Site
+from zellige.language.unknown import Traced
 
 if TYPE_CHECKING:
     from zellige.language.arrays import Array
@@ -41,14 +42,13 @@ def _both_ways(name: str) -> tuple[Any, Any]:
     return _operator(scalars.binary, name), _operator(scalars.binary, name, swap=True)
 
 
-class Value:
+class Value(Traced):
     """A scalar that is known only when the kernel runs. Operators on it build the program.
 
     It is a snapshot: a later store to a buffer that it was read from does not change it.
     """
 
     __slots__ = ("_scalar", "_site", "element")
-    __array_ufunc__ = None
 
     def __init__(self, scalar: Scalar, element: Element | None = None) -> None:
         self._scalar, self.element = scalar, element
@@ -119,6 +119,11 @@ class Value:
         return int(self.value)
 
     def __float__(self) -> float:
+        if not self.is_constant:
+            raise ProgramError(
+                f"{self!r} is known only at run time, but Python needs its value now",
+                hint="use T.float32(x) instead of float(x), and T.exp and its kin instead of the module math",
+            )
         return float(self.value)
 
     def __getitem__(self, position: Any) -> Value:
@@ -132,7 +137,6 @@ class Value:
             raise ProgramError(f"{self!r} is a scalar, so it cannot be subscripted")
         return self.element.array
 
-    __iter__ = None
     __hash__ = object.__hash__
     __add__, __radd__ = _both_ways("add")
     __sub__, __rsub__ = _both_ways("sub")

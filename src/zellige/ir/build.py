@@ -179,7 +179,7 @@ _INDEX: dict[str, Callable[..., Expr]] = {
 INDEX_OPS = frozenset(_INDEX)
 """The arithmetic that `op` takes on indices."""
 
-_FOLD: dict[str, Callable[..., int]] = {
+_FOLD: dict[str, Callable[..., Any]] = {
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,
@@ -233,6 +233,13 @@ def op(name: str, *args: Expr) -> Expr:
     if dtype.is_float:
         if name == "neg" and isinstance(args[0], Const):
             return const(-args[0].value, dtype)
+        # A double is wide enough that rounding its result again equals rounding once.
+        if (
+            name in ("add", "sub", "mul")
+            and isinstance(a := args[0], Const)
+            and isinstance(b := args[1], Const)
+        ):
+            return const(_FOLD[name](a.value, b.value), dtype)
         return Op(name, args, dtype)
     if name in _FOLD and all(isinstance(arg, Const) for arg in args):
         return const(_FOLD[name](*(arg.lo for arg in args)), dtype)

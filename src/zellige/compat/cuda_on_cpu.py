@@ -55,6 +55,7 @@ def _redirected(function: Callable[..., Any], position: int | None = None) -> Ca
 
     @functools.wraps(function)
     def call(*args: Any, **named: Any) -> Any:
+        named.pop("pin_memory", None)
         if "device" in named:
             named["device"] = _on_host(named["device"])
         elif position is not None and position < len(args):
@@ -128,7 +129,12 @@ def enable() -> None:
     model, (major, minor) = devices.describe(), devices.compute_capability()
     targets.cuda_means_cpu = True
     properties = SimpleNamespace(
-        name=model.name, major=major, minor=minor, multi_processor_count=model.multiprocessors
+        name=model.name,
+        major=major,
+        minor=minor,
+        multi_processor_count=model.multiprocessors,
+        shared_memory_per_multiprocessor=model.shared_bytes_per_multiprocessor,
+        shared_memory_per_block_optin=model.shared_bytes_per_block,
     )
     _CudaForScripts.stand_ins = {
         **dict.fromkeys(("synchronize", "set_device", "init"), _constant(None)),
@@ -152,5 +158,10 @@ def enable() -> None:
         Generator=_LikeGenerator("Generator", (), {}),
     )
     methods = {name: _redirected(getattr(torch.Tensor, name)) for name in _METHODS}
-    for name, method in {**methods, "to": _redirected(torch.Tensor.to, 1), "cuda": _stay}.items():
+    for name, method in {
+        **methods,
+        "to": _redirected(torch.Tensor.to, 1),
+        "cuda": _stay,
+        "pin_memory": _stay,
+    }.items():
         setattr(torch.Tensor, name, method)

@@ -54,7 +54,7 @@ def freeze(value: Any, name: str) -> Hashable:
         raise ArgumentError(
             f"argument {name!r} is fixed at compile time: expected a number, a string, a hashable object "
             f"or a container of them, got {kind.__name__}",
-            hint="pass tensors to the kernel that the function returns, or annotate the parameter with T.Tensor",
+            hint="pass tensors to the kernel that comes back, or annotate the parameter with T.Tensor",
         )
     return kind, value
 

@@ -72,6 +72,7 @@ _MODULES: dict[str, dict[str, str]] = {
 """For each module, where its names live."""
 
 _REFUSED_ON_USE = (
+    "tilelang.ascend",
     "tilelang.carver",
     "tilelang.cuda.intrinsics",
     "tilelang.engine.callback",
@@ -128,4 +129,4 @@ def fill(module: ModuleType, refuse: Callable[[str], NoReturn]) -> None:
 
     vars(module).update(__getattr__=look_up, __all__=sorted(homes), __dir__=lambda: sorted(homes))
     if alias == "tilelang":
-        vars(module)["__version__"] = _VERSION
+        vars(module).update(__version__=_VERSION, __file__=__file__)

@@ -71,7 +71,6 @@ def field_for(batch, heads, key_heads, queries, keys, size, causal):
             (128, 128, 3, 256),
             (128, 64, 3, 256),
             (128, 192, 2, 256),
-            (192, 128, 2, 384),
             (64, 128, 2, 128),
         ]
         others = [schedules.Tiles(*shape) for shape in shapes]

@@ -97,8 +97,8 @@ def dense_field(machine, m, n, k, dtype, transpose_b):
     problem = schedules.Problem(m, n, k, dtype.itemsize, dtype.itemsize, transpose_b)
     estimate = functools.partial(schedules.estimate_us, machine, problem)
     ranked = sorted(schedules.candidates(machine, problem), key=estimate)
-    field = [schedules.choose(machine, *problem), *ranked[: 4 if m > 1000 else 7 if m != 128 else 11]]
-    for tiles in ranked[:2]:
+    field = [schedules.choose(machine, *problem), *ranked[: 3 if m > 1000 else 6 if m == 1000 else 12]]
+    for tiles in ranked[:3]:
         field.append(schedules.fitted(machine, problem, tiles._replace(staged=False)))
         field += [tiles._replace(stages=max(tiles.stages // 2, 2))] * (m <= 128)
     vector = 16 // dtype.itemsize

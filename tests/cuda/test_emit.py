@@ -9,7 +9,7 @@ from zellige.cuda import nvrtc
 from zellige.cuda.backend import CudaBackend
 from zellige.cuda.emit import emit
 from zellige.cuda.emit.statements import _PRINTERS
-from zellige.cuda.isa import CudaProgram, TensorMap
+from zellige.cuda.isa import INSTRUCTIONS, CudaProgram, TensorMap
 from zellige.cuda.target import Target
 from zellige.dtypes import bfloat16, float32, int32, uint32, uint64
 from zellige.errors import UnsupportedError
@@ -60,8 +60,8 @@ def assert_in_registers(binary):
     assert binary.meta["registers"] > 0
 
 
-def test_every_call_of_thread_ir_has_a_printer():
-    assert set(_PRINTERS) == {name for name, spec in CALLS.items() if spec.level != "tile"}
+def test_every_instruction_has_a_printer():
+    assert set(INSTRUCTIONS) <= set(_PRINTERS) <= set(CALLS)
 
 
 @pytest.mark.parametrize("arch", ARCHS)
@@ -255,6 +255,16 @@ def test_offsets_take_64_bits_only_where_they_need_them():
     assert "data + ((long long)block_x * 4096ll) + (thread * 4) + (i * 512) + 3" in source_of(
         [unrolled(8, store)]
     )
+
+
+def test_an_unrolled_comparison_has_its_constants_on_one_side():
+    data, n = flat("data", int32, 128, "global"), Var("n", dtypes.index, (0, 1 << 20))
+
+    def store(i):
+        inside = build.compare("lt", arith.combine(((THREAD, 2), (i, 8), (1, 1))), n)
+        return [If(inside, (Store(data, (THREAD,), build.const(1, int32)),))]
+
+    assert "if ((i * 8 + 1) < (-thread * 2 + n))" in source_of([unrolled(4, store)])
 
 
 def test_a_shared_load_is_printed_once_and_stays_behind_its_guard():

@@ -71,5 +71,7 @@ def emit(program: CudaProgram, target: Target, options: Options) -> str:
         parts.append(f"{_TENSOR_MAP}\n{empty}")
     bounds = f"{program.threads}, {program.min_blocks}" if program.min_blocks else program.threads
     signature = ",".join(f"\n    {parameter}" for parameter in parameters)
-    header = f'extern "C" __global__ void __launch_bounds__({bounds}) {entry_name(program)}({signature}) {{'
+    cluster = f" __cluster_dims__({program.cluster}, 1, 1)" if program.cluster > 1 else ""
+    attributes = f"__launch_bounds__({bounds}){cluster}"
+    header = f'extern "C" __global__ void {attributes} {entry_name(program)}({signature}) {{'
     return "\n\n".join([*parts, "\n".join([header, *source.lines, "}\n"])])

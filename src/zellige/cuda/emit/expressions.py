@@ -95,10 +95,10 @@ def _signed_sum(parts: Sequence[tuple[str, int]], suffix: str = "") -> str:
 class Expressions(ABC):
     def __init__(self, source: Source, target: Target, fast_math: bool) -> None:
         self.source, self.target, self.fast_math = source, target, fast_math
-        self.aliases: dict[Expr, str] = {}
-        """Expressions that the whole kernel has a name for."""
-        self.loops: list[tuple[Var, bool]] = []
-        """The enclosing loops' counters, outermost first, and whether unrolling makes each a constant."""
+        self.loops: list[Var] = []
+        """The counters of the enclosing loops, outermost first."""
+        self.unrolled: set[Var] = set()
+        """The variables that unrolling turns into constants."""
         self._depths: dict[Var, int] = {}
         self._shared: set[Expr] = set()
         self._certain: set[Expr] = set()
@@ -120,6 +120,10 @@ class Expressions(ABC):
         """The name of a variable that comes into scope here, with the value `value` if that is known."""
         is_pure = value is not None and not value.buffers
         self._depths[var] = self.depth(value) if value is not None and is_pure else len(self.loops)
+        if value is not None and self._unrolls_away(value):
+            self.unrolled.add(var)
+        else:
+            self.unrolled.discard(var)
         return self.source.name(var)
 
     def depth(self, expr: Expr) -> int:
@@ -128,13 +132,16 @@ class Expressions(ABC):
             return len(self.loops)
         return max((self._depths.get(var, 0) for var in expr.vars), default=0)
 
+    def _unrolls_away(self, expr: Expr) -> bool:
+        return not expr.buffers and expr.vars <= self.unrolled
+
     def value(self, expr: Expr) -> str:
         """C++ of the type `held_as(expr)`. It may add lines before the statement."""
         if isinstance(expr, Var):
             return self.source.name(expr)
         if isinstance(expr, Const):
             return formats.literal(expr.value, held_as(expr))
-        if (known := self._bound.get(expr) or self.aliases.get(expr)) is not None:
+        if (known := self._bound.get(expr)) is not None:
             return known
         text = self._compute(expr)
         if expr in self._shared:
@@ -173,8 +180,7 @@ class Expressions(ABC):
         if name == "pack":
             return self._pack(args, dtypes.parse(expr.attr))
         if name in COMPARISONS and args[0].dtype.kind == "index":
-            common = int32 if all(map(fits_int, args)) else int64
-            return enclose(f" {arithmetic.INFIX[name]} ".join(self.as_type(arg, common) for arg in args))
+            return self._index_comparison(name, *args)
         if expr.dtype.kind == "index":
             return self._index_operation(expr)
         operands = [self.value(arg) for arg in args]
@@ -206,11 +212,9 @@ class Expressions(ABC):
         Those that change least often come first, so that loops share the partial sums, and last comes
         what unrolling makes a constant. Small terms that change together are added in 32 bits.
         """
-        unrolled = {var for var, is_unrolled in self.loops if is_unrolled}
-        last = len(self.loops) + 1
 
         def level(term: Term) -> int:
-            return last if term[0].vars <= unrolled and not term[0].buffers else self.depth(term[0])
+            return len(self.loops) + 1 if self._unrolls_away(term[0]) else self.depth(term[0])
 
         parts: list[str] = []
         for _, group in itertools.groupby(sorted(terms, key=level), key=level):
@@ -228,6 +232,17 @@ class Expressions(ABC):
         if offset or not parts:
             parts.append(self.value(arith.lift(offset)))
         return parts
+
+    def _index_comparison(self, name: str, a: Expr, b: Expr) -> str:
+        """What unrolling makes a constant goes to one side, so that all the copies share the other."""
+        if any(self._unrolls_away(atom) and atom.vars for side in (a, b) for atom in atoms(side)):
+            terms, offset = arith.linear(arith.sub(a, b))
+            constant = arith.from_terms((term for term in terms if self._unrolls_away(term[0])), offset)
+            rest = arith.from_terms((atom, -c) for atom, c in terms if not self._unrolls_away(atom))
+            if build.fits(constant, int32) and build.fits(rest, int64):
+                a, b = constant, rest
+        common = int32 if fits_int(a) and fits_int(b) else int64
+        return enclose(f"{self.as_type(a, common)} {arithmetic.INFIX[name]} {self.as_type(b, common)}")
 
     def _int_product(self, node: Op) -> str:
         a, b = (self.as_type(arg, int32) for arg in node.args)

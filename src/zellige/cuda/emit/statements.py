@@ -62,8 +62,10 @@ def _for(out: Memory, loop: For) -> None:
         extent = source.constant(c_type(held_as(loop.extent)), extent, f"{loop.var.name}_end")
     if pragma := _PRAGMAS.get(loop.kind):
         source.line(pragma)
-    out.loops.append((loop.var, loop.kind in ("unroll", "vectorized") and isinstance(loop.extent, Const)))
+    out.loops.append(loop.var)
     name = out.bind(loop.var)
+    if loop.kind in ("unroll", "vectorized") and isinstance(loop.extent, Const):
+        out.unrolled.add(loop.var)
     with source.block(f"for ({c_type(held_as(loop.var))} {name} = 0; {name} < {extent}; ++{name})"):
         print_block(out, loop.body)
     out.loops.pop()

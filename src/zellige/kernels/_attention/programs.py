@@ -70,15 +70,17 @@ def _combine(partials: Any, peaks: Any, totals: Any, out: Heads, factor: float) 
         peak, total = (T.alloc_fragment((1,), T.float32) for _ in range(2))
         terms = T.alloc_fragment((_MOST_SPLITS, size), T.float32)
         result = T.alloc_fragment((size,), T.float32)
+        T.copy(partials[batch, head, position, 0, 0], terms)
         for s in T.Parallel(_MOST_SPLITS):
             weights[s] = peaks[batch, head, position, s] if s < splits else -T.infinity(T.float32)
+            shares[s] = totals[batch, head, position, s]
         T.reduce_max(weights, peak, dim=0)
         for s in T.Parallel(_MOST_SPLITS):
             weights[s] = T.exp2((weights[s] - _finite(peak[0])) * factor)
-            shares[s] = weights[s] * totals[batch, head, position, s]
+            shares[s] *= weights[s]
         T.reduce_sum(shares, total, dim=0)
         for s, j in T.Parallel(_MOST_SPLITS, size):
-            terms[s, j] = partials[batch, head, position, s, j] * weights[s]
+            terms[s, j] *= weights[s]
         T.reduce_sum(terms, result, dim=0)
         for j in T.Parallel(size):
             out.buffer[out.at(batch, head, position, j)] = result[j] * _reciprocal(total[0])

@@ -58,22 +58,26 @@ class Operand(NamedTuple):
 
 @T.macro
 def store_tile(
-    acc: Any, out: Any, batch: Any, row0: Any, col0: Any, tiles: Tiles, epilogue: Epilogue
+    panels: list[Any], out: Any, batch: Any, row0: Any, col0: Any, tiles: Tiles, epilogue: Epilogue
 ) -> None:
-    rows, cols = acc.shape[::-1] if tiles.swapped else acc.shape
-    if tiles.swapped:
-        for j, i in T.Parallel(cols, rows):
-            out[*batch, row0 + i, col0 + j] = epilogue(acc[j, i], batch, row0 + i, col0 + j)
-    elif tiles.staged:
-        out_tile = T.alloc_shared((rows, cols), out.dtype)
-        results = T.alloc_fragment((rows, cols), out.dtype)
-        for i, j in T.Parallel(rows, cols):
-            results[i, j] = epilogue(acc[i, j], batch, row0 + i, col0 + j)
-        T.copy(results, out_tile)
+    """`panels` are fragments that lie side by side in the tile."""
+    rows, width = tiles.rows, tiles.cols // len(panels)
+    out_tile = T.alloc_shared((rows, tiles.cols), out.dtype)
+    for number, acc in enumerate(panels):
+        first = number * width
+        if tiles.swapped:
+            for j, i in T.Parallel(width, rows):
+                out[*batch, row0 + i, col0 + j] = epilogue(acc[j, i], batch, row0 + i, col0 + j)
+        elif tiles.staged:
+            for i, j in T.Parallel(rows, width):
+                out_tile[i, first + j] = epilogue(acc[i, j], batch, row0 + i, col0 + first + j)
+        else:
+            for i, j in T.Parallel(rows, width):
+                out[*batch, row0 + i, col0 + first + j] = epilogue(
+                    acc[i, j], batch, row0 + i, col0 + first + j
+                )
+    if tiles.staged:
         T.copy(out_tile, out[*batch, row0, col0])
-    else:
-        for i, j in T.Parallel(rows, cols):
-            out[*batch, row0 + i, col0 + j] = epilogue(acc[i, j], batch, row0 + i, col0 + j)
 
 
 def _steps(a: Operand, schedule: Schedule) -> Any:
@@ -94,7 +98,7 @@ def _in_tiles(a: Operand, b: Operand, out: Any, tiles: Tiles, epilogue: Epilogue
         acc = T.alloc_fragment(
             (tiles.cols, tiles.rows) if tiles.swapped else (tiles.rows, tiles.cols), a.accumulator
         )
-        T.use_swizzle(_SWIZZLE_PANEL)
+        T.use_swizzle(_SWIZZLE_PANEL, enable=tiles.splits == 1 and not tiles.swapped)
         T.clear(acc)
         for step in T.Pipelined(steps, num_stages=tiles.stages):
             T.copy(a.at(batch, row0, (first_step + step) * tiles.depth), a_tile)
@@ -103,7 +107,7 @@ def _in_tiles(a: Operand, b: Operand, out: Any, tiles: Tiles, epilogue: Epilogue
                 T.gemm(b_tile, a_tile, acc, transpose_A=not b.is_inner_last, transpose_B=a.is_inner_last)
             else:
                 T.gemm(a_tile, b_tile, acc, transpose_A=not a.is_inner_last, transpose_B=b.is_inner_last)
-        store_tile(acc, out, batch, row0, col0, tiles, epilogue)
+        store_tile([acc], out, batch, row0, col0, tiles, epilogue)
 
 
 @T.macro

@@ -16,6 +16,7 @@ from zellige.kernels._matmul.schedules import ROW_BYTES, Problem, Tiles, cpu_til
 from zellige.kernels._pieces import strided
 from zellige.kernels.quant._formats import E4M3, ScaleLayout, block_of, layout_of
 from zellige.kernels.quant.types import QuantTensor
+from zellige.kernels.utils import ceil_div
 
 _PANEL_COLS = 128
 """A block's columns are multiplied this many at a time, so that the unscaled sums take few registers."""
@@ -54,7 +55,16 @@ def trace_fp8_gemm(
     m, rows, depth, width = T.dynamic("m"), tiles.rows, tiles.depth, min(tiles.cols, _PANEL_COLS)
     offsets = list(range(0, tiles.cols, width))
     panel_shares_scale = b_scales.block[0] % width == 0
-    by_rows = T.GemmWarpPolicy.FullRow
+    steps, by_rows = ceil_div(k, depth), T.GemmWarpPolicy.FullRow
+
+    @T.macro
+    def fetch_scales(
+        a_sf: Any, b_sf: Any, row0: Any, col0: Any, inner: Any, of_rows: Any, of_panels: Any
+    ) -> None:
+        for i in T.Parallel(rows):
+            of_rows[i] = a_scales.read(a_sf, row0 + i, inner)
+        for panel, offset in enumerate(offsets):
+            of_panels[panel] = b_scales.read(b_sf, col0 + offset, inner)
 
     @T.prim_func
     def fp8_gemm(
@@ -72,39 +82,32 @@ def trace_fp8_gemm(
             totals = [T.alloc_fragment((rows, width), T.float32) for _ in offsets]
             unscaled = T.alloc_fragment((rows, width), T.float32)
             a_scale, next_a_scale = (T.alloc_fragment((rows,), T.float32) for _ in range(2))
-            next_b_scales = [T.alloc_local((1,), T.float32) for _ in offsets]
+            b_scale, next_b_scale = (T.alloc_local((len(offsets),), T.float32) for _ in range(2))
             T.use_swizzle(8)
             for total in totals:
                 T.clear(total)
-            # Scales are fetched a step early, which hides their latency.
-            for i in T.Parallel(rows):
-                next_a_scale[i] = a_scales.read(a_sf, row0 + i, 0)
-            for offset, next_b_scale in zip(offsets, next_b_scales, strict=True):
-                next_b_scale[0] = b_scales.read(b_sf, col0 + offset, 0)
-            for step in T.Pipelined(T.ceildiv(k, depth), num_stages=tiles.stages):
-                T.copy(a[row0, step * depth], a_tile)
+            fetch_scales(a_sf, b_sf, row0, col0, 0, next_a_scale, next_b_scale)
+            for step in T.Pipelined(steps, num_stages=tiles.stages):
+                inner = step * depth
+                T.copy(a[row0, inner], a_tile)
                 for offset, b_tile in zip(offsets, b_tiles, strict=True):
-                    T.copy(b[col0 + offset, step * depth], b_tile)
-                for i in T.Parallel(rows):
-                    a_scale[i] = next_a_scale[i]
-                    next_a_scale[i] = a_scales.read(a_sf, row0 + i, (step + 1) * depth)
-                for offset, b_tile, total, next_b_scale in zip(
-                    offsets, b_tiles, totals, next_b_scales, strict=True
-                ):
-                    b_scale = next_b_scale[0]
-                    next_b_scale[0] = b_scales.read(b_sf, col0 + offset, (step + 1) * depth)
+                    T.copy(b[col0 + offset, inner], b_tile)
+                for panel, (b_tile, total) in enumerate(zip(b_tiles, totals, strict=True)):
                     # Tensor cores add fp8 products with too few bits to carry a sum across steps.
                     T.gemm(a_tile, b_tile, unscaled, transpose_B=True, policy=by_rows, clear_accum=True)
+                    if panel == 0:
+                        # Scales are fetched a step early, while the product runs.
+                        T.copy(next_a_scale, a_scale)
+                        for each in T.unroll(len(offsets)):
+                            b_scale[each] = next_b_scale[each]
+                        ahead = T.min(step + 1, steps - 1) * depth
+                        fetch_scales(a_sf, b_sf, row0, col0, ahead, next_a_scale, next_b_scale)
+                    shared_scale, first = b_scale[panel], col0 + offsets[panel]
                     for i, j in T.Parallel(rows, width):
-                        scale = (
-                            b_scale
-                            if panel_shares_scale
-                            else b_scales.read(b_sf, col0 + offset + j, step * depth)
-                        )
+                        scale = shared_scale if panel_shares_scale else b_scales.read(b_sf, first + j, inner)
                         total[i, j] += unscaled[i, j] * (a_scale[i] * scale)
             epilogue = bias_and_activation(bias if bias_dtype else None, activation)
-            for offset, total in zip(offsets, totals, strict=True):
-                store_tile(total, out, (), row0, col0 + offset, tiles, epilogue)
+            store_tile(totals, out, (), row0, col0, tiles, epilogue)
 
     return fp8_gemm
 

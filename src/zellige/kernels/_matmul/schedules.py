@@ -60,7 +60,7 @@ _MOST_STAGES = 8
 
 # Rates of an H100, in microseconds. Other GPUs differ in scale more than in proportion.
 _MEMORY_BYTES_PER_US = 2.9e6
-_CACHE_BYTES_PER_US = 7.0e6
+_CACHE_BYTES_PER_US = 1.0e7
 _BLOCK_BYTES_PER_US = 8.0e4
 _TENSOR_BYTE_PRODUCTS_PER_US = 6.2e6
 _FLOAT32_PRODUCTS_PER_US = 1.8e5
@@ -114,12 +114,15 @@ def estimate_us(machine: Machine, problem: Problem, tiles: Tiles) -> float:
     rate = _FLOAT32_PRODUCTS_PER_US if in_bytes > 2 else _TENSOR_BYTE_PRODUCTS_PER_US / in_bytes
     # Narrow tiles spend more of their time fetching operands from shared memory.
     efficiency = 1 / (1 + 16 / tiles.rows + 16 / tiles.cols) / 0.84
-    block_us = max(tiles.rows * tiles.cols * depth / rate / efficiency, loaded_bytes / _BLOCK_BYTES_PER_US)
-    total_us = max(
-        ceil_div(blocks, machine.workers) * (block_us + _TILE_START_US),
+    waves = ceil_div(blocks, machine.workers)
+    limits_us = (
+        waves * tiles.rows * tiles.cols * depth / rate / efficiency,
+        waves * loaded_bytes / _BLOCK_BYTES_PER_US,
         blocks * loaded_bytes / _CACHE_BYTES_PER_US,
-        batches * ((m + n) * k * in_bytes + m * n * out_bytes) / _MEMORY_BYTES_PER_US + block_us / 100,
+        batches * ((m + n) * k * in_bytes + m * n * out_bytes) / _MEMORY_BYTES_PER_US,
     )
+    # The limits overlap, but two that are close hinder each other.
+    total_us = sum(limit**4 for limit in limits_us) ** 0.25 + waves * _TILE_START_US
     if tiles.splits > 1:
         total_us += _SECOND_KERNEL_US + 8 * tiles.splits * batches * m * n / _CACHE_BYTES_PER_US
     return total_us

@@ -87,14 +87,14 @@ class _Fuser:
             copy = stmts[position]
             if not isinstance(copy, Parallel) or (store := self._staged_by(copy)) is None:
                 continue
-            for later, reader in enumerate(stmts[position + 1 :], position + 1):
-                reads = [a for a in self.effects(reader).accesses if a.buffer.root is store.buffer]
-                if not reads:
-                    continue
-                if len(reads) + 1 == self.uses[store.buffer] and _streams_once(reader, reads, store.buffer):
-                    stmts[later] = _with_source_of(reader, copy, store)
-                    del stmts[position]
-                break
+            tile, later = store.buffer, stmts[position + 1 :]
+            reads = [[a for a in self.effects(stmt).accesses if a.buffer.root is tile] for stmt in later]
+            readers = tuple(stmt for stmt, own in zip(later, reads, strict=True) if own)
+            if (
+                sum(map(len, reads)) + 1 == self.uses[tile]
+                and _reads_along_rows(readers, tile) < 2 * tile.size
+            ):
+                stmts[position:] = [_with_source_of(s, copy, store) if s in readers else s for s in later]
         return tuple(stmts)
 
     def _staged_by(self, loop: Parallel) -> Store | None:
@@ -161,21 +161,23 @@ class _Fuser:
         return replace(first, body=(*first.body, *walk.map_all_exprs(second.body, rename)))
 
 
-def _streams_once(loop: Stmt, reads: list[Access], tile: Buffer) -> bool:
-    """Whether a loop reads each element of `tile` about once, along its rows."""
-    if not isinstance(loop, Parallel) or not loop.vars or not all(isinstance(e, Const) for e in loop.extents):
-        return False
-    if any(isinstance(stmt, For | While) for stmt in walk.statements(loop.body)):
-        return False
-    if math.prod(extent.hi for extent in loop.extents) * len(reads) > 2 * tile.size:
-        return False
-    return all(
-        not read.is_write
-        and read.buffer is tile
-        and read.extents is None
-        and arith.stride_along(read.indices[-1], loop.vars[-1]) == 1
-        for read in reads
-    )
+def _reads_along_rows(block: Block, tile: Buffer, along: Var | None = None) -> float:
+    """How many elements of `tile` a block reads; infinity if it does anything but walk along its rows."""
+    count = 0.0
+    for stmt in block:
+        for access in walk.own_accesses(stmt):
+            if access.buffer.root is tile:
+                is_load = access.buffer is tile and not access.is_write and access.extents is None
+                count += (
+                    1
+                    if is_load and along and arith.stride_along(access.indices[-1], along) == 1
+                    else math.inf
+                )
+        inner = stmt.vars[-1] if isinstance(stmt, Parallel) and stmt.vars else along
+        if reads := sum(_reads_along_rows(body, tile, inner) for body in walk.blocks_of(stmt)):
+            extents = walk.exprs_of(stmt) if isinstance(stmt, For | Parallel) else ()
+            count += math.inf if isinstance(stmt, While) else reads * math.prod(max(e.hi, 1) for e in extents)
+    return count
 
 
 def _with_source_of(reader: Stmt, copy: Parallel, store: Store) -> Stmt:

@@ -165,19 +165,16 @@ class _Gemm:
     def _buffer(self, name: str, dtype: DType, *shape: int) -> Buffer:
         return build.buffer(f"{name}_packed", dtype, [max(extent, 1) for extent in shape], "shared")
 
-    def _pack_rows(self, box: Region, rows: int, words: int, flip: bool = False) -> Buffer:
-        """An operand stored with K along its rows, as a matrix of words in the same order."""
-        product, name = self.product, box.buffer.name
-        packed = self._buffer(name, product.word, rows, words)
-        parts = build.buffer(
-            name, product.part, (rows, packed.static_shape[1] * product.parts), "shared", packed
-        )
-        if self.k:
-            at = counters_for((rows, self.words * product.parts))
-            value = _padded(_matrix(box), box.extents, product.part)(*at)
-            value = build.op("bit_xor", value, build.const(0x80, product.part)) if flip else value
-            self.packs.append(parallel(at, Store(parts if product.dot else packed, at, value)))
-        return packed
+    def _pack_rows(self, box: Region, first: Expr, packed: Buffer, flip: bool = False) -> Block:
+        """Rows of an operand that is stored with K along them, as words in the same order."""
+        product, (rows, words) = self.product, packed.static_shape
+        parts = build.buffer(packed.name, product.part, (rows, words * product.parts), "shared", packed)
+        if not self.k:
+            return ()
+        row, part = at = counters_for((rows, self.words * product.parts))
+        value = _padded(_matrix(box), box.extents, product.part)(arith.add(first, row), part)
+        value = build.op("bit_xor", value, build.const(0x80, product.part)) if flip else value
+        return (parallel(at, Store(parts if product.dot else packed, at, value)),)
 
     def _column_words(self, box: Region, flip: bool = False) -> Matrix:
         """The words of an operand stored with K down its columns."""
@@ -203,9 +200,11 @@ class _Gemm:
         in_place = self.a.dtype == self.product.word and not self.product.dot
         in_place &= self.a.buffer.scope != "global"
         if not self.call.attrs.get("transpose_a"):
-            return _matrix(
-                self.a if in_place else build.whole(self._pack_rows(self.a, self.m, self.words, flip))
-            )
+            if in_place:
+                return _matrix(self.a)
+            packed = self._buffer(self.a.buffer.name, self.product.word, self.m, self.words)
+            self.packs += self._pack_rows(self.a, arith.ZERO, packed, flip)
+            return _matrix(build.whole(packed))
         source = self.a
         if not in_place and self.k:
             source = build.whole(self._buffer(self.a.buffer.name, self.product.word, self.words, self.m))
@@ -214,35 +213,36 @@ class _Gemm:
         return lambda row, number: _matrix(source)(number, row)
 
     def _pack_b(self) -> Buffer:
-        """Indexed by panel, word and column."""
-        lanes, panel = self.lanes, self.panel
-        columns, depth = _round_up(self.n, lanes), _round_up(self.words, lanes)
-        packed = self._buffer(self.b.buffer.name, self.product.word, -(-columns // panel), depth, panel)
-
-        def place(number: Index, column: Index) -> tuple[Expr, ...]:
-            return arith.floordiv(column, panel), arith.lift(number), arith.floormod(column, panel)
-
-        if not self.k:
-            return packed
-        number, column = counters_for((self.words, columns))
-        if not self.call.attrs.get("transpose_b"):
-            word = self._column_words(self.b)(number, column)
-        else:
-            staged = self._pack_rows(self.b, columns, depth)
-            word = build.load(staged, column, number)
-            if self.product.word.bits == 32:
-                down, across = counters_for((columns // lanes, depth // lanes))
-                first_column, first_word = arith.mul(down, lanes), arith.mul(across, lanes)
-                dst = build.region(packed, place(first_word, first_column), (1, lanes, lanes))
-                src = build.region(staged, (first_column, first_word), (lanes, lanes))
-                inner = For(across, arith.lift(across.hi + 1), (Call("transpose_words", (dst, src)),))
-                self.packs.append(For(down, arith.lift(down.hi + 1), (inner,)))
-                return packed
-        self.packs.append(parallel((number, column), Store(packed, place(number, column), word)))
+        """All the panels of a B that is stored with K down its columns, by panel, word and column."""
+        columns, panel = _round_up(self.n, self.lanes), self.panel
+        packed = self._buffer(self.b.buffer.name, self.product.word, -(-columns // panel), self.words, panel)
+        if self.k:
+            number, column = at = counters_for((self.words, columns))
+            place = arith.floordiv(column, panel), number, arith.floormod(column, panel)
+            self.packs.append(parallel(at, Store(packed, place, self._column_words(self.b)(*at))))
         return packed
 
+    def _transpose_panel(self, panel: Expr, columns: int) -> tuple[Block, Buffer]:
+        """One panel of a B that is stored with K along its rows. It is used at once, from the nearest cache."""
+        lanes, name, word = self.lanes, self.b.buffer.name, self.product.word
+        columns, depth = _round_up(columns, lanes), _round_up(self.words, lanes)
+        staged, packed = self._buffer(name, word, columns, depth), self._buffer(name, word, 1, depth, columns)
+        rows = self._pack_rows(self.b, arith.mul(panel, self.panel), staged)
+        if not rows:
+            return (), packed
+        if word.bits != 32:
+            at = counters_for((self.words, columns))
+            return (*rows, parallel(at, Store(packed, (arith.ZERO, *at), Load(staged, at[::-1])))), packed
+        across, down = counters_for((depth // lanes, columns // lanes))
+        first_word, first_column = arith.mul(across, lanes), arith.mul(down, lanes)
+        dst = build.region(packed, (0, first_word, first_column), (1, lanes, lanes))
+        src = build.region(staged, (first_column, first_word), (lanes, lanes))
+        squares = For(down, arith.lift(down.hi + 1), (Call("transpose_words", (dst, src)),))
+        return (*rows, For(across, arith.lift(across.hi + 1), (squares,))), packed
+
     def multiply(self) -> Block:
-        a, b = self._pack_a(), self._pack_b()
+        a = self._pack_a()
+        whole_b = None if self.call.attrs.get("transpose_b") else self._pack_b()
         clear = self.call.scalar(3)
         stmts: list[Stmt] = []
         if clear.buffers:
@@ -252,11 +252,14 @@ class _Gemm:
         for first, count, columns in ((0, whole_panels, self.panel), (whole_panels, 1, rest)):
             if count and columns:
                 step = arith.counter("panel", count)
-                body = self._panel(a, b, arith.add(step, first), columns, clear)
-                stmts.append(isa.vector(self.lanes, (For(step, arith.lift(count), body),)))
+                panel = arith.add(step, first)
+                packing, packed = ((), whole_b) if whole_b else self._transpose_panel(panel, columns)
+                b = functools.partial(build.load, packed, panel if whole_b else 0)
+                products = isa.vector(self.lanes, self._panel(a, b, panel, columns, clear))
+                stmts.append(For(step, arith.lift(count), (*packing, products)))
         return tuple(stmts)
 
-    def _panel(self, a: Matrix, b: Buffer, panel: Expr, columns: int, clear: Expr) -> Block:
+    def _panel(self, a: Matrix, b: Matrix, panel: Expr, columns: int, clear: Expr) -> Block:
         product, lane = self.product, isa.lane_of(self.lanes)
         offsets = [arith.add(lane, first) for first in range(0, columns, self.lanes)]
         stmts: list[Stmt] = []
@@ -267,9 +270,7 @@ class _Gemm:
             biases = [build.load(cells, position) for position in range(len(offsets))]
             number, excess = arith.counter("k", self.words), build.const(0x80808080, int32)
             sums = (
-                Store(
-                    cells, bias.indices, product.added_to(bias, excess, build.load(b, panel, number, offset))
-                )
+                Store(cells, bias.indices, product.added_to(bias, excess, b(number, offset)))
                 for bias, offset in zip(biases, offsets, strict=True)
             )
             stmts += [Store(cells, bias.indices, build.const(0, int32)) for bias in biases]
@@ -284,7 +285,7 @@ class _Gemm:
     def _patch(
         self,
         a: Matrix,
-        b: Buffer,
+        b: Matrix,
         rows: list[Expr],
         panel: Expr,
         offsets: list[Expr],
@@ -294,7 +295,7 @@ class _Gemm:
         product, c = self.product, _matrix(self.c)
         totals = build.buffer("totals", product.total, (len(rows), len(offsets)), "local")
         number = arith.counter("k", self.words)
-        b_words = [Let(Var("b", product.word), build.load(b, panel, number, offset)) for offset in offsets]
+        b_words = [Let(Var("b", product.word), b(number, offset)) for offset in offsets]
         start: list[Stmt] = []
         step: list[Stmt] = list(b_words)
         finish: list[Stmt] = []
@@ -310,4 +311,4 @@ class _Gemm:
                 step.append(Store(totals, total.indices, product.added_to(total, a_word.var, b_words[j].var)))
                 result = Store(element.buffer, element.indices, build.cast(total, element.dtype))
                 finish.append(result if inside == build.TRUE else If(inside, (result,)))
-        return (*start, For(number, arith.lift(self.words), tuple(step), "unroll"), *finish)
+        return (*start, isa.Products(number, arith.lift(self.words), tuple(step)), *finish)

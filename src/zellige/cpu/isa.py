@@ -24,7 +24,11 @@ CALLS.update(
     fold_lanes=CallSpec(
         "warp", "(value) -> (its lanes combined by attrs['op'],). For min and max no lane holds a NaN."
     ),
-    prefetch=CallSpec("thread", "(element): starts to load a cache line. The element may be out of range."),
+    prefetch=CallSpec(
+        "thread",
+        "(element): starts to load the line attrs['ahead_bytes'] after an element, which may be out of range, "
+        "into the cache of attrs['level'].",
+    ),
     transpose_words=CallSpec(
         "tile",
         "(dst, src): dst[j, i] = src[i, j] on square regions of 32-bit elements, one vector register wide.",
@@ -42,6 +46,11 @@ def dot(name: str, total: Expr, a: Expr, b: Expr) -> Expr:
     return Op("dot", (total, a, b), total.dtype, attr=name)
 
 
+def extreme_or_second(name: str, a: Expr, b: Expr) -> Expr:
+    """`min` or `max` of floats, and `b` if either is NaN: one instruction on x86."""
+    return Op(name, (a, b), a.dtype, attr=f"{name}_or_second")
+
+
 @functools.cache
 def lane_of(width: int) -> Var:
     return arith.counter("lane", width)
@@ -55,6 +64,10 @@ def is_vector(loop: Parallel) -> bool:
     return (
         len(loop.vars) == 1 and loop.vars[0].name == "lane" and loop.vars[0] is lane_of(loop.vars[0].hi + 1)
     )
+
+
+class Products(For):
+    """The innermost loop of a microkernel."""
 
 
 class Exitable(For):

@@ -15,7 +15,7 @@ from zellige.ir import Expr, build
 from zellige.passes.narrow_floats import op
 
 _MANTISSA_BITS = 23
-_ONE_BITS = 127 << _MANTISSA_BITS
+_BIAS = 127
 _ROUNDER = 1.5 * 2**_MANTISSA_BITS
 """Adding this rounds a small float to an integer, which the low bits of the sum then hold."""
 
@@ -74,24 +74,19 @@ def _clamped(x: Expr, lowest: float, highest: float) -> Expr:
     return op("max_nan", op("min_nan", x, highest), lowest)
 
 
-def _nearest_integer(x: Expr, scale: float) -> tuple[Expr, Expr]:
-    """`x * scale` rounded: as a float, and as bits whose low nine hold it."""
-    shifted = op("add", x, _ROUNDER) if scale == 1 else _times_plus(x, scale, _ROUNDER)
-    return op("ieee_sub", shifted, _ROUNDER), build.reinterpret(shifted, int32)
+def _nearest_integer(x: Expr, scale: float, bias: int) -> tuple[Expr, Expr]:
+    """`x * scale` rounded: as a float, and as bits whose low ten hold it plus `bias`."""
+    shifted = op("add", x, _ROUNDER + bias) if scale == 1 else _times_plus(x, scale, _ROUNDER + bias)
+    return op("ieee_sub", shifted, _ROUNDER + bias), build.reinterpret(shifted, int32)
 
 
-def _power_of_two(exponent: Expr) -> Expr:
-    return build.reinterpret(op("add", op("shl", exponent, _MANTISSA_BITS), _ONE_BITS), float32)
-
-
-def _scaled(value: Expr, exponent: Expr, fast: bool) -> Expr:
-    """`value * 2**exponent`. Two factors reach the subnormals and the top binade; one is faster."""
-    if fast:
-        return op("ieee_mul", value, _power_of_two(exponent))
-    half = op("shr", exponent, 1)
-    return op(
-        "ieee_mul", op("ieee_mul", value, _power_of_two(half)), _power_of_two(op("sub", exponent, half))
-    )
+def _scaled(value: Expr, exponent: Expr, factors: int) -> Expr:
+    """`value * 2**n` for `exponent = n + factors * _BIAS`. Two factors reach subnormals and the top binade."""
+    field = op("shl", exponent, _MANTISSA_BITS)
+    if factors == 2:
+        half = op("bit_and", op("shl", exponent, _MANTISSA_BITS - 1), 0xFF << _MANTISSA_BITS)
+        value, field = op("ieee_mul", value, build.reinterpret(half, float32)), op("sub", field, half)
+    return op("ieee_mul", value, build.reinterpret(field, float32))
 
 
 def _exponential(x: Expr, base: float, fast: bool) -> Expr:
@@ -99,14 +94,15 @@ def _exponential(x: Expr, base: float, fast: bool) -> Expr:
     lowest, highest = (-127, 128) if fast else (-160, 129)
     scale = math.log2(base)
     x = _clamped(x, lowest / scale, highest / scale)
-    whole, bits = _nearest_integer(x, scale)
+    factors = 1 if fast else 2
+    whole, bits = _nearest_integer(x, scale, factors * _BIAS)
     if base == 2:
         rest = op("sub", x, whole)
     else:
         high, low = (_LN2_HIGH, _LN2_LOW) if base == math.e else (_LOG10_2_HIGH, _LOG10_2_LOW)
         rest = _times_plus(whole, -low, _times_plus(whole, -high, x))
     coefficients = [c * math.log(base) ** power for power, c in enumerate(_FAST_EXP if fast else _EXP)]
-    return _scaled(_polynomial(rest, coefficients), bits, fast)
+    return _scaled(_polynomial(rest, coefficients), bits, factors)
 
 
 def _expm1(x: Expr) -> Expr:

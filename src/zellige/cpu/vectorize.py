@@ -8,11 +8,12 @@ take turns, stays scalar.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from zellige.cpu import isa
+from zellige.cpu import isa, prefetch
 from zellige.cpu.emit.memory import MOST_SHUFFLED_VECTORS
 from zellige.cpu.isa import is_call
 from zellige.cpu.target import Target
@@ -50,23 +51,32 @@ _MATH_COST, _LANE_ACCESS_COST, _FOLD_COST = 16, 4, 24
 
 
 def vectorize(body: Block, target: Target, notes: list[str]) -> Block:
-    def rule(stmt: Stmt) -> Block | None:
-        if not isinstance(stmt, Parallel) or isa.is_vector(stmt):
-            return None
-        loop = replace(stmt, body=_without_early_jumps(stmt.body))
+    prefetches = not prefetch.holds_products(body)
+
+    def lower(original: Parallel, enclosing: tuple[For, ...]) -> Block:
         # Extents are evaluated once.
-        lets = [Let(Var("extent", e.dtype, (e.lo, e.hi)), e) for e in loop.extents if e.buffers]
+        lets = [Let(Var("extent", e.dtype, (e.lo, e.hi)), e) for e in original.extents if e.buffers]
         names = {let.value: let.var for let in lets}
-        loop = replace(loop, extents=tuple(names.get(extent, extent) for extent in loop.extents))
+        extents = tuple(names.get(extent, extent) for extent in original.extents)
+        loop = Parallel(original.vars, extents, _without_early_jumps(original.body))
         plan, obstacle = _choose(loop, target)
         if loop.vars:
-            shape = " x ".join(map(show, loop.extents))
-            notes.append(
-                f"loop over {shape}: " + (f"{plan.width} lanes" if plan else f"scalar, as {obstacle}")
-            )
-        return (*lets, *(_vector_loops(plan) if plan else _scalar_loops(loop)))
+            outcome = f"{plan.width} lanes" if plan else f"scalar, as {obstacle}"
+            notes.append(f"loop over {' x '.join(map(show, extents))}: {outcome}")
+        if plan is None:
+            return (*lets, *_scalar_loops(loop))
+        requests = prefetch.ahead_of_vector(plan.loop, plan.width, enclosing) if prefetches else ()
+        return (*lets, _vector_loops(plan, requests))
 
-    return walk.rewrite_statements(body, rule)
+    def visit(block: Block, enclosing: tuple[For, ...]) -> Iterator[Stmt]:
+        for stmt in block:
+            if isinstance(stmt, Parallel):
+                yield from (stmt,) if isa.is_vector(stmt) else lower(stmt, enclosing)
+            else:
+                inside = (*enclosing, stmt) if isinstance(stmt, For) else enclosing
+                yield walk.map_blocks(stmt, functools.partial(visit, enclosing=inside))
+
+    return tuple(visit(body, ()))
 
 
 def _without_early_jumps(body: Block) -> Block:
@@ -244,7 +254,7 @@ def _scalar_loops(loop: Parallel) -> Block:
     return _serial_loops(loop.vars, loop.extents, body)
 
 
-def _vector_loops(plan: _Plan) -> Block:
+def _vector_loops(plan: _Plan, requests: Block) -> Parallel:
     loop, width = plan.loop, plan.width
     var, extent, lane = loop.vars[-1], loop.extents[-1], isa.lane_of(width)
     before: list[Stmt] = []
@@ -270,11 +280,13 @@ def _vector_loops(plan: _Plan) -> Block:
     chunk = arith.counter("chunk", chunks)
     row: list[Stmt] = before
     if chunks.hi > 0:
-        row.append(For(chunk, chunks, at(arith.mul(chunk, width))))
+        first = arith.mul(chunk, width)
+        requests = walk.map_all_exprs(requests, walk.substitution({var: first}))
+        row.append(For(chunk, chunks, (*requests, *at(first))))
     if rest.hi > 0:
         in_tail = build.all_of((build.compare("lt", 0, extent), build.compare("lt", lane, rest)))
         row.append(If(in_tail, at(arith.mul(chunks, width))))
-    return (isa.vector(width, _serial_loops(loop.vars[:-1], loop.extents[:-1], (*row, *after))),)
+    return isa.vector(width, _serial_loops(loop.vars[:-1], loop.extents[:-1], (*row, *after)))
 
 
 def _split_xor(expr: Expr, lane: Var) -> Expr:
@@ -318,8 +330,7 @@ def _running_total(accumulate: Call) -> tuple[Block, Block, Block]:
     # The opposite extreme tells that case from a row of infinities.
     def extreme(how: str) -> tuple[Store, Store, Call]:
         total, start = cell(build.reduction_identity(f"{how}_nan", dtype))
-        improves = build.compare("lt", *((value, total) if how == "min" else (total, value)))
-        return start, replace(start, value=build.select(improves, value, total)), folded(how, total)
+        return start, replace(start, value=isa.extreme_or_second(how, value, total)), folded(how, total)
 
     start, step, fold = extreme(name)
     moved = build.compare("ne", fold.results[0], start.value)

@@ -6,6 +6,7 @@ import functools
 from typing import TYPE_CHECKING
 
 from zellige import dtypes
+from zellige.cpu.emit import x86
 from zellige.cpu.emit.function import Function, Type, Value, constant
 from zellige.cpu.emit.scalars import element_of
 from zellige.dtypes import DType, float32, uint32
@@ -73,4 +74,17 @@ def narrow(values: Values, value: Value, dtype: DType) -> Value:
     f = values.f
     if values.target.converts_float16 and dtype == dtypes.float16:
         return f.convert("bitcast", f.convert("fptrunc", value, "half"), "i16")
-    return f.resize(values.formula(narrow_floats.encode, [(float32, value)], dtype), element_of(dtype), False)
+
+    def any_value() -> Value:
+        code = values.formula(narrow_floats.encode, [(float32, value)], dtype)
+        return f.resize(code, element_of(dtype), False)
+
+    if dtype.bits > 8 or not dtype.is_signed or not x86.fills_registers(values.target, value):
+        return any_value()
+
+    def numbers() -> Value:
+        return f.concatenate(
+            [x86.encode_small_float(f, part, dtype) for part in f.split(value, min(value.lanes, 32))]
+        )
+
+    return f.choose(f.binary("xor", x86.has_nan(f, values.target, value), 1), numbers, any_value, likely=True)

@@ -69,6 +69,10 @@ def constants(element: str, numbers: Iterable[int]) -> Value:
     return Value(Type(element, len(entries)), f"<{', '.join(entries)}>")
 
 
+def is_literal(value: Value) -> bool:
+    return not value.text.startswith("%")
+
+
 def zero(kind: Type) -> Value:
     return Value(kind, "zeroinitializer")
 
@@ -146,7 +150,7 @@ class Function:
         if value.lanes or not lanes:
             return value
         kind = Type(value.type.element, lanes)
-        if not value.text.startswith("%") and kind.element != "ptr":
+        if is_literal(value) and kind.element != "ptr":
             return Value(kind, f"splat ({value})")
         first = self.compute(kind, f"insertelement {kind} poison, {value}, i32 0")
         return self.compute(kind, f"shufflevector {first}, {kind} poison, <{lanes} x i32> zeroinitializer")

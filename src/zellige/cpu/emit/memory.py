@@ -115,8 +115,6 @@ class Memory(Values):
 
     def _opaque(self, lanes: Value) -> Value:
         """LLVM 22 turns a masked AVX2 load into a plain one if it finds a register's mask to be all false."""
-        if self.target.has_avx512:
-            return lanes
         nothing = self.f.compute(Type("i32"), 'call i32 asm "", "=r,0"(i32 0) memory(none) nounwind')
         return self.f.binary("xor", lanes, self.f.splat(self.f.compare("ne", nothing, 0), lanes.lanes))
 
@@ -304,11 +302,12 @@ class Memory(Values):
             f.leave_unless(f.binary("xor", swapped, 1), after)
         return old
 
-    def prefetch(self, element: Load) -> None:
+    def prefetch(self, element: Load, ahead_bytes: int, level: int, mask: Mask) -> None:
         place = _Place(element.buffer, self.bases[element.buffer.root], arith.ZERO, [], None)
-        pointer = self._address(place, arith.dot(element.indices, element.buffer.strides))
-        for_reading, into_second_level, as_data = (constant(I32, number) for number in (0, 2, 1))
-        self.f.call("llvm.prefetch.p0", VOID, pointer, for_reading, into_second_level, as_data)
+        offset = self.settled(arith.dot(element.indices, element.buffer.strides), mask)
+        pointer = self.f.advance(self._address(place, offset), "i8", ahead_bytes)
+        for_reading, locality, as_data = (constant(I32, number) for number in (0, 4 - level, 1))
+        self.f.call("llvm.prefetch.p0", VOID, pointer, for_reading, locality, as_data)
 
     def transpose_words(self, dst: Load, src: Load, size: int) -> None:
         """Each round interleaves pairs of rows, at twice the granularity of the round before."""

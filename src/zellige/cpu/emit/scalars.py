@@ -7,7 +7,8 @@ bounds allow. No instruction traps or yields poison, whatever an unused lane hol
 from __future__ import annotations
 
 from zellige import dtypes
-from zellige.cpu.emit.function import Function, Type, Value, constant, zero
+from zellige.cpu.emit import x86
+from zellige.cpu.emit.function import Function, Type, Value, constant, is_literal, zero
 from zellige.cpu.target import Target
 from zellige.dtypes import DType
 from zellige.ir.ops import COMPARISONS
@@ -67,16 +68,16 @@ def _truncate(f: Function, value: Value, target: DType) -> Value:
     return f.select(too_high, constant(result, target.highest), whole)
 
 
-def apply(f: Function, name: str, dtype: DType, *args: Value) -> Value:
+def apply(f: Function, target: Target, name: str, dtype: DType, *args: Value) -> Value:
     """An operation on operands that have one type, which is no narrow float."""
     if name in COMPARISONS:
         if dtype.is_float:
             return f.compare(_FLOAT_PREDICATES[name], *args)
         return f.compare(name if name in ("eq", "ne") else "us"[dtype.is_signed] + name, *args)
-    return _on_floats(f, name, *args) if dtype.is_float else _on_integers(f, name, dtype, *args)
+    return _on_floats(f, target, name, *args) if dtype.is_float else _on_integers(f, name, dtype, *args)
 
 
-def _on_floats(f: Function, name: str, *args: Value) -> Value:
+def _on_floats(f: Function, target: Target, name: str, *args: Value) -> Value:
     a, b = args[0], args[-1]
     if name in _FLOAT_INSTRUCTIONS:
         return f.binary(_FLOAT_INSTRUCTIONS[name], a, b)
@@ -84,14 +85,26 @@ def _on_floats(f: Function, name: str, *args: Value) -> Value:
         return f.intrinsic(_FLOAT_INTRINSICS[name], *args)
     if name == "neg":
         return f.compute(a.type, f"fneg {a}")
+    if name in ("min_or_second", "max_or_second"):
+        return _extreme(f, target, name[:3], a, b)
     if name in ("min", "max", "min_nan", "max_nan"):
-        if not a.text.startswith("%"):
-            a, b = b, a
-        # This select is one instruction on x86, and gives b if either operand is NaN.
-        extreme = f.select(f.compare("olt" if name.startswith("min") else "ogt", a, b), a, b)
-        suspect = a if name.endswith("nan") else b
-        return f.select(f.compare("uno", suspect, suspect), a, extreme)
+        return _extreme_by_nan_rule(f, target, name, a, b)
     return _from_c_library(f, "fmod" if name == "truncmod" else name, *args)
+
+
+def _extreme(f: Function, target: Target, name: str, a: Value, b: Value) -> Value:
+    if a.type.element == "float" and x86.fills_registers(target, a):
+        return x86.extreme(f, target, name, a, b)
+    return f.select(f.compare("olt" if name == "min" else "ogt", a, b), a, b)
+
+
+def _extreme_by_nan_rule(f: Function, target: Target, name: str, a: Value, b: Value) -> Value:
+    keeps_nan = name.endswith("nan")
+    # The test folds away if it is of a constant.
+    if is_literal(b if keeps_nan else a):
+        a, b = b, a
+    suspect = a if keeps_nan else b
+    return f.select(f.compare("uno", suspect, suspect), a, _extreme(f, target, name[:3], a, b))
 
 
 def _from_c_library(f: Function, name: str, *args: Value) -> Value:

@@ -138,7 +138,7 @@ class Statements(Memory):
                 value = call.scalar(0)
                 self.bind(call.results[0], scalars.fold(f, call.attrs["op"], value.dtype, self.vector(value)))
             case "prefetch":
-                self.prefetch(_origin(call, 0))
+                self.prefetch(_origin(call, 0), call.attrs["ahead_bytes"], call.attrs["level"], mask)
             case "transpose_words":
                 self.transpose_words(_origin(call, 0), _origin(call, 1), call.region(0).extents[-1])
             case "assert":

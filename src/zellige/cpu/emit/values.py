@@ -119,7 +119,9 @@ class Values:
             return self.formula(rule, [(source.dtype, self.value(source, mask))])
         if source.dtype == index and (result := self._index_operation(expr, mask)) is not None:
             return result
-        return scalars.apply(f, name, source.dtype, *self._operands(expr.args, mask, expr))
+        return scalars.apply(
+            f, self.target, expr.attr or name, source.dtype, *self._operands(expr.args, mask, expr)
+        )
 
     def formula(
         self, rule: Callable[..., Expr], operands: list[tuple[DType, Value]], *details: object

@@ -1,0 +1,82 @@
+"""x86 instructions that LLVM does not reliably find by itself."""
+
+from __future__ import annotations
+
+import functools
+
+from zellige import dtypes
+from zellige.cpu.emit.function import I32, Function, Type, Value, constant
+from zellige.cpu.target import Target
+from zellige.dtypes import DType
+
+_CURRENT_ROUNDING = constant(I32, 4)
+_MANTISSA_BITS, _BIAS = dtypes.float32.mantissa_bits, 127
+
+
+def fills_registers(target: Target, value: Value) -> bool:
+    return target.is_x86 and target.lanes >= 8 and value.lanes >= 8
+
+
+def _register_lanes(target: Target, value: Value) -> int:
+    """An AVX2 host only poses as a wider one in tests, and has no wider instructions."""
+    return min(value.lanes, 16 if "avx512bw" in target.features else 8)
+
+
+def extreme(f: Function, target: Target, name: str, a: Value, b: Value) -> Value:
+    """`min` or `max` of float32 vectors, and `b` where either is NaN."""
+    lanes = _register_lanes(target, a)
+    symbol = f"llvm.x86.avx512.{name}.ps.512" if lanes == 16 else f"llvm.x86.avx.{name}.ps.256"
+    pairs = zip(f.split(a, lanes), f.split(b, lanes), strict=True)
+    return f.concatenate(
+        [f.call(symbol, x.type, x, y, *[_CURRENT_ROUNDING] * (lanes == 16)) for x, y in pairs]
+    )
+
+
+def _pack(f: Function, name: str, parts: list[Value]) -> list[Value]:
+    """Halve the elements of AVX2 registers, with saturation. Each 128-bit half is packed on its own."""
+    narrower = Type(f"i{parts[0].type.element_bits // 2}", 2 * parts[0].lanes)
+    pairs = zip(parts[::2], [*parts[1::2], parts[-1]], strict=False)
+    return [f.call(f"llvm.x86.avx2.{name}", narrower, a, b) for a, b in pairs]
+
+
+def has_nan(f: Function, target: Target, value: Value) -> Value:
+    """One comparison tests two registers."""
+    parts = f.split(value, _register_lanes(target, value))
+    pairs = zip(parts[::2], [*parts[1::2], parts[-1]], strict=False)
+    found = functools.reduce(lambda a, b: f.binary("or", a, b), (f.compare("uno", a, b) for a, b in pairs))
+    return f.compare("ne", f.bits_of(found), 0)
+
+
+def encode_small_float(f: Function, value: Value, dtype: DType) -> Value:
+    """The codes of a saturating float of at most 8 bits, for up to 32 values that are not NaN.
+
+    As in `narrow_floats.encode`, adding a power of two rounds. The sum then holds the binade in its high
+    half and the steps in its low half, and one multiply-add of the halves makes the code.
+    """
+    dropped, least_exponent = _MANTISSA_BITS - dtype.mantissa_bits, 2 - (1 << dtype.exponent_bits - 1)
+    bits = f.bitcast(value, value.type.of("i32"))
+    highest = f.bitcast(constant(value.type, dtype.highest), bits.type)
+    magnitude = f.intrinsic("umin", f.binary("and", bits, 0x7FFFFFFF), highest)
+    least = constant(bits.type, least_exponent + _BIAS << _MANTISSA_BITS)
+    binade = f.bitcast(f.intrinsic("umax", f.binary("and", magnitude, 0x7F800000), least), value.type)
+    total = f.intrinsic(
+        "fmuladd", binade, constant(value.type, 2.0**dropped), f.bitcast(magnitude, value.type)
+    )
+
+    shift = _MANTISSA_BITS - 16 - dtype.mantissa_bits
+    halves = Type("i16", 16)
+    weights = f.bitcast(constant(Type("i32", 8), 1 << 16 | 1 << shift), halves)
+    sums = [
+        f.call("llvm.x86.avx2.pmadd.wd", Type("i32", 8), f.bitcast(p, halves), weights)
+        for p in f.split(total, 8)
+    ]
+    first_code = least_exponent + _BIAS + dropped << dtype.mantissa_bits
+    words = [
+        f.binary("sub", f.binary("lshr", word, shift), first_code) for word in _pack(f, "packusdw", sums)
+    ]
+    (codes,) = _pack(f, "packuswb", words)
+    (signs,) = _pack(f, "packsswb", _pack(f, "packssdw", f.split(bits, 8)))
+    signs = f.binary("lshr", f.binary("and", signs, 0x80), 8 - dtype.bits)
+    quads = f.bitcast(f.binary("or", codes, signs), Type("i32", 8))
+    in_order = f.shuffle(quads, None, (quad // 2 + quad % 2 * 4 for quad in range(value.lanes // 4)))
+    return f.bitcast(in_order, value.type.of("i8"))

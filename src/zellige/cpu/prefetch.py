@@ -1,0 +1,180 @@
+"""Requests for memory ahead of its use, where the processor's own guesses come too late.
+
+While a microkernel computes, it fetches the tiles that the next trip of the enclosing loop will pack:
+this is what `T.Pipelined` means on a CPU. Any other loop fetches a fixed distance ahead of its loads.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple, TypeGuard
+
+from zellige.cpu import isa
+from zellige.ir import Block, Call, Const, Expr, For, If, Let, Load, Parallel, Stmt, Var, arith, build, walk
+
+LINE_BYTES = 64
+_AHEAD_BYTES = 2048
+_LONGEST_ROW_BYTES = 8192
+"""Up to this length, a row is fetched while an earlier one is read."""
+_LEAST_TENSOR_BYTES = 1 << 18
+_MOST_LINES_AT_ONCE = 8
+_LEAST_STEPS_BETWEEN_REQUESTS = 8
+
+
+def _request(element: Load, level: int, ahead_bytes: int = 0) -> Call:
+    attrs = {"level": level, "ahead_bytes": ahead_bytes}
+    return Call("prefetch", (build.region(element.buffer, element.indices),), attrs)
+
+
+def _streamed_loads(loop: Parallel, unknown: set[Var]) -> list[Load]:
+    """The loads of large tensors that walk along memory with the loop's last axis."""
+    exprs = [expr for stmt in loop.body for expr in walk.exprs_of(stmt)]
+    return [
+        load
+        for load in (walk.loads(*exprs) if loop.vars else ())
+        if load.buffer.scope == "global"
+        and arith.product(load.buffer.shape).hi * load.dtype.bytes >= _LEAST_TENSOR_BYTES
+        and unknown.isdisjoint(load.vars)
+        and all(loop.vars[-1] not in inner.vars for inner in walk.loads(*load.indices))
+        and all(inner.buffer.scope == "global" for inner in walk.loads(*load.indices))
+        and arith.stride_along(arith.dot(load.indices, load.buffer.strides), loop.vars[-1]) == 1
+    ]
+
+
+def _bound_in(block: Block) -> set[Var]:
+    return {var for stmt in walk.statements(block) for var in walk.bound_vars(stmt)}
+
+
+def ahead_of_vector(loop: Parallel, width: int, enclosing: tuple[For, ...]) -> Block:
+    """The requests to make for each vector of a loop, whose last variable stands for the first lane."""
+    counters = [*((outer.var, outer.extent) for outer in enclosing), *zip(loop.vars, loop.extents, strict=True)]
+    requests: list[Stmt] = []
+    for load in _streamed_loads(loop, _bound_in(loop.body)):
+        offset, run = arith.dot(load.indices, load.buffer.strides), 1
+        axes = [(var, extent.hi) for var, extent in counters if var in load.vars]
+        while axes and arith.stride_along(offset, axes[-1][0]) == run:
+            run *= axes.pop()[1]
+        run_bytes, ahead_bytes = -(-run * load.dtype.bits // 8), _AHEAD_BYTES
+        later: Expr = load
+        if axes and 0 < run_bytes <= _LONGEST_ROW_BYTES:
+            row, rows = axes[-1]
+            later = walk.substitute(load, {row: arith.add(row, min(-(-_AHEAD_BYTES // run_bytes), rows))})
+            ahead_bytes = 0
+        assert isinstance(later, Load)
+        lines = range(0, width * load.dtype.bits // 8, LINE_BYTES)
+        requests += [_request(later, 1, ahead_bytes + line) for line in lines]
+    return tuple(requests)
+
+
+class _Tile(NamedTuple):
+    """The cache lines of a load in a loop, in which `variables` run over `shape` in steps of a line."""
+
+    load: Load
+    variables: tuple[Var, ...]
+    shape: tuple[int, ...]
+
+    def requests(self, turn: Expr, turns: int) -> Stmt:
+        lines = math.prod(self.shape)
+        share = -(-lines // turns)
+        step = arith.counter("line", share)
+        line = arith.add(arith.mul(turn, share), step)
+        *outer, last = arith.unravel(line, self.shape)
+        at = (*outer, arith.mul(last, 8 * LINE_BYTES // self.load.dtype.bits))
+        element = walk.substitute(self.load, dict(zip(self.variables, at, strict=True)))
+        assert isinstance(element, Load)
+        return For(step, arith.lift(share), (If(build.compare("lt", line, lines), (_request(element, 2),)),))
+
+
+def during_products(block: Block, outer: For | None = None) -> Block:
+    result = []
+    for stmt in block:
+        if isinstance(stmt, For):
+            tiles = list(_next_tiles(stmt, outer))
+            stmt = replace(stmt, body=during_products(stmt.body, stmt))
+            result.append(_spread(stmt, tiles) if tiles and holds_products(stmt.body) else stmt)
+        else:
+            result.append(stmt if isinstance(stmt, Parallel) else walk.map_blocks(stmt, during_products))
+    return tuple(result)
+
+
+def holds_products(block: Block) -> bool:
+    return any(isinstance(stmt, isa.Products) for stmt in walk.statements(block))
+
+
+def _next_tiles(loop: For, outer: For | None) -> Iterator[_Tile]:
+    following = {loop.var: arith.add(loop.var, 1)}
+    if outer is not None and isinstance(loop.extent, Const) and loop.extent.hi > 0:
+        carry, following[loop.var] = arith.unravel(following[loop.var], (2, loop.extent))
+        following[outer.var] = arith.add(outer.var, carry)
+    loaded = _bound_in(loop.body)
+    for copy in loop.body:
+        if not isinstance(copy, Parallel) or not all(isinstance(extent, Const) for extent in copy.extents):
+            continue
+        for load in _streamed_loads(copy, loaded.difference(copy.vars)):
+            later = walk.substitute(load, following)
+            if later != load and isinstance(later, Load) and len(load.buffers) == 1:
+                axes = {
+                    var: extent.hi
+                    for var, extent in zip(copy.vars, copy.extents, strict=True)
+                    if var in load.vars
+                }
+                axes[copy.vars[-1]] = -(-axes[copy.vars[-1]] * load.dtype.bits // (8 * LINE_BYTES))
+                if all(axes.values()):
+                    yield _Tile(later, tuple(axes), tuple(axes.values()))
+
+
+def _patches(block: Block) -> int:
+    return sum(
+        1 if isinstance(stmt, isa.Products) else _trips(stmt) * _patches(stmt.body)
+        for stmt in block
+        if _is_counted(stmt)
+    )
+
+
+def _is_counted(stmt: Stmt) -> TypeGuard[For | Parallel]:
+    if isinstance(stmt, For):
+        return isinstance(stmt.extent, Const)
+    return isinstance(stmt, Parallel) and isa.is_vector(stmt)
+
+
+def _trips(stmt: For | Parallel) -> int:
+    return stmt.extent.hi if isinstance(stmt, For) else 1
+
+
+def _spread(loop: For, tiles: list[_Tile]) -> For:
+    """Share the requests out evenly among the patches of one trip."""
+    patches = _patches(loop.body)
+
+    def visit(block: Block, first: Expr) -> Block:
+        result: list[Stmt] = []
+        for stmt in block:
+            if isinstance(stmt, isa.Products):
+                result += _with_requests(stmt, tiles, first, patches)
+            elif _is_counted(stmt):
+                inner = arith.mul(stmt.var, _patches(stmt.body)) if isinstance(stmt, For) else 0
+                result.append(replace(stmt, body=visit(stmt.body, arith.add(first, inner))))
+            else:
+                result.append(stmt)
+            first = arith.add(first, _patches((stmt,)))
+        return tuple(result)
+
+    return replace(loop, body=visit(loop.body, arith.ZERO))
+
+
+def _with_requests(products: For, tiles: list[_Tile], patch: Expr, patches: int) -> Block:
+    """Too many requests at once would stall the products, so a long loop is cut into pieces."""
+    steps = products.extent.hi
+    wanted = sum(math.prod(tile.shape) for tile in tiles) // (patches * _MOST_LINES_AT_ONCE)
+    most = max(min(wanted, steps // _LEAST_STEPS_BETWEEN_REQUESTS), 1)
+    pieces = next(count for count in range(most, 0, -1) if steps % count == 0)
+    piece, step = arith.counter("piece", pieces), arith.counter("k", steps // pieces)
+    requests = tuple(
+        tile.requests(arith.add(arith.mul(patch, pieces), piece), patches * pieces) for tile in tiles
+    )
+    if pieces == 1:
+        return (*requests, products)
+    shift = walk.substitution({products.var: arith.add(arith.mul(piece, steps // pieces), step)})
+    inner = isa.Products(step, arith.lift(steps // pieces), walk.map_all_exprs(products.body, shift))
+    return (For(piece, arith.lift(pieces), (*requests, inner)),)

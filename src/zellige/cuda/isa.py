@@ -42,7 +42,10 @@ INSTRUCTIONS = {
     ),
     "mbarrier_init": CallSpec("thread", "(barrier): expects attrs['count'] arrivals a phase.", writes=(0,)),
     "mbarrier_arrive": CallSpec(
-        "thread", "(barrier): first adds attrs.get('expect_bytes', 0) to the bytes it awaits.", reads=(0,)
+        "thread",
+        "(barrier): first adds attrs.get('expect_bytes', 0) to the bytes it awaits. "
+        "(barrier, rank): arrives at that barrier in the cluster's block of that rank.",
+        reads=(0,),
     ),
     "mbarrier_wait": CallSpec(
         "thread", "(barrier, parity): returns once the current phase's parity differs from it.", reads=(0,)
@@ -55,7 +58,8 @@ INSTRUCTIONS = {
     "tma_load": CallSpec(
         "thread",
         "(address, barrier, *coordinates): copies the box of tensor_maps[attrs['map']] at the coordinates, "
-        "outermost first, into shared memory, with zeros out of range. Completes the box's bytes on barrier.",
+        "outermost first, into shared memory, with zeros out of range. Completes the box's bytes on barrier. "
+        "If attrs['multicast'] is the cluster's size, it does both at these addresses in all its blocks.",
         reads=(1,),
         writes=(0,),
         is_async=True,
@@ -98,6 +102,9 @@ INSTRUCTIONS = {
     ),
     "barrier_arrive": CallSpec("warp", "(id): bar.arrive at a named barrier of attrs['count'] threads."),
     "barrier_wait": CallSpec("warp", "(id): bar.sync at a named barrier of attrs['count'] threads."),
+    "cluster_barrier": CallSpec(
+        "block", "(): waits for every thread of the cluster, and orders their accesses and mbarrier_inits."
+    ),
     "await_earlier_kernels": CallSpec(
         "thread",
         "(): lets the stream's next kernel start, then waits until the earlier ones have finished and their "
@@ -126,10 +133,12 @@ class CudaProgram(ThreadProgram):
 
     `min_blocks` is the second launch bound, or 0. With it, a thread starts with
     `65536 // (min_blocks * threads)` registers, rounded down to a multiple of 8.
+    Each `cluster` consecutive blocks along x run together; a block's rank is `x % cluster`.
     """
 
     tensor_maps: tuple[TensorMap, ...] = ()
     min_blocks: int = 0
+    cluster: int = 1
     alignments: tuple[tuple[int, int], ...] = ()
     disjoint: tuple[tuple[int, int], ...] = ()
     notes: tuple[str, ...] = ()

@@ -32,6 +32,7 @@ from zellige.simt.barriers import Scope, insert_barriers, is_barrier, store_once
 from zellige.simt.flatten import flatten
 from zellige.simt.grid import GridMap, bind_blocks, choose_grid, hardware_blocks
 from zellige.simt.inference import infer_layouts
+from zellige.simt.interior import split_interior
 from zellige.simt.memory import WORD_BITS, Memory, written_in_order
 from zellige.simt.partition import Partitioner
 
@@ -75,11 +76,15 @@ class _Lowering:
         body = planner.run(body)
         self._swizzle([b for b in walk.buffers(body) if b.root not in viewed], planner.panel_limits)
 
-        roles = specialize(body, thread, self.written, self.maps, memory) if self._may_specialize() else None
+        roles = None
+        if self._may_specialize():
+            may_pair = self.target.has_multicast
+            roles = specialize(replace(kernel, body=body), self.written, may_pair, self.maps, memory)
         if roles:
             tensors = [argument for argument in memory.arguments if isinstance(argument, Buffer)]
             body = store_by_tma(roles.consumer, thread, tensors, self.maps, memory)
         body = normalize.fix_extents(normalize.expand_tile_operations(body, thread), kernel.threads)
+        body = split_interior(body, Uniformity(replace(kernel, body=body)).varies)
         body = place_waits(prefetch_loads(body, self.written, memory))
 
         body, assignment = infer_layouts(body, pinned, thread, memory)
@@ -148,7 +153,7 @@ class _Lowering:
         arena = allocate(once, Lives(transient, stages, mbarriers), memory, 0)
         repeating, last, in_flight = await_before_reuse(body)
         lasting = allocate(repeating, Lives(transient, (), (*stages, *mbarriers, *in_flight)), memory, 0)
-        workers = target.multiprocessors * occupancy_with(lasting)
+        workers = target.multiprocessors * occupancy_with(lasting) // roles.cluster * roles.cluster
         is_uneven = any(buffer.scope == "global" for buffer in walk.buffers(roles.producer))
         if (
             is_uneven
@@ -158,6 +163,8 @@ class _Lowering:
             workers = 0
         if occupancy_with(lasting) and occupancy_with(lasting) == occupancy_with(arena):
             arena = lasting
+        if arena.size_bytes > target.shared_bytes_per_block:
+            return None
         body, last = (repeating, last) if workers else (once, ())
         if workers:
             memory.note(f"at most {workers} blocks are launched, and each takes tiles in turn")
@@ -172,7 +179,10 @@ class _Lowering:
             bind_blocks(kernel, grid, blocks, block) for block in (roles.producer, consumer.body)
         )
         joined = join_roles(produce, (*consume, *last), roles.rings, self.thread, thread, occupancy)
-        return self._program(grid, blocks, thread, self._flatten(consumer, joined), arena, occupancy.blocks)
+        program = self._program(
+            grid, blocks, thread, self._flatten(consumer, joined), arena, occupancy.blocks
+        )
+        return replace(program, cluster=roles.cluster)
 
     def _flatten(self, kernel: Kernel, body: Block) -> Block:
         facts = Facts()

@@ -54,10 +54,13 @@ def join_roles(
         *walk.rewrite_statements(consumer, among_consumers),
     )
     produce = (*budget(occupancy.producer_registers, False), If(is_producer, (*cursors(True), *producer)))
+    together = (Call("cluster_barrier"),) if any(ring.blocks > 1 for ring in rings) else ()
     return (
         If(is_producer, (*setup, Call("fence_proxy_async"))),
-        Call("barrier"),
+        *(together or (Call("barrier"),)),
         Call("await_earlier_kernels"),
         *bind_uniformly(warp, arith.floordiv(thread, WARP)),
         If(build.compare("lt", warp, consumers // WARP), consume, produce),
+        # A block must outlive the other's arrivals at its barriers.
+        *(Call(stmt.op) for stmt in together),
     )

@@ -12,11 +12,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from zellige.cuda.gemm.plan import is_gemm
+from zellige.cuda.pipeline.pairs import common_copies
 from zellige.cuda.pipeline.ring import Ring
 from zellige.cuda.pipeline.slicing import slice_for
 from zellige.cuda.pipeline.stages import in_stage
-from zellige.cuda.pipeline.tma import TensorMaps, why_not_tma
-from zellige.ir import Block, Buffer, Call, For, Let, Parallel, Stmt, Var, walk
+from zellige.cuda.pipeline.tma import TensorMaps, can_halve, why_not_tma
+from zellige.ir import Block, Buffer, Call, Expr, For, Kernel, Let, Parallel, Stmt, Var, arith, walk
 from zellige.passes.uniformity import escaping_jumps
 from zellige.simt.memory import Memory
 
@@ -26,6 +27,10 @@ class Roles:
     producer: Block
     consumer: Block
     rings: tuple[Ring, ...]
+
+    @property
+    def cluster(self) -> int:
+        return max(ring.blocks for ring in self.rings)
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,9 +76,10 @@ def _sites(block: Block, loop: For | None) -> Iterator[_Site]:
 
 
 def specialize(
-    body: Block, thread: Var, written: Sequence[Buffer], maps: TensorMaps, memory: Memory
+    kernel: Kernel, written: Sequence[Buffer], may_pair: bool, maps: TensorMaps, memory: Memory
 ) -> Roles | None:
     """None unless a pipelined loop with a gemm gains from it."""
+    body, thread = kernel.body, kernel.thread
     uses = Counter(access.buffer.root for access in walk.accesses(body))
     by_tile: dict[Buffer, list[_Site]] = defaultdict(list)
     for site in _sites(body, None):
@@ -106,9 +112,17 @@ def specialize(
     if not any(_feeds_gemm(site) for sites in chosen for site in sites):
         return None
 
-    uses_of_rings = list(_rings(chosen, memory))
     producer = slice_for(body, {site.copy for sites in chosen for site in sites}, thread, written, memory)
     assert producer is not None
+    common, member = common_copies(kernel, producer) if may_pair else (set(), arith.ZERO)
+    streamed = [
+        site for sites in chosen for site in sites if _feeds_gemm(site) and can_halve(site.tile, memory)
+    ]
+    halves: dict[Stmt, Expr] = {site.copy: member for site in streamed if site.copy in common}
+    for site in streamed:
+        if site.copy in halves:
+            memory.note(f"{site.tile.name} is fetched once for a pair of blocks, by multicast")
+    uses_of_rings = list(_rings(chosen, halves, memory))
     fills: dict[Stmt, Block] = {site.copy: () for sites in chosen for site in sites}
     fills |= {sites[-1].copy: ring.fill([site.copy for site in sites], maps) for ring, sites in uses_of_rings}
     rings = tuple(dict.fromkeys(ring for ring, _ in uses_of_rings))
@@ -124,19 +138,27 @@ def _feeds_gemm(site: _Site) -> bool:
     return site.loop is not None and any(map(is_gemm, walk.statements(site.loop.body)))
 
 
-def _rings(chosen: list[list[_Site]], memory: Memory) -> Iterator[tuple[Ring, list[_Site]]]:
+def _rings(
+    chosen: list[list[_Site]], halves: dict[Stmt, Expr], memory: Memory
+) -> Iterator[tuple[Ring, list[_Site]]]:
     """Each use of a ring, with the copies that fill it. Tiles that come and go together share one."""
+
+    def ring_for(sites: list[_Site], can_lag: bool) -> Ring:
+        tiles = list(dict.fromkeys(site.tile for site in sites))
+        own = {copy: half for copy, half in halves.items() if any(copy is site.copy for site in sites)}
+        return Ring(tiles, max(site.stages for site in sites), can_lag, own, memory)
+
     groups: list[list[_Site]] = []
     for sites in chosen:
         if len(sites) > 1:
-            ring = Ring([sites[0].tile], max(site.stages for site in sites), False, memory)
+            ring = ring_for(sites, can_lag=False)
             yield from ((ring, [site]) for site in sites)
         elif groups and _go_together(groups[-1][-1], sites[0]):
             groups[-1].append(sites[0])
         else:
             groups.append(list(sites))
     for group in groups:
-        yield Ring([site.tile for site in group], group[0].stages, True, memory), group
+        yield ring_for(group, can_lag=True), group
 
 
 def _go_together(first: _Site, second: _Site) -> bool:

@@ -1,0 +1,82 @@
+"""Gives a masked loop a second form for the tiles that the mask leaves alone.
+
+    for i, j in Parallel(64, 64):               if 64 * k + 63 <= row0:
+        s[i, j] = x if 64 * k + j <= row0 + i       for i, j in Parallel(64, 64): s[i, j] = x
+                  else -inf                     else: the loop as it was
+
+Only loops inside a serial loop are worth the larger code.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+from zellige.ir import Block, Const, Expr, For, If, Let, Op, Parallel, Stmt, Var, While, arith, build, walk
+from zellige.ir.facts import slack
+from zellige.simt.loops import Reduction
+
+_MASKED_OUT = 1e4
+
+
+def split_interior(block: Block, varies: Callable[[Expr], bool], in_loop: bool = False) -> Block:
+    result: list[Stmt] = []
+    for stmt in block:
+        if not isinstance(stmt, Parallel):
+            inside = in_loop or isinstance(stmt, For | While)
+            result.append(
+                walk.map_blocks(stmt, functools.partial(split_interior, varies=varies, in_loop=inside))
+            )
+        elif in_loop and not isinstance(stmt, Reduction):
+            result.append(_split(stmt, varies))
+        else:
+            result.append(stmt)
+    return tuple(result)
+
+
+def _split(loop: Parallel, varies: Callable[[Expr], bool]) -> Stmt:
+    if any(access.buffer.scope != "fragment" for access in walk.accesses(loop.body) if access.is_write):
+        return loop
+    statements = list(walk.statements(loop.body))
+    inner = {var for stmt in statements for var in walk.bound_vars(stmt)}
+    names: dict[Var, Expr] = {}
+    for stmt in statements:
+        if isinstance(stmt, Let) and not stmt.value.buffers:
+            names[stmt.var] = walk.substitute(stmt.value, names)
+
+    def everywhere(condition: Expr) -> Expr:
+        """A test, the same on all threads, that implies `condition` on every iteration."""
+        match condition:
+            case Op("and" | "or" as name, sides):
+                return build.op(name, *map(everywhere, sides))
+            case Op("not", (Op("and" | "or" as name, sides),)):
+                return build.op("or" if name == "and" else "and", *(everywhere(build.not_(s)) for s in sides))
+        if condition.buffers or not inner.isdisjoint(condition.vars):
+            return build.FALSE
+        test = condition
+        if not condition.vars.isdisjoint(loop.vars):
+            if (margin := slack(condition)) is None:
+                return build.FALSE
+            terms, offset = arith.linear(margin)
+            moving = [term for term in terms if not term[0].vars.isdisjoint(loop.vars)]
+            fixed = arith.from_terms((term for term in terms if term not in moving), offset)
+            test = build.compare("le", -arith.from_terms(moving).lo, fixed)
+        return build.FALSE if varies(test) else test
+
+    tests: list[Expr] = []
+
+    def choose(expr: Expr) -> Expr | None:
+        if not (isinstance(expr, Op) and expr.op == "select" and expr.dtype.is_float):
+            return None
+        condition, then, otherwise = expr.args
+        condition = walk.substitute(condition, names)
+        if isinstance(then, Const) and (abs(then.value) >= _MASKED_OUT or not isinstance(otherwise, Const)):
+            condition, then = build.not_(condition), otherwise
+        test = everywhere(condition)
+        if condition.vars.isdisjoint(loop.vars) or test == build.FALSE:
+            return None
+        tests.append(test)
+        return then
+
+    (plain,) = walk.map_all_exprs((loop,), walk.rewriter(choose))
+    return If(build.all_of(dict.fromkeys(tests)), (plain,), (loop,), span=loop.span) if tests else loop

@@ -48,7 +48,7 @@ def dot(name: str, total: Expr, a: Expr, b: Expr) -> Expr:
 
 def extreme_or_second(name: str, a: Expr, b: Expr) -> Expr:
     """`min` or `max` of floats, and `b` if either is NaN: one instruction on x86."""
-    return Op(name, (a, b), a.dtype, attr=f"{name}_or_second")
+    return Op("extreme", (a, b), a.dtype, attr=f"{name}_or_second")
 
 
 @functools.cache

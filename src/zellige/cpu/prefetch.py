@@ -49,7 +49,10 @@ def _bound_in(block: Block) -> set[Var]:
 
 def ahead_of_vector(loop: Parallel, width: int, enclosing: tuple[For, ...]) -> Block:
     """The requests to make for each vector of a loop, whose last variable stands for the first lane."""
-    counters = [*((outer.var, outer.extent) for outer in enclosing), *zip(loop.vars, loop.extents, strict=True)]
+    counters = [
+        *((outer.var, outer.extent) for outer in enclosing),
+        *zip(loop.vars, loop.extents, strict=True),
+    ]
     requests: list[Stmt] = []
     for load in _streamed_loads(loop, _bound_in(loop.body)):
         offset, run = arith.dot(load.indices, load.buffer.strides), 1

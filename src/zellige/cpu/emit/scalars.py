@@ -11,7 +11,7 @@ from zellige.cpu.emit import x86
 from zellige.cpu.emit.function import Function, Type, Value, constant, is_literal, zero
 from zellige.cpu.target import Target
 from zellige.dtypes import DType
-from zellige.ir.ops import COMPARISONS
+from zellige.ir.ops import COMPARISONS, MATH
 
 _FLOAT_INSTRUCTIONS = {
     **{"add": "fadd contract", "sub": "fsub contract", "mul": "fmul contract", "div": "fdiv"},
@@ -89,6 +89,7 @@ def _on_floats(f: Function, target: Target, name: str, *args: Value) -> Value:
         return _extreme(f, target, name[:3], a, b)
     if name in ("min", "max", "min_nan", "max_nan"):
         return _extreme_by_nan_rule(f, target, name, a, b)
+    assert name in MATH or name == "truncmod", f"the CPU backend has no {name} on floats"
     return _from_c_library(f, "fmod" if name == "truncmod" else name, *args)
 
 

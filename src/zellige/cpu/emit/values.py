@@ -120,7 +120,11 @@ class Values:
         if source.dtype == index and (result := self._index_operation(expr, mask)) is not None:
             return result
         return scalars.apply(
-            f, self.target, expr.attr or name, source.dtype, *self._operands(expr.args, mask, expr)
+            f,
+            self.target,
+            name if name == "div" else expr.attr if name == "extreme" and expr.attr else name,
+            source.dtype,
+            *self._operands(expr.args, mask, expr),
         )
 
     def formula(

@@ -197,8 +197,9 @@ def summarise(results):
         speeds = {title: s[size][theirs] / s[size][ours] for title, s in plain.items() if theirs in s[size]}
         if speeds:
             worst = min(speeds, key=speeds.get)
+            mean = statistics.geometric_mean(speeds.values())
             print(
-                f"{'host' if 'host' in ours else size}: geometric mean {statistics.geometric_mean(speeds.values()):.2f}x "
+                f"{'host' if 'host' in ours else size}: geometric mean {mean:.2f}x "
                 f"over {len(speeds)} functions, least {speeds[worst]:.2f}x ({worst})"
             )
 
@@ -226,9 +227,7 @@ def main():
         print(f"compiled both sides in {time.perf_counter() - start:.0f} s")
     if not options.resume:
         print(f"{hardware()}; hidden {options.hidden}; tokens {TOKENS}; tiles {options.tiles}")
-        print(
-            "MB | for each size: us, peer's us, speed | host us, peer's | for each size: speed of the other tiles"
-        )
+        print("MB | by size: us, peer's us, speed | host us, peer's | by size: speed of the other tiles")
     for title, name, choices in rows:
         if title in results:
             continue

@@ -236,11 +236,7 @@ def _(d):
 
 
 def _gate_inputs(d):
-    return (
-        d.rows(d.tokens, d.streams, d.hidden),
-        d.rows(d.tokens, d.streams + 1, d.hidden),
-        _weights(d, F32)[0],
-    )
+    return _wide(d), d.normal(d.tokens, d.streams + 1, d.hidden, dtype=BF16), _weights(d, F32)[0]
 
 
 def _gate(x, kv, weight, mask, limit=1e-2):

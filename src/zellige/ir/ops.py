@@ -19,7 +19,7 @@ SCALAR: dict[str, str] = {
     "ieee_sub": "A float sub that is rounded on its own.",
     "ieee_mul": "A float mul that is rounded on its own.",
     "fma": "a * b + c with one rounding.",
-    "div": "Float division, correctly rounded unless fast maths is on.",
+    "div": "Float division, correctly rounded unless fast maths is on or `attr` is 'quick' (T.quick_div).",
     "floordiv": "Integer division as in Python. Dividing by zero gives any value but never traps.",
     "floormod": "The remainder of floordiv.",
     "truncdiv": "Integer division as in C; zero as for floordiv.",

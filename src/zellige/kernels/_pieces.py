@@ -38,7 +38,7 @@ def by_token(buffer: Any, leading: Sequence[Any], *rest: int) -> Any:
 
 
 def sigmoid(x: Any) -> Any:
-    return 1 / (1 + T.exp(-x))
+    return T.quick_div(1, 1 + T.exp(-x))
 
 
 def total(terms: Sequence[Any]) -> Any:
@@ -57,6 +57,13 @@ def zeros(*shape: int) -> Any:
     fragment = T.alloc_fragment(shape, T.float32)
     T.clear(fragment)
     return fragment
+
+
+@T.macro
+def copy_of(fragment: Any) -> Any:
+    copy = T.alloc_fragment(fragment.shape, fragment.dtype)
+    T.copy(fragment, copy)
+    return copy
 
 
 @T.macro

@@ -52,6 +52,8 @@ class GpuTiler:
 
     threads: int = 128
     depth: float = 1
+    prefetches = True
+    """Whether a block that walks down a matrix loads the next rows before it works on these."""
 
     def _area(self, per_thread: int) -> int:
         return self.threads * max(int(per_thread * self.depth), 1)
@@ -111,9 +113,10 @@ class GpuTiler:
 
     def heads(self, count: int, size: int) -> Tile:
         """Tokens by heads, for heads of `size` channels."""
-        per_block = _floor_power_of_two(self._area(32) // size)
+        threads = self.threads // 2
+        per_block = _floor_power_of_two(self._area(16) // size)
         cols = min(per_block, count & -count if count % 4 == 0 else next_power_of_two(count))
-        return _tile(per_block // cols, cols, count, self.threads)
+        return _tile(per_block // cols, cols, count, threads)
 
     def experts(self, width: int) -> Tile:
         """A warp to each token."""
@@ -127,6 +130,7 @@ class CpuTiler:
 
     area: int = 4096
     threads: int = 128
+    prefetches = False
 
     def _split(self, width: int, limit: int, group: int) -> int:
         """A tile width near `limit`, without an overhang if one can be found."""

@@ -37,13 +37,27 @@ def _rotary_program(
     parts = query_parts + key_parts
 
     @T.macro
-    def rotate(x: Any, at: tuple[Any, ...], row0: Any, head0: Any, cos: Any, sin: Any) -> None:
-        for i, h, j in T.Parallel(tile.rows, min(tile.cols, x.shape[-2]), half):
-            head = (*at, row0 + i, head0 + h)
-            first, second = (2 * j, 2 * j + 1) if interleaved else (j, half + j)
-            a, b = T.float32(x[*head, first]), T.float32(x[*head, second])
-            x[*head, first] = T.ieee_fmaf(a, cos[i, j], -(b * sin[i, j]))
-            x[*head, second] = T.ieee_fmaf(a, sin[i, j], b * cos[i, j])
+    def rotate(x: Any, at: tuple[Any, ...], row0: Any, head0: Any, angles: Any) -> None:
+        """The heads are loaded first, so that they arrive while the positions lead to the angles."""
+        shape = tile.rows, min(tile.cols, x.shape[-2]), half
+        # Whole pairs move together if they are neighbours, which keeps every access contiguous.
+        parts = [T.alloc_fragment((*shape, 1 + interleaved), dtype) for _ in range(2 - interleaved)]
+
+        def place(part: int, i: Any, h: Any, j: Any, k: Any) -> tuple[Any, ...]:
+            return *at, row0 + i, head0 + h, 2 * j + k if interleaved else part * half + j
+
+        for part, values in enumerate(parts):
+            for i, h, j, k in T.Parallel(*values.shape):
+                values[i, h, j, k] = x[place(part, i, h, j, k)]
+        cos, sin = angles()
+        for i, h, j in T.Parallel(*shape):
+            first, second = (i, h, j, 0), (i, h, j, int(interleaved))
+            a, b = T.float32(parts[0][first]), T.float32(parts[-1][second])
+            parts[0][first] = T.ieee_fmaf(a, cos[i, j], -(b * sin[i, j]))
+            parts[-1][second] = T.ieee_fmaf(a, sin[i, j], b * cos[i, j])
+        for part, values in enumerate(parts):
+            for i, h, j, k in T.Parallel(*values.shape):
+                x[place(part, i, h, j, k)] = values[i, h, j, k]
 
     @T.prim_func
     def apply_rotary(
@@ -56,16 +70,19 @@ def _rotary_program(
         sequences = lead[0] if has_batch else 1
         with T.Kernel(tile.down(tokens) * parts, sequences, threads=tile.threads) as (block, sequence):
             row0, part, at = block // parts * tile.rows, block % parts, (sequence,) * has_batch
+
+            @T.macro
+            def angles() -> tuple[Any, Any]:
+                cos, sin = (T.alloc_fragment((tile.rows, half), T.float32) for _ in range(2))
+                for i, j in T.Parallel(tile.rows, half):
+                    row = seqlen_offset + (positions[*at, row0 + i] if position_dtype else row0 + i)
+                    cos[i, j] = cos_sin_cache[row, j]
+                    sin[i, j] = -cos_sin_cache[row, half + j] if conjugate else cos_sin_cache[row, half + j]
+                return cos, sin
+
             for x, first_part, count in ((query, 0, query_parts), (key, query_parts, key_parts)):
                 if count and first_part <= part < first_part + count:
-                    cos, sin = (T.alloc_fragment((tile.rows, half), T.float32) for _ in "cs")
-                    for i, j in T.Parallel(tile.rows, half):
-                        row = seqlen_offset + (positions[*at, row0 + i] if position_dtype else row0 + i)
-                        cos[i, j] = cos_sin_cache[row, j]
-                        sin[i, j] = (
-                            -cos_sin_cache[row, half + j] if conjugate else cos_sin_cache[row, half + j]
-                        )
-                    rotate(x, at, row0, (part - first_part) * tile.cols, cos, sin)
+                    rotate(x, at, row0, (part - first_part) * tile.cols, angles)
 
     return apply_rotary
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from zellige import dtypes
 from zellige.errors import DTypeError, UnsupportedError
-from zellige.ir import Expr, arith, build
+from zellige.ir import Expr, Op, arith, build
 from zellige.language import scalars, values
 from zellige.language.values import Integer, Number, Value
 
@@ -242,6 +242,16 @@ def ieee_fmaf(x: Number, y: Number, z: Number, rounding_mode: str = "rn") -> Val
 def ieee_fdiv(x: Number, y: Number, rounding_mode: str = "rn") -> Value:
     """`x / y`, correctly rounded unless fast maths is on."""
     return _rounded_alone("div", rounding_mode, x, y)
+
+
+def quick_div(x: Number, y: Number) -> Value:
+    """`x / y` without a GPU's branch to its slow path.
+
+    The last bit is off in rare cases. A float32 `y` outside 2**-126 to 2**126 may give infinity or zero.
+    """
+    operands = tuple(_floats(x, y))
+    dtype = operands[0].dtype
+    return values.from_expr(Op("div", operands, dtype, attr="quick" if dtype == dtypes.float32 else None))
 
 
 def ieee_frcp(x: Number, rounding_mode: str = "rn") -> Value:

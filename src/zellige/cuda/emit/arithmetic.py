@@ -46,6 +46,16 @@ def _fast_float32(source: Source, name: str, operands: Sequence[str]) -> str | N
     return None
 
 
+def quick_division(source: Source, x: str, y: str) -> str:
+    """One correction of an approximate quotient. It is NaN at infinities, where the first guess is right."""
+    body = (
+        'float r;\nasm("rcp.approx.ftz.f32 %0, %1;" : "=f"(r) : "f"(y));\n'
+        "float const guess = __fmul_rn(x, r), better = fmaf(fmaf(y, guess, -x), -r, guess);\n"
+        "return fabsf(better) > 0.0f ? better : guess;"
+    )
+    return call(source.helper("quick_div", "float", "float x, float y", body), x, y)
+
+
 def float_operation(source: Source, name: str, dtype: DType, operands: Sequence[str], fast_math: bool) -> str:
     is_single = dtype.bits == 32
     if fast_math and is_single and (fast := _fast_float32(source, name, operands)):

@@ -192,6 +192,8 @@ class Expressions(ABC):
             return formats.reinterpret(operands[0], args[0].dtype, expr.dtype)
         if expr.dtype.is_float:
             assert not expr.dtype.is_narrow_float
+            if expr.attr == "quick" and not self.fast_math:
+                return arithmetic.quick_division(self.source, *operands)
             return arithmetic.float_operation(self.source, name, expr.dtype, operands, self.fast_math)
         return arithmetic.integer_operation(self.source, expr, operands)
 

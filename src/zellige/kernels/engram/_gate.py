@@ -19,7 +19,7 @@ from zellige.kernels._pieces import (
     total,
     zeros,
 )
-from zellige.kernels._tiles import Tiler
+from zellige.kernels._tiles import VECTOR, Tiler
 
 
 @program
@@ -74,7 +74,7 @@ def _forward_program(
                 fill(x, lambda i, j: hidden_states[row0 + i, s, col0 + j])
                 fill(k, lambda i, j: kv[row0 + i, s, col0 + j])
                 terms = [T.alloc_fragment(tile.shape, T.float32) for _ in "dxk"]
-                for i, j in T.Parallel(*tile.shape):
+                for i, j in T.Parallel(*tile.shape, coalesced_width=VECTOR):
                     own, key = T.float32(x[i, j]), T.float32(k[i, j])
                     terms[0][i, j] = own * weight_fused[s, col0 + j] * key
                     terms[1][i, j] = own * own
@@ -130,9 +130,9 @@ def _backward_program(tiler: Tiler, streams: int, hidden: int, has_mask: bool) -
 
     @T.prim_func
     def engram_gate_backward(
-        hidden_states: strided("hidden_states", (tokens, streams, hidden), T.bfloat16),
-        grad_out: strided("grad_out", (tokens, streams, hidden), T.bfloat16),
-        kv: strided("kv", (tokens, streams + 1, hidden), T.bfloat16),
+        hidden_states: halves(tokens, streams, hidden),
+        grad_out: halves(tokens, streams, hidden),
+        kv: halves(tokens, streams + 1, hidden),
         weight_fused: floats(streams, hidden),
         dot: saved,
         gate_score: saved,
@@ -177,7 +177,7 @@ def _backward_program(tiler: Tiler, streams: int, hidden: int, has_mask: bool) -
                         by_x[i] = if_text(row0 + i, dot[at] * rstd_x[at] * rstd_x[at] / hidden)
                         by_k[i] = if_text(row0 + i, dot[at] * rstd_k[at] * rstd_k[at] / hidden)
                     for chunk in T.serial(tile.chunks):
-                        for i, j in T.Parallel(*tile.shape):
+                        for i, j in T.Parallel(*tile.shape, coalesced_width=VECTOR):
                             at = row0 + i, s, chunk * tile.cols + j
                             x, k, w = T.float32(hidden_states[at]), T.float32(kv[at]), weight_fused[at[1:]]
                             grad_x[at] = T.float32(grad_out[at]) + if_text(

@@ -243,22 +243,23 @@ def mhc_pre_split_mixes_fwd(
 
 @T.macro
 def _affine_backward(
-    tile: Tile, worker: Any, workers: Any, x: Any, x_grad: Any, scale: Any, z_grad: Any
+    tile: Tile, worker: Any, workers: Any, x: Any, x_grad: Any, start: int, scale: Any, z_grad: Any
 ) -> tuple[Any, Any]:
-    """One worker's part of the gradients of `z = x * scale(c) + base[c]`, given `z_grad(row, c)`.
+    """One worker's part of the gradients of `z[:, c] = x[:, start + c] * scale + base[c]`, given `z_grad`.
 
-    Writes `x_grad`, and returns for each column the gradients of its scale and of its base.
+    Writes `x_grad`, and returns fragments of the gradients of the scale and of the base.
     """
-    tokens = x.shape[0]
     by_scale, by_base = zeros(*tile.shape), zeros(*tile.shape)
-    for step in T.serial(T.ceildiv(tile.down(tokens) - worker, workers)):
+    for step in T.serial(T.ceildiv(tile.down(x.shape[0]) - worker, workers)):
         for i, c in T.Parallel(*tile.shape):
             row = (step * workers + worker) * tile.rows + i
-            grad = T.Select(row < tokens, z_grad(row, c), 0.0)
-            by_scale[i, c] += grad * x[row, c]
-            by_base[i, c] += grad
-            x_grad[row, c] = grad * scale(c)
-    return fold_rows(by_scale), fold_rows(by_base)
+            value, grad = x[row, start + c], z_grad(row, c)
+            by_scale[i, c] += T.Select(row < x.shape[0], grad * value, 0.0)
+            by_base[i, c] += T.Select(row < x.shape[0], grad, 0.0)
+            x_grad[row, start + c] = grad * scale
+    whole = T.alloc_fragment((1,), T.float32)
+    T.reduce_sum(fold_rows(by_scale), whole, dim=0)
+    return whole, fold_rows(by_base)
 
 
 def _sigmoid_slope(z: Any) -> Any:
@@ -270,7 +271,7 @@ def _sigmoid_slope(z: Any) -> Any:
 def _split_backward_program(tiler: Tiler, streams: int) -> Any:
     not_empty("pre_layer_mix_grad", streams)
     tokens, workers, mixes = T.dynamic("tokens"), T.dynamic("workers"), mix_count(streams)
-    tile, strip = tiler.tokens(mixes, 16), tiler.tokens(2 * mixes, 32)
+    strip = tiler.columns(mixes + SECTIONS, 256)
 
     @T.prim_func
     def split_mixes_backward(
@@ -285,44 +286,32 @@ def _split_backward_program(tiler: Tiler, streams: int) -> Any:
         mhc_scale_grad: floats(SECTIONS),
         mhc_base_grad: floats(mixes),
         mhc_post_mult_value: T.float32,
-        partial: floats(workers, 2 * mixes),
+        partial: floats(workers, mixes + SECTIONS),
     ) -> None:
-        def section_of(c: Any) -> Any:
-            return T.min(c // streams, SECTIONS - 1)
+        def before(row: Any, c: Any) -> Any:
+            z = input_mixes[row, c] * mhc_scale[0] + mhc_base[c]
+            return pre_layer_mix_grad[row, c] * _sigmoid_slope(z)
 
-        def z_grad(row: Any, c: Any) -> Any:
-            pre = pre_layer_mix_grad[row, c] * _sigmoid_slope(
-                input_mixes[row, c] * mhc_scale[0] + mhc_base[c]
-            )
-            mix = post_layer_mix[row, c - streams]
-            post = post_layer_mix_grad[row, c - streams] * mix * (1 - mix / mhc_post_mult_value)
-            return T.Select(
-                c < streams, pre, T.Select(c < 2 * streams, post, comb_res_mix_grad[row, c - 2 * streams])
-            )
+        def after(row: Any, c: Any) -> Any:
+            mix = post_layer_mix[row, c]
+            return post_layer_mix_grad[row, c] * mix * (1 - mix / mhc_post_mult_value)
 
-        with T.Kernel(workers, threads=tile.threads) as worker:
-            by_scale, by_base = _affine_backward(
-                tile,
-                worker,
-                workers,
-                input_mixes,
-                input_mixes_grad,
-                lambda c: mhc_scale[section_of(c)],
-                z_grad,
-            )
-            for c in T.Parallel(mixes):
-                partial[worker, c] = by_scale[c]
-                partial[worker, mixes + c] = by_base[c]
-        with T.Kernel(1, threads=strip.threads):
-            sums = T.alloc_shared((2 * mixes,), T.float32)
-            T.copy(column_sums(strip, workers, lambda row, c: partial[row, c]), sums)
-            for c in T.Parallel(mixes):
-                mhc_base_grad[c] = sums[mixes + c]
-            for section in T.Parallel(SECTIONS):
-                whole = T.alloc_var(T.float32, 0.0)
-                for c in T.unroll(mixes):
-                    whole += T.Select(section_of(c) == section, sums[c], 0.0)
-                mhc_scale_grad[section] = whole
+        z_grads = before, after, lambda row, c: comb_res_mix_grad[row, c]
+        with T.Kernel(workers, SECTIONS, threads=strip.threads) as (worker, part):
+            for section, start, width in sections(streams):
+                if part == section:
+                    tile = tiler.tokens(width, 8 if section == 2 else 2)
+                    operands = input_mixes, input_mixes_grad, start, mhc_scale[section], z_grads[section]
+                    by_scale, by_base = _affine_backward(tile, worker, workers, *operands)
+                    T.copy(by_base, partial[worker, start])
+                    T.copy(by_scale, partial[worker, mixes + section])
+        with T.Kernel(strip.chunks, threads=strip.threads) as block:
+            col0 = block * strip.cols
+            sums = column_sums(strip, workers, lambda row, j: partial[row, col0 + j])
+            for j in T.Parallel(strip.cols):
+                # A store outside a tensor is dropped, so each sum lands in one of the two.
+                mhc_base_grad[col0 + j] = sums[j]
+                mhc_scale_grad[col0 + j - mixes] = sums[j]
 
     return split_mixes_backward
 
@@ -343,7 +332,7 @@ def mhc_pre_split_mixes_bwd(
 ) -> None:
     """Write the gradients of `input_mixes`, `mhc_scale` and `mhc_base`."""
     _, streams = shape_of(pre_layer_mix_grad, "pre_layer_mix_grad", 2)
-    partial = empty(pre_layer_mix_grad, (config.get_num_sms(), 2 * mix_count(streams)), torch.float32)
+    partial = empty(pre_layer_mix_grad, (config.get_num_sms(), mix_count(streams) + SECTIONS), torch.float32)
     given = pre_layer_mix_grad, post_layer_mix_grad, comb_res_mix_grad, input_mixes, post_layer_mix
     grads = input_mixes_grad, mhc_scale_grad, mhc_base_grad
     _split_backward_program(partial, streams)(
@@ -405,12 +394,9 @@ def _head_backward_program(tiler: Tiler, streams: int) -> Any:
             return output_mix_grad[row, c] * _sigmoid_slope(input_mix[row, c] * mhc_scale[0] + mhc_base[c])
 
         with T.Kernel(workers, threads=tile.threads) as worker:
-            by_scale, by_base = _affine_backward(
-                tile, worker, workers, input_mix, input_mix_grad, lambda c: mhc_scale[0], z_grad
-            )
-            whole = T.alloc_fragment((1,), T.float32)
-            T.reduce_sum(by_scale, whole, dim=0)
-            T.copy(whole, mhc_scale_grad_partial[worker, :])
+            operands = input_mix, input_mix_grad, 0, mhc_scale[0], z_grad
+            by_scale, by_base = _affine_backward(tile, worker, workers, *operands)
+            T.copy(by_scale, mhc_scale_grad_partial[worker, :])
             T.copy(by_base, mhc_base_grad_partial[worker, :])
 
     return head_mix_backward

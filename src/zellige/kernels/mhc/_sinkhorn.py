@@ -37,7 +37,7 @@ def _normalize(matrix: Any, axis: int, eps: Any, history: Any = None, step: Any 
     for a, t in T.Parallel(*factors.shape):
         if history is not None:
             history[step, a, t] = factors[a, t] + eps
-        factors[a, t] = 1 / (factors[a, t] + eps)
+        factors[a, t] = T.quick_div(1, factors[a, t] + eps)
     _update(matrix, axis, lambda own, line: matrix[own] * factors[line])
 
 
@@ -108,7 +108,7 @@ def _undo(grad: Any, matrix: Any, axis: int, history: Any, step: Any) -> None:
     divisors, factors = (T.alloc_fragment(dots.shape, T.float32) for _ in "ab")
     for a, t in T.Parallel(*dots.shape):
         divisors[a, t] = history[step, a, t]
-        factors[a, t] = 1 / divisors[a, t]
+        factors[a, t] = T.quick_div(1, divisors[a, t])
     _update(grad, axis, lambda own, line: (grad[own] - dots[line]) * factors[line])
     _update(matrix, axis, lambda own, line: matrix[own] * divisors[line])
 

@@ -27,8 +27,10 @@ class _Present(NamedTuple):
     scores: bool
 
 
+@T.macro
 def _score(logit: Any) -> Any:
-    return T.sqrt(T.Select(logit > 20, logit, T.log1p(T.exp(logit))))
+    softplus = T.log1p(T.exp(logit))
+    return T.sqrt(T.Select(logit > 20, logit, softplus))
 
 
 def _random_bits(rank: Any, token: Any, draw: Any) -> Any:
@@ -249,12 +251,13 @@ def _backward_program(tiler: Tiler, experts: int, count: int, has_auxiliary: boo
                 fill(grad, lambda i, e: (grad[i, e] - means[i] * inverses[i]) * inverses[i])
             for slot in T.unroll(count):
                 for i, e in T.Parallel(*tile.shape):
-                    grad[i, e] += T.Select(chosen[i, slot] == e, shares[i, slot], 0.0)
+                    share = shares[i, slot]
+                    grad[i, e] += T.Select(chosen[i, slot] == e, share, 0.0)
             for i, e in T.Parallel(*tile.shape):
                 score = u[i, e]
                 # Below 1e-4 the slope is half the score to within rounding, even if its square underflows.
-                slope = T.Select(score < 1e-4, 0.5 * score, T.expm1(-score * score) / (-2 * score))
-                out[row0 + i, e] = grad[i, e] * slope
+                slope = T.quick_div(T.expm1(-score * score), -2 * score)
+                out[row0 + i, e] = grad[i, e] * T.Select(score < 1e-4, 0.5 * score, slope)
 
     return moe_topk_gate_backward
 

@@ -42,7 +42,8 @@ def _lossless_program(tiler: Tiler, hidden: int, given: ScaleLayout, form: Forma
         reject("out_block_size", expected, form.scales.block)
     tokens = T.dynamic("tokens")
     tile = tiler.blocks(hidden, form.scales.block)
-    shape = grouped(tile, group)
+    shape = grouped(tile, given.block[1])
+    by_block = tile.rows, tile.cols // group, group // given.block[1]
 
     @T.prim_func
     def cast_lossless(
@@ -53,26 +54,25 @@ def _lossless_program(tiler: Tiler, hidden: int, given: ScaleLayout, form: Forma
     ) -> None:
         with T.Kernel(tile.count(tokens), threads=tile.threads) as block:
             row0, col0 = tile.origin(block)
-            data = T.alloc_fragment(shape, T.float32)
-            exponents = T.alloc_fragment(shape, T.int32)
+            data, exponents = T.alloc_fragment(shape, T.float32), T.alloc_fragment(by_block, T.int32)
             for i, g, j in T.Parallel(*shape):
-                row, col = row0 + i, col0 + g * group + j
-                data[i, g, j] = x[row, col]
+                data[i, g, j] = x[row0 + i, col0 + g * shape[2] + j]
+            for i, g, k in T.Parallel(*by_block):
+                row, col = row0 + i, col0 + g * group + k * shape[2]
                 exponent = exponent_of(given.read(x_sf, row, col))
-                exponents[i, g, j] = T.Select(row < tokens and col < hidden, exponent, -1)
+                exponents[i, g, k] = T.Select(row < tokens and col < hidden, exponent, -1)
             highest = fold_blocks(T.reduce_max, exponents, block_rows, T.int32)
-            # As unsigned numbers, the -1 outside the tensor is never the least.
-            lowest = fold_blocks(T.reduce_min, exponents, block_rows, T.uint32)
-            scales = T.alloc_fragment(highest.shape, T.float32)
+            scales, factors = (T.alloc_fragment(of, T.float32) for of in (highest.shape, by_block))
             fill(highest, lambda i, g: T.max(highest[i, g] - _HEADROOM, 0))
-            for i, g in T.Parallel(*highest.shape):
-                is_exact = T.int32(lowest[i, g]) + _LEGROOM >= highest[i, g]
+            fill(scales, lambda i, g: power_of_two(highest[i, g]))
+            for i, g, k in T.Parallel(*by_block):
+                shift = exponents[i, g, k] - of_block(highest, i, g)
+                is_exact = shift >= -_LEGROOM or exponents[i, g, k] < 0
                 T.device_assert(is_exact, msg="the scales of a block are too far apart for an exact cast")
-                scales[i, g] = power_of_two(highest[i, g])
+                factors[i, g, k] = power_of_two(shift + 127)
             write_scales(form, out_sf, (), row0, col0, hidden, scales)
             for i, g, j in T.Parallel(*shape):
-                factor = power_of_two(exponents[i, g, j] - of_block(highest, i, g) + 127)
-                out[row0 + i, col0 + g * group + j] = data[i, g, j] * factor
+                out[row0 + i, col0 + g * shape[2] + j] = data[i, g, j] * T.reshape(factors, shape[:2])[i, g]
 
     return cast_lossless
 
@@ -119,22 +119,14 @@ def _transpose_program(tiler: Tiler, is_grouped: bool, side: int, transposes: bo
         return T.StridedTensor(shape, strides, T.int32)
 
     @T.macro
-    def spread(out: Any, block: Any, count: Any, other: Any, scale: Any, transposed: bool) -> None:
-        """Write some of the words for `count` by `other` scales, each `side` times over."""
+    def spread(out: Any, at: Any, first: Any, w: Any, scale: Any, transposed: bool) -> None:
+        """Write word `w` for some rows of scales, each `side` times over."""
         words = T.alloc_fragment((per_block,), T.int32)
-        spans, columns = T.ceildiv(count, per_block), T.ceildiv(other, SCALES_PER_WORD)
-        first, w, at = (
-            block % spans * per_block,
-            block // spans % columns,
-            (block // spans // columns,) * is_grouped,
-        )
         for i in T.Parallel(per_block):
-            words[i] = _pack([scale(at, first + i, w * SCALES_PER_WORD + byte) for byte in _BYTES])
+            words[i] = _pack([scale(first + i, w * SCALES_PER_WORD + byte) for byte in _BYTES])
         for i, j in T.Parallel(per_block, side):
-            out[*at, *((w, (first + i) * side + j) if transposed else ((first + i) * side + j, w))] = words[i]
-
-    def blocks(count: Any, other: Any) -> Any:
-        return ceil_div(count, per_block) * ceil_div(other, SCALES_PER_WORD) * (lead[0] if lead else 1)
+            row = (first + i) * side + j
+            out[*at, *((w, row) if transposed else (row, w))] = words[i]
 
     @T.prim_func
     def transpose_weight_sf(
@@ -142,12 +134,14 @@ def _transpose_program(tiler: Tiler, is_grouped: bool, side: int, transposes: bo
         sf0: declare(down, across, False),
         sf1: declare(across, down, transposes),
     ) -> None:
-        split = blocks(down, across)
-        with T.Kernel(split + blocks(across, down), threads=tile.threads) as block:
-            if block < split:
-                spread(sf0, block, down, across, lambda at, r, c: sf[*at, r, c], False)
-            else:
-                spread(sf1, block - split, across, down, lambda at, c, r: sf[*at, r, c], transposes)
+        longest = T.max(down, across)
+        grid = ceil_div(longest, per_block), ceil_div(longest, SCALES_PER_WORD), lead[0] if lead else 1
+        with T.Kernel(*grid, threads=tile.threads) as (span, w, group):
+            first, at = span * per_block, (group,) * is_grouped
+            if first < down and w * SCALES_PER_WORD < across:
+                spread(sf0, at, first, w, lambda r, c: sf[*at, r, c], False)
+            if first < across and w * SCALES_PER_WORD < down:
+                spread(sf1, at, first, w, lambda c, r: sf[*at, r, c], transposes)
 
     return transpose_weight_sf
 

@@ -1,5 +1,6 @@
 """RMSNorm, forward and backward, with an optional residual and an optional quantised result."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -8,7 +9,7 @@ import zellige.language as T
 from zellige.kernels import config
 from zellige.kernels._checks import dtype_among, not_empty, pair, positive, reject, shape_of
 from zellige.kernels._host import empty, operator, program
-from zellige.kernels._pieces import PartialSums, add_row_sums, column_sums, fill, strided, zeros
+from zellige.kernels._pieces import PartialSums, add_row_sums, column_sums, copy_of, fill, strided, zeros
 from zellige.kernels._tiles import Tiler
 from zellige.kernels.quant._formats import SCALES_PER_WORD, Format, bytes_of, exponent_of, fused_format
 from zellige.kernels.quant._rounding import grouped, quantize
@@ -220,6 +221,7 @@ def _backward_program(
     tokens, workers = T.dynamic("tokens"), T.dynamic("workers")
     has_weight = weight_grad_dtype is not None
     tile, strip = tiler.whole_rows(hidden, 16, threads=512), tiler.columns(hidden, 256)
+    prefetches = tiler.prefetches and has_weight and tile.chunks == 1
 
     @T.prim_func
     def norm_backward(
@@ -234,37 +236,44 @@ def _backward_program(
         weight_grad: T.Tensor((hidden,), weight_grad_dtype or dtype),
     ) -> None:
         busy = T.min(workers, tile.down(tokens)) if has_weight else tile.down(tokens)
+        sources = [x, out_grad] + [residual_out_grad] * has_residual
+
+        @T.macro
+        def load(row0: Any, col0: Any, into: list[Any] | None = None) -> list[Any]:
+            """Fragments of the rows' `rstd`, and of a chunk of each source."""
+            into = into or [zeros(tile.rows), *(T.alloc_fragment(tile.shape, dtype) for _ in sources)]
+            for source, fragment in zip(sources, into[1:], strict=True):
+                T.copy(source[row0, col0], fragment)
+            T.copy(rstd[row0], into[0])
+            return into
+
+        def terms(held: list[Any], i: Any, j: Any, col0: Any) -> tuple[Any, Any, Any]:
+            n, d = T.float32(held[1][i, j]) * held[0][i], T.float32(held[2][i, j]) * out_scale
+            return n, d, d * T.float32(weight[col0 + j]) if has_weight else d
+
         with T.Kernel(busy, threads=tile.threads) as worker:
             column = PartialSums(tile, partial, worker) if has_weight else None
+            coming = load(worker * tile.rows, 0) if prefetches else None
             for step in T.serial(T.ceildiv(tile.down(tokens) - worker, busy) if has_weight else 1):
-                row0 = (step * busy + worker) * tile.rows
-                held_x, held_grad = T.alloc_fragment(tile.shape, dtype), T.alloc_fragment(tile.shape, dtype)
-
-                def load(col0: Any) -> None:
-                    fill(held_x, lambda i, j: x[row0 + i, col0 + j])
-                    fill(held_grad, lambda i, j: out_grad[row0 + i, col0 + j])
-
-                def terms(i: Any, j: Any, col0: Any) -> tuple[Any, Any, Any]:
-                    n, d = T.float32(held_x[i, j]) * rstd[row0 + i], T.float32(held_grad[i, j]) * out_scale
-                    return n, d, d * T.float32(weight[col0 + j]) if has_weight else d
-
-                means = zeros(tile.rows)
+                row0, means = (step * busy + worker) * tile.rows, zeros(tile.rows)
+                if prefetches:
+                    whole_rows = [copy_of(fragment) for fragment in coming]
+                    load(row0 + busy * tile.rows, 0, coming)
+                elif tile.chunks == 1:
+                    whole_rows = load(row0, 0)
                 for chunk in T.serial(tile.chunks):
                     col0 = chunk * tile.cols
-                    load(col0)
-                    add_row_sums(means, tile.cols, lambda i, j: terms(i, j, col0)[0] * terms(i, j, col0)[2])
+                    held = whole_rows if tile.chunks == 1 else load(row0, col0)
+                    add_row_sums(means, tile.cols, lambda i, j: math.prod(terms(held, i, j, col0)[::2]))
                 for i in T.Parallel(tile.rows):
                     means[i] = means[i] / hidden
                 for chunk in T.serial(tile.chunks):
                     col0 = chunk * tile.cols
-                    if tile.chunks > 1:
-                        load(col0)
+                    held = whole_rows if tile.chunks == 1 else load(row0, col0)
                     for i, j in T.Parallel(*tile.shape):
-                        n, d, v = terms(i, j, col0)
-                        grad = (v - n * means[i]) * rstd[row0 + i]
-                        if has_residual:
-                            grad = grad + T.float32(residual_out_grad[row0 + i, col0 + j])
-                        x_grad[row0 + i, col0 + j] = grad
+                        n, d, v = terms(held, i, j, col0)
+                        grad = (v - n * means[i]) * held[0][i]
+                        x_grad[row0 + i, col0 + j] = grad + T.float32(held[3][i, j]) if has_residual else grad
                         if has_weight:
                             column.terms[i, j] += n * d
                     if has_weight:
@@ -303,7 +312,7 @@ def norm_backward(
         shape_of(weight_grad, "weight_grad")
         shape_of(weight, "weight")
     if weight is not None:
-        partial = empty(x, (2 * config.get_num_sms(), hidden), torch.float32)
+        partial = empty(x, (config.get_num_sms(), hidden), torch.float32)
         if weight_grad is None:
             weight_grad = empty(x, (hidden,), x.dtype)
     grad_dtype = None if weight_grad is None else weight_grad.dtype

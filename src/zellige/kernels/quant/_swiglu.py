@@ -115,7 +115,7 @@ def _forward_program(
                         mark = sum(T.int64(flag) << k * _COUNT_BITS for k, flag in enumerate(flags))
                         marks[i, g, j] = _if_live(live, i, T.Select(row < tokens and col < hidden, mark, 0))
                     gate, up = _clamped(route, raw_gate, raw_up, clamp_value)
-                    y = gate / (1 + T.exp(-gate)) * up
+                    y = T.quick_div(gate, 1 + T.exp(-gate)) * up
                     if route.is_weighted:
                         y = y * (topk_weights[row] * routed_scaling_factor)
                     if form:
@@ -249,7 +249,7 @@ def _backward_program(
                     d = T.float32(act_x_grad[row, col])
                     weight = topk_weights[row] * routed_scaling_factor if route.is_weighted else 1
                     denominator = 1 + T.exp(-gate)
-                    s = 1 / denominator
+                    s = T.quick_div(1, denominator)
                     p = d * weight * s
                     grads = [p * up * T.ieee_fmaf(gate, 1 - s, 1.0), p * gate]
                     if route.is_clamped:
@@ -261,7 +261,7 @@ def _backward_program(
                         ]
                     for half, grad in zip(halves, grads, strict=True):
                         half[i, g, j] = _if_live(live, i, grad)
-                    act = gate / denominator * up
+                    act = T.quick_div(gate, denominator) * up
                     if route.is_weighted:
                         products[i, g, j] += T.Select(place < hidden, d * act, 0.0)
                     if recomputes:

@@ -101,6 +101,7 @@ def dense_field(machine, m, n, k, dtype, transpose_b):
     for tiles in ranked[:3]:
         field.append(schedules.fitted(machine, problem, tiles._replace(staged=False)))
         field += [tiles._replace(stages=max(tiles.stages // 2, 2))] * (m <= 128)
+    field += [tiles for tiles in ranked if tiles.splits == 1] * (dtype == F32 and m > 1)
     vector = 16 // dtype.itemsize
     if m == 1 and transpose_b:
         field += [
@@ -117,6 +118,7 @@ def dense_field(machine, m, n, k, dtype, transpose_b):
 def fp8_field(machine, m, n, k):
     field = scaled.scaled_candidates(machine, schedules.Problem(m, n, k, 1, 2, True), 128)
     likely = [tiles for tiles in field if m > 1000 and tiles.rows == 128 <= tiles.cols]
+    likely += [tiles._replace(stages=4, staged=False) for tiles in likely]
     return [scaled.choose_scaled(machine, m, n, k, 2, 128), *(likely or field)]
 
 

@@ -102,6 +102,20 @@ def test_float32_keeps_its_accuracy_through_bias_and_activation(device, activati
     torch.testing.assert_close(gemm(a, weight.T, bias, activation), expected, rtol=1e-5, atol=2e-5)
 
 
+@pytest.mark.parametrize("transpose_b", [False, True])
+def test_float32_in_halves_keeps_its_accuracy_and_its_infinities(backend, transpose_b):
+    a, b = torch.randn(40, 200, device=backend.device), torch.randn(200, 72, device=backend.device)
+    a[0, 0], b[1, 1], a[2, 2], a[3, 3], b[3] = torch.inf, -torch.inf, torch.nan, torch.finfo(F32).max, 0.25
+    tiles = Tiles(64, 64, 32, 2, swapped=not transpose_b, in_halves=True)
+    kernel = backend.compile(trace_gemm(tiles, F32, 72, 200, b_layout=(2, transpose_b, True)), out_idx=-1)
+    result, expected = (
+        kernel(a, b.T.contiguous() if transpose_b else b, None),
+        (a.double() @ b.double()).float(),
+    )
+    torch.testing.assert_close(result[4:], expected[4:], rtol=1e-6, atol=2e-5)
+    torch.testing.assert_close(result[:4], expected[:4], rtol=1e-3, atol=1e-3, equal_nan=True)
+
+
 @pytest.mark.parametrize(("m", "n", "k"), [(0, 8, 8), (8, 0, 8), (8, 8, 0)])
 def test_empty_axes(device, m, n, k):
     a, b = integers(m, k, device=device), integers(k, n, device=device)

@@ -15,6 +15,8 @@ Epilogue = Callable[[Any, tuple[Any, ...], Any, Any], Any]
 
 _SWIZZLE_PANEL = 8
 _COMBINED_COLUMNS = 512
+_TF32_STEP = 1 << 13
+"""The last place of a tfloat32, in the bits of a float32."""
 
 
 def unchanged(total: Any, batch: tuple[Any, ...], row: Any, col: Any) -> Any:
@@ -85,6 +87,37 @@ def _steps(a: Operand, schedule: Schedule) -> Any:
     return T.ceildiv(a.depth, schedule.depth * schedule.splits)
 
 
+def _halves(x: Any) -> tuple[Any, Any]:
+    """A float32 as its nearest tfloat32 and the rest. What rounding could make infinite stays whole."""
+    rounded = T.reinterpret((T.reinterpret(x, T.int32) + _TF32_STEP // 2) & -_TF32_STEP, T.float32)
+    high = T.Select(T.abs(x) < 3e38, rounded, x)
+    return high, x - high
+
+
+@T.macro
+def _add_product_of_halves(left: Operand, right: Operand, acc: Any, depth: int) -> None:
+    """A float32 product from three on tensor cores. The fourth, of the low halves, is below its precision."""
+    rows, cols = acc.shape
+    left_high, left_low = (T.alloc_fragment((rows, depth), T.tfloat32) for _ in range(2))
+    right_high, right_low = (T.alloc_shared((cols, depth), T.tfloat32) for _ in range(2))
+    part = T.alloc_fragment((rows, cols), T.float32)
+    for j, k in T.Parallel(cols, depth):
+        value = right.at((), j, k)
+        right_high[j, k], right_low[j, k] = _halves(value)
+    for i, k in T.Parallel(rows, depth):
+        value = left.at((), i, k)
+        left_high[i, k], left_low[i, k] = _halves(value)
+    # Tensor cores truncate their sums, so each step's is added here instead.
+    T.gemm(left_high, right_high, part, transpose_B=True, clear_accum=True)
+    for i, j in T.Parallel(rows, cols):
+        acc[i, j] += part[i, j]
+    T.gemm(left_high, right_low, part, transpose_B=True, clear_accum=True)
+    T.gemm(left_low, right_high, part, transpose_B=True)
+    for i, j in T.Parallel(rows, cols):
+        # An infinite factor makes the correction NaN, and the sum is then right without it.
+        acc[i, j] += T.Select(T.abs(part[i, j]) < T.infinity(T.float32), part[i, j], 0.0)
+
+
 @T.macro
 def _in_tiles(a: Operand, b: Operand, out: Any, tiles: Tiles, epilogue: Epilogue) -> None:
     *batches, m, n = out.shape
@@ -98,15 +131,17 @@ def _in_tiles(a: Operand, b: Operand, out: Any, tiles: Tiles, epilogue: Epilogue
         acc = T.alloc_fragment(
             (tiles.cols, tiles.rows) if tiles.swapped else (tiles.rows, tiles.cols), a.accumulator
         )
-        T.use_swizzle(_SWIZZLE_PANEL, enable=tiles.splits == 1 and not tiles.swapped)
+        factors = a._replace(buffer=a_tile), b._replace(buffer=b_tile)
+        left, right = factors[::-1] if tiles.swapped else factors
+        T.use_swizzle(_SWIZZLE_PANEL, enable=tiles.splits == 1 and tiles.rows > 64)
         T.clear(acc)
         for step in T.Pipelined(steps, num_stages=tiles.stages):
             T.copy(a.at(batch, row0, (first_step + step) * tiles.depth), a_tile)
             T.copy(b.at(batch, col0, (first_step + step) * tiles.depth), b_tile)
-            if tiles.swapped:
-                T.gemm(b_tile, a_tile, acc, transpose_A=not b.is_inner_last, transpose_B=a.is_inner_last)
+            if tiles.in_halves:
+                _add_product_of_halves(left, right, acc, tiles.depth)
             else:
-                T.gemm(a_tile, b_tile, acc, transpose_A=not a.is_inner_last, transpose_B=b.is_inner_last)
+                T.gemm(left.buffer, right.buffer, acc, not left.is_inner_last, right.is_inner_last)
         store_tile([acc], out, batch, row0, col0, tiles, epilogue)
 
 

@@ -17,6 +17,7 @@ class Tiles(NamedTuple):
 
     `splits` blocks share the summed axis. If `swapped`, the transposed product is computed, which puts
     few rows where the matrix instructions can be narrow. A `staged` result leaves through shared memory.
+    With `in_halves`, each float32 factor is taken as the sum of two tfloat32, which tensor cores multiply.
     """
 
     rows: int
@@ -27,6 +28,7 @@ class Tiles(NamedTuple):
     splits: int = 1
     swapped: bool = False
     staged: bool = False
+    in_halves: bool = False
 
 
 class Sweep(NamedTuple):
@@ -64,6 +66,7 @@ _CACHE_BYTES_PER_US = 1.0e7
 _BLOCK_BYTES_PER_US = 8.0e4
 _TENSOR_BYTE_PRODUCTS_PER_US = 6.2e6
 _FLOAT32_PRODUCTS_PER_US = 1.8e5
+_HALVED_PRODUCTS_PER_US = 3.6e5
 _TILE_START_US = 1.0
 _SECOND_KERNEL_US = 2.0
 
@@ -74,7 +77,8 @@ def fitted(machine: Machine, problem: Problem, tiles: Tiles, most_stages: int = 
     out_bytes = tiles.rows * tiles.cols * (problem.out_bytes if tiles.splits == 1 else 4)
     if (machine.shared_bytes - out_bytes) // stage_bytes < 3:
         tiles = tiles._replace(staged=False)
-    stages = (machine.shared_bytes - out_bytes * tiles.staged) // stage_bytes
+    halves_bytes = 2 * max(tiles.rows, tiles.cols) * tiles.depth * problem.in_bytes * tiles.in_halves
+    stages = (machine.shared_bytes - out_bytes * tiles.staged - halves_bytes) // stage_bytes
     return tiles._replace(stages=min(stages, most_stages)) if stages >= 2 else None
 
 
@@ -83,6 +87,12 @@ def _shapes(machine: Machine, problem: Problem) -> Iterator[Tiles]:
     if problem.in_bytes > 2:
         yield Tiles(128, 128, depth, threads=256)
         yield from (Tiles(rows, cols, depth) for rows, cols in ((128, 64), (64, 64), (32, 64), (16, 64)))
+        if machine.has_warpgroups:
+            # The factor that goes to registers may lie either way in memory.
+            swapped = not problem.transpose_b
+            for tall, wide in ((128, 128), (128, 64), (64, 128), (64, 64)):
+                rows, cols = (wide, tall) if swapped else (tall, wide)
+                yield Tiles(rows, cols, depth, threads=2 * tall, swapped=swapped, in_halves=True)
         return
     if problem.m <= 64:
         rows = max(next_power_of_two(problem.m), 16)
@@ -112,6 +122,7 @@ def estimate_us(machine: Machine, problem: Problem, tiles: Tiles) -> float:
     depth = align(ceil_div(k, tiles.splits), tiles.depth)
     loaded_bytes = (min(tiles.rows, m) + min(tiles.cols, n)) * depth * in_bytes
     rate = _FLOAT32_PRODUCTS_PER_US if in_bytes > 2 else _TENSOR_BYTE_PRODUCTS_PER_US / in_bytes
+    rate = _HALVED_PRODUCTS_PER_US if tiles.in_halves else rate
     # Narrow tiles spend more of their time fetching operands from shared memory.
     efficiency = 1 / (1 + 16 / tiles.rows + 16 / tiles.cols) / 0.84
     waves = ceil_div(blocks, machine.workers)

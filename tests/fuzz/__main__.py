@@ -12,7 +12,7 @@ from fuzz.programs import generate
 from fuzz.running import Case, Failure, describe
 from fuzz.shrinking import shrink
 
-_SECONDS_PER_PROGRAM = 90
+_SECONDS_PER_PROGRAM = 40
 _SHRUNK_WRONG_RESULTS = 4
 
 
@@ -95,7 +95,9 @@ def main():
                 continue
             counts[target, failure.kind] += 1
             wanted = _SHRUNK_WRONG_RESULTS if failure.kind == "wrong result" else 1
-            shrinks = counts[target, failure.kind] <= wanted and target != "interpreter"
+            shrinks = (
+                counts[target, failure.kind] <= wanted and target != "interpreter" and failure.kind != "hang"
+            )
             path = options.out / f"{name}_{target.replace(':', '_')}.py"
             path.write_text(report(worker, source, target, failure, options.shrink_seconds * shrinks))
             print(f"{path}: {failure.kind}", flush=True)

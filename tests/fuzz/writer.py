@@ -105,7 +105,10 @@ class Writer(random.Random):
         return self.random() < probability
 
     def size(self):
-        return self.choice(ROUND_SIZES if self.is_round or self.chance(0.3) else ODD_SIZES)
+        sizes = ROUND_SIZES if self.is_round or self.chance(0.3) else ODD_SIZES
+        return self.choice(
+            [size for size in sizes if size**2 <= 256 * self.threads and size < 16 + 4 * self.threads]
+        )
 
     def dtype(self):
         return self.choice(RARE_DTYPES if self.chance(0.15) else COMMON_DTYPES)

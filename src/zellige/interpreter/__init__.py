@@ -12,7 +12,7 @@ from typing import Any
 from zellige.interpreter.execution import Program
 from zellige.ir import Kernel
 from zellige.ir.printer import show
-from zellige.runtime.backend import Binary, Caveats, Launch, Options
+from zellige.runtime.backend import Binary, Caveats, Launch, Options, refuse_cuda_calls
 
 __all__ = ["InterpreterBackend"]
 
@@ -24,6 +24,7 @@ class InterpreterBackend:
     fingerprint = None
 
     def compile(self, kernel: Kernel, options: Options, caveats: Caveats) -> Binary:
+        refuse_cuda_calls(kernel)
         return Binary(b"", show(kernel))
 
     def load(self, kernel: Kernel, binary: Binary, device_index: int) -> Launch:

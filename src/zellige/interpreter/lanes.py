@@ -189,7 +189,8 @@ class Lanes:
         if inside is False:
             return Value(zero, index_taint)
         if inside is not True:
-            offsets = np.where(inside, offsets, 0)
+            # Other lanes repeat an access that happens: element 0 of the address space is not mapped.
+            offsets = np.where(inside, offsets, np.where(inside, offsets, 0).max())
         data = storage.read(dtype, offsets)
         taint = merge_taints(index_taint, storage.read_taint(dtype, offsets))
         return Value(data if inside is True else np.where(inside, data, zero), taint)

@@ -22,10 +22,12 @@ from zellige.cuda.sim.scheduler import Scheduler
 from zellige.cuda.sim.traffic import Traffic
 from zellige.cuda.target import Target
 from zellige.dtypes import index
+from zellige.errors import UnsupportedError
 from zellige.interpreter import scalars
 from zellige.ir import Buffer, Expr, Kernel, Var, arith, static, walk
+from zellige.ir.addresses import ADDRESS_SPACE
 from zellige.ir.printer import show
-from zellige.runtime.backend import Binary, Caveats, Launch, Options
+from zellige.runtime.backend import Binary, Caveats, Launch, Options, kernel_arguments, refuse_cuda_calls
 
 __all__ = ["SimulatorBackend", "Traffic", "simulate"]
 
@@ -101,6 +103,13 @@ class SimulatorBackend:
     def compile(self, kernel: Kernel, options: Options, caveats: Caveats) -> Binary:
         from zellige.cuda.lower import lower
 
+        refuse_cuda_calls(kernel)
+        if ADDRESS_SPACE in kernel_arguments(kernel):
+            raise UnsupportedError(
+                "the simulator cannot watch the memory behind T.make_tensor",
+                kernel.span,
+                hint="use the target 'interpreter'",
+            )
         program = lower(kernel, self.target, options, caveats)
         return Binary(
             b"", show(program.body), {}, program.alignments, program.disjoint, program.notes, program

@@ -16,12 +16,32 @@ from zellige.cuda.sim.registers import RegisterFile
 from zellige.cuda.sim.traffic import Traffic
 from zellige.errors import ExecutionError, RaceError
 from zellige.interpreter.scalars import Array
-from zellige.ir import Buffer, Stmt
+from zellige.ir import Block, Buffer, Stmt, Var, walk
 
 if TYPE_CHECKING:
     from zellige.cuda.sim.plan import Plan
 
 _MOST_NAMED_SOURCES = 3
+
+
+def _origins(body: Block, user: Stmt) -> set[Buffer | Var]:
+    """The buffers and variables from which values can flow into a statement."""
+
+    def inputs(stmt: Stmt) -> set[Buffer | Var]:
+        read = (access.buffer.root for access in walk.own_accesses(stmt) if not access.is_write)
+        return {*read, *(var for expr in walk.exprs_of(stmt) for var in expr.vars)}
+
+    flows: dict[Buffer | Var, set[Buffer | Var]] = {}
+    for stmt in walk.statements(body):
+        written = (access.buffer.root for access in walk.own_accesses(stmt) if access.is_write)
+        outputs: list[Buffer | Var] = [*written, *walk.bound_vars(stmt)]
+        for output in outputs:
+            flows.setdefault(output, set()).update(inputs(stmt))
+    found, fresh = set[Buffer | Var](), inputs(user)
+    while fresh:
+        found |= fresh
+        fresh = {source for node in fresh for source in flows.get(node, ())} - found
+    return found
 
 
 class Machine:
@@ -88,9 +108,11 @@ class Machine:
         if undefined is None or not undefined.any():
             return
         lane = np.broadcast_to(lanes, undefined.shape).flat[np.argmax(undefined)]
+        origins = _origins(self.plan.program.body, self.stmt)
+        reads = [(root, stmt) for root, stmt in self._undefined_reads.items() if root in origins]
         sources = [
             f"an uninitialised element of {root.name} was read" + (f" at {stmt.span}" if stmt.span else "")
-            for root, stmt in list(self._undefined_reads.items())[:_MOST_NAMED_SOURCES]
+            for root, stmt in reads[:_MOST_NAMED_SOURCES]
         ]
         raise ExecutionError(
             f"an undefined value {use}",

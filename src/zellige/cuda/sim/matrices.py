@@ -67,6 +67,8 @@ def _matrix_move(expressions: Expressions, call: Call) -> list[Action | Wait]:
         require_whole_warps(group, call.op)
         clocks, offsets = group.machine.clocks, address.offsets_bits(group)
         lanes, agents = group.lanes, clocks.first_matrix_move + group.threads // WARP
+        # The instruction is .sync, so what the warp's lanes did before is over.
+        clocks.learn(group.warps, group.threads, clocks.now)
         # Lanes 8 * m to 8 * m + 7 give the rows of matrix m.
         giving = slice(None) if count == 4 else group.threads % WARP < 8 * count
         actors = Actors(lanes[giving], agents[giving])

@@ -70,10 +70,9 @@ def let(expressions: Expressions, stmt: Let) -> Action | None:
 
 
 def _unpacked(expressions: Expressions, stmt: Store, packing: Op) -> Action:
-    """A pack into registers, element by element, so that padding in one leaves the others defined."""
     dtype = dtypes.parse(packing.attr)
     view = build.buffer(stmt.buffer.name, dtype, (1,), "local", stmt.buffer)
-    first = expressions.compile(arith.mul(stmt.indices[0], 32 // dtype.bits))
+    first = expressions.compile(arith.mul(stmt.indices[0], len(packing.args)))
     values = [expressions.compile(Op("cast", (arg,), dtype)) for arg in packing.args]
 
     def run(group: Group) -> None:
@@ -85,13 +84,25 @@ def _unpacked(expressions: Expressions, stmt: Store, packing: Op) -> Action:
     return run
 
 
+def _part_by_part(expressions: Expressions, stmt: Store) -> Action | None:
+    """A store of a packed word to registers, in which padding in one part leaves the others defined."""
+    bits = stmt.buffer.dtype.bits
+    match stmt.value:
+        case (Op("pack") as packing) | Op("cast", (Op("pack") as packing,)) if stmt.value.dtype.is_integer:
+            if len(packing.args) * dtypes.parse(packing.attr).bits == bits:
+                return _unpacked(expressions, stmt, packing)
+        case Load(source, indices) if source.scope == "local" and source.root.dtype.bits < bits:
+            dst = Operand(expressions, build.region(stmt.buffer, stmt.indices))
+            src = Operand(expressions, build.region(source, indices))
+            return lambda group: dst.write_registers(group, *src.read_registers(group))
+    return None
+
+
 def store(expressions: Expressions, stmt: Store) -> Action:
     buffer, root, bits = stmt.buffer, stmt.buffer.root, stmt.buffer.dtype.bits
     assert stmt.value.dtype == buffer.dtype, f"a {stmt.value.dtype} is stored in {buffer}"
-    match stmt.value:
-        case Op("pack", args) as packing if len(args) * dtypes.parse(packing.attr).bits == 32:
-            if buffer.scope == "local":
-                return _unpacked(expressions, stmt, packing)
+    if buffer.scope == "local" and (action := _part_by_part(expressions, stmt)):
+        return action
     (position,), value = stmt.indices, expressions.compile(stmt.value)
     index = expressions.compile(position)
     if expressions.may_be_undefined(position):

@@ -25,6 +25,13 @@ _ROOTS = {
     "tilelang.tvm": "zellige.compat.tvm",
     "tile_kernels": "zellige.kernels",
     "tvm": "zellige.compat.tvm",
+    "tvm.relax.analysis": "zellige.graph.analysis",
+    "tvm.relax.dpl.pattern": "zellige.graph.dpl.patterns",
+    "tvm.relax.op": "zellige.graph.ops",
+    "tvm.script.ir": "zellige.graph.script.ir",
+    "tvm.script.relax": "zellige.graph.script.relax",
+    "tvm.script.tir": "zellige.graph.script.tir",
+    "tvm.script.tirx": "zellige.graph.script.tir",
     "tvm_ffi": "zellige.compat.tvm_ffi",
 }
 """Aliases and the modules that they stand for, submodules included. The longest prefix wins."""

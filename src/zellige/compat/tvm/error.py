@@ -1,0 +1,6 @@
+"""`tvm.error`."""
+
+from zellige.errors import ZelligeError as TVMError
+from zellige.graph.errors import GraphError as DiagnosticError
+
+__all__ = ["DiagnosticError", "TVMError"]

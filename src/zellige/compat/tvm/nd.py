@@ -1,0 +1,8 @@
+"""`tvm.nd`, the old home of arrays."""
+
+from zellige.compat.aliases import missing_names
+from zellige.compat.tvm.runtime import NDArray, empty, from_dlpack
+from zellige.compat.tvm.runtime import tensor as array
+
+__all__ = ["NDArray", "array", "empty", "from_dlpack"]
+__getattr__ = missing_names("tvm.nd")

@@ -1,0 +1,116 @@
+"""`tvm.relax`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from zellige import graph
+from zellige.compat.aliases import missing_names
+from zellige.compat.tvm.relax import dpl, transform
+from zellige.compat.tvm.target import Target
+from zellige.graph import analysis
+from zellige.graph import ops as op
+from zellige.graph.arrays import Device, NDArray
+from zellige.graph.builder import BlockBuilder
+from zellige.graph.control import map_arrays
+from zellige.graph.nodes import (
+    Binding,
+    BindingBlock,
+    Call,
+    Constant,
+    DataflowBlock,
+    DataflowVar,
+    Expr,
+    ExternFunc,
+    Function,
+    GlobalVar,
+    If,
+    MatchCast,
+    PrimValue,
+    SeqExpr,
+    ShapeExpr,
+    StringImm,
+    Tuple,
+    TupleGetItem,
+    Var,
+    VarBinding,
+    const,
+)
+from zellige.graph.ops import call_dps_packed, call_pure_packed, call_tir
+from zellige.graph.types import (
+    FuncStructInfo,
+    ObjectStructInfo,
+    PrimStructInfo,
+    ShapeStructInfo,
+    StructInfo,
+    TensorStructInfo,
+    TupleStructInfo,
+)
+
+__all__ = [
+    *(
+        "AnyType",
+        "Binding",
+        "BindingBlock",
+        "BlockBuilder",
+        "Call",
+        "Constant",
+        "DataflowBlock",
+        "DataflowVar",
+    ),
+    *("DynTensorType", "Expr", "ExternFunc", "FuncStructInfo", "FuncType", "Function", "GlobalVar", "If"),
+    *("MatchCast", "ObjectStructInfo", "ObjectType", "PrimStructInfo", "PrimType", "PrimValue", "SeqExpr"),
+    *(
+        "ShapeExpr",
+        "ShapeStructInfo",
+        "ShapeType",
+        "StringImm",
+        "StructInfo",
+        "TensorStructInfo",
+        "TensorType",
+    ),
+    *("Tuple", "TupleGetItem", "TupleStructInfo", "TupleType", "Type", "Var", "VarBinding", "VirtualMachine"),
+    *("analysis", "build", "call_dps_packed", "call_pure_packed", "call_tir", "const", "dpl", "get_shape_of"),
+    *("op", "transform"),
+]
+
+Type, TensorType, TupleType, ShapeType = StructInfo, TensorStructInfo, TupleStructInfo, ShapeStructInfo
+PrimType, FuncType, ObjectType, AnyType = PrimStructInfo, FuncStructInfo, ObjectStructInfo, ObjectStructInfo
+
+
+def DynTensorType(ndim: int = -1, dtype: str = "float32") -> TensorStructInfo:
+    return TensorStructInfo(None, dtype, ndim=ndim)
+
+
+def get_shape_of(expr: Expr) -> Expr:
+    shape = getattr(expr.struct_info, "shape", None)
+    return op.shape_of(expr) if shape is None else shape
+
+
+def build(mod: Any, target: Any = None, **options: Any) -> Any:
+    """`zellige.graph.build`. TVM's choices of pipeline and execution mode change nothing."""
+    return graph.build(mod, None if target is None else str(Target(target)))
+
+
+class VirtualMachine:
+    """`vm["main"](*arrays)` runs a built function on `device`."""
+
+    def __init__(self, rt_mod: Any, device: Device | list[Device], **options: Any) -> None:
+        self._executable = rt_mod
+        self._device = device[0] if isinstance(device, list) else device
+
+    def __getitem__(self, name: str) -> Callable[..., Any]:
+        function = self._executable[name]
+
+        def run(*args: Any) -> Any:
+            return map_arrays(function(*map_arrays(args, self._on_device)), NDArray)
+
+        return run
+
+    def _on_device(self, array: Any) -> Any:
+        from zellige.compat.tvm.runtime import tensor
+
+        is_there = NDArray(array).device == self._device
+        return (NDArray(array) if is_there else tensor(array, self._device)).data
+
+
+__getattr__ = missing_names("tvm.relax")

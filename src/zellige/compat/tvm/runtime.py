@@ -1,0 +1,60 @@
+"""`tvm.runtime`: devices and arrays."""
+
+from typing import Any
+
+import numpy as np
+
+from zellige import dtypes
+from zellige.compat.aliases import missing_names
+from zellige.errors import DeviceError
+from zellige.graph.arrays import Device, NDArray, to_torch
+from zellige.graph.arrays import NDArray as Tensor
+from zellige.graph.control import ShapeTuple
+
+__all__ = [
+    "Device",
+    "NDArray",
+    "ShapeTuple",
+    "Tensor",
+    "cpu",
+    "cuda",
+    "device",
+    "empty",
+    "from_dlpack",
+    "tensor",
+]
+
+
+def cpu(dev_id: int = 0) -> Device:
+    return Device("cpu", 0)
+
+
+def cuda(dev_id: int = 0) -> Device:
+    return Device("cuda", dev_id)
+
+
+def device(dev_type: Any, dev_id: int = 0) -> Device:
+    return cuda(dev_id) if str(dev_type).startswith("cuda") else cpu()
+
+
+def tensor(arr: Any, device: Device | None = None) -> NDArray:
+    """A copy of `arr` on a device."""
+    values = np.array(NDArray(arr).numpy(copy=False), order="C")
+    if device is None or device.kind == "cpu":
+        return NDArray(values)
+    if not device.exist:
+        raise DeviceError(f"there is no device {device}")
+    return NDArray(to_torch(values).to(str(device)))
+
+
+def empty(shape: Any, dtype: Any = "float32", device: Device | None = None) -> NDArray:
+    return tensor(np.empty(shape, dtypes.parse(dtype).as_numpy()), device)
+
+
+def from_dlpack(dltensor: Any) -> NDArray:
+    import torch
+
+    return NDArray(torch.from_dlpack(dltensor))
+
+
+__getattr__ = missing_names("tvm.runtime")

@@ -1,0 +1,39 @@
+"""`tvm.testing`: what test files need in order to be collected."""
+
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from zellige.compat.aliases import missing_names
+
+
+def parameter(
+    *values: Any, ids: Iterable[str] | None = None, by_dict: Mapping[str, Any] | None = None
+) -> Any:
+    """A fixture that runs each test once for each value."""
+    import pytest
+
+    @pytest.fixture(
+        params=list(by_dict.values()) if by_dict else values, ids=list(by_dict) if by_dict else ids
+    )
+    def each_value(request: Any) -> Any:
+        return request.param
+
+    return each_value
+
+
+def main() -> None:
+    """Run the calling file with pytest."""
+    import pytest
+
+    sys.exit(pytest.main([sys._getframe(1).f_code.co_filename, *sys.argv[1:]]))
+
+
+def assert_allclose(actual: Any, desired: Any, rtol: float = 1e-7, atol: float = 1e-7) -> None:
+    np.testing.assert_equal(np.shape(actual), np.shape(desired))
+    np.testing.assert_allclose(np.asarray(actual), np.asarray(desired), rtol, atol)
+
+
+__getattr__ = missing_names("tvm.testing")

@@ -1,0 +1,73 @@
+"""Graphs of tensor operators: an IR, a pattern language to rewrite it, and a build onto tile kernels.
+
+The IR, the script syntax and the patterns follow TVM Relax. See docs/graphs.md.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from zellige.graph import analysis, dpl, ops
+from zellige.graph.builder import BlockBuilder
+from zellige.graph.dims import Symbol
+from zellige.graph.dpl.explain import explain
+from zellige.graph.equality import assert_structural_equal, structural_equal
+from zellige.graph.errors import GraphError, GraphTypeError, RewriteError, ScriptError
+from zellige.graph.module import IRModule, Sequential
+from zellige.graph.nodes import Call, Constant, DataflowVar, Expr, Function, Var
+from zellige.graph.ops.calls import register_func
+from zellige.graph.rewrite.composites import FuseOpsByPattern, FusionPattern
+from zellige.graph.rewrite.rules import PatternMatchingRewriter, rewrite_bindings, rewrite_call
+from zellige.graph.script import from_source
+from zellige.graph.script import ir as I
+from zellige.graph.script import relax as R
+from zellige.graph.script import tir as T
+from zellige.graph.storage import load, save
+
+if TYPE_CHECKING:
+    from zellige.graph import stock
+    from zellige.graph.drawing import draw
+    from zellige.graph.lowering.executable import Executable, build
+    from zellige.graph.reference import evaluate
+
+__all__ = [
+    *(
+        "BlockBuilder",
+        "Call",
+        "Constant",
+        "DataflowVar",
+        "Executable",
+        "Expr",
+        "Function",
+        "FuseOpsByPattern",
+    ),
+    *("FusionPattern", "GraphError", "GraphTypeError", "I", "IRModule", "PatternMatchingRewriter", "R"),
+    *(
+        "RewriteError",
+        "ScriptError",
+        "Sequential",
+        "Symbol",
+        "T",
+        "Var",
+        "analysis",
+        "assert_structural_equal",
+    ),
+    *("build", "dpl", "draw", "evaluate", "explain", "from_source", "load", "ops", "register_func"),
+    *("rewrite_bindings", "rewrite_call", "save", "stock", "structural_equal"),
+]
+
+_LAZY = {
+    "build": "lowering.executable",
+    "Executable": "lowering.executable",
+    "draw": "drawing",
+    "evaluate": "reference",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "stock":
+        return importlib.import_module("zellige.graph.stock")
+    if name in _LAZY:
+        return getattr(importlib.import_module(f"zellige.graph.{_LAZY[name]}"), name)
+    raise AttributeError(f"module 'zellige.graph' has no attribute {name!r}")

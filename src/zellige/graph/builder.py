@@ -1,0 +1,267 @@
+"""`BlockBuilder`, which makes functions in normal form.
+
+In normal form every operand is a leaf or an inline tuple of leaves. Nested calls are bound left to
+right, innermost first, and a node that is reached twice is bound once.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from zellige.graph import types, walk
+from zellige.graph.errors import GraphError, GraphTypeError, user_span
+from zellige.graph.module import IRModule
+from zellige.graph.nodes import (
+    Binding,
+    BindingBlock,
+    Call,
+    DataflowBlock,
+    DataflowVar,
+    Expr,
+    Function,
+    GlobalVar,
+    If,
+    MatchCast,
+    SeqExpr,
+    Tuple,
+    TupleGetItem,
+    Var,
+    VarBinding,
+    as_expr,
+    type_of,
+)
+
+_NEEDS_BINDING = frozenset({Call, TupleGetItem, If, Function, SeqExpr})
+_NOT_LEAF = _NEEDS_BINDING | {Tuple}
+
+
+class Names:
+    """The hints `lv, lv1, ...` for dataflow variables and `gv, gv1, ...` for the others."""
+
+    def __init__(self) -> None:
+        self._counters = itertools.count(), itertools.count()
+
+    def __call__(self, is_dataflow: bool) -> str:
+        return f"{'lv' if is_dataflow else 'gv'}{next(self._counters[is_dataflow]) or ''}"
+
+
+def why_not_dataflow(value: Expr) -> str | None:
+    """What keeps a value out of a dataflow block, if anything."""
+    if type(value) is If:
+        return "an `if`"
+    return f"the impure call {value}" if type(value) is Call and not value.is_pure else None
+
+
+def check_cast(found: types.StructInfo, wanted: types.StructInfo) -> None:
+    if types.fits(found, wanted) is False:
+        raise GraphTypeError(f"R.match_cast: a value of type {found} is never {wanted}", user_span())
+
+
+class Scope:
+    """The blocks of one `SeqExpr`, as they grow."""
+
+    def __init__(self, names: Callable[[bool], str], is_dataflow: bool = False) -> None:
+        self.names, self.is_dataflow = names, is_dataflow
+        self.bindings: list[Binding] = []
+        self.leaves: dict[Expr, Expr] = {}
+        """The leaf that stands for each node bound so far."""
+        self._blocks: list[BindingBlock] = []
+
+    def begin_block(self, is_dataflow: bool) -> None:
+        if self.bindings:
+            kind = DataflowBlock if self.is_dataflow else BindingBlock
+            earlier = self._blocks.pop().bindings if self._blocks and type(self._blocks[-1]) is kind else ()
+            self._blocks.append(kind([*earlier, *self.bindings]))
+        if self.is_dataflow:
+            self.leaves = {node: leaf for node, leaf in self.leaves.items() if _outlives_block(leaf)}
+        self.bindings, self.is_dataflow = [], is_dataflow
+
+    def finish(self, body: Any) -> SeqExpr:
+        self.begin_block(False)
+        result = self.leaf(as_expr(body))
+        self.begin_block(False)
+        return SeqExpr(self._blocks, result)
+
+    def add(self, binding: Binding) -> Var:
+        if self.is_dataflow and (obstacle := why_not_dataflow(binding.value)):
+            raise GraphError(f"a dataflow block cannot hold {obstacle}", user_span())
+        self.bindings.append(binding)
+        return binding.var
+
+    def new_var(self, type_: types.StructInfo, hint: str = "", is_output: bool = False) -> Var:
+        is_local = self.is_dataflow and not is_output
+        return (DataflowVar if is_local else Var)(hint or self.names(is_local), type_)
+
+    def bind(self, expr: Expr, hint: str = "", is_output: bool = False) -> Var:
+        value = self.flatten(expr)
+        var = self.add(VarBinding(self.new_var(type_of(value), hint, is_output), value))
+        if type(expr) in _NEEDS_BINDING:
+            self.leaves[expr] = self.leaves[value] = var
+        return var
+
+    def cast(self, expr: Expr, wanted: types.StructInfo, hint: str = "", is_output: bool = False) -> Var:
+        value = self.leaf(expr)
+        check_cast(type_of(value), wanted)
+        return self.add(MatchCast(self.new_var(wanted, hint, is_output), value, wanted))
+
+    def leaf(self, expr: Expr) -> Expr:
+        """Bind all that is not a leaf, and return what stands for `expr`."""
+        leaves = self.leaves
+        stack = [expr] if type(expr) in _NOT_LEAF else []
+        while stack:
+            node = stack[-1]
+            if node in leaves:
+                stack.pop()
+            elif waiting := [o for o in walk.operands(node) if type(o) in _NOT_LEAF and o not in leaves]:
+                stack += reversed(waiting)
+            elif type(node) is SeqExpr:
+                leaves[node] = self.leaf(self._splice(node))
+            elif type(node) is Tuple:
+                leaves[node] = self.flatten(node)
+            else:
+                self.bind(node)
+        return leaves.get(expr, expr)
+
+    def flatten(self, expr: Any) -> Any:
+        """Bind the operands that are not leaves, and return `expr` on what stands for them."""
+        if type(expr) is SeqExpr:
+            return self.leaves.get(expr) or self.flatten(self._splice(expr))
+        if type(expr) is If:
+            return If(self.leaf(expr.cond), self._nested(expr.true_branch), self._nested(expr.false_branch))
+        if type(expr) is Function:
+            return expr.with_body(self._nested(expr.body))
+        operands = walk.operands(expr)
+        for operand in operands:
+            if type(operand) in _NOT_LEAF:
+                return walk.with_operands(expr, [self.leaf(each) for each in operands])
+        return expr
+
+    def _nested(self, sequence: SeqExpr) -> SeqExpr:
+        return Scope(self.names).finish(sequence)
+
+    def _splice(self, sequence: SeqExpr) -> Expr:
+        was_dataflow = self.is_dataflow
+        for block in sequence.blocks:
+            if not was_dataflow and isinstance(block, DataflowBlock) != self.is_dataflow:
+                self.begin_block(not self.is_dataflow)
+            for binding in block.bindings:
+                value = (self.leaf if isinstance(binding, MatchCast) else self.flatten)(binding.value)
+                if binding.var.struct_info is None:
+                    binding.var._type = getattr(binding, "struct_info", None) or type_of(value)
+                self.add(walk.rebind(binding, binding.var, value))
+        if self.is_dataflow != was_dataflow:
+            self.begin_block(was_dataflow)
+        return sequence.body
+
+
+def _outlives_block(leaf: Expr) -> bool:
+    return not any(isinstance(var, DataflowVar) for var in walk.reads(leaf))
+
+
+class _OpenFunction:
+    def __init__(self, name: str, params: Any, attrs: dict[str, Any], is_pure: bool, scope: Scope) -> None:
+        self.name, self.params, self.attrs, self.is_pure, self.scope = name, params, attrs, is_pure, scope
+        self.is_finished = False
+
+
+class BlockBuilder:
+    """Builds the functions of a module, one binding at a time."""
+
+    def __init__(self, mod: IRModule | None = None) -> None:
+        self._module = mod.clone() if mod is not None else IRModule()
+        self._open: list[_OpenFunction] = []
+
+    @property
+    def _current(self) -> _OpenFunction:
+        if not self._open or self._open[-1].is_finished:
+            raise GraphError(
+                "no function is open",
+                user_span(),
+                hint="emit inside `with bb.function(...)`, before emit_func_output",
+            )
+        return self._open[-1]
+
+    @contextmanager
+    def function(
+        self,
+        name: str,
+        params: Var | Iterable[Var] | None = None,
+        attrs: Mapping[str, Any] | None = None,
+        pure: bool = True,
+        private: bool = False,
+    ) -> Iterator[None]:
+        all_attrs = {**({} if private else {"global_symbol": name}), **(attrs or {})}
+        opened = _OpenFunction(name, params, all_attrs, pure, Scope(Names()))
+        self._open.append(opened)
+        try:
+            yield
+        finally:
+            self._open.pop()
+        if not opened.is_finished:
+            raise GraphError(f"the function {name!r} has no result", hint="end it with emit_func_output")
+
+    @contextmanager
+    def dataflow(self) -> Iterator[None]:
+        scope = self._current.scope
+        scope.begin_block(True)
+        try:
+            yield
+        finally:
+            scope.begin_block(False)
+
+    def emit(self, expr: Any, name_hint: str = "") -> Var:
+        """Bind `expr` to a new variable."""
+        return self._current.scope.bind(as_expr(expr), name_hint)
+
+    def emit_output(self, output: Any, name_hint: str = "") -> Var:
+        """Bind `output` to a variable that is visible after the dataflow block."""
+        if not self._current.scope.is_dataflow:
+            raise GraphError("emit_output belongs inside `with bb.dataflow()`", user_span())
+        return self._current.scope.bind(as_expr(output), name_hint, is_output=True)
+
+    def match_cast(self, value: Any, struct_info: Any, name_hint: str = "") -> Var:
+        return self._current.scope.cast(as_expr(value), types.as_type(struct_info), name_hint)
+
+    def emit_func_output(self, output: Any, params: Var | Iterable[Var] | None = None) -> GlobalVar:
+        """Finish the open function, which returns `output`, and add it to the module."""
+        from zellige.graph.analysis import check_well_formed
+
+        opened = self._current
+        given = opened.params if params is None else params
+        if given is None:
+            raise GraphError(f"the function {opened.name!r} has no list of parameters", user_span())
+        given = [given] if isinstance(given, Var) else given
+        function = Function(given, opened.scope.finish(output), None, opened.is_pure, opened.attrs)
+        check_well_formed(function)
+        opened.is_finished = True
+        self._module[opened.name] = function
+        return self._module.get_global_var(opened.name)
+
+    def normalize(self, expr: Any) -> Any:
+        """`expr` with its type inferred. Inside a function, nested calls are bound there."""
+        if self._open and not self._open[-1].is_finished:
+            result = self._current.scope.flatten(as_expr(expr))
+        else:
+            scope = Scope(Names())
+            result = scope.finish(expr) if isinstance(expr, SeqExpr) else scope.flatten(as_expr(expr))
+            if scope.bindings:
+                result = scope.finish(result)
+        type_of(result)
+        return result
+
+    def add_func(self, func: Any, func_name: str) -> GlobalVar:
+        """Add a function or a kernel to the module, under a free name that is close to `func_name`."""
+        name = self._module.unused_name(func_name)
+        self._module[name] = func
+        return self._module.get_global_var(name)
+
+    def update_func(self, gv: GlobalVar, updated_func: Any) -> None:
+        self._module[gv] = updated_func
+
+    def get(self) -> IRModule:
+        return self._module.clone()
+
+    finalize = get

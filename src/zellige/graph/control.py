@@ -1,0 +1,274 @@
+"""Running a function's control flow: calls, branches, casts and the checks on entry.
+
+A value at run time is an array, a `ShapeTuple`, a tuple of values, a number, a string or a
+`Closure`. What operators compute is left to a subclass.
+"""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from zellige import dtypes
+from zellige.errors import ArgumentError, DTypeError, UnsupportedError
+from zellige.graph import dims, types
+from zellige.graph.arrays import NDArray
+from zellige.graph.errors import GraphError
+from zellige.graph.module import IRModule
+from zellige.graph.nodes import (
+    Binding,
+    Call,
+    Constant,
+    ExternFunc,
+    Function,
+    GlobalVar,
+    If,
+    MatchCast,
+    PrimFunc,
+    PrimValue,
+    SeqExpr,
+    ShapeExpr,
+    StringImm,
+    Tuple,
+    TupleGetItem,
+    Var,
+)
+from zellige.graph.ops.calls import EXTERNAL_FUNCTIONS, dtype_size
+from zellige.graph.ops.registry import op_name
+
+Environment = dict[Any, Any]
+"""The values of variables and of symbols."""
+
+HOST_OPS = frozenset({"call_dps_packed", "call_pure_packed", "inspect.dtype_part", "print", "shape_of"})
+
+
+class ShapeTuple(tuple[int, ...]):
+    """A shape at run time."""
+
+    __slots__ = ()
+
+
+class Closure(NamedTuple):
+    function: Function
+    environment: Environment
+
+
+def is_array(value: object) -> bool:
+    return hasattr(value, "dtype") and hasattr(value, "shape")
+
+
+def type_of_value(value: Any) -> types.StructInfo:
+    if is_array(value):
+        return types.TensorStructInfo(value.shape, dtypes.parse(value.dtype))
+    if isinstance(value, ShapeTuple):
+        return types.ShapeStructInfo(value)
+    if isinstance(value, Closure):
+        return value.function.struct_info
+    if isinstance(value, tuple):
+        return types.TupleStructInfo(map(type_of_value, value))
+    return PrimValue(value).struct_info if isinstance(value, numbers.Real) else types.OBJECT
+
+
+def _as_declared(value: Any, wanted: types.StructInfo) -> Any:
+    """Python has one spelling for a shape and a tuple, and one for numbers of every width."""
+    if isinstance(wanted, types.ShapeStructInfo) and isinstance(value, tuple | list):
+        return ShapeTuple(value) if all(isinstance(dim, numbers.Integral) for dim in value) else value
+    if isinstance(wanted, types.TupleStructInfo) and isinstance(value, tuple | list):
+        return (*map(_as_declared, value, wanted.fields), *value[len(wanted.fields) :])
+    if isinstance(wanted, types.PrimStructInfo) and isinstance(value, numbers.Real):
+        return (
+            float(value) if types.is_float(wanted.dtype) else bool(value) if wanted.dtype == "bool" else value
+        )
+    return value
+
+
+def _relaxed(wanted: types.StructInfo, found: types.StructInfo) -> types.StructInfo:
+    if (
+        isinstance(wanted, types.PrimStructInfo)
+        and isinstance(found, types.PrimStructInfo)
+        and wanted.value is None
+    ):
+        return found if types.is_float(wanted.dtype) == types.is_float(found.dtype) else wanted
+    return found if type(wanted) is type(found) is types.FuncStructInfo else wanted
+
+
+def conform(entries: Iterable[tuple[str, Any, types.StructInfo]], environment: Environment) -> list[Any]:
+    """Check `(what, value, type)` entries together, bind the symbols that are new, and return the values."""
+    values, checks = [], []
+    for what, given, wanted in entries:
+        value = _as_declared(given, wanted)
+        try:
+            found = type_of_value(value)
+        except DTypeError:
+            raise ArgumentError(f"{what}: expected {wanted}, got the dtype {value.dtype}") from None
+        pairs: list[tuple[dims.Dim, dims.Dim]] = []
+        if not types.equations(found, _relaxed(wanted, found), pairs):
+            raise ArgumentError(
+                f"{what}: expected {wanted}, got {found if found != types.OBJECT else repr(value)}"
+            )
+        for dim, size in pairs:
+            if isinstance(dim, dims.Symbol) and dim not in environment:
+                if not 0 <= size <= dims.LARGEST_SYMBOL:
+                    raise ArgumentError(f"{what}: {dim} must be from 0 to {dims.LARGEST_SYMBOL}, got {size}")
+                environment[dim] = int(size)
+        values.append(value)
+        checks.append((what, wanted, found, pairs))
+    for what, wanted, found, pairs in checks:
+        for dim, size in pairs:
+            if (expected := dims.substitute(dim, environment)) != size:
+                raise ArgumentError(f"{what}: expected {wanted} with {dim} = {expected}, got {found}")
+    return values
+
+
+def map_arrays(value: Any, change: Callable[[Any], Any]) -> Any:
+    """The value with each array in it changed."""
+    if type(value) in (tuple, list):
+        return tuple(map_arrays(item, change) for item in value)
+    return change(value) if is_array(value) else value
+
+
+class Interpreter:
+    def __init__(self, module: IRModule) -> None:
+        self.module = module
+
+    def adopt(self, array: Any) -> Any:
+        """An array of any kind as this interpreter's own kind."""
+        raise NotImplementedError
+
+    def allocate(self, shape: tuple[int, ...], dtype: str) -> Any:
+        raise NotImplementedError
+
+    def operator(self, call: Call, environment: Environment) -> Any:
+        raise NotImplementedError
+
+    def enter(self, function: Function, args: Sequence[Any], environment: Environment) -> None:
+        params = function.params
+        if len(args) != len(params):
+            names = ", ".join(param.name for param in params)
+            raise ArgumentError(f"expected {len(params)} arguments ({names}), got {len(args)}")
+        entries = [(f"argument {p.name!r}", arg, p.struct_info) for p, arg in zip(params, args, strict=True)]
+        environment.update(zip(params, conform(entries, environment), strict=True))
+
+    def call(self, function: Function, args: Sequence[Any], outer: Environment | None = None) -> Any:
+        environment = dict(outer or {})
+        self.enter(function, args, environment)
+        return self.sequence(function.body, environment)
+
+    def sequence(self, sequence: SeqExpr, environment: Environment) -> Any:
+        for binding in sequence.bindings:
+            self.binding(binding, environment)
+        return self.value(sequence.body, environment)
+
+    def binding(self, binding: Binding, environment: Environment) -> None:
+        value, var = self.value(binding.value, environment), binding.var
+        if isinstance(binding, MatchCast):
+            (value,) = conform([(f"R.match_cast to {var.name!r}", value, binding.struct_info)], environment)
+        elif not isinstance(value, Closure) and not self.is_trusted(binding):
+            (value,) = conform([(f"the value of {var.name!r}", value, var.struct_info)], environment)
+        environment[var] = value
+
+    def is_trusted(self, binding: Binding) -> bool:
+        """Whether the variable's type is inferred rather than merely declared."""
+        value = binding.value
+        return not getattr(value, "sinfo_args", ()) and bool(
+            types.fits(value.struct_info, binding.var.struct_info)
+        )
+
+    def value(self, expr: Any, environment: Environment) -> Any:
+        match expr:
+            case Var():
+                return environment[expr]
+            case Call():
+                return self.apply(expr, environment)
+            case Constant():
+                return self.constant(expr)
+            case Tuple():
+                return tuple(self.value(field, environment) for field in expr.fields)
+            case TupleGetItem():
+                return self.value(expr.tuple_value, environment)[expr.index]
+            case ShapeExpr():
+                return ShapeTuple(dims.substitute(dim, environment) for dim in expr.dims)
+            case PrimValue():
+                value = dims.substitute(expr.value, environment)
+                return int(value) if isinstance(value, dims.IntImm) else value
+            case StringImm():
+                return expr.value
+            case If():
+                is_true = bool(self.value(expr.cond, environment))
+                return self.sequence(expr.true_branch if is_true else expr.false_branch, environment)
+            case Function():
+                return Closure(expr, environment)
+            case GlobalVar():
+                member = self.member(expr)
+                return Closure(member, {}) if isinstance(member, Function) else member
+            case ExternFunc() if expr.global_symbol not in EXTERNAL_FUNCTIONS:
+                raise GraphError(
+                    f"no function is registered as {expr.global_symbol!r}", hint="use register_func"
+                )
+            case ExternFunc():
+                return EXTERNAL_FUNCTIONS[expr.global_symbol]
+        return expr
+
+    def constant(self, constant: Constant) -> Any:
+        return self.adopt(constant.array)
+
+    def member(self, name: GlobalVar) -> Any:
+        if name not in self.module:
+            raise GraphError(f"the graph calls {name.name!r}, which is not in the module")
+        return self.module[name]
+
+    def apply(self, call: Call, environment: Environment) -> Any:
+        name = op_name(call)
+        if name is not None and name not in HOST_OPS:
+            return self.operator(call, environment)
+        args = [self.value(arg, environment) for arg in call.args]
+        if name == "shape_of":
+            return ShapeTuple(args[0].shape)
+        if name == "inspect.dtype_part":
+            return dtype_size(dtypes.parse(args[0].dtype), call.attrs.part)
+        if name == "print":
+            _print(call.attrs.format, map_arrays(args, lambda array: NDArray(array).numpy()))
+            return ()
+        if name == "call_dps_packed":
+            results = self.results_of(call, environment)
+            args[0](*map_arrays((*args[1], *results), NDArray))
+            return results if isinstance(call.struct_info, types.TupleStructInfo) else results[0]
+        callee = args.pop(0) if name == "call_pure_packed" else self.value(call.op, environment)
+        if isinstance(callee, Closure):
+            return self.call(callee.function, args, callee.environment)
+        if isinstance(callee, PrimFunc):
+            raise GraphError(f"the kernel {callee.name!r} must be called through R.call_tir", call.span)
+        result = callee(*map_arrays(args, NDArray))
+        return () if result is None else map_arrays(result, self.adopt)
+
+    def results_of(self, call: Call, environment: Environment) -> tuple[Any, ...]:
+        declared = types.substitute(call.struct_info, environment)
+        return tuple(self.allocate(each.dims, each.dtype) for each in getattr(declared, "fields", [declared]))
+
+
+def _print(template: str, values: Sequence[Any]) -> None:
+    pieces = template.split("{}")
+    if not template or len(pieces) != len(values) + 1:
+        print(*[template] * bool(template), *values)
+    else:
+        print("".join(f"{piece}{value}" for piece, value in zip(pieces, (*values, ""), strict=True)))
+
+
+def tile_program(kernel: Any, call: Call) -> Any:
+    """The tile program behind the callee of `R.call_tir`."""
+    if not isinstance(kernel, PrimFunc):
+        raise GraphError(f"R.call_tir takes a kernel, not {kernel}", call.span)
+    if kernel.source is not None:
+        raise UnsupportedError(
+            f"{kernel.name} is written in TVM's loop language, which Zellige cannot compile",
+            call.span,
+            hint="write it as a tile program, with zellige.language",
+        )
+    if kernel.program is None:
+        raise GraphError(
+            f"the kernel {kernel.name!r} is only named in this graph",
+            call.span,
+            hint=f"pass kernels={{{kernel.name!r}: ...}} to load or from_source",
+        )
+    return kernel.program

@@ -1,0 +1,287 @@
+"""Dimensions: integers, or expressions over symbols in the normal form of `ir.arith`.
+
+A symbol stands for a size, so it is never negative. `==` means "provably equal"; `compare` also
+tells "provably different" from "unknown".
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from zellige import dtypes, ir
+from zellige.graph.errors import GraphError, GraphTypeError
+from zellige.ir import arith
+
+LARGEST_SYMBOL = 2**31 - 1
+_MOST_NODES = 2000
+
+
+class PrimExpr:
+    """An integer expression. Arithmetic on it folds."""
+
+    __slots__ = ()
+    dtype = "int64"
+
+    def astype(self, dtype: str) -> Any:
+        """Dimensions are exact, so their width changes nothing."""
+        if not dtypes.parse(dtype).is_integer:
+            raise GraphTypeError(f"the dimension {self} is an integer and cannot become {dtype}")
+        return self
+
+
+def _arithmetic(fold: Callable[[int, int], int], build: Callable[..., ir.Expr]) -> Callable[[Any, Any], Any]:
+    def apply(a: Any, b: Any) -> Any:
+        if isinstance(a, int) and isinstance(b, int):
+            return IntImm("int64", fold(int(a), int(b)))
+        if not isinstance(a, int | Symbolic) or not isinstance(b, int | Symbolic):
+            return NotImplemented
+        return wrap(build(unwrap(a), unwrap(b)))
+
+    return apply
+
+
+class IntImm(PrimExpr, int):
+    """A constant dimension. It is an `int` too."""
+
+    __slots__ = ()
+
+    def __new__(cls, dtype: str, value: int) -> IntImm:
+        return int.__new__(cls, value)
+
+    def __getnewargs__(self) -> tuple[Any, ...]:
+        return "int64", self.value
+
+    @property
+    def value(self) -> int:
+        return int(self)
+
+
+class Symbolic(PrimExpr):
+    """A dimension that depends on symbols."""
+
+    __slots__ = ("expr",)
+
+    def __init__(self, expr: ir.Expr) -> None:
+        self.expr = expr
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Symbolic) and self.expr == other.expr
+
+    def __hash__(self) -> int:
+        return hash(self.expr)
+
+    def __int__(self) -> int:
+        raise GraphTypeError(f"the dimension {self} is symbolic and has no value yet")
+
+    def __repr__(self) -> str:
+        return show(self)
+
+    def __deepcopy__(self, memo: object) -> Symbolic:
+        return self
+
+
+class _SymbolVar(ir.Var):
+    __slots__ = ("symbol",)
+    symbol: Symbol
+
+
+class Symbol(Symbolic):
+    """A size that is known only at run time. Symbols compare by identity; the name is a hint."""
+
+    __slots__ = ("name",)
+
+    def __init__(self, name: str, dtype: str = "int64", *, ty: str | None = None, most: int = LARGEST_SYMBOL):
+        if not dtypes.parse(ty or dtype).is_integer:
+            raise GraphTypeError(f"the symbol {name!r} must be an integer, not {ty or dtype}")
+        self.name = name
+        self.expr = variable = _SymbolVar(name, dtypes.index, (0, most))
+        variable.symbol = self
+
+    @property
+    def name_hint(self) -> str:
+        return self.name
+
+
+Dim = Any
+"""An `int` or a `Symbolic`."""
+
+
+def _install_operators() -> None:
+    table: dict[str, Callable[..., ir.Expr]] = {
+        "add": arith.add,
+        "sub": arith.sub,
+        "mul": arith.mul,
+        "floordiv": arith.floordiv,
+        "mod": arith.floormod,
+    }
+    for name, build in table.items():
+        apply = _arithmetic(getattr(operator, name), build)
+        setattr(PrimExpr, f"__{name}__", apply)
+        setattr(PrimExpr, f"__r{name}__", lambda a, b, apply=apply: apply(b, a))
+    setattr(PrimExpr, "__neg__", lambda a: 0 - a)  # noqa: B010
+
+
+_install_operators()
+
+
+def unwrap(dim: Dim) -> ir.Expr:
+    return dim.expr if isinstance(dim, Symbolic) else arith.lift(int(dim))
+
+
+def wrap(expr: ir.Expr) -> Dim:
+    if isinstance(expr, _SymbolVar):
+        return expr.symbol
+    if expr.lo == expr.hi:
+        return IntImm("int64", expr.lo)
+    if expr.size > _MOST_NODES:
+        raise GraphError(f"a dimension may have at most {_MOST_NODES} terms")
+    return Symbolic(expr)
+
+
+def as_dim(value: Any) -> Dim:
+    """The dimension that a number, an expression or a `PrimValue` stands for."""
+    if type(value) is int or isinstance(value, Symbolic):
+        return value
+    if hasattr(value, "__index__") and not isinstance(value, bool):
+        return int(value)
+    if isinstance(inner := getattr(value, "value", None), PrimExpr):
+        return as_dim(inner)
+    raise GraphTypeError(f"expected an integer or a symbolic dimension, got {value!r}")
+
+
+def public(dim: Dim) -> Dim:
+    return IntImm("int64", dim) if type(dim) is int else dim
+
+
+def minimum(a: Dim, b: Dim) -> Dim:
+    return wrap(arith.minimum(unwrap(a), unwrap(b)))
+
+
+def maximum(a: Dim, b: Dim) -> Dim:
+    return wrap(arith.maximum(unwrap(a), unwrap(b)))
+
+
+def ceildiv(a: Dim, b: Dim) -> Dim:
+    return (a + b - 1) // b
+
+
+def product(values: Iterable[Dim]) -> Dim:
+    result = 1
+    for value in values:
+        result = result * value
+    return as_dim(result)
+
+
+def bounds(dim: Dim) -> tuple[int, int]:
+    return (dim.expr.lo, dim.expr.hi) if isinstance(dim, Symbolic) else (int(dim), int(dim))
+
+
+def compare(a: Dim, b: Dim) -> bool | None:
+    """True if the dimensions are provably equal, False if provably different, else None."""
+    if a == b:
+        return True
+    if isinstance(a, int) and isinstance(b, int):
+        return False
+    low, high = bounds(a - b)
+    return False if low > 0 or high < 0 else (low == high or None)
+
+
+_assumed: ContextVar[list[tuple[Dim, Dim]] | None] = ContextVar("zellige.graph.assumed", default=None)
+
+
+def may_equal(a: Dim, b: Dim) -> bool:
+    """Whether a type rule may take the two as equal. What it cannot prove is left to `assumptions`."""
+    verdict = compare(a, b)
+    if verdict is None and (assumed := _assumed.get()) is not None:
+        assumed.append((a, b))
+    return verdict is not False
+
+
+@contextmanager
+def assumptions() -> Iterator[list[tuple[Dim, Dim]]]:
+    """Collect the equalities that type rules rely on without proof, to check them at run time."""
+    assumed: list[tuple[Dim, Dim]] = []
+    token = _assumed.set(assumed)
+    try:
+        yield assumed
+    finally:
+        _assumed.reset(token)
+
+
+def symbols(dim: Dim) -> list[Symbol]:
+    """The symbols in a dimension, oldest first."""
+    if not isinstance(dim, Symbolic):
+        return []
+    return [wrap(variable) for variable in sorted(dim.expr.vars, key=lambda v: v.key)]
+
+
+_REBUILD: dict[str, Callable[..., ir.Expr]] = {
+    "mul": arith.mul,
+    "floordiv": arith.floordiv,
+    "floormod": arith.floormod,
+    "min": arith.minimum,
+    "max": arith.maximum,
+}
+
+
+def rebuild(expr: ir.Expr, replace: Callable[[Symbol], ir.Expr]) -> ir.Expr:
+    """The normal form of `expr` with each symbol replaced."""
+    if isinstance(expr, _SymbolVar):
+        return replace(expr.symbol)
+    if isinstance(expr, ir.Sum):
+        return arith.combine([*((rebuild(atom, replace), c) for atom, c in expr.terms), (expr.offset, 1)])
+    if isinstance(expr, ir.Op):
+        return _REBUILD[expr.op](*(rebuild(arg, replace) for arg in expr.args))
+    return expr
+
+
+def substitute(dim: Dim, values: Mapping[Symbol, Dim]) -> Dim:
+    if not isinstance(dim, Symbolic):
+        return dim
+    if isinstance(dim, Symbol):
+        return values.get(dim, dim)
+    return as_dim(wrap(rebuild(dim.expr, lambda symbol: unwrap(values.get(symbol, symbol)))))
+
+
+def solve(equations: Iterable[tuple[Dim, Dim]], known: dict[Symbol, Dim]) -> tuple[Dim, Dim] | None:
+    """Bind the symbols on the left sides in `known`. Return a pair that is not then provably equal."""
+    pairs = list(equations)
+    for wanted, found in pairs:
+        if isinstance(wanted, Symbol):
+            known.setdefault(wanted, found)
+    for wanted, found in pairs:
+        if not compare(substitute(wanted, known), found):
+            return wanted, found
+    return None
+
+
+def show(dim: Dim, name_of: Callable[[Symbol], str] = lambda symbol: symbol.name) -> str:
+    """The dimension as script text."""
+
+    def operand(expr: ir.Expr) -> str:
+        is_infix = isinstance(expr, ir.Sum) or (isinstance(expr, ir.Op) and expr.op not in ("min", "max"))
+        return f"({text(expr)})" if is_infix else text(expr)
+
+    def term(atom: ir.Expr, factor: int) -> str:
+        return text(atom) if factor == 1 else f"{text(atom)} * {factor}"
+
+    def text(expr: ir.Expr) -> str:
+        if isinstance(expr, _SymbolVar):
+            return name_of(expr.symbol)
+        if isinstance(expr, ir.Sum):
+            parts = [(c, term(atom, abs(c))) for atom, c in expr.terms]
+            parts += [(expr.offset, str(abs(expr.offset)))] * bool(expr.offset)
+            added = " + ".join(part for sign, part in parts if sign > 0) or "0"
+            return " - ".join([added, *(part for sign, part in parts if sign < 0)])
+        if isinstance(expr, ir.Op):
+            a, b = expr.args
+            if expr.op in ("min", "max"):
+                return f"T.{expr.op}({text(a)}, {text(b)})"
+            return f"{operand(a)} { {'mul': '*', 'floordiv': '//', 'floormod': '%'}[expr.op] } {operand(b)}"
+        return str(expr.lo)
+
+    return text(dim.expr) if isinstance(dim, Symbolic) else str(int(dim))

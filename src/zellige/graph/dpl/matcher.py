@@ -1,0 +1,303 @@
+"""Matching one expression pattern, with full backtracking.
+
+Each `match_*` method is a generator that yields once for every way to match, with `found` holding
+that way's bindings, and leaves `found` as it was when it is exhausted.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from zellige.graph import dims, types
+from zellige.graph.dims import Dim, Symbol
+from zellige.graph.dpl import patterns as p
+from zellige.graph.equality import attr_key, structural_equal
+from zellige.graph.errors import GraphTypeError
+from zellige.graph.nodes import (
+    Call,
+    Constant,
+    DataflowVar,
+    Expr,
+    ExternFunc,
+    Function,
+    GlobalVar,
+    Op,
+    SeqExpr,
+    ShapeExpr,
+    Tuple,
+    TupleGetItem,
+    Var,
+)
+from zellige.graph.ops.registry import call, op_name
+
+Ways = Iterator[None]
+_COMMUTATIVE = frozenset({"add", "multiply"})
+
+
+class Checked(p.DFPattern):
+    """`pattern`, if `objection(node, equations)` returns None. It may add equations on symbols."""
+
+    def __init__(self, pattern: p.DFPattern, objection: Callable[[Any, list[tuple[Dim, Dim]]], str | None]):
+        self.pattern, self.objection = pattern, objection
+
+
+def _known_type(expr: Expr) -> Any:
+    try:
+        return expr.struct_info
+    except GraphTypeError:
+        return None
+
+
+def _same_dims(found: Sequence[Dim] | None, wanted: Sequence[Dim]) -> bool:
+    return found is not None and len(found) == len(wanted) and all(map(dims.compare, found, wanted))
+
+
+def _plain_attr(key: str, value: Any) -> Any:
+    return types.dtype_name(value) if key.endswith("dtype") else attr_key(value)
+
+
+class Matcher:
+    def __init__(self, var2val: Mapping[Var, Expr], reassociates: bool = True) -> None:
+        self.var2val, self.reassociates = var2val, reassociates
+        self.found: dict[p.DFPattern, Any] = {}
+        self.sources: dict[p.DFPattern, Any] = {}
+        """What each pattern of `found` was given, before variables were replaced by their values."""
+        self.equations: list[tuple[Dim, Dim]] = []
+        self.symbols: dict[Symbol, Dim] = {}
+
+    def fail(self, pattern: p.DFPattern, expr: Any, why: Callable[[], str]) -> None:
+        """Called for each dead end. Only `explain` listens."""
+
+    def first(self, pattern: p.DFPattern, expr: Expr) -> dict[p.DFPattern, Any] | None:
+        """The first way to match. `sources`, `equations` and `symbols` then describe it too."""
+        self.found, self.equations = {}, []
+        for _ in self.ways(pattern, expr):
+            if self.solves(pattern, expr):
+                return self.found
+        return None
+
+    def solves(self, pattern: p.DFPattern, expr: Any) -> bool:
+        self.symbols = known = {}
+        if self.equations and (clash := dims.solve(self.equations, known)):
+            wanted, found = clash
+            value = dims.substitute(wanted, known)
+            self.fail(
+                pattern,
+                expr,
+                lambda: f"the dimension {wanted} is {value} here, and {found} is not provably that",
+            )
+            return False
+        return True
+
+    def jump(self, expr: Any) -> Any:
+        while isinstance(expr, Var) and expr in self.var2val:
+            expr = self.var2val[expr]
+        return expr
+
+    def ways(self, pattern: p.DFPattern, source: Any) -> Ways:
+        node = self.jump(source)
+        found = self.found
+        if pattern in found:
+            if found[pattern] is node or found[pattern] == node:
+                yield
+            else:
+                self.fail(
+                    pattern,
+                    source,
+                    lambda: f"this pattern is used twice, and matched {self.sources[pattern]} before",
+                )
+            return
+        found[pattern], self.sources[pattern] = node, source
+        kind = type(pattern)
+        if kind is not p.WildcardPattern:
+            yield from _METHODS[kind](self, pattern, node, source)
+        else:
+            yield
+        del found[pattern]
+
+    def all_ways(self, patterns: Sequence[p.DFPattern], nodes: Sequence[Any], start: int = 0) -> Ways:
+        if start == len(patterns):
+            yield
+            return
+        for _ in self.ways(patterns[start], nodes[start]):
+            yield from self.all_ways(patterns, nodes, start + 1)
+
+    def match_leaf(self, pattern: Any, node: Any, source: Any) -> Ways:
+        if _LEAF_TESTS[type(pattern)](pattern, node):
+            yield
+        else:
+            self.fail(pattern, source, lambda: f"it is {node}")
+
+    def match_call(self, pattern: p.CallPattern, node: Any, source: Any) -> Ways:
+        if type(node) is not Call:
+            self.fail(pattern, source, lambda: "it is not a call")
+            return
+        name = op_name(node)
+        forms = [node]
+        if name in ("multiply", "divide") and self.reassociates:
+            forms += self._reassociated(node, name)
+        for form in forms:
+            for _ in self.ways(pattern.op, form.op):
+                count, wanted = len(form.args), len(pattern.args)
+                if count < wanted or (count > wanted and not pattern.varg_default_wildcard):
+                    self.fail(pattern, source, lambda: f"it has {count} arguments, not {wanted}")  # noqa: B023
+                    continue
+                yield from (
+                    self.all_ways(pattern.args, form.args) if form is node else self._regrouped(pattern, form)
+                )
+                if form is node and name in _COMMUTATIVE and form.args[0] is not form.args[1]:
+                    yield from self.all_ways(pattern.args, form.args[::-1])
+
+    def _reassociated(self, node: Call, name: str) -> list[Call]:
+        """`a * (b / c)` as `(a * b) / c`, or the reverse. Integer division would round differently."""
+        if not types.is_float(getattr(_known_type(node), "dtype", "")):
+            return []
+        if name == "divide":
+            inner = self.jump(node.args[0])
+            if op_name(inner) != "multiply":
+                return []
+            pairs = inner.args, inner.args[::-1]
+            return [call("multiply", a, call("divide", b, node.args[1])) for a, b in pairs]
+        return [
+            call("divide", call("multiply", a, inner.args[0]), inner.args[1])
+            for a, b in (node.args, node.args[::-1])
+            if op_name(inner := self.jump(b)) == "divide"
+        ]
+
+    def _regrouped(self, pattern: p.CallPattern, form: Call) -> Ways:
+        """Only a pattern that spells out both operators may match a regrouped form."""
+        for args in [form.args, form.args[::-1]][: 1 + (op_name(form) == "multiply")]:
+            spelt_out = all(
+                isinstance(a, p.CallPattern) or type(b) is not Call
+                for a, b in zip(pattern.args, args, strict=False)
+            )
+            if spelt_out and len(pattern.args) == 2:
+                yield from self.all_ways(pattern.args, args)
+
+    def match_tuple(self, pattern: Any, node: Any, source: Any) -> Ways:
+        if type(node) is not Tuple or len(node.fields) != len(pattern.fields):
+            self.fail(pattern, source, lambda: f"it is not a tuple of {len(pattern.fields)}")
+        elif isinstance(pattern, p.TuplePattern):
+            yield from self.all_ways(pattern.fields, node.fields)
+        else:
+            yield from self._any_order(pattern.fields, node.fields)
+
+    def _any_order(self, patterns: Sequence[p.DFPattern], nodes: Sequence[Any]) -> Ways:
+        if not patterns:
+            yield
+        for position, node in enumerate(nodes):
+            for _ in self.ways(patterns[0], node):
+                yield from self._any_order(patterns[1:], (*nodes[:position], *nodes[position + 1 :]))
+
+    def match_item(self, pattern: p.TupleGetItemPattern, node: Any, source: Any) -> Ways:
+        if type(node) is TupleGetItem and pattern.index in (-1, node.index):
+            yield from self.ways(pattern.tuple, node.tuple_value)
+        else:
+            self.fail(pattern, source, lambda: f"it is {node}")
+
+    def match_function(self, pattern: p.FunctionPattern, node: Any, source: Any) -> Ways:
+        if type(node) is Function and (pattern.params is None or len(pattern.params) == len(node.params)):
+            body: SeqExpr = node.body
+            for _ in self.all_ways(pattern.params or (), node.params):
+                yield from self.ways(pattern.body, body if body.bindings and not self.var2val else body.body)
+        else:
+            self.fail(pattern, source, lambda: "it is not such a function")
+
+    def match_or(self, pattern: p.OrPattern, node: Any, source: Any) -> Ways:
+        return itertools.chain(self.ways(pattern.left, source), self.ways(pattern.right, source))
+
+    def match_and(self, pattern: p.AndPattern, node: Any, source: Any) -> Ways:
+        return self.all_ways((pattern.left, pattern.right), (source, source))
+
+    def match_not(self, pattern: p.NotPattern, node: Any, source: Any) -> Ways:
+        trial = Matcher(self.var2val, self.reassociates)
+        trial.found, trial.sources, trial.equations = (
+            dict(self.found),
+            dict(self.sources),
+            list(self.equations),
+        )
+        if any(trial.solves(pattern, source) for _ in trial.ways(pattern.reject, source)):
+            self.fail(pattern, source, lambda: "it matches what is rejected")
+        else:
+            yield
+
+    def match_refined(self, pattern: Any, node: Any, source: Any) -> Ways:
+        for _ in self.ways(pattern.pattern, source):
+            count = len(self.equations)
+            if (why := self._objection(pattern, node, source)) is None:
+                yield
+            else:
+                self.fail(pattern, source, why)
+            del self.equations[count:]
+
+    def _objection(self, pattern: Any, node: Any, source: Any) -> Callable[[], str] | None:
+        if isinstance(pattern, Checked):
+            objection = pattern.objection(node, self.equations)
+            return None if objection is None else lambda: objection
+        if isinstance(pattern, p.AttrPattern):
+            attrs = getattr(node, "attrs", {})
+            for key, wanted in pattern.attrs.items():
+                if key not in attrs or _plain_attr(key, attrs[key]) != _plain_attr(key, wanted):
+                    return lambda: (
+                        f"its {key} is {attrs[key]!r}" if key in attrs else f"it has no attribute {key}"
+                    )  # noqa: B023
+            return None
+        type_ = _known_type(source)
+        is_tensor = isinstance(type_, types.TensorStructInfo)
+        if isinstance(pattern, p.DataTypePattern):
+            holds = is_tensor and type_.dtype == pattern.dtype
+        elif isinstance(pattern, p.ShapePattern):
+            holds = is_tensor and _same_dims(type_.dims, pattern.shape)
+        else:
+            holds = type_ is not None and bool(types.equations(type_, pattern.struct_info, self.equations))
+        return None if holds else lambda: f"its type is {type_}"
+
+
+_LEAF_TESTS: dict[type, Callable[[Any, Any], bool]] = {
+    p.ConstantPattern: lambda pattern, node: type(node) is Constant,
+    p.VarPattern: lambda pattern, node: isinstance(node, Var) and pattern.name in ("", node.name),
+    p.DataflowVarPattern: lambda pattern, node: type(node) is DataflowVar and pattern.name in ("", node.name),
+    p.GlobalVarPattern: lambda pattern, node: type(node) is GlobalVar and pattern.name in node.name,
+    p.ExternFuncPattern: lambda pattern, node: (
+        type(node) is ExternFunc and pattern.global_symbol in ("", node.global_symbol)
+    ),
+    p.ExprPattern: lambda pattern, node: (
+        node is pattern.expr
+        or (type(node) is type(pattern.expr) is not Op and structural_equal(node, pattern.expr))
+    ),
+    p.PrimArrPattern: lambda pattern, node: type(node) is ShapeExpr and _same_dims(node.dims, pattern.fields),
+}
+
+_METHODS: dict[type, Callable[..., Ways]] = {
+    **dict.fromkeys(_LEAF_TESTS, Matcher.match_leaf),
+    **dict.fromkeys(
+        (Checked, p.AttrPattern, p.DataTypePattern, p.ShapePattern, p.StructInfoPattern),
+        Matcher.match_refined,
+    ),
+    p.CallPattern: Matcher.match_call,
+    p.TuplePattern: Matcher.match_tuple,
+    p.UnorderedTuplePattern: Matcher.match_tuple,
+    p.TupleGetItemPattern: Matcher.match_item,
+    p.FunctionPattern: Matcher.match_function,
+    p.OrPattern: Matcher.match_or,
+    p.AndPattern: Matcher.match_and,
+    p.NotPattern: Matcher.match_not,
+}
+
+
+def required_ops(pattern: Any) -> frozenset[Op] | None:
+    """The operators that a matching node must call, or None if that is open. It spares most attempts."""
+    if isinstance(pattern, p.OrPattern):
+        left, right = required_ops(pattern.left), required_ops(pattern.right)
+        return None if left is None or right is None else left | right
+    if isinstance(pattern, p.AndPattern):
+        return required_ops(pattern.left) or required_ops(pattern.right)
+    if isinstance(pattern, p.CallPattern):
+        op = getattr(pattern.op, "expr", None)
+        if not isinstance(op, Op):
+            return None
+        regroups = {Op.get("relax.multiply"), Op.get("relax.divide")}
+        return frozenset(regroups if op in regroups else {op})
+    return required_ops(pattern.pattern) if hasattr(pattern, "pattern") else None

@@ -1,0 +1,202 @@
+"""Matching a graph pattern against a run of bindings.
+
+Patterns are placed one by one: each root, then what hangs from it, depth first. A root that is joined
+to a placed pattern looks only along the edges between them, so a match costs the same in any size of
+graph. The search is a generator: after `retire`, it resumes where it was.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from zellige.graph import dims, walk
+from zellige.graph.dpl.context import Edge, PatternContext
+from zellige.graph.dpl.matcher import Matcher, required_ops
+from zellige.graph.dpl.patterns import DFPattern, WildcardPattern
+from zellige.graph.nodes import Binding, Expr, Var, VarBinding
+
+_NOT_UNWINDING = 1 << 30
+
+
+class UseDef:
+    """Who reads what in a run of bindings."""
+
+    def __init__(self, bindings: Sequence[Binding]) -> None:
+        self.values: dict[Var, Expr] = {b.var: b.value for b in bindings if type(b) is VarBinding}
+        self.reads: dict[Var, list[Var]] = {}
+        self.users: dict[Var, list[Var]] = {}
+        """In binding order. Its keys are the variables that are read, in order of first use."""
+        users = self.users
+        for binding in bindings:
+            var = binding.var
+            self.reads[var] = read = walk.reads(binding.value)
+            for each in read:
+                if each not in users:
+                    users[each] = [var]
+                elif users[each][-1] is not var:
+                    users[each].append(var)
+
+
+class _Step(NamedTuple):
+    pattern: DFPattern
+    anchor: DFPattern | None
+    """A placed pattern from which `path` leads to the candidates. With None, every variable is one."""
+    path: tuple[bool, ...]
+    """For each hop, whether it goes to the users of a variable rather than to what it reads."""
+    edges: list[Edge]
+    """The edges that can be checked once this pattern is placed."""
+    ops: Any
+
+
+def _plan(edges: Sequence[Edge]) -> list[_Step]:
+    outgoing: dict[DFPattern, list[DFPattern]] = {}
+    neighbours: dict[DFPattern, list[tuple[DFPattern, bool]]] = {}
+    for edge in edges:
+        outgoing.setdefault(edge.source, []).append(edge.user)
+        neighbours.setdefault(edge.source, []).append((edge.user, False))
+        neighbours.setdefault(edge.user, []).append((edge.source, True))
+    has_source = {edge.user for edge in edges}
+    steps: dict[DFPattern, _Step] = {}
+
+    def nearest_placed(root: DFPattern) -> tuple[DFPattern | None, tuple[bool, ...]]:
+        queue, seen = deque[tuple[DFPattern, tuple[bool, ...]]]([(root, ())]), {root}
+        while queue:
+            pattern, path = queue.popleft()
+            if pattern in steps:
+                return pattern, path
+            queue += ((other, (hop, *path)) for other, hop in neighbours[pattern] if other not in seen)
+            seen.update(other for other, _ in neighbours[pattern])
+        return None, ()
+
+    def place(pattern: DFPattern, anchor: DFPattern | None, path: tuple[bool, ...]) -> None:
+        placed = {*steps, pattern}
+        closing = [e for e in edges if pattern in (e.source, e.user) and {e.source, e.user} <= placed]
+        steps[pattern] = _Step(pattern, anchor, path, closing, required_ops(pattern))
+        for user in outgoing.get(pattern, ()):
+            if user not in steps:
+                place(user, pattern, (True,))
+
+    # A cycle of edges has no root. It is placed last, and then matches nothing.
+    for root in sorted(outgoing, key=has_source.__contains__):
+        if root not in steps:
+            place(root, *nearest_placed(root))
+    return list(steps.values())
+
+
+class Search:
+    def __init__(self, context: PatternContext, bindings: Sequence[Binding]) -> None:
+        self.steps, self.constraints = _plan(context.edges), context.constraints
+        self.graph = UseDef(bindings)
+        self.values = dict(self.graph.values)
+        """The values of the bindings that are not retired."""
+        self.matcher = Matcher(self.values)
+        self.placed: dict[DFPattern, Var] = {}
+        self._taken: set[Var] = set()
+        self._retired: set[Var] = set()
+        self._first_use = {var: rank for rank, var in enumerate(self.graph.users)}
+        self._first_live_user: dict[Var, int] = {}
+        self._verdicts: dict[tuple[DFPattern, Var], list[Any] | None] = {}
+        self._unwind_to = _NOT_UNWINDING
+
+    def fail(self, pattern: DFPattern, var: Var | None, why: Callable[[], str]) -> None:
+        """Called for each dead end. Only `explain` listens."""
+
+    def matches(self) -> Iterator[dict[DFPattern, Var]]:
+        return self._extend(0) if self.steps else iter(())
+
+    def retire(self, variables: Iterable[Var]) -> None:
+        """Take bindings out of the search. Their variables can still be the inputs of other matches."""
+        for var in variables:
+            self._retired.add(var)
+            self.values.pop(var, None)
+        for depth, (step, var) in enumerate(zip(self.steps, self.placed.values(), strict=False)):
+            if var in self._retired and (step.path == (True,) or type(step.pattern) is not WildcardPattern):
+                self._unwind_to = depth
+                break
+
+    def _live_users(self, var: Var) -> Iterator[Var]:
+        users, first = self.graph.users.get(var, ()), self._first_live_user.get(var, 0)
+        while first < len(users) and users[first] in self._retired:
+            first = self._first_live_user[var] = first + 1
+        return (users[i] for i in range(first, len(users)) if users[i] not in self._retired)
+
+    def _candidates(self, step: _Step) -> Iterable[Var]:
+        if step.anchor is None:
+            return self.graph.users
+        reached: Iterable[Var] = (self.placed[step.anchor],)
+        if step.path == (True,):
+            return self._live_users(*reached)
+        for to_users in step.path:
+            hops = (
+                map(self._live_users, reached) if to_users else (self.graph.reads.get(v, ()) for v in reached)
+            )
+            reached = {var for hop in hops for var in hop}
+        return sorted((var for var in reached if var in self._first_use), key=self._first_use.__getitem__)
+
+    def _fits(self, step: _Step, var: Var) -> bool:
+        pattern = step.pattern
+        if type(pattern) is WildcardPattern:
+            return True
+        if var in self._retired or (step.ops and getattr(self.matcher.jump(var), "op", None) not in step.ops):
+            return False
+        if (pattern, var) not in self._verdicts:
+            matched = self.matcher.first(pattern, var) is not None
+            self._verdicts[pattern, var] = self.matcher.equations if matched else None
+        return self._verdicts[pattern, var] is not None
+
+    def _broken_edge(self, step: _Step) -> Callable[[], str] | None:
+        for edge in step.edges:
+            source, user = self.placed[edge.source], self.placed[edge.user]
+            read = self.graph.reads.get(user, ())
+            if source not in (read if edge.position < 0 else read[edge.position : edge.position + 1]):
+                place = f" as its variable number {edge.position}" * (edge.position >= 0)
+                return lambda: f"{user} does not read {source}{place}"  # noqa: B023
+            if edge.is_exclusive and len(users := self.graph.users[source]) > 1:
+                return lambda: f"only {user} may read {source}, but {', '.join(map(str, users))} do"  # noqa: B023
+        return None
+
+    def _broken_constraint(self) -> str | None:
+        equations = [pair for placed in self.placed.items() for pair in self._verdicts.get(placed) or ()]
+        if equations and (clash := dims.solve(equations, {})):
+            return f"the dimension {clash[0]} is not provably {clash[1]} throughout"
+        for constraint in self.constraints:
+            variables = [self.placed.get(pattern) for pattern in constraint.args]
+            first, *shapes = (getattr(var and var.struct_info, "dims", None) for var in variables)
+            for shape in shapes:
+                if (
+                    first is None
+                    or shape is None
+                    or len(first) != len(shape)
+                    or not all(map(dims.compare, first, shape))
+                ):
+                    return f"the shapes of {', '.join(map(str, variables))} are not provably equal"
+        return None
+
+    def _extend(self, depth: int) -> Iterator[dict[DFPattern, Var]]:
+        if depth == len(self.steps):
+            if (why := self._broken_constraint()) is None:
+                yield dict(self.placed)
+            else:
+                self.fail(self.steps[-1].pattern, None, lambda: why)
+            return
+        step = self.steps[depth]
+        for var in self._candidates(step):
+            if var in self._taken:
+                continue
+            if not self._fits(step, var):
+                self.fail(step.pattern, var, str)
+                continue
+            self.placed[step.pattern] = var
+            if (broken := self._broken_edge(step)) is None:
+                self._taken.add(var)
+                yield from self._extend(depth + 1)
+                self._taken.remove(var)
+            else:
+                self.fail(step.pattern, var, broken)
+            del self.placed[step.pattern]
+            if self._unwind_to < depth:
+                return
+            self._unwind_to = _NOT_UNWINDING
+        self.fail(step.pattern, None, str)

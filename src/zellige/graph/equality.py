@@ -1,0 +1,181 @@
+"""Structural equality, through a flat key in which bound variables and symbols are numbered."""
+
+from __future__ import annotations
+
+import difflib
+import itertools
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+from zellige.graph import dims, types, walk
+from zellige.graph.dims import Dim, Symbol
+from zellige.graph.errors import GraphError
+from zellige.graph.module import IRModule
+from zellige.graph.nodes import (
+    Binding,
+    BindingBlock,
+    Call,
+    Constant,
+    Expr,
+    ExternFunc,
+    Function,
+    GlobalVar,
+    If,
+    MatchCast,
+    Op,
+    PrimFunc,
+    PrimValue,
+    Printable,
+    SeqExpr,
+    ShapeExpr,
+    StringImm,
+    Tuple,
+    TupleGetItem,
+    Var,
+)
+
+_NUMBERED_SYMBOLS: list[Symbol] = []
+
+
+def attr_key(value: Any) -> Hashable:
+    if isinstance(value, tuple):
+        return tuple(map(attr_key, value))
+    if isinstance(value, Mapping):
+        return tuple((key, attr_key(value[key])) for key in sorted(value))
+    if isinstance(value, Expr):
+        return structural_key(value)
+    return ("float", value.hex()) if isinstance(value, float) and (value != value or value == 0) else value
+
+
+def leaf_key(leaf: Any) -> Hashable:
+    """What tells a leaf from others. Variables and symbols keep their identity."""
+    kind = type(leaf)
+    if kind is Constant:
+        return leaf.struct_info, leaf.digest
+    if kind is PrimValue:
+        return leaf.struct_info, attr_key(leaf.value)
+    if kind is ShapeExpr:
+        return leaf.struct_info
+    if kind is StringImm or kind is ExternFunc:
+        return kind, leaf.value if kind is StringImm else leaf.global_symbol
+    return (leaf.digest, leaf.is_private) if kind is PrimFunc else leaf
+
+
+class _Flattener:
+    def __init__(self, map_free_vars: bool) -> None:
+        self.map_free_vars = map_free_vars
+        self.tokens: list[Hashable] = []
+        self.numbers: dict[Expr, int] = {}
+        self.symbols: dict[Symbol, Dim] = {}
+        self.counter = itertools.count()
+
+    def define_symbols(self, symbols: Any) -> None:
+        for symbol in symbols:
+            if symbol not in self.symbols:
+                while len(_NUMBERED_SYMBOLS) <= len(self.symbols):
+                    _NUMBERED_SYMBOLS.append(Symbol("s"))
+                self.symbols[symbol] = _NUMBERED_SYMBOLS[len(self.symbols)]
+
+    def type(self, type_: types.StructInfo | None) -> Hashable:
+        if self.map_free_vars:
+            self.define_symbols(types.bare_symbols(type_))
+            self.define_symbols(types.symbols_in(type_))
+        return type_ and types.substitute(type_, self.symbols)
+
+    def define(self, var: Var) -> None:
+        self.numbers[var] = next(self.counter)
+        self.tokens += type(var), self.type(var.struct_info)
+
+    def add(self, root: Any) -> None:
+        stack = [root]
+        while stack:
+            stack += reversed(self.visit(stack.pop()))
+
+    def visit(self, node: Any) -> Any:
+        """Record the node itself and return its children."""
+        tokens = self.tokens
+        if isinstance(node, Var):
+            if node not in self.numbers and self.map_free_vars:
+                self.define(node)
+            tokens.append(("var", self.numbers.get(node, node)))
+        elif isinstance(node, Op | GlobalVar):
+            tokens.append(node)
+        elif isinstance(node, Call):
+            attrs = {name: walk.substitute_attr(value, self.symbols) for name, value in node.attrs.items()}
+            tokens += Call, len(node.args), attr_key(attrs), tuple(map(self.type, node.sinfo_args))
+            return walk.operands(node)
+        elif isinstance(node, Binding):
+            if isinstance(node, MatchCast):
+                self.define_symbols(types.bare_symbols(node.struct_info))
+                tokens += MatchCast, self.type(node.struct_info)
+            if isinstance(node.value, Function):
+                self.define_symbols(types.bare_symbols(node.value.struct_info))
+            self.define(node.var)
+            return (node.value,)
+        elif isinstance(node, Tuple | TupleGetItem):
+            tokens += type(node), len(node.fields) if isinstance(node, Tuple) else node.index
+            return walk.operands(node)
+        elif isinstance(node, ShapeExpr | PrimValue) and tuple(node.struct_info.each_dim()):
+            tokens += type(node), self.type(node.struct_info)
+        else:
+            return self.visit_rare(node)
+        return ()
+
+    def visit_rare(self, node: Any) -> Any:
+        tokens = self.tokens
+        if isinstance(node, BindingBlock):
+            tokens += type(node), len(node.bindings)
+            return node.bindings
+        if isinstance(node, SeqExpr):
+            tokens += SeqExpr, len(node.blocks)
+            return (*node.blocks, node.body)
+        if isinstance(node, If):
+            tokens.append(If)
+            return node.cond, node.true_branch, node.false_branch
+        if isinstance(node, Function):
+            for param in node.params:
+                self.define_symbols(types.bare_symbols(param.struct_info))
+            tokens += Function, len(node.params), node.is_pure, attr_key(node.attrs)
+            for param in node.params:
+                self.define(param)
+            tokens.append(self.type(node.ret_struct_info))
+            return (node.body,)
+        if isinstance(node, list | tuple):
+            tokens += list, len(node)
+            return node
+        if isinstance(node, IRModule):
+            functions = tuple((name, structural_key(node[name], self.map_free_vars)) for name in sorted(node))
+            tokens += IRModule, attr_key(node.attrs), functions
+        elif isinstance(node, types.StructInfo):
+            tokens.append(self.type(node))
+        elif isinstance(node, dims.Symbolic):
+            tokens += dims.Symbolic, self.type(types.PrimStructInfo(value=node))
+        else:
+            tokens.append(leaf_key(node) if isinstance(node, Expr) else attr_key(node))
+        return ()
+
+
+def structural_key(node: Any, map_free_vars: bool = False) -> tuple[Hashable, ...]:
+    """A value that is equal for structurally equal nodes."""
+    flattener = _Flattener(map_free_vars)
+    flattener.add(node)
+    return tuple(flattener.tokens)
+
+
+def structural_hash(node: Any, map_free_vars: bool = False) -> int:
+    return hash(structural_key(node, map_free_vars))
+
+
+def structural_equal(lhs: Any, rhs: Any, map_free_vars: bool = False) -> bool:
+    """Whether two nodes are the same but for the names of bound variables and symbols."""
+    return lhs is rhs or structural_key(lhs, map_free_vars) == structural_key(rhs, map_free_vars)
+
+
+def assert_structural_equal(lhs: Any, rhs: Any, map_free_vars: bool = False) -> None:
+    """Raise a `ValueError` that shows the difference, unless the nodes are structurally equal."""
+    if structural_equal(lhs, rhs, map_free_vars):
+        return
+    left, right = ((x.script() if isinstance(x, Printable) else repr(x)).splitlines() for x in (lhs, rhs))
+    changes = list(itertools.islice(difflib.unified_diff(left, right, "lhs", "rhs", lineterm="", n=1), 60))
+    same_text = ["they print alike, so they differ in a constant's data, a free variable or a symbol"]
+    raise GraphError("the two are not structurally equal", notes=changes or same_text)

@@ -1,0 +1,577 @@
+"""The graph IR. Nodes are immutable, and compare and hash by identity.
+
+A constructor only builds a node. The type of a call is inferred when it is first asked for.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+
+from zellige import dtypes
+from zellige.errors import Span
+from zellige.graph import dims, types
+from zellige.graph.arrays import NDArray
+from zellige.graph.errors import GraphError, GraphTypeError, user_span
+from zellige.graph.types import (
+    OBJECT,
+    FuncStructInfo,
+    PrimStructInfo,
+    ShapeStructInfo,
+    StructInfo,
+    TensorStructInfo,
+    TupleStructInfo,
+)
+
+
+class Printable:
+    """What can be shown as script text."""
+
+    __slots__ = ()
+
+    def script(self, *, show_meta: bool = False) -> str:
+        """The script text. With `show_meta` it includes the data of array constants."""
+        from zellige.graph.script.printer import to_script
+
+        return to_script(self, show_meta)
+
+    def show(self, *, show_meta: bool = False) -> None:
+        print(self.script(show_meta=show_meta), end="\n\n")
+
+    def __repr__(self) -> str:
+        return self.script()
+
+    def __deepcopy__(self, memo: object) -> Any:
+        return self
+
+    def same_as(self, other: object) -> bool:
+        return self is other
+
+
+class Attrs(dict[str, Any]):
+    """Attributes, read as items or as fields. Sequences are kept as tuples."""
+
+    __slots__ = ()
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            raise AttributeError(f"no attribute {name!r} among {', '.join(self) or 'none'}") from None
+
+    def _refuse(self, *args: Any, **named: Any) -> Any:
+        raise GraphError("attributes are immutable", hint="use with_attr, or build a new call")
+
+    __setitem__ = __delitem__ = update = pop = popitem = clear = setdefault = _refuse
+
+
+def freeze_attr(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return tuple(map(freeze_attr, value))
+    if isinstance(value, dims.IntImm):
+        return int(value)
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _attrs(given: Mapping[str, Any] | None) -> Attrs:
+    if isinstance(given, Attrs):
+        return given
+    return Attrs({key: freeze_attr(value) for key, value in given.items()}) if given else _NO_ATTRS
+
+
+_NO_ATTRS = Attrs()
+
+
+def _operator(name: str, swapped: bool = False) -> Callable[[Any, Any], Call]:
+    def apply(self: Expr, other: Any) -> Call:
+        if not isinstance(other, Expr):
+            raise GraphTypeError(
+                f"R.{name} takes two graph expressions, got {other!r}",
+                user_span(),
+                hint="write a number as R.const(value, dtype)",
+            )
+        return Call(Op.get(f"relax.{name}"), (other, self) if swapped else (self, other))
+
+    return apply
+
+
+class Expr(Printable):
+    """A value in a graph."""
+
+    __slots__ = ("_type",)
+    _type: StructInfo | None
+
+    @property
+    def struct_info(self) -> Any:
+        """The type, or None for a variable that has none."""
+        if self._type is None:
+            self._type = self._infer()
+        return self._type
+
+    ty = struct_info
+
+    def _infer(self) -> StructInfo | None:
+        return None
+
+    __add__, __radd__ = _operator("add"), _operator("add", True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", True)
+    __pow__, __matmul__ = _operator("power"), _operator("matmul")
+    __lt__, __le__ = _operator("less"), _operator("less_equal")
+    __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
+
+    def __neg__(self) -> Call:
+        return Call(Op.get("relax.negative"), (self,))
+
+    def __getitem__(self, index: int) -> Any:
+        return TupleGetItem(self, index)
+
+    def __iter__(self) -> Iterator[Any]:
+        type_ = self.struct_info
+        if not isinstance(type_, TupleStructInfo):
+            raise GraphTypeError(f"only a tuple can be unpacked, not {type_}", user_span())
+        return (self[index] for index in range(len(type_.fields)))
+
+    def __call__(self, *args: Any) -> Call:
+        return Call(self, args)
+
+    def astype(self, dtype: Any) -> Call:
+        return Call(Op.get("relax.astype"), (self,), {"dtype": types.dtype_name(dtype)})
+
+    @property
+    def dtype(self) -> Any:
+        from zellige.graph.ops.calls import DTypeOf
+
+        return DTypeOf(self)
+
+
+def type_of(expr: Expr) -> StructInfo:
+    """The type of an expression that must have one."""
+    type_ = expr._type or expr.struct_info
+    if type_ is None:
+        raise GraphTypeError(f"the variable {expr} has no type", hint="create it as Var(name, R.Tensor(...))")
+    return type_
+
+
+class Var(Expr):
+    """A name bound once. `name_hint` is only for printing."""
+
+    __slots__ = ("name_hint",)
+
+    def __init__(self, name_hint: str, struct_info: Any = None, *, ty: Any = None) -> None:
+        given = struct_info or ty
+        self.name_hint, self._type = name_hint, None if given is None else types.as_type(given)
+
+    @property
+    def name(self) -> str:
+        return self.name_hint
+
+
+class DataflowVar(Var):
+    """A variable that is visible only in its dataflow block."""
+
+    __slots__ = ()
+
+
+class GlobalVar(Expr):
+    """A function of the module, by name."""
+
+    __slots__ = ("name_hint",)
+
+    def __init__(self, name_hint: str, struct_info: StructInfo | None = None) -> None:
+        self.name_hint, self._type = name_hint, struct_info or FuncStructInfo()
+
+    @property
+    def name(self) -> str:
+        return self.name_hint
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, GlobalVar) and other.name_hint == self.name_hint
+
+    def __hash__(self) -> int:
+        return hash(self.name_hint)
+
+
+class Constant(Expr):
+    """A tensor whose data is part of the graph."""
+
+    __slots__ = ("_digest", "array")
+
+    def __init__(self, data: Any) -> None:
+        self.array: np.ndarray = np.array(NDArray(data).numpy(copy=False), order="C")
+        self.array.flags.writeable = False
+        self._type = TensorStructInfo(self.array.shape, self.array.dtype)
+        self._digest: bytes | None = None
+
+    @property
+    def data(self) -> NDArray:
+        return NDArray(self.array)
+
+    @property
+    def digest(self) -> bytes:
+        """Stands for the data when constants are compared."""
+        if self._digest is None:
+            raw = self.array.reshape(-1).view(np.uint8)
+            self._digest = raw.tobytes() if raw.size <= 32 else hashlib.sha256(raw.data).digest()
+        return self._digest
+
+
+class PrimValue(Expr):
+    """A scalar outside any tensor: a dimension, a float or a bool."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any) -> None:
+        if isinstance(value, bool | float):
+            self.value, self._type = value, PrimStructInfo("bool" if isinstance(value, bool) else "float64")
+        else:
+            self._type = PrimStructInfo(value=value)
+            self.value = self._type.value
+
+
+class ShapeExpr(Expr):
+    __slots__ = ("dims",)
+
+    def __init__(self, values: Iterable[Any]) -> None:
+        self._type = ShapeStructInfo(values)
+        self.dims: types.Dims = self._type.dims or ()
+
+    @property
+    def values(self) -> types.Dims:
+        return tuple(map(dims.public, self.dims))
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.values[index]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.values)
+
+    def __len__(self) -> int:
+        return len(self.dims)
+
+    def __bool__(self) -> bool:
+        return True
+
+
+class StringImm(Expr):
+    __slots__ = ("value",)
+
+    def __init__(self, value: str) -> None:
+        self.value, self._type = str(value), OBJECT
+
+
+class ExternFunc(Expr):
+    """A Python function given to `register_func`, by name."""
+
+    __slots__ = ("global_symbol",)
+
+    def __init__(self, global_symbol: str) -> None:
+        self.global_symbol, self._type = str(global_symbol), FuncStructInfo(purity=False)
+
+
+class PrimFunc(Expr):
+    """A kernel that `R.call_tir` can call.
+
+    `program` is a tile program. It is None for a kernel that script text only names, and for a
+    function in TVM's own loop language, which keeps its `source` and can be matched but not built.
+    """
+
+    __slots__ = ("digest", "is_private", "name", "program", "source")
+
+    def __init__(
+        self, name: str, digest: str, program: Any = None, source: str | None = None, is_private: bool = True
+    ) -> None:
+        self.name, self.digest, self.program, self.source = name, digest, program, source
+        self.is_private = is_private
+        self._type = FuncStructInfo(purity=False)
+
+    @staticmethod
+    def of(kernel: Any) -> PrimFunc | None:
+        """The node for a `T.prim_func` or a compiled kernel; None for anything else."""
+        program = getattr(kernel, "prim_func", kernel)
+        if not type(program).__module__.startswith("zellige.language") or not hasattr(program, "func"):
+            return None
+        return PrimFunc(
+            program.func.name, hashlib.sha256(program.script().encode()).hexdigest()[:16], program
+        )
+
+
+class Op(Expr):
+    """A built-in operator. `rule` maps the operands' types and the attributes to the result's type."""
+
+    __slots__ = ("is_pure", "name", "rule")
+    registry: ClassVar[dict[str, Op]] = {}
+
+    def __init__(self, name: str, rule: Callable[..., StructInfo] | None, is_pure: bool = True) -> None:
+        self.name, self.rule, self.is_pure, self._type = name, rule, is_pure, OBJECT
+
+    @staticmethod
+    def get(name: str) -> Op:
+        if name not in Op.registry:
+            import difflib
+
+            close = difflib.get_close_matches(name, Op.registry, n=1)
+            raise GraphError(
+                f"there is no operator {name!r}",
+                user_span(),
+                hint=close and f"did you mean {close[0]!r}?" or None,
+            )
+        return Op.registry[name]
+
+    @property
+    def attrs(self) -> Attrs:
+        return Attrs(name=self.name, FPurity=self.is_pure)
+
+
+def as_expr(value: Any) -> Expr:
+    """The node for a Python value: a tuple for a sequence, a `PrimValue` for a number."""
+    if isinstance(value, Expr):
+        return value
+    if isinstance(value, tuple | list):
+        return Tuple(value)
+    if isinstance(value, int | float | dims.PrimExpr | np.integer):
+        return PrimValue(value)
+    if isinstance(value, str):
+        return StringImm(value)
+    if (kernel := PrimFunc.of(value)) is not None:
+        return kernel
+    raise GraphTypeError(
+        f"expected a graph expression, got {type(value).__name__}",
+        user_span(),
+        hint="write an array as R.const(array)" if hasattr(value, "shape") else None,
+    )
+
+
+class Call(Expr):
+    __slots__ = ("args", "attrs", "op", "sinfo_args", "span")
+
+    def __init__(
+        self,
+        op: Any,
+        args: Iterable[Any],
+        attrs: Mapping[str, Any] | None = None,
+        sinfo_args: Iterable[Any] | None = None,
+        span: Span | None = None,
+        *,
+        ty_args: Iterable[Any] | None = None,
+    ) -> None:
+        self.op: Any = as_expr(op)
+        self.args: tuple[Any, ...] = tuple(map(as_expr, args))
+        self.attrs = _attrs(attrs)
+        self.sinfo_args = tuple(map(types.as_type, sinfo_args or ty_args or ()))
+        self.span = span or user_span()
+        self._type = None
+
+    @property
+    def ty_args(self) -> tuple[StructInfo, ...]:
+        return self.sinfo_args
+
+    @property
+    def is_pure(self) -> bool:
+        if isinstance(self.op, Op):
+            return self.op.is_pure
+        return getattr(self.op.struct_info, "purity", False)
+
+    def _infer(self) -> StructInfo:
+        from zellige.graph.ops.registry import infer_call
+
+        return infer_call(self)
+
+
+class Tuple(Expr):
+    __slots__ = ("fields",)
+
+    def __init__(self, fields: Iterable[Any]) -> None:
+        self.fields: tuple[Any, ...] = tuple(map(as_expr, fields))
+        self._type = None
+
+    def _infer(self) -> StructInfo:
+        return TupleStructInfo(map(type_of, self.fields))
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.fields[index]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.fields)
+
+    def __len__(self) -> int:
+        return len(self.fields)
+
+    def __bool__(self) -> bool:
+        return True
+
+
+class TupleGetItem(Expr):
+    __slots__ = ("index", "tuple_value")
+
+    def __init__(self, tuple_value: Any, index: int) -> None:
+        if not isinstance(index, int | np.integer):
+            raise GraphTypeError(
+                f"a tuple's index is an integer, not {index!r}", hint="slice a tensor with R.strided_slice"
+            )
+        self.tuple_value, self.index, self._type = as_expr(tuple_value), int(index), None
+        if self.index < 0:
+            self.index += len(self._fields(self.index))
+
+    def _fields(self, index: int) -> tuple[StructInfo, ...]:
+        whole = type_of(self.tuple_value)
+        if not isinstance(whole, TupleStructInfo) or not -len(whole.fields) <= index < len(whole.fields):
+            raise GraphTypeError(f"a value of type {whole} has no item {index}")
+        return whole.fields
+
+    def _infer(self) -> StructInfo:
+        return OBJECT if type_of(self.tuple_value) == OBJECT else self._fields(self.index)[self.index]
+
+
+class Binding(Printable):
+    __slots__ = ("value", "var")
+
+    def __init__(self, var: Var, value: Any) -> None:
+        self.var: Var = var
+        self.value: Any = as_expr(value)
+
+
+class VarBinding(Binding):
+    __slots__ = ()
+
+
+class MatchCast(Binding):
+    """Checks `value` against `struct_info` at run time, and defines the symbols that are new in it."""
+
+    __slots__ = ("struct_info",)
+
+    def __init__(self, var: Var, value: Any, struct_info: Any) -> None:
+        super().__init__(var, value)
+        self.struct_info = types.as_type(struct_info)
+
+    @property
+    def ty(self) -> StructInfo:
+        return self.struct_info
+
+
+class BindingBlock(Printable):
+    __slots__ = ("bindings",)
+
+    def __init__(self, bindings: Iterable[Binding]) -> None:
+        self.bindings = tuple(bindings)
+
+
+class DataflowBlock(BindingBlock):
+    """Bindings with no `If` and no impure call."""
+
+    __slots__ = ()
+
+
+class SeqExpr(Expr):
+    __slots__ = ("blocks", "body")
+
+    def __init__(self, blocks: Iterable[BindingBlock], body: Any) -> None:
+        self.blocks, self._type = tuple(blocks), None
+        self.body: Any = as_expr(body)
+
+    @property
+    def bindings(self) -> list[Binding]:
+        return [binding for block in self.blocks for binding in block.bindings]
+
+    def _infer(self) -> StructInfo:
+        result = type_of(self.body)
+        casts = (binding for binding in self.bindings if isinstance(binding, MatchCast))
+        local = {symbol for cast in casts for symbol in types.bare_symbols(cast.struct_info)}
+        return types.keep_only(result, set(types.symbols_in(result)) - local)
+
+
+def _sequence(body: Any) -> SeqExpr:
+    return body if isinstance(body, SeqExpr) else SeqExpr((), body)
+
+
+class If(Expr):
+    __slots__ = ("cond", "false_branch", "true_branch")
+
+    def __init__(self, cond: Any, true_branch: Any, false_branch: Any) -> None:
+        self.cond, self._type = as_expr(cond), None
+        self.true_branch, self.false_branch = _sequence(true_branch), _sequence(false_branch)
+
+    def _infer(self) -> StructInfo:
+        cond = type_of(self.cond)
+        scalar = isinstance(cond, PrimStructInfo) or (
+            isinstance(cond, TensorStructInfo) and all(dim == 1 for dim in cond.dims or ())
+        )
+        if cond != OBJECT and not (scalar and getattr(cond, "dtype", "") in ("bool", "")):
+            raise GraphTypeError(f"`if` takes one bool, got {cond}")
+        return types.common_type(type_of(self.true_branch), type_of(self.false_branch))
+
+
+class Function(Expr):
+    """A function. It is public when it has the attribute `global_symbol`."""
+
+    __slots__ = ("attrs", "body", "is_pure", "params", "ret_struct_info")
+
+    def __init__(
+        self,
+        params: Iterable[Var],
+        body: Any,
+        ret_struct_info: Any = None,
+        is_pure: bool = True,
+        attrs: Mapping[str, Any] | None = None,
+        *,
+        ret_ty: Any = None,
+    ) -> None:
+        self.params, self.body = tuple(params), _sequence(body)
+        self.is_pure, self.attrs = bool(is_pure), _attrs(attrs)
+        param_types = [type_of(param) for param in self.params]
+        known = {symbol for type_ in param_types for symbol in types.bare_symbols(type_)}
+        inferred = types.keep_only(type_of(self.body.body), known)
+        declared = types.as_type(ret_struct_info or ret_ty or OBJECT)
+        self.ret_struct_info = inferred if types.fits(inferred, declared) else declared
+        self._type = FuncStructInfo(param_types, self.ret_struct_info, self.is_pure)
+
+    @property
+    def ret_ty(self) -> StructInfo:
+        return self.ret_struct_info
+
+    def with_body(self, body: SeqExpr) -> Function:
+        return Function(self.params, body, self.ret_struct_info, self.is_pure, self.attrs)
+
+    def _with_attrs(self, attrs: Mapping[str, Any]) -> Function:
+        return Function(self.params, self.body, self.ret_struct_info, self.is_pure, attrs)
+
+    def with_attr(self, key: str | Mapping[str, Any], value: Any = None) -> Function:
+        return self._with_attrs({**self.attrs, **({key: value} if isinstance(key, str) else key)})
+
+    with_attrs = with_attr
+
+    def without_attr(self, key: str) -> Function:
+        return self._with_attrs({name: value for name, value in self.attrs.items() if name != key})
+
+    def _repr_svg_(self) -> str | None:
+        from zellige.graph.drawing import notebook_svg
+
+        return notebook_svg(self)
+
+
+def const(value: Any, dtype: Any = None) -> Constant:
+    """A constant from a number, a nested list or an array. Python numbers default to 32 bits."""
+    name = types.dtype_name(dtype)
+    if isinstance(value, Constant):
+        value = value.array
+    is_array = isinstance(value, np.generic) or hasattr(value, "__dlpack__")
+    array = NDArray(value).numpy(copy=False) if is_array else np.asarray(value)
+    if not name and not is_array:
+        name = {"f": "float32", "i": "int32"}.get(array.dtype.kind, "")
+    if array.dtype.kind in "OUS":
+        raise GraphTypeError(f"R.const takes numbers, got {value!r}", user_span())
+    if not name:
+        return Constant(array)
+    wanted = dtypes.parse(name)
+    if (
+        wanted.is_integer
+        and array.size
+        and not wanted.lowest <= array.min().item() <= array.max().item() <= wanted.highest
+    ):
+        raise GraphTypeError(f"R.const: {value!r} does not fit {name}", user_span())
+    with np.errstate(over="ignore"):
+        return Constant(array.astype(wanted.as_numpy(), copy=False))

@@ -1,0 +1,171 @@
+"""What follows each round of rewriting: folding, merging of equal values, and deletion of the unused."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+from zellige.graph import types, walk
+from zellige.graph.builder import why_not_dataflow
+from zellige.graph.equality import attr_key, leaf_key
+from zellige.graph.nodes import (
+    Binding,
+    BindingBlock,
+    Call,
+    DataflowBlock,
+    DataflowVar,
+    Expr,
+    If,
+    MatchCast,
+    SeqExpr,
+    Tuple,
+    TupleGetItem,
+    Var,
+    VarBinding,
+    type_of,
+)
+
+
+def _value_key(value: Any) -> Hashable:
+    kind = type(value)
+    if kind is Call:
+        attrs = tuple(map(attr_key, value.attrs.values()))
+        return leaf_key(value.op), attrs, value.sinfo_args, *map(_value_key, value.args)
+    if kind is Tuple:
+        return Tuple, *map(_value_key, value.fields)
+    if kind is TupleGetItem:
+        return TupleGetItem, _value_key(value.tuple_value), value.index
+    return value if isinstance(value, Var) else leaf_key(value)
+
+
+class _Folder:
+    def __init__(self) -> None:
+        self.aliases: dict[Var, Var] = {}
+        self.values: dict[Var, Expr] = {}
+        """The tuples and items bound so far."""
+        self.output_hints: dict[Var, str] = {}
+
+    def sequence(self, sequence: SeqExpr) -> SeqExpr:
+        blocks = [type(block)(self.block(block)) for block in sequence.blocks]
+        return SeqExpr(blocks, self.value(sequence.body))
+
+    def block(self, block: BindingBlock) -> list[Binding]:
+        kept = []
+        seen: dict[Hashable, Var] = {}
+        for binding in block.bindings:
+            var, value = binding.var, self.value(binding.value)
+            if type(binding) is MatchCast:
+                if not types.fits(type_of(value), binding.struct_info):
+                    kept.append(walk.rebind(binding, var, value))
+                    continue
+                binding = VarBinding(var, value)
+            if why_not_dataflow(value):
+                seen.clear()
+                kept.append(walk.rebind(binding, var, value))
+                continue
+            same = value if isinstance(value, Var) else seen.setdefault(_value_key(value), var)
+            if same is not var and types.fits(same.struct_info, var.struct_info):
+                self.aliases[var] = same
+                if type(same) is DataflowVar and type(var) is Var:
+                    self.output_hints.setdefault(same, var.name_hint)
+                continue
+            if type(value) is Tuple or type(value) is TupleGetItem:
+                self.values[var] = value
+            kept.append(walk.rebind(binding, var, value))
+        return kept
+
+    def value(self, value: Any) -> Any:
+        if isinstance(value, Var):
+            return self.aliases.get(value, value)
+        if operands := walk.operands(value):
+            value = walk.with_operands(value, [self.value(operand) for operand in operands])
+            if type(value) is TupleGetItem:
+                whole = self.values.get(value.tuple_value, value.tuple_value)
+                return whole.fields[value.index] if type(whole) is Tuple else value
+            return self.whole_of(value) if type(value) is Tuple else value
+        if type(value) is If:
+            value = If(self.value(value.cond), value.true_branch, value.false_branch)
+        return walk.map_scopes(value, self.sequence)
+
+    def whole_of(self, rebuilt: Tuple) -> Expr:
+        """The tuple whose items these are, all of them and in order."""
+        whole: Any = None
+        for index, field in enumerate(rebuilt.fields):
+            item = self.values.get(field)
+            if (
+                type(item) is not TupleGetItem
+                or item.index != index
+                or (index and item.tuple_value is not whole)
+            ):
+                return rebuilt
+            whole = item.tuple_value
+        return whole if len(getattr(whole.struct_info, "fields", ())) == len(rebuilt.fields) else rebuilt
+
+
+def _has_effect(binding: Binding) -> bool:
+    value = binding.value
+    if type(binding) is MatchCast:
+        return bool(types.bare_symbols(binding.struct_info))
+    calls = (value,) if type(value) is not If else walk.descendants(value)
+    return any(type(node) is Call and not node.is_pure for node in calls)
+
+
+def drop_unused(sequence: SeqExpr, outputs: set[Var] | None = None) -> SeqExpr:
+    """Delete the pure bindings that nothing needs. `outputs` collects the variables read after their block."""
+    live = set(walk.reads(sequence.body))
+    blocks: list[BindingBlock] = []
+    for block in reversed(sequence.blocks):
+        if outputs is not None:
+            outputs.update(binding.var for binding in block.bindings if binding.var in live)
+        kept: list[Binding] = []
+        for binding in reversed(block.bindings):
+            if binding.var in live or _has_effect(binding):
+                value = walk.map_scopes(binding.value, lambda inner: drop_unused(inner, outputs))
+                live.update(walk.reads(value))
+                kept.append(walk.rebind(binding, binding.var, value))
+        if kept:
+            blocks.append(type(block)(reversed(kept)))
+    return SeqExpr(blocks[::-1], sequence.body)
+
+
+def _sequences(sequence: SeqExpr) -> list[SeqExpr]:
+    found = [sequence]
+    for each in found:
+        for binding in each.bindings:
+            walk.map_scopes(binding.value, lambda inner: found.append(inner) or inner)  # type: ignore[func-returns-value]
+    return found
+
+
+def _merge_neighbours(sequence: SeqExpr) -> SeqExpr:
+    blocks: list[BindingBlock] = []
+    for block in sequence.blocks:
+        earlier = blocks.pop().bindings if blocks and type(blocks[-1]) is type(block) else ()
+        changed = (walk.rebind(b, b.var, walk.map_scopes(b.value, _merge_neighbours)) for b in block.bindings)
+        blocks.append(type(block)([*earlier, *changed]))
+    return SeqExpr(blocks, sequence.body)
+
+
+def tidy(sequence: SeqExpr, hints: dict[Var, str] | None = None) -> tuple[SeqExpr, dict[Var, Var]]:
+    """Delete the unused, and make outputs of just the variables that outlive their dataflow block.
+
+    Also returns the new variable for each one whose kind changed.
+    """
+    outputs: set[Var] = set()
+    sequence = drop_unused(sequence, outputs)
+    pairs = (zip(each.blocks, each.blocks[1:], strict=False) for each in _sequences(sequence))
+    if any(type(a) is type(b) for neighbours in pairs for a, b in neighbours):
+        return tidy(_merge_neighbours(sequence), hints)
+    renamed: dict[Var, Var] = {}
+    for block in (block for each in _sequences(sequence) for block in each.blocks):
+        for binding in block.bindings:
+            var = binding.var
+            kind = DataflowVar if type(block) is DataflowBlock and var not in outputs else Var
+            if type(var) is not kind:
+                renamed[var] = kind((hints or {}).get(var, var.name_hint), var.struct_info)
+    return (walk.substitute(sequence, renamed) if renamed else sequence), renamed
+
+
+def clean(sequence: SeqExpr) -> tuple[SeqExpr, dict[Var, Var]]:
+    """Fold aliases, redundant casts and known tuples, merge equal pure values of a block, then `tidy`."""
+    folder = _Folder()
+    return tidy(folder.sequence(sequence), folder.output_hints)

@@ -1,0 +1,72 @@
+"""Copying a function's body for given arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from zellige.graph import dims, types, walk
+from zellige.graph.builder import Scope
+from zellige.graph.dims import Dim, Symbol
+from zellige.graph.errors import GraphError
+from zellige.graph.nodes import Call, Expr, Function, If, MatchCast, SeqExpr, VarBinding, type_of
+from zellige.graph.ops.calls import dtype_part
+from zellige.graph.ops.registry import op_name
+
+
+class Inliner:
+    """Emits fresh bindings into `scope`, with types inferred from the actual arguments."""
+
+    def __init__(self, scope: Scope, values: Mapping[Any, Any], symbols: Mapping[Symbol, Dim]) -> None:
+        self.scope, self.values, self.symbols = scope, dict(values), dict(symbols)
+
+    def value(self, expr: Any) -> Any:
+        if type(expr) is If:
+            return If(self.value(expr.cond), self.branch(expr.true_branch), self.branch(expr.false_branch))
+        if type(expr) is Function:
+            raise GraphError("a function that defines another function cannot be inlined")
+        copy = walk.instantiate(expr, self.values, self.symbols)
+        return dtype_part(copy.args[0], copy.attrs.part) if op_name(copy) == "inspect.dtype_part" else copy
+
+    def branch(self, sequence: SeqExpr) -> SeqExpr:
+        inner = Inliner(Scope(self.scope.names), self.values, self.symbols)
+        return inner.scope.finish(inner.sequence(sequence))
+
+    def conform(self, value: Expr, wanted: types.StructInfo, hint: str) -> Expr:
+        """`value` as a `wanted`, whose new symbols it defines: behind a cast unless its type is proof."""
+        pairs: list[tuple[Dim, Dim]] = []
+        known = dict(self.symbols)
+        if types.equations(type_of(value), wanted, pairs) and dims.solve(pairs, known) is None:
+            self.symbols = known
+            return value
+        for symbol in types.bare_symbols(wanted):
+            self.symbols.setdefault(symbol, known.get(symbol, Symbol(symbol.name)))
+        return self.scope.cast(value, types.substitute(wanted, self.symbols), hint)
+
+    def sequence(self, sequence: SeqExpr) -> Expr:
+        for binding in sequence.bindings:
+            value, hint = self.value(binding.value), binding.var.name_hint
+            if isinstance(binding, MatchCast):
+                value = self.conform(value, binding.struct_info, hint)
+            elif type(value) is If or type(value) is Call or walk.operands(value):
+                value = self.scope.bind(value, hint)
+                if type_of(value) == types.OBJECT:
+                    value = self.conform(value, binding.var.struct_info, hint)
+            self.values[binding.var] = value
+        return self.value(sequence.body)
+
+
+def inline(function: Function, args: Sequence[Expr], renames: Mapping[Any, Any]) -> Expr:
+    """An expression for the result of calling `function`. `renames` replaces global variables."""
+    scope = Scope(lambda is_dataflow: "")
+    pairs: list[tuple[Dim, Dim]] = []
+    for param, arg in zip(function.params, args, strict=True):
+        types.equations(type_of(arg), param.struct_info, pairs)
+    symbols: dict[Symbol, Dim] = {}
+    dims.solve(pairs, symbols)
+    result = Inliner(scope, {**renames, **dict(zip(function.params, args, strict=True))}, symbols).sequence(
+        function.body
+    )
+    if scope.bindings and type(scope.bindings[-1]) is VarBinding and scope.bindings[-1].var is result:
+        result = scope.bindings.pop().value
+    return SeqExpr(scope.finish(()).blocks, result) if scope.bindings else result

@@ -1,0 +1,231 @@
+"""One region during one round: replacements are checked as they are offered, then put in place."""
+
+from __future__ import annotations
+
+import heapq
+import warnings
+from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from zellige.errors import ZelligeWarning
+from zellige.graph import types, walk
+from zellige.graph.builder import Names, Scope, why_not_dataflow
+from zellige.graph.dpl.search import UseDef
+from zellige.graph.errors import GraphTypeError, RewriteError
+from zellige.graph.nodes import Binding, DataflowVar, Expr, MatchCast, Var, VarBinding, as_expr, type_of
+
+
+@dataclass
+class Session:
+    """What one call of a rewriter remembers from round to round."""
+
+    names: Names = field(default_factory=Names)
+    made: set[Var] = field(default_factory=set)
+    declined: set[Any] = field(default_factory=set)
+    has_warned: bool = False
+
+
+def _difference(new: types.StructInfo, old: types.StructInfo) -> str:
+    if isinstance(new, types.TupleStructInfo) and isinstance(old, types.TupleStructInfo):
+        pairs = [pair for pair in zip(new.fields, old.fields, strict=False) if types.fits(*pair) is False]
+        return _difference(*pairs[0]) if pairs else "length"
+    if not isinstance(new, types.TensorStructInfo) or not isinstance(old, types.TensorStructInfo):
+        return "kind"
+    differs = {"shape": types.fits(new.with_dtype(""), old.with_dtype("")) is False}
+    differs["dtype"] = bool(new.dtype and old.dtype and new.dtype != old.dtype)
+    return " and ".join(part for part in differs if differs[part])
+
+
+class Region:
+    def __init__(
+        self, bindings: Sequence[Binding], is_dataflow: bool, visible: Container[Var], session: Session
+    ):
+        self.bindings, self.is_dataflow, self.visible, self.session = bindings, is_dataflow, visible, session
+        self.replaced: dict[Var, Binding] = {}
+        self._helpers: dict[Var, list[Binding]] = {}
+        """For a replaced variable, the new bindings of its match that may have to come before it."""
+        self._needs: dict[Var, set[Var]] = {}
+        self._climbable = bytearray(len(bindings))
+        """Whether some replacement makes a binding before this position need one at or after it."""
+
+    @cached_property
+    def graph(self) -> UseDef:
+        return UseDef(self.bindings)
+
+    @cached_property
+    def position(self) -> dict[Var, int]:
+        return {binding.var: index for index, binding in enumerate(self.bindings)}
+
+    def offer(
+        self,
+        replacements: Mapping[Any, Any],
+        matched: Iterable[Any],
+        known: Mapping[Expr, Expr] | None = None,
+    ) -> bool:
+        """Accept all the replacements of one match, or none if they would form a cycle.
+
+        `known` gives variables for nodes that the replacements may mention.
+        """
+        position = self.position
+        for var in replacements:
+            if var not in position:
+                raise RewriteError(
+                    f"{var} cannot be replaced: it is not bound in the matched block",
+                    hint="the callback's keys are variables, such as matchings[pattern]",
+                )
+        if any(var in self.replaced for var in replacements):
+            return False
+        scope = Scope(lambda is_dataflow: "", self.is_dataflow)
+        scope.leaves.update(known or ())
+        try:
+            new = [
+                self._typed(var, replacements[var], scope)
+                for var in sorted(replacements, key=position.__getitem__)
+            ]
+        except (RewriteError, GraphTypeError) as error:
+            if self.session.made.isdisjoint(matched):
+                raise
+            if not self.session.has_warned:
+                self.session.has_warned = True
+                message = f"a match on the result of an earlier rewrite was dropped: {error.message}"
+                warnings.warn(message, ZelligeWarning, stacklevel=6)
+            return False
+        helpers = scope.finish(()).bindings
+        needs = self._outside_needs(new, helpers)
+        if self._forms_cycle(needs):
+            return False
+        for binding in new:
+            var = binding.var
+            self.replaced[var], self._helpers[var] = binding, helpers
+            start, end = position[var] + 1, max((position[each] for each in needs[var]), default=0) + 1
+            self._climbable[start : max(start, end)] = b"\1" * (end - start)
+        self._needs.update(needs)
+        return True
+
+    def _typed(self, var: Var, replacement: Any, scope: Scope) -> Binding:
+        if not isinstance(replacement, Expr | tuple | list):
+            raise RewriteError(f"the replacement for {var} must be a graph expression, not {replacement!r}")
+        expr = as_expr(replacement)
+        value = scope.leaves.get(expr) or scope.flatten(expr)
+        new, old = type_of(value), var.struct_info
+        verdict = types.fits(new, old)
+        if verdict is False:
+            raise RewriteError(
+                f"the replacement for {var} has another {_difference(new, old)}: {new} instead of {old}",
+                getattr(value, "span", None),
+            )
+        was = self.bindings[self.position[var]]
+        if verdict and not isinstance(was, MatchCast):
+            return VarBinding(var, value)
+        return MatchCast(var, scope.leaf(value), old)
+
+    def _outside_needs(self, new: Sequence[Binding], helpers: Sequence[Binding]) -> dict[Var, set[Var]]:
+        """For each replaced variable, the older variables of this region that its replacement reads."""
+        needs: dict[Var, set[Var]] = {}
+        checks: set[Var] = set()
+        for binding in (*helpers, *new):
+            value = binding.value
+            if why_not_dataflow(value) and not getattr(value, "is_pure", not self.is_dataflow):
+                raise RewriteError(
+                    f"a replacement cannot hold {why_not_dataflow(value)}", getattr(value, "span", None)
+                )
+            inner = (
+                {n.var for n in walk.descendants(value) if isinstance(n, Binding)}
+                if why_not_dataflow(value)
+                else ()
+            )
+            found = set(checks)
+            for var in walk.reads(value):
+                if var in self.position:
+                    found.add(var)
+                elif var in needs:
+                    found |= needs[var]
+                elif var not in self.visible and var not in inner:
+                    raise RewriteError(f"a replacement reads {var}, which is not visible where the match is")
+            needs[binding.var] = found
+            if isinstance(binding, MatchCast) and binding.var not in self.position:
+                checks = found
+        return {binding.var: needs[binding.var] for binding in new}
+
+    def _reads(self, var: Var) -> Iterable[Var]:
+        needs = self._needs.get(var)
+        return walk.reads(self.bindings[self.position[var]].value) if needs is None else needs
+
+    def _forms_cycle(self, needs: Mapping[Var, set[Var]]) -> bool:
+        position = self.position
+        floor = self._climbable.rfind(0, 0, min(position[var] for var in needs) + 1)
+        reaches: dict[Var, set[Var]] = {}
+        for var, direct in needs.items():
+            stack, seen = list(direct), set()
+            while stack:
+                each = stack.pop()
+                if each not in seen and position.get(each, -1) >= floor:
+                    seen.add(each)
+                    stack += () if each in needs else self._reads(each)
+            reaches[var] = seen & needs.keys()
+        while free := [var for var, others in reaches.items() if others.isdisjoint(reaches)]:
+            for var in free:
+                del reaches[var]
+        return bool(reaches)
+
+    def rewritten(self) -> list[Binding]:
+        """The bindings with the replacements in place. One that needs a later binding waits for it."""
+        definers: dict[Any, Var] = {}
+        for binding in self.bindings:
+            for symbol in types.bare_symbols(binding.struct_info) if isinstance(binding, MatchCast) else ():
+                definers.setdefault(symbol, binding.var)
+        result: list[Binding] = []
+        done: set[Var] = set()
+        waiters: dict[Var, list[int]] = {}
+        missing: dict[int, int] = {}
+        position = self.position
+        for index, binding in enumerate(self.bindings):
+            var = binding.var
+            if waiters or var in self.replaced:
+                needed = {each for each in self._reads(var) if each in position and each not in done}
+                if definers:
+                    symbols = (s for node in walk.descendants(binding) for s in walk.symbols_used(node))
+                    needed.update(
+                        d for s in symbols if (d := definers.get(s)) and d not in done and position[d] < index
+                    )
+                if needed:
+                    missing[index] = len(needed)
+                    for each in needed:
+                        waiters.setdefault(each, []).append(index)
+                    continue
+            ready = [index]
+            while ready:
+                emitted = self.bindings[heapq.heappop(ready)]
+                self._emit(emitted, result, done)
+                for waiter in waiters.pop(emitted.var, ()):
+                    missing[waiter] -= 1
+                    if not missing[waiter]:
+                        heapq.heappush(ready, waiter)
+        if waiters:
+            raise RewriteError("a replacement needs a value whose type depends on the replaced R.match_cast")
+        return result
+
+    def _emit(self, binding: Binding, result: list[Binding], done: set[Var]) -> None:
+        var = binding.var
+        done.add(var)
+        if var not in self.replaced:
+            result.append(binding)
+            return
+        binding = self.replaced[var]
+        wanted, helpers = set(walk.reads(binding.value)), []
+        for helper in reversed(self._helpers[var]):
+            if helper.var not in done and (helper.var in wanted or isinstance(helper, MatchCast)):
+                wanted.update(walk.reads(helper.value))
+                helpers.append(helper)
+        for helper in reversed(helpers):
+            # Numbering follows the final order. Nothing has seen these variables yet.
+            helper.var.name_hint = helper.var.name_hint or self.session.names(
+                isinstance(helper.var, DataflowVar)
+            )
+            done.add(helper.var)
+            self.session.made.add(helper.var)
+            result.append(helper)
+        self.session.made.add(var)
+        result.append(binding)

@@ -1,0 +1,189 @@
+"""The values of a script's expressions.
+
+Text from `from_source` is untrusted, and is never executed. It can name only what the script
+namespaces export, and do only arithmetic on 64-bit numbers, dimensions and graph values. A decorated
+function is the user's own code, so it may also use anything that Python can see from it.
+"""
+
+from __future__ import annotations
+
+import ast
+import operator
+from collections.abc import Callable, Mapping, MutableMapping
+from contextvars import ContextVar
+from types import ModuleType
+from typing import Any
+
+from zellige.graph import dims, types
+from zellige.graph.errors import ScriptError
+from zellige.graph.nodes import Expr, PrimFunc, PrimValue
+from zellige.graph.ops.calls import DTypeOf
+
+MOST_DEPTH = 100
+
+_BINARY: dict[type, Callable[[Any, Any], Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.MatMult: operator.matmul,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+}
+_ARITHMETIC = (int, float, dims.Symbolic, Expr)
+_HAVE_FIELDS = (Expr, types.StructInfo, DTypeOf, dims.PrimExpr)
+_FIELDS = frozenset({"struct_info", "ty", "shape", "ndim", "dtype", "bits", "lanes", "astype"})
+
+
+class Namespace:
+    """A group of names that text may use."""
+
+    def __init__(self, name: str, /, **members: Any) -> None:
+        self.__dict__.update(members, __name__=name, __all__=list(members))
+
+
+class Unavailable:
+    """Stands for a name that must not be read, and says why."""
+
+    def __init__(self, reason: str, hint: str | None = None) -> None:
+        self.reason, self.hint = reason, hint
+
+
+class Symbols(dict[str, dims.Symbol]):
+    """The symbols of one function, each made when it is first named."""
+
+    def __missing__(self, name: str) -> dims.Symbol:
+        return self.setdefault(name, dims.Symbol(name))
+
+
+current_symbols: ContextVar[Symbols | None] = ContextVar("zellige.graph.symbols", default=None)
+
+
+def read_dim(value: Any) -> dims.Dim:
+    """A dimension that may be written as a string, such as "n * 2"."""
+    if not isinstance(value, str):
+        return dims.as_dim(value)
+    from zellige.graph.script import tir
+
+    known = current_symbols.get()
+    symbols = Symbols() if known is None else known
+    if value.isidentifier():
+        return symbols[value]
+    try:
+        tree = ast.parse(value.strip(), mode="eval").body
+    except (SyntaxError, RecursionError, MemoryError, ValueError):
+        raise ScriptError(f"{value[:80]!r} is not a dimension") from None
+    prefixes = {id(node.value) for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+    names = {
+        node.id: tir if id(node) in prefixes else symbols[node.id]
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Name)
+    }
+    return dims.as_dim(Evaluator(names, is_trusted=False).value(tree))
+
+
+class Evaluator:
+    def __init__(
+        self, names: MutableMapping[str, Any], is_trusted: bool, kernels: Mapping[str, PrimFunc] | None = None
+    ) -> None:
+        self.names, self.is_trusted, self.kernels = names, is_trusted, kernels or {}
+
+    def value(self, node: Any, depth: int = 0) -> Any:
+        kind = type(node)
+        if kind is ast.Constant:
+            return self.checked(node.value)
+        if kind is ast.Name:
+            return self.look_up(node.id)
+        if depth > MOST_DEPTH:
+            raise ScriptError(f"an expression nests at most {MOST_DEPTH} deep", hint="name some of its parts")
+        depth += 1
+        if kind is ast.Attribute:
+            return self.attribute(self.value(node.value, depth), node.attr)
+        if kind is ast.Call:
+            return self.call(node, depth)
+        if kind is ast.Tuple or kind is ast.List:
+            items = self.values(node.elts, depth)
+            return tuple(items) if kind is ast.Tuple else items
+        if kind is ast.Subscript and not isinstance(node.slice, ast.Slice):
+            return self.value(node.value, depth)[self.value(node.slice, depth)]
+        if kind is ast.Dict and None not in node.keys:
+            return dict(zip(self.values(node.keys, depth), self.values(node.values, depth), strict=True))
+        if kind is ast.UnaryOp and isinstance(node.op, ast.USub):
+            return -self.value(node.operand, depth)
+        if kind is ast.BinOp and type(node.op) in _BINARY:
+            return self.combine(node.op, self.value(node.left, depth), self.value(node.right, depth))
+        if kind is ast.Compare and len(node.ops) == 1 and type(node.ops[0]) in _BINARY:
+            return self.combine(node.ops[0], *self.values([node.left, node.comparators[0]], depth))
+        if not self.is_trusted:
+            raise ScriptError(f"script text cannot hold this kind of expression ({kind.__name__})")
+        used = {name.id for name in ast.walk(node) if isinstance(name, ast.Name)}
+        code = compile(ast.Expression(node), "<script>", "eval")
+        return eval(code, {name: self.look_up(name) for name in used if name in self.names})
+
+    def values(self, nodes: list[Any], depth: int) -> list[Any]:
+        found = []
+        for node in nodes:
+            if type(node) is ast.Starred and self.is_trusted:
+                found += self.value(node.value, depth)
+            else:
+                found.append(self.value(node, depth))
+        return found
+
+    def checked(self, value: Any) -> Any:
+        if isinstance(value, int) and not -(2**64) < value < 2**64 and not self.is_trusted:
+            raise ScriptError("an integer must fit in 64 bits")
+        return value
+
+    def look_up(self, name: str) -> Any:
+        try:
+            value = self.names[name]
+        except KeyError:
+            is_symbol = name in (current_symbols.get() or ())
+            hint = f"declare the symbol in the body first: {name} = T.int64()" if is_symbol else None
+            raise ScriptError(f"the name {name!r} is not defined", hint=hint) from None
+        if type(value) is Unavailable:
+            raise ScriptError(value.reason, hint=value.hint)
+        return value
+
+    def attribute(self, owner: Any, name: str) -> Any:
+        if isinstance(owner, ModuleType | Namespace) and name not in getattr(owner, "__all__", ()):
+            is_ours = isinstance(owner, Namespace) or owner.__name__.startswith("zellige.graph")
+            if is_ours or not self.is_trusted:
+                import difflib
+
+                close = difflib.get_close_matches(name, getattr(owner, "__all__", ()), n=1)
+                hint = f"did you mean {close[0]!r}?" if close else None
+                raise ScriptError(f"there is no {name!r} here", hint=hint)
+        elif not (self.is_trusted or isinstance(owner, ModuleType | Namespace)) and not (
+            isinstance(owner, _HAVE_FIELDS) and name in _FIELDS
+        ):
+            raise ScriptError(f"script text cannot read the attribute {name!r} of a {type(owner).__name__}")
+        return getattr(owner, name)
+
+    def call(self, node: ast.Call, depth: int) -> Any:
+        callee = self.value(node.func, depth)
+        if not self.is_trusted and getattr(callee, "__name__", "") in (
+            "function",
+            "ir_module",
+            "prim_func",
+            "rewriter",
+        ):
+            raise ScriptError(f"{callee.__name__} can only decorate a definition")
+        named = {}
+        for keyword in node.keywords:
+            value = self.value(keyword.value, depth)
+            named.update({keyword.arg: value} if keyword.arg else value)
+        result = callee(*self.values(node.args, depth), **named)
+        if type(result) is PrimFunc and result.program is None:
+            return self.kernels.get(result.name, result)
+        return result
+
+    def combine(self, op: ast.AST, left: Any, right: Any) -> Any:
+        left, right = (x.value if isinstance(x, PrimValue) else x for x in (left, right))
+        if not self.is_trusted and not (isinstance(left, _ARITHMETIC) and isinstance(right, _ARITHMETIC)):
+            raise ScriptError("arithmetic takes numbers, dimensions and graph values")
+        return self.checked(_BINARY[type(op)](left, right))

@@ -1,0 +1,377 @@
+"""The statements of a script: syntax trees of functions and modules become IR."""
+
+from __future__ import annotations
+
+import ast
+import copy
+import hashlib
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from zellige.errors import Span, ZelligeError
+from zellige.graph import dims, types
+from zellige.graph.analysis import check_well_formed
+from zellige.graph.builder import Names, Scope
+from zellige.graph.errors import GraphTypeError, ScriptError, script_line
+from zellige.graph.module import IRModule
+from zellige.graph.nodes import (
+    Call,
+    DataflowVar,
+    Expr,
+    Function,
+    GlobalVar,
+    If,
+    PrimFunc,
+    SeqExpr,
+    TupleGetItem,
+    Var,
+    VarBinding,
+    as_expr,
+    type_of,
+)
+from zellige.graph.script import relax as R
+from zellige.graph.script.evaluator import (
+    Evaluator,
+    Namespace,
+    Symbols,
+    Unavailable,
+    current_symbols,
+    read_dim,
+)
+
+_OPTIONS = frozenset({"pure", "private", "name", "check_well_formed"})
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where syntax trees come from. `lines` is given for text, which is in no file."""
+
+    file: str
+    is_trusted: bool
+    lines: Sequence[str] | None = None
+    kernels: Mapping[str, PrimFunc] = field(default_factory=dict)
+
+    @contextmanager
+    def reading(self, node: Any) -> Iterator[None]:
+        """Within the block, an error is reported at the line that `script_line` then holds."""
+        token = script_line.set(Span(self.file, node.lineno))
+        try:
+            yield
+        except ZelligeError as error:
+            raise self._locate(error) from None
+        except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
+            raise self._locate(ScriptError(f"{type(error).__name__}: {error}")) from error
+        finally:
+            script_line.reset(token)
+
+    def _locate(self, error: ZelligeError) -> ZelligeError:
+        span = error.span = error.span or script_line.get()
+        if self.lines and span and span.file == self.file and span.line <= len(self.lines):
+            quote = f"  {self.lines[span.line - 1].strip()[:200]}"
+            error.notes = (quote, *(note for note in error.notes if note != quote))
+        return error
+
+    def evaluator(self, names: MutableMapping[str, Any]) -> Evaluator:
+        return Evaluator(names, self.is_trusted, self.kernels)
+
+
+@dataclass(frozen=True)
+class Definition:
+    """An `@R.function` that is not read yet."""
+
+    tree: ast.FunctionDef
+    source: Source
+    names: Mapping[str, Any]
+    options: Mapping[str, Any]
+
+    def parse(self, extra_names: Mapping[str, Any] | None = None, only_signature: bool = False) -> Any:
+        names = ChainMap({}, dict(extra_names or {}), self.names)  # type: ignore[arg-type]
+        token = current_symbols.set(Symbols())
+        try:
+            with self.source.reading(self.tree):
+                parser = _FunctionParser(self.source, names, Names())
+                if only_signature:
+                    return parser.signature(self.tree, self.options)
+                function = parser.function(self.tree, self.options)
+                if self.options.get("check_well_formed", True):
+                    script_line.set(Span(self.source.file, self.tree.lineno))
+                    check_well_formed(function)
+                return function
+        finally:
+            current_symbols.reset(token)
+
+
+def opaque_function(tree: ast.FunctionDef, is_private: bool) -> PrimFunc:
+    """A kernel in TVM's loop language. Two are equal when their syntax trees are, names apart."""
+    unnamed = copy.copy(tree)
+    unnamed.name, unnamed.decorator_list = "_", []
+    digest = hashlib.sha256(ast.dump(unnamed).encode()).hexdigest()[:16]
+    return PrimFunc(tree.name, digest, None, ast.unparse(unnamed).removeprefix("def _"), bool(is_private))
+
+
+def decorator_of(tree: Any, evaluator: Evaluator) -> tuple[Any, dict[str, Any]]:
+    """The one decorator of a definition, and its keywords."""
+    if len(tree.decorator_list) != 1:
+        raise ScriptError(f"{tree.name} needs one decorator, such as @R.function or @I.ir_module")
+    (node,) = tree.decorator_list
+    if not isinstance(node, ast.Call):
+        return evaluator.value(node), {}
+    if node.args:
+        raise ScriptError("a decorator takes keywords only")
+    return evaluator.value(node.func), {str(k.arg): evaluator.value(k.value) for k in node.keywords}
+
+
+class _Members(Namespace):
+    """What the name of a module's class means inside it. A function is read when it is first named."""
+
+    def __init__(self, class_name: str, members: Mapping[str, Any]) -> None:
+        self.__name__, self.__all__ = class_name, list(members)
+        self._members, self._underway = dict(members), set[str]()
+
+    def __getattr__(self, name: str) -> GlobalVar:
+        member = self._members[name]
+        if name in self._underway:
+            return GlobalVar(name, member.parse({self.__name__: self}, only_signature=True))
+        if isinstance(member, Definition):
+            self._underway.add(name)
+            member = self._members[name] = member.parse({self.__name__: self})
+            self._underway.remove(name)
+        return GlobalVar(name, member.struct_info)
+
+    def __getitem__(self, name: str) -> GlobalVar:
+        return self.__getattr__(name)
+
+
+def parse_module(class_name: str, members: Mapping[str, Any], attrs: Mapping[str, Any] | None) -> IRModule:
+    """The module of `Definition`s, functions and kernels."""
+    namespace = _Members(class_name, members)
+    for name in members:
+        namespace[name]
+    return IRModule(namespace._members, attrs)
+
+
+def _assigned_names(statement: ast.stmt) -> list[str]:
+    if isinstance(statement, ast.FunctionDef):
+        return [statement.name]
+    if isinstance(statement, ast.AnnAssign | ast.Assign):
+        target = statement.target if isinstance(statement, ast.AnnAssign) else statement.targets[0]
+        if isinstance(target, ast.Name):
+            return [target.id]
+        return [node.id for node in ast.walk(target) if isinstance(node, ast.Name)]
+    return []
+
+
+def _is_graph_value(value: Any) -> bool:
+    if isinstance(value, tuple) and not isinstance(value, R.Cast):
+        return not value or any(map(_is_graph_value, value))
+    return isinstance(value, Expr | R.Cast)
+
+
+class _FunctionParser:
+    def __init__(self, source: Source, names: ChainMap[str, Any], hints: Names) -> None:
+        self.source, self.names, self.hints = source, names, hints
+        self.evaluator = source.evaluator(names)
+        self.value: Callable[[Any], Any] = self.evaluator.value
+        self.scope = Scope(hints)
+        self.attrs: dict[str, Any] = {}
+        self.declared: dict[str, types.StructInfo] = {}
+        self.outputs: set[str] = set()
+        """The names that the statement being read binds as outputs of its dataflow block."""
+
+    def nested(self) -> _FunctionParser:
+        return _FunctionParser(self.source, self.names.new_child(), self.hints)
+
+    def at(self, node: Any) -> None:
+        script_line.set(Span(self.source.file, node.lineno))
+
+    def annotation(self, node: Any) -> types.StructInfo:
+        value = self.value(node)
+        if isinstance(value, str):
+            value = self.value(ast.parse(value, mode="eval").body)
+        return types.as_type(value)
+
+    def parameters(self, tree: ast.FunctionDef) -> list[Var]:
+        arguments = tree.args
+        if arguments.vararg or arguments.kwarg or arguments.kwonlyargs or arguments.defaults:
+            raise ScriptError("a graph function takes positional parameters only, without defaults")
+        params = []
+        for argument in (*arguments.posonlyargs, *arguments.args):
+            self.at(argument)
+            if argument.annotation is None:
+                raise ScriptError(f"the parameter {argument.arg!r} needs a type, such as R.Tensor")
+            params.append(Var(argument.arg, self.annotation(argument.annotation)))
+        return params
+
+    def signature(self, tree: ast.FunctionDef, options: Mapping[str, Any]) -> types.FuncStructInfo:
+        params = [param.struct_info for param in self.parameters(tree)]
+        return types.FuncStructInfo(
+            params, tree.returns and self.annotation(tree.returns), options.get("pure", True)
+        )
+
+    def function(self, tree: ast.FunctionDef, options: Mapping[str, Any]) -> Function:
+        if unknown := sorted(set(options) - _OPTIONS):
+            raise ScriptError(f"R.function has no option {unknown[0]!r}")
+        params = self.parameters(tree)
+        declared = tree.returns and self.annotation(tree.returns)
+        self.names.update((param.name_hint, param) for param in params)
+        if not options.get("private"):
+            self.attrs["global_symbol"] = options.get("name", tree.name)
+        *statements, last = tree.body
+        self.statements(statements)
+        self.at(last)
+        if not isinstance(last, ast.Return):
+            self.statements([last])
+            raise ScriptError(f"{tree.name} must end with `return`")
+        body = self.scope.finish(() if last.value is None else self.value(last.value))
+        return Function(params, body, declared, options.get("pure", True), self.attrs)
+
+    def statements(self, statements: Sequence[ast.stmt]) -> None:
+        for statement in statements:
+            self.at(statement)
+            match statement:
+                case ast.AnnAssign(target=ast.Name(id=name), value=None):
+                    self.declared[name] = self.annotation(statement.annotation)
+                case ast.AnnAssign(target=ast.Name(id=name)):
+                    self.bind(name, self.right_side(statement.value), statement.annotation)
+                case ast.Assign(targets=[target]):
+                    self.assign(target, self.right_side(statement.value))
+                case ast.With(items=[item]) if self.calls(item.context_expr, R.dataflow):
+                    self.dataflow(statement.body)
+                case ast.If():
+                    self.conditional(statement)
+                case ast.FunctionDef():
+                    self.inner_function(statement)
+                case ast.Expr(value=ast.Call(args=[attrs]) as call) if self.calls(call, R.func_attr):
+                    self.attrs.update(self.value(attrs))
+                case ast.Expr(value=ast.Constant()) | ast.Pass():
+                    pass
+                case ast.Expr(value=value):
+                    self.effect(self.value(value))
+                case ast.Return():
+                    raise ScriptError("`return` must be the function's last statement, outside every block")
+                case _:
+                    raise ScriptError(
+                        f"a graph function cannot hold this statement ({type(statement).__name__})"
+                    )
+
+    def calls(self, node: ast.expr, function: Any) -> bool:
+        return isinstance(node, ast.Call) and self.value(node.func) is function
+
+    def right_side(self, node: Any) -> Any:
+        if type(node) is ast.Call and not node.args and not node.keywords:
+            # The tile language's `T.int64` declares a symbol as well as the script's own does.
+            callee = self.value(node.func)
+            if isinstance(callee, str) and "int" in callee:
+                return dims.Symbol("")
+        if type(node) is ast.Tuple and not any(isinstance(item, ast.Starred) for item in node.elts):
+            return tuple(map(self.right_side, node.elts))
+        return self.value(node)
+
+    def effect(self, value: Any) -> None:
+        if isinstance(value, R.Cast) or (isinstance(value, Call) and not value.is_pure):
+            self.bind("_", value)
+        elif value is not None:
+            raise ScriptError("this value is never used", hint="assign it to a name")
+
+    def assign(self, target: ast.expr, value: Any) -> None:
+        if isinstance(target, ast.Name):
+            self.bind(target.id, value)
+            return
+        if not isinstance(target, ast.Tuple | ast.List):
+            raise ScriptError("graph values are immutable: only names can be assigned to")
+        items = list(self.scope.leaf(value) if isinstance(value, Call | TupleGetItem) else value)
+        if len(items) != len(target.elts):
+            raise ScriptError(f"{len(items)} values cannot be unpacked into {len(target.elts)} names")
+        for each, item in zip(target.elts, items, strict=True):
+            self.assign(each, item)
+
+    def bind(self, name: str, value: Any, annotation: Any = None) -> None:
+        is_output = name in self.outputs
+        if isinstance(value, R.Cast):
+            value = self.scope.cast(value.value, value.struct_info, name, is_output)
+        elif isinstance(value, dims.Symbol) and not value.name:
+            value = read_dim(name)
+        elif annotation is not None or _is_graph_value(value):
+            value = self.emit(name, as_expr(value), annotation and self.annotation(annotation))
+        self.names[name] = value
+
+    def emit(self, name: str, expr: Expr, declared: types.StructInfo | None) -> Var:
+        value = self.scope.flatten(expr)
+        inferred = type_of(value)
+        if declared is not None and types.fits(inferred, declared) is False:
+            raise GraphTypeError(f"{name} is declared as {declared}, but its value is {inferred}")
+        var = self.scope.new_var(declared or inferred, name, name in self.outputs)
+        return self.scope.add(VarBinding(var, value))
+
+    def dataflow(self, body: list[ast.stmt]) -> None:
+        if self.scope.is_dataflow:
+            raise ScriptError("dataflow blocks do not nest")
+        listed: list[Any] = []
+        match body[-1]:
+            case ast.Expr(value=ast.Call(args=args) as call) if self.calls(call, R.output):
+                self.at(call)
+                body, listed = body[:-1], args
+        if not all(isinstance(node, ast.Name) for node in listed):
+            raise ScriptError("R.output takes the names of variables")
+        outputs = {node.id for node in listed}
+        last = {name: statement for statement in body for name in _assigned_names(statement)}
+        self.scope.begin_block(True)
+        for statement in body:
+            self.outputs = {n for n in _assigned_names(statement) if n in outputs and last[n] is statement}
+            self.statements([statement])
+        self.outputs = set()
+        self.scope.begin_block(False)
+        for node in listed:
+            self.at(node)
+            self.value(node)
+        for name in last:
+            if isinstance(self.names.get(name), DataflowVar):
+                reason = f"{name} is visible only in its dataflow block"
+                self.names[name] = Unavailable(reason, f"list it there: R.output({name})")
+
+    def conditional(self, statement: ast.If) -> None:
+        cond = self.value(statement.test)
+        if not isinstance(cond, Expr):
+            self.statements(statement.body if cond else statement.orelse)
+            return
+        if not statement.orelse:
+            raise ScriptError("an `if` on a graph value needs an `else`")
+        (name, then), (other, otherwise) = (
+            self.nested().branch(b) for b in (statement.body, statement.orelse)
+        )
+        self.at(statement)
+        if name != other:
+            raise ScriptError(f"both branches must end by assigning one name, not {name!r} and {other!r}")
+        self.names[name] = self.emit(name, If(cond, then, otherwise), self.declared.pop(name, None))
+
+    def branch(self, body: list[ast.stmt]) -> tuple[str, SeqExpr]:
+        *statements, last = body
+        self.statements(statements)
+        self.at(last)
+        if isinstance(last, ast.Assign) and isinstance(last.targets[0], ast.Name):
+            name, value = last.targets[0].id, self.value(last.value)
+            if isinstance(value, Call | TupleGetItem | R.Cast):
+                self.bind(name, value)
+                value = self.names[name]
+            return name, self.scope.finish(value)
+        self.statements([last])
+        if not isinstance(last, ast.AnnAssign | ast.If) or not self.scope.bindings:
+            raise ScriptError("a branch must end by assigning its result to a name")
+        result = self.scope.bindings[-1].var
+        return result.name_hint, self.scope.finish(result)
+
+    def inner_function(self, tree: ast.FunctionDef) -> None:
+        decorator, options = decorator_of(tree, self.evaluator)
+        if decorator is not R.function:
+            raise ScriptError(f"the nested function {tree.name} needs @R.function")
+        options = {**options, "private": True}
+        inner = self.nested()
+        if any(isinstance(node, ast.Name) and node.id == tree.name for node in ast.walk(tree)):
+            var = self.scope.new_var(inner.signature(tree, options), tree.name, tree.name in self.outputs)
+            self.names[tree.name] = var
+            self.scope.add(VarBinding(var, inner.function(tree, options)))
+        else:
+            self.names[tree.name] = self.emit(tree.name, inner.function(tree, options), None)

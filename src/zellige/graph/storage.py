@@ -1,0 +1,91 @@
+"""Saving and loading modules.
+
+A saved module is one safetensors file. Its metadata holds `format`, `version`, the `script` text,
+the `dtypes` of the constants and a `sha256` over all of that. Tensor `"<i>"` is the script's
+constant number i, stored as unsigned integers of its width if NumPy itself lacks its dtype.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import uuid
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from zellige import dtypes
+from zellige.graph.errors import GraphError
+from zellige.graph.module import IRModule, as_module
+from zellige.graph.nodes import Constant, Function
+from zellige.graph.script.printer import CONSTANTS, Printer
+from zellige.graph.script.text import from_source
+
+FORMAT = "zellige.graph"
+VERSION = 1
+
+
+def _checksum(script: str, dtype_names: str, arrays: Iterable[np.ndarray]) -> str:
+    digest = hashlib.sha256(f"{script}\n{dtype_names}".encode())
+    for array in arrays:
+        digest.update(str(array.shape).encode())
+        digest.update(array.reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()
+
+
+def _storable(constant: Constant) -> np.ndarray:
+    dtype = dtypes.parse(constant.struct_info.dtype)
+    is_foreign = dtype.is_narrow_float and dtype != "float16"
+    return constant.array.view(dtypes.unsigned(dtype.bits).as_numpy()) if is_foreign else constant.array
+
+
+def save(graph: IRModule | Function, path: str | os.PathLike[str]) -> None:
+    """Write a module, or a function as a module, to one file. Tile kernels are saved by name only."""
+    from safetensors.numpy import save as serialize
+
+    module = as_module(graph)
+    printer = Printer(module)
+    script = printer.text(module)
+    arrays = [_storable(constant) for constant in printer.constants]
+    dtype_names = " ".join(constant.struct_info.dtype for constant in printer.constants)
+    metadata = {"format": FORMAT, "version": str(VERSION), "script": script, "dtypes": dtype_names}
+    metadata["sha256"] = _checksum(script, dtype_names, arrays)
+    partial = Path(f"{os.fspath(path)}.{uuid.uuid4().hex}.partial")
+    try:
+        partial.write_bytes(serialize({str(i): array for i, array in enumerate(arrays)}, metadata))
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def load(path: str | os.PathLike[str], kernels: Mapping[str, Any] | None = None) -> IRModule:
+    """Read a module that `save` wrote. `kernels` gives its tile kernels by name. Nothing is executed."""
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(path, "np") as file:
+            metadata = file.metadata() or {}
+            if metadata.get("format") != FORMAT:
+                raise GraphError(f"{path} is a safetensors file, but holds no Zellige graph")
+            if metadata.get("version") != str(VERSION):
+                raise GraphError(
+                    f"{path} has format version {metadata.get('version')}; this Zellige reads version {VERSION}",
+                    hint="upgrade Zellige",
+                )
+            names = metadata.get("dtypes", "")
+            arrays = [file.get_tensor(str(i)) for i in range(len(names.split()))]
+    except SafetensorError as error:
+        raise GraphError(
+            f"{path} is truncated or is no saved graph: {error}", hint="read script text with from_source"
+        ) from None
+    script = metadata.get("script", "")
+    if metadata.get("sha256") != _checksum(script, names, arrays):
+        raise GraphError(f"{path} was altered after it was saved: its checksum does not match")
+    constants = [
+        Constant(a.view(dtypes.parse(n).as_numpy())) for a, n in zip(arrays, names.split(), strict=True)
+    ]
+    return as_module(
+        from_source(script, {"metadata": {CONSTANTS: constants}}, kernels=kernels, filename=f"<{path}>")
+    )

@@ -1,0 +1,169 @@
+"""Traversal and substitution. Nothing here recurses along a chain of bindings."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from zellige.graph import dims, types
+from zellige.graph.dims import Dim, Symbol
+from zellige.graph.nodes import (
+    Binding,
+    BindingBlock,
+    Call,
+    Expr,
+    Function,
+    If,
+    MatchCast,
+    PrimValue,
+    SeqExpr,
+    ShapeExpr,
+    Tuple,
+    TupleGetItem,
+    Var,
+    VarBinding,
+)
+
+
+def operands(expr: Expr) -> Sequence[Any]:
+    """The children of a call (callee first), a tuple or an item. Scopes are not entered."""
+    if type(expr) is Call:
+        return (expr.op, *expr.args)
+    if type(expr) is Tuple:
+        return expr.fields
+    return (expr.tuple_value,) if type(expr) is TupleGetItem else ()
+
+
+def with_operands(expr: Any, new: Sequence[Expr]) -> Expr:
+    if all(a is b for a, b in zip(operands(expr), new, strict=True)):
+        return expr
+    if type(expr) is Call:
+        return Call(new[0], new[1:], expr.attrs, expr.sinfo_args, expr.span)
+    return Tuple(new) if type(expr) is Tuple else TupleGetItem(new[0], expr.index)
+
+
+def _children(node: Any) -> Sequence[Any]:
+    if isinstance(node, Expr):
+        if type(node) is SeqExpr:
+            return (*node.bindings, node.body)
+        if type(node) is If:
+            return node.cond, node.true_branch, node.false_branch
+        return (node.body,) if type(node) is Function else operands(node)
+    return node.bindings if isinstance(node, BindingBlock) else (node.value,)
+
+
+def descendants(root: Any) -> Iterator[Any]:
+    """Every expression and binding at or below `root`, once, in program order with parents first."""
+    seen: set[int] = set()
+    stack = [root]
+    while stack:
+        node = stack.pop()
+        if id(node) not in seen:
+            seen.add(id(node))
+            yield node
+            stack += reversed(_children(node))
+
+
+def reads(value: Expr) -> list[Var]:
+    """The variables that a value mentions, in order. Those of a flat value keep their repeats."""
+    found = []
+    for operand in operands(value):
+        if isinstance(operand, Var):
+            found.append(operand)
+        elif type(operand) in _COMPOUND:
+            found += reads(operand)
+    if type(value) in _SCOPES:
+        return [node for node in descendants(value) if isinstance(node, Var)]
+    return [value] if isinstance(value, Var) else found
+
+
+_SCOPES = frozenset({SeqExpr, If, Function})
+_COMPOUND = _SCOPES | {Call, Tuple, TupleGetItem}
+
+
+def rebind(binding: Binding, var: Var, value: Expr) -> Binding:
+    if var is binding.var and value is binding.value:
+        return binding
+    return (
+        MatchCast(var, value, binding.struct_info)
+        if isinstance(binding, MatchCast)
+        else VarBinding(var, value)
+    )
+
+
+def map_scopes(value: Any, change: Callable[[SeqExpr], SeqExpr]) -> Any:
+    """The value with the branches of an `If`, or the body of a function, changed."""
+    if type(value) is If:
+        branches = change(value.true_branch), change(value.false_branch)
+        unchanged = branches[0] is value.true_branch and branches[1] is value.false_branch
+        return value if unchanged else If(value.cond, *branches)
+    if type(value) is Function:
+        body = change(value.body)
+        return value if body is value.body else value.with_body(body)
+    return value
+
+
+def substitute(expr: Any, values: Mapping[Any, Any]) -> Any:
+    """A normalised expression with variables replaced, where they are read and where they are bound."""
+    kind = type(expr)
+    if kind not in _COMPOUND:
+        return values.get(expr, expr)
+    if kind is SeqExpr:
+        blocks = [
+            type(block)(
+                rebind(b, values.get(b.var, b.var), substitute(b.value, values)) for b in block.bindings
+            )
+            for block in expr.blocks
+        ]
+        return SeqExpr(blocks, substitute(expr.body, values))
+    if kind is If:
+        return If(*(substitute(part, values) for part in _children(expr)))
+    if kind is Function:
+        return expr.with_body(substitute(expr.body, values))
+    return with_operands(expr, [substitute(operand, values) for operand in operands(expr)])
+
+
+def substitute_attr(value: Any, symbols: Mapping[Symbol, Dim]) -> Any:
+    if isinstance(value, tuple):
+        return tuple(substitute_attr(item, symbols) for item in value)
+    return dims.substitute(value, symbols) if isinstance(value, dims.Symbolic) else value
+
+
+def instantiate(expr: Any, values: Mapping[Any, Any], symbols: Mapping[Symbol, Dim]) -> Any:
+    """A fresh copy of a flat value with variables and symbols replaced, whose type is inferred anew."""
+    kind = type(expr)
+    if kind is Call:
+        return Call(
+            instantiate(expr.op, values, symbols),
+            [instantiate(arg, values, symbols) for arg in expr.args],
+            {name: substitute_attr(value, symbols) for name, value in expr.attrs.items()},
+            [types.substitute(type_, symbols) for type_ in expr.sinfo_args],
+            expr.span,
+        )
+    if kind is Tuple:
+        return Tuple(instantiate(field, values, symbols) for field in expr.fields)
+    if kind is TupleGetItem:
+        whole = instantiate(expr.tuple_value, values, symbols)
+        return whole.fields[expr.index] if type(whole) is Tuple else TupleGetItem(whole, expr.index)
+    if kind is ShapeExpr:
+        return ShapeExpr(substitute_attr(expr.dims, symbols))
+    if kind is PrimValue:
+        return PrimValue(substitute_attr(expr.value, symbols))
+    assert kind not in _SCOPES
+    return values.get(expr, expr)
+
+
+def symbols_used(node: Any) -> Iterator[Symbol]:
+    """The symbols that one node mentions itself, not those of its children."""
+    if isinstance(node, Binding):
+        yield from types.symbols_in(node.var.struct_info)
+        if isinstance(node, MatchCast):
+            yield from types.symbols_in(node.struct_info)
+    elif isinstance(node, ShapeExpr | PrimValue | Function):
+        yield from types.symbols_in(node.struct_info)
+    elif isinstance(node, Call):
+        for type_ in node.sinfo_args:
+            yield from types.symbols_in(type_)
+        for value in node.attrs.values():
+            for item in value if isinstance(value, tuple) else (value,):
+                yield from dims.symbols(item)

@@ -246,6 +246,18 @@ def test_a_python_loop_cannot_be_left_at_run_time():
                         break  # here
 
 
+def test_a_scalar_may_hide_a_buffer_for_the_rest_of_a_trip(backend):
+    @T.prim_func
+    def program(scale: T.Tensor((4,)), out: T.Tensor((4,))):
+        with T.Kernel(1, threads=1):
+            for i in range(4):
+                doubled = scale[i] * 2
+                scale = doubled + 1
+                out[i] = scale
+
+    assert_same(run(backend, program, distinct(4)), distinct(4) * 2 + 1)
+
+
 def test_names_may_be_reused_once_their_scope_is_over(backend):
     @T.prim_func
     def program(a: T.Tensor((8,)), out: T.Tensor((2, 8))):

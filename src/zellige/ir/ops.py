@@ -83,6 +83,9 @@ class CallSpec:
     is_async: bool = False
 
 
+MOST_EXTERN_OPERANDS = 16
+_EXTERN_OPERANDS = tuple(range(MOST_EXTERN_OPERANDS))
+
 CALLS: dict[str, CallSpec] = {
     "copy": CallSpec(
         "tile",
@@ -119,6 +122,14 @@ CALLS: dict[str, CallSpec] = {
         reads=(0,),
         writes=(0,),
     ),
+    "extern": CallSpec(
+        "thread",
+        "(*operands) -> (result,) or (): calls the CUDA function attrs['name'], which attrs['source'] may "
+        "define. A region is passed as its address. Other backends refuse it.",
+        reads=_EXTERN_OPERANDS,
+        writes=_EXTERN_OPERANDS,
+    ),
+    "extern_reading": CallSpec("thread", "As extern, but it writes through no address.", _EXTERN_OPERANDS),
     "barrier": CallSpec(
         "block",
         "(): waits for the block's live threads, and orders their accesses. With attrs 'id' and 'count', "

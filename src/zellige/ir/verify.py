@@ -8,6 +8,7 @@ from __future__ import annotations
 from zellige.dtypes import bool_, index
 from zellige.errors import ProgramError
 from zellige.ir import walk
+from zellige.ir.addresses import ADDRESS_SPACE
 from zellige.ir.expr import Buffer, Region, Var
 from zellige.ir.ops import CALLS
 from zellige.ir.stmt import Block, Call, For, Func, If, Jump, Kernel, Let, Parallel, Stmt, Store, While
@@ -15,7 +16,7 @@ from zellige.ir.stmt import Block, Call, For, Func, If, Jump, Kernel, Let, Paral
 
 class _Verifier:
     def __init__(self, func: Func) -> None:
-        self.tensors = {param for param in (*func.params, *func.scratch) if isinstance(param, Buffer)}
+        self.tensors = {ADDRESS_SPACE, *func.params, *func.scratch}
         self.bound = {var for stmt in walk.statements(func.body) for var in walk.bound_vars(stmt)}
         self.owners: dict[Buffer, Stmt] = {}
         for tensor in (*func.params, *func.scratch):

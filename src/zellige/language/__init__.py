@@ -15,6 +15,7 @@ from zellige.language.atomics import (
 from zellige.language.checks import assume, device_assert, evaluate, print
 from zellige.language.copies import async_copy, clear, copy, fill, ptx_commit_group, ptx_wait_group, transpose
 from zellige.language.eager import const, empty
+from zellige.language.foreign import access_ptr, address_of, call_extern, import_source, make_tensor, ptr
 from zellige.language.hints import annotate_min_blocks_per_sm, annotate_safe_value, use_swizzle
 from zellige.language.hints import ignored_hint as _ignored_hint
 from zellige.language.launch import (
@@ -135,8 +136,6 @@ from zellige.language.program import PrimFunc, macro, prim_func
 from zellige.language.random import rng_init, rng_rand, rng_rand_float
 from zellige.language.recipes import (
     PersistentTileScheduler,
-    access_ptr,
-    address_of,
     attr,
     comm_reducer,
     dp4a,
@@ -237,6 +236,7 @@ long = int64
 short = int16
 bool = _bool
 PrimExpr = _Value
+int4 = "int4"  # Only a name, which programs compare with. Nothing can be of this type.
 __exp = exp
 __exp10 = exp10
 __log = log
@@ -331,6 +331,7 @@ __all__ = [
     "bitwise_or",
     "bitwise_xor",
     "bool",
+    "call_extern",
     "cast",
     "cdiv",
     "ceil",
@@ -406,10 +407,12 @@ __all__ = [
     "ieee_sub",
     "if_then_else",
     "im2col",
+    "import_source",
     "inc_max_nreg",
     "index_to_coordinates",
     "infinity",
     "int",
+    "int4",
     "int8",
     "int16",
     "int32",
@@ -424,6 +427,7 @@ __all__ = [
     "long",
     "loop_break",
     "macro",
+    "make_tensor",
     "match_any_sync",
     "max",
     "max_value",
@@ -438,10 +442,11 @@ __all__ = [
     "pow",
     "prim_func",
     "print",
-    "quick_div",
+    "ptr",
     "ptx_commit_group",
     "ptx_cp_async",
     "ptx_wait_group",
+    "quick_div",
     "reduce",
     "reduce_absmax",
     "reduce_abssum",

@@ -49,7 +49,7 @@ class Array(_NoScalar):
     is_variable = False
 
     def __init__(self, buffer: Buffer) -> None:
-        self.buffer = buffer
+        self.buffer, self.extents, self.steps = buffer, buffer.shape, buffer.strides
 
     @property
     def name(self) -> str:
@@ -57,15 +57,15 @@ class Array(_NoScalar):
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        return tuple(map(values.from_index, self.buffer.shape))
+        return tuple(map(values.from_index, self.extents))
 
     @property
     def strides(self) -> tuple[Any, ...]:
-        return tuple(map(values.from_index, self.buffer.strides))
+        return tuple(map(values.from_index, self.steps))
 
     @property
     def ndim(self) -> int:
-        return len(self.buffer.shape)
+        return len(self.extents)
 
     @property
     def dtype(self) -> types.dtype:
@@ -79,7 +79,7 @@ class Array(_NoScalar):
         return self.buffer.scope
 
     def __repr__(self) -> str:
-        return f"{self.name}: {self.dtype}{shape_text(self.buffer.shape)}"
+        return f"{self.name}: {self.dtype}{shape_text(self.extents)}"
 
     def __getitem__(self, key: Any) -> Any:
         parts = self._parts(key)
@@ -113,7 +113,7 @@ class Array(_NoScalar):
         check_fits(self.buffer, indices)
         loaded: Expr = Load(self.buffer, self.place(indices))
         if (fallback := self.safe_value) is not None:
-            loaded = build.select(build.all_of(build.bounds_checks(self.buffer, indices)), loaded, fallback)
+            loaded = build.select(_is_inside(self.extents, indices), loaded, fallback)
         return build.cast(loaded, dtypes.float32) if loaded.dtype == dtypes.tfloat32 else loaded
 
     @property
@@ -162,12 +162,18 @@ def slice_axis(part: Any, size: Any, name: str) -> Axis:
     return Axis(start, values.from_index(extent), step)
 
 
+def _is_inside(shape: Sequence[Expr], indices: Sequence[Expr]) -> Expr:
+    pairs = zip(indices, shape, strict=True)
+    return build.all_of(
+        test for i, size in pairs for test in (build.compare("le", 0, i), build.compare("lt", i, size))
+    )
+
+
 def dropped_unless_inside(
-    buffer: Buffer, indices: Sequence[Expr], stored: tuple[Expr, ...]
+    shape: Sequence[Expr], indices: Sequence[Expr], stored: tuple[Expr, ...]
 ) -> tuple[Expr, ...]:
-    """`stored`, or indices that are out of range if `indices` are."""
-    is_inside = build.all_of(build.bounds_checks(buffer, indices))
-    return (build.select(is_inside, stored[0], arith.lift(-1)), *stored[1:])
+    """`stored`, or indices that are out of range if `indices` are outside `shape`."""
+    return (build.select(_is_inside(shape, indices), stored[0], arith.lift(-1)), *stored[1:])
 
 
 def check_fits(buffer: Buffer, first: Sequence[Expr], last: Sequence[Expr] | None = None) -> None:

@@ -30,9 +30,7 @@ class Kernel:
         prelude: str | None = None,
         is_cpu: bool = False,
     ) -> None:
-        if prelude:
-            raise UnsupportedError("T.Kernel(prelude=...) adds CUDA source text, which Zellige does not take")
-        self._grid, self._threads = grid, threads
+        self._grid, self._threads, self._prelude = grid, threads, prelude
 
     def bound_to_one_index(self) -> None:
         """Read `T.Kernel(blocks, threads) as bx` as its author meant it."""
@@ -60,6 +58,7 @@ class Kernel:
         extents = _thread_extents(self._threads)
         blocks = tuple(loops.counter(f"b{axis}", extent) for axis, extent in zip("xyz", grid, strict=False))
         now.launch = Launch(blocks, grid, arith.counter("thread", math.prod(extents)), extents)
+        now.launch.sources += [self._prelude] if self._prelude else []
         self._scope = now.open("kernel")
         now.emit(*(stmt for scope, stmt in now.assumed if scope.is_open))
         indices = get_block_bindings()

@@ -98,6 +98,6 @@ def _placement(array: Array, layout: Layout) -> Callable[[tuple[Expr, ...]], tup
 
     def place(indices: tuple[Expr, ...]) -> tuple[Expr, ...]:
         at = walk.substitution(dict(zip(counters, indices, strict=True)))
-        return arrays.dropped_unless_inside(buffer, indices, tuple(map(at, stored)))
+        return arrays.dropped_unless_inside(buffer.shape, indices, tuple(map(at, stored)))
 
     return place

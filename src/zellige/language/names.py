@@ -137,7 +137,9 @@ class Names:
         if previous is not None and previous.scope is now.scope:
             is_update, previous = is_update and previous.is_update, previous.previous
         binding = self._bindings[name] = _Binding(value, now.scope, previous, key, is_update)
-        if outer is not None and outer.scope is not now.scope and not _same(outer.value, value):
+        # A scalar that takes a buffer's name can only be meant to hide it for the rest of this trip.
+        hides = outer is not None and isinstance(outer.value, Array) and values.is_scalar(value)
+        if outer is not None and outer.scope is not now.scope and not hides and not _same(outer.value, value):
             loops = [scope for scope in now.scope.outwards(outer.scope) if scope.kind in ("loop", "parallel")]
             if loops:
                 outer.overwritten = loops[-1], binding

@@ -10,6 +10,7 @@ from zellige.errors import DTypeError, ProgramError, ShapeError, UnsupportedErro
 from zellige.ir import If, arith, build
 from zellige.language import arrays, boxes, launch, loops, maths, threads, tracer, values
 from zellige.language.arrays import Array, Tile
+from zellige.language.foreign import Place
 from zellige.language.values import Integer, Number, Value
 
 
@@ -53,23 +54,14 @@ def dp4a(A: Tile, B: Tile, C: Tile) -> None:
     now.emit(c.store((), total))
 
 
-def access_ptr(base: Tile, access_type: str = "r", *extents: Integer, extent: Integer | None = None) -> Tile:
-    """The place where `base` starts, for operations such as `T.ptx_cp_async`."""
-    arrays.as_slice(base, "the operand of T.access_ptr")
-    return base
-
-
-def address_of(element: Tile) -> Tile:
-    """The place of an element, for operations such as `T.ptx_cp_async`."""
-    return access_ptr(element)
-
-
-def ptx_cp_async(dst: Tile, src: Tile, num_elems: int, predicate: Any = None) -> None:
+def ptx_cp_async(dst: Place, src: Place, num_elems: int, predicate: Any = None) -> None:
     """This thread copies `num_elems` neighbouring elements, or zeros if `predicate` is false."""
     what = "T.ptx_cp_async"
     tracer.in_kernel(what)
     count = values.to_constant(num_elems, f"the count of {what}")
-    source, target = boxes.run_from(src, count, what), boxes.run_from(dst, count, what)
+    source, target = (
+        boxes.run_from(end.tile if isinstance(end, Place) else end, count, what) for end in (src, dst)
+    )
     if source.buffer.dtype != target.buffer.dtype:
         raise DTypeError(f"{what} cannot convert {source.buffer.dtype} to {target.buffer.dtype}")
     holds = values.to_condition(values.pin(True if predicate is None else predicate, "wanted"))

@@ -79,6 +79,7 @@ class Launch:
     layouts: dict[Buffer | Var, Any] = field(default_factory=dict)
     """The stated `T.Fragment` of a fragment, or of the parallel loop with this first counter."""
     reducers: dict[Buffer, bool] = field(default_factory=dict)
+    sources: list[str] = field(default_factory=list)
     random: Any = None
     combiner: Any = None
     grid_barriers: list[Stmt] = field(default_factory=list)

@@ -16,7 +16,7 @@ _REASONS = {
     "mfma|wmma|rdna|simdgroup": "it is for hardware that Zellige does not target",
     "[cC]luster": "thread-block clusters are not available",
     "barrier|tma_|wgmma|warpgroup|ptx_|WS|^ws$": _BY_COMPILER,
-    "call_.*(extern|intrin)|import_source": "write the function as a @T.macro",
+    "call_.*(extern|intrin)": "use T.call_extern, or write the function as a @T.macro",
 }
 
 

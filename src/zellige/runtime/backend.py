@@ -11,7 +11,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from zellige.ir import Buffer, Kernel, Var, walk
+from zellige.errors import UnsupportedError
+from zellige.ir import Buffer, Call, Kernel, Var, walk
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,17 @@ def kernel_arguments(kernel: Kernel) -> tuple[Buffer | Var, ...]:
     """What a launch passes, in order: the address of each global buffer, then each free variable."""
     roots = dict.fromkeys(buffer.root for buffer in walk.buffers(kernel.body) if buffer.scope == "global")
     return (*roots, *walk.free_vars((kernel,)))
+
+
+def refuse_cuda_calls(kernel: Kernel) -> None:
+    """For a backend that cannot run the user's own CUDA functions."""
+    for stmt in walk.statements(kernel.body):
+        if isinstance(stmt, Call) and stmt.op.startswith("extern"):
+            raise UnsupportedError(
+                f"{stmt.attrs['name']} is a CUDA function, so this kernel runs on a GPU only",
+                stmt.span,
+                hint="write it as a @T.macro to run anywhere",
+            )
 
 
 @dataclass(frozen=True)

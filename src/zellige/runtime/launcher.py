@@ -26,6 +26,7 @@ from typing import Any, NoReturn
 from zellige import dtypes
 from zellige.errors import ArgumentError, UnsupportedError
 from zellige.ir import Block, Buffer, Call, Const, Expr, For, If, Kernel, Let, Var, arith
+from zellige.ir.addresses import ADDRESS_SPACE, FIRST_ADDRESS
 from zellige.runtime import arrays
 from zellige.runtime.arrays import Device
 from zellige.runtime.backend import Caveats
@@ -165,6 +166,8 @@ class _Generator:
 
     def run(self) -> None:
         code, signature = self.code, self.signature
+        if ADDRESS_SPACE in signature.touched:
+            code.line(f"{code.name(ADDRESS_SPACE)} = {FIRST_ADDRESS}")
         for position, buffer in enumerate(signature.allocated):
             self.allocate(buffer, f"out{position}")
         if self.device.type == "cuda":

@@ -68,7 +68,8 @@ class Partitioner:
         staged: dict[Buffer, Buffer] = {}
         for fragment in placed.conflicts(self._layouts):
             self._memory.note(
-                f"{fragment.name} passes through shared memory: a loop needs it on other threads"
+                f"{fragment.name} passes through shared memory: a loop needs it on other threads",
+                loop.stmt.span,
             )
             copy = build.buffer(fragment.name, fragment.dtype, fragment.shape, "shared", span=fragment.span)
             self.transient.add(staged.setdefault(fragment, copy))
@@ -131,7 +132,7 @@ class Partitioner:
 def _has_effect(stmt: Stmt) -> bool:
     if isinstance(stmt, Store):
         return stmt.buffer.scope in ("shared", "global")
-    return isinstance(stmt, Call) and stmt.op in ("atomic", "print", "assert")
+    return isinstance(stmt, Call) and stmt.op in ("atomic", "print", "assert", "extern", "extern_reading")
 
 
 def _overwrites(loop: Loop, fragment: Buffer) -> bool:

@@ -157,6 +157,17 @@ def _assert(out: Memory, stmt: Call) -> None:
     out.source.line(f'if (!{out.value(stmt.scalar(0))}) __assertfail({message}, "zellige", 0, __func__, 1);')
 
 
+def _extern(out: Memory, stmt: Call) -> None:
+    if source := stmt.attrs["source"]:
+        # A later call of the kernel may see more imported text, which then replaces the shorter.
+        out.source.helpers["imported"] = max(out.source.helpers.get("imported", ""), source, key=len)
+    operands = (
+        out.value(arg) if isinstance(arg, Expr) else out.pointer(arg.buffer, arg.starts[0])
+        for arg in stmt.args
+    )
+    _give(out, stmt, call(f"::{stmt.attrs['name']}", *operands))
+
+
 def _assume(out: Memory, stmt: Call) -> None:
     """Lowering has drawn its conclusions already."""
 
@@ -172,4 +183,6 @@ CALLS: dict[str, Printer] = {
     "print": _print,
     "assert": _assert,
     "assume": _assume,
+    "extern": _extern,
+    "extern_reading": _extern,
 }

@@ -1,0 +1,132 @@
+"""What reaches outside the program: tables of addresses, and functions written in CUDA C++."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from zellige import dtypes
+from zellige.errors import DTypeError, ProgramError, ShapeError, UnsupportedError
+from zellige.ir import Buffer, Call, Expr, Region, Var, arith, build
+from zellige.ir.addresses import ADDRESS_SPACE, FIRST_ADDRESS
+from zellige.ir.ops import MATH, MOST_EXTERN_OPERANDS
+from zellige.language import arrays, boxes, maths, tracer, types, values
+from zellige.language.arrays import Array, Tile
+from zellige.language.values import Integer, Value
+
+ptr = types.int64
+"""The dtype of a table of addresses."""
+
+
+class _Addressed(Array):
+    """A tensor at a run-time address. It is a window on the address space, and guards its own bounds."""
+
+    def __init__(
+        self, buffer: Buffer, origin: Expr, shape: tuple[Expr, ...], strides: tuple[Expr, ...]
+    ) -> None:
+        super().__init__(buffer)
+        self.origin, self.extents, self.steps = origin, shape, strides
+
+    @property
+    def placement(self) -> Callable[[tuple[Expr, ...]], tuple[Expr, ...]]:
+        def place(indices: tuple[Expr, ...]) -> tuple[Expr, ...]:
+            position = arith.add(self.origin, arith.dot(indices, self.steps))
+            return arrays.dropped_unless_inside(self.extents, indices, (position,))
+
+        return place
+
+
+def make_tensor(ptr: Integer, shape: Any, dtype: Any = "float32", strides: Any = None) -> Array:
+    """The global memory at the address `ptr`, as a tensor. Nothing can check that it is really there."""
+    now, plain = tracer.in_kernel("T.make_tensor"), dtypes.parse(dtype)
+    if values.scalar(ptr).dtype not in (dtypes.int64, dtypes.uint64) or plain.bits < 8:
+        raise DTypeError(
+            f"T.make_tensor takes a 64-bit address and whole bytes, got {ptr!r} and {plain}",
+            hint="read the address from a tensor of T.ptr",
+        )
+
+    def fixed(sizes: Any) -> tuple[Expr, ...]:
+        items = sizes if isinstance(sizes, tuple | list) else (sizes,)
+        return arrays.shape_of([values.pin(size, "size") for size in items])
+
+    extents = fixed(shape)
+    steps = arith.dense_strides(extents) if strides is None else fixed(strides)
+    if len(steps) != len(extents):
+        raise ShapeError(f"T.make_tensor got {len(extents)} extents but {len(steps)} strides")
+    address = values.to_index(values.pin(ptr, "address"))
+    origin = arith.floordiv(arith.sub(address, FIRST_ADDRESS), plain.bytes)
+    length = ADDRESS_SPACE.size // plain.bytes
+    buffer = build.buffer("tensor", plain, (length,), "global", ADDRESS_SPACE, now.span())
+    now.unnamed.add(buffer)
+    return _Addressed(buffer, origin, extents, steps)
+
+
+class Place:
+    """Where a tile starts in memory."""
+
+    def __init__(self, tile: Tile) -> None:
+        self.tile = arrays.as_slice(tile, "the operand of T.access_ptr or T.address_of")
+
+
+def access_ptr(base: Tile, access_type: str = "r", *extents: Integer, extent: Integer | None = None) -> Place:
+    """The address at which `base` starts, for `T.ptx_cp_async` and `T.call_extern`."""
+    return Place(base)
+
+
+def address_of(element: Tile) -> Place:
+    """The address of an element, for `T.ptx_cp_async` and `T.call_extern`."""
+    return Place(element)
+
+
+def import_source(source: str | None = None) -> None:
+    """Add CUDA C++ that needs no header, for this kernel's `T.call_extern`."""
+    launch = tracer.open_launch("T.import_source")
+    launch.sources += [source] if source else []
+
+
+_PORTABLE: dict[str, Callable[..., Value]] = {
+    **{name: getattr(maths, name) for name in (*MATH, "sqrt", "floor", "ceil", "trunc", "copysign", "fmod")},
+    **{"fabs": maths.abs, "fmin": maths.min, "fmax": maths.max, "fma": maths.ieee_fmaf, "rint": maths.round},
+    **{"fdivide": maths.ieee_fdiv},
+}
+
+
+def _operand(argument: Any) -> Expr | Region:
+    if not isinstance(argument, Place):
+        expr = values.scalar(argument).expr
+        if expr.dtype.is_narrow_float:
+            raise UnsupportedError(f"T.call_extern cannot pass a {expr.dtype}", hint="cast it to float32")
+        return expr
+    box = boxes.box_of(argument.tile, "an operand of T.call_extern")
+    if box.buffer.scope not in ("global", "shared"):
+        raise UnsupportedError(
+            f"T.call_extern cannot take the address of {box.buffer.name}, which is kept in registers"
+        )
+    return build.region(box.buffer, box.array.place(box.starts))
+
+
+def call_extern(dtype: Any, func_name: str, *args: Any) -> Any:
+    """Call a CUDA function, whose result has `dtype`, or is nothing for "handle".
+
+    C's maths functions, such as `expf` and `__expf`, run on every backend. Any other needs a GPU.
+    """
+    now = tracer.in_kernel("T.call_extern")
+    if not re.fullmatch(r"[A-Za-z_]\w*(::\w+)*(<[\w, ]*>)?", func_name, re.ASCII):
+        raise ProgramError(f"{func_name!r} is not the name of a function")
+    source = "\n".join(now.require_kernel("T.call_extern").sources)
+    declared = re.search(rf"\b{re.escape(func_name.partition('<')[0])}\s*\(([^)]*)\)", source)
+    stem = func_name.removeprefix("__")
+    if not declared and (portable := _PORTABLE.get(stem) or _PORTABLE.get(stem.removesuffix("f"))):
+        working = dtypes.float64 if stem in _PORTABLE else dtypes.float32
+        return maths.cast(portable(*(maths.cast(arg, working) for arg in args)), dtype)
+    if len(args) > MOST_EXTERN_OPERANDS:
+        raise UnsupportedError(f"T.call_extern takes up to {MOST_EXTERN_OPERANDS} arguments, got {len(args)}")
+    results = () if dtype in ("handle", "void", "") else (Var("returned", dtypes.parse(dtype)),)
+    if results and results[0].dtype.is_narrow_float:
+        raise UnsupportedError(f"T.call_extern cannot return a {dtype}", hint="return float32")
+    pointers = [part for part in declared[1].split(",") if "*" in part] if declared else ["unknown"]
+    op = "extern_reading" if all("const" in part.partition("*")[0].split() for part in pointers) else "extern"
+    attrs = {"name": func_name, "source": source}
+    now.emit(Call(op, tuple(map(_operand, args)), attrs, results, span=now.span()))
+    return values.from_expr(results[0]) if results else None

@@ -1,0 +1,86 @@
+"""Tables of addresses, and calls to CUDA functions."""
+
+import pytest
+import torch
+from language.harness import assert_same, blank, distinct, refused, run
+
+import zellige
+import zellige.language as T
+from zellige.errors import ProgramError, UnsupportedError
+
+
+@T.prim_func
+def scale_each(table: T.Tensor((3, 2), T.ptr), rows: T.Tensor((3,), "int32")):
+    with T.Kernel(4, threads=32) as which:
+        source = T.make_tensor(table[which, 0], (rows[which], 10), "float16")
+        target = T.make_tensor(table[which, 1], (rows[which], 10), "float32", strides=(12, 1))
+        tile = T.alloc_shared((8, 16), "float32")
+        T.copy(source[0, 0], tile)
+        for i, j in T.Parallel(8, 16):
+            target[i, j] = tile[i, j] * source.shape[0] + source[i, j + 1]
+
+
+def test_tensors_are_reached_through_a_table_of_addresses(backend):
+    if backend.name == "simulator":
+        with pytest.raises(UnsupportedError, match=r"T\.make_tensor"):
+            backend.compile(scale_each)
+        assert "address_space" in zellige.compile(scale_each, target="cuda:sm_90a").get_kernel_source()
+        return
+    rows = [3, 0, 8]
+    sources = [distinct(count, 10, dtype=torch.float16).to(backend.device) for count in rows]
+    targets = [blank((9, 12)).to(backend.device) for _ in rows]
+    table = torch.tensor([[a.data_ptr(), b.data_ptr()] for a, b in zip(sources, targets, strict=True)])
+    run(backend, scale_each, table, torch.tensor(rows, dtype=torch.int32))
+    for count, source, target in zip(rows, sources, targets, strict=True):
+        expected, wide = blank((9, 12)), source.cpu().float()
+        expected[:count, :10] = wide * count + torch.nn.functional.pad(wide[:, 1:], (0, 1))
+        assert_same(target.cpu(), expected)
+
+
+def test_the_maths_functions_of_c_run_anywhere(backend):
+    @T.prim_func
+    def program(a: T.Tensor(32), out: T.Tensor(32)):
+        with T.Kernel(1, threads=32):
+            for i in T.Parallel(32):
+                grown = T.call_extern("float32", "__expf", a[i])
+                out[i] = T.call_extern("float32", "__fdividef", T.call_extern("float32", "erff", a[i]), grown)
+
+    a = distinct(32) / 100
+    torch.testing.assert_close(run(backend, program, a), a.erf() / a.exp())
+
+
+SOURCE = """
+__device__ float pair_sum(const float* pair, int weight) { return (pair[0] + pair[1]) * weight; }
+__device__ void put(float* place, float value) { *place = value; }
+"""
+
+
+@T.prim_func
+def calls_cuda(a: T.Tensor((32, 2)), out: T.Tensor(32)):
+    with T.Kernel(1, threads=32):
+        T.import_source(SOURCE)
+        thread = T.get_thread_binding()
+        total = T.call_extern("float32", "pair_sum", T.address_of(a[thread, 0]), thread)  # here
+        T.call_extern("handle", "put", T.access_ptr(out[thread], "w"), total)
+
+
+def test_imported_functions_run_on_a_gpu_only(backend):
+    if backend.name == "cuda":
+        assert_same(run(backend, calls_cuda, distinct(32, 2)), distinct(32, 2).sum(1) * torch.arange(32))
+        return
+    with refused(UnsupportedError, "pair_sum is a CUDA function"):
+        backend.compile(calls_cuda)
+
+
+def test_imported_functions_compile_without_a_gpu():
+    source = zellige.compile(calls_cuda, target="cuda:sm_90a").get_kernel_source()
+    assert source.count("pair_sum(") == source.count("put(") == 2
+
+
+def test_the_name_of_a_function_cannot_carry_code():
+    with refused(ProgramError, "not the name of a function"):
+
+        @T.prim_func
+        def program():
+            with T.Kernel(1):
+                T.call_extern("handle", "f(); g")  # here

@@ -77,6 +77,16 @@ def test_imported_functions_compile_without_a_gpu():
     assert source.count("pair_sum(") == source.count("put(") == 2
 
 
+def test_a_function_that_nvrtc_does_not_know_is_the_programs_fault():
+    @T.prim_func
+    def program():
+        with T.Kernel(1):
+            T.call_extern("handle", "undefined_function", 1)  # here
+
+    with refused(ProgramError, "undefined_function"):
+        zellige.compile(program, target="cuda:sm_90a")
+
+
 def test_the_name_of_a_function_cannot_carry_code():
     with refused(ProgramError, "not the name of a function"):
 

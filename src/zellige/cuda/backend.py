@@ -8,7 +8,7 @@ from zellige.cuda import driver, launch, nvrtc
 from zellige.cuda.emit import emit
 from zellige.cuda.isa import CudaProgram
 from zellige.cuda.target import REGISTERS_PER_MULTIPROCESSOR, Target
-from zellige.errors import DeviceError
+from zellige.errors import DeviceError, ProgramError
 from zellige.ir import Call, Kernel, walk
 from zellige.runtime.backend import Binary, Caveats, Launch, Options
 
@@ -40,8 +40,18 @@ class CudaBackend:
     def assemble(self, kernel: Kernel, program: CudaProgram, options: Options) -> Binary:
         """The binary of a lowered kernel. Its `meta` has the fields of `nvrtc.Resources` among others."""
         source = emit(program, self.target, options)
-        cubin, resources = nvrtc.compile_source(source, self.target.arch, options.compile_flags)
-        calls = {stmt.op for stmt in walk.statements(program.body) if isinstance(stmt, Call)}
+        calls = {stmt.op: stmt for stmt in walk.statements(program.body) if isinstance(stmt, Call)}
+        try:
+            cubin, resources = nvrtc.compile_source(source, self.target.arch, options.compile_flags)
+        except nvrtc.CompilerError as error:
+            if not (foreign := calls.get("extern") or calls.get("extern_reading")):
+                raise
+            raise ProgramError(
+                "NVRTC refused a kernel that calls CUDA functions",
+                foreign.span or kernel.span,
+                notes=error.notes,
+                hint="define each with T.import_source; no header is available",
+            ) from None
         if "set_max_registers" in calls:
             # A warpgroup that asks for registers which the block was never given waits for ever.
             pool = REGISTERS_PER_MULTIPROCESSOR // (program.min_blocks * program.threads) // 8 * 8

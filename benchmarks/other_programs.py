@@ -1,0 +1,112 @@
+"""Runs other people's TileLang programs unchanged, each in a process of its own.
+
+    python benchmarks/other_programs.py CHECKOUT PROGRAMS.tsv [--jobs 8] [--only TEXT ...]
+
+PROGRAMS.tsv has a header and the columns `path` (within CHECKOUT) and `call`, an expression that is
+evaluated in the imported file and raises if the program is wrong. If it gives a number, that is taken
+as a time in milliseconds. To compare speeds, run once with `--peer --save theirs.json` where the real
+TileLang is installed, and once with `--against theirs.json`, both with `--jobs 1`.
+"""
+
+import argparse
+import csv
+import importlib
+import json
+import multiprocessing.connection
+import os
+import statistics
+import sys
+import tempfile
+import time
+import traceback
+from pathlib import Path
+
+import torch  # noqa: F401  (Loaded once, before the processes fork.)
+
+
+def run_one(path, call, log, report):
+    with log.open("w") as output:
+        os.dup2(output.fileno(), 1)
+        os.dup2(output.fileno(), 2)
+    sys.path.insert(0, str(path.parent))
+    sys.argv = [str(path)]
+    try:
+        result = eval(call, vars(importlib.import_module(path.stem)))
+        report.send(result if isinstance(result, float) else None)
+    except BaseException as error:
+        traceback.print_exc()
+        report.send(f"{type(error).__name__}: {' '.join(str(error).split())}")
+
+
+def run_all(rows, options):
+    """Yields each row with its seconds, and None, a time or the text of a failure."""
+    waiting, running = list(rows), {}
+    while waiting or running:
+        while waiting and len(running) < options.jobs:
+            row, (receiver, sender) = waiting.pop(0), multiprocessing.Pipe(duplex=False)
+            path = (options.checkout / row["path"]).resolve()
+            arguments = path, row["call"], options.logs / f"{path.stem}.log", sender
+            process = multiprocessing.get_context("fork").Process(target=run_one, args=arguments)
+            process.start()
+            sender.close()
+            running[receiver] = row, process, time.monotonic()
+        ready = multiprocessing.connection.wait(list(running), timeout=0.5)
+        for receiver, (row, process, start) in list(running.items()):
+            seconds = time.monotonic() - start
+            if receiver in ready or seconds > options.limit:
+                try:
+                    outcome = receiver.recv() if receiver in ready else "out of time"
+                except EOFError:
+                    outcome = "the process died"
+                process.join(0.5)
+                process.kill()
+                del running[receiver]
+                yield row, seconds, outcome
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("checkout", type=Path)
+    parser.add_argument("programs", type=Path)
+    parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--limit", type=float, default=120, help="seconds for each program")
+    parser.add_argument("--only", nargs="*", default=[""], help="parts of paths")
+    parser.add_argument("--logs", type=Path, default=Path(tempfile.gettempdir()) / "other_programs")
+    parser.add_argument("--peer", action="store_true", help="use the installed tilelang, not Zellige")
+    parser.add_argument("--save", type=Path, help="write the times here")
+    parser.add_argument("--against", type=Path, help="show speeds relative to these saved times")
+    options = parser.parse_args()
+    options.logs.mkdir(parents=True, exist_ok=True)
+    if not options.peer:
+        from zellige import compat
+
+        compat.install()
+        # Asking the driver would start CUDA, which forked processes cannot use.
+        if not Path("/dev/nvidiactl").exists():
+            compat.map_cuda_to_cpu()
+    with options.programs.open() as table:
+        rows = list(csv.DictReader(table, delimiter="\t", quoting=csv.QUOTE_NONE))
+    rows = [row for row in rows if any(text in row["path"] for text in options.only)]
+    theirs = json.loads(options.against.read_text()) if options.against else {}
+    times, ratios, passed = {}, [], 0
+    for row, seconds, outcome in run_all(rows, options):
+        name, text = row["path"].removeprefix("examples/"), "ok"
+        passed += not isinstance(outcome, str)
+        if isinstance(outcome, float):
+            times[name], text = outcome, f"{outcome:.4f} ms"
+            if name in theirs:
+                ratios.append(theirs[name] / outcome)
+                text += f", {ratios[-1]:.2f}x the speed of {theirs[name]:.4f} ms"
+        elif outcome:
+            text = f"FAILED {outcome[:260]}"
+        print(f"{name} ({seconds:.0f} s): {text}", flush=True)
+    print(f"{passed} of {len(rows)} passed")
+    if ratios:
+        print(f"geometric mean of {len(ratios)} speeds: {statistics.geometric_mean(ratios):.2f}x")
+    if options.save:
+        options.save.write_text(json.dumps(times, indent=1))
+    return passed < len(rows)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

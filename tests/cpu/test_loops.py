@@ -240,3 +240,17 @@ def test_every_block_of_a_grid_runs_once():
 
     (visits,) = run(count, [np.zeros((7, 11, 130, 256), np.int32)])
     assert (visits == 1).all()
+
+
+@pytest.mark.parametrize(("ways", "dtype"), [(2, "bfloat16"), (3, "float32"), (4, "int8")])
+def test_interleaved_stores_fill_memory_and_stop_at_its_end(ways, dtype):
+    @T.prim_func
+    def weave(x: T.Tensor((2, 50 * ways - 1), dtype)):
+        with T.Kernel(1):
+            for i, j in T.Parallel(2, 64):
+                parts = [T.cast(x[i, ways * j + way], "float32") for way in list(range(ways))]
+                total = sum(parts)
+                for way in reversed(list(range(ways))):
+                    x[i, ways * j + way] = total + way
+
+    check(weave, small_integers((2, 50 * ways - 1), dtype))

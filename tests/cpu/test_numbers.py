@@ -131,3 +131,25 @@ def test_powers_of_two_are_exact():
 def test_float64_functions(name):
     x = np.linspace(0.01, 30, 37)
     np.testing.assert_allclose(apply(name, x), REFERENCES[name](x), rtol=1e-15)
+
+
+def test_powers_follow_the_c_library_and_are_exact_where_they_can_be():
+    edges = [0, -0.0, 1, -1, 2, -2, 3, -3, 0.5, -0.5, 7, 10, 1e-45, 3e38, 2**24 + 2, np.inf, -np.inf, np.nan]
+    rng = np.random.default_rng(0)
+    random = rng.uniform(0, 4, 5000), rng.uniform(-70, 70, 5000)
+    x, y = (
+        np.append(*pair).astype(np.float32) for pair in zip(np.meshgrid(edges, edges), random, strict=True)
+    )
+    n = len(x)
+
+    @T.prim_func
+    def power(x: T.Tensor((n,)), y: T.Tensor((n,)), z: T.Tensor((n,))):
+        with T.Kernel(1):
+            for i in T.Parallel(n):
+                z[i] = T.pow(x[i], y[i])
+
+    got = run(power, [x, y, np.zeros_like(x)])[2]
+    with np.errstate(all="ignore"):
+        want = np.power(x.astype(np.float64), y.astype(np.float64))
+        assert errors_in_last_places(got, want).max() <= 0.501
+    assert (np.signbit(got) == np.signbit(want))[~np.isnan(want)].all()

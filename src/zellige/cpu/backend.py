@@ -5,21 +5,40 @@ from __future__ import annotations
 import ctypes
 import itertools
 import struct
+import sys
 from typing import Any
 
 from zellige.cpu import toolchain, workers
-from zellige.cpu.emit.module import ENTRY_POINT, OUT_OF_MEMORY, Module
+from zellige.cpu.emit import entry
+from zellige.cpu.emit.module import Module
 from zellige.cpu.isa import is_call
 from zellige.cpu.lower import lower, report_sites
 from zellige.cpu.target import Target
 from zellige.errors import DeadlockError, DeviceError, ExecutionError, ResourceError
-from zellige.ir import Buffer, Call, Kernel, Stmt, Var, walk
-from zellige.runtime.backend import Binary, Caveats, Launch, Options, kernel_arguments
+from zellige.ir import Buffer, Call, Kernel, Stmt, walk
+from zellige.runtime.backend import Binary, Caveats, Launch, Options, kernel_arguments, refuse_cuda_calls
 
 _OPERATIONS_WORTH_THREADS = 200_000
 """A launch with less work than this takes about as long as waking a thread."""
 
 _REPORT = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_void_p)
+_FASTCALL = 0x80
+
+
+class _MethodDefinition(ctypes.Structure):
+    """CPython's PyMethodDef."""
+
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("code", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+_new_builtin = ctypes.PYFUNCTYPE(
+    ctypes.py_object, ctypes.POINTER(_MethodDefinition), ctypes.py_object, ctypes.c_void_p
+)(("PyCFunction_NewEx", ctypes.pythonapi))
 
 
 class CpuBackend:
@@ -32,17 +51,23 @@ class CpuBackend:
         self.fingerprint = f"cpu {self.target} LLVM {toolchain.VERSION}"
 
     def compile(self, kernel: Kernel, options: Options, caveats: Caveats) -> Binary:
+        refuse_cuda_calls(kernel)
         arguments = kernel_arguments(kernel)
         lowered = lower(kernel, self.target, caveats.aliased)
         module = Module(lowered.kernel, arguments, self.target)
-        source = module.source(options.fast_math, caveats.aliased)
+        # Output comes block by block.
+        prints = any(is_call(site, "print", "print_tile") for site in report_sites(kernel))
+        most_inline = (
+            sys.maxsize if prints else max(_OPERATIONS_WORTH_THREADS // max(lowered.operations, 1), 1)
+        )
+        source = module.source(options.fast_math, caveats.aliased, most_inline)
         written = walk.written_roots(kernel.body)
         buffers = [position for position, argument in enumerate(arguments) if isinstance(argument, Buffer)]
         pairs = itertools.combinations(buffers, 2) if not caveats.aliased else ()
         return Binary(
             toolchain.object_code(source, self.target),
             source,
-            meta={"operations": lowered.operations, "scratch_bytes": module.scratch_bytes},
+            meta={"scratch_bytes": module.scratch_bytes},
             disjoint=tuple((a, b) for a, b in pairs if arguments[a] in written or arguments[b] in written),
             notes=tuple(lowered.notes),
         )
@@ -54,42 +79,34 @@ class CpuBackend:
                 f"this processor ({host.cpu}) cannot run code for {self.target.cpu}",
                 hint="compile with CpuBackend(), which targets the host",
             )
-        library = toolchain.link(binary.code, ENTRY_POINT)
-        types = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p, *[ctypes.c_int64] * 3]
-        types += map(_c_type, kernel_arguments(kernel))
-        function: Any = ctypes.CFUNCTYPE(ctypes.c_int64, *types)(library[ENTRY_POINT])
-        function.library = library
-        sites, team = report_sites(kernel), workers.team
-        most_inline = _OPERATIONS_WORTH_THREADS // max(binary.meta["operations"], 1)
 
-        def run(report: Any, x: int, y: int, z: int, arguments: tuple[Any, ...], most_workers: int) -> None:
-            start, count = team() if most_workers > 1 else (0, 1)
-            if function(start, min(count, most_workers), report, x, y, z, *arguments) == OUT_OF_MEMORY:
-                raise ResourceError(
-                    f"cannot allocate {binary.meta['scratch_bytes']} bytes for the tiles of one block",
-                    kernel.span,
-                    hint="use smaller tiles",
-                )
+        def out_of_memory() -> None:
+            raise ResourceError(
+                f"cannot allocate {binary.meta['scratch_bytes']} bytes for the tiles of one block",
+                kernel.span,
+                hint="use smaller tiles",
+            )
 
-        def launch(stream: int, x: int, y: int, z: int, *arguments: Any) -> None:
-            blocks = x * y * z
-            run(None, x, y, z, arguments, blocks if blocks > most_inline else 1)
+        python = {name: _address(getattr(ctypes.pythonapi, name)) for name in entry.PYTHON_FUNCTIONS}
+        library = toolchain.link(binary.code, entry.ENTRY_POINT, python)
+        method = _MethodDefinition(b"launch", library[entry.ENTRY_POINT], _FASTCALL, None)
+        launch: Launch = _new_builtin(
+            method, entry.Context(workers.team, out_of_memory, None, (library, method)), None
+        )
+        sites = report_sites(kernel)
 
-        def launch_with_reports(stream: int, x: int, y: int, z: int, *arguments: Any) -> None:
-            reports, blocks = _Reports(kernel, sites), x * y * z
-            # Output comes block by block.
-            is_serial = blocks <= most_inline or any(is_call(site, "print", "print_tile") for site in sites)
-            run(_REPORT(reports.receive), x, y, z, arguments, 1 if is_serial else blocks)
+        def launch_with_reports(stream: int, *arguments: Any) -> None:
+            reports = _Reports(kernel, sites)
+            receiver = _REPORT(reports.receive)
+            launch(_address(receiver), *arguments)
             if reports.errors:
                 raise reports.errors[0]
 
         return launch_with_reports if sites else launch
 
 
-def _c_type(argument: Buffer | Var) -> Any:
-    if isinstance(argument, Buffer):
-        return ctypes.c_void_p
-    return ctypes.c_double if argument.dtype.is_float else ctypes.c_int64
+def _address(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 class _Reports:

@@ -17,7 +17,6 @@ from zellige.cpu.isa import is_call
 from zellige.ir import (
     Block,
     Buffer,
-    Const,
     Expr,
     For,
     Jump,

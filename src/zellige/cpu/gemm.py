@@ -16,6 +16,7 @@ from zellige.cpu import isa
 from zellige.cpu.target import Target
 from zellige.cpu.tiles import counters_for, drop_unit_axes, element_at, parallel
 from zellige.dtypes import DType, int32, uint32
+from zellige.errors import Located
 from zellige.ir import (
     Block,
     Buffer,
@@ -94,8 +95,11 @@ def expand_gemms(body: Block, target: Target, notes: list[str]) -> Block:
         packs = [loop for pack in gemm.packs for loop in drop_unit_axes(pack) or (pack,)]
         packing.update(packs)
         notes.append(
-            f"gemm {gemm.m} x {gemm.n} x {gemm.k}: {gemm.product.dot or gemm.product.total} microkernel "
-            f"of {gemm.rows} rows by {gemm.panel} columns"
+            Located(
+                f"gemm {gemm.m} x {gemm.n} x {gemm.k}: {gemm.product.dot or gemm.product.total} microkernel "
+                f"of {gemm.rows} rows by {gemm.panel} columns",
+                stmt.span,
+            )
         )
         return (*packs, *product)
 

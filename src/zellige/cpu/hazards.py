@@ -30,7 +30,6 @@ from zellige.ir.walk import Access
 from zellige.passes.dependence import stays_in_lane
 from zellige.passes.uniformity import Uniformity
 
-
 _MOST_ITERATIONS_IN_LOCKSTEP = 1 << 16
 _OUTPUT = build.buffer("output", dtypes.uint8, (), "shared")
 """Stands for the stream that prints write to."""

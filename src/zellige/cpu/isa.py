@@ -24,6 +24,9 @@ CALLS.update(
     fold_lanes=CallSpec(
         "warp", "(value) -> (its lanes combined by attrs['op'],). For min and max no lane holds a NaN."
     ),
+    store_run=CallSpec(
+        "thread", "(element, *values): stores the values from element on, along its last axis.", writes=(0,)
+    ),
     prefetch=CallSpec(
         "thread",
         "(element): starts to load the line attrs['ahead_bytes'] after an element, which may be out of range, "

@@ -10,7 +10,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
-from zellige.dtypes import DType, float32, int32
+from zellige.dtypes import DType, float32, float64, int32, int64
 from zellige.ir import Expr, build
 from zellige.passes.narrow_floats import op
 
@@ -24,6 +24,15 @@ _LN2_LOW = math.log(2) - _LN2_HIGH
 _LOG10_2_HIGH = 0.30078125
 _LOG10_2_LOW = math.log10(2) - _LOG10_2_HIGH
 
+_HALF_PI_HIGH, _HALF_PI_LOW = 1.5707963267341256, 6.077100506506192e-11
+"""The first has 33 bits, so its product with the quarter turns of an angle up to the next is exact."""
+_GREATEST_ANGLE = 1e6
+_ROOT_OF_HALF_BITS = 0x3FE6A09E667F3BCD
+
+_SIN = (1.0, -0.16666655, 0.008332187, -0.00019517909)
+"""sin(x) / x, in x**2, for |x| up to pi / 4."""
+_COS = (1.0, -0.5, 0.041666646, -0.001388731, 2.4432336e-05)
+"""cos(x), likewise."""
 _EXP = (1.0, 1.0, 0.49999994, 0.16666521, 0.041668277, 0.008368687, 0.0013819822)
 """exp(x) for |x| up to ln(2) / 2."""
 _FAST_EXP = (1.0, 0.9999997, 0.49999145, 0.16667648, 0.041898534, 0.008289843)
@@ -59,7 +68,7 @@ def _times_plus(a: Expr, b: Expr | float, c: Expr | float) -> Expr:
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     """Coefficients start with the constant term."""
-    result = _number(coefficients[-1])
+    result = build.const(coefficients[-1], x.dtype)
     for coefficient in reversed(coefficients[:-1]):
         result = _times_plus(result, x, coefficient)
     return result
@@ -151,6 +160,52 @@ def _erf(x: Expr) -> Expr:
     return op("copysign", _below(size, 1, near_zero, far), x)
 
 
+def _sine(x: Expr, quarter_turns: int) -> Expr:
+    """sin(x + quarter_turns * pi / 2), for |x| up to `_GREATEST_ANGLE`."""
+    wide = build.cast(x, float64)
+    turns = op("round", op("mul", wide, 2 / math.pi))
+    rest = build.cast(_times_plus(turns, -_HALF_PI_LOW, _times_plus(turns, -_HALF_PI_HIGH, wide)), float32)
+    quadrant = build.reinterpret(op("add", build.cast(turns, float32), _ROUNDER + quarter_turns), int32)
+    square = op("mul", rest, rest)
+    sine, cosine = op("mul", rest, _polynomial(square, _SIN)), _polynomial(square, _COS)
+    value = build.select(op("eq", op("bit_and", quadrant, 1), 0), sine, cosine)
+    sign = op("shl", op("bit_and", quadrant, 2), 30)
+    result = build.reinterpret(op("bit_xor", build.reinterpret(value, int32), sign), float32)
+    return result if quarter_turns else build.select(op("eq", x, 0), x, result)
+
+
+def _is_moderate_angle(x: Expr) -> Expr:
+    return op("le", op("abs", x), _GREATEST_ANGLE)
+
+
+def _power(x: Expr, y: Expr) -> Expr:
+    """2**(y * log2 |x|) in float64, so that a result which float32 can hold comes out exactly."""
+    size = op("abs", x)
+    bits = build.reinterpret(build.cast(size, float64), int64)
+    binades = op("shr", op("sub", bits, _ROOT_OF_HALF_BITS), float64.mantissa_bits)
+    mantissa = build.reinterpret(op("sub", bits, op("shl", binades, float64.mantissa_bits)), float64)
+    ratio = op("div", op("sub", mantissa, 1), op("add", mantissa, 1))
+    series = _polynomial(op("mul", ratio, ratio), [2 / math.log(2) / odd for odd in range(1, 17, 2)])
+    logarithm = _times_plus(ratio, series, build.cast(build.cast(binades, int32), float64))
+    for edge, value in ((0, -1e300), (math.inf, 1e300)):
+        logarithm = build.select(op("eq", size, edge), build.const(value, float64), logarithm)
+    finite_y = _clamped(y, float32.lowest, float32.highest)
+    exponent = _clamped(op("mul", logarithm, build.cast(finite_y, float64)), -200, 200)
+    rounder = 1.5 * 2**float64.mantissa_bits + 1023
+    shifted = op("ieee_add", exponent, rounder)
+    rest = op("ieee_sub", exponent, op("ieee_sub", shifted, rounder))
+    fraction = _polynomial(rest, [math.log(2) ** n / math.factorial(n) for n in range(10)])
+    scale = build.reinterpret(op("shl", build.reinterpret(shifted, int64), float64.mantissa_bits), float64)
+    result = build.cast(op("mul", fraction, scale), float32)
+
+    half, is_whole = op("mul", y, 0.5), op("eq", op("trunc", y), y)
+    is_odd = build.all_of((is_whole, op("ne", op("trunc", half), half)))
+    result = build.select(is_odd, op("copysign", result, x), result)
+    is_complex = build.all_of((op("lt", x, 0), op("lt", size, math.inf), build.not_(is_whole)))
+    result = build.select(build.any_of((is_complex, op("ne", x, x))), _number(math.nan), result)
+    return build.select(build.any_of((op("eq", y, 0), op("eq", x, 1))), _number(1), result)
+
+
 def _rsqrt(x: Expr) -> Expr:
     return op("div", build.const(1, x.dtype), op("sqrt", x))
 
@@ -164,19 +219,23 @@ def _exponentials(fast: bool) -> dict[str, Callable[[Expr], Expr]]:
     return {name: functools.partial(_exponential, base=base, fast=fast) for name, base in bases.items()}
 
 
-_FLOAT32: dict[str, Callable[[Expr], Expr]] = {
+_FLOAT32: dict[str, Callable[..., Expr]] = {
+    **{name: functools.partial(_sine, quarter_turns=turns) for name, turns in (("sin", 0), ("cos", 1))},
     **_exponentials(fast=False),
     **{
         name: functools.partial(_logarithm, base=b)
         for name, b in (("log", math.e), ("log2", 2), ("log10", 10))
     },
-    **{"expm1": _expm1, "log1p": _log1p, "tanh": _tanh, "erf": _erf, "rsqrt": _rsqrt},
+    **{"expm1": _expm1, "log1p": _log1p, "tanh": _tanh, "erf": _erf, "rsqrt": _rsqrt, "pow": _power},
 }
 _FAST_FLOAT32 = _FLOAT32 | _exponentials(fast=True)
 _FLOAT64 = {"rsqrt": _rsqrt, "exp10": _exp10_float64}
 
+DOMAINS = {"sin": _is_moderate_angle, "cos": _is_moderate_angle}
+"""Where a formula holds, if not everywhere. The C library gives the other values."""
 
-def formula(name: str, dtype: DType, fast_math: bool) -> Callable[[Expr], Expr] | None:
+
+def formula(name: str, dtype: DType, fast_math: bool) -> Callable[..., Expr] | None:
     if not dtype.is_float:
         return None
     return (_FLOAT64 if dtype.bits == 64 else _FAST_FLOAT32 if fast_math else _FLOAT32).get(name)

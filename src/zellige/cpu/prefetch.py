@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import NamedTuple, TypeGuard
 
 from zellige.cpu import isa
-from zellige.ir import Block, Call, Const, Expr, For, If, Let, Load, Parallel, Stmt, Var, arith, build, walk
+from zellige.ir import Block, Call, Const, Expr, For, If, Load, Parallel, Stmt, Var, arith, build, walk
 
 LINE_BYTES = 64
 _AHEAD_BYTES = 2048

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import itertools
+import os
 import threading
+from collections.abc import Mapping
 
 import llvmlite.binding as llvm
 
@@ -14,6 +16,10 @@ VERSION = ".".join(map(str, llvm.llvm_version_info))
 
 _lock = threading.Lock()
 _library_numbers = itertools.count()
+
+if hasattr(os, "register_at_fork"):
+    # A child must not inherit LLVM in the middle of a call, nor the lock that such a call holds.
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 @functools.cache
@@ -68,8 +74,10 @@ def _linker() -> llvm.LLJIT:
     return llvm.create_lljit_compiler(_new_machine(Target.host()))
 
 
-def link(code: bytes, symbol: str) -> llvm.ResourceTracker:
+def link(code: bytes, symbol: str, imports: Mapping[str, int]) -> llvm.ResourceTracker:
     """Load object code. The result maps `symbol` to its address, and unloads the code when it is freed."""
     library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol(symbol)
+    for name, address in imports.items():
+        library.import_symbol(name, address)
     with _lock:
         return library.link(_linker(), f"kernel{next(_library_numbers)}")

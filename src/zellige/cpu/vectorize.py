@@ -17,6 +17,7 @@ from zellige.cpu import isa, prefetch
 from zellige.cpu.emit.memory import MOST_SHUFFLED_VECTORS
 from zellige.cpu.isa import is_call
 from zellige.cpu.target import Target
+from zellige.errors import Located
 from zellige.ir import (
     Block,
     Call,
@@ -62,7 +63,7 @@ def vectorize(body: Block, target: Target, notes: list[str]) -> Block:
         plan, obstacle = _choose(loop, target)
         if loop.vars:
             outcome = f"{plan.width} lanes" if plan else f"scalar, as {obstacle}"
-            notes.append(f"loop over {' x '.join(map(show, extents))}: {outcome}")
+            notes.append(Located(f"loop over {' x '.join(map(show, extents))}: {outcome}", original.span))
         if plan is None:
             return (*lets, *_scalar_loops(loop))
         requests = prefetch.ahead_of_vector(plan.loop, plan.width, enclosing) if prefetches else ()
@@ -221,7 +222,12 @@ def _cost_per_iteration(plan: _Plan, operations: int, target: Target) -> tuple[f
             offset = cut(arith.dot(access.indices, access.buffer.strides))
             pattern = isa.lane_pattern(offset, lane, varying)
             span = max(pattern[1]) - min(pattern[1]) + 1 if pattern else math.inf
-            if span == 1:
+            if isinstance(stmt, Call) and stmt.op == "store_run" and access.is_write:
+                ways = len(stmt.args) - 1
+                is_dense = pattern is not None and pattern[1] == tuple(range(0, ways * width, ways))
+                cost += weight * ways * (2 * registers if is_dense else width * _LANE_ACCESS_COST)
+                is_ideal &= is_dense
+            elif span == 1:
                 cost += weight * (_FOLD_COST * width / trips if access.extents else 1)
                 is_ideal &= not access.extents or trips >= 4 * target.lanes
             elif pattern and span == width == len(set(pattern[1])):

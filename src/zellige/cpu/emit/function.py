@@ -280,6 +280,9 @@ class Function:
     def bits_of(self, mask: Value) -> Value:
         return self.bitcast(mask, Type(f"i{mask.lanes}"))
 
+    def all_lanes(self, mask: Value) -> Value:
+        return self.compare("eq", self.bits_of(mask), -1) if mask.lanes else mask
+
     @contextmanager
     def each_lane(self, mask: Value) -> Iterator[Value]:
         """A loop over the numbers of the lanes on which `mask` holds."""

@@ -202,6 +202,29 @@ class Memory(Values):
                 with f.when(self.anywhere(varying if set(varying) - set(mask) else [])):
                     self._store_one(place, self.value(place.offset), value)
 
+    def store_run(self, first: Load, values: list[Expr], mask: Mask) -> None:
+        """Each lane stores its values side by side, from `first` on."""
+        f, ways, width = self.f, len(values), self.width
+        indices = [(*first.indices[:-1], arith.add(first.indices[-1], way)) for way in range(ways)]
+        place, last = (self.locate(first.buffer, indices[way], mask) for way in (0, -1))
+
+        def separately() -> None:
+            for at, value in zip(indices, values, strict=True):
+                self.store(first.buffer, at, self.value(value), mask)
+
+        def together() -> None:
+            assert place.pattern is not None
+            parts = [
+                f.convert("zext", self.vector(value), scalars.stored_as(first.dtype)) for value in values
+            ]
+            order = (way * width + lane for lane in range(width) for way in range(ways))
+            f.store(f.shuffle(f.concatenate(parts), None, order), self._address(place, place.pattern[0]))
+
+        if place.pattern is None or place.pattern[1] != tuple(range(0, ways * width, ways)):
+            separately()
+        else:
+            f.choose(self.everywhere([*place.checks, *last.checks, *mask]), together, separately, likely=True)
+
     def _blend(self, value: Value, pointer: Value, conditions: list[Expr]) -> None:
         if conditions:
             value = self.f.select(self.lanes_of(conditions), value, self.f.load(value.type, pointer))

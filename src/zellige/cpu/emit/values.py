@@ -116,7 +116,7 @@ class Values:
         if name == "cast":
             return self._cast(source, expr.dtype, mask)
         if rule := maths.formula(name, expr.dtype, self.fast_math):
-            return self.formula(rule, [(source.dtype, self.value(source, mask))])
+            return self._function(name, rule, expr.dtype, self._operands(expr.args, mask))
         if source.dtype == index and (result := self._index_operation(expr, mask)) is not None:
             return result
         return scalars.apply(
@@ -139,6 +139,18 @@ class Values:
         result = self.value(expr)
         self.f.scopes, self.varying = outer, varying
         return result
+
+    def _function(self, name: str, rule: Callable[..., Expr], dtype: DType, arguments: list[Value]) -> Value:
+        f, operands = self.f, [(dtype, argument) for argument in arguments]
+        result = self.formula(rule, operands)
+        if name not in maths.DOMAINS:
+            return result
+        holds = self.formula(maths.DOMAINS[name], operands)
+
+        def mended() -> Value:
+            return f.select(holds, result, scalars.apply(f, self.target, name, dtype, *arguments))
+
+        return f.choose(f.all_lanes(holds), lambda: result, mended, likely=True)
 
     def _cast(self, source: Expr, dtype: DType, mask: Mask) -> Value:
         value = self.value(source, mask)
@@ -210,8 +222,8 @@ class Values:
             margin = slack(condition) if self.varies(condition) else None
             if margin is not None and (pattern := self.pattern(margin)):
                 holds = self.value(build.compare("le", -min(pattern[1]), pattern[0]))
-            elif (holds := self.value(condition)).lanes:
-                holds = f.compare("eq", f.bits_of(holds), -1)
+            else:
+                holds = f.all_lanes(self.value(condition))
             result = f.both(result, holds)
         return result
 

@@ -1,0 +1,69 @@
+"""Stores that fill memory together, such as `x[2 * j]` and `x[2 * j + 1]`, as one store of whole vectors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from zellige.ir import Block, Call, Let, Parallel, Stmt, Store, Var, arith, build, walk
+from zellige.ir.walk import Access
+
+_MOST_WAYS = 8
+
+
+def join_interleaved_stores(body: Block, may_overlap: Callable[[Access, Access], bool]) -> Block:
+    def in_block(block: Block, var: Var) -> Block:
+        stmts = [walk.map_blocks(stmt, lambda inner: in_block(inner, var)) for stmt in block]
+        position = 0
+        while position < len(stmts):
+            if group := _group_from(stmts, position, var, may_overlap):
+                _join(stmts, group)
+            position += 1
+        return tuple(stmts)
+
+    def rule(stmt: Stmt) -> Block | None:
+        if isinstance(stmt, Parallel) and stmt.vars:
+            return (replace(stmt, body=in_block(stmt.body, stmt.vars[-1])),)
+        return None
+
+    return walk.rewrite_statements(body, rule)
+
+
+def _group_from(
+    stmts: list[Stmt], start: int, var: Var, may_overlap: Callable[[Access, Access], bool]
+) -> list[tuple[int, Store]]:
+    """The stores that fill the gaps of the one at `start`, with their positions, in the order of memory."""
+    first = stmts[start]
+    if not isinstance(first, Store) or not first.indices or first.buffer.scope == "local":
+        return []
+    ways = arith.stride_along(first.indices[-1], var) or 0
+    if not 2 <= ways <= _MOST_WAYS or first.buffer.strides[-1] != arith.ONE or first.buffer.dtype.bits < 8:
+        return []
+    if any(position.buffers for position in first.indices):
+        return []
+    written, found = walk.own_accesses(first)[-1], {0: (start, first)}
+    for position, stmt in enumerate(stmts[start + 1 :], start + 1):
+        if not isinstance(stmt, Let | Store):
+            break
+        touching = [access for access in walk.own_accesses(stmt) if may_overlap(access, written)]
+        if not touching:
+            continue
+        if not isinstance(stmt, Store) or stmt.buffer is not first.buffer or len(touching) > 1:
+            break
+        gap = arith.sub(stmt.indices[-1], first.indices[-1])
+        if stmt.indices[:-1] != first.indices[:-1] or gap.lo != gap.hi or gap.lo in found:
+            break
+        found[gap.lo] = position, stmt
+        if len(found) == ways:
+            return [found[gap] for gap in sorted(found)] if max(found) - min(found) < ways else []
+    return []
+
+
+def _join(stmts: list[Stmt], group: list[tuple[int, Store]]) -> None:
+    """Each value is computed where it was, and all are stored where the last one was."""
+    values = [Var("part", store.buffer.dtype) for _, store in group]
+    for value, (position, store) in zip(values, group, strict=True):
+        stmts[position] = Let(value, store.value)
+    lowest = group[0][1]
+    joined = Call("store_run", (build.region(lowest.buffer, lowest.indices), *values))
+    stmts.insert(max(position for position, _ in group) + 1, joined)

@@ -27,6 +27,17 @@ class Span:
         return linecache.getline(self.file, self.line).strip()
 
 
+class Located(str):
+    """Text that is about a line of the user's source. Stored or joined, it is a plain string."""
+
+    span: Span | None
+
+    def __new__(cls, text: str, span: Span | None = None) -> Located:
+        located = super().__new__(cls, text)
+        located.span = span
+        return located
+
+
 def _describe(message: str, span: Span | None, notes: Iterable[str], hint: str | None) -> str:
     lines = [message]
     prefix = ""

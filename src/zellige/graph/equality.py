@@ -35,6 +35,7 @@ from zellige.graph.nodes import (
 )
 
 _NUMBERED_SYMBOLS: list[Symbol] = []
+_SMALL_CONSTANT = 4096
 
 
 def attr_key(value: Any) -> Hashable:
@@ -47,11 +48,11 @@ def attr_key(value: Any) -> Hashable:
     return ("float", value.hex()) if isinstance(value, float) and (value != value or value == 0) else value
 
 
-def leaf_key(leaf: Any) -> Hashable:
-    """What tells a leaf from others. Variables and symbols keep their identity."""
+def leaf_key(leaf: Any, reads_arrays: bool = False) -> Hashable:
+    """What tells a leaf from others. Variables keep their identity, as do large constants by default."""
     kind = type(leaf)
     if kind is Constant:
-        return leaf.struct_info, leaf.digest
+        return (leaf.struct_info, leaf.digest) if reads_arrays or leaf.array.size <= _SMALL_CONSTANT else leaf
     if kind is PrimValue:
         return leaf.struct_info, attr_key(leaf.value)
     if kind is ShapeExpr:
@@ -62,8 +63,8 @@ def leaf_key(leaf: Any) -> Hashable:
 
 
 class _Flattener:
-    def __init__(self, map_free_vars: bool) -> None:
-        self.map_free_vars = map_free_vars
+    def __init__(self, map_free_vars: bool, reads_arrays: bool) -> None:
+        self.map_free_vars, self.reads_arrays = map_free_vars, reads_arrays
         self.tokens: list[Hashable] = []
         self.numbers: dict[Expr, int] = {}
         self.symbols: dict[Symbol, Dim] = {}
@@ -151,13 +152,13 @@ class _Flattener:
         elif isinstance(node, dims.Symbolic):
             tokens += dims.Symbolic, self.type(types.PrimStructInfo(value=node))
         else:
-            tokens.append(leaf_key(node) if isinstance(node, Expr) else attr_key(node))
+            tokens.append(leaf_key(node, self.reads_arrays) if isinstance(node, Expr) else attr_key(node))
         return ()
 
 
-def structural_key(node: Any, map_free_vars: bool = False) -> tuple[Hashable, ...]:
+def structural_key(node: Any, map_free_vars: bool = False, reads_arrays: bool = True) -> tuple[Hashable, ...]:
     """A value that is equal for structurally equal nodes."""
-    flattener = _Flattener(map_free_vars)
+    flattener = _Flattener(map_free_vars, reads_arrays)
     flattener.add(node)
     return tuple(flattener.tokens)
 

@@ -303,11 +303,12 @@ class PrimFunc(Expr):
 class Op(Expr):
     """A built-in operator. `rule` maps the operands' types and the attributes to the result's type."""
 
-    __slots__ = ("is_pure", "name", "rule")
+    __slots__ = ("defaults", "is_pure", "name", "rule")
     registry: ClassVar[dict[str, Op]] = {}
 
     def __init__(self, name: str, rule: Callable[..., StructInfo] | None, is_pure: bool = True) -> None:
         self.name, self.rule, self.is_pure, self._type = name, rule, is_pure, OBJECT
+        self.defaults: dict[str, Any] = {}
 
     @staticmethod
     def get(name: str) -> Op:
@@ -361,6 +362,8 @@ class Call(Expr):
     ) -> None:
         self.op: Any = as_expr(op)
         self.args: tuple[Any, ...] = tuple(map(as_expr, args))
+        if type(self.op) is Op and not self.op.defaults.keys() <= (attrs or _NO_ATTRS).keys():
+            attrs = {**self.op.defaults, **(attrs or {})}
         self.attrs = _attrs(attrs)
         self.sinfo_args = tuple(map(types.as_type, sinfo_args or ty_args or ()))
         self.span = span or user_span()

@@ -25,6 +25,7 @@ from zellige.graph.types import (
 )
 
 Rule = TypeVar("Rule", bound=Callable[..., StructInfo])
+_NOT_ATTRIBUTES = ("bias", "declared")
 
 
 class Mismatch(Exception):
@@ -35,8 +36,11 @@ def rule(*names: str, is_pure: bool = True) -> Callable[[Rule], Rule]:
     """Declare the operators `relax.<name>`, which have the decorated type rule."""
 
     def declare(function: Rule) -> Rule:
+        optional = (p for p in inspect.signature(function).parameters.values() if p.default is not p.empty)
+        defaults = {p.name: p.default for p in optional if p.name not in _NOT_ATTRIBUTES}
         for name in names:
-            Op.registry[f"relax.{name}"] = Op(f"relax.{name}", function, is_pure)
+            Op.registry[f"relax.{name}"] = op = Op(f"relax.{name}", function, is_pure)
+            op.defaults = defaults
         return function
 
     return declare

@@ -29,7 +29,7 @@ from zellige.graph.nodes import (
 def _value_key(value: Any) -> Hashable:
     kind = type(value)
     if kind is Call:
-        attrs = tuple(map(attr_key, value.attrs.values()))
+        attrs = attr_key(value.attrs)
         return leaf_key(value.op), attrs, value.sinfo_args, *map(_value_key, value.args)
     if kind is Tuple:
         return Tuple, *map(_value_key, value.fields)

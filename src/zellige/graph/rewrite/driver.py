@@ -118,7 +118,7 @@ def rewrite(
         session.made.update(new for old, new in renamed.items() if old in session.made)
         current, rounds = current.with_body(body), rounds + 1
         if rounds > 1:
-            key = structural_key(current)
+            key = structural_key(current, reads_arrays=False)
             if key == latest:
                 return current
             if (earlier := seen.setdefault(hash(key), rounds)) != rounds:

@@ -1,0 +1,1 @@
+"""From PyTorch's ATen operators to graphs."""

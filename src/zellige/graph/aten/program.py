@@ -1,0 +1,184 @@
+"""A flat list of ATen calls, which is what torch's tracers are read into.
+
+Sizes that follow from the inputs' shapes are no nodes here. They stand in the arguments as `SymInt`s.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+aten = torch.ops.aten
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    """`example` is a fake tensor, or whatever else the tracer saw. Only a constant has `data`."""
+
+    example: Any
+    producer: Node | None = None
+    data: Any = None
+    name: str = ""
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """`result` is a value, None, or a list of these. `origin` is the stack trace of the user's call."""
+
+    op: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    result: Any = None
+    origin: str | None = None
+
+    def produce(self, example: Any) -> Node:
+        """Give it a new value for each item of `example`."""
+        if isinstance(example, tuple | list):
+            self.result = [None if item is None else Value(item, self) for item in example]
+        else:
+            self.result = Value(example, self)
+        return self
+
+    @property
+    def operands(self) -> list[Value]:
+        return list(values_in((self.args, self.kwargs)))
+
+    @property
+    def results(self) -> list[Value]:
+        return list(values_in(self.result))
+
+    @property
+    def is_view(self) -> bool:
+        return getattr(self.op, "is_view", False) or self.op is aten._unsafe_view.default
+
+    @property
+    def has_effects(self) -> bool:
+        """Whether it must run even if nothing uses its result."""
+        if not isinstance(self.op, torch._ops.OpOverload):
+            return True
+        schema, is_random = self.op._schema, torch.Tag.nondeterministic_seeded in self.op.tags
+        return (
+            schema.is_mutable or not schema.returns or is_random or self.op.namespace not in ("aten", "prims")
+        )
+
+
+@dataclass
+class Program:
+    """`outputs` holds values, sizes and plain Python objects."""
+
+    inputs: list[Value]
+    nodes: list[Node] = field(default_factory=list)
+    outputs: list[Any] = field(default_factory=list)
+
+    def symbol_sources(self) -> dict[Any, tuple[Value, str | None, int]]:
+        """Where each symbol is read: an input itself, or its "size" or "stride" along an axis."""
+        sources: dict[Any, tuple[Value, str | None, int]] = {}
+        for value in sorted(self.inputs, key=lambda value: isinstance(value.example, torch.Tensor)):
+            seen = value.example
+            places: list[tuple[Any, str | None, int]] = [(seen, None, 0)]
+            if isinstance(seen, torch.Tensor) and seen.layout == torch.strided:
+                places = [
+                    (n, how, a) for how in ("size", "stride") for a, n in enumerate(getattr(seen, how)())
+                ]
+            for size, how, axis in places:
+                if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol:
+                    sources.setdefault(size.node.expr, (value, how, axis))
+        return sources
+
+    def remove_dead_nodes(self) -> set[Value]:
+        """Returns the values that are used."""
+        used, kept = set(values_in(self.outputs)), []
+        for node in reversed(self.nodes):
+            if not used.isdisjoint(node.results) or node.has_effects:
+                kept.append(node)
+                used.update(node.operands)
+        self.nodes = kept[::-1]
+        return used
+
+
+def values_in(tree: Any) -> Iterator[Value]:
+    if type(tree) is Value:
+        yield tree
+    elif isinstance(tree, tuple | list | dict):
+        for item in tree.values() if isinstance(tree, dict) else tree:
+            yield from values_in(item)
+
+
+def map_leaves(tree: Any, rule: Callable[[Any], Any]) -> Any:
+    if isinstance(tree, list):
+        return [map_leaves(item, rule) for item in tree]
+    if isinstance(tree, tuple):
+        items = [map_leaves(item, rule) for item in tree]
+        return type(tree)(items) if type(tree).__module__ == "torch.return_types" else tuple(items)
+    if isinstance(tree, dict):
+        return {key: map_leaves(item, rule) for key, item in tree.items()}
+    if isinstance(tree, slice):
+        return slice(*(rule(item) for item in (tree.start, tree.stop, tree.step)))
+    return rule(tree)
+
+
+def map_values(tree: Any, rule: Callable[[Value], Any]) -> Any:
+    return map_leaves(tree, lambda leaf: rule(leaf) if type(leaf) is Value else leaf)
+
+
+def size_key(size: Any) -> Hashable:
+    """An integer, or the SymPy expression of a symbolic number."""
+    if isinstance(size, SYMBOLIC):
+        expr = size.node.expr
+        return int(expr) if expr.is_Integer else expr
+    return size
+
+
+def dense_order(tensor: torch.Tensor) -> list[int] | None:
+    """The axes from the outermost in memory, if the tensor has neither gaps nor overlaps."""
+    shape, strides = tensor.shape, tensor.stride()
+    if any(type(size) is int and size == 0 for size in shape):
+        return list(range(len(shape)))
+    units = [axis for axis, size in enumerate(shape) if size_key(size) == 1]
+    left, order, step = [axis for axis in range(len(shape)) if axis not in units], list[int](), 1
+    while left:
+        fitting = (a for a in reversed(left) if statically_known_true(strides[a] == step))
+        if (axis := next(fitting, None)) is None:
+            return None
+        left.remove(axis)
+        order.insert(0, axis)
+        step = step * shape[axis]
+    for axis in units:
+        order.insert(axis, axis)
+    return order
+
+
+def from_fx(module: torch.fx.GraphModule) -> Program:
+    """Read a graph of ATen operators whose nodes carry example values."""
+    placeholders = module.graph.find_nodes(op="placeholder")
+    program = Program([Value(node.meta.get("val"), name=node.name) for node in placeholders])
+    known: dict[torch.fx.Node, Any] = dict(zip(placeholders, program.inputs, strict=True))
+    symbols = program.symbol_sources().keys()
+
+    def read(tree: Any) -> Any:
+        return map_leaves(tree, lambda leaf: known[leaf] if isinstance(leaf, torch.fx.Node) else leaf)
+
+    for node in module.graph.nodes:
+        example = node.meta.get("val")
+        if isinstance(example, SYMBOLIC) and example.node.expr.free_symbols <= symbols:
+            known[node] = example
+        elif node.op == "get_attr":
+            data = operator.attrgetter(node.target)(module)
+            known[node] = Value(data if example is None else example, data=data)
+        elif node.op == "output":
+            program.outputs = list(read(node.args[0]))
+        elif node.op == "call_function":
+            args = read(node.args)
+            if node.target is operator.getitem and isinstance(args[0], list):
+                known[node] = args[0][args[1]]
+            else:
+                call = Node(node.target, args, read(node.kwargs), origin=node.meta.get("stack_trace"))
+                program.nodes.append(call.produce(example))
+                known[node] = call.result
+    return program

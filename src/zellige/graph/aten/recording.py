@@ -1,0 +1,147 @@
+"""The ATen calls that a torch function makes on fake tensors, recorded once for each kind of arguments.
+
+A model repeats few kinds of call many times. Replaying a recording costs microseconds, where running
+the function on fake tensors costs milliseconds.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from zellige.graph.aten.program import (
+    SYMBOLIC,
+    Node,
+    Value,
+    aten,
+    map_leaves,
+    map_values,
+    size_key,
+    values_in,
+)
+
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+class Unrecordable(Exception):
+    """The function does more than call operators on its arguments."""
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self, inputs: list[Value], tensors: list[torch.Tensor]) -> None:
+        super().__init__()
+        self.nodes: list[Node] = []
+        self._values = {id(tensor): value for tensor, value in zip(tensors, inputs, strict=True)}
+
+    def value_of(self, leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        if id(leaf) in self._values:
+            return self._values[id(leaf)]
+        if isinstance(leaf, FakeTensor):
+            raise Unrecordable
+        return Value(leaf, data=leaf)
+
+    def note(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
+        node = Node(op, map_leaves(args, self.value_of), map_leaves(kwargs, self.value_of)).produce(result)
+        self.nodes.append(node)
+        self._values.update((id(value.example), value) for value in node.results)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if op is torch.ops.prim.device.default:
+            return op(*args, **kwargs)
+        if torch.Tag.inplace_view in op.tags and op is not aten.detach_.default:
+            raise Unrecordable
+        if torch.Tag.data_dependent_output in op.tags:
+            raise Unrecordable
+        if op.namespace == "aten" and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE):
+            with self:
+                if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
+                    return result
+        result = op(*args, **kwargs)
+        if not isinstance(result, (*SYMBOLIC, int, float)) and op is not aten.detach_.default:
+            self.note(
+                aten.lift_fresh_copy.default if op is aten.lift_fresh.default else op, args, kwargs, result
+            )
+        return result
+
+
+class _Recording(NamedTuple):
+    inputs: list[Value]
+    nodes: list[Node]
+    result: Any
+
+
+def layout_of(tensor: torch.Tensor) -> Hashable:
+    sizes = (*tensor.shape, *tensor.stride(), tensor.storage_offset())
+    return tensor.dtype, tensor.device, *map(size_key, sizes)
+
+
+class Recordings:
+    """`kept_whole` maps functions to the operators that stand for them, in place of what they call."""
+
+    def __init__(self, fake_mode: Any, kept_whole: dict[Any, Any] | None = None) -> None:
+        self._fake_mode, self._kept_whole = fake_mode, kept_whole or {}
+        self._recordings: dict[Hashable, _Recording] = {}
+        self._layouts: dict[int, tuple[Hashable, torch.Tensor]] = {}
+
+    def call(
+        self, function: Callable[..., Any], args: Any, kwargs: Any, origin: str | None
+    ) -> tuple[list[Node], Any]:
+        """The nodes of `function(*args, **kwargs)` on values, and its result."""
+        inputs = list(dict.fromkeys(values_in((args, kwargs))))
+        key = function, self._key((args, kwargs), inputs)
+        if key not in self._recordings:
+            self._recordings[key] = self._record(function, args, kwargs, inputs)
+        recording = self._recordings[key]
+        renamed = dict(zip(recording.inputs, inputs, strict=True))
+
+        def rename(tree: Any) -> Any:
+            return map_values(tree, lambda value: renamed.get(value, value))
+
+        nodes = []
+        for old in recording.nodes:
+            new = Node(old.op, rename(old.args), rename(old.kwargs), origin=origin)
+            renamed.update((value, Value(value.example, new)) for value in old.results)
+            new.result = rename(old.result)
+            nodes.append(new)
+        return nodes, rename(recording.result)
+
+    def _key(self, tree: Any, inputs: list[Value]) -> Hashable:
+        if type(tree) is Value:
+            example = tree.example
+            if id(example) not in self._layouts:
+                self._layouts[id(example)] = layout_of(example), example
+            return inputs.index(tree), self._layouts[id(example)][0]
+        if isinstance(tree, tuple | list):
+            return type(tree), *[self._key(item, inputs) for item in tree]
+        if isinstance(tree, dict):
+            return dict, self._key(list(tree.items()), inputs)
+        if isinstance(tree, slice):
+            return slice, self._key((tree.start, tree.stop, tree.step), inputs)
+        return type(tree), tree.hex() if isinstance(tree, float) else size_key(tree)
+
+    def _record(
+        self, function: Callable[..., Any], args: Any, kwargs: Any, inputs: list[Value]
+    ) -> _Recording:
+        is_symbolic = self._fake_mode.shape_env is not None and bool(self._fake_mode.shape_env.var_to_range)
+        dispatcher = enable_python_dispatcher() if is_symbolic else contextlib.nullcontext()
+        with self._fake_mode, dispatcher, torch.no_grad():
+            # Replayed values share their examples, and the recorder tells tensors apart by identity.
+            tensors = [aten.alias.default(value.example) for value in inputs]
+            args, kwargs = map_values((args, kwargs), lambda value: tensors[inputs.index(value)])
+            recorder = _Recorder(inputs, tensors)
+            if function in self._kept_whole:
+                result = function(*args, **kwargs)
+                recorder.note(self._kept_whole[function], args, kwargs, result)
+            else:
+                with recorder:
+                    result = function(*args, **kwargs)
+        return _Recording(inputs, recorder.nodes, map_leaves(result, recorder.value_of))

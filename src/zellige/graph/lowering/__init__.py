@@ -1,0 +1,12 @@
+"""From a graph to kernel launches.
+
+executable   control flow on the host, with straight runs of operators as segments
+specialise   a segment with calls inlined and every shape known, at least as symbols
+folding      operators on constants, computed now
+decompose    operators as a few primitives (`tensors`): views, maps, reductions, products
+fusion       which tensors are stored, and so which kernel computes what
+formulas     each kernel as plain data
+programs     a tile program for that data
+memory       one arena for the tensors between kernels
+plan         the launches for given sizes, replayed as a CUDA graph where that can be
+"""

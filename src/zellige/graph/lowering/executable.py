@@ -1,0 +1,377 @@
+"""`build`: a module whose straight runs of operators are tile kernels.
+
+Such a run is a `Segment`. It is planned once for all values of its symbols. Only where a shape or a
+dtype stays open, or an equality that the plan took for granted fails, is it planned for the actual
+arguments instead.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from zellige import dtypes
+from zellige.entry import targets
+from zellige.errors import ArgumentError, DTypeError
+from zellige.graph import dims, stock, types, walk
+from zellige.graph.analysis import check_well_formed
+from zellige.graph.arrays import NDArray, to_numpy, to_torch
+from zellige.graph.control import Environment, Interpreter, ShapeTuple, is_array, map_arrays
+from zellige.graph.dims import Symbol
+from zellige.graph.errors import GraphError
+from zellige.graph.lowering.folding import fold_constants
+from zellige.graph.lowering.plan import Launches, Placement, Plan
+from zellige.graph.lowering.specialise import NeedsSizes, Specialised, can_be_lowered, is_data, specialise
+from zellige.graph.module import IRModule, as_module, entry_of
+from zellige.graph.nodes import Binding, Constant, Expr, Function, MatchCast, SeqExpr, Tuple, Var, VarBinding
+from zellige.graph.rewrite.driver import normalised
+
+_MOST_REMEMBERED_SHAPES = 256
+
+Rules = Callable[[Function], Function]
+
+
+def _remember(cache: dict[Any, Any], key: Any, value: Any) -> Any:
+    if len(cache) >= _MOST_REMEMBERED_SHAPES:
+        cache.pop(next(iter(cache)), None)
+    cache[key] = value
+    return value
+
+
+def _signature(value: Any) -> Any:
+    """All that the types of values depend on."""
+    if type(value) is tuple or type(value) is list:
+        return tuple([(x.shape, x.dtype) if type(x) is torch.Tensor else _signature(x) for x in value])
+    return (value.shape, value.dtype) if is_array(value) else (type(value), value)
+
+
+def _arrays_in(values: Sequence[Any]) -> Iterator[Any]:
+    for value in values:
+        if type(value) is tuple or type(value) is list:
+            yield from _arrays_in(value)
+        elif is_array(value):
+            yield value
+
+
+class _Version(NamedTuple):
+    source: Specialised
+    plan: Plan
+
+
+class Segment:
+    """Bindings that run as kernels. `outputs` are their variables that something else reads."""
+
+    def __init__(
+        self, owner: Executable, bindings: Sequence[Binding], outputs: Sequence[Var], known: set[Symbol]
+    ):
+        self.owner, self.bindings, self.outputs = owner, bindings, outputs
+        bound = {binding.var for binding in bindings}
+        self.inputs = list(dict.fromkeys(v for b in bindings for v in walk.reads(b.value) if v not in bound))
+        used = [symbol for var in self.inputs for symbol in types.symbols_in(var.struct_info)]
+        used += (
+            s for binding in bindings for node in walk.descendants(binding) for s in walk.symbols_used(node)
+        )
+        self.symbols = [symbol for symbol in dict.fromkeys(used) if symbol in known]
+        self._launches: dict[Any, tuple[_Version, Launches]] = {}
+        try:
+            self.general: _Version | None = self._version(
+                dict.fromkeys(self.inputs), {s: s for s in self.symbols}
+            )
+        except NeedsSizes:
+            self.general = None
+
+    def _version(self, inputs: dict[Var, Any], symbols: dict[Symbol, Any]) -> _Version:
+        source = specialise(self.owner.module, self.bindings, inputs, symbols, self.outputs)
+        function = fold_constants(source.function)
+        if (rewritten := self.owner.rules(function)) is not function:
+            sizes = {s: s for s in rewritten.params[-1].struct_info.dims}
+            again = specialise(
+                self.owner.module,
+                rewritten.body.bindings,
+                dict.fromkeys(rewritten.params[:-1]),
+                sizes,
+                [rewritten.body.body],
+            )
+            function, source = (
+                fold_constants(again.function),
+                source._replace(assumed=[*source.assumed, *again.assumed]),
+            )
+        return _Version(source, Plan(function))
+
+    def prepare(
+        self, sizes: dict[Symbol, int], values: Sequence[Any], placement: Placement
+    ) -> tuple[_Version, Launches]:
+        key = placement, *sizes.values(), self.general is None and _signature(values)
+        if (found := self._launches.get(key)) is not None:
+            return found
+        version = self.general
+        if version is None or not _holds(version, sizes):
+            version = self._version(dict(zip(self.inputs, values, strict=True)), sizes)
+        return _remember(
+            self._launches, key, (version, Launches(version.plan, sizes, placement, self.owner.cuda_graphs))
+        )
+
+    def run(self, runner: _Runner, environment: Environment) -> None:
+        values = [environment[var] for var in self.inputs]
+        sizes = {symbol: environment[symbol] for symbol in self.symbols}
+        (source, _), launches = self.prepare(sizes, values, runner.placement)
+        tensors = iter(launches(list(_arrays_in(values))))
+
+        def assemble(expr: Expr) -> Any:
+            if isinstance(expr, Tuple):
+                return tuple(map(assemble, expr.fields))
+            return next(tensors) if isinstance(expr, Var | Constant) else runner.value(expr, environment)
+
+        environment.update(zip(self.outputs, map(assemble, source.results), strict=True))
+        for symbol, dim in source.symbols.items():
+            environment[symbol] = dims.substitute(dim, sizes)
+
+
+def _holds(version: _Version, sizes: dict[Symbol, int]) -> bool:
+    """Whether the equalities that the plan relies on hold, and no extent is negative."""
+    try:
+        extents = {d for b in version.source.function.body.bindings for d in b.var.struct_info.each_dim()}
+        return all(
+            dims.substitute(a, sizes) == dims.substitute(b, sizes) for a, b in version.source.assumed
+        ) and all(isinstance(size := dims.substitute(dim, sizes), int) and size >= 0 for dim in extents)
+    except ZeroDivisionError:
+        return False
+
+
+class _Body(NamedTuple):
+    steps: Sequence[Segment | Binding]
+    result: Expr
+
+
+class _Runner(Interpreter):
+    """Runs control flow for one device, on torch tensors."""
+
+    def __init__(self, owner: Executable, placement: Placement) -> None:
+        super().__init__(owner.module)
+        self.owner, self.placement = owner, placement
+        self._entries: dict[Any, Environment] = {}
+
+    def adopt(self, array: Any) -> torch.Tensor:
+        data = NDArray(array).data
+        return (
+            (to_torch(data) if isinstance(data, np.ndarray) else data).to(self.placement.device).contiguous()
+        )
+
+    def allocate(self, shape: tuple[int, ...], dtype: str) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtypes.parse(dtype).as_torch(), device=self.placement.device)
+
+    def constant(self, constant: Constant) -> torch.Tensor:
+        return self.placement.constant(constant)
+
+    def enter(self, function: Function, args: Sequence[Any], environment: Environment) -> None:
+        if environment or not all(type(arg) is torch.Tensor for arg in args):
+            super().enter(function, args, environment)
+            return
+        key = function, _signature(args)
+        if key not in self._entries:
+            super().enter(function, args, environment)
+            _remember(
+                self._entries, key, {s: size for s, size in environment.items() if isinstance(s, Symbol)}
+            )
+        environment.update(self._entries.get(key, ()))
+        environment.update(zip(function.params, args, strict=True))
+
+    def sequence(self, sequence: SeqExpr, environment: Environment) -> Any:
+        steps, result = self.owner.bodies[sequence]
+        for step in steps:
+            if isinstance(step, Segment):
+                step.run(self, environment)
+            else:
+                self.binding(step, environment)
+        return self.value(result, environment)
+
+
+class Executable:
+    """A built module. Call it to run `main`, or call `executable[name]`.
+
+    Arguments are torch tensors or NumPy arrays, and the results are of the same kind. Kernels are
+    compiled when they are first needed, unless the target and all shapes are known at once.
+    """
+
+    def __init__(self, module: IRModule, target: object, rules: Rules, cuda_graphs: bool) -> None:
+        check_well_formed(module := module.map_functions(normalised))
+        self.module, self.rules, self.cuda_graphs = module, rules, cuda_graphs
+        self.bodies: dict[SeqExpr, _Body] = {}
+        self._target = targets.parse(target)
+        self._runners: dict[Any, _Runner] = {}
+        self._segments: dict[str, list[Segment]] = {}
+        called = {node for _, f in module.items() for node in walk.descendants(f) if node in module.functions}
+        for name, function in module.items():
+            if isinstance(function, Function) and (
+                "global_symbol" in function.attrs or module.get_global_var(name) not in called
+            ):
+                self._plan_function(name)
+        if self._target is not None and (self._target.device_type == "cpu" or targets.gpu_count()):
+            placement = self._runner(None).placement
+            for segment in itertools.chain(*self._segments.values()):
+                if segment.general is not None and not segment.symbols:
+                    segment.prepare({}, (), placement)
+
+    def _plan_function(self, name: str) -> list[Segment]:
+        if name not in self._segments:
+            self._segments[name] = segments = []
+            self._plan_scope(self.module[name], set(), segments)
+        return self._segments[name]
+
+    def _plan_scope(self, scope: Function | SeqExpr, outer: set[Symbol], segments: list[Segment]) -> None:
+        known = outer | {
+            s for param in getattr(scope, "params", ()) for s in types.bare_symbols(param.struct_info)
+        }
+        sequence = scope.body if isinstance(scope, Function) else scope
+        bindings, result = sequence.bindings, sequence.body
+        last = VarBinding(Var("result", result.struct_info), result)
+        if is_data(result.struct_info) and (not bindings or can_be_lowered(bindings[-1], self.module)):
+            bindings, result = [*bindings, last], last.var
+        runs = [
+            (key, list(run))
+            for key, run in itertools.groupby(bindings, lambda b: can_be_lowered(b, self.module))
+        ]
+        last_reader = {
+            var: number for number, (_, run) in enumerate(runs) for b in run for var in walk.reads(b.value)
+        }
+        last_reader.update(dict.fromkeys(walk.reads(result), len(runs)))
+        steps: list[Segment | Binding] = []
+        for number, (is_lowered, run) in enumerate(runs):
+            if is_lowered:
+                segments.append(
+                    Segment(self, run, [b.var for b in run if last_reader.get(b.var, 0) > number], known)
+                )
+            steps += segments[-1:] if is_lowered else run
+            for binding in run:
+                if isinstance(binding, MatchCast):
+                    known = known | set(types.bare_symbols(binding.struct_info))
+                if not is_lowered:
+                    self._plan_callees(binding.value, known, segments)
+        self.bodies[sequence] = _Body(steps, result)
+
+    def _plan_callees(self, value: Any, known: set[Symbol], segments: list[Segment]) -> None:
+        if isinstance(value, Function):
+            self._plan_scope(value, known, segments)
+        elif hasattr(value, "true_branch"):
+            self._plan_scope(value.true_branch, known, segments)
+            self._plan_scope(value.false_branch, known, segments)
+        else:
+            for node in walk.descendants(value):
+                if node in self.module.functions and isinstance(self.module[node], Function):
+                    self._plan_function(node.name)
+
+    def _runner(self, device: torch.device | None) -> _Runner:
+        key = device, targets.ambient.get()
+        if key not in self._runners:
+            if device is None:
+                found = targets.default_device(self._target)
+                device = torch.device("cuda", found.ordinal) if found.type == "cuda" else torch.device("cpu")
+            if device.type not in ("cpu", "cuda") or (
+                self._target and self._target.device_type != device.type
+            ):
+                wanted = self._target.device_type if self._target else "cpu or cuda"
+                raise ArgumentError(f"expected tensors on {wanted}, got tensors on {device}")
+            target = str(self._target or targets.default_target(device.type))
+            same = (
+                r
+                for r in self._runners.values()
+                if (r.placement.target, r.placement.device) == (target, device)
+            )
+            self._runners[key] = next(same, None) or _Runner(self, Placement(target, device))
+        return self._runners[key]
+
+    def __getitem__(self, name: str) -> Callable[..., Any]:
+        if not isinstance(self.module[name], Function):
+            raise GraphError(f"{name!r} is a kernel, not a graph function")
+        self._plan_function(name)
+        return functools.partial(self._call, self.module[name])
+
+    def __call__(self, *args: Any) -> Any:
+        return self._entry(*args)
+
+    @functools.cached_property
+    def _entry(self) -> Callable[..., Any]:
+        return self[entry_of(self.module)]
+
+    def _call(self, function: Function, *args: Any) -> Any:
+        devices: set[torch.device] = set()
+        is_numpy = []
+
+        def admit(array: Any) -> torch.Tensor:
+            if type(array) is not torch.Tensor or array.requires_grad:
+                array = _as_tensor(array, is_numpy)
+            devices.add(array.device)
+            return array.contiguous()
+
+        values = [admit(arg) if type(arg) is torch.Tensor else map_arrays(arg, admit) for arg in args]
+        if len(devices) > 1:
+            raise ArgumentError(
+                f"expected all tensors on one device, got {', '.join(sorted(map(str, devices)))}"
+            )
+        result = self._runner(devices.pop() if devices else None).call(function, values)
+        return (
+            map_arrays(result, to_numpy)
+            if is_numpy and len(is_numpy) == len(list(_arrays_in(values)))
+            else result
+        )
+
+    def _plans(self, name: str | None) -> list[Plan | None]:
+        segments = self._plan_function(name or entry_of(self.module))
+        return [segment.general.plan if segment.general else None for segment in segments]
+
+    def kernel_names(self, name: str | None = None) -> list[str]:
+        """The kernels of a function, in the order they run, named after the operators that they fuse."""
+        return [step.name for plan in self._plans(name) if plan for step in plan.steps]
+
+    def explain(self, name: str | None = None) -> str:
+        """Each kernel of a function, with the variables that it computes."""
+        lines = []
+        for plan in self._plans(name):
+            if plan is None:
+                lines.append("(planned for each call's shapes: some shape or dtype is not declared)")
+            for step in plan.steps if plan else ():
+                kind = step.formula.kind if step.formula else "user's"
+                lines.append(f"{step.name} ({kind} kernel): {', '.join(var.name for var in step.variables)}")
+        return "\n".join(lines)
+
+    def fused_groups(self, name: str | None = None) -> list[tuple[Function, list[tuple[str, Sequence[Var]]]]]:
+        """Each run of operators after the rules, with its kernels' names and variables."""
+        return [
+            (p.function, [(step.name, step.variables) for step in p.steps]) for p in self._plans(name) if p
+        ]
+
+    def _repr_svg_(self) -> str | None:
+        from zellige.graph.drawing import notebook_svg
+
+        return notebook_svg(self)
+
+
+def _as_tensor(array: Any, is_numpy: list[bool]) -> torch.Tensor:
+    data = NDArray(array).data
+    if not isinstance(data, np.ndarray):
+        return data.detach().as_subclass(torch.Tensor)
+    is_numpy.append(True)
+    try:
+        return to_torch(data if data.dtype.isnative else data.astype(data.dtype.newbyteorder("=")))
+    except DTypeError:
+        raise ArgumentError(f"a graph takes no arrays of dtype {data.dtype}") from None
+
+
+def build(
+    graph: IRModule | Function,
+    target: object = None,
+    *,
+    rules: Rules | None = stock.RULES,
+    cuda_graphs: bool = True,
+) -> Executable:
+    """Turn a module or a function into tile kernels. One build serves every value of its symbols.
+
+    With no `target`, the device of each call's tensors decides. `rules` rewrites each straight run of
+    operators first; None applies none. With `cuda_graphs`, repeated calls on a GPU are replayed.
+    """
+    return Executable(as_module(graph), target, rules or (lambda function: function), cuda_graphs)

@@ -1,0 +1,60 @@
+"""Operators on constants, computed while the graph is built."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from zellige.graph import walk
+from zellige.graph.nodes import Binding, Call, Constant, Function, SeqExpr, Tuple, TupleGetItem, Var
+from zellige.graph.ops.registry import op_name
+from zellige.graph.reference import Reference, has_reference
+from zellige.graph.module import IRModule
+from zellige.graph.rewrite.cleanup import drop_unused
+
+_FREE_AT_RUN_TIME = frozenset({"permute_dims", "reshape", "expand_dims", "squeeze"})
+"""These stay as views of their constant. A weight thus keeps the layout that it came in."""
+
+
+def _is_worth_folding(call: Call, known: dict[Var, Any]) -> bool:
+    """Whether the result is static, and no larger than its operands."""
+    parts = list(walk.descendants(Tuple(call.args)))
+    if not has_reference(call) or any(True for node in (call, *parts) for _ in walk.symbols_used(node)):
+        return False
+    operands = [
+        node.array if isinstance(node, Constant) else known[node]
+        for node in parts
+        if isinstance(node, Constant | Var)
+    ]
+    results = getattr(call.struct_info, "fields", [call.struct_info])
+    return sum(math.prod(each.dims) for each in results) <= max(sum(map(_count, operands)), 1)
+
+
+def _count(value: Any) -> int:
+    return sum(map(_count, value)) if isinstance(value, tuple) else np.size(value)
+
+
+def fold_constants(function: Function) -> Function:
+    """A straight-line function with known shapes, in which constant results are constants."""
+    reference, known, folded = Reference(IRModule()), dict[Var, Any](), dict[Var, Constant]()
+    blocks = []
+    for block in function.body.blocks:
+        kept: list[Binding] = []
+        for binding in block.bindings:
+            var, value = binding.var, binding.value
+            is_known = all(each in known for each in walk.reads(value))
+            if is_known and (
+                isinstance(value, Tuple | TupleGetItem)
+                or (isinstance(value, Call) and _is_worth_folding(value, known))
+            ):
+                known[var] = result = reference.value(value, known)
+                if isinstance(result, np.ndarray) and (
+                    op_name(value) not in _FREE_AT_RUN_TIME or result.size == 1
+                ):
+                    folded[var] = Constant(result)
+                    continue
+            kept.append(walk.rebind(binding, var, walk.substitute(value, folded)))
+        blocks.append(type(block)(kept))
+    return function.with_body(drop_unused(SeqExpr(blocks, walk.substitute(function.body.body, folded))))

@@ -1,0 +1,242 @@
+"""Which tensors are stored, and so which kernel computes what.
+
+Each stored tensor is the root of a `Group`, which computes its inputs in place as far down as that
+pays. Tensors are visited from the results backwards, so every read of one, with its index, is known
+when its turn comes. A group may take in one matrix product, read element for element, or any number
+of reductions along its rows. Groups run in the order of their roots, so they form no cycle.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from zellige.graph import dims
+from zellige.graph.dims import Dim
+from zellige.graph.lowering import tensors as t
+from zellige.graph.lowering.scalars import COSTLY
+from zellige.graph.lowering.tensors import FORMULAS, Operand, Tensor
+from zellige.graph.types import Dims
+
+_MOST_MEMBERS = 120
+_MOST_INDEX_NODES = 80
+_MOST_REPEATED_COST, _MOST_REPEATS = 6, 4
+_COSTLY, _NEVER_REPEATED = 8, 1000
+
+
+class Group:
+    """One kernel. It ranges over `extents` with the symbols `counters`, and stores `root` at `index`."""
+
+    def __init__(self, root: Tensor, shape: Dims) -> None:
+        self.root, self.index = root, t.counters(shape)
+        self.extents = tuple(extent for extent in shape if extent != 1)
+        self.counters = tuple(i for i in self.index if not isinstance(i, int))
+        self.members: dict[Tensor, None] = {}
+        self.anchor: Tensor | None = None
+        """The matrix product, the attention or the user's kernel that the rest is built around."""
+        self.operands: list[Operand] = []
+        self.transposed: list[bool] = []
+        self.is_rowwise = self.is_across = False
+        self.side_outputs: list[tuple[Tensor, Dims]] = []
+        """Tensors with one value for each row, which are stored on the way."""
+
+    def covers(self, x: Tensor, index: Dims, axes: int) -> bool:
+        """Whether `index` visits each element of `x` once, in order, as the first `axes` counters run."""
+        extents = self.extents[:axes]
+        return x.size == dims.product(extents) and t.flat_index(index, x.shape) == t.flat_index(
+            self.counters[:axes], extents
+        )
+
+    def take_rows(self, x: Tensor, index: Dims, length: Dim | None) -> bool:
+        """Become a kernel over rows of `length`, if `x` has one element for each of them."""
+        if self.anchor is not None:
+            return False
+        if (
+            self.extents
+            and length in (None, self.extents[-1])
+            and self.covers(x, index, len(self.extents) - 1)
+        ):
+            self.is_rowwise = True
+        elif length is not None and not self.is_rowwise and self.covers(x, index, len(self.extents)):
+            self.extents += (length,)
+            self.counters += (t.counter("column", length),)
+            self.is_rowwise = True
+        else:
+            return False
+        return True
+
+    def reads_of(self, x: Tensor, index: Dims) -> Iterator[tuple[Tensor, Dims]]:
+        """What the group reads to compute one element of its member `x`. A gather's table is left out."""
+        if x.kind in t.VIEWS:
+            yield x.inputs[0], t.source_index(x, index)
+        elif x.kind == "map":
+            yield from ((each, index) for each in x.inputs)
+        elif x.kind == "reduce":
+            yield x.inputs[0], (*index, self.counters[-1])
+        elif x.kind == "gather":
+            yield x.inputs[1], index[x.attr : x.attr + x.inputs[1].rank]
+
+
+def _reachable(results: Sequence[Tensor]) -> list[Tensor]:
+    seen, stack = set(results), list(results)
+    while stack:
+        new = [each for each in stack.pop().inputs if each not in seen]
+        seen.update(new)
+        stack += new
+    return sorted(seen, key=lambda x: x.order)
+
+
+def _costs(tensors: Sequence[Tensor]) -> tuple[dict[Tensor, int], set[Tensor]]:
+    """The work to compute one element from memory, and the tensors that come from a reduction."""
+    costs: dict[Tensor, int] = {}
+    reduced = set()
+    for x in tensors:
+        if x.kind == "map" or x.kind in t.VIEWS:
+            own = 0 if x.kind != "map" else _COSTLY if x.attr in COSTLY else 1
+            costs[x] = min(own + sum(costs[each] for each in x.inputs), _NEVER_REPEATED)
+            if not reduced.isdisjoint(x.inputs):
+                reduced.add(x)
+        elif x.kind == "reduce":
+            costs[x] = _NEVER_REPEATED
+            reduced.add(x)
+        else:
+            costs[x] = _NEVER_REPEATED if x.kind == "matmul" else int(x.kind not in FORMULAS)
+    return costs, reduced
+
+
+class _Fuser:
+    def __init__(self, results: Sequence[Tensor]) -> None:
+        self.tensors = _reachable(results)
+        self.costs, self.reduced = _costs(self.tensors)
+        self.reads: dict[Tensor, dict[tuple[Group, Dims], None]] = defaultdict(dict)
+        self.needed_by: dict[Tensor, float] = dict.fromkeys(map(t.storage_of, results), float("inf"))
+        """For each tensor that must be in memory, when the first kernel that is given it runs."""
+        self.groups: list[Group] = []
+
+    def require(self, operand: Operand, group: Group) -> Operand:
+        self.needed_by[operand.base] = min(self.needed_by.get(operand.base, float("inf")), group.root.order)
+        return operand
+
+    def absorb(self, group: Group, x: Tensor, index: Dims) -> None:
+        group.members[x] = None
+        for source, source_index in group.reads_of(x, index):
+            self.reads[source][group, source_index] = None
+        if x.kind == "gather":
+            self.require(Operand.dense(x.inputs[0]), group)
+        elif x.kind == "reduce":
+            group.is_across = x.attr[1] and (
+                group.is_across or len(group.members) == 1 or x.size == group.root.size
+            )
+        elif x.kind == "matmul":
+            group.anchor = x
+            for factor in x.inputs:
+                self.add_operand(group, factor, may_transpose=True)
+
+    def add_operand(self, group: Group, x: Tensor, may_transpose: bool) -> None:
+        """Pass `x` as strides into its source if one of its rows is contiguous, else as a copy."""
+        operand, is_transposed = t.strided(x), False
+        if operand is not None and operand.strides[-1] != 1:
+            base, shape, strides, offset = operand
+            is_transposed = may_transpose and strides[-2] == 1
+            swapped = ((*each[:-2], each[-1], each[-2]) for each in (shape, strides))
+            operand = Operand(base, *swapped, offset) if is_transposed else None  # type: ignore[call-arg]
+        group.operands.append(self.require(operand or Operand.dense(x), group))
+        group.transposed.append(is_transposed)
+
+    def start_group(self, x: Tensor) -> None:
+        if x.kind == "attention":
+            (batch, queries, heads, _), keys = x.shape, x.inputs[1].shape[1]
+            group = Group(x, (batch, heads, queries, keys))
+            for each in x.inputs[:3]:
+                self.add_operand(group, each, may_transpose=False)
+            for bias in x.inputs[3:]:
+                self.reads[bias][group, group.index] = None
+            group.anchor = x
+        elif x.kind == "kernel":
+            group = Group(x, ())
+            group.anchor, group.operands = x, [self.require(Operand.dense(each), group) for each in x.inputs]
+        else:
+            group = Group(x, x.shape)
+            if x.kind == "reduce":
+                group.extents += x.inputs[0].shape[-1:]
+                group.counters += (t.counter("column", group.extents[-1]),)
+                group.is_rowwise = True
+            self.absorb(group, x, group.index)
+        self.groups.append(group)
+
+    def fits_in_readers(self, x: Tensor, reads: Sequence[tuple[Group, Dims]]) -> bool:
+        if x.kind == "reshape" or x.kind in FORMULAS:
+            return True
+        sizes = (i.expr.size for _, index in reads for i in index if isinstance(i, dims.Symbolic))
+        if (
+            any(len(group.members) > _MOST_MEMBERS for group, _ in reads)
+            or max(sizes, default=0) > _MOST_INDEX_NODES
+        ):
+            return False
+        group, index = reads[0]
+        if x.kind == "affine":
+            return len(reads) <= _MOST_MEMBERS
+        if len(reads) > 1:
+            return self.costs[x] <= _MOST_REPEATED_COST and len(reads) <= _MOST_REPEATS
+        if x.kind == "reduce":
+            is_full_row = x.size != group.root.size
+            return not (x.attr[1] and is_full_row) and group.take_rows(x, index, x.inputs[0].shape[-1])
+        if x.kind == "matmul":
+            return (
+                group.anchor is None and not group.is_rowwise and group.covers(x, index, len(group.extents))
+            )
+        used = {symbol for i in index for symbol in dims.symbols(i)}
+        is_repeated = not used.issuperset(group.counters)
+        return (
+            not is_repeated
+            or self.costs[x] < _COSTLY
+            or (x in self.reduced and group.counters[-1] not in used)
+        )
+
+    def becomes_side_output(self, x: Tensor, reads: Sequence[tuple[Group, Dims]]) -> bool:
+        if x.kind not in ("map", "reduce") or x not in self.reduced or not reads:
+            return False
+        group, index = min(reads, key=lambda read: read[0].root.order)
+        length = x.inputs[0].shape[-1] if x.kind == "reduce" else None
+        if (
+            sum(reader is group for reader, _ in reads) > 1
+            or self.needed_by.get(x, float("inf")) <= group.root.order
+            or len(group.members) > _MOST_MEMBERS
+            or (x.kind == "reduce" and x.attr[1])
+            or not group.take_rows(x, index, length)
+        ):
+            return False
+        group.side_outputs.append((x, index))
+        self.absorb(group, x, index)
+        return True
+
+    def run(self) -> list[Group]:
+        for x in reversed(self.tensors):
+            reads = list(self.reads.pop(x, ()))
+            if x.kind == "result" and (reads or x in self.needed_by):
+                self.needed_by[x.inputs[0]] = 0
+            if x.kind in ("input", "data", "result") or x.size == 0 or not (reads or x in self.needed_by):
+                continue
+            if x not in self.needed_by and x.kind != "attention" and self.fits_in_readers(x, reads):
+                for group, index in reads:
+                    self.absorb(group, x, index)
+            elif not self.becomes_side_output(x, reads):
+                self.start_group(x)
+        return self.groups[::-1]
+
+
+def with_own_storage(results: Sequence[Tensor]) -> list[Tensor]:
+    """The results, with a copy in place of each one that would share memory with something else."""
+    taken: set[Tensor] = set()
+    owned = []
+    for result in results:
+        if t.storage_of(result).kind in ("input", "data") or t.storage_of(result) in taken:
+            result = t.apply("copy", result)
+        taken.add(t.storage_of(result))
+        owned.append(result)
+    return owned
+
+
+def fuse(results: Sequence[Tensor]) -> list[Group]:
+    """The kernels that compute the results, in the order they run."""
+    return _Fuser(results).run()

@@ -1,0 +1,399 @@
+"""The tile program for a formula."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import zellige.language as T
+from zellige import dtypes
+from zellige.graph import dims
+from zellige.graph.dims import Dim, Symbol
+from zellige.graph.lowering import tensors as t
+from zellige.graph.lowering.formulas import FLAT, ROW, Formula, Term
+from zellige.graph.lowering.scalars import DISCONTINUOUS, FUNCTIONS
+from zellige.kernels._attention import programs as attention_programs
+from zellige.kernels._attention import schedules as attention_schedules
+from zellige.kernels._machines import Machine
+from zellige.kernels._matmul import programs as matmul_programs
+from zellige.kernels._matmul import schedules as matmul_schedules
+from zellige.kernels.utils import align, next_power_of_two
+from zellige.language import program, values
+
+_DEEPEST_EXPRESSION = 6
+_LONGEST_HELD_ROW = 16384
+
+
+class Tile(NamedTuple):
+    rows: int
+    cols: int
+    threads: int = 128
+
+
+def _rows_for(area: int, cols: int, rows: Dim) -> int:
+    return min(1 << max(area // cols, 1).bit_length() - 1, next_power_of_two(max(dims.bounds(rows)[1], 1)))
+
+
+def _pointwise_tile(shape: Sequence[Dim], machine: Machine) -> Tile:
+    area, width = 1024 if machine.is_gpu else 8192, dims.bounds(shape[-1])[1]
+    if len(shape) == 1:
+        return Tile(1, min(area, align(width, 128)))
+    if not isinstance(shape[1], int):
+        cols = 256
+    elif width <= area:
+        cols = width
+    else:
+        cols = next((c for c in range(area, area // 4 - 1, -128) if width % c == 0), area)
+    return Tile(_rows_for(area, cols, shape[0]), cols)
+
+
+def _row_tile(formula: Formula, machine: Machine) -> Tile:
+    rows, length = dims.product(formula.extents[:-1]), formula.extents[-1]
+    most = max(dims.bounds(length)[1], 1)
+    if formula.kind == "columns":
+        return Tile(_rows_for(32 if machine.is_gpu else 256, 1, rows), min(32 if machine.is_gpu else 4, most))
+    if not isinstance(length, int) or length > _LONGEST_HELD_ROW:
+        cols = 1024 if isinstance(length, int) else 256
+    elif machine.is_gpu:
+        cols = next_power_of_two(most) if most < 256 else align(most, 256)
+    else:
+        cols = most
+    return Tile(_rows_for(1024, cols, rows), cols, 128 if cols <= 2048 else 256)
+
+
+def choose_schedule(formula: Formula, sizes: Mapping[Symbol, int], machine: Machine) -> Hashable:
+    """The tiles for these sizes. Symbolic ones count only by their magnitude, so few kernels serve all."""
+
+    def rounded(dim: Dim) -> int:
+        return dim if isinstance(dim, int) else next_power_of_two(max(dims.substitute(dim, sizes), 1))
+
+    first, last = formula.arrays[0], formula.arrays[-1]
+    widths = [dtypes.parse(array.dtype).bytes for array in (first, last)]
+    if formula.kind == "matmul":
+        *batches, m, n = map(rounded, last.shape)
+        depth = rounded(first.shape[-2 if formula.attr[0] else -1])
+        return matmul_schedules.choose(machine, m, n, depth, *widths, formula.attr[1], math.prod(batches))
+    if formula.kind == "attention":
+        batch, queries, heads, size = map(rounded, first.shape)
+        _, keys, key_heads, value_size = map(rounded, formula.arrays[2].shape)
+        shape = batch * key_heads, heads // key_heads, queries, keys, size, value_size
+        return attention_schedules.choose(machine, *shape, widths[0])
+    return (
+        _pointwise_tile(last.shape, machine) if formula.kind == "pointwise" else _row_tile(formula, machine)
+    )
+
+
+def _working_dtype(dtype: str) -> str:
+    return "float32" if dtypes.parse(dtype).is_narrow_float else dtype
+
+
+def _literal(text: str, dtype: str) -> Any:
+    if dtypes.parse(dtype).is_float:
+        return T.cast(T.float64(float(text == "True" if text in ("True", "False") else text)), dtype)
+    number = (
+        text == "True"
+        if text in ("True", "False")
+        else int(text if text.lstrip("-").isdigit() else float(text))
+    )
+    return T.dtype(dtype)(min(max(number, dtypes.parse(dtype).lowest), dtypes.parse(dtype).highest))
+
+
+class _Element:
+    """The terms at one position. `held` gives those that an earlier loop left in fragments."""
+
+    def __init__(self, tracer: _Tracer, place: Mapping[Symbol, Any], held: Mapping[int, Callable[[], Any]]):
+        self.tracer, self.held = tracer, held
+        self.place = {**tracer.sizes, **{symbol: values.to_index(value) for symbol, value in place.items()}}
+        self.known: dict[int, Any] = {}
+
+    def index(self, dim: Dim) -> Any:
+        return (
+            dim if isinstance(dim, int) else values.from_index(dims.rebuild(dim.expr, self.place.__getitem__))
+        )
+
+    def value(self, number: int) -> Any:
+        """A term's value. A narrow float may be unrounded, in float32."""
+        if number not in self.known:
+            value = (
+                self.held[number]()
+                if number in self.held
+                else self.compute(self.tracer.formula.terms[number])
+            )
+            self.known[number] = (
+                values.pin(value, "t") if number in self.tracer.named and not value.is_constant else value
+            )
+        return self.known[number]
+
+    def argument(self, number: int, is_rounded: bool = False) -> Any:
+        dtype, value = self.tracer.formula.terms[number].dtype, self.value(number)
+        return (value.astype(dtype) if is_rounded else value).astype(_working_dtype(dtype))
+
+    def compute(self, term: Term) -> Any:
+        arrays = self.tracer.arrays
+        match term.kind:
+            case "literal":
+                return _literal(term.attr, term.dtype)
+            case "load":
+                return arrays[term.attr[0]][tuple(map(self.index, term.attr[1]))]
+            case "position":
+                return T.int64(self.index(term.attr[0] + term.attr[1])).astype(term.dtype)
+            case "before":
+                return T.bool(self.index(term.attr[0]) < self.index(term.attr[1]))
+            case "gather":
+                table, (outer, inner) = arrays[term.attr[0]], map(self.index, term.attr[1])
+                chosen = values.pin(self.value(term.args[0]).astype("int64"), "chosen")
+                return table[outer, T.Select(chosen < 0, chosen + table.shape[1], chosen), inner]
+        result = FUNCTIONS[term.attr](*(self.argument(arg, term.attr in DISCONTINUOUS) for arg in term.args))
+        return T.cast(result, term.dtype if term.attr == "astype" else _working_dtype(term.dtype))
+
+
+class _Tracer:
+    def __init__(self, formula: Formula, sizes: Mapping[Symbol, Any], arrays: Sequence[Any]) -> None:
+        self.formula, self.sizes, self.arrays = formula, sizes, arrays
+        self.outputs = list(zip(formula.stores, arrays[len(arrays) - len(formula.stores) :], strict=True))
+        uses = Counter(arg for term in formula.terms for arg in term.args)
+        self.named: set[int] = set()
+        """The terms that get a name. The others stay in their expression, so `choose` reads one side only."""
+        depths: list[int] = []
+        for number, term in enumerate(formula.terms):
+            depth = 1 + max((depths[arg] for arg in term.args if arg not in self.named), default=0)
+            depths.append(depth)
+            if uses[number] > 1 or depth > _DEEPEST_EXPRESSION:
+                self.named.add(number)
+
+    def size(self, dim: Dim) -> Any:
+        return _Element(self, {}, {}).index(dim)
+
+    def at(self, row: Any, column: Any, held: Mapping[int, Callable[[], Any]] | None = None) -> _Element:
+        counters, extents = self.formula.counters, self.formula.extents
+        element = _Element(self, {ROW: row}, held or {})
+        outer = (values.to_index(element.index(i)) for i in t.unravel(ROW, extents[:-1]))
+        element.place.update(zip(counters, (*outer, values.to_index(column)), strict=False))
+        return element
+
+    def pointwise(self, tile: Tile) -> None:
+        ((number, out),) = self.outputs
+        if len(out.shape) == 1:
+            with T.Kernel(T.ceildiv(out.shape[0], tile.cols), threads=tile.threads) as block:
+                for j in T.Parallel(tile.cols):
+                    position = block * tile.cols + j
+                    out[position] = _Element(self, {FLAT: position}, {}).value(number)
+            return
+        across = T.ceildiv(out.shape[1], tile.cols)
+        with T.Kernel(T.ceildiv(out.shape[0], tile.rows) * across, threads=tile.threads) as block:
+            first_row, first_column = block // across * tile.rows, block % across * tile.cols
+            for i, j in T.Parallel(tile.rows, tile.cols):
+                row, column = first_row + i, first_column + j
+                out[row, column] = self.at(row, column).value(number)
+
+    def rows(self, tile: Tile) -> None:
+        count = self.size(dims.product(self.formula.extents[:-1]))
+        with T.Kernel(T.ceildiv(count, tile.rows), threads=tile.threads) as block:
+            _RowBlock(self, tile, block * tile.rows).trace()
+
+    columns = rows
+
+    def matmul(self, schedule: Any) -> None:
+        formula = self.formula
+        ((number, out),) = self.outputs
+        shape = formula.arrays[-1].shape
+        own = tuple(Symbol("p", most=2**62) for _ in shape)
+        keeps_columns = formula.extents[-1:] == shape[-1:]
+        (anchor,) = (n for n, term in enumerate(formula.terms) if term.kind == "anchor")
+
+        def epilogue(total: Any, batch: tuple[Any, ...], row: Any, col: Any) -> Any:
+            product = _Element(self, dict(zip(own, (*batch, row, col), strict=True)), {anchor: lambda: total})
+            if keeps_columns:
+                return self.at(product.index(t.flat_index(own[:-1], shape[:-1])), col, product.held).value(
+                    number
+                )
+            index = t.reindex(own, shape, formula.extents)
+            place = {
+                ROW: t.flat_index(index[:-1], formula.extents[:-1]),
+                **dict(zip(formula.counters, index, strict=True)),
+            }
+            return _Element(self, {s: product.index(i) for s, i in place.items()}, product.held).value(number)
+
+        a, b, (flip_a, flip_b) = *self.arrays[:2], formula.attr
+        matmul_programs.multiply(
+            a, b, out, schedule, transpose_a=flip_a, transpose_b=flip_b, epilogue=epilogue
+        )
+
+    def attention(self, tiles: Any) -> None:
+        formula = self.formula
+        scale, diagonal, index = formula.attr
+
+        def bias(*position: Any) -> Any:
+            place = {i: value for i, value in zip(index, position, strict=True) if isinstance(i, Symbol)}
+            row = _Element(self, place, {}).index(t.flat_index(formula.counters[:-1], formula.extents[:-1]))
+            return _Element(self, {**place, ROW: row}, {}).argument(formula.stores[0]).astype("float32")
+
+        attention_programs.attend(
+            *self.arrays[:3],
+            self.arrays[-1],
+            tiles,
+            scale=scale,
+            diagonal=None if diagonal is None else self.size(diagonal),
+            bias=bias if formula.stores else None,
+            positions_first=True,
+        )
+
+
+def _sum_dtype(dtype: str) -> str:
+    return (
+        "int32"
+        if dtypes.parse(dtype).bits < 32 and not dtypes.parse(dtype).is_float
+        else _working_dtype(dtype)
+    )
+
+
+def _identity(name: str, dtype: str) -> Any:
+    if name == "sum":
+        return _literal("0", _sum_dtype(dtype))
+    return (
+        _literal("-inf" if name == "max" else "inf", _sum_dtype(dtype))
+        if "float" in dtype
+        else (
+            T.dtype(_sum_dtype(dtype))(getattr(dtypes.parse(dtype), "lowest" if name == "max" else "highest"))
+        )
+    )
+
+
+class _RowBlock:
+    """A block of a kernel with reductions: one sweep along its rows for each, and one for the result.
+
+    What does not vary along a row is computed once for it. If a row fits the tile, what a later
+    sweep needs again stays in a fragment.
+    """
+
+    def __init__(self, tracer: _Tracer, tile: Tile, first_row: Any) -> None:
+        formula = tracer.formula
+        self.tracer, self.tile, self.first_row, self.terms = tracer, tile, first_row, formula.terms
+        self.length, self.is_across = tracer.size(formula.extents[-1]), formula.kind == "columns"
+        self.is_whole = isinstance(self.length, int) and self.length <= tile.cols
+        self.varies: list[bool] = []
+        for term in self.terms:
+            place = (
+                term.attr[1]
+                if term.kind in ("load", "gather")
+                else term.attr[:1]
+                if term.kind in ("position", "before")
+                else ()
+            )
+            own = any(formula.counters[-1] in dims.symbols(dim) for dim in place)
+            self.varies.append(term.kind != "reduce" and (own or any(self.varies[arg] for arg in term.args)))
+        self.per_row: dict[int, Any] = {}
+        self.per_element: dict[int, Any] = {}
+
+    def cone(self, root: int, stops: Iterable[int]) -> tuple[set[int], set[int]]:
+        """The varying terms under `root` and above `stops`, and the terms at which that ends."""
+        inside, border, stack, ends = set(), set(), [root], set(stops)
+        while stack:
+            number = stack.pop()
+            if number in ends or not self.varies[number]:
+                border.add(number)
+            elif number not in inside:
+                inside.add(number)
+                stack += self.terms[number].args
+        return inside, border
+
+    def trace(self) -> None:
+        terms, outputs = self.terms, self.tracer.outputs
+        sweeps = {n: term.args[0] for n, term in enumerate(terms) if term.kind == "reduce"}
+        sweeps.update({len(terms): number for number, out in outputs if len(out.shape) == 2})
+        computed_in: dict[int, int] = {}
+        needed_again: set[int] = set()
+        for sweep, root in sweeps.items():
+            inside, border = self.cone(root, computed_in if self.is_whole else ())
+            computed_in.update(dict.fromkeys(inside, sweep))
+            needed_again |= border
+        for sweep, root in sweeps.items():
+            for number in sorted(self.cone(root, self.per_element)[1]):
+                if not self.varies[number] and terms[number].args and number not in self.per_row:
+                    self.hoist(number)
+            kept = [n for n in sorted(needed_again) if computed_in.get(n) == sweep]
+            if sweep < len(terms):
+                self.reduce(sweep, kept)
+            else:
+                for i, j, column, element in self.sweep():
+                    outputs[-1][1][self.first_row + i, column] = element.value(root)
+        if stored := [(number, out) for number, out in outputs if len(out.shape) == 1]:
+            for i in T.Parallel(self.tile.rows):
+                element = self.row(i)
+                for number, out in stored:
+                    out[self.first_row + i] = element.value(number)
+
+    def held(self, i: Any, j: Any = None) -> dict[int, Callable[[], Any]]:
+        places = [(n, tile, i) for n, tile in self.per_row.items()]
+        places += [(n, tile, self.ordered(i, j)) for n, tile in self.per_element.items() if j is not None]
+        return {n: lambda tile=tile, place=place: tile[place] for n, tile, place in places}  # type: ignore[misc]
+
+    def row(self, i: Any) -> _Element:
+        return self.tracer.at(self.first_row + i, 0, self.held(i))
+
+    def ordered(self, row: Any, column: Any) -> tuple[Any, Any]:
+        return (column, row) if self.is_across else (row, column)
+
+    def fragment(self, dtype: str) -> Any:
+        return T.alloc_fragment(self.ordered(self.tile.rows, self.tile.cols), dtype)
+
+    def sweep(self) -> Iterable[tuple[Any, Any, Any, _Element]]:
+        for chunk in [0] if self.is_whole else T.serial(T.ceildiv(self.length, self.tile.cols)):
+            for major, minor in T.Parallel(*self.ordered(self.tile.rows, self.tile.cols)):
+                i, j = self.ordered(major, minor)
+                column = chunk * self.tile.cols + j
+                yield i, j, column, self.tracer.at(self.first_row + i, column, self.held(i, j))
+
+    def hoist(self, number: int) -> None:
+        result = T.alloc_fragment((self.tile.rows,), _working_dtype(self.terms[number].dtype))
+        for i in T.Parallel(self.tile.rows):
+            result[i] = self.row(i).argument(number)
+        self.per_row[number] = result
+
+    def reduce(self, number: int, kept: Sequence[int]) -> None:
+        _, dtype, (source,), name = self.terms[number]
+        wide, identity = _sum_dtype(dtype), _identity(name, dtype)
+        partial, result = self.fragment(wide), T.alloc_fragment((self.tile.rows,), wide)
+        tiles = {n: self.fragment(_working_dtype(self.terms[n].dtype)) for n in kept}
+        is_ragged = not isinstance(self.length, int) or self.length % self.tile.cols or not self.length
+        combine = FUNCTIONS[{"sum": "add", "max": "maximum", "min": "minimum"}[name]]
+        if not self.is_whole:
+            T.fill(partial, identity)
+        for i, j, column, element in self.sweep():
+            place = self.ordered(i, j)
+            for n, tile in tiles.items():
+                tile[place] = element.argument(n)
+            value = element.argument(source).astype(wide)
+            value = T.Select(column < self.length, value, identity) if is_ragged else value
+            partial[place] = value if self.is_whole else combine(partial[place], values.pin(value, "t"))
+        options = {"nan_propagate": True} if name != "sum" and dtypes.parse(dtype).is_float else {}
+        getattr(T, f"reduce_{name}")(partial, result, dim=0 if self.is_across else 1, **options)
+        self.per_row[number] = result
+        self.per_element.update(tiles)
+
+
+def trace(formula: Formula, schedule: Any, name: str) -> Any:
+    """The `T.prim_func` that computes `formula` with the tiles of `schedule`."""
+    scalars = {f"size{n}": T.dynamic(f"size{n}") for n in range(len(formula.symbols))}
+    sizes = {
+        symbol: values.to_index(value)
+        for symbol, value in zip(formula.symbols, scalars.values(), strict=True)
+    }
+
+    def lifted(extents: Sequence[Dim]) -> list[Any]:
+        return [
+            d if isinstance(d, int) else values.from_index(dims.rebuild(d.expr, sizes.__getitem__))
+            for d in extents
+        ]
+
+    arrays = {
+        f"array{n}": T.StridedTensor(lifted(array.shape), lifted(array.strides), array.dtype)
+        for n, array in enumerate(formula.arrays)
+    }
+
+    def body(*params: Any) -> None:
+        getattr(_Tracer(formula, sizes, params[len(sizes) :]), formula.kind)(schedule)
+
+    return program.trace(name, {**scalars, **arrays}, body)

@@ -1,0 +1,219 @@
+"""A run of bindings as a function on tensors: calls inlined, casts resolved, every shape known."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from zellige.errors import UnsupportedError
+from zellige.graph import dims, types, walk
+from zellige.graph.builder import Names, Scope
+from zellige.graph.control import HOST_OPS, ShapeTuple, is_array, type_of_value
+from zellige.graph.dims import Dim, Symbol
+from zellige.graph.errors import GraphTypeError
+from zellige.graph.module import IRModule
+from zellige.graph.nodes import (
+    Binding,
+    Call,
+    Expr,
+    Function,
+    GlobalVar,
+    If,
+    MatchCast,
+    PrimValue,
+    SeqExpr,
+    ShapeExpr,
+    Tuple,
+    Var,
+    type_of,
+)
+from zellige.graph.ops.registry import op_name
+
+
+class NeedsSizes(Exception):
+    """Some shape or dtype is known only once the arguments are."""
+
+
+class Specialised(NamedTuple):
+    """`function` takes the tensors among the inputs and then the symbols, and returns the result tensors.
+
+    `results` hold an expression for each output, over the function's results. `symbols` are those that
+    the bindings define. The function is right for the sizes that make each pair of `assumed` equal.
+    """
+
+    function: Function
+    results: Sequence[Expr]
+    symbols: Mapping[Symbol, Dim]
+    assumed: Sequence[tuple[Dim, Dim]]
+
+
+def is_data(type_: Any) -> bool:
+    if isinstance(type_, types.TupleStructInfo):
+        return all(map(is_data, type_.fields))
+    return isinstance(type_, types.TensorStructInfo | types.ShapeStructInfo | types.PrimStructInfo)
+
+
+def _is_known(type_: Any) -> bool:
+    if isinstance(type_, types.TupleStructInfo):
+        return all(map(_is_known, type_.fields))
+    if isinstance(type_, types.PrimStructInfo):
+        return type_.value is not None
+    return getattr(type_, "dims", None) is not None and getattr(type_, "dtype", None) != ""
+
+
+def can_be_lowered(
+    binding: Binding, module: IRModule, callers: tuple[Any, ...] = (), local: Iterable[Var] = ()
+) -> bool:
+    """Whether a binding can be part of a segment. `local` are the functions that will be inlined."""
+    value, name = binding.value, op_name(binding.value)
+    if isinstance(binding, MatchCast):
+        return _is_known(type_of(value)) or (bool(callers) and is_data(type_of(value)))
+    if isinstance(value, If | Function) or not is_data(binding.var.struct_info):
+        return False
+    if not all(is_data(var.struct_info) or var in local for var in walk.reads(value)):
+        return False
+    if name is not None or not isinstance(value, Call):
+        return name not in HOST_OPS or name == "shape_of"
+    callee = module[value.op] if isinstance(value.op, GlobalVar) and value.op in module else None
+    return value.op in local or (isinstance(callee, Function) and _is_straight(callee, module, callers))
+
+
+def _is_straight(function: Function, module: IRModule, callers: tuple[Any, ...]) -> bool:
+    if function in callers or not all(is_data(param.struct_info) for param in function.params):
+        return False
+    callers, local = (*callers, function), set()
+    for binding in function.body.bindings:
+        if isinstance(binding.value, Function) and _is_straight(binding.value, module, callers):
+            local.add(binding.var)
+        elif not can_be_lowered(binding, module, callers, local):
+            return False
+    return True
+
+
+class _Copier:
+    def __init__(
+        self, module: IRModule, scope: Scope, values: dict[Any, Any], symbols: dict[Symbol, Dim]
+    ) -> None:
+        self.module, self.scope, self.values, self.symbols = module, scope, values, symbols
+
+    def conform(self, value: Expr, wanted: types.StructInfo, what: str, span: Any = None) -> None:
+        pairs: list[tuple[Dim, Dim]] = []
+
+        def collect(wanted_dim: Dim, found_dim: Dim) -> bool:
+            pairs.append((wanted_dim, found_dim))
+            return True
+
+        found = type_of(value)
+        verdict = (
+            isinstance(value, PrimValue)
+            and not tuple(wanted.each_dim())
+            or types.fits(found, wanted, collect)
+        )
+        dims.solve(pairs, self.symbols)
+        if not verdict or not all(dims.may_equal(dims.substitute(a, self.symbols), b) for a, b in pairs):
+            raise GraphTypeError(
+                f"{what}: expected {types.substitute(wanted, self.symbols)}, got {found}", span
+            )
+
+    def copy(self, expr: Any) -> Any:
+        return walk.instantiate(expr, self.values, self.symbols)
+
+    def bindings(self, bindings: Sequence[Binding]) -> None:
+        for binding in bindings:
+            var, old = binding.var, binding.value
+            if isinstance(old, Function):
+                self.values[var] = old
+                continue
+            value = self.value(self.copy(old), var.name_hint)
+            if isinstance(binding, MatchCast):
+                self.conform(value, binding.struct_info, f"R.match_cast to {var.name!r}")
+            elif type_of(value) != var.struct_info:
+                self.conform(value, var.struct_info, f"the value of {var.name!r}", getattr(old, "span", None))
+            self.values[var] = value
+
+    def value(self, value: Any, hint: str) -> Expr:
+        """A leaf or a tuple of leaves for a copied value."""
+        name = op_name(value)
+        if not isinstance(value, Call):
+            return value
+        if name is None:
+            is_global = isinstance(value.op, GlobalVar)
+            return self.inline(self.module[value.op] if is_global else value.op, value, is_global)
+        if name == "shape_of":
+            return ShapeExpr(value.args[0].struct_info.dims)
+        if name == "call_tir" and isinstance(kernel := value.args[0], GlobalVar):
+            value = walk.with_operands(value, [value.op, self.module[kernel], *value.args[1:]])
+        if not _is_known(type_of(value)):
+            raise NeedsSizes(value)
+        result = self.scope.bind(value, hint)
+        if not isinstance(result.struct_info, types.TupleStructInfo):
+            return result
+        return Tuple(self.scope.bind(item, hint) for item in result)
+
+    def inline(self, function: Function, call: Call, is_global: bool) -> Expr:
+        values, symbols = ({}, {}) if is_global else (dict(self.values), dict(self.symbols))
+        inner = _Copier(self.module, self.scope, values, symbols)
+        inner.conform(
+            Tuple(call.args), types.TupleStructInfo(function.struct_info.params), "a call", call.span
+        )
+        inner.values.update(zip(function.params, call.args, strict=True))
+        inner.bindings(function.body.bindings)
+        return inner.copy(function.body.body)
+
+
+def _stand_in(type_: Any, hint: str, params: list[Var], value: Any) -> Expr:
+    """An expression for an input, with a new parameter for each tensor in it."""
+    if isinstance(type_, types.TupleStructInfo):
+        items = value or [None] * len(type_.fields)
+        return Tuple(
+            _stand_in(field, hint, params, item) for field, item in zip(type_.fields, items, strict=True)
+        )
+    if value is not None and not is_array(value):
+        return ShapeExpr(value) if isinstance(value, ShapeTuple) else PrimValue(value)
+    if not _is_known(type_):
+        raise NeedsSizes(hint)
+    if isinstance(type_, types.TensorStructInfo):
+        params.append(Var(hint, type_))
+        return params[-1]
+    return ShapeExpr(type_.dims) if isinstance(type_, types.ShapeStructInfo) else PrimValue(type_.value)
+
+
+def tensors_in(expr: Expr) -> Iterator[Expr]:
+    if isinstance(expr, Tuple):
+        for field in expr.fields:
+            yield from tensors_in(field)
+    elif isinstance(expr.struct_info, types.TensorStructInfo):
+        yield expr
+
+
+def specialise(
+    module: IRModule,
+    bindings: Sequence[Binding],
+    inputs: Mapping[Var, Any],
+    symbols: Mapping[Symbol, Dim],
+    outputs: Sequence[Expr],
+) -> Specialised:
+    """`inputs` has each variable's value, or None to go by its type. `symbols` may stand for themselves."""
+    params: list[Var] = []
+    values = {
+        var: _stand_in(
+            var.struct_info if value is None else type_of_value(value), var.name_hint, params, value
+        )
+        for var, value in inputs.items()
+    }
+    scope = Scope(Names())
+    copier = _Copier(module, scope, values, dict(symbols))
+    try:
+        with dims.assumptions() as assumed:
+            copier.bindings(bindings)
+    except NeedsSizes as error:
+        if any(value is None for value in inputs.values()) or any(
+            isinstance(s, Symbol) for s in symbols.values()
+        ):
+            raise
+        raise UnsupportedError(f"the type of {error} is not known, even given the arguments") from None
+    results = [copier.copy(output) for output in outputs]
+    params.append(Var("sizes", types.ShapeStructInfo([s for s in symbols.values() if isinstance(s, Symbol)])))
+    body: SeqExpr = scope.finish(Tuple(tensor for result in results for tensor in tensors_in(result)))
+    defined = {symbol: dim for symbol, dim in copier.symbols.items() if symbol not in symbols}
+    return Specialised(Function(params, body), results, defined, list(dict.fromkeys(assumed)))

@@ -114,7 +114,7 @@ def test_check_reports_both_lines_of_a_race(command):
 
 def test_explain_reports_for_a_gpu_that_need_not_be_there(command):
     result = command("explain", "--target", "cuda:sm_80", "--source", "main.py", files={"main.py": REVERSE})
-    assert "== flip for cuda:sm_80" in result.stdout and "__global__" in result.stdout, result.stderr
+    assert "kernel flip for cuda:sm_80" in result.stdout and "__global__" in result.stdout, result.stderr
 
 
 def test_the_pytest_option_runs_a_tilelang_suite(command, monkeypatch):

@@ -97,7 +97,7 @@ class _TunedOnFirstCall:
             raise AttributeError(name)
         return getattr(self._tuned(_captured.get()), name)
 
-    def _first_call(self, *args: Any, **named: Any) -> Any:
+    def _first_call(self, /, *args: Any, **named: Any) -> Any:
         return self._tuned(signature_of(self._sample).arrange(args, named))(*args, **named)
 
     def _tuned(self, inputs: Sequence[Any] | None) -> JITKernel:
@@ -126,7 +126,7 @@ class TunedFunction:
             return entry.run(runtime, self._tune, args, named, runtime)
         return self.jit_impl(*args, **named) if entry is self.jit_impl else entry
 
-    def compile(self, *args: Any, **named: Any) -> Any:
+    def compile(self, /, *args: Any, **named: Any) -> Any:
         """The tuned kernel, which is not run."""
         entry, runtime = self._entry(args, named)
         if entry is self.jit_impl:
@@ -140,10 +140,10 @@ class TunedFunction:
     def __reduce__(self) -> str:
         return self.jit_impl.__reduce__()
 
-    def get_tir(self, *args: Any, **named: Any) -> Any:
+    def get_tir(self, /, *args: Any, **named: Any) -> Any:
         return self.compile(*args, **named).prim_func
 
-    def get_kernel_source(self, *args: Any, **named: Any) -> str:
+    def get_kernel_source(self, /, *args: Any, **named: Any) -> str:
         return self.compile(*args, **named).get_kernel_source()
 
     def _entry(self, args: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, tuple[Any, ...]]:

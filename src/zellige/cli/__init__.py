@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import zellige
 from zellige.cli import machine, scripts
@@ -40,6 +41,10 @@ def _parser() -> argparse.ArgumentParser:
     explain = command("explain", scripts.explain, "run a script, then report the compiler's choices")
     explain.add_argument("--target", help="report for this target, such as cuda:sm_90a, which needs no GPU")
     explain.add_argument("--source", action="store_true", help="print the generated code too")
+    explain.add_argument(
+        "--conflicts", action="store_true", help="simulate each kernel to count bank conflicts"
+    )
+    explain.add_argument("--html", type=Path, metavar="FILE", help="also write a page with drawings")
     for each in (run, check, explain):
         each.add_argument("--only", metavar="NAMES", help="alias only these packages, separated by commas")
         each.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT names a module")
@@ -59,6 +64,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 2
     try:
         return options.action(options)
-    except ZelligeError as error:
+    except (ZelligeError, OSError) as error:
         print(f"zellige: {error}", file=sys.stderr)
         return 2

@@ -102,15 +102,23 @@ def _execute(options: Namespace) -> int:
     return 0
 
 
-def _execute_and_collect(options: Namespace) -> tuple[int, list[JITKernel]]:
+def _execute_and_collect(
+    options: Namespace, keeps_arguments: bool = False
+) -> tuple[int, dict[JITKernel, Sequence[Any]]]:
     """Also gives the kernels that ran, without the candidates that tuning turned down."""
-    ran: dict[JITKernel, None] = {}
-    kernels.on_first_launch = ran.setdefault
+    ran: dict[JITKernel, Sequence[Any]] = {}
+
+    def record(kernel: JITKernel, args: Sequence[Any]) -> None:
+        from zellige.profiler.supply import private_copies
+
+        ran[kernel] = private_copies(args, device="cpu") if keeps_arguments else ()
+
+    kernels.on_first_launch = record
     try:
         status = _execute(options)
     finally:
         kernels.on_first_launch = None
-    return status, [kernel for kernel in ran if kernel.config is None or kernel.latency is not None]
+    return status, {k: args for k, args in ran.items() if k.config is None or k.latency is not None}
 
 
 def run(options: Namespace) -> int:
@@ -134,14 +142,19 @@ def check(options: Namespace) -> int:
 
 
 def explain(options: Namespace) -> int:
-    targets.parse(options.target)
-    status, ran = _execute_and_collect(options)
-    for kernel in ran:
-        where = kernel.prim_func.func.span
-        print(f"\n== {kernel.name} for {options.target or kernels.latest_target(kernel)}, from {where}")
-        print(kernel.explain(target=options.target))
+    from zellige.explain import joined
+
+    target = options.target or ("cuda" if options.conflicts else None)
+    targets.parse(target)
+    status, ran = _execute_and_collect(options, keeps_arguments=options.conflicts)
+    explanations = []
+    for kernel, args in ran.items():
+        explanations.append(kernel.explain(*args, target=target))
+        print(f"\n{explanations[-1]}")
         if options.source:
-            print(kernel.get_kernel_source(target=options.target))
-    if not ran and not status:
+            print(kernel.get_kernel_source(target=target))
+    if not ran:
         print("zellige: the script ran no kernel", file=sys.stderr)
+    elif options.html:
+        options.html.write_text(joined(explanations).html(), encoding="utf-8", errors="replace")
     return status

@@ -101,7 +101,7 @@ class JITFunction:
         """Pickled by name and never copied, as a function is."""
         return getattr(self.func, "__qualname__", self.name)
 
-    def get_tir(self, *args: Any, **named: Any) -> PrimFunc:
+    def get_tir(self, /, *args: Any, **named: Any) -> PrimFunc:
         """The traced program. An eager function takes its `T.const` sizes by name in place of tensors."""
         if self._eager is not None:
             return self._eager.trace(self._eager_arguments(args, named))
@@ -115,7 +115,7 @@ class JITFunction:
             )
         return prim_func
 
-    def compile(self, *args: Any, **named: Any) -> JITKernel:
+    def compile(self, /, *args: Any, **named: Any) -> JITKernel:
         """The kernel for these arguments, which are those of `get_tir`. It is not run."""
         if self._eager is None:
             return self(*args, **named)
@@ -125,7 +125,7 @@ class JITFunction:
             self._built.setdefault(key, self._kernel_from(prim_func))
         return self._built[key]
 
-    def get_kernel_source(self, *args: Any, **named: Any) -> str:
+    def get_kernel_source(self, /, *args: Any, **named: Any) -> str:
         return self.compile(*args, **named).get_kernel_source()
 
     @property

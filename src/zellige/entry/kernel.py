@@ -15,15 +15,16 @@ from zellige.errors import ArgumentError, DeviceError
 from zellige.ir import Buffer, Const, Expr, Func, Kernel, walk
 from zellige.runtime import launcher
 from zellige.runtime.arrays import Device
-from zellige.runtime.backend import Binary, Caveats, Options
+from zellige.runtime.backend import Caveats, Options
 from zellige.runtime.dynamo import opaque
 from zellige.runtime.signature import Call, Signature
 from zellige.runtime.variants import Binaries, LoadedKernel
 
 if TYPE_CHECKING:
+    from zellige.explain import Explanation
     from zellige.language.program import PrimFunc
 
-on_first_launch: Callable[[JITKernel], object] | None = None
+on_first_launch: Callable[[JITKernel, tuple[Any, ...]], object] | None = None
 """For tools that list the kernels of a script."""
 
 
@@ -65,7 +66,7 @@ def _output_positions(prim_func: PrimFunc, out_idx: int | Iterable[int] | None) 
     return positions
 
 
-def _launches(func: Func) -> list[Kernel]:
+def launches(func: Func) -> list[Kernel]:
     def within(block: Iterable[Any]) -> Iterable[Kernel]:
         for stmt in block:
             if not isinstance(stmt, Kernel):
@@ -134,19 +135,25 @@ class JITKernel:
 
     def get_kernel_source(self, kernel_only: bool = True, *, target: object = None) -> str:
         """The generated code for `target`, else for the latest call, else for the best device."""
-        return "\n\n".join(binaries.get(Caveats()).source for binaries in self._inspect(target))
+        return "\n\n".join(
+            binaries.get(Caveats()).source for binaries in self._compile(*self._inspected(target))
+        )
 
     @property
     def kernel_source(self) -> str:
         return self.get_kernel_source()
 
-    def explain(self, *, target: object = None) -> str:
-        """Which instructions the compiler chose and why not faster ones, for each variant built so far."""
-        return "\n".join(
-            _explain(binaries, caveats, binary)
-            for binaries in self._inspect(target)
-            for caveats, binary in binaries.compiled.items()
-        )
+    def explain(self, *args: Any, target: object = None) -> Explanation:
+        """Which instructions the compiler chose and why not faster ones, for each variant built so far.
+
+        Given arguments, it also runs the GPU simulator on copies of them and counts bank conflicts.
+        The result is a string that notebooks show as a page, which its method `html` returns.
+        """
+        from zellige.explain import explain
+
+        chosen, device = self._inspected(target)
+        arranged = self._signature.arrange(args, {}) if args else None
+        return explain(self._compile(chosen, device), str(chosen), self._signature, arranged)
 
     def get_profiler(self, tensor_supply_type: Any = None) -> Any:
         """A `zellige.profiler.Profiler` that makes inputs for this kernel, checks it and times it."""
@@ -154,12 +161,12 @@ class JITKernel:
 
         return Profiler(self, tensor_supply_type or TensorSupplyType.Auto)
 
-    def _inspect(self, spelling: object) -> list[Binaries]:
+    def _inspected(self, spelling: object) -> tuple[Target, Device]:
         named = targets.parse(spelling)
         if named is None and self._latest:
-            return self._compile(*self._latest)
+            return self._latest
         device = targets.default_device(named or self._target)
-        return self._compile(named or self._target or targets.for_device(device), device)
+        return named or self._target or targets.for_device(device), device
 
     def _place(self, call: Call) -> tuple[Target, Device]:
         device = call.device or targets.default_device(self._target)
@@ -172,7 +179,7 @@ class JITKernel:
         key = target, device.ordinal
         if key not in self._binaries:
             backend = targets.backend_for(*key)
-            fresh = [Binaries(kernel, backend, self._options) for kernel in _launches(self._signature.func)]
+            fresh = [Binaries(kernel, backend, self._options) for kernel in launches(self._signature.func)]
             self._binaries.setdefault(key, fresh)
         for binaries in self._binaries[key]:
             binaries.get(Caveats())
@@ -188,7 +195,7 @@ class JITKernel:
 
     def _check_and_launch(self, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
         signature, ambient = self._signature, targets.ambient.get()
-        call = signature.check(signature.arrange(args, named))
+        call = signature.check(arranged := signature.arrange(args, named))
         target, device = self._place(call)
         in_torch = device.type != "cpu" or {view.is_torch for view in call.views.values()} != {False}
         key = target, device, ambient, tuple(call.views), in_torch
@@ -203,7 +210,7 @@ class JITKernel:
             )
         after_checks, whole = self._launchers[key]
         if self._latest is None and on_first_launch:
-            on_first_launch(self)
+            on_first_launch(self, arranged)
         self._latest = target, device
         # With no array among its arguments, a call follows the current device, which `whole` does not.
         if call.views:
@@ -275,13 +282,6 @@ def _wrong_device(call: Call, target: Target) -> ArgumentError | DeviceError:
         * has_none,
         hint="move the tensors, or name no target and let their device choose",
     )
-
-
-def _explain(binaries: Binaries, caveats: Caveats, binary: Binary) -> str:
-    cases = [f"{binaries.buffer(position).name} is unaligned" for position in sorted(caveats.unaligned)]
-    cases += ["arguments overlap"] * caveats.aliased
-    header = f"kernel {binaries.kernel.name}{', when ' * bool(cases)}{' and '.join(cases)}"
-    return "\n  ".join([header, *(binary.notes or ["no choices to report"])])
 
 
 def compile(

@@ -23,7 +23,7 @@ class Profiler:
         self.func, self.supply_type = kernel, supply_type
         self.params, self.result_idx = kernel.params, kernel.out_idx
 
-    def __call__(self, *args: Any, **named: Any) -> Any:
+    def __call__(self, /, *args: Any, **named: Any) -> Any:
         return self.func(*args, **named)
 
     def assert_allclose(

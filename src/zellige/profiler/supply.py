@@ -131,21 +131,28 @@ def as_tensor(value: Any) -> Any:
     return torch.from_dlpack(value) if hasattr(value, "__dlpack__") else value
 
 
-def private_copies(args: Iterable[Any], only: Iterable[Any] | None = None) -> list[Any]:
+def private_copies(
+    args: Iterable[Any], only: Iterable[Any] | None = None, device: str | None = None
+) -> list[Any]:
     """Torch tensors with the values and strides of `args`, which overlap each other as those do.
 
     With `only`, the arguments that share no storage with one of these are not copied.
+    The copies are on `device`, by default that of the originals.
     """
     tensors = [as_tensor(value) for value in args]
     storages: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
     for tensor in tensors if only is None else map(as_tensor, only):
         if isinstance(tensor, torch.Tensor) and tensor.untyped_storage() not in storages:
-            storages[tensor.untyped_storage()] = tensor.untyped_storage().clone()
+            original = tensor.untyped_storage()
+            fresh = torch.UntypedStorage(original.nbytes(), device=device or original.device)
+            storages[original] = fresh.copy_(original)
 
     def copy(tensor: Any) -> Any:
         if not isinstance(tensor, torch.Tensor) or tensor.untyped_storage() not in storages:
             return tensor
         storage = storages[tensor.untyped_storage()]
-        return tensor.new_empty(0).set_(storage, int(tensor.storage_offset()), tensor.shape, tensor.stride())
+        return tensor.new_empty(0, device=storage.device).set_(
+            storage, int(tensor.storage_offset()), tensor.shape, tensor.stride()
+        )
 
     return [copy(tensor) for tensor in tensors]

@@ -24,8 +24,21 @@ from zellige.runtime.backend import Backend, Binary, Caveats, Options
 
 FORMAT_VERSION = 1
 
-_NOT_THE_COMPILER = frozenset({"__pycache__", "cli", "compat", "graph", "kernels", "language"})
-"""These only make IR, and the IR is in the key."""
+_NOT_THE_COMPILER = frozenset(
+    {
+        "__pycache__",
+        "autotuner",
+        "cli",
+        "compat",
+        "explain",
+        "graph",
+        "kernels",
+        "language",
+        "profiler",
+        "torch_backend",
+    }
+)
+"""These only make IR or use binaries, and the IR is in the key."""
 
 _KINDS = ("kernels", "tuning")
 _ENTRY_NAME = re.compile(r"[0-9a-f]{64}(\.[0-9a-f]{16}\.part)?")

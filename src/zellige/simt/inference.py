@@ -53,7 +53,8 @@ def infer_layouts(
             return body, assignment
         for fragment in sorted(homeless, key=lambda fragment: fragment.serial):
             memory.note(
-                f"{fragment.name} is kept in shared memory: its users need different threads to hold it"
+                f"{fragment.name} is kept in shared memory: its users need different threads to hold it",
+                fragment.span,
             )
         body = move_to_shared(body, homeless)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from zellige.dtypes import DType
-from zellige.errors import Span
+from zellige.errors import Located, Span
 from zellige.ir import Buffer, Const, Expr, Kernel, Stmt, Var, arith, build, walk
 from zellige.layout.swizzle import Swizzle
 from zellige.runtime.backend import Caveats, kernel_arguments
@@ -27,7 +27,9 @@ class Memory:
         self._disjoint: set[tuple[int, int]] = set()
         self._flat: dict[tuple[Buffer, DType], Buffer] = {}
         self._register_roots: dict[Buffer, Buffer] = {}
-        self._notes: dict[str, None] = {}
+        self._notes: dict[tuple[str, Span | None], None] = {}
+        self.stages: dict[Buffer, int] = {}
+        """How many copies a pipeline keeps of each tile that it loads ahead."""
 
     @property
     def alignments(self) -> tuple[tuple[int, int], ...]:
@@ -39,11 +41,11 @@ class Memory:
 
     @property
     def notes(self) -> tuple[str, ...]:
-        return tuple(self._notes)
+        return tuple(Located(*note) for note in self._notes)
 
-    def note(self, text: str) -> None:
+    def note(self, text: str, span: Span | None = None) -> None:
         """Record a choice for `explain`."""
-        self._notes[text] = None
+        self._notes[text, span] = None
 
     def flat(self, buffer: Buffer, dtype: DType | None = None) -> Buffer:
         """The one-dimensional view of `buffer`'s storage that thread IR accesses."""

@@ -351,7 +351,8 @@ class _Chunk:
             return
         far, near = run_region(element, split, self.memory), run_region(cell, split, self.memory)
         self.memory.note(
-            f"{buffer.name} is {'written' if is_store else 'read'} {_run_bytes(far)} bytes at a time"
+            f"{buffer.name} is {'written' if is_store else 'read'} {_run_bytes(far)} bytes at a time",
+            self.span,
         )
         move = Call("move", (far, near) if is_store else (near, far), span=self.span)
         guard, is_even = run_guard(self._conditions(element, mask), buffer, split, self.memory, self.facts)
@@ -400,7 +401,8 @@ class _Chunk:
         if copy is None or not all(is_even for _, is_even in guards):
             return False
         self.memory.note(
-            f"{target.buffer.name} is filled asynchronously, {_run_bytes(regions[0])} bytes at a time"
+            f"{target.buffer.name} is filled asynchronously, {_run_bytes(regions[0])} bytes at a time",
+            self.span,
         )
         self.out += unrolled((self.vector, split.part), when(guards[0][0], (replace(copy, span=self.span),)))
         return True

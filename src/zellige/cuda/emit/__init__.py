@@ -19,7 +19,7 @@ from zellige.ir.printer import Names
 from zellige.passes.narrow_floats import compute_in_float32
 from zellige.runtime.backend import Options
 
-__all__ = ["EMPTY_TENSORS", "EMPTY_TENSOR_BYTES", "emit", "entry_name", "passed_as"]
+__all__ = ["EMPTY_TENSORS", "EMPTY_TENSOR_BYTES", "emit", "emit_lines", "entry_name", "passed_as"]
 
 EMPTY_TENSORS = "zl_empty_tensors"
 """A tensor map cannot describe an empty tensor, so each gets one element of this array of zeros instead."""
@@ -52,6 +52,11 @@ def _parameter(out: Memory, argument: Buffer | Var) -> str:
 
 
 def emit(program: CudaProgram, target: Target, options: Options) -> str:
+    return "\n".join(emit_lines(program, target, options))
+
+
+def emit_lines(program: CudaProgram, target: Target, options: Options) -> list[str]:
+    """The source in pieces. Those of the kernel's body are single lines, each `Located`."""
     source = Source()
     out = Memory(source, target, options.fast_math, program.shared_offsets)
     body = compute_in_float32(program.body)
@@ -74,4 +79,4 @@ def emit(program: CudaProgram, target: Target, options: Options) -> str:
     cluster = f" __cluster_dims__({program.cluster}, 1, 1)" if program.cluster > 1 else ""
     attributes = f"__launch_bounds__({bounds}){cluster}"
     header = f'extern "C" __global__ void {attributes} {entry_name(program)}({signature}) {{'
-    return "\n\n".join([*parts, "\n".join([header, *source.lines, "}\n"])])
+    return [*(f"{part}\n" for part in parts), header, *source.lines, "}\n"]

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from zellige.errors import Located, Span
 from zellige.ir import Buffer, Var
 from zellige.ir.ops import MATH
 from zellige.ir.printer import Names
@@ -67,6 +68,8 @@ def string_literal(text: str) -> str:
 class Source:
     def __init__(self) -> None:
         self.lines: list[str] = []
+        self.span: Span | None = None
+        """Where the statement that is being printed came from."""
         self.helpers: dict[str, str] = {}
         self._names = Names(_RESERVED)
         self._given: dict[Var | Buffer, str] = {}
@@ -83,7 +86,7 @@ class Source:
         return self._given[node]
 
     def line(self, text: str) -> None:
-        self.lines.append(self._indent + text)
+        self.lines.append(Located(self._indent + text, self.span))
 
     def constant(self, c_type: str, text: str, hint: str = "t") -> str:
         name = self.fresh(hint)

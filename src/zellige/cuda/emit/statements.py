@@ -15,8 +15,11 @@ _PRAGMAS = {"unroll": "#pragma unroll", "vectorized": "#pragma unroll", "pipelin
 
 
 def print_block(out: Memory, block: Block) -> None:
+    enclosing = out.source.span
     for stmt in block:
+        out.source.span = stmt.span or enclosing
         _statement(out, stmt)
+    out.source.span = enclosing
 
 
 def _alone(out: Memory, expr: Expr) -> str:

@@ -337,6 +337,8 @@ class Expressions(ABC):
         if self._has_instruction(dtype):
             # The paired instruction is the faster one even for a single value.
             return formats.encode_pair(self.source, dtype, text, "0.0f")
+        if dtype == dtypes.float4_e2m1fn:
+            return formats.encode_e2m1(self.source, [text])
         x = Var("x", float32)
         return call(self._function(f"to_{formats.PTX_NAMES[dtype]}", x, narrow_floats.encode(x, dtype)), text)
 
@@ -355,6 +357,8 @@ class Expressions(ABC):
         code = self.value(operand)
         if dtype == dtypes.bfloat16:
             return f"__uint_as_float({code} << 16)"
+        if dtype == dtypes.float4_e2m1fn:
+            return formats.decode_e2m1(source, code)
         if dtype == dtypes.float8_e5m2:
             return formats.decode_half(source, f"{code} << 8")
         if self._has_instruction(dtype):
@@ -368,6 +372,8 @@ class Expressions(ABC):
 
     def _pack(self, args: Sequence[Expr], dtype: DType) -> str:
         texts = [self.value(arg) for arg in args]
+        if dtype == dtypes.float4_e2m1fn:
+            return formats.encode_e2m1(self.source, texts)
         if self._has_instruction(dtype):
             pairs = itertools.zip_longest(texts[::2], texts[1::2], fillvalue="0.0f")
             codes, width = [formats.encode_pair(self.source, dtype, *pair) for pair in pairs], 2 * dtype.bits

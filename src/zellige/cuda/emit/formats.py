@@ -7,6 +7,7 @@ if its bounds allow, else a `long long`.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from zellige import dtypes
 from zellige.cuda.emit.source import Source, call, enclose
@@ -176,3 +177,34 @@ def decode_fp8_pair(source: Source, dtype: DType, bits: str) -> str:
         "return pair;"
     )
     return call(source.helper(f"{ptx}x2_to_f16x2", "unsigned", "unsigned bits", body), bits)
+
+
+_APPEND_E2M1 = """\
+// The code is the least of three lines through the magnitude, each rounded to even by adding 2^23.
+asm("min.NaN.f32 %0, %0, 0f41000000;" : "+f"(x));  // A NaN loses its sign.
+float const size = fabsf(x), whole = 8388608.0f;
+unsigned const low = __float_as_uint(fmaf(size, 2.0f, whole));
+unsigned const middle = __float_as_uint(size + (whole + 2.0f));
+unsigned const high = __float_as_uint(fmaf(size, 0.5f, whole + 4.0f));
+codes = codes * 16 + min(min(low, middle), min(high, 0x4b000007u)) - 0x4b000000u;
+signs = __funnelshift_l(__float_as_uint(x), signs, 4);"""
+
+_FROM_E2M1 = """\
+// With its sign and its three bits in a float's places, the code is the value times 2^-126.
+float value = __uint_as_float((int)(code << 28) >> 6 & 0x81c00000u);
+asm("mul.rn.f32 %0, %0, 0f7e800000;" : "+f"(value));
+return value;"""
+
+
+def encode_e2m1(source: Source, values: Sequence[str]) -> str:
+    """Up to eight floats as float4 codes in one `unsigned`, the first lowest."""
+    append = source.helper("append_e2m1", "void", "unsigned& codes, unsigned& signs, float x", _APPEND_E2M1)
+    names = [f"x{position}" for position in range(len(values))]
+    steps = "".join(f"{append}(codes, signs, {name});\n" for name in reversed(names))
+    body = f"unsigned codes = 0, signs = 0;\n{steps}return codes | (signs & 0x88888888u);"
+    parameters = ", ".join(f"float {name}" for name in names)
+    return call(source.helper(f"to_e2m1x{len(values)}", "unsigned", parameters, body), *values)
+
+
+def decode_e2m1(source: Source, code: str) -> str:
+    return call(source.helper("from_e2m1", "float", "unsigned code", _FROM_E2M1), code)

@@ -96,6 +96,9 @@ class Memory(Expressions):
         """The 32-bit address that PTX takes."""
         return f"{ARENA_ADDRESS} + {self.as_type(self.arena_offset_bytes(box), int32)}"
 
+    def global_address(self, box: Region) -> str:
+        return call("__cvta_generic_to_global", self.pointer(box.buffer, box.starts[0]))
+
     def _element(self, buffer: Buffer, position: Expr) -> str:
         return f"(*{self.pointer(buffer, position)})"
 
@@ -195,11 +198,25 @@ class Memory(Expressions):
         else:
             self.source.line(f"*{self.pointer(buffer, position)} = {bare(text)};")
 
+    def _store_vector(self, dst: Region, words: Sequence[str]) -> None:
+        """In PTX, because the compiler sometimes splits a store of a `uint4` into four."""
+        scope = dst.buffer.scope
+        address = (
+            f'"l"({self.global_address(dst)})' if scope == "global" else f'"r"({self.shared_address(dst)})'
+        )
+        slots = ", ".join(f"%{position + 1}" for position in range(len(words)))
+        inputs = [address, *(f'"r"({word})' for word in words)]
+        self.source.asm(f"st.{scope}.v{len(words)}.b32 [%0], {{{slots}}};", (), inputs)
+
     def move(self, dst: Region, src: Region) -> None:
         """One access between registers and memory."""
         source, size = self.source, size_bytes(dst)
         registers, memory = (dst, src) if dst.buffer.scope == "local" else (src, dst)
         vector = _VECTOR_TYPES[size]
+        if registers is src and size > 4:
+            words, held = self.words(src)
+            self._store_vector(dst, [to_bits(word, held) for word in words])
+            return
         target = f"*({vector}*){self.pointer(memory.buffer, memory.starts[0])}"
         if size < 4:
             field = arith.floordiv(registers.starts[0], registers.extents[0])
@@ -210,8 +227,7 @@ class Memory(Expressions):
             return
         words, held = self.words(registers)
         if registers is src:
-            parts = [to_bits(word, held) for word in words]
-            source.line(f"{target} = {parts[0] if size == 4 else call(f'make_{vector}', *parts)};")
+            source.line(f"{target} = {to_bits(words[0], held)};")
         elif size == 4:
             source.line(f"{words[0]} = {from_bits(target, held)};")
         else:

@@ -21,10 +21,13 @@ class TileStore(If):
 def store_by_tma(body: Block, thread: Var, tensors: list[Buffer], maps: TensorMaps, memory: Memory) -> Block:
     """Such stores have no order, so they serve only tensors that a block touches once, outside loops."""
     uses = Counter(access.buffer.root for access in walk.accesses(body))
+    written = walk.written_roots(body)
 
     def is_eligible(copy: Call) -> bool:
         far, tile = copy.region(0), copy.region(1)
         if (far.buffer.scope, tile.buffer.scope) != ("global", "shared") or uses[far.buffer] != 1:
+            return False
+        if tile.buffer not in written:  # The producer would refill it under the store.
             return False
         if why_not_tma(far, tile, memory) or any(start.lo < 0 or start.buffers for start in far.starts):
             return False
@@ -39,7 +42,7 @@ def store_by_tma(body: Block, thread: Var, tensors: list[Buffer], maps: TensorMa
         if not (isinstance(stmt, Call) and stmt.op == "copy" and is_eligible(stmt)):
             return stmt
         tile = stmt.region(1).buffer
-        memory.note(f"{tile.name} is stored by TMA")
+        memory.note(f"{tile.name} is stored by TMA", stmt.span)
         stores = (
             Call("tma_store", (address, *coordinates), {"map": number}, span=stmt.span)
             for number, address, coordinates in maps.boxes(stmt.region(0), tile, tile, arith.ZERO)

@@ -286,4 +286,5 @@ INSTRUCTIONS: dict[str, Instruction] = {
     **{"shuffle": _shuffle, "ballot": _ballot, "set_max_registers": _set_max_registers},
     # Launches run one after another here.
     "await_earlier_kernels": lambda expressions, call: [lambda group: None],
+    "prefetch_tensor_map": lambda expressions, call: [lambda group: None],
 }

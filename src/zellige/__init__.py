@@ -8,6 +8,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from zellige.entry.debugging import stop_at
 from zellige.entry.jit import JITFunction, jit
 from zellige.entry.kernel import JITKernel, compile
 from zellige.entry.pass_configs import PassConfigKey
@@ -31,10 +32,13 @@ __all__ = [
     "disable_cache",
     "enable_cache",
     "jit",
+    "stop_at",
     "target",
 ]
 
-_LAZY_MODULES = frozenset({"autotuner", "compat", "graph", "kernels", "language", "profiler", "testing"})
+_LAZY_MODULES = frozenset(
+    {"autotuner", "compat", "export", "graph", "kernels", "language", "profiler", "testing", "torch_backend"}
+)
 _LAZY_NAMES = {"autotune": "autotuner", "TensorSupplyType": "profiler"}
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -11,11 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from zellige.errors import DeadlockError
+from zellige.errors import DeadlockError, Span
 from zellige.interpreter import calls, scalars
 from zellige.interpreter.lanes import Blocks, Lanes, Mask, Place, Value, both, either
 from zellige.interpreter.memory import Storage, byte_range, host_bytes
 from zellige.interpreter.scalars import Array
+from zellige.interpreter.stops import breakpoints
 from zellige.ir import Block, Buffer, Call, For, If, Jump, Kernel, Let, Parallel, Store, Var, While, walk
 from zellige.ir.ops import CALLS
 from zellige.runtime.backend import kernel_arguments
@@ -48,6 +50,9 @@ class Program:
         self.kernel = kernel
         self.arguments = kernel_arguments(kernel)
         accesses = walk.accesses(kernel.body)
+        self.buffers = list(
+            dict.fromkeys(b for access in accesses for b in (access.buffer.root, access.buffer))
+        )
         self.unit_bits: dict[Buffer, int] = {}
         for buffer in (access.buffer for access in accesses if access.buffer.scope != "global"):
             self.unit_bits[buffer.root] = min(buffer.dtype.bits, self.unit_bits.get(buffer.root, 64))
@@ -95,8 +100,9 @@ class Program:
             tensors = {root: _tensor(host, root, x) for root, x in bound if isinstance(root, Buffer)}
             thread = np.arange(kernel.threads)[None]
             values[kernel.thread] = Value(thread)
-            for first in range(0, math.prod(grid), self.batch):
-                numbers = np.arange(first, min(first + self.batch, math.prod(grid)))
+            batch = 1 if breakpoints.get() else self.batch
+            for first in range(0, math.prod(grid), batch):
+                numbers = np.arange(first, min(first + batch, math.prod(grid)))
                 axes = np.unravel_index(numbers, tuple(grid), order="F")[: len(kernel.blocks)]
                 values.update(
                     (var, Value(axis[:, None])) for var, axis in zip(kernel.blocks, axes, strict=True)
@@ -106,8 +112,10 @@ class Program:
                     root: self.allocate(root, shape if root.scope == "local" else (shape[0], 1))
                     for root in self.unit_bits
                 }
-                blocks = Blocks(np.stack(axes, axis=1), self.sources)
+                blocks = Blocks(np.stack(axes, axis=1), self.sources, buffers=self.buffers)
                 threads = Lanes(blocks, shape, dict(values), tensors | places, {"thread": thread})
+                if breakpoints.get():
+                    blocks.watch = functools.partial(_visit_breakpoints, threads)
                 self.run(threads, kernel.body, True, _Loop())
 
     def run(self, lanes: Lanes, block: Block, mask: Mask, loop: _Loop) -> Mask:
@@ -115,6 +123,8 @@ class Program:
         for stmt in block:
             if mask is False:
                 break
+            if lanes.blocks.watch:
+                lanes.blocks.watch(stmt.span, lanes, mask)
             lanes.blocks.span = stmt.span
             match stmt:
                 case Let():
@@ -228,6 +238,11 @@ class Program:
             private = {root: self.allocate(root, threads.shape) for root in self.plans[stmt].private_locals}
             lanes = replace(threads, labels=labels, places=threads.places | private)
             self.run(lanes, stmt.body, both(mask, number < total), _Loop())
+
+
+def _visit_breakpoints(threads: Lanes, span: Span | None, lanes: Lanes, mask: Mask) -> None:
+    for point in breakpoints.get():
+        point.visit(span, threads, lanes, mask)
 
 
 def _plan(loop: Parallel, uses: collections.Counter[Buffer]) -> _ParallelPlan:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -74,6 +74,10 @@ class Blocks:
     """The statement that is running."""
     is_idle: bool = False
     """Set by a loop that may be stuck, and cleared by the next change to memory."""
+    buffers: Sequence[Buffer] = ()
+    """All that the kernel touches."""
+    watch: Callable[[Span | None, Lanes, Mask], None] | None = None
+    """Called before each statement."""
 
 
 @dataclass

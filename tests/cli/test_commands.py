@@ -1,6 +1,8 @@
 import json
+import re
 import subprocess
 import sys
+from xml.etree import ElementTree
 
 import pytest
 
@@ -138,6 +140,22 @@ def test_a_wrong_command_line_gets_a_message(capsys, arguments, message):
 def test_the_demo_matches_pytorch(capsys, device):
     assert cli.main(["demo", "--device", device]) == 0
     assert "All results match PyTorch" in capsys.readouterr().out
+
+
+def test_bench_prints_and_draws_each_contestant(capsys, device, tmp_path):
+    svg = tmp_path / "speed.svg"
+    assert (
+        cli.main(["bench", "--device", device, "--only", "from FP8", "--peers", "torch", "--svg", str(svg)])
+        == 0
+    )
+    assert re.findall(r"^  (\w+) .*\d%", capsys.readouterr().out, re.MULTILINE) == ["Zellige", "PyTorch"]
+    assert {"Zellige", "PyTorch", "limit"} <= {each.text for each in ElementTree.parse(svg).iter()}
+
+
+def test_bench_fails_on_a_wrong_result(capsys, monkeypatch):
+    monkeypatch.setattr("zellige.bench.rows._restore", lambda data, scales: data.bfloat16())
+    assert cli.main(["bench", "--only", "from fp8", "--peers"]) == 1
+    assert "Zellige failed: its relative error is" in capsys.readouterr().out
 
 
 def test_doctor_tries_each_device(capsys):

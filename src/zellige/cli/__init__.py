@@ -9,15 +9,26 @@ from pathlib import Path
 
 import zellige
 from zellige.cli import machine, scripts
+from zellige.entry import targets
 from zellige.errors import ZelligeError
 
 __all__ = ["main"]
 
+_PEERS = ("torch", "compile", "tilelang", "tile_kernels")
+
 
 def _demo(options: argparse.Namespace) -> int:
-    from zellige.cli import demo
+    from zellige.bench import demo
 
-    return demo.run(options.device)
+    return demo.run(options.device or targets.default_device().type)
+
+
+def _bench(options: argparse.Namespace) -> int:
+    from zellige.bench import comparison
+
+    return comparison.run(
+        options.device or targets.default_device().type, options.only, options.peers, options.svg
+    )
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -33,7 +44,14 @@ def _parser() -> argparse.ArgumentParser:
         return each
 
     demo = command("demo", _demo, "compile a few kernels, check them and time them beside PyTorch")
-    demo.add_argument("--device", choices=("cpu", "cuda"), help="the default is the best one present")
+    bench = command("bench", _bench, "time kernels beside the installed peers and the hardware's limit")
+    bench.add_argument("--only", default="", metavar="TEXT", help="the rows whose name contains this")
+    bench.add_argument(
+        "--peers", nargs="*", choices=_PEERS, default=_PEERS, help="the default is all of them"
+    )
+    bench.add_argument("--svg", type=Path, metavar="FILE", help="also draw the result in this file")
+    for each in (demo, bench):
+        each.add_argument("--device", choices=("cpu", "cuda"), help="the default is the best one present")
     run = command("run", scripts.run, "run a script that imports tilelang, tile_kernels or tvm")
     run.add_argument("--target", help="for kernels that name none: interpreter, simulator, cpu or cuda")
     check = command("check", scripts.check, "run a script's kernels in the GPU simulator, to find races")

@@ -87,8 +87,9 @@ def _drawings(program: CudaProgram) -> Iterator[str]:
     for layout, sharing in names.items():
         yield (
             f"<h2>Layout of {escape(', '.join(dict.fromkeys(sharing)))}</h2>"
-            f"<p>Shape {list(layout.shape)}: {layout.slots} values on each of {layout.distinct_threads} threads, "
-            "with copies on any others. A cell of the first corner shows its thread; a colour is a warp.</p>"
+            f"<p>Shape {list(layout.shape)}: {layout.slots} values on each of {layout.distinct_threads} "
+            "threads, with copies on any others. A cell of the first corner shows its thread, "
+            "and a colour is a warp.</p>"
         )
         yield drawings.layout_grid(layout)
 

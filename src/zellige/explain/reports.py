@@ -26,7 +26,6 @@ _INSTRUCTIONS = {
     **dict.fromkeys(("barrier", "barrier_wait", "block_any"), "block barrier"),
     **{
         "warp_barrier": "warp barrier",
-        "cluster_barrier": "cluster barrier",
         "mbarrier_wait": "mbarrier wait",
     },
     **{

@@ -28,6 +28,7 @@ _NOT_THE_COMPILER = frozenset(
     {
         "__pycache__",
         "autotuner",
+        "bench",
         "cli",
         "compat",
         "explain",

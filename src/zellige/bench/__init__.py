@@ -1,0 +1,1 @@
+"""The commands `zellige demo` and `zellige bench`. Nothing here is public."""

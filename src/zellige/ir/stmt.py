@@ -120,7 +120,8 @@ class Kernel(Stmt):
 
     `thread` is the flat index of a thread among `threads`; the tracer derives x, y and z from it.
     `hints` change speed only: "swizzle" is `(panel_size, "row" | "column")`, and "min_blocks" the
-    number of blocks that should fit on one multiprocessor.
+    number of blocks that should fit on one multiprocessor. "automatic_barriers" overrides the option
+    that turns them off: the program's own barriers assume other threads than will do the work.
     """
 
     name: str

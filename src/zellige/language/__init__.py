@@ -18,6 +18,16 @@ from zellige.language.eager import const, empty
 from zellige.language.foreign import access_ptr, address_of, call_extern, import_source, make_tensor, ptr
 from zellige.language.hints import annotate_min_blocks_per_sm, annotate_safe_value, use_swizzle
 from zellige.language.hints import ignored_hint as _ignored_hint
+from zellige.language.hopper import (
+    alloc_barrier,
+    mbarrier_arrive,
+    mbarrier_arrive_expect_tx,
+    mbarrier_wait_parity,
+    shuffle_elect,
+    tma_copy,
+    wgmma_gemm,
+    ws,
+)
 from zellige.language.launch import (
     Kernel,
     get_block_binding,
@@ -236,6 +246,9 @@ long = int64
 short = int16
 bool = _bool
 PrimExpr = _Value
+barrier_arrive = mbarrier_arrive
+barrier_wait = mbarrier_wait_parity
+cp_async_barrier_noinc = mbarrier_arrive
 int4 = "int4"  # Only a name, which programs compare with. Nothing can be of this type.
 __exp = exp
 __exp10 = exp10
@@ -259,6 +272,14 @@ annotate_l2_hit_ratio = _ignored_hint
 annotate_restrict_buffers = _ignored_hint
 func_attr = _ignored_hint
 fence_proxy_async = _ignored_hint
+wait_wgmma = _ignored_hint
+tma_store_arrive = _ignored_hint
+tma_store_wait = _ignored_hint
+mbarrier_expect_tx = _ignored_hint
+warpgroup_arrive = _ignored_hint
+warpgroup_commit_batch = _ignored_hint
+warpgroup_wait = _ignored_hint
+warpgroup_fence_operand = _ignored_hint
 
 __all__ = [
     "And",
@@ -293,6 +314,7 @@ __all__ = [
     "align_up",
     "all_of",
     "all_sync",
+    "alloc_barrier",
     "alloc_buffer",
     "alloc_fragment",
     "alloc_global",
@@ -325,6 +347,8 @@ __all__ = [
     "attr",
     "ballot",
     "ballot_sync",
+    "barrier_arrive",
+    "barrier_wait",
     "bfloat16",
     "bitwise_and",
     "bitwise_not",
@@ -345,6 +369,7 @@ __all__ = [
     "copysign",
     "cos",
     "cosh",
+    "cp_async_barrier_noinc",
     "cummax",
     "cumsum",
     "dec_max_nreg",
@@ -431,6 +456,10 @@ __all__ = [
     "match_any_sync",
     "max",
     "max_value",
+    "mbarrier_arrive",
+    "mbarrier_arrive_expect_tx",
+    "mbarrier_expect_tx",
+    "mbarrier_wait_parity",
     "min",
     "min_value",
     "nearbyint",
@@ -474,6 +503,7 @@ __all__ = [
     "shift_left",
     "shift_right",
     "short",
+    "shuffle_elect",
     "sigmoid",
     "sin",
     "sinh",
@@ -489,6 +519,9 @@ __all__ = [
     "tfloat32",
     "thread_binding",
     "thread_return",
+    "tma_copy",
+    "tma_store_arrive",
+    "tma_store_wait",
     "transpose",
     "trunc",
     "truncdiv",
@@ -505,11 +538,18 @@ __all__ = [
     "use_swizzle",
     "vectorized",
     "view",
+    "wait_wgmma",
     "warp_reduce_bitand",
     "warp_reduce_bitor",
     "warp_reduce_max",
     "warp_reduce_min",
     "warp_reduce_sum",
+    "warpgroup_arrive",
+    "warpgroup_commit_batch",
+    "warpgroup_fence_operand",
+    "warpgroup_wait",
+    "wgmma_gemm",
+    "ws",
 ]
 
 

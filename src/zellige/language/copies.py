@@ -31,6 +31,8 @@ def copy(
     """
     tracer.in_kernel("T.copy")
     source, target = boxes.pair(src, dst, "T.copy")
+    if loop_layout is not None:
+        tracer.open_launch("T.copy").hints["automatic_barriers"] = True
     if source.is_point and target.is_point:
         tracer.current().emit(target.store((), source.load(())))
     else:
@@ -41,6 +43,8 @@ def async_copy(src: Tile, dst: Tile, **hints: Any) -> None:
     """Start a copy from global to shared memory, as one group. `T.ptx_wait_group` waits for it."""
     tracer.in_kernel("T.async_copy")
     source, target = boxes.pair(src, dst, "T.async_copy")
+    if hints.get("loop_layout") is not None:
+        tracer.open_launch("T.async_copy").hints["automatic_barriers"] = True
     if (source.buffer.scope, target.buffer.scope) != ("global", "shared"):
         raise ProgramError(
             f"T.async_copy goes from global to shared memory, not from {source.buffer.scope} "
@@ -99,6 +103,8 @@ def _are_disjoint(a: Box, b: Box) -> bool:
 def temporary(like: Box, dtype: Any, scope: str) -> Box:
     """A new on-chip buffer with the tile shape of `like`."""
     shape = [extent.lo for extent in like.tile_shape] or [1]
+    if scope == "shared":
+        tracer.open_launch("a tile operation").hints["automatic_barriers"] = True
     return boxes.box_of(arrays.on_chip(f"{like.buffer.name}_copy", shape, dtype, scope), "a temporary")
 
 

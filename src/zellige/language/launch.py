@@ -9,7 +9,7 @@ from typing import Any
 from zellige.errors import ProgramError, UnsupportedError
 from zellige.ir import Block, Call, Let, Stmt, Var, arith, walk
 from zellige.ir import Kernel as KernelStmt
-from zellige.language import loops, ownership, reducers, scalars, suspects, tracer, values
+from zellige.language import loops, ownership, reducers, roles, scalars, suspects, tracer, values
 from zellige.language.tracer import Launch
 from zellige.language.values import Integer, Value
 
@@ -72,7 +72,12 @@ class Kernel:
         body = ownership.obey_layouts(now.close(self._scope), launch)
         if launch.reducers:
             body = reducers.expand_updates(walk.remove_dead_lets(body), launch.reducers)
-        suspects.warn_about(body)
+        if launch.has_roles:
+            body = roles.serialise(walk.remove_dead_lets(body), launch.thread)
+        else:
+            suspects.warn_about(body)
+        if launch.has_roles or launch.layouts:
+            launch.hints["automatic_barriers"] = True
         now.launch, span, threads = None, self._scope.span, math.prod(launch.thread_extents)
         for part in _between_grid_barriers(body, launch):
             name = f"{now.name}_{now.kernel_count}" if now.kernel_count else now.name

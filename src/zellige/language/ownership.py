@@ -36,9 +36,7 @@ from zellige.language.tracer import Launch
 def obey_layouts(body: Block, launch: Launch) -> Block:
     if not launch.layouts:
         return body
-    private: set[Var | Buffer] = {launch.thread}
-    while _spread(body, private, False):
-        pass
+    private = private_state(body, launch.thread)
     uses = Counter(access.buffer.root for access in walk.accesses(body))
 
     def rule(stmt: Stmt) -> Block | None:
@@ -55,8 +53,15 @@ def obey_layouts(body: Block, launch: Launch) -> Block:
     return walk.rewrite_statements(body, rule)
 
 
+def private_state(body: Block, thread: Var) -> set[Var | Buffer]:
+    """The variables and local buffers that may differ between threads."""
+    private: set[Var | Buffer] = {thread}
+    while _spread(body, private, False):
+        pass
+    return private
+
+
 def _spread(block: Block, private: set[Var | Buffer], is_divergent: bool) -> bool:
-    """Add the variables and local buffers that may differ between threads. Says whether any was new."""
     known = len(private)
     for stmt in block:
         mentioned = (item for e in walk.exprs_of(stmt) for item in (*e.vars, *(b.root for b in e.buffers)))

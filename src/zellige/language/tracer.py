@@ -80,6 +80,7 @@ class Launch:
     """The stated `T.Fragment` of a fragment, or of the parallel loop with this first counter."""
     reducers: dict[Buffer, bool] = field(default_factory=dict)
     sources: list[str] = field(default_factory=list)
+    has_roles: bool = False
     random: Any = None
     combiner: Any = None
     grid_barriers: list[Stmt] = field(default_factory=list)

@@ -15,7 +15,7 @@ _REASONS = {
     "tcgen05|alloc_tmem|clc_|blockscaled": "it needs a Blackwell GPU, which Zellige does not target",
     "mfma|wmma|rdna|simdgroup": "it is for hardware that Zellige does not target",
     "[cC]luster": "thread-block clusters are not available",
-    "barrier|tma_|wgmma|warpgroup|ptx_|WS|^ws$": _BY_COMPILER,
+    "barrier|tma_|wgmma|warpgroup|ptx_|WS": _BY_COMPILER,
     "call_.*(extern|intrin)": "use T.call_extern, or write the function as a @T.macro",
 }
 

@@ -1,0 +1,104 @@
+"""Warp specialisation that a program writes out: roles, mbarriers and asynchronous operations.
+
+Each operation is traced as its synchronous twin, and `roles.serialise` then finds an order of the
+roles that the barriers allow. So these programs run on every backend.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from zellige.errors import DTypeError, ProgramError
+from zellige.ir import Call, Expr, If, arith, build
+from zellige.language import arrays, copies, products, scalars, tracer, values
+from zellige.language.arrays import Array, Tile
+from zellige.language.roles import Barriers
+from zellige.language.values import Integer, Value
+
+_WARPGROUP = 128
+
+
+class _Mbarrier:
+    """The mbarriers of one `T.alloc_barrier`, or one of them."""
+
+    def __init__(self, barriers: Barriers, position: Any = None) -> None:
+        self.barriers, self.position = barriers, position
+
+    def __getitem__(self, position: Integer) -> _Mbarrier:
+        arrays.check_fits(self.barriers.arrivals, (values.to_index(position),))
+        return _Mbarrier(self.barriers, position)
+
+
+def alloc_barrier(arrive_count: int | Sequence[int]) -> Any:
+    """An mbarrier whose phases end after `arrive_count` arrivals, or an array of them for a list."""
+    launch = tracer.open_launch("T.alloc_barrier")
+    given = arrive_count if isinstance(arrive_count, Sequence) else (arrive_count,)
+    counts = tuple(values.to_constant(count, "arrive_count") for count in given)
+    if min(counts, default=0) < 1:
+        raise ProgramError(f"an mbarrier needs at least one arrival in each phase, got {arrive_count!r}")
+    launch.has_roles = True
+    return _Mbarrier(Barriers(arrays.on_chip("arrivals", len(counts), "int32", "local").buffer, counts))
+
+
+def _signal(mbarrier: Any, what: str, *parity: Expr) -> None:
+    now = tracer.in_kernel(what)
+    if not isinstance(mbarrier, _Mbarrier):
+        raise DTypeError(f"{what} needs a T.alloc_barrier, got {mbarrier!r}")
+    if now.in_parallel:
+        raise ProgramError(f"{what} is inside T.Parallel, whose iterations belong to no one thread")
+    position = values.to_index(0 if mbarrier.position is None else mbarrier.position)
+    now.emit(Call("barrier", (position, *parity), {"mbarriers": mbarrier.barriers}, span=now.span()))
+
+
+def mbarrier_arrive(mbarrier: Any) -> None:
+    """Each thread that gets here arrives at the barrier."""
+    _signal(mbarrier, "T.mbarrier_arrive")
+
+
+def mbarrier_arrive_expect_tx(mbarrier: Any, tx: Integer) -> None:
+    """`T.mbarrier_arrive`. The bytes need no counting, since every copy is finished at once."""
+    _signal(mbarrier, "T.mbarrier_arrive_expect_tx")
+
+
+def mbarrier_wait_parity(mbarrier: Any, parity: Integer) -> None:
+    """Wait until the phase of that parity has ended. On a new barrier, parity 1 passes."""
+    _signal(mbarrier, "T.mbarrier_wait_parity", arith.floormod(values.to_index(parity, "a parity"), 2))
+
+
+@contextlib.contextmanager
+def ws(*groups: int) -> Iterator[None]:
+    """Limit the body to these groups of 128 threads, which run beside the others."""
+    now, launch = tracer.current("T.ws"), tracer.open_launch("T.ws")
+    threads = launch.thread.hi + 1
+    if not groups or not all(0 <= group * _WARPGROUP < threads for group in groups):
+        raise ProgramError(f"T.ws got the groups {groups}, but the block has {threads} threads")
+    own = arith.floordiv(launch.thread, _WARPGROUP)
+    launch.has_roles, scope = True, now.open("branch")
+    yield
+    now.emit(
+        If(
+            build.any_of(build.compare("eq", own, group) for group in groups),
+            now.close(scope),
+            span=scope.span,
+        )
+    )
+
+
+def shuffle_elect(thread_extent: int) -> Value:
+    """True on the first of every `thread_extent` threads; for 0, on the first of the block."""
+    thread = Value(scalars.of_index(tracer.open_launch("T.shuffle_elect").thread))
+    return (thread % thread_extent if thread_extent else thread) == 0
+
+
+def tma_copy(
+    src: Tile, dst: Tile, *, barrier: Any = None, eviction_policy: Any = None, annotations: Any = None
+) -> None:
+    """`T.copy`, for a program that arrives at `barrier` and waits for it by itself."""
+    copies.copy(src, dst)
+
+
+def wgmma_gemm(A: Tile, B: Tile, C: Array, *args: Any, **named: Any) -> None:
+    """`T.gemm`, for a program that waits for it by itself."""
+    products.gemm(A, B, C, *args, **named)

@@ -1,0 +1,281 @@
+"""Turns a kernel whose groups of threads run side by side into one that runs in order.
+
+A *role* is a set of threads that conditions on the thread index pick out. Roles meet at mbarriers,
+and a program without races means the same in every order that those allow. The whole block takes on
+each role's tile operations, and only the statements of single threads stay under their conditions.
+
+If no wait would block in source order, the barriers are simply dropped. Otherwise the roles become
+coroutines that take turns, each running until it must wait.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from zellige.errors import UnsupportedError
+from zellige.ir import (
+    Block,
+    Buffer,
+    Call,
+    Const,
+    Expr,
+    For,
+    If,
+    Jump,
+    Let,
+    Load,
+    Parallel,
+    Stmt,
+    Store,
+    Var,
+    While,
+    arith,
+    build,
+    walk,
+)
+from zellige.ir.ops import CALLS
+from zellige.language import coroutines, ownership
+
+Threads = frozenset[int]
+
+_MOST_REHEARSED_STEPS = 20_000
+_STUCK = "every thread is waiting at an mbarrier"
+
+
+class Barriers(NamedTuple):
+    """`arrivals` counts modulo two phases. Every thread keeps the same tally in its own copy."""
+
+    arrivals: Buffer
+    counts: tuple[int, ...]
+
+    def count_at(self, position: Expr) -> Expr:
+        count = arith.lift(self.counts[-1])
+        for number, other in enumerate(self.counts[:-1]):
+            count = build.select(build.compare("eq", position, number), arith.lift(other), count)
+        return count
+
+
+def _is_signal(stmt: Stmt) -> bool:
+    return isinstance(stmt, Call) and "mbarriers" in stmt.attrs
+
+
+def _has_signals(block: Block) -> bool:
+    return any(map(_is_signal, walk.statements(block)))
+
+
+def serialise(body: Block, thread: Var) -> Block:
+    roles = _Roles(body, thread)
+    in_order = roles.spread(body, roles.everyone)
+    if _Rehearsal().passes(in_order, {}):
+        return walk.rewrite_statements(in_order, lambda stmt: () if _is_signal(stmt) else None)
+    signals = [stmt for stmt in walk.statements(body) if isinstance(stmt, Call) and _is_signal(stmt)]
+    tallies = dict.fromkeys(signal.attrs["mbarriers"].arrivals for signal in signals)
+    zeros = [Store(t, (arith.lift(i),), build.const(0, t.dtype)) for t in tallies for i in range(t.size)]
+    return (*zeros, *walk.rewrite_statements(roles.in_turns(body), _as_arithmetic))
+
+
+def _readiness(stmt: Stmt) -> Expr | None:
+    """For a wait, the condition under which it passes."""
+    if not (isinstance(stmt, Call) and _is_signal(stmt) and len(stmt.args) == 2):
+        return None
+    barriers, position = stmt.attrs["mbarriers"], stmt.scalar(0)
+    tally = build.cast(Load(barriers.arrivals, (position,)), position.dtype)
+    return build.compare("ne", arith.floordiv(tally, barriers.count_at(position)), stmt.scalar(1))
+
+
+def _as_arithmetic(stmt: Stmt) -> Block | None:
+    if not (isinstance(stmt, Call) and _is_signal(stmt)):
+        return None
+    if (is_ready := _readiness(stmt)) is not None:
+        return (Call("assert", (is_ready,), {"message": _STUCK}, span=stmt.span),)
+    barriers, position = stmt.attrs["mbarriers"], stmt.scalar(0)
+    tally = arith.add(build.cast(Load(barriers.arrivals, (position,)), position.dtype), stmt.attrs["threads"])
+    wrapped = arith.floormod(tally, arith.mul(barriers.count_at(position), 2))
+    return (
+        Store(barriers.arrivals, (position,), build.cast(wrapped, barriers.arrivals.dtype), span=stmt.span),
+    )
+
+
+class _Rehearsal:
+    """Plays a block's signals in source order, as far as constants decide them."""
+
+    def __init__(self) -> None:
+        self.arrivals: Counter[tuple[Buffer, int]] = Counter()
+        self.steps = 0
+        self.has_signals = functools.cache(lambda stmt: _has_signals((stmt,)))
+
+    def passes(self, block: Block, known: dict[Var, Expr]) -> bool:
+        return all(self._passes(stmt, known) for stmt in block if self.has_signals(stmt))
+
+    def _passes(self, stmt: Stmt, known: dict[Var, Expr]) -> bool:
+        operands = [walk.substitute(expr, known) for expr in walk.exprs_of(stmt)]
+        self.steps += 1
+        if self.steps > _MOST_REHEARSED_STEPS or not all(isinstance(value, Const) for value in operands):
+            return False
+        first = operands[0].lo
+        match stmt:
+            case If(_, then, otherwise):
+                return self.passes(then if first else otherwise, known)
+            case For(var, _, body) if not any(isinstance(inner, Jump) for inner in walk.statements(body)):
+                return all(self.passes(body, {**known, var: arith.lift(trip)}) for trip in range(first))
+            case Call(attrs={"mbarriers": Barriers(tally, counts), "threads": threads}) if (
+                0 <= first < len(counts)
+            ):
+                if len(operands) == 1:
+                    self.arrivals[tally, first] += threads
+                return (
+                    len(operands) == 1 or self.arrivals[tally, first] // counts[first] % 2 != operands[1].lo
+                )
+        return False
+
+
+class _Group(NamedTuple):
+    """Some threads, and the condition that picks them."""
+
+    threads: Threads
+    condition: Expr
+
+
+class _Roles:
+    def __init__(self, body: Block, thread: Var) -> None:
+        self.thread, self.everyone = thread, _Group(frozenset(range(thread.hi + 1)), build.TRUE)
+        self.private = ownership.private_state(body, thread)
+        self._holds_on = functools.cache(self._evaluate)
+
+    def _evaluate(self, condition: Expr) -> Threads:
+        on = (walk.substitute(condition, {self.thread: arith.lift(t)}) for t in range(self.thread.hi + 1))
+        return frozenset(t for t, holds in enumerate(on) if holds == build.TRUE)
+
+    def arms(self, stmt: Stmt, group: _Group) -> list[tuple[_Group, Block]] | None:
+        """For a branch on the thread index alone, who takes which arm."""
+        if not isinstance(stmt, If) or stmt.condition.vars != {self.thread} or stmt.condition.buffers:
+            return None
+        chosen = self._holds_on(stmt.condition)
+        sides = (
+            (group.threads & chosen, stmt.condition, stmt.then),
+            (group.threads - chosen, build.not_(stmt.condition), stmt.otherwise),
+        )
+        return [
+            (_Group(who, build.all_of((group.condition, test))), arm)
+            for who, test, arm in sides
+            if who and arm
+        ]
+
+    def _is_private(self, stmt: Stmt) -> bool:
+        if isinstance(stmt, Parallel):
+            touched = (*walk.free_vars((stmt,)), *(buffer.root for buffer in walk.buffers(stmt.body)))
+            return not self.private.isdisjoint(touched)
+        return any(
+            not self.private.isdisjoint((*e.vars, *(b.root for b in e.buffers))) for e in walk.exprs_of(stmt)
+        )
+
+    def spread(self, block: Block, group: _Group, role: Threads | None = None) -> Block:
+        """`block` of `group`, written for the whole block to run. With a `role`, only its part of it."""
+        return tuple(made for stmt in block for made in self._spread(stmt, group, role))
+
+    def _spread(self, stmt: Stmt, group: _Group, role: Threads | None) -> Iterator[Stmt]:
+        if (arms := self.arms(stmt, group)) is not None:
+            for inner, arm in arms:
+                if role is None or inner.threads & role:
+                    _refuse_leaving(arm)
+                    yield from self.spread(arm, inner, role)
+            return
+        is_private, is_everyone = self._is_private(stmt), group is self.everyone
+        if is_private and _has_signals((stmt,)):
+            raise UnsupportedError(
+                "an mbarrier is used under a value that may differ between the threads of a role",
+                stmt.span,
+                hint="derive its index, its parity and the conditions around it from loop counters",
+            )
+        match stmt:
+            case Call() if _is_signal(stmt):
+                yield replace(stmt, attrs={**stmt.attrs, "threads": len(group.threads)})
+            case Call("barrier", attrs=attrs):
+                if attrs.get("count", 0) > len(group.threads):
+                    raise UnsupportedError(
+                        "roles cannot meet at a named barrier", stmt.span, hint="use an mbarrier"
+                    )
+                yield replace(stmt, attrs={})
+            case If() | For() | While() if not is_private:
+                yield walk.map_blocks(stmt, lambda inner: self.spread(inner, group, role))
+            case Let(var, value) if is_private and value.buffers:
+                yield replace(stmt, value=build.select(group.condition, value, build.const(0, var.dtype)))
+            case Let() | Jump():
+                yield stmt
+            case _ if is_everyone or (not is_private and _is_collective(stmt)):
+                yield stmt
+            case Call(results=(result,)):
+                inner_result, cell = Var(result.name, result.dtype), coroutines.Memo(result)
+                yield cell.store(build.const(0, result.dtype))
+                yield If(group.condition, (replace(stmt, results=(inner_result,)), cell.store(inner_result)))
+                yield Let(result, cell.value)
+            case _:
+                yield If(group.condition, (stmt,), span=stmt.span)
+
+    def _members(self, block: Block, group: _Group) -> list[Threads] | None:
+        """The sets of threads that work in `block`; None if they all do something together there."""
+        found: list[Threads] = []
+        for stmt in block:
+            inner: list[list[Threads] | None] = []
+            if (arms := self.arms(stmt, group)) is not None:
+                inner = [self._members(arm, some) or [some.threads] for some, arm in arms]
+            elif isinstance(stmt, If | For) and not self._is_private(stmt) and _is_timeless(stmt):
+                inner = [self._members(nested, group) for nested in walk.blocks_of(stmt)]
+            elif not (isinstance(stmt, Let) and _is_timeless(stmt)):
+                return None
+            for sets in inner:
+                if sets is None:
+                    return None
+                found += sets
+        return found
+
+    def in_turns(self, block: Block) -> Block:
+        """`block`, with each stretch in which the roles go their own ways written as coroutines."""
+        result: list[Stmt] = []
+        stretch: list[Stmt] = []
+        for stmt in block:
+            if self._members((stmt,), self.everyone) is not None:
+                (result if isinstance(stmt, Let) else stretch).append(stmt)
+                continue
+            result += self._interleaved(tuple(stretch))
+            stretch.clear()
+            if isinstance(stmt, If | For | While) and not self._is_private(stmt):
+                result.append(walk.map_blocks(stmt, self.in_turns))
+            else:
+                result += self.spread((stmt,), self.everyone)
+        return (*result, *self._interleaved(tuple(stretch)))
+
+    def _interleaved(self, stretch: Block) -> Block:
+        roles: list[Threads] = []
+        for threads in self._members(stretch, self.everyone) or ():
+            joined = threads.union(*(role for role in roles if role & threads))
+            roles = [*(role for role in roles if not role & threads), joined]
+        if len(roles) < 2 or not _has_signals(stretch):
+            return self.spread(stretch, self.everyone)
+        parts = [walk.remove_dead_lets(self.spread(stretch, self.everyone, role)) for role in roles]
+        return coroutines.interleave(parts, _readiness, _STUCK, stretch[0].span)
+
+
+def _is_timeless(stmt: Stmt) -> bool:
+    """Whether the statement's own operands are the same whenever a role gets to it."""
+    return all(buffer.scope == "global" for expr in walk.exprs_of(stmt) for buffer in expr.buffers)
+
+
+def _is_collective(stmt: Stmt) -> bool:
+    if isinstance(stmt, Call):
+        return CALLS[stmt.op].level == "tile" or stmt.op in ("async_commit", "async_wait")
+    return isinstance(stmt, Parallel)
+
+
+def _refuse_leaving(arm: Block) -> None:
+    for stmt in arm:
+        if coroutines.can_leave(stmt):
+            raise UnsupportedError(
+                "a role leaves a loop or a kernel that it shares with other roles",
+                stmt.span,
+                hint="give each role a loop of its own",
+            )

@@ -1,0 +1,130 @@
+"""Programs that specialise their own warps, and order them with mbarriers."""
+
+import pytest
+import torch
+from language.harness import assert_same, distinct, refused, run
+
+import zellige
+import zellige.language as T
+from zellige.errors import ExecutionError, UnsupportedError
+from zellige.ir import While, walk
+
+
+def ring_product(steps, shape):
+    """A producer fills a ring of two slots, and a consumer multiplies what it finds there."""
+
+    @T.prim_func
+    def program(
+        a: T.Tensor((64, 32 * steps), "float16"), b: T.Tensor((32, 32), "float16"), out: T.Tensor((64, 32))
+    ):
+        with T.Kernel(1, threads=256):
+            slots, right = T.alloc_shared((2, 64, 32), "float16"), T.alloc_shared((32, 32), "float16")
+            total = T.alloc_fragment((64, 32), "float32")
+            full, empty = T.alloc_barrier([1, 1]), T.alloc_barrier([128, 128])
+
+            @T.macro
+            def produce(step):
+                T.barrier_wait(empty[step % 2], (step // 2 & 1) ^ 1)
+                if T.shuffle_elect(128):
+                    T.tma_copy(a[0, 32 * step], slots[step % 2, :, :], barrier=full[step % 2])
+                    T.mbarrier_arrive_expect_tx(full[step % 2], 64 * 32 * 2)
+
+            @T.macro
+            def consume(step):
+                T.mbarrier_wait_parity(full[step % 2], step // 2 % 2)
+                T.wgmma_gemm(slots[step % 2, :, :], right, total)
+                T.wait_wgmma(0)
+                T.barrier_arrive(empty[step % 2])
+
+            T.copy(b, right)
+            with T.ws(0):
+                T.clear(total)
+            if shape == "own loops":
+                if T.get_thread_binding() < 128:
+                    for step in range(steps):
+                        consume(step)
+                else:
+                    T.set_max_nreg(24, 0)
+                    for step in range(steps):
+                        produce(step)
+            else:
+                for step in range(steps):
+                    for group, work in [(1, produce), (0, consume)][:: 1 if shape == "in order" else -1]:
+                        with T.ws(group):
+                            work(step)
+            with T.ws(0):
+                T.copy(total, out)
+
+    return program
+
+
+@pytest.mark.parametrize(
+    ("shape", "steps"),
+    [("in order", 5), ("consumer first", 5), ("own loops", 5), ("own loops", T.dynamic("steps"))],
+    ids=["in order", "consumer first", "own loops", "dynamic"],
+)
+def test_a_producer_and_a_consumer_share_a_ring(backend, shape, steps):
+    program = ring_product(steps, shape)
+    takes_turns = any(isinstance(stmt, While) for stmt in walk.statements(program.func.body))
+    assert takes_turns == (shape != "in order")
+    a, b = distinct(64, 160, dtype=torch.float16), distinct(32, 32, dtype=torch.float16)
+    assert_same(run(backend, program, a, b), a.float().view(64, 5, 32).sum(1) @ b.float())
+
+
+def test_roles_keep_their_threads_own_values_across_waits(backend):
+    @T.prim_func
+    def program(a: T.Tensor(64, "int32"), rounds: T.int32, out: T.Tensor(64, "int32")):
+        with T.Kernel(1, threads=64):
+            thread, ball = T.get_thread_binding(), T.alloc_shared(32, "int32")
+            served, returned = T.alloc_barrier(32), T.alloc_barrier(32)
+            total = T.alloc_var("int32")
+            if thread < 32:
+                mine = T.shfl_xor(a[thread], 1)
+                for turn in range(100):
+                    if turn == rounds:
+                        break
+                    T.barrier_wait(served, turn % 2)
+                    total += ball[31 - thread]
+                    T.sync_threads(1, 32)
+                    ball[thread] = mine
+                    T.barrier_arrive(returned)
+            else:
+                for turn in range(rounds):
+                    ball[thread - 32] = a[thread] * turn
+                    T.barrier_arrive(served)
+                    T.barrier_wait(returned, turn % 2)
+                    if turn % 2 == 1:
+                        continue
+                    total += ball[thread - 32]
+            out[thread] = total
+
+    a = distinct(64, dtype=torch.int32)
+    expected = torch.cat((a[32:].flip(0) * 10, a[:32].view(16, 2).flip(1).flatten() * 3))
+    assert_same(run(backend, program, a, 5), expected)
+
+
+@pytest.mark.parametrize("target", ["interpreter", "cpu"])
+def test_a_wait_that_nothing_ends_is_an_error(target):
+    @T.prim_func
+    def program(out: T.Tensor(1)):
+        with T.Kernel(1, threads=256):
+            never = T.alloc_barrier(256)
+            with T.ws(0):
+                T.barrier_wait(never, 0)
+                out[0] = 1
+            with T.ws(1):
+                T.barrier_arrive(never)
+
+    with pytest.raises(ExecutionError, match="waiting at an mbarrier"):
+        zellige.compile(program, target=target)(torch.zeros(1))
+
+
+def test_arrivals_that_depend_on_a_threads_own_data_are_refused():
+    with refused(UnsupportedError, "may differ between the threads"):
+
+        @T.prim_func
+        def program(a: T.Tensor(128)):
+            with T.Kernel(1):
+                ready = T.alloc_barrier(1)
+                if a[T.get_thread_binding()] > 0:  # here
+                    T.barrier_arrive(ready)

@@ -93,33 +93,21 @@ def fp8_kernel(tiles, n, k):
 
 
 def dense_field(machine, m, n, k, dtype, transpose_b):
-    """The chosen schedule, the others with the best estimates, and variations of the first few."""
+    """The chosen schedule, then the others with the best estimates."""
     problem = schedules.Problem(m, n, k, dtype.itemsize, dtype.itemsize, transpose_b)
     estimate = functools.partial(schedules.estimate_us, machine, problem)
     ranked = sorted(schedules.candidates(machine, problem), key=estimate)
-    field = [schedules.choose(machine, *problem), *ranked[: 3 if m > 1000 else 6 if m == 1000 else 12]]
-    for tiles in ranked[:3]:
-        field.append(schedules.fitted(machine, problem, tiles._replace(staged=False)))
-        field += [tiles._replace(stages=max(tiles.stages // 2, 2))] * (m <= 128)
-    field += [tiles for tiles in ranked if tiles.splits == 1] * (dtype == F32 and m > 1)
-    vector = 16 // dtype.itemsize
-    if m == 1 and transpose_b:
-        field += [
-            schedules.Sweep(1, cols, threads * vector, threads)
-            for cols, threads in ((2, 256), (4, 128), (8, 128))
-        ]
-    elif m == 1:
-        field += [
-            schedules.Sweep(1, lanes * vector, 1024 // lanes, 256, s) for lanes in (8, 32) for s in (1, 4, 16)
-        ]
+    field = [schedules.choose(machine, *problem), *ranked[: 3 if m * n > 1 << 24 else 7]]
+    if m <= 4:
+        sweep = schedules.gpu_sweep(machine, problem)
+        field += [sweep._replace(cols=int(sweep.cols * factor)) for factor in (0.5, 1, 2)]
     return list(dict.fromkeys(field))
 
 
 def fp8_field(machine, m, n, k):
-    field = scaled.scaled_candidates(machine, schedules.Problem(m, n, k, 1, 2, True), 128)
-    likely = [tiles for tiles in field if m > 1000 and tiles.rows == 128 <= tiles.cols]
-    likely += [tiles._replace(stages=4, staged=False) for tiles in likely]
-    return [scaled.choose_scaled(machine, m, n, k, 2, 128), *(likely or field)]
+    problem = schedules.Problem(m, n, k, 1, 2, True)
+    estimate = functools.partial(schedules.estimate_us, machine, problem)
+    return sorted(scaled.scaled_candidates(machine, problem, 128), key=estimate)[:4]
 
 
 def sweep():

@@ -124,7 +124,7 @@ def test_empty_axes(device, m, n, k):
 
 def test_all_token_counts_share_a_few_schedules():
     for machine in (machine_for("simulator"), machine_for("simulator:sm_89"), Machine(0, 16)):
-        assert len({choose(machine, m, 4096, 4096, 2, 2, True, 1) for m in range(1, 9000, 7)}) <= 12
+        assert len({choose(machine, m, 4096, 4096, 2, 2, True, 1) for m in range(1, 9000, 7)}) <= 20
 
 
 @pytest.mark.parametrize(
@@ -171,8 +171,9 @@ def check_fp8(device, m, n, k, a_block=(1, 128), b_block=(128, 128), **layout):
     assert (result.cpu() - expected).norm() / expected.norm() < (1e-3 if device == "cuda" else 1e-5)
 
 
-def test_fp8_gemm_applies_each_blocks_scales(backend):
-    check_fp8(backend.device, 70, 200, 400)
+@pytest.mark.parametrize("m", [3, 127])
+def test_fp8_gemm_applies_each_blocks_scales(backend, m):
+    check_fp8(backend.device, m, 200, 400)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,15 @@ from zellige.kernels._host import empty, only_allocates, operator, program
 from zellige.kernels._machines import Machine, machine_of
 from zellige.kernels._matmul.dense import FLOATS, bias_and_activation, check_epilogue
 from zellige.kernels._matmul.programs import store_tile
-from zellige.kernels._matmul.schedules import ROW_BYTES, Problem, Tiles, cpu_tiles, estimate_us, fitted
+from zellige.kernels._matmul.schedules import (
+    ROW_BYTES,
+    Problem,
+    Tiles,
+    cpu_tiles,
+    estimate_us,
+    few_rows,
+    fitted,
+)
 from zellige.kernels._pieces import strided
 from zellige.kernels.quant._formats import E4M3, ScaleLayout, block_of, layout_of
 from zellige.kernels.quant.types import QuantTensor
@@ -26,6 +34,7 @@ _LEAST_GROUP = 16
 def scaled_candidates(machine: Machine, problem: Problem, depth: int) -> list[Tiles]:
     sizes = [(128, 128), (128, 64), (64, 128), (64, 64), (64, 32)] + [(128, 256)] * machine.has_warpgroups
     shapes = [Tiles(rows, cols, depth, threads=2 * rows, staged=True) for rows, cols in sizes]
+    shapes += [tiles._replace(threads=2 * tiles.cols) for tiles in few_rows(problem.m, depth)]
     most_stages = 12 if machine.has_warpgroups else 3
     return [tiles for shape in shapes if (tiles := fitted(machine, problem, shape, most_stages))]
 
@@ -57,6 +66,9 @@ def trace_fp8_gemm(
     panel_shares_scale = b_scales.block[0] % width == 0
     steps, by_rows = ceil_div(k, depth), T.GemmWarpPolicy.FullRow
 
+    def ordered(of_rows: Any, of_columns: Any) -> tuple[Any, Any]:
+        return (of_columns, of_rows) if tiles.swapped else (of_rows, of_columns)
+
     @T.macro
     def fetch_scales(
         a_sf: Any, b_sf: Any, row0: Any, col0: Any, inner: Any, of_rows: Any, of_panels: Any
@@ -79,11 +91,11 @@ def trace_fp8_gemm(
             row0, col0 = row * rows, col * tiles.cols
             a_tile = T.alloc_shared((rows, depth), a.dtype)
             b_tiles = [T.alloc_shared((width, depth), b.dtype) for _ in offsets]
-            totals = [T.alloc_fragment((rows, width), T.float32) for _ in offsets]
-            unscaled = T.alloc_fragment((rows, width), T.float32)
+            totals = [T.alloc_fragment(ordered(rows, width), T.float32) for _ in offsets]
+            unscaled = T.alloc_fragment(ordered(rows, width), T.float32)
             a_scale, next_a_scale = (T.alloc_fragment((rows,), T.float32) for _ in range(2))
             b_scale, next_b_scale = (T.alloc_local((len(offsets),), T.float32) for _ in range(2))
-            T.use_swizzle(8)
+            T.use_swizzle(8, enable=rows > 64)
             for total in totals:
                 T.clear(total)
             fetch_scales(a_sf, b_sf, row0, col0, 0, next_a_scale, next_b_scale)
@@ -94,7 +106,9 @@ def trace_fp8_gemm(
                     T.copy(b[col0 + offset, inner], b_tile)
                 for panel, (b_tile, total) in enumerate(zip(b_tiles, totals, strict=True)):
                     # Tensor cores add fp8 products with too few bits to carry a sum across steps.
-                    T.gemm(a_tile, b_tile, unscaled, transpose_B=True, policy=by_rows, clear_accum=True)
+                    T.gemm(
+                        *ordered(a_tile, b_tile), unscaled, transpose_B=True, policy=by_rows, clear_accum=True
+                    )
                     if panel == 0:
                         # Scales are fetched a step early, while the product runs.
                         T.copy(next_a_scale, a_scale)
@@ -103,9 +117,10 @@ def trace_fp8_gemm(
                         ahead = T.min(step + 1, steps - 1) * depth
                         fetch_scales(a_sf, b_sf, row0, col0, ahead, next_a_scale, next_b_scale)
                     shared_scale, first = b_scale[panel], col0 + offsets[panel]
-                    for i, j in T.Parallel(rows, width):
+                    for major, minor in T.Parallel(*total.shape):
+                        i, j = ordered(major, minor)
                         scale = shared_scale if panel_shares_scale else b_scales.read(b_sf, first + j, inner)
-                        total[i, j] += unscaled[i, j] * (a_scale[i] * scale)
+                        total[major, minor] += unscaled[major, minor] * (a_scale[i] * scale)
             epilogue = bias_and_activation(bias if bias_dtype else None, activation)
             store_tile(totals, out, (), row0, col0, tiles, epilogue)
 

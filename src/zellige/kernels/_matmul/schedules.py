@@ -59,27 +59,44 @@ class Problem(NamedTuple):
 ROW_BYTES = 128
 """The widest tile row that one swizzle pattern covers."""
 _MOST_STAGES = 8
+_FEW_ROWS = (8, 16, 32, 48, 64, 96)
+_WARP = 32
 
-# Rates of an H100, in microseconds. Other GPUs differ in scale more than in proportion.
-_MEMORY_BYTES_PER_US = 2.9e6
-_CACHE_BYTES_PER_US = 1.0e7
-_BLOCK_BYTES_PER_US = 8.0e4
-_TENSOR_BYTE_PRODUCTS_PER_US = 6.2e6
+# Fitted to `benchmarks/gemm.py --sweep` on an H100. Other GPUs differ in scale more than in proportion.
+_MEMORY_BYTES_PER_US = 2.85e6
+_CACHE_BYTES_PER_US = 1.7e7
+_BLOCK_BYTES_PER_US = 2.15e5
+_PARTIAL_BYTES_PER_US = 2.8e6
+_TENSOR_BYTE_PRODUCTS_PER_US = 7.2e6
 _FLOAT32_PRODUCTS_PER_US = 1.8e5
 _HALVED_PRODUCTS_PER_US = 3.6e5
-_TILE_START_US = 1.0
-_SECOND_KERNEL_US = 2.0
+_RESULTS_PER_US = 6.0e4
+_SECOND_KERNEL_US = 1.3
+_PADDING_COST = 5.4
+"""Filling a tile's row with zeros takes this many times as long as loading one."""
+_OVERLAP = 2.7
+"""Limits combine by this norm: they overlap, but two that are close hinder each other."""
 
 
 def fitted(machine: Machine, problem: Problem, tiles: Tiles, most_stages: int = _MOST_STAGES) -> Tiles | None:
-    """`tiles` with as many stages as shared memory holds and the summed axis can use."""
+    """`tiles` with as many stages as shared memory holds, or None if it holds too few."""
     stage_bytes = (tiles.rows + tiles.cols) * tiles.depth * problem.in_bytes
     out_bytes = tiles.rows * tiles.cols * (problem.out_bytes if tiles.splits == 1 else 4)
-    if (machine.shared_bytes - out_bytes) // stage_bytes < 3:
+    # Only there does a block load its next tiles while the result leaves. Elsewhere both use the same memory.
+    beside_bytes = out_bytes * tiles.staged * machine.has_warpgroups
+    if machine.shared_bytes - beside_bytes < 3 * stage_bytes and beside_bytes:
+        tiles, beside_bytes = tiles._replace(staged=False), 0
+    if out_bytes > machine.shared_bytes:
         tiles = tiles._replace(staged=False)
-    halves_bytes = 2 * max(tiles.rows, tiles.cols) * tiles.depth * problem.in_bytes * tiles.in_halves
-    stages = (machine.shared_bytes - out_bytes * tiles.staged - halves_bytes) // stage_bytes
+    beside_bytes += 2 * max(tiles.rows, tiles.cols) * tiles.depth * problem.in_bytes * tiles.in_halves
+    stages = (machine.shared_bytes - beside_bytes) // stage_bytes
     return tiles._replace(stages=min(stages, most_stages)) if stages >= 2 else None
+
+
+def few_rows(m: int, depth: int) -> list[Tiles]:
+    """Tiles that hold all `m` rows with little padding, if they are few."""
+    heights = [rows for rows in _FEW_ROWS if rows >= m][:1]
+    return [Tiles(rows, cols, depth, swapped=True) for rows in heights for cols in (64, 128)]
 
 
 def _shapes(machine: Machine, problem: Problem) -> Iterator[Tiles]:
@@ -94,14 +111,12 @@ def _shapes(machine: Machine, problem: Problem) -> Iterator[Tiles]:
                 rows, cols = (wide, tall) if swapped else (tall, wide)
                 yield Tiles(rows, cols, depth, threads=2 * tall, swapped=swapped, in_halves=True)
         return
-    if problem.m <= 64:
-        rows = max(next_power_of_two(problem.m), 16)
-        yield from (Tiles(rows, cols, 2 * depth, swapped=True) for cols in (64, 128))
+    yield from few_rows(problem.m, 2 * depth if problem.k > 4 * depth else depth)
     sizes = [(128, 128), (128, 64), (64, 128), (64, 64), (64, 32)]
     if machine.has_warpgroups:
         sizes += [(128, 256), (128, 192)]
     for rows, cols in sizes:
-        deep = depth * (2 if rows + cols <= 128 else 1)
+        deep = depth * (2 if rows + cols <= 128 and problem.k > 4 * depth else 1)
         yield Tiles(rows, cols, deep, threads=256 if rows == 128 else 128, staged=True)
 
 
@@ -116,33 +131,44 @@ def candidates(machine: Machine, problem: Problem) -> Iterator[Tiles]:
                 yield tiles
 
 
+def _products_per_us(machine: Machine, problem: Problem, tiles: Tiles) -> float:
+    if problem.in_bytes <= 2 and machine.has_warpgroups:
+        return _TENSOR_BYTE_PRODUCTS_PER_US / problem.in_bytes
+    peak = _HALVED_PRODUCTS_PER_US if tiles.in_halves else _FLOAT32_PRODUCTS_PER_US
+    if problem.in_bytes <= 2:
+        peak = _TENSOR_BYTE_PRODUCTS_PER_US / problem.in_bytes
+    # Operands pass through registers here, which takes a larger share of a narrow tile's time.
+    return peak / (1 + 16 / tiles.rows + 16 / tiles.cols)
+
+
 def estimate_us(machine: Machine, problem: Problem, tiles: Tiles) -> float:
     m, n, k, in_bytes, out_bytes, _, batches = problem
-    blocks = batches * ceil_div(m, tiles.rows) * ceil_div(n, tiles.cols) * tiles.splits
-    depth = align(ceil_div(k, tiles.splits), tiles.depth)
-    loaded_bytes = (min(tiles.rows, m) + min(tiles.cols, n)) * depth * in_bytes
-    rate = _FLOAT32_PRODUCTS_PER_US if in_bytes > 2 else _TENSOR_BYTE_PRODUCTS_PER_US / in_bytes
-    rate = _HALVED_PRODUCTS_PER_US if tiles.in_halves else rate
-    # Narrow tiles spend more of their time fetching operands from shared memory.
-    efficiency = 1 / (1 + 16 / tiles.rows + 16 / tiles.cols) / 0.84
-    waves = ceil_div(blocks, machine.workers)
+    down = ceil_div(m, tiles.rows)
+    blocks = batches * down * ceil_div(n, tiles.cols) * tiles.splits
+    waves, depth = ceil_div(blocks, machine.workers), align(ceil_div(k, tiles.splits), tiles.depth)
+    padding = (down * tiles.rows - m) / min(down, waves)
     limits_us = (
-        waves * tiles.rows * tiles.cols * depth / rate / efficiency,
-        waves * loaded_bytes / _BLOCK_BYTES_PER_US,
-        blocks * loaded_bytes / _CACHE_BYTES_PER_US,
+        waves * tiles.rows * tiles.cols * depth / _products_per_us(machine, problem, tiles),
+        waves
+        * (tiles.rows + tiles.cols + (_PADDING_COST - 1) * padding)
+        * depth
+        * in_bytes
+        / _BLOCK_BYTES_PER_US,
+        blocks * (m / down + tiles.cols) * depth * in_bytes / _CACHE_BYTES_PER_US,
         batches * ((m + n) * k * in_bytes + m * n * out_bytes) / _MEMORY_BYTES_PER_US,
     )
-    # The limits overlap, but two that are close hinder each other.
-    total_us = sum(limit**4 for limit in limits_us) ** 0.25 + waves * _TILE_START_US
+    total_us = sum(limit**_OVERLAP for limit in limits_us) ** (1 / _OVERLAP)
+    total_us += waves * tiles.rows * tiles.cols * (1 if tiles.staged else 4) / _RESULTS_PER_US
     if tiles.splits > 1:
-        total_us += _SECOND_KERNEL_US + 8 * tiles.splits * batches * m * n / _CACHE_BYTES_PER_US
+        total_us += _SECOND_KERNEL_US + 8 * tiles.splits * batches * m * n / _PARTIAL_BYTES_PER_US
     return total_us
 
 
-def _gpu_sweep(machine: Machine, problem: Problem) -> Sweep:
+def gpu_sweep(machine: Machine, problem: Problem) -> Sweep:
     rows, vector = min(next_power_of_two(problem.m), 4), 16 // problem.in_bytes
     if problem.transpose_b:
-        return Sweep(rows, 4, min(128 * vector, align(max(problem.k, 1), 32 * vector)))
+        depth = _even_parts(problem.k, 256 * vector, _WARP * vector)
+        return Sweep(rows, 2, depth, depth // vector)
     cols = 8 * vector
     blocks = problem.batches * ceil_div(problem.n, cols)
     splits = min(
@@ -183,6 +209,7 @@ def choose(machine: Machine, *sizes: int) -> Schedule:
     problem = problem._replace(m=max(problem.m, 1), n=max(problem.n, 1), batches=max(problem.batches, 1))
     if not machine.is_gpu:
         return _cpu_sweep(machine, problem) if problem.m <= 4 else cpu_tiles(machine, problem)
-    if problem.m <= (4 if problem.in_bytes > 2 else 0):
-        return _gpu_sweep(machine, problem)
+    is_matvec = problem.m == 1 and problem.transpose_b and problem.k * problem.in_bytes >= 512
+    if is_matvec or (problem.m <= 4 and problem.in_bytes > 2):
+        return gpu_sweep(machine, problem)
     return min(candidates(machine, problem), key=functools.partial(estimate_us, machine, problem))

@@ -15,7 +15,7 @@ HOST = Target.host()
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 _AVX2 = frozenset({"avx", "avx2", "fma", "f16c"})
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512vl", "avx512dq", "avx512vnni", "avx512bf16"}
-SSE2 = Target(X86, "x86-64", frozenset())
+SSE4 = Target(X86, "x86-64-v2", frozenset({"sse4.2"}))
 AVX2 = Target(X86, "haswell", _AVX2)
 AVX512 = Target(X86, "znver4", _AVX512)
 NEON = Target(ARM, "neoverse-v1", frozenset({"neon", "dotprod", "bf16"}))
@@ -35,7 +35,7 @@ def _on_host(target):
 
 
 WIDE = _ShapedAsAvx512(HOST.triple, HOST.cpu, HOST.features)
-OTHERS = [_on_host(target) for target in (SSE2, AVX2) if HOST.is_x86 and target.features <= HOST.features]
+OTHERS = [_on_host(target) for target in (SSE4, AVX2) if HOST.is_x86 and target.features <= HOST.features]
 RUNNABLE = [HOST, *([] if HOST.has_avx512 else [WIDE]), *(t for t in OTHERS if t.lanes != HOST.lanes)]
 
 

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-from zellige.ir import Block, Call, Let, Parallel, Stmt, Store, Var, arith, build, walk
+from zellige.cpu import isa
+from zellige.ir import Block, Call, Expr, Let, Parallel, Stmt, Store, Var, arith, build, walk
 from zellige.ir.walk import Access
-
-_MOST_WAYS = 8
 
 
 def join_interleaved_stores(body: Block, may_overlap: Callable[[Access, Access], bool]) -> Block:
@@ -29,17 +28,19 @@ def join_interleaved_stores(body: Block, may_overlap: Callable[[Access, Access],
     return walk.rewrite_statements(body, rule)
 
 
+def _offset(store: Store) -> Expr:
+    return arith.dot(store.indices, store.buffer.strides)
+
+
 def _group_from(
     stmts: list[Stmt], start: int, var: Var, may_overlap: Callable[[Access, Access], bool]
 ) -> list[tuple[int, Store]]:
     """The stores that fill the gaps of the one at `start`, with their positions, in the order of memory."""
     first = stmts[start]
-    if not isinstance(first, Store) or not first.indices or first.buffer.scope == "local":
+    if not isinstance(first, Store) or first.buffer.scope == "local" or first.buffer.dtype.bits < 8:
         return []
-    ways = arith.stride_along(first.indices[-1], var) or 0
-    if not 2 <= ways <= _MOST_WAYS or first.buffer.strides[-1] != arith.ONE or first.buffer.dtype.bits < 8:
-        return []
-    if any(position.buffers for position in first.indices):
+    ways = arith.stride_along(_offset(first), var) or 0
+    if not 2 <= ways <= isa.MOST_INTERLEAVED or any(position.buffers for position in first.indices):
         return []
     written, found = walk.own_accesses(first)[-1], {0: (start, first)}
     for position, stmt in enumerate(stmts[start + 1 :], start + 1):
@@ -50,8 +51,8 @@ def _group_from(
             continue
         if not isinstance(stmt, Store) or stmt.buffer is not first.buffer or len(touching) > 1:
             break
-        gap = arith.sub(stmt.indices[-1], first.indices[-1])
-        if stmt.indices[:-1] != first.indices[:-1] or gap.lo != gap.hi or gap.lo in found:
+        gap = arith.sub(_offset(stmt), _offset(first))
+        if gap.lo != gap.hi or gap.lo in found or any(position.buffers for position in stmt.indices):
             break
         found[gap.lo] = position, stmt
         if len(found) == ways:
@@ -64,6 +65,5 @@ def _join(stmts: list[Stmt], group: list[tuple[int, Store]]) -> None:
     values = [Var("part", store.buffer.dtype) for _, store in group]
     for value, (position, store) in zip(values, group, strict=True):
         stmts[position] = Let(value, store.value)
-    lowest = group[0][1]
-    joined = Call("store_run", (build.region(lowest.buffer, lowest.indices), *values))
+    joined = Call("store_run", (*(build.region(store.buffer, store.indices) for _, store in group), *values))
     stmts.insert(max(position for position, _ in group) + 1, joined)

@@ -13,6 +13,8 @@ from zellige.ir import Block, Call, Const, Expr, For, Op, Parallel, Sum, Var, ar
 from zellige.ir.ops import CALLS, CallSpec
 from zellige.passes.dependence import tabulate
 
+MOST_INTERLEAVED = 8
+
 CALLS.update(
     accumulate=CallSpec(
         "thread",
@@ -25,7 +27,9 @@ CALLS.update(
         "warp", "(value) -> (its lanes combined by attrs['op'],). For min and max no lane holds a NaN."
     ),
     store_run=CallSpec(
-        "thread", "(element, *values): stores the values from element on, along its last axis.", writes=(0,)
+        "thread",
+        "(*elements, *values): stores each value to its element. These are neighbours in memory.",
+        writes=tuple(range(MOST_INTERLEAVED)),
     ),
     prefetch=CallSpec(
         "thread",

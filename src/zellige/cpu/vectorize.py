@@ -43,7 +43,7 @@ from zellige.ir.printer import show
 from zellige.passes.simplify import nest_early_jumps
 from zellige.passes.uniformity import escaping_jumps
 
-_LIGHT_BODY_OPERATIONS = 24
+_MOST_OPERATIONS_TIMES_FOUR = 160
 _ASSUMED_TRIPS = 256
 """For a loop whose extent is not known."""
 
@@ -198,9 +198,17 @@ def _choose(loop: Parallel, target: Target) -> tuple[_Plan | None, str]:
 
 def _widths(loop: Parallel, operations: int, target: Target) -> list[int]:
     """Several registers at once hide latency, and narrow results fill a whole one."""
-    accesses = walk.accesses(loop.body)
-    gains_from_four = any(a.is_write and (a.extents or a.buffer.dtype.bits <= 8) for a in accesses)
-    widest = target.lanes * (4 if gains_from_four and operations <= _LIGHT_BODY_OPERATIONS else 2)
+    stmts = list(walk.statements(loop.body))
+    nodes = list(walk.subexprs(*(expr for stmt in stmts for expr in walk.exprs_of(stmt))))
+    totals = sum(is_call(stmt, "accumulate") for stmt in stmts)
+    has_long_chain = any(
+        isinstance(node, Op) and (node.op in MATH or (node.op == "cast" and node.dtype.bits <= 8))
+        for node in nodes
+    )
+    is_worth_four = (
+        (has_long_chain or totals > 0) and totals <= 2 and operations <= _MOST_OPERATIONS_TIMES_FOUR
+    )
+    widest = target.lanes * (4 if is_worth_four else 2)
     widest = min(widest, 1 << (max(loop.extents[-1].hi, 1) - 1).bit_length())
     return [
         width for width in (widest, widest // 2, widest // 4) if width >= min(max(widest, 2), target.lanes)
@@ -223,9 +231,9 @@ def _cost_per_iteration(plan: _Plan, operations: int, target: Target) -> tuple[f
             pattern = isa.lane_pattern(offset, lane, varying)
             span = max(pattern[1]) - min(pattern[1]) + 1 if pattern else math.inf
             if isinstance(stmt, Call) and stmt.op == "store_run" and access.is_write:
-                ways = len(stmt.args) - 1
+                ways = len(stmt.args) // 2
                 is_dense = pattern is not None and pattern[1] == tuple(range(0, ways * width, ways))
-                cost += weight * ways * (2 * registers if is_dense else width * _LANE_ACCESS_COST)
+                cost += weight * (2 * registers if is_dense else width * _LANE_ACCESS_COST)
                 is_ideal &= is_dense
             elif span == 1:
                 cost += weight * (_FOLD_COST * width / trips if access.extents else 1)

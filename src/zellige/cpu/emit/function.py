@@ -193,8 +193,8 @@ class Function:
     def load(self, kind: Type, pointer: Value, volatile: bool = False) -> Value:
         return self.compute(kind, f"load {'volatile ' * volatile}{kind}, {pointer}, align 1")
 
-    def store(self, value: Value, pointer: Value) -> None:
-        self.do(f"store {value}, {pointer}, align 1")
+    def store(self, value: Value, pointer: Value, volatile: bool = False) -> None:
+        self.do(f"store {'volatile ' * volatile}{value}, {pointer}, align 1")
 
     def label(self) -> str:
         self._count += 1

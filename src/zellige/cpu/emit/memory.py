@@ -191,7 +191,7 @@ class Memory(Values):
         value = f.convert("zext", value, scalars.stored_as(buffer.dtype))
         if buffer in self.private:
             pointer = self._private_address(Load(buffer, tuple(indices)), mask)
-            self._blend(f.splat(value, self.width), pointer, list(mask))
+            f.store(self._blended(f.splat(value, self.width), pointer, list(mask)), pointer)
             return
         place = self.locate(buffer, indices, mask)
         shared, varying = self._split([*place.checks, *mask])
@@ -202,15 +202,14 @@ class Memory(Values):
                 with f.when(self.anywhere(varying if set(varying) - set(mask) else [])):
                     self._store_one(place, self.value(place.offset), value)
 
-    def store_run(self, first: Load, values: list[Expr], mask: Mask) -> None:
-        """Each lane stores its values side by side, from `first` on."""
-        f, ways, width = self.f, len(values), self.width
-        indices = [(*first.indices[:-1], arith.add(first.indices[-1], way)) for way in range(ways)]
-        place, last = (self.locate(first.buffer, indices[way], mask) for way in (0, -1))
+    def store_run(self, elements: list[Load], values: list[Expr], mask: Mask) -> None:
+        f, ways, width, first = self.f, len(values), self.width, elements[0]
+        places = [self.locate(element.buffer, element.indices, mask) for element in elements]
+        place, checks = places[0], [check for place in places for check in place.checks]
 
         def separately() -> None:
-            for at, value in zip(indices, values, strict=True):
-                self.store(first.buffer, at, self.value(value), mask)
+            for element, value in zip(elements, values, strict=True):
+                self.store(element.buffer, element.indices, self.value(value), mask)
 
         def together() -> None:
             assert place.pattern is not None
@@ -223,12 +222,16 @@ class Memory(Values):
         if place.pattern is None or place.pattern[1] != tuple(range(0, ways * width, ways)):
             separately()
         else:
-            f.choose(self.everywhere([*place.checks, *last.checks, *mask]), together, separately, likely=True)
+            f.choose(self.everywhere([*checks, *mask]), together, separately, likely=True)
 
-    def _blend(self, value: Value, pointer: Value, conditions: list[Expr]) -> None:
-        if conditions:
-            value = self.f.select(self.lanes_of(conditions), value, self.f.load(value.type, pointer))
-        self.f.store(value, pointer)
+    def _blended(self, value: Value, pointer: Value, conditions: list[Expr]) -> Value:
+        if not conditions:
+            return value
+        return self.f.select(self.lanes_of(conditions), value, self.f.load(value.type, pointer))
+
+    def _store_whole(self, value: Value, pointer: Value) -> None:
+        # Unless it is volatile, LLVM may make it an AVX2 masked store, which is ten times slower on AMD.
+        self.f.store(value, pointer, volatile=self._has_masks(value.type) and not self.target.has_avx512)
 
     def _store_one(self, place: _Place, offset: Value, value: Value) -> None:
         f = self.f
@@ -266,7 +269,7 @@ class Memory(Values):
         first, distances = place.pattern
         in_order, pointer = distances == tuple(lanes), self._address(place, first)
         if in_order and not is_packed and place.buffer.scope != "global" and self._exists_on_all_lanes(place):
-            self._blend(value, pointer, conditions)
+            self._store_whole(self._blended(value, pointer, conditions), pointer)
             return
 
         def whole() -> None:
@@ -274,7 +277,7 @@ class Memory(Values):
             if is_packed:
                 pairs = f.bitcast(ordered, Type("i16", self.width // 2))
                 ordered = f.resize(f.binary("or", pairs, f.binary("lshr", pairs, 4)), "i8", False)
-            f.store(ordered, pointer)
+            self._store_whole(ordered, pointer)
 
         def masked() -> None:
             name = f"llvm.masked.store.{value.type.mangled}.p0"

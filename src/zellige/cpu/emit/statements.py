@@ -138,7 +138,10 @@ class Statements(Memory):
                 value = call.scalar(0)
                 self.bind(call.results[0], scalars.fold(f, call.attrs["op"], value.dtype, self.vector(value)))
             case "store_run":
-                self.store_run(_origin(call, 0), [call.scalar(n) for n in range(1, len(call.args))], mask)
+                ways = range(len(call.args) // 2)
+                self.store_run(
+                    [_origin(call, n) for n in ways], [call.scalar(len(ways) + n) for n in ways], mask
+                )
             case "prefetch":
                 self.prefetch(_origin(call, 0), call.attrs["ahead_bytes"], call.attrs["level"], mask)
             case "transpose_words":

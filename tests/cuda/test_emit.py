@@ -175,6 +175,7 @@ def test_tensor_copies_compile(arch):
     tile, barrier = flat("tile", bfloat16, 4096, "shared"), span(flat("full", uint64, 2, "shared"), 1)
     registers, far = flat("registers", bfloat16, 8, "local"), arith.mul(BLOCKS[0], 64)
     body = [
+        Call("prefetch_tensor_map", attrs={"map": 0}),
         Call("fence_proxy_async"),
         Call("mbarrier_arrive", (barrier,), {"expect_bytes": 8192}),
         Call("tma_load", (span(tile), barrier, far, arith.ZERO), {"map": 0}),

@@ -54,7 +54,7 @@ def test_trip_counts_loaded_at_run_time(gpu):
 
     got, products, notes = run(gpu, program, torch.tensor(ranges, dtype=torch.int32))
     assert torch.equal(got, torch.stack([products[start:stop].sum(0) for start, stop in ranges]))
-    assert "3 stages" in notes
+    assert ("loaded by TMA" if gpu.is_hopper else "prefetched through 3 stages") in notes
 
 
 @pytest.mark.parametrize("stages", [1, 2, 4])

@@ -7,10 +7,12 @@ holds several narrow elements, the first lowest. An mbarrier is an element of a 
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from zellige.ir import Buffer
 from zellige.ir.ops import CALLS, CallSpec
+from zellige.layout.spread import Layout
 from zellige.simt.program import ThreadProgram
 
 WARP = 32
@@ -42,10 +44,7 @@ INSTRUCTIONS = {
     ),
     "mbarrier_init": CallSpec("thread", "(barrier): expects attrs['count'] arrivals a phase.", writes=(0,)),
     "mbarrier_arrive": CallSpec(
-        "thread",
-        "(barrier): first adds attrs.get('expect_bytes', 0) to the bytes it awaits. "
-        "(barrier, rank): arrives at that barrier in the cluster's block of that rank.",
-        reads=(0,),
+        "thread", "(barrier): first adds attrs.get('expect_bytes', 0) to the bytes it awaits.", reads=(0,)
     ),
     "mbarrier_wait": CallSpec(
         "thread", "(barrier, parity): returns once the current phase's parity differs from it.", reads=(0,)
@@ -58,12 +57,12 @@ INSTRUCTIONS = {
     "tma_load": CallSpec(
         "thread",
         "(address, barrier, *coordinates): copies the box of tensor_maps[attrs['map']] at the coordinates, "
-        "outermost first, into shared memory, with zeros out of range. Completes the box's bytes on barrier. "
-        "If attrs['multicast'] is the cluster's size, it does both at these addresses in all its blocks.",
+        "outermost first, into shared memory, with zeros out of range. Completes the box's bytes on barrier.",
         reads=(1,),
         writes=(0,),
         is_async=True,
     ),
+    "prefetch_tensor_map": CallSpec("thread", "(): a hint that tensor_maps[attrs['map']] is needed soon."),
     "tma_store": CallSpec(
         "thread", "(address, *coordinates): the reverse; clipped to the tensor.", reads=(0,), is_async=True
     ),
@@ -78,8 +77,8 @@ INSTRUCTIONS = {
         "warp",
         "(*registers): wgmma.fence. The operands are only pinned, so that the compiler moves no use of them "
         "across it; the same goes for wgmma_wait.",
-        reads=(0, 1),
-        writes=(0, 1),
+        reads=(0, 1, 2, 3),
+        writes=(0, 1, 2, 3),
     ),
     "wgmma": CallSpec(
         "warp",
@@ -102,9 +101,6 @@ INSTRUCTIONS = {
     ),
     "barrier_arrive": CallSpec("warp", "(id): bar.arrive at a named barrier of attrs['count'] threads."),
     "barrier_wait": CallSpec("warp", "(id): bar.sync at a named barrier of attrs['count'] threads."),
-    "cluster_barrier": CallSpec(
-        "block", "(): waits for every thread of the cluster, and orders their accesses and mbarrier_inits."
-    ),
     "await_earlier_kernels": CallSpec(
         "thread",
         "(): lets the stream's next kernel start, then waits until the earlier ones have finished and their "
@@ -133,12 +129,14 @@ class CudaProgram(ThreadProgram):
 
     `min_blocks` is the second launch bound, or 0. With it, a thread starts with
     `65536 // (min_blocks * threads)` registers, rounded down to a multiple of 8.
-    Each `cluster` consecutive blocks along x run together; a block's rank is `x % cluster`.
+    `layouts` of fragments and `stages` of pipelined tiles are only for `explain` to draw.
     """
 
     tensor_maps: tuple[TensorMap, ...] = ()
     min_blocks: int = 0
     cluster: int = 1
+    layouts: Mapping[Buffer, Layout] = field(default_factory=dict)
+    stages: Mapping[Buffer, int] = field(default_factory=dict)
     alignments: tuple[tuple[int, int], ...] = ()
     disjoint: tuple[tuple[int, int], ...] = ()
     notes: tuple[str, ...] = ()

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
+from enum import Enum
 
 from zellige.cuda.fences import fence_asynchronous_reads
 from zellige.cuda.gemm.issue import issue_gemms
 from zellige.cuda.gemm.plan import GemmPlanner
+from zellige.cuda.gemm.rotation import rotate_loops
 from zellige.cuda.gemm.waits import place_waits
 from zellige.cuda.isa import WARP, WARPGROUP, CudaProgram
 from zellige.cuda.moves import CudaMoves
-from zellige.cuda.occupancy import blocks_that_fit, choose_occupancy
+from zellige.cuda.occupancy import blocks_that_fit, choose_occupancy, most_registers, spare_shared_bytes
+from zellige.cuda.pipeline.panels import with_square_waves
 from zellige.cuda.pipeline.prefetch import prefetch_loads
-from zellige.cuda.pipeline.specialize import Roles, specialize
-from zellige.cuda.pipeline.stores import await_at_once, await_before_reuse, store_by_tma
+from zellige.cuda.pipeline.specialize import Roles, feeds_a_gemm, shared_bytes_as_written, specialize
+from zellige.cuda.pipeline.stores import StoreIssuer, TileStore, stage_results, store_by_tma
 from zellige.cuda.pipeline.tma import TensorMaps
 from zellige.cuda.roles import bind_uniformly, join_roles
 from zellige.cuda.target import Target
+from zellige.cuda.turns import take_turns
 from zellige.errors import ResourceError
 from zellige.ir import Block, Buffer, Call, Jump, Kernel, Parallel, Stmt, Var, arith, walk
 from zellige.ir.facts import Facts
@@ -41,12 +46,19 @@ _AMPLE_SHARED_BYTES = 16 * 1024
 _REGISTERS_BESIDE_FRAGMENTS = 48
 
 
+class _Ambition(Enum):
+    """What lowering tries, in order. The last always succeeds, or raises."""
+
+    ROOMY = "warp specialisation, with spare shared memory spent on staged results and deeper rings"
+    SPECIALIZED = "warp specialisation"
+    PLAIN = "every thread alike"
+
+
 def lower(kernel: Kernel, target: Target, options: Options, caveats: Caveats) -> CudaProgram:
-    program = _Lowering(kernel, target, options, caveats).run()
-    if program is None:
-        program = _Lowering(kernel, target, replace(options, warp_specialization=False), caveats).run()
-    assert program is not None
-    return program
+    if kernel.hints.get("automatic_barriers"):
+        options = replace(options, automatic_barriers=True)
+    attempts = (_Lowering(kernel, target, options, caveats).run(ambition) for ambition in _Ambition)
+    return next(filter(None, attempts))
 
 
 def _needs_every_thread(stmt: Stmt) -> bool:
@@ -57,6 +69,10 @@ def _needs_every_thread(stmt: Stmt) -> bool:
     )
 
 
+def _registers(layouts: Mapping[Buffer, Layout]) -> int:
+    return sum(layout.slots * fragment.dtype.bits for fragment, layout in layouts.items()) // WORD_BITS
+
+
 class _Lowering:
     def __init__(self, kernel: Kernel, target: Target, options: Options, caveats: Caveats) -> None:
         self.target, self.options = target, options
@@ -64,10 +80,11 @@ class _Lowering:
         self.maps = TensorMaps(self.memory)
         self.kernel = converge(kernel, _needs_every_thread)
         self.thread = kernel.thread
+        self.warpgroup = arith.counter("warpgroup", kernel.threads // WARPGROUP)
         self.written = written_in_order(kernel.body)
 
-    def run(self) -> CudaProgram | None:
-        """None if the kernel turns out not to suit warp specialisation."""
+    def run(self, ambition: _Ambition) -> CudaProgram | None:
+        """None if the kernel turns out not to suit that ambition."""
         kernel, memory, thread = self.kernel, self.memory, self.thread
         body, replicated = normalize.place_fragments(kernel)
         pinned = {fragment: Layout.replicated(fragment.static_shape) for fragment in replicated}
@@ -77,30 +94,26 @@ class _Lowering:
         self._swizzle([b for b in walk.buffers(body) if b.root not in viewed], planner.panel_limits)
 
         roles = None
-        if self._may_specialize():
-            may_pair = self.target.has_multicast
-            roles = specialize(replace(kernel, body=body), self.written, may_pair, self.maps, memory)
+        if ambition is not _Ambition.PLAIN and self._may_specialize() and feeds_a_gemm(body):
+            roles = self._split_roles(body, pinned, ambition)
         if roles:
-            tensors = [argument for argument in memory.arguments if isinstance(argument, Buffer)]
-            body = store_by_tma(roles.consumer, thread, tensors, self.maps, memory)
+            body = store_by_tma(roles.consumer, memory)
         body = normalize.fix_extents(normalize.expand_tile_operations(body, thread), kernel.threads)
+        if roles and _registers(pinned) + _REGISTERS_BESIDE_FRAGMENTS <= most_registers(kernel.threads):
+            body = rotate_loops(body)
         body = split_interior(body, Uniformity(replace(kernel, body=body)).varies)
         body = place_waits(prefetch_loads(body, self.written, memory))
 
         body, assignment = infer_layouts(body, pinned, thread, memory)
+        self.layouts = assignment.layouts
         partitioner = Partitioner(assignment, thread, memory)
-        warpgroup = arith.counter("warpgroup", kernel.threads // WARPGROUP)
-        body = issue_gemms(partitioner.run(body), partitioner.registers, warpgroup, memory)
-        if warpgroup in walk.free_vars(body):
-            body = (*bind_uniformly(warpgroup, arith.floordiv(thread, WARPGROUP)), *body)
+        body = issue_gemms(partitioner.run(body), partitioner.registers, self.warpgroup, memory)
         self._swizzle(sorted(partitioner.transient, key=lambda buffer: buffer.serial), {})
         body = fence_asynchronous_reads(store_once(replace(kernel, body=body)).body)
         if roles is None:
             return self._plain(body, partitioner.transient)
-        bits = sum(layout.slots * fragment.dtype.bits for fragment, layout in assignment.layouts.items())
-        return self._specialized(
-            body, roles, partitioner.transient, bits // WORD_BITS + _REGISTERS_BESIDE_FRAGMENTS
-        )
+        registers = _registers(assignment.layouts) + _REGISTERS_BESIDE_FRAGMENTS
+        return self._specialized(body, roles, partitioner.transient, registers)
 
     def _may_specialize(self) -> bool:
         threads, options = self.kernel.threads, self.options
@@ -118,6 +131,16 @@ class _Lowering:
             )
         )
 
+    def _split_roles(self, body: Block, pinned: Mapping[Buffer, Layout], ambition: _Ambition) -> Roles | None:
+        spare = 0
+        if ambition is _Ambition.ROOMY:
+            registers = _registers(pinned) + _REGISTERS_BESIDE_FRAGMENTS
+            spare = spare_shared_bytes(
+                self.kernel.threads, registers, shared_bytes_as_written(body), self.target
+            )
+            body, spare = stage_results(body, pinned, spare, self.memory)
+        return specialize(body, self.thread, self.written, spare, self.maps, self.memory)
+
     def _swizzle(self, buffers: list[Buffer], limits: dict[Buffer, int]) -> None:
         for buffer in buffers:
             swizzle = buffer.scope == "shared" and Swizzle.widest_for(
@@ -134,7 +157,7 @@ class _Lowering:
         kernel = insert_barriers(replace(self.kernel, body=body), arena, self.memory, scope)
         grid, blocks = choose_grid(kernel), hardware_blocks()
         flat = self._flatten(kernel, kernel.body)
-        body = (Call("await_earlier_kernels"), *bind_blocks(kernel, grid, blocks, flat))
+        body = (Call("await_earlier_kernels"), *self._with_warpgroup(bind_blocks(kernel, grid, blocks, flat)))
         return self._program(grid, blocks, self.thread, body, arena, kernel.hints.get("min_blocks", 0))
 
     def _specialized(
@@ -149,40 +172,41 @@ class _Lowering:
             return fits and choose_occupancy(kernel.threads, registers, arena.size_bytes, target).blocks
 
         # A persistent block loads its next tile while it finishes one, so its stages are never free.
-        once = await_at_once(body)
-        arena = allocate(once, Lives(transient, stages, mbarriers), memory, 0)
-        repeating, last, in_flight = await_before_reuse(body)
-        lasting = allocate(repeating, Lives(transient, (), (*stages, *mbarriers, *in_flight)), memory, 0)
-        workers = target.multiprocessors * occupancy_with(lasting) // roles.cluster * roles.cluster
-        is_uneven = any(buffer.scope == "global" for buffer in walk.buffers(roles.producer))
-        if (
-            is_uneven
-            or occupancy_with(lasting) < occupancy_with(arena)
-            or arith.product(kernel.grid).hi <= workers
-        ):
-            workers = 0
-        if occupancy_with(lasting) and occupancy_with(lasting) == occupancy_with(arena):
-            arena = lasting
-        if arena.size_bytes > target.shared_bytes_per_block:
+        stores = StoreIssuer(self.thread, self.maps)
+        tiles = [stmt.tile for stmt in body if isinstance(stmt, TileStore)]
+        arena = allocate(body, Lives(transient, stages, mbarriers), memory, 0)
+        lasting = allocate(body, Lives(transient, (), (*stages, *mbarriers, *tiles)), memory, 0)
+        if not occupancy_with(arena):
             return None
-        body, last = (repeating, last) if workers else (once, ())
-        if workers:
-            memory.note(f"at most {workers} blocks are launched, and each takes tiles in turn")
+        workers, last, ignored = 0, Block(), list(mbarriers)
+        if occupancy_with(lasting) < occupancy_with(arena):
+            body = stores.awaited_at_once(body)
+        else:
+            arena, resident = lasting, target.multiprocessors * occupancy_with(lasting)
+            is_uneven = any(buffer.scope == "global" for buffer in walk.buffers(roles.producer))
+            if not is_uneven and arith.product(kernel.grid).hi > resident:
+                workers = resident
+                memory.note(f"at most {workers} blocks are launched, and each takes tiles in turn")
+            body, last, by_warps = stores.overlapped(body, repeats=bool(workers))
+            ignored += by_warps
 
-        consumer = insert_barriers(replace(kernel, body=body), arena, memory, Scope(mbarriers, bool(workers)))
+        consumer = insert_barriers(replace(kernel, body=body), arena, memory, Scope(ignored, bool(workers)))
         if any(isinstance(stmt, Call) and stmt.op == "block_any" for stmt in walk.statements(consumer.body)):
             return None
         occupancy = choose_occupancy(kernel.threads, registers, arena.size_bytes, target)
+        kernel = with_square_waves(kernel, roles.copies, target.multiprocessors * occupancy.blocks)
+        before, body, after = take_turns(consumer.body, self.warpgroup)
         grid, blocks = choose_grid(kernel, workers), hardware_blocks()
         thread = arith.counter("thread", kernel.threads + occupancy.producer_threads)
-        produce, consume = (
-            bind_blocks(kernel, grid, blocks, block) for block in (roles.producer, consumer.body)
-        )
-        joined = join_roles(produce, (*consume, *last), roles.rings, self.thread, thread, occupancy)
-        program = self._program(
-            grid, blocks, thread, self._flatten(consumer, joined), arena, occupancy.blocks
-        )
-        return replace(program, cluster=roles.cluster)
+        produce, consume = (bind_blocks(kernel, grid, blocks, block) for block in (roles.producer, body))
+        consume = self._with_warpgroup((*before, *consume, *after, *last))
+        joined = join_roles(produce, consume, roles.rings, self.thread, thread, occupancy)
+        return self._program(grid, blocks, thread, self._flatten(consumer, joined), arena, occupancy.blocks)
+
+    def _with_warpgroup(self, body: Block) -> Block:
+        if self.warpgroup not in walk.free_vars(body):
+            return body
+        return (*bind_uniformly(self.warpgroup, arith.floordiv(self.thread, WARPGROUP)), *body)
 
     def _flatten(self, kernel: Kernel, body: Block) -> Block:
         facts = Facts()
@@ -218,6 +242,8 @@ class _Lowering:
             shared_bytes=arena.size_bytes,
             tensor_maps=tuple(self.maps.maps),
             min_blocks=min_blocks,
+            layouts=self.layouts,
+            stages=memory.stages,
             alignments=memory.alignments,
             disjoint=memory.disjoint,
             notes=memory.notes,

@@ -64,5 +64,7 @@ class CudaMoves:
             memory.flat(registers.buffer), (arith.mul(batch, count * lanes),), (count * lanes,)
         )
         name, operands = ("stmatrix", (address, words)) if is_store else ("ldmatrix", (words, address))
-        memory.note(f"{shared.buffer.name} is {'written' if is_store else 'read'} by {name}")
+        memory.note(
+            f"{shared.buffer.name} is {'written' if is_store else 'read'} by {name}", shared.buffer.span
+        )
         return unrolled((batch,), (Call(name, operands, {"transpose": not is_plain}),))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from zellige.cuda.isa import WARP, WARPGROUP
 from zellige.cuda.target import REGISTERS_PER_MULTIPROCESSOR, SHARED_BYTES_RESERVED_PER_BLOCK, Target
 
+_SCRATCH_BYTES = 2048
 _SCHEDULERS = 4
 _MOST_BLOCKS = 4
 _MOST_THREADS = 1536
@@ -32,6 +33,19 @@ def blocks_that_fit(shared_bytes: int, target: Target) -> int:
 
 def _round_down(registers: int) -> int:
     return registers // 8 * 8
+
+
+def most_registers(threads: int) -> int:
+    """What each of `threads` consumers can have at best."""
+    left = REGISTERS_PER_MULTIPROCESSOR - _PRODUCER_REGISTERS[-1] * WARPGROUP
+    return min(_round_down(left // threads), _MOST_CONSUMER_REGISTERS)
+
+
+def spare_shared_bytes(threads: int, registers: int, shared_bytes: int, target: Target) -> int:
+    """What a block can take on top of `shared_bytes` without crowding another out."""
+    blocks = choose_occupancy(threads, registers, shared_bytes, target).blocks
+    share = target.shared_bytes_per_multiprocessor // blocks - SHARED_BYTES_RESERVED_PER_BLOCK
+    return max(share - shared_bytes - _SCRATCH_BYTES, 0)
 
 
 def choose_occupancy(threads: int, registers: int, shared_bytes: int, target: Target) -> Occupancy:

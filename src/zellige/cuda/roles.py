@@ -45,6 +45,9 @@ def join_roles(
         return tuple(stmt for ring in rings for stmt in ring.start(is_producer))
 
     setup = tuple(stmt for ring in rings for stmt in ring.initialise_barriers(consumers // WARP))
+    calls = [stmt for stmt in walk.statements((*producer, *consumer)) if isinstance(stmt, Call)]
+    maps = dict.fromkeys(call.attrs["map"] for call in calls if "map" in call.attrs)
+    prefetches = [Call("prefetch_tensor_map", attrs={"map": number}) for number in maps]
     is_producer = build.compare("eq", thread, consumers)
     warp = arith.counter("warp", (thread.hi + 1) // WARP)
     consume = (
@@ -54,13 +57,10 @@ def join_roles(
         *walk.rewrite_statements(consumer, among_consumers),
     )
     produce = (*budget(occupancy.producer_registers, False), If(is_producer, (*cursors(True), *producer)))
-    together = (Call("cluster_barrier"),) if any(ring.blocks > 1 for ring in rings) else ()
     return (
-        If(is_producer, (*setup, Call("fence_proxy_async"))),
-        *(together or (Call("barrier"),)),
+        If(is_producer, (*prefetches, *setup, Call("fence_proxy_async"))),
+        Call("barrier"),
         Call("await_earlier_kernels"),
         *bind_uniformly(warp, arith.floordiv(thread, WARP)),
         If(build.compare("lt", warp, consumers // WARP), consume, produce),
-        # A block must outlive the other's arrivals at its barriers.
-        *(Call(stmt.op) for stmt in together),
     )

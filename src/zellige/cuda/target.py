@@ -19,7 +19,6 @@ class Target:
 
     arch: str
     multiprocessors: int = 132
-    clusters: bool = False
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"sm_\d{2,3}[af]?", self.arch) or self.version < 80:
@@ -35,10 +34,6 @@ class Target:
     @property
     def has_wgmma(self) -> bool:
         return self.arch == "sm_90a"
-
-    @property
-    def has_multicast(self) -> bool:
-        return self.clusters and self.version == 90
 
     @property
     def has_fp8(self) -> bool:

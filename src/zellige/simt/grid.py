@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -37,15 +36,6 @@ def choose_grid(kernel: Kernel, workers: int = 0) -> GridMap:
     if all(extent.hi <= MOST_BLOCKS_YZ for extent in kernel.grid[1:]):
         return GridMap("direct")
     return GridMap("folded" if len(kernel.grid) == 2 else "flat")
-
-
-def fastest_axis(kernel: Kernel) -> tuple[int, Expr]:
-    """The grid axis along which neighbouring blocks differ, and a divisor of the length of each such run."""
-    if "swizzle" not in kernel.hints or len(kernel.grid) == 1:
-        return 0, kernel.grid[0]
-    panel, order = kernel.hints["swizzle"]
-    axis = 1 if order == "row" else 0
-    return axis, arith.lift(math.gcd(panel, arith.known_factor(kernel.grid[axis])))
 
 
 def hardware_blocks() -> tuple[Var, ...]:

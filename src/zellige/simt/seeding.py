@@ -25,8 +25,11 @@ def leading_access(loop: Parallel) -> walk.Access | None:
     """The access to memory that moves the most bytes, a global one if any does."""
 
     def weight(access: walk.Access) -> tuple[int, bool, int]:
-        used = frozenset().union(*(index.vars for index in access.indices))
-        points = math.prod(var.hi + 1 for var in loop.vars if var in used)
+        atoms = {atom for index in access.indices for atom, _ in arith.linear(index)[0]}
+        moving = (atom for atom in atoms if not atom.vars.isdisjoint(loop.vars))
+        points = min(
+            math.prod(atom.hi - atom.lo + 1 for atom in moving), math.prod(map(static, loop.extents))
+        )
         return points, access.buffer.scope == "global", access.buffer.dtype.bits
 
     in_memory = [a for a in walk.accesses(loop.body) if a.buffer.scope in ("global", "shared")]

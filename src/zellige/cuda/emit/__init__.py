@@ -76,7 +76,6 @@ def emit_lines(program: CudaProgram, target: Target, options: Options) -> list[s
         parts.append(f"{_TENSOR_MAP}\n{empty}")
     bounds = f"{program.threads}, {program.min_blocks}" if program.min_blocks else program.threads
     signature = ",".join(f"\n    {parameter}" for parameter in parameters)
-    cluster = f" __cluster_dims__({program.cluster}, 1, 1)" if program.cluster > 1 else ""
-    attributes = f"__launch_bounds__({bounds}){cluster}"
+    attributes = f"__launch_bounds__({bounds})"
     header = f'extern "C" __global__ void {attributes} {entry_name(program)}({signature}) {{'
     return [*(f"{part}\n" for part in parts), header, *source.lines, "}\n"]

@@ -71,7 +71,7 @@ def _cp_async(out: Memory, stmt: Call) -> None:
     operands, src, valid = _Operands(out), stmt.region(1), stmt.scalar(2)
     size = size_bytes(src)
     destination = operands.shared(stmt.region(0))
-    origin = operands.input("l", f"__cvta_generic_to_global({bare(out.pointer(src.buffer, src.starts[0]))})")
+    origin = operands.input("l", out.global_address(src))
     read = "" if valid.lo else ", " + operands.input("r", f"{out.value(valid)} ? {size} : 0")
     cache = "cg" if size == 16 else "ca"
     operands.emit(f"cp.async.{cache}.shared.global.L2::128B {destination}, [{origin}], {size}{read};")
@@ -119,10 +119,7 @@ def _mbarrier_init(out: Memory, stmt: Call) -> None:
 def _mbarrier_arrive(out: Memory, stmt: Call) -> None:
     operands = _Operands(out)
     barrier = operands.shared(stmt.region(0))
-    if len(stmt.args) > 1:
-        there = f"mapa.shared::cluster.u32 there, {barrier[1:-1]}, {operands.integer(stmt.scalar(1))};"
-        operands.emit(f"{{ .reg .b32 there; {there} mbarrier.arrive.shared::cluster.b64 _, [there]; }}")
-    elif expected := stmt.attrs.get("expect_bytes", 0):
+    if expected := stmt.attrs.get("expect_bytes", 0):
         operands.emit(f"mbarrier.arrive.expect_tx.shared.b64 _, {barrier}, {expected:d};")
     else:
         operands.emit(f"mbarrier.arrive.shared.b64 _, {barrier};")
@@ -150,14 +147,15 @@ def _tensor_box(out: Memory, operands: _Operands, stmt: Call, first: int) -> str
     return f"[{tensor_map}, {_vector(coordinates)}]"
 
 
+def _prefetch_tensor_map(out: Memory, stmt: Call) -> None:
+    out.source.asm("prefetch.tensormap [%0];", (), [f'"l"(&{tensor_map_name(stmt.attrs["map"])})'])
+
+
 def _tma_load(out: Memory, stmt: Call) -> None:
     operands = _Operands(out)
     destination, barrier = operands.shared(stmt.region(0)), operands.shared(stmt.region(1))
-    space, suffix, ranks = "cta", "", ""
-    if blocks := stmt.attrs.get("multicast"):
-        space, suffix, ranks = "cluster", ".multicast::cluster", f", {(1 << blocks) - 1}"
-    name = f"cp.async.bulk.tensor.{len(stmt.args) - 2}d.shared::{space}.global.mbarrier::complete_tx::bytes"
-    operands.emit(f"{name}{suffix} {destination}, {_tensor_box(out, operands, stmt, 2)}, {barrier}{ranks};")
+    name = f"cp.async.bulk.tensor.{len(stmt.args) - 2}d.shared::cta.global.mbarrier::complete_tx::bytes"
+    operands.emit(f"{name} {destination}, {_tensor_box(out, operands, stmt, 2)}, {barrier};")
 
 
 def _tma_store(out: Memory, stmt: Call) -> None:
@@ -242,11 +240,11 @@ INSTRUCTIONS: dict[str, Printer] = {
     "mbarrier_arrive": _mbarrier_arrive,
     "mbarrier_wait": _mbarrier_wait,
     "fence_proxy_async": _fixed("fence.proxy.async.shared::cta;"),
+    "prefetch_tensor_map": _prefetch_tensor_map,
     "tma_load": _tma_load,
     "tma_store": _tma_store,
     "tma_store_commit": _fixed("cp.async.bulk.commit_group;"),
     "tma_store_wait": _fixed("cp.async.bulk.wait_group.read 0;"),
-    "cluster_barrier": _fixed("barrier.cluster.arrive; barrier.cluster.wait;"),
     "wgmma_fence": _wgmma_fence,
     "wgmma": _wgmma,
     "wgmma_commit": _fixed("wgmma.commit_group.sync.aligned;"),

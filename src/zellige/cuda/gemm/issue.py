@@ -8,7 +8,8 @@ from dataclasses import replace
 from zellige.cuda.gemm.layouts import TILE_COLUMNS, TILE_ROWS, WARPS_PER_GROUP, WarpGrid, depth
 from zellige.cuda.gemm.operands import Matrix, matrices
 from zellige.cuda.gemm.plan import GROUP_ROWS, wgmma_columns
-from zellige.ir import Block, Buffer, Call, Expr, Region, Stmt, arith, build
+from zellige.cuda.pipeline.ring import is_bookkeeping
+from zellige.ir import Block, Buffer, Call, Expr, For, Parallel, Region, Stmt, arith, build, walk
 from zellige.layout.swizzle import CHUNK_BYTES, PATTERN_ROWS
 from zellige.simt.loops import rewrite_outside_parallel, unrolled
 from zellige.simt.memory import WORD_BITS, Memory
@@ -29,7 +30,30 @@ def issue_gemms(body: Block, registers: Callable[[Buffer], Buffer], warpgroup: E
             return (replace(stmt, args=tuple(args)),)
         return None
 
-    return rewrite_outside_parallel(body, rule)
+    return _with_shared_fences(rewrite_outside_parallel(body, rule))
+
+
+def _with_shared_fences(block: Block) -> Block:
+    """One fence serves two gemms if nothing that could touch their registers stands between them."""
+    result: list[Stmt] = []
+    open_fence: int | None = None
+    for stmt in block:
+        op = stmt.op if isinstance(stmt, Call) else None
+        if op == "wgmma_fence" and open_fence is not None:
+            first = result[open_fence]
+            assert isinstance(first, Call) and isinstance(stmt, Call)
+            result[open_fence] = replace(first, args=tuple(dict.fromkeys((*first.args, *stmt.args))))
+            open_fence = None
+            continue
+        is_issue = all(
+            isinstance(s, For) or (isinstance(s, Call) and s.op == "wgmma") for s in walk.statements((stmt,))
+        )
+        if op == "wgmma_fence":
+            open_fence = len(result)
+        elif not (op == "wgmma_commit" or is_issue or is_bookkeeping(stmt)):
+            open_fence = None
+        result.append(stmt if isinstance(stmt, Parallel) else walk.map_blocks(stmt, _with_shared_fences))
+    return tuple(result)
 
 
 def _tile(operand: Matrix, registers: Buffer, words: int, tile: Expr, step: Expr) -> Region:

@@ -68,12 +68,14 @@ class GemmPlanner:
             return self._through_own_accumulator(call, c, sum_dtype)
         name = f"the gemm into {c.buffer.name}"
         if obstacle:
-            self._memory.note(f"{name} uses multiply-adds: {obstacle}")
+            self._memory.note(f"{name} uses multiply-adds: {obstacle}", call.span)
             self._pinned.setdefault(c.buffer, multiply_add_layout(c, a, b, self._threads))
             return (*_clear(call), *multiply_add_loops(c, a, b, call.span))
         grid = self._grids.get(c.buffer) or self._group_grid(*c.shape)
         obstacle = self._why_no_wgmma(grid, a, b)
-        self._memory.note(f"{name} uses {f'mma.sync, not wgmma: {obstacle}' if obstacle else 'wgmma'}")
+        self._memory.note(
+            f"{name} uses {f'mma.sync, not wgmma: {obstacle}' if obstacle else 'wgmma'}", call.span
+        )
         if obstacle:
             grid = self._grids.get(c.buffer) or self._warp_grid(*c.shape, call.attrs.get("policy"))
         self._grids[c.buffer], self._pinned[c.buffer] = grid, grid.accumulator(*c.shape)

@@ -30,7 +30,7 @@ class _InFlight:
 
     def is_disturbed_by(self, stmt: Stmt) -> bool:
         c, *operands = self.buffers
-        if _is_wgmma(stmt) and isinstance(stmt, Call):
+        if is_wgmma(stmt) and isinstance(stmt, Call):
             # wgmmas into one accumulator run in order.
             touched = {access.buffer for access in walk.own_accesses(stmt)}
             same = stmt.region(0).buffer is c and stmt.region(1).buffer is not c
@@ -47,7 +47,7 @@ class _InFlight:
         )
 
 
-def _is_wgmma(stmt: Stmt) -> bool:
+def is_wgmma(stmt: Stmt) -> bool:
     return isinstance(stmt, Call) and stmt.attrs.get("instruction") == "wgmma"
 
 
@@ -56,7 +56,7 @@ def _is_harmless(stmt: Stmt) -> bool:
 
 
 def place_waits(block: Block) -> Block:
-    if not any(map(_is_wgmma, walk.statements(block))):
+    if not any(map(is_wgmma, walk.statements(block))):
         return block
     body, left = _place(block, None, build.TRUE)
     return (*body, *left.wait(0)) if left else body
@@ -75,10 +75,10 @@ def _place(block: Block, flying: _InFlight | None, was_issued: Expr) -> tuple[Bl
         if flying and (holds_stage or isinstance(stmt, Jump) or flying.is_disturbed_by(stmt)):
             result += flying.wait(0, was_issued)
             flying = None
-        if _is_wgmma(stmt) and isinstance(stmt, Call):
+        if is_wgmma(stmt) and isinstance(stmt, Call):
             result += (stmt, *(flying.wait(1, was_issued) if flying else ()))
             flying, was_issued = _InFlight(stmt), build.TRUE
-        elif isinstance(stmt, For) and any(map(_is_wgmma, stmt.body)):
+        elif isinstance(stmt, For) and any(map(is_wgmma, stmt.body)):
             result += _in_loop(stmt)
         else:
             result.append(stmt if isinstance(stmt, Parallel) else walk.map_blocks(stmt, place_waits))
@@ -92,7 +92,7 @@ def _in_loop(loop: For) -> Block:
     written = walk.written_roots(loop.body)
     is_overwritten = any(buffer.scope == "shared" and buffer in written for buffer in left.buffers)
     # ptxas serialises every wgmma if other code touches an accumulator that crosses the loop's end in flight.
-    is_shared = any(a.buffer is left.buffers[0] and not _is_wgmma(a.stmt) for a in walk.accesses(loop.body))
+    is_shared = any(a.buffer is left.buffers[0] and not is_wgmma(a.stmt) for a in walk.accesses(loop.body))
     if is_overwritten or is_shared or loop.extent.buffers or any(map(escaping_jumps, loop.body)):
         return (replace(loop, body=(*body, *left.wait(0))),)
     body, _ = _place(loop.body, left, build.compare("lt", 0, loop.var))

@@ -63,13 +63,14 @@ def _pipeline(loop: For, uses: Counter[Buffer], written: Sequence[Buffer], memor
                 loads[stmt] = tile
             else:
                 memory.note(
-                    f"{tile.name} is not prefetched: its load or its other uses depend on the loop's order"
+                    f"{tile.name} is not prefetched: its load or its other uses depend on the loop's order",
+                    stmt.span,
                 )
     if not loads:
         return None
     stages = min(loop.stages, loop.extent.hi + 1)
     copies = {tile: staged(tile, stages, memory) for tile in loads.values()}
-    memory.note(f"{', '.join(tile.name for tile in copies)}: prefetched through {stages} stages")
+    memory.note(f"{', '.join(tile.name for tile in copies)}: prefetched through {stages} stages", loop.span)
 
     def issue(trip: Expr) -> Block:
         values = {loop.var: trip}

@@ -7,12 +7,11 @@ whose phase flips at each wrap. The cursors go on across loops and across a pers
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from zellige import dtypes
 from zellige.cuda.isa import WARP
-from zellige.cuda.pipeline.pairs import PAIR
 from zellige.cuda.pipeline.stages import staged
 from zellige.cuda.pipeline.tma import TensorMaps
 from zellige.errors import Span
@@ -31,18 +30,19 @@ class Release(If):
     can_lag: bool = False
 
 
+def is_bookkeeping(stmt: Stmt) -> bool:
+    """Whether the statement is as cheap as what a consumer does to take and return a stage."""
+    if isinstance(stmt, Call):
+        return stmt.op in ("mbarrier_wait", "warp_barrier")
+    return isinstance(stmt, Let | Release) or (isinstance(stmt, Store) and stmt.buffer.scope == "local")
+
+
 def _int(value: int) -> Expr:
     return build.const(value, dtypes.int32)
 
 
 class Ring:
-    """`halves` has the copies that a pair of blocks shares, each with the half that this block fetches."""
-
-    def __init__(
-        self, tiles: Sequence[Buffer], stages: int, can_lag: bool, halves: Mapping[Stmt, Expr], memory: Memory
-    ) -> None:
-        self._halves = halves
-        self.blocks = PAIR if halves else 1
+    def __init__(self, tiles: Sequence[Buffer], stages: int, can_lag: bool, memory: Memory) -> None:
         self.stages, self.can_lag, name = stages, can_lag and stages > 1, tiles[0].name
         self.copies = {tile: staged(tile, stages, memory) for tile in tiles}
         self.full, self.empty = (
@@ -55,7 +55,7 @@ class Ring:
 
     def initialise_barriers(self, consumer_warps: int) -> Block:
         stage = arith.counter("stage", self.stages)
-        counts = (self.full, 1), (self.empty, consumer_warps * self.blocks)
+        counts = (self.full, 1), (self.empty, consumer_warps)
         return unrolled(
             (stage,),
             (Call("mbarrier_init", (build.region(b, (stage,)),), {"count": count}) for b, count in counts),
@@ -86,14 +86,12 @@ class Ring:
         bind, stage = self.current_stage()
         span, full = copies[0].span, build.region(self.full, (stage,))
         total = sum(copy.region(0).buffer.size_bytes for copy in copies)
-        loads = []
-        for copy in copies:
-            tile, half = copy.region(0).buffer, self._halves.get(copy)
-            for number, address, coordinates in maps.boxes(
-                copy.region(1), tile, self.copies[tile], stage, half
-            ):
-                attrs = {"map": number} if half is None else {"map": number, "multicast": PAIR}
-                loads.append(Call("tma_load", (address, full, *coordinates), attrs, span=copy.span))
+        loads = (
+            Call("tma_load", (address, full, *coordinates), {"map": number}, span=copy.span)
+            for copy in copies
+            for tile in [copy.region(0).buffer]
+            for number, address, coordinates in maps.boxes(copy.region(1), tile, self.copies[tile], stage)
+        )
         return (
             *bind,
             Call("mbarrier_wait", (build.region(self.empty, (stage,)), self._phase), span=span),
@@ -106,16 +104,15 @@ class Ring:
         return Call("mbarrier_wait", (build.region(self.full, (stage,)), self._phase), span=span)
 
     def release(self, thread: Var, lanes_read_alone: bool, span: Span | None) -> Block:
-        """One lane speaks for its warp to each producer, once the others' own reads are behind it."""
+        """The first lane speaks for its warp, once the others' own reads are behind it."""
         previous: Expr = arith.ZERO
         if self.stages > 1:
             at_start = build.compare("eq", self._slot, _int(0))
             before = build.select(at_start, _int(self.stages - 1), build.op("sub", self._slot, _int(1)))
             previous = build.cast(before, dtypes.index)
         barrier: Region = build.region(self.empty, (previous,))
-        lane = arith.floormod(thread, WARP)
-        is_first = build.compare("lt", lane, self.blocks)
-        arrive = Call("mbarrier_arrive", (barrier, lane) if self.blocks > 1 else (barrier,), span=span)
+        is_first = build.compare("eq", arith.floormod(thread, WARP), 0)
+        arrive = Call("mbarrier_arrive", (barrier,), span=span)
         return (
             *((Call("warp_barrier", (ALL_LANES,), span=span),) if lanes_read_alone else ()),
             *self._advance(),

@@ -12,25 +12,25 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from zellige.cuda.gemm.plan import is_gemm
-from zellige.cuda.pipeline.pairs import common_copies
 from zellige.cuda.pipeline.ring import Ring
 from zellige.cuda.pipeline.slicing import slice_for
 from zellige.cuda.pipeline.stages import in_stage
-from zellige.cuda.pipeline.tma import TensorMaps, can_halve, why_not_tma
-from zellige.ir import Block, Buffer, Call, Expr, For, Kernel, Let, Parallel, Stmt, Var, arith, walk
+from zellige.cuda.pipeline.tma import TensorMaps, why_not_tma
+from zellige.ir import Block, Buffer, Call, For, Let, Parallel, Stmt, Var, walk
 from zellige.passes.uniformity import escaping_jumps
 from zellige.simt.memory import Memory
+
+_MOST_USEFUL_STAGES = 6
 
 
 @dataclass(frozen=True)
 class Roles:
+    """`copies` is the producer while its loads are still tile copies."""
+
     producer: Block
     consumer: Block
     rings: tuple[Ring, ...]
-
-    @property
-    def cluster(self) -> int:
-        return max(ring.blocks for ring in self.rings)
+    copies: Block
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,11 +75,22 @@ def _sites(block: Block, loop: For | None) -> Iterator[_Site]:
                 yield from _sites(inner, innermost)
 
 
+def shared_bytes_as_written(body: Block) -> int:
+    """With the stages that the program asks for, and no two buffers sharing space."""
+    stages = {site.tile: site.stages for site in _sites(body, None)}
+    roots = {buffer.root for buffer in walk.buffers(body) if buffer.scope == "shared"}
+    return sum(root.size_bytes * stages.get(root, 1) for root in roots)
+
+
+def feeds_a_gemm(body: Block) -> bool:
+    """Whether a pipelined loop with a gemm loads a tile."""
+    return any(map(_feeds_gemm, _sites(body, None)))
+
+
 def specialize(
-    kernel: Kernel, written: Sequence[Buffer], may_pair: bool, maps: TensorMaps, memory: Memory
+    body: Block, thread: Var, written: Sequence[Buffer], spare_bytes: int, maps: TensorMaps, memory: Memory
 ) -> Roles | None:
-    """None unless a pipelined loop with a gemm gains from it."""
-    body, thread = kernel.body, kernel.thread
+    """None unless a pipelined loop with a gemm gains from it. `spare_bytes` may go to extra stages."""
     uses = Counter(access.buffer.root for access in walk.accesses(body))
     by_tile: dict[Buffer, list[_Site]] = defaultdict(list)
     for site in _sites(body, None):
@@ -101,12 +112,10 @@ def specialize(
             return "its copy depends on what the block computes"
         return None
 
-    if not any(_feeds_gemm(site) for sites in by_tile.values() for site in sites):
-        return None
     chosen = []
     for tile, sites in by_tile.items():
         if reason := obstacle(sites):
-            memory.note(f"{tile.name} is not loaded by TMA: {reason}")
+            memory.note(f"{tile.name} is not loaded by TMA: {reason}", sites[0].copy.span)
         else:
             chosen.append(sites)
     if not any(_feeds_gemm(site) for sites in chosen for site in sites):
@@ -114,24 +123,19 @@ def specialize(
 
     producer = slice_for(body, {site.copy for sites in chosen for site in sites}, thread, written, memory)
     assert producer is not None
-    common, member = common_copies(kernel, producer) if may_pair else (set(), arith.ZERO)
-    streamed = [
-        site for sites in chosen for site in sites if _feeds_gemm(site) and can_halve(site.tile, memory)
-    ]
-    halves: dict[Stmt, Expr] = {site.copy: member for site in streamed if site.copy in common}
-    for site in streamed:
-        if site.copy in halves:
-            memory.note(f"{site.tile.name} is fetched once for a pair of blocks, by multicast")
-    uses_of_rings = list(_rings(chosen, halves, memory))
+    streamed = sum(sites[0].tile.size_bytes for sites in chosen if any(map(_feeds_gemm, sites)))
+    uses_of_rings = list(_rings(chosen, spare_bytes // streamed, memory))
     fills: dict[Stmt, Block] = {site.copy: () for sites in chosen for site in sites}
     fills |= {sites[-1].copy: ring.fill([site.copy for site in sites], maps) for ring, sites in uses_of_rings}
     rings = tuple(dict.fromkeys(ring for ring, _ in uses_of_rings))
     for ring in rings:
         names = ", ".join(tile.name for tile in ring.copies)
         memory.note(
-            f"{names}: loaded by TMA from a producer warp, in {ring.stages} stage{'s' * (ring.stages > 1)}"
+            f"{names}: loaded by TMA from a producer warp, in {ring.stages} stage{'s' * (ring.stages > 1)}",
+            next(iter(ring.copies)).span,
         )
-    return Roles(walk.rewrite_statements(producer, fills.get), _consume(body, uses_of_rings, thread), rings)
+    consumer = _consume(body, uses_of_rings, thread)
+    return Roles(walk.rewrite_statements(producer, fills.get), consumer, rings, copies=producer)
 
 
 def _feeds_gemm(site: _Site) -> bool:
@@ -139,26 +143,25 @@ def _feeds_gemm(site: _Site) -> bool:
 
 
 def _rings(
-    chosen: list[list[_Site]], halves: dict[Stmt, Expr], memory: Memory
+    chosen: list[list[_Site]], extra_stages: int, memory: Memory
 ) -> Iterator[tuple[Ring, list[_Site]]]:
     """Each use of a ring, with the copies that fill it. Tiles that come and go together share one."""
 
-    def ring_for(sites: list[_Site], can_lag: bool) -> Ring:
-        tiles = list(dict.fromkeys(site.tile for site in sites))
-        own = {copy: half for copy, half in halves.items() if any(copy is site.copy for site in sites)}
-        return Ring(tiles, max(site.stages for site in sites), can_lag, own, memory)
+    def depth(site: _Site) -> int:
+        extra = extra_stages if _feeds_gemm(site) else 0
+        return max(site.stages, min(site.stages + extra, _MOST_USEFUL_STAGES))
 
     groups: list[list[_Site]] = []
     for sites in chosen:
         if len(sites) > 1:
-            ring = ring_for(sites, can_lag=False)
+            ring = Ring([sites[0].tile], max(map(depth, sites)), False, memory)
             yield from ((ring, [site]) for site in sites)
         elif groups and _go_together(groups[-1][-1], sites[0]):
             groups[-1].append(sites[0])
         else:
             groups.append(list(sites))
     for group in groups:
-        yield ring_for(group, can_lag=True), group
+        yield Ring([site.tile for site in group], depth(group[0]), True, memory), group
 
 
 def _go_together(first: _Site, second: _Site) -> bool:
@@ -180,12 +183,12 @@ def _consume(block: Block, uses: list[tuple[Ring, list[_Site]]], thread: Var) ->
             continue
         bind, stage = ring.current_stage()
         for site in sites:
-            pieces[site.position] = bind if site is sites[0] else ()
+            pieces[site.position] = ()
         readers = sorted({position for site in sites for position in site.readers})
         for position in readers:
             pieces[position] = in_stage(pieces[position], ring.copies, stage)
         span = sites[0].copy.span
         alone = not all(is_gemm(access.stmt) for site in sites for access in site.reads())
-        pieces[readers[0]] = (ring.acquire(stage, span), *pieces[readers[0]])
+        pieces[readers[0]] = (*bind, ring.acquire(stage, span), *pieces[readers[0]])
         pieces[readers[-1]] += ring.release(thread, alone, span)
     return tuple(stmt for piece in pieces for stmt in piece)

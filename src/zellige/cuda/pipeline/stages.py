@@ -12,6 +12,7 @@ def staged(tile: Buffer, stages: int, memory: Memory) -> Buffer:
     buffer = build.buffer(tile.name, tile.dtype, (stages, *tile.shape), "shared", span=tile.span)
     if tile in memory.swizzles:
         memory.swizzles[buffer] = memory.swizzles[tile]
+    memory.stages[tile] = stages
     return buffer
 
 

@@ -3,80 +3,154 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
+from zellige.cuda.isa import WARP
+from zellige.cuda.pipeline.ring import ALL_LANES
 from zellige.cuda.pipeline.tma import ALIGN_BYTES, TensorMaps, why_not_tma
-from zellige.ir import Block, Buffer, Call, If, Parallel, Stmt, Var, arith, build, walk
-from zellige.simt.loops import rewrite_outside_parallel
+from zellige.ir import Block, Buffer, Call, Expr, If, Region, Stmt, Var, arith, build, walk
+from zellige.layout.swizzle import PATTERN_ROWS, Swizzle
+from zellige.simt.loops import Share, rewrite_outside_parallel
 from zellige.simt.memory import Memory
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class TileStore(If):
-    """The first thread's TMA stores of `tile`."""
+class TileStore(Call):
+    """A "tma_store" of a whole tile to `far`, before it is known who issues and awaits it."""
 
-    tile: Buffer | None = None
+    far: Region | None = None
+
+    @property
+    def tile(self) -> Buffer:
+        return self.region(0).buffer
 
 
-def store_by_tma(body: Block, thread: Var, tensors: list[Buffer], maps: TensorMaps, memory: Memory) -> Block:
-    """Such stores have no order, so they serve only tensors that a block touches once, outside loops."""
+def _result_copies(body: Block) -> list[Call]:
+    """TMA stores have no order, so they serve only tensors that a block touches once, outside loops."""
     uses = Counter(access.buffer.root for access in walk.accesses(body))
-    written = walk.written_roots(body)
 
-    def is_eligible(copy: Call) -> bool:
-        far, tile = copy.region(0), copy.region(1)
-        if (far.buffer.scope, tile.buffer.scope) != ("global", "shared") or uses[far.buffer] != 1:
-            return False
-        if tile.buffer not in written:  # The producer would refill it under the store.
-            return False
-        if why_not_tma(far, tile, memory) or any(start.lo < 0 or start.buffers for start in far.starts):
-            return False
-        elems, width = ALIGN_BYTES // far.dtype.bytes, far.buffer.shape[-1]
-        if arith.known_factor(memory.as_aligned(far.buffer, width, elems)) % elems:
-            return False
-        return not any(memory.may_overlap(far.buffer, other) for other in tensors if other is not far.buffer)
+    def visit(block: Block) -> list[Call]:
+        found = []
+        for stmt in block:
+            if isinstance(stmt, If):
+                found += visit(stmt.then) + visit(stmt.otherwise)
+            elif isinstance(stmt, Call) and stmt.op == "copy":
+                target = stmt.region(0).buffer
+                found += [stmt] if target.scope == "global" and uses[target] == 1 else []
+        return found
 
-    def rule(stmt: Stmt) -> Stmt:
-        if isinstance(stmt, If):
-            return walk.map_blocks(stmt, lambda block: map(rule, block))
-        if not (isinstance(stmt, Call) and stmt.op == "copy" and is_eligible(stmt)):
-            return stmt
-        tile = stmt.region(1).buffer
-        memory.note(f"{tile.name} is stored by TMA", stmt.span)
-        stores = (
-            Call("tma_store", (address, *coordinates), {"map": number}, span=stmt.span)
-            for number, address, coordinates in maps.boxes(stmt.region(0), tile, tile, arith.ZERO)
-        )
-        is_first = build.compare("eq", thread, 0)
-        return TileStore(
-            is_first, (*stores, Call("tma_store_commit", span=stmt.span)), tile=tile, span=stmt.span
-        )
-
-    return tuple(map(rule, body))
+    return visit(body)
 
 
-def _wait(store: TileStore) -> Stmt:
-    assert store.tile is not None
-    source = build.region(store.tile, (0,) * len(store.tile.shape))
-    return If(store.condition, (Call("tma_store_wait", (source,), span=store.span),))
+def _can_store(far: Region, tile: Region, memory: Memory) -> bool:
+    if why_not_tma(far, tile, memory) or any(start.lo < 0 or start.buffers for start in far.starts):
+        return False
+    elems, width = ALIGN_BYTES // far.dtype.bytes, far.buffer.shape[-1]
+    if arith.known_factor(memory.as_aligned(far.buffer, width, elems)) % elems:
+        return False
+    others = (other for other in memory.arguments if isinstance(other, Buffer) and other is not far.buffer)
+    return not any(memory.may_overlap(far.buffer, other) for other in others)
 
 
-def await_at_once(body: Block) -> Block:
-    return rewrite_outside_parallel(body, lambda s: (s, _wait(s)) if isinstance(s, TileStore) else None)
-
-
-def await_before_reuse(body: Block) -> tuple[Block, Block, list[Buffer]]:
-    """For a body that repeats. Returns it, what must follow the last repeat, and the tiles left in flight."""
-    result: list[Stmt] = []
-    last: list[Stmt] = []
-    tiles = []
-    for position, stmt in enumerate(body):
-        if not isinstance(stmt, TileStore) or stmt.tile in walk.written_roots(body[position:]):
-            result += (stmt,) if isinstance(stmt, Parallel) else await_at_once((stmt,))
+def stage_results(
+    body: Block, accumulators: Collection[Buffer], spare_bytes: int, memory: Memory
+) -> tuple[Block, int]:
+    """Send accumulators out through new shared tiles, while those fit. Also returns the bytes still spare."""
+    detours: dict[Stmt, Block] = {}
+    for copy in _result_copies(body):
+        far, held = copy.region(0), copy.region(1)
+        if held.buffer not in accumulators or held != build.whole(held.buffer):
             continue
-        writers = [i for i, earlier in enumerate(result) if stmt.tile in walk.written_roots((earlier,))]
-        result.insert(min(writers, default=len(result)), _wait(stmt))
-        result.append(stmt)
-        last = [_wait(stmt)]
-        tiles += [stmt.tile] if stmt.tile else []
-    return tuple(result), tuple(last), tiles
+        tile = build.buffer(held.buffer.name, far.dtype, held.extents, "shared", span=copy.span)
+        if tile.size_bytes > spare_bytes or not (swizzle := Swizzle.widest_for(tile)):
+            continue
+        memory.swizzles[tile], whole = swizzle, build.whole(tile)
+        if _can_store(far, whole, memory):
+            detours[copy] = replace(copy, args=(whole, held)), replace(copy, args=(far, whole))
+            spare_bytes -= tile.size_bytes
+    return rewrite_outside_parallel(body, detours.get), spare_bytes
+
+
+def store_by_tma(body: Block, memory: Memory) -> Block:
+    # A tile that the consumers never write is the producer's, who would refill it under the store.
+    written = walk.written_roots(body)
+    stores: dict[Stmt, Block] = {}
+    for copy in _result_copies(body):
+        far, tile = copy.region(0), copy.region(1)
+        if tile.buffer.scope == "shared" and tile.buffer in written and _can_store(far, tile, memory):
+            memory.note(f"{tile.buffer.name} is stored by TMA", copy.span)
+            origin = build.region(tile.buffer, tile.starts)
+            stores[copy] = (TileStore("tma_store", (origin,), far=far, span=copy.span),)
+    return rewrite_outside_parallel(body, stores.get)
+
+
+class Overlapped(NamedTuple):
+    """A body whose stores are still under way when it ends, and the waits that must follow its last run.
+
+    The tiles in `by_warps` need no barriers: each warp stores the rows it wrote.
+    """
+
+    body: Block
+    last: Block
+    by_warps: list[Buffer]
+
+
+class StoreIssuer:
+    def __init__(self, thread: Var, maps: TensorMaps) -> None:
+        self._thread, self._maps = thread, maps
+        self._first = build.compare("eq", thread, 0)
+
+    def _issue(self, store: TileStore, issuer: Expr, rows: tuple[Expr, int] | None = None) -> Stmt:
+        assert store.far is not None
+        boxes = self._maps.boxes(store.far, store.tile, store.tile, arith.ZERO, rows)
+        stores = (Call("tma_store", (at, *to), {"map": number}, span=store.span) for number, at, to in boxes)
+        return If(issuer, (*stores, Call("tma_store_commit", span=store.span)), span=store.span)
+
+    def _wait(self, store: TileStore, issuer: Expr) -> Stmt:
+        return If(issuer, (Call("tma_store_wait", store.args, span=store.span),))
+
+    def awaited_at_once(self, body: Block) -> Block:
+        def rule(stmt: Stmt) -> Block | None:
+            if not isinstance(stmt, TileStore):
+                return None
+            return self._issue(stmt, self._first), self._wait(stmt, self._first)
+
+        return rewrite_outside_parallel(body, rule)
+
+    def overlapped(self, body: Block, repeats: bool) -> Overlapped:
+        """Each store is awaited only before its tile is written again."""
+        result: list[Stmt] = []
+        last: dict[Expr, Stmt] = {}
+        by_warps: list[Buffer] = []
+        for position, stmt in enumerate(body):
+            if not isinstance(stmt, TileStore) or stmt.tile in walk.written_roots(body[position:]):
+                result += self.awaited_at_once((stmt,))
+                continue
+            users = [i for i, earlier in enumerate(result) if stmt.tile in walk.buffers((earlier,))]
+            rows = self._rows_of_warp(stmt.tile, [result[i] for i in users], body[position + 1 :])
+            issuer = build.compare("eq", arith.floormod(self._thread, WARP), 0) if rows else self._first
+            meet = (Call("warp_barrier", (ALL_LANES,), span=stmt.span),) if rows else ()
+            if repeats:
+                first_use = min(users, default=len(result))
+                result[first_use:first_use] = (self._wait(stmt, issuer), *meet)
+            result += (*meet, self._issue(stmt, issuer, rows))
+            last[issuer] = self._wait(stmt, issuer)
+            by_warps += [stmt.tile] if rows else []
+        return Overlapped(tuple(result), tuple(last.values()), by_warps)
+
+    def _rows_of_warp(self, tile: Buffer, users: list[Stmt], later: Block) -> tuple[Expr, int] | None:
+        """The first row and the count, if one loop fills the tile and gives each warp a band of its rows."""
+        count, rest = divmod(tile.static_shape[0], (self._thread.hi + 1) // WARP)
+        if len(tile.shape) != 2 or rest or count % PATTERN_ROWS or tile in walk.buffers(later):
+            return None
+        if len(users) != 1 or not isinstance(users[0], Share) or users[0].is_async:
+            return None
+        warp = arith.floordiv(self._thread, WARP)
+        rows = (access.indices[0] for access in walk.accesses(users) if access.buffer is tile)
+        return (
+            (arith.mul(warp, count), count)
+            if all(arith.floordiv(row, count) == warp for row in rows)
+            else None
+        )

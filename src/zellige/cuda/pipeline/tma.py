@@ -56,35 +56,26 @@ def _box(tile: Buffer, memory: Memory) -> tuple[int, int]:
     return height, swizzle.panel_elems(tile) if swizzle else columns
 
 
-def can_halve(tile: Buffer, memory: Memory) -> bool:
-    return tile in memory.swizzles and tile.static_shape[-2] % (2 * PATTERN_ROWS) == 0
-
-
 class TensorMaps:
     def __init__(self, memory: Memory) -> None:
         self._memory = memory
         self.maps: list[TensorMap] = []
 
     def boxes(
-        self, far: Region, tile: Buffer, home: Buffer, stage: Expr, half: Expr | None = None
+        self, far: Region, tile: Buffer, home: Buffer, stage: Expr, band: tuple[Expr, int] | None = None
     ) -> Iterator[tuple[int, Region, tuple[Expr, ...]]]:
         """The map, the shared address and the tensor coordinates of each box.
 
         `home` holds the tile: it is the tile itself, or has a copy of it for each `stage`.
-        If `half` is given, the boxes cover only that half of the tile, 0 or 1.
+        `band` limits the boxes to some rows: it has the first and their number.
         """
         memory, swizzle = self._memory, self._memory.swizzles.get(tile)
         memory.assume_aligned(far.buffer, ALIGN_BYTES // far.dtype.bytes)
         memory.shared_alignments[home] = SHARED_ALIGN_BYTES
         height, width = _box(tile, memory)
         rows, columns = (1, *far.tile_shape)[-2:]
-        first_row = first_column = arith.ZERO
-        if half is not None and columns // width % 2 == 0:
-            columns //= 2
-            first_column = arith.mul(half, columns)
-        elif half is not None:
-            rows //= 2
-            height, first_row = math.gcd(height, rows), arith.mul(half, rows)
+        first_row, rows = band or (arith.ZERO, rows)
+        height = math.gcd(height, rows)
         sizes = iter((height, width)[-len(far.tile_shape) :])
         box = tuple(1 if extent == 1 else next(sizes) for extent in far.extents)
         tensor_map = TensorMap(far.buffer, box, swizzle.panel_bytes if swizzle else 0)
@@ -92,7 +83,7 @@ class TensorMaps:
             self.maps.append(tensor_map)
         for column in range(0, columns, width):
             for row in range(0, rows, height):
-                corner = (arith.add(first_row, row), arith.add(first_column, column))[-len(far.tile_shape) :]
+                corner = (arith.add(first_row, row), arith.lift(column))[-len(far.tile_shape) :]
                 at = build.element_indices(build.whole(tile), corner)
                 inside = swizzle.unpermuted_offset(tile, at) if swizzle else arith.dot(at, tile.strides)
                 address = build.region(memory.flat(home), (arith.add(arith.mul(stage, tile.size), inside),))

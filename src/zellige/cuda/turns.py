@@ -1,0 +1,60 @@
+"""Makes the warpgroups of a block take turns at the tensor cores.
+
+Left alone they fall into step: all multiply at once, then all do their other work while the tensor
+cores idle. So a token goes round them, through named barriers, and a warpgroup holds it while it
+issues a trip's gemms.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from zellige.cuda.isa import WARPGROUP
+from zellige.cuda.pipeline.ring import is_bookkeeping
+from zellige.ir import Block, Call, Expr, For, Parallel, Stmt, Var, arith, build, walk
+from zellige.passes.uniformity import escaping_jumps
+from zellige.simt.barriers import is_barrier
+from zellige.simt.loops import rewrite_outside_parallel, when
+
+_FIRST_BARRIER = 2
+
+
+def take_turns(body: Block, warpgroup: Var) -> tuple[Block, Block, Block]:
+    """What must come before the body's first run, the body, and what must follow its last run."""
+    groups = warpgroup.hi + 1
+
+    def token(op: str, holder: Expr) -> Stmt:
+        return Call(op, (arith.add(holder, _FIRST_BARRIER),), {"count": 2 * WARPGROUP})
+
+    take = token("barrier_wait", warpgroup)
+    hand_on = token("barrier_arrive", arith.floormod(arith.add(warpgroup, 1), groups))
+
+    def rule(loop: Stmt) -> Block | None:
+        if not isinstance(loop, For) or not (issue := _issuing_part(loop.body)):
+            return None
+        start, stop = issue
+        block = loop.body
+        return (replace(loop, body=(*block[:start], take, *block[start:stop], hand_on, *block[stop:])),)
+
+    turning = rewrite_outside_parallel(body, rule)
+    if groups == 1 or take not in walk.statements(turning):
+        return (), body, ()
+    start = when(build.compare("eq", warpgroup, groups - 1), (token("barrier_arrive", arith.ZERO),))
+    finish = when(build.compare("eq", warpgroup, 0), (token("barrier_wait", arith.ZERO),))
+    return start, turning, finish
+
+
+def _issuing_part(body: Block) -> tuple[int, int] | None:
+    """Where a trip issues all its gemms, if they stand together and other work follows them."""
+    ops = [stmt.op if isinstance(stmt, Call) else None for stmt in body]
+    if (
+        "wgmma_fence" not in ops
+        or any(map(escaping_jumps, body))
+        or any(map(is_barrier, walk.statements(body)))
+    ):
+        return None
+    start, stop = ops.index("wgmma_fence"), len(ops) - ops[::-1].index("wgmma_commit")
+    inside = (stmt for stmt in body[start:stop] if not is_bookkeeping(stmt))
+    if any(isinstance(stmt, Parallel) for stmt in walk.statements(inside)):
+        return None
+    return (start, stop) if any(isinstance(stmt, Parallel) for stmt in body[stop:]) else None

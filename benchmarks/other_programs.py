@@ -5,7 +5,7 @@
 PROGRAMS.tsv has a header and the columns `path` (within CHECKOUT) and `call`, an expression that is
 evaluated in the imported file and raises if the program is wrong. If it gives a number, that is taken
 as a time in milliseconds. To compare speeds, run once with `--peer --save theirs.json` where the real
-TileLang is installed, and once with `--against theirs.json`, both with `--jobs 1`.
+TileLang is installed, and once with `--against theirs.json`, both with `--jobs 0`.
 """
 
 import argparse
@@ -19,23 +19,36 @@ import sys
 import tempfile
 import time
 import traceback
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 
 import torch  # noqa: F401  (Loaded once, before the processes fork.)
+
+
+def outcome_of(path, call):
+    sys.path.insert(0, str(path.parent))
+    sys.argv = [str(path)]
+    try:
+        result = eval(call, vars(importlib.import_module(path.stem)))
+    except (Exception, SystemExit) as error:
+        traceback.print_exc()
+        return f"{type(error).__name__}: {' '.join(str(error).split())}"
+    return result if isinstance(result, float) else None
 
 
 def run_one(path, call, log, report):
     with log.open("w") as output:
         os.dup2(output.fileno(), 1)
         os.dup2(output.fileno(), 2)
-    sys.path.insert(0, str(path.parent))
-    sys.argv = [str(path)]
-    try:
-        result = eval(call, vars(importlib.import_module(path.stem)))
-        report.send(result if isinstance(result, float) else None)
-    except BaseException as error:
-        traceback.print_exc()
-        report.send(f"{type(error).__name__}: {' '.join(str(error).split())}")
+    report.send(outcome_of(path, call))
+
+
+def run_here(rows, options):
+    for row in rows:
+        path, start = (options.checkout / row["path"]).resolve(), time.monotonic()
+        with (options.logs / f"{path.stem}.log").open("w") as log, redirect_stdout(log), redirect_stderr(log):
+            outcome = outcome_of(path, row["call"])
+        yield row, time.monotonic() - start, outcome
 
 
 def run_all(rows, options):
@@ -68,7 +81,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("checkout", type=Path)
     parser.add_argument("programs", type=Path)
-    parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--jobs", type=int, default=1, help="0 runs them all in this process")
     parser.add_argument("--limit", type=float, default=120, help="seconds for each program")
     parser.add_argument("--only", nargs="*", default=[""], help="parts of paths")
     parser.add_argument("--logs", type=Path, default=Path(tempfile.gettempdir()) / "other_programs")
@@ -89,7 +102,7 @@ def main():
     rows = [row for row in rows if any(text in row["path"] for text in options.only)]
     theirs = json.loads(options.against.read_text()) if options.against else {}
     times, ratios, passed = {}, [], 0
-    for row, seconds, outcome in run_all(rows, options):
+    for row, seconds, outcome in (run_all if options.jobs else run_here)(rows, options):
         name, text = row["path"].removeprefix("examples/"), "ok"
         passed += not isinstance(outcome, str)
         if isinstance(outcome, float):

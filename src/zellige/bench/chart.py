@@ -7,7 +7,7 @@ from html import escape
 from typing import NamedTuple
 
 _TEXT_BAR_CHARACTERS = 30
-_LEFT, _FULL, _RIGHT, _BAR, _GAP, _TOP = 190, 420, 170, 15, 12, 52
+_WIDTH, _LEFT, _FULL, _BAR, _GAP, _TOP = 780, 190, 420, 15, 12, 52
 _OUR_COLOUR, _PEER_COLOUR = "#0f7b8a", "#b4bcc4"
 
 
@@ -44,14 +44,12 @@ def as_svg(title: str, legend: str, results: Sequence[Result]) -> str:
                 f'<rect x="{_LEFT}" y="{y}" width="{width:.1f}" height="{_BAR - 2}" fill="{colour}"/>'
             )
             parts.append(f'<text x="{_LEFT + _FULL + 10}" y="{y + 11}">{escape(name)}</text>')
-            parts.append(
-                f'<text x="{_LEFT + _FULL + _RIGHT - 12}" y="{y + 11}" text-anchor="end">{_duration(ms)}</text>'
-            )
+            parts.append(f'<text x="{_WIDTH - 12}" y="{y + 11}" text-anchor="end">{_duration(ms)}</text>')
             y += _BAR
         y += _GAP
-    size, limit = f'width="{_LEFT + _FULL + _RIGHT}" height="{y + 18}"', _LEFT + unit
+    size, limit = f'width="{_WIDTH}" height="{y + 18}"', _LEFT + unit
     frame = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="11" fill="#1c2428">',
+        f'<svg xmlns="http://www.w3.org/2000/svg" {size} style="font: 11px sans-serif; fill: #222">',
         f'<rect {size} fill="#fff"/>',
         f'<text x="12" y="22" font-size="14" font-weight="bold">{escape(title)}</text>',
         f'<path d="M{limit:.1f} {_TOP - 4}V{y - _GAP + 2}" stroke="#1c2428" stroke-dasharray="3"/>',

@@ -17,8 +17,8 @@ from zellige.profiler.results import as_list
 
 _PEERS = {"tilelang": "TileLang", "tile_kernels": "TileKernels"}
 _LIMITS = {
-    "cuda": "Longer is faster. The limit is a plain copy of as many bytes, or the tensor cores at their top clock.",
-    "cpu": "Longer is faster. The limit is a plain copy of as many bytes, or PyTorch's best float32 matmul rate.",
+    "cuda": "The limit is a plain copy of as many bytes, or the tensor cores at their top clock.",
+    "cpu": "The limit is a plain copy of as many bytes, or PyTorch's best float32 matmul rate.",
 }
 
 Build = Callable[[], Callable[..., Any]]
@@ -59,7 +59,7 @@ def _race(row: Row, device: str, peers: Sequence[str]) -> chart.Result | None:
 
 
 def run(device: str, only: str, peers: Sequence[str], svg: Path | None) -> int:
-    title = f"Share of the hardware's limit on {measure.hardware(device)}"
+    title = f"Speed as a share of the hardware's limit, on {measure.hardware(device)}"
     everything = sorted(rows_for(device), key=lambda row: bool(row.flops))
     rows = [row for row in everything if only.lower() in row.name.lower()]
     if not rows:

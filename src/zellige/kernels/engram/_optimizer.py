@@ -72,9 +72,9 @@ def engram_sinkhorn_momentum_update(
 def _normalize_rows(
     tile: Tile, row0: Any, operands: Any, eps: Any, gain: Any, use: Any, after: Any = None
 ) -> Any:
-    """Call `use(i, j, col0, y * q)` on each element, with `q = gain / (norm + eps)`, and `after(col0)` on each chunk.
+    """Call `use(i, j, col0, y * q)` on each element and `after(col0)` on each chunk.
 
-    Returns fragments of each row's norm, and of its scale times `q`.
+    `q` is `gain / (norm + eps)`. Returns fragments of each row's norm, and of its scale times `q`.
     """
     matrix, row_scale, col_scale = operands
     y, norms = T.alloc_fragment(tile.shape, T.float32), zeros(tile.rows)

@@ -266,7 +266,7 @@ def per_channel_cast(
     num_per_channels: int | None = None,
     use_packed_ue8m0: bool = False,
 ) -> QuantTensor:
-    """Quantise with blocks of `(num_per_tokens, 1)`. A quantised `x` has blocks of `(1, num_per_channels)`."""
+    """Quantise with blocks of `(num_per_tokens, 1)`. A quantised `x` has `(1, num_per_channels)`."""
     one_of(fmt, "fmt", ("e4m3",))
     form = format_of(fmt, (_side(num_per_tokens, "num_per_tokens"), 1), False, round_sf, use_packed_ue8m0)
     if num_per_channels is not None or type(x) is tuple:

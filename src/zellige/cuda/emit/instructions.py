@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from zellige import dtypes
 from zellige.cuda.emit.calls import Printer
 from zellige.cuda.emit.formats import INT_MAX, INT_MIN, PTX_NAMES, fits_int, to_bits
-from zellige.cuda.emit.memory import ARENA_ADDRESS, Memory, size_bytes
+from zellige.cuda.emit.memory import ARENA_ADDRESS, Memory, size_bytes, word_count
 from zellige.cuda.emit.source import bare
 from zellige.dtypes import DType, int32
 from zellige.ir import Call, Const, Expr, Region, arith
@@ -47,7 +47,7 @@ class _Operands:
 
     def written(self, box: Region, mode: str) -> str:
         words, held = self._out.words(box)
-        constraint = mode + ("f" if held.is_float else "r")
+        constraint = mode + _constraint(held)
         return _vector(self._add(self._outputs, constraint, word) for word in words)
 
     def read(self, box: Region) -> str:
@@ -56,6 +56,10 @@ class _Operands:
 
     def emit(self, template: str, memory: bool = True) -> None:
         self._out.source.asm(template, self._outputs, self._inputs, memory)
+
+
+def _constraint(held: DType) -> str:
+    return "f" if held.is_float else "r"
 
 
 def _vector(operands: Iterable[str]) -> str:
@@ -79,7 +83,7 @@ def _cp_async(out: Memory, stmt: Call) -> None:
 
 def _matrix_shape(stmt: Call, registers: Region) -> str:
     transpose = ".trans" if stmt.attrs.get("transpose") else ""
-    return f"sync.aligned.m8n8.x{size_bytes(registers) // 4}{transpose}.shared.b16"
+    return f"sync.aligned.m8n8.x{word_count(registers)}{transpose}.shared.b16"
 
 
 def _ldmatrix(out: Memory, stmt: Call) -> None:
@@ -169,9 +173,12 @@ def _pin(out: Memory, stmt: Call) -> None:
     """Keep the compiler from moving a use of the call's registers across this point."""
     for box in stmt.args:
         if isinstance(box, Region) and box.buffer.scope == "local":
-            operands = _Operands(out)
-            operands.written(box, "+")
-            operands.emit("")
+            # One statement with every register as an operand would take NVRTC much longer.
+            counter = out.source.fresh("word")
+            word, held = out.word(box, counter)
+            out.source.line("#pragma unroll")
+            with out.source.block(f"for (int {counter} = 0; {counter} < {word_count(box)}; ++{counter})"):
+                out.source.asm("", [f'"+{_constraint(held)}"({word})'])
 
 
 def _wgmma_fence(out: Memory, stmt: Call) -> None:

@@ -36,6 +36,10 @@ def size_bytes(box: Region) -> int:
     return box.extents[0] * box.dtype.bits // 8
 
 
+def word_count(box: Region) -> int:
+    return max(size_bytes(box) // 4, 1)
+
+
 def _register_dtype(root: Buffer, accesses: Sequence[Access]) -> DType:
     """The element type of the C++ array behind a local buffer."""
     dtype = root.dtype
@@ -137,15 +141,22 @@ class Memory(Expressions):
             bits = enclose(f"({to_bits(word, held)} & ~({mask})) | {bits} << {shift}")
         self.source.line(f"{word} = {bare(from_bits(bits, held))};")
 
+    def _first_word(self, box: Region) -> str:
+        first = arith.floordiv(arith.mul(box.starts[0], box.dtype.bits), WORD_BITS)
+        if first == arith.ZERO:
+            return ""
+        text = self.as_type(first, int32)
+        return f"{self.source.constant('int', text) if first.buffers else text} + "
+
     def words(self, box: Region) -> tuple[list[str], DType]:
         """The 32-bit registers of a region, as lvalues, and their type."""
-        first = arith.floordiv(arith.mul(box.starts[0], box.dtype.bits), WORD_BITS)
-        name, (terms, offset) = self.source.name(box.buffer.root), arith.linear(first)
-        count = max(size_bytes(box) // 4, 1)
-        base = f"{self.int_sum(terms)} + " if terms else ""
-        if first.buffers:
-            base = f"{self.source.constant('int', base[:-3])} + "
-        return [f"{name}[{base}{offset + i}]" for i in range(count)], self._registers[box.buffer.root]
+        name, first = self.source.name(box.buffer.root), self._first_word(box)
+        return [f"{name}[{first}{i}]" for i in range(word_count(box))], self._registers[box.buffer.root]
+
+    def word(self, box: Region, position: str) -> tuple[str, DType]:
+        """One of `words`, chosen by a counter."""
+        root = box.buffer.root
+        return f"{self.source.name(root)}[{self._first_word(box)}{position}]", self._registers[root]
 
     # Accesses
 

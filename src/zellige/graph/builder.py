@@ -38,6 +38,13 @@ _NEEDS_BINDING = frozenset({Call, TupleGetItem, If, Function, SeqExpr})
 _NOT_LEAF = _NEEDS_BINDING | {Tuple}
 
 
+def _is_leaf(expr: Any) -> bool:
+    """Whether `expr` is a leaf or a tuple of plain leaves."""
+    return (
+        _NOT_LEAF.isdisjoint(map(type, expr.fields)) if type(expr) is Tuple else type(expr) not in _NOT_LEAF
+    )
+
+
 class Names:
     """The hints `lv, lv1, ...` for dataflow variables and `gv, gv1, ...` for the others."""
 
@@ -109,13 +116,14 @@ class Scope:
 
     def leaf(self, expr: Expr) -> Expr:
         """Bind all that is not a leaf, and return what stands for `expr`."""
-        leaves = self.leaves
-        stack = [expr] if type(expr) in _NOT_LEAF else []
+        if _is_leaf(expr):
+            return expr
+        leaves, stack = self.leaves, [expr]
         while stack:
             node = stack[-1]
             if node in leaves:
                 stack.pop()
-            elif waiting := [o for o in walk.operands(node) if type(o) in _NOT_LEAF and o not in leaves]:
+            elif waiting := [o for o in walk.operands(node) if o not in leaves and not _is_leaf(o)]:
                 stack += reversed(waiting)
             elif type(node) is SeqExpr:
                 leaves[node] = self.leaf(self._splice(node))
@@ -135,7 +143,7 @@ class Scope:
             return expr.with_body(self._nested(expr.body))
         operands = walk.operands(expr)
         for operand in operands:
-            if type(operand) in _NOT_LEAF:
+            if type(operand) in _NOT_LEAF and not _is_leaf(operand):
                 return walk.with_operands(expr, [self.leaf(each) for each in operands])
         return expr
 

@@ -94,11 +94,19 @@ class Symbol(Symbolic):
 
     __slots__ = ("name",)
 
-    def __init__(self, name: str, dtype: str = "int64", *, ty: str | None = None, most: int = LARGEST_SYMBOL):
+    def __init__(
+        self,
+        name: str,
+        dtype: str = "int64",
+        *,
+        ty: str | None = None,
+        least: int = 0,
+        most: int = LARGEST_SYMBOL,
+    ):
         if not dtypes.parse(ty or dtype).is_integer:
             raise GraphTypeError(f"the symbol {name!r} must be an integer, not {ty or dtype}")
         self.name = name
-        self.expr = variable = _SymbolVar(name, dtypes.index, (0, most))
+        self.expr = variable = _SymbolVar(name, dtypes.index, (least, most))
         variable.symbol = self
 
     @property
@@ -199,6 +207,10 @@ def may_equal(a: Dim, b: Dim) -> bool:
     if verdict is None and (assumed := _assumed.get()) is not None:
         assumed.append((a, b))
     return verdict is not False
+
+
+def is_collecting_assumptions() -> bool:
+    return _assumed.get() is not None
 
 
 @contextmanager

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import itertools
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from typing import Any
 
 from zellige.graph import dims, types, walk
@@ -36,13 +36,16 @@ from zellige.graph.nodes import (
 
 _NUMBERED_SYMBOLS: list[Symbol] = []
 _SMALL_CONSTANT = 4096
+_PLAIN = int, str, type(None)
 
 
 def attr_key(value: Any) -> Hashable:
+    if isinstance(value, _PLAIN):
+        return value
     if isinstance(value, tuple):
         return tuple(map(attr_key, value))
-    if isinstance(value, Mapping):
-        return tuple((key, attr_key(value[key])) for key in sorted(value))
+    if isinstance(value, dict):
+        return tuple([(key, attr_key(value[key])) for key in sorted(value)])
     if isinstance(value, Expr):
         return structural_key(value)
     return ("float", value.hex()) if isinstance(value, float) and (value != value or value == 0) else value

@@ -5,6 +5,7 @@ A constructor only builds a node. The type of a call is inferred when it is firs
 
 from __future__ import annotations
 
+import functools
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar
@@ -69,7 +70,7 @@ class Attrs(dict[str, Any]):
 
 
 def freeze_attr(value: Any) -> Any:
-    if isinstance(value, list | tuple):
+    if isinstance(value, _SEQUENCES):
         return tuple(map(freeze_attr, value))
     if isinstance(value, dims.IntImm):
         return int(value)
@@ -83,6 +84,7 @@ def _attrs(given: Mapping[str, Any] | None) -> Attrs:
 
 
 _NO_ATTRS = Attrs()
+_SEQUENCES, _NUMBERS = (tuple, list), (int, float, dims.PrimExpr, np.integer)
 
 
 def _operator(name: str, swapped: bool = False) -> Callable[[Any, Any], Call]:
@@ -220,13 +222,24 @@ class Constant(Expr):
         return self._digest
 
 
+@functools.lru_cache(maxsize=4096)
+def _integer_type(value: int) -> PrimStructInfo:
+    return PrimStructInfo(value=value)
+
+
+_tuple_type = functools.lru_cache(maxsize=4096)(TupleStructInfo)
+
+
 class PrimValue(Expr):
     """A scalar outside any tensor: a dimension, a float or a bool."""
 
     __slots__ = ("value",)
 
     def __init__(self, value: Any) -> None:
-        if isinstance(value, bool | float):
+        if type(value) is int or type(value) is dims.IntImm:
+            self._type = _integer_type(value)
+            self.value = self._type.value
+        elif isinstance(value, bool | float):
             self.value, self._type = value, PrimStructInfo("bool" if isinstance(value, bool) else "float64")
         else:
             self._type = PrimStructInfo(value=value)
@@ -332,9 +345,9 @@ def as_expr(value: Any) -> Expr:
     """The node for a Python value: a tuple for a sequence, a `PrimValue` for a number."""
     if isinstance(value, Expr):
         return value
-    if isinstance(value, tuple | list):
+    if isinstance(value, _SEQUENCES):
         return Tuple(value)
-    if isinstance(value, int | float | dims.PrimExpr | np.integer):
+    if isinstance(value, _NUMBERS):
         return PrimValue(value)
     if isinstance(value, str):
         return StringImm(value)
@@ -393,7 +406,7 @@ class Tuple(Expr):
         self._type = None
 
     def _infer(self) -> StructInfo:
-        return TupleStructInfo(map(type_of, self.fields))
+        return _tuple_type(tuple(map(type_of, self.fields)))
 
     def __getitem__(self, index: Any) -> Any:
         return self.fields[index]

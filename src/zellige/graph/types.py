@@ -41,14 +41,17 @@ def is_float(dtype: str) -> bool:
 class StructInfo:
     """The base of all types."""
 
-    __slots__ = ("_key",)
+    __slots__ = ("_hash", "_key")
     _key: tuple[Any, ...]
+
+    def _identify(self, *key: Any) -> None:
+        self._key, self._hash = key, hash(key)
 
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, type(self)) and self._key == other._key)
 
     def __hash__(self) -> int:
-        return hash(self._key)
+        return self._hash
 
     def __repr__(self) -> str:
         return self.text(dims.show)
@@ -73,7 +76,7 @@ class ObjectStructInfo(StructInfo):
     __slots__ = ()
 
     def __init__(self) -> None:
-        self._key = ()
+        self._identify()
 
     def text(self, show: ShowDim) -> str:
         return "R.Object"
@@ -108,7 +111,7 @@ class TensorStructInfo(_Shaped):
     def __init__(self, shape: Any = None, dtype: Any = "float32", vdevice: None = None, ndim: int = -1):
         self._set_shape(shape, ndim)
         self.dtype = dtype_name(dtype)
-        self._key = (self.dims, self.dtype, self.ndim)
+        self._identify(self.dims, self.dtype, self.ndim)
         for dim in self.dims or ():
             if type(dim) is int and dim < 0:
                 raise GraphTypeError(f"the shape {self.dims} has a negative dimension")
@@ -145,7 +148,7 @@ class ShapeStructInfo(_Shaped):
 
     def __init__(self, values: Any = None, ndim: int = -1) -> None:
         self._set_shape(values, ndim)
-        self._key = (self.dims, self.ndim)
+        self._identify(self.dims, self.ndim)
 
     @property
     def values(self) -> Dims | None:
@@ -170,7 +173,7 @@ class PrimStructInfo(StructInfo):
             dtype, value = None, dtype
         self.value = None if value is None else dims.public(dims.as_dim(value))
         self.dtype = dtype_name(dtype) if value is None else "int64"
-        self._key = (self.dtype, self.value)
+        self._identify(self.dtype, self.value)
 
     def each_dim(self) -> Iterable[Dim]:
         return () if self.value is None else (self.value,)
@@ -186,7 +189,8 @@ class TupleStructInfo(StructInfo):
     __slots__ = ("_depth", "_leaves", "fields")
 
     def __init__(self, fields: Iterable[StructInfo]) -> None:
-        self._key = self.fields = tuple(map(as_type, fields))
+        self.fields = tuple(map(as_type, fields))
+        self._identify(*self.fields)
         inner = [field for field in self.fields if isinstance(field, TupleStructInfo)]
         self._depth: int = 1 + max((field._depth for field in inner), default=0)
         self._leaves: int = len(self.fields) + sum(field._leaves for field in inner)
@@ -216,7 +220,7 @@ class FuncStructInfo(StructInfo):
         self.params = None if params is None else tuple(map(as_type, params))
         self.ret = OBJECT if ret is None else as_type(ret)
         self.purity = bool(purity)
-        self._key = (self.params, self.ret, self.purity)
+        self._identify(self.params, self.ret, self.purity)
 
     def each_dim(self) -> Iterable[Dim]:
         return [dim for part in (*(self.params or ()), self.ret) for dim in part.each_dim()]

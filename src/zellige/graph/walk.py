@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -35,7 +36,7 @@ def operands(expr: Expr) -> Sequence[Any]:
 
 
 def with_operands(expr: Any, new: Sequence[Expr]) -> Expr:
-    if all(a is b for a, b in zip(operands(expr), new, strict=True)):
+    if all(map(operator.is_, operands(expr), new)):
         return expr
     if type(expr) is Call:
         return Call(new[0], new[1:], expr.attrs, expr.sinfo_args, expr.span)

@@ -118,6 +118,7 @@ def _explain_expression(pattern: p.DFPattern, graph: Any) -> str:
 
 
 class _FurthestSearch(Search):
+    looks_ahead = False
     progress, reason, nearest = (-1, 0), "", ""
 
     def fail(self, pattern: p.DFPattern, var: Var | None, why: Callable[[], str]) -> None:

@@ -48,6 +48,8 @@ class _Step(NamedTuple):
     edges: list[Edge]
     """The edges that can be checked once this pattern is placed."""
     ops: Any
+    fan_out: int
+    """How many different bindings must read its variable."""
 
 
 def _plan(edges: Sequence[Edge]) -> list[_Step]:
@@ -73,7 +75,9 @@ def _plan(edges: Sequence[Edge]) -> list[_Step]:
     def place(pattern: DFPattern, anchor: DFPattern | None, path: tuple[bool, ...]) -> None:
         placed = {*steps, pattern}
         closing = [e for e in edges if pattern in (e.source, e.user) and {e.source, e.user} <= placed]
-        steps[pattern] = _Step(pattern, anchor, path, closing, required_ops(pattern))
+        steps[pattern] = _Step(
+            pattern, anchor, path, closing, required_ops(pattern), len(set(outgoing.get(pattern, ())))
+        )
         for user in outgoing.get(pattern, ()):
             if user not in steps:
                 place(user, pattern, (True,))
@@ -86,6 +90,8 @@ def _plan(edges: Sequence[Edge]) -> list[_Step]:
 
 
 class Search:
+    looks_ahead = True
+
     def __init__(self, context: PatternContext, bindings: Sequence[Binding]) -> None:
         self.steps, self.constraints = _plan(context.edges), context.constraints
         self.graph = UseDef(bindings)
@@ -181,9 +187,9 @@ class Search:
             else:
                 self.fail(self.steps[-1].pattern, None, lambda: why)
             return
-        step = self.steps[depth]
+        step, users = self.steps[depth], self.graph.users
         for var in self._candidates(step):
-            if var in self._taken:
+            if var in self._taken or (self.looks_ahead and len(users.get(var, ())) < step.fan_out):
                 continue
             if not self._fits(step, var):
                 self.fail(step.pattern, var, str)

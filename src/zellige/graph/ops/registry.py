@@ -6,6 +6,7 @@ raises `Mismatch`. `infer_call` adds the operator, the types and the source line
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
@@ -76,6 +77,11 @@ def _call_function(callee: StructInfo, args: Sequence[StructInfo]) -> StructInfo
     return types.substitute(types.keep_only(callee.ret, known), known)
 
 
+@functools.lru_cache(maxsize=4096)
+def _remembered(rule: Callable[..., StructInfo], /, *args: StructInfo, **attrs: Any) -> StructInfo:
+    return rule(*args, **attrs)
+
+
 def infer_call(node: Call) -> StructInfo:
     op, args = node.op, [type_of(arg) for arg in node.args]
     try:
@@ -85,7 +91,9 @@ def infer_call(node: Call) -> StructInfo:
             raise Mismatch("it has no type rule")
         attrs = {**node.attrs, "declared": node.sinfo_args} if node.sinfo_args else node.attrs
         try:
-            return op.rule(*args, **attrs)
+            if dims.is_collecting_assumptions():
+                return op.rule(*args, **attrs)
+            return _remembered(op.rule, *args, **attrs)
         except TypeError as error:
             if not isinstance(error, GraphTypeError):
                 _check_signature(op.rule, args, attrs)

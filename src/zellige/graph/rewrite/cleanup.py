@@ -17,6 +17,7 @@ from zellige.graph.nodes import (
     Expr,
     If,
     MatchCast,
+    Op,
     SeqExpr,
     Tuple,
     TupleGetItem,
@@ -28,14 +29,21 @@ from zellige.graph.nodes import (
 
 def _value_key(value: Any) -> Hashable:
     kind = type(value)
+    if kind is DataflowVar or kind is Var:
+        return value
     if kind is Call:
-        attrs = attr_key(value.attrs)
-        return leaf_key(value.op), attrs, value.sinfo_args, *map(_value_key, value.args)
+        attrs = attr_key(value.attrs) if value.attrs else ()
+        return (
+            value.op if type(value.op) is Op else leaf_key(value.op),
+            attrs,
+            value.sinfo_args,
+            *map(_value_key, value.args),
+        )
     if kind is Tuple:
         return Tuple, *map(_value_key, value.fields)
     if kind is TupleGetItem:
         return TupleGetItem, _value_key(value.tuple_value), value.index
-    return value if isinstance(value, Var) else leaf_key(value)
+    return leaf_key(value)
 
 
 class _Folder:
@@ -43,6 +51,7 @@ class _Folder:
         self.aliases: dict[Var, Var] = {}
         self.values: dict[Var, Expr] = {}
         """The tuples and items bound so far."""
+        self.has_items = False
         self.output_hints: dict[Var, str] = {}
 
     def sequence(self, sequence: SeqExpr) -> SeqExpr:
@@ -71,12 +80,15 @@ class _Folder:
                 continue
             if type(value) is Tuple or type(value) is TupleGetItem:
                 self.values[var] = value
+                self.has_items |= type(value) is TupleGetItem
             kept.append(walk.rebind(binding, var, value))
         return kept
 
     def value(self, value: Any) -> Any:
         if isinstance(value, Var):
             return self.aliases.get(value, value)
+        if type(value) is Call and not self.aliases and not self.has_items:
+            return value
         if operands := walk.operands(value):
             value = walk.with_operands(value, [self.value(operand) for operand in operands])
             if type(value) is TupleGetItem:

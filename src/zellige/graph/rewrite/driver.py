@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 
 from zellige.graph import walk
+from zellige.graph.allocation import collector_paused
 from zellige.graph.builder import Names, Scope
 from zellige.graph.equality import structural_key
 from zellige.graph.errors import GraphTypeError, RewriteError
@@ -97,6 +98,7 @@ def _diverges(why: str) -> RewriteError:
     )
 
 
+@collector_paused()
 def rewrite(
     function: Function, collect: Collect, tries_result: bool, max_rounds: int | None = None
 ) -> Function:

@@ -43,7 +43,7 @@ _INDENT = "    "
 
 
 def _quote(text: str) -> str:
-    return json.dumps(text) if text.isascii() else repr(text)
+    return json.dumps(text, ensure_ascii=False) if text.isprintable() else repr(text)
 
 
 def _is_plain(name: str) -> bool:

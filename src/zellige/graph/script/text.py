@@ -10,6 +10,7 @@ from typing import Any
 
 from zellige.errors import Span
 from zellige.graph import dims
+from zellige.graph.allocation import collector_paused
 from zellige.graph.errors import ScriptError
 from zellige.graph.nodes import PrimFunc
 from zellige.graph.script import ir, relax, tir
@@ -117,6 +118,7 @@ def _kernel_node(name: str, kernel: Any) -> PrimFunc:
     return node
 
 
+@collector_paused()
 def from_source(
     source: str | bytes,
     extra_vars: Mapping[str, Any] | None = None,

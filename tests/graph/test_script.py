@@ -1,0 +1,236 @@
+"""The parser and the printer."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from graph_programs import function_of
+
+from zellige import graph
+from zellige.graph import GraphError, I, R, ScriptError, T, from_source
+from zellige.graph.script.text import MOST_CHARACTERS
+
+TEXT = """\
+# from tvm.script import ir as I
+# from tvm.script import tir as T
+# from tvm.script import relax as R
+
+@I.ir_module
+class Module:
+    @R.function(private=True)
+    def halve(x: R.Tensor(("n", 4), dtype="float32")) -> R.Tensor(("n", 4), dtype="float32"):
+        n = T.int64()
+        y: R.Tensor((n, 4), dtype="float32") = R.multiply(x, R.const(0.5, "float32"))
+        return y
+
+    @R.function(pure=False)
+    def main(x: R.Tensor(dtype="float32", ndim=2), flag: R.Prim("bool")) -> R.Tensor(dtype="float32", ndim=2):
+        m = T.int64()
+        R.func_attr({"note": "é"})
+        cls = Module
+        with R.dataflow():
+            a: R.Tensor((m, 4), dtype="float32") = R.match_cast(x, R.Tensor((m, 4), dtype="float32"))
+            b: R.Tensor((m * 2, 4), dtype="float32") = R.concat((a, a), axis=0)
+            c: R.Tuple(R.Tensor((m * 2, 4), dtype="float32")) = (b,)
+            d: R.Tensor((m * 2, 4), dtype="float32") = c[0]
+            R.output(a, d)
+        _: R.Tuple = R.print(d, format="d = {}")
+        if flag:
+            e: R.Tensor((m * 2, 4), dtype="float32") = cls.halve(d)
+        else:
+            e = a
+        return e"""
+
+
+def with_body(*lines):
+    return '@R.function\ndef f(x: R.Tensor((2, 3), "float32")):\n' + "".join(
+        f"    {line}\n" for line in lines
+    )
+
+
+def assert_round_trip(node, **options):
+    graph.assert_structural_equal(from_source(node.script(**options)), node)
+
+
+def test_a_printout_is_reproduced_to_the_letter():
+    assert from_source(TEXT).script() == TEXT
+
+
+@pytest.mark.parametrize(
+    "respell",
+    [
+        lambda text: "\ufeff" + text,
+        lambda text: text.replace("\n", "\r\n"),
+        lambda text: text.replace("\n", "\r"),
+        lambda text: text.replace("    ", "\t"),
+        lambda text: text.replace("\n        ", "\n\t    "),
+        lambda text: text.replace("\n", "\n   "),
+        lambda text: text.encode("utf-8-sig"),
+        lambda text: text.encode("utf-16"),
+        lambda text: text.replace("# from", "from"),
+    ],
+)
+def test_text_reads_the_same_however_it_was_saved(respell):
+    assert from_source(respell(TEXT)).script() == TEXT
+
+
+def test_decorators_see_closures_and_later_functions():
+    width, dtype = 3, "float16"
+
+    @I.ir_module
+    class Module:
+        @R.function
+        def main(x: R.Tensor(("n", width * 2), dtype)):
+            n = T.int64()
+            low, high = R.split(x, 2, axis=1)
+            low = R.concat([Module.same(part) for part in (low, high)])
+            y: R.Tensor((2 * n, width), dtype) = low + low
+            return y
+
+        @R.function(private=True)
+        def same(x: R.Tensor(("rows", "columns"), dtype)):
+            return x
+
+    assert str(Module["main"].ret_struct_info) == 'R.Tensor((n * 2, 3), dtype="float16")'
+    assert_round_trip(Module)
+
+
+def test_the_new_spelling_means_the_same():
+    old = with_body(
+        "y = R.strided_slice(x, (R.prim_value(0),), (R.prim_value(1),), (R.prim_value(2),))",
+        'return R.call_pure_packed("f", R.matmul(y, R.permute_dims(y), out_dtype="void"), sinfo_args=R.Object)',
+    ).replace("(2, 3)", '("n", 3)')
+    new = 'n = TypeVar("n")\n' + with_body(
+        "y = R.strided_slice(x, (0,), (1,), (2,))",
+        'return R.call_pure_packed("f", R.matmul(y, R.permute_dims(y), out_dtype=None), ty_args=R.Any)',
+    ).replace("(2, 3)", "(n, 3)")
+    graph.assert_structural_equal(from_source(old), from_source(new))
+
+
+def test_awkward_names_and_constants_parse_back():
+    params = [
+        graph.Var(name, R.Tensor((graph.Symbol(name),), "float32"))
+        for name in ("in", "0.weight", "R", "", "名")
+    ]
+    builder = graph.BlockBuilder()
+    with builder.function('my "layer".0', params, {"scale": float("inf"), "tags": ["a\n", None]}):
+        numbers = [R.const(v) for v in (float("inf"), -float("inf"), float("nan"), -0.0, 1e-45, True)]
+        wide = [R.const(2**63 - 1, "int64"), R.const(0.1, "bfloat16"), R.const(448, "float8_e4m3fn")]
+        builder.emit_func_output(builder.emit((*params, *numbers, *wide), "lambda"))
+    assert_round_trip(builder.get())
+    assert_round_trip(builder.get()['my "layer".0'])
+
+
+def test_array_constants_need_show_meta():
+    function = function_of([((2,), "bfloat16")], lambda x: x + R.const(np.array([1, 2], ml_dtypes.bfloat16)))
+    assert_round_trip(function, show_meta=True)
+    with pytest.raises(ScriptError, match="'metadata' is not defined"):
+        from_source(function.script())
+
+
+def test_nested_functions_and_a_contradicting_annotation_parse_back():
+    @R.function
+    def outer(x: R.Tensor(("n",), "float32")) -> R.Tensor:
+        @R.function
+        def inner(y: R.Tensor(("n",), "float32")):
+            return x + y
+
+        return (inner(x), x)
+
+    assert_round_trip(outer)
+    assert graph.evaluate(outer, np.ones(2, "float32"))[0].tolist() == [2, 2]
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        ("R.sum(x, 0)", "R.sum(x, -2)"),
+        ("x + R.const(0.0)", "x + R.const(-0.0)"),
+        ("x - R.exp(x)", "R.exp(x) - x"),
+    ],
+)
+def test_structural_equality_sees_small_differences(one, other):
+    a, b, again = (
+        from_source(with_body(f"{name} = {e}", f"return {name}"))
+        for name, e in zip("yzw", (one, other, one), strict=True)
+    )
+    assert graph.structural_equal(a, again) and not graph.structural_equal(a, b)
+    assert not graph.structural_equal(a, a.without_attr("global_symbol"))
+
+
+def test_a_type_mistake_names_the_operator_the_types_and_the_line():
+    with pytest.raises(TypeError) as caught:
+
+        @R.function
+        def broken(x: R.Tensor((2, 3), "float32"), w: R.Tensor((4, 5), "float32")):
+            y = R.matmul(x, w)
+            return y
+
+    text = str(caught.value)
+    assert text.startswith("R.matmul: the contracted dimensions differ: 3 and 4")
+    assert all(part in text for part in (__file__, "y = R.matmul(x, w)", 'R.Tensor((4, 5), dtype="float32")'))
+    with pytest.raises(
+        ValueError, match=r"R\.add: the dtypes float16 and float32 differ(.|\n)*lambda a, b: a \+ b"
+    ):
+        function_of([(2,), ((2,), "float16")], lambda a, b: a + b)
+
+
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [
+        (
+            ["y = R.reshape(x, (4, 2))"],
+            r"R.reshape: the numbers of elements differ(.|\n)*<script>:3\n +y = R.resh",
+        ),
+        (["y = R.matmull(x, x)"], "did you mean 'matmul'"),
+        (["y = x + 1"], "R.const"),
+        (["y = R.sum(x, axes=1)"], r"axes(.|\n)*<script>:3"),
+        (['y: R.Tensor((9,), "float32") = R.exp(x)'], "y is declared as"),
+        (["with R.dataflow():", "    y = R.exp(x)"], r"R.output\(y\)"),
+        (["y = R.print(x)"], "without pure=False"),
+        (["n = T.int64()", 'y = R.zeros((n,), "int8")'], "the symbol n"),
+        (["for i in x:", "    y = x"], "cannot hold this statement"),
+        (["y = (x"], "<script>:3"),
+    ],
+)
+def test_a_mistake_in_text_is_explained(lines, message):
+    with pytest.raises(GraphError, match=message):
+        from_source(with_body(*lines, "return y"))
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "y = open('{}', 'w')",
+        "y = __import__('os').mkdir('{}')",
+        "y = R.ops.calls.re",
+        "y = R.const.__globals__",
+        "y = R.const(1).array.tofile('{}')",
+        "y = [open(p, 'w') for p in ['{}']]",
+        "y = R.Tensor((\"open('{}', 'w')\",))",
+        "import pathlib",
+    ],
+)
+def test_text_is_never_executed(line, tmp_path):
+    with pytest.raises(ScriptError):
+        from_source(with_body(line.format(tmp_path / "made"), "return x"))
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["y = " + "R.exp(" * 150 + "x" + ")" * 150],
+        ["y = " + "(" * 5000 + "x" + ")" * 5000],
+        ["y = x" + " + x" * 100_000],
+        ["y = 9 ** 9 ** 9"],
+        ["y = [0] * 10000000000"],
+        ["y = 2", *["y = y * y"] * 40],
+        ["y = x", *["y = (y, y)"] * 40],
+        ["y = R.split(x, 1000000000)"],
+        ["#" * MOST_CHARACTERS],
+    ],
+    ids=range(9),
+)
+def test_text_that_is_too_large_or_too_deep_is_refused(lines):
+    with pytest.raises(GraphError):
+        from_source(with_body(*lines, "return x"))

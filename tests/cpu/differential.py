@@ -18,6 +18,7 @@ _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512vl", "avx512dq", "avx512vnni", 
 SSE4 = Target(X86, "x86-64-v2", frozenset({"sse4.2"}))
 AVX2 = Target(X86, "haswell", _AVX2)
 AVX512 = Target(X86, "znver4", _AVX512)
+AMX = Target(X86, "sapphirerapids", _AVX512 | {"amx-tile", "amx-bf16", "amx-int8"})
 NEON = Target(ARM, "neoverse-v1", frozenset({"neon", "dotprod", "bf16"}))
 
 
@@ -57,7 +58,7 @@ def run(program, arguments, target=HOST, **keywords):
         with mock.patch.object(targets, "backend_for", lambda *_: CpuBackend(target)):
             zellige.compile(program, target="cpu", **keywords)(*(x for x, _ in pairs))
     for _, storage in pairs:
-        assert storage is None or (storage[:256] == 0xA5).all() and (storage[-256:] == 0xA5).all()
+        assert storage is None or ((storage[:256] == 0xA5).all() and (storage[-256:] == 0xA5).all())
     return [x for x, storage in pairs if storage is not None]
 
 

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from cpu.differential import (
+    AMX,
     AVX2,
     AVX512,
     HOST,
@@ -17,9 +18,10 @@ from cpu.differential import (
 
 import zellige.language as T
 from zellige import dtypes
-from zellige.cpu import gemm, toolchain
+from zellige.cpu import toolchain
 from zellige.cpu.emit import scalars
 from zellige.cpu.emit.function import Type
+from zellige.cpu.gemm import plan
 
 
 def matmul(tile, dtype, total, transpose_a=False, transpose_b=False, steps=2):
@@ -57,6 +59,10 @@ def matmul(tile, dtype, total, transpose_a=False, transpose_b=False, steps=2):
         ((9, 19, 7), "float64", "float64", False, True),
         ((10, 33, 15), "int8", "int32", False, False),
         ((5, 20, 34), "int8", "int32", True, True),
+        # Whole AMX tiles, on a host that has them.
+        ((48, 80, 40), "bfloat16", "float32", False, False),
+        ((16, 48, 70), "bfloat16", "float32", True, True),
+        ((32, 16, 70), "int8", "int32", False, True),
     ],
     ids=str,
 )
@@ -83,7 +89,7 @@ def _emulated_dot(f, target, name, total, a, b):
 @pytest.mark.parametrize("dot", ["dot_bfloat16", "dot_int8", "dot_uint8_int8"])
 def test_operands_are_packed_as_dot_instructions_take_them(monkeypatch, dot, transposed):
     total, part = (dtypes.float32, dtypes.bfloat16) if dot == "dot_bfloat16" else (dtypes.int32, dtypes.int8)
-    monkeypatch.setattr(gemm, "_choose_product", lambda *_: gemm._Product(total, part, dot))
+    monkeypatch.setattr(plan, "_choose_product", lambda *_: plan.Product(total, part, dot))
     monkeypatch.setattr(scalars, "dot", _emulated_dot)
     monkeypatch.setattr("zellige.runtime.cache._is_enabled", False)
     check(*matmul((7, 35, 13), part, total, transposed, transposed), on=[WIDE])
@@ -97,6 +103,8 @@ def test_operands_are_packed_as_dot_instructions_take_them(monkeypatch, dot, tra
         (AVX512, "float32", "float32", "zmm"),
         (AVX512, "bfloat16", "float32", "vdpbf16ps"),
         (AVX512, "int8", "int32", "vpdpbusd"),
+        (AMX, "bfloat16", "float32", "tmm"),
+        (AMX, "int8", "int32", "tmm"),
         (NEON, "float16", "float32", "fmla"),
         (NEON, "bfloat16", "float32", "bfdot"),
         (NEON, "int8", "int32", "sdot"),
@@ -104,7 +112,7 @@ def test_operands_are_packed_as_dot_instructions_take_them(monkeypatch, dot, tra
     ids=lambda value: getattr(value, "cpu", value),
 )
 def test_each_target_gets_its_instruction(target, dtype, total, instruction):
-    binary = binary_of(matmul((24, 64, 32), dtype, total, transpose_b=True)[0], target)
+    binary = binary_of(matmul((32, 64, 32), dtype, total, transpose_b=True)[0], target)
     assert toolchain.assembly(binary.source, target).count(instruction) >= 8
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 from dataclasses import replace
 
 from zellige import dtypes
@@ -53,23 +54,16 @@ def privatise_temporaries(body: Block) -> Block:
                 reads[root] -= sum(not access.is_write for access in uses)
                 shared_by[loop].append(root)
 
-    def visit(block: Block) -> Block:
-        result = []
-        for stmt in block:
-            if not isinstance(stmt, Parallel):
-                result.append(walk.map_blocks(stmt, visit))
-                continue
-            copies = {
-                root: build.buffer(root.name, root.dtype, root.shape, "local")
-                for root in shared_by[stmt]
-                if not reads[root]
-            }
-            result += walk.redirect(
-                (stmt,), lambda e, c=copies: c.get(e.buffer) and Load(c[e.buffer], e.args)
-            )  # type: ignore[misc]
-        return tuple(result)
+    def visit(stmt: Stmt) -> Stmt:
+        if not isinstance(stmt, Parallel):
+            return walk.map_blocks(stmt, lambda inner: map(visit, inner))
+        roots = (root for root in shared_by[stmt] if not reads[root])
+        copies = {root: build.buffer(root.name, root.dtype, root.shape, "local") for root in roots}
+        return walk.redirect(
+            (stmt,), lambda e: Load(copies[e.buffer], e.args) if e.buffer in copies else None
+        )[0]
 
-    return visit(body) if shared_by else body
+    return tuple(map(visit, body)) if shared_by else body
 
 
 def spread_over_threads(kernel: Kernel) -> Block:
@@ -93,7 +87,7 @@ def spread_over_threads(kernel: Kernel) -> Block:
                 result += _in_rounds(stmt, kernel, everyone) if depends_on_threads(stmt) else (stmt,)
                 continue
             inside = everyone and not uniformity.diverges(stmt) and not escaping_jumps(stmt)
-            result.append(walk.map_blocks(stmt, lambda inner, inside=inside: visit(inner, inside)))  # type: ignore[misc]
+            result.append(walk.map_blocks(stmt, functools.partial(visit, everyone=inside)))
             everyone = everyone and not escaping_jumps(stmt)
         return tuple(result)
 

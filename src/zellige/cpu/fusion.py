@@ -183,14 +183,11 @@ def _with_source_of(reader: Stmt, copy: Parallel, store: Store) -> Stmt:
     def source(expr: Expr) -> Expr | None:
         if not isinstance(expr, Load) or expr.buffer is not store.buffer:
             return None
-        pairs = zip(store.indices, expr.indices, strict=True)
-        return walk.substitute(
-            store.value, {var: at for var, at in pairs if var in copy.vars and isinstance(var, Var)}
-        )
+        positions = dict(zip(store.indices, expr.indices, strict=True))
+        return walk.substitute(store.value, {var: positions[var] for var in copy.vars})
 
-    return walk.map_all_exprs((reader,), walk.rewriter(source, skip=lambda e: store.buffer not in e.buffers))[
-        0
-    ]
+    rule = walk.rewriter(source, skip=lambda expr: store.buffer not in expr.buffers)
+    return walk.map_all_exprs((reader,), rule)[0]
 
 
 def _forward_stores(loop: Parallel) -> Parallel:
@@ -204,8 +201,8 @@ def _forward_stores(loop: Parallel) -> Parallel:
             written = walk.written_roots((stmt,))
             known = {load: entry for load, entry in known.items() if load.buffer.root not in written}
         if known:
-            stored = {load: var for load, (var, _) in known.items()}
-            forward = walk.rewriter(lambda e, s=stored: s.get(e), skip=lambda e: not e.buffers)  # type: ignore[misc]
+            stored: dict[Expr, Expr] = {load: var for load, (var, _) in known.items()}
+            forward = walk.rewriter(stored.get, skip=lambda expr: not expr.buffers)
             (stmt,) = walk.map_all_exprs((stmt,), forward)
         accesses = walk.accesses((stmt,))
         target = Load(stmt.buffer, stmt.indices) if isinstance(stmt, Store) else None
@@ -213,26 +210,24 @@ def _forward_stores(loop: Parallel) -> Parallel:
             overwritten.add(known[target][1])
         touched = {access.buffer.root for access in accesses}
         known = {load: entry for load, entry in known.items() if load.buffer.root not in touched}
-        if isinstance(stmt, Store) and target and stmt.buffer.scope in ("shared", "fragment"):
-            if not any(position.buffers for position in stmt.indices):
-                value = Var(stmt.buffer.name, stmt.buffer.dtype)
-                result.append(Let(value, stmt.value, span=stmt.span))
-                known[target], stmt = (value, len(result)), replace(stmt, value=value)
+        is_tile = target is not None and target.buffer.scope in ("shared", "fragment")
+        if isinstance(stmt, Store) and target and is_tile and not any(at.buffers for at in stmt.indices):
+            value = Var(stmt.buffer.name, stmt.buffer.dtype)
+            result.append(Let(value, stmt.value, span=stmt.span))
+            known[target], stmt = (value, len(result)), replace(stmt, value=value)
         result.append(stmt)
     has_jumps = any(isinstance(stmt, Jump) for stmt in walk.statements(loop.body))
     return replace(loop, body=tuple(s for n, s in enumerate(result) if has_jumps or n not in overwritten))
 
 
 def _drop_unread_stores(body: Block) -> Block:
-    while True:
-        accesses = walk.accesses(body)
-        read = {access.buffer.root for access in accesses if not access.is_write}
-        unread = {a.buffer for a in accesses if isinstance(a.stmt, Store) and a.buffer.root not in read}
-        unread = {buffer for buffer in unread if buffer.scope != "global"}
-        if not unread:
-            return walk.remove_dead_lets(body)
-        body = walk.remove_dead_lets(
-            walk.rewrite_statements(
-                body, lambda s, u=unread: () if isinstance(s, Store) and s.buffer in u else None
-            )  # type: ignore[misc]
-        )
+    body = walk.remove_dead_lets(body)
+    accesses = walk.accesses(body)
+    read = {access.buffer.root for access in accesses if not access.is_write}
+    on_chip = {a.buffer for a in accesses if isinstance(a.stmt, Store) and a.buffer.scope != "global"}
+    unread = {buffer for buffer in on_chip if buffer.root not in read}
+
+    def rule(stmt: Stmt) -> Block | None:
+        return () if isinstance(stmt, Store) and stmt.buffer in unread else None
+
+    return _drop_unread_stores(walk.rewrite_statements(body, rule)) if unread else body

@@ -49,7 +49,7 @@ def insert_barriers(kernel: Kernel, may_overlap: Callable[[Access, Access], bool
 
 
 def iterations_may_meet(loop: Parallel) -> bool:
-    """Whether plain indices suggest that one iteration reads what another writes, as in `m[i] *= 2` over `i, j`.
+    """Whether plain indices let one iteration read what another writes, as `m[i] *= 2` over `i, j` does.
 
     Such a loop breaks the promise of independence, but has a meaning in lockstep.
     """
@@ -169,11 +169,12 @@ class _Finder:
             if access.is_write
         ):
             return False
-        for part in build.conjuncts(stmt.condition):
-            if isinstance(part, Op) and part.op == "eq" and self.thread in part.args:
-                if not all(map(self.uniformity.varies, part.args)):
-                    return True
-        return False
+        equations = [
+            part for part in build.conjuncts(stmt.condition) if isinstance(part, Op) and part.op == "eq"
+        ]
+        return any(
+            self.thread in eq.args and not all(map(self.uniformity.varies, eq.args)) for eq in equations
+        )
 
 
 def without_barriers(block: Block) -> Block:

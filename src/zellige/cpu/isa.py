@@ -33,8 +33,15 @@ CALLS.update(
     ),
     prefetch=CallSpec(
         "thread",
-        "(element): starts to load the line attrs['ahead_bytes'] after an element, which may be out of range, "
+        "(element): starts to load the line attrs['ahead_bytes'] after an element, in range or not, "
         "into the cache of attrs['level'].",
+    ),
+    multiply_tiles=CallSpec(
+        "tile",
+        "(c, a, b, clear): a gemm on AMX tiles, of words that hold bfloat16 if c is float32, else int8. "
+        "c has 16 or 32 rows and columns, and a has a multiple of 16 columns.",
+        reads=(0, 1, 2),
+        writes=(0,),
     ),
     transpose_words=CallSpec(
         "tile",

@@ -90,7 +90,7 @@ def _nearest_integer(x: Expr, scale: float, bias: int) -> tuple[Expr, Expr]:
 
 
 def _scaled(value: Expr, exponent: Expr, factors: int) -> Expr:
-    """`value * 2**n` for `exponent = n + factors * _BIAS`. Two factors reach subnormals and the top binade."""
+    """`value * 2**n` for `exponent = n + factors * _BIAS`. Two factors reach every binade."""
     field = op("shl", exponent, _MANTISSA_BITS)
     if factors == 2:
         half = op("bit_and", op("shl", exponent, _MANTISSA_BITS - 1), 0xFF << _MANTISSA_BITS)

@@ -91,7 +91,7 @@ class _Tile(NamedTuple):
 
 
 def during_products(block: Block, outer: For | None = None) -> Block:
-    result = []
+    result: list[Stmt] = []
     for stmt in block:
         if isinstance(stmt, For):
             tiles = list(_next_tiles(stmt, outer))

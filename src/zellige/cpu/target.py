@@ -2,10 +2,20 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
+import sys
 from dataclasses import dataclass
 
 import llvmlite.binding as llvm
+
+_ARCH_PRCTL, _REQUEST_STATE_PERMISSION, _TILE_DATA_STATE = 158, 0x1023, 18
+
+
+def _may_use_matrix_tiles() -> bool:
+    """Linux lets a process use AMX once it has asked."""
+    request = map(ctypes.c_long, (_ARCH_PRCTL, _REQUEST_STATE_PERMISSION, _TILE_DATA_STATE))
+    return sys.platform == "linux" and ctypes.CDLL(None).syscall(*request) == 0
 
 
 @dataclass(frozen=True)
@@ -24,6 +34,8 @@ class Target:
             features = {name for name, present in llvm.get_host_cpu_features().items() if present}
         except RuntimeError:
             features = set()
+        if "amx-tile" in features and not _may_use_matrix_tiles():
+            features = {name for name in features if not name.startswith("amx")}
         return Target(triple, llvm.get_host_cpu_name(), frozenset(features))
 
     @property

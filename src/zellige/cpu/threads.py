@@ -11,6 +11,7 @@ that iteration. A program that does not tell its threads apart gains no loop.
 from __future__ import annotations
 
 import collections
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
@@ -150,9 +151,7 @@ class _Splitter:
                 close_run()
                 inside = repeats or isinstance(stmt, For | While)
                 if isinstance(stmt, If | For | While):
-                    result.append(
-                        walk.map_blocks(stmt, lambda inner, again=inside: self._split(inner, again))
-                    )  # type: ignore[misc]
+                    result.append(walk.map_blocks(stmt, functools.partial(self._split, repeats=inside)))
                 elif not is_call(stmt, "barrier"):
                     result.append(stmt)
             elif not self._runs_once(stmt):
@@ -213,21 +212,19 @@ class _Splitter:
         first = {var: build.cast(build.load(array, 0), var.dtype) for var, array in saved.items()}
         on_first = walk.substitution({**first, self.thread: arith.ZERO})
 
-        def visit(block: Block) -> Block:
-            result: list[Stmt] = []
-            for stmt in block:
-                if isinstance(stmt, _Region):
-                    result.append(finish(stmt))
-                elif isinstance(stmt, If | For | While):
-                    header = walk.map_exprs(walk.map_blocks(stmt, lambda inner: ()), on_first)
-                    inners = iter(walk.blocks_of(stmt))
-                    (header,) = of_thread((header,), arith.ZERO)
-                    result.append(walk.map_blocks(header, lambda _, inners=inners: visit(next(inners))))  # type: ignore[misc]
-                else:
-                    result += of_thread(walk.map_all_exprs((stmt,), on_first), arith.ZERO)
-            return tuple(result)
+        def outside_regions(block: Block) -> Block:
+            return of_thread(walk.map_all_exprs(block, on_first), arith.ZERO)
 
-        return visit(body)
+        def visit(stmt: Stmt) -> Stmt:
+            if isinstance(stmt, _Region):
+                return finish(stmt)
+            if not isinstance(stmt, If | For | While):
+                return outside_regions((stmt,))[0]
+            inners = iter(walk.blocks_of(stmt))
+            (header,) = outside_regions((walk.map_blocks(stmt, lambda _: ()),))
+            return walk.map_blocks(header, lambda _: map(visit, next(inners)))
+
+        return tuple(map(visit, body))
 
     def _arrays_for_locals(self, body: Block) -> dict[Buffer, Buffer]:
         """For each local buffer that outlives a region, and its views: one with a leading axis of threads."""

@@ -181,7 +181,9 @@ def _choose(loop: Parallel, target: Target) -> tuple[_Plan | None, str]:
         return None, ""
     operations = estimated_operations(loop.body)
     best: _Plan | None = None
-    least = operations + sum(weight * len(walk.own_accesses(stmt)) for stmt, weight in _weighted(loop.body))
+    least: float = operations + sum(
+        weight * len(walk.own_accesses(stmt)) for stmt, weight in _weighted(loop.body)
+    )
     obstacle = "vectors would not be faster"
     for arranged in _arrangements(loop):
         if reason := _why_not_vector(arranged):

@@ -328,10 +328,15 @@ class Memory(Values):
             f.leave_unless(f.binary("xor", swapped, 1), after)
         return old
 
-    def prefetch(self, element: Load, ahead_bytes: int, level: int, mask: Mask) -> None:
-        place = _Place(element.buffer, self.bases[element.buffer.root], arith.ZERO, [], None)
+    def address_of(self, element: Load, mask: Mask = ()) -> Value:
+        """For an element that all lanes share. Nothing is checked."""
         offset = self.settled(arith.dot(element.indices, element.buffer.strides), mask)
-        pointer = self.f.advance(self._address(place, offset), "i8", ahead_bytes)
+        return self._address(
+            _Place(element.buffer, self.bases[element.buffer.root], offset, [], None), offset
+        )
+
+    def prefetch(self, element: Load, ahead_bytes: int, level: int, mask: Mask) -> None:
+        pointer = self.f.advance(self.address_of(element, mask), "i8", ahead_bytes)
         for_reading, locality, as_data = (constant(I32, number) for number in (0, 4 - level, 1))
         self.f.call("llvm.prefetch.p0", VOID, pointer, for_reading, locality, as_data)
 
@@ -340,9 +345,7 @@ class Memory(Values):
         f = self.f
 
         def row(origin: Load, number: int) -> Value:
-            place = self.locate(origin.buffer, origin.indices, ())
-            offset = arith.add(place.offset, arith.mul(origin.buffer.strides[-2], number))
-            return self._address(place, offset)
+            return f.advance(self.address_of(origin), "float", origin.buffer.strides[-2].lo * number)
 
         rows = [f.load(Type("float", size), row(src, number)) for number in range(size)]
         step = 1

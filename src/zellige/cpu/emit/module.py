@@ -1,14 +1,15 @@
-"""A whole module: the function for one block, the loop in which a worker claims blocks, and the entry point."""
+"""A whole module: the function for one block, the loop in which a worker claims blocks, the entry point."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 from zellige import dtypes
-from zellige.cpu.emit import entry, scalars
+from zellige.cpu.emit import amx, entry, scalars
 from zellige.cpu.emit.function import I1, I64, PTR, VOID, Function, Type, Value, constant, zero
 from zellige.cpu.emit.memory import ZEROS_BYTES
 from zellige.cpu.emit.statements import Statements, lane_copies
+from zellige.cpu.isa import is_call
 from zellige.cpu.target import Target
 from zellige.ir import Block, Buffer, Kernel, Parallel, Var, build, walk
 
@@ -98,6 +99,9 @@ class Module:
             f.jump(done)
             f.start(f.label())
 
+        uses_tiles = any(is_call(stmt, "multiply_tiles") for stmt in walk.statements(self.kernel.body))
+        if uses_tiles:
+            amx.configure(f)
         on_heap = self.scratch_bytes > _MOST_STACK_BYTES
         if on_heap:
             allocation = f.call("malloc", PTR, constant(I64, self.scratch_bytes + _LINE_BYTES))
@@ -140,6 +144,8 @@ class Module:
         f.start(done)
         if on_heap:
             f.call("free", VOID, allocation)
+        if uses_tiles:
+            amx.release(f)
         f.do("ret void")
         return f.define("internal void @work(ptr %job) noinline #0")
 

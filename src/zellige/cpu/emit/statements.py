@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from zellige import dtypes
-from zellige.cpu.emit import scalars
+from zellige.cpu.emit import amx, scalars
 from zellige.cpu.emit.function import I64, Function, constant
 from zellige.cpu.emit.memory import Memory
 from zellige.cpu.emit.values import Mask
@@ -144,6 +144,9 @@ class Statements(Memory):
                 )
             case "prefetch":
                 self.prefetch(_origin(call, 0), call.attrs["ahead_bytes"], call.attrs["level"], mask)
+            case "multiply_tiles":
+                c, a, b = (amx.Operand(call.region(n), self.address_of(_origin(call, n))) for n in range(3))
+                amx.multiply(f, c, a, b, self.value(call.scalar(3)))
             case "transpose_words":
                 self.transpose_words(_origin(call, 0), _origin(call, 1), call.region(0).extents[-1])
             case "assert":

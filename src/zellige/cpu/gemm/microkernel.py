@@ -1,0 +1,114 @@
+"""The loops that multiply all of A by one panel of B, a patch of C at a time."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from zellige.cpu import isa
+from zellige.cpu.gemm.packing import Matrix, matrix_of
+from zellige.cpu.gemm.plan import Plan
+from zellige.dtypes import int32
+from zellige.ir import (
+    Block,
+    Call,
+    Expr,
+    For,
+    If,
+    Let,
+    Load,
+    Region,
+    Stmt,
+    Store,
+    Var,
+    arith,
+    build,
+)
+
+
+@dataclass(frozen=True)
+class Panel:
+    """`columns` columns of C from `first` on. `a` and `b` give words; `b` counts columns from `first`."""
+
+    plan: Plan
+    a: Matrix
+    b: Matrix
+    first: Expr
+    columns: int
+    clear: Expr
+
+    def multiply(self) -> Block:
+        if self.plan.uses_matrix_tiles:
+            whole, rest = divmod(self.plan.m, self.plan.rows)
+            runs = [(0, self.plan.rows, whole), *[(whole * self.plan.rows, rest, 1)] * (rest > 0)]
+            return _patches(runs, self._patch_in_tiles)
+        setup, biases = self._biases() if self.plan.product.dot == "dot_uint8_int8" else ((), [])
+        patches = _patches(
+            _even_runs(self.plan.m, self.plan.rows), functools.partial(self._patch, biases=biases)
+        )
+        return (isa.vector(self.plan.lanes, (*setup, *patches)),)
+
+    @property
+    def _offsets(self) -> list[Expr]:
+        """For each vector across the panel, the column of a lane."""
+        lanes = self.plan.lanes
+        return [arith.add(isa.lane_of(lanes), first) for first in range(0, self.columns, lanes)]
+
+    def _biases(self) -> tuple[Block, list[Load]]:
+        """A was made unsigned by adding 128, which adds 128 times each column's sum to the product."""
+        cells = build.buffer("bias", int32, (len(self._offsets),), "local")
+        biases = [build.load(cells, position) for position in range(cells.size)]
+        number, excess = arith.counter("k", self.plan.words), build.const(0x80808080, int32)
+        sums = tuple(
+            Store(cells, bias.indices, self.plan.product.added_to(bias, excess, self.b(number, offset)))
+            for bias, offset in zip(biases, self._offsets, strict=True)
+        )
+        zeros = (Store(cells, bias.indices, build.const(0, int32)) for bias in biases)
+        return (*zeros, For(number, arith.lift(self.plan.words), sums)), biases
+
+    def _patch(self, top: Expr, rows: int, biases: list[Load]) -> Block:
+        plan, product, offsets = self.plan, self.plan.product, self._offsets
+        totals = build.buffer("totals", product.total, (rows, len(offsets)), "local")
+        number = arith.counter("k", plan.words)
+        b_words = [Let(Var("b", product.word), self.b(number, offset)) for offset in offsets]
+        start: list[Stmt] = []
+        step: list[Stmt] = list(b_words)
+        finish: list[Stmt] = []
+        for i in range(rows):
+            row = arith.add(top, i)
+            step.append(a_word := Let(Var("a", product.word), self.a(row, number)))
+            for j, offset in enumerate(offsets):
+                total, column = build.load(totals, i, j), arith.add(self.first, offset)
+                element, inside = matrix_of(plan.c)(row, column), build.compare("lt", column, plan.n)
+                keeps = build.all_of((inside, build.not_(self.clear)))
+                old = build.select(keeps, build.cast(element, product.total), build.const(0, product.total))
+                start.append(Store(totals, total.indices, build.op("sub", old, biases[j]) if biases else old))
+                step.append(Store(totals, total.indices, product.added_to(total, a_word.var, b_words[j].var)))
+                result = Store(element.buffer, element.indices, build.cast(total, element.dtype))
+                finish.append(result if inside == build.TRUE else If(inside, (result,)))
+        return (*start, isa.Products(number, arith.lift(plan.words), tuple(step)), *finish)
+
+    def _patch_in_tiles(self, top: Expr, rows: int) -> Block:
+        def box(corner: Load, *extents: int) -> Region:
+            return build.region(corner.buffer, corner.indices, (1,) * (len(corner.indices) - 2) + extents)
+
+        words = self.plan.words
+        c = box(matrix_of(self.plan.c)(top, self.first), rows, self.columns)
+        operands = c, box(self.a(top, 0), rows, words), box(self.b(0, 0), words, self.columns), self.clear
+        return (isa.Products(arith.counter("once", 1), arith.ONE, (Call("multiply_tiles", operands),)),)
+
+
+def _even_runs(extent: int, most: int) -> list[tuple[int, int, int]]:
+    """`(first, size, count)` for at most two sizes, nearly equal, that cover `extent`."""
+    count = -(-extent // most)
+    size, larger = divmod(extent, count)
+    return [*[(0, size + 1, larger)] * (larger > 0), (larger * (size + 1), size, count - larger)]
+
+
+def _patches(runs: list[tuple[int, int, int]], patch: Callable[[Expr, int], Block]) -> Block:
+    loops = []
+    for first, rows, count in runs:
+        step = arith.counter("patch", count)
+        loops.append(For(step, arith.lift(count), patch(arith.add(arith.mul(step, rows), first), rows)))
+    return tuple(loops)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -105,6 +106,7 @@ class JITKernel:
         self._binaries: dict[tuple[Target, int], list[Binaries]] = {}
         self._launchers: dict[object, tuple[Callable[..., Any], Callable[..., Any]]] = {}
         self._loaded: dict[tuple[Target, Device], dict[Kernel, LoadedKernel]] = {}
+        self._on_addresses: dict[tuple[Target, Device], Callable[..., Any]] = {}
         self._latest: tuple[Target, Device] | None = None
         self.__call__ = opaque(lambda *args, **named: self._check_and_launch(args, named))
 
@@ -240,6 +242,19 @@ def prepare(kernel: JITKernel, target: Target, device: Device) -> None:
     kernel._compile(target, device)
 
 
+def bind_layouts(kernel: JITKernel, args: tuple[Any, ...]) -> Callable[..., Any]:
+    """Check `args`, whose arrays may be `ArrayView`s, and return a function of the arrays' addresses alone."""
+    signature = kernel._signature
+    call = signature.check(signature.arrange(args, {}))
+    place = kernel._place(call)
+    if place not in kernel._on_addresses:
+        kernel._on_addresses[place] = launcher.launcher_on_addresses(signature, kernel._load(*place), place[1])
+    if kernel._latest is None and on_first_launch:
+        on_first_launch(kernel, ())
+    kernel._latest = place
+    return functools.partial(kernel._on_addresses[place], *(call.values[var] for var in signature.needed))
+
+
 def compiled_if_targeted(kernel: JITKernel) -> JITKernel:
     """A kernel that names its target reports its errors when it is made."""
     named = kernel._target
@@ -257,6 +272,10 @@ def target_on(kernel: JITKernel, device: Device) -> Target:
 def usual_device(kernel: JITKernel) -> Device:
     """Where the kernel last ran, or else where it would if no argument said."""
     return kernel._latest[1] if kernel._latest else targets.default_device(kernel._target)
+
+
+def has_run(kernel: JITKernel) -> bool:
+    return kernel._latest is not None
 
 
 def latest_target(kernel: JITKernel) -> Target:

@@ -133,7 +133,8 @@ def _matmul(a: Array, b: Array, out_dtype: str) -> Array:
 _SAME_IN_NUMPY = (
     "abs add broadcast_to ceil clip cos equal exp floor greater greater_equal less less_equal log logical_and "
     "logical_not logical_or maximum minimum multiply negative not_equal power sin sqrt square subtract tanh "
-    "tril triu where"
+    "tril triu where acos asin atan bitwise_and bitwise_or bitwise_xor cosh expm1 floor_divide log1p sinh "
+    "tan trunc"
 )
 
 _MOVES: dict[str, Callable[..., Any]] = {
@@ -155,6 +156,7 @@ _COMPUTES: dict[str, Callable[..., Any]] = {
     "astype": lambda x, dtype: x,
     "divide": _divide,
     "erf": _erf,
+    "floor_mod": np.mod,
     "full": lambda shape, value, dtype: np.full(shape, value),
     "matmul": _matmul,
     "max": _max,

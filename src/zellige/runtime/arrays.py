@@ -58,6 +58,8 @@ def is_torch_tensor(value: object) -> bool:
 
 def view_of(value: Any, name: str) -> ArrayView:
     """Describe the argument called `name`."""
+    if type(value) is ArrayView:
+        return value
     if is_torch_tensor(value):
         return _view_of_tensor(value, name)
     numpy = sys.modules.get("numpy")

@@ -286,3 +286,12 @@ def launcher_after_checks(
         code.line(f"{code.name(var)} = values[{code.refer(var)}]")
     generator.run()
     return code.finish("views, values")
+
+
+def launcher_on_addresses(
+    signature: Signature, kernels: Mapping[Kernel, LoadedKernel], device: Device
+) -> Callable[..., Any]:
+    """The same, as a function of the values of `signature.needed` and then the address of each tensor."""
+    generator = _Generator(signature, kernels, device, in_torch=True)
+    generator.run()
+    return generator.code.finish(", ".join(map(generator.code.name, (*signature.needed, *signature.tensors))))

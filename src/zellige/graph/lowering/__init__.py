@@ -8,5 +8,6 @@ fusion       which tensors are stored, and so which kernel computes what
 formulas     each kernel as plain data
 programs     a tile program for that data
 memory       one arena for the tensors between kernels
-plan         the launches for given sizes, replayed as a CUDA graph where that can be
+plan         the kernels in order, with the place of each operand
+launches     a plan at given sizes, replayed as a CUDA graph where that can be
 """

@@ -25,7 +25,8 @@ from zellige.graph.control import Environment, Interpreter, ShapeTuple, is_array
 from zellige.graph.dims import Symbol
 from zellige.graph.errors import GraphError
 from zellige.graph.lowering.folding import fold_constants
-from zellige.graph.lowering.plan import Launches, Placement, Plan
+from zellige.graph.lowering.launches import Launches
+from zellige.graph.lowering.plan import Placement, Plan
 from zellige.graph.lowering.specialise import NeedsSizes, Specialised, can_be_lowered, is_data, specialise
 from zellige.graph.module import IRModule, as_module, entry_of
 from zellige.graph.nodes import Binding, Constant, Expr, Function, MatchCast, SeqExpr, Tuple, Var, VarBinding
@@ -113,7 +114,7 @@ class Segment:
         if version is None or not _holds(version, sizes):
             version = self._version(dict(zip(self.inputs, values, strict=True)), sizes)
         return _remember(
-            self._launches, key, (version, Launches(version.plan, sizes, placement, self.owner.cuda_graphs))
+            self._launches, key, (version, placement.launches(version.plan, sizes, self.owner.cuda_graphs))
         )
 
     def run(self, runner: _Runner, environment: Environment) -> None:

@@ -1,9 +1,16 @@
-"""One arena for the tensors that live between kernels."""
+"""One arena for the tensors that live between kernels.
+
+The arena is a row of slots, planned once for all values of the symbols. Slot 0 holds every tensor of a
+constant size, packed by lifetime. Each other slot has a symbolic size, and holds one tensor at a time.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
 from typing import NamedTuple, TypeVar
+
+from zellige.graph import dims
+from zellige.graph.dims import Dim
 
 ALIGNMENT_BYTES = 256
 Key = TypeVar("Key", bound=Hashable)
@@ -14,23 +21,39 @@ class Lifetime(NamedTuple):
 
     first: int
     last: int
-    size_bytes: int
+    size_bytes: Dim
 
 
-def place(lifetimes: Mapping[Key, Lifetime]) -> tuple[dict[Key, int], int]:
-    """A byte offset for each tensor, and the arena's size. Tensors that are alive together do not overlap."""
-    offsets: dict[Key, int] = {}
+def aligned(size_bytes: int) -> int:
+    return -(-size_bytes // ALIGNMENT_BYTES) * ALIGNMENT_BYTES
+
+
+def place(lifetimes: Mapping[Key, Lifetime]) -> tuple[dict[Key, tuple[int, int]], list[Dim]]:
+    """A slot and a byte offset for each tensor, and the slots' sizes. Tensors alive together do not overlap."""
+    places: dict[Key, tuple[int, int]] = {}
+    slots: list[Dim] = [0]
+    busy_until: dict[int, int] = {}
     live: list[tuple[int, int, int]] = []
-    total = 0
     for key, (first, last, size_bytes) in sorted(lifetimes.items(), key=lambda item: item[1].first):
-        size = -(-size_bytes // ALIGNMENT_BYTES) * ALIGNMENT_BYTES
+        if not isinstance(size_bytes, int):
+            free = [slot for slot, end in busy_until.items() if end < first]
+            fitting = [slot for slot in free if slots[slot] == size_bytes] or [
+                slot for slot in free if dims.bounds(slots[slot] - size_bytes)[0] >= 0
+            ]
+            if not fitting:
+                fitting.append(len(slots))
+                slots.append(size_bytes)
+            places[key], busy_until[fitting[0]] = (fitting[0], 0), last
+            continue
+        size = aligned(size_bytes)
         live = sorted(block for block in live if block[2] >= first)
         ends = [0, *(end for _, end, _ in live)]
         gaps = [
             (start - end, end) for end, (start, _, _) in zip(ends, live, strict=False) if start - end >= size
         ]
-        offsets[key] = offset = min(gaps)[1] if gaps else ends[-1]
+        offset = min(gaps)[1] if gaps else ends[-1]
+        places[key] = 0, offset
         if size:
             live.append((offset, offset + size, last))
-        total = max(total, offset + size)
-    return offsets, total
+        slots[0] = max(slots[0], offset + size)
+    return places, slots

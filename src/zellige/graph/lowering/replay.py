@@ -14,7 +14,7 @@ import torch
 
 _MOST_GRAPHS, _MOST_REMEMBERED = 16, 256
 
-Launch = Callable[[Sequence[torch.Tensor]], None]
+Launch = Callable[[Sequence[int]], None]
 _capturing = threading.Lock()
 
 
@@ -24,30 +24,29 @@ class Replays:
         self.graphs: dict[tuple[int, ...], torch.cuda.CUDAGraph] = {}
         self._seen: set[tuple[int, ...]] = set()
 
-    def run(self, launch: Launch, tensors: Sequence[torch.Tensor]) -> None:
-        """Do what `launch(tensors)` does, on the current stream."""
+    def run(self, launch: Launch, addresses: tuple[int, ...]) -> None:
+        """Do what `launch(addresses)` does, on the current stream."""
         if torch.cuda.is_current_stream_capturing():
-            launch(tensors)
+            launch(addresses)
             return
-        addresses = tuple([tensor.data_ptr() for tensor in tensors])
         graph = self.graphs.get(addresses)
         if graph is None and addresses in self._seen and len(self.graphs) < _MOST_GRAPHS:
-            graph = self.graphs[addresses] = self._capture(launch, tensors)
+            graph = self.graphs[addresses] = self._capture(launch, addresses)
         if graph is not None:
             graph.replay()
             return
         # The first run compiles and loads whatever these addresses need, which a capture must not do.
-        launch(tensors)
+        launch(addresses)
         if len(self._seen) >= _MOST_REMEMBERED:
             self._seen.clear()
         self._seen.add(addresses)
 
-    def _capture(self, launch: Launch, tensors: Sequence[torch.Tensor]) -> torch.cuda.CUDAGraph:
+    def _capture(self, launch: Launch, addresses: tuple[int, ...]) -> torch.cuda.CUDAGraph:
         graph = torch.cuda.CUDAGraph()
         with _capturing, torch.cuda.device(self.device), torch.cuda.stream(torch.cuda.Stream(self.device)):
             graph.capture_begin(capture_error_mode="thread_local")
             try:
-                launch(tensors)
+                launch(addresses)
             finally:
                 graph.capture_end()
         return graph

@@ -53,10 +53,11 @@ COMPARISONS: dict[str, Callable[..., Any]] = {
     "less_equal": lambda a, b: a <= b,
     "not_equal": lambda a, b: a != b,
 }
-DISCONTINUOUS = frozenset({*COMPARISONS, "astype", "ceil", "floor", "round"})
+DISCONTINUOUS = frozenset({*COMPARISONS, "astype", "ceil", "floor", "round", "trunc"})
 
 COSTLY: dict[str, Callable[..., Any]] = {
     **{name: getattr(T, name) for name in ("cos", "erf", "exp", "log", "rsqrt", "sin", "sqrt", "tanh")},
+    **{name: getattr(T, name) for name in ("acos", "asin", "atan", "cosh", "expm1", "log1p", "sinh", "tan")},
     "nn.gelu": lambda x: x * (1 + T.erf(x * _like(x, math.sqrt(0.5)))) * 0.5,
     "nn.gelu_tanh": _gelu_tanh,
     "nn.silu": lambda x: x / (1 + T.exp(-x)),
@@ -68,11 +69,14 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     **COMPARISONS,
     **COSTLY,
     **{name: getattr(T, name) for name in ("abs", "ceil", "floor", "round")},
+    **{name: getattr(T, name) for name in ("bitwise_and", "bitwise_or", "bitwise_xor", "trunc")},
     "add": lambda a, b: a + b,
     "astype": lambda x: x,
     "choose": T.if_then_else,
     "copy": lambda x: x,
     "divide": lambda a, b: a / b if a.dtype.is_float else T.truncdiv(a, b),
+    "floor_divide": T.floordiv,
+    "floor_mod": T.floormod,
     "logical_and": lambda a, b: a & b,
     "logical_not": T.Not,
     "logical_or": lambda a, b: a | b,

@@ -15,6 +15,8 @@ __all__ = [
     *("greater_equal", "less", "less_equal", "log", "logical_and", "logical_not", "logical_or", "maximum"),
     *("minimum", "multiply", "negative", "not_equal", "power", "round", "rsqrt", "sigmoid", "sin", "sqrt"),
     *("square", "subtract", "tanh", "where"),
+    *("acos", "asin", "atan", "bitwise_and", "bitwise_or", "bitwise_xor", "cosh", "expm1", "floor_divide"),
+    *("floor_mod", "log1p", "sinh", "tan", "trunc"),
 ]
 
 
@@ -32,6 +34,12 @@ def broadcast_all(dtype: str, *operands: TensorStructInfo) -> TensorStructInfo:
 def _number(type_: StructInfo) -> TensorStructInfo:
     if tensor(type_).dtype == "bool":
         raise Mismatch("expected numbers, got bool; convert it with R.astype")
+    return tensor(type_)
+
+
+def _whole(type_: StructInfo) -> TensorStructInfo:
+    if tensor(type_).dtype and "int" not in tensor(type_).dtype:
+        raise Mismatch(f"expected integers, got {tensor(type_).dtype}")
     return tensor(type_)
 
 
@@ -77,6 +85,10 @@ equal, not_equal, less, less_equal, greater, greater_equal = (
 negative, abs, square = (unary(name, _number) for name in ("negative", "abs", "square"))
 exp, log, sqrt, rsqrt, tanh, sigmoid = map(unary, ("exp", "log", "sqrt", "rsqrt", "tanh", "sigmoid"))
 erf, sin, cos, floor, ceil, round = map(unary, ("erf", "sin", "cos", "floor", "ceil", "round"))
+expm1, log1p, tan, asin, acos, atan = map(unary, ("expm1", "log1p", "tan", "asin", "acos", "atan"))
+sinh, cosh, trunc = map(unary, ("sinh", "cosh", "trunc"))
+floor_divide, floor_mod = binary("floor_divide", _whole), binary("floor_mod", _whole)
+bitwise_and, bitwise_or, bitwise_xor = (binary(f"bitwise_{name}", _whole) for name in ("and", "or", "xor"))
 logical_not = unary("logical_not", _truth)
 
 

@@ -341,7 +341,7 @@ def strided_slice(
     return call("strided_slice", x, *tuples, assume_inbound=bool(assume_inbound))
 
 
-def slice_plan(shape: Dims, *lists: StructInfo) -> dict[int, tuple[Dim, Dim, int]] | None:
+def slice_plan(shape: Dims, *lists: StructInfo, assume_inbound: bool = False) -> dict[int, tuple[Dim, Dim, int]] | None:
     """The first position, the length and the step for each sliced axis; None if a bound is unknown."""
     fields = [each.fields if isinstance(each, TupleStructInfo) else None for each in lists]
     if any(each is None or len(each) != len(fields[0] or ()) for each in fields):
@@ -352,7 +352,9 @@ def slice_plan(shape: Dims, *lists: StructInfo) -> dict[int, tuple[Dim, Dim, int
         return None
     resolved = axes_of(map(integer, axes), len(shape))
     return {
-        axis: (*slice_range(begin, end, step, shape[axis]), step)
+        axis: (begin, _count(begin, end, step), step)
+        if assume_inbound and step > 0 and dims.bounds(begin)[0] >= 0 and dims.bounds(end)[0] >= 0
+        else (*slice_range(begin, end, step, shape[axis]), step)
         for axis, begin, end, step in zip(resolved, begins, ends, steps, strict=True)
     }
 
@@ -367,7 +369,7 @@ def _strided_slice(
     assume_inbound: bool = False,
 ) -> StructInfo:
     source = tensor(x)
-    plan = None if source.dims is None else slice_plan(source.dims, axes, begin, end, *strides)
+    plan = None if source.dims is None else slice_plan(source.dims, axes, begin, end, *strides, assume_inbound=assume_inbound)
     if plan is None or source.dims is None:
         return shaped(None, source.dtype, source.ndim)
     return shaped([plan[a][1] if a in plan else dim for a, dim in enumerate(source.dims)], source.dtype)

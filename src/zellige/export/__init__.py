@@ -1,0 +1,46 @@
+"""Kernels and built graphs as files of machine code, which load with nothing traced or compiled."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import asdict
+from typing import Any
+
+import zellige
+from zellige.entry.kernel import JITKernel, latest_target, usual_device
+from zellige.export import container, kernels
+from zellige.export.container import ExportError
+from zellige.export.processors import Processor
+from zellige.export.programs import Decoder, Encoder
+
+__all__ = ["ExportError", "load", "save"]
+
+
+def save(built: Any, path: str | os.PathLike[str], *, target: object = None) -> None:
+    """Write a kernel to one file.
+
+    The code is for `target`, or else for where it last ran. Besides the usual targets there are
+    "cpu:x86-64-v2", "-v3" and "-v4", which run on every processor of that level.
+    """
+    if not isinstance(built, JITKernel):
+        raise ExportError(
+            f"expected a kernel, got {type(built).__name__}",
+            hint="for a function under @zellige.jit pass function.compile(...); "
+            "for a T.prim_func, zellige.compile(...)",
+        )
+    device, encoder, blobs = usual_device(built), Encoder(), container.Blobs()
+    if target is None and isinstance(built, kernels.StoredKernel):
+        processor = built.processor
+    else:
+        processor = Processor.named(target, latest_target(built), device)
+    content = {"kernel": kernels.record(built, processor, device, encoder, blobs)}
+    manifest = {"zellige": zellige.__version__, "processor": asdict(processor), "ir": encoder.table()}
+    container.write(path, manifest | content, blobs)
+
+
+def load(path: str | os.PathLike[str]) -> Any:
+    """The kernel that `save` wrote. The file holds machine code, so load only what you would run."""
+    manifest, payload = container.read(path)
+    processor = Processor(**manifest["processor"] | {"features": tuple(manifest["processor"]["features"])})
+    processor.require(os.fspath(path))
+    return kernels.restore(manifest["kernel"], processor, Decoder(manifest["ir"]), payload)

@@ -1,0 +1,103 @@
+"""A kernel's record in an export: its program, and two binaries for each launch in it.
+
+One binary assumes aligned arguments that do not overlap, and the other assumes nothing, so every
+call that the original takes runs with no compiler.
+"""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from typing import Any
+
+from zellige.entry.kernel import JITKernel, launches, options_of
+from zellige.entry.targets import Target
+from zellige.export.container import Blobs, ExportError, blob
+from zellige.export.processors import Processor
+from zellige.export.programs import Decoder, Encoder
+from zellige.ir import Buffer, Kernel
+from zellige.language.program import PrimFunc
+from zellige.runtime.arrays import Device
+from zellige.runtime.backend import Backend, Binary, Caveats, Options
+from zellige.runtime.variants import Binaries
+
+
+class _StoredBinaries(Binaries):
+    def __init__(self, kernel: Kernel, backend: Backend, options: Options, stored: list[Binary]) -> None:
+        super().__init__(kernel, backend, options)
+        self.compiled[Caveats()], self._general = stored[0], stored[-1]
+
+    def get(self, caveats: Caveats) -> Binary:
+        return self.compiled.get(caveats, self._general)
+
+
+class StoredKernel(JITKernel):
+    """A kernel that has its binaries, and never compiles."""
+
+    def __init__(
+        self,
+        program: PrimFunc,
+        out_idx: list[int],
+        options: Options,
+        processor: Processor,
+        binaries: list[list[Binary]],
+    ) -> None:
+        super().__init__(program, None if program.outputs else out_idx, processor.target, options)
+        self.processor, self.stored = processor, binaries
+
+    def _compile(self, target: Target, device: Device) -> list[Binaries]:
+        if target != self.processor.target:
+            raise ExportError(f"{self.name} was exported for {self.processor.target}, not for {target}")
+        self.processor.require(self.name, device.ordinal)
+        backend, pairs = (
+            self.processor.backend(device),
+            zip(launches(self.prim_func.func), self.stored, strict=True),
+        )
+        return [_StoredBinaries(kernel, backend, self._options, stored) for kernel, stored in pairs]
+
+
+def _variants(kernel: Kernel, backend: Backend, options: Options) -> list[Binary]:
+    binaries = Binaries(kernel, backend, options)
+    best = binaries.get(Caveats())
+    if not best.alignments and not best.disjoint:
+        return [best]
+    buffers = frozenset(p for p, argument in enumerate(binaries.arguments) if isinstance(argument, Buffer))
+    return [best, binaries.get(Caveats(buffers, aliased=True))]
+
+
+def record(
+    kernel: JITKernel, processor: Processor, device: Device, encoder: Encoder, blobs: Blobs
+) -> dict[str, Any]:
+    func, options = kernel.prim_func.func, options_of(kernel)
+    if isinstance(kernel, StoredKernel) and kernel.processor == processor:
+        binaries = kernel.stored
+    else:
+        binaries = [_variants(launch, processor.backend(device), options) for launch in launches(func)]
+
+    def describe(binary: Binary) -> dict[str, Any]:
+        assumptions = {
+            name: encoder.encode(getattr(binary, name)) for name in ("alignments", "disjoint", "notes")
+        }
+        places = {"code": blobs.add(binary.code), "source": blobs.add(binary.source.encode())}
+        return {**places, "meta": dict(binary.meta), **assumptions}
+
+    return {
+        "program": encoder.encode(func),
+        "outputs": list(kernel.prim_func.outputs),
+        "out_idx": kernel.out_idx,
+        "options": encoder.encode(asdict(options)),
+        "binaries": [[describe(binary) for binary in variants] for variants in binaries],
+    }
+
+
+def restore(
+    stored: dict[str, Any], processor: Processor, decoder: Decoder, payload: memoryview
+) -> StoredKernel:
+    def binary(fields: dict[str, Any]) -> Binary:
+        code, source = (bytes(blob(payload, fields[name])) for name in ("code", "source"))
+        assumptions = (decoder.decode(fields[name]) for name in ("alignments", "disjoint", "notes"))
+        return Binary(code, source.decode(), fields["meta"], *assumptions)
+
+    program = PrimFunc(decoder.decode(stored["program"]), tuple(stored["outputs"]))
+    binaries = [[binary(fields) for fields in variants] for variants in stored["binaries"]]
+    options = Options(**decoder.decode(stored["options"]))
+    return StoredKernel(program, stored["out_idx"], options, processor, binaries)

@@ -1,0 +1,93 @@
+"""The processor that an export's machine code is for, and whether a device can run it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from zellige.entry import targets
+from zellige.errors import DeviceError
+from zellige.export.container import ExportError
+from zellige.runtime.arrays import Device
+from zellige.runtime.backend import Backend
+
+_V2 = ("cmov", "cx16", "popcnt", "sahf", "sse", "sse2", "sse3", "sse4.1", "sse4.2", "ssse3")
+_V3 = (*_V2, "avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
+_V4 = (*_V3, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl")
+_X86_LEVELS = {"cpu:x86-64-v2": _V2, "cpu:x86-64-v3": _V3, "cpu:x86-64-v4": _V4}
+
+
+@dataclass(frozen=True)
+class Processor:
+    """`name` is a GPU's architecture, or LLVM's name of a CPU."""
+
+    device_type: str
+    name: str
+    triple: str = ""
+    features: tuple[str, ...] = ()
+
+    @staticmethod
+    def named(spelling: object, usual: targets.Target, device: Device) -> Processor:
+        """What `spelling` means for an object that otherwise runs on `device` with the target `usual`."""
+        if isinstance(spelling, str) and spelling in _X86_LEVELS:
+            name = spelling.removeprefix("cpu:")
+            return Processor("cpu", name, "x86_64-unknown-linux-gnu", _X86_LEVELS[spelling])
+        target = targets.parse(spelling) or usual
+        if target.kind == "cuda":
+            from zellige.cuda import driver
+
+            is_present = device.ordinal < targets.gpu_count()
+            local = driver.device_info(device.ordinal).arch if is_present else targets.DEFAULT_ARCH
+            return Processor("cuda", target.arch or local)
+        if target.kind != "cpu":
+            raise ExportError(
+                f"the target {str(target)!r} makes no machine code to export",
+                hint='pass target="cpu" or target="cuda"',
+            )
+        from zellige.cpu import Target
+
+        host = Target.host()
+        return Processor("cpu", host.cpu, host.triple, tuple(sorted(host.features)))
+
+    @property
+    def target(self) -> targets.Target:
+        return targets.Target(self.device_type, self.name if self.device_type == "cuda" else None)
+
+    def backend(self, device: Device) -> Backend:
+        if self.device_type == "cuda":
+            from zellige.cuda import driver
+
+            is_local = device.ordinal < targets.gpu_count() and (
+                driver.device_info(device.ordinal).arch == self.name
+            )
+            return targets.backend_for(targets.Target("cuda") if is_local else self.target, device.ordinal)
+        from zellige.cpu import CpuBackend, Target
+
+        return CpuBackend(Target(self.triple, self.name, frozenset(self.features)))
+
+    def require(self, what: str, ordinal: int | None = None) -> None:
+        """Refuse unless that device, or else one of this machine's, can run the code of `what`."""
+        if self.device_type == "cuda":
+            from zellige.cuda import driver
+
+            ordinals = range(targets.gpu_count()) if ordinal is None else [ordinal]
+            present = [driver.device_info(each).arch for each in ordinals]
+            if self.name.rstrip("af") not in [arch.rstrip("af") for arch in present]:
+                found = (
+                    f"the GPU here is {' or '.join(dict.fromkeys(present))}" if present else "there is no GPU"
+                )
+                target = f"cuda:{present[0]}" if present else "cpu"
+                raise DeviceError(
+                    f"{what} was exported for cuda:{self.name}, and {found}",
+                    hint=f'export it again with target="{target}"',
+                )
+            return
+        from zellige.cpu import Target
+
+        host = Target.host()
+        missing = sorted(set(self.features) - host.features)
+        if self.triple != host.triple or missing:
+            problem = f"lacks {', '.join(missing)}" if self.triple == host.triple else f"is {host.triple}"
+            raise DeviceError(
+                f"{what} was exported for the CPU {self.name} ({self.triple}), and this {host.cpu} {problem}",
+                hint='export it on this machine, or for a level such as target="cpu:x86-64-v3"',
+            )

@@ -1,0 +1,168 @@
+"""A plan's launches as plain data, and as one generated function over addresses.
+
+Calls that give one kernel the same layouts share a `Site`, so new sizes cost one check for each site,
+however many layers a model has. The generated function is the same for all sizes:
+
+    def launch(sites, offsets, addresses):
+        k0, k1 = sites
+        o0, = offsets
+        a0, a1, a2, a3 = addresses
+        k0(a0, a1, a3)
+        k1(a3 + o0, a2)
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import os
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from zellige import dtypes, ir
+from zellige.entry import kernel as kernels
+from zellige.entry.kernel import JITKernel
+from zellige.graph.lowering import memory
+from zellige.graph.lowering.replay import Replays
+from zellige.runtime import arrays, host_code
+from zellige.runtime.arrays import ArrayView, Device
+
+_evaluator = functools.lru_cache(maxsize=8192)(host_code.evaluator)
+_host_memory = threading.local()
+
+
+class Array(NamedTuple):
+    dtype: str
+    shape: tuple[ir.Expr, ...]
+    strides: tuple[ir.Expr, ...]
+
+
+class Site(NamedTuple):
+    """A kernel's arguments, without their addresses. It is not launched where `work` is zero."""
+
+    arguments: tuple[Array | ir.Expr | float | bool, ...]
+    work: ir.Expr
+
+
+class Address(NamedTuple):
+    """Sources are numbered through the inputs, the results, the constants and the arena's slots."""
+
+    source: int
+    offset_bytes: ir.Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """`calls` are in order. Each has the number of its site, and an address for each array there."""
+
+    results: tuple[Array, ...]
+    slots_bytes: tuple[ir.Expr, ...]
+    sites: tuple[Site, ...]
+    calls: tuple[tuple[int, tuple[Address, ...]], ...]
+
+    @functools.cached_property
+    def offsets(self) -> list[ir.Expr]:
+        """The offsets that depend on symbols."""
+        every = (address.offset_bytes for _, addresses in self.calls for address in addresses)
+        return list(dict.fromkeys(offset for offset in every if offset.vars))
+
+    @functools.cached_property
+    def launch(self) -> Callable[..., None]:
+        code, numbers = host_code.HostCode(), {offset: n for n, offset in enumerate(self.offsets)}
+        sources = max((address.source + 1 for _, addresses in self.calls for address in addresses), default=0)
+        for letter, count, name in (("k", len(self.sites), "sites"), ("o", len(numbers), "offsets")):
+            code.line(f"[{', '.join(f'{letter}{n}' for n in range(count))}] = {name}")
+        code.line(f"[{''.join(f'a{n}, ' for n in range(sources))}*_] = addresses")
+
+        def spell(source: int, offset: ir.Expr) -> str:
+            added = f"o{numbers[offset]}" if offset.vars else offset.lo
+            return f"a{source:d} + {added}" if added else f"a{source:d}"
+
+        for site, addresses in self.calls:
+            code.line(f"k{site:d}({', '.join(itertools.starmap(spell, addresses))})")
+        return code.finish("sites, offsets, addresses")
+
+
+def _skip(*addresses: int) -> None:
+    pass
+
+
+def _compile_together(chosen: Sequence[JITKernel], device: Device) -> None:
+    """NVRTC and LLVM release the interpreter's lock, so one kernel is lowered while others are assembled."""
+    pending = [kernel for kernel in dict.fromkeys(chosen) if not kernels.has_run(kernel)]
+    if len(pending) > 1:
+        with ThreadPoolExecutor(min(len(pending), os.cpu_count() or 1, 4)) as pool:
+            list(pool.map(lambda k: kernels.prepare(k, kernels.target_on(k, device), device), pending))
+
+
+class Launches:
+    """A layout at given sizes, on one device. Calling it with dense input tensors returns fresh results."""
+
+    def __init__(
+        self,
+        layout: Layout,
+        sizes: Mapping[Any, int],
+        kernel_of: Callable[[int], JITKernel],
+        constants: Sequence[torch.Tensor],
+        device: torch.device,
+        uses_graphs: bool,
+    ) -> None:
+        place, self.sizes, self.constants = Device(device.type, device.index or 0), dict(sizes), constants
+        size = functools.cache(lambda expr: _evaluator(expr)(self.sizes) if expr.vars else expr.lo)
+
+        def argument(given: Any) -> Any:
+            if not isinstance(given, Array):
+                return size(given) if isinstance(given, ir.Expr) else given
+            shape, strides = tuple(map(size, given.shape)), tuple(map(size, given.strides))
+            return ArrayView(memory.ALIGNMENT_BYTES, given.dtype, shape, strides, place, True, True, None)
+
+        self.kernels = {n: kernel_of(n) for n, site in enumerate(layout.sites) if size(site.work)}
+        """The kernel of each site that has work."""
+        _compile_together(list(self.kernels.values()), place)
+        sites = [
+            kernels.bind_layouts(self.kernels[n], tuple(map(argument, site.arguments)))
+            if n in self.kernels
+            else _skip
+            for n, site in enumerate(layout.sites)
+        ]
+        self._launch = functools.partial(layout.launch, sites, [size(offset) for offset in layout.offsets])
+        self._allocate = arrays.torch_allocator(place)
+        self._results = [
+            (view.shape, view.strides, dtypes.parse(view.dtype).as_torch())
+            for view in map(argument, layout.results)
+        ]
+        lengths = (memory.aligned(size(length)) for length in layout.slots_bytes)
+        *self._slot_starts, self.arena_bytes = itertools.accumulate(lengths, initial=0)
+        self._constant_addresses = [constant.data_ptr() for constant in constants]
+        self._is_on_gpu = device.type == "cuda"
+        self.replays = Replays(device) if uses_graphs and self._is_on_gpu and len(layout.calls) > 1 else None
+
+    def _arena(self) -> torch.Tensor:
+        # On a GPU, torch's allocator keeps streams and captures apart, and hands the same block back.
+        # Fresh host memory would fault page by page on every call.
+        kept = None if self._is_on_gpu else getattr(_host_memory, "arena", None)
+        if kept is None or kept.shape[0] < self.arena_bytes:
+            kept = self._allocate((self.arena_bytes,), (1,), torch.uint8)
+            if not self._is_on_gpu:
+                _host_memory.arena = kept
+        return kept
+
+    def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        results, arena = list(itertools.starmap(self._allocate, self._results)), self._arena()
+        address_of, start = torch.Tensor.data_ptr, arena.data_ptr()
+        addresses = (
+            *map(address_of, inputs),
+            *map(address_of, results),
+            *self._constant_addresses,
+            *[start + slot for slot in self._slot_starts],
+        )
+        if self.replays is None:
+            self._launch(addresses)
+        else:
+            self.replays.run(self._launch, addresses)
+        return results

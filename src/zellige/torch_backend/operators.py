@@ -1,0 +1,179 @@
+"""Tile kernels as torch operators. The schema, the fake form and the gradient follow from the kernel."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+import zellige
+from zellige.entry.jit import JITFunction, runtime_names
+from zellige.entry.kernel import JITKernel, is_prim_func, signature_of
+from zellige.errors import ArgumentError, ZelligeError
+from zellige.ir import Buffer, Var
+from zellige.runtime.signature import Signature, is_dense, is_packed
+
+TILE_OPERATORS: set[str] = set()
+"""The names of the operators that `custom_op` made."""
+
+
+def as_kernel(kernel: Any) -> JITKernel:
+    """A program that does not say which parameters it returns returns those that it only writes."""
+    if isinstance(kernel, JITKernel):
+        return kernel
+    if not is_prim_func(kernel):
+        raise ArgumentError(f"expected a kernel or a T.prim_func, got {type(kernel).__name__}")
+    signature = Signature(kernel.func, kernel.outputs)
+    results = [p for p, param in enumerate(kernel.params) if param in signature.written - signature.read]
+    return zellige.compile(kernel, None if kernel.outputs else results)
+
+
+class _Source:
+    """Where an operator's kernels come from. An eager function has one for each set of static sizes."""
+
+    def __init__(self, kernel: Any, example: Sequence[Any] | None) -> None:
+        self._eager = (
+            kernel if isinstance(kernel, JITFunction) and runtime_names(kernel) is not None else None
+        )
+        if self._eager is None:
+            self._first = as_kernel(kernel)
+        else:
+            try:
+                self._first = self._eager.compile(**self._named(example or ()))
+            except ZelligeError as error:
+                error.hint = error.hint if example else "pass example=(...), the arguments of one call"
+                raise
+        self.signature = signature_of(self._first)
+
+    def _named(self, args: Sequence[Any]) -> dict[str, Any]:
+        assert self._eager is not None
+        return dict(zip(runtime_names(self._eager) or (), args, strict=False))
+
+    def run(self, *args: Any) -> Any:
+        inputs, written = self.signature.inputs, self.signature.written
+        given = [
+            arg.contiguous() if isinstance(param, Buffer) and is_dense(param) else arg
+            for param, arg in zip(inputs, args, strict=True)
+        ]
+        result = self._first(*given) if self._eager is None else self._eager(**self._named(given))
+        for param, arg, copy in zip(inputs, args, given, strict=True):
+            if copy is not arg and param in written:
+                arg.copy_(copy)
+        return result
+
+    def fake(self, *args: Any) -> Any:
+        signature = self.signature
+        if self._eager is not None:
+            signature = signature_of(self._eager.compile(**self._named(self._stand_ins(args))))
+        given = dict(zip(signature.inputs, args, strict=True))
+        values = {param: arg for param, arg in given.items() if isinstance(param, Var)}
+        for buffer in signature.tensors:
+            if given[buffer].dim() != len(buffer.shape):
+                raise ArgumentError(
+                    f"argument {buffer.name!r}: expected rank {len(buffer.shape)}, got {given[buffer].dim()}"
+                )
+        for var, slot, factor, offset in signature.bindings(signature.tensors):
+            tensor = given[slot.buffer]
+            seen = (tensor.stride() if slot.is_stride else tensor.shape)[slot.axis] * slot.scale
+            values[var] = (seen - signature.evaluator(offset)(values)) // signature.evaluator(factor)(values)
+        results, device = [], given[signature.tensors[0]].device
+        for buffer in signature.outputs:
+            shape, strides = (
+                [signature.evaluator(e)(values) for e in each] for each in (buffer.shape, buffer.strides)
+            )
+            if is_packed(buffer):
+                shape, strides = [*shape[:-1], (shape[-1] + 1) // 2], [*(s // 2 for s in strides[:-1]), 1]
+            results.append(torch.empty_strided(shape, strides, dtype=buffer.dtype.as_torch(), device=device))
+        return tuple(results) if results[1:] else next(iter(results), None)
+
+    def _stand_ins(self, args: Sequence[Any]) -> list[Any]:
+        """Arguments to trace with. Only the sizes that the program holds as constants are specialised."""
+
+        def stand_in(param: Buffer | Var, arg: Any) -> Any:
+            if not isinstance(param, Buffer) or arg.dim() != len(param.shape):
+                return arg if not isinstance(arg, torch.SymInt) else 1
+            extents = zip(param.shape, arg.shape, strict=True)
+            shape = [
+                size.node.hint if e.vars and isinstance(size, torch.SymInt) else int(size)
+                for e, size in extents
+            ]
+            return torch.empty([size or 1 for size in shape], dtype=arg.dtype, device=arg.device)
+
+        return list(map(stand_in, self.signature.inputs, args))
+
+
+def _schema(signature: Signature) -> str:
+    def declare(position: int, param: Buffer | Var) -> str:
+        name = param.name if re.fullmatch(r"[A-Za-z]\w*", param.name, re.ASCII) else f"_{position}"
+        if isinstance(param, Buffer):
+            return f"Tensor{f'(a{position}!)' * (param in signature.written)} {name}"
+        return f"{'float' if param.dtype.is_float else 'bool' if param.dtype.kind == 'bool' else 'SymInt'} {name}"
+
+    results = ", ".join(["Tensor"] * len(signature.outputs))
+    params = ", ".join(declare(position, param) for position, param in enumerate(signature.inputs))
+    return f"({params}) -> {results if len(signature.outputs) == 1 else f'({results})'}"
+
+
+def _register_backward(operator: Any, name: str, signature: Signature, backward: Callable[..., Any]) -> None:
+    is_tensor = [isinstance(param, Buffer) for param in signature.inputs]
+    has_gradient = [isinstance(param, Buffer) and param.dtype.is_float for param in signature.inputs]
+
+    def remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.save_for_backward(*(arg for arg, kept in zip(inputs, is_tensor, strict=True) if kept))
+        ctx.scalars = [arg for arg, kept in zip(inputs, is_tensor, strict=True) if not kept]
+
+    def differentiate(ctx: Any, *incoming: Any) -> tuple[Any, ...]:
+        tensors, scalars = iter(ctx.saved_tensors), iter(ctx.scalars)
+        wanted = [grad for grad, out in zip(incoming, signature.outputs, strict=True) if out.dtype.is_float]
+        result = backward(*(next(tensors if kept else scalars) for kept in is_tensor), *wanted)
+        gradients = list(result) if isinstance(result, tuple | list) else [result]
+        if len(gradients) != sum(has_gradient):
+            raise ArgumentError(
+                f"the backward of {name} returned {len(gradients)} gradients: "
+                f"expected {sum(has_gradient)}, one for each floating-point input"
+            )
+        return tuple(gradients.pop(0) if wants else None for wants in has_gradient)
+
+    operator.register_autograd(differentiate, setup_context=remember)
+
+
+def custom_op(name: str, kernel: Any, backward: Any = None, *, example: Sequence[Any] | None = None) -> Any:
+    """Register `kernel` as the torch operator `name`, such as "mylib::rms_norm", and return it.
+
+    `backward` is a kernel or a function. It takes the inputs, then the gradient of each floating-point
+    result, and returns the gradient of each floating-point input. `example`, the arguments of one call,
+    is needed for a function under `@zellige.jit` that takes sizes or dtypes from its tensors.
+    """
+    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z_]\w*::[A-Za-z_]\w*", name, re.ASCII):
+        raise ArgumentError(f"an operator's name has the form 'library::operator', got {name!r}")
+    source = _Source(kernel, example)
+    signature = source.signature
+    if not signature.tensors:
+        raise ArgumentError(
+            f"{name} needs a tensor among its inputs, to decide its device", signature.func.span
+        )
+    mutated = [p for p, param in enumerate(signature.inputs) if param in signature.written]
+    if mutated and backward is not None:
+        raise ArgumentError(
+            f"{name} writes its input {signature.inputs[mutated[0]].name!r}, so it can have no backward",
+            signature.func.span,
+            hint="return the result: name it in out_idx, or make it with T.empty",
+        )
+    schema = _schema(signature)
+    arguments = torch._C.parse_schema(name + schema).arguments
+    operator = torch.library.custom_op(
+        name, source.run, mutates_args=[arguments[p].name for p in mutated], schema=schema
+    )
+    operator.register_fake(source.fake)
+    TILE_OPERATORS.add(name)
+    if isinstance(backward, JITKernel | JITFunction) or is_prim_func(backward):
+        if example is not None:
+            results = source.fake(*example)
+            results = results if isinstance(results, tuple) else (results,)
+            example = (*example, *(result for result in results if result.is_floating_point()))
+        backward = custom_op(f"{name}_backward", backward, example=example)
+    if backward is not None:
+        _register_backward(operator, name, signature, backward)
+    return operator

@@ -27,6 +27,12 @@ INSTRUCTIONS = {
         writes=(0,),
         is_async=True,
     ),
+    "atomic_add_run": CallSpec(
+        "thread",
+        "(global, registers): red.add of an aligned run of 4, 8 or 16 bytes of floats, each element atomically.",
+        reads=(0, 1),
+        writes=(0,),
+    ),
     "ldmatrix": CallSpec(
         "warp",
         "(registers, address): m8n8.b16 with .x1, .x2 or .x4 by the number of registers, and .trans if "
@@ -134,7 +140,6 @@ class CudaProgram(ThreadProgram):
 
     tensor_maps: tuple[TensorMap, ...] = ()
     min_blocks: int = 0
-    cluster: int = 1
     layouts: Mapping[Buffer, Layout] = field(default_factory=dict)
     stages: Mapping[Buffer, int] = field(default_factory=dict)
     alignments: tuple[tuple[int, int], ...] = ()

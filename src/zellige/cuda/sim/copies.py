@@ -63,11 +63,8 @@ def _async_wait(expressions: Expressions, call: Call) -> list[Action | Wait]:
 def _fence_proxy_async(group: Group) -> None:
     clocks, warps = group.machine.clocks, group.warps
     clocks.learn(warps, clocks.first_fenced + group.threads, clocks.now)
-    helpers = [group.threads + clocks.first_cp_async]
-    if group.has_whole_warps:
-        helpers.append(group.threads // WARP + clocks.first_matrix_move)
-    for agents in helpers:
-        clocks.learn(warps, clocks.first_fenced + agents, clocks.known[warps, agents])
+    queues = group.threads + clocks.first_cp_async
+    clocks.learn(warps, clocks.first_fenced + queues, clocks.known[warps, queues])
 
 
 class _MBarrierOperand(Operand):
@@ -215,18 +212,22 @@ def _tma(expressions: Expressions, call: Call) -> list[Action | Wait]:
 
 
 def _tma_store_wait(group: Group) -> None:
-    machine = group.machine
-    machine.tma_stores.wait(group, 0, machine.clocks.first_tma_store + group.threads // WARP)
+    """Only the waiting thread learns of it, and only that shared memory has been read."""
+    machine, stores = group.machine, group.machine.tma_stores
+    assert machine.shared.shadow is not None
+    machine.clocks.settle()
+    for lane in group.lanes[stores.last_issue[group.rows] > 0]:
+        agent = machine.clocks.first_tma_store + lane // WARP
+        machine.shared.shadow.adopt_reads(lane, agent, stores.commits[0, lane])
+        stores.last_issue[lane] *= stores.last_issue[lane] > stores.commits[0, lane]
 
 
 def require_copies_finished(machine: Machine) -> None:
     """A block's shared memory goes to another block when it ends, so TMA must be done with it."""
     if not machine.plan.has_async_proxy:
         return
-    clocks = machine.clocks
-    known = clocks.known.max(0)
-    stores = machine.tma_stores.last_issue
-    late = [*stores[stores > known[clocks.first_tma_store + clocks.thread_of // WARP]]]
+    known = machine.clocks.known.max(0)
+    late = [time for time in machine.tma_stores.last_issue.tolist() if time]
     late += [b.last_load for b in machine.barriers.mbarriers.values() if b.last_load > known[b.agent]]
     if late:
         raise machine.abandoned(int(late[0]))

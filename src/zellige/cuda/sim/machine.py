@@ -87,7 +87,7 @@ class Machine:
         return group
 
     def count_traffic(self, buffer: Buffer, offsets_bits: Array, bits: int, actors: Actors) -> None:
-        if self.traffic is not None and not actors.needs_proxy_fence:
+        if self.traffic is not None and offsets_bits.ndim == 1 and not actors.needs_proxy_fence:
             lanes = actors.lanes
             warps, threads = self.clocks.warp_of[lanes], self.clocks.thread_of[lanes]
             self.traffic.count(self.stmt.span, buffer, offsets_bits // 8, -(-bits // 8), warps, threads)

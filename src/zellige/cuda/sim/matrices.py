@@ -63,26 +63,36 @@ def _matrix_move(expressions: Expressions, call: Call) -> list[Action | Wait]:
         matrices = matrices.swapaxes(2, 3) if transposes else matrices
         return as_words(np.ascontiguousarray(matrices).reshape(-1, 8).view(np.uint8))
 
-    def run(group: Group) -> None:
+    def rows_of(group: Group) -> tuple[Array, Actors]:
+        """Lanes 8 * m to 8 * m + 7 give the rows of matrix m."""
         require_whole_warps(group, call.op)
-        clocks, offsets = group.machine.clocks, address.offsets_bits(group)
-        lanes, agents = group.lanes, clocks.first_matrix_move + group.threads // WARP
-        # The instruction is .sync, so what the warp's lanes did before is over.
-        clocks.learn(group.warps, group.threads, clocks.now)
-        # Lanes 8 * m to 8 * m + 7 give the rows of matrix m.
         giving = slice(None) if count == 4 else group.threads % WARP < 8 * count
-        actors = Actors(lanes[giving], agents[giving])
-        if is_load:
-            rows = address.read_memory(group, offsets[giving], 128, actors)
-            registers.write_registers(group, *_both(to_registers, rows))
-        else:
-            address.write_memory(
-                group, offsets[giving], 128, actors, *_both(to_rows, registers.read_registers(group))
-            )
-        # The warp made the move as one, so all its lanes know of it at once.
-        clocks.known[group.warps[::WARP], agents[::WARP]] = clocks.now
+        return address.offsets_bits(group)[giving], Actors(group.lanes[giving], group.threads[giving])
 
-    return [CONVERGENCE, run]
+    def load(group: Group) -> None:
+        # No lane has its registers before the whole warp has come and read, so this orders the lanes.
+        clocks, (offsets, actors) = group.machine.clocks, rows_of(group)
+        clocks.learn(group.warps, group.threads, clocks.now)
+        rows = address.read_memory(group, offsets, 128, actors)
+        clocks.known[group.warps, group.threads] = clocks.now
+        registers.write_registers(group, *_both(to_registers, rows))
+
+    def store(group: Group) -> None:
+        """Each lane writes its own registers, in no order with the others."""
+        machine, (offsets, giving) = group.machine, rows_of(group)
+        machine.shared.locate(machine, address.buffer, offsets, 128, giving.lanes, "write")
+        machine.count_traffic(address.buffer, offsets, 128, giving)
+        bits = 16 if transposes else 32
+
+        def pieces(data: Array) -> Array:
+            return to_rows(data).view(WORDS[bits]).reshape(len(offsets), -1)
+
+        lanes = pieces(np.repeat(group.lanes.astype(np.uint16), 2 * count)).astype(np.int64) & 0xFFFF
+        writers = Actors(lanes, machine.clocks.thread_of[lanes])
+        places = offsets[:, None] + np.arange(0, 128, bits)
+        address.write_memory(group, places, bits, writers, *_both(pieces, registers.read_registers(group)))
+
+    return [CONVERGENCE, load if is_load else store]
 
 
 def _a_matrix(operand: Operand, data: Array) -> Array:

@@ -1,7 +1,7 @@
 """Happens-before, and the search for accesses that it leaves unordered.
 
 Every access is made by an agent at a time. An agent is a thread, or something that works for one:
-its cp.async queue; its warp's matrix moves, wgmma queue or TMA stores; the TMA loads of an mbarrier.
+its cp.async queue; its warp's wgmma queue or TMA stores; the TMA loads of an mbarrier.
 Each warp has a vector clock, which says up to what time it knows each agent's accesses to be over.
 A wait advances the entry of an asynchronous agent, so a missing wait is a race like any other.
 A second entry for each ordinary agent says how far a proxy fence has covered its writes.
@@ -53,8 +53,7 @@ class Clocks:
         self.block_of, self.thread_of = np.divmod(np.arange(blocks * threads), threads)
         self.warp_of = self.block_of * self.warps + self.thread_of // WARP
         self.first_cp_async = threads
-        self.first_matrix_move = 2 * threads
-        self.first_wgmma = self.first_matrix_move + self.warps
+        self.first_wgmma = 2 * threads
         self.first_tma_store = self.first_wgmma + self.warps
         self.first_mbarrier = self.first_tma_store + self.warps
         self.first_fenced = self.first_mbarrier + MOST_MBARRIERS
@@ -106,7 +105,6 @@ class Clocks:
             "a TMA load of ": self.first_mbarrier,
             "a TMA store of ": self.first_tma_store,
             "a wgmma of the warp of ": self.first_wgmma,
-            "the warp of ": self.first_matrix_move,
             "a cp.async of ": self.first_cp_async,
         }
         return next((text for text, first in firsts.items() if agent >= first), "")
@@ -224,6 +222,17 @@ class Shadow:
         if bad.any():
             stamp, lane, agent = _first(bad, winners, actors.lanes, actors.agents)
             raise Conflict(Event(lane, agent, clocks.now, "writes it"), _write_event(stamp))
+
+    def adopt_reads(self, lane: int, agent: int, until: int) -> None:
+        """Count the reads that an agent made for a lane, up to a time, as ones that the lane makes now."""
+        clocks, own = self.clocks, Actors(lane, self.clocks.thread_of[lane])
+        for position, read in enumerate(self.reads):
+            is_its = read.actors.is_async and np.all(
+                (read.actors.agents == agent) & (read.actors.lanes == lane)
+            )
+            if is_its and read.time <= until:
+                now = clocks.tick(clocks.history[read.time - clocks.start])
+                self.reads[position] = read._replace(actors=own, time=now)
 
     def check_reads(self) -> None:
         lowest, highest = min(low for low, _ in self.written), max(high for _, high in self.written)

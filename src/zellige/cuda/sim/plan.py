@@ -45,6 +45,8 @@ def _may_suspend(stmt: Stmt) -> bool:
 
 def _width_bits(access: walk.Access) -> int:
     op = access.stmt.op if isinstance(access.stmt, Call) and access.extents else "move"
+    if op == "stmatrix":
+        return 16
     if access.buffer.scope == "shared" and op not in ("move", "cp_async", "atomic"):
         return 64 if access.buffer.dtype == dtypes.uint64 else 128
     return min(access.buffer.dtype.bits * (access.extents or (1,))[-1], 128)

@@ -11,7 +11,7 @@ _DEPTH = 16
 
 
 class CommitGroups:
-    """For each lane, the times of its latest commits and of the last operation that it issued."""
+    """For each lane, the times of its latest commits and of its last TMA store that is not awaited."""
 
     def __init__(self, lanes: int) -> None:
         self.commits = np.zeros((_DEPTH, lanes), np.int32)

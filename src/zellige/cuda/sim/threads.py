@@ -155,6 +155,23 @@ def _atomic(expressions: Expressions, call: Call) -> list[Action | Wait]:
     return [run]
 
 
+def _atomic_add_run(expressions: Expressions, call: Call) -> list[Action | Wait]:
+    target, registers = call.region(0), call.region(1)
+    run = Operand(expressions, target)
+
+    def require_aligned(group: Group) -> None:
+        misaligned = run.offsets_bits(group) % run.bits != 0
+        if misaligned.any():
+            raise group.machine.fault("a vector atomic is misaligned", group.lanes[np.argmax(misaligned)])
+
+    actions: list[Action | Wait] = [require_aligned]
+    for element in range(target.extents[0]):
+        place = build.region(target.buffer, (arith.add(target.starts[0], element),))
+        value = build.load(registers.buffer, arith.add(registers.starts[0], element))
+        actions += _atomic(expressions, Call("atomic", (place, value), {"op": "add"}, span=call.span))
+    return actions
+
+
 def _print(expressions: Expressions, call: Call) -> list[Action | Wait]:
     operands = [expressions.compile(call.scalar(position)) for position in range(len(call.args))]
 
@@ -284,6 +301,7 @@ INSTRUCTIONS: dict[str, Instruction] = {
     **{"barrier": _barrier, "block_any": _block_any, "warp_barrier": _warp_barrier},
     **{"barrier_arrive": _barrier_by_operand, "barrier_wait": _barrier_by_operand},
     **{"shuffle": _shuffle, "ballot": _ballot, "set_max_registers": _set_max_registers},
+    "atomic_add_run": _atomic_add_run,
     # Launches run one after another here.
     "await_earlier_kernels": lambda expressions, call: [lambda group: None],
     "prefetch_tensor_map": lambda expressions, call: [lambda group: None],

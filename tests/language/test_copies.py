@@ -257,7 +257,7 @@ def test_views_share_storage_at_any_width(backend):
         with T.Kernel(1, threads=32):
             words, tile = T.alloc_shared((4, 8), "int32"), T.alloc_fragment((4, 8), "int32")
             total = T.alloc_fragment(8, "int32")
-            T.copy(T.reshape(a, (n * 8,))[0:32], T.reshape(words, (32,)))
+            T.copy(T.Tensor((n * 8,), "int32", a.data)[0:32], T.reshape(words, (32,)))
             for i in T.Parallel(8):
                 T.view(words, (4, 32), "uint8")[1, 4 * i] = 0
             T.copy(T.view(words, (64,), "int16"), halves)

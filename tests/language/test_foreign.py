@@ -51,7 +51,7 @@ def test_the_maths_functions_of_c_run_anywhere(backend):
 
 SOURCE = """
 __device__ float pair_sum(const float* pair, int weight) { return (pair[0] + pair[1]) * weight; }
-__device__ void put(float* place, float value) { *place = value; }
+template <typename Byte> __device__ void put(Byte* place, uint value) { *(uint*)place = value; }
 """
 
 
@@ -61,7 +61,9 @@ def calls_cuda(a: T.Tensor((32, 2)), out: T.Tensor(32)):
         T.import_source(SOURCE)
         thread = T.get_thread_binding()
         total = T.call_extern("float32", "pair_sum", T.address_of(a[thread, 0]), thread)  # here
-        T.call_extern("handle", "put", T.access_ptr(out[thread], "w"), total)
+        word = T.alloc_local(4, "int8")
+        T.call_extern("put", T.access_ptr(word, "w"), T.reinterpret(total, "uint32"), dtype="int8")
+        out[thread] = T.view(word, 1, "float32")[0]
 
 
 def test_imported_functions_run_on_a_gpu_only(backend):

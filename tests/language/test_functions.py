@@ -129,10 +129,10 @@ def test_a_grid_barrier_orders_all_blocks(backend):
     def program(first: T.Tensor((4, 32), "int32"), second: T.Tensor((4, 32), "int32")):
         with T.Kernel(4, threads=32) as block:
             lane = T.get_thread_binding()
-            bits = (lane | 64) + block
+            bits, later = (lane | 64) + block, T.alloc_var("int32", block)
             first[block, lane] = bits
             T.sync_grid()
-            second[block, lane] = first[3 - block, 31 - lane] - bits
+            second[block, lane] = first[3 - later, 31 - lane] - bits
 
     first, second = run(backend, program)
     assert_same(first, torch.arange(64, 96) + torch.arange(4)[:, None])

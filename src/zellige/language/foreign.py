@@ -99,33 +99,35 @@ def _operand(argument: Any) -> Expr | Region:
             raise UnsupportedError(f"T.call_extern cannot pass a {expr.dtype}", hint="cast it to float32")
         return expr
     box = boxes.box_of(argument.tile, "an operand of T.call_extern")
-    if box.buffer.scope not in ("global", "shared"):
+    if box.buffer.scope == "fragment":
         raise UnsupportedError(
-            f"T.call_extern cannot take the address of {box.buffer.name}, which is kept in registers"
+            f"T.call_extern cannot take the address of {box.buffer.name}, which is spread over threads"
         )
     return build.region(box.buffer, box.array.place(box.starts))
 
 
-def call_extern(dtype: Any, func_name: str, *args: Any) -> Any:
-    """Call a CUDA function, whose result has `dtype`, or is nothing for "handle".
+def call_extern(*parts: Any, dtype: Any = None) -> Any:
+    """`(dtype, name, *args)` calls a CUDA function, whose result has `dtype`, or is nothing for "handle".
 
     C's maths functions, such as `expf` and `__expf`, run on every backend. Any other needs a GPU.
     """
     now = tracer.in_kernel("T.call_extern")
-    if not re.fullmatch(r"[A-Za-z_]\w*(::\w+)*(<[\w, ]*>)?", func_name, re.ASCII):
+    dtype, func_name, *args = (*parts, None, None)[: max(len(parts), 2)] if dtype is None else (dtype, *parts)
+    if not re.fullmatch(r"[A-Za-z_]\w*(::\w+)*(<[\w, ]*>)?", func_name or "", re.ASCII):
         raise ProgramError(f"{func_name!r} is not the name of a function")
     source = "\n".join(now.require_kernel("T.call_extern").sources)
-    declared = re.search(rf"\b{re.escape(func_name.partition('<')[0])}\s*\(([^)]*)\)", source)
+    declared = re.search(rf"(\bvoid\s+)?\b{re.escape(func_name.partition('<')[0])}\s*\(([^)]*)\)", source)
     stem = func_name.removeprefix("__")
     if not declared and (portable := _PORTABLE.get(stem) or _PORTABLE.get(stem.removesuffix("f"))):
         working = dtypes.float64 if stem in _PORTABLE else dtypes.float32
         return maths.cast(portable(*(maths.cast(arg, working) for arg in args)), dtype)
     if len(args) > MOST_EXTERN_OPERANDS:
         raise UnsupportedError(f"T.call_extern takes up to {MOST_EXTERN_OPERANDS} arguments, got {len(args)}")
-    results = () if dtype in ("handle", "void", "") else (Var("returned", dtypes.parse(dtype)),)
+    is_void = dtype in ("handle", "void", "") or (declared and declared[1])
+    results = () if is_void else (Var("returned", dtypes.parse(dtype)),)
     if results and results[0].dtype.is_narrow_float:
         raise UnsupportedError(f"T.call_extern cannot return a {dtype}", hint="return float32")
-    pointers = [part for part in declared[1].split(",") if "*" in part] if declared else ["unknown"]
+    pointers = [part for part in declared[2].split(",") if "*" in part] if declared else ["unknown"]
     op = "extern_reading" if all("const" in part.partition("*")[0].split() for part in pointers) else "extern"
     attrs = {"name": func_name, "source": source}
     now.emit(Call(op, tuple(map(_operand, args)), attrs, results, span=now.span()))

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 from zellige.errors import ProgramError, UnsupportedError
-from zellige.ir import Block, Call, Let, Stmt, Var, arith, walk
+from zellige.ir import Block, Call, Let, Stmt, Store, Var, arith, walk
 from zellige.ir import Kernel as KernelStmt
 from zellige.language import loops, ownership, reducers, roles, scalars, suspects, tracer, values
 from zellige.language.tracer import Launch
@@ -103,19 +104,28 @@ def sync_grid() -> None:
 
 
 def _between_grid_barriers(body: Block, launch: Launch) -> list[Block]:
+    """The parts of a kernel. Each repeats the earlier bindings and initial values that need no memory."""
     parts: list[list[Stmt]] = [[]]
-    marks = [barrier.span for barrier in launch.grid_barriers]
     for stmt in body:
-        if isinstance(stmt, Call) and any(stmt.span is mark for mark in marks):
-            known: set[Var] = {*launch.blocks, launch.thread}
-            lost = {var for earlier in parts[-1] for var in walk.bound_vars(earlier)}
-            parts.append([])
-            for let in parts[-2]:
-                if isinstance(let, Let) and not let.value.buffers and (let.value.vars & lost) <= known:
-                    parts[-1].append(let)
-                    known.add(let.var)
-        else:
+        if not (isinstance(stmt, Call) and any(stmt.span is mark.span for mark in launch.grid_barriers)):
             parts[-1].append(stmt)
+            continue
+        uses = Counter(access.buffer.root for access in walk.accesses(parts[-1]))
+        lost: set[Var] = set()
+        repeated: list[Stmt] = []
+        for earlier in parts[-1]:
+            is_pure = not any(expr.buffers or expr.vars & lost for expr in walk.exprs_of(earlier))
+            is_initial = (
+                isinstance(earlier, Store)
+                and earlier.buffer.scope == "local"
+                and uses[earlier.buffer.root] == 1
+            )
+            if is_pure and (is_initial or isinstance(earlier, Let)):
+                repeated.append(earlier)
+            else:
+                lost.update(walk.bound_vars(earlier))
+        parts[-1] = [earlier for earlier in parts[-1] if isinstance(earlier, Let) or earlier not in repeated]
+        parts.append(repeated)
     return [tuple(part) for part in parts]
 
 

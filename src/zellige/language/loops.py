@@ -13,6 +13,8 @@ from zellige.ir.ops import CALLS
 from zellige.language import scalars, tracer, values
 from zellige.language.values import Integer, Value
 
+_MOST_UNROLLED_TRIPS = 1024
+
 
 class Loop:
     """What `for` iterates over to make a run-time loop."""
@@ -51,7 +53,8 @@ def _counted(what: str, start: Any, stop: Any, step: Any, kind: Any, stages: int
         position = arith.add(first, arith.mul(var, stride))
         yield Value(scalars.of_index(position, dtype if dtype.kind == "int" else scalars.int64))
         body = now.close(scope)
-        now.emit(For(var, extent, body if extent.hi > 0 else (), kind, stages, span=scope.span))
+        hint = "serial" if kind != "pipelined" and extent.lo > _MOST_UNROLLED_TRIPS else kind
+        now.emit(For(var, extent, body if extent.hi > 0 else (), hint, stages, span=scope.span))
 
     return Loop(trace)
 
@@ -82,7 +85,7 @@ def unroll(
     unroll_factor: int | None = None,
     annotations: Mapping[str, Any] | None = None,
 ) -> Loop:
-    """`T.serial`, with a hint to unroll it."""
+    """`T.serial`, with a hint to unroll it, which is dropped past 1,024 trips."""
     return _counted("T.unroll", start, stop, step, "unroll" if unroll_factor is None else "serial")
 
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from zellige import dtypes
-from zellige.errors import DTypeError, ProgramError, ShapeError, Span
+from zellige.errors import DTypeError, ProgramError, ShapeError, Span, UnsupportedError
 from zellige.ir import Buffer, Var, arith
-from zellige.language import arrays, scalars, types, values
+from zellige.language import arrays, memory, scalars, types, values
 from zellige.language.arrays import Array
 from zellige.language.values import Value
 
@@ -15,7 +15,25 @@ from zellige.language.values import Value
 class Tensor:
     """A row-major, contiguous parameter: `T.Tensor(shape, dtype)` or `T.Tensor[shape, dtype]`."""
 
-    def __init__(self, shape: Any, dtype: Any = "float32", *, strides: Any = None, scope: Any = None) -> None:
+    def __new__(cls, *args: Any, **named: Any) -> Any:
+        # Given another buffer's `data`, it is no annotation but a view of that buffer.
+        data = named.pop("data", args[2] if cls is Tensor and len(args) == 3 else None)
+        if data is None:
+            return super().__new__(cls)
+        form = cls(*args[:2], **named)
+        if form.strides is not None:
+            raise UnsupportedError("a view of another buffer's data cannot be given strides")
+        return memory.view(data, form.shape, form.dtype)
+
+    def __init__(
+        self,
+        shape: Any,
+        dtype: Any = "float32",
+        data: Array | None = None,
+        *,
+        strides: Any = None,
+        scope: Any = None,
+    ) -> None:
         self.shape, self.strides, self.dtype = shape, strides, types.dtype(dtype)
 
     def __class_getitem__(cls, key: Any) -> Tensor:

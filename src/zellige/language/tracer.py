@@ -18,11 +18,12 @@ from types import FrameType, TracebackType
 from typing import Any, Literal
 
 from zellige import dtypes, ir
-from zellige.errors import ProgramError, Span, ZelligeError, ZelligeWarning
+from zellige.errors import ProgramError, ResourceError, Span, ZelligeError, ZelligeWarning
 from zellige.ir import Block, Buffer, Expr, Jump, Let, Stmt, Var
 
 ScopeKind = Literal["host", "kernel", "branch", "loop", "parallel", "expression"]
 
+_MOST_STATEMENTS = 20_000
 _OUR_FILES = (
     *(os.path.dirname(file) + os.sep for file in (__file__, ir.__file__)),
     dtypes.__file__,
@@ -41,6 +42,7 @@ class Site:
     def bind(self, expr: Expr, name: str, span: Span | None) -> Var:
         var = Var(name, expr.dtype, (expr.lo, expr.hi))
         self.lets.append(Let(var, expr, span=span))
+        current().count_statements(1)
         return var
 
 
@@ -101,6 +103,7 @@ class Tracer:
         self.unnamed: set[Buffer | Var] = set()
         self.eager: Any = None
         self._root = root
+        self._statements = 0
 
     def span(self) -> Span | None:
         """The user's line that is running, with the lines that called it."""
@@ -135,6 +138,15 @@ class Tracer:
     def emit(self, *statements: Stmt) -> None:
         self.scope.parts += statements
         self.epoch += 1
+        self.count_statements(len(statements))
+
+    def count_statements(self, count: int) -> None:
+        self._statements += count
+        if self._statements > _MOST_STATEMENTS:
+            raise ResourceError(
+                f"{self.name} has grown past {_MOST_STATEMENTS:,} statements, which is too long to compile",
+                hint="a Python loop repeats its body in the program; use T.serial, which does not",
+            )
 
     def open(self, kind: ScopeKind) -> Scope:
         self.epoch += kind != "expression"

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from zellige.language.arrays import Array
 
 _LARGEST_INLINE_SIZE = 64
+_LARGEST_EXPRESSION = 200
+"""A larger one is bound to a variable, so that no walk over it meets Python's recursion limit."""
 
 
 class Element(NamedTuple):
@@ -51,6 +53,8 @@ class Value(Traced):
     __slots__ = ("_scalar", "_site", "element")
 
     def __init__(self, scalar: Scalar, element: Element | None = None) -> None:
+        if scalar.expr.size > _LARGEST_EXPRESSION and (now := tracer.active.get()) and now.launch:
+            scalar = _bound(scalar, now.site, "part")
         self._scalar, self.element = scalar, element
         reads = scalar.expr.buffers or (scalar.exact is not None and scalar.exact.buffers)
         self._site = tracer.current("reading a buffer").site if reads else None

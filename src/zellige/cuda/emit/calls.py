@@ -25,6 +25,18 @@ _SHUFFLES = {
     "down": "__shfl_down_sync",
 }
 _MOST_PRINTF_VALUES = 32
+_IMPORTED_TYPES = """typedef unsigned uint;
+typedef unsigned short ushort;
+typedef unsigned char uchar;
+typedef signed char int8_t;
+typedef unsigned char uint8_t;
+typedef short int16_t;
+typedef unsigned short uint16_t;
+typedef int int32_t;
+typedef unsigned uint32_t;
+typedef long long int64_t;
+typedef unsigned long long uint64_t;"""
+"""The integer names that imported source expects from the headers."""
 
 
 def _give(out: Memory, stmt: Call, text: str) -> None:
@@ -159,6 +171,7 @@ def _assert(out: Memory, stmt: Call) -> None:
 
 def _extern(out: Memory, stmt: Call) -> None:
     if source := stmt.attrs["source"]:
+        out.source.helpers["imported types"] = _IMPORTED_TYPES
         # A later call of the kernel may see more imported text, which then replaces the shorter.
         out.source.helpers["imported"] = max(out.source.helpers.get("imported", ""), source, key=len)
     operands = (

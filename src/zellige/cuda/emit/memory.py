@@ -77,14 +77,17 @@ class Memory(Expressions):
                 is_merged = any(
                     a.is_write and a.buffer.dtype.bits * (a.extents or (1,))[0] < held.bits for a in uses
                 )
-                source.line(f"{c_type(held)} {name}[{length}]{' = {}' * is_merged};")
+                is_lent = any(getattr(a.stmt, "op", "").startswith("extern") for a in uses)
+                source.line(
+                    f"{'__align__(16) ' * is_lent}{c_type(held)} {name}[{length}]{' = {}' * is_merged};"
+                )
 
     # Global and shared memory
 
     def pointer(self, buffer: Buffer, position: Expr) -> str:
         """The address of an element, or of the byte that holds it."""
         base, pointee = self.source.name(buffer.root), memory_type(buffer.dtype)
-        if pointee != memory_type(buffer.root.dtype):
+        if buffer.scope == "local" or pointee != memory_type(buffer.root.dtype):
             base = f"({pointee}*){base}"
         terms, offset = arith.linear(arith.floordiv(position, 2) if buffer.dtype.bits == 4 else position)
         if not terms and not offset:

@@ -218,6 +218,7 @@ def test_overlapping_arguments_get_a_variant_that_stages_first():
     np.testing.assert_array_equal(memory[20:276], np.arange(256))
 
 
+@pytest.mark.filterwarnings("ignore:iterations that differ")
 def test_an_element_that_many_iterations_update_alike_is_updated_once():
     @T.prim_func
     def double(x: T.Tensor((4,)), y: T.Tensor((4, 100))):

@@ -123,8 +123,9 @@ def test_fast_exponentials_stay_accurate_and_keep_their_limits():
 
 def test_powers_of_two_are_exact():
     exponents = np.arange(-149, 128, dtype=np.float32)
-    np.testing.assert_array_equal(apply("exp2", exponents), np.exp2(exponents))
-    np.testing.assert_array_equal(apply("log2", np.exp2(exponents)), exponents)
+    powers = np.ldexp(1.0, np.arange(-149, 128)).astype(np.float32)
+    np.testing.assert_array_equal(apply("exp2", exponents), powers)
+    np.testing.assert_array_equal(apply("log2", powers), exponents)
 
 
 @pytest.mark.parametrize("name", ["exp10", "log1p", "rsqrt"])

@@ -20,6 +20,7 @@ _LONGEST_ROW_BYTES = 8192
 """Up to this length, a row is fetched while an earlier one is read."""
 _LEAST_TENSOR_BYTES = 1 << 18
 _MOST_LINES_AT_ONCE = 8
+_LINES_TOGETHER = 4
 _LEAST_STEPS_BETWEEN_REQUESTS = 8
 
 
@@ -79,15 +80,18 @@ class _Tile(NamedTuple):
     shape: tuple[int, ...]
 
     def requests(self, turn: Expr, turns: int) -> Stmt:
-        lines = math.prod(self.shape)
-        share = -(-lines // turns)
-        step = arith.counter("line", share)
-        line = arith.add(arith.mul(turn, share), step)
-        *outer, last = arith.unravel(line, self.shape)
-        at = (*outer, arith.mul(last, 8 * LINE_BYTES // self.load.dtype.bits))
+        """This turn's share. Neighbouring lines go together, so that they need one address."""
+        together = next(count for count in range(_LINES_TOGETHER, 0, -1) if self.shape[-1] % count == 0)
+        shape = *self.shape[:-1], self.shape[-1] // together
+        share = -(-math.prod(shape) // turns)
+        step = arith.counter("group", share)
+        group = arith.add(arith.mul(turn, share), step)
+        *outer, last = arith.unravel(group, shape)
+        at = (*outer, arith.mul(last, together * 8 * LINE_BYTES // self.load.dtype.bits))
         element = walk.substitute(self.load, dict(zip(self.variables, at, strict=True)))
         assert isinstance(element, Load)
-        return For(step, arith.lift(share), (If(build.compare("lt", line, lines), (_request(element, 2),)),))
+        requests = tuple(_request(element, 2, line * LINE_BYTES) for line in range(together))
+        return For(step, arith.lift(share), (If(build.compare("lt", group, math.prod(shape)), requests),))
 
 
 def during_products(block: Block, outer: For | None = None) -> Block:

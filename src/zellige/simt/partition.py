@@ -94,6 +94,7 @@ class Partitioner:
 
     def _share(self, placed: Placement, staged: dict[Buffer, Buffer]) -> Share:
         loop, stmt = placed.loop, placed.loop.stmt
+        slots: list[Expr] = []
 
         def relocate(element: Load) -> Load | None:
             if element.buffer in staged:
@@ -103,6 +104,7 @@ class Partitioner:
             registers = self.registers(element.buffer)
             slot = placed.slot(element.indices, self._layouts[element.buffer])
             assert slot is not None
+            slots.append(slot)
             # Iterations that are masked off still name a register.
             return build.load(registers, arith.maximum(arith.minimum(slot, registers.size - 1), 0))
 
@@ -118,7 +120,7 @@ class Partitioner:
                 )
             else:
                 conditions.insert(0, primary)
-        counters, lanes = _iteration_order(placed)
+        counters, lanes = _iteration_order(placed, slots)
         return Share(
             counters,
             tuple(arith.lift(counter.hi + 1) for counter in counters),
@@ -144,10 +146,11 @@ def _overwrites(loop: Loop, fragment: Buffer) -> bool:
     )
 
 
-def _iteration_order(placed: Placement) -> tuple[tuple[Var, ...], int]:
+def _iteration_order(placed: Placement, slots: list[Expr]) -> tuple[tuple[Var, ...], int]:
     """The slot counters, those that step through neighbouring elements last, and the length of their run."""
     stmt = placed.loop.stmt
-    order, _ = axis_order(stmt, leading_access(stmt))
+    access = leading_access(stmt)
+    order, _ = axis_order(stmt, access)
     lowest = {axis: counter for axis, weight, counter in placed.slot_counters if weight == 1}
     run: list[Var] = []
     for axis in itertools.dropwhile(lambda axis: axis not in lowest, order):
@@ -157,4 +160,7 @@ def _iteration_order(placed: Placement) -> tuple[tuple[Var, ...], int]:
         if lowest[axis].hi + 1 < placed.loop.shape[axis]:
             break
     rest = [counter for _, _, counter in placed.slot_counters if counter not in run]
+    if slots and access and access.buffer.scope == "shared":
+        # One instruction may move several vectors, to neighbouring registers.
+        rest.sort(key=lambda counter: -(arith.stride_along(slots[0], counter) or 0))
     return (*rest, *run), math.gcd(math.prod(counter.hi + 1 for counter in run), _MOST_LANES)

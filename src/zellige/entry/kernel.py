@@ -6,7 +6,7 @@ import functools
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from zellige.dtypes import DType
 from zellige.entry import targets
@@ -114,6 +114,12 @@ class JITKernel:
         return f"<JITKernel {self.name}({', '.join(p.name for p in self._signature.inputs)})>"
 
     def __deepcopy__(self, memo: object) -> JITKernel:
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(f"{self!r} cannot be pickled; send the @jit function and its arguments instead")
+
+    def __copy__(self) -> JITKernel:
         return self
 
     @property
@@ -248,7 +254,9 @@ def bind_layouts(kernel: JITKernel, args: tuple[Any, ...]) -> Callable[..., Any]
     call = signature.check(signature.arrange(args, {}))
     place = kernel._place(call)
     if place not in kernel._on_addresses:
-        kernel._on_addresses[place] = launcher.launcher_on_addresses(signature, kernel._load(*place), place[1])
+        kernel._on_addresses[place] = launcher.launcher_on_addresses(
+            signature, kernel._load(*place), place[1]
+        )
     if kernel._latest is None and on_first_launch:
         on_first_launch(kernel, ())
     kernel._latest = place

@@ -209,14 +209,16 @@ class Signature:
         return any(var in slot.expr.vars for slot in self.slots[buffer])
 
     def _check_kind(self, buffer: Buffer, view: ArrayView) -> None:
-        problem = None
+        problem = hint = None
         if view.dtype not in (accepted := storage_dtypes(buffer.dtype)):
             problem = f"dtype {' or '.join(accepted)}, got {view.dtype}"
+            hint = "convert the argument, or build the kernel for its dtype"
         elif len(view.shape) != len(buffer.shape):
             problem = (
                 f"rank {len(buffer.shape)}, shape {_tuple_text(buffer.shape)}, "
                 f"got rank {len(view.shape)}, shape {view.shape}"
             )
+            hint = "reshape the argument"
         elif view.device.type not in ("cpu", "cuda"):
             problem = f"device cpu or cuda, got {view.device}"
         elif buffer in self.written and not view.is_writable:
@@ -227,7 +229,7 @@ class Signature:
             elif view.address % buffer.dtype.bytes:
                 problem = f"an address that is a multiple of {buffer.dtype.bytes}, got {view.address:#x}"
         if problem:
-            raise ArgumentError(f"argument {buffer.name!r}: expected {problem}")
+            raise ArgumentError(f"argument {buffer.name!r}: expected {problem}", hint=hint)
 
     def _bind(self, binding: Binding, view: ArrayView, values: dict[Var, Any]) -> int:
         var, slot = binding.var, binding.slot
@@ -290,6 +292,7 @@ def _common_device(views: Mapping[Buffer, ArrayView]) -> Device | None:
         if view.device != first_view.device:
             raise ArgumentError(
                 f"argument {buffer.name!r}: expected device {first_view.device}, "
-                f"where {first.name!r} is, got {view.device}"
+                f"where {first.name!r} is, got {view.device}",
+                hint="move all the tensors to one device",
             )
     return first_view.device

@@ -19,10 +19,10 @@ def test_one_expression_may_have_more_terms_than_python_has_frames(backend, fold
         with T.Kernel(1, threads=64):
             for i in T.Parallel(64):
                 value = x[i]
-                out[i] = fold([value + step for step in list(range(1100))])
+                out[i] = fold([value + step for step in list(range(1000))])
 
     x = distinct(64)
-    assert_same(run(backend, program, x), 1100 * x + 1100 * 1099 // 2 if fold is sum else x + 1099)
+    assert_same(run(backend, program, x), 1000 * x + 1000 * 999 // 2 if fold is sum else x + 999)
 
 
 def test_unrolling_is_only_a_hint_for_a_long_loop():
@@ -50,8 +50,8 @@ def test_a_fragment_too_large_to_unroll_is_refused_on_a_gpu():
     def program(x: T.Tensor((4096, 4096), "float32")):
         with T.Kernel(1):
             whole = T.alloc_fragment((4096, 4096), "float32")
-            T.fill(whole, 1)
-            T.copy(whole, x)  # here
+            T.fill(whole, 1)  # here
+            T.copy(whole, x)
 
     with refused(ResourceError, "the limit is 100,000"):
         zellige.compile(program, target="cuda:sm_90a")

@@ -172,7 +172,7 @@ class Shadow:
         bad = unordered
         if actors.needs_proxy_fence:
             entries = np.where(agents < clocks.first_wgmma, agents + clocks.first_fenced, agents)
-            bad = clocks.known[warps, entries] < times
+            bad = unordered | (clocks.known[warps, entries] < times)
         if not bad.any():
             return
         bad = bad & (times > clocks.start) & ~excuse(prior)

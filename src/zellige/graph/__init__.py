@@ -27,6 +27,7 @@ from zellige.graph.storage import load, save
 
 if TYPE_CHECKING:
     from zellige.graph import stock
+    from zellige.graph.aten.exported import from_exported_program
     from zellige.graph.drawing import draw
     from zellige.graph.lowering.executable import Executable, build
     from zellige.graph.reference import evaluate
@@ -53,7 +54,18 @@ __all__ = [
         "analysis",
         "assert_structural_equal",
     ),
-    *("build", "dpl", "draw", "evaluate", "explain", "from_source", "load", "ops", "register_func"),
+    *(
+        "build",
+        "dpl",
+        "draw",
+        "evaluate",
+        "explain",
+        "from_exported_program",
+        "from_source",
+        "load",
+        "ops",
+        "register_func",
+    ),
     *("rewrite_bindings", "rewrite_call", "save", "stock", "structural_equal"),
 ]
 
@@ -61,6 +73,7 @@ _LAZY = {
     "build": "lowering.executable",
     "Executable": "lowering.executable",
     "draw": "drawing",
+    "from_exported_program": "aten.exported",
     "evaluate": "reference",
 }
 

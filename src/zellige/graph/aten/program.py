@@ -6,12 +6,15 @@ Sizes that follow from the inputs' shapes are no nodes here. They stand in the a
 from __future__ import annotations
 
 import operator
+import re
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from zellige.errors import Span
 
 aten = torch.ops.aten
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -44,6 +47,15 @@ class Node:
         else:
             self.result = Value(example, self)
         return self
+
+    @property
+    def name(self) -> str:
+        return self.op.name() if isinstance(self.op, torch._ops.OperatorBase) else self.op.__name__
+
+    @property
+    def span(self) -> Span | None:
+        places = re.findall(r'File "(.*)", line (\d+)', self.origin or "")
+        return Span(places[-1][0], int(places[-1][1])) if places else None
 
     @property
     def operands(self) -> list[Value]:

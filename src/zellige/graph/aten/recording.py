@@ -12,12 +12,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from zellige.graph.aten.program import (
     SYMBOLIC,
     Node,
+    Program,
     Value,
     aten,
     map_leaves,
@@ -91,6 +92,12 @@ class Recordings:
         self._fake_mode, self._kept_whole = fake_mode, kept_whole or {}
         self._recordings: dict[Hashable, _Recording] = {}
         self._layouts: dict[int, tuple[Hashable, torch.Tensor]] = {}
+
+    @staticmethod
+    def of(program: Program) -> Recordings:
+        values = (*program.inputs, *(value for node in program.nodes for value in node.results))
+        modes = (value.example.fake_mode for value in values if isinstance(value.example, FakeTensor))
+        return Recordings(next(modes, None) or FakeTensorMode())
 
     def call(
         self, function: Callable[..., Any], args: Any, kwargs: Any, origin: str | None

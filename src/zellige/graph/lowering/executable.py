@@ -37,7 +37,7 @@ _MOST_REMEMBERED_SHAPES = 256
 Rules = Callable[[Function], Function]
 
 
-def _remember(cache: dict[Any, Any], key: Any, value: Any) -> Any:
+def remember(cache: dict[Any, Any], key: Any, value: Any) -> Any:
     if len(cache) >= _MOST_REMEMBERED_SHAPES:
         cache.pop(next(iter(cache)), None)
     cache[key] = value
@@ -113,7 +113,7 @@ class Segment:
         version = self.general
         if version is None or not _holds(version, sizes):
             version = self._version(dict(zip(self.inputs, values, strict=True)), sizes)
-        return _remember(
+        return remember(
             self._launches, key, (version, placement.launches(version.plan, sizes, self.owner.cuda_graphs))
         )
 
@@ -176,7 +176,7 @@ class _Runner(Interpreter):
         key = function, _signature(args)
         if key not in self._entries:
             super().enter(function, args, environment)
-            _remember(
+            remember(
                 self._entries, key, {s: size for s, size in environment.items() if isinstance(s, Symbol)}
             )
         environment.update(self._entries.get(key, ()))

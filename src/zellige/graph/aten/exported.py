@@ -1,0 +1,101 @@
+"""`from_exported_program`: what `torch.export` gives, as a module."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import torch
+from torch.export.graph_signature import InputKind, OutputKind
+
+from zellige.errors import UnsupportedError
+from zellige.graph import dims
+from zellige.graph.arrays import to_numpy
+from zellige.graph.aten.conversions import Unsupported, require
+from zellige.graph.aten.importer import Importer, Sizes, body_of
+from zellige.graph.aten.program import Program, Value, from_fx
+from zellige.graph.aten.recording import Recordings
+from zellige.graph.errors import GraphError, GraphTypeError
+from zellige.graph.module import IRModule
+from zellige.graph.nodes import Constant, Expr, Function, PrimValue, Var
+from zellige.graph.types import PrimStructInfo
+
+_ASSERTIONS_OF_SHAPES = ("aten::_assert_tensor_metadata", "aten::sym_constrain_range_for_size")
+
+
+def _functional(exported: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)  # Torch warns about its own calls.
+        result = exported.run_decompositions({})
+    for spec in result.graph_signature.output_specs:
+        if spec.kind != OutputKind.USER_OUTPUT:
+            raise GraphError(
+                f"the program writes to {spec.target!r}, and a graph only returns values",
+                hint='return the new value, or use torch.compile(model, backend="zellige")',
+            )
+    return result
+
+
+def _bind_inputs(
+    exported: torch.export.ExportedProgram, program: Program, sizes: Sizes, keeps_weights: bool
+) -> tuple[dict[Value, Expr], list[Var]]:
+    stored = {**exported.state_dict, **exported.constants}
+    bound: dict[Value, Expr] = {}
+    params, weights = list[Var](), list[Var]()
+    for value, spec in zip(program.inputs, exported.graph_signature.input_specs, strict=True):
+        is_given = spec.kind == InputKind.USER_INPUT
+        if isinstance(value.example, torch.SymInt):
+            params.append(Var(value.name, PrimStructInfo(value=sizes.dim(value.example))))
+        elif is_given and not isinstance(value.example, torch.Tensor):
+            continue
+        elif is_given or (keeps_weights and spec.kind == InputKind.PARAMETER):
+            bound[value] = param = Var(value.name, sizes.type_of(value.example))
+            (params if is_given else weights).append(param)
+        else:
+            sizes.type_of(value.example)
+            bound[value] = Constant(to_numpy(stored[spec.target].detach().cpu().contiguous()))
+    return bound, params + weights
+
+
+def from_exported_program(exported: Any, *, keep_params_as_input: bool = False) -> IRModule:
+    """A module whose `main` takes the program's tensors and returns the tuple of its results.
+
+    Dynamic dimensions become symbols. Weights become constants, or with `keep_params_as_input` the
+    last parameters, in the order of `exported.graph_signature.parameters`.
+    """
+    if not isinstance(exported, torch.export.ExportedProgram):
+        raise GraphTypeError(
+            f"expected an ExportedProgram, got {type(exported).__name__}",
+            hint="pass torch.export.export(model, example_inputs)",
+        )
+    exported = _functional(exported)
+    program = from_fx(exported.graph_module)
+    program.nodes = [node for node in program.nodes if node.name not in _ASSERTIONS_OF_SHAPES]
+    sizes = Sizes(program)
+
+    def fetch(value: Value) -> Expr:
+        require(isinstance(value.data, torch.Tensor), "it takes something other than tensors")
+        return Constant(to_numpy(value.data.cpu().contiguous()))
+
+    importer = Importer(sizes, Recordings.of(program), program.remove_dead_nodes(), fetch)
+    what, span = "the program's inputs", None
+    try:
+        bound, params = _bind_inputs(exported, program, sizes, keep_params_as_input)
+        importer.expressions.update(bound)
+        for node in program.nodes:
+            what, span = node.name, node.span
+            require(node.results or not node.has_effects, "it has effects")
+            importer.add(node)
+        what, span = "the program's results", None
+        results = [
+            importer.expression(each) if type(each) is Value else PrimValue(dims.public(sizes.dim(each)))
+            for each in program.outputs
+            if each is not None
+        ]
+    except Unsupported as obstacle:
+        raise UnsupportedError(
+            f"{what} cannot be imported: {obstacle}",
+            span,
+            hint='torch.compile(model, backend="zellige") leaves such operators to torch',
+        ) from None
+    return IRModule({"main": Function(params, body_of(results), attrs={"global_symbol": "main"})})

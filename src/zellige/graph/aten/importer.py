@@ -1,0 +1,193 @@
+"""Turns ATen nodes into graph expressions, one at a time, and those into a function."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Container, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch._decomp import decomposition_table
+
+from zellige.errors import ZelligeError
+from zellige.graph import dims, walk
+from zellige.graph.aten import layers, movement, pointwise  # noqa: F401 (they register their converters)
+from zellige.graph.aten.conversions import (
+    CONVERTERS,
+    Target,
+    Unsupported,
+    cast,
+    dtype_name,
+    require,
+    reshape,
+    shape_of,
+)
+from zellige.graph.aten.program import SYMBOLIC, Node, Program, Value, aten, map_leaves, size_key
+from zellige.graph.aten.recording import Recordings
+from zellige.graph.builder import Names, Scope
+from zellige.graph.dims import Dim, Symbol
+from zellige.graph.nodes import DataflowVar, Expr, SeqExpr, Tuple, Var
+from zellige.graph.types import TensorStructInfo
+
+_DTYPES = frozenset(
+    {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
+    | {torch.float16, torch.bfloat16, torch.float32, torch.float64}
+)
+_DEEPEST_DECOMPOSITION = 6
+
+
+@functools.cache
+def _symbol(name: str, least: int) -> Symbol:
+    """Equal symbols in two graphs let them share kernels."""
+    return Symbol(name, least=least)
+
+
+class Sizes:
+    """Torch's symbolic sizes as dimensions."""
+
+    def __init__(self, program: Program) -> None:
+        self.symbols: dict[Any, Symbol] = {}
+        self._known: dict[Any, Dim] = {}
+        for symbol, (value, how, axis) in program.symbol_sources().items():
+            size = getattr(value.example, how)(axis) if how else value.example
+            least = size.node.shape_env.var_to_range[symbol].lower
+            # An integer argument may be negative, which no dimension is.
+            if least >= 0:
+                self.symbols[symbol] = _symbol(str(symbol), min(int(least), 1))
+
+    def dim(self, size: Any) -> Dim:
+        expr = size_key(size)
+        if type(expr) is int:
+            return expr
+        if expr not in self._known:
+            self._known[expr] = dims.as_dim(self._convert(expr))
+        return self._known[expr]
+
+    def _convert(self, expr: Any) -> Dim:
+        if expr.is_Integer:
+            return int(expr)
+        if expr.is_Symbol:
+            require(expr in self.symbols, "a size or a number is known only from data")
+            return self.symbols[expr]
+        kind, args = type(expr).__name__, [self._convert(arg) for arg in expr.args]
+        if kind in ("Pow", "PowByNatural") and isinstance(args[1], int) and args[1] > 0:
+            return dims.product([args[0]] * args[1])
+        if kind in ("Max", "Min"):
+            return functools.reduce(dims.maximum if kind == "Max" else dims.minimum, args)
+        if kind in ("FloorDiv", "CleanDiv", "Mod", "PythonMod"):
+            return args[0] // args[1] if kind.endswith("Div") else args[0] % args[1]
+        require(kind in ("Add", "Mul"), f"a size is computed with {kind}")
+        return sum(args) if kind == "Add" else dims.product(args)
+
+    def type_of(self, example: Any) -> TensorStructInfo:
+        require(isinstance(example, torch.Tensor), "it takes or gives something other than tensors")
+        require(example.layout == torch.strided and not example.is_nested, "a tensor is not dense")
+        require(example.dtype in _DTYPES and not example.is_neg(), f"a tensor is {dtype_name(example.dtype)}")
+        return TensorStructInfo([self.dim(size) for size in example.shape], dtype_name(example.dtype))
+
+
+class Importer:
+    """`fetch` gives the expression for a value that no node here has produced."""
+
+    def __init__(
+        self, sizes: Sizes, recordings: Recordings, used: Container[Value], fetch: Callable[[Value], Expr]
+    ) -> None:
+        self.sizes, self._recordings, self._used, self._fetch = sizes, recordings, used, fetch
+        self.expressions: dict[Value, Expr] = {}
+
+    def add(self, node: Node) -> None:
+        """Give its results their expressions, or raise `Unsupported`."""
+        self._add(node, self._used, 0)
+
+    def expression(self, value: Value) -> Expr:
+        if value not in self.expressions:
+            self.expressions[value] = self._fetch(value)
+        return self.expressions[value]
+
+    def _argument(self, leaf: Any) -> Any:
+        if isinstance(leaf, SYMBOLIC):
+            require(isinstance(leaf, torch.SymInt), "a number is known only at run time")
+            return self.sizes.dim(leaf)
+        return self.expression(leaf) if type(leaf) is Value else leaf
+
+    def _add(self, node: Node, used: Container[Value], depth: int) -> None:
+        results = node.result if isinstance(node.result, list) else [node.result]
+        wanted = tuple(value in used for value in results)
+        if node.op in CONVERTERS:
+            found = self._convert(node, results[0], wanted)
+        else:
+            found = self._decompose(node, wanted, depth)
+        done = {}
+        for value, expr, is_wanted in zip(results, found, wanted, strict=True):
+            if is_wanted:
+                require(expr is not None, "one of its results has no counterpart")
+                type_ = self.sizes.type_of(value.example)
+                done[value] = self._conformed(expr, type_)
+        self.expressions.update(done)
+
+    @staticmethod
+    def _conformed(expr: Expr, type_: TensorStructInfo) -> Expr:
+        try:
+            require(shape_of(expr) is not None, "its shapes do not provably broadcast")
+            result = reshape(cast(expr, type_.dtype), type_.dims or ())
+            assert result.struct_info == type_
+        except ZelligeError as error:
+            raise Unsupported(error.message) from None
+        return result
+
+    def _convert(self, node: Node, first: Value | None, wanted: tuple[bool, ...]) -> Sequence[Any]:
+        type_ = self.sizes.type_of(first and first.example)
+        args, kwargs = map_leaves((node.args, node.kwargs), self._argument)
+        try:
+            found = CONVERTERS[node.op](Target(node, type_.dims or (), type_.dtype, wanted), *args, **kwargs)
+        except (ZelligeError, TypeError, IndexError, ZeroDivisionError, OverflowError) as error:
+            # Ranks of 0, unprovable shapes and rare keywords end here, and torch computes them.
+            raise Unsupported(f"it has unusual arguments ({getattr(error, 'message', error)})") from None
+        return found if isinstance(found, list) else [found]
+
+    def _decompose(self, node: Node, wanted: tuple[bool, ...], depth: int) -> Sequence[Any]:
+        op = node.op
+        require(isinstance(op, torch._ops.OpOverload) and op.namespace == "aten", "it is no ATen operator")
+        require(not op._schema.is_mutable, "it writes in place")
+        require(torch.Tag.nondeterministic_seeded not in op.tags, "it draws from torch's generator")
+        is_composite = torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd")
+        function = op.decompose if is_composite else decomposition_table.get(op)
+        require(function and depth < _DEEPEST_DECOMPOSITION, "it has no lowering")
+        assert function is not None
+        for value in node.operands:
+            self.sizes.type_of(value.example)
+        try:
+            nodes, result = self._recordings.call(function, node.args, node.kwargs, node.origin)
+            results = list(result) if isinstance(result, tuple | list) else [result]
+            outputs = [value for value, is_wanted in zip(results, wanted, strict=True) if is_wanted]
+            require(all(type(value) is Value for value in outputs), "")
+            inner = Program([], nodes, outputs)
+            used = inner.remove_dead_nodes()
+            for each in inner.nodes:
+                self._add(each, used, depth + 1)
+        except Exception:  # Torch's decompositions raise what they like on arguments that they do not cover.
+            raise Unsupported("it has no lowering") from None
+        return [
+            self.expression(value) if is_wanted else None
+            for value, is_wanted in zip(results, wanted, strict=True)
+        ]
+
+
+def body_of(results: Iterable[Expr]) -> SeqExpr:
+    """One dataflow block that returns the tuple of `results`."""
+    scope = Scope(Names(), is_dataflow=True)
+    return scope.finish(scope.bind(Tuple(results), is_output=True))
+
+
+def parameters_of(body: SeqExpr) -> list[Var]:
+    read = (var for binding in body.bindings for var in walk.reads(binding.value))
+    return list(dict.fromkeys(var for var in read if type(var) is not DataflowVar))
+
+
+def scalar_constant(value: Value) -> Any:
+    """The number in a tensor that was made from one Python number, or None."""
+    node = value.producer
+    if node is None or node.op is not aten.lift_fresh_copy.default or node.args[0].data is None:
+        return None
+    data = node.args[0].data
+    return data.item() if type(data) is torch.Tensor and data.dim() == 0 and data.dtype in _DTYPES else None

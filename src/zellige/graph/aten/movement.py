@@ -1,0 +1,267 @@
+"""Converters of the operators that make tensors, or move their elements."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import zellige.language as T
+from zellige.graph import dims, types
+from zellige.graph import ops as R
+from zellige.graph.aten.conversions import (
+    Target,
+    broadcast,
+    cast,
+    converts,
+    dtype_of,
+    filled,
+    permute,
+    positions,
+    require,
+    reshape,
+    shape_of,
+    swap,
+    window,
+)
+from zellige.graph.dims import Dim
+from zellige.graph.nodes import Constant, Expr, as_expr
+from zellige.graph.ops.registry import op_name
+
+converts(
+    *(
+        "view",
+        "_unsafe_view",
+        "_reshape_alias",
+        "view_copy",
+        "unsqueeze",
+        "squeeze",
+        "squeeze.dim",
+        "squeeze.dims",
+    )
+)(lambda target, x, *sizes: x)
+converts("expand")(lambda target, x, size, implicit=False: broadcast(x, target.shape))
+converts("permute")(lambda target, x, axes: permute(x, axes))
+converts("transpose.int")(lambda target, x, first, second: swap(x, first, second))
+converts("t")(lambda target, x: swap(x, 0, -1))
+converts("tril")(lambda target, x, diagonal=0: R.tril(x, diagonal))
+converts("triu")(lambda target, x, diagonal=0: R.triu(x, diagonal))
+
+
+def _filling(value_at: int | None, value: int = 0) -> Any:
+    def convert(target: Target, *args: Any, **layout: Any) -> Expr:
+        require(not layout.get("pin_memory"), "it pins memory")
+        return filled(target.shape, value if value_at is None else args[value_at], target.dtype)
+
+    return convert
+
+
+converts("zeros", "zeros_like", "new_zeros", "zero", "empty.memory_format", "empty_like", "new_empty")(
+    _filling(None)
+)
+converts("ones", "ones_like", "new_ones")(_filling(None, 1))
+converts("scalar_tensor")(_filling(0))
+converts("full", "full_like", "fill.Scalar", "fill.Tensor")(_filling(1))
+converts("new_full")(_filling(2))
+
+
+@converts("arange", "arange.start", "arange.start_step")
+def _arange(target: Target, *limits: Any, **layout: Any) -> Expr:
+    require(not layout.get("pin_memory"), "it pins memory")
+    start, _, step = (0, *limits, 1) if len(limits) == 1 else (*limits, 1)[:3]
+    if isinstance(start, float) or not isinstance(step, int):
+        dtype = "float64" if types.is_float(target.dtype) else "int64"
+        return cast(R.arange(target.shape[0]), dtype) * cast(step, dtype) + cast(start, dtype)
+    return R.arange(start, start + target.shape[0] * step, step)
+
+
+def _from_start(position: Dim, length: Dim) -> Dim:
+    """A position that counts from the end if it is negative."""
+    low, high = dims.bounds(position)
+    require(low >= 0 or high < 0, "the sign of a position is not known")
+    return position if low >= 0 else position + length
+
+
+def _slice_start(start: Dim | None, length: Dim) -> Dim:
+    """Clipping from above is left out: such a slice is empty."""
+    return dims.as_dim(dims.maximum(_from_start(start or 0, length), 0))
+
+
+@converts("slice.Tensor")
+def _slice(target: Target, x: Expr, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1) -> Expr:
+    require(isinstance(step, int), "its step is symbolic")
+    return window(x, dim, _slice_start(start, shape_of(x)[dim]), target.shape[dim], step)
+
+
+@converts("select.int")
+def _select(target: Target, x: Expr, dim: int, index: Dim) -> Expr:
+    return window(x, dim, _from_start(index, shape_of(x)[dim]), 1)
+
+
+@converts("split_with_sizes", "unsafe_split_with_sizes")
+def _split_with_sizes(target: Target, x: Expr, sizes: Sequence[Dim], dim: int = 0) -> list[Expr]:
+    starts = itertools.accumulate(sizes, initial=0)
+    return [window(x, dim, first, length) for first, length in zip(starts, sizes, strict=False)]
+
+
+@converts("split.Tensor", "unsafe_split.Tensor")
+def _split(target: Target, x: Expr, size: Dim, dim: int = 0) -> list[Expr]:
+    whole = len(target.wanted) - 1
+    return _split_with_sizes(target, x, [size] * whole + [shape_of(x)[dim] - size * whole], dim)
+
+
+converts("unbind.int")(lambda target, x, dim=0: _split(target, x, 1, dim))
+
+
+def _joined(parts: Sequence[Expr], axis: int) -> Expr:
+    kept = [part for part in parts if 0 not in shape_of(part)] or parts[:1]
+    return R.concat(kept, axis) if kept[1:] else kept[0]
+
+
+converts("cat")(lambda target, parts, dim=0: _joined([cast(part, target.dtype) for part in parts], dim))
+
+
+@converts("stack")
+def _stack(target: Target, parts: Sequence[Expr], dim: int = 0) -> Expr:
+    return _joined([R.expand_dims(cast(part, target.dtype), dim) for part in parts], dim)
+
+
+@converts("slice_scatter")
+def _slice_scatter(
+    target: Target, x: Expr, source: Expr, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1
+) -> Expr:
+    require(step == 1, "its slice has a step")
+    length = shape_of(x)[dim]
+    first = dims.as_dim(dims.minimum(_slice_start(start, length), length))
+    last = first + shape_of(source)[dim]
+    return _joined(
+        [window(x, dim, 0, first), cast(source, target.dtype), window(x, dim, last, length - last)], dim
+    )
+
+
+@converts("select_scatter")
+def _select_scatter(target: Target, x: Expr, source: Expr, dim: int, index: Dim) -> Expr:
+    return _slice_scatter(target, x, R.expand_dims(source, dim), dim, index)
+
+
+def pad(x: Expr, axis: int, before: Dim, after: Dim, value: Any) -> Expr:
+    """A negative amount cuts."""
+    require(all(low >= 0 or high < 0 for low, high in map(dims.bounds, (before, after))), "it may pad or cut")
+    front, back = (dims.as_dim(dims.maximum(amount, 0)) for amount in (before, after))
+    shape, axis = shape_of(x), axis % len(shape_of(x))
+    kept = window(x, axis, front - before, shape[axis] - (front - before) - (back - after))
+    margins = [filled((*shape[:axis], n, *shape[axis + 1 :]), value, dtype_of(x)) for n in (front, back)]
+    return _joined([margins[0], kept, margins[1]], axis)
+
+
+@converts("constant_pad_nd")
+def _constant_pad(target: Target, x: Expr, amounts: Sequence[Dim], value: Any = 0) -> Expr:
+    for pair in range(len(amounts) // 2):
+        x = pad(x, -1 - pair, amounts[2 * pair], amounts[2 * pair + 1], value)
+    return x
+
+
+@converts("flip")
+def _flip(target: Target, x: Expr, axes: Sequence[int]) -> Expr:
+    for axis in axes:
+        x = R.take(x, R.arange(shape_of(x)[axis] - 1, -1, -1), axis)
+    return x
+
+
+@converts("repeat")
+def _repeat(target: Target, x: Expr, counts: Sequence[Dim]) -> Expr:
+    shape = (1,) * (len(counts) - len(shape_of(x))) + shape_of(x)
+    spaced = reshape(x, [n for extent in shape for n in (1, extent)])
+    return broadcast(spaced, [n for pair in zip(counts, shape, strict=True) for n in pair])
+
+
+@functools.cache
+def _index_check(may_be_negative: bool) -> Expr:
+    count = T.dynamic("count")
+
+    @T.prim_func
+    def check_indices(given: T.Tensor((count,), "int64"), out: T.Tensor((count,), "int64"), length: T.int32):  # type: ignore[no-untyped-def]
+        with T.Kernel(T.ceildiv(count, 512), threads=128) as block:
+            for i in T.Parallel(512):
+                if block * 512 + i < count:
+                    index = given[block * 512 + i]
+                    place = T.Select(index < 0, index + length, index) if may_be_negative else index
+                    T.device_assert((place >= 0) & (place < length), "an index is out of range")
+                    out[block * 512 + i] = place
+
+    return as_expr(check_indices)
+
+
+def _bounds(indices: Any) -> tuple[Dim, Dim] | None:
+    """The least and the greatest element of int64 indices that are counted out rather than read."""
+    name = op_name(indices)
+    if isinstance(indices, Constant) and indices.array.size:
+        return int(indices.array.min()), int(indices.array.max())
+    if name == "arange" and indices.args[2].value == 1:
+        return dims.as_dim(indices.args[0]), dims.as_dim(indices.args[1]) - 1
+    if name in ("reshape", "broadcast_to", "permute_dims", "strided_slice"):
+        return _bounds(indices.args[0])
+    if name == "add" and (a := _bounds(indices.args[0])) and (b := _bounds(indices.args[1])):
+        return a[0] + b[0], a[1] + b[1]
+    return None
+
+
+def _checked(indices: Expr, length: Dim, may_be_negative: bool = False) -> Expr:
+    """Positions on an axis of `length`. One outside it stops the program, as it does in torch."""
+    require(dtype_of(indices) in ("int32", "int64"), "it is indexed by a mask")
+    indices = cast(indices, "int64")
+    known = _bounds(indices)
+    if known and dims.bounds(known[0])[0] >= 0 and dims.bounds(length - known[1])[0] > 0:
+        return indices
+    flat = reshape(indices, [dims.product(shape_of(indices))])
+    return reshape(
+        R.call_tir(_index_check(may_be_negative), [flat], flat.struct_info, [length]), shape_of(indices)
+    )
+
+
+@converts("embedding")
+def _embedding(target: Target, table: Expr, indices: Expr, *for_gradients: Any) -> Expr:
+    return R.take(table, _checked(indices, shape_of(table)[0]), 0)
+
+
+@converts("index_select")
+def _index_select(target: Target, x: Expr, dim: int, indices: Expr) -> Expr:
+    return R.take(x, _checked(indices, shape_of(x)[dim]), dim)
+
+
+def _linear_index(indices: Sequence[Expr], extents: Sequence[Dim]) -> Expr:
+    terms = [
+        index * cast(dims.product(extents[axis + 1 :]), "int64") for axis, index in enumerate(indices[:-1])
+    ]
+    return functools.reduce(operator.add, [*terms, indices[-1]])
+
+
+@converts("gather")
+def _gather(target: Target, x: Expr, dim: int, indices: Expr, sparse_grad: bool = False) -> Expr:
+    shape, along = shape_of(x), [positions(target.shape, axis) for axis in range(len(target.shape))]
+    along[dim] = _checked(indices, shape[dim])
+    return R.take(reshape(x, [dims.product(shape)]), _linear_index(along, shape), 0)
+
+
+@converts("index.Tensor", "_unsafe_index.Tensor")
+def _index(target: Target, x: Expr, indices: Sequence[Expr | None]) -> Expr:
+    shape, given = shape_of(x), {axis: index for axis, index in enumerate(indices) if index is not None}
+    chosen = [_checked(index, shape[a], True) for a, index in given.items()]
+    axes, others = list(given), [axis for axis in range(len(shape)) if axis not in given]
+    # The indices' axes take the place of the indexed ones if those are neighbours, and else come first.
+    at = axes[0] if axes[-1] - axes[0] < len(axes) else 0
+    extents, rest = [shape[axis] for axis in axes], [shape[axis] for axis in others]
+    table = reshape(
+        permute(x, others[:at] + axes + others[at:]), [*rest[:at], dims.product(extents), *rest[at:]]
+    )
+    return R.take(table, _linear_index(chosen, extents), at)
+
+
+@converts("scatter.value")
+def _scatter_one_to_a_row(target: Target, x: Expr, dim: int, indices: Expr, value: Any) -> Expr:
+    rows = tuple(1 if axis == dim % len(target.shape) else n for axis, n in enumerate(target.shape))
+    require(shape_of(indices) == rows, "it scatters other than one element to each row")
+    chosen = _checked(indices, target.shape[dim])
+    return R.where(R.equal(positions(target.shape, dim), chosen), cast(value, target.dtype), x)

@@ -1,0 +1,201 @@
+"""Converters of the operators that work element by element, with torch's rules of promotion."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from zellige import dtypes
+from zellige.graph import ops as R
+from zellige.graph import types
+from zellige.graph.aten.conversions import (
+    Target,
+    broadcast,
+    cast,
+    converts,
+    dtype_name,
+    dtype_of,
+    require,
+    widened,
+)
+from zellige.graph.aten.program import Value
+from zellige.graph.nodes import Expr, const
+
+
+def _working_dtype(dtype: str, *operands: Any) -> str:
+    """Torch does not round a number, or a wider tensor of rank 0, to a narrow float before it is used."""
+    if widened(dtype) == dtype:
+        return dtype
+
+    def is_exact(x: Any) -> bool:
+        if isinstance(x, Expr):
+            return dtype_of(x) == dtype or not types.is_float(dtype_of(x))
+        return isinstance(x, int | float) and float(const(x, dtype).array) == x
+
+    return dtype if all(map(is_exact, operands)) else "float32"
+
+
+def _promoted(target: Target, *operands: Any) -> list[Expr]:
+    dtype = _working_dtype(target.dtype, *operands)
+    return [cast(x, dtype) for x in operands]
+
+
+def _unary(function: Callable[[Expr], Expr]) -> Callable[..., Expr]:
+    return lambda target, x: function(cast(x, target.dtype))
+
+
+def _binary(function: Callable[[Expr, Expr], Expr], on_truths: Any = None) -> Callable[..., Expr]:
+    def convert(target: Target, a: Any, b: Any) -> Expr:
+        return (on_truths or function if target.dtype == "bool" else function)(*_promoted(target, a, b))
+
+    return convert
+
+
+def _comparison(function: Callable[[Expr, Expr], Expr]) -> Callable[..., Expr]:
+    def convert(target: Target, a: Any, b: Any) -> Expr:
+        examples = [
+            x.example if isinstance(x, Value) else 1 if isinstance(x, torch.SymInt) else x
+            for x in target.node.args
+        ]
+        dtype = dtype_name(torch.result_type(*examples))
+        dtype = "uint8" if dtype == "bool" else dtype
+        return function(cast(a, dtype), cast(b, dtype))
+
+    return convert
+
+
+def _rounding(function: Callable[[Expr], Expr]) -> Callable[..., Expr]:
+    return lambda target, x: function(x) if types.is_float(target.dtype) else x
+
+
+def _truth(x: Expr) -> Expr:
+    return x if dtype_of(x) == "bool" else R.not_equal(x, cast(0, dtype_of(x)))
+
+
+for (
+    _name
+) in "abs acos asin atan cos cosh erf exp expm1 log log1p rsqrt sigmoid sin sinh sqrt tan tanh".split():  # noqa: SIM905
+    converts(_name)(_unary(getattr(R, _name)))
+for _name in ("ceil", "floor", "round", "trunc"):
+    converts(_name)(_rounding(getattr(R, _name)))
+for _name, _function in {
+    **{"eq": R.equal, "ne": R.not_equal, "lt": R.less, "le": R.less_equal},
+    **{"gt": R.greater, "ge": R.greater_equal},
+}.items():
+    converts(f"{_name}.Tensor", f"{_name}.Scalar")(_comparison(_function))
+for _name, _function in {"and": R.logical_and, "or": R.logical_or, "xor": R.not_equal}.items():
+    converts(f"bitwise_{_name}.Tensor", f"bitwise_{_name}.Scalar")(
+        _binary(getattr(R, f"bitwise_{_name}"), _function)
+    )
+    converts(f"logical_{_name}")(lambda target, a, b, function=_function: function(_truth(a), _truth(b)))
+
+converts("neg")(_unary(R.negative))
+converts("relu")(_unary(R.nn.relu))
+converts("silu")(_unary(R.nn.silu))
+converts("reciprocal")(_unary(lambda x: cast(1, dtype_of(x)) / x))
+converts("logical_not")(lambda target, x: R.logical_not(_truth(x)))
+converts("isnan")(lambda target, x: R.not_equal(x, x))
+converts("mul.Tensor", "mul.Scalar")(_binary(R.multiply, R.logical_and))
+converts("div.Tensor", "div.Scalar")(_binary(R.divide))
+converts("maximum", "clamp_min", "clamp_min.Tensor")(_binary(R.maximum))
+converts("minimum", "clamp_max", "clamp_max.Tensor")(_binary(R.minimum))
+
+
+@converts("isinf")
+def _isinf(target: Target, x: Expr) -> Expr:
+    require(types.is_float(dtype_of(x)), "it takes integers")
+    return R.equal(R.abs(x), cast(math.inf, dtype_of(x)))
+
+
+@converts("sign", "sgn")
+def _sign(target: Target, x: Expr) -> Expr:
+    zero = cast(0, dtype_of(x))
+    return cast(x > zero, target.dtype) - cast(x < zero, target.dtype)
+
+
+@converts("bitwise_not")
+def _bitwise_not(target: Target, x: Expr) -> Expr:
+    dtype = dtypes.parse(target.dtype)
+    return R.logical_not(x) if dtype == "bool" else cast(-1 if dtype.is_signed else dtype.highest, dtype) - x
+
+
+@converts("gelu")
+def _gelu(target: Target, x: Expr, approximate: str = "none") -> Expr:
+    return R.nn.gelu(x) if approximate == "none" else R.nn.gelu_tanh(x)
+
+
+@converts("add.Tensor", "add.Scalar")
+def _add(target: Target, a: Any, b: Any, alpha: Any = 1) -> Expr:
+    a, b, factor = _promoted(target, a, b, alpha)
+    b = b if alpha == 1 else b * factor
+    return R.logical_or(a, b) if target.dtype == "bool" else a + b
+
+
+@converts("sub.Tensor", "sub.Scalar")
+def _subtract(target: Target, a: Any, b: Any, alpha: Any = 1) -> Expr:
+    a, b, factor = _promoted(target, a, b, alpha)
+    return a - (b if alpha == 1 else b * factor)
+
+
+converts("rsub.Tensor", "rsub.Scalar")(lambda target, a, b, alpha=1: _subtract(target, b, a, alpha))
+
+
+def _whole_division(target: Target, function: Callable[[Expr, Expr], Expr], a: Any, b: Any) -> Expr:
+    # Torch raises on a division by zero, and on floats these have rounding rules of their own.
+    require(not types.is_float(target.dtype), "it divides floats with rounding")
+    require(isinstance(b, int) and b > 0, "its divisor may be zero")
+    return function(*_promoted(target, a, b))
+
+
+@converts("div.Tensor_mode", "div.Scalar_mode")
+def _divide(target: Target, a: Any, b: Any, rounding_mode: str | None = None) -> Expr:
+    if rounding_mode is None:
+        return R.divide(*_promoted(target, a, b))
+    return _whole_division(target, R.floor_divide if rounding_mode == "floor" else R.divide, a, b)
+
+
+converts("floor_divide", "floor_divide.Scalar")(lambda target, a, b: _divide(target, a, b, "floor"))
+converts("remainder.Scalar")(lambda target, a, b: _whole_division(target, R.floor_mod, a, b))
+
+
+@converts("pow.Tensor_Scalar", "pow.Tensor_Tensor", "pow.Scalar")
+def _power(target: Target, base: Any, exponent: Any) -> Expr:
+    x, y = _promoted(target, base, exponent)
+    if isinstance(exponent, int | float) and exponent in (0.5, -0.5, 1, -1, -2):
+        require(types.is_float(target.dtype), "it raises integers to a power")
+        root = {0.5: R.sqrt, -0.5: R.rsqrt, -2: R.square}.get(exponent, lambda same: same)(x)
+        return cast(1, dtype_of(x)) / root if exponent in (-1, -2) else root
+    return R.power(x, y)
+
+
+@converts("clamp", "clamp.Tensor", "hardtanh")
+def _clamp(target: Target, x: Expr, *limits: Any) -> Expr:
+    defaults = (-1, 1) if target.node.op is torch.ops.aten.hardtanh.default else (None, None)
+    x = cast(x, target.dtype)
+    for function, limit in zip((R.maximum, R.minimum), (*limits, *defaults[len(limits) :]), strict=True):
+        x = x if limit is None else function(x, cast(limit, target.dtype))
+    return x
+
+
+@converts("where.self", "where.ScalarSelf", "where.ScalarOther", "where.Scalar")
+def _where(target: Target, condition: Expr, a: Any, b: Any) -> Expr:
+    return R.where(_truth(condition), cast(a, target.dtype), cast(b, target.dtype))
+
+
+converts("masked_fill.Scalar", "masked_fill.Tensor")(
+    lambda target, x, mask, value: _where(target, mask, value, x)
+)
+
+
+@converts("_to_copy", "clone", "alias", "detach", "lift_fresh_copy")
+def _same_elements(target: Target, x: Expr, **layout: Any) -> Expr:
+    require(not layout.get("pin_memory"), "it pins memory")
+    return _truth(x) if target.dtype == "bool" else x
+
+
+@converts("copy")
+def _copy(target: Target, x: Expr, source: Expr, non_blocking: bool = False) -> Expr:
+    return broadcast(_same_elements(target, source), target.shape)

@@ -1,0 +1,158 @@
+"""From Dynamo's graph straight to ATen calls, for graphs that need no gradients.
+
+AOTAutograd runs every node on fake tensors several times, which takes seconds for a model. Here each
+kind of call is recorded once. A graph with anything unusual in it is left to AOTAutograd.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx.experimental.symbolic_shapes import free_symbols
+
+from zellige.graph.aten.program import SYMBOLIC, Node, Program, Value, aten, map_leaves, map_values
+from zellige.graph.aten.recording import Recordings, Unrecordable, layout_of
+
+KEPT_WHOLE = {
+    torch.nn.functional.linear: aten.linear.default,
+    torch.nn.functional.scaled_dot_product_attention: aten.scaled_dot_product_attention.default,
+}
+
+
+@functools.cache
+def _method(name: str) -> Callable[..., Any]:
+    return lambda owner, *args, **kwargs: getattr(owner, name)(*args, **kwargs)
+
+
+def _out_of_place(node: Node) -> Any:
+    """The operator that returns what this one writes to its first argument, if the layout is the same."""
+    name, overload = node.op.overloadpacket.__name__, node.op._overloadname
+    if (
+        node.op.namespace != "aten"
+        or not name.endswith("_")
+        or torch.Tag.nondeterministic_seeded in node.op.tags
+    ):
+        return None
+    other = getattr(getattr(aten, name[:-1], None), overload, None)
+    names = [
+        [argument.name for argument in op._schema.arguments] for op in (node.op, other) if op is not None
+    ]
+    return other if names[1:] == names[:1] and not node.op._schema.arguments[0].kwarg_only else None
+
+
+class _Capture:
+    def __init__(self, program: Program, recordings: Recordings) -> None:
+        self.program, self.recordings = program, recordings
+        self._symbols = program.symbol_sources().keys()
+        self._shared = set(program.inputs)
+        """The values whose memory another value or the caller can see."""
+        self._successors: dict[Value, Value] = {}
+
+    def latest(self, value: Value) -> Value:
+        while value in self._successors:
+            value = self._successors[value]
+        return value
+
+    def call(self, node: torch.fx.Node, args: Any, kwargs: Any) -> Any:
+        example = node.meta.get("example_value")
+        if isinstance(example, SYMBOLIC):
+            if not example.node.expr.free_symbols <= self._symbols:
+                raise Unrecordable
+            return example
+        if node.target is operator.getitem and isinstance(args[0], tuple | list):
+            return args[0][args[1]]
+        if node.target is torch._C._log_api_usage_once or (
+            node.target is torch._C._set_grad_enabled and args == (False,) and not torch.is_grad_enabled()
+        ):
+            return None
+        is_store = node.target is operator.setitem
+        if isinstance(node.target, torch._ops.HigherOrderOperator) or node.target in (
+            "requires_grad_",
+            "backward",
+        ):
+            raise Unrecordable
+        if not is_store and not isinstance(
+            example, torch.Tensor | tuple | list | int | torch.dtype | torch.device
+        ):
+            raise Unrecordable
+        if isinstance(example, torch.Tensor) and example.requires_grad and torch.is_grad_enabled():
+            raise Unrecordable
+        function = _method(node.target) if isinstance(node.target, str) else node.target
+        nodes, result = self.recordings.call(function, args, kwargs, node.meta.get("stack_trace"))
+        for each in nodes:
+            self._append(each)
+        return result
+
+    def _append(self, node: Node) -> None:
+        if self._successors:
+            node.args, node.kwargs = map_values((node.args, node.kwargs), self.latest)
+        for value in node.results:
+            if (
+                not isinstance(value.example, torch.Tensor)
+                or not set(free_symbols(value.example)) <= self._symbols
+            ):
+                raise Unrecordable
+        if node.is_view:
+            self._shared.update(node.operands[:1], node.results)
+        elif node.op._schema.is_mutable:
+            self._make_pure(node)
+        self.program.nodes.append(node)
+
+    def _make_pure(self, node: Node) -> None:
+        """Let a write to a tensor that nothing else can see give a new tensor, which can then be fused."""
+        target, other = node.args[0] if node.args else None, _out_of_place(node)
+        if other is not None and type(target) is Value and target not in self._shared:
+            _, result = self.recordings.call(other, node.args, node.kwargs, None)
+            if type(result) is Value and layout_of(result.example) == layout_of(target.example):
+                node.op, self._successors[target] = other, node.result
+                return
+        self._shared.update(node.operands, node.results)
+
+
+def _is_plain(example: Any) -> bool:
+    if type(example) is not FakeTensor:
+        return isinstance(example, torch.SymInt)
+    wants_gradient = example.requires_grad and torch.is_grad_enabled()
+    is_lazy = (
+        example.is_conj() or example.is_neg() or torch._C._functorch.is_functorch_wrapped_tensor(example)
+    )
+    return example.layout == torch.strided and not wants_gradient and not is_lazy
+
+
+def capture(module: torch.fx.GraphModule) -> tuple[Program, Recordings] | None:
+    """The program of Dynamo's graph, or None if the graph needs AOTAutograd."""
+    placeholders = module.graph.find_nodes(op="placeholder")
+    program = Program([Value(node.meta.get("example_value"), name=node.name) for node in placeholders])
+    tensors = [value.example for value in program.inputs if isinstance(value.example, FakeTensor)]
+    if (
+        not tensors
+        or torch._C._is_any_autocast_enabled()
+        or not all(_is_plain(v.example) for v in program.inputs)
+    ):
+        return None
+    state = _Capture(program, Recordings(tensors[0].fake_mode, KEPT_WHOLE))
+    known: dict[Any, Any] = {
+        node: value if isinstance(value.example, FakeTensor) else value.example
+        for node, value in zip(placeholders, program.inputs, strict=True)
+    }
+
+    def read(tree: Any) -> Any:
+        found = map_leaves(tree, lambda leaf: known[leaf] if isinstance(leaf, torch.fx.Node) else leaf)
+        return map_values(found, state.latest)
+
+    try:
+        for node in module.graph.nodes:
+            if node.op in ("call_function", "call_method"):
+                known[node] = state.call(node, read(node.args), read(node.kwargs))
+            elif node.op == "output":
+                program.outputs = list(read(node.args[0]))
+            elif node.op != "placeholder":
+                return None
+    except Exception:  # AOTAutograd meets the same call, and words the error if there is one.
+        return None
+    return program, state.recordings

@@ -1,0 +1,175 @@
+"""Generates the Python function that runs a divided program: graphs, and torch's calls between them."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.utils._sympy.printers import PythonPrinter
+
+import zellige
+from zellige.errors import ArgumentError
+from zellige.graph import RewriteError, dims
+from zellige.graph.aten.importer import Sizes
+from zellige.graph.aten.program import SYMBOLIC, Program, Value, size_key, values_in
+from zellige.graph.lowering.executable import remember
+from zellige.graph.lowering.launches import Launches
+from zellige.graph.lowering.plan import Placement, Plan
+from zellige.graph.lowering.specialise import specialise
+from zellige.graph.module import IRModule
+from zellige.graph.nodes import Function, Var
+from zellige.graph.types import ShapeStructInfo
+from zellige.runtime.host_code import HostCode
+from zellige.torch_backend import reports
+from zellige.torch_backend.operators import TILE_OPERATORS
+from zellige.torch_backend.options import Settings
+from zellige.torch_backend.partition import Graph, Kept, main_device
+
+_placement = functools.cache(Placement)
+"""Shared by all graphs, so a kernel is traced and loaded once in a process."""
+
+
+class _BuiltGraph:
+    """Takes the values of the symbols and the dense input tensors."""
+
+    def __init__(self, graph: Graph, sizes: Sizes, device: torch.device, settings: Settings) -> None:
+        self._symbols, self._uses_graphs = list(sizes.symbols.values()), settings.cuda_graphs
+        function = Function([*graph.params, Var("sizes", ShapeStructInfo(self._symbols))], graph.body)
+        self.function = settings.rewrite(function)
+        self._assumed: Sequence[tuple[Any, Any]] = ()
+        if self.function is not function:
+            *params, _ = self.function.params
+            body, symbols = self.function.body, {symbol: symbol for symbol in self._symbols}
+            function, _, _, self._assumed = specialise(
+                IRModule(), body.bindings, dict.fromkeys(params), symbols, [body.body]
+            )
+        self._plan = Plan(function)
+        self._placement = _placement(zellige.default_target(device.type), device)
+        self._launches: dict[tuple[int, ...], Launches] = {}
+
+    def prepare(self, sizes: tuple[int, ...]) -> Launches:
+        if (launches := self._launches.get(sizes)) is None:
+            values = dict(zip(self._symbols, sizes, strict=True))
+            for symbol, size in values.items():
+                if size > symbol.expr.hi:
+                    raise ArgumentError(f"a dynamic size may be at most {symbol.expr.hi}, got {size}")
+            for a, b in self._assumed:
+                if dims.substitute(a, values) != dims.substitute(b, values):
+                    raise RewriteError(f"a rule took {a} to equal {b}, which is false for {values}")
+            launches = self._placement.launches(self._plan, values, self._uses_graphs)
+            remember(self._launches, sizes, launches)
+        return launches
+
+
+class _Writer:
+    def __init__(self, program: Program, sizes: Sizes, is_timed: bool) -> None:
+        self.program, self.is_timed, self.device = program, is_timed, main_device(program)
+        self.code, self._inputs = HostCode(), set(program.inputs)
+        self._sources, self._scalars = program.symbol_sources(), dict[Any, str]()
+        self.code.line(f"[{', '.join(map(self.code.name, program.inputs))}] = args")
+        self.code.line("args.clear()")
+        for symbol, (value, how, axis) in self._sources.items():
+            self._scalars[symbol] = name = self.code.name(symbol)
+            self.code.line(f"{name} = {self.code.name(value)}{f'.{how}({axis})' if how else ''}")
+        self.code.line(f"sizes = ({''.join(f'{self._scalars[symbol]}, ' for symbol in sizes.symbols)})")
+
+    def spell(self, tree: Any) -> str:
+        code = self.code
+        if type(tree) is Value:
+            return code.name(tree) if tree.data is None else code.refer(tree.data)
+        if isinstance(tree, SYMBOLIC):
+            return self._scalar(size_key(tree))
+        if isinstance(tree, tuple | list):
+            return ("({})" if isinstance(tree, tuple) else "[{}]").format(
+                "".join(f"{self.spell(x)}, " for x in tree)
+            )
+        if isinstance(tree, dict):
+            return f"{{{', '.join(f'{code.refer(key)}: {self.spell(item)}' for key, item in tree.items())}}}"
+        return repr(tree) if tree is None or type(tree) in (int, bool) else code.refer(tree)
+
+    def _scalar(self, expr: Any) -> str:
+        if type(expr) is int or expr in self._scalars:
+            return self._scalars.get(expr, repr(expr))
+        symbols = sorted(expr.free_symbols, key=str)
+        text = f"lambda {', '.join(map(str, symbols))}: {PythonPrinter().doprint(expr)}"
+        function = eval(text, {"math": math, "torch": torch})  # The text is SymPy's, over torch's own names.
+        return f"{self.code.refer(function)}({', '.join(self._scalars[symbol] for symbol in symbols)})"
+
+    def kept(self, step: Kept) -> None:
+        node, code, function = step.node, self.code, step.node.op
+        if self.is_timed and step.reason is not None:
+            name = node.name
+            is_ours = (
+                name in TILE_OPERATORS or name.startswith("zellige::") or hasattr(function, "is_tile_kernel")
+            )
+            kind = None if is_ours else reports.Fallback(name, step.reason, str(node.span or ""))
+            function = reports.timed(function, self.device, kind)
+        keywords = f", **{self.spell(node.kwargs)}" if node.kwargs else ""
+        call = f"{code.refer(function)}(*{self.spell(node.args)}{keywords})"
+        if isinstance(node.result, list):
+            code.line(f"[{', '.join(code.name(value) if value else '_' for value in node.result)}] = {call}")
+        else:
+            code.line(f"{code.name(node.result)} = {call}")
+
+    def graph(self, step: Graph, built: _BuiltGraph) -> None:
+        code, arguments = self.code, []
+        for value, order in step.inputs:
+            is_in_order = order == sorted(order)
+            arguments.append(f"{self.spell(value)}{'' if is_in_order else f'.permute({order})'}.contiguous()")
+        call = f"{code.refer(built.prepare)}(sizes)"
+        if self.is_timed:
+            call = f"{code.refer(reports.timed)}({call}, {code.refer(self.device)}, None, {code.refer(built.function)})"
+        code.line(
+            f"[{', '.join(code.name(value) for value, _ in step.outputs)}] = {call}([{', '.join(arguments)}])"
+        )
+        for value, order in step.outputs:
+            if order != sorted(order):
+                axes = [order.index(axis) for axis in range(len(order))]
+                code.line(f"{code.name(value)} = {code.name(value)}.permute({axes}).detach()")
+
+    def write(self, steps: Sequence[Graph | Kept], built: dict[int, _BuiltGraph]) -> Callable[..., Any]:
+        last_step: dict[Value, int] = {}
+        for number, step in enumerate(steps):
+            touched = (
+                (*step.node.operands, *step.node.results)
+                if isinstance(step, Kept)
+                else [x.value for x in step.inputs]
+            )
+            last_step.update(dict.fromkeys(touched, number))
+        last_step.update(dict.fromkeys(values_in(self.program.outputs), len(steps)))
+        dying: dict[int, list[str]] = {}
+        for value, number in last_step.items():
+            if value.data is None:
+                dying.setdefault(number, []).append(self.code.name(value))
+        for number, step in enumerate(steps):
+            if isinstance(step, Kept):
+                self.kept(step)
+            else:
+                self.graph(step, built[number])
+            if number in dying and number < len(steps) - 1:
+                self.code.line(f"del {', '.join(dying[number])}")
+        self.code.line(f"return {self.spell(tuple(self.program.outputs))}")
+        return self.code.finish("args")
+
+
+def executor(
+    program: Program, steps: Sequence[Graph | Kept], sizes: Sizes, settings: Settings
+) -> Callable[[list[Any]], Any]:
+    """A function of the list of inputs. It empties the list, so that each is freed after its last use."""
+    device = main_device(program)
+    built = {
+        n: _BuiltGraph(step, sizes, device, settings)
+        for n, step in enumerate(steps)
+        if isinstance(step, Graph)
+    }
+    plain = _Writer(program, sizes, False).write(steps, built)
+    timed = functools.cache(lambda: _Writer(program, sizes, True).write(steps, built))
+
+    def run(args: list[Any]) -> Any:
+        return timed()(args) if reports.OPEN else plain(args)
+
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run

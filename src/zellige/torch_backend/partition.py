@@ -1,0 +1,157 @@
+"""Divides a program into runs of operators that become graphs, and the calls that stay with torch.
+
+Nodes keep their order. A call that torch keeps ends the current run only if it reads one of its results
+or writes memory. Views belong to nobody: each run and torch make them again from their base, so results
+alias as they do in eager mode, and a view never costs a copy.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from zellige.graph.aten.conversions import CONVERTERS, Unsupported, cast, dtype_name, permute, require
+from zellige.graph.aten.importer import Importer, Sizes, body_of, parameters_of, scalar_constant
+from zellige.graph.aten.program import Node, Program, Value, dense_order, values_in
+from zellige.graph.aten.recording import Recordings
+from zellige.graph.nodes import Expr, SeqExpr, Var
+from zellige.graph.types import TensorStructInfo
+
+
+class Operand(NamedTuple):
+    """A graph takes or gives `value` with its axes in `order`, in which it is dense."""
+
+    value: Value
+    order: list[int]
+
+
+@dataclass(eq=False)
+class Run:
+    importer: Importer
+    sources: dict[Var, Operand] = field(default_factory=dict)
+    computed: dict[Value, None] = field(default_factory=dict)
+
+
+class Graph(NamedTuple):
+    params: list[Var]
+    body: SeqExpr
+    inputs: list[Operand]
+    outputs: list[Operand]
+
+
+class Kept(NamedTuple):
+    """A call that torch makes. A view has no `reason`."""
+
+    node: Node
+    reason: str | None
+
+
+def main_device(program: Program) -> torch.device:
+    values = (*program.inputs, *(value for node in program.nodes for value in node.results))
+    devices = (value.example.device for value in values if isinstance(value.example, torch.Tensor))
+    return next((device for device in devices if device.type == "cuda"), torch.device("cpu"))
+
+
+class _Partition:
+    def __init__(self, program: Program, sizes: Sizes, recordings: Recordings) -> None:
+        self.program, self.sizes, self.recordings = program, sizes, recordings
+        self.used, self.device = program.remove_dead_nodes(), main_device(program)
+        self.steps: list[Run | Kept] = []
+        self.views: set[Node] = set()
+        """The views that graphs can make, and that torch has not made yet."""
+        self._convertible: set[Node] = set()
+        self._has_written = False
+        self._orders: dict[int, list[int] | None] = {}
+        self.run = self._new_run()
+
+    def _new_run(self) -> Run:
+        return Run(Importer(self.sizes, self.recordings, self.used, self._fetch))
+
+    def order_of(self, value: Value) -> list[int] | None:
+        if id(value.example) not in self._orders:
+            self._orders[id(value.example)] = dense_order(value.example)
+        return self._orders[id(value.example)]
+
+    def _fetch(self, value: Value) -> Expr:
+        if value.producer in self._convertible:
+            assert value.producer is not None
+            self.run.importer.add(value.producer)
+            return self.run.importer.expressions[value]
+        type_ = self.sizes.type_of(value.example)
+        if not self._has_written and (number := scalar_constant(value)) is not None:
+            return cast(number, dtype_name(value.example.dtype))
+        require(value.example.device == self.device, f"an operand is on {value.example.device}")
+        shape, order = type_.dims or (), self.order_of(value) or list(range(value.example.dim()))
+        param = Var(value.name or "x", TensorStructInfo([shape[axis] for axis in order], type_.dtype))
+        self.run.sources[param] = Operand(value, order)
+        return permute(param, [order.index(axis) for axis in range(len(order))])
+
+    def _import(self, node: Node) -> None:
+        require(not node.is_view or node.op in CONVERTERS, "it has no lowering")
+        results = [value for value in node.results if value in self.used]
+        self.run.importer.add(node)
+        try:
+            require(results or not node.has_effects, "it has effects")
+            for value in results:
+                require(value.example.device == self.device, f"its result is on {value.example.device}")
+                require(node.is_view or self.order_of(value) is not None, "its result has gaps in memory")
+        except Unsupported:
+            for value in results:
+                del self.run.importer.expressions[value]
+            raise
+        if node.is_view:
+            self.views.add(node)
+            self._convertible.add(node)
+        else:
+            self.run.computed.update(dict.fromkeys(results))
+
+    def _hand_to_torch(self, values: list[Value], ends_run: bool) -> None:
+        views = []
+        for value in values:
+            chain = []
+            while value.producer in self.views:
+                assert value.producer is not None
+                self.views.remove(value.producer)
+                chain.append(Kept(value.producer, None))
+                value = value.producer.args[0]
+            views += reversed(chain)
+            ends_run |= value in self.run.computed
+        if ends_run:
+            self.steps.append(self.run)
+            self.run = self._new_run()
+        self.steps += views
+
+    def divide(self) -> None:
+        for node in self.program.nodes:
+            try:
+                self._import(node)
+            except Unsupported as obstacle:
+                schema = getattr(node.op, "_schema", None)
+                writes = schema.is_mutable if schema else not getattr(node.op, "only_reads", False)
+                self._has_written |= writes
+                self._hand_to_torch(node.operands, writes)
+                self.steps.append(Kept(node, str(obstacle)))
+        self._hand_to_torch(list(values_in(self.program.outputs)), True)
+
+    def finish(self) -> list[Graph | Kept]:
+        """Only now is it known which results of each run something later reads."""
+        needed, steps = set(values_in(self.program.outputs)), list[Graph | Kept]()
+        for step in reversed(self.steps):
+            if isinstance(step, Kept):
+                if step.node.has_effects or not needed.isdisjoint(step.node.results):
+                    needed.update(step.node.operands)
+                    steps.append(step)
+            elif outputs := [Operand(v, self.order_of(v) or []) for v in step.computed if v in needed]:
+                body = body_of(permute(step.importer.expressions[value], order) for value, order in outputs)
+                params = parameters_of(body)
+                steps.append(graph := Graph(params, body, [step.sources[param] for param in params], outputs))
+                needed.update(operand.value for operand in graph.inputs)
+        return steps[::-1]
+
+
+def partition(program: Program, sizes: Sizes, recordings: Recordings) -> list[Graph | Kept]:
+    state = _Partition(program, sizes, recordings)
+    state.divide()
+    return state.finish()

@@ -29,7 +29,7 @@ INSTRUCTIONS = {
     ),
     "atomic_add_run": CallSpec(
         "thread",
-        "(global, registers): red.add of an aligned run of 4, 8 or 16 bytes of floats, each element atomically.",
+        "(global, registers): red.add of 4, 8 or 16 aligned bytes of floats, each element atomically.",
         reads=(0, 1),
         writes=(0,),
     ),
@@ -89,7 +89,7 @@ INSTRUCTIONS = {
     "wgmma": CallSpec(
         "warp",
         "(c, a, b, accumulate): wgmma.mma_async.m64nNkK by a whole warpgroup. N is twice c's extent and K is "
-        "32 bytes of b's dtype. b is an address, and attrs['b_descriptor'] holds the other bits of its matrix "
+        "32 bytes of b's dtype. b is an address, and attrs['b_descriptor'] holds the other bits of its "
         "descriptor; attrs['transpose_b'] is imm-trans-b. a is the same, or four registers.",
         reads=(0, 1, 2),
         writes=(0,),

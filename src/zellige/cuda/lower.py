@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from enum import Enum
 
+from zellige.cuda.code_size import require_compilable_size
 from zellige.cuda.fences import fence_asynchronous_reads
 from zellige.cuda.gemm.issue import issue_gemms
 from zellige.cuda.gemm.plan import GemmPlanner
@@ -17,7 +18,12 @@ from zellige.cuda.occupancy import blocks_that_fit, choose_occupancy, most_regis
 from zellige.cuda.pipeline.panels import with_square_waves
 from zellige.cuda.pipeline.prefetch import prefetch_loads
 from zellige.cuda.pipeline.specialize import Roles, feeds_a_gemm, shared_bytes_as_written, specialize
-from zellige.cuda.pipeline.stores import StoreIssuer, TileStore, stage_results, store_by_tma
+from zellige.cuda.pipeline.stores import (
+    StoreIssuer,
+    TileStore,
+    stage_results,
+    store_by_tma,
+)
 from zellige.cuda.pipeline.tma import TensorMaps
 from zellige.cuda.roles import bind_uniformly, join_roles
 from zellige.cuda.target import Target
@@ -40,6 +46,7 @@ from zellige.simt.inference import infer_layouts
 from zellige.simt.interior import split_interior
 from zellige.simt.memory import WORD_BITS, Memory, written_in_order
 from zellige.simt.partition import Partitioner
+from zellige.simt.widening import with_enough_threads
 
 _MOST_THREADS = 1024
 _AMPLE_SHARED_BYTES = 16 * 1024
@@ -49,7 +56,7 @@ _REGISTERS_BESIDE_FRAGMENTS = 48
 class _Ambition(Enum):
     """What lowering tries, in order. The last always succeeds, or raises."""
 
-    ROOMY = "warp specialisation, with spare shared memory spent on staged results and deeper rings"
+    ROOMY = "as SPECIALIZED, with spare shared memory spent on staged results and deeper pipelines"
     SPECIALIZED = "warp specialisation"
     PLAIN = "every thread alike"
 
@@ -57,6 +64,7 @@ class _Ambition(Enum):
 def lower(kernel: Kernel, target: Target, options: Options, caveats: Caveats) -> CudaProgram:
     if kernel.hints.get("automatic_barriers"):
         options = replace(options, automatic_barriers=True)
+    kernel = with_enough_threads(kernel)
     attempts = (_Lowering(kernel, target, options, caveats).run(ambition) for ambition in _Ambition)
     return next(filter(None, attempts))
 
@@ -93,6 +101,11 @@ class _Lowering:
         body = planner.run(body)
         self._swizzle([b for b in walk.buffers(body) if b.root not in viewed], planner.panel_limits)
 
+        # A pipeline of one stage overlaps nothing, so it gets a second if there is room.
+        has_room = ambition is _Ambition.ROOMY and blocks_that_fit(
+            2 * shared_bytes_as_written(body), self.target
+        )
+        least_stages = 2 if has_room else 1
         roles = None
         if ambition is not _Ambition.PLAIN and self._may_specialize() and feeds_a_gemm(body):
             roles = self._split_roles(body, pinned, ambition)
@@ -102,7 +115,7 @@ class _Lowering:
         if roles and _registers(pinned) + _REGISTERS_BESIDE_FRAGMENTS <= most_registers(kernel.threads):
             body = rotate_loops(body)
         body = split_interior(body, Uniformity(replace(kernel, body=body)).varies)
-        body = place_waits(prefetch_loads(body, self.written, memory))
+        body = place_waits(prefetch_loads(body, self.written, least_stages, memory))
 
         body, assignment = infer_layouts(body, pinned, thread, memory)
         self.layouts = assignment.layouts
@@ -111,7 +124,7 @@ class _Lowering:
         self._swizzle(sorted(partitioner.transient, key=lambda buffer: buffer.serial), {})
         body = fence_asynchronous_reads(store_once(replace(kernel, body=body)).body)
         if roles is None:
-            return self._plain(body, partitioner.transient)
+            return self._plain(body, partitioner.transient, ambition)
         registers = _registers(assignment.layouts) + _REGISTERS_BESIDE_FRAGMENTS
         return self._specialized(body, roles, partitioner.transient, registers)
 
@@ -149,11 +162,15 @@ class _Lowering:
             if swizzle:
                 self.memory.swizzles[buffer] = swizzle
 
-    def _plain(self, body: Block, transient: set[Buffer]) -> CudaProgram:
+    def _plain(self, body: Block, transient: set[Buffer], ambition: _Ambition) -> CudaProgram | None:
         is_automatic = self.options.automatic_barriers
         ample = _AMPLE_SHARED_BYTES if is_automatic else self.target.shared_bytes_per_block
         arena = allocate(body, Lives(transient), self.memory, ample)
-        scope = Scope() if is_automatic else Scope(only=transient.__contains__)
+        if ambition is _Ambition.ROOMY and not blocks_that_fit(arena.size_bytes, self.target):
+            return None
+        # Without automatic barriers the program still knows nothing of the buffers that lowering made.
+        users_own = () if is_automatic else {buffer.root for buffer in walk.buffers(self.kernel.body)}
+        scope = Scope(ignored=users_own)
         kernel = insert_barriers(replace(self.kernel, body=body), arena, self.memory, scope)
         grid, blocks = choose_grid(kernel), hardware_blocks()
         flat = self._flatten(kernel, kernel.body)
@@ -201,7 +218,8 @@ class _Lowering:
         produce, consume = (bind_blocks(kernel, grid, blocks, block) for block in (roles.producer, body))
         consume = self._with_warpgroup((*before, *consume, *after, *last))
         joined = join_roles(produce, consume, roles.rings, self.thread, thread, occupancy)
-        return self._program(grid, blocks, thread, self._flatten(consumer, joined), arena, occupancy.blocks)
+        flat = self._flatten(consumer, joined)
+        return self._program(grid, blocks, thread, flat, arena, occupancy.blocks)
 
     def _with_warpgroup(self, body: Block) -> Block:
         if self.warpgroup not in walk.free_vars(body):
@@ -230,6 +248,7 @@ class _Lowering:
                 ],
                 hint="use smaller tiles or fewer pipeline stages",
             )
+        require_compilable_size(self.kernel.name, body)
         return CudaProgram(
             name=self.kernel.name,
             arguments=memory.arguments,

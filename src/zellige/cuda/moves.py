@@ -1,9 +1,10 @@
-"""ldmatrix, stmatrix and cp.async, offered to the vectoriser."""
+"""ldmatrix, stmatrix, cp.async and vector atomics, offered to the vectoriser."""
 
 from __future__ import annotations
 
 import math
 
+from zellige import dtypes
 from zellige.cuda.isa import WARP
 from zellige.cuda.target import Target
 from zellige.ir import Block, Call, Expr, Load, Region, Var, arith, build, walk
@@ -23,6 +24,14 @@ class CudaMoves:
     def asynchronous(self, shared: Region, source: Region, valid: Expr) -> Call | None:
         is_wide_enough = source.extents[0] * source.dtype.bits >= WORD_BITS
         return Call("cp_async", (shared, source, valid)) if is_wide_enough else None
+
+    def atomic_add(self, target: Region, registers: Region) -> Call | None:
+        is_supported = target.dtype in (dtypes.float32, dtypes.float16, dtypes.bfloat16)
+        return (
+            Call("atomic_add_run", (target, registers))
+            if is_supported and self._target.version >= 90
+            else None
+        )
 
     def by_warp(self, shared: Load, registers: Load, vector: Var, lane: Var, is_store: bool) -> Block | None:
         """Applies where each `vector` is one word a thread, and a warp's words form 8 rows of 16 bytes."""

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from zellige.ir import Block, Buffer, For, Parallel, While, walk
+from zellige.ir import Block, Buffer, For, Parallel, Scope, While, walk
 from zellige.simt.memory import VECTOR_BITS, Memory
 
 _FOREVER = 1 << 60
@@ -40,12 +40,13 @@ class Lives:
 
 def allocate(body: Block, lives: Lives, memory: Memory, ample_bytes: int) -> Arena:
     """Reuse costs barriers, so buffers share space only if they would exceed `ample_bytes` otherwise."""
-    ranges = _live_ranges(body, lives)
+    ranges = live_ranges(body, lives, "shared")
     apart = _pack(dict.fromkeys(ranges, (0, _FOREVER)), memory)
     return apart if apart.size_bytes <= ample_bytes else _pack(ranges, memory)
 
 
-def _live_ranges(body: Block, lives: Lives) -> dict[Buffer, tuple[int, int]]:
+def live_ranges(body: Block, lives: Lives, scope: Scope) -> dict[Buffer, tuple[int, int]]:
+    """The first and the last moment of each root in `scope`, counted in statements."""
     ranges: dict[Buffer, tuple[int, int]] = {}
     clock = itertools.count(1)
 
@@ -58,7 +59,7 @@ def _live_ranges(body: Block, lives: Lives) -> dict[Buffer, tuple[int, int]]:
         for stmt in block:
             start = next(clock)
             accesses = walk.accesses((stmt,)) if isinstance(stmt, Parallel) else walk.own_accesses(stmt)
-            roots = [access.buffer.root for access in accesses if access.buffer.scope == "shared"]
+            roots = [access.buffer.root for access in accesses if access.buffer.scope == scope]
             for root in roots:
                 extend(root, start, start)
             if not isinstance(stmt, Parallel):

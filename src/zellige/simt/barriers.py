@@ -6,8 +6,8 @@ statement that could meet one of them from another thread, one of the two being 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
 
 from zellige.ir import (
     Block,
@@ -35,10 +35,14 @@ from zellige.simt.loops import Share, when
 from zellige.simt.memory import Memory
 
 Pending = tuple[Footprint, ...]
+_MOST_EXACT_FOOTPRINTS = 64
 
 
 def _join(*groups: Iterable[Footprint]) -> Pending:
-    return tuple(dict.fromkeys(item for group in groups for item in group))
+    joined = dict.fromkeys(item for group in groups for item in group)
+    if len(joined) > _MOST_EXACT_FOOTPRINTS:  # Each new access is compared with them all.
+        joined = dict.fromkeys(item._replace(box=None) for item in joined)
+    return tuple(joined)
 
 
 def is_barrier(stmt: Stmt) -> bool:
@@ -51,12 +55,11 @@ class Scope:
     """Which hazards to look for.
 
     `ignored` buffers synchronise themselves. If `repeats`, the same threads run the body again for
-    another block. Only hazards on `only` count, if it is given.
+    another block.
     """
 
     ignored: Collection[Buffer] = ()
     repeats: bool = False
-    only: Callable[[Buffer], bool] = field(default=lambda buffer: True)
 
 
 def insert_barriers(kernel: Kernel, arena: Arena, memory: Memory, scope: Scope) -> Kernel:
@@ -134,7 +137,7 @@ class _Placer:
 
     def _counts(self, buffer: Buffer) -> bool:
         in_memory = buffer.scope in ("shared", "global")
-        return in_memory and buffer.root not in self.scope.ignored and self.scope.only(buffer.root)
+        return in_memory and buffer.root not in self.scope.ignored
 
     def _clash(self, earlier: Iterable[Footprint], later: Collection[Footprint]) -> bool:
         if not self.thread.hi:

@@ -59,6 +59,9 @@ class Moves(Protocol):
     def asynchronous(self, shared: Region, source: Region, valid: Expr) -> Call | None:
         """A copy from global memory that gives zeros unless `valid`."""
 
+    def atomic_add(self, target: Region, registers: Region) -> Call | None:
+        """Adds a run of registers to a run of global memory, each element atomically."""
+
 
 @dataclass(frozen=True)
 class Surroundings:
@@ -196,6 +199,8 @@ class _Chunk:
 
     def _call(self, call: Call, mask: Expr, values: dict[Var, Expr]) -> None:
         staged = walk.map_exprs(call, lambda e: self._stage(walk.substitute(e, values), mask, freeze=False))
+        if isinstance(staged, Call) and self._add_by_runs(staged, mask):
+            return
         saves = []
         for var in call.results:
             cell = self._array(var.name, var.dtype, [v for v in (self.vector, self.lane) if v.hi])
@@ -203,6 +208,32 @@ class _Chunk:
             saves.append(Store(cell.buffer, cell.indices, var))
             values[var] = cell
         self._each(mask, staged, *saves)
+
+    def _add_by_runs(self, call: Call, mask: Expr) -> bool:
+        if call.op != "atomic" or call.attrs["op"] != "add" or call.results:
+            return False
+        target = Load(call.region(0).buffer, call.region(0).starts)
+        is_wide = target.buffer.scope == "global" and self.lane in target.vars
+        if not is_wide or not (split := widest_run(self.lane, self.memory, target)):
+            return False
+        counters = [var for var in (self.vector, self.lane) if var.hi]
+        cell = self._array(target.buffer.name, target.dtype, counters)
+        runs = run_region(target, split, self.memory), run_region(cell, split, self.memory)
+        guard, is_even = run_guard(
+            self._conditions(target, mask), target.buffer, split, self.memory, self.facts
+        )
+        if not is_even or not (add := self.around.moves.atomic_add(*runs)):
+            return False
+        self.memory.note(f"{target.buffer.name} is added to {_run_bytes(runs[0])} bytes at a time", self.span)
+        self._assign(cell, self._harmless(call.scalar(1), mask), build.TRUE, counters)
+        self.out += unrolled((self.vector, split.part), when(guard, (replace(add, span=self.span),)))
+        return True
+
+    def _harmless(self, value: Expr, mask: Expr) -> Expr:
+        """`value`, fit to be evaluated on iterations outside the mask too."""
+        if any(build.bounds_checks(element.buffer, element.indices) for element in walk.loads(value)):
+            return build.select(mask, value, build.const(0, value.dtype))
+        return value
 
     def _own_copy(self, element: Load) -> Load | None:
         """Each iteration of the chunk has a copy of its own of a private buffer."""
@@ -255,8 +286,7 @@ class _Chunk:
 
     def _keep(self, name: str, value: Expr, mask: Expr) -> Expr:
         """Evaluate `value` now, for the whole chunk."""
-        if any(build.bounds_checks(element.buffer, element.indices) for element in walk.loads(value)):
-            value = build.select(mask, value, build.const(0, value.dtype))
+        value = self._harmless(value, mask)
         counters = self._counters(value)
         if not counters:
             var = Var(name, value.dtype, (value.lo, value.hi))
@@ -327,8 +357,7 @@ class _Chunk:
             self._each(mask, Store(target.buffer, target.indices, value, span=self.span))
             return
         cell = self._array(store.buffer.name, store.buffer.dtype, everywhere)
-        if any(build.bounds_checks(element.buffer, element.indices) for element in walk.loads(value)):
-            value = build.select(mask, value, build.const(0, value.dtype))
+        value = self._harmless(value, mask)
         self._assign(cell, value, build.TRUE, everywhere)
         one_by_one = when(mask, (Store(target.buffer, target.indices, cell, span=self.span),))
         self._transfer(target, cell, mask, one_by_one, is_store=True)

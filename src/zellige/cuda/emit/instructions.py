@@ -81,6 +81,17 @@ def _cp_async(out: Memory, stmt: Call) -> None:
     operands.emit(f"cp.async.{cache}.shared.global.L2::128B {destination}, [{origin}], {size}{read};")
 
 
+def _atomic_add_run(out: Memory, stmt: Call) -> None:
+    operands, target, registers = _Operands(out), stmt.region(0), stmt.region(1)
+    pointer = bare(out.pointer(target.buffer, target.starts[0]))
+    address, words = operands.input("l", f"__cvta_generic_to_global({pointer})"), size_bytes(registers) // 4
+    rounding, pair = (".noftz", "x2") if target.dtype.bits == 16 else ("", "")
+    width, values = (
+        (f".v{words}", operands.read(registers)) if words > 1 else ("", operands.read(registers)[1:-1])
+    )
+    operands.emit(f"red.global.add{rounding}{width}.{PTX_NAMES[target.dtype]}{pair} [{address}], {values};")
+
+
 def _matrix_shape(stmt: Call, registers: Region) -> str:
     transpose = ".trans" if stmt.attrs.get("transpose") else ""
     return f"sync.aligned.m8n8.x{word_count(registers)}{transpose}.shared.b16"
@@ -240,6 +251,7 @@ INSTRUCTIONS: dict[str, Printer] = {
     "cp_async": _cp_async,
     "async_commit": _fixed("cp.async.commit_group;"),
     "async_wait": _fixed("cp.async.wait_group {pending:d};"),
+    "atomic_add_run": _atomic_add_run,
     "ldmatrix": _ldmatrix,
     "stmatrix": _stmatrix,
     "mma": _mma,

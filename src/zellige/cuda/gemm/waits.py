@@ -52,7 +52,8 @@ def is_wgmma(stmt: Stmt) -> bool:
 
 
 def _is_harmless(stmt: Stmt) -> bool:
-    return isinstance(stmt, Call) and stmt.op in ("assume", "mbarrier_arrive", "warp_barrier")
+    harmless = "assume", "mbarrier_arrive", "warp_barrier", "fence_proxy_async"
+    return isinstance(stmt, Call) and stmt.op in harmless
 
 
 def place_waits(block: Block) -> Block:

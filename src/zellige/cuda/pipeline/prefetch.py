@@ -22,22 +22,28 @@ from zellige.simt.loops import AsyncLoad, Reduction, covers, rewrite_outside_par
 from zellige.simt.memory import Memory
 
 
-def prefetch_loads(body: Block, written: Sequence[Buffer], memory: Memory) -> Block:
-    """`written` are the buffers that the kernel writes."""
+def prefetch_loads(body: Block, written: Sequence[Buffer], least_stages: int, memory: Memory) -> Block:
+    """`written` are the buffers that the kernel writes. A pipeline gets at least `least_stages` stages."""
     everything = list(walk.statements(body))
-    if not any(isinstance(s, For) and s.stages > 1 for s in everything):
+    if not any(isinstance(s, For) and s.stages for s in everything):
         return body
     if any(isinstance(s, Call) and s.op in ("async_commit", "async_wait") for s in everything):
         return body  # The program counts groups itself.
     uses = Counter(access.buffer.root for access in walk.accesses(body))
 
     def rule(stmt: Stmt) -> Block | None:
-        if not isinstance(stmt, For) or stmt.stages < 2 or stmt.extent.hi < 2 or stmt.extent.buffers:
+        if (
+            not isinstance(stmt, For)
+            or not stmt.stages
+            or max(stmt.stages, least_stages) < 2
+            or stmt.extent.hi < 2
+            or stmt.extent.buffers
+        ):
             return None
         is_nested = any(isinstance(inner, AsyncLoad) for inner in walk.statements(stmt.body))
         if is_nested or any(map(escaping_jumps, stmt.body)):
             return None
-        return _pipeline(stmt, uses, written, memory)
+        return _pipeline(replace(stmt, stages=max(stmt.stages, least_stages)), uses, written, memory)
 
     return rewrite_outside_parallel(body, rule)
 

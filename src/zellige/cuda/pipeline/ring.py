@@ -33,7 +33,7 @@ class Release(If):
 def is_bookkeeping(stmt: Stmt) -> bool:
     """Whether the statement is as cheap as what a consumer does to take and return a stage."""
     if isinstance(stmt, Call):
-        return stmt.op in ("mbarrier_wait", "warp_barrier")
+        return stmt.op in ("mbarrier_wait", "warp_barrier", "fence_proxy_async")
     return isinstance(stmt, Let | Release) or (isinstance(stmt, Store) and stmt.buffer.scope == "local")
 
 
@@ -113,8 +113,10 @@ class Ring:
         barrier: Region = build.region(self.empty, (previous,))
         is_first = build.compare("eq", arith.floormod(thread, WARP), 0)
         arrive = Call("mbarrier_arrive", (barrier,), span=span)
+        # Without the fence the arrival can overtake loads in flight, and TMA then overwrites what they read.
+        finish_reads = Call("fence_proxy_async", span=span), Call("warp_barrier", (ALL_LANES,), span=span)
         return (
-            *((Call("warp_barrier", (ALL_LANES,), span=span),) if lanes_read_alone else ()),
+            *(finish_reads if lanes_read_alone else ()),
             *self._advance(),
             Release(
                 is_first, (arrive,), buffers=tuple(self.copies.values()), can_lag=self.can_lag, span=span

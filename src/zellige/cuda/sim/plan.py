@@ -45,6 +45,8 @@ def _may_suspend(stmt: Stmt) -> bool:
 
 def _width_bits(access: walk.Access) -> int:
     op = access.stmt.op if isinstance(access.stmt, Call) and access.extents else "move"
+    if op == "atomic_add_run":
+        return access.buffer.dtype.bits
     if op == "stmatrix":
         return 16
     if access.buffer.scope == "shared" and op not in ("move", "cp_async", "atomic"):

@@ -159,17 +159,21 @@ def _atomic_add_run(expressions: Expressions, call: Call) -> list[Action | Wait]
     target, registers = call.region(0), call.region(1)
     run = Operand(expressions, target)
 
-    def require_aligned(group: Group) -> None:
-        misaligned = run.offsets_bits(group) % run.bits != 0
-        if misaligned.any():
-            raise group.machine.fault("a vector atomic is misaligned", group.lanes[np.argmax(misaligned)])
-
-    actions: list[Action | Wait] = [require_aligned]
+    actions = []
     for element in range(target.extents[0]):
         place = build.region(target.buffer, (arith.add(target.starts[0], element),))
         value = build.load(registers.buffer, arith.add(registers.starts[0], element))
         actions += _atomic(expressions, Call("atomic", (place, value), {"op": "add"}, span=call.span))
-    return actions
+
+    def add_all(group: Group) -> None:
+        misaligned = run.offsets_bits(group) % run.bits != 0
+        if misaligned.any():
+            raise group.machine.fault("a vector atomic is misaligned", group.lanes[np.argmax(misaligned)])
+        for action in actions:
+            assert not isinstance(action, Wait)
+            action(group)
+
+    return [add_all]
 
 
 def _print(expressions: Expressions, call: Call) -> list[Action | Wait]:

@@ -1,0 +1,56 @@
+"""Gives a block more threads than it asks for, where its fragments would not fit their registers.
+
+A program that never looks at its threads means the same with any number of them.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from zellige.ir import Call, Kernel, arith, walk
+from zellige.ir.ops import CALLS
+from zellige.simt.arena import Lives, live_ranges
+from zellige.simt.loops import outside_parallel
+from zellige.simt.memory import WORD_BITS
+
+_MOST_FRAGMENT_REGISTERS = 208
+_MOST_THREADS_WITH_ALL_REGISTERS = 256
+
+
+def with_enough_threads(kernel: Kernel) -> Kernel:
+    if 2 * kernel.threads > _MOST_THREADS_WITH_ALL_REGISTERS:
+        return kernel
+    ranges = live_ranges(kernel.body, Lives(), "fragment")
+    live_bits = (
+        sum(root.size * root.dtype.bits for root, (first, last) in ranges.items() if first <= moment <= last)
+        for moment, _ in ranges.values()
+    )
+    registers, threads = max(live_bits, default=0) // WORD_BITS, kernel.threads
+    while registers > _MOST_FRAGMENT_REGISTERS * threads and 2 * threads <= _MOST_THREADS_WITH_ALL_REGISTERS:
+        threads *= 2
+    if threads == kernel.threads or _depends_on_threads(kernel):
+        return kernel
+    return replace(kernel, threads=threads, thread=arith.counter(kernel.thread.name, threads))
+
+
+def _depends_on_threads(kernel: Kernel) -> bool:
+    if kernel.thread in walk.free_vars(kernel.body):
+        return True
+    outside = list(outside_parallel(kernel.body))
+    for stmt in outside:
+        is_neutral = (
+            not isinstance(stmt, Call) or CALLS[stmt.op].level == "tile" or stmt.op in ("assume", "assert")
+        )
+        if not is_neutral and not (isinstance(stmt, Call) and stmt.op == "barrier" and not stmt.attrs):
+            return True
+    # What a thread gathers over its own iterations depends on how many it has.
+    inside = set(walk.statements(kernel.body)).difference(outside)
+    if any(isinstance(stmt, Call) and CALLS[stmt.op].level != "thread" for stmt in inside):
+        return True
+    changed = {
+        a.buffer.root
+        for s in inside
+        for a in walk.own_accesses(s)
+        if a.is_write and a.buffer.scope == "local"
+    }
+    return any(access.buffer.root in changed for stmt in outside for access in walk.own_accesses(stmt))

@@ -52,10 +52,11 @@ VARIANTS = {
     "swiglu_forward_and_per_token_cast": {"routed": ROUTED},
     "swiglu_backward_and_per_token_cast": {"routed": {**ROUTED, "recomputes": True}},
     "norm_forward_and_per_token_cast": {"residual": {"residual": True, "scales": PACKED_TMA}},
+    "moe_topk_gate_backward": {"auxiliary": {"auxiliary": True}},
     "apply_rotary": {"interleaved": {"interleaved": True, "size": 128}},
 }
 # TileKernels copies a table from the host in these, which a graph cannot hold. Both sides run eagerly.
-UNCAPTURED = ("batched_transpose_weight_sf", "mhc_multilayer_recompute")
+UNCAPTURED = ("unpack_from_e2m1fn_x2", "batched_transpose_weight_sf", "mhc_multilayer_recompute")
 TILERS = {"": _host.GPU if GPU else _host.CPU}
 
 
@@ -88,7 +89,9 @@ def tiles(spelling):
 def peer_of(name, call):
     if GPU:
         import tile_kernels
+        import tilelang
 
+        tilelang.set_log_level("ERROR")
         return resolve(tile_kernels, name)
     torch.compiler.reset()
     return torch.compile(call.reference, dynamic=False)
@@ -140,14 +143,12 @@ def measure(name, choices, tokens, spellings):
     call, ours = draw(name, choices, tokens), resolve(kernels, name)
     expected = tree_leaves(call.outcome(call.reference))
     size = sum(t.nbytes for t in expected if isinstance(t, torch.Tensor))
-    inputs = [call.args] + [
-        call.copy_of_args() for _ in range(min(max(200_000_000 // size, 2), 19) if GPU else 1)
-    ]
+    inputs = [call.copy_of_args() for _ in range(min(max(200_000_000 // size, 3), 20) if GPU else 2)]
 
     def timed(function):
         if GPU and name.endswith(UNCAPTURED):
-            return eager_microseconds(function, call.args, 5, waits=True)
-        return microseconds(function, inputs)
+            return eager_microseconds(function, inputs[0], 5, waits=True)
+        return microseconds(function, inputs if GPU else inputs * 3)
 
     row = {"megabytes": size / 1e6, "tiles": {}}
     for spelling in spellings:
@@ -243,6 +244,7 @@ def main():
         try:
             if GPU:
                 torch.cuda.synchronize()
+                torch.cuda.empty_cache()
         except Exception:
             # A fault spoils the CUDA context, so a new process takes the remaining rows.
             os.execv(sys.executable, [sys.executable, *sys.argv, "--resume", "--save", str(saved)])

@@ -6,8 +6,9 @@ launch. A `Rehearsal` is how it steers the two runs.
 """
 
 import functools
+import math
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
@@ -19,6 +20,7 @@ import zellige
 from zellige.errors import ArgumentError
 from zellige.kernels._checks import LibraryArgumentError
 from zellige.kernels._tiles import CPU, GPU, Tiler
+from zellige.runtime.arrays import Allocator, Device, torch_allocator
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -33,20 +35,33 @@ class Rehearsal(NamedTuple):
 rehearsal: ContextVar[Rehearsal | None] = ContextVar("zellige.kernels.rehearsal", default=None)
 
 
+@functools.cache
+def _allocator(device: torch.device) -> Allocator:
+    """The launcher's allocator, which takes a third of the time of `torch.empty`."""
+    if device.type in ("cpu", "cuda"):
+        return torch_allocator(Device(device.type, device.index or 0))
+    return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
+@functools.lru_cache(maxsize=4096)
+def _dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(max(extent, 1) for extent in shape[axis + 1 :]) for axis in range(len(shape)))
+
+
 def empty(
-    like: torch.Tensor, shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] | None = None
+    like: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype, strides: tuple[int, ...] | None = None
 ) -> torch.Tensor:
     """A new tensor on the device of `like`."""
     run = rehearsal.get()
-    if run and run.launches:
+    if not run:
+        return _allocator(like.device)(tuple(shape), strides or _dense_strides(shape), dtype)
+    if run.launches:
         return run.allocations.pop(0)
     if strides is None:
-        tensor = like.new_empty(shape, dtype=dtype)
+        run.allocations.append(like.new_empty(shape, dtype=dtype))
     else:
-        tensor = like.new_empty_strided(shape, strides, dtype=dtype)
-    if run:
-        run.allocations.append(tensor)
-    return tensor
+        run.allocations.append(like.new_empty_strided(shape, strides, dtype=dtype))
+    return run.allocations[-1]
 
 
 def only_allocates() -> bool:

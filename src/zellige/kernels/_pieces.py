@@ -94,6 +94,23 @@ def column_sums(tile: Tile, height: Any, term: Expression) -> Any:
     return fold_rows(sums)
 
 
+@T.macro
+def sum_along_row(tile: Tile, count: int, visit: Callable[[Any], list[Any]]) -> Any:
+    """Call `visit(col)` on each column, and return a fragment with the sum of each of its results."""
+    sums = [zeros(tile.rows, 1) for _ in range(count)]
+    for chunk in T.serial(tile.chunks):
+        terms = [T.alloc_fragment(tile.shape, T.float32) for _ in sums]
+        for lane, j in T.Parallel(*tile.shape):
+            for fragment, term in zip(terms, visit((chunk * tile.rows + lane) * tile.cols + j), strict=True):
+                fragment[lane, j] = term
+        for fragment, lanes in zip(terms, sums, strict=True):
+            T.reduce_sum(fragment, lanes, dim=1, clear=False)
+    together = T.alloc_shared((tile.rows, count), T.float32)
+    for k, lanes in enumerate(sums):
+        T.copy(lanes, together[:, k : k + 1])
+    return fold_rows(together)
+
+
 class PartialSums:
     """One worker's sums down the columns of the rows that it visits, which end in `partial[*at, :]`.
 

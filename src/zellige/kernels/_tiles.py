@@ -66,17 +66,22 @@ class GpuTiler:
             cols *= 2
         return _tile(_floor_power_of_two(area // cols), cols, width, self.threads)
 
+    def strip(self, width: int) -> Tile:
+        """For a walk down some columns. It is narrow, so that there are many short walks."""
+        cols = min(self.stream(width, VECTOR).cols, WARP * VECTOR)
+        return _tile(self._area(VECTOR) // cols, cols, width, self.threads)
+
     def flat(self, per_thread: int) -> Tile:
         """For one pass over a vector of any length."""
         return Tile(1, self._area(per_thread), 1, self.threads)
 
-    def blocks(self, width: int, block: tuple[int, int]) -> Tile:
+    def blocks(self, width: int, block: tuple[int, int], per_thread: int) -> Tile:
         """One row of quantisation blocks."""
         rows, group = block
         if rows == 1:
-            return self.stream(width, 32, group)
+            return self.stream(width, per_thread, group)
         cols = align(min(max(self._area(32) // rows, int(64 * self.depth)), next_power_of_two(width)), group)
-        return _tile(rows, cols, width, self.threads * (2 if rows * cols > 8192 else 1))
+        return _tile(rows, cols, width, self.threads * (4 if rows * cols > 8192 else 1))
 
     def whole_rows(self, width: int, per_thread: int, group: int = 1, threads: int = 0) -> Tile:
         """For two passes over rows, which stay in registers unless they need more than one chunk.
@@ -94,17 +99,19 @@ class GpuTiler:
         rows = _floor_power_of_two(threads // (warps * WARP))
         return _tile(rows, align(warps * WARP * held * VECTOR, group), width, rows * warps * WARP)
 
-    def lanes(self, width: int) -> Tile:
+    def lanes(self, width: int, threads: int) -> Tile:
         """For many sums along one row. A chunk is folded into `rows` runs of `cols`, one to a thread."""
-        threads = self.stream(width, VECTOR).cols // VECTOR
-        threads = max(threads, min(WARP, next_power_of_two(ceil_div(width, VECTOR))))
-        return Tile(threads, VECTOR, ceil_div(width, threads * VECTOR), max(threads, WARP))
+        vectors = ceil_div(width, VECTOR)
+        chunks = ceil_div(vectors, int(threads * self.depth))
+        lanes = align(ceil_div(vectors, chunks), WARP)
+        return Tile(lanes, VECTOR, ceil_div(vectors, lanes), lanes)
 
     def columns(self, width: int, height: int) -> Tile:
-        """For sums down the columns of a float32 matrix that has about `height` rows."""
-        rows = min(next_power_of_two(height), 64)
-        cols = min(self._area(16) // rows, next_power_of_two(width))
-        return _tile(rows, cols, width, self.threads)
+        """For sums down the columns of a float32 matrix, with about `height` rows in flight at once."""
+        cols = min(32 if width >= 4096 else 8, next_power_of_two(width))
+        threads = self.threads * (2 if height * cols > self._area(24) else 1)
+        step = threads * 4 // max(cols, 4)
+        return _tile(min(align(max(height, 1), step), 8 * step), cols, width, threads)
 
     def tokens(self, per_token: int, per_thread: int = 4) -> Tile:
         """For work on a few values of each token."""
@@ -121,7 +128,11 @@ class GpuTiler:
     def experts(self, width: int) -> Tile:
         """A warp to each token."""
         cols = align(width, 4 * WARP) if width > 2 * WARP else align(width, WARP)
-        return Tile(1, cols, 1, 256) if cols > 2048 else Tile(self.threads // WARP, cols, 1, self.threads)
+        return (
+            Tile(1, cols, 1, 256)
+            if cols > 2048
+            else Tile(max(self._area(2) // (2 * WARP), 1), cols, 1, self.threads)
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -142,10 +153,13 @@ class CpuTiler:
         cols = self._split(width, self.area, math.lcm(group, 16 if width % 16 == 0 else 2))
         return _tile(_floor_power_of_two(self.area // cols), cols, width, self.threads)
 
+    def strip(self, width: int) -> Tile:
+        return self.stream(width, 0)
+
     def flat(self, per_thread: int) -> Tile:
         return Tile(1, self.area, 1, self.threads)
 
-    def blocks(self, width: int, block: tuple[int, int]) -> Tile:
+    def blocks(self, width: int, block: tuple[int, int], per_thread: int) -> Tile:
         rows, group = block
         if rows == 1:
             return self.stream(width, 0, group)
@@ -154,7 +168,7 @@ class CpuTiler:
     def whole_rows(self, width: int, per_thread: int, group: int = 1, threads: int = 0) -> Tile:
         return _tile(1, self._split(width, 4 * self.area, group), width, self.threads)
 
-    def lanes(self, width: int) -> Tile:
+    def lanes(self, width: int, threads: int) -> Tile:
         return self.whole_rows(width, 0)
 
     def columns(self, width: int, height: int) -> Tile:

@@ -9,13 +9,14 @@ from zellige.kernels import config
 from zellige.kernels._checks import not_empty, reject, shape_of
 from zellige.kernels._host import empty, operator, program
 from zellige.kernels._pieces import (
-    PartialSums,
     column_sums,
     fill,
     floats,
+    fold_rows,
     halves,
     sigmoid,
     strided,
+    sum_along_row,
     total,
     zeros,
 )
@@ -52,7 +53,7 @@ def _forward_program(
     tiler: Tiler, streams: int, hidden: int, saves: bool, has_mask: bool, inplace: bool
 ) -> Any:
     not_empty("hidden_states", streams, hidden)
-    tokens, tile = T.dynamic("tokens"), tiler.whole_rows(hidden, 32)
+    tokens, tile = T.dynamic("tokens"), tiler.whole_rows(hidden, 16)
 
     @T.prim_func
     def engram_gate_forward(
@@ -126,7 +127,7 @@ def engram_gate_fwd(
 def _backward_program(tiler: Tiler, streams: int, hidden: int, has_mask: bool) -> Any:
     not_empty("hidden_states", streams, hidden)
     tokens, workers, each = T.dynamic("tokens"), T.dynamic("workers"), list(range(streams))
-    tile, saved = tiler.whole_rows(hidden, 64 // streams, threads=512), floats(tokens, streams)
+    lanes, tile, saved = tiler.lanes(hidden, 256), tiler.strip(hidden), floats(tokens, streams)
 
     @T.prim_func
     def engram_gate_backward(
@@ -143,51 +144,45 @@ def _backward_program(tiler: Tiler, streams: int, hidden: int, has_mask: bool) -
         grad_x: halves(tokens, streams, hidden),
         grad_kv: halves(tokens, streams + 1, hidden),
         grad_w_partial: floats(workers, streams, hidden),
+        factors: floats(tokens, streams, 3),
     ) -> None:
         def if_text(row: Any, value: Any) -> Any:
             """What is saved for an image token may be anything."""
             return T.Select(image_token_mask[row], 0.0, value) if has_mask else value
 
-        with T.Kernel(workers, threads=tile.threads) as worker:
-            columns = [PartialSums(tile, grad_w_partial, worker, s) for s in each]
+        # The first launch sums along each token's row, and the second down each column.
+        with T.Kernel(tokens, threads=lanes.threads) as row:
+
+            @T.macro
+            def visit(col: Any) -> list[Any]:
+                grads, v = [T.float32(grad_out[row, s, col]) for s in each], T.float32(kv[row, streams, col])
+                grad_v = total([grads[s] * gate_score[row, s] for s in each])
+                grad_kv[row, streams, col] = if_text(row, grad_v)
+                return [grad * v for grad in grads]
+
+            pulls = sum_along_row(lanes, streams, visit)
+            for s in T.Parallel(streams):
+                at = row, s
+                gate, size, c = gate_score[at], T.abs(dot[at]), hidden**-0.5 * rstd_x[at] * rstd_k[at]
+                e = T.Select(
+                    size * c < clamp_value, 0.0, pulls[s] * gate * (1 - gate) * 0.5 * T.sqrt(c / size)
+                )
+                by_x, by_k = (dot[at] * rstd[at] * rstd[at] / hidden for rstd in (rstd_x, rstd_k))
+                for place, factor in enumerate((e, by_x, by_k)):
+                    factors[row, s, place] = if_text(row, factor)
+        with T.Kernel(tile.chunks, streams, workers, threads=tile.threads) as (chunk, s, worker):
+            col0, grad_w = chunk * tile.cols, zeros(*tile.shape)
+            w = T.alloc_fragment((tile.cols,), T.float32)
+            T.copy(weight_fused[s, col0], w)
             for step in T.serial(T.ceildiv(tile.down(tokens) - worker, workers)):
-                row0 = (step * workers + worker) * tile.rows
-                pulls = [zeros(tile.rows) for _ in each]
-                for chunk in T.serial(tile.chunks):
-                    terms = [T.alloc_fragment(tile.shape, T.float32) for _ in each]
-                    for i, j in T.Parallel(*tile.shape):
-                        row, col = row0 + i, chunk * tile.cols + j
-                        grads = [T.float32(grad_out[row, s, col]) for s in each]
-                        for s in each:
-                            terms[s][i, j] = grads[s] * T.float32(kv[row, streams, col])
-                        grad_kv[row, streams, col] = if_text(
-                            row, total([grads[s] * gate_score[row, s] for s in each])
-                        )
-                    for s in each:
-                        T.reduce_sum(terms[s], pulls[s], dim=1, clear=False)
-                for s in each:
-                    e, by_x, by_k = (T.alloc_fragment((tile.rows,), T.float32) for _ in "exk")
-                    for i in T.Parallel(tile.rows):
-                        at = row0 + i, s
-                        gate, size, c = gate_score[at], T.abs(dot[at]), hidden**-0.5 * rstd_x[at] * rstd_k[at]
-                        slope = pulls[s][i] * gate * (1 - gate) * 0.5 * T.sqrt(c / size)
-                        e[i] = if_text(
-                            row0 + i, T.Select(size * c < clamp_value or row0 + i >= tokens, 0.0, slope)
-                        )
-                        by_x[i] = if_text(row0 + i, dot[at] * rstd_x[at] * rstd_x[at] / hidden)
-                        by_k[i] = if_text(row0 + i, dot[at] * rstd_k[at] * rstd_k[at] / hidden)
-                    for chunk in T.serial(tile.chunks):
-                        for i, j in T.Parallel(*tile.shape, coalesced_width=VECTOR):
-                            at = row0 + i, s, chunk * tile.cols + j
-                            x, k, w = T.float32(hidden_states[at]), T.float32(kv[at]), weight_fused[at[1:]]
-                            grad_x[at] = T.float32(grad_out[at]) + if_text(
-                                at[0], e[i] * (k * w - x * by_x[i])
-                            )
-                            grad_kv[at] = if_text(at[0], e[i] * (x * w - k * by_k[i]))
-                            columns[s].terms[i, j] += if_text(at[0], e[i] * x * k)
-                        columns[s].end_chunk(chunk * tile.cols)
-            for column in columns:
-                column.finish()
+                for i, j in T.Parallel(*tile.shape, coalesced_width=VECTOR):
+                    row = (step * workers + worker) * tile.rows + i
+                    at, (e, by_x, by_k) = (row, s, col0 + j), [factors[row, s, place] for place in (0, 1, 2)]
+                    x, k, grad = T.float32(hidden_states[at]), T.float32(kv[at]), T.float32(grad_out[at])
+                    grad_x[at] = grad + if_text(row, e * (k * w[j] - x * by_x))
+                    grad_kv[at] = if_text(row, e * (x * w[j] - k * by_k))
+                    grad_w[i, j] += if_text(row, e * x * k)
+            T.copy(fold_rows(grad_w), grad_w_partial[worker, s, col0])
 
     return engram_gate_backward
 
@@ -212,16 +207,19 @@ def engram_gate_bwd(
         empty(hidden_states, (tokens, streams + 1, hidden), torch.bfloat16),
         empty(hidden_states, (config.get_num_sms(), streams, hidden), torch.float32),
     )
-    saved = dot, gate_score, rstd_x, rstd_k
+    saved, factors = (
+        (dot, gate_score, rstd_x, rstd_k),
+        empty(hidden_states, (tokens, streams, 3), torch.float32),
+    )
     kernel = _backward_program(hidden_states, streams, hidden, image_token_mask is not None)
-    kernel(hidden_states, grad_out, kv, weight_fused, *saved, clamp_value, image_token_mask, *grads)
+    kernel(hidden_states, grad_out, kv, weight_fused, *saved, clamp_value, image_token_mask, *grads, factors)
     return grads
 
 
 @program
 def _reduce_program(tiler: Tiler, streams: int, hidden: int) -> Any:
     not_empty("grad_w_partial", streams, hidden)
-    workers, tile = T.dynamic("workers"), tiler.columns(hidden, 128)
+    workers, tile = T.dynamic("workers"), tiler.columns(streams * hidden, config.get_num_sms())
     weights, grads = halves(streams, hidden), floats(streams, hidden)
 
     @T.prim_func
@@ -232,7 +230,7 @@ def _reduce_program(tiler: Tiler, streams: int, hidden: int) -> Any:
         grad_weight_hidden: grads,
         grad_weight_embed: grads,
     ) -> None:
-        with T.Kernel(tile.chunks, streams, threads=tile.threads) as (block, s):
+        with T.Kernel(T.ceildiv(hidden, tile.cols), streams, threads=tile.threads) as (block, s):
             col0 = block * tile.cols
             sums = column_sums(tile, workers, lambda row, j: grad_w_partial[row, s, col0 + j])
             for j in T.Parallel(tile.cols):

@@ -148,7 +148,7 @@ def engram_sinkhorn_step(
 @program
 def _step_reduce_program(tiler: Tiler, width: int) -> Any:
     not_empty("col_sumsq_partial", width)
-    workers, tile = T.dynamic("workers"), tiler.columns(width, 512)
+    workers, tile = T.dynamic("workers"), tiler.columns(width, _WORKERS_PER_SM * config.get_num_sms())
 
     @T.prim_func
     def sinkhorn_step_reduce(col_sumsq_partial: floats(workers, width), col_sumsq: floats(width)) -> None:

@@ -88,7 +88,7 @@ def sum_of_splits(splitted: Any, *at: Any) -> Any:
 @program
 def _reduce_program(tiler: Tiler, splits: int, groups: int, mixes: int) -> Any:
     not_empty("out_mul_splitted", splits, groups, mixes)
-    tokens, tile = T.dynamic("tokens"), tiler.tokens(mixes, 1)
+    tokens, tile = T.dynamic("tokens"), tiler.tokens(mixes, 2)
 
     @T.prim_func
     def reduce_partials(
@@ -271,7 +271,7 @@ def _sigmoid_slope(z: Any) -> Any:
 def _split_backward_program(tiler: Tiler, streams: int) -> Any:
     not_empty("pre_layer_mix_grad", streams)
     tokens, workers, mixes = T.dynamic("tokens"), T.dynamic("workers"), mix_count(streams)
-    strip = tiler.columns(mixes + SECTIONS, 256)
+    strip = tiler.columns(mixes + SECTIONS, config.get_num_sms())
 
     @T.prim_func
     def split_mixes_backward(
@@ -297,10 +297,10 @@ def _split_backward_program(tiler: Tiler, streams: int) -> Any:
             return post_layer_mix_grad[row, c] * mix * (1 - mix / mhc_post_mult_value)
 
         z_grads = before, after, lambda row, c: comb_res_mix_grad[row, c]
-        with T.Kernel(workers, SECTIONS, threads=strip.threads) as (worker, part):
+        with T.Kernel(workers, SECTIONS, threads=tiler.threads) as (worker, part):
             for section, start, width in sections(streams):
                 if part == section:
-                    tile = tiler.tokens(width, 8 if section == 2 else 2)
+                    tile = tiler.tokens(width, 4 if section == 2 else 1)
                     operands = input_mixes, input_mixes_grad, start, mhc_scale[section], z_grads[section]
                     by_scale, by_base = _affine_backward(tile, worker, workers, *operands)
                     T.copy(by_base, partial[worker, start])

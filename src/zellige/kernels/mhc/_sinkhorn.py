@@ -68,7 +68,7 @@ def balance(start: Any, repeat: int, eps: Any, history: Any = None) -> Any:
 @program
 def _forward_program(tiler: Tiler, streams: int, repeat: int) -> Any:
     not_empty("comb_res_mix", streams)
-    tokens, tile = T.dynamic("tokens"), tiler.tokens(streams * streams)
+    tokens, tile = T.dynamic("tokens"), tiler.tokens(streams * streams, 8)
     matrices = floats(tokens, streams, streams)
 
     @T.prim_func
@@ -116,7 +116,7 @@ def _undo(grad: Any, matrix: Any, axis: int, history: Any, step: Any) -> None:
 @program
 def _backward_program(tiler: Tiler, streams: int, repeat: int) -> Any:
     not_empty("x", streams)
-    tokens, tile, steps = T.dynamic("tokens"), tiler.tokens(streams * streams), 2 * repeat - 1
+    tokens, tile, steps = T.dynamic("tokens"), tiler.tokens(streams * streams, 2), 2 * repeat - 1
     while tile.rows > 1 and steps * streams * tile.rows > _HISTORY_FLOATS:
         tile = tile._replace(rows=tile.rows // 2)
     matrices = floats(tokens, streams, streams)

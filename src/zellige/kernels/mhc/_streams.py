@@ -12,8 +12,15 @@ import torch
 import zellige.language as T
 from zellige.kernels._checks import not_empty, positive, reject, shape_of
 from zellige.kernels._host import empty, operator, program
-from zellige.kernels._pieces import by_token, floats, fold_rows, halves, leading_axes, total, zeros
-from zellige.kernels._tiles import Tile, Tiler
+from zellige.kernels._pieces import (
+    by_token,
+    floats,
+    halves,
+    leading_axes,
+    sum_along_row,
+    total,
+)
+from zellige.kernels._tiles import Tiler
 from zellige.kernels.mhc._mixes import SECTIONS, activate, mix_count, sections, sum_of_splits
 from zellige.kernels.mhc._sinkhorn import balance, softmax
 
@@ -50,20 +57,6 @@ def _for_each_column(tiler: Tiler, tokens: Any, hidden: int, visit: Callable[[An
         row0, col0 = tile.origin(block)
         for i, j in T.Parallel(*tile.shape):
             visit(row0 + i, col0 + j)
-
-
-@T.macro
-def _sum_along_row(tile: Tile, count: int, visit: Callable[[Any], list[Any]]) -> list[Any]:
-    """Call `visit(col)` on each column, and return a fragment (1,) with the sum of each of its results."""
-    sums = [zeros(tile.rows, 1) for _ in range(count)]
-    for chunk in T.serial(tile.chunks):
-        terms = [T.alloc_fragment(tile.shape, T.float32) for _ in sums]
-        for lane, j in T.Parallel(*tile.shape):
-            for fragment, term in zip(terms, visit((chunk * tile.rows + lane) * tile.cols + j), strict=True):
-                fragment[lane, j] = term
-        for fragment, lanes in zip(terms, sums, strict=True):
-            T.reduce_sum(fragment, lanes, dim=1, clear=False)
-    return [fold_rows(lanes) for lanes in sums]
 
 
 @T.macro
@@ -142,7 +135,7 @@ def mhc_pre_apply_mix_fwd(x: torch.Tensor, mix: torch.Tensor, o: torch.Tensor) -
 
 @program
 def _pre_backward_program(tiler: Tiler, streams: int, hidden: int) -> Any:
-    tokens, tile = T.dynamic("tokens"), tiler.lanes(hidden)
+    tokens, tile = T.dynamic("tokens"), tiler.lanes(hidden, 256)
 
     @T.prim_func
     def pre_apply_backward(
@@ -164,8 +157,7 @@ def _pre_backward_program(tiler: Tiler, streams: int, hidden: int) -> Any:
                 _store_column(x_grad, row, col, [value + mix[row, s] * grad for s, value in enumerate(old)])
                 return [value * grad for value in values]
 
-            for stream, dot in enumerate(_sum_along_row(tile, streams, visit)):
-                T.copy(dot, mix_grad[row, stream])
+            T.copy(sum_along_row(tile, streams, visit), mix_grad[row, :])
 
     return pre_apply_backward
 
@@ -223,7 +215,7 @@ def mhc_post_fwd(
 
 @program
 def _post_backward_program(tiler: Tiler, streams: int, hidden: int) -> Any:
-    lead, tile, each = leading_axes(2), tiler.lanes(hidden), list(range(streams))
+    lead, tile, each = leading_axes(2), tiler.lanes(hidden, 128), list(range(streams))
     narrow, wide = halves(*lead, hidden), halves(*lead, streams, hidden)
     posts, combs = floats(*lead, streams, 1), floats(*lead, streams, streams)
 
@@ -255,11 +247,11 @@ def _post_backward_program(tiler: Tiler, streams: int, hidden: int) -> Any:
                 )
                 return [value * g for value in values for g in grad]
 
-            for k, dot in enumerate(_sum_along_row(tile, (streams + 1) * streams, visit)):
-                if k < streams:
-                    T.copy(dot, by_token(d_post, lead, streams)[row, k])
-                else:
-                    T.copy(dot, by_token(d_comb, lead, streams * streams)[row, k - streams])
+            dots = sum_along_row(tile, (streams + 1) * streams, visit)
+            for k in T.Parallel(*dots.shape):
+                # A store outside a tensor is dropped, so each sum lands in one of the two.
+                by_token(d_post, lead, streams)[row, k] = dots[k]
+                by_token(d_comb, lead, streams * streams)[row, k - streams] = dots[k]
 
     return post_backward
 
@@ -307,22 +299,26 @@ def _fused_program(tiler: Tiler, streams: int, hidden: int, splits: int, repeat:
         mhc_sinkhorn_eps: T.float32,
         mhc_post_mult_value: T.float32,
     ) -> None:
-        def logit(row: Any, section: int, c: Any) -> Any:
-            factor = T.rsqrt(sum_of_splits(gemm_out_sqrsum, row) / (streams * hidden) + rms_eps)
-            return sum_of_splits(gemm_out_mul, row, c) * factor * mhc_scale[section] + mhc_base[c]
+        with T.Kernel(tile.down(tokens), threads=tile.threads) as block:
+            row0, factors = block * tile.rows, T.alloc_fragment((tile.rows,), T.float32)
+            normalized = T.alloc_shared((tile.rows, mixes), T.float32)
+            for i in T.Parallel(tile.rows):
+                factors[i] = T.rsqrt(sum_of_splits(gemm_out_sqrsum, row0 + i) / (streams * hidden) + rms_eps)
+            for i, c in T.Parallel(tile.rows, mixes):
+                normalized[i, c] = sum_of_splits(gemm_out_mul, row0 + i, c) * factors[i]
 
-        with T.Kernel(tile.down(tokens), SECTIONS, threads=tile.threads) as (block, part):
-            row0 = block * tile.rows
+            def logit(i: Any, section: int, c: Any) -> Any:
+                return normalized[i, c] * mhc_scale[section] + mhc_base[c]
+
             for (section, start, width), out in zip(sections(streams), (pre_mix, post_mix), strict=False):
-                if part == section:
-                    for i, c in T.Parallel(tile.rows, width):
-                        z = logit(row0 + i, section, start + c)
-                        out[row0 + i, c] = activate(section, z, mhc_pre_eps, mhc_post_mult_value)
-            if part == 2:
-                first = softmax(streams, tile.rows, lambda t, a, b: logit(row0 + t, 2, (2 + a) * streams + b))
-                matrix = balance(first, repeat, mhc_sinkhorn_eps)
-                for a, b, t in T.Parallel(*matrix.shape):
-                    comb_mix[row0 + t, a * streams + b] = matrix[a, b, t]
+                for i, c in T.Parallel(tile.rows, width):
+                    out[row0 + i, c] = activate(
+                        section, logit(i, section, start + c), mhc_pre_eps, mhc_post_mult_value
+                    )
+            first = softmax(streams, tile.rows, lambda t, a, b: logit(t, 2, (2 + a) * streams + b))
+            matrix = balance(first, repeat, mhc_sinkhorn_eps)
+            for a, b, t in T.Parallel(*matrix.shape):
+                comb_mix[row0 + t, a * streams + b] = matrix[a, b, t]
         _apply_mix(tiler, residual, pre_mix, layer_input)
 
     return pre_big_fuse

@@ -33,6 +33,13 @@ def _score(logit: Any) -> Any:
     return T.sqrt(T.Select(logit > 20, logit, softplus))
 
 
+@T.macro
+def _slope(score: Any) -> Any:
+    """The derivative of `_score`. Below 1e-4 it is half the score to within rounding."""
+    slope = T.quick_div(T.expm1(-score * score), -2 * score)
+    return T.Select(score < 1e-4, 0.5 * score, slope)
+
+
 def _random_bits(rank: Any, token: Any, draw: Any) -> Any:
     step = T.uint32(_GOLDEN)
     return scramble(
@@ -226,38 +233,44 @@ def _backward_program(tiler: Tiler, experts: int, count: int, has_auxiliary: boo
     ) -> None:
         with T.Kernel(tile.down(tokens), threads=tile.threads) as block:
             row0 = block * tile.rows
-            u, grad = T.alloc_fragment(tile.shape, T.float32), zeros(*tile.shape)
-            T.copy(scores[row0, 0], u)
             chosen = T.alloc_shared((tile.rows, count), T.int32)
-            picked, pulls, shares = (T.alloc_shared((tile.rows, count), T.float32) for _ in "abc")
+            picked, grads, pulls = (T.alloc_shared((tile.rows, count), T.float32) for _ in range(3))
             for i, slot in T.Parallel(tile.rows, count):
-                row, expert = row0 + i, topk_idx[row0 + i, slot]
-                chosen[i, slot] = expert
-                picked[i, slot] = scores[row, expert]
-                pulls[i, slot] = T.Select(
-                    expert >= 0, grad_topk_weights[row, slot] * topk_weights[row, slot], 0.0
+                row = row0 + i
+                expert, grad, weight = (
+                    topk_idx[row, slot],
+                    grad_topk_weights[row, slot],
+                    topk_weights[row, slot],
                 )
-            for i, slot in T.Parallel(tile.rows, count):
-                own = routed_scaling_factor * grad_topk_weights[row0 + i, slot]
-                pull, whole = (total([terms[i, k] for k in slots]) for terms in (pulls, picked))
-                shares[i, slot] = (own - pull) / (whole + TINY)
+                chosen[i, slot], grads[i, slot] = expert, grad
+                picked[i, slot], pulls[i, slot] = (
+                    scores[row, expert],
+                    T.Select(expert >= 0, grad * weight, 0.0),
+                )
+            # Only the auxiliary loss reaches the experts that were not chosen.
             if has_auxiliary:
-                fill(grad, lambda i, e: grad_scores_sum[(row0 + i) // (tokens // sequences), e])
+                u, h = (T.alloc_fragment(tile.shape, T.float32) for _ in range(2))
+                T.copy(scores[row0, 0], u)
+                fill(h, lambda i, e: grad_scores_sum[(row0 + i) // (tokens // sequences), e])
                 inverses, means = zeros(tile.rows), zeros(tile.rows)
                 add_row_sums(inverses, tile.cols, lambda i, e: u[i, e])
-                add_row_sums(means, tile.cols, lambda i, e: grad[i, e] * u[i, e])
+                add_row_sums(means, tile.cols, lambda i, e: h[i, e] * u[i, e])
                 for i in T.Parallel(tile.rows):
                     inverses[i] = T.Select(mask[row0 + i], 1 / inverses[i], 0.0)
-                fill(grad, lambda i, e: (grad[i, e] - means[i] * inverses[i]) * inverses[i])
-            for slot in T.unroll(count):
-                for i, e in T.Parallel(*tile.shape):
-                    share = shares[i, slot]
-                    grad[i, e] += T.Select(chosen[i, slot] == e, share, 0.0)
             for i, e in T.Parallel(*tile.shape):
-                score = u[i, e]
-                # Below 1e-4 the slope is half the score to within rounding, even if its square underflows.
-                slope = T.quick_div(T.expm1(-score * score), -2 * score)
-                out[row0 + i, e] = grad[i, e] * T.Select(score < 1e-4, 0.5 * score, slope)
+                if has_auxiliary:
+                    out[row0 + i, e] = (h[i, e] - means[i] * inverses[i]) * inverses[i] * _slope(u[i, e])
+                else:
+                    out[row0 + i, e] = 0
+            for i, slot in T.Parallel(tile.rows, count):
+                pull, whole = (total([terms[i, k] for k in slots]) for terms in (pulls, picked))
+                expert, shares = chosen[i, slot], [routed_scaling_factor * grads[i, k] - pull for k in slots]
+                # The first slot that names an expert adds for all that do.
+                is_same = [chosen[i, k] == expert for k in slots]
+                grad = total([T.Select(is_same[k], shares[k], 0.0) for k in slots]) / (whole + TINY)
+                if total([T.int32(is_same[k] & (k < slot)) for k in slots]) == 0:
+                    dense = out[row0 + i, expert] if has_auxiliary else 0.0
+                    out[row0 + i, expert] = dense + grad * _slope(picked[i, slot])
 
     return moe_topk_gate_backward
 

@@ -99,7 +99,7 @@ def topk_gate(scores: torch.Tensor, num_topk: int) -> torch.Tensor:
 @program
 def _normalize_program(tiler: Tiler, count: int) -> Any:
     not_empty("topk_weights", count)
-    tokens, tile, slots = T.dynamic("tokens"), tiler.tokens(1, 1), list(range(count))
+    tokens, tile, slots = T.dynamic("tokens"), tiler.tokens(count, 2), list(range(count))
 
     @T.prim_func
     def normalize_weight(
@@ -108,13 +108,12 @@ def _normalize_program(tiler: Tiler, count: int) -> Any:
         normalized: T.Tensor((tokens, count), T.float32),
     ) -> None:
         with T.Kernel(tile.down(tokens), threads=tile.threads) as block:
+            row0, sums = block * tile.rows, T.alloc_fragment((tile.rows,), T.float32)
             for i in T.Parallel(tile.rows):
-                row = block * tile.rows + i
-                weights = [topk_weights[row, slot] for slot in slots]
-                whole = denominator(weights)
-                denominators[row] = whole
-                for slot in slots:
-                    normalized[row, slot] = weights[slot] / whole
+                sums[i] = denominator([topk_weights[row0 + i, slot] for slot in slots])
+            for i, slot in T.Parallel(*tile.shape):
+                normalized[row0 + i, slot] = topk_weights[row0 + i, slot] / sums[i]
+            T.copy(sums, denominators[row0])
 
     return normalize_weight
 

@@ -88,7 +88,7 @@ def _cast_back_program(
     not_empty("x", hidden)
     tokens = T.dynamic("tokens")
     group = math.gcd(layout.block[1], 128)
-    tile = tiler.stream(hidden, 32, group)
+    tile = tiler.stream(hidden, 16, group)
 
     @T.prim_func
     def cast_back(

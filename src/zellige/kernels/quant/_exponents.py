@@ -41,7 +41,7 @@ def _lossless_program(tiler: Tiler, hidden: int, given: ScaleLayout, form: Forma
         expected = f"a multiple of x_block_size {given.block}, of at most {_LARGEST_BLOCK} elements"
         reject("out_block_size", expected, form.scales.block)
     tokens = T.dynamic("tokens")
-    tile = tiler.blocks(hidden, form.scales.block)
+    tile = tiler.blocks(hidden, form.scales.block, 32)
     shape = grouped(tile, given.block[1])
     by_block = tile.rows, tile.cols // group, group // given.block[1]
 
@@ -111,8 +111,8 @@ def _pack(scales: Sequence[Any]) -> Any:
 def _transpose_program(tiler: Tiler, is_grouped: bool, side: int, transposes: bool) -> Any:
     lead = (T.dynamic("groups"),) * is_grouped
     down, across = T.dynamic("scale_rows"), T.dynamic("scale_cols")
-    tile = tiler.flat(16)
-    per_block = tile.cols // side
+    tile = tiler.tokens(side, 16)
+    per_block = tile.rows
 
     def declare(count: Any, other: Any, transposed: bool) -> Any:
         shape, strides = _weight_layout(lead, count * side, other, transposed)

@@ -46,7 +46,7 @@ def _forward_program(
     tokens, batch = T.dynamic("tokens"), (T.dynamic("batch"),) * has.batch
     shape = (*batch, tokens, hidden)
     group = form.scales.block[1] if form else 1
-    tile = tiler.whole_rows(hidden, 32 if dtype is torch.bfloat16 else 16, group)
+    tile = tiler.whole_rows(hidden, 32 if form and dtype is torch.bfloat16 else 16, group)
 
     @T.prim_func
     def norm_forward(
@@ -220,7 +220,7 @@ def _backward_program(
     not_empty("x", hidden)
     tokens, workers = T.dynamic("tokens"), T.dynamic("workers")
     has_weight = weight_grad_dtype is not None
-    tile, strip = tiler.whole_rows(hidden, 16, threads=512), tiler.columns(hidden, 256)
+    tile, strip = tiler.whole_rows(hidden, 16, threads=512), tiler.columns(hidden, config.get_num_sms())
     prefetches = tiler.prefetches and has_weight and tile.chunks == 1
 
     @T.prim_func

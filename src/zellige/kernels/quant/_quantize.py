@@ -8,7 +8,7 @@ import zellige.language as T
 from zellige.kernels._checks import dtype_among, not_empty, one_of, pair, positive, reject, shape_of
 from zellige.kernels._host import operator, program
 from zellige.kernels._pieces import fill, strided
-from zellige.kernels._tiles import Tiler
+from zellige.kernels._tiles import VECTOR, Tiler
 from zellige.kernels.quant._formats import (
     Format,
     ScaleLayout,
@@ -44,7 +44,7 @@ def _quantize_program(
     form.check_width(hidden)
     tokens = T.dynamic("tokens")
     block_rows, group = form.scales.block
-    tile = tiler.blocks(hidden, form.scales.block)
+    tile = tiler.blocks(hidden, form.scales.block, 32 if is_requantized else 16)
     shape, element = grouped(tile, group), element_type(source)
     # A power of two loses nothing there, but a given scale is rounded, as TileKernels rounds it.
     product_type = T.bfloat16 if job == "data" and form.round_sf and source is torch.bfloat16 else T.float32
@@ -61,7 +61,7 @@ def _quantize_program(
             row0, col0 = tile.origin(block)
             data = T.alloc_fragment(shape, T.float32 if is_requantized else element)
             values = T.alloc_fragment(shape, T.float32) if is_requantized else data
-            for i, g, j in T.Parallel(*shape):
+            for i, g, j in T.Parallel(*shape, coalesced_width=VECTOR if group == 1 else None):
                 data[i, g, j] = x[row0 + i, col0 + g * group + j]
                 if is_requantized:
                     values[i, g, j] = data[i, g, j] * given.read(x_sf, row0 + i, col0 + g * group + j)

@@ -42,11 +42,13 @@ def fold_blocks(reduce: Expression, values: Any, block_rows: int, dtype: Any) ->
 def choose_scales(values: Any, form: Format) -> tuple[Any, Any]:
     """Fragments of each block's scale, and of the factor that quantises it."""
     largest = fold_blocks(T.reduce_absmax, values, form.scales.block[0], T.float32)
-    scales = T.alloc_fragment(largest.shape, T.float32)
-    inverses = T.alloc_fragment(largest.shape, T.float32)
+    # Many threads hold each column, and through shared memory only one of them divides for it.
+    allocate = T.alloc_shared if form.scales.block[1] == 1 < form.scales.block[0] else T.alloc_fragment
+    scales, inverses = allocate(largest.shape, T.float32), allocate(largest.shape, T.float32)
+    T.copy(largest, scales)
     limit = form.element.highest
     for i, g in T.Parallel(*largest.shape):
-        amax = T.max(largest[i, g], form.floor)
+        amax = T.max(scales[i, g], form.floor)
         if form.round_sf:
             exponent = ((T.reinterpret(amax * (1 / limit), T.int32) - 1) >> 23) + 1
             scales[i, g] = power_of_two(exponent)

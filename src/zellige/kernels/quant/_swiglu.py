@@ -85,7 +85,11 @@ def _forward_program(
     not_empty("x", hidden)
     form = result if isinstance(result, Format) else None
     tokens = T.dynamic("tokens")
-    tile = route.fit(tiler.stream(hidden, 16, form.scales.block[1] if form else 1))
+    tile = route.fit(
+        tiler.stream(
+            hidden, 8 if route.experts is None and not counts else 16, form.scales.block[1] if form else 1
+        )
+    )
     shape = grouped(tile, form.scales.block[1] if form else tile.cols)
 
     @T.prim_func

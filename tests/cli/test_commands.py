@@ -108,9 +108,10 @@ def test_check_passes_a_sound_kernel(command):
     assert (result.returncode, result.stdout) == (0, "zellige: flip: no fault found\n"), result.stderr
 
 
-def test_check_reports_both_lines_of_a_race(command):
-    result = command("check", "main.py", "racy", files={"main.py": REVERSE})
-    assert result.returncode == 1 and "RaceError" in result.stderr
+def test_check_reports_both_lines_of_a_race_even_if_the_script_catches_it(command):
+    forgiving = REVERSE.replace("assert torch", "try: torch") + "except Exception: pass\n"
+    result = command("check", "main.py", "racy", files={"main.py": forgiving})
+    assert result.returncode == 1 and "RaceError" in result.stderr and "no fault" not in result.stdout
     assert "main.py:15" in result.stderr and "main.py:16" in result.stderr
 
 

@@ -26,7 +26,7 @@ Build = Callable[[], Callable[..., Any]]
 
 def _contestants(row: Row, device: str, peers: Sequence[str]) -> Iterator[tuple[str, Build]]:
     yield "Zellige", partial(row.build, OURS)
-    if row.peer in peers and device == "cuda" and importlib.util.find_spec(row.peer):
+    if row.peer and row.peer in peers and device == "cuda" and importlib.util.find_spec(row.peer):
         yield _PEERS[row.peer], partial(row.build, row.peer)
     # For matrices torch.compile calls the libraries that eager PyTorch does.
     if "compile" in peers and not row.flops:
@@ -38,7 +38,7 @@ def _contestants(row: Row, device: str, peers: Sequence[str]) -> Iterator[tuple[
 def _race(row: Row, device: str, peers: Sequence[str]) -> chart.Result | None:
     """None if our own result is wrong. A peer that fails is reported and left out."""
     args = row.inputs()
-    want, calls = row.in_torch(*args), {}
+    want, calls = row.in_torch(*args), dict[str, Callable[[], Any]]()
     for name, build in _contestants(row, device, peers):
         try:
             function, _, error = measure.first_call(build, args, want)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import linecache
 import os
@@ -10,7 +11,7 @@ import runpy
 import sys
 import traceback
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from multiprocessing import spawn
 from pathlib import Path
 from types import ModuleType
@@ -22,7 +23,8 @@ from zellige.cuda import driver
 from zellige.entry import kernel as kernels
 from zellige.entry import targets
 from zellige.entry.kernel import JITKernel
-from zellige.errors import ArgumentError, ZelligeError
+from zellige.errors import ArgumentError, ExecutionError, ZelligeError
+from zellige.runtime.arrays import HOST
 
 _OUR_FOLDER = f"{Path(zellige.__file__).parent}{os.sep}"
 
@@ -97,6 +99,7 @@ def _execute(options: Namespace) -> int:
             raise
         return stop.code or 0
     except Exception as error:
+        sys.last_value = error
         _print_error(error)
         return 1
     return 0
@@ -127,11 +130,31 @@ def run(options: Namespace) -> int:
     return _execute(options)
 
 
+def _watch_for_faults(simulator: Any) -> list[ExecutionError]:
+    """A list that gets each fault that the simulator finds, even if the script goes on to catch it."""
+    faults, load = list[ExecutionError](), simulator.load
+
+    def watched(launch: Callable[..., None], *arguments: Any) -> None:
+        try:
+            launch(*arguments)
+        except ExecutionError as fault:
+            faults.append(fault)
+            raise
+
+    simulator.load = lambda *arguments: functools.partial(watched, load(*arguments))
+    return faults
+
+
 def check(options: Namespace) -> int:
     targets.set_process_default(f"simulator:{options.arch or targets.DEFAULT_ARCH}")
+    faults = _watch_for_faults(targets.backend_for(targets.for_device(HOST), HOST.ordinal))
     status, ran = _execute_and_collect(options)
-    if status:
-        return status
+    for text in dict.fromkeys(
+        f"{type(f).__name__}: {f}" for f in faults if f is not getattr(sys, "last_value", None)
+    ):
+        print(f"zellige: the script caught this {text}", file=sys.stderr)
+    if status or faults:
+        return status or 1
     simulated = [kernel for kernel in ran if kernels.latest_target(kernel).kind == "simulator"]
     for kernel in ran:
         outcome = f"not checked, since it names the target {kernels.latest_target(kernel)}"

@@ -249,7 +249,7 @@ def prepare(kernel: JITKernel, target: Target, device: Device) -> None:
 
 
 def bind_layouts(kernel: JITKernel, args: tuple[Any, ...]) -> Callable[..., Any]:
-    """Check `args`, whose arrays may be `ArrayView`s, and return a function of the arrays' addresses alone."""
+    """Check `args`, whose arrays may be `ArrayView`s, and return a function of their addresses alone."""
     signature = kernel._signature
     call = signature.check(signature.arrange(args, {}))
     place = kernel._place(call)

@@ -44,7 +44,7 @@ def freeze(value: Any, name: str) -> Hashable:
         return kind, *[freeze(pair, name) for pair in value.items()]
     if isinstance(value, set | frozenset):
         return kind, frozenset(freeze(item, name) for item in value)
-    if dataclasses.is_dataclass(kind) and not kind.__module__.startswith("zellige.ir"):
+    if hasattr(kind, "__dataclass_fields__") and not kind.__module__.startswith("zellige.ir"):
         return kind, *[freeze(getattr(value, field.name), name) for field in dataclasses.fields(value)]
     if kind.__module__.startswith("zellige.language") and kind.__eq__ is not object.__eq__:
         return _Identity(value)

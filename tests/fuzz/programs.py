@@ -14,12 +14,13 @@ GEMM_DTYPES = (
 WIDE_DTYPES = ("float32", "int32", "int64", "float64")
 
 
-def parallel(w, shape):
-    axes = list(zip("ijk", shape, strict=False))
+def parallel(w, shape, may_stop_short=False):
+    axes, extents = list(zip("ijk", shape, strict=False)), list(map(str, shape))
+    if may_stop_short and w.chance(0.15):
+        axis = w.randrange(len(shape))
+        extents[axis] = w.scalar(0, shape[axis])
     hint = f", coalesced_width={w.choice([1, 2, 4])}" if w.chance(0.03) else ""
-    return axes, w.nested(
-        f"for {', '.join(v for v, _ in axes)} in T.Parallel({str(list(shape))[1:-1]}{hint}):"
-    )
+    return axes, w.nested(f"for {', '.join(v for v, _ in axes)} in T.Parallel({', '.join(extents)}{hint}):")
 
 
 def names(axes):
@@ -36,9 +37,9 @@ def global_box(w, shape, dtype, moving=None):
         start = (
             f"{counter} * {extent}" if axis == moving or w.chance(0.4) else f"{counter} % {count} * {extent}"
         )
-        if w.chance(0.12):
+        if w.quirk(0.12):
             start += f" + {w.choice([1, -1, 8, -8, 3, w.scalar(-2, 9)])}"
-        sizes.append(max(count * extent - w.choice([0, 0, 0, 8, 16, 3]), extent // 2, 1))
+        sizes.append(max(count * extent - w.choice([0, 0, 0, 8, 16, 3 * w.quirk(1)]), extent // 2, 1))
         box.append((start, extent, 1))
     if w.chance(0.2):
         position = w.randrange(len(shape) + w.chance(0.2))
@@ -49,10 +50,10 @@ def global_box(w, shape, dtype, moving=None):
 
 def load(w, shape=None, dtype=None, scope=None, moving=None):
     shape, dtype = shape or w.shape(), dtype or w.dtype()
-    converts = dtypes.parse(dtype).kind != "uint" and w.chance(0.15)
+    converts = dtypes.parse(dtype).kind != "uint" and w.quirk(0.15)
     src = global_box(w, shape, w.dtype() if converts else dtype, moving)
     dst = w.allocate(shape, dtype, scope, INPUT_BOUND)
-    if dst.scope == "shared" and src.dtype == dtype and w.chance(0.06):
+    if dst.scope == "shared" and src.dtype == dtype and w.quirk(0.06):
         w.write(f"T.async_copy({src}, {dst})")
         w.write("T.ptx_wait_group(0)")
     else:
@@ -82,8 +83,8 @@ def destination(w, shape, bound, src, dtype=None):
 def show(w, tile):
     """Write a tile to a new output."""
     tile.storage.is_shown, blocks, shape = True, math.prod(w.grid), tile.shape
-    dtype = tile.dtype if w.chance(0.8) else "float32"
-    cut = [min(w.choice([0, 0, 0, 1, 8]), extent - 1) for extent in shape]
+    dtype = tile.dtype if w.chance(0.7) else w.choice(["float32", "bfloat16"])
+    cut = [min(w.choice([0, 0, 0, int(w.quirk(1)), 8]), extent - 1) for extent in shape]
     sizes, box = [extent - c for extent, c in zip(shape, cut, strict=True)], [(0, e, 1) for e in shape]
     if w.chance(0.4):
         sizes, box = [blocks, *sizes], [(w.block, None, 1), *box]
@@ -92,6 +93,9 @@ def show(w, tile):
         sizes[axis] += (blocks - 1) * shape[axis]
         box[axis] = f"{w.block} * {shape[axis]}", shape[axis], 1
     out = Tile(w.tensor("Out", dtype, sizes), dtype, "global", shape, None, tuple(box))
+    if tile.scope == "fragment" and w.chance(0.5 if w.is_tidy else 0.1):
+        w.write(f"T.copy({tile}, {(staged := w.allocate(shape, dtype, 'shared'))})")
+        tile = staged
     if w.chance(0.7):
         w.write(f"T.copy({tile}, {out})")
         return out
@@ -126,7 +130,8 @@ def elementwise(w):
     shape = w.shape()
     old = w.find(shape) if w.chance(0.45) else None
     dst = old or w.allocate(shape, w.dtype())
-    axes, loop = parallel(w, shape)
+    second = not old and w.chance(0.25) and w.allocate(shape, w.dtype())
+    axes, loop = parallel(w, shape, may_stop_short=bool(old))
     with loop, ExitStack() as stack:
         if old and w.chance(0.25):
             stack.enter_context(w.nested(f"if {condition(w, axes, dst.storage)}:"))
@@ -138,6 +143,14 @@ def elementwise(w):
             mine = Value(w.read(dst).at(names(axes)), dst.bound, dst.dtype)
             result = combine(w, mine.to("float32"), result.to("float32"), axes, dst.storage)
         result = assign(w, dst, names(axes), result)
+        if second:
+            mine = Value(
+                dst.at(names(axes)), converted_bound(result.bound, result.dtype, dst.dtype), dst.dtype
+            )
+            other = value(w, axes, dst.storage, dtype="float32")
+            other = assign(w, second, names(axes), combine(w, mine.to("float32"), other, axes, dst.storage))
+    if second:
+        w.wrote(second, other.bound, other.dtype)
     w.wrote(dst, result.bound, result.dtype)
     return dst
 
@@ -230,7 +243,7 @@ def gemm_operand(w, shape, dtype, scope, moving):
 def gemm(w, c=None, k=None, dtype=None, clear="False", is_pipelined=False):
     dtype = dtype or w.choice(GEMM_DTYPES)
     total = "int32" if dtype == "int8" else "float32"
-    m, n, some = w.sample(w.sizes, 3)
+    m, n, some = w.gemm_sizes()
     if c is None and len(shape := w.shape()) == 2 and w.chance(0.6):
         m, some = shape
     if c is None and w.chance(0.4):
@@ -275,30 +288,66 @@ def loop_header(w, kinds):
     return w.nested(f"for {var} in T.{kind}({arguments}):", loop, always_runs)
 
 
+def softmax_like(w, scores, c):
+    """What attention does between its gemms: a mask, a row maximum, and a rescaling of the accumulator."""
+    rows, columns = scores.shape
+    if w.chance(0.6):
+        with parallel(w, scores.shape)[1]:
+            visible = f"{w.loops[-1].var} * {columns} + j <= bx * {rows} + i"
+            w.write(f"{scores}[i, j] = T.if_then_else({visible}, {scores}[i, j], -3)")
+    top = w.allocate((rows,), scores.dtype, "fragment", scores.bound)
+    w.write(f"T.reduce_max({scores}, {top}, dim=1)")
+    if w.chance(0.7):
+        with parallel(w, c.shape)[1]:
+            w.write(f"{c}[i, j] *= T.cast({top}[i], 'int32') % 2 * 2 - 1")
+    with parallel(w, scores.shape)[1]:
+        w.write(f"{scores}[i, j] = T.cast({scores}[i, j] - {top}[i], 'int32') % 9 - 4")
+    scores.storage.bound = INPUT_BOUND
+
+
+def attend(w, query, c):
+    (m, depth), n = query.shape, c.shape[1]
+    length = w.choice(w.sizes[1:])
+    keys, scores = (
+        load(w, (length, depth), query.dtype, "shared", 0),
+        w.allocate((m, length), c.dtype, "fragment"),
+    )
+    values = w.chance(0.3) and load(w, (length, n), query.dtype, "shared", 0)
+    w.write(f"T.gemm({w.read(query)}, {w.read(keys)}, {scores}, transpose_B=True, clear_accum=True)")
+    w.wrote(scores, INPUT_BOUND * query.bound * depth, c.dtype)
+    if w.chance(0.7):
+        softmax_like(w, scores, c)
+    statements(w, w.chance(0.3))
+    weights = gemm_operand(w, (m, length), query.dtype, "fragment" if w.chance(0.8) else "shared", None)
+    values = values or load(w, (length, n), query.dtype, "shared", 0)
+    if w.add_to(c, weights.bound * values.bound * length, 2**13 if "float8" in query.dtype else EXACT_BOUND):
+        w.write(f"T.gemm({weights}, {w.read(values)}, {c}, policy=T.GemmWarpPolicy.FullRow)")
+
+
 def pipeline(w):
     """A loop of loads and gemms, as in a matmul; with a second gemm, as in attention."""
-    dtype, (m, n, k) = w.choice(GEMM_DTYPES), w.sample(w.sizes, 3)
+    dtype, (m, n, k) = w.choice(GEMM_DTYPES if w.quirk(1) else GEMM_DTYPES[:9]), w.gemm_sizes()
     c = w.allocate((m, n), "int32" if dtype == "int8" else "float32", "fragment")
     w.write(f"T.clear({c})")
-    w.keep(c)
-    query = load(w, (m, k), dtype, "shared") if w.chance(0.4) else None
+    query = load(w, (m, k), dtype, "shared" if w.chance(0.8) else None) if w.chance(0.5) else None
+    # Statements in the loop see the accumulator only sometimes, since that rules out most overlap.
+    if w.quirk(1):
+        w.keep(c)
     with loop_header(w, ["Pipelined"] * 5 + ["serial"]):
         known = list(w.tiles)
         if query:
-            keys, scores = load(w, (k, k), dtype, "shared", 0), w.allocate((m, k), c.dtype, "fragment")
-            w.write(f"T.gemm({query}, {w.read(keys)}, {scores}, transpose_B=True, clear_accum=True)")
-            w.wrote(scores, INPUT_BOUND * w.read(query).bound * k, c.dtype)
-        statements(w, w.choice([0, 0, 1, 2]) if query else w.chance(0.2))
-        if query:
-            weights = gemm_operand(w, (m, k), dtype, "fragment", None)
-            values = load(w, (k, n), dtype, "shared", 0)
-            if w.add_to(c, weights.bound * INPUT_BOUND * k, 2**13 if "float8" in dtype else EXACT_BOUND):
-                w.write(f"T.gemm({weights}, {w.read(values)}, {c}, policy=T.GemmWarpPolicy.FullRow)")
+            attend(w, query, c)
         else:
-            gemm(w, c, k, dtype, f"{w.loops[-1].var} == 0" if w.chance(0.1) else "False", is_pipelined=True)
+            statements(w, w.chance(0.2))
+            for _ in range(w.choice([1, 1, 1, 2])):
+                gemm(
+                    w, c, k, dtype, f"{w.loops[-1].var} == 0" if w.chance(0.1) else "False", is_pipelined=True
+                )
         statements(w, w.chance(0.15))
         for tile in w.tiles:
-            tile.storage.is_shown |= tile not in known and w.chance(0.85)
+            tile.storage.is_shown |= tile not in known and not w.quirk(0.15)
+    for tile in w.tiles:
+        tile.storage.is_shown |= tile is query and w.chance(0.8)
     w.keep(c)
 
 
@@ -330,8 +379,19 @@ def repeat(w):
         scope(w, w.randint(1, 3))
 
 
+def on_some_threads(w):
+    """Tile operations under a thread condition are shared among those threads."""
+    with w.nested(f"if {w.choice(['tx < 32', 'tx >= 32', f'tx < {w.threads // 2}'])}:"):
+        for _ in range(w.randint(1, 2)):
+            w.choice([elementwise, copy, overwrite, reduce])(w)
+        show(w, w.tiles[-1])
+
+
 def branch(w):
     tests = [f"{w.choice(w.indices)} % 2 == {w.randrange(2)}", f"{w.scalar(0, 2)} > 0", condition(w, [])]
+    if w.threads > 32 and w.chance(0.2):
+        on_some_threads(w)
+        return
     with w.nested(f"if {w.choice(tests)}:"):
         scope(w, w.randint(1, 2))
     if w.chance(0.4):
@@ -378,6 +438,51 @@ def atomics(w):
         w.keep(dst)
 
 
+def add_tile(w):
+    """Every block adds a tile to the same output."""
+    src = operand(w, w.shape(), lambda tile: tile.bound <= 64 and tile.dtype in WIDE_DTYPES[:2], "float32")
+    out = w.tensor("Out", src.dtype, [max(extent - w.choice([0, 0, 1, 4]), 1) for extent in src.shape])
+    w.write(
+        f"T.atomic_add({Tile(out, src.dtype, 'global', src.shape, None, tuple((0, e, 1) for e in src.shape))}, {src})"
+    )
+
+
+def serial_walk(w):
+    """Statements outside T.Parallel, which every thread runs, read and write single elements."""
+    tile = operand(w, w.shape(), lambda tile: tile.bound <= 2**12)
+    steps, total = min(tile.shape[0], 5), w.name("total")
+    dst = w.allocate((steps,), "float32", bound=tile.bound * steps)
+    w.write(f"{total} = T.alloc_var('float32', init=0)")
+    with w.nested(f"for r in T.{w.choice(['serial', 'unroll'])}({steps}):"):
+        rest = [w.choice([w.randrange(extent), f"r % {extent}"]) for extent in tile.shape[1:]]
+        w.write(f"{total} += T.cast({tile.at(['r', *rest])}, 'float32')")
+        w.write(f"{dst}[r] = {total}")
+    w.keep(dst)
+
+
+def other_width(w):
+    """The bits of an integer tile, through a view of another dtype; or a tile of float4."""
+    shape, dtype = w.shape(), w.choice(["int32", "int16", "uint8"])
+    if shape[-1] % 2 == 0 and w.chance(0.5):
+        src, narrow = operand(w, shape), w.allocate(shape, "float4_e2m1fn")
+        w.write(f"T.copy({src}, {narrow})")
+        dst = w.allocate(shape, "float32", bound=8)
+        w.write(f"T.copy({narrow}, {dst})")
+        w.keep(dst)
+        return
+    src, target = load(w, shape, dtype), w.choice(["uint8", "int16", "int32"])
+    columns, rest = divmod(shape[-1] * dtypes.parse(dtype).bits, dtypes.parse(target).bits)
+    if not rest:
+        seen = Tile(w.name("view"), target, src.scope, (*shape[:-1], columns), src.storage)
+        w.write(f"{seen} = T.view({src}, {seen.shape}, '{target}')")
+        show(w, seen)
+
+
+def leave_early(w):
+    with w.nested(f"if {w.block} == {w.choice([1, w.scalar(0, 2)])}:"):
+        w.write("T.thread_return()")
+
+
 def reducer(w):
     shape, op = w.shape(), w.choice(["sum", "max", "min"])
     (axes, loop), name = parallel(w, shape), w.name("reducer")
@@ -416,7 +521,16 @@ WEIGHTS = {
         gemm: 2,
         through_global: 0.5,
     },
-    **{per_thread: 1, atomics: 0.7, reducer: 0.5, edges: 1},
+    **{
+        per_thread: 1,
+        atomics: 0.7,
+        reducer: 0.5,
+        edges: 1,
+        add_tile: 0.5,
+        serial_walk: 0.7,
+        other_width: 0.7,
+        leave_early: 0.2,
+    },
 }
 NESTING = {repeat: 2, branch: 1.5, pipeline: 1.5}
 
@@ -430,12 +544,15 @@ def statements(w, count):
 
 def generate(seed, left_out=(), first=None):
     """`left_out` and `first` name kinds of statement: the keys of WEIGHTS and NESTING."""
-    w = Writer(seed)
-    w.left_out = left_out
+    w = Writer(seed, wants_gemms=first in ("gemm", "pipeline"))
+    w.left_out = (*left_out, "gemm", "pipeline") if w.is_long else left_out
+    first = first or (w.is_tidy and w.chance(0.6) and "pipeline" not in left_out and "pipeline")
+    if len(w.grid) == 2 and w.chance(0.2):
+        w.write(f"T.use_swizzle({w.choice([2, 3])})")
     if first:
         next(kind for kind in WEIGHTS | NESTING if kind.__name__ == first)(w)
     statements(w, w.randint(0, 2) if first else w.randint(1, 5))
-    if not w.lines:
+    if not w.tiles:
         load(w)
     for tile in [tile for tile in w.tiles if not tile.storage.is_shown][-4:]:
         show(w, tile)

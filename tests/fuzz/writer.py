@@ -15,6 +15,7 @@ INPUT_BOUND = 4
 EXACT_BOUND = 2**22
 ROUND_SIZES = [16, 32, 32, 64, 64, 64, 128, 128]
 ODD_SIZES = [1, 2, 3, 4, 5, 7, 8, 12, 17, 24, 33, 40, 48, 56, 72, 96, 100, 104, 229]
+LONG_SIZES = [256, 384, 448, 512, 1000, 1003, 1024, 2048]
 THREADS = [32, 64, 128, 128, 128, 128, 256, 256, 48, 96, 160, 384, 1, 7, 100]
 COMMON_DTYPES = ["float32"] * 6 + ["float16"] * 3 + ["bfloat16"] * 2 + ["int32"] * 3
 RARE_DTYPES = ["int8", "uint8", "int16", "int64", "uint32", "float64", "float8_e4m3fn", "float8_e5m2", "bool"]
@@ -90,12 +91,20 @@ class Loop:
 
 
 class Writer(random.Random):
-    def __init__(self, seed):
+    def __init__(self, seed, wants_gemms=False):
         super().__init__(seed)
-        self.is_round = self.chance(0.5)
+        style = self.choice(["odd", "odd", "round", "hopper", "hopper" if wants_gemms else "long"])
+        self.is_round, self.is_long, self.is_tidy = style != "odd", style == "long", style == "hopper"
         self.threads = self.choice(THREADS[:8] if self.is_round else THREADS)
         self.sizes = [self.size() for _ in range(3)]
+        if self.is_long:
+            self.sizes = [self.choice(LONG_SIZES), self.choice([1, 2, 4, 6, 8]), self.choice([2, 4, 16])]
+        if self.is_tidy:
+            self.threads = self.choice([128, 128, 256, 256, 384])
+            self.sizes[0] = self.threads // 2 if self.chance(0.7) else self.choice([64, 128])
         self.grid = [self.choice([1, 2, 3, 5]) for _ in range(self.choice([1, 1, 2]))]
+        if self.is_tidy:
+            self.grid = self.choice([[1], [3], [5], [2, 2], [3, 2], [1, 3]])
         self.block = "bx" if len(self.grid) == 1 else f"(by * {self.grid[0]} + bx)"
         self.arguments, self.parameters, self.allocations, self.lines = {}, [], [], []
         self.tiles, self.loops, self.indices = [], [], ["bx", self.block]
@@ -103,6 +112,13 @@ class Writer(random.Random):
 
     def chance(self, probability):
         return self.random() < probability
+
+    def quirk(self, probability):
+        """A chance of something that rules out the fastest instructions, which tidy programs mostly keep."""
+        return self.chance(probability / 5 if self.is_tidy else probability)
+
+    def gemm_sizes(self):
+        return self.sizes if self.is_tidy and self.chance(0.8) else self.sample(self.sizes, 3)
 
     def size(self):
         sizes = ROUND_SIZES if self.is_round or self.chance(0.3) else ODD_SIZES
@@ -118,6 +134,8 @@ class Writer(random.Random):
         if self.tiles and self.chance(0.7):
             return self.choice(self.tiles[-4:]).shape
         shape = self.sample(self.sizes, self.choice([1, 2, 2, 2]))
+        if self.is_long and self.chance(0.7):
+            shape.sort()
         if self.chance(0.1) and math.prod(shape) <= 2048:
             shape.insert(self.randrange(len(shape) + 1), self.choice([2, 3, 4]))
         return tuple(shape) if math.prod(shape) <= 128 * max(self.threads, 16) else (shape[0],)
@@ -146,20 +164,20 @@ class Writer(random.Random):
         for tile in self.tiles:
             tile.storage.depth = min(tile.storage.depth, len(self.loops))
 
-    def tensor(self, stem, dtype, shape, contents="small", is_dense=False):
+    def tensor(self, stem, dtype, shape, contents="small"):
         """A new parameter, which is sometimes strided, misaligned or of a dynamic size."""
         name, declared = self.name(stem), [str(extent) for extent in shape]
-        if self.chance(0.25):
+        if self.quirk(0.25):
             axis = self.randrange(len(shape)) if self.chance(0.3) else 0
             declared[axis] = f"T.dynamic('{name}_size')"
         strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
         annotation = f"T.Tensor(({', '.join(declared)},), '{dtype}')"
-        if len(shape) == 2 and not is_dense and self.chance(0.12):
+        if len(shape) == 2 and self.quirk(0.12):
             strides[0] += self.choice([1, 8, 16])
             pitch = self.choice([strides[0], f"T.dynamic('{name}_pitch')"])
             annotation = f"T.StridedTensor(({', '.join(declared)},), ({pitch}, 1), '{dtype}')"
         self.parameters.append(f"{name}: {annotation}")
-        self.arguments[name] = dtype, tuple(shape), tuple(strides), int(self.chance(0.03)), contents
+        self.arguments[name] = dtype, tuple(shape), tuple(strides), int(self.quirk(0.03)), contents
         return name
 
     def scalar(self, low, high):

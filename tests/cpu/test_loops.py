@@ -255,3 +255,32 @@ def test_interleaved_stores_fill_memory_and_stop_at_its_end(ways, dtype):
                     x[i, ways * j + way] = total + way
 
     check(weave, small_integers((2, 50 * ways - 1), dtype))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])
+def test_transposes_at_the_edges_of_a_tensor(dtype):
+    @T.prim_func
+    def flip(x: T.Tensor((45, 70), dtype), y: T.Tensor((70, 45), dtype)):
+        with T.Kernel(3, 2) as (across, down):
+            for i, j in T.Parallel(24, 32):
+                y[across * 32 + j, down * 24 + i] = x[down * 24 + i, across * 32 + j]
+
+    check(flip, distinct((45, 70), dtype), sentinel((70, 45), dtype))
+    assert "scalar" not in binary_of(flip).notes[0]
+
+
+def test_each_iteration_walks_along_a_row_of_its_own():
+    @T.prim_func
+    def walk(x: T.Tensor((30, 20), "int16"), rows: T.Tensor((37,), "int32"), y: T.Tensor((37, 4), "int32")):
+        with T.Kernel(1):
+            for i in T.Parallel(37):
+                total, row = T.alloc_var("int32"), rows[i]
+                for k in T.serial(16):
+                    total = 3 * total + x[row, k] - x[i, k + 4]
+                for k in T.vectorized(4):
+                    part = total >> 8 * k
+                    y[i, k] = part
+
+    rows = np.random.default_rng(0).integers(0, 30, 37).astype(np.int32)
+    rows[20] = -1
+    check(walk, distinct((30, 20), "int16"), rows, sentinel((37, 4), "int32"))

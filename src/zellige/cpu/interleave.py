@@ -6,13 +6,14 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from zellige.cpu import isa
-from zellige.ir import Block, Call, Expr, Let, Parallel, Stmt, Store, Var, arith, build, walk
+from zellige.ir import Block, Call, Const, Expr, For, Let, Parallel, Stmt, Store, Var, arith, build, walk
 from zellige.ir.walk import Access
 
 
 def join_interleaved_stores(body: Block, may_overlap: Callable[[Access, Access], bool]) -> Block:
     def in_block(block: Block, var: Var) -> Block:
-        stmts = [walk.map_blocks(stmt, lambda inner: in_block(inner, var)) for stmt in block]
+        flat = (inner for stmt in block for inner in _unrolled_if_interleaving(stmt, var))
+        stmts = [walk.map_blocks(stmt, lambda inner: in_block(inner, var)) for stmt in flat]
         position = 0
         while position < len(stmts):
             if group := _group_from(stmts, position, var, may_overlap):
@@ -26,6 +27,30 @@ def join_interleaved_stores(body: Block, may_overlap: Callable[[Access, Access],
         return None
 
     return walk.rewrite_statements(body, rule)
+
+
+def _unrolled_if_interleaving(stmt: Stmt, var: Var) -> Block:
+    """`for k in 4: x[4 * var + k] = ...` as four stores."""
+    if not isinstance(stmt, For) or not isinstance(stmt.extent, Const):
+        return (stmt,)
+    ways, body = stmt.extent.hi, stmt.body
+    if not 2 <= ways <= isa.MOST_INTERLEAVED or not all(isinstance(inner, Let | Store) for inner in body):
+        return (stmt,)
+    offsets = [_offset(inner) for inner in body if isinstance(inner, Store) and inner.buffer.scope != "local"]
+    if not any(
+        (arith.stride_along(at, stmt.var), arith.stride_along(at, var)) == (1, ways) for at in offsets
+    ):
+        return (stmt,)
+    copies: list[Stmt] = []
+    for way in range(ways):
+        fresh = {
+            let.var: Var(let.var.name, let.var.dtype, (let.var.lo, let.var.hi))
+            for let in body
+            if isinstance(let, Let)
+        }
+        for inner in walk.map_all_exprs(body, walk.substitution({**fresh, stmt.var: arith.lift(way)})):
+            copies.append(Let(fresh[inner.var], inner.value) if isinstance(inner, Let) else inner)
+    return tuple(copies)
 
 
 def _offset(store: Store) -> Expr:

@@ -84,6 +84,10 @@ class Products(For):
     """The innermost loop of a microkernel."""
 
 
+class Run(For):
+    """Copies the bits of a few neighbouring elements into a local buffer of uint32, with one `Store`."""
+
+
 class Exitable(For):
     """A loop that an `exit` leaves, in place of the kernel."""
 

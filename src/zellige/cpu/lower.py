@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from zellige.cpu import fusion, gemm, interleave, prefetch, threads, tiles, vectorize
+from zellige.cpu import fusion, gemm, interleave, prefetch, runs, threads, tiles, vectorize
 from zellige.cpu.isa import is_call
 from zellige.cpu.target import Target
 from zellige.ir import Block, Call, Jump, Kernel, Stmt, While, build, walk
@@ -65,6 +65,7 @@ def lower(kernel: Kernel, target: Target, aliased: bool) -> Lowered:
     body = fusion.fuse(body, may_overlap)
     operations = vectorize.estimated_operations(body)
     body = prefetch.during_products(body)
+    body = runs.read_in_runs(body, min(target.lanes, 8), may_overlap)
     body = interleave.join_interleaved_stores(body, may_overlap)
     body = vectorize.vectorize(body, target, notes)
     return Lowered(replace(kernel, body=body), operations, notes)

@@ -48,7 +48,7 @@ _ASSUMED_TRIPS = 256
 """For a loop whose extent is not known."""
 
 # Costs, in issued instructions.
-_MATH_COST, _LANE_ACCESS_COST, _FOLD_COST = 16, 4, 24
+_MATH_COST, _LANE_ACCESS_COST, _TRANSPOSED_ACCESS_COST, _FOLD_COST = 16, 4, 6, 24
 
 
 def vectorize(body: Block, target: Target, notes: list[str]) -> Block:
@@ -227,7 +227,11 @@ def _cost_per_iteration(plan: _Plan, operations: int, target: Target) -> tuple[f
     trips = _trips(extent)
     has_tail = isinstance(extent, Const) and trips % width != 0
     cost, tail_cost, is_ideal = float(operations * registers + 4), 0, not has_tail and width >= target.lanes
+    in_runs = {stmt.body[0] for stmt in walk.statements(loop.body) if isinstance(stmt, isa.Run)}
     for stmt, weight in _weighted(loop.body):
+        if stmt in in_runs:
+            cost += weight * _TRANSPOSED_ACCESS_COST * registers
+            continue
         for access in walk.own_accesses(stmt):
             offset = cut(arith.dot(access.indices, access.buffer.strides))
             pattern = isa.lane_pattern(offset, lane, varying)

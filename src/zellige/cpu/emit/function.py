@@ -167,6 +167,17 @@ class Function:
             parts = [self.shuffle(a, b, range(2 * a.lanes)) for a, b in pairs]
         return parts[0]
 
+    def transpose(self, square: Sequence[Value]) -> list[Value]:
+        """Each round exchanges parts of pairs of rows, twice as long as those of the round before."""
+        rows, size = list(square), len(square)
+        for step in (1 << power for power in range(size.bit_length() - 1)):
+            low = [lane - step + size if lane & step else lane for lane in range(size)]
+            high = [lane + size if lane & step else lane + step for lane in range(size)]
+            for upper in (number for number in range(size) if not number & step):
+                a, b = rows[upper], rows[upper + step]
+                rows[upper], rows[upper + step] = self.shuffle(a, b, low), self.shuffle(a, b, high)
+        return rows
+
     def split(self, value: Value, lanes: int) -> list[Value]:
         starts = range(0, value.lanes, lanes)
         return [self.shuffle(value, None, range(s, s + lanes)) for s in starts] if starts[1:] else [value]

@@ -13,8 +13,9 @@ from typing import NamedTuple
 from zellige.cpu.emit import scalars
 from zellige.cpu.emit.function import I8, I32, PTR, TRUE, VOID, Function, Type, Value, constant, zero
 from zellige.cpu.emit.values import Mask, Values
+from zellige.cpu.isa import Run
 from zellige.cpu.target import Target
-from zellige.ir import Buffer, Expr, Load, Op, Var, arith, build
+from zellige.ir import Buffer, Expr, Load, Op, Store, Var, arith, build, walk
 from zellige.ir.facts import Facts
 
 ZEROS_BYTES = 8192
@@ -341,20 +342,41 @@ class Memory(Values):
         self.f.call("llvm.prefetch.p0", VOID, pointer, for_reading, locality, as_data)
 
     def transpose_words(self, dst: Load, src: Load, size: int) -> None:
-        """Each round interleaves pairs of rows, at twice the granularity of the round before."""
         f = self.f
 
         def row(origin: Load, number: int) -> Value:
             return f.advance(self.address_of(origin), "float", origin.buffer.strides[-2].lo * number)
 
         rows = [f.load(Type("float", size), row(src, number)) for number in range(size)]
-        step = 1
-        while step < size:
-            low = [lane - step + size if lane & step else lane for lane in range(size)]
-            high = [lane + size if lane & step else lane + step for lane in range(size)]
-            for upper in (number for number in range(size) if not number & step):
-                a, b = rows[upper], rows[upper + step]
-                rows[upper], rows[upper + step] = f.shuffle(a, b, low), f.shuffle(a, b, high)
-            step *= 2
-        for number, value in enumerate(rows):
-            f.store(value, row(dst, number))
+        for number, column in enumerate(f.transpose(rows)):
+            f.store(column, row(dst, number))
+
+    def read_run(self, run: Run, mask: Mask, one_by_one: Callable[[], None]) -> None:
+        """Each lane's elements as one vector, if all of them exist."""
+        f, (store,), length = self.f, run.body, run.extent.hi
+        assert isinstance(store, Store)
+        load = walk.loads(store.value)[-1]
+        ends = (
+            [walk.substitute(at, {run.var: arith.lift(k)}) for at in load.indices] for k in (0, length - 1)
+        )
+        first, last = (self.locate(load.buffer, indices, mask) for indices in ends)
+
+        def address(lane: int) -> Value:
+            if self.lane and self.varying & first.offset.vars <= {self.lane}:
+                return self._address(first, walk.substitute(first.offset, {self.lane: arith.lift(lane)}))
+            pointers = self._address(first, first.offset)
+            return f.compute(PTR, f"extractelement {pointers}, i32 {lane}")
+
+        def transposed() -> None:
+            kind = Type(f"i{load.dtype.bits}", length)
+            rows = [f.resize(f.load(kind, address(lane)), "i32", False) for lane in range(self.width)]
+            squares = [f.transpose(rows[top : top + length]) for top in range(0, self.width, length)]
+            for k, parts in enumerate(zip(*squares, strict=True)):
+                f.store(f.concatenate(parts), self._private_address(build.load(store.buffer, k), ()))
+
+        if self.width < length:
+            one_by_one()
+        else:
+            f.choose(
+                self.everywhere([*first.checks, *last.checks, *mask]), transposed, one_by_one, likely=True
+            )

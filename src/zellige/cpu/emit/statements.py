@@ -7,7 +7,7 @@ from zellige.cpu.emit import amx, scalars
 from zellige.cpu.emit.function import I64, Function, constant
 from zellige.cpu.emit.memory import Memory
 from zellige.cpu.emit.values import Mask
-from zellige.cpu.isa import Exitable
+from zellige.cpu.isa import Exitable, Run
 from zellige.cpu.target import Target
 from zellige.ir import (
     Block,
@@ -67,6 +67,8 @@ class Statements(Memory):
                 self.store(buffer, indices, self.value(value, mask), mask)
             case If():
                 self._branch(stmt, mask)
+            case Run():
+                self.read_run(stmt, mask, lambda: self._loop(stmt, mask))
             case For() | While():
                 self._loop(stmt, mask)
             case Jump(kind):

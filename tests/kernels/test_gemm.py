@@ -51,8 +51,8 @@ def test_ragged_shapes_are_exact(backend, m, n, k, dtype, transpose_b):
     ("schedule", "transpose_b"),
     [
         (Tiles(128, 256, 64, 3, 256, staged=True), True),
-        (Tiles(16, 64, 128, 4, swapped=True), True),
-        (Tiles(16, 64, 128, 3, splits=2, swapped=True), False),
+        (Tiles(48, 64, 128, 4, swapped=True, staged=True, shifted=True), True),
+        (Tiles(16, 64, 128, 3, splits=2, swapped=True, shifted=True), False),
         (Tiles(64, 64, 64, 2, splits=4, staged=True), True),
         (Sweep(2, 4, 256), True),
         (Sweep(4, 64, 16, splits=2), False),
@@ -60,7 +60,7 @@ def test_ragged_shapes_are_exact(backend, m, n, k, dtype, transpose_b):
     ids=str,
 )
 def test_every_kind_of_schedule_is_right_for_any_shape(backend, schedule, transpose_b):
-    m, n, k = 19, 72, 328
+    m, n, k = 67, 80, 328
     a, b, bias = (integers(*shape, device=backend.device) for shape in ((m, k), (k, n), (n,)))
     out = torch.full((m, n), torch.nan, dtype=F32, device=backend.device)
     program = trace_gemm(schedule, BF16, n, k, (2, False, True), (2, transpose_b, True), BF16, "relu", F32)
@@ -114,6 +114,18 @@ def test_float32_in_halves_keeps_its_accuracy_and_its_infinities(backend, transp
     )
     torch.testing.assert_close(result[4:], expected[4:], rtol=1e-6, atol=2e-5)
     torch.testing.assert_close(result[:4], expected[:4], rtol=1e-3, atol=1e-3, equal_nan=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "tiles", [Tiles(64, 64, 32, 3, in_halves=True), Tiles(64, 128, 32, 3, in_halves=True)]
+)
+def test_stages_read_through_registers_are_not_refilled_early(tiles):
+    # Only a busy multiprocessor, with several blocks on it, delays the reads for long enough.
+    a, b = integers(2048, 640, dtype=F32, device="cuda"), integers(1920, 640, dtype=F32, device="cuda")
+    kernel = zellige.compile(trace_gemm(tiles, F32, 1920, 640), out_idx=-1)
+    for _ in range(10):
+        assert_exact(kernel(a, b, None), a, b.T)
 
 
 @pytest.mark.parametrize(("m", "n", "k"), [(0, 8, 8), (8, 0, 8), (8, 8, 0)])

@@ -58,27 +58,32 @@ class Operand(NamedTuple):
         return T.int32 if "int" in dtype else T.float64 if dtype.bits == 64 else T.float32
 
 
+def first_row(number: Any, m: Any, tiles: Tiles) -> Any:
+    """The first of the rows that a tile loads."""
+    return T.max(T.min(number * tiles.rows, m - tiles.rows), 0) if tiles.shifted else number * tiles.rows
+
+
 @T.macro
 def store_tile(
-    panels: list[Any], out: Any, batch: Any, row0: Any, col0: Any, tiles: Tiles, epilogue: Epilogue
+    panels: list[Any], out: Any, batch: Any, number: Any, col0: Any, tiles: Tiles, epilogue: Epilogue
 ) -> None:
-    """`panels` are fragments that lie side by side in the tile."""
-    rows, width = tiles.rows, tiles.cols // len(panels)
-    out_tile = T.alloc_shared((rows, tiles.cols), out.dtype)
-    for number, acc in enumerate(panels):
-        first = number * width
-        if tiles.swapped:
-            for j, i in T.Parallel(width, rows):
-                out[*batch, row0 + i, col0 + j] = epilogue(acc[j, i], batch, row0 + i, col0 + j)
-        elif tiles.staged:
-            for i, j in T.Parallel(rows, width):
-                out_tile[i, first + j] = epilogue(acc[i, j], batch, row0 + i, col0 + first + j)
-        else:
-            for i, j in T.Parallel(rows, width):
-                out[*batch, row0 + i, col0 + first + j] = epilogue(
-                    acc[i, j], batch, row0 + i, col0 + first + j
-                )
-    if tiles.staged:
+    """`panels` are fragments that lie side by side in the `number`th tile from the top."""
+    row0 = first_row(number, out.shape[-2], tiles)
+    out_tile = T.alloc_shared((tiles.rows, tiles.cols), out.dtype)
+    for position, acc in enumerate(panels):
+        first = position * tiles.cols // len(panels)
+        for major, minor in T.Parallel(*acc.shape):
+            i, j = (minor, first + major) if tiles.swapped else (major, first + minor)
+            result = epilogue(acc[major, minor], batch, row0 + i, col0 + j)
+            if tiles.staged:
+                out_tile[i, j] = result
+            elif row0 + i >= number * tiles.rows:
+                out[*batch, row0 + i, col0 + j] = result
+    if tiles.staged and tiles.shifted:
+        for i, j in T.Parallel(tiles.rows, tiles.cols):
+            if row0 + i >= number * tiles.rows:
+                out[*batch, row0 + i, col0 + j] = out_tile[i, j]
+    elif tiles.staged:
         T.copy(out_tile, out[*batch, row0, col0])
 
 
@@ -126,7 +131,7 @@ def _in_tiles(a: Operand, b: Operand, out: Any, tiles: Tiles, epilogue: Epilogue
     with T.Kernel(*grid, threads=tiles.threads) as (col, row, plane):
         batch = unravel(plane, batches)
         first_step = batch[0] * steps if tiles.splits > 1 else 0
-        row0, col0 = row * tiles.rows, col * tiles.cols
+        row0, col0 = first_row(row, m, tiles), col * tiles.cols
         a_tile, b_tile = a.tile(tiles.rows, tiles.depth), b.tile(tiles.cols, tiles.depth)
         acc = T.alloc_fragment(
             (tiles.cols, tiles.rows) if tiles.swapped else (tiles.rows, tiles.cols), a.accumulator
@@ -142,7 +147,7 @@ def _in_tiles(a: Operand, b: Operand, out: Any, tiles: Tiles, epilogue: Epilogue
                 _add_product_of_halves(left, right, acc, tiles.depth)
             else:
                 T.gemm(left.buffer, right.buffer, acc, not left.is_inner_last, right.is_inner_last)
-        store_tile([acc], out, batch, row0, col0, tiles, epilogue)
+        store_tile([acc], out, batch, row, col0, tiles, epilogue)
 
 
 @T.macro

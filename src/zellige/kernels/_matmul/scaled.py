@@ -11,7 +11,7 @@ from zellige.kernels._checks import dtype_among, pair, reject, shape_of
 from zellige.kernels._host import empty, only_allocates, operator, program
 from zellige.kernels._machines import Machine, machine_of
 from zellige.kernels._matmul.dense import FLOATS, bias_and_activation, check_epilogue
-from zellige.kernels._matmul.programs import store_tile
+from zellige.kernels._matmul.programs import first_row, store_tile
 from zellige.kernels._matmul.schedules import (
     ROW_BYTES,
     Problem,
@@ -20,6 +20,7 @@ from zellige.kernels._matmul.schedules import (
     estimate_us,
     few_rows,
     fitted,
+    with_shifts,
 )
 from zellige.kernels._pieces import strided
 from zellige.kernels.quant._formats import E4M3, ScaleLayout, block_of, layout_of
@@ -29,12 +30,16 @@ from zellige.kernels.utils import ceil_div
 _PANEL_COLS = 128
 """A block's columns are multiplied this many at a time, so that the unscaled sums take few registers."""
 _LEAST_GROUP = 16
+_MOST_SWAPPED_ROWS = 16
+"""In the transposed product a thread needs the scales of a quarter of the rows."""
 
 
 def scaled_candidates(machine: Machine, problem: Problem, depth: int) -> list[Tiles]:
     sizes = [(128, 128), (128, 64), (64, 128), (64, 64), (64, 32)] + [(128, 256)] * machine.has_warpgroups
     shapes = [Tiles(rows, cols, depth, threads=2 * rows, staged=True) for rows, cols in sizes]
-    shapes += [tiles._replace(threads=2 * tiles.cols) for tiles in few_rows(problem.m, depth)]
+    if problem.m <= _MOST_SWAPPED_ROWS:
+        shapes += [tiles._replace(threads=2 * tiles.cols) for tiles in few_rows(problem.m, depth)]
+    shapes = with_shifts(machine, problem.m, shapes)
     most_stages = 12 if machine.has_warpgroups else 3
     return [tiles for shape in shapes if (tiles := fitted(machine, problem, shape, most_stages))]
 
@@ -88,9 +93,9 @@ def trace_fp8_gemm(
         out: T.Tensor((m, n), T.dtype(out_dtype)),
     ) -> None:
         with T.Kernel(T.ceildiv(n, tiles.cols), T.ceildiv(m, rows), threads=tiles.threads) as (col, row):
-            row0, col0 = row * rows, col * tiles.cols
+            row0, col0 = first_row(row, m, tiles), col * tiles.cols
             a_tile = T.alloc_shared((rows, depth), a.dtype)
-            b_tiles = [T.alloc_shared((width, depth), b.dtype) for _ in offsets]
+            b_tile = T.alloc_shared((tiles.cols, depth), b.dtype)
             totals = [T.alloc_fragment(ordered(rows, width), T.float32) for _ in offsets]
             unscaled = T.alloc_fragment(ordered(rows, width), T.float32)
             a_scale, next_a_scale = (T.alloc_fragment((rows,), T.float32) for _ in range(2))
@@ -102,13 +107,11 @@ def trace_fp8_gemm(
             for step in T.Pipelined(steps, num_stages=tiles.stages):
                 inner = step * depth
                 T.copy(a[row0, inner], a_tile)
-                for offset, b_tile in zip(offsets, b_tiles, strict=True):
-                    T.copy(b[col0 + offset, inner], b_tile)
-                for panel, (b_tile, total) in enumerate(zip(b_tiles, totals, strict=True)):
+                T.copy(b[col0, inner], b_tile)
+                for panel, (offset, total) in enumerate(zip(offsets, totals, strict=True)):
+                    factors = ordered(a_tile, b_tile[offset : offset + width, :])
                     # Tensor cores add fp8 products with too few bits to carry a sum across steps.
-                    T.gemm(
-                        *ordered(a_tile, b_tile), unscaled, transpose_B=True, policy=by_rows, clear_accum=True
-                    )
+                    T.gemm(*factors, unscaled, transpose_B=True, policy=by_rows, clear_accum=True)
                     if panel == 0:
                         # Scales are fetched a step early, while the product runs.
                         T.copy(next_a_scale, a_scale)
@@ -116,13 +119,13 @@ def trace_fp8_gemm(
                             b_scale[each] = next_b_scale[each]
                         ahead = T.min(step + 1, steps - 1) * depth
                         fetch_scales(a_sf, b_sf, row0, col0, ahead, next_a_scale, next_b_scale)
-                    shared_scale, first = b_scale[panel], col0 + offsets[panel]
+                    shared_scale, first = b_scale[panel], col0 + offset
                     for major, minor in T.Parallel(*total.shape):
                         i, j = ordered(major, minor)
                         scale = shared_scale if panel_shares_scale else b_scales.read(b_sf, first + j, inner)
                         total[major, minor] += unscaled[major, minor] * (a_scale[i] * scale)
             epilogue = bias_and_activation(bias if bias_dtype else None, activation)
-            store_tile(totals, out, (), row0, col0, tiles, epilogue)
+            store_tile(totals, out, (), row, col0, tiles, epilogue)
 
     return fp8_gemm
 

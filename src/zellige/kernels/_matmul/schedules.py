@@ -5,7 +5,7 @@ token counts together need only a handful of kernels.
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from zellige.kernels._machines import Machine
@@ -18,6 +18,7 @@ class Tiles(NamedTuple):
     `splits` blocks share the summed axis. If `swapped`, the transposed product is computed, which puts
     few rows where the matrix instructions can be narrow. A `staged` result leaves through shared memory.
     With `in_halves`, each float32 factor is taken as the sum of two tfloat32, which tensor cores multiply.
+    If `shifted`, the last tile loads some of its neighbour's rows again rather than zeros past the edge.
     """
 
     rows: int
@@ -29,6 +30,7 @@ class Tiles(NamedTuple):
     swapped: bool = False
     staged: bool = False
     in_halves: bool = False
+    shifted: bool = False
 
 
 class Sweep(NamedTuple):
@@ -96,7 +98,16 @@ def fitted(machine: Machine, problem: Problem, tiles: Tiles, most_stages: int = 
 def few_rows(m: int, depth: int) -> list[Tiles]:
     """Tiles that hold all `m` rows with little padding, if they are few."""
     heights = [rows for rows in _FEW_ROWS if rows >= m][:1]
-    return [Tiles(rows, cols, depth, swapped=True) for rows in heights for cols in (64, 128)]
+    return [
+        Tiles(rows, cols, depth, swapped=True, staged=rows > 16) for rows in heights for cols in (64, 128)
+    ]
+
+
+def with_shifts(machine: Machine, m: int, shapes: Iterable[Tiles]) -> list[Tiles]:
+    """`shapes`, and the shifted form of those that overhang. Only Hopper's loads of zeros are slow."""
+    plain = list(shapes)
+    ragged = [tiles for tiles in plain if machine.has_warpgroups and m > tiles.rows and m % tiles.rows]
+    return plain + [tiles._replace(shifted=True) for tiles in ragged]
 
 
 def _shapes(machine: Machine, problem: Problem) -> Iterator[Tiles]:
@@ -112,16 +123,16 @@ def _shapes(machine: Machine, problem: Problem) -> Iterator[Tiles]:
                 yield Tiles(rows, cols, depth, threads=2 * tall, swapped=swapped, in_halves=True)
         return
     yield from few_rows(problem.m, 2 * depth if problem.k > 4 * depth else depth)
-    sizes = [(128, 128), (128, 64), (64, 128), (64, 64), (64, 32)]
+    sizes = [(128, 128), (64, 128), (128, 64), (64, 64), (64, 32)]
     if machine.has_warpgroups:
-        sizes += [(128, 256), (128, 192)]
+        sizes += [(128, 256), (128, 192), (128, 160), (64, 96)]
     for rows, cols in sizes:
         deep = depth * (2 if rows + cols <= 128 and problem.k > 4 * depth else 1)
         yield Tiles(rows, cols, deep, threads=256 if rows == 128 else 128, staged=True)
 
 
 def candidates(machine: Machine, problem: Problem) -> Iterator[Tiles]:
-    for shape in _shapes(machine, problem):
+    for shape in with_shifts(machine, problem.m, _shapes(machine, problem)):
         blocks = problem.batches * ceil_div(problem.m, shape.rows) * ceil_div(problem.n, shape.cols)
         for splits in (1, 2, 4, 8, 16):
             if splits > 1 and (blocks * splits > 2 * machine.workers or problem.k < 4 * splits * shape.depth):
@@ -131,34 +142,45 @@ def candidates(machine: Machine, problem: Problem) -> Iterator[Tiles]:
                 yield tiles
 
 
-def _products_per_us(machine: Machine, problem: Problem, tiles: Tiles) -> float:
+def _products_per_us(machine: Machine, problem: Problem, tiles: Tiles, waves: int) -> float:
     if problem.in_bytes <= 2 and machine.has_warpgroups:
         return _TENSOR_BYTE_PRODUCTS_PER_US / problem.in_bytes
     peak = _HALVED_PRODUCTS_PER_US if tiles.in_halves else _FLOAT32_PRODUCTS_PER_US
     if problem.in_bytes <= 2:
         peak = _TENSOR_BYTE_PRODUCTS_PER_US / problem.in_bytes
+    if tiles.threads * waves <= 128:  # Four warps cannot hide their own latencies.
+        peak *= 0.55
     # Operands pass through registers here, which takes a larger share of a narrow tile's time.
     return peak / (1 + 16 / tiles.rows + 16 / tiles.cols)
 
 
 def estimate_us(machine: Machine, problem: Problem, tiles: Tiles) -> float:
     m, n, k, in_bytes, out_bytes, _, batches = problem
-    down = ceil_div(m, tiles.rows)
-    blocks = batches * down * ceil_div(n, tiles.cols) * tiles.splits
+    down, across = ceil_div(m, tiles.rows), ceil_div(n, tiles.cols)
+    blocks = batches * down * across * tiles.splits
     waves, depth = ceil_div(blocks, machine.workers), align(ceil_div(k, tiles.splits), tiles.depth)
-    padding = (down * tiles.rows - m) / min(down, waves)
+    padding = (-m % tiles.rows * (not tiles.shifted)) / min(down, waves) + -n % tiles.cols / min(
+        across, waves
+    )
+    padding *= machine.has_warpgroups and (in_bytes <= 2 or tiles.in_halves)
     limits_us = (
-        waves * tiles.rows * tiles.cols * depth / _products_per_us(machine, problem, tiles),
+        waves * tiles.rows * tiles.cols * depth / _products_per_us(machine, problem, tiles, waves),
         waves
         * (tiles.rows + tiles.cols + (_PADDING_COST - 1) * padding)
         * depth
         * in_bytes
         / _BLOCK_BYTES_PER_US,
-        blocks * (m / down + tiles.cols) * depth * in_bytes / _CACHE_BYTES_PER_US,
+        blocks * (min(tiles.rows, m) + tiles.cols) * depth * in_bytes / _CACHE_BYTES_PER_US,
         batches * ((m + n) * k * in_bytes + m * n * out_bytes) / _MEMORY_BYTES_PER_US,
     )
     total_us = sum(limit**_OVERLAP for limit in limits_us) ** (1 / _OVERLAP)
-    total_us += waves * tiles.rows * tiles.cols * (1 if tiles.staged else 4) / _RESULTS_PER_US
+    total_us += (
+        waves
+        * tiles.rows
+        * tiles.cols
+        * (4 if not tiles.staged else 2.5 if tiles.shifted else 1)
+        / _RESULTS_PER_US
+    )
     if tiles.splits > 1:
         total_us += _SECOND_KERNEL_US + 8 * tiles.splits * batches * m * n / _PARTIAL_BYTES_PER_US
     return total_us

@@ -98,18 +98,17 @@ def peer_of(name, call):
 
 
 def warm_up(job):
-    (_, name, choices), spellings = job
-    for tokens in TOKENS.values():
-        # A failure shows again, with its message, when the row is timed.
+    (_, name, choices), spellings, alone = job
+    # A failure shows again, with its message, when the row is timed.
+    for tokens in () if alone else TOKENS.values():
         with contextlib.suppress(Exception):
             call = draw(name, choices, tokens)
             peer_of(name, call)(*call.args)
     for spelling in spellings:
         with contextlib.suppress(Exception), tiles(spelling):
+            call = draw(name, choices, TOKENS["decoding"])
             resolve(kernels, name)(*call.args)
-    with contextlib.suppress(Exception):
-        del call
-        torch.cuda.empty_cache()
+            torch.cuda.empty_cache()
 
 
 def verify(call, function, expected):
@@ -139,7 +138,7 @@ def eager_microseconds(function, args, calls, waits):
     return min(samples)
 
 
-def measure(name, choices, tokens, spellings):
+def measure(name, choices, tokens, spellings, alone):
     call, ours = draw(name, choices, tokens), resolve(kernels, name)
     expected = tree_leaves(call.outcome(call.reference))
     size = sum(t.nbytes for t in expected if isinstance(t, torch.Tensor))
@@ -161,8 +160,9 @@ def measure(name, choices, tokens, spellings):
                 raise
     row["us"], sides = row["tiles"].pop(""), {"host_us": ours}
     try:
-        peer = peer_of(name, call)
-        row["peer_us"], sides["peer_host_us"] = timed(peer), peer
+        if not alone:
+            peer = peer_of(name, call)
+            row["peer_us"], sides["peer_host_us"] = timed(peer), peer
     except Exception as error:
         row["note"] = f"the peer failed: {describe(error)}"
     if tokens == TOKENS.get("decoding"):
@@ -212,6 +212,7 @@ def main():
     parser.add_argument("--only", default="", help="a regular expression for names such as quant.cast")
     parser.add_argument("--hidden", type=int, default=7168)
     parser.add_argument("--tiles", nargs="*", default=[], help="such as threads=256 threads=64,depth=2")
+    parser.add_argument("--alone", action="store_true", help="leave the peer out")
     parser.add_argument("--save", type=Path, help="write the figures as JSON")
     parser.add_argument("--resume", action="store_true", help="keep the rows that are in --save")
     options = parser.parse_args()
@@ -224,7 +225,7 @@ def main():
             contextlib.suppress(Exception),
             ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool,
         ):
-            list(pool.map(warm_up, [(row, spellings) for row in reversed(rows)]))
+            list(pool.map(warm_up, [(row, spellings, options.alone) for row in reversed(rows)]))
         print(f"compiled both sides in {time.perf_counter() - start:.0f} s")
     if not options.resume:
         print(f"{hardware()}; hidden {options.hidden}; tokens {TOKENS}; tiles {options.tiles}")
@@ -234,7 +235,8 @@ def main():
             continue
         try:
             results[title] = {
-                size: measure(name, choices, count, spellings) for size, count in TOKENS.items()
+                size: measure(name, choices, count, spellings, options.alone)
+                for size, count in TOKENS.items()
             }
             show(title, results[title])
         except Exception as error:

@@ -121,10 +121,11 @@ class _Solver:
         return any(self.producers.get(fragment, loop) is not loop for fragment in pending)
 
     def _reduced_axes(self, loop: Loop) -> set[int]:
+        """A reduction after the serial loop that holds `loop` is too rare to shape its layout."""
         return {
             other.stmt.axis
             for other in self.loops
-            if isinstance(other.stmt, Reduction) and other.shape == loop.shape
+            if isinstance(other.stmt, Reduction) and other.shape == loop.shape and other.depth >= loop.depth
         }
 
     def _spread(self, state: Assignment) -> None:

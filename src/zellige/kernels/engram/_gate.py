@@ -26,7 +26,8 @@ from zellige.kernels._tiles import VECTOR, Tiler
 @program
 def _fuse_program(tiler: Tiler, streams: int, hidden: int) -> Any:
     not_empty("weight_hidden", streams, hidden)
-    tile, weights = tiler.stream(hidden, 8), halves(streams, hidden)
+    tile = tiler.stream(hidden, 8)
+    weights: Any = halves(streams, hidden)
 
     @T.prim_func
     def fused_weight(weight_hidden: weights, weight_embed: weights, out: floats(streams, hidden)) -> None:
@@ -127,7 +128,8 @@ def engram_gate_fwd(
 def _backward_program(tiler: Tiler, streams: int, hidden: int, has_mask: bool) -> Any:
     not_empty("hidden_states", streams, hidden)
     tokens, workers, each = T.dynamic("tokens"), T.dynamic("workers"), list(range(streams))
-    lanes, tile, saved = tiler.lanes(hidden, 256), tiler.strip(hidden), floats(tokens, streams)
+    lanes, tile = tiler.lanes(hidden, 256), tiler.strip(hidden)
+    saved: Any = floats(tokens, streams)
 
     @T.prim_func
     def engram_gate_backward(
@@ -162,7 +164,7 @@ def _backward_program(tiler: Tiler, streams: int, hidden: int, has_mask: bool) -
 
             pulls = sum_along_row(lanes, streams, visit)
             for s in T.Parallel(streams):
-                at = row, s
+                at: Any = row, s
                 gate, size, c = gate_score[at], T.abs(dot[at]), hidden**-0.5 * rstd_x[at] * rstd_k[at]
                 e = T.Select(
                     size * c < clamp_value, 0.0, pulls[s] * gate * (1 - gate) * 0.5 * T.sqrt(c / size)
@@ -172,15 +174,14 @@ def _backward_program(tiler: Tiler, streams: int, hidden: int, has_mask: bool) -
                     factors[row, s, place] = if_text(row, factor)
         with T.Kernel(tile.chunks, streams, workers, threads=tile.threads) as (chunk, s, worker):
             col0, grad_w = chunk * tile.cols, zeros(*tile.shape)
-            w = T.alloc_fragment((tile.cols,), T.float32)
-            T.copy(weight_fused[s, col0], w)
             for step in T.serial(T.ceildiv(tile.down(tokens) - worker, workers)):
                 for i, j in T.Parallel(*tile.shape, coalesced_width=VECTOR):
                     row = (step * workers + worker) * tile.rows + i
                     at, (e, by_x, by_k) = (row, s, col0 + j), [factors[row, s, place] for place in (0, 1, 2)]
                     x, k, grad = T.float32(hidden_states[at]), T.float32(kv[at]), T.float32(grad_out[at])
-                    grad_x[at] = grad + if_text(row, e * (k * w[j] - x * by_x))
-                    grad_kv[at] = if_text(row, e * (x * w[j] - k * by_k))
+                    w = weight_fused[s, col0 + j]
+                    grad_x[at] = grad + if_text(row, e * (k * w - x * by_x))
+                    grad_kv[at] = if_text(row, e * (x * w - k * by_k))
                     grad_w[i, j] += if_text(row, e * x * k)
             T.copy(fold_rows(grad_w), grad_w_partial[worker, s, col0])
 
@@ -220,7 +221,8 @@ def engram_gate_bwd(
 def _reduce_program(tiler: Tiler, streams: int, hidden: int) -> Any:
     not_empty("grad_w_partial", streams, hidden)
     workers, tile = T.dynamic("workers"), tiler.columns(streams * hidden, config.get_num_sms())
-    weights, grads = halves(streams, hidden), floats(streams, hidden)
+    weights: Any = halves(streams, hidden)
+    grads: Any = floats(streams, hidden)
 
     @T.prim_func
     def grad_w_reduce(

@@ -42,7 +42,8 @@ def mhc_fn_normw_merge_fwd(fn: torch.Tensor, normw: torch.Tensor, out_fn: torch.
 @program
 def _merge_backward_program(tiler: Tiler, rows: int, width: int) -> Any:
     not_empty("fn", width)
-    tile, matrix = tiler.columns(width, rows), floats(rows, width)
+    tile = tiler.columns(width, rows)
+    matrix: Any = floats(rows, width)
 
     @T.prim_func
     def merge_backward(

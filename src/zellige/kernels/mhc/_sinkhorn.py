@@ -69,7 +69,7 @@ def balance(start: Any, repeat: int, eps: Any, history: Any = None) -> Any:
 def _forward_program(tiler: Tiler, streams: int, repeat: int) -> Any:
     not_empty("comb_res_mix", streams)
     tokens, tile = T.dynamic("tokens"), tiler.tokens(streams * streams, 8)
-    matrices = floats(tokens, streams, streams)
+    matrices: Any = floats(tokens, streams, streams)
 
     @T.prim_func
     def sinkhorn(comb_res_mix: matrices, comb_res_mix_out: matrices, eps: T.float32) -> None:
@@ -119,7 +119,7 @@ def _backward_program(tiler: Tiler, streams: int, repeat: int) -> Any:
     tokens, tile, steps = T.dynamic("tokens"), tiler.tokens(streams * streams, 2), 2 * repeat - 1
     while tile.rows > 1 and steps * streams * tile.rows > _HISTORY_FLOATS:
         tile = tile._replace(rows=tile.rows // 2)
-    matrices = floats(tokens, streams, streams)
+    matrices: Any = floats(tokens, streams, streams)
 
     @T.prim_func
     def sinkhorn_backward(x: matrices, grad_output: matrices, grad_input: matrices, eps: T.float32) -> None:

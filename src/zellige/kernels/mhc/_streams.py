@@ -65,7 +65,7 @@ def _apply_mix(tiler: Tiler, x: Any, mix: Any, out: Any) -> None:
     def visit(row: Any, col: Any) -> None:
         out[row, col] = _weigh(mix, row, _column(x, row, col))
 
-    _for_each_column(tiler, *out.shape, visit)
+    _for_each_column(tiler, out.shape[0], out.shape[1], visit)
 
 
 def _streams_and_hidden(x: Any, name: str, *ranks: int) -> tuple[int, int]:
@@ -390,7 +390,8 @@ def _dense_entries(
     """The tensors of a list, each viewed with `shape`."""
     if not isinstance(entries, tuple | list) or len(entries) != count:
         reject(name, f"a list of {count} tensors", entries)
-    views, size, device = [], math.prod(shape), like.device
+    views: list[torch.Tensor] = []
+    size, device = math.prod(shape), like.device
     for entry in entries:
         is_shaped = shape_of(entry, name) == shape
         if (

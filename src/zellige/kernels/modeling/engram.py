@@ -46,9 +46,11 @@ class EngramGateFn(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        weight_hidden, weight_embed, mask, x, *saved = ctx.saved_tensors
+        weight_hidden, weight_embed, mask, x, kv, weight, dot, gate, rstd_x, rstd_k = ctx.saved_tensors
         grad = grad_output.contiguous().view(x.shape)
-        grad_x, grad_kv, partial = engram_gate_bwd(grad, x, *saved, ctx.clamp_value, mask)
+        grad_x, grad_kv, partial = engram_gate_bwd(
+            grad, x, kv, weight, dot, gate, rstd_x, rstd_k, ctx.clamp_value, mask
+        )
         weights = weight_hidden, weight_embed
         mains = [getattr(weight, "main_grad", None) for weight in weights]
         sums = [partial.new_zeros(partial.shape[1:]) if main is None else main for main in mains]

@@ -252,8 +252,8 @@ def _backward_program(
             return n, d, d * T.float32(weight[col0 + j]) if has_weight else d
 
         with T.Kernel(busy, threads=tile.threads) as worker:
-            column = PartialSums(tile, partial, worker) if has_weight else None
-            coming = load(worker * tile.rows, 0) if prefetches else None
+            column: Any = PartialSums(tile, partial, worker) if has_weight else None
+            coming = load(worker * tile.rows, 0) if prefetches else []
             for step in T.serial(T.ceildiv(tile.down(tokens) - worker, busy) if has_weight else 1):
                 row0, means = (step * busy + worker) * tile.rows, zeros(tile.rows)
                 if prefetches:

@@ -37,7 +37,7 @@ def _quantize_program(
     tiler: Tiler, hidden: int, source: torch.dtype, given: ScaleLayout | None, form: Format, job: Job
 ) -> Any:
     """`given` is the layout of `x_sf`: the scales of `x`, or for the job "data", those to quantise by."""
-    is_requantized = given is not None and job != "data"
+    is_requantized, layout = given is not None and job != "data", given or form.scales
     if not is_requantized:
         dtype_among(source, "x")
     not_empty("x", hidden)
@@ -52,8 +52,8 @@ def _quantize_program(
     @T.prim_func
     def quantize(
         x: strided("x", (tokens, hidden), element),
-        x_sf: (given or form.scales).declare("x_sf", tokens, hidden),
-        sf: (given or form.scales).declare("sf", tokens, hidden),
+        x_sf: layout.declare("x_sf", tokens, hidden),
+        sf: layout.declare("sf", tokens, hidden),
         out: strided("out", (tokens, hidden), form.element),
         out_sf: form.scales.declare("out_sf", tokens, hidden),
     ) -> None:
@@ -64,11 +64,11 @@ def _quantize_program(
             for i, g, j in T.Parallel(*shape, coalesced_width=VECTOR if group == 1 else None):
                 data[i, g, j] = x[row0 + i, col0 + g * group + j]
                 if is_requantized:
-                    values[i, g, j] = data[i, g, j] * given.read(x_sf, row0 + i, col0 + g * group + j)
+                    values[i, g, j] = data[i, g, j] * layout.read(x_sf, row0 + i, col0 + g * group + j)
 
             if job == "data":
                 inverses = T.alloc_fragment((tile.rows // block_rows, shape[1]), product_type)
-                fill(inverses, lambda i, g: 1 / given.read(sf, row0 + i, col0 + g * group))
+                fill(inverses, lambda i, g: 1 / layout.read(sf, row0 + i, col0 + g * group))
             else:
                 scales, inverses = choose_scales(values, form)
             if job not in ("data", "round trip"):
@@ -77,7 +77,7 @@ def _quantize_program(
             def scaled(i: Any, g: Any, j: Any) -> Any:
                 inverse = of_block(inverses, i, g)
                 if is_requantized and block_rows == 1:
-                    return data[i, g, j] * (given.read(x_sf, row0 + i, col0 + g * group + j) * inverse)
+                    return data[i, g, j] * (layout.read(x_sf, row0 + i, col0 + g * group + j) * inverse)
                 return T.cast(values[i, g, j], product_type) * inverse
 
             if job == "both, stochastic":

@@ -107,15 +107,13 @@ def _forward_program(
             row0, col0 = tile.origin(block)
             live = _live_rows(route, psum_num_tokens_per_expert, row0)
             if live is None or live > 0:
-                values = T.alloc_fragment(shape, T.float32) if form else None
-                marks = T.alloc_fragment(shape, T.int64) if counts else None
+                values, marks = T.alloc_fragment(shape, T.float32), T.alloc_fragment(shape, T.int64)
                 for i, g, j in T.Parallel(*shape):
                     row, col = row0 + i, col0 + g * shape[2] + j
                     raw_gate = T.Select(col < hidden, T.float32(x[row, col]), 0.0)
                     raw_up = T.float32(x[row, hidden + col])
                     if counts:
-                        limit = clamp_value
-                        flags = raw_gate > limit, raw_up > limit, raw_up < -limit
+                        flags = raw_gate > clamp_value, raw_up > clamp_value, -raw_up > clamp_value
                         mark = sum(T.int64(flag) << k * _COUNT_BITS for k, flag in enumerate(flags))
                         marks[i, g, j] = _if_live(live, i, T.Select(row < tokens and col < hidden, mark, 0))
                     gate, up = _clamped(route, raw_gate, raw_up, clamp_value)

@@ -11,6 +11,7 @@ from zellige import dtypes
 GEMM_DTYPES = (
     ["float16"] * 6 + ["bfloat16"] * 3 + ["float32", "tfloat32", "int8", "float8_e4m3fn", "float8_e5m2"]
 )
+MOST_STEPS = 1000
 WIDE_DTYPES = ("float32", "int32", "int64", "float64")
 
 
@@ -442,9 +443,8 @@ def add_tile(w):
     """Every block adds a tile to the same output."""
     src = operand(w, w.shape(), lambda tile: tile.bound <= 64 and tile.dtype in WIDE_DTYPES[:2], "float32")
     out = w.tensor("Out", src.dtype, [max(extent - w.choice([0, 0, 1, 4]), 1) for extent in src.shape])
-    w.write(
-        f"T.atomic_add({Tile(out, src.dtype, 'global', src.shape, None, tuple((0, e, 1) for e in src.shape))}, {src})"
-    )
+    box = ", ".join(f"0:{extent}" for extent in src.shape)
+    w.write(f"T.atomic_add({out}[{box}], {src})")
 
 
 def serial_walk(w):
@@ -536,8 +536,8 @@ NESTING = {repeat: 2, branch: 1.5, pipeline: 1.5}
 
 
 def statements(w, count):
-    for _ in range(count):
-        weights = WEIGHTS | NESTING if w.indent < 4 else WEIGHTS
+    for _ in range(count if w.steps < MOST_STEPS else 0):
+        weights = WEIGHTS | NESTING if w.indent < 4 and w.steps < MOST_STEPS / 2 else WEIGHTS
         weights = {kind: weight for kind, weight in weights.items() if kind.__name__ not in w.left_out}
         w.choices(list(weights), list(weights.values()))[0](w)
 

@@ -108,7 +108,7 @@ class Writer(random.Random):
         self.block = "bx" if len(self.grid) == 1 else f"(by * {self.grid[0]} + bx)"
         self.arguments, self.parameters, self.allocations, self.lines = {}, [], [], []
         self.tiles, self.loops, self.indices = [], [], ["bx", self.block]
-        self.indent, self.names = 2, 0
+        self.indent, self.names, self.steps = 2, 0, 0
 
     def chance(self, probability):
         return self.random() < probability
@@ -123,7 +123,12 @@ class Writer(random.Random):
     def size(self):
         sizes = ROUND_SIZES if self.is_round or self.chance(0.3) else ODD_SIZES
         return self.choice(
-            [size for size in sizes if size**2 <= 256 * self.threads and size < 16 + 4 * self.threads]
+            [
+                size
+                for size in sizes
+                if size**2 <= (32 if self.threads % 32 else 128) * self.threads
+                and size < 16 + 4 * self.threads
+            ]
         )
 
     def dtype(self):
@@ -194,8 +199,13 @@ class Writer(random.Random):
         """A tile that the caller must fill before it is `keep`-t."""
         scope = scope or self.choice(["shared", "fragment", "fragment"])
         tile = Tile(self.name(scope[0]), dtype, scope, tuple(shape), Storage(bound, len(self.loops)))
+        self.spend(math.prod(shape))
         self.allocations.append(f"        {tile.name} = T.alloc_{scope}({tile.shape}, '{dtype}')")
         return tile
+
+    def spend(self, elements):
+        """Count the steps of one thread, which decide how long a program takes to compile and simulate."""
+        self.steps += elements / self.threads * math.prod(loop.trips for loop in self.loops)
 
     def keep(self, tile):
         tile.storage.is_shown = False

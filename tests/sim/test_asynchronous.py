@@ -235,3 +235,29 @@ def test_a_tma_store_needs_its_fence_barrier_and_wait(op, message):
     stmt = next(s for s in walk.statements(body) if getattr(s, "op", "") == op)
     with pytest.raises(RaceError, match=message):
         run(without(body, stmt), arrays, **options)
+
+
+def test_tma_may_overwrite_what_was_read_only_after_a_fence():
+    source, tile = tensor("source", float32, 1, 64), shared("tile", float32, 64)
+    full, kept, fence = shared("full", uint64, 1), registers("kept", float32, 1), call("fence_proxy_async")
+
+    def trip(i):
+        fill = (
+            call("mbarrier_arrive", at(full, 0), expect_bytes=256),
+            call("tma_load", at(tile, 0), at(full, 0), 0, 0, map=0),
+        )
+        yield when(compare("eq", thread, 0), *fill)
+        yield from (
+            call("mbarrier_wait", at(full, 0), i),
+            store(kept, 0, load(tile, thread)),
+            fence,
+            call("barrier"),
+        )
+
+    start = when(
+        compare("eq", thread, 0), call("mbarrier_init", at(full, 0), count=1), call("fence_proxy_async")
+    )
+    body, arrays = (start, call("barrier"), loop(2, trip)), {source: np.zeros(64, "f4")}
+    run(body, arrays, tensor_maps=(TensorMap(source, (1, 64), 0),))
+    with pytest.raises(RaceError, match=r"(?s)no proxy fence.*reads tile"):
+        run(without(body, fence), arrays, tensor_maps=(TensorMap(source, (1, 64), 0),))

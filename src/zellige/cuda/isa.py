@@ -57,7 +57,7 @@ INSTRUCTIONS = {
     ),
     "fence_proxy_async": CallSpec(
         "thread",
-        "(): orders this thread's earlier ordinary writes to shared memory, mbarrier_init and finished "
+        "(): orders this thread's earlier ordinary accesses to shared memory, mbarrier_init and finished "
         "cp_async included, before TMA and wgmma accesses that are ordered after the fence.",
     ),
     "tma_load": CallSpec(

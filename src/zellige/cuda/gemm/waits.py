@@ -40,8 +40,9 @@ class _InFlight:
         inner = list(walk.statements((stmt,)))
         if not all(isinstance(s, Let | Store | If | For | Parallel) or _is_harmless(s) for s in inner):
             return True
+        # Registers that a wgmma reads may not even be read meanwhile.
         return any(
-            access.buffer.root is c or (access.is_write and access.buffer.root in operands)
+            access.buffer.root in self.buffers and (access.is_write or access.buffer.scope == "fragment")
             for s in inner
             for access in walk.own_accesses(s)
         )

@@ -140,8 +140,8 @@ class Machine:
         cause = "no barrier or wait lies between two accesses"
         hint = "put a barrier between them, after a wait if the first is asynchronous"
         if conflict.lacks_fence:
-            cause = "no proxy fence lies between an ordinary write and an asynchronous access"
-            hint = "each writing thread needs fence_proxy_async before the barrier"
+            cause = "no proxy fence lies between an ordinary access and an asynchronous one"
+            hint = "each thread needs fence_proxy_async between its access and the barrier"
         notes = [f"in {self.describe_block(conflict.later.lane)}", *map(self._describe_event, events)]
         return RaceError(f"a race on {subject}: {cause}", stmt.span, notes=notes, hint=hint)
 

@@ -4,7 +4,7 @@ Every access is made by an agent at a time. An agent is a thread, or something t
 its cp.async queue; its warp's wgmma queue or TMA stores; the TMA loads of an mbarrier.
 Each warp has a vector clock, which says up to what time it knows each agent's accesses to be over.
 A wait advances the entry of an asynchronous agent, so a missing wait is a race like any other.
-A second entry for each ordinary agent says how far a proxy fence has covered its writes.
+A second entry for each ordinary agent says how far a proxy fence has covered its accesses.
 """
 
 from __future__ import annotations
@@ -59,6 +59,7 @@ class Clocks:
         self.first_fenced = self.first_mbarrier + MOST_MBARRIERS
         agents = self.first_fenced + self.first_wgmma if has_async_proxy else self.first_wgmma
         self.known = np.zeros((blocks * self.warps, agents), np.int32)
+        self.has_async_proxy = has_async_proxy
         self.start = self.now = start
         self.history: list[Any] = [None]
         """What happened at each time since `start`."""
@@ -96,7 +97,7 @@ class Clocks:
         joined = known[blocks].max(1, keepdims=True)
         joined[..., : self.threads] = self.now
         known[blocks] = joined
-        if blocks.all():
+        if blocks.all() and not self.has_async_proxy:
             for shadow in self.shadows:
                 shadow.reads = [read for read in shadow.reads if read.actors.is_async]
 
@@ -225,7 +226,7 @@ class Shadow:
 
     def adopt_reads(self, lane: int, agent: int, until: int) -> None:
         """Count the reads that an agent made for a lane, up to a time, as ones that the lane makes now."""
-        clocks, own = self.clocks, Actors(lane, self.clocks.thread_of[lane])
+        clocks, own = self.clocks, Actors(lane, self.clocks.thread_of[lane], needs_proxy_fence=True)
         for position, read in enumerate(self.reads):
             is_its = read.actors.is_async and np.all(
                 (read.actors.agents == agent) & (read.actors.lanes == lane)
@@ -252,12 +253,13 @@ class Shadow:
         later = stamps >> _TIME_SHIFT > read.time
         writers = np.where(later, _lanes_in(stamps), 0)
         lanes, agents = _column(read.actors.lanes), _column(read.actors.agents)
-        bad = (
-            later
-            & (agents != clocks.thread_of[writers])
-            & (clocks.block_of[writers] == clocks.block_of[lanes])
-        )
-        if bad.any() and (bad := bad & (clocks.known[clocks.warp_of[writers], agents] < read.time)).any():
-            stamp, lane, agent = _first(bad, stamps, lanes, agents)
-            raise Conflict(Event(lane, agent, read.time, "reads it"), _write_event(stamp))
+        later_here = later & (clocks.block_of[writers] == clocks.block_of[lanes])
+        warps = clocks.warp_of[writers]
+        bad = unordered = (agents != clocks.thread_of[writers]) & (clocks.known[warps, agents] < read.time)
+        by_tma = stamps & _AGENT_MASK >= clocks.first_mbarrier
+        if not read.actors.needs_proxy_fence and by_tma.any():
+            bad = unordered | (by_tma & (clocks.known[warps, agents + clocks.first_fenced] < read.time))
+        if (bad := bad & later_here).any():
+            stamp, lane, agent, is_race = _first(bad, stamps, lanes, agents, unordered)
+            raise Conflict(Event(lane, agent, read.time, "reads it"), _write_event(stamp), not is_race)
         return not later.all()

@@ -144,6 +144,10 @@ def sums_in_parallel(a):
         a[i, 15] += a[i, j]  # here
 
 
+def reads_from_the_end(a):
+    a[0, 0] = a[-1, 0]  # here
+
+
 def counts_from_the_end(a):
     a[0, -1] = 0  # here
 
@@ -154,6 +158,7 @@ def counts_from_the_end(a):
         (accumulates_without_clearing, "result is read before anything is written"),
         (sums_in_parallel, "iterations that differ in j update the same element of a"),
         (counts_from_the_end, "always dropped"),
+        (reads_from_the_end, "always gives zero"),
     ],
 )
 def test_certain_nonsense_draws_a_warning(body, message):
@@ -229,6 +234,21 @@ def test_the_interpreter_stops_at_a_false_claim(check):
     kernel(torch.zeros(4))
     with refused(ExecutionError, "assert|assume"):
         kernel(torch.arange(4.0))
+
+
+def test_a_promise_about_sizes_is_tested_at_each_call_that_launches(backend):
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def program(a: T.Tensor((n,))):
+        with T.Kernel(n, threads=1) as i:
+            T.assume(n % 4 == 1)  # here
+            a[i] = i
+
+    for size in (0, 5):
+        assert_same(run(backend, program, Out(torch.zeros(size))), torch.arange(size))
+    with refused(ArgumentError, "T.assume"):
+        run(backend, program, torch.zeros(6))
 
 
 def test_true_claims_and_hints_change_nothing(backend):

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from language.harness import assert_same, blank, distinct, refused, run
+from language.harness import Out, assert_same, blank, distinct, refused, run
 
 import zellige
 import zellige.language as T
@@ -35,6 +35,18 @@ def test_tensors_are_reached_through_a_table_of_addresses(backend):
         expected, wide = blank((9, 12)), source.cpu().float()
         expected[:count, :10] = wide * count + torch.nn.functional.pad(wide[:, 1:], (0, 1))
         assert_same(target.cpu(), expected)
+
+
+def test_a_pointer_parameter_is_declared_in_the_body(backend):
+    @T.prim_func
+    def program(source: T.ptr, target: T.handle, rows: T.int32):
+        columns = T.int32()
+        a, out = T.make_tensor(source, (rows, columns), "int32"), T.match_buffer(target, (columns,))
+        with T.Kernel(columns, threads=1) as column:
+            out[column] = a[rows - 1, column]
+
+    a = distinct(3, 5, dtype=torch.int32)
+    assert_same(run(backend, program, a, Out(blank((5,))), 3), a[2])
 
 
 def test_the_maths_functions_of_c_run_anywhere(backend):

@@ -15,7 +15,7 @@ from zellige.language.atomics import (
 from zellige.language.checks import assume, device_assert, evaluate, print
 from zellige.language.copies import async_copy, clear, copy, fill, ptx_commit_group, ptx_wait_group, transpose
 from zellige.language.eager import const, empty
-from zellige.language.foreign import access_ptr, address_of, call_extern, import_source, make_tensor, ptr
+from zellige.language.foreign import access_ptr, address_of, call_extern, import_source, make_tensor
 from zellige.language.hints import annotate_min_blocks_per_sm, annotate_safe_value, use_swizzle
 from zellige.language.hints import ignored_hint as _ignored_hint
 from zellige.language.hopper import (
@@ -208,6 +208,7 @@ from zellige.language.types import (
     int16,
     int32,
     int64,
+    ptr,
     tfloat32,
     uint8,
     uint16,
@@ -246,6 +247,8 @@ long = int64
 short = int16
 bool = _bool
 PrimExpr = _Value
+handle = ptr
+match_buffer = make_tensor
 barrier_arrive = mbarrier_arrive
 barrier_wait = mbarrier_wait_parity
 cp_async_barrier_noinc = mbarrier_arrive
@@ -422,6 +425,7 @@ __all__ = [
     "get_warp_idx_sync",
     "grid",
     "half",
+    "handle",
     "ieee_add",
     "ieee_fdiv",
     "ieee_fmaf",
@@ -454,6 +458,7 @@ __all__ = [
     "macro",
     "make_tensor",
     "match_any_sync",
+    "match_buffer",
     "max",
     "max_value",
     "mbarrier_arrive",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from zellige.ir import Call, build
@@ -42,15 +43,22 @@ def device_assert(condition: Any, msg: str = "", no_stack_info: bool = False) ->
 
 
 def assume(condition: Any) -> None:
-    """Promise that `condition` holds, so that the compiler can drop checks. The interpreter tests it."""
+    """Promise that `condition` holds, so that the compiler can drop checks.
+
+    A promise about sizes and scalar parameters is tested at each call, and any other by the interpreter.
+    """
     now, holds = tracer.current("T.assume"), values.to_condition(condition)
     if holds == build.TRUE:
         return
-    promise = Call("assume", (holds,), span=now.span())
-    if now.launch is None:
+    promise, launch = Call("assume", (holds,), span=now.span()), now.launch
+    check = replace(promise, op="assert", attrs={"message": f"T.assume({holds})"})
+    if launch is None:
         now.assumed.append((now.scope, promise))
-    else:
-        now.emit(promise)
+        now.emit(check)
+        return
+    now.emit(promise)
+    if now.scope.kind == "kernel":
+        launch.promises.append(check)
 
 
 def evaluate(value: Any) -> None:

@@ -46,7 +46,10 @@ def is_eager(function: Callable[..., Any]) -> bool:
     """Whether `function` is a kernel itself, rather than a function that returns a `T.prim_func`."""
     if not inspect.isfunction(function) or "prim_func" in function.__code__.co_names:
         return False
-    if any(isinstance(annotation, Tensor) for annotation in function.__annotations__.values()):
+    if any(
+        isinstance(annotation, Tensor) or annotation is types.ptr
+        for annotation in function.__annotations__.values()
+    ):
         return True
     try:
         nodes, declared = _declarations(function)

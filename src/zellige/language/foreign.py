@@ -11,12 +11,10 @@ from zellige.errors import DTypeError, ProgramError, ShapeError, UnsupportedErro
 from zellige.ir import Buffer, Call, Expr, Region, Var, arith, build
 from zellige.ir.addresses import ADDRESS_SPACE, FIRST_ADDRESS
 from zellige.ir.ops import MATH, MOST_EXTERN_OPERANDS
-from zellige.language import arrays, boxes, maths, tracer, types, values
+from zellige.language import arrays, boxes, maths, tracer, values
 from zellige.language.arrays import Array, Tile
+from zellige.language.parameters import Handle, Tensor
 from zellige.language.values import Integer, Value
-
-ptr = types.int64
-"""The dtype of a table of addresses."""
 
 
 class _Addressed(Array):
@@ -37,8 +35,10 @@ class _Addressed(Array):
         return place
 
 
-def make_tensor(ptr: Integer, shape: Any, dtype: Any = "float32", strides: Any = None) -> Array:
-    """The global memory at the address `ptr`, as a tensor. Nothing can check that it is really there."""
+def make_tensor(ptr: Integer | Handle, shape: Any, dtype: Any = "float32", strides: Any = None) -> Array:
+    """The tensor behind a `T.ptr` parameter, or the global memory at an address, which nothing can check."""
+    if isinstance(ptr, Handle):
+        return ptr.declare(Tensor(shape, dtype, strides=strides))
     now, plain = tracer.in_kernel("T.make_tensor"), dtypes.parse(dtype)
     if values.scalar(ptr).dtype not in (dtypes.int64, dtypes.uint64) or plain.bits < 8:
         raise DTypeError(

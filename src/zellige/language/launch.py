@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from zellige.errors import ProgramError, UnsupportedError
-from zellige.ir import Block, Call, Let, Stmt, Store, Var, arith, walk
+from zellige.ir import Block, Call, Let, Stmt, Store, Var, arith, build, walk
 from zellige.ir import Kernel as KernelStmt
 from zellige.language import loops, ownership, reducers, roles, scalars, suspects, tracer, values
 from zellige.language.tracer import Launch
@@ -80,6 +81,7 @@ class Kernel:
         if launch.has_roles or launch.layouts:
             launch.hints["automatic_barriers"] = True
         now.launch, span, threads = None, self._scope.span, math.prod(launch.thread_extents)
+        now.emit(*_host_checks(body, launch))
         for part in _between_grid_barriers(body, launch):
             name = f"{now.name}_{now.kernel_count}" if now.kernel_count else now.name
             now.kernel_count += 1
@@ -88,6 +90,23 @@ class Kernel:
                     name, launch.blocks, launch.grid, launch.thread, threads, part, launch.hints, span=span
                 )
             )
+
+
+def _host_checks(body: Block, launch: Launch) -> list[Stmt]:
+    """Tests of the kernel's promises that need nothing from the device. An empty grid promises nothing."""
+    if not launch.promises or any(getattr(stmt, "kind", None) == "exit" for stmt in walk.statements(body)):
+        return []
+    inner = {
+        *launch.blocks,
+        launch.thread,
+        *(var for s in walk.statements(body) for var in walk.bound_vars(s)),
+    }
+    is_empty = build.any_of(build.compare("le", extent, 0) for extent in launch.grid)
+    return [
+        replace(check, args=(build.any_of((check.scalar(0), is_empty)),))
+        for check in launch.promises
+        if not check.scalar(0).buffers and inner.isdisjoint(check.scalar(0).vars)
+    ]
 
 
 def sync_grid() -> None:

@@ -74,11 +74,29 @@ class Ref:
     """Marks a macro parameter that is passed by reference, so that assigning to it stores."""
 
 
-def make_parameter(name: str, annotation: Any, span: Span | None) -> tuple[Buffer | Var, Array | Value]:
+class Handle:
+    """A parameter that is a tensor, whose shape and dtype the body goes on to declare."""
+
+    def __init__(self, buffer: Buffer) -> None:
+        self._buffer, self._is_declared = buffer, False
+
+    def declare(self, form: Tensor) -> Array:
+        buffer, declared = self._buffer, form.buffer(self._buffer.name, None)
+        if self._is_declared:
+            raise ProgramError(f"the parameter {buffer.name!r} is declared twice", hint="use T.view")
+        buffer.dtype, buffer.shape, buffer.strides = declared.dtype, declared.shape, declared.strides
+        self._is_declared = True
+        return Array(buffer)
+
+
+def make_parameter(name: str, annotation: Any, span: Span | None) -> tuple[Buffer | Var, Any]:
     """The IR parameter for an annotation, and the object that the function's body receives."""
     if isinstance(annotation, Tensor):
         buffer = annotation.buffer(name, span)
         return buffer, Array(buffer)
+    if annotation is types.ptr:
+        buffer = Tensor((0,)).buffer(name, span)
+        return buffer, Handle(buffer)
     if isinstance(annotation, Value) and isinstance(annotation.scalar.exact, Var):
         return annotation.scalar.exact, annotation
     try:

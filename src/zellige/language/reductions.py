@@ -110,21 +110,39 @@ def reduce_abssum(buffer: Tile, out: Tile, dim: int = -1, batch: int = 1, annota
 
 
 def reduce_max(
-    buffer: Tile, out: Tile, dim: int = -1, clear: bool = True, batch: int = 1, nan_propagate: bool = False
+    buffer: Tile,
+    out: Tile,
+    dim: int = -1,
+    clear: bool = True,
+    batch: int = 1,
+    nan_propagate: bool = False,
+    annotations: Any = None,
 ) -> None:
     """The greatest along `dim`. NaN is ignored, unless `nan_propagate`."""
     reduce(buffer, out, "max", dim, clear, nan_propagate=nan_propagate)
 
 
 def reduce_min(
-    buffer: Tile, out: Tile, dim: int = -1, clear: bool = True, batch: int = 1, nan_propagate: bool = False
+    buffer: Tile,
+    out: Tile,
+    dim: int = -1,
+    clear: bool = True,
+    batch: int = 1,
+    nan_propagate: bool = False,
+    annotations: Any = None,
 ) -> None:
     """The least along `dim`. NaN is ignored, unless `nan_propagate`."""
     reduce(buffer, out, "min", dim, clear, nan_propagate=nan_propagate)
 
 
 def reduce_absmax(
-    buffer: Tile, out: Tile, dim: int = -1, clear: bool = True, batch: int = 1, nan_propagate: bool = False
+    buffer: Tile,
+    out: Tile,
+    dim: int = -1,
+    clear: bool = True,
+    batch: int = 1,
+    nan_propagate: bool = False,
+    annotations: Any = None,
 ) -> None:
     """The greatest magnitude along `dim`. NaN is ignored, unless `nan_propagate`."""
     reduce(buffer, out, "absmax", dim, clear, nan_propagate=nan_propagate)
@@ -175,12 +193,16 @@ def _scan(op: str, src: Tile, dst: Tile | None, dim: int, reverse: bool, what: s
     copies.move(old, target)
 
 
-def cumsum(src: Tile, dst: Tile | None = None, dim: int = 0, reverse: bool = False) -> None:
+def cumsum(
+    src: Tile, dst: Tile | None = None, dim: int = 0, reverse: bool = False, annotations: Any = None
+) -> None:
     """Running sums along `dim`, each including its own element. Without `dst`, in place."""
     _scan("add", src, dst, dim, reverse, "T.cumsum")
 
 
-def cummax(src: Tile, dst: Tile | None = None, dim: int = 0, reverse: bool = False) -> None:
+def cummax(
+    src: Tile, dst: Tile | None = None, dim: int = 0, reverse: bool = False, annotations: Any = None
+) -> None:
     """Running maxima along `dim`, each including its own element. Without `dst`, in place."""
     _scan("max", src, dst, dim, reverse, "T.cummax")
 

@@ -13,16 +13,22 @@ def warn_about(body: Block) -> None:
 def _visit(block: Block, seen: set[Buffer], in_loop: bool, may_wait: bool) -> None:
     """`may_wait` says that a branch in a loop could put these statements off until a later trip."""
     for stmt in block:
-        for root in () if may_wait else _certain_reads(stmt):
+        loads = [] if may_wait else _certain_loads(stmt)
+        for root in [] if may_wait else [*(load.buffer.root for load in loads), *_tiles_read(stmt)]:
             if root.scope != "global" and root not in seen:
                 seen.add(root)
                 remedy = "T.clear it, or pass clear_accum=True" if _is(stmt, "gemm") else "fill it first"
                 tracer.warn(f"{root.name} is read before anything is written to it; {remedy}", stmt.span)
+        accesses: list[Load | Store] = (
+            [*loads, stmt] if isinstance(stmt, Store) and not may_wait else [*loads]
+        )
+        for access in accesses:
+            if access.buffer.scope == "global" and any(position.hi < 0 for position in access.indices):
+                effect = "is always dropped" if access is stmt else "always gives zero"
+                problem = "negative indices do not count from the end"
+                tracer.warn(f"this access to {access.buffer.name} {effect}: {problem}", stmt.span)
         if isinstance(stmt, Store):
             seen.add(stmt.buffer.root)
-            if stmt.buffer.scope == "global" and not may_wait and any(i.hi < 0 for i in stmt.indices):
-                problem = "negative indices do not count from the end"
-                tracer.warn(f"this store to {stmt.buffer.name} is always dropped: {problem}", stmt.span)
         elif isinstance(stmt, Call):
             seen.update(access.buffer.root for access in walk.own_accesses(stmt) if access.is_write)
         elif isinstance(stmt, Parallel):
@@ -37,7 +43,7 @@ def _is(stmt: Stmt, op: str) -> bool:
     return isinstance(stmt, Call) and stmt.op == op
 
 
-def _certain_reads(stmt: Stmt) -> list[Buffer]:
+def _certain_loads(stmt: Stmt) -> list[Load]:
     found: dict[Expr, None] = {}
 
     def collect(expr: Expr) -> None:
@@ -49,11 +55,14 @@ def _certain_reads(stmt: Stmt) -> list[Buffer]:
 
     for expr in walk.exprs_of(stmt):
         collect(expr)
-    roots = [expr.buffer.root for expr in found if isinstance(expr, Load)]
-    if isinstance(stmt, Call) and stmt.op in ("copy", "reduce", "gemm"):
-        keeps_old = stmt.args[3] == build.FALSE if stmt.op == "gemm" else not stmt.attrs.get("clear", True)
-        roots += [stmt.region(p).buffer.root for p in range(not keeps_old, min(len(stmt.args), 3))]
-    return roots
+    return [expr for expr in found if isinstance(expr, Load)]
+
+
+def _tiles_read(stmt: Stmt) -> list[Buffer]:
+    if not isinstance(stmt, Call) or stmt.op not in ("copy", "reduce", "gemm"):
+        return []
+    keeps_old = stmt.args[3] == build.FALSE if stmt.op == "gemm" else not stmt.attrs.get("clear", True)
+    return [stmt.region(position).buffer.root for position in range(not keeps_old, min(len(stmt.args), 3))]
 
 
 def _check_independence(loop: Parallel) -> None:

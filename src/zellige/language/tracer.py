@@ -19,7 +19,7 @@ from typing import Any, Literal
 
 from zellige import dtypes, ir
 from zellige.errors import ProgramError, ResourceError, Span, ZelligeError, ZelligeWarning
-from zellige.ir import Block, Buffer, Expr, Jump, Let, Stmt, Var
+from zellige.ir import Block, Buffer, Call, Expr, Jump, Let, Stmt, Var
 
 ScopeKind = Literal["host", "kernel", "branch", "loop", "parallel", "expression"]
 
@@ -82,6 +82,7 @@ class Launch:
     """The stated `T.Fragment` of a fragment, or of the parallel loop with this first counter."""
     reducers: dict[Buffer, bool] = field(default_factory=dict)
     sources: list[str] = field(default_factory=list)
+    promises: list[Call] = field(default_factory=list)
     has_roles: bool = False
     random: Any = None
     combiner: Any = None

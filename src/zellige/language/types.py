@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from zellige import dtypes
+from zellige.ir import Var
 
 if TYPE_CHECKING:
     from zellige.language.values import Value
@@ -25,10 +26,12 @@ class dtype(dtypes.DType):
             _BY_NAME[plain] = made
         return _BY_NAME[plain]
 
-    def __call__(self, value: Any) -> Value:
-        """`value`, converted to this type."""
+    def __call__(self, value: Any = None) -> Value:
+        """`value`, converted to this type. Without one, a new dynamic size, as in TVM."""
         from zellige.language import scalars, values
 
+        if value is None and self.is_integer:
+            return values.from_index(Var("size", dtypes.index, (0, min(self.highest, dtypes.index.highest))))
         number = float(value) if isinstance(value, str) else values.operand(value)
         return values.Value(scalars.convert(number, dtypes.ALL[self]))
 
@@ -51,3 +54,7 @@ float16, bfloat16, float32, float64 = map(dtype, ("float16", "bfloat16", "float3
 tfloat32 = dtype("tfloat32")
 float8_e4m3fn, float8_e5m2, float8_e8m0fnu = map(dtype, ("float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu"))
 float4_e2m1fn = dtype("float4_e2m1fn")
+
+ptr = str.__new__(dtype, int64)
+"""As the dtype of a tensor, an int64 address. As a parameter, a tensor that `T.make_tensor` declares."""
+ptr.__dict__.update(int64.__dict__)

@@ -20,6 +20,7 @@ _TENSORS = {
     "zellige.testing": "torch_assert_close",
     _HELPERS: "map_torch_type",
 }
+_MMA_SWIZZLE = {_HELPERS: "make_mma_swizzle_layout"}
 _TARGETS = {_DEVICES: "determine_target"}
 
 _MODULES: dict[str, dict[str, str]] = {
@@ -45,6 +46,9 @@ _MODULES: dict[str, dict[str, str]] = {
     "tilelang.contrib": {},
     "tilelang.contrib.nvcc": {_DEVICES: "get_target_compute_version parse_compute_version"},
     "tilelang.cuda": {},
+    "tilelang.cuda.intrinsics": _MMA_SWIZZLE,
+    "tilelang.cuda.intrinsics.layout.mma_layout": _MMA_SWIZZLE,
+    "tilelang.intrinsics": _MMA_SWIZZLE,
     "tilelang.engine": {"zellige.entry.kernel": "KernelParam"},
     "tilelang.engine.param": {"zellige.entry.kernel": "KernelParam"},
     "tilelang.language.fp8": {_HELPERS: "determine_fp8_type determine_torch_fp8_type"},

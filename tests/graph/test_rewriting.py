@@ -136,7 +136,18 @@ def test_a_declined_match_is_offered_once_and_later_ones_still_are():
         return {} if before.params[0] in found.values() else merge(found, values)
 
     assert operator_names(rewrite_bindings(context, spare_x, before)).count("matmul") == 4
-    assert len(offers) == len(set(offers))
+    assert [offer[0].name for offer in offers] == ["x0", "x1"]
+
+
+def test_a_declined_group_is_offered_in_another_order_if_its_types_differ():
+    context, _, weights, _ = three_matmuls()
+    orders = []
+
+    def record(found, values):
+        orders.append([found[weight].struct_info.shape[1] for weight in weights])
+
+    rewrite_bindings(context, record, projections((1, 2, 4), (2, 2, 8)))
+    assert orders == [[2, 2, 8], [2, 8, 2], [8, 2, 2]]
 
 
 @pytest.mark.parametrize(

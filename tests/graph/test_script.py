@@ -66,6 +66,7 @@ def test_a_printout_is_reproduced_to_the_letter():
         lambda text: text.replace("\n", "\n   "),
         lambda text: text.encode("utf-8-sig"),
         lambda text: text.encode("utf-16"),
+        lambda text: text.replace("def", "\x1b[32;01mdef\x1b[39;00m"),
         lambda text: text.replace("# from", "from"),
     ],
 )
@@ -97,11 +98,13 @@ def test_decorators_see_closures_and_later_functions():
 def test_the_new_spelling_means_the_same():
     old = with_body(
         "y = R.strided_slice(x, (R.prim_value(0),), (R.prim_value(1),), (R.prim_value(2),))",
-        'return R.call_pure_packed("f", R.matmul(y, R.permute_dims(y), out_dtype="void"), sinfo_args=R.Object)',
+        "w = R.permute_dims(y)",
+        'return R.call_pure_packed("f", R.matmul(y, w, out_dtype="void"), sinfo_args=R.Object)',
     ).replace("(2, 3)", '("n", 3)')
     new = 'n = TypeVar("n")\n' + with_body(
         "y = R.strided_slice(x, (0,), (1,), (2,))",
-        'return R.call_pure_packed("f", R.matmul(y, R.permute_dims(y), out_dtype=None), ty_args=R.Any)',
+        "w = R.permute_dims(y)",
+        'return R.call_pure_packed("f", R.matmul(y, w, out_dtype=None), ty_args=R.Any)',
     ).replace("(2, 3)", "(n, 3)")
     graph.assert_structural_equal(from_source(old), from_source(new))
 
@@ -226,10 +229,11 @@ def test_text_is_never_executed(line, tmp_path):
         ["y = [0] * 10000000000"],
         ["y = 2", *["y = y * y"] * 40],
         ["y = x", *["y = (y, y)"] * 40],
+        ["y = [1]", *["y = [y, y]"] * 40, "y = R.const(y)"],
         ["y = R.split(x, 1000000000)"],
         ["#" * MOST_CHARACTERS],
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_text_that_is_too_large_or_too_deep_is_refused(lines):
     with pytest.raises(GraphError):

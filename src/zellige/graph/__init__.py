@@ -33,41 +33,12 @@ if TYPE_CHECKING:
     from zellige.graph.reference import evaluate
 
 __all__ = [
-    *(
-        "BlockBuilder",
-        "Call",
-        "Constant",
-        "DataflowVar",
-        "Executable",
-        "Expr",
-        "Function",
-        "FuseOpsByPattern",
-    ),
-    *("FusionPattern", "GraphError", "GraphTypeError", "I", "IRModule", "PatternMatchingRewriter", "R"),
-    *(
-        "RewriteError",
-        "ScriptError",
-        "Sequential",
-        "Symbol",
-        "T",
-        "Var",
-        "analysis",
-        "assert_structural_equal",
-    ),
-    *(
-        "build",
-        "dpl",
-        "draw",
-        "evaluate",
-        "explain",
-        "from_exported_program",
-        "from_source",
-        "load",
-        "ops",
-        "register_func",
-    ),
-    *("rewrite_bindings", "rewrite_call", "save", "stock", "structural_equal"),
-]
+    "BlockBuilder", "Call", "Constant", "DataflowVar", "Executable", "Expr", "Function", "FuseOpsByPattern",
+    "FusionPattern", "GraphError", "GraphTypeError", "I", "IRModule", "PatternMatchingRewriter", "R",
+    "RewriteError", "ScriptError", "Sequential", "Symbol", "T", "Var", "analysis", "assert_structural_equal",
+    "build", "dpl", "draw", "evaluate", "explain", "from_exported_program", "from_source", "load", "ops",
+    "register_func", "rewrite_bindings", "rewrite_call", "save", "stock", "structural_equal",
+]  # fmt: skip
 
 _LAZY = {
     "build": "lowering.executable",

@@ -23,7 +23,7 @@ from zellige.graph.rewrite.composites import FusionPattern, matched_variables
 _MOST_NOTEBOOK_VALUES = 400
 _LONGEST_LABEL = 48
 _CHARACTER_PX, _BOX_HEIGHT_PX, _GAP_PX, _LAYER_PX, _LINE_PX = 7.3, 38, 16, 68, 20
-_COLOURS = ("#ffd9a8", "#bfe3c0", "#bcd8f5", "#f5c2d7", "#dccdf3", "#f3eeA6", "#b5e6e3", "#e2cdbb")
+_COLOURS = ("#ffd9a8", "#bfe3c0", "#bcd8f5", "#f5c2d7", "#dccdf3", "#f3eea6", "#b5e6e3", "#e2cdbb")
 
 Group = tuple[str, Sequence[Var]]
 
@@ -147,7 +147,8 @@ def _panel(
             for start_x, start_y in (places[source] for source in sources.get(var, ()) if source in places):
                 start_y += _BOX_HEIGHT_PX
                 middle = (start_y + y) / 2
-                curve = f"M{start_x:.0f} {start_y:.0f}C{start_x:.0f} {middle:.0f} {x:.0f} {middle:.0f} {x:.0f} {y:.0f}"
+                points = (start_x, start_y, start_x, middle, x, middle, x, y)
+                curve = "M{} {}C{} {} {} {} {} {}".format(*map(round, points))
                 edges.append(f'<path d="{curve}" fill="none" stroke="#888"/>')
         y, width = y + _LAYER_PX, max(width, right + _GAP_PX)
     return edges + elements, width, y

@@ -51,7 +51,7 @@ def attr_key(value: Any) -> Hashable:
     return ("float", value.hex()) if isinstance(value, float) and (value != value or value == 0) else value
 
 
-def leaf_key(leaf: Any, reads_arrays: bool = False) -> Hashable:
+def leaf_key(leaf: Any, reads_arrays: bool = False) -> Any:
     """What tells a leaf from others. Variables keep their identity, as do large constants by default."""
     kind = type(leaf)
     if kind is Constant:
@@ -68,7 +68,7 @@ def leaf_key(leaf: Any, reads_arrays: bool = False) -> Hashable:
 class _Flattener:
     def __init__(self, map_free_vars: bool, reads_arrays: bool) -> None:
         self.map_free_vars, self.reads_arrays = map_free_vars, reads_arrays
-        self.tokens: list[Hashable] = []
+        self.tokens: list[Any] = []
         self.numbers: dict[Expr, int] = {}
         self.symbols: dict[Symbol, Dim] = {}
         self.counter = itertools.count()

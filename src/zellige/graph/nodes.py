@@ -39,7 +39,8 @@ class Printable:
 
         return to_script(self, show_meta)
 
-    def show(self, *, show_meta: bool = False) -> None:
+    def show(self, style: str | None = None, black_format: bool = False, *, show_meta: bool = False) -> None:
+        """Print the script text. `style` and `black_format` are TVM's, and change nothing."""
         print(self.script(show_meta=show_meta), end="\n\n")
 
     def __repr__(self) -> str:
@@ -203,8 +204,11 @@ class Constant(Expr):
 
     __slots__ = ("_digest", "array")
 
-    def __init__(self, data: Any) -> None:
-        self.array: np.ndarray = np.array(NDArray(data).numpy(copy=False), order="C")
+    def __init__(self, data: Any, copy: bool = True) -> None:
+        """Without `copy`, the caller promises never to change `data`."""
+        self.array: np.ndarray = np.array(
+            NDArray(data).numpy(copy=False), order="C", copy=copy or None
+        ).view()
         self.array.flags.writeable = False
         self._type = TensorStructInfo(self.array.shape, self.array.dtype)
         self._digest: bytes | None = None
@@ -332,7 +336,7 @@ class Op(Expr):
             raise GraphError(
                 f"there is no operator {name!r}",
                 user_span(),
-                hint=close and f"did you mean {close[0]!r}?" or None,
+                hint=(close and f"did you mean {close[0]!r}?") or None,
             )
         return Op.registry[name]
 

@@ -50,7 +50,7 @@ def _extreme(function: Callable[..., Array], sign: int) -> Callable[..., Array]:
 _max, _min = _extreme(np.max, -1), _extreme(np.min, 1)
 
 
-def _mean(x: Array, axis: Any, keepdims: bool = True) -> Array:
+def _mean(x: Array, axis: Any, keepdims: bool = True) -> Any:
     count = x.size if axis is None else math.prod(x.shape[each] for each in axis)
     return np.sum(x, axis, np.float64, keepdims=keepdims) / np.float64(count)
 
@@ -131,8 +131,8 @@ def _matmul(a: Array, b: Array, out_dtype: str) -> Array:
 
 
 _SAME_IN_NUMPY = (
-    "abs add broadcast_to ceil clip cos equal exp floor greater greater_equal less less_equal log logical_and "
-    "logical_not logical_or maximum minimum multiply negative not_equal power sin sqrt square subtract tanh "
+    "abs add broadcast_to ceil clip cos equal exp floor greater greater_equal less less_equal log "
+    "logical_and logical_not logical_or maximum minimum multiply negative not_equal power sin sqrt square subtract tanh "
     "tril triu where acos asin atan bitwise_and bitwise_or bitwise_xor cosh expm1 floor_divide log1p sinh "
     "tan trunc"
 )

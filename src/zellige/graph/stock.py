@@ -24,17 +24,9 @@ from zellige.graph.rewrite.composites import FusionPattern
 from zellige.graph.rewrite.rules import PatternMatchingRewriter
 
 __all__ = [
-    *(
-        "FUSIONS",
-        "RULES",
-        "activations",
-        "attention",
-        "layer_norm",
-        "matmul_bias_activation",
-        "parallel_matmuls",
-    ),
-    *("rms_norm", "shared_key_heads", "swiglu", "swiglu_quantize", "transposes"),
-]
+    "FUSIONS", "RULES", "activations", "attention", "layer_norm", "matmul_bias_activation",
+    "parallel_matmuls", "rms_norm", "shared_key_heads", "swiglu", "swiglu_quantize", "transposes",
+]  # fmt: skip
 
 Found = Mapping[DFPattern, Any]
 _rule = PatternMatchingRewriter.from_pattern
@@ -187,8 +179,10 @@ def _attention() -> PatternMatchingRewriter:
         def fused() -> Expr:
             heads = [R.expand_dims(x, 0) if len(scores) == 3 else x for x in operands]
             orders = [0, 2, 1, 3], [0, 3, 1, 2], [0, 2, 1, 3]
-            args = [R.permute_dims(x, order) for x, order in zip(heads, orders, strict=True)]
-            result = R.nn.attention(*args, added, 1 / scale if divided in found else scale, causal)  # type: ignore[call-arg]
+            query, key, value = map(R.permute_dims, heads, orders)
+            result = R.nn.attention(
+                query, key, value, added, 1 / scale if divided in found else scale, causal
+            )
             result = R.permute_dims(result, orders[0])
             return R.squeeze(result, 0) if len(scores) == 3 else result
 

@@ -71,7 +71,7 @@ def load(path: str | os.PathLike[str], kernels: Mapping[str, Any] | None = None)
                 raise GraphError(f"{path} is a safetensors file, but holds no Zellige graph")
             if metadata.get("version") != str(VERSION):
                 raise GraphError(
-                    f"{path} has format version {metadata.get('version')}; this Zellige reads version {VERSION}",
+                    f"{path} has format version {metadata.get('version')}; this Zellige reads {VERSION}",
                     hint="upgrade Zellige",
                 )
             names = metadata.get("dtypes", "")
@@ -84,7 +84,8 @@ def load(path: str | os.PathLike[str], kernels: Mapping[str, Any] | None = None)
     if metadata.get("sha256") != _checksum(script, names, arrays):
         raise GraphError(f"{path} was altered after it was saved: its checksum does not match")
     constants = [
-        Constant(a.view(dtypes.parse(n).as_numpy())) for a, n in zip(arrays, names.split(), strict=True)
+        Constant(a.view(dtypes.parse(n).as_numpy()), copy=False)
+        for a, n in zip(arrays, names.split(), strict=True)
     ]
     return as_module(
         from_source(script, {"metadata": {CONSTANTS: constants}}, kernels=kernels, filename=f"<{path}>")

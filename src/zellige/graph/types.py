@@ -196,7 +196,7 @@ class TupleStructInfo(StructInfo):
         self._leaves: int = len(self.fields) + sum(field._leaves for field in inner)
         if self._depth > MOST_TUPLE_DEPTH or self._leaves > MOST_TUPLE_LEAVES:
             raise GraphTypeError(
-                f"a tuple nests at most {MOST_TUPLE_DEPTH} deep and holds at most {MOST_TUPLE_LEAVES:,} values"
+                f"a tuple nests at most {MOST_TUPLE_DEPTH} deep, with at most {MOST_TUPLE_LEAVES:,} values"
             )
 
     def each_dim(self) -> Iterable[Dim]:

@@ -72,7 +72,8 @@ def _differences(before: Any, after: Any, path: str) -> Iterator[str]:
             )
         if is_wrong.any():
             first = tuple(map(int, np.argwhere(is_wrong)[0]))
-            yield f"{path} differs in {is_wrong.sum()} of {is_wrong.size} elements; at {list(first)} it was {before[first]} and is {after[first]}"
+            example = f"at {list(first)} it was {before[first]} and is {after[first]}"
+            yield f"{path} differs in {is_wrong.sum()} of {is_wrong.size} elements; {example}"
 
 
 def assert_same_results(before: Any, after: Any) -> None:

@@ -12,17 +12,8 @@ from zellige.graph.arrays import NDArray as Tensor
 from zellige.graph.control import ShapeTuple
 
 __all__ = [
-    "Device",
-    "NDArray",
-    "ShapeTuple",
-    "Tensor",
-    "cpu",
-    "cuda",
-    "device",
-    "empty",
-    "from_dlpack",
-    "tensor",
-]
+    "Device", "NDArray", "ShapeTuple", "Tensor", "cpu", "cuda", "device", "empty", "from_dlpack", "tensor",
+]  # fmt: skip
 
 
 def cpu(dev_id: int = 0) -> Device:

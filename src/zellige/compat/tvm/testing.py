@@ -16,7 +16,8 @@ def parameter(
     import pytest
 
     @pytest.fixture(
-        params=list(by_dict.values()) if by_dict else values, ids=list(by_dict) if by_dict else ids
+        params=list(by_dict.values()) if by_dict else values,
+        ids=list(by_dict) if by_dict else list(ids or ()) or None,
     )
     def each_value(request: Any) -> Any:
         return request.param

@@ -11,9 +11,9 @@ from zellige.graph.nodes import PrimFunc
 from zellige.graph.script.tir import FloatImm, ceildiv, floordiv, floormod, max, min
 
 __all__ = [
-    *("FloatImm", "IntImm", "PrimExpr", "PrimFunc", "SizeVar", "Var"),
-    *("ceildiv", "floordiv", "floormod", "max", "min"),
-]
+    "FloatImm", "IntImm", "PrimExpr", "PrimFunc", "SizeVar", "Var", "ceildiv", "floordiv", "floormod", "max",
+    "min",
+]  # fmt: skip
 
 
 def _tile_names() -> Any:

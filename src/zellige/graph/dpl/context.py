@@ -51,7 +51,7 @@ class PatternContext:
     def record(constraint: Any) -> None:
         """Add an edge or a constraint to the innermost context. Outside any, drop it."""
         for context in _open.get()[-1:]:
-            (context.edges if isinstance(constraint, Edge) else context.constraints).append(constraint)  # type: ignore[attr-defined]
+            (context.edges if isinstance(constraint, Edge) else context.constraints).append(constraint)
 
     def match_dfb(self, dfb: BindingBlock) -> dict[DFPattern, Var] | None:
         """The variable for each pattern that is on an edge, in the block's first match; or None."""

@@ -32,14 +32,21 @@ def describe(pattern: Any, depth: int = 0) -> str:
         case p.ConstantPattern():
             return "is_const()"
         case p.VarPattern() | p.GlobalVarPattern():
-            kind = {p.VarPattern: "var", p.DataflowVarPattern: "dfv"}.get(type(pattern), "gv")
+            kind = (
+                "gv"
+                if isinstance(pattern, p.GlobalVarPattern)
+                else "dfv"
+                if isinstance(pattern, p.DataflowVarPattern)
+                else "var"
+            )
             return f"is_{kind}({repr(pattern.name) * bool(pattern.name)})"
         case p.ExternFuncPattern():
             return f"ExternFunc({pattern.global_symbol!r})"
         case p.ExprPattern():
             return str(pattern.expr)
         case p.CallPattern():
-            return f"{describe(pattern.op, depth)}({each(pattern.args)}{', ...' * pattern.varg_default_wildcard})"
+            more = ", ..." * pattern.varg_default_wildcard
+            return f"{describe(pattern.op, depth)}({each(pattern.args)}{more})"
         case p.FunctionPattern():
             return f"function({each(pattern.params or ())}): {each([pattern.body])}"
         case p.TuplePattern() | p.UnorderedTuplePattern():
@@ -51,7 +58,8 @@ def describe(pattern: Any, depth: int = 0) -> str:
         case p.TupleGetItemPattern():
             return f"{each([pattern.tuple])}[{'*' if pattern.index < 0 else pattern.index}]"
         case p.OrPattern() | p.AndPattern():
-            return f"({each([pattern.left])} {'|' if isinstance(pattern, p.OrPattern) else '&'} {each([pattern.right])})"
+            sign = "|" if isinstance(pattern, p.OrPattern) else "&"
+            return f"({each([pattern.left])} {sign} {each([pattern.right])})"
         case p.NotPattern():
             return f"~{each([pattern.reject])}"
         case p.PrimArrPattern():

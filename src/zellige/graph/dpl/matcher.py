@@ -65,13 +65,12 @@ class Matcher:
         self.sources: dict[p.DFPattern, Any] = {}
         """What each pattern of `found` was given, before variables were replaced by their values."""
         self.equations: list[tuple[Dim, Dim]] = []
-        self.symbols: dict[Symbol, Dim] = {}
 
     def fail(self, pattern: p.DFPattern, expr: Any, why: Callable[[], str]) -> None:
         """Called for each dead end. Only `explain` listens."""
 
     def first(self, pattern: p.DFPattern, expr: Expr) -> dict[p.DFPattern, Any] | None:
-        """The first way to match. `sources`, `equations` and `symbols` then describe it too."""
+        """The first way to match. `sources` and `equations` then describe it too."""
         self.found, self.equations = {}, []
         for _ in self.ways(pattern, expr):
             if self.solves(pattern, expr):
@@ -79,7 +78,7 @@ class Matcher:
         return None
 
     def solves(self, pattern: p.DFPattern, expr: Any) -> bool:
-        self.symbols = known = {}
+        known: dict[Symbol, Dim] = {}
         if self.equations and (clash := dims.solve(self.equations, known)):
             wanted, found = clash
             value = dims.substitute(wanted, known)
@@ -242,7 +241,7 @@ class Matcher:
                 if key not in attrs or _plain_attr(key, attrs[key]) != _plain_attr(key, wanted):
                     return lambda: (
                         f"its {key} is {attrs[key]!r}" if key in attrs else f"it has no attribute {key}"
-                    )  # noqa: B023
+                    )
             return None
         type_ = _known_type(source)
         is_tensor = isinstance(type_, types.TensorStructInfo)

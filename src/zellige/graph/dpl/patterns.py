@@ -13,24 +13,15 @@ from zellige.graph.errors import GraphTypeError, user_span
 from zellige.graph.nodes import Expr, Op, Var, as_expr, freeze_attr
 
 __all__ = [
-    *("AndPattern", "AttrPattern", "CallPattern", "ConstantPattern", "DFPattern", "DataTypePattern"),
-    *("DataflowVarPattern", "ExprPattern", "ExternFuncPattern", "FunctionPattern", "GlobalVarPattern"),
-    *("NotPattern", "OrPattern", "PatternSeq", "PrimArrPattern", "SameShapeConstraint", "ShapePattern"),
-    *("StructInfoPattern", "TupleGetItemPattern", "TuplePattern", "TypePattern", "UnorderedTuplePattern"),
-    *("VarPattern", "WildcardPattern", "dup", "has_attr", "has_dtype", "has_shape", "has_type"),
-    *(
-        "is_call_dps_packed",
-        "is_call_packed",
-        "is_call_tir",
-        "is_const",
-        "is_dfv",
-        "is_expr",
-        "is_gv",
-        "is_op",
-    ),
-    *("is_shape", "is_tuple", "is_tuple_get_item", "is_var", "make_fused_bias_activation_pattern"),
-    *("only_used_by", "reject", "used_by", "wildcard"),
-]
+    "AndPattern", "AttrPattern", "CallPattern", "ConstantPattern", "DFPattern", "DataTypePattern",
+    "DataflowVarPattern", "ExprPattern", "ExternFuncPattern", "FunctionPattern", "GlobalVarPattern",
+    "NotPattern", "OrPattern", "PatternSeq", "PrimArrPattern", "SameShapeConstraint", "ShapePattern",
+    "StructInfoPattern", "TupleGetItemPattern", "TuplePattern", "TypePattern", "UnorderedTuplePattern",
+    "VarPattern", "WildcardPattern", "dup", "has_attr", "has_dtype", "has_shape", "has_type",
+    "is_call_dps_packed", "is_call_packed", "is_call_tir", "is_const", "is_dfv", "is_expr", "is_gv", "is_op",
+    "is_shape", "is_tuple", "is_tuple_get_item", "is_var", "make_fused_bias_activation_pattern",
+    "only_used_by", "reject", "used_by", "wildcard",
+]  # fmt: skip
 
 
 def _pattern(value: Any) -> DFPattern:

@@ -158,9 +158,9 @@ class Search:
             read = self.graph.reads.get(user, ())
             if source not in (read if edge.position < 0 else read[edge.position : edge.position + 1]):
                 place = f" as its variable number {edge.position}" * (edge.position >= 0)
-                return lambda: f"{user} does not read {source}{place}"  # noqa: B023
+                return lambda: f"{user} does not read {source}{place}"
             if edge.is_exclusive and len(users := self.graph.users[source]) > 1:
-                return lambda: f"only {user} may read {source}, but {', '.join(map(str, users))} do"  # noqa: B023
+                return lambda: f"only {user} may read {source}, but {', '.join(map(str, users))} do"
         return None
 
     def _broken_constraint(self) -> str | None:

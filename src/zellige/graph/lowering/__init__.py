@@ -6,6 +6,7 @@ folding      operators on constants, computed now
 decompose    operators as a few primitives (`tensors`): views, maps, reductions, products
 fusion       which tensors are stored, and so which kernel computes what
 formulas     each kernel as plain data
+schedules    the tiles for that data, on a given machine
 programs     a tile program for that data
 memory       one arena for the tensors between kernels
 plan         the kernels in order, with the place of each operand

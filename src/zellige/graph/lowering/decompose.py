@@ -294,7 +294,10 @@ def _operator(call: Call, args: list[Any]) -> Any:
     if name == "matmul":
         return _matmul(args[0], args[1], result)
     if name == "strided_slice":
-        return t.window(args[0], slice_plan(args[0].shape, *(arg.struct_info for arg in call.args[1:]), **call.attrs) or {})
+        return t.window(
+            args[0],
+            slice_plan(args[0].shape, *(arg.struct_info for arg in call.args[1:]), **call.attrs) or {},
+        )
     if name == "take":
         return Tensor("gather", args, result.dims, result.dtype, (call.attrs.axis or 0) % args[0].rank)
     if name == "arange":

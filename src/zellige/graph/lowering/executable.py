@@ -21,7 +21,7 @@ from zellige.errors import ArgumentError, DTypeError
 from zellige.graph import dims, stock, types, walk
 from zellige.graph.analysis import check_well_formed
 from zellige.graph.arrays import NDArray, to_numpy, to_torch
-from zellige.graph.control import Environment, Interpreter, ShapeTuple, is_array, map_arrays
+from zellige.graph.control import Environment, Interpreter, is_array, map_arrays
 from zellige.graph.dims import Symbol
 from zellige.graph.errors import GraphError
 from zellige.graph.lowering.folding import fold_constants
@@ -62,6 +62,8 @@ def _arrays_in(values: Sequence[Any]) -> Iterator[Any]:
 class _Version(NamedTuple):
     source: Specialised
     plan: Plan
+    doubtful_extents: Sequence[dims.Dim]
+    """Those that may be negative, or have no value, for some sizes."""
 
 
 class Segment:
@@ -90,6 +92,10 @@ class Segment:
         source = specialise(self.owner.module, self.bindings, inputs, symbols, self.outputs)
         function = fold_constants(source.function)
         if (rewritten := self.owner.rules(function)) is not function:
+            if not isinstance(rewritten, Function):
+                raise GraphError(
+                    f"`rules` must map a function to a function, not to {type(rewritten).__name__}"
+                )
             sizes = {s: s for s in rewritten.params[-1].struct_info.dims}
             again = specialise(
                 self.owner.module,
@@ -102,7 +108,8 @@ class Segment:
                 fold_constants(again.function),
                 source._replace(assumed=[*source.assumed, *again.assumed]),
             )
-        return _Version(source, Plan(function))
+        extents = {d for binding in source.function.body.bindings for d in binding.var.struct_info.each_dim()}
+        return _Version(source, Plan(function), [d for d in extents if not isinstance(d, int | Symbol)])
 
     def prepare(
         self, sizes: dict[Symbol, int], values: Sequence[Any], placement: Placement
@@ -117,29 +124,30 @@ class Segment:
             self._launches, key, (version, placement.launches(version.plan, sizes, self.owner.cuda_graphs))
         )
 
+    def sizes_run(self) -> list[tuple[Placement, tuple[int, ...]]]:
+        """Where it has run lately, with the values of its symbols."""
+        return [(key[0], key[1:-1]) for key in self._launches]
+
     def run(self, runner: _Runner, environment: Environment) -> None:
         values = [environment[var] for var in self.inputs]
         sizes = {symbol: environment[symbol] for symbol in self.symbols}
-        (source, _), launches = self.prepare(sizes, values, runner.placement)
+        version, launches = self.prepare(sizes, values, runner.placement)
         tensors = iter(launches(list(_arrays_in(values))))
-
-        def assemble(expr: Expr) -> Any:
-            if isinstance(expr, Tuple):
-                return tuple(map(assemble, expr.fields))
-            return next(tensors) if isinstance(expr, Var | Constant) else runner.value(expr, environment)
-
-        environment.update(zip(self.outputs, map(assemble, source.results), strict=True))
-        for symbol, dim in source.symbols.items():
+        for var, result in zip(self.outputs, version.source.results, strict=True):
+            environment[var] = runner.assemble(result, tensors, environment)
+        for symbol, dim in version.source.symbols.items():
             environment[symbol] = dims.substitute(dim, sizes)
 
 
 def _holds(version: _Version, sizes: dict[Symbol, int]) -> bool:
     """Whether the equalities that the plan relies on hold, and no extent is negative."""
     try:
-        extents = {d for b in version.source.function.body.bindings for d in b.var.struct_info.each_dim()}
         return all(
             dims.substitute(a, sizes) == dims.substitute(b, sizes) for a, b in version.source.assumed
-        ) and all(isinstance(size := dims.substitute(dim, sizes), int) and size >= 0 for dim in extents)
+        ) and all(
+            isinstance(size := dims.substitute(dim, sizes), int) and size >= 0
+            for dim in version.doubtful_extents
+        )
     except ZeroDivisionError:
         return False
 
@@ -168,6 +176,12 @@ class _Runner(Interpreter):
 
     def constant(self, constant: Constant) -> torch.Tensor:
         return self.placement.constant(constant)
+
+    def assemble(self, result: Expr, tensors: Iterator[torch.Tensor], environment: Environment) -> Any:
+        """The value of a segment's output, which takes its tensors in order."""
+        if isinstance(result, Tuple):
+            return tuple([self.assemble(field, tensors, environment) for field in result.fields])
+        return next(tensors) if isinstance(result, Var | Constant) else self.value(result, environment)
 
     def enter(self, function: Function, args: Sequence[Any], environment: Environment) -> None:
         if environment or not all(type(arg) is torch.Tensor for arg in args):
@@ -218,10 +232,13 @@ class Executable:
                 if segment.general is not None and not segment.symbols:
                     segment.prepare({}, (), placement)
 
+    @property
+    def target(self) -> targets.Target | None:
+        return self._target
+
     def _plan_function(self, name: str) -> list[Segment]:
         if name not in self._segments:
-            self._segments[name] = segments = []
-            self._plan_scope(self.module[name], set(), segments)
+            self._plan_scope(self.module[name], set(), self._segments.setdefault(name, []))
         return self._segments[name]
 
     def _plan_scope(self, scope: Function | SeqExpr, outer: set[Symbol], segments: list[Segment]) -> None:
@@ -301,7 +318,7 @@ class Executable:
 
     def _call(self, function: Function, *args: Any) -> Any:
         devices: set[torch.device] = set()
-        is_numpy = []
+        is_numpy: list[bool] = []
 
         def admit(array: Any) -> torch.Tensor:
             if type(array) is not torch.Tensor or array.requires_grad:

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from zellige.graph import walk
+from zellige.graph.module import IRModule
 from zellige.graph.nodes import Binding, Call, Constant, Function, SeqExpr, Tuple, TupleGetItem, Var
 from zellige.graph.ops.registry import op_name
 from zellige.graph.reference import Reference, has_reference
-from zellige.graph.module import IRModule
 from zellige.graph.rewrite.cleanup import drop_unused
 
 _FREE_AT_RUN_TIME = frozenset({"permute_dims", "reshape", "expand_dims", "squeeze"})
@@ -53,7 +53,7 @@ def fold_constants(function: Function) -> Function:
                 if isinstance(result, np.ndarray) and (
                     op_name(value) not in _FREE_AT_RUN_TIME or result.size == 1
                 ):
-                    folded[var] = Constant(result)
+                    folded[var] = Constant(result, copy=False)
                     continue
             kept.append(walk.rebind(binding, var, walk.substitute(value, folded)))
         blocks.append(type(block)(kept))

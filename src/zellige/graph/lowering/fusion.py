@@ -89,7 +89,7 @@ def _reachable(results: Sequence[Tensor]) -> list[Tensor]:
 def _costs(tensors: Sequence[Tensor]) -> tuple[dict[Tensor, int], set[Tensor]]:
     """The work to compute one element from memory, and the tensors that come from a reduction."""
     costs: dict[Tensor, int] = {}
-    reduced = set()
+    reduced: set[Tensor] = set()
     for x in tensors:
         if x.kind == "map" or x.kind in t.VIEWS:
             own = 0 if x.kind != "map" else _COSTLY if x.attr in COSTLY else 1

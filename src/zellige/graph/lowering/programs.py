@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import pairwise
+from typing import Any
 
 import zellige.language as T
 from zellige import dtypes
@@ -14,75 +14,12 @@ from zellige.graph.dims import Dim, Symbol
 from zellige.graph.lowering import tensors as t
 from zellige.graph.lowering.formulas import FLAT, ROW, Formula, Term
 from zellige.graph.lowering.scalars import DISCONTINUOUS, FUNCTIONS
+from zellige.graph.lowering.schedules import Tile
 from zellige.kernels._attention import programs as attention_programs
-from zellige.kernels._attention import schedules as attention_schedules
-from zellige.kernels._machines import Machine
 from zellige.kernels._matmul import programs as matmul_programs
-from zellige.kernels._matmul import schedules as matmul_schedules
-from zellige.kernels.utils import align, next_power_of_two
 from zellige.language import program, values
 
 _DEEPEST_EXPRESSION = 6
-_LONGEST_HELD_ROW = 16384
-
-
-class Tile(NamedTuple):
-    rows: int
-    cols: int
-    threads: int = 128
-
-
-def _rows_for(area: int, cols: int, rows: Dim) -> int:
-    return min(1 << max(area // cols, 1).bit_length() - 1, next_power_of_two(max(dims.bounds(rows)[1], 1)))
-
-
-def _pointwise_tile(shape: Sequence[Dim], machine: Machine) -> Tile:
-    area, width = 1024 if machine.is_gpu else 8192, dims.bounds(shape[-1])[1]
-    if len(shape) == 1:
-        return Tile(1, min(area, align(width, 128)))
-    if not isinstance(shape[1], int):
-        cols = 256
-    elif width <= area:
-        cols = width
-    else:
-        cols = next((c for c in range(area, area // 4 - 1, -128) if width % c == 0), area)
-    return Tile(_rows_for(area, cols, shape[0]), cols)
-
-
-def _row_tile(formula: Formula, machine: Machine) -> Tile:
-    rows, length = dims.product(formula.extents[:-1]), formula.extents[-1]
-    most = max(dims.bounds(length)[1], 1)
-    if formula.kind == "columns":
-        return Tile(_rows_for(32 if machine.is_gpu else 256, 1, rows), min(32 if machine.is_gpu else 4, most))
-    if not isinstance(length, int) or length > _LONGEST_HELD_ROW:
-        cols = 1024 if isinstance(length, int) else 256
-    elif machine.is_gpu:
-        cols = next_power_of_two(most) if most < 256 else align(most, 256)
-    else:
-        cols = most
-    return Tile(_rows_for(1024, cols, rows), cols, 128 if cols <= 2048 else 256)
-
-
-def choose_schedule(formula: Formula, sizes: Mapping[Symbol, int], machine: Machine) -> Hashable:
-    """The tiles for these sizes. Symbolic ones count only by their magnitude, so few kernels serve all."""
-
-    def rounded(dim: Dim) -> int:
-        return dim if isinstance(dim, int) else next_power_of_two(max(dims.substitute(dim, sizes), 1))
-
-    first, last = formula.arrays[0], formula.arrays[-1]
-    widths = [dtypes.parse(array.dtype).bytes for array in (first, last)]
-    if formula.kind == "matmul":
-        *batches, m, n = map(rounded, last.shape)
-        depth = rounded(first.shape[-2 if formula.attr[0] else -1])
-        return matmul_schedules.choose(machine, m, n, depth, *widths, formula.attr[1], math.prod(batches))
-    if formula.kind == "attention":
-        batch, queries, heads, size = map(rounded, first.shape)
-        _, keys, key_heads, value_size = map(rounded, formula.arrays[2].shape)
-        shape = batch * key_heads, heads // key_heads, queries, keys, size, value_size
-        return attention_schedules.choose(machine, *shape, widths[0])
-    return (
-        _pointwise_tile(last.shape, machine) if formula.kind == "pointwise" else _row_tile(formula, machine)
-    )
 
 
 def _working_dtype(dtype: str) -> str:
@@ -184,9 +121,10 @@ class _Tracer:
         across = T.ceildiv(out.shape[1], tile.cols)
         with T.Kernel(T.ceildiv(out.shape[0], tile.rows) * across, threads=tile.threads) as block:
             first_row, first_column = block // across * tile.rows, block % across * tile.cols
-            for i, j in T.Parallel(tile.rows, tile.cols):
-                row, column = first_row + i, first_column + j
-                out[row, column] = self.at(row, column).value(number)
+            for start, stop in pairwise((0, *tile.seams, tile.cols)):
+                for i, j in T.Parallel(tile.rows, stop - start):
+                    row, column = first_row + i, first_column + start + j
+                    out[row, column] = self.at(row, column).value(number)
 
     def rows(self, tile: Tile) -> None:
         count = self.size(dims.product(self.formula.extents[:-1]))
@@ -223,7 +161,7 @@ class _Tracer:
 
     def attention(self, tiles: Any) -> None:
         formula = self.formula
-        scale, diagonal, index = formula.attr
+        (q, k, v), (scale, diagonal, index) = self.arrays[:3], formula.attr
 
         def bias(*position: Any) -> Any:
             place = {i: value for i, value in zip(index, position, strict=True) if isinstance(i, Symbol)}
@@ -231,7 +169,9 @@ class _Tracer:
             return _Element(self, {**place, ROW: row}, {}).argument(formula.stores[0]).astype("float32")
 
         attention_programs.attend(
-            *self.arrays[:3],
+            q,
+            k,
+            v,
             self.arrays[-1],
             tiles,
             scale=scale,
@@ -317,7 +257,7 @@ class _RowBlock:
             if sweep < len(terms):
                 self.reduce(sweep, kept)
             else:
-                for i, j, column, element in self.sweep():
+                for i, _, column, element in self.sweep():
                     outputs[-1][1][self.first_row + i, column] = element.value(root)
         if stored := [(number, out) for number, out in outputs if len(out.shape) == 1]:
             for i in T.Parallel(self.tile.rows):

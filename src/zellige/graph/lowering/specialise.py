@@ -104,10 +104,8 @@ class _Copier:
             return True
 
         found = type_of(value)
-        verdict = (
-            isinstance(value, PrimValue)
-            and not tuple(wanted.each_dim())
-            or types.fits(found, wanted, collect)
+        verdict = (isinstance(value, PrimValue) and not tuple(wanted.each_dim())) or types.fits(
+            found, wanted, collect
         )
         dims.solve(pairs, self.symbols)
         if not verdict or not all(dims.may_equal(dims.substitute(a, self.symbols), b) for a, b in pairs):
@@ -175,7 +173,7 @@ def _stand_in(type_: Any, hint: str, params: list[Var], value: Any) -> Expr:
     if isinstance(type_, types.TensorStructInfo):
         params.append(Var(hint, type_))
         return params[-1]
-    return ShapeExpr(type_.dims) if isinstance(type_, types.ShapeStructInfo) else PrimValue(type_.value)
+    return ShapeExpr(type_.dims or ()) if isinstance(type_, types.ShapeStructInfo) else PrimValue(type_.value)
 
 
 def tensors_in(expr: Expr) -> Iterator[Expr]:
@@ -206,6 +204,10 @@ def specialise(
     try:
         with dims.assumptions() as assumed:
             copier.bindings(bindings)
+    except GraphTypeError:
+        if assumed:  # The mismatch may be the fault of an assumption.
+            raise NeedsSizes from None
+        raise
     except NeedsSizes as error:
         if any(value is None for value in inputs.values()) or any(
             isinstance(s, Symbol) for s in symbols.values()

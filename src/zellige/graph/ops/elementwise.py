@@ -11,13 +11,12 @@ from zellige.graph.ops.registry import Mismatch, broadcast, call, common_dtype, 
 from zellige.graph.types import PrimStructInfo, StructInfo, TensorStructInfo
 
 __all__ = [
-    *("abs", "add", "astype", "ceil", "clip", "cos", "divide", "equal", "erf", "exp", "floor", "greater"),
-    *("greater_equal", "less", "less_equal", "log", "logical_and", "logical_not", "logical_or", "maximum"),
-    *("minimum", "multiply", "negative", "not_equal", "power", "round", "rsqrt", "sigmoid", "sin", "sqrt"),
-    *("square", "subtract", "tanh", "where"),
-    *("acos", "asin", "atan", "bitwise_and", "bitwise_or", "bitwise_xor", "cosh", "expm1", "floor_divide"),
-    *("floor_mod", "log1p", "sinh", "tan", "trunc"),
-]
+    "abs", "acos", "add", "asin", "astype", "atan", "bitwise_and", "bitwise_or", "bitwise_xor", "ceil",
+    "clip", "cos", "cosh", "divide", "equal", "erf", "exp", "expm1", "floor", "floor_divide", "floor_mod",
+    "greater", "greater_equal", "less", "less_equal", "log", "log1p", "logical_and", "logical_not",
+    "logical_or", "maximum", "minimum", "multiply", "negative", "not_equal", "power", "round", "rsqrt",
+    "sigmoid", "sin", "sinh", "sqrt", "square", "subtract", "tan", "tanh", "trunc", "where",
+]  # fmt: skip
 
 
 def broadcast_all(dtype: str, *operands: TensorStructInfo) -> TensorStructInfo:

@@ -25,9 +25,9 @@ from zellige.graph.ops.registry import (
 from zellige.graph.types import StructInfo
 
 __all__ = [
-    *("attention", "attention_bias", "conv2d", "gelu", "gelu_tanh", "layer_norm", "log_softmax", "relu"),
-    *("rms_norm", "silu", "softmax"),
-]
+    "attention", "attention_bias", "conv2d", "gelu", "gelu_tanh", "layer_norm", "log_softmax", "relu",
+    "rms_norm", "silu", "softmax",
+]  # fmt: skip
 
 relu = unary("nn.relu", tensor)
 gelu, gelu_tanh, silu = map(unary, ("nn.gelu", "nn.gelu_tanh", "nn.silu"))

@@ -150,7 +150,10 @@ def require_equal(a: Dim, b: Dim, what: str) -> None:
 
 
 def broadcast(a: Dims, b: Dims) -> Dims | None:
-    """NumPy's broadcast shape; None when it depends on which of two symbolic dimensions is 1."""
+    """NumPy's broadcast shape; None when it depends on which of two symbolic dimensions is 1.
+
+    A build takes such dimensions to be equal, and checks that at run time.
+    """
     if a == b:
         return a
     rank = max(len(a), len(b))
@@ -163,6 +166,8 @@ def broadcast(a: Dims, b: Dims) -> Dims | None:
         elif isinstance(x, int) or isinstance(y, int):
             dims.may_equal(x, y)
             result.append(x if isinstance(x, int) else y)
+        elif dims.is_collecting_assumptions() and dims.may_equal(x, y):
+            result.append(min(x, y, key=lambda dim: dim.expr.size))
         else:
             return None
     return tuple(result)

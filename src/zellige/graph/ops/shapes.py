@@ -28,9 +28,9 @@ from zellige.graph.ops.registry import (
 from zellige.graph.types import Dims, ShapeStructInfo, StructInfo, TupleStructInfo
 
 __all__ = [
-    *("arange", "broadcast_to", "concat", "expand_dims", "flatten", "full", "ones", "permute_dims", "repeat"),
-    *("reshape", "shape_of", "split", "squeeze", "strided_slice", "take", "tril", "triu", "zeros"),
-]
+    "arange", "broadcast_to", "concat", "expand_dims", "flatten", "full", "ones", "permute_dims", "repeat",
+    "reshape", "shape_of", "split", "squeeze", "strided_slice", "take", "tril", "triu", "zeros",
+]  # fmt: skip
 
 _MOST_SECTIONS = 65536
 
@@ -82,7 +82,7 @@ def _full(shape: StructInfo, value: StructInfo, dtype: str = "void") -> StructIn
 
 
 def arange(start: Any, end: Any = None, step: Any = 1, dtype: Any = None) -> Call:
-    limits = [
+    limits: list[Any] = [
         x.value if isinstance(x, PrimValue) else x for x in ((0, start) if end is None else (start, end))
     ]
     limits.append(step.value if isinstance(step, PrimValue) else step)
@@ -341,7 +341,9 @@ def strided_slice(
     return call("strided_slice", x, *tuples, assume_inbound=bool(assume_inbound))
 
 
-def slice_plan(shape: Dims, *lists: StructInfo, assume_inbound: bool = False) -> dict[int, tuple[Dim, Dim, int]] | None:
+def slice_plan(
+    shape: Dims, *lists: StructInfo, assume_inbound: bool = False
+) -> dict[int, tuple[Dim, Dim, int]] | None:
     """The first position, the length and the step for each sliced axis; None if a bound is unknown."""
     fields = [each.fields if isinstance(each, TupleStructInfo) else None for each in lists]
     if any(each is None or len(each) != len(fields[0] or ()) for each in fields):
@@ -369,7 +371,11 @@ def _strided_slice(
     assume_inbound: bool = False,
 ) -> StructInfo:
     source = tensor(x)
-    plan = None if source.dims is None else slice_plan(source.dims, axes, begin, end, *strides, assume_inbound=assume_inbound)
+    plan = (
+        None
+        if source.dims is None
+        else slice_plan(source.dims, axes, begin, end, *strides, assume_inbound=assume_inbound)
+    )
     if plan is None or source.dims is None:
         return shaped(None, source.dtype, source.ndim)
     return shaped([plan[a][1] if a in plan else dim for a, dim in enumerate(source.dims)], source.dtype)

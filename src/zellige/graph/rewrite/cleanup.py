@@ -49,7 +49,7 @@ def _value_key(value: Any) -> Hashable:
 class _Folder:
     def __init__(self) -> None:
         self.aliases: dict[Var, Var] = {}
-        self.values: dict[Var, Expr] = {}
+        self.values: dict[Any, Any] = {}
         """The tuples and items bound so far."""
         self.has_items = False
         self.output_hints: dict[Var, str] = {}
@@ -123,7 +123,7 @@ def _has_effect(binding: Binding) -> bool:
 
 
 def drop_unused(sequence: SeqExpr, outputs: set[Var] | None = None) -> SeqExpr:
-    """Delete the pure bindings that nothing needs. `outputs` collects the variables read after their block."""
+    """Delete the pure bindings that nothing needs. `outputs` collects what is read after its block."""
     live = set(walk.reads(sequence.body))
     blocks: list[BindingBlock] = []
     for block in reversed(sequence.blocks):

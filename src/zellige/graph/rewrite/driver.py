@@ -16,6 +16,7 @@ from zellige.graph.nodes import (
     DataflowBlock,
     DataflowVar,
     Function,
+    If,
     SeqExpr,
     TupleGetItem,
     Var,
@@ -53,8 +54,11 @@ class Round:
         if all(new is old for new, old in zip(rewritten, blocks, strict=True)):
             return sequence
         if result is not None:
-            value = next(b for b in reversed(rewritten[-1].bindings) if b.var is result.var).value
-            body = result.var if isinstance(value, Call | TupleGetItem) else value
+            new = next(b for b in reversed(rewritten[-1].bindings) if b.var is result.var)
+            is_leaf = isinstance(new, VarBinding) and not isinstance(
+                new.value, Call | TupleGetItem | If | Function
+            )
+            body = new.value if is_leaf else new.var
         return SeqExpr(rewritten, body)
 
     def block(self, block: BindingBlock) -> BindingBlock:

@@ -15,6 +15,7 @@ from zellige.graph.equality import structural_equal
 from zellige.graph.errors import GraphError, GraphTypeError, RewriteError
 from zellige.graph.module import IRModule, Pass
 from zellige.graph.nodes import Expr, Function, GlobalVar, PrimFunc, SeqExpr, Tuple, TupleGetItem, Var
+from zellige.graph.ops.registry import op_name
 from zellige.graph.rewrite.driver import rewrite
 from zellige.graph.rewrite.examples import patterns_of
 from zellige.graph.rewrite.inline import inline
@@ -28,7 +29,7 @@ class _Rule:
     pattern: Any
 
     def collect(self, region: Region, module: IRModule | None, renames: dict[Any, Any]) -> None:
-        """Offer replacements to the region. `renames` is the rule's own record of what it added to `module`."""
+        """Offer replacements to the region. `renames` records what the rule added to `module`."""
         raise NotImplementedError
 
 
@@ -42,11 +43,9 @@ class _GraphRule(_Rule):
         values, declined = search.graph.values, region.session.declined
         view, users = MappingProxyType(values), {edge.user for edge in self.pattern.edges}
         for match in search.matches():
-            key = (
-                self,
-                *match.values(),
-                *(values.get(var) for pattern, var in match.items() if pattern in users),
-            )
+            # Variables that look alike and merely swap roles are still the group that was declined.
+            members = frozenset((var, each in users and values.get(var)) for each, var in match.items())
+            key = self, members, *((var.struct_info, op_name(values.get(var))) for var in match.values())
             if key in declined:
                 continue
             variables = list(match.values())
@@ -97,8 +96,11 @@ class _CallRule(_Rule):
                 if (found := matcher.first(branch, var)) is None:
                     continue
                 sources = [(node, matcher.sources[each]) for each, node in found.items()]
+                if (key := (self, branch, *found.values())) in region.session.declined:
+                    continue
                 answer = self.callback(value, {**found, **dict.fromkeys(above, value)})
                 if answer is value or answer is None:
+                    region.session.declined.add(key)
                     continue
                 # A matched value that is used again stays the binding that it is.
                 known = {
@@ -130,8 +132,7 @@ class _ExampleRule(_Rule):
             if not isinstance(module[name], Function):
                 raise GraphTypeError(f"a rewriter's {name!r} must be an @R.function, not a kernel")
         example, self.replacement = module["pattern"], module["replacement"]
-        signatures = (Function(f.params, ()) for f in (example, self.replacement))
-        if not structural_equal(*signatures):
+        if not structural_equal(Function(example.params, ()), Function(self.replacement.params, ())):
             raise GraphError(
                 "a rewriter's pattern and replacement must have the same signature",
                 notes=[
@@ -211,7 +212,7 @@ class _ExampleRule(_Rule):
                 raise RewriteError(
                     f"the replacement must return a tuple of {len(target)}, as the pattern does"
                 )
-            changes = {var: TupleGetItem(result, index) for index, var in enumerate(target)}
+            changes: dict[Var, Expr] = {var: TupleGetItem(result, index) for index, var in enumerate(target)}
         else:
             changes = {target: result}
         matched = [matcher.sources[pattern] for pattern in matcher.found]
@@ -266,14 +267,15 @@ class PatternMatchingRewriter(Pass):
 
     @classmethod
     def from_pattern(cls, pattern: p.DFPattern | PatternContext, func: Any) -> PatternMatchingRewriter:
-        """The rule that `rewrite_call` applies, or for a `PatternContext` the one that `rewrite_bindings` does."""
+        """The rule of `rewrite_call`, or for a `PatternContext` that of `rewrite_bindings`."""
         if (
             not isinstance(pattern, p.DFPattern | PatternContext)
             or not callable(func)
             or isinstance(func, Expr)
         ):
             raise GraphTypeError(
-                f"expected a pattern and then a callback, got {type(pattern).__name__} and {type(func).__name__}"
+                "expected a pattern and then a callback, "
+                f"got {type(pattern).__name__} and {type(func).__name__}"
             )
         return cls(
             [_GraphRule(pattern, func) if isinstance(pattern, PatternContext) else _CallRule(pattern, func)]
@@ -308,7 +310,7 @@ class PatternMatchingRewriter(Pass):
                 rule.collect(region, result, renames[rule])
 
         if result is None:
-            after = rewrite(mod, collect, tries_result, max_rounds)
+            after: Any = rewrite(mod, collect, tries_result, max_rounds)
         else:
             after = result
             for name, function in mod.items():

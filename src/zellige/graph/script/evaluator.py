@@ -20,6 +20,7 @@ from zellige.graph.nodes import Expr, PrimFunc, PrimValue
 from zellige.graph.ops.calls import DTypeOf
 
 MOST_DEPTH = 100
+_MOST_NAMED_ITEMS = 100_000
 
 _BINARY: dict[type, Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,
@@ -44,6 +45,9 @@ class Namespace:
 
     def __init__(self, name: str, /, **members: Any) -> None:
         self.__dict__.update(members, __name__=name, __all__=list(members))
+
+    def __getitem__(self, name: str) -> Any:
+        return {member: self.__dict__[member] for member in self.__dict__["__all__"]}[name]
 
 
 class Unavailable:
@@ -138,6 +142,17 @@ class Evaluator:
             raise ScriptError("an integer must fit in 64 bits")
         return value
 
+    def named(self, value: Any) -> Any:
+        """A Python value that is about to get a name. Names would let a short text build a vast list."""
+        items = [value]
+        for item in () if self.is_trusted else items:
+            items += (
+                item.values() if isinstance(item, dict) else item if isinstance(item, list | tuple) else ()
+            )
+            if len(items) > _MOST_NAMED_ITEMS:
+                raise ScriptError(f"a named list holds at most {_MOST_NAMED_ITEMS:,} items")
+        return value
+
     def look_up(self, name: str) -> Any:
         try:
             value = self.names[name]
@@ -162,7 +177,7 @@ class Evaluator:
             isinstance(owner, _HAVE_FIELDS) and name in _FIELDS
         ):
             raise ScriptError(f"script text cannot read the attribute {name!r} of a {type(owner).__name__}")
-        return getattr(owner, name)
+        return owner[name] if isinstance(owner, Namespace) else getattr(owner, name)
 
     def call(self, node: ast.Call, depth: int) -> Any:
         callee = self.value(node.func, depth)
@@ -173,7 +188,7 @@ class Evaluator:
             "rewriter",
         ):
             raise ScriptError(f"{callee.__name__} can only decorate a definition")
-        named = {}
+        named: dict[str, Any] = {}
         for keyword in node.keywords:
             value = self.value(keyword.value, depth)
             named.update({keyword.arg: value} if keyword.arg else value)

@@ -296,7 +296,7 @@ class _FunctionParser:
             value = read_dim(name)
         elif annotation is not None or _is_graph_value(value):
             value = self.emit(name, as_expr(value), annotation and self.annotation(annotation))
-        self.names[name] = value
+        self.names[name] = value if isinstance(value, Var) else self.evaluator.named(value)
 
     def emit(self, name: str, expr: Expr, declared: types.StructInfo | None) -> Var:
         value = self.scope.flatten(expr)

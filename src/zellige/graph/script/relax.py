@@ -18,21 +18,10 @@ from zellige.graph.script import decorators
 from zellige.graph.script.evaluator import Namespace, read_dim
 
 __all__ = [
-    *(
-        "Any",
-        "Callable",
-        "ExternFunc",
-        "Object",
-        "Prim",
-        "Shape",
-        "ShapeExpr",
-        "Tensor",
-        "Tuple",
-        "TupleGetItem",
-    ),
-    *("const", "dataflow", "func_attr", "function", "global_var", "kernel", "match_cast", "memory", "output"),
-    *("prim_value", "rewriter", "shape", "str", "tuple"),
-]
+    "Any", "Callable", "ExternFunc", "Object", "Prim", "Shape", "ShapeExpr", "Tensor", "Tuple",
+    "TupleGetItem", "const", "dataflow", "func_attr", "function", "global_var", "kernel", "match_cast",
+    "memory", "output", "prim_value", "rewriter", "shape", "str", "tuple",
+]  # fmt: skip
 __all__ += ops.__all__
 
 _Any = typing.Any

@@ -41,6 +41,7 @@ def _decode(source: str | bytes, file: str) -> str:
             span = Span(file, source.count(b"\n", 0, error.start) + 1)  # type: ignore[arg-type]
             raise ScriptError("the script is not UTF-8 text", span, hint="save it as UTF-8") from None
     text = source.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+    text = re.sub(r"\x1b\[[\d;]*m", "", text)  # TVM's show() writes colour codes even to a file.
     return re.sub(r"(?m)^[ \t\xa0]*[\t\xa0]", lambda m: m[0].replace("\xa0", " ").expandtabs(4), text)
 
 
@@ -134,7 +135,7 @@ def from_source(
     text = _decode(source, filename)
     nodes = {name: _kernel_node(name, kernel) for name, kernel in (kernels or {}).items()}
     origin = Source(filename, False, text.split("\n"), nodes)
-    names = {"R": relax, "T": tir, "I": ir, "tvm": _IMPORTS["tvm"], "TypeVar": _IMPORTS["typing"].TypeVar}  # type: ignore[attr-defined]
+    names = {"R": relax, "T": tir, "I": ir, "tvm": _IMPORTS["tvm"], "TypeVar": _IMPORTS["typing"]["TypeVar"]}
     names.update(extra_vars or {})
     result = None
     for statement in _syntax_tree(text, filename):
@@ -146,7 +147,8 @@ def from_source(
                 case ast.ClassDef():
                     result = _module(statement, names, origin)
                 case ast.Assign(targets=[ast.Name(id=name)]):
-                    names[name] = origin.evaluator(names).value(statement.value)
+                    evaluator = origin.evaluator(names)
+                    names[name] = evaluator.named(evaluator.value(statement.value))
                 case ast.Import() | ast.ImportFrom():
                     _import(statement, names, origin)
                 case ast.Expr(value=ast.Constant()):

@@ -9,13 +9,9 @@ from zellige.graph.rewrite.composites import FuseOpsByPattern, FusionPattern, Pa
 from zellige.graph.rewrite.driver import normalised
 
 __all__ = [
-    "DeadCodeElimination",
-    "FuseOpsByPattern",
-    "FusionPattern",
-    "LegalizeOps",
-    "Normalize",
+    "DeadCodeElimination", "FuseOpsByPattern", "FusionPattern", "LegalizeOps", "Normalize",
     "PatternCheckContext",
-]
+]  # fmt: skip
 
 Transform = Callable[[IRModule], IRModule]
 

@@ -1,0 +1,99 @@
+"""The tiles for a formula, on a given machine. They change speed only."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Mapping
+from typing import NamedTuple
+
+from zellige import dtypes
+from zellige.graph import dims
+from zellige.graph.dims import Dim, Symbol
+from zellige.graph.lowering.formulas import Formula
+from zellige.kernels._attention import schedules as attention_schedules
+from zellige.kernels._machines import Machine
+from zellige.kernels._matmul import schedules as matmul_schedules
+from zellige.kernels.utils import align, next_power_of_two
+
+_LONGEST_HELD_ROW = 16384
+_MOST_SEAMS = 7
+_TRANSPOSED_COLUMNS = 32
+
+
+class Tile(NamedTuple):
+    rows: int
+    cols: int
+    threads: int = 128
+    seams: tuple[int, ...] = ()
+    """Columns that split the tile into loops of their own, in which no element has to choose."""
+
+
+def _rows_for(area: int, cols: int, rows: Dim) -> int:
+    return min(1 << max(area // cols, 1).bit_length() - 1, next_power_of_two(max(dims.bounds(rows)[1], 1)))
+
+
+def _seams(formula: Formula, width: int) -> tuple[int, ...]:
+    """The columns at which a concatenation passes from one part to the next."""
+    limits = (
+        term.attr[1] - term.attr[0] + formula.counters[-1] for term in formula.terms if term.kind == "before"
+    )
+    return tuple(sorted({int(limit) for limit in limits if isinstance(limit, int) and 0 < limit < width}))
+
+
+def _is_transposing(formula: Formula) -> bool:
+    places = (term.attr[1] for term in formula.terms if term.kind == "load")
+    return any(
+        formula.counters[-1] in dims.symbols(row) and not isinstance(column, int) for row, column in places
+    )
+
+
+def _pointwise_tile(formula: Formula, machine: Machine) -> Tile:
+    shape = formula.arrays[-1].shape
+    area, width = 1024 if machine.is_gpu else 8192, dims.bounds(shape[-1])[1]
+    if len(shape) == 1 or not formula.counters:
+        return Tile(1, min(area, align(width, 128)))
+    if width <= 4 * area and 0 < len(seams := _seams(formula, width)) <= _MOST_SEAMS:
+        return Tile(_rows_for(area, width // (len(seams) + 1), shape[0]), width, seams=seams)
+    if machine.is_gpu and width > _TRANSPOSED_COLUMNS and _is_transposing(formula):
+        cols = _TRANSPOSED_COLUMNS
+    elif not isinstance(shape[1], int):
+        cols = 256
+    elif width <= area:
+        cols = width
+    else:
+        cols = next((c for c in range(area, area // 4 - 1, -128) if width % c == 0), area)
+    return Tile(_rows_for(area, cols, shape[0]), cols)
+
+
+def _row_tile(formula: Formula, machine: Machine) -> Tile:
+    rows, length = dims.product(formula.extents[:-1]), formula.extents[-1]
+    most = max(dims.bounds(length)[1], 1)
+    if formula.kind == "columns":
+        return Tile(_rows_for(32 if machine.is_gpu else 256, 1, rows), min(32 if machine.is_gpu else 4, most))
+    if not isinstance(length, int) or length > _LONGEST_HELD_ROW:
+        cols = 1024 if isinstance(length, int) else 256
+    elif machine.is_gpu:
+        cols = next_power_of_two(most) if most < 256 else align(most, 256)
+    else:
+        cols = most
+    return Tile(_rows_for(1024, cols, rows), cols, 128 if cols <= 2048 else 256)
+
+
+def choose_schedule(formula: Formula, sizes: Mapping[Symbol, int], machine: Machine) -> Hashable:
+    """The tiles for these sizes. Symbolic ones count only by their magnitude, so few kernels serve all."""
+
+    def rounded(dim: Dim) -> int:
+        return dim if isinstance(dim, int) else next_power_of_two(max(dims.substitute(dim, sizes), 1))
+
+    first, last = formula.arrays[0], formula.arrays[-1]
+    widths = [dtypes.parse(array.dtype).bytes for array in (first, last)]
+    if formula.kind == "matmul":
+        *batches, m, n = map(rounded, last.shape)
+        depth = rounded(first.shape[-2 if formula.attr[0] else -1])
+        return matmul_schedules.choose(machine, m, n, depth, *widths, formula.attr[1], math.prod(batches))
+    if formula.kind == "attention":
+        batch, queries, heads, size = map(rounded, first.shape)
+        _, keys, key_heads, value_size = map(rounded, formula.arrays[2].shape)
+        shape = batch * key_heads, heads // key_heads, queries, keys, size, value_size
+        return attention_schedules.choose(machine, *shape, widths[0])
+    return _pointwise_tile(formula, machine) if formula.kind == "pointwise" else _row_tile(formula, machine)

@@ -4,12 +4,11 @@ python benchmarks/attention.py            # prefill and decoding
 python benchmarks/attention.py --sweep    # other tiles for each shape; * marks the chosen ones
 """
 
-import argparse
 import contextlib
 import functools
 
 import torch
-from contest import DEVICE, GPU, check, compile_all, hardware, microseconds, race, randn, rotation
+from contest import DEVICE, GPU, check, compile_all, main, microseconds, race, randn, rotation
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from zellige.kernels import attention
@@ -99,12 +98,4 @@ def sweep():
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--sweep", action="store_true", help="time candidate tiles; needs a GPU")
-    wants_sweep = parser.parse_args().sweep
-    if wants_sweep and not GPU:
-        parser.error("--sweep needs a GPU")
-    print(hardware())
-    sweep() if wants_sweep else compare()
+    main(__doc__, compare, sweep)

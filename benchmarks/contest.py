@@ -1,5 +1,6 @@
 """What gemm.py and attention.py share: inputs, checks, timing, and compiling many kernels at once."""
 
+import argparse
 import contextlib
 import multiprocessing
 import os
@@ -98,3 +99,13 @@ def race(title, baseline_us, candidates, chosen, run):
         mark, time_us = "*" if candidate == chosen else " ", times[candidate]
         print(f"  {mark} {time_us:8.1f} {baseline_us / time_us:.2f}x {candidate}")
     print(*failures, sep="\n", end="\n" * bool(failures), flush=True)
+
+
+def main(description, compare, sweep):
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--sweep", action="store_true", help="time other tiles too; needs a GPU")
+    wants_sweep = parser.parse_args().sweep
+    if wants_sweep and not GPU:
+        parser.error("--sweep needs a GPU")
+    print(hardware())
+    sweep() if wants_sweep else compare()

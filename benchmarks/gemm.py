@@ -4,12 +4,11 @@ python benchmarks/gemm.py            # the projections of Llama-3-8B, then float
 python benchmarks/gemm.py --sweep    # every likely schedule for each shape; * marks the chosen one
 """
 
-import argparse
 import functools
 import statistics
 
 import torch
-from contest import DEVICE, GPU, check, compile_all, hardware, microseconds, race, randn, rotation
+from contest import DEVICE, GPU, check, compile_all, main, microseconds, race, randn, rotation
 
 import zellige
 from zellige.kernels import fp8_gemm, gemm, quant
@@ -140,12 +139,4 @@ def sweep():
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--sweep", action="store_true", help="time candidate schedules; needs a GPU")
-    wants_sweep = parser.parse_args().sweep
-    if wants_sweep and not GPU:
-        parser.error("--sweep needs a GPU")
-    print(hardware())
-    sweep() if wants_sweep else compare()
+    main(__doc__, compare, sweep)

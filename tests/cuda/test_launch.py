@@ -217,6 +217,12 @@ def test_a_launch_uses_its_devices_context_and_restores_the_callers(mock, gpus):
     )
 
 
+def test_a_launch_on_a_second_gpu_does_not_make_it_the_threads_default(mock):
+    mock.gpus = 2
+    loaded(device_index=1)(0, 1, 1, 1)
+    assert (len(mock.launches), mock.stack) == (1, [0])
+
+
 def test_a_refused_launch_names_the_kernel(mock):
     mock.status = 701
     with pytest.raises(DeviceError, match=r"launch the kernel 'probe'.*OUT_OF_RESOURCES"):

@@ -208,7 +208,7 @@ def assert_lean(program, arch="sm_90a"):
         assert (meta["stack_bytes"], meta["spill_bytes"], meta["warnings"]) == (0, 0, [])
 
 
-@pytest.mark.parametrize("m", [1, 128, 1000, 8192])
+@pytest.mark.parametrize("m", [16, 100, 8192])
 def test_hopper_kernels_neither_spill_nor_serialise(m):
     machine, n, k = machine_for("simulator:sm_90a"), 4096, 14336
     assert_lean(

@@ -108,8 +108,11 @@ def is_current(index: int) -> bool:
 
 
 def ensure_context(index: int) -> None:
-    """Give a thread that has no context yet the device's primary one, as CUDA's runtime would."""
-    if not _current_context():
+    """Give a thread that has no context yet the first GPU's, as CUDA's runtime would, if it is to use that.
+
+    Any other context would change which device torch takes to be the current one.
+    """
+    if index == 0 and not _current_context():
         checked(api().cuCtxSetCurrent(_primary_context(index)), f"select GPU {index}")
 
 

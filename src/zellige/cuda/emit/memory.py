@@ -78,9 +78,9 @@ class Memory(Expressions):
                     a.is_write and a.buffer.dtype.bits * (a.extents or (1,))[0] < held.bits for a in uses
                 )
                 is_lent = any(getattr(a.stmt, "op", "").startswith("extern") for a in uses)
-                source.line(
-                    f"{'__align__(16) ' * is_lent}{c_type(held)} {name}[{length}]{' = {}' * is_merged};"
-                )
+                # From Blackwell on, NVRTC's optimiser may delete a branch on padding that was never written.
+                zeros = " = {}" * (is_merged or self.target.version >= 100)
+                source.line(f"{'__align__(16) ' * is_lent}{c_type(held)} {name}[{length}]{zeros};")
 
     # Global and shared memory
 

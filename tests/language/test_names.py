@@ -45,7 +45,7 @@ def test_variables_are_copied_not_aliased(backend):
             for _ in range(3):
                 cells[1] += cells[0]
                 plain_again = cells[1]
-                cells[0] *= 2
+                cells[0] = cells[0] * 2
                 out[5] = plain_again
             first = first * 2.75
             for position, value in enumerate((first, second, plain, *cells)):
@@ -187,6 +187,25 @@ def buffer_chosen_at_run_time(a):
     y[1] = 0  # here
 
 
+def counted_in_a_list(a):
+    y = [0]
+    for i in range(4):
+        y[0] += 1  # here
+        a[i] = y[0]
+
+
+def assigned_from_an_inner_macro(a):
+    y = 0
+
+    @T.macro
+    def mark():
+        nonlocal y
+        if a[0] > 0:
+            y = 1  # here
+
+    mark()
+
+
 def seen_through_a_second_branch(a):
     y = 0
     if a[0] > 0:
@@ -210,6 +229,8 @@ def seen_through_a_second_branch(a):
         summed_across_parallel,
         buffer_chosen_at_run_time,
         seen_through_a_second_branch,
+        counted_in_a_list,
+        assigned_from_an_inner_macro,
     ],
 )
 def test_a_name_that_would_lose_its_python_meaning_is_refused(body):

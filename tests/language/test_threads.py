@@ -6,6 +6,7 @@ import pytest
 import torch
 from language.harness import SENTINEL, Out, assert_same, distinct, run
 
+import zellige
 import zellige.language as T
 
 
@@ -118,6 +119,17 @@ def test_atomics_take_elements_and_tiles(backend, dtype):
         run(backend, program, a),
         torch.stack((total, a.amax(0).clamp(SENTINEL), a.amin(0).clamp(None, SENTINEL), total)),
     )
+
+
+def test_a_tile_of_one_element_is_updated_once_for_the_block(backend):
+    @T.prim_func
+    def program(a: T.Tensor(1), out: T.Tensor(1)):
+        with T.Kernel(1):
+            T.atomic_add(out, a)
+            T.atomic_add(out, 1, memory_order="release")
+
+    assert_same(run(backend, program, torch.tensor([5.0])), [SENTINEL + 6])
+    assert zellige.compile(program, target="cuda:sm_90a").get_kernel_source().count("__threadfence()") == 2
 
 
 def test_an_atomic_hands_out_each_ticket_once(backend):

@@ -247,6 +247,7 @@ long = int64
 short = int16
 bool = _bool
 PrimExpr = _Value
+Var = _Value
 handle = ptr
 match_buffer = make_tensor
 barrier_arrive = mbarrier_arrive
@@ -309,6 +310,7 @@ __all__ = [
     "StridedTensor",
     "Tensor",
     "Unroll",
+    "Var",
     "Vectorized",
     "abs",
     "access_ptr",

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from zellige.errors import DTypeError, ProgramError
-from zellige.ir import Call, Expr, Var, arith, build
+from zellige.ir import Call, Expr, Var, build
 from zellige.language import arrays, boxes, tracer, values
 from zellige.language.arrays import Array, Slice, Tile
 from zellige.language.boxes import Box
@@ -15,10 +15,12 @@ from zellige.language.values import Number, Value
 _ORDERS = (None, "relaxed", "consume", "acquire", "release", "acq_rel", "seq_cst")
 
 
-def _update(op: str, target: Box, at: Sequence[Expr], value: Expr, results: tuple[Var, ...] = ()) -> Call:
+def _update(
+    attrs: dict[str, Any], target: Box, at: Sequence[Expr], value: Expr, results: tuple[Var, ...] = ()
+) -> Call:
     element = build.region(target.buffer, target.array.place(target.at(at)))
     operand = build.cast(value, target.buffer.dtype)
-    return Call("atomic", (element, operand), {"op": op}, results, span=tracer.current().span())
+    return Call("atomic", (element, operand), attrs, results, span=tracer.current().span())
 
 
 def _check(target: Box, op: str, order: str | None, what: str) -> None:
@@ -34,34 +36,30 @@ def _check(target: Box, op: str, order: str | None, what: str) -> None:
 
 
 def _atomic(op: str, dst: Tile, value: Any, order: str | None, return_prev: bool, what: str) -> Any:
-    now = tracer.in_kernel(what)
-    if isinstance(value, Array | Slice) or (
-        isinstance(dst, Array | Slice) and getattr(value, "element", None) and _is_origin(dst, value)
-    ):
+    now, source = tracer.in_kernel(what), None
+    is_tile = isinstance(dst, Array | Slice) or isinstance(value, Array | Slice)
+    element = value.element if isinstance(value, Value) else None
+    if isinstance(value, Array | Slice) or (is_tile and element and not element.array.is_variable):
         source, target = boxes.pair(value, dst, what)
-        per_thread = source.buffer.scope == "local"
     else:
-        source, target, per_thread = None, boxes.box_of(dst, f"the destination of {what}").checked(), False
+        target = boxes.box_of(dst, f"the destination of {what}").checked()
     _check(target, op, order, what)
-    if source is None and not target.tile_shape:
+    attrs = {"op": op} if order in (None, "relaxed") else {"op": op, "ordered": True}
+    if not is_tile:
         results = (Var("previous", target.buffer.dtype),) if return_prev else ()
-        now.emit(_update(op, target, (), values.to_expr(value, target.buffer.dtype), results))
+        now.emit(_update(attrs, target, (), values.to_expr(value, target.buffer.dtype), results))
         return values.from_expr(results[0]) if results else None
     if return_prev:
         raise ProgramError(f"{what} can return the previous value of one element, not of a tile")
-    if source is None:
-        term = values.to_expr(values.pin(value), target.buffer.dtype)
-        boxes.for_each(target.tile_shape, lambda at: _update(op, target, at, term), now.in_parallel)
-    else:
-        per_thread = per_thread or now.in_parallel
-        boxes.for_each(target.tile_shape, lambda at: _update(op, target, at, source.load(at)), per_thread)
+    term = None if source else values.to_expr(values.pin(value), target.buffer.dtype)
+
+    def update(at: Sequence[Expr]) -> Call:
+        operand = source.load(at) if source else term
+        assert operand is not None
+        return _update(attrs, target, at, operand)
+
+    boxes.for_each(target.tile_shape, update, now.in_parallel)
     return None
-
-
-def _is_origin(dst: Array | Slice, value: Value) -> bool:
-    """Whether `value` is the corner of a tile, as it is unless one side is a single scalar."""
-    assert value.element is not None
-    return not value.element.array.is_variable and any(values.to_index(e) != arith.ONE for e in dst.shape)
 
 
 def atomic_add(
@@ -104,7 +102,9 @@ def _add_run(dst: Tile, value: Tile, count: int, return_prev: bool) -> None:
         raise ProgramError(f"{what} cannot return the previous values", hint="use T.atomic_add on each")
     target, source = boxes.run_from(dst, count, what), boxes.run_from(value, count, what)
     _check(target, "add", None, what)
-    boxes.for_each(target.tile_shape, lambda at: _update("add", target, at, source.load(at)), per_thread=True)
+    boxes.for_each(
+        target.tile_shape, lambda at: _update({"op": "add"}, target, at, source.load(at)), per_thread=True
+    )
 
 
 def atomic_addx2(dst: Tile, value: Tile, return_prev: bool = False) -> None:

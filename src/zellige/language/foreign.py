@@ -112,8 +112,11 @@ def call_extern(*parts: Any, dtype: Any = None) -> Any:
     C's maths functions, such as `expf` and `__expf`, run on every backend. Any other needs a GPU.
     """
     now = tracer.in_kernel("T.call_extern")
-    dtype, func_name, *args = (*parts, None, None)[: max(len(parts), 2)] if dtype is None else (dtype, *parts)
-    if not re.fullmatch(r"[A-Za-z_]\w*(::\w+)*(<[\w, ]*>)?", func_name or "", re.ASCII):
+    given: list[Any] = [*parts] if dtype is None else [dtype, *parts]
+    if len(given) < 2:
+        raise ProgramError("T.call_extern needs a dtype and the name of a function")
+    dtype, func_name, *args = given
+    if not re.fullmatch(r"[A-Za-z_]\w*(::\w+)*(<[\w, ]*>)?", func_name, re.ASCII):
         raise ProgramError(f"{func_name!r} is not the name of a function")
     source = "\n".join(now.require_kernel("T.call_extern").sources)
     declared = re.search(rf"(\bvoid\s+)?\b{re.escape(func_name.partition('<')[0])}\s*\(([^)]*)\)", source)

@@ -96,10 +96,6 @@ class _Repetition:
 class Frame(Names):
     """One call of a `T.prim_func` or a `T.macro`."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._entry = self.tracer.scope
-
     def unpack(self, value: Any, count: int) -> Any:
         items = (value,) if isinstance(value, Value) else value
         if isinstance(items, tuple) and 0 <= count != len(items) and any(isinstance(i, Value) for i in items):
@@ -166,7 +162,7 @@ class Frame(Names):
         return context
 
     def returning(self, value: Any) -> Any:
-        if any(scope.kind != "kernel" for scope in self.tracer.scope.outwards(self._entry)):
+        if any(scope.kind != "kernel" for scope in self.tracer.scope.outwards(self.entry)):
             raise UnsupportedError(
                 "`return` is inside a run-time loop or branch",
                 hint="assign the result to a T.alloc_var and return that; T.thread_return() ends a thread",

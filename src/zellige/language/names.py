@@ -7,12 +7,14 @@ is only updated by `+=` and its kin becomes a mutable cell, and the program is t
 
 from __future__ import annotations
 
+import contextlib
 import operator
 import sys
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+from zellige import dtypes
 from zellige.dtypes import DType
 from zellige.errors import ProgramError
 from zellige.ir import Var
@@ -53,10 +55,43 @@ def _same(a: Any, b: Any) -> bool:
     return a is b or (type(a) is type(b) and isinstance(a, int | float | str) and a == b)
 
 
+def _is_run_time(inner: Scope, outer: Scope) -> bool:
+    """Whether a run-time loop or branch lies between two scopes."""
+    return any(scope.kind not in ("kernel", "host") for scope in inner.outwards(outer))
+
+
+class _Items:
+    """A Python list or dict, made in `home`, as the target of one assignment to an item."""
+
+    def __init__(self, name: str, items: Any, home: Scope, set_in: dict[tuple[int, str], Scope]) -> None:
+        self.name, self.items, self.home, self.set_in = name, items, home, set_in
+
+    def __getitem__(self, key: Any) -> Any:
+        """Only `+=` and its kin read the target."""
+        old, scope = self.items[key], tracer.current().scope
+        last_set = self.set_in.get((id(self.items), repr(key)), self.home)
+        if values.is_scalar(old) and not isinstance(old, Cell) and _is_run_time(scope, last_set):
+            raise ProgramError(
+                f"an item of {self.name} is updated in a run-time loop or branch, but Python does that once",
+                hint="fill it with T.alloc_var cells, or use T.alloc_local",
+            )
+        return old
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        old = self.items.get(key) if isinstance(self.items, dict) else self.items[key]
+        if isinstance(old, Cell) and values.is_scalar(value) and not isinstance(value, Cell):
+            old.write(value)
+        else:
+            self.items[key] = value
+            self.set_in[id(self.items), repr(key)] = tracer.current().scope
+
+
 class Names:
     def __init__(self) -> None:
         self.tracer = tracer.current()
+        self.entry = self.tracer.scope
         self._bindings: dict[str, _Binding] = {}
+        self._set_items: dict[tuple[int, str], Scope] = {}
 
     def read(self, name: str, value: Any) -> Any:
         binding = self._bindings.get(name)
@@ -94,15 +129,24 @@ class Names:
         array, indices = value.element
         return self._bind(name, Cell(Element(array, tuple(values.pin(i, "index") for i in indices))), False)
 
-    def assign_outer(self, read_old: Any, value: Any) -> Any:
-        try:
-            old = read_old()
-        except NameError:
-            return value
-        if isinstance(old, Cell):
-            old.write(value)
-            return old
+    def assign_outer(self, name: str, read_old: Any, value: Any) -> Any:
+        """Assign to a name that is declared `nonlocal` or `global`."""
+        with contextlib.suppress(NameError):
+            if isinstance(old := read_old(), Cell):
+                old.write(value)
+                return old
+        if _is_run_time(self.tracer.scope, self.entry):
+            self._fail(name, f"{name!r} belongs to another function, but is assigned at run time")
         return values.pin(value)
+
+    def container(self, name: str, items: Any) -> Any:
+        """The object whose item is being assigned or updated."""
+        if not isinstance(items, list | dict):
+            return items
+        binding = self._visible(name)
+        return _Items(
+            repr(name) if name else "a list", items, binding.scope if binding else self.entry, self._set_items
+        )
 
     def update(self, name: str, operation: str, old: Any, operand: Any) -> Any:
         result = getattr(operator, operation)(old, operand)
@@ -219,4 +263,4 @@ class Names:
 
 
 def _dtype_of(value: Any) -> DType:
-    return scalars.dtypes.parse(value.dtype) if isinstance(value, Value) else values.scalar(value).dtype
+    return dtypes.parse(value.dtype) if isinstance(value, Value) else values.scalar(value).dtype

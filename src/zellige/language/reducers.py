@@ -23,9 +23,9 @@ _MOST_PARTIAL_ELEMS = 1 << 14
 
 
 class Reducer(Array):
-    def __init__(self, buffer: Buffer, op: str, is_in_place: bool) -> None:
+    def __init__(self, buffer: Buffer, op: str) -> None:
         super().__init__(buffer)
-        self.op, self.is_in_place, self.is_open = op, is_in_place, True
+        self.op, self.is_open = op, True
 
     def __setitem__(self, key: Any, value: Any) -> None:
         if not self.is_open:
@@ -33,7 +33,7 @@ class Reducer(Array):
             return
         indices = self._indices(self._parts(key))
         update = ownership.self_update(Store(self.buffer, indices, values.to_expr(value, self.buffer.dtype)))
-        if not self.is_in_place or update is None or update[0] != self.op:
+        if update is None or update[0] != self.op:
             raise ProgramError(
                 f"{self.name} is a reducer, so it cannot be assigned to", hint="use T.reducer_update"
             )
@@ -56,7 +56,7 @@ class Reducer(Array):
 def alloc_reducer(shape: Any, dtype: Any, op: str = "sum", replication: str | None = None) -> Array:
     """A tile of totals: start it with `T.reducer_init`, feed it, and read it through `T.finalize_reducer`.
 
-    With `replication`, it is the older kind: cleared, updated by `+=`, and finalised in place.
+    It may also be cleared, updated by `+=` and finalised in place. `replication` is a hint.
     """
     launch = tracer.open_launch("T.alloc_reducer")
     if op not in _OPS:
@@ -64,8 +64,8 @@ def alloc_reducer(shape: Any, dtype: Any, op: str = "sum", replication: str | No
     if op.startswith("bit") and dtypes.parse(dtype).is_float:
         raise DTypeError(f"a reducer with op={op!r} takes integers, got {dtype}")
     buffer = arrays.on_chip("reducer", shape, dtype, "fragment").buffer
-    launch.reducers[buffer] = replication is not None
-    return Reducer(buffer, _OPS[op], replication is not None)
+    launch.reducers[buffer] = False
+    return Reducer(buffer, _OPS[op])
 
 
 def _reducer(array: Any, what: str) -> Reducer:

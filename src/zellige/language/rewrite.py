@@ -122,10 +122,14 @@ class _Rewriter(ast.NodeTransformer):
     def bind(self, target: ast.expr, value: ast.expr, method: str = "assign") -> list[ast.stmt]:
         if isinstance(target, ast.Name):
             if target.id in self.outer:
-                return [_assign(target.id, _call(_FRAME, "assign_outer", _lambda(_name(target.id)), value))]
+                return [
+                    _assign(
+                        target.id, _call(_FRAME, "assign_outer", target.id, _lambda(_name(target.id)), value)
+                    )
+                ]
             return [_assign(target.id, _call(_FRAME, method, target.id, value))]
         if not isinstance(target, ast.Tuple | ast.List):
-            return [ast.Assign([self.visit(target)], value)]
+            return [ast.Assign([self.item(target)], value)]
         slots: list[ast.expr] = []
         rest: list[ast.stmt] = []
         for part in target.elts:
@@ -134,6 +138,14 @@ class _Rewriter(ast.NodeTransformer):
             rest += self.bind(part.value if isinstance(part, ast.Starred) else part, _name(slot.id), method)
         count = -1 if any(isinstance(slot, ast.Starred) for slot in slots) else len(slots)
         return [ast.Assign([ast.Tuple(slots, ast.Store())], _call(_FRAME, "unpack", value, count)), *rest]
+
+    def item(self, target: Any) -> Any:
+        """A target that is a subscript or an attribute."""
+        name = getattr(target.value, "id", "")
+        self.generic_visit(target)
+        if isinstance(target, ast.Subscript):
+            target.value = _call(_FRAME, "container", name, target.value)
+        return target
 
     def visit_Name(self, node: ast.Name) -> ast.expr:
         if isinstance(node.ctx, ast.Load) and node.id in self.tracked:
@@ -164,8 +176,12 @@ class _Rewriter(ast.NodeTransformer):
         return [first, *(stmt for target in node.targets for stmt in self.bind(target, _name(held)))]
 
     def visit_AugAssign(self, node: ast.AugAssign) -> ast.AST:
-        if not isinstance(node.target, ast.Name) or node.target.id in self.outer:
-            return self.generic_visit(node)
+        if not isinstance(node.target, ast.Name):
+            node.target, node.value = self.item(node.target), self.visit(node.value)
+            return node
+        if node.target.id in self.outer:
+            result = ast.BinOp(_name(node.target.id), node.op, self.visit(node.value))
+            return self.bind(node.target, result)[0]
         name, operation = node.target.id, _IN_PLACE[type(node.op)]
         old = _call(_FRAME, "read", name, _name(name))
         return _assign(name, _call(_FRAME, "update", name, operation, old, self.visit(node.value)))

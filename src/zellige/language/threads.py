@@ -68,19 +68,21 @@ def syncthreads_and(predicate: Any) -> Value:
     return 1 - syncthreads_or(maths.Not(predicate))
 
 
-def get_lane_idx(warp_size: int = _LANES) -> Value:
+def get_lane_idx(warp_size: int | None = None) -> Value:
     """This thread's position in its warp."""
-    return Value(scalars.of_index(arith.floormod(tracer.open_launch("T.get_lane_idx").thread, warp_size)))
+    thread = tracer.open_launch("T.get_lane_idx").thread
+    return Value(scalars.of_index(arith.floormod(thread, warp_size or _LANES)))
 
 
-def get_warp_idx(warp_size: int = _LANES) -> Value:
+def get_warp_idx(warp_size: int | None = None) -> Value:
     """The position of this thread's warp in its block."""
-    return Value(scalars.of_index(arith.floordiv(tracer.open_launch("T.get_warp_idx").thread, warp_size)))
+    thread = tracer.open_launch("T.get_warp_idx").thread
+    return Value(scalars.of_index(arith.floordiv(thread, warp_size or _LANES)))
 
 
-def get_warp_group_idx(warp_size: int = _LANES, warps_per_group: int = 4) -> Value:
+def get_warp_group_idx(warp_size: int | None = None, warps_per_group: int | None = None) -> Value:
     """The position of this thread's group of warps in its block."""
-    return get_warp_idx(warp_size * warps_per_group)
+    return get_warp_idx((warp_size or _LANES) * (warps_per_group or 4))
 
 
 def _shuffle(mode: str, value: Number, lane: Integer, width: int, mask: Integer | None) -> Value:

@@ -53,6 +53,15 @@ def _move(out: Memory, stmt: Call) -> None:
 
 
 def _atomic(out: Memory, stmt: Call) -> None:
+    fences = ["__threadfence();"] if stmt.attrs.get("ordered") else []
+    for line in fences:
+        out.source.line(line)
+    _relaxed_atomic(out, stmt)
+    for line in fences:
+        out.source.line(line)
+
+
+def _relaxed_atomic(out: Memory, stmt: Call) -> None:
     box, op, source = stmt.region(0), stmt.attrs["op"], out.source
     dtype, pointer, value = box.dtype, out.pointer(box.buffer, box.starts[0]), out.value(stmt.scalar(1))
     if dtype.bits >= 32 and not (dtype.is_float and op in ("min", "max")):

@@ -1,10 +1,9 @@
 import struct
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
+from export_without_compilers import run_in_new_process
 from small_programs import add, copy_matrix
 
 import zellige
@@ -16,19 +15,6 @@ from zellige.export.programs import Decoder, Encoder
 from zellige.ir.printer import show
 
 FIXTURES = Path(__file__).parent / "fixtures"
-
-WITHOUT_COMPILERS = """
-import sys, torch
-sys.modules["cuda.bindings.nvrtc"] = None
-import zellige.export
-from zellige.cpu import CpuBackend
-from zellige.cuda.backend import CudaBackend
-from zellige.language.tracer import Tracer
-del CpuBackend.compile, CudaBackend.compile
-Tracer.__init__ = None
-inputs = torch.load(sys.argv[2])
-torch.save(zellige.export.load(sys.argv[1])(*inputs), sys.argv[2])
-"""
 
 
 def matmul(n=128, k=192):
@@ -66,9 +52,7 @@ def test_a_new_process_without_compilers_gives_the_same_bits(device, tmp_path):
     inputs = [torch.randn(shape, dtype=torch.bfloat16, device=device) for shape in ((70, 192), (192, 128))]
     expected = kernel(*inputs, 0.1)
     export.save(kernel, tmp_path / "kernel")
-    torch.save([*inputs, 0.1], tmp_path / "tensors")
-    subprocess.run([sys.executable, "-c", WITHOUT_COMPILERS, tmp_path / "kernel", tmp_path / "tensors"], check=True)
-    assert torch.equal(torch.load(tmp_path / "tensors"), expected)
+    assert torch.equal(run_in_new_process(tmp_path / "kernel", *inputs, 0.1), expected)
 
 
 def test_unaligned_and_overlapping_arguments_need_no_compiler(device, tmp_path, monkeypatch):

@@ -17,30 +17,42 @@ __all__ = ["ExportError", "load", "save"]
 
 
 def save(built: Any, path: str | os.PathLike[str], *, target: object = None) -> None:
-    """Write a kernel to one file.
+    """Write a kernel or a built graph to one file.
 
     The code is for `target`, or else for where it last ran. Besides the usual targets there are
     "cpu:x86-64-v2", "-v3" and "-v4", which run on every processor of that level.
     """
-    if not isinstance(built, JITKernel):
-        raise ExportError(
-            f"expected a kernel, got {type(built).__name__}",
-            hint="for a function under @zellige.jit pass function.compile(...); "
-            "for a T.prim_func, zellige.compile(...)",
-        )
-    device, encoder, blobs = usual_device(built), Encoder(), container.Blobs()
-    if target is None and isinstance(built, kernels.StoredKernel):
-        processor = built.processor
+    encoder, blobs = Encoder(), container.Blobs()
+    if isinstance(built, JITKernel):
+        device = usual_device(built)
+        if target is None and isinstance(built, kernels.StoredKernel):
+            processor = built.processor
+        else:
+            processor = Processor.named(target, latest_target(built), device)
+        content = {"kernel": kernels.record(built, processor, device, encoder, blobs)}
     else:
-        processor = Processor.named(target, latest_target(built), device)
-    content = {"kernel": kernels.record(built, processor, device, encoder, blobs)}
+        from zellige.export import graphs
+
+        if not isinstance(built, graphs.Executable):
+            raise ExportError(
+                f"expected a kernel or a built graph, got {type(built).__name__}",
+                hint="pass what zellige.compile, zellige.graph.build or a jit function's .compile returns",
+            )
+        usual, device = graphs.usual_place(built)
+        processor = Processor.named(target, usual, device)
+        content = {"graph": graphs.record(built, processor, device, encoder, blobs)}
     manifest = {"zellige": zellige.__version__, "processor": asdict(processor), "ir": encoder.table()}
     container.write(path, manifest | content, blobs)
 
 
 def load(path: str | os.PathLike[str]) -> Any:
-    """The kernel that `save` wrote. The file holds machine code, so load only what you would run."""
+    """The kernel or graph that `save` wrote. The file holds machine code, so load only what you would run."""
     manifest, payload = container.read(path)
     processor = Processor(**manifest["processor"] | {"features": tuple(manifest["processor"]["features"])})
     processor.require(os.fspath(path))
-    return kernels.restore(manifest["kernel"], processor, Decoder(manifest["ir"]), payload)
+    decoder = Decoder(manifest["ir"])
+    if "kernel" in manifest:
+        return kernels.restore(manifest["kernel"], processor, decoder, payload)
+    from zellige.export.graphs import StoredGraph
+
+    return StoredGraph(manifest["graph"], processor, decoder, payload)

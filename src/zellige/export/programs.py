@@ -1,4 +1,4 @@
-"""Tile IR as JSON, so that a loaded kernel checks its arguments as the original does.
+"""IR as JSON, so that a loaded kernel checks its arguments as the original does.
 
 Nodes go into a table, operands first, and `["@", n]` stands for row n, which keeps what they share.
 Decoding calls only the constructors that are listed here.

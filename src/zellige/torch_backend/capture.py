@@ -91,11 +91,8 @@ class _Capture:
     def _append(self, node: Node) -> None:
         if self._successors:
             node.args, node.kwargs = map_values((node.args, node.kwargs), self.latest)
-        for value in node.results:
-            if (
-                not isinstance(value.example, torch.Tensor)
-                or not set(free_symbols(value.example)) <= self._symbols
-            ):
+        for example in (value.example for value in node.results if value.example is not None):
+            if not isinstance(example, torch.Tensor) or not set(free_symbols(example)) <= self._symbols:
                 raise Unrecordable
         if node.is_view:
             self._shared.update(node.operands[:1], node.results)
@@ -134,6 +131,9 @@ def capture(module: torch.fx.GraphModule) -> tuple[Program, Recordings] | None:
         or torch._C._is_any_autocast_enabled()
         or not all(_is_plain(v.example) for v in program.inputs)
     ):
+        return None
+    # Running an operator whose result has a size from data would leave a stray symbol behind.
+    if any(node.meta.get("unbacked_bindings") for node in module.graph.nodes):
         return None
     state = _Capture(program, Recordings(tensors[0].fake_mode, KEPT_WHOLE))
     known: dict[Any, Any] = {

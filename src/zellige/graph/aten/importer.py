@@ -82,7 +82,10 @@ class Sizes:
     def type_of(self, example: Any) -> TensorStructInfo:
         require(isinstance(example, torch.Tensor), "it takes or gives something other than tensors")
         require(example.layout == torch.strided and not example.is_nested, "a tensor is not dense")
-        require(example.dtype in _DTYPES and not example.is_neg(), f"a tensor is {dtype_name(example.dtype)}")
+        require(
+            (example.dtype in _DTYPES or example.dtype is torch.float8_e4m3fn) and not example.is_neg(),
+            f"a tensor is {dtype_name(example.dtype)}",
+        )
         return TensorStructInfo([self.dim(size) for size in example.shape], dtype_name(example.dtype))
 
 
@@ -137,6 +140,8 @@ class Importer:
 
     def _convert(self, node: Node, first: Value | None, wanted: tuple[bool, ...]) -> Sequence[Any]:
         type_ = self.sizes.type_of(first and first.example)
+        # Torch's conversions to float8 have their own rule for overflow.
+        require(not type_.dtype.startswith("float8"), f"its result is {type_.dtype}")
         args, kwargs = map_leaves((node.args, node.kwargs), self._argument)
         try:
             found = CONVERTERS[node.op](Target(node, type_.dims or (), type_.dtype, wanted), *args, **kwargs)

@@ -1,0 +1,208 @@
+"""A built graph's record in an export: its launches, its constants, and the kernels for some sizes.
+
+Every kernel of a site is right for all sizes. So a loaded graph takes any size that the original does,
+and uses the kernels of the nearest sizes that the original had run.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from zellige import dtypes, ir
+from zellige.entry import targets
+from zellige.entry.kernel import JITKernel
+from zellige.errors import ArgumentError
+from zellige.export import kernels
+from zellige.export.container import Blobs, ExportError, blob
+from zellige.export.processors import Processor
+from zellige.export.programs import Decoder, Encoder
+from zellige.graph import dims, types
+from zellige.graph.arrays import to_numpy, to_torch
+from zellige.graph.lowering.executable import Executable, Segment, remember
+from zellige.graph.lowering.launches import Address, Array, Launches, Layout, Site
+from zellige.graph.lowering.plan import Placement
+from zellige.graph.module import entry_of
+from zellige.graph.nodes import Constant, Function, Tuple, Var
+from zellige.ir import arith
+from zellige.runtime.arrays import Device
+from zellige.runtime.signature import Signature
+
+_USUAL_SIZE = 128
+"""What a symbol is taken to be if the graph has never run."""
+
+
+def _refuse(reason: str) -> ExportError:
+    return ExportError(
+        f"this graph cannot be exported: {reason}", hint="zellige.graph.save stores any module, unbuilt"
+    )
+
+
+def _only_segment(built: Executable) -> tuple[Function, Segment]:
+    name = entry_of(built.module)
+    built[name]
+    function = built.module[name]
+    steps, _ = built.bodies[function.body]
+    if len(steps) != 1 or not isinstance(steps[0], Segment):
+        raise _refuse("it has control flow, or calls Python")
+    for param in function.params:
+        type_ = param.struct_info
+        if not isinstance(type_, types.TensorStructInfo) or type_.dims is None or not type_.dtype:
+            raise _refuse(f"its parameter {param.name!r} is not a tensor of a declared shape and dtype")
+    if steps[0].general is None:
+        raise _refuse("some shape is known only once the arguments are")
+    return function, steps[0]
+
+
+def usual_place(built: Executable) -> tuple[targets.Target, Device]:
+    """Where the graph last ran, or else where it would."""
+    used = [placement for placement, _ in _only_segment(built)[1].sizes_run()]
+    if not used:
+        device = targets.default_device(built.target)
+        return built.target or targets.for_device(device), device
+    target = targets.parse(used[-1].target)
+    assert target is not None
+    return target, Device(used[-1].device.type, used[-1].device.index or 0)
+
+
+def _interface(function: Function, name: str) -> ir.Func:
+    """A function with no body, whose `Signature` checks the arguments and binds the symbols."""
+    params = []
+    for param in function.params:
+        shape, dtype = tuple(map(dims.unwrap, param.struct_info.dims)), dtypes.parse(param.struct_info.dtype)
+        params.append(ir.Buffer(param.name, dtype, shape, arith.dense_strides(shape), "global"))
+    return ir.Func(name, tuple(params), ())
+
+
+def _structure(result: Any) -> Any:
+    """Nested lists, with None for each tensor."""
+    if isinstance(result, Tuple):
+        return [_structure(field) for field in result.fields]
+    if not isinstance(result, Var | Constant):
+        raise _refuse("it returns something other than tensors")
+    return None
+
+
+def record(
+    built: Executable, processor: Processor, device: Device, encoder: Encoder, blobs: Blobs
+) -> dict[str, Any]:
+    function, segment = _only_segment(built)
+    assert segment.general is not None
+    source, plan = segment.general.source, segment.general.plan
+    place = torch.device(processor.device_type, device.ordinal if processor.device_type == "cuda" else None)
+    runs = [run for run in segment.sizes_run() if run[0].device.type == place.type]
+    placement = runs[-1][0] if runs and runs[-1][0].target in (place.type, str(processor.target)) else None
+    placement = placement or Placement(str(processor.target), place)
+    usual = tuple(min(_USUAL_SIZE, symbol.expr.hi) for symbol in segment.symbols)
+    numbers: dict[JITKernel, int] = {}
+    choices = []
+    for sizes in dict.fromkeys(sizes for _, sizes in runs) or [usual]:
+        values = dict(zip(segment.symbols, sizes, strict=True))
+        chosen = (placement.kernel(step, values) for step in plan.site_steps)
+        choices.append([sizes, [numbers.setdefault(kernel, len(numbers)) for kernel in chosen]])
+    shapes = {
+        "interface": _interface(function, entry_of(built.module)),
+        "symbols": [symbol.expr for symbol in segment.symbols],
+        "equal": [(dims.unwrap(a), dims.unwrap(b)) for a, b in source.assumed],
+        "extents": [dims.unwrap(dim) for dim in segment.general.doubtful_extents],
+        "layout": [getattr(plan.layout, name) for name in ("results", "slots_bytes", "sites", "calls")],
+    }
+    return {
+        "shapes": encoder.encode(shapes),
+        "inputs": [function.params.index(var) for var in segment.inputs],
+        "structure": _structure(source.results[-1]),
+        "constants": [blobs.add(constant.array.tobytes()) for constant in plan.constants],
+        "choices": choices,
+        "kernels": [kernels.record(kernel, processor, device, encoder, blobs) for kernel in numbers],
+        "cuda_graphs": built.cuda_graphs,
+    }
+
+
+def _layout(results: Any, slots_bytes: Any, sites: Any, calls: Any) -> Layout:
+    def site(arguments: Any, work: ir.Expr) -> Site:
+        return Site(tuple(Array(*each) if isinstance(each, tuple) else each for each in arguments), work)
+
+    return Layout(
+        tuple(Array(*each) for each in results),
+        slots_bytes,
+        tuple(site(*each) for each in sites),
+        tuple((number, tuple(Address(*each) for each in addresses)) for number, addresses in calls),
+    )
+
+
+class StoredGraph:
+    """A loaded graph. Call it with torch tensors or NumPy arrays, as the original."""
+
+    def __init__(
+        self, stored: dict[str, Any], processor: Processor, decoder: Decoder, payload: memoryview
+    ) -> None:
+        self._stored, self._processor, self._shapes = stored, processor, decoder.decode(stored["shapes"])
+        self._signature, self._layout = (
+            Signature(self._shapes["interface"], ()),
+            _layout(*self._shapes["layout"]),
+        )
+        self._kernels = [kernels.restore(each, processor, decoder, payload) for each in stored["kernels"]]
+        data = (np.frombuffer(blob(payload, place), np.uint8).copy() for place in stored["constants"])
+        self._constants = {torch.device("cpu"): [torch.from_numpy(each).clone() for each in data]}
+        self._launches: dict[Any, Launches] = {}
+
+    def __repr__(self) -> str:
+        return (
+            f"<StoredGraph {self._signature.func.name}({', '.join(p.name for p in self._signature.inputs)})>"
+        )
+
+    def _prepare(self, tensors: Sequence[torch.Tensor]) -> Launches:
+        signature, shapes = self._signature, self._shapes
+        _, values, found = signature.check(signature.arrange(tuple(tensors), {}))
+        place = found or targets.default_device(self._processor.target)
+        if place.type != self._processor.device_type:
+            raise ArgumentError(
+                f"this graph was exported for {self._processor.target}, and got tensors on {place}"
+            )
+
+        def size(expr: ir.Expr) -> int:
+            return signature.evaluator(expr)(values)
+
+        for a, b in shapes["equal"]:
+            if size(a) != size(b):
+                raise ArgumentError(
+                    f"this graph was exported for {a} equal to {b}, and got {size(a)} and {size(b)}"
+                )
+        for extent in shapes["extents"]:
+            if size(extent) < 0:
+                raise ArgumentError(f"the extent {extent} is negative for these arguments: {size(extent)}")
+
+        def distance(choice: Any) -> float:
+            pairs = zip(choice[0], map(size, shapes["symbols"]), strict=True)
+            return sum(abs(math.log((a + 1) / (b + 1))) for a, b in pairs)
+
+        _, chosen = min(self._stored["choices"], key=distance)
+        device = torch.device(str(place))
+        if device not in self._constants:
+            self._constants[device] = [each.to(device) for each in self._constants[torch.device("cpu")]]
+        constants, uses_graphs = self._constants[device], self._stored["cuda_graphs"]
+        return Launches(
+            self._layout, values, lambda site: self._kernels[chosen[site]], constants, device, uses_graphs
+        )
+
+    def __call__(self, *args: Any) -> Any:
+        is_numpy = bool(args) and all(isinstance(arg, np.ndarray) for arg in args)
+        given = [to_torch(arg) if isinstance(arg, np.ndarray) else arg for arg in args]
+        for arg in given:
+            if type(arg) not in (torch.Tensor, torch.nn.Parameter):
+                raise ArgumentError(f"expected torch tensors or NumPy arrays, got {type(arg).__name__}")
+        tensors = [tensor.resolve_neg().contiguous() for tensor in given]
+        key = tuple([(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors])
+        launches = self._launches.get(key) or remember(self._launches, key, self._prepare(tensors))
+        results = iter(launches([tensors[position] for position in self._stored["inputs"]]))
+
+        def assemble(structure: Any) -> Any:
+            if structure is not None:
+                return tuple(map(assemble, structure))
+            return to_numpy(next(results)) if is_numpy else next(results)
+
+        return assemble(self._stored["structure"])

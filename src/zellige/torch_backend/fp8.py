@@ -1,0 +1,124 @@
+"""The option `fp8`: linear layers on the block-scaled e4m3 GEMM.
+
+A weight has a scale for each square block, and activations one for each row of as many channels. The
+activations are quantised by graph operators, which fuse with whatever produces them.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Container
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+import zellige
+from zellige import dtypes
+from zellige.graph import ops as R
+from zellige.graph.aten.conversions import CONVERTERS, Target, cast, filled, reshape, shape_of
+from zellige.graph.aten.program import Node, Program, Value, aten
+from zellige.graph.dims import product
+from zellige.graph.nodes import Expr, as_expr
+from zellige.graph.types import TensorStructInfo
+from zellige.kernels import fp8_gemm, quant
+from zellige.kernels._machines import machine_for
+from zellige.kernels._matmul.scaled import choose_scaled, trace_fp8_gemm
+from zellige.kernels.quant._formats import scale_layout
+
+_BLOCK_SIDES = (128, 64, 32)
+_LEAST_PEAK = 1e-4
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+
+_quantised = WeakIdKeyDictionary()
+
+
+def quantised_weight(weight: torch.Tensor, is_transposed: bool, side: int) -> Any:
+    """The data and scales of an (outputs, inputs) weight, kept until torch records a change to it."""
+    version = None if weight.is_inference() else weight._version
+    state, known = (weight.data_ptr(), version, weight.dtype, weight.shape), _quantised.setdefault(weight, {})
+    if known.get(is_transposed, (None,))[0] != state:
+        matrix = weight.detach().T if is_transposed else weight.detach()
+        known[is_transposed] = state, quant.per_block_cast(matrix.contiguous(), "e4m3", (side, side))
+    return known[is_transposed][1]
+
+
+def fp8_linear(
+    x: torch.Tensor, data: torch.Tensor, scales: torch.Tensor, bias: Any, side: int
+) -> torch.Tensor:
+    rows = quant.per_token_cast(x.reshape(-1, x.shape[-1]).contiguous(), "e4m3", side)
+    result = fp8_gemm(rows, (data, scales), bias, None, (1, side), (side, side), x.dtype)
+    return result.view(*x.shape[:-1], -1)
+
+
+for _function in (quantised_weight, fp8_linear):
+    vars(_function).update(is_tile_kernel=True, only_reads=True)
+
+
+@functools.cache
+def _gemm(tiles: Any, n: int, k: int, side: int, has_bias: bool, dtype: torch.dtype) -> Expr:
+    layouts = (scale_layout(block, torch.float32, False) for block in ((1, side), (side, side)))
+    return as_expr(trace_fp8_gemm(tiles, n, k, *layouts, dtype if has_bias else None, None, dtype))
+
+
+def _convert(target: Target, x: Expr, data: Expr, scales: Expr, bias: Expr | None, side: int) -> Expr:
+    (n, k), m, example = shape_of(data), product(shape_of(x)[:-1]), target.node.args[0].example
+    highest = dtypes.float8_e4m3fn.highest
+    groups = cast(reshape(x, (m, k // side, side)), "float32")
+    peak = R.maximum(R.max(R.abs(groups), -1, True), cast(_LEAST_PEAK, "float32"))
+    scale = peak / cast(highest, "float32")
+    narrow = cast(R.clip(groups / scale, -highest, highest), "float8_e4m3fn")
+    # The tiles suit the number of rows that was seen first, and are right for any.
+    rows = product(getattr(getattr(size, "node", None), "hint", size) or 1 for size in example.shape[:-1])
+    machine = machine_for(zellige.default_target(example.device.type), example.device.index or 0)
+    tiles = choose_scaled(machine, rows, n, k, example.dtype.itemsize, side)
+    operands = [reshape(narrow, (m, k)), reshape(scale, (m, k // side)), data, scales]
+    operands.append(filled((n,), 0, target.dtype) if bias is None else bias)
+    kernel = _gemm(tiles, n, k, side, bias is not None, example.dtype)
+    return R.call_tir(kernel, operands, TensorStructInfo((m, n), target.dtype))
+
+
+CONVERTERS[fp8_linear] = _convert
+
+
+def _linear_parts(node: Node) -> tuple[Value, Value, bool, Value | None] | None:
+    """The input, the weight, whether it is stored as (inputs, outputs), and the bias."""
+    if node.kwargs:
+        return None
+    if node.op is aten.linear.default:
+        x, weight, bias = (*node.args, None)[:3]
+        return x, weight, False, bias
+    if node.op not in (aten.mm.default, aten.addmm.default):
+        return None
+    bias, x, weight = (None, *node.args)[-3:]
+    if weight.producer is not None and weight.producer.op is aten.t.default:
+        return x, weight.producer.args[0], False, bias
+    return x, weight, True, bias
+
+
+def quantise_linear_layers(program: Program, parameters: Container[Value]) -> None:
+    """Replace each product with a parameter whose input width is a multiple of a block's side."""
+    nodes = []
+    for node in program.nodes:
+        if (parts := _linear_parts(node)) and parts[1] in parameters:
+            x, weight, is_transposed, bias = parts
+            like = weight.example
+            shape = like.shape[::-1] if is_transposed else like.shape
+            fits = (
+                like.dim() == 2
+                and like.dtype in _FLOATS
+                and all(type(size) is int and size for size in shape)
+            )
+            side = fits and next((side for side in _BLOCK_SIDES if shape[1] % side == 0), 0)
+            if side and (bias is None or bias.example.shape == shape[:1]):
+                with like.fake_mode:
+                    data = torch.empty(shape, dtype=torch.float8_e4m3fn, device=like.device)
+                    scales = torch.empty(
+                        [-(-size // side) for size in shape], dtype=torch.float32, device=like.device
+                    )
+                nodes.append(
+                    Node(quantised_weight, (weight, is_transposed, side), {}).produce([data, scales])
+                )
+                node.op, node.args = fp8_linear, (x, *nodes[-1].result, bias, side)
+        nodes.append(node)
+    program.nodes = nodes

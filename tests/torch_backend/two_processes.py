@@ -1,0 +1,41 @@
+"""Run by each process of `torchrun`. An assertion fails unless the two agree with one process."""
+
+import copy
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+import zellige
+
+
+def data_parallel_step(model, x):
+    alone = copy.deepcopy(model)
+    shared = torch.compile(nn.parallel.DistributedDataParallel(model), backend="zellige")
+    with zellige.torch_backend.report() as report:
+        for runnable, batch in ((alone, x), (shared, x.chunk(2)[dist.get_rank()])):
+            runnable(batch).square().mean().backward()
+            torch.optim.SGD(runnable.parameters(), 0.5).step()
+    torch.testing.assert_close(list(model.parameters()), list(alone.parameters()))
+    assert report.zellige_share == 1, str(report)
+
+
+@torch.no_grad()
+def tensor_parallel_mlp(model, x):
+    expected = model(x)
+    parallelize_module(model, init_device_mesh("cpu", (2,)), {"0": ColwiseParallel(), "2": RowwiseParallel()})
+    with zellige.torch_backend.report() as report:
+        torch.testing.assert_close(torch.compile(model, backend="zellige")(x), expected)
+    kept = {each.operator for each in report.fallbacks}
+    assert report.graphs and "_c10d_functional::all_reduce" in kept, str(report)
+    assert all("c10d" in name for name in kept), str(report)
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    torch.manual_seed(0)
+    for check in (data_parallel_step, tensor_parallel_mlp):
+        check(nn.Sequential(nn.Linear(16, 64), nn.GELU(), nn.Linear(64, 16)), torch.randn(12, 16))
+    dist.destroy_process_group()

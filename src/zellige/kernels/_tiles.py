@@ -96,7 +96,7 @@ class GpuTiler:
             return _tile(_floor_power_of_two(threads * most * VECTOR // cols), cols, width, threads)
         choices = [(ceil_div(vectors, WARP * held), held) for held in range(most, most // 2, -1)]
         warps, held = min(choices, key=math.prod)
-        rows = _floor_power_of_two(threads // (warps * WARP))
+        rows = max(threads // (warps * WARP), 1)
         return _tile(rows, align(warps * WARP * held * VECTOR, group), width, rows * warps * WARP)
 
     def lanes(self, width: int, threads: int) -> Tile:

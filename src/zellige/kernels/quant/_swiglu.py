@@ -205,10 +205,10 @@ def _backward_program(
     not_empty("x", hidden)
     tokens = T.dynamic("tokens")
     group = form.scales.block[1] if form else 1
-    # A tile writes its columns of both halves, unless it would lie across the two. Then tiles run
-    # over the whole width, and each column works out both gradients and keeps its own.
+    # A tile writes its columns of both halves, unless it is quantised and would lie across the two.
+    # Then tiles run over the whole width, and each column works out both gradients and keeps its own.
     tile = route.fit(tiler.stream(hidden, 8, group))
-    straddles = hidden % tile.cols != 0
+    straddles = form is not None and hidden % tile.cols != 0
     if straddles:
         tile = route.fit(tiler.stream(2 * hidden, 8, group))
     starts = (0,) if straddles else (0, hidden)
@@ -270,7 +270,9 @@ def _backward_program(
                         act_out[row, place] = _if_live(live, i, act * weight)
                 for half, start in zip(halves, starts, strict=True):
                     for i, g, j in T.Parallel(*shape):
-                        x_grad[row0 + i, start + col0 + g * shape[2] + j] = half[i, g, j]
+                        col = col0 + g * shape[2] + j
+                        if straddles or col < hidden:
+                            x_grad[row0 + i, start + col] = half[i, g, j]
                     if form:
                         quantize(half, form, out, out_sf, (), row0, start + col0, live)
             if route.is_weighted:

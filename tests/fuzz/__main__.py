@@ -2,57 +2,14 @@
 
 import argparse
 import collections
-import multiprocessing
-import os
-import tempfile
 import time
 from pathlib import Path
 
 from fuzz.programs import generate
-from fuzz.running import Case, Failure, describe
 from fuzz.shrinking import shrink
+from fuzz.workers import Worker
 
-_SECONDS_PER_PROGRAM = 40
 _SHRUNK_WRONG_RESULTS = 4
-
-
-def _serve(connection):
-    while True:
-        source, targets = connection.recv()
-        try:
-            case = Case(source)
-        except Exception as error:
-            connection.send({"interpreter": describe(error)})
-        else:
-            connection.send({target: case.check(target) for target in targets})
-
-
-class Worker:
-    """Checks programs in another process, which a crash, a hang or a GPU fault may end."""
-
-    process = None
-
-    def check(self, source, targets):
-        if self.process is None:
-            self.connection, other_end = multiprocessing.Pipe()
-            self.process = multiprocessing.get_context("fork").Process(
-                target=_serve, args=[other_end], daemon=True
-            )
-            self.process.start()
-            other_end.close()
-        self.connection.send((source, targets))
-        try:
-            failures = self.connection.recv() if self.connection.poll(_SECONDS_PER_PROGRAM) else "hang"
-        except EOFError:
-            failures = "crash"
-        if isinstance(failures, str) or any(failures[t] for t in failures if t.startswith("cuda")):
-            self.process.kill()
-            self.process = None
-        if not isinstance(failures, str):
-            return failures
-        if len(targets) > 1:
-            return {target: self.check(source, [target]).get(target) for target in targets}
-        return {next(iter(targets), "interpreter"): Failure(failures, "")}
 
 
 def report(worker, source, target, failure, seconds):
@@ -107,6 +64,4 @@ def main():
     return bool(counts)
 
 
-with tempfile.TemporaryDirectory() as cache:
-    os.environ["ZELLIGE_CACHE_DIR"] = cache
-    raise SystemExit(main())
+raise SystemExit(main())

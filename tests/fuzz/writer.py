@@ -122,14 +122,8 @@ class Writer(random.Random):
 
     def size(self):
         sizes = ROUND_SIZES if self.is_round or self.chance(0.3) else ODD_SIZES
-        return self.choice(
-            [
-                size
-                for size in sizes
-                if size**2 <= (32 if self.threads % 32 else 128) * self.threads
-                and size < 16 + 4 * self.threads
-            ]
-        )
+        most_elements = (32 if self.threads % 32 else 128) * self.threads
+        return self.choice([size for size in sizes if size**2 <= most_elements] or [4])
 
     def dtype(self):
         return self.choice(RARE_DTYPES if self.chance(0.15) else COMMON_DTYPES)

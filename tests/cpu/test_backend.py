@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from cpu.differential import ARM, AVX2, AVX512, HOST, NEON, SSE4, X86, binary_of, run
+from cpu.differential import ARM, AVX2, AVX512, HOST, NEON, SSE4, X86, binary_of, check, run, small_integers
 
 import zellige
 import zellige.language as T
@@ -139,3 +139,23 @@ def test_workers_run_without_torch_follow_its_count_and_survive_a_fork(tmp_path)
     subprocess.run(
         [sys.executable, script], env={**os.environ, "OMP_NUM_THREADS": "3"}, check=True, timeout=100
     )
+
+
+def test_a_long_kernel_shares_functions_among_its_loops():
+    @T.prim_func
+    def long(x: T.Tensor((5, 40), "int32"), rounds: T.int32):
+        with T.Kernel(1):
+            tile, top = T.alloc_fragment((5, 40), "int32"), T.alloc_fragment((5,), "int32")
+            bias = T.alloc_var("int32")
+            T.copy(x, tile)
+            for step in T.serial(rounds):
+                for _ in list(range(12)):
+                    T.reduce_max(tile, top, dim=1)
+                    bias += top[step]
+                    for i, j in T.Parallel(5, 40):
+                        tile[i, j] = (tile[i, j] * 3 + top[i] + bias + step) % 101
+            T.copy(tile, x)
+
+    check(long, small_integers((5, 40), "int32", reach=50), 2, on=[HOST])
+    source = binary_of(long).source
+    assert source.count("define internal i1 @part") < 10 < source.count("call i1 @part")

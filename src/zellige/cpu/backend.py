@@ -54,13 +54,13 @@ class CpuBackend:
         refuse_cuda_calls(kernel)
         arguments = kernel_arguments(kernel)
         lowered = lower(kernel, self.target, caveats.aliased)
-        module = Module(lowered.kernel, arguments, self.target)
+        module = Module(lowered.kernel, arguments, self.target, options.fast_math, caveats.aliased)
         # Output comes block by block.
         prints = any(is_call(site, "print", "print_tile") for site in report_sites(kernel))
         most_inline = (
             sys.maxsize if prints else max(_OPERATIONS_WORTH_THREADS // max(lowered.operations, 1), 1)
         )
-        source = module.source(options.fast_math, caveats.aliased, most_inline)
+        source = module.source(most_inline)
         written = walk.written_roots(kernel.body)
         buffers = [position for position, argument in enumerate(arguments) if isinstance(argument, Buffer)]
         pairs = itertools.combinations(buffers, 2) if not caveats.aliased else ()

@@ -10,7 +10,7 @@ import collections
 import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from zellige.cpu.isa import is_call
@@ -37,6 +37,8 @@ from zellige.passes.dependence import stays_in_lane
 Overlap = Callable[[Access, Access], bool]
 
 _MOST_STATEMENTS_CROSSED = 8
+_MOST_ACCESSES_IN_A_LOOP = 64
+"""These limits keep compile time linear in the length of a kernel."""
 
 
 def fuse(body: Block, may_overlap: Overlap) -> Block:
@@ -47,6 +49,8 @@ def fuse(body: Block, may_overlap: Overlap) -> Block:
 @dataclass(frozen=True)
 class _Effects:
     accesses: list[Access]
+    kinds: list[Access]
+    """One read and one write of each storage."""
     bound: frozenset[Var]
     used: frozenset[Var]
     is_ordered: bool
@@ -55,8 +59,10 @@ class _Effects:
 
 def _effects_of(stmt: Stmt) -> _Effects:
     inner = list(walk.statements((stmt,)))
+    accesses = walk.accesses((stmt,))
     return _Effects(
-        walk.accesses((stmt,)),
+        accesses,
+        list({(access.buffer.root, access.is_write): access for access in accesses}.values()),
         frozenset(var for s in inner for var in walk.bound_vars(s)),
         frozenset(var for s in inner for expr in walk.exprs_of(s) for var in expr.vars),
         any(isinstance(s, Jump | While) or is_call(s, "atomic", "print", "assert") for s in inner),
@@ -70,13 +76,16 @@ class _Fuser:
         self.global_writes = [a for a in accesses if a.is_write and a.buffer.scope == "global"]
 
     def _conflicts(self, first: Stmt, second: Stmt) -> list[tuple[Access, Access]]:
-        pairs = itertools.product(self.effects(first).accesses, self.effects(second).accesses)
-        return [(a, b) for a, b in pairs if (a.is_write or b.is_write) and self.may_overlap(a, b)]
+        return list(self._clashing(self.effects(first).accesses, self.effects(second).accesses))
+
+    def _clashing(self, first: list[Access], second: list[Access]) -> Iterator[tuple[Access, Access]]:
+        pairs = itertools.product(first, second)
+        return ((a, b) for a, b in pairs if (a.is_write or b.is_write) and self.may_overlap(a, b))
 
     def _commute(self, first: Stmt, second: Stmt) -> bool:
         a, b = self.effects(first), self.effects(second)
         is_free = not a.is_ordered and not b.is_ordered and a.bound.isdisjoint(b.used)
-        return is_free and not self._conflicts(first, second)
+        return is_free and not any(self._clashing(a.kinds, b.kinds))
 
     def read_through_staging(self, block: Block) -> Block:
         stmts = [
@@ -133,6 +142,11 @@ class _Fuser:
         for start in reversed(range(max(position - _MOST_STATEMENTS_CROSSED, 0), position)):
             first, between = stmts[start], stmts[start + 1 : position]
             if not isinstance(first, Parallel) or first.extents != second.extents:
+                continue
+            if (
+                len(self.effects(first).accesses) + len(self.effects(second).accesses)
+                > _MOST_ACCESSES_IN_A_LOOP
+            ):
                 continue
             if all(self._commute(other, second) for other in between):
                 place = start

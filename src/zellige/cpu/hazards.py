@@ -31,6 +31,8 @@ from zellige.passes.dependence import stays_in_lane
 from zellige.passes.uniformity import Uniformity
 
 _MOST_ITERATIONS_IN_LOCKSTEP = 1 << 16
+_MOST_ACCESSES_BETWEEN_BARRIERS = 32
+"""A needless barrier costs little, and keeps compile time linear in the length of a kernel."""
 _OUTPUT = build.buffer("output", dtypes.uint8, (), "shared")
 """Stands for the stream that prints write to."""
 
@@ -115,7 +117,8 @@ class _Finder:
                 pending = []
                 continue
             own = _shared_accesses((stmt,))
-            if self._conflict(pending, own, (stmt,) if walk.blocks_of(stmt) else ()):
+            changing = (stmt,) if walk.blocks_of(stmt) else ()
+            if len(pending) > _MOST_ACCESSES_BETWEEN_BARRIERS or self._conflict(pending, own, changing):
                 result.append(Call("barrier"))
                 pending = []
             result.append(stmt)

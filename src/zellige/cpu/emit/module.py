@@ -8,14 +8,13 @@ from zellige import dtypes
 from zellige.cpu.emit import amx, entry, scalars
 from zellige.cpu.emit.function import I1, I64, PTR, VOID, Function, Type, Value, constant, zero
 from zellige.cpu.emit.memory import ZEROS_BYTES
-from zellige.cpu.emit.statements import Statements, lane_copies
+from zellige.cpu.emit.statements import SLACK_BYTES, Statements, bytes_of_copies, lane_copies
 from zellige.cpu.isa import is_call
 from zellige.cpu.target import Target
-from zellige.ir import Block, Buffer, Kernel, Parallel, Var, build, walk
+from zellige.ir import Buffer, For, Jump, Kernel, Parallel, Stmt, Var, build, walk
 
 _LINE_BYTES = 64
-_SLACK_BYTES = 512
-"""Room after each tile, which the unused lanes of a vector may read and write back."""
+_MOST_LOOPS_IN_ONE_FUNCTION, _MOST_LOOPS_IN_A_PART = 24, 4
 _MOST_LOCAL_BYTES = 4096
 _MOST_STACK_BYTES = 48 * 1024
 
@@ -24,69 +23,110 @@ def _parameter_type(argument: Buffer | Var) -> Type:
     return PTR if isinstance(argument, Buffer) else Type("double") if argument.dtype.is_float else I64
 
 
-def _on_chip_bytes(body: Block) -> dict[Buffer, int]:
-    sizes = {b.root: b.root.size_bytes for b in walk.buffers(body) if b.scope != "global"}
-    for stmt in walk.statements(body):
-        if isinstance(stmt, Parallel):
-            for root in lane_copies(stmt):
-                sizes[root] = max(sizes[root], root.size * root.dtype.bytes * stmt.extents[0].hi)
-    return sizes
-
-
 class Module:
-    def __init__(self, kernel: Kernel, arguments: Sequence[Buffer | Var], target: Target) -> None:
+    """Tiles and large local buffers lie at `offsets` in each worker's scratch memory."""
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        arguments: Sequence[Buffer | Var],
+        target: Target,
+        fast_math: bool,
+        aliased: bool,
+    ) -> None:
         self.kernel, self.arguments, self.target = kernel, arguments, target
+        self.fast_math, self.aliased = fast_math, aliased
         self.types = [PTR, I64, I64, I64, *map(_parameter_type, arguments)]
+        self.written = walk.written_roots(kernel.body)
         self.declarations: dict[str, None] = {}
-        self.sizes = _on_chip_bytes(kernel.body)
+        self.parts: dict[str, str] = {}
+        """From the text of each function that holds one loop to its name."""
+
+        self.vectors = [stmt for stmt in walk.statements(kernel.body) if isinstance(stmt, Parallel)]
+        copies = {root: bytes_of_copies(root, loop) for loop in self.vectors for root in lane_copies(loop)}
+        on_chip = dict.fromkeys(b.root for b in walk.buffers(kernel.body) if b.scope != "global")
         self.offsets: dict[Buffer, int] = {}
         self.scratch_bytes = 0
-        for root, size in self.sizes.items():
-            if root.scope != "local" or size > _MOST_LOCAL_BYTES:
+        for root in on_chip:
+            size_bytes = copies.get(root, root.size_bytes)
+            if root.scope != "local" or size_bytes > _MOST_LOCAL_BYTES:
                 self.offsets[root] = self.scratch_bytes
-                self.scratch_bytes += -(-size // _LINE_BYTES) * _LINE_BYTES + _SLACK_BYTES
+                self.scratch_bytes += -(-size_bytes // _LINE_BYTES) * _LINE_BYTES + SLACK_BYTES
+        self.block_locals = [root for root in on_chip if root not in self.offsets and root not in copies]
 
-    def source(self, fast_math: bool, aliased: bool, most_inline_blocks: int) -> str:
+    def source(self, most_inline_blocks: int) -> str:
         launch = entry.define_entry_point(Function(self.declarations), self.types, most_inline_blocks)
-        functions = [self._block(fast_math, aliased), self._work(), launch]
+        functions = [self._block(), self._work(), launch]
         vector_bits = 32 * self.target.lanes
         attributes = f'"prefer-vector-width"="{vector_bits}" "min-legal-vector-width"="{vector_bits}"'
         return "\n".join(
             [
                 f"@zeros = internal constant [{ZEROS_BYTES} x i8] zeroinitializer, align {_LINE_BYTES}\n",
+                *(text.replace("@part(", f"@{name}(", 1) for text, name in self.parts.items()),
                 *functions,
                 *self.declarations,
                 f'attributes #0 = {{ nounwind "no-builtins" {attributes} }}',
             ]
         )
 
-    def _block(self, fast_math: bool, aliased: bool) -> str:
-        kernel, f = self.kernel, Function(self.declarations)
-        emitter = Statements(f, self.target, fast_math, walk.written_roots(kernel.body))
+    def _emitter(self) -> Statements:
+        return Statements(Function(self.declarations), self.target, self.fast_math, self.written)
+
+    def _pointer_parameter(self, root: Buffer, value: Value) -> str:
+        if root.scope != "global":
+            return f"ptr noalias align {_LINE_BYTES} {value.text}"
+        return str(value) if self.aliased else f"ptr noalias {value.text}"
+
+    def _block(self) -> str:
+        kernel, emitter = self.kernel, self._emitter()
         parameters = ["ptr %report"]
         for position, item in enumerate((*kernel.blocks, *self.arguments, *self.offsets)):
             value = Value(_parameter_type(item), f"%p{position}")
+            parameters.append(
+                self._pointer_parameter(item, value) if isinstance(item, Buffer) else str(value)
+            )
             if isinstance(item, Buffer):
                 emitter.bases[item] = value
-                is_alone = item.scope != "global" or not aliased
-                aligned = f"align {_LINE_BYTES} " * (item.scope != "global")
-                parameters.append(f"ptr {'noalias ' * is_alone}{aligned}{value.text}")
-                continue
-            parameters.append(str(value))
-            if item.dtype.is_float:
+            elif item.dtype.is_float:
                 wide = emitter.bind(Var(item.name, dtypes.float64), value)
                 emitter.bind(item, emitter.value(build.cast(wide, item.dtype)))
             else:
-                emitter.bind(item, f.resize(value, scalars.element_of(item.dtype), True))
-        for root, size in self.sizes.items():
-            if root not in self.offsets:
-                # Unused lanes may read what nothing has written, and LLVM may not branch on that.
-                slot = emitter.bases[root] = f.slot(size + _SLACK_BYTES)
-                f.call("llvm.memset.p0.i64", VOID, slot, zero(Type("i8")), constant(I64, size), zero(I1))
+                emitter.bind(item, emitter.f.resize(value, scalars.element_of(item.dtype), True))
+        for root in self.block_locals:
+            emitter.put_on_stack(root, root.size_bytes)
         for var, extent in zip(kernel.blocks, kernel.grid, strict=True):
             emitter.facts = emitter.facts.inside_loop(var, extent)
+        is_long = len(self.vectors) > _MOST_LOOPS_IN_ONE_FUNCTION
+        emitter.call_apart = self._call_apart if is_long else None
         emitter.run(kernel.body)
-        return f.define(f"internal i1 @block({', '.join(parameters)}) alwaysinline #0")
+        inlining = "noinline" if is_long else "alwaysinline"
+        return emitter.f.define(f"internal i1 @block({', '.join(parameters)}) {inlining} #0")
+
+    def _call_apart(self, caller: Statements, stmt: Stmt) -> bool:
+        """LLVM's time grows faster than a function does. Loops that come out alike share one."""
+        inner = list(walk.statements((stmt,)))
+        loops = sum(isinstance(part, Parallel) for part in inner)
+        if not isinstance(stmt, Parallel | For) or not 0 < loops <= _MOST_LOOPS_IN_A_PART or caller.volatile:
+            return False
+        if any(isinstance(part, Jump) or is_call(part, "assert", "print") for part in inner):
+            return False
+        callee, parameters, operands = self._emitter(), [], []
+        callee.facts = caller.facts
+        roots = dict.fromkeys(buffer.root for buffer in walk.buffers((stmt,)) if buffer.root in caller.bases)
+        for position, item in enumerate((*roots, *walk.free_vars((stmt,)))):
+            operands.append(caller.bases[item] if isinstance(item, Buffer) else caller.value(item))
+            value = Value(operands[-1].type, f"%p{position}")
+            if isinstance(item, Buffer):
+                callee.bases[item] = value
+                parameters.append(self._pointer_parameter(item, value))
+            else:
+                callee.bind(item, value)
+                parameters.append(str(value))
+        callee.run((stmt,))
+        text = callee.f.define(f"internal i1 @part({', '.join(parameters)}) noinline #0")
+        name = self.parts.setdefault(text, f"part{len(self.parts)}")
+        caller.f.compute(I1, f"call i1 @{name}({', '.join(map(str, operands))})")
+        return True
 
     def _work(self) -> str:
         f = Function(self.declarations)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from zellige import dtypes
 from zellige.cpu.emit import amx, scalars
-from zellige.cpu.emit.function import I64, Function, constant
+from zellige.cpu.emit.function import I1, I8, I64, VOID, Function, constant, zero
 from zellige.cpu.emit.memory import Memory
 from zellige.cpu.emit.values import Mask
 from zellige.cpu.isa import Exitable, Run
@@ -27,10 +29,18 @@ from zellige.ir import (
     walk,
 )
 
+SLACK_BYTES = 512
+"""Room after each tile, which the unused lanes of a vector may read and write back."""
 
-def lane_copies(loop: Parallel) -> frozenset[Buffer]:
+
+def lane_copies(loop: Parallel) -> list[Buffer]:
     """The local buffers of which each lane of a vector has its own."""
-    return frozenset(root for root in walk.written_roots(loop.body) if root.scope == "local")
+    written = (access.buffer.root for access in walk.accesses(loop.body) if access.is_write)
+    return [root for root in dict.fromkeys(written) if root.scope == "local"]
+
+
+def bytes_of_copies(root: Buffer, loop: Parallel) -> int:
+    return root.size * root.dtype.bytes * loop.extents[0].hi
 
 
 def _origin(call: Call, position: int) -> Load:
@@ -38,12 +48,21 @@ def _origin(call: Call, position: int) -> Load:
 
 
 class Statements(Memory):
-    """`%report` takes the number of a print or a failed assertion, and the values to show."""
+    """`%report` takes the number of a print or a failed assertion, and the values to show.
+
+    If there is a `call_apart`, it may emit a statement as a call of a function of its own, and says so.
+    """
 
     def __init__(self, function: Function, target: Target, fast_math: bool, written: set[Buffer]) -> None:
         super().__init__(function, target, fast_math)
+        self.call_apart: Callable[[Statements, Stmt], bool] | None = None
         self._written_globals = frozenset(root for root in written if root.scope == "global")
         self._jumps: dict[str, str] = {}
+
+    def put_on_stack(self, root: Buffer, size_bytes: int) -> None:
+        # Unused lanes may read what nothing has written, and LLVM may not branch on that.
+        slot = self.bases[root] = self.f.slot(size_bytes + SLACK_BYTES)
+        self.f.call("llvm.memset.p0.i64", VOID, slot, zero(I8), constant(I64, size_bytes), zero(I1))
 
     def run(self, body: Block) -> None:
         """Returns true from the function, unless an assertion fails."""
@@ -55,7 +74,8 @@ class Statements(Memory):
 
     def _block(self, block: Block, mask: Mask) -> None:
         for stmt in block:
-            self._statement(stmt, mask)
+            if self.lane or not self.call_apart or not self.call_apart(self, stmt):
+                self._statement(stmt, mask)
             if not isinstance(stmt, Let):
                 self.epoch += 1
 
@@ -75,7 +95,10 @@ class Statements(Memory):
                 self.f.jump(self._jumps[kind])
                 self.f.start(self.f.label())
             case Parallel((lane,), _, body):
-                with self.on_lanes(lane, lane_copies(stmt)):
+                private = lane_copies(stmt)
+                for root in (root for root in private if root not in self.bases):
+                    self.put_on_stack(root, bytes_of_copies(root, stmt))
+                with self.on_lanes(lane, frozenset(private)):
                     self._block(body, mask)
             case Call():
                 self._call(stmt, mask)

@@ -55,7 +55,7 @@ def test_ragged_shapes_are_exact(backend, m, n, k, dtype, transpose_b):
         (Tiles(16, 64, 128, 3, splits=2, swapped=True, shifted=True), False),
         (Tiles(64, 64, 64, 2, splits=4, staged=True), True),
         (Sweep(2, 4, 256), True),
-        (Sweep(4, 64, 16, splits=2), False),
+        (Sweep(4, 64, 16, splits=2, terms=3), False),
     ],
     ids=str,
 )

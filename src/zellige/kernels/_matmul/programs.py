@@ -4,6 +4,7 @@ A schedule (`Tiles` or `Sweep`) changes speed only: each is right for every shap
 """
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -87,11 +88,6 @@ def store_tile(
         T.copy(out_tile, out[*batch, row0, col0])
 
 
-def _steps(a: Operand, schedule: Schedule) -> Any:
-    """The steps along the summed axis that each split takes. Those past its end add zeros."""
-    return T.ceildiv(a.depth, schedule.depth * schedule.splits)
-
-
 def _halves(x: Any) -> tuple[Any, Any]:
     """A float32 as its nearest tfloat32 and the rest. What rounding could make infinite stays whole."""
     rounded = T.reinterpret((T.reinterpret(x, T.int32) + _TF32_STEP // 2) & -_TF32_STEP, T.float32)
@@ -127,7 +123,7 @@ def _add_product_of_halves(left: Operand, right: Operand, acc: Any, depth: int) 
 def _in_tiles(a: Operand, b: Operand, out: Any, tiles: Tiles, epilogue: Epilogue) -> None:
     *batches, m, n = out.shape
     grid = T.ceildiv(n, tiles.cols), T.ceildiv(m, tiles.rows), math.prod(batches)
-    steps = _steps(a, tiles)
+    steps = T.ceildiv(a.depth, tiles.depth * tiles.splits)
     with T.Kernel(*grid, threads=tiles.threads) as (col, row, plane):
         batch = unravel(plane, batches)
         first_step = batch[0] * steps if tiles.splits > 1 else 0
@@ -155,7 +151,7 @@ def _in_sweeps(a: Operand, b: Operand, out: Any, sweep: Sweep, epilogue: Epilogu
     """For few rows: B streams through registers once, and each position in a step keeps its own sums."""
     *batches, m, n = out.shape
     grid = T.ceildiv(m, sweep.rows), T.ceildiv(n, sweep.cols), math.prod(batches)
-    steps, wide = _steps(a, sweep), a.accumulator
+    steps, wide = T.ceildiv(a.depth, sweep.depth * sweep.terms * sweep.splits), a.accumulator
     with T.Kernel(*grid, threads=sweep.threads) as (row, col, plane):
         batch = unravel(plane, batches)
         first_step = batch[0] * steps if sweep.splits > 1 else 0
@@ -166,10 +162,12 @@ def _in_sweeps(a: Operand, b: Operand, out: Any, sweep: Sweep, epilogue: Epilogu
         for step in T.serial(steps):
             for major, minor in T.Parallel(*shape):
                 j, k = b.ordered(major, minor)
-                inner = (first_step + step) * sweep.depth + k
-                weight = T.cast(b.at(batch, col0 + j, inner), wide)
+                first = (first_step + step) * sweep.terms * sweep.depth + k
+                inners = [first + term * sweep.depth for term in range(sweep.terms)]
+                weights = [T.cast(b.at(batch, col0 + j, inner), wide) for inner in inners]
                 for i, partial in enumerate(sums):
-                    partial[major, minor] += T.cast(a.at(batch, row0 + i, inner), wide) * weight
+                    values = [T.cast(a.at(batch, row0 + i, inner), wide) for inner in inners]
+                    partial[major, minor] = sum(map(operator.mul, values, weights), partial[major, minor])
         for i, partial in enumerate(sums):
             total = T.alloc_fragment((sweep.cols,), wide)
             T.reduce_sum(partial, total, dim=int(b.is_inner_last))

@@ -5,6 +5,7 @@ token counts together need only a handful of kernels.
 """
 
 import functools
+import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -34,13 +35,17 @@ class Tiles(NamedTuple):
 
 
 class Sweep(NamedTuple):
-    """A block takes dot products of a few rows with `cols` columns, `depth` terms at a step."""
+    """A block takes dot products of a few rows with `cols` columns.
+
+    It keeps `depth` sums for each product, and a step adds `terms` terms to each sum.
+    """
 
     rows: int
     cols: int
     depth: int
     threads: int = 128
     splits: int = 1
+    terms: int = 1
 
 
 Schedule = Tiles | Sweep
@@ -63,6 +68,9 @@ ROW_BYTES = 128
 _MOST_STAGES = 8
 _FEW_ROWS = (8, 16, 32, 48, 64, 96)
 _WARP = 32
+_CPU_ROWS = (8, 16, 32, 48, 64, 96, 128, 192, 256)
+_CPU_PACKING_ROWS = 24
+"""Packing a tile of B takes about as long as multiplying it by this many rows."""
 
 # Fitted to `benchmarks/gemm.py --sweep` on an H100. Other GPUs differ in scale more than in proportion.
 _MEMORY_BYTES_PER_US = 2.85e6
@@ -200,28 +208,28 @@ def gpu_sweep(machine: Machine, problem: Problem) -> Sweep:
 
 
 def _even_parts(extent: int, most: int, multiple: int) -> int:
-    """A tile extent of at most about `most` that leaves the last tile nearly full."""
-    extent = max(extent, 1)
-    return align(ceil_div(extent, ceil_div(extent, most)), multiple)
+    """The tile extent from `most / 2` to `most` that overhangs least; of equals the largest."""
+    extent, sizes = max(extent, 1), range(most // multiple * multiple, most // 2 - 1, -multiple)
+    return align(extent, multiple) if extent <= most else min(sizes, key=lambda size: align(extent, size))
 
 
 def cpu_tiles(machine: Machine, problem: Problem) -> Tiles:
-    rows, cols = min(max(next_power_of_two(problem.m), 8), 256), _even_parts(problem.n, 256, 32)
-    while (
-        cols > 64
-        and problem.batches * ceil_div(problem.m, rows) * ceil_div(problem.n, cols) < machine.workers
-    ):
-        cols = align(cols // 2, 32)
-    return Tiles(rows, cols, _even_parts(problem.k, 256, 16))
+    # Matrix units take narrow operands 16 rows at a time.
+    heights = [rows for rows in _CPU_ROWS if rows % 16 == 0 or problem.in_bytes > 2]
+    rows = min(heights, key=lambda rows: ceil_div(problem.m, rows) * (rows + _CPU_PACKING_ROWS))
+    # Few rows are bound by memory, which prefers long runs of B.
+    cols, depth = (512, 64) if rows <= 64 and not problem.transpose_b else (320, 320)
+    enough = ceil_div(machine.workers, problem.batches * ceil_div(problem.m, rows))
+    cols = min(cols, max(align(ceil_div(problem.n, enough), 32), 64))
+    return Tiles(rows, _even_parts(problem.n, cols, 32), _even_parts(problem.k, depth, 32))
 
 
 def _cpu_sweep(machine: Machine, problem: Problem) -> Sweep:
     rows = min(next_power_of_two(problem.m), 4)
     if problem.transpose_b:
-        return Sweep(rows, 4, 32)
-    return Sweep(
-        rows, _even_parts(problem.n, min(1024, align(ceil_div(problem.n, machine.workers), 32)), 32), 1
-    )
+        return Sweep(rows, 4, 16, terms=math.gcd(ceil_div(problem.k, 16), 8))
+    most_cols = min(1024, align(ceil_div(problem.n, machine.workers), 32))
+    return Sweep(rows, _even_parts(problem.n, most_cols, 32), 1, terms=8 if rows == 1 else 4)
 
 
 @functools.lru_cache(maxsize=4096)

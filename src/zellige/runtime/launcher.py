@@ -111,6 +111,9 @@ class _Generator:
             return f"type({name}) is bool"
         if not dtype.is_float:
             return f"type({name}) is int and {var.lo} <= {name} <= {var.hi}"
+        if dtype.bits == 32:
+            # As in `scale=1`. An integer this small becomes a double exactly, so it is rounded once.
+            return f"(type({name}) is float or type({name}) is int and abs({name}) <= {2**53})"
         return f"type({name}) is float"
 
     def test_ndarray(self, buffer: Buffer, array: str) -> list[str]:

@@ -3,6 +3,7 @@
 import math
 from contextlib import ExitStack
 
+from fuzz.threads import thread_code
 from fuzz.values import EDGE_DTYPES, Value, combine, condition, edge_value, value
 from fuzz.writer import EXACT_BOUND, INPUT_BOUND, Loop, Tile, Writer, capacity, converted_bound
 
@@ -523,6 +524,7 @@ WEIGHTS = {
     },
     **{
         per_thread: 1,
+        thread_code: 1,
         atomics: 0.7,
         reducer: 0.5,
         edges: 1,

@@ -191,6 +191,7 @@ def test_results_are_fresh_and_repeated_calls_see_new_values(device):
 
 def test_results_are_freed_without_the_cycle_collector():
     built = graph.build(function_of([(4,)], lambda x: (R.exp(x), -x)))
+    built(torch.ones(4))
     with collector_paused():
         result = weakref.ref(built(torch.ones(4))[0])
         assert result() is None

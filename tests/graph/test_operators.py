@@ -211,10 +211,11 @@ def test_one_build_agrees_with_the_reference_at_several_sizes(case, device):
 
 
 @pytest.mark.parametrize("name", ["concat", "take", "softmax", "norms", "half_matmul", "biased_attention"])
-def test_the_gpu_kernels_agree_on_the_simulator(name):
+@pytest.mark.parametrize("backend", ["simulator"], indirect=True)
+def test_the_gpu_kernels_agree_on_the_simulator(name, backend):
     function = function_of(*CASES[name][:2])
     arrays = random_arrays(function, n=3, m=4)
-    assert_close(graph.build(function, "simulator")(*arrays), graph.evaluate(function, *arrays))
+    assert_close(graph.build(function, backend.name)(*arrays), graph.evaluate(function, *arrays))
 
 
 @pytest.mark.parametrize("name", ["arithmetic", "concat", "linear", "reductions", "attention"])

@@ -6,6 +6,7 @@ tells "provably different" from "unknown".
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -34,12 +35,16 @@ class PrimExpr:
 
 
 def _arithmetic(fold: Callable[[int, int], int], build: Callable[..., ir.Expr]) -> Callable[[Any, Any], Any]:
+    @functools.lru_cache(maxsize=4096)
+    def symbolic(a: Any, b: Any) -> Any:
+        return wrap(build(unwrap(a), unwrap(b)))
+
     def apply(a: Any, b: Any) -> Any:
         if isinstance(a, int) and isinstance(b, int):
             return IntImm("int64", fold(int(a), int(b)))
-        if not isinstance(a, int | Symbolic) or not isinstance(b, int | Symbolic):
+        if not isinstance(a, (int, Symbolic)) or not isinstance(b, (int, Symbolic)):
             return NotImplemented
-        return wrap(build(unwrap(a), unwrap(b)))
+        return symbolic(a, b)
 
     return apply
 

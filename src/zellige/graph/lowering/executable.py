@@ -29,7 +29,18 @@ from zellige.graph.lowering.launches import Launches
 from zellige.graph.lowering.plan import Placement, Plan
 from zellige.graph.lowering.specialise import NeedsSizes, Specialised, can_be_lowered, is_data, specialise
 from zellige.graph.module import IRModule, as_module, entry_of
-from zellige.graph.nodes import Binding, Constant, Expr, Function, MatchCast, SeqExpr, Tuple, Var, VarBinding
+from zellige.graph.nodes import (
+    Binding,
+    Constant,
+    Expr,
+    Function,
+    GlobalVar,
+    MatchCast,
+    SeqExpr,
+    Tuple,
+    Var,
+    VarBinding,
+)
 from zellige.graph.rewrite.driver import normalised
 
 _MOST_REMEMBERED_SHAPES = 256
@@ -220,7 +231,7 @@ class Executable:
         self._target = targets.parse(target)
         self._runners: dict[Any, _Runner] = {}
         self._segments: dict[str, list[Segment]] = {}
-        called = {node for _, f in module.items() for node in walk.descendants(f) if node in module.functions}
+        called = {n for _, f in module.items() for n in walk.descendants(f) if isinstance(n, GlobalVar)}
         for name, function in module.items():
             if isinstance(function, Function) and (
                 "global_symbol" in function.attrs or module.get_global_var(name) not in called
@@ -280,7 +291,7 @@ class Executable:
             self._plan_scope(value.false_branch, known, segments)
         else:
             for node in walk.descendants(value):
-                if node in self.module.functions and isinstance(self.module[node], Function):
+                if isinstance(node, GlobalVar) and isinstance(self.module[node], Function):
                     self._plan_function(node.name)
 
     def _runner(self, device: torch.device | None) -> _Runner:

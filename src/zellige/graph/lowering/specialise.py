@@ -146,7 +146,7 @@ class _Copier:
         result = self.scope.bind(value, hint)
         if not isinstance(result.struct_info, types.TupleStructInfo):
             return result
-        return Tuple(self.scope.bind(item, hint) for item in result)
+        return Tuple(self.scope.bind(item, f"{hint}_{index}") for index, item in enumerate(result))
 
     def inline(self, function: Function, call: Call, is_global: bool) -> Expr:
         values, symbols = ({}, {}) if is_global else (dict(self.values), dict(self.symbols))

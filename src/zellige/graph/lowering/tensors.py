@@ -19,6 +19,7 @@ result       kernel          -
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -53,6 +54,11 @@ class Tensor:
 
 
 def dot(index: Sequence[Dim], weights: Sequence[Dim]) -> Dim:
+    return _dot(tuple(index), tuple(weights))
+
+
+@functools.lru_cache(maxsize=8192)
+def _dot(index: Dims, weights: Dims) -> Dim:
     return dims.as_dim(sum(i * weight for i, weight in zip(index, weights, strict=True) if weight != 0))
 
 

@@ -11,10 +11,22 @@ from typing import Any
 
 from zellige.errors import ZelligeWarning
 from zellige.graph import types, walk
+from zellige.graph.analysis import free_vars
 from zellige.graph.builder import Names, Scope, why_not_dataflow
 from zellige.graph.dpl.search import UseDef
 from zellige.graph.errors import GraphTypeError, RewriteError
-from zellige.graph.nodes import Binding, DataflowVar, Expr, MatchCast, Var, VarBinding, as_expr, type_of
+from zellige.graph.nodes import (
+    Binding,
+    DataflowVar,
+    Expr,
+    Function,
+    If,
+    MatchCast,
+    Var,
+    VarBinding,
+    as_expr,
+    type_of,
+)
 
 
 @dataclass
@@ -131,18 +143,13 @@ class Region:
                 raise RewriteError(
                     f"a replacement cannot hold {why_not_dataflow(value)}", getattr(value, "span", None)
                 )
-            inner = (
-                {n.var for n in walk.descendants(value) if isinstance(n, Binding)}
-                if why_not_dataflow(value)
-                else ()
-            )
             found = set(checks)
-            for var in walk.reads(value):
+            for var in free_vars(value) if isinstance(value, If | Function) else walk.reads(value):
                 if var in self.position:
                     found.add(var)
                 elif var in needs:
                     found |= needs[var]
-                elif var not in self.visible and var not in inner:
+                elif var not in self.visible:
                     raise RewriteError(f"a replacement reads {var}, which is not visible where the match is")
             needs[binding.var] = found
             if isinstance(binding, MatchCast) and binding.var not in self.position:

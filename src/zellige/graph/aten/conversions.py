@@ -36,6 +36,8 @@ class Target(NamedTuple):
     shape: tuple[Dim, ...]
     dtype: str
     wanted: tuple[bool, ...]
+    shared: dict[Any, Any]
+    """Expressions that the nodes of one graph can share, under keys of the converters' choice."""
 
 
 def converts(*names: str) -> Callable[[Converter], Converter]:

@@ -34,6 +34,8 @@ _DTYPES = frozenset(
     | {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 )
 _DEEPEST_DECOMPOSITION = 6
+_ROUNDED_DIFFERENTLY = (aten.linspace, aten.logspace)
+"""Their decompositions give other integers than torch's kernels do."""
 
 
 @functools.cache
@@ -97,6 +99,7 @@ class Importer:
     ) -> None:
         self.sizes, self._recordings, self._used, self._fetch = sizes, recordings, used, fetch
         self.expressions: dict[Value, Expr] = {}
+        self._shared: dict[Any, Any] = {}
 
     def add(self, node: Node) -> None:
         """Give its results their expressions, or raise `Unsupported`."""
@@ -144,7 +147,9 @@ class Importer:
         require(not type_.dtype.startswith("float8"), f"its result is {type_.dtype}")
         args, kwargs = map_leaves((node.args, node.kwargs), self._argument)
         try:
-            found = CONVERTERS[node.op](Target(node, type_.dims or (), type_.dtype, wanted), *args, **kwargs)
+            found = CONVERTERS[node.op](
+                Target(node, type_.dims or (), type_.dtype, wanted, self._shared), *args, **kwargs
+            )
         except (ZelligeError, TypeError, IndexError, ZeroDivisionError, OverflowError) as error:
             # Ranks of 0, unprovable shapes and rare keywords end here, and torch computes them.
             raise Unsupported(f"it has unusual arguments ({getattr(error, 'message', error)})") from None
@@ -155,6 +160,7 @@ class Importer:
         require(isinstance(op, torch._ops.OpOverload) and op.namespace == "aten", "it is no ATen operator")
         require(not op._schema.is_mutable, "it writes in place")
         require(torch.Tag.nondeterministic_seeded not in op.tags, "it draws from torch's generator")
+        require(op.overloadpacket not in _ROUNDED_DIFFERENTLY, "it has no lowering")
         is_composite = torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd")
         function = op.decompose if is_composite else decomposition_table.get(op)
         require(function and depth < _DEEPEST_DECOMPOSITION, "it has no lowering")

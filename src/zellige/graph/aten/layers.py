@@ -23,6 +23,7 @@ from zellige.graph.aten.conversions import (
     widened,
     window,
 )
+from zellige.graph.aten.masks import split_mask
 from zellige.graph.aten.movement import pad
 from zellige.graph.dims import Dim
 from zellige.graph.nodes import Call, Expr
@@ -188,10 +189,12 @@ def _attention(
     shared = _unrepeated(key), _unrepeated(value)
     key, value = shared if shape_of(shared[0])[:3] == shape_of(shared[1])[:3] else (key, value)
     require(shape_of(query)[0] == shape_of(key)[0], "it broadcasts along the batch")
-    if attn_mask is not None and dtype_of(attn_mask) == "bool":
-        attn_mask = R.where(attn_mask, cast(0.0, target.dtype), cast(-math.inf, target.dtype))
     q, k, v = (swap(x, 1, 2) for x in (query, key, value))
-    return swap(R.nn.attention(q, k, v, attn_mask, scale, "TopLeft" if is_causal else None), 1, 2)
+    causal = "TopLeft" if is_causal else None
+    if attn_mask is not None:
+        require(not is_causal, "it has two masks")
+        attn_mask, causal = split_mask(attn_mask, shape_of(q)[1], shape_of(k)[1], target.shared)
+    return swap(R.nn.attention(q, k, v, attn_mask, scale, causal), 1, 2)
 
 
 def _only_first(target: Target, result: Expr) -> list[Expr | None]:

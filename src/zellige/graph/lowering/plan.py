@@ -14,12 +14,12 @@ from zellige.entry.kernel import JITKernel
 from zellige.graph import dims
 from zellige.graph.arrays import to_torch
 from zellige.graph.dims import Dim, Symbol
-from zellige.graph.lowering import formulas, memory, programs
+from zellige.graph.lowering import formulas, memory, programs, schedules
 from zellige.graph.lowering.decompose import decompose
 from zellige.graph.lowering.formulas import Formula
 from zellige.graph.lowering.fusion import Group, fuse, with_own_storage
 from zellige.graph.lowering.launches import Address, Array, Launches, Layout, Site
-from zellige.graph.lowering.tensors import Operand, Tensor, storage_of
+from zellige.graph.lowering.tensors import VIEWS, Operand, Tensor, storage_of
 from zellige.graph.nodes import Call, Constant, Function, Var
 from zellige.graph.ops.registry import op_name
 from zellige.ir import arith
@@ -41,7 +41,8 @@ class Step(NamedTuple):
 
 def _step(group: Group, values: Mapping[Var, Any]) -> Step:
     members = sorted({group.root, *group.members}, key=lambda x: x.order)
-    variables = list(dict.fromkeys(x.origin for x in members if x.origin in values))
+    owned = (x.origin for x in members if x.kind not in VIEWS or x is group.root)
+    variables = list(dict.fromkeys(var for var in owned if var in values))
     if group.root.kind == "kernel":
         program, _, results = group.root.attr
         return Step(
@@ -50,6 +51,7 @@ def _step(group: Group, values: Mapping[Var, Any]) -> Step:
     computing = dict.fromkeys(x.origin for x in members if x.kind not in ("affine", "reshape", "literal"))
     calls = [values[var] for var in computing if isinstance(values.get(var), Call)]
     names = list(dict.fromkeys(re.sub(r".*\.", "", str(op_name(call))) for call in calls))
+    names = ["attention"] if group.root.kind == "attention" else names
     return Step("_".join(names[:_MOST_NAMED_OPS]) or "copy", *formulas.write(group), variables, group.root)
 
 
@@ -134,8 +136,8 @@ class Placement:
     def kernel(self, step: Step, sizes: Mapping[Symbol, int]) -> JITKernel:
         """It is traced, and not yet compiled."""
         formula = step.formula
-        schedule = formula and programs.choose_schedule(formula, sizes, self.machine)
-        key = (formula, type(schedule), schedule) if formula else step.root.attr[0]
+        schedule = formula and schedules.choose_schedule(formula, sizes, self.machine)
+        key: Any = (formula, type(schedule), schedule) if formula else step.root.attr[0]
         if key not in self._kernels:
             program = programs.trace(formula, schedule, step.name) if formula else key
             options = Options(fast_math=bool(formula and formula.kind == "attention"))

@@ -80,6 +80,13 @@ def test_rows_longer_than_a_tile(device, name):
         check(name, device, 30, tokens=3, hidden=20_010, weighted=True, weight=True, streams=2)
 
 
+@pytest.mark.parametrize(
+    "name", ["quant.swiglu_backward_and_per_token_cast", "quant.norm_forward_and_per_token_cast"]
+)
+def test_a_long_odd_group(backend, name):
+    check(name, backend.device, 40, tokens=2, hidden=1500, group=1021)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", CALLS)
 def test_a_model_sized_call(name):

@@ -42,6 +42,12 @@ def _tile(rows: int, cols: int, width: int, threads: int) -> Tile:
     return Tile(max(rows, 1), cols, ceil_div(width, cols), threads)
 
 
+def _whole_groups(group: int, unit: int) -> int:
+    """A multiple of `group` that is also one of `unit`, unless that would be too wide for a tile."""
+    common = math.lcm(group, unit)
+    return common if common <= 1024 else group
+
+
 def _floor_power_of_two(x: int) -> int:
     return 1 << max(x.bit_length() - 1, 0)
 
@@ -61,7 +67,7 @@ class GpuTiler:
     def stream(self, width: int, per_thread: int, group: int = 1) -> Tile:
         """For one pass over a matrix. A tile holds whole groups of columns."""
         area = self._area(per_thread)
-        cols = math.lcm(group, min(8 * VECTOR, next_power_of_two(width)))
+        cols = _whole_groups(group, min(8 * VECTOR, next_power_of_two(width)))
         while 2 * cols <= area and ceil_div(width, cols) % 2 == 0:
             cols *= 2
         return _tile(_floor_power_of_two(area // cols), cols, width, self.threads)
@@ -150,7 +156,7 @@ class CpuTiler:
         return ceil_div(groups, chunks) * group
 
     def stream(self, width: int, per_thread: int, group: int = 1) -> Tile:
-        cols = self._split(width, self.area, math.lcm(group, 16 if width % 16 == 0 else 2))
+        cols = self._split(width, self.area, _whole_groups(group, 16 if width % 16 == 0 else 2))
         return _tile(_floor_power_of_two(self.area // cols), cols, width, self.threads)
 
     def strip(self, width: int) -> Tile:

@@ -53,7 +53,7 @@ def _counted(what: str, start: Any, stop: Any, step: Any, kind: Any, stages: int
         position = arith.add(first, arith.mul(var, stride))
         yield Value(scalars.of_index(position, dtype if dtype.kind == "int" else scalars.int64))
         body = now.close(scope)
-        hint = "serial" if kind != "pipelined" and extent.lo > _MOST_UNROLLED_TRIPS else kind
+        hint: Any = "serial" if kind != "pipelined" and extent.lo > _MOST_UNROLLED_TRIPS else kind
         now.emit(For(var, extent, body if extent.hi > 0 else (), hint, stages, span=scope.span))
 
     return Loop(trace)

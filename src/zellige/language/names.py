@@ -32,13 +32,14 @@ class Retrace(BaseException):
 class _Binding:
     value: Any
     scope: Scope
+    epoch: int
     previous: _Binding | None
     key: tuple[Hashable, int, str]
     """The code, the line and the name of the assignment."""
     is_update: bool
     last_read: int = -1
     overwritten: tuple[Scope, _Binding] | None = None
-    """A loop inside `scope`, and the assignment in it that its next trip would see."""
+    """A loop that began later, and the assignment in it that its next trip would see."""
 
     def history(self) -> Iterator[_Binding]:
         binding: _Binding | None = self
@@ -66,22 +67,27 @@ class _Items:
     def __init__(self, name: str, items: Any, home: Scope, set_in: dict[tuple[int, str], Scope]) -> None:
         self.name, self.items, self.home, self.set_in = name, items, home, set_in
 
+    def _refuse_at_run_time(self, key: Any, old: Any, is_update: bool) -> None:
+        last_set = self.set_in.get((id(self.items), repr(key)), self.home)
+        is_leftover = not is_update and not last_set.is_open and last_set.kind != "branch"
+        if values.is_scalar(old) and not is_leftover and _is_run_time(tracer.current().scope, last_set):
+            raise ProgramError(
+                f"an item of {self.name} changes in a run-time loop or branch, but Python does that once",
+                hint="fill it with T.alloc_var cells, use T.alloc_local, or make it inside that scope",
+            )
+
     def __getitem__(self, key: Any) -> Any:
         """Only `+=` and its kin read the target."""
-        old, scope = self.items[key], tracer.current().scope
-        last_set = self.set_in.get((id(self.items), repr(key)), self.home)
-        if values.is_scalar(old) and not isinstance(old, Cell) and _is_run_time(scope, last_set):
-            raise ProgramError(
-                f"an item of {self.name} is updated in a run-time loop or branch, but Python does that once",
-                hint="fill it with T.alloc_var cells, or use T.alloc_local",
-            )
+        if not isinstance(old := self.items[key], Cell):
+            self._refuse_at_run_time(key, old, True)
         return old
 
     def __setitem__(self, key: Any, value: Any) -> None:
         old = self.items.get(key) if isinstance(self.items, dict) else self.items[key]
         if isinstance(old, Cell) and values.is_scalar(value) and not isinstance(value, Cell):
             old.write(value)
-        else:
+        elif old is not value:
+            self._refuse_at_run_time(key, old, False)
             self.items[key] = value
             self.set_in[id(self.items), repr(key)] = tracer.current().scope
 
@@ -177,18 +183,19 @@ class Names:
             value = values.pin(value.read() if isinstance(value, Cell) else value, name)
         elif isinstance(value, Array):
             self._name(value, name)
-        previous, outer = self._bindings.get(name), self._visible(name)
+        previous = self._bindings.get(name)
         if previous is not None and previous.scope is now.scope:
             is_update, previous = is_update and previous.is_update, previous.previous
-        binding = self._bindings[name] = _Binding(value, now.scope, previous, key, is_update)
-        # A scalar that takes a buffer's name can only be meant to hide it for the rest of this trip.
-        hides = outer is not None and isinstance(outer.value, Array) and values.is_scalar(value)
-        if outer is not None and outer.scope is not now.scope and not hides and not _same(outer.value, value):
-            loops = [scope for scope in now.scope.outwards(outer.scope) if scope.kind in ("loop", "parallel")]
-            if loops:
-                outer.overwritten = loops[-1], binding
-                if outer.last_read >= loops[-1].epoch:
-                    self._carried(name, outer, loops[-1], binding)
+        binding = self._bindings[name] = _Binding(value, now.scope, now.epoch, previous, key, is_update)
+        loops = [scope for scope in now.scope.outwards() if scope.kind in ("loop", "parallel")]
+        for outer in previous.history() if previous and loops else ():
+            # A scalar that takes a buffer's name can only be meant to hide it for the rest of this trip.
+            hides = isinstance(outer.value, Array) and values.is_scalar(value)
+            later = [loop for loop in loops if loop.epoch > outer.epoch]
+            if later and not hides and not _same(outer.value, value):
+                outer.overwritten = later[-1], binding
+                if outer.last_read >= later[-1].epoch:
+                    self._carried(name, outer, later[-1], binding)
         return value
 
     def _name(self, array: Array, name: str) -> None:
@@ -209,8 +216,10 @@ class Names:
         is_run_time = isinstance(first.value, Value) and not isinstance(first.value, Cell)
         if candidates and not is_run_time:
             always_runs = all(scope.is_open or scope.kind == "kernel" for scope in first.scope.outwards())
-            if always_runs or all(_same(first.value, other.value) for other in candidates):
+            if always_runs:
                 return first
+            if all(_same(first.value, other.value) for other in candidates):
+                return candidates[-1]
         if candidates and candidates[-1].scope.is_open:
             self._try_promotion(name, candidates[-1], candidates[:-1])
         self._fail(

@@ -71,7 +71,8 @@ def assembly(source: str, target: Target) -> str:
 
 @functools.cache
 def _linker() -> llvm.LLJIT:
-    return llvm.create_lljit_compiler(_new_machine(Target.host()))
+    # LLVM's older linker may place code and its constants too far apart, and then aborts the process.
+    return llvm.create_lljit_compiler(_new_machine(Target.host()), use_jit_link=True)
 
 
 def link(code: bytes, symbol: str, imports: Mapping[str, int]) -> llvm.ResourceTracker:

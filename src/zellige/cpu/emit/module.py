@@ -113,7 +113,8 @@ class Module:
         callee, parameters, operands = self._emitter(), [], []
         callee.facts = caller.facts
         roots = dict.fromkeys(buffer.root for buffer in walk.buffers((stmt,)) if buffer.root in caller.bases)
-        for position, item in enumerate((*roots, *walk.free_vars((stmt,)))):
+        items: list[Buffer | Var] = [*roots, *walk.free_vars((stmt,))]
+        for position, item in enumerate(items):
             operands.append(caller.bases[item] if isinstance(item, Buffer) else caller.value(item))
             value = Value(operands[-1].type, f"%p{position}")
             if isinstance(item, Buffer):

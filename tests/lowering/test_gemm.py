@@ -138,3 +138,12 @@ def test_each_architecture_compiles_to_its_own_instructions(arch):
         assert all(name in kernel.get_kernel_source() for name in expected)
         assert "ptxas" not in kernel.explain()
         assert "stack" not in kernel.explain()
+
+
+@pytest.mark.parametrize(
+    ("tile", "threads"),
+    [((64, 176, 16), 128), ((320, 128, 16), 640), ((256, 256, 16), 512), ((512, 128, 16), 1024)],
+)
+def test_a_wgmma_is_no_wider_than_the_registers_of_its_launch(tile, threads):
+    program = matmul((2048, 2048, 64), tile, threads=threads, stages=2, flips=(False, True))
+    assert "wgmma.mma_async" in zellige.compile(program, target="cuda:sm_90a").get_kernel_source()

@@ -9,12 +9,19 @@ from enum import Enum
 from zellige.cuda.code_size import require_compilable_size
 from zellige.cuda.fences import fence_asynchronous_reads
 from zellige.cuda.gemm.issue import issue_gemms
-from zellige.cuda.gemm.plan import GemmPlanner
+from zellige.cuda.gemm.plan import GemmPlanner, registers_for_wgmma
 from zellige.cuda.gemm.rotation import rotate_loops
 from zellige.cuda.gemm.waits import place_waits
 from zellige.cuda.isa import WARP, WARPGROUP, CudaProgram
 from zellige.cuda.moves import CudaMoves
-from zellige.cuda.occupancy import blocks_that_fit, choose_occupancy, most_registers, spare_shared_bytes
+from zellige.cuda.occupancy import (
+    Registers,
+    blocks_that_fit,
+    choose_occupancy,
+    most_registers,
+    registers_at_launch,
+    spare_shared_bytes,
+)
 from zellige.cuda.pipeline.panels import with_square_waves
 from zellige.cuda.pipeline.prefetch import prefetch_loads
 from zellige.cuda.pipeline.specialize import Roles, feeds_a_gemm, shared_bytes_as_written, specialize
@@ -78,7 +85,8 @@ def _needs_every_thread(stmt: Stmt) -> bool:
 
 
 def _registers(layouts: Mapping[Buffer, Layout]) -> int:
-    return sum(layout.slots * fragment.dtype.bits for fragment, layout in layouts.items()) // WORD_BITS
+    bits = sum(layout.slots * fragment.dtype.bits for fragment, layout in layouts.items())
+    return bits // WORD_BITS + _REGISTERS_BESIDE_FRAGMENTS
 
 
 class _Lowering:
@@ -97,8 +105,11 @@ class _Lowering:
         body, replicated = normalize.place_fragments(kernel)
         pinned = {fragment: Layout.replicated(fragment.static_shape) for fragment in replicated}
         viewed = {buffer.root for buffer in walk.buffers(body) if buffer.base}
-        planner = GemmPlanner(kernel.threads, self.target, self.options, memory, pinned, viewed)
+        planner = GemmPlanner(
+            kernel.threads, self._registers_at_launch(), self.target, self.options, memory, pinned, viewed
+        )
         body = planner.run(body)
+        at_launch = registers_for_wgmma(body)
         self._swizzle([b for b in walk.buffers(body) if b.root not in viewed], planner.panel_limits)
 
         # A pipeline of one stage overlaps nothing, so it gets a second if there is room.
@@ -112,7 +123,7 @@ class _Lowering:
         if roles:
             body = store_by_tma(roles.consumer, memory)
         body = normalize.fix_extents(normalize.expand_tile_operations(body, thread), kernel.threads)
-        if roles and _registers(pinned) + _REGISTERS_BESIDE_FRAGMENTS <= most_registers(kernel.threads):
+        if roles and _registers(pinned) <= most_registers(kernel.threads):
             body = rotate_loops(body)
         body = split_interior(body, Uniformity(replace(kernel, body=body)).varies)
         body = place_waits(prefetch_loads(body, self.written, least_stages, memory))
@@ -125,8 +136,13 @@ class _Lowering:
         body = fence_asynchronous_reads(store_once(replace(kernel, body=body)).body)
         if roles is None:
             return self._plain(body, partitioner.transient, ambition)
-        registers = _registers(assignment.layouts) + _REGISTERS_BESIDE_FRAGMENTS
+        registers = Registers(_registers(assignment.layouts), at_launch)
         return self._specialized(body, roles, partitioner.transient, registers)
+
+    def _registers_at_launch(self) -> int:
+        """With room for a producer, or for the blocks that the program wants on each multiprocessor."""
+        threads, blocks = self.kernel.threads, self.kernel.hints.get("min_blocks") or 1
+        return min(registers_at_launch(threads + WARPGROUP, 1), registers_at_launch(threads, blocks))
 
     def _may_specialize(self) -> bool:
         threads, options = self.kernel.threads, self.options
@@ -147,7 +163,7 @@ class _Lowering:
     def _split_roles(self, body: Block, pinned: Mapping[Buffer, Layout], ambition: _Ambition) -> Roles | None:
         spare = 0
         if ambition is _Ambition.ROOMY:
-            registers = _registers(pinned) + _REGISTERS_BESIDE_FRAGMENTS
+            registers = Registers(_registers(pinned), registers_for_wgmma(body))
             spare = spare_shared_bytes(
                 self.kernel.threads, registers, shared_bytes_as_written(body), self.target
             )
@@ -178,7 +194,7 @@ class _Lowering:
         return self._program(grid, blocks, self.thread, body, arena, kernel.hints.get("min_blocks", 0))
 
     def _specialized(
-        self, body: Block, roles: Roles, transient: set[Buffer], registers: int
+        self, body: Block, roles: Roles, transient: set[Buffer], registers: Registers
     ) -> CudaProgram | None:
         kernel, memory, target = self.kernel, self.memory, self.target
         mbarriers = [buffer for ring in roles.rings for buffer in (ring.full, ring.empty)]

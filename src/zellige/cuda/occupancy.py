@@ -15,6 +15,13 @@ _MOST_CONSUMER_REGISTERS = 240
 _PRODUCER_REGISTERS = (40, 24)
 
 
+class Registers(NamedTuple):
+    """What a consumer should have, and the least that every thread must start with."""
+
+    wanted: int
+    at_launch: int
+
+
 class Occupancy(NamedTuple):
     """With `consumer_registers`, the producer is a warpgroup that gives its registers to the consumers."""
 
@@ -35,33 +42,39 @@ def _round_down(registers: int) -> int:
     return registers // 8 * 8
 
 
+def registers_at_launch(threads: int, blocks: int) -> int:
+    warps_per_scheduler = -(-blocks * -(-threads // WARP) // _SCHEDULERS)
+    return _round_down(REGISTERS_PER_MULTIPROCESSOR // (_SCHEDULERS * warps_per_scheduler * WARP))
+
+
 def most_registers(threads: int) -> int:
     """What each of `threads` consumers can have at best."""
     left = REGISTERS_PER_MULTIPROCESSOR - _PRODUCER_REGISTERS[-1] * WARPGROUP
     return min(_round_down(left // threads), _MOST_CONSUMER_REGISTERS)
 
 
-def spare_shared_bytes(threads: int, registers: int, shared_bytes: int, target: Target) -> int:
+def spare_shared_bytes(threads: int, registers: Registers, shared_bytes: int, target: Target) -> int:
     """What a block can take on top of `shared_bytes` without crowding another out."""
     blocks = choose_occupancy(threads, registers, shared_bytes, target).blocks
     share = target.shared_bytes_per_multiprocessor // blocks - SHARED_BYTES_RESERVED_PER_BLOCK
     return max(share - shared_bytes - _SCRATCH_BYTES, 0)
 
 
-def choose_occupancy(threads: int, registers: int, shared_bytes: int, target: Target) -> Occupancy:
+def choose_occupancy(threads: int, registers: Registers, shared_bytes: int, target: Target) -> Occupancy:
     """The most blocks at which each of the `threads` consumers still gets `registers`."""
     most = max(min(blocks_that_fit(shared_bytes, target), _MOST_THREADS // (threads + WARPGROUP)), 1)
     for blocks in range(most, 0, -1):
-        warps_per_scheduler = -(-blocks * (threads // WARP + 1) // _SCHEDULERS)
-        even_share = _round_down(REGISTERS_PER_MULTIPROCESSOR // (_SCHEDULERS * warps_per_scheduler * WARP))
-        if even_share >= min(registers, _MOST_CONSUMER_REGISTERS):
+        even_share = registers_at_launch(threads + WARP, blocks)
+        if even_share >= min(registers.wanted, _MOST_CONSUMER_REGISTERS):
             return Occupancy(blocks)
-        if threads % WARPGROUP or not target.has_wgmma:
+        at_launch = registers_at_launch(threads + WARPGROUP, blocks)
+        if threads % WARPGROUP or not target.has_wgmma or at_launch < registers.at_launch:
             continue
-        everyone = threads + WARPGROUP
-        pool = everyone * _round_down(REGISTERS_PER_MULTIPROCESSOR // (blocks * everyone))
+        pool = (threads + WARPGROUP) * at_launch
         for kept in _PRODUCER_REGISTERS:
             given = min(_round_down((pool - kept * WARPGROUP) // threads), _MOST_CONSUMER_REGISTERS)
-            if given >= registers or (blocks == 1 and kept == _PRODUCER_REGISTERS[-1] and given > even_share):
+            if given >= registers.wanted or (
+                blocks == 1 and kept == _PRODUCER_REGISTERS[-1] and given > even_share
+            ):
                 return Occupancy(blocks, WARPGROUP, kept, given)
     return Occupancy(1)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from zellige.cuda.gemm.layouts import TILE_COLUMNS, TILE_ROWS, WARPS_PER_GROUP, WarpGrid, depth
 from zellige.cuda.gemm.operands import Matrix, matrices
-from zellige.cuda.gemm.plan import GROUP_ROWS, wgmma_columns
+from zellige.cuda.gemm.plan import GROUP_ROWS
 from zellige.cuda.pipeline.ring import is_bookkeeping
 from zellige.ir import Block, Buffer, Call, Expr, For, Parallel, Region, Stmt, arith, build, walk
 from zellige.layout.swizzle import CHUNK_BYTES, PATTERN_ROWS
@@ -85,7 +85,7 @@ def _wgmma(call: Call, registers: Callable[[Buffer], Buffer], warpgroup: Expr, m
     grid: WarpGrid = call.attrs["warps"]
     (m, n), size = c.shape, depth(a.dtype)
     group_rows, group_columns = grid.rows // WARPS_PER_GROUP, n // grid.columns
-    width = wgmma_columns(group_columns)
+    width = call.attrs["columns"]
     step, row = arith.counter("k", a.shape[1] // size), arith.counter("m", grid.row_tiles(m))
     piece = arith.counter("n", group_columns // width)
 

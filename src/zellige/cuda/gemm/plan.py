@@ -1,7 +1,7 @@
 """Chooses an instruction for each "gemm", and brings its operands to where that instruction reads them.
 
-Afterwards every "gemm" has the attrs "instruction" ("wgmma" or "mma") and "warps", and its fragments
-have pinned layouts. Products that tensor cores cannot do have become loops.
+Afterwards every "gemm" has the attrs "instruction" ("wgmma" or "mma") and "warps", a wgmma its "columns"
+too, and its fragments have pinned layouts. Products that tensor cores cannot do have become loops.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from zellige.cuda.isa import WARP, WARPGROUP
 from zellige.cuda.target import Target
 from zellige.dtypes import DType
 from zellige.errors import Span
-from zellige.ir import Block, Buffer, Call, Expr, Stmt, Store, Var, arith, build
+from zellige.ir import Block, Buffer, Call, Expr, Stmt, Store, Var, arith, build, walk
 from zellige.layout.spread import Layout
 from zellige.layout.swizzle import BANK_ROW_BYTES, PATTERN_ROWS, Swizzle
 from zellige.runtime.backend import Options
@@ -26,7 +26,8 @@ from zellige.simt.loops import parallel, rewrite_outside_parallel, unrolled, whe
 from zellige.simt.memory import Memory
 
 GROUP_ROWS = TILE_ROWS * WARPS_PER_GROUP
-MOST_WGMMA_COLUMNS = 256
+_MOST_WGMMA_COLUMNS = 256
+_REGISTERS_BESIDE_WGMMA = 32
 _FP8 = (dtypes.float8_e4m3fn, dtypes.float8_e5m2)
 _TENSOR_CORE_FAMILIES = (
     (dtypes.float16,),
@@ -38,12 +39,14 @@ _TENSOR_CORE_FAMILIES = (
 
 
 class GemmPlanner:
-    """`viewed` are the shared roots that cannot be swizzled. `panel_limits` collects the widest panels,
-    in bytes, that wgmma can read each shared operand through."""
+    """`registers` is what a thread has at the launch. `viewed` are the shared roots that cannot be
+    swizzled. `panel_limits` collects the widest panels, in bytes, that wgmma can read each shared
+    operand through."""
 
     def __init__(
         self,
         threads: int,
+        registers: int,
         target: Target,
         options: Options,
         memory: Memory,
@@ -51,7 +54,7 @@ class GemmPlanner:
         viewed: Collection[Buffer],
     ) -> None:
         self._threads, self._target, self._options, self._memory = threads, target, options, memory
-        self._pinned, self._viewed = pinned, viewed
+        self._registers, self._pinned, self._viewed = registers, pinned, viewed
         self._grids: dict[Buffer, WarpGrid] = {}
         self.panel_limits: dict[Buffer, int] = {}
 
@@ -134,9 +137,15 @@ class GemmPlanner:
         column_unit = TILE_COLUMNS * grid.columns * (1 if a.dtype.is_float else 2)
         if m % (TILE_ROWS * grid.rows) or n % column_unit or k % depth(a.dtype):
             return f"{m}x{n}x{k} is no multiple of {TILE_ROWS * grid.rows}x{column_unit}x{depth(a.dtype)}"
-        if not self._panel_limit(b, wgmma_columns(n // grid.columns)):
+        if not self._panel_limit(b, self._columns(n // grid.columns)):
             return f"it cannot read {b.buffer.name} as that is stored"
         return None
+
+    def _columns(self, n: int) -> int:
+        """The N of each wgmma, when a warpgroup has `n` columns."""
+        unit = 2 * TILE_COLUMNS if n % (2 * TILE_COLUMNS) == 0 else TILE_COLUMNS
+        most = min(2 * (self._registers - _REGISTERS_BESIDE_WGMMA), _MOST_WGMMA_COLUMNS)
+        return max(width for width in range(unit, max(most, unit) + 1, unit) if n % width == 0)
 
     def _panel_limit(self, operand: Matrix, rows_per_instruction: int) -> int:
         """The widest panels that a matrix descriptor can step through, in bytes, or 0."""
@@ -154,7 +163,8 @@ class GemmPlanner:
     def _wgmma(self, call: Call, grid: WarpGrid) -> Block:
         _, a, b = matrices(call)
         attrs = {**call.attrs, "instruction": "wgmma", "warps": grid}
-        for operand, rows in ((a, GROUP_ROWS), (b, wgmma_columns(b.shape[0] // grid.columns))):
+        attrs["columns"] = self._columns(b.shape[0] // grid.columns)
+        for operand, rows in ((a, GROUP_ROWS), (b, attrs["columns"])):
             if limit := self._panel_limit(operand, rows):
                 self.panel_limits[operand.buffer] = min(limit, self.panel_limits.get(operand.buffer, limit))
         if self._panel_limit(a, GROUP_ROWS):
@@ -218,10 +228,10 @@ def is_gemm(stmt: Stmt) -> bool:
     return isinstance(stmt, Call) and stmt.op == "gemm"
 
 
-def wgmma_columns(n: int) -> int:
-    """The N of each instruction, when a warpgroup has `n` columns."""
-    unit = 2 * TILE_COLUMNS if n % (2 * TILE_COLUMNS) == 0 else TILE_COLUMNS
-    return max(width for width in range(unit, MOST_WGMMA_COLUMNS + 1, unit) if n % width == 0)
+def registers_for_wgmma(body: Block) -> int:
+    """ptxas refuses a wgmma that does not fit the registers of the launch, whatever setmaxnreg adds."""
+    widths = (stmt.attrs.get("columns", 0) for stmt in walk.statements(body) if isinstance(stmt, Call))
+    return max(widths, default=0) // 2 + _REGISTERS_BESIDE_WGMMA
 
 
 def _sum_dtype(dtype: DType) -> DType:

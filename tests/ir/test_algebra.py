@@ -124,7 +124,7 @@ def test_substitution_keeps_values():
 
 def test_whatever_is_proved_holds():
     proved = 0
-    for seed in range(1000 * ROUNDS):
+    for seed in range(3000 * ROUNDS):
         indices, facts, possible = Indices(seed), Facts(), True
         for condition, holds in (indices.condition(1 + seed % 2) for _ in range(3)):
             assert_means(condition, holds, indices.values(), seed)

@@ -51,5 +51,6 @@ def make_swizzled_layout(buffer: object, *args: Any, **named: Any) -> None:
     """No layout: the compiler swizzles each shared tile to suit the instructions that read it."""
 
 
-make_mma_swizzle_layout = make_full_bank_swizzled_layout = make_half_bank_swizzled_layout = make_swizzled_layout
+make_mma_swizzle_layout = make_swizzled_layout
+make_full_bank_swizzled_layout = make_half_bank_swizzled_layout = make_swizzled_layout
 make_quarter_bank_swizzled_layout = make_wgmma_swizzled_layout = make_linear_layout = make_swizzled_layout

@@ -51,7 +51,11 @@ def _optimise(source: str, machine: llvm.TargetMachine, context: llvm.ContextRef
     tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_interleaving = False
     tuning.loop_unrolling = False
     builder = llvm.create_pass_builder(machine, tuning)
-    builder.getModulePassManager().run(module, builder)
+    passes = builder.getModulePassManager()
+    passes.run(module, builder)
+    # llvmlite's own `close` does not reach this, and would leak 100 KB for each kernel.
+    llvm.NewPassManager._dispose(passes)
+    passes.detach()
     return module
 
 

@@ -6,12 +6,15 @@ import traceback
 import warnings
 import zlib
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import torch
 
 import zellige
 from zellige import dtypes
+from zellige.cuda.sim import SimulatorBackend
+from zellige.entry.targets import gpu_count
 from zellige.errors import ResourceError, ZelligeError
 from zellige.interpreter import scalars
 
@@ -77,6 +80,7 @@ class Case:
             warnings.simplefilter("ignore")
             exec(compile(source, filename, "exec"), namespace)
         self.program, specs = namespace["main"], namespace["ARGUMENTS"]
+        self.options, self.order = namespace.get("OPTIONS", {}), namespace.get("ORDER")
         self.specs = {param.name: specs[param.name] for param in self.program.func.params}
         self.initial = {
             name: _memory(name, *spec[:3], spec[4])
@@ -84,6 +88,9 @@ class Case:
             if isinstance(spec, tuple)
         }
         self.expected = self.run("interpreter")
+
+    def compile(self, target):
+        return zellige.compile(self.program, target=target, pass_configs=self.options)
 
     def run(self, target):
         device = "cuda" if target.startswith("cuda") else "cpu"
@@ -99,12 +106,19 @@ class Case:
             typed = storage[name].view(dtypes.parse(dtype).as_torch())
             return typed.as_strided(shape, strides, _GUARD_ELEMENTS + offset)
 
-        zellige.compile(self.program, target=target)(*itertools.starmap(argument, self.specs.items()))
+        with mock.patch.object(SimulatorBackend, "seed", self.order):
+            self.compile(target)(*itertools.starmap(argument, self.specs.items()))
         return {name: data.cpu().numpy().view(self.initial[name].dtype) for name, data in storage.items()}
 
     def check(self, target):
-        """None if the target agrees with the interpreter, or has too little memory for the program."""
+        """None if the target agrees with the interpreter, or has too little memory for the program.
+
+        Without a GPU, a CUDA target only has to compile it.
+        """
         try:
+            if target.startswith("cuda") and not gpu_count():
+                self.compile(target)
+                return None
             found = self.run(target)
         except ResourceError:
             return None

@@ -38,4 +38,4 @@ def test_shrinking_keeps_only_what_the_failure_needs():
     source = generate(3, first="reduce")
     small = shrink(source, still_fails)
     assert still_fails(small)
-    assert len(small.splitlines()) <= 10 < len(source.splitlines())
+    assert len(small.splitlines()) <= 12 < len(source.splitlines())

@@ -16,6 +16,7 @@ EXACT_BOUND = 2**22
 ROUND_SIZES = [16, 32, 32, 64, 64, 64, 128, 128]
 ODD_SIZES = [1, 2, 3, 4, 5, 7, 8, 12, 17, 24, 33, 40, 48, 56, 72, 96, 100, 104, 229]
 LONG_SIZES = [256, 384, 448, 512, 1000, 1003, 1024, 2048]
+SWITCHES = ["tl.disable_wgmma", "tl.disable_tma_lower", "tl.disable_warp_specialized"]
 THREADS = [32, 64, 128, 128, 128, 128, 256, 256, 48, 96, 160, 384, 1, 7, 100]
 COMMON_DTYPES = ["float32"] * 6 + ["float16"] * 3 + ["bfloat16"] * 2 + ["int32"] * 3
 RARE_DTYPES = ["int8", "uint8", "int16", "int64", "uint32", "float64", "float8_e4m3fn", "float8_e5m2", "bool"]
@@ -265,6 +266,8 @@ class Writer(random.Random):
             [
                 "import zellige.language as T",
                 f"ARGUMENTS = {self.arguments!r}",
+                f"OPTIONS = {dict.fromkeys([key for key in SWITCHES if self.chance(0.06)], True)}",
+                f"ORDER = {self.randrange(100) if self.is_tidy and self.chance(0.4) else None}",
                 "@T.prim_func",
                 f"def main({', '.join(self.parameters)}):",
                 f"    with T.Kernel({', '.join(map(str, self.grid))}, threads={self.threads}) as {blocks}:",

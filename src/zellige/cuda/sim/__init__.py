@@ -96,6 +96,8 @@ class SimulatorBackend:
 
     device_type = "cpu"
     fingerprint = None
+    seed: int | None = None
+    """If set, warpgroups run in a random order."""
 
     def __init__(self, arch: str = "sm_90a") -> None:
         self.target = Target(arch, multiprocessors=_MULTIPROCESSORS)
@@ -120,6 +122,6 @@ class SimulatorBackend:
         plan = Plan(binary.lowered)
 
         def launch(stream: int, grid_x: int, grid_y: int, grid_z: int, *arguments: Any) -> None:
-            _launch(plan, (grid_x, grid_y, grid_z), arguments)
+            _launch(plan, (grid_x, grid_y, grid_z), arguments, seed=self.seed)
 
         return launch

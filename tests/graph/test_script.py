@@ -6,7 +6,7 @@ import pytest
 from graph_programs import function_of
 
 from zellige import graph
-from zellige.graph import GraphError, I, R, ScriptError, T, from_source
+from zellige.graph import GraphError, I, R, ScriptError, T, from_source, nodes
 from zellige.graph.script.text import MOST_CHARACTERS
 
 TEXT = """\
@@ -158,6 +158,17 @@ def test_structural_equality_sees_small_differences(one, other):
     )
     assert graph.structural_equal(a, again) and not graph.structural_equal(a, b)
     assert not graph.structural_equal(a, a.without_attr("global_symbol"))
+
+
+def test_normalising_types_variables_binds_nested_calls_and_merges_blocks():
+    x, a, b = graph.Var("x", R.Tensor((4,), "float32")), graph.DataflowVar("a"), graph.Var("b")
+    shared = R.exp(x)
+    blocks = [nodes.DataflowBlock([nodes.VarBinding(*pair)]) for pair in ((a, shared * shared), (b, a))]
+    function = graph.Function([x], nodes.SeqExpr([*blocks, nodes.BindingBlock([])], b))
+    normal = graph.BlockBuilder().normalize(function)
+    assert [[each.var.name for each in block.bindings] for block in normal.body.blocks] == [["lv", "a", "b"]]
+    assert normal.ret_struct_info == x.struct_info
+    assert graph.analysis.well_formed(normal) and not graph.analysis.well_formed(function)
 
 
 def test_a_type_mistake_names_the_operator_the_types_and_the_line():

@@ -54,7 +54,7 @@ class Printable:
 
 
 class Attrs(dict[str, Any]):
-    """Attributes, read as items or as fields. Sequences are kept as tuples."""
+    """Attributes, read as items or as fields. Sequences are kept as tuples, and integers have a `value`."""
 
     __slots__ = ()
 
@@ -73,9 +73,7 @@ class Attrs(dict[str, Any]):
 def freeze_attr(value: Any) -> Any:
     if isinstance(value, _SEQUENCES):
         return tuple(map(freeze_attr, value))
-    if isinstance(value, dims.IntImm):
-        return int(value)
-    return value.item() if isinstance(value, np.generic) else value
+    return dims.public(value.item() if isinstance(value, np.generic) else value)
 
 
 def _attrs(given: Mapping[str, Any] | None) -> Attrs:
@@ -544,7 +542,10 @@ class Function(Expr):
         self.is_pure, self.attrs = bool(is_pure), _attrs(attrs)
         param_types = [type_of(param) for param in self.params]
         known = {symbol for type_ in param_types for symbol in types.bare_symbols(type_)}
-        inferred = types.keep_only(type_of(self.body.body), known)
+        try:
+            inferred = types.keep_only(type_of(self.body.body), known)
+        except GraphTypeError:  # Normalising types the body's variables, or reports the mistake.
+            inferred = OBJECT
         declared = types.as_type(ret_struct_info or ret_ty or OBJECT)
         self.ret_struct_info = inferred if types.fits(inferred, declared) else declared
         self._type = FuncStructInfo(param_types, self.ret_struct_info, self.is_pure)

@@ -29,7 +29,7 @@ def aligned(size_bytes: int) -> int:
 
 
 def place(lifetimes: Mapping[Key, Lifetime]) -> tuple[dict[Key, tuple[int, int]], list[Dim]]:
-    """A slot and a byte offset for each tensor, and the slots' sizes. Tensors alive together do not overlap."""
+    """A slot and a byte offset for each tensor, and the slots' sizes. Live tensors never overlap."""
     places: dict[Key, tuple[int, int]] = {}
     slots: list[Dim] = [0]
     busy_until: dict[int, int] = {}

@@ -82,6 +82,8 @@ class _Element:
                 table, (outer, inner) = arrays[term.attr[0]], map(self.index, term.attr[1])
                 chosen = values.pin(self.value(term.args[0]).astype("int64"), "chosen")
                 return table[outer, T.Select(chosen < 0, chosen + table.shape[1], chosen), inner]
+        if term.attr == "choose" and (condition := self.value(term.args[0])).is_constant:
+            return self.value(term.args[1 if condition.value else 2])
         result = FUNCTIONS[term.attr](*(self.argument(arg, term.attr in DISCONTINUOUS) for arg in term.args))
         return T.cast(result, term.dtype if term.attr == "astype" else _working_dtype(term.dtype))
 

@@ -13,7 +13,7 @@ from zellige.graph.lowering.formulas import Formula
 from zellige.kernels._attention import schedules as attention_schedules
 from zellige.kernels._machines import Machine
 from zellige.kernels._matmul import schedules as matmul_schedules
-from zellige.kernels.utils import align, next_power_of_two
+from zellige.kernels.utils import align, ceil_div, next_power_of_two
 
 _LONGEST_HELD_ROW = 16384
 _MOST_SEAMS = 7
@@ -95,5 +95,18 @@ def choose_schedule(formula: Formula, sizes: Mapping[Symbol, int], machine: Mach
         batch, queries, heads, size = map(rounded, first.shape)
         _, keys, key_heads, value_size = map(rounded, formula.arrays[2].shape)
         shape = batch * key_heads, heads // key_heads, queries, keys, size, value_size
-        return attention_schedules.choose(machine, *shape, widths[0])
+        tiles = attention_schedules.choose(machine, *shape, widths[0])
+        if machine.is_gpu or tiles.packed or tiles.workers:
+            return tiles
+        # A CPU's tiles can have any size, so those of a constant length leave little padding.
+        rows, span = (
+            align(ceil_div(length, ceil_div(length, most)), multiple)
+            if isinstance(length, int) and length > 4
+            else most
+            for length, most, multiple in (
+                (first.shape[1], tiles.rows, 4),
+                (formula.arrays[2].shape[1], tiles.keys, 16),
+            )
+        )
+        return tiles._replace(rows=rows, keys=span)
     return _pointwise_tile(formula, machine) if formula.kind == "pointwise" else _row_tile(formula, machine)

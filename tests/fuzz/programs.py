@@ -549,6 +549,8 @@ def generate(seed, left_out=(), first=None):
     w = Writer(seed, wants_gemms=first in ("gemm", "pipeline"))
     w.left_out = (*left_out, "gemm", "pipeline") if w.is_long else left_out
     first = first or (w.is_tidy and w.chance(0.6) and "pipeline" not in left_out and "pipeline")
+    if w.chance(0.05):
+        w.write(f"T.annotate_min_blocks_per_sm({w.choice([1, 2])})")
     if len(w.grid) == 2 and w.chance(0.2):
         w.write(f"T.use_swizzle({w.choice([2, 3])})")
     if first:

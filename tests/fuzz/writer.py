@@ -17,7 +17,7 @@ ROUND_SIZES = [16, 32, 32, 64, 64, 64, 128, 128]
 ODD_SIZES = [1, 2, 3, 4, 5, 7, 8, 12, 17, 24, 33, 40, 48, 56, 72, 96, 100, 104, 229]
 LONG_SIZES = [256, 384, 448, 512, 1000, 1003, 1024, 2048]
 SWITCHES = ["tl.disable_wgmma", "tl.disable_tma_lower", "tl.disable_warp_specialized"]
-THREADS = [32, 64, 128, 128, 128, 128, 256, 256, 48, 96, 160, 384, 1, 7, 100]
+THREADS = [32, 64, 128, 128, 128, 128, 256, 256, 48, 96, 160, 384, 512, 1024, 1, 7, 100]
 COMMON_DTYPES = ["float32"] * 6 + ["float16"] * 3 + ["bfloat16"] * 2 + ["int32"] * 3
 RARE_DTYPES = ["int8", "uint8", "int16", "int64", "uint32", "float64", "float8_e4m3fn", "float8_e5m2", "bool"]
 
@@ -101,8 +101,9 @@ class Writer(random.Random):
         if self.is_long:
             self.sizes = [self.choice(LONG_SIZES), self.choice([1, 2, 4, 6, 8]), self.choice([2, 4, 16])]
         if self.is_tidy:
-            self.threads = self.choice([128, 128, 256, 256, 384])
-            self.sizes[0] = self.threads // 2 if self.chance(0.7) else self.choice([64, 128])
+            self.threads = self.choice([128, 128, 256, 256, 384, 512, 1024])
+            self.sizes[0] = min(self.threads // 2, 256) if self.chance(0.7) else self.choice([64, 128])
+            self.sizes[1] = self.choice([self.sizes[1]] * 4 + [96, 192, 256])
         self.grid = [self.choice([1, 2, 3, 5]) for _ in range(self.choice([1, 1, 2]))]
         if self.is_tidy:
             self.grid = self.choice([[1], [3], [5], [2, 2], [3, 2], [1, 3]])

@@ -17,6 +17,7 @@ from zellige.kernels._matmul import dense, scaled, schedules
 from zellige.kernels.quant._formats import scale_layout
 
 BF16, F32 = torch.bfloat16, torch.float32
+TOLERANCES = {BF16: 0.006, F32: 2e-5}
 PROJECTIONS = {"qkv": (6144, 4096), "output": (4096, 4096), "gate_up": (28672, 4096), "down": (4096, 14336)}
 TOKENS = (1, 16, 128, 1000, 8192) if GPU else (1, 16, 128)
 SQUARE = 8192 if GPU else 1024
@@ -50,7 +51,7 @@ def fp8_case(m, n, k):
     return inputs, expected, baseline_us
 
 
-def timed(function, inputs, expected, tolerance=0.02, repeats=9):
+def timed(function, inputs, expected, tolerance, repeats=9):
     check(function(*inputs[0]), expected, tolerance)
     return microseconds(function, inputs, repeats)
 
@@ -67,7 +68,7 @@ def report(name, m, n, k, ours_us, baseline_us):
 def compare():
     def row(name, m, n, k, dtype, transpose_b):
         inputs, expected, baseline_us = dense_case(m, n, k, dtype, transpose_b)
-        ours_us = timed(functools.partial(gemm, transpose_b=transpose_b), inputs, expected)
+        ours_us = timed(functools.partial(gemm, transpose_b=transpose_b), inputs, expected, TOLERANCES[dtype])
         return report(name, m, n, k, ours_us, baseline_us)
 
     print(f"geometric mean {statistics.geometric_mean([row(*case) for case in LLAMA]):.3f}x")
@@ -131,7 +132,9 @@ def sweep():
 
     for (name, m, n, k, dtype, flag), field in fields.items():
         kernel_for = functools.partial(dense_kernel, dtype=dtype, n=n, k=k, transpose_b=flag)
-        run_race(f"{name} {m} x {n} x {k}", field, dense_case(m, n, k, dtype, flag), kernel_for, 0.02)
+        run_race(
+            f"{name} {m} x {n} x {k}", field, dense_case(m, n, k, dtype, flag), kernel_for, TOLERANCES[dtype]
+        )
     for (m, n, k), field in fp8_fields.items():
         run_race(
             f"fp8 {m} x {n} x {k}", field, fp8_case(m, n, k), functools.partial(fp8_kernel, n=n, k=k), 0.06

@@ -121,11 +121,13 @@ def test_float32_in_halves_keeps_its_accuracy_and_its_infinities(backend, transp
     "tiles", [Tiles(64, 64, 32, 3, in_halves=True), Tiles(64, 128, 32, 3, in_halves=True)]
 )
 def test_stages_read_through_registers_are_not_refilled_early(tiles):
-    # Only a busy multiprocessor, with several blocks on it, delays the reads for long enough.
-    a, b = integers(2048, 640, dtype=F32, device="cuda"), integers(1920, 640, dtype=F32, device="cuda")
+    # Several blocks share a multiprocessor here, and each call starts with a cold cache.
+    a, b = torch.randn(2048, 640, device="cuda"), torch.randn(1920, 640, device="cuda")
     kernel = zellige.compile(trace_gemm(tiles, F32, 1920, 640), out_idx=-1)
+    expected, larger_than_the_cache = (a.double() @ b.double().T).float(), torch.empty(1 << 25, device="cuda")
     for _ in range(10):
-        assert_exact(kernel(a, b, None), a, b.T)
+        larger_than_the_cache.zero_()
+        torch.testing.assert_close(kernel(a, b, None), expected, rtol=0, atol=1e-3)
 
 
 @pytest.mark.parametrize(("m", "n", "k"), [(0, 8, 8), (8, 0, 8), (8, 8, 0)])
@@ -221,4 +223,4 @@ def test_hopper_kernels_neither_spill_nor_serialise(m):
 @pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_100", "sm_120"])
 def test_other_gpus_get_tiles_that_fit(arch):
     schedule = choose(machine_for(f"simulator:{arch}"), 8192, 4096, 4096, 2, 2, True, 1)
-    assert_lean(trace_gemm(schedule, BF16, 4096, 4096), arch)
+    assert_lean(trace_gemm(schedule, BF16, 4096, 4096, bias_dtype=BF16, activation="silu"), arch)

@@ -84,6 +84,7 @@ _RESULTS_PER_US = 6.0e4
 _SECOND_KERNEL_US = 1.3
 _PADDING_COST = 5.4
 """Filling a tile's row with zeros takes this many times as long as loading one."""
+_SHIFT_COST = 1.04
 _OVERLAP = 2.7
 """Limits combine by this norm: they overlap, but two that are close hinder each other."""
 
@@ -131,9 +132,12 @@ def _shapes(machine: Machine, problem: Problem) -> Iterator[Tiles]:
                 yield Tiles(rows, cols, depth, threads=2 * tall, swapped=swapped, in_halves=True)
         return
     yield from few_rows(problem.m, 2 * depth if problem.k > 4 * depth else depth)
-    sizes = [(128, 128), (64, 128), (128, 64), (64, 64), (64, 32)]
+    sizes = [(64, 128), (128, 64), (64, 64), (64, 32)]
     if machine.has_warpgroups:
-        sizes += [(128, 256), (128, 192), (128, 160), (64, 96)]
+        sizes += [(128, 128), (128, 256), (128, 192), (128, 160), (64, 96)]
+    else:
+        # Each warp gets 64 by 64 results, and the stages are small enough for a second block.
+        yield Tiles(128, 128, depth // 2, staged=True)
     for rows, cols in sizes:
         deep = depth * (2 if rows + cols <= 128 and problem.k > 4 * depth else 1)
         yield Tiles(rows, cols, deep, threads=256 if rows == 128 else 128, staged=True)
@@ -145,7 +149,8 @@ def candidates(machine: Machine, problem: Problem) -> Iterator[Tiles]:
         for splits in (1, 2, 4, 8, 16):
             if splits > 1 and (blocks * splits > 2 * machine.workers or problem.k < 4 * splits * shape.depth):
                 break
-            most_stages = _MOST_STAGES if machine.has_warpgroups and problem.in_bytes <= 2 else 3
+            is_deep = machine.has_warpgroups and problem.in_bytes <= 2
+            most_stages = _MOST_STAGES if is_deep else 4 if shape.depth * problem.in_bytes < ROW_BYTES else 3
             if tiles := fitted(machine, problem, shape._replace(splits=splits), most_stages):
                 yield tiles
 
@@ -167,31 +172,25 @@ def estimate_us(machine: Machine, problem: Problem, tiles: Tiles) -> float:
     down, across = ceil_div(m, tiles.rows), ceil_div(n, tiles.cols)
     blocks = batches * down * across * tiles.splits
     waves, depth = ceil_div(blocks, machine.workers), align(ceil_div(k, tiles.splits), tiles.depth)
-    padding = (-m % tiles.rows * (not tiles.shifted)) / min(down, waves) + -n % tiles.cols / min(
-        across, waves
-    )
-    padding *= machine.has_warpgroups and (in_bytes <= 2 or tiles.in_halves)
+    loaded_rows: float = tiles.rows + tiles.cols
+    if machine.has_warpgroups and (in_bytes <= 2 or tiles.in_halves):
+        spare_rows, spare_cols = 0 if tiles.shifted else -m % tiles.rows, -n % tiles.cols
+        loaded_rows += (_PADDING_COST - 1) * (
+            spare_rows / min(down, waves) + spare_cols / min(across, 2 * waves)
+        )
     limits_us = (
         waves * tiles.rows * tiles.cols * depth / _products_per_us(machine, problem, tiles, waves),
-        waves
-        * (tiles.rows + tiles.cols + (_PADDING_COST - 1) * padding)
-        * depth
-        * in_bytes
-        / _BLOCK_BYTES_PER_US,
+        waves * loaded_rows * depth * in_bytes / _BLOCK_BYTES_PER_US,
         blocks * (min(tiles.rows, m) + tiles.cols) * depth * in_bytes / _CACHE_BYTES_PER_US,
         batches * ((m + n) * k * in_bytes + m * n * out_bytes) / _MEMORY_BYTES_PER_US,
     )
     total_us = sum(limit**_OVERLAP for limit in limits_us) ** (1 / _OVERLAP)
-    total_us += (
-        waves
-        * tiles.rows
-        * tiles.cols
-        * (4 if not tiles.staged else 2.5 if tiles.shifted else 1)
-        / _RESULTS_PER_US
-    )
+    # Only a whole staged tile leaves while the block goes on.
+    store_cost = 1 if tiles.staged and not tiles.shifted else 4
+    total_us += waves * tiles.rows * tiles.cols * store_cost / _RESULTS_PER_US
     if tiles.splits > 1:
         total_us += _SECOND_KERNEL_US + 8 * tiles.splits * batches * m * n / _PARTIAL_BYTES_PER_US
-    return total_us
+    return total_us * (_SHIFT_COST if tiles.shifted else 1)
 
 
 def gpu_sweep(machine: Machine, problem: Problem) -> Sweep:

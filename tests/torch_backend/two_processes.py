@@ -11,6 +11,15 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import zellige
 
 
+class Mlp(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(16, 64), nn.Linear(64, 16)
+
+    def forward(self, x):
+        return self.down(nn.functional.gelu(self.up(x))).tanh()
+
+
 def data_parallel_step(model, x):
     alone = copy.deepcopy(model)
     shared = torch.compile(nn.parallel.DistributedDataParallel(model), backend="zellige")
@@ -25,7 +34,9 @@ def data_parallel_step(model, x):
 @torch.no_grad()
 def tensor_parallel_mlp(model, x):
     expected = model(x)
-    parallelize_module(model, init_device_mesh("cpu", (2,)), {"0": ColwiseParallel(), "2": RowwiseParallel()})
+    parallelize_module(
+        model, init_device_mesh("cpu", (2,)), {"up": ColwiseParallel(), "down": RowwiseParallel()}
+    )
     with zellige.torch_backend.report() as report:
         torch.testing.assert_close(torch.compile(model, backend="zellige")(x), expected)
     kept = {each.operator for each in report.fallbacks}
@@ -37,5 +48,5 @@ if __name__ == "__main__":
     dist.init_process_group("gloo")
     torch.manual_seed(0)
     for check in (data_parallel_step, tensor_parallel_mlp):
-        check(nn.Sequential(nn.Linear(16, 64), nn.GELU(), nn.Linear(64, 16)), torch.randn(12, 16))
+        check(Mlp(), torch.randn(12, 16))
     dist.destroy_process_group()

@@ -93,7 +93,7 @@ def record(
     function, segment = _only_segment(built)
     assert segment.general is not None
     source, plan = segment.general.source, segment.general.plan
-    place = torch.device(processor.device_type, device.ordinal if processor.device_type == "cuda" else None)
+    place = torch.device(str(Device(processor.device_type, device.ordinal)))
     runs = [run for run in segment.sizes_run() if run[0].device.type == place.type]
     placement = runs[-1][0] if runs and runs[-1][0].target in (place.type, str(processor.target)) else None
     placement = placement or Placement(str(processor.target), place)

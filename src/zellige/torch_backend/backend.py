@@ -34,7 +34,8 @@ def _through_autograd(module: torch.fx.GraphModule, example_inputs: Sequence[Any
     from torch._dynamo.backends.common import aot_autograd
 
     def for_inference(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
-        program, static = from_fx(graph), torch._guards.TracingContext.get().fw_metadata.static_input_indices  # type: ignore[union-attr]
+        program, metadata = from_fx(graph), torch._guards.TracingContext.get().fw_metadata
+        static = metadata.static_input_indices if metadata else []
         return _build(program, Recordings.of(program), settings, {program.inputs[n] for n in static})
 
     def for_training(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:

@@ -121,7 +121,8 @@ class _Writer:
             arguments.append(f"{self.spell(value)}{'' if is_in_order else f'.permute({order})'}.contiguous()")
         call = f"{code.refer(built.prepare)}(sizes)"
         if self.is_timed:
-            call = f"{code.refer(reports.timed)}({call}, {code.refer(self.device)}, None, {code.refer(built.function)})"
+            timed = functools.partial(reports.timed, device=self.device, kind=None, graph=built.function)
+            call = f"{code.refer(timed)}({call})"
         code.line(
             f"[{', '.join(code.name(value) for value, _ in step.outputs)}] = {call}([{', '.join(arguments)}])"
         )

@@ -57,8 +57,8 @@ for _function in (quantised_weight, fp8_linear):
 
 @functools.cache
 def _gemm(tiles: Any, n: int, k: int, side: int, has_bias: bool, dtype: torch.dtype) -> Expr:
-    layouts = (scale_layout(block, torch.float32, False) for block in ((1, side), (side, side)))
-    return as_expr(trace_fp8_gemm(tiles, n, k, *layouts, dtype if has_bias else None, None, dtype))
+    of_rows, of_weight = (scale_layout(block, torch.float32, False) for block in ((1, side), (side, side)))
+    return as_expr(trace_fp8_gemm(tiles, n, k, of_rows, of_weight, dtype if has_bias else None, None, dtype))
 
 
 def _convert(target: Target, x: Expr, data: Expr, scales: Expr, bias: Expr | None, side: int) -> Expr:
@@ -83,6 +83,8 @@ CONVERTERS[fp8_linear] = _convert
 
 def _linear_parts(node: Node) -> tuple[Value, Value, bool, Value | None] | None:
     """The input, the weight, whether it is stored as (inputs, outputs), and the bias."""
+    x: Any
+    weight: Any
     if node.kwargs:
         return None
     if node.op is aten.linear.default:

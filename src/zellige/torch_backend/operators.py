@@ -109,7 +109,8 @@ def _schema(signature: Signature) -> str:
         name = param.name if re.fullmatch(r"[A-Za-z]\w*", param.name, re.ASCII) else f"_{position}"
         if isinstance(param, Buffer):
             return f"Tensor{f'(a{position}!)' * (param in signature.written)} {name}"
-        return f"{'float' if param.dtype.is_float else 'bool' if param.dtype.kind == 'bool' else 'SymInt'} {name}"
+        kind = "float" if param.dtype.is_float else "bool" if param.dtype.kind == "bool" else "SymInt"
+        return f"{kind} {name}"
 
     results = ", ".join(["Tensor"] * len(signature.outputs))
     params = ", ".join(declare(position, param) for position, param in enumerate(signature.inputs))

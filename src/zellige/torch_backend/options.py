@@ -66,7 +66,8 @@ def _rule(given: Any) -> Callable[[Function], Function]:
         return PatternMatchingRewriter.from_pattern(*given)
     if not callable(given) or hasattr(given, "extract_matched_expr"):
         raise ArgumentError(
-            f"option 'rules': expected a rewriter, a (pattern, callback) pair or a pass, got {type(given).__name__}",
+            "option 'rules': expected a rewriter, a (pattern, callback) pair or a pass, "
+            f"got {type(given).__name__}",
             hint="a pair goes inside the list: [(pattern, callback)]",
         )
     return given
@@ -81,14 +82,14 @@ def _kernel(op: Any, kernel: Any) -> Callable[..., Any]:
 
 
 class _Substitute:
-    """Calls the user's kernel with dense tensors, and gives its results the layouts that torch's would have."""
+    """Calls the user's kernel with dense tensors, and lays its results out as torch's would be."""
 
     is_tile_kernel = only_reads = True
 
     def __init__(self, node: Node, kernel: Callable[..., Any]) -> None:
         if node.is_view or node.op._schema.is_mutable:
             raise ArgumentError(
-                f"option 'kernels': no kernel can stand for {node.op}, which is a view or writes in place"
+                f"option 'kernels': no kernel can stand for {node.op}, a view or a write in place"
             )
         self._kernel, self.__name__ = kernel, node.op.name()
         examples = [value.example for value in node.results]

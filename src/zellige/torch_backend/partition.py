@@ -108,7 +108,7 @@ class _Partition:
             self.run.computed.update(dict.fromkeys(results))
 
     def _hand_to_torch(self, values: list[Value], ends_run: bool) -> None:
-        views = []
+        views: list[Kept] = []
         for value in values:
             chain = []
             while value.producer in self.views:

@@ -82,7 +82,8 @@ def _scalar(text: str, value: Any, dtype: str) -> Expr:
 def cast(x: Any, dtype: str) -> Expr:
     """A tensor, a dimension or a number as a tensor of `dtype`."""
     if isinstance(x, dims.Symbolic):
-        return cast(R.reshape(R.arange(x, x + 1), ()), dtype)
+        size: Dim = x
+        return cast(R.reshape(R.arange(size, size + 1), ()), dtype)
     if isinstance(x, Expr):
         return x if dtype_of(x) == dtype else R.astype(x, dtype)
     require(isinstance(x, int | float), f"an operand is a {type(x).__name__}")

@@ -8,6 +8,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from zellige.graph import dims
 from zellige.graph import ops as R
 from zellige.graph.aten.conversions import (
@@ -111,6 +113,17 @@ def _layer_norm(target: Target, x: Expr, shape: Any, weight: Any, bias: Any, eps
     return [_scaled_and_shifted(normal, weight, bias), *statistics]
 
 
+@converts("rms_norm")
+def _rms_norm(
+    target: Target, x: Expr, shape: Any, weight: Expr | None = None, eps: float | None = None
+) -> Expr:
+    x = cast(x, widened(target.dtype))
+    shift = cast(np.finfo(dtype_of(x)).eps.item() if eps is None else eps, dtype_of(x))
+    return _scaled_and_shifted(
+        x * R.rsqrt(R.mean(R.square(x), range(-len(shape), 0), True) + shift), weight, None
+    )
+
+
 @converts("native_group_norm")
 def _group_norm(target: Target, x: Expr, weight: Any, bias: Any, *rest: Any) -> list[Expr]:
     batch, channels, area, groups, eps = rest
@@ -206,8 +219,8 @@ def _only_first(target: Target, result: Expr) -> list[Expr | None]:
 def _flash_attention(
     target: Target, q: Expr, k: Expr, v: Expr, *rest: Any, **named: Any
 ) -> list[Expr | None]:
-    result = _attention(target, q, k, v, named.get("attn_mask"), *rest[:2], scale=named.get("scale"))
-    is_causal = len(rest) > 1 and rest[1]
+    dropout, is_causal, *_ = *rest, 0, False
+    result = _attention(target, q, k, v, named.get("attn_mask"), dropout, bool(is_causal), named.get("scale"))
     # On a GPU this kernel aligns the diagonal with the last key, and on the CPU with the first.
     require(
         not is_causal or shape_of(q)[2] == shape_of(k)[2] or "cpu" in str(target.node.op), "it is not square"
@@ -217,7 +230,8 @@ def _flash_attention(
 
 @converts("_scaled_dot_product_efficient_attention", "_scaled_dot_product_cudnn_attention")
 def _biased_attention(target: Target, *args: Any, scale: float | None = None) -> list[Expr | None]:
-    return _only_first(target, _attention(target, *args[:4], *args[5:7], scale=scale))
+    q, k, v, bias, _, dropout, is_causal, *_ = *args, 0, False
+    return _only_first(target, _attention(target, q, k, v, bias, dropout, bool(is_causal), scale))
 
 
 def _for_each_axis(given: Sequence[Any], count: int) -> list[Any]:

@@ -170,6 +170,16 @@ def _flip(target: Target, x: Expr, axes: Sequence[int]) -> Expr:
     return x
 
 
+@converts("roll")
+def _roll(target: Target, x: Expr, shifts: Sequence[Dim], axes: Sequence[int] = ()) -> Expr:
+    x = x if axes else reshape(x, [dims.product(target.shape)])
+    for shift, axis in zip(shifts, axes or [0], strict=True):
+        length = shape_of(x)[axis]
+        moved = dims.as_dim(shift % length)
+        x = _joined([window(x, axis, length - moved, moved), window(x, axis, 0, length - moved)], axis)
+    return x
+
+
 @converts("repeat")
 def _repeat(target: Target, x: Expr, counts: Sequence[Dim]) -> Expr:
     shape = (1,) * (len(counts) - len(shape_of(x))) + shape_of(x)
@@ -182,7 +192,7 @@ def _index_check(may_be_negative: bool) -> Expr:
     count = T.dynamic("count")
 
     @T.prim_func
-    def check_indices(given: T.Tensor((count,), "int64"), out: T.Tensor((count,), "int64"), length: T.int32):  # type: ignore[no-untyped-def]
+    def check_indices(given: T.Tensor((count,), "int64"), out: T.Tensor((count,), "int64"), length: T.int32):  # type: ignore[no-untyped-def, valid-type]
         with T.Kernel(T.ceildiv(count, 512), threads=128) as block:
             for i in T.Parallel(512):
                 if block * 512 + i < count:

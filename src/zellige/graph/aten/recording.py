@@ -121,7 +121,7 @@ class Recordings:
             nodes.append(new)
         return nodes, rename(recording.result)
 
-    def _key(self, tree: Any, inputs: list[Value]) -> Hashable:
+    def _key(self, tree: Any, inputs: list[Value]) -> Any:
         if type(tree) is Value:
             example = tree.example
             if id(example) not in self._layouts:
@@ -133,7 +133,8 @@ class Recordings:
             return dict, self._key(list(tree.items()), inputs)
         if isinstance(tree, slice):
             return slice, self._key((tree.start, tree.stop, tree.step), inputs)
-        return type(tree), tree.hex() if isinstance(tree, float) else size_key(tree)
+        kind: Any = type(tree)
+        return kind, tree.hex() if isinstance(tree, float) else size_key(tree)
 
     def _record(
         self, function: Callable[..., Any], args: Any, kwargs: Any, inputs: list[Value]

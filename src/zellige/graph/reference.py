@@ -131,10 +131,10 @@ def _matmul(a: Array, b: Array, out_dtype: str) -> Array:
 
 
 _SAME_IN_NUMPY = (
-    "abs add broadcast_to ceil clip cos equal exp floor greater greater_equal less less_equal log "
-    "logical_and logical_not logical_or maximum minimum multiply negative not_equal power sin sqrt square subtract tanh "
-    "tril triu where acos asin atan bitwise_and bitwise_or bitwise_xor cosh expm1 floor_divide log1p sinh "
-    "tan trunc"
+    "abs acos add asin atan bitwise_and bitwise_or bitwise_xor broadcast_to ceil clip cos cosh equal exp "
+    "expm1 floor floor_divide greater greater_equal less less_equal log log1p logical_and logical_not "
+    "logical_or maximum minimum multiply negative not_equal power sin sinh sqrt square subtract tan tanh "
+    "tril triu trunc where"
 )
 
 _MOVES: dict[str, Callable[..., Any]] = {

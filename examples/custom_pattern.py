@@ -31,4 +31,4 @@ compiled = torch.compile(model, backend="zellige", options={"rules": [(pattern, 
 tokens = torch.randint(1000, (2, 24))
 with torch.no_grad(), zellige.torch_backend.report() as report:
     torch.testing.assert_close(compiled(tokens).logits, model(tokens).logits, rtol=1e-3, atol=1e-3)
-print(report, f"\nswiglu replaced {report.graphs[0].script().count('R.call_tir(swiglu')} matches")
+print(report, f"\nswiglu replaced {report.graphs[0].script().count('swiglu')} matches")

@@ -13,6 +13,7 @@ from zellige.entry.jit import JITFunction, runtime_names
 from zellige.entry.kernel import JITKernel, is_prim_func, signature_of
 from zellige.errors import ArgumentError, ZelligeError
 from zellige.ir import Buffer, Var
+from zellige.runtime.arrays import HOST, ArrayView, dense_strides
 from zellige.runtime.signature import Signature, is_dense, is_packed
 
 TILE_OPERATORS: set[str] = set()
@@ -99,7 +100,8 @@ class _Source:
                 size.node.hint if e.vars and isinstance(size, torch.SymInt) else int(size)
                 for e, size in extents
             ]
-            return torch.empty([size or 1 for size in shape], dtype=arg.dtype, device=arg.device)
+            sizes, dtype = tuple(size or 1 for size in shape), str(arg.dtype).removeprefix("torch.")
+            return ArrayView(0, dtype, sizes, dense_strides(sizes), HOST, True, True, None)
 
         return list(map(stand_in, self.signature.inputs, args))
 

@@ -77,7 +77,7 @@ class Layout:
         sources = max((address.source + 1 for _, addresses in self.calls for address in addresses), default=0)
         for letter, count, name in (("k", len(self.sites), "sites"), ("o", len(numbers), "offsets")):
             code.line(f"[{', '.join(f'{letter}{n}' for n in range(count))}] = {name}")
-        code.line(f"[{''.join(f'a{n}, ' for n in range(sources))}*_] = addresses")
+        code.line(f"[{''.join(f'a{n}, ' for n in range(sources))}] = addresses[:{sources}]")
 
         def spell(source: int, offset: ir.Expr) -> str:
             added = f"o{numbers[offset]}" if offset.vars else offset.lo

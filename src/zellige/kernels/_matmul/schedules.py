@@ -84,7 +84,6 @@ _RESULTS_PER_US = 6.0e4
 _SECOND_KERNEL_US = 1.3
 _PADDING_COST = 5.4
 """Filling a tile's row with zeros takes this many times as long as loading one."""
-_SHIFT_COST = 1.04
 _OVERLAP = 2.7
 """Limits combine by this norm: they overlap, but two that are close hinder each other."""
 
@@ -113,9 +112,11 @@ def few_rows(m: int, depth: int) -> list[Tiles]:
 
 
 def with_shifts(machine: Machine, m: int, shapes: Iterable[Tiles]) -> list[Tiles]:
-    """`shapes`, and the shifted form of those that overhang. Only Hopper's loads of zeros are slow."""
+    """`shapes`, and the shifted form of those that overhang much. Only Hopper's loads of zeros are slow."""
     plain = list(shapes)
-    ragged = [tiles for tiles in plain if machine.has_warpgroups and m > tiles.rows and m % tiles.rows]
+    ragged = [
+        tiles for tiles in plain if m > tiles.rows and -m % tiles.rows > m / 32
+    ] * machine.has_warpgroups
     return plain + [tiles._replace(shifted=True) for tiles in ragged]
 
 
@@ -190,7 +191,7 @@ def estimate_us(machine: Machine, problem: Problem, tiles: Tiles) -> float:
     total_us += waves * tiles.rows * tiles.cols * store_cost / _RESULTS_PER_US
     if tiles.splits > 1:
         total_us += _SECOND_KERNEL_US + 8 * tiles.splits * batches * m * n / _PARTIAL_BYTES_PER_US
-    return total_us * (_SHIFT_COST if tiles.shifted else 1)
+    return total_us
 
 
 def gpu_sweep(machine: Machine, problem: Problem) -> Sweep:

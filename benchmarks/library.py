@@ -127,7 +127,7 @@ def verify(call, function, expected):
 
 def eager_microseconds(function, args, calls, waits):
     samples = []
-    for _ in range(4):
+    for _ in range(7):
         torch.cuda.synchronize()
         start = time.perf_counter()
         for _ in range(calls):
@@ -135,6 +135,16 @@ def eager_microseconds(function, args, calls, waits):
         if waits:
             torch.cuda.synchronize()
         samples.append((time.perf_counter() - start) * 1e6 / calls)
+    return min(samples)
+
+
+def cpu_microseconds(function, inputs):
+    # With one thread, its own clock leaves out the time that other processes take.
+    clock, samples = time.thread_time if torch.get_num_threads() == 1 else time.perf_counter, []
+    for args in inputs:
+        start = clock()
+        function(*args)
+        samples.append((clock() - start) * 1e6)
     return min(samples)
 
 
@@ -147,7 +157,7 @@ def measure(name, choices, tokens, spellings, alone):
     def timed(function):
         if GPU and name.endswith(UNCAPTURED):
             return eager_microseconds(function, inputs[0], 5, waits=True)
-        return microseconds(function, inputs if GPU else inputs * 3)
+        return microseconds(function, inputs) if GPU else cpu_microseconds(function, inputs * 3)
 
     row = {"megabytes": size / 1e6, "tiles": {}}
     for spelling in spellings:

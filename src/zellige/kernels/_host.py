@@ -98,6 +98,29 @@ def program(trace: Callable[..., Any]) -> Callable[..., Callable[..., None]]:
     return lookup
 
 
+def with_new_results(
+    lookup: Callable[..., Any],
+    like: torch.Tensor,
+    constants: tuple[Any, ...],
+    inputs: tuple[Any, ...],
+    *results: Any,
+) -> Any:
+    """Launch a program whose last parameters are new tensors, given as `(shape, dtype)`, and return them.
+
+    An eager call leaves them to the launcher, which need not check what it has allocated itself.
+    """
+    if not rehearsal.get():
+        return _allocating(lookup(like, *constants), len(results))(*inputs)
+    tensors = tuple(empty(like, shape, dtype) for shape, dtype in results)
+    lookup(like, *constants)(*inputs, *tensors)
+    return tensors if len(tensors) > 1 else tensors[0]
+
+
+@functools.cache
+def _allocating(kernel: zellige.JITKernel, count: int) -> zellige.JITKernel:
+    return zellige.compile(kernel.prim_func, out_idx=range(-count, 0))
+
+
 class Operator(NamedTuple):
     """`function` changes the arguments named in `writes`, unless its argument `only_if` is false."""
 

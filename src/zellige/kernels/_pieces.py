@@ -87,10 +87,12 @@ def column_sums(tile: Tile, height: Any, term: Expression) -> Any:
 
     `term` must be zero past the last row, as a load is.
     """
-    sums = zeros(*tile.shape)
+    # One iteration adds several rows, so that a thread has many loads in flight and few accumulators.
+    rows = math.gcd(tile.rows, max(4 * tile.threads // tile.cols, 1))
+    sums, offsets = zeros(rows, tile.cols), list(range(0, tile.rows, rows))
     for step in T.serial(tile.down(height)):
-        for i, j in T.Parallel(*tile.shape):
-            sums[i, j] += term(step * tile.rows + i, j)
+        for i, j in T.Parallel(rows, tile.cols):
+            sums[i, j] += total([term(step * tile.rows + offset + i, j) for offset in offsets])
     return fold_rows(sums)
 
 

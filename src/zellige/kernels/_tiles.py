@@ -178,7 +178,7 @@ class CpuTiler:
         return self.whole_rows(width, 0)
 
     def columns(self, width: int, height: int) -> Tile:
-        return _tile(1, self._split(width, self.area // 4, 16), width, self.threads)
+        return _tile(2, self._split(width, self.area // 4, 16), width, self.threads)
 
     def tokens(self, per_token: int, per_thread: int = 4) -> Tile:
         return Tile(min(max(_floor_power_of_two(1024 // per_token), 1), 64), per_token, 1, self.threads)

@@ -7,7 +7,7 @@ import torch
 import zellige.language as T
 from zellige.kernels import config
 from zellige.kernels._checks import not_empty, reject, shape_of
-from zellige.kernels._host import empty, operator, program
+from zellige.kernels._host import empty, operator, program, with_new_results
 from zellige.kernels._pieces import (
     column_sums,
     fill,
@@ -44,9 +44,8 @@ def _fuse_program(tiler: Tiler, streams: int, hidden: int) -> Any:
 def fused_weight(weight_hidden: torch.Tensor, weight_embed: torch.Tensor) -> torch.Tensor:
     """The float32 product of the two norms' weights."""
     shape = shape_of(weight_hidden, "weight_hidden", 2)
-    out = empty(weight_hidden, shape, torch.float32)
-    _fuse_program(out, *shape)(weight_hidden, weight_embed, out)
-    return out
+    inputs = weight_hidden, weight_embed
+    return with_new_results(_fuse_program, weight_hidden, shape, inputs, (shape, torch.float32))
 
 
 @program
@@ -125,9 +124,9 @@ def engram_gate_fwd(
 
 
 @program
-def _backward_program(tiler: Tiler, streams: int, hidden: int, has_mask: bool) -> Any:
+def _backward_program(tiler: Tiler, streams: int, hidden: int, workers: int, has_mask: bool) -> Any:
     not_empty("hidden_states", streams, hidden)
-    tokens, workers, each = T.dynamic("tokens"), T.dynamic("workers"), list(range(streams))
+    tokens, each = T.dynamic("tokens"), list(range(streams))
     lanes, tile = tiler.lanes(hidden, 256), tiler.strip(hidden)
     saved: Any = floats(tokens, streams)
 
@@ -203,24 +202,23 @@ def engram_gate_bwd(
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """`(grad_x, grad_kv, grad_w_partial)`. The last is for `grad_w_reduce`."""
     tokens, streams, hidden = shape = shape_of(hidden_states, "hidden_states", 3)
-    grads = (
-        empty(hidden_states, shape, torch.bfloat16),
-        empty(hidden_states, (tokens, streams + 1, hidden), torch.bfloat16),
-        empty(hidden_states, (config.get_num_sms(), streams, hidden), torch.float32),
-    )
-    saved, factors = (
-        (dot, gate_score, rstd_x, rstd_k),
-        empty(hidden_states, (tokens, streams, 3), torch.float32),
-    )
-    kernel = _backward_program(hidden_states, streams, hidden, image_token_mask is not None)
-    kernel(hidden_states, grad_out, kv, weight_fused, *saved, clamp_value, image_token_mask, *grads, factors)
-    return grads
+    workers, saved = config.get_num_sms(), (dot, gate_score, rstd_x, rstd_k)
+    return with_new_results(
+        _backward_program,
+        hidden_states,
+        (streams, hidden, workers, image_token_mask is not None),
+        (hidden_states, grad_out, kv, weight_fused, *saved, clamp_value, image_token_mask),
+        (shape, torch.bfloat16),
+        ((tokens, streams + 1, hidden), torch.bfloat16),
+        ((workers, streams, hidden), torch.float32),
+        ((tokens, streams, 3), torch.float32),
+    )[:3]
 
 
 @program
-def _reduce_program(tiler: Tiler, streams: int, hidden: int) -> Any:
+def _reduce_program(tiler: Tiler, workers: int, streams: int, hidden: int) -> Any:
     not_empty("grad_w_partial", streams, hidden)
-    workers, tile = T.dynamic("workers"), tiler.columns(streams * hidden, config.get_num_sms())
+    tile = tiler.columns(streams * hidden, workers)
     weights: Any = halves(streams, hidden)
     grads: Any = floats(streams, hidden)
 
@@ -234,10 +232,15 @@ def _reduce_program(tiler: Tiler, streams: int, hidden: int) -> Any:
     ) -> None:
         with T.Kernel(T.ceildiv(hidden, tile.cols), streams, threads=tile.threads) as (block, s):
             col0 = block * tile.cols
+            # These are read first, so that nothing is waited for after the sums.
+            operands = grad_weight_hidden, grad_weight_embed, weight_hidden, weight_embed
+            held = [T.alloc_fragment((tile.cols,), operand.dtype) for operand in operands]
+            for operand, fragment in zip(operands, held, strict=True):
+                T.copy(operand[s, col0], fragment)
             sums = column_sums(tile, workers, lambda row, j: grad_w_partial[row, s, col0 + j])
             for j in T.Parallel(tile.cols):
-                grad_weight_hidden[s, col0 + j] += sums[j] * T.float32(weight_embed[s, col0 + j])
-                grad_weight_embed[s, col0 + j] += sums[j] * T.float32(weight_hidden[s, col0 + j])
+                grad_weight_hidden[s, col0 + j] = held[0][j] + sums[j] * T.float32(held[3][j])
+                grad_weight_embed[s, col0 + j] = held[1][j] + sums[j] * T.float32(held[2][j])
 
     return grad_w_reduce
 
@@ -251,6 +254,5 @@ def grad_w_reduce(
     grad_weight_embed: torch.Tensor,
 ) -> None:
     """Sum the partial gradients of the fused weight, and add each factor's share to its float32 gradient."""
-    _, streams, hidden = shape_of(grad_w_partial, "grad_w_partial", 3)
-    kernel = _reduce_program(grad_w_partial, streams, hidden)
+    kernel = _reduce_program(grad_w_partial, *shape_of(grad_w_partial, "grad_w_partial", 3))
     kernel(grad_w_partial, weight_hidden, weight_embed, grad_weight_hidden, grad_weight_embed)

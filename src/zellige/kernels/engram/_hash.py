@@ -6,7 +6,7 @@ import torch
 
 import zellige.language as T
 from zellige.kernels._checks import not_empty, shape_of
-from zellige.kernels._host import empty, operator, program
+from zellige.kernels._host import operator, program, with_new_results
 from zellige.kernels._tiles import Tiler
 
 
@@ -52,7 +52,7 @@ def engram_hash(
     tokens, length = shape_of(ngram_token_ids, "ngram_token_ids", 2)
     layers, _, tables = shape_of(vocab_sizes, "vocab_sizes", 3)
     not_empty("ngram_token_ids", length)
-    out = empty(ngram_token_ids, (layers, tokens, (length - 1) * tables), torch.int32)
-    kernel = _hash_program(out, length, tables, image_token_mask is not None)
-    kernel(ngram_token_ids, vocab_sizes, multipliers, offsets, image_token_mask, out)
-    return out
+    constants = length, tables, image_token_mask is not None
+    inputs = ngram_token_ids, vocab_sizes, multipliers, offsets, image_token_mask
+    result = (layers, tokens, (length - 1) * tables), torch.int32
+    return with_new_results(_hash_program, ngram_token_ids, constants, inputs, result)

@@ -7,7 +7,7 @@ import torch
 import zellige.language as T
 from zellige.kernels import config
 from zellige.kernels._checks import dtype_among, not_empty, reject, shape_of
-from zellige.kernels._host import empty, operator, program
+from zellige.kernels._host import empty, operator, program, with_new_results
 from zellige.kernels._pieces import (
     PartialSums,
     add_row_sums,
@@ -103,9 +103,9 @@ def _normalize_rows(
 
 
 @program
-def _step_program(tiler: Tiler, width: int) -> Any:
+def _step_program(tiler: Tiler, width: int, workers: int) -> Any:
     not_empty("matrix", width)
-    rows, workers, tile = T.dynamic("rows"), T.dynamic("workers"), tiler.whole_rows(width, 16, threads=256)
+    rows, tile = T.dynamic("rows"), tiler.whole_rows(width, 16, threads=256)
 
     @T.prim_func
     def sinkhorn_step(
@@ -140,9 +140,10 @@ def engram_sinkhorn_step(
     """Divide `row_scale` by each scaled row's norm. Returns the norms, and partial squared column norms."""
     rows, width = shape_of(matrix, "matrix", 2)
     workers = _WORKERS_PER_SM * config.get_num_sms()
-    results = empty(matrix, (rows,), torch.float32), empty(matrix, (workers, width), torch.float32)
-    _step_program(matrix, width)(matrix, row_scale, col_scale, eps, *results)
-    return results
+    results = ((rows,), torch.float32), ((workers, width), torch.float32)
+    return with_new_results(
+        _step_program, matrix, (width, workers), (matrix, row_scale, col_scale, eps), *results
+    )
 
 
 @program
@@ -180,7 +181,7 @@ def _finalize_program(tiler: Tiler, width: int) -> Any:
         col_scale: floats(width),
         eps: T.float32,
         alpha: T.float32,
-        out: strided("out", (rows, width), T.float32),
+        out: floats(rows, width),
     ) -> None:
         with T.Kernel(tile.down(rows), threads=tile.threads) as block:
             row0 = block * tile.rows
@@ -205,7 +206,8 @@ def engram_sinkhorn_finalize(
 ) -> torch.Tensor:
     """The scaled matrix, with each row brought to the norm `alpha`."""
     shape = shape_of(matrix, "matrix", 2)
+    inputs = matrix, row_scale, col_scale, eps, alpha
     if out is None:
-        out = empty(matrix, shape, torch.float32)
-    _finalize_program(matrix, shape[1])(matrix, row_scale, col_scale, eps, alpha, out)
+        return with_new_results(_finalize_program, matrix, (shape[1],), inputs, (shape, torch.float32))
+    _finalize_program(matrix, shape[1])(*inputs, out)
     return out

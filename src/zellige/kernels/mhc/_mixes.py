@@ -198,7 +198,7 @@ def activate(section: int, z: Any, pre_eps: Any, post_mult: Any) -> Any:
 def _split_program(tiler: Tiler, streams: int) -> Any:
     not_empty("pre_layer_mix", streams)
     tokens, mixes = T.dynamic("tokens"), mix_count(streams)
-    tile = tiler.tokens(streams * streams)
+    tile = tiler.tokens(streams * streams, 8)
 
     @T.prim_func
     def split_mixes(

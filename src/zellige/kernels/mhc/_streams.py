@@ -135,7 +135,7 @@ def mhc_pre_apply_mix_fwd(x: torch.Tensor, mix: torch.Tensor, o: torch.Tensor) -
 
 @program
 def _pre_backward_program(tiler: Tiler, streams: int, hidden: int) -> Any:
-    tokens, tile = T.dynamic("tokens"), tiler.lanes(hidden, 256)
+    tokens, tile = T.dynamic("tokens"), tiler.lanes(hidden, 512)
 
     @T.prim_func
     def pre_apply_backward(

@@ -44,7 +44,9 @@ def _quantize_program(
     form.check_width(hidden)
     tokens = T.dynamic("tokens")
     block_rows, group = form.scales.block
-    tile = tiler.blocks(hidden, form.scales.block, 32 if is_requantized else 16)
+    tile = tiler.blocks(
+        hidden, form.scales.block, 32 if is_requantized or job == "scales" or group < 128 else 16
+    )
     shape, element = grouped(tile, group), element_type(source)
     # A power of two loses nothing there, but a given scale is rounded, as TileKernels rounds it.
     product_type = T.bfloat16 if job == "data" and form.round_sf and source is torch.bfloat16 else T.float32

@@ -108,6 +108,17 @@ def test_the_stock_rules_leave_lookalikes_alone(body):
     assert stock.RULES(function) is function
 
 
+@pytest.mark.parametrize("backend", ["simulator", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
+def test_bfloat16_layers_stay_within_their_rounding(backend):
+    def body(x, w):
+        return R.nn.layer_norm(x, w, w), R.nn.silu(x) * R.tanh(x)
+
+    function = function_of([(("n", 768), "bfloat16"), ((768,), "bfloat16")], body)
+    arrays = random_arrays(function, n=5)
+    found = graph.build(function, backend.name)(*on_device(arrays, backend.device))
+    assert_close(found, graph.evaluate(function, *arrays))
+
+
 def test_the_decoder_layer_matches_torch_at_every_length(device):
     torch.manual_seed(0)
     layer = EXAMPLE["DecoderLayer"](64, 4, 2, 96).to(device).requires_grad_(False)

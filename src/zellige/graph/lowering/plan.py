@@ -140,7 +140,7 @@ class Placement:
         key: Any = (formula, type(schedule), schedule) if formula else step.root.attr[0]
         if key not in self._kernels:
             program = programs.trace(formula, schedule, step.name) if formula else key
-            options = Options(fast_math=bool(formula and formula.kind == "attention"))
+            options = Options(fast_math=bool(formula and schedules.may_approximate(formula, self.machine)))
             self._kernels[key] = JITKernel(program, None, targets.parse(self.target), options)
         return self._kernels[key]
 

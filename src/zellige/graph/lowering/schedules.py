@@ -1,4 +1,4 @@
-"""The tiles for a formula, on a given machine. They change speed only."""
+"""The tiles and the options for a formula, on a given machine."""
 
 from __future__ import annotations
 
@@ -18,6 +18,12 @@ from zellige.kernels.utils import align, ceil_div, next_power_of_two
 _LONGEST_HELD_ROW = 16384
 _MOST_SEAMS = 7
 _TRANSPOSED_COLUMNS = 32
+_WITHIN_A_FEW_ULPS = frozenset({
+    "add", "astype", "choose", "copy", "divide", "erf", "exp", "maximum", "minimum", "multiply", "negative",
+    "nn.gelu", "nn.gelu_tanh", "nn.relu", "nn.silu", "power", "reciprocal", "rsqrt", "sigmoid", "sqrt",
+    "square", "subtract", "where",
+})  # fmt: skip
+"""Continuous functions whose fast forms, if they have any, are off by a few float32 roundings."""
 
 
 class Tile(NamedTuple):
@@ -50,6 +56,9 @@ def _is_transposing(formula: Formula) -> bool:
 def _pointwise_tile(formula: Formula, machine: Machine) -> Tile:
     shape = formula.arrays[-1].shape
     area, width = 1024 if machine.is_gpu else 8192, dims.bounds(shape[-1])[1]
+    is_large = dims.bounds(dims.product(shape))[1] >= 2**20
+    if machine.is_gpu and is_large and dtypes.parse(formula.arrays[-1].dtype).bits <= 16:
+        area *= 2  # One vector for each thread would leave too few bytes in flight.
     if len(shape) == 1 or not formula.counters:
         return Tile(1, min(area, align(width, 128)))
     if width <= 4 * area and 0 < len(seams := _seams(formula, width)) <= _MOST_SEAMS:
@@ -76,7 +85,23 @@ def _row_tile(formula: Formula, machine: Machine) -> Tile:
         cols = next_power_of_two(most) if most < 256 else align(most, 256)
     else:
         cols = most
+    if machine.is_gpu and isinstance(length, int) and 256 < cols <= 1024 and dims.bounds(rows)[1] >= 512:
+        return Tile(4, cols)  # A warp to each row needs no barrier.
     return Tile(_rows_for(1024, cols, rows), cols, 128 if cols <= 2048 else 256)
+
+
+def may_approximate(formula: Formula, machine: Machine) -> bool:
+    """Whether to use fast maths: in attention, and on a GPU where bfloat16 results hide its error."""
+    if formula.kind == "attention":
+        return True
+    stored = formula.arrays[-len(formula.stores) :]
+    if not machine.is_gpu or any(array.dtype != "bfloat16" for array in stored):
+        return False
+    return all(
+        term.attr in _WITHIN_A_FEW_ULPS or (term.attr == "tanh" and term.dtype == "bfloat16")
+        for term in formula.terms
+        if term.kind == "map"
+    ) and all(term.dtype in ("bfloat16", "float32") for term in formula.terms if term.attr == "astype")
 
 
 def choose_schedule(formula: Formula, sizes: Mapping[Symbol, int], machine: Machine) -> Hashable:

@@ -114,6 +114,8 @@ def through_global(w):
     dst = w.allocate(
         src.shape, out.dtype, bound=converted_bound(max(src.bound, INPUT_BOUND), out.dtype, out.dtype)
     )
+    if w.chance(0.4):
+        out.name = w.alias(out.name)
     if w.chance(0.5):
         w.write(f"T.copy({out}, {dst})")
     else:
@@ -510,6 +512,24 @@ def edges(w):
         w.write(f"{element('Out', dtype, 'small')} = {text}")
 
 
+def edge_tiles(w):
+    """The same values through converting copies, and through the reductions that have one right result."""
+    shape, dtype = w.shape()[:2], w.choice(EDGE_DTYPES)
+    tile = w.allocate(shape, dtype)
+    w.write(f"T.copy({w.tensor('Edge', dtype, shape, 'edges')}, {tile})")
+    for _ in range(w.randrange(3)):
+        tile, src = w.allocate(shape, w.choice([*EDGE_DTYPES, "float32", "bfloat16"])), tile
+        w.write(f"T.copy({src}, {tile})")
+    if tile.dtype not in ("bool", "float8_e8m0fnu") and w.chance(0.6):
+        axis, is_float = w.randrange(len(shape)), dtypes.parse(tile.dtype).is_float
+        op = w.choice(["max", "min", "absmax"] + ["sum", "bitand"] * (not is_float))
+        tile, src = w.allocate(shape[:axis] + shape[axis + 1 :] or (1,), tile.dtype), tile
+        w.write(
+            f"T.reduce_{op}({src}, {tile}, dim={axis}{', nan_propagate=True' * (is_float and w.chance(0.5))})"
+        )
+    show(w, tile)
+
+
 WEIGHTS = {
     **{
         load: 2,
@@ -528,6 +548,7 @@ WEIGHTS = {
         atomics: 0.7,
         reducer: 0.5,
         edges: 1,
+        edge_tiles: 1,
         add_tile: 0.5,
         serial_walk: 0.7,
         other_width: 0.7,

@@ -100,6 +100,8 @@ class Case:
         }
 
         def argument(name, spec):
+            if isinstance(spec, str):
+                return argument(spec, self.specs[spec])
             if name not in storage:
                 return spec
             dtype, shape, strides, offset, _ = spec

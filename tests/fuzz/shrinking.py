@@ -31,6 +31,7 @@ def _value_edits(tree):
 def _without_unused_parameters(tree):
     function, arguments = tree.body[-1], tree.body[1].value
     used = {node.id for node in ast.walk(function.body[0]) if isinstance(node, ast.Name)}
+    used |= {spec.value for spec in arguments.values if isinstance(spec, ast.Constant)}
     function.args.args = [arg for arg in function.args.args if arg.arg in used]
     kept = [pair for pair in zip(arguments.keys, arguments.values, strict=True) if pair[0].value in used]
     arguments.keys, arguments.values = [key for key, _ in kept], [spec for _, spec in kept]

@@ -181,6 +181,13 @@ class Writer(random.Random):
         self.arguments[name] = dtype, tuple(shape), tuple(strides), int(self.quirk(0.03)), contents
         return name
 
+    def alias(self, tensor):
+        """Another parameter, which is passed the same tensor."""
+        name = self.name("Alias")
+        self.parameters += [p.replace(tensor, name, 1) for p in self.parameters if p.startswith(f"{tensor}:")]
+        self.arguments[name] = tensor
+        return name
+
     def scalar(self, low, high):
         """An integer that the compiler cannot know, the same on every thread."""
         if self.chance(0.5):

@@ -118,6 +118,10 @@ def slowest_kernels(call):
     return "; ".join(f"{e.key[:36]} {e.count}x{e.device_time_total / e.count:.1f}us" for e in events)
 
 
+def describe(row):
+    return ", ".join(f"{key} {value:.3g}" for key, value in row.items())
+
+
 def measure(case, backend, options, all_compiled, turn, results):
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         for variable in ("ZELLIGE_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
@@ -147,6 +151,7 @@ def measure(case, backend, options, all_compiled, turn, results):
             if options.device == "cpu" or backend == "zellige":
                 calls["eager"] = lambda: call(model)
             results[case, backend] = row | least_ms(calls, options.device, options.rounds)
+            print(f"{case}, {backend}: {describe(results[case, backend])}", flush=True)
             if options.profile:
                 print(f"{case}, {backend}: {slowest_kernels(calls['compiled'])}", flush=True)
 
@@ -172,9 +177,6 @@ def show(results, cases):
     ratios = {}
     for case in cases:
         ours, theirs = (results.get((case, backend), {}) for backend in BACKENDS)
-        print(case)
-        for backend, row in zip(BACKENDS, (ours, theirs), strict=True):
-            print(f"  {backend:9}" + ", ".join(f"{key} {value:.3g}" for key, value in row.items()))
         if ours:
             ratios.setdefault("speed against eager", []).append(ours["eager"] / ours["compiled"])
         titles = {"compiled": "speed against Inductor", "graph": "the same, both as CUDA graphs"}

@@ -110,6 +110,11 @@ def test_repeated_calls_see_new_inputs_and_weights_and_keep_old_results(device):
         torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 
+def test_a_graph_may_have_hundreds_of_inputs():
+    parts = list(torch.randn(300, 2))
+    torch.testing.assert_close(compiled(lambda parts: sum(parts))(parts), sum(parts))
+
+
 def test_the_report_names_what_torch_ran(device):
     def function(x):
         return torch.linalg.cross(x.exp(), x).sort().values * 2

@@ -16,6 +16,7 @@ from zellige.kernels._matmul import schedules as matmul_schedules
 from zellige.kernels.utils import align, ceil_div, next_power_of_two
 
 _LONGEST_HELD_ROW = 16384
+_FEW_ROWS = 64
 _MOST_SEAMS = 7
 _TRANSPOSED_COLUMNS = 32
 _WITHIN_A_FEW_ULPS = frozenset({
@@ -114,6 +115,9 @@ def choose_schedule(formula: Formula, sizes: Mapping[Symbol, int], machine: Mach
     widths = [dtypes.parse(array.dtype).bytes for array in (first, last)]
     if formula.kind == "matmul":
         *batches, m, n = map(rounded, last.shape)
+        if not machine.is_gpu and m > _FEW_ROWS:
+            # A CPU computes a tile's overhang at full cost, and has few heights to choose from.
+            m = dims.substitute(last.shape[-2], sizes)
         depth = rounded(first.shape[-2 if formula.attr[0] else -1])
         return matmul_schedules.choose(machine, m, n, depth, *widths, formula.attr[1], math.prod(batches))
     if formula.kind == "attention":

@@ -159,3 +159,19 @@ def test_a_long_kernel_shares_functions_among_its_loops():
     check(long, small_integers((5, 40), "int32", reach=50), 2, on=[HOST])
     source = binary_of(long).source
     assert source.count("define internal i1 @part") < 10 < source.count("call i1 @part")
+
+
+def test_a_microkernel_in_a_function_of_its_own_can_prefetch():
+    @T.prim_func
+    def long(a: T.Tensor((8, T.dynamic("k"))), c: T.Tensor((8, 8))):
+        with T.Kernel(1):
+            tile, total = T.alloc_shared((8, 8), "float32"), T.alloc_fragment((8, 8), "float32")
+            T.clear(total)
+            for step in T.Pipelined(3):
+                T.copy(a[0, 8 * step], tile)
+                T.gemm(tile, tile, total)
+                for _ in list(range(25)):
+                    T.copy(total, c)
+
+    check(long, small_integers((8, 24)), small_integers((8, 8)), on=[HOST])
+    assert "prefetch" in binary_of(long).source.partition("@block(")[0]

@@ -35,6 +35,7 @@ CALLS.update(
         "thread",
         "(element): starts to load the line attrs['ahead_bytes'] after an element, in range or not, "
         "into the cache of attrs['level'].",
+        reads=(0,),
     ),
     multiply_tiles=CallSpec(
         "tile",

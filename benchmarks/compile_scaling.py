@@ -103,7 +103,7 @@ KINDS = [elementwise_loops, reductions, gemms, thread_statements, one_long_expre
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--count", type=int, default=20, help="the statements of a usual kernel")
+    parser.add_argument("--count", type=int, default=10, help="the statements of a usual kernel")
     parser.add_argument("--targets", nargs="*", default=["cuda:sm_90a", "cpu"])
     options = parser.parse_args()
     zellige.disable_cache()

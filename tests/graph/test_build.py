@@ -265,6 +265,13 @@ def test_what_the_types_leave_open_is_settled_at_each_call():
         graph.build(function_of([(4, "n"), ("m", 4)], R.matmul))(torch.ones(4, 2), torch.ones(3, 4))
 
 
+def test_dimensions_that_provably_differ_broadcast_only_if_one_can_be_1():
+    with pytest.raises(ValueError, match=r"the dimensions n \+ 4 and 2 do not broadcast"):
+        function_of([("n",), (2,)], lambda x, y: R.concat([x, y, y]) + y)
+    built = graph.build(function_of([("n",), (3,)], lambda x, y: R.strided_slice(x, [0], [0], [1]) + y))
+    assert built(torch.ones(5), torch.ones(3)).tolist() == [2] * 3
+
+
 def test_an_equality_that_cannot_be_proved_still_gives_one_plan():
     def add_positions(x, table):
         return x + R.strided_slice(table, [0], [0], [x.struct_info.shape[0]])

@@ -161,13 +161,12 @@ def broadcast(a: Dims, b: Dims) -> Dims | None:
     for x, y in zip((1,) * (rank - len(a)) + a, (1,) * (rank - len(b)) + b, strict=True):
         if x == y or y == 1 or x == 1:
             result.append(y if x == 1 else x)
-        elif isinstance(x, int) and isinstance(y, int):
+        elif all(dims.compare(*pair) is False for pair in ((x, y), (x, 1), (y, 1))):
             raise Mismatch(f"the dimensions {x} and {y} do not broadcast")
-        elif isinstance(x, int) or isinstance(y, int):
-            dims.may_equal(x, y)
+        elif (isinstance(x, int) or isinstance(y, int)) and dims.may_equal(x, y):
             result.append(x if isinstance(x, int) else y)
         elif dims.is_collecting_assumptions() and dims.may_equal(x, y):
-            result.append(min(x, y, key=lambda dim: dim.expr.size))
+            result.append(min(x, y, key=lambda dim: dims.unwrap(dim).size))
         else:
             return None
     return tuple(result)

@@ -57,9 +57,11 @@ def microseconds(function, inputs, repeats=9):
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
         graph.capture_begin()
-        for arguments in inputs:
-            function(*arguments)
-        graph.capture_end()
+        try:
+            for arguments in inputs:
+                function(*arguments)
+        finally:
+            graph.capture_end()
     for _ in range(repeats):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         start.record()

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch._decomp import decomposition_table
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from zellige.errors import ZelligeError
 from zellige.graph import dims, walk
@@ -201,4 +202,7 @@ def scalar_constant(value: Value) -> Any:
     if node is None or node.op is not aten.lift_fresh_copy.default or node.args[0].data is None:
         return None
     data = node.args[0].data
-    return data.item() if type(data) is torch.Tensor and data.dim() == 0 and data.dtype in _DTYPES else None
+    if type(data) is not torch.Tensor or data.dim() or data.dtype not in _DTYPES:
+        return None
+    with unset_fake_temporarily():  # AOTAutograd calls its compilers in a fake mode.
+        return data.item()

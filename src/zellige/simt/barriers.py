@@ -216,7 +216,8 @@ class _Placer:
             self._divergent, self._only = saved
             return (branch,), left
         # What the statement needs for itself goes inside it; what earlier code causes goes before it.
-        inner, left = self._branch(stmt, ()) if isinstance(stmt, If) else self._loop(stmt, ())
+        own = self._own(stmt)
+        inner, left = self._branch(stmt, own) if isinstance(stmt, If) else self._loop(stmt, own)
         placed, flag = self._placed, self.placed_under_divergence
         jumps = len(self._at_jumps)
         _, joined = self._once(inner, pending) if pending else (None, ())

@@ -11,7 +11,7 @@ from zellige.cuda.fences import fence_asynchronous_reads
 from zellige.cuda.gemm.issue import issue_gemms
 from zellige.cuda.gemm.plan import GemmPlanner, registers_for_wgmma
 from zellige.cuda.gemm.rotation import rotate_loops
-from zellige.cuda.gemm.waits import place_waits
+from zellige.cuda.gemm.waits import is_wgmma, place_waits
 from zellige.cuda.isa import WARP, WARPGROUP, CudaProgram
 from zellige.cuda.moves import CudaMoves
 from zellige.cuda.occupancy import (
@@ -56,6 +56,7 @@ from zellige.simt.partition import Partitioner
 from zellige.simt.widening import with_enough_threads
 
 _MOST_THREADS = 1024
+_MANY_THREADS = 512
 _AMPLE_SHARED_BYTES = 16 * 1024
 _REGISTERS_BESIDE_FRAGMENTS = 48
 
@@ -91,7 +92,7 @@ def _registers(layouts: Mapping[Buffer, Layout]) -> int:
 
 class _Lowering:
     def __init__(self, kernel: Kernel, target: Target, options: Options, caveats: Caveats) -> None:
-        self.target, self.options = target, options
+        self.target, self.options, self.caveats = target, options, caveats
         self.memory = Memory(kernel, caveats)
         self.maps = TensorMaps(self.memory)
         self.kernel = converge(kernel, _needs_every_thread)
@@ -109,6 +110,11 @@ class _Lowering:
             kernel.threads, self._registers_at_launch(), self.target, self.options, memory, pinned, viewed
         )
         body = planner.run(body)
+        if any(map(is_wgmma, walk.statements(body))) and self._is_crowded(pinned):
+            modest = replace(self.options, wgmma=False, warp_specialization=False)
+            retry = _Lowering(kernel, self.target, modest, self.caveats)
+            retry.memory.note(f"wgmma is off: the tiles crowd the registers of {kernel.threads} threads")
+            return retry.run(ambition)
         at_launch = registers_for_wgmma(body)
         self._swizzle([b for b in walk.buffers(body) if b.root not in viewed], planner.panel_limits)
 
@@ -138,6 +144,11 @@ class _Lowering:
             return self._plain(body, partitioner.transient, ambition)
         registers = Registers(_registers(assignment.layouts), at_launch)
         return self._specialized(body, roles, partitioner.transient, registers)
+
+    def _is_crowded(self, pinned: Mapping[Buffer, Layout]) -> bool:
+        """With few registers a thread, ptxas cannot always spill around a wgmma; around mma.sync it can."""
+        threads = self.kernel.threads
+        return threads >= _MANY_THREADS and _registers(pinned) > most_registers(threads)
 
     def _registers_at_launch(self) -> int:
         """With room for a producer, or for the blocks that the program wants on each multiprocessor."""

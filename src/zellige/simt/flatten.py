@@ -29,12 +29,11 @@ from zellige.ir import (
 )
 from zellige.ir.facts import Facts
 from zellige.passes.uniformity import Uniformity
-from zellige.simt.loops import Share, unrolled, when
+from zellige.simt.loops import MOST_LANES, Share, unrolled, when
 from zellige.simt.memory import Memory
 from zellige.simt.vectorize import Moves, Surroundings, vectorize
 
 _MOST_UNROLLED_TRIPS = 256
-_MOST_LANES = 32
 
 
 def flatten(
@@ -75,7 +74,7 @@ def _as_share(loop: For, memory: Memory) -> Share | None:
     """A thread's own short loop over memory, if its iterations are independent."""
     if loop.kind not in ("vectorized", "unroll") or not isinstance(loop.extent, Const):
         return None
-    lanes = math.gcd(loop.extent.lo, _MOST_LANES)
+    lanes = math.gcd(loop.extent.lo, MOST_LANES)
     if lanes == 1 or loop.extent.lo != loop.var.hi + 1:
         return None
     if not all(isinstance(stmt, Let | Store | If) for stmt in walk.statements(loop.body)):

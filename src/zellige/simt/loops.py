@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from zellige.errors import Span
 from zellige.ir import Block, Expr, For, If, Parallel, Stmt, Store, Var, arith, build, walk
 
+MOST_LANES = 32
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Reduction(Parallel):

@@ -34,7 +34,6 @@ from zellige.simt.loops import (
     AsyncLoad,
     Reduction,
     counters,
-    outside_parallel,
     parallel,
     rewrite_outside_parallel,
     when,
@@ -190,8 +189,6 @@ def fix_extents(block: Block, threads: int) -> Block:
             return None
         return _in_constant_pieces(loop, threads)
 
-    if not any(isinstance(stmt, Parallel) for stmt in outside_parallel(block)):
-        return block
     return rewrite_outside_parallel(block, rule)
 
 

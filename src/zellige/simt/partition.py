@@ -11,11 +11,18 @@ from zellige.ir import Block, Buffer, Call, Expr, Load, Parallel, Stmt, Store, V
 from zellige.simt.exchange import finish_reduction
 from zellige.simt.fitting import Loop, Placement
 from zellige.simt.inference import Assignment
-from zellige.simt.loops import AsyncLoad, Reduction, Share, covers, parallel, rewrite_outside_parallel, when
+from zellige.simt.loops import (
+    MOST_LANES,
+    AsyncLoad,
+    Reduction,
+    Share,
+    covers,
+    parallel,
+    rewrite_outside_parallel,
+    when,
+)
 from zellige.simt.memory import Memory
 from zellige.simt.seeding import axis_order, leading_access
-
-_MOST_LANES = 32
 
 
 class Partitioner:
@@ -163,4 +170,4 @@ def _iteration_order(placed: Placement, slots: list[Expr]) -> tuple[tuple[Var, .
     if slots and access and access.buffer.scope == "shared":
         # One instruction may move several vectors, to neighbouring registers.
         rest.sort(key=lambda counter: -(arith.stride_along(slots[0], counter) or 0))
-    return (*rest, *run), math.gcd(math.prod(counter.hi + 1 for counter in run), _MOST_LANES)
+    return (*rest, *run), math.gcd(math.prod(counter.hi + 1 for counter in run), MOST_LANES)

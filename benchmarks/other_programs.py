@@ -3,23 +3,18 @@
     python benchmarks/other_programs.py CHECKOUT PROGRAMS.tsv [--jobs 8] [--only TEXT ...]
 
 PROGRAMS.tsv has a header and the columns `path` (within CHECKOUT) and `call`, an expression that is
-evaluated in the imported file and raises if the program is wrong. If it gives a number, that is taken
-as a time in milliseconds. To compare speeds, run once with `--peer --save theirs.json` where the real
-TileLang is installed, and once with `--against theirs.json`, both with `--jobs 0`.
+evaluated in the imported file and raises if the program is wrong.
 """
 
 import argparse
 import csv
 import importlib
-import json
 import multiprocessing.connection
 import os
-import statistics
 import sys
 import tempfile
 import time
 import traceback
-from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 
 import torch  # noqa: F401  (Loaded once, before the processes fork.)
@@ -29,11 +24,11 @@ def outcome_of(path, call):
     sys.path.insert(0, str(path.parent))
     sys.argv = [str(path)]
     try:
-        result = eval(call, vars(importlib.import_module(path.stem)))
+        eval(call, vars(importlib.import_module(path.stem)))
     except (Exception, SystemExit) as error:
         traceback.print_exc()
         return f"{type(error).__name__}: {' '.join(str(error).split())}"
-    return result if isinstance(result, float) else None
+    return None
 
 
 def run_one(path, call, log, report):
@@ -43,16 +38,8 @@ def run_one(path, call, log, report):
     report.send(outcome_of(path, call))
 
 
-def run_here(rows, options):
-    for row in rows:
-        path, start = (options.checkout / row["path"]).resolve(), time.monotonic()
-        with (options.logs / f"{path.stem}.log").open("w") as log, redirect_stdout(log), redirect_stderr(log):
-            outcome = outcome_of(path, row["call"])
-        yield row, time.monotonic() - start, outcome
-
-
 def run_all(rows, options):
-    """Yields each row with its seconds, and None, a time or the text of a failure."""
+    """Yields each row with its seconds, and None or the text of a failure."""
     waiting, running = list(rows), {}
     while waiting or running:
         while waiting and len(running) < options.jobs:
@@ -81,13 +68,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("checkout", type=Path)
     parser.add_argument("programs", type=Path)
-    parser.add_argument("--jobs", type=int, default=1, help="0 runs them all in this process")
+    parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--limit", type=float, default=120, help="seconds for each program")
     parser.add_argument("--only", nargs="*", default=[""], help="parts of paths")
     parser.add_argument("--logs", type=Path, default=Path(tempfile.gettempdir()) / "other_programs")
     parser.add_argument("--peer", action="store_true", help="use the installed tilelang, not Zellige")
-    parser.add_argument("--save", type=Path, help="write the times here")
-    parser.add_argument("--against", type=Path, help="show speeds relative to these saved times")
     options = parser.parse_args()
     options.logs.mkdir(parents=True, exist_ok=True)
     if not options.peer:
@@ -100,24 +85,12 @@ def main():
     with options.programs.open() as table:
         rows = list(csv.DictReader(table, delimiter="\t", quoting=csv.QUOTE_NONE))
     rows = [row for row in rows if any(text in row["path"] for text in options.only)]
-    theirs = json.loads(options.against.read_text()) if options.against else {}
-    times, ratios, passed = {}, [], 0
-    for row, seconds, outcome in (run_all if options.jobs else run_here)(rows, options):
-        name, text = row["path"].removeprefix("examples/"), "ok"
-        passed += not isinstance(outcome, str)
-        if isinstance(outcome, float):
-            times[name], text = outcome, f"{outcome:.4f} ms"
-            if name in theirs:
-                ratios.append(theirs[name] / outcome)
-                text += f", {ratios[-1]:.2f}x the speed of {theirs[name]:.4f} ms"
-        elif outcome:
-            text = f"FAILED {outcome[:260]}"
-        print(f"{name} ({seconds:.0f} s): {text}", flush=True)
+    passed = 0
+    for row, seconds, failure in run_all(rows, options):
+        passed += failure is None
+        verdict = f"FAILED {failure[:260]}" if failure else "ok"
+        print(f"{row['path'].removeprefix('examples/')} ({seconds:.0f} s): {verdict}", flush=True)
     print(f"{passed} of {len(rows)} passed")
-    if ratios:
-        print(f"geometric mean of {len(ratios)} speeds: {statistics.geometric_mean(ratios):.2f}x")
-    if options.save:
-        options.save.write_text(json.dumps(times, indent=1))
     return passed < len(rows)
 
 

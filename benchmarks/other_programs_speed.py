@@ -1,0 +1,180 @@
+"""Times TileLang's own examples at large sizes, on Zellige and on the installed TileLang, in one run.
+
+    python benchmarks/other_programs_speed.py CHECKOUT [--only TEXT ...]
+
+CHECKOUT is tile-ai/tilelang at commit a35008a42. Each example gets a process for each compiler. All of
+them compile at once, and then take turns on the GPU. The example's call of `do_bench` is intercepted, so
+both sides have the same seeded inputs and the same clock, and their results are compared.
+"""
+
+import argparse
+import importlib
+import multiprocessing
+import os
+import statistics
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+PROGRAMS = {
+    "gemm/example_gemm": (
+        "timed(matmul.compile(M=4096, N=4096, K=4096, block_M=128, block_N=128, block_K=32))"
+    ),
+    "gemm/example_gemm_persistent": "run_regression_perf()",
+    "dynamic_shape/example_dynamic": "run_regression_perf()",
+    "gemm_fp8/example_tilelang_gemm_fp8": "run_regression_perf()",
+    "gemm_splitk/example_tilelang_gemm_splitk": "run_regression_perf()",
+    "flash_attention/example_mha_fwd_bshd": "run_regression_perf(batch=2)",
+    "flash_attention/example_mha_fwd_bhsd": "run_regression_perf(2, 32, 4096, 4096, 128, True)",
+    "flash_attention/example_gqa_fwd_bshd": "run_regression_perf()",
+    "attention_sink/example_mha_sink_fwd_bhsd": "run_regression_perf(2, 32, 4096, 4096)",
+    "flash_attention/example_mha_bwd_bshd": "timed_backward(attention, (4, 4096, 32, 64), False)",
+    "attention_sink/example_mha_sink_bwd_bhsd": "run_regression_perf(N_CTX=4096)",
+    "flash_decoding/example_mha_inference": "run_regression_perf(BATCH=4)",
+    "deepseek_mla/example_mla_decode": "run_regression_perf(batch=66)",
+    "dequantize_gemm/example_dequant_gemm_w4a8": "run_regression_perf()",
+    "dequantize_gemm/example_dequant_gemm_fp4_hopper": "run_regression_perf()",
+    "fusedmoe/example_fusedmoe_tilelang": "run_regression_perf(seq_len=2048)",
+}
+SIDES = "zellige", "tilelang"
+SAMPLED_ELEMENTS = 50_000
+MOST_ERROR = 1e-2
+
+
+class Intercepted(BaseException):
+    """Carries the function that the example was about to time."""
+
+
+def intercept(function, *args, **named):
+    raise Intercepted(function)
+
+
+def timed(kernel):
+    inputs = [
+        (torch.randn([int(extent) for extent in param.shape], device="cuda"), param.torch_dtype())
+        for position, param in enumerate(kernel.params)
+        if position not in kernel.out_idx
+    ]
+    inputs = [x.to(dtype) if dtype.is_floating_point else (x * 40).int().to(dtype) for x, dtype in inputs]
+    intercept(lambda: kernel(*inputs))
+
+
+def timed_backward(attention, shape, *settings):
+    *inputs, gradient = (torch.randn(shape, device="cuda").half().requires_grad_() for _ in range(4))
+    output = attention(*inputs, *settings)
+    intercept(lambda: torch.autograd.grad(output, inputs, gradient, retain_graph=True))
+
+
+class Profiler:
+    def __init__(self, kernel):
+        self.do_bench = lambda *args, **named: timed(kernel)
+        self.assert_allclose = lambda *args, **named: None
+
+
+def function_to_time(side, path, call):
+    if side == "zellige":
+        from zellige import compat
+
+        compat.install()
+    importlib.import_module("tilelang.profiler").do_bench = intercept
+    importlib.import_module("tilelang").JITKernel.get_profiler = lambda kernel, *a, **k: Profiler(kernel)
+    sys.path.insert(0, str(path.parent))
+    names = vars(importlib.import_module(path.stem)) | {"timed": timed, "timed_backward": timed_backward}
+    torch.manual_seed(0)
+    try:
+        eval(call, names)
+    except Intercepted as caught:
+        return caught.args[0]
+    raise RuntimeError("the example timed nothing")
+
+
+def sampled_results(function):
+    """What `function` returns, or else the tensors within its reach, among which are those it writes."""
+    found = function()
+    if found is None:
+        found = [cell.cell_contents for cell in function.__closure__]
+        found += [part for item in found if isinstance(item, torch.nn.Module) for part in vars(item).values()]
+    tensors = [
+        x.detach().flatten() for x in ([found] if torch.is_tensor(found) else found) if torch.is_tensor(x)
+    ]
+    return [x[:: x.numel() // SAMPLED_ELEMENTS | 1].double().cpu().numpy() for x in tensors]
+
+
+def median_ms(function, repeats=20):
+    cache_filler = torch.empty(256 << 20, dtype=torch.uint8, device="cuda")
+    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(3 + repeats)]
+    for start, end in events:
+        cache_filler.zero_()
+        start.record()
+        function()
+        end.record()
+    torch.cuda.synchronize()
+    return statistics.median(start.elapsed_time(end) for start, end in events[3:])
+
+
+def serve(side, path, call, pipe):
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    try:
+        function = function_to_time(side, path, call)
+        pipe.send(sampled_results(function))
+        while pipe.recv():
+            pipe.send(median_ms(function))
+    except Exception as error:
+        pipe.send(f"{side}: {type(error).__name__}: {' '.join(str(error).split())[:300]}")
+
+
+def answer(pipe, deadline):
+    try:
+        return pipe.recv() if pipe.poll(max(deadline - time.monotonic(), 0)) else "out of time"
+    except EOFError:
+        return "the process died"
+
+
+def relative_error(ours, theirs):
+    pairs = [(torch.from_numpy(a), torch.from_numpy(b)) for a, b in zip(ours, theirs, strict=True)]
+    return torch.stack([(a - b).norm() / b.norm().clamp(min=1e-30) for a, b in pairs]).max().item()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("checkout", type=Path)
+    parser.add_argument("--only", nargs="*", default=[""], help="parts of paths")
+    parser.add_argument("--limit", type=float, default=300, help="seconds for all compiling")
+    options = parser.parse_args()
+    names = [name for name in PROGRAMS if any(text in name for text in options.only)]
+    pipes, processes = {name: [] for name in names}, []
+    for name in names:
+        for side in SIDES:
+            near, far = multiprocessing.Pipe()
+            arguments = side, options.checkout.resolve() / f"examples/{name}.py", PROGRAMS[name], far
+            processes.append(multiprocessing.get_context("fork").Process(target=serve, args=arguments))
+            processes[-1].start()
+            far.close()
+            pipes[name].append(near)
+    deadline, ratios = time.monotonic() + options.limit, []
+    results = {name: [answer(pipe, deadline) for pipe in pipes[name]] for name in names}
+    for name in names:
+        if failures := [result for result in results[name] if isinstance(result, str)]:
+            print(f"{name}: FAILED {'; '.join(failures)}", flush=True)
+            continue
+        rounds = [[pipe.send(True) or pipe.recv() for pipe in pipes[name]] for _ in range(2)]
+        ours, theirs = map(min, zip(*rounds, strict=True))
+        error = relative_error(*results[name])
+        verdict = "" if error < MOST_ERROR else ", WHICH IS TOO MUCH"
+        ratios += [] if verdict else [theirs / ours]
+        print(
+            f"{name}: {ours:.3f} against {theirs:.3f} ms, {theirs / ours:.2f}x; "
+            f"results differ by {error:.0e}{verdict}",
+            flush=True,
+        )
+    if ratios:
+        print(f"geometric mean of {len(ratios)} speeds: {statistics.geometric_mean(ratios):.2f}x")
+    for process in processes:
+        process.kill()
+    return len(ratios) < len(names)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

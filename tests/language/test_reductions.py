@@ -19,6 +19,7 @@ from zellige.errors import DTypeError, ProgramError, ShapeError
         ((64, 4), 1, 128, T.alloc_fragment),
         ((33, 10), 0, 64, T.alloc_shared),
         ((3, 5, 8), 1, 32, T.alloc_fragment),
+        ((6, 40, 1), 2, 64, T.alloc_fragment),
     ],
 )
 def test_every_element_counts_once(backend, shape, dim, threads, allocate):
@@ -41,6 +42,26 @@ def test_every_element_counts_once(backend, shape, dim, threads, allocate):
                 T.copy(result, out[row, ...])
 
     assert_same(run(backend, program, a), torch.stack(expected))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int32, torch.uint32])
+def test_a_whole_warp_finds_extremes_of_either_sign_and_ignores_nan(backend, dtype):
+    @T.prim_func
+    def program(a: T.Tensor((8, 128), dtype), out: T.Tensor((2, 8), dtype)):
+        with T.Kernel(1, threads=128):
+            tile, result = T.alloc_fragment((8, 128), dtype), T.alloc_fragment((8,), dtype)
+            T.copy(a, tile)
+            for row, reduce in enumerate((T.reduce_max, T.reduce_min)):
+                reduce(tile, result, dim=1)
+                T.copy(result, out[row, :])
+
+    a = (distinct(8, 128).double() - 500) * 2**21 + (2**31 if dtype is torch.uint32 else 0)
+    a[0] = a[0].clamp(max=-1) if dtype.is_signed else a[0]
+    if dtype.is_floating_point:
+        a[1, :70], a[2], a[3, 5], a[3, 99], a[4] = math.nan, math.nan, math.inf, -math.inf, -math.inf
+    expected = [functools.reduce(fold, a.unbind(1)) for fold in (torch.fmax, torch.fmin)]
+    got = run(backend, program, a.to(dtype))
+    torch.testing.assert_close(got.double(), torch.stack(expected), rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("allocate", [T.alloc_fragment, T.alloc_shared])

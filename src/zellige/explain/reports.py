@@ -26,6 +26,7 @@ _INSTRUCTIONS = {
     **dict.fromkeys(("barrier", "barrier_wait", "block_any"), "block barrier"),
     **{
         "warp_barrier": "warp barrier",
+        "warp_reduce": "redux",
         "mbarrier_wait": "mbarrier wait",
     },
     **{

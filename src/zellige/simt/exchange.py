@@ -36,7 +36,12 @@ def finish_reduction(
         lanes = math.gcd(digit.extent, WARP // digit.stride) if WARP % digit.stride == 0 else 1
         if (thread.hi + 1) % (lanes * digit.stride):
             lanes = 1
-        for step in range(lanes.bit_length() - 1):
+        if lanes == WARP and (at_once := _whole_warp(loop, mine, thread)):
+            finish += unrolled((slot,), (at_once[0], assign(at_once[1])))
+            steps = 0
+        else:
+            steps = lanes.bit_length() - 1
+        for step in range(steps):
             other, distance = Var("other", partial.dtype), build.const(digit.stride << step, dtypes.int32)
             arguments = (mine, distance, _warp_mask(thread))
             shuffle = Call("shuffle", arguments, {"mode": "xor", "width": WARP}, (other,), span=span)
@@ -64,6 +69,28 @@ def finish_reduction(
     for body in (when(only_digits((*kept, *far), thread), (publish,)), gather):
         finish.append(Share((slot,), (arith.lift(partial.size),), body, span=span))
     return start, tuple(finish), [scratch]
+
+
+def _whole_warp(loop: Reduction, value: Expr, thread: Var) -> tuple[Call, Expr] | None:
+    """One instruction in place of five shuffles, and its result; or None. It takes only integers."""
+    op, is_float = loop.op, value.dtype == dtypes.float32
+    if is_float and op in ("min", "max"):
+        # The integer that loses every comparison stands for NaN, and turns back into one.
+        losing = build.reduction_identity(op, dtypes.int32)
+        ordered = _flip_if_negative(build.reinterpret(value, dtypes.int32))
+        value = build.select(build.compare("eq", value, value), ordered, losing)
+    elif value.dtype not in (dtypes.int32, dtypes.uint32) or op not in ("add", "min", "max"):
+        return None
+    folded = Var("folded", value.dtype)
+    call = Call("warp_reduce", (value, _warp_mask(thread)), {"op": op}, (folded,), span=loop.span)
+    return call, build.reinterpret(_flip_if_negative(folded), dtypes.float32) if is_float else folded
+
+
+def _flip_if_negative(bits: Expr) -> Expr:
+    """From the bits of floats to integers in the same order, and back."""
+    sign = build.op("shr", bits, build.const(31, dtypes.int32))
+    magnitude = build.const(dtypes.int32.highest, dtypes.int32)
+    return build.op("bit_xor", bits, build.op("bit_and", sign, magnitude))
 
 
 def _rank(digits: list[ThreadDigit], thread: Var) -> Expr:

@@ -129,8 +129,13 @@ def _expand_reduce(call: Call) -> Block:
     if call.attrs.get("abs") and src.dtype.is_signed:
         is_exact = src.dtype.is_narrow_float and dtype == dtypes.float32
         value = build.op("abs", build.cast(value, dtype) if is_exact else value)
-    fold = Store(partial, kept, combine(op, Load(partial, kept), build.cast(value, dtype)), span=span)
-    extents = tuple(map(arith.lift, src.extents))
+    value, extents = build.cast(value, dtype), tuple(map(arith.lift, src.extents))
+    if src.extents[axis] == 1:
+        # NVRTC would keep a maximum with its identity, NaN, for each element.
+        gather = Parallel(variables, extents, (Store(partial, kept, value, span=span),), span=span)
+    else:
+        fold = Store(partial, kept, combine(op, Load(partial, kept), value), span=span)
+        gather = Reduction(variables, extents, (fold,), axis=axis, op=op, span=span)
 
     def finish(at: tuple[Var, ...]) -> Stmt:
         target = build.element_indices(dst, at)
@@ -139,9 +144,7 @@ def _expand_reduce(call: Call) -> Block:
             total = combine(op, build.cast(Load(dst.buffer, target), dtype), total)
         return Store(dst.buffer, target, build.cast(total, dst.dtype), span=span)
 
-    return Reduction(variables, extents, (fold,), axis=axis, op=op, span=span), parallel(
-        kept_shape, finish, span
-    )
+    return gather, parallel(kept_shape, finish, span)
 
 
 def combine(op: str, a: Expr, b: Expr) -> Expr:

@@ -28,6 +28,10 @@ CALLS["move"] = CallSpec(
     reads=(1,),
     writes=(0,),
 )
+CALLS["warp_reduce"] = CallSpec(
+    "warp",
+    "(value, mask) -> (attrs['op'], which is add, min or max, over an int32 or uint32 of all 32 lanes,).",
+)
 
 
 @dataclass(frozen=True)

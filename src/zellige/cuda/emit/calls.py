@@ -144,6 +144,12 @@ def _shuffle(out: Memory, stmt: Call) -> None:
     _give(out, stmt, call(_SHUFFLES[stmt.attrs["mode"]], *operands, str(int(stmt.attrs["width"]))))
 
 
+def _warp_reduce(out: Memory, stmt: Call) -> None:
+    value, mask = stmt.scalar(0), out.value(stmt.scalar(1))
+    operand = f"({c_type(value.dtype)}){out.value(value)}"
+    _give(out, stmt, call(f"__reduce_{stmt.attrs['op']}_sync", mask, operand))
+
+
 def _ballot(out: Memory, stmt: Call) -> None:
     mask = out.value(stmt.scalar(1))
     _give(out, stmt, enclose(f"{call('__ballot_sync', mask, out.value(stmt.scalar(0)))} & {mask}"))
@@ -201,6 +207,7 @@ CALLS: dict[str, Printer] = {
     "block_any": _block_any,
     "warp_barrier": _warp_barrier,
     "shuffle": _shuffle,
+    "warp_reduce": _warp_reduce,
     "ballot": _ballot,
     "print": _print,
     "assert": _assert,

@@ -260,6 +260,9 @@ def _warp_barrier(expressions: Expressions, call: Call) -> list[Action | Wait]:
     return [_members(expressions, call)[1], run]
 
 
+_FOLDS: dict[str, np.ufunc] = {"add": np.add, "min": np.minimum, "max": np.maximum}
+
+
 def _shuffle(expressions: Expressions, call: Call) -> list[Action | Wait]:
     value, operand = (expressions.compile(call.scalar(position)) for position in (0, 1))
     wait, (result, _) = _members(expressions, call)[1], expressions.bind(call.results[0], True)
@@ -276,6 +279,20 @@ def _shuffle(expressions: Expressions, call: Call) -> list[Action | Wait]:
         if undefined is not None:
             group.add_undefined(undefined[source])
         group[result], group[~result] = values[source], group.take_undefined()
+
+    return [wait, run]
+
+
+def _warp_reduce(expressions: Expressions, call: Call) -> list[Action | Wait]:
+    value, fold = expressions.compile(call.scalar(0)), _FOLDS[call.attrs["op"]]
+    wait, (result, _) = _members(expressions, call)[1], expressions.bind(call.results[0], True)
+
+    def run(group: Group) -> None:
+        values, undefined = group.spread(value(group)), group.take_undefined()
+        if undefined is not None:
+            group.add_undefined(undefined.reshape(-1, WARP).any(axis=1).repeat(WARP))
+        folded = fold.reduce(values.reshape(-1, WARP), axis=1, dtype=values.dtype)
+        group[result], group[~result] = folded.repeat(WARP), group.take_undefined()
 
     return [wait, run]
 
@@ -305,7 +322,7 @@ INSTRUCTIONS: dict[str, Instruction] = {
     **{"barrier": _barrier, "block_any": _block_any, "warp_barrier": _warp_barrier},
     **{"barrier_arrive": _barrier_by_operand, "barrier_wait": _barrier_by_operand},
     **{"shuffle": _shuffle, "ballot": _ballot, "set_max_registers": _set_max_registers},
-    "atomic_add_run": _atomic_add_run,
+    **{"atomic_add_run": _atomic_add_run, "warp_reduce": _warp_reduce},
     # Launches run one after another here.
     "await_earlier_kernels": lambda expressions, call: [lambda group: None],
     "prefetch_tensor_map": lambda expressions, call: [lambda group: None],

@@ -156,9 +156,12 @@ def test_writes_in_place_keep_their_order(device, mode):
         fresh = before.sin()
         same = fresh.contiguous()
         fresh += row
+        flat = (x - 1).view(-1)
+        earlier = flat[2:]
+        flat.view(3, 4).neg_().add_(1)
         scalar = torch.tensor(2.0)
         scalar.view(1).add_(1)
-        return before, row * state * weight, same.relu_() * scalar
+        return before, row * state * weight, same.relu_() * scalar, earlier + 1
 
     x, states = torch.randn(3, 4, device=device), [torch.ones(3, 4, device=device) for _ in range(2)]
     weight = torch.ones(4, device=device, requires_grad=True)

@@ -1,5 +1,7 @@
 """The converters beside torch. Many calls share one graph, which NumPy evaluates where that is enough."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -53,6 +55,8 @@ def reductions(x, n):
             x.mean(1, True),
             cube.amax((0, 2)),
             *x.max(1),
+            *x.min(0),
+            n.to(torch.uint8).argmin(),
             (n > 4).any(0),
             n.all(1),
         ),
@@ -65,6 +69,14 @@ def reductions(x, n):
         "batch norm": F.batch_norm(cube, x[0, :2], x[1, :2].exp(), x[2, :2], x[0, 2:4]),
         "products": (x @ x[0], torch.addmm(x[:, 0], x, x.T, beta=0.5, alpha=2), cube @ cube.mT),
         "images": (F.max_pool2d(x[None], 3, 2, 1), F.conv1d(cube, x[:2, :4].reshape(2, 2, 2), x[0, :2], 2)),
+        "windows": (
+            F.avg_pool2d(x[None], 2),
+            F.avg_pool2d(cube, (2, 3), 1, 1),
+            F.conv1d(cube, x[:4, :2, None].expand(4, 2, 3), x[0, :4], 2, 2),
+            F.conv2d(x[None, None], cube[:, None], x[:, 0], (1, 2), (1, 0), (2, 1)),
+            F.conv2d(cube[..., None], x[:4, :1, None, None], groups=2),
+            F.conv2d(cube[..., None], x[:, :2, None, None]),
+        ),
     }
 
 
@@ -123,3 +135,46 @@ def test_only_a_causal_comparison_becomes_the_causal_mask(device, visible, causa
     q, k = torch.randn(2, 4, 5, 16, device=device), torch.randn(2, 2, 9, 16, device=device)
     script = matches_eager_in_our_kernels(attend, (q, k, padding))
     assert f"causal_mask={causal_mask}" in script and "broadcast_to" not in script
+
+
+def test_running_sums_carry_from_tile_to_tile(backend):
+    def function(x, mask):
+        return (mask > 0).cumsum(1) - 1, x.cumsum(0)
+
+    x, mask = torch.randn(3, 5, 2, device=backend.device), torch.randn(3, 600, device=backend.device)
+    matches_eager_in_our_kernels(function, (x, mask))
+
+
+def test_floats_that_follow_from_dynamic_sizes(device):
+    def function(x):
+        return x / math.sqrt(x.shape[1]) + x.shape[0] ** -0.5, x > 2 / x.shape[1]
+
+    calls = [(torch.randn(shape, device=device),) for shape in ((3, 5), (4, 9))]
+    matches_eager_in_our_kernels(function, *calls, dynamic=True)
+
+
+@torch.no_grad()
+def test_torchs_fused_transformer_layers_are_taken_apart(device):
+    layers = [
+        torch.nn.TransformerEncoderLayer(16, 2, 16, 0, *kind, batch_first=True, device=device).eval()
+        for kind in (("relu",), ("gelu",))
+    ]
+    layers[1].norm_first = True
+
+    def function(x, padding, later):
+        x = layers[1](layers[0](x, src_key_padding_mask=padding), later)
+        return layers[0].self_attn(x, x, x, padding, attn_mask=later)
+
+    places = torch.arange(6, device=device)
+    x, padding = torch.randn(2, 6, 16, device=device), torch.stack([places > 3, places > 5])
+    matches_eager_in_our_kernels(function, (x, padding, places > places[:, None]))
+
+
+@torch.no_grad()
+def test_a_write_that_no_alias_sees_is_fused(device):
+    def function(x, weight):
+        y = (x @ weight).transpose(0, 1)
+        y += 1
+        return y.relu_()[1:], torch.zeros_like(x).masked_fill_(x > 0, 2).view(-1).mul_(3)
+
+    matches_eager_in_our_kernels(function, (torch.randn(2, 3, 4, device=device), torch.eye(4, device=device)))

@@ -17,6 +17,9 @@ MOST_AXES = 64
 MOST_TUPLE_DEPTH = 64
 MOST_TUPLE_LEAVES = 1_000_000
 
+MATRIX_DTYPES = ("float16", "bfloat16", "float32")
+"""What the kernels for matrix products and attention take."""
+
 Dims = tuple[Dim, ...]
 ShowDim = Callable[[Dim], str]
 
@@ -36,6 +39,11 @@ def dtype_name(spelling: object) -> str:
 
 def is_float(dtype: str) -> bool:
     return "float" in dtype
+
+
+def widened(dtype: str) -> str:
+    """The dtype that arithmetic on `dtype` is done in."""
+    return "float32" if dtypes.parse(dtype).is_narrow_float else dtype
 
 
 class StructInfo:

@@ -15,8 +15,9 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
-from zellige.graph.aten.program import SYMBOLIC, Node, Program, Value, aten, map_leaves, map_values
-from zellige.graph.aten.recording import Recordings, Unrecordable, layout_of
+from zellige.graph.aten.program import SYMBOLIC, Node, Program, Value, aten, map_leaves
+from zellige.graph.aten.recording import Recordings, Unrecordable
+from zellige.graph.aten.writes import remove_hidden_writes
 
 KEPT_WHOLE = {
     torch.nn.functional.linear: aten.linear.default,
@@ -29,34 +30,10 @@ def _method(name: str) -> Callable[..., Any]:
     return lambda owner, *args, **kwargs: getattr(owner, name)(*args, **kwargs)
 
 
-def _out_of_place(node: Node) -> Any:
-    """The operator that returns what this one writes to its first argument, if the layout is the same."""
-    name, overload = node.op.overloadpacket.__name__, node.op._overloadname
-    if (
-        node.op.namespace != "aten"
-        or not name.endswith("_")
-        or torch.Tag.nondeterministic_seeded in node.op.tags
-    ):
-        return None
-    other = getattr(getattr(aten, name[:-1], None), overload, None)
-    names = [
-        [argument.name for argument in op._schema.arguments] for op in (node.op, other) if op is not None
-    ]
-    return other if names[1:] == names[:1] and not node.op._schema.arguments[0].kwarg_only else None
-
-
 class _Capture:
     def __init__(self, program: Program, recordings: Recordings) -> None:
         self.program, self.recordings = program, recordings
         self._symbols = program.symbol_sources().keys()
-        self._shared = set(program.inputs)
-        """The values whose memory another value or the caller can see."""
-        self._successors: dict[Value, Value] = {}
-
-    def latest(self, value: Value) -> Value:
-        while value in self._successors:
-            value = self._successors[value]
-        return value
 
     def call(self, node: torch.fx.Node, args: Any, kwargs: Any) -> Any:
         example = node.meta.get("example_value")
@@ -89,26 +66,10 @@ class _Capture:
         return result
 
     def _append(self, node: Node) -> None:
-        if self._successors:
-            node.args, node.kwargs = map_values((node.args, node.kwargs), self.latest)
         for example in (value.example for value in node.results if value.example is not None):
             if not isinstance(example, torch.Tensor) or not set(free_symbols(example)) <= self._symbols:
                 raise Unrecordable
-        if node.is_view:
-            self._shared.update(node.operands[:1], node.results)
-        elif node.op._schema.is_mutable:
-            self._make_pure(node)
         self.program.nodes.append(node)
-
-    def _make_pure(self, node: Node) -> None:
-        """Let a write to a tensor that nothing else can see give a new tensor, which can then be fused."""
-        target, other = node.args[0] if node.args else None, _out_of_place(node)
-        if other is not None and type(target) is Value and target not in self._shared:
-            _, result = self.recordings.call(other, node.args, node.kwargs, None)
-            if type(result) is Value and layout_of(result.example) == layout_of(target.example):
-                node.op, self._successors[target] = other, node.result
-                return
-        self._shared.update(node.operands, node.results)
 
 
 def _is_plain(example: Any) -> bool:
@@ -142,8 +103,7 @@ def capture(module: torch.fx.GraphModule) -> tuple[Program, Recordings] | None:
     }
 
     def read(tree: Any) -> Any:
-        found = map_leaves(tree, lambda leaf: known[leaf] if isinstance(leaf, torch.fx.Node) else leaf)
-        return map_values(found, state.latest)
+        return map_leaves(tree, lambda leaf: known[leaf] if isinstance(leaf, torch.fx.Node) else leaf)
 
     try:
         for node in module.graph.nodes:
@@ -153,6 +113,7 @@ def capture(module: torch.fx.GraphModule) -> tuple[Program, Recordings] | None:
                 program.outputs = list(read(node.args[0]))
             elif node.op != "placeholder":
                 return None
+        remove_hidden_writes(program, state.recordings)
     except Exception:  # AOTAutograd meets the same call, and words the error if there is one.
         return None
     return program, state.recordings

@@ -16,6 +16,7 @@ from zellige.graph.aten.conversions import CONVERTERS, Unsupported, cast, dtype_
 from zellige.graph.aten.importer import Importer, Sizes, body_of, parameters_of, scalar_constant
 from zellige.graph.aten.program import Node, Program, Value, dense_order, values_in
 from zellige.graph.aten.recording import Recordings
+from zellige.graph.aten.windows import is_faster_in_torch
 from zellige.graph.nodes import Expr, SeqExpr, Var
 from zellige.graph.types import TensorStructInfo
 
@@ -90,6 +91,7 @@ class _Partition:
 
     def _import(self, node: Node) -> None:
         require(not node.is_view or node.op in CONVERTERS, "it has no lowering")
+        require(not is_faster_in_torch(node), "torch's is faster")
         results = [value for value in node.results if value in self.used]
         self.run.importer.add(node)
         try:

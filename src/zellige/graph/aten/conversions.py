@@ -12,7 +12,6 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from zellige import dtypes
 from zellige.graph import dims
 from zellige.graph import ops as R
 from zellige.graph.aten.program import Node, aten
@@ -67,10 +66,6 @@ def shape_of(x: Expr) -> tuple[Dim, ...]:
 
 def dtype_of(x: Expr) -> str:
     return x.struct_info.dtype
-
-
-def widened(dtype: str) -> str:
-    return "float32" if dtypes.parse(dtype).is_narrow_float else dtype
 
 
 @functools.lru_cache(maxsize=1024)

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
 import torch
-from torch._decomp import decomposition_table
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from zellige.errors import ZelligeError
 from zellige.graph import dims, walk
-from zellige.graph.aten import layers, movement, pointwise  # noqa: F401 (they register their converters)
+from zellige.graph.aten import attention, movement, pointwise, products, reductions, scans, windows  # noqa: F401
 from zellige.graph.aten.conversions import (
     CONVERTERS,
     Target,
@@ -23,6 +23,8 @@ from zellige.graph.aten.conversions import (
     reshape,
     shape_of,
 )
+from zellige.graph.aten.decompositions import decompositions_of
+from zellige.graph.aten.numbers import float_tensor
 from zellige.graph.aten.program import SYMBOLIC, Node, Program, Value, aten, map_leaves, size_key
 from zellige.graph.aten.recording import Recordings
 from zellige.graph.builder import Names, Scope
@@ -35,8 +37,6 @@ _DTYPES = frozenset(
     | {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 )
 _DEEPEST_DECOMPOSITION = 6
-_ROUNDED_DIFFERENTLY = (aten.linspace, aten.logspace)
-"""Their decompositions give other integers than torch's kernels do."""
 
 
 @functools.cache
@@ -57,6 +57,9 @@ class Sizes:
             # An integer argument may be negative, which no dimension is.
             if least >= 0:
                 self.symbols[symbol] = _symbol(str(symbol), min(int(least), 1))
+
+    def number(self, size: torch.SymFloat) -> Expr:
+        return float_tensor(size.node.expr, self._convert)
 
     def dim(self, size: Any) -> Dim:
         expr = size_key(size)
@@ -111,7 +114,9 @@ class Importer:
             self.expressions[value] = self._fetch(value)
         return self.expressions[value]
 
-    def _argument(self, leaf: Any) -> Any:
+    def _argument(self, leaf: Any, is_pointwise: bool) -> Any:
+        if isinstance(leaf, torch.SymFloat) and is_pointwise:
+            return self.sizes.number(leaf)
         if isinstance(leaf, SYMBOLIC):
             require(isinstance(leaf, torch.SymInt), "a number is known only at run time")
             return self.sizes.dim(leaf)
@@ -146,7 +151,8 @@ class Importer:
         type_ = self.sizes.type_of(first and first.example)
         # Torch's conversions to float8 have their own rule for overflow.
         require(not type_.dtype.startswith("float8"), f"its result is {type_.dtype}")
-        args, kwargs = map_leaves((node.args, node.kwargs), self._argument)
+        is_pointwise = torch.Tag.pointwise in getattr(node.op, "tags", ())
+        args, kwargs = map_leaves((node.args, node.kwargs), lambda leaf: self._argument(leaf, is_pointwise))
         try:
             found = CONVERTERS[node.op](
                 Target(node, type_.dims or (), type_.dtype, wanted, self._shared), *args, **kwargs
@@ -161,28 +167,26 @@ class Importer:
         require(isinstance(op, torch._ops.OpOverload) and op.namespace == "aten", "it is no ATen operator")
         require(not op._schema.is_mutable, "it writes in place")
         require(torch.Tag.nondeterministic_seeded not in op.tags, "it draws from torch's generator")
-        require(op.overloadpacket not in _ROUNDED_DIFFERENTLY, "it has no lowering")
-        is_composite = torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd")
-        function = op.decompose if is_composite else decomposition_table.get(op)
-        require(function and depth < _DEEPEST_DECOMPOSITION, "it has no lowering")
-        assert function is not None
         for value in node.operands:
             self.sizes.type_of(value.example)
-        try:
-            nodes, result = self._recordings.call(function, node.args, node.kwargs, node.origin)
-            results = list(result) if isinstance(result, tuple | list) else [result]
-            outputs = [value for value, is_wanted in zip(results, wanted, strict=True) if is_wanted]
-            require(all(type(value) is Value for value in outputs), "")
-            inner = Program([], nodes, outputs)
-            used = inner.remove_dead_nodes()
-            for each in inner.nodes:
-                self._add(each, used, depth + 1)
-        except Exception:  # Torch's decompositions raise what they like on arguments that they do not cover.
-            raise Unsupported("it has no lowering") from None
-        return [
-            self.expression(value) if is_wanted else None
-            for value, is_wanted in zip(results, wanted, strict=True)
-        ]
+        for function in decompositions_of(op) if depth < _DEEPEST_DECOMPOSITION else ():
+            # Torch's decompositions raise what they like on arguments that they do not cover.
+            with contextlib.suppress(Exception):
+                return self._inline(function, node, wanted, depth)
+        raise Unsupported("it has no lowering")
+
+    def _inline(
+        self, function: Callable[..., Any], node: Node, wanted: tuple[bool, ...], depth: int
+    ) -> Sequence[Any]:
+        nodes, result = self._recordings.call(function, node.args, node.kwargs, node.origin)
+        results = list(result) if isinstance(result, tuple | list) else [result]
+        inner = Program(
+            [], nodes, [v if is_wanted else None for v, is_wanted in zip(results, wanted, strict=True)]
+        )
+        used = inner.remove_dead_nodes()
+        for each in inner.nodes:
+            self._add(each, used, depth + 1)
+        return [value and self.expression(value) for value in inner.outputs]
 
 
 def body_of(results: Iterable[Expr]) -> SeqExpr:

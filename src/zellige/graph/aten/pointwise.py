@@ -12,6 +12,7 @@ from zellige import dtypes
 from zellige.graph import ops as R
 from zellige.graph import types
 from zellige.graph.aten.conversions import (
+    CONVERTERS,
     Target,
     broadcast,
     cast,
@@ -19,10 +20,10 @@ from zellige.graph.aten.conversions import (
     dtype_name,
     dtype_of,
     require,
-    widened,
 )
 from zellige.graph.aten.program import Value
 from zellige.graph.nodes import Expr, const
+from zellige.graph.types import widened
 
 
 def _working_dtype(dtype: str, *operands: Any) -> str:
@@ -56,9 +57,9 @@ def _binary(function: Callable[[Expr, Expr], Expr], on_truths: Any = None) -> Ca
 
 def _comparison(function: Callable[[Expr, Expr], Expr]) -> Callable[..., Expr]:
     def convert(target: Target, a: Any, b: Any) -> Expr:
+        stand_ins = {torch.SymInt: 1, torch.SymFloat: 1.0}
         examples = [
-            x.example if isinstance(x, Value) else 1 if isinstance(x, torch.SymInt) else x
-            for x in target.node.args
+            x.example if isinstance(x, Value) else stand_ins.get(type(x), x) for x in target.node.args
         ]
         dtype = dtype_name(torch.result_type(*examples))
         dtype = "uint8" if dtype == "bool" else dtype
@@ -194,6 +195,9 @@ converts("masked_fill.Scalar", "masked_fill.Tensor")(
 def _same_elements(target: Target, x: Expr, **layout: Any) -> Expr:
     require(not layout.get("pin_memory"), "it pins memory")
     return _truth(x) if target.dtype == "bool" else x
+
+
+CONVERTERS[torch.ops.prims.convert_element_type.default] = lambda target, x, dtype: _same_elements(target, x)
 
 
 @converts("copy")

@@ -18,6 +18,11 @@ from zellige.errors import Span
 
 aten = torch.ops.aten
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_UNDECLARED_VIEWS = (
+    aten._unsafe_view.default,
+    aten.unsafe_split.Tensor,
+    aten.unsafe_split_with_sizes.default,
+)
 
 
 @dataclass(eq=False, slots=True)
@@ -67,7 +72,7 @@ class Node:
 
     @property
     def is_view(self) -> bool:
-        return getattr(self.op, "is_view", False) or self.op is aten._unsafe_view.default
+        return getattr(self.op, "is_view", False) or self.op in _UNDECLARED_VIEWS
 
     @property
     def has_effects(self) -> bool:

@@ -20,7 +20,6 @@ from zellige.graph.ops.registry import axes_of, op_name
 from zellige.graph.ops.shapes import permutation, slice_plan, split_bounds
 from zellige.kernels._attention.schedules import LARGEST_HEAD
 
-_MATRIX_DTYPES = ("float16", "bfloat16", "float32")
 _LONGEST_SERIAL_SUM = 32768
 
 
@@ -37,7 +36,7 @@ def _with_number(name: str, x: Tensor, value: Any) -> Tensor:
 
 def _wide(x: Tensor) -> Tensor:
     """`x` in the dtype that sums over it use."""
-    return t.cast(x, "float32") if dtypes.parse(x.dtype).is_narrow_float else x
+    return t.cast(x, types.widened(x.dtype))
 
 
 def _reduce(name: str, x: Tensor, axes: Sequence[int] | None) -> Tensor:
@@ -149,8 +148,8 @@ def _product(a: Tensor, b: Tensor, batch: Sequence[Dim], dtype: str) -> Tensor:
     (m, k), n = a.shape[-2:], b.shape[-1]
     a, b = (t.cast(x, "bfloat16") if x.dtype.startswith("float8") else x for x in (a, b))
     is_narrower = all(dtypes.parse(x.dtype).bits <= 32 and types.is_float(x.dtype) for x in (a, b))
-    if k == 0 or not is_narrower or dtype not in _MATRIX_DTYPES:
-        wide = "float32" if dtypes.parse(dtype).is_narrow_float else dtype
+    if k == 0 or not is_narrower or dtype not in types.MATRIX_DTYPES:
+        wide = types.widened(dtype)
         rows = t.reshape(t.cast(a, wide), (*a.shape[:-1], 1, k))
         columns = t.reshape(_transposed(t.cast(b, wide)), (*b.shape[:-2], 1, n, k))
         return t.cast(
@@ -182,7 +181,7 @@ def _attention(
     diagonal = None if causal_mask is None else 0 if causal_mask == "TopLeft" else keys - queries
     biases = [t.broadcast(each, (batch, heads, queries, keys)) for each in bias]
     is_static = all(isinstance(extent, int) and extent > 0 for extent in (heads, key_heads, size, value_size))
-    if is_static and max(size, value_size) <= LARGEST_HEAD and q.dtype in _MATRIX_DTYPES:
+    if is_static and max(size, value_size) <= LARGEST_HEAD and q.dtype in types.MATRIX_DTYPES:
         attr = size**-0.5 if scale is None else scale, diagonal
         return Tensor("attention", [q, k, v, *biases], (batch, queries, heads, value_size), q.dtype, attr)
     wide = _wide(q).dtype

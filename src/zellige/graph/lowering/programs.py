@@ -15,15 +15,12 @@ from zellige.graph.lowering import tensors as t
 from zellige.graph.lowering.formulas import FLAT, ROW, Formula, Term
 from zellige.graph.lowering.scalars import DISCONTINUOUS, FUNCTIONS
 from zellige.graph.lowering.schedules import Tile
+from zellige.graph.types import widened
 from zellige.kernels._attention import programs as attention_programs
 from zellige.kernels._matmul import programs as matmul_programs
 from zellige.language import program, values
 
 _DEEPEST_EXPRESSION = 6
-
-
-def _working_dtype(dtype: str) -> str:
-    return "float32" if dtypes.parse(dtype).is_narrow_float else dtype
 
 
 def _literal(text: str, dtype: str) -> Any:
@@ -65,7 +62,7 @@ class _Element:
 
     def argument(self, number: int, is_rounded: bool = False) -> Any:
         dtype, value = self.tracer.formula.terms[number].dtype, self.value(number)
-        return (value.astype(dtype) if is_rounded else value).astype(_working_dtype(dtype))
+        return (value.astype(dtype) if is_rounded else value).astype(widened(dtype))
 
     def compute(self, term: Term) -> Any:
         arrays = self.tracer.arrays
@@ -85,7 +82,7 @@ class _Element:
         if term.attr == "choose" and (condition := self.value(term.args[0])).is_constant:
             return self.value(term.args[1 if condition.value else 2])
         result = FUNCTIONS[term.attr](*(self.argument(arg, term.attr in DISCONTINUOUS) for arg in term.args))
-        return T.cast(result, term.dtype if term.attr == "astype" else _working_dtype(term.dtype))
+        return T.cast(result, term.dtype if term.attr == "astype" else widened(term.dtype))
 
 
 class _Tracer:
@@ -184,11 +181,7 @@ class _Tracer:
 
 
 def _sum_dtype(dtype: str) -> str:
-    return (
-        "int32"
-        if dtypes.parse(dtype).bits < 32 and not dtypes.parse(dtype).is_float
-        else _working_dtype(dtype)
-    )
+    return "int32" if dtypes.parse(dtype).bits < 32 and not dtypes.parse(dtype).is_float else widened(dtype)
 
 
 def _identity(name: str, dtype: str) -> Any:
@@ -289,7 +282,7 @@ class _RowBlock:
                 yield i, j, column, self.tracer.at(self.first_row + i, column, self.held(i, j))
 
     def hoist(self, number: int) -> None:
-        result = T.alloc_fragment((self.tile.rows,), _working_dtype(self.terms[number].dtype))
+        result = T.alloc_fragment((self.tile.rows,), widened(self.terms[number].dtype))
         for i in T.Parallel(self.tile.rows):
             result[i] = self.row(i).argument(number)
         self.per_row[number] = result
@@ -298,7 +291,7 @@ class _RowBlock:
         _, dtype, (source,), name = self.terms[number]
         wide, identity = _sum_dtype(dtype), _identity(name, dtype)
         partial, result = self.fragment(wide), T.alloc_fragment((self.tile.rows,), wide)
-        tiles = {n: self.fragment(_working_dtype(self.terms[n].dtype)) for n in kept}
+        tiles = {n: self.fragment(widened(self.terms[n].dtype)) for n in kept}
         is_ragged = not isinstance(self.length, int) or self.length % self.tile.cols or not self.length
         combine = FUNCTIONS[{"sum": "add", "max": "maximum", "min": "minimum"}[name]]
         if not self.is_whole:

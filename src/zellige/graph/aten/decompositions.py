@@ -1,0 +1,84 @@
+"""Torch functions that compute an ATen operator from simpler ones.
+
+Torch has most of them. It has none for the fused operators that `nn.TransformerEncoderLayer` and
+`nn.MultiheadAttention` call when no gradients are needed.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch._decomp import decomposition_table
+
+from zellige.graph.aten.program import aten
+
+_ROUNDED_DIFFERENTLY = (aten.linspace, aten.logspace)
+"""Their decompositions give other integers than torch's kernels do."""
+_PADDING_MASK = 1
+
+
+def _multi_head_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    width: int,
+    heads: int,
+    qkv_weight: Tensor,
+    qkv_bias: Tensor,
+    out_weight: Tensor,
+    out_bias: Tensor,
+    mask: Tensor | None = None,
+    needs_weights: bool = True,
+    averages_weights: bool = True,
+    mask_type: int | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    parts = zip((query, key, value), qkv_weight.chunk(3), qkv_bias.chunk(3), strict=True)
+    q, k, v = (F.linear(*part).unflatten(-1, (heads, -1)).transpose(1, 2) for part in parts)
+    # Torch's kernel hides a key wherever the mask is not zero, even if it holds floats.
+    visible = None if mask is None else (mask[:, None, None] if mask_type == _PADDING_MASK else mask) == 0
+    if needs_weights:
+        scores = q @ k.mT / math.sqrt(width // heads)
+        weights = (scores if visible is None else scores.where(visible, -math.inf)).softmax(-1)
+        mixed, shown = weights @ v, weights.mean(1) if averages_weights else weights
+    else:
+        mixed, shown = F.scaled_dot_product_attention(q, k, v, visible), None
+    return F.linear(mixed.transpose(1, 2).flatten(2), out_weight, out_bias), shown
+
+
+def _encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
+    projections, (uses_gelu, normalises_first, eps) = rest[:4], rest[4:7]
+    norms, up, down = (rest[7:9], rest[9:11]), rest[11:13], rest[13:15]
+    mask, mask_type = (*rest[15:], None, None)[:2]
+
+    def attend(x: Tensor) -> Tensor:
+        return _multi_head_attention(x, x, x, width, heads, *projections, mask, False, False, mask_type)[0]
+
+    def feed_forward(x: Tensor) -> Tensor:
+        return F.linear((F.gelu if uses_gelu else F.relu)(F.linear(x, *up)), *down)
+
+    for block, (weight, bias) in zip((attend, feed_forward), norms, strict=True):
+        if normalises_first:
+            x = x + block(F.layer_norm(x, (width,), weight, bias, eps))
+        else:
+            x = F.layer_norm(x + block(x), (width,), weight, bias, eps)
+    return x
+
+
+_OURS: dict[Any, Callable[..., Any]] = {
+    aten._native_multi_head_attention.default: _multi_head_attention,
+    aten._transformer_encoder_layer_fwd.default: _encoder_layer,
+}
+
+
+def decompositions_of(op: torch._ops.OpOverload) -> list[Callable[..., Any]]:
+    """Those to try, the best first."""
+    if op.overloadpacket in _ROUNDED_DIFFERENTLY:
+        return []
+    is_composite = torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd")
+    found = _OURS.get(op), op.decompose if is_composite else None, decomposition_table.get(op)
+    return [function for function in found if function is not None]

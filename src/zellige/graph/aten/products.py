@@ -1,0 +1,41 @@
+"""Converters of matrix products."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from zellige.graph import ops as R
+from zellige.graph import types
+from zellige.graph.aten.conversions import (
+    Target,
+    cast,
+    converts,
+    require,
+    swap,
+)
+from zellige.graph.nodes import Expr
+
+
+def require_matrix_dtype(target: Target) -> None:
+    require(target.dtype in types.MATRIX_DTYPES, f"it multiplies {target.dtype} matrices")
+
+
+@converts("mm", "bmm", "mv", "dot")
+def _matmul(target: Target, a: Expr, b: Expr) -> Expr:
+    require_matrix_dtype(target)
+    return R.matmul(a, b)
+
+
+@converts("addmm", "baddbmm", "addmv")
+def _add_matmul(target: Target, added: Expr, a: Expr, b: Expr, beta: Any = 1, alpha: Any = 1) -> Expr:
+    product = _matmul(target, a, b)
+    if alpha == 1 and beta == 1:
+        return product + added
+    scaled = R.matmul(a, b, "float32") * cast(alpha, "float32")
+    return scaled if beta == 0 else scaled + cast(added, "float32") * cast(beta, "float32")
+
+
+@converts("linear")
+def linear(target: Target, input: Expr, weight: Expr, bias: Expr | None = None) -> Expr:
+    product = _matmul(target, input, swap(weight, 0, -1))
+    return product if bias is None else product + bias

@@ -1,0 +1,142 @@
+"""Converters of reductions, and of the normalisations that are made of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from zellige.graph import dims, types
+from zellige.graph import ops as R
+from zellige.graph.aten.conversions import (
+    Target,
+    cast,
+    converts,
+    dtype_of,
+    require,
+    reshape,
+    shape_of,
+)
+from zellige.graph.nodes import Expr
+from zellige.graph.types import widened
+
+
+def _axes(x: Expr, dim: Any) -> Sequence[int] | None:
+    return None if dim is None or dim == [] or dim == () or not shape_of(x) else dim
+
+
+def _reduction(function: Callable[..., Expr]) -> Callable[..., Expr]:
+    def convert(target: Target, x: Expr, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Expr:
+        return function(cast(x, target.dtype), _axes(x, dim), keepdim)
+
+    return convert
+
+
+converts("sum", "sum.dim_IntList")(_reduction(R.sum))
+converts("mean", "mean.dim")(_reduction(R.mean))
+converts("max", "amax")(_reduction(R.max))
+converts("min", "amin")(_reduction(R.min))
+converts("argmax")(lambda target, x, dim=None, keepdim=False: R.argmax(x, dim))
+converts("max.dim")(lambda target, x, dim, keepdim=False: [R.max(x, dim), R.argmax(x, dim)])
+
+
+@converts("argmin")
+def _argmin(target: Target, x: Expr, dim: int | None = None, keepdim: bool = False) -> Expr:
+    # The complement reverses the order of integers, and unlike negation cannot overflow.
+    return R.argmax(-x if types.is_float(dtype_of(x)) else cast(-1, "int64") - cast(x, "int64"), dim)
+
+
+converts("min.dim")(lambda target, x, dim, keepdim=False: [R.min(x, dim), _argmin(target, x, dim)])
+
+
+def _of_truths(function: Callable[..., Expr]) -> Callable[..., Expr]:
+    def convert(target: Target, x: Expr, dim: Any = None, keepdim: bool = False) -> Expr:
+        require(dim not in ([], ()) and 0 not in shape_of(x), "it reduces nothing")
+        truths = cast(R.not_equal(x, cast(0, dtype_of(x))) if dtype_of(x) != "bool" else x, "int32")
+        return function(truths, _axes(x, dim)) > cast(0, "int32")
+
+    return convert
+
+
+converts("any", "any.dim", "any.dims")(_of_truths(R.max))
+converts("all", "all.dim", "all.dims")(_of_truths(R.min))
+
+
+@converts("var_mean.correction")
+def _var_mean(
+    target: Target, x: Expr, dim: Any = None, correction: Any = None, keepdim: bool = False
+) -> list[Expr]:
+    wide, axes, shape = widened(target.dtype), _axes(x, dim), shape_of(x)
+    x, count = cast(x, wide), dims.product(shape if axes is None else [shape[axis] for axis in axes])
+    mean = R.mean(x, axes, True)
+    freedom = R.maximum(
+        cast(count, wide) - cast(1 if correction is None else correction, wide), cast(0, wide)
+    )
+    return [R.sum(R.square(x - mean), axes, True) / freedom, mean]
+
+
+converts("var.correction")(lambda *args, **named: _var_mean(*args, **named)[0])
+converts("std.correction")(lambda *args, **named: R.sqrt(_var_mean(*args, **named)[0]))
+converts("_softmax")(lambda target, x, dim, to_float: R.nn.softmax(cast(x, target.dtype), dim))
+converts("_log_softmax")(lambda target, x, dim, to_float: R.nn.log_softmax(cast(x, target.dtype), dim))
+
+
+def _scaled_and_shifted(x: Expr, weight: Expr | None, bias: Expr | None, trailing_axes: int = 0) -> Expr:
+    for function, operand in ((R.multiply, weight), (R.add, bias)):
+        if operand is not None:
+            x = function(x, cast(reshape(operand, shape_of(operand) + (1,) * trailing_axes), dtype_of(x)))
+    return x
+
+
+def _standardised(x: Expr, axes: Sequence[int], eps: float) -> list[Expr]:
+    x = cast(x, widened(dtype_of(x)))
+    mean = R.mean(x, axes, True)
+    centred = x - mean
+    scale = R.rsqrt(R.mean(R.square(centred), axes, True) + cast(eps, dtype_of(x)))
+    return [centred * scale, mean, scale]
+
+
+@converts("native_layer_norm")
+def _layer_norm(target: Target, x: Expr, shape: Any, weight: Any, bias: Any, eps: float) -> list[Expr | None]:
+    axes = range(-len(shape), 0)
+    if not any(target.wanted[1:]) and all(
+        w is not None and dtype_of(w) == target.dtype for w in (weight, bias)
+    ):
+        return [R.nn.layer_norm(x, weight, bias, axes, eps), None, None]
+    normal, *statistics = _standardised(x, axes, eps)
+    return [_scaled_and_shifted(normal, weight, bias), *statistics]
+
+
+@converts("rms_norm")
+def _rms_norm(
+    target: Target, x: Expr, shape: Any, weight: Expr | None = None, eps: float | None = None
+) -> Expr:
+    x = cast(x, widened(target.dtype))
+    shift = cast(np.finfo(dtype_of(x)).eps.item() if eps is None else eps, dtype_of(x))
+    return _scaled_and_shifted(
+        x * R.rsqrt(R.mean(R.square(x), range(-len(shape), 0), True) + shift), weight, None
+    )
+
+
+@converts("native_group_norm")
+def _group_norm(target: Target, x: Expr, weight: Any, bias: Any, *rest: Any) -> list[Expr]:
+    batch, channels, area, groups, eps = rest
+    normal, *statistics = _standardised(reshape(x, (batch, groups, channels // groups * area)), [-1], eps)
+    return [_scaled_and_shifted(reshape(normal, (batch, channels, area)), weight, bias, 1), *statistics]
+
+
+@converts("_native_batch_norm_legit_no_training")
+def _batch_norm(
+    target: Target, x: Expr, weight: Any, bias: Any, mean: Expr, var: Expr, *rest: float
+) -> list[Any]:
+    wide, trailing = widened(target.dtype), len(target.shape) - 2
+    centred = _scaled_and_shifted(cast(x, wide), None, -cast(mean, wide), trailing)
+    scale = _scaled_and_shifted(R.rsqrt(cast(var, wide) + cast(rest[1], wide)), weight, None)
+    return [_scaled_and_shifted(centred, scale, bias, trailing), None, None]
+
+
+@converts("native_batch_norm", "cudnn_batch_norm")
+def _any_batch_norm(target: Target, *args: Any) -> list[Any]:
+    require(not args[5], "it is training")
+    return [*_batch_norm(target, *args[:5], *args[6:]), None][: len(target.wanted)]

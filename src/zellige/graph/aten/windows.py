@@ -1,0 +1,126 @@
+"""Converters of convolutions and pooling."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from zellige.graph import dims
+from zellige.graph import ops as R
+from zellige.graph.aten.conversions import (
+    Target,
+    cast,
+    converts,
+    permute,
+    require,
+    reshape,
+    shape_of,
+    window,
+)
+from zellige.graph.aten.movement import pad
+from zellige.graph.aten.products import linear, require_matrix_dtype
+from zellige.graph.aten.program import Node, aten, dense_order, size_key
+from zellige.graph.dims import Dim
+from zellige.graph.nodes import Expr
+from zellige.graph.types import widened
+
+_LARGEST_WINDOW = 25
+
+
+def _for_each_axis(given: Sequence[Any], count: int) -> list[Any]:
+    return list(given) * (count if len(given) == 1 else 1)
+
+
+def _product_of_patches(target: Target, x: Expr, weight: Expr, bias: Expr | None) -> Expr:
+    """A convolution whose patches tile the image. The channels come last, as a transformer wants them."""
+    (batch, channels, *image), (outputs, _, *patch) = shape_of(x), shape_of(weight)
+    counts, axes = target.shape[2:], range(len(image))
+    for axis in axes:
+        x = window(x, 2 + axis, 0, counts[axis] * patch[axis])
+    x = reshape(x, [batch, channels, *itertools.chain(*zip(counts, patch, strict=True))])
+    rows = permute(x, [0, *(2 + 2 * axis for axis in axes), 1, *(3 + 2 * axis for axis in axes)])
+    depth = dims.product([channels, *patch])
+    result = linear(target, reshape(rows, [batch, *counts, depth]), reshape(weight, [outputs, depth]), bias)
+    return permute(result, [0, -1, *(1 + axis for axis in axes)])
+
+
+@converts("convolution")
+def _convolution(target: Target, x: Expr, weight: Expr, bias: Expr | None, *options: Any) -> Expr:
+    patch = list(shape_of(weight)[2:])
+    strides, padding, dilation = (_for_each_axis(each, len(patch)) for each in options[:3])
+    is_transposed, _, groups = options[3:]
+    require_matrix_dtype(target)
+    require(not is_transposed, "it is transposed")
+    tiles_the_image = groups == 1 and set(dilation) == {1} and set(padding) == {0} and strides == patch
+    # Single pixels with the channels first are a matrix already.
+    is_matrix = patch in ([1], [1, 1]) and dense_order(target.node.result.example) == [*range(len(patch) + 2)]
+    if tiles_the_image and not is_matrix:
+        return _product_of_patches(target, x, weight, bias)
+    require(len(patch) <= 2, "it has three axes")
+    if len(patch) == 1:
+        x, weight = (R.expand_dims(each, 2) for each in (x, weight))
+        strides, padding, dilation = [1, *strides], [0, *padding], [1, *dilation]
+    result = R.nn.conv2d(x, weight, strides, padding, dilation, groups)
+    return result if bias is None else result + reshape(bias, (*shape_of(bias), 1, 1))
+
+
+def is_faster_in_torch(node: Node) -> bool:
+    """Whether a convolution would copy overlapping patches where torch's libraries read them in place.
+
+    On a CPU the copy costs about what fusion saves, unless groups make the products small.
+    """
+    if node.op is not aten.convolution.default:
+        return False
+    weight, strides, groups = node.args[1].example, node.args[3], node.args[8]
+    patch = [size_key(size) for size in weight.shape[2:]]
+    return groups != 1 or (
+        weight.is_cuda and patch not in ([1] * len(patch), _for_each_axis(strides, len(patch)))
+    )
+
+
+def _pooled(
+    x: Expr, target: Target, combine: Callable[[Expr, Expr], Expr], filler: float, *geometry: Sequence[Any]
+) -> Expr:
+    """`geometry` is the size, the stride, the padding and the dilation."""
+    size, stride, padding, dilation = (_for_each_axis(each or geometry[0], 2) for each in geometry)
+    require(math.prod(size) <= _LARGEST_WINDOW, "its window is large")
+    for axis in (-2, -1):
+        count: Dim = target.shape[axis]
+        padded = pad(x, axis, padding[axis], padding[axis], filler)
+        taps = [window(padded, axis, tap * dilation[axis], count, stride[axis]) for tap in range(size[axis])]
+        x = functools.reduce(combine, taps)
+    return x
+
+
+@converts("max_pool2d_with_indices")
+def _max_pool(
+    target: Target,
+    x: Expr,
+    size: Any,
+    stride: Any = (),
+    padding: Any = (0,),
+    dilation: Any = (1,),
+    ceil: bool = False,
+) -> list[Expr | None]:
+    require(not ceil, "its window may pass the edge")
+    return [_pooled(x, target, R.maximum, -math.inf, size, stride, padding, dilation), None]
+
+
+@converts("avg_pool2d")
+def _average_pool(
+    target: Target,
+    x: Expr,
+    size: Any,
+    stride: Any = (),
+    padding: Any = (0,),
+    ceil: bool = False,
+    counts_padding: bool = True,
+    divisor: int | None = None,
+) -> Expr:
+    require(not ceil and (counts_padding or not any(padding)), "its windows differ in size")
+    wide = widened(target.dtype)
+    total = _pooled(cast(x, wide), target, R.add, 0, size, stride, padding, (1,))
+    return total / cast(divisor or math.prod(_for_each_axis(size, 2)), wide)

@@ -1,14 +1,16 @@
-"""How compile time grows when a kernel is ten times as long, or unrolled ten times as far.
+"""How compile time and memory grow when a kernel is ten times as long, or unrolled ten times as far.
 
-Prints processor seconds at the usual size and at ten times it, and their ratio. It needs no GPU.
+Prints processor seconds and peak memory at the usual size and at ten times it. It needs no GPU.
 """
 
 import argparse
+import multiprocessing
+import resource
 import time
 
 import zellige
 import zellige.language as T
-from zellige.errors import ZelligeError
+from zellige.errors import ResourceError
 
 Tile = T.Tensor((64, 64), "float32")
 Halves = T.Tensor((64, 64), "float16")
@@ -93,10 +95,22 @@ def unrolled_loop(count):
     return program
 
 
-def seconds(make, count, target):
+def measure(make, count, target):
+    """Processor seconds for one compilation, the process's peak megabytes, and any refusal."""
+    zellige.disable_cache()
+    zellige.compile(gemms(2), target=target)
     start = time.process_time()
-    zellige.compile(make(count), target=target)
-    return time.process_time() - start
+    try:
+        zellige.compile(make(count), target=target)
+        outcome = ""
+    except ResourceError as error:
+        outcome = error.message
+    return time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024, outcome
+
+
+def in_a_new_process(*arguments):
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        return pool.apply(measure, arguments)
 
 
 KINDS = [elementwise_loops, reductions, gemms, thread_statements, one_long_expression, unrolled_loop]
@@ -104,15 +118,16 @@ KINDS = [elementwise_loops, reductions, gemms, thread_statements, one_long_expre
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, default=10, help="the statements of a usual kernel")
+    parser.add_argument("--factor", type=int, default=10)
     parser.add_argument("--targets", nargs="*", default=["cuda:sm_90a", "cpu"])
+    parser.add_argument("--kinds", nargs="*", default=[make.__name__ for make in KINDS])
     options = parser.parse_args()
-    zellige.disable_cache()
     for target in options.targets:
-        seconds(gemms, 2, target)
-        for make in KINDS:
-            try:
-                usual, long = (seconds(make, options.count * factor, target) for factor in (1, 10))
-                result = f"{usual:6.2f} s {long:6.2f} s {long / usual:5.1f}x"
-            except ZelligeError as error:
-                result = error.message
-            print(f"{target:12} {make.__name__:20} {result}", flush=True)
+        for make in (make for make in KINDS if make.__name__ in options.kinds):
+            usual, usual_peak, _ = in_a_new_process(make, options.count, target)
+            long, long_peak, refusal = in_a_new_process(make, options.count * options.factor, target)
+            print(
+                f"{target:12} {make.__name__:20} {usual:6.2f} s {long:6.2f} s {long / usual:5.1f}x "
+                f"{usual_peak:5.0f} MB {long_peak:5.0f} MB {refusal}",
+                flush=True,
+            )

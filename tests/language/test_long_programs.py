@@ -2,6 +2,7 @@
 
 import functools
 
+import numpy as np
 import pytest
 from language.harness import assert_same, distinct, refused, run
 
@@ -55,3 +56,29 @@ def test_a_fragment_too_large_to_unroll_is_refused_on_a_gpu():
 
     with refused(ResourceError, "the limit is 100,000"):
         zellige.compile(program, target="cuda:sm_90a")
+
+
+def test_many_gemms_in_a_row(backend):
+    @T.prim_func
+    def program(x: T.Tensor((20, 64, 64), "float16"), out: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1):
+            a, total = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            for step in list(range(20)):
+                T.copy(x[step, :, :], a)
+                T.gemm(a, a, total, transpose_B=step % 2 == 1, clear_accum=step == 0)
+            T.copy(total, out)
+
+    x = np.random.default_rng(0).integers(-3, 4, (20, 64, 64)).astype("float16")
+    products = [a @ (a.T if step % 2 else a) for step, a in enumerate(x.astype("float32"))]
+    assert_same(run(backend, program, x), sum(products))
+
+
+def test_one_expression_may_load_many_elements(backend):
+    @T.prim_func
+    def program(x: T.Tensor((64, 64), "float32"), out: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1):
+            for i, j in T.Parallel(64, 64):
+                out[i, j] = sum(x[i, (j + step) % 64] for step in list(range(40)))
+
+    x = distinct(64 * 64).reshape(64, 64)
+    assert_same(run(backend, program, x), sum(np.roll(x, -step, 1) for step in range(40)))

@@ -47,6 +47,8 @@ from zellige.simt.runs import Split, as_word, is_run, run_guard, run_region, wid
 
 _CHUNK_ELEMS = 64
 _CHUNK_VECTORS = 8
+_MOST_FETCHED_ELEMS = 1024
+"""For all the loads of a chunk together. More would only spill, and make NVRTC slow."""
 _MOST_INLINED_NODES = 48
 
 
@@ -84,7 +86,7 @@ def vectorize(share: Share, around: Surroundings) -> Block:
     in_memory = any(buffer.scope in ("shared", "global") for buffer in touched)
     if not in_memory and all(buffer.dtype.bits >= WORD_BITS for buffer in touched):
         return unrolled(share.vars, share.body)
-    per_chunk = _vectors_per_chunk(vectors, share.lanes)
+    per_chunk = _vectors_per_chunk(vectors, share)
     chunk, vector = arith.counter("chunk", vectors // per_chunk), arith.counter("vector", per_chunk)
     lane = arith.counter("lane", share.lanes)
     slot = arith.combine(((chunk, per_chunk * share.lanes), (vector, share.lanes), (lane, 1)))
@@ -96,8 +98,17 @@ def vectorize(share: Share, around: Surroundings) -> Block:
     return (For(chunk, arith.lift(chunk.hi + 1), body, "unroll" if in_registers else "serial"),)
 
 
-def _vectors_per_chunk(vectors: int, lanes: int) -> int:
-    wanted = max(min(_CHUNK_VECTORS, _CHUNK_ELEMS // lanes), 2)
+def _vectors_per_chunk(vectors: int, share: Share) -> int:
+    fetches = {
+        (access.buffer, access.indices)
+        for access in walk.accesses(share.body)
+        if not access.is_write
+        and access.buffer.scope in ("shared", "global")
+        and any(position.vars.intersection(share.vars) for position in access.indices)
+    }
+    wanted = max(min(_CHUNK_VECTORS, _CHUNK_ELEMS // share.lanes), 2)
+    if len(fetches) * wanted * share.lanes > _MOST_FETCHED_ELEMS:
+        return 1
     divisors = [count for count in range(1, 2 * wanted) if vectors % count == 0]
     return min(divisors, key=lambda count: abs(math.log(count / wanted)))
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 from zellige.cuda.gemm.layouts import TILE_COLUMNS, TILE_ROWS, WARPS_PER_GROUP, WarpGrid, depth
 from zellige.cuda.gemm.operands import Matrix, matrices
 from zellige.cuda.gemm.plan import GROUP_ROWS
+from zellige.cuda.gemm.waits import is_wgmma
 from zellige.cuda.pipeline.ring import is_bookkeeping
 from zellige.ir import Block, Buffer, Call, Expr, For, Parallel, Region, Stmt, arith, build, walk
 from zellige.layout.swizzle import CHUNK_BYTES, PATTERN_ROWS
@@ -16,15 +17,19 @@ from zellige.simt.memory import WORD_BITS, Memory
 
 _SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
 _ACCUMULATORS_PER_TILE = 4
+_MOST_UNROLLED_GEMMS = 16
+"""ptxas takes quadratic time over a straight run of wgmmas, so in a longer kernel each gemm loops over K."""
 
 
 def issue_gemms(body: Block, registers: Callable[[Buffer], Buffer], warpgroup: Expr, memory: Memory) -> Block:
+    is_long = sum(map(is_wgmma, walk.statements(body))) > _MOST_UNROLLED_GEMMS
+
     def rule(stmt: Stmt) -> Block | None:
         if isinstance(stmt, Call) and stmt.op == "gemm":
             if stmt.attrs["instruction"] == "mma":
                 return _mma(stmt, registers)
-            return _wgmma(stmt, registers, warpgroup, memory)
-        if isinstance(stmt, Call) and stmt.op == "wgmma_wait":
+            return _wgmma(stmt, registers, warpgroup, memory, is_long)
+        if isinstance(stmt, Call) and stmt.op in ("wgmma_wait", "keep_alive"):
             boxes = (stmt.region(position) for position in range(len(stmt.args)))
             args = (build.whole(registers(b.buffer)) if b.buffer.scope == "fragment" else b for b in boxes)
             return (replace(stmt, args=tuple(args)),)
@@ -80,7 +85,9 @@ def _mma(call: Call, registers: Callable[[Buffer], Buffer]) -> Block:
     return unrolled((row, column), (Call("mma", operands, span=call.span),))
 
 
-def _wgmma(call: Call, registers: Callable[[Buffer], Buffer], warpgroup: Expr, memory: Memory) -> Block:
+def _wgmma(
+    call: Call, registers: Callable[[Buffer], Buffer], warpgroup: Expr, memory: Memory, loops: bool
+) -> Block:
     c, a, b = matrices(call)
     grid: WarpGrid = call.attrs["warps"]
     (m, n), size = c.shape, depth(a.dtype)
@@ -108,13 +115,14 @@ def _wgmma(call: Call, registers: Callable[[Buffer], Buffer], warpgroup: Expr, m
         left = _tile(a, registers(a.buffer), 4, row, step)
         pins.append(build.whole(registers(a.buffer)))
     accumulate = build.any_of((build.compare("lt", 0, step), build.not_(call.scalar(3))))
-    return (
-        Call("wgmma_fence", tuple(pins), span=call.span),
-        *unrolled(
-            (step, row, piece), (Call("wgmma", (sums, left, right, accumulate), attrs, span=call.span),)
-        ),
-        Call("wgmma_commit", span=call.span),
+    one_step = unrolled(
+        (row, piece), (Call("wgmma", (sums, left, right, accumulate), attrs, span=call.span),)
     )
+    if loops and step.hi and a.buffer.scope == "shared":
+        steps: Block = (For(step, arith.lift(step.hi + 1), one_step, "pipelined"),)
+    else:
+        steps = unrolled((step,), one_step)
+    return Call("wgmma_fence", tuple(pins), span=call.span), *steps, Call("wgmma_commit", span=call.span)
 
 
 def _address(operand: Matrix, row: Expr, k: Expr, memory: Memory) -> Region:

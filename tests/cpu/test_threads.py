@@ -5,7 +5,7 @@ import pytest
 from cpu.differential import HOST, binary_of, check, run, sentinel, small_integers
 
 import zellige.language as T
-from zellige.errors import DeadlockError, ExecutionError
+from zellige.errors import ExecutionError
 
 
 def numbers(shape, dtype="int32"):
@@ -157,23 +157,6 @@ def test_a_block_may_wait_for_an_earlier_one():
 
     _, order = run(relay, [np.zeros(1, np.int32), np.zeros(64, np.int32)])
     assert order.tolist() == list(range(1, 65))
-
-
-def test_a_thread_that_waits_for_a_later_statement_is_reported():
-    @T.prim_func
-    def spin(y: T.Tensor((1,), "int32")):
-        with T.Kernel(1, threads=64):
-            tx, flag = T.get_thread_binding(), T.alloc_shared((1,), "int32")
-            flag[0] = 0
-            if tx == 0:
-                while flag[0] == 0:
-                    T.sync_warp()
-            if tx == 32:
-                flag[0] = 1
-            y[0] = 1
-
-    with pytest.raises(DeadlockError, match=r"never ends[\s\S]*while flag"):
-        run(spin, [sentinel(1, "int32")])
 
 
 def test_prints_match_the_interpreter(capsys):

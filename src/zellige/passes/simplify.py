@@ -19,7 +19,7 @@ def inline_integer_lets(block: Block) -> Block:
         result: list[Stmt] = []
         for original in stmts:
             stmt = walk.map_exprs(original, substitute) if values else original
-            if isinstance(stmt, Let) and _is_worth_inlining(stmt.value):
+            if isinstance(stmt, Let) and is_worth_inlining(stmt.value):
                 values[stmt.var] = stmt.value
                 substitute = walk.substitution(values)
             elif isinstance(stmt, If) and isinstance(stmt.condition, Const):
@@ -31,7 +31,7 @@ def inline_integer_lets(block: Block) -> Block:
     return visit(block)
 
 
-def _is_worth_inlining(value: Expr) -> bool:
+def is_worth_inlining(value: Expr) -> bool:
     return not value.dtype.is_float and not value.buffers and value.size <= _MOST_INLINED_NODES
 
 

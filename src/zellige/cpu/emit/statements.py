@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from zellige import dtypes
 from zellige.cpu.emit import amx, scalars
-from zellige.cpu.emit.function import I1, I8, I64, VOID, Function, constant, zero
+from zellige.cpu.emit.function import I1, I8, I64, TRUE, VOID, Function, Value, constant, zero
 from zellige.cpu.emit.memory import Memory
 from zellige.cpu.emit.values import Mask
 from zellige.cpu.isa import Exitable, Run
@@ -48,7 +48,7 @@ def _origin(call: Call, position: int) -> Load:
 
 
 class Statements(Memory):
-    """`%report` takes the number of a print or a failed assertion, and the values to show.
+    """`%report` is the function that `zellige.cpu.reports` describes.
 
     If there is a `call_apart`, it may emit a statement as a call of a function of its own, and says so.
     """
@@ -175,19 +175,37 @@ class Statements(Memory):
             case "transpose_words":
                 self.transpose_words(_origin(call, 0), _origin(call, 1), call.region(0).extents[-1])
             case "assert":
-                with f.when(self.anywhere([*mask, build.not_(self.settled(call.scalar(0), mask))])):
-                    self._report(call.attrs["site"], list(call.attrs["blocks"]))
-                    f.do("ret i1 false")
-                    f.start(f.label())
+                self._assert(call, mask)
             case "print":
-                self._report(call.attrs["site"], [call.scalar(n) for n in range(len(call.args))])
+                self._report(
+                    call.attrs["site"], [self._widened(call.scalar(n)) for n in range(len(call.args))]
+                )
             case _:
                 raise AssertionError(f"the CPU emitter cannot take {call}")
 
-    def _report(self, site: int, values: list[Expr]) -> None:
+    def _assert(self, call: Call, mask: Mask) -> None:
+        """The operands after the condition are reported, from the first lane that fails."""
+        f, failing = self.f, (*mask, build.not_(self.settled(call.scalar(0), mask)))
+        with f.when(self.anywhere(failing)):
+            values = [self._widened(call.scalar(n), failing) for n in range(1, len(call.args))]
+            if any(value.lanes for value in values):
+                with f.each_lane(self.lanes_of(failing)) as lane:
+                    self._stop(call, [self._spill(v)[1](lane) if v.lanes else v for v in values])
+            else:
+                self._stop(call, values)
+
+    def _stop(self, call: Call, values: list[Value]) -> None:
+        has_failed = self.f.compare("ne", self._report(call.attrs["site"], values), 0)
+        with self.f.when(has_failed if call.attrs.get("resumes") else TRUE):
+            self.f.do("ret i1 false")
+            self.f.start(self.f.label())
+
+    def _widened(self, value: Expr, mask: Mask = ()) -> Value:
+        return self.value(build.cast(value, dtypes.float64 if value.dtype.is_float else dtypes.int64), mask)
+
+    def _report(self, site: int, values: list[Value]) -> Value:
         f = self.f
         slot = f.slot(8 * max(len(values), 1))
         for position, value in enumerate(values):
-            wide = build.cast(value, dtypes.float64 if value.dtype.is_float else dtypes.int64)
-            f.store(self.value(wide), f.advance(slot, "i64", position))
-        f.do(f"call void %report(i64 {site}, {slot})")
+            f.store(value, f.advance(slot, "i64", position))
+        return f.compute(I64, f"call i64 %report(i64 {site}, {slot}) cold")

@@ -1,0 +1,61 @@
+"""Tells a `while` loop that only waits from one that computes.
+
+A loop computes if a value that decides its end feeds itself, as `i` does in `i += 1`. In any other loop
+those values settle within a few trips. After that only someone else can end it, by writing to a tensor.
+"""
+
+from __future__ import annotations
+
+import collections
+import graphlib
+
+from zellige.cpu.isa import is_call
+from zellige.ir import Block, Buffer, Call, Const, Jump, Stmt, Var, While, walk
+
+_State = Var | Buffer
+
+
+def awaited_buffers(loop: While) -> list[Buffer] | None:
+    """The buffers that decide when `loop` ends, or None if it computes."""
+    sources: dict[_State, set[_State]] = collections.defaultdict(set)
+    deciding = _inputs(loop)
+
+    def visit(block: Block, control: set[_State]) -> None:
+        for stmt in block:
+            inputs = control | _inputs(stmt)
+            if isinstance(stmt, Jump) or is_call(stmt, "assert"):
+                deciding.update(inputs)
+            for var in walk.bound_vars(stmt):
+                sources[var] |= inputs
+            for root in {access.buffer.root for access in walk.own_accesses(stmt) if access.is_write}:
+                sources[root] |= inputs - {root} if _settles(stmt) else inputs
+            for inner in walk.blocks_of(stmt):
+                visit(inner, inputs)
+
+    visit(loop.body, set())
+    reached: dict[_State, set[_State]] = {}
+    pending = list(deciding)
+    while pending:
+        if (state := pending.pop()) not in reached:
+            reached[state] = sources[state]
+            pending += sources[state]
+    try:
+        graphlib.TopologicalSorter(reached).prepare()
+    except graphlib.CycleError:
+        return None
+    return [state for state in reached if isinstance(state, Buffer)]
+
+
+def _inputs(stmt: Stmt) -> set[_State]:
+    variables = (var for expr in walk.exprs_of(stmt) for var in expr.vars)
+    return {*variables, *(access.buffer.root for access in walk.own_accesses(stmt) if not access.is_write)}
+
+
+def _settles(stmt: Stmt) -> bool:
+    """Whether `stmt` is an atomic that changes nothing when it is repeated."""
+    if not isinstance(stmt, Call) or stmt.op != "atomic":
+        return False
+    target, operand = stmt.region(0), stmt.scalar(1)
+    if any(b.root is target.buffer.root for expr in walk.exprs_of(stmt) for b in expr.buffers):
+        return False
+    return stmt.attrs["op"] not in ("add", "bit_xor") or (isinstance(operand, Const) and not operand.value)

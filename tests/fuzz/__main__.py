@@ -10,6 +10,7 @@ from fuzz.shrinking import shrink
 from fuzz.workers import Worker
 
 _SHRUNK_WRONG_RESULTS = 4
+_PROGRAMS_BETWEEN_COUNTS = 250
 
 
 def report(worker, source, target, failure, seconds):
@@ -46,6 +47,8 @@ def main():
     for name, source in programs:
         if time.monotonic() > deadline:
             break
+        if total and total % _PROGRAMS_BETWEEN_COUNTS == 0:
+            print(f"{total} programs so far", flush=True)
         total += 1
         for target, failure in worker.check(source, options.targets).items():
             if failure is None:

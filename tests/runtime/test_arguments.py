@@ -50,6 +50,28 @@ def test_a_mismatch_names_the_argument_and_both_values(adder, b, message):
         adder(np.ones(4, np.float32) if isinstance(b, np.ndarray) else torch.ones(4), b)
 
 
+@pytest.mark.parametrize("rows", [4, T.dynamic("rows")])
+def test_a_launcher_that_has_seen_good_tensors_still_refuses_bad_ones(device, rows):
+    @T.prim_func
+    def double(a: T.Tensor((rows, 4)), out: T.StridedTensor((rows, 4), (8, 1))):
+        with T.Kernel(rows, threads=32) as row:
+            for j in T.Parallel(4):
+                out[row, j] = 2 * a[row, j]
+
+    kernel, a = zellige.compile(double), distinct(4, 4, dtype=torch.float32, device=device)
+    wide = a.new_zeros(4, 8)
+    kernel(a, wide[:, :4])
+    for bad in (a.T, a.double(), a[:3], a[:, :3], a[None], a.view(-1), a.to("meta"), a.to_sparse()):
+        with pytest.raises(ArgumentError):
+            kernel(bad, wide[:, :4])
+    for bad in (a.clone(), wide[:, ::2], wide[:3, :4], wide[:, :4]._neg_view()):
+        with pytest.raises(ArgumentError, match="'out'"):
+            kernel(a, bad)
+    with torch.inference_mode():
+        kernel(a + 1, wide[:, 4:])
+    assert torch.equal(wide, torch.cat([2 * a, 2 * a + 2], dim=1))
+
+
 @pytest.mark.parametrize("count", [0, 1, 3])
 def test_a_wrong_count_says_which_parameters_the_kernel_allocates(adder, count):
     with pytest.raises(ArgumentError, match=rf"add\(a, b\) takes 2 arguments, got {count}\n.*returns out"):

@@ -213,7 +213,7 @@ class JITKernel:
             self._launchers[key] = (
                 launcher.launcher_after_checks(signature, kernels, device, in_torch),
                 launcher.whole_launcher(
-                    signature, kernels, device, in_torch, list(call.views), setting, self._check_and_launch
+                    signature, kernels, device, in_torch, call.views, setting, self._check_and_launch
                 ),
             )
         after_checks, whole = self._launchers[key]

@@ -51,6 +51,10 @@ def storage_dtypes(dtype: DType) -> tuple[str, ...]:
     return ("float32",) if dtype == dtypes.tfloat32 else (str(dtype),)
 
 
+def numpy_storage(dtype: DType) -> Any:
+    return (dtypes.uint8 if dtype.bits == 4 else dtype).as_numpy()
+
+
 def is_torch_tensor(value: object) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)

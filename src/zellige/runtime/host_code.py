@@ -7,7 +7,7 @@ included, is handed to it as an object.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -39,6 +39,10 @@ def convert(value: Any, dtype: DType) -> Any:
     constant = build.const(value, dtype)
     assert isinstance(constant, Const)
     return constant.value
+
+
+def as_tuple(items: Sequence[str]) -> str:
+    return f"({''.join(f'{item}, ' for item in items)})"
 
 
 def _apply(node: Op, *values: Any) -> Any:

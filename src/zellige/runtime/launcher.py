@@ -14,8 +14,8 @@ For `copy(a: float32[n], out)` with `out` allocated, the launcher for torch tens
             (choose(p1, p2, v0) if p1 % 16 else first_variant)(0, x, 1, 1, p1, p2, v0)
         return out0
 
-Its tests are cheap and may turn away a valid call. `otherwise` then runs `Signature.check`, and a
-second function that starts at the allocations.
+Its tests, from `admission`, are cheap and may turn away a valid call. `otherwise` then runs
+`Signature.check`, and a second function that starts at the allocations.
 """
 
 from __future__ import annotations
@@ -23,25 +23,17 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
-from zellige import dtypes
 from zellige.errors import ArgumentError, UnsupportedError
-from zellige.ir import Block, Buffer, Call, Const, Expr, For, If, Kernel, Let, Var, arith
+from zellige.ir import Block, Buffer, Call, Const, Expr, For, If, Kernel, Let, arith
 from zellige.ir.addresses import ADDRESS_SPACE, FIRST_ADDRESS
 from zellige.runtime import arrays
-from zellige.runtime.arrays import Device
+from zellige.runtime.admission import Admission
+from zellige.runtime.arrays import ArrayView, Device
 from zellige.runtime.backend import Caveats
 from zellige.runtime.dynamo import opaque
-from zellige.runtime.host_code import HostCode, convert
-from zellige.runtime.signature import Signature, Slot, is_dense, is_packed
+from zellige.runtime.host_code import HostCode, as_tuple, convert
+from zellige.runtime.signature import Signature, is_packed
 from zellige.runtime.variants import LoadedKernel, broken_assumptions
-
-
-def _tuple(items: Sequence[str]) -> str:
-    return f"({''.join(f'{item}, ' for item in items)})"
-
-
-def _numpy_dtype(buffer: Buffer) -> Any:
-    return (dtypes.uint8 if buffer.dtype.bits == 4 else buffer.dtype).as_numpy()
 
 
 def _fail_assertion(call: Call) -> NoReturn:
@@ -63,95 +55,6 @@ class _Generator:
     ) -> None:
         self.signature, self.kernels, self.device, self.in_torch = signature, kernels, device, in_torch
         self.code = HostCode()
-
-    def test_arguments(self, present: Sequence[Buffer]) -> str:
-        """Unpack `args` and bind the symbols. Returns the condition for going on."""
-        code, signature = self.code, self.signature
-        local = {p: code.name(p) if isinstance(p, Var) else f"a{i}" for i, p in enumerate(signature.inputs)}
-        code.line(f"{_tuple(list(local.values()))} = args")
-        tests = [f"{local[buffer]} is None" for buffer in signature.tensors if buffer not in present]
-        tests += [self.test_scalar(var) for var in signature.scalars]
-
-        def observed(slot: Slot) -> str:
-            text = f"{local[slot.buffer]}_{'stride' if slot.is_stride else 'extent'}{slot.axis}"
-            return text if slot.scale == 1 else f"{text} * {slot.scale}"
-
-        plan = signature.bindings(present)
-        known = {*signature.scalars, *(binding.var for binding in plan)}
-        settled = {binding.slot for binding in plan if binding.slot.expr is binding.var}
-        for buffer in present:
-            array, axes = local[buffer], range(len(buffer.shape))
-            tests += self.test_tensor(buffer, array) if self.in_torch else self.test_ndarray(buffer, array)
-            code.line(f"{_tuple([f'{array}_extent{axis}' for axis in axes])} = {array}.shape")
-            by_flag = is_dense(buffer) and all(not b.slot.is_stride for b in plan if b.slot.buffer is buffer)
-            if by_flag:
-                tests.append(f"{array}.is_contiguous()" if self.in_torch else f"{array}.flags.c_contiguous")
-            elif not self.in_torch:
-                return "False"  # NumPy counts strides in bytes, and the full check converts them.
-            else:
-                code.line(f"{_tuple([f'{array}_stride{axis}' for axis in axes])} = {array}.stride()")
-            for slot in signature.slots[buffer]:
-                if slot not in settled and slot.expr.vars <= known and not (slot.is_stride and by_flag):
-                    test = f"{observed(slot)} == {code.expr(slot.expr)}"
-                    tests.append(f"({test} or {array}_extent{slot.axis} == 1)" if slot.is_stride else test)
-        for var, slot, factor, offset in plan:
-            name, value = code.name(var), observed(slot)
-            if slot.expr is not var:
-                value = f"({value} - {code.expr(offset)}) // {code.expr(factor)}"
-            code.line(f"{name} = {value}")
-            if slot.expr is not var or var.lo > 0:
-                tests.append(f"{name} >= {max(var.lo, 0)}")
-            if var.hi < dtypes.int64.highest:
-                tests.append(f"{name} <= {var.hi}")
-        return " and ".join(tests) or "True"
-
-    def test_scalar(self, var: Var) -> str:
-        name, dtype = self.code.name(var), var.dtype
-        if dtype.kind == "bool":
-            return f"type({name}) is bool"
-        if not dtype.is_float:
-            return f"type({name}) is int and {var.lo} <= {name} <= {var.hi}"
-        if dtype.bits == 32:
-            # As in `scale=1`. An integer this small becomes a double exactly, so it is rounded once.
-            return f"(type({name}) is float or type({name}) is int and abs({name}) <= {2**53})"
-        return f"type({name}) is float"
-
-    def test_ndarray(self, buffer: Buffer, array: str) -> list[str]:
-        import numpy as np
-
-        code, address = self.code, self.code.name(buffer)
-        tests = [
-            f"type({array}) is {code.refer(np.ndarray)}",
-            f"{array}.dtype == {code.refer(_numpy_dtype(buffer))}",
-        ]
-        if buffer in self.signature.written:
-            tests.append(f"{array}.flags.writeable")
-        if buffer in self.signature.touched:
-            tests.append(f"not ({address} := {array}.ctypes.data) % {buffer.dtype.bytes}")
-        return tests
-
-    def test_tensor(self, buffer: Buffer, array: str) -> list[str]:
-        import torch
-
-        code = self.code
-        accepted = tuple(getattr(torch, name) for name in arrays.storage_dtypes(buffer.dtype))
-        tests = [
-            f"{array}.dtype in {code.refer(accepted)}"
-            if accepted[1:]
-            else f"{array}.dtype is {code.refer(accepted[0])}",
-            f"{array}.is_cpu"
-            if self.device.type == "cpu"
-            else f"{array}.get_device() == {self.device.ordinal}",
-        ]
-        if buffer in self.signature.touched:
-            # Tensors without memory, such as fake and distributed ones, have a null address.
-            tests.append(f"({code.name(buffer)} := {array}.data_ptr())")
-            if buffer.dtype.bytes > 1:
-                tests.append(f"not {code.name(buffer)} % {buffer.dtype.bytes}")
-            # The imaginary part of a conjugate is negated lazily, and contiguous only as one element.
-            if buffer.dtype.is_float and (not is_dense(buffer) or arith.product(buffer.shape).hi == 1):
-                tests.append(f"not {array}.is_neg()")
-        return tests
 
     def round_floats(self) -> None:
         """Give float scalars the values that they have in their dtypes."""
@@ -177,14 +80,14 @@ class _Generator:
             code.line(f"stream = {code.refer(arrays.stream_reader(self.device))}({self.device.ordinal})")
         self.host_block(signature.func.body)
         results = [f"out{position}" for position in range(len(signature.outputs))]
-        code.line(f"return {_tuple(results) if results[1:] else results[0] if results else None}")
+        code.line(f"return {as_tuple(results) if results[1:] else results[0] if results else None}")
 
     def allocate(self, buffer: Buffer, array: str) -> None:
         code, shape, strides = self.code, buffer.shape, buffer.strides
 
         def require(problem: str, tests: list[str], shown: Sequence[Expr]) -> None:
             if tests:
-                details = f"{code.refer(buffer)}, {code.refer(problem)}, {_tuple([*map(code.expr, shown)])}"
+                details = f"{code.refer(buffer)}, {code.refer(problem)}, {as_tuple([*map(code.expr, shown)])}"
                 code.line(f"if {' or '.join(tests)}: {code.refer(_fail_allocation)}({details})")
 
         for what, sizes in (("extents", shape), ("strides", strides)):
@@ -202,8 +105,12 @@ class _Generator:
                 "data_ptr()",
             )
         else:
-            allocator, dtype, address = arrays.allocate_ndarray, _numpy_dtype(buffer), "ctypes.data"
-        layout = ", ".join(_tuple([*map(code.expr, sizes)]) for sizes in (shape, strides))
+            allocator, dtype, address = (
+                arrays.allocate_ndarray,
+                arrays.numpy_storage(buffer.dtype),
+                "ctypes.data",
+            )
+        layout = ", ".join(as_tuple([*map(code.expr, sizes)]) for sizes in (shape, strides))
         code.line(f"{array} = {code.refer(allocator)}({layout}, {code.refer(dtype)})")
         code.line(f"{code.name(buffer)} = {array}.{address}")
 
@@ -253,18 +160,18 @@ def whole_launcher(
     kernels: Mapping[Kernel, LoadedKernel],
     device: Device,
     in_torch: bool,
-    present: Sequence[Buffer],
+    examples: Mapping[Buffer, ArrayView],
     setting: tuple[Callable[[], object], object] | None,
     otherwise: Callable[[tuple[Any, ...], dict[str, Any]], Any],
 ) -> Callable[..., Any]:
-    """The whole call, for torch tensors or NumPy arrays, with None for every one that is not `present`.
+    """The whole call, for torch tensors or NumPy arrays like `examples`, with None for every other.
 
     `setting` pairs a function with the result that it must still have.
     """
     generator = _Generator(signature, kernels, device, in_torch)
     code = generator.code
     with code.block("try:"):
-        test = generator.test_arguments(present)
+        test = Admission(code, signature, examples, device, in_torch).condition()
         if setting:
             test += f" and {code.refer(setting[0])}() == {code.refer(setting[1])}"
         code.line(f"is_usual = {test}")

@@ -13,6 +13,11 @@ from zellige.ir import Call, Kernel, walk
 from zellige.runtime.backend import Binary, Caveats, Launch, Options
 
 
+def spillable(options: Options) -> Options:
+    """Without the instructions around which ptxas cannot always spill registers."""
+    return replace(options, wgmma=False, warp_specialization=False)
+
+
 class CudaBackend:
     """Compiles for one architecture, such as "sm_90a". Only `load` needs a GPU."""
 
@@ -35,7 +40,17 @@ class CudaBackend:
     def compile(self, kernel: Kernel, options: Options, caveats: Caveats) -> Binary:
         from zellige.cuda.lower import lower
 
-        return self.assemble(kernel, lower(kernel, self.target, options, caveats), options)
+        try:
+            return self.assemble(kernel, lower(kernel, self.target, options, caveats), options)
+        except nvrtc.RegisterError as error:
+            if options == spillable(options):
+                error.span = kernel.span
+                raise
+        binary = self.compile(kernel, spillable(options), caveats)
+        note = (
+            f"wgmma and the producer warp are off: with them, {kernel.threads} threads ran out of registers"
+        )
+        return replace(binary, meta={**binary.meta, "spillable": True}, notes=(note, *binary.notes))
 
     def assemble(self, kernel: Kernel, program: CudaProgram, options: Options) -> Binary:
         """The binary of a lowered kernel. Its `meta` has the fields of `nvrtc.Resources` among others."""

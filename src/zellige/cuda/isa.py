@@ -102,6 +102,7 @@ INSTRUCTIONS = {
         reads=(0, 1, 2, 3),
         writes=(0,),
     ),
+    "keep_alive": CallSpec("thread", "(registers): a use that never runs, unknown to ptxas.", reads=(0,)),
     "set_max_registers": CallSpec(
         "warp", "(): setmaxnreg to attrs['count'] by a whole warpgroup; .inc if attrs['increase'], else .dec."
     ),

@@ -9,9 +9,10 @@ from enum import Enum
 from zellige.cuda.code_size import require_compilable_size
 from zellige.cuda.fences import fence_asynchronous_reads
 from zellige.cuda.gemm.issue import issue_gemms
+from zellige.cuda.gemm.liveness import keep_operands_alive
 from zellige.cuda.gemm.plan import GemmPlanner, registers_for_wgmma
 from zellige.cuda.gemm.rotation import rotate_loops
-from zellige.cuda.gemm.waits import is_wgmma, place_waits
+from zellige.cuda.gemm.waits import place_waits
 from zellige.cuda.isa import WARP, WARPGROUP, CudaProgram
 from zellige.cuda.moves import CudaMoves
 from zellige.cuda.occupancy import (
@@ -56,7 +57,6 @@ from zellige.simt.partition import Partitioner
 from zellige.simt.widening import with_enough_threads
 
 _MOST_THREADS = 1024
-_MANY_THREADS = 512
 _AMPLE_SHARED_BYTES = 16 * 1024
 _REGISTERS_BESIDE_FRAGMENTS = 48
 
@@ -110,11 +110,6 @@ class _Lowering:
             kernel.threads, self._registers_at_launch(), self.target, self.options, memory, pinned, viewed
         )
         body = planner.run(body)
-        if any(map(is_wgmma, walk.statements(body))) and self._is_crowded(pinned):
-            modest = replace(self.options, wgmma=False, warp_specialization=False)
-            retry = _Lowering(kernel, self.target, modest, self.caveats)
-            retry.memory.note(f"wgmma is off: the tiles crowd the registers of {kernel.threads} threads")
-            return retry.run(ambition)
         at_launch = registers_for_wgmma(body)
         self._swizzle([b for b in walk.buffers(body) if b.root not in viewed], planner.panel_limits)
 
@@ -132,7 +127,7 @@ class _Lowering:
         if roles and _registers(pinned) <= most_registers(kernel.threads):
             body = rotate_loops(body)
         body = split_interior(body, Uniformity(replace(kernel, body=body)).varies)
-        body = place_waits(prefetch_loads(body, self.written, least_stages, memory))
+        body = keep_operands_alive(place_waits(prefetch_loads(body, self.written, least_stages, memory)))
 
         body, assignment = infer_layouts(body, pinned, thread, memory)
         self.layouts = assignment.layouts
@@ -144,11 +139,6 @@ class _Lowering:
             return self._plain(body, partitioner.transient, ambition)
         registers = Registers(_registers(assignment.layouts), at_launch)
         return self._specialized(body, roles, partitioner.transient, registers)
-
-    def _is_crowded(self, pinned: Mapping[Buffer, Layout]) -> bool:
-        """With few registers a thread, ptxas cannot always spill around a wgmma; around mma.sync it can."""
-        threads = self.kernel.threads
-        return threads >= _MANY_THREADS and _registers(pinned) > most_registers(threads)
 
     def _registers_at_launch(self) -> int:
         """With room for a producer, or for the blocks that the program wants on each multiprocessor."""

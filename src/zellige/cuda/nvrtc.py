@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from zellige.cuda.driver import INSTALL_HINT
-from zellige.errors import DeviceError, UnsupportedError, ZelligeError
+from zellige.errors import DeviceError, ResourceError, UnsupportedError, ZelligeError
 
 # NVRTC's own cache would start the driver, and gives no ptxas log on a hit.
 _FLAGS = ("--std=c++17", "--minimal", "--no-cache", "--disable-warnings", "--ptxas-options=--verbose")
@@ -23,6 +23,10 @@ class CompilerError(ZelligeError, RuntimeError):
     """NVRTC refused generated source, which is a fault in Zellige. `source` and `log` hold the details."""
 
     source = log = ""
+
+
+class RegisterError(ResourceError):
+    """ptxas could not fit a kernel into its registers, even by spilling."""
 
 
 @dataclass(frozen=True)
@@ -94,6 +98,11 @@ def compile_source(source: str, arch: str, user_flags: Sequence[str] = ()) -> tu
         raise UnsupportedError(
             "NVRTC {}.{} cannot compile for {}".format(*version(), arch),
             hint="name another architecture, or upgrade the package nvidia-cuda-nvrtc",
+        )
+    if re.search(r"C760\d|Register allocation failed|Insufficient registers", log):
+        raise RegisterError(
+            "the kernel needs more registers than its threads have",
+            hint="use smaller fragments, or fewer threads",
         )
     error = CompilerError(
         f"internal error: NVRTC refused the code that Zellige generated for {arch}",

@@ -202,6 +202,15 @@ def _wgmma_wait(out: Memory, stmt: Call) -> None:
     _pin(out, stmt)
 
 
+def _keep_alive(out: Memory, stmt: Call) -> None:
+    box = stmt.region(0)
+    words, held = out.words(box)
+    never = ".reg .b32 size; .reg .pred never; mov.u32 size, %%dynamic_smem_size; setp.lt.s32 never, size, 0;"
+    for first in range(0, len(words), 4):
+        inputs = [f'"r"({bare(to_bits(word, held))})' for word in words[first : first + 4]]
+        out.source.asm(f"{{ {never} @never st.shared.v4.b32 [size], {{%0, %1, %2, %3}}; }}", (), inputs)
+
+
 def _descriptor(out: Memory, operands: _Operands, name: str, box: Region, other_bits: int) -> str:
     """PTX that makes the matrix descriptor `name`. Only its low word depends on the address."""
     units = arith.floordiv(out.arena_offset_bytes(box), _DESCRIPTOR_UNIT_BYTES)
@@ -268,6 +277,7 @@ INSTRUCTIONS: dict[str, Printer] = {
     "wgmma": _wgmma,
     "wgmma_commit": _fixed("wgmma.commit_group.sync.aligned;"),
     "wgmma_wait": _wgmma_wait,
+    "keep_alive": _keep_alive,
     "set_max_registers": _set_max_registers,
     "barrier_arrive": _named_barrier("arrive"),
     "barrier_wait": _named_barrier("sync"),

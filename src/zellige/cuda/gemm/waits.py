@@ -9,7 +9,22 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from zellige.cuda.pipeline.ring import Release
-from zellige.ir import Block, Buffer, Call, Expr, For, If, Jump, Let, Parallel, Stmt, Store, build, walk
+from zellige.ir import (
+    Block,
+    Buffer,
+    Call,
+    Expr,
+    For,
+    If,
+    Jump,
+    Let,
+    Parallel,
+    Region,
+    Stmt,
+    Store,
+    build,
+    walk,
+)
 from zellige.passes.uniformity import escaping_jumps
 from zellige.simt.loops import when
 
@@ -24,8 +39,7 @@ class _InFlight:
         return [self.gemm.region(position).buffer for position in range(3)]
 
     def wait(self, pending: int, was_issued: Expr = build.TRUE) -> Block:
-        origins = tuple(build.region(buffer, (0,) * len(buffer.shape)) for buffer in self.buffers)
-        call = Call("wgmma_wait", origins, {"pending": pending}, span=self.gemm.span)
+        call = Call("wgmma_wait", tuple(map(origin, self.buffers)), {"pending": pending}, span=self.gemm.span)
         return call, *when(was_issued, self.releases)
 
     def is_disturbed_by(self, stmt: Stmt) -> bool:
@@ -46,6 +60,11 @@ class _InFlight:
             for s in inner
             for access in walk.own_accesses(s)
         )
+
+
+def origin(buffer: Buffer) -> Region:
+    """Stands for a whole buffer in a call that only orders its uses."""
+    return build.region(buffer, (0,) * len(buffer.shape))
 
 
 def is_wgmma(stmt: Stmt) -> bool:
@@ -92,7 +111,8 @@ def _in_loop(loop: For) -> Block:
     if left is None:
         return (replace(loop, body=body),)
     written = walk.written_roots(loop.body)
-    is_overwritten = any(buffer.scope == "shared" and buffer in written for buffer in left.buffers)
+    # Registers too: ptxas (13.0 to 13.5) refills them before the wait of a wgmma from the trip before.
+    is_overwritten = not written.isdisjoint(left.buffers[1:])
     # ptxas serialises every wgmma if other code touches an accumulator that crosses the loop's end in flight.
     is_shared = any(a.buffer is left.buffers[0] and not is_wgmma(a.stmt) for a in walk.accesses(loop.body))
     if is_overwritten or is_shared or loop.extent.buffers or any(map(escaping_jumps, loop.body)):

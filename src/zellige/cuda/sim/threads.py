@@ -325,5 +325,5 @@ INSTRUCTIONS: dict[str, Instruction] = {
     **{"atomic_add_run": _atomic_add_run, "warp_reduce": _warp_reduce},
     # Launches run one after another here.
     "await_earlier_kernels": lambda expressions, call: [lambda group: None],
-    "prefetch_tensor_map": lambda expressions, call: [lambda group: None],
+    **dict.fromkeys(("prefetch_tensor_map", "keep_alive"), lambda expressions, call: [lambda group: None]),
 }

@@ -67,6 +67,24 @@ def test_helpers_are_reached_without_importing_their_modules():
     assert tilelang.__version__ == "0.1.15"
 
 
+def test_a_module_does_not_replace_the_function_or_object_of_its_name():
+    compat.install()
+    import tilelang
+    from tilelang.env import env
+    from tilelang.jit import JITImpl
+
+    assert isinstance(tilelang.jit(lambda: None), JITImpl)
+    assert env.TILELANG_CACHE_DIR == tilelang.env.TILELANG_CACHE_DIR
+
+
+def test_a_library_may_import_tvm_internals_that_it_never_calls():
+    compat.install()
+    from tvm.tirx.stmt_functor import post_order_visit
+
+    with pytest.raises(UnsupportedError, match="post_order_visit is out of scope"):
+        post_order_visit(None, print)
+
+
 def test_tirx_builds_values_of_the_tile_language():
     compat.install()
     import tilelang.language as T

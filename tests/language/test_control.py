@@ -4,9 +4,10 @@ import itertools
 
 import pytest
 import torch
-from language.harness import SENTINEL, assert_same, blank, distinct, run
+from language.harness import SENTINEL, assert_same, blank, distinct, refused, run
 
 import zellige.language as T
+from zellige.errors import ProgramError
 from zellige.ir import If, Parallel, walk
 
 
@@ -249,3 +250,34 @@ def test_a_thread_can_return_early(backend):
             out[thread] = thread
 
     assert_same(run(backend, program), [i if i % 3 else SENTINEL for i in range(64)])
+
+
+def test_branches_may_be_written_as_with_statements(backend):
+    def sign(x, out, i):
+        with T.If(x > 0):
+            with T.Then():
+                out[i] = 1
+            with T.Else():
+                out[i] = 0
+                with T.If(x < 0), T.Then():
+                    out[i] = -1
+        with T.If(False), T.Then():
+            out[i] = 9
+
+    @T.prim_func
+    def program(a: T.Tensor((4,)), out: T.Tensor((4,))):
+        with T.Kernel(1, threads=32):
+            for i in T.Parallel(4):
+                sign(a[i], out, i)
+
+    assert_same(run(backend, program, torch.tensor([2.0, 0, -3, 5])), [1, 0, -1, 1])
+
+
+def test_an_else_needs_its_if():
+    with refused(ProgramError, "directly in a `with T.If"):
+
+        @T.prim_func
+        def program(a: T.Tensor((4,))):
+            with T.Kernel(1):  # noqa: SIM117
+                with T.Else():  # here
+                    a[0] = 1

@@ -5,7 +5,7 @@ import torch
 from language.harness import Out, assert_same, distinct, refused, run
 
 import zellige.language as T
-from zellige.errors import ProgramError, UnsupportedError
+from zellige.errors import ProgramError, UnsupportedError, ZelligeWarning
 
 
 def test_a_loaded_value_is_a_snapshot_however_it_is_held(backend):
@@ -294,3 +294,20 @@ def test_names_may_be_reused_once_their_scope_is_over(backend):
 
     a = distinct(8)
     assert_same(run(backend, program, a), torch.stack(((a / 4).trunc(), a / 4)))
+
+
+def test_a_branch_in_a_loop_may_reuse_the_name_of_a_loaded_value(backend):
+    with pytest.warns(ZelligeWarning, match="'base' ends with its branch"):
+
+        @T.prim_func
+        def program(a: T.Tensor((4,)), out: T.Tensor((4,))):
+            with T.Kernel(1, threads=1):
+                base = a[0]
+                for i in range(4):
+                    if i != 1:
+                        out[i] = base
+                    else:
+                        base = a[i]
+                        out[i] = base
+
+    assert_same(run(backend, program, distinct(4)), distinct(4)[[0, 1, 0, 0]])

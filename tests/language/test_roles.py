@@ -128,3 +128,72 @@ def test_arrivals_that_depend_on_a_threads_own_data_are_refused():
                 ready = T.alloc_barrier(1)
                 if a[T.get_thread_binding()] > 0:  # here
                     T.barrier_arrive(ready)
+
+
+def test_roles_steer_by_counters_of_their_own(backend):
+    """Both roles step the one `step`, which stands for a variable of each thread."""
+
+    @T.prim_func
+    def program(a: T.Tensor((6, 64), "int32"), wanted: T.Tensor(6, "int32"), out: T.Tensor(64, "int32")):
+        with T.Kernel(1, threads=256):
+            slots, total = T.alloc_shared((2, 64), "int32"), T.alloc_fragment(64, "int32")
+            full, empty = T.alloc_barrier([128] * 2), T.alloc_barrier([128] * 2)
+            step = T.alloc_var("int32", 0)
+            if T.get_thread_binding() < 128:
+                T.clear(total)
+                for row in range(6):
+                    if wanted[row] != 0:
+                        T.barrier_wait(full[step % 2], step // 2 % 2)
+                        for i in T.Parallel(64):
+                            total[i] += slots[step % 2, i] * (step + 1)
+                        T.barrier_arrive(empty[step % 2])
+                        step += 1
+                T.copy(total, out)
+            else:
+                for row in range(6):
+                    if wanted[row] != 0:
+                        T.barrier_wait(empty[step % 2], (step // 2 % 2) ^ 1)
+                        T.tma_copy(a[row, :], slots[step % 2, :], barrier=full[step % 2])
+                        T.barrier_arrive(full[step % 2])
+                        step += 1
+
+    a, wanted = distinct(6, 64, dtype=torch.int32), torch.tensor([1, 1, 0, 1, 1, 1], dtype=torch.int32)
+    assert_same(run(backend, program, a, wanted), (a * (wanted * wanted.cumsum(0))[:, None]).sum(0))
+
+
+def test_a_variable_that_one_role_changes_keeps_its_value_on_the_others(backend):
+    @T.prim_func
+    def program(out: T.Tensor((2, 256), "int32")):
+        with T.Kernel(1, threads=256):
+            thread, seen_later, own = T.get_thread_binding(), T.alloc_var("int32", 1), T.alloc_var("int32", 5)
+            with T.ws(0):
+                seen_later += 1
+                own += 2
+                out[0, thread] = own
+            with T.ws(1):
+                own += thread
+                out[0, thread] = own
+            out[1, thread] = seen_later
+
+    assert_same(run(backend, program), [[7] * 128 + list(range(133, 261)), [2] * 128 + [1] * 128])
+
+
+def test_roles_take_turns_at_named_barriers(backend):
+    @T.prim_func
+    def program(out: T.Tensor(128, "int32")):
+        with T.Kernel(1, threads=256):
+            lane, digits = T.get_thread_binding() % 128, T.alloc_shared(128, "int32")
+            with T.ws(0):
+                for _ in range(3):
+                    T.sync_threads(1, 256)
+                    digits[127 - lane] = digits[127 - lane] * 10 + 1
+                    T.named_barrier_arrive(2, 256)
+            with T.ws(1):
+                digits[lane] = lane
+                for _ in range(3):
+                    T.named_barrier_arrive(1, 256)
+                    T.sync_threads(2, 256)
+                    digits[lane] = digits[lane] * 10 + 2
+                out[lane] = digits[lane]
+
+    assert_same(run(backend, program), torch.arange(128) * 10**6 + 121212)

@@ -189,3 +189,22 @@ def test_random_floats_follow_their_distribution(backend, dist, mean, deviation)
     got = run(backend, program, Out(torch.zeros(4, 128, 8)))
     assert len(got.unique()) > 4090
     assert abs(got.mean() - mean) < 0.06 * deviation and abs(got.std() / deviation - 1) < 0.05
+
+
+def test_tvm_spellings_of_shuffles_and_addresses(backend):
+    @T.prim_func
+    def program(a: T.Tensor((4, 16), "int32"), out: T.Tensor((3, 32), "int32")):
+        with T.Kernel(1, threads=32):
+            lane, tile = T.get_thread_binding(), T.alloc_shared((32, 2), "int32")
+            source, target = (
+                T.tvm_access_ptr(T.type_annotation("int32"), x.data, 2 * lane, 2, 3) for x in (a, tile)
+            )
+            with T.attr("default", "async_scope", 1):
+                T.ptx_cp_async(target, source, 2)
+            out[0, lane] = T.tvm_warp_shuffle_up(0xFFFFFFFF, tile[lane, 0], 1, 32, 32)
+            out[1, lane] = T.tvm_warp_shuffle_down(0xFFFFFFFF, tile[lane, 1], 2, 32, 32)
+            out[2, lane] = (T.match_all_sync(lane // 16) | T.match_all_sync(tile[0, 0]) << 1) & 7
+
+    pairs, lanes = distinct(32, 2, dtype=torch.int32), torch.arange(32)
+    up, down = pairs[(lanes - 1).clamp(min=0), 0], pairs[torch.where(lanes < 30, lanes + 2, lanes), 1]
+    assert_same(run(backend, program, pairs.view(4, 16)), torch.stack((up, down, torch.full_like(up, 6))))

@@ -22,6 +22,7 @@ _COMPANIONS = {"tvm": ("tvm_ffi",)}
 _ROOTS = {
     "tilelang.language": "zellige.language",
     "tilelang.cuda.language": "zellige.language",
+    "tilelang.env": "zellige.compat.tilelang.environment",
     "tilelang.tvm": "zellige.compat.tvm",
     "tile_kernels": "zellige.kernels",
     "tvm": "zellige.compat.tvm",
@@ -45,13 +46,9 @@ def missing_names(module: str) -> Callable[[str], NoReturn]:
     """A `__getattr__` for the alias `module`, which says why a name is not there."""
 
     def refuse(name: str) -> NoReturn:
-        raise AttributeError(_out_of_scope(f"{module}.{name}"))
+        raise AttributeError(tilelang.out_of_scope(f"{module}.{name}"))
 
     return refuse
-
-
-def _out_of_scope(name: str) -> str:
-    return f"{name} is out of scope for Zellige, which stands in for {name.partition('.')[0]} here"
 
 
 def _real_name(alias: str) -> str | None:
@@ -77,12 +74,12 @@ class _Aliases(MetaPathFinder, Loader):
         if "." not in alias:
             return None
         # With no `name`, the error survives `from package import module` and keeps its words.
-        raise ModuleNotFoundError(_out_of_scope(alias))
+        raise ModuleNotFoundError(tilelang.out_of_scope(alias))
 
     def exec_module(self, module: ModuleType) -> None:
         alias = module.__name__
         if (real := _real_name(alias)) is None:
-            tilelang.fill(module, missing_names(alias))
+            tilelang.fill(module)
             return
         sys.modules[alias] = importlib.import_module(real)
         # Importing a submodule binds its name in the package, where a function may have that name.

@@ -163,5 +163,6 @@ def enable() -> None:
         "to": _redirected(torch.Tensor.to, 1),
         "cuda": _stay,
         "pin_memory": _stay,
+        "record_stream": _constant(None),
     }.items():
         setattr(torch.Tensor, name, method)

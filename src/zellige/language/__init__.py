@@ -12,10 +12,18 @@ from zellige.language.atomics import (
     atomic_or,
     atomic_store,
 )
+from zellige.language.branches import Else, If, Then
 from zellige.language.checks import assume, device_assert, evaluate, print
 from zellige.language.copies import async_copy, clear, copy, fill, ptx_commit_group, ptx_wait_group, transpose
 from zellige.language.eager import const, empty
-from zellige.language.foreign import access_ptr, address_of, call_extern, import_source, make_tensor
+from zellige.language.foreign import (
+    access_ptr,
+    address_of,
+    call_extern,
+    import_source,
+    make_tensor,
+    tvm_access_ptr,
+)
 from zellige.language.hints import annotate_min_blocks_per_sm, annotate_safe_value, use_swizzle
 from zellige.language.hints import ignored_hint as _ignored_hint
 from zellige.language.hopper import (
@@ -154,6 +162,8 @@ from zellige.language.recipes import (
     thread_binding,
     tvm_thread_allreduce,
     tvm_warp_shuffle,
+    tvm_warp_shuffle_down,
+    tvm_warp_shuffle_up,
 )
 from zellige.language.reducers import alloc_reducer, finalize_reducer, reducer_init, reducer_update
 from zellige.language.reductions import (
@@ -178,7 +188,9 @@ from zellige.language.threads import (
     get_lane_idx,
     get_warp_group_idx,
     get_warp_idx,
+    match_all_sync,
     match_any_sync,
+    named_barrier_arrive,
     shfl_down,
     shfl_sync,
     shfl_up,
@@ -234,6 +246,7 @@ nearbyint = round
 fabs = abs
 fma = ieee_fmaf
 fmul = ieee_mul
+fast_rcp = ieee_frcp
 ieee_frsqrt = rsqrt
 ballot = ballot_sync
 get_warp_idx_sync = get_warp_idx
@@ -248,6 +261,7 @@ short = int16
 bool = _bool
 PrimExpr = _Value
 Var = _Value
+type_annotation = dtype
 handle = ptr
 match_buffer = make_tensor
 barrier_arrive = mbarrier_arrive
@@ -274,6 +288,8 @@ annotate_producer_reg_dealloc = _ignored_hint
 annotate_consumer_reg_alloc = _ignored_hint
 annotate_l2_hit_ratio = _ignored_hint
 annotate_restrict_buffers = _ignored_hint
+annotate_pass_configs = _ignored_hint
+annotate_compile_flags = _ignored_hint
 func_attr = _ignored_hint
 fence_proxy_async = _ignored_hint
 wait_wgmma = _ignored_hint
@@ -289,9 +305,11 @@ __all__ = [
     "And",
     "Buffer",
     "Cast",
+    "Else",
     "Fragment",
     "FragmentBuffer",
     "GemmWarpPolicy",
+    "If",
     "Kernel",
     "Layout",
     "LocalBuffer",
@@ -309,6 +327,7 @@ __all__ = [
     "SharedBuffer",
     "StridedTensor",
     "Tensor",
+    "Then",
     "Unroll",
     "Var",
     "Vectorized",
@@ -327,10 +346,12 @@ __all__ = [
     "alloc_reducer",
     "alloc_shared",
     "alloc_var",
+    "annotate_compile_flags",
     "annotate_consumer_reg_alloc",
     "annotate_l2_hit_ratio",
     "annotate_layout",
     "annotate_min_blocks_per_sm",
+    "annotate_pass_configs",
     "annotate_producer_reg_dealloc",
     "annotate_restrict_buffers",
     "annotate_safe_value",
@@ -393,6 +414,7 @@ __all__ = [
     "exp10",
     "expm1",
     "fabs",
+    "fast_rcp",
     "fence_proxy_async",
     "fill",
     "finalize_reducer",
@@ -459,6 +481,7 @@ __all__ = [
     "loop_break",
     "macro",
     "make_tensor",
+    "match_all_sync",
     "match_any_sync",
     "match_buffer",
     "max",
@@ -469,6 +492,7 @@ __all__ = [
     "mbarrier_wait_parity",
     "min",
     "min_value",
+    "named_barrier_arrive",
     "nearbyint",
     "no_set_max_nreg",
     "parallel",
@@ -533,9 +557,13 @@ __all__ = [
     "trunc",
     "truncdiv",
     "truncmod",
+    "tvm_access_ptr",
     "tvm_storage_sync",
     "tvm_thread_allreduce",
     "tvm_warp_shuffle",
+    "tvm_warp_shuffle_down",
+    "tvm_warp_shuffle_up",
+    "type_annotation",
     "uint",
     "uint8",
     "uint16",

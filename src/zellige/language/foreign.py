@@ -11,7 +11,7 @@ from zellige.errors import DTypeError, ProgramError, ShapeError, UnsupportedErro
 from zellige.ir import Buffer, Call, Expr, Region, Var, arith, build
 from zellige.ir.addresses import ADDRESS_SPACE, FIRST_ADDRESS
 from zellige.ir.ops import MATH, MOST_EXTERN_OPERANDS
-from zellige.language import arrays, boxes, maths, tracer, values
+from zellige.language import arrays, boxes, maths, memory, tracer, values
 from zellige.language.arrays import Array, Tile
 from zellige.language.parameters import Handle, Tensor
 from zellige.language.values import Integer, Value
@@ -77,6 +77,13 @@ def access_ptr(base: Tile, access_type: str = "r", *extents: Integer, extent: In
 def address_of(element: Tile) -> Place:
     """The address of an element, for `T.ptx_cp_async` and `T.call_extern`."""
     return Place(element)
+
+
+def tvm_access_ptr(ptype: Any, data: Array, offset: Integer, extent: Integer, rw_mask: int) -> Place:
+    """TVM's spelling of an address: element `offset` of `data`, read as a flat array of `ptype`."""
+    plain = dtypes.parse(ptype)
+    length = values.from_index(arith.floordiv(arith.product((*data.extents, data.dtype.bits)), plain.bits))
+    return Place(memory.view(data, length, plain)[offset])
 
 
 def import_source(source: str | None = None) -> None:

@@ -10,6 +10,7 @@ from zellige.dtypes import bool_
 from zellige.errors import ProgramError, ShapeError, UnsupportedError
 from zellige.ir import Block, Call, Const, Expr, If, Jump, Let, Store, While, arith, build, walk
 from zellige.language import arrays, launch, loops, scalars, types, values
+from zellige.language.branches import Branch
 from zellige.language.names import Names
 from zellige.language.scalars import Operand, Scalar
 from zellige.language.tracer import Scope, Tracer
@@ -38,25 +39,6 @@ class _PythonBranch:
 
     def close(self) -> None:
         pass
-
-
-class _RunTimeBranch:
-    def __init__(self, now: Tracer, condition: Expr) -> None:
-        self.tracer, self.condition = now, condition
-        self.arms: list[Block] = []
-
-    def then(self) -> bool:
-        self.scope = self.first = self.tracer.open("branch")
-        return True
-
-    def otherwise(self) -> bool:
-        self.arms.append(self.tracer.close(self.scope))
-        self.scope = self.first.otherwise = self.tracer.open("branch")
-        return True
-
-    def close(self) -> None:
-        self.arms.append(self.tracer.close(self.scope))
-        self.tracer.emit(If(self.condition, *self.arms, span=self.first.span))
 
 
 class _Repetition:
@@ -119,9 +101,9 @@ class Frame(Names):
             return value
         return self._bind(name, self.tracer.eager.declare(name, annotation(), value), False)
 
-    def branch(self, condition: Any) -> _PythonBranch | _RunTimeBranch:
+    def branch(self, condition: Any) -> _PythonBranch | Branch:
         holds = _decided(condition)
-        return _PythonBranch(holds) if isinstance(holds, bool) else _RunTimeBranch(self.tracer, holds)
+        return _PythonBranch(holds) if isinstance(holds, bool) else Branch(self.tracer, holds)
 
     def counting(self, function: Any) -> Any:
         return loops.serial if function is range else function

@@ -61,6 +61,12 @@ def _is_run_time(inner: Scope, outer: Scope) -> bool:
     return any(scope.kind not in ("kernel", "host") for scope in inner.outwards(outer))
 
 
+def _shadows(inner: _Binding, outer: _Binding, loop: Scope) -> bool:
+    """Whether a branch in `loop` reuses the name of a run-time value, as TileLang programs may."""
+    are_values = all(isinstance(b.value, Value) and not isinstance(b.value, Cell) for b in (inner, outer))
+    return are_values and not inner.is_update and any(s.kind == "branch" for s in inner.scope.outwards(loop))
+
+
 class _Items:
     """A Python list or dict, made in `home`, as the target of one assignment to an item."""
 
@@ -193,6 +199,13 @@ class Names:
             hides = isinstance(outer.value, Array) and values.is_scalar(value)
             later = [loop for loop in loops if loop.epoch > outer.epoch]
             if later and not hides and not _same(outer.value, value):
+                if _shadows(binding, outer, later[-1]):
+                    if outer.last_read >= later[-1].epoch:
+                        tracer.warn(
+                            f"this {name!r} ends with its branch, so later trips still read the one of "
+                            f"line {outer.key[1]}; use a T.alloc_var to carry it, or another name"
+                        )
+                    continue
                 outer.overwritten = later[-1], binding
                 if outer.last_read >= later[-1].epoch:
                     self._carried(name, outer, later[-1], binding)

@@ -15,7 +15,6 @@ from typing import Any
 from zellige.errors import UnsupportedError
 from zellige.ir import (
     Block,
-    Buffer,
     Call,
     Const,
     Expr,
@@ -24,12 +23,12 @@ from zellige.ir import (
     Parallel,
     Stmt,
     Store,
-    Var,
     arith,
     build,
     walk,
 )
 from zellige.language import loops
+from zellige.language.groups import private_state
 from zellige.language.tracer import Launch
 
 
@@ -51,28 +50,6 @@ def obey_layouts(body: Block, launch: Launch) -> Block:
         return _on_stated_threads(loop, layout, launch) if layout else (loop,)
 
     return walk.rewrite_statements(body, rule)
-
-
-def private_state(body: Block, thread: Var) -> set[Var | Buffer]:
-    """The variables and local buffers that may differ between threads."""
-    private: set[Var | Buffer] = {thread}
-    while _spread(body, private, False):
-        pass
-    return private
-
-
-def _spread(block: Block, private: set[Var | Buffer], is_divergent: bool) -> bool:
-    known = len(private)
-    for stmt in block:
-        mentioned = (item for e in walk.exprs_of(stmt) for item in (*e.vars, *(b.root for b in e.buffers)))
-        varies = isinstance(stmt, Parallel | Call) or not private.isdisjoint(mentioned)
-        if varies:
-            private.update(walk.bound_vars(stmt))
-        if isinstance(stmt, Store) and stmt.buffer.scope == "local" and (varies or is_divergent):
-            private.add(stmt.buffer.root)
-        for inner in walk.blocks_of(stmt):
-            _spread(inner, private, is_divergent or varies)
-    return len(private) > known
 
 
 def self_update(store: Store) -> tuple[str, Expr] | None:

@@ -20,6 +20,13 @@ class GemmWarpPolicy(enum.IntEnum):
     FullRow = 1
     FullCol = 2
 
+    @classmethod
+    def from_warp_partition(cls, m_warp: int, n_warp: int) -> GemmWarpPolicy:
+        """The policy nearest to a grid of `m_warp` by `n_warp` warps."""
+        if (m_warp == 1) == (n_warp == 1):
+            return cls.Square
+        return cls.FullRow if n_warp == 1 else cls.FullCol
+
 
 _POLICIES = ("square", "rows", "columns")
 

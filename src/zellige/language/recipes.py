@@ -148,6 +148,16 @@ def tvm_warp_shuffle(mask: Integer, value: Number, warp_id: Integer, width: int,
     return threads.shfl_sync(value, warp_id, width, mask)
 
 
+def tvm_warp_shuffle_up(mask: Integer, value: Number, offset: Integer, width: int, warp_size: int) -> Value:
+    """TVM's spelling of `T.shfl_up`."""
+    return threads.shfl_up(value, offset, width, mask)
+
+
+def tvm_warp_shuffle_down(mask: Integer, value: Number, offset: Integer, width: int, warp_size: int) -> Value:
+    """TVM's spelling of `T.shfl_down`."""
+    return threads.shfl_down(value, offset, width, mask)
+
+
 def comm_reducer(combiner: Callable[[Any, Any], Any], identity: Sequence[Any]) -> Callable[[Any, Any], Any]:
     """The operation of a `T.tvm_thread_allreduce`, for `T.attr`."""
     return combiner
@@ -155,11 +165,12 @@ def comm_reducer(combiner: Callable[[Any, Any], Any], identity: Sequence[Any]) -
 
 @contextlib.contextmanager
 def attr(node: Any, attr_key: str, value: Any) -> Iterator[None]:
-    """Give the `T.tvm_thread_allreduce` inside its operation. The only key is "reduce_scope"."""
-    if attr_key != "reduce_scope":
+    """Give the `T.tvm_thread_allreduce` inside its operation. The key "async_scope" is a hint."""
+    if attr_key not in ("reduce_scope", "async_scope"):
         raise UnsupportedError(f"T.attr does not take the key {attr_key!r}")
     state = tracer.open_launch("T.attr")
-    outer, state.combiner = state.combiner, node
+    outer = state.combiner
+    state.combiner = node if attr_key == "reduce_scope" else outer
     yield
     state.combiner = outer
 

@@ -16,6 +16,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from zellige import dtypes
 from zellige.errors import UnsupportedError
 from zellige.ir import (
     Block,
@@ -38,9 +39,8 @@ from zellige.ir import (
     walk,
 )
 from zellige.ir.ops import CALLS
-from zellige.language import coroutines, ownership
-
-Threads = frozenset[int]
+from zellige.language import coroutines
+from zellige.language.groups import Group, Groups, Threads, private_state, separate_variables
 
 _MOST_REHEARSED_STEPS = 20_000
 _STUCK = "every thread is waiting at an mbarrier"
@@ -68,7 +68,9 @@ def _has_signals(block: Block) -> bool:
 
 
 def serialise(body: Block, thread: Var) -> Block:
-    roles = _Roles(body, thread)
+    groups = Groups(thread)
+    body, owned = separate_variables(_with_named_barriers_as_signals(body, groups), groups)
+    roles = _Roles(groups, body, owned)
     in_order = roles.spread(body, roles.everyone)
     if _Rehearsal().passes(in_order, {}):
         return walk.rewrite_statements(in_order, lambda stmt: () if _is_signal(stmt) else None)
@@ -133,37 +135,34 @@ class _Rehearsal:
         return False
 
 
-class _Group(NamedTuple):
-    """Some threads, and the condition that picks them."""
+def _with_named_barriers_as_signals(body: Block, groups: Groups) -> Block:
+    """A named barrier at which roles meet is an mbarrier whose threads wait for the phase that they join."""
+    named: dict[tuple[int, int], Barriers] = {}
 
-    threads: Threads
-    condition: Expr
+    def rule(stmt: Stmt, group: Group) -> Block:
+        if not (isinstance(stmt, Call) and stmt.op == "barrier" and "count" in stmt.attrs):
+            return (stmt,)
+        count, only_arrives = stmt.attrs["count"], "only_arrives" in stmt.attrs
+        if count <= len(group.threads) and not only_arrives:
+            return (stmt,)
+        fresh = Barriers(build.buffer("arrivals", dtypes.int32, (1,), "local"), (count,))
+        barriers = named.setdefault((stmt.attrs["id"], count), fresh)
+        arrive = replace(stmt, args=(arith.ZERO,), attrs={"mbarriers": barriers})
+        if only_arrives:
+            return (arrive,)
+        phase, tally = arith.counter("phase", 2), build.cast(build.load(barriers.arrivals, 0), dtypes.index)
+        joined = Let(phase, arith.floormod(arith.floordiv(tally, count), 2), span=stmt.span)
+        return joined, arrive, replace(arrive, args=(arith.ZERO, phase))
+
+    return groups.rewrite(body, groups.everyone, rule)
 
 
 class _Roles:
-    def __init__(self, body: Block, thread: Var) -> None:
-        self.thread, self.everyone = thread, _Group(frozenset(range(thread.hi + 1)), build.TRUE)
-        self.private = ownership.private_state(body, thread)
-        self._holds_on = functools.cache(self._evaluate)
-
-    def _evaluate(self, condition: Expr) -> Threads:
-        on = (walk.substitute(condition, {self.thread: arith.lift(t)}) for t in range(self.thread.hi + 1))
-        return frozenset(t for t, holds in enumerate(on) if holds == build.TRUE)
-
-    def arms(self, stmt: Stmt, group: _Group) -> list[tuple[_Group, Block]] | None:
-        """For a branch on the thread index alone, who takes which arm."""
-        if not isinstance(stmt, If) or stmt.condition.vars != {self.thread} or stmt.condition.buffers:
-            return None
-        chosen = self._holds_on(stmt.condition)
-        sides = (
-            (group.threads & chosen, stmt.condition, stmt.then),
-            (group.threads - chosen, build.not_(stmt.condition), stmt.otherwise),
-        )
-        return [
-            (_Group(who, build.all_of((group.condition, test))), arm)
-            for who, test, arm in sides
-            if who and arm
-        ]
+    def __init__(self, groups: Groups, body: Block, owned: set[Buffer]) -> None:
+        self.arms, self.everyone = groups.arms, groups.everyone
+        self.private = private_state(body, groups.thread, owned)
+        # The whole block keeps these for their role, so that they can steer its tile operations.
+        self.alike = owned - self.private
 
     def _is_private(self, stmt: Stmt) -> bool:
         if isinstance(stmt, Parallel):
@@ -173,11 +172,11 @@ class _Roles:
             not self.private.isdisjoint((*e.vars, *(b.root for b in e.buffers))) for e in walk.exprs_of(stmt)
         )
 
-    def spread(self, block: Block, group: _Group, role: Threads | None = None) -> Block:
+    def spread(self, block: Block, group: Group, role: Threads | None = None) -> Block:
         """`block` of `group`, written for the whole block to run. With a `role`, only its part of it."""
         return tuple(made for stmt in block for made in self._spread(stmt, group, role))
 
-    def _spread(self, stmt: Stmt, group: _Group, role: Threads | None) -> Iterator[Stmt]:
+    def _spread(self, stmt: Stmt, group: Group, role: Threads | None) -> Iterator[Stmt]:
         if (arms := self.arms(stmt, group)) is not None:
             for inner, arm in arms:
                 if role is None or inner.threads & role:
@@ -189,22 +188,20 @@ class _Roles:
             raise UnsupportedError(
                 "an mbarrier is used under a value that may differ between the threads of a role",
                 stmt.span,
-                hint="derive its index, its parity and the conditions around it from loop counters",
+                hint="derive its index, its parity and the conditions around it from values they share",
             )
         match stmt:
             case Call() if _is_signal(stmt):
                 yield replace(stmt, attrs={**stmt.attrs, "threads": len(group.threads)})
-            case Call("barrier", attrs=attrs):
-                if attrs.get("count", 0) > len(group.threads):
-                    raise UnsupportedError(
-                        "roles cannot meet at a named barrier", stmt.span, hint="use an mbarrier"
-                    )
+            case Call("barrier"):
                 yield replace(stmt, attrs={})
             case If() | For() | While() if not is_private:
                 yield walk.map_blocks(stmt, lambda inner: self.spread(inner, group, role))
             case Let(var, value) if is_private and value.buffers:
                 yield replace(stmt, value=build.select(group.condition, value, build.const(0, var.dtype)))
             case Let() | Jump():
+                yield stmt
+            case Store(buffer) if buffer.root in self.alike:
                 yield stmt
             case _ if is_everyone or (not is_private and _is_collective(stmt)):
                 yield stmt
@@ -216,7 +213,7 @@ class _Roles:
             case _:
                 yield If(group.condition, (stmt,), span=stmt.span)
 
-    def _members(self, block: Block, group: _Group) -> list[Threads] | None:
+    def _members(self, block: Block, group: Group) -> list[Threads] | None:
         """The sets of threads that work in `block`; None if they all do something together there."""
         found: list[Threads] = []
         for stmt in block:

@@ -28,19 +28,29 @@ def _mask(mask: Integer | None) -> Expr:
     return values.to_expr(_EVERY_LANE if mask is None else mask, dtypes.uint32)
 
 
+def _named_barrier(barrier_id: int | None, arrive_count: int) -> dict[str, int]:
+    number = values.to_constant(barrier_id or 0, "barrier_id")
+    count = values.to_constant(arrive_count, "arrive_count")
+    if not 0 <= number < _NAMED_BARRIERS or count <= 0 or count % _LANES:
+        raise ProgramError(
+            f"a named barrier has an id below {_NAMED_BARRIERS} and counts whole warps, "
+            f"got id {barrier_id} and count {arrive_count}"
+        )
+    return {"id": number, "count": count}
+
+
 def sync_threads(barrier_id: int | None = None, arrive_count: int | None = None) -> None:
     """Wait for the block, or for `arrive_count` threads at a named barrier. Hazards need no such call."""
-    now, attrs = tracer.in_kernel("T.sync_threads"), {}
-    if arrive_count is not None:
-        attrs = {
-            "id": values.to_constant(barrier_id or 0, "barrier_id"),
-            "count": values.to_constant(arrive_count, "arrive_count"),
-        }
-        if not 0 <= attrs["id"] < _NAMED_BARRIERS or attrs["count"] <= 0 or attrs["count"] % _LANES:
-            raise ProgramError(
-                f"a named barrier has an id below {_NAMED_BARRIERS} and counts whole warps, "
-                f"got id {barrier_id} and count {arrive_count}"
-            )
+    now = tracer.in_kernel("T.sync_threads")
+    attrs = {} if arrive_count is None else _named_barrier(barrier_id, arrive_count)
+    now.emit(Call("barrier", attrs=attrs, span=now.span()))
+
+
+def named_barrier_arrive(barrier_id: int, thread_count: int) -> None:
+    """Count as arrived at the barrier where others wait in `T.sync_threads(barrier_id, thread_count)`."""
+    now = tracer.in_kernel("T.named_barrier_arrive")
+    tracer.open_launch("T.named_barrier_arrive").has_roles = True
+    attrs = {**_named_barrier(barrier_id, thread_count), "only_arrives": True}
     now.emit(Call("barrier", attrs=attrs, span=now.span()))
 
 
@@ -182,3 +192,9 @@ def match_any_sync(value: Number, mask: Integer | None = None) -> Value:
         votes = ballot_sync(is_set, mask)
         peers = values.pin(peers & maths.if_then_else(is_set, votes, ~votes), "peers")
     return peers
+
+
+def match_all_sync(value: Number, mask: Integer | None = None) -> Value:
+    """The lanes of `mask` as a uint32 if `value` has the same bits on all of them, else 0."""
+    peers = match_any_sync(value, mask)
+    return maths.if_then_else(peers == ballot_sync(True, mask), peers, 0)

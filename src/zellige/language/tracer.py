@@ -15,11 +15,14 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import FrameType, TracebackType
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from zellige import dtypes, ir
 from zellige.errors import ProgramError, ResourceError, Span, ZelligeError, ZelligeWarning
 from zellige.ir import Block, Buffer, Call, Expr, Jump, Let, Stmt, Var
+
+if TYPE_CHECKING:
+    from zellige.language.branches import Branch
 
 ScopeKind = Literal["host", "kernel", "branch", "loop", "parallel", "expression"]
 
@@ -102,6 +105,7 @@ class Tracer:
         self.assumed: list[tuple[Scope, Stmt]] = []
         """Assumptions made on the host, which each later kernel in their scope repeats."""
         self.unnamed: set[Buffer | Var] = set()
+        self.open_ifs: list[Branch] = []
         self.eager: Any = None
         self._root = root
         self._statements = 0

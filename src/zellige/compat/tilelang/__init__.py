@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable
+import sys
 from types import ModuleType
 from typing import Any, NoReturn
 
@@ -51,6 +51,7 @@ _MODULES: dict[str, dict[str, str]] = {
     "tilelang.intrinsics": _MMA_SWIZZLE,
     "tilelang.engine": {"zellige.entry.kernel": "KernelParam"},
     "tilelang.engine.param": {"zellige.entry.kernel": "KernelParam"},
+    "tilelang.jit": {"zellige": "JITKernel compile jit", _HELPERS: "JITImpl"},
     "tilelang.language.fp8": {_HELPERS: "determine_fp8_type determine_torch_fp8_type"},
     "tilelang.layout": {
         "zellige.language": "Fragment Layout",
@@ -70,6 +71,7 @@ _MODULES: dict[str, dict[str, str]] = {
     "tilelang.tileop.base": {"zellige.language": "GemmWarpPolicy"},
     "tilelang.transform": {"zellige": "PassConfigKey", _HELPERS: "simplify_prim_func"},
     "tilelang.utils": _TENSORS,
+    "tilelang.utils.device": {_DEVICES: "get_current_device"},
     "tilelang.utils.target": _TARGETS,
     "tilelang.utils.tensor": _TENSORS,
 }
@@ -83,8 +85,14 @@ _REFUSED_ON_USE = (
     "tilelang.intrinsics",
     "tilelang.rocm",
     "tilelang.tools",
+    "tvm.tir.stmt_functor",
+    "tvm.tirx.stmt_functor",
 )
 """Programs import from these for paths that they seldom take, so only a call is an error."""
+
+
+def out_of_scope(name: str) -> str:
+    return f"{name} is out of scope for Zellige, which stands in for {name.partition('.')[0]} here"
 
 
 class _OutOfScope:
@@ -97,7 +105,7 @@ class _OutOfScope:
         return _OutOfScope(f"{self._name}.{name}")
 
     def __call__(self, *args: Any, **named: Any) -> NoReturn:
-        raise UnsupportedError(f"{self._name} is out of scope for Zellige, which stands in for tilelang here")
+        raise UnsupportedError(out_of_scope(self._name))
 
     def __mro_entries__(self, bases: object) -> NoReturn:
         self()
@@ -111,7 +119,7 @@ def provides(alias: str) -> bool:
     return alias in _MODULES or _is_refused_on_use(alias)
 
 
-def fill(module: ModuleType, refuse: Callable[[str], NoReturn]) -> None:
+def fill(module: ModuleType) -> None:
     """Give the empty `module` its names. Each is imported when it is first read."""
     alias = module.__name__
     homes = {name: home for home, names in _MODULES.get(alias, {}).items() for name in names.split()}
@@ -121,16 +129,22 @@ def fill(module: ModuleType, refuse: Callable[[str], NoReturn]) -> None:
         if name in homes:
             value = getattr(importlib.import_module(homes[name]), name)
         elif name.startswith("_"):
-            refuse(name)
-        elif inner in _MODULES or inner in _REFUSED_ON_USE or inner.endswith((".language", ".tvm")):
+            raise AttributeError(out_of_scope(inner))
+        elif (
+            inner in _MODULES
+            or inner in _REFUSED_ON_USE
+            or inner.endswith((".language", ".tvm", "tilelang.env"))
+        ):
             value = importlib.import_module(inner)
         elif _is_refused_on_use(inner):
             value = _OutOfScope(inner)
         else:
-            refuse(name)
+            raise AttributeError(out_of_scope(inner))
         setattr(module, name, value)
         return value
 
     vars(module).update(__getattr__=look_up, __all__=sorted(homes), __dir__=lambda: sorted(homes))
     if alias == "tilelang":
         vars(module).update(__version__=_VERSION, __file__=__file__)
+        # Once loaded, the module `tilelang.jit` no longer takes the decorator's place when it is imported.
+        fill(sys.modules.setdefault("tilelang.jit", ModuleType("tilelang.jit")))

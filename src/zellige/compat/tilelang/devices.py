@@ -34,6 +34,12 @@ def _in_unit(size_bytes: int, unit: str) -> int:
     return size_bytes // _UNIT_BYTES[unit]
 
 
+def get_current_device() -> int | str:
+    """A device as torch takes it."""
+    device = targets.default_device()
+    return device.ordinal if device.type == "cuda" else device.type
+
+
 def get_num_sms(device_id: int = 0) -> int:
     return describe(device_id).multiprocessors
 

@@ -7,8 +7,11 @@ from typing import Any
 
 from zellige import dtypes
 from zellige.dtypes import DType
+from zellige.entry.jit import JITFunction
 from zellige.errors import ArgumentError
 from zellige.runtime import cache
+
+JITImpl = JITFunction
 
 
 def cdiv(a: Any, b: Any) -> Any:

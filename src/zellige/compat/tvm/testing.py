@@ -25,6 +25,12 @@ def parameter(
     return each_value
 
 
+def requires_package(*packages: str) -> Any:
+    from zellige.compat.tilelang import marks
+
+    return marks.requires_package(*packages)
+
+
 def main() -> None:
     """Run the calling file with pytest."""
     import pytest

@@ -14,6 +14,7 @@ __all__ = [
     "FloatImm", "IntImm", "PrimExpr", "PrimFunc", "SizeVar", "Var", "ceildiv", "floordiv", "floormod", "max",
     "min",
 ]  # fmt: skip
+__path__: list[str] = []  # Lets `stmt_functor` be imported from here.
 
 
 def _tile_names() -> Any:

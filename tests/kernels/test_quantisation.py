@@ -174,6 +174,12 @@ def test_the_second_copy_of_a_norms_scales_goes_to_its_own_rows(device):
     assert_equal(storage, want)
 
 
+def test_a_new_residual_sum_keeps_the_order_of_the_axes_of_x(device):
+    x = torch.randn(3, 2, 32, device=device).transpose(0, 1)
+    _, _, z = quant.norm_forward(x, None, 1e-6, residual=x)
+    assert_equal(z, x + x)
+
+
 def test_a_norm_may_overwrite_its_inputs(device):
     x, residual = normal(5, 192, device=device), normal(5, 192, device=device, seed=1)
     want, _, z = kernels.torch.norm_forward_ref(x, None, 1e-6, residual)

@@ -11,6 +11,7 @@ import torch
 from zellige.errors import ArgumentError
 
 PLAIN_FLOATS = (torch.bfloat16, torch.float32)
+MATRIX_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 
 class LibraryArgumentError(ArgumentError, AssertionError):

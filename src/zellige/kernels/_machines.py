@@ -8,10 +8,9 @@ from dataclasses import dataclass
 import torch
 
 import zellige
+from zellige.cuda.target import Target
 
 _HOPPER, _HOPPER_MULTIPROCESSORS = 90, 132
-_SHARED_KIB = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}
-_USUAL_SHARED_KIB = 99
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,8 +31,8 @@ class Machine:
 
     @property
     def shared_bytes(self) -> int:
-        """What a block's tiles may take. The rest is left for barriers and reductions."""
-        return (_SHARED_KIB.get(self.version, _USUAL_SHARED_KIB) - 2) * 1024
+        """What a block's tiles may take on a GPU. The rest is left for barriers and reductions."""
+        return Target(f"sm_{self.version}").shared_bytes_per_block - 2048
 
 
 @functools.cache

@@ -53,6 +53,26 @@ def fill(fragment: Any, value: Expression) -> None:
 
 
 @T.macro
+def for_each(tile: Tile, height: Any, visit: Callable[[Any, Any], None]) -> None:
+    """A launch that calls `visit(row, col)` on each element of a matrix."""
+    with T.Kernel(tile.count(height), threads=tile.threads) as block:
+        row0, col0 = tile.origin(block)
+        for i, j in T.Parallel(*tile.shape):
+            visit(row0 + i, col0 + j)
+
+
+@T.macro
+def write_each(tile: Tile, matrix: Any, value: Expression) -> None:
+    """A launch that sets each element to `value(row, col)`."""
+
+    @T.macro
+    def visit(row: Any, col: Any) -> None:
+        matrix[row, col] = value(row, col)
+
+    for_each(tile, matrix.shape[0], visit)
+
+
+@T.macro
 def zeros(*shape: int) -> Any:
     fragment = T.alloc_fragment(shape, T.float32)
     T.clear(fragment)

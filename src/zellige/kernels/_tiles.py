@@ -33,6 +33,13 @@ class Tile(NamedTuple):
     def count(self, tokens: Any) -> Any:
         return self.down(tokens) * self.chunks
 
+    def steps(self, tokens: Any, worker: Any, workers: Any) -> Any:
+        """How many rows of tiles fall to one of `workers` that take turns going down the matrix."""
+        return ceil_div(self.down(tokens) - worker, workers)
+
+    def first_row(self, step: Any, worker: Any, workers: Any) -> Any:
+        return (step * workers + worker) * self.rows
+
     def origin(self, block: Any) -> tuple[Any, Any]:
         """The first row and column of a tile. Consecutive blocks are neighbours in memory."""
         return block // self.chunks * self.rows, block % self.chunks * self.cols

@@ -9,12 +9,10 @@ import zellige
 import zellige.language as T
 from zellige.kernels._attention.programs import Bias, attend
 from zellige.kernels._attention.schedules import LARGEST_HEAD, Tiles, choose
-from zellige.kernels._checks import dtype_among, reject, shape_of
+from zellige.kernels._checks import MATRIX_FLOATS, dtype_among, reject, shape_of
 from zellige.kernels._host import empty, only_allocates, operator, program
 from zellige.kernels._machines import machine_of
 from zellige.kernels._pieces import strided
-
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 MaskLayout = tuple[torch.dtype, tuple[bool, ...], bool]
 """A mask's dtype, the axes along which it repeats, and whether its last stride is 1."""
@@ -41,7 +39,7 @@ def compile_attention(
 ) -> zellige.JITKernel:
     """`heads` counts those of the queries and of the keys; `sizes` are the channels of keys and of values."""
     mask_dtype, repeats, has_unit_stride = mask_layout or (dtype, (True,) * 4, True)
-    dtype_among(mask_dtype, "mask", (torch.bool, *_FLOATS))
+    dtype_among(mask_dtype, "mask", (torch.bool, *MATRIX_FLOATS))
     batch, queries, keys = T.dynamic("batch"), T.dynamic("queries"), T.dynamic("keys")
     full = batch, heads[0], queries, keys
     mask_shape = [1 if repeat else extent for extent, repeat in zip(full, repeats, strict=True)]
@@ -92,7 +90,7 @@ def attention(
     """
     batch, heads, queries, size = shape_of(q, "q", 4)
     (_, key_heads, keys, _), value_size = shape_of(k, "k", 4), shape_of(v, "v", 4)[3]
-    dtype_among(q.dtype, "q", _FLOATS)
+    dtype_among(q.dtype, "q", MATRIX_FLOATS)
     if not heads or not key_heads or heads % key_heads:
         reject("k", f"a number of heads that divides the {heads} of q", k)
     for name, tensor, channels in (("q", q, size), ("v", v, value_size)):

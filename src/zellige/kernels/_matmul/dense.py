@@ -7,13 +7,11 @@ from typing import Any
 import torch
 
 import zellige.language as T
-from zellige.kernels._checks import dtype_among, one_of, reject, shape_of
+from zellige.kernels._checks import MATRIX_FLOATS, dtype_among, one_of, reject, shape_of
 from zellige.kernels._host import empty, only_allocates, operator, program
 from zellige.kernels._machines import machine_of
 from zellige.kernels._matmul.programs import Epilogue, multiply
 from zellige.kernels._matmul.schedules import Schedule, choose
-
-FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 _ACTIVATIONS: dict[str | None, Callable[[Any], Any]] = {
     None: lambda x: x,
@@ -25,8 +23,8 @@ _ACTIVATIONS: dict[str | None, Callable[[Any], Any]] = {
 
 
 def check_epilogue(bias_dtype: torch.dtype | None, activation: str | None, out_dtype: torch.dtype) -> None:
-    dtype_among(bias_dtype or out_dtype, "bias" if bias_dtype else "out_dtype", FLOATS)
-    dtype_among(out_dtype, "out_dtype", FLOATS)
+    dtype_among(bias_dtype or out_dtype, "bias" if bias_dtype else "out_dtype", MATRIX_FLOATS)
+    dtype_among(out_dtype, "out_dtype", MATRIX_FLOATS)
     one_of(activation, "activation", _ACTIVATIONS)
 
 
@@ -55,7 +53,7 @@ def trace_gemm(
 ) -> Any:
     """A layout is the rank, whether the matrices are transposed, and whether their last stride is 1."""
     (a_rank, transpose_a, a_is_unit), (b_rank, transpose_b, b_is_unit) = a_layout, b_layout
-    dtype_among(dtype, "a", FLOATS)
+    dtype_among(dtype, "a", MATRIX_FLOATS)
     check_epilogue(bias_dtype, activation, out_dtype or dtype)
     m, batches = T.dynamic("m"), [T.dynamic(f"batch{axis}") for axis in range(max(a_rank, b_rank) - 2)]
     a_shape = (*batches, *((k, m) if transpose_a else (m, k)))[-a_rank:]
@@ -120,11 +118,12 @@ def gemm(
     m, k = a_shape[-2], a_shape[-1]
     n, depth = (b_shape[-2], b_shape[-1]) if transpose_b else (b_shape[-1], b_shape[-2])
     if depth != k:
-        reject("b", f"{k} {'columns' if transpose_b else 'rows'}, one for each column of a", b)
+        remedy = f" (or pass transpose_b={not transpose_b})" if n == k else ""
+        reject("b", f"{k} {'columns' if transpose_b else 'rows'}, one for each column of a{remedy}", b)
     if bias is not None:
         shape_of(bias, "bias", 1)
     dtype, batches = a.dtype, tuple(a_shape)[:-2]
-    dtype_among(out_dtype or dtype, "out_dtype" if out_dtype else "a", FLOATS)
+    dtype_among(out_dtype or dtype, "out_dtype" if out_dtype else "a", MATRIX_FLOATS)
     if len(b_shape) > 2:
         a, b, batches = _broadcast_batches(a, b)
     result = out = empty(a, (*batches, m, n), out_dtype or dtype)

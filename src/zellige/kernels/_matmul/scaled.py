@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 import zellige.language as T
-from zellige.kernels._checks import dtype_among, pair, reject, shape_of
+from zellige.kernels._checks import MATRIX_FLOATS, dtype_among, pair, reject, shape_of
 from zellige.kernels._host import empty, only_allocates, operator, program
 from zellige.kernels._machines import Machine, machine_of
-from zellige.kernels._matmul.dense import FLOATS, bias_and_activation, check_epilogue
+from zellige.kernels._matmul.dense import bias_and_activation, check_epilogue
 from zellige.kernels._matmul.programs import first_row, store_tile
 from zellige.kernels._matmul.schedules import (
     ROW_BYTES,
@@ -168,7 +168,7 @@ def fp8_gemm(
         reject("b", f"{k} columns, one for each column of a", b_data)
     if bias is not None:
         shape_of(bias, "bias", 1)
-    dtype_among(out_dtype, "out_dtype", FLOATS)
+    dtype_among(out_dtype, "out_dtype", MATRIX_FLOATS)
     out = empty(a_data, (m, n), out_dtype)
     if only_allocates():
         return out

@@ -18,6 +18,7 @@ from zellige.kernels._pieces import (
     strided,
     sum_along_row,
     total,
+    write_each,
     zeros,
 )
 from zellige.kernels._tiles import VECTOR, Tiler
@@ -31,11 +32,7 @@ def _fuse_program(tiler: Tiler, streams: int, hidden: int) -> Any:
 
     @T.prim_func
     def fused_weight(weight_hidden: weights, weight_embed: weights, out: floats(streams, hidden)) -> None:
-        with T.Kernel(tile.count(streams), threads=tile.threads) as block:
-            row0, col0 = tile.origin(block)
-            for i, j in T.Parallel(*tile.shape):
-                at = row0 + i, col0 + j
-                out[at] = T.float32(weight_hidden[at]) * T.float32(weight_embed[at])
+        write_each(tile, out, lambda *at: T.float32(weight_hidden[at]) * T.float32(weight_embed[at]))
 
     return fused_weight
 

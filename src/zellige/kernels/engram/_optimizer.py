@@ -123,8 +123,8 @@ def _step_program(tiler: Tiler, width: int, workers: int) -> Any:
             def add_square(i: Any, j: Any, col0: Any, value: Any) -> None:
                 column.terms[i, j] += value * value
 
-            for step in T.serial(T.ceildiv(tile.down(rows) - worker, workers)):
-                row0, operands = (step * workers + worker) * tile.rows, (matrix, row_scale, col_scale)
+            for step in T.serial(tile.steps(rows, worker, workers)):
+                row0, operands = tile.first_row(step, worker, workers), (matrix, row_scale, col_scale)
                 norms, scales = _normalize_rows(tile, row0, operands, eps, 1.0, add_square, column.end_chunk)
                 T.copy(norms, row_norm[row0])
                 T.copy(scales, row_scale[row0])

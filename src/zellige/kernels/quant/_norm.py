@@ -121,7 +121,8 @@ def _forward(
     """Write `outs`, which are the result, its scales and a bfloat16 copy. Returns `rstd` and `z`."""
     shape = x.shape
     if residual is not None and residual_out is None:
-        residual_out = empty(x, shape, x.dtype)
+        strides = None if x.is_contiguous() else torch.empty_like(x, device="meta").stride()
+        residual_out = empty(x, shape, x.dtype, strides)
     rstd = empty(x, shape[:-1], torch.float32) if with_rstd else None
     present = len(shape) == 3, weight is not None, residual is not None, outs[2] is not None, rstd is not None
     kernel = _forward_program(x, shape[-1], x.dtype, form, mega_block_m, *present)
@@ -254,8 +255,8 @@ def _backward_program(
         with T.Kernel(busy, threads=tile.threads) as worker:
             column: Any = PartialSums(tile, partial, worker) if has_weight else None
             coming = load(worker * tile.rows, 0) if prefetches else []
-            for step in T.serial(T.ceildiv(tile.down(tokens) - worker, busy) if has_weight else 1):
-                row0, means = (step * busy + worker) * tile.rows, zeros(tile.rows)
+            for step in T.serial(tile.steps(tokens, worker, busy) if has_weight else 1):
+                row0, means = tile.first_row(step, worker, busy), zeros(tile.rows)
                 if prefetches:
                     whole_rows = [copy_of(fragment) for fragment in coming]
                     load(row0 + busy * tile.rows, 0, coming)

@@ -1,0 +1,195 @@
+"""Several steps of hyper-connections in one launch."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+import zellige.language as T
+from zellige.kernels._checks import positive, reject, shape_of
+from zellige.kernels._host import operator, program
+from zellige.kernels._pieces import (
+    by_token,
+    fill,
+    floats,
+    for_each,
+    halves,
+    leading_axes,
+)
+from zellige.kernels._tiles import Tiler
+from zellige.kernels.mhc._mixes import SECTIONS, activate, mix_count
+from zellige.kernels.mhc._projection import sum_of_splits
+from zellige.kernels.mhc._sinkhorn import balance, softmax
+from zellige.kernels.mhc._streams import after_layer, column_of, store_column, streams_and_hidden, weigh
+
+_LAYERS_PER_LAUNCH = 8
+
+
+@program
+def _fused_program(tiler: Tiler, streams: int, hidden: int, splits: int, repeat: int) -> Any:
+    tokens, mixes = T.dynamic("tokens"), mix_count(streams)
+    few, wide = tiler.tokens(streams * streams, 1), tiler.stream(hidden, 8)
+
+    @T.prim_func
+    def pre_big_fuse(
+        residual: halves(tokens, streams, hidden),
+        gemm_out_mul: floats(splits, tokens, mixes),
+        gemm_out_sqrsum: floats(splits, tokens),
+        mhc_scale: floats(SECTIONS),
+        mhc_base: floats(mixes),
+        post_mix: floats(tokens, streams),
+        comb_mix: floats(tokens, streams * streams),
+        layer_input: halves(tokens, hidden),
+        rms_eps: T.float32,
+        mhc_pre_eps: T.float32,
+        mhc_sinkhorn_eps: T.float32,
+        mhc_post_mult_value: T.float32,
+    ) -> None:
+        def logit(row: Any, section: int, c: Any) -> Any:
+            factor = T.rsqrt(sum_of_splits(gemm_out_sqrsum, row) / (streams * hidden) + rms_eps)
+            return sum_of_splits(gemm_out_mul, row, c) * factor * mhc_scale[section] + mhc_base[c]
+
+        def mix(row: Any, section: int, s: Any) -> Any:
+            z = logit(row, section, section * streams + s)
+            return activate(section, z, mhc_pre_eps, mhc_post_mult_value)
+
+        # The first blocks run Sinkhorn's long chain of steps, while the others stream through memory.
+        with T.Kernel(few.down(tokens) + wide.count(tokens), threads=wide.threads) as block:
+            if block < few.down(tokens):
+                row0 = block * few.rows
+                for i, s in T.Parallel(few.rows, streams):
+                    post_mix[row0 + i, s] = mix(row0 + i, 1, s)
+                first = softmax(streams, few.rows, lambda t, a, b: logit(row0 + t, 2, (2 + a) * streams + b))
+                matrix = balance(first, repeat, mhc_sinkhorn_eps)
+                for a, b, t in T.Parallel(*matrix.shape):
+                    comb_mix[row0 + t, a * streams + b] = matrix[a, b, t]
+            else:
+                row0, col0 = wide.origin(block - few.down(tokens))
+                held = [T.alloc_fragment(wide.shape, T.bfloat16) for _ in range(streams)]
+                for s, fragment in enumerate(held):
+                    fill(fragment, lambda i, j: residual[row0 + i, s, col0 + j])
+                pre_mix = T.alloc_shared((wide.rows, streams), T.float32)
+                fill(pre_mix, lambda i, s: mix(row0 + i, 0, s))
+                for i, j in T.Parallel(*wide.shape):
+                    layer_input[row0 + i, col0 + j] = weigh(pre_mix, i, [T.float32(x[i, j]) for x in held])
+
+    return pre_big_fuse
+
+
+@operator("post_mix", "comb_mix", "layer_input")
+def mhc_pre_big_fuse_fwd(
+    gemm_out_mul: torch.Tensor,
+    gemm_out_sqrsum: torch.Tensor,
+    mhc_scale: torch.Tensor,
+    mhc_base: torch.Tensor,
+    residual: torch.Tensor,
+    post_mix: torch.Tensor,
+    comb_mix: torch.Tensor,
+    layer_input: torch.Tensor,
+    rms_eps: float,
+    mhc_pre_eps: float,
+    mhc_sinkhorn_eps: float,
+    mhc_post_mult_value: float,
+    sinkhorn_repeat: int,
+    n_splits: int = 16,
+) -> None:
+    """Everything before a layer: reduce the partials, split the mixes, run Sinkhorn, apply the first mix."""
+    streams, hidden = streams_and_hidden(residual, "residual", 3)
+    positive(sinkhorn_repeat, "sinkhorn_repeat")
+    positive(n_splits, "n_splits")
+    outs = post_mix, comb_mix, layer_input
+    numbers = rms_eps, mhc_pre_eps, mhc_sinkhorn_eps, mhc_post_mult_value
+    kernel = _fused_program(residual, streams, hidden, n_splits, sinkhorn_repeat)
+    kernel(residual, gemm_out_mul, gemm_out_sqrsum, mhc_scale, mhc_base, *outs, *numbers)
+
+
+@program
+def _recompute_program(tiler: Tiler, rank: int, streams: int, hidden: int, pres: int, posts: int) -> Any:
+    lead, tile = leading_axes(rank), tiler.stream(hidden, 8)
+
+    @T.prim_func
+    def recompute(
+        initial_residual: halves(*lead, streams, hidden),
+        pre_mix_list: [floats(*lead, streams, 1)] * pres,
+        layer_output_list: [halves(*lead, hidden)] * posts,
+        post_mix_list: [floats(*lead, streams, 1)] * posts,
+        comb_mix_list: [floats(*lead, streams, streams)] * posts,
+        layer_input_list: [halves(*lead, hidden)] * pres,
+        residual_list: [halves(*lead, streams, hidden)] * posts,
+    ) -> None:
+        @T.macro
+        def visit(row: Any, col: Any) -> None:
+            column = column_of(by_token(initial_residual, lead, streams, hidden), row, col)
+            for layer, pre_mix in enumerate(pre_mix_list):
+                layer_input = by_token(layer_input_list[layer], lead, hidden)
+                layer_input[row, col] = weigh(by_token(pre_mix, lead, streams), row, column)
+                if layer < posts:
+                    post = by_token(post_mix_list[layer], lead, streams)
+                    comb = by_token(comb_mix_list[layer], lead, streams, streams)
+                    value = T.float32(by_token(layer_output_list[layer], lead, hidden)[row, col])
+                    rounded = [T.bfloat16(value) for value in after_layer(post, comb, row, value, column)]
+                    store_column(by_token(residual_list[layer], lead, streams, hidden), row, col, rounded)
+                    column = [T.float32(value) for value in rounded]
+
+        for_each(tile, math.prod(lead), visit)
+
+    return recompute
+
+
+def _dense_entries(
+    entries: Any, name: str, count: int, like: Any, shape: Any, dtype: torch.dtype
+) -> list[Any]:
+    """The tensors of a list, each viewed with `shape`."""
+    if not isinstance(entries, tuple | list) or len(entries) != count:
+        reject(name, f"a list of {count} tensors", entries)
+    views: list[torch.Tensor] = []
+    size, device = math.prod(shape), like.device
+    for entry in entries:
+        is_shaped = shape_of(entry, name) == shape
+        if (
+            entry.dtype is not dtype
+            or entry.device != device
+            or not entry.is_contiguous()
+            or entry.numel() != size
+        ):
+            reject(f"{name}[{len(views)}]", f"{size} contiguous values of {dtype} on {device}", entry)
+        views.append(entry if is_shaped else entry.view(shape))
+    return views
+
+
+@operator("layer_input_list", "residual_list")
+def mhc_multilayer_recompute(
+    initial_residual: torch.Tensor,
+    pre_mix_list: Sequence[torch.Tensor],
+    layer_output_list: Sequence[torch.Tensor],
+    post_mix_list: Sequence[torch.Tensor],
+    comb_mix_list: Sequence[torch.Tensor],
+    layer_input_list: Sequence[torch.Tensor],
+    residual_list: Sequence[torch.Tensor],
+) -> None:
+    """Replay the mixing of consecutive layers, writing each layer's input and the streams after it."""
+    residual = initial_residual
+    if len(shape_of(residual, "initial_residual")) < 2:
+        reject("initial_residual", "a shape (..., streams, hidden)", residual)
+    streams, hidden = streams_and_hidden(residual, "initial_residual")
+    if not isinstance(pre_mix_list, tuple | list) or not pre_mix_list:
+        reject("pre_mix_list", "a list of at least one tensor", pre_mix_list)
+    lead, pres = residual.shape[:-2], len(pre_mix_list)
+    posts = pres - (isinstance(layer_output_list, tuple | list) and len(layer_output_list) < pres)
+    mix, row = ((*lead, streams, 1), torch.float32), ((*lead, hidden), torch.bfloat16)
+    # More layers take several launches, so every tensor is checked before the first.
+    lists = [
+        _dense_entries(pre_mix_list, "pre_mix_list", pres, residual, *mix),
+        _dense_entries(layer_output_list, "layer_output_list", posts, residual, *row),
+        _dense_entries(post_mix_list, "post_mix_list", posts, residual, *mix),
+        _dense_entries(
+            comb_mix_list, "comb_mix_list", posts, residual, (*lead, streams, streams), torch.float32
+        ),
+        _dense_entries(layer_input_list, "layer_input_list", pres, residual, *row),
+        _dense_entries(residual_list, "residual_list", posts, residual, residual.shape, torch.bfloat16),
+    ]
+    for start in range(0, pres, _LAYERS_PER_LAUNCH):
+        parts = [entries[start : start + _LAYERS_PER_LAUNCH] for entries in lists]
+        kernel = _recompute_program(residual, len(lead), streams, hidden, len(parts[0]), len(parts[1]))
+        kernel(lists[-1][start - 1] if start else residual, *[entry for part in parts for entry in part])

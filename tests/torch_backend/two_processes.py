@@ -49,4 +49,5 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     for check in (data_parallel_step, tensor_parallel_mlp):
         check(Mlp(), torch.randn(12, 16))
+    dist.barrier()  # Neither may close its connections, or exit, while gloo is still at work.
     dist.destroy_process_group()

@@ -17,6 +17,8 @@ from zellige.kernels.utils import align, ceil_div, next_power_of_two
 
 _LONGEST_HELD_ROW = 16384
 _FEW_ROWS = 64
+_ROW_MULTIPLE_BYTES = 32
+"""Over the size of an element: a CPU's matrix units take narrow operands 16 rows at a time."""
 _MOST_SEAMS = 7
 _TRANSPOSED_COLUMNS = 32
 _WITHIN_A_FEW_ULPS = frozenset({
@@ -105,37 +107,47 @@ def may_approximate(formula: Formula, machine: Machine) -> bool:
     ) and all(term.dtype in ("bfloat16", "float32") for term in formula.terms if term.attr == "astype")
 
 
-def choose_schedule(formula: Formula, sizes: Mapping[Symbol, int], machine: Machine) -> Hashable:
-    """The tiles for these sizes. Symbolic ones count only by their magnitude, so few kernels serve all."""
+def _rounded(dim: Dim, sizes: Mapping[Symbol, int]) -> int:
+    return dim if isinstance(dim, int) else next_power_of_two(max(dims.substitute(dim, sizes), 1))
 
-    def rounded(dim: Dim) -> int:
-        return dim if isinstance(dim, int) else next_power_of_two(max(dims.substitute(dim, sizes), 1))
 
+def _evened(length: Dim, most: int, multiple: int) -> int:
+    """A CPU's tiles can have any size, so those along a constant length leave little padding."""
+    if not isinstance(length, int) or length <= 4:
+        return most
+    return align(ceil_div(length, ceil_div(length, most)), multiple)
+
+
+def _matmul_schedule(formula: Formula, sizes: Mapping[Symbol, int], machine: Machine) -> Hashable:
     first, last = formula.arrays[0], formula.arrays[-1]
     widths = [dtypes.parse(array.dtype).bytes for array in (first, last)]
+    *batches, m, n = (_rounded(dim, sizes) for dim in last.shape)
+    is_tall_on_cpu = not machine.is_gpu and m > _FEW_ROWS
+    if is_tall_on_cpu:
+        # A CPU computes a tile's overhang at full cost, and has few heights to choose from.
+        m = dims.substitute(last.shape[-2], sizes)
+    depth = _rounded(first.shape[-2 if formula.attr[0] else -1], sizes)
+    tiles = matmul_schedules.choose(machine, m, n, depth, *widths, formula.attr[1], math.prod(batches))
+    if not is_tall_on_cpu:
+        return tiles
+    return tiles._replace(rows=_evened(last.shape[-2], tiles.rows, _ROW_MULTIPLE_BYTES // widths[0]))
+
+
+def _attention_schedule(formula: Formula, sizes: Mapping[Symbol, int], machine: Machine) -> Hashable:
+    q, v = formula.arrays[0], formula.arrays[2]
+    batch, queries, heads, size = (_rounded(dim, sizes) for dim in q.shape)
+    _, keys, key_heads, value_size = (_rounded(dim, sizes) for dim in v.shape)
+    shape = batch * key_heads, heads // key_heads, queries, keys, size, value_size
+    tiles = attention_schedules.choose(machine, *shape, dtypes.parse(q.dtype).bytes)
+    if machine.is_gpu or tiles.packed or tiles.workers:
+        return tiles
+    return tiles._replace(rows=_evened(q.shape[1], tiles.rows, 4), keys=_evened(v.shape[1], tiles.keys, 16))
+
+
+def choose_schedule(formula: Formula, sizes: Mapping[Symbol, int], machine: Machine) -> Hashable:
+    """The tiles for these sizes. Symbolic ones count only by their magnitude, so few kernels serve all."""
     if formula.kind == "matmul":
-        *batches, m, n = map(rounded, last.shape)
-        if not machine.is_gpu and m > _FEW_ROWS:
-            # A CPU computes a tile's overhang at full cost, and has few heights to choose from.
-            m = dims.substitute(last.shape[-2], sizes)
-        depth = rounded(first.shape[-2 if formula.attr[0] else -1])
-        return matmul_schedules.choose(machine, m, n, depth, *widths, formula.attr[1], math.prod(batches))
+        return _matmul_schedule(formula, sizes, machine)
     if formula.kind == "attention":
-        batch, queries, heads, size = map(rounded, first.shape)
-        _, keys, key_heads, value_size = map(rounded, formula.arrays[2].shape)
-        shape = batch * key_heads, heads // key_heads, queries, keys, size, value_size
-        tiles = attention_schedules.choose(machine, *shape, widths[0])
-        if machine.is_gpu or tiles.packed or tiles.workers:
-            return tiles
-        # A CPU's tiles can have any size, so those of a constant length leave little padding.
-        rows, span = (
-            align(ceil_div(length, ceil_div(length, most)), multiple)
-            if isinstance(length, int) and length > 4
-            else most
-            for length, most, multiple in (
-                (first.shape[1], tiles.rows, 4),
-                (formula.arrays[2].shape[1], tiles.keys, 16),
-            )
-        )
-        return tiles._replace(rows=rows, keys=span)
+        return _attention_schedule(formula, sizes, machine)
     return _pointwise_tile(formula, machine) if formula.kind == "pointwise" else _row_tile(formula, machine)

@@ -170,7 +170,9 @@ class Evaluator:
             if is_ours or not self.is_trusted:
                 import difflib
 
-                close = difflib.get_close_matches(name, getattr(owner, "__all__", ()), n=1)
+                names = getattr(owner, "__all__", ())
+                close = [f"{n}.{name}" for n in names if name in getattr(getattr(owner, n), "__all__", ())]
+                close = close or difflib.get_close_matches(name, names, n=1)
                 hint = f"did you mean {close[0]!r}?" if close else None
                 raise ScriptError(f"there is no {name!r} here", hint=hint)
         elif not (self.is_trusted or isinstance(owner, ModuleType | Namespace)) and not (

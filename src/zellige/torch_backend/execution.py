@@ -24,7 +24,7 @@ from zellige.graph.nodes import Function, Var
 from zellige.graph.types import ShapeStructInfo
 from zellige.runtime.host_code import HostCode
 from zellige.torch_backend import reports
-from zellige.torch_backend.operators import TILE_OPERATORS
+from zellige.torch_backend.operators import runs_tile_kernels
 from zellige.torch_backend.options import Settings
 from zellige.torch_backend.partition import Graph, Kept, main_device
 
@@ -101,12 +101,8 @@ class _Writer:
     def kept(self, step: Kept) -> None:
         node, code, function = step.node, self.code, step.node.op
         if self.is_timed and step.reason is not None:
-            name = node.name
-            is_ours = (
-                name in TILE_OPERATORS or name.startswith("zellige::") or hasattr(function, "is_tile_kernel")
-            )
-            kind = None if is_ours else reports.Fallback(name, step.reason, str(node.span or ""))
-            function = reports.timed(function, self.device, kind)
+            fallback = reports.Fallback(node.name, step.reason, str(node.span or ""))
+            function = reports.timed(function, self.device, None if runs_tile_kernels(node) else fallback)
         keywords = f", **{self.spell(node.kwargs)}" if node.kwargs else ""
         call = f"{code.refer(function)}(*{self.spell(node.args)}{keywords})"
         if isinstance(node.result, list):

@@ -25,6 +25,7 @@ from zellige.kernels import fp8_gemm, quant
 from zellige.kernels._machines import machine_for
 from zellige.kernels._matmul.scaled import choose_scaled, trace_fp8_gemm
 from zellige.kernels.quant._formats import scale_layout
+from zellige.torch_backend.operators import KernelCall
 
 _BLOCK_SIDES = (128, 64, 32)
 _LEAST_PEAK = 1e-4
@@ -33,7 +34,7 @@ _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 _quantised = WeakIdKeyDictionary()
 
 
-def quantised_weight(weight: torch.Tensor, is_transposed: bool, side: int) -> Any:
+def _quantised_weight(weight: torch.Tensor, is_transposed: bool, side: int) -> Any:
     """The data and scales of an (outputs, inputs) weight, kept until torch records a change to it."""
     version = None if weight.is_inference() else weight._version
     state, known = (weight.data_ptr(), version, weight.dtype, weight.shape), _quantised.setdefault(weight, {})
@@ -43,16 +44,13 @@ def quantised_weight(weight: torch.Tensor, is_transposed: bool, side: int) -> An
     return known[is_transposed][1]
 
 
-def fp8_linear(
-    x: torch.Tensor, data: torch.Tensor, scales: torch.Tensor, bias: Any, side: int
-) -> torch.Tensor:
+def _linear(x: torch.Tensor, data: torch.Tensor, scales: torch.Tensor, bias: Any, side: int) -> torch.Tensor:
     rows = quant.per_token_cast(x.reshape(-1, x.shape[-1]).contiguous(), "e4m3", side)
     result = fp8_gemm(rows, (data, scales), bias, None, (1, side), (side, side), x.dtype)
     return result.view(*x.shape[:-1], -1)
 
 
-for _function in (quantised_weight, fp8_linear):
-    vars(_function).update(is_tile_kernel=True, only_reads=True)
+_QUANTISE, _LINEAR = KernelCall(_quantised_weight, "quantised_weight"), KernelCall(_linear, "fp8_linear")
 
 
 @functools.cache
@@ -78,7 +76,7 @@ def _convert(target: Target, x: Expr, data: Expr, scales: Expr, bias: Expr | Non
     return R.call_tir(kernel, operands, TensorStructInfo((m, n), target.dtype))
 
 
-CONVERTERS[fp8_linear] = _convert
+CONVERTERS[_LINEAR] = _convert
 
 
 def _linear_parts(node: Node) -> tuple[Value, Value, bool, Value | None] | None:
@@ -118,9 +116,7 @@ def quantise_linear_layers(program: Program, parameters: Container[Value]) -> No
                     scales = torch.empty(
                         [-(-size // side) for size in shape], dtype=torch.float32, device=like.device
                     )
-                nodes.append(
-                    Node(quantised_weight, (weight, is_transposed, side), {}).produce([data, scales])
-                )
-                node.op, node.args = fp8_linear, (x, *nodes[-1].result, bias, side)
+                nodes.append(Node(_QUANTISE, (weight, is_transposed, side), {}).produce([data, scales]))
+                node.op, node.args = _LINEAR, (x, *nodes[-1].result, bias, side)
         nodes.append(node)
     program.nodes = nodes

@@ -12,12 +12,29 @@ import zellige
 from zellige.entry.jit import JITFunction, runtime_names
 from zellige.entry.kernel import JITKernel, is_prim_func, signature_of
 from zellige.errors import ArgumentError, ZelligeError
+from zellige.graph.aten.program import Node
 from zellige.ir import Buffer, Var
 from zellige.runtime.arrays import HOST, ArrayView, dense_strides
 from zellige.runtime.signature import Signature, is_dense, is_packed
 
-TILE_OPERATORS: set[str] = set()
+_TILE_OPERATORS: set[str] = set()
 """The names of the operators that `custom_op` made."""
+
+
+class KernelCall:
+    """A node's function that launches tile kernels itself, and only reads its arguments."""
+
+    def __init__(self, function: Callable[..., Any], name: str) -> None:
+        self._function, self.__name__ = function, name
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._function(*args, **kwargs)
+
+
+def runs_tile_kernels(node: Node) -> bool:
+    return (
+        isinstance(node.op, KernelCall) or node.name in _TILE_OPERATORS or node.name.startswith("zellige::")
+    )
 
 
 def as_kernel(kernel: Any) -> JITKernel:
@@ -170,7 +187,7 @@ def custom_op(name: str, kernel: Any, backward: Any = None, *, example: Sequence
         name, source.run, mutates_args=[arguments[p].name for p in mutated], schema=schema
     )
     operator.register_fake(source.fake)
-    TILE_OPERATORS.add(name)
+    _TILE_OPERATORS.add(name)
     if isinstance(backward, JITKernel | JITFunction) or is_prim_func(backward):
         if example is not None:
             results = source.fake(*example)

@@ -13,7 +13,7 @@ from zellige.errors import ArgumentError
 from zellige.graph.aten.program import Node, Program
 from zellige.graph.nodes import Function
 from zellige.graph.rewrite.rules import PatternMatchingRewriter
-from zellige.torch_backend.operators import as_kernel
+from zellige.torch_backend.operators import KernelCall, as_kernel
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Settings:
         for node in program.nodes:
             kernel = self.kernels.get(node.op) or self.kernels.get(getattr(node.op, "overloadpacket", None))
             if kernel is not None:
-                node.op = _Substitute(node, kernel)
+                _substitute(node, kernel)
 
 
 def _rule(given: Any) -> Callable[[Function], Function]:
@@ -81,28 +81,26 @@ def _kernel(op: Any, kernel: Any) -> Callable[..., Any]:
     return as_kernel(kernel) if is_prim_func(kernel) else kernel
 
 
-class _Substitute:
-    """Calls the user's kernel with dense tensors, and lays its results out as torch's would be."""
+def _substitute(node: Node, kernel: Callable[..., Any]) -> None:
+    """Make `node` call the user's kernel with dense tensors, and lay its results out as torch's would be."""
+    if node.is_view or node.op._schema.is_mutable:
+        raise ArgumentError(
+            f"option 'kernels': no kernel can stand for {node.op}, a view or a write in place"
+        )
+    name = node.name
 
-    is_tile_kernel = only_reads = True
-
-    def __init__(self, node: Node, kernel: Callable[..., Any]) -> None:
-        if node.is_view or node.op._schema.is_mutable:
-            raise ArgumentError(
-                f"option 'kernels': no kernel can stand for {node.op}, a view or a write in place"
-            )
-        self._kernel, self.__name__ = kernel, node.op.name()
-        examples = [value.example for value in node.results]
-        node.args = [(list(x.shape), list(x.stride()), x.dtype) for x in examples], *node.args
-
-    def __call__(self, layouts: list[Any], *args: Any, **kwargs: Any) -> Any:
-        result = self._kernel(*(x.contiguous() if isinstance(x, torch.Tensor) else x for x in args), **kwargs)
+    def call(layouts: list[Any], *args: Any, **kwargs: Any) -> Any:
+        result = kernel(*(x.contiguous() if isinstance(x, torch.Tensor) else x for x in args), **kwargs)
         found = list(result) if isinstance(result, tuple | list) else [result]
         types = [(list(getattr(x, "shape", ())), getattr(x, "dtype", None)) for x in found]
         if types != (expected := [(shape, dtype) for shape, _, dtype in layouts]):
-            raise ArgumentError(f"the kernel for {self.__name__} returned {types}: expected {expected}")
+            raise ArgumentError(f"the kernel for {name} returned {types}: expected {expected}")
         found = [
             x if list(x.stride()) == strides else x.new_empty_strided(shape, strides).copy_(x)
             for x, (shape, strides, _) in zip(found, layouts, strict=True)
         ]
         return found if isinstance(result, tuple | list) else found[0]
+
+    examples = [value.example for value in node.results]
+    node.args = [(list(x.shape), list(x.stride()), x.dtype) for x in examples], *node.args
+    node.op = KernelCall(call, name)

@@ -19,6 +19,7 @@ from zellige.graph.aten.recording import Recordings
 from zellige.graph.aten.windows import is_faster_in_torch
 from zellige.graph.nodes import Expr, SeqExpr, Var
 from zellige.graph.types import TensorStructInfo
+from zellige.torch_backend.operators import KernelCall
 
 
 class Operand(NamedTuple):
@@ -131,7 +132,7 @@ class _Partition:
                 self._import(node)
             except Unsupported as obstacle:
                 schema = getattr(node.op, "_schema", None)
-                writes = schema.is_mutable if schema else not getattr(node.op, "only_reads", False)
+                writes = schema.is_mutable if schema else not isinstance(node.op, KernelCall)
                 self._has_written |= writes
                 self._hand_to_torch(node.operands, writes)
                 self.steps.append(Kept(node, str(obstacle)))

@@ -93,7 +93,7 @@ def function_to_time(side, path, call):
 def sampled_results(function):
     """What `function` returns, or else the tensors within its reach, among which are those it writes."""
     found = function()
-    if found is None:
+    if found is None or (isinstance(found, list | tuple) and not found):
         found = [cell.cell_contents for cell in function.__closure__]
         found += [part for item in found if isinstance(item, torch.nn.Module) for part in vars(item).values()]
     tensors = [

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from zellige.cuda.isa import WARP
 from zellige.cuda.pipeline.ring import ALL_LANES
-from zellige.cuda.pipeline.tma import ALIGN_BYTES, TensorMaps, why_not_tma
+from zellige.cuda.pipeline.tma import ALIGN_BYTES, SHARED_ALIGN_BYTES, TensorMaps, why_not_tma
 from zellige.ir import Block, Buffer, Call, Expr, If, Region, Stmt, Var, arith, build, walk
 from zellige.layout.swizzle import PATTERN_ROWS, Swizzle
 from zellige.simt.loops import Share, rewrite_outside_parallel
@@ -81,6 +81,8 @@ def store_by_tma(body: Block, memory: Memory) -> Block:
         far, tile = copy.region(0), copy.region(1)
         if tile.buffer.scope == "shared" and tile.buffer in written and _can_store(far, tile, memory):
             memory.note(f"{tile.buffer.name} is stored by TMA", copy.span)
+            # The arena is laid out before the store's boxes are.
+            memory.shared_alignments[tile.buffer] = SHARED_ALIGN_BYTES
             origin = build.region(tile.buffer, tile.starts)
             stores[copy] = (TileStore("tma_store", (origin,), far=far, span=copy.span),)
     return rewrite_outside_parallel(body, stores.get)

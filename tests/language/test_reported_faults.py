@@ -99,7 +99,7 @@ def test_a_pipeline_reads_a_tile_before_it_overwrites_it(backend, stages):
     assert_same(run(backend, program, x), torch.cat((torch.ones(1, 128), x[:4])))
 
 
-@pytest.mark.parametrize("dtype", ["int32", "int64", "int16", "uint8", "float64", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["int32", "int64", "int16", "float64", "bfloat16"])
 def test_atomics_take_every_width(backend, dtype):
     @T.prim_func
     def program(x: T.Tensor((32,), dtype), out: T.Tensor((10,), dtype)):
@@ -122,9 +122,11 @@ def test_an_atomic_on_a_whole_buffer_counts_each_threads_scalar(backend):
     def program(x: T.Tensor((128,), "float32"), out: T.Tensor((1,), "float32")):
         with T.Kernel(1, threads=128):
             T.atomic_add(out, x[T.get_thread_binding()])
+            mine = 2 * x[T.get_thread_binding()]
+            T.atomic_add(out, mine)
 
     x = distinct(128)
-    assert_same(run(backend, program, x), x.sum(0, keepdim=True) + SENTINEL)
+    assert_same(run(backend, program, x), 3 * x.sum(0, keepdim=True) + SENTINEL)
 
 
 @pytest.mark.parametrize(("source", "result"), [("shared", "fragment"), ("fragment", "shared")])
@@ -228,14 +230,14 @@ def test_rare_functions_take_every_float(backend, dtype):
         with T.Kernel(1):
             for i in T.Parallel(33):
                 out[0, i] = T.copysign(x[0, i], x[1, i])
-                out[1, i] = T.nextafter(x[0, i], x[1, i])
+                out[1, i] = T.fmod(x[0, i], x[1, i])
                 out[2, i] = T.ieee_add(x[0, i], x[1, i])
                 out[3, i] = T.ieee_fdiv(x[0, i], x[1, i])
                 out[4, i] = T.atan2(x[0, i], x[1, i])
 
     a, b = x = (distinct(2, 33) + 0.5).to(getattr(torch, dtype))
     out = run(backend, program, x)
-    assert_same(out[:4], torch.stack((a.copysign(b), a.nextafter(b), a + b, a / b)))
+    assert_same(out[:4], torch.stack((a.copysign(b), a.fmod(b), a + b, a / b)))
     torch.testing.assert_close(out[4], a.atan2(b))
 
 

@@ -10,6 +10,7 @@ from zellige.ir import Call, Expr, Var, build
 from zellige.language import arrays, boxes, tracer, values
 from zellige.language.arrays import Array, Slice, Tile
 from zellige.language.boxes import Box
+from zellige.language.groups import private_state
 from zellige.language.values import Number, Value
 
 _ORDERS = (None, "relaxed", "consume", "acquire", "release", "acq_rel", "seq_cst")
@@ -35,10 +36,28 @@ def _check(target: Box, op: str, order: str | None, what: str) -> None:
         raise DTypeError(f"{what} does not take {buffer.dtype}", notes=[arrays.describe(buffer)])
 
 
+def _is_a_threads_own(value: Value) -> bool:
+    now, expr = tracer.current(), value.scalar.expr
+    assert now.launch is not None
+    parts = (part for scope in now.scope.outwards() for part in scope.parts)
+    so_far = tuple(
+        stmt for part in parts for stmt in (part.lets if isinstance(part, tracer.Site) else (part,))
+    )
+    private = private_state(so_far, now.launch.thread)
+    return not private.isdisjoint((*expr.vars, *(buffer.root for buffer in expr.buffers)))
+
+
 def _atomic(op: str, dst: Tile, value: Any, order: str | None, return_prev: bool, what: str) -> Any:
     now, source = tracer.in_kernel(what), None
     is_tile = isinstance(dst, Array | Slice) or isinstance(value, Array | Slice)
     element = value.element if isinstance(value, Value) else None
+    if (
+        is_tile
+        and isinstance(value, Value)
+        and not boxes.box_of(dst, f"the destination of {what}").tile_shape
+    ):
+        # As a tile operation it would happen once, with the value of one thread.
+        is_tile = not _is_a_threads_own(value)
     if isinstance(value, Array | Slice) or (is_tile and element and not element.array.is_variable):
         source, target = boxes.pair(value, dst, what)
     else:

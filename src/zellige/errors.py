@@ -7,8 +7,11 @@ A diagnostic says what is wrong in the user's terms, where, with which values, a
 from __future__ import annotations
 
 import linecache
-from collections.abc import Iterable
+import os
+import sys
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from types import FrameType
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +30,24 @@ class Span:
         return linecache.getline(self.file, self.line).strip()
 
 
+def calling_line() -> Span | None:
+    """The innermost running line outside Zellige, installed packages and generated code."""
+    not_the_users = (
+        os.path.dirname(__file__),
+        os.path.dirname(os.__file__),
+        "<zellige",
+        "<frozen",
+        "<string",
+    )
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        file = frame.f_code.co_filename
+        if not file.startswith(not_the_users) and "-packages" not in file:
+            return Span(file, frame.f_lineno)
+        frame = frame.f_back
+    return None
+
+
 class Located(str):
     """Text that is about a line of the user's source. Stored or joined, it is a plain string."""
 
@@ -38,22 +59,18 @@ class Located(str):
         return located
 
 
-def _describe(message: str, span: Span | None, notes: Iterable[str], hint: str | None) -> str:
-    lines = [message]
-    prefix = ""
+def _trace(span: Span | None, prefix: str = "") -> Iterator[str]:
     while span is not None:
-        lines.append(f"  {prefix}{span}")
+        yield f"  {prefix}{span}"
         if span.text:
-            lines.append(f"    {span.text}")
+            yield f"    {span.text}"
         span, prefix = span.caller, "called from "
-    lines += [f"  {note}" for note in notes]
-    if hint:
-        lines.append(f"  hint: {hint}")
-    return "\n".join(lines)
 
 
 class ZelligeError(Exception):
     """The base of every error that Zellige raises on purpose."""
+
+    _is_about_the_call = False
 
     def __init__(
         self, message: str, span: Span | None = None, *, hint: str | None = None, notes: Iterable[str] = ()
@@ -61,11 +78,14 @@ class ZelligeError(Exception):
         super().__init__(message)
         self.message = message
         self.span = span
+        self._call = calling_line() if self._is_about_the_call else None
         self.hint = hint
         self.notes = tuple(notes)
 
     def __str__(self) -> str:
-        return _describe(self.message, self.span, self.notes, self.hint)
+        lines = [self.message, *_trace(self.span), *(f"  {note}" for note in self.notes)]
+        lines += [f"  hint: {self.hint}"] if self.hint else []
+        return "\n".join(lines if self.span else (*lines, *_trace(self._call, "called from ")))
 
 
 class ProgramError(ZelligeError):
@@ -90,6 +110,8 @@ class ResourceError(ProgramError):
 
 class ArgumentError(ZelligeError, TypeError, ValueError):
     """A call's arguments do not match the kernel. Raised before anything is launched."""
+
+    _is_about_the_call = True
 
 
 class DeviceError(ZelligeError, RuntimeError):

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -152,13 +153,22 @@ def test_processes_that_race_or_die_leave_a_cache_that_works(compilations):
             cwd=Path(__file__).parent.parent,
             env={**os.environ, "PYTHONHASHSEED": str(seed)},
         )
-        for seed, role in enumerate(["dies", "lives", "lives", "lives"])
+        for seed, role in enumerate(["dies"] * 5 + ["lives"] * 11)
     ]
-    assert [worker.wait(120) for worker in workers][1:] == [0, 0, 0]
+    assert [worker.wait(120) for worker in workers][5:] == [0] * 11
     assert sum(entry.path.suffix != ".part" for entry in cache.entries()) == 2
     run_scale(factor=2.0)
     run_scale(factor=3.0)
     assert compilations == []
+
+
+@pytest.mark.parametrize("moment", [(CpuBackend, "compile"), (os, "replace"), (CpuBackend, "load")])
+def test_ctrl_c_during_compilation_leaves_a_function_and_a_cache_that_work(empty_cache, moment):
+    function = zellige.jit(out_idx=-1)(lambda factor: scale(100, factor))
+    with mock.patch.object(*moment, side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        function(2.0)(X)
+    assert function(2.0)(X).tolist() == (2 * X).tolist()
+    assert [entry.path.suffix == ".part" for entry in cache.entries()] == [False]
 
 
 def test_version_1_of_the_format_is_read_and_written(empty_cache):

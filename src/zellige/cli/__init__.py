@@ -10,7 +10,7 @@ from pathlib import Path
 import zellige
 from zellige.cli import machine, scripts
 from zellige.entry import targets
-from zellige.errors import ZelligeError
+from zellige.errors import ArgumentError, ZelligeError
 
 __all__ = ["main"]
 
@@ -82,6 +82,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 2
     try:
         return options.action(options)
+    except ArgumentError as error:
+        # It is about the command line, not about the line of Python that started the command.
+        print(f"zellige: {ZelligeError(error.message, hint=error.hint, notes=error.notes)}", file=sys.stderr)
+        return 2
     except (ZelligeError, OSError) as error:
         print(f"zellige: {error}", file=sys.stderr)
         return 2

@@ -56,7 +56,8 @@ def _output_positions(prim_func: PrimFunc, out_idx: int | Iterable[int] | None) 
         count = len(func.params)
         if not hasattr(given, "__index__") or not -count <= given < count:
             raise ArgumentError(
-                f"out_idx: expected positions from {-count} to {count - 1} for {func.name}, got {given!r}"
+                f"out_idx: expected positions from {-count} to {count - 1} for {func.name}, got {given!r}",
+                hint="positions count from 0, and -1 is the last parameter",
             )
         position = operator.index(given) % count
         param = func.params[position]

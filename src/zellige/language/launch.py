@@ -6,12 +6,12 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 from zellige.errors import ProgramError, UnsupportedError
 from zellige.ir import Block, Call, Let, Stmt, Store, Var, arith, build, walk
 from zellige.ir import Kernel as KernelStmt
-from zellige.language import loops, ownership, reducers, roles, scalars, suspects, tracer, values
+from zellige.language import loops, ownership, reducers, replicas, roles, scalars, suspects, tracer, values
 from zellige.language.tracer import Launch
 from zellige.language.values import Integer, Value
 
@@ -44,6 +44,9 @@ class Kernel:
             self._threads = values.to_constant(self._grid[1], "the thread count")
             self._grid = self._grid[:1]
 
+    def __iter__(self) -> NoReturn:
+        raise ProgramError("T.Kernel is no loop", hint="write `with T.Kernel(...) as block:`")
+
     def __enter__(self) -> Any:
         now = self._tracer = tracer.current("T.Kernel")
         if now.eager is not None:
@@ -71,7 +74,9 @@ class Kernel:
             return
         now, launch = self._tracer, self._tracer.launch
         assert launch is not None
-        body = ownership.obey_layouts(now.close(self._scope), launch)
+        body = now.close(self._scope)
+        body = replicas.localise_fragments(body, launch.thread, {*launch.reducers, *launch.layouts})
+        body = ownership.obey_layouts(body, launch)
         if launch.reducers:
             body = reducers.expand_updates(walk.remove_dead_lets(body), launch.reducers)
         if launch.has_roles:

@@ -12,7 +12,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from zellige import dtypes
 from zellige.dtypes import DType
-from zellige.errors import ProgramError, Span, ZelligeError
+from zellige.errors import ProgramError, Span, ZelligeError, calling_line
 from zellige.ir import Buffer, Func, Var, printer, walk
 from zellige.ir.verify import verify
 from zellige.language import parameters, rewrite, tracer, unknown
@@ -56,6 +56,7 @@ class PrimFunc:
     def __call__(self, *args: Any, **named: Any) -> Any:
         raise ProgramError(
             f"the T.prim_func {self.func.name!r} is a program, not yet a kernel",
+            calling_line(),
             hint="call zellige.compile on it, or return it from a function under @zellige.jit",
         )
 
@@ -105,6 +106,12 @@ def span_of(function: Callable[..., Any]) -> Span:
     return Span(function.__code__.co_filename, function.__code__.co_firstlineno)
 
 
+def _first_return(function: Callable[..., Any]) -> Span:
+    lines, first = inspect.getsourcelines(function)
+    offset = next((n for n, line in enumerate(lines) if line.lstrip().startswith("return ")), 0)
+    return Span(function.__code__.co_filename, first + offset)
+
+
 def evaluate_annotation(annotation: Any, function: Callable[..., Any], scope: Mapping[str, Any]) -> Any:
     """The object behind an annotation that is quoted, or postponed by `from __future__`."""
     while type(annotation) is str and annotation not in dtypes.ALL:
@@ -143,6 +150,7 @@ def prim_func(function: Callable[..., Any] | None = None, *, private: bool = Fal
         if body(*bound.args, **bound.kwargs) is not None:
             raise ProgramError(
                 f"the T.prim_func {function.__name__!r} returns a value",
+                _first_return(function),
                 hint="write results to a tensor parameter, and name it in out_idx",
             )
         return params, ()

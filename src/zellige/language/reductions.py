@@ -50,7 +50,11 @@ def reduce(
     kept = tuple(source.extents[other] for other in source.axes if other != axis)
     if kept != target.tile_shape:
         expected = arrays.shape_text(source.extents[:axis] + source.extents[axis + 1 :])
-        raise ShapeError(f"{what} of {source} along axis {axis} gives {expected}, not {target}", notes=notes)
+        raise ShapeError(
+            f"{what} of {source} along axis {axis} gives {expected}, not {target}",
+            notes=notes,
+            hint=f"dim names the axis that goes away; change it, or allocate the result as {expected}",
+        )
     if op.startswith("bit") and (source.buffer.dtype.is_float or target.buffer.dtype.is_float):
         raise DTypeError(f"{what} takes integers, got {source.buffer.dtype} and {target.buffer.dtype}")
     if nan_propagate and target.buffer.dtype.is_float:

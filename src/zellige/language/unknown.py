@@ -17,6 +17,12 @@ _REASONS = {
     "[cC]luster": "thread-block clusters are not available",
     "barrier|tma_|wgmma|warpgroup|ptx_|WS": _BY_COMPILER,
     "call_.*(extern|intrin)": "use T.call_extern, or write the function as a @T.macro",
+    "^(program_id|blockIdx)$": "a block's indices come from `with T.Kernel(...) as bx`",
+    "^threadIdx$": "use T.get_thread_binding()",
+    "^(load|store|arange)$": "move tiles with T.copy, and reach their elements in a T.Parallel loop",
+    "^(dot|matmul)$": "use T.gemm(a, b, accumulator)",
+    "^(sum|mean|softmax|argmax)$": "build it from T.reduce_sum, T.reduce_max and T.Parallel",
+    "^(zeros|ones|full)$": "use T.alloc_fragment, then T.fill",
 }
 
 
@@ -32,6 +38,7 @@ def missing_name(name: str, known: Iterable[str]) -> UnknownNameError:
     hint = next((reason for pattern, reason in _REASONS.items() if re.search(pattern, name)), None)
     if hint is None and not name.startswith("_") and (close := _closest(name, known, 0.8)):
         hint = f"did you mean T.{close}?"
+    hint = hint or "dir(T) lists what there is; write anything else as a @T.macro"
     return UnknownNameError(f"T.{name} is not part of Zellige's tile language", hint=hint)
 
 

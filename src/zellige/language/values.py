@@ -196,10 +196,17 @@ def operand(value: Any) -> Operand:
         return float(value)
     if type(value).__name__ == "bool":
         return bool(value)
+    if isinstance(value, tuple | list):
+        raise DTypeError(
+            f"expected a scalar, got a {type(value).__name__} of {len(value)}",
+            hint="a loop or a grid has one index for each extent; unpack them, as in `for i, j in ...`",
+        )
     is_tile = hasattr(value, "shape") and type(value).__module__.startswith("zellige")
     raise DTypeError(
         f"expected a scalar, got {value!r}" if is_tile else f"expected a scalar, got {type(value).__name__}",
-        hint="index it, in a T.Parallel loop to reach every element" if is_tile else None,
+        hint="index it, in a T.Parallel loop to reach every element"
+        if is_tile
+        else "pass a number, or an element such as x[i]",
     )
 
 

@@ -73,7 +73,8 @@ def view_of(value: Any, name: str) -> ArrayView:
         return _view_of_dlpack(value, name)
     got = "None" if value is None else type(value).__name__
     raise ArgumentError(
-        f"argument {name!r}: expected a torch tensor, a NumPy array or a DLPack object, got {got}"
+        f"argument {name!r}: expected a torch tensor, a NumPy array or a DLPack object, got {got}",
+        hint="make one with torch.tensor or np.array",
     )
 
 

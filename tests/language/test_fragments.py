@@ -208,3 +208,20 @@ def test_with_a_stated_layout_iterations_may_update_one_element_in_turn(backend)
 
     a = distinct(6, 32, dtype=torch.bfloat16)
     assert_same(run(backend, program, a), a.abs().amax(0))
+
+
+def test_a_fragment_that_threads_fill_with_their_own_values_is_private_to_each(backend):
+    @T.prim_func
+    def program(a: T.Tensor((3, 64)), out: T.Tensor((2, 64))):
+        with T.Kernel(1, threads=64):
+            thread, total, doubled = T.get_thread_binding(), *(T.alloc_fragment(n, "float32") for n in (2, 1))
+            T.clear(total)
+            for row in range(3):
+                total[row % 2] += a[row, thread]
+            if thread >= 32:
+                doubled[0] = total[1] * 2
+                total[1] = doubled[0]
+            out[0, thread], out[1, thread] = total[0], total[1]
+
+    a = distinct(3, 64)
+    assert_same(run(backend, program, a), torch.stack((a[0] + a[2], a[1] * (1 + torch.arange(64) // 32))))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -73,6 +73,10 @@ class Groups:
         return tuple(made for stmt in block for made in rule(with_new_blocks(stmt), group))
 
 
+def mentions(exprs: Iterable[Expr], state: set[Var | Buffer]) -> bool:
+    return any(not state.isdisjoint((*expr.vars, *(b.root for b in expr.buffers))) for expr in exprs)
+
+
 def private_state(body: Block, thread: Var, owned: Collection[Buffer] = ()) -> set[Var | Buffer]:
     """The variables and local buffers that may differ between threads.
 
@@ -82,8 +86,7 @@ def private_state(body: Block, thread: Var, owned: Collection[Buffer] = ()) -> s
 
     def spread(block: Block, in_group: bool, is_divergent: bool) -> None:
         for stmt in block:
-            mentioned = (x for e in walk.exprs_of(stmt) for x in (*e.vars, *(b.root for b in e.buffers)))
-            varies = isinstance(stmt, Parallel | Call) or not private.isdisjoint(mentioned)
+            varies = isinstance(stmt, Parallel | Call) or mentions(walk.exprs_of(stmt), private)
             if varies:
                 private.update(walk.bound_vars(stmt))
             is_local_store = isinstance(stmt, Store) and stmt.buffer.scope == "local"

@@ -40,7 +40,7 @@ from zellige.ir import (
 )
 from zellige.ir.ops import CALLS
 from zellige.language import coroutines
-from zellige.language.groups import Group, Groups, Threads, private_state, separate_variables
+from zellige.language.groups import Group, Groups, Threads, mentions, private_state, separate_variables
 
 _MOST_REHEARSED_STEPS = 20_000
 _STUCK = "every thread is waiting at an mbarrier"
@@ -168,9 +168,7 @@ class _Roles:
         if isinstance(stmt, Parallel):
             touched = (*walk.free_vars((stmt,)), *(buffer.root for buffer in walk.buffers(stmt.body)))
             return not self.private.isdisjoint(touched)
-        return any(
-            not self.private.isdisjoint((*e.vars, *(b.root for b in e.buffers))) for e in walk.exprs_of(stmt)
-        )
+        return mentions(walk.exprs_of(stmt), self.private)
 
     def spread(self, block: Block, group: Group, role: Threads | None = None) -> Block:
         """`block` of `group`, written for the whole block to run. With a `role`, only its part of it."""

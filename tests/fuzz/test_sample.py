@@ -1,10 +1,12 @@
 """A seeded sample of random programs on every backend, and the programs that once went wrong."""
 
 import functools
+import random
 from pathlib import Path
 
 import pytest
 from fuzz.programs import NESTING, WEIGHTS, generate
+from fuzz.readers import READERS
 from fuzz.running import Case
 from fuzz.shrinking import shrink
 
@@ -25,6 +27,12 @@ def test_a_random_program_agrees_with_the_interpreter(seed, target):
 @pytest.mark.parametrize("path", FOUND, ids=lambda path: path.stem)
 def test_a_fault_that_was_found_stays_fixed(path, target):
     assert prepared(path.read_text()).check(target) is None
+
+
+@pytest.mark.parametrize("read", READERS)
+def test_damaged_input_is_read_soundly_or_refused(read, tmp_path):
+    for seed in range(200):
+        read(random.Random(seed), tmp_path)
 
 
 def test_shrinking_keeps_only_what_the_failure_needs():

@@ -246,6 +246,8 @@ class _FunctionParser:
                     self.inner_function(statement)
                 case ast.Expr(value=ast.Call(args=[attrs]) as call) if self.calls(call, R.func_attr):
                     self.attrs.update(self.value(attrs))
+                    if not all(isinstance(key, str) for key in self.attrs):
+                        raise ScriptError("the keys of R.func_attr must be strings")
                 case ast.Expr(value=ast.Constant()) | ast.Pass():
                     pass
                 case ast.Expr(value=value):

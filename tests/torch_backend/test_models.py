@@ -25,11 +25,12 @@ def padded_tokens(batch, length, device):
     [
         ("BertModel", {"vocab_size": 90, **SMALL}, torch.float32),
         ("GPT2LMHeadModel", {"vocab_size": 90, "n_embd": 32, "n_layer": 1, "n_head": 2}, torch.bfloat16),
+        ("RobertaModel", {"vocab_size": 90, **SMALL}, torch.float32),
         ("ViTForImageClassification", {"image_size": 24, "patch_size": 8, **SMALL}, torch.float32),
     ],
 )
 @torch.no_grad()
-def test_a_model_matches_eager_and_leaves_nothing_to_torch(device, kind, config, dtype):
+def test_a_model_matches_eager_in_float64_and_leaves_nothing_to_torch(device, kind, config, dtype):
     kind = getattr(hf, kind)
     model = kind(kind.config_class(**config)).to(device, dtype).eval()
     is_for_images = model.main_input_name == "pixel_values"
@@ -40,8 +41,11 @@ def test_a_model_matches_eager_and_leaves_nothing_to_torch(device, kind, config,
     )
     with report() as seen:
         found = torch.compile(model, backend="zellige")(**inputs)[0]
-    tolerance = 1e-3 if dtype == torch.float32 else 2e-2
-    torch.testing.assert_close(found, model(**inputs)[0], rtol=tolerance, atol=tolerance)
+    # Eager bfloat16 is no reference: for a query that sees no key, its GPU kernel does not give zeros.
+    exact = model.double()(**{name: x.double() if is_for_images else x for name, x in inputs.items()})[0]
+    tolerance = 1e-4 if dtype == torch.float32 else 5e-3
+    torch.testing.assert_close(found.double(), exact, rtol=tolerance, atol=tolerance)
+    assert found.dtype == dtype
     assert seen.zellige_share == 1, str(seen)
 
 

@@ -153,6 +153,13 @@ def test_floats_that_follow_from_dynamic_sizes(device):
     matches_eager_in_our_kernels(function, *calls, dynamic=True)
 
 
+def test_arithmetic_on_a_constant_that_is_left_on_the_cpu(device):
+    def function(x):
+        return x.exp() / (torch.tensor(x.shape[1], dtype=torch.float32) * 3).sqrt().to(x.dtype)
+
+    matches_eager_in_our_kernels(function, (torch.randn(3, 5, device=device, dtype=torch.float64),))
+
+
 @torch.no_grad()
 def test_torchs_fused_transformer_layers_are_taken_apart(device):
     layers = [
@@ -167,7 +174,7 @@ def test_torchs_fused_transformer_layers_are_taken_apart(device):
 
     places = torch.arange(6, device=device)
     x, padding = torch.randn(2, 6, 16, device=device), torch.stack([places > 3, places > 5])
-    matches_eager_in_our_kernels(function, (x, padding, places > places[:, None]))
+    matches_eager_in_our_kernels(function, (x, padding, places > places[:, None]), dynamic=True)
 
 
 @torch.no_grad()

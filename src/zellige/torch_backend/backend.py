@@ -26,8 +26,12 @@ def _build(program: Program, recordings: Recordings, settings: Settings, paramet
         from zellige.torch_backend.fp8 import quantise_linear_layers
 
         quantise_linear_layers(program, parameters)
-    sizes = Sizes(program)
-    return executor(program, partition(program, sizes, recordings), sizes, settings)
+    while True:
+        sizes = Sizes(program)
+        steps = partition(program, sizes, recordings)
+        # A decomposition may fix a symbol's value, and what was imported before it then has stale types.
+        if program.symbol_sources().keys() == sizes.sources.keys():
+            return executor(program, steps, sizes, settings)
 
 
 def _through_autograd(module: torch.fx.GraphModule, example_inputs: Sequence[Any], settings: Settings) -> Any:

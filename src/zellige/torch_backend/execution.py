@@ -67,11 +67,11 @@ class _BuiltGraph:
 class _Writer:
     def __init__(self, program: Program, sizes: Sizes, is_timed: bool) -> None:
         self.program, self.is_timed, self.device = program, is_timed, main_device(program)
-        self.code, self._inputs = HostCode(), set(program.inputs)
-        self._sources, self._scalars = program.symbol_sources(), dict[Any, str]()
+        self.code = HostCode()
+        self._scalars: dict[Any, str] = {}
         self.code.line(f"[{', '.join(map(self.code.name, program.inputs))}] = args")
         self.code.line("args.clear()")
-        for symbol, (value, how, axis) in self._sources.items():
+        for symbol, (value, how, axis) in sizes.sources.items():
             self._scalars[symbol] = name = self.code.name(symbol)
             self.code.line(f"{name} = {self.code.name(value)}{f'.{how}({axis})' if how else ''}")
         self.code.line(f"sizes = ({''.join(f'{self._scalars[symbol]}, ' for symbol in sizes.symbols)})")

@@ -13,7 +13,8 @@ from typing import NamedTuple
 import torch
 
 from zellige.graph.aten.conversions import CONVERTERS, Unsupported, cast, dtype_name, permute, require
-from zellige.graph.aten.importer import Importer, Sizes, body_of, parameters_of, scalar_constant
+from zellige.graph.aten.importer import Importer, Sizes, body_of, parameters_of
+from zellige.graph.aten.numbers import scalar_constant
 from zellige.graph.aten.program import Node, Program, Value, dense_order, values_in
 from zellige.graph.aten.recording import Recordings
 from zellige.graph.aten.windows import is_faster_in_torch

@@ -77,7 +77,8 @@ def from_exported_program(exported: Any, *, keep_params_as_input: bool = False) 
         require(isinstance(value.data, torch.Tensor), "it takes something other than tensors")
         return Constant(to_numpy(value.data.cpu().contiguous()))
 
-    importer = Importer(sizes, Recordings.of(program), program.remove_dead_nodes(), fetch)
+    recordings = Recordings.of(program)
+    importer = Importer(sizes, recordings, program.remove_dead_nodes(), fetch)
     what, span = "the program's inputs", None
     try:
         bound, params = _bind_inputs(exported, program, sizes, keep_params_as_input)
@@ -85,7 +86,10 @@ def from_exported_program(exported: Any, *, keep_params_as_input: bool = False) 
         for node in program.nodes:
             what, span = node.name, node.span
             require(node.results or not node.has_effects, "it has effects")
+            known = len(recordings.guards)
             importer.add(node)
+            for guard in recordings.guards[known:]:
+                raise Unsupported(f"its lowering is right only where {guard.expr}")
         what, span = "the program's results", None
         results = [
             importer.expression(each) if type(each) is Value else PrimValue(dims.public(sizes.dim(each)))

@@ -8,7 +8,6 @@ from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from zellige.errors import ZelligeError
 from zellige.graph import dims, walk
@@ -25,7 +24,7 @@ from zellige.graph.aten.conversions import (
 )
 from zellige.graph.aten.decompositions import decompositions_of
 from zellige.graph.aten.numbers import float_tensor
-from zellige.graph.aten.program import SYMBOLIC, Node, Program, Value, aten, map_leaves, size_key
+from zellige.graph.aten.program import SYMBOLIC, Node, Program, Value, map_leaves, size_key
 from zellige.graph.aten.recording import Recordings
 from zellige.graph.builder import Names, Scope
 from zellige.graph.dims import Dim, Symbol
@@ -49,9 +48,11 @@ class Sizes:
     """Torch's symbolic sizes as dimensions."""
 
     def __init__(self, program: Program) -> None:
+        self.sources = program.symbol_sources()
+        """As they are now. Torch may replace a symbol later, once it has learnt more about it."""
         self.symbols: dict[Any, Symbol] = {}
         self._known: dict[Any, Dim] = {}
-        for symbol, (value, how, axis) in program.symbol_sources().items():
+        for symbol, (value, how, axis) in self.sources.items():
             size = getattr(value.example, how)(axis) if how else value.example
             least = size.node.shape_env.var_to_range[symbol].lower
             # An integer argument may be negative, which no dimension is.
@@ -198,15 +199,3 @@ def body_of(results: Iterable[Expr]) -> SeqExpr:
 def parameters_of(body: SeqExpr) -> list[Var]:
     read = (var for binding in body.bindings for var in walk.reads(binding.value))
     return list(dict.fromkeys(var for var in read if type(var) is not DataflowVar))
-
-
-def scalar_constant(value: Value) -> Any:
-    """The number in a tensor that was made from one Python number, or None."""
-    node = value.producer
-    if node is None or node.op is not aten.lift_fresh_copy.default or node.args[0].data is None:
-        return None
-    data = node.args[0].data
-    if type(data) is not torch.Tensor or data.dim() or data.dtype not in _DTYPES:
-        return None
-    with unset_fake_temporarily():  # AOTAutograd calls its compilers in a fake mode.
-        return data.item()

@@ -1,4 +1,4 @@
-"""Floats that follow from dynamic sizes, such as `1 / math.sqrt(x.shape[-1])`, as tensors of rank 0."""
+"""Single numbers that a graph needs no argument for: constants, and floats that follow from sizes."""
 
 from __future__ import annotations
 
@@ -6,11 +6,17 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+
 from zellige.graph import ops as R
-from zellige.graph.aten.conversions import cast, require
+from zellige.graph.aten.conversions import Unsupported, cast, require
+from zellige.graph.aten.program import SYMBOLIC, Value, aten, map_values
 from zellige.graph.dims import Dim
 from zellige.graph.nodes import Expr
 
+_DEEPEST_CONSTANT = 8
+_COPIES = (aten.lift_fresh_copy.default, aten._to_copy.default)
 _FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "Add": lambda *terms: functools.reduce(R.add, terms),
     "Mul": lambda *factors: functools.reduce(R.multiply, factors),
@@ -23,10 +29,35 @@ _FUNCTIONS: dict[str, Callable[..., Expr]] = {
 
 
 def float_tensor(expr: Any, dim_of: Callable[[Any], Dim]) -> Expr:
-    """The value of a SymPy expression, in Python's precision. `dim_of` converts its integer parts."""
+    """A SymPy expression such as `1 / sqrt(n)` as a tensor of rank 0. `dim_of` converts its integer parts."""
     if expr.is_Number:
         return cast(float(expr), "float64")
     if expr.is_integer:
         return cast(dim_of(expr), "float64")
     require(type(expr).__name__ in _FUNCTIONS, "a number is known only at run time")
     return _FUNCTIONS[type(expr).__name__](*(float_tensor(arg, dim_of) for arg in expr.args))
+
+
+def _constant(value: Value, depth: int) -> torch.Tensor:
+    node = value.producer
+    require(isinstance(value.example, torch.Tensor) and value.example.dim() == 0, "it is no single number")
+    if type(value.data) is torch.Tensor:
+        return value.data
+    require(node and node.result is value and not node.has_effects and depth < _DEEPEST_CONSTANT, "it varies")
+    assert node is not None
+    require(node.op in _COPIES or torch.Tag.pointwise in node.op.tags, "it varies")
+    require(not any(isinstance(argument, SYMBOLIC) for argument in node.args), "it follows from a size")
+    args, kwargs = map_values((node.args, node.kwargs), lambda operand: _constant(operand, depth + 1))
+    return node.op(*args, **kwargs)
+
+
+def scalar_constant(value: Value) -> Any:
+    """The number in a tensor such as `torch.tensor(64.0).sqrt()`, or None.
+
+    Models leave these on the CPU even where they run on a GPU, so no kernel could read them.
+    """
+    try:
+        with unset_fake_temporarily():  # AOTAutograd calls its compilers in a fake mode.
+            return _constant(value, 0).item() if value.producer else None
+    except Unsupported:
+        return None

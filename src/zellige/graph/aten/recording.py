@@ -99,6 +99,11 @@ class Recordings:
         modes = (value.example.fake_mode for value in values if isinstance(value.example, FakeTensor))
         return Recordings(next(modes, None) or FakeTensorMode())
 
+    @property
+    def guards(self) -> list[Any]:
+        """What torch has assumed about the symbols. Recording a call may add to it."""
+        return getattr(self._fake_mode.shape_env, "guards", [])
+
     def call(
         self, function: Callable[..., Any], args: Any, kwargs: Any, origin: str | None
     ) -> tuple[list[Node], Any]:

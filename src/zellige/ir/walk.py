@@ -125,7 +125,18 @@ def subexprs(*roots: Expr) -> Iterator[Expr]:
 
 
 def loads(*roots: Expr) -> list[Load]:
-    return [e for e in subexprs(*(root for root in roots if root.buffers)) if isinstance(e, Load)]
+    """In the order of `subexprs`."""
+    seen: dict[Expr, None] = {}
+    for root in roots:
+        _collect_reading(root, seen)
+    return [expr for expr in seen if isinstance(expr, Load)]
+
+
+def _collect_reading(expr: Expr, seen: dict[Expr, None]) -> None:
+    if expr.buffers and expr not in seen:
+        for arg in expr.args:
+            _collect_reading(arg, seen)
+        seen[expr] = None
 
 
 def rewriter(rule: Callable[[Expr], Expr | None], skip: Callable[[Expr], bool] | None = None) -> ExprRule:

@@ -184,12 +184,12 @@ def _pin(out: Memory, stmt: Call) -> None:
     """Keep the compiler from moving a use of the call's registers across this point."""
     for box in stmt.args:
         if isinstance(box, Region) and box.buffer.scope == "local":
-            # One statement with every register as an operand would take NVRTC much longer.
+            # One statement for all the registers, or a memory clobber on each, would take NVRTC longer.
             counter = out.source.fresh("word")
             word, held = out.word(box, counter)
             out.source.line("#pragma unroll")
             with out.source.block(f"for (int {counter} = 0; {counter} < {word_count(box)}; ++{counter})"):
-                out.source.asm("", [f'"+{_constraint(held)}"({word})'])
+                out.source.asm("", [f'"+{_constraint(held)}"({word})'], memory=False)
 
 
 def _wgmma_fence(out: Memory, stmt: Call) -> None:

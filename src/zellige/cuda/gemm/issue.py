@@ -39,7 +39,7 @@ def issue_gemms(body: Block, registers: Callable[[Buffer], Buffer], warpgroup: E
 
 
 def _with_shared_fences(block: Block) -> Block:
-    """One fence pins the registers of two gemms if nothing that could touch them stands in between."""
+    """One fence serves two gemms if nothing that could touch their registers stands between them."""
     result: list[Stmt] = []
     open_fence: int | None = None
     for stmt in block:
@@ -48,9 +48,6 @@ def _with_shared_fences(block: Block) -> Block:
             first = result[open_fence]
             assert isinstance(first, Call) and isinstance(stmt, Call)
             result[open_fence] = replace(first, args=tuple(dict.fromkeys((*first.args, *stmt.args))))
-            # ptxas 13.0 wants a fence after each loop, and would add this one with a warning.
-            if any(isinstance(s, Call) and s.op == "mbarrier_wait" for s in result[open_fence:]):
-                result.append(replace(stmt, args=()))
             open_fence = None
             continue
         is_issue = all(

@@ -20,6 +20,7 @@ from zellige.errors import DTypeError, ProgramError, ShapeError
         ((33, 10), 0, 64, T.alloc_shared),
         ((3, 5, 8), 1, 32, T.alloc_fragment),
         ((6, 40, 1), 2, 64, T.alloc_fragment),
+        ((1, 2688), 1, 672, T.alloc_fragment),
     ],
 )
 def test_every_element_counts_once(backend, shape, dim, threads, allocate):

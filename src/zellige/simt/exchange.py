@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 
 from zellige import dtypes
 from zellige.ir import Block, Buffer, Call, Expr, For, Load, Stmt, Store, Var, arith, build
@@ -12,6 +13,8 @@ from zellige.simt.normalize import combine
 from zellige.simt.seeding import WARP
 
 _MOST_UNROLLED_READS = 32
+_MOST_READS_BESIDE_SHUFFLES = 16
+"""With more warps than this, each lane reads one warp's result and the lanes combine them again."""
 
 
 def finish_reduction(
@@ -27,7 +30,18 @@ def finish_reduction(
     def assign(value: Expr) -> Stmt:
         return Store(partial, (slot,), value, span=span)
 
-    start = unrolled((slot,), (assign(build.reduction_identity(loop.op, partial.dtype)),))
+    def across_lanes(lanes: int, stride: int) -> Iterator[Stmt]:
+        if lanes == WARP and (at_once := _whole_warp(loop, mine, thread)):
+            yield from unrolled((slot,), (at_once[0], assign(at_once[1])))
+            return
+        for step in range(lanes.bit_length() - 1):
+            other, distance = Var("other", partial.dtype), build.const(stride << step, dtypes.int32)
+            arguments = (mine, distance, _warp_mask(thread))
+            shuffle = Call("shuffle", arguments, {"mode": "xor", "width": WARP}, (other,), span=span)
+            yield from unrolled((slot,), (shuffle, assign(combine(loop.op, mine, other))))
+
+    identity, has_whole_warps = build.reduction_identity(loop.op, partial.dtype), False
+    start = unrolled((slot,), (assign(identity),))
     finish: list[Stmt] = []
     far: list[ThreadDigit] = []
     for digit in layout.thread_digits:
@@ -36,16 +50,8 @@ def finish_reduction(
         lanes = math.gcd(digit.extent, WARP // digit.stride) if WARP % digit.stride == 0 else 1
         if (thread.hi + 1) % (lanes * digit.stride):
             lanes = 1
-        if lanes == WARP and (at_once := _whole_warp(loop, mine, thread)):
-            finish += unrolled((slot,), (at_once[0], assign(at_once[1])))
-            steps = 0
-        else:
-            steps = lanes.bit_length() - 1
-        for step in range(steps):
-            other, distance = Var("other", partial.dtype), build.const(digit.stride << step, dtypes.int32)
-            arguments = (mine, distance, _warp_mask(thread))
-            shuffle = Call("shuffle", arguments, {"mode": "xor", "width": WARP}, (other,), span=span)
-            finish += unrolled((slot,), (shuffle, assign(combine(loop.op, mine, other))))
+        finish += across_lanes(lanes, digit.stride)
+        has_whole_warps |= lanes == WARP
         if lanes < digit.extent:
             far.append(digit._replace(extent=digit.extent // lanes, stride=digit.stride * lanes))
     if not far:
@@ -57,7 +63,7 @@ def finish_reduction(
     group, part = _rank(kept, thread), arith.counter("part", shape[2] - 1)
     publish = Store(scratch, (slot, group, _rank(far, thread)), mine, span=span)
     fold = assign(combine(loop.op, mine, Load(scratch, (slot, group, arith.add(part, 1)))))
-    gather = (
+    gather: Block = (
         assign(Load(scratch, (slot, group, arith.ZERO))),
         For(
             part,
@@ -66,8 +72,15 @@ def finish_reduction(
             "unroll" if shape[2] <= _MOST_UNROLLED_READS else "serial",
         ),
     )
+    by_lanes = has_whole_warps and shape[2] > _MOST_READS_BESIDE_SHUFFLES
+    if by_lanes:
+        lane = arith.floormod(thread, WARP)
+        own = Load(scratch, (slot, group, arith.minimum(lane, shape[2] - 1)))
+        gather = (assign(build.select(build.compare("lt", lane, shape[2]), own, identity)),)
     for body in (when(only_digits((*kept, *far), thread), (publish,)), gather):
         finish.append(Share((slot,), (arith.lift(partial.size),), body, span=span))
+    if by_lanes:
+        finish += across_lanes(WARP, 1)
     return start, tuple(finish), [scratch]
 
 

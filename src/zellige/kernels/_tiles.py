@@ -79,11 +79,6 @@ class GpuTiler:
             cols *= 2
         return _tile(_floor_power_of_two(area // cols), cols, width, self.threads)
 
-    def strip(self, width: int) -> Tile:
-        """For a walk down some columns. It is narrow, so that there are many short walks."""
-        cols = min(self.stream(width, VECTOR).cols, WARP * VECTOR)
-        return _tile(self._area(VECTOR) // cols, cols, width, self.threads)
-
     def flat(self, per_thread: int) -> Tile:
         """For one pass over a vector of any length."""
         return Tile(1, self._area(per_thread), 1, self.threads)
@@ -95,6 +90,11 @@ class GpuTiler:
             return self.stream(width, per_thread, group)
         cols = align(min(max(self._area(32) // rows, int(64 * self.depth)), next_power_of_two(width)), group)
         return _tile(rows, cols, width, self.threads * (4 if rows * cols > 8192 else 1))
+
+    def channels(self, width: int, rows: int, element_bytes: int) -> Tile:
+        """One row of quantisation blocks that are single columns."""
+        cols = int(128 * self.depth) // min(element_bytes, 2)
+        return _tile(rows, min(cols, next_power_of_two(width)), width, self.threads)
 
     def whole_rows(self, width: int, per_thread: int, group: int = 1, threads: int = 0) -> Tile:
         """For two passes over rows, which stay in registers unless they need more than one chunk.
@@ -166,9 +166,6 @@ class CpuTiler:
         cols = self._split(width, self.area, _whole_groups(group, 16 if width % 16 == 0 else 2))
         return _tile(_floor_power_of_two(self.area // cols), cols, width, self.threads)
 
-    def strip(self, width: int) -> Tile:
-        return self.stream(width, 0)
-
     def flat(self, per_thread: int) -> Tile:
         return Tile(1, self.area, 1, self.threads)
 
@@ -177,6 +174,9 @@ class CpuTiler:
         if rows == 1:
             return self.stream(width, 0, group)
         return _tile(rows, self._split(width, 16 * self.area // rows, max(group, 16)), width, self.threads)
+
+    def channels(self, width: int, rows: int, element_bytes: int) -> Tile:
+        return self.blocks(width, (rows, 1), 0)
 
     def whole_rows(self, width: int, per_thread: int, group: int = 1, threads: int = 0) -> Tile:
         return _tile(1, self._split(width, 4 * self.area, group), width, self.threads)

@@ -9,14 +9,13 @@ from zellige.kernels import config
 from zellige.kernels._checks import not_empty, reject, shape_of
 from zellige.kernels._host import empty, operator, program, with_new_results
 from zellige.kernels._pieces import (
+    PartialSums,
     column_sums,
     fill,
     floats,
-    fold_rows,
     halves,
     sigmoid,
     strided,
-    sum_along_row,
     total,
     write_each,
     zeros,
@@ -124,7 +123,7 @@ def engram_gate_fwd(
 def _backward_program(tiler: Tiler, streams: int, hidden: int, workers: int, has_mask: bool) -> Any:
     not_empty("hidden_states", streams, hidden)
     tokens, each = T.dynamic("tokens"), list(range(streams))
-    lanes, tile = tiler.lanes(hidden, 256), tiler.strip(hidden)
+    tile = tiler.whole_rows(hidden, 64 // max(streams, 4), threads=512)
     saved: Any = floats(tokens, streams)
 
     @T.prim_func
@@ -142,44 +141,61 @@ def _backward_program(tiler: Tiler, streams: int, hidden: int, workers: int, has
         grad_x: halves(tokens, streams, hidden),
         grad_kv: halves(tokens, streams + 1, hidden),
         grad_w_partial: floats(workers, streams, hidden),
-        factors: floats(tokens, streams, 3),
     ) -> None:
         def if_text(row: Any, value: Any) -> Any:
             """What is saved for an image token may be anything."""
             return T.Select(image_token_mask[row], 0.0, value) if has_mask else value
 
-        # The first launch sums along each token's row, and the second down each column.
-        with T.Kernel(tokens, threads=lanes.threads) as row:
-
-            @T.macro
-            def visit(col: Any) -> list[Any]:
-                grads, v = [T.float32(grad_out[row, s, col]) for s in each], T.float32(kv[row, streams, col])
-                grad_v = total([grads[s] * gate_score[row, s] for s in each])
-                grad_kv[row, streams, col] = if_text(row, grad_v)
-                return [grad * v for grad in grads]
-
-            pulls = sum_along_row(lanes, streams, visit)
-            for s in T.Parallel(streams):
-                at: Any = row, s
-                gate, size, c = gate_score[at], T.abs(dot[at]), hidden**-0.5 * rstd_x[at] * rstd_k[at]
-                e = T.Select(
-                    size * c < clamp_value, 0.0, pulls[s] * gate * (1 - gate) * 0.5 * T.sqrt(c / size)
-                )
-                by_x, by_k = (dot[at] * rstd[at] * rstd[at] / hidden for rstd in (rstd_x, rstd_k))
-                for place, factor in enumerate((e, by_x, by_k)):
-                    factors[row, s, place] = if_text(row, factor)
-        with T.Kernel(tile.chunks, streams, workers, threads=tile.threads) as (chunk, s, worker):
-            col0, grad_w = chunk * tile.cols, zeros(*tile.shape)
-            for step in T.serial(T.ceildiv(tile.down(tokens) - worker, workers)):
+        @T.macro
+        def pull(row0: Any) -> list[Any]:
+            """Write the value's gradient, and return each stream's sums of `grad_out * value`."""
+            pulls = [zeros(tile.rows) for _ in each]
+            for chunk in T.serial(tile.chunks):
+                terms = [T.alloc_fragment(tile.shape, T.float32) for _ in each]
                 for i, j in T.Parallel(*tile.shape, coalesced_width=VECTOR):
-                    row = (step * workers + worker) * tile.rows + i
-                    at, (e, by_x, by_k) = (row, s, col0 + j), [factors[row, s, place] for place in (0, 1, 2)]
-                    x, k, grad = T.float32(hidden_states[at]), T.float32(kv[at]), T.float32(grad_out[at])
-                    w = weight_fused[s, col0 + j]
-                    grad_x[at] = grad + if_text(row, e * (k * w - x * by_x))
-                    grad_kv[at] = if_text(row, e * (x * w - k * by_k))
-                    grad_w[i, j] += if_text(row, e * x * k)
-            T.copy(fold_rows(grad_w), grad_w_partial[worker, s, col0])
+                    row, col = row0 + i, chunk * tile.cols + j
+                    grads, v = (
+                        [T.float32(grad_out[row, s, col]) for s in each],
+                        T.float32(kv[row, streams, col]),
+                    )
+                    grad_kv[row, streams, col] = if_text(
+                        row, total([grads[s] * gate_score[row, s] for s in each])
+                    )
+                    for s in each:
+                        terms[s][i, j] = grads[s] * v
+                for s in each:
+                    T.reduce_sum(terms[s], pulls[s], dim=1, clear=False)
+            return pulls
+
+        # The second pass over a token's `grad_out` finds it in the cache.
+        with T.Kernel(workers, threads=tile.threads) as worker:
+            grad_w = [PartialSums(tile, grad_w_partial, worker, s) for s in each]
+            slopes, by_x, by_k = (T.alloc_shared((tile.rows, streams), T.float32) for _ in "sxk")
+            for step in T.serial(tile.steps(tokens, worker, workers)):
+                row0 = tile.first_row(step, worker, workers)
+                for i, s in T.Parallel(tile.rows, streams):
+                    at: Any = row0 + i, s
+                    gate, size, c = gate_score[at], T.abs(dot[at]), hidden**-0.5 * rstd_x[at] * rstd_k[at]
+                    is_flat = size * c < clamp_value or row0 + i >= tokens
+                    slopes[i, s] = T.Select(
+                        is_flat, 0.0, gate * (1 - gate) * 0.5 * T.rsqrt(T.quick_div(size, c))
+                    )
+                    for factors, rstd in ((by_x, rstd_x), (by_k, rstd_k)):
+                        factors[i, s] = dot[at] * rstd[at] * rstd[at] * (1 / hidden)
+                for s, pulls in enumerate(pull(row0)):
+                    for chunk in T.serial(tile.chunks):
+                        for i, j in T.Parallel(*tile.shape, coalesced_width=VECTOR):
+                            row, col, e = row0 + i, chunk * tile.cols + j, pulls[i] * slopes[i, s]
+                            x, k, grad = (
+                                T.float32(tensor[row, s, col]) for tensor in (hidden_states, kv, grad_out)
+                            )
+                            w = weight_fused[s, col]
+                            grad_x[row, s, col] = grad + if_text(row, e * (k * w - x * by_x[i, s]))
+                            grad_kv[row, s, col] = if_text(row, e * (x * w - k * by_k[i, s]))
+                            grad_w[s].terms[i, j] += if_text(row, e * x * k)
+                        grad_w[s].end_chunk(chunk * tile.cols)
+            for sums in grad_w:
+                sums.finish()
 
     return engram_gate_backward
 
@@ -208,8 +224,7 @@ def engram_gate_bwd(
         (shape, torch.bfloat16),
         ((tokens, streams + 1, hidden), torch.bfloat16),
         ((workers, streams, hidden), torch.float32),
-        ((tokens, streams, 3), torch.float32),
-    )[:3]
+    )
 
 
 @program

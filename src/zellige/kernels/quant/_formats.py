@@ -120,6 +120,12 @@ def block_of(block_size: Any, name: str) -> tuple[int, int]:
     return rows, cols
 
 
+def block_side(length: Any, name: str) -> int:
+    if type(length) is not int or length not in (16, 32, 64, 128):
+        reject(name, "a block length of 16, 32, 64 or 128", length)
+    return length
+
+
 def open_quantized(
     x: Any, block: tuple[int, int]
 ) -> tuple[torch.Tensor, torch.Tensor, ScaleLayout, int, int]:
@@ -128,6 +134,16 @@ def open_quantized(
     tokens, width = shape_of(data, "x", 2)
     dtype_among(data.dtype, "x", (E4M3, *PACKED_E2M1))
     return data, sf, layout_of(sf, "x_sf", block), tokens, width if data.dtype is E4M3 else 2 * width
+
+
+def open_input(
+    x: Any, block: tuple[int, int] | None
+) -> tuple[torch.Tensor, Any, ScaleLayout | None, int, int]:
+    """`open_quantized`; or without a block, the same for a plain matrix."""
+    if block is not None:
+        return open_quantized(x, block)
+    tokens, hidden = shape_of(x, "x", 2)
+    return x, None, None, tokens, hidden
 
 
 @dataclass(frozen=True, eq=False)

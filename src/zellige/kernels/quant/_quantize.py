@@ -1,22 +1,23 @@
-"""Quantisation by token, by block and by channel: one program, with blocks of three shapes."""
+"""Quantisation by token and by block: one program, for every part of the job."""
 
 from typing import Any, Literal
 
 import torch
 
 import zellige.language as T
-from zellige.kernels._checks import dtype_among, not_empty, one_of, pair, positive, reject, shape_of
+from zellige.kernels._checks import dtype_among, not_empty, pair, shape_of
 from zellige.kernels._host import operator, program
 from zellige.kernels._pieces import fill, strided
-from zellige.kernels._tiles import VECTOR, Tiler
+from zellige.kernels._tiles import Tiler
 from zellige.kernels.quant._formats import (
     Format,
     ScaleLayout,
     block_of,
+    block_side,
     element_type,
     format_of,
     layout_of,
-    open_quantized,
+    open_input,
 )
 from zellige.kernels.quant._rounding import (
     QUAD,
@@ -29,7 +30,6 @@ from zellige.kernels.quant._rounding import (
 from zellige.kernels.quant.types import QuantTensor
 
 Job = Literal["both", "both, stochastic", "scales", "data", "round trip"]
-_BLOCK_SIDES = (16, 32, 64, 128)
 
 
 @program
@@ -63,7 +63,7 @@ def _quantize_program(
             row0, col0 = tile.origin(block)
             data = T.alloc_fragment(shape, T.float32 if is_requantized else element)
             values = T.alloc_fragment(shape, T.float32) if is_requantized else data
-            for i, g, j in T.Parallel(*shape, coalesced_width=VECTOR if group == 1 else None):
+            for i, g, j in T.Parallel(*shape):
                 data[i, g, j] = x[row0 + i, col0 + g * group + j]
                 if is_requantized:
                     values[i, g, j] = data[i, g, j] * layout.read(x_sf, row0 + i, col0 + g * group + j)
@@ -78,7 +78,7 @@ def _quantize_program(
 
             def scaled(i: Any, g: Any, j: Any) -> Any:
                 inverse = of_block(inverses, i, g)
-                if is_requantized and block_rows == 1:
+                if is_requantized:
                     return data[i, g, j] * (layout.read(x_sf, row0 + i, col0 + g * group + j) * inverse)
                 return T.cast(values[i, g, j], product_type) * inverse
 
@@ -102,10 +102,7 @@ def _quantize_program(
 def _cast(
     x: Any, x_block: tuple[int, int] | None, form: Format, out: QuantTensor | None, job: Job = "both"
 ) -> QuantTensor:
-    if x_block is None:
-        x_sf, given, (tokens, hidden) = None, None, shape_of(x, "x", 2)
-    else:
-        x, x_sf, given, tokens, hidden = open_quantized(x, x_block)
+    x, x_sf, given, tokens, hidden = open_input(x, x_block)
     data, sf = (None, None) if out is None else pair(out, "out")
     if data is None:
         data = form.allocate(x, tokens, hidden)
@@ -132,19 +129,13 @@ def _data_only(x: torch.Tensor, form: Format, sf: torch.Tensor, out: torch.Tenso
     return out
 
 
-def _side(length: Any, name: str) -> int:
-    if type(length) is not int or length not in _BLOCK_SIDES:
-        reject(name, "a block length of 16, 32, 64 or 128", length)
-    return length
-
-
 def _by_token(num_per_channels: int) -> tuple[int, int]:
-    return 1, _side(num_per_channels, "num_per_channels")
+    return 1, block_side(num_per_channels, "num_per_channels")
 
 
 def _by_block(block_size: tuple[int, int]) -> tuple[int, int]:
     rows, cols = pair(block_size, "block_size")
-    return _side(rows, "block_size"), _side(cols, "block_size")
+    return block_side(rows, "block_size"), block_side(cols, "block_size")
 
 
 @operator("out")
@@ -257,20 +248,3 @@ def per_block_cast_with_precomputed_sf(
     """The data for given scales, whose layout is read from their dtype and strides."""
     form = format_of(fmt, _by_block(block_size), use_tma_aligned_col_major_sf, round_sf, use_packed_ue8m0)
     return _data_only(x, form, sf, out)
-
-
-@operator()
-def per_channel_cast(
-    x: torch.Tensor | QuantTensor,
-    fmt: str,
-    num_per_tokens: int,
-    round_sf: bool = False,
-    num_per_channels: int | None = None,
-    use_packed_ue8m0: bool = False,
-) -> QuantTensor:
-    """Quantise with blocks of `(num_per_tokens, 1)`. A quantised `x` has `(1, num_per_channels)`."""
-    one_of(fmt, "fmt", ("e4m3",))
-    form = format_of(fmt, (_side(num_per_tokens, "num_per_tokens"), 1), False, round_sf, use_packed_ue8m0)
-    if num_per_channels is not None or type(x) is tuple:
-        positive(num_per_channels, "num_per_channels")
-    return _cast(x, None if num_per_channels is None else (1, num_per_channels), form, None)

@@ -1,0 +1,93 @@
+"""Quantisation by channel, where a block runs down a column."""
+
+import math
+from typing import Any
+
+import torch
+
+import zellige.language as T
+from zellige.kernels._checks import dtype_among, not_empty, one_of, positive
+from zellige.kernels._host import operator, program
+from zellige.kernels._pieces import copy_of, fill, strided, zeros
+from zellige.kernels._tiles import VECTOR, Tiler
+from zellige.kernels.quant._formats import (
+    Format,
+    ScaleLayout,
+    block_side,
+    element_type,
+    format_of,
+    open_input,
+)
+from zellige.kernels.quant._rounding import choose_scales, write_scales
+from zellige.kernels.quant.types import QuantTensor
+
+
+@program
+def _channel_program(
+    tiler: Tiler, hidden: int, source: torch.dtype, given: ScaleLayout | None, form: Format
+) -> Any:
+    if given is None:
+        dtype_among(source, "x")
+    not_empty("x", hidden)
+    tokens, element = T.dynamic("tokens"), element_type(source)
+    tile = tiler.channels(hidden, form.scales.block[0], source.itemsize)
+    group = math.gcd(given.block[1], tile.cols) if given else tile.cols
+    # The tile waits in shared memory, and both passes take a slab at a time. With so few registers to a
+    # thread, many blocks have their loads in flight together.
+    slab = math.gcd(tile.rows, max(tile.threads * VECTOR // tile.cols, 1))
+
+    @T.prim_func
+    def quantize_by_channel(
+        x: strided("x", (tokens, hidden), element),
+        x_sf: (given or form.scales).declare("x_sf", tokens, hidden),
+        out: T.Tensor((tokens, hidden), form.element),
+        out_sf: form.scales.declare("out_sf", tokens, hidden),
+    ) -> None:
+        with T.Kernel(tile.count(tokens), threads=tile.threads) as block:
+            row0, col0 = tile.origin(block)
+            data = T.alloc_shared(tile.shape, element)
+            data_scales = T.alloc_shared((tile.rows, tile.cols // group), T.float32)
+            T.async_copy(x[row0, col0], data)
+            if given:
+                fill(data_scales, lambda i, g: given.read(x_sf, row0 + i, col0 + g * group))
+            T.ptx_wait_group(0)
+
+            def value(i: Any, j: Any) -> Any:
+                return T.float32(data[i, j]) * data_scales[i, j // group] if given else T.float32(data[i, j])
+
+            largest = zeros(slab, tile.cols, 1)
+            for step in T.serial(tile.rows // slab):
+                for i, j in T.Parallel(slab, tile.cols, coalesced_width=VECTOR):
+                    largest[i, j, 0] = T.max(largest[i, j, 0], T.abs(value(step * slab + i, j)))
+            scales, shared_inverses = choose_scales(largest, form)
+            write_scales(form, out_sf, (), row0, col0, hidden, scales)
+            inverses = copy_of(shared_inverses)
+            for step in T.serial(tile.rows // slab):
+                for i, j in T.Parallel(slab, tile.cols, coalesced_width=VECTOR):
+                    out[row0 + step * slab + i, col0 + j] = value(step * slab + i, j) * inverses[0, j]
+
+    return quantize_by_channel
+
+
+@operator()
+def per_channel_cast(
+    x: torch.Tensor | QuantTensor,
+    fmt: str,
+    num_per_tokens: int,
+    round_sf: bool = False,
+    num_per_channels: int | None = None,
+    use_packed_ue8m0: bool = False,
+) -> QuantTensor:
+    """Quantise with blocks of `(num_per_tokens, 1)`. A quantised `x` has `(1, num_per_channels)`."""
+    one_of(fmt, "fmt", ("e4m3",))
+    form = format_of(
+        fmt, (block_side(num_per_tokens, "num_per_tokens"), 1), False, round_sf, use_packed_ue8m0
+    )
+    if num_per_channels is not None or type(x) is tuple:
+        positive(num_per_channels, "num_per_channels")
+    data, sf, given, tokens, hidden = open_input(
+        x, None if num_per_channels is None else (1, num_per_channels)
+    )
+    out = form.allocate(data, tokens, hidden), form.scales.allocate(data, tokens, hidden)
+    _channel_program(data, hidden, data.dtype, given, form)(data, sf, *out)
+    return out

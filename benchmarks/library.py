@@ -12,6 +12,7 @@ is first checked against the reference. `--tiles` also times other tile sizes, f
 import argparse
 import contextlib
 import dataclasses
+import importlib
 import json
 import multiprocessing
 import os
@@ -235,7 +236,10 @@ def main():
             contextlib.suppress(Exception),
             ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool,
         ):
-            list(pool.map(warm_up, [(row, spellings, options.alone) for row in reversed(rows)]))
+            warming = pool.map(warm_up, [(row, spellings, options.alone) for row in reversed(rows)])
+            if not options.alone:
+                importlib.import_module("tile_kernels")
+            list(warming)
         print(f"compiled both sides in {time.perf_counter() - start:.0f} s")
     if not options.resume:
         print(f"{hardware()}; hidden {options.hidden}; tokens {TOKENS}; tiles {options.tiles}")

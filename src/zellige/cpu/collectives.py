@@ -27,9 +27,8 @@ from zellige.ir import (
     build,
     walk,
 )
+from zellige.ir.ops import WARP
 from zellige.passes.uniformity import Uniformity, escaping_jumps
-
-WARP_LANES = 32
 
 
 def is_written_first(root: Buffer, block: Block) -> bool:
@@ -124,20 +123,20 @@ def _in_rounds(loop: Parallel, kernel: Kernel, everyone: bool) -> Block:
 def exchange_through_memory(kernel: Kernel) -> Block:
     """Shuffles and ballots as stores and loads of shared memory."""
     thread = kernel.thread
-    warps = -(-kernel.threads // WARP_LANES)
+    warps = -(-kernel.threads // WARP)
 
     def shuffle(call: Call) -> Block:
         (result,), value = call.results, call.scalar(0)
         dtype = dtypes.int64 if value.dtype == index else value.dtype
-        slots = build.buffer("exchanged", dtype, (warps * WARP_LANES,), "shared")
-        operand = arith.floormod(build.cast(call.scalar(1), index), WARP_LANES)
+        slots = build.buffer("exchanged", dtype, (warps * WARP,), "shared")
+        operand = arith.floormod(build.cast(call.scalar(1), index), WARP)
         source = _source_thread(call.attrs["mode"], call.attrs["width"], thread, operand)
         fetched = build.cast(build.load(slots, source), value.dtype)
         return Store(slots, (thread,), build.cast(value, dtype)), Let(result, fetched)
 
     def ballot(call: Call) -> Block:
         words = build.buffer("votes", uint32, (warps,), "shared")
-        warp, lane = arith.floordiv(thread, WARP_LANES), arith.floormod(thread, WARP_LANES)
+        warp, lane = arith.floordiv(thread, WARP), arith.floormod(thread, WARP)
         bit = build.op("shl", build.cast(call.scalar(0), uint32), build.cast(lane, uint32))
         return (
             Store(words, (warp,), build.const(0, uint32)),

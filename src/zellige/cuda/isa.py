@@ -11,12 +11,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from zellige.ir import Buffer
-from zellige.ir.ops import CALLS, CallSpec
+from zellige.ir.ops import CALLS, WARP, CallSpec
 from zellige.layout.spread import Layout
 from zellige.simt.program import ThreadProgram
 
-WARP = 32
-WARPGROUP = 128
+WARPGROUP = 4 * WARP
 
 INSTRUCTIONS = {
     "cp_async": CallSpec(

@@ -7,8 +7,8 @@ import numpy as np
 from zellige.dtypes import DType
 from zellige.interpreter import scalars
 from zellige.interpreter.scalars import Array
+from zellige.ir.ops import WARP
 
-WARP_LANES = 32
 _RUNNING: dict[str, np.ufunc] = {"add": np.add, "min": np.minimum, "max": np.maximum}
 
 
@@ -40,7 +40,7 @@ def apply_atomic(op: str, dtype: DType, elements: Array, offsets: Array, values:
 
 def shuffle_source(mode: str, width: int, thread: Array, operand: Array) -> Array:
     """The thread whose value each thread receives from `shfl.sync`."""
-    operand = np.asarray(operand).astype(np.int64) % WARP_LANES
+    operand = np.asarray(operand).astype(np.int64) % WARP
     first = thread - thread % width
     if mode == "idx":
         return first + operand % width
@@ -53,5 +53,5 @@ def shuffle_source(mode: str, width: int, thread: Array, operand: Array) -> Arra
 def ballot(votes: Array) -> Array:
     """For threads along the last axis, the word with a bit for each lane of their warp that votes."""
     threads = np.arange(votes.shape[-1])
-    bits = votes.astype(np.uint32) << (threads % WARP_LANES).astype(np.uint32)
-    return np.bitwise_or.reduceat(bits, threads[::WARP_LANES], axis=-1)[..., threads // WARP_LANES]
+    bits = votes.astype(np.uint32) << (threads % WARP).astype(np.uint32)
+    return np.bitwise_or.reduceat(bits, threads[::WARP], axis=-1)[..., threads // WARP]

@@ -5,6 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+WARP = 32
+"""The lanes that a shuffle or a vote spans, on every backend."""
+
 MATH = frozenset(
     {"exp", "exp2", "exp10", "expm1", "log", "log2", "log10", "log1p", "rsqrt", "tanh", "erf", "pow"}
     | {"sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh"}

@@ -10,10 +10,10 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 
 from zellige.ir import Parallel, arith, static, walk
+from zellige.ir.ops import WARP
 from zellige.layout.spread import Layout, ThreadDigit
 from zellige.simt.memory import VECTOR_BITS, Memory
 
-WARP = 32
 _CACHE_LINE_BITS = 1024
 _FREE_VECTOR_ELEMS = 4
 

@@ -154,3 +154,27 @@ def test_a_wgmma_is_no_wider_than_the_registers_of_its_launch(tile, threads):
     program = matmul((2048, 2048, 64), tile, threads=threads, stages=2, flips=(False, True))
     source = zellige.compile(program, target="cuda:sm_90a").get_kernel_source()
     assert "wgmma.mma_async" in source
+
+
+def test_a_chain_of_products_fits_where_shared_memory_has_no_room_for_an_exchange(backend):
+    @T.prim_func
+    def program(a: T.Tensor((64, 64), "float16"), out: T.Tensor((64, 128))):
+        with T.Kernel(1, threads=256):
+            tile, wide = T.alloc_shared((64, 64), "float16"), T.alloc_shared((64, 128), "float16")
+            ballast = T.alloc_shared(200 * 256, "float32")
+            scores, left = T.alloc_fragment((64, 64), "float32"), T.alloc_fragment((64, 64), "float16")
+            total = T.alloc_fragment((64, 128), "float32")
+            T.fill(ballast[:128], 1)
+            T.copy(a, tile)
+            T.copy(a[0, 0], wide)
+            T.clear(total)
+            for _ in range(2):
+                T.gemm(tile, tile, scores, clear_accum=True)
+                T.copy(scores, left)
+                T.gemm(left, wide, total)
+            for i, j in T.Parallel(64, 128):
+                out[i, j] = total[i, j] + ballast[j]
+
+    a = small_integers(64, 64, dtype="float16")
+    got = backend.compile(program, out_idx=-1)(a.to(backend.device)).cpu()
+    assert torch.equal(got, torch.nn.functional.pad(2 * a.float() @ a.float() @ a.float(), (0, 64)) + 1)

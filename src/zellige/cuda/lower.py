@@ -67,6 +67,7 @@ class _Ambition(Enum):
     ROOMY = "as SPECIALIZED, with spare shared memory spent on staged results and deeper pipelines"
     SPECIALIZED = "warp specialisation"
     PLAIN = "every thread alike"
+    FRUGAL = "as PLAIN, but warps repeat a product rather than exchange its parts through shared memory"
 
 
 def lower(kernel: Kernel, target: Target, options: Options, caveats: Caveats) -> CudaProgram:
@@ -109,7 +110,7 @@ class _Lowering:
         planner = GemmPlanner(
             kernel.threads, self._registers_at_launch(), self.target, self.options, memory, pinned, viewed
         )
-        body = planner.run(body)
+        body = planner.run(body, avoids_exchanges=ambition is _Ambition.FRUGAL)
         at_launch = registers_for_wgmma(body)
         self._swizzle([b for b in walk.buffers(body) if b.root not in viewed], planner.panel_limits)
 
@@ -119,7 +120,8 @@ class _Lowering:
         )
         least_stages = 2 if has_room else 1
         roles = None
-        if ambition is not _Ambition.PLAIN and self._may_specialize() and feeds_a_gemm(body):
+        may_specialize = ambition in (_Ambition.ROOMY, _Ambition.SPECIALIZED) and self._may_specialize()
+        if may_specialize and feeds_a_gemm(body):
             roles = self._split_roles(body, pinned, ambition)
         if roles:
             body = store_by_tma(roles.consumer, memory)
@@ -183,7 +185,7 @@ class _Lowering:
         is_automatic = self.options.automatic_barriers
         ample = _AMPLE_SHARED_BYTES if is_automatic else self.target.shared_bytes_per_block
         arena = allocate(body, Lives(transient), self.memory, ample)
-        if ambition is _Ambition.ROOMY and not blocks_that_fit(arena.size_bytes, self.target):
+        if ambition is not _Ambition.FRUGAL and arena.size_bytes > self.target.shared_bytes_per_block:
             return None
         # Without automatic barriers the program still knows nothing of the buffers that lowering made.
         users_own = () if is_automatic else {buffer.root for buffer in walk.buffers(self.kernel.body)}

@@ -56,9 +56,14 @@ class GemmPlanner:
         self._threads, self._target, self._options, self._memory = threads, target, options, memory
         self._registers, self._pinned, self._viewed = registers, pinned, viewed
         self._grids: dict[Buffer, WarpGrid] = {}
+        self._unsplit: set[tuple[int, int]] = set()
         self.panel_limits: dict[Buffer, int] = {}
 
-    def run(self, body: Block) -> Block:
+    def run(self, body: Block, avoids_exchanges: bool = False) -> Block:
+        """To avoid exchanges, a result that may become a left operand keeps each row within one warp."""
+        if avoids_exchanges:
+            lefts = (matrices(s)[1] for s in walk.statements(body) if is_gemm(s) and isinstance(s, Call))
+            self._unsplit = {left.shape for left in lefts if left.buffer.scope == "fragment"}
         return rewrite_outside_parallel(
             body, lambda s: self._plan(s) if is_gemm(s) and isinstance(s, Call) else None
         )
@@ -105,13 +110,16 @@ class GemmPlanner:
             return f"tensor cores do not multiply {a.dtype} by {b.dtype} into {c.dtype}"
         return None
 
+    def _column_counts(self, m: int, n: int, most: int) -> range:
+        return range(1, 2 if (m, n) in self._unsplit else most + 1)
+
     def _group_grid(self, m: int, n: int) -> WarpGrid:
         """As many warpgroups as possible, sharing the rows first: a row then stays within one warp."""
         groups = max(self._threads // WARPGROUP, 1)
         splits = [
             (rows, columns)
             for rows in range(1, groups + 1)
-            for columns in range(1, groups // rows + 1)
+            for columns in self._column_counts(m, n, groups // rows)
             if m % (GROUP_ROWS * rows) == 0 and n % (TILE_COLUMNS * columns) == 0
         ]
         rows, columns = max(splits, key=lambda split: (math.prod(split), split[0]), default=(1, 1))
@@ -125,7 +133,7 @@ class GemmPlanner:
             against_policy = {"rows": grid.columns, "columns": grid.rows}.get(policy or "", 0)
             return rows * columns, against_policy, 2 * rows + columns, math.prod(grid)
 
-        grids = (WarpGrid(r, c) for r in range(warps, 0, -1) for c in range(1, warps // r + 1))
+        grids = (WarpGrid(r, c) for r in range(warps, 0, -1) for c in self._column_counts(m, n, warps // r))
         return min(grids, key=cost)
 
     def _why_no_wgmma(self, grid: WarpGrid, a: Matrix, b: Matrix) -> str | None:

@@ -355,3 +355,12 @@ def test_regions_that_do_not_fit_are_refused(mistake, message):
             with T.Kernel(1):
                 tile = T.alloc_shared((16, 16), "float32")
                 mistake(a, tile)
+
+
+def test_a_transpose_exchanges_the_last_two_axes_even_if_one_has_a_single_element(backend):
+    @T.prim_func
+    def program(a: T.Tensor((3, 3, 1)), out: T.Tensor((3, 1, 3))):
+        with T.Kernel(1):
+            T.transpose(a, out)
+
+    assert_same(run(backend, program, distinct(3, 3, 1)), distinct(3, 3, 1).mT)

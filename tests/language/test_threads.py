@@ -208,3 +208,12 @@ def test_tvm_spellings_of_shuffles_and_addresses(backend):
     pairs, lanes = distinct(32, 2, dtype=torch.int32), torch.arange(32)
     up, down = pairs[(lanes - 1).clamp(min=0), 0], pairs[torch.where(lanes < 30, lanes + 2, lanes), 1]
     assert_same(run(backend, program, pairs.view(4, 16)), torch.stack((up, down, torch.full_like(up, 6))))
+
+
+def test_a_kernel_for_processors_has_one_thread(backend):
+    @T.prim_func
+    def program(count: T.Tensor(1, "int32")):
+        with T.Kernel(3, is_cpu=True):
+            T.atomic_add(count[0], 1)
+
+    assert_same(run(backend, program, Out(torch.zeros(1, dtype=torch.int32))), [3])

@@ -147,6 +147,9 @@ def transpose(src: Tile, dst: Tile) -> None:
     def swapped(items: Any) -> tuple[Any, ...]:
         return (*items[:-2], *items[-2:][::-1])
 
+    if arith.ONE in source.extents[-2:] and swapped(source.extents) == target.extents:
+        move(source, target)
+        return
     if swapped(source.tile_shape) != target.tile_shape:
         raise ShapeError(f"T.transpose cannot turn {source} into {target}")
     if source.buffer.root is target.buffer.root:

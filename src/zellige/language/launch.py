@@ -23,6 +23,7 @@ class Kernel:
     """`with T.Kernel(*grid, threads=128) as indices:` launches its body on a grid of blocks.
 
     The grid has one to three extents. `threads` is a count, or a tuple of up to three.
+    `is_cpu` makes its default 1, as in TileLang's programs for processors.
     """
 
     def __init__(
@@ -32,7 +33,8 @@ class Kernel:
         prelude: str | None = None,
         is_cpu: bool = False,
     ) -> None:
-        self._grid, self._threads, self._prelude = grid, threads, prelude
+        self._grid, self._prelude = grid, prelude
+        self._threads = 1 if is_cpu and threads is None else threads
 
     def bound_to_one_index(self) -> None:
         """Read `T.Kernel(blocks, threads) as bx` as its author meant it."""

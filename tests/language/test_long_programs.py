@@ -2,7 +2,6 @@
 
 import functools
 
-import numpy as np
 import pytest
 from language.harness import assert_same, distinct, refused, run
 
@@ -46,6 +45,17 @@ def test_a_python_loop_without_end_is_stopped():
                     x[0] = step  # here
 
 
+def test_too_many_gemms_are_refused_while_tracing():
+    with refused(ResourceError, "a T.gemm counts as 150"):
+
+        @T.prim_func
+        def program(x: Vector):
+            with T.Kernel(1):
+                a, total = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+                for _ in list(range(134)):
+                    T.gemm(a, a, total)  # here
+
+
 def test_a_fragment_too_large_to_unroll_is_refused_on_a_gpu():
     @T.prim_func
     def program(x: T.Tensor((4096, 4096), "float32")):
@@ -68,8 +78,8 @@ def test_many_gemms_in_a_row(backend):
                 T.gemm(a, a, total, transpose_B=step % 2 == 1, clear_accum=step == 0)
             T.copy(total, out)
 
-    x = np.random.default_rng(0).integers(-3, 4, (20, 64, 64)).astype("float16")
-    products = [a @ (a.T if step % 2 else a) for step, a in enumerate(x.astype("float32"))]
+    x = (distinct(20, 64, 64) % 7 - 3).half()
+    products = [a @ (a.T if step % 2 else a) for step, a in enumerate(x.float())]
     assert_same(run(backend, program, x), sum(products))
 
 
@@ -81,4 +91,4 @@ def test_one_expression_may_load_many_elements(backend):
                 out[i, j] = sum(x[i, (j + step) % 64] for step in list(range(40)))
 
     x = distinct(64 * 64).reshape(64, 64)
-    assert_same(run(backend, program, x), sum(np.roll(x, -step, 1) for step in range(40)))
+    assert_same(run(backend, program, x), sum(x.roll(-step, 1) for step in range(40)))

@@ -92,4 +92,5 @@ def gemm(
     if policy not in tuple(GemmWarpPolicy):
         raise ProgramError(f"policy must be a member of T.GemmWarpPolicy, got {policy!r}")
     attrs = {"transpose_a": bool(transpose_A), "transpose_b": bool(transpose_B), "policy": _POLICIES[policy]}
+    now.count_statements(tracer.STATEMENTS_IN_A_GEMM - 1)
     now.emit(Call("gemm", (c, a, b, values.to_condition(clear_accum)), attrs, span=now.span()))

@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 ScopeKind = Literal["host", "kernel", "branch", "loop", "parallel", "expression"]
 
 _MOST_STATEMENTS = 20_000
+STATEMENTS_IN_A_GEMM = 150
+"""Roughly what one costs to compile."""
 _OUR_FILES = (
     *(os.path.dirname(file) + os.sep for file in (__file__, ir.__file__)),
     dtypes.__file__,
@@ -150,6 +152,7 @@ class Tracer:
         if self._statements > _MOST_STATEMENTS:
             raise ResourceError(
                 f"{self.name} has grown past {_MOST_STATEMENTS:,} statements, which is too long to compile",
+                notes=[f"a T.gemm counts as {STATEMENTS_IN_A_GEMM}"],
                 hint="a Python loop repeats its body in the program; use T.serial, which does not",
             )
 

@@ -71,6 +71,15 @@ def test_products(case):
     check(*matmul(*case), on=[target for target in RUNNABLE if target is not WIDE or case[1] != "int8"])
 
 
+@pytest.mark.parametrize("transposes", [(False, False), (True, False), (False, True)], ids=str)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_several_trips_may_fill_one_deeper_pair_of_tiles(dtype, transposes, monkeypatch):
+    monkeypatch.setattr(plan.Plan, "best_depth", 100)
+    program, *arrays = matmul((16, 32, 24), dtype, "float32", *transposes, steps=6)
+    assert any(note.startswith("gemm 16 x 32 x 72") for note in binary_of(program).notes)
+    check(program, *arrays, on=[HOST])
+
+
 def _emulated_dot(f, target, name, total, a, b):
     """The dot instructions as their manuals define them."""
     parts = 2 if name in ("dot_bfloat16", "dot_int16") else 4

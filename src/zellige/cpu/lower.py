@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from zellige.cpu import fusion, gemm, interleave, prefetch, runs, threads, tiles, vectorize
 from zellige.cpu.checks import insert_checks
+from zellige.cpu.gemm.deepening import deepen_products
 from zellige.cpu.reports import Site
 from zellige.cpu.target import Target
 from zellige.ir import Kernel
@@ -31,6 +32,7 @@ def lower(kernel: Kernel, target: Target, aliased: bool) -> Lowered:
     body = inline_integer_lets(body)
     body = threads.loop_over_threads(replace(kernel, body=body), may_overlap)
     body = tiles.expand_tile_operations(body)
+    body = deepen_products(body, target)
     body = gemm.expand_gemms(body, target, notes)
     body = fusion.fuse(body, may_overlap)
     operations = vectorize.estimated_operations(body)

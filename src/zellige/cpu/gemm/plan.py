@@ -16,6 +16,7 @@ from zellige.ir import (
 
 MATRIX_TILE = 16
 """The rows of an AMX tile, and the words in each."""
+_PANEL_BYTES = 32 * 1024
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,15 @@ class Plan:
         vectors = min(-(-self.n // self.lanes), target.registers // 8)
         self.panel = vectors * self.lanes
         self.rows = min((target.registers - vectors - spare) // vectors, 12, self.m)
+
+    @property
+    def best_depth(self) -> int:
+        """The most terms of a sum for which a panel of B still fits the first-level cache."""
+        return (
+            _PANEL_BYTES * 8 // (max(self.panel, 1) * self.product.part.bits)
+            if self.uses_matrix_tiles
+            else self.k
+        )
 
     def _suits_matrix_tiles(self, target: Target) -> bool:
         kinds = self.a.dtype, self.b.dtype, self.c.dtype

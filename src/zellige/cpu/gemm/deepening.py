@@ -1,0 +1,76 @@
+"""Joins the trips of a loop that only fills two tiles and multiplies them.
+
+A patch of C is loaded and stored once for each `gemm`. With AMX that takes longer than the products
+of a tile as shallow as a GPU likes them, so several trips fill one deeper pair of tiles.
+"""
+
+from __future__ import annotations
+
+import collections
+from dataclasses import replace
+
+from zellige.cpu.gemm.plan import Plan
+from zellige.cpu.target import Target
+from zellige.ir import Block, Buffer, Call, Const, For, Parallel, Stmt, Store, Var, arith, build, walk
+
+
+def deepen_products(body: Block, target: Target) -> Block:
+    uses = collections.Counter(access.buffer.root for access in walk.accesses(body))
+
+    def rule(loop: Stmt) -> Block | None:
+        if not isinstance(loop, For) or not isinstance(loop.extent, Const) or len(loop.body) != 3:
+            return None
+        *fills, gemm = loop.body
+        if not isinstance(gemm, Call) or gemm.op != "gemm" or gemm.scalar(3).buffers:
+            return None
+        plan, filled = Plan(gemm, target), {_filled_tile(fill): fill for fill in fills}
+        trips = loop.extent.hi
+        most = min(plan.best_depth // max(plan.k, 1), trips)
+        joined = next((count for count in range(most, 1, -1) if trips % count == 0), None)
+        if not joined or any(loop.var in start.vars or start.buffers for start in plan.c.starts):
+            return None
+        if any(
+            box.buffer not in filled or uses[box.buffer] != 2 or box != build.whole(box.buffer)
+            for box in (plan.a, plan.b)
+        ):
+            return None
+        trip = arith.counter(loop.var.name, trips // joined)
+        clear, *later = (
+            walk.substitute(gemm.scalar(3), {loop.var: arith.add(arith.mul(trip, joined), within)})
+            for within in range(joined)
+        )
+        if set(later) != {build.FALSE}:
+            return None
+        operands = (plan.a.buffer, int(not plan.transpose_a)), (plan.b.buffer, int(plan.transpose_b))
+        deep = [_deepened(filled[tile], axis, loop.var, trip, joined) for tile, axis in operands]
+        product = replace(gemm, args=(plan.c, *(build.whole(tile) for _, tile in deep), clear))
+        inner = (*(fill for fill, _ in deep), product)
+        return (replace(loop, var=trip, extent=arith.lift(trips // joined), body=inner),)
+
+    return walk.rewrite_statements(body, rule)
+
+
+def _filled_tile(loop: Stmt) -> Buffer | None:
+    """The matrix on chip that `loop` fills from tensors, if it does nothing else."""
+    if not isinstance(loop, Parallel) or len(loop.body) != 1 or not isinstance(store := loop.body[0], Store):
+        return None
+    tile = store.buffer
+    is_whole = len(loop.vars) == 2 and store.indices == loop.vars and loop.extents == tile.shape
+    from_tensors = all(buffer.scope == "global" for buffer in store.value.buffers)
+    return tile if is_whole and from_tensors and tile.scope in ("shared", "fragment") else None
+
+
+def _deepened(fill: Stmt, axis: int, old_trip: Var, trip: Var, joined: int) -> tuple[Parallel, Buffer]:
+    """A loop that fills a new tile, which holds the tiles of `joined` trips side by side along `axis`."""
+    assert isinstance(fill, Parallel) and isinstance(store := fill.body[0], Store)
+    shape, counters = list(store.buffer.static_shape), list(fill.vars)
+    depth = shape[axis]
+    shape[axis] *= joined
+    counters[axis] = arith.counter("k", shape[axis])
+    within, k = arith.unravel(counters[axis], (joined, depth))
+    value = walk.substitute(
+        store.value, {old_trip: arith.add(arith.mul(trip, joined), within), fill.vars[axis]: k}
+    )
+    tile = build.buffer(store.buffer.name, store.buffer.dtype, shape, "shared")
+    body = (Store(tile, tuple(counters), value, span=store.span),)
+    return replace(fill, vars=tuple(counters), extents=tile.shape, body=body), tile

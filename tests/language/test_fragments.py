@@ -225,3 +225,37 @@ def test_a_fragment_that_threads_fill_with_their_own_values_is_private_to_each(b
 
     a = distinct(3, 64)
     assert_same(run(backend, program, a), torch.stack((a[0] + a[2], a[1] * (1 + torch.arange(64) // 32))))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "meta", "is_transposed"),
+    [("float16", "int16", False), ("int8", "int32", True), ("float32", "int8", False)],
+)
+def test_a_sparse_product_uses_the_elements_that_its_metadata_names(backend, dtype, meta, is_transposed):
+    group, per_word = (2 if dtype == "float32" else 4), T.dtype(meta).bits // 4
+    order = torch.rand(16, 64 // group, group, generator=torch.Generator().manual_seed(0)).argsort()
+    places = order[..., : group // 2].sort().values
+    kept, b = distinct(*places.shape) % 7 + 1, distinct(64, 16) % 5
+    fields = places[..., 0] + 4 * places[..., 1] if group == 4 else 4 + 10 * places[..., 0]
+    words = (fields.view(16, -1, per_word) << 4 * torch.arange(per_word)).sum(-1).to(getattr(torch, meta))
+    a, e = (x.T if is_transposed else x for x in (kept.flatten(1).to(getattr(torch, dtype)), words))
+    wide = "int32" if dtype == "int8" else "float32"
+
+    @T.prim_func
+    def program(
+        a: T.Tensor(a.shape, dtype),
+        e: T.Tensor(e.shape, meta),
+        b: T.Tensor((64, 16)),
+        out: T.Tensor((16, 16)),
+    ):
+        with T.Kernel(1, threads=32):
+            tiles = [T.alloc_shared(x.shape, held) for x, held in ((a, dtype), (e, meta), (b, dtype))]
+            total = T.alloc_fragment((16, 16), wide)
+            for tensor, tile in zip((a, e, b), tiles, strict=True):
+                T.copy(tensor, tile)
+            T.gemm_sp(*tiles, total, is_transposed, is_transposed, clear_accum=True)
+            T.copy(total, out)
+
+    assert_same(
+        run(backend, program, a, e, b), torch.zeros(order.shape).scatter(2, places, kept).flatten(1) @ b
+    )

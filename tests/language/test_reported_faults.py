@@ -265,3 +265,68 @@ def test_a_reducer_that_nothing_feeds_keeps_its_start(backend):
             T.copy(top, out)
 
     assert_same(run(backend, program), torch.full((32,), 5))
+
+
+@pytest.mark.parametrize(("columns", "batch"), [(48, 1), (8, 4)])
+def test_a_reducer_counts_each_term_once(backend, columns, batch):
+    @T.prim_func
+    def program(x: T.Tensor((12, columns), "float32"), out: T.Tensor((12,), "float32")):
+        with T.Kernel(1, threads=256):
+            tile = T.alloc_fragment((12, columns), "float32")
+            sums = T.alloc_reducer((12,), "float32", replication="all")
+            T.copy(x, tile)
+            T.clear(sums)
+            for i, j in T.Parallel(12, columns):
+                sums[i] += tile[i, j]
+            T.finalize_reducer(sums, batch=batch)
+            T.copy(sums, out)
+
+    x = distinct(12, columns)
+    assert_same(run(backend, program, x), x.sum(1))
+
+
+def test_a_vote_over_a_row_sees_through_a_swizzle(backend):
+    @T.prim_func
+    def program(x: T.Tensor((16, 64), "float16"), out: T.Tensor((2, 16), "bool")):
+        with T.Kernel(1):
+            tile = T.alloc_shared((16, 64), "float16")
+            T.copy(x, tile)
+            for i in T.Parallel(16):
+                out[0, i] = T.all_of(tile[i, :])
+                out[1, i] = T.any_of(tile[i, 8:24])
+
+    x = torch.zeros(16, 64, dtype=torch.float16)
+    x[::3], x[6, 63], x[4, 23], x[5, 24] = 1, 0, 2, 2
+    assert_same(run(backend, program, x), torch.stack((x.all(1), x[:, 8:24].any(1))))
+
+
+@pytest.mark.parametrize("shape", [(3, 11), (5, 7), (1, 17)], ids=str)
+def test_persistent_workers_visit_every_tile_once(backend, shape):
+    @T.prim_func
+    def program(out: T.Tensor(shape, "int32")):
+        with T.Kernel(4, threads=1) as worker:
+            for row, column in T.Persistent(list(shape), 4, worker):
+                T.atomic_add(out[row, column], 1)
+
+    assert_same(run(backend, program), torch.full(shape, SENTINEL + 1))
+
+
+@pytest.mark.parametrize("depth", [48, 80])
+def test_a_pipelined_product_is_added_to_a_tensor_at_an_odd_column(backend, depth):
+    @T.prim_func
+    def program(a: T.Tensor((64, 2 * depth), "float16"), b: T.Tensor((2 * depth, 48), "float16"), out: Wide):
+        with T.Kernel(1):
+            left, right = T.alloc_shared((64, depth + 8), "float16"), T.alloc_shared((depth, 48), "float16")
+            total, staged = T.alloc_fragment((64, 48), "float32"), T.alloc_shared((64, 48), "float32")
+            T.clear(total)
+            for k in T.Pipelined(2, num_stages=2):
+                T.copy(a[0, k * depth], left[:, :depth])
+                T.copy(b[k * depth, 0], right)
+                T.gemm(left[:, :depth], right, total)
+            T.copy(total, staged)
+            T.atomic_add(out[:, 1:49], staged, use_tma=True)
+
+    a, b = small(64, 2 * depth), small(2 * depth, 48)
+    expected = torch.full((64, 64), float(SENTINEL))
+    expected[:, 1:49] += a @ b
+    assert_same(run(backend, program, a.half(), b.half()), expected)

@@ -149,7 +149,7 @@ from zellige.language.parameters import (
     dyn,
     dynamic,
 )
-from zellige.language.products import GemmWarpPolicy, gemm
+from zellige.language.products import GemmWarpPolicy, gemm, gemm_sp
 from zellige.language.program import PrimFunc, macro, prim_func
 from zellige.language.random import rng_init, rng_rand, rng_rand_float
 from zellige.language.recipes import (
@@ -239,6 +239,7 @@ Serial = serial
 Unroll = unroll
 Vectorized = vectorized
 Select = if_then_else
+c2d_im2col = im2col
 cdiv = ceildiv
 And = all_of
 Or = any_of
@@ -381,6 +382,7 @@ __all__ = [
     "bitwise_or",
     "bitwise_xor",
     "bool",
+    "c2d_im2col",
     "call_extern",
     "cast",
     "cdiv",
@@ -435,6 +437,7 @@ __all__ = [
     "fmul",
     "func_attr",
     "gemm",
+    "gemm_sp",
     "get_block_binding",
     "get_block_bindings",
     "get_block_extent",

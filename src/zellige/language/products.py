@@ -6,10 +6,11 @@ import enum
 from collections.abc import Mapping
 from typing import Any
 
+from zellige.dtypes import DType
 from zellige.errors import DTypeError, ProgramError, ShapeError
 from zellige.ir import Call, Region
-from zellige.language import arrays, boxes, copies, tracer, values
-from zellige.language.arrays import Tile
+from zellige.language import arrays, boxes, copies, loops, maths, tracer, values
+from zellige.language.arrays import Array, Tile
 from zellige.language.values import Value
 
 
@@ -29,6 +30,9 @@ class GemmWarpPolicy(enum.IntEnum):
 
 
 _POLICIES = ("square", "rows", "columns")
+
+METADATA_BITS = 4
+"""For each group of a sparse matrix: two fields of two bits, the positions of the quarters that are kept."""
 
 
 def _matrix(tile: Tile, role: str) -> Region:
@@ -94,3 +98,59 @@ def gemm(
     attrs = {"transpose_a": bool(transpose_A), "transpose_b": bool(transpose_B), "policy": _POLICIES[policy]}
     now.count_statements(tracer.STATEMENTS_IN_A_GEMM - 1)
     now.emit(Call("gemm", (c, a, b, values.to_condition(clear_accum)), attrs, span=now.span()))
+
+
+def sparse_group(dtype: DType) -> int:
+    """The length of the groups along K, of which a sparse matrix keeps half."""
+    return 2 if dtype.bits == 32 else 4
+
+
+def gemm_sp(
+    A_sparse: Tile,
+    E: Tile,
+    B: Tile,
+    C: Tile,
+    transpose_A: bool = False,
+    transpose_E: bool = False,
+    transpose_B: bool = False,
+    policy: GemmWarpPolicy = GemmWarpPolicy.Square,
+    clear_accum: bool | Value = False,
+    wg_wait: int = 0,
+    annotations: Mapping[str, Any] | None = None,
+) -> None:
+    """`T.gemm`, for an A that keeps half of each row. The integers `E` say which half, lowest bits first.
+
+    A is spread out in shared memory, so this saves traffic but no arithmetic.
+    """
+    tracer.open_launch("T.gemm_sp").hints["automatic_barriers"] = True
+    kept, positions = _matrix(A_sparse, "A"), _matrix(E, "E")
+    group, per_word = sparse_group(kept.dtype), positions.dtype.bits // METADATA_BITS
+    rows, half_k = kept.extents[-2:][:: -1 if transpose_A else 1]
+    described = positions.extents[-2:][:: -1 if transpose_E else 1]
+    if not positions.dtype.is_integer or (described[0], described[1] * per_word * group) != (
+        rows,
+        2 * half_k,
+    ):
+        raise ShapeError(
+            f"T.gemm_sp needs {METADATA_BITS} bits of E for each {group} of A's {rows}x{2 * half_k} elements",
+            notes=[arrays.describe(region.buffer) for region in (kept, positions)],
+        )
+
+    def element(matrix: Region, is_transposed: bool, *at: Value) -> Value:
+        offsets = [*(0 for _ in matrix.starts[2:]), *at[:: -1 if is_transposed else 1]]
+        axes = zip(matrix.starts, offsets, matrix.steps, strict=True)
+        return Array(matrix.buffer)[
+            [values.from_index(start) + offset * step for start, offset, step in axes]
+        ]
+
+    dense = arrays.on_chip("dense", (rows, 2 * half_k), kept.dtype, "shared")
+    for row, k in loops.Parallel(rows, 2 * half_k):
+        number, quarter = k // group, k % group * (4 // group)
+        word = element(positions, transpose_E, row, number // per_word)
+        value = maths.cast(0, kept.dtype)
+        for slot in range(group // 2):
+            is_here = (word >> number % per_word * METADATA_BITS + 2 * slot) & 3 == quarter
+            stored = element(kept, transpose_A, row, number * (group // 2) + slot)
+            value = maths.if_then_else(is_here, stored, value)
+        dense[row, k] = value
+    gemm(dense, B, C, False, transpose_B, policy, clear_accum)

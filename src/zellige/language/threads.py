@@ -10,10 +10,10 @@ from typing import Any
 from zellige import dtypes
 from zellige.errors import ProgramError, UnsupportedError
 from zellige.ir import Call, Expr, Var, arith
+from zellige.ir.ops import WARP
 from zellige.language import maths, scalars, tracer, values
 from zellige.language.values import Integer, Number, Value
 
-_LANES = 32
 _EVERY_LANE = 0xFFFFFFFF
 _NAMED_BARRIERS = 16
 
@@ -31,7 +31,7 @@ def _mask(mask: Integer | None) -> Expr:
 def _named_barrier(barrier_id: int | None, arrive_count: int) -> dict[str, int]:
     number = values.to_constant(barrier_id or 0, "barrier_id")
     count = values.to_constant(arrive_count, "arrive_count")
-    if not 0 <= number < _NAMED_BARRIERS or count <= 0 or count % _LANES:
+    if not 0 <= number < _NAMED_BARRIERS or count <= 0 or count % WARP:
         raise ProgramError(
             f"a named barrier has an id below {_NAMED_BARRIERS} and counts whole warps, "
             f"got id {barrier_id} and count {arrive_count}"
@@ -81,46 +81,46 @@ def syncthreads_and(predicate: Any) -> Value:
 def get_lane_idx(warp_size: int | None = None) -> Value:
     """This thread's position in its warp."""
     thread = tracer.open_launch("T.get_lane_idx").thread
-    return Value(scalars.of_index(arith.floormod(thread, warp_size or _LANES)))
+    return Value(scalars.of_index(arith.floormod(thread, warp_size or WARP)))
 
 
 def get_warp_idx(warp_size: int | None = None) -> Value:
     """The position of this thread's warp in its block."""
     thread = tracer.open_launch("T.get_warp_idx").thread
-    return Value(scalars.of_index(arith.floordiv(thread, warp_size or _LANES)))
+    return Value(scalars.of_index(arith.floordiv(thread, warp_size or WARP)))
 
 
 def get_warp_group_idx(warp_size: int | None = None, warps_per_group: int | None = None) -> Value:
     """The position of this thread's group of warps in its block."""
-    return get_warp_idx((warp_size or _LANES) * (warps_per_group or 4))
+    return get_warp_idx((warp_size or WARP) * (warps_per_group or 4))
 
 
 def _shuffle(mode: str, value: Number, lane: Integer, width: int, mask: Integer | None) -> Value:
     lanes = values.to_constant(width, "the width of a shuffle")
     if lanes not in (1, 2, 4, 8, 16, 32):
-        raise ProgramError(f"the width of a shuffle must be a power of two up to {_LANES}, got {lanes}")
+        raise ProgramError(f"the width of a shuffle must be a power of two up to {WARP}, got {lanes}")
     values.to_index(lane, "the lane of a shuffle")
     sent = values.scalar(value).expr
     args = sent, values.to_expr(lane, dtypes.int32), _mask(mask)
     return _exchange("shuffle", args, sent.dtype, "a shuffle", mode=mode, width=lanes)
 
 
-def shfl_sync(value: Number, srcLane: Integer, width: int = _LANES, mask: Integer | None = None) -> Value:
+def shfl_sync(value: Number, srcLane: Integer, width: int = WARP, mask: Integer | None = None) -> Value:
     """`value` as lane `srcLane` of each group of `width` lanes has it."""
     return _shuffle("idx", value, srcLane, width, mask)
 
 
-def shfl_xor(value: Number, delta: Integer, width: int = _LANES, mask: Integer | None = None) -> Value:
+def shfl_xor(value: Number, delta: Integer, width: int = WARP, mask: Integer | None = None) -> Value:
     """`value` as lane `lane ^ delta` has it."""
     return _shuffle("xor", value, delta, width, mask)
 
 
-def shfl_up(value: Number, delta: Integer, width: int = _LANES, mask: Integer | None = None) -> Value:
+def shfl_up(value: Number, delta: Integer, width: int = WARP, mask: Integer | None = None) -> Value:
     """`value` as lane `lane - delta` has it. The first lanes of a group keep their own."""
     return _shuffle("up", value, delta, width, mask)
 
 
-def shfl_down(value: Number, delta: Integer, width: int = _LANES, mask: Integer | None = None) -> Value:
+def shfl_down(value: Number, delta: Integer, width: int = WARP, mask: Integer | None = None) -> Value:
     """`value` as lane `lane + delta` has it. The last lanes of a group keep their own."""
     return _shuffle("down", value, delta, width, mask)
 
@@ -128,12 +128,12 @@ def shfl_down(value: Number, delta: Integer, width: int = _LANES, mask: Integer 
 def _across_warp(combine: Callable[[Any, Any], Any], value: Number) -> Value:
     threads = functools.reduce(operator.mul, tracer.open_launch("a warp reduction").thread_extents)
     total = values.pin(Value(values.scalar(value)), "partial")
-    if threads % _LANES == 0:
+    if threads % WARP == 0:
         for distance in (16, 8, 4, 2, 1):
             total = values.pin(combine(total, shfl_xor(total, distance)), "partial")
         return total
     # The last warp is short: fold towards lane 0, leaving out the lanes that do not exist.
-    present = maths.min(threads - get_warp_idx() * _LANES, _LANES)
+    present = maths.min(threads - get_warp_idx() * WARP, WARP)
     mask = (maths.cast(1, dtypes.uint64) << present) - 1
     for distance in (16, 8, 4, 2, 1):
         exists = get_lane_idx() + distance < present

@@ -7,20 +7,25 @@ import sys
 from types import ModuleType
 from typing import Any, NoReturn
 
+from zellige import dtypes
 from zellige.errors import UnsupportedError
 
 _VERSION = "0.1.15"
 
 _HELPERS = "zellige.compat.tilelang.helpers"
 _DEVICES = "zellige.compat.tilelang.devices"
+_FORMATS = "zellige.compat.tilelang.formats"
 _MARKS = "zellige.compat.tilelang.marks"
 _TUNER = {"zellige.autotuner": "AutoTuner AutotuneResult autotune get_autotune_inputs set_autotune_inputs"}
 _TENSORS = {
     "zellige.profiler": "TensorSupplyType get_tensor_supply",
     "zellige.testing": "torch_assert_close",
-    _HELPERS: "map_torch_type",
+    _FORMATS: "map_torch_type",
 }
-_MMA_SWIZZLE = {_HELPERS: "make_mma_swizzle_layout"}
+_INTRINSICS = {
+    _HELPERS: "make_mma_swizzle_layout",
+    "zellige.compat.tilelang.emitter": "TensorCoreIntrinEmitter",
+}
 _TARGETS = {_DEVICES: "determine_target"}
 
 _MODULES: dict[str, dict[str, str]] = {
@@ -46,13 +51,20 @@ _MODULES: dict[str, dict[str, str]] = {
     "tilelang.contrib": {},
     "tilelang.contrib.nvcc": {_DEVICES: "get_target_compute_version parse_compute_version"},
     "tilelang.cuda": {},
-    "tilelang.cuda.intrinsics": _MMA_SWIZZLE,
-    "tilelang.cuda.intrinsics.layout.mma_layout": _MMA_SWIZZLE,
-    "tilelang.intrinsics": _MMA_SWIZZLE,
+    "tilelang.cuda.intrinsics": _INTRINSICS,
+    "tilelang.cuda.intrinsics.layout.mma_layout": _INTRINSICS,
+    "tilelang.cuda.intrinsics.macro.mma_macro_generator": _INTRINSICS,
+    "tilelang.cuda.intrinsics.sparse_layout": {_FORMATS: "GROUP_CONFIG get_e_factor"},
+    "tilelang.intrinsics": _INTRINSICS,
+    "tilelang.intrinsics.mma_macro_generator": _INTRINSICS,
     "tilelang.engine": {"zellige.entry.kernel": "KernelParam"},
     "tilelang.engine.param": {"zellige.entry.kernel": "KernelParam"},
     "tilelang.jit": {"zellige": "JITKernel compile jit", _HELPERS: "JITImpl"},
-    "tilelang.language.fp8": {_HELPERS: "determine_fp8_type determine_torch_fp8_type"},
+    "tilelang.language.dtypes": {
+        "zellige.language": " ".join(("dtype", "float", "float8_e4m3", *dtypes.ALL)),
+        _FORMATS: "_TORCH_DTYPE_TO_STR",
+    },
+    "tilelang.language.fp8": {_FORMATS: "determine_fp8_type determine_torch_fp8_type"},
     "tilelang.layout": {
         "zellige.language": "Fragment Layout",
         _HELPERS: "make_full_bank_swizzled_layout make_half_bank_swizzled_layout make_linear_layout "
@@ -70,6 +82,7 @@ _MODULES: dict[str, dict[str, str]] = {
     "tilelang.tileop": {},
     "tilelang.tileop.base": {"zellige.language": "GemmWarpPolicy"},
     "tilelang.transform": {"zellige": "PassConfigKey", _HELPERS: "simplify_prim_func"},
+    "tilelang.transform.simplify": {_HELPERS: "apply_simplify simplify_prim_func"},
     "tilelang.utils": _TENSORS,
     "tilelang.utils.device": {_DEVICES: "get_current_device"},
     "tilelang.utils.target": _TARGETS,

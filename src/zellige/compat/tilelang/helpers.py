@@ -5,10 +5,7 @@ from __future__ import annotations
 import logging
 from typing import Any
 
-from zellige import dtypes
-from zellige.dtypes import DType
 from zellige.entry.jit import JITFunction
-from zellige.errors import ArgumentError
 from zellige.runtime import cache
 
 JITImpl = JITFunction
@@ -30,24 +27,12 @@ def clear_cache() -> None:
     cache.clear()
 
 
-def determine_fp8_type(fp8_format: str = "e4m3") -> DType:
-    formats = {"e4m3": dtypes.float8_e4m3fn, "e5m2": dtypes.float8_e5m2}
-    if fp8_format not in formats:
-        raise ArgumentError(f"fp8_format: expected 'e4m3' or 'e5m2', got {fp8_format!r}")
-    return formats[fp8_format]
-
-
-def determine_torch_fp8_type(fp8_format: str = "e4m3") -> Any:
-    return determine_fp8_type(fp8_format).as_torch()
-
-
-def map_torch_type(dtype: object) -> Any:
-    return dtypes.parse(dtype).as_torch()
-
-
 def simplify_prim_func(func: Any) -> Any:
     """Every trace is simplified already."""
     return func
+
+
+apply_simplify = simplify_prim_func
 
 
 def make_swizzled_layout(buffer: object, *args: Any, **named: Any) -> None:

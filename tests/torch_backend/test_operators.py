@@ -160,6 +160,18 @@ def test_arithmetic_on_a_constant_that_is_left_on_the_cpu(device):
     matches_eager_in_our_kernels(function, (torch.randn(3, 5, device=device, dtype=torch.float64),))
 
 
+def test_floats_that_dynamo_leaves_open(device):
+    def function(x, shift, scale):
+        return F.scaled_dot_product_attention(x + shift, x, x, scale=scale)
+
+    x = torch.randn(1, 1, 5, 16, device=device)
+    torch._dynamo.mark_static(x)
+    script = matches_eager_in_our_kernels(
+        function, (x, 0.5, 0.3), (x, -2.5, 0.3), (x, 0.5, 0.7), dynamic=True
+    )
+    assert "attention" in script
+
+
 @torch.no_grad()
 def test_torchs_fused_transformer_layers_are_taken_apart(device):
     layers = [

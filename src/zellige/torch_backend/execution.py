@@ -26,10 +26,24 @@ from zellige.runtime.host_code import HostCode
 from zellige.torch_backend import reports
 from zellige.torch_backend.operators import runs_tile_kernels
 from zellige.torch_backend.options import Settings
-from zellige.torch_backend.partition import Graph, Kept, main_device
+from zellige.torch_backend.partition import Graph, Kept, Operand, main_device
 
 _placement = functools.cache(Placement)
 """Shared by all graphs, so a kernel is traced and loaded once in a process."""
+
+
+@functools.lru_cache(maxsize=1024)
+def _kept_scalar(text: str, number: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """`text` keeps 0.0 and -0.0 apart in the cache."""
+    return torch.tensor(number, dtype=dtype, device=device)
+
+
+def _scalar_on(device: torch.device, scalar: torch.Tensor) -> torch.Tensor:
+    """A GPU's copy of a CPU tensor of rank 0, which is how Dynamo passes floats that may change."""
+    number = scalar.item()
+    if torch.cuda.is_current_stream_capturing():  # The capture may outlive the cache's entry.
+        return torch.full((), number, dtype=scalar.dtype, device=device)
+    return _kept_scalar(repr(number), number, scalar.dtype, device)
 
 
 class _BuiltGraph:
@@ -110,11 +124,14 @@ class _Writer:
         else:
             code.line(f"{code.name(node.result)} = {call}")
 
+    def _dense(self, operand: Operand) -> str:
+        text, order = self.spell(operand.value), operand.order
+        if operand.value.example.device != self.device:
+            return f"{self.code.refer(_scalar_on)}({self.code.refer(self.device)}, {text})"
+        return f"{text}{'' if order == sorted(order) else f'.permute({order})'}.contiguous()"
+
     def graph(self, step: Graph, built: _BuiltGraph) -> None:
-        code, arguments = self.code, []
-        for value, order in step.inputs:
-            is_in_order = order == sorted(order)
-            arguments.append(f"{self.spell(value)}{'' if is_in_order else f'.permute({order})'}.contiguous()")
+        code, arguments = self.code, map(self._dense, step.inputs)
         call = f"{code.refer(built.prepare)}(sizes)"
         if self.is_timed:
             timed = functools.partial(reports.timed, device=self.device, kind=None, graph=built.function)

@@ -85,7 +85,10 @@ class _Partition:
         type_ = self.sizes.type_of(value.example)
         if not self._has_written and (number := scalar_constant(value)) is not None:
             return cast(number, dtype_name(value.example.dtype))
-        require(value.example.device == self.device, f"an operand is on {value.example.device}")
+        is_host_scalar = value.example.dim() == 0 and value.example.device.type == "cpu"
+        require(
+            value.example.device == self.device or is_host_scalar, f"an operand is on {value.example.device}"
+        )
         shape, order = type_.dims or (), self.order_of(value) or list(range(value.example.dim()))
         param = Var(value.name or "x", TensorStructInfo([shape[axis] for axis in order], type_.dtype))
         self.run.sources[param] = Operand(value, order)

@@ -116,6 +116,8 @@ class Importer:
         return self.expressions[value]
 
     def _argument(self, leaf: Any, is_pointwise: bool) -> Any:
+        if isinstance(leaf, torch.SymFloat) and leaf.node.expr.is_Number:
+            return float(leaf.node.expr)
         if isinstance(leaf, torch.SymFloat) and is_pointwise:
             return self.sizes.number(leaf)
         if isinstance(leaf, SYMBOLIC):

@@ -52,10 +52,7 @@ def _constant(value: Value, depth: int) -> torch.Tensor:
 
 
 def scalar_constant(value: Value) -> Any:
-    """The number in a tensor such as `torch.tensor(64.0).sqrt()`, or None.
-
-    Models leave these on the CPU even where they run on a GPU, so no kernel could read them.
-    """
+    """The number in a tensor such as `torch.tensor(64.0).sqrt()`, or None."""
     try:
         with unset_fake_temporarily():  # AOTAutograd calls its compilers in a fake mode.
             return _constant(value, 0).item() if value.producer else None

@@ -6,9 +6,15 @@ import pytest
 
 KINDS = {
     "sizes that are no power of two": ["language/test_fragments vectors_of_any_size"],
-    "layout conflicts": ["language/test_fragments one_fragment_is_reduced a_group_index loops_of_unequal"],
+    "layout conflicts": [
+        "language/test_fragments one_fragment_is_reduced a_group_index loops_of_unequal",
+        "language/test_reported_faults a_gemm_operand a_reducer_counts",
+    ],
     "elements that other threads hold": ["language/test_fragments an_iteration_reads a_serial_walk"],
-    "collectives over odd thread counts": ["language/test_reductions every_element_counts scans_include"],
+    "collectives over odd thread counts": [
+        "language/test_reductions every_element_counts scans_include",
+        "language/test_reported_faults a_warp_reduction a_block_of_less",
+    ],
     "tile operations on sub-regions": [
         "language/test_copies sub_regions views_share_storage",
         "language/test_reductions slices_reduce_and_scan",
@@ -16,14 +22,20 @@ KINDS = {
     "gemm tiles that miss the instruction": ["lowering/test_gemm tiles_that_miss"],
     "tails under wide copies": ["language/test_copies the_tail_arrives"],
     "wide copies at unaligned addresses": ["language/test_copies unaligned_tiles"],
-    "out-of-range accesses": ["language/test_copies reads_outside loaded_indices regions_that_do_not_fit"],
+    "out-of-range accesses": [
+        "language/test_copies reads_outside loaded_indices regions_that_do_not_fit",
+        "cpu/test_checks an_index_outside",
+    ],
     "offsets past 32 bits": ["language/test_copies offsets_beyond_32_bits"],
     "missing barriers": ["lowering/test_barriers threads_that_meet deleting_any_barrier"],
     "barriers under divergence": ["lowering/test_barriers threads_that_meet"],
     "short or dynamic trip counts": [
         "lowering/test_pipelines trip_counts_loaded constant_trip a_pipeline_in"
     ],
-    "dependences that a pipeline breaks": ["lowering/test_pipelines a_copy_index_carried a_trip_reads"],
+    "dependences that a pipeline breaks": [
+        "lowering/test_pipelines a_copy_index_carried a_trip_reads",
+        "language/test_reported_faults a_pipeline_reads",
+    ],
     "staged buffers used elsewhere": ["lowering/test_pipelines a_staged_tile"],
     "too much shared memory": [
         "lowering/test_pipelines too_much_shared",
@@ -36,6 +48,7 @@ KINDS = {
     "integer width and sign": [
         "language/test_reductions integer_reductions",
         "language/test_numbers packed_fields",
+        "language/test_reported_faults constants_fold a_shift_wraps",
     ],
     "NaN and infinity in reductions": ["language/test_reductions the_nan_rule"],
     "narrow float casts": ["language/test_numbers every_fp8_code narrowing_rounds"],

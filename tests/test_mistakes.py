@@ -179,6 +179,25 @@ def a_reduction_is_expected_to_return_its_result():
             T.copy(T.reduce_sum(a, dim=1), out)  # here
 
 
+@mistake("'NoneType'", "return nothing")
+def the_result_of_a_reduction_is_used():
+    @T.prim_func
+    def program(x: Vector):
+        with T.Kernel(1):
+            a, top = T.alloc_fragment((64,), "float32"), T.alloc_fragment((1,), "float32")
+            T.copy(x, a)
+            x[0] = x[0] - T.reduce_max(a, top)  # here
+
+
+@mistake("not iterable", "T.serial(n)")
+def a_loop_runs_over_a_number():
+    @T.prim_func
+    def program(x: Vector):
+        with T.Kernel(1):
+            for i in x.shape[0]:  # here
+                x[i] = 0
+
+
 @mistake("keyword argument 'axis'", "out, dim")
 def a_reduction_names_an_axis():
     @T.prim_func

@@ -24,6 +24,12 @@ _REASONS = {
     "^(sum|mean|softmax|argmax)$": "build it from T.reduce_sum, T.reduce_max and T.Parallel",
     "^(zeros|ones|full)$": "use T.alloc_fragment, then T.fill",
 }
+_PYTHON_COMPLAINTS = {
+    "operand type.*'NoneType'|'NoneType' object is not subscriptable": (
+        "tile operations such as T.reduce_sum and T.gemm return nothing: they write to a buffer that you pass"
+    ),
+    "^'(int|float|Value)' object is not iterable": "to count, loop over T.serial(n) or T.Parallel(n)",
+}
 
 
 class UnknownNameError(UnsupportedError, AttributeError):
@@ -43,7 +49,10 @@ def missing_name(name: str, known: Iterable[str]) -> UnknownNameError:
 
 
 def misused_function(error: TypeError, functions: Mapping[str, Any]) -> ArgumentError | None:
-    """The diagnostic for Python's complaint about the arguments of one of `functions`, if it is that."""
+    """The diagnostic for Python's complaint about one of `functions`, or about its result, if it is that."""
+    for pattern, hint in _PYTHON_COMPLAINTS.items():
+        if re.search(pattern, str(error)):
+            return ArgumentError(str(error), hint=hint)
     called = re.match(r"(\w+)(?:\.__init__)?\(\) ((?:got|missing|takes) .*)", str(error))
     if not called or not callable(function := functions.get(called[1])):
         return None

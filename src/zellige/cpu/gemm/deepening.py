@@ -62,7 +62,8 @@ def _filled_tile(loop: Stmt) -> Buffer | None:
 
 def _deepened(fill: Stmt, axis: int, old_trip: Var, trip: Var, joined: int) -> tuple[Parallel, Buffer]:
     """A loop that fills a new tile, which holds the tiles of `joined` trips side by side along `axis`."""
-    assert isinstance(fill, Parallel) and isinstance(store := fill.body[0], Store)
+    assert isinstance(fill, Parallel) and isinstance(fill.body[0], Store)
+    store = fill.body[0]
     shape, counters = list(store.buffer.static_shape), list(fill.vars)
     depth = shape[axis]
     shape[axis] *= joined

@@ -531,29 +531,25 @@ def edge_tiles(w):
 
 
 WEIGHTS = {
-    **{
-        load: 2,
-        elementwise: 7,
-        copy: 3,
-        overwrite: 2,
-        reduce: 4,
-        scan: 1,
-        view: 1,
-        gemm: 2,
-        through_global: 0.5,
-    },
-    **{
-        per_thread: 1,
-        thread_code: 1,
-        atomics: 0.7,
-        reducer: 0.5,
-        edges: 1,
-        edge_tiles: 1,
-        add_tile: 0.5,
-        serial_walk: 0.7,
-        other_width: 0.7,
-        leave_early: 0.2,
-    },
+    load: 2,
+    elementwise: 7,
+    copy: 3,
+    overwrite: 2,
+    reduce: 4,
+    scan: 1,
+    view: 1,
+    gemm: 2,
+    through_global: 0.5,
+    per_thread: 1,
+    thread_code: 1,
+    atomics: 0.7,
+    reducer: 0.5,
+    edges: 1,
+    edge_tiles: 1,
+    add_tile: 0.5,
+    serial_walk: 0.7,
+    other_width: 0.7,
+    leave_early: 0.2,
 }
 NESTING = {repeat: 2, branch: 1.5, pipeline: 1.5}
 

@@ -9,6 +9,7 @@ from zellige.cpu.checks import insert_checks
 from zellige.cpu.gemm.deepening import deepen_products
 from zellige.cpu.reports import Site
 from zellige.cpu.target import Target
+from zellige.cpu.vector_plans import estimated_operations
 from zellige.ir import Kernel
 from zellige.ir.walk import Access
 from zellige.passes.simplify import inline_integer_lets
@@ -35,7 +36,7 @@ def lower(kernel: Kernel, target: Target, aliased: bool) -> Lowered:
     body = deepen_products(body, target)
     body = gemm.expand_gemms(body, target, notes)
     body = fusion.fuse(body, may_overlap)
-    operations = vectorize.estimated_operations(body)
+    operations = estimated_operations(body)
     body = prefetch.during_products(body)
     body = runs.read_in_runs(body, min(target.lanes, 8), may_overlap)
     body = interleave.join_interleaved_stores(body, may_overlap)

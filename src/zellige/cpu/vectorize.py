@@ -1,22 +1,18 @@
 """`Parallel` loops as serial loops round whole vectors.
 
 One axis is cut into vectors, `j = width * chunk + lane`, and index algebra then shows what each
-access is: `x[i, j]` a run of elements, `scale[i, j // 128]` one element for all lanes. The axis and
-the width are those with the least estimated cost. A body whose lanes would have to loop apart, or
-take turns, stays scalar.
+access is: `x[i, j]` a run of elements, `scale[i, j // 128]` one element for all lanes.
 """
 
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from zellige.cpu import isa, prefetch
-from zellige.cpu.emit.memory import MOST_SHUFFLED_VECTORS
-from zellige.cpu.isa import is_call
 from zellige.cpu.target import Target
+from zellige.cpu.vector_plans import VectorPlan, choose_plan, step_of_total
 from zellige.errors import Located
 from zellige.ir import (
     Block,
@@ -25,7 +21,6 @@ from zellige.ir import (
     Expr,
     For,
     If,
-    Jump,
     Let,
     Load,
     Op,
@@ -33,22 +28,13 @@ from zellige.ir import (
     Stmt,
     Store,
     Var,
-    While,
     arith,
     build,
     walk,
 )
-from zellige.ir.ops import MATH
 from zellige.ir.printer import show
 from zellige.passes.simplify import nest_early_jumps
 from zellige.passes.uniformity import escaping_jumps
-
-_MOST_OPERATIONS_TIMES_FOUR = 160
-_ASSUMED_TRIPS = 256
-"""For a loop whose extent is not known."""
-
-# Costs, in issued instructions.
-_MATH_COST, _LANE_ACCESS_COST, _TRANSPOSED_ACCESS_COST, _FOLD_COST = 16, 4, 6, 24
 
 
 def vectorize(body: Block, target: Target, notes: list[str]) -> Block:
@@ -60,7 +46,7 @@ def vectorize(body: Block, target: Target, notes: list[str]) -> Block:
         names = {let.value: let.var for let in lets}
         extents = tuple(names.get(extent, extent) for extent in original.extents)
         loop = Parallel(original.vars, extents, _without_early_jumps(original.body))
-        plan, obstacle = _choose(loop, target)
+        plan, obstacle = choose_plan(loop, target)
         if loop.vars:
             outcome = f"{plan.width} lanes" if plan else f"scalar, as {obstacle}"
             notes.append(Located(f"loop over {' x '.join(map(show, extents))}: {outcome}", original.span))
@@ -89,171 +75,6 @@ def _without_early_jumps(body: Block) -> Block:
     return walk.rewrite_statements(nest_early_jumps(body, "exit"), rule)
 
 
-@dataclass(frozen=True)
-class _Plan:
-    """The last axis of `loop` is cut into vectors."""
-
-    loop: Parallel
-    width: int
-
-
-def _varying_vars(loop: Parallel) -> frozenset[Var]:
-    varying = {loop.vars[-1]}
-    private = {root for root in walk.written_roots(loop.body) if root.scope == "local"}
-    for stmt in walk.statements(loop.body):
-        if isinstance(stmt, Let) and (stmt.value.vars & varying or stmt.value.buffers & private):
-            varying.add(stmt.var)
-    return frozenset(varying)
-
-
-def _why_not_vector(loop: Parallel) -> str | None:
-    varying = _varying_vars(loop)
-    private = {root for root in walk.written_roots(loop.body) if root.scope == "local"}
-
-    def varies(expr: Expr) -> bool:
-        return bool(expr.vars & varying or expr.buffers & private)
-
-    for stmt in walk.statements(loop.body):
-        if isinstance(stmt, While | Jump) or (isinstance(stmt, For) and varies(stmt.extent)):
-            return "its iterations loop or jump differently"
-        if is_call(stmt, "atomic", "print"):
-            return "it has an atomic or a print"
-        if isinstance(stmt, Call) and stmt.op == "accumulate" and _step_of_total(stmt, loop.vars[-1]) is None:
-            return "several lanes would update one total"
-    for access in walk.accesses(loop.body):
-        if access.buffer.root in private and (access.buffer.base or any(map(varies, access.indices))):
-            return f"it views {access.buffer.root.name}, or indexes it by the iteration"
-    return None
-
-
-def _step_of_total(accumulate: Call, var: Var) -> int | None:
-    total = accumulate.region(0)
-    return arith.stride_along(arith.dot(total.starts, total.buffer.strides), var)
-
-
-def _operations(exprs: list[Expr]) -> int:
-    costs = (
-        _MATH_COST if e.op in MATH else 8 if e.op == "cast" and e.dtype.is_narrow_float else 1
-        for e in walk.subexprs(*exprs)
-        if isinstance(e, Op)
-    )
-    return sum(costs)
-
-
-def _weighted(block: Block, weight: int = 1) -> Iterator[tuple[Stmt, int]]:
-    """Each statement, with an estimate of how often it runs."""
-    for stmt in block:
-        yield stmt, weight
-        extents = (
-            (stmt.extent,) if isinstance(stmt, For) else stmt.extents if isinstance(stmt, Parallel) else ()
-        )
-        trips = _ASSUMED_TRIPS if isinstance(stmt, While) else math.prod(map(_trips, extents))
-        for inner in walk.blocks_of(stmt):
-            yield from _weighted(inner, weight * trips)
-
-
-def _trips(extent: Expr) -> int:
-    return max(extent.hi if isinstance(extent, Const) else min(extent.hi, _ASSUMED_TRIPS), 1)
-
-
-def estimated_operations(block: Block) -> int:
-    """Roughly how many scalar operations a block does."""
-    return sum(weight * (1 + _operations(list(walk.exprs_of(stmt)))) for stmt, weight in _weighted(block))
-
-
-def _arrangements(loop: Parallel) -> Iterator[Parallel]:
-    """The loop with each axis last in turn, and with its last two axes as one."""
-    yield loop
-    axes = list(zip(loop.vars, loop.extents, strict=True))
-    for position in reversed(range(len(axes) - 1)):
-        variables, extents = zip(*axes[:position], *axes[position + 1 :], axes[position], strict=True)
-        yield replace(loop, vars=variables, extents=extents)
-    if len(axes) > 1 and isinstance(loop.extents[-1], Const):
-        extent = arith.product(loop.extents[-2:])
-        flat = arith.counter("flat", extent)
-        digits = dict(zip(loop.vars[-2:], arith.unravel(flat, loop.extents[-2:]), strict=True))
-        body = walk.map_all_exprs(loop.body, walk.substitution(digits))
-        yield Parallel((*loop.vars[:-2], flat), (*loop.extents[:-2], extent), body)
-
-
-def _choose(loop: Parallel, target: Target) -> tuple[_Plan | None, str]:
-    if not loop.vars:
-        return None, ""
-    operations = estimated_operations(loop.body)
-    best: _Plan | None = None
-    least: float = operations + sum(
-        weight * len(walk.own_accesses(stmt)) for stmt, weight in _weighted(loop.body)
-    )
-    obstacle = "vectors would not be faster"
-    for arranged in _arrangements(loop):
-        if reason := _why_not_vector(arranged):
-            obstacle = reason
-            continue
-        for width in _widths(arranged, operations, target):
-            cost, is_ideal = _cost_per_iteration(_Plan(arranged, width), operations, target)
-            if is_ideal:
-                return _Plan(arranged, width), ""
-            if cost < least:
-                best, least = _Plan(arranged, width), cost
-    return best, obstacle
-
-
-def _widths(loop: Parallel, operations: int, target: Target) -> list[int]:
-    """Several registers at once hide latency, and narrow results fill a whole one."""
-    stmts = list(walk.statements(loop.body))
-    nodes = list(walk.subexprs(*(expr for stmt in stmts for expr in walk.exprs_of(stmt))))
-    totals = sum(is_call(stmt, "accumulate") for stmt in stmts)
-    has_long_chain = any(
-        isinstance(node, Op) and (node.op in MATH or (node.op == "cast" and node.dtype.bits <= 8))
-        for node in nodes
-    )
-    is_worth_four = (
-        (has_long_chain or totals > 0) and totals <= 2 and operations <= _MOST_OPERATIONS_TIMES_FOUR
-    )
-    widest = target.lanes * (4 if is_worth_four else 2)
-    widest = min(widest, 1 << (max(loop.extents[-1].hi, 1) - 1).bit_length())
-    return [
-        width for width in (widest, widest // 2, widest // 4) if width >= min(max(widest, 2), target.lanes)
-    ]
-
-
-def _cost_per_iteration(plan: _Plan, operations: int, target: Target) -> tuple[float, bool]:
-    """Also whether all lanes are used and every access is to a run of elements or to one."""
-    loop, width = plan.loop, plan.width
-    var, extent, lane = loop.vars[-1], loop.extents[-1], isa.lane_of(width)
-    chunk = arith.counter("chunk", arith.ceildiv(extent, width))
-    cut = walk.substitution({var: arith.add(arith.mul(chunk, width), lane)})
-    varying, registers = _varying_vars(loop) | {lane}, -(-width // target.lanes)
-    trips = _trips(extent)
-    has_tail = isinstance(extent, Const) and trips % width != 0
-    cost, tail_cost, is_ideal = float(operations * registers + 4), 0, not has_tail and width >= target.lanes
-    in_runs = {stmt.body[0] for stmt in walk.statements(loop.body) if isinstance(stmt, isa.Run)}
-    for stmt, weight in _weighted(loop.body):
-        if stmt in in_runs:
-            cost += weight * _TRANSPOSED_ACCESS_COST * registers
-            continue
-        for access in walk.own_accesses(stmt):
-            offset = cut(arith.dot(access.indices, access.buffer.strides))
-            pattern = isa.lane_pattern(offset, lane, varying)
-            span = max(pattern[1]) - min(pattern[1]) + 1 if pattern else math.inf
-            if isinstance(stmt, Call) and stmt.op == "store_run" and access.is_write:
-                ways = len(stmt.args) // 2
-                is_dense = pattern is not None and pattern[1] == tuple(range(0, ways * width, ways))
-                cost += weight * (2 * registers if is_dense else width * _LANE_ACCESS_COST)
-                is_ideal &= is_dense
-            elif span == 1:
-                cost += weight * (_FOLD_COST * width / trips if access.extents else 1)
-                is_ideal &= not access.extents or trips >= 4 * target.lanes
-            elif pattern and span == width == len(set(pattern[1])):
-                cost += weight * registers
-                tail_cost += weight * width * (access.buffer.scope == "global" and not target.has_avx512)
-            elif not access.is_write and span <= MOST_SHUFFLED_VECTORS * width:
-                cost, is_ideal = cost + weight * 2 * -(-span // target.lanes), False
-            else:
-                cost, is_ideal = cost + weight * width * _LANE_ACCESS_COST, False
-    return (cost * -(-trips // width) + tail_cost * has_tail) / trips, is_ideal
-
-
 def _serial_loops(variables: tuple[Var, ...], extents: tuple[Expr, ...], body: Block) -> Block:
     for var, extent in reversed(list(zip(variables, extents, strict=True))):
         body = (For(var, extent, body),)
@@ -274,7 +95,7 @@ def _scalar_loops(loop: Parallel) -> Block:
     return _serial_loops(loop.vars, loop.extents, body)
 
 
-def _vector_loops(plan: _Plan, requests: Block) -> Parallel:
+def _vector_loops(plan: VectorPlan, requests: Block) -> Parallel:
     loop, width = plan.loop, plan.width
     var, extent, lane = loop.vars[-1], loop.extents[-1], isa.lane_of(width)
     before: list[Stmt] = []
@@ -283,7 +104,7 @@ def _vector_loops(plan: _Plan, requests: Block) -> Parallel:
     def keep_total_in_lanes(stmt: Stmt) -> Block | None:
         if not isinstance(stmt, Call) or stmt.op != "accumulate":
             return None
-        if _step_of_total(stmt, var) != 0:
+        if step_of_total(stmt, var) != 0:
             return (_in_place(stmt),)
         start, step, finish = _running_total(stmt)
         before.extend(start)

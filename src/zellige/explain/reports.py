@@ -24,19 +24,17 @@ from zellige.runtime.variants import Binaries, LoadedKernel
 
 _INSTRUCTIONS = {
     **dict.fromkeys(("barrier", "barrier_wait", "block_any"), "block barrier"),
-    **{
-        "warp_barrier": "warp barrier",
-        "warp_reduce": "redux",
-        "mbarrier_wait": "mbarrier wait",
-    },
-    **{
-        "cp_async": "cp.async",
-        "async_wait": "cp.async wait",
-        "tma_load": "TMA load",
-        "tma_store": "TMA store",
-    },
-    **{"mma": "mma.sync", "wgmma": "wgmma", "wgmma_wait": "wgmma wait", "fence_proxy_async": "proxy fence"},
-    **{name: name for name in ("ldmatrix", "stmatrix", "shuffle", "ballot", "atomic")},
+    "warp_barrier": "warp barrier",
+    "warp_reduce": "redux",
+    "mbarrier_wait": "mbarrier wait",
+    "cp_async": "cp.async",
+    "async_wait": "cp.async wait",
+    "tma_load": "TMA load",
+    "tma_store": "TMA store",
+    "mma": "mma.sync",
+    "wgmma_wait": "wgmma wait",
+    "fence_proxy_async": "proxy fence",
+    **{name: name for name in ("wgmma", "ldmatrix", "stmatrix", "shuffle", "ballot", "atomic")},
 }
 
 

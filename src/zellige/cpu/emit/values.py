@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from zellige import dtypes
 from zellige.cpu import isa, maths
 from zellige.cpu.emit import conversions, scalars
-from zellige.cpu.emit.function import I64, TRUE, Function, Type, Value, constant, constants
+from zellige.cpu.emit.function import TRUE, Function, Type, Value, constant, constants
 from zellige.cpu.target import Target
 from zellige.dtypes import DType, float32, index
 from zellige.ir import Buffer, Const, Expr, Load, Op, Sum, Var, arith, build
@@ -234,6 +234,3 @@ class Values:
         if not varying:
             return result
         return self.f.both(result, self.f.compare("ne", self.f.bits_of(self.lanes_of(varying)), 0))
-
-    def as_int64(self, expr: Expr) -> Value:
-        return self.f.resize(self.value(expr), I64.element, True)

@@ -24,14 +24,10 @@ from zellige.cuda.occupancy import (
     spare_shared_bytes,
 )
 from zellige.cuda.pipeline.panels import with_square_waves
+from zellige.cuda.pipeline.persistence import plan_residence
 from zellige.cuda.pipeline.prefetch import prefetch_loads
 from zellige.cuda.pipeline.specialize import Roles, feeds_a_gemm, shared_bytes_as_written, specialize
-from zellige.cuda.pipeline.stores import (
-    StoreIssuer,
-    TileStore,
-    stage_results,
-    store_by_tma,
-)
+from zellige.cuda.pipeline.stores import StoreIssuer, stage_results, store_by_tma
 from zellige.cuda.pipeline.tma import TensorMaps
 from zellige.cuda.roles import bind_uniformly, join_roles
 from zellige.cuda.target import Target
@@ -200,33 +196,14 @@ class _Lowering:
         self, body: Block, roles: Roles, transient: set[Buffer], registers: Registers
     ) -> CudaProgram | None:
         kernel, memory, target = self.kernel, self.memory, self.target
-        mbarriers = [buffer for ring in roles.rings for buffer in (ring.full, ring.empty)]
-        stages = [buffer for ring in roles.rings for buffer in ring.copies.values()]
-
-        def occupancy_with(arena: Arena) -> int:
-            fits = blocks_that_fit(arena.size_bytes, target)
-            return fits and choose_occupancy(kernel.threads, registers, arena.size_bytes, target).blocks
-
-        # A persistent block loads its next tile while it finishes one, so its stages are never free.
         stores = StoreIssuer(self.thread, self.maps)
-        tiles = [stmt.tile for stmt in body if isinstance(stmt, TileStore)]
-        arena = allocate(body, Lives(transient, stages, mbarriers), memory, 0)
-        lasting = allocate(body, Lives(transient, (), (*stages, *mbarriers, *tiles)), memory, 0)
-        if not occupancy_with(arena):
+        residence = plan_residence(
+            replace(kernel, body=body), roles, transient, registers, stores, target, memory
+        )
+        if residence is None:
             return None
-        workers, last, ignored = 0, Block(), list(mbarriers)
-        if occupancy_with(lasting) < occupancy_with(arena):
-            body = stores.awaited_at_once(body)
-        else:
-            arena, resident = lasting, target.multiprocessors * occupancy_with(lasting)
-            is_uneven = any(buffer.scope == "global" for buffer in walk.buffers(roles.producer))
-            if not is_uneven and arith.product(kernel.grid).hi > resident:
-                workers = resident
-                memory.note(f"at most {workers} blocks are launched, and each takes tiles in turn")
-            body, last, by_warps = stores.overlapped(body, repeats=bool(workers))
-            ignored += by_warps
-
-        consumer = insert_barriers(replace(kernel, body=body), arena, memory, Scope(ignored, bool(workers)))
+        body, arena, barriers, workers, last = residence
+        consumer = insert_barriers(replace(kernel, body=body), arena, memory, barriers)
         if any(isinstance(stmt, Call) and stmt.op == "block_any" for stmt in walk.statements(consumer.body)):
             return None
         occupancy = choose_occupancy(kernel.threads, registers, arena.size_bytes, target)

@@ -11,7 +11,7 @@ from zellige.errors import DTypeError, ProgramError, ShapeError
 from zellige.ir import Call, Region
 from zellige.language import arrays, boxes, copies, loops, maths, tracer, values
 from zellige.language.arrays import Array, Tile
-from zellige.language.values import Value
+from zellige.language.values import Integer, Value
 
 
 class GemmWarpPolicy(enum.IntEnum):
@@ -137,7 +137,7 @@ def gemm_sp(
         )
 
     def element(matrix: Region, is_transposed: bool, *at: Value) -> Value:
-        offsets = [*(0 for _ in matrix.starts[2:]), *at[:: -1 if is_transposed else 1]]
+        offsets: list[Integer] = [*(0 for _ in matrix.starts[2:]), *at[:: -1 if is_transposed else 1]]
         axes = zip(matrix.starts, offsets, matrix.steps, strict=True)
         return Array(matrix.buffer)[
             [values.from_index(start) + offset * step for start, offset, step in axes]

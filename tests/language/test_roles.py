@@ -197,3 +197,9 @@ def test_roles_take_turns_at_named_barriers(backend):
                 out[lane] = digits[lane]
 
     assert_same(run(backend, program), torch.arange(128) * 10**6 + 121212)
+
+
+def test_the_test_for_a_deadlock_leaves_wgmmas_free_to_overlap():
+    report = zellige.compile(ring_product(5, "own loops")).explain(target="cuda:sm_90a")
+    assert "uses wgmma" in report
+    assert "serialized" not in report

@@ -116,7 +116,11 @@ CALLS: dict[str, CallSpec] = {
     ),
     "print_tile": CallSpec("tile", "(src): prints attrs['message'] and each element.", reads=(0,)),
     "print": CallSpec("thread", "(*values): prints the strings attrs['texts'] with the values between them."),
-    "assert": CallSpec("thread", "(condition): stops the program with attrs['message'] unless it holds."),
+    "assert": CallSpec(
+        "thread",
+        "(condition): stops the program with attrs['message'] unless it holds. If attrs['terse'], a GPU "
+        "stops without the message.",
+    ),
     "assume": CallSpec("thread", "(condition): the user promises that it holds."),
     "atomic": CallSpec(
         "thread",

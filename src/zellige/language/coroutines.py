@@ -136,6 +136,8 @@ def interleave(
     has_moved = Memo(Var("has_moved", dtypes.index, (0, 1)))
     is_unfinished = build.any_of(build.compare("ne", m.position.value, _FINISHED) for m in machines)
     turns = (stmt for machine in machines for stmt in machine.turn(has_moved))
-    check = Call("assert", (build.compare("eq", has_moved.value, 1),), {"message": stuck}, span=span)
+    check = Call(
+        "assert", (build.compare("eq", has_moved.value, 1),), {"message": stuck, "terse": True}, span=span
+    )
     loop = While(is_unfinished, (has_moved.store(0), *turns, check), span=span)
     return (*(machine.position.store(0) for machine in machines), loop)

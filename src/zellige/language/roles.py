@@ -93,7 +93,7 @@ def _as_arithmetic(stmt: Stmt) -> Block | None:
     if not (isinstance(stmt, Call) and _is_signal(stmt)):
         return None
     if (is_ready := _readiness(stmt)) is not None:
-        return (Call("assert", (is_ready,), {"message": _STUCK}, span=stmt.span),)
+        return (Call("assert", (is_ready,), {"message": _STUCK, "terse": True}, span=stmt.span),)
     barriers, position = stmt.attrs["mbarriers"], stmt.scalar(0)
     tally = arith.add(build.cast(Load(barriers.arrivals, (position,)), position.dtype), stmt.attrs["threads"])
     wrapped = arith.floormod(tally, arith.mul(barriers.count_at(position), 2))

@@ -181,7 +181,10 @@ def _print(out: Memory, stmt: Call) -> None:
 
 def _assert(out: Memory, stmt: Call) -> None:
     message = string_literal(stmt.attrs.get("message") or "an assertion failed")
-    out.source.line(f'if (!{out.value(stmt.scalar(0))}) __assertfail({message}, "zellige", 0, __func__, 1);')
+    # Any function call, even one that never happens, makes ptxas run a kernel's wgmmas one at a time.
+    is_terse = stmt.attrs.get("terse")
+    stop = 'asm volatile("trap;")' if is_terse else f'__assertfail({message}, "zellige", 0, __func__, 1)'
+    out.source.line(f"if (!{out.value(stmt.scalar(0))}) {stop};")
 
 
 def _extern(out: Memory, stmt: Call) -> None:

@@ -128,6 +128,15 @@ def test_the_report_names_what_torch_ran(device):
     assert 0 < seen.zellige_share < 1 and "%  aten::sort, 2 calls" in str(seen)
 
 
+@torch.no_grad()
+def test_a_convolution_stays_with_torch_only_where_that_is_faster():
+    layers = nn.Conv2d(3, 8, 3, 2, 1), nn.BatchNorm2d(8), nn.ReLU(True), nn.Conv2d(8, 8, 1)
+    model, x = nn.Sequential(*layers, nn.Conv2d(8, 8, 3, groups=8)).eval(), torch.randn(2, 3, 11, 9)
+    with report() as seen:
+        torch.testing.assert_close(compiled(model)(x), model(x))
+    assert [(each.calls, each.reason) for each in seen.fallbacks] == [(1, "torch's is faster")]
+
+
 @pytest.mark.parametrize("needs_gradients", [False, True])
 def test_results_have_eagers_strides_and_aliases(device, needs_gradients):
     def function(x, image):

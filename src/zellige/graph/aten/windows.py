@@ -34,6 +34,11 @@ def _for_each_axis(given: Sequence[Any], count: int) -> list[Any]:
     return list(given) * (count if len(given) == 1 else 1)
 
 
+def _has_channels_first(node: Node) -> bool:
+    result = node.result.example
+    return dense_order(result) == list(range(result.dim()))
+
+
 def _product_of_patches(target: Target, x: Expr, weight: Expr, bias: Expr | None) -> Expr:
     """A convolution whose patches tile the image. The channels come last, as a transformer wants them."""
     (batch, channels, *image), (outputs, _, *patch) = shape_of(x), shape_of(weight)
@@ -56,7 +61,7 @@ def _convolution(target: Target, x: Expr, weight: Expr, bias: Expr | None, *opti
     require(not is_transposed, "it is transposed")
     tiles_the_image = groups == 1 and set(dilation) == {1} and set(padding) == {0} and strides == patch
     # Single pixels with the channels first are a matrix already.
-    is_matrix = patch in ([1], [1, 1]) and dense_order(target.node.result.example) == [*range(len(patch) + 2)]
+    is_matrix = patch in ([1], [1, 1]) and _has_channels_first(target.node)
     if tiles_the_image and not is_matrix:
         return _product_of_patches(target, x, weight, bias)
     require(len(patch) <= 2, "it has three axes")
@@ -68,17 +73,19 @@ def _convolution(target: Target, x: Expr, weight: Expr, bias: Expr | None, *opti
 
 
 def is_faster_in_torch(node: Node) -> bool:
-    """Whether a convolution would copy overlapping patches where torch's libraries read them in place.
+    """Whether `node` is a convolution that needs copies here, where torch's libraries read in place.
 
-    On a CPU the copy costs about what fusion saves, unless groups make the products small.
+    Overlapping patches are copied. On a CPU that costs about what fusion saves, unless groups make the
+    products small. Images with the channels last would be transposed between layers.
     """
     if node.op is not aten.convolution.default:
         return False
     weight, strides, groups = node.args[1].example, node.args[3], node.args[8]
     patch = [size_key(size) for size in weight.shape[2:]]
-    return groups != 1 or (
-        weight.is_cuda and patch not in ([1] * len(patch), _for_each_axis(strides, len(patch)))
-    )
+    is_pixel = set(patch) == {1}
+    if groups == 1 and not is_pixel and patch == _for_each_axis(strides, len(patch)):
+        return False
+    return groups != 1 or not _has_channels_first(node) or (weight.is_cuda and not is_pixel)
 
 
 def _pooled(

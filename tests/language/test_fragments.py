@@ -5,6 +5,7 @@ import torch
 from language.harness import SENTINEL, assert_same, distinct, run
 
 import zellige.language as T
+from zellige.errors import ZelligeWarning
 
 
 @pytest.mark.parametrize(
@@ -259,3 +260,18 @@ def test_a_sparse_product_uses_the_elements_that_its_metadata_names(backend, dty
     assert_same(
         run(backend, program, a, e, b), torch.zeros(order.shape).scatter(2, places, kept).flatten(1) @ b
     )
+
+
+def test_a_fragment_grows_to_the_loop_that_fills_it(backend):
+    with pytest.warns(ZelligeWarning, match=r"shape \(1,\), but this loop fills \(96,\)"):
+
+        @T.prim_func
+        def program(a: T.Tensor(96), out: T.Tensor(96)):
+            with T.Kernel(1, threads=32):
+                doubled = T.alloc_fragment(1, "float32")
+                for i in T.Parallel(96):
+                    doubled[i] = 2 * a[i]
+                for i in T.Parallel(96):
+                    out[i] = doubled[95 - i]
+
+    assert_same(run(backend, program, distinct(96)), 2 * distinct(96).flip(0))

@@ -11,7 +11,17 @@ from typing import Any, NoReturn
 from zellige.errors import ProgramError, UnsupportedError
 from zellige.ir import Block, Call, Let, Stmt, Store, Var, arith, build, walk
 from zellige.ir import Kernel as KernelStmt
-from zellige.language import loops, ownership, reducers, replicas, roles, scalars, suspects, tracer, values
+from zellige.language import (
+    loops,
+    loose_fragments,
+    ownership,
+    reducers,
+    roles,
+    scalars,
+    suspects,
+    tracer,
+    values,
+)
 from zellige.language.tracer import Launch
 from zellige.language.values import Integer, Value
 
@@ -76,8 +86,9 @@ class Kernel:
             return
         now, launch = self._tracer, self._tracer.launch
         assert launch is not None
-        body = now.close(self._scope)
-        body = replicas.localise_fragments(body, launch.thread, {*launch.reducers, *launch.layouts})
+        as_declared = {*launch.reducers, *launch.layouts}
+        body = loose_fragments.grow_fragments(now.close(self._scope), as_declared)
+        body = loose_fragments.localise_fragments(body, launch.thread, as_declared)
         body = ownership.obey_layouts(body, launch)
         if launch.reducers:
             body = reducers.expand_updates(walk.remove_dead_lets(body), launch.reducers)

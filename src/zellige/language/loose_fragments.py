@@ -1,0 +1,103 @@
+"""Fragments that work in TileLang only because there they are each thread's registers, and no tile."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping
+
+from zellige.ir import Block, Buffer, Const, Load, Parallel, Stmt, Store, Var, arith, build, walk
+from zellige.language import arrays, loops, tracer
+from zellige.language.groups import Group, Groups, mentions, private_state
+
+
+def grow_fragments(body: Block, exempt: Collection[object]) -> Block:
+    """Enlarge a fragment that a parallel loop fills past its end. TileLang sizes it by that loop."""
+    grown: dict[Buffer, Buffer] = {}
+    for loop in walk.statements(body):
+        if not isinstance(loop, Parallel) or not all(isinstance(extent, Const) for extent in loop.extents):
+            continue
+        for store in loop.body:
+            if not (
+                isinstance(store, Store) and store.buffer.scope == "fragment" and store.indices == loop.vars
+            ):
+                continue
+            old = store.buffer
+            shape = tuple(map(arith.maximum, grown.get(old, old).shape, loop.extents))
+            if shape != grown.get(old, old).shape and old not in exempt and _is_used_by_element(old, body):
+                grown[old] = build.buffer(old.name, old.dtype, shape, "fragment", span=old.span)
+                declared, needed = arrays.shape_text(old.shape), arrays.shape_text(shape)
+                tracer.warn(
+                    f"{old.name} has the shape {declared}, but this loop fills {needed}; it is enlarged",
+                    store.span,
+                )
+    return _replaced(body, grown) if grown else body
+
+
+def localise_fragments(body: Block, thread: Var, exempt: Collection[object]) -> Block:
+    """Make a fragment local if threads store values of their own to one element, outside `T.Parallel`.
+
+    TileLang gives every thread a replica of it, so `total[0] += x[thread]` works there. In one tile for the
+    block that would be a race.
+    """
+    if not _stores_to_a_fragment(body):
+        return body
+    groups = Groups(thread)
+    while True:
+        contested = _contested(body, groups, groups.everyone, private_state(body, thread))
+        found = next((b for b in contested if b not in exempt and _can_be_local(b, body)), None)
+        if found is None:
+            return body
+        body = _as_local(found, body)
+
+
+def _stores_to_a_fragment(block: Block) -> bool:
+    return any(
+        stmt.buffer.scope == "fragment"
+        if isinstance(stmt, Store)
+        else not isinstance(stmt, Parallel) and any(map(_stores_to_a_fragment, walk.blocks_of(stmt)))
+        for stmt in block
+    )
+
+
+def _contested(block: Block, groups: Groups, group: Group, private: set[Var | Buffer]) -> Iterator[Buffer]:
+    """The fragments with an element to which several threads are sure to store values of their own."""
+    for stmt in block if len(group.threads) > 1 else ():
+        if (arms := groups.arms(stmt, group)) is not None:
+            for some, arm in arms:
+                yield from _contested(arm, groups, some, private)
+        elif isinstance(stmt, Store) and stmt.buffer.scope == "fragment":
+            if mentions([stmt.value], private) and not mentions(stmt.indices, private):
+                yield stmt.buffer
+        elif not isinstance(stmt, Parallel) and not mentions(walk.exprs_of(stmt), private):
+            for inner in walk.blocks_of(stmt):
+                yield from _contested(inner, groups, group, private)
+
+
+def _is_used_by_element(fragment: Buffer, body: Block) -> bool:
+    """Whether no view or tile operation depends on its shape and scope."""
+    uses = (access for access in walk.accesses(body) if access.buffer.root is fragment.root)
+    return not any(access.buffer.base or access.extents is not None for access in uses)
+
+
+def _replaced(body: Block, buffers: Mapping[Buffer, Buffer]) -> Block:
+    return walk.redirect(
+        body, lambda at: Load(buffers[at.buffer], at.indices) if at.buffer in buffers else None
+    )
+
+
+def _can_be_local(fragment: Buffer, body: Block) -> bool:
+    """Every thread will run the parallel loops that write it, so they must write nothing else."""
+    written = (walk.written_roots(stmt.body) for stmt in walk.statements(body) if isinstance(stmt, Parallel))
+    return _is_used_by_element(fragment, body) and all(
+        roots == {fragment} for roots in written if fragment in roots
+    )
+
+
+def _as_local(fragment: Buffer, body: Block) -> Block:
+    local = build.buffer(fragment.name, fragment.dtype, fragment.shape, "local", span=fragment.span)
+
+    def on_every_thread(stmt: Stmt) -> Block | None:
+        if isinstance(stmt, Parallel) and fragment in walk.written_roots(stmt.body):
+            return loops.nest(stmt.vars, stmt.extents, stmt.body, stmt)
+        return None
+
+    return _replaced(walk.rewrite_statements(body, on_every_thread), {fragment: local})

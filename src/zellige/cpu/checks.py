@@ -140,7 +140,7 @@ class _Checker:
             if all(buffer.scope == "global" for buffer in expr.buffers) or (expr, reached) in seen:
                 return
             seen.add((expr, reached))
-            cases = [build.TRUE] * len(expr.args)
+            cases: list[Expr] = [build.TRUE] * len(expr.args)
             if isinstance(expr, Op) and expr.op in ("select", "and", "or"):
                 test = build.not_(expr.args[0]) if expr.op == "or" else expr.args[0]
                 cases[1:] = test, build.not_(test)

@@ -100,7 +100,10 @@ def during_products(block: Block, outer: For | None = None) -> Block:
         if isinstance(stmt, For):
             tiles = list(_next_tiles(stmt, outer))
             stmt = replace(stmt, body=during_products(stmt.body, stmt))
-            result.append(_spread(stmt, tiles) if tiles and holds_products(stmt.body) else stmt)
+            # AMX is done with a patch too soon to hide the requests, which then only hold it up.
+            is_quick = any(isa.is_call(inner, "multiply_tiles") for inner in walk.statements(stmt.body))
+            is_worth_it = tiles and holds_products(stmt.body) and not is_quick
+            result.append(_spread(stmt, tiles) if is_worth_it else stmt)
         else:
             result.append(stmt if isinstance(stmt, Parallel) else walk.map_blocks(stmt, during_products))
     return tuple(result)

@@ -172,6 +172,10 @@ def test_floats_that_dynamo_leaves_open(device):
     assert "attention" in script
 
 
+@pytest.mark.skipif(
+    torch.ops.aten._transformer_encoder_layer_fwd.default not in torch._decomp.meta_table,
+    reason="this version of Dynamo cannot trace the layer",
+)
 @torch.no_grad()
 def test_torchs_fused_transformer_layers_are_taken_apart(device):
     layers = [

@@ -22,6 +22,9 @@ from zellige.graph.nodes import Expr, SeqExpr, Var
 from zellige.graph.types import TensorStructInfo
 from zellige.torch_backend.operators import KernelCall
 
+_CAST_OF_A_FLOAT = torch.ops.prims.convert_element_type.default
+"""Torch passes a float that may change as a CPU tensor, and casts it there. A GPU treats that as a view."""
+
 
 class Operand(NamedTuple):
     """A graph takes or gives `value` with its axes in `order`, in which it is dense."""
@@ -77,6 +80,9 @@ class _Partition:
             self._orders[id(value.example)] = dense_order(value.example)
         return self._orders[id(value.example)]
 
+    def _is_host_scalar(self, value: Value) -> bool:
+        return self.device.type != "cpu" and value.example.is_cpu and value.example.dim() == 0
+
     def _fetch(self, value: Value) -> Expr:
         if value.producer in self._convertible:
             assert value.producer is not None
@@ -85,10 +91,8 @@ class _Partition:
         type_ = self.sizes.type_of(value.example)
         if not self._has_written and (number := scalar_constant(value)) is not None:
             return cast(number, dtype_name(value.example.dtype))
-        is_host_scalar = value.example.dim() == 0 and value.example.device.type == "cpu"
-        require(
-            value.example.device == self.device or is_host_scalar, f"an operand is on {value.example.device}"
-        )
+        is_readable = value.example.device == self.device or self._is_host_scalar(value)
+        require(is_readable, f"an operand is on {value.example.device}")
         shape, order = type_.dims or (), self.order_of(value) or list(range(value.example.dim()))
         param = Var(value.name or "x", TensorStructInfo([shape[axis] for axis in order], type_.dtype))
         self.run.sources[param] = Operand(value, order)
@@ -99,16 +103,18 @@ class _Partition:
         require(not is_faster_in_torch(node), "torch's is faster")
         results = [value for value in node.results if value in self.used]
         self.run.importer.add(node)
+        is_remade = node.is_view or (node.op is _CAST_OF_A_FLOAT and self._is_host_scalar(node.result))
         try:
             require(results or not node.has_effects, "it has effects")
             for value in results:
-                require(value.example.device == self.device, f"its result is on {value.example.device}")
+                is_here = value.example.device == self.device or (is_remade and not node.is_view)
+                require(is_here, f"its result is on {value.example.device}")
                 require(node.is_view or self.order_of(value) is not None, "its result has gaps in memory")
         except Unsupported:
             for value in results:
                 del self.run.importer.expressions[value]
             raise
-        if node.is_view:
+        if is_remade:
             self.views.add(node)
             self._convertible.add(node)
         else:

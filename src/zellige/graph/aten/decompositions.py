@@ -51,7 +51,8 @@ def _multi_head_attention(
 
 
 def _encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
-    projections, (uses_gelu, normalises_first, eps) = rest[:4], rest[4:7]
+    qkv_weight, qkv_bias, out_weight, out_bias, uses_gelu, normalises_first, eps = rest[:7]
+    projections = qkv_weight, qkv_bias, out_weight, out_bias
     norms, up, down = (rest[7:9], rest[9:11]), rest[11:13], rest[13:15]
     mask, mask_type = (*rest[15:], None, None)[:2]
 

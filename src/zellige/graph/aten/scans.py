@@ -18,14 +18,14 @@ _TILE_ELEMS, _WIDEST_TILE = 512, 256
 
 @functools.cache
 def _running_sums(dtype: str, width: int) -> Expr:
-    height, Rows = _TILE_ELEMS // width, T.Tensor((T.dynamic("rows"), T.dynamic("length")), dtype)
+    height, rows, length = _TILE_ELEMS // width, T.dynamic("rows"), T.dynamic("length")
 
     @T.prim_func
-    def running_sums(x: Rows, out: Rows):  # type: ignore[no-untyped-def, valid-type]
-        with T.Kernel(T.ceildiv(x.shape[0], height), threads=128) as block:
+    def running_sums(x: T.Tensor((rows, length), dtype), out: T.Tensor((rows, length), dtype)):  # type: ignore[no-untyped-def, valid-type]
+        with T.Kernel(T.ceildiv(rows, height), threads=128) as block:
             tile, carried = T.alloc_shared((height, width), dtype), T.alloc_shared((height,), dtype)
             T.clear(carried)
-            for step in T.serial(T.ceildiv(x.shape[1], width)):
+            for step in T.serial(T.ceildiv(length, width)):
                 T.copy(x[block * height, step * width], tile)
                 T.cumsum(tile, dim=1)
                 for i, j in T.Parallel(height, width):

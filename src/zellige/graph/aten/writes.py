@@ -61,7 +61,7 @@ def remove_hidden_writes(program: Program, recordings: Recordings) -> None:
     for number, node in enumerate(program.nodes):
         if successors:
             node.args, node.kwargs = map_values((node.args, node.kwargs), latest)
-        target = node.args[0] if node.args else None
+        target: Any = node.args[0] if node.args else None
         if node.is_view:
             family(target).extend(node.results)
             aliases.update(dict.fromkeys(node.results, family(target)))

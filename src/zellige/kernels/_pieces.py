@@ -73,10 +73,10 @@ def write_each(tile: Tile, matrix: Any, value: Expression) -> None:
 
 
 @T.macro
-def zeros(*shape: int) -> Any:
-    fragment = T.alloc_fragment(shape, T.float32)
-    T.clear(fragment)
-    return fragment
+def zeros(*shape: int, allocate: Callable[..., Any] = T.alloc_fragment) -> Any:
+    sums = allocate(shape, T.float32)
+    T.clear(sums)
+    return sums
 
 
 @T.macro
@@ -136,13 +136,13 @@ def sum_along_row(tile: Tile, count: int, visit: Callable[[Any], list[Any]]) -> 
 class PartialSums:
     """One worker's sums down the columns of the rows that it visits, which end in `partial[*at, :]`.
 
-    The worker adds to the fragment `terms`, and calls `end_chunk` after each chunk of columns.
-    Rows of one chunk are summed in registers until `finish`; longer ones are summed in `partial`.
+    The worker adds to the tile `terms`, and calls `end_chunk` after each chunk of columns.
+    Rows of one chunk are summed there until `finish`; longer ones are summed in `partial`.
     """
 
-    def __init__(self, tile: Tile, partial: Any, *at: Any) -> None:
+    def __init__(self, tile: Tile, partial: Any, *at: Any, in_shared: bool = False) -> None:
         self.tile, self.partial, self.at = tile, partial, at
-        self.terms = zeros(*tile.shape)
+        self.terms = zeros(*tile.shape, allocate=T.alloc_shared if in_shared else T.alloc_fragment)
         if tile.chunks > 1:
             _clear_row(tile, partial, at)
 

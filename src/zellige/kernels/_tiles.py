@@ -91,11 +91,6 @@ class GpuTiler:
         cols = align(min(max(self._area(32) // rows, int(64 * self.depth)), next_power_of_two(width)), group)
         return _tile(rows, cols, width, self.threads * (4 if rows * cols > 8192 else 1))
 
-    def channels(self, width: int, rows: int, element_bytes: int) -> Tile:
-        """One row of quantisation blocks that are single columns."""
-        cols = int(128 * self.depth) // min(element_bytes, 2)
-        return _tile(rows, min(cols, next_power_of_two(width)), width, self.threads)
-
     def whole_rows(self, width: int, per_thread: int, group: int = 1, threads: int = 0) -> Tile:
         """For two passes over rows, which stay in registers unless they need more than one chunk.
 
@@ -174,9 +169,6 @@ class CpuTiler:
         if rows == 1:
             return self.stream(width, 0, group)
         return _tile(rows, self._split(width, 16 * self.area // rows, max(group, 16)), width, self.threads)
-
-    def channels(self, width: int, rows: int, element_bytes: int) -> Tile:
-        return self.blocks(width, (rows, 1), 0)
 
     def whole_rows(self, width: int, per_thread: int, group: int = 1, threads: int = 0) -> Tile:
         return _tile(1, self._split(width, 4 * self.area, group), width, self.threads)

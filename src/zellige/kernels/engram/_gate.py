@@ -1,5 +1,6 @@
 """The gate that adds a looked-up value to each stream, by how well the stream matches its key."""
 
+import math
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ import zellige.language as T
 from zellige.kernels import config
 from zellige.kernels._checks import not_empty, reject, shape_of
 from zellige.kernels._host import empty, operator, program, with_new_results
+from zellige.kernels._machines import Machine, machine_of
 from zellige.kernels._pieces import (
     PartialSums,
     column_sums,
@@ -21,6 +23,7 @@ from zellige.kernels._pieces import (
     zeros,
 )
 from zellige.kernels._tiles import VECTOR, Tiler
+from zellige.kernels.utils import next_power_of_two
 
 
 @program
@@ -120,10 +123,19 @@ def engram_gate_fwd(
 
 
 @program
-def _backward_program(tiler: Tiler, streams: int, hidden: int, workers: int, has_mask: bool) -> Any:
+def _backward_program(
+    tiler: Tiler, machine: Machine, streams: int, hidden: int, workers: int, has_mask: bool
+) -> Any:
     not_empty("hidden_states", streams, hidden)
     tokens, each = T.dynamic("tokens"), list(range(streams))
-    tile = tiler.whole_rows(hidden, 64 // max(streams, 4), threads=512)
+    tile = tiler.whole_rows(hidden, VECTOR, threads=min(max(4 * next_power_of_two(hidden), 128), 1024))
+    # The sums of all streams would spill from the registers, so as many as fit stay in shared memory.
+    # The factors and one reduction's scratch need room there too.
+    in_shared = 0
+    if machine.is_gpu and tile.chunks == 1:
+        in_shared = (machine.shared_bytes // T.float32.bytes - 3 * tile.rows * streams) // math.prod(
+            tile.shape
+        ) - 1
     saved: Any = floats(tokens, streams)
 
     @T.prim_func
@@ -169,7 +181,7 @@ def _backward_program(tiler: Tiler, streams: int, hidden: int, workers: int, has
 
         # The second pass over a token's `grad_out` finds it in the cache.
         with T.Kernel(workers, threads=tile.threads) as worker:
-            grad_w = [PartialSums(tile, grad_w_partial, worker, s) for s in each]
+            grad_w = [PartialSums(tile, grad_w_partial, worker, s, in_shared=s < in_shared) for s in each]
             slopes, by_x, by_k = (T.alloc_shared((tile.rows, streams), T.float32) for _ in "sxk")
             for step in T.serial(tile.steps(tokens, worker, workers)):
                 row0 = tile.first_row(step, worker, workers)
@@ -219,7 +231,7 @@ def engram_gate_bwd(
     return with_new_results(
         _backward_program,
         hidden_states,
-        (streams, hidden, workers, image_token_mask is not None),
+        (machine_of(hidden_states), streams, hidden, workers, image_token_mask is not None),
         (hidden_states, grad_out, kv, weight_fused, *saved, clamp_value, image_token_mask),
         (shape, torch.bfloat16),
         ((tokens, streams + 1, hidden), torch.bfloat16),

@@ -1,4 +1,4 @@
-"""Several steps of hyper-connections in one launch."""
+"""Chains of several steps of hyper-connections."""
 
 import math
 from collections.abc import Sequence
@@ -8,14 +8,14 @@ import torch
 
 import zellige.language as T
 from zellige.kernels._checks import positive, reject, shape_of
-from zellige.kernels._host import operator, program
+from zellige.kernels._host import empty, operator, program
 from zellige.kernels._pieces import (
     by_token,
-    fill,
     floats,
     for_each,
     halves,
     leading_axes,
+    write_each,
 )
 from zellige.kernels._tiles import Tiler
 from zellige.kernels.mhc._mixes import SECTIONS, activate, mix_count
@@ -38,6 +38,7 @@ def _fused_program(tiler: Tiler, streams: int, hidden: int, splits: int, repeat:
         gemm_out_sqrsum: floats(splits, tokens),
         mhc_scale: floats(SECTIONS),
         mhc_base: floats(mixes),
+        pre_mix: floats(tokens, streams),
         post_mix: floats(tokens, streams),
         comb_mix: floats(tokens, streams * streams),
         layer_input: halves(tokens, hidden),
@@ -54,6 +55,7 @@ def _fused_program(tiler: Tiler, streams: int, hidden: int, splits: int, repeat:
             z = logit(row, section, section * streams + s)
             return activate(section, z, mhc_pre_eps, mhc_post_mult_value)
 
+        write_each(tiler.tokens(streams, 1), pre_mix, lambda row, s: mix(row, 0, s))
         # The first blocks run Sinkhorn's long chain of steps, while the others stream through memory.
         with T.Kernel(few.down(tokens) + wide.count(tokens), threads=wide.threads) as block:
             if block < few.down(tokens):
@@ -66,13 +68,9 @@ def _fused_program(tiler: Tiler, streams: int, hidden: int, splits: int, repeat:
                     comb_mix[row0 + t, a * streams + b] = matrix[a, b, t]
             else:
                 row0, col0 = wide.origin(block - few.down(tokens))
-                held = [T.alloc_fragment(wide.shape, T.bfloat16) for _ in range(streams)]
-                for s, fragment in enumerate(held):
-                    fill(fragment, lambda i, j: residual[row0 + i, s, col0 + j])
-                pre_mix = T.alloc_shared((wide.rows, streams), T.float32)
-                fill(pre_mix, lambda i, s: mix(row0 + i, 0, s))
                 for i, j in T.Parallel(*wide.shape):
-                    layer_input[row0 + i, col0 + j] = weigh(pre_mix, i, [T.float32(x[i, j]) for x in held])
+                    row, col = row0 + i, col0 + j
+                    layer_input[row, col] = weigh(pre_mix, row, column_of(residual, row, col))
 
     return pre_big_fuse
 
@@ -98,7 +96,7 @@ def mhc_pre_big_fuse_fwd(
     streams, hidden = streams_and_hidden(residual, "residual", 3)
     positive(sinkhorn_repeat, "sinkhorn_repeat")
     positive(n_splits, "n_splits")
-    outs = post_mix, comb_mix, layer_input
+    outs = empty(residual, (residual.shape[0], streams), torch.float32), post_mix, comb_mix, layer_input
     numbers = rms_eps, mhc_pre_eps, mhc_sinkhorn_eps, mhc_post_mult_value
     kernel = _fused_program(residual, streams, hidden, n_splits, sinkhorn_repeat)
     kernel(residual, gemm_out_mul, gemm_out_sqrsum, mhc_scale, mhc_base, *outs, *numbers)

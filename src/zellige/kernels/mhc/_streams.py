@@ -189,7 +189,7 @@ def mhc_post_fwd(
 
 @program
 def _post_backward_program(tiler: Tiler, streams: int, hidden: int) -> Any:
-    lead, tile, each = leading_axes(2), tiler.lanes(hidden, 128), list(range(streams))
+    lead, tile, each = leading_axes(2), tiler.lanes(hidden, 256), list(range(streams))
     narrow, wide = halves(*lead, hidden), halves(*lead, streams, hidden)
     posts, combs = floats(*lead, streams, 1), floats(*lead, streams, streams)
 

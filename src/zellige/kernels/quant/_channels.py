@@ -30,11 +30,11 @@ def _channel_program(
         dtype_among(source, "x")
     not_empty("x", hidden)
     tokens, element = T.dynamic("tokens"), element_type(source)
-    tile = tiler.channels(hidden, form.scales.block[0], source.itemsize)
+    tile = tiler.blocks(hidden, form.scales.block, 0)
     group = math.gcd(given.block[1], tile.cols) if given else tile.cols
-    # The tile waits in shared memory, and both passes take a slab at a time. With so few registers to a
-    # thread, many blocks have their loads in flight together.
-    slab = math.gcd(tile.rows, max(tile.threads * VECTOR // tile.cols, 1))
+    # Decoded, a quantised tile would fill the registers with few bytes in flight. So it waits in shared
+    # memory, both passes take a slab of rows at a time, and `held` has only the largest magnitudes.
+    slab = math.gcd(tile.rows, max(tile.threads * VECTOR // tile.cols, 1)) if given else tile.rows
 
     @T.prim_func
     def quantize_by_channel(
@@ -45,21 +45,26 @@ def _channel_program(
     ) -> None:
         with T.Kernel(tile.count(tokens), threads=tile.threads) as block:
             row0, col0 = tile.origin(block)
-            data = T.alloc_shared(tile.shape, element)
-            data_scales = T.alloc_shared((tile.rows, tile.cols // group), T.float32)
-            T.async_copy(x[row0, col0], data)
             if given:
+                data = T.alloc_shared(tile.shape, element)
+                data_scales = T.alloc_shared((tile.rows, tile.cols // group), T.float32)
+                T.async_copy(x[row0, col0], data)
                 fill(data_scales, lambda i, g: given.read(x_sf, row0 + i, col0 + g * group))
-            T.ptx_wait_group(0)
+                T.ptx_wait_group(0)
+            held = zeros(slab, tile.cols, 1) if given else T.alloc_fragment((*tile.shape, 1), element)
 
             def value(i: Any, j: Any) -> Any:
-                return T.float32(data[i, j]) * data_scales[i, j // group] if given else T.float32(data[i, j])
+                return (
+                    T.float32(data[i, j]) * data_scales[i, j // group] if given else T.float32(held[i, j, 0])
+                )
 
-            largest = zeros(slab, tile.cols, 1)
             for step in T.serial(tile.rows // slab):
-                for i, j in T.Parallel(slab, tile.cols, coalesced_width=VECTOR):
-                    largest[i, j, 0] = T.max(largest[i, j, 0], T.abs(value(step * slab + i, j)))
-            scales, shared_inverses = choose_scales(largest, form)
+                for i, j, k in T.Parallel(*held.shape, coalesced_width=VECTOR):
+                    if given:
+                        held[i, j, k] = T.max(held[i, j, k], T.abs(value(step * slab + i, j)))
+                    else:
+                        held[i, j, k] = x[row0 + i, col0 + j]
+            scales, shared_inverses = choose_scales(held, form)
             write_scales(form, out_sf, (), row0, col0, hidden, scales)
             inverses = copy_of(shared_inverses)
             for step in T.serial(tile.rows // slab):

@@ -275,3 +275,22 @@ def test_a_fragment_grows_to_the_loop_that_fills_it(backend):
                     out[i] = doubled[95 - i]
 
     assert_same(run(backend, program, distinct(96)), 2 * distinct(96).flip(0))
+
+
+def test_iterations_that_update_one_element_of_a_fragment_all_count(backend):
+    @T.prim_func
+    def program(a: T.Tensor((16, 32)), out: T.Tensor((2, 16))):
+        with T.Kernel(1, threads=64):
+            tile, folded = T.alloc_fragment((16, 32), "float32"), T.alloc_fragment((4, 4), "float32")
+            peaks = T.alloc_fragment(16, "float32")
+            T.copy(a, tile)
+            T.clear(folded)
+            T.fill(peaks, -1000)
+            for i, j in T.Parallel(16, 32):
+                folded[i % 4, j // 8] += tile[i, j]
+                peaks[i] = T.max(peaks[i], tile[i, j])
+            T.copy(T.reshape(folded, 16), out[0, :])
+            T.copy(peaks, out[1, :])
+
+    a = distinct(16, 32)
+    assert_same(run(backend, program, a), torch.stack((a.view(4, 4, 4, 8).sum((0, 3)).flatten(), a.amax(1))))

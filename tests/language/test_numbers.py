@@ -330,3 +330,15 @@ def test_stochastic_rounding_goes_up_as_often_as_the_fraction_says(backend, name
 def test_an_operation_that_a_dtype_lacks_is_refused_by_name(mistake, message):
     with refused(DTypeError, message):
         trace("mistaken", {"i": T.int32, "x": T.float16}, mistake)
+
+
+def test_a_narrow_integer_that_is_shifted_by_its_width_widens(backend):
+    @T.prim_func
+    def program(halves: T.Tensor((2, 2), "int32"), out: T.Tensor((2, 2), "int32")):
+        with T.Kernel(1):
+            for i in T.Parallel(2):
+                high, low = T.uint16(halves[i, 0]), T.uint16(halves[i, 1])
+                out[i, 0], out[i, 1] = (high << 16) + low, high << 15
+
+    halves = torch.tensor([[0xFFFF, 0xFFFE], [3, 7]], dtype=torch.int32)
+    assert_same(run(backend, program, halves), [[-2, 0x8000], [0x30007, 0x8000]])

@@ -89,7 +89,7 @@ class Kernel:
         as_declared = {*launch.reducers, *launch.layouts}
         body = loose_fragments.grow_fragments(now.close(self._scope), as_declared)
         body = loose_fragments.localise_fragments(body, launch.thread, as_declared)
-        body = ownership.obey_layouts(body, launch)
+        body = ownership.obey_layouts(loose_fragments.share_updates(body, launch.layouts), launch)
         if launch.reducers:
             body = reducers.expand_updates(walk.remove_dead_lets(body), launch.reducers)
         if launch.has_roles:

@@ -2,9 +2,26 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 
-from zellige.ir import Block, Buffer, Const, Load, Parallel, Stmt, Store, Var, arith, build, walk
+from zellige.ir import (
+    Block,
+    Buffer,
+    Call,
+    Const,
+    Expr,
+    Load,
+    Op,
+    Parallel,
+    Stmt,
+    Store,
+    Var,
+    arith,
+    build,
+    walk,
+)
 from zellige.language import arrays, loops, tracer
 from zellige.language.groups import Group, Groups, mentions, private_state
 
@@ -30,6 +47,47 @@ def grow_fragments(body: Block, exempt: Collection[object]) -> Block:
                     store.span,
                 )
     return _replaced(body, grown) if grown else body
+
+
+def self_update(store: Store) -> tuple[str, Expr] | None:
+    """`(op, term)` if the store is `x[i] = op(x[i], term)`, for an op that may be applied in any order."""
+    old, value = build.load(store.buffer, *store.indices), store.value
+    if isinstance(value, Op) and value.op == "cast":
+        value = value.args[0]
+    if isinstance(value, Op) and value.op in ("add", "min", "max", "bit_and", "bit_or", "bit_xor"):
+        for own, term in (value.args, value.args[::-1]):
+            if own == build.cast(old, own.dtype) and store.buffer not in term.buffers:
+                return value.op, build.cast(term, old.dtype)
+    return None
+
+
+def share_updates(body: Block, laid_out: Collection[object]) -> Block:
+    """Count every update where a parallel loop has more iterations than the fragment has elements.
+
+    In TileLang those that update one element run in turn on the thread that holds it.
+    """
+
+    def counted(stmt: Stmt, loop: Parallel) -> Stmt:
+        if not (isinstance(stmt, Store) and stmt.buffer.scope == "fragment" and stmt.buffer.dtype.bits >= 16):
+            return stmt
+        used = {var for expr in walk.exprs_of(stmt) for var in expr.vars}
+        # Iterations that differ only in a counter which the store ignores are replicas of one update.
+        all_matter = stmt.buffer in laid_out or any(
+            var in used for inner in loop.body for var in walk.bound_vars(inner)
+        )
+        counters = zip(loop.vars, loop.extents, strict=True)
+        trips = math.prod(max(extent.lo, 0) for var, extent in counters if all_matter or var in used)
+        if trips <= stmt.buffer.size or not (update := self_update(stmt)):
+            return stmt
+        element = build.region(stmt.buffer, stmt.indices)
+        return Call("atomic", (element, update[1]), {"op": update[0]}, span=stmt.span)
+
+    def rule(loop: Stmt) -> Block | None:
+        if not isinstance(loop, Parallel):
+            return None
+        return (replace(loop, body=tuple(counted(stmt, loop) for stmt in loop.body)),)
+
+    return walk.rewrite_statements(body, rule)
 
 
 def localise_fragments(body: Block, thread: Var, exempt: Collection[object]) -> Block:

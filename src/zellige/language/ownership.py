@@ -1,15 +1,13 @@
 """Parallel loops whose meaning depends on the layout that the program states for them.
 
 `T.Parallel` promises independent iterations on any thread. With a stated layout a program may lean
-on more: that iterations which update one fragment element run in turn on its owner, and that an
-iteration sees the registers of a known thread. This pass spells both out.
+on more: that an iteration sees the registers of a known thread. This pass spells that out.
 """
 
 from __future__ import annotations
 
 import math
 from collections import Counter
-from dataclasses import replace
 from typing import Any
 
 from zellige.errors import UnsupportedError
@@ -17,12 +15,9 @@ from zellige.ir import (
     Block,
     Call,
     Const,
-    Expr,
     If,
-    Op,
     Parallel,
     Stmt,
-    Store,
     arith,
     build,
     walk,
@@ -38,41 +33,17 @@ def obey_layouts(body: Block, launch: Launch) -> Block:
     private = private_state(body, launch.thread)
     uses = Counter(access.buffer.root for access in walk.accesses(body))
 
-    def rule(stmt: Stmt) -> Block | None:
-        if not isinstance(stmt, Parallel) or not all(isinstance(e, Const) for e in stmt.extents):
+    def rule(loop: Stmt) -> Block | None:
+        if not isinstance(loop, Parallel) or not all(isinstance(e, Const) for e in loop.extents):
             return None
-        loop = _with_shared_updates(stmt, launch)
         inside = Counter(access.buffer.root for access in walk.accesses(loop.body))
         outlives = [root for root in inside if inside[root] < uses[root]]
         if private.isdisjoint((*walk.free_vars((loop,)), *outlives)):
-            return (loop,)
+            return None
         layout = _layout_of(loop, launch)
-        return _on_stated_threads(loop, layout, launch) if layout else (loop,)
+        return _on_stated_threads(loop, layout, launch) if layout else None
 
     return walk.rewrite_statements(body, rule)
-
-
-def self_update(store: Store) -> tuple[str, Expr] | None:
-    """`(op, term)` if the store is `x[i] = op(x[i], term)`, for an op that may be applied in any order."""
-    old, value = build.load(store.buffer, *store.indices), store.value
-    if isinstance(value, Op) and value.op == "cast":
-        value = value.args[0]
-    if isinstance(value, Op) and value.op in ("add", "min", "max", "bit_and", "bit_or", "bit_xor"):
-        for own, term in (value.args, value.args[::-1]):
-            if own == build.cast(old, own.dtype) and store.buffer not in term.buffers:
-                return value.op, build.cast(term, old.dtype)
-    return None
-
-
-def _with_shared_updates(loop: Parallel, launch: Launch) -> Parallel:
-    trips = math.prod(extent.lo for extent in loop.extents)
-    body = list(loop.body)
-    for position, stmt in enumerate(body):
-        is_crowded = isinstance(stmt, Store) and stmt.buffer in launch.layouts and stmt.buffer.size < trips
-        if is_crowded and isinstance(stmt, Store) and (update := self_update(stmt)):
-            element = build.region(stmt.buffer, stmt.indices)
-            body[position] = Call("atomic", (element, update[1]), {"op": update[0]}, span=stmt.span)
-    return replace(loop, body=tuple(body))
 
 
 def _layout_of(loop: Parallel, launch: Launch) -> Any:

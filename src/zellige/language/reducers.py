@@ -14,7 +14,7 @@ from typing import Any
 from zellige import dtypes
 from zellige.errors import DTypeError, ProgramError, Span
 from zellige.ir import Block, Buffer, Call, Const, Expr, Load, Parallel, Stmt, Store, Var, arith, build, walk
-from zellige.language import arrays, boxes, copies, loops, ownership, tracer, values
+from zellige.language import arrays, boxes, copies, loops, loose_fragments, tracer, values
 from zellige.language.arrays import Array, Tile
 from zellige.language.values import Number, Value
 
@@ -32,7 +32,9 @@ class Reducer(Array):
             super().__setitem__(key, value)
             return
         indices = self._indices(self._parts(key))
-        update = ownership.self_update(Store(self.buffer, indices, values.to_expr(value, self.buffer.dtype)))
+        update = loose_fragments.self_update(
+            Store(self.buffer, indices, values.to_expr(value, self.buffer.dtype))
+        )
         if update is None or update[0] != self.op:
             raise ProgramError(
                 f"{self.name} is a reducer, so it cannot be assigned to", hint="use T.reducer_update"

@@ -195,6 +195,9 @@ def _bitwise(name: str, left: Operand, right: Operand) -> Scalar:
         fits = type(literal) is int and -(1 << own.bits - 1) <= literal <= own.highest
         if fits and isinstance(other, Scalar) and own.is_integer:
             dtype = own
+    # Nobody means to shift every bit out: such programs count on C's promotion of narrow integers.
+    if name == "shl" and type(right) is int and dtype.bits <= right < int32.bits:
+        dtype = int32
     if dtype == bool_:
         if logical := {"bit_and": "and", "bit_or": "or", "bit_xor": "ne"}.get(name):
             return typed(build.op(logical, truth(left), truth(right)))

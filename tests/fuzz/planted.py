@@ -38,7 +38,7 @@ FAULTS = {
         "ir.build.reduction_identity",
         lambda name, dtype: build.const(0, dtype),
     ),
-    "any two loops may fuse": ("cpu", "cpu.fusion._Fuser._conflicts", always([])),
+    "any two loops may fuse": ("cpu", "cpu.fusion.stays_in_lane", always(True)),
     "threads never meet in memory": ("cpu", "cpu.hazards.insert_barriers", lambda kernel, *rest: kernel.body),
 }
 

@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from zellige.ir import Block, Buffer, For, Parallel, Scope, While, walk
+from zellige.simt.loops import Share
 from zellige.simt.memory import VECTOR_BITS, Memory
 
 _FOREVER = 1 << 60
@@ -77,7 +78,20 @@ def live_ranges(body: Block, lives: Lives, scope: Scope) -> dict[Buffer, tuple[i
         extend(root, 0, 0)
     for root in lives.permanent:
         extend(root, 0, _FOREVER)
+    for root in _loaded_and_left(body).intersection(ranges):
+        extend(root, _FOREVER, _FOREVER)
     return ranges
+
+
+def _loaded_and_left(body: Block) -> set[Buffer]:
+    """The targets of asynchronous loads that no read follows, so nothing says when those have landed."""
+    left: set[Buffer] = set()
+    for stmt in body:
+        loads = (inner for inner in walk.statements((stmt,)) if isinstance(inner, Share) and inner.is_async)
+        left |= walk.written_roots(loads)
+        if left:
+            left -= {access.buffer.root for access in walk.accesses((stmt,)) if not access.is_write}
+    return left
 
 
 def _pack(ranges: Mapping[Buffer, tuple[int, int]], memory: Memory) -> Arena:

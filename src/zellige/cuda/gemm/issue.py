@@ -9,8 +9,8 @@ from zellige.cuda.gemm.layouts import TILE_COLUMNS, TILE_ROWS, WARPS_PER_GROUP, 
 from zellige.cuda.gemm.operands import Matrix, matrices
 from zellige.cuda.gemm.plan import GROUP_ROWS
 from zellige.cuda.gemm.waits import is_wgmma
-from zellige.cuda.pipeline.ring import is_bookkeeping
-from zellige.ir import Block, Buffer, Call, Expr, For, Parallel, Region, Stmt, arith, build, walk
+from zellige.cuda.pipeline.ring import Release, is_bookkeeping
+from zellige.ir import Block, Buffer, Call, Expr, For, Let, Parallel, Region, Stmt, arith, build, walk
 from zellige.layout.swizzle import CHUNK_BYTES, PATTERN_ROWS
 from zellige.simt.loops import rewrite_outside_parallel, unrolled
 from zellige.simt.memory import WORD_BITS, Memory
@@ -44,10 +44,15 @@ def _with_shared_fences(block: Block) -> Block:
     open_fence: int | None = None
     for stmt in block:
         op = stmt.op if isinstance(stmt, Call) else None
-        if op == "wgmma_fence" and open_fence is not None:
+        if (
+            op == "wgmma_fence"
+            and open_fence is not None
+            and (parts := _waits_first(result[open_fence + 1 :]))
+        ):
             first = result[open_fence]
             assert isinstance(first, Call) and isinstance(stmt, Call)
-            result[open_fence] = replace(first, args=tuple(dict.fromkeys((*first.args, *stmt.args))))
+            fence = replace(first, args=tuple(dict.fromkeys((*first.args, *stmt.args))))
+            result[open_fence:] = *parts[0], fence, *parts[1]
             open_fence = None
             continue
         is_issue = all(
@@ -59,6 +64,25 @@ def _with_shared_fences(block: Block) -> Block:
             open_fence = None
         result.append(stmt if isinstance(stmt, Parallel) else walk.map_blocks(stmt, _with_shared_fences))
     return tuple(result)
+
+
+def _waits_first(between: list[Stmt]) -> tuple[list[Stmt], list[Stmt]] | None:
+    """What must move before a shared fence, and what stays behind it. None if that cannot be.
+
+    An mbarrier wait is a loop, and after a loop ptxas 13.0 wants a new fence.
+    """
+    if not any(map(_is_mbarrier_wait, between)):
+        return [], between
+    moved = [stmt for stmt in between if isinstance(stmt, Let) or _is_mbarrier_wait(stmt)]
+    rest = [stmt for stmt in between if stmt not in moved]
+    hands_back = any(isinstance(stmt, Release) for stmt in rest)
+    return (
+        None if hands_back or not walk.written_roots(rest).isdisjoint(walk.buffers(moved)) else (moved, rest)
+    )
+
+
+def _is_mbarrier_wait(stmt: Stmt) -> bool:
+    return isinstance(stmt, Call) and stmt.op == "mbarrier_wait"
 
 
 def _tile(operand: Matrix, registers: Buffer, words: int, tile: Expr, step: Expr) -> Region:

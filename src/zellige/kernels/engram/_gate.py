@@ -136,6 +136,8 @@ def _backward_program(
         in_shared = (machine.shared_bytes // T.float32.bytes - 3 * tile.rows * streams) // math.prod(
             tile.shape
         ) - 1
+    # If room is left, `grad_out` waits there for the second pass, since the cache loses some of it.
+    stages = in_shared >= 1.5 * streams
     saved: Any = floats(tokens, streams)
 
     @T.prim_func
@@ -159,7 +161,7 @@ def _backward_program(
             return T.Select(image_token_mask[row], 0.0, value) if has_mask else value
 
         @T.macro
-        def pull(row0: Any) -> list[Any]:
+        def pull(row0: Any, staged: list[Any]) -> list[Any]:
             """Write the value's gradient, and return each stream's sums of `grad_out * value`."""
             pulls = [zeros(tile.rows) for _ in each]
             for chunk in T.serial(tile.chunks):
@@ -175,14 +177,16 @@ def _backward_program(
                     )
                     for s in each:
                         terms[s][i, j] = grads[s] * v
+                        if stages:
+                            staged[s][i, j] = grad_out[row, s, col]
                 for s in each:
                     T.reduce_sum(terms[s], pulls[s], dim=1, clear=False)
             return pulls
 
-        # The second pass over a token's `grad_out` finds it in the cache.
         with T.Kernel(workers, threads=tile.threads) as worker:
             grad_w = [PartialSums(tile, grad_w_partial, worker, s, in_shared=s < in_shared) for s in each]
             slopes, by_x, by_k = (T.alloc_shared((tile.rows, streams), T.float32) for _ in "sxk")
+            staged = [T.alloc_shared(tile.shape, T.bfloat16) for _ in each if stages]
             for step in T.serial(tile.steps(tokens, worker, workers)):
                 row0 = tile.first_row(step, worker, workers)
                 for i, s in T.Parallel(tile.rows, streams):
@@ -194,13 +198,12 @@ def _backward_program(
                     )
                     for factors, rstd in ((by_x, rstd_x), (by_k, rstd_k)):
                         factors[i, s] = dot[at] * rstd[at] * rstd[at] * (1 / hidden)
-                for s, pulls in enumerate(pull(row0)):
+                for s, pulls in enumerate(pull(row0, staged)):
                     for chunk in T.serial(tile.chunks):
                         for i, j in T.Parallel(*tile.shape, coalesced_width=VECTOR):
                             row, col, e = row0 + i, chunk * tile.cols + j, pulls[i] * slopes[i, s]
-                            x, k, grad = (
-                                T.float32(tensor[row, s, col]) for tensor in (hidden_states, kv, grad_out)
-                            )
+                            x, k = T.float32(hidden_states[row, s, col]), T.float32(kv[row, s, col])
+                            grad = T.float32(staged[s][i, j] if stages else grad_out[row, s, col])
                             w = weight_fused[s, col]
                             grad_x[row, s, col] = grad + if_text(row, e * (k * w - x * by_x[i, s]))
                             grad_kv[row, s, col] = if_text(row, e * (x * w - k * by_k[i, s]))

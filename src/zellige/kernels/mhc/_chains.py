@@ -29,7 +29,7 @@ _LAYERS_PER_LAUNCH = 8
 @program
 def _fused_program(tiler: Tiler, streams: int, hidden: int, splits: int, repeat: int) -> Any:
     tokens, mixes = T.dynamic("tokens"), mix_count(streams)
-    few, wide = tiler.tokens(streams * streams, 1), tiler.stream(hidden, 8)
+    few, wide = tiler.tokens(streams * streams, 2), tiler.stream(hidden, 16)
 
     @T.prim_func
     def pre_big_fuse(
@@ -55,7 +55,7 @@ def _fused_program(tiler: Tiler, streams: int, hidden: int, splits: int, repeat:
             z = logit(row, section, section * streams + s)
             return activate(section, z, mhc_pre_eps, mhc_post_mult_value)
 
-        write_each(tiler.tokens(streams, 1), pre_mix, lambda row, s: mix(row, 0, s))
+        write_each(tiler.tokens(streams, 2), pre_mix, lambda row, s: mix(row, 0, s))
         # The first blocks run Sinkhorn's long chain of steps, while the others stream through memory.
         with T.Kernel(few.down(tokens) + wide.count(tokens), threads=wide.threads) as block:
             if block < few.down(tokens):

@@ -68,11 +68,12 @@ def test_a_fragment_too_large_to_unroll_is_refused_on_a_gpu():
         zellige.compile(program, target="cuda:sm_90a")
 
 
-def test_many_gemms_in_a_row(backend):
+@pytest.mark.parametrize("dtype", ["float16", "tfloat32"])
+def test_many_gemms_in_a_row(backend, dtype):
     @T.prim_func
     def program(x: T.Tensor((20, 64, 64), "float16"), out: T.Tensor((64, 64), "float32")):
         with T.Kernel(1):
-            a, total = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            a, total = T.alloc_shared((64, 64), dtype), T.alloc_fragment((64, 64), "float32")
             for step in list(range(20)):
                 T.copy(x[step, :, :], a)
                 T.gemm(a, a, total, transpose_B=step % 2 == 1, clear_accum=step == 0)

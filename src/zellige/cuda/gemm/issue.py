@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from zellige.cuda.gemm.layouts import TILE_COLUMNS, TILE_ROWS, WARPS_PER_GROUP, WarpGrid, depth
 from zellige.cuda.gemm.operands import Matrix, matrices
-from zellige.cuda.gemm.plan import GROUP_ROWS
+from zellige.cuda.gemm.plan import GROUP_ROWS, MOST_UNROLLED_GEMMS
 from zellige.cuda.gemm.waits import is_wgmma
 from zellige.cuda.pipeline.ring import Release, is_bookkeeping
 from zellige.ir import Block, Buffer, Call, Expr, For, Let, Parallel, Region, Stmt, arith, build, walk
@@ -17,12 +17,10 @@ from zellige.simt.memory import WORD_BITS, Memory
 
 _SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
 _ACCUMULATORS_PER_TILE = 4
-_MOST_UNROLLED_GEMMS = 16
-"""ptxas takes quadratic time over a straight run of wgmmas, so in a longer kernel each gemm loops over K."""
 
 
 def issue_gemms(body: Block, registers: Callable[[Buffer], Buffer], warpgroup: Expr, memory: Memory) -> Block:
-    is_long = sum(map(is_wgmma, walk.statements(body))) > _MOST_UNROLLED_GEMMS
+    is_long = sum(map(is_wgmma, walk.statements(body))) > MOST_UNROLLED_GEMMS
 
     def rule(stmt: Stmt) -> Block | None:
         if isinstance(stmt, Call) and stmt.op == "gemm":

@@ -18,7 +18,7 @@ from zellige.cuda.isa import WARP, WARPGROUP
 from zellige.cuda.target import Target
 from zellige.dtypes import DType
 from zellige.errors import Span
-from zellige.ir import Block, Buffer, Call, Expr, Stmt, Store, Var, arith, build, walk
+from zellige.ir import Block, Buffer, Call, Expr, For, Stmt, Store, Var, arith, build, walk
 from zellige.layout.spread import Layout
 from zellige.layout.swizzle import BANK_ROW_BYTES, PATTERN_ROWS, Swizzle
 from zellige.runtime.backend import Options
@@ -26,6 +26,8 @@ from zellige.simt.loops import parallel, rewrite_outside_parallel, unrolled, whe
 from zellige.simt.memory import Memory
 
 GROUP_ROWS = TILE_ROWS * WARPS_PER_GROUP
+MOST_UNROLLED_GEMMS = 16
+"""ptxas takes quadratic time over a straight run of gemms, so in a longer kernel each loops over K."""
 _MOST_WGMMA_COLUMNS = 256
 _REGISTERS_BESIDE_WGMMA = 32
 _FP8 = (dtypes.float8_e4m3fn, dtypes.float8_e5m2)
@@ -57,10 +59,12 @@ class GemmPlanner:
         self._registers, self._pinned, self._viewed = registers, pinned, viewed
         self._grids: dict[Buffer, WarpGrid] = {}
         self._unsplit: set[tuple[int, int]] = set()
+        self._is_long = False
         self.panel_limits: dict[Buffer, int] = {}
 
     def run(self, body: Block, avoids_exchanges: bool = False) -> Block:
         """To avoid exchanges, a result that may become a left operand keeps each row within one warp."""
+        self._is_long = sum(map(is_gemm, walk.statements(body))) > MOST_UNROLLED_GEMMS
         if avoids_exchanges:
             lefts = (matrices(s)[1] for s in walk.statements(body) if is_gemm(s) and isinstance(s, Call))
             self._unsplit = {left.shape for left in lefts if left.buffer.scope == "fragment"}
@@ -204,6 +208,8 @@ class GemmPlanner:
             boxes.append(build.region(held, (0, first), (operand.shape[0], size)))
         attrs = {"instruction": "mma", "warps": grid, "transpose_b": True}
         inside.append(Call("gemm", (call.args[0], *boxes, build.FALSE), attrs, span=call.span))
+        if self._is_long and "fragment" not in (a.buffer.scope, b.buffer.scope):
+            return *_clear(call), For(step, arith.lift(step.hi + 1), tuple(inside), "pipelined")
         return (*_clear(call), *before, *unrolled((step,), inside))
 
     def _in_registers(

@@ -33,9 +33,8 @@ from zellige.cuda.roles import bind_uniformly, join_roles
 from zellige.cuda.target import Target
 from zellige.cuda.turns import take_turns
 from zellige.errors import ResourceError
-from zellige.ir import Block, Buffer, Call, Jump, Kernel, Parallel, Stmt, Var, arith, walk
+from zellige.ir import Block, Buffer, Call, Jump, Kernel, Stmt, Var, arith, walk
 from zellige.ir.facts import Facts
-from zellige.ir.ops import CALLS
 from zellige.layout.spread import Layout
 from zellige.layout.swizzle import BANK_ROW_BYTES, Swizzle
 from zellige.passes.lockstep import converge
@@ -75,11 +74,7 @@ def lower(kernel: Kernel, target: Target, options: Options, caveats: Caveats) ->
 
 
 def _needs_every_thread(stmt: Stmt) -> bool:
-    return (
-        isinstance(stmt, Parallel)
-        or is_barrier(stmt)
-        or (isinstance(stmt, Call) and CALLS[stmt.op].level == "tile")
-    )
+    return walk.is_shared_work(stmt) or is_barrier(stmt)
 
 
 def _registers(layouts: Mapping[Buffer, Layout]) -> int:

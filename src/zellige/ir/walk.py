@@ -37,6 +37,16 @@ def statements(block: Iterable[Stmt]) -> Iterator[Stmt]:
             yield from statements(inner)
 
 
+def is_shared_work(stmt: Stmt) -> bool:
+    """Whether all of a block's threads take part, whichever of them reach it.
+
+    All of them issue an asynchronous copy, so all must commit it and wait for it.
+    """
+    if isinstance(stmt, Call):
+        return CALLS[stmt.op].level == "tile" or stmt.op in ("async_commit", "async_wait")
+    return isinstance(stmt, Parallel)
+
+
 def rewrite_statements(block: Iterable[Stmt], rule: Callable[[Stmt], Iterable[Stmt] | None]) -> Block:
     """Replace each statement, innermost first, by what `rule` returns; None keeps it."""
     result: list[Stmt] = []

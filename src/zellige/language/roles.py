@@ -38,7 +38,6 @@ from zellige.ir import (
     build,
     walk,
 )
-from zellige.ir.ops import CALLS
 from zellige.language import coroutines
 from zellige.language.groups import Group, Groups, Threads, mentions, private_state, separate_variables
 
@@ -201,7 +200,7 @@ class _Roles:
                 yield stmt
             case Store(buffer) if buffer.root in self.alike:
                 yield stmt
-            case _ if is_everyone or (not is_private and _is_collective(stmt)):
+            case _ if is_everyone or (not is_private and walk.is_shared_work(stmt)):
                 yield stmt
             case Call(results=(result,)):
                 inner_result, cell = Var(result.name, result.dtype), coroutines.Memo(result)
@@ -258,12 +257,6 @@ class _Roles:
 def _is_timeless(stmt: Stmt) -> bool:
     """Whether the statement's own operands are the same whenever a role gets to it."""
     return all(buffer.scope == "global" for expr in walk.exprs_of(stmt) for buffer in expr.buffers)
-
-
-def _is_collective(stmt: Stmt) -> bool:
-    if isinstance(stmt, Call):
-        return CALLS[stmt.op].level == "tile" or stmt.op in ("async_commit", "async_wait")
-    return isinstance(stmt, Parallel)
 
 
 def _refuse_leaving(arm: Block) -> None:

@@ -128,7 +128,9 @@ def _why_not_encodable(
         return f"its box is {box}"
     if bits < 8 or row_bytes % CHUNK_BYTES or tensor_map.swizzle_bytes not in (0, row_bytes):
         return f"its box has rows of {row_bytes} bytes and a swizzle of {tensor_map.swizzle_bytes}"
-    if address % CHUNK_BYTES or strides[-1] != 1 or any(s < 0 or s * bits % 128 for s in strides[:-1]):
+    # The launcher encodes a stride of its own choice for an axis with one element.
+    steps = [stride for extent, stride in zip(shape[:-1], strides, strict=False) if extent > 1]
+    if address % CHUNK_BYTES or strides[-1] != 1 or any(s < 0 or s * bits % 128 for s in steps):
         return f"its address or its strides {strides} are not multiples of {CHUNK_BYTES} bytes"
     return None
 

@@ -178,3 +178,9 @@ def test_a_chain_of_products_fits_where_shared_memory_has_no_room_for_an_exchang
     a = small_integers(64, 64, dtype="float16")
     got = backend.compile(program, out_idx=-1)(a.to(backend.device)).cpu()
     assert torch.equal(got, torch.nn.functional.pad(2 * a.float() @ a.float() @ a.float(), (0, 64)) + 1)
+
+
+@pytest.mark.parametrize(("arch", "types"), [("sm_89", "e4m3.e4m3"), ("sm_90a", "f16.f16")])
+def test_an_emulated_fp8_instruction_gets_no_padding(arch, types):
+    program = matmul((32, 8, 16), (32, 8, 16), dtype="float8_e4m3fn", flips=(False, True))
+    assert f".f32.{types}.f32" in zellige.compile(program, target=f"cuda:{arch}").get_kernel_source()

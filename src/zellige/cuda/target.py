@@ -40,6 +40,11 @@ class Target:
         return self.version >= 89
 
     @property
+    def has_fp8_mma(self) -> bool:
+        """Whether an fp8 mma.sync is one instruction. Elsewhere ptxas makes it of float16 ones."""
+        return self.version == 89 or self.version >= 120
+
+    @property
     def shared_bytes_per_multiprocessor(self) -> int:
         return 1024 * _SHARED_KIB_PER_MULTIPROCESSOR.get(self.version, _USUAL_SHARED_KIB)
 

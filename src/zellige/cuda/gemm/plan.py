@@ -187,7 +187,7 @@ class GemmPlanner:
 
     def _mma(self, call: Call, grid: WarpGrid) -> Block:
         _, a, b = matrices(call)
-        widens = a.dtype in _FP8 and not self._target.has_fp8
+        widens = a.dtype in _FP8 and not self._multiplies_fp8(a, b)
         size = depth(dtypes.float16 if widens else a.dtype)
         step = arith.counter("k", -(-a.shape[1] // size))
         start = arith.mul(step, size)
@@ -211,6 +211,11 @@ class GemmPlanner:
         if self._is_long and "fragment" not in (a.buffer.scope, b.buffer.scope):
             return *_clear(call), For(step, arith.lift(step.hi + 1), tuple(inside), "pipelined")
         return (*_clear(call), *before, *unrolled((step,), inside))
+
+    def _multiplies_fp8(self, a: Matrix, b: Matrix) -> bool:
+        """Where ptxas emulates the instruction, it miscompiles a constant operand, such as K's padding."""
+        is_all_loaded = a.buffer.scope == b.buffer.scope == "shared" and a.shape[1] % depth(a.dtype) == 0
+        return self._target.has_fp8 and (is_all_loaded or self._target.has_fp8_mma)
 
     def _in_registers(
         self,

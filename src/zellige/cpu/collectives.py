@@ -28,7 +28,7 @@ from zellige.ir import (
     walk,
 )
 from zellige.ir.ops import WARP
-from zellige.passes.uniformity import Uniformity, escaping_jumps
+from zellige.passes.uniformity import Uniformity
 
 
 def is_written_first(root: Buffer, block: Block) -> bool:
@@ -85,9 +85,9 @@ def spread_over_threads(kernel: Kernel) -> Block:
             if isinstance(stmt, Parallel):
                 result += _in_rounds(stmt, kernel, everyone) if depends_on_threads(stmt) else (stmt,)
                 continue
-            inside = everyone and not uniformity.diverges(stmt) and not escaping_jumps(stmt)
+            inside = everyone and not uniformity.diverges(stmt) and not walk.escaping_jumps(stmt)
             result.append(walk.map_blocks(stmt, functools.partial(visit, everyone=inside)))
-            everyone = everyone and not escaping_jumps(stmt)
+            everyone = everyone and not walk.escaping_jumps(stmt)
         return tuple(result)
 
     return visit(kernel.body, True)

@@ -40,7 +40,7 @@ from zellige.ir import (
 from zellige.ir.walk import Access
 from zellige.passes import lockstep
 from zellige.passes.simplify import nest_early_jumps
-from zellige.passes.uniformity import Uniformity, escaping_jumps
+from zellige.passes.uniformity import Uniformity
 
 
 def loop_over_threads(kernel: Kernel, may_overlap: Callable[[Access, Access], bool]) -> Block:
@@ -137,7 +137,7 @@ class _Splitter:
 
         collective = [hazards.holds_collective((stmt,)) for stmt in block]
         for position, stmt in enumerate(block):
-            jumps = escaping_jumps(stmt)
+            jumps = walk.escaping_jumps(stmt)
             if jumps and is_outermost and not any(collective[position:]) and not self._runs_once(stmt):
                 run += block[position:]
                 break

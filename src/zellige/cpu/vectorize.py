@@ -34,7 +34,6 @@ from zellige.ir import (
 )
 from zellige.ir.printer import show
 from zellige.passes.simplify import nest_early_jumps
-from zellige.passes.uniformity import escaping_jumps
 
 
 def vectorize(body: Block, target: Target, notes: list[str]) -> Block:
@@ -90,7 +89,7 @@ def _scalar_loops(loop: Parallel) -> Block:
     body = walk.rewrite_statements(
         loop.body, lambda s: (_in_place(s),) if isinstance(s, Call) and s.op == "accumulate" else None
     )
-    if any(map(escaping_jumps, body)):
+    if any(map(walk.escaping_jumps, body)):
         body = (isa.Exitable(arith.counter("once", 1), arith.ONE, body),)
     return _serial_loops(loop.vars, loop.extents, body)
 

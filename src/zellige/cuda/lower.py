@@ -84,7 +84,7 @@ def _registers(layouts: Mapping[Buffer, Layout]) -> int:
 
 class _Lowering:
     def __init__(self, kernel: Kernel, target: Target, options: Options, caveats: Caveats) -> None:
-        self.target, self.options, self.caveats = target, options, caveats
+        self.target, self.options = target, options
         self.memory = Memory(kernel, caveats)
         self.maps = TensorMaps(self.memory)
         self.kernel = converge(kernel, _needs_every_thread)

@@ -12,7 +12,6 @@ from dataclasses import replace
 from zellige.cuda.isa import WARPGROUP
 from zellige.cuda.pipeline.ring import is_bookkeeping
 from zellige.ir import Block, Call, Expr, For, Parallel, Stmt, Var, arith, build, walk
-from zellige.passes.uniformity import escaping_jumps
 from zellige.simt.barriers import is_barrier
 from zellige.simt.loops import rewrite_outside_parallel, when
 
@@ -49,7 +48,7 @@ def _issuing_part(body: Block) -> tuple[int, int] | None:
     ops = [stmt.op if isinstance(stmt, Call) else None for stmt in body]
     if (
         "wgmma_fence" not in ops
-        or any(map(escaping_jumps, body))
+        or any(map(walk.escaping_jumps, body))
         or any(map(is_barrier, walk.statements(body)))
     ):
         return None

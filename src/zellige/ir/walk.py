@@ -9,7 +9,7 @@ from typing import NamedTuple
 from zellige.ir import build
 from zellige.ir.expr import Buffer, Expr, Load, Region, Var
 from zellige.ir.ops import CALLS
-from zellige.ir.stmt import Block, Call, For, Func, If, Kernel, Let, Parallel, Stmt, Store, While
+from zellige.ir.stmt import Block, Call, For, Func, If, Jump, Kernel, Let, Parallel, Stmt, Store, While
 
 ExprRule = Callable[[Expr], Expr]
 
@@ -35,6 +35,14 @@ def statements(block: Iterable[Stmt]) -> Iterator[Stmt]:
         yield stmt
         for inner in blocks_of(stmt):
             yield from statements(inner)
+
+
+def escaping_jumps(stmt: Stmt) -> frozenset[str]:
+    """The kinds of the jumps that leave `stmt`."""
+    if isinstance(stmt, Jump):
+        return frozenset((stmt.kind,))
+    kinds = frozenset[str]().union(*(escaping_jumps(s) for block in blocks_of(stmt) for s in block))
+    return kinds & {"exit"} if isinstance(stmt, For | While) else kinds
 
 
 def is_shared_work(stmt: Stmt) -> bool:

@@ -34,14 +34,6 @@ class Memo:
         return Store(self.cell.buffer, self.cell.indices, build.cast(expr, self.cell.dtype))
 
 
-def can_leave(stmt: Stmt, in_loop: bool = False) -> bool:
-    """Whether a jump leads out of `stmt`."""
-    if isinstance(stmt, Jump):
-        return stmt.kind == "exit" or not in_loop
-    inside = in_loop or isinstance(stmt, For | While)
-    return any(can_leave(inner, inside) for block in walk.blocks_of(stmt) for inner in block)
-
-
 @dataclass(eq=False)
 class _State:
     guard: Expr = build.TRUE
@@ -73,7 +65,7 @@ class _Machine:
         for stmt in block:
             if (is_ready := self.readiness(stmt)) is not None:
                 self._enter(_State(is_ready))
-            elif can_leave(stmt) or any(
+            elif walk.escaping_jumps(stmt) or any(
                 self.readiness(inner) is not None for inner in walk.statements((stmt,))
             ):
                 self._cut(stmt, jumps)

@@ -261,7 +261,7 @@ def _is_timeless(stmt: Stmt) -> bool:
 
 def _refuse_leaving(arm: Block) -> None:
     for stmt in arm:
-        if coroutines.can_leave(stmt):
+        if walk.escaping_jumps(stmt):
             raise UnsupportedError(
                 "a role leaves a loop or a kernel that it shares with other roles",
                 stmt.span,

@@ -41,7 +41,7 @@ from zellige.ir import (
 )
 from zellige.ir.build import FALSE, TRUE
 from zellige.ir.ops import CALLS
-from zellige.passes.uniformity import Uniformity, escaping_jumps
+from zellige.passes.uniformity import Uniformity
 
 
 def converge(kernel: Kernel, needs_all: Callable[[Stmt], bool]) -> Kernel:
@@ -125,7 +125,7 @@ class _Rewriter:
         return self._holds[stmt]
 
     def _is_shared_path(self, stmt: Stmt) -> bool:
-        return stmt not in self.tail and (self.holds_collective(stmt) or bool(escaping_jumps(stmt)))
+        return stmt not in self.tail and (self.holds_collective(stmt) or bool(walk.escaping_jumps(stmt)))
 
     def _pieces(self, block: Block) -> list[Stmt | Block]:
         """Runs of statements that can share one masked branch, between those that stay outside it."""
@@ -157,7 +157,7 @@ class _Rewriter:
                 return (*result, vote, If(anyone, rest, span=piece.span))
             lowered = self._lower_statement(piece, place)
             result += lowered
-            if jumps := escaping_jumps(piece):
+            if jumps := walk.escaping_jumps(piece):
                 if "exit" in jumps and self.alive.buffer in walk.written_roots(lowered):
                     place = place.narrowed(self.alive)
                 elif place.in_trip is not None:
@@ -215,7 +215,7 @@ class _Rewriter:
         )
 
     def _lower_loop(self, loop: For | While, place: _Place) -> Block:
-        exits = bool(escaping_jumps(loop))
+        exits = bool(walk.escaping_jumps(loop))
         if not self.uniformity.diverges(loop) and not (exits and place.mask != TRUE):
             body = self.lower(loop.body, _Place(place.mask, place.occupied))
             return (loop if body == loop.body else replace(loop, body=body),)

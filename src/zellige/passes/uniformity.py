@@ -14,7 +14,6 @@ from zellige.ir import (
     Expr,
     For,
     If,
-    Jump,
     Kernel,
     Let,
     Parallel,
@@ -26,14 +25,6 @@ from zellige.ir import (
     walk,
 )
 from zellige.ir.ops import CALLS
-
-
-def escaping_jumps(stmt: Stmt) -> frozenset[str]:
-    """The kinds of the jumps that leave `stmt`."""
-    if isinstance(stmt, Jump):
-        return frozenset((stmt.kind,))
-    kinds = frozenset[str]().union(*(escaping_jumps(s) for block in walk.blocks_of(stmt) for s in block))
-    return kinds & {"exit"} if isinstance(stmt, For | While) else kinds
 
 
 class Uniformity:
@@ -63,7 +54,7 @@ class Uniformity:
         if not isinstance(stmt, If | For | While):
             return frozenset()
         kinds = frozenset[str]().union(*(self._divergent_jumps(s) for b in walk.blocks_of(stmt) for s in b))
-        return escaping_jumps(stmt) if kinds or self.varies(walk.exprs_of(stmt)[0]) else kinds
+        return walk.escaping_jumps(stmt) if kinds or self.varies(walk.exprs_of(stmt)[0]) else kinds
 
     def _visit(self, block: Block, divergent: bool) -> None:
         for stmt in block:

@@ -40,7 +40,6 @@ from zellige.ir import (
 )
 from zellige.ir.facts import Facts
 from zellige.passes.narrow_floats import through_float32
-from zellige.passes.uniformity import escaping_jumps
 from zellige.simt.loops import Share, unrolled, when
 from zellige.simt.memory import WORD_BITS, Memory
 from zellige.simt.runs import Split, as_word, is_run, run_guard, run_region, widest_run
@@ -198,7 +197,7 @@ class _Chunk:
     def _loop(self, loop: For, mask: Expr, values: dict[Var, Expr]) -> bool:
         """Run the loop once for the whole chunk, if all its iterations make the same trips."""
         extent = walk.substitute(loop.extent, values)
-        if any(map(escaping_jumps, loop.body)) or self._counters(extent):
+        if any(map(walk.escaping_jumps, loop.body)) or self._counters(extent):
             return False
         extent = self._stage(extent, mask, freeze=True)
         if self._counters(extent):

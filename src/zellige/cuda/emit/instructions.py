@@ -184,7 +184,7 @@ def _pin(out: Memory, stmt: Call) -> None:
     """Keep the compiler from moving a use of the call's registers across this point."""
     for box in stmt.args:
         if isinstance(box, Region) and box.buffer.scope == "local":
-            # One statement for all the registers, or a memory clobber on each, would take NVRTC longer.
+            # One statement with every register as an operand would take NVRTC much longer.
             counter = out.source.fresh("word")
             word, held = out.word(box, counter)
             out.source.line("#pragma unroll")

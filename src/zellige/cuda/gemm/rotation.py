@@ -15,7 +15,6 @@ from dataclasses import replace
 from zellige.cuda.gemm.waits import is_wgmma
 from zellige.cuda.pipeline.ring import is_bookkeeping
 from zellige.ir import Block, Expr, For, Let, Stmt, Var, arith, build, walk
-from zellige.passes.uniformity import escaping_jumps
 from zellige.simt.loops import rewrite_outside_parallel, when
 
 
@@ -26,7 +25,7 @@ def rotate_loops(body: Block) -> Block:
 def _rotate(loop: For) -> Block | None:
     body = loop.body
     gemms = [position for position, stmt in enumerate(body) if is_wgmma(stmt)]
-    if len(gemms) < 2 or loop.extent.hi < 2 or loop.extent.buffers or any(map(escaping_jumps, body)):
+    if len(gemms) < 2 or loop.extent.hi < 2 or loop.extent.buffers or any(map(walk.escaping_jumps, body)):
         return None
     work = [p for p in range(gemms[0], len(body)) if p not in gemms and not is_bookkeeping(body[p])]
     if not work or work[-1] > gemms[-1]:

@@ -25,7 +25,6 @@ from zellige.ir import (
     build,
     walk,
 )
-from zellige.passes.uniformity import escaping_jumps
 from zellige.simt.loops import when
 
 
@@ -115,7 +114,7 @@ def _in_loop(loop: For) -> Block:
     is_overwritten = not written.isdisjoint(left.buffers[1:])
     # ptxas serialises every wgmma if other code touches an accumulator that crosses the loop's end in flight.
     is_shared = any(a.buffer is left.buffers[0] and not is_wgmma(a.stmt) for a in walk.accesses(loop.body))
-    if is_overwritten or is_shared or loop.extent.buffers or any(map(escaping_jumps, loop.body)):
+    if is_overwritten or is_shared or loop.extent.buffers or any(map(walk.escaping_jumps, loop.body)):
         return (replace(loop, body=(*body, *left.wait(0))),)
     body, _ = _place(loop.body, left, build.compare("lt", 0, loop.var))
     return replace(loop, body=body), *left.wait(0, build.compare("lt", 0, loop.extent))

@@ -17,7 +17,6 @@ from dataclasses import replace
 
 from zellige.cuda.pipeline.stages import in_stage, staged
 from zellige.ir import Block, Buffer, Call, Expr, For, Let, Parallel, Stmt, Store, Var, arith, build, walk
-from zellige.passes.uniformity import escaping_jumps
 from zellige.simt.loops import AsyncLoad, Reduction, covers, rewrite_outside_parallel, unrolled, when
 from zellige.simt.memory import Memory
 
@@ -41,7 +40,7 @@ def prefetch_loads(body: Block, written: Sequence[Buffer], least_stages: int, me
         ):
             return None
         is_nested = any(isinstance(inner, AsyncLoad) for inner in walk.statements(stmt.body))
-        if is_nested or any(map(escaping_jumps, stmt.body)):
+        if is_nested or any(map(walk.escaping_jumps, stmt.body)):
             return None
         return _pipeline(replace(stmt, stages=max(stmt.stages, least_stages)), uses, written, memory)
 

@@ -17,7 +17,6 @@ from zellige.cuda.pipeline.slicing import slice_for
 from zellige.cuda.pipeline.stages import in_stage
 from zellige.cuda.pipeline.tma import TensorMaps, why_not_tma
 from zellige.ir import Block, Buffer, Call, For, Let, Parallel, Stmt, Var, walk
-from zellige.passes.uniformity import escaping_jumps
 from zellige.simt.memory import Memory
 
 _MOST_USEFUL_STAGES = 6
@@ -104,7 +103,7 @@ def specialize(
         for site in sites:
             if reason := why_not_tma(site.copy.region(1), site.copy.region(0), memory):
                 return reason
-            if any(map(escaping_jumps, site.block[site.position : site.readers[-1] + 1])):
+            if any(map(walk.escaping_jumps, site.block[site.position : site.readers[-1] + 1])):
                 return "a jump can leave before its last use"
             if not memory.is_constant(site.copy.region(1).buffer, written):
                 return "the kernel may write its source"

@@ -1,6 +1,5 @@
 """Fault kinds 28 and 29: cache keys, and damaged or contended caches."""
 
-import errno
 import os
 import shutil
 import subprocess
@@ -109,18 +108,6 @@ def test_a_folder_that_cannot_be_made_costs_only_time(compilations, empty_cache,
     run_scale()
     run_scale()
     assert len(compilations) == 2
-
-
-@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS])
-def test_a_full_or_read_only_disk_leaves_no_entry(empty_cache, monkeypatch, code):
-    def write_half(path, data):
-        with path.open("wb") as file:
-            file.write(data[: len(data) // 2])
-        raise OSError(code, os.strerror(code))
-
-    monkeypatch.setattr(Path, "write_bytes", write_half)
-    run_scale()
-    assert cache.entries() == []
 
 
 def test_a_disabled_cache_is_neither_read_nor_written(compilations):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import platform
+import sys
 from argparse import Namespace
 from collections.abc import Callable
 from importlib import metadata
@@ -18,19 +19,21 @@ _PACKAGES = ("torch", "numpy", "ml_dtypes", "llvmlite", "cuda-bindings", "nvidia
 def _cache_summary() -> str:
     entries = cache.entries()
     size = f"{sum(entry.size_bytes for entry in entries) / 2**20:.1f} of {cache.limit_bytes() / 2**20:g} MiB"
-    existing = next(
-        path for path in (cache.folder().absolute(), *cache.folder().absolute().parents) if path.exists()
-    )
-    state = "" if os.access(existing, os.W_OK) else ", which is read-only"
-    return f"{len(entries)} entries, {size}, in {cache.folder()}{state}"
+    summary = f"{len(entries)} entries, {size}, in {cache.folder()}"
+    if not cache.allows(os.R_OK):
+        return f"{summary}, which cannot be read"
+    return summary if cache.allows(os.W_OK) else f"{summary}, which is read-only"
 
 
 def cache_command(options: Namespace) -> int:
-    if options.verb == "clear":
-        print(f"removed {cache.clear()} entries from {cache.folder()}")
-    else:
+    if options.verb == "size":
         print(_cache_summary())
-    return 0
+        return 0
+    print(f"removed {cache.clear()} entries from {cache.folder()}")
+    if cache.allows(os.R_OK | os.W_OK):
+        return 0
+    print(f"zellige: the cache may not be empty: it has {_cache_summary()}", file=sys.stderr)
+    return 1
 
 
 def _version(package: str) -> str:

@@ -86,15 +86,31 @@ class Entry(NamedTuple):
     path: Path
 
 
+def _listing(path: Path) -> list[Path]:
+    try:
+        return list(path.iterdir())
+    except OSError:
+        return []
+
+
 def entries() -> list[Entry]:
     """Our own files, drafts of killed writers included, the least recently used first."""
     found = []
-    for path in (path for kind in _KINDS for path in (folder() / kind).glob("*")):
+    for path in (path for kind in _KINDS for path in _listing(folder() / kind)):
         if _ENTRY_NAME.fullmatch(path.name):
             with contextlib.suppress(OSError):
                 status = path.stat()
                 found.append(Entry(status.st_mtime_ns, status.st_size, path))
     return sorted(found)
+
+
+def allows(access: int) -> bool:
+    """Whether this process has an `os.access` right wherever entries go, or would go."""
+    for kind in _KINDS:
+        path = (folder() / kind).absolute()
+        if not os.access(next(filter(os.path.exists, (path, *path.parents))), access | os.X_OK):
+            return False
+    return True
 
 
 def trim(most_bytes: int) -> int:

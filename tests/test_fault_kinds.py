@@ -60,7 +60,10 @@ KINDS = {
     "empty or mismatched arguments": ["runtime/test_arguments no_rows a_mismatch tensors_on_two"],
     "streams, graphs and devices": ["runtime/test_launches a_launch_joins a_captured one_kernel_follows"],
     "wrong cache keys": ["runtime/test_cache whatever_changes an_equal_program"],
-    "damaged or contended caches": ["runtime/test_cache a_damaged_entry processes_that_race a_full_or"],
+    "damaged or contended caches": [
+        "runtime/test_cache a_damaged_entry processes_that_race",
+        "runtime/test_cache_disks a_read_only a_disk_that_fills",
+    ],
     "autotuner side effects": ["autotuner/test_tuning the_caller_sees a_candidate_that_fails"],
 }
 """Each entry is a file, followed by the beginnings of its tests' names."""

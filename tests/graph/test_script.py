@@ -1,5 +1,8 @@
 """The parser and the printer."""
 
+import functools
+import runpy
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -249,3 +252,102 @@ def test_text_is_never_executed(line, tmp_path):
 def test_text_that_is_too_large_or_too_deep_is_refused(lines):
     with pytest.raises(GraphError):
         from_source(with_body(*lines, "return x"))
+
+
+Vector, Flag = R.Tensor((4,), "float32"), R.Tensor((), "bool")
+
+
+def decorated(tmp_path, body):
+    """`body` as that of a function in a file, which unlike text may use all of Python."""
+    head = "@R.function\ndef f(x: Vector, y: R.Tensor(('n',), 'float32'), c: Flag):\n    n = T.int64()\n    "
+    (path := tmp_path / "user.py").write_text(head + body.replace("\n", "\n    "))
+    return runpy.run_path(str(path), globals())["f"]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "z = x if c else y",
+        "z = x if not c else y",
+        "z = c and c",
+        "z = x < x < x",
+        "z = max(x, x)",
+        "z = [x for v in (c,) if v]",
+        "z = x if n == 4 else y",
+        "z = x if [n != 4][0] else y",
+        "if n % 2:\n    z = x\nelse:\n    z = y",
+        "if n == 4:\n    z = x\nelse:\n    z = y",
+    ],
+)
+def test_python_never_decides_on_what_is_known_only_at_run_time(tmp_path, line):
+    with pytest.raises(ScriptError, match=r"known only at run time.*\n.*user.py:4"):
+        decorated(tmp_path, f"{line}\nreturn z")
+
+
+@pytest.mark.parametrize(
+    "condition",
+    [
+        "n == n",
+        "n + 1 != n",
+        "x is not None and x.struct_info.shape[0] == 4",
+        "x != None",
+        "1 < 2 < 3",
+        "not ()",
+    ],
+)
+def test_python_decides_what_is_known_while_parsing(tmp_path, condition):
+    function = decorated(tmp_path, f"return x if {condition} else y")
+    assert function.body.body is function.params[0]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"), [("x == x * x", [1, 1, 0, 0]), ("[x != x * x for _ in 'a'][0]", [0, 0, 1, 1])]
+)
+def test_equality_of_tensors_is_elementwise(tmp_path, text, expected):
+    x = np.arange(4, dtype="float32")
+    assert graph.evaluate(decorated(tmp_path, f"return {text}"), x, x, np.array(True)).tolist() == expected
+
+
+@pytest.mark.parametrize(("flag", "factor"), [(True, 4), (False, 2)])
+def test_an_output_may_be_bound_under_a_python_condition(tmp_path, flag, factor):
+    body = f"with R.dataflow():\n  z = x + x\n  if {flag}:\n    z = z + z\n  R.output(z)\nreturn z"
+    x = np.arange(4, dtype="float32")
+    assert graph.evaluate(decorated(tmp_path, body), x, x, np.array(True)).tolist() == (factor * x).tolist()
+
+
+def test_a_function_in_a_class_that_is_no_module_is_parsed():
+    @functools.total_ordering
+    class Holder:
+        __lt__ = lambda self, other: False  # noqa: E731
+
+        @R.function
+        def same(x: Vector):
+            return x
+
+    assert isinstance(Holder.same, graph.Function) and Holder.same is Holder().same
+
+
+def test_odd_member_names_and_nested_attributes_survive_printing():
+    @I.ir_module
+    class Named:
+        @R.function(name="layer.0")
+        def layer_0(x: Vector):
+            return x
+
+    function = Named["layer.0"].with_attr("tiles", {"m": (64, 128)})
+    module = graph.IRModule({"layer.0": function, "layer.1": R.kernel("k", "digest")}, {"sizes": (1, 2)})
+    graph.assert_structural_equal(from_source(module.script()), module)
+
+
+@pytest.mark.parametrize(
+    ("rest", "message"),
+    [(", x: R.Tensor):\n  return x", "two parameters"), ("):\n  return R.sum(x, axis=0, axis=1)", "twice")],
+)
+def test_text_cannot_repeat_a_parameter_or_a_keyword(rest, message):
+    with pytest.raises(ScriptError, match=message):
+        from_source("@R.function\ndef f(x: R.Tensor" + rest)
+
+
+def test_a_symbol_declared_atop_the_text_keeps_its_name():
+    function = from_source("rows = T.int64()\n@R.function\ndef f(x: R.Tensor((rows,))):\n  return x")
+    assert 'R.Tensor(("rows",))' in function.script()

@@ -42,7 +42,7 @@ _PLAIN = int, str, type(None)
 def attr_key(value: Any) -> Hashable:
     if isinstance(value, _PLAIN):
         return value
-    if isinstance(value, tuple):
+    if isinstance(value, tuple | list):
         return tuple(map(attr_key, value))
     if isinstance(value, dict):
         return tuple([(key, attr_key(value[key])) for key in sorted(value)])

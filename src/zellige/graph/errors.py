@@ -28,11 +28,14 @@ script_line: ContextVar[Span | None] = ContextVar("zellige.graph.script_line", d
 """The statement that the parser is reading, which has no Python frame of its own."""
 
 
+_NOT_THE_USERS = "zellige.", "contextlib"
+
+
 def user_span() -> Span | None:
     """The innermost line of the user's code that led here."""
     if (span := script_line.get()) is not None:
         return span
     frame = sys._getframe(1)
-    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("zellige."):
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith(_NOT_THE_USERS):
         frame = frame.f_back
     return Span(frame.f_code.co_filename, frame.f_lineno)

@@ -72,12 +72,12 @@ def function(python_function: Any, frame: FrameType, options: Mapping[str, Any])
 
 
 def module(cls: type) -> IRModule:
-    from zellige.graph.script.parser import parse_module
+    from zellige.graph.script.parser import Definition, parse_module
 
     members = {}
     for name, value in vars(cls).items():
         if member := value if _is_member(value) else PrimFunc.of(value):
-            members[name] = member
+            members[member.options.get("name", name) if isinstance(member, Definition) else name] = member
         elif inspect.isfunction(value):
             raise ScriptError(f"{cls.__name__}.{name} needs @R.function or @T.prim_func", user_span())
     return parse_module(cls.__name__, members, vars(cls).get(MODULE_ATTRS))

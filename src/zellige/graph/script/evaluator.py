@@ -18,6 +18,7 @@ from zellige.graph import dims, types
 from zellige.graph.errors import ScriptError
 from zellige.graph.nodes import Expr, PrimFunc, PrimValue
 from zellige.graph.ops.calls import DTypeOf
+from zellige.graph.script import conditions
 
 MOST_DEPTH = 100
 _MOST_NAMED_ITEMS = 100_000
@@ -34,8 +35,11 @@ _BINARY: dict[type, Callable[[Any, Any], Any]] = {
     ast.LtE: operator.le,
     ast.Gt: operator.gt,
     ast.GtE: operator.ge,
+    ast.Eq: conditions.equal,
+    ast.NotEq: conditions.not_equal,
 }
 _ARITHMETIC = (int, float, dims.Symbolic, Expr)
+_DECORATORS = frozenset({"function", "ir_module", "prim_func", "rewriter"})
 _HAVE_FIELDS = (Expr, types.StructInfo, DTypeOf, dims.PrimExpr)
 _FIELDS = frozenset({"struct_info", "ty", "shape", "ndim", "dtype", "bits", "lanes", "astype"})
 
@@ -125,8 +129,9 @@ class Evaluator:
         if not self.is_trusted:
             raise ScriptError(f"script text cannot hold this kind of expression ({kind.__name__})")
         used = {name.id for name in ast.walk(node) if isinstance(name, ast.Name)}
-        code = compile(ast.Expression(node), "<script>", "eval")
-        return eval(code, {name: self.look_up(name) for name in used if name in self.names})
+        return conditions.run_in_python(
+            node, {name: self.look_up(name) for name in used if name in self.names}
+        )
 
     def values(self, nodes: list[Any], depth: int) -> list[Any]:
         found = []
@@ -183,18 +188,18 @@ class Evaluator:
 
     def call(self, node: ast.Call, depth: int) -> Any:
         callee = self.value(node.func, depth)
-        if not self.is_trusted and getattr(callee, "__name__", "") in (
-            "function",
-            "ir_module",
-            "prim_func",
-            "rewriter",
-        ):
+        if not self.is_trusted and getattr(callee, "__name__", "") in _DECORATORS:
             raise ScriptError(f"{callee.__name__} can only decorate a definition")
         named: dict[str, Any] = {}
         for keyword in node.keywords:
+            if keyword.arg in named:
+                raise ScriptError(f"the keyword {keyword.arg!r} is given twice")
             value = self.value(keyword.value, depth)
             named.update({keyword.arg: value} if keyword.arg else value)
-        result = callee(*self.values(node.args, depth), **named)
+        args = self.values(node.args, depth)
+        for compared in args if callee is max or callee is min else ():
+            conditions.known_now(compared)
+        result = callee(*args, **named)
         if type(result) is PrimFunc and result.program is None:
             return self.kernels.get(result.name, result)
         return result

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import copy
+import functools
 import hashlib
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
@@ -33,6 +34,8 @@ from zellige.graph.nodes import (
     type_of,
 )
 from zellige.graph.script import relax as R
+from zellige.graph.script import tir
+from zellige.graph.script.conditions import known_now
 from zellige.graph.script.evaluator import (
     Evaluator,
     Namespace,
@@ -86,6 +89,14 @@ class Definition:
     source: Source
     names: Mapping[str, Any]
     options: Mapping[str, Any]
+
+    @functools.cached_property
+    def _alone(self) -> Function:
+        return self.parse()
+
+    def __get__(self, instance: object, owner: type) -> Function:
+        """Its class has a decorator, which turned out not to make a module."""
+        return self._alone
 
     def parse(self, extra_names: Mapping[str, Any] | None = None, only_signature: bool = False) -> Any:
         names = ChainMap({}, dict(extra_names or {}), self.names)  # type: ignore[arg-type]
@@ -197,13 +208,15 @@ class _FunctionParser:
         arguments = tree.args
         if arguments.vararg or arguments.kwarg or arguments.kwonlyargs or arguments.defaults:
             raise ScriptError("a graph function takes positional parameters only, without defaults")
-        params = []
+        params: dict[str, Var] = {}
         for argument in (*arguments.posonlyargs, *arguments.args):
             self.at(argument)
             if argument.annotation is None:
                 raise ScriptError(f"the parameter {argument.arg!r} needs a type, such as R.Tensor")
-            params.append(Var(argument.arg, self.annotation(argument.annotation)))
-        return params
+            if argument.arg in params:
+                raise ScriptError(f"there are two parameters named {argument.arg!r}")
+            params[argument.arg] = Var(argument.arg, self.annotation(argument.annotation))
+        return list(params.values())
 
     def signature(self, tree: ast.FunctionDef, options: Mapping[str, Any]) -> types.FuncStructInfo:
         params = [param.struct_info for param in self.parameters(tree)]
@@ -294,7 +307,7 @@ class _FunctionParser:
         is_output = name in self.outputs
         if isinstance(value, R.Cast):
             value = self.scope.cast(value.value, value.struct_info, name, is_output)
-        elif isinstance(value, dims.Symbol) and not value.name:
+        elif tir.declares_symbol(value):
             value = read_dim(name)
         elif annotation is not None or _is_graph_value(value):
             value = self.emit(name, as_expr(value), annotation and self.annotation(annotation))
@@ -324,6 +337,11 @@ class _FunctionParser:
         for statement in body:
             self.outputs = {n for n in _assigned_names(statement) if n in outputs and last[n] is statement}
             self.statements([statement])
+        # Which statement binds an output last cannot be foreseen where Python decides an `if`.
+        self.outputs = outputs
+        for node in listed:
+            if isinstance(self.names.get(node.id), DataflowVar):
+                self.bind(node.id, self.names[node.id])
         self.outputs = set()
         self.scope.begin_block(False)
         for node in listed:
@@ -337,7 +355,7 @@ class _FunctionParser:
     def conditional(self, statement: ast.If) -> None:
         cond = self.value(statement.test)
         if not isinstance(cond, Expr):
-            self.statements(statement.body if cond else statement.orelse)
+            self.statements(statement.body if known_now(cond) else statement.orelse)
             return
         if not statement.orelse:
             raise ScriptError("an `if` on a graph value needs an `else`")

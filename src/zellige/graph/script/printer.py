@@ -46,8 +46,8 @@ def _quote(text: str) -> str:
     return json.dumps(text, ensure_ascii=False) if text.isprintable() else repr(text)
 
 
-def _is_plain(name: str) -> bool:
-    return name.isascii() and name.isidentifier() and not keyword.iskeyword(name) and not name.startswith("_")
+def _is_identifier(name: str) -> bool:
+    return name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
 
 
 def _parenthesised(items: list[str]) -> str:
@@ -151,7 +151,8 @@ class Printer:
             case GlobalVar() if self.module is None or expr not in self.module:
                 return f"R.global_var({_quote(expr.name)})"
             case GlobalVar():
-                return f"cls.{expr.name}" if _is_plain(expr.name) else f"cls[{_quote(expr.name)}]"
+                is_plain = _is_identifier(expr.name) and not expr.name.startswith("_")
+                return f"cls.{expr.name}" if is_plain else f"cls[{_quote(expr.name)}]"
             case Op():
                 return f"R.{expr.name.removeprefix('relax.')}"
         return f"<{type(expr).__name__}>"
@@ -222,7 +223,7 @@ class Printer:
 
     def header(self, decorator: str, options: list[str], name: str, depth: int) -> str:
         """Write the decorator, and return an identifier for the definition."""
-        is_plain = name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
+        is_plain = _is_identifier(name)
         options = options if is_plain else [*options, f"name={_quote(name)}"]
         self.write(depth, f"@{decorator}({', '.join(options)})" if options else f"@{decorator}")
         return name if is_plain else _Names().fresh(name)
@@ -250,7 +251,10 @@ class Printer:
 
     def kernel(self, kernel: PrimFunc, name: str, depth: int) -> None:
         if kernel.source is None:
-            self.write(depth, f"{name} = {self.expr(kernel)}")
+            text = self.expr(kernel)
+            if not _is_identifier(name):
+                name, text = _Names().fresh(name), f"{text[:-1]}, member={_quote(name)})"
+            self.write(depth, f"{name} = {text}")
             return
         self.prefixes.add("T")
         identifier = self.header("T.prim_func", ["private=True"] * kernel.is_private, name, depth)

@@ -18,9 +18,31 @@ from zellige.graph.script import decorators
 from zellige.graph.script.evaluator import Namespace, read_dim
 
 __all__ = [
-    "Any", "Callable", "ExternFunc", "Object", "Prim", "Shape", "ShapeExpr", "Tensor", "Tuple",
-    "TupleGetItem", "const", "dataflow", "func_attr", "function", "global_var", "kernel", "match_cast",
-    "memory", "output", "prim_value", "rewriter", "shape", "str", "tuple",
+    "Any",
+    "Callable",
+    "ExternFunc",
+    "Object",
+    "Prim",
+    "Shape",
+    "ShapeExpr",
+    "Tensor",
+    "Tuple",
+    "TupleGetItem",
+    "const",
+    "dataflow",
+    "func_attr",
+    "function",
+    "global_var",
+    "inspect",
+    "kernel",
+    "match_cast",
+    "memory",
+    "output",
+    "prim_value",
+    "rewriter",
+    "shape",
+    "str",
+    "tuple",
 ]  # fmt: skip
 __all__ += ops.__all__
 
@@ -29,7 +51,6 @@ _F = typing.TypeVar("_F")
 
 memory = Namespace("R.memory", view=ops.calls.view)
 inspect = Namespace("R.inspect", dtype_part=ops.calls.dtype_part)
-__all__ += ["inspect"]
 
 
 def _annotation(make: _F) -> _F:
@@ -102,8 +123,11 @@ def global_var(name: builtins.str) -> nodes.GlobalVar:
     return nodes.GlobalVar(builtins.str(name))
 
 
-def kernel(name: builtins.str, digest: builtins.str = "") -> nodes.PrimFunc:
-    """A tile kernel by name. Text cannot hold one: `from_source` and `load` take it in `kernels`."""
+def kernel(name: builtins.str, digest: builtins.str = "", *, member: builtins.str = "") -> nodes.PrimFunc:
+    """A tile kernel by name. Text cannot hold one: `from_source` and `load` take it in `kernels`.
+
+    `member` is its name in a module, where that is no identifier.
+    """
     return nodes.PrimFunc(builtins.str(name), builtins.str(digest))
 
 

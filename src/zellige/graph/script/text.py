@@ -100,11 +100,13 @@ def _module(tree: ast.ClassDef, names: dict[str, Any], source: Source) -> Any:
                 case ast.Assign(targets=[ast.Name(id=name)], value=ast.Call(func=callee) as call) if (
                     evaluator.value(callee) is relax.kernel
                 ):
-                    members[name] = evaluator.value(call)
-                case ast.Expr(value=ast.Call(func=callee, args=[given])) if (
+                    given = {keyword.arg: keyword.value for keyword in call.keywords}
+                    key = str(evaluator.value(given["member"])) if "member" in given else name
+                    members[key] = evaluator.value(call)
+                case ast.Expr(value=ast.Call(func=callee, args=[mapping])) if (
                     evaluator.value(callee) is ir.module_attrs
                 ):
-                    attrs = dict(evaluator.value(given))
+                    attrs = dict(evaluator.value(mapping))
                 case ast.Expr(value=ast.Constant()) | ast.Pass():
                     pass
                 case _:
@@ -148,7 +150,8 @@ def from_source(
                     result = _module(statement, names, origin)
                 case ast.Assign(targets=[ast.Name(id=name)]):
                     evaluator = origin.evaluator(names)
-                    names[name] = evaluator.named(evaluator.value(statement.value))
+                    value = evaluator.named(evaluator.value(statement.value))
+                    names[name] = dims.Symbol(name) if tir.declares_symbol(value) else value
                 case ast.Import() | ast.ImportFrom():
                     _import(statement, names, origin)
                 case ast.Expr(value=ast.Constant()):

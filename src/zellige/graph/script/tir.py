@@ -5,6 +5,7 @@ This is not the tile language, which is `zellige.language`.
 
 from __future__ import annotations
 
+import builtins
 from typing import Any
 
 from zellige.graph import dims
@@ -35,7 +36,7 @@ __all__ = [
     "uint16",
     "uint32",
     "uint64",
-]  # fmt: skip
+]
 
 
 class IntegerType(str):
@@ -43,6 +44,11 @@ class IntegerType(str):
 
     def __call__(self, value: Any = None, is_size_var: Any = False) -> Any:
         return dims.Symbol("") if value is None else dims.public(dims.as_dim(value))
+
+
+def declares_symbol(value: Any) -> builtins.bool:
+    """Whether `value` is a bare `T.int64()`, which takes the name that it is assigned to."""
+    return isinstance(value, dims.Symbol) and not value.name
 
 
 int8, int16, int32, int64 = (IntegerType(f"int{bits}") for bits in (8, 16, 32, 64))

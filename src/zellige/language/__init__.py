@@ -14,6 +14,13 @@ from zellige.language.atomics import (
 )
 from zellige.language.branches import Else, If, Then
 from zellige.language.checks import assume, device_assert, evaluate, print
+from zellige.language.clusters import (
+    ClusterKernel,
+    block_rank_in_cluster,
+    cluster_arrive,
+    cluster_sync,
+    cluster_wait,
+)
 from zellige.language.copies import async_copy, clear, copy, fill, ptx_commit_group, ptx_wait_group, transpose
 from zellige.language.eager import const, empty
 from zellige.language.foreign import (
@@ -28,6 +35,7 @@ from zellige.language.hints import annotate_min_blocks_per_sm, annotate_safe_val
 from zellige.language.hints import ignored_hint as _ignored_hint
 from zellige.language.hopper import (
     alloc_barrier,
+    copy_cluster,
     mbarrier_arrive,
     mbarrier_arrive_expect_tx,
     mbarrier_wait_parity,
@@ -266,6 +274,9 @@ type_annotation = dtype
 handle = ptr
 match_buffer = make_tensor
 barrier_arrive = mbarrier_arrive
+ptx_arrive_cluster_barrier = mbarrier_arrive
+alloc_cluster_barrier = alloc_barrier
+cluster_arrive_relaxed = cluster_arrive
 barrier_wait = mbarrier_wait_parity
 cp_async_barrier_noinc = mbarrier_arrive
 int4 = "int4"  # Only a name, which programs compare with. Nothing can be of this type.
@@ -306,6 +317,7 @@ __all__ = [
     "And",
     "Buffer",
     "Cast",
+    "ClusterKernel",
     "Else",
     "Fragment",
     "FragmentBuffer",
@@ -341,6 +353,7 @@ __all__ = [
     "all_sync",
     "alloc_barrier",
     "alloc_buffer",
+    "alloc_cluster_barrier",
     "alloc_fragment",
     "alloc_global",
     "alloc_local",
@@ -381,6 +394,7 @@ __all__ = [
     "bitwise_not",
     "bitwise_or",
     "bitwise_xor",
+    "block_rank_in_cluster",
     "bool",
     "c2d_im2col",
     "call_extern",
@@ -390,10 +404,15 @@ __all__ = [
     "ceildiv",
     "clamp",
     "clear",
+    "cluster_arrive",
+    "cluster_arrive_relaxed",
+    "cluster_sync",
+    "cluster_wait",
     "clz",
     "comm_reducer",
     "const",
     "copy",
+    "copy_cluster",
     "copysign",
     "cos",
     "cosh",
@@ -506,6 +525,7 @@ __all__ = [
     "prim_func",
     "print",
     "ptr",
+    "ptx_arrive_cluster_barrier",
     "ptx_commit_group",
     "ptx_cp_async",
     "ptx_wait_group",

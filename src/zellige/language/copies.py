@@ -30,6 +30,10 @@ def copy(
     Reads outside a global tensor give zero, and writes outside it are dropped.
     """
     tracer.in_kernel("T.copy")
+    for key in {"cluster_mask", "dst_block"}.intersection(annotations or ()):
+        raise UnsupportedError(
+            f"the annotation {key!r} is not supported", hint=f"write T.copy_cluster({key}=)"
+        )
     source, target = boxes.pair(src, dst, "T.copy")
     if loop_layout is not None:
         tracer.open_launch("T.copy").hints["automatic_barriers"] = True

@@ -7,12 +7,12 @@ roles that the barriers allow. So these programs run on every backend.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from zellige.errors import DTypeError, ProgramError
 from zellige.ir import Call, Expr, If, arith, build
-from zellige.language import arrays, copies, products, scalars, tracer, values
+from zellige.language import arrays, clusters, copies, products, scalars, tracer, values
 from zellige.language.arrays import Array, Tile
 from zellige.language.roles import Barriers
 from zellige.language.values import Integer, Value
@@ -42,19 +42,24 @@ def alloc_barrier(arrive_count: int | Sequence[int]) -> Any:
     return _Mbarrier(Barriers(arrays.on_chip("arrivals", len(counts), "int32", "local").buffer, counts))
 
 
-def _signal(mbarrier: Any, what: str, *parity: Expr) -> None:
+def _signal(mbarrier: Any, what: str, *operands: Expr, **attrs: Any) -> None:
     now = tracer.in_kernel(what)
     if not isinstance(mbarrier, _Mbarrier):
         raise DTypeError(f"{what} needs a T.alloc_barrier, got {mbarrier!r}")
     if now.in_parallel:
         raise ProgramError(f"{what} is inside T.Parallel, whose iterations belong to no one thread")
     position = values.to_index(0 if mbarrier.position is None else mbarrier.position)
-    now.emit(Call("barrier", (position, *parity), {"mbarriers": mbarrier.barriers}, span=now.span()))
+    attrs["mbarriers"] = mbarrier.barriers
+    now.emit(Call("barrier", (position, *operands), attrs, span=now.span()))
 
 
-def mbarrier_arrive(mbarrier: Any) -> None:
-    """Each thread that gets here arrives at the barrier."""
-    _signal(mbarrier, "T.mbarrier_arrive")
+def mbarrier_arrive(mbarrier: Any, cta_id: Integer | None = None) -> None:
+    """Each thread that gets here arrives at the barrier: its own block's, or that of the rank `cta_id`."""
+    what = "T.mbarrier_arrive"
+    if cta_id is None:
+        _signal(mbarrier, what)
+    else:
+        _signal(mbarrier, what, clusters.checked_rank(cta_id, what), cluster="signal")
 
 
 def mbarrier_arrive_expect_tx(mbarrier: Any, tx: Integer) -> None:
@@ -93,10 +98,43 @@ def shuffle_elect(thread_extent: int) -> Value:
 
 
 def tma_copy(
-    src: Tile, dst: Tile, *, barrier: Any = None, eviction_policy: Any = None, annotations: Any = None
+    src: Tile,
+    dst: Tile,
+    *,
+    barrier: Any = None,
+    cluster_mask: int | None = None,
+    leader_scope_threads: int | None = None,
+    eviction_policy: str | None = None,
+    annotations: Mapping[str, Any] | None = None,
 ) -> None:
     """`T.copy`, for a program that arrives at `barrier` and waits for it by itself."""
-    copies.copy(src, dst)
+    copy_cluster(src, dst, cluster_mask=cluster_mask, annotations=annotations)
+
+
+def copy_cluster(
+    src: Tile,
+    dst: Tile,
+    *,
+    dst_block: Integer | None = None,
+    cluster_mask: int | None = None,
+    remote_barrier: Any = None,
+    eviction_policy: str | None = None,
+    coalesced_width: int | None = None,
+    annotations: Mapping[str, Any] | None = None,
+    loop_layout: Any = None,
+) -> None:
+    """`T.copy` to the blocks of `cluster_mask`, or to `dst_block`, whose `remote_barrier` gets an arrival."""
+    if cluster_mask and (dst_block is not None or remote_barrier is not None):
+        raise ProgramError("T.copy_cluster takes cluster_mask, or dst_block and remote_barrier, but not both")
+    if cluster_mask:
+        clusters.multicast(src, dst, cluster_mask)
+    elif dst_block is None:
+        copies.copy(src, dst, annotations=annotations)
+    else:
+        rank = clusters.checked_rank(dst_block, "T.copy_cluster")
+        clusters.send(src, dst, rank)
+        if remote_barrier is not None:
+            _signal(remote_barrier, "T.copy_cluster", rank, cluster="signal", threads=1)
 
 
 def wgmma_gemm(A: Tile, B: Tile, C: Array, *args: Any, **named: Any) -> None:

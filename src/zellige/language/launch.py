@@ -9,9 +9,10 @@ from dataclasses import replace
 from typing import Any, NoReturn
 
 from zellige.errors import ProgramError, UnsupportedError
-from zellige.ir import Block, Call, Let, Stmt, Store, Var, arith, build, walk
+from zellige.ir import Block, Call, Expr, Let, Stmt, Store, Var, arith, build, walk
 from zellige.ir import Kernel as KernelStmt
 from zellige.language import (
+    cluster_folding,
     loops,
     loose_fragments,
     ownership,
@@ -35,6 +36,8 @@ class Kernel:
     The grid has one to three extents. `threads` is a count, or a tuple of up to three.
     `is_cpu` makes its default 1, as in TileLang's programs for processors.
     """
+
+    _cluster_dims: tuple[int, ...] = ()
 
     def __init__(
         self,
@@ -74,7 +77,8 @@ class Kernel:
                 raise ProgramError(f"the grid extent {extent} {problem}")
         extents = _thread_extents(self._threads)
         blocks = tuple(loops.counter(f"b{axis}", extent) for axis, extent in zip("xyz", grid, strict=False))
-        now.launch = Launch(blocks, grid, arith.counter("thread", math.prod(extents)), extents)
+        cluster = cluster_folding.Cluster(blocks, _dividing(self._cluster_dims, grid))
+        now.launch = Launch(blocks, grid, arith.counter("thread", math.prod(extents)), extents, cluster)
         now.launch.sources += [self._prelude] if self._prelude else []
         self._scope = now.open("kernel")
         now.emit(*(stmt for scope, stmt in now.assumed if scope.is_open))
@@ -92,14 +96,16 @@ class Kernel:
         body = ownership.obey_layouts(loose_fragments.share_updates(body, launch.layouts), launch)
         if launch.reducers:
             body = reducers.expand_updates(walk.remove_dead_lets(body), launch.reducers)
+        now.emit(*_host_checks(body, launch))
+        bodies = cluster_folding.without_clusters(body, launch)
         if launch.has_roles:
-            body = roles.serialise(walk.remove_dead_lets(body), launch.thread)
+            body = roles.serialise([walk.remove_dead_lets(one) for one in bodies], launch.thread)
         else:
+            (body,) = bodies
             suspects.warn_about(body)
         if launch.has_roles or launch.layouts:
             launch.hints["automatic_barriers"] = True
         now.launch, span, threads = None, self._scope.span, math.prod(launch.thread_extents)
-        now.emit(*_host_checks(body, launch))
         for part in _between_grid_barriers(body, launch):
             name = f"{now.name}_{now.kernel_count}" if now.kernel_count else now.name
             now.kernel_count += 1
@@ -108,6 +114,19 @@ class Kernel:
                     name, launch.blocks, launch.grid, launch.thread, threads, part, launch.hints, span=span
                 )
             )
+
+
+def _dividing(cluster_dims: tuple[int, ...], grid: tuple[Expr, ...]) -> tuple[int, ...]:
+    """A cluster's extent on each axis of the grid, which must hold whole clusters."""
+    now = tracer.current()
+    for extent, dim in zip((*grid, arith.ONE, arith.ONE), cluster_dims, strict=False):
+        is_whole = build.compare("eq", arith.floormod(extent, dim), 0)
+        message = f"the grid extent {extent} is no multiple of its cluster's, {dim}"
+        if is_whole == build.FALSE:
+            raise ProgramError(message, hint="round the grid up; writes outside a tensor are dropped")
+        if is_whole != build.TRUE:
+            now.emit(Call("assert", (is_whole,), {"message": message}, span=now.span()))
+    return (*cluster_dims, 1, 1, 1)[: len(grid)]
 
 
 def _host_checks(body: Block, launch: Launch) -> list[Stmt]:

@@ -76,6 +76,7 @@ class PersistentTileScheduler:
 
     After `init(worker)`, and while `valid()`, the current tile is (`m_idx`, `n_idx`); `next_tile()`
     moves on. Tiles come in panels that are `swizzle_size` wide, down the rows if `column_major`.
+    With a `cluster_size`, workers are clusters, and `m_idx` counts groups of that many rows.
     """
 
     def __init__(
@@ -89,11 +90,10 @@ class PersistentTileScheduler:
         stateful: bool = True,
         name: str | None = None,
     ) -> None:
-        if cluster_size != 1:
-            raise UnsupportedError("T.PersistentTileScheduler: thread-block clusters are not available")
-        self.num_workers = launch.get_block_extent() if num_workers is None else num_workers
+        self.num_workers = launch.get_block_extent() // cluster_size if num_workers is None else num_workers
         self._order = 1 if column_major else -1
-        self._length, self._breadth = (num_m_tiles, num_n_tiles)[:: self._order]
+        rows = maths.ceildiv(num_m_tiles, cluster_size)
+        self._length, self._breadth = (rows, num_n_tiles)[:: self._order]
         self._panel = swizzle_size
         self._number, self._trip = (arrays.new_cell(part, "int32", None) for part in ("tile", "trip"))
 

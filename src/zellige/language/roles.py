@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -57,6 +57,11 @@ class Barriers(NamedTuple):
             count = build.select(build.compare("eq", position, number), arith.lift(other), count)
         return count
 
+    def parity_at(self, position: Expr) -> Expr:
+        """The parity of the phase that an arrival would join."""
+        tally = build.cast(Load(self.arrivals, (position,)), position.dtype)
+        return arith.floordiv(tally, self.count_at(position))
+
 
 def _is_signal(stmt: Stmt) -> bool:
     return isinstance(stmt, Call) and "mbarriers" in stmt.attrs
@@ -66,26 +71,35 @@ def _has_signals(block: Block) -> bool:
     return any(map(_is_signal, walk.statements(block)))
 
 
-def serialise(body: Block, thread: Var) -> Block:
-    groups = Groups(thread)
-    body, owned = separate_variables(_with_named_barriers_as_signals(body, groups), groups)
-    roles = _Roles(groups, body, owned)
-    in_order = roles.spread(body, roles.everyone)
-    if _Rehearsal().passes(in_order, {}):
-        return walk.rewrite_statements(in_order, lambda stmt: () if _is_signal(stmt) else None)
-    signals = [stmt for stmt in walk.statements(body) if isinstance(stmt, Call) and _is_signal(stmt)]
+def serialise(bodies: Sequence[Block], thread: Var) -> Block:
+    """One body in place of `bodies`, which run side by side and each on a whole block's threads."""
+    parts = [_Roles(Groups(thread), body) for body in bodies]
+    in_order = [part.spread(part.body, part.everyone) for part in parts]
+    whole = tuple(stmt for block in in_order for stmt in block)
+    if _Rehearsal().passes(whole, {}):
+        return walk.rewrite_statements(whole, lambda stmt: () if _is_signal(stmt) else None)
+    signals = [
+        s for part in parts for s in walk.statements(part.body) if isinstance(s, Call) and _is_signal(s)
+    ]
+    in_turns, *others = (part.in_turns(part.body) for part in parts)
+    if others:
+        if any(part.has_coroutines for part in parts):
+            raise UnsupportedError(
+                "the blocks of a cluster exchange data, and groups of their threads wait for each other",
+                signals[0].span,
+                hint="write the producer and the consumer as one T.Pipelined loop",
+            )
+        in_turns = coroutines.interleave(in_order, _readiness, _STUCK, signals[0].span)
     tallies = dict.fromkeys(signal.attrs["mbarriers"].arrivals for signal in signals)
     zeros = [Store(t, (arith.lift(i),), build.const(0, t.dtype)) for t in tallies for i in range(t.size)]
-    return (*zeros, *walk.rewrite_statements(roles.in_turns(body), _as_arithmetic))
+    return (*zeros, *walk.rewrite_statements(in_turns, _as_arithmetic))
 
 
 def _readiness(stmt: Stmt) -> Expr | None:
     """For a wait, the condition under which it passes."""
     if not (isinstance(stmt, Call) and _is_signal(stmt) and len(stmt.args) == 2):
         return None
-    barriers, position = stmt.attrs["mbarriers"], stmt.scalar(0)
-    tally = build.cast(Load(barriers.arrivals, (position,)), position.dtype)
-    return build.compare("ne", arith.floordiv(tally, barriers.count_at(position)), stmt.scalar(1))
+    return build.compare("ne", stmt.attrs["mbarriers"].parity_at(stmt.scalar(0)), stmt.scalar(1))
 
 
 def _as_arithmetic(stmt: Stmt) -> Block | None:
@@ -149,17 +163,19 @@ def _with_named_barriers_as_signals(body: Block, groups: Groups) -> Block:
         arrive = replace(stmt, args=(arith.ZERO,), attrs={"mbarriers": barriers})
         if only_arrives:
             return (arrive,)
-        phase, tally = arith.counter("phase", 2), build.cast(build.load(barriers.arrivals, 0), dtypes.index)
-        joined = Let(phase, arith.floormod(arith.floordiv(tally, count), 2), span=stmt.span)
+        phase = arith.counter("phase", 2)
+        joined = Let(phase, arith.floormod(barriers.parity_at(arith.ZERO), 2), span=stmt.span)
         return joined, arrive, replace(arrive, args=(arith.ZERO, phase))
 
     return groups.rewrite(body, groups.everyone, rule)
 
 
 class _Roles:
-    def __init__(self, groups: Groups, body: Block, owned: set[Buffer]) -> None:
+    def __init__(self, groups: Groups, body: Block) -> None:
         self.arms, self.everyone = groups.arms, groups.everyone
-        self.private = private_state(body, groups.thread, owned)
+        self.body, owned = separate_variables(_with_named_barriers_as_signals(body, groups), groups)
+        self.has_coroutines = False
+        self.private = private_state(self.body, groups.thread, owned)
         # The whole block keeps these for their role, so that they can steer its tile operations.
         self.alike = owned - self.private
 
@@ -189,7 +205,7 @@ class _Roles:
             )
         match stmt:
             case Call() if _is_signal(stmt):
-                yield replace(stmt, attrs={**stmt.attrs, "threads": len(group.threads)})
+                yield replace(stmt, attrs={"threads": len(group.threads), **stmt.attrs})
             case Call("barrier"):
                 yield replace(stmt, attrs={})
             case If() | For() | While() if not is_private:
@@ -250,6 +266,7 @@ class _Roles:
             roles = [*(role for role in roles if not role & threads), joined]
         if len(roles) < 2 or not _has_signals(stretch):
             return self.spread(stretch, self.everyone)
+        self.has_coroutines = True
         parts = [walk.remove_dead_lets(self.spread(stretch, self.everyone, role)) for role in roles]
         return coroutines.interleave(parts, _readiness, _STUCK, stretch[0].span)
 

@@ -23,6 +23,7 @@ from zellige.ir import Block, Buffer, Call, Expr, Jump, Let, Stmt, Var
 
 if TYPE_CHECKING:
     from zellige.language.branches import Branch
+    from zellige.language.cluster_folding import Cluster
 
 ScopeKind = Literal["host", "kernel", "branch", "loop", "parallel", "expression"]
 
@@ -79,6 +80,7 @@ class Launch:
     grid: tuple[Expr, ...]
     thread: Var
     thread_extents: tuple[int, ...]
+    cluster: Cluster
     hints: dict[str, Any] = field(default_factory=dict)
     safe_values: dict[Buffer, Expr] = field(default_factory=dict)
     placements: dict[Buffer, Callable[[tuple[Expr, ...]], tuple[Expr, ...]]] = field(default_factory=dict)

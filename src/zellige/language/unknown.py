@@ -14,7 +14,6 @@ _BY_COMPILER = "T.copy, T.gemm and T.Pipelined use these instructions by themsel
 _REASONS = {
     "tcgen05|alloc_tmem|clc_|blockscaled": "it needs a Blackwell GPU, which Zellige does not target",
     "mfma|wmma|rdna|simdgroup": "it is for hardware that Zellige does not target",
-    "[cC]luster": "thread-block clusters are not available",
     "barrier|tma_|wgmma|warpgroup|ptx_|WS": _BY_COMPILER,
     "call_.*(extern|intrin)": "use T.call_extern, or write the function as a @T.macro",
     "^(program_id|blockIdx)$": "a block's indices come from `with T.Kernel(...) as bx`",

@@ -140,3 +140,44 @@ def test_explain_covers_graph_patterns():
 def test_a_misspelt_operator_gets_a_suggestion():
     with pytest.raises(ValueError, match=r"did you mean 'relax\.matmul'"):
         is_op("relax.matmull")
+
+
+Vector = R.Tensor((4,), "float32")
+
+
+@R.rewriter
+class SumAndProduct:
+    @R.function
+    def pattern(a: Vector, b: Vector):
+        return a + b, a * b
+
+    @R.function
+    def replacement(a: Vector, b: Vector):
+        return b + a, b * a
+
+
+def test_explain_and_draw_see_the_separate_members_of_a_tuple_pattern():
+    function = function_of([(4,), (4,)], lambda a, b: (a + b) - (a * b))
+    assert "matches\n  lv = R.add(x0, x1)" in SumAndProduct.explain(function)
+    assert graph.draw(function, SumAndProduct).svg.count('fill="#ffd9a8"') == 3  # Two boxes and the key.
+    too_early = function_of([(4,), (4,)], lambda a, b: R.exp(a + b) - (a * b))
+    assert SumAndProduct.explain(too_early).endswith("lv1 reads it before lv2 is bound")
+
+
+@pytest.mark.parametrize(
+    ("mistake", "remedy"),
+    [
+        (lambda f: graph.explain(f, wildcard()), "comes before the graph"),
+        (lambda f: graph.explain(wildcard() >> wildcard(), f), "pass the context"),
+        (lambda f: wildcard().explain(f.script()), "IRModule or an R.function"),
+        (lambda f: PatternContext().match_dfb(f), "body.blocks"),
+        (lambda f: graph.rewrite_call(PatternContext(), print, f), "to rewrite_bindings"),
+        (lambda f: graph.rewrite_bindings(wildcard(), print, f), "to rewrite_call"),
+        (lambda f: graph.FuseOpsByPattern([wildcard()]), "name"),
+        (lambda f: graph.FuseOpsByPattern(("name", wildcard())), "name"),
+        (lambda f: graph.FuseOpsByPattern([(wildcard(), "name")]), "name"),
+    ],
+)
+def test_an_argument_of_the_wrong_kind_gets_a_remedy(mistake, remedy):
+    with pytest.raises(graph.GraphTypeError, match=remedy):
+        mistake(function_of([(4,)], R.exp))

@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 
 from zellige.graph import dims, types, walk
 from zellige.graph.dpl import DFPattern, PatternContext
-from zellige.graph.dpl.explain import all_regions
 from zellige.graph.dpl.matcher import Matcher
+from zellige.graph.dpl.scattered import is_root
 from zellige.graph.dpl.search import Search, UseDef
 from zellige.graph.errors import GraphTypeError
 from zellige.graph.module import IRModule, as_module
 from zellige.graph.nodes import Binding, Call, Function, GlobalVar, If, MatchCast, TupleGetItem, Var
 from zellige.graph.ops.registry import op_name
+from zellige.graph.regions import all_regions
 from zellige.graph.rewrite.composites import FusionPattern, matched_variables
 
 _MOST_NOTEBOOK_VALUES = 400
@@ -171,10 +172,10 @@ def _matches(pattern: Any, function: Function) -> Iterator[Group]:
                 search.retire(var for each, var in match.items() if each in users)
                 yield name, list(match.values())
         else:
-            values = UseDef(region).values
-            matcher = Matcher(values)
+            uses = UseDef(region)
+            values, matcher = uses.values, Matcher(uses.values)
             for var in reversed(values):
-                if matcher.first(pattern, var) is not None:
+                if is_root(pattern, var, uses, matcher):
                     yield name, list(matched_variables(matcher, values) or [var])
 
 

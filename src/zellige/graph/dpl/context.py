@@ -5,11 +5,11 @@ from __future__ import annotations
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from zellige.graph.errors import GraphError, user_span
+from zellige.graph.errors import GraphError, GraphTypeError, user_span
+from zellige.graph.nodes import BindingBlock, Var
 
 if TYPE_CHECKING:
     from zellige.graph.dpl.patterns import DFPattern, SameShapeConstraint
-    from zellige.graph.nodes import BindingBlock, Var
 
 
 class Edge(NamedTuple):
@@ -57,6 +57,9 @@ class PatternContext:
         """The variable for each pattern that is on an edge, in the block's first match; or None."""
         from zellige.graph.dpl.search import Search
 
+        if not isinstance(dfb, BindingBlock):
+            message = f"match_dfb takes a block, got {type(dfb).__name__}"
+            raise GraphTypeError(message, user_span(), hint="pass function.body.blocks[0]")
         return next(Search(self, dfb.bindings).matches(), None)
 
     def explain(self, graph: Any) -> str:

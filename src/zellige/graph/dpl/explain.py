@@ -2,77 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from typing import Any
 
-from zellige.graph import walk
 from zellige.graph.dpl import patterns as p
 from zellige.graph.dpl.context import PatternContext
 from zellige.graph.dpl.matcher import Matcher
+from zellige.graph.dpl.printer import describe
+from zellige.graph.dpl.scattered import is_root
 from zellige.graph.dpl.search import Search, UseDef
-from zellige.graph.module import IRModule
-from zellige.graph.nodes import Binding, BindingBlock, Function, Op, SeqExpr, Var
-from zellige.graph.regions import regions_of
-
-_MOST_SHOWN_DEPTH = 4
-
-
-def describe(pattern: Any, depth: int = 0) -> str:
-    """A pattern as short text, in which `*` is a wildcard."""
-
-    def each(patterns: Sequence[Any]) -> str:
-        return ", ".join(describe(inner, depth + 1) for inner in patterns)
-
-    if depth > _MOST_SHOWN_DEPTH:
-        return "..."
-    inner = describe(pattern.pattern, depth) if hasattr(pattern, "pattern") else ""
-    match pattern:
-        case p.WildcardPattern():
-            return "*"
-        case p.ConstantPattern():
-            return "is_const()"
-        case p.VarPattern() | p.GlobalVarPattern():
-            kind = (
-                "gv"
-                if isinstance(pattern, p.GlobalVarPattern)
-                else "dfv"
-                if isinstance(pattern, p.DataflowVarPattern)
-                else "var"
-            )
-            return f"is_{kind}({repr(pattern.name) * bool(pattern.name)})"
-        case p.ExternFuncPattern():
-            return f"ExternFunc({pattern.global_symbol!r})"
-        case p.ExprPattern():
-            return str(pattern.expr)
-        case p.CallPattern():
-            more = ", ..." * pattern.varg_default_wildcard
-            return f"{describe(pattern.op, depth)}({each(pattern.args)}{more})"
-        case p.FunctionPattern():
-            return f"function({each(pattern.params or ())}): {each([pattern.body])}"
-        case p.TuplePattern() | p.UnorderedTuplePattern():
-            return (
-                f"({each(pattern.fields)})"
-                if isinstance(pattern, p.TuplePattern)
-                else f"{{{each(pattern.fields)}}}"
-            )
-        case p.TupleGetItemPattern():
-            return f"{each([pattern.tuple])}[{'*' if pattern.index < 0 else pattern.index}]"
-        case p.OrPattern() | p.AndPattern():
-            sign = "|" if isinstance(pattern, p.OrPattern) else "&"
-            return f"({each([pattern.left])} {sign} {each([pattern.right])})"
-        case p.NotPattern():
-            return f"~{each([pattern.reject])}"
-        case p.PrimArrPattern():
-            return f"is_shape({pattern.fields})"
-        case p.DataTypePattern():
-            return f"{inner}.has_dtype({pattern.dtype!r})"
-        case p.ShapePattern():
-            return f"{inner}.has_shape({pattern.shape})"
-        case p.StructInfoPattern():
-            return f"{inner}.has_struct_info({pattern.struct_info})"
-        case p.AttrPattern():
-            return f"{inner}.has_attr({pattern.attrs})"
-    return inner
+from zellige.graph.errors import GraphTypeError
+from zellige.graph.nodes import Binding, Op, Var
+from zellige.graph.regions import all_regions
 
 
 class _Furthest(Matcher):
@@ -97,26 +38,13 @@ def _where(binding: Binding) -> str:
     return f"{binding.var} = {binding.value}" + (f"  ({span})" if span else "")
 
 
-def all_regions(graph: Any) -> Iterator[Sequence[Binding]]:
-    """Every run of bindings that a match can lie in."""
-    if isinstance(graph, BindingBlock):
-        yield graph.bindings
-        return
-    functions = (
-        [f for _, f in graph.items() if isinstance(f, Function)] if isinstance(graph, IRModule) else [graph]
-    )
-    for node in (node for function in functions for node in walk.descendants(function)):
-        for block in node.blocks if isinstance(node, SeqExpr) else ():
-            yield from (bindings for bindings, is_region in regions_of(block) if is_region)
-
-
 def _explain_expression(pattern: p.DFPattern, graph: Any) -> str:
     matched, best = [], (-1, "the graph has no bindings")
     for region in all_regions(graph):
-        values = UseDef(region).values
-        for binding in (binding for binding in region if binding.var in values):
-            matcher = _Furthest(values)
-            if matcher.first(pattern, binding.var) is not None:
+        uses = UseDef(region)
+        for binding in (binding for binding in region if binding.var in uses.values):
+            matcher = _Furthest(uses.values)
+            if is_root(pattern, binding.var, uses, matcher):
                 matched.append(binding)
             elif matcher.progress > best[0]:
                 best = matcher.progress, f"nearest: {_where(binding)}\n  failed: {matcher.reason}"
@@ -171,4 +99,9 @@ def explain(pattern: Any, graph: Any) -> str:
         return _explain_context(pattern, graph)
     if isinstance(pattern, p.DFPattern):
         return _explain_expression(pattern, graph)
+    if isinstance(pattern, p.PatternSeq) or not hasattr(pattern, "patterns"):
+        raise GraphTypeError(
+            f"expected a pattern, a PatternContext or a rewriter, got {type(pattern).__name__}",
+            hint="the pattern comes before the graph; for `a >> b`, pass the context that it was made in",
+        )
     return "\n".join(explain(each, graph) for each in pattern.patterns)

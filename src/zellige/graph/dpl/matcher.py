@@ -50,7 +50,7 @@ def _known_type(expr: Expr) -> Any:
         return None
 
 
-def _same_dims(found: Sequence[Dim] | None, wanted: Sequence[Dim]) -> bool:
+def same_dims(found: Sequence[Dim] | None, wanted: Sequence[Dim]) -> bool:
     return found is not None and len(found) == len(wanted) and all(map(dims.compare, found, wanted))
 
 
@@ -248,7 +248,7 @@ class Matcher:
         if isinstance(pattern, p.DataTypePattern):
             holds = is_tensor and type_.dtype == pattern.dtype
         elif isinstance(pattern, p.ShapePattern):
-            holds = is_tensor and _same_dims(type_.dims, pattern.shape)
+            holds = is_tensor and same_dims(type_.dims, pattern.shape)
         else:
             holds = type_ is not None and bool(types.equations(type_, pattern.struct_info, self.equations))
         return None if holds else lambda: f"its type is {type_}"
@@ -266,7 +266,7 @@ _LEAF_TESTS: dict[type, Callable[[Any, Any], bool]] = {
         node is pattern.expr
         or (type(node) is type(pattern.expr) is not Op and structural_equal(node, pattern.expr))
     ),
-    p.PrimArrPattern: lambda pattern, node: type(node) is ShapeExpr and _same_dims(node.dims, pattern.fields),
+    p.PrimArrPattern: lambda pattern, node: type(node) is ShapeExpr and same_dims(node.dims, pattern.fields),
 }
 
 _METHODS: dict[type, Callable[..., Ways]] = {

@@ -158,7 +158,7 @@ class DFPattern(_Linkable):
         return copy.copy(self)
 
     def __repr__(self) -> str:
-        from zellige.graph.dpl.explain import describe
+        from zellige.graph.dpl.printer import describe
 
         return describe(self)
 

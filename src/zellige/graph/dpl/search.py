@@ -9,11 +9,12 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from zellige.graph import dims, walk
 from zellige.graph.dpl.context import Edge, PatternContext
-from zellige.graph.dpl.matcher import Matcher, required_ops
+from zellige.graph.dpl.matcher import Matcher, required_ops, same_dims
 from zellige.graph.dpl.patterns import DFPattern, WildcardPattern
 from zellige.graph.nodes import Binding, Expr, Var, VarBinding
 
@@ -37,6 +38,10 @@ class UseDef:
                     users[each] = [var]
                 elif users[each][-1] is not var:
                     users[each].append(var)
+
+    @cached_property
+    def position(self) -> dict[Var, int]:
+        return {var: index for index, var in enumerate(self.reads)}
 
 
 class _Step(NamedTuple):
@@ -170,14 +175,8 @@ class Search:
         for constraint in self.constraints:
             variables = [self.placed.get(pattern) for pattern in constraint.args]
             first, *shapes = (getattr(var and var.struct_info, "dims", None) for var in variables)
-            for shape in shapes:
-                if (
-                    first is None
-                    or shape is None
-                    or len(first) != len(shape)
-                    or not all(map(dims.compare, first, shape))
-                ):
-                    return f"the shapes of {', '.join(map(str, variables))} are not provably equal"
+            if not all(first is not None and same_dims(shape, first) for shape in shapes):
+                return f"the shapes of {', '.join(map(str, variables))} are not provably equal"
         return None
 
     def _extend(self, depth: int) -> Iterator[dict[DFPattern, Var]]:

@@ -12,6 +12,7 @@ from zellige.graph.builder import Names, Scope
 from zellige.graph.dpl import patterns as p
 from zellige.graph.dpl.matcher import Matcher
 from zellige.graph.equality import structural_key
+from zellige.graph.errors import GraphTypeError, user_span
 from zellige.graph.module import IRModule, Pass, as_module
 from zellige.graph.nodes import (
     Binding,
@@ -46,11 +47,24 @@ class PatternCheckContext:
 
 @dataclass(frozen=True)
 class FusionPattern:
+    """A named pattern to fuse. `check` may refuse a match, and `attrs_getter` adds attributes."""
+
     name: str
     pattern: p.DFPattern
     annotation_patterns: Mapping[str, p.DFPattern] | None = None
     check: Callable[[PatternCheckContext], bool] | None = None
     attrs_getter: Callable[[Mapping[str, Expr]], Mapping[str, Any]] | None = None
+
+
+def _fusion_pattern(given: Any) -> FusionPattern:
+    rule = FusionPattern(*given) if isinstance(given, tuple | list) and 2 <= len(given) <= 5 else given
+    if not isinstance(rule, FusionPattern) or not isinstance(rule.pattern, p.DFPattern):
+        raise GraphTypeError(
+            f"FuseOpsByPattern takes named patterns, got {given!r}",
+            user_span(),
+            hint='write FuseOpsByPattern([("name", pattern)])',
+        )
+    return rule
 
 
 def matched_variables(matcher: Matcher, region_values: Mapping[Var, Expr]) -> set[Var]:
@@ -78,9 +92,7 @@ class FuseOpsByPattern(Pass):
         annotate_codegen: bool = False,
         entry_functions: Iterable[str] | None = None,
     ) -> None:
-        self.patterns = [
-            each if isinstance(each, FusionPattern) else FusionPattern(*each) for each in patterns
-        ]
+        self.patterns = list(map(_fusion_pattern, patterns))
         self.bind_constants, self.annotate_codegen = bind_constants, annotate_codegen
         self.entry_functions = list(entry_functions or ())
 
@@ -152,9 +164,8 @@ class _Fusion:
     def extract(self, region: Region, match: PatternCheckContext) -> None:
         members = match.matched_bindings
         *inner, root = members
-        outputs = [v for v in inner if v in self.returned or any(u not in members for u in self.users[v])] + [
-            root
-        ]
+        escaping = (v for v in inner if v in self.returned or any(u not in members for u in self.users[v]))
+        outputs = [*escaping, root]
         lifted = Var if self.options.bind_constants else (Var, Constant)
         nodes = [node for value in members.values() for node in walk.descendants(value)]
         args: list[Any] = list(dict.fromkeys(n for n in nodes if isinstance(n, lifted) and n not in members))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 import warnings
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -13,6 +13,8 @@ from zellige.errors import ZelligeWarning
 from zellige.graph import types, walk
 from zellige.graph.analysis import free_vars
 from zellige.graph.builder import Names, Scope, why_not_dataflow
+from zellige.graph.dpl.matcher import required_ops
+from zellige.graph.dpl.patterns import DFPattern
 from zellige.graph.dpl.search import UseDef
 from zellige.graph.errors import GraphTypeError, RewriteError
 from zellige.graph.nodes import (
@@ -69,6 +71,14 @@ class Region:
     @cached_property
     def position(self) -> dict[Var, int]:
         return {binding.var: index for index, binding in enumerate(self.bindings)}
+
+    def candidates(self, pattern: DFPattern) -> Iterator[tuple[Var, Expr]]:
+        """The bindings that are still there and call an operator that `pattern` may start with."""
+        ops = required_ops(pattern)
+        for var, value in self.graph.values.items():
+            is_open = var not in self.replaced and not isinstance(value, Var)
+            if is_open and (not ops or getattr(value, "op", None) in ops):
+                yield var, value
 
     def offer(
         self,

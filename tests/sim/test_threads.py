@@ -222,3 +222,16 @@ def test_traffic_counts_bank_conflicts_and_sectors(stride, wavefronts, sectors):
         sectors,
     )
     assert traffic.total("shared").excess == wavefronts - 1
+
+
+@pytest.mark.parametrize("use", ["its sum", "its old value"])
+def test_an_atomic_does_not_make_an_uninitialised_counter_defined(use):
+    counters, old = shared("counters", int32, 64), Var("old", int32)
+    earlier_tenant = store(tile, thread, 0), call("barrier")
+    count = call("atomic", at(counters, thread), const(1, int32), results=(old,), op="add")
+    report = store(out, thread, load(counters, thread) if use == "its sum" else old)
+    placed = {"offsets": {tile: 0, counters: 0}}
+    with pytest.raises(ExecutionError, match="uninitialised element of counters"):
+        result_of((*earlier_tenant, count, report), **placed)
+    cleared = store(counters, thread, 0)
+    assert result_of((*earlier_tenant, cleared, count, report), **placed) == [use == "its sum"] * 64

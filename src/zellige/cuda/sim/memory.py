@@ -172,17 +172,23 @@ class Memory:
 
     def update(
         self, machine: Machine, buffer: Buffer, offsets: Array, actors: Actors, op: str, values: Array
-    ) -> Array:
-        """An atomic operation. Returns the old values."""
+    ) -> tuple[Array, Array]:
+        """An atomic operation. Returns the old values, and the lanes on which they are undefined, if any."""
         assert self.shadow is not None
         dtype = buffer.dtype
         rows, extent = self.locate(machine, buffer, offsets, dtype.bits, actors.lanes, "atomic update")
         width, number = dtype.bits // self.unit_bits, machine.plan.numbers[buffer.root]
         machine.clocks.tick((machine.stmt, buffer))
+        undefined = None
+        if self.undefined is not None:
+            stale = self.shadow.written_through_others(rows, width, number).any(-1)
+            undefined = stale | (_gather(self.undefined, rows, dtype.bits) != 0)
+            _scatter(self.undefined, rows, dtype.bits, filled(undefined & (op != "exchange"), dtype.bits))
+            if undefined.any():
+                machine.note_undefined(buffer)
         self.shadow.write(rows, width, actors, extent, number, None)
-        if self.undefined is not None and op == "exchange":
-            _scatter(self.undefined, rows, dtype.bits, 0)
-        return collectives.apply_atomic(op, dtype, self.data.view(numpy_type(dtype)), rows, values)
+        old = collectives.apply_atomic(op, dtype, self.data.view(numpy_type(dtype)), rows, values)
+        return old, undefined if undefined is not None and undefined.any() else None
 
 
 def shared_memory(machine: Machine) -> Memory:

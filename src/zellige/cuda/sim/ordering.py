@@ -128,6 +128,10 @@ def _lanes_in(stamps: Array) -> Array:
     return stamps >> _LANE_SHIFT & MOST_LANES - 1
 
 
+def _is_of_another(stamps: Array, buffer: int) -> Array:
+    return stamps >> _BUFFER_SHIFT & _BUFFER_MASK != buffer & _BUFFER_MASK
+
+
 def _write_event(stamp: int) -> Event:
     verb = "updates it atomically" if stamp >> _ATOMIC_SHIFT & 1 else "writes it"
     return Event(_lanes_in(stamp), stamp & _AGENT_MASK, stamp >> _TIME_SHIFT, verb)
@@ -188,7 +192,10 @@ class Shadow:
         stamps = self._stamps_at(rows, width)
         self._require_order(stamps, actors, "reads it", lambda prior: np.False_)
         self.reads.append(_Read(rows, width, actors, self.clocks.now, extent))
-        return None if self.spans_blocks else stamps >> _BUFFER_SHIFT & _BUFFER_MASK != buffer & _BUFFER_MASK
+        return None if self.spans_blocks else _is_of_another(stamps, buffer)
+
+    def written_through_others(self, rows: Array, width: int, buffer: int) -> Array:
+        return _is_of_another(self._stamps_at(rows, width), buffer)
 
     def write(
         self,

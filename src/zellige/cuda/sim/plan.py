@@ -14,7 +14,7 @@ import numpy as np
 
 from zellige import dtypes
 from zellige.cuda.isa import CudaProgram
-from zellige.cuda.sim import copies, matrices, threads
+from zellige.cuda.sim import collectives, copies, matrices, threads
 from zellige.cuda.sim.expressions import Evaluate, Expressions
 from zellige.cuda.sim.groups import Group, varies
 from zellige.cuda.sim.operands import Action, Wait, defined
@@ -24,7 +24,7 @@ from zellige.interpreter.scalars import Array
 from zellige.ir import Block, Buffer, Call, Expr, For, If, Jump, Let, Stmt, Store, While, walk
 from zellige.ir.ops import CALLS
 
-_INSTRUCTIONS = threads.INSTRUCTIONS | copies.INSTRUCTIONS | matrices.INSTRUCTIONS
+_INSTRUCTIONS = threads.INSTRUCTIONS | collectives.INSTRUCTIONS | copies.INSTRUCTIONS | matrices.INSTRUCTIONS
 _ASYNC_PROXY = ("wgmma", "tma_", "mbarrier_", "fence_proxy")
 _ONE_BLOCK_AT_A_TIME = (*_ASYNC_PROXY, "barrier_", "set_max_registers", "print")
 _LANES_PER_BATCH = 1 << 13

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from zellige.cuda.isa import WARPGROUP
 from zellige.cuda.sim.groups import Group, merge, varies
 from zellige.errors import DeadlockError
 from zellige.interpreter.scalars import Array
@@ -60,7 +61,7 @@ class Scheduler:
         """With a seed, warpgroups are never merged and run in a random order."""
         self.machine, self.steps = machine, machine.plan.steps
         self.random = None if seed is None else np.random.default_rng(seed)
-        self.crews = machine.clocks.thread_of // 128 * (seed is not None)
+        self.crews = machine.clocks.thread_of // WARPGROUP * (seed is not None)
         self.tasks = [
             _Task(machine.task_group(np.flatnonzero(self.crews == c)), 0) for c in np.unique(self.crews)
         ]

@@ -1,17 +1,14 @@
-"""Loads, stores and the calls that every GPU has: moves, atomics, barriers and warp exchanges."""
+"""What a thread does by itself: loads, stores, moves, atomics, printing and assertions."""
 
 from __future__ import annotations
 
 import numpy as np
 
 from zellige import dtypes
-from zellige.cuda.isa import WARP
 from zellige.cuda.sim.expressions import Evaluate, Expressions
 from zellige.cuda.sim.groups import Group
 from zellige.cuda.sim.memory import WORDS, as_bytes, as_words, filled
 from zellige.cuda.sim.operands import (
-    CONVERGENCE,
-    WARPGROUP_CONVERGENCE,
     Action,
     Instruction,
     Operand,
@@ -20,7 +17,7 @@ from zellige.cuda.sim.operands import (
     own_threads,
     scalar_operand,
 )
-from zellige.interpreter import collectives, scalars
+from zellige.interpreter import scalars
 from zellige.interpreter.calls import interleave
 from zellige.interpreter.scalars import Array
 from zellige.ir import Call, Let, Load, Op, Store, arith, build
@@ -144,13 +141,17 @@ def _move(expressions: Expressions, call: Call) -> list[Action | Wait]:
 
 def _atomic(expressions: Expressions, call: Call) -> list[Action | Wait]:
     element, value = Operand(expressions, call.region(0)), scalar_operand(expressions, call, 1)
-    results = [expressions.bind(var)[0] for var in call.results]
+    is_shared = element.buffer.scope == "shared"
+    results = [expressions.bind(var, is_shared) for var in call.results]
 
     def run(group: Group) -> None:
         machine, offsets, values = group.machine, element.offsets_bits(group), group.spread(value(group))
         memory = machine.memories[element.buffer.root]
-        old = memory.update(machine, element.buffer, offsets, own_threads(group), call.attrs["op"], values)
-        group.update(dict.fromkeys(results, old))
+        outcome = memory.update(
+            machine, element.buffer, offsets, own_threads(group), call.attrs["op"], values
+        )
+        for slots in results:
+            group.update(zip(slots, outcome, strict=False))
 
     return [run]
 
@@ -205,125 +206,18 @@ def _check(expressions: Expressions, call: Call) -> list[Action | Wait]:
     return [run]
 
 
-_BLOCK_BARRIER = Wait(
-    lambda group: group.machine.barriers.passed_block(group), lambda group: "the whole block"
-)
-
-
-def _named_barrier(number: Evaluate, count: int, waits: bool) -> list[Action | Wait]:
-    def arrive(group: Group) -> None:
-        group.machine.barriers.arrive_at_named(group, number(group), count, waits)
-
-    def awaited(group: Group) -> str:
-        return f"{count} threads at barrier {group.spread(number(group))[0]}"
-
-    wait = Wait(lambda group: group.machine.barriers.passed_named(group), awaited)
-    return [CONVERGENCE, arrive, wait] if waits else [CONVERGENCE, arrive]
-
-
-def _barrier(expressions: Expressions, call: Call) -> list[Action | Wait]:
-    if "id" in call.attrs:
-        return _named_barrier(lambda group: call.attrs["id"], call.attrs["count"], True)
-    return [CONVERGENCE, lambda group: group.machine.barriers.arrive_at_block(group), _BLOCK_BARRIER]
-
-
-def _barrier_by_operand(expressions: Expressions, call: Call) -> list[Action | Wait]:
-    return _named_barrier(
-        scalar_operand(expressions, call, 0), call.attrs["count"], call.op == "barrier_wait"
-    )
-
-
-def _block_any(expressions: Expressions, call: Call) -> list[Action | Wait]:
-    vote, (result,) = scalar_operand(expressions, call, 0), expressions.bind(call.results[0])
-
-    def arrive(group: Group) -> None:
-        group.machine.barriers.arrive_at_block(group, vote(group))
-
-    def collect(group: Group) -> None:
-        group[result] = group.machine.barriers.verdicts.flat[group.lanes]
-
-    return [CONVERGENCE, arrive, _BLOCK_BARRIER, collect]
-
-
-def _members(expressions: Expressions, call: Call) -> tuple[Evaluate, Wait]:
-    """The mask that ends a warp operation's operands, and the wait for its lanes."""
-    members = scalar_operand(expressions, call, len(call.args) - 1)
-    wait = Wait(lambda group: group.machine.barriers.converged(group, members(group)), CONVERGENCE.awaited)
-    return members, wait
-
-
-def _warp_barrier(expressions: Expressions, call: Call) -> list[Action | Wait]:
-    def run(group: Group) -> None:
-        clocks = group.machine.clocks
-        clocks.learn(group.warps, group.threads, clocks.now)
-
-    return [_members(expressions, call)[1], run]
-
-
-_FOLDS: dict[str, np.ufunc] = {"add": np.add, "min": np.minimum, "max": np.maximum}
-
-
-def _shuffle(expressions: Expressions, call: Call) -> list[Action | Wait]:
-    value, operand = (expressions.compile(call.scalar(position)) for position in (0, 1))
-    wait, (result, _) = _members(expressions, call)[1], expressions.bind(call.results[0], True)
-    mode, width = call.attrs["mode"], call.attrs["width"]
-
-    def run(group: Group) -> None:
-        values, undefined = group.spread(value(group)), group.take_undefined()
-        step = collectives.shuffle_source(mode, width, group.threads, operand(group)) - group.threads
-        if group.has_whole_warps:
-            source = np.arange(group.size) + step
-        else:
-            source = np.minimum(np.searchsorted(group.lanes, group.lanes + step), group.size - 1)
-            group.add_undefined(group.threads[source] != group.threads + step)
-        if undefined is not None:
-            group.add_undefined(undefined[source])
-        group[result], group[~result] = values[source], group.take_undefined()
-
-    return [wait, run]
-
-
-def _warp_reduce(expressions: Expressions, call: Call) -> list[Action | Wait]:
-    value, fold = expressions.compile(call.scalar(0)), _FOLDS[call.attrs["op"]]
-    wait, (result, _) = _members(expressions, call)[1], expressions.bind(call.results[0], True)
-
-    def run(group: Group) -> None:
-        values, undefined = group.spread(value(group)), group.take_undefined()
-        if undefined is not None:
-            group.add_undefined(undefined.reshape(-1, WARP).any(axis=1).repeat(WARP))
-        folded = fold.reduce(values.reshape(-1, WARP), axis=1, dtype=values.dtype)
-        group[result], group[~result] = folded.repeat(WARP), group.take_undefined()
-
-    return [wait, run]
-
-
-def _ballot(expressions: Expressions, call: Call) -> list[Action | Wait]:
-    vote, (members, wait) = scalar_operand(expressions, call, 0), _members(expressions, call)
-    (result,) = expressions.bind(call.results[0])
-
-    def run(group: Group) -> None:
-        bits = group.spread(vote(group)).astype(np.int64) << group.threads % WARP
-        group[result] = np.bincount(group.warps, bits).astype(np.uint32)[group.warps] & members(group)
-
-    return [wait, run]
-
-
-def _set_max_registers(expressions: Expressions, call: Call) -> list[Action | Wait]:
-    count, increase = call.attrs["count"], call.attrs["increase"]
-    wait = Wait(
-        lambda group: group.machine.barriers.set_registers(group, count, increase),
-        lambda group: f"{count} registers each, which the block's pool does not hold",
-    )
-    return [WARPGROUP_CONVERGENCE, wait]
+def _nothing(expressions: Expressions, call: Call) -> list[Action | Wait]:
+    return [lambda group: None]
 
 
 INSTRUCTIONS: dict[str, Instruction] = {
-    **{"move": _move, "atomic": _atomic, "print": _print, "assert": _check, "assume": _check},
-    **{"barrier": _barrier, "block_any": _block_any, "warp_barrier": _warp_barrier},
-    **{"barrier_arrive": _barrier_by_operand, "barrier_wait": _barrier_by_operand},
-    **{"shuffle": _shuffle, "ballot": _ballot, "set_max_registers": _set_max_registers},
-    **{"atomic_add_run": _atomic_add_run, "warp_reduce": _warp_reduce},
-    # Launches run one after another here.
-    "await_earlier_kernels": lambda expressions, call: [lambda group: None],
-    **dict.fromkeys(("prefetch_tensor_map", "keep_alive"), lambda expressions, call: [lambda group: None]),
+    "move": _move,
+    "atomic": _atomic,
+    "atomic_add_run": _atomic_add_run,
+    "print": _print,
+    "assert": _check,
+    "assume": _check,
+    "await_earlier_kernels": _nothing,  # Launches run one after another here.
+    "prefetch_tensor_map": _nothing,
+    "keep_alive": _nothing,
 }

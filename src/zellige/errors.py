@@ -13,6 +13,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from types import FrameType
 
+__all__ = [
+    "ArgumentError", "DTypeError", "DeadlockError", "DeviceError", "ExecutionError", "ProgramError",
+    "RaceError", "ResourceError", "ShapeError", "Span", "TuningError", "UnsupportedError", "ZelligeError",
+    "ZelligeWarning",
+]  # fmt: skip
+
 
 @dataclass(frozen=True, slots=True)
 class Span:

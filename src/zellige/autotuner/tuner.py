@@ -45,6 +45,7 @@ def set_autotune_inputs(*inputs: Any) -> Iterator[None]:
 
 
 def get_autotune_inputs() -> list[Any] | None:
+    """The arguments of the enclosing `set_autotune_inputs`."""
     return _captured.get()
 
 

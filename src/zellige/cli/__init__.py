@@ -33,13 +33,15 @@ def _bench(options: argparse.Namespace) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="zellige", description="A tensor compiler for NVIDIA GPUs and CPUs."
+        prog="zellige", description="A tensor compiler for NVIDIA GPUs and CPUs.", allow_abbrev=False
     )
     parser.add_argument("--version", action="version", version=f"zellige {zellige.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
 
     def command(name: str, action: Callable[[argparse.Namespace], int], text: str) -> argparse.ArgumentParser:
-        each = commands.add_parser(name, help=text, description=f"{text[0].upper()}{text[1:]}.")
+        each = commands.add_parser(
+            name, help=text, description=f"{text[0].upper()}{text[1:]}.", allow_abbrev=False
+        )
         each.set_defaults(action=action)
         return each
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from zellige.graph import analysis, dpl, ops
+from zellige.graph import analysis, dpl
 from zellige.graph.builder import BlockBuilder
 from zellige.graph.dims import Symbol
 from zellige.graph.dpl.explain import explain
@@ -36,7 +36,7 @@ __all__ = [
     "BlockBuilder", "Call", "Constant", "DataflowVar", "Executable", "Expr", "Function", "FuseOpsByPattern",
     "FusionPattern", "GraphError", "GraphTypeError", "I", "IRModule", "PatternMatchingRewriter", "R",
     "RewriteError", "ScriptError", "Sequential", "Symbol", "T", "Var", "analysis", "assert_structural_equal",
-    "build", "dpl", "draw", "evaluate", "explain", "from_exported_program", "from_source", "load", "ops",
+    "build", "dpl", "draw", "evaluate", "explain", "from_exported_program", "from_source", "load",
     "register_func", "rewrite_bindings", "rewrite_call", "save", "stock", "structural_equal",
 ]  # fmt: skip
 

@@ -27,6 +27,8 @@ from zellige.graph.nodes import (
     VarBinding,
 )
 
+__all__ = ["free_vars", "get_var2val", "remove_all_unused", "well_formed"]
+
 
 def get_var2val(func: Any) -> dict[Var, Expr]:
     """The value bound to each variable, casts left out."""
@@ -152,6 +154,7 @@ def check_well_formed(graph: IRModule | Function) -> None:
 
 
 def well_formed(obj: IRModule | Function, check_struct_info: bool = True) -> bool:
+    """Whether a function or a module keeps every rule of the IR."""
     try:
         check_well_formed(obj)
     except GraphError:

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from zellige.cuda.isa import CudaProgram
+from zellige.cuda.sim import findings
 from zellige.cuda.sim.copies import require_copies_finished
 from zellige.cuda.sim.machine import Machine
 from zellige.cuda.sim.memory import Memory
@@ -69,7 +70,7 @@ def _launch(
                 Scheduler(machine, None if seed is None else seed + first).run()
                 machine.clocks.settle()
             except Conflict as conflict:
-                raise machine.race(conflict) from None
+                raise findings.race(machine, conflict) from None
             require_copies_finished(machine)
             time = machine.clocks.now
 

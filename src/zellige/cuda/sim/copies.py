@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from zellige.cuda.isa import WARP, TensorMap
+from zellige.cuda.sim import findings
 from zellige.cuda.sim.barriers import MBarrier
 from zellige.cuda.sim.expressions import Expressions
 from zellige.cuda.sim.groups import Group, varies
@@ -232,7 +233,7 @@ def require_copies_finished(machine: Machine) -> None:
     late = [time for time in machine.tma_stores.last_issue.tolist() if time]
     late += [b.last_load for b in machine.barriers.mbarriers.values() if b.last_load > known[b.agent]]
     if late:
-        raise machine.abandoned(int(late[0]))
+        raise findings.abandoned(machine, int(late[0]))
 
 
 INSTRUCTIONS: dict[str, Instruction] = {

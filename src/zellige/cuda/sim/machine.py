@@ -1,4 +1,4 @@
-"""The state of a batch of blocks, and the wording of what goes wrong in it."""
+"""The state of a batch of blocks."""
 
 from __future__ import annotations
 
@@ -10,38 +10,16 @@ import numpy as np
 from zellige.cuda.sim.barriers import Barriers
 from zellige.cuda.sim.groups import Group
 from zellige.cuda.sim.memory import Memory, shared_memory
-from zellige.cuda.sim.ordering import Actors, Clocks, Conflict, Event
+from zellige.cuda.sim.ordering import Actors, Clocks
 from zellige.cuda.sim.queues import CommitGroups
 from zellige.cuda.sim.registers import RegisterFile
 from zellige.cuda.sim.traffic import Traffic
-from zellige.errors import ExecutionError, RaceError
+from zellige.errors import ExecutionError
 from zellige.interpreter.scalars import Array
-from zellige.ir import Block, Buffer, Stmt, Var, walk
+from zellige.ir import Buffer, Stmt
 
 if TYPE_CHECKING:
     from zellige.cuda.sim.plan import Plan
-
-_MOST_NAMED_SOURCES = 3
-
-
-def _origins(body: Block, user: Stmt) -> set[Buffer | Var]:
-    """The buffers and variables from which values can flow into a statement."""
-
-    def inputs(stmt: Stmt) -> set[Buffer | Var]:
-        read = (access.buffer.root for access in walk.own_accesses(stmt) if not access.is_write)
-        return {*read, *(var for expr in walk.exprs_of(stmt) for var in expr.vars)}
-
-    flows: dict[Buffer | Var, set[Buffer | Var]] = {}
-    for stmt in walk.statements(body):
-        written = (access.buffer.root for access in walk.own_accesses(stmt) if access.is_write)
-        outputs: list[Buffer | Var] = [*written, *walk.bound_vars(stmt)]
-        for output in outputs:
-            flows.setdefault(output, set()).update(inputs(stmt))
-    found, fresh = set[Buffer | Var](), inputs(user)
-    while fresh:
-        found |= fresh
-        fresh = {source for node in fresh for source in flows.get(node, ())} - found
-    return found
 
 
 class Machine:
@@ -72,7 +50,7 @@ class Machine:
         self.cp_asyncs: CommitGroups = CommitGroups(count)
         self.wgmmas: CommitGroups = CommitGroups(count)
         self.tma_stores: CommitGroups = CommitGroups(count)
-        self._undefined_reads: dict[Buffer, Stmt] = {}
+        self.undefined_reads: dict[Buffer, Stmt] = {}
 
         self.everyone = Group(self, np.arange(count), None, None)
         self.everyone.update(values)
@@ -102,66 +80,4 @@ class Machine:
         return ExecutionError(message, self.stmt.span, notes=[f"in {self.describe(lane)}"], hint=hint)
 
     def note_undefined(self, buffer: Buffer) -> None:
-        self._undefined_reads.setdefault(buffer.root, self.stmt)
-
-    def require_defined(self, undefined: Array, lanes: Array, use: str) -> None:
-        if undefined is None or not undefined.any():
-            return
-        lane = np.broadcast_to(lanes, undefined.shape).flat[np.argmax(undefined)]
-        origins = _origins(self.plan.program.body, self.stmt)
-        reads = [(root, stmt) for root, stmt in self._undefined_reads.items() if root in origins]
-        sources = [
-            f"an uninitialised element of {root.name} was read" + (f" at {stmt.span}" if stmt.span else "")
-            for root, stmt in reads[:_MOST_NAMED_SOURCES]
-        ]
-        raise ExecutionError(
-            f"an undefined value {use}",
-            self.stmt.span,
-            notes=[f"in {self.describe(lane)}", *sources],
-            hint="give it a value first (T.clear and T.fill set whole buffers), or mask it out",
-        )
-
-    def _happening(self, time: int) -> tuple[Stmt, Buffer]:
-        stmt, buffer = self.clocks.history[time - self.clocks.start]
-        return stmt, buffer
-
-    def _describe_event(self, event: Event) -> str:
-        stmt, buffer = self._happening(event.time)
-        who = f"{self.clocks.describe_agent(event.agent)}thread {self.clocks.thread_of[event.lane]}"
-        where = f" at {stmt.span}: {stmt.span.text}".rstrip(": ") if stmt.span else ""
-        return f"{who} {event.verb.replace(' it', f' {buffer.name}', 1)}{where}"
-
-    def race(self, conflict: Conflict) -> RaceError:
-        events = conflict.earlier, conflict.later
-        (_, first), (stmt, second) = (self._happening(event.time) for event in events)
-        subject = first.name
-        if first.root is not second.root:
-            subject = f"{first.name} and {second.name}, which share memory"
-        cause = "no barrier or wait lies between two accesses"
-        hint = "put a barrier between them, after a wait if the first is asynchronous"
-        if conflict.lacks_fence:
-            cause = "no proxy fence lies between an ordinary access and an asynchronous one"
-            hint = "each thread needs fence_proxy_async between its access and the barrier"
-        notes = [f"in {self.describe_block(conflict.later.lane)}", *map(self._describe_event, events)]
-        return RaceError(f"a race on {subject}: {cause}", stmt.span, notes=notes, hint=hint)
-
-    def in_flight(self, root: Buffer, lane: int, time: int) -> RaceError:
-        issuer, _ = self._happening(time)
-        return RaceError(
-            f"a race on {root.name}: a wgmma that uses it is still in flight",
-            self.stmt.span,
-            notes=[
-                f"in {self.describe(lane)}",
-                *([f"it was issued at {issuer.span}"] if issuer.span else []),
-            ],
-            hint="a wgmma_wait must cover it first",
-        )
-
-    def abandoned(self, time: int) -> RaceError:
-        issuer, buffer = self._happening(time)
-        return RaceError(
-            f"a race on {buffer.name}: the block ends while a TMA copy may still use it",
-            issuer.span,
-            notes=[f"in {self.describe_block(0)}"],
-            hint="wait for the copy first",
-        )
+        self.undefined_reads.setdefault(buffer.root, self.stmt)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from zellige.cuda.sim import findings
 from zellige.cuda.sim.ordering import Actors, Shadow
 from zellige.errors import ExecutionError
 from zellige.interpreter import collectives
@@ -156,7 +157,9 @@ class Memory:
                 self.undefined, rows, bits, np.zeros((), WORDS[bits]) if undefined is None else undefined
             )
         elif undefined is not None:
-            machine.require_defined(as_bytes(undefined).any(-1), actors.lanes, f"is written to {buffer.name}")
+            findings.require_defined(
+                machine, as_bytes(undefined).any(-1), actors.lanes, f"is written to {buffer.name}"
+            )
         machine.clocks.tick((machine.stmt, buffer))
         width, number = bits // self.unit_bits, machine.plan.numbers[buffer.root]
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from zellige.cuda.isa import WARP
+from zellige.cuda.sim import findings
 from zellige.cuda.sim.expressions import Evaluate, Expressions
 from zellige.cuda.sim.groups import Group
 from zellige.cuda.sim.ordering import Actors
@@ -39,7 +40,7 @@ def defined(evaluate: Evaluate, use: str) -> Evaluate:
     def checked(group: Group) -> Array:
         value = evaluate(group)
         if group.undefined is not None:
-            group.machine.require_defined(group.take_undefined(), group.lanes, use)
+            findings.require_defined(group.machine, group.take_undefined(), group.lanes, use)
         return value
 
     return checked

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from zellige.cuda.isa import WARP
+from zellige.cuda.sim import findings
 from zellige.cuda.sim.groups import Group, varies
 from zellige.cuda.sim.memory import GARBAGE, WORDS, filled, round_up
 from zellige.interpreter.scalars import Array, bits_of, from_bits, numpy_type
@@ -52,7 +53,9 @@ class RegisterFile:
             finished = clocks.known[group.warps, clocks.first_wgmma + group.threads // WARP]
             if (in_flight := claims.max(1) > finished).any():
                 position = np.argmax(in_flight)
-                raise machine.in_flight(self.root, group.lanes[position], int(claims[position].max()))
+                raise findings.in_flight(
+                    machine, self.root, group.lanes[position], int(claims[position].max())
+                )
         self.claims[rows, registers] = _UNFENCED
 
     def _element(self, group: Group, buffer: Buffer, index: Array) -> tuple[Array, Array]:

@@ -15,6 +15,7 @@ from typing import Any
 from zellige.graph.errors import ScriptError, user_span
 from zellige.graph.module import IRModule
 from zellige.graph.nodes import Function, PrimFunc
+from zellige.graph.script.source import Source
 
 MODULE_ATTRS = "__module_attrs__"
 
@@ -53,13 +54,13 @@ def _visible_names(function: Any, frame: FrameType) -> Mapping[str, Any]:
 
 
 def _is_member(value: Any) -> bool:
-    from zellige.graph.script.parser import Definition
+    from zellige.graph.script.definitions import Definition
 
     return isinstance(value, Definition | Function | PrimFunc)
 
 
 def function(python_function: Any, frame: FrameType, options: Mapping[str, Any]) -> Any:
-    from zellige.graph.script.parser import Definition, Source
+    from zellige.graph.script.definitions import Definition
 
     if python_function is None:
         return lambda decorated: function(decorated, frame, options)
@@ -72,7 +73,7 @@ def function(python_function: Any, frame: FrameType, options: Mapping[str, Any])
 
 
 def module(cls: type) -> IRModule:
-    from zellige.graph.script.parser import Definition, parse_module
+    from zellige.graph.script.definitions import Definition, parse_module
 
     members = {}
     for name, value in vars(cls).items():

@@ -1,31 +1,22 @@
-"""The statements of a script: syntax trees of functions and modules become IR."""
+"""The statements of a script: the syntax tree of a function becomes IR."""
 
 from __future__ import annotations
 
 import ast
-import copy
-import functools
-import hashlib
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from zellige.errors import Span, ZelligeError
+from zellige.errors import Span
 from zellige.graph import dims, types
-from zellige.graph.analysis import check_well_formed
 from zellige.graph.builder import Names, Scope
 from zellige.graph.errors import GraphTypeError, ScriptError, script_line
-from zellige.graph.module import IRModule
 from zellige.graph.nodes import (
     Call,
     DataflowVar,
     Expr,
     Function,
-    GlobalVar,
     If,
-    PrimFunc,
     SeqExpr,
     TupleGetItem,
     Var,
@@ -38,89 +29,12 @@ from zellige.graph.script import tir
 from zellige.graph.script.conditions import known_now
 from zellige.graph.script.evaluator import (
     Evaluator,
-    Namespace,
-    Symbols,
     Unavailable,
-    current_symbols,
     read_dim,
 )
+from zellige.graph.script.source import Source
 
 _OPTIONS = frozenset({"pure", "private", "name", "check_well_formed"})
-
-
-@dataclass(frozen=True)
-class Source:
-    """Where syntax trees come from. `lines` is given for text, which is in no file."""
-
-    file: str
-    is_trusted: bool
-    lines: Sequence[str] | None = None
-    kernels: Mapping[str, PrimFunc] = field(default_factory=dict)
-
-    @contextmanager
-    def reading(self, node: Any) -> Iterator[None]:
-        """Within the block, an error is reported at the line that `script_line` then holds."""
-        token = script_line.set(Span(self.file, node.lineno))
-        try:
-            yield
-        except ZelligeError as error:
-            raise self._locate(error) from None
-        except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
-            raise self._locate(ScriptError(f"{type(error).__name__}: {error}")) from error
-        finally:
-            script_line.reset(token)
-
-    def _locate(self, error: ZelligeError) -> ZelligeError:
-        span = error.span = error.span or script_line.get()
-        if self.lines and span and span.file == self.file and span.line <= len(self.lines):
-            quote = f"  {self.lines[span.line - 1].strip()[:200]}"
-            error.notes = (quote, *(note for note in error.notes if note != quote))
-        return error
-
-    def evaluator(self, names: MutableMapping[str, Any]) -> Evaluator:
-        return Evaluator(names, self.is_trusted, self.kernels)
-
-
-@dataclass(frozen=True)
-class Definition:
-    """An `@R.function` that is not read yet."""
-
-    tree: ast.FunctionDef
-    source: Source
-    names: Mapping[str, Any]
-    options: Mapping[str, Any]
-
-    @functools.cached_property
-    def _alone(self) -> Function:
-        return self.parse()
-
-    def __get__(self, instance: object, owner: type) -> Function:
-        """Its class has a decorator, which turned out not to make a module."""
-        return self._alone
-
-    def parse(self, extra_names: Mapping[str, Any] | None = None, only_signature: bool = False) -> Any:
-        names = ChainMap({}, dict(extra_names or {}), self.names)  # type: ignore[arg-type]
-        token = current_symbols.set(Symbols())
-        try:
-            with self.source.reading(self.tree):
-                parser = _FunctionParser(self.source, names, Names())
-                if only_signature:
-                    return parser.signature(self.tree, self.options)
-                function = parser.function(self.tree, self.options)
-                if self.options.get("check_well_formed", True):
-                    script_line.set(Span(self.source.file, self.tree.lineno))
-                    check_well_formed(function)
-                return function
-        finally:
-            current_symbols.reset(token)
-
-
-def opaque_function(tree: ast.FunctionDef, is_private: bool) -> PrimFunc:
-    """A kernel in TVM's loop language. Two are equal when their syntax trees are, names apart."""
-    unnamed = copy.copy(tree)
-    unnamed.name, unnamed.decorator_list = "_", []
-    digest = hashlib.sha256(ast.dump(unnamed).encode()).hexdigest()[:16]
-    return PrimFunc(tree.name, digest, None, ast.unparse(unnamed).removeprefix("def _"), bool(is_private))
 
 
 def decorator_of(tree: Any, evaluator: Evaluator) -> tuple[Any, dict[str, Any]]:
@@ -133,35 +47,6 @@ def decorator_of(tree: Any, evaluator: Evaluator) -> tuple[Any, dict[str, Any]]:
     if node.args:
         raise ScriptError("a decorator takes keywords only")
     return evaluator.value(node.func), {str(k.arg): evaluator.value(k.value) for k in node.keywords}
-
-
-class _Members(Namespace):
-    """What the name of a module's class means inside it. A function is read when it is first named."""
-
-    def __init__(self, class_name: str, members: Mapping[str, Any]) -> None:
-        self.__name__, self.__all__ = class_name, list(members)
-        self._members, self._underway = dict(members), set[str]()
-
-    def __getattr__(self, name: str) -> GlobalVar:
-        member = self._members[name]
-        if name in self._underway:
-            return GlobalVar(name, member.parse({self.__name__: self}, only_signature=True))
-        if isinstance(member, Definition):
-            self._underway.add(name)
-            member = self._members[name] = member.parse({self.__name__: self})
-            self._underway.remove(name)
-        return GlobalVar(name, member.struct_info)
-
-    def __getitem__(self, name: str) -> GlobalVar:
-        return self.__getattr__(name)
-
-
-def parse_module(class_name: str, members: Mapping[str, Any], attrs: Mapping[str, Any] | None) -> IRModule:
-    """The module of `Definition`s, functions and kernels."""
-    namespace = _Members(class_name, members)
-    for name in members:
-        namespace[name]
-    return IRModule(namespace._members, attrs)
 
 
 def _assigned_names(statement: ast.stmt) -> list[str]:
@@ -181,7 +66,7 @@ def _is_graph_value(value: Any) -> bool:
     return isinstance(value, Expr | R.Cast)
 
 
-class _FunctionParser:
+class FunctionParser:
     def __init__(self, source: Source, names: ChainMap[str, Any], hints: Names) -> None:
         self.source, self.names, self.hints = source, names, hints
         self.evaluator = source.evaluator(names)
@@ -192,8 +77,8 @@ class _FunctionParser:
         self.outputs: set[str] = set()
         """The names that the statement being read binds as outputs of its dataflow block."""
 
-    def nested(self) -> _FunctionParser:
-        return _FunctionParser(self.source, self.names.new_child(), self.hints)
+    def nested(self) -> FunctionParser:
+        return FunctionParser(self.source, self.names.new_child(), self.hints)
 
     def at(self, node: Any) -> None:
         script_line.set(Span(self.source.file, node.lineno))

@@ -14,8 +14,10 @@ from zellige.graph.allocation import collector_paused
 from zellige.graph.errors import ScriptError
 from zellige.graph.nodes import PrimFunc
 from zellige.graph.script import ir, relax, tir
+from zellige.graph.script.definitions import Definition, opaque_function, parse_module
 from zellige.graph.script.evaluator import MOST_DEPTH, Namespace
-from zellige.graph.script.parser import Definition, Source, decorator_of, opaque_function, parse_module
+from zellige.graph.script.parser import decorator_of
+from zellige.graph.script.source import Source
 
 MOST_CHARACTERS = 32 * 2**20
 

@@ -16,7 +16,9 @@ def grid_of(program):
 def test_ranks_count_along_x_first_and_need_no_folding(backend):
     @T.prim_func
     def program(out: T.Tensor((6, 4), "int32")):
-        with T.ClusterKernel(4, 6, cluster_dims=(2, 3, 1), threads=32) as (bx, by):
+        with T.Kernel(4, 6, cluster_dims=(2, 3, 1), threads=32) as (bx, by):
+            assert (T.get_cluster_size(), T.get_cluster_extents()) == (6, (2, 2, 1))
+            assert T.get_cluster_ids()[1] == by // 3
             T.cluster_sync()
             out[by, bx] = T.block_rank_in_cluster()
             T.cluster_arrive_relaxed()

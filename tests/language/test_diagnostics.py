@@ -288,6 +288,6 @@ def test_tiles_print_once_for_each_block_and_scalars_on_each_thread(capfd):
 def test_the_manual_names_everything_on_t_and_nothing_else():
     manual = (Path(__file__).parents[2] / "docs" / "tile-language.md").read_text()
     supported, missing = manual.split("## Not available")
-    assert [name for name in re.findall(r"`(\w+)`", missing) if hasattr(T, name)] == ["int4"]
+    assert [name for name in re.findall(r"`(\w+)`", missing) if hasattr(T, name)] == []
     assert {name for name in T.__all__ if not re.search(rf"[`.]{name}\b", supported)} == set()
     assert {name for name in re.findall(r"\bT\.(\w+)", supported) if not hasattr(T, name)} == set()

@@ -311,3 +311,28 @@ def test_a_branch_in_a_loop_may_reuse_the_name_of_a_loaded_value(backend):
                         out[i] = base
 
     assert_same(run(backend, program, distinct(4)), distinct(4)[[0, 1, 0, 0]])
+
+
+def test_the_methods_of_a_meta_class_may_branch_at_run_time(backend):
+    @T.meta_class
+    class Peak:
+        def __init__(self):
+            self.best = T.alloc_var("float32", -1000)
+
+        def offer(self, value):
+            if value > self.best:
+                self.best[0] = value
+
+        @T.inline
+        def write(self, out):
+            out[0] = self.best
+
+    @T.prim_func
+    def program(a: T.Tensor((9,)), out: T.Tensor((1,))):
+        with T.Kernel(1, threads=1):
+            peak = Peak()
+            for i in range(9):
+                peak.offer(a[i])
+            peak.write(out)
+
+    assert_same(run(backend, program, distinct(9)), [distinct(9).max()])

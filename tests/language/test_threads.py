@@ -217,3 +217,18 @@ def test_a_kernel_for_processors_has_one_thread(backend):
             T.atomic_add(count[0], 1)
 
     assert_same(run(backend, program, Out(torch.zeros(1, dtype=torch.int32))), [3])
+
+
+def test_votes_are_counted_over_the_block_and_bits_are_found(backend):
+    @T.prim_func
+    def program(a: T.Tensor((2, 70), "int32"), counts: T.Tensor((2, 70), "int32"), bits: T.Tensor((70,))):
+        with T.Kernel(1, threads=70):
+            thread = T.get_thread_binding()
+            for row in T.serial(2):
+                counts[row, thread] = T.syncthreads_count(T.__ldg(a[row, thread]) > 0)
+            bits[thread] = T.__ffs(thread << 26)
+
+    a = distinct(2, 70, dtype=torch.int32)
+    counts, bits = run(backend, program, a)
+    assert_same(counts, (a > 0).sum(1, keepdim=True).expand(2, 70))
+    assert_same(bits, [((n & -n) << 26 & 0xFFFFFFFF).bit_length() for n in range(70)])

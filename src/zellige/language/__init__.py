@@ -15,11 +15,16 @@ from zellige.language.atomics import (
 from zellige.language.branches import Else, If, Then
 from zellige.language.checks import assume, device_assert, evaluate, print
 from zellige.language.clusters import (
-    ClusterKernel,
     block_rank_in_cluster,
     cluster_arrive,
     cluster_sync,
     cluster_wait,
+    get_cluster_dims,
+    get_cluster_extent,
+    get_cluster_extents,
+    get_cluster_id,
+    get_cluster_ids,
+    get_cluster_size,
 )
 from zellige.language.copies import async_copy, clear, copy, fill, ptx_commit_group, ptx_wait_group, transpose
 from zellige.language.eager import const, empty
@@ -31,6 +36,7 @@ from zellige.language.foreign import (
     make_tensor,
     tvm_access_ptr,
 )
+from zellige.language.foreign import load_read_only as _load_read_only
 from zellige.language.hints import annotate_min_blocks_per_sm, annotate_safe_value, use_swizzle
 from zellige.language.hints import ignored_hint as _ignored_hint
 from zellige.language.hopper import (
@@ -137,6 +143,7 @@ from zellige.language.maths import (
     truncdiv,
     truncmod,
 )
+from zellige.language.maths import find_first_set as _find_first_set
 from zellige.language.memory import (
     alloc_buffer,
     alloc_fragment,
@@ -158,7 +165,7 @@ from zellige.language.parameters import (
     dynamic,
 )
 from zellige.language.products import GemmWarpPolicy, gemm, gemm_sp
-from zellige.language.program import PrimFunc, macro, prim_func
+from zellige.language.program import PrimFunc, macro, meta_class, prim_func
 from zellige.language.random import rng_init, rng_rand, rng_rand_float
 from zellige.language.recipes import (
     PersistentTileScheduler,
@@ -206,6 +213,7 @@ from zellige.language.threads import (
     sync_threads,
     sync_warp,
     syncthreads_and,
+    syncthreads_count,
     syncthreads_or,
     tvm_storage_sync,
     warp_reduce_bitand,
@@ -224,6 +232,7 @@ from zellige.language.types import (
     float16,
     float32,
     float64,
+    int4,
     int8,
     int16,
     int32,
@@ -236,11 +245,16 @@ from zellige.language.types import (
     uint64,
 )
 from zellige.language.types import bool_ as _bool
+from zellige.language.types import vector_type as _vector_type
 from zellige.language.unknown import missing_name as _missing_name
 from zellige.language.values import Value as _Value
+from zellige.language.vectors import Broadcast, Ramp, abs2, add2, extract_lane, fma2, max2, min2, mul2, sub2
+from zellige.language.vectors import wide_load as _wide_load
+from zellige.language.vectors import wide_store as _wide_store
 
 # Other spellings that TileLang programs use.
 Buffer = Tensor
+ClusterKernel = Kernel
 symbolic = dynamic
 parallel = Parallel
 Serial = serial
@@ -279,7 +293,14 @@ alloc_cluster_barrier = alloc_barrier
 cluster_arrive_relaxed = cluster_arrive
 barrier_wait = mbarrier_wait_parity
 cp_async_barrier_noinc = mbarrier_arrive
-int4 = "int4"  # Only a name, which programs compare with. Nothing can be of this type.
+inline = macro
+FloorDiv = floordiv
+FloorMod = floormod
+Min = min
+Max = max
+make_tensor_from_addr = make_tensor
+__ldg = _load_read_only
+__ffs = _find_first_set
 __exp = exp
 __exp10 = exp10
 __log = log
@@ -288,6 +309,11 @@ __log10 = log10
 __sin = sin
 __cos = cos
 __tan = tan
+
+ldg32, ldg64, ldg128, ldg256 = map(_wide_load, (32, 64, 128, 256))
+stg32, stg64, stg128, stg256 = map(_wide_store, (32, 64, 128, 256))
+lds32, lds64, lds128 = ldg32, ldg64, ldg128
+sts32, sts64, sts128 = stg32, stg64, stg128
 
 pdl_sync = _ignored_hint
 pdl_trigger = _ignored_hint
@@ -315,10 +341,13 @@ warpgroup_fence_operand = _ignored_hint
 
 __all__ = [
     "And",
+    "Broadcast",
     "Buffer",
     "Cast",
     "ClusterKernel",
     "Else",
+    "FloorDiv",
+    "FloorMod",
     "Fragment",
     "FragmentBuffer",
     "GemmWarpPolicy",
@@ -326,6 +355,8 @@ __all__ = [
     "Kernel",
     "Layout",
     "LocalBuffer",
+    "Max",
+    "Min",
     "Not",
     "Or",
     "Parallel",
@@ -334,6 +365,7 @@ __all__ = [
     "Pipelined",
     "PrimExpr",
     "PrimFunc",
+    "Ramp",
     "Ref",
     "Select",
     "Serial",
@@ -345,8 +377,10 @@ __all__ = [
     "Var",
     "Vectorized",
     "abs",
+    "abs2",
     "access_ptr",
     "acos",
+    "add2",
     "address_of",
     "align_up",
     "all_of",
@@ -434,6 +468,7 @@ __all__ = [
     "exp2",
     "exp10",
     "expm1",
+    "extract_lane",
     "fabs",
     "fast_rcp",
     "fence_proxy_async",
@@ -452,6 +487,7 @@ __all__ = [
     "floordiv",
     "floormod",
     "fma",
+    "fma2",
     "fmod",
     "fmul",
     "func_attr",
@@ -461,6 +497,12 @@ __all__ = [
     "get_block_bindings",
     "get_block_extent",
     "get_block_extents",
+    "get_cluster_dims",
+    "get_cluster_extent",
+    "get_cluster_extents",
+    "get_cluster_id",
+    "get_cluster_ids",
+    "get_cluster_size",
     "get_lane_idx",
     "get_thread_binding",
     "get_thread_bindings",
@@ -486,6 +528,7 @@ __all__ = [
     "inc_max_nreg",
     "index_to_coordinates",
     "infinity",
+    "inline",
     "int",
     "int4",
     "int8",
@@ -495,6 +538,13 @@ __all__ = [
     "isfinite",
     "isinf",
     "isnan",
+    "ldg32",
+    "ldg64",
+    "ldg128",
+    "ldg256",
+    "lds32",
+    "lds64",
+    "lds128",
     "log",
     "log1p",
     "log2",
@@ -503,17 +553,22 @@ __all__ = [
     "loop_break",
     "macro",
     "make_tensor",
+    "make_tensor_from_addr",
     "match_all_sync",
     "match_any_sync",
     "match_buffer",
     "max",
+    "max2",
     "max_value",
     "mbarrier_arrive",
     "mbarrier_arrive_expect_tx",
     "mbarrier_expect_tx",
     "mbarrier_wait_parity",
+    "meta_class",
     "min",
+    "min2",
     "min_value",
+    "mul2",
     "named_barrier_arrive",
     "nearbyint",
     "no_set_max_nreg",
@@ -562,11 +617,20 @@ __all__ = [
     "sin",
     "sinh",
     "sqrt",
+    "stg32",
+    "stg64",
+    "stg128",
+    "stg256",
+    "sts32",
+    "sts64",
+    "sts128",
+    "sub2",
     "symbolic",
     "sync_grid",
     "sync_threads",
     "sync_warp",
     "syncthreads_and",
+    "syncthreads_count",
     "syncthreads_or",
     "tan",
     "tanh",
@@ -612,4 +676,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> _Any:
+    if (vector := _vector_type(name)) is not None:
+        return vector
     raise _missing_name(name, __all__)

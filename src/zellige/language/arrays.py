@@ -97,8 +97,13 @@ class Array(_NoScalar):
         now = tracer.in_kernel(f"the store to {self.name}")
         indices = self._indices(parts)
         check_fits(self.buffer, indices)
-        stored = values.to_expr(value, self.buffer.dtype)
+        stored = self.to_stored(value)
         now.emit(Store(self.buffer, self.place(indices), stored, span=now.span()))
+
+    def to_stored(self, value: Any) -> Expr:
+        """A number, or an expression of the IR, as the buffer holds it."""
+        dtype = self.buffer.dtype
+        return build.cast(value, dtype) if isinstance(value, Expr) else values.to_expr(value, dtype)
 
     @property
     def placement(self) -> Callable[[tuple[Expr, ...]], tuple[Expr, ...]] | None:
@@ -141,6 +146,39 @@ class Array(_NoScalar):
 
     def _axis(self, part: Any, size: Any) -> Axis:
         return slice_axis(part, size, self.name)
+
+
+class Int4Array(Array):
+    """A buffer of int4. The IR keeps its bits as float4_e2m1fn, which is packed in the same way."""
+
+    @property
+    def dtype(self) -> Any:
+        return types.int4
+
+    def load(self, indices: tuple[Expr, ...]) -> Expr:
+        bits = values.from_expr(build.reinterpret(super().load(indices), dtypes.uint8))
+        return values.to_expr((bits ^ 8).astype(dtypes.int32) - 8, dtypes.int8)
+
+    def to_stored(self, value: Any) -> Expr:
+        whole = Value(values.scalar(values.from_expr(value) if isinstance(value, Expr) else value))
+        bits = whole.astype(dtypes.int64) & 15
+        return build.reinterpret(values.to_expr(bits, dtypes.uint8), self.buffer.dtype)
+
+
+def kind_for(dtype: Any) -> tuple[type[Array], dtypes.DType]:
+    """The class of an array of `dtype`, and the dtype of its buffer."""
+    return (Int4Array, dtypes.float4_e2m1fn) if types.is_int4(dtype) else (Array, dtypes.parse(dtype))
+
+
+def alias(
+    base: Buffer, dtype: Any, shape: tuple[Expr, ...], strides: tuple[Expr, ...] | None = None
+) -> Array:
+    """The memory of `base` from its first byte on, dense unless `strides` are given."""
+    now, (kind, stored) = tracer.current(), kind_for(dtype)
+    steps = arith.dense_strides(shape) if strides is None else strides
+    buffer = Buffer(f"{base.name}_view", stored, shape, steps, base.scope, base, now.span())
+    now.unnamed.add(buffer)
+    return kind(buffer)
 
 
 def slice_axis(part: Any, size: Any, name: str) -> Axis:
@@ -234,10 +272,16 @@ class Slice(_NoScalar):
 Tile = Array | Slice | Value
 
 
+def scalars_of(buffer: Any) -> Any:
+    """For a buffer of vectors, the array that has their lanes as its last axis. Anything else, unchanged."""
+    return getattr(buffer, "scalars", buffer) if isinstance(buffer, Traced) else buffer
+
+
 def as_slice(tile: Any, what: str) -> Slice:
     """A buffer, a slice or an element, as a slice."""
     if isinstance(tile, Slice):
         return tile
+    tile = scalars_of(tile)
     if isinstance(tile, Array):
         return Slice(tile, tuple(Axis(0, extent) for extent in tile.shape))
     if isinstance(tile, Value) and tile.element is not None:
@@ -294,9 +338,10 @@ def on_chip(name: str, shape: Any, dtype: Any, scope: Any) -> Array:
             )
         if extent.value == 0:
             raise ShapeError(f"a {scope} buffer needs at least one element, got {shape_text(extents)}")
-    buffer = build.buffer(name, dtypes.parse(dtype), extents, scope, span=now.span())
+    kind, stored = kind_for(dtype)
+    buffer = build.buffer(name, stored, extents, scope, span=now.span())
     now.unnamed.add(buffer)
-    return Array(buffer)
+    return kind(buffer)
 
 
 def new_cell(name: str, dtype: Any, initial: Any) -> Cell:

@@ -94,14 +94,22 @@ def atomic_add(
 
 
 def atomic_max(
-    dst: Tile, value: Number | Tile, memory_order: str | None = None, return_prev: bool = False
+    dst: Tile,
+    value: Number | Tile,
+    memory_order: str | None = None,
+    return_prev: bool = False,
+    annotations: Any = None,
 ) -> Any:
     """Raise an element or a tile to at least `value`."""
     return _atomic("max", dst, value, memory_order, return_prev, "T.atomic_max")
 
 
 def atomic_min(
-    dst: Tile, value: Number | Tile, memory_order: str | None = None, return_prev: bool = False
+    dst: Tile,
+    value: Number | Tile,
+    memory_order: str | None = None,
+    return_prev: bool = False,
+    annotations: Any = None,
 ) -> Any:
     """Lower an element or a tile to at most `value`."""
     return _atomic("min", dst, value, memory_order, return_prev, "T.atomic_min")

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from zellige.errors import ShapeError
-from zellige.ir import Buffer, Const, Expr, Parallel, Region, Stmt, Store, arith, build
+from zellige.errors import DTypeError, ShapeError
+from zellige.ir import Buffer, Const, Expr, Parallel, Region, Stmt, Store, arith
 from zellige.language import arrays, loops, tracer, values
 from zellige.language.arrays import Array
 
@@ -54,7 +54,7 @@ class Box(NamedTuple):
 
     def store(self, coordinates: Sequence[Expr], value: Expr) -> Stmt:
         indices = self.array.place(self.at(coordinates))
-        return Store(self.buffer, indices, build.cast(value, self.buffer.dtype), span=tracer.current().span())
+        return Store(self.buffer, indices, self.array.to_stored(value), span=tracer.current().span())
 
     def checked(self) -> Box:
         if all(extent.lo > 0 for extent in self.extents):
@@ -68,9 +68,11 @@ class Box(NamedTuple):
         return Region(self.buffer, self.checked().starts, tuple(e.lo for e in self.extents), self.steps)
 
 
-def box_of(tile: Any, what: str) -> Box:
+def box_of(tile: Any, what: str, takes_int4: bool = False) -> Box:
     """The box of a buffer, a slice or an element. Its corner is fixed before the operation starts."""
     whole = arrays.as_slice(tile, what)
+    if isinstance(whole.array, arrays.Int4Array) and not takes_int4:
+        raise DTypeError(f"{what} cannot be int4", hint="T.copy it to an int8 buffer first")
 
     def fixed(value: Any, name: str) -> Expr:
         expr = values.to_index(value)
@@ -104,7 +106,9 @@ def _grown(box: Box, other: Box) -> Box:
 
 def pair(src: Any, dst: Any, what: str) -> tuple[Box, Box]:
     """The boxes of a copy, with one tile shape: that of the side nearest the registers."""
-    source, target = box_of(src, f"the source of {what}"), box_of(dst, f"the destination of {what}")
+    src, dst = arrays.scalars_of(src), arrays.scalars_of(dst)
+    source = box_of(src, f"the source of {what}", takes_int4=True)
+    target = box_of(dst, f"the destination of {what}", takes_int4=True)
     notes = [arrays.describe(source.buffer), arrays.describe(target.buffer)]
     mismatch = f"{what} has the source {source} and the destination {target}"
     if isinstance(src, Array) and isinstance(dst, Array):

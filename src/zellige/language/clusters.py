@@ -2,42 +2,46 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
-
 from zellige.errors import ProgramError
 from zellige.ir import Call, Expr, If, arith, build, walk
 from zellige.language import boxes, cluster_folding, copies, launch, scalars, tracer, values
-from zellige.language.arrays import Array, Tile
+from zellige.language.arrays import Tile
 from zellige.language.values import Integer, Value
-
-_MOST_BLOCKS = 16
-
-
-class ClusterKernel(launch.Kernel):
-    """`T.Kernel`, whose blocks form clusters of `cluster_dims` blocks along the axes of the grid."""
-
-    def __init__(
-        self,
-        *grid: Integer,
-        cluster_dims: int | Sequence[int],
-        threads: int | Sequence[int] | None = None,
-        prelude: str | None = None,
-    ) -> None:
-        super().__init__(*grid, threads=threads, prelude=prelude)
-        given = cluster_dims if isinstance(cluster_dims, Sequence) else (cluster_dims,)
-        dims = tuple(values.to_constant(extent, "cluster_dims") for extent in given)
-        if not 1 <= len(dims) <= 3 or min(dims) < 1 or math.prod(dims) > _MOST_BLOCKS:
-            raise ProgramError(
-                f"cluster_dims={cluster_dims!r} is impossible: a cluster has from 1 to {_MOST_BLOCKS} "
-                "blocks, on 1-3 axes"
-            )
-        self._cluster_dims = dims
 
 
 def block_rank_in_cluster() -> Value:
     """This block's number within its cluster, with x counting fastest."""
     return Value(scalars.of_index(tracer.open_launch("T.block_rank_in_cluster").cluster.rank))
+
+
+def get_cluster_dims() -> tuple[int, ...]:
+    """The number of blocks in a cluster along x, y and z."""
+    return (*tracer.open_launch("T.get_cluster_dims").cluster.dims, 1, 1)[:3]
+
+
+def get_cluster_size() -> int:
+    """The number of blocks in a cluster."""
+    return tracer.open_launch("T.get_cluster_size").cluster.size
+
+
+def get_cluster_id(dim: int = 0) -> Integer:
+    """The index of this block's cluster along one axis of the grid."""
+    return launch.get_block_binding(dim) // get_cluster_dims()[dim]
+
+
+def get_cluster_ids() -> tuple[Integer, ...]:
+    """The position of this block's cluster in the grid."""
+    return tuple(map(get_cluster_id, range(len(launch.get_block_bindings()))))
+
+
+def get_cluster_extent(dim: int = 0) -> Integer:
+    """The number of clusters along one axis of the grid."""
+    return launch.get_block_extent(dim) // get_cluster_dims()[dim]
+
+
+def get_cluster_extents() -> tuple[Integer, ...]:
+    """The number of clusters along x, y and z."""
+    return tuple(map(get_cluster_extent, range(3)))
 
 
 def _mark(kind: cluster_folding.Mark, what: str, *operands: Expr) -> None:
@@ -116,5 +120,7 @@ def send(src: Tile, dst: Tile, rank: Expr) -> None:
     _mark("send", what)
     for number in range(max(rank.lo, 0), min(rank.hi + 1, cluster.size)):
         scope = now.open("branch")
-        _store_each(source, target._replace(array=Array(cluster.buffer_of_rank(target.buffer, number))))
+        _store_each(
+            source, target._replace(array=type(target.array)(cluster.buffer_of_rank(target.buffer, number)))
+        )
         now.emit(If(build.compare("eq", rank, arith.lift(number)), now.close(scope), span=scope.span))

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from zellige import dtypes
 from zellige.errors import ProgramError, ShapeError, UnsupportedError
 from zellige.ir import Call, arith
 from zellige.language import arrays, boxes, tracer, values
-from zellige.language.arrays import Slice, Tile
+from zellige.language.arrays import Int4Array, Slice, Tile
 from zellige.language.boxes import Box
 from zellige.language.values import Number
 
@@ -83,11 +84,12 @@ def move(source: Box, target: Box, is_async: bool = False, per_thread: bool = Fa
     if source.buffer.root is target.buffer.root and not _are_disjoint(source, target):
         if not source.is_static:
             raise UnsupportedError(f"a copy within {source.buffer.name} needs extents that are constant")
-        middle = temporary(source, source.buffer.dtype, "local" if per_thread else "fragment")
+        middle = temporary(source, source.array.dtype, "local" if per_thread else "fragment")
         move(source, middle, per_thread=per_thread)
         move(middle, target, per_thread=per_thread)
         return
     is_plain = source.array.safe_value is None and not (source.array.placement or target.array.placement)
+    is_plain &= isinstance(source.array, Int4Array) == isinstance(target.array, Int4Array)
     if is_plain and source.is_static and not per_thread and source.buffer.root is not target.buffer.root:
         regions = target.region("T.copy"), source.region("T.copy")
         now.emit(Call("copy", regions, {"async": True} if is_async else {}, span=now.span()))
@@ -109,41 +111,51 @@ def temporary(like: Box, dtype: Any, scope: str) -> Box:
     shape = [extent.lo for extent in like.tile_shape] or [1]
     if scope == "shared":
         tracer.open_launch("a tile operation").hints["automatic_barriers"] = True
-    return boxes.box_of(arrays.on_chip(f"{like.buffer.name}_copy", shape, dtype, scope), "a temporary")
+    return boxes.box_of(
+        arrays.on_chip(f"{like.buffer.name}_copy", shape, dtype, scope), "a temporary", takes_int4=True
+    )
 
 
 def _fill(tile: Any, value: Any, what: str, per_thread: bool) -> None:
     now = tracer.in_kernel(what)
-    target = boxes.box_of(tile, f"the operand of {what}").checked()
-    filler = values.to_expr(values.pin(value, "filler"), target.buffer.dtype)
+    target = boxes.box_of(tile, f"the operand of {what}", takes_int4=True).checked()
+    dtype = dtypes.int64 if isinstance(target.array, Int4Array) else target.buffer.dtype
+    filler = values.to_expr(values.pin(value, "filler"), dtype)
     per_thread = per_thread or now.in_parallel or target.buffer.scope == "local"
     boxes.for_each(target.tile_shape, lambda at: target.store(at, filler), per_thread)
 
 
-def fill(buffer: Tile, value: Number) -> None:
+def fill(buffer: Tile, value: Number, annotations: Any = None) -> None:
     """Set every element of a buffer or a slice."""
     _fill(buffer, value, "T.fill", False)
 
 
-def clear(buffer: Tile) -> None:
+def clear(buffer: Tile, annotations: Any = None) -> None:
     """Set every element of a buffer or a slice to zero."""
     _fill(buffer, 0, "T.clear", False)
 
 
 def assign_slice(destination: Slice, value: Any) -> None:
     """`a[i:j] = value`. Like any other assignment, it happens on every thread."""
+    from zellige.language import vectors
+
     what = "an assignment to a slice"
+    if isinstance(value, vectors.Vector):
+        vectors.assign(destination, value)
+        return
     if values.is_scalar(value):
         _fill(destination, value, what, True)
         return
     tracer.in_kernel(what)
-    source, target = boxes.box_of(value, f"the value of {what}"), boxes.box_of(destination, what)
+    source, target = (
+        boxes.box_of(side, f"a side of {what}", takes_int4=True) for side in (value, destination)
+    )
     if source.tile_shape != target.tile_shape:
         raise ShapeError(f"{source} cannot be assigned to {target}")
     move(source.checked(), target.checked(), per_thread=True)
 
 
-def transpose(src: Tile, dst: Tile) -> None:
+def transpose(src: Tile, dst: Tile, annotations: Any = None) -> None:
     """Copy a tile with its last two axes exchanged."""
     now = tracer.in_kernel("T.transpose")
     source, target = (boxes.box_of(tile, "an operand of T.transpose").checked() for tile in (src, dst))

@@ -271,7 +271,8 @@ def empty(*shape: Any, dtype: Any = "float32") -> Array:
     state, now = _running("T.empty"), tracer.current()
     if len(shape) == 2 and not values.is_scalar(shape[1]):
         dtype, shape = shape[1], shape[:1]
-    buffer = Tensor(shape[0] if len(shape) == 1 else shape, dtype).buffer("output", now.span())
+    form = Tensor(shape[0] if len(shape) == 1 else shape, dtype)
+    buffer = form.buffer("output", now.span())
     now.unnamed.add(buffer)
-    state.outputs.append(Array(buffer))
+    state.outputs.append(form.array(buffer))
     return state.outputs[-1]

@@ -35,7 +35,9 @@ class _Addressed(Array):
         return place
 
 
-def make_tensor(ptr: Integer | Handle, shape: Any, dtype: Any = "float32", strides: Any = None) -> Array:
+def make_tensor(
+    ptr: Integer | Handle, shape: Any, dtype: Any = "float32", strides: Any = None, *, align: int = -1
+) -> Array:
     """The tensor behind a `T.ptr` parameter, or the global memory at an address, which nothing can check."""
     if isinstance(ptr, Handle):
         return ptr.declare(Tensor(shape, dtype, strides=strides))
@@ -69,9 +71,20 @@ class Place:
         self.tile = arrays.as_slice(tile, "the operand of T.access_ptr or T.address_of")
 
 
-def access_ptr(base: Tile, access_type: str = "r", *extents: Integer, extent: Integer | None = None) -> Place:
-    """The address at which `base` starts, for `T.ptx_cp_async` and `T.call_extern`."""
-    return Place(base)
+def access_ptr(
+    base: Tile, access_type: str = "r", *extents: Integer, offset: Integer = 0, extent: Integer | None = None
+) -> Place:
+    """The address `offset` elements after the start of `base`, for `T.ptx_cp_async` and `T.call_extern`."""
+    if isinstance(offset, int) and offset == 0:
+        return Place(base)
+    box = boxes.box_of(base, "the operand of T.access_ptr")
+    flat = memory.view(box.array, values.from_index(arith.product(box.buffer.shape)))
+    return Place(flat[values.from_index(arith.dot(box.starts, box.buffer.strides)) + offset])
+
+
+def load_read_only(element: Any, index: Integer | None = None) -> Value:
+    """`element`, or `element[index]`. The compiler picks the cache."""
+    return +(element if index is None else element[index])
 
 
 def address_of(element: Tile) -> Place:

@@ -34,7 +34,7 @@ def annotate_safe_value(safe_value_map: Mapping[Array, Number]) -> None:
     for array, value in safe_value_map.items():
         if not isinstance(array, Array) or array.buffer.scope != "global":
             raise ProgramError(f"T.annotate_safe_value takes global tensors, got {array!r}")
-        launch.safe_values[array.buffer] = values.to_expr(values.pin(value), array.buffer.dtype)
+        launch.safe_values[array.buffer] = array.to_stored(values.pin(value))
 
 
 def ignored_hint(*args: Any, **named: Any) -> None:

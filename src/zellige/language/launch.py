@@ -28,25 +28,26 @@ from zellige.language.values import Integer, Value
 
 _DEFAULT_THREADS = 128
 _MOST_THREADS = 1024
+_MOST_BLOCKS_IN_A_CLUSTER = 16
 
 
 class Kernel:
     """`with T.Kernel(*grid, threads=128) as indices:` launches its body on a grid of blocks.
 
     The grid has one to three extents. `threads` is a count, or a tuple of up to three.
-    `is_cpu` makes its default 1, as in TileLang's programs for processors.
+    `cluster_dims` groups neighbouring blocks into clusters. `is_cpu` makes the default thread count 1,
+    as in TileLang's programs for processors.
     """
-
-    _cluster_dims: tuple[int, ...] = ()
 
     def __init__(
         self,
         *grid: Integer,
         threads: int | Sequence[int] | None = None,
         prelude: str | None = None,
+        cluster_dims: int | Sequence[int] | None = None,
         is_cpu: bool = False,
     ) -> None:
-        self._grid, self._prelude = grid, prelude
+        self._grid, self._prelude, self._cluster_dims = grid, prelude, cluster_dims
         self._threads = 1 if is_cpu and threads is None else threads
 
     def bound_to_one_index(self) -> None:
@@ -77,7 +78,7 @@ class Kernel:
                 raise ProgramError(f"the grid extent {extent} {problem}")
         extents = _thread_extents(self._threads)
         blocks = tuple(loops.counter(f"b{axis}", extent) for axis, extent in zip("xyz", grid, strict=False))
-        cluster = cluster_folding.Cluster(blocks, _dividing(self._cluster_dims, grid))
+        cluster = cluster_folding.Cluster(blocks, _cluster_extents(self._cluster_dims, grid))
         now.launch = Launch(blocks, grid, arith.counter("thread", math.prod(extents)), extents, cluster)
         now.launch.sources += [self._prelude] if self._prelude else []
         self._scope = now.open("kernel")
@@ -116,17 +117,24 @@ class Kernel:
             )
 
 
-def _dividing(cluster_dims: tuple[int, ...], grid: tuple[Expr, ...]) -> tuple[int, ...]:
+def _cluster_extents(cluster_dims: Any, grid: tuple[Expr, ...]) -> tuple[int, ...]:
     """A cluster's extent on each axis of the grid, which must hold whole clusters."""
     now = tracer.current()
-    for extent, dim in zip((*grid, arith.ONE, arith.ONE), cluster_dims, strict=False):
+    given = cluster_dims if isinstance(cluster_dims, Sequence) else (cluster_dims,)
+    dims = tuple(values.to_constant(extent, "cluster_dims") for extent in given if cluster_dims is not None)
+    if len(dims) > 3 or min(dims, default=1) < 1 or math.prod(dims) > _MOST_BLOCKS_IN_A_CLUSTER:
+        raise ProgramError(
+            f"cluster_dims={cluster_dims!r} is impossible: a cluster has from 1 to "
+            f"{_MOST_BLOCKS_IN_A_CLUSTER} blocks, on 1-3 axes"
+        )
+    for extent, dim in zip((*grid, arith.ONE, arith.ONE), dims, strict=False):
         is_whole = build.compare("eq", arith.floormod(extent, dim), 0)
         message = f"the grid extent {extent} is no multiple of its cluster's, {dim}"
         if is_whole == build.FALSE:
             raise ProgramError(message, hint="round the grid up; writes outside a tensor are dropped")
         if is_whole != build.TRUE:
             now.emit(Call("assert", (is_whole,), {"message": message}, span=now.span()))
-    return (*cluster_dims, 1, 1, 1)[: len(grid)]
+    return (*dims, 1, 1, 1)[: len(grid)]
 
 
 def _host_checks(body: Block, launch: Launch) -> list[Stmt]:

@@ -221,6 +221,7 @@ def Persistent(
     index: Integer,
     group_size: Integer = 8,
     num_stages: int = 0,
+    annotations: Any = None,
 ) -> Loop:
     """The tiles of `domain` that worker `index` of `wave_size` visits, as coordinates.
 

@@ -11,7 +11,8 @@ from typing import Any
 from zellige import dtypes
 from zellige.errors import DTypeError, UnsupportedError
 from zellige.ir import Expr, Op, arith, build
-from zellige.language import scalars, values
+from zellige.language import scalars, types, values
+from zellige.language.unknown import Traced
 from zellige.language.values import Integer, Number, Value
 
 
@@ -44,6 +45,8 @@ def _in_float32(x: Number) -> tuple[Value, Any]:
 
 def cast(value: Number, dtype: Any, round: str | None = None, sat: bool = True, rbits: Any = None) -> Value:
     """`value` as `dtype`. Floats round to nearest even; `round="rs"` rounds by the random bits `rbits`."""
+    if (vector := types.vector_type(dtype)) is not None and round is None and sat:
+        return vector(value)
     plain = dtypes.parse(dtype)
     if round == "rs":
         from zellige.language.random import round_stochastically
@@ -65,8 +68,12 @@ def reinterpret(value: Any, dtype: Any) -> Value:
     """The bits of `value`, read as another dtype of the same width. The dtype may also come first."""
     if isinstance(dtype, str) and dtype == "handle":
         return value  # TVM's placeholder for a pointer that is never used.
-    if not values.is_scalar(value):
+    if not isinstance(value, Traced) and not values.is_scalar(value):
         value, dtype = dtype, value
+    if types.vector_type(dtype) or (isinstance(value, Traced) and not isinstance(value, Value)):
+        from zellige.language import vectors
+
+        return vectors.reinterpret(value, dtype)
     source, target = values.scalar(value).expr, dtypes.parse(dtype)
     if source.dtype.bytes != target.bytes or "bool" in (source.dtype, target):
         raise DTypeError(
@@ -279,6 +286,13 @@ def popcount(x: Integer) -> Value:
 def clz(x: Integer) -> Value:
     """The number of leading zero bits, as an int32."""
     return cast(_counting_bits("clz", x), dtypes.int32)
+
+
+def find_first_set(x: Integer) -> Value:
+    """The position of the lowest set bit, counting from 1; 0 if there is none."""
+    number = Value(values.scalar(x))
+    bits = number.astype(dtypes.unsigned(builtins.max(number.dtype.bits, 32)))
+    return bits.dtype.bits - clz(bits & (~bits + 1))
 
 
 def bitwise_not(x: Integer) -> Value:

@@ -8,8 +8,9 @@ from zellige import dtypes
 from zellige.dtypes import DType
 from zellige.errors import DTypeError, ProgramError, ShapeError, UnsupportedError
 from zellige.ir import Buffer, Expr, arith, build
-from zellige.language import arrays, tracer, values
+from zellige.language import arrays, tracer, types, values
 from zellige.language.arrays import Array, Cell
+from zellige.language.vectors import VectorArray
 
 _SCOPES = {"shared": "shared", "shared.dyn": "shared", "local": "local", "local.fragment": "fragment"}
 
@@ -24,19 +25,29 @@ def _scope(name: str) -> str:
     return _SCOPES[name]
 
 
+def _with_lanes(shape: Any, lanes: int) -> tuple[Any, ...]:
+    return (*map(values.from_index, arrays.shape_of(shape)), lanes)
+
+
+def _allocate(name: str, shape: Any, dtype: Any, scope: str) -> Any:
+    if (vector := types.vector_type(dtype)) is None:
+        return arrays.on_chip(name, shape, dtype, _scope(scope))
+    return VectorArray(arrays.on_chip(name, _with_lanes(shape, vector.lanes), vector.element, _scope(scope)))
+
+
 def alloc_shared(shape: Any, dtype: Any, scope: str = "shared.dyn") -> Array:
     """An uninitialised tile in shared memory, one for each block."""
-    return arrays.on_chip("shared", shape, dtype, _scope(scope))
+    return _allocate("shared", shape, dtype, scope)
 
 
 def alloc_fragment(shape: Any, dtype: Any, scope: str = "local.fragment") -> Array:
     """An uninitialised tile for each block, which the compiler spreads over its threads' registers."""
-    return arrays.on_chip("fragment", shape, dtype, _scope(scope))
+    return _allocate("fragment", shape, dtype, scope)
 
 
 def alloc_local(shape: Any, dtype: Any, scope: str = "local") -> Array:
     """An uninitialised array for each thread."""
-    return arrays.on_chip("local", shape, dtype, _scope(scope))
+    return _allocate("local", shape, dtype, scope)
 
 
 def alloc_var(dtype: Any, *args: Any, init: Any = None, scope: str = "local.var") -> Cell:
@@ -45,16 +56,21 @@ def alloc_var(dtype: Any, *args: Any, init: Any = None, scope: str = "local.var"
     if len(given) > 1:
         raise ProgramError("T.alloc_var takes one initial value")
     tracer.in_kernel("T.alloc_var")
+    if types.vector_type(dtype):
+        raise UnsupportedError(
+            f"T.alloc_var holds one scalar, not a {dtype}", hint="use T.alloc_local(1, dtype)"
+        )
     return arrays.new_cell("var", dtype, given[0] if given else 0)
 
 
 def alloc_global(shape: Any, dtype: Any, scope: str = "global") -> Array:
     """An uninitialised global tensor that lives for one call, shared by all its kernels."""
     now = tracer.current("T.alloc_global")
-    buffer = build.buffer("scratch", dtypes.parse(dtype), arrays.shape_of(shape), "global", span=now.span())
+    kind, stored = arrays.kind_for(dtype)
+    buffer = build.buffer("scratch", stored, arrays.shape_of(shape), "global", span=now.span())
     now.scratch.append(buffer)
     now.unnamed.add(buffer)
-    return Array(buffer)
+    return kind(buffer)
 
 
 def alloc_buffer(shape: Any, dtype: Any = "float32", *, scope: str = "global") -> Array:
@@ -62,17 +78,26 @@ def alloc_buffer(shape: Any, dtype: Any = "float32", *, scope: str = "global") -
     return alloc_global(shape, dtype) if scope == "global" else alloc_local(shape, dtype, scope)
 
 
-def view(src: Array, shape: Any = None, dtype: Any = None) -> Array:
-    """The memory of `src` under another shape or dtype. The total number of bits must not change."""
-    if not isinstance(src, Array):
+def view(src: Array, shape: Any = None, dtype: Any = None, strides: Any = None) -> Any:
+    """The memory of `src` under another shape, dtype or strides. The number of bits must not change."""
+    if not isinstance(src, Array | VectorArray):
         raise DTypeError(f"a view needs a whole buffer, got {src!r}")
-    base = src.buffer
-    extents = base.shape if shape is None else arrays.shape_of(shape)
-    plain = base.dtype if dtype is None else dtypes.parse(dtype)
+    shape, dtype = src.shape if shape is None else shape, src.dtype if dtype is None else dtype
+    src = arrays.scalars_of(src)
+    if (vector := types.vector_type(dtype)) is not None and strides is None:
+        return VectorArray(view(src, _with_lanes(shape, vector.lanes), vector.element))
+    base, extents, plain = src.buffer, arrays.shape_of(shape), arrays.kind_for(dtype)[1]
     if src.placement:
         raise UnsupportedError(f"{base.name} has a layout, so it cannot be viewed")
-    if base.strides != arith.dense_strides(base.shape):
-        return _named_view(base, plain, extents, _strides_of_view(base, extents, plain))
+    is_dense = base.strides == arith.dense_strides(base.shape)
+    steps = arith.dense_strides(extents) if is_dense else _strides_of_view(base, extents, plain)
+    if strides is not None and arrays.shape_of(strides) != steps:
+        raise UnsupportedError(
+            f"this view of {base.name} can have only the strides {arrays.shape_text(steps)}",
+            hint="permute the subscripts instead",
+        )
+    if not is_dense:
+        return arrays.alias(base, dtype, extents, steps)
     old, new = (
         arith.product((*sizes, of.bits)) for sizes, of in ((base.shape, base.dtype), (extents, plain))
     )
@@ -84,14 +109,7 @@ def view(src: Array, shape: Any = None, dtype: Any = None) -> Array:
         from zellige.language.checks import device_assert
 
         device_assert(values.from_expr(build.compare("le", new, old)), message)
-    return _named_view(base, plain, extents, arith.dense_strides(extents))
-
-
-def _named_view(base: Buffer, dtype: DType, shape: tuple[Expr, ...], strides: tuple[Expr, ...]) -> Array:
-    now = tracer.current()
-    buffer = Buffer(f"{base.name}_view", dtype, shape, strides, base.scope, base, now.span())
-    now.unnamed.add(buffer)
-    return Array(buffer)
+    return arrays.alias(base, dtype, extents)
 
 
 def _strides_of_view(base: Buffer, shape: tuple[Expr, ...], dtype: DType) -> tuple[Expr, ...]:

@@ -187,8 +187,8 @@ class Names:
             self._name(value.element.array, name)
         elif isinstance(value, Value):
             value = values.pin(value.read() if isinstance(value, Cell) else value, name)
-        elif isinstance(value, Array):
-            self._name(value, name)
+        elif isinstance(array := arrays.scalars_of(value), Array):
+            self._name(array, name)
         previous = self._bindings.get(name)
         if previous is not None and previous.scope is now.scope:
             is_update, previous = is_update and previous.is_update, previous.previous

@@ -21,9 +21,7 @@ class Tensor:
         if data is None:
             return super().__new__(cls)
         form = cls(*args[:2], **named)
-        if form.strides is not None:
-            raise UnsupportedError("a view of another buffer's data cannot be given strides")
-        return memory.view(data, form.shape, form.dtype)
+        return memory.view(data, form.shape, form.dtype, form.strides)
 
     def __init__(
         self,
@@ -44,11 +42,19 @@ class Tensor:
         return self
 
     def buffer(self, name: str, span: Span | None) -> Buffer:
+        if isinstance(self.dtype, types.VectorType):
+            raise UnsupportedError(
+                f"{name} cannot be declared as {self.dtype}", hint="declare its scalars, and T.view them"
+            )
         shape = arrays.shape_of(self.shape)
         strides = arith.dense_strides(shape) if self.strides is None else arrays.shape_of(self.strides)
         if len(strides) != len(shape):
             raise ShapeError(f"{name} has {len(shape)} axes but {len(strides)} strides")
-        return Buffer(name, dtypes.parse(self.dtype), shape, strides, "global", span=span)
+        return Buffer(name, arrays.kind_for(self.dtype)[1], shape, strides, "global", span=span)
+
+    def array(self, buffer: Buffer) -> Array:
+        """What a program sees of a buffer of this form."""
+        return arrays.kind_for(self.dtype)[0](buffer)
 
 
 class StridedTensor(Tensor):
@@ -86,14 +92,14 @@ class Handle:
             raise ProgramError(f"the parameter {buffer.name!r} is declared twice", hint="use T.view")
         buffer.dtype, buffer.shape, buffer.strides = declared.dtype, declared.shape, declared.strides
         self._is_declared = True
-        return Array(buffer)
+        return form.array(buffer)
 
 
 def make_parameter(name: str, annotation: Any, span: Span | None) -> tuple[Buffer | Var, Any]:
     """The IR parameter for an annotation, and the object that the function's body receives."""
     if isinstance(annotation, Tensor):
         buffer = annotation.buffer(name, span)
-        return buffer, Array(buffer)
+        return buffer, annotation.array(buffer)
     if annotation is types.ptr:
         buffer = Tensor((0,)).buffer(name, span)
         return buffer, Handle(buffer)

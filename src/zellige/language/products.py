@@ -37,7 +37,10 @@ METADATA_BITS = 4
 
 def _matrix(tile: Tile, role: str) -> Region:
     what = f"the operand {role} of T.gemm"
-    box = boxes.box_of(tile, what)
+    box = boxes.box_of(tile, what, takes_int4=role in "AB")
+    if isinstance(box.array, arrays.Int4Array):
+        packed, box = box, copies.temporary(box, "int8", "shared")
+        copies.move(packed, box)
     region, notes = box.region(what), [arrays.describe(box.buffer)]
     if box.buffer.scope not in ("shared", "fragment"):
         raise ProgramError(

@@ -173,3 +173,11 @@ def macro(function: Callable[Parameters, Result] | None = None) -> Callable[Para
         return (function if is_plain else traced())(*args, **named)
 
     return inline
+
+
+def meta_class(cls: type[Result]) -> type[Result]:
+    """A class whose plain methods are macros. It keeps its run-time state in buffers."""
+    for name, method in list(vars(cls).items()):
+        if inspect.isfunction(method) and not name.startswith("__") and not hasattr(method, "__wrapped__"):
+            setattr(cls, name, macro(method))
+    return cls

@@ -24,6 +24,7 @@ def im2col(
     dilation: int,
     pad: int,
     eviction_policy: str | None = None,
+    annotations: Any = None,
 ) -> None:
     """Fill `col` with tile (`nhw_step`, `c_step`) of the patch matrix of the NHWC image `img`.
 

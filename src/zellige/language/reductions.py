@@ -152,17 +152,23 @@ def reduce_absmax(
     reduce(buffer, out, "absmax", dim, clear, nan_propagate=nan_propagate)
 
 
-def reduce_bitand(buffer: Tile, out: Tile, dim: int = -1, clear: bool = True, batch: int = 1) -> None:
+def reduce_bitand(
+    buffer: Tile, out: Tile, dim: int = -1, clear: bool = True, batch: int = 1, annotations: Any = None
+) -> None:
     """The bits that every integer along `dim` has."""
     reduce(buffer, out, "bitand", dim, clear)
 
 
-def reduce_bitor(buffer: Tile, out: Tile, dim: int = -1, clear: bool = True, batch: int = 1) -> None:
+def reduce_bitor(
+    buffer: Tile, out: Tile, dim: int = -1, clear: bool = True, batch: int = 1, annotations: Any = None
+) -> None:
     """The bits that any integer along `dim` has."""
     reduce(buffer, out, "bitor", dim, clear)
 
 
-def reduce_bitxor(buffer: Tile, out: Tile, dim: int = -1, clear: bool = True, batch: int = 1) -> None:
+def reduce_bitxor(
+    buffer: Tile, out: Tile, dim: int = -1, clear: bool = True, batch: int = 1, annotations: Any = None
+) -> None:
     """The bits that an odd number of the integers along `dim` have."""
     reduce(buffer, out, "bitxor", dim, clear)
 

@@ -11,7 +11,7 @@ from zellige import dtypes
 from zellige.errors import ProgramError, UnsupportedError
 from zellige.ir import Call, Expr, Var, arith
 from zellige.ir.ops import WARP
-from zellige.language import maths, scalars, tracer, values
+from zellige.language import arrays, loops, maths, scalars, tracer, values
 from zellige.language.values import Integer, Number, Value
 
 _EVERY_LANE = 0xFFFFFFFF
@@ -76,6 +76,20 @@ def syncthreads_or(predicate: Any) -> Value:
 def syncthreads_and(predicate: Any) -> Value:
     """Wait for the block, and give 1 if `predicate` holds on every thread, else 0."""
     return 1 - syncthreads_or(maths.Not(predicate))
+
+
+def syncthreads_count(predicate: Any) -> Value:
+    """Wait for the block, and count the threads on which `predicate` holds."""
+    launch = tracer.open_launch("T.syncthreads_count")
+    launch.hints["automatic_barriers"] = True
+    thread, threads = Value(scalars.of_index(launch.thread)), launch.thread.hi + 1
+    votes = arrays.on_chip("votes", threads, dtypes.uint8, "shared")
+    count = arrays.new_cell("count", dtypes.int32, 0)
+    votes[thread] = values.from_expr(values.to_condition(predicate))
+    sync_threads()
+    for other in loops.serial(threads):
+        count += votes[other]
+    return +count
 
 
 def get_lane_idx(warp_size: int | None = None) -> Value:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import TYPE_CHECKING, Any
 
 from zellige import dtypes
@@ -19,6 +20,8 @@ class dtype(dtypes.DType):
     lanes = 1
 
     def __new__(cls, spelling: object) -> dtype:
+        if (unusual := int4 if is_int4(spelling) else vector_type(spelling)) is not None:
+            return unusual  # type: ignore[return-value]
         plain = dtypes.parse(spelling)
         if plain not in _BY_NAME:
             made = super().__new__(cls, plain)
@@ -41,6 +44,47 @@ class dtype(dtypes.DType):
     @property
     def itemsize(self) -> int:
         return self.bytes
+
+
+class VectorType(str):
+    """A few lanes of one scalar type, such as "float16x2". Call it with a value for each, or for all."""
+
+    element: dtype
+    lanes: int
+    bits: int
+
+    def __new__(cls, element: dtype, lanes: int) -> VectorType:
+        made = super().__new__(cls, f"{element}x{lanes}")
+        made.element, made.lanes, made.bits = element, lanes, element.bits * lanes
+        return made
+
+    def __call__(self, *parts: Any) -> Any:
+        from zellige.language import vectors
+
+        return vectors.pack(self, *parts)
+
+    def __getnewargs__(self) -> tuple[Any, ...]:
+        return self.element, self.lanes
+
+
+def vector_type(spelling: object) -> VectorType | None:
+    """The vector type that `spelling` names, if it names one."""
+    parts = re.fullmatch(r"(\w+\d|\w+fn)x(2|4|8|16|32|64)", spelling) if isinstance(spelling, str) else None
+    is_known = parts and (parts[1] in dtypes.ALL or parts[1] == "float8_e4m3")
+    return VectorType(dtype(parts[1]), int(parts[2])) if parts and is_known else None
+
+
+class _Int4(str):
+    """Signed integers of four bits. Only buffers have this type; their elements are read as int8."""
+
+    bits, lanes = 4, 1
+
+
+int4 = _Int4("int4")
+
+
+def is_int4(spelling: object) -> bool:
+    return isinstance(spelling, str) and spelling == int4
 
 
 def public(plain: dtypes.DType) -> dtype:

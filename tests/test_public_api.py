@@ -36,7 +36,7 @@ PRIVATE_MEMBERS = {
     "Kernel": "bound_to_one_index",
     "PatternContext": "record",
     "Symbol": "expr",
-    "Tensor": "buffer",
+    "Tensor": "array buffer",
     "Value": "element is_constant scalar",
 }
 

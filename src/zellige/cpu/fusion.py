@@ -13,7 +13,6 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from zellige.cpu.isa import is_call
 from zellige.ir import (
     Block,
     Buffer,
@@ -65,7 +64,7 @@ def _effects_of(stmt: Stmt) -> _Effects:
         list({(access.buffer.root, access.is_write): access for access in accesses}.values()),
         frozenset(var for s in inner for var in walk.bound_vars(s)),
         frozenset(var for s in inner for expr in walk.exprs_of(s) for var in expr.vars),
-        any(isinstance(s, Jump | While) or is_call(s, "atomic", "print", "assert") for s in inner),
+        any(isinstance(s, Jump | While) or walk.is_call(s, "atomic", "print", "assert") for s in inner),
     )
 
 

@@ -6,7 +6,6 @@ import itertools
 from collections.abc import Callable, Iterable
 
 from zellige import dtypes
-from zellige.cpu.isa import is_call
 from zellige.ir import (
     Block,
     Call,
@@ -79,7 +78,9 @@ def iterations_may_meet(loop: Parallel) -> bool:
 
 
 def _shared_accesses(block: Block) -> list[Access]:
-    prints = [Access(_OUTPUT, (), True, stmt) for stmt in walk.statements(block) if is_call(stmt, "print")]
+    prints = [
+        Access(_OUTPUT, (), True, stmt) for stmt in walk.statements(block) if walk.is_call(stmt, "print")
+    ]
     return [access for access in walk.accesses(block) if access.buffer.scope != "local"] + prints
 
 
@@ -183,4 +184,4 @@ class _Finder:
 def without_barriers(block: Block) -> Block:
     """Threads in lockstep never have anything to wait for."""
     waits = ("barrier", "warp_barrier", "async_commit", "async_wait", "assume")
-    return walk.rewrite_statements(block, lambda stmt: () if is_call(stmt, *waits) else None)
+    return walk.rewrite_statements(block, lambda stmt: () if walk.is_call(stmt, *waits) else None)

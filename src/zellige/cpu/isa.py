@@ -8,8 +8,9 @@ A local buffer that it writes has one copy for each lane. All other statements r
 from __future__ import annotations
 
 import functools
+from dataclasses import dataclass
 
-from zellige.ir import Block, Call, Const, Expr, For, Op, Parallel, Sum, Var, arith
+from zellige.ir import Block, Buffer, Const, Expr, For, If, Op, Parallel, Region, Sum, Var, arith, walk
 from zellige.ir.ops import CALLS, CallSpec
 from zellige.passes.dependence import tabulate
 
@@ -85,6 +86,10 @@ class Products(For):
     """The innermost loop of a microkernel."""
 
 
+def holds_products(block: Block) -> bool:
+    return any(isinstance(stmt, Products) for stmt in walk.statements(block))
+
+
 class Run(For):
     """Copies the bits of a few neighbouring elements into a local buffer of uint32, with one `Store`."""
 
@@ -93,8 +98,15 @@ class Exitable(For):
     """A loop that an `exit` leaves, in place of the kernel."""
 
 
-def is_call(stmt: object, *names: str) -> bool:
-    return isinstance(stmt, Call) and stmt.op in names
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Refill(If):
+    """Fills one slot of a kept tile if it is stale. `following` is the slot that comes next, as bytes."""
+
+    following: Region
+
+
+class Lasting(Buffer):
+    """A tile that is zero when a worker starts, and keeps its values from one of its blocks to the next."""
 
 
 def lane_pattern(value: Expr, lane: Var, varying: frozenset[Var]) -> tuple[Expr, tuple[int, ...]] | None:

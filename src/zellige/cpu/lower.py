@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from zellige.cpu import fusion, gemm, interleave, prefetch, runs, threads, tiles, vectorize
 from zellige.cpu.checks import insert_checks
 from zellige.cpu.gemm.deepening import deepen_products
+from zellige.cpu.gemm.keeping import keep_packed_operands
 from zellige.cpu.reports import Site
 from zellige.cpu.target import Target
 from zellige.cpu.vector_plans import estimated_operations
@@ -37,7 +38,8 @@ def lower(kernel: Kernel, target: Target, aliased: bool) -> Lowered:
     body = gemm.expand_gemms(body, target, notes)
     body = fusion.fuse(body, may_overlap)
     operations = estimated_operations(body)
-    body = prefetch.during_products(body)
+    kernel = keep_packed_operands(replace(kernel, body=body), may_overlap, notes)
+    body = prefetch.during_products(kernel.body)
     body = runs.read_in_runs(body, min(target.lanes, 8), may_overlap)
     body = interleave.join_interleaved_stores(body, may_overlap)
     body = vectorize.vectorize(body, target, notes)

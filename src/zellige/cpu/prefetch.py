@@ -78,6 +78,7 @@ class _Tile(NamedTuple):
     load: Load
     variables: tuple[Var, ...]
     shape: tuple[int, ...]
+    is_needed: Expr = build.TRUE
 
     def requests(self, turn: Expr, turns: int) -> Stmt:
         """This turn's share. Neighbouring lines go together, so that they need one address."""
@@ -91,7 +92,8 @@ class _Tile(NamedTuple):
         element = walk.substitute(self.load, dict(zip(self.variables, at, strict=True)))
         assert isinstance(element, Load)
         requests = tuple(_request(element, 2, line * LINE_BYTES) for line in range(together))
-        return For(step, arith.lift(share), (If(build.compare("lt", group, math.prod(shape)), requests),))
+        is_due = build.all_of((self.is_needed, build.compare("lt", group, math.prod(shape))))
+        return For(step, arith.lift(share), (If(is_due, requests),))
 
 
 def during_products(block: Block, outer: For | None = None) -> Block:
@@ -101,16 +103,12 @@ def during_products(block: Block, outer: For | None = None) -> Block:
             tiles = list(_next_tiles(stmt, outer))
             stmt = replace(stmt, body=during_products(stmt.body, stmt))
             # AMX is done with a patch too soon to hide the requests, which then only hold it up.
-            is_quick = any(isa.is_call(inner, "multiply_tiles") for inner in walk.statements(stmt.body))
-            is_worth_it = tiles and holds_products(stmt.body) and not is_quick
+            is_quick = any(walk.is_call(inner, "multiply_tiles") for inner in walk.statements(stmt.body))
+            is_worth_it = tiles and isa.holds_products(stmt.body) and not is_quick
             result.append(_spread(stmt, tiles) if is_worth_it else stmt)
         else:
             result.append(stmt if isinstance(stmt, Parallel) else walk.map_blocks(stmt, during_products))
     return tuple(result)
-
-
-def holds_products(block: Block) -> bool:
-    return any(isinstance(stmt, isa.Products) for stmt in walk.statements(block))
 
 
 def _next_tiles(loop: For, outer: For | None) -> Iterator[_Tile]:
@@ -119,7 +117,16 @@ def _next_tiles(loop: For, outer: For | None) -> Iterator[_Tile]:
         carry, following[loop.var] = arith.unravel(following[loop.var], (2, loop.extent))
         following[outer.var] = arith.add(outer.var, carry)
     loaded = _bound_in(loop.body)
-    for copy in loop.body:
+    for stmt in loop.body:
+        # Slots go stale together, so this trip's says whether the next will need its source.
+        copy, is_needed = (
+            (stmt.then[0], stmt.condition) if isinstance(stmt, isa.Refill) else (stmt, build.TRUE)
+        )
+        if isinstance(stmt, isa.Refill):
+            (start,), (size_bytes,) = stmt.following.starts, stmt.following.extents
+            byte = arith.counter("byte", size_bytes)
+            kept = build.load(stmt.following.buffer, arith.add(start, byte))
+            yield _Tile(kept, (byte,), (-(-size_bytes // LINE_BYTES),))
         if not isinstance(copy, Parallel) or not all(isinstance(extent, Const) for extent in copy.extents):
             continue
         for load in _streamed_loads(copy, loaded.difference(copy.vars)):
@@ -132,7 +139,7 @@ def _next_tiles(loop: For, outer: For | None) -> Iterator[_Tile]:
                 }
                 axes[copy.vars[-1]] = -(-axes[copy.vars[-1]] * load.dtype.bits // (8 * LINE_BYTES))
                 if all(axes.values()):
-                    yield _Tile(later, tuple(axes), tuple(axes.values()))
+                    yield _Tile(later, tuple(axes), tuple(axes.values()), is_needed)
 
 
 def _patches(block: Block) -> int:

@@ -17,7 +17,6 @@ from dataclasses import dataclass, field, replace
 
 from zellige import dtypes
 from zellige.cpu import collectives, hazards
-from zellige.cpu.isa import is_call
 from zellige.ir import (
     Block,
     Buffer,
@@ -74,7 +73,7 @@ def _as_loops(kernel: Kernel, may_overlap: Callable[[Access, Access], bool]) -> 
 
 def _tells_threads_apart(block: Block, thread: Var) -> bool:
     return any(
-        is_call(stmt, "atomic", "print", "shuffle", "ballot", "block_any")
+        walk.is_call(stmt, "atomic", "print", "shuffle", "ballot", "block_any")
         or any(thread in expr.vars for expr in walk.exprs_of(stmt))
         or (
             not isinstance(stmt, Parallel)
@@ -117,7 +116,7 @@ class _Splitter:
     def _runs_once(self, stmt: Stmt) -> bool:
         """Whether running `stmt` on every thread does what running it on one does."""
         return self.per_thread.isdisjoint(_written_locals((stmt,))) and not any(
-            is_call(inner, "atomic", "print")
+            walk.is_call(inner, "atomic", "print")
             or any(map(self.uniformity.varies, walk.exprs_of(inner)))
             or any(map(self.uniformity.varies, walk.bound_vars(inner)))
             for inner in walk.statements((stmt,))
@@ -152,7 +151,7 @@ class _Splitter:
                 inside = repeats or isinstance(stmt, For | While)
                 if isinstance(stmt, If | For | While):
                     result.append(walk.map_blocks(stmt, functools.partial(self._split, repeats=inside)))
-                elif not is_call(stmt, "barrier"):
+                elif not walk.is_call(stmt, "barrier"):
                     result.append(stmt)
             elif not self._runs_once(stmt):
                 run.append(stmt)

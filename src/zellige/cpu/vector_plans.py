@@ -11,7 +11,6 @@ from dataclasses import dataclass, replace
 
 from zellige.cpu import isa
 from zellige.cpu.emit.memory import MOST_SHUFFLED_VECTORS
-from zellige.cpu.isa import is_call
 from zellige.cpu.target import Target
 from zellige.ir import (
     Block,
@@ -66,7 +65,7 @@ def _why_not_vector(loop: Parallel) -> str | None:
     for stmt in walk.statements(loop.body):
         if isinstance(stmt, While | Jump) or (isinstance(stmt, For) and varies(stmt.extent)):
             return "its iterations loop or jump differently"
-        if is_call(stmt, "atomic", "print"):
+        if walk.is_call(stmt, "atomic", "print"):
             return "it has an atomic or a print"
         if isinstance(stmt, Call) and stmt.op == "accumulate" and step_of_total(stmt, loop.vars[-1]) is None:
             return "several lanes would update one total"
@@ -152,7 +151,7 @@ def _widths(loop: Parallel, operations: int, target: Target) -> list[int]:
     """Several registers at once hide latency, and narrow results fill a whole one."""
     stmts = list(walk.statements(loop.body))
     nodes = list(walk.subexprs(*(expr for stmt in stmts for expr in walk.exprs_of(stmt))))
-    totals = sum(is_call(stmt, "accumulate") for stmt in stmts)
+    totals = sum(walk.is_call(stmt, "accumulate") for stmt in stmts)
     has_long_chain = any(
         isinstance(node, Op) and (node.op in MATH or (node.op == "cast" and node.dtype.bits <= 8))
         for node in nodes

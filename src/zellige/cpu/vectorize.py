@@ -37,7 +37,7 @@ from zellige.passes.simplify import nest_early_jumps
 
 
 def vectorize(body: Block, target: Target, notes: list[str]) -> Block:
-    prefetches = not prefetch.holds_products(body)
+    prefetches = not isa.holds_products(body)
 
     def lower(original: Parallel, enclosing: tuple[For, ...]) -> Block:
         # Extents are evaluated once.

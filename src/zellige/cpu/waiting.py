@@ -9,7 +9,6 @@ from __future__ import annotations
 import collections
 import graphlib
 
-from zellige.cpu.isa import is_call
 from zellige.ir import Block, Buffer, Call, Const, Jump, Stmt, Var, While, walk
 
 _State = Var | Buffer
@@ -23,7 +22,7 @@ def awaited_buffers(loop: While) -> list[Buffer] | None:
     def visit(block: Block, control: set[_State]) -> None:
         for stmt in block:
             inputs = control | _inputs(stmt)
-            if isinstance(stmt, Jump) or is_call(stmt, "assert"):
+            if isinstance(stmt, Jump) or walk.is_call(stmt, "assert"):
                 deciding.update(inputs)
             for var in walk.bound_vars(stmt):
                 sources[var] |= inputs

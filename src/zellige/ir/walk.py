@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from zellige.ir import build
 from zellige.ir.expr import Buffer, Expr, Load, Region, Var
@@ -35,6 +35,10 @@ def statements(block: Iterable[Stmt]) -> Iterator[Stmt]:
         yield stmt
         for inner in blocks_of(stmt):
             yield from statements(inner)
+
+
+def is_call(stmt: Stmt, *ops: str) -> TypeGuard[Call]:
+    return isinstance(stmt, Call) and stmt.op in ops
 
 
 def escaping_jumps(stmt: Stmt) -> frozenset[str]:

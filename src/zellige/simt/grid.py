@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from zellige.ir import Block, Expr, For, If, Jump, Kernel, Let, Var, arith, build, walk
+from zellige.passes.panels import in_panels
 
 MOST_BLOCKS_X = 2**31 - 1
 MOST_BLOCKS_YZ = 65535
@@ -44,20 +45,6 @@ def hardware_blocks() -> tuple[Var, ...]:
     )
 
 
-def _in_panels(position: Expr, along: Expr, across: Expr, panel: int) -> tuple[Expr, Expr]:
-    """Walk a plane in strips `panel` wide, so that blocks that run together share rows and columns."""
-    strip_size = arith.mul(along, panel)
-    first = arith.mul(arith.floordiv(position, strip_size), panel)
-    inside = arith.floormod(position, strip_size)
-    whole_strips = arith.floormod(across, panel) == arith.ZERO
-    width = (
-        arith.lift(panel)
-        if whole_strips
-        else arith.maximum(arith.minimum(arith.sub(across, first), panel), 1)
-    )
-    return arith.floordiv(inside, width), arith.add(first, arith.floormod(inside, width))
-
-
 def _coordinates(kernel: Kernel, position: Expr) -> tuple[Expr, ...]:
     # Empty grids are never launched.
     extents = [arith.maximum(extent, 1) for extent in kernel.grid]
@@ -66,9 +53,9 @@ def _coordinates(kernel: Kernel, position: Expr) -> tuple[Expr, ...]:
     panel, order = kernel.hints["swizzle"]
     z, in_plane = arith.unravel(position, (1, arith.mul(extents[0], extents[1])))
     if order == "row":
-        x, y = _in_panels(in_plane, extents[0], extents[1], panel)
+        x, y = in_panels(in_plane, extents[0], extents[1], panel)
     else:
-        y, x = _in_panels(in_plane, extents[1], extents[0], panel)
+        y, x = in_panels(in_plane, extents[1], extents[0], panel)
     return (x, y, z)[: len(extents)]
 
 

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from zellige import dtypes
 from zellige.cpu.emit import amx, entry, scalars
-from zellige.cpu.emit.function import I1, I64, PTR, VOID, Function, Type, Value, constant, zero
+from zellige.cpu.emit.function import I1, I8, I64, PTR, VOID, Function, Type, Value, constant, zero
 from zellige.cpu.emit.memory import ZEROS_BYTES
 from zellige.cpu.emit.statements import SLACK_BYTES, Statements, bytes_of_copies, lane_copies
-from zellige.cpu.isa import is_call
+from zellige.cpu.isa import Lasting
 from zellige.cpu.target import Target
 from zellige.ir import Buffer, For, Jump, Kernel, Parallel, Stmt, Var, build, walk
 
@@ -108,7 +108,7 @@ class Module:
         loops = sum(isinstance(part, Parallel) for part in inner)
         if not isinstance(stmt, Parallel | For) or not 0 < loops <= _MOST_LOOPS_IN_A_PART or caller.volatile:
             return False
-        if any(isinstance(part, Jump) or is_call(part, "assert", "print") for part in inner):
+        if any(isinstance(part, Jump) or walk.is_call(part, "assert", "print") for part in inner):
             return False
         callee, parameters, operands = self._emitter(), [], []
         callee.facts = caller.facts
@@ -140,7 +140,7 @@ class Module:
             f.jump(done)
             f.start(f.label())
 
-        uses_tiles = any(is_call(stmt, "multiply_tiles") for stmt in walk.statements(self.kernel.body))
+        uses_tiles = any(walk.is_call(stmt, "multiply_tiles") for stmt in walk.statements(self.kernel.body))
         if uses_tiles:
             amx.configure(f)
         on_heap = self.scratch_bytes > _MOST_STACK_BYTES
@@ -158,10 +158,16 @@ class Module:
         scratch = f.compute(PTR, f'call ptr asm sideeffect "", "=r,0,~{{memory}}"({scratch})')
         tiles = [f.advance(scratch, "i8", offset) for offset in self.offsets.values()]
 
+        lasting = {
+            root: tile for root, tile in zip(self.offsets, tiles, strict=True) if isinstance(root, Lasting)
+        }
+        for root, tile in lasting.items():
+            f.call("llvm.memset.p0.i64", VOID, tile, zero(I8), constant(I64, root.size_bytes), zero(I1))
+
         axes = range(len(self.kernel.blocks))
         cells = [f.slot(8) for _ in axes]
         with f.loop(zero(I1), lambda state: state):
-            first, end = _claim(f, job, total)
+            first, end = _claim(f, job, total, in_long_runs=bool(lasting))
             f.leave_unless(f.compare("slt", first, total), done)
             rest = first
             for axis in axes:
@@ -191,12 +197,13 @@ class Module:
         return f.define("internal void @work(ptr %job) noinline #0")
 
 
-def _claim(f: Function, job: entry.Job, total: Value) -> tuple[Value, Value]:
+def _claim(f: Function, job: entry.Job, total: Value, in_long_runs: bool) -> tuple[Value, Value]:
     """The next run of blocks. Runs shrink towards the end, so that workers finish together."""
     workers = f.load(I64, job.workers)
     left = f.binary("sub", total, f.compute(I64, f"load atomic i64, {job.next_block} monotonic, align 8"))
-    basis = f.intrinsic("smin", left, f.binary("lshr", total, 2))
-    share = f.intrinsic("smax", f.binary("sdiv", basis, f.binary("mul", workers, 4)), constant(I64, 1))
+    basis = left if in_long_runs else f.intrinsic("smin", left, f.binary("lshr", total, 2))
+    runs = f.binary("mul", workers, 2 if in_long_runs else 4)
+    share = f.intrinsic("smax", f.binary("sdiv", basis, runs), constant(I64, 1))
     share = f.select(f.compare("eq", workers, 1), total, share)
     first = f.compute(I64, f"atomicrmw add {job.next_block}, {share} monotonic")
     return first, f.intrinsic("smin", f.binary("add", first, share), total)

@@ -1,0 +1,19 @@
+"""An order of blocks in which those that run near each other share their operands."""
+
+from __future__ import annotations
+
+from zellige.ir import Expr, arith
+
+
+def in_panels(position: Expr, along: Expr, across: Expr, panel: int) -> tuple[Expr, Expr]:
+    """The coordinates, along and across, of a position on a plane that is walked in strips `panel` wide."""
+    strip_size = arith.mul(along, panel)
+    first = arith.mul(arith.floordiv(position, strip_size), panel)
+    inside = arith.floormod(position, strip_size)
+    whole_strips = arith.floormod(across, panel) == arith.ZERO
+    width = (
+        arith.lift(panel)
+        if whole_strips
+        else arith.maximum(arith.minimum(arith.sub(across, first), panel), 1)
+    )
+    return arith.floordiv(inside, width), arith.add(first, arith.floormod(inside, width))

@@ -15,6 +15,7 @@ from zellige import dtypes
 from zellige.dtypes import DType
 from zellige.errors import ArgumentError, DeviceError
 from zellige.runtime import dlpack
+from zellige.runtime.huge_pages import with_huge_pages
 
 ALLOCATION_ALIGN_BYTES = 64
 """Every allocator below aligns to at least this."""
@@ -160,6 +161,11 @@ Allocator = Callable[[tuple[int, ...], tuple[int, ...], Any], Any]
 
 @functools.cache
 def torch_allocator(device: Device) -> Allocator:
+    allocate = _plain_torch_allocator(device)
+    return with_huge_pages(allocate) if device.type == "cpu" else allocate
+
+
+def _plain_torch_allocator(device: Device) -> Allocator:
     import torch
 
     # Inductor's allocators skip the dispatcher and cost less than half of torch.empty. They take

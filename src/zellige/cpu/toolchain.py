@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import llvmlite.binding as llvm
 
@@ -43,8 +44,7 @@ def _new_machine(target: Target) -> llvm.TargetMachine:
 _machine = functools.cache(_new_machine)
 
 
-def _optimise(source: str, machine: llvm.TargetMachine, context: llvm.ContextRef) -> llvm.ModuleRef:
-    module = llvm.parse_assembly(source, context)
+def _optimise(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
     tuning = llvm.create_pipeline_tuning_options(speed_level=2)
@@ -56,21 +56,25 @@ def _optimise(source: str, machine: llvm.TargetMachine, context: llvm.ContextRef
     # llvmlite's own `close` does not reach this, and would leak 100 KB for each kernel.
     llvm.NewPassManager._dispose(passes)
     passes.detach()
-    return module
+
+
+@contextlib.contextmanager
+def _optimised(source: str, target: Target) -> Iterator[tuple[llvm.TargetMachine, llvm.ModuleRef]]:
+    # The module must go before its context, also on Ctrl-C: freeing it afterwards crashes the process.
+    with _lock, llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
+        machine = _machine(target)
+        _optimise(module, machine)
+        yield machine, module
 
 
 def object_code(source: str, target: Target) -> bytes:
-    with _lock, llvm.create_context() as context:
-        machine = _machine(target)
-        with _optimise(source, machine, context) as module:
-            return machine.emit_object(module)
+    with _optimised(source, target) as (machine, module):
+        return machine.emit_object(module)
 
 
 def assembly(source: str, target: Target) -> str:
-    with _lock, llvm.create_context() as context:
-        machine = _machine(target)
-        with _optimise(source, machine, context) as module:
-            return machine.emit_assembly(module)
+    with _optimised(source, target) as (machine, module):
+        return machine.emit_assembly(module)
 
 
 @functools.cache

@@ -108,3 +108,22 @@ def test_the_name_of_a_function_cannot_carry_code():
         def program():
             with T.Kernel(1):
                 T.call_extern("handle", "f(); g")  # here
+
+
+def test_common_cuda_intrinsics_run_on_every_backend(backend):
+    @T.prim_func
+    def program(a: T.Tensor((32,)), halves: T.Tensor((32,), "float16"), out: T.Tensor((3, 32), "int32")):
+        with T.Kernel(1, threads=32):
+            lane = T.get_thread_binding()
+            halves[lane] = T.call_extern(T.float16, "__float2half_rz", a[lane])
+            peers = T.call_extern(T.uint32, "__match_any_sync", 0xFFFFFFFF, lane % 5)
+            out[0, lane] = T.call_extern("int32", "__popc", peers)
+            out[1, lane] = T.call_extern("int32", "__shfl_xor_sync", 0xFFFFFFFF, lane, 3)
+            T.call_extern("handle", "__syncwarp")
+            out[2, lane] = T.call_extern("int32", "__float_as_int", a[lane])
+
+    a = torch.tensor([2049.9, -2051.0, 1e9, -torch.inf, 1.9 * 2**-24, 0.0, 3.0, -1e-9] * 4)
+    halves, out = run(backend, program, a)
+    assert_same(halves, [2048, -2050, 65504, -torch.inf, 2**-24, 0, 3, 0] * 4)
+    lanes = torch.arange(32)
+    assert_same(out, torch.stack((6 + (lanes % 5 < 2), lanes ^ 3, a.view(torch.int32))))

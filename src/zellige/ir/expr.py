@@ -203,6 +203,10 @@ class Buffer:
         """The buffer that owns the storage."""
         return self.base or self
 
+    def twin(self, name: str, base: Buffer | None) -> Buffer:
+        """Another buffer of this form. If this is a view, `base` is what the twin views."""
+        return Buffer(name, self.dtype, self.shape, self.strides, self.scope, base, self.span)
+
     @property
     def static_shape(self) -> tuple[int, ...]:
         return tuple(static(extent) for extent in self.shape)

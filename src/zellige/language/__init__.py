@@ -37,6 +37,7 @@ from zellige.language.foreign import (
     tvm_access_ptr,
 )
 from zellige.language.foreign import load_read_only as _load_read_only
+from zellige.language.grid_barriers import sync_grid
 from zellige.language.hints import annotate_min_blocks_per_sm, annotate_safe_value, use_swizzle
 from zellige.language.hints import ignored_hint as _ignored_hint
 from zellige.language.hopper import (
@@ -60,7 +61,6 @@ from zellige.language.launch import (
     get_thread_bindings,
     get_thread_extent,
     get_thread_extents,
-    sync_grid,
 )
 from zellige.language.layouts import Fragment, Layout, annotate_layout
 from zellige.language.loops import (

@@ -69,9 +69,7 @@ class Cluster:
         """One block's copy of an on-chip buffer in a folded cluster. A copy stands for itself."""
         if (buffer, rank) not in self._buffers:
             base = buffer.base and self.buffer_of_rank(buffer.base, rank)
-            name, shape = f"{buffer.name}_of_rank_{rank}", buffer.shape
-            copy = Buffer(name, buffer.dtype, shape, buffer.strides, buffer.scope, base, buffer.span)
-            self._buffers[buffer, rank] = copy
+            copy = self._buffers[buffer, rank] = buffer.twin(f"{buffer.name}_of_rank_{rank}", base)
             self._buffers.update(((copy, other), copy) for other in range(self.size))
         return self._buffers[buffer, rank]
 

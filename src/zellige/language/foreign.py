@@ -10,8 +10,8 @@ from zellige import dtypes
 from zellige.errors import DTypeError, ProgramError, ShapeError, UnsupportedError
 from zellige.ir import Buffer, Call, Expr, Region, Var, arith, build
 from zellige.ir.addresses import ADDRESS_SPACE, FIRST_ADDRESS
-from zellige.ir.ops import MATH, MOST_EXTERN_OPERANDS
-from zellige.language import arrays, boxes, maths, memory, tracer, values
+from zellige.ir.ops import MOST_EXTERN_OPERANDS
+from zellige.language import arrays, boxes, intrinsics, maths, memory, tracer, values
 from zellige.language.arrays import Array, Tile
 from zellige.language.parameters import Handle, Tensor
 from zellige.language.values import Integer, Value
@@ -105,13 +105,6 @@ def import_source(source: str | None = None) -> None:
     launch.sources += [source] if source else []
 
 
-_PORTABLE: dict[str, Callable[..., Value]] = {
-    **{name: getattr(maths, name) for name in (*MATH, "sqrt", "floor", "ceil", "trunc", "copysign", "fmod")},
-    **{"fabs": maths.abs, "fmin": maths.min, "fmax": maths.max, "fma": maths.ieee_fmaf, "rint": maths.round},
-    **{"fdivide": maths.ieee_fdiv},
-}
-
-
 def _operand(argument: Any) -> Expr | Region:
     if not isinstance(argument, Place):
         expr = values.scalar(argument).expr
@@ -129,7 +122,7 @@ def _operand(argument: Any) -> Expr | Region:
 def call_extern(*parts: Any, dtype: Any = None) -> Any:
     """`(dtype, name, *args)` calls a CUDA function, whose result has `dtype`, or is nothing for "handle".
 
-    C's maths functions, such as `expf` and `__expf`, run on every backend. Any other needs a GPU.
+    C's maths functions and CUDA's common intrinsics run on every backend. Any other needs a GPU.
     """
     now = tracer.in_kernel("T.call_extern")
     given: list[Any] = [*parts] if dtype is None else [dtype, *parts]
@@ -140,10 +133,9 @@ def call_extern(*parts: Any, dtype: Any = None) -> Any:
         raise ProgramError(f"{func_name!r} is not the name of a function")
     source = "\n".join(now.require_kernel("T.call_extern").sources)
     declared = re.search(rf"(\bvoid\s+)?\b{re.escape(func_name.partition('<')[0])}\s*\(([^)]*)\)", source)
-    stem = func_name.removeprefix("__")
-    if not declared and (portable := _PORTABLE.get(stem) or _PORTABLE.get(stem.removesuffix("f"))):
-        working = dtypes.float64 if stem in _PORTABLE else dtypes.float32
-        return maths.cast(portable(*(maths.cast(arg, working) for arg in args)), dtype)
+    if not declared and (portable := intrinsics.portable(func_name)):
+        result = portable(*args)
+        return result if result is None else maths.cast(result, dtype)
     if len(args) > MOST_EXTERN_OPERANDS:
         raise UnsupportedError(f"T.call_extern takes up to {MOST_EXTERN_OPERANDS} arguments, got {len(args)}")
     is_void = dtype in ("handle", "void", "") or (declared and declared[1])

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
-from zellige.errors import ProgramError, UnsupportedError
-from zellige.ir import Block, Call, Expr, Let, Stmt, Store, Var, arith, build, walk
+from zellige.errors import ProgramError
+from zellige.ir import Block, Call, Expr, Stmt, arith, build, walk
 from zellige.ir import Kernel as KernelStmt
 from zellige.language import (
     cluster_folding,
+    grid_barriers,
     loops,
     loose_fragments,
     ownership,
@@ -107,14 +107,19 @@ class Kernel:
         if launch.has_roles or launch.layouts:
             launch.hints["automatic_barriers"] = True
         now.launch, span, threads = None, self._scope.span, math.prod(launch.thread_extents)
-        for part in _between_grid_barriers(body, launch):
-            name = f"{now.name}_{now.kernel_count}" if now.kernel_count else now.name
-            now.kernel_count += 1
-            now.emit(
-                KernelStmt(
-                    name, launch.blocks, launch.grid, launch.thread, threads, part, launch.hints, span=span
-                )
-            )
+        whole = KernelStmt(
+            "", launch.blocks, launch.grid, launch.thread, threads, body, launch.hints, span=span
+        )
+        now.emit(*map(self._numbered, grid_barriers.launches(whole, launch)))
+
+    def _numbered(self, stmt: Stmt) -> Stmt:
+        """A statement of the host, in which each launch has a name of its own."""
+        now = self._tracer
+        if not isinstance(stmt, KernelStmt):
+            return walk.map_blocks(stmt, lambda block: map(self._numbered, block))
+        name = f"{now.name}_{now.kernel_count}" if now.kernel_count else now.name
+        now.kernel_count += 1
+        return replace(stmt, name=name)
 
 
 def _cluster_extents(cluster_dims: Any, grid: tuple[Expr, ...]) -> tuple[int, ...]:
@@ -152,45 +157,6 @@ def _host_checks(body: Block, launch: Launch) -> list[Stmt]:
         for check in launch.promises
         if not check.scalar(0).buffers and inner.isdisjoint(check.scalar(0).vars)
     ]
-
-
-def sync_grid() -> None:
-    """Wait for every block. The kernel is launched in two parts, so only global memory lasts across it."""
-    now = tracer.in_kernel("T.sync_grid")
-    if now.scope.kind != "kernel":
-        raise UnsupportedError(
-            "T.sync_grid is inside a run-time loop or branch",
-            hint="put the loop around several T.Kernel blocks",
-        )
-    barrier = Call("barrier", span=now.span())
-    now.require_kernel("T.sync_grid").grid_barriers.append(barrier)
-    now.emit(barrier)
-
-
-def _between_grid_barriers(body: Block, launch: Launch) -> list[Block]:
-    """The parts of a kernel. Each repeats the earlier bindings and initial values that need no memory."""
-    parts: list[list[Stmt]] = [[]]
-    for stmt in body:
-        if not (isinstance(stmt, Call) and any(stmt.span is mark.span for mark in launch.grid_barriers)):
-            parts[-1].append(stmt)
-            continue
-        uses = Counter(access.buffer.root for access in walk.accesses(parts[-1]))
-        lost: set[Var] = set()
-        repeated: list[Stmt] = []
-        for earlier in parts[-1]:
-            is_pure = not any(expr.buffers or expr.vars & lost for expr in walk.exprs_of(earlier))
-            is_initial = (
-                isinstance(earlier, Store)
-                and earlier.buffer.scope == "local"
-                and uses[earlier.buffer.root] == 1
-            )
-            if is_pure and (is_initial or isinstance(earlier, Let)):
-                repeated.append(earlier)
-            else:
-                lost.update(walk.bound_vars(earlier))
-        parts[-1] = [earlier for earlier in parts[-1] if isinstance(earlier, Let) or earlier not in repeated]
-        parts.append(repeated)
-    return [tuple(part) for part in parts]
 
 
 def _thread_extents(threads: Any) -> tuple[int, ...]:

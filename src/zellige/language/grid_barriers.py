@@ -1,0 +1,214 @@
+"""`T.sync_grid`, which cuts a kernel into several launches.
+
+A loop or a branch around it moves to the host. Index arithmetic is repeated in each launch, and whatever
+else a block keeps on chip waits in a scratch tensor from one launch to the next.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from zellige.errors import UnsupportedError
+from zellige.ir import (
+    Block,
+    Buffer,
+    Call,
+    Expr,
+    For,
+    If,
+    Kernel,
+    Let,
+    Load,
+    Parallel,
+    Stmt,
+    Store,
+    arith,
+    build,
+    walk,
+)
+from zellige.language import loops, tracer
+from zellige.language.coroutines import Memo
+from zellige.language.groups import private_state
+from zellige.language.tracer import Launch
+
+
+def sync_grid() -> None:
+    """Wait for every block, and see what they have written."""
+    now = tracer.in_kernel("T.sync_grid")
+    barrier = Call("barrier", span=now.span())
+    now.require_kernel("T.sync_grid").grid_barriers.append(barrier)
+    now.emit(barrier)
+
+
+def launches(kernel: Kernel, launch: Launch) -> Block:
+    """The host's statements for `kernel`."""
+    if not launch.grid_barriers:
+        return (kernel,)
+    cutter = _Cutter(kernel, launch)
+    host = cutter.cut(kernel.body, ())
+    recalled = {access.buffer for access in walk.accesses(host) if not access.is_write}
+    unused = cutter.cells - recalled
+    host = walk.rewrite_statements(
+        host, lambda s: () if isinstance(s, Store) and s.buffer in unused else None
+    )
+    return _with_state_carried(host, kernel)
+
+
+class _Cutter:
+    def __init__(self, kernel: Kernel, launch: Launch) -> None:
+        self.kernel, self.spans = kernel, [barrier.span for barrier in launch.grid_barriers]
+        self.device_vars = {var for stmt in walk.statements((kernel,)) for var in walk.bound_vars(stmt)}
+        self.cells: set[Buffer] = set()
+
+    def is_barrier(self, stmt: Stmt) -> bool:
+        # Passes rebuild statements, but keep their spans.
+        return isinstance(stmt, Call) and any(stmt.span is span for span in self.spans)
+
+    def cut(self, block: Block, bindings: tuple[Let, ...]) -> Block:
+        """`bindings` give the variables of earlier launches their values again."""
+        host: list[Stmt] = []
+        part: list[Stmt] = []
+        inherited = bindings
+        for stmt in block:
+            barrier = next(filter(self.is_barrier, walk.statements((stmt,))), None)
+            if barrier is None:
+                part.append(stmt)
+                if isinstance(stmt, Let) and not stmt.value.buffers:
+                    bindings += (stmt,)
+                elif isinstance(stmt, Let | Call):
+                    for var in walk.bound_vars(stmt):
+                        memo = Memo(var)
+                        self.cells.add(memo.cell.buffer)
+                        part.append(memo.store(var))
+                        bindings += (Let(var, memo.value, span=stmt.span),)
+                continue
+            initial = _unused_initial_values(part) if stmt is barrier else []
+            postponed: list[Stmt] = [store for store in initial if store.buffer not in self.cells]
+            done = [earlier for earlier in part if earlier not in postponed]
+            if any("exit" in walk.escaping_jumps(earlier) for earlier in done):
+                raise UnsupportedError("a thread may return before it gets to T.sync_grid", barrier.span)
+            host.append(self.launch(inherited, done))
+            part, inherited = postponed, bindings
+            if stmt is not barrier:
+                host.append(self.on_host(stmt, barrier, bindings))
+        return (*host, self.launch(inherited, part))
+
+    def launch(self, bindings: tuple[Let, ...], part: list[Stmt]) -> Kernel:
+        return replace(self.kernel, body=walk.remove_dead_lets((*bindings, *part)))
+
+    def on_host(self, stmt: Stmt, barrier: Stmt, bindings: tuple[Let, ...]) -> Stmt:
+        is_known = all(not e.buffers and self.device_vars.isdisjoint(e.vars) for e in walk.exprs_of(stmt))
+        leaves = any(walk.escaping_jumps(inner) for block in walk.blocks_of(stmt) for inner in block)
+        if not isinstance(stmt, If | For) or not is_known or leaves:
+            raise UnsupportedError(
+                "T.sync_grid is inside a loop or a branch whose course the host cannot know",
+                barrier.span,
+                hint="use T.serial or if on sizes and scalar parameters, with no break, continue or return",
+            )
+        self.device_vars.difference_update(walk.bound_vars(stmt))
+        moved = walk.map_blocks(stmt, lambda inner: self.cut(inner, bindings))
+        return replace(moved, kind="serial", stages=0) if isinstance(moved, For) else moved
+
+
+def _unused_initial_values(part: list[Stmt]) -> list[Store]:
+    uses = Counter(access.buffer.root for access in walk.accesses(part))
+    return [
+        stmt
+        for stmt in part
+        if isinstance(stmt, Store) and stmt.buffer.scope == "local" and uses[stmt.buffer.root] == 1
+        if not any(expr.buffers for expr in walk.exprs_of(stmt))
+    ]
+
+
+class _Stash:
+    """The place in a scratch tensor of each block's copy of an on-chip buffer."""
+
+    def __init__(self, buffer: Buffer, kernel: Kernel, differs_by_thread: bool) -> None:
+        now = tracer.current()
+        if any(extent.vars for extent in kernel.grid) and any(s.kind == "loop" for s in now.scope.outwards()):
+            raise UnsupportedError(
+                f"{buffer.name} lasts across T.sync_grid in a kernel that a loop launches on dynamic grids",
+                kernel.span,
+                hint="keep it in a tensor",
+            )
+        threads = ((kernel.thread, arith.lift(kernel.threads)),) if differs_by_thread else ()
+        self.owner, extents = zip(*zip(kernel.blocks, kernel.grid, strict=True), *threads, strict=True)
+        self.buffer, self.kernel, self.is_per_thread = buffer, kernel, differs_by_thread
+        self.tensor = build.buffer(f"{buffer.name}_kept", buffer.dtype, (*extents, *buffer.shape), "global")
+        now.scratch.append(self.tensor)
+
+    def _each(self, make: Callable[[Load, Load], tuple[Load, Expr]]) -> Block:
+        """For each element, the store that `make` picks from the element and from its place here."""
+        shape = self.buffer.shape
+        at = tuple(arith.counter("i", extent) for extent in shape)
+        target, value = make(Load(self.buffer, at), Load(self.tensor, (*self.owner, *at)))
+        store = Store(target.buffer, target.indices, value, span=self.kernel.span)
+        if self.buffer.scope == "local":
+            return loops.nest(at, shape, (store,), store, "serial")
+        return (Parallel(at, shape, (store,), span=store.span),)
+
+    def clear(self) -> Block:
+        return self._each(lambda element, _: (element, build.const(0, element.dtype)))
+
+    def restore(self) -> Block:
+        return self._each(lambda element, place: (element, place))
+
+    def save(self) -> Block:
+        block = self._each(lambda element, place: (place, element))
+        if self.buffer.scope == "local" and not self.is_per_thread:
+            return (If(build.compare("eq", self.kernel.thread, 0), block),)
+        return block
+
+
+def _runs(host: Block, is_repeated: bool = False) -> Iterator[Kernel]:
+    """Each launch in order, and twice if a loop repeats it."""
+    for stmt in host:
+        if isinstance(stmt, Kernel):
+            yield from (stmt,) * (1 + is_repeated)
+        else:
+            for inner in walk.blocks_of(stmt):
+                yield from _runs(inner, is_repeated or isinstance(stmt, For))
+
+
+def _with_state_carried(host: Block, whole: Kernel) -> Block:
+    def on_chip(kernel: Kernel) -> list[Buffer]:
+        return list(dict.fromkeys(b.root for b in walk.buffers(kernel.body) if b.scope != "global"))
+
+    runs = list(_runs(host))
+    private = private_state(tuple(stmt for kernel in runs for stmt in kernel.body), whole.thread)
+    uses = Counter(root for kernel in runs for root in on_chip(kernel))
+    stashes = {root: _Stash(root, whole, root in private) for root, count in uses.items() if count > 1}
+
+    def carrying(stmt: Stmt) -> Block:
+        if not isinstance(stmt, Kernel):
+            return (walk.map_blocks(stmt, lambda inner: [made for s in inner for made in carrying(s)]),)
+        # The first launch defines all of each buffer, since all of it is saved.
+        is_first = stmt is runs[0]
+        used = list(stashes) if is_first else [root for root in on_chip(stmt) if root in stashes]
+        if not used:
+            return (stmt,) if stmt.body or is_first else ()
+        written = walk.written_roots(stmt.body)
+        before = [s for root in used for s in (stashes[root].clear if is_first else stashes[root].restore)()]
+        kept = [root for root in used if (is_first or root in written) and stmt is not runs[-1]]
+        after = [s for root in kept for s in stashes[root].save()]
+        fence = Call("barrier", span=stmt.span)
+        body = _with_own_buffers((*before, fence, *stmt.body, *((fence, *after) if after else ())))
+        return (replace(stmt, body=body, hints={**stmt.hints, "automatic_barriers": True}),)
+
+    return tuple(made for stmt in host for made in carrying(stmt))
+
+
+def _with_own_buffers(body: Block) -> Block:
+    """An on-chip buffer belongs to one kernel."""
+    copies: dict[Buffer, Buffer] = {}
+
+    def own(buffer: Buffer) -> Buffer:
+        if buffer not in copies:
+            copies[buffer] = buffer.twin(buffer.name, buffer.base and own(buffer.base))
+        return copies[buffer]
+
+    return walk.redirect(
+        body, lambda e: None if e.buffer.scope == "global" else Load(own(e.buffer), e.indices)
+    )

@@ -122,6 +122,30 @@ def test_a_tile_is_kept_only_if_its_block_indices_decide_it(twist):
     )
 
 
+def test_a_kept_tile_may_be_filled_between_two_products():
+    @T.prim_func
+    def chain(
+        a: T.Tensor((M, 80 * K), "float32"),
+        b: T.Tensor((80 * K, N), "float32"),
+        c: T.Tensor((4 * M, N), "float32"),
+    ):
+        with T.Kernel(4) as x:
+            left, right = T.alloc_shared((M, K), "float32"), T.alloc_shared((K, N), "float32")
+            square = T.alloc_shared((K, K), "float32")
+            first, sums = T.alloc_fragment((M, K), "float32"), T.alloc_fragment((M, N), "float32")
+            T.clear(sums)
+            T.fill(square, x)
+            for step in T.serial(80):
+                T.copy(a[0, step * K], left)
+                T.gemm(left, square, first, clear_accum=True)
+                T.copy(b[step * K, 0], right)
+                T.gemm(first, right, sums)
+            T.copy(sums, c[x * M, 0])
+
+    assert kept_by(chain) == ["left", "right"]
+    check(chain, small_integers((M, 80 * K)), small_integers((80 * K, N), seed=1), sentinel((4 * M, N)))
+
+
 def test_an_operand_that_the_result_overlaps_is_read_again():
     @T.prim_func
     def powers(

@@ -171,7 +171,8 @@ class _Slots:
         first = arith.add(arith.mul(self.slot, element.buffer.shape[0]), first)
         return build.load(self._stack_of(element.buffer), first, *rest)
 
-    def refill(self) -> Block:
+    def refill(self) -> tuple[Block, Stmt]:
+        """What picks the slot and tests its tag, and what takes the place of the loop that fills it."""
         fill, slot, size_bytes = self.fill, self.slot, self.fill.tile.size_bytes
         tags = isa.Lasting("tags", dtypes.int64, (arith.lift(self.count),), (arith.ONE,), "shared")
         strides = arith.dense_strides((*fill.counters.values(), fill.trips))
@@ -182,16 +183,17 @@ class _Slots:
         following = build.region(as_bytes, (next_byte,), (size_bytes,))
         is_stale = Let(Var("is_stale", dtypes.bool_), build.compare("ne", build.load(tags, slot), tag))
         refill = isa.Refill(is_stale.var, (fill.loop, Store(tags, (slot,), tag)), following=following)
-        return Let(slot, self.chosen), is_stale, refill
+        return (Let(slot, self.chosen), is_stale), refill
 
 
 def _with_slots(body: Block, kept: list[_Slots]) -> Block:
-    refills: dict[Stmt, Block] = {slots.fill.loop: slots.refill() for slots in kept}
+    refills: dict[Stmt, tuple[Block, Stmt]] = {slots.fill.loop: slots.refill() for slots in kept}
     by_tile = {slots.fill.tile: slots for slots in kept}
 
     def visit(block: Block) -> Iterator[Stmt]:
-        for stmt in block:
-            yield from refills.get(stmt) or (walk.map_blocks(stmt, visit),)
+        # Slots are picked first, because any product of the block may prefetch for them.
+        yield from (let for stmt in block if stmt in refills for let in refills[stmt][0])
+        yield from (refills[stmt][1] if stmt in refills else walk.map_blocks(stmt, visit) for stmt in block)
 
     def in_slot(element: Load) -> Load | None:
         slots = by_tile.get(element.buffer.root)

@@ -332,13 +332,15 @@ def test_an_operation_that_a_dtype_lacks_is_refused_by_name(mistake, message):
         trace("mistaken", {"i": T.int32, "x": T.float16}, mistake)
 
 
-def test_a_narrow_integer_that_is_shifted_by_its_width_widens(backend):
+def test_a_narrow_integer_that_is_shifted_by_its_width_or_at_once_converted_widens(backend):
     @T.prim_func
-    def program(halves: T.Tensor((2, 2), "int32"), out: T.Tensor((2, 2), "int32")):
+    def program(halves: T.Tensor((2, 2), "int32"), out: T.Tensor((2, 3), "int32")):
         with T.Kernel(1):
             for i in T.Parallel(2):
                 high, low = T.uint16(halves[i, 0]), T.uint16(halves[i, 1])
-                out[i, 0], out[i, 1] = (high << 16) + low, high << 15
+                named = high << 15
+                out[i, 0], out[i, 1] = (high << 16) + low, named
+                out[i, 2] = T.cast(high << 8, T.uint32)
 
     halves = torch.tensor([[0xFFFF, 0xFFFE], [3, 7]], dtype=torch.int32)
-    assert_same(run(backend, program, halves), [[-2, 0x8000], [0x30007, 0x8000]])
+    assert_same(run(backend, program, halves), [[-2, 0x8000, 0xFFFF00], [0x30007, 0x8000, 0x300]])

@@ -27,6 +27,8 @@ class Scalar(NamedTuple):
     expr: Expr
     exact: Expr | None
     is_data: bool
+    unwrapped: Scalar | None = None
+    """For a narrow integer that was just shifted left, the int32 that C would have made of it."""
 
     @property
     def dtype(self) -> DType:
@@ -102,6 +104,8 @@ def convert(value: Operand, dtype: DType) -> Scalar:
         return typed(build.const(value, dtype))
     if value.dtype == dtype:
         return value
+    if value.unwrapped is not None and dtype.is_integer and dtype.bits > value.dtype.bits:
+        return convert(value.unwrapped, dtype)
     if not _is_index_like(value):
         return typed(build.cast(value.expr, dtype))
     number = meant(value)
@@ -195,9 +199,13 @@ def _bitwise(name: str, left: Operand, right: Operand) -> Scalar:
         fits = type(literal) is int and -(1 << own.bits - 1) <= literal <= own.highest
         if fits and isinstance(other, Scalar) and own.is_integer:
             dtype = own
-    # Nobody means to shift every bit out: such programs count on C's promotion of narrow integers.
-    if name == "shl" and type(right) is int and dtype.bits <= right < int32.bits:
-        dtype = int32
+    # Programs that shift every bit out, or widen the result at once, count on C's promotion to int.
+    if name == "shl" and type(right) is int and dtype.is_integer and dtype.bits < int32.bits:
+        wide = _bitwise(name, convert(left, int32), right)
+        if dtype.bits <= right < int32.bits:
+            return wide
+        narrow = _bitwise(name, left, convert(right, dtype))
+        return narrow if build.fits(meant(wide), dtype) else narrow._replace(unwrapped=wide)
     if dtype == bool_:
         if logical := {"bit_and": "and", "bit_or": "or", "bit_xor": "ne"}.get(name):
             return typed(build.op(logical, truth(left), truth(right)))

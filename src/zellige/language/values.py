@@ -272,7 +272,8 @@ def _bound(value: Scalar, site: Site, name: str) -> Scalar:
             return build.with_args(expr, tuple(map(without_loads, expr.args)))
         return save(expr)
 
-    expr, exact, is_data = value
+    value = value._replace(unwrapped=None)
+    expr, exact, is_data, _ = value
     if exact is None:
         stays = not expr.args or (expr.dtype == dtypes.bool_ and expr.size <= _LARGEST_INLINE_SIZE)
         return value if stays and not expr.buffers else Scalar(save(expr), None, True)

@@ -131,3 +131,24 @@ def test_a_real_package_that_is_already_imported_is_not_replaced(monkeypatch):
 def test_an_unknown_name_is_refused():
     with pytest.raises(ArgumentError, match="cannot stand in for 'triton'"):
         compat.install(["triton"])
+
+
+def test_simplifying_drops_untouched_tensors_but_for_those_that_give_a_size():
+    compat.install()
+    import tilelang
+    import tilelang.language as T
+    from tilelang.transform import simplify_prim_func
+
+    @simplify_prim_func
+    def counting():
+        @T.prim_func
+        def program(bias: T.Tensor((4,)), sized: T.Tensor((T.dynamic("n"),)), out: T.Tensor((1,))):
+            with T.Kernel(1, threads=1):
+                out[0] = sized.shape[0]
+
+        return program
+
+    kernels = tilelang.JITKernel(counting(), out_idx=-1), *tilelang.par_compile([counting()], out_idx=-1)
+    for kernel in kernels:
+        assert isinstance(kernel, tilelang.JITKernel)
+        assert kernel(torch.zeros(7)).item() == 7

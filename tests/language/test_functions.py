@@ -254,3 +254,17 @@ def test_impossible_thread_counts_are_refused(threads):
                 a[0] = SENTINEL
 
     assert repr(threads) in str(caught.value)
+
+
+def test_a_prim_func_may_declare_its_tensors_in_its_body(backend):
+    @T.prim_func
+    def program(a, scale: T.float32):
+        rows = T.dynamic("rows")
+        a: T.Tensor((rows,))
+        out = T.empty((rows,))
+        with T.Kernel(rows, threads=1) as row:
+            out[row] = a[row] * scale
+        return out
+
+    a = distinct(5)
+    assert_same(backend.compile(program)(a.to(backend.device), 2.0).cpu(), a * 2)

@@ -5,7 +5,7 @@ import torch
 from language.harness import Out, assert_same, blank, distinct, refused, run
 
 import zellige.language as T
-from zellige.errors import DTypeError, ShapeError, UnsupportedError
+from zellige.errors import DTypeError, ProgramError, ShapeError, UnsupportedError
 
 
 def test_pairs_keep_a_running_maximum_that_a_view_reads(backend):
@@ -39,6 +39,24 @@ def test_vectors_are_snapshots_and_compute_lane_by_lane(backend):
 
     got = run(backend, program, Out(torch.tensor([2.0, 3, 4, 5, 0, 0, 0, 0, 1, 9, 0, 0])))
     assert_same(got, [3, 2, -16, -30, 1, 0, 0, 0, 1, 9, 4, 9])
+
+
+def test_a_vector_variable_accumulates_and_atomics_return_vectors(backend):
+    @T.prim_func
+    def program(a: T.Tensor((4, 2)), sums: T.Tensor((2,)), out: T.Tensor((3, 2))):
+        with T.Kernel(1, threads=1):
+            total = T.alloc_var(T.float32x2, 1)
+            first = total
+            for row in range(4):
+                total += a[row, :]
+                if row == 2:
+                    total = T.float32x2(total[1], total[0])
+            out[0, :], out[1, :] = first, total
+            out[2, :] = T.atomic_addx2(sums[0:2], a[0, 0], return_prev=True)
+
+    sums, out = run(backend, program, torch.arange(8.0).view(4, 2), Out(torch.tensor([5.0, 6])))
+    assert_same(sums, [5, 7])
+    assert_same(out, [[1, 1], [16, 14], [5, 6]])
 
 
 def test_the_first_lane_holds_the_lowest_bits(backend):
@@ -131,8 +149,10 @@ def compared_vectors(a):
     a[0] = T.float32x2(a[0]) == 0  # here
 
 
-def vector_variable(a):
-    T.alloc_var(T.float32x2)  # here
+def vector_carried_in_a_plain_name(a):
+    pair = T.float32x2(0)
+    for i in range(4):
+        pair = pair + a[i]  # here
 
 
 def transposing_view(a):
@@ -146,7 +166,7 @@ def transposing_view(a):
         (lanes_that_differ, ShapeError, "4 lanes, got 2"),
         (bits_that_differ, DTypeError, "64 bits as float16x2"),
         (compared_vectors, DTypeError, "neither true nor false"),
-        (vector_variable, UnsupportedError, "T.alloc_local"),
+        (vector_carried_in_a_plain_name, ProgramError, "'pair'"),
         (transposing_view, UnsupportedError, "only the strides"),
     ],
 )

@@ -203,3 +203,17 @@ def test_the_test_for_a_deadlock_leaves_wgmmas_free_to_overlap():
     report = zellige.compile(ring_product(5, "own loops")).explain(target="cuda:sm_90a")
     assert "uses wgmma" in report
     assert "serialized" not in report
+
+
+def test_each_warp_may_have_an_mbarrier_and_a_copy_of_its_own(backend):
+    @T.prim_func
+    def program(a: T.Tensor((3, 32)), out: T.Tensor((96,))):
+        with T.Kernel(1, threads=96):
+            warp, lane = T.get_warp_idx(), T.get_lane_idx()
+            rows, landed = T.alloc_shared((3, 32), "float32"), T.alloc_barrier([32] * 3)
+            T.tma_copy(a[warp, :], rows[warp, :], barrier=landed[warp], leader_scope_threads=32)
+            T.mbarrier_arrive(landed[warp])
+            T.mbarrier_wait_parity(landed[2 - warp], 0)
+            out[warp * 32 + lane] = rows[2 - warp, lane]
+
+    assert_same(run(backend, program, distinct(3, 32)), distinct(3, 32).flip(0).flatten())

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from zellige.errors import DTypeError, ProgramError
-from zellige.ir import Call, Expr, Var, build
+from zellige.ir import Call, Expr, Var, arith, build
 from zellige.language import arrays, boxes, tracer, values
 from zellige.language.arrays import Array, Slice, Tile
 from zellige.language.boxes import Box
 from zellige.language.groups import private_state
 from zellige.language.values import Number, Value
+from zellige.language.vectors import Vector
 
 _ORDERS = (None, "relaxed", "consume", "acquire", "release", "acq_rel", "seq_cst")
 
@@ -122,26 +123,31 @@ def atomic_or(
     return _atomic("bit_or", dst, value, memory_order, return_prev, "T.atomic_or")
 
 
-def _add_run(dst: Tile, value: Tile, count: int, return_prev: bool) -> None:
+def _add_run(dst: Tile, value: Tile, count: int, return_prev: bool) -> Vector | None:
     what = f"T.atomic_addx{count}"
     tracer.in_kernel(what)
-    if return_prev:
-        raise ProgramError(f"{what} cannot return the previous values", hint="use T.atomic_add on each")
     target, source = boxes.run_from(dst, count, what), boxes.run_from(value, count, what)
     _check(target, "add", None, what)
+    if return_prev:
+        previous = [Var("previous", target.buffer.dtype) for _ in range(count)]
+        for lane, result in enumerate(previous):
+            at = (arith.lift(lane),)
+            tracer.current().emit(_update({"op": "add"}, target, at, source.load(at), (result,)))
+        return Vector([values.from_expr(result) for result in previous])
     boxes.for_each(
         target.tile_shape, lambda at: _update({"op": "add"}, target, at, source.load(at)), per_thread=True
     )
+    return None
 
 
-def atomic_addx2(dst: Tile, value: Tile, return_prev: bool = False) -> None:
+def atomic_addx2(dst: Tile, value: Tile, return_prev: bool = False) -> Any:
     """Add the two elements that start at `value` to the two that start at `dst`."""
-    _add_run(dst, value, 2, return_prev)
+    return _add_run(dst, value, 2, return_prev)
 
 
-def atomic_addx4(dst: Tile, value: Tile, return_prev: bool = False) -> None:
+def atomic_addx4(dst: Tile, value: Tile, return_prev: bool = False) -> Any:
     """Add the four elements that start at `value` to the four that start at `dst`."""
-    _add_run(dst, value, 4, return_prev)
+    return _add_run(dst, value, 4, return_prev)
 
 
 def atomic_load(src: Tile, memory_order: str = "seq_cst") -> Value:

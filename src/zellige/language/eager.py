@@ -42,6 +42,16 @@ def _declarations(function: Callable[..., Any]) -> tuple[list[ast.AST], dict[str
     }
 
 
+def declares_in_body(function: Callable[..., Any]) -> bool:
+    """Whether a `T.prim_func` annotates parameters in its body, or returns what `T.empty` made there."""
+    code = function.__code__
+    if len(function.__annotations__) >= code.co_argcount and "empty" not in code.co_names:
+        return False
+    nodes, declared = _declarations(function)
+    returns = any(isinstance(node, ast.Return) and node.value is not None for node in nodes)
+    return bool(declared.keys() - function.__annotations__.keys()) or (returns and "empty" in code.co_names)
+
+
 def is_eager(function: Callable[..., Any]) -> bool:
     """Whether `function` is a kernel itself, rather than a function that returns a `T.prim_func`."""
     if not inspect.isfunction(function) or "prim_func" in function.__code__.co_names:

@@ -7,12 +7,15 @@ roles that the barriers allow. So these programs run on every backend.
 from __future__ import annotations
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from zellige.errors import DTypeError, ProgramError
-from zellige.ir import Call, Expr, If, arith, build
-from zellige.language import arrays, clusters, copies, products, scalars, tracer, values
+from zellige.ir import Block, Call, Expr, If, Var, arith, build, walk
+from zellige.ir.ops import WARP
+from zellige.language import arrays, boxes, clusters, copies, products, scalars, tracer, values
 from zellige.language.arrays import Array, Tile
 from zellige.language.roles import Barriers
 from zellige.language.values import Integer, Value
@@ -50,7 +53,28 @@ def _signal(mbarrier: Any, what: str, *operands: Expr, **attrs: Any) -> None:
         raise ProgramError(f"{what} is inside T.Parallel, whose iterations belong to no one thread")
     position = values.to_index(0 if mbarrier.position is None else mbarrier.position)
     attrs["mbarriers"] = mbarrier.barriers
-    now.emit(Call("barrier", (position, *operands), attrs, span=now.span()))
+    signal = Call("barrier", (position, *operands), attrs, span=now.span())
+    now.emit(*_for_each_group_of_warps(signal, tracer.open_launch(what).thread))
+
+
+def _for_each_group_of_warps(signal: Call, thread: Var) -> Block:
+    """Where warps pick different mbarriers, as in `full[thread // 128]`, each group becomes a role."""
+    position, lane = signal.scalar(0), arith.counter("lane", WARP)
+    if thread not in position.vars:
+        return (signal,)
+    warps: defaultdict[Expr, list[int]] = defaultdict(list)
+    for warp in range(thread.hi // WARP + 1):
+        warps[walk.substitute(position, {thread: arith.add(lane, warp * WARP)})].append(warp)
+    if any(lane in own.vars for own in warps):
+        return (signal,)
+    return tuple(
+        If(
+            build.any_of(build.compare("eq", arith.floordiv(thread, WARP), warp) for warp in members),
+            (replace(signal, args=(own, *signal.args[1:])),),
+            span=signal.span,
+        )
+        for own, members in warps.items()
+    )
 
 
 def mbarrier_arrive(mbarrier: Any, cta_id: Integer | None = None) -> None:
@@ -107,8 +131,17 @@ def tma_copy(
     eviction_policy: str | None = None,
     annotations: Mapping[str, Any] | None = None,
 ) -> None:
-    """`T.copy`, for a program that arrives at `barrier` and waits for it by itself."""
-    copy_cluster(src, dst, cluster_mask=cluster_mask, annotations=annotations)
+    """`T.copy`, for a program that arrives at `barrier` and waits for it by itself.
+
+    With `leader_scope_threads`, each group of that many threads may name a tile of its own.
+    """
+    if leader_scope_threads is None or cluster_mask:
+        copy_cluster(src, dst, cluster_mask=cluster_mask, annotations=annotations)
+        return
+    now, (source, target) = tracer.in_kernel("T.tma_copy"), boxes.pair(src, dst, "T.tma_copy")
+    is_leader, scope = values.to_condition(shuffle_elect(leader_scope_threads)), now.open("branch")
+    copies.move(source, target, per_thread=True)
+    now.emit(If(is_leader, now.close(scope), span=scope.span))
 
 
 def copy_cluster(

@@ -9,8 +9,8 @@ from zellige.dtypes import DType
 from zellige.errors import DTypeError, ProgramError, ShapeError, UnsupportedError
 from zellige.ir import Buffer, Expr, arith, build
 from zellige.language import arrays, tracer, types, values
-from zellige.language.arrays import Array, Cell
-from zellige.language.vectors import VectorArray
+from zellige.language.arrays import Array
+from zellige.language.vectors import VectorArray, VectorCell
 
 _SCOPES = {"shared": "shared", "shared.dyn": "shared", "local": "local", "local.fragment": "fragment"}
 
@@ -50,16 +50,14 @@ def alloc_local(shape: Any, dtype: Any, scope: str = "local") -> Array:
     return _allocate("local", shape, dtype, scope)
 
 
-def alloc_var(dtype: Any, *args: Any, init: Any = None, scope: str = "local.var") -> Cell:
+def alloc_var(dtype: Any, *args: Any, init: Any = None, scope: str = "local.var") -> Any:
     """A mutable scalar for each thread. It starts as `init`, or zero; assigning to its name stores."""
     given = [arg for arg in (*args, init) if arg is not None and not isinstance(arg, str)]
     if len(given) > 1:
         raise ProgramError("T.alloc_var takes one initial value")
     tracer.in_kernel("T.alloc_var")
-    if types.vector_type(dtype):
-        raise UnsupportedError(
-            f"T.alloc_var holds one scalar, not a {dtype}", hint="use T.alloc_local(1, dtype)"
-        )
+    if (vector := types.vector_type(dtype)) is not None:
+        return VectorCell(vector, given[0] if given else 0)
     return arrays.new_cell("var", dtype, given[0] if given else 0)
 
 

@@ -19,9 +19,10 @@ from zellige.dtypes import DType
 from zellige.errors import ProgramError
 from zellige.ir import Var
 from zellige.language import arrays, scalars, tracer, values
-from zellige.language.arrays import Array, Cell
+from zellige.language.arrays import Array, Cell, Slice
 from zellige.language.tracer import Scope
 from zellige.language.values import Element, Value
+from zellige.language.vectors import Vector, VectorCell
 
 
 class Retrace(BaseException):
@@ -117,6 +118,11 @@ class Names:
 
     def assign(self, name: str, value: Any) -> Any:
         visible = self._visible(name)
+        is_new_vector = isinstance(value, VectorCell) and not value.is_named
+        is_number = isinstance(value, Vector | Slice) or values.is_scalar(value)
+        if visible and isinstance(visible.value, VectorCell) and is_number and not is_new_vector:
+            visible.value.write(value)
+            return self._bindings[name].value
         is_new_cell = isinstance(value, Cell) and not value.is_named
         cell = visible.value if visible and values.is_scalar(value) and not is_new_cell else None
         if isinstance(cell, Cell) and cell.promotion is None:
@@ -162,6 +168,9 @@ class Names:
 
     def update(self, name: str, operation: str, old: Any, operand: Any) -> Any:
         result = getattr(operator, operation)(old, operand)
+        if isinstance(old, VectorCell):
+            old.write(result)
+            return old
         latest = self._bindings.get(name)
         binding = latest and next((b for b in latest.history() if not b.is_in_other_arm), None)
         if latest is None or binding is None or not isinstance(cell := binding.value, Cell):
@@ -187,8 +196,12 @@ class Names:
             self._name(value.element.array, name)
         elif isinstance(value, Value):
             value = values.pin(value.read() if isinstance(value, Cell) else value, name)
+        elif isinstance(value, VectorCell) and value.is_named:
+            value = Vector(value.lanes)
         elif isinstance(array := arrays.scalars_of(value), Array):
             self._name(array, name)
+            if isinstance(value, VectorCell):
+                value.is_named = True
         previous = self._bindings.get(name)
         if previous is not None and previous.scope is now.scope:
             is_update, previous = is_update and previous.is_update, previous.previous

@@ -134,6 +134,10 @@ def prim_func(function: Callable[..., Any] | None = None, *, private: bool = Fal
     """Trace a function into a tile program, now. Each parameter is a `T.Tensor` or a scalar dtype."""
     if function is None:
         return prim_func
+    from zellige.language import eager
+
+    if eager.declares_in_body(function):
+        return eager.EagerProgram(function).trace({})
     annotations = function.__annotations__
     is_postponed = any(type(annotation) is str for annotation in annotations.values())
     scope = rewrite.defining_scope(function) if is_postponed else {}

@@ -103,6 +103,22 @@ class VectorArray(Traced):
         return f"{self.scalars.name}: {self.dtype}{arrays.shape_text(self.shape)}"
 
 
+class VectorCell(Vector):
+    """A `T.alloc_var` of a vector type. Each use reads it anew, and assigning to its name stores."""
+
+    def __init__(self, dtype: VectorType, initial: Any) -> None:
+        self.scalars = arrays.on_chip("var", dtype.lanes, dtype.element, "local")
+        self.is_named = False
+        self.write(initial)
+
+    @property
+    def lanes(self) -> tuple[Value, ...]:  # type: ignore[override]
+        return tuple(_lanes_of(self.scalars[:]))
+
+    def write(self, value: Any) -> None:
+        assign(self.scalars[:], pack(self.dtype, value))
+
+
 def _vector_type(spelling: Any) -> VectorType:
     if (found := types.vector_type(spelling)) is None:
         raise DTypeError(f"a vector cannot be converted to the scalar type {spelling}")

@@ -30,12 +30,12 @@ _TARGETS = {_DEVICES: "determine_target"}
 
 _MODULES: dict[str, dict[str, str]] = {
     "tilelang": {
-        "zellige": "JITKernel PassConfigKey TensorSupplyType autotune compile disable_cache enable_cache jit",
+        "zellige": "PassConfigKey TensorSupplyType autotune compile disable_cache enable_cache jit",
         "zellige.profiler": "Profiler",
         "zellige.language": "Fragment Layout",
         "zellige.runtime.cache": "is_cache_enabled",
         "zellige.compat.tilelang.tirx": "DataType",
-        _HELPERS: "cdiv clear_cache next_power_of_2 set_log_level",
+        _HELPERS: "JITKernel cdiv clear_cache next_power_of_2 par_compile set_log_level",
     },
     "tilelang.autotuner": _TUNER,
     "tilelang.autotuner.capture": _TUNER,
@@ -59,7 +59,7 @@ _MODULES: dict[str, dict[str, str]] = {
     "tilelang.intrinsics.mma_macro_generator": _INTRINSICS,
     "tilelang.engine": {"zellige.entry.kernel": "KernelParam"},
     "tilelang.engine.param": {"zellige.entry.kernel": "KernelParam"},
-    "tilelang.jit": {"zellige": "JITKernel compile jit", _HELPERS: "JITImpl"},
+    "tilelang.jit": {"zellige": "compile jit", _HELPERS: "JITImpl JITKernel par_compile"},
     "tilelang.language.dtypes": {
         "zellige.language": " ".join(("dtype", "float", "float8_e4m3", *dtypes.ALL)),
         _FORMATS: "_TORCH_DTYPE_TO_STR",
@@ -68,7 +68,8 @@ _MODULES: dict[str, dict[str, str]] = {
     "tilelang.layout": {
         "zellige.language": "Fragment Layout",
         _HELPERS: "make_full_bank_swizzled_layout make_half_bank_swizzled_layout make_linear_layout "
-        "make_quarter_bank_swizzled_layout make_swizzled_layout make_wgmma_swizzled_layout",
+        "make_quarter_bank_swizzled_layout make_swizzled_layout make_wgmma_swizzled_layout "
+        "make_fully_replicated_layout_fragment",
     },
     "tilelang.math": {_HELPERS: "cdiv next_power_of_2"},
     "tilelang.profiler": {"zellige.profiler": "Profiler TensorSupplyType do_bench"},

@@ -2,13 +2,42 @@
 
 from __future__ import annotations
 
+import functools
 import logging
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
+import zellige
 from zellige.entry.jit import JITFunction
+from zellige.ir import Buffer, Expr, Var, walk
+from zellige.language import Fragment, PrimFunc
 from zellige.runtime import cache
 
 JITImpl = JITFunction
+
+
+class _AnyKernel(type):
+    def __instancecheck__(cls, value: object) -> bool:
+        return isinstance(value, zellige.JITKernel)
+
+
+class JITKernel(metaclass=_AnyKernel):
+    """TileLang's kernel class, whose constructor is `compile`."""
+
+    def __new__(cls, *args: Any, **named: Any) -> Any:
+        return zellige.compile(*args, **named)
+
+
+def par_compile(funcs: Iterable[Any], *args: Any, num_workers: int | None = None, **named: Any) -> list[Any]:
+    """`compile` for each program, one after the other."""
+    return [zellige.compile(func, *args, **named) for func in funcs]
+
+
+def make_fully_replicated_layout_fragment(buffer: Any, threads: int) -> Fragment:
+    return Fragment(
+        buffer.shape, forward_thread_fn=lambda *at: at[-1] if threads > 1 else 0, replicate=threads
+    )
 
 
 def cdiv(a: Any, b: Any) -> Any:
@@ -27,12 +56,23 @@ def clear_cache() -> None:
     cache.clear()
 
 
-def simplify_prim_func(func: Any) -> Any:
-    """Every trace is simplified already."""
-    return func
+def apply_simplify(stmt: PrimFunc, inline_let: bool = False) -> PrimFunc:
+    """The program without the tensor parameters that it never touches. All else is simplified already."""
+    func = stmt.func
+    needed = {buffer.root for buffer in walk.buffers(func.body)} | {func.params[n] for n in stmt.outputs}
+    used = [param for param in func.params if param in needed or not isinstance(param, Buffer)]
+    unbound = set(walk.free_vars(func.body)).difference(*map(_sizes, used))
+    params = tuple(param for param in func.params if param in used or unbound & _sizes(param))
+    return PrimFunc(replace(func, params=params), tuple(params.index(func.params[n]) for n in stmt.outputs))
 
 
-apply_simplify = simplify_prim_func
+def _sizes(param: Buffer | Var) -> set[Expr]:
+    return {*param.shape, *param.strides} if isinstance(param, Buffer) else {param}
+
+
+def simplify_prim_func(func: Callable[..., PrimFunc]) -> Callable[..., PrimFunc]:
+    """Decorates a function that returns a program with `apply_simplify`."""
+    return functools.wraps(func)(lambda *args, **named: apply_simplify(func(*args, **named)))
 
 
 def make_swizzled_layout(buffer: object, *args: Any, **named: Any) -> None:

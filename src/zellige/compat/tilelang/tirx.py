@@ -9,6 +9,7 @@ import zellige.language as T
 DataType = T.dtype
 PrimExpr = T.PrimExpr
 Cast, Select, Min, Max, reinterpret = T.Cast, T.Select, T.min, T.max, T.reinterpret
+call_extern, if_then_else = T.call_extern, T.if_then_else
 
 
 def const(value: Any, dtype: object = None) -> Any:

@@ -42,6 +42,6 @@ class PrimExpr(metaclass=_AnyScalar):
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("Cast", "Max", "Min", "Select", "const", "reinterpret"):
+    if name in ("Cast", "Max", "Min", "Select", "call_extern", "const", "if_then_else", "reinterpret"):
         return getattr(_tile_names(), name)
     return missing_names("tvm.tir")(name)

@@ -41,7 +41,7 @@ from zellige.passes.lockstep import converge
 from zellige.passes.uniformity import Uniformity
 from zellige.runtime.backend import Caveats, Options
 from zellige.simt import normalize
-from zellige.simt.arena import Arena, Lives, allocate
+from zellige.simt.arena import Arena, Lives, allocate, renewed_tiles
 from zellige.simt.barriers import Scope, insert_barriers, is_barrier, store_once
 from zellige.simt.flatten import flatten
 from zellige.simt.grid import GridMap, bind_blocks, choose_grid, hardware_blocks
@@ -63,6 +63,7 @@ class _Ambition(Enum):
     SPECIALIZED = "warp specialisation"
     PLAIN = "every thread alike"
     FRUGAL = "as PLAIN, but warps repeat a product rather than exchange its parts through shared memory"
+    CRAMPED = "as FRUGAL, but reductions exchange one value at a time, and idle tiles lend their space"
 
 
 def lower(kernel: Kernel, target: Target, options: Options, caveats: Caveats) -> CudaProgram:
@@ -95,13 +96,14 @@ class _Lowering:
     def run(self, ambition: _Ambition) -> CudaProgram | None:
         """None if the kernel turns out not to suit that ambition."""
         kernel, memory, thread = self.kernel, self.memory, self.thread
+        is_cramped = ambition is _Ambition.CRAMPED
         body, replicated = normalize.place_fragments(kernel)
         pinned = {fragment: Layout.replicated(fragment.static_shape) for fragment in replicated}
         viewed = {buffer.root for buffer in walk.buffers(body) if buffer.base}
         planner = GemmPlanner(
             kernel.threads, self._registers_at_launch(), self.target, self.options, memory, pinned, viewed
         )
-        body = planner.run(body, avoids_exchanges=ambition is _Ambition.FRUGAL)
+        body = planner.run(body, avoids_exchanges=is_cramped or ambition is _Ambition.FRUGAL)
         at_launch = registers_for_wgmma(body)
         self._swizzle([b for b in walk.buffers(body) if b.root not in viewed], planner.panel_limits)
 
@@ -117,6 +119,7 @@ class _Lowering:
         if roles:
             body = store_by_tma(roles.consumer, memory)
         body = normalize.fix_extents(normalize.expand_tile_operations(body, thread), kernel.threads)
+        renewed = renewed_tiles(body) if is_cramped else set()
         if roles and _registers(pinned) <= most_registers(kernel.threads):
             body = rotate_loops(body)
         body = split_interior(body, Uniformity(replace(kernel, body=body)).varies)
@@ -124,12 +127,12 @@ class _Lowering:
 
         body, assignment = infer_layouts(body, pinned, thread, memory)
         self.layouts = assignment.layouts
-        partitioner = Partitioner(assignment, thread, memory)
+        partitioner = Partitioner(assignment, thread, memory, saves_scratch=is_cramped)
         body = issue_gemms(partitioner.run(body), partitioner.registers, self.warpgroup, memory)
         self._swizzle(sorted(partitioner.transient, key=lambda buffer: buffer.serial), {})
         body = fence_asynchronous_reads(store_once(replace(kernel, body=body)).body)
         if roles is None:
-            return self._plain(body, partitioner.transient, ambition)
+            return self._plain(body, Lives(partitioner.transient, renewed=renewed), ambition)
         registers = Registers(_registers(assignment.layouts), at_launch)
         return self._specialized(body, roles, partitioner.transient, registers)
 
@@ -172,15 +175,15 @@ class _Lowering:
             if swizzle:
                 self.memory.swizzles[buffer] = swizzle
 
-    def _plain(self, body: Block, transient: set[Buffer], ambition: _Ambition) -> CudaProgram | None:
+    def _plain(self, body: Block, lives: Lives, ambition: _Ambition) -> CudaProgram | None:
         is_automatic = self.options.automatic_barriers
         ample = _AMPLE_SHARED_BYTES if is_automatic else self.target.shared_bytes_per_block
-        arena = allocate(body, Lives(transient), self.memory, ample)
-        if ambition is not _Ambition.FRUGAL and arena.size_bytes > self.target.shared_bytes_per_block:
+        arena = allocate(body, lives, self.memory, ample)
+        if ambition is not _Ambition.CRAMPED and arena.size_bytes > self.target.shared_bytes_per_block:
             return None
-        # Without automatic barriers the program still knows nothing of the buffers that lowering made.
-        users_own = () if is_automatic else {buffer.root for buffer in walk.buffers(self.kernel.body)}
-        scope = Scope(ignored=users_own)
+        # A program with barriers of its own knows nothing of lowering's buffers, or of reused space.
+        users_own = set() if is_automatic else {buffer.root for buffer in walk.buffers(self.kernel.body)}
+        scope = Scope(ignored={root for root in users_own if not arena.reuses(root)})
         kernel = insert_barriers(replace(self.kernel, body=body), arena, self.memory, scope)
         grid, blocks = choose_grid(kernel), hardware_blocks()
         flat = self._flatten(kernel, kernel.body)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from zellige.ir import Block, Buffer, For, Parallel, Scope, While, walk
-from zellige.simt.loops import Share
+from zellige.ir import Block, Buffer, For, Jump, Parallel, Scope, Store, While, walk
+from zellige.simt.loops import Share, covers
 from zellige.simt.memory import VECTOR_BITS, Memory
 
 _FOREVER = 1 << 60
@@ -25,18 +26,42 @@ class Arena:
         start_a, start_b = self.offsets[a], self.offsets[b]
         return start_a < start_b + b.size_bytes and start_b < start_a + a.size_bytes
 
+    def reuses(self, root: Buffer) -> bool:
+        return root in self.offsets and any(self.overlap(root, b) for b in self.offsets if b is not root)
+
 
 @dataclass(frozen=True)
 class Lives:
     """What the statements alone do not tell of the buffers' lives.
 
     `transient` ones carry nothing from one trip of a loop to the next. `early` ones are in use from
-    the kernel's start, and `permanent` ones to its end as well.
+    the kernel's start, and `permanent` ones to its end as well. `renewed` ones carry nothing between the
+    trips of a loop that holds their first use.
     """
 
     transient: Collection[Buffer] = ()
     early: Collection[Buffer] = ()
     permanent: Collection[Buffer] = ()
+    renewed: Collection[Buffer] = ()
+
+
+def renewed_tiles(body: Block) -> set[Buffer]:
+    """The shared tiles that one loop wholly overwrites, and that only the rest of its block uses."""
+    uses = Counter(access.buffer.root for access in walk.accesses(body))
+    found: set[Buffer] = set()
+    for block in (inner for stmt in walk.statements(body) for inner in walk.blocks_of(stmt)):
+        later_uses: Counter[Buffer] = Counter()
+        for stmt in reversed(block):
+            own = walk.accesses((stmt,))
+            later_uses.update(access.buffer.root for access in own)
+            if type(stmt) is not Parallel or any(isinstance(s, Jump) for s in walk.statements(stmt.body)):
+                continue
+            filled = {s.buffer for s in stmt.body if isinstance(s, Store) and covers(s, stmt)}
+            filled -= {access.buffer.root for access in own if not access.is_write}
+            found |= {
+                tile for tile in filled if tile.scope == "shared" and 0 < later_uses[tile] == uses[tile]
+            }
+    return found
 
 
 def allocate(body: Block, lives: Lives, memory: Memory, ample_bytes: int) -> Arena:
@@ -68,7 +93,9 @@ def live_ranges(body: Block, lives: Lives, scope: Scope) -> dict[Buffer, tuple[i
             if isinstance(stmt, For | While):
                 end = next(clock)
                 for root in roots:
-                    if root not in lives.transient:
+                    if root not in lives.transient and not (
+                        root in lives.renewed and ranges[root][0] > start
+                    ):
                         extend(root, start, end)
             touched += roots
         return list(dict.fromkeys(touched))

@@ -18,11 +18,12 @@ _MOST_READS_BESIDE_SHUFFLES = 16
 
 
 def finish_reduction(
-    loop: Reduction, layout: Layout, partial: Buffer, thread: Var
+    loop: Reduction, layout: Layout, partial: Buffer, thread: Var, one_by_one: bool
 ) -> tuple[Block, Block, list[Buffer]]:
     """What comes before and after the loop so that every holder of a result has all of it; and the scratch.
 
-    Replicas combine the same values in the same order, so they agree to the bit.
+    Replicas combine the same values in the same order, so they agree to the bit. `one_by_one` passes a
+    thread's results through the scratch in turn, which takes less of it and more barriers.
     """
     slot, span = arith.counter("slot", partial.size), loop.span
     mine = build.load(partial, slot)
@@ -58,13 +59,14 @@ def finish_reduction(
         return start, tuple(finish), []
 
     kept = [digit for digit in layout.thread_digits if digit.axis != loop.axis]
-    shape = (partial.size, *(math.prod(digit.extent for digit in digits) for digits in (kept, far)))
+    row = arith.ZERO if one_by_one else slot
+    shape = (row.hi + 1, *(math.prod(digit.extent for digit in digits) for digits in (kept, far)))
     scratch = build.buffer(partial.name, partial.dtype, shape, "shared", span=span)
     group, part = _rank(kept, thread), arith.counter("part", shape[2] - 1)
-    publish = Store(scratch, (slot, group, _rank(far, thread)), mine, span=span)
-    fold = assign(combine(loop.op, mine, Load(scratch, (slot, group, arith.add(part, 1)))))
+    publish = Store(scratch, (row, group, _rank(far, thread)), mine, span=span)
+    fold = assign(combine(loop.op, mine, Load(scratch, (row, group, arith.add(part, 1)))))
     gather: Block = (
-        assign(Load(scratch, (slot, group, arith.ZERO))),
+        assign(Load(scratch, (row, group, arith.ZERO))),
         For(
             part,
             arith.lift(shape[2] - 1),
@@ -75,10 +77,13 @@ def finish_reduction(
     by_lanes = has_whole_warps and shape[2] > _MOST_READS_BESIDE_SHUFFLES
     if by_lanes:
         lane = arith.floormod(thread, WARP)
-        own = Load(scratch, (slot, group, arith.minimum(lane, shape[2] - 1)))
+        own = Load(scratch, (row, group, arith.minimum(lane, shape[2] - 1)))
         gather = (assign(build.select(build.compare("lt", lane, shape[2]), own, identity)),)
-    for body in (when(only_digits((*kept, *far), thread), (publish,)), gather):
-        finish.append(Share((slot,), (arith.lift(partial.size),), body, span=span))
+    steps = when(only_digits((*kept, *far), thread), (publish,)), gather
+    if one_by_one:
+        finish += unrolled((slot,), (Share((), (), body, span=span) for body in steps))
+    else:
+        finish += (Share((slot,), (arith.lift(partial.size),), body, span=span) for body in steps)
     if by_lanes:
         finish += across_lanes(WARP, 1)
     return start, tuple(finish), [scratch]

@@ -31,9 +31,9 @@ class Partitioner:
     `transient` collects the shared buffers made here, whose contents never outlast their few statements.
     """
 
-    def __init__(self, assignment: Assignment, thread: Var, memory: Memory) -> None:
+    def __init__(self, assignment: Assignment, thread: Var, memory: Memory, saves_scratch: bool) -> None:
         self._layouts, self._placements = assignment.layouts, assignment.placements
-        self._thread, self._memory = thread, memory
+        self._thread, self._memory, self._saves_scratch = thread, memory, saves_scratch
         self._registers: dict[Buffer, Buffer] = {}
         self.transient: set[Buffer] = set()
 
@@ -87,7 +87,7 @@ class Partitioner:
         if isinstance(loop.stmt, Reduction):
             partial = loop.uses[0].fragment
             start, finish, scratch = finish_reduction(
-                loop.stmt, placed.layout, self.registers(partial), self._thread
+                loop.stmt, placed.layout, self.registers(partial), self._thread, self._saves_scratch
             )
             self.transient.update(scratch)
             before += start

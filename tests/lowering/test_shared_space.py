@@ -20,18 +20,18 @@ def hopper(gpu):
 
 def test_a_reduction_exchanges_one_value_at_a_time(hopper):
     @T.prim_func
-    def program(x: T.Tensor((16, 512)), out: T.Tensor((16,))):
+    def program(x: T.Tensor((512, 16)), out: T.Tensor((16,))):
         with T.Kernel(1, threads=128):
-            ballast = T.alloc_shared(HOPPER_FLOATS - 4, "float32")
-            values, total = T.alloc_fragment((16, 512), "float32"), T.alloc_fragment((16,), "float32")
+            ballast = T.alloc_shared(HOPPER_FLOATS - 16, "float32")
+            values, total = T.alloc_fragment((512, 16), "float32"), T.alloc_fragment((16,), "float32")
             T.fill(ballast[:16], 1)
             T.copy(x, values)
-            T.reduce_sum(values, total, dim=1)
+            T.reduce_sum(values, total, dim=0)
             for i in T.Parallel(16):
                 out[i] = total[i] + ballast[i]
 
-    x = small_integers(16, 512, dtype="float32")
-    assert torch.equal(hopper.compile(program, out_idx=-1)(x.to(hopper.device)).cpu(), x.sum(1) + 1)
+    x = small_integers(512, 16, dtype="float32")
+    assert torch.equal(hopper.compile(program, out_idx=-1)(x.to(hopper.device)).cpu(), x.sum(0) + 1)
 
 
 @pytest.mark.parametrize("pass_configs", [None, BY_HAND], ids=["automatic barriers", "barriers by hand"])

@@ -344,3 +344,12 @@ def test_a_narrow_integer_that_is_shifted_by_its_width_or_at_once_converted_wide
 
     halves = torch.tensor([[0xFFFF, 0xFFFE], [3, 7]], dtype=torch.int32)
     assert_same(run(backend, program, halves), [[-2, 0x8000, 0xFFFF00], [0x30007, 0x8000, 0x300]])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_inverse_hyperbolic_functions_are_accurate_from_tiny_to_huge(backend, dtype):
+    sizes = torch.tensor([0, 1e-20, 1e-4, 0.5, 0.999, 1, 1.001, 7, 1e5, 1e9, 1e30, torch.inf], dtype=dtype)
+    x = torch.cat((sizes, -sizes))
+    results = elementwise(backend, [T.asinh, T.acosh, T.atanh], x, dtype=T.dtype(dtype))
+    for got, function in zip(results, (torch.asinh, torch.acosh, torch.atanh), strict=True):
+        torch.testing.assert_close(got, function(x), rtol=8 * torch.finfo(dtype).eps, atol=0, equal_nan=True)

@@ -79,10 +79,13 @@ from zellige.language.maths import (
     Not,
     abs,
     acos,
+    acosh,
     align_up,
     asin,
+    asinh,
     atan,
     atan2,
+    atanh,
     bitwise_and,
     bitwise_not,
     bitwise_or,
@@ -117,6 +120,7 @@ from zellige.language.maths import (
     isfinite,
     isinf,
     isnan,
+    likely,
     log,
     log1p,
     log2,
@@ -294,6 +298,9 @@ cluster_arrive_relaxed = cluster_arrive
 barrier_wait = mbarrier_wait_parity
 cp_async_barrier_noinc = mbarrier_arrive
 inline = macro
+DataType = dtype
+IntImm = FloatImm = Cast
+call_pure_extern = call_extern
 FloorDiv = floordiv
 FloorMod = floormod
 Min = min
@@ -345,13 +352,16 @@ __all__ = [
     "Buffer",
     "Cast",
     "ClusterKernel",
+    "DataType",
     "Else",
+    "FloatImm",
     "FloorDiv",
     "FloorMod",
     "Fragment",
     "FragmentBuffer",
     "GemmWarpPolicy",
     "If",
+    "IntImm",
     "Kernel",
     "Layout",
     "LocalBuffer",
@@ -380,6 +390,7 @@ __all__ = [
     "abs2",
     "access_ptr",
     "acos",
+    "acosh",
     "add2",
     "address_of",
     "align_up",
@@ -406,10 +417,12 @@ __all__ = [
     "any_of",
     "any_sync",
     "asin",
+    "asinh",
     "assume",
     "async_copy",
     "atan",
     "atan2",
+    "atanh",
     "atomic_add",
     "atomic_addx2",
     "atomic_addx4",
@@ -432,6 +445,7 @@ __all__ = [
     "bool",
     "c2d_im2col",
     "call_extern",
+    "call_pure_extern",
     "cast",
     "cdiv",
     "ceil",
@@ -545,6 +559,7 @@ __all__ = [
     "lds32",
     "lds64",
     "lds128",
+    "likely",
     "log",
     "log1p",
     "log2",

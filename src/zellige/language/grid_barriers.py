@@ -177,7 +177,10 @@ def _with_state_carried(host: Block, whole: Kernel) -> Block:
         return list(dict.fromkeys(b.root for b in walk.buffers(kernel.body) if b.scope != "global"))
 
     runs = list(_runs(host))
-    private = private_state(tuple(stmt for kernel in runs for stmt in kernel.body), whole.thread)
+    everything = tuple(stmt for kernel in runs for stmt in kernel.body)
+    private = private_state(everything, whole.thread)
+    by_calls = walk.written_roots(stmt for stmt in walk.statements(everything) if isinstance(stmt, Call))
+    private.update(root for root in by_calls if root.scope == "local")
     uses = Counter(root for kernel in runs for root in on_chip(kernel))
     stashes = {root: _Stash(root, whole, root in private) for root, count in uses.items() if count > 1}
 

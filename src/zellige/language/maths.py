@@ -15,6 +15,9 @@ from zellige.language import scalars, types, values
 from zellige.language.unknown import Traced
 from zellige.language.values import Integer, Number, Value
 
+_HUGE = 2.0**28
+"""From here on, adding 1 to a square changes nothing, even in float64."""
+
 
 def _floats(*args: Any) -> list[Expr]:
     operands = [values.operand(arg) for arg in args]
@@ -375,6 +378,38 @@ def sinh(x: Number) -> Value:
 def cosh(x: Number) -> Value:
     """The hyperbolic cosine."""
     return _apply("cosh", x)
+
+
+def asinh(x: Number) -> Value:
+    """The inverse hyperbolic sine."""
+    wide, dtype = _in_float32(x)
+    size = values.pin(abs(wide), "size")
+    small = log1p(size + size * size / (1 + sqrt(1 + size * size)))
+    return cast(copysign(if_then_else(size < _HUGE, small, log(size) + _log_two(size)), wide), dtype)
+
+
+def acosh(x: Number) -> Value:
+    """The inverse hyperbolic cosine."""
+    wide, dtype = _in_float32(x)
+    excess = values.pin(wide - 1, "excess")
+    small = log1p(excess + sqrt(excess) * sqrt(excess + 2))
+    return cast(if_then_else(wide < _HUGE, small, log(wide) + _log_two(wide)), dtype)
+
+
+def _log_two(like: Value) -> Value:
+    return cast(math.log(2), like.dtype)
+
+
+def atanh(x: Number) -> Value:
+    """The inverse hyperbolic tangent."""
+    wide, dtype = _in_float32(x)
+    size = values.pin(abs(wide), "size")
+    return cast(copysign(log1p(2 * size / (1 - size)) / 2, wide), dtype)
+
+
+def likely(condition: Any) -> Any:
+    """`condition`. The compiler takes no hint from it."""
+    return condition
 
 
 def erf(x: Number) -> Value:

@@ -71,7 +71,7 @@ class _Checker:
             if isinstance(stmt, Let) and is_worth_inlining(value := self.resolve(stmt.value)):
                 self.definitions[stmt.var] = value
                 self.resolve = walk.substitution(self.definitions)
-            elif isinstance(stmt, Call) and stmt.op in ("assume", "assert"):
+            elif walk.is_call(stmt, "assume", "assert"):
                 facts = self._given(facts, stmt.scalar(0))
             elif isinstance(stmt, If) and stmt.then and isinstance(stmt.then[-1], Jump):
                 facts = self._given(facts, build.not_(stmt.condition))

@@ -145,7 +145,7 @@ def exchange_through_memory(kernel: Kernel) -> Block:
         )
 
     def rule(stmt: Stmt) -> Block | None:
-        if isinstance(stmt, Call) and stmt.op in ("shuffle", "ballot"):
+        if walk.is_call(stmt, "shuffle", "ballot"):
             return tuple(
                 replace(s, span=stmt.span) for s in (shuffle if stmt.op == "shuffle" else ballot)(stmt)
             )

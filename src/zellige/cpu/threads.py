@@ -140,7 +140,7 @@ class _Splitter:
             if jumps and is_outermost and not any(collective[position:]) and not self._runs_once(stmt):
                 run += block[position:]
                 break
-            if isinstance(stmt, Call) and stmt.op == "block_any":
+            if walk.is_call(stmt, "block_any"):
                 vote = build.load(build.buffer("vote", dtypes.bool_, (1,), "shared"), 0)
                 result.append(Store(vote.buffer, vote.indices, build.FALSE))
                 run.append(If(stmt.scalar(0), (Store(vote.buffer, vote.indices, build.TRUE),)))

@@ -67,7 +67,7 @@ def _why_not_vector(loop: Parallel) -> str | None:
             return "its iterations loop or jump differently"
         if walk.is_call(stmt, "atomic", "print"):
             return "it has an atomic or a print"
-        if isinstance(stmt, Call) and stmt.op == "accumulate" and step_of_total(stmt, loop.vars[-1]) is None:
+        if walk.is_call(stmt, "accumulate") and step_of_total(stmt, loop.vars[-1]) is None:
             return "several lanes would update one total"
     for access in walk.accesses(loop.body):
         if access.buffer.root in private and (access.buffer.base or any(map(varies, access.indices))):
@@ -185,7 +185,7 @@ def _cost_per_iteration(plan: VectorPlan, operations: int, target: Target) -> tu
             offset = cut(arith.dot(access.indices, access.buffer.strides))
             pattern = isa.lane_pattern(offset, lane, varying)
             span = max(pattern[1]) - min(pattern[1]) + 1 if pattern else math.inf
-            if isinstance(stmt, Call) and stmt.op == "store_run" and access.is_write:
+            if walk.is_call(stmt, "store_run") and access.is_write:
                 ways = len(stmt.args) // 2
                 is_dense = pattern is not None and pattern[1] == tuple(range(0, ways * width, ways))
                 cost += weight * (2 * registers if is_dense else width * _LANE_ACCESS_COST)

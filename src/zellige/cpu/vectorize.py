@@ -87,7 +87,7 @@ def _in_place(accumulate: Call) -> Store:
 
 def _scalar_loops(loop: Parallel) -> Block:
     body = walk.rewrite_statements(
-        loop.body, lambda s: (_in_place(s),) if isinstance(s, Call) and s.op == "accumulate" else None
+        loop.body, lambda s: (_in_place(s),) if walk.is_call(s, "accumulate") else None
     )
     if any(map(walk.escaping_jumps, body)):
         body = (isa.Exitable(arith.counter("once", 1), arith.ONE, body),)

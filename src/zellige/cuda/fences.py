@@ -7,18 +7,18 @@ from zellige.simt.loops import Share, rewrite_outside_parallel
 
 
 def fence_asynchronous_reads(body: Block) -> Block:
-    readers = [s for s in walk.statements(body) if isinstance(s, Call) and s.op in ("wgmma", "tma_store")]
+    readers = [s for s in walk.statements(body) if walk.is_call(s, "wgmma", "tma_store")]
     read = {access.buffer.root for access in walk.accesses(readers) if access.buffer.scope == "shared"}
     if not read:
         return body
     in_flight = walk.written_roots(s for s in walk.statements(body) if isinstance(s, Share) and s.is_async)
 
     def rule(stmt: Stmt) -> Block | None:
-        if isinstance(stmt, Call) and stmt.op == "async_wait":
+        if walk.is_call(stmt, "async_wait"):
             written = in_flight
         elif isinstance(stmt, Share) and stmt.is_async:
             return None
-        elif isinstance(stmt, Parallel | Store) or (isinstance(stmt, Call) and stmt.op == "atomic"):
+        elif isinstance(stmt, Parallel | Store) or walk.is_call(stmt, "atomic"):
             written = walk.written_roots((stmt,))
         else:
             return None

@@ -152,7 +152,7 @@ class _Lowering:
             and threads + WARPGROUP <= _MOST_THREADS
             and not any(
                 (isinstance(stmt, Jump) and stmt.kind == "exit")
-                or (isinstance(stmt, Call) and stmt.op in ("barrier", "block_any") and stmt.attrs)
+                or (walk.is_call(stmt, "barrier", "block_any") and stmt.attrs)
                 for stmt in walk.statements(self.kernel.body)
             )
         )
@@ -202,7 +202,7 @@ class _Lowering:
             return None
         body, arena, barriers, workers, last = residence
         consumer = insert_barriers(replace(kernel, body=body), arena, memory, barriers)
-        if any(isinstance(stmt, Call) and stmt.op == "block_any" for stmt in walk.statements(consumer.body)):
+        if any(walk.is_call(stmt, "block_any") for stmt in walk.statements(consumer.body)):
             return None
         occupancy = choose_occupancy(kernel.threads, registers, arena.size_bytes, target)
         kernel = with_square_waves(kernel, roles.copies, target.multiprocessors * occupancy.blocks)

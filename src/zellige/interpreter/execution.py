@@ -71,7 +71,7 @@ class Program:
         # Output should come block by block, and a block may spin on what an earlier one writes.
         written = {root for root in walk.written_roots(self.kernel.body) if root.scope == "global"}
         for stmt in statements:
-            if isinstance(stmt, Call) and stmt.op in ("print", "print_tile"):
+            if walk.is_call(stmt, "print", "print_tile"):
                 return 1
             if isinstance(stmt, While) and any(
                 not access.is_write and access.buffer.root in written for access in walk.accesses((stmt,))

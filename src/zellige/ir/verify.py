@@ -54,7 +54,7 @@ class _Verifier:
         for buffer in touched:
             self.access(buffer.root, stmt, kernel)
         if kernel is None:
-            is_assert = isinstance(stmt, Call) and stmt.op == "assert"
+            is_assert = walk.is_call(stmt, "assert")
             if not (is_assert or isinstance(stmt, Kernel | If | For)):
                 raise ProgramError("this statement is outside any T.Kernel", stmt.span)
         _check_types(stmt)

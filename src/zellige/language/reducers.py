@@ -128,7 +128,7 @@ def _expand_loop(loop: Parallel, reducers: dict[Buffer, bool]) -> Block:
     after: list[Stmt] = []
 
     def rule(stmt: Stmt) -> Block | None:
-        if not (isinstance(stmt, Call) and stmt.op == "atomic" and stmt.region(0).buffer in reducers):
+        if not (walk.is_call(stmt, "atomic") and stmt.region(0).buffer in reducers):
             return None
         reducer, indices, op = stmt.region(0).buffer, stmt.region(0).starts, stmt.attrs["op"]
         # An index that is neither a counter nor a constant gets a leading axis of its own.

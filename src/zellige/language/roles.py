@@ -153,7 +153,7 @@ def _with_named_barriers_as_signals(body: Block, groups: Groups) -> Block:
     named: dict[tuple[int, int], Barriers] = {}
 
     def rule(stmt: Stmt, group: Group) -> Block:
-        if not (isinstance(stmt, Call) and stmt.op == "barrier" and "count" in stmt.attrs):
+        if not (walk.is_call(stmt, "barrier") and "count" in stmt.attrs):
             return (stmt,)
         count, only_arrives = stmt.attrs["count"], "only_arrives" in stmt.attrs
         if count <= len(group.threads) and not only_arrives:

@@ -17,7 +17,9 @@ def _visit(block: Block, seen: set[Buffer], in_loop: bool, may_wait: bool) -> No
         for root in [] if may_wait else [*(load.buffer.root for load in loads), *_tiles_read(stmt)]:
             if root.scope != "global" and root not in seen:
                 seen.add(root)
-                remedy = "T.clear it, or pass clear_accum=True" if _is(stmt, "gemm") else "fill it first"
+                remedy = (
+                    "T.clear it, or pass clear_accum=True" if walk.is_call(stmt, "gemm") else "fill it first"
+                )
                 tracer.warn(f"{root.name} is read before anything is written to it; {remedy}", stmt.span)
         accesses: list[Load | Store] = (
             [*loads, stmt] if isinstance(stmt, Store) and not may_wait else [*loads]
@@ -37,10 +39,6 @@ def _visit(block: Block, seen: set[Buffer], in_loop: bool, may_wait: bool) -> No
             repeats = in_loop or isinstance(stmt, For | While)
             is_optional = isinstance(stmt, If | While) or (isinstance(stmt, For) and stmt.extent.lo <= 0)
             _visit(inner, seen, repeats, may_wait or (in_loop and is_optional))
-
-
-def _is(stmt: Stmt, op: str) -> bool:
-    return isinstance(stmt, Call) and stmt.op == op
 
 
 def _certain_loads(stmt: Stmt) -> list[Load]:

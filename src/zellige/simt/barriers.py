@@ -47,7 +47,7 @@ def _join(*groups: Iterable[Footprint]) -> Pending:
 
 def is_barrier(stmt: Stmt) -> bool:
     """Whether `stmt` waits for the whole block."""
-    return isinstance(stmt, Call) and stmt.op in ("barrier", "block_any") and "count" not in stmt.attrs
+    return walk.is_call(stmt, "barrier", "block_any") and "count" not in stmt.attrs
 
 
 @dataclass(frozen=True)
@@ -178,7 +178,7 @@ class _Placer:
             result.append(stmt)
             if is_barrier(stmt) or (isinstance(stmt, Call) and stmt.attrs.get("count") == self.thread.hi + 1):
                 pending = ()
-            elif isinstance(stmt, Call) and stmt.op == "async_wait":
+            elif walk.is_call(stmt, "async_wait"):
                 pending = _join(pending, self._in_flight)
             elif isinstance(stmt, Jump):
                 self._at_jumps += pending
@@ -186,7 +186,7 @@ class _Placer:
 
     def _reads_first(self, stmt: Stmt) -> Block:
         """All threads read before any writes, so a statement that could see its own write is cut in two."""
-        if not (isinstance(stmt, Store) or (isinstance(stmt, Call) and stmt.op == "atomic")):
+        if not (isinstance(stmt, Store) or walk.is_call(stmt, "atomic")):
             return (stmt,)
         own = self._own(stmt)
         reads = [item for item in own if not item.is_write and item.combines is None]

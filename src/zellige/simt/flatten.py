@@ -108,7 +108,7 @@ class _Flattener:
         for stmt in block:
             if self.expand and (expanded := self.expand(stmt, facts)) is not None:
                 result += _Flattener(self.memory, None).block(expanded, facts)
-            elif isinstance(stmt, Call) and stmt.op == "assume":
+            elif walk.is_call(stmt, "assume"):
                 facts = facts.given(stmt.scalar(0))
             else:
                 result += self._statement(stmt, facts)

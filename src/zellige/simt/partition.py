@@ -7,7 +7,7 @@ import math
 from dataclasses import replace
 
 from zellige.errors import Span
-from zellige.ir import Block, Buffer, Call, Expr, Load, Parallel, Stmt, Store, Var, arith, build, walk
+from zellige.ir import Block, Buffer, Expr, Load, Parallel, Stmt, Store, Var, arith, build, walk
 from zellige.simt.exchange import finish_reduction
 from zellige.simt.fitting import Loop, Placement
 from zellige.simt.inference import Assignment
@@ -141,7 +141,7 @@ class Partitioner:
 def _has_effect(stmt: Stmt) -> bool:
     if isinstance(stmt, Store):
         return stmt.buffer.scope in ("shared", "global")
-    return isinstance(stmt, Call) and stmt.op in ("atomic", "print", "assert", "extern", "extern_reading")
+    return walk.is_call(stmt, "atomic", "print", "assert", "extern", "extern_reading")
 
 
 def _overwrites(loop: Loop, fragment: Buffer) -> bool:

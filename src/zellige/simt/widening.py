@@ -41,7 +41,7 @@ def _depends_on_threads(kernel: Kernel) -> bool:
         is_neutral = (
             not isinstance(stmt, Call) or CALLS[stmt.op].level == "tile" or stmt.op in ("assume", "assert")
         )
-        if not is_neutral and not (isinstance(stmt, Call) and stmt.op == "barrier" and not stmt.attrs):
+        if not is_neutral and not (walk.is_call(stmt, "barrier") and not stmt.attrs):
             return True
     # What a thread gathers over its own iterations depends on how many it has.
     inside = set(walk.statements(kernel.body)).difference(outside)

@@ -23,11 +23,11 @@ def issue_gemms(body: Block, registers: Callable[[Buffer], Buffer], warpgroup: E
     is_long = sum(map(is_wgmma, walk.statements(body))) > MOST_UNROLLED_GEMMS
 
     def rule(stmt: Stmt) -> Block | None:
-        if isinstance(stmt, Call) and stmt.op == "gemm":
+        if walk.is_call(stmt, "gemm"):
             if stmt.attrs["instruction"] == "mma":
                 return _mma(stmt, registers)
             return _wgmma(stmt, registers, warpgroup, memory, is_long)
-        if isinstance(stmt, Call) and stmt.op in ("wgmma_wait", "keep_alive"):
+        if walk.is_call(stmt, "wgmma_wait", "keep_alive"):
             boxes = (stmt.region(position) for position in range(len(stmt.args)))
             args = (build.whole(registers(b.buffer)) if b.buffer.scope == "fragment" else b for b in boxes)
             return (replace(stmt, args=tuple(args)),)
@@ -53,9 +53,7 @@ def _with_shared_fences(block: Block) -> Block:
             result[open_fence:] = *parts[0], fence, *parts[1]
             open_fence = None
             continue
-        is_issue = all(
-            isinstance(s, For) or (isinstance(s, Call) and s.op == "wgmma") for s in walk.statements((stmt,))
-        )
+        is_issue = all(isinstance(s, For) or walk.is_call(s, "wgmma") for s in walk.statements((stmt,)))
         if op == "wgmma_fence":
             open_fence = len(result)
         elif not (op == "wgmma_commit" or is_issue or is_bookkeeping(stmt)):
@@ -80,7 +78,7 @@ def _waits_first(between: list[Stmt]) -> tuple[list[Stmt], list[Stmt]] | None:
 
 
 def _is_mbarrier_wait(stmt: Stmt) -> bool:
-    return isinstance(stmt, Call) and stmt.op == "mbarrier_wait"
+    return walk.is_call(stmt, "mbarrier_wait")
 
 
 def _tile(operand: Matrix, registers: Buffer, words: int, tile: Expr, step: Expr) -> Region:

@@ -17,7 +17,7 @@ def keep_operands_alive(block: Block) -> Block:
     owed: list[Stmt] = []
     for stmt in block:
         # What a loop leaves in flight must land before its registers are read.
-        if not (isinstance(stmt, Call) and stmt.op == "wgmma_wait"):
+        if not walk.is_call(stmt, "wgmma_wait"):
             result += owed
             owed = []
         if isinstance(stmt, For | While):
@@ -32,7 +32,7 @@ def _inherited(block: Block, filled: set[Buffer]) -> dict[Buffer, None]:
     for stmt in block:
         if isinstance(stmt, Parallel):
             filled = filled | {s.buffer for s in stmt.body if isinstance(s, Store) and covers(s, stmt)}
-        elif is_wgmma(stmt) and isinstance(stmt, Call):
+        elif is_wgmma(stmt):
             if (left := stmt.region(1).buffer).scope == "fragment" and left not in filled:
                 found[left] = None
         else:

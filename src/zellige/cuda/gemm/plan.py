@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection
 from dataclasses import replace
+from typing import TypeGuard
 
 from zellige import dtypes
 from zellige.cuda.gemm.fma import multiply_add_layout, multiply_add_loops
@@ -66,11 +67,9 @@ class GemmPlanner:
         """To avoid exchanges, a result that may become a left operand keeps each row within one warp."""
         self._is_long = sum(map(is_gemm, walk.statements(body))) > MOST_UNROLLED_GEMMS
         if avoids_exchanges:
-            lefts = (matrices(s)[1] for s in walk.statements(body) if is_gemm(s) and isinstance(s, Call))
+            lefts = (matrices(s)[1] for s in walk.statements(body) if is_gemm(s))
             self._unsplit = {left.shape for left in lefts if left.buffer.scope == "fragment"}
-        return rewrite_outside_parallel(
-            body, lambda s: self._plan(s) if is_gemm(s) and isinstance(s, Call) else None
-        )
+        return rewrite_outside_parallel(body, lambda s: self._plan(s) if is_gemm(s) else None)
 
     def _plan(self, call: Call) -> Block:
         c, a, b = matrices(call)
@@ -243,8 +242,8 @@ class GemmPlanner:
         return (_fill(held, element, span),), held
 
 
-def is_gemm(stmt: Stmt) -> bool:
-    return isinstance(stmt, Call) and stmt.op == "gemm"
+def is_gemm(stmt: Stmt) -> TypeGuard[Call]:
+    return walk.is_call(stmt, "gemm")
 
 
 def registers_for_wgmma(body: Block) -> int:

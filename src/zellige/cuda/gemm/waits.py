@@ -7,6 +7,7 @@ back to the producer only after its wait.
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import TypeGuard
 
 from zellige.cuda.pipeline.ring import Release
 from zellige.ir import (
@@ -43,12 +44,12 @@ class _InFlight:
 
     def is_disturbed_by(self, stmt: Stmt) -> bool:
         c, *operands = self.buffers
-        if is_wgmma(stmt) and isinstance(stmt, Call):
+        if is_wgmma(stmt):
             # wgmmas into one accumulator run in order.
             touched = {access.buffer for access in walk.own_accesses(stmt)}
             same = stmt.region(0).buffer is c and stmt.region(1).buffer is not c
             return stmt.region(0).buffer in operands or (c in touched and not same)
-        if isinstance(stmt, Call) and stmt.op == "mbarrier_wait":
+        if walk.is_call(stmt, "mbarrier_wait"):
             return False
         inner = list(walk.statements((stmt,)))
         if not all(isinstance(s, Let | Store | If | For | Parallel) or _is_harmless(s) for s in inner):
@@ -66,7 +67,7 @@ def origin(buffer: Buffer) -> Region:
     return build.region(buffer, (0,) * len(buffer.shape))
 
 
-def is_wgmma(stmt: Stmt) -> bool:
+def is_wgmma(stmt: Stmt) -> TypeGuard[Call]:
     return isinstance(stmt, Call) and stmt.attrs.get("instruction") == "wgmma"
 
 
@@ -95,7 +96,7 @@ def _place(block: Block, flying: _InFlight | None, was_issued: Expr) -> tuple[Bl
         if flying and (holds_stage or isinstance(stmt, Jump) or flying.is_disturbed_by(stmt)):
             result += flying.wait(0, was_issued)
             flying = None
-        if is_wgmma(stmt) and isinstance(stmt, Call):
+        if is_wgmma(stmt):
             result += (stmt, *(flying.wait(1, was_issued) if flying else ()))
             flying, was_issued = _InFlight(stmt), build.TRUE
         elif isinstance(stmt, For) and any(map(is_wgmma, stmt.body)):

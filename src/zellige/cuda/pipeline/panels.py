@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from zellige.ir import Block, Call, Expr, Kernel, Let, Var, walk
+from zellige.ir import Block, Expr, Kernel, Let, Var, walk
 
 
 def with_square_waves(kernel: Kernel, producer: Block, resident_blocks: int) -> Kernel:
@@ -17,7 +17,7 @@ def with_square_waves(kernel: Kernel, producer: Block, resident_blocks: int) -> 
     for stmt in walk.statements(producer):
         if isinstance(stmt, Let):
             values[stmt.var] = walk.substitute(stmt.value, values)
-        elif isinstance(stmt, Call) and stmt.op == "copy":
+        elif walk.is_call(stmt, "copy"):
             used = frozenset[Var]().union(*(walk.substitute(e, values).vars for e in walk.exprs_of(stmt)))
             if len(axes := used.intersection(loads)) == 1:
                 loads[next(iter(axes))] += stmt.region(0).buffer.size_bytes

@@ -26,7 +26,7 @@ def prefetch_loads(body: Block, written: Sequence[Buffer], least_stages: int, me
     everything = list(walk.statements(body))
     if not any(isinstance(s, For) and s.stages for s in everything):
         return body
-    if any(isinstance(s, Call) and s.op in ("async_commit", "async_wait") for s in everything):
+    if any(walk.is_call(s, "async_commit", "async_wait") for s in everything):
         return body  # The program counts groups itself.
     uses = Counter(access.buffer.root for access in walk.accesses(body))
 

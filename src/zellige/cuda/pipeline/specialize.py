@@ -58,7 +58,7 @@ class _Site:
 def _sites(block: Block, loop: For | None) -> Iterator[_Site]:
     touched = [{(a.buffer.root, a.is_write) for a in walk.accesses((stmt,))} for stmt in block]
     for position, stmt in enumerate(block):
-        if isinstance(stmt, Call) and stmt.op == "copy" and not stmt.attrs.get("async"):
+        if walk.is_call(stmt, "copy") and not stmt.attrs.get("async"):
             tile, readers = stmt.region(0).buffer, []
             if (tile.scope, stmt.region(1).buffer.scope) != ("shared", "global"):
                 continue

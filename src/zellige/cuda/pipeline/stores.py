@@ -36,7 +36,7 @@ def _result_copies(body: Block) -> list[Call]:
         for stmt in block:
             if isinstance(stmt, If):
                 found += visit(stmt.then) + visit(stmt.otherwise)
-            elif isinstance(stmt, Call) and stmt.op == "copy":
+            elif walk.is_call(stmt, "copy"):
                 target = stmt.region(0).buffer
                 found += [stmt] if target.scope == "global" and uses[target] == 1 else []
         return found

@@ -150,5 +150,5 @@ def test_simplifying_drops_untouched_tensors_but_for_those_that_give_a_size():
 
     kernels = tilelang.JITKernel(counting(), out_idx=-1), *tilelang.par_compile([counting()], out_idx=-1)
     for kernel in kernels:
-        assert isinstance(kernel, tilelang.JITKernel)
+        assert type(kernel) is tilelang.JITKernel
         assert kernel(torch.zeros(7)).item() == 7

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from zellige.entry import keys, targets
 from zellige.entry.binding import ABSENT, binder
-from zellige.entry.kernel import JITKernel, accepts, compile, compiled_if_targeted, is_prim_func
+from zellige.entry.kernel import JITKernel, accepts, compile, compiled_if_targeted, is_prim_func, uncompiled
 from zellige.entry.pass_configs import options_from
 from zellige.errors import ArgumentError, ProgramError, Span
 from zellige.ir.printer import show
@@ -134,7 +134,7 @@ class JITFunction:
         return code and Span(code.co_filename, code.co_firstlineno)
 
     def _kernel_from(self, prim_func: PrimFunc) -> JITKernel:
-        return compiled_if_targeted(JITKernel(prim_func, self.out_idx, self._target, self._options))
+        return compiled_if_targeted(uncompiled(prim_func, self.out_idx, self._target, self._options))
 
     def _eager_arguments(self, args: tuple[Any, ...], named: Mapping[str, Any]) -> dict[str, Any]:
         parameters = self.signature.parameters
@@ -194,7 +194,7 @@ def runtime_names(function: JITFunction) -> tuple[str, ...] | None:
 def variant(function: JITFunction, prim_func: PrimFunc, pass_configs: Mapping[Any, Any] | None) -> JITKernel:
     """A new kernel with the function's options and further `pass_configs`. Nothing is compiled yet."""
     options = options_from({**function._pass_configs, **(pass_configs or {})}, function._compile_flags)
-    return JITKernel(prim_func, function.out_idx, function._target, options)
+    return uncompiled(prim_func, function.out_idx, function._target, options)
 
 
 def jit(

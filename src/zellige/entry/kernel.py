@@ -92,6 +92,27 @@ class JITKernel:
 
     def __init__(
         self,
+        func: PrimFunc,
+        out_idx: int | Iterable[int] | None = None,
+        execution_backend: str | None = None,
+        target: object = None,
+        target_host: object = None,
+        verbose: bool | None = None,
+        pass_configs: Mapping[Any, Any] | None = None,
+        compile_flags: str | Iterable[str] | None = None,
+    ) -> None:
+        """The same as `zellige.compile`."""
+        if not is_prim_func(func):
+            raise ArgumentError(
+                f"compile expected a T.prim_func, got {type(func).__name__}",
+                hint="decorate the function with @T.prim_func, or call the function that returns one",
+            )
+        options = options_from(pass_configs, compile_flags)
+        self._adopt(func, out_idx, targets.parse(target), options)
+        compiled_if_targeted(self)
+
+    def _adopt(
+        self,
         prim_func: PrimFunc,
         out_idx: int | Iterable[int] | None,
         target: Target | None,
@@ -264,6 +285,14 @@ def bind_layouts(kernel: JITKernel, args: tuple[Any, ...]) -> Callable[..., Any]
     return functools.partial(kernel._on_addresses[place], *(call.values[var] for var in signature.needed))
 
 
+def uncompiled(
+    prim_func: PrimFunc, out_idx: int | Iterable[int] | None, target: Target | None, options: Options
+) -> JITKernel:
+    kernel = JITKernel.__new__(JITKernel)
+    kernel._adopt(prim_func, out_idx, target, options)
+    return kernel
+
+
 def compiled_if_targeted(kernel: JITKernel) -> JITKernel:
     """A kernel that names its target reports its errors when it is made."""
     named = kernel._target
@@ -328,10 +357,6 @@ def compile(
     the parameters that a call allocates and returns. `execution_backend`, `target_host` and
     `verbose` are accepted for TileLang's sake and change nothing.
     """
-    if not is_prim_func(func):
-        raise ArgumentError(
-            f"compile expected a T.prim_func, got {type(func).__name__}",
-            hint="decorate the function with @T.prim_func, or call the function that returns one",
-        )
-    options = options_from(pass_configs, compile_flags)
-    return compiled_if_targeted(JITKernel(func, out_idx, targets.parse(target), options))
+    return JITKernel(
+        func, out_idx, execution_backend, target, target_host, verbose, pass_configs, compile_flags
+    )

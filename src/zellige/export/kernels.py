@@ -41,7 +41,7 @@ class StoredKernel(JITKernel):
         processor: Processor,
         binaries: list[list[Binary]],
     ) -> None:
-        super().__init__(program, None if program.outputs else out_idx, processor.target, options)
+        self._adopt(program, None if program.outputs else out_idx, processor.target, options)
         self.processor, self.stored = processor, binaries
 
     def _compile(self, target: Target, device: Device) -> list[Binaries]:

@@ -30,12 +30,12 @@ _TARGETS = {_DEVICES: "determine_target"}
 
 _MODULES: dict[str, dict[str, str]] = {
     "tilelang": {
-        "zellige": "PassConfigKey TensorSupplyType autotune compile disable_cache enable_cache jit",
+        "zellige": "JITKernel PassConfigKey TensorSupplyType autotune compile disable_cache enable_cache jit",
         "zellige.profiler": "Profiler",
         "zellige.language": "Fragment Layout",
         "zellige.runtime.cache": "is_cache_enabled",
         "zellige.compat.tilelang.tirx": "DataType",
-        _HELPERS: "JITKernel cdiv clear_cache next_power_of_2 par_compile set_log_level",
+        _HELPERS: "cdiv clear_cache next_power_of_2 par_compile set_log_level",
     },
     "tilelang.autotuner": _TUNER,
     "tilelang.autotuner.capture": _TUNER,
@@ -59,7 +59,7 @@ _MODULES: dict[str, dict[str, str]] = {
     "tilelang.intrinsics.mma_macro_generator": _INTRINSICS,
     "tilelang.engine": {"zellige.entry.kernel": "KernelParam"},
     "tilelang.engine.param": {"zellige.entry.kernel": "KernelParam"},
-    "tilelang.jit": {"zellige": "compile jit", _HELPERS: "JITImpl JITKernel par_compile"},
+    "tilelang.jit": {"zellige": "JITKernel compile jit", _HELPERS: "JITImpl par_compile"},
     "tilelang.language.dtypes": {
         "zellige.language": " ".join(("dtype", "float", "float8_e4m3", *dtypes.ALL)),
         _FORMATS: "_TORCH_DTYPE_TO_STR",
@@ -82,7 +82,7 @@ _MODULES: dict[str, dict[str, str]] = {
     },
     "tilelang.tileop": {},
     "tilelang.tileop.base": {"zellige.language": "GemmWarpPolicy"},
-    "tilelang.transform": {"zellige": "PassConfigKey", _HELPERS: "simplify_prim_func"},
+    "tilelang.transform": {"zellige": "JITKernel PassConfigKey", _HELPERS: "simplify_prim_func"},
     "tilelang.transform.simplify": {_HELPERS: "apply_simplify simplify_prim_func"},
     "tilelang.utils": _TENSORS,
     "tilelang.utils.device": {_DEVICES: "get_current_device"},

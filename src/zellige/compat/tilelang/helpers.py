@@ -17,18 +17,6 @@ from zellige.runtime import cache
 JITImpl = JITFunction
 
 
-class _AnyKernel(type):
-    def __instancecheck__(cls, value: object) -> bool:
-        return isinstance(value, zellige.JITKernel)
-
-
-class JITKernel(metaclass=_AnyKernel):
-    """TileLang's kernel class, whose constructor is `compile`."""
-
-    def __new__(cls, *args: Any, **named: Any) -> Any:
-        return zellige.compile(*args, **named)
-
-
 def par_compile(funcs: Iterable[Any], *args: Any, num_workers: int | None = None, **named: Any) -> list[Any]:
     """`compile` for each program, one after the other."""
     return [zellige.compile(func, *args, **named) for func in funcs]

@@ -10,7 +10,7 @@ import torch
 
 from zellige import dtypes
 from zellige.entry import targets
-from zellige.entry.kernel import JITKernel
+from zellige.entry.kernel import JITKernel, uncompiled
 from zellige.graph import dims
 from zellige.graph.arrays import to_torch
 from zellige.graph.dims import Dim, Symbol
@@ -141,7 +141,7 @@ class Placement:
         if key not in self._kernels:
             program = programs.trace(formula, schedule, step.name) if formula else key
             options = Options(fast_math=bool(formula and schedules.may_approximate(formula, self.machine)))
-            self._kernels[key] = JITKernel(program, None, targets.parse(self.target), options)
+            self._kernels[key] = uncompiled(program, None, targets.parse(self.target), options)
         return self._kernels[key]
 
     def constant(self, constant: Constant) -> torch.Tensor:

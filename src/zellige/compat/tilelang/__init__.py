@@ -82,7 +82,7 @@ _MODULES: dict[str, dict[str, str]] = {
     },
     "tilelang.tileop": {},
     "tilelang.tileop.base": {"zellige.language": "GemmWarpPolicy"},
-    "tilelang.transform": {"zellige": "JITKernel PassConfigKey", _HELPERS: "simplify_prim_func"},
+    "tilelang.transform": {"zellige": "PassConfigKey", _HELPERS: "simplify_prim_func"},
     "tilelang.transform.simplify": {_HELPERS: "apply_simplify simplify_prim_func"},
     "tilelang.utils": _TENSORS,
     "tilelang.utils.device": {_DEVICES: "get_current_device"},

@@ -5,22 +5,18 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-import os
 import threading
 from collections.abc import Iterator, Mapping
 
 import llvmlite.binding as llvm
 
 from zellige.cpu.target import Target
+from zellige.runtime import forks
 
 VERSION = ".".join(map(str, llvm.llvm_version_info))
 
 _lock = threading.Lock()
 _library_numbers = itertools.count()
-
-if hasattr(os, "register_at_fork"):
-    # A child must not inherit LLVM in the middle of a call, nor the lock that such a call holds.
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 @functools.cache
@@ -61,7 +57,12 @@ def _optimise(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
 @contextlib.contextmanager
 def _optimised(source: str, target: Target) -> Iterator[tuple[llvm.TargetMachine, llvm.ModuleRef]]:
     # The module must go before its context, also on Ctrl-C: freeing it afterwards crashes the process.
-    with _lock, llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
+    with (
+        forks.postponed(),
+        _lock,
+        llvm.create_context() as context,
+        llvm.parse_assembly(source, context) as module,
+    ):
         machine = _machine(target)
         _optimise(module, machine)
         yield machine, module
@@ -88,5 +89,5 @@ def link(code: bytes, symbol: str, imports: Mapping[str, int]) -> llvm.ResourceT
     library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol(symbol)
     for name, address in imports.items():
         library.import_symbol(name, address)
-    with _lock:
+    with forks.postponed(), _lock:
         return library.link(_linker(), f"kernel{next(_library_numbers)}")

@@ -7,18 +7,24 @@ from dataclasses import dataclass
 
 from zellige.errors import UnsupportedError
 
-_SHARED_KIB_PER_MULTIPROCESSOR = {80: 164, 87: 164, 90: 228, 100: 228, 103: 228, 110: 228}
+_SHARED_KIB_PER_MULTIPROCESSOR = {80: 164, 87: 164, 90: 228, 100: 228, 101: 228, 103: 228, 110: 228}
 _USUAL_SHARED_KIB = 100
+_TEGRAS = frozenset({87, 88, 101, 110})
+"""These share machine code with no other GPU."""
 SHARED_BYTES_RESERVED_PER_BLOCK = 1024
 REGISTERS_PER_MULTIPROCESSOR = 65536
 
 
 @dataclass(frozen=True)
 class Target:
-    """An architecture such as "sm_90a". `multiprocessors` only sizes the grids of persistent kernels."""
+    """An architecture such as "sm_90a". `multiprocessors` only sizes the grids of persistent kernels.
+
+    With `assembled_for`, the instructions of `arch` become machine code for that later architecture.
+    """
 
     arch: str
     multiprocessors: int = 132
+    assembled_for: str | None = None
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"sm_\d{2,3}[af]?", self.arch) or self.version < 80:
@@ -32,6 +38,17 @@ class Target:
         return int(self.arch[3:].rstrip("af"))
 
     @property
+    def machine(self) -> Target:
+        """The architecture that NVRTC compiles for, whose faults the source must avoid."""
+        return Target(self.assembled_for) if self.assembled_for else self
+
+    def runs_code_of(self, other: Target) -> bool:
+        """Whether machine code for `other` runs on a GPU of this architecture."""
+        if other.arch.endswith("a") or _TEGRAS & {self.version, other.version}:
+            return self.version == other.version
+        return self.version // 10 == other.version // 10 and self.version >= other.version
+
+    @property
     def has_wgmma(self) -> bool:
         return self.arch == "sm_90a"
 
@@ -42,7 +59,7 @@ class Target:
     @property
     def has_fp8_mma(self) -> bool:
         """Whether an fp8 mma.sync is one instruction. Elsewhere ptxas makes it of float16 ones."""
-        return self.version == 89 or self.version >= 120
+        return self.machine.version == 89 or self.machine.version >= 120
 
     @property
     def shared_bytes_per_multiprocessor(self) -> int:

@@ -1,14 +1,17 @@
-"""TileLang's `pass_configs`, translated to `Options`."""
+"""TileLang's `pass_configs` and `compile_flags`, translated to `Options`."""
 
 from __future__ import annotations
 
 import difflib
-import shlex
+import numbers
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from enum import StrEnum
 from typing import Any
 
+from zellige.entry.compile_flags import FAST_MATH, parse_flags
 from zellige.errors import ArgumentError
+from zellige.ir import Kernel
 from zellige.runtime.backend import Options
 
 
@@ -23,9 +26,11 @@ class PassConfigKey(StrEnum):
     TL_DISABLE_WGMMA = "tl.disable_wgmma"
     TL_ENABLE_FAST_MATH = "tl.enable_fast_math"
 
-    # The rest steer passes that Zellige does not have. They are accepted and change nothing.
-    CUDA_KERNELS_OUTPUT_DIR = "cuda.kernels_output_dir"
+    # Refused unless it is empty.
     TIR_ADD_LOWER_PASS = "tirx.add_lower_pass"
+
+    # The rest steer passes that Zellige does not have, and no result depends on them.
+    CUDA_KERNELS_OUTPUT_DIR = "cuda.kernels_output_dir"
     TIR_DISABLE_CSE = "tirx.disable_cse_tir"
     TIR_DISABLE_STORAGE_REWRITE = "tirx.disable_storage_rewrite"
     TIR_DISABLE_VECTORIZE = "tirx.disable_vectorize"
@@ -88,9 +93,21 @@ def _key(spelling: object) -> PassConfigKey:
         ) from None
 
 
-def _flags(flags: str | Iterable[str] | None) -> tuple[str, ...]:
-    texts = [flags] if isinstance(flags, str) else flags or ()
-    return tuple(flag for text in texts for flag in shlex.split(text))
+_SWITCHES = {
+    PassConfigKey.TL_ENABLE_FAST_MATH: ("fast_math", True),
+    PassConfigKey.TL_DISABLE_FAST_MATH: ("fast_math", False),
+    PassConfigKey.TL_DISABLE_THREAD_STORAGE_SYNC: ("automatic_barriers", False),
+    PassConfigKey.TL_DISABLE_TMA_LOWER: ("tma", False),
+    PassConfigKey.TL_DISABLE_WGMMA: ("wgmma", False),
+    PassConfigKey.TL_DISABLE_WARP_SPECIALIZED: ("warp_specialization", False),
+}
+"""The field of `Options` that a key sets, and its value when the key is on. Later rows prevail."""
+
+
+def _is_on(key: PassConfigKey, value: Any) -> bool:
+    if not isinstance(value.item() if hasattr(value, "item") else value, numbers.Integral):
+        raise ArgumentError(f"pass_configs: expected True or False for {key.value!r}, got {value!r}")
+    return bool(value)
 
 
 def options_from(
@@ -99,15 +116,32 @@ def options_from(
     if not isinstance(pass_configs, Mapping | None):
         raise ArgumentError(f"pass_configs: expected a dict, got {type(pass_configs).__name__}")
     get = {_key(key): value for key, value in (pass_configs or {}).items()}.get
-    flags = _flags(get(PassConfigKey.TL_DEVICE_COMPILE_FLAGS)) + _flags(compile_flags)
-    wants_fast_math = get(PassConfigKey.TL_ENABLE_FAST_MATH) or {"--use_fast_math", "-use_fast_math"} & {
-        *flags
-    }
-    return Options(
-        fast_math=bool(wants_fast_math) and not get(PassConfigKey.TL_DISABLE_FAST_MATH),
-        automatic_barriers=not get(PassConfigKey.TL_DISABLE_THREAD_STORAGE_SYNC),
-        tma=not get(PassConfigKey.TL_DISABLE_TMA_LOWER),
-        wgmma=not get(PassConfigKey.TL_DISABLE_WGMMA),
-        warp_specialization=not get(PassConfigKey.TL_DISABLE_WARP_SPECIALIZED),
-        compile_flags=flags,
-    )
+    if get(PassConfigKey.TIR_ADD_LOWER_PASS):
+        raise ArgumentError(
+            "pass_configs: Zellige cannot run the TVM passes of 'tirx.add_lower_pass'",
+            hint="write what they do in the program, and leave out the key",
+        )
+    flags = parse_flags(get(PassConfigKey.TL_DEVICE_COMPILE_FLAGS)) + parse_flags(compile_flags)
+    chosen: dict[str, Any] = {"fast_math": True} if FAST_MATH in flags else {}
+    for key, (name, when_on) in _SWITCHES.items():
+        if get(key) is not None:
+            chosen[name] = when_on if _is_on(key, get(key)) else chosen.get(name, getattr(Options, name))
+    flags = tuple(flag for flag in flags if flag != FAST_MATH)
+    return Options(**chosen, compile_flags=flags, stated=tuple(chosen))
+
+
+def with_annotations(options: Options, kernels: Iterable[Kernel]) -> Options:
+    """The caller's `options`, completed by `T.annotate_pass_configs` and `T.annotate_compile_flags`."""
+    for kernel in kernels:
+        try:
+            own = options_from(dict(kernel.hints.get("pass_configs", ())), kernel.hints.get("compile_flags"))
+        except ArgumentError as error:
+            error.span = kernel.span
+            raise
+        chosen = {name: getattr(own, name) for name in own.stated if name not in options.stated}
+        flags = (
+            *(flag for flag in own.compile_flags if flag not in options.compile_flags),
+            *options.compile_flags,
+        )
+        options = replace(options, **chosen, compile_flags=flags)
+    return options

@@ -1,14 +1,21 @@
-"""Annotations of a kernel. Most change its speed only."""
+"""Annotations of a kernel or a program. Most change its speed only."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
-from zellige.errors import ProgramError
+from zellige.errors import ProgramError, UnsupportedError
+from zellige.ir import Func, Kernel, Stmt, walk
 from zellige.language import tracer, values
 from zellige.language.arrays import Array
 from zellige.language.values import Number
+
+_UNMODELLED_ATTRIBUTES = {
+    "tilelang_out_idx": "pass out_idx to jit or compile, or return what T.empty made",
+    "cluster_dims": "pass cluster_dims to T.ClusterKernel",
+}
 
 
 def use_swizzle(panel_size: int, order: str = "row", enable: bool = True) -> None:
@@ -35,6 +42,64 @@ def annotate_safe_value(safe_value_map: Mapping[Array, Number]) -> None:
         if not isinstance(array, Array) or array.buffer.scope != "global":
             raise ProgramError(f"T.annotate_safe_value takes global tensors, got {array!r}")
         launch.safe_values[array.buffer] = array.to_stored(values.pin(value))
+
+
+def annotate_pass_configs(configs: Mapping[Any, Any]) -> None:
+    """Compile this program with these `pass_configs`. Those that its caller gives prevail."""
+    func_attr({"tilelang_pass_configs": configs})
+
+
+def annotate_compile_flags(flags: str | Iterable[str]) -> None:
+    """Compile this program with these `compile_flags`, and those that its caller gives."""
+    func_attr({"tilelang_compile_flags": flags})
+
+
+def func_attr(attrs: Mapping[str, Any]) -> None:
+    """Give this program attributes, as `with_attr` does."""
+    now = tracer.current("an annotation of the program")
+    now.attributes += [(key, _checked_attribute(key, value)) for key, value in attrs.items()]
+
+
+def _checked_attribute(key: str, value: Any) -> Any:
+    if key == "tilelang_compile_flags":
+        return (value,) if isinstance(value, str) else tuple(value)
+    if key == "tilelang_pass_configs":
+        if not isinstance(value, Mapping):
+            raise ProgramError(f"pass configs are a dict, got {type(value).__name__}")
+        return dict(value)
+    if key in _UNMODELLED_ATTRIBUTES:
+        raise UnsupportedError(f"the attribute {key!r} is not supported", hint=_UNMODELLED_ATTRIBUTES[key])
+    return value
+
+
+def _as_data(value: Any) -> Any:
+    """Hints are printed for the cache's key, and saved in exports."""
+    if isinstance(value, Mapping):
+        return tuple((str(key), _as_data(item)) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return tuple(map(_as_data, value))
+    value = value.item() if hasattr(value, "item") else value
+    return value if isinstance(value, int | float | None) else str(value)
+
+
+def with_attributes(func: Func, attributes: Iterable[tuple[str, Any]]) -> Func:
+    """Any attribute but its name and its options is a note that no result depends on."""
+    for key, value in attributes:
+        data = _checked_attribute(key, value)
+        if key == "global_symbol":
+            func = replace(func, name=str(data))
+        elif key in ("tilelang_pass_configs", "tilelang_compile_flags"):
+            func = _with_hint(func, key.removeprefix("tilelang_"), _as_data(data))
+    return func
+
+
+def _with_hint(func: Func, name: str, items: tuple[Any, ...]) -> Func:
+    def extend(stmt: Stmt) -> list[Stmt] | None:
+        if not isinstance(stmt, Kernel):
+            return None
+        return [replace(stmt, hints={**stmt.hints, name: (*stmt.hints.get(name, ()), *items)})]
+
+    return replace(func, body=walk.rewrite_statements(func.body, extend))
 
 
 def ignored_hint(*args: Any, **named: Any) -> None:

@@ -17,7 +17,7 @@ from zellige.ir import Buffer, Call, Kernel, Var, walk
 
 @dataclass(frozen=True)
 class Options:
-    """What a user can choose about compilation. Every field is part of the cache key."""
+    """What a user can choose about compilation. Every field but `stated` is part of the cache key."""
 
     fast_math: bool = False
     automatic_barriers: bool = True
@@ -25,6 +25,13 @@ class Options:
     wgmma: bool = True
     warp_specialization: bool = True
     compile_flags: tuple[str, ...] = ()
+    stated: tuple[str, ...] = field(default=(), compare=False, repr=False)
+    """The fields that the caller chose, which a program's own annotations do not change."""
+
+    @property
+    def fuses_products(self) -> bool:
+        """Whether a multiplication may fuse with the addition that uses it."""
+        return "--fmad=false" not in self.compile_flags
 
 
 def kernel_arguments(kernel: Kernel) -> tuple[Buffer | Var, ...]:

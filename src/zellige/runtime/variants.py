@@ -11,7 +11,7 @@ from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 
 from zellige.ir import Buffer, Const, Expr, Kernel, Var, arith
-from zellige.runtime import cache
+from zellige.runtime import cache, forks
 from zellige.runtime.arrays import ALLOCATION_ALIGN_BYTES
 from zellige.runtime.backend import Backend, Binary, Caveats, Launch, Options, kernel_arguments
 from zellige.runtime.host_code import HostCode
@@ -28,7 +28,7 @@ class Binaries:
         self._lock = threading.Lock()
 
     def get(self, caveats: Caveats) -> Binary:
-        with self._lock:
+        with forks.postponed(), self._lock:
             if caveats not in self.compiled:
                 self.compiled[caveats] = cache.compile_kernel(
                     self.backend, self.kernel, self.options, caveats
@@ -41,7 +41,7 @@ class Binaries:
         return argument
 
 
-def _span_bytes(buffer: Buffer) -> Expr:
+def span_bytes(buffer: Buffer) -> Expr:
     """The distance from a buffer's first byte to the one after its last, if it is not empty."""
     last = [arith.sub(extent, 1) for extent in buffer.shape]
     elements = (
@@ -69,7 +69,7 @@ def broken_assumptions(
     for pair in binary.disjoint:
         a, b = map(binaries.buffer, pair)
         if a not in fresh and b not in fresh:
-            below, above = code.expr(arith.mul(_span_bytes(b), -1)), code.expr(_span_bytes(a))
+            below, above = code.expr(arith.mul(span_bytes(b), -1)), code.expr(span_bytes(a))
             tests.append((None, f"{below} < {code.name(b)} - {code.name(a)} < {above}"))
     return tests
 
@@ -119,6 +119,7 @@ class LoadedKernel:
                 code.line(f"if {test}: broken |= {1 if position is None else 2 << position}")
             code.line("return broken")
             broken = code.finish(", ".join(map(code.name, self.state)))
-            launch = binaries.backend.load(binaries.kernel, binary, self._device_index)
+            with forks.postponed():
+                launch = binaries.backend.load(binaries.kernel, binary, self._device_index)
             self._variants[caveats] = _Variant(caveats, launch, broken)
         return self._variants[caveats]

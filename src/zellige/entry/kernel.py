@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -15,7 +16,7 @@ from zellige.entry.targets import Target
 from zellige.errors import ArgumentError, DeviceError
 from zellige.ir import Buffer, Const, Expr, Func, Kernel, walk
 from zellige.runtime import launcher
-from zellige.runtime.arrays import Device
+from zellige.runtime.arrays import Device, is_torch_tensor
 from zellige.runtime.backend import Caveats, Options
 from zellige.runtime.dynamo import opaque
 from zellige.runtime.signature import Call, Signature
@@ -24,6 +25,7 @@ from zellige.runtime.variants import Binaries, LoadedKernel
 if TYPE_CHECKING:
     from zellige.explain import Explanation
     from zellige.language.program import PrimFunc
+    from zellige.runtime.tensor_kinds import TensorKinds
 
 on_first_launch: Callable[[JITKernel, tuple[Any, ...]], object] | None = None
 """For tools that list the kernels of a script."""
@@ -43,6 +45,15 @@ class KernelParam:
 
     def torch_dtype(self) -> Any:
         return self.dtype.as_torch()
+
+
+@dataclass
+class _Launchers:
+    """What runs the calls that give the same tensors, on one target and device."""
+
+    after_checks: Callable[..., Any]
+    kinds: TensorKinds | None = None
+    whole: Callable[..., Any] | None = None
 
 
 def _output_positions(prim_func: PrimFunc, out_idx: int | Iterable[int] | None) -> list[int]:
@@ -126,7 +137,7 @@ class JITKernel:
         self._target, self._options = target, options
         self._signature = Signature(prim_func.func, self.out_idx)
         self._binaries: dict[tuple[Target, int], list[Binaries]] = {}
-        self._launchers: dict[object, tuple[Callable[..., Any], Callable[..., Any]]] = {}
+        self._launchers: dict[object, _Launchers] = {}
         self._loaded: dict[tuple[Target, Device], dict[Kernel, LoadedKernel]] = {}
         self._on_addresses: dict[tuple[Target, Device], Callable[..., Any]] = {}
         self._latest: tuple[Target, Device] | None = None
@@ -224,28 +235,49 @@ class JITKernel:
         return self._loaded[target, device]
 
     def _check_and_launch(self, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
+        signature = self._signature
+        args = signature.arrange(args, named)
+        if "torch" not in sys.modules or (signature.tensors and not any(map(is_torch_tensor, args))):
+            return self._launch(signature.check(args), args)
+        from zellige.runtime import autograd
+
+        autograd.refuse_tracers(self.name)
+        written = [
+            arg for param, arg in zip(signature.inputs, args, strict=True) if param in signature.written
+        ]
+        if autograd.is_differentiated(args):
+            # With autograd off, the same call is a usual one.
+            return autograd.run_unseen(self.name, lambda: self(*args), args, written)
+        call = signature.check(args)
+        return autograd.run_unseen(self.name, lambda: self._launch(call, args), (), written)
+
+    def _launch(self, call: Call, args: tuple[Any, ...]) -> Any:
+        """Run a call that passed the checks, and get ready for more like it."""
         signature, ambient = self._signature, targets.ambient.get()
-        call = signature.check(arranged := signature.arrange(args, named))
         target, device = self._place(call)
+        kernels = self._load(target, device)
         in_torch = device.type != "cpu" or {view.is_torch for view in call.views.values()} != {False}
         key = target, device, ambient, tuple(call.views), in_torch
         if key not in self._launchers:
-            kernels = self._load(target, device)
-            setting = None if self._target else (targets.ambient.get, ambient)
-            self._launchers[key] = (
-                launcher.launcher_after_checks(signature, kernels, device, in_torch),
-                launcher.whole_launcher(
-                    signature, kernels, device, in_torch, call.views, setting, self._check_and_launch
-                ),
-            )
-        after_checks, whole = self._launchers[key]
-        if self._latest is None and on_first_launch:
-            on_first_launch(self, arranged)
-        self._latest = target, device
+            after_checks = launcher.launcher_after_checks(signature, kernels, device, in_torch)
+            self._launchers[key] = _Launchers(after_checks)
+        launchers, guards = self._launchers[key], None
         # With no array among its arguments, a call follows the current device, which `whole` does not.
-        if call.views:
-            self.__call__ = whole
-        return after_checks(call.views, call.values)
+        if in_torch and call.views:
+            from zellige.runtime.tensor_kinds import TensorKinds
+
+            kinds = launchers.kinds = launchers.kinds or TensorKinds(signature, tuple(call.views))
+            guards = (latest, kinds.admits) if (latest := kinds.learn(call.views)) else None
+        if guards or not (in_torch or launchers.whole):
+            setting = None if self._target else (targets.ambient.get, ambient)
+            launchers.whole = launcher.whole_launcher(
+                signature, kernels, device, call.views, guards, setting, self._check_and_launch
+            )
+        if self._latest is None and on_first_launch:
+            on_first_launch(self, args)
+        self._latest = target, device
+        self.__call__ = launchers.whole or self.__call__
+        return launchers.after_checks(call.views, call.values)
 
 
 def is_prim_func(value: object) -> bool:

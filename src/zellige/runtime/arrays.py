@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from zellige import dtypes
@@ -65,6 +66,7 @@ def view_of(value: Any, name: str) -> ArrayView:
     """Describe the argument called `name`."""
     if type(value) is ArrayView:
         return value
+    refuse_other_meanings(value, name)
     if is_torch_tensor(value):
         return _view_of_tensor(value, name)
     numpy = sys.modules.get("numpy")
@@ -79,6 +81,60 @@ def view_of(value: Any, name: str) -> ArrayView:
     )
 
 
+@functools.cache
+def _changes_operators(kind: type) -> bool:
+    """Whether this is a subclass of an array that gives its memory a meaning of its own."""
+    torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
+    if torch and issubclass(kind, torch.Tensor):
+        plain, hooks = (torch.Tensor, torch.nn.Parameter), {"__torch_function__", "__torch_dispatch__"}
+    elif numpy and issubclass(kind, numpy.ndarray):
+        plain, hooks = (
+            (numpy.ndarray, numpy.memmap),
+            {"__array_ufunc__", "__array_function__", "__array_wrap__"},
+        )
+    else:
+        return False
+    inherited = {base for each in plain for base in each.__mro__}
+    return any(hooks & vars(base).keys() for base in kind.__mro__ if base not in inherited)
+
+
+def refuse_other_meanings(value: object, name: str) -> None:
+    """A mask, a unit or a scale that a subclass keeps beside its memory would be ignored."""
+    if _changes_operators(type(value)):
+        plain = ".as_subclass(torch.Tensor)" if is_torch_tensor(value) else ".view(np.ndarray)"
+        raise ArgumentError(
+            f"argument {name!r}: expected a plain array, got a {type(value).__name__}, "
+            "which has operators of its own",
+            hint=f"if its memory holds its values, call {plain}; to trace a kernel, use zellige.custom_op",
+        )
+
+
+def overlaps_itself(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether two indices give one element."""
+    axes = sorted((abs(step), extent) for step, extent in zip(strides, shape, strict=True) if extent > 1)
+    span, is_nested = 1, True
+    for step, extent in axes:
+        is_nested &= step >= span
+        span += step * (extent - 1)
+    if is_nested or not all(shape) or math.prod(shape) > span:
+        return not is_nested and all(shape)
+
+    import numpy as np
+
+    offsets = functools.reduce(np.add.outer, (step * np.arange(extent) for step, extent in axes))
+    return bool(np.unique(offsets).size < offsets.size)
+
+
+@functools.cache
+def _plain_keys(device_type: str) -> int:
+    """The dispatch keys of a tensor whose values are just its memory."""
+    core = sys.modules["torch"]._C
+    place = "CUDA" if device_type == "cuda" else "CPU"
+    names = place, "ADInplaceOrView", f"Autograd{place}", f"Autocast{place}"
+    keys = [core.DispatchKeySet(getattr(core.DispatchKey, name)) for name in names]
+    return int(functools.reduce(operator.or_, keys).raw_repr())
+
+
 def _view_of_tensor(tensor: Any, name: str) -> ArrayView:
     try:
         address, strides, shape = tensor.data_ptr(), tensor.stride(), tuple(tensor.shape)
@@ -86,9 +142,14 @@ def _view_of_tensor(tensor: Any, name: str) -> ArrayView:
         raise ArgumentError(
             f"argument {name!r}: expected a dense tensor with memory of its own, got one without ({error})"
         ) from None
-    if tensor.is_neg():
+    torch = sys.modules["torch"]
+    unknown = torch._C._dispatch_keys(tensor).raw_repr() & ~_plain_keys(tensor.device.type)
+    if unknown and tensor.device.type in ("cpu", "cuda"):
+        keys = str(torch._C._dispatch_keys(tensor)).removeprefix("DispatchKeySet")
+        got = "a lazily negated view" if tensor.is_neg() else f"a tensor with the dispatch keys {keys}"
         raise ArgumentError(
-            f"argument {name!r}: expected plain memory, got a lazily negated view", hint="call .resolve_neg()"
+            f"argument {name!r}: expected plain memory, got {got}",
+            hint="call .resolve_neg()" if tensor.is_neg() else "pass a dense copy, or use zellige.custom_op",
         )
     device = Device(tensor.device.type, tensor.device.index or 0)
     dtype = str(tensor.dtype).removeprefix("torch.")
@@ -161,11 +222,13 @@ Allocator = Callable[[tuple[int, ...], tuple[int, ...], Any], Any]
 
 @functools.cache
 def torch_allocator(device: Device) -> Allocator:
-    allocate = _plain_torch_allocator(device)
+    allocate = small_torch_allocator(device)
     return with_huge_pages(allocate) if device.type == "cpu" else allocate
 
 
-def _plain_torch_allocator(device: Device) -> Allocator:
+@functools.cache
+def small_torch_allocator(device: Device) -> Allocator:
+    """As good as `torch_allocator` below `huge_pages.LEAST_BYTES`, and quicker."""
     import torch
 
     # Inductor's allocators skip the dispatcher and cost less than half of torch.empty. They take

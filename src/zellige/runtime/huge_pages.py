@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 _HUGE_PAGE_BYTES = 2 << 20
-_LEAST_BYTES = 2 * _HUGE_PAGE_BYTES
+LEAST_BYTES = 2 * _HUGE_PAGE_BYTES
 
 
 def with_huge_pages(allocate: Callable[..., Any]) -> Callable[..., Any]:
@@ -25,7 +25,7 @@ def with_huge_pages(allocate: Callable[..., Any]) -> Callable[..., Any]:
 
     def advised(shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any) -> Any:
         tensor = allocate(shape, strides, dtype)
-        if tensor.nbytes >= _LEAST_BYTES:
+        if tensor.nbytes >= LEAST_BYTES:
             storage = tensor.untyped_storage()
             start, end = storage.data_ptr(), storage.data_ptr() + storage.nbytes()
             first, last = start + -start % _HUGE_PAGE_BYTES, end - end % _HUGE_PAGE_BYTES

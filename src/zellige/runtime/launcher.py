@@ -4,8 +4,8 @@ For `copy(a: float32[n], out)` with `out` allocated, the launcher for torch tens
 
     def launch(*args):
         a0, = args
-        v0, = a0.shape
-        if not (a0.dtype is float32 and a0.is_cpu and a0.is_contiguous() and (p1 := a0.data_ptr())):
+        v0 = a0.numel()
+        if not (is_of_a_known_kind(a0) and (p1 := a0.data_ptr())):
             return otherwise(args)
         out0 = allocate((v0,), (1,), float32)
         p2 = out0.data_ptr()
@@ -26,8 +26,8 @@ from typing import Any, NoReturn
 from zellige.errors import ArgumentError, UnsupportedError
 from zellige.ir import Block, Buffer, Call, Const, Expr, For, If, Kernel, Let, arith
 from zellige.ir.addresses import ADDRESS_SPACE, FIRST_ADDRESS
-from zellige.runtime import arrays
-from zellige.runtime.admission import Admission
+from zellige.runtime import arrays, huge_pages
+from zellige.runtime.admission import Admission, Guards
 from zellige.runtime.arrays import ArrayView, Device
 from zellige.runtime.backend import Caveats
 from zellige.runtime.dynamo import opaque
@@ -99,19 +99,17 @@ class _Generator:
             shape = (*shape[:-1], arith.ceildiv(shape[-1], 2))
             strides = (*(arith.ceildiv(stride, 2) for stride in strides[:-1]), arith.ONE)
         if self.in_torch:
-            allocator, dtype, address = (
-                arrays.torch_allocator(self.device),
-                buffer.dtype.as_torch(),
-                "data_ptr()",
-            )
+            dtype, address = buffer.dtype.as_torch(), "data_ptr()"
+            allocator = code.refer(arrays.small_torch_allocator(self.device))
+            elements, most = arith.product(shape), huge_pages.LEAST_BYTES // buffer.dtype.bytes
+            if self.device.type == "cpu" and elements.hi >= most:
+                large = code.refer(arrays.torch_allocator(self.device))
+                allocator = f"({allocator} if {code.expr(elements)} < {most} else {large})"
         else:
-            allocator, dtype, address = (
-                arrays.allocate_ndarray,
-                arrays.numpy_storage(buffer.dtype),
-                "ctypes.data",
-            )
+            dtype, address = arrays.numpy_storage(buffer.dtype), "ctypes.data"
+            allocator = code.refer(arrays.allocate_ndarray)
         layout = ", ".join(as_tuple([*map(code.expr, sizes)]) for sizes in (shape, strides))
-        code.line(f"{array} = {code.refer(allocator)}({layout}, {code.refer(dtype)})")
+        code.line(f"{array} = {allocator}({layout}, {code.refer(dtype)})")
         code.line(f"{code.name(buffer)} = {array}.{address}")
 
     def host_block(self, block: Block) -> None:
@@ -159,25 +157,32 @@ def whole_launcher(
     signature: Signature,
     kernels: Mapping[Kernel, LoadedKernel],
     device: Device,
-    in_torch: bool,
     examples: Mapping[Buffer, ArrayView],
+    guards: Guards | None,
     setting: tuple[Callable[[], object], object] | None,
     otherwise: Callable[[tuple[Any, ...], dict[str, Any]], Any],
 ) -> Callable[..., Any]:
-    """The whole call, for torch tensors or NumPy arrays like `examples`, with None for every other.
+    """The whole call, for arrays like `examples`, with None for every other.
 
-    `setting` pairs a function with the result that it must still have.
+    They are torch's if there are `guards`, and else NumPy's. `setting` pairs a function with the result
+    that it must still have.
     """
-    generator = _Generator(signature, kernels, device, in_torch)
+    generator = _Generator(signature, kernels, device, in_torch=guards is not None)
     code = generator.code
+    admission = Admission(code, signature, examples, guards)
     with code.block("try:"):
-        test = Admission(code, signature, examples, device, in_torch).condition()
+        test = admission.condition()
         if setting:
-            test += f" and {code.refer(setting[0])}() == {code.refer(setting[1])}"
+            expected = "is None" if setting[1] is None else f"== {code.refer(setting[1])}"
+            test += f" and {code.refer(setting[0])}() {expected}"
         code.line(f"is_usual = {test}")
     with code.block("except Exception:"):
         code.line("is_usual = False")
     code.line(f"if named or not is_usual: return {code.refer(otherwise)}(args, named)")
+    if written := admission.versioned():
+        import torch
+
+        code.line(f"{code.refer(torch._C._increment_version)}({as_tuple(written)})")
     generator.round_floats()
     generator.run()
     return opaque(code.finish("*args, **named"))

@@ -15,7 +15,15 @@ from typing import Any, NamedTuple
 from zellige.errors import ArgumentError, ProgramError, UnsupportedError
 from zellige.ir import Buffer, Const, Expr, Func, Var, arith, walk
 from zellige.runtime import host_code
-from zellige.runtime.arrays import ArrayView, Device, is_torch_tensor, storage_dtypes, view_of
+from zellige.runtime.arrays import (
+    ArrayView,
+    Device,
+    is_torch_tensor,
+    overlaps_itself,
+    refuse_other_meanings,
+    storage_dtypes,
+    view_of,
+)
 
 
 class Slot(NamedTuple):
@@ -29,6 +37,10 @@ class Slot(NamedTuple):
 
     def __str__(self) -> str:
         return f"{'stride' if self.is_stride else 'axis'} {self.axis} of {self.buffer.name!r}"
+
+    @property
+    def is_fixed(self) -> bool:
+        return isinstance(self.expr, Const) and self.scale == 1
 
     def read(self, view: ArrayView) -> int:
         return (view.strides if self.is_stride else view.shape)[self.axis] * self.scale
@@ -97,6 +109,7 @@ def _plan_bindings(slots: Sequence[Slot], given: Iterable[Var]) -> list[Binding]
 
 def _scalar(var: Var, value: Any) -> Any:
     if getattr(value, "ndim", None) == 0 and (not is_torch_tensor(value) or value.is_cpu):
+        refuse_other_meanings(value, var.name)
         value = value.item()
     if var.dtype.is_float:
         if isinstance(value, numbers.Real):
@@ -223,6 +236,9 @@ class Signature:
             problem = f"device cpu or cuda, got {view.device}"
         elif buffer in self.written and not view.is_writable:
             problem = "a writable array, since the kernel writes it, got a read-only one"
+        elif buffer in self.written and overlaps_itself(view.shape, view.strides):
+            problem = f"distinct elements, since the kernel writes it, got the strides {view.strides}"
+            hint = "pass a contiguous copy, not a broadcast or overlapping view"
         elif buffer in self.touched and all(view.shape):
             if not view.address:
                 problem = f"a tensor with memory, got a {type(view.owner).__name__} without"

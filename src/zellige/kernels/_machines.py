@@ -19,6 +19,8 @@ class Machine:
 
     version: int
     workers: int
+    allows_tf32: bool = False
+    """Whether a product of float32 matrices may drop its factors' low bits, to use tensor cores."""
 
     @property
     def is_gpu(self) -> bool:
@@ -36,7 +38,7 @@ class Machine:
 
 
 @functools.cache
-def machine_for(target: str, device_index: int = 0) -> Machine:
+def machine_for(target: str, device_index: int = 0, allows_tf32: bool = False) -> Machine:
     """The machine behind a target such as "cpu", "cuda" or "simulator:sm_80"."""
     if not target.startswith(("cuda", "simulator")):
         return Machine(
@@ -47,7 +49,7 @@ def machine_for(target: str, device_index: int = 0) -> Machine:
         device = torch.cuda.get_device_properties(device_index)
         version, workers = 10 * device.major + device.minor, device.multi_processor_count
     named = re.search(r"sm_(\d+)", target)
-    return Machine(int(named[1]) if named else version, workers)
+    return Machine(int(named[1]) if named else version, workers, allows_tf32)
 
 
 def machine_of(tensor: torch.Tensor) -> Machine:

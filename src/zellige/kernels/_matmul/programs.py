@@ -46,8 +46,8 @@ class Operand(NamedTuple):
         own = batch[len(batch) + 2 - len(self.buffer.shape) :]
         return self.buffer[(*own, *self.ordered(outer, inner))]
 
-    def tile(self, outer: int, inner: int) -> Any:
-        return T.alloc_shared(self.ordered(outer, inner), self.buffer.dtype)
+    def tile(self, outer: int, inner: int, dtype: Any = None) -> Any:
+        return T.alloc_shared(self.ordered(outer, inner), dtype or self.buffer.dtype)
 
     @property
     def depth(self) -> Any:
@@ -128,7 +128,8 @@ def _in_tiles(a: Operand, b: Operand, out: Any, tiles: Tiles, epilogue: Epilogue
         batch = unravel(plane, batches)
         first_step = batch[0] * steps if tiles.splits > 1 else 0
         row0, col0 = first_row(row, m, tiles), col * tiles.cols
-        a_tile, b_tile = a.tile(tiles.rows, tiles.depth), b.tile(tiles.cols, tiles.depth)
+        dtype = T.tfloat32 if tiles.in_tf32 else None
+        a_tile, b_tile = a.tile(tiles.rows, tiles.depth, dtype), b.tile(tiles.cols, tiles.depth, dtype)
         acc = T.alloc_fragment(
             (tiles.cols, tiles.rows) if tiles.swapped else (tiles.rows, tiles.cols), a.accumulator
         )

@@ -19,6 +19,7 @@ class Tiles(NamedTuple):
     `splits` blocks share the summed axis. If `swapped`, the transposed product is computed, which puts
     few rows where the matrix instructions can be narrow. A `staged` result leaves through shared memory.
     With `in_halves`, each float32 factor is taken as the sum of two tfloat32, which tensor cores multiply.
+    With `in_tf32`, it is taken as one.
     If `shifted`, the last tile loads some of its neighbour's rows again rather than zeros past the edge.
     """
 
@@ -32,6 +33,7 @@ class Tiles(NamedTuple):
     staged: bool = False
     in_halves: bool = False
     shifted: bool = False
+    in_tf32: bool = False
 
 
 class Sweep(NamedTuple):
@@ -122,6 +124,12 @@ def with_shifts(machine: Machine, m: int, shapes: Iterable[Tiles]) -> list[Tiles
 
 def _shapes(machine: Machine, problem: Problem) -> Iterator[Tiles]:
     depth = ROW_BYTES // problem.in_bytes
+    if problem.in_bytes == 4 and machine.allows_tf32:
+        swapped = machine.has_warpgroups and not problem.transpose_b
+        for tall, wide in [(128, 256)] * machine.has_warpgroups + [(128, 128), (64, 128), (64, 64), (64, 16)]:
+            rows, cols = (wide, tall) if swapped else (tall, wide)
+            yield Tiles(rows, cols, depth, threads=2 * tall, swapped=swapped, in_tf32=True)
+        return
     if problem.in_bytes > 2:
         yield Tiles(128, 128, depth, threads=256)
         yield from (Tiles(rows, cols, depth) for rows, cols in ((128, 64), (64, 64), (32, 64), (16, 64)))
@@ -150,17 +158,18 @@ def candidates(machine: Machine, problem: Problem) -> Iterator[Tiles]:
         for splits in (1, 2, 4, 8, 16):
             if splits > 1 and (blocks * splits > 2 * machine.workers or problem.k < 4 * splits * shape.depth):
                 break
-            is_deep = machine.has_warpgroups and problem.in_bytes <= 2
+            is_deep = machine.has_warpgroups and (problem.in_bytes <= 2 or shape.in_tf32)
             most_stages = _MOST_STAGES if is_deep else 4 if shape.depth * problem.in_bytes < ROW_BYTES else 3
             if tiles := fitted(machine, problem, shape._replace(splits=splits), most_stages):
                 yield tiles
 
 
 def _products_per_us(machine: Machine, problem: Problem, tiles: Tiles, waves: int) -> float:
-    if problem.in_bytes <= 2 and machine.has_warpgroups:
+    is_direct = problem.in_bytes <= 2 or tiles.in_tf32
+    if is_direct and machine.has_warpgroups:
         return _TENSOR_BYTE_PRODUCTS_PER_US / problem.in_bytes
     peak = _HALVED_PRODUCTS_PER_US if tiles.in_halves else _FLOAT32_PRODUCTS_PER_US
-    if problem.in_bytes <= 2:
+    if is_direct:
         peak = _TENSOR_BYTE_PRODUCTS_PER_US / problem.in_bytes
     if tiles.threads * waves <= 128:  # Four warps cannot hide their own latencies.
         peak *= 0.55
@@ -174,7 +183,7 @@ def estimate_us(machine: Machine, problem: Problem, tiles: Tiles) -> float:
     blocks = batches * down * across * tiles.splits
     waves, depth = ceil_div(blocks, machine.workers), align(ceil_div(k, tiles.splits), tiles.depth)
     loaded_rows: float = tiles.rows + tiles.cols
-    if machine.has_warpgroups and (in_bytes <= 2 or tiles.in_halves):
+    if machine.has_warpgroups and (in_bytes <= 2 or tiles.in_halves or tiles.in_tf32):
         spare_rows, spare_cols = 0 if tiles.shifted else -m % tiles.rows, -n % tiles.cols
         loaded_rows += (_PADDING_COST - 1) * (
             spare_rows / min(down, waves) + spare_cols / min(across, 2 * waves)

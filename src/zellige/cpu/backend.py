@@ -72,7 +72,7 @@ class CpuBackend:
 
     def load(self, kernel: Kernel, binary: Binary, device_index: int) -> Launch:
         host = Target.host()
-        if self.target.triple != host.triple or not self.target.features <= host.features:
+        if self.target.system != host.system or not self.target.features <= host.features:
             raise DeviceError(
                 f"this processor ({host.cpu}) cannot run code for {self.target.cpu}",
                 hint="compile with CpuBackend(), which targets the host",

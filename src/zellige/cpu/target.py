@@ -39,6 +39,12 @@ class Target:
         return Target(triple, llvm.get_host_cpu_name(), frozenset(features))
 
     @property
+    def system(self) -> tuple[str, str]:
+        """The architecture and the operating system, whatever the vendor and the version."""
+        architecture, _, system = self.triple.split("-")[:3]
+        return architecture.replace("arm64", "aarch64"), system.rstrip("0123456789.")
+
+    @property
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 

@@ -7,8 +7,8 @@ from dataclasses import asdict, replace
 from zellige.cuda import driver, launch, nvrtc
 from zellige.cuda.emit import emit
 from zellige.cuda.isa import CudaProgram
-from zellige.cuda.target import REGISTERS_PER_MULTIPROCESSOR, Target
-from zellige.errors import DeviceError, ProgramError
+from zellige.cuda.target import REGISTERS_PER_MULTIPROCESSOR, Target, runs_on
+from zellige.errors import ArgumentError, DeviceError, ProgramError
 from zellige.ir import Call, Kernel, walk
 from zellige.runtime.backend import Binary, Caveats, Launch, Options
 
@@ -23,8 +23,10 @@ class CudaBackend:
 
     device_type = "cuda"
 
-    def __init__(self, arch: str, multiprocessors: int | None = None) -> None:
-        self.target = Target(arch, multiprocessors) if multiprocessors else Target(arch)
+    def __init__(
+        self, arch: str, multiprocessors: int | None = None, assembled_for: str | None = None
+    ) -> None:
+        self.target = Target(arch, multiprocessors or Target.multiprocessors, assembled_for)
 
     @classmethod
     def for_device(cls, index: int) -> CudaBackend:
@@ -57,7 +59,10 @@ class CudaBackend:
         source = emit(program, self.target, options)
         calls = {stmt.op: stmt for stmt in walk.statements(program.body) if isinstance(stmt, Call)}
         try:
-            cubin, resources = nvrtc.compile_source(source, self.target.arch, options.compile_flags)
+            cubin, resources = nvrtc.compile_source(source, self.target.machine.arch, options.compile_flags)
+        except ArgumentError as error:
+            error.span = kernel.span
+            raise
         except nvrtc.CompilerError as error:
             if not (foreign := calls.get("extern") or calls.get("extern_reading")):
                 raise
@@ -72,13 +77,14 @@ class CudaBackend:
             pool = REGISTERS_PER_MULTIPROCESSOR // (program.min_blocks * program.threads) // 8 * 8
             ignored = any("setmaxnreg" in warning for warning in resources.warnings)
             assert ignored or resources.registers >= min(pool, 248), f"{resources} for a pool of {pool}"
-        overlaps = "await_earlier_kernels" in calls and self.target.version >= 90
+        may_start_early = "await_earlier_kernels" in calls and self.target.version >= 90
         meta = {
             "arch": self.target.arch,
-            "flags": list(options.compile_flags),
+            "nvrtc": list(nvrtc.version()),
+            "options": {**asdict(options), "compile_flags": list(options.compile_flags), "stated": []},
             **asdict(resources),
             "warnings": list(resources.warnings),
-            **launch.describe(kernel, program, overlaps),
+            **launch.describe(kernel, program, may_start_early),
         }
         usage = f"{resources.registers} registers a thread, {program.shared_bytes} bytes of shared memory"
         if resources.stack_bytes:
@@ -88,14 +94,21 @@ class CudaBackend:
 
     def load(self, kernel: Kernel, binary: Binary, device_index: int) -> Launch:
         info, built_for = driver.device_info(device_index), Target(binary.meta["arch"])
-        device = Target(info.arch)
-        if built_for.version != device.version:
-            if built_for.version > device.version or not built_for.arch[-1].isdigit():
+        if not runs_on(built_for.arch, info.arch):
+            if built_for.version > Target(info.arch).version or not built_for.arch[-1].isdigit():
                 raise DeviceError(
                     f"a kernel for {built_for.arch} cannot run on GPU {device_index}, which is {info.arch}",
                     hint='use the target "cuda", which follows the device',
                 )
             # Machine code is tied to one generation, but an older one's instructions still exist.
-            cubin, _ = nvrtc.compile_source(binary.source, info.arch, binary.meta["flags"])
-            binary = replace(binary, code=cubin)
+            binary = CudaBackend(built_for.arch, info.multiprocessors, info.arch)._stand_in(kernel, binary)
         return launch.load(kernel, binary, device_index)
+
+    def _stand_in(self, kernel: Kernel, binary: Binary) -> Binary:
+        """The kernel compiled anew, to assume no more of its arguments than `binary` does."""
+        stored = binary.meta["options"]
+        options = Options(**{**stored, "compile_flags": tuple(stored["compile_flags"])})
+        best = self.compile(kernel, options, Caveats())
+        if {*best.alignments} <= {*binary.alignments} and {*best.disjoint} <= {*binary.disjoint}:
+            return best
+        return self.compile(kernel, options, Caveats.every(kernel))

@@ -13,6 +13,8 @@ from typing import Any
 from zellige.errors import DeviceError
 
 INSTALL_HINT = "install Zellige with its `cuda` extra: pip install '.[cuda]' in its folder"
+_LEAST_VERSION = 12, 0
+_DRIVER_HINT = "install an NVIDIA driver for CUDA 12 (525 or later), or pass CPU tensors"
 
 
 @functools.cache
@@ -26,12 +28,27 @@ def api() -> Any:
         (status,) = driver.cuInit(0)
     except Exception as error:  # The bindings raise their own types when libcuda is missing.
         status = error
-    if status:
+    if (found := _version(driver)) and found < _LEAST_VERSION:
         raise DeviceError(
-            f"no NVIDIA GPU can be used ({getattr(status, 'name', 'the driver library was not found')})",
-            hint="install an NVIDIA driver for CUDA 13 (580 or later), or pass CPU tensors",
+            "the NVIDIA driver is too old: it is for CUDA {}.{}".format(*found), hint=_DRIVER_HINT
         )
+    if status:
+        cause = getattr(status, "name", "the driver library was not found")
+        raise DeviceError(f"no NVIDIA GPU can be used ({cause})", hint=_DRIVER_HINT)
     return driver
+
+
+def _version(driver: Any) -> tuple[int, int] | None:
+    try:
+        status, number = driver.cuDriverGetVersion()
+    except Exception:
+        return None
+    return (number // 1000, number % 1000 // 10) if number and not status else None
+
+
+def version() -> tuple[int, int] | None:
+    """The latest CUDA that the driver knows. It loads machine code of that major version and earlier ones."""
+    return _version(api())
 
 
 @functools.cache
@@ -101,6 +118,10 @@ def _current_context() -> int:
     context = ctypes.c_void_p()
     library().cuCtxGetCurrent(ctypes.byref(context))
     return context.value or 0
+
+
+def is_primary(context: int, index: int) -> bool:
+    return context == int(_primary_context(index))
 
 
 def is_current(index: int) -> bool:

@@ -10,6 +10,7 @@ thread's frame with a single `struct` call, then calls `cuLaunchKernelEx`, which
             launch_in_context(config, parameters)
 
 Nothing here waits for the device or allocates on it, so launches can be captured in a CUDA graph.
+Given a `Chain` for its stream, a launch becomes a node of that graph instead.
 """
 
 from __future__ import annotations
@@ -23,6 +24,7 @@ from typing import Any
 
 from zellige.cuda import driver
 from zellige.cuda.emit import EMPTY_TENSOR_BYTES, EMPTY_TENSORS, entry_name, passed_as
+from zellige.cuda.graphs import Chain
 from zellige.cuda.isa import CudaProgram
 from zellige.dtypes import DType
 from zellige.errors import DeviceError, ResourceError
@@ -61,8 +63,11 @@ def _global_buffers(kernel: Kernel) -> list[Buffer]:
     return list(dict.fromkeys([*touched, *(buffer.root for buffer in touched)]))
 
 
-def describe(kernel: Kernel, program: CudaProgram, overlaps: bool) -> dict[str, Any]:
-    """What `load` needs in `Binary.meta`. If `overlaps`, the kernel may start before earlier ones end."""
+def describe(kernel: Kernel, program: CudaProgram, may_start_early: bool) -> dict[str, Any]:
+    """What `load` needs in `Binary.meta`.
+
+    A kernel `may_start_early` if it waits for the one before it, and only then releases the next.
+    """
     buffers = _global_buffers(kernel) if program.tensor_maps else []
     return {
         "entry": entry_name(program),
@@ -74,7 +79,7 @@ def describe(kernel: Kernel, program: CudaProgram, overlaps: bool) -> dict[str, 
             {"buffer": buffers.index(m.buffer), "box": list(m.box), "swizzle_bytes": m.swizzle_bytes}
             for m in program.tensor_maps
         ],
-        "overlaps": overlaps,
+        "may_start_early": may_start_early,
     }
 
 
@@ -133,6 +138,7 @@ class _Frames(threading.local):
         start = ctypes.addressof(buffer)
         parameters = (ctypes.c_void_p * len(offsets))(*(start + offset for offset in offsets))
         self.mine = buffer, ctypes.byref(buffer), ctypes.byref(parameters) if offsets else None
+        self.parameters_address = ctypes.addressof(parameters) if offsets else 0
 
 
 def _layout(tensor_maps: int, codes: str) -> tuple[struct.Struct, list[int]]:
@@ -156,6 +162,14 @@ def _load_function(kernel: Kernel, binary: Binary, device_index: int) -> tuple[i
             f"and GPU {device_index} allows {allowed_bytes}",
             kernel.span,
             hint="use smaller tiles or fewer stages",
+        )
+    if (found := driver.version()) and (built_by := meta.get("nvrtc")) and found[0] < built_by[0]:
+        raise DeviceError(
+            "the NVIDIA driver is too old: it is for CUDA {}.{}, and NVRTC {}.{} compiled this kernel".format(
+                *found, *built_by
+            ),
+            kernel.span,
+            hint=f"update the driver, or compile with the CUDA {found[0]} builds of torch and cuda-bindings",
         )
     # The module is never unloaded: a captured graph may outlive every reference that we could count.
     with driver.on_device(device_index):
@@ -196,14 +210,25 @@ def load(kernel: Kernel, binary: Binary, device_index: int) -> Launch:
 
     layout, offsets = _layout(len(maps), meta["parameters"])
     block = struct.pack("=4I4x", meta["threads"], 1, 1, meta["shared_bytes"])
-    attributes = struct.pack("=QI4x", ctypes.addressof(_OVERLAP_ATTRIBUTE), meta["overlaps"])
-    names = [code.name(argument) for argument in arguments]
+    may_start_early = meta.get("may_start_early", False)
+    attributes = struct.pack("=QI4x", ctypes.addressof(_OVERLAP_ATTRIBUTE), may_start_early)
+    names, frames = (
+        [code.name(argument) for argument in arguments],
+        _Frames(layout.size, offsets, device_index),
+    )
 
-    code.line(f"buffer, config, parameters = {code.refer(_Frames(layout.size, offsets, device_index))}.mine")
+    def append(chain: Chain, x: int, y: int, z: int, *values: Any) -> None:
+        layout.pack_into(frames.mine[0], 0, x, y, z, block, 0, attributes, *values)
+        shape = x, y, z, meta["threads"], 1, 1, meta["shared_bytes"]
+        chain.append(handle, shape, frames.parameters_address, may_start_early)
+
+    code.line(f"buffer, config, parameters = {code.refer(frames)}.mine")
     if (grid := GridMap(*meta["grid"])).kind != "direct":
         code.line(f"x, y, z = {code.refer(grid.hardware_extents)}(x, y, z)")
     if grid.kind == "flat" or kernel.grid[0].hi > MOST_BLOCKS_X:
         code.line(f"if x > {MOST_BLOCKS_X}: {code.refer(refuse_grid)}(x)")
+    as_node = f"{code.refer(append)}({', '.join(['stream, x, y, z', *maps, *names])})"
+    code.line(f"if type(stream) is {code.refer(Chain)}: return {as_node}")
     fields = ["x, y, z", code.refer(block), "stream", code.refer(attributes), *maps, *names]
     code.line(f"{code.refer(layout.pack_into)}(buffer, 0, {', '.join(fields)})")
     # With one GPU the right context is all but always current, and the driver refuses the launch if not.

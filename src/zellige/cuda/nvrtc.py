@@ -9,14 +9,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from zellige.cuda.driver import INSTALL_HINT
-from zellige.errors import DeviceError, ResourceError, UnsupportedError, ZelligeError
+from zellige.errors import ArgumentError, DeviceError, ResourceError, UnsupportedError, ZelligeError
 
-# NVRTC's own cache would start the driver, and gives no ptxas log on a hit.
-_FLAGS = ("--std=c++17", "--minimal", "--no-cache", "--disable-warnings", "--ptxas-options=--verbose")
-_USER_FLAG = re.compile(
-    r"--?(lineinfo|generate-line-info|extra-device-vectorization"
-    r"|(fmad|ftz|prec-div|prec-sqrt)=(true|false)|maxrregcount=\d+|(ptxas-options|Xptxas)=[\w=,-]+)"
-)
+_FLAGS = ("--std=c++17", "--minimal", "--disable-warnings", "--ptxas-options=--verbose")
+_LEAST_VERSION = 12, 6
+_FIRST_WITH_A_CACHE = 12, 9
+"""That cache would start the driver, and gives no ptxas log on a hit."""
 
 
 class CompilerError(ZelligeError, RuntimeError):
@@ -59,13 +57,19 @@ def _api() -> Any:
         nvrtc.nvrtcVersion()
     except Exception as error:  # The bindings raise their own types when the library is missing.
         raise DeviceError(
-            "compiling for a GPU needs the packages cuda-bindings and nvidia-cuda-nvrtc", hint=INSTALL_HINT
+            "compiling for a GPU needs the package cuda-bindings, and NVRTC of the same major version",
+            hint=INSTALL_HINT,
         ) from error
     return nvrtc
 
 
 def version() -> tuple[int, int]:
     _, major, minor = _api().nvrtcVersion()
+    if (major, minor) < _LEAST_VERSION:
+        raise DeviceError(
+            "NVRTC {}.{} is too old: Zellige needs {}.{} or later".format(major, minor, *_LEAST_VERSION),
+            hint="install a build of torch for a later CUDA, which brings its own NVRTC",
+        )
     return major, minor
 
 
@@ -86,18 +90,22 @@ def _run(source: str, flags: Sequence[str]) -> tuple[bytes | None, str]:
 
 
 def compile_source(source: str, arch: str, user_flags: Sequence[str] = ()) -> tuple[bytes, Resources]:
-    """The cubin for `arch`. Flags of the user's that NVRTC does not take are dropped."""
-    flags = [f"--gpu-architecture={arch}", *_FLAGS]
-    extra = [flag for flag in user_flags if _USER_FLAG.fullmatch(flag)]
-    cubin, log = _run(source, flags + extra)
-    if cubin is None and extra:
-        cubin, log = _run(source, flags)
+    """The cubin for `arch`."""
+    flags = [f"--gpu-architecture={arch}", *_FLAGS, *["--no-cache"] * (version() >= _FIRST_WITH_A_CACHE)]
+    cubin, log = _run(source, [*flags, *user_flags])
     if cubin is not None:
         return cubin, Resources.parse(log)
+    complaints = [line.strip() for line in log.splitlines() if "error" in line or "fatal" in line][:3]
+    if user_flags and _run(source, flags)[0] is not None:
+        raise ArgumentError(
+            f"compile_flags: NVRTC cannot compile the kernel with {' '.join(user_flags)}",
+            notes=complaints,
+            hint="correct the flags, or leave them out",
+        )
     if "--gpu-architecture" in log:
         raise UnsupportedError(
             "NVRTC {}.{} cannot compile for {}".format(*version(), arch),
-            hint="name another architecture, or upgrade the package nvidia-cuda-nvrtc",
+            hint="name another architecture, or install a build of torch for a later CUDA",
         )
     if re.search(r"C760\d|Register allocation failed|Insufficient registers", log):
         raise RegisterError(
@@ -106,7 +114,7 @@ def compile_source(source: str, arch: str, user_flags: Sequence[str] = ()) -> tu
         )
     error = CompilerError(
         f"internal error: NVRTC refused the code that Zellige generated for {arch}",
-        notes=[line.strip() for line in log.splitlines() if "error" in line or "fatal" in line][:3],
+        notes=complaints,
         hint="this is a fault in Zellige, not in the program; please report it with the program",
     )
     error.source, error.log = source, log

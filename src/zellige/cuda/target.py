@@ -15,6 +15,18 @@ SHARED_BYTES_RESERVED_PER_BLOCK = 1024
 REGISTERS_PER_MULTIPROCESSOR = 65536
 
 
+def _version(arch: str) -> int:
+    return int(arch[3:].rstrip("af"))
+
+
+def runs_on(built_for: str, device: str) -> bool:
+    """Whether machine code for one architecture runs on a GPU of another, as on a later one of its family."""
+    built, present = _version(built_for), _version(device)
+    if built_for.endswith("a") or _TEGRAS & {built, present}:
+        return built == present
+    return built // 10 == present // 10 and built <= present
+
+
 @dataclass(frozen=True)
 class Target:
     """An architecture such as "sm_90a". `multiprocessors` only sizes the grids of persistent kernels.
@@ -35,18 +47,12 @@ class Target:
 
     @property
     def version(self) -> int:
-        return int(self.arch[3:].rstrip("af"))
+        return _version(self.arch)
 
     @property
     def machine(self) -> Target:
         """The architecture that NVRTC compiles for, whose faults the source must avoid."""
         return Target(self.assembled_for) if self.assembled_for else self
-
-    def runs_code_of(self, other: Target) -> bool:
-        """Whether machine code for `other` runs on a GPU of this architecture."""
-        if other.arch.endswith("a") or _TEGRAS & {self.version, other.version}:
-            return self.version == other.version
-        return self.version // 10 == other.version // 10 and self.version >= other.version
 
     @property
     def has_wgmma(self) -> bool:

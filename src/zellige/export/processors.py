@@ -67,26 +67,27 @@ class Processor:
     def require(self, what: str, ordinal: int | None = None) -> None:
         """Refuse unless that device, or else one of this machine's, can run the code of `what`."""
         if self.device_type == "cuda":
-            from zellige.cuda import driver
+            from zellige.cuda import driver, target
 
             ordinals = range(targets.gpu_count()) if ordinal is None else [ordinal]
             present = [driver.device_info(each).arch for each in ordinals]
-            if self.name.rstrip("af") not in [arch.rstrip("af") for arch in present]:
+            if not any(target.runs_on(self.name, arch) for arch in present):
                 found = (
                     f"the GPU here is {' or '.join(dict.fromkeys(present))}" if present else "there is no GPU"
                 )
-                target = f"cuda:{present[0]}" if present else "cpu"
+                suited = f"cuda:{present[0]}" if present else "cpu"
                 raise DeviceError(
                     f"{what} was exported for cuda:{self.name}, and {found}",
-                    hint=f'export it again with target="{target}"',
+                    hint=f'export it again with target="{suited}"',
                 )
             return
         from zellige.cpu import Target
 
         host = Target.host()
         missing = sorted(set(self.features) - host.features)
-        if self.triple != host.triple or missing:
-            problem = f"lacks {', '.join(missing)}" if self.triple == host.triple else f"is {host.triple}"
+        is_alike = Target(self.triple, self.name, frozenset()).system == host.system
+        if missing or not is_alike:
+            problem = f"lacks {', '.join(missing)}" if is_alike else f"is {host.triple}"
             raise DeviceError(
                 f"{what} was exported for the CPU {self.name} ({self.triple}), and this {host.cpu} {problem}",
                 hint='export it on this machine, or for a level such as target="cpu:x86-64-v3"',

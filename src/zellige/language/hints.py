@@ -14,7 +14,7 @@ from zellige.language.values import Number
 
 _UNMODELLED_ATTRIBUTES = {
     "tilelang_out_idx": "pass out_idx to jit or compile, or return what T.empty made",
-    "cluster_dims": "pass cluster_dims to T.ClusterKernel",
+    "cluster_dims": "pass cluster_dims to T.Kernel",
 }
 
 

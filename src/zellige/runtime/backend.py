@@ -62,6 +62,13 @@ class Caveats:
     unaligned: frozenset[int] = frozenset()
     aliased: bool = False
 
+    @staticmethod
+    def every(kernel: Kernel) -> Caveats:
+        arguments = enumerate(kernel_arguments(kernel))
+        return Caveats(
+            frozenset(p for p, argument in arguments if isinstance(argument, Buffer)), aliased=True
+        )
+
 
 @dataclass(frozen=True)
 class Binary:

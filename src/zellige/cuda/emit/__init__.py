@@ -6,6 +6,8 @@ is and how values sit in registers. The kernel's parameters are its tensor maps,
 
 from __future__ import annotations
 
+import re
+
 from zellige.cuda.emit.formats import c_type, held_as, memory_type
 from zellige.cuda.emit.instructions import tensor_map_name
 from zellige.cuda.emit.memory import Memory
@@ -57,7 +59,7 @@ def emit(program: CudaProgram, target: Target, options: Options) -> str:
 
 def emit_lines(program: CudaProgram, target: Target, options: Options) -> list[str]:
     """The source in pieces. Those of the kernel's body are single lines, each `Located`."""
-    source = Source()
+    source = Source(macros=re.findall(r"--define-macro=(\w+)", " ".join(options.compile_flags)))
     out = Memory(source, target, options.fast_math, program.shared_offsets)
     body = compute_in_float32(program.body)
     maps = len(program.tensor_maps)

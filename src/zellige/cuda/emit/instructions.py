@@ -169,7 +169,8 @@ def _prefetch_tensor_map(out: Memory, stmt: Call) -> None:
 def _tma_load(out: Memory, stmt: Call) -> None:
     operands = _Operands(out)
     destination, barrier = operands.shared(stmt.region(0)), operands.shared(stmt.region(1))
-    name = f"cp.async.bulk.tensor.{len(stmt.args) - 2}d.shared::cta.global.mbarrier::complete_tx::bytes"
+    # A block's own address is also one in its cluster, and NVRTC takes shared::cta only from 12.8 on.
+    name = f"cp.async.bulk.tensor.{len(stmt.args) - 2}d.shared::cluster.global.mbarrier::complete_tx::bytes"
     operands.emit(f"{name} {destination}, {_tensor_box(out, operands, stmt, 2)}, {barrier};")
 
 
@@ -252,8 +253,9 @@ def _named_barrier(action: str) -> Printer:
 def _await_earlier_kernels(out: Memory, stmt: Call) -> None:
     # Before Hopper a kernel starts only once the earlier ones have finished.
     if out.target.version >= 90:
-        out.source.asm("griddepcontrol.launch_dependents;")
+        # In this order: the next kernel may read, before it waits, what kernels before this one wrote.
         out.source.asm("griddepcontrol.wait;")
+        out.source.asm("griddepcontrol.launch_dependents;")
 
 
 INSTRUCTIONS: dict[str, Printer] = {

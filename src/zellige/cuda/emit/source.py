@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from zellige.errors import Located, Span
@@ -66,12 +66,12 @@ def string_literal(text: str) -> str:
 
 
 class Source:
-    def __init__(self) -> None:
+    def __init__(self, macros: Iterable[str] = ()) -> None:
         self.lines: list[str] = []
         self.span: Span | None = None
         """Where the statement that is being printed came from."""
         self.helpers: dict[str, str] = {}
-        self._names = Names(_RESERVED)
+        self._names = Names(_RESERVED.union(macros))
         self._given: dict[Var | Buffer, str] = {}
         self._indent = "  "
 

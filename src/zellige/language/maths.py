@@ -59,7 +59,7 @@ def cast(value: Number, dtype: Any, round: str | None = None, sat: bool = True, 
         raise UnsupportedError(
             f"T.cast does not take round={round!r}, sat={sat}", hint='use round="rn" or "rs"'
         )
-    return Value(scalars.convert(values.operand(value), plain))
+    return Value(scalars.cast(values.operand(value), plain))
 
 
 def Cast(dtype: Any, value: Number) -> Value:

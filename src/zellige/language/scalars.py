@@ -3,18 +3,21 @@
 An integer has two forms. `expr` has the user's dtype and wraps. `exact` is the same calculation as
 an `index`, which never wraps and which the backends can reason about. Subscripts and extents use
 `exact`, so `row * hidden` cannot overflow. Comparisons, division and casts use it too, unless the
-value may have overflowed and comes from loaded data or bit operations: then it is a hash, and wraps.
+value may have overflowed and is data: it comes from a load, a bit operation or the program's own cast.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from zellige import dtypes
 from zellige.dtypes import DType, bool_, float32, index, int32, int64, uint64
 from zellige.errors import DTypeError, ProgramError
-from zellige.ir import Const, Expr, arith, build
+from zellige.ir import Const, Expr, Op, Sum, arith, build, walk
+from zellige.language import tracer
 
+_LARGEST_INLINE_SIZE = 64
 _LARGEST_COEFFICIENT = 1 << 48
 _LARGEST_EXACT_SIZE = 400
 
@@ -33,6 +36,10 @@ class Scalar(NamedTuple):
     @property
     def dtype(self) -> DType:
         return self.expr.dtype
+
+    def rewritten(self, rule: walk.ExprRule) -> Scalar:
+        """This value, with `rule` applied to each of its forms."""
+        return Scalar(rule(self.expr), self.exact and rule(self.exact), self.is_data)
 
 
 Operand = Scalar | bool | int | float
@@ -115,6 +122,49 @@ def convert(value: Operand, dtype: DType) -> Scalar:
     return typed(expr)
 
 
+def cast(value: Operand, dtype: DType) -> Scalar:
+    """A conversion that the program asks for. In a kernel, the result is data of that dtype."""
+    result, now = convert(value, dtype), tracer.active.get()
+    # An int64 constant is how a program asks for wide offsets.
+    if now is None or now.launch is None or (dtype == int64 and isinstance(result.expr, Const)):
+        return result
+    return result._replace(is_data=True)
+
+
+def bound(value: Scalar, bind: Callable[[Expr], Expr]) -> Scalar:
+    """`value` with its loads and its work in variables from `bind`. Index arithmetic stays in view."""
+    saved: dict[Expr, Expr] = {}
+
+    def save(expr: Expr) -> Expr:
+        if expr not in saved:
+            saved[expr] = bind(expr)
+        return saved[expr]
+
+    def without_loads(expr: Expr) -> Expr:
+        if not expr.buffers:
+            return expr
+        if expr.dtype == index and not (isinstance(expr, Op) and expr.op == "select"):
+            assert isinstance(expr, Sum | Op)
+            return build.with_args(expr, tuple(map(without_loads, expr.args)))
+        return save(expr)
+
+    value = value._replace(unwrapped=None)
+    expr, exact = value.expr, value.exact
+    if exact is None:
+        stays = not expr.args or (expr.dtype == bool_ and expr.size <= _LARGEST_INLINE_SIZE)
+        return value if stays and not expr.buffers else Scalar(save(expr), None, True)
+    if isinstance(exact, Op) and exact.op == "cast" and exact.args[0] == expr and expr.args:
+        return typed(save(expr))
+    exact = without_loads(exact)
+    if exact.size > _LARGEST_INLINE_SIZE:
+        exact = save(exact)
+    if not value.is_data:
+        return of_index(exact, expr.dtype)
+    if saved and expr.buffers:
+        expr = walk.rewriter(saved.get, skip=lambda part: not part.buffers)(expr)
+    return value._replace(expr=save(expr) if expr.args else expr, exact=exact)
+
+
 def lift(value: Operand) -> Scalar:
     return value if isinstance(value, Scalar) else convert(value, dtype_of(value))
 
@@ -144,7 +194,8 @@ def _with_twin(name: str, operands: tuple[Scalar, ...], exact: Expr) -> Scalar:
         return typed(build.op(name, *(operand.expr for operand in operands)))
     if not any(operand.is_data for operand in operands):
         return of_index(exact, dtype)
-    return Scalar(build.op(name, *(operand.expr for operand in operands)), exact, True)
+    expr = build.op(name, *(operand.expr for operand in operands))
+    return Scalar(expr, build.cast(expr, index) if isinstance(expr, Const) else exact, True)
 
 
 def binary(name: str, left: Operand, right: Operand) -> Scalar:
@@ -249,8 +300,10 @@ def negate(value: Scalar) -> Scalar:
 def absolute(value: Scalar) -> Scalar:
     if not value.dtype.is_signed:
         return value
-    if value.exact is not None and not value.is_data:
-        return of_index(build.op("abs", value.exact), value.dtype)
+    if value.exact is not None and not value.is_data and _in_range(value):
+        magnitude = build.op("abs", value.exact)
+        if build.fits(magnitude, value.dtype):
+            return of_index(magnitude, value.dtype)
     return typed(build.op("abs", value.expr))
 
 

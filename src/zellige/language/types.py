@@ -36,7 +36,7 @@ class dtype(dtypes.DType):
         if value is None and self.is_integer:
             return values.from_index(Var("size", dtypes.index, (0, min(self.highest, dtypes.index.highest))))
         number = float(value) if isinstance(value, str) else values.operand(value)
-        return values.Value(scalars.convert(number, dtypes.ALL[self]))
+        return values.Value(scalars.cast(number, dtypes.ALL[self]))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dtype, (str(self),)

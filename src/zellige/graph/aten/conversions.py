@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from zellige.graph import dims
+from zellige.graph import dims, types
 from zellige.graph import ops as R
 from zellige.graph.aten.program import Node, aten
 from zellige.graph.dims import Dim
@@ -22,6 +22,8 @@ from zellige.graph.ops.registry import op_name
 Converter = TypeVar("Converter", bound=Callable[..., Any])
 
 CONVERTERS: dict[Any, Callable[..., Any]] = {}
+_WRAPPED_FROM = {"uint8": "int64", "int8": "int32", "int16": "int32"}
+"""Torch makes a float a wide integer first, so it wraps into a narrow one where `R.astype` saturates."""
 
 
 class Unsupported(Exception):
@@ -80,6 +82,8 @@ def cast(x: Any, dtype: str) -> Expr:
         size: Dim = x
         return cast(R.reshape(R.arange(size, size + 1), ()), dtype)
     if isinstance(x, Expr):
+        if dtype in _WRAPPED_FROM and types.is_float(dtype_of(x)):
+            x = R.astype(x, _WRAPPED_FROM[dtype])
         return x if dtype_of(x) == dtype else R.astype(x, dtype)
     require(isinstance(x, int | float), f"an operand is a {type(x).__name__}")
     return _scalar(repr(x), x, dtype)

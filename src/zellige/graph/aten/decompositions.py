@@ -15,10 +15,19 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._decomp import decomposition_table
 
-from zellige.graph.aten.program import aten
+from zellige.graph.aten.program import Node, aten
 
 _ROUNDED_DIFFERENTLY = (aten.linspace, aten.logspace)
 """Their decompositions give other integers than torch's kernels do."""
+_CHECKING_FLOATS = (aten.binary_cross_entropy,)
+"""Torch's kernel rejects some values, and the decomposition takes them."""
+_INTEGERS_STAY_CHECKED = (
+    *(aten.nll_loss_forward, aten.nll_loss2d_forward, aten.nll_loss_backward, aten.nll_loss2d_backward),
+    *(aten.take, aten.multi_margin_loss, aten._unsafe_masked_index),
+    *(aten.isin, aten.bucketize, aten.where, aten.floor_divide, aten.rsub, aten.block_diag),
+    *(aten.diagonal_scatter, aten.linalg_cross, aten.addr, aten._chunk_cat, aten.pad_sequence),
+)
+"""Their integers are plain numbers, or reach an operator that checks them as indices."""
 _PADDING_MASK = 1
 
 
@@ -76,10 +85,20 @@ _OURS: dict[Any, Callable[..., Any]] = {
 }
 
 
-def decompositions_of(op: torch._ops.OpOverload) -> list[Callable[..., Any]]:
+def _may_lose_checks(node: Node) -> bool:
+    """Integers beside the data are mostly indices or classes, whose range only torch's kernel checks."""
+    if node.op.overloadpacket in _INTEGERS_STAY_CHECKED or torch.Tag.pointwise in node.op.tags:
+        return False
+    others = (value.example.dtype for value in node.operands[1:])
+    return node.op.overloadpacket in _CHECKING_FLOATS or any(d in (torch.int32, torch.int64) for d in others)
+
+
+def decompositions_of(node: Node) -> list[Callable[..., Any]]:
     """Those to try, the best first."""
+    op = node.op
     if op.overloadpacket in _ROUNDED_DIFFERENTLY:
         return []
     is_composite = torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd")
-    found = _OURS.get(op), op.decompose if is_composite else None, decomposition_table.get(op)
-    return [function for function in found if function is not None]
+    found = _OURS.get(op), op.decompose if is_composite else None
+    from_table = None if _may_lose_checks(node) else decomposition_table.get(op)
+    return [function for function in (*found, from_table) if function is not None]

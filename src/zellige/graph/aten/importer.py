@@ -8,6 +8,7 @@ from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import is_nested_int
 
 from zellige.errors import ZelligeError
 from zellige.graph import dims, walk
@@ -26,6 +27,7 @@ from zellige.graph.aten.decompositions import decompositions_of
 from zellige.graph.aten.numbers import float_tensor
 from zellige.graph.aten.program import SYMBOLIC, Node, Program, Value, map_leaves, size_key
 from zellige.graph.aten.recording import Recordings
+from zellige.graph.aten.rehearsal import objection_to
 from zellige.graph.builder import Names, Scope
 from zellige.graph.dims import Dim, Symbol
 from zellige.graph.nodes import DataflowVar, Expr, SeqExpr, Tuple, Var
@@ -54,9 +56,11 @@ class Sizes:
         self._known: dict[Any, Dim] = {}
         for symbol, (value, how, axis) in self.sources.items():
             size = getattr(value.example, how)(axis) if how else value.example
+            if is_nested_int(size):
+                continue
             least = size.node.shape_env.var_to_range[symbol].lower
-            # An integer argument may be negative, which no dimension is.
-            if least >= 0:
+            # An integer argument may be negative or huge, which no dimension is.
+            if least >= 0 and (size.node.hint or 0) <= dims.LARGEST_SYMBOL:
                 self.symbols[symbol] = _symbol(str(symbol), min(int(least), 1))
 
     def number(self, size: torch.SymFloat) -> Expr:
@@ -109,6 +113,10 @@ class Importer:
     def add(self, node: Node) -> None:
         """Give its results their expressions, or raise `Unsupported`."""
         self._add(node, self._used, 0)
+        if objection := objection_to(node):
+            for value in node.results:
+                self.expressions.pop(value, None)
+            raise Unsupported(f"torch rejects such arguments ({objection})")
 
     def expression(self, value: Value) -> Expr:
         if value not in self.expressions:
@@ -168,11 +176,11 @@ class Importer:
     def _decompose(self, node: Node, wanted: tuple[bool, ...], depth: int) -> Sequence[Any]:
         op = node.op
         require(isinstance(op, torch._ops.OpOverload) and op.namespace == "aten", "it is no ATen operator")
-        require(not op._schema.is_mutable, "it writes in place")
+        require(not node.may_write, "it writes in place")
         require(torch.Tag.nondeterministic_seeded not in op.tags, "it draws from torch's generator")
         for value in node.operands:
             self.sizes.type_of(value.example)
-        for function in decompositions_of(op) if depth < _DEEPEST_DECOMPOSITION else ():
+        for function in decompositions_of(node) if depth < _DEEPEST_DECOMPOSITION else ():
             # Torch's decompositions raise what they like on arguments that they do not cover.
             with contextlib.suppress(Exception):
                 return self._inline(function, node, wanted, depth)

@@ -236,6 +236,12 @@ def _embedding(target: Target, table: Expr, indices: Expr, *for_gradients: Any) 
     return R.take(table, _checked(indices, shape_of(table)[0]), 0)
 
 
+@converts("one_hot")
+def _one_hot(target: Target, labels: Expr, num_classes: Dim = -1) -> Expr:
+    chosen = R.expand_dims(_checked(labels, target.shape[-1]), -1)
+    return R.equal(chosen, positions(target.shape, -1))
+
+
 @converts("index_select")
 def _index_select(target: Target, x: Expr, dim: int, indices: Expr) -> Expr:
     return R.take(x, _checked(indices, shape_of(x)[dim]), dim)

@@ -16,7 +16,6 @@ from zellige.graph.dims import Dim
 from zellige.graph.nodes import Expr
 
 _DEEPEST_CONSTANT = 8
-_COPIES = (aten.lift_fresh_copy.default, aten._to_copy.default)
 _FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "Add": lambda *terms: functools.reduce(R.add, terms),
     "Mul": lambda *factors: functools.reduce(R.multiply, factors),
@@ -41,11 +40,11 @@ def float_tensor(expr: Any, dim_of: Callable[[Any], Dim]) -> Expr:
 def _constant(value: Value, depth: int) -> torch.Tensor:
     node = value.producer
     require(isinstance(value.example, torch.Tensor) and value.example.dim() == 0, "it is no single number")
-    if type(value.data) is torch.Tensor:
-        return value.data
     require(node and node.result is value and not node.has_effects and depth < _DEEPEST_CONSTANT, "it varies")
     assert node is not None
-    require(node.op in _COPIES or torch.Tag.pointwise in node.op.tags, "it varies")
+    if node.op is aten.lift_fresh_copy.default and type(node.args[0].data) is torch.Tensor:
+        return node.args[0].data  # A literal. Any other captured tensor may change between calls.
+    require(node.op is aten._to_copy.default or torch.Tag.pointwise in node.op.tags, "it varies")
     require(not any(isinstance(argument, SYMBOLIC) for argument in node.args), "it follows from a size")
     args, kwargs = map_values((node.args, node.kwargs), lambda operand: _constant(operand, depth + 1))
     return node.op(*args, **kwargs)

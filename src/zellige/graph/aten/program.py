@@ -23,6 +23,12 @@ _UNDECLARED_VIEWS = (
     aten.unsafe_split.Tensor,
     aten.unsafe_split_with_sizes.default,
 )
+UNDECLARED_WRITERS = frozenset({
+    "batch_norm", "_batch_norm_impl_index", "native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm",
+    "batch_norm_update_stats", "batch_norm_gather_stats", "batch_norm_gather_stats_with_counts",
+    "instance_norm",
+})  # fmt: skip
+"""In training they update running statistics, which their schemas call read-only."""
 
 
 @dataclass(eq=False, slots=True)
@@ -75,13 +81,31 @@ class Node:
         return getattr(self.op, "is_view", False) or self.op in _UNDECLARED_VIEWS
 
     @property
+    def arguments(self) -> dict[str, Any]:
+        """Those that an operator is given, by their names in its schema."""
+        names = (argument.name for argument in self.op._schema.arguments)
+        return dict(zip(names, self.args, strict=False)) | self.kwargs
+
+    @property
+    def is_foreign(self) -> bool:
+        """Whether only its author's word says what it reads, writes and returns."""
+        return not isinstance(self.op, torch._ops.OpOverload) or self.op.namespace not in ("aten", "prims")
+
+    @property
+    def may_write(self) -> bool:
+        if self.is_foreign or self.op._schema.is_mutable:
+            return True
+        if self.op._opname not in UNDECLARED_WRITERS:
+            return False
+        given = self.arguments
+        has_statistics = any(given.get(name) is not None for name in ("running_mean", "running_var"))
+        return has_statistics and given.get("training", given.get("use_input_stats", True))
+
+    @property
     def has_effects(self) -> bool:
         """Whether it must run even if nothing uses its result."""
-        if not isinstance(self.op, torch._ops.OpOverload):
-            return True
-        schema, is_random = self.op._schema, torch.Tag.nondeterministic_seeded in self.op.tags
         return (
-            schema.is_mutable or not schema.returns or is_random or self.op.namespace not in ("aten", "prims")
+            self.may_write or not self.op._schema.returns or torch.Tag.nondeterministic_seeded in self.op.tags
         )
 
 

@@ -58,7 +58,9 @@ class _Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         if op is torch.ops.prim.device.default:
             return op(*args, **kwargs)
-        if torch.Tag.inplace_view in op.tags and op is not aten.detach_.default:
+        # `torch.tensor` detaches what it has just made, which changes nothing.
+        is_idle = op is aten.detach_.default and self.value_of(args[0]).producer is not None
+        if torch.Tag.inplace_view in op.tags and not is_idle:
             raise Unrecordable
         if torch.Tag.data_dependent_output in op.tags:
             raise Unrecordable
@@ -67,7 +69,10 @@ class _Recorder(TorchDispatchMode):
                 if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
                     return result
         result = op(*args, **kwargs)
-        if not isinstance(result, (*SYMBOLIC, int, float)) and op is not aten.detach_.default:
+        if isinstance(result, (*SYMBOLIC, int, float)):
+            if op.namespace not in ("aten", "prim"):  # Only torch's own numbers follow from the shapes.
+                raise Unrecordable
+        elif not is_idle:
             self.note(
                 aten.lift_fresh_copy.default if op is aten.lift_fresh.default else op, args, kwargs, result
             )

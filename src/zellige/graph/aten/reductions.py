@@ -63,13 +63,20 @@ converts("any", "any.dim", "any.dims")(_of_truths(R.max))
 converts("all", "all.dim", "all.dims")(_of_truths(R.min))
 
 
+def _centre(x: Expr, axes: Sequence[int] | None) -> Expr:
+    """The mean less its rounding error, so that equal values deviate from it by exactly zero."""
+    rough = R.mean(x, axes, True)
+    error = R.mean(x - rough, axes, True)
+    return R.where(R.equal(error, error), rough + error, rough)
+
+
 @converts("var_mean.correction")
 def _var_mean(
     target: Target, x: Expr, dim: Any = None, correction: Any = None, keepdim: bool = False
 ) -> list[Expr]:
     wide, axes, shape = widened(target.dtype), _axes(x, dim), shape_of(x)
     x, count = cast(x, wide), dims.product(shape if axes is None else [shape[axis] for axis in axes])
-    mean = R.mean(x, axes, True)
+    mean = _centre(x, axes)
     freedom = R.maximum(
         cast(count, wide) - cast(1 if correction is None else correction, wide), cast(0, wide)
     )
@@ -91,7 +98,7 @@ def _scaled_and_shifted(x: Expr, weight: Expr | None, bias: Expr | None, trailin
 
 def _standardised(x: Expr, axes: Sequence[int], eps: float) -> list[Expr]:
     x = cast(x, widened(dtype_of(x)))
-    mean = R.mean(x, axes, True)
+    mean = _centre(x, axes)
     centred = x - mean
     scale = R.rsqrt(R.mean(R.square(centred), axes, True) + cast(eps, dtype_of(x)))
     return [centred * scale, mean, scale]

@@ -19,19 +19,21 @@ _TILE_ELEMS, _WIDEST_TILE = 512, 256
 @functools.cache
 def _running_sums(dtype: str, width: int) -> Expr:
     height, rows, length = _TILE_ELEMS // width, T.dynamic("rows"), T.dynamic("length")
+    # A long row's total would lose each tile's low bits.
+    total = "float64" if types.is_float(dtype) else dtype
 
     @T.prim_func
     def running_sums(x: T.Tensor((rows, length), dtype), out: T.Tensor((rows, length), dtype)):  # type: ignore[no-untyped-def, valid-type]
         with T.Kernel(T.ceildiv(rows, height), threads=128) as block:
-            tile, carried = T.alloc_shared((height, width), dtype), T.alloc_shared((height,), dtype)
+            tile, carried = T.alloc_shared((height, width), dtype), T.alloc_shared((height,), total)
             T.clear(carried)
             for step in T.serial(T.ceildiv(length, width)):
                 T.copy(x[block * height, step * width], tile)
                 T.cumsum(tile, dim=1)
                 for i, j in T.Parallel(height, width):
-                    out[block * height + i, step * width + j] = carried[i] + tile[i, j]
+                    out[block * height + i, step * width + j] = T.cast(carried[i], dtype) + tile[i, j]
                 for i in T.Parallel(height):
-                    carried[i] += tile[i, width - 1]
+                    carried[i] += T.cast(tile[i, width - 1], total)
 
     return as_expr(running_sums)
 

@@ -55,8 +55,9 @@ def remove_hidden_writes(program: Program, recordings: Recordings) -> None:
 
     def is_private(target: Value, now: int) -> bool:
         owner, others = family(target)[0], (each for each in family(target) if each is not target)
-        is_read_later = any(last_read.get(each, now) > now for each in others)
-        return owner.producer is not None and owner not in exposed and not is_read_later
+        # An alias that the write itself reads counts too: torch rejects most such overlaps.
+        is_seen = any(last_read.get(each, -1) >= now for each in others)
+        return owner.producer is not None and owner not in exposed and not is_seen
 
     for number, node in enumerate(program.nodes):
         if successors:
@@ -65,7 +66,7 @@ def remove_hidden_writes(program: Program, recordings: Recordings) -> None:
         if node.is_view:
             family(target).extend(node.results)
             aliases.update(dict.fromkeys(node.results, family(target)))
-        elif node.op._schema.is_mutable:
+        elif node.may_write:
             is_hidden = type(target) is Value and is_private(target, number)
             if is_hidden and (other := _pure_form(node, family(target)[0], recordings)) is not None:
                 node.op, successors[target] = other, node.result

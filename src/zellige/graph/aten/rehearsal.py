@@ -1,0 +1,68 @@
+"""Whether torch's own kernel takes a call's dtypes and options. Fake tensors let much pass that it rejects.
+
+The kernel is tried once, while compiling, on tensors of zeros: tiny ones on the CPU, and only if those
+fail, which the shrinking may have caused, ones of the real sizes. Its results are not used.
+"""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from zellige.graph.aten.program import SYMBOLIC, Node, Value, aten, map_leaves
+
+_TINY = 2
+_objections: dict[str, str | None] = {}
+
+
+class _Zeros(NamedTuple):
+    shape: list[int]
+    dtype: torch.dtype
+    device: torch.device
+
+
+def _stand_ins(node: Node, is_tiny: bool) -> dict[str, Any]:
+    def plain(leaf: Any, is_size: bool) -> Any:
+        if type(leaf) is Value:
+            x = leaf.example
+            if not isinstance(x, torch.Tensor):
+                return plain(x, is_size)
+            return _Zeros([plain(n, True) for n in x.shape], x.dtype, plain(x.device, False))
+        if isinstance(leaf, torch.device) and is_tiny:
+            return torch.device("cpu")
+        leaf = leaf.node.hint if isinstance(leaf, SYMBOLIC) else leaf
+        return min(leaf, _TINY) if is_tiny and is_size and type(leaf) is int else leaf
+
+    sizes = {each.name for each in node.op._schema.arguments if "SymInt" in str(each.real_type)}
+    return {
+        name: map_leaves(given, lambda leaf: plain(leaf, name in sizes))  # noqa: B023
+        for name, given in node.arguments.items()
+    }
+
+
+def _try(op: Any, arguments: dict[str, Any]) -> str | None:
+    def real(given: Any) -> Any:
+        if isinstance(given, _Zeros):
+            return torch.zeros(given.shape, dtype=given.dtype, device=given.device)
+        return [real(item) for item in given] if isinstance(given, tuple | list) else given
+
+    if (key := repr((op, arguments))) not in _objections:
+        _objections[key] = None
+        with _disable_current_modes(), torch.no_grad(), warnings.catch_warnings(action="ignore"):
+            try:
+                op(**{name: real(given) for name, given in arguments.items()})
+            except Exception as error:
+                _objections[key] = str(error).partition("\n")[0] or type(error).__name__
+    return _objections[key]
+
+
+def objection_to(node: Node) -> str | None:
+    """What torch's kernel says against this call, if anything."""
+    is_kernel = isinstance(node.op, torch._ops.OpOverload) and node.op.namespace == "aten"
+    # No size is an argument of arange, so it cannot be made tiny.
+    if not is_kernel or node.is_view or node.op.overloadpacket is aten.arange:
+        return None
+    return _try(node.op, _stand_ins(node, True)) and _try(node.op, _stand_ins(node, False))

@@ -7,17 +7,44 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
+from torch.fx.experimental.symbolic_shapes import guard_bool
 
 from zellige.errors import ArgumentError, ZelligeWarning
 from zellige.graph.aten.importer import Sizes
-from zellige.graph.aten.program import Program, Value, from_fx
+from zellige.graph.aten.program import UNDECLARED_WRITERS, Program, Value, from_fx, size_key
 from zellige.graph.aten.recording import Recordings
+from zellige.graph.dims import LARGEST_SYMBOL
+from zellige.torch_backend import reports
 from zellige.torch_backend.capture import capture
+from zellige.torch_backend.derivatives import refusing_second_derivatives
 from zellige.torch_backend.execution import executor
 from zellige.torch_backend.options import Settings
 from zellige.torch_backend.partition import partition
+from zellige.torch_backend.value_checks import name_of, restore_value_checks
 
-_MODES = (None, "default", "reduce-overhead")
+_MODES: dict[str | None, dict[str, Any]] = {
+    **{mode: {} for mode in (None, "default", "lite", "reduce-overhead", "max-autotune")},
+    "max-autotune-no-cudagraphs": {"cuda_graphs": False},
+}
+"""Inductor's modes, as options. Tiles come from a model of the machine, so there is nothing to tune."""
+_LOST_BY_AUTOGRAD = UNDECLARED_WRITERS - {
+    "batch_norm",
+    "native_batch_norm",
+    "cudnn_batch_norm",
+    "instance_norm",
+}
+"""AOTAutograd does not know that these write."""
+
+
+def _bound_integer_arguments(program: Program, sizes: Sizes) -> None:
+    """Have Dynamo compile again if an integer that is taken for a size outgrows one."""
+    tensors = (value.example for value in program.inputs if isinstance(value.example, torch.Tensor))
+    extents = {size_key(size) for tensor in tensors for size in tensor.shape}
+    for symbol in sizes.symbols.keys() - extents:
+        value, how, _ = sizes.sources[symbol]
+        if how is None and not value.example.node.shape_env.frozen:
+            guard_bool(value.example <= LARGEST_SYMBOL)
 
 
 def _build(program: Program, recordings: Recordings, settings: Settings, parameters: Container[Value]) -> Any:
@@ -28,6 +55,7 @@ def _build(program: Program, recordings: Recordings, settings: Settings, paramet
         quantise_linear_layers(program, parameters)
     while True:
         sizes = Sizes(program)
+        _bound_integer_arguments(program, sizes)
         steps = partition(program, sizes, recordings)
         # A decomposition may fix a symbol's value, and what was imported before it then has stale types.
         if program.symbol_sources().keys() == sizes.sources.keys():
@@ -55,7 +83,31 @@ def _through_autograd(module: torch.fx.GraphModule, example_inputs: Sequence[Any
     backend = aot_autograd(
         fw_compiler=for_training, inference_compiler=for_inference, keep_inference_input_mutations=True
     )
-    return backend(module, example_inputs)
+    return refusing_second_derivatives(backend(module, example_inputs))
+
+
+def _in_torch(module: torch.fx.GraphModule, reason: str) -> Callable[..., Any]:
+    def run(*args: Any) -> Any:
+        if not reports.OPEN:
+            return module(*args)
+        devices = (arg.device for arg in args if getattr(arg, "is_cuda", False))
+        fallback = reports.Fallback("a whole graph", reason)
+        return reports.timed(module, next(devices, torch.device("cpu")), fallback)(*args)
+
+    return run
+
+
+def _compile(module: torch.fx.GraphModule, example_inputs: Sequence[Any], settings: Settings) -> Any:
+    if (captured := capture(module)) is None:
+        if lost := _LOST_BY_AUTOGRAD.intersection(map(name_of, module.graph.nodes)):
+            return _in_torch(module, f"{min(lost)} writes in place")
+        return _through_autograd(module, example_inputs, settings)
+    program, recordings = captured
+    pairs = zip(program.inputs, example_inputs, strict=True)
+    run = _build(
+        program, recordings, settings, {v for v, real in pairs if isinstance(real, torch.nn.Parameter)}
+    )
+    return lambda *args: run(list(args))
 
 
 def compile_graph(
@@ -66,13 +118,12 @@ def compile_graph(
 ) -> Callable[..., Any]:
     """Compile one of Dynamo's graphs."""
     if mode not in _MODES:
-        raise ArgumentError(f"the backend 'zellige' has no mode {mode!r}", hint="leave the mode out")
-    settings = Settings.parse(options)
-    if (captured := capture(module)) is None:
-        return _through_autograd(module, example_inputs, settings)
-    program, recordings = captured
-    pairs = zip(program.inputs, example_inputs, strict=True)
-    run = _build(
-        program, recordings, settings, {v for v, real in pairs if isinstance(real, torch.nn.Parameter)}
-    )
-    return lambda *args: run(list(args))
+        raise ArgumentError(
+            f"the backend 'zellige' has no mode {mode!r}", hint=f"it has {', '.join(filter(None, _MODES))}"
+        )
+    settings = Settings.parse({**_MODES[mode], **(options or {})})
+    restore_value_checks(module)
+    compiled = _compile(module, example_inputs, settings)
+    with_tangents = _in_torch(module, "it runs under forward-mode differentiation")
+    # Dynamo sees no tangents, and runs the same graph with and without them.
+    return lambda *args: compiled(*args) if forward_ad._current_level < 0 else with_tangents(*args)

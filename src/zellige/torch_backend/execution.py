@@ -5,16 +5,17 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
+from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils._sympy.printers import PythonPrinter
 
 import zellige
-from zellige.errors import ArgumentError
+from zellige.errors import ArgumentError, ShapeError
 from zellige.graph import RewriteError, dims
 from zellige.graph.aten.importer import Sizes
-from zellige.graph.aten.program import SYMBOLIC, Program, Value, size_key, values_in
+from zellige.graph.aten.program import SYMBOLIC, Node, Program, Value, size_key, values_in
 from zellige.graph.lowering.executable import remember
 from zellige.graph.lowering.launches import Launches
 from zellige.graph.lowering.plan import Placement, Plan
@@ -22,14 +23,34 @@ from zellige.graph.lowering.specialise import specialise
 from zellige.graph.module import IRModule
 from zellige.graph.nodes import Function, Var
 from zellige.graph.types import ShapeStructInfo
-from zellige.runtime.host_code import HostCode
+from zellige.kernels._machines import machine_for
+from zellige.runtime.host_code import HostCode, as_tuple
 from zellige.torch_backend import reports
 from zellige.torch_backend.operators import runs_tile_kernels
 from zellige.torch_backend.options import Settings
 from zellige.torch_backend.partition import Graph, Kept, Operand, main_device
 
-_placement = functools.cache(Placement)
-"""Shared by all graphs, so a kernel is traced and loaded once in a process."""
+
+@functools.cache
+def _placement(target: str, device: torch.device, allows_tf32: bool) -> Placement:
+    """Shared by all graphs, so a kernel is traced and loaded once in a process."""
+    placement = Placement(target, device)
+    placement.machine = machine_for(target, device.index or 0, allows_tf32)
+    return placement
+
+
+def _allows_tf32(kinds: Sequence[str]) -> bool:
+    """Whether torch would now use tf32 for each kind of operator, "matmul" or "conv"."""
+    return all(torch._C._get_fp32_precision_getter("cuda", kind) == "tf32" for kind in kinds)
+
+
+def _refuse_result(node: Node, result: Any, *expected: Any) -> NoReturn:
+    found = (tuple(result.shape), result.dtype, result.device) if isinstance(result, torch.Tensor) else result
+    raise ShapeError(
+        f"{node.name} returned the shape, dtype and device {found}, but its fake form gives {expected}",
+        node.span,
+        hint="correct the function that was passed to register_fake",
+    )
 
 
 @functools.lru_cache(maxsize=1024)
@@ -61,11 +82,15 @@ class _BuiltGraph:
                 IRModule(), body.bindings, dict.fromkeys(params), symbols, [body.body]
             )
         self._plan = Plan(function)
-        self._placement = _placement(zellige.default_target(device.type), device)
-        self._launches: dict[tuple[int, ...], Launches] = {}
+        self._place = zellige.default_target(device.type), device
+        self._products = (
+            graph.float32_products if machine_for(self._place[0], device.index or 0).is_gpu else ()
+        )
+        self._launches: dict[Any, Launches] = {}
 
     def prepare(self, sizes: tuple[int, ...]) -> Launches:
-        if (launches := self._launches.get(sizes)) is None:
+        key = (sizes, "tf32") if self._products and _allows_tf32(self._products) else sizes
+        if (launches := self._launches.get(key)) is None:
             values = dict(zip(self._symbols, sizes, strict=True))
             for symbol, size in values.items():
                 if size > symbol.expr.hi:
@@ -73,8 +98,10 @@ class _BuiltGraph:
             for a, b in self._assumed:
                 if dims.substitute(a, values) != dims.substitute(b, values):
                     raise RewriteError(f"a rule took {a} to equal {b}, which is false for {values}")
-            launches = self._placement.launches(self._plan, values, self._uses_graphs)
-            remember(self._launches, sizes, launches)
+            placement = _placement(*self._place, key is not sizes)
+            launches = remember(
+                self._launches, key, placement.launches(self._plan, values, self._uses_graphs)
+            )
         return launches
 
 
@@ -124,6 +151,19 @@ class _Writer:
         else:
             code.line(f"{code.name(node.result)} = {call}")
 
+    def check(self, node: Node, value: Value) -> None:
+        """Kernels are given only addresses, so a result must be what its fake said."""
+        example, code, name = value.example, self.code, self.code.name(value)
+        if not isinstance(example, torch.Tensor) or example.is_nested:
+            return
+        sizes = [
+            self.spell(size) if set(free_symbols(size)) <= self._scalars.keys() else f"{name}.shape[{axis}]"
+            for axis, size in enumerate(example.shape)
+        ]
+        expected = f"({as_tuple(sizes)}, {code.refer(example.dtype)}, {code.refer(example.device)})"
+        with code.block(f"if {name} is None or ({name}.shape, {name}.dtype, {name}.device) != {expected}:"):
+            code.line(f"{code.refer(_refuse_result)}({code.refer(node)}, {name}, *{expected})")
+
     def _dense(self, operand: Operand) -> str:
         text, order = self.spell(operand.value), operand.order
         if operand.value.example.device != self.device:
@@ -158,9 +198,14 @@ class _Writer:
         for value, number in last_step.items():
             if value.data is None:
                 dying.setdefault(number, []).append(self.code.name(value))
+        addressed = {x.value for step in steps if isinstance(step, Graph) for x in step.inputs}
         for number, step in enumerate(steps):
             if isinstance(step, Kept):
                 self.kept(step)
+                is_trusted = not step.node.is_foreign or runs_tile_kernels(step.node)
+                for value in step.node.results:
+                    if value in addressed or not is_trusted:
+                        self.check(step.node, value)
             else:
                 self.graph(step, built[number])
             if number in dying and number < len(steps) - 1:

@@ -7,16 +7,24 @@ activations are quantised by graph operators, which fuse with whatever produces 
 from __future__ import annotations
 
 import functools
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 import zellige
 from zellige import dtypes
 from zellige.graph import ops as R
-from zellige.graph.aten.conversions import CONVERTERS, Target, cast, filled, reshape, shape_of
+from zellige.graph.aten.conversions import (
+    CONVERTERS,
+    Target,
+    cast,
+    dtype_of,
+    filled,
+    require,
+    reshape,
+    shape_of,
+)
 from zellige.graph.aten.program import Node, Program, Value, aten
 from zellige.graph.dims import product
 from zellige.graph.nodes import Expr, as_expr
@@ -25,32 +33,37 @@ from zellige.kernels import fp8_gemm, quant
 from zellige.kernels._machines import machine_for
 from zellige.kernels._matmul.scaled import choose_scaled, trace_fp8_gemm
 from zellige.kernels.quant._formats import scale_layout
-from zellige.torch_backend.operators import KernelCall
+from zellige.torch_backend.operators import KernelCall, refuse_lost_gradients
 
 _BLOCK_SIDES = (128, 64, 32)
 _LEAST_PEAK = 1e-4
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
-_quantised = WeakIdKeyDictionary()
+
+def block_side(shape: Sequence[Any], dtype: torch.dtype) -> int:
+    """The side of the blocks for an (outputs, inputs) weight, or 0 if it cannot be quantised."""
+    fits = len(shape) == 2 and dtype in _FLOATS and all(type(size) is int and size for size in shape)
+    return next((side for side in _BLOCK_SIDES if fits and shape[1] % side == 0), 0)
 
 
-def _quantised_weight(weight: torch.Tensor, is_transposed: bool, side: int) -> Any:
-    """The data and scales of an (outputs, inputs) weight, kept until torch records a change to it."""
-    version = None if weight.is_inference() else weight._version
-    state, known = (weight.data_ptr(), version, weight.dtype, weight.shape), _quantised.setdefault(weight, {})
-    if known.get(is_transposed, (None,))[0] != state:
-        matrix = weight.detach().T if is_transposed else weight.detach()
-        known[is_transposed] = state, quant.per_block_cast(matrix.contiguous(), "e4m3", (side, side))
-    return known[is_transposed][1]
+def quantised_weight(weight: torch.Tensor, is_transposed: bool, side: int) -> Any:
+    """The data and scales. Nothing is kept: torch sees only some of the ways in which a weight changes."""
+    matrix = weight.detach().T if is_transposed else weight.detach()
+    return quant.per_block_cast(matrix.contiguous(), "e4m3", (side, side))
 
 
-def _linear(x: torch.Tensor, data: torch.Tensor, scales: torch.Tensor, bias: Any, side: int) -> torch.Tensor:
+@torch.library.custom_op("zellige::fp8_linear", mutates_args=())
+def fp8_linear(
+    x: torch.Tensor, data: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor | None, side: int
+) -> torch.Tensor:
     rows = quant.per_token_cast(x.reshape(-1, x.shape[-1]).contiguous(), "e4m3", side)
     result = fp8_gemm(rows, (data, scales), bias, None, (1, side), (side, side), x.dtype)
-    return result.view(*x.shape[:-1], -1)
+    return result.view(*x.shape[:-1], data.shape[0])
 
 
-_QUANTISE, _LINEAR = KernelCall(_quantised_weight, "quantised_weight"), KernelCall(_linear, "fp8_linear")
+fp8_linear.register_fake(lambda x, data, scales, bias, side: x.new_empty((*x.shape[:-1], data.shape[0])))
+refuse_lost_gradients(fp8_linear)
+_QUANTISE, _LINEAR = KernelCall(quantised_weight, "quantised_weight"), torch.ops.zellige.fp8_linear.default
 
 
 @functools.cache
@@ -61,6 +74,8 @@ def _gemm(tiles: Any, n: int, k: int, side: int, has_bias: bool, dtype: torch.dt
 
 def _convert(target: Target, x: Expr, data: Expr, scales: Expr, bias: Expr | None, side: int) -> Expr:
     (n, k), m, example = shape_of(data), product(shape_of(x)[:-1]), target.node.args[0].example
+    require(shape_of(x)[-1:] == (k,) and example.dtype in _FLOATS, "its input does not fit its weight")
+    require(bias is None or dtype_of(bias) == target.dtype, "its bias has another dtype")
     highest = dtypes.float8_e4m3fn.highest
     groups = cast(reshape(x, (m, k // side, side)), "float32")
     peak = R.maximum(R.max(R.abs(groups), -1, True), cast(_LEAST_PEAK, "float32"))
@@ -104,12 +119,7 @@ def quantise_linear_layers(program: Program, parameters: Container[Value]) -> No
             x, weight, is_transposed, bias = parts
             like = weight.example
             shape = like.shape[::-1] if is_transposed else like.shape
-            fits = (
-                like.dim() == 2
-                and like.dtype in _FLOATS
-                and all(type(size) is int and size for size in shape)
-            )
-            side = fits and next((side for side in _BLOCK_SIDES if shape[1] % side == 0), 0)
+            side = block_side(shape, like.dtype)
             if side and (bias is None or bias.example.shape == shape[:1]):
                 with like.fake_mode:
                     data = torch.empty(shape, dtype=torch.float8_e4m3fn, device=like.device)

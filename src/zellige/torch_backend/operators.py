@@ -7,14 +7,17 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._library.autograd import make_autograd_impl
+from torch.autograd import forward_ad
 
 import zellige
 from zellige.entry.jit import JITFunction, runtime_names
 from zellige.entry.kernel import JITKernel, is_prim_func, signature_of
-from zellige.errors import ArgumentError, ZelligeError
+from zellige.errors import ArgumentError, UnsupportedError, ZelligeError, calling_line
 from zellige.graph.aten.program import Node
 from zellige.ir import Buffer, Var
 from zellige.runtime.arrays import HOST, ArrayView, dense_strides
+from zellige.runtime.autograd import is_differentiated, run_unseen
 from zellige.runtime.signature import Signature, is_dense, is_packed
 
 _TILE_OPERATORS: set[str] = set()
@@ -35,6 +38,12 @@ def runs_tile_kernels(node: Node) -> bool:
     return (
         isinstance(node.op, KernelCall) or node.name in _TILE_OPERATORS or node.name.startswith("zellige::")
     )
+
+
+def only_reads(node: Node) -> bool:
+    """Whether it is one of our own calls, whose schemas follow from their kernels, and writes nothing."""
+    is_pure = isinstance(node.op, torch._ops.OpOverload) and not node.op._schema.is_mutable
+    return isinstance(node.op, KernelCall) or (is_pure and runs_tile_kernels(node))
 
 
 def as_kernel(kernel: Any) -> JITKernel:
@@ -159,6 +168,27 @@ def _register_backward(operator: Any, name: str, signature: Signature, backward:
     operator.register_autograd(differentiate, setup_context=remember)
 
 
+def refuse_lost_gradients(operator: Any, written: Sequence[int] = ()) -> None:
+    """Torch's own handling of a custom operator drops tangents, and gradients through what it writes."""
+    name, usual = operator._qualname, make_autograd_impl(operator._opoverload, operator)
+
+    def differentiate(keyset: Any, *args: Any) -> Any:
+        tensors = (arg for arg in args if isinstance(arg, torch.Tensor))
+        if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(x)[1] is not None for x in tensors):
+            raise UnsupportedError(
+                f"{name} has no forward-mode derivative",
+                calling_line(),
+                hint="call it from a torch.autograd.Function that has a jvp, or use backward mode",
+            )
+        if written and is_differentiated(args):
+            hint = "return the result and give a backward, or detach the arguments"
+            return run_unseen(name, lambda: usual(keyset, *args), args, [args[p] for p in written], hint)
+        return usual(keyset, *args)
+
+    for key in ("AutogradCPU", "AutogradCUDA"):
+        operator._lib.impl(operator._name, differentiate, key, with_keyset=True)
+
+
 def custom_op(name: str, kernel: Any, backward: Any = None, *, example: Sequence[Any] | None = None) -> Any:
     """Register `kernel` as the torch operator `name`, such as "mylib::rms_norm", and return it.
 
@@ -187,6 +217,7 @@ def custom_op(name: str, kernel: Any, backward: Any = None, *, example: Sequence
         name, source.run, mutates_args=[arguments[p].name for p in mutated], schema=schema
     )
     operator.register_fake(source.fake)
+    refuse_lost_gradients(operator, mutated)
     _TILE_OPERATORS.add(name)
     if isinstance(backward, JITKernel | JITFunction) or is_prim_func(backward):
         if example is not None:

@@ -12,15 +12,24 @@ from typing import NamedTuple
 
 import torch
 
-from zellige.graph.aten.conversions import CONVERTERS, Unsupported, cast, dtype_name, permute, require
+from zellige.graph.aten.conversions import (
+    CONVERTERS,
+    Unsupported,
+    cast,
+    dtype_name,
+    dtype_of,
+    permute,
+    require,
+)
 from zellige.graph.aten.importer import Importer, Sizes, body_of, parameters_of
 from zellige.graph.aten.numbers import scalar_constant
-from zellige.graph.aten.program import Node, Program, Value, dense_order, values_in
+from zellige.graph.aten.program import Node, Program, Value, aten, dense_order, values_in
 from zellige.graph.aten.recording import Recordings
 from zellige.graph.aten.windows import is_faster_in_torch
 from zellige.graph.nodes import Expr, SeqExpr, Var
+from zellige.graph.ops.registry import op_name
 from zellige.graph.types import TensorStructInfo
-from zellige.torch_backend.operators import KernelCall
+from zellige.torch_backend.operators import only_reads
 
 _CAST_OF_A_FLOAT = torch.ops.prims.convert_element_type.default
 """Torch passes a float that may change as a CPU tensor, and casts it there. A GPU treats that as a view."""
@@ -45,6 +54,8 @@ class Graph(NamedTuple):
     body: SeqExpr
     inputs: list[Operand]
     outputs: list[Operand]
+    float32_products: tuple[str, ...]
+    """Torch's names for the settings that decide whether its products may use tf32."""
 
 
 class Kept(NamedTuple):
@@ -58,6 +69,16 @@ def main_device(program: Program) -> torch.device:
     values = (*program.inputs, *(value for node in program.nodes for value in node.results))
     devices = (value.example.device for value in values if isinstance(value.example, torch.Tensor))
     return next((device for device in devices if device.type == "cuda"), torch.device("cpu"))
+
+
+def _float32_products(run: Run, body: SeqExpr) -> tuple[str, ...]:
+    calls = [binding.value for binding in body.bindings if op_name(binding.value) in ("matmul", "nn.conv2d")]
+    if not any(dtype_of(call.args[0]) == "float32" for call in calls):
+        return ()
+    convolves = any(
+        value.producer and value.producer.op is aten.convolution.default for value in run.computed
+    )
+    return ("matmul", "conv") if convolves else ("matmul",)
 
 
 class _Partition:
@@ -141,8 +162,7 @@ class _Partition:
             try:
                 self._import(node)
             except Unsupported as obstacle:
-                schema = getattr(node.op, "_schema", None)
-                writes = schema.is_mutable if schema else not isinstance(node.op, KernelCall)
+                writes = node.may_write and not only_reads(node)
                 self._has_written |= writes
                 self._hand_to_torch(node.operands, writes)
                 self.steps.append(Kept(node, str(obstacle)))
@@ -159,8 +179,9 @@ class _Partition:
             elif outputs := [Operand(v, self.order_of(v) or []) for v in step.computed if v in needed]:
                 body = body_of(permute(step.importer.expressions[value], order) for value, order in outputs)
                 params = parameters_of(body)
-                steps.append(graph := Graph(params, body, [step.sources[param] for param in params], outputs))
-                needed.update(operand.value for operand in graph.inputs)
+                inputs = [step.sources[param] for param in params]
+                steps.append(Graph(params, body, inputs, outputs, _float32_products(step, body)))
+                needed.update(operand.value for operand in inputs)
         return steps[::-1]
 
 

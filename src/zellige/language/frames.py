@@ -206,7 +206,7 @@ class Frame(Names):
             for stmt in reversed(block):
                 assert isinstance(stmt, Let)
                 inline = walk.substitution({stmt.var: stmt.value})
-                result = Scalar(inline(result.expr), result.exact and inline(result.exact), result.is_data)
+                result = result.rewritten(inline)
         return (), result
 
     def _merge(self, condition: Expr, then: tuple[Block, Operand], otherwise: tuple[Block, Operand]) -> Value:

@@ -15,7 +15,7 @@ from zellige.dtypes import DType
 from zellige.errors import ProgramError, Span, ZelligeError, calling_line
 from zellige.ir import Buffer, Func, Var, printer, walk
 from zellige.ir.verify import verify
-from zellige.language import parameters, rewrite, tracer, unknown
+from zellige.language import hints, parameters, rewrite, tracer, unknown
 from zellige.language.frames import Frame
 from zellige.language.names import Retrace
 from zellige.language.tracer import Tracer
@@ -47,8 +47,8 @@ class PrimFunc:
         print(self.script())
 
     def with_attr(self, key: str, value: Any) -> PrimFunc:
-        """The program under another name, for the key "global_symbol". Other keys change nothing."""
-        return replace(self, func=replace(self.func, name=str(value))) if key == "global_symbol" else self
+        """The program with an attribute: its name ("global_symbol"), its options, or a note."""
+        return replace(self, func=hints.with_attributes(self.func, [(key, value)]))
 
     def __repr__(self) -> str:
         return self.script()
@@ -70,6 +70,7 @@ def run_traced(name: str, span: Span | None, body: Callable[[Tracer], Interface]
         try:
             params, outputs = body(now)
             func = Func(name, tuple(params), now.close(host), tuple(now.scratch), span=span)
+            func = hints.with_attributes(func, now.attributes)
             verify(func)
             return PrimFunc(replace(func, body=walk.remove_dead_lets(func.body)), tuple(outputs))
         except Retrace:

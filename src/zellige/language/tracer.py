@@ -111,6 +111,8 @@ class Tracer:
         self.unnamed: set[Buffer | Var] = set()
         self.open_ifs: list[Branch] = []
         self.eager: Any = None
+        self.attributes: list[tuple[str, Any]] = []
+        """What `T.func_attr` and its like have said."""
         self._root = root
         self._statements = 0
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from zellige import dtypes
 from zellige.dtypes import DType, index
 from zellige.errors import DTypeError, ProgramError
-from zellige.ir import Const, Expr, Op, Sum, Var, arith, build, walk
+from zellige.ir import Const, Expr, Var, arith, build
 from zellige.language import scalars, tracer, types
 from zellige.language.scalars import Operand, Scalar
 from zellige.language.tracer import Site
@@ -18,7 +18,6 @@ from zellige.language.unknown import Traced
 if TYPE_CHECKING:
     from zellige.language.arrays import Array
 
-_LARGEST_INLINE_SIZE = 64
 _LARGEST_EXPRESSION = 200
 """A larger one is bound to a variable, so that no walk over it meets Python's recursion limit."""
 
@@ -100,7 +99,7 @@ class Value(Traced):
 
     def astype(self, dtype: Any) -> Value:
         """This value, converted to `dtype`."""
-        return Value(scalars.convert(self.scalar, dtypes.parse(dtype)))
+        return Value(scalars.cast(self.scalar, dtypes.parse(dtype)))
 
     def __repr__(self) -> str:
         return repr(self._scalar.exact if self._scalar.exact and self._site is None else self._scalar.expr)
@@ -255,42 +254,8 @@ def from_index(expr: Expr, dtype: DType | None = None) -> Any:
 
 
 def _bound(value: Scalar, site: Site, name: str) -> Scalar:
-    """`value` with its loads and its work done at `site`. Index arithmetic stays in view."""
     span = tracer.current().span()
-    saved: dict[Expr, Expr] = {}
-
-    def save(expr: Expr) -> Expr:
-        if expr not in saved:
-            saved[expr] = site.bind(expr, name, span)
-        return saved[expr]
-
-    def without_loads(expr: Expr) -> Expr:
-        if not expr.buffers:
-            return expr
-        if expr.dtype == index and not (isinstance(expr, Op) and expr.op == "select"):
-            assert isinstance(expr, Sum | Op)
-            return build.with_args(expr, tuple(map(without_loads, expr.args)))
-        return save(expr)
-
-    value = value._replace(unwrapped=None)
-    expr, exact, is_data, _ = value
-    if exact is None:
-        stays = not expr.args or (expr.dtype == dtypes.bool_ and expr.size <= _LARGEST_INLINE_SIZE)
-        return value if stays and not expr.buffers else Scalar(save(expr), None, True)
-    if isinstance(exact, Op) and exact.op == "cast" and exact.args[0] == expr and expr.args:
-        return scalars.typed(save(expr))
-    exact = without_loads(exact)
-    if exact.size > _LARGEST_INLINE_SIZE:
-        exact = save(exact)
-    if not is_data:
-        return scalars.of_index(exact, expr.dtype)
-    if saved and expr.buffers:
-        expr = _reusing(saved)(expr)
-    return Scalar(save(expr) if expr.args else expr, exact, True)
-
-
-def _reusing(saved: dict[Expr, Expr]) -> walk.ExprRule:
-    return walk.rewriter(saved.get, skip=lambda expr: not expr.buffers)
+    return scalars.bound(value, lambda expr: site.bind(expr, name, span))
 
 
 def pin(value: Any, name: str = "value") -> Any:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import ctypes
 import itertools
+import re
 import sys
-from typing import Any
 
-from zellige.cpu import toolchain, workers
+from zellige.cpu import native, toolchain, workers
 from zellige.cpu.emit import entry
 from zellige.cpu.emit.module import Module
 from zellige.cpu.lower import lower
@@ -58,7 +58,9 @@ class CpuBackend:
         most_inline = (
             sys.maxsize if prints else max(_OPERATIONS_WORTH_THREADS // max(lowered.operations, 1), 1)
         )
-        source = module.source(most_inline)
+        source = module.source(most_inline, any(site.kind == "waiting" for site in lowered.sites))
+        if not options.fuses_products:
+            source = re.sub(r"= (fadd|fsub|fmul) contract ", r"= \1 ", source)
         written = walk.written_roots(kernel.body)
         buffers = [position for position, argument in enumerate(arguments) if isinstance(argument, Buffer)]
         pairs = itertools.combinations(buffers, 2) if not caveats.aliased else ()
@@ -85,15 +87,11 @@ class CpuBackend:
                 hint="use smaller tiles",
             )
 
-        python = {name: _address(getattr(ctypes.pythonapi, name)) for name in entry.PYTHON_FUNCTIONS}
-        library = toolchain.link(binary.code, entry.ENTRY_POINT, python)
+        python = {name: native.address_of(name) for name in entry.PYTHON_FUNCTIONS}
+        library = toolchain.link(binary.code, [entry.ENTRY_POINT], python)
         method = _MethodDefinition(b"launch", library[entry.ENTRY_POINT], _FASTCALL, None)
         launch: Launch = _new_builtin(
             method, entry.Context(workers.team, out_of_memory, None, (library, method)), None
         )
         sites = [Site(*fields) for fields in binary.meta.get("sites", ())]
         return with_reports(launch, kernel, sites) if sites else launch
-
-
-def _address(function: Any) -> int:
-    return ctypes.cast(function, ctypes.c_void_p).value or 0

@@ -8,17 +8,72 @@ from __future__ import annotations
 
 import ctypes
 import struct
+import threading
 import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from zellige.cpu import native
 from zellige.dtypes import DType
 from zellige.errors import DeadlockError, ExecutionError
 from zellige.ir import Call, Kernel, Stmt, walk
 from zellige.runtime.backend import Launch
 
 MOST_SECONDS_WAITING = 10.0
-_CALLBACK = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
+WORKER_STARTS, WORKER_STOPS = -1, -3
+"""In place of a site's number. Adding 2 gives the change in the number of workers."""
+
+_REPORT = """
+@receive = external global i8
+@errors = external global i8
+@workers = external global i64
+@format = private constant [3 x i8] c"LN\\00"
+
+define i64 @report(i64 %site, ptr %values) {
+  %is_event = icmp slt i64 %site, 0
+  br i1 %is_event, label %count, label %call
+count:
+  %change = add i64 %site, 2
+  atomicrmw add ptr @workers, i64 %change seq_cst
+  ret i64 0
+call:
+  %type = alloca ptr
+  %error = alloca ptr
+  %traceback = alloca ptr
+  %state = call i32 @PyGILState_Ensure()
+  %at = call ptr @PyLong_FromVoidPtr(ptr %values)
+  %result = call ptr (ptr, ptr, ...) @PyObject_CallFunction(ptr @receive, ptr @format, i64 %site, ptr %at)
+  %has_raised = icmp eq ptr %result, null
+  br i1 %has_raised, label %keep, label %leave
+keep:
+  call void @PyErr_Fetch(ptr %type, ptr %error, ptr %traceback)
+  call void @PyErr_NormalizeException(ptr %type, ptr %error, ptr %traceback)
+  %kind = load ptr, ptr %type
+  %raised = load ptr, ptr %error
+  %frames = load ptr, ptr %traceback
+  call i32 @PyList_Append(ptr @errors, ptr %raised)
+  call void @Py_DecRef(ptr %kind)
+  call void @Py_DecRef(ptr %raised)
+  call void @Py_DecRef(ptr %frames)
+  br label %leave
+leave:
+  call void @Py_DecRef(ptr %result)
+  %failures = call i64 @PyList_Size(ptr @errors)
+  call void @PyGILState_Release(i32 %state)
+  ret i64 %failures
+}
+
+declare i32 @PyGILState_Ensure()
+declare void @PyGILState_Release(i32)
+declare ptr @PyLong_FromVoidPtr(ptr)
+declare ptr @PyObject_CallFunction(ptr, ptr, ...)
+declare void @PyErr_Fetch(ptr, ptr, ptr)
+declare void @PyErr_NormalizeException(ptr, ptr, ptr)
+declare i32 @PyList_Append(ptr, ptr)
+declare i64 @PyList_Size(ptr)
+declare void @Py_DecRef(ptr)
+"""
+"""Calls `receive(site, values)`, and appends whatever that raises to `errors`."""
 
 
 class Site(NamedTuple):
@@ -56,20 +111,34 @@ class _Receiver:
         self.kernel, self.sites = kernel, sites
         self.statements = list(walk.statements(kernel.body))
         self.errors: list[BaseException] = []
-        self._waiting_since: dict[tuple[str, ...], float] = {}
-        self._callback = _CALLBACK(self._receive)
-        self.address = ctypes.cast(self._callback, ctypes.c_void_p).value or 0
+        self._workers = ctypes.c_int64()
+        self._latest_progress: tuple[float, int, set[int]] = time.monotonic(), 0, set()
+        """When it was, how many workers there were, and which of them have since waited too long."""
+        self._callback = self._receive
+        self._code = native.load(
+            _REPORT,
+            receive=id(self._callback),
+            errors=id(self.errors),
+            workers=ctypes.addressof(self._workers),
+        )
+        self.address = self._code["report"]
 
-    def _receive(self, number: int, address: int) -> bool:
-        try:
-            site = self.sites[number]
-            if site.kind == "print":
-                _print(self.statements[site.statement], address)
-            else:
-                self._check(site, self.statements[site.statement], address)
-        except BaseException as error:  # ctypes would swallow it.
-            self.errors.append(error)
-        return bool(self.errors)
+    def _receive(self, number: int, address: int) -> None:
+        site = self.sites[number]
+        if site.kind == "print":
+            _print(self.statements[site.statement], address)
+        else:
+            self._check(site, self.statements[site.statement], address)
+
+    def _is_stuck(self, is_new_wait: bool) -> bool:
+        """Whether every worker has only waited, for long. One that still works may yet end the waits."""
+        now, workers = time.monotonic(), self._workers.value
+        if is_new_wait or workers != self._latest_progress[1]:
+            self._latest_progress = now, workers, set()
+        since, _, overdue = self._latest_progress
+        if now - since > MOST_SECONDS_WAITING:
+            overdue.add(threading.get_ident())
+        return len(overdue) >= max(workers, 1)
 
     def _check(self, site: Site, stmt: Stmt, address: int) -> None:
         block = _read(address, "q" * len(self.kernel.blocks))
@@ -89,12 +158,7 @@ class _Receiver:
             raise ExecutionError(f"an assertion failed{detail}", stmt.span, notes=notes)
         cause = "this loop never ends: nothing in it changes its condition"
         if site.kind == "waiting":
-            if _read(rest, "q") == ["1"]:
-                self._waiting_since[block] = time.monotonic()
-            if (
-                time.monotonic() - self._waiting_since.setdefault(block, time.monotonic())
-                < MOST_SECONDS_WAITING
-            ):
+            if not self._is_stuck(is_new_wait=_read(rest, "q") == ("1",)):
                 return
             cause = f"this loop has waited {MOST_SECONDS_WAITING:g} seconds for a tensor to change"
         raise DeadlockError(

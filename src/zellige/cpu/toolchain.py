@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import llvmlite.binding as llvm
 
@@ -28,12 +29,14 @@ def _initialise() -> None:
 def _new_machine(target: Target) -> llvm.TargetMachine:
     _initialise()
     features = [f"+{name}" for name in sorted(target.features)]
-    if target.is_x86:
-        # A processor's name implies features that a virtual machine may have switched off.
-        withheld = {"avx", "avx2", "fma", "f16c", "avx512f", "avxvnni", "gfni"} - target.features
-        features += [f"-{name}" for name in sorted(withheld)]
+    # A processor's name implies features that the host may have switched off, so it only guides the tuning.
+    cpu = "x86-64" if target.is_x86 else "generic" if target.is_arm else target.cpu
     return llvm.Target.from_triple(target.triple).create_target_machine(
-        target.cpu, ",".join(features), opt=2, reloc="pic", codemodel="small"
+        cpu,
+        ",".join(features),
+        opt=2,
+        reloc="pic",
+        codemodel="large" if "windows" in target.triple else "small",
     )
 
 
@@ -81,12 +84,15 @@ def assembly(source: str, target: Target) -> str:
 @functools.cache
 def _linker() -> llvm.LLJIT:
     # LLVM's older linker may place code and its constants too far apart, and then aborts the process.
-    return llvm.create_lljit_compiler(_new_machine(Target.host()), use_jit_link=True)
+    # It is the only one on Windows, where the large code model allows any distance.
+    return llvm.create_lljit_compiler(_new_machine(Target.host()), use_jit_link=sys.platform != "win32")
 
 
-def link(code: bytes, symbol: str, imports: Mapping[str, int]) -> llvm.ResourceTracker:
-    """Load object code. The result maps `symbol` to its address, and unloads the code when it is freed."""
-    library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol(symbol)
+def link(code: bytes, symbols: Iterable[str], imports: Mapping[str, int]) -> llvm.ResourceTracker:
+    """Load object code. The result maps `symbols` to addresses, and unloads the code when it is freed."""
+    library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+    for symbol in symbols:
+        library.export_symbol(symbol)
     for name, address in imports.items():
         library.import_symbol(name, address)
     with forks.postponed(), _lock:

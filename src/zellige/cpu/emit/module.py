@@ -10,6 +10,7 @@ from zellige.cpu.emit.function import I1, I8, I64, PTR, VOID, Function, Type, Va
 from zellige.cpu.emit.memory import ZEROS_BYTES
 from zellige.cpu.emit.statements import SLACK_BYTES, Statements, bytes_of_copies, lane_copies
 from zellige.cpu.isa import Lasting
+from zellige.cpu.reports import WORKER_STARTS, WORKER_STOPS
 from zellige.cpu.target import Target
 from zellige.ir import Buffer, For, Jump, Kernel, Parallel, Stmt, Var, build, walk
 
@@ -54,11 +55,13 @@ class Module:
                 self.scratch_bytes += -(-size_bytes // _LINE_BYTES) * _LINE_BYTES + SLACK_BYTES
         self.block_locals = [root for root in on_chip if root not in self.offsets and root not in copies]
 
-    def source(self, most_inline_blocks: int) -> str:
+    def source(self, most_inline_blocks: int, counts_workers: bool) -> str:
+        """With `counts_workers`, each reports when it starts and stops."""
         launch = entry.define_entry_point(Function(self.declarations), self.types, most_inline_blocks)
-        functions = [self._block(), self._work(), launch]
+        functions = [self._block(), self._work(counts_workers), launch]
         vector_bits = 32 * self.target.lanes
         attributes = f'"prefer-vector-width"="{vector_bits}" "min-legal-vector-width"="{vector_bits}"'
+        attributes += f' "tune-cpu"="{self.target.cpu}"'
         return "\n".join(
             [
                 f"@zeros = internal constant [{ZEROS_BYTES} x i8] zeroinitializer, align {_LINE_BYTES}\n",
@@ -129,7 +132,7 @@ class Module:
         caller.f.compute(I1, f"call i1 @{name}({', '.join(map(str, operands))})")
         return True
 
-    def _work(self) -> str:
+    def _work(self, counts_workers: bool) -> str:
         f = Function(self.declarations)
         job = entry.Job.at(f, Value(PTR, "%job"), len(self.types))
         fields = [job.parameter(f, position, kind) for position, kind in enumerate(self.types)]
@@ -140,6 +143,11 @@ class Module:
             f.jump(done)
             f.start(f.label())
 
+        def announce(event: int) -> None:
+            if counts_workers:
+                f.compute(I64, f"call i64 {fields[entry.REPORT].text}(i64 {event}, ptr null)")
+
+        announce(WORKER_STARTS)
         uses_tiles = any(walk.is_call(stmt, "multiply_tiles") for stmt in walk.statements(self.kernel.body))
         if uses_tiles:
             amx.configure(f)
@@ -193,6 +201,7 @@ class Module:
             f.call("free", VOID, allocation)
         if uses_tiles:
             amx.release(f)
+        announce(WORKER_STOPS)
         f.do("ret void")
         return f.define("internal void @work(ptr %job) noinline #0")
 

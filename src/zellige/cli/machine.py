@@ -13,7 +13,7 @@ import zellige
 from zellige.errors import ZelligeError
 from zellige.runtime import cache
 
-_PACKAGES = ("torch", "numpy", "ml_dtypes", "llvmlite", "cuda-bindings", "nvidia-cuda-nvrtc")
+_PACKAGES = ("torch", "numpy", "ml_dtypes", "llvmlite", "cuda-bindings")
 
 
 def _cache_summary() -> str:
@@ -71,8 +71,10 @@ def _cpu() -> str:
 
 
 def _nvrtc() -> str:
+    from zellige.cuda import nvrtc
+
     _doubling_kernel("cuda")
-    return "compiles kernels"
+    return "compiles kernels, and is version {}.{}".format(*nvrtc.version())
 
 
 def _gpus() -> str:

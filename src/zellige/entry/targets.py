@@ -71,9 +71,7 @@ _REGISTRY = {
     "interpreter": _Registration("cpu", False, _interpreter, "pip install numpy ml_dtypes"),
     "simulator": _Registration("cpu", True, _simulator, "pip install numpy ml_dtypes"),
     "cpu": _Registration("cpu", False, _cpu, "pip install llvmlite"),
-    "cuda": _Registration(
-        "cuda", True, _cuda, "pip install cuda-bindings nvidia-cuda-nvrtc (the extra [cuda])"
-    ),
+    "cuda": _Registration("cuda", True, _cuda, "pip install 'cuda-bindings[all]' (the extra [cuda])"),
 }
 _SYNONYMS = {"llvm": "cpu", "c": "cpu"}
 

@@ -7,6 +7,7 @@ launch. A `Rehearsal` is how it steers the two runs.
 
 import functools
 import math
+import re
 import types
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -17,10 +18,12 @@ from torch._C import _len_torch_dispatch_stack
 from torch.compiler import is_dynamo_compiling
 
 import zellige
+from zellige.entry.targets import for_device
 from zellige.errors import ArgumentError
 from zellige.kernels._checks import LibraryArgumentError
 from zellige.kernels._tiles import CPU, GPU, Tiler
-from zellige.runtime.arrays import Allocator, Device, torch_allocator
+from zellige.runtime.arrays import HOST, Allocator, Device, torch_allocator
+from zellige.runtime.autograd import refuse_tracers
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -86,7 +89,7 @@ def program(trace: Callable[..., Any]) -> Callable[..., Callable[..., None]]:
         run = rehearsal.get()
         if run and not run.launches:
             return _do_not_launch
-        key = GPU if like.is_cuda or zellige.default_target().startswith("simulator") else CPU, constants
+        key = GPU if like.is_cuda or for_device(HOST).kind == "simulator" else CPU, constants
         kernel = kernels.get(key)
         if kernel is None:
             traced = trace(key[0], *constants)
@@ -148,6 +151,10 @@ def operator(*writes: str, only_if: str | None = None) -> Callable[[Function], F
                 return function(*args, **named)
             except ArgumentError as error:
                 raise as_library_error(name, error) from None
+            except Exception:
+                # Under torch.jit.trace sizes are tensors, which fail before any launcher can refuse.
+                refuse_tracers(name, hint="use torch.compile or torch.export")
+                raise
 
         OPERATORS[name] = Operator(function, writes, only_if)
         # torch.compile limits recompilations per code object, so each function gets its own.
@@ -158,5 +165,7 @@ def operator(*writes: str, only_if: str | None = None) -> Callable[[Function], F
 
 
 def as_library_error(function_name: str, error: ArgumentError) -> LibraryArgumentError:
-    # The launcher's hints are for the author of a program, and the caller is not that.
-    return LibraryArgumentError(f"{function_name}: {error.message}", notes=error.notes)
+    # The launcher's hints on declarations are for the author of a program, and the caller is not that.
+    hint = None if re.search(r"\bT\.|build the kernel|custom_op", error.hint or "") else error.hint
+    message = error.message.removeprefix(f"{function_name} ")
+    return LibraryArgumentError(f"{function_name}: {message}", notes=error.notes, hint=hint)

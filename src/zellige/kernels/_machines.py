@@ -7,10 +7,12 @@ from dataclasses import dataclass
 
 import torch
 
-import zellige
 from zellige.cuda.target import Target
+from zellige.entry import targets
+from zellige.runtime.arrays import HOST, Device
 
 _HOPPER, _HOPPER_MULTIPROCESSORS = 90, 132
+_ANY_GPU = Device("cuda")
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +54,12 @@ def machine_for(target: str, device_index: int = 0, allows_tf32: bool = False) -
     return Machine(int(named[1]) if named else version, workers, allows_tf32)
 
 
+@functools.cache
+def _machine_behind(target: targets.Target, device_index: int) -> Machine:
+    return machine_for(str(target), device_index)
+
+
 def machine_of(tensor: torch.Tensor) -> Machine:
     if tensor.is_cuda:
-        return machine_for(zellige.default_target("cuda"), tensor.get_device())
-    return machine_for(zellige.default_target())
+        return _machine_behind(targets.for_device(_ANY_GPU), tensor.get_device())
+    return _machine_behind(targets.for_device(HOST), 0)

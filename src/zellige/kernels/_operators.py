@@ -16,6 +16,7 @@ import torch
 from zellige.errors import ArgumentError
 from zellige.kernels._checks import reject
 from zellige.kernels._host import OPERATORS, Rehearsal, as_library_error, rehearsal
+from zellige.runtime.autograd import run_unseen
 
 # Integers that a program takes at run time. A compiled graph specialises on all others.
 _RUN_TIME_INTEGERS = frozenset({"seqlen_offset", "ep_rank"})
@@ -87,12 +88,15 @@ def call(name: str, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
         key: _encode(value, key, "writes" if key in written else "reads", lists)
         for key, value in arguments.items()
     }
-    fresh: list[torch.Tensor] = []
-    with torch.no_grad():
+
+    def launch() -> Any:
+        fresh: list[torch.Tensor] = []
         result = _run(name, arguments, Rehearsal(False, fresh))
         text = json.dumps([encoded, len(lists["writes"])])
         getattr(torch.ops.zellige, name)(lists["reads"], lists["writes"] + fresh, lists["integers"], text)
-    return result
+        return result
+
+    return run_unseen(name, launch, lists["reads"], lists["writes"])
 
 
 for _name in OPERATORS:

@@ -71,11 +71,14 @@ def _rotary_program(
         with T.Kernel(tile.down(tokens) * parts, sequences, threads=tile.threads) as (block, sequence):
             row0, part, at = block // parts * tile.rows, block % parts, (sequence,) * has_batch
 
+            def cache_row(i: Any) -> Any:
+                return seqlen_offset + (T.int64(positions[*at, row0 + i]) if position_dtype else row0 + i)
+
             @T.macro
             def angles() -> tuple[Any, Any]:
                 cos, sin = (T.alloc_fragment((tile.rows, half), T.float32) for _ in range(2))
                 for i, j in T.Parallel(tile.rows, half):
-                    row = seqlen_offset + (positions[*at, row0 + i] if position_dtype else row0 + i)
+                    row = cache_row(i)
                     cos[i, j] = cos_sin_cache[row, j]
                     sin[i, j] = -cos_sin_cache[row, half + j] if conjugate else cos_sin_cache[row, half + j]
                 return cos, sin
@@ -83,6 +86,11 @@ def _rotary_program(
             for x, first_part, count in ((query, 0, query_parts), (key, query_parts, key_parts)):
                 if count and first_part <= part < first_part + count:
                     rotate(x, at, row0, (part - first_part) * tile.cols, angles)
+            # Last, and once for each token, so that no load of a head waits for it.
+            if position_dtype and part == 0:
+                for i in T.Parallel(tile.rows):
+                    is_valid = row0 + i >= tokens or 0 <= cache_row(i) < cos_sin_cache.shape[0]
+                    T.device_assert(is_valid, msg="apply_rotary: a position is outside cos_sin_cache")
 
     return apply_rotary
 

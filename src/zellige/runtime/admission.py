@@ -69,7 +69,8 @@ class Admission:
         if any(tensor.requires_grad for tensor in owners) and not torch.is_inference_mode_enabled():
             quick += f" and not {code.refer(torch.is_grad_enabled)}()"
         self._tests.append(f"({quick} or {code.refer(admits)}({tensors}))")
-        # No dispatch key marks a tensor that has a tangent.
+        # The guards overlook torch's own modes, such as make_fx's, and no key marks a tensor with a tangent.
+        self._tests.append(f"not {code.refer(torch._C._len_torch_dispatch_stack)}()")
         self._tests.append(f"{code.refer(torch.autograd.forward_ad)}._current_level < 0")
 
     def _observed(self, slot: Slot) -> str:

@@ -85,13 +85,14 @@ def run_unseen(
     refusal = functools.partial(UnsupportedError, f"{name} has no gradient", calling_line(), hint=hint)
     sources = [t for t in given if is_differentiated((t,))]
     leaves, structure = _pytree.tree_flatten(result)
-    new = {id(t): t for t in leaves if _is_float(t) and not any(t is old for old in given)}
-    if new:
-        refusing = dict(zip(new, _NoGradient.apply(None, refusal, list(new.values()), *sources), strict=True))
-        result = _pytree.tree_unflatten([refusing.get(id(leaf), leaf) for leaf in leaves], structure)
+    new = [t for t in leaves if not any(t is old for old in given)]
+    floats = {id(t): t for t in (*new, *written) if _is_float(t)}
+    if not floats:
+        return result
+    refusing = dict(zip(floats, _NoGradient.apply(refusal, list(floats.values()), *sources), strict=True))
     for tensor in filter(_is_float, written):
-        _NoGradient.apply(tensor, refusal, [], *(t for t in sources if t is not tensor))
-    return result
+        tensor.copy_(refusing.pop(id(tensor)))  # It is the same memory, so only the history changes.
+    return _pytree.tree_unflatten([refusing.get(id(leaf), leaf) for leaf in leaves], structure)
 
 
 def _is_float(value: object) -> bool:
@@ -99,18 +100,14 @@ def _is_float(value: object) -> bool:
 
 
 class _NoGradient(torch.autograd.Function):
-    """Makes `written`, or else `results`, depend on `sources`. Autograd wants a written view first."""
+    """Gives aliases of `results` that depend on `sources`."""
 
     @staticmethod
-    def forward(ctx: Any, written: Any, refusal: Any, results: list[Any], *sources: Any) -> Any:
+    def forward(ctx: Any, refusal: Any, results: list[Any], *sources: Any) -> Any:
         ctx.set_materialize_grads(False)
         ctx.refusal = refusal
-        inputs = written, None, None, *sources
-        ctx.kinds = [None if t is None else (t.shape, t.dtype, t.device) for t in inputs]
-        if written is None:
-            return tuple(result.detach() for result in results)
-        ctx.mark_dirty(written)
-        return written
+        ctx.kinds = [None, None, *((t.shape, t.dtype, t.device) for t in sources)]
+        return tuple(result.detach() for result in results)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:

@@ -66,7 +66,6 @@ class TensorKinds:
         """
         tensors = [view.owner for view in views.values()]
         is_usual = all(view.is_torch and all(view.shape) for view in views.values())
-        # All dispatch modes have the same keys, so a harmless one would let the others in.
         if not is_usual or torch._C._len_torch_dispatch_stack() or self.admits(*tensors):
             return None
         if max(map(len, self._guards)) >= _MOST_KINDS:

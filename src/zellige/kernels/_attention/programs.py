@@ -16,6 +16,8 @@ Bias = Callable[[Any, Any, Any, Any], Any]
 
 _LOG2_E = math.log2(math.e)
 _MOST_SPLITS = 32
+_COARSE = 2.0**24
+"""From here on, neighbouring float32 numbers are more than 1 apart."""
 
 
 class Heads(NamedTuple):
@@ -55,6 +57,15 @@ class _Rows(NamedTuple):
 def _finite(peak: Any) -> Any:
     """What to subtract from the scores. Before the first visible key, anything finite will do."""
     return T.Select(peak == -T.infinity(T.float32), 0.0, peak)
+
+
+def _row_factor(base: Any, factor: float) -> Any:
+    """The `f` of `exp2(score * f - base * f)`, which is one fused instruction for each score.
+
+    The rounding error of `base * f` scales all of a row's weights, and overflows once scores are coarse.
+    A power of two has no such error, and changes the weights about as much as those scores' own rounding.
+    """
+    return T.Select(T.abs(base) * factor < _COARSE, factor, 2.0 ** math.floor(math.log2(factor)))
 
 
 def _reciprocal(total: Any) -> Any:
@@ -97,6 +108,8 @@ def _attend(
     # A positive scale keeps the order of the scores, so it can wait for the exponential's own factor.
     scales_early = bias is not None or scale <= 0
     factor = _LOG2_E if scales_early else _LOG2_E * scale
+    # A bias may be so large that only the difference can be multiplied; float32 asks for that accuracy too.
+    subtracts_first = scales_early or dtype.bits > 16
     by_rows, masked = T.GemmWarpPolicy.FullRow, -T.infinity(T.float32)
     if tiles.workers:
         wanted = T.min(tiles.workers // T.max(batches * (heads // pack), 1), T.ceildiv(keys, span))
@@ -153,10 +166,11 @@ def _attend(
                 base[i] = _finite(peak[i])
                 decay[i] = T.exp2((decay[i] - base[i]) * factor)
             for i, j in T.Parallel(rows, span):
-                if scales_early:  # A bias may be so large that only the difference can be multiplied.
+                if subtracts_first:
                     scores[i, j] = T.exp2((scores[i, j] - base[i]) * factor)
                 else:
-                    scores[i, j] = T.exp2(scores[i, j] * factor - base[i] * factor)
+                    own = _row_factor(base[i], factor)
+                    scores[i, j] = T.exp2(scores[i, j] * own - base[i] * own)
             T.reduce_sum(scores, partial, dim=1)
             for i in T.Parallel(rows):
                 total[i] = total[i] * decay[i] + partial[i]

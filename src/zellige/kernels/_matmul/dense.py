@@ -107,11 +107,7 @@ def gemm(
     transpose_b: bool = False,
     out_dtype: torch.dtype | None = None,
 ) -> torch.Tensor:
-    """`activation(a @ b + bias)`, summed in float32 and rounded once.
-
-    `a` is `(..., M, K)` and `b` is `(..., K, N)`, or `(..., N, K)` with `transpose_b`, as the weight of a
-    linear layer is. Batch axes broadcast. `activation` is "relu", "silu", "gelu", "gelu_tanh" or None.
-    """
+    """`zellige.kernels.gemm`, without its gradient."""
     a_shape, b_shape = shape_of(a, "a"), shape_of(b, "b")
     if len(a_shape) < 2 or len(b_shape) < 2:
         reject(*(("a", "rank 2 or more", a) if len(a_shape) < 2 else ("b", "rank 2 or more", b)))

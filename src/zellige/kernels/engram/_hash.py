@@ -36,6 +36,11 @@ def _hash_program(tiler: Tiler, length: int, tables: int, has_mask: bool) -> Any
                     T.int32(mixed % T.int64(vocab_sizes[layer, c // tables, c % tables])) + offsets[layer, c]
                 )
                 out[layer, row, c] = T.Select(image_token_mask[row], -1, slot) if has_mask else slot
+            if block == 0:
+                for c in T.Parallel(cols):
+                    size, first = T.int64(vocab_sizes[layer, c // tables, c % tables]), offsets[layer, c]
+                    is_valid = size > 0 and first + size <= 2**31
+                    T.device_assert(is_valid, msg="engram_hash: a table is empty, or its rows exceed int32")
 
     return engram_hash
 

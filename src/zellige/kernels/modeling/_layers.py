@@ -1,9 +1,12 @@
-"""RMSNorm, SwiGLU and rotary embedding with their gradients, for autograd."""
+"""RMSNorm, SwiGLU and rotary embedding with their gradients, for autograd.
+
+A backward pass gives its kernels the saved inputs themselves, so that a second derivative reaches them
+and raises. `once_differentiable` would drop it.
+"""
 
 from typing import Any
 
 import torch
-from torch.autograd.function import once_differentiable
 
 from zellige.kernels import quant, transform
 from zellige.kernels._checks import dtype_among, reject, shape_of
@@ -30,7 +33,6 @@ class _RmsNorm(torch.autograd.Function):
         return out.view(x.shape)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         x, weight, rstd = ctx.saved_tensors
         x_grad, weight_grad = quant.norm_backward(_rows(grad), _rows(x), weight, rstd)
@@ -52,7 +54,6 @@ class _SwiGlu(torch.autograd.Function):
         return out.view(*x.shape[:-1], out.shape[1])
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         x, weights = ctx.saved_tensors
         fmt = dtype_to_str(x.dtype)
@@ -86,17 +87,18 @@ class _Rotary(torch.autograd.Function):
         cache: torch.Tensor,
         positions: torch.Tensor | None,
         interleaved: bool,
+        conjugate: bool,
         offset: int,
     ) -> torch.Tensor:
         ctx.save_for_backward(cache, positions)
-        ctx.interleaved, ctx.offset = interleaved, offset
-        return _rotated(x, cache, positions, interleaved, False, offset)
+        ctx.inverse = interleaved, not conjugate, offset
+        return _rotated(x, cache, positions, interleaved, conjugate, offset)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         cache, positions = ctx.saved_tensors
-        return _rotated(grad, cache, positions, ctx.interleaved, True, ctx.offset), None, None, None, None
+        rotate = _Rotary.apply if torch.is_grad_enabled() else _rotated
+        return rotate(grad, cache, positions, *ctx.inverse), None, None, None, None, None
 
 
 def rotary_embedding(
@@ -106,7 +108,9 @@ def rotary_embedding(
     interleaved: bool = False,
     seqlen_offset: int = 0,
 ) -> torch.Tensor:
-    """A rotated copy of `x`. Channels past the cache's width are kept, and the cache gets no gradient."""
+    """A rotated copy of `x`. Channels past the cache's width are kept."""
     shape_of(x, "x", 3, 4)
     shape_of(cos_sin_cache, "cos_sin_cache", 2)
-    return _Rotary.apply(x, cos_sin_cache, positions, interleaved, seqlen_offset)
+    # There is no gradient for the cache, so one that wants it gets the kernel's own refusal.
+    rotate = _rotated if cos_sin_cache.requires_grad else _Rotary.apply
+    return rotate(x, cos_sin_cache, positions, interleaved, False, seqlen_offset)

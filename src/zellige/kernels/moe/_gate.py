@@ -14,6 +14,9 @@ from zellige.kernels.moe._select import TAKEN, TINY, assert_finite, denominator,
 _COPY_STEP = 23333
 """A prime that spreads consecutive tokens over the copies of an expert."""
 _GOLDEN = 0x9E3779B9
+_BAD_COUNT = (
+    "moe_topk_gate_forward: a chosen expert's logical_count is not from 1 to the width of to_physical_map"
+)
 
 
 class _Present(NamedTuple):
@@ -116,7 +119,7 @@ def _forward_program(tiler: Tiler, experts: int, count: int, shared: int, *prese
             for i, slot in T.Parallel(tile.rows, count):
                 if has.fixed and fix_routing_mask[row0 + i]:
                     chosen[i, slot] = unmapped_topk_idx[row0 + i, slot]
-                    is_valid = if_routed(row0 + i, (chosen[i, slot] >= 0) & (chosen[i, slot] < experts), True)
+                    is_valid = if_routed(row0 + i, 0 <= unmapped_topk_idx[row0 + i, slot] < experts, True)
                     T.device_assert(is_valid, msg="moe_topk_gate_forward: a fixed expert is out of range")
                 picked[i, slot] = _score(logits[row0 + i, chosen[i, slot]])
                 if has.unmapped:
@@ -128,12 +131,17 @@ def _forward_program(tiler: Tiler, experts: int, count: int, shared: int, *prese
                         if has.physical:
                             for e in T.serial(experts + shared):
                                 pool += logical_count[e]
+                        T.device_assert(
+                            pool >= width, msg="moe_topk_gate_forward: too few experts to draw from"
+                        )
                         _draw_distinct(chosen, i, pool, ep_rank, row0 + i)
             for i, slot in T.Parallel(tile.rows, width):
                 row, own = row0 + i, T.min(slot, count - 1)
                 share = picked[i, own] / denominator([picked[i, k] for k in slots]) * routed_scaling_factor
                 expert = T.Select(slot < count, chosen[i, own], experts + slot - count)
                 if has.physical:
+                    is_valid = row >= tokens or 0 < logical_count[expert] <= to_physical_map.shape[1]
+                    T.device_assert(if_routed(row, is_valid, True), msg=_BAD_COUNT)
                     copy = (T.int64(row) * _COPY_STEP + ep_rank) % logical_count[expert]
                     expert = to_physical_map[expert, copy]
                 out[0][row, slot] = if_routed(row, expert, -1)
@@ -143,6 +151,10 @@ def _forward_program(tiler: Tiler, experts: int, count: int, shared: int, *prese
                     out[1][row, slot] = (
                         T.float32((_random_bits(ep_rank, row, width + slot) >> 8) + 1) * 2.0**-24
                     )
+            for table in [bias] * has.bias + [image_bias] * has.image:
+                if block == 0:
+                    for e in T.Parallel(experts):
+                        T.device_assert(not T.isnan(table[e]), msg="moe_topk_gate_forward: a bias is NaN")
 
     return moe_topk_gate_forward
 
@@ -241,6 +253,9 @@ def _backward_program(tiler: Tiler, experts: int, count: int, has_auxiliary: boo
                     topk_idx[row, slot],
                     grad_topk_weights[row, slot],
                     topk_weights[row, slot],
+                )
+                T.device_assert(
+                    -1 <= expert < experts, msg="moe_topk_gate_backward: an index is out of range"
                 )
                 chosen[i, slot], grads[i, slot] = expert, grad
                 picked[i, slot], pulls[i, slot] = (

@@ -30,6 +30,7 @@ _HEADROOM = 6
 _LEGROOM = 5
 """0.5 * 2**-5 is the least normal e4m3 value."""
 _LARGEST_BLOCK = 256 * 256
+_ALL_BUT_EXPONENT = ~(0xFF << 23)
 _BYTES = tuple(range(SCALES_PER_WORD))
 
 
@@ -59,7 +60,11 @@ def _lossless_program(tiler: Tiler, hidden: int, given: ScaleLayout, form: Forma
                 data[i, g, j] = x[row0 + i, col0 + g * shape[2] + j]
             for i, g, k in T.Parallel(*by_block):
                 row, col = row0 + i, col0 + g * group + k * shape[2]
-                exponent = exponent_of(given.read(x_sf, row, col))
+                scale = given.read(x_sf, row, col)
+                exponent = exponent_of(scale)
+                if given.packed_axis is None:
+                    stray = T.reinterpret(scale, T.int32) & _ALL_BUT_EXPONENT
+                    T.device_assert(stray == 0, msg="a scale of x is not a power of two")
                 exponents[i, g, k] = T.Select(row < tokens and col < hidden, exponent, -1)
             highest = fold_blocks(T.reduce_max, exponents, block_rows, T.int32)
             scales, factors = (T.alloc_fragment(of, T.float32) for of in (highest.shape, by_block))
@@ -102,7 +107,7 @@ def per_block_cast_lossless(
 def _pack(scales: Sequence[Any]) -> Any:
     """The exponents of four scales in one word."""
     bits = [T.reinterpret(scale, T.int32) for scale in scales]
-    stray = (bits[0] | bits[1] | bits[2] | bits[3]) & ~(0xFF << 23)
+    stray = (bits[0] | bits[1] | bits[2] | bits[3]) & _ALL_BUT_EXPONENT
     T.device_assert(stray == 0, msg="a weight's scale is not a power of two")
     return total([bits[byte] >> 23 << 8 * byte for byte in _BYTES])
 

@@ -15,6 +15,8 @@ from zellige.kernels.quant._formats import E4M3, Format, ScaleLayout, fused_form
 from zellige.kernels.quant._rounding import grouped, quantize
 from zellige.kernels.quant.types import QuantTensor
 from zellige.kernels.utils import align, str_to_dtype
+from zellige.language import scalars
+from zellige.language.values import Value, operand
 
 _COUNT_BITS = 20
 """The three counts of a tile are summed side by side in one int64."""
@@ -37,6 +39,8 @@ def _route(psum: Any, weights: Any, factor: Any, clamp: Any) -> tuple[_Route, tu
     """The constants of a program, and its first four arguments."""
     if factor is not None and weights is None:
         reject("topk_weights", "a tensor, since 'routed_scaling_factor' is given", None)
+    if isinstance(clamp, int | float) and not clamp >= 0:
+        reject("clamp_value", "a number that is not negative", clamp)
     experts, alignment = None, 1
     if psum is not None:
         (experts,), alignment = shape_of(psum, "psum_num_tokens_per_expert", 1), config.get_token_alignment()
@@ -57,12 +61,29 @@ def _live_rows(route: _Route, psum: Any, row0: Any) -> Any:
     return T.Select(row0 >= align(psum[done - 1], route.alignment), psum[done] - row0, 0)
 
 
+@T.macro
+def _check_ends(route: _Route, psum: Any, tokens: Any, block: Any) -> None:
+    """The first block asserts what `_live_rows` relies on. An empty expert may end in the padding."""
+    if route.experts and block == 0:
+        for e in T.Parallel(route.experts):
+            before = T.Select(e > 0, psum[T.max(e - 1, 0)], 0)
+            is_valid = before <= psum[e] and (psum[e] <= tokens or psum[e] <= align(before, route.alignment))
+            T.device_assert(is_valid, msg="psum_num_tokens_per_expert falls, or passes the rows of x")
+
+
 def _if_live(live_rows: Any, i: Any, value: Any) -> Any:
     return value if live_rows is None else T.Select(i < live_rows, value, 0)
 
 
 def _clamped(route: _Route, gate: Any, up: Any, limit: Any) -> tuple[Any, Any]:
-    return (T.min(gate, limit), T.clamp(up, -limit, limit)) if route.is_clamped else (gate, up)
+    """`T.min` and `T.clamp` would turn NaN into the limit."""
+
+    def bound(name: str, a: Any, b: Any) -> Any:
+        return Value(scalars.binary(name, operand(a), operand(b)))
+
+    if not route.is_clamped:
+        return gate, up
+    return bound("min_nan", gate, limit), bound("min_nan", bound("max_nan", up, -limit), limit)
 
 
 @T.macro
@@ -129,6 +150,7 @@ def _forward_program(
                 if counts:
                     rows = T.min(tokens - row0, tile.rows if live is None else T.min(live, tile.rows))
                     _add_counts(marks, T.int64(rows * T.min(hidden - col0, tile.cols)), clamped_count)
+            _check_ends(route, psum_num_tokens_per_expert, tokens, block)
 
     return swiglu_forward
 
@@ -280,6 +302,7 @@ def _backward_program(
                 T.reduce_sum(T.reshape(products, tile.shape), sums, dim=1)
                 for i in T.Parallel(tile.rows):
                     weight_grad[row0 + i] = _if_live(live, i, sums[i] * routed_scaling_factor)
+            _check_ends(route, psum_num_tokens_per_expert, tokens, block)
 
     return swiglu_backward
 

@@ -1,0 +1,66 @@
+"""`gemm` for autograd. Its gradients are products too, so they can be differentiated again."""
+
+import math
+from typing import Any
+
+import torch
+
+from zellige.kernels._matmul import dense
+
+
+def _summed_product(left: torch.Tensor, right: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """`left @ right`, summed over the batch axes that `like` lacks. They join the depth of the product."""
+    batches = torch.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    rank, wanted = len(batches), (1,) * (len(batches) + 2 - like.dim()) + like.shape[:-2]
+    summed = [axis for axis in range(rank) if wanted[axis] != batches[axis]]
+    kept = [axis for axis in range(rank) if axis not in summed]
+    depth = math.prod([batches[axis] for axis in summed]) * left.shape[-1]
+
+    def deepened(x: torch.Tensor) -> torch.Tensor:
+        moved = x.expand(*batches, -1, -1).permute(*kept, *summed, rank, rank + 1)
+        return moved.reshape(*[batches[axis] for axis in kept], depth, x.shape[-1])
+
+    return gemm(deepened(left.mT).mT, deepened(right)).view(like.shape)
+
+
+class _Gemm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, a: Any, b: Any, bias: Any, transpose_b: bool, out_dtype: Any) -> torch.Tensor:
+        ctx.save_for_backward(a, b)
+        ctx.transpose_b, ctx.bias_dtype = transpose_b, None if bias is None else bias.dtype
+        return dense.gemm(a, b, bias, None, transpose_b, out_dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        a, b = ctx.saved_tensors
+        narrow, of_a, of_b, of_bias = grad.to(a.dtype), None, None, None
+        if ctx.needs_input_grad[0]:
+            of_a = _summed_product(narrow, b if ctx.transpose_b else b.mT, a)
+        if ctx.needs_input_grad[1]:
+            of_b = _summed_product(narrow.mT, a, b) if ctx.transpose_b else _summed_product(a.mT, narrow, b)
+        if ctx.needs_input_grad[2]:
+            rows = grad.flatten(0, -2)
+            of_bias = gemm(rows.new_ones(1, rows.shape[0]), rows, out_dtype=ctx.bias_dtype)[0]
+        return of_a, of_b, of_bias, None, None
+
+
+def gemm(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    activation: str | None = None,
+    transpose_b: bool = False,
+    out_dtype: torch.dtype | None = None,
+) -> torch.Tensor:
+    """`activation(a @ b + bias)`, summed in float32 and rounded once.
+
+    `a` is `(..., M, K)` and `b` is `(..., K, N)`, or `(..., N, K)` with `transpose_b`, as the weight of a
+    linear layer is. Batch axes broadcast. `activation` is "relu", "silu", "gelu", "gelu_tanh" or None;
+    with one there is no gradient.
+    """
+    if activation is None and torch.is_grad_enabled():
+        for tensor in (a, b, bias):
+            if getattr(tensor, "requires_grad", False):
+                # torch.compile cannot trace a Function that is given one tensor twice.
+                return _Gemm.apply(a, b.view_as(b) if b is a else b, bias, transpose_b, out_dtype)
+    return dense.gemm(a, b, bias, activation, transpose_b, out_dtype)

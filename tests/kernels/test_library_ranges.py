@@ -1,0 +1,101 @@
+"""Values that a kernel reads and cannot use raise, and extreme ones that it can use are right."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import zellige
+from zellige import kernels
+from zellige.errors import ExecutionError
+from zellige.kernels import engram, moe, quant, transform
+
+
+@pytest.fixture(params=["cpu", "simulator"])
+def on_host(request):
+    """A failed assertion on a GPU would end the process's use of it."""
+    with zellige.target(request.param):
+        yield
+
+
+def ints(*values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def rotate(position, offset=0):
+    positions = torch.tensor([0, 1, position]) - offset
+    transform.apply_rotary(torch.ones(3, 2, 8), torch.ones(4, 8), positions=positions, seqlen_offset=offset)
+
+
+def route(**options):
+    return moe.moe_topk_gate(torch.arange(4.0)[None], 2, False, 0, 1.0, 0, **options)
+
+
+def replicate(*counts, **options):
+    return route(to_physical_map=torch.zeros(4, 2, dtype=torch.int32), logical_count=ints(*counts), **options)
+
+
+def fix(expert):
+    return route(fix_routing_mask=torch.tensor([True]), unmapped_topk_idx=torch.tensor([[0, expert]]))
+
+
+def route_back(expert):
+    ones = torch.ones(1, 2)
+    return moe.moe_topk_gate_backward(torch.ones(1, 4), torch.tensor([[0, expert]]), ones, ones, 1.0)
+
+
+def hash_into(size, offset=0):
+    return engram.engram_hash(ints([5, 9]), torch.tensor([[3, 7]]), ints([[size]]), ints([offset]))
+
+
+def activate(*ends):
+    return quant.swiglu_forward(torch.ones(130, 8), "fp32", ints(*ends))
+
+
+def activate_back(*ends):
+    return quant.swiglu_backward(torch.ones(130, 8), torch.ones(130, 4), "fp32", ints(*ends))
+
+
+def widen(scale):
+    x = torch.ones(1, 16, dtype=torch.int8), torch.tensor([[scale]])
+    return quant.per_block_cast_lossless(x, "e4m3", (1, 32), (1, 32))
+
+
+@pytest.mark.parametrize(
+    ("function", "valid", "invalid"),
+    [
+        (rotate, [(3,), (3, 2)], [(4,), (-1,), (2**32,), (4, 2)]),
+        (replicate, [(0, 0, 1, 2)], [(1, 1, 1, 3), (1, 1, 0, 1)]),
+        (lambda *n: replicate(*n, force_random=torch.tensor([True])), [(1, 0, 1, 0)], [(1, 0, 0, 0)]),
+        (lambda b: route(bias=torch.tensor([0, 0, 0, b])), [(-torch.inf,)], [(torch.nan,)]),
+        (fix, [(3,)], [(4,), (2**32 + 1,)]),
+        (route_back, [(-1,), (3,)], [(4,), (-2,), (2**32,)]),
+        (hash_into, [(1,), (8, 2**31 - 8)], [(0,), (-3,), (9, 2**31 - 8)]),
+        (activate, [(5, 130, 256), (0, 0, 7)], [(5, 131, 131), (130, 5, 5), (-1, 0, 0)]),
+        (activate_back, [(130,)], [(131,)]),
+        (widen, [(0.25,)], [(0.3,), (-2.0,)]),
+    ],
+)
+def test_a_value_out_of_range_raises(on_host, function, valid, invalid):
+    for args in valid:
+        function(*args)
+    for args in invalid:
+        with pytest.raises(ExecutionError):
+            function(*args)
+
+
+def test_a_clamp_does_not_hide_nan(on_host):
+    x = torch.tensor([[torch.nan, 1, 9, 1, torch.nan, -9]])
+    want = F.silu(x[:, :3].clamp(max=2)) * x[:, 3:].clamp(-2, 2)
+    torch.testing.assert_close(quant.swiglu_forward(x, "fp32", clamp_value=2.0), want, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_attention_takes_scores_of_any_finite_size(backend, dtype):
+    generator = torch.Generator().manual_seed(1)
+    q, k, v = (torch.randn(1, 2, length, 8, generator=generator) for length in (9, 150, 150))
+    k[:, :, 140] = k[:, :, 3]
+    for size in (1e3, 1e4) if dtype == torch.float16 else (1e3, 1e4, 1e6, 1e18):
+        inputs = [x.to(dtype) for x in (q * size, k * size, v)]
+        want = F.scaled_dot_product_attention(*(x.double() for x in inputs))
+        got = kernels.attention(*(x.to(backend.device) for x in inputs))
+        torch.testing.assert_close(got.cpu().double(), want, atol=2e-2, rtol=2e-2)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from zellige.dtypes import DType
 from zellige.entry import targets
-from zellige.entry.pass_configs import options_from
+from zellige.entry.pass_configs import options_from, with_annotations
 from zellige.entry.targets import Target
 from zellige.errors import ArgumentError, DeviceError
 from zellige.ir import Buffer, Const, Expr, Func, Kernel, walk
@@ -134,7 +134,7 @@ class JITKernel:
         self.config: dict[str, Any] | None = None
         self.latency: float | None = None
         self.ref_latency: float | None = None
-        self._target, self._options = target, options
+        self._target, self._options = target, with_annotations(options, launches(prim_func.func))
         self._signature = Signature(prim_func.func, self.out_idx)
         self._binaries: dict[tuple[Target, int], list[Binaries]] = {}
         self._launchers: dict[object, _Launchers] = {}
@@ -302,8 +302,11 @@ def prepare(kernel: JITKernel, target: Target, device: Device) -> None:
     kernel._compile(target, device)
 
 
-def bind_layouts(kernel: JITKernel, args: tuple[Any, ...]) -> Callable[..., Any]:
-    """Check `args`, whose arrays may be `ArrayView`s, and return a function of their addresses alone."""
+def bind_layouts(kernel: JITKernel, args: tuple[Any, ...]) -> tuple[Callable[..., Any], int]:
+    """Check `args`, whose arrays may be `ArrayView`s.
+
+    Returns `launch(stream, scratch_address, *addresses)`, and the bytes of scratch memory that it needs.
+    """
     signature = kernel._signature
     call = signature.check(signature.arrange(args, {}))
     place = kernel._place(call)
@@ -314,7 +317,9 @@ def bind_layouts(kernel: JITKernel, args: tuple[Any, ...]) -> Callable[..., Any]
     if kernel._latest is None and on_first_launch:
         on_first_launch(kernel, ())
     kernel._latest = place
-    return functools.partial(kernel._on_addresses[place], *(call.values[var] for var in signature.needed))
+    *offsets, scratch_bytes = launcher.scratch_offsets(signature, call.values)
+    needed = (call.values[var] for var in signature.needed)
+    return functools.partial(kernel._on_addresses[place], *needed, *offsets), scratch_bytes
 
 
 def uncompiled(

@@ -33,7 +33,7 @@ from zellige.runtime.backend import Caveats
 from zellige.runtime.dynamo import opaque
 from zellige.runtime.host_code import HostCode, as_tuple, convert
 from zellige.runtime.signature import Signature, is_packed
-from zellige.runtime.variants import LoadedKernel, broken_assumptions
+from zellige.runtime.variants import LoadedKernel, broken_assumptions, span_bytes
 
 
 def _fail_assertion(call: Call) -> NoReturn:
@@ -206,7 +206,29 @@ def launcher_after_checks(
 def launcher_on_addresses(
     signature: Signature, kernels: Mapping[Kernel, LoadedKernel], device: Device
 ) -> Callable[..., Any]:
-    """The same, as a function of the values of `signature.needed` and then the address of each tensor."""
+    """The launches alone, with nothing allocated.
+
+    Its parameters are the values of `signature.needed`, the offset of each allocated buffer in scratch
+    memory, the stream, the address of that memory, and the address of each tensor.
+    """
     generator = _Generator(signature, kernels, device, in_torch=True)
-    generator.run()
-    return generator.code.finish(", ".join(map(generator.code.name, (*signature.needed, *signature.tensors))))
+    code, allocated = generator.code, [generator.code.name(buffer) for buffer in signature.allocated]
+    if ADDRESS_SPACE in signature.touched:
+        code.line(f"{code.name(ADDRESS_SPACE)} = {FIRST_ADDRESS}")
+    for name in allocated:
+        code.line(f"{name} += scratch")
+    generator.host_block(signature.func.body)
+    needed, tensors = (map(code.name, items) for items in (signature.needed, signature.tensors))
+    return code.finish(", ".join([*needed, *allocated, "stream", "scratch", *tensors]))
+
+
+def scratch_offsets(signature: Signature, values: dict[Any, Any]) -> list[int]:
+    """Where each allocated buffer starts in scratch memory, and where the last one ends."""
+    offsets, align_bytes = [0], arrays.ALLOCATION_ALIGN_BYTES
+    for buffer in signature.allocated:
+        shape = tuple(signature.evaluator(extent)(values) for extent in buffer.shape)
+        if any(extent < 0 for extent in shape):
+            _fail_allocation(buffer, "no negative extents", shape)
+        size_bytes = signature.evaluator(span_bytes(buffer))(values) if all(shape) else 0
+        offsets.append(offsets[-1] + -(-size_bytes // align_bytes) * align_bytes)
+    return offsets

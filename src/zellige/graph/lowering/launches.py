@@ -3,12 +3,12 @@
 Calls that give one kernel the same layouts share a `Site`, so new sizes cost one check for each site,
 however many layers a model has. The generated function is the same for all sizes:
 
-    def launch(sites, offsets, addresses):
+    def launch(sites, offsets, stream, addresses):
         k0, k1 = sites
         o0, = offsets
-        a0, a1, a2, a3 = addresses
-        k0(a0, a1, a3)
-        k1(a3 + o0, a2)
+        a0, a1, a2, a3, scratch = addresses
+        k0(stream, scratch, a0, a1, a3)
+        k1(stream, scratch, a3 + o0, a2)
 """
 
 from __future__ import annotations
@@ -78,17 +78,18 @@ class Layout:
         for letter, count, name in (("k", len(self.sites), "sites"), ("o", len(numbers), "offsets")):
             code.line(f"[{', '.join(f'{letter}{n}' for n in range(count))}] = {name}")
         code.line(f"[{''.join(f'a{n}, ' for n in range(sources))}] = addresses[:{sources}]")
+        code.line("scratch = addresses[-1]")
 
         def spell(source: int, offset: ir.Expr) -> str:
             added = f"o{numbers[offset]}" if offset.vars else offset.lo
             return f"a{source:d} + {added}" if added else f"a{source:d}"
 
         for site, addresses in self.calls:
-            code.line(f"k{site:d}({', '.join(itertools.starmap(spell, addresses))})")
-        return code.finish("sites, offsets, addresses")
+            code.line(f"k{site:d}(stream, scratch, {', '.join(itertools.starmap(spell, addresses))})")
+        return code.finish("sites, offsets, stream, addresses")
 
 
-def _skip(*addresses: int) -> None:
+def _skip(*arguments: object) -> None:
     pass
 
 
@@ -124,23 +125,30 @@ class Launches:
         self.kernels = {n: kernel_of(n) for n, site in enumerate(layout.sites) if size(site.work)}
         """The kernel of each site that has work."""
         _compile_together(list(self.kernels.values()), place)
-        sites = [
+        bound = [
             kernels.bind_layouts(self.kernels[n], tuple(map(argument, site.arguments)))
             if n in self.kernels
-            else _skip
+            else (_skip, 0)
             for n, site in enumerate(layout.sites)
         ]
+        sites, scratch_bytes = [site for site, _ in bound], max((size for _, size in bound), default=0)
         self._launch = functools.partial(layout.launch, sites, [size(offset) for offset in layout.offsets])
         self._allocate = arrays.torch_allocator(place)
         self._results = [
             (view.shape, view.strides, dtypes.parse(view.dtype).as_torch())
             for view in map(argument, layout.results)
         ]
-        lengths = (memory.aligned(size(length)) for length in layout.slots_bytes)
+        # The last slot is for the scratch buffers of one site at a time.
+        lengths = map(memory.aligned, (*map(size, layout.slots_bytes), scratch_bytes))
         *self._slot_starts, self.arena_bytes = itertools.accumulate(lengths, initial=0)
         self._constant_addresses = [constant.data_ptr() for constant in constants]
         self._is_on_gpu = device.type == "cuda"
-        self.replays = Replays(device) if uses_graphs and self._is_on_gpu and len(layout.calls) > 1 else None
+        self._stream = (
+            functools.partial(arrays.stream_reader(place), place.ordinal) if self._is_on_gpu else int
+        )
+        self.replays = (
+            Replays(place.ordinal) if uses_graphs and self._is_on_gpu and len(layout.calls) > 1 else None
+        )
 
     def _arena(self) -> torch.Tensor:
         # On a GPU, torch's allocator keeps streams and captures apart, and hands the same block back.
@@ -162,7 +170,7 @@ class Launches:
             *[start + slot for slot in self._slot_starts],
         )
         if self.replays is None:
-            self._launch(addresses)
+            self._launch(self._stream(), addresses)
         else:
-            self.replays.run(self._launch, addresses)
+            self.replays.run(self._launch, self._stream(), addresses)
         return results

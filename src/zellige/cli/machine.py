@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import platform
 import sys
@@ -13,7 +14,7 @@ import zellige
 from zellige.errors import ZelligeError
 from zellige.runtime import cache
 
-_PACKAGES = ("torch", "numpy", "ml_dtypes", "llvmlite", "cuda-bindings")
+_PACKAGES = ("torch", "numpy", "ml_dtypes", "llvmlite", "cuda-bindings", "nvidia-cuda-nvrtc")
 
 
 def _cache_summary() -> str:
@@ -37,10 +38,10 @@ def cache_command(options: Namespace) -> int:
 
 
 def _version(package: str) -> str:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return "not installed"
+    for name in (package, f"{package}-cu12"):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            return metadata.version(name)
+    return "not installed"
 
 
 def _doubling_kernel(target: str) -> zellige.JITKernel:
@@ -71,10 +72,8 @@ def _cpu() -> str:
 
 
 def _nvrtc() -> str:
-    from zellige.cuda import nvrtc
-
     _doubling_kernel("cuda")
-    return "compiles kernels, and is version {}.{}".format(*nvrtc.version())
+    return "compiles kernels"
 
 
 def _gpus() -> str:

@@ -79,6 +79,11 @@ def _release_other_threads() -> None:
 
 
 if hasattr(os, "register_at_fork"):
+    # These take locks of their own before a fork, which the threads that we wait for may need.
+    # The hook that is registered last runs first.
+    import concurrent.futures.thread  # noqa: F401
+    import logging  # noqa: F401
+
     os.register_at_fork(
         before=_stop_other_threads,
         after_in_parent=_release_other_threads,

@@ -19,6 +19,7 @@ from zellige.language import (
     reducers,
     roles,
     scalars,
+    streams,
     suspects,
     tracer,
     values,
@@ -92,7 +93,8 @@ class Kernel:
         now, launch = self._tracer, self._tracer.launch
         assert launch is not None
         as_declared = {*launch.reducers, *launch.layouts}
-        body = loose_fragments.grow_fragments(now.close(self._scope), as_declared)
+        body = streams.share_out(now.close(self._scope), launch)
+        body = loose_fragments.grow_fragments(body, as_declared)
         body = loose_fragments.localise_fragments(body, launch.thread, as_declared)
         body = ownership.obey_layouts(loose_fragments.share_updates(body, launch.layouts), launch)
         if launch.reducers:

@@ -1,17 +1,19 @@
-"""Random numbers for each thread, from Philox4x32-10 with cuRAND's counters, and stochastic rounding."""
+"""Random numbers from Philox4x32-10 with cuRAND's counters, and stochastic rounding."""
 
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 from zellige import dtypes
 from zellige.dtypes import DType
 from zellige.errors import DTypeError, ProgramError, UnsupportedError
-from zellige.language import arrays, launch, maths, tracer, values
-from zellige.language.arrays import Cell
+from zellige.ir import arith
+from zellige.language import maths, tracer, values
+from zellige.language.arrays import Array, Cell
+from zellige.language.streams import Stream, Streams
 from zellige.language.types import float32, int32, uint32, uint64
-from zellige.language.values import Integer, Number, Value
+from zellige.language.values import Element, Integer, Number, Value
 
 _PHILOX = "curandStatePhilox4_32_10_t"
 _MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
@@ -19,33 +21,43 @@ _KEY_STEPS = 0x9E3779B9, 0xBB67AE85
 _ROUNDS = 10
 
 
-class _Stream(NamedTuple):
-    seed: Cell
-    sequence: Cell
-    position: Cell
-    spare: Cell
-    """The second normal value of the last pair, or NaN."""
+def _cells(stream: Stream) -> list[Cell]:
+    return [Cell(Element(Array(buffer), (0,))) for buffer in stream]
 
 
 def rng_init(seed: Integer, seq: Integer | None = None, off: Integer = 0, generator: str = _PHILOX) -> None:
-    """Start this thread at draw `off` of the sequence `seq`, which is its own by default."""
-    state = tracer.open_launch("T.rng_init")
+    """Start at draw `off` of the sequence `seq`. By default each thread and each block has its own.
+
+    Inside `T.Parallel` it starts a stream for that iteration alone.
+    """
+    now, launch = tracer.current("T.rng_init"), tracer.open_launch("T.rng_init")
     if generator != _PHILOX:
         raise UnsupportedError(f"the generator {generator!r} is not supported", hint=f"use {_PHILOX!r}")
-    if seq is None:
-        seq = launch.get_block_binding() * launch.get_thread_extent() + launch.get_thread_binding()
-    if state.random is None:
-        cells = (arrays.new_cell(f"rng_{name}", uint64, None) for name in _Stream._fields[:3])
-        state.random = _Stream(*cells, arrays.new_cell("rng_spare", float32, None))  # type: ignore[call-arg]
-    for cell, value in zip(state.random, (seed, seq, off, math.nan), strict=True):
+    streams = launch.random = launch.random or Streams(launch)
+    streams.started_in.append(next(s for s in now.scope.outwards() if s.kind in ("parallel", "kernel")))
+    if now.in_parallel:
+        stream, own = streams.of_iteration, Array(streams.own_sequence)[0]
+    else:
+        for position, value in enumerate(
+            (seed, values.from_index(streams.block) if seq is None else seq, off)
+        ):
+            Array(streams.of_block)[position] = value
+        thread = arith.add(arith.mul(streams.block, launch.thread.hi + 1), launch.thread)
+        stream, own = streams.of_thread, values.from_index(thread)
+    for cell, value in zip(
+        _cells(stream), (seed, own if seq is None else seq, off, 0, math.nan), strict=True
+    ):
         cell.write(value)
 
 
-def _stream(what: str) -> _Stream:
-    stream = tracer.open_launch(what).random
-    if stream is None:
-        raise ProgramError(f"{what} comes before T.rng_init")
-    return stream
+def _stream(what: str) -> list[Cell]:
+    now, streams = tracer.current(what), tracer.open_launch(what).random
+    if streams is None or not any(scope.is_open for scope in streams.started_in):
+        raise ProgramError(
+            f"{what} comes before T.rng_init",
+            hint="call it first; inside T.Parallel it counts for that iteration alone",
+        )
+    return _cells(streams.of_iteration if now.in_parallel else streams.of_thread)
 
 
 def _halves(word: Value) -> list[Value]:
@@ -55,9 +67,9 @@ def _halves(word: Value) -> list[Value]:
 
 def rng_rand() -> Value:
     """The next 32 random bits, as a uint32."""
-    stream = _stream("T.rng_rand")
-    position = values.pin(stream.position.read(), "position")
-    words, key = [*_halves(position >> 2), *_halves(stream.sequence.read())], _halves(stream.seed.read())
+    seed, sequence, next_position, leap, _ = _stream("T.rng_rand")
+    position = values.pin(next_position.read(), "position")
+    words, key = [*_halves(position >> 2), *_halves(sequence.read())], _halves(seed.read())
     for _ in range(_ROUNDS):
         (low0, high0), (low1, high1) = (
             _halves(uint64(words[2 * n]) * uint64(_MULTIPLIERS[n])) for n in (0, 1)
@@ -67,7 +79,8 @@ def rng_rand() -> Value:
     result = words[3]
     for lane in (2, 1, 0):
         result = maths.if_then_else(position & 3 == lane, words[lane], result)
-    stream.position.write(position + 1)
+    next_position.write(position + (leap == 0))
+    seed.write(seed + leap)
     return values.pin(result, "bits")
 
 
@@ -81,12 +94,12 @@ def rng_rand_float(bit: int = 32, dist: str = "uniform") -> Value:
         raise UnsupportedError(f"T.rng_rand_float does not take bit={bit}, dist={dist!r}", hint="use bit=32")
     if dist == "uniform":
         return _uniform()
-    stream = _stream("T.rng_rand_float")
-    spare, position = values.pin(stream.spare.read()), values.pin(stream.position.read())
+    _, _, next_position, _, next_spare = _stream("T.rng_rand_float")
+    spare, position = values.pin(next_spare.read()), values.pin(next_position.read())
     radius = values.pin(maths.sqrt(-2 * maths.log(_uniform())), "radius")
     angle, is_fresh = values.pin(_uniform() * (2 * math.pi), "angle"), maths.isnan(spare)
-    stream.position.write(maths.if_then_else(is_fresh, stream.position, position))
-    stream.spare.write(maths.if_then_else(is_fresh, radius * maths.cos(angle), math.nan))
+    next_position.write(maths.if_then_else(is_fresh, next_position, position))
+    next_spare.write(maths.if_then_else(is_fresh, radius * maths.cos(angle), math.nan))
     return maths.if_then_else(is_fresh, radius * maths.sin(angle), spare)
 
 

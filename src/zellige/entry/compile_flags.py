@@ -24,7 +24,7 @@ _TAKES_A_VALUE = re.compile(
 )
 _TAKES_EFFECT = re.compile(
     r"use_fast_math|generate-line-info|extra-device-vectorization|(fmad|ftz|prec-div|prec-sqrt)=(true|false)"
-    r"|maxrregcount=\d+|ptxas-options=.+|define-macro=[A-Za-z_].*|undefine-macro=\w+"
+    r"|maxrregcount=\d+|define-macro=[A-Za-z_].*|undefine-macro=\w+"
 )
 _CHANGES_NO_RESULT = re.compile(
     # Optimisation, diagnostics and debugging. Zellige chooses the dialect and the architecture itself.
@@ -50,7 +50,10 @@ def parse_flags(flags: str | Iterable[str] | None) -> tuple[str, ...]:
         if not value and _TAKES_A_VALUE.fullmatch(name):
             value = next(words, "")
         flag = f"{name}={value}" if value else name
-        if word.startswith("-") and _TAKES_EFFECT.fullmatch(flag):
+        if word.startswith("-") and name == "ptxas-options":
+            # nvcc splits these at commas, and NVRTC does not. Zellige sets its own register budgets.
+            kept += (f"--{name}={part}" for part in value.split(",") if "register-usage-level=" not in part)
+        elif word.startswith("-") and _TAKES_EFFECT.fullmatch(flag):
             kept.append(f"--{flag}")
         elif not (word.startswith("-") and _CHANGES_NO_RESULT.fullmatch(flag)):
             raise ArgumentError(

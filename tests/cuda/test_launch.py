@@ -12,7 +12,7 @@ import pytest
 from cuda.bindings import driver as bindings
 
 from zellige import dtypes
-from zellige.cuda import driver
+from zellige.cuda import driver, graphs
 from zellige.cuda.backend import CudaBackend
 from zellige.cuda.isa import CudaProgram, TensorMap
 from zellige.errors import DeviceError, ResourceError
@@ -191,6 +191,49 @@ def test_only_a_kernel_that_awaits_earlier_ones_may_overlap_them(mock):
         loaded([Call("await_earlier_kernels")], arch)(0, 1, 1, 1)
     serialization = bindings.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     assert [launch.attributes for launch in mock.launches] == [[(serialization, 1)], []]
+
+
+@pytest.mark.parametrize("has_edge_data", [True, False])
+def test_launches_become_a_graph_whose_edges_allow_overlap(mock, has_edge_data):
+    nodes, edges, calls = [], [], []
+
+    def add_node(node, graph, after, count, address):
+        fields = bindings.CUDA_KERNEL_NODE_PARAMS(_ptr=address)
+        value = c_int.from_address(c_void_p.from_address(fields.kernelParams).value).value
+        nodes.append((int(fields.func), fields.gridDimY, fields.blockDimX, fields.sharedMemBytes, value))
+        node[0] = len(nodes)
+        edges.extend((before, node[0], 0, 0) for before in after[:count])
+        return 0
+
+    def add_edge(graph, before, after, address, count):
+        data = bindings.CUgraphEdgeData(_ptr=address)
+        edges.append((before[0], after[0], data.from_port, data.type))
+        return 0
+
+    handles, library = POINTER(c_void_p), mock.library
+    library.cuGraphAddKernelNode_v2 = mock._exported(add_node, handles, c_void_p, handles, c_uint64, c_void_p)
+    if has_edge_data:
+        library.cuGraphAddDependencies_v2 = mock._exported(
+            add_edge, c_void_p, handles, handles, c_void_p, c_uint64
+        )
+    for name in ("Create", "InstantiateWithFlags", "Destroy", "Launch", "ExecDestroy"):
+        setattr(library, f"cuGraph{name}", lambda *arguments, name=name: calls.append(name))
+    library.cuThreadExchangeStreamCaptureMode = lambda mode: 0
+    number = uses(Var("n", dtypes.int32))
+    plain, early = loaded(number), loaded([Call("await_earlier_kernels"), *number], shared_bytes=64)
+    graphs.Graph(
+        lambda chain: [k(chain, 1, n, 1, -n) for n, k in enumerate((early, early, plain), 1)], 0
+    ).launch(0)
+    assert nodes == [(FUNCTION, 1, 96, 64, -1), (FUNCTION, 2, 96, 64, -2), (FUNCTION, 3, 96, 0, -3)]
+    programmatic = (
+        bindings.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC,
+        bindings.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC,
+    )
+    assert edges == [(1, 2, *(programmatic if has_edge_data else (0, 0))), (2, 3, 0, 0)]
+    assert (calls, mock.launches) == (
+        ["Create", "InstantiateWithFlags", "Destroy", "Launch", "ExecDestroy"],
+        [],
+    )
 
 
 def test_threads_launch_with_their_own_arguments_and_get_a_context(mock):

@@ -187,7 +187,9 @@ def _divide_out_symbol(value: Index, divisor: Expr) -> tuple[Expr, Expr]:
 
 def floordiv(a: Index, b: Index) -> Expr:
     divisor = lift(b)
-    if divisor.lo != divisor.hi or divisor.lo == 0:
+    if divisor.lo == divisor.hi == 0:
+        return ZERO
+    if divisor.lo != divisor.hi:
         quotient, rest = _divide_out_symbol(a, divisor)
         if rest.lo >= 0 and (rest.hi == 0 or rest.hi < divisor.lo):
             return quotient
@@ -211,7 +213,9 @@ def floordiv(a: Index, b: Index) -> Expr:
 
 def floormod(a: Index, b: Index) -> Expr:
     divisor = lift(b)
-    if divisor.lo != divisor.hi or divisor.lo == 0:
+    if divisor.lo == divisor.hi == 0:
+        return ZERO
+    if divisor.lo != divisor.hi:
         _, rest = _divide_out_symbol(a, divisor)
         if rest.lo >= 0 and (rest.hi == 0 or rest.hi < divisor.lo):
             return rest

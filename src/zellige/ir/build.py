@@ -22,7 +22,7 @@ from zellige.ir.ops import COMPARISONS, SCALAR
 TRUE, FALSE = Const(True, bool_), Const(False, bool_)
 
 
-def _round_float(value: float | int, dtype: DType) -> float:
+def round_float(value: float | int, dtype: DType) -> float:
     """Round once to `dtype`, by the rule in `zellige.dtypes`."""
     saturates = dtype.bits <= 8
     if value != value:
@@ -51,7 +51,7 @@ def const(value: Any, dtype: DType) -> Expr:
     if dtype.kind == "bool":
         return TRUE if value else FALSE
     if dtype.is_float:
-        return Const(_round_float(value, dtype), dtype)
+        return Const(round_float(value, dtype), dtype)
     if isinstance(value, float):
         value = 0 if math.isnan(value) else min(max(value, dtype.lowest), dtype.highest)
     return arith.lift(int(value)) if dtype == index else Const(dtypes.wrap(int(value), dtype), dtype)

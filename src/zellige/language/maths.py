@@ -19,16 +19,8 @@ _HUGE = 2.0**28
 """From here on, adding 1 to a square changes nothing, even in float64."""
 
 
-def _floats(*args: Any) -> list[Expr]:
-    operands = [values.operand(arg) for arg in args]
-    dtype = functools.reduce(scalars.promote, map(scalars.dtype_of, operands))
-    return [
-        scalars.convert(operand, dtype if dtype.is_float else dtypes.float32).expr for operand in operands
-    ]
-
-
 def _apply(name: str, *args: Any) -> Value:
-    return values.from_expr(build.op(name, *_floats(*args)))
+    return Value(scalars.float_operation(name, *map(values.operand, args)))
 
 
 def _binary(name: str, a: Any, b: Any) -> Any:
@@ -42,8 +34,12 @@ def _to_whole(name: str, x: Number) -> Any:
 
 def _in_float32(x: Number) -> tuple[Value, Any]:
     """`x` as a float of at least 32 bits, and the dtype that a result should have."""
-    (expr,) = _floats(x)
-    return values.from_expr(build.cast(expr, scalars.promote(expr.dtype, dtypes.float32))), expr.dtype
+    number = scalars.as_float(values.operand(x))
+    return Value(scalars.convert(number, scalars.promote(number.dtype, dtypes.float32))), number.dtype
+
+
+def _rounded(x: Value, dtype: Any) -> Value:
+    return Value(scalars.convert(x.scalar, dtype))
 
 
 def cast(value: Number, dtype: Any, round: str | None = None, sat: bool = True, rbits: Any = None) -> Value:
@@ -136,10 +132,12 @@ def abs(x: Number) -> Any:
 def ceildiv(a: Integer, b: Integer) -> Any:
     """`a / b`, rounded up."""
     divisor = values.to_index(b, "the divisor of T.ceildiv")
-    values.to_index(a, "the dividend of T.ceildiv")
-    if divisor.lo >= 0:
-        return floordiv(a + (b - 1), b)
-    return -floordiv(-a, b)
+    dividend = values.to_index(a, "the dividend of T.ceildiv")
+    total = a + (b - 1) if divisor.lo >= 0 else -a
+    exact = arith.add(dividend, divisor, -1) if divisor.lo >= 0 else arith.mul(dividend, -1)
+    if isinstance(total, Value) and total.scalar.is_data and not build.fits(exact, total.dtype):
+        return floordiv(a, b) + (floormod(a, b) != 0)
+    return floordiv(total, b) if divisor.lo >= 0 else -floordiv(total, b)
 
 
 def align_up(x: Integer, multiple: Integer) -> Any:
@@ -180,7 +178,7 @@ def pow(base: Number, exponent: Number) -> Value:
 def sigmoid(x: Number) -> Value:
     """`1 / (1 + exp(-x))`."""
     wide, dtype = _in_float32(x)
-    return cast(1 / (1 + exp(-wide)), dtype)
+    return _rounded(1 / (1 + exp(-wide)), dtype)
 
 
 def round(x: Number, rounding_mode: str = "ties-to-even") -> Any:
@@ -190,7 +188,7 @@ def round(x: Number, rounding_mode: str = "ties-to-even") -> Any:
     if rounding_mode != "ties-away-from-zero":
         raise UnsupportedError(f"T.round has no rounding mode {rounding_mode!r}")
     whole = trunc(x)
-    return if_then_else(abs(x - whole) >= 0.5, whole + copysign(cast(1, whole.dtype), whole), whole)
+    return if_then_else(abs(x - whole) >= 0.5, whole + copysign(1, whole), whole)
 
 
 def floor(x: Number) -> Any:
@@ -210,7 +208,8 @@ def trunc(x: Number) -> Any:
 
 def isnan(x: Number) -> Value:
     """Whether `x` is NaN."""
-    return _apply("ne", x, x)
+    number = scalars.as_float(values.operand(x))
+    return Value(scalars.compare("ne", number, number))
 
 
 def isinf(x: Number) -> Value:
@@ -259,9 +258,11 @@ def quick_div(x: Number, y: Number) -> Value:
 
     The last bit is off in rare cases. A float32 `y` outside 2**-126 to 2**126 may give infinity or zero.
     """
-    operands = tuple(_floats(x, y))
-    dtype = operands[0].dtype
-    return values.from_expr(Op("div", operands, dtype, attr="quick" if dtype == dtypes.float32 else None))
+
+    def quotient(a: Expr, b: Expr) -> Expr:
+        return Op("div", (a, b), a.dtype, attr="quick" if a.dtype == dtypes.float32 else None)
+
+    return Value(scalars.on_floats(quotient, values.operand(x), values.operand(y)))
 
 
 def ieee_frcp(x: Number, rounding_mode: str = "rn") -> Value:
@@ -385,7 +386,7 @@ def asinh(x: Number) -> Value:
     wide, dtype = _in_float32(x)
     size = values.pin(abs(wide), "size")
     small = log1p(size + size * size / (1 + sqrt(1 + size * size)))
-    return cast(copysign(if_then_else(size < _HUGE, small, log(size) + _log_two(size)), wide), dtype)
+    return _rounded(copysign(if_then_else(size < _HUGE, small, log(size) + math.log(2)), wide), dtype)
 
 
 def acosh(x: Number) -> Value:
@@ -393,18 +394,14 @@ def acosh(x: Number) -> Value:
     wide, dtype = _in_float32(x)
     excess = values.pin(wide - 1, "excess")
     small = log1p(excess + sqrt(excess) * sqrt(excess + 2))
-    return cast(if_then_else(wide < _HUGE, small, log(wide) + _log_two(wide)), dtype)
-
-
-def _log_two(like: Value) -> Value:
-    return cast(math.log(2), like.dtype)
+    return _rounded(if_then_else(wide < _HUGE, small, log(wide) + math.log(2)), dtype)
 
 
 def atanh(x: Number) -> Value:
     """The inverse hyperbolic tangent."""
     wide, dtype = _in_float32(x)
     size = values.pin(abs(wide), "size")
-    return cast(copysign(log1p(2 * size / (1 - size)) / 2, wide), dtype)
+    return _rounded(copysign(log1p(2 * size / (1 - size)) / 2, wide), dtype)
 
 
 def likely(condition: Any) -> Any:
@@ -474,7 +471,7 @@ def bitwise_xor(a: Integer, b: Integer) -> Any:
 
 def shift_left(a: Integer, b: Integer) -> Any:
     """`a << b`."""
-    return _binary("shl", a, b)
+    return a << b if type(a) is int and type(b) is int and 0 <= b < 64 else _binary("shl", a, b)
 
 
 def shift_right(a: Integer, b: Integer) -> Any:

@@ -4,15 +4,20 @@ An integer has two forms. `expr` has the user's dtype and wraps. `exact` is the 
 an `index`, which never wraps and which the backends can reason about. Subscripts and extents use
 `exact`, so `row * hidden` cannot overflow. Comparisons, division and casts use it too, unless the
 value may have overflowed and is data: it comes from a load, a bit operation or the program's own cast.
+
+A float that comes from Python floats and integers alone has two forms too. The program never chose
+float32 for it, so where it meets a float64 it is calculated in float64.
 """
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 from zellige import dtypes
-from zellige.dtypes import DType, bool_, float32, index, int32, int64, uint64
+from zellige.dtypes import DType, bool_, float32, float64, index, int32, int64, uint64
 from zellige.errors import DTypeError, ProgramError
 from zellige.ir import Const, Expr, Op, Sum, arith, build, walk
 from zellige.language import tracer
@@ -20,6 +25,7 @@ from zellige.language import tracer
 _LARGEST_INLINE_SIZE = 64
 _LARGEST_COEFFICIENT = 1 << 48
 _LARGEST_EXACT_SIZE = 400
+_EXACT_IN_FLOAT32 = 1 << 24
 
 _RING = frozenset({"add", "sub", "mul"})
 _BITWISE = {"bit_and": "&", "bit_or": "|", "bit_xor": "^", "shl": "<<", "shr": ">>"}
@@ -30,8 +36,10 @@ class Scalar(NamedTuple):
     expr: Expr
     exact: Expr | None
     is_data: bool
-    unwrapped: Scalar | None = None
-    """For a narrow integer that was just shifted left, the int32 that C would have made of it."""
+    wide: Scalar | None = None
+    """What a wider dtype gets instead: that float64, or C's int32 for a narrow integer just shifted left."""
+    may_have_wrapped: bool = False
+    """Whether a narrower part of `expr` may have overflowed, so that only subscripts may use `exact`."""
 
     @property
     def dtype(self) -> DType:
@@ -39,7 +47,8 @@ class Scalar(NamedTuple):
 
     def rewritten(self, rule: walk.ExprRule) -> Scalar:
         """This value, with `rule` applied to each of its forms."""
-        return Scalar(rule(self.expr), self.exact and rule(self.exact), self.is_data)
+        wide = self.wide.rewritten(rule) if self.wide and self.dtype.is_float else None
+        return self._replace(expr=rule(self.expr), exact=self.exact and rule(self.exact), wide=wide)
 
 
 Operand = Scalar | bool | int | float
@@ -61,7 +70,8 @@ def dtype_of(operand: Operand) -> DType:
     if isinstance(operand, bool):
         return bool_
     if isinstance(operand, float):
-        return float32
+        is_lost = 0 < abs(operand) < math.inf and build.round_float(abs(operand), float32) in (0, math.inf)
+        return float64 if is_lost else float32
     for dtype in (int32, int64, uint64):
         if dtype.lowest <= operand <= dtype.highest:
             return dtype
@@ -72,6 +82,9 @@ def promote(a: DType, b: DType) -> DType:
     """The dtype in which values of two dtypes meet."""
     if a == b:
         return a
+    # A power of two without a sign can stand for no result that another type has a part in.
+    if dtypes.float8_e8m0fnu in (a, b) and not any(side.is_float and side.bits > 8 for side in (a, b)):
+        return float32
     if a.is_float != b.is_float:
         return a if a.is_float else b
     if bool_ in (a, b):
@@ -83,22 +96,66 @@ def promote(a: DType, b: DType) -> DType:
     return a if a.kind == "uint" else b
 
 
-def common_dtype(a: Operand, b: Operand) -> DType:
-    return promote(dtype_of(a), dtype_of(b))
+def common_dtype(*operands: Operand) -> DType:
+    """The dtype of a result. A narrow float gives way to a Python integer that it cannot hold."""
+    dtype = functools.reduce(promote, map(dtype_of, operands))
+    literals = (operand for operand in operands if not isinstance(operand, Scalar))
+    return _working_dtype(dtype, *literals)
+
+
+def _working_dtype(dtype: DType, *operands: Operand) -> DType:
+    """`dtype`, or float32 if that is a narrow float which would change an operand."""
+    is_too_narrow = dtype.is_narrow_float and not all(_is_held(operand, dtype) for operand in operands)
+    return float32 if is_too_narrow else dtype
+
+
+def _is_held(value: Operand, dtype: DType) -> bool:
+    """Whether converting to the float `dtype` is sure to keep the value."""
+    if not isinstance(value, Scalar):
+        return build.round_float(value, dtype) == value
+    if value.dtype.is_float:
+        return value.dtype == dtype or (value.dtype.bits < dtype.bits and value.dtype.is_signed)
+    number = meant(value) if _is_index_like(value) else value.expr
+    if number.lo == number.hi:
+        return _is_held(number.lo, dtype)
+    return max(-number.lo, number.hi) <= 2 << dtype.mantissa_bits
+
+
+def _signed_common_dtype(left: Operand, right: Operand) -> DType:
+    """`common_dtype` for an operation that reads signs, so that a Python integer never costs one."""
+    dtype = common_dtype(left, right)
+    if dtype.kind != "uint":
+        return dtype
+    for literal, other in ((left, right), (right, left)):
+        if type(literal) is not int:
+            continue
+        if literal < 0 and dtype.bits < 64:
+            return int64
+        if literal < 0 or (literal > int64.highest and lift(other).expr.lo < 0):
+            raise _out_of_range(literal, dtype_of(other))
+    return dtype
+
+
+def _out_of_range(literal: int, dtype: DType) -> DTypeError:
+    return DTypeError(
+        f"{literal} meets the type {dtype}, which cannot hold it",
+        hint=f"write T.{dtype}({literal}) for the same bits, or cast the other side",
+    )
 
 
 def _in_range(value: Scalar) -> bool:
-    return (
-        value.exact is not None
-        and value.exact.lo >= value.dtype.lowest
-        and value.exact.hi <= value.dtype.highest
-    )
+    return value.exact is not None and not value.may_have_wrapped and build.fits(value.exact, value.dtype)
+
+
+def _may_overflow(value: Scalar) -> bool:
+    """Whether an integer is data, and may have wrapped."""
+    return value.is_data and not _in_range(value)
 
 
 def meant(value: Scalar) -> Expr:
     """The number that an integer stands for outside a subscript, as an index."""
     assert value.exact is not None
-    return value.exact if not value.is_data or _in_range(value) else build.cast(value.expr, index)
+    return build.cast(value.expr, index) if _may_overflow(value) else value.exact
 
 
 def _is_index_like(value: Scalar) -> bool:
@@ -111,8 +168,8 @@ def convert(value: Operand, dtype: DType) -> Scalar:
         return typed(build.const(value, dtype))
     if value.dtype == dtype:
         return value
-    if value.unwrapped is not None and dtype.is_integer and dtype.bits > value.dtype.bits:
-        return convert(value.unwrapped, dtype)
+    if value.wide is not None and dtype.is_float == value.dtype.is_float and dtype.bits > value.dtype.bits:
+        return convert(value.wide, dtype)
     if not _is_index_like(value):
         return typed(build.cast(value.expr, dtype))
     number = meant(value)
@@ -125,6 +182,8 @@ def convert(value: Operand, dtype: DType) -> Scalar:
 def cast(value: Operand, dtype: DType) -> Scalar:
     """A conversion that the program asks for. In a kernel, the result is data of that dtype."""
     result, now = convert(value, dtype), tracer.active.get()
+    if dtype.is_float:
+        return result._replace(wide=None)
     # An int64 constant is how a program asks for wide offsets.
     if now is None or now.launch is None or (dtype == int64 and isinstance(result.expr, Const)):
         return result
@@ -148,11 +207,11 @@ def bound(value: Scalar, bind: Callable[[Expr], Expr]) -> Scalar:
             return build.with_args(expr, tuple(map(without_loads, expr.args)))
         return save(expr)
 
-    value = value._replace(unwrapped=None)
+    value = value._replace(wide=bound(value.wide, bind) if value.wide and value.dtype.is_float else None)
     expr, exact = value.expr, value.exact
     if exact is None:
         stays = not expr.args or (expr.dtype == bool_ and expr.size <= _LARGEST_INLINE_SIZE)
-        return value if stays and not expr.buffers else Scalar(save(expr), None, True)
+        return value if stays and not expr.buffers else value._replace(expr=save(expr), is_data=True)
     if isinstance(exact, Op) and exact.op == "cast" and exact.args[0] == expr and expr.args:
         return typed(save(expr))
     exact = without_loads(exact)
@@ -166,7 +225,30 @@ def bound(value: Scalar, bind: Callable[[Expr], Expr]) -> Scalar:
 
 
 def lift(value: Operand) -> Scalar:
+    if isinstance(value, float):
+        return as_float(value)
     return value if isinstance(value, Scalar) else convert(value, dtype_of(value))
+
+
+def on_floats(rule: Callable[..., Expr], *operands: Operand) -> Scalar:
+    """`rule` of the operands, promoted to a float: to float32, if all are integers."""
+    dtype = common_dtype(*operands)
+    dtype = dtype if dtype.is_float else float32
+
+    def calculated_in(working: DType) -> Scalar:
+        return typed(rule(*(convert(operand, working).expr for operand in operands)))
+
+    result = convert(calculated_in(_working_dtype(dtype, *operands)), dtype)
+    is_chosen = any(isinstance(x, Scalar) and x.dtype.is_float and x.wide is None for x in operands)
+    return result if is_chosen or dtype == float64 else result._replace(wide=calculated_in(float64))
+
+
+def float_operation(name: str, *operands: Operand) -> Scalar:
+    return on_floats(functools.partial(build.op, name), *operands)
+
+
+def as_float(value: Operand) -> Scalar:
+    return on_floats(lambda same: same, value)
 
 
 def truth(value: Operand) -> Expr:
@@ -178,6 +260,8 @@ def truth(value: Operand) -> Expr:
 def _ring_operand(value: Operand, dtype: DType) -> Scalar:
     # An offset stays exact when it meets a 64-bit one.
     if isinstance(value, Scalar) and dtype == int64 and value.dtype == int32 and value.exact is not None:
+        if _may_overflow(value):
+            return Scalar(build.cast(value.expr, dtype), value.exact, True, may_have_wrapped=True)
         return of_index(value.exact, dtype, value.is_data)
     return convert(value, dtype)
 
@@ -195,14 +279,16 @@ def _with_twin(name: str, operands: tuple[Scalar, ...], exact: Expr) -> Scalar:
     if not any(operand.is_data for operand in operands):
         return of_index(exact, dtype)
     expr = build.op(name, *(operand.expr for operand in operands))
-    return Scalar(expr, build.cast(expr, index) if isinstance(expr, Const) else exact, True)
+    if isinstance(expr, Const):
+        return Scalar(expr, build.cast(expr, index), True)
+    return Scalar(expr, exact, True, may_have_wrapped=any(x.may_have_wrapped for x in operands))
 
 
 def binary(name: str, left: Operand, right: Operand) -> Scalar:
     """An operation of `ir.ops.SCALAR` on two operands, after promotion."""
     if name in _BITWISE:
         return _bitwise(name, left, right)
-    dtype = common_dtype(left, right)
+    dtype = common_dtype(left, right) if name in _RING else _signed_common_dtype(left, right)
     if dtype == bool_:
         if name in ("min", "max"):
             return _bitwise("bit_and" if name == "min" else "bit_or", left, right)
@@ -213,7 +299,7 @@ def binary(name: str, left: Operand, right: Operand) -> Scalar:
                 f"{_DIVISIONS[name]} takes integers, got {dtype}",
                 hint="use T.floor(a / b) for the quotient, or T.fmod(a, b) for C's remainder",
             )
-        return typed(build.op(name, convert(left, dtype).expr, convert(right, dtype).expr))
+        return float_operation(name, left, right)
     if name == "div":
         raise DTypeError(
             f"/ on two integers ({dtype_of(left)} and {dtype_of(right)}) is ambiguous",
@@ -234,7 +320,10 @@ def binary(name: str, left: Operand, right: Operand) -> Scalar:
             exact = build.op(name, x, y)
             if any(not side.is_data and not _in_range(side) for side in (a, b)):
                 return of_index(exact, dtype, a.is_data or b.is_data)
-            return _with_twin(name, (a, b), exact)
+            # Algebra on a quotient counts on a divisor that is not zero, and on signs that can be flipped.
+            is_rearranged = name in _DIVISIONS and y.lo <= 0 and exact.args != (x, y)
+            if not (is_rearranged and (a.is_data or b.is_data)):
+                return _with_twin(name, (a, b), exact)
     return typed(build.op(name, a.expr, b.expr))
 
 
@@ -250,13 +339,17 @@ def _bitwise(name: str, left: Operand, right: Operand) -> Scalar:
         fits = type(literal) is int and -(1 << own.bits - 1) <= literal <= own.highest
         if fits and isinstance(other, Scalar) and own.is_integer:
             dtype = own
+    # The type of a count takes neither bits nor the sign from the Python integer that is shifted.
+    if name in ("shl", "shr") and type(left) is int:
+        loses_sign = name == "shr" and left < 0
+        dtype = _signed_common_dtype(left, right) if loses_sign or dtype.bits < int32.bits else dtype
     # Programs that shift every bit out, or widen the result at once, count on C's promotion to int.
     if name == "shl" and type(right) is int and dtype.is_integer and dtype.bits < int32.bits:
         wide = _bitwise(name, convert(left, int32), right)
         if dtype.bits <= right < int32.bits:
             return wide
         narrow = _bitwise(name, left, convert(right, dtype))
-        return narrow if build.fits(meant(wide), dtype) else narrow._replace(unwrapped=wide)
+        return narrow if build.fits(meant(wide), dtype) else narrow._replace(wide=wide)
     if dtype == bool_:
         if logical := {"bit_and": "and", "bit_or": "or", "bit_xor": "ne"}.get(name):
             return typed(build.op(logical, truth(left), truth(right)))
@@ -278,9 +371,26 @@ def _bitwise(name: str, left: Operand, right: Operand) -> Scalar:
     return typed(build.op(name, a.expr, b.expr))
 
 
+def _compared_in(name: str, left: Operand, right: Operand) -> DType:
+    dtype = _working_dtype(common_dtype(left, right), left, right)
+    for literal, other in ((left, right), (right, left)):
+        # C would compare the bits, and Python would never find them equal.
+        if name in ("eq", "ne") and type(literal) is int and literal < 0 and dtype.kind == "uint":
+            raise _out_of_range(literal, dtype)
+        if (
+            dtype.is_float
+            and not isinstance(literal, Scalar)
+            and _EXACT_IN_FLOAT32 <= abs(literal) < math.inf
+        ):
+            rounds = not dtype_of(other).is_float if type(literal) is float else not _is_held(literal, dtype)
+            if rounds:
+                return float64
+    return dtype if dtype.is_float else _signed_common_dtype(left, right)
+
+
 def compare(name: str, left: Operand, right: Operand) -> Scalar:
     """`lt`, `le`, `eq` or `ne`."""
-    dtype = common_dtype(left, right)
+    dtype = _compared_in(name, left, right)
     if dtype == bool_ and name in ("lt", "le"):
         dtype = int32
     a, b = convert(left, dtype), convert(right, dtype)
@@ -293,13 +403,15 @@ def compare(name: str, left: Operand, right: Operand) -> Scalar:
 
 def negate(value: Scalar) -> Scalar:
     if value.dtype.is_float:
-        return typed(build.op("neg", value.expr))
+        return float_operation("neg", value)
     return binary("sub", convert(0, value.dtype), value)
 
 
 def absolute(value: Scalar) -> Scalar:
     if not value.dtype.is_signed:
         return value
+    if value.dtype.is_float:
+        return float_operation("abs", value)
     if value.exact is not None and not value.is_data and _in_range(value):
         magnitude = build.op("abs", value.exact)
         if build.fits(magnitude, value.dtype):
@@ -314,11 +426,14 @@ def invert(value: Scalar) -> Scalar:
 
 
 def select(condition: Expr, then: Operand, otherwise: Operand) -> Scalar:
-    dtype = common_dtype(then, otherwise)
+    dtype = _signed_common_dtype(then, otherwise)
+    if dtype.is_float and not dtype.is_narrow_float:
+        return on_floats(functools.partial(build.select, condition), then, otherwise)
     a, b = convert(then, dtype), convert(otherwise, dtype)
     if isinstance(condition, Const):
         return a if condition.value else b
     if a.exact is None or b.exact is None or (_in_range(a) and _in_range(b) and (a.is_data or b.is_data)):
         return typed(build.select(condition, a.expr, b.expr))
     exact = build.select(condition, a.exact, b.exact)
-    return Scalar(build.select(condition, a.expr, b.expr), exact, a.is_data or b.is_data)
+    expr, may_have_wrapped = build.select(condition, a.expr, b.expr), a.may_have_wrapped or b.may_have_wrapped
+    return Scalar(expr, exact, a.is_data or b.is_data, may_have_wrapped=may_have_wrapped)

@@ -155,9 +155,12 @@ def _on_integers(f: Function, name: str, dtype: DType, *args: Value) -> Value:
     raise AssertionError(f"the CPU backend has no {name} on {dtype}")
 
 
-def divide(f: Function, name: str, signed: bool, a: Value, b: Value) -> Value:
+def divide(f: Function, name: str, signed: bool, a: Value, b: Value, may_be_zero: bool = True) -> Value:
     one = constant(a.type, 1)
-    divisor = f.select(f.compare("eq", b, 0), one, b)
+    is_zero = f.compare("eq", b, 0)
+    divisor = f.select(is_zero, one, b)
+    if may_be_zero and name.endswith("div"):
+        a = f.select(is_zero, zero(a.type), a)
     if not signed:
         return f.binary("udiv" if name.endswith("div") else "urem", a, divisor)
     # Dividing the least integer by -1 traps on x86.

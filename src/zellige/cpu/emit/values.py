@@ -190,7 +190,7 @@ class Values:
                     if is_quotient
                     else f.binary("and", x, b.lo - 1)
                 )
-            return scalars.divide(f, expr.op, a.lo < 0, x, y)
+            return scalars.divide(f, expr.op, a.lo < 0, x, y, may_be_zero=False)
         margin = slack(expr) if self.varies(expr) and not _fits_int32(a, b) else None
         if margin is not None and (pattern := self.pattern(margin)) and max(map(abs, pattern[1])) < 1 << 30:
             # Clamping the shared part keeps the comparison in 32-bit lanes.

@@ -87,12 +87,18 @@ def divide(source: Source, name: str, dtype: DType, args: Sequence[Expr], operan
     if a.lo >= 0 and b.lo >= 0:
         if max(a.hi, b.hi) <= dtypes.uint32.highest:
             unsigned = "unsigned"
-        divisor = f"({unsigned}){y}" if b.lo > 0 else f"max(({unsigned}){y}, ({unsigned})1)"
-        return f"({held})(({unsigned}){x} {symbol} {divisor})"
+        if b.lo > 0:
+            return f"({held})(({unsigned}){x} {symbol} ({unsigned}){y})"
+        # Without a branch, so that a loop can keep the divisor's reciprocal.
+        body = f"return {'(b ? a : 0)' if is_quotient else 'a'} {symbol} max(b, ({unsigned})1);"
+        label = f"{name[-3:]}_{'uint32' if unsigned == 'unsigned' else 'uint64'}"
+        return f"({held})" + call(source.helper(label, unsigned, f"{unsigned} a, {unsigned} b", body), x, y)
     result = f"a {symbol} b"
     if name.startswith("floor"):
         result += f" + (a % b != 0 && (a ^ b) < 0 ? {'-1' if is_quotient else 'b'} : 0)"
-    body = f"if (b == 0 || b == -1) return {f'-({unsigned})a' if is_quotient else 0};\nreturn {result};"
+    body = (
+        f"if (b == 0 || b == -1) return {f'b ? -({unsigned})a : 0' if is_quotient else 0};\nreturn {result};"
+    )
     return call(source.helper(f"{name}_{dtype}", held, f"{held} a, {held} b", body), x, y)
 
 

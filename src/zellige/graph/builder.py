@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from zellige.graph import types, walk
+from zellige.graph.decisions import in_builder
 from zellige.graph.errors import GraphError, GraphTypeError, user_span
 from zellige.graph.module import IRModule
 from zellige.graph.nodes import (
@@ -204,9 +205,11 @@ class BlockBuilder:
         all_attrs = {**({} if private else {"global_symbol": name}), **(attrs or {})}
         opened = _OpenFunction(name, params, all_attrs, pure, Scope(Names()))
         self._open.append(opened)
+        token = in_builder.set(True)
         try:
             yield
         finally:
+            in_builder.reset(token)
             self._open.pop()
         if not opened.is_finished:
             raise GraphError(f"the function {name!r} has no result", hint="end it with emit_func_output")

@@ -1,19 +1,22 @@
 """Dimensions: integers, or expressions over symbols in the normal form of `ir.arith`.
 
 A symbol stands for a size, so it is never negative. `==` means "provably equal"; `compare` also
-tells "provably different" from "unknown".
+tells "provably different" from "unknown". Where a user writes a graph, "unknown" is an error.
 """
 
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
+from numbers import Real
 from typing import Any
 
 from zellige import dtypes, ir
+from zellige.graph.decisions import is_writing, undecidable, user_asks
 from zellige.graph.errors import GraphError, GraphTypeError
 from zellige.ir import arith
 
@@ -65,6 +68,32 @@ class IntImm(PrimExpr, int):
         return int(self)
 
 
+def _undecidable(dim: Dim) -> GraphError:
+    return undecidable(
+        f"the dimension {dim}", 'use T.min or T.max, or pass the choice as an R.Prim("bool") parameter'
+    )
+
+
+def _ordering(holds: Callable[[int, int], bool]) -> Callable[[Any, Any], Any]:
+    def decide(a: Symbolic, b: Any) -> Any:
+        if not isinstance(b, int | Symbolic):
+            return NotImplemented
+        at_least, at_most = (holds(bound, 0) for bound in bounds(a - b))  # type: ignore[operator]
+        if at_least != at_most:
+            raise _undecidable(a)
+        return at_least
+
+    return decide
+
+
+def equal_now(a: Dim, b: Dim) -> bool:
+    """`a == b` in a user's code."""
+    verdict = compare(a, b)
+    if verdict is None and is_writing():
+        raise _undecidable(a if isinstance(a, Symbolic) else b)
+    return bool(verdict)
+
+
 class Symbolic(PrimExpr):
     """A dimension that depends on symbols."""
 
@@ -74,10 +103,21 @@ class Symbolic(PrimExpr):
         self.expr = expr
 
     def __eq__(self, other: object) -> bool:
+        if is_writing() and isinstance(other, Real | Symbolic) and user_asks():
+            return equal_now(self, other if isinstance(other, Symbolic) else math.floor(other))
         return isinstance(other, Symbolic) and self.expr == other.expr
 
     def __hash__(self) -> int:
+        if is_writing() and user_asks():
+            raise _undecidable(self)
         return hash(self.expr)
+
+    def __bool__(self) -> bool:
+        if self.expr.lo <= 0 <= self.expr.hi and user_asks():
+            raise _undecidable(self)
+        return True
+
+    __lt__, __le__, __gt__, __ge__ = map(_ordering, (operator.lt, operator.le, operator.gt, operator.ge))
 
     def __int__(self) -> int:
         raise GraphTypeError(f"the dimension {self} is symbolic and has no value yet")

@@ -1,4 +1,4 @@
-"""The graph IR. Nodes are immutable, and compare and hash by identity.
+"""The graph IR. Nodes are immutable, and compare and hash by identity, except as `decisions` says.
 
 A constructor only builds a node. The type of a call is inferred when it is first asked for.
 """
@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from numbers import Real
 from typing import Any, ClassVar
 
 import numpy as np
@@ -16,6 +17,7 @@ from zellige import dtypes
 from zellige.errors import Span
 from zellige.graph import dims, types
 from zellige.graph.arrays import NDArray
+from zellige.graph.decisions import is_writing, undecidable, user_asks
 from zellige.graph.errors import GraphError, GraphTypeError, user_span
 from zellige.graph.types import (
     OBJECT,
@@ -150,6 +152,44 @@ class Expr(Printable):
         return DTypeOf(self)
 
 
+_IN_THE_GRAPH = (
+    "in the graph, use R.where, R.equal, R.logical_and, R.logical_or, R.logical_not, R.maximum or a script's "
+    "`if`; for the node itself, write `is None` or `a.same_as(b)`"
+)
+
+
+def _equality(name: str, is_equal: bool) -> Callable[[Any, Any], Any]:
+    def compare(self: Data, other: Any) -> Any:
+        if user_asks():
+            if isinstance(other, Data) and is_writing():
+                return Call(Op.get(f"relax.{name}"), (self, other))
+            if isinstance(other, Real | np.generic | dims.Symbolic):
+                raise undecidable(self, f"write R.{name}(x, R.const({other}, dtype))")
+        return (self is other) == is_equal
+
+    return compare
+
+
+class Data(Expr):
+    """A value that exists only when the graph runs."""
+
+    __slots__ = ()
+    __eq__, __ne__ = _equality("equal", True), _equality("not_equal", False)
+    __hash__ = Expr.__hash__
+
+    def __bool__(self) -> bool:
+        if user_asks() and (is_writing() or _may_be_a_condition(self.struct_info)):
+            raise undecidable(self, _IN_THE_GRAPH)
+        return True
+
+
+def _may_be_a_condition(type_: StructInfo | None) -> bool:
+    """Of any other value, as in `matches.get(pattern) or default`, only its presence can be asked."""
+    if not isinstance(type_, TensorStructInfo):
+        return isinstance(type_, PrimStructInfo)
+    return type_.dtype == "bool" or type_.ndim == 0 or set(type_.dims or ()) == {1}
+
+
 def type_of(expr: Expr) -> StructInfo:
     """The type of an expression that must have one."""
     type_ = expr._type or expr.struct_info
@@ -158,7 +198,7 @@ def type_of(expr: Expr) -> StructInfo:
     return type_
 
 
-class Var(Expr):
+class Var(Data):
     """A name bound once. `name_hint` is only for printing."""
 
     __slots__ = ("name_hint",)
@@ -197,7 +237,7 @@ class GlobalVar(Expr):
         return hash(self.name_hint)
 
 
-class Constant(Expr):
+class Constant(Data):
     """A tensor whose data is part of the graph."""
 
     __slots__ = ("_digest", "array")
@@ -247,6 +287,17 @@ class PrimValue(Expr):
             self._type = PrimStructInfo(value=value)
             self.value = self._type.value
 
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, PrimValue | Real | dims.Symbolic) or not user_asks():
+            return self is other
+        a, b = self.value, other.value if isinstance(other, PrimValue) else other
+        return a == b if isinstance(a, Real) and isinstance(b, Real) else dims.equal_now(a, b)
+
+    __hash__ = Expr.__hash__
+
+    def __bool__(self) -> bool:
+        return not user_asks() or (self.value > 0 or self.value < 0)
+
 
 class ShapeExpr(Expr):
     __slots__ = ("dims",)
@@ -268,8 +319,15 @@ class ShapeExpr(Expr):
     def __len__(self) -> int:
         return len(self.dims)
 
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, ShapeExpr | tuple | list) or not user_asks():
+            return self is other
+        return len(self) == len(other) and all(map(dims.equal_now, self, map(dims.as_dim, other)))
+
+    __hash__ = Expr.__hash__
+
     def __bool__(self) -> bool:
-        return True
+        return bool(self.dims) or not user_asks()
 
 
 class StringImm(Expr):
@@ -362,7 +420,7 @@ def as_expr(value: Any) -> Expr:
     )
 
 
-class Call(Expr):
+class Call(Data):
     __slots__ = ("args", "attrs", "op", "sinfo_args", "span")
 
     def __init__(
@@ -420,10 +478,10 @@ class Tuple(Expr):
         return len(self.fields)
 
     def __bool__(self) -> bool:
-        return True
+        return bool(self.fields) or not user_asks()
 
 
-class TupleGetItem(Expr):
+class TupleGetItem(Data):
     __slots__ = ("index", "tuple_value")
 
     def __init__(self, tuple_value: Any, index: int) -> None:
@@ -506,7 +564,7 @@ def _sequence(body: Any) -> SeqExpr:
     return body if isinstance(body, SeqExpr) else SeqExpr((), body)
 
 
-class If(Expr):
+class If(Data):
     __slots__ = ("cond", "false_branch", "true_branch")
 
     def __init__(self, cond: Any, true_branch: Any, false_branch: Any) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from zellige import dtypes
 from zellige.graph import types
+from zellige.graph.decisions import undecidable
 from zellige.graph.errors import GraphTypeError, user_span
 from zellige.graph.nodes import Call, Expr, ExternFunc, Op, PrimValue, Tuple, as_expr
 from zellige.graph.ops.registry import Mismatch, call, declared_type, rule, shaped, tensor
@@ -153,3 +154,14 @@ class DTypeOf:
 
     def __str__(self) -> str:
         return getattr(self._expr.struct_info, "dtype", "")
+
+    def __eq__(self, other: object) -> bool:
+        return self._name() == (other._name() if isinstance(other, DTypeOf) else types.dtype_name(other))
+
+    def __hash__(self) -> int:
+        return hash(self._name())
+
+    def _name(self) -> str:
+        if not str(self):
+            raise undecidable(f"the dtype of {self._expr}", "declare it in R.Tensor")
+        return str(self)

@@ -35,8 +35,8 @@ _BINARY: dict[type, Callable[[Any, Any], Any]] = {
     ast.LtE: operator.le,
     ast.Gt: operator.gt,
     ast.GtE: operator.ge,
-    ast.Eq: conditions.equal,
-    ast.NotEq: conditions.not_equal,
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
 }
 _ARITHMETIC = (int, float, dims.Symbolic, Expr)
 _DECORATORS = frozenset({"function", "ir_module", "prim_func", "rewriter"})
@@ -196,10 +196,7 @@ class Evaluator:
                 raise ScriptError(f"the keyword {keyword.arg!r} is given twice")
             value = self.value(keyword.value, depth)
             named.update({keyword.arg: value} if keyword.arg else value)
-        args = self.values(node.args, depth)
-        for compared in args if callee is max or callee is min else ():
-            conditions.known_now(compared)
-        result = callee(*args, **named)
+        result = callee(*self.values(node.args, depth), **named)
         if type(result) is PrimFunc and result.program is None:
             return self.kernels.get(result.name, result)
         return result

@@ -26,7 +26,7 @@ from zellige.graph.nodes import (
 )
 from zellige.graph.script import relax as R
 from zellige.graph.script import tir
-from zellige.graph.script.conditions import known_now
+from zellige.graph.script.conditions import is_true
 from zellige.graph.script.evaluator import (
     Evaluator,
     Unavailable,
@@ -240,7 +240,7 @@ class FunctionParser:
     def conditional(self, statement: ast.If) -> None:
         cond = self.value(statement.test)
         if not isinstance(cond, Expr):
-            self.statements(statement.body if known_now(cond) else statement.orelse)
+            self.statements(statement.body if is_true(cond) else statement.orelse)
             return
         if not statement.orelse:
             raise ScriptError("an `if` on a graph value needs an `else`")

@@ -1,0 +1,34 @@
+"""When Python asks a graph value or a dimension for its truth, its equality or its hash.
+
+The compiler means the node, and so does a user who inspects a graph. A user who writes one means the
+value, which is known only at run time. So the answer depends on who asks, and on whether a function is open.
+"""
+
+from __future__ import annotations
+
+import sys
+from contextvars import ContextVar
+
+from zellige.graph.errors import GraphError, GraphTypeError, ScriptError, script_line, user_span
+
+in_builder: ContextVar[bool] = ContextVar("zellige.graph.in_builder", default=False)
+
+_RUN_THE_USERS_EXPRESSIONS = frozenset(
+    f"zellige.graph.script.{name}" for name in ("conditions", "evaluator", "tir")
+)
+
+
+def is_writing() -> bool:
+    """Whether a script is being read, or a `BlockBuilder` has a function open."""
+    return in_builder.get() or script_line.get() is not None
+
+
+def user_asks() -> bool:
+    """Whether it is the user's code that led Python to the special method that calls this."""
+    module = sys._getframe(2).f_globals.get("__name__", "")
+    return not module.startswith("zellige.") or module in _RUN_THE_USERS_EXPRESSIONS
+
+
+def undecidable(what: object, hint: str) -> GraphError:
+    kind = GraphTypeError if script_line.get() is None else ScriptError
+    return kind(f"{what} is known only at run time, so Python cannot decide on it", user_span(), hint=hint)

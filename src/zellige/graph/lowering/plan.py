@@ -144,6 +144,13 @@ class Placement:
             self._kernels[key] = uncompiled(program, None, targets.parse(self.target), options)
         return self._kernels[key]
 
+    def length_limit(self, step: Step, sizes: Mapping[Symbol, int]) -> tuple[Dim, int] | None:
+        """A length, and the most of it for which the kernel for `sizes` sums accurately."""
+        if step.formula is None:
+            return None
+        schedule = schedules.choose_schedule(step.formula, sizes, self.machine)
+        return schedules.length_limit(step.formula, schedule, self.machine)
+
     def constant(self, constant: Constant) -> torch.Tensor:
         if constant not in self._constants:
             self._constants[constant] = to_torch(constant.array).to(self.device)

@@ -17,6 +17,7 @@ from zellige.graph.lowering.scalars import DISCONTINUOUS, FUNCTIONS
 from zellige.graph.lowering.schedules import Tile
 from zellige.graph.types import widened
 from zellige.kernels._attention import programs as attention_programs
+from zellige.kernels._long_sums import sum_in_runs
 from zellige.kernels._matmul import programs as matmul_programs
 from zellige.language import program, values
 
@@ -208,6 +209,7 @@ class _RowBlock:
         self.tracer, self.tile, self.first_row, self.terms = tracer, tile, first_row, formula.terms
         self.length, self.is_across = tracer.size(formula.extents[-1]), formula.kind == "columns"
         self.is_whole = isinstance(self.length, int) and self.length <= tile.cols
+        self.steps = T.ceildiv(self.length, tile.cols)
         self.varies: list[bool] = []
         for term in self.terms:
             place = (
@@ -252,7 +254,7 @@ class _RowBlock:
             if sweep < len(terms):
                 self.reduce(sweep, kept)
             else:
-                for i, _, column, element in self.sweep():
+                for i, _, column, element in self.sweep(0, self.steps):
                     outputs[-1][1][self.first_row + i, column] = element.value(root)
         if stored := [(number, out) for number, out in outputs if len(out.shape) == 1]:
             for i in T.Parallel(self.tile.rows):
@@ -274,11 +276,11 @@ class _RowBlock:
     def fragment(self, dtype: str) -> Any:
         return T.alloc_fragment(self.ordered(self.tile.rows, self.tile.cols), dtype)
 
-    def sweep(self) -> Iterable[tuple[Any, Any, Any, _Element]]:
-        for chunk in [0] if self.is_whole else T.serial(T.ceildiv(self.length, self.tile.cols)):
+    def sweep(self, first: Any, count: Any) -> Iterable[tuple[Any, Any, Any, _Element]]:
+        for step in [0] if self.is_whole else T.serial(count):
             for major, minor in T.Parallel(*self.ordered(self.tile.rows, self.tile.cols)):
                 i, j = self.ordered(major, minor)
-                column = chunk * self.tile.cols + j
+                column = (first + step) * self.tile.cols + j
                 yield i, j, column, self.tracer.at(self.first_row + i, column, self.held(i, j))
 
     def hoist(self, number: int) -> None:
@@ -294,15 +296,22 @@ class _RowBlock:
         tiles = {n: self.fragment(widened(self.terms[n].dtype)) for n in kept}
         is_ragged = not isinstance(self.length, int) or self.length % self.tile.cols or not self.length
         combine = FUNCTIONS[{"sum": "add", "max": "maximum", "min": "minimum"}[name]]
-        if not self.is_whole:
-            T.fill(partial, identity)
-        for i, j, column, element in self.sweep():
-            place = self.ordered(i, j)
-            for n, tile in tiles.items():
-                tile[place] = element.argument(n)
-            value = element.argument(source).astype(wide)
-            value = T.Select(column < self.length, value, identity) if is_ragged else value
-            partial[place] = value if self.is_whole else combine(partial[place], values.pin(value, "t"))
+
+        def add(first: Any, count: Any) -> None:
+            for i, j, column, element in self.sweep(first, count):
+                place = self.ordered(i, j)
+                for n, tile in tiles.items():
+                    tile[place] = element.argument(n)
+                value = element.argument(source).astype(wide)
+                value = T.Select(column < self.length, value, identity) if is_ragged else value
+                partial[place] = value if self.is_whole else combine(partial[place], values.pin(value, "t"))
+
+        if name == "sum" and self.tile.run:
+            sum_in_runs([partial], self.steps, self.tile.run, add)
+        else:
+            if not self.is_whole:
+                T.fill(partial, identity)
+            add(0, self.steps)
         options = {"nan_propagate": True} if name != "sum" and dtypes.parse(dtype).is_float else {}
         getattr(T, f"reduce_{name}")(partial, result, dim=0 if self.is_across else 1, **options)
         self.per_row[number] = result

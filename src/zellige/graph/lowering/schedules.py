@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from zellige import dtypes
 from zellige.graph import dims
 from zellige.graph.dims import Dim, Symbol
 from zellige.graph.lowering.formulas import Formula
+from zellige.graph.types import widened
 from zellige.kernels._attention import schedules as attention_schedules
 from zellige.kernels._machines import Machine
 from zellige.kernels._matmul import schedules as matmul_schedules
 from zellige.kernels.utils import align, ceil_div, next_power_of_two
 
 _LONGEST_HELD_ROW = 16384
+_LONGEST_CHAIN = 1024
 _FEW_ROWS = 64
 _ROW_MULTIPLE_BYTES = 32
 """Over the size of an element: a CPU's matrix units take narrow operands 16 rows at a time."""
@@ -35,6 +37,8 @@ class Tile(NamedTuple):
     threads: int = 128
     seams: tuple[int, ...] = ()
     """Columns that split the tile into loops of their own, in which no element has to choose."""
+    run: int = 0
+    """The number of steps along a row after which its sums move to float64, or 0."""
 
 
 def _rows_for(area: int, cols: int, rows: Dim) -> int:
@@ -150,4 +154,20 @@ def choose_schedule(formula: Formula, sizes: Mapping[Symbol, int], machine: Mach
         return _matmul_schedule(formula, sizes, machine)
     if formula.kind == "attention":
         return _attention_schedule(formula, sizes, machine)
-    return _pointwise_tile(formula, machine) if formula.kind == "pointwise" else _row_tile(formula, machine)
+    if formula.kind == "pointwise":
+        return _pointwise_tile(formula, machine)
+    limit = length_limit(formula, tile := _row_tile(formula, machine), machine)
+    return tile._replace(run=_LONGEST_CHAIN) if limit and _rounded(limit[0], sizes) > limit[1] else tile
+
+
+def length_limit(formula: Formula, schedule: Any, machine: Machine) -> tuple[Dim, int] | None:
+    """The length of the formula's sums, and the most at which `schedule` is accurate, if it may be more."""
+    if formula.kind == "matmul":
+        first = formula.arrays[0]
+        length = first.shape[-2 if formula.attr[0] else -1]
+        most = matmul_schedules.deepest_sum(machine, dtypes.parse(first.dtype).bytes, schedule)
+    elif any(term.attr == "sum" and widened(term.dtype) == "float32" for term in formula.terms):
+        length, most = formula.extents[-1], _LONGEST_CHAIN * schedule.cols
+    else:
+        return None
+    return None if schedule.run or dims.bounds(length)[1] <= most else (length, most)

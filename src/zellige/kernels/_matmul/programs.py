@@ -1,6 +1,6 @@
 """Matrix products as macros that open their own kernels, with any per-element epilogue.
 
-A schedule (`Tiles` or `Sweep`) changes speed only: each is right for every shape.
+A schedule (`Tiles` or `Sweep`) is right for every shape, and accurate up to its `deepest_sum`.
 """
 
 import math
@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import zellige.language as T
+from zellige.kernels._long_sums import sum_in_runs
 from zellige.kernels._matmul.schedules import Schedule, Sweep, Tiles
 
 Epilogue = Callable[[Any, tuple[Any, ...], Any, Any], Any]
@@ -136,14 +137,17 @@ def _in_tiles(a: Operand, b: Operand, out: Any, tiles: Tiles, epilogue: Epilogue
         factors = a._replace(buffer=a_tile), b._replace(buffer=b_tile)
         left, right = factors[::-1] if tiles.swapped else factors
         T.use_swizzle(_SWIZZLE_PANEL, enable=tiles.splits == 1 and tiles.rows > 64)
-        T.clear(acc)
-        for step in T.Pipelined(steps, num_stages=tiles.stages):
-            T.copy(a.at(batch, row0, (first_step + step) * tiles.depth), a_tile)
-            T.copy(b.at(batch, col0, (first_step + step) * tiles.depth), b_tile)
-            if tiles.in_halves:
-                _add_product_of_halves(left, right, acc, tiles.depth)
-            else:
-                T.gemm(left.buffer, right.buffer, acc, not left.is_inner_last, right.is_inner_last)
+
+        def add(first: Any, count: Any) -> None:
+            for step in T.Pipelined(count, num_stages=tiles.stages):
+                T.copy(a.at(batch, row0, (first_step + first + step) * tiles.depth), a_tile)
+                T.copy(b.at(batch, col0, (first_step + first + step) * tiles.depth), b_tile)
+                if tiles.in_halves:
+                    _add_product_of_halves(left, right, acc, tiles.depth)
+                else:
+                    T.gemm(left.buffer, right.buffer, acc, not left.is_inner_last, right.is_inner_last)
+
+        sum_in_runs([acc], steps, tiles.run, add)
         store_tile([acc], out, batch, row, col0, tiles, epilogue)
 
 
@@ -158,17 +162,19 @@ def _in_sweeps(a: Operand, b: Operand, out: Any, sweep: Sweep, epilogue: Epilogu
         first_step = batch[0] * steps if sweep.splits > 1 else 0
         row0, col0, shape = row * sweep.rows, col * sweep.cols, b.ordered(sweep.cols, sweep.depth)
         sums = [T.alloc_fragment(shape, wide) for _ in range(sweep.rows)]
-        for partial in sums:
-            T.clear(partial)
-        for step in T.serial(steps):
-            for major, minor in T.Parallel(*shape):
-                j, k = b.ordered(major, minor)
-                first = (first_step + step) * sweep.terms * sweep.depth + k
-                inners = [first + term * sweep.depth for term in range(sweep.terms)]
-                weights = [T.cast(b.at(batch, col0 + j, inner), wide) for inner in inners]
-                for i, partial in enumerate(sums):
-                    values = [T.cast(a.at(batch, row0 + i, inner), wide) for inner in inners]
-                    partial[major, minor] = sum(map(operator.mul, values, weights), partial[major, minor])
+
+        def add(first: Any, count: Any) -> None:
+            for step in T.serial(count):
+                for major, minor in T.Parallel(*shape):
+                    j, k = b.ordered(major, minor)
+                    start = (first_step + first + step) * sweep.terms * sweep.depth + k
+                    inners = [start + term * sweep.depth for term in range(sweep.terms)]
+                    weights = [T.cast(b.at(batch, col0 + j, inner), wide) for inner in inners]
+                    for i, partial in enumerate(sums):
+                        values = [T.cast(a.at(batch, row0 + i, inner), wide) for inner in inners]
+                        partial[major, minor] = sum(map(operator.mul, values, weights), partial[major, minor])
+
+        sum_in_runs(sums, steps, sweep.run, add)
         for i, partial in enumerate(sums):
             total = T.alloc_fragment((sweep.cols,), wide)
             T.reduce_sum(partial, total, dim=int(b.is_inner_last))

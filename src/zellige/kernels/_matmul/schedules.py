@@ -7,7 +7,7 @@ token counts together need only a handful of kernels.
 import functools
 import math
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from zellige.kernels._machines import Machine
 from zellige.kernels.utils import align, ceil_div, next_power_of_two
@@ -21,6 +21,7 @@ class Tiles(NamedTuple):
     With `in_halves`, each float32 factor is taken as the sum of two tfloat32, which tensor cores multiply.
     With `in_tf32`, it is taken as one.
     If `shifted`, the last tile loads some of its neighbour's rows again rather than zeros past the edge.
+    `run` is the number of steps after which the sums move to float64, or 0.
     """
 
     rows: int
@@ -34,12 +35,13 @@ class Tiles(NamedTuple):
     in_halves: bool = False
     shifted: bool = False
     in_tf32: bool = False
+    run: int = 0
 
 
 class Sweep(NamedTuple):
     """A block takes dot products of a few rows with `cols` columns.
 
-    It keeps `depth` sums for each product, and a step adds `terms` terms to each sum.
+    It keeps `depth` sums for each product, and a step adds `terms` terms to each sum. `run` is as in `Tiles`.
     """
 
     rows: int
@@ -48,6 +50,7 @@ class Sweep(NamedTuple):
     threads: int = 128
     splits: int = 1
     terms: int = 1
+    run: int = 0
 
 
 Schedule = Tiles | Sweep
@@ -70,6 +73,9 @@ ROW_BYTES = 128
 _MOST_STAGES = 8
 _FEW_ROWS = (8, 16, 32, 48, 64, 96)
 _WARP = 32
+_LONGEST_CHAIN, _SHORT_CHAIN = 2**14, 2**10
+"""How many additions one float32 sum may take: at most, and where fewer cost nothing."""
+_TERMS_OF_A_TENSOR_CORE = 16
 _CPU_ROWS = (8, 16, 32, 48, 64, 96, 128, 192, 256)
 _CPU_PACKING_ROWS = 24
 """Packing a tile of B takes about as long as multiplying it by this many rows."""
@@ -241,14 +247,36 @@ def _cpu_sweep(machine: Machine, problem: Problem) -> Sweep:
     return Sweep(rows, _even_parts(problem.n, most_cols, 32), 1, terms=8 if rows == 1 else 4)
 
 
+def deepest_sum(machine: Machine, in_bytes: int, schedule: Schedule) -> int:
+    """The length of the summed axis up to which `schedule` is accurate without runs."""
+    if isinstance(schedule, Sweep):
+        return max(_LONGEST_CHAIN, _SHORT_CHAIN * schedule.depth) * schedule.splits
+    adds_many = machine.is_gpu and (in_bytes <= 2 or schedule.in_halves or schedule.in_tf32)
+    return _LONGEST_CHAIN * (_TERMS_OF_A_TENSOR_CORE if adds_many else 1) * schedule.splits
+
+
+def _with_runs(machine: Machine, problem: Problem, schedule: Schedule) -> Schedule:
+    if problem.k <= (deepest := deepest_sum(machine, problem.in_bytes, schedule)):
+        return schedule
+    if isinstance(schedule, Sweep):
+        return schedule._replace(run=_SHORT_CHAIN // schedule.terms)
+    return schedule._replace(
+        run=deepest // schedule.splits * _SHORT_CHAIN // _LONGEST_CHAIN // schedule.depth
+    )
+
+
 @functools.lru_cache(maxsize=4096)
 def choose(machine: Machine, *sizes: int) -> Schedule:
     """The schedule for `Problem(*sizes)`."""
     problem = Problem(*sizes)  # type: ignore[arg-type]
     problem = problem._replace(m=max(problem.m, 1), n=max(problem.n, 1), batches=max(problem.batches, 1))
+    with_runs = functools.partial(_with_runs, machine, problem)
     if not machine.is_gpu:
-        return _cpu_sweep(machine, problem) if problem.m <= 4 else cpu_tiles(machine, problem)
+        return with_runs(_cpu_sweep(machine, problem) if problem.m <= 4 else cpu_tiles(machine, problem))
     is_matvec = problem.m == 1 and problem.transpose_b and problem.k * problem.in_bytes >= 512
     if is_matvec or (problem.m <= 4 and problem.in_bytes > 2):
-        return gpu_sweep(machine, problem)
-    return min(candidates(machine, problem), key=functools.partial(estimate_us, machine, problem))
+        return with_runs(gpu_sweep(machine, problem))
+    every: Iterable[Any] = map(with_runs, candidates(machine, problem))
+    # Runs triple the registers that the sums take.
+    fitting = (tiles for tiles in every if not tiles.run or tiles.rows * tiles.cols <= 64 * tiles.threads)
+    return min(fitting, key=functools.partial(estimate_us, machine, problem))

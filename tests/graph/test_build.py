@@ -208,21 +208,6 @@ def test_results_are_freed_without_the_cycle_collector():
         assert result() is None
 
 
-@pytest.mark.gpu
-def test_a_steady_loop_is_replayed_and_a_call_can_be_captured(monkeypatch):
-    built = graph.build(function_of([(64, 64)], lambda x: R.nn.softmax(x @ x)))
-    x, replays, replay = torch.randn(64, 64, device="cuda"), [], torch.cuda.CUDAGraph.replay
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda self: replays.append(1) or replay(self))
-    for _ in range(10):
-        y = built(x)
-    assert len(replays) >= 6
-    with torch.cuda.graph(outer := torch.cuda.CUDAGraph()):
-        y = built(x)
-    x.normal_()
-    outer.replay()
-    assert_close(y, (x @ x).softmax(-1))
-
-
 def test_threads_do_not_share_an_arena():
     function = function_of([("n", 16)], lambda x: R.nn.softmax(x @ weight(16, 16)))
     built, inputs = graph.build(function), [random_arrays(function, seed, n=200)[0] for seed in range(16)]

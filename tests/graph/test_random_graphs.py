@@ -85,7 +85,7 @@ def random_function(seed, length=10):
                     shape = value.struct_info.dims
             except (TypeError, ValueError, IndexError):
                 continue
-            if shape and not unproved and 0 not in shape:
+            if shape and not unproved and not any(isinstance(dim, int) and dim == 0 for dim in shape):
                 values.append(value)
         return values[-1], *rng.sample(values, 2)
 

@@ -75,3 +75,18 @@ def test_a_drawing_marks_fused_groups():
     fused = graph.FuseOpsByPattern(stock.FUSIONS)(layer())
     assert "fused: zellige.matmul_bias_activation" in shapes_in(fused._repr_svg_())[1]
     assert "matmul_add_relu" in shapes_in(graph.build(layer())._repr_svg_())[1]
+
+
+def test_version_1_with_its_index_kernels_is_built():
+    built = graph.build(graph.load(FIXTURE.with_name("embedding_v1.safetensors")))
+    embedded, indexed = built(np.array([2, 0]), np.array([-1, 1]))
+    assert (embedded.tolist(), indexed.tolist()) == ([[4, 5], [0, 1]], [[4, 5], [2, 3]])
+    with pytest.raises(RuntimeError, match="out of range"):
+        built(np.array([-1, 0]), np.array([0, 0]))
+
+
+def test_version_1_keeps_its_splits_into_one_part_as_tuples():
+    first, (second,) = graph.evaluate(
+        graph.load(FIXTURE.with_name("split_v1.safetensors")), np.ones(2, "float32")
+    )
+    assert first.tolist() == second.tolist() == [1, 1]

@@ -11,10 +11,10 @@ import hashlib
 import json
 import os
 import struct
-from pathlib import Path
 from typing import Any
 
 from zellige.errors import ZelligeError
+from zellige.runtime.files import write_whole
 
 FORMAT_VERSION = 1
 
@@ -53,13 +53,7 @@ def write(path: str | os.PathLike[str], manifest: dict[str, Any], blobs: Blobs) 
     digest = hashlib.sha256(header)
     for part in (text, *blobs.places):
         digest.update(part)
-    draft = Path(f"{os.fspath(path)}.{os.urandom(8).hex()}.part")
-    try:
-        with draft.open("wb") as file:
-            file.writelines([header, digest.digest(), text, *blobs.places])
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    write_whole(path, [header, digest.digest(), text, *blobs.places])
 
 
 def read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], memoryview]:

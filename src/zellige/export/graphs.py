@@ -1,7 +1,7 @@
 """A built graph's record in an export: its launches, its constants, and the kernels for some sizes.
 
-Every kernel of a site is right for all sizes. So a loaded graph takes any size that the original does,
-and uses the kernels of the nearest sizes that the original had run.
+A loaded graph takes any size that the original does, and uses the kernels of the nearest sizes that the
+original had run. Where such a kernel's sums would grow too long for it, a second one takes over.
 """
 
 from __future__ import annotations
@@ -22,12 +22,13 @@ from zellige.export.container import Blobs, ExportError, blob
 from zellige.export.processors import Processor
 from zellige.export.programs import Decoder, Encoder
 from zellige.graph import dims, types
-from zellige.graph.arrays import to_numpy, to_torch
+from zellige.graph.lowering import arguments
 from zellige.graph.lowering.executable import Executable, Segment, remember
 from zellige.graph.lowering.launches import Address, Array, Launches, Layout, Site
 from zellige.graph.lowering.plan import Placement
 from zellige.graph.module import entry_of
 from zellige.graph.nodes import Constant, Function, Tuple, Var
+from zellige.graph.ops.checks import unmet
 from zellige.ir import arith
 from zellige.runtime.arrays import Device
 from zellige.runtime.signature import Signature
@@ -99,16 +100,34 @@ def record(
     placement = placement or Placement(str(processor.target), place)
     usual = tuple(min(_USUAL_SIZE, symbol.expr.hi) for symbol in segment.symbols)
     numbers: dict[JITKernel, int] = {}
-    choices = []
+    choices, limits = [], list[Any]()
     for sizes in dict.fromkeys(sizes for _, sizes in runs) or [usual]:
         values = dict(zip(segment.symbols, sizes, strict=True))
         chosen = (placement.kernel(step, values) for step in plan.site_steps)
         choices.append([sizes, [numbers.setdefault(kernel, len(numbers)) for kernel in chosen]])
+        limits.append([])
+        for site, step in enumerate(plan.site_steps):
+            if limit := placement.length_limit(step, values):
+                longest = {**values, **{symbol: symbol.expr.hi for symbol in dims.symbols(limit[0])}}
+                kernel = numbers.setdefault(placement.kernel(step, longest), len(numbers))
+                limits[-1].append((site, dims.unwrap(limit[0]), limit[1], kernel))
+    equal, requirements = list(source.assumed), segment.general.requirements
+
+    def assume(wanted: dims.Dim, found: dims.Dim) -> bool:
+        equal.append((wanted, found))
+        return True
+
+    declared = function.ret_struct_info
+    if function.checks_result and not types.fits(source.results[-1].struct_info, declared, assume):
+        raise _refuse(f"it is declared to return {declared}, and never does")
     shapes = {
         "interface": _interface(function, entry_of(built.module)),
         "symbols": [symbol.expr for symbol in segment.symbols],
-        "equal": [(dims.unwrap(a), dims.unwrap(b)) for a, b in source.assumed],
-        "extents": [dims.unwrap(dim) for dim in segment.general.doubtful_extents],
+        "equal": [(dims.unwrap(a), dims.unwrap(b)) for a, b in equal],
+        # Slacks go first, so that each has its text. A reader that knows none still checks them.
+        "extents": [*map(dims.unwrap, [*(r.slack for r in requirements), *segment.general.doubtful_extents])],
+        "required": [requirement.text for requirement in requirements],
+        "limits": limits,
         "layout": [getattr(plan.layout, name) for name in ("results", "slots_bytes", "sites", "calls")],
     }
     return {
@@ -167,6 +186,9 @@ class StoredGraph:
         def size(expr: ir.Expr) -> int:
             return signature.evaluator(expr)(values)
 
+        for slack, text in zip(shapes["extents"], shapes.get("required", ()), strict=False):
+            if size(slack) < 0:
+                raise unmet(text, {var.name: size(var) for var in slack.vars})
         for a, b in shapes["equal"]:
             if size(a) != size(b):
                 raise ArgumentError(
@@ -180,7 +202,12 @@ class StoredGraph:
             pairs = zip(choice[0], map(size, shapes["symbols"]), strict=True)
             return sum(abs(math.log((a + 1) / (b + 1))) for a, b in pairs)
 
-        _, chosen = min(self._stored["choices"], key=distance)
+        choices = self._stored["choices"]
+        nearest = choices.index(min(choices, key=distance))
+        chosen = list(choices[nearest][1])
+        for site, length, most, kernel in shapes["limits"][nearest] if "limits" in shapes else ():
+            if size(length) > most:
+                chosen[site] = kernel
         device = torch.device(str(place))
         if device not in self._constants:
             self._constants[device] = [each.to(device) for each in self._constants[torch.device("cpu")]]
@@ -190,19 +217,17 @@ class StoredGraph:
         )
 
     def __call__(self, *args: Any) -> Any:
-        is_numpy = bool(args) and all(isinstance(arg, np.ndarray) for arg in args)
-        given = [to_torch(arg) if isinstance(arg, np.ndarray) else arg for arg in args]
-        for arg in given:
-            if type(arg) not in (torch.Tensor, torch.nn.Parameter):
+        return arguments.call(self._run, args)
+
+    def _run(self, tensors: list[Any], device: torch.device | None) -> Any:
+        for arg in tensors:
+            if type(arg) is not torch.Tensor:
                 raise ArgumentError(f"expected torch tensors or NumPy arrays, got {type(arg).__name__}")
-        tensors = [tensor.resolve_neg().contiguous() for tensor in given]
-        key = tuple([(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors])
+        key = device, *[(tensor.shape, tensor.dtype) for tensor in tensors]
         launches = self._launches.get(key) or remember(self._launches, key, self._prepare(tensors))
         results = iter(launches([tensors[position] for position in self._stored["inputs"]]))
 
         def assemble(structure: Any) -> Any:
-            if structure is not None:
-                return tuple(map(assemble, structure))
-            return to_numpy(next(results)) if is_numpy else next(results)
+            return next(results) if structure is None else tuple(map(assemble, structure))
 
         return assemble(self._stored["structure"])

@@ -7,6 +7,7 @@ Decoding calls only the constructors that are listed here.
 from __future__ import annotations
 
 import dataclasses
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -38,6 +39,8 @@ def _fields(node: Any) -> tuple[str, dict[str, Any]]:
             return "Sum", named("terms", "offset")
         case ir.Load():
             return "Load", named("buffer", "indices")
+        case Span():  # The folders would tell of the machine that made the file.
+            return "Span", {**named("line", "caller"), "file": os.path.basename(node.file)}
         case ir.Buffer():
             return "Buffer", named("name", "dtype", "shape", "strides", "scope", "base", "span")
     if _RECORDS.get(type(node).__name__) is not type(node):

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from zellige import dtypes
+from zellige.errors import ArgumentError
 
 
 class Device(NamedTuple):
@@ -35,7 +36,7 @@ def is_torch(value: object) -> bool:
 
 def to_numpy(tensor: Any) -> np.ndarray:
     """A torch tensor's values, which share its memory if it is on the host."""
-    tensor, dtype = tensor.detach().cpu(), dtypes.parse(tensor.dtype)
+    tensor, dtype = tensor.detach().cpu().resolve_neg(), dtypes.parse(tensor.dtype)
     if dtype.is_narrow_float and dtype != "float16":
         return tensor.view(dtypes.unsigned(dtype.bits).as_torch()).numpy().view(dtype.as_numpy())
     return tensor.numpy()
@@ -87,6 +88,10 @@ class NDArray:
 
     def copyfrom(self, source: Any) -> NDArray:
         values = NDArray(source).numpy(copy=False)
+        if isinstance(source, NDArray) and source.dtype != self.dtype:
+            raise ArgumentError(f"copyfrom: expected an array of {self.dtype}, got {source.dtype}")
+        if values.shape != self.shape:
+            raise ArgumentError(f"copyfrom: expected an array of shape {self.shape}, got {values.shape}")
         if is_torch(self.data):
             self.data.copy_(to_torch(values))
         else:

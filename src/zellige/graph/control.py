@@ -153,7 +153,10 @@ class Interpreter:
     def call(self, function: Function, args: Sequence[Any], outer: Environment | None = None) -> Any:
         environment = dict(outer or {})
         self.enter(function, args, environment)
-        return self.sequence(function.body, environment)
+        result = self.sequence(function.body, environment)
+        if function.checks_result:
+            (result,) = conform([("the returned value", result, function.ret_struct_info)], environment)
+        return result
 
     def sequence(self, sequence: SeqExpr, environment: Environment) -> Any:
         for binding in sequence.bindings:

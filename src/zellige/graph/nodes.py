@@ -584,7 +584,7 @@ class If(Data):
 class Function(Expr):
     """A function. It is public when it has the attribute `global_symbol`."""
 
-    __slots__ = ("attrs", "body", "is_pure", "params", "ret_struct_info")
+    __slots__ = ("attrs", "body", "checks_result", "is_pure", "params", "ret_struct_info")
 
     def __init__(
         self,
@@ -605,7 +605,10 @@ class Function(Expr):
         except GraphTypeError:  # Normalising types the body's variables, or reports the mistake.
             inferred = OBJECT
         declared = types.as_type(ret_struct_info or ret_ty or OBJECT)
-        self.ret_struct_info = inferred if types.fits(inferred, declared) else declared
+        is_proven = types.fits(inferred, declared)
+        self.ret_struct_info = inferred if is_proven else declared
+        # TVM's own programs annotate a tuple as R.Tensor, which says nothing about it.
+        self.checks_result = not is_proven and type(inferred) in (type(declared), types.ObjectStructInfo)
         self._type = FuncStructInfo(param_types, self.ret_struct_info, self.is_pure)
 
     @property

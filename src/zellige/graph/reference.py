@@ -13,12 +13,13 @@ import numpy as np
 
 import zellige
 from zellige import dtypes
-from zellige.errors import UnsupportedError
+from zellige.errors import ArgumentError, UnsupportedError
 from zellige.graph import types, walk
 from zellige.graph.arrays import NDArray
 from zellige.graph.control import Environment, Interpreter, map_arrays, tile_program
 from zellige.graph.module import as_module, entry_of
 from zellige.graph.nodes import Call
+from zellige.graph.ops.checks import OUT_OF_RANGE, Requirement
 from zellige.graph.ops.registry import op_name
 from zellige.graph.ops.shapes import split_bounds
 from zellige.interpreter import scalars
@@ -57,7 +58,7 @@ def _mean(x: Array, axis: Any, keepdims: bool = True) -> Any:
 
 def _log_softmax(x: Array, axis: int) -> Array:
     shifted = x - _max(x, axis, True)
-    return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
+    return shifted - np.log(_sum(np.exp(shifted), axis, True))
 
 
 def _along(weight: Array, axes: Sequence[int], ndim: int) -> Array:
@@ -107,27 +108,38 @@ def _strided_slice(
 ) -> Array:
     index = [slice(None)] * x.ndim
     for axis, *bounds in zip(axes, begin, end, strides or [1] * len(axes), strict=True):
-        index[axis] = slice(*bounds)
+        index[axis], positions = slice(*bounds), range(*bounds)
+        if assume_inbound and min(bounds) >= 0 and positions and positions[-1] >= x.shape[axis]:
+            raise ArgumentError(f"assume_inbound is set, but the slice passes the end of axis {axis}")
     return x[tuple(index)]
 
 
-def _split(x: Array, indices_or_sections: Any, axis: int) -> tuple[Array, ...]:
+def _split(x: Array, indices_or_sections: Any, axis: int) -> Any:
     parts = split_bounds(indices_or_sections, x.shape[axis])
-    return tuple(
-        x[(*[slice(None)] * (axis % x.ndim), slice(first, first + length))] for first, length in parts
-    )
+    pieces = tuple(x[(*[slice(None)] * (axis % x.ndim), slice(first, first + n))] for first, n in parts)
+    return pieces if pieces[1:] else x
+
+
+def _check_indices(indices: Array, length: int, from_end: bool, message: str = OUT_OF_RANGE) -> Array:
+    least = -length * from_end
+    for index in (int(indices.min()), int(indices.max())) if indices.size else ():
+        if not least <= index < length:
+            raise ArgumentError(f"{message}: expected one from {least} to {length - 1}, got {index}")
+    return indices.astype(np.int64) % max(length, 1)
 
 
 def _take(x: Array, indices: Array, axis: int | None) -> Array:
-    length, indices = x.shape[axis or 0], indices.astype(np.int64)
-    padded = np.insert(x, length, 0, axis or 0)
-    is_inside = (indices >= -length) & (indices < length)
-    return np.take(padded, np.where(is_inside, indices + length * (indices < 0), length), axis or 0)
+    return np.take(x, _check_indices(indices, x.shape[axis or 0], True), axis or 0)
+
+
+def _sum(x: Array, axis: Any, keepdims: bool) -> Any:
+    return np.sum(x, axis, np.float64 if x.dtype.kind == "f" else None, keepdims=keepdims)
 
 
 def _matmul(a: Array, b: Array, out_dtype: str) -> Array:
     wide = dtypes.parse(types.dtype_name(out_dtype) or a.dtype)
-    return a @ b if wide.is_narrow_float else a.astype(wide.as_numpy()) @ b.astype(wide.as_numpy())
+    exact = np.float64 if wide.is_float else wide.as_numpy()
+    return a.astype(exact) @ b.astype(exact)
 
 
 _SAME_IN_NUMPY = (
@@ -138,8 +150,10 @@ _SAME_IN_NUMPY = (
 )
 
 _MOVES: dict[str, Callable[..., Any]] = {
+    "check_indices": _check_indices,
     "concat": lambda parts, axis: np.concatenate(parts, axis),
     "expand_dims": np.expand_dims,
+    "flatten": np.ravel,
     "permute_dims": np.transpose,
     "repeat": np.repeat,
     "reshape": np.reshape,
@@ -177,7 +191,7 @@ _COMPUTES: dict[str, Callable[..., Any]] = {
     "round": np.rint,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "sigmoid": _sigmoid,
-    "sum": np.sum,
+    "sum": _sum,
     "variance": lambda x, axis, keepdims: _mean((x - _mean(x, axis)) ** 2, axis, keepdims),
     "zeros": lambda shape, dtype: np.zeros(shape),
 }
@@ -212,6 +226,9 @@ class Reference(Interpreter):
         return np.zeros(shape, dtypes.parse(dtype).as_numpy())
 
     def operator(self, call: Call, environment: Environment) -> Any:
+        if op_name(call) == "assert_le":
+            Requirement.of(call).check(environment)
+            return ()
         args = [self.value(arg, environment) for arg in call.args]
         if op_name(call) != "call_tir":
             attrs = {key: walk.substitute_attr(value, environment) for key, value in call.attrs.items()}

@@ -9,9 +9,8 @@ from __future__ import annotations
 
 import hashlib
 import os
-import uuid
+import re
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,9 +21,20 @@ from zellige.graph.module import IRModule, as_module
 from zellige.graph.nodes import Constant, Function
 from zellige.graph.script.printer import CONSTANTS, Printer
 from zellige.graph.script.text import from_source
+from zellige.runtime.files import write_whole
 
 FORMAT = "zellige.graph"
 VERSION = 1
+
+_INDEX_KERNEL = (
+    r'R\.call_tir\(R\.kernel\("check_indices", "{}"\), \((.*?),\), .*tir_vars=R\.shape\(\[(.*)\]\)\)'
+)
+_EARLIER_SPELLINGS = {
+    _INDEX_KERNEL.format("303c455fcfe220b1"): r"R.check_indices(\1, \2)",
+    _INDEX_KERNEL.format("b3c121f68dfab9d3"): r"R.check_indices(\1, \2, from_end=True)",
+    r"(: R\.Tuple\(.* = )(R\.split\(.*, indices_or_sections=(?:1|\[\]), .*)": r"\1(\2,)",
+}
+"""Files of version 1 may name the index check as a kernel, and take a split into one part as a tuple."""
 
 
 def _checksum(script: str, dtype_names: str, arrays: Iterable[np.ndarray]) -> str:
@@ -52,12 +62,7 @@ def save(graph: IRModule | Function, path: str | os.PathLike[str]) -> None:
     dtype_names = " ".join(constant.struct_info.dtype for constant in printer.constants)
     metadata = {"format": FORMAT, "version": str(VERSION), "script": script, "dtypes": dtype_names}
     metadata["sha256"] = _checksum(script, dtype_names, arrays)
-    partial = Path(f"{os.fspath(path)}.{uuid.uuid4().hex}.partial")
-    try:
-        partial.write_bytes(serialize({str(i): array for i, array in enumerate(arrays)}, metadata))
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    write_whole(path, [serialize({str(i): array for i, array in enumerate(arrays)}, metadata)])
 
 
 def load(path: str | os.PathLike[str], kernels: Mapping[str, Any] | None = None) -> IRModule:
@@ -87,6 +92,8 @@ def load(path: str | os.PathLike[str], kernels: Mapping[str, Any] | None = None)
         Constant(a.view(dtypes.parse(n).as_numpy()), copy=False)
         for a, n in zip(arrays, names.split(), strict=True)
     ]
+    for pattern, replacement in _EARLIER_SPELLINGS.items():
+        script = re.sub(pattern, replacement, script)
     return as_module(
         from_source(script, {"metadata": {CONSTANTS: constants}}, kernels=kernels, filename=f"<{path}>")
     )

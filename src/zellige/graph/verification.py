@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,12 +18,14 @@ from zellige.graph.reference import Reference
 
 _SIZES = ((3, 5, 7, 11, 2, 13), (16, 8, 24, 32), (128,), (4,), (1,))
 """Values for the symbols: distinct ones first, then others for graphs that need multiples or equal sizes."""
+_INTEGERS = ((1, 8), (0, 2), (0, 1))
+"""Ranges for integer tensors. The later ones are for graphs that take them as indices."""
 _TRIALS = 2
 
 
-def _random_value(type_: Any, rng: np.random.Generator, trial: int) -> Any:
+def _random_value(type_: Any, rng: np.random.Generator, trial: int, integers: tuple[int, int]) -> Any:
     if isinstance(type_, types.TupleStructInfo):
-        return tuple(_random_value(field, rng, trial) for field in type_.fields)
+        return tuple(_random_value(field, rng, trial, integers) for field in type_.fields)
     if isinstance(type_, types.PrimStructInfo):
         return type_.value if type_.value is not None else bool(trial % 2) if type_.dtype == "bool" else 2
     if getattr(type_, "dims", None) is None:
@@ -38,17 +41,19 @@ def _random_value(type_: Any, rng: np.random.Generator, trial: int) -> Any:
     elif dtype == dtypes.bool_:
         values = rng.integers(0, 2, type_.dims) if type_.dims else trial % 2
     else:
-        values = rng.integers(1, 8, type_.dims)
+        values = rng.integers(*integers, type_.dims)
     return np.asarray(values).astype(dtype.as_numpy())
 
 
-def _random_inputs(function: Function, trial: int) -> tuple[list[Any], dict[dims.Symbol, int]]:
+def _random_inputs(
+    function: Function, trial: int, integers: tuple[int, int]
+) -> tuple[list[Any], dict[dims.Symbol, int]]:
     casts = {b.value: b.struct_info for b in reversed(function.body.bindings) if isinstance(b, MatchCast)}
     wanted = [casts.get(param, param.struct_info) for param in function.params]
     symbols = dict.fromkeys(symbol for type_ in wanted for symbol in types.symbols_in(type_))
     sizes = {symbol: _SIZES[trial][i % len(_SIZES[trial])] for i, symbol in enumerate(symbols)}
     rng = np.random.default_rng(trial)
-    return [_random_value(types.substitute(type_, sizes), rng, trial) for type_ in wanted], sizes
+    return [_random_value(types.substitute(type_, sizes), rng, trial, integers) for type_ in wanted], sizes
 
 
 def _differences(before: Any, after: Any, path: str) -> Iterator[str]:
@@ -83,8 +88,8 @@ def assert_same_results(before: Any, after: Any) -> None:
         if not isinstance(function, Function) or function is new_module[name]:
             continue
         compared, refusal = 0, None
-        for trial in range(len(_SIZES)):
-            inputs, sizes = _random_inputs(function, trial)
+        for integers, trial in itertools.product(_INTEGERS, range(len(_SIZES))):
+            inputs, sizes = _random_inputs(function, trial, integers)
             try:
                 expected = Reference(old_module).call(function, inputs)
             except ValueError as error:

@@ -25,7 +25,13 @@ def cuda(dev_id: int = 0) -> Device:
 
 
 def device(dev_type: Any, dev_id: int = 0) -> Device:
-    return cuda(dev_id) if str(dev_type).startswith("cuda") else cpu()
+    """`dev_type` is a name such as "cuda:1", a target, or DLPack's number."""
+    kind, _, ordinal = str(dev_type).partition(" ")[0].partition(":")
+    if kind in ("cuda", "nvptx", "2"):
+        return cuda(int(ordinal or dev_id))
+    if kind not in ("cpu", "llvm", "c", "1"):
+        raise DeviceError(f"Zellige has no device {dev_type!r}", hint='use "cpu" or "cuda"')
+    return cpu()
 
 
 def tensor(arr: Any, device: Device | None = None) -> NDArray:

@@ -12,12 +12,14 @@ from zellige.errors import UnsupportedError
 from zellige.graph import dims
 from zellige.graph.arrays import to_numpy
 from zellige.graph.aten.conversions import Unsupported, require
-from zellige.graph.aten.importer import Importer, Sizes, body_of
+from zellige.graph.aten.guards import take_guards
+from zellige.graph.aten.importer import Importer, Sizes
 from zellige.graph.aten.program import Program, Value, from_fx
 from zellige.graph.aten.recording import Recordings
+from zellige.graph.builder import Names, Scope
 from zellige.graph.errors import GraphError, GraphTypeError
 from zellige.graph.module import IRModule
-from zellige.graph.nodes import Constant, Expr, Function, PrimValue, Var
+from zellige.graph.nodes import Constant, Expr, Function, PrimValue, Tuple, Var
 from zellige.graph.types import PrimStructInfo
 
 _ASSERTIONS_OF_SHAPES = ("aten::_assert_tensor_metadata", "aten::sym_constrain_range_for_size")
@@ -60,15 +62,15 @@ def _bind_inputs(
 def from_exported_program(exported: Any, *, keep_params_as_input: bool = False) -> IRModule:
     """A module whose `main` takes the program's tensors and returns the tuple of its results.
 
-    Dynamic dimensions become symbols. Weights become constants, or with `keep_params_as_input` the
-    last parameters, in the order of `exported.graph_signature.parameters`.
+    Dynamic dimensions become symbols, and their guards assertions. Weights become constants, or with
+    `keep_params_as_input` the last parameters, in the order of `exported.graph_signature.parameters`.
     """
     if not isinstance(exported, torch.export.ExportedProgram):
         raise GraphTypeError(
             f"expected an ExportedProgram, got {type(exported).__name__}",
             hint="pass torch.export.export(model, example_inputs)",
         )
-    exported = _functional(exported)
+    guards, exported = exported._guards_code, _functional(exported)
     program = from_fx(exported.graph_module)
     program.nodes = [node for node in program.nodes if node.name not in _ASSERTIONS_OF_SHAPES]
     sizes = Sizes(program)
@@ -78,10 +80,13 @@ def from_exported_program(exported: Any, *, keep_params_as_input: bool = False) 
         return Constant(to_numpy(value.data.cpu().contiguous()))
 
     recordings = Recordings.of(program)
-    importer = Importer(sizes, recordings, program.remove_dead_nodes(), fetch)
+    scope = Scope(Names(), is_dataflow=True)
     what, span = "the program's inputs", None
     try:
         bound, params = _bind_inputs(exported, program, sizes, keep_params_as_input)
+        for assertion in take_guards(exported, guards, program, sizes):
+            scope.bind(assertion, "guard")
+        importer = Importer(sizes, recordings, program.remove_dead_nodes(), fetch)
         importer.expressions.update(bound)
         for node in program.nodes:
             what, span = node.name, node.span
@@ -102,4 +107,5 @@ def from_exported_program(exported: Any, *, keep_params_as_input: bool = False) 
             span,
             hint='torch.compile(model, backend="zellige") leaves such operators to torch',
         ) from None
-    return IRModule({"main": Function(params, body_of(results), attrs={"global_symbol": "main"})})
+    body = scope.finish(scope.bind(Tuple(results), is_output=True))
+    return IRModule({"main": Function(params, body, attrs={"global_symbol": "main"})})

@@ -8,7 +8,6 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-import zellige.language as T
 from zellige.graph import dims, types
 from zellige.graph import ops as R
 from zellige.graph.aten.conversions import (
@@ -27,8 +26,7 @@ from zellige.graph.aten.conversions import (
     window,
 )
 from zellige.graph.dims import Dim
-from zellige.graph.nodes import Constant, Expr, as_expr
-from zellige.graph.ops.registry import op_name
+from zellige.graph.nodes import Expr
 
 converts(
     *(
@@ -187,48 +185,10 @@ def _repeat(target: Target, x: Expr, counts: Sequence[Dim]) -> Expr:
     return broadcast(spaced, [n for pair in zip(counts, shape, strict=True) for n in pair])
 
 
-@functools.cache
-def _index_check(may_be_negative: bool) -> Expr:
-    count = T.dynamic("count")
-
-    @T.prim_func
-    def check_indices(given: T.Tensor((count,), "int64"), out: T.Tensor((count,), "int64"), length: T.int32):  # type: ignore[no-untyped-def, valid-type]
-        with T.Kernel(T.ceildiv(count, 512), threads=128) as block:
-            for i in T.Parallel(512):
-                if block * 512 + i < count:
-                    index = given[block * 512 + i]
-                    place = T.Select(index < 0, index + length, index) if may_be_negative else index
-                    T.device_assert((place >= 0) & (place < length), "an index is out of range")
-                    out[block * 512 + i] = place
-
-    return as_expr(check_indices)
-
-
-def _bounds(indices: Any) -> tuple[Dim, Dim] | None:
-    """The least and the greatest element of int64 indices that are counted out rather than read."""
-    name = op_name(indices)
-    if isinstance(indices, Constant) and indices.array.size:
-        return int(indices.array.min()), int(indices.array.max())
-    if name == "arange" and indices.args[2].value == 1:
-        return dims.as_dim(indices.args[0]), dims.as_dim(indices.args[1]) - 1
-    if name in ("reshape", "broadcast_to", "permute_dims", "strided_slice"):
-        return _bounds(indices.args[0])
-    if name == "add" and (a := _bounds(indices.args[0])) and (b := _bounds(indices.args[1])):
-        return a[0] + b[0], a[1] + b[1]
-    return None
-
-
 def _checked(indices: Expr, length: Dim, may_be_negative: bool = False) -> Expr:
     """Positions on an axis of `length`. One outside it stops the program, as it does in torch."""
     require(dtype_of(indices) in ("int32", "int64"), "it is indexed by a mask")
-    indices = cast(indices, "int64")
-    known = _bounds(indices)
-    if known and dims.bounds(known[0])[0] >= 0 and dims.bounds(length - known[1])[0] > 0:
-        return indices
-    flat = reshape(indices, [dims.product(shape_of(indices))])
-    return reshape(
-        R.call_tir(_index_check(may_be_negative), [flat], flat.struct_info, [length]), shape_of(indices)
-    )
+    return R.check_indices(indices, length, may_be_negative)
 
 
 @converts("embedding")

@@ -12,15 +12,19 @@ from zellige.graph import dims, types
 from zellige.graph.control import tile_program
 from zellige.graph.dims import Dim
 from zellige.graph.errors import GraphTypeError
+from zellige.graph.lowering import indices
 from zellige.graph.lowering import tensors as t
 from zellige.graph.lowering.scalars import FUNCTIONS
 from zellige.graph.lowering.tensors import Tensor
 from zellige.graph.nodes import Call, Constant, Function, PrimValue, ShapeExpr, Tuple, TupleGetItem, Var
+from zellige.graph.ops.checks import OUT_OF_RANGE
 from zellige.graph.ops.registry import axes_of, op_name
 from zellige.graph.ops.shapes import permutation, slice_plan, split_bounds
+from zellige.ir import walk
 from zellige.kernels._attention.schedules import LARGEST_HEAD
 
 _LONGEST_SERIAL_SUM = 32768
+_SMALL_EPSILON = 1e-6
 
 
 def _number(value: Any, like: Tensor) -> Tensor:
@@ -32,6 +36,15 @@ def _number(value: Any, like: Tensor) -> Tensor:
 
 def _with_number(name: str, x: Tensor, value: Any) -> Tensor:
     return t.apply(name, x, _number(value, x))
+
+
+def _clip(x: Tensor, low: Any, high: Any) -> Tensor:
+    dtype = dtypes.parse(x.dtype)
+    for name, limit in ("maximum", low), ("minimum", high):
+        if isinstance(limit, dims.Symbolic) and dtype.is_integer and dtype.bits < 64:
+            limit = dims.maximum(dims.minimum(limit, dtype.highest), dtype.lowest)
+        x = _with_number(name, x, limit)
+    return x
 
 
 def _wide(x: Tensor) -> Tensor:
@@ -106,7 +119,10 @@ def _rms_norm(x: Tensor, weight: Tensor, axes: Sequence[int], epsilon: float) ->
 def _layer_norm(
     x: Tensor, gamma: Tensor, beta: Tensor, axes: Any, epsilon: float, center: bool, scale: bool
 ) -> Tensor:
-    y = _normalised(_centred(_wide(x), axes), axes, epsilon)
+    y = _centred(_wide(x), axes)
+    if y.dtype == x.dtype or epsilon < _SMALL_EPSILON:
+        y = _centred(y, axes)  # This takes out the mean's rounding, which a small variance would magnify.
+    y = _normalised(y, axes, epsilon)
     y = t.apply("multiply", y, _along(gamma, axes, x)) if scale else y
     return t.apply("add", y, _along(beta, axes, x)) if center else y
 
@@ -227,18 +243,22 @@ def _conv2d(
     )
 
 
-def _split(x: Tensor, indices_or_sections: Any, axis: int) -> tuple[Tensor, ...]:
+def _split(x: Tensor, indices_or_sections: Any, axis: int) -> Any:
     parts = split_bounds(indices_or_sections, x.shape[axis])
-    return tuple(t.window(x, {axis % x.rank: (first, length, 1)}) for first, length in parts)
+    windows = tuple(t.window(x, {axis % x.rank: (first, length, 1)}) for first, length in parts)
+    return windows if windows[1:] else x
 
 
 _BY_OPERANDS: dict[str, Callable[..., Any]] = {
     "argmax": lambda x, axis, keepdims: _argmax(x, axis),
+    "assert_le": lambda a, b, message: (),
     "astype": t.cast,
     "broadcast_to": t.broadcast,
-    "clip": lambda x, low, high: _with_number("minimum", _with_number("maximum", x, low), high),
+    "check_indices": indices.checked,
+    "clip": _clip,
     "concat": _concat,
     "expand_dims": lambda x, axis: x,
+    "flatten": lambda x: x,
     "full": lambda shape, value, dtype: t.broadcast(
         t.cast(value, types.dtype_name(dtype) or value.dtype), shape
     ),
@@ -276,6 +296,14 @@ def _user_kernel(call: Call, inputs: Sequence[Any], sizes: Sequence[Dim] = ()) -
             call.span,
             hint="a kernel takes its results as parameters, after its inputs",
         )
+    written = walk.written_roots(program.func.body)
+    for param in program.func.params[: len(inputs)]:
+        if param in written:
+            raise GraphTypeError(
+                f"R.call_tir: {program.func.name} writes to its argument {param.name!r}",
+                call.span,
+                hint="graph values never change; write to a result, which comes after the arguments",
+            )
     arguments = (*(None if isinstance(x, Tensor) else x for x in inputs), *[None] * len(results), *sizes)
     kernel = Tensor("kernel", [x for x in inputs if isinstance(x, Tensor)], (), "", (program, arguments, []))
     kernel.attr[2].extend(Tensor("result", [kernel], each.dims, each.dtype) for each in results)
@@ -298,7 +326,7 @@ def _operator(call: Call, args: list[Any]) -> Any:
             slice_plan(args[0].shape, *(arg.struct_info for arg in call.args[1:]), **call.attrs) or {},
         )
     if name == "take":
-        return Tensor("gather", args, result.dims, result.dtype, (call.attrs.axis or 0) % args[0].rank)
+        return indices.taken(args[0], args[1], (call.attrs.axis or 0) % args[0].rank, OUT_OF_RANGE)
     if name == "arange":
         return Tensor("position", (), result.dims, result.dtype, ((args[2],), args[0]))
     if name == "nn.conv2d":

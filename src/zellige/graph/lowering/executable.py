@@ -17,13 +17,14 @@ import torch
 
 from zellige import dtypes
 from zellige.entry import targets
-from zellige.errors import ArgumentError, DTypeError
+from zellige.errors import ArgumentError
 from zellige.graph import dims, stock, types, walk
 from zellige.graph.analysis import check_well_formed
-from zellige.graph.arrays import NDArray, to_numpy, to_torch
-from zellige.graph.control import Environment, Interpreter, is_array, map_arrays
+from zellige.graph.arrays import NDArray, to_torch
+from zellige.graph.control import Environment, Interpreter, is_array
 from zellige.graph.dims import Symbol
 from zellige.graph.errors import GraphError
+from zellige.graph.lowering import arguments
 from zellige.graph.lowering.folding import fold_constants
 from zellige.graph.lowering.launches import Launches
 from zellige.graph.lowering.plan import Placement, Plan
@@ -41,6 +42,8 @@ from zellige.graph.nodes import (
     Var,
     VarBinding,
 )
+from zellige.graph.ops.checks import Requirement
+from zellige.graph.ops.registry import op_name
 from zellige.graph.rewrite.driver import normalised
 
 _MOST_REMEMBERED_SHAPES = 256
@@ -75,6 +78,7 @@ class _Version(NamedTuple):
     plan: Plan
     doubtful_extents: Sequence[dims.Dim]
     """Those that may be negative, or have no value, for some sizes."""
+    requirements: Sequence[Requirement]
 
 
 class Segment:
@@ -120,7 +124,10 @@ class Segment:
                 source._replace(assumed=[*source.assumed, *again.assumed]),
             )
         extents = {d for binding in source.function.body.bindings for d in binding.var.struct_info.each_dim()}
-        return _Version(source, Plan(function), [d for d in extents if not isinstance(d, int | Symbol)])
+        doubtful = [d for d in extents if not isinstance(d, int | Symbol)]
+        values = (binding.value for binding in source.function.body.bindings)
+        requirements = [Requirement.of(value) for value in values if op_name(value) == "assert_le"]
+        return _Version(source, Plan(function), doubtful, requirements)
 
     def prepare(
         self, sizes: dict[Symbol, int], values: Sequence[Any], placement: Placement
@@ -129,8 +136,12 @@ class Segment:
         if (found := self._launches.get(key)) is not None:
             return found
         version = self.general
+        for requirement in version.requirements if version else ():
+            requirement.check(sizes)
         if version is None or not _holds(version, sizes):
             version = self._version(dict(zip(self.inputs, values, strict=True)), sizes)
+            for requirement in version.requirements:
+                requirement.check(sizes)
         return remember(
             self._launches, key, (version, placement.launches(version.plan, sizes, self.owner.cuda_graphs))
         )
@@ -152,6 +163,8 @@ class Segment:
 
 def _holds(version: _Version, sizes: dict[Symbol, int]) -> bool:
     """Whether the equalities that the plan relies on hold, and no extent is negative."""
+    if not all(symbol.expr.lo <= size <= symbol.expr.hi for symbol, size in sizes.items()):
+        return False
     try:
         return all(
             dims.substitute(a, sizes) == dims.substitute(b, sizes) for a, b in version.source.assumed
@@ -259,7 +272,11 @@ class Executable:
         sequence = scope.body if isinstance(scope, Function) else scope
         bindings, result = sequence.bindings, sequence.body
         last = VarBinding(Var("result", result.struct_info), result)
-        if is_data(result.struct_info) and (not bindings or can_be_lowered(bindings[-1], self.module)):
+        bound = {binding.var for binding in bindings}
+        needs_copies = any(isinstance(x, Var | Constant) and x not in bound for x in walk.descendants(result))
+        if is_data(result.struct_info) and (
+            needs_copies or not bindings or can_be_lowered(bindings[-1], self.module)
+        ):
             bindings, result = [*bindings, last], last.var
         runs = [
             (key, list(run))
@@ -314,40 +331,25 @@ class Executable:
             self._runners[key] = next(same, None) or _Runner(self, Placement(target, device))
         return self._runners[key]
 
-    def __getitem__(self, name: str) -> Callable[..., Any]:
+    def _function(self, name: str) -> arguments.Run:
         if not isinstance(self.module[name], Function):
             raise GraphError(f"{name!r} is a kernel, not a graph function")
         self._plan_function(name)
-        return functools.partial(self._call, self.module[name])
+        return functools.partial(self._run, self.module[name])
+
+    def __getitem__(self, name: str) -> Callable[..., Any]:
+        run = self._function(name)
+        return lambda *args: arguments.call(run, args)
 
     def __call__(self, *args: Any) -> Any:
-        return self._entry(*args)
+        return arguments.call(self._entry, args)
 
     @functools.cached_property
-    def _entry(self) -> Callable[..., Any]:
-        return self[entry_of(self.module)]
+    def _entry(self) -> arguments.Run:
+        return self._function(entry_of(self.module))
 
-    def _call(self, function: Function, *args: Any) -> Any:
-        devices: set[torch.device] = set()
-        is_numpy: list[bool] = []
-
-        def admit(array: Any) -> torch.Tensor:
-            if type(array) is not torch.Tensor or array.requires_grad:
-                array = _as_tensor(array, is_numpy)
-            devices.add(array.device)
-            return array.contiguous()
-
-        values = [admit(arg) if type(arg) is torch.Tensor else map_arrays(arg, admit) for arg in args]
-        if len(devices) > 1:
-            raise ArgumentError(
-                f"expected all tensors on one device, got {', '.join(sorted(map(str, devices)))}"
-            )
-        result = self._runner(devices.pop() if devices else None).call(function, values)
-        return (
-            map_arrays(result, to_numpy)
-            if is_numpy and len(is_numpy) == len(list(_arrays_in(values)))
-            else result
-        )
+    def _run(self, function: Function, values: list[Any], device: torch.device | None) -> Any:
+        return self._runner(device).call(function, values)
 
     def _plans(self, name: str | None) -> list[Plan | None]:
         segments = self._plan_function(name or entry_of(self.module))
@@ -378,17 +380,6 @@ class Executable:
         from zellige.graph.drawing import notebook_svg
 
         return notebook_svg(self)
-
-
-def _as_tensor(array: Any, is_numpy: list[bool]) -> torch.Tensor:
-    data = NDArray(array).data
-    if not isinstance(data, np.ndarray):
-        return data.detach().as_subclass(torch.Tensor)
-    is_numpy.append(True)
-    try:
-        return to_torch(data if data.dtype.isnative else data.astype(data.dtype.newbyteorder("=")))
-    except DTypeError:
-        raise ArgumentError(f"a graph takes no arrays of dtype {data.dtype}") from None
 
 
 def build(

@@ -14,7 +14,7 @@ from zellige.graph.ops.registry import op_name
 from zellige.graph.reference import Reference, has_reference
 from zellige.graph.rewrite.cleanup import drop_unused
 
-_FREE_AT_RUN_TIME = frozenset({"permute_dims", "reshape", "expand_dims", "squeeze"})
+_FREE_AT_RUN_TIME = frozenset({"permute_dims", "reshape", "flatten", "expand_dims", "squeeze"})
 """These stay as views of their constant. A weight thus keeps the layout that it came in."""
 
 

@@ -156,7 +156,10 @@ class _Copier:
         )
         inner.values.update(zip(function.params, call.args, strict=True))
         inner.bindings(function.body.bindings)
-        return inner.copy(function.body.body)
+        result = inner.copy(function.body.body)
+        if function.checks_result:
+            inner.conform(result, function.ret_struct_info, "the returned value", call.span)
+        return result
 
 
 def _stand_in(type_: Any, hint: str, params: list[Var], value: Any) -> Expr:

@@ -14,7 +14,7 @@ gather       x, indices      the axis
 matmul       a, b            - (an operand may lack leading batch axes)
 attention    q, k, v, bias?  (scale, diagonal)
 kernel       arguments       (program, its arguments with None for each tensor, its `result`s)
-result       kernel          -
+result       kernel          the least and the greatest element, if they are known
 """
 
 from __future__ import annotations

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from zellige.graph import types
+from zellige.graph import dims, types
 from zellige.graph.nodes import Call
 from zellige.graph.ops.registry import (
     Mismatch,
@@ -109,4 +109,8 @@ def _mean(x: StructInfo, axis: tuple[int, ...] | None = None, keepdims: bool = F
 
 @rule("argmax")
 def _argmax(x: StructInfo, axis: int | None = None, keepdims: bool = False) -> StructInfo:
+    shape = tensor(x).dims
+    for position in () if shape is None else axes_of(integers(axis), len(shape)):
+        if not dims.may_equal(dims.minimum(shape[position], 1), 1):  # type: ignore[index]
+            raise Mismatch(f"axis {position} is empty, so no element is the greatest")
     return _reduce(x, integers(axis), keepdims).with_dtype("int64")

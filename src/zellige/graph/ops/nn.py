@@ -177,6 +177,8 @@ def _conv2d(data: StructInfo, weight: StructInfo, **attrs: Any) -> StructInfo:
     )
     if (len(strides), len(padding), len(dilation)) != (2, 4, 2) or min(*strides, *dilation, groups) < 1:
         raise Mismatch("strides and dilation are two positive numbers, and padding is one, two or four")
+    if min(padding) < 0:
+        raise Mismatch("padding cannot be negative; cut the image with R.strided_slice")
     if x.dims is None or w.dims is None:
         return shaped(None, dtype, 4)
     image = dict(zip(attrs["data_layout"], x.dims, strict=True))

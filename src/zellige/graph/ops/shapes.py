@@ -168,7 +168,13 @@ def _reshape(x: StructInfo, shape: StructInfo) -> StructInfo:
 
 
 def flatten(x: Any) -> Call:
-    return reshape(x, [-1])
+    return call("flatten", x)
+
+
+@rule("flatten")
+def _flatten(x: StructInfo) -> StructInfo:
+    source = tensor(x)
+    return shaped(None if source.dims is None else [dims.product(source.dims)], source.dtype, 1)
 
 
 def permute_dims(x: Any, axes: Iterable[int] | None = None) -> Call:
@@ -324,11 +330,12 @@ def _split(x: StructInfo, indices_or_sections: Any, axis: int = 0) -> StructInfo
     count = indices_or_sections if isinstance(indices_or_sections, int) else len(indices_or_sections) + 1
     if not 0 < count <= _MOST_SECTIONS:
         raise Mismatch(f"a split has from 1 to {_MOST_SECTIONS} parts")
-    if source.dims is None:
-        return TupleStructInfo([source] * count)
-    axis = axis_of(axis, source.ndim)
-    parts = split_bounds(indices_or_sections, source.dims[axis])
-    return TupleStructInfo(shaped(_with_axis(source.dims, axis, n), source.dtype) for _, n in parts)
+    fields = [source] * count
+    if source.dims is not None:
+        axis = axis_of(axis, source.ndim)
+        parts = split_bounds(indices_or_sections, source.dims[axis])
+        fields = [shaped(_with_axis(source.dims, axis, n), source.dtype) for _, n in parts]
+    return source if count == 1 else TupleStructInfo(fields)
 
 
 def strided_slice(
@@ -378,6 +385,10 @@ def _strided_slice(
     )
     if plan is None or source.dims is None:
         return shaped(None, source.dtype, source.ndim)
+    for axis, (first, count, step) in plan.items() if assume_inbound else ():
+        overhang = first + (count - 1) * step + 1 - source.dims[axis]
+        if step > 0 and not dims.may_equal(dims.maximum(dims.minimum(overhang, count), 0), 0):
+            raise Mismatch(f"assume_inbound is set, but the slice passes the end of axis {axis}")
     return shaped([plan[a][1] if a in plan else dim for a, dim in enumerate(source.dims)], source.dtype)
 
 

@@ -7,11 +7,13 @@ from zellige import graph
 from zellige.compat.aliases import missing_names
 from zellige.compat.tvm.relax import dpl, transform
 from zellige.compat.tvm.target import Target
+from zellige.errors import UnsupportedError
 from zellige.graph import analysis
 from zellige.graph import ops as op
 from zellige.graph.arrays import Device, NDArray
 from zellige.graph.builder import BlockBuilder
 from zellige.graph.control import map_arrays
+from zellige.graph.module import as_module
 from zellige.graph.nodes import (
     Binding,
     BindingBlock,
@@ -69,15 +71,36 @@ def get_shape_of(expr: Expr) -> Expr:
     return op.shape_of(expr) if shape is None else shape
 
 
-def build(mod: Any, target: Any = None, **options: Any) -> Any:
-    """`zellige.graph.build`. TVM's choices of pipeline and execution mode change nothing."""
+def build(
+    mod: Any,
+    target: Any = None,
+    params: Any = None,
+    relax_pipeline: Any = None,
+    tir_pipeline: Any = None,
+    exec_mode: str = "bytecode",
+    *,
+    pipeline: Any = None,
+    system_lib: bool | None = None,
+) -> Any:
+    """`zellige.graph.build`, after the user's pipeline. TVM's own pipelines only lower, as that does."""
+    if params:
+        raise UnsupportedError("relax.build takes no `params`", hint="put them in the graph with relax.const")
+    if tir_pipeline not in (None, "default"):
+        raise UnsupportedError("there is no TIR to run `tir_pipeline` on", hint="leave it out")
+    for passes in (pipeline, relax_pipeline):
+        if callable(passes):
+            mod = passes(as_module(mod))
+        elif passes not in (None, "default", "default_build", "zero"):
+            raise UnsupportedError(f"there is no pipeline {passes!r}", hint="pass a Sequential of passes")
     return graph.build(mod, None if target is None else str(Target(target)))
 
 
 class VirtualMachine:
     """`vm["main"](*arrays)` runs a built function on `device`."""
 
-    def __init__(self, rt_mod: Any, device: Device | list[Device], **options: Any) -> None:
+    def __init__(
+        self, rt_mod: Any, device: Device | list[Device], memory_cfg: Any = None, profile: bool = False
+    ) -> None:
         self._executable = rt_mod
         self._device = device[0] if isinstance(device, list) else device
 

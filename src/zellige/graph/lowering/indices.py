@@ -1,0 +1,106 @@
+"""Indices that are certain to lie on their axis: by what made them, or else by a kernel that checks them."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import zellige.language as T
+from zellige import dtypes
+from zellige.graph import dims
+from zellige.graph.dims import Dim
+from zellige.graph.lowering import tensors as t
+from zellige.graph.lowering.tensors import Tensor
+
+Range = tuple[Dim, Dim]
+
+_BLOCK = 512
+_DEEPEST_PROOF = 10
+
+
+@functools.cache
+def _program(dtype: str, from_end: bool, message: str) -> Any:
+    count = T.dynamic("count")
+
+    @T.prim_func
+    def check_indices(given: T.Tensor((count,), dtype), out: T.Tensor((count,), "int64"), length: T.int64):  # type: ignore[no-untyped-def, valid-type]
+        with T.Kernel(T.ceildiv(count, _BLOCK), threads=128) as block:
+            for i in T.Parallel(_BLOCK):
+                if block * _BLOCK + i < count:
+                    index = T.int64(given[block * _BLOCK + i])
+                    place = T.Select(index < 0, index + length, index) if from_end else index
+                    T.device_assert((place >= 0) & (place < length), message)
+                    out[block * _BLOCK + i] = place
+
+    return check_indices
+
+
+def _is_at_most(a: Dim, b: Dim) -> bool:
+    return dims.bounds(b - a)[0] >= 0
+
+
+def _computed_range(name: str, ranges: list[Range]) -> Range | None:
+    match name, ranges:
+        case "astype" | "copy", [only]:
+            return only
+        case "add", [(a, b), (c, d)]:
+            return a + c, b + d
+        case "subtract", [(a, b), (c, d)]:
+            return a - d, b - c
+        case "multiply", [(a, b), (c, d)] if _is_at_most(0, a) and _is_at_most(0, c):
+            return a * c, b * d
+        case "floor_mod", [_, (c, d)] if _is_at_most(1, c):
+            return 0, d - 1
+        case "maximum" | "minimum", [(a, b), (c, d)]:
+            return getattr(dims, name)(a, c), getattr(dims, name)(b, d)
+        case "choose" | "where", [_, (a, b), (c, d)]:
+            return dims.minimum(a, c), dims.maximum(b, d)
+    return None
+
+
+def _range(x: Tensor, depth: int = 0) -> Range:
+    """The least and the greatest that an element can be, or worse."""
+    dtype, found = dtypes.parse(x.dtype), None
+    whole = (-(2**64), 2**64) if dtype.is_float else (int(dtype.lowest), int(dtype.highest))
+    if dtype.is_float or depth > _DEEPEST_PROOF:
+        return whole
+    if x.kind in t.VIEWS or x.kind == "gather":
+        return _range(x.inputs[0], depth + 1)
+    if x.kind == "result":
+        return x.attr or whole
+    if x.kind == "literal" and isinstance(x.attr, int):
+        found = int(x.attr), int(x.attr)
+    elif x.kind == "data" and x.size:
+        found = int(x.attr.array.min()), int(x.attr.array.max())
+    elif x.kind == "position":
+        (weights, offset), last = x.attr, [extent - 1 for extent in x.shape]
+        found = tuple(offset + t.dot(last, [side(w, 0) for w in weights]) for side in (min, max))
+    elif x.kind == "map":
+        found = _computed_range(x.attr, [_range(each, depth + 1) for each in x.inputs])
+    # What depends on sizes counts elements in memory, so it fits 64 bits.
+    fits = found and all(
+        (dtype == "int64" and abs(dims.bounds(end)[0]) < 2**62 and not isinstance(end, int))
+        or (_is_at_most(whole[0], end) and _is_at_most(end, whole[1]))
+        for end in found
+    )
+    return found if found and fits else whole
+
+
+def checked(indices: Tensor, length: Dim, from_end: bool, message: str) -> Tensor:
+    """`indices` as positions from the start of an axis of `length`. One outside it stops the program."""
+    low, high = _range(indices)
+    if _is_at_most(0, low) and _is_at_most(high, length - 1):
+        return indices
+    flat = t.reshape(indices, [indices.size])
+    program = _program(flat.dtype, from_end and not flat.dtype.startswith("uint"), message)
+    kernel = Tensor("kernel", [flat], (), "", (program, (None, None, length), []))
+    kernel.attr[2].append(Tensor("result", [kernel], flat.shape, "int64", (0, length - 1)))
+    return t.reshape(kernel.attr[2][0], indices.shape)
+
+
+def taken(x: Tensor, indices: Tensor, axis: int, message: str) -> Tensor:
+    length, (low, high) = x.shape[axis], _range(indices)
+    if not (_is_at_most(-length, low) and _is_at_most(high, length - 1)):
+        indices = checked(indices, length, True, message)
+    shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
+    return Tensor("gather", [x, indices], shape, x.dtype, axis)

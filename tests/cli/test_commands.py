@@ -172,3 +172,11 @@ def test_cache_shows_its_size_and_clears(capsys, empty_cache):
         cli.main(["cache", verb])
     lines = capsys.readouterr().out.splitlines()
     assert lines[0].startswith("1 entries, 1.0 of 1024 MiB") and lines[2].startswith("0 entries")
+
+
+def test_a_notebook_writes_files_sets_variables_and_times_a_kernel(command, monkeypatch, tmp_path):
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
+    sources = "%%writefile other.py\nsize = 3", "%env COUNT=4", f"%%time\n{REVERSE}", "import os, other"
+    cells = [{"cell_type": "code", "source": s} for s in (*sources, "print(other.size, os.environ['COUNT'])")]
+    result = command("run", "book.ipynb", files={"book.ipynb": json.dumps({"cells": cells})})
+    assert result.stdout == "3 4\n", result.stderr

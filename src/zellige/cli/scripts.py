@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import functools
-import json
-import linecache
 import os
-import re
 import runpy
 import sys
 import traceback
@@ -14,7 +11,6 @@ from argparse import Namespace
 from collections.abc import Callable, Sequence
 from multiprocessing import spawn
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import zellige
@@ -39,21 +35,6 @@ def _print_error(error: Exception) -> None:
         del report.stack[: [*is_ours, False].index(False)]
     sys.stdout.flush()
     print("".join(report.format()), end="", file=sys.stderr)
-
-
-def _run_notebook(path: Path) -> None:
-    """Run the code cells in order. IPython's magics and shell escapes are skipped."""
-    try:
-        cells = [cell for cell in json.loads(path.read_bytes())["cells"] if cell["cell_type"] == "code"]
-    except (KeyError, TypeError, ValueError) as error:
-        raise ArgumentError(f"{path} is not a Jupyter notebook ({error!r})") from None
-    main = sys.modules["__main__"] = ModuleType("__main__")
-    for number, cell in enumerate(cells, 1):
-        text = re.sub(r"(?m)^[%!].*", "", "".join(cell["source"])) + "\n"
-        name = f"{path.absolute()}, cell {number}"
-        # Kernels are traced from their source, which `inspect` finds here.
-        linecache.cache[name] = len(text), None, text.splitlines(True), name
-        exec(compile(text, name, "exec", dont_inherit=True), vars(main))
 
 
 class _StandIns:
@@ -92,8 +73,10 @@ def _execute(options: Namespace) -> int:
     try:
         if options.is_module:
             runpy.run_module(options.script, run_name="__main__", alter_sys=True)
-        elif path.suffix == ".ipynb":
-            _run_notebook(path)
+        elif path.suffix.lower() == ".ipynb":
+            from zellige.cli.notebooks import run_notebook
+
+            run_notebook(path)
         else:
             runpy.run_path(os.path.abspath(path), run_name="__main__")
     except SystemExit as stop:

@@ -18,7 +18,7 @@ def set_random_seed(seed: int = 42) -> None:
     torch.manual_seed(seed)
 
 
-def _comparable(tensor: torch.Tensor) -> torch.Tensor:
+def comparable(tensor: torch.Tensor) -> torch.Tensor:
     """The same values, in a dtype that torch can do arithmetic on."""
     if tensor.dtype == torch.float4_e2m1fn_x2:
         return tensor.view(torch.uint8).int()
@@ -42,7 +42,10 @@ def torch_assert_close(
     base_name: str = "LHS",
     ref_name: str = "RHS",
 ) -> None:
-    """Assert that `|a - b| <= atol + rtol * |b|`, except in `max_mismatched_ratio` of the elements."""
+    """Assert that `|a - b| <= atol + rtol * |b|`, except in `max_mismatched_ratio` of the elements.
+
+    The parameters and their defaults are TileLang's.
+    """
     wanted = {"shape": True, "device": check_device, "dtype": check_dtype, "layout": check_layout}
     pairs = {name: (getattr(tensor_a, name), getattr(tensor_b, name)) for name in wanted if wanted[name]}
     if check_stride:
@@ -51,7 +54,7 @@ def torch_assert_close(
         if ours != theirs:
             raise AssertionError(f"{base_name} has the {name} {ours}, and {ref_name} has {theirs}")
 
-    got, want = (_comparable(each.detach().to_dense().to(tensor_a.device)) for each in (tensor_a, tensor_b))
+    got, want = (comparable(each.detach().to_dense().to(tensor_a.device)) for each in (tensor_a, tensor_b))
     common = torch.promote_types(got.dtype, want.dtype)
     got, want = got.to(common), want.to(common)
     differs = ~torch.isclose(got, want, rtol=rtol, atol=atol, equal_nan=equal_nan)

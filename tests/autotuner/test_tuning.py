@@ -243,3 +243,120 @@ def test_a_wrong_argument_is_reported_once_and_plainly():
 def test_misuse_is_named(attempt, message):
     with pytest.raises(ArgumentError, match=message):
         attempt()
+
+
+def tuned_increment(blocks, **keywords):
+    """It drops the tail that does not fill a block."""
+
+    @autotune(configs=[{"block": block} for block in blocks], **QUICK, **keywords)
+    @zellige.jit
+    def increment(x, out, block):
+        n = T.dynamic("n")
+        x: T.Tensor((n,), T.float32)
+        out: T.Tensor((n,), T.float32)
+        with T.Kernel(n // block, threads=32) as tile:
+            for i in T.Parallel(block):
+                out[tile * block + i] = x[tile * block + i] + 1
+
+    return increment
+
+
+@pytest.mark.parametrize("reference", [lambda x, out: x + 1, None])
+@pytest.mark.parametrize("before", [0.0, 2.0])
+def test_a_dropped_tail_loses_though_it_is_short_or_common_or_right_by_chance(device, reference, before):
+    x = torch.ones(64 * 50 + 8, device=device)
+    with pytest.warns(ZelligeWarning, match="2 of the configurations"):
+        kernel = tuned_increment([64, 32, 8], ref_prog=reference).compile(x, torch.full_like(x, before))
+    assert kernel.config == {"block": 8}
+
+
+@pytest.mark.filterwarnings("ignore::zellige.errors.ZelligeWarning")
+@pytest.mark.parametrize("reference", [lambda x, out: x + 1, None])
+def test_a_winner_is_checked_again_at_a_less_divisible_size(timed, reference):
+    increment = tuned_increment([8, 64], ref_prog=reference)
+    for size, searched in ((640, 2), (320, 2), (64 * 100, 2), (648, 3)):
+        increment(torch.ones(size), out := torch.zeros(size))
+        assert (out == 2).all() and len(timed) == searched
+
+
+def tuned_shift(shifts, dtype="float32", size=1.0, **keywords):
+    """Each configuration copies its input, and moves the last element by its shift. The first is fastest."""
+
+    @autotune(configs=[{"block": 64 + k} for k in range(len(shifts))], **QUICK, **keywords)
+    @zellige.jit
+    def shift(x, block):
+        n = T.const("n")
+        x: T.Tensor((n,), dtype)
+        out = T.empty((n,), dtype)
+        with T.Kernel(1, threads=32):
+            for i in T.Parallel(n):
+                out[i] = x[i] + T.if_then_else(i == 999, T.cast(shifts[block - 64], dtype), 0)
+        return out
+
+    return lambda n=1000: (
+        shift.compile(torch.full((n,), size, dtype=getattr(torch, dtype))).config["block"] - 64
+    )
+
+
+@pytest.mark.parametrize(
+    ("error", "dtype", "size"),
+    [
+        (1, "float32", 1),
+        (0.03, "float32", 1),
+        (np.nan, "float32", 1),
+        (1e-4, "float32", 1e-4),
+        (1, "int32", 900),
+    ],
+)
+def test_one_wrong_element_loses(error, dtype, size):
+    with pytest.warns(ZelligeWarning, match="1 of the configurations"):
+        assert tuned_shift([error, 0], dtype, size, ref_prog=torch.clone)() == 1
+
+
+def test_only_a_near_miss_is_forgiven_when_every_candidate_has_one():
+    assert tuned_shift([0.03, 0.04], ref_prog=torch.clone)() == 0
+    with pytest.raises(TuningError, match="1 of 1000 elements differ"):
+        tuned_shift([1, 1], ref_prog=torch.clone)()
+    assert tuned_shift([1, 1], ref_prog=torch.clone, max_mismatched_ratio=0.01)() == 0
+
+
+@pytest.mark.parametrize("shifts", [[1, 0], [1, 1, 0, 0], [1, 2, 3, 4, 5, 6, 7, 8, 9]])
+def test_without_a_reference_or_a_majority_nothing_is_chosen(shifts):
+    with pytest.raises(TuningError, match=r"(?s)different results.*ref_prog"):
+        tuned_shift(shifts)()
+    assert tuned_shift(shifts, skip_check=True)() == 0
+
+
+def test_a_check_may_answer_instead_of_raising():
+    def check(got, want):
+        return torch.allclose(got[0], want[0])
+
+    with pytest.warns(ZelligeWarning, match="returned False"):
+        assert tuned_shift([1, 0], ref_prog=torch.clone, manual_check_prog=check)() == 1
+
+
+def test_a_stored_or_shared_choice_is_checked_on_new_values():
+    assert tuned_shift([1, 0, 0], size=1e4)() == 0
+    shared = tuned_shift([1, 0, 0], do_not_specialize=["x"])
+    assert shared(999) == 0
+    for tuned in (tuned_shift([1, 0, 0]), shared):
+        with pytest.warns(ZelligeWarning, match="others agree"):
+            assert tuned() == 1
+
+
+@pytest.mark.parametrize("reference", [lambda x, calls: (calls.add_(1), x)[1], None])
+def test_an_argument_that_is_written_beside_a_result_counts_too(reference):
+    @autotune(configs=BLOCKS, ref_prog=reference, **QUICK)
+    @zellige.jit
+    def counted(x, calls, block):
+        x: T.Tensor((1,), T.float32)
+        calls: T.Tensor((1,), T.int32)
+        out = T.empty((1,), T.float32)
+        with T.Kernel(1, threads=1):
+            out[0] = x[0]
+            calls[0] += 1 + (block == 64)
+        return out
+
+    with pytest.warns(ZelligeWarning, match="1 of the configurations"):
+        counted(torch.ones(1), calls := torch.zeros(1, dtype=torch.int32))
+    assert calls == 1

@@ -176,7 +176,10 @@ def test_cache_shows_its_size_and_clears(capsys, empty_cache):
 
 def test_a_notebook_writes_files_sets_variables_and_times_a_kernel(command, monkeypatch, tmp_path):
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
-    sources = "%%writefile other.py\nsize = 3", "%env COUNT=4", f"%%time\n{REVERSE}", "import os, other"
-    cells = [{"cell_type": "code", "source": s} for s in (*sources, "print(other.size, os.environ['COUNT'])")]
+    sources = "%%writefile other.py\nsize = 3", "%env COUNT=4", f"%%time\n{REVERSE}", "import os"
+    cells = [
+        {"cell_type": "code", "source": s}
+        for s in (*sources, "print(open('other.py').read().split()[-1], os.environ['COUNT'])")
+    ]
     result = command("run", "book.ipynb", files={"book.ipynb": json.dumps({"cells": cells})})
     assert result.stdout == "3 4\n", result.stderr

@@ -120,3 +120,13 @@ def test_the_allowed_share_of_mismatches_is_exact():
 def test_another_shape_or_dtype_is_not_close(other):
     with pytest.raises(AssertionError, match=r"LHS has the (shape|dtype)"):
         torch_assert_close(torch.ones(4), other)
+
+
+def test_by_default_one_wrong_element_is_too_many():
+    def reference(a, b):
+        return (a + b).index_fill(0, torch.tensor([7]), 9)
+
+    profiler = zellige.compile(add(4096), out_idx=-1, target="cpu").get_profiler()
+    profiler.assert_allclose(reference, max_mismatched_ratio=0.01)
+    with pytest.raises(AssertionError, match=r"1 of 4096 elements differ.*\[7\]"):
+        profiler.assert_allclose(reference)

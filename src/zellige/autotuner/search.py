@@ -15,11 +15,11 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from zellige.autotuner.trials import Settings, Trials, WrongResult
+from zellige.autotuner.trials import Outcome, Settings, Trials, WrongResult
 from zellige.entry import kernel as kernels
 from zellige.entry import targets
 from zellige.entry.kernel import JITKernel
-from zellige.errors import ArgumentError, TuningError, ZelligeWarning
+from zellige.errors import ArgumentError, TuningError, ZelligeWarning, calling_line
 from zellige.ir.printer import show
 from zellige.profiler.supply import as_tensor, make_inputs
 from zellige.runtime import cache
@@ -68,7 +68,7 @@ class _Candidate:
     config: dict[str, Any]
     kernel: JITKernel
     latency: float = math.inf
-    agreement: int | None = None
+    outcome: Outcome = field(default_factory=Outcome)
 
 
 def _layout(value: Any) -> object:
@@ -103,15 +103,18 @@ class Search:
         """One of the candidates, for its parameters."""
         return self._candidates[0].kernel
 
-    def run(self, given: Sequence[Any] | None) -> AutotuneResult:
-        """Tune on the inputs `given`, which stay unchanged, or else on generated ones."""
+    def run(self, given: Sequence[Any] | None, favourite: JITKernel | None = None) -> AutotuneResult:
+        """Tune on the inputs `given`, which stay unchanged, or else on generated ones.
+
+        The configuration of `favourite`, an earlier winner, is kept if it is right here too.
+        """
         inputs = self._generate_inputs() if given is None else given
         device = kernels.device_for(self.sample, inputs)
         key = self._key(inputs, device)
         with torch.no_grad():
             trials = Trials(inputs, torch.device(str(device)), self._settings)
-            trials.prepare_reference()
-            if not (key and (choice := Choice.read(key)) and self._still_holds(choice, trials)):
+            choice = (favourite and self._choice_of(favourite)) or (key and Choice.read(key))
+            if not (choice and self._still_holds(choice, trials)):
                 self._compile_all(device)
                 best = self._measure_all(trials)
                 choice = Choice(best.position, best.latency, trials.time_reference())
@@ -150,13 +153,33 @@ class Search:
     def _candidate_at(self, choice: Choice) -> _Candidate:
         return next(candidate for candidate in self._candidates if candidate.position == choice.position)
 
+    def _choice_of(self, winner: JITKernel) -> Choice | None:
+        same = (c.position for c in self._candidates if c.config == winner.config)
+        return next((Choice(position, winner.latency or 0, winner.ref_latency) for position in same), None)
+
     def _still_holds(self, choice: Choice, trials: Trials) -> bool:
-        """The reference is not in the key, so a stored choice meets it again."""
+        """An earlier choice has met neither this reference nor these values."""
+        if self._settings.skip_check:
+            return True
         try:
-            if self._settings.ref_prog is not None and not self._settings.skip_check:
-                trials.run(self._candidate_at(choice).kernel)
+            outcome = trials.run((chosen := self._candidate_at(choice)).kernel)
         except Exception:
             return False
+        if self._settings.ref_prog is not None and not outcome.flaw:
+            return True
+        # Lists of configurations tend to have their extremes at their ends.
+        others = [candidate for candidate in self._candidates if candidate is not chosen]
+        for witnesses in (others, others[:0:-1]):
+            for witness in witnesses:
+                try:
+                    theirs = trials.run(witness.kernel)
+                except Exception:
+                    continue
+                if outcome.flaw and not theirs.flaw:
+                    return False
+                if theirs.agreement != outcome.agreement and (outcome.flaw or not theirs.flaw):
+                    return False
+                break
         return True
 
     def _attempt_all(self, verb: str, attempt: Callable[[_Candidate], object]) -> None:
@@ -195,13 +218,15 @@ class Search:
 
     def _measure_all(self, trials: Trials) -> _Candidate:
         def check(candidate: _Candidate) -> None:
-            candidate.agreement = trials.run(candidate.kernel)
+            candidate.outcome = trials.run(candidate.kernel)
 
         def measure(candidate: _Candidate) -> None:
             candidate.latency = trials.time(candidate.kernel, min(c.latency for c in self._candidates))
             _log.info("%s: %s takes %.4g ms", self._name, candidate.config, candidate.latency)
 
         self._attempt_all("checking", check)
+        if not all(candidate.outcome.flaw for candidate in self._candidates):
+            self._drop_wrong(lambda outcome: outcome.flaw and f"{outcome.flaw}, unlike in others")
         self._side_with_the_majority()
         if wrong := [failure for failure in self._failures if isinstance(failure[1], WrongResult)]:
             warnings.warn(
@@ -211,13 +236,26 @@ class Search:
         return min(self._candidates, key=lambda candidate: candidate.latency)
 
     def _side_with_the_majority(self) -> None:
-        """With no reference, a candidate is wrong if more than half of them agree on other results."""
-        ((usual, count),) = collections.Counter(c.agreement for c in self._candidates).most_common(1)
-        if usual is not None and 2 * count > len(self._candidates):
-            for candidate in self._candidates:
-                if candidate.agreement != usual:
-                    self._drop(candidate.config, WrongResult(f"{count} others agree on different results"))
-            self._candidates = [candidate for candidate in self._candidates if candidate.agreement == usual]
+        """With no reference, the right results are those that more than half of the candidates agree on."""
+        groups = collections.Counter(candidate.outcome.agreement for candidate in self._candidates)
+        ((usual, count),) = groups.most_common(1)
+        if count < len(self._candidates) and (usual is None or 2 * count <= len(self._candidates)):
+            examples = {c.outcome.agreement: c.config for c in reversed(self._candidates)}
+            raise TuningError(
+                f"the configurations of {self._name} give different results, and none has a majority",
+                calling_line(),
+                notes=[f"{config} is one of {groups[group]}" for group, config in examples.items()],
+                hint="pass ref_prog to tell which is right, or skip_check=True if they may differ",
+            )
+        self._drop_wrong(
+            lambda outcome: outcome.agreement != usual and f"{count} others agree on different results"
+        )
+
+    def _drop_wrong(self, reason: Callable[[Outcome], object]) -> None:
+        for candidate in self._candidates:
+            if text := reason(candidate.outcome):
+                self._drop(candidate.config, WrongResult(text))
+        self._candidates = [candidate for candidate in self._candidates if not reason(candidate.outcome)]
 
     def _drop(self, config: dict[str, Any], error: Exception) -> None:
         _log.info("%s: skipped %s: %s", self._name, config, error)

@@ -7,21 +7,40 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from zellige.entry.kernel import JITKernel, signature_of
-from zellige.profiler.results import as_list, assert_results_close, results_to_compare, written_arguments
+from zellige.entry.kernel import JITKernel, run_on_filled_memory, signature_of
+from zellige.profiler.results import (
+    apply_check,
+    as_list,
+    assert_results_close,
+    bits_of,
+    changed_arguments,
+    results_to_compare,
+    written_arguments,
+)
 from zellige.profiler.supply import TensorSupplyType, as_tensor, private_copies
 from zellige.profiler.timing import Stopwatch
 
 _MOST_DISTINCT_RESULTS = 4
 _SCREENING_CALLS = 3
+_ALL_ONES = 0xFF
+"""In every byte of a float, it is NaN."""
 
 
 class WrongResult(AssertionError):
     """A candidate ran, and its results are not those of the reference or of most other candidates."""
+
+
+class Outcome(NamedTuple):
+    """What a candidate that did not fail outright made of the inputs."""
+
+    flaw: str | None = None
+    """What makes it wrong if another candidate does without."""
+    agreement: int | None = 0
+    """Shared by the candidates that agree; None if it agrees with none that were kept."""
 
 
 @dataclass(frozen=True)
@@ -35,14 +54,14 @@ class Settings:
     ref_prog: Callable[..., Any] | None = None
     supply_prog: Callable[..., Sequence[Any]] | None = None
     rtol: float = 1e-2
-    atol: float = 1e-2
-    max_mismatched_ratio: float = 0.01
+    atol: float | None = None
+    max_mismatched_ratio: float | None = None
     skip_check: bool = False
     manual_check_prog: Callable[[list[Any], list[Any]], object] | None = None
     early_stop_factor: float = 2.0
 
     @property
-    def tolerances(self) -> dict[str, float]:
+    def tolerances(self) -> dict[str, Any]:
         return {"rtol": self.rtol, "atol": self.atol, "max_mismatched_ratio": self.max_mismatched_ratio}
 
 
@@ -53,28 +72,49 @@ class Trials:
         self._originals = [as_tensor(value) for value in inputs]
         self._settings, self._stopwatch = settings, Stopwatch(device)
         self._distinct_results: list[list[Any]] = []
+        self._reference: tuple[Any, list[Any], list[bool]] | None = None
+        # It runs now, so that an error in it is not blamed on a candidate.
+        if settings.ref_prog is not None and not settings.skip_check:
+            args = private_copies(self._originals)
+            self._reference = settings.ref_prog(*args), args, changed_arguments(self._originals, args)
 
-    def run(self, kernel: JITKernel) -> int | None:
-        """Run `kernel` once, and raise if it disagrees with the reference.
-
-        Without a reference, returns a number that it shares with the kernels that it agrees with.
-        """
+    def run(self, kernel: JITKernel) -> Outcome:
+        """Check `kernel`, and raise if it disagrees with the reference."""
         settings, args = self._settings, self._arguments(kernel)
         start = time.perf_counter()
-        results = kernel(*args)
+        results = run_on_filled_memory(kernel, args, _ALL_ONES)
         self._stopwatch.wait()
         if (seconds := time.perf_counter() - start) > settings.timeout:
             raise TimeoutError(f"one call took {seconds:.3g} s, and the timeout is {settings.timeout} s")
         if settings.skip_check:
-            return None
-        if settings.ref_prog is None:
-            return self._classify(as_list(results) or written_arguments(kernel, args))
+            return Outcome()
+        flaw = self._unwritten(kernel, as_list(results), args)
+        if self._reference is None:
+            return Outcome(flaw, self._classify([*as_list(results), *written_arguments(kernel, args)]))
         got, want = results_to_compare(kernel, results, args, *self._reference)
         try:
-            (settings.manual_check_prog or self._compare)(got, want)
+            if settings.manual_check_prog:
+                apply_check(settings.manual_check_prog, got, want)
+            elif not self._compare(got, want):
+                flaw = flaw or "a few elements miss the tolerance"
         except AssertionError as error:
             raise WrongResult(str(error)) from None
-        return None
+        return Outcome(flaw)
+
+    def _unwritten(self, kernel: JITKernel, results: list[Any], args: list[Any]) -> str | None:
+        """Run again with every bit of the outputs flipped beforehand. What is unwritten stays flipped."""
+        signature, again = signature_of(kernel), self._arguments(kernel)
+        storages = [arg.untyped_storage() for arg in again if isinstance(arg, torch.Tensor)]
+        given = [
+            (first, second)
+            for param, first, second in zip(signature.inputs, args, again, strict=True)
+            if param in signature.written - signature.read and storages.count(second.untyped_storage()) == 1
+        ]
+        for _, second in given:
+            bits_of(second).bitwise_not_()
+        pairs = (*zip(results, as_list(run_on_filled_memory(kernel, again, 0)), strict=True), *given)
+        count = sum(int((bits_of(first) == ~bits_of(second)).sum()) for first, second in pairs)
+        return f"it leaves {count} elements unwritten" if count else None
 
     def time(self, kernel: JITKernel, best_ms: float) -> float:
         """The median milliseconds of a call. One that is far behind `best_ms` gets only a few calls."""
@@ -105,27 +145,18 @@ class Trials:
             self._stopwatch.within_budget(call, self._settings.warmup, self._settings.rep)
         )
 
-    def prepare_reference(self) -> None:
-        """Run the reference now, so that an error in it is not blamed on a candidate."""
-        if self._settings.ref_prog is not None and not self._settings.skip_check:
-            _ = self._reference
-
-    @functools.cached_property
-    def _reference(self) -> tuple[Any, list[Any]]:
-        assert self._settings.ref_prog is not None
-        args = private_copies(self._originals)
-        return self._settings.ref_prog(*args), args
-
     def _arguments(self, kernel: JITKernel) -> list[Any]:
         return private_copies(self._originals, only=written_arguments(kernel, self._originals))
 
-    def _compare(self, got: list[Any], want: list[Any]) -> None:
-        assert_results_close(got, want, **self._settings.tolerances)
+    def _compare(self, got: list[Any], want: list[Any]) -> bool:
+        return assert_results_close(got, want, **self._settings.tolerances)
 
     def _classify(self, results: list[Any]) -> int | None:
         for number, earlier in enumerate(self._distinct_results):
             try:
-                self._compare(results, earlier)
+                # A workspace among the results may take its shape from the configuration.
+                alike = [b if a.shape == b.shape else None for a, b in zip(results, earlier, strict=False)]
+                self._compare(results[: len(alike)], alike)
             except AssertionError:
                 continue
             return number

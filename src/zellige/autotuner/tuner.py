@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import os
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,12 +12,14 @@ from contextvars import ContextVar
 from dataclasses import fields, replace
 from typing import Any, Self
 
+import torch
+
 from zellige.autotuner.search import AutotuneResult, Config, Search
 from zellige.autotuner.trials import Settings
 from zellige.entry import keys
 from zellige.entry.binding import ABSENT, binder
 from zellige.entry.jit import JITFunction, Specialisations, jit, runtime_names, variant
-from zellige.entry.kernel import JITKernel, signature_of
+from zellige.entry.kernel import JITKernel, accepts, signature_of
 from zellige.errors import ArgumentError
 from zellige.profiler.supply import can_be_made_up
 from zellige.runtime.dynamo import opaque
@@ -85,11 +88,12 @@ class _TunedOnFirstCall:
     Reading any attribute before that tunes it on generated inputs after all.
     """
 
-    __slots__ = ("__call__", "_kernel", "_lock", "_sample", "_tune")
+    __slots__ = ("__call__", "_kernel", "_locks", "_sample", "_tune")
     __call__: Callable[..., Any]
 
     def __init__(self, sample: JITKernel, tune: Callable[[Sequence[Any] | None], JITKernel]) -> None:
-        self._sample, self._tune, self._lock = sample, tune, threading.Lock()
+        self._sample, self._tune = sample, tune
+        self._locks: dict[int, threading.Lock] = {}
         self._kernel: JITKernel | None = None
         self.__call__ = opaque(self._first_call)
 
@@ -102,10 +106,40 @@ class _TunedOnFirstCall:
         return self._tuned(signature_of(self._sample).arrange(args, named))(*args, **named)
 
     def _tuned(self, inputs: Sequence[Any] | None) -> JITKernel:
-        with self._lock:
+        # A forked child has its own lock, since the thread that held the parent's is gone.
+        with self._locks.setdefault(os.getpid(), threading.Lock()):
             if self._kernel is None:
                 self._kernel = self.__call__ = self._tune(inputs)
             return self._kernel
+
+
+def _vouches_for(checked: int, size: int) -> bool:
+    """Whether what is right at one size should be at another: no less divisible, and not much larger."""
+    return size % (checked & -checked or 1) == 0 and size <= 1 << max(checked - 1, 0).bit_length()
+
+
+class _TunedKernels(Specialisations):
+    """The winners of an eager function. One serves a new size only if a checked size vouches for it."""
+
+    def __init__(self, checks: bool) -> None:
+        super().__init__()
+        self._checks = checks
+        self._checked: list[tuple[JITKernel, list[int]]] = []
+
+    def favourite(self, args: Sequence[Any]) -> JITKernel | None:
+        return next((kernel for kernel, _ in reversed(self._checked) if accepts(kernel, tuple(args))), None)
+
+    def find(self, args: tuple[Any, ...], build: Callable[[], JITKernel]) -> JITKernel:
+        sizes = [size for arg in args for size in getattr(arg, "shape", ())]
+        # A check waits for the device, which would end a capture.
+        trusts = not self._checks or (
+            torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+        )
+        for kernel, checked in reversed(self._checked):
+            if (trusts or all(map(_vouches_for, checked, sizes))) and accepts(kernel, args):
+                return kernel
+        self._checked.append((kernel := build(), sizes))
+        return kernel
 
 
 class TunedFunction:
@@ -123,8 +157,8 @@ class TunedFunction:
     @opaque
     def __call__(self, /, *args: Any, **named: Any) -> Any:
         entry, runtime = self._entry(args, named)
-        if isinstance(entry, Specialisations):
-            return entry.run(runtime, self._tune, args, named, runtime)
+        if isinstance(entry, _TunedKernels):
+            return entry.run(runtime, self._tune, args, named, runtime, entry)
         return self.jit_impl(*args, **named) if entry is self.jit_impl else entry
 
     def compile(self, /, *args: Any, **named: Any) -> Any:
@@ -132,11 +166,11 @@ class TunedFunction:
         entry, runtime = self._entry(args, named)
         if entry is self.jit_impl:
             return self.jit_impl.compile(*args, **named)
-        if not isinstance(entry, Specialisations):
+        if not isinstance(entry, _TunedKernels):
             return entry
         if any(arg is ABSENT for arg in runtime):
             return self._tune(args, named, None)
-        return entry.find(runtime, lambda: self._tune(args, named, runtime))
+        return entry.find(runtime, lambda: self._tune(args, named, runtime, entry))
 
     def __reduce__(self) -> str:
         return self.jit_impl.__reduce__()
@@ -173,7 +207,9 @@ class TunedFunction:
         given = self._given(args, named)
         if any(name in given for config in self._configs_for(args, named) for name in config):
             return self.jit_impl
-        return self._tune(args, named, None) if runtime_names(self.jit_impl) is None else Specialisations()
+        if runtime_names(self.jit_impl) is None:
+            return self._tune(args, named, None)
+        return _TunedKernels(checks=not (self._settings.skip_check or self._settings.supply_prog))
 
     def _given(self, args: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
         return {**self.jit_impl.signature.bind_partial(*args).arguments, **named}
@@ -184,10 +220,17 @@ class TunedFunction:
         takes_arguments = bool(inspect.signature(self._configs).parameters)
         return _checked(self._configs(*args, **named) if takes_arguments else self._configs(), self.jit_impl)
 
-    def _tune(self, args: tuple[Any, ...], named: dict[str, Any], actual: Sequence[Any] | None) -> Any:
+    def _tune(
+        self,
+        args: tuple[Any, ...],
+        named: dict[str, Any],
+        actual: Sequence[Any] | None,
+        family: _TunedKernels | None = None,
+    ) -> Any:
         build = functools.partial(_candidate, self.jit_impl, args, named)
         key = self._sharing_key(args, named)
-        if earlier := self._winners.get(key):
+        earlier = (family and family.favourite(actual or ())) or self._winners.get(key)
+        if earlier and self._settings.skip_check:
             kernel = build(earlier.config or {})
             kernel.config, kernel.latency, kernel.ref_latency = (
                 earlier.config,
@@ -198,7 +241,7 @@ class TunedFunction:
         search = Search(self.jit_impl.name, self._configs_for(args, named), build, self._settings)
 
         def finish(inputs: Sequence[Any] | None) -> JITKernel:
-            kernel = search.run(inputs).kernel
+            kernel = search.run(inputs, earlier).kernel
             if key is not None:
                 self._winners[key] = kernel
             return kernel

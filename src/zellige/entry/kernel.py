@@ -16,7 +16,7 @@ from zellige.entry.targets import Target
 from zellige.errors import ArgumentError, DeviceError
 from zellige.ir import Buffer, Const, Expr, Func, Kernel, walk
 from zellige.runtime import launcher
-from zellige.runtime.arrays import Device, is_torch_tensor
+from zellige.runtime.arrays import Device, is_torch_tensor, torch_allocator
 from zellige.runtime.backend import Caveats, Options
 from zellige.runtime.dynamo import opaque
 from zellige.runtime.signature import Call, Signature
@@ -295,6 +295,22 @@ def options_of(kernel: JITKernel) -> Options:
 def device_for(kernel: JITKernel, args: Sequence[Any]) -> Device:
     """Where a call with `args` would run. Raises what that call would for wrong arguments."""
     return kernel._place(kernel._signature.check(kernel._signature.arrange(tuple(args), {})))[1]
+
+
+def run_on_filled_memory(kernel: JITKernel, args: Sequence[Any], byte: int) -> Any:
+    """Call `kernel` on private torch tensors, with `byte` all over the memory that the call allocates."""
+    call = kernel._signature.check(tuple(args))
+    target, device = kernel._place(call)
+
+    def allocate(*layout: Any) -> Any:
+        tensor = torch_allocator(device)(*layout)
+        tensor.untyped_storage().fill_(byte)
+        return tensor
+
+    run = launcher.launcher_after_checks(
+        kernel._signature, kernel._load(target, device), device, True, allocate
+    )
+    return run(call.views, call.values)
 
 
 def prepare(kernel: JITKernel, target: Target, device: Device) -> None:

@@ -9,7 +9,13 @@ from typing import Any
 import torch
 
 from zellige.entry.kernel import JITKernel, signature_of, usual_device
-from zellige.profiler.results import assert_results_close, results_to_compare, written_arguments
+from zellige.profiler.results import (
+    apply_check,
+    assert_results_close,
+    changed_arguments,
+    results_to_compare,
+    written_arguments,
+)
 from zellige.profiler.supply import TensorSupplyType, get_tensor_supply, make_inputs, private_copies
 from zellige.profiler.timing import do_bench
 
@@ -30,11 +36,11 @@ class Profiler:
         self,
         reference_program: Callable[..., Any],
         input_tensors: Sequence[Any] | None = None,
-        atol: float = 1e-2,
+        atol: float | None = None,
         rtol: float = 1e-2,
-        max_mismatched_ratio: float = 0.01,
+        max_mismatched_ratio: float | None = None,
     ) -> None:
-        """Compare the kernel with `reference_program`. Mind that by default 1% of the elements may differ."""
+        """Compare the kernel with `reference_program`. By default only rounding may tell them apart."""
         got, want = self._run_both(reference_program, input_tensors)
         assert_results_close(got, want, atol=atol, rtol=rtol, max_mismatched_ratio=max_mismatched_ratio)
 
@@ -42,9 +48,13 @@ class Profiler:
         self,
         reference_program: Callable[..., Any],
         input_tensors: Sequence[Any] | None = None,
-        manual_check_prog: Callable[[list[Any], list[Any]], object] = assert_results_close,
+        manual_check_prog: Callable[[list[Any], list[Any]], object] | None = None,
     ) -> None:
-        manual_check_prog(*self._run_both(reference_program, input_tensors))
+        got, want = self._run_both(reference_program, input_tensors)
+        if manual_check_prog is None:
+            assert_results_close(got, want)
+        else:
+            apply_check(manual_check_prog, got, want)
 
     def assert_consistent(self, repeat: int = 10) -> None:
         """Check that runs on equal inputs agree, as they may not if the kernel has a race."""
@@ -94,4 +104,5 @@ class Profiler:
         args = self._get_inputs() if inputs is None else inputs
         copies = private_copies(args) if written_arguments(self.func, args) else args
         expected = reference(*copies)
-        return results_to_compare(self.func, self.func(*args), args, expected, copies)
+        changed = [False] * len(args) if copies is args else changed_arguments(args, copies)
+        return results_to_compare(self.func, self.func(*args), args, expected, copies, changed)

@@ -55,6 +55,7 @@ class _Generator:
     ) -> None:
         self.signature, self.kernels, self.device, self.in_torch = signature, kernels, device, in_torch
         self.code = HostCode()
+        self.allocator: str | None = None
 
     def round_floats(self) -> None:
         """Give float scalars the values that they have in their dtypes."""
@@ -108,6 +109,7 @@ class _Generator:
         else:
             dtype, address = arrays.numpy_storage(buffer.dtype), "ctypes.data"
             allocator = code.refer(arrays.allocate_ndarray)
+        allocator = self.allocator or allocator
         layout = ", ".join(as_tuple([*map(code.expr, sizes)]) for sizes in (shape, strides))
         code.line(f"{array} = {allocator}({layout}, {code.refer(dtype)})")
         code.line(f"{code.name(buffer)} = {array}.{address}")
@@ -189,11 +191,16 @@ def whole_launcher(
 
 
 def launcher_after_checks(
-    signature: Signature, kernels: Mapping[Kernel, LoadedKernel], device: Device, in_torch: bool
+    signature: Signature,
+    kernels: Mapping[Kernel, LoadedKernel],
+    device: Device,
+    in_torch: bool,
+    allocator: arrays.Allocator | None = None,
 ) -> Callable[..., Any]:
     """The rest of a call, as a function of the `views` and `values` that `Signature.check` found."""
     generator = _Generator(signature, kernels, device, in_torch)
     code = generator.code
+    generator.allocator = code.refer(allocator) if allocator else None
     for buffer in signature.tensors:
         if buffer in signature.touched:
             code.line(f"{code.name(buffer)} = views[{code.refer(buffer)}].address")

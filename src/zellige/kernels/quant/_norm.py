@@ -120,6 +120,8 @@ def _forward(
 ) -> tuple[torch.Tensor | None, torch.Tensor]:
     """Write `outs`, which are the result, its scales and a bfloat16 copy. Returns `rstd` and `z`."""
     shape = x.shape
+    if residual is None and residual_out is not None:
+        reject("residual", "a tensor, since 'residual_out' is given", None)
     if residual is not None and residual_out is None:
         strides = None if x.is_contiguous() else torch.empty_like(x, device="meta").stride()
         residual_out = empty(x, shape, x.dtype, strides)

@@ -129,3 +129,17 @@ def test_results_beside_a_branch_share_no_memory_with_arguments_or_constants():
 def test_equal_values_normalise_to_the_shift():
     function = function_of([(2, 768), (768,)], lambda x, w: R.nn.layer_norm(x, w, w, epsilon=1e-12))
     assert (graph.build(function)(torch.full((2, 768), 700.7), torch.ones(768)) == 1).all()
+
+
+@pytest.mark.parametrize("keys", [5, 0])
+def test_a_fused_softmax_keeps_the_nan_of_a_row_that_is_all_masked(keys, device):
+    function = function_of(
+        [(1, 2, 8), (1, 8, "n"), (2, "n"), (1, "n", 8)], lambda q, k, mask, v: R.nn.softmax(q @ k + mask) @ v
+    )
+    mask = torch.tensor([[0.0], [-torch.inf]]).repeat(1, keys)
+    q, k, mask, v = (
+        x.to(device) for x in (torch.ones(1, 2, 8), torch.ones(1, 8, keys), mask, torch.ones(1, keys, 8))
+    )
+    built = graph.build(function)
+    assert built.kernel_names()[-1] == "attention"
+    torch.testing.assert_close(built(q, k, mask, v), (q @ k + mask).softmax(-1) @ v, equal_nan=True)

@@ -2,12 +2,13 @@
 
 import pytest
 import torch
-from graph_programs import function_of
+from graph_programs import assert_close, function_of
 
 import zellige
 from zellige import export, graph, kernels
 from zellige.graph import R
 from zellige.graph.lowering import schedules
+from zellige.kernels._attention import schedules as attention_schedules
 from zellige.kernels._matmul import schedules as matmul_schedules
 from zellige.kernels._matmul.dense import trace_gemm
 
@@ -58,6 +59,25 @@ def test_a_long_sum_of_constants_is_folded_accurately():
 def test_gemm_is_accurate_at_any_depth(device):
     a, b = tenths([(6, "n"), (7, "n")], LONG, device)
     assert_all_near(kernels.gemm(a, b, transpose_b=True), LONG * TERM**2)
+
+
+@pytest.mark.parametrize("queries", [1, 40])
+def test_attention_is_accurate_over_any_number_of_keys(queries, device):
+    shapes = [(1, queries, 1, 8), (1, "n", 1, 8), (1, "n", 1, 8)]
+    built = graph.build(function_of(shapes, R.nn.attention))
+    assert_all_near(built(*tenths(shapes, LONG, device)), TERM)
+
+
+@pytest.mark.parametrize(("target", "dtype"), [("cpu", torch.float32), ("simulator", torch.float16)])
+def test_runs_of_keys_follow_a_rising_score(target, dtype, monkeypatch):
+    monkeypatch.setattr(
+        schedules, "_attention_schedule", lambda *_: attention_schedules.Tiles(64, 32, 2, run=2)
+    )
+    q, k, v = (torch.randn(1, 150, 1, 32).to(dtype) for _ in range(3))
+    k *= torch.linspace(0, 3, 150)[:, None, None]
+    operands = [((1, 150, 1, 32), dtype)] * 3
+    function = function_of(operands, lambda *qkv: R.nn.attention(*qkv, causal_mask="TopLeft"))
+    assert_close(graph.build(function, target)(q, k, v), graph.evaluate(function, q, k, v))
 
 
 def test_a_long_sum_keeps_infinities():

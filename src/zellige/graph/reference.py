@@ -77,7 +77,15 @@ def _layer_norm(
 
 
 def _attention(
-    q: Array, k: Array, v: Array, bias: Any = 0, *, scale: Any, causal_mask: Any, window_size: None
+    q: Array,
+    k: Array,
+    v: Array,
+    bias: Any = 0,
+    *,
+    scale: Any,
+    causal_mask: Any,
+    window_size: None,
+    masked_is_nan: bool = False,
 ) -> Array:
     k, v = (np.repeat(x, q.shape[2] // k.shape[2], 2).swapaxes(1, 2) for x in (k, v))
     scores = q.swapaxes(1, 2) @ k.swapaxes(2, 3) * (q.shape[3] ** -0.5 if scale is None else scale) + bias
@@ -86,8 +94,10 @@ def _attention(
         scores = np.where(
             np.tri(queries, keys, (keys - queries) * (causal_mask != "TopLeft"), bool), scores, -np.inf
         )
-    weights = np.where(_max(scores, -1, True) == -np.inf, 0, np.exp(_log_softmax(scores, -1)))
-    return (weights @ v).swapaxes(1, 2)
+    weights = np.where(
+        (_max(scores, -1, True) == -np.inf) & (not masked_is_nan), 0, np.exp(_log_softmax(scores, -1))
+    )
+    return (weights.astype(np.float64) @ v).swapaxes(1, 2)
 
 
 def _conv2d(

@@ -181,7 +181,7 @@ def _attention() -> PatternMatchingRewriter:
             orders = [0, 2, 1, 3], [0, 3, 1, 2], [0, 2, 1, 3]
             query, key, value = map(R.permute_dims, heads, orders)
             result = R.nn.attention(
-                query, key, value, added, 1 / scale if divided in found else scale, causal
+                query, key, value, added, 1 / scale if divided in found else scale, causal, masked_is_nan=True
             )
             result = R.permute_dims(result, orders[0])
             return R.squeeze(result, 0) if len(scores) == 3 else result

@@ -191,14 +191,21 @@ def _matmul(a: Tensor, b: Tensor, result: types.TensorStructInfo) -> Tensor:
 
 
 def _attention(
-    q: Tensor, k: Tensor, v: Tensor, *bias: Tensor, scale: Any, causal_mask: Any, window_size: None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *bias: Tensor,
+    scale: Any,
+    causal_mask: Any,
+    window_size: None,
+    masked_is_nan: bool = False,
 ) -> Tensor:
     (batch, queries, heads, size), (_, keys, key_heads, value_size) = q.shape, v.shape
     diagonal = None if causal_mask is None else 0 if causal_mask == "TopLeft" else keys - queries
     biases = [t.broadcast(each, (batch, heads, queries, keys)) for each in bias]
     is_static = all(isinstance(extent, int) and extent > 0 for extent in (heads, key_heads, size, value_size))
     if is_static and max(size, value_size) <= LARGEST_HEAD and q.dtype in types.MATRIX_DTYPES:
-        attr = size**-0.5 if scale is None else scale, diagonal
+        attr = size**-0.5 if scale is None else scale, diagonal, masked_is_nan
         return Tensor("attention", [q, k, v, *biases], (batch, queries, heads, value_size), q.dtype, attr)
     wide = _wide(q).dtype
     q, k, v = (t.permute(_repeat(x, heads // x.shape[2], 2), [0, 2, 1, 3]) for x in (q, k, v))
@@ -210,11 +217,11 @@ def _attention(
         scores = t.apply("add", scores, t.cast(each, wide))
     if diagonal is not None:
         scores = _triangle(scores, diagonal, True, -math.inf)
-    peak = _reduce("max", scores, [3])
-    sees_none = t.apply("equal", peak, _number(-math.inf, peak), dtype="bool")
-    weights = t.apply(
-        "where", sees_none, _number(0, scores), _softmax(scores, 3), dtype=wide, shape=scores.shape
-    )
+    weights = _softmax(scores, 3)
+    if not masked_is_nan:
+        peak = _reduce("max", scores, [3])
+        sees_none = t.apply("equal", peak, _number(-math.inf, peak), dtype="bool")
+        weights = t.apply("where", sees_none, _number(0, scores), weights, dtype=wide, shape=scores.shape)
     heads_first = _product(t.cast(weights, v.dtype), v, (batch, heads), v.dtype)
     return t.permute(t.reshape(heads_first, (batch, heads, queries, value_size)), [0, 2, 1, 3])
 

@@ -161,7 +161,7 @@ class _Tracer:
 
     def attention(self, tiles: Any) -> None:
         formula = self.formula
-        (q, k, v), (scale, diagonal, index) = self.arrays[:3], formula.attr
+        (q, k, v), (scale, diagonal, masked_is_nan, index) = self.arrays[:3], formula.attr
 
         def bias(*position: Any) -> Any:
             place = {i: value for i, value in zip(index, position, strict=True) if isinstance(i, Symbol)}
@@ -178,6 +178,7 @@ class _Tracer:
             diagonal=None if diagonal is None else self.size(diagonal),
             bias=bias if formula.stores else None,
             positions_first=True,
+            masked_is_nan=masked_is_nan,
         )
 
 

@@ -166,6 +166,9 @@ def length_limit(formula: Formula, schedule: Any, machine: Machine) -> tuple[Dim
         first = formula.arrays[0]
         length = first.shape[-2 if formula.attr[0] else -1]
         most = matmul_schedules.deepest_sum(machine, dtypes.parse(first.dtype).bytes, schedule)
+    elif formula.kind == "attention":
+        keys = formula.arrays[1]
+        length, most = keys.shape[1], attention_schedules.most_keys(machine, dtypes.parse(keys.dtype).bytes)
     elif any(term.attr == "sum" and widened(term.dtype) == "float32" for term in formula.terms):
         length, most = formula.extents[-1], _LONGEST_CHAIN * schedule.cols
     else:

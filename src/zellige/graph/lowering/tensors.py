@@ -12,7 +12,7 @@ map          same shapes     the name of a scalar function
 reduce       x               (name, is_across): over the last axis; `is_across` if that is strided
 gather       x, indices      the axis
 matmul       a, b            - (an operand may lack leading batch axes)
-attention    q, k, v, bias?  (scale, diagonal)
+attention    q, k, v, bias?  (scale, diagonal, masked_is_nan)
 kernel       arguments       (program, its arguments with None for each tensor, its `result`s)
 result       kernel          the least and the greatest element, if they are known
 """

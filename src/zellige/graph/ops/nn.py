@@ -86,15 +86,19 @@ def attention(
     scale: float | None = None,
     causal_mask: str | None = None,
     window_size: None = None,
+    *,
+    masked_is_nan: bool = False,
 ) -> Call:
     """Scaled dot-product attention on (batch, sequence, heads, dim).
 
     `key` and `value` may have fewer heads, each shared by a group of neighbouring query heads.
     `bias` broadcasts to (batch, heads, queries, keys). `causal_mask` is "TopLeft" or "BottomRight".
+    A query whose keys are all hidden gives zeros, or with `masked_is_nan` the NaN that a softmax gives.
     """
     name, extra = ("nn.attention", ()) if bias is None else ("nn.attention_bias", (bias,))
     attrs = {"scale": None if scale is None else float(scale), "causal_mask": causal_mask}
-    return call(name, query, key, value, *extra, **attrs, window_size=window_size)
+    rare = {"masked_is_nan": True} if masked_is_nan else {}
+    return call(name, query, key, value, *extra, **attrs, window_size=window_size, **rare)
 
 
 attention_bias = attention
@@ -110,6 +114,7 @@ def _attention(
     scale: float | None = None,
     causal_mask: str | None = None,
     window_size: None = None,
+    masked_is_nan: bool = False,
 ) -> StructInfo:
     q, k, v = map(floating, (query, key, value))
     dtype = common_dtype(q, k, v)

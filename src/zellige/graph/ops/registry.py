@@ -26,7 +26,8 @@ from zellige.graph.types import (
 )
 
 Rule = TypeVar("Rule", bound=Callable[..., StructInfo])
-_NOT_ATTRIBUTES = ("bias", "declared")
+_WITHOUT_DEFAULTS = ("bias", "declared", "masked_is_nan")
+"""Parameters of rules that are no attributes, or that a call has only where they are set."""
 
 
 class Mismatch(Exception):
@@ -38,7 +39,7 @@ def rule(*names: str, is_pure: bool = True) -> Callable[[Rule], Rule]:
 
     def declare(function: Rule) -> Rule:
         optional = (p for p in inspect.signature(function).parameters.values() if p.default is not p.empty)
-        defaults = {p.name: p.default for p in optional if p.name not in _NOT_ATTRIBUTES}
+        defaults = {p.name: p.default for p in optional if p.name not in _WITHOUT_DEFAULTS}
         for name in names:
             Op.registry[f"relax.{name}"] = op = Op(f"relax.{name}", function, is_pure)
             op.defaults = defaults

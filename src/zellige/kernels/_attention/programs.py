@@ -68,12 +68,12 @@ def _row_factor(base: Any, factor: float) -> Any:
     return T.Select(T.abs(base) * factor < _COARSE, factor, 2.0 ** math.floor(math.log2(factor)))
 
 
-def _reciprocal(total: Any) -> Any:
-    return T.Select(total == 0, 0.0, 1 / total)
+def _reciprocal(total: Any, empty: Any) -> Any:
+    return T.Select(total == 0, empty, 1 / total)
 
 
 @T.macro
-def _combine(partials: Any, peaks: Any, totals: Any, out: Heads, factor: float) -> None:
+def _combine(partials: Any, peaks: Any, totals: Any, out: Heads, factor: float, empty: Any) -> None:
     """Merge the sums of the splits, each of which is relative to its own greatest score."""
     batches, heads, queries, splits, size = partials.shape
     with T.Kernel(queries, heads, batches, threads=128) as (position, head, batch):
@@ -94,12 +94,42 @@ def _combine(partials: Any, peaks: Any, totals: Any, out: Heads, factor: float) 
             terms[s, j] *= weights[s]
         T.reduce_sum(terms, result, dim=0)
         for j in T.Parallel(size):
-            out.buffer[out.at(batch, head, position, j)] = result[j] * _reciprocal(total[0])
+            out.buffer[out.at(batch, head, position, j)] = result[j] * _reciprocal(total[0], empty)
+
+
+@T.macro
+def _add_in_runs(add: Any, first: Any, steps: Any, run: int, sums: tuple[Any, ...], factor: float) -> None:
+    """After each run the sums move to float64 ones, which are relative to the greatest score then."""
+    acc, total, peak = sums
+    wide_acc, wide_total = (T.alloc_fragment(each.shape, T.float64) for each in (acc, total))
+    old_peak, decay = (T.alloc_fragment(peak.shape, T.float32) for _ in range(2))
+    T.clear(wide_acc)
+    T.clear(wide_total)
+    for number in T.serial(T.ceildiv(steps, run)):
+        T.copy(peak, old_peak)
+        add(first + number * run, T.min(run, steps - number * run))
+        for i in T.Parallel(*peak.shape):
+            decay[i] = T.exp2((old_peak[i] - _finite(peak[i])) * factor)
+            wide_total[i] = wide_total[i] * T.float64(decay[i]) + T.float64(total[i])
+            total[i] = 0
+        for i, j in T.Parallel(*acc.shape):
+            wide_acc[i, j] = wide_acc[i, j] * T.float64(decay[i]) + T.float64(acc[i, j])
+            acc[i, j] = 0
+    T.copy(wide_acc, acc)
+    T.copy(wide_total, total)
 
 
 @T.macro
 def _attend(
-    q: Heads, k: Heads, v: Heads, out: Heads, tiles: Tiles, scale: float, diagonal: Any, bias: Bias | None
+    q: Heads,
+    k: Heads,
+    v: Heads,
+    out: Heads,
+    tiles: Tiles,
+    scale: float,
+    diagonal: Any,
+    bias: Bias | None,
+    empty: Any,
 ) -> None:
     (batches, heads, queries, size), (_, key_heads, keys, value_size) = q.shape, v.shape
     rows, span, dtype, group = tiles.rows, tiles.keys, q.buffer.dtype, heads // key_heads
@@ -144,41 +174,50 @@ def _attend(
         T.clear(acc)
         T.clear(total)
         T.fill(peak, masked)
-        for step in T.Pipelined(steps * (split + 1) // splits - first_step, num_stages=tiles.stages):
-            key0 = (first_step + step) * span
-            T.copy(k.rows(batch, key_head, key0, k_tile), k_tile)
-            T.gemm(q_tile, k_tile, scores, transpose_B=True, policy=by_rows, clear_accum=True)
-            if scales_early:
+
+        @T.macro
+        def add(first: Any, count: Any) -> None:
+            for step in T.Pipelined(count, num_stages=tiles.stages):
+                key0 = (first + step) * span
+                T.copy(k.rows(batch, key_head, key0, k_tile), k_tile)
+                T.gemm(q_tile, k_tile, scores, transpose_B=True, policy=by_rows, clear_accum=True)
+                if scales_early:
+                    for i, j in T.Parallel(rows, span):
+                        scaled = scores[i, j] * scale
+                        scores[i, j] = (
+                            scaled
+                            if bias is None
+                            else scaled + bias(batch, mine.head(i), mine.position(i), key0 + j)
+                        )
+                if key0 + span > seen_by_all:
+                    for i, j in T.Parallel(rows, span):
+                        seen = keys if diagonal is None else T.min(keys, mine.position(i) + diagonal + 1)
+                        scores[i, j] = T.Select(j < T.max(T.min(seen - key0, span), 0), scores[i, j], masked)
+                T.copy(peak, decay)
+                T.reduce_max(scores, peak, dim=1, clear=False)
+                for i in T.Parallel(rows):
+                    base[i] = _finite(peak[i])
+                    decay[i] = T.exp2((decay[i] - base[i]) * factor)
                 for i, j in T.Parallel(rows, span):
-                    scaled = scores[i, j] * scale
-                    scores[i, j] = (
-                        scaled
-                        if bias is None
-                        else scaled + bias(batch, mine.head(i), mine.position(i), key0 + j)
-                    )
-            if key0 + span > seen_by_all:
-                for i, j in T.Parallel(rows, span):
-                    seen = keys if diagonal is None else T.min(keys, mine.position(i) + diagonal + 1)
-                    scores[i, j] = T.Select(j < T.max(T.min(seen - key0, span), 0), scores[i, j], masked)
-            T.copy(peak, decay)
-            T.reduce_max(scores, peak, dim=1, clear=False)
-            for i in T.Parallel(rows):
-                base[i] = _finite(peak[i])
-                decay[i] = T.exp2((decay[i] - base[i]) * factor)
-            for i, j in T.Parallel(rows, span):
-                if subtracts_first:
-                    scores[i, j] = T.exp2((scores[i, j] - base[i]) * factor)
-                else:
-                    own = _row_factor(base[i], factor)
-                    scores[i, j] = T.exp2(scores[i, j] * own - base[i] * own)
-            T.reduce_sum(scores, partial, dim=1)
-            for i in T.Parallel(rows):
-                total[i] = total[i] * decay[i] + partial[i]
-            T.copy(scores, weights)
-            for i, j in T.Parallel(*acc.shape):
-                acc[i, j] *= decay[i]
-            T.copy(v.rows(batch, key_head, key0, v_tile), v_tile)
-            T.gemm(weights, v_tile, acc, policy=by_rows)
+                    if subtracts_first:
+                        scores[i, j] = T.exp2((scores[i, j] - base[i]) * factor)
+                    else:
+                        own = _row_factor(base[i], factor)
+                        scores[i, j] = T.exp2(scores[i, j] * own - base[i] * own)
+                T.reduce_sum(scores, partial, dim=1)
+                for i in T.Parallel(rows):
+                    total[i] = total[i] * decay[i] + partial[i]
+                T.copy(scores, weights)
+                for i, j in T.Parallel(*acc.shape):
+                    acc[i, j] *= decay[i]
+                T.copy(v.rows(batch, key_head, key0, v_tile), v_tile)
+                T.gemm(weights, v_tile, acc, policy=by_rows)
+
+        own_steps = steps * (split + 1) // splits - first_step
+        if tiles.run:
+            _add_in_runs(add, first_step, own_steps, tiles.run, (acc, total, peak), factor)
+        else:
+            add(first_step, own_steps)
 
         if tiles.workers:
             for i, j in T.Parallel(*acc.shape):
@@ -187,15 +226,15 @@ def _attend(
                 peaks[batch, mine.head(i), mine.position(i), split] = peak[i]
                 totals[batch, mine.head(i), mine.position(i), split] = total[i]
         else:
-            _normalise_and_store(acc, total, out, mine)
+            _normalise_and_store(acc, total, out, mine, empty)
     if tiles.workers:
-        _combine(partials, peaks, totals, out, factor)
+        _combine(partials, peaks, totals, out, factor, empty)
 
 
 @T.macro
-def _normalise_and_store(acc: Any, total: Any, out: Heads, mine: _Rows) -> None:
+def _normalise_and_store(acc: Any, total: Any, out: Heads, mine: _Rows, empty: Any) -> None:
     for i in T.Parallel(acc.shape[0]):
-        total[i] = _reciprocal(total[i])
+        total[i] = _reciprocal(total[i], empty)
     for i, j in T.Parallel(*acc.shape):
         acc[i, j] *= total[i]
     if mine.pack > 1:
@@ -218,10 +257,13 @@ def attend(
     diagonal: Any = None,
     bias: Bias | None = None,
     positions_first: bool = False,
+    masked_is_nan: bool = False,
 ) -> None:
     """Trace `out = softmax(scale · q kᵀ + bias) v`. Call it outside any `T.Kernel`, with fast maths on.
 
     Head counts and sizes are constants. With `diagonal`, query `i` sees the keys up to `i + diagonal`.
+    With `masked_is_nan`, a query whose keys are all hidden gives NaN, as a softmax does.
     """
     q, k, v, out = (Heads(tensor, positions_first) for tensor in (q, k, v, out))
-    _attend(q, k, v, out, tiles, scale, diagonal, bias)
+    empty = T.Select(k.shape[2] > 0, T.float32(math.nan), 0.0) if masked_is_nan else 0.0
+    _attend(q, k, v, out, tiles, scale, diagonal, bias, empty)

@@ -14,6 +14,7 @@ class Tiles(NamedTuple):
 
     If `packed`, its rows are the queries of all the heads that share a key head, so that few queries
     read the keys once. With `workers`, the keys are split until there are about that many blocks.
+    `run` is the number of steps after which the sums move to float64, or 0.
     """
 
     rows: int
@@ -22,6 +23,7 @@ class Tiles(NamedTuple):
     threads: int = 128
     packed: bool = False
     workers: int = 0
+    run: int = 0
 
 
 def padded(size: int) -> int:
@@ -35,6 +37,11 @@ def shared_bytes(tiles: Tiles, size: int, value_size: int, element_bytes: int) -
     return (
         (tiles.rows + tiles.stages * tiles.keys) * (padded(size) + padded(value_size)) + weights
     ) * element_bytes
+
+
+def most_keys(machine: Machine, element_bytes: int) -> int:
+    """Up to how many keys the sums are accurate without runs."""
+    return 2**20 if machine.is_gpu and element_bytes <= 2 else 2**14
 
 
 def _gpu_tiles(machine: Machine, rows: int, size: int, value_size: int, element_bytes: int) -> Tiles:
@@ -69,4 +76,6 @@ def choose(
         tiles = Tiles(min(max(next_power_of_two(rows), 4), 128), 128)
     blocks = key_heads * (1 if packed else group) * ceil_div(rows, tiles.rows)
     is_split = 2 * blocks <= machine.workers and keys >= 4 * tiles.keys and rows <= tiles.rows
-    return tiles._replace(packed=packed, workers=machine.workers * is_split)
+    most = most_keys(machine, element_bytes)
+    run = most // 16 // tiles.keys * (keys > most)
+    return tiles._replace(packed=packed, workers=machine.workers * is_split, run=run)

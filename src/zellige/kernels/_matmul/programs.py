@@ -138,6 +138,7 @@ def _in_tiles(a: Operand, b: Operand, out: Any, tiles: Tiles, epilogue: Epilogue
         left, right = factors[::-1] if tiles.swapped else factors
         T.use_swizzle(_SWIZZLE_PANEL, enable=tiles.splits == 1 and tiles.rows > 64)
 
+        @T.macro
         def add(first: Any, count: Any) -> None:
             for step in T.Pipelined(count, num_stages=tiles.stages):
                 T.copy(a.at(batch, row0, (first_step + first + step) * tiles.depth), a_tile)
@@ -163,6 +164,7 @@ def _in_sweeps(a: Operand, b: Operand, out: Any, sweep: Sweep, epilogue: Epilogu
         row0, col0, shape = row * sweep.rows, col * sweep.cols, b.ordered(sweep.cols, sweep.depth)
         sums = [T.alloc_fragment(shape, wide) for _ in range(sweep.rows)]
 
+        @T.macro
         def add(first: Any, count: Any) -> None:
             for step in T.serial(count):
                 for major, minor in T.Parallel(*shape):

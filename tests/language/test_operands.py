@@ -55,6 +55,20 @@ def test_a_counter_wraps_once_it_is_cast(backend):
     assert run(backend, program).tolist() == [[rule(i * PRIME) for i in range(9)] for _, rule in cases]
 
 
+def test_a_hash_of_a_scalar_parameter_wraps_where_no_offset_could_reach(backend):
+    @T.prim_func
+    def program(short: T.int32, long: T.int64, out: T.Tensor((2, 4), "int64")):
+        with T.Kernel(1, threads=32):
+            for i in T.Parallel(4):
+                out[0, i] = (short * 1664525 + i) * 1664525 % 1000
+                out[1, i] = (long * 1000003 + i) % 1000
+
+    assert run(backend, program, PRIME, PRIME**2).tolist() == [
+        [wrapped((PRIME * 1664525 + i) * 1664525) % 1000 for i in range(4)],
+        [wrapped(PRIME**2 * 1000003 + i, 64) % 1000 for i in range(4)],
+    ]
+
+
 def test_a_product_has_wrapped_before_it_meets_a_wider_integer(backend):
     numbers = [3, -70_000, 2**31 - 1]
     squares = [wrapped(n * n) for n in numbers]
@@ -185,6 +199,7 @@ def test_a_python_integer_keeps_its_sign_and_its_bits(backend):
         (lambda u: 1 << T.uint8(u & 15), [1, 512, 32768]),
         (lambda u: u + -1, [2**32 - 1, 8, 2**32 - 2]),
         (lambda u: T.shift_left(1, 40), [2**40] * 3),
+        (lambda u: T.pow(10, 18), [10**18] * 3),
         (lambda u: u < 2.0**32, [1, 1, 1]),
         (lambda u: T.float32(u) <= 2**32 - 1, [1, 1, 0]),
     ]

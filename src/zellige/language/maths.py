@@ -172,7 +172,9 @@ def fmod(a: Number, b: Number) -> Value:
 
 def pow(base: Number, exponent: Number) -> Value:
     """`base ** exponent`."""
-    return values.power(base, exponent)
+    if type(base) is int and type(exponent) is int and 0 <= exponent <= 64:
+        return Value(values.scalar(base**exponent))
+    return values.power(Value(values.scalar(base)) if isinstance(base, float) else base, exponent)
 
 
 def sigmoid(x: Number) -> Value:

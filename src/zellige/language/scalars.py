@@ -25,6 +25,7 @@ from zellige.language import tracer
 _LARGEST_INLINE_SIZE = 64
 _LARGEST_COEFFICIENT = 1 << 48
 _LARGEST_EXACT_SIZE = 400
+_LEAST_HASH_MULTIPLIER = 1 << 16
 _EXACT_IN_FLOAT32 = 1 << 24
 
 _RING = frozenset({"add", "sub", "mul"})
@@ -139,7 +140,7 @@ def _signed_common_dtype(left: Operand, right: Operand) -> DType:
 def _out_of_range(literal: int, dtype: DType) -> DTypeError:
     return DTypeError(
         f"{literal} meets the type {dtype}, which cannot hold it",
-        hint=f"write T.{dtype}({literal}) for the same bits, or cast the other side",
+        hint=f"cast one side to the type that you mean; T.{dtype}({literal}) keeps the low bits",
     )
 
 
@@ -179,13 +180,19 @@ def convert(value: Operand, dtype: DType) -> Scalar:
     return typed(expr)
 
 
+def _in_kernel() -> bool:
+    """Outside one, integers are extents, which must stay plain algebra."""
+    now = tracer.active.get()
+    return now is not None and now.launch is not None
+
+
 def cast(value: Operand, dtype: DType) -> Scalar:
     """A conversion that the program asks for. In a kernel, the result is data of that dtype."""
-    result, now = convert(value, dtype), tracer.active.get()
+    result = convert(value, dtype)
     if dtype.is_float:
         return result._replace(wide=None)
     # An int64 constant is how a program asks for wide offsets.
-    if now is None or now.launch is None or (dtype == int64 and isinstance(result.expr, Const)):
+    if not _in_kernel() or (dtype == int64 and isinstance(result.expr, Const)):
         return result
     return result._replace(is_data=True)
 
@@ -266,17 +273,26 @@ def _ring_operand(value: Operand, dtype: DType) -> Scalar:
     return convert(value, dtype)
 
 
+def _outgrows_an_index(exact: Expr) -> bool:
+    """Whether it may pass 64 bits, as a hash does. The bounds of sizes and strides overstate them."""
+    if build.fits(exact, index) or not _in_kernel():
+        return False
+    multiplied = (atom for atom, c in arith.linear(exact)[0] if abs(c) >= _LEAST_HASH_MULTIPLIER)
+    is_seeded = any(var.lo < 0 for atom in multiplied for var in atom.vars)
+    return is_seeded or all(var.hi < int32.highest for var in exact.vars)
+
+
 def _with_twin(name: str, operands: tuple[Scalar, ...], exact: Expr) -> Scalar:
     """The result of an integer operation whose value is `exact`, modulo the range of its dtype."""
     dtype = operands[0].dtype
     terms, offset = arith.linear(exact)
-    keeps_twin = build.fits(exact, dtype) or (
+    keeps_twin = (build.fits(exact, dtype) and build.fits(exact, index)) or (
         dtype in (int32, int64)
         and all(abs(c) < _LARGEST_COEFFICIENT for c in (offset, *(c for _, c in terms)))
     )
     if not keeps_twin or exact.size > _LARGEST_EXACT_SIZE:
         return typed(build.op(name, *(operand.expr for operand in operands)))
-    if not any(operand.is_data for operand in operands):
+    if not any(operand.is_data for operand in operands) and not _outgrows_an_index(exact):
         return of_index(exact, dtype)
     expr = build.op(name, *(operand.expr for operand in operands))
     if isinstance(expr, Const):

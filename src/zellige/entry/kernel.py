@@ -236,7 +236,8 @@ class JITKernel:
 
     def _check_and_launch(self, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
         signature = self._signature
-        args = signature.arrange(args, named)
+        if named or len(args) != len(signature.inputs):
+            args = signature.arrange(args, named)
         if "torch" not in sys.modules or (signature.tensors and not any(map(is_torch_tensor, args))):
             return self._launch(signature.check(args), args)
         from zellige.runtime import autograd
@@ -267,7 +268,7 @@ class JITKernel:
             from zellige.runtime.tensor_kinds import TensorKinds
 
             kinds = launchers.kinds = launchers.kinds or TensorKinds(signature, tuple(call.views))
-            guards = (latest, kinds.admits) if (latest := kinds.learn(call.views)) else None
+            guards = kinds.learn(call.views)
         if guards or not (in_torch or launchers.whole):
             setting = None if self._target else (targets.ambient.get, ambient)
             launchers.whole = launcher.whole_launcher(

@@ -6,8 +6,8 @@ They may turn away a valid call, which `Signature.check` then decides. They neve
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 from zellige import dtypes
 from zellige.ir import Buffer, Var
@@ -16,8 +16,8 @@ from zellige.runtime.arrays import ArrayView
 from zellige.runtime.host_code import HostCode, as_tuple
 from zellige.runtime.signature import Signature, Slot, is_dense
 
-Guards = tuple[Callable[..., bool], Callable[..., bool]]
-"""What `TensorKinds.learn` gave, and `TensorKinds.admits`."""
+if TYPE_CHECKING:
+    from zellige.runtime.tensor_kinds import Guards
 
 
 class Admission:
@@ -46,7 +46,7 @@ class Admission:
         code, signature, local = self._code, self._signature, self._local
         code.line(f"{as_tuple(list(local.values()))} = args")
         if self._guards:
-            self._test_kinds(*self._guards)
+            self._test_kinds(self._guards)
         self._tests += [f"{local[b]} is None" for b in signature.tensors if b not in self._examples]
         self._tests += map(self._test_scalar, signature.scalars)
         for buffer in self._examples:
@@ -60,15 +60,18 @@ class Admission:
         written = [b for b in self._examples if b in self._signature.written and self._guards]
         return [self._local[buffer] for buffer in written]
 
-    def _test_kinds(self, latest: Callable[..., bool], admits: Callable[..., bool]) -> None:
+    def _test_kinds(self, guards: Guards) -> None:
         import torch
 
-        code, tensors = self._code, ", ".join(self._local[buffer] for buffer in self._examples)
-        quick = f"{code.refer(latest)}({tensors})"
+        code, names = self._code, [self._local[buffer] for buffer in self._examples]
+        tensors = ", ".join(names)
+        quick = " and ".join(f"{code.refer(g)}({name})" for g, name in zip(guards.apart, names, strict=True))
         owners: list[Any] = [view.owner for view in self._examples.values()]
+        if 1 < len(owners) == len(set(map(id, owners))):
+            quick = f"({code.refer(guards.together)}({tensors}) or {quick})"
         if any(tensor.requires_grad for tensor in owners) and not torch.is_inference_mode_enabled():
             quick += f" and not {code.refer(torch.is_grad_enabled)}()"
-        self._tests.append(f"({quick} or {code.refer(admits)}({tensors}))")
+        self._tests.append(f"({quick} or {code.refer(guards.admits)}({tensors}))")
         # The guards overlook torch's own modes, such as make_fx's, and no key marks a tensor with a tangent.
         self._tests.append(f"not {code.refer(torch._C._len_torch_dispatch_stack)}()")
         self._tests.append(f"{code.refer(torch.autograd.forward_ad)}._current_level < 0")

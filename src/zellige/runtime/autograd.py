@@ -26,14 +26,17 @@ Result = TypeVar("Result")
 _HINT = "give it one with zellige.custom_op or a torch.autograd.Function, or detach its arguments"
 # Their modes count or recompute operators, and stay right when they miss one.
 _ONLOOKERS = ("torch.utils.checkpoint", "torch.utils.flop_counter")
+_PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 
 
 def tracer() -> str | None:
     """The name of whatever is recording or replacing torch's operators on this thread, if anything is."""
     if torch._C._is_tracing():
         return "torch.jit.trace"
-    if torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch):
+    if torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH):
         return "torch.export or make_fx"
+    if not torch._C._len_torch_dispatch_stack():
+        return None
     modes = map(type, _get_current_dispatch_mode_stack())
     return next((mode.__name__ for mode in modes if mode.__module__ not in _ONLOOKERS), None)
 
@@ -44,14 +47,31 @@ def refuse_tracers(name: str, hint: str = "make it an operator with zellige.cust
         raise ArgumentError(f"{name} is called under {found}, which cannot see what it does", hint=hint)
 
 
+def _followed(values: Iterable[object]) -> list[torch.Tensor]:
+    backward, forward = torch.is_grad_enabled(), forward_ad._current_level >= 0
+    return [
+        t
+        for t in (values if backward or forward else ())
+        if isinstance(t, torch.Tensor)
+        and ((backward and t.requires_grad) or (forward and forward_ad.unpack_dual(t).tangent is not None))
+    ]
+
+
 def is_differentiated(tensors: Iterable[object]) -> bool:
     """Whether autograd, in either mode, follows one of `tensors`. What is no tensor is ignored."""
-    backward, forward = torch.is_grad_enabled(), forward_ad._current_level >= 0
-    return (backward or forward) and any(
-        (backward and t.requires_grad) or (forward and forward_ad.unpack_dual(t).tangent is not None)
-        for t in tensors
-        if isinstance(t, torch.Tensor)
-    )
+    return bool(_followed(tensors))
+
+
+def _without_autograd(run: Callable[[], Result]) -> Result:
+    """The context managers for this cost more than a launch."""
+    backward, forward = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
+    try:
+        torch._C._set_grad_enabled(False)
+        torch._C._set_fwd_grad_enabled(False)
+        return run()
+    finally:
+        torch._C._set_grad_enabled(backward)
+        torch._C._set_fwd_grad_enabled(forward)
 
 
 def run_unseen(
@@ -67,9 +87,9 @@ def run_unseen(
     autograd off, and the floats that it writes or returns (in any nest of containers) get a history that
     raises `UnsupportedError` when a gradient reaches it. In forward mode that is at once.
     """
-    written = list({id(t): t for t in writes if isinstance(t, torch.Tensor)}.values())
-    given = [t for t in (*reads, *written) if isinstance(t, torch.Tensor)]
-    if not is_differentiated(given):
+    written = [t for t in writes if isinstance(t, torch.Tensor)]
+    given = {id(value): value for value in (*reads, *written)}
+    if not (sources := _followed(given.values())):
         torch._C._increment_version(written)
         return run()
     for tensor in written:
@@ -79,20 +99,20 @@ def run_unseen(
                 f"{name} writes in place to a leaf tensor that requires grad",
                 hint="call it under torch.no_grad(), or pass a clone",
             )
-    with torch.no_grad(), forward_ad._set_fwd_grad_enabled(False):
-        result = run()
-        torch._C._increment_version(written)
-    refusal = functools.partial(UnsupportedError, f"{name} has no gradient", calling_line(), hint=hint)
-    sources = [t for t in given if is_differentiated((t,))]
-    leaves, structure = _pytree.tree_flatten(result)
-    new = [t for t in leaves if not any(t is old for old in given)]
-    floats = {id(t): t for t in (*new, *written) if _is_float(t)}
-    if not floats:
+    result = _without_autograd(run)
+    torch._C._increment_version(written)
+    is_bare = result is None or isinstance(result, torch.Tensor)
+    leaves, structure = ([result], None) if is_bare else _pytree.tree_flatten(result)
+    new = [leaf for leaf in leaves if id(leaf) not in given]
+    if not (floats := {id(t): t for t in (*new, *written) if _is_float(t)}):
         return result
+    refusal = functools.partial(UnsupportedError, f"{name} has no gradient", calling_line(), hint=hint)
     refusing = dict(zip(floats, _NoGradient.apply(refusal, list(floats.values()), *sources), strict=True))
-    for tensor in filter(_is_float, written):
-        tensor.copy_(refusing.pop(id(tensor)))  # It is the same memory, so only the history changes.
-    return _pytree.tree_unflatten([refusing.get(id(leaf), leaf) for leaf in leaves], structure)
+    for tensor in written:
+        if id(tensor) in refusing:
+            tensor.copy_(refusing.pop(id(tensor)))  # It is the same memory, so only the history changes.
+    leaves = [refusing.get(id(leaf), leaf) for leaf in leaves]
+    return leaves[0] if structure is None else _pytree.tree_unflatten(leaves, structure)
 
 
 def _is_float(value: object) -> bool:
@@ -106,8 +126,8 @@ class _NoGradient(torch.autograd.Function):
     def forward(ctx: Any, refusal: Any, results: list[Any], *sources: Any) -> Any:
         ctx.set_materialize_grads(False)
         ctx.refusal = refusal
-        ctx.kinds = [None, None, *((t.shape, t.dtype, t.device) for t in sources)]
-        return tuple(result.detach() for result in results)
+        ctx.kinds = [None, None, *[(t.shape, t.dtype, t.device) for t in sources]]
+        return tuple([result.detach() for result in results])
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:

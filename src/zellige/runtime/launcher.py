@@ -21,19 +21,22 @@ Its tests, from `admission`, are cheap and may turn away a valid call. `otherwis
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from zellige.errors import ArgumentError, UnsupportedError
 from zellige.ir import Block, Buffer, Call, Const, Expr, For, If, Kernel, Let, arith
 from zellige.ir.addresses import ADDRESS_SPACE, FIRST_ADDRESS
 from zellige.runtime import arrays, huge_pages
-from zellige.runtime.admission import Admission, Guards
+from zellige.runtime.admission import Admission
 from zellige.runtime.arrays import ArrayView, Device
 from zellige.runtime.backend import Caveats
 from zellige.runtime.dynamo import opaque
 from zellige.runtime.host_code import HostCode, as_tuple, convert
 from zellige.runtime.signature import Signature, is_packed
 from zellige.runtime.variants import LoadedKernel, broken_assumptions, span_bytes
+
+if TYPE_CHECKING:
+    from zellige.runtime.tensor_kinds import Guards
 
 
 def _fail_assertion(call: Call) -> NoReturn:

@@ -9,7 +9,7 @@ Its interface is private: without it every call takes the full check.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -21,6 +21,15 @@ _MOST_KINDS = 32
 
 Guard = Callable[..., bool]
 _Layout = list[int | None]
+
+
+class Guards(NamedTuple):
+    """Ways to admit a call, the quickest first. Only the last knows the grad mode, and earlier kinds."""
+
+    together: Guard
+    """For the kinds of one call. It turns away a tensor that is given twice."""
+    apart: list[Guard]
+    admits: Guard
 
 
 def _layout(signature: Signature, buffer: Buffer, view: ArrayView) -> tuple[_Layout, _Layout]:
@@ -59,11 +68,8 @@ class TensorKinds:
                 return False
         return True
 
-    def learn(self, views: Mapping[Buffer, ArrayView]) -> Guard | None:
-        """Admit calls like this valid one from now on. If they are new, returns a guard for just them.
-
-        That is quicker than `admits`, but ignores the grad mode and turns away a tensor given twice.
-        """
+    def learn(self, views: Mapping[Buffer, ArrayView]) -> Guards | None:
+        """Admit calls like this valid one from now on. Returns their guards, if they are new."""
         tensors = [view.owner for view in views.values()]
         is_usual = all(view.is_torch and all(view.shape) for view in views.values())
         if not is_usual or torch._C._len_torch_dispatch_stack() or self.admits(*tensors):
@@ -72,9 +78,11 @@ class TensorKinds:
             return None
         layouts = [_layout(self._signature, *pair) for pair in views.items()]
         try:
-            for tensor, layout, guards in zip(tensors, layouts, self._guards, strict=True):
-                if not any(guard(tensor) for guard in guards):
-                    guards.append(_guard([tensor], [layout]))
-            return _guard(tensors, layouts)
+            apart = [_guard([tensor], [layout]) for tensor, layout in zip(tensors, layouts, strict=True)]
+            together = _guard(tensors, layouts)
         except (AttributeError, TypeError):
             return None
+        for tensor, new, known in zip(tensors, apart, self._guards, strict=True):
+            if not any(guard(tensor) for guard in known):
+                known.append(new)
+        return Guards(together, apart, self.admits)

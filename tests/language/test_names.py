@@ -1,5 +1,7 @@
 """A name means what it would in Python, or the program is refused with an error that names it."""
 
+import types
+
 import pytest
 import torch
 from language.harness import Out, assert_same, distinct, refused, run
@@ -187,11 +189,38 @@ def buffer_chosen_at_run_time(a):
     y[1] = 0  # here
 
 
-def counted_in_a_list(a):
-    y = [0]
+def left_changed_by_a_jump(a):
+    y = 0
     for i in range(4):
-        y[0] += 1  # here
-        a[i] = y[0]
+        y = 1
+        if a[i] > 0:
+            break
+        y = 0
+    a[0] = y  # here
+
+
+def rebound_by_a_walrus(a):
+    y = 0
+    for i in range(4):
+        a[i] = (y := y * 2 + 1)  # here
+
+
+def read_by_a_nested_function(a):
+    y = 0
+
+    def peek():
+        return y
+
+    for i in range(4):
+        a[i] = peek()
+        y = 1  # here
+
+
+def read_as_a_default(a):
+    y = 0
+    for i in range(4):
+        a[i] = (lambda held=y: held)()
+        y = 1  # here
 
 
 def assigned_from_an_inner_macro(a):
@@ -229,7 +258,10 @@ def seen_through_a_second_branch(a):
         summed_across_parallel,
         buffer_chosen_at_run_time,
         seen_through_a_second_branch,
-        counted_in_a_list,
+        left_changed_by_a_jump,
+        rebound_by_a_walrus,
+        read_by_a_nested_function,
+        read_as_a_default,
         assigned_from_an_inner_macro,
     ],
 )
@@ -245,15 +277,15 @@ def test_a_name_that_would_lose_its_python_meaning_is_refused(body):
 
 
 def test_a_value_cannot_leave_its_scope_in_a_list():
-    with refused(ProgramError, "'i' is used after the loop"):
+    with refused(ProgramError, "'seen' changes in this run-time loop"):
 
         @T.prim_func
         def program(a: T.Tensor((4,), "int32")):
             with T.Kernel(1):
                 seen = []
-                for i in range(4):
+                for i in range(a[0]):  # here
                     seen.append(i + 1)
-                a[0] = seen[0]  # here
+                a[0] = seen[0]
 
 
 def test_a_python_loop_cannot_be_left_at_run_time():
@@ -296,21 +328,65 @@ def test_names_may_be_reused_once_their_scope_is_over(backend):
     assert_same(run(backend, program, a), torch.stack(((a / 4).trunc(), a / 4)))
 
 
-def test_a_branch_in_a_loop_may_reuse_the_name_of_a_loaded_value(backend):
-    with pytest.warns(ZelligeWarning, match="'base' ends with its branch"):
+def test_a_branch_in_a_loop_carries_the_name_of_a_loaded_value(backend):
+    with pytest.warns(ZelligeWarning, match="later trips read this 'base'"):
 
         @T.prim_func
-        def program(a: T.Tensor((4,)), out: T.Tensor((4,))):
+        def program(a: T.Tensor((4,)), out: T.Tensor((3, 4))):
             with T.Kernel(1, threads=1):
-                base = a[0]
+                base, last, peak = a[0], a[0], a[0]
                 for i in range(4):
                     if i != 1:
-                        out[i] = base
+                        out[0, i] = base
                     else:
                         base = a[i]
-                        out[i] = base
+                        out[0, i] = base
+                    if a[i] > 0:
+                        last = a[i]
+                        out[1, i] = last
+                    else:
+                        out[1, i] = last
+                    if i == 2:
+                        peak = a[i] / 2
+                    out[2, i] = peak
 
-    assert_same(run(backend, program, distinct(4)), distinct(4)[[0, 1, 0, 0]])
+    assert_same(
+        run(backend, program, torch.tensor([1.0, 5, -3, 7])), [[1, 5, 5, 5], [1, 5, 5, 7], [1, 1, -1.5, -1.5]]
+    )
+
+
+def test_variables_in_lists_and_objects_are_copied_not_aliased(backend):
+    @T.macro
+    def one_more(value):
+        value += 1
+        return value
+
+    @T.prim_func
+    def program(a: T.Tensor((5,), "int32"), out: T.Tensor((5,), "int32")):
+        with T.Kernel(1, threads=1):
+            window = [T.alloc_var("int32") for _ in range(2)]
+            state = types.SimpleNamespace(best=T.alloc_var("int32", -1))
+            before = state.best
+            for i in range(a[0]):
+                window[0] = window[1]
+                window[1] = a[i]
+                if a[i] > state.best:
+                    state.best = a[i]
+            window[0], window[1] = window[1], window[0]
+            out[4] = one_more(window[0])
+            out[0], out[1], out[2], out[3] = *window, before, state.best
+
+    assert_same(run(backend, program, torch.tensor([4, 9, 2, 3, 8], dtype=torch.int32)), [3, 2, -1, 9, 4])
+
+
+def test_a_loop_over_variables_cannot_assign_to_its_copy():
+    with refused(ProgramError, "'cell' is a copy of a T.alloc_var"):
+
+        @T.prim_func
+        def program(a: T.Tensor((4,))):
+            with T.Kernel(1):
+                for cell in [T.alloc_var("int32")]:
+                    cell += 1  # here
 
 
 def test_the_methods_of_a_meta_class_may_branch_at_run_time(backend):

@@ -77,7 +77,10 @@ class JITFunction:
         compile_flags: str | Iterable[str] | None,
     ) -> None:
         from zellige.language.eager import EagerProgram, is_eager
+        from zellige.language.sources import source_of
 
+        if inspect.isfunction(func):
+            source_of(func)
         functools.update_wrapper(self, func)
         self.name: str = getattr(func, "__name__", type(func).__name__)
         self.func, self.out_idx = func, out_idx
@@ -86,6 +89,7 @@ class JITFunction:
         self._pass_configs, self._compile_flags = dict(pass_configs or {}), compile_flags
         self._built: dict[Hashable, JITKernel] = {}
         self._eager = EagerProgram(func) if is_eager(func) else None
+        self._reach = keys.Reach(self.name, self._eager.rewritten if self._eager else lambda: func)
         if self._eager and out_idx is not None:
             raise ArgumentError(
                 f"{self.name} is the kernel itself, so it takes no out_idx",
@@ -104,8 +108,11 @@ class JITFunction:
     def get_tir(self, /, *args: Any, **named: Any) -> PrimFunc:
         """The traced program. An eager function takes its `T.const` sizes by name in place of tensors."""
         if self._eager is not None:
-            return self._eager.trace(self._eager_arguments(args, named))
-        prim_func = self.func(*args, **named)
+            arguments = self._eager_arguments(args, named)
+            with self._reach.tracing(arguments.items()):
+                return self._eager.trace(arguments)
+        with self._reach.tracing(("an argument", value) for value in (*args, *named.values())):
+            prim_func = self.func(*args, **named)
         if not is_prim_func(prim_func):
             raise ProgramError(
                 f"{self.name} returned {'None' if prim_func is None else type(prim_func).__name__}, "
@@ -120,7 +127,7 @@ class JITFunction:
         if self._eager is None:
             return self(*args, **named)
         prim_func = self.get_tir(*args, **named)
-        key = show(prim_func.func), tuple(prim_func.outputs)
+        key = _text(prim_func)
         if key not in self._built:
             self._built.setdefault(key, self._kernel_from(prim_func))
         return self._built[key]
@@ -157,7 +164,12 @@ class JITFunction:
 
     def _lazy_call(self) -> Callable[..., JITKernel]:
         bind = binder(self.signature, self.name)
-        kernels: keys.Table[JITKernel] = keys.Table(self.signature.parameters)
+        kernels: keys.Table[JITKernel] = table_for(self, self.signature.parameters)
+
+        def build(values: tuple[Any, ...], prim_func: PrimFunc) -> JITKernel:
+            # Python state may change and leave the program as it was.
+            same = (k for k in kernels.earlier(values) if _text(k.prim_func) == _text(prim_func))
+            return kernels.add(values, next(same, None) or self._kernel_from(prim_func))
 
         def call(*args: Any, **named: Any) -> JITKernel:
             try:
@@ -166,14 +178,14 @@ class JITFunction:
                 if any(hasattr(arg, "__dlpack__") for arg in args):
                     error.add_note(f"hint: {self.name}(...) makes a kernel; pass the tensors to that kernel")
                 raise
-            return kernels.get(values) or kernels.add(values, self._kernel_from(self.get_tir(*args, **named)))
+            return kernels.get(values) or build(values, self.get_tir(*args, **named))
 
         return call
 
     def _eager_call(self, program: EagerProgram) -> Callable[..., Any]:
         bind = binder(self.signature, self.name, program.runtime_names)
         fixed_names = [name for name in self.signature.parameters if name not in program.runtime_names]
-        families: keys.Table[Specialisations] = keys.Table(fixed_names)
+        families: keys.Table[Specialisations] = table_for(self, fixed_names)
 
         def build(args: tuple[Any, ...], named: dict[str, Any]) -> JITKernel:
             return self.compile(*args, **named)
@@ -184,6 +196,15 @@ class JITFunction:
             return family.run(runtime, build, args, named)
 
         return call
+
+
+def _text(prim_func: PrimFunc) -> Hashable:
+    return show(prim_func.func), tuple(prim_func.outputs)
+
+
+def table_for(function: JITFunction, names: Iterable[str]) -> keys.Table[Any]:
+    """A table for what is built from `function`, which forgets an item once it would trace differently."""
+    return keys.Table(names, function._reach)
 
 
 def runtime_names(function: JITFunction) -> tuple[str, ...] | None:

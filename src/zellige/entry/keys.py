@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import enum
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from types import FunctionType
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from zellige.dtypes import DType
 from zellige.errors import ArgumentError
 
+if TYPE_CHECKING:
+    from zellige.language.snapshots import Slot
+
+_MOST_STATES = 8
 _ATOMS = frozenset({int, str, bool, bytes, DType, type(None)})
 
 Item = TypeVar("Item")
@@ -76,33 +81,88 @@ def _is_immutable(value: Any) -> bool:
     return _is_plain(value) or isinstance(value, float | FunctionType)
 
 
-class Table(Generic[Item]):
-    """A dictionary whose keys are the values of the compile-time parameters `names`."""
+class Reach:
+    """The Python state that tracing a function may read."""
 
-    def __init__(self, names: Iterable[str]) -> None:
-        self._names = tuple(names)
-        self._items: dict[Hashable, Item] = {}
+    def __init__(self, name: str, function: Callable[[], Any]) -> None:
+        self._name, self._function = name, function
+        self.changed_by_tracing: dict[Hashable, Slot] = {}
+        """Such as a log or a cache. Watching it would make each trace call for the next."""
+
+    def slots(self, arguments: Iterable[tuple[str, Any]]) -> list[Slot]:
+        from zellige.language.snapshots import Snapshot
+
+        function = self._function()
+        roots = [(name, part) for name, value in arguments for part in _beyond_the_key(value)]
+        own_code = id(function), "__code__"
+        return [slot for slot in Snapshot([(self._name, function), *roots]).slots if slot.key != own_code]
+
+    @contextlib.contextmanager
+    def tracing(self, arguments: Iterable[tuple[str, Any]]) -> Iterator[None]:
+        before = self.slots(arguments)
+        yield
+        self.changed_by_tracing.update({slot.key: slot for slot in before if slot.has_changed})
+
+
+def _beyond_the_key(value: Any) -> Iterator[Any]:
+    """The parts of an argument that `freeze` holds by reference."""
+    if isinstance(value, tuple | list | set | frozenset | Mapping):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _beyond_the_key(item)
+    if type(value) not in (tuple, list, set, frozenset, dict) and not hasattr(value, "__dlpack__"):
+        yield value
+
+
+class Table(Generic[Item]):
+    """A dictionary whose keys are the values of the compile-time parameters `names`.
+
+    An item is also filed under the Python state that `reach` finds from them, and is lost when that changes.
+    """
+
+    def __init__(self, names: Iterable[str], reach: Reach | None = None) -> None:
+        self._names, self._reach = tuple(names), reach
+        self._items: dict[Hashable, list[tuple[Item, list[Slot]]]] = {}
         # Python's own equality finds an item quickly. It settles the matter for plain values, and
         # identity does for the others, which are listed with their positions.
-        self._shortcuts: dict[Hashable, tuple[Item, list[tuple[int, Any]]]] = {}
+        self._shortcuts: dict[Hashable, tuple[Item, list[tuple[int, Any]], list[Slot]]] = {}
 
     def get(self, values: tuple[Any, ...]) -> Item | None:
         try:
-            item, doubtful = self._shortcuts[values, *map(type, values)]
+            item, doubtful, slots = self._shortcuts[values, *map(type, values)]
         except (KeyError, TypeError):
-            return self._items.get(self._key(values))
-        for position, value in doubtful:
-            if values[position] is not value:
-                return self._items.get(self._key(values))
+            return self._search(values)
+        if doubtful:
+            for position, value in doubtful:
+                if values[position] is not value:
+                    return self._search(values)
+        if slots:
+            for slot in slots:
+                if slot.read() is not slot.old and slot.has_changed:
+                    return self._search(values)
         return item
 
     def add(self, values: tuple[Any, ...], item: Item) -> Item:
         """Store `item`, unless another thread was first. Returns what is stored."""
-        item = self._items.setdefault(self._key(values), item)
-        if _is_immutable(values):
-            doubtful = [(position, value) for position, value in enumerate(values) if not _is_plain(value)]
-            self._shortcuts[values, *map(type, values)] = item, doubtful
-        return item
+        slots = self._reach.slots(zip(self._names, values, strict=True)) if self._reach else []
+        entries = self._items.setdefault(self._key(values), [])
+        entries.append((item, slots))
+        del entries[:-_MOST_STATES]
+        return self._search(values) or item
+
+    def earlier(self, values: tuple[Any, ...]) -> list[Item]:
+        """The items for these values, whatever the state."""
+        return [item for item, _ in self._items.get(self._key(values), ())]
+
+    def _search(self, values: tuple[Any, ...]) -> Item | None:
+        for item, slots in tuple(self._items.get(self._key(values), ())):
+            if self._reach and self._reach.changed_by_tracing:
+                slots[:] = [slot for slot in slots if slot.key not in self._reach.changed_by_tracing]
+            if not any(slot.has_changed for slot in slots):
+                if _is_immutable(values):
+                    doubtful = [(at, value) for at, value in enumerate(values) if not _is_plain(value)]
+                    self._shortcuts[values, *map(type, values)] = item, doubtful, slots
+                return item
+        return None
 
     def _key(self, values: tuple[Any, ...]) -> Hashable:
         return tuple(map(freeze, values, self._names))

@@ -17,11 +17,12 @@ from typing import Any
 from zellige import dtypes
 from zellige.errors import ArgumentError, ProgramError, Span, ZelligeError
 from zellige.ir import Buffer, Var
-from zellige.language import arrays, parameters, program, rewrite, scalars, tracer, types, values
+from zellige.language import arrays, parameters, program, rewrite, scalars, sources, tracer, types, values
 from zellige.language.arrays import Array
 from zellige.language.frames import Frame
 from zellige.language.parameters import Tensor
 from zellige.language.program import Interface, PrimFunc
+from zellige.language.snapshots import Snapshot
 from zellige.language.tracer import Tracer
 from zellige.language.values import Value
 from zellige.runtime.arrays import view_of
@@ -31,7 +32,7 @@ _TENSOR_NAMES = ("Tensor", "StridedTensor", "Buffer")
 
 def _declarations(function: Callable[..., Any]) -> tuple[list[ast.AST], dict[str, ast.expr]]:
     """The function's own nodes, and the annotations that its body gives to parameters."""
-    nodes = list(rewrite.own_nodes(rewrite.definition(function.__code__, function.__globals__)))
+    nodes = list(rewrite.own_nodes(sources.definition(function)))
     names = inspect.signature(function).parameters
     return nodes, {
         node.target.id: node.annotation
@@ -64,7 +65,7 @@ def is_eager(function: Callable[..., Any]) -> bool:
     try:
         nodes, declared = _declarations(function)
     except ZelligeError:
-        return False
+        return "Kernel" in function.__code__.co_names  # Its first call will say that the source is missing.
     contexts = [node.context_expr for node in nodes if isinstance(node, ast.withitem)]
     return bool(declared) or any(
         isinstance(context, ast.Call) and ast.unparse(context.func).endswith("Kernel") for context in contexts
@@ -175,13 +176,16 @@ class EagerProgram:
         """
         name, span = self.function.__name__, program.span_of(self.function)
         survey = _Run(self.runtime_names, None)
+        fixed = [pair for pair in arguments.items() if pair[0] not in self.runtime_names]
+        start = Snapshot([(name, self.function), *fixed])
 
         def first(now: Tracer) -> Interface:
             self._call(arguments, survey, now)
             raise _Declared
 
         with contextlib.suppress(_Declared):
-            program.run_traced(name, span, first)
+            program.run_traced(name, span, first, start)
+        program.rewind(start, name, span)
         constants = {key: _size(key, survey, arguments) for key in survey.symbols}
 
         def second(now: Tracer) -> Interface:
@@ -193,7 +197,7 @@ class EagerProgram:
             params = [state.params.get(key) or Tensor((0,)).buffer(key, span) for key in state.names]
             return [*params, *outputs], range(len(params), len(params) + len(outputs))
 
-        return program.run_traced(name, span, second)
+        return program.run_traced(name, span, second, start)
 
     def _call(self, given: Mapping[str, Any], state: _Run, now: Tracer) -> Any:
         now.eager, state.given = state, given
@@ -210,7 +214,11 @@ class EagerProgram:
             elif parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
                 raise ArgumentError(f"{self.function.__name__} is missing the argument {name!r}")
         bound = inspect.BoundArguments(self.signature, arguments)
-        return rewrite.rewritten(self.function, Frame, self._scope)(*bound.args, **bound.kwargs)
+        return self.rewritten()(*bound.args, **bound.kwargs)
+
+    def rewritten(self) -> Callable[..., Any]:
+        """Unlike the function itself, this names what the annotations in its body use."""
+        return rewrite.rewritten(self.function, Frame, self._scope)
 
 
 def _size(name: str, survey: _Run, arguments: Mapping[str, Any]) -> int:

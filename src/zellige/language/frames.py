@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,10 +14,12 @@ from zellige.language import arrays, launch, loops, scalars, types, values
 from zellige.language.branches import Branch
 from zellige.language.names import Names
 from zellige.language.scalars import Operand, Scalar
+from zellige.language.snapshots import is_ours
 from zellige.language.tracer import Scope, Tracer
 from zellige.language.values import Value
 
 _MOST_PYTHON_TRIPS = 10_000
+_RUN_TIME_FAULTS = (ZeroDivisionError, OverflowError, IndexError, AssertionError)
 
 
 def _decided(condition: Any) -> bool | Expr:
@@ -65,6 +68,11 @@ class _Repetition:
                 hint="loop over range(...), or keep the state of a `while` in a T.alloc_var",
             )
         if self.body is not self.outside and (kind == "break" or not is_certain):
+            if not isinstance(self.items, loops.Loop):
+                raise UnsupportedError(
+                    f"a run-time `{kind}` would also skip the rest of the generator that this loop runs over",
+                    hint="loop over T.serial here, or put the rest of the body under an `if`",
+                )
             loops.jump(kind)
         return is_certain
 
@@ -112,7 +120,7 @@ class Frame(Names):
         return _Repetition(self.tracer, items)
 
     def loop_while(self, condition: Callable[[], Any], is_literal: bool) -> _Repetition:
-        return _Repetition(self.tracer, self._trips(condition, is_literal))
+        return _Repetition(self.tracer, loops.Loop(lambda: self._trips(condition, is_literal)))
 
     def _trips(self, condition: Callable[[], Any], is_literal: bool) -> Iterator[None]:
         now = self.tracer
@@ -121,6 +129,7 @@ class Frame(Names):
             holds = _decided(condition())
             if not isinstance(holds, bool) or (holds and is_literal):
                 break
+            scope.watch = None
             now.emit(*now.close(scope))
             if not holds:
                 return
@@ -142,6 +151,36 @@ class Frame(Names):
         if isinstance(context, launch.Kernel):
             context.bound_to_one_index()
         return context
+
+    def mark(self) -> tuple[int, int]:
+        return self.tracer.epoch, self.tracer.statement_count
+
+    def tried(self, start: tuple[int, int], kinds: Callable[[], tuple[Any, ...]]) -> None:
+        """The body of a `try` has ended, whose handlers would swallow these `kinds` of exception."""
+        if self.mark() != start and any(issubclass(fault, kinds()) for fault in _RUN_TIME_FAULTS):
+            raise UnsupportedError(
+                "`except` cannot catch what goes wrong in a running kernel",
+                hint="test the divisor or the index with `if`",
+            )
+
+    def cleaned_up(self, start: tuple[int, int], what: str) -> None:
+        if any(scope.last_jump > start[0] for scope in self.tracer.scope.outwards()):
+            raise UnsupportedError(
+                f"a run-time `break` or `continue` would skip the end of this `{what}`",
+                hint="put the rest of its body under an `if` instead",
+            )
+
+    def entering(self, context: Any) -> Any:
+        code = getattr(getattr(context, "gen", None), "gi_code", None)
+        code = code or getattr(getattr(type(context), "__exit__", None), "__code__", None)
+        return context if code is None or is_ours(code.co_filename) else self._users_context(context)
+
+    @contextlib.contextmanager
+    def _users_context(self, context: Any) -> Iterator[Any]:
+        start = self.mark()
+        with context as entered:
+            yield entered
+        self.cleaned_up(start, "with")
 
     def returning(self, value: Any) -> Any:
         if any(scope.kind != "kernel" for scope in self.tracer.scope.outwards(self.entry)):

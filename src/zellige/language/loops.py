@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import itertools
+import math
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from zellige.errors import ProgramError
-from zellige.ir import Block, Call, Expr, For, If, Jump, Let, Stmt, Var, arith, walk
+from zellige.ir import Block, Call, Const, Expr, For, If, Jump, Let, Stmt, Var, arith, walk
 from zellige.ir import Parallel as ParallelStmt
 from zellige.ir.ops import CALLS
-from zellige.language import scalars, tracer, values
+from zellige.language import scalars, tracer, values, watches
 from zellige.language.values import Integer, Value
 
 _MOST_UNROLLED_TRIPS = 1024
@@ -19,11 +22,31 @@ _MOST_UNROLLED_TRIPS = 1024
 class Loop:
     """What `for` iterates over to make a run-time loop."""
 
-    def __init__(self, trace: Callable[[], Iterator[Any]]) -> None:
-        self._trace = trace
+    def __init__(
+        self, trace: Callable[[], Iterator[Any]], trips: Callable[[], Iterable[Any] | None] = lambda: None
+    ) -> None:
+        """`trips` gives the counters as Python values, if they are known and few."""
+        self._trace, self.trips = trace, trips
 
     def __iter__(self) -> Iterator[Any]:
-        return self._trace()
+        if watches.drives_a_for_statement(sys._getframe(1)):
+            return self._trace()
+        if (trips := self.trips()) is not None:
+            return _unrolled(trips)
+        raise ProgramError(
+            "a run-time loop must stand directly in a `for` statement: its body is traced just once, "
+            "so enumerate, zip, sum or a comprehension would see a single item",
+            hint="get a position from the loop's counter, and gather values in a T.alloc_var or a buffer",
+        )
+
+
+def _unrolled(trips: Iterable[Any]) -> Iterator[Any]:
+    scope = tracer.current("a loop").scope
+    scope.unrolling += 1
+    try:
+        yield from trips
+    finally:
+        scope.unrolling -= 1
 
 
 def counter(name: str, extent: Expr) -> Var:
@@ -37,8 +60,19 @@ def _counted(what: str, start: Any, stop: Any, step: Any, kind: Any, stages: int
         start, stop = 0, start
     step = 1 if step is None else step
 
+    def trips() -> range | None:
+        bounds = [values.to_index(bound, f"a bound of {what}") for bound in (start, stop, step)]
+        if kind == "pipelined" or not all(isinstance(bound, Const) for bound in bounds) or not bounds[2].lo:
+            return None
+        counters = range(*(bound.lo for bound in bounds))
+        return None if counters[_MOST_UNROLLED_TRIPS:] else counters
+
     def trace() -> Iterator[Value]:
         now = tracer.current(what)
+        known = trips()
+        if known is not None and now.lessons.unrolled and now.span() in now.lessons.unrolled:
+            yield from _unrolled(known)
+            return
         bounds = values.pin(start, "start"), values.pin(stop, "stop"), values.pin(step, "step")
         first, last, stride = (values.to_index(bound, f"a bound of {what}") for bound in bounds)
         if stride.lo == stride.hi == 0:
@@ -50,13 +84,14 @@ def _counted(what: str, start: Any, stop: Any, step: Any, kind: Any, stages: int
         var = counter("i", extent)
         scope = now.open("loop")
         scope.may_not_run |= extent.hi <= 0
+        scope.can_unroll = known is not None
         position = arith.add(first, arith.mul(var, stride))
         yield Value(scalars.of_index(position, dtype if dtype.kind == "int" else scalars.int64))
         body = now.close(scope)
         hint: Any = "serial" if kind != "pipelined" and extent.lo > _MOST_UNROLLED_TRIPS else kind
         now.emit(For(var, extent, body if extent.hi > 0 else (), hint, stages, span=scope.span))
 
-    return Loop(trace)
+    return Loop(trace, trips)
 
 
 def _negated_floor(distance: Expr, stride: Expr) -> Expr:
@@ -125,7 +160,13 @@ def grid(*extents: Integer) -> Loop:
         for position in serial(extents[len(outer)]):
             yield from trace((*outer, position))
 
-    return Loop(trace)
+    def trips() -> Iterable[Any] | None:
+        axes: list[Any] = [serial(extent).trips() for extent in extents]
+        if None in axes or math.prod(map(len, axes)) > _MOST_UNROLLED_TRIPS:
+            return None
+        return itertools.product(*axes) if len(axes) > 1 else axes[0]
+
+    return Loop(trace, trips)
 
 
 def Parallel(
@@ -256,7 +297,14 @@ def jump(kind: Any) -> None:
             f"`{kind}` needs a serial loop around it, inside the kernel",
             hint="the iterations of T.Parallel have no order; put the rest of the body under an `if`",
         )
+    if any(scope.unrolling for scope in now.scope.outwards(loop.parent)):
+        raise ProgramError(
+            f"this `{kind}` is in a loop that Python has to run, as its trips change Python's own state",
+            hint="keep that state in a T.alloc_var, and loop directly over T.serial",
+        )
     now.emit(Jump(kind, span=now.span()))
+    loop.last_jump = now.epoch
+    now.check_python_state(loop)
 
 
 def loop_break() -> None:

@@ -1,13 +1,15 @@
 """What the local names of one traced call mean, as run-time loops and branches open and close.
 
 Python runs a loop's body and both arms of a branch once each, so a name that is assigned there may
-not mean what it would in ordinary Python. Such a read is an error, with one exception: a name that
-is only updated by `+=` and its kin becomes a mutable cell, and the program is traced again.
+not mean what it would in ordinary Python. Such a read is an error, with two exceptions: a name that
+is only updated by `+=` and its kin, and one of a run-time value that a branch in a loop assigns
+again. Those become mutable cells, and the program is traced again.
 """
 
 from __future__ import annotations
 
 import contextlib
+import inspect
 import operator
 import sys
 from collections.abc import Hashable, Iterator
@@ -20,13 +22,11 @@ from zellige.errors import ProgramError
 from zellige.ir import Var
 from zellige.language import arrays, scalars, tracer, values
 from zellige.language.arrays import Array, Cell, Slice
-from zellige.language.tracer import Scope
+from zellige.language.snapshots import same
+from zellige.language.tracer import Retrace, Scope
+from zellige.language.unknown import Traced
 from zellige.language.values import Element, Value
 from zellige.language.vectors import Vector, VectorCell
-
-
-class Retrace(BaseException):
-    """`Tracer.promoted` has grown, so the trace must start again."""
 
 
 @dataclass(eq=False, slots=True)
@@ -37,10 +37,16 @@ class _Binding:
     previous: _Binding | None
     key: tuple[Hashable, int, str]
     """The code, the line and the name of the assignment."""
-    is_update: bool
+    stores: tuple[Hashable, ...]
+    """The keys of the plain assignments in this scope, up to this one. `+=` and its kin add none."""
     last_read: int = -1
+    copies_cell: bool = False
     overwritten: tuple[Scope, _Binding] | None = None
     """A loop that began later, and the assignment in it that its next trip would see."""
+
+    @property
+    def is_update(self) -> bool:
+        return not self.stores
 
     def history(self) -> Iterator[_Binding]:
         binding: _Binding | None = self
@@ -53,8 +59,12 @@ class _Binding:
         return any(scope.otherwise and scope.otherwise.is_open for scope in self.scope.outwards())
 
 
-def _same(a: Any, b: Any) -> bool:
-    return a is b or (type(a) is type(b) and isinstance(a, int | float | str) and a == b)
+def _assignment(name: str) -> tuple[Hashable, int, str]:
+    """The key of the assignment that is running."""
+    frame: Any = sys._getframe(1)
+    while frame.f_globals.get("__package__") == __package__:
+        frame = frame.f_back
+    return frame.f_code, frame.f_lineno, name
 
 
 def _is_run_time(inner: Scope, outer: Scope) -> bool:
@@ -62,41 +72,40 @@ def _is_run_time(inner: Scope, outer: Scope) -> bool:
     return any(scope.kind not in ("kernel", "host") for scope in inner.outwards(outer))
 
 
-def _shadows(inner: _Binding, outer: _Binding, loop: Scope) -> bool:
-    """Whether a branch in `loop` reuses the name of a run-time value, as TileLang programs may."""
-    are_values = all(isinstance(b.value, Value) and not isinstance(b.value, Cell) for b in (inner, outer))
-    return are_values and not inner.is_update and any(s.kind == "branch" for s in inner.scope.outwards(loop))
+def _is_refreshed(inner: _Binding, outer: _Binding) -> bool:
+    """Whether a branch in a loop gives the name of a run-time value another one."""
+    kinds = " ".join(scope.kind for scope in inner.scope.outwards(outer.scope))
+    return isinstance(outer.value, Value) and "branch loop" in kinds
 
 
-class _Items:
-    """A Python list or dict, made in `home`, as the target of one assignment to an item."""
+def _stores(old: Any, value: Any) -> bool:
+    """Store `value`, if it is assigned to an item or an attribute that holds a cell."""
+    if stores := isinstance(old, Cell) and values.is_scalar(value) and not isinstance(value, Cell):
+        old.write(value)
+    return stores
 
-    def __init__(self, name: str, items: Any, home: Scope, set_in: dict[tuple[int, str], Scope]) -> None:
-        self.name, self.items, self.home, self.set_in = name, items, home, set_in
 
-    def _refuse_at_run_time(self, key: Any, old: Any, is_update: bool) -> None:
-        last_set = self.set_in.get((id(self.items), repr(key)), self.home)
-        is_leftover = not is_update and not last_set.is_open and last_set.kind != "branch"
-        if values.is_scalar(old) and not is_leftover and _is_run_time(tracer.current().scope, last_set):
-            raise ProgramError(
-                f"an item of {self.name} changes in a run-time loop or branch, but Python does that once",
-                hint="fill it with T.alloc_var cells, use T.alloc_local, or make it inside that scope",
-            )
+class _Holder:
+    """Stands for an object while one of its items or attributes is assigned or updated."""
+
+    def __init__(self, held: Any) -> None:
+        object.__setattr__(self, "_zellige_held", held)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._zellige_held, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not _stores(inspect.getattr_static(self._zellige_held, name, None), value):
+            setattr(self._zellige_held, name, value)
 
     def __getitem__(self, key: Any) -> Any:
-        """Only `+=` and its kin read the target."""
-        if not isinstance(old := self.items[key], Cell):
-            self._refuse_at_run_time(key, old, True)
-        return old
+        return self._zellige_held[key]
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        old = self.items.get(key) if isinstance(self.items, dict) else self.items[key]
-        if isinstance(old, Cell) and values.is_scalar(value) and not isinstance(value, Cell):
-            old.write(value)
-        elif old is not value:
-            self._refuse_at_run_time(key, old, False)
-            self.items[key] = value
-            self.set_in[id(self.items), repr(key)] = tracer.current().scope
+        items = self._zellige_held
+        old = items.get(key) if isinstance(items, dict) else items[key] if isinstance(items, list) else None
+        if not _stores(old, value):
+            items[key] = value
 
 
 class Names:
@@ -104,11 +113,17 @@ class Names:
         self.tracer = tracer.current()
         self.entry = self.tracer.scope
         self._bindings: dict[str, _Binding] = {}
-        self._set_items: dict[tuple[int, str], Scope] = {}
+        self._escaped: set[str] = set()
+
+    def tracks(self, name: str, value: Any) -> bool:
+        """Whether every assignment to `name`, which now holds `value`, has been seen here."""
+        return name in self._bindings and self._bindings[name].value is value and name not in self._escaped
 
     def read(self, name: str, value: Any) -> Any:
         binding = self._bindings.get(name)
-        if binding is not None and binding.value is value:
+        if binding is None or binding.value is not value:
+            self._escaped.add(name)
+        elif self.tracer.root:  # A nested function may outlive the trace.
             if not binding.scope.is_open:
                 binding = self._after_its_scope(name, binding)
             if binding.overwritten and binding.overwritten[0].is_open:
@@ -118,6 +133,7 @@ class Names:
 
     def assign(self, name: str, value: Any) -> Any:
         visible = self._visible(name)
+        self._refuse_copied_cell(name, visible)
         is_new_vector = isinstance(value, VectorCell) and not value.is_named
         is_number = isinstance(value, Vector | Slice) or values.is_scalar(value)
         if visible and isinstance(visible.value, VectorCell) and is_number and not is_new_vector:
@@ -125,19 +141,30 @@ class Names:
             return self._bindings[name].value
         is_new_cell = isinstance(value, Cell) and not value.is_named
         cell = visible.value if visible and values.is_scalar(value) and not is_new_cell else None
-        if isinstance(cell, Cell) and cell.promotion is None:
+        if isinstance(cell, Cell) and cell.promotion is not None:
+            if _assignment(name) in self.tracer.lessons.stores:
+                self._promote(cell.promotion, _dtype_of(value))
+            else:
+                cell = None
+        if isinstance(cell, Cell):
             cell.write(value)
             return self._bindings[name].value
         return self._bind(name, value, False)
 
     def target(self, name: str, value: Any) -> Any:
-        """Bind a parameter, or the target of `for` or `with`. It never stores to a cell of that name."""
+        """Bind a parameter, or the target of `with`. It never stores to a cell of that name."""
         if isinstance(value, Value) and not isinstance(value, Cell):
             fresh = self.tracer.unnamed.intersection(value.scalar.expr.vars)
             if len(fresh) == 1 and isinstance(var := fresh.pop(), Var):
                 var.name = name
                 self.tracer.unnamed.remove(var)
-        return self._bind(name, value, False)
+        return self._bind(name, self.copy(value), False)
+
+    def item(self, name: str, value: Any) -> Any:
+        """Bind the target of `for`."""
+        bound = self.target(name, value)
+        self._bindings[name].copies_cell = isinstance(value, Cell)
+        return bound
 
     def reference(self, name: str, value: Any) -> Any:
         if not isinstance(value, Value) or value.element is None:
@@ -157,16 +184,15 @@ class Names:
             self._fail(name, f"{name!r} belongs to another function, but is assigned at run time")
         return values.pin(value)
 
-    def container(self, name: str, items: Any) -> Any:
-        """The object whose item is being assigned or updated."""
-        if not isinstance(items, list | dict):
-            return items
-        binding = self._visible(name)
-        return _Items(
-            repr(name) if name else "a list", items, binding.scope if binding else self.entry, self._set_items
-        )
+    def holder(self, held: Any) -> Any:
+        return held if isinstance(held, Traced) else _Holder(held)
+
+    def copy(self, value: Any) -> Any:
+        """A cell that is read from an item or an attribute gives its present value, as a name does."""
+        return value.read() if isinstance(value, Cell) else value
 
     def update(self, name: str, operation: str, old: Any, operand: Any) -> Any:
+        self._refuse_copied_cell(name, self._visible(name))
         result = getattr(operator, operation)(old, operand)
         if isinstance(old, VectorCell):
             old.write(result)
@@ -181,15 +207,21 @@ class Names:
         cell.write(result)
         return latest.value
 
+    def _refuse_copied_cell(self, name: str, binding: _Binding | None) -> None:
+        if binding and binding.copies_cell:
+            raise ProgramError(
+                f"{name!r} is a copy of a T.alloc_var, so this would not change the variable",
+                hint=f"store with `{name}[0] = x`, or use another name",
+            )
+
     def _visible(self, name: str) -> _Binding | None:
         latest = self._bindings.get(name)
         return latest and next((binding for binding in latest.history() if binding.scope.is_open), None)
 
     def _bind(self, name: str, value: Any, is_update: bool) -> Any:
-        now, caller = self.tracer, sys._getframe(2)
-        key = caller.f_code, caller.f_lineno, name
-        if key in now.promoted and values.is_scalar(value):
-            value = arrays.new_cell(name, now.promoted[key], value)
+        now, key = self.tracer, _assignment(name)
+        if key in now.lessons.promoted and values.is_scalar(value):
+            value = arrays.new_cell(name, now.lessons.promoted[key], value)
             value.promotion = key
         if isinstance(value, Cell) and not value.is_named:
             value.is_named = True
@@ -202,23 +234,18 @@ class Names:
             self._name(array, name)
             if isinstance(value, VectorCell):
                 value.is_named = True
-        previous = self._bindings.get(name)
-        if previous is not None and previous.scope is now.scope:
-            is_update, previous = is_update and previous.is_update, previous.previous
-        binding = self._bindings[name] = _Binding(value, now.scope, now.epoch, previous, key, is_update)
+        previous, stores = self._bindings.get(name), () if is_update else (key,)
+        # After a jump, the rest of a trip may be skipped, and so this assignment may be.
+        last_jump = max(scope.last_jump for scope in now.scope.outwards())
+        if previous is not None and previous.scope is now.scope and previous.epoch > last_jump:
+            stores, previous = tuple({*stores, *previous.stores}), previous.previous
+        binding = self._bindings[name] = _Binding(value, now.scope, now.epoch, previous, key, stores)
         loops = [scope for scope in now.scope.outwards() if scope.kind in ("loop", "parallel")]
         for outer in previous.history() if previous and loops else ():
             # A scalar that takes a buffer's name can only be meant to hide it for the rest of this trip.
             hides = isinstance(outer.value, Array) and values.is_scalar(value)
             later = [loop for loop in loops if loop.epoch > outer.epoch]
-            if later and not hides and not _same(outer.value, value):
-                if _shadows(binding, outer, later[-1]):
-                    if outer.last_read >= later[-1].epoch:
-                        tracer.warn(
-                            f"this {name!r} ends with its branch, so later trips still read the one of "
-                            f"line {outer.key[1]}; use a T.alloc_var to carry it, or another name"
-                        )
-                    continue
+            if later and not hides and not same(outer.value, value):
                 outer.overwritten = later[-1], binding
                 if outer.last_read >= later[-1].epoch:
                     self._carried(name, outer, later[-1], binding)
@@ -244,7 +271,9 @@ class Names:
             always_runs = all(scope.is_open or scope.kind == "kernel" for scope in first.scope.outwards())
             if always_runs:
                 return first
-            if all(_same(first.value, other.value) for other in candidates):
+            if all(same(first.value, other.value) for other in candidates):
+                if not candidates[-1].scope.is_open:
+                    candidates[-1].epoch = -1  # It may be left over from any earlier trip.
                 return candidates[-1]
         if candidates and candidates[-1].scope.is_open:
             self._try_promotion(name, candidates[-1], candidates[:-1])
@@ -254,6 +283,10 @@ class Names:
         )
 
     def _carried(self, name: str, outer: _Binding, loop: Scope, inner: _Binding) -> NoReturn:
+        if outer.last_read >= loop.epoch and not inner.is_update and _is_refreshed(inner, outer):
+            tracer.warn(
+                f"later trips read this {name!r}, as in Python; in TileLang it would end with its branch"
+            )
         self._try_promotion(name, outer, [inner])
         self._fail(
             name,
@@ -262,19 +295,24 @@ class Names:
         )
 
     def _try_promotion(self, name: str, origin: _Binding, updates: list[_Binding]) -> None:
-        if all(b.is_update for b in updates) and all(values.is_scalar(b.value) for b in (origin, *updates)):
+        can_store = all(binding.is_update or _is_refreshed(binding, origin) for binding in updates)
+        if can_store and all(values.is_scalar(binding.value) for binding in (origin, *updates)):
             for binding in updates:
                 self._refuse_crossing(name, binding.scope, origin.scope)
             dtype = _dtype_of(origin.value)
             for binding in updates:
                 dtype = scalars.promote(dtype, _dtype_of(binding.value))
+            stores, known = self.tracer.lessons.stores, len(self.tracer.lessons.stores)
+            stores.update(key for binding in updates for key in binding.stores)
             self._promote(origin.key, dtype)
+            if len(stores) > known:
+                raise Retrace
 
     def _promote(self, key: Hashable, dtype: DType) -> None:
-        known = self.tracer.promoted.get(key)
+        known = self.tracer.lessons.promoted.get(key)
         wider = scalars.promote(known or dtype, dtype)
         if wider != known:
-            self.tracer.promoted[key] = wider
+            self.tracer.lessons.promoted[key] = wider
             raise Retrace
 
     def _refuse_crossing(self, name: str, inner: Scope, outer: Scope) -> None:

@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ParamSpec, TypeVar
 
 from zellige import dtypes
-from zellige.dtypes import DType
 from zellige.errors import ProgramError, Span, ZelligeError, calling_line
 from zellige.ir import Buffer, Func, Var, printer, walk
 from zellige.ir.verify import verify
-from zellige.language import hints, parameters, rewrite, tracer, unknown
+from zellige.language import hints, parameters, rewrite, sources, tracer, unknown
 from zellige.language.frames import Frame
-from zellige.language.names import Retrace
-from zellige.language.tracer import Tracer
+from zellige.language.snapshots import Snapshot
+from zellige.language.tracer import Lessons, Retrace, Tracer
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -61,11 +61,28 @@ class PrimFunc:
         )
 
 
-def run_traced(name: str, span: Span | None, body: Callable[[Tracer], Interface]) -> PrimFunc:
-    """Trace `body`, which returns the parameters and the positions of the outputs among them."""
-    promoted: dict[Hashable, DType] = {}
+def rewind(start: Snapshot, name: str, span: Span | None) -> None:
+    """Undo what a trace did to the Python state around it, before it is run again."""
+    for slot in start.changed():
+        if slot.write is None:
+            raise ProgramError(
+                f"{name} has to be traced more than once, but each time it advances {slot.label!r}",
+                span,
+                hint="take what it needs from there beforehand, and pass that in",
+            )
+        slot.write(slot.old)
+
+
+def run_traced(
+    name: str, span: Span | None, body: Callable[[Tracer], Interface], start: Snapshot
+) -> PrimFunc:
+    """Trace `body`, which returns the parameters and the positions of the outputs among them.
+
+    `start` is the Python state that it reaches.
+    """
+    lessons = Lessons()
     while True:
-        now = Tracer(name, promoted, sys._getframe())
+        now = Tracer(name, lessons, sys._getframe())
         host, token = now.scope, tracer.active.set(now)
         try:
             params, outputs = body(now)
@@ -74,7 +91,9 @@ def run_traced(name: str, span: Span | None, body: Callable[[Tracer], Interface]
             verify(func)
             return PrimFunc(replace(func, body=walk.remove_dead_lets(func.body)), tuple(outputs))
         except Retrace:
-            continue
+            rewind(start, name, span)
+        except RecursionError:
+            raise tracer.too_deep(now.scope.span or span) from None
         except ZelligeError as error:
             tracer.locate(error)
             error.span = error.span or span
@@ -87,6 +106,7 @@ def run_traced(name: str, span: Span | None, body: Callable[[Tracer], Interface]
             raise diagnostic from None
         finally:
             tracer.active.reset(token)
+            now.release_frames()
 
 
 def trace(name: str, params: Mapping[str, Any], body: Callable[..., Any]) -> PrimFunc:
@@ -100,7 +120,7 @@ def trace(name: str, params: Mapping[str, Any], body: Callable[..., Any]) -> Pri
         body(*(argument for _, argument in made))
         return [param for param, _ in made], ()
 
-    return run_traced(name, None, run)
+    return run_traced(name, None, run, Snapshot([(name, body)]))
 
 
 def span_of(function: Callable[..., Any]) -> Span:
@@ -108,9 +128,9 @@ def span_of(function: Callable[..., Any]) -> Span:
 
 
 def _first_return(function: Callable[..., Any]) -> Span:
-    lines, first = inspect.getsourcelines(function)
-    offset = next((n for n, line in enumerate(lines) if line.lstrip().startswith("return ")), 0)
-    return Span(function.__code__.co_filename, first + offset)
+    nodes = rewrite.own_nodes(sources.definition(function))
+    lines = (node.lineno for node in nodes if isinstance(node, ast.Return) and node.value is not None)
+    return Span(function.__code__.co_filename, min(lines, default=function.__code__.co_firstlineno))
 
 
 def evaluate_annotation(annotation: Any, function: Callable[..., Any], scope: Mapping[str, Any]) -> Any:
@@ -160,7 +180,7 @@ def prim_func(function: Callable[..., Any] | None = None, *, private: bool = Fal
             )
         return params, ()
 
-    return run_traced(function.__name__, span, run)
+    return run_traced(function.__name__, span, run, Snapshot([(function.__name__, function)]))
 
 
 def macro(function: Callable[Parameters, Result] | None = None) -> Callable[Parameters, Result]:
@@ -170,6 +190,8 @@ def macro(function: Callable[Parameters, Result] | None = None) -> Callable[Para
     """
     if function is None:
         return macro  # type: ignore[return-value]
+    if inspect.isfunction(function):
+        sources.source_of(function)
     traced = functools.cache(lambda: rewrite.rewritten(function, Frame))
 
     @functools.wraps(function)

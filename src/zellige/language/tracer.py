@@ -8,6 +8,7 @@ any store or loop that came between.
 from __future__ import annotations
 
 import contextlib
+import inspect
 import os
 import sys
 import warnings
@@ -19,7 +20,9 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from zellige import dtypes, ir
 from zellige.errors import ProgramError, ResourceError, Span, ZelligeError, ZelligeWarning
-from zellige.ir import Block, Buffer, Call, Expr, Jump, Let, Stmt, Var
+from zellige.ir import Block, Buffer, Call, Expr, Jump, Let, Stmt, Var, walk
+from zellige.language.snapshots import is_ours
+from zellige.language.watches import Watch
 
 if TYPE_CHECKING:
     from zellige.language.branches import Branch
@@ -28,6 +31,8 @@ if TYPE_CHECKING:
 ScopeKind = Literal["host", "kernel", "branch", "loop", "parallel", "expression"]
 
 _MOST_STATEMENTS = 20_000
+_DEEPEST_NESTING = 128
+"""Passes recurse into each loop and branch, within Python's limit of 1,000 frames."""
 STATEMENTS_IN_A_GEMM = 150
 """Roughly what one costs to compile."""
 _OUR_FILES = (
@@ -35,6 +40,22 @@ _OUR_FILES = (
     dtypes.__file__,
     contextlib.__file__,
 )
+
+
+class Retrace(BaseException):
+    """`Tracer.lessons` has grown, so the trace must start again."""
+
+
+@dataclass
+class Lessons:
+    """What earlier attempts at one trace have found out."""
+
+    promoted: dict[Hashable, dtypes.DType] = field(default_factory=dict)
+    """The assignments whose plain name needs a mutable cell, with its dtype."""
+    stores: set[Hashable] = field(default_factory=set)
+    """The plain assignments that must store to such a cell."""
+    unrolled: set[Span | None] = field(default_factory=set)
+    """The loops that change Python's own state, so that Python must run each trip."""
 
 
 @dataclass(eq=False, slots=True)
@@ -63,6 +84,13 @@ class Scope:
     otherwise: Scope | None = None
     """For the first arm of an `if`, the second."""
     may_not_run: bool = False
+    depth: int = 0
+    watch: Watch | None = None
+    last_jump: int = -1
+    """For a loop, the epoch of its latest `break` or `continue`."""
+    can_unroll: bool = False
+    unrolling: int = 0
+    """How many loops directly in it Python is running in place of the kernel."""
 
     def outwards(self, stop: Scope | None = None) -> Iterator[Scope]:
         """This scope and those around it, up to but without `stop`."""
@@ -97,10 +125,9 @@ class Launch:
 
 
 class Tracer:
-    def __init__(self, name: str, promoted: dict[Hashable, dtypes.DType], root: FrameType) -> None:
+    def __init__(self, name: str, lessons: Lessons, root: FrameType) -> None:
         self.name = name
-        self.promoted = promoted
-        """The assignments whose plain name has turned out to need a mutable cell, with its dtype."""
+        self.lessons = lessons
         self.epoch = 0
         self.scope = Scope("host", None, 0, None)
         self.launch: Launch | None = None
@@ -113,17 +140,32 @@ class Tracer:
         self.eager: Any = None
         self.attributes: list[tuple[str, Any]] = []
         """What `T.func_attr` and its like have said."""
-        self._root = root
-        self._statements = 0
+        self.helpers: dict[Callable[..., Any], Callable[..., Any]] = {}
+        """The checked form of each plain function that has been called."""
+        self.root: FrameType | None = root
+        self.statement_count = 0
+        self._ended: set[Var] = set()
+
+    def _frames(self) -> Iterator[FrameType]:
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None and frame is not self.root:
+            yield frame
+            frame = frame.f_back
+
+    def release_frames(self) -> None:
+        """A tracer is part of cycles, which must not keep its callers and their tensors alive."""
+        self.root = None
+        self.helpers.clear()
+        for scope in self.scope.outwards():
+            scope.watch = None
 
     def span(self) -> Span | None:
         """The user's line that is running, with the lines that called it."""
-        places = []
-        frame: FrameType | None = sys._getframe(1)
-        while frame is not None and frame is not self._root:
-            if not frame.f_code.co_filename.startswith(_OUR_FILES):
-                places.append((frame.f_code.co_filename, frame.f_lineno))
-            frame = frame.f_back
+        places = [
+            (frame.f_code.co_filename, frame.f_lineno)
+            for frame in self._frames()
+            if not frame.f_code.co_filename.startswith(_OUR_FILES)
+        ]
         return _chain(reversed(places))
 
     @property
@@ -148,12 +190,15 @@ class Tracer:
 
     def emit(self, *statements: Stmt) -> None:
         self.scope.parts += statements
+        self._ended.update(
+            var for stmt in statements if walk.blocks_of(stmt) for var in walk.bound_vars(stmt)
+        )
         self.epoch += 1
         self.count_statements(len(statements))
 
     def count_statements(self, count: int) -> None:
-        self._statements += count
-        if self._statements > _MOST_STATEMENTS:
+        self.statement_count += count
+        if self.statement_count > _MOST_STATEMENTS:
             raise ResourceError(
                 f"{self.name} has grown past {_MOST_STATEMENTS:,} statements, which is too long to compile",
                 notes=[f"a T.gemm counts as {STATEMENTS_IN_A_GEMM}"],
@@ -164,7 +209,36 @@ class Tracer:
         self.epoch += kind != "expression"
         may_not_run = self.scope.may_not_run or kind in ("branch", "expression")
         self.scope = Scope(kind, self.scope, self.epoch, self.span(), may_not_run=may_not_run)
+        self.scope.depth = self.scope.parent.depth + 1  # type: ignore[union-attr]
+        if self.scope.depth > _DEEPEST_NESTING:
+            raise too_deep(self.scope.span)
+        frames = [
+            frame
+            for frame in self._frames()
+            if not is_ours(frame.f_code.co_filename) and frame.f_code.co_flags & inspect.CO_OPTIMIZED
+        ]
+        if frames and kind != "kernel":
+            self.scope.watch = Watch(frames, self._has_ended)
         return self.scope
+
+    def _has_ended(self, value: Any) -> bool:
+        return hasattr(type(value), "depends_on") and value.depends_on(self._ended)
+
+    def check_python_state(self, scope: Scope) -> None:
+        """Refuse a change that Python has made once, but that `scope` should make on each run, or on none."""
+        repeats = scope.kind in ("loop", "parallel")
+        if scope.watch is None or (changed := scope.watch.change(repeats)) is None:
+            return
+        if scope.can_unroll and scope.last_jump < 0:
+            self.lessons.unrolled.add(scope.span)
+            raise Retrace
+        raise ProgramError(
+            f"{changed!r} changes in this run-time {'loop' if repeats else 'branch'}, "
+            "but Python runs its body just once, while tracing",
+            scope.span,
+            hint="keep run-time state in a T.alloc_var or a T.alloc_local, and store with `cell[0] = x`; "
+            "make anything else inside the body, or before it",
+        )
 
     def close(self, scope: Scope) -> Block:
         if scope is not self.scope:
@@ -173,14 +247,25 @@ class Tracer:
                 self.scope.span,
                 hint="decorate the function with @T.macro to use break, continue or return here",
             )
-        scope.is_open = False
+        self.check_python_state(scope)
+        scope.is_open, scope.watch = False, None
         self.scope = scope.parent or scope
         block: list[Stmt] = []
         for part in scope.parts:
             block += part.lets if isinstance(part, Site) else (part,)
             if isinstance(part, Jump):
                 break
+        self._ended.update(var for stmt in block for var in walk.bound_vars(stmt))
         return tuple(block)
+
+
+def too_deep(span: Span | None) -> ResourceError:
+    return ResourceError(
+        f"loops, branches or calls nest too deeply: the limit is {_DEEPEST_NESTING}, and each elif counts",
+        span and Span(span.file, span.line),
+        hint="a macro cannot recurse on a run-time value, so use `while`; "
+        "split a long chain into separate `if` statements, or look its values up in a tensor",
+    )
 
 
 def _chain(outermost_first: Iterable[tuple[str, int]]) -> Span | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import inspect
+import numbers
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
@@ -28,6 +29,7 @@ _PYTHON_COMPLAINTS = {
         "tile operations such as T.reduce_sum and T.gemm return nothing: they write to a buffer that you pass"
     ),
     "^'(int|float|Value)' object is not iterable": "to count, loop over T.serial(n) or T.Parallel(n)",
+    "^'(Array|Slice)' object is not iterable|'(Array|Slice)' has no len": "loop over T.serial(x.shape[0])",
 }
 
 
@@ -75,6 +77,25 @@ class Traced:
             f"the buffers and scalars of a tile program have no attribute {name!r}",
             hint="use the functions of T, such as T.reduce_sum, T.exp, T.cast and T.transpose",
         )
+
+    def __bool__(self) -> bool:
+        raise DTypeError(
+            f"{self!r} is a whole tile, so it is neither true nor false",
+            hint="test an element, such as x[0]; for an optional buffer, write `is not None`",
+        )
+
+    def __eq__(self, other: Any) -> Any:
+        if other is self or not isinstance(other, Traced | numbers.Number):
+            return other is self
+        raise DTypeError(
+            f"{self!r} is a whole tile, so == and != cannot compare it",
+            hint="compare an element, such as x[0]; `is` tells whether two buffers are one",
+        )
+
+    __hash__ = object.__hash__
+
+    def __contains__(self, item: Any) -> NoReturn:
+        raise DTypeError(f"`in` cannot search {self!r}", hint="compare its elements in a loop")
 
     def __matmul__(self, other: object) -> NoReturn:
         raise DTypeError("@ is not defined in a tile program", hint="use T.gemm(a, b, accumulator)")

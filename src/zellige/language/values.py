@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import numbers
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from zellige import dtypes
 from zellige.dtypes import DType, index
-from zellige.errors import DTypeError, ProgramError
+from zellige.errors import DTypeError, ProgramError, calling_line
 from zellige.ir import Const, Expr, Var, arith, build
-from zellige.language import scalars, tracer, types
+from zellige.language import bytecode, scalars, tracer, types
 from zellige.language.scalars import Operand, Scalar
 from zellige.language.tracer import Site
 from zellige.language.unknown import Traced
@@ -32,6 +33,8 @@ class Element(NamedTuple):
 def _operator(function: Callable[[str, Operand, Operand], Scalar], name: str, swap: bool = False) -> Any:
     def method(self: Value, other: Any) -> Any:
         if not is_scalar(other):
+            if isinstance(other, numbers.Number):
+                operand(other)  # Refuses it, where `==` would fall back on identity.
             return NotImplemented
         left, right = self.scalar, operand(other)
         return Value(function(name, right, left) if swap else function(name, left, right))
@@ -140,7 +143,24 @@ class Value(Traced):
             raise ProgramError(f"{self!r} is a scalar, so it cannot be subscripted")
         return self.element.array
 
-    __hash__ = object.__hash__
+    def depends_on(self, ended: set[Var]) -> bool:
+        """Whether it needs one of these variables, or a load in a scope that has closed."""
+        is_late = self._site is not None and not self._site.scope.is_open
+        return is_late or not ended.isdisjoint(self._scalar.expr.vars)
+
+    def __hash__(self) -> int:
+        if self.is_constant:
+            return hash(self.value)
+        # Outside a trace it is a T.dynamic size, which may be the key of a cache of programs.
+        caller = sys._getframe(1)
+        if tracer.active.get() or bytecode.flow_of(caller.f_code).tests_a_literal(caller.f_lasti):
+            raise ProgramError(
+                f"{self!r} is known only at run time, so Python cannot look it up in a set or a dict",
+                calling_line(),
+                hint="compare it with ==, or keep the table in a buffer",
+            )
+        return id(self) >> 4
+
     __add__, __radd__ = _both_ways("add")
     __sub__, __rsub__ = _both_ways("sub")
     __mul__, __rmul__ = _both_ways("mul")

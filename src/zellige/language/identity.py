@@ -1,0 +1,87 @@
+"""What rewritten code calls for `is`, `in` and `match`, with which Python would compare our stand-ins."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, KeysView, ValuesView
+from types import FunctionType, MethodType
+from typing import Any
+
+from zellige.dtypes import bool_
+from zellige.errors import ProgramError, UnsupportedError, ZelligeError
+from zellige.ir import build
+from zellige.language import rewrite, snapshots, sources, tracer, values
+from zellige.language.unknown import Traced
+from zellige.language.values import Value
+
+_COLLECTIONS = (tuple, list, set, frozenset, dict, KeysView, ValuesView)
+_DEEPEST_PATTERN = 4
+
+
+def callee(function: Any) -> Any:
+    """The function to call in place of `function`: a helper of the user's gets these checks too."""
+    if type(function) is MethodType:
+        return MethodType(callee(function.__func__), function.__self__)
+    if type(function) is not FunctionType or snapshots.package_of(function.__code__.co_filename):
+        return function
+    if (now := tracer.active.get()) is None or sources.source_of(function).owners is not None:
+        return function
+    if function not in now.helpers:
+        try:
+            now.helpers[function] = rewrite.rewritten(function, None)
+        except (ZelligeError, SyntaxError):  # A lambda, say. A helper need not have a source.
+            now.helpers[function] = function
+    return now.helpers[function]
+
+
+def _unless(is_negated: bool, holds: Any) -> Any:
+    return holds if not is_negated else ~holds if isinstance(holds, Value) else not holds
+
+
+def identical(a: Any, b: Any, is_negated: bool) -> Any:
+    value, other = (a, b) if isinstance(a, Value) else (b, a)
+    if a is b or not isinstance(value, Value) or not values.is_scalar(other):
+        return (a is b) != is_negated
+    if type(other) is bool:
+        return _unless(is_negated, value.dtype == bool_ and value == other)
+    raise ProgramError(
+        f"`is` compares Python objects, but {value!r} stands for a number that is known only at run time",
+        hint="use == or !=",
+    )
+
+
+def contained(item: Any, items: Any, is_negated: bool) -> Any:
+    if isinstance(item, Value) and isinstance(items, range) and not item.dtype.is_float:
+        low, high = sorted((items[0], items[-1])) if items else (1, 0)
+        return _unless(is_negated, (item >= low) & (item <= high) & (item % items.step == low % items.step))
+    is_traced = isinstance(item, Traced) or (
+        isinstance(items, tuple | list) and any(isinstance(other, Value) for other in items)
+    )
+    if not is_traced or not isinstance(items, _COLLECTIONS):
+        return (item in items) != is_negated
+    numbers = [other for other in items if values.is_scalar(other)]
+    if not values.is_scalar(item):
+        return (any(item is other for other in items) or item in numbers) != is_negated
+    numbers = sorted(numbers) if isinstance(items, set | frozenset) else numbers
+    holds: Any = False
+    for number in numbers:
+        holds = values.from_expr(build.any_of(map(values.to_condition, (holds, item == number))))
+    return _unless(is_negated, holds)
+
+
+def _parts(subject: Any, depth: int) -> Iterator[Any]:
+    yield subject
+    if depth and not isinstance(subject, Traced):
+        fields = subject if isinstance(subject, dict) else getattr(subject, "__dict__", {})
+        for part in subject if isinstance(subject, tuple | list) else fields.values():
+            yield from _parts(part, depth - 1)
+
+
+def subject(value: Any, asks_for_numbers: bool) -> Any:
+    """The subject of a `match` whose patterns take it apart, or ask for a truth value or a type of number."""
+    parts = _parts(value, _DEEPEST_PATTERN if asks_for_numbers else 0)
+    if (traced := next((part for part in parts if isinstance(part, Traced)), None)) is not None:
+        raise UnsupportedError(
+            f"`match` would look at the Python object that stands for {traced!r}, not at its value",
+            hint="match a single run-time value against numbers, or use `if` and `elif`",
+        )
+    return value

@@ -29,7 +29,7 @@ def runs_on(built_for: str, device: str) -> bool:
 
 @dataclass(frozen=True)
 class Target:
-    """An architecture such as "sm_90a". `multiprocessors` only sizes the grids of persistent kernels.
+    """An architecture such as "sm_90a". `multiprocessors` changes speed only, as of persistent kernels.
 
     With `assembled_for`, the instructions of `arch` become machine code for that later architecture.
     """

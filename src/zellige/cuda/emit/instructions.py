@@ -255,7 +255,9 @@ def _await_earlier_kernels(out: Memory, stmt: Call) -> None:
     if out.target.version >= 90:
         # In this order: the next kernel may read, before it waits, what kernels before this one wrote.
         out.source.asm("griddepcontrol.wait;")
-        out.source.asm("griddepcontrol.launch_dependents;")
+        # Behind a larger grid, an early start was measured to cost more than it saves.
+        with out.source.block(f"if (gridDim.x * gridDim.y * gridDim.z <= {out.target.multiprocessors})"):
+            out.source.asm("griddepcontrol.launch_dependents;")
 
 
 INSTRUCTIONS: dict[str, Printer] = {

@@ -20,7 +20,7 @@ _KEYWORDS = """
     static_assert static_cast struct switch template this thread_local throw true try typedef typeid typename
     typeof union unsigned using virtual void volatile wchar_t while xor xor_eq linux unix
 """
-_BUILT_IN = "threadIdx blockIdx min max printf uint2 uint4 make_uint2 make_uint4"
+_BUILT_IN = "threadIdx blockIdx gridDim min max printf uint2 uint4 make_uint2 make_uint4"
 _LIBRARY = (
     *MATH,
     "fma",

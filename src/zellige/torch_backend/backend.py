@@ -12,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import guard_bool
 
 from zellige.errors import ArgumentError, ZelligeWarning
 from zellige.graph.aten.importer import Sizes
-from zellige.graph.aten.program import UNDECLARED_WRITERS, Program, Value, from_fx, size_key
+from zellige.graph.aten.program import UNDECLARED_WRITERS, Program, Value, from_fx
 from zellige.graph.aten.recording import Recordings
 from zellige.graph.dims import LARGEST_SYMBOL
 from zellige.torch_backend import reports
@@ -21,7 +21,7 @@ from zellige.torch_backend.derivatives import refusing_second_derivatives
 from zellige.torch_backend.execution import executor
 from zellige.torch_backend.options import Settings
 from zellige.torch_backend.partition import partition
-from zellige.torch_backend.value_checks import name_of, restore_value_checks
+from zellige.torch_backend.value_checks import graphs_in, name_of, restore_value_checks
 
 _MODES: dict[str | None, dict[str, Any]] = {
     **{mode: {} for mode in (None, "default", "lite", "reduce-overhead", "max-autotune")},
@@ -35,13 +35,13 @@ _LOST_BY_AUTOGRAD = UNDECLARED_WRITERS - {
     "instance_norm",
 }
 """AOTAutograd does not know that these write."""
+_MISTRACED = frozenset({"multilabel_margin_loss", "istft"})
+"""Torch's tracers put other code in their place, which gives other values or lacks their checks."""
 
 
-def _bound_integer_arguments(program: Program, sizes: Sizes) -> None:
+def _bound_integer_arguments(sizes: Sizes) -> None:
     """Have Dynamo compile again if an integer that is taken for a size outgrows one."""
-    tensors = (value.example for value in program.inputs if isinstance(value.example, torch.Tensor))
-    extents = {size_key(size) for tensor in tensors for size in tensor.shape}
-    for symbol in sizes.symbols.keys() - extents:
+    for symbol in sizes.symbols.keys() & sizes.integer_arguments:
         value, how, _ = sizes.sources[symbol]
         if how is None and not value.example.node.shape_env.frozen:
             guard_bool(value.example <= LARGEST_SYMBOL)
@@ -55,7 +55,7 @@ def _build(program: Program, recordings: Recordings, settings: Settings, paramet
         quantise_linear_layers(program, parameters)
     while True:
         sizes = Sizes(program)
-        _bound_integer_arguments(program, sizes)
+        _bound_integer_arguments(sizes)
         steps = partition(program, sizes, recordings)
         # A decomposition may fix a symbol's value, and what was imported before it then has stale types.
         if program.symbol_sources().keys() == sizes.sources.keys():
@@ -98,8 +98,11 @@ def _in_torch(module: torch.fx.GraphModule, reason: str) -> Callable[..., Any]:
 
 
 def _compile(module: torch.fx.GraphModule, example_inputs: Sequence[Any], settings: Settings) -> Any:
+    names = {name_of(node) for graph in graphs_in(module) for node in graph.graph.nodes}
+    if mistraced := _MISTRACED & names:
+        return _in_torch(module, f"torch traces {min(mistraced)} inexactly")
     if (captured := capture(module)) is None:
-        if lost := _LOST_BY_AUTOGRAD.intersection(map(name_of, module.graph.nodes)):
+        if lost := _LOST_BY_AUTOGRAD & names:
             return _in_torch(module, f"{min(lost)} writes in place")
         return _through_autograd(module, example_inputs, settings)
     program, recordings = captured

@@ -12,6 +12,7 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils._sympy.printers import PythonPrinter
 
 import zellige
+from zellige import dtypes
 from zellige.errors import ArgumentError, ShapeError
 from zellige.graph import RewriteError, dims
 from zellige.graph.aten.importer import Sizes
@@ -81,7 +82,7 @@ class _BuiltGraph:
             function, _, _, self._assumed = specialise(
                 IRModule(), body.bindings, dict.fromkeys(params), symbols, [body.body]
             )
-        self._plan = Plan(function)
+        self._plan, self._unbounded = Plan(function), sizes.unbounded
         self._place = zellige.default_target(device.type), device
         self._products = (
             graph.float32_products if machine_for(self._place[0], device.index or 0).is_gpu else ()
@@ -95,6 +96,9 @@ class _BuiltGraph:
             for symbol, size in values.items():
                 if size > symbol.expr.hi:
                     raise ArgumentError(f"a dynamic size may be at most {symbol.expr.hi}, got {size}")
+            for dim in self._unbounded:
+                if abs(number := dims.substitute(dim, values)) > dtypes.int64.highest:
+                    raise ArgumentError(f"the sizes give {dim} = {number}, which does not fit 64 bits")
             for a, b in self._assumed:
                 if dims.substitute(a, values) != dims.substitute(b, values):
                     raise RewriteError(f"a rule took {a} to equal {b}, which is false for {values}")

@@ -39,8 +39,13 @@ def name_of(node: torch.fx.Node) -> str | None:
     return getattr(node.target, "__name__", "").partition(".")[0] if is_torchs else None
 
 
+def graphs_in(module: torch.fx.GraphModule) -> list[torch.fx.GraphModule]:
+    """It, and the bodies of its branches and checkpoints."""
+    return [each for each in module.modules() if isinstance(each, torch.fx.GraphModule)]
+
+
 def restore_value_checks(module: torch.fx.GraphModule) -> None:
-    for each in (each for each in module.modules() if isinstance(each, torch.fx.GraphModule)):
+    for each in graphs_in(module):
         nodes = [(node, name) for node in each.graph.nodes if (name := name_of(node)) in _CHECKED]
         for node, name in nodes:
             function = getattr(torch.Tensor, name) if node.op == "call_method" else node.target

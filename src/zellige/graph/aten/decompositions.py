@@ -19,8 +19,6 @@ from zellige.graph.aten.program import Node, aten
 
 _ROUNDED_DIFFERENTLY = (aten.linspace, aten.logspace)
 """Their decompositions give other integers than torch's kernels do."""
-_CHECKING_FLOATS = (aten.binary_cross_entropy,)
-"""Torch's kernel rejects some values, and the decomposition takes them."""
 _INTEGERS_STAY_CHECKED = (
     *(aten.nll_loss_forward, aten.nll_loss2d_forward, aten.nll_loss_backward, aten.nll_loss2d_backward),
     *(aten.take, aten.multi_margin_loss, aten._unsafe_masked_index),
@@ -89,8 +87,7 @@ def _may_lose_checks(node: Node) -> bool:
     """Integers beside the data are mostly indices or classes, whose range only torch's kernel checks."""
     if node.op.overloadpacket in _INTEGERS_STAY_CHECKED or torch.Tag.pointwise in node.op.tags:
         return False
-    others = (value.example.dtype for value in node.operands[1:])
-    return node.op.overloadpacket in _CHECKING_FLOATS or any(d in (torch.int32, torch.int64) for d in others)
+    return any(value.example.dtype in (torch.int32, torch.int64) for value in node.operands[1:])
 
 
 def decompositions_of(node: Node) -> list[Callable[..., Any]]:

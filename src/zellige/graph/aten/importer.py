@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import is_nested_int
 
+from zellige import dtypes
 from zellige.errors import ZelligeError
 from zellige.graph import dims, walk
 from zellige.graph.aten import attention, movement, pointwise, products, reductions, scans, windows  # noqa: F401
@@ -53,6 +54,11 @@ class Sizes:
         self.sources = program.symbol_sources()
         """As they are now. Torch may replace a symbol later, once it has learnt more about it."""
         self.symbols: dict[Any, Symbol] = {}
+        tensors = [value.example for value in program.inputs if isinstance(value.example, torch.Tensor)]
+        self.integer_arguments = self.sources.keys() - {size_key(n) for x in tensors for n in x.shape}
+        """The symbols that are no input's extent, and so may be any number."""
+        self.unbounded: set[Dim] = set()
+        """Products of extents that might not fit 64 bits."""
         self._known: dict[Any, Dim] = {}
         for symbol, (value, how, axis) in self.sources.items():
             size = getattr(value.example, how)(axis) if how else value.example
@@ -81,6 +87,16 @@ class Sizes:
             require(expr in self.symbols, "a size or a number is known only from data")
             return self.symbols[expr]
         kind, args = type(expr).__name__, [self._convert(arg) for arg in expr.args]
+        found, is_of_extents = self._apply(kind, args), self.integer_arguments.isdisjoint(expr.free_symbols)
+        if kind.endswith(("Div", "Mod")):
+            require(is_of_extents or dims.bounds(args[1])[0] > 0, "an integer's divisor may be zero")
+        if max(map(abs, dims.bounds(found))) > dtypes.int64.highest:
+            require(is_of_extents, "an integer may not fit 64 bits")
+            self.unbounded.add(found)
+        return found
+
+    @staticmethod
+    def _apply(kind: str, args: list[Dim]) -> Dim:
         if kind in ("Pow", "PowByNatural") and isinstance(args[1], int) and args[1] > 0:
             return dims.product([args[0]] * args[1])
         if kind in ("Max", "Min"):

@@ -198,7 +198,7 @@ def _embedding(target: Target, table: Expr, indices: Expr, *for_gradients: Any) 
 
 @converts("one_hot")
 def _one_hot(target: Target, labels: Expr, num_classes: Dim = -1) -> Expr:
-    chosen = R.expand_dims(_checked(labels, target.shape[-1]), -1)
+    chosen = R.expand_dims(R.check_indices(labels, target.shape[-1], message="a class is out of range"), -1)
     return R.equal(chosen, positions(target.shape, -1))
 
 

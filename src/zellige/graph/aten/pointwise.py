@@ -22,8 +22,11 @@ from zellige.graph.aten.conversions import (
     require,
 )
 from zellige.graph.aten.program import Value
-from zellige.graph.nodes import Expr, const
+from zellige.graph.nodes import Constant, Expr, const
 from zellige.graph.types import widened
+
+_MEAN = 1
+_LEAST_LOGARITHM = -100
 
 
 def _working_dtype(dtype: str, *operands: Any) -> str:
@@ -186,14 +189,36 @@ def _where(target: Target, condition: Expr, a: Any, b: Any) -> Expr:
     return R.where(_truth(condition), cast(a, target.dtype), cast(b, target.dtype))
 
 
-converts("masked_fill.Scalar", "masked_fill.Tensor")(
-    lambda target, x, mask, value: _where(target, mask, value, x)
-)
+@converts("masked_fill.Scalar", "masked_fill.Tensor")
+def _masked_fill(target: Target, x: Expr, mask: Expr, value: Any) -> Expr:
+    if type(given := target.node.args[2]) is Value:
+        dtype, wanted = target.node.args[0].example.dtype, dtypes.parse(target.dtype)
+        is_small = isinstance(value, Constant) and wanted.lowest <= value.array.item() <= wanted.highest
+        is_wide = wanted.is_float and wanted.bits >= 32
+        fits = is_small or is_wide or torch.promote_types(given.example.dtype, dtype) == dtype
+        require(fits, "its value may overflow")
+    return _where(target, mask, value, x)
+
+
+@converts("binary_cross_entropy")
+def _binary_cross_entropy(
+    target: Target, x: Expr, truth: Expr, weight: Expr | None = None, reduction: int = _MEAN
+) -> Expr:
+    wide = widened(target.dtype)
+    x, truth, zero, one, floor = (cast(each, wide) for each in (x, truth, 0, 1, _LEAST_LOGARITHM))
+    is_valid = R.logical_and(R.minimum(x, truth) >= zero, R.maximum(x, truth) <= one)
+    # As an index, 0 is the only valid one. Adding it keeps the check in the graph.
+    flag = cast(R.logical_not(is_valid), "int64")
+    x += cast(R.check_indices(flag, 1, message="a probability is not between 0 and 1"), wide)
+    loss = (truth - one) * R.maximum(R.log1p(-x), floor) - truth * R.maximum(R.log(x), floor)
+    loss = loss if weight is None else loss * cast(weight, wide)
+    return (R.mean if reduction == _MEAN else R.sum)(loss) if reduction else loss
 
 
 @converts("_to_copy", "clone", "alias", "detach", "lift_fresh_copy")
-def _same_elements(target: Target, x: Expr, **layout: Any) -> Expr:
+def _same_elements(target: Target, x: Any, **layout: Any) -> Expr:
     require(not layout.get("pin_memory"), "it pins memory")
+    x = x if isinstance(x, Expr) else cast(x, target.dtype)  # vmap converts plain numbers too.
     return _truth(x) if target.dtype == "bool" else x
 
 

@@ -13,6 +13,7 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from zellige.graph.aten.program import SYMBOLIC, Node, Value, aten, map_leaves
+from zellige.graph.dims import LARGEST_SYMBOL
 
 _TINY = 2
 _objections: dict[str, str | None] = {}
@@ -36,11 +37,13 @@ def _stand_ins(node: Node, is_tiny: bool) -> dict[str, Any]:
         leaf = leaf.node.hint if isinstance(leaf, SYMBOLIC) else leaf
         return min(leaf, _TINY) if is_tiny and is_size and type(leaf) is int else leaf
 
-    sizes = {each.name for each in node.op._schema.arguments if "SymInt" in str(each.real_type)}
-    return {
-        name: map_leaves(given, lambda leaf: plain(leaf, name in sizes))  # noqa: B023
-        for name, given in node.arguments.items()
-    }
+    def stand_in(given: Any, type_: str) -> Any:
+        if isinstance(given, torch.SymInt) and "number" in type_:
+            return LARGEST_SYMBOL  # A later call's number may overflow the tensor's dtype.
+        return map_leaves(given, lambda leaf: plain(leaf, "SymInt" in type_))
+
+    types = {argument.name: str(argument.real_type) for argument in node.op._schema.arguments}
+    return {name: stand_in(given, types[name]) for name, given in node.arguments.items()}
 
 
 def _try(op: Any, arguments: dict[str, Any]) -> str | None:

@@ -1,0 +1,219 @@
+"""Effects, checks and numbers that a trace does not show, and that a compiled function must keep."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+
+from zellige import graph
+from zellige.errors import ArgumentError, ExecutionError, ShapeError, UnsupportedError
+from zellige.torch_backend import report
+
+
+def compiled(function, **keywords):
+    return torch.compile(function, backend="zellige", **keywords)
+
+
+NORMALISERS = {
+    "batch": lambda x, mean, var: F.batch_norm(x, mean, var, training=True, momentum=0.25),
+    "instance": lambda x, mean, var: F.instance_norm(x, mean, var),
+    "native": lambda x, mean, var: torch.native_batch_norm(x, None, None, mean, var, True, 0.5, 1e-5),
+    "update only": lambda x, mean, var: torch.batch_norm_update_stats(x.detach(), mean, var, 0.5),
+}
+
+
+@pytest.mark.parametrize("needs_gradients", [False, True])
+@pytest.mark.parametrize("name", NORMALISERS)
+def test_running_statistics_change_between_their_readers(device, name, needs_gradients):
+    def function(x, mean, var):
+        before = mean + var
+        NORMALISERS[name](x, mean, var)
+        return before, mean + var, x + 1
+
+    x = (torch.randn(4, 3, 5, device=device) + 2).requires_grad_(needs_gradients)
+    ours, theirs = ([torch.ones(3, device=device) for _ in range(2)] for _ in range(2))
+    assert_close((compiled(function)(x, *ours), ours), (function(x, *theirs), theirs))
+
+
+@torch.library.custom_op("zellige_tests::count_call", mutates_args=())
+def count_call(counter: torch.Tensor) -> torch.Tensor:
+    return counter.add_(1).clone()
+
+
+@torch.library.custom_op("zellige_tests::misdescribed", mutates_args=())
+def misdescribed(x: torch.Tensor, how: str) -> torch.Tensor:
+    return {"shorter": x[1:].clone(), "narrower": x.half(), "transposed": x.T.contiguous().T}[how]
+
+
+count_call.register_fake(torch.empty_like)
+misdescribed.register_fake(lambda x, how: torch.empty_like(x))
+
+
+def test_another_librarys_operator_may_write_what_it_does_not_declare():
+    def function(counter):
+        before = counter * 10
+        count_call(counter)
+        return before + counter
+
+    assert compiled(function)(torch.ones(2)).tolist() == [12, 12]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_result_must_be_what_its_fake_says(dynamic):
+    runnable, x = compiled(lambda x, how: misdescribed(x, how)[:, 1:] + 1, dynamic=dynamic), torch.randn(3, 4)
+    assert_close(runnable(x, "transposed"), x[:, 1:] + 1)
+    for how in ("shorter", "narrower"):
+        with pytest.raises(ShapeError, match=r"(?s)misdescribed returned the shape.*test_like_eager.py"):
+            runnable(x, how)
+
+
+def test_an_input_is_detached_in_place():
+    x = torch.ones(2, requires_grad=True) * 2
+    with torch.no_grad():
+        compiled(lambda x: x.detach_() + 1)(x)
+    assert not x.requires_grad
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, k: x + k,
+        lambda x, k: x + k * k * k % 1000,
+        lambda x, k: torch.arange(k, k + 2) - x,
+        lambda x, k: x[:k] * 2,
+    ],
+)
+def test_an_integer_argument_may_outgrow_any_size(function):
+    runnable, x = compiled(lambda x, k: function(x, k) if k > 0 else x), torch.tensor([3, -4])
+    for k in (3, 4, 2**31 - 1, 2**31, 2**45 + 1, 6):
+        assert torch.equal(runnable(x, k), function(x, k))
+
+
+def test_a_number_that_follows_from_sizes_does_not_wrap_in_silence():
+    runnable = compiled(lambda x: x + x.shape[0] * 3**38 % 1000, dynamic=True)
+    assert runnable(torch.zeros(2)).tolist() == [2 * 3**38 % 1000] * 2
+    with pytest.raises(ArgumentError, match="does not fit 64 bits"):
+        runnable(torch.zeros(50))
+
+
+def test_integers_wrap_as_torchs_do(device):
+    def function(x):
+        hashes = [
+            torch.arange(8, dtype=d, device=device) * 30011 * 30011 * 7 for d in (torch.int16, torch.int32)
+        ]
+        return *(h.abs() // 7 for h in hashes), x.to(torch.uint8), x.new_zeros(8).byte().copy_(x)
+
+    x = torch.tensor([-300.5, -128, -1.5, -0.5, 127, 200.9, 256, 70000], device=device)
+    assert_close(compiled(function)(x), function(x))
+
+
+def test_floats_wrap_into_narrow_signed_integers():
+    x = torch.tensor([-129.5, 128, 40000])
+    found = compiled(lambda x: (x.to(torch.int8), x.short()))(x)
+    assert [each.tolist() for each in found] == [[127, -128, 64], [-129, 128, -25536]]
+
+
+@torch.no_grad()
+def test_equal_values_have_no_deviation(device):
+    def function(x):
+        ones, zeros = torch.ones_like(x[0]), torch.zeros_like(x[0])
+        layer = F.layer_norm(x, (1000,), eps=1e-12), F.layer_norm(x, (1000,), ones, zeros, 1e-12)
+        return *layer, F.group_norm(x.view(3, 4, 250), 2, eps=1e-12), x.std(1), torch.var_mean(x, 1)[0]
+
+    x = torch.tensor([[0.1], [-123.456], [7e4 / 3]], device=device).repeat(1, 1000)
+    assert not any(each.any() for each in compiled(function)(x))
+
+
+def test_a_long_running_sum_does_not_drift():
+    x = torch.full((3_000_000,), 0.1)
+    assert_close(compiled(lambda x: x.cumsum(0))(x), x.double().cumsum(0).float(), rtol=5e-6, atol=0)
+
+
+VALUE_CHECKS = {
+    "one_hot": (lambda x, y: F.one_hot(y, 3) * x, [0, 2], [0, 3], [-1, 0]),
+    "one_hot by keyword": (lambda x, y: F.one_hot(y, num_classes=3) * x, [0, 2], [2**32, 0]),
+    "probabilities": (lambda x, y: F.binary_cross_entropy(x * y[0], x.detach()), [1], [9], [-1]),
+    "targets": (
+        lambda x, y: F.binary_cross_entropy(x, x.detach() * y[0], x[0].detach(), reduction="sum"),
+        [1],
+        [9],
+    ),
+    "quantile": (lambda x, y: x.quantile(y / 100), [50], [-1]),
+    "labels": (lambda x, y: F.multilabel_margin_loss(x, y.expand(2, 3)), [1, -1, 0], [1, -1, 7]),
+    "classes": (lambda x, y: F.cross_entropy(x, y), [2, -100], [3, 0]),
+}
+
+
+@pytest.mark.parametrize("needs_gradients", [False, True])
+@pytest.mark.parametrize("name", VALUE_CHECKS)
+def test_values_that_eager_mode_rejects_raise(name, needs_gradients):
+    function, valid, *invalid = VALUE_CHECKS[name]
+    runnable, x = compiled(function), torch.linspace(0.2, 0.8, 6).view(2, 3).requires_grad_(needs_gradients)
+    assert_close(runnable(x, torch.tensor(valid)), function(x, torch.tensor(valid)))
+    for each in (function, runnable):
+        for values in invalid:
+            with pytest.raises((RuntimeError, IndexError)):
+                each(x, torch.tensor(values))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.half().masked_fill(x > 0, -1e9),
+        lambda x: x.char().masked_fill(x > 0, x.sum().long() + 1000),
+        lambda x: x.long() ** -2,
+        lambda x: x.long().softmax(0),
+        lambda x: F.layer_norm(x, (2,), x[0].double()),
+        lambda x: (lambda y: y.add_(y.T))(x + 1),
+    ],
+)
+def test_arguments_that_torchs_kernels_reject_raise(function):
+    for each in (function, compiled(function)):
+        with pytest.raises(RuntimeError):
+            each(torch.ones(2, 2))
+
+
+def test_a_later_number_that_overflows_the_dtype_raises():
+    runnable, x = compiled(lambda x, k: x.clamp(max=k) if k > 0 else x), torch.tensor([9], dtype=torch.int8)
+    assert [runnable(x, k).item() for k in (3, 4)] == [3, 4]
+    with pytest.raises(RuntimeError, match="overflow"):
+        runnable(x, 255)
+
+
+def test_an_imported_program_keeps_checks_and_refuses_hidden_writes():
+    def imported(function, *args):
+        class Calls(nn.Module):
+            def forward(self, *args):
+                return function(*args)
+
+        return graph.build(graph.from_exported_program(torch.export.export(Calls(), copy.deepcopy(args))))
+
+    encode = imported(lambda labels: F.one_hot(labels, 2), torch.tensor([1, 0]))
+    assert encode(torch.tensor([0, 1]))[0].tolist() == [[1, 0], [0, 1]]
+    with pytest.raises(ExecutionError, match="a class is out of range"):
+        encode(torch.tensor([2, 1]))
+    with pytest.raises(UnsupportedError, match="torch rejects such arguments"):
+        imported(lambda x: x.masked_fill(x > 0, -1e9), torch.ones(2).half())
+
+
+@pytest.mark.parametrize("needs_gradients", [False, True])
+def test_jagged_tensors_run_in_our_kernels(device, needs_gradients):
+    layer = nn.Linear(8, 4, device=device).requires_grad_(needs_gradients)
+    runnable = compiled(lambda x: layer(x).tanh())
+    for lengths in ((2, 5), (4, 1, 3)):
+        x = torch.nested.nested_tensor(
+            [torch.randn(n, 8, device=device) for n in lengths], layout=torch.jagged
+        )
+        with report() as seen:
+            assert_close(runnable(x).values(), layer(x.values()).tanh())
+        assert seen.graphs
+
+
+def test_inductors_modes_are_taken_and_others_named():
+    for mode in ("reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"):
+        assert compiled(lambda x: x + 1, mode=mode)(torch.ones(1)).item() == 2
+    with pytest.raises(Exception, match="no mode 'fastest'"):
+        compiled(lambda x: x + 2, mode="fastest")(torch.ones(1))

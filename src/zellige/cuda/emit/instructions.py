@@ -169,8 +169,9 @@ def _prefetch_tensor_map(out: Memory, stmt: Call) -> None:
 def _tma_load(out: Memory, stmt: Call) -> None:
     operands = _Operands(out)
     destination, barrier = operands.shared(stmt.region(0)), operands.shared(stmt.region(1))
-    # A block's own address is also one in its cluster, and NVRTC takes shared::cta only from 12.8 on.
-    name = f"cp.async.bulk.tensor.{len(stmt.args) - 2}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+    # NVRTC takes shared::cta only from 12.8 on. On Hopper, shared::cluster serves as well.
+    space = "cluster" if out.target.machine.version == 90 else "cta"
+    name = f"cp.async.bulk.tensor.{len(stmt.args) - 2}d.shared::{space}.global.mbarrier::complete_tx::bytes"
     operands.emit(f"{name} {destination}, {_tensor_box(out, operands, stmt, 2)}, {barrier};")
 
 

@@ -284,15 +284,15 @@ def a_sum_is_kept_across_a_parallel_loop():
             out[0] = total
 
 
-@mistake("uninitialised element of total", "T.clear")
+@mistake("total is read before anything", "T.clear")
 def an_accumulator_is_not_cleared():
     @T.prim_func
     def program(x: Square):
         with T.Kernel(1):
             a, total = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
             T.copy(x, a)
-            T.gemm(a, a, total)
-            T.copy(total, x)  # here
+            T.gemm(a, a, total)  # here
+            T.copy(total, x)
 
     zellige.compile(program, target="interpreter")(torch.ones(64, 64).half())
 

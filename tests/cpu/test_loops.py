@@ -218,15 +218,13 @@ def test_overlapping_arguments_get_a_variant_that_stages_first():
     np.testing.assert_array_equal(memory[20:276], np.arange(256))
 
 
-@pytest.mark.filterwarnings("ignore:iterations that differ")
-def test_an_element_that_many_iterations_update_alike_is_updated_once():
+def test_an_element_that_many_iterations_write_alike_can_be_read_by_each():
     @T.prim_func
     def double(x: T.Tensor((4,)), y: T.Tensor((4, 100))):
         with T.Kernel(1):
             scale = T.alloc_fragment((4,), "float32")
-            T.copy(x, scale)
             for i, j in T.Parallel(4, 100):
-                scale[i] = scale[i] * 2
+                scale[i] = x[i] * 2
                 y[i, j] = scale[i] + j
 
     check(double, distinct(4), sentinel((4, 100)))

@@ -113,7 +113,7 @@ def test_tile_operations_under_a_thread_condition_run_once():
             if tx >= 32:
                 T.copy(x[tx // 32, :], s)
                 for i in T.Parallel(50):
-                    owners[i] = tx
+                    owners[i] = tx // 32 + i
             if tx > 100:
                 T.fill(s, 9)
             T.copy(s, y)

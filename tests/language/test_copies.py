@@ -7,7 +7,7 @@ import torch
 from language.harness import SENTINEL, Out, assert_same, blank, distinct, refused, run
 
 import zellige.language as T
-from zellige.errors import ShapeError, ZelligeWarning
+from zellige.errors import ShapeError
 
 ON_CHIP = {"shared": T.alloc_shared, "fragment": T.alloc_fragment}
 
@@ -165,19 +165,6 @@ def test_extents_may_be_known_only_at_run_time(backend):
     for row, (start, stop) in enumerate(itertools.pairwise(edges)):
         expected[row, : stop - start], expected[row, stop - start + 2 :] = a[start:stop], -1
     assert_same(run(backend, program, torch.tensor(edges, dtype=torch.int32), a), expected)
-
-
-def test_a_shorter_slice_does_not_clip_the_side_nearer_the_registers(backend):
-    with pytest.warns(ZelligeWarning, match=r"it moves \(128,\) elements"):
-
-        @T.prim_func
-        def program(out: T.Tensor((200,))):
-            with T.Kernel(1):
-                tile = T.alloc_shared(128, "float32")
-                T.fill(tile, 1)
-                T.copy(tile, out[0:32])
-
-    assert_same(run(backend, program), [1] * 128 + [SENTINEL] * 72)
 
 
 @pytest.mark.parametrize("fallback", [None, -float("inf")])
@@ -340,9 +327,9 @@ def test_a_tile_can_be_transposed_in_place(backend):
         (lambda a, tile: T.copy(a[0:8, 0:8], tile[12:20, 0:8]), "index 19 is outside axis 0 of tile"),  # here
         (lambda a, tile: T.fill(tile[:, 8:17], 0), "index 16 is outside axis 1 of tile"),  # here
         (lambda a, tile: tile[16, 0], "index 16 is outside axis 0 of tile"),  # here
-        (lambda a, tile: tile[-1, 0], "index -1 is outside axis 0 of tile"),  # here
+        (lambda a, tile: tile[-17, 0], "index -1 is outside axis 0 of tile"),  # here
         (lambda a, tile: a[0], "a has 2 axes, but 1 indices"),  # here
-        (lambda a, tile: a[0, :-1], "do not count from the end"),  # here
+        (lambda a, tile: a[0, -1:-3], "ends before it starts"),  # here
         (lambda a, tile: a[0, ::-1], "must be positive"),  # here
         (lambda a, tile: T.view(tile, (16, 16), "float16"), "must keep its size"),  # here
     ],

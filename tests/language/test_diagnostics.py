@@ -19,7 +19,6 @@ from zellige.errors import (
     ProgramError,
     ShapeError,
     UnsupportedError,
-    ZelligeWarning,
 )
 
 
@@ -141,35 +140,23 @@ def accumulates_without_clearing(a):
 
 def sums_in_parallel(a):
     for i, j in T.Parallel(16, 8):
-        a[i, 15] += a[i, j]  # here
-
-
-def reads_from_the_end(a):
-    a[0, 0] = a[-1, 0]  # here
-
-
-def counts_from_the_end(a):
-    a[0, -1] = 0  # here
+        a[i, 15] *= a[i, j]  # here
 
 
 @pytest.mark.parametrize(
     ("body", "message"),
     [
         (accumulates_without_clearing, "result is read before anything is written"),
-        (sums_in_parallel, "iterations that differ in j update the same element of a"),
-        (counts_from_the_end, "always dropped"),
-        (reads_from_the_end, "always gives zero"),
+        (sums_in_parallel, "reads an element of a that others change as well"),
     ],
 )
-def test_certain_nonsense_draws_a_warning(body, message):
-    with pytest.warns(ZelligeWarning, match=message) as caught:
+def test_certain_nonsense_is_refused(body, message):
+    with refused(ProgramError, message):
 
         @T.prim_func
         def program(a: T.Tensor((16, 16))):
             with T.Kernel(1):
                 T.macro(body)(a)
-
-    assert Path(__file__).read_text().splitlines()[caught[0].lineno - 1].endswith("# here")
 
 
 def test_code_that_waits_for_a_later_trip_or_never_runs_is_not_blamed():

@@ -13,6 +13,7 @@ from zellige.cpu.target import Target
 from zellige.cpu.vector_plans import estimated_operations
 from zellige.ir import Kernel
 from zellige.ir.walk import Access
+from zellige.passes.overruns import refuse_overruns
 from zellige.passes.simplify import inline_integer_lets
 
 
@@ -29,6 +30,7 @@ def lower(kernel: Kernel, target: Target, aliased: bool) -> Lowered:
     def may_overlap(a: Access, b: Access) -> bool:
         return a.buffer.root is b.buffer.root or (aliased and a.buffer.scope == b.buffer.scope == "global")
 
+    refuse_overruns(kernel)
     notes: list[str] = []
     body, sites = insert_checks(kernel)
     body = inline_integer_lets(body)

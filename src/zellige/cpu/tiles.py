@@ -5,7 +5,22 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from zellige import dtypes
-from zellige.ir import Block, Call, Expr, For, Load, Parallel, Region, Stmt, Store, Var, arith, build, walk
+from zellige.ir import (
+    Block,
+    Call,
+    Expr,
+    For,
+    Load,
+    Parallel,
+    Region,
+    Stmt,
+    Store,
+    Var,
+    arith,
+    build,
+    folds,
+    walk,
+)
 from zellige.passes.expand import copy_loop, expand_copy
 
 
@@ -75,7 +90,7 @@ def _reduce(call: Call) -> Block:
         value: Expr = element_at(src, counters)
         if call.attrs.get("abs") and src.dtype.is_signed:
             # Widening a float first gives the same magnitude, and is what other users of the element do.
-            value = build.op("abs", build.cast(value, dtypes.float32) if src.dtype.is_narrow_float else value)
+            value = folds.magnitude(build.cast(value, dtypes.float32) if src.dtype.is_narrow_float else value)
         kept = [var for position, var in enumerate(counters) if position != axis and var.hi]
         total = build.region(totals.buffer, build.element_indices(totals, kept))
         attrs = {"op": name, "abs": bool(call.attrs.get("abs")) and src.dtype.is_float}

@@ -109,8 +109,8 @@ INSTRUCTIONS = {
     "barrier_wait": CallSpec("warp", "(id): bar.sync at a named barrier of attrs['count'] threads."),
     "await_earlier_kernels": CallSpec(
         "thread",
-        "(): lets the stream's next kernel start, then waits until the earlier ones have finished and their "
-        "writes are visible. It comes before any global access.",
+        "(): waits until the stream's earlier kernels have finished and their writes are visible, then lets "
+        "the next one start. It comes before any global access.",
     ),
 }
 CALLS.update(INSTRUCTIONS)

@@ -38,6 +38,7 @@ from zellige.ir.facts import Facts
 from zellige.layout.spread import Layout
 from zellige.layout.swizzle import BANK_ROW_BYTES, Swizzle
 from zellige.passes.lockstep import converge
+from zellige.passes.overruns import refuse_overruns
 from zellige.passes.uniformity import Uniformity
 from zellige.runtime.backend import Caveats, Options
 from zellige.simt import normalize
@@ -67,6 +68,7 @@ class _Ambition(Enum):
 
 
 def lower(kernel: Kernel, target: Target, options: Options, caveats: Caveats) -> CudaProgram:
+    refuse_overruns(kernel)
     if kernel.hints.get("automatic_barriers"):
         options = replace(options, automatic_barriers=True)
     kernel = with_enough_threads(kernel)

@@ -25,7 +25,7 @@ class InterpreterBackend:
 
     def compile(self, kernel: Kernel, options: Options, caveats: Caveats) -> Binary:
         refuse_cuda_calls(kernel)
-        return Binary(b"", show(kernel))
+        return Binary(b"", show(kernel), {"in_lockstep": True})
 
     def load(self, kernel: Kernel, binary: Binary, device_index: int) -> Launch:
         program = Program(kernel)

@@ -84,6 +84,8 @@ def _reduce(threads: Lanes, call: Call, mask: Mask) -> None:
     data, taint = src.read()
     if call.attrs.get("abs"):
         data = scalars.operation("abs", src.buffer.dtype)(data)
+        if src.buffer.dtype.is_integer:
+            data = scalars.cast(data, dtypes.unsigned(src.buffer.dtype.bits))
     data = scalars.cast(data, dtype)
     if taint is not None:
         taint = taint.max(axis).reshape(dst.lanes.shape)

@@ -14,6 +14,8 @@ _RUNNING: dict[str, np.ufunc] = {"add": np.add, "min": np.minimum, "max": np.max
 
 def apply_atomic(op: str, dtype: DType, elements: Array, offsets: Array, values: Array) -> Array:
     """Combine each value with its element, in order, and return what each one found there."""
+    if op == "load":
+        return elements[offsets]
     order = np.argsort(offsets, kind="stable")
     offsets, values = offsets[order], values[order]
     found = np.empty_like(values)

@@ -125,7 +125,8 @@ CALLS: dict[str, CallSpec] = {
     "atomic": CallSpec(
         "thread",
         "(element, value) -> (old,) or (): combines one shared or global element with value by attrs['op'] "
-        "(add, min, max, bit_or, bit_and, bit_xor, exchange). Out of range it does nothing and gives zero. "
+        "(add, min, max, bit_or, bit_and, bit_xor, exchange), or only reads it (load). "
+        "Out of range it does nothing and gives zero. "
         "If attrs['ordered'], no access of this thread moves across it.",
         reads=(0,),
         writes=(0,),

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple, TypeGuard
 
 from zellige.ir import build
-from zellige.ir.expr import Buffer, Expr, Load, Region, Var
+from zellige.ir.expr import Buffer, Expr, Load, Op, Region, Var
 from zellige.ir.ops import CALLS
 from zellige.ir.stmt import Block, Call, For, Func, If, Jump, Kernel, Let, Parallel, Stmt, Store, While
 
@@ -152,6 +152,22 @@ def loads(*roots: Expr) -> list[Load]:
     for root in roots:
         _collect_reading(root, seen)
     return [expr for expr in seen if isinstance(expr, Load)]
+
+
+def certain_loads(stmt: Stmt) -> list[Load]:
+    """The loads of `stmt` itself that no choice can skip."""
+    found: dict[Expr, None] = {}
+
+    def collect(expr: Expr) -> None:
+        if expr.buffers and expr not in found:
+            found[expr] = None
+            is_lazy = isinstance(expr, Op) and expr.op in ("select", "and", "or")
+            for arg in expr.args[:1] if is_lazy else expr.args:
+                collect(arg)
+
+    for expr in exprs_of(stmt):
+        collect(expr)
+    return [expr for expr in found if isinstance(expr, Load)]
 
 
 def _collect_reading(expr: Expr, seen: dict[Expr, None]) -> None:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from zellige import dtypes
 from zellige.errors import DTypeError, ProgramError, ShapeError
-from zellige.ir import Buffer, Const, Expr, Load, Store, arith, build
+from zellige.ir import Buffer, Const, Expr, If, Load, Stmt, Store, arith, build
 from zellige.language import scalars, tracer, types, values
 from zellige.language.scalars import Scalar
 from zellige.language.unknown import Traced
@@ -19,6 +20,16 @@ class Axis(NamedTuple):
 
     start: Any
     extent: Any = None
+    step: int = 1
+    shift: Any = 0
+    """What was added to a negative start whose tile may yet turn out to reach across index 0."""
+
+
+class Window(NamedTuple):
+    """What a slice leaves of one axis: `extent` elements from `start`, or the one at `start`."""
+
+    start: Expr
+    extent: Expr | None
     step: int = 1
 
 
@@ -47,6 +58,8 @@ class Array(_NoScalar):
     """A tensor or an on-chip buffer. Subscripts give an element or, with a colon, a slice."""
 
     is_variable = False
+    windows: tuple[Window, ...] = ()
+    """If it was reached through a slice, that slice. Outside it, reads give zero and writes are dropped."""
 
     def __init__(self, buffer: Buffer) -> None:
         self.buffer, self.extents, self.steps = buffer, buffer.shape, buffer.strides
@@ -84,8 +97,8 @@ class Array(_NoScalar):
     def __getitem__(self, key: Any) -> Any:
         parts = self._parts(key)
         if any(isinstance(part, slice) for part in parts):
-            return Slice(self, tuple(map(self._axis, parts, self.shape)))
-        return Value(scalars.typed(self.load(self._indices(parts))), Element(self, parts))
+            return Slice(self, self.axes_of(parts))
+        return Value(scalars.typed(self.load(self.indices_of(parts))), Element(self, parts))
 
     def __setitem__(self, key: Any, value: Any) -> None:
         parts = self._parts(key)
@@ -95,10 +108,31 @@ class Array(_NoScalar):
             assign_slice(self[parts], value)
             return
         now = tracer.in_kernel(f"the store to {self.name}")
-        indices = self._indices(parts)
+        indices = self.indices_of(parts)
         check_fits(self.buffer, indices)
+        now.emit(self.store(indices, value))
+
+    def store(self, indices: tuple[Expr, ...], value: Any) -> Stmt:
         stored = self.to_stored(value)
-        now.emit(Store(self.buffer, self.place(indices), stored, span=now.span()))
+        return self.in_window(
+            indices, Store(self.buffer, self.place(indices), stored, span=tracer.current().span())
+        )
+
+    def within(self, windows: tuple[Window, ...]) -> Array:
+        narrowed = copy.copy(self)
+        narrowed.windows = windows
+        return narrowed
+
+    def is_in_window(self, indices: Sequence[Expr]) -> Expr:
+        return build.all_of(
+            _is_inside((arith.mul(extent or 1, step),), (arith.sub(index, start),))
+            for index, (start, extent, step), size in zip(indices, self.windows, self.extents, strict=False)
+            if (start, extent) != (arith.ZERO, size)
+        )
+
+    def in_window(self, indices: Sequence[Expr], write: Stmt) -> Stmt:
+        is_inside = self.is_in_window(indices)
+        return write if is_inside == build.TRUE else If(is_inside, (write,), span=write.span)
 
     def to_stored(self, value: Any) -> Expr:
         """A number, or an expression of the IR, as the buffer holds it."""
@@ -117,8 +151,11 @@ class Array(_NoScalar):
     def load(self, indices: tuple[Expr, ...]) -> Expr:
         check_fits(self.buffer, indices)
         loaded: Expr = Load(self.buffer, self.place(indices))
-        if (fallback := self.safe_value) is not None:
-            loaded = build.select(_is_inside(self.extents, indices), loaded, fallback)
+        is_inside, fallback = self.is_in_window(indices), self.safe_value
+        if fallback is not None:
+            is_inside = build.all_of((is_inside, _is_inside(self.extents, indices)))
+        if is_inside != build.TRUE:
+            loaded = build.select(is_inside, loaded, fallback or build.const(0, loaded.dtype))
         return build.cast(loaded, dtypes.float32) if loaded.dtype == dtypes.tfloat32 else loaded
 
     @property
@@ -126,8 +163,14 @@ class Array(_NoScalar):
         launch = tracer.current(f"the buffer {self.name}").launch
         return launch.safe_values.get(self.buffer) if launch else None
 
-    def _indices(self, parts: tuple[Any, ...]) -> tuple[Expr, ...]:
-        return tuple(values.to_index(part, f"an index of {self.name}") for part in parts)
+    def indices_of(self, parts: tuple[Any, ...]) -> tuple[Expr, ...]:
+        indices = tuple(values.to_index(part, f"an index of {self.name}") for part in parts)
+        return indices if self.windows else tuple(map(from_the_end, indices, self.extents))
+
+    def axes_of(self, parts: tuple[Any, ...]) -> tuple[Axis, ...]:
+        if self.windows:
+            return tuple(Axis(part, None, w.step) for part, w in zip(parts, self.windows, strict=True))
+        return tuple(slice_axis(part, size, self.name) for part, size in zip(parts, self.shape, strict=True))
 
     def _parts(self, key: Any) -> tuple[Any, ...]:
         parts = tuple(key) if isinstance(key, tuple | list) else (key,)
@@ -143,9 +186,6 @@ class Array(_NoScalar):
                 hint="write : for an axis that is taken whole" if len(parts) < self.ndim else None,
             )
         return tuple(part.read() if isinstance(part, Cell) else part for part in parts)
-
-    def _axis(self, part: Any, size: Any) -> Axis:
-        return slice_axis(part, size, self.name)
 
 
 class Int4Array(Array):
@@ -181,23 +221,44 @@ def alias(
     return kind(buffer)
 
 
+def from_the_end(index: Expr, size: Expr) -> Expr:
+    """An index that is certainly negative counts from the end. One that only may be is out of range."""
+    return arith.add(index, size) if index.hi < 0 else index
+
+
 def slice_axis(part: Any, size: Any, name: str) -> Axis:
     if not isinstance(part, slice):
-        values.to_index(part, f"an index of {name}")
-        return Axis(part)
+        is_negative = values.to_index(part, f"an index of {name}").hi < 0
+        return Axis(_shifted(part, size), shift=size) if is_negative else Axis(part)
     step = 1 if part.step is None else values.to_constant(part.step, f"the step of a slice of {name}")
     if step <= 0:
         raise ShapeError(f"the step of a slice of {name} must be positive, got {step}")
     start = 0 if part.start is None else +part.start
     stop = size if part.stop is None else part.stop
-    what = f"a bound of a slice of {name}"
-    extent = arith.ceildiv(arith.sub(values.to_index(stop, what), values.to_index(start, what)), step)
+    first, last, end = (values.to_index(x, f"a bound of a slice of {name}") for x in (start, stop, size))
+    # The tile of a halo, such as -1:size + 1, does not make sense as counted from the end.
+    is_halo = last.lo > 0 and (arith.sub(last, end).lo > 0 or arith.sub(last, arith.add(first, end)).hi <= 0)
+    shift = 0
+    if part.stop is not None and (last.hi < 0 or (first.hi < 0 and last.hi == 0)):
+        last = arith.add(last, end)
+    elif part.stop is not None and first.hi < 0 and not is_halo:
+        shift = size
+    if first.hi < 0 and not is_halo:
+        start, first = _shifted(start, size), arith.add(first, end)
+    extent = arith.ceildiv(arith.sub(last, first), step)
     if extent.hi < 0:
-        raise ShapeError(
-            f"the slice {start!r}:{stop!r} of {name} ends before it starts",
-            hint="negative indices do not count from the end",
-        )
-    return Axis(start, values.from_index(extent), step)
+        raise ShapeError(f"the slice {part.start!r}:{stop!r} of {name} ends before it starts")
+    return Axis(start, values.from_index(extent), step, shift)
+
+
+def _shifted(start: Any, offset: Any, step: int = 1) -> Any:
+    return values.from_index(arith.combine(((values.to_index(start), 1), (values.to_index(offset), step))))
+
+
+def fixed(value: Any, name: str) -> Expr:
+    """An index with its loads done here and now."""
+    expr = values.to_index(value)
+    return values.to_index(values.pin(value, name)) if expr.buffers else expr
 
 
 def _is_inside(shape: Sequence[Expr], indices: Sequence[Expr]) -> Expr:
@@ -246,27 +307,53 @@ class Slice(_NoScalar):
         return f"a slice of {self.array.name} with shape {shape_text(self.shape)}"
 
     def __getitem__(self, key: Any) -> Any:
-        return self.array[self._in_array(key)]
+        part = self._part(key)
+        return part if part.shape else part.array[tuple(axis.start for axis in part.axes)]
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        self.array[self._in_array(key)] = value
+        from zellige.language.copies import assign_slice
 
-    def _in_array(self, key: Any) -> tuple[Any, ...]:
+        if (part := self._part(key)).shape:
+            assign_slice(part, value)
+        else:
+            part.array[tuple(axis.start for axis in part.axes)] = value
+
+    def windows(self) -> tuple[Window, ...]:
+        return tuple(
+            Window(fixed(start, "start"), None if extent is None else fixed(extent, "extent"), step)
+            for start, extent, step, _ in self.axes
+        )
+
+    def _part(self, key: Any) -> Slice:
         parts = list(key) if isinstance(key, tuple) else [key]
         every_axis = len(parts) == len(self.axes)
         if not every_axis and len(parts) != len(self.shape):
             raise ShapeError(f"{self!r} cannot take {len(parts)} indices")
-        result = []
-        for start, extent, step in self.axes:
-            if extent is None and not every_axis:
-                result.append(start)
-                continue
-            inner = slice_axis(parts.pop(0), 1 if extent is None else extent, self.array.name)
-            first, stride = start + inner.start * step, inner.step * step
-            result.append(
-                first if inner.extent is None else slice(first, first + inner.extent * stride, stride)
-            )
-        return tuple(result)
+        windows, axes = self.windows(), []
+        for start, extent, step in windows:
+            part = parts.pop(0) if every_axis or extent is not None else 0
+            inner = slice_axis(part, values.from_index(extent or arith.ONE), self.array.name)
+            offset = values.to_index(inner.start)
+            is_outside = offset.hi < 0 or offset.lo >= (extent or arith.ONE).hi
+            if is_outside and inner.extent is None and not tracer.current().scope.may_not_run:
+                raise ShapeError(f"index {part!r} is outside {self!r}")
+            first = _shifted(values.from_index(start), inner.start, step)
+            axes.append(Axis(first, inner.extent, inner.step * step))
+        return Slice(self.narrowed(windows), tuple(axes))
+
+    def narrowed(self, windows: tuple[Window, ...] = ()) -> Array:
+        """The array, cut down to this slice and to any that this is a slice of."""
+        common = list(windows or self.windows())
+        for axis, outer in enumerate(self.array.windows):
+            start, extent, step = common[axis]
+            skipped = arith.maximum(arith.ceildiv(arith.sub(outer.start, start), step), 0)
+            end = arith.add(outer.start, arith.mul(outer.extent or 1, outer.step))
+            room = arith.minimum(extent or 1, arith.ceildiv(arith.sub(end, start), step))
+            if (skipped, room) != (arith.ZERO, extent or arith.ONE):
+                common[axis] = Window(
+                    arith.add(start, arith.mul(skipped, step)), arith.sub(room, skipped), step
+                )
+        return self.array.within(tuple(common))
 
 
 Tile = Array | Slice | Value
@@ -285,7 +372,7 @@ def as_slice(tile: Any, what: str) -> Slice:
     if isinstance(tile, Array):
         return Slice(tile, tuple(Axis(0, extent) for extent in tile.shape))
     if isinstance(tile, Value) and tile.element is not None:
-        return Slice(tile.element.array, tuple(map(Axis, tile.element.indices)))
+        return Slice(tile.element.array, tile.element.array.axes_of(tile.element.indices))
     got = f"the scalar {tile!r}" if values.is_scalar(tile) else type(tile).__name__
     raise DTypeError(f"{what} must be a buffer, a slice or an element of one, got {got}")
 

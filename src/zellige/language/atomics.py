@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from zellige.errors import DTypeError, ProgramError
-from zellige.ir import Call, Expr, Var, arith, build
-from zellige.language import arrays, boxes, tracer, values
+from zellige.ir import Call, Expr, Stmt, Var, arith, build, walk
+from zellige.language import arrays, boxes, copies, tracer, values
 from zellige.language.arrays import Array, Slice, Tile
 from zellige.language.boxes import Box
-from zellige.language.groups import private_state
 from zellige.language.values import Number, Value
 from zellige.language.vectors import Vector
 
@@ -19,10 +18,13 @@ _ORDERS = (None, "relaxed", "consume", "acquire", "release", "acq_rel", "seq_cst
 
 def _update(
     attrs: dict[str, Any], target: Box, at: Sequence[Expr], value: Expr, results: tuple[Var, ...] = ()
-) -> Call:
+) -> Stmt:
     element = build.region(target.buffer, target.array.place(target.at(at)))
     operand = build.cast(value, target.buffer.dtype)
-    return Call("atomic", (element, operand), attrs, results, span=tracer.current().span())
+    call = Call("atomic", (element, operand), attrs, results, span=tracer.current().span())
+    if results:
+        target.require_in_window("an atomic operation")
+    return call if results else target.array.in_window(target.at(at), call)
 
 
 def _check(target: Box, op: str, order: str | None, what: str) -> None:
@@ -37,48 +39,42 @@ def _check(target: Box, op: str, order: str | None, what: str) -> None:
         raise DTypeError(f"{what} does not take {buffer.dtype}", notes=[arrays.describe(buffer)])
 
 
-def _is_a_threads_own(value: Value) -> bool:
-    now, expr = tracer.current(), value.scalar.expr
-    assert now.launch is not None
-    parts = (part for scope in now.scope.outwards() for part in scope.parts)
-    so_far = tuple(
-        stmt for part in parts for stmt in (part.lets if isinstance(part, tracer.Site) else (part,))
-    )
-    private = private_state(so_far, now.launch.thread)
-    return not private.isdisjoint((*expr.vars, *(buffer.root for buffer in expr.buffers)))
+def _is_corner(value: Any) -> bool:
+    """An element stands for a tile where it is written out. Under a name it is the number that was read."""
+    if not isinstance(value, Value) or value.element is None:
+        return False
+    array = value.element.array
+    reads = walk.loads(value.scalar.expr)
+    return any(load.buffer is array.buffer for load in reads) and arith.product(array.extents) != arith.ONE
 
 
 def _atomic(op: str, dst: Tile, value: Any, order: str | None, return_prev: bool, what: str) -> Any:
     now, source = tracer.in_kernel(what), None
     is_tile = isinstance(dst, Array | Slice) or isinstance(value, Array | Slice)
-    element = value.element if isinstance(value, Value) else None
-    if (
-        is_tile
-        and isinstance(value, Value)
-        and not boxes.box_of(dst, f"the destination of {what}").tile_shape
-    ):
-        # As a tile operation it would happen once, with the value of one thread.
-        is_tile = not _is_a_threads_own(value)
-    if isinstance(value, Array | Slice) or (is_tile and element and not element.array.is_variable):
-        source, target = boxes.pair(value, dst, what)
+    if isinstance(value, Array | Slice) or (is_tile and _is_corner(value)):
+        source, target = boxes.pair(value, dst, what, pads=False)
     else:
         target = boxes.box_of(dst, f"the destination of {what}").checked()
     _check(target, op, order, what)
     attrs = {"op": op} if order in (None, "relaxed") else {"op": op, "ordered": True}
-    if not is_tile:
-        results = (Var("previous", target.buffer.dtype),) if return_prev else ()
-        now.emit(_update(attrs, target, (), values.to_expr(value, target.buffer.dtype), results))
-        return values.from_expr(results[0]) if results else None
-    if return_prev:
+    if return_prev and target.tile_shape:
         raise ProgramError(f"{what} can return the previous value of one element, not of a tile")
-    term = None if source else values.to_expr(values.pin(value), target.buffer.dtype)
+    if return_prev or not is_tile:
+        results = (Var("previous", target.buffer.dtype),) if return_prev else ()
+        operand = source.load(()) if source else values.to_expr(value, target.buffer.dtype)
+        now.emit(_update(attrs, target, (), operand, results))
+        return values.from_expr(results[0]) if results else None
+    terms = source or values.to_expr(values.pin(value), target.buffer.dtype)
 
-    def update(at: Sequence[Expr]) -> Call:
-        operand = source.load(at) if source else term
-        assert operand is not None
-        return _update(attrs, target, at, operand)
+    def emit(alone: bool) -> None:
+        safe = copies.apart_from(target, terms, alone) if isinstance(terms, Box) else terms
+        boxes.for_each(
+            target.tile_shape,
+            lambda at: _update(attrs, target, at, safe.load(at) if isinstance(safe, Box) else safe),
+            alone,
+        )
 
-    boxes.for_each(target.tile_shape, update, now.in_parallel)
+    boxes.operate(what, target, [terms], emit, repeats=True)
     return None
 
 
@@ -128,6 +124,7 @@ def _add_run(dst: Tile, value: Tile, count: int, return_prev: bool) -> Vector | 
     tracer.in_kernel(what)
     target, source = boxes.run_from(dst, count, what), boxes.run_from(value, count, what)
     _check(target, "add", None, what)
+    source = copies.apart_from(target, source, per_thread=True)
     if return_prev:
         previous = [Var("previous", target.buffer.dtype) for _ in range(count)]
         for lane, result in enumerate(previous):
@@ -152,9 +149,7 @@ def atomic_addx4(dst: Tile, value: Tile, return_prev: bool = False) -> Any:
 
 def atomic_load(src: Tile, memory_order: str = "seq_cst") -> Value:
     """Read an element that other threads update atomically."""
-    dtype = arrays.as_slice(src, "the operand of T.atomic_load").array.buffer.dtype
-    nothing = values.from_expr(build.reduction_identity("add", dtype))
-    return _atomic("add", src, nothing, memory_order, True, "T.atomic_load")
+    return _atomic("load", src, 0, memory_order, True, "T.atomic_load")
 
 
 def atomic_store(dst: Tile, src: Number, memory_order: str = "seq_cst") -> None:

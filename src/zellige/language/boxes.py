@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from zellige.errors import DTypeError, ShapeError
-from zellige.ir import Buffer, Const, Expr, Parallel, Region, Stmt, Store, arith
-from zellige.language import arrays, loops, tracer, values
-from zellige.language.arrays import Array
+from zellige.ir import Buffer, Call, Const, Expr, Op, Parallel, Region, Stmt, arith, build
+from zellige.language import arrays, loops, thread_values, tracer, values
+from zellige.language.arrays import Array, Window
 
 _NEARNESS = {"global": 0, "shared": 1, "fragment": 2, "local": 2}
 
@@ -21,6 +21,10 @@ class Box(NamedTuple):
     extents: tuple[Expr, ...]
     steps: tuple[int, ...]
     is_point: bool
+    open_axes: tuple[int, ...]
+    """The axes along which a tile may lie: those with a colon, or any for an element."""
+    shifts: tuple[Expr, ...]
+    """See `Axis.shift`."""
 
     @property
     def buffer(self) -> Buffer:
@@ -53,19 +57,51 @@ class Box(NamedTuple):
         return self.array.load(self.at(coordinates))
 
     def store(self, coordinates: Sequence[Expr], value: Expr) -> Stmt:
-        indices = self.array.place(self.at(coordinates))
-        return Store(self.buffer, indices, self.array.to_stored(value), span=tracer.current().span())
+        return self.array.store(self.at(coordinates), value)
+
+    @property
+    def last(self) -> tuple[Expr, ...]:
+        return self.at([arith.sub(extent, 1) for extent in self.tile_shape])
+
+    @property
+    def is_in_window(self) -> Expr:
+        """Whether it lies within the slice that it was reached through, if any."""
+        return build.all_of(map(self.array.is_in_window, (self.starts, self.last)))
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return *self.starts, *self.extents, self.is_in_window
 
     def checked(self) -> Box:
-        if all(extent.lo > 0 for extent in self.extents):
-            last = self.at([arith.sub(extent, 1) for extent in self.tile_shape])
-            arrays.check_fits(self.buffer, self.starts, last)
+        if all(extent.lo > 0 for extent in self.extents) and self.is_in_window == build.TRUE:
+            arrays.check_fits(self.buffer, self.starts, self.last)
         return self
+
+    def require_in_window(self, what: str) -> None:
+        """For an operation that cannot leave elements out."""
+        now, message = (
+            tracer.current(),
+            f"{what} reaches outside the slice of {self.buffer.name} that it is in",
+        )
+        if self.is_in_window == build.FALSE and not now.scope.may_not_run:
+            raise ShapeError(message)
+        if self.is_in_window != build.TRUE:
+            now.emit(Call("assert", (self.is_in_window,), {"message": message}, span=now.span()))
 
     def region(self, what: str) -> Region:
         if not self.is_static:
             raise ShapeError(f"{what} needs extents that are known at compile time, got {self}")
+        self.require_in_window(what)
         return Region(self.buffer, self.checked().starts, tuple(e.lo for e in self.extents), self.steps)
+
+    def resized(self, axes: Sequence[int], extents: Sequence[Expr]) -> Box:
+        new = dict(zip(axes, extents, strict=True))
+        return self._replace(extents=tuple(new.get(axis, old) for axis, old in enumerate(self.extents)))
+
+    def as_window(self) -> Box:
+        """This box, which from now on drops what lies outside its present extents."""
+        axes = map(arrays.Axis, *(map(values.from_index, x) for x in (self.starts, self.extents)), self.steps)
+        return self._replace(array=arrays.Slice(self.array, tuple(axes)).narrowed())
 
 
 def box_of(tile: Any, what: str, takes_int4: bool = False) -> Box:
@@ -73,39 +109,76 @@ def box_of(tile: Any, what: str, takes_int4: bool = False) -> Box:
     whole = arrays.as_slice(tile, what)
     if isinstance(whole.array, arrays.Int4Array) and not takes_int4:
         raise DTypeError(f"{what} cannot be int4", hint="T.copy it to an int8 buffer first")
-
-    def fixed(value: Any, name: str) -> Expr:
-        expr = values.to_index(value)
-        return values.to_index(values.pin(value, name)) if expr.buffers else expr
-
+    windows, is_point = whole.windows(), not whole.shape and not isinstance(tile, Array)
+    shape: Sequence[Window] = whole.array.windows if is_point else windows
     return Box(
         whole.array,
-        tuple(fixed(axis.start, "start") for axis in whole.axes),
-        tuple(arith.ONE if axis.extent is None else fixed(axis.extent, "extent") for axis in whole.axes),
-        tuple(axis.step for axis in whole.axes),
-        not whole.shape and not isinstance(tile, Array),
+        tuple(window.start for window in windows),
+        tuple(window.extent or arith.ONE for window in windows),
+        tuple(window.step for window in windows),
+        is_point,
+        tuple(axis for axis in range(len(windows)) if not shape or shape[axis].extent is not None),
+        tuple(values.to_index(axis.shift) for axis in whole.axes),
     )
 
 
 def run_from(point: Any, count: int, what: str) -> Box:
-    """`count` neighbours along the last axis, from an element or the start of a buffer."""
+    """`count` neighbours along the last axis, from an element or the start of a buffer or a slice."""
     box = box_of(point, f"an operand of {what}")
+    if isinstance(point, arrays.Slice) and point.shape:
+        box = box.as_window()
     return box._replace(extents=(*(arith.ONE for _ in box.extents[1:]), arith.lift(count))).checked()
 
 
-def _grown(box: Box, other: Box) -> Box:
-    """`box`, with each extent of 1 replaced by that of `other`, counting axes from the last."""
-    rank = len(box.extents)
-    wanted = other.extents
+def _paired_axes(box: Box, other: Box) -> list[int]:
+    """The axes of `box` that pair with those of `other`. Its last axes of extent 1 make up the number."""
+    if len(box.axes) >= len(other.axes):
+        return box.axes
+    rank, wanted = len(box.open_axes), other.extents
     if len(wanted) > rank and any(extent != arith.ONE for extent in wanted[: len(wanted) - rank]):
         wanted = other.tile_shape
-    aligned = ((arith.ONE,) * rank + wanted)[len(wanted) :]
-    extents = tuple(new if old == arith.ONE else old for old, new in zip(box.extents, aligned, strict=True))
-    return box._replace(extents=extents)
+    aligned = zip(reversed(box.open_axes), reversed(wanted), strict=False)
+    return sorted({*box.axes, *(axis for axis, extent in aligned if extent != arith.ONE)})
 
 
-def pair(src: Any, dst: Any, what: str) -> tuple[Box, Box]:
-    """The boxes of a copy, with one tile shape: that of the side nearest the registers."""
+def _as_halo(box: Box, axes: Sequence[int], wanted: Sequence[Expr]) -> Box:
+    """A tile that starts before index 0 and goes on past it is padded, and does not count from the end."""
+    starts, extents = list(box.starts), list(box.extents)
+    for axis, extent in zip(axes, wanted, strict=True):
+        shift = box.shifts[axis]
+        start = arith.sub(starts[axis], shift)
+        crosses = (
+            arith.add(start, extent).lo > 0 if box.is_point else arith.add(extents[axis], shift) == extent
+        )
+        if shift != arith.ZERO and crosses:
+            starts[axis], extents[axis] = start, extent
+    return box._replace(starts=tuple(starts), extents=tuple(extents))
+
+
+def _upper_limits(extent: Expr) -> list[Expr]:
+    """The values of which `extent` is the least."""
+    for atom, weight in arith.linear(extent)[0]:
+        if weight == 1 and isinstance(atom, Op) and atom.op == "min":
+            rest = arith.sub(extent, atom)
+            return [limit for arg in atom.args for limit in _upper_limits(arith.add(rest, arg))]
+    return [extent]
+
+
+def _may_end_before(box: Box, axis: int, wanted: Expr) -> bool:
+    """A slice that ends where its tensor does needs no guard of its own, and so keeps the fast paths."""
+    rest = arith.sub(box.array.extents[axis], box.starts[axis])
+    return not box.is_point and not all(
+        any(arith.sub(limit, enough).lo >= 0 for enough in _upper_limits(wanted))
+        or (box.buffer.scope == "global" and arith.sub(limit, rest).lo >= 0)
+        for limit in _upper_limits(box.extents[axis])
+    )
+
+
+def pair(src: Any, dst: Any, what: str, pads: bool = True) -> tuple[Box, Box]:
+    """The boxes of a copy, with one tile shape: that of the side nearest the registers.
+
+    A shorter destination cuts it down. So does a shorter source, unless it `pads` the rest with zeros.
+    """
     src, dst = arrays.scalars_of(src), arrays.scalars_of(dst)
     source = box_of(src, f"the source of {what}", takes_int4=True)
     target = box_of(dst, f"the destination of {what}", takes_int4=True)
@@ -117,23 +190,44 @@ def pair(src: Any, dst: Any, what: str) -> tuple[Box, Box]:
             hint = "slice the larger one, or give the element where the tile starts"
             raise ShapeError(f"{mismatch}, but whole buffers must have equal shapes", notes=notes, hint=hint)
     source_leads = _NEARNESS[source.buffer.scope] >= _NEARNESS[target.buffer.scope]
-    if len(source.axes) < len(target.axes):
-        source = _grown(source, target)
-    elif len(source.axes) > len(target.axes):
-        target = _grown(target, source)
-    if len(source.axes) != len(target.axes):
-        raise ShapeError(f"{mismatch}, whose axes do not pair up", notes=notes)
+    if source.is_point != target.is_point:
+        source_leads = target.is_point
     leader, follower = (source, target) if source_leads else (target, source)
-    extents = list(follower.extents)
-    for axis, extent in zip(follower.axes, leader.tile_shape, strict=True):
-        if not source_leads and extents[axis].lo > extent.hi:
+    leading, following = _paired_axes(leader, follower), _paired_axes(follower, leader)
+    if len(leading) != len(following):
+        hint = "give each axis of the tile a colon, or give only the element where it starts"
+        raise ShapeError(f"{mismatch}, whose axes do not pair up", notes=notes, hint=hint)
+    leader = _as_halo(leader, leading, [follower.extents[axis] for axis in following])
+    shape = [leader.extents[axis] for axis in leading]
+    follower = _as_halo(follower, following, shape).checked()
+    is_whole = isinstance(dst if source_leads else src, Array)
+    for position, (axis, extent) in enumerate(zip(following, shape, strict=True)):
+        named = follower.extents[axis]
+        if not source_leads and named.lo > extent.hi and not follower.is_point:
             raise ShapeError(f"{mismatch}, which is too small for it", notes=notes)
-        if isinstance(extent, Const) and isinstance(extents[axis], Const) and extent != extents[axis]:
-            tracer.warn(f"{mismatch}; it moves {arrays.shape_text(leader.tile_shape)} elements")
-        extents[axis] = extent
-    follower = follower._replace(extents=tuple(extents))
-    source, target = (leader, follower) if source_leads else (follower, leader)
-    return source.checked(), target.checked()
+        if not _may_end_before(follower, axis, extent) or (is_whole and named.hi < extent.lo):
+            continue
+        if pads and not source_leads:
+            follower = follower.as_window()
+        else:
+            shape[position] = arith.minimum(extent, named)
+    leader, follower = leader.resized(leading, shape).checked(), follower.resized(following, shape).checked()
+    return (leader, follower) if source_leads else (follower, leader)
+
+
+def operate(
+    what: str, target: Box, inputs: Sequence[Box | Expr], emit: Callable[[bool], None], repeats: bool = False
+) -> None:
+    """Trace a tile operation. `emit` is told whether each thread runs it by itself, or the block as one.
+
+    If it `repeats`, running it twice is not the same as running it once.
+    """
+    sides = [target, *(side for side in inputs if isinstance(side, Box))]
+    if tracer.current().in_parallel or any(side.buffer.scope == "local" for side in sides):
+        emit(True)
+        return
+    read = [expr for side in inputs for expr in (side.operands if isinstance(side, Box) else (side,))]
+    thread_values.postpone(what, target.operands, read, emit, repeats, is_single=not target.tile_shape)
 
 
 def for_each(

@@ -22,9 +22,6 @@ def print(obj: Any = None, msg: str = "", warp_group_id: int = 0, warp_id: int =
         now.emit(Call("print", (values.scalar(obj).expr,), {"texts": (prefix, "")}, span=now.span()))
         return
     box = boxes.box_of(obj, "the operand of T.print")
-    if box.buffer.scope in ("shared", "fragment") and not now.in_parallel:
-        now.emit(Call("print_tile", (box.region("T.print"),), {"message": msg}, span=now.span()))
-        return
 
     def show(at: Any) -> Call:
         indices = [build.cast(index, values.dtypes.int64) for index in box.at(at)]
@@ -32,7 +29,13 @@ def print(obj: Any = None, msg: str = "", warp_group_id: int = 0, warp_id: int =
         texts = texts if indices else (f"{prefix}{box.buffer.name} = ", "")
         return Call("print", (*indices, box.load(at)), {"texts": texts}, span=now.span())
 
-    boxes.for_each(box.tile_shape, show, per_thread=True)
+    def emit(alone: bool) -> None:
+        if alone or box.buffer.scope == "global":
+            boxes.for_each(box.tile_shape, show, per_thread=True)
+        else:
+            now.emit(Call("print_tile", (box.region("T.print"),), {"message": msg}, span=now.span()))
+
+    boxes.operate("T.print", box, [], emit)
 
 
 def device_assert(condition: Any, msg: str = "", no_stack_info: bool = False) -> None:

@@ -109,7 +109,12 @@ def multicast(src: Tile, dst: Tile, mask: int) -> None:
 
 def _store_each(source: boxes.Box, target: boxes.Box) -> None:
     """Not a tile copy, whose sides must be different buffers: a block may send to itself."""
-    boxes.for_each(source.tile_shape, lambda at: target.store(at, source.load(at)), per_thread=False)
+
+    def emit(alone: bool) -> None:
+        original = copies.apart_from(target, source, alone)
+        boxes.for_each(source.tile_shape, lambda at: target.store(at, original.load(at)), alone)
+
+    boxes.operate("T.copy_cluster", target, [source], emit)
 
 
 def send(src: Tile, dst: Tile, rank: Expr) -> None:

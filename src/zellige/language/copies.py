@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from zellige import dtypes
 from zellige.errors import ProgramError, ShapeError, UnsupportedError
-from zellige.ir import Call, arith
+from zellige.ir import Call, arith, build
 from zellige.language import arrays, boxes, tracer, values
 from zellige.language.arrays import Int4Array, Slice, Tile
 from zellige.language.boxes import Box
 from zellige.language.values import Number
+
+_MOST_STAGED_ELEMS = 4096
 
 
 def copy(
@@ -39,7 +42,7 @@ def copy(
     if loop_layout is not None:
         tracer.open_launch("T.copy").hints["automatic_barriers"] = True
     if source.is_point and target.is_point:
-        tracer.current().emit(target.store((), source.load(())))
+        tracer.current().emit(target.store((), values.scalar(src).expr))
     else:
         move(source, target)
 
@@ -75,26 +78,38 @@ def ptx_wait_group(pending: int) -> None:
     now.emit(Call("async_wait", attrs={"pending": count}, span=now.span()))
 
 
-def move(source: Box, target: Box, is_async: bool = False, per_thread: bool = False) -> None:
-    """Copy between boxes of one tile shape."""
+def move(source: Box, target: Box, is_async: bool = False, per_thread: bool | None = None) -> None:
+    """Copy between boxes of one tile shape. The operands decide who does it, unless `per_thread` says."""
     now = tracer.current()
     if any(extent.hi <= 0 for extent in source.extents):
         return
-    per_thread = per_thread or now.in_parallel or "local" in (source.buffer.scope, target.buffer.scope)
-    if source.buffer.root is target.buffer.root and not _are_disjoint(source, target):
-        if not source.is_static:
-            raise UnsupportedError(f"a copy within {source.buffer.name} needs extents that are constant")
-        middle = temporary(source, source.array.dtype, "local" if per_thread else "fragment")
-        move(source, middle, per_thread=per_thread)
-        move(middle, target, per_thread=per_thread)
+    if per_thread is None:
+        boxes.operate("T.copy", target, [source], lambda alone: move(source, target, is_async, alone))
         return
+    source = apart_from(target, source, per_thread)
     is_plain = source.array.safe_value is None and not (source.array.placement or target.array.placement)
     is_plain &= isinstance(source.array, Int4Array) == isinstance(target.array, Int4Array)
+    is_plain &= source.is_in_window == target.is_in_window == build.TRUE
     if is_plain and source.is_static and not per_thread and source.buffer.root is not target.buffer.root:
         regions = target.region("T.copy"), source.region("T.copy")
         now.emit(Call("copy", regions, {"async": True} if is_async else {}, span=now.span()))
     else:
         boxes.for_each(source.tile_shape, lambda at: target.store(at, source.load(at)), per_thread)
+
+
+def apart_from(target: Box, source: Box, per_thread: bool, scope: str = "fragment") -> Box:
+    """`source`, or a copy of it if a write to `target` could change it."""
+    if source.buffer.root is not target.buffer.root or _are_disjoint(source, target):
+        return source
+    if math.prod(extent.hi for extent in source.extents) > _MOST_STAGED_ELEMS and not source.is_static:
+        raise UnsupportedError(
+            f"an operation from one part of {source.buffer.name} to another needs extents that are constant",
+            hint="go through a tile of fixed size, in a loop",
+        )
+    middle = temporary(source, source.array.dtype, "local" if per_thread else scope)
+    middle = middle.resized(middle.axes, source.tile_shape) if not source.is_static else middle
+    move(source, middle, per_thread=per_thread)
+    return middle
 
 
 def _are_disjoint(a: Box, b: Box) -> bool:
@@ -108,7 +123,7 @@ def _are_disjoint(a: Box, b: Box) -> bool:
 
 def temporary(like: Box, dtype: Any, scope: str) -> Box:
     """A new on-chip buffer with the tile shape of `like`."""
-    shape = [extent.lo for extent in like.tile_shape] or [1]
+    shape = [max(extent.hi, 2) for extent in like.tile_shape] or [1]
     if scope == "shared":
         tracer.open_launch("a tile operation").hints["automatic_barriers"] = True
     return boxes.box_of(
@@ -117,12 +132,18 @@ def temporary(like: Box, dtype: Any, scope: str) -> Box:
 
 
 def _fill(tile: Any, value: Any, what: str, per_thread: bool) -> None:
-    now = tracer.in_kernel(what)
+    tracer.in_kernel(what)
     target = boxes.box_of(tile, f"the operand of {what}", takes_int4=True).checked()
     dtype = dtypes.int64 if isinstance(target.array, Int4Array) else target.buffer.dtype
     filler = values.to_expr(values.pin(value, "filler"), dtype)
-    per_thread = per_thread or now.in_parallel or target.buffer.scope == "local"
-    boxes.for_each(target.tile_shape, lambda at: target.store(at, filler), per_thread)
+
+    def emit(alone: bool) -> None:
+        boxes.for_each(target.tile_shape, lambda at: target.store(at, filler), alone)
+
+    if per_thread:
+        emit(True)
+    else:
+        boxes.operate(what, target, [filler], emit)
 
 
 def fill(buffer: Tile, value: Number, annotations: Any = None) -> None:
@@ -157,7 +178,7 @@ def assign_slice(destination: Slice, value: Any) -> None:
 
 def transpose(src: Tile, dst: Tile, annotations: Any = None) -> None:
     """Copy a tile with its last two axes exchanged."""
-    now = tracer.in_kernel("T.transpose")
+    tracer.in_kernel("T.transpose")
     source, target = (boxes.box_of(tile, "an operand of T.transpose").checked() for tile in (src, dst))
 
     def swapped(items: Any) -> tuple[Any, ...]:
@@ -168,8 +189,9 @@ def transpose(src: Tile, dst: Tile, annotations: Any = None) -> None:
         return
     if swapped(source.tile_shape) != target.tile_shape:
         raise ShapeError(f"T.transpose cannot turn {source} into {target}")
-    if source.buffer.root is target.buffer.root:
-        original, source = source, temporary(source, source.buffer.dtype, "shared")
-        move(original, source)
-    per_thread = now.in_parallel or "local" in (source.buffer.scope, target.buffer.scope)
-    boxes.for_each(target.tile_shape, lambda at: target.store(at, source.load(swapped(at))), per_thread)
+
+    def emit(alone: bool) -> None:
+        original = apart_from(target, source, alone, "shared")
+        boxes.for_each(target.tile_shape, lambda at: target.store(at, original.load(swapped(at))), alone)
+
+    boxes.operate("T.transpose", target, [source], emit)

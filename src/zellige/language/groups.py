@@ -8,7 +8,21 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from zellige.ir import Block, Buffer, Call, Expr, If, Load, Parallel, Stmt, Store, Var, arith, build, walk
+from zellige.ir import (
+    Block,
+    Buffer,
+    Call,
+    Expr,
+    If,
+    Load,
+    Parallel,
+    Stmt,
+    Store,
+    Var,
+    build,
+    sampling,
+    walk,
+)
 
 Threads = frozenset[int]
 
@@ -30,11 +44,8 @@ class Groups:
         self._holds_on = functools.cache(self._evaluate)
 
     def _evaluate(self, condition: Expr) -> Threads:
-        return frozenset(
-            number
-            for number in self.everyone.threads
-            if walk.substitute(condition, {self.thread: arith.lift(number)}) == build.TRUE
-        )
+        table = sampling.tabulated(condition, self.thread)
+        return frozenset(number for number in self.everyone.threads if table[number] == 1)
 
     def _sides(self, branch: If, group: Group) -> tuple[Group, Group]:
         chosen, test = self._holds_on(branch.condition), branch.condition

@@ -16,11 +16,14 @@ from zellige.language import (
     loops,
     loose_fragments,
     ownership,
+    races,
     reducers,
     roles,
     scalars,
+    signs,
     streams,
     suspects,
+    thread_values,
     tracer,
     values,
 )
@@ -93,10 +96,12 @@ class Kernel:
         now, launch = self._tracer, self._tracer.launch
         assert launch is not None
         as_declared = {*launch.reducers, *launch.layouts}
-        body = streams.share_out(now.close(self._scope), launch)
-        body = loose_fragments.grow_fragments(body, as_declared)
+        body = thread_values.settle_operations(streams.share_out(now.close(self._scope), launch), launch)
+        body = signs.count_from_the_end(body, launch)
+        body = loose_fragments.clip_loops(loose_fragments.grow_fragments(body, as_declared))
         body = loose_fragments.localise_fragments(body, launch.thread, as_declared)
-        body = ownership.obey_layouts(loose_fragments.share_updates(body, launch.layouts), launch)
+        body = ownership.obey_layouts(races.settle_races(body), launch)
+        thread_values.refuse_dependence_on_threads(body, launch.thread)
         if launch.reducers:
             body = reducers.expand_updates(walk.remove_dead_lets(body), launch.reducers)
         now.emit(*_host_checks(body, launch))
@@ -105,7 +110,7 @@ class Kernel:
             body = roles.serialise([walk.remove_dead_lets(one) for one in bodies], launch.thread)
         else:
             (body,) = bodies
-            suspects.warn_about(body)
+            suspects.refuse_unwritten_reads(body)
         if launch.has_roles or launch.layouts:
             launch.hints["automatic_barriers"] = True
         now.launch, span, threads = None, self._scope.span, math.prod(launch.thread_extents)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
@@ -11,9 +10,7 @@ from zellige.ir import (
     Buffer,
     Call,
     Const,
-    Expr,
     Load,
-    Op,
     Parallel,
     Stmt,
     Store,
@@ -49,43 +46,31 @@ def grow_fragments(body: Block, exempt: Collection[object]) -> Block:
     return _replaced(body, grown) if grown else body
 
 
-def self_update(store: Store) -> tuple[str, Expr] | None:
-    """`(op, term)` if the store is `x[i] = op(x[i], term)`, for an op that may be applied in any order."""
-    old, value = build.load(store.buffer, *store.indices), store.value
-    if isinstance(value, Op) and value.op == "cast":
-        value = value.args[0]
-    if isinstance(value, Op) and value.op in ("add", "min", "max", "bit_and", "bit_or", "bit_xor"):
-        for own, term in (value.args, value.args[::-1]):
-            if own == build.cast(old, own.dtype) and store.buffer not in term.buffers:
-                return value.op, build.cast(term, old.dtype)
-    return None
-
-
-def share_updates(body: Block, laid_out: Collection[object]) -> Block:
-    """Count every update where a parallel loop has more iterations than the fragment has elements.
-
-    In TileLang those that update one element run in turn on the thread that holds it.
-    """
-
-    def counted(stmt: Stmt, loop: Parallel) -> Stmt:
-        if not (isinstance(stmt, Store) and stmt.buffer.scope == "fragment" and stmt.buffer.dtype.bits >= 16):
-            return stmt
-        used = {var for expr in walk.exprs_of(stmt) for var in expr.vars}
-        # Iterations that differ only in a counter which the store ignores are replicas of one update.
-        all_matter = stmt.buffer in laid_out or any(
-            var in used for inner in loop.body for var in walk.bound_vars(inner)
-        )
-        counters = zip(loop.vars, loop.extents, strict=True)
-        trips = math.prod(max(extent.lo, 0) for var, extent in counters if all_matter or var in used)
-        if trips <= stmt.buffer.size or not (update := self_update(stmt)):
-            return stmt
-        element = build.region(stmt.buffer, stmt.indices)
-        return Call("atomic", (element, update[1]), {"op": update[0]}, span=stmt.span)
+def clip_loops(body: Block) -> Block:
+    """End a parallel loop where the fragments that it stores to end. TileLang lays it out by them."""
 
     def rule(loop: Stmt) -> Block | None:
-        if not isinstance(loop, Parallel):
+        if not isinstance(loop, Parallel) or any(isinstance(s, Call) for s in walk.statements(loop.body)):
             return None
-        return (replace(loop, body=tuple(counted(stmt, loop) for stmt in loop.body)),)
+        stores = [stmt for stmt in walk.statements(loop.body) if isinstance(stmt, Store)]
+        if not any(store.buffer.scope == "fragment" for store in stores):
+            return None
+
+        def reach(store: Store, var: Var) -> int:
+            axes = zip(store.indices, store.buffer.shape, strict=True)
+            sizes = [size.hi for index, size in axes if index is var and store.buffer.scope != "shared"]
+            return min(sizes, default=var.hi + 1)
+
+        limits = {var: max(reach(store, var) for store in stores) for var in loop.vars}
+        is_static = all(isinstance(extent, Const) for extent in loop.extents)
+        shorter = {var: arith.counter(var.name, size) for var, size in limits.items() if size <= var.hi}
+        if not (shorter and is_static):
+            return None
+        counters = tuple(shorter.get(var, var) for var in loop.vars)
+        clipped = walk.map_all_exprs(loop.body, walk.substitution(shorter))
+        return (
+            replace(loop, vars=counters, extents=tuple(arith.lift(v.hi + 1) for v in counters), body=clipped),
+        )
 
     return walk.rewrite_statements(body, rule)
 

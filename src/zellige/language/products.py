@@ -9,7 +9,7 @@ from typing import Any
 from zellige.dtypes import DType
 from zellige.errors import DTypeError, ProgramError, ShapeError
 from zellige.ir import Call, Region
-from zellige.language import arrays, boxes, copies, loops, maths, tracer, values
+from zellige.language import arrays, boxes, copies, loops, maths, thread_values, tracer, values
 from zellige.language.arrays import Array, Tile
 from zellige.language.values import Integer, Value
 
@@ -100,7 +100,8 @@ def gemm(
         raise ProgramError(f"policy must be a member of T.GemmWarpPolicy, got {policy!r}")
     attrs = {"transpose_a": bool(transpose_A), "transpose_b": bool(transpose_B), "policy": _POLICIES[policy]}
     now.count_statements(tracer.STATEMENTS_IN_A_GEMM - 1)
-    now.emit(Call("gemm", (c, a, b, values.to_condition(clear_accum)), attrs, span=now.span()))
+    clears = values.to_condition(clear_accum)
+    thread_values.emit_for_block("T.gemm", Call("gemm", (c, a, b, clears), attrs, span=now.span()))
 
 
 def sparse_group(dtype: DType) -> int:

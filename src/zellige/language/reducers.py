@@ -14,7 +14,7 @@ from typing import Any
 from zellige import dtypes
 from zellige.errors import DTypeError, ProgramError, Span
 from zellige.ir import Block, Buffer, Call, Const, Expr, Load, Parallel, Stmt, Store, Var, arith, build, walk
-from zellige.language import arrays, boxes, copies, loops, loose_fragments, tracer, values
+from zellige.language import arrays, boxes, copies, loops, races, tracer, values
 from zellige.language.arrays import Array, Tile
 from zellige.language.values import Number, Value
 
@@ -31,10 +31,8 @@ class Reducer(Array):
         if not self.is_open:
             super().__setitem__(key, value)
             return
-        indices = self._indices(self._parts(key))
-        update = loose_fragments.self_update(
-            Store(self.buffer, indices, values.to_expr(value, self.buffer.dtype))
-        )
+        indices = self.indices_of(self._parts(key))
+        update = races.self_update(Store(self.buffer, indices, values.to_expr(value, self.buffer.dtype)))
         if update is None or update[0] != self.op:
             raise ProgramError(
                 f"{self.name} is a reducer, so it cannot be assigned to", hint="use T.reducer_update"
@@ -43,7 +41,8 @@ class Reducer(Array):
 
     def feed(self, indices: tuple[Expr, ...], term: Expr) -> None:
         now = tracer.in_kernel("T.reducer_update")
-        update = Call("atomic", (build.region(self.buffer, indices), term), {"op": self.op}, span=now.span())
+        call = Call("atomic", (build.region(self.buffer, indices), term), {"op": self.op}, span=now.span())
+        update = self.in_window(indices, call)
         if now.in_parallel:
             now.emit(update)
         elif now.launch is not None and now.launch.thread in term.vars.union(*(i.vars for i in indices)):
@@ -90,7 +89,7 @@ def reducer_update(target: Value, value: Number) -> None:
     reducer = _reducer(element.array if element else target, "T.reducer_update")
     if element is None:
         raise DTypeError(f"T.reducer_update needs one slot of {reducer.name}")
-    reducer.feed(tuple(map(values.to_index, element.indices)), values.to_expr(value, reducer.buffer.dtype))
+    reducer.feed(reducer.indices_of(element.indices), values.to_expr(value, reducer.buffer.dtype))
 
 
 def finalize_reducer(

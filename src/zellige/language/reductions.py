@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from zellige import dtypes
 from zellige.errors import DTypeError, ProgramError, ShapeError
-from zellige.ir import Call, Expr, Stmt, arith, build
+from zellige.ir import Call, Expr, Stmt, arith, build, folds
 from zellige.language import arrays, boxes, copies, loops, tracer, values
 from zellige.language.arrays import Array, Tile
 from zellige.language.boxes import Box
@@ -19,13 +20,20 @@ _KINDS = {
 }
 
 
-def _axis(box: Box, tile: Tile, dim: int, what: str) -> int:
-    rank = len(box.extents)
+def _axis(box: Box, dim: int, what: str) -> int:
+    """`dim` counts the axes of the buffer. A row or a column has only one that it can mean."""
+    rank, notes = len(box.extents), [arrays.describe(box.buffer)]
     if not -rank <= values.to_constant(dim, "dim") < rank:
+        raise ShapeError(f"{what} has dim={dim}, but {box} has {rank} axes", notes=notes)
+    if int(dim) % rank in box.open_axes:
+        return int(dim) % rank
+    if len(box.open_axes) != 1:
         raise ShapeError(
-            f"{what} has dim={dim}, but {box} has {rank} axes", notes=[arrays.describe(box.buffer)]
+            f"{what} has dim={dim}, which is an axis that the slice {box} has indexed away",
+            notes=notes,
+            hint=f"dim counts the axes of the whole buffer; use one of {list(box.open_axes)}",
         )
-    return int(dim) % rank
+    return box.open_axes[0]
 
 
 def reduce(
@@ -42,11 +50,11 @@ def reduce(
     if reduce_type not in _KINDS:
         raise ProgramError(f"{reduce_type!r} is no reduction", hint=f"use one of {', '.join(_KINDS)}")
     what = f"T.reduce_{reduce_type}"
-    now = tracer.in_kernel(what)
+    tracer.in_kernel(what)
     source, target = boxes.box_of(buffer, f"the source of {what}"), boxes.box_of(out, f"the result of {what}")
     source.region(what), target.region(what)
     notes = [arrays.describe(source.buffer), arrays.describe(target.buffer)]
-    axis, op = _axis(source, buffer, dim, what), _KINDS[reduce_type]
+    axis, op = _axis(source, dim, what), _KINDS[reduce_type]
     kept = tuple(source.extents[other] for other in source.axes if other != axis)
     if kept != target.tile_shape:
         expected = arrays.shape_text(source.extents[:axis] + source.extents[axis + 1 :])
@@ -60,24 +68,37 @@ def reduce(
     if nan_propagate and target.buffer.dtype.is_float:
         op += "_nan"
     is_absolute = reduce_type.startswith("abs") and source.buffer.dtype.is_signed
-    if "local" in (source.buffer.scope, target.buffer.scope) or now.in_parallel:
-        _reduce_on_each_thread(source, target, axis, op, is_absolute, bool(clear))
-        return
-    if source.buffer.scope == "global" or source.buffer.root is target.buffer.root:
-        staged = boxes.box_of(
-            arrays.on_chip("staged", [e.lo for e in source.extents], source.buffer.dtype, "fragment"), what
-        )
-        copies.move(source, staged)
-        source = staged
-    result = target
-    if target.buffer.scope == "global":
-        result = copies.temporary(target, target.buffer.dtype, "fragment")
-        if not clear:
-            copies.move(target, result)
     attrs = {"op": op, "axis": axis, "abs": is_absolute, "clear": bool(clear)}
-    now.emit(Call("reduce", (result.region(what), source.region(what)), attrs, span=now.span()))
-    if result is not target:
-        copies.move(result, target)
+
+    def emit(alone: bool) -> None:
+        terms, result, now = source, target, tracer.current()
+        if (not alone and source.buffer.scope == "global") or source.buffer.root is target.buffer.root:
+            shape, scope = [e.lo for e in source.extents], "local" if alone else "fragment"
+            terms = boxes.box_of(arrays.on_chip("staged", shape, source.buffer.dtype, scope), what)
+            copies.move(source, terms, per_thread=alone)
+        dtype = _folding_dtype(source.buffer.dtype, target.buffer.dtype, op)
+        if dtype != target.buffer.dtype or (not alone and target.buffer.scope == "global"):
+            result = copies.temporary(target, dtype, "local" if alone else "fragment")
+            if not clear:
+                copies.move(target, result, per_thread=alone)
+        if alone:
+            _reduce_on_each_thread(terms, result, axis, op, is_absolute, bool(clear))
+        else:
+            now.emit(Call("reduce", (result.region(what), terms.region(what)), attrs, span=now.span()))
+        if result is not target:
+            copies.move(result, target, per_thread=alone)
+
+    boxes.operate(what, target, [source], emit)
+
+
+def _folding_dtype(source: dtypes.DType, result: dtypes.DType, op: str) -> dtypes.DType:
+    """The result's, unless converting each element to it first would give another answer."""
+    if result.is_float:
+        return result
+    if source.is_float:
+        return dtypes.float64 if result.bits > 16 or source.bits > 32 else dtypes.float32
+    holds_all = result.lowest <= source.lowest and source.highest <= result.highest
+    return dtypes.int64 if op in ("min", "max") and not holds_all and source != dtypes.uint64 else result
 
 
 def _working_dtype(box: Box) -> dtypes.DType:
@@ -96,7 +117,7 @@ def _reduce_on_each_thread(
             at = list(kept)
             if axis in source.axes:
                 at.insert(source.axes.index(axis), values.to_index(step))
-            term = build.op("abs", source.load(at)) if is_absolute else source.load(at)
+            term = folds.magnitude(source.load(at)) if is_absolute else source.load(at)
             total.write(values.from_expr(build.op(op, total.scalar.expr, build.cast(term, dtype))))
         now.emit(target.store(kept, total.scalar.expr))
 
@@ -174,22 +195,27 @@ def reduce_bitxor(
 
 
 def _scan(op: str, src: Tile, dst: Tile | None, dim: int, reverse: bool, what: str) -> None:
-    """Doubles the reach of every element at each step, between two tiles in shared memory."""
-    now = tracer.in_kernel(what)
+    tracer.in_kernel(what)
     source = boxes.box_of(src, f"the source of {what}")
     target = source if dst is None else boxes.box_of(dst, f"the result of {what}")
     source.region(what), target.region(what)
-    axis = _axis(source, src, dim, what)
+    axis = _axis(source, dim, what)
     if source.tile_shape != target.tile_shape:
         raise ShapeError(f"{what} has the source {source} and the result {target}, which must be alike")
     if axis not in source.axes:
         copies.move(source, target)
         return
-    along, length = source.axes.index(axis), source.extents[axis].lo
-    per_thread = now.in_parallel or "local" in (source.buffer.scope, target.buffer.scope)
-    scope = "local" if per_thread else "shared"
-    old, new = (copies.temporary(source, _working_dtype(target), scope) for _ in range(2))
-    copies.move(source, old)
+    along = source.axes.index(axis)
+    emit = functools.partial(_scan_by_doubling, op, source, target, along, reverse)
+    boxes.operate(what, target, [source], emit)
+
+
+def _scan_by_doubling(op: str, source: Box, target: Box, along: int, reverse: bool, per_thread: bool) -> None:
+    """Doubles the reach of every element at each step, between two tiles in shared memory."""
+    length, dtype = source.tile_shape[along].lo, _working_dtype(target)
+    dtype = _folding_dtype(source.buffer.dtype, dtype, op)
+    old, new = (copies.temporary(source, dtype, "local" if per_thread else "shared") for _ in range(2))
+    copies.move(source, old, per_thread=per_thread)
     for reach in (1 << power for power in range((length - 1).bit_length())):
 
         def step(at: Sequence[Expr], old: Box = old, new: Box = new, reach: int = reach) -> Stmt:
@@ -200,7 +226,7 @@ def _scan(op: str, src: Tile, dst: Tile | None, dim: int, reverse: bool, what: s
 
         boxes.for_each(source.tile_shape, step, per_thread)
         old, new = new, old
-    copies.move(old, target)
+    copies.move(old, target, per_thread=per_thread)
 
 
 def cumsum(

@@ -25,6 +25,7 @@ from zellige.ir import (
     While,
     arith,
     build,
+    folds,
     walk,
 )
 from zellige.ir.ops import CALLS
@@ -128,7 +129,7 @@ def _expand_reduce(call: Call) -> Block:
     value: Expr = Load(src.buffer, build.element_indices(src, [v for v in variables if v.hi]))
     if call.attrs.get("abs") and src.dtype.is_signed:
         is_exact = src.dtype.is_narrow_float and dtype == dtypes.float32
-        value = build.op("abs", build.cast(value, dtype) if is_exact else value)
+        value = folds.magnitude(build.cast(value, dtype) if is_exact else value)
     value, extents = build.cast(value, dtype), tuple(map(arith.lift, src.extents))
     if src.extents[axis] == 1:
         # NVRTC would keep a maximum with its identity, NaN, for each element.

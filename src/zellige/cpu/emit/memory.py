@@ -306,9 +306,14 @@ class Memory(Values):
         def update() -> Value:
             if place.buffer.scope != "global" or dtype.bits == 4:
                 old = self.value(element)
-                self.store(element.buffer, element.indices, combined(old), ())
+                if name != "load":
+                    self.store(element.buffer, element.indices, combined(old), ())
                 return old
             pointer = self._address(place, place.offset)
+            if name == "load":
+                word = Type(f"i{dtype.bits}")
+                bits = f.compute(word, f"load atomic {word}, {pointer} seq_cst, align {dtype.bytes}")
+                return f.bitcast(bits, value.type)
             if dtype.is_integer:
                 prefix = "u" * (name in ("min", "max") and not dtype.is_signed)
                 operation = "xchg" if name == "exchange" else prefix + name.removeprefix("bit_")

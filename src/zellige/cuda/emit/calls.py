@@ -64,7 +64,11 @@ def _atomic(out: Memory, stmt: Call) -> None:
 def _relaxed_atomic(out: Memory, stmt: Call) -> None:
     box, op, source = stmt.region(0), stmt.attrs["op"], out.source
     dtype, pointer, value = box.dtype, out.pointer(box.buffer, box.starts[0]), out.value(stmt.scalar(1))
-    if dtype.bits >= 32 and not (dtype.is_float and op in ("min", "max")):
+    if op == "load":
+        _give(
+            out, stmt, from_bits(enclose(f"*({unsigned_type(dtype.bits)} const volatile*){pointer}"), dtype)
+        )
+    elif dtype.bits >= 32 and not (dtype.is_float and op in ("min", "max")):
         if op in ("min", "max") or (op == "add" and dtype.is_float):
             _give(out, stmt, call(_ATOMICS[op], pointer, f"({c_type(dtype)}){value}"))
         else:

@@ -79,7 +79,7 @@ class Memory(Expressions):
                 )
                 is_lent = any(getattr(a.stmt, "op", "").startswith("extern") for a in uses)
                 # From Blackwell on, NVRTC's optimiser may delete a branch on padding that was never written.
-                zeros = " = {}" * (is_merged or self.target.version >= 100)
+                zeros = " = {}" * (is_merged or self.target.machine.version >= 100)
                 source.line(f"{'__align__(16) ' * is_lent}{c_type(held)} {name}[{length}]{zeros};")
 
     # Global and shared memory

@@ -1,0 +1,267 @@
+"""Iterations of one `T.Parallel` that meet at an element.
+
+Updates that may come in any order, such as `total[0] += x[i]` or `counts[x[i]] += 1`, become atomic, so
+each counts. Any other meeting whose outcome depends on the order is refused, where there is a witness of it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any, NamedTuple, NoReturn
+
+from zellige.errors import ProgramError
+from zellige.ir import (
+    Block,
+    Call,
+    Const,
+    Expr,
+    Load,
+    Op,
+    Parallel,
+    Stmt,
+    Store,
+    Var,
+    arith,
+    build,
+    sampling,
+    walk,
+)
+from zellige.ir.sampling import Counter, Definitions, Path, Points
+
+_IDEMPOTENT = ("min", "max", "bit_and", "bit_or")
+_GUESSES = 3, 1_000_003
+"""For sizes and other values from outside the loop. A race is certain only if both show it."""
+
+
+def self_update(store: Store) -> tuple[str, Expr] | None:
+    """`(op, term)` if the store is `x[i] = op(x[i], term)`, for an op that may be applied in any order."""
+    old, value = build.load(store.buffer, *store.indices), store.value
+    if isinstance(value, Op) and value.op == "cast" and value.args[0].dtype.is_float == old.dtype.is_float:
+        value = value.args[0]
+    name = "add" if getattr(value, "op", "") == "sub" else getattr(value, "op", "")
+
+    def terms(expr: Expr) -> list[Expr]:
+        if isinstance(expr, Op) and expr.op == "sub" and name == "add":
+            return [*terms(expr.args[0]), build.op("neg", expr.args[1])]
+        return (
+            [term for arg in expr.args for term in terms(arg)] if getattr(expr, "op", "") == name else [expr]
+        )
+
+    if name not in ("add", "bit_xor", *_IDEMPOTENT):
+        return None
+    found = terms(value)
+    others = [term for term in found if term != build.cast(old, term.dtype)]
+    if len(others) != len(found) - 1 or any(b.root is old.buffer.root for t in others for b in t.buffers):
+        return None
+    total = others[0]
+    for term in others[1:]:
+        total = build.op(name, total, term)
+    return name, build.cast(total, old.dtype)
+
+
+def settle_races(body: Block) -> Block:
+    definitions = Definitions(body)
+    return walk.rewrite_statements(
+        body, lambda stmt: (_Loop(stmt, definitions).settled(),) if isinstance(stmt, Parallel) else None
+    )
+
+
+class _Touch(NamedTuple):
+    access: walk.Access
+    path: Path
+    order: int
+
+
+class _Loop:
+    def __init__(self, loop: Parallel, definitions: Definitions) -> None:
+        self.loop, self.definitions = loop, definitions
+        self.lanes = [var for var in loop.vars if var.hi]
+        self.inner = {var for stmt in walk.statements((loop,)) for var in walk.bound_vars(stmt)}
+        self.changing = walk.written_roots(loop.body)
+        self.touches = [
+            _Touch(access, path, order)
+            for order, (stmt, path) in enumerate(sampling.paths((loop,)))
+            for access in walk.own_accesses(stmt)
+            if path and access.buffer.scope != "local" and access.buffer.root in self.changing
+            if access.extents is None or walk.is_call(stmt, "atomic")
+        ]
+
+    def settled(self) -> Parallel:
+        atomics: dict[Stmt, Call] = {}
+        for write in (touch for touch in self.touches if touch.access.is_write and self.lanes):
+            stmt, buffer = write.access.stmt, write.access.buffer
+            others = [t for t in self.touches if t.access.buffer.root is buffer.root and t is not write]
+            if isinstance(stmt, Store) and not self._keeps_to_itself(write, write):
+                atomics |= self._shared_store(stmt, write, others)
+            for other in others:
+                is_same = (other.access.buffer, other.access.indices) == (buffer, write.access.indices)
+                if (
+                    is_same
+                    or other.access.is_write
+                    or other.access.extents
+                    or self._keeps_to_itself(write, other)
+                ):
+                    continue
+                if all(self._passes_on(write, other, guess) for guess in _GUESSES):
+                    self._refuse(other, f"reads an element of {buffer.name} that another one writes")
+
+        def visit(block: Block) -> Block:
+            return tuple(atomics.get(stmt) or walk.map_blocks(stmt, visit) for stmt in block)
+
+        return replace(self.loop, body=visit(self.loop.body)) if atomics else self.loop
+
+    def _refuse(self, touch: _Touch, problem: str) -> NoReturn:
+        raise ProgramError(
+            f"an iteration of T.Parallel {problem}, and they run in no order",
+            touch.access.stmt.span,
+            hint="write to another buffer, or use T.serial, a T.reduce_* operation, T.cumsum or T.atomic_add",
+        )
+
+    def _shared_store(self, store: Store, write: _Touch, others: list[_Touch]) -> dict[Stmt, Call]:
+        """The atomic, if any, that replaces a store which several iterations may make to one element."""
+        if isinstance(store.value, Const):
+            return {}
+        meetings = [self._meet(write, guess) for guess in _GUESSES]
+        if all(meeting is False for meeting in meetings):
+            return {}
+        update, is_certain = self_update(store), all(meetings)
+        reads = [t for t in others if t.access.indices == store.indices and not t.access.is_write]
+        reads = [t for t in reads if t.access.buffer is store.buffer and not t.access.extents]
+        differs = any(self._meet(write, guess, [store.value]) is not False for guess in _GUESSES)
+        if update and update[0] in _IDEMPOTENT and not differs and len(write.path) == len(self.loop.vars):
+            return {}
+        if update and store.buffer.dtype.bits >= 8:
+            reads = [
+                t for t in reads if not (isinstance(t.access.stmt, Store) and self._updates(t, update[0]))
+            ]
+            if not reads:
+                element = build.region(store.buffer, store.indices)
+                return {store: Call("atomic", (element, update[1]), {"op": update[0]}, span=store.span)}
+        early = [read for read in reads if update or read.order <= write.order]
+        if is_certain and early:
+            self._refuse(early[0], f"reads an element of {store.buffer.name} that others change as well")
+        is_plain = all(isinstance(step, Counter) for step in write.path)
+        if (is_plain or reads) and all(self._meet(write, guess, [store.value]) for guess in _GUESSES):
+            self._refuse(write, f"stores to an element of {store.buffer.name} that others give another value")
+        return {}
+
+    def _updates(self, touch: _Touch, op: str) -> bool:
+        store = touch.access.stmt
+        assert isinstance(store, Store)
+        return store.buffer is touch.access.buffer and (self_update(store) or ("",))[0] == op
+
+    def _varies(self, expr: Expr) -> bool:
+        """Whether it may differ between iterations."""
+        return any(
+            any(var in self.inner and var not in self.definitions for var in part.vars)
+            or any(buffer.root in self.changing for buffer in part.buffers)
+            for part in self.definitions.behind([expr])
+        )
+
+    def _pinned(self, path: Path) -> set[Var]:
+        """The counters that a condition such as `j == 0` or `j == choice[i]` holds to one value."""
+        tests = [part for step in path if isinstance(step, Expr) for part in build.conjuncts(step)]
+        sides = [t.args[::way] for t in tests if isinstance(t, Op) and t.op == "eq" for way in (1, -1)]
+        return {
+            var
+            for side, other in sides
+            for var in self.lanes
+            if not side.dtype.is_float and var not in self.definitions.inputs([other])
+            if (own := side.args[0] if getattr(side, "op", "") == "cast" else side).dtype == var.dtype
+            if arith.stride_along(own, var) and len(own.vars & self.inner) == 1
+        }
+
+    def _keeps_to_itself(self, a: _Touch, b: _Touch) -> bool:
+        """The usual case, in which each counter has an axis of its own."""
+        if a.access.buffer is not b.access.buffer:
+            return False
+        fixed = self._pinned(a.path) if a is b else set()
+        for index, other in zip(a.access.indices, b.access.indices, strict=True):
+            moving = [atom for atom, _ in arith.linear(index)[0] if self._varies(atom)]
+            if index == other and len(moving) == 1 and isinstance(moving[0], Var):
+                fixed.add(moving[0])
+        return fixed.issuperset(self.lanes)
+
+    def _outer(self, exprs: Iterable[Expr]) -> set[Expr]:
+        """What `exprs` take from outside the loop and cannot be worked out: variables, and loads."""
+        found: set[Expr] = set()
+        for expr in exprs:
+            if isinstance(expr, Var) and expr in self.definitions:
+                found |= self._outer([self.definitions[expr]])
+            elif isinstance(expr, Var | Load):
+                found |= set() if self._varies(expr) or expr.dtype.is_float else {expr}
+            else:
+                found |= self._outer(expr.args)
+        return found
+
+    def _points(self, touch: _Touch, guess: int, values: Iterable[Expr] = ()) -> tuple[Points, list[Any]]:
+        """The iterations that may get to the access, and the value of each counter in them."""
+        counters = [step for step in touch.path if isinstance(step, Counter)]
+        conditions = [step for step in touch.path if isinstance(step, Expr)]
+        exprs = (*touch.access.indices, *conditions, *(extent for _, extent in counters), *values)
+        given = {leaf: max(min(guess, leaf.hi), leaf.lo) for leaf in self._outer(exprs)}
+        points = Points(counters, self.definitions, given)
+        for condition in conditions:
+            points.require(condition)
+        return points, [points.value(var) for var in self.lanes if var not in self._pinned(touch.path)]
+
+    def _meet(self, write: _Touch, guess: int, values: Iterable[Expr] = ()) -> bool | None:
+        """Whether two iterations share the element, and differ in any `values`. None if unknown."""
+        points, lanes = self._points(write, guess, values)
+        place = [points.value(index) for index in write.access.indices]
+        known = [axis for axis in place if axis is not None]
+        for axis in known:
+            points.holds = points.holds & (axis >= 0)
+        marks = [mark for value in values for mark in self._marks(value, points)] if values else []
+        rows = points.columns(0, *known, *lanes, *(mark for mark in marks if mark is not None))
+        places, iterations = 1 + len(known), 1 + len(known) + len(lanes)
+        if sampling.count_distinct(rows[:, :iterations]) == sampling.count_distinct(rows[:, :places]):
+            return False
+        if values:
+            # One iteration may store several values in turn, so the values alone prove nothing.
+            kept = [*range(places), *range(iterations, rows.shape[1])]
+            if sampling.count_distinct(rows[:, kept]) == sampling.count_distinct(rows[:, :places]):
+                return None if any(mark is None for mark in marks) else False
+        return True if len(known) == len(place) else None
+
+    def _marks(self, value: Expr, points: Points) -> list[Any]:
+        """Numbers that decide `value` in each iteration, with None for a part that is unknown."""
+        marks, pending, seen = [], [value], set()
+        for expr in pending:
+            if expr in seen or not self._varies(expr):
+                continue
+            seen.add(expr)
+            if (known := points.value(expr)) is not None:
+                marks.append(known)
+            elif isinstance(expr, Var) and expr in self.definitions:
+                pending.append(self.definitions[expr])
+            elif isinstance(expr, Var) or (isinstance(expr, Load) and expr.buffer.scope == "local"):
+                marks.append(None)
+            else:
+                pending += expr.args
+        return marks
+
+    def _passes_on(self, write: _Touch, read: _Touch, guess: int) -> bool:
+        """Whether an iteration is sure to read what another writes, and it does not write itself."""
+        if self._outer(write.access.indices) != self._outer(read.access.indices):
+            return False
+        if Load(read.access.buffer, read.access.indices) not in walk.certain_loads(read.access.stmt):
+            return False
+        sides, widest = [], max(touch.access.buffer.dtype.bits for touch in (write, read))
+        for touch in (write, read):
+            buffer, indices = touch.access[:2]
+            if write.access.buffer is not read.access.buffer:
+                indices = (
+                    arith.floordiv(arith.mul(arith.dot(indices, buffer.strides), buffer.dtype.bits), widest),
+                )
+            points, _ = self._points(touch, guess, indices)
+            place = [points.value(index) for index in indices]
+            if not points.is_certain or any(axis is None for axis in place):
+                return False
+            for axis, size in zip(
+                place, buffer.shape if indices is touch.access.indices else (), strict=False
+            ):
+                points.holds = points.holds & (axis >= 0) & (axis < size.hi)
+            sides.append(points.columns(0, *place, *map(points.value, self.lanes)))
+        return sampling.crosses(*sides, units=len(self.lanes))

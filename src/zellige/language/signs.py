@@ -1,0 +1,52 @@
+"""Indices that only their loop or branch shows to be negative, as in `x[i - n]` for `i` below `n`.
+
+They count from the end, like those that are negative by themselves, which subscripts see to.
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import replace
+
+from zellige.errors import UnsupportedError
+from zellige.ir import Block, Buffer, Expr, For, If, Load, Parallel, Stmt, arith, build, walk
+from zellige.ir.facts import Facts
+from zellige.language.tracer import Launch
+
+
+def count_from_the_end(body: Block, launch: Launch) -> Block:
+    def wrapped(facts: Facts, stmt: Stmt, element: Load) -> Load | None:
+        def on_axis(index: Expr, size: Expr) -> Expr:
+            is_open = index.lo < 0 <= index.hi and index.vars
+            is_negative = is_open and facts.proves(build.compare("lt", index, 0))
+            return arith.add(index, size) if is_negative else index
+
+        buffer: Buffer = element.buffer
+        indices = tuple(map(on_axis, element.indices, buffer.shape))
+        if indices != element.indices and (buffer in launch.safe_values or buffer in launch.placements):
+            raise UnsupportedError(
+                f"an index of {buffer.name}, which has a safe value or a layout, is always negative here",
+                stmt.span,
+                hint="add the axis's extent to count from the end",
+            )
+        return Load(buffer, indices)
+
+    def visit(stmt: Stmt, facts: Facts) -> Stmt:
+        if isinstance(stmt, If):
+            then, otherwise = facts.given(stmt.condition), facts.given(build.not_(stmt.condition))
+            arms = (
+                tuple(visit(s, then) for s in stmt.then),
+                tuple(visit(s, otherwise) for s in stmt.otherwise),
+            )
+            return replace(stmt, then=arms[0], otherwise=arms[1])
+        if isinstance(stmt, For | Parallel):
+            for var, extent in zip(walk.bound_vars(stmt), walk.exprs_of(stmt), strict=True):
+                facts = facts.inside_loop(var, extent)
+        if walk.blocks_of(stmt):
+            return walk.map_blocks(stmt, lambda block: (visit(inner, facts) for inner in block))
+        is_tile = walk.is_shared_work(stmt)
+        if is_tile or all(index.lo >= 0 for access in walk.own_accesses(stmt) for index in access.indices):
+            return stmt
+        return walk.redirect((stmt,), functools.partial(wrapped, facts, stmt))[0]
+
+    return tuple(visit(stmt, Facts()) for stmt in body)

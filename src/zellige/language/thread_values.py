@@ -1,0 +1,407 @@
+"""Values that differ between threads, where the language expects one for the whole block.
+
+A tile operation on such operands, as in `T.copy(x[thread, :], y[thread, :])`, is each thread's own. Whether
+they differ depends on the branches around it and on later trips of its loops, so it is traced for the block
+and settled when the kernel is complete. What would then depend on which thread does the work is refused.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, NoReturn
+
+from zellige import dtypes
+from zellige.errors import ProgramError
+from zellige.ir import (
+    Block,
+    Buffer,
+    Call,
+    Expr,
+    For,
+    If,
+    Let,
+    Load,
+    Parallel,
+    Stmt,
+    Store,
+    Sum,
+    Var,
+    While,
+    arith,
+    build,
+    walk,
+)
+from zellige.ir.ops import WARP
+from zellige.ir.sampling import Definitions, tabulated
+from zellige.language import loops, races, tracer
+from zellige.language.groups import Threads
+
+
+class _Kind(enum.IntEnum):
+    """What is known of a value on the threads that compute it. Mixing two gives the greater."""
+
+    ALIKE = 0
+    CARRIED = 1
+    """Within `T.Parallel`, it comes from an earlier iteration on the same thread."""
+    OWN = 2
+    EXCHANGED = 3
+    """It has passed between threads, which may have made it alike."""
+
+
+_Locals = dict[Buffer, _Kind]
+
+
+class _Place(NamedTuple):
+    """The state in which the threads of a group reach a statement."""
+
+    locals: _Locals
+    choice: _Kind
+    """That of the conditions which decide whether a thread gets here."""
+    is_thinned: bool
+    """Whether some threads may have jumped past it."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _Operation(If):
+    """A tile operation. `then` is its form for the block, and `alone` traces that for each thread."""
+
+    what: str = ""
+    place: Sequence[Expr] = ()
+    inputs: Sequence[Expr] = ()
+    alone: Callable[[], None] | None = None
+    repeats: bool = False
+    is_single: bool = False
+
+
+def postpone(
+    what: str,
+    place: Sequence[Expr],
+    inputs: Sequence[Expr],
+    emit: Callable[[bool], None],
+    repeats: bool,
+    is_single: bool,
+) -> None:
+    now = tracer.current()
+    scope = now.open("branch")
+    emit(False)
+    alone = functools.partial(emit, True)
+    body = now.close(scope)
+    now.emit(
+        _Operation(build.TRUE, body, (), what, place, inputs, alone, repeats, is_single, span=scope.span)
+    )
+    now.count_statements(-1)
+
+
+def emit_for_block(what: str, call: Call) -> None:
+    """Emit a tile operation that no thread can run by itself."""
+    tracer.current().emit(_Operation(build.TRUE, (call,), (), what, walk.exprs_of(call), span=call.span))
+
+
+class _Kernel:
+    def __init__(self, body: Block, thread: Var) -> None:
+        self.body, self.thread, self.definitions = body, thread, Definitions(body)
+        self.everyone = frozenset(range(thread.hi + 1))
+        self.table = functools.cache(lambda expr: tabulated(expr, thread))
+        self.flow = functools.cache(lambda group: _Flow(self, group))
+
+    def is_by_thread(self, expr: Expr) -> bool:
+        return expr.vars == {self.thread} and not expr.buffers
+
+    def count(self, exprs: Iterable[Expr], group: Threads) -> int:
+        """How many values these functions of the thread index take together."""
+        tables = [self.table(expr) for expr in exprs]
+        return len({tuple(table[n] for table in tables) for n in group})
+
+    def parts(self, expr: Expr) -> Sequence[Expr]:
+        """The operands of `expr`. The terms of a sum that use the thread index alone count as one."""
+        if not isinstance(expr, Sum):
+            return expr.args
+        own = arith.from_terms(term for term in expr.terms if self.is_by_thread(term[0]))
+        return own, *(atom for atom in expr.args if not self.is_by_thread(atom))
+
+    def leaves(self, exprs: Iterable[Expr]) -> list[Expr]:
+        """The functions of the thread index that `exprs` are made from."""
+        found, seen = [], set()
+        for expr in (pending := list(exprs)):
+            if expr.vars and expr not in seen:
+                seen.add(expr)
+                if self.is_by_thread(expr):
+                    found.append(expr)
+                else:
+                    pending += [self.definitions[expr]] if expr in self.definitions else self.parts(expr)
+        return found
+
+    def sides(self, condition: Expr, group: Threads) -> tuple[Threads, Threads]:
+        """The threads that may take each arm."""
+        parts = build.conjuncts(condition)
+        tables = [self.table(part) for part in parts if self.is_by_thread(part)]
+        chosen = frozenset(n for n in group if all(t[n] for t in tables)) if tables else group
+        return chosen, group - chosen if len(tables) == len(parts) else group
+
+    def rewrite(self, block: Block, group: Threads, rule: Callable[[Stmt, Threads], Block | None]) -> Block:
+        """Replace the outermost statements for which `rule` has something."""
+        result: list[Stmt] = []
+        for stmt in block:
+            if (made := rule(stmt, group)) is not None:
+                result += made
+            elif isinstance(stmt, If):
+                then, otherwise = self.sides(stmt.condition, group)
+                arms = self.rewrite(stmt.then, then, rule), self.rewrite(stmt.otherwise, otherwise, rule)
+                result.append(If(stmt.condition, *arms, span=stmt.span))
+            else:
+                result.append(walk.map_blocks(stmt, lambda inner: self.rewrite(inner, group, rule)))
+        return tuple(result)
+
+
+class _Flow:
+    """What differs among the threads of one group, at each statement that they may reach."""
+
+    def __init__(self, kernel: _Kernel, group: Threads) -> None:
+        self.kernel, self.group = kernel, group
+        self.vars: dict[Var, _Kind] = {}
+        self.places: dict[Stmt, _Place] = {}
+        self._is_thinned, self._in_parallel = False, False
+        if len(group) > 1:
+            self._block(kernel.body, {}, _Kind.ALIKE, may_jump=False)
+
+    def place(self, stmt: Stmt) -> _Place:
+        return self.places.get(stmt) or _Place({}, _Kind.ALIKE, True)
+
+    def kind(self, exprs: Iterable[Expr], state: _Locals) -> _Kind:
+        known: dict[Expr, _Kind] = {}
+
+        def visit(expr: Expr) -> _Kind:
+            if expr not in known:
+                known[expr] = self._kind_of(expr, state, visit)
+            return known[expr]
+
+        return max(map(visit, exprs), default=_Kind.ALIKE)
+
+    def _kind_of(self, expr: Expr, state: _Locals, visit: Callable[[Expr], _Kind]) -> _Kind:
+        kernel = self.kernel
+        if kernel.is_by_thread(expr):
+            return _Kind.OWN if kernel.count([expr], self.group) > 1 else _Kind.ALIKE
+        if isinstance(expr, Var):
+            return self.vars.get(expr, _Kind.ALIKE)
+        kind = max(map(visit, kernel.parts(expr)), default=_Kind.ALIKE)
+        if isinstance(expr, Load) and expr.buffer.scope == "local":
+            return max(kind, state.get(expr.buffer.root, _Kind.ALIKE))
+        is_exchange = isinstance(expr, Load) and expr.buffer.scope != "global" and not self._in_parallel
+        return _Kind.EXCHANGED if is_exchange and kind else kind
+
+    def _block(self, block: Block, state: _Locals, choice: _Kind, may_jump: bool) -> _Locals:
+        for stmt in block:
+            self.places[stmt] = _Place(state, choice, self._is_thinned)
+            kind = self.kind(walk.exprs_of(stmt), state)
+            match stmt:
+                case Let(var):
+                    self.vars[var] = kind
+                case Store(buffer) if buffer.scope == "local":
+                    # A parallel loop's scratch arrays are taken to be filled before they are read.
+                    replaces = self._in_parallel or (buffer.root.size == 1 and not choice and not may_jump)
+                    old = _Kind.ALIKE if replaces else state.get(buffer.root, _Kind.ALIKE)
+                    state = state | {buffer.root: max(kind, choice, old)}
+                case Call():
+                    self.vars.update(dict.fromkeys(stmt.results, self._result(stmt, kind, state)))
+                    state = state | dict.fromkeys(_written_locals(stmt), _Kind.EXCHANGED)
+                case If(condition, then, otherwise):
+                    arms = zip(self.kernel.sides(condition, self.group), (then, otherwise), strict=True)
+                    ends = [
+                        self._block(arm, state, max(choice, kind), may_jump) for some, arm in arms if some
+                    ]
+                    state = functools.reduce(_least if self._in_parallel and not kind else _joined, ends)
+                    self._is_thinned |= bool(kind and walk.escaping_jumps(stmt))
+                case For() | While():
+                    state = self._loop(stmt, state, choice)
+                case Parallel():
+                    written, self._in_parallel = _written_locals(stmt), True
+                    self._block(stmt.body, state | dict.fromkeys(written, _Kind.CARRIED), _Kind.ALIKE, False)
+                    state, self._in_parallel = state | dict.fromkeys(written, _Kind.OWN), False
+        return state
+
+    def _loop(self, loop: For | While, state: _Locals, choice: _Kind) -> _Locals:
+        may_jump, was_thinned = any(map(walk.escaping_jumps, loop.body)), self._is_thinned
+        while True:
+            before = state, self._is_thinned
+            leaves_apart = _Kind.EXCHANGED if self._is_thinned and may_jump else _Kind.ALIKE
+            inside = max(choice, self.kind(walk.exprs_of(loop), state), leaves_apart)
+            end = self._block(loop.body, state, inside, may_jump)
+            state = end if self._in_parallel else _joined(state, end)
+            if self._in_parallel or before == (state, self._is_thinned):
+                self._is_thinned = was_thinned or (self._is_thinned and bool(walk.escaping_jumps(loop)))
+                return state
+
+    def _result(self, call: Call, operands: _Kind, state: _Locals) -> _Kind:
+        is_one_warp = len({thread // WARP for thread in self.group}) == 1
+        if call.op == "shuffle":
+            is_broadcast = (call.attrs["mode"], call.attrs["width"]) == ("idx", WARP) and is_one_warp
+            is_alike = not self.kind([call.scalar(1) if is_broadcast else call.scalar(0)], state)
+        else:
+            is_load = call.op == "atomic" and call.attrs["op"] == "load" and not operands
+            is_alike = is_load or call.op == "block_any" or (call.op == "ballot" and is_one_warp)
+        return _Kind.ALIKE if is_alike else _Kind.EXCHANGED
+
+
+def _written_locals(stmt: Stmt) -> list[Buffer]:
+    return [root for root in walk.written_roots((stmt,)) if root.scope == "local"]
+
+
+def _joined(a: _Locals, b: _Locals) -> _Locals:
+    return a if a is b else {root: max(a.get(root, _Kind.ALIKE), b.get(root, _Kind.ALIKE)) for root in a | b}
+
+
+def _least(a: _Locals, b: _Locals) -> _Locals:
+    """As `_joined`, but a variable that either arm has set counts as set."""
+    carried = {root for root in a | b if {a.get(root), b.get(root)} == {_Kind.ALIKE, _Kind.CARRIED}}
+    return _joined(a, b) | dict.fromkeys(carried, _Kind.ALIKE)
+
+
+def settle_operations(body: Block, launch: tracer.Launch) -> Block:
+    """Give each tile operation to the block, or to each thread."""
+    body = walk.rewrite_statements(body, lambda s: _on_every_thread(s) if isinstance(s, Parallel) else None)
+    kernel = _Kernel(body, launch.thread)
+
+    def rule(stmt: Stmt, group: Threads) -> Block | None:
+        if isinstance(stmt, Parallel):
+            return (stmt,)
+        if not isinstance(stmt, _Operation):
+            return None
+        for_block = walk.rewrite_statements(
+            stmt.then, lambda s: s.then if isinstance(s, _Operation) else None
+        )
+        if len(group) == 1 < len(kernel.everyone) and stmt.is_single and stmt.repeats:
+            return _traced_alone(stmt)
+        if len(group) < 2 or not any(e.vars or e.buffers for e in (*stmt.place, *stmt.inputs)):
+            return for_block
+        flow = kernel.flow(group)
+        place = flow.place(stmt)
+        kinds = {expr: flow.kind([expr], place.locals) for expr in (*stmt.place, *stmt.inputs)}
+        differing = [expr for expr, kind in kinds.items() if kind]
+        if not differing:
+            return for_block
+        is_own, is_sure = _Kind.OWN in kinds.values(), not place.choice and not place.is_thinned
+        is_scattered = any(kinds[expr] for expr in stmt.place) and not stmt.repeats
+        if stmt.alone and (is_own or is_scattered or (stmt.is_single and stmt.repeats)):
+            is_plain = not any(b for e in kernel.definitions.behind(differing) for b in e.buffers)
+            leaves = kernel.leaves(differing)
+            is_partly_shared = is_plain and leaves and kernel.count(leaves, group) < len(group)
+            if stmt.repeats and is_sure and is_partly_shared and not stmt.is_single:
+                _refuse_operands(stmt, "has operands that some threads share and others do not")
+            return _traced_alone(stmt)
+        if is_own and is_sure:
+            _refuse_operands(stmt, "is the work of a whole block, but its operands differ between threads")
+        launch.hints["automatic_barriers"] = True
+        return *(check for expr in differing for check in _agreement(expr, stmt)), *for_block
+
+    return kernel.rewrite(body, kernel.everyone, rule)
+
+
+def _refuse_operands(operation: _Operation, problem: str) -> NoReturn:
+    raise ProgramError(
+        f"{operation.what} {problem}",
+        operation.span,
+        hint="put each group's operation under a condition on the thread index, or write it as a loop",
+    )
+
+
+def _traced_alone(operation: _Operation) -> Block:
+    now = tracer.current()
+    assert operation.alone is not None
+    scope = now.open("branch")
+    operation.alone()
+    return walk.rewrite_statements(now.close(scope), lambda stmt: (replace(stmt, span=operation.span),))
+
+
+def _agreement(value: Expr, operation: _Operation) -> Block:
+    """Stop the kernel unless all the threads that get here have the same `value`."""
+    if value.dtype.is_float:
+        value = build.reinterpret(build.cast(value, dtypes.float64), dtypes.int64)
+    value, span = build.cast(value, dtypes.int64), operation.span
+    slot = build.load(build.buffer("agreed", dtypes.int64, (1,), "shared", span=span), 0)
+    message = f"{operation.what} is the work of a whole block, but its operands differ between threads"
+    return (
+        Call("atomic", (build.region(slot.buffer, slot.indices), value), {"op": "exchange"}, span=span),
+        Call("assert", (build.compare("eq", slot, value),), {"message": message}, span=span),
+    )
+
+
+def _on_every_thread(loop: Parallel) -> Block | None:
+    """A loop that only fills local arrays, element by element, must fill those of each thread."""
+    touched = walk.accesses(loop.body)
+    writes = [access for access in touched if access.is_write]
+    if any(a.buffer.scope != "local" for a in writes) or any(a.buffer.scope == "fragment" for a in touched):
+        return None
+    if any(arith.stride_along(i, var) for access in writes for i in access.indices for var in loop.vars):
+        return loops.nest(loop.vars, loop.extents, loop.body, loop)
+    return None
+
+
+def refuse_dependence_on_threads(body: Block, thread: Var) -> None:
+    """Refuse what depends on which thread runs an iteration, or on which of several stores last."""
+    kernel = _Kernel(body, thread)
+
+    def rule(stmt: Stmt, group: Threads) -> Block | None:
+        if len(group) > 1 and isinstance(stmt, Parallel):
+            _check_loop(stmt, kernel.flow(group))
+        elif len(group) > 1 and isinstance(stmt, Store) and stmt.buffer.scope != "local":
+            _check_store(stmt, kernel.flow(group))
+        return (stmt,) if isinstance(stmt, Parallel) else None
+
+    kernel.rewrite(body, kernel.everyone, rule)
+
+
+def _effects(loop: Parallel) -> Iterator[tuple[Stmt, Buffer, tuple[Expr, ...]]]:
+    for access in walk.accesses(loop.body):
+        if access.is_write and (isinstance(access.stmt, Store) or walk.is_call(access.stmt, "atomic")):
+            yield access.stmt, access.buffer, access.indices
+
+
+def _check_loop(loop: Parallel, flow: _Flow) -> None:
+    entry = flow.place(loop)
+    if entry.choice or entry.is_thinned:
+        return
+    for stmt, buffer, indices in _effects(loop):
+        place, operands = flow.place(stmt), walk.exprs_of(stmt)
+        # Each thread may keep a total of its own, in a place of its own.
+        is_update = isinstance(stmt, Call) or (isinstance(stmt, Store) and races.self_update(stmt))
+        if is_update and all(flow.kernel.is_by_thread(i) or not i.vars for i in indices):
+            update = races.self_update(stmt) if isinstance(stmt, Store) else None
+            operands = (update[1],) if update else operands[-1:]
+        kind = max(flow.kind(operands, place.locals), place.choice, flow.kind(loop.extents, entry.locals))
+        if kind == _Kind.OWN or (kind == _Kind.CARRIED and buffer.scope != "local"):
+            source = "a value that differs between threads" if kind == _Kind.OWN else "an earlier iteration"
+            raise ProgramError(
+                f"this write to {buffer.name} depends on {source}, but T.Parallel runs each iteration once, "
+                "on any thread",
+                stmt.span,
+                hint="use T.serial for a thread's own work, a fragment for a value of each iteration, "
+                "or state the loop's layout",
+            )
+
+
+def _check_store(store: Store, flow: _Flow) -> None:
+    kernel, place = flow.kernel, flow.place(store)
+    if place.choice or place.is_thinned:
+        return
+    update = races.self_update(store)
+    value = update[1] if update else store.value
+    kind = flow.kind([value], place.locals)
+    if kind != _Kind.OWN and not (kind and update and update[0] == "add"):
+        return
+    if flow.kind(store.indices, place.locals):
+        behind = kernel.definitions.behind(store.indices)
+        is_loaded = any(flow.kind([load], place.locals) for load in walk.loads(*behind))
+        if is_loaded or flow.kind(store.indices, place.locals) != _Kind.OWN:
+            return
+        where = kernel.leaves(store.indices)
+        if kernel.count(where, flow.group) == kernel.count([*where, *kernel.leaves([value])], flow.group):
+            return
+    raise ProgramError(
+        f"several threads store values of their own to one element of {store.buffer.name}",
+        store.span,
+        hint="code outside T.Parallel runs on every thread; index it by the thread, use a T.alloc_local, or "
+        "combine the values with T.atomic_add, or in a fragment with a T.reduce_* operation",
+    )

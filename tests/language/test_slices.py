@@ -1,0 +1,307 @@
+"""The ends of slices hold, and what is certainly negative counts from the end."""
+
+import pytest
+import torch
+from language.harness import SENTINEL, Out, assert_same, blank, distinct, refused, run
+
+import zellige
+import zellige.language as T
+from zellige.errors import ExecutionError, ShapeError
+
+ON_CHIP = {"shared": T.alloc_shared, "fragment": T.alloc_fragment, "local": T.alloc_local}
+
+
+@pytest.mark.parametrize("length", [-1, 1, 5, 11])
+def test_a_write_stays_in_a_slice_that_ends_at_run_time(backend, length):
+    @T.prim_func
+    def program(a: T.Tensor(8), n: T.int32, out: T.Tensor((8, 16))):
+        with T.Kernel(1, threads=32):
+            for row, allocate in enumerate(ON_CHIP.values()):
+                tile = allocate(8, "float32")
+                T.copy(a, tile)
+                T.copy(tile, out[row, 2 : 2 + n])
+            T.copy(a, out[3, 2 : 2 + n])
+            T.fill(out[4, 2 : 2 + T.min(n, 8)], 0)
+            T.atomic_add(out[4, 2 : 2 + n], a)
+            part = out[5, 2 : 2 + n]
+            for i in T.Parallel(8):
+                part[i] = a[i]
+            T.copy(a, out[6, 2 : 2 + n][0])
+            T.copy(a, out[7, 2 : 2 + n][0:8])
+
+    a, expected, count = distinct(8), blank((8, 16)), min(max(length, 0), 8)
+    expected[:, 2 : 2 + count] = a[:count]
+    assert_same(run(backend, program, a, length), expected)
+
+
+def test_a_write_stays_in_a_constant_slice(backend):
+    @T.prim_func
+    def program(a: T.Tensor((4, 8)), out: T.Tensor((3, 6, 10))):
+        with T.Kernel(1, threads=32):
+            tile, staged = T.alloc_fragment((4, 8), "float32"), T.alloc_shared((6, 10), "float32")
+            T.copy(a, tile)
+            T.copy(tile, out[0, 1:3, 0:5])
+            T.copy(tile, out[1, 1:2, 0:10:2])
+            T.fill(staged, SENTINEL)
+            T.copy(tile, staged[3:, 7:])
+            T.copy(staged, out[2, :, :])
+
+    a, expected = distinct(4, 8), blank((3, 6, 10))
+    expected[0, 1:3, :5], expected[1, 1, ::2], expected[2, 3:, 7:] = a[:2, :5], a[0, :5], a[:3, :3]
+    assert_same(run(backend, program, a), expected)
+
+
+@pytest.mark.parametrize("length", [0, 3, 8])
+def test_reads_past_a_slice_give_zero(backend, length):
+    @T.prim_func
+    def program(a: T.Tensor(16), n: T.int32, out: T.Tensor((5, 8))):
+        with T.Kernel(1, threads=32):
+            staged, tile = T.alloc_shared(8, "float32"), T.alloc_fragment(8, "float32")
+            T.async_copy(a[4 : 4 + n], staged)
+            T.ptx_wait_group(0)
+            T.copy(staged, out[0, :])
+            T.copy(a[4 : 4 + length], tile)
+            T.copy(tile, out[1, :])
+            T.copy(a[4], staged)
+            T.copy(staged[:n], tile)
+            T.copy(tile, out[2, :])
+            part = a[4 : 4 + n]
+            for i in T.Parallel(8):
+                out[3, i] = part[i]
+            T.copy(part[0:12][0:8], out[4, :])
+
+    a, expected = distinct(16), torch.zeros(5, 8)
+    expected[:, :length] = a[4 : 4 + length]
+    assert_same(run(backend, program, a, length), expected)
+
+
+def test_a_shorter_source_leaves_the_rest_of_an_atomic_alone(backend):
+    @T.prim_func
+    def program(a: T.Tensor(8), n: T.int32, out: T.Tensor(8)):
+        with T.Kernel(1, threads=32):
+            peaks = T.alloc_shared(8, "float32")
+            T.fill(peaks, -500)
+            T.atomic_max(peaks, a[0:n])
+            T.copy(peaks, out)
+
+    assert_same(run(backend, program, distinct(8), 3), [*distinct(8)[:3], *[-500] * 5])
+
+
+def test_negative_indices_count_from_the_end_in_every_scope(backend):
+    @T.prim_func
+    def program(a: T.Tensor(T.dynamic("n")), out: T.Tensor((9, 4))):
+        with T.Kernel(1, threads=32):
+            for row, allocate in enumerate(ON_CHIP.values()):
+                tile = allocate(6, "float32")
+                T.copy(a[-6:], tile)
+                for i in T.Parallel(4):
+                    out[row, -i - 1] = tile[-i - 1]
+            T.copy(a[-4], out[3, :])
+            T.copy(a[-5:-1], out[4, :])
+            for k in T.serial(2):
+                T.copy(a[-4 * (k + 1) : -4 * k], out[-4 + k, :])
+            T.copy(a[1:-1][-4:], out[-2, :])
+            T.clear(out[-1, :])
+            T.atomic_add(out[-1, -2:], a[-2:])
+            if T.get_thread_binding() == 0:
+                T.atomic_add(out[-1, -4], a[2:-2][-1])
+
+    a = distinct(10)
+    rows = [*[a[-4:]] * 4, a[-5:-1], a[-4:], a[-8:-4], a[-5:-1], torch.tensor([a[-3], 0, a[-2], a[-1]])]
+    assert_same(run(backend, program, a), torch.stack(rows))
+
+
+def test_an_index_that_its_loop_or_branch_makes_negative_counts_from_the_end(backend):
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def program(a: T.Tensor(n), at: T.int32, out: T.Tensor((2, n))):
+        with T.Kernel(1, threads=32):
+            for i in T.Parallel(n):
+                out[0, i - n] = a[i - n]
+                if at < 0:
+                    out[1, i] = a[at]
+
+    a = distinct(5)
+    assert_same(run(backend, program, a, -2, Out(blank((2, 5)))), torch.stack((a, a[-2].expand(5))))
+
+
+@pytest.mark.parametrize("blocks", [1, 2])
+def test_a_halo_is_padded_however_many_blocks_there_are(backend, blocks):
+    @T.prim_func
+    def program(a: T.Tensor(8 * blocks), out: T.Tensor((3, blocks, 10))):
+        with T.Kernel(blocks, threads=32) as b:
+            tile, first = T.alloc_shared(10, "float32"), 8 * b - 2
+            for row, source in enumerate((a[first], a[first : first + 10], a[first + 1 : first + 11])):
+                T.copy(source, tile)
+                T.copy(tile, out[row, b, :])
+
+    padded = torch.nn.functional.pad(distinct(8 * blocks), (2, 1))
+    expected = torch.stack([padded[start:].unfold(0, 10, 8) for start in (0, 0, 1)])
+    assert_same(run(backend, program, distinct(8 * blocks)), expected)
+
+
+@pytest.mark.parametrize("end", ["tile", "tensor", "loaded"])
+def test_slices_keep_the_asynchronous_loads(end):
+    rows = T.dynamic("rows")
+
+    @T.prim_func
+    def program(a: T.Tensor((rows, 256), "float16"), stop: T.int32, out: T.Tensor((rows, 64), "float32")):
+        with T.Kernel(T.ceildiv(rows, 64)) as b:
+            tile, total = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            last = b * 64 + 64 if end == "tile" else T.min(b * 64 + 64, rows if end == "tensor" else stop)
+            T.clear(total)
+            for k in T.Pipelined(4, num_stages=2):
+                T.copy(a[b * 64 : last, k * 64 : k * 64 + 64], tile)
+                T.gemm(tile, tile, total, transpose_B=True)
+            T.copy(total, out[b * 64 : last, :])
+
+    source = zellige.compile(program).get_kernel_source(target="cuda:sm_90a")
+    assert ("cp.async.cg" if end == "loaded" else "cp.async.bulk.tensor") in source
+
+
+def test_dim_of_a_row_or_a_column_is_its_one_axis(backend):
+    @T.prim_func
+    def program(a: T.Tensor((4, 4)), out: T.Tensor((3, 4))):
+        with T.Kernel(1, threads=32):
+            T.cumsum(a[1, :], out[0, :])
+            T.cummax(a[:, 2], out[1, :], dim=-1)
+            T.clear(out[2, :])
+            T.reduce_sum(a[:, 3], out[2, 0:1])
+            T.reduce_max(a[0, :], out[2, 1:2], dim=0)
+
+    a = distinct(4, 4)
+    last = torch.tensor([a[:, 3].sum(), a[0].max(), 0, 0])
+    assert_same(run(backend, program, a), torch.stack((a[1].cumsum(0), a[:, 2].cummax(0).values, last)))
+
+
+def test_a_named_element_is_the_number_that_was_read(backend):
+    @T.prim_func
+    def program(a: T.Tensor(4), out: T.Tensor((2, 4))):
+        with T.Kernel(1, threads=32):
+            T.clear(out)
+            value = a[1]
+            T.fill(a, 0)
+            T.atomic_add(out[0, :], value)
+            T.copy(value, out[1, 2])
+
+    value = distinct(4)[1]
+    assert_same(run(backend, program, distinct(4)), [[value] * 4, [0, 0, value, 0]])
+
+
+@pytest.mark.parametrize(
+    ("values", "source", "kind", "result", "expected"),
+    [
+        ([-128, 1, 2, 3], "int8", "absmax", "int32", 128),
+        ([-32768, -32768, 2, 3], "int16", "abssum", "int64", 65541),
+        ([-(2**31), 1, 2, 3], "int32", "absmax", "float32", 2**31),
+        ([-200, 5, 2, 3], "int32", "max", "int8", 5),
+        ([0.5, 0.75, 0.5, 0.5], "float32", "sum", "int32", 2),
+    ],
+)
+def test_a_reduction_converts_its_result_and_not_its_terms(backend, values, source, kind, result, expected):
+    @T.prim_func
+    def program(a: T.Tensor(4, source), out: T.Tensor(2, result)):
+        with T.Kernel(1, threads=32):
+            own = T.alloc_local(4, source)
+            T.copy(a, own)
+            T.reduce(a, out[0:1], kind)
+            T.reduce(own, out[1:2], kind)
+
+    assert_same(run(backend, program, torch.tensor(values, dtype=getattr(torch, source))), [expected] * 2)
+
+
+def test_an_operation_within_one_buffer_reads_before_it_writes(backend):
+    @T.prim_func
+    def program(a: T.Tensor((2, 200)), n: T.int32):
+        with T.Kernel(1, threads=32):
+            T.atomic_add(a[0, 1:], a[0, :-1])
+            count = T.min(n, 150)
+            T.copy(T.reshape(a, 400)[200 : 200 + count], a[1, 3 : 3 + count])
+
+    a = distinct(2, 200)
+    expected = a.clone()
+    expected[0, 1:] += a[0, :-1]
+    expected[1, 3:103] = a[1, :100]
+    assert_same(run(backend, program, Out(a), 100), expected)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda a, tile: T.copy(tile, a[0, 0, 0:8]), "do not pair up"),  # here
+        (lambda a, tile: T.copy(a[0, 0, 0:8], tile), "do not pair up"),  # here
+        (lambda a, tile: a[0, 0, 0:4][4], "outside a slice of a"),  # here
+        (lambda a, tile: a[0, 0, 4:8][-5], "outside a slice of a"),  # here
+        (lambda a, tile: T.cumsum(a[0, :, :]), "has indexed away"),  # here
+        (lambda a, tile: T.cumsum(tile[0, 0:4][2:6]), "reaches outside the slice"),  # here
+    ],
+)
+def test_what_would_leave_a_slice_is_refused(mistake, message):
+    with refused(ShapeError, message):
+
+        @T.prim_func
+        def program(a: T.Tensor((8, 8, 8))):
+            with T.Kernel(1):
+                tile = T.alloc_shared((8, 8), "float32")
+                T.clear(tile)
+                mistake(a, tile)
+
+
+def test_a_reduction_that_leaves_its_slice_at_run_time_stops():
+    @T.prim_func
+    def program(a: T.Tensor(16), n: T.int32, out: T.Tensor(1)):
+        with T.Kernel(1):
+            T.reduce_sum(a[0:n][0:8], out)
+
+    kernel = zellige.compile(program, out_idx=-1, target="cpu")
+    assert kernel(torch.ones(16), 8) == 8
+    with pytest.raises(ExecutionError, match="outside the slice"):
+        kernel(torch.ones(16), 7)
+
+
+def test_a_loop_ends_with_the_fragment_that_it_updates(backend):
+    @T.prim_func
+    def program(a: T.Tensor((8, 4)), out: T.Tensor((8, 4))):
+        with T.Kernel(1, threads=32):
+            tile = T.alloc_fragment((8, 4), "float32")
+            T.copy(a, tile)
+            for i, j in T.Parallel(16, 16):
+                tile[i, j] *= 2
+            T.copy(tile, out)
+
+    assert_same(run(backend, program, distinct(8, 4)), 2 * distinct(8, 4))
+
+
+def past_shared(a, tile, own):
+    for i in T.Parallel(16):
+        a[i] = tile[i]  # here
+
+
+def past_local(a, tile, own):
+    for k in T.serial(4):
+        own[k + 1] = 0  # here
+
+
+def by_thread(a, tile, own):
+    if T.get_thread_binding() <= 16:
+        tile[T.get_thread_binding() // 2] = 0  # here
+
+
+def by_tiles(a, tile, own):
+    for k in T.serial(3):
+        T.copy(a[0:4], tile[4 * k : 4 * k + 4])  # here
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda:sm_90a"])
+@pytest.mark.parametrize("body", [past_shared, past_local, by_thread, by_tiles])
+def test_a_loop_that_is_sure_to_overrun_is_refused(body, target):
+    @T.prim_func
+    def program(a: T.Tensor(16)):
+        with T.Kernel(1, threads=32):
+            tile = T.alloc_shared(8, "float32")
+            T.clear(tile)
+            T.macro(body)(a, tile, T.alloc_local(4, "float32"))
+
+    with refused(ShapeError, "outside axis 0"):
+        zellige.compile(program).get_kernel_source(target=target)

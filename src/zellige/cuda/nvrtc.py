@@ -89,12 +89,21 @@ def _run(source: str, flags: Sequence[str]) -> tuple[bytes | None, str]:
         nvrtc.nvrtcDestroyProgram(program)
 
 
+@functools.cache
+def _is_unknown(flag: str) -> bool:
+    return bool(
+        re.search(r"(?i)(unknown|unrecognized) option", _run("", ["--gpu-architecture=sm_80", flag])[1])
+    )
+
+
 def compile_source(source: str, arch: str, user_flags: Sequence[str] = ()) -> tuple[bytes, Resources]:
-    """The cubin for `arch`."""
+    """The cubin for `arch`. A flag that this version of NVRTC does not have is left out, and no other."""
     flags = [f"--gpu-architecture={arch}", *_FLAGS, *["--no-cache"] * (version() >= _FIRST_WITH_A_CACHE)]
     cubin, log = _run(source, [*flags, *user_flags])
     if cubin is not None:
         return cubin, Resources.parse(log)
+    if any(map(_is_unknown, user_flags)):
+        return compile_source(source, arch, [flag for flag in user_flags if not _is_unknown(flag)])
     complaints = [line.strip() for line in log.splitlines() if "error" in line or "fatal" in line][:3]
     if user_flags and _run(source, flags)[0] is not None:
         raise ArgumentError(

@@ -43,7 +43,7 @@ def parse_flags(flags: str | Iterable[str] | None) -> tuple[str, ...]:
     texts = [flags] if isinstance(flags, str) else list(flags or ())
     if not all(isinstance(text, str) for text in texts):
         raise ArgumentError(f"compile_flags: expected strings, got {flags!r}")
-    words, kept = (word for text in texts for word in shlex.split(text)), []
+    words, kept = (word for text in texts for word in shlex.split(text)), list[str]()
     for word in words:
         name, _, value = re.sub(r"^-([DUI])(?=[^=])", r"\1=", word).lstrip("-").partition("=")
         name = _LONG_NAMES.get(name, name)

@@ -197,6 +197,7 @@ def test_a_python_integer_keeps_its_sign_and_its_bits(backend):
         (lambda u: T.if_then_else(u > 0, u, -1), [-1, *numbers[1:]]),
         (lambda u: -1024 >> (u & 15), [-1024, -2, -1]),
         (lambda u: 1 << T.uint8(u & 15), [1, 512, 32768]),
+        (lambda u: T.uint8(T.uint8(u) << 7), [0, 128, 128]),
         (lambda u: u + -1, [2**32 - 1, 8, 2**32 - 2]),
         (lambda u: T.shift_left(1, 40), [2**40] * 3),
         (lambda u: T.pow(10, 18), [10**18] * 3),

@@ -145,12 +145,21 @@ def _out_of_range(literal: int, dtype: DType) -> DTypeError:
 
 
 def _in_range(value: Scalar) -> bool:
-    return value.exact is not None and not value.may_have_wrapped and build.fits(value.exact, value.dtype)
+    if value.exact is None or value.may_have_wrapped:
+        return False
+    return build.fits(value.exact, value.dtype) and build.fits(value.exact, index)
 
 
 def _may_overflow(value: Scalar) -> bool:
     """Whether an integer is data, and may have wrapped."""
     return value.is_data and not _in_range(value)
+
+
+def _is_algebra(value: Scalar) -> bool:
+    """Whether `exact` is the better form to calculate: it is no data, or a cast index in its range."""
+    if not value.is_data or value.exact is None:
+        return not value.is_data
+    return _in_range(value) and not value.exact.buffers and all(v.dtype == index for v in value.exact.vars)
 
 
 def meant(value: Scalar) -> Expr:
@@ -188,9 +197,7 @@ def _in_kernel() -> bool:
 
 def cast(value: Operand, dtype: DType) -> Scalar:
     """A conversion that the program asks for. In a kernel, the result is data of that dtype."""
-    result = convert(value, dtype)
-    if dtype.is_float:
-        return result._replace(wide=None)
+    result = convert(value, dtype)._replace(wide=None)
     # An int64 constant is how a program asks for wide offsets.
     if not _in_kernel() or (dtype == int64 and isinstance(result.expr, Const)):
         return result
@@ -224,8 +231,8 @@ def bound(value: Scalar, bind: Callable[[Expr], Expr]) -> Scalar:
     exact = without_loads(exact)
     if exact.size > _LARGEST_INLINE_SIZE:
         exact = save(exact)
-    if not value.is_data:
-        return of_index(exact, expr.dtype)
+    if _is_algebra(value):
+        return of_index(exact, expr.dtype, value.is_data)
     if saved and expr.buffers:
         expr = walk.rewriter(saved.get, skip=lambda part: not part.buffers)(expr)
     return value._replace(expr=save(expr) if expr.args else expr, exact=exact)
@@ -297,7 +304,8 @@ def _with_twin(name: str, operands: tuple[Scalar, ...], exact: Expr) -> Scalar:
     expr = build.op(name, *(operand.expr for operand in operands))
     if isinstance(expr, Const):
         return Scalar(expr, build.cast(expr, index), True)
-    return Scalar(expr, exact, True, may_have_wrapped=any(x.may_have_wrapped for x in operands))
+    result = Scalar(expr, exact, True, may_have_wrapped=any(x.may_have_wrapped for x in operands))
+    return of_index(exact, dtype, is_data=True) if _is_algebra(result) else result
 
 
 def binary(name: str, left: Operand, right: Operand) -> Scalar:
@@ -382,7 +390,7 @@ def _bitwise(name: str, left: Operand, right: Operand) -> Scalar:
             return _with_twin(name, (a, b), arith.floormod(a.exact, count + 1))
     elif name == "shr" and 0 <= count < min(dtype.bits, 48) and _in_range(a):
         return _with_twin(name, (a, b), arith.floordiv(a.exact, 1 << count))
-    elif name == "bit_xor" and _in_range(a) and _in_range(b) and not (a.is_data or b.is_data):
+    elif name == "bit_xor" and _in_range(a) and _in_range(b) and _is_algebra(a) and _is_algebra(b):
         return _with_twin(name, (a, b), arith.xor(a.exact, b.exact))
     return typed(build.op(name, a.expr, b.expr))
 
@@ -393,14 +401,11 @@ def _compared_in(name: str, left: Operand, right: Operand) -> DType:
         # C would compare the bits, and Python would never find them equal.
         if name in ("eq", "ne") and type(literal) is int and literal < 0 and dtype.kind == "uint":
             raise _out_of_range(literal, dtype)
-        if (
-            dtype.is_float
-            and not isinstance(literal, Scalar)
-            and _EXACT_IN_FLOAT32 <= abs(literal) < math.inf
-        ):
-            rounds = not dtype_of(other).is_float if type(literal) is float else not _is_held(literal, dtype)
-            if rounds:
-                return float64
+        if type(literal) is int and dtype.is_float and not _is_held(literal, dtype):
+            return float64
+        is_large_float = type(literal) is float and _EXACT_IN_FLOAT32 <= abs(literal) < math.inf
+        if is_large_float and dtype_of(other).is_integer:
+            return float64
     return dtype if dtype.is_float else _signed_common_dtype(left, right)
 
 
@@ -412,7 +417,7 @@ def compare(name: str, left: Operand, right: Operand) -> Scalar:
     a, b = convert(left, dtype), convert(right, dtype)
     if dtype.kind == "int" and dtype.bits >= 32:
         return typed(build.compare(name, meant(a), meant(b)))
-    if dtype.is_integer and not (a.is_data or b.is_data) and _in_range(a) and _in_range(b):
+    if all(_in_range(side) and _is_algebra(side) for side in (a, b)):
         return typed(build.compare(name, meant(a), meant(b)))
     return typed(build.compare(name, a.expr, b.expr))
 
@@ -428,10 +433,10 @@ def absolute(value: Scalar) -> Scalar:
         return value
     if value.dtype.is_float:
         return float_operation("abs", value)
-    if value.exact is not None and not value.is_data and _in_range(value):
+    if value.exact is not None and _is_algebra(value) and _in_range(value):
         magnitude = build.op("abs", value.exact)
         if build.fits(magnitude, value.dtype):
-            return of_index(magnitude, value.dtype)
+            return of_index(magnitude, value.dtype, value.is_data)
     return typed(build.op("abs", value.expr))
 
 
@@ -448,7 +453,8 @@ def select(condition: Expr, then: Operand, otherwise: Operand) -> Scalar:
     a, b = convert(then, dtype), convert(otherwise, dtype)
     if isinstance(condition, Const):
         return a if condition.value else b
-    if a.exact is None or b.exact is None or (_in_range(a) and _in_range(b) and (a.is_data or b.is_data)):
+    is_algebra = _is_algebra(a) and _is_algebra(b)
+    if a.exact is None or b.exact is None or (_in_range(a) and _in_range(b) and not is_algebra):
         return typed(build.select(condition, a.expr, b.expr))
     exact = build.select(condition, a.exact, b.exact)
     expr, may_have_wrapped = build.select(condition, a.expr, b.expr), a.may_have_wrapped or b.may_have_wrapped

@@ -12,8 +12,8 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch._dynamo
-from fuzz_torch.programs import generate
-from fuzz_torch.running import REFUSED_BY_TORCH, Case
+from fuzz_torch.programs import MODES, generate
+from fuzz_torch.running import ACCEPTED, REFUSED_BY_TORCH, Case
 from fuzz_torch.statements import KINDS
 
 _PROGRAMS_BETWEEN_COUNTS = 250
@@ -24,6 +24,8 @@ def shrink(source, failure, device):
     lines = source.splitlines(keepends=True)
     first = next(number for number, line in enumerate(lines) if line.startswith("def program")) + 2
     for number in reversed(range(first, len(lines) - 1)):
+        if failure.kind == ACCEPTED and "out.append" in lines[number]:
+            continue  # What nothing needs is not run, and so never raises.
         shorter = "".join(lines[:number] + lines[number + 1 :])
         found = Case(shorter, device).check()
         if found and found.kind == failure.kind and "NameError" not in found.detail:
@@ -40,7 +42,7 @@ def start_worker():
 
 
 def examine(options, name):
-    source = name.read_text() if isinstance(name, Path) else generate(name, options.first)
+    source = name.read_text() if isinstance(name, Path) else generate(name, options.first, options.mode)
     path = options.out / f"{getattr(name, 'stem', name)}.py"
     running = options.out / f"running_{os.getpid()}.py"  # What is left of a crash.
     running.write_text(source)
@@ -60,6 +62,7 @@ def main():
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--first", choices=KINDS, help="a kind of statement that every program starts with")
+    parser.add_argument("--mode", choices=MODES, help="how every program is called")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="stop after this long")
     parser.add_argument("--out", type=Path, default=Path("fuzz-failures"))
     options = parser.parse_args()

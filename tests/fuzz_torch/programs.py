@@ -20,9 +20,9 @@ def _storage(tensor):
 
 
 class _Writer:
-    def __init__(self, rng):
+    def __init__(self, rng, mode):
         self.rng, self.lines, self.returned = rng, [], []
-        mode, n = rng.choices(MODES, _MODE_WEIGHTS)[0], rng.choice([3, 4, 5])
+        mode, n = mode or rng.choices(MODES, _MODE_WEIGHTS)[0], rng.choice([3, 4, 5])
         dynamic = rng.choices([False, True, None], (16, 3, 1))[0]
         later = (n, 3) if dynamic is False else (rng.choice([4, 6, 9]), rng.choice([5, 5, -2, 2**31 + 5]))
         floats = rng.choices(NUMBERS["float"], (12, 1, 1, 1))[0]
@@ -115,11 +115,11 @@ class _Writer:
             self.returned.append(name)
 
 
-def generate(seed, first=None):
+def generate(seed, first=None, mode=None):
     """The source of a program, with its arguments and the way to call it. `first` names a kind."""
     rng = random.Random(seed)
     with warnings.catch_warnings(action="ignore"):
-        writer = _Writer(rng)
+        writer = _Writer(rng, mode)
         kinds = rng.choices(list(KINDS), [WEIGHTS.get(kind, 2) for kind in KINDS], k=rng.randint(3, 8))
         all(map(writer.add, [first or kinds[0], *kinds[1:]]))
     made = [name for name in writer.tensors if name.startswith("v")]

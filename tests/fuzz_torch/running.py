@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch.autograd import forward_ad
 
+ACCEPTED = "accepted what eager mode rejects"
 REFUSED_BY_TORCH = "torch's own tracer refuses it"
 """No failure of ours: the backend `aot_eager` raises as well."""
 _CONTEXTS = {"no_grad": torch.no_grad, "inference": torch.inference_mode, "tangent": forward_ad.dual_level}
@@ -136,7 +137,7 @@ class Case:
             ):
                 continue  # A second derivative may be refused, and eager mode may have overwritten its own.
             if isinstance(want, str):
-                return None if isinstance(got, str) else Failure("accepted what eager mode rejects", want)
+                return None if isinstance(got, str) else Failure(ACCEPTED, want)
             if isinstance(got, str):
                 return Failure("raised", got)
             if key in ("aliases", "versions"):

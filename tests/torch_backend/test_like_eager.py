@@ -70,6 +70,15 @@ def test_a_result_must_be_what_its_fake_says(dynamic):
             runnable(x, how)
 
 
+def test_a_written_input_is_returned_in_its_own_place():
+    def function(followed, plain):
+        followed.mul_(2)
+        return plain * 5, plain.add_(1)
+
+    found = compiled(function)(torch.ones(1, requires_grad=True).clone(), torch.ones(1))
+    assert [each.item() for each in found] == [5, 2]
+
+
 def test_an_input_is_detached_in_place():
     x = torch.ones(2, requires_grad=True) * 2
     with torch.no_grad():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -62,6 +62,15 @@ def _build(program: Program, recordings: Recordings, settings: Settings, paramet
             return executor(program, steps, sizes, settings)
 
 
+def _returns_an_input(module: torch.fx.GraphModule) -> bool:
+    def storages(nodes: Iterable[torch.fx.Node]) -> set[int]:
+        examples = (node.meta.get("example_value") for node in nodes)
+        return {x.untyped_storage()._cdata for x in examples if getattr(x, "layout", None) == torch.strided}
+
+    results = module.graph.output_node().all_input_nodes
+    return not storages(results).isdisjoint(storages(module.graph.find_nodes(op="placeholder")))
+
+
 def _through_autograd(module: torch.fx.GraphModule, example_inputs: Sequence[Any], settings: Settings) -> Any:
     from torch._dynamo.backends.common import aot_autograd
 
@@ -80,8 +89,11 @@ def _through_autograd(module: torch.fx.GraphModule, example_inputs: Sequence[Any
         program = from_fx(graph)
         return _build(program, Recordings.of(program), settings, ())
 
+    # If it keeps a write in the graph, AOTAutograd may return the written input in another result's place.
     backend = aot_autograd(
-        fw_compiler=for_training, inference_compiler=for_inference, keep_inference_input_mutations=True
+        fw_compiler=for_training,
+        inference_compiler=for_inference,
+        keep_inference_input_mutations=not _returns_an_input(module),
     )
     return refusing_second_derivatives(backend(module, example_inputs))
 

@@ -530,6 +530,51 @@ def edge_tiles(w):
     show(w, tile)
 
 
+def short_slices(w):
+    """A tile between slices that end early, at run time or not, and may count from the end."""
+    shape, dtype = w.shape(), w.dtype()
+
+    def cut(size):
+        ends = [size, w.randint(2, size + 1), w.scalar(0, size + 2), f"T.min({w.scalar(0, size)}, {size})"]
+        return w.choice([f"0:{end}" for end in ends] + [f"-{size}:", f"-{size + 1}:-1"])
+
+    def box():
+        return ", ".join(cut(size) if size > 1 else "0" for size in shape)
+
+    sizes = [size + 3 for size in shape]
+    tile, source = w.allocate(shape, dtype, bound=INPUT_BOUND), w.tensor("In", dtype, sizes)
+    if math.prod(shape) > 1:
+        longest = ", ".join(f"0:{w.scalar(0, size + 2)}" if size > 1 else "0" for size in shape)
+        w.write(f"T.copy({source}[{longest}], {tile})")
+        w.write(f"T.copy({tile}, {w.tensor('Out', dtype, [math.prod(w.grid), *sizes])}[{w.block}, {box()}])")
+        w.keep(tile)
+
+
+def own_rows(w):
+    """Tile operations on a row for each thread."""
+    shape = w.threads, w.randint(2, 5)
+    rows, out = (w.allocate(shape, "float32", "shared", 5 * INPUT_BOUND) for _ in range(2))
+    other = f"(tx + {w.choice([1, 33, *w.indices])}) % {w.threads}"
+    w.write(f"T.copy({w.tensor('In', 'float32', shape)}[{other}, :], {rows}[tx, :])")
+    w.write(f"T.fill({out}[tx, :], tx % 3)")
+    forms = ["T.copy({}, {}])", "T.cumsum({}, {}])", "T.atomic_max({1}], {0})", "T.reduce_sum({}, {}1])"]
+    w.write(w.choice(forms).format(f"{rows}[tx, :]", f"{out}[{other}, :"))
+    w.keep(out)
+
+
+def tally(w):
+    """Iterations that update the same elements."""
+    src, bins = operand(w, w.shape(), lambda tile: tile.bound < 64, "int32"), w.choice([1, 3, 8])
+    counts = w.allocate((bins,), "int32", bound=64 * math.prod(src.shape))
+    w.write(f"T.clear({counts})")
+    axes, loop = parallel(w, src.shape, may_stop_short=True)
+    term = f"T.cast({src.at(names(axes))}, 'int32')"
+    slot = f"{counts}[{w.choice(['0', f'i % {bins}', f'{term} % {bins}'])}]"
+    with loop, w.nested(f"if {w.choice(['True', f'{term} > 0'])}:"):
+        w.write(w.choice([f"{slot} += {term}", f"{slot} -= 1", f"{slot} = T.max({slot}, {term})"]))
+    w.keep(counts)
+
+
 WEIGHTS = {
     load: 2,
     elementwise: 7,
@@ -550,6 +595,9 @@ WEIGHTS = {
     serial_walk: 0.7,
     other_width: 0.7,
     leave_early: 0.2,
+    short_slices: 1,
+    own_rows: 0.5,
+    tally: 0.7,
 }
 NESTING = {repeat: 2, branch: 1.5, pipeline: 1.5}
 

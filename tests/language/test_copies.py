@@ -307,6 +307,15 @@ def test_im2col_gathers_patches_with_zero_padding(backend):
     assert_same(run(backend, program, image), expected)
 
 
+def test_im2col_pads_a_tile_that_lies_wholly_above_the_image(backend):
+    @T.prim_func
+    def program(image: T.Tensor((1, 4, 4, 2)), out: T.Tensor((4, 6))):
+        with T.Kernel(1, threads=32):
+            T.im2col(image, out, 0, 0, 3, 1, 1, 1)
+
+    assert_same(run(backend, program, distinct(1, 4, 4, 2)), torch.zeros(4, 6))
+
+
 def test_a_tile_can_be_transposed_in_place(backend):
     @T.prim_func
     def program(a: T.Tensor((12, 12)), out: T.Tensor((12, 12))):

@@ -136,6 +136,7 @@ def accumulates_without_clearing(a):
     T.copy(a, operand)
     for _ in T.Pipelined(4):
         T.gemm(operand, operand, result)  # here
+    T.copy(result, a)
 
 
 def sums_in_parallel(a):

@@ -109,6 +109,42 @@ def test_every_update_in_a_parallel_loop_counts(backend, scope):
     assert_same(run(backend, program, a, 80), expected)
 
 
+def test_every_update_by_a_thread_counts(backend):
+    @T.prim_func
+    def program(a: T.Tensor(32, "int32"), out: T.Tensor((3, 16), "int32")):
+        with T.Kernel(1, threads=32):
+            thread = T.get_thread_binding()
+            T.clear(out)
+            out[0, thread // 2] += a[thread]
+            out[1, a[thread] % 16] += 1
+            if a[thread] % 3 == 0:
+                out[2, 0] += 1
+            out[2, 1] += T.warp_reduce_sum(a[thread])
+
+    a, last = distinct(32, dtype=torch.int32), torch.zeros(16)
+    last[:2] = torch.tensor([(a % 3 == 0).sum(), a.sum()])
+    expected = torch.stack((a.view(16, 2).sum(1), (a % 16).bincount(minlength=16), last))
+    assert_same(run(backend, program, a), expected)
+
+
+def test_every_update_by_a_block_counts(backend):
+    @T.prim_func
+    def program(a: T.Tensor((6, 32)), out: T.Tensor((3, 32))):
+        with T.Kernel(2, 3, threads=32) as (x, y):
+            row, thread = 3 * x + y, T.get_thread_binding()
+            for i in T.Parallel(32):
+                out[0, i] += a[row, i]
+            out[1, thread] += a[row, thread]
+            out[2, x] += a[row, 0]
+            if thread == 7:
+                out[2, 2] -= a[row, thread]
+
+    a, last = distinct(6, 32), torch.zeros(32)
+    last[:3] = torch.tensor([a[:3, 0].sum(), a[3:, 0].sum(), -a[:, 7].sum()])
+    assert program.script().count("atomic") == 4
+    assert_same(run(backend, program, a, Out(torch.zeros(3, 32))), torch.stack((a.sum(0), a.sum(0), last)))
+
+
 def test_updates_that_cannot_meet_stay_plain():
     @T.prim_func
     def program(
@@ -117,13 +153,14 @@ def test_updates_that_cannot_meet_stay_plain():
         with T.Kernel(2) as b:
             for i, j in T.Parallel(8, 8):
                 flat[64 * b + 8 * i + j] += 1
+            for i in T.Parallel(8):
+                a[(8 * b + i) // width, (8 * b + i) % width] += 1
+        with T.Kernel(1):
             for i, j in T.Parallel(8, width):
                 flat[i * width + j] *= 2
             for i, j in T.Parallel(8, 8):
                 if j == picks[i]:
                     flat[i] += a[i, j]
-            for i in T.Parallel(8):
-                a[(8 * b + i) // width, (8 * b + i) % width] += 1
             for i in T.Parallel(8):
                 if i < 4:
                     flat[i] += flat[i + 4]
@@ -173,8 +210,8 @@ def stores_partial_sums(a, tile, thread):
     a[1, 0] = total  # here
 
 
-def adds_on_every_thread(a, tile, thread):
-    a[1, thread // 2] += a[0, thread]  # here
+def stores_in_pairs(a, tile, thread):
+    a[1, thread // 2] = a[0, thread]  # here
 
 
 def multiplies_in_parallel(a, tile, thread):
@@ -221,7 +258,7 @@ def keeps_the_last(a, tile, thread):
         (uses_an_own_value_in_a_loop, "differs between threads"),
         (carries_a_sum_between_iterations, "an earlier iteration"),
         (stores_partial_sums, "values of their own to one element of a"),
-        (adds_on_every_thread, "values of their own to one element of a"),
+        (stores_in_pairs, "values of their own to one element of a"),
         (multiplies_in_parallel, "others change as well"),
         (searches_in_parallel, "others change as well"),
         (reads_a_running_total, "others change as well"),

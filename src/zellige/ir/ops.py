@@ -23,7 +23,7 @@ SCALAR: dict[str, str] = {
     "ieee_mul": "A float mul that is rounded on its own.",
     "fma": "a * b + c with one rounding.",
     "div": "Float division, correctly rounded unless fast maths is on or `attr` is 'quick' (T.quick_div).",
-    "floordiv": "Integer division as in Python. Dividing by zero gives any value but never traps.",
+    "floordiv": "Integer division as in Python. Dividing by zero gives 0, as does the remainder.",
     "floormod": "The remainder of floordiv.",
     "truncdiv": "Integer division as in C; zero as for floordiv.",
     "truncmod": "The remainder of truncdiv; on floats, C's fmod.",
@@ -101,8 +101,9 @@ CALLS: dict[str, CallSpec] = {
         "tile",
         "(dst, src), both on chip. Folds src along its axis attrs['axis'] with attrs['op'] (add, min, max, "
         "min_nan, max_nan, bit_and, bit_or, bit_xor), in any order; the other axes pair with dst's as in a "
-        "copy. Each element is first made absolute if attrs['abs'], then cast to dst's dtype, or to float32 "
-        "if that is a narrow float, which is then rounded once. Unless attrs['clear'], the old dst joins in.",
+        "copy. Each element is first made absolute, without wrapping, if attrs['abs'], then cast to dst's "
+        "dtype, or to float32 if that is a narrow float, which is then rounded once. Unless "
+        "attrs['clear'], the old dst joins in.",
         reads=(0, 1),
         writes=(0,),
     ),

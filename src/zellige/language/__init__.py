@@ -38,7 +38,14 @@ from zellige.language.foreign import (
 )
 from zellige.language.foreign import load_read_only as _load_read_only
 from zellige.language.grid_barriers import sync_grid
-from zellige.language.hints import annotate_min_blocks_per_sm, annotate_safe_value, use_swizzle
+from zellige.language.hints import (
+    annotate_compile_flags,
+    annotate_min_blocks_per_sm,
+    annotate_pass_configs,
+    annotate_safe_value,
+    func_attr,
+    use_swizzle,
+)
 from zellige.language.hints import ignored_hint as _ignored_hint
 from zellige.language.hopper import (
     alloc_barrier,
@@ -333,9 +340,6 @@ annotate_producer_reg_dealloc = _ignored_hint
 annotate_consumer_reg_alloc = _ignored_hint
 annotate_l2_hit_ratio = _ignored_hint
 annotate_restrict_buffers = _ignored_hint
-annotate_pass_configs = _ignored_hint
-annotate_compile_flags = _ignored_hint
-func_attr = _ignored_hint
 fence_proxy_async = _ignored_hint
 wait_wgmma = _ignored_hint
 tma_store_arrive = _ignored_hint

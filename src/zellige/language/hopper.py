@@ -30,7 +30,9 @@ class _Mbarrier:
         self.barriers, self.position = barriers, position
 
     def __getitem__(self, position: Integer) -> _Mbarrier:
-        arrays.check_fits(self.barriers.arrivals, (values.to_index(position),))
+        arrivals = self.barriers.arrivals
+        position = arrays.slice_axis(position, arrivals.size, "an array of mbarriers").start
+        arrays.check_fits(arrivals, (values.to_index(position),))
         return _Mbarrier(self.barriers, position)
 
 

@@ -101,7 +101,7 @@ class Kernel:
         body = loose_fragments.clip_loops(loose_fragments.grow_fragments(body, as_declared))
         body = loose_fragments.localise_fragments(body, launch.thread, as_declared)
         body = ownership.obey_layouts(races.settle_races(body), launch)
-        thread_values.refuse_dependence_on_threads(body, launch.thread)
+        body = races.share_between_blocks(thread_values.settle_stores(body, launch.thread), launch)
         if launch.reducers:
             body = reducers.expand_updates(walk.remove_dead_lets(body), launch.reducers)
         now.emit(*_host_checks(body, launch))

@@ -1,4 +1,4 @@
-"""Iterations of one `T.Parallel` that meet at an element.
+"""Iterations of one `T.Parallel`, or blocks, that meet at an element.
 
 Updates that may come in any order, such as `total[0] += x[i]` or `counts[x[i]] += 1`, become atomic, so
 each counts. Any other meeting whose outcome depends on the order is refused, where there is a witness of it.
@@ -6,7 +6,7 @@ each counts. Any other meeting whose outcome depends on the order is refused, wh
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple, NoReturn
 
@@ -16,6 +16,7 @@ from zellige.ir import (
     Call,
     Const,
     Expr,
+    If,
     Load,
     Op,
     Parallel,
@@ -28,6 +29,7 @@ from zellige.ir import (
     walk,
 )
 from zellige.ir.sampling import Counter, Definitions, Path, Points
+from zellige.language.tracer import Launch
 
 _IDEMPOTENT = ("min", "max", "bit_and", "bit_or")
 _GUESSES = 3, 1_000_003
@@ -65,6 +67,49 @@ def settle_races(body: Block) -> Block:
     return walk.rewrite_statements(
         body, lambda stmt: (_Loop(stmt, definitions).settled(),) if isinstance(stmt, Parallel) else None
     )
+
+
+def as_atomic(store: Store) -> Call | None:
+    update = self_update(store)
+    if update is None or store.buffer.dtype.bits < 8:
+        return None
+    element = build.region(store.buffer, store.indices)
+    return Call("atomic", (element, update[1]), {"op": update[0]}, span=store.span)
+
+
+def share_between_blocks(body: Block, launch: Launch) -> Block:
+    """Make an update of a tensor atomic if several blocks make it to one element."""
+    definitions, thread = Definitions(body), launch.thread
+    everything, blocks = list(walk.statements(body)), {var for var in launch.blocks if var.hi}
+    lanes = {var for loop in everything if isinstance(loop, Parallel) for var in loop.vars}
+    results = {var for call in everything if isinstance(call, Call) for var in call.results}
+    atomics: dict[Stmt, Stmt] = {}
+    for store, path in sampling.paths(body) if blocks else ():
+        if not (isinstance(store, Store) and store.buffer.scope == "global" and (call := as_atomic(store))):
+            continue
+        around = [step.extent if isinstance(step, Counter) else step for step in path]
+        deciding = definitions.inputs([*store.indices, *around])
+        # What a block keeps on chip, or gets from an atomic, may tell it from the others.
+        is_kept = any(b.scope != "global" for e in definitions.behind(store.indices) for b in e.buffers)
+        if blocks <= deciding or is_kept or results & definitions.inputs(store.indices):
+            continue
+        conditions = [part for step in path if isinstance(step, Expr) for part in build.conjuncts(step)]
+        in_parallel = any(isinstance(step, Counter) and step.var in lanes for step in path)
+        is_spread = any(arith.stride_along(index, thread) for index in store.indices)
+        if in_parallel or is_spread or _picks_one_thread(conditions, thread):
+            atomics[store] = call
+        elif deciding.isdisjoint((thread, sampling.UNKNOWN)):
+            atomics[store] = If(build.compare("eq", thread, 0), (call,), span=store.span)
+    return _replaced(body, atomics) if atomics else body
+
+
+def _picks_one_thread(conditions: list[Expr], thread: Var) -> bool:
+    own = build.all_of(test for test in conditions if test.vars == {thread} and not test.buffers)
+    return not thread.hi or (own != build.TRUE and sum(sampling.tabulated(own, thread)) == 1)
+
+
+def _replaced(block: Block, new: Mapping[Stmt, Stmt]) -> Block:
+    return tuple(new.get(s) or walk.map_blocks(s, lambda inner: _replaced(inner, new)) for s in block)
 
 
 class _Touch(NamedTuple):
@@ -105,11 +150,7 @@ class _Loop:
                     continue
                 if all(self._passes_on(write, other, guess) for guess in _GUESSES):
                     self._refuse(other, f"reads an element of {buffer.name} that another one writes")
-
-        def visit(block: Block) -> Block:
-            return tuple(atomics.get(stmt) or walk.map_blocks(stmt, visit) for stmt in block)
-
-        return replace(self.loop, body=visit(self.loop.body)) if atomics else self.loop
+        return replace(self.loop, body=_replaced(self.loop.body, atomics)) if atomics else self.loop
 
     def _refuse(self, touch: _Touch, problem: str) -> NoReturn:
         raise ProgramError(
@@ -131,13 +172,10 @@ class _Loop:
         differs = any(self._meet(write, guess, [store.value]) is not False for guess in _GUESSES)
         if update and update[0] in _IDEMPOTENT and not differs and len(write.path) == len(self.loop.vars):
             return {}
-        if update and store.buffer.dtype.bits >= 8:
-            reads = [
-                t for t in reads if not (isinstance(t.access.stmt, Store) and self._updates(t, update[0]))
-            ]
+        if update and (atomic := as_atomic(store)):
+            reads = [t for t in reads if not self._updates(t, update[0])]
             if not reads:
-                element = build.region(store.buffer, store.indices)
-                return {store: Call("atomic", (element, update[1]), {"op": update[0]}, span=store.span)}
+                return {store: atomic}
         early = [read for read in reads if update or read.order <= write.order]
         if is_certain and early:
             self._refuse(early[0], f"reads an element of {store.buffer.name} that others change as well")
@@ -148,8 +186,9 @@ class _Loop:
 
     def _updates(self, touch: _Touch, op: str) -> bool:
         store = touch.access.stmt
-        assert isinstance(store, Store)
-        return store.buffer is touch.access.buffer and (self_update(store) or ("",))[0] == op
+        if not isinstance(store, Store) or store.buffer is not touch.access.buffer:
+            return False
+        return (self_update(store) or ("",))[0] == op
 
     def _varies(self, expr: Expr) -> bool:
         """Whether it may differ between iterations."""

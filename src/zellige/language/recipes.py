@@ -39,7 +39,8 @@ def im2col(
         y = pixel // columns % rows * stride + tap // channels // kernel * dilation - pad
         x = pixel % columns * stride + tap // channels % kernel * dilation - pad
         image = maths.if_then_else(tap < kernel * kernel * channels, pixel // (rows * columns), -1)
-        col[i, j] = img[image, y, x, tap % channels]
+        # A subscript would count the padding from the end.
+        col[i, j] = values.from_expr(img.load(tuple(map(values.to_index, (image, y, x, tap % channels)))))
 
 
 def dp4a(A: Tile, B: Tile, C: Tile) -> None:

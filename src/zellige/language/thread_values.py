@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, NoReturn
 
 from zellige import dtypes
-from zellige.errors import ProgramError
+from zellige.errors import ProgramError, Span
 from zellige.ir import (
     Block,
     Buffer,
@@ -293,8 +293,8 @@ def settle_operations(body: Block, launch: tracer.Launch) -> Block:
             return _traced_alone(stmt)
         if is_own and is_sure:
             _refuse_operands(stmt, "is the work of a whole block, but its operands differ between threads")
-        launch.hints["automatic_barriers"] = True
-        return *(check for expr in differing for check in _agreement(expr, stmt)), *for_block
+        message = f"{stmt.what} is the work of a whole block, but its operands differ between threads"
+        return *(check for expr in differing for check in _agreement(expr, message, stmt.span)), *for_block
 
     return kernel.rewrite(body, kernel.everyone, rule)
 
@@ -315,13 +315,13 @@ def _traced_alone(operation: _Operation) -> Block:
     return walk.rewrite_statements(now.close(scope), lambda stmt: (replace(stmt, span=operation.span),))
 
 
-def _agreement(value: Expr, operation: _Operation) -> Block:
+def _agreement(value: Expr, message: str, span: Span | None) -> Block:
     """Stop the kernel unless all the threads that get here have the same `value`."""
     if value.dtype.is_float:
         value = build.reinterpret(build.cast(value, dtypes.float64), dtypes.int64)
-    value, span = build.cast(value, dtypes.int64), operation.span
+    tracer.open_launch("a check").hints["automatic_barriers"] = True
+    value = build.cast(value, dtypes.int64)
     slot = build.load(build.buffer("agreed", dtypes.int64, (1,), "shared", span=span), 0)
-    message = f"{operation.what} is the work of a whole block, but its operands differ between threads"
     return (
         Call("atomic", (build.region(slot.buffer, slot.indices), value), {"op": "exchange"}, span=span),
         Call("assert", (build.compare("eq", slot, value),), {"message": message}, span=span),
@@ -339,18 +339,18 @@ def _on_every_thread(loop: Parallel) -> Block | None:
     return None
 
 
-def refuse_dependence_on_threads(body: Block, thread: Var) -> None:
-    """Refuse what depends on which thread runs an iteration, or on which of several stores last."""
+def settle_stores(body: Block, thread: Var) -> Block:
+    """Count the updates of all threads, and refuse what depends on which thread does the work, or is last."""
     kernel = _Kernel(body, thread)
 
     def rule(stmt: Stmt, group: Threads) -> Block | None:
         if len(group) > 1 and isinstance(stmt, Parallel):
             _check_loop(stmt, kernel.flow(group))
         elif len(group) > 1 and isinstance(stmt, Store) and stmt.buffer.scope != "local":
-            _check_store(stmt, kernel.flow(group))
+            return _settled_store(stmt, kernel.flow(group))
         return (stmt,) if isinstance(stmt, Parallel) else None
 
-    kernel.rewrite(body, kernel.everyone, rule)
+    return kernel.rewrite(body, kernel.everyone, rule)
 
 
 def _effects(loop: Parallel) -> Iterator[tuple[Stmt, Buffer, tuple[Expr, ...]]]:
@@ -382,23 +382,28 @@ def _check_loop(loop: Parallel, flow: _Flow) -> None:
             )
 
 
-def _check_store(store: Store, flow: _Flow) -> None:
-    kernel, place = flow.kernel, flow.place(store)
-    if place.choice or place.is_thinned:
-        return
-    update = races.self_update(store)
-    value = update[1] if update else store.value
-    kind = flow.kind([value], place.locals)
-    if kind != _Kind.OWN and not (kind and update and update[0] == "add"):
-        return
-    if flow.kind(store.indices, place.locals):
-        behind = kernel.definitions.behind(store.indices)
-        is_loaded = any(flow.kind([load], place.locals) for load in walk.loads(*behind))
-        if is_loaded or flow.kind(store.indices, place.locals) != _Kind.OWN:
-            return
-        where = kernel.leaves(store.indices)
-        if kernel.count(where, flow.group) == kernel.count([*where, *kernel.leaves([value])], flow.group):
-            return
+def _settled_store(store: Store, flow: _Flow) -> Block | None:
+    kernel, place, atomic = flow.kernel, flow.place(store), races.as_atomic(store)
+    value = atomic.scalar(1) if atomic else store.value
+    what, where = flow.kind([value], place.locals), flow.kind(store.indices, place.locals)
+    loads = walk.loads(*kernel.definitions.behind(store.indices))
+    if any(flow.kind([load], place.locals) for load in loads) or where > _Kind.OWN:
+        # A variable that a thread keeps is taken for a place of its own, and a table for a scatter.
+        is_scatter = any(load.buffer.scope != "local" and flow.kind([load], place.locals) for load in loads)
+        has_own_axis = any(arith.stride_along(index, kernel.thread) for index in store.indices)
+        return (atomic,) if atomic and is_scatter and not has_own_axis else None
+    if where:
+        places = kernel.leaves(store.indices)
+        if kernel.count(places, flow.group) == kernel.count([*places, *kernel.leaves([value])], flow.group):
+            return None
+    is_sure = not place.choice and not place.is_thinned
+    if atomic and (what == _Kind.OWN or (place.choice and not where)):
+        return (atomic,)
+    if atomic and what and not where:
+        message = f"threads update one element of {store.buffer.name} with different values; use an atomic"
+        return *_agreement(value, message, store.span), store
+    if what != _Kind.OWN or not is_sure:
+        return None
     raise ProgramError(
         f"several threads store values of their own to one element of {store.buffer.name}",
         store.span,

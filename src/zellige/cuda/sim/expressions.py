@@ -15,10 +15,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from zellige.cuda.sim.groups import Group, varies
-from zellige.dtypes import index
+from zellige.dtypes import index, wrap
 from zellige.interpreter import scalars
 from zellige.interpreter.scalars import Array
-from zellige.ir import Const, Expr, Load, Op, Sum, Var, walk
+from zellige.ir import Const, Expr, Load, Op, Sum, Var, build, walk
 
 Evaluate = Callable[[Group], Array]
 
@@ -193,6 +193,12 @@ class Expressions:
         return evaluate
 
     def _node(self, expr: Expr, visit: Callable[[Expr], Evaluate]) -> Evaluate:
+        compute = self._unwrapped(expr, visit)
+        if expr.dtype != index or build.fits(expr, index):
+            return compute
+        return lambda group: value if varies(value := compute(group)) else wrap(int(value), index)
+
+    def _unwrapped(self, expr: Expr, visit: Callable[[Expr], Evaluate]) -> Evaluate:
         match expr:
             case Const():
                 value = expr.value if expr.dtype == index else scalars.constant(expr)

@@ -5,6 +5,7 @@ import os
 import sys
 import types
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -123,6 +124,11 @@ WAYS = {
     "shape": (lambda: ARRAY.shape[0], set_global("ARRAY", np.zeros(2))),
     "tensor": (lambda: TENSOR.item(), lambda patch: TENSOR.data.add_(1)),
     "environment": (lambda: int(os.environ.get("A_SCALE", 2)), lambda patch: patch.setenv("A_SCALE", "3")),
+    "installed module": (lambda: ml_dtypes.a_scale, lambda patch: patch.setattr(ml_dtypes, "a_scale", 3)),
+    "torch's setting": (
+        lambda: int(torch.backends.cuda.matmul.allow_tf32),
+        lambda patch: patch.setattr(torch.backends.cuda.matmul, "allow_tf32", True),
+    ),
     "getenv": (lambda: int(os.getenv("A_SCALE", 2)), lambda patch: patch.setenv("A_SCALE", "3")),
 }
 
@@ -130,6 +136,7 @@ WAYS = {
 @pytest.mark.parametrize("way", WAYS)
 def test_a_call_sees_what_has_changed(way, monkeypatch):
     read, change = WAYS[way]
+    monkeypatch.setattr(ml_dtypes, "a_scale", 2, raising=False)
 
     @zellige.jit(target="interpreter")
     def eager(x: T.Tensor((1,))):

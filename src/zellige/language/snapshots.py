@@ -4,8 +4,8 @@ A trace bakes in what Python held at that moment. So a `@jit` function compares 
 reuses a kernel, and a run-time loop or branch compares one to learn that its body changed something.
 
 The walk starts from functions and values. It follows closures, containers and the user's functions and
-classes, and only those globals and attributes that the code it has met names. Libraries are opaque,
-but for the environment and the generators of random numbers.
+classes, and only those globals and attributes that the code it has met names. The code of libraries
+is opaque, but the environment, some of torch's settings and the generators of random numbers are watched.
 """
 
 from __future__ import annotations
@@ -48,6 +48,14 @@ _WRAPPED = {
     types.BuiltinMethodType: ("__self__",),
     types.MethodWrapperType: ("__self__",),
 }
+_TORCH_SETTINGS = {
+    "get_default_dtype": operator.methodcaller("get_default_dtype"),
+    "get_float32_matmul_precision": operator.methodcaller("get_float32_matmul_precision"),
+    "are_deterministic_algorithms_enabled": operator.methodcaller("are_deterministic_algorithms_enabled"),
+    "allow_tf32": operator.attrgetter("backends.cuda.matmul.fp32_precision"),
+}
+_WITHOUT_VARIABLES = ("python", "zellige", "torch", "numpy")
+"""No program sets the attributes of their modules, so no call should pay for watching them."""
 _MOST_COMPARED_ELEMENTS = 4096
 _MOST_KEYS_WATCHED_APART = 16
 
@@ -59,6 +67,12 @@ def package_of(file: str) -> str | None:
         return None if file == _SETTINGS else "zellige"
     installed = re.search(r"(?:site|dist)-packages[/\\](\w+)", file)
     return installed[1] if installed else "python" if file.startswith(_STANDARD) else None
+
+
+def _package(module: Any) -> str | None:
+    if getattr(module, "__name__", None) in sys.builtin_module_names:
+        return "python"
+    return package_of(getattr(module, "__dict__", {}).get("__file__") or "")
 
 
 def is_ours(file: str) -> bool:
@@ -184,15 +198,15 @@ class Snapshot:
             # Code that was met later may name attributes of objects that were met earlier.
             for namespace in self._namespaces:
                 self._named_attributes(*namespace)
+        if id(torch := sys.modules.get("torch")) in self._seen:
+            self._torch_settings(torch)
         del self._seen, self._namespaces
 
     def changed(self) -> list[Slot]:
         return [slot for slot in self.slots if slot.has_changed]
 
     def _follows(self, module: Any) -> bool:
-        if getattr(module, "__name__", None) in sys.builtin_module_names:
-            return False
-        return package_of(getattr(module, "__dict__", {}).get("__file__") or "") in self._followed
+        return _package(module) in self._followed
 
     def _watch(self, label: str, owner: Any, key: Any, read: Callable[[], Any], write: Any = None) -> Any:
         self.slots.append(Slot(read, old := read(), label, (id(owner), key), write))
@@ -209,8 +223,8 @@ class Snapshot:
 
     def _item(self, label: str, owner: Any, items: Any, name: str, is_used: bool) -> None:
         value = items.get(name)
-        if isinstance(value, types.ModuleType) and not self._follows(value):
-            self._pending.append((label, value))  # No call should pay for watching `T`.
+        if isinstance(value, types.ModuleType) and _package(value) in _WITHOUT_VARIABLES:
+            self._pending.append((label, value))
             return
         write = functools.partial(_set_attribute if isinstance(owner, type) else _set_item, owner, name)
         self._variable(label, owner, name, is_used, functools.partial(items.get, name, ABSENT), write)
@@ -288,12 +302,17 @@ class Snapshot:
                 self._field(name, cell, "cell_contents")
 
     def _module(self, label: str, module: types.ModuleType) -> None:
-        if self._follows(module):
+        if _package(module) not in _WITHOUT_VARIABLES:
             self._namespaces.append((label, vars(module), vars(module), True))
         elif module.__name__.startswith(("os", "random", "numpy", "torch", "zellige.kernels")):
             self._namespaces.append((label, module, vars(module), False))
-        if module.__name__ == "torch" and any("rand" in name for name in self._attributes):
-            self._pending.append(("torch's random numbers", module.default_generator))
+
+    def _torch_settings(self, torch: Any) -> None:
+        for name, read in _TORCH_SETTINGS.items():
+            if name in self._attributes:
+                self._watch(f"torch's {name}", torch, name, functools.partial(read, torch))
+        if any(name.startswith("rand") for name in self._attributes):
+            self._visit("torch's random numbers", torch.default_generator)
 
     def _collection(self, label: str, value: Any) -> None:
         if isinstance(value, tuple | frozenset):

@@ -44,11 +44,15 @@ class Specialisations:
 
     def run(self, args: tuple[Any, ...], build: Callable[..., JITKernel], *details: Any) -> Any:
         """Call the kernel that takes `args`; `build(*details)` makes it if there is none."""
-        shapes = tuple([getattr(arg, "shape", None) for arg in args])
-        try:
-            guess = self._by_shapes.get(shapes)
-        except TypeError:
-            return self.find(args, lambda: build(*details))(*args)
+        if len(self._kernels) == 1:
+            shapes: Hashable = None
+            guess: JITKernel | None = self._kernels[0]
+        else:
+            shapes = tuple([getattr(arg, "shape", None) for arg in args])
+            try:
+                guess = self._by_shapes.get(shapes)
+            except TypeError:
+                return self.find(args, lambda: build(*details))(*args)
         if guess is not None:
             try:
                 return guess(*args)

@@ -249,22 +249,21 @@ class Frame(Names):
         return (), result
 
     def _merge(self, condition: Expr, then: tuple[Block, Operand], otherwise: tuple[Block, Operand]) -> Value:
-        dtype = scalars.common_dtype(then[1], otherwise[1])
+        chosen = scalars.select(condition, then[1], otherwise[1])
+        dtype = chosen.dtype
         if then[0] or otherwise[0]:
-            cell, span = arrays.new_cell("chosen", dtype, None), self.tracer.span()
-            arms = [
-                (
-                    *block,
-                    Store(
-                        cell.element.array.buffer, (arith.ZERO,), scalars.convert(x, dtype).expr, span=span
-                    ),
-                )
-                for block, x in (then, otherwise)
-            ]
+            cells = [arrays.new_cell("chosen", form.dtype, None) for form in (chosen, chosen.wide) if form]
+            span = self.tracer.span()
+
+            def stores(x: Operand) -> Iterator[Store]:
+                for buffer in (cell.element.array.buffer for cell in cells):
+                    yield Store(buffer, (arith.ZERO,), scalars.convert(x, buffer.dtype).expr, span=span)
+
+            arms = [(*block, *stores(x)) for block, x in (then, otherwise)]
             self.tracer.emit(If(condition, *arms, span=span))
-            return cell.read()
+            return Value(cells[0].scalar._replace(wide=cells[1].scalar if chosen.wide else None))
         if dtype == bool_ and otherwise[1] is False:
             return values.from_expr(build.all_of((condition, scalars.truth(then[1]))))
         if dtype == bool_ and then[1] is True:
             return values.from_expr(build.any_of((condition, scalars.truth(otherwise[1]))))
-        return Value(scalars.select(condition, then[1], otherwise[1]))
+        return Value(chosen)

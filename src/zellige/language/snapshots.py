@@ -205,6 +205,10 @@ class Snapshot:
     def changed(self) -> list[Slot]:
         return [slot for slot in self.slots if slot.has_changed]
 
+    def _meet(self, label: str, value: Any) -> None:
+        if type(value) not in _ATOMS and id(value) not in self._seen:
+            self._pending.append((label, value))
+
     def _follows(self, module: Any) -> bool:
         return _package(module) in self._followed
 
@@ -224,7 +228,7 @@ class Snapshot:
     def _item(self, label: str, owner: Any, items: Any, name: str, is_used: bool) -> None:
         value = items.get(name)
         if isinstance(value, types.ModuleType) and _package(value) in _WITHOUT_VARIABLES:
-            self._pending.append((label, value))
+            self._meet(label, value)
             return
         write = functools.partial(_set_attribute if isinstance(owner, type) else _set_item, owner, name)
         self._variable(label, owner, name, is_used, functools.partial(items.get, name, ABSENT), write)
@@ -249,8 +253,7 @@ class Snapshot:
         names = list(items) if self._takes_all and is_watched else items.keys() & self._attributes.keys()
         for name in names:
             if not is_watched:
-                if id(items[name]) not in self._seen and type(items[name]) not in _ATOMS:
-                    self._pending.append((f"{label}.{name}", items[name]))
+                self._meet(f"{label}.{name}", items[name])
             elif not name.startswith("__"):
                 is_used = self._takes_all or self._attributes[name]
                 if isinstance(items[name], types.MemberDescriptorType) and not isinstance(owner, type):

@@ -218,3 +218,14 @@ def test_a_python_integer_keeps_its_sign_and_its_bits(backend):
 def test_a_python_integer_with_two_readings_is_refused(mistake, message):
     with refused(DTypeError, message):
         trace("mistaken", {"i": T.int32, "u": T.uint32, "w": T.uint64}, mistake)
+
+
+def test_a_wide_store_stays_in_its_slice_and_lanes_count_from_the_end(backend):
+    @T.prim_func
+    def program(x: T.Tensor(4, "uint32"), out: T.Tensor(6, "uint32")):
+        with T.Kernel(1, threads=1):
+            words = T.ldg128(x[0:4])
+            T.stg128(out[0:3], words)
+            out[5] = words[-2]
+
+    assert_same(run(backend, program, torch.tensor([1, 2, 3, 4], dtype=torch.uint32)), [1, 2, 3, 77, 77, 3])

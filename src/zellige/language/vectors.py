@@ -161,11 +161,12 @@ def reinterpret(given: Any, spelling: Any) -> Any:
 def extract_lane(vector: Vector, lane: Integer) -> Value:
     """One scalar of a vector."""
     lanes, position = _lanes_of(vector), values.to_index(lane, "a lane")
+    position = arrays.from_the_end(position, arith.lift(len(lanes)))
     if position.hi < 0 or position.lo >= len(lanes):
-        raise ShapeError(f"{vector!r} has no lane {position}")
+        raise ShapeError(f"{vector!r} has no lane {lane!r}")
     chosen = lanes[-1]
     for number, other in enumerate(lanes[:-1]):
-        chosen = maths.if_then_else(lane == number, other, chosen)
+        chosen = maths.if_then_else(values.from_index(position) == number, other, chosen)
     return chosen
 
 
@@ -203,7 +204,8 @@ def _move_bits(place: Tile, words: Array, is_load: bool, condition: Any, what: s
     if buffer.scope == "fragment" or words.buffer.size_bytes % buffer.dtype.bytes:
         raise DTypeError(f"{what} cannot move this buffer's elements", notes=[arrays.describe(buffer)])
     count = words.buffer.size_bytes * 8 // buffer.dtype.bits
-    if buffer.strides == arith.dense_strides(buffer.shape) and not box.array.placement:
+    is_cut = isinstance(place, Slice) or box.array.windows
+    if buffer.strides == arith.dense_strides(buffer.shape) and not (box.array.placement or is_cut):
         flat = arrays.alias(buffer, buffer.dtype, (arith.product(buffer.shape),))
         place = flat[values.from_index(arith.dot(box.starts, buffer.strides))]
     far = boxes.run_from(place, count, what)

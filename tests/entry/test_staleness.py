@@ -127,14 +127,15 @@ WAYS = {
     "installed module": (lambda: ml_dtypes.a_scale, lambda patch: patch.setattr(ml_dtypes, "a_scale", 3)),
     "torch's setting": (
         lambda: int(torch.backends.cuda.matmul.allow_tf32),
-        lambda patch: patch.setattr(torch.backends.cuda.matmul, "allow_tf32", True),
+        lambda patch: torch.set_float32_matmul_precision("high"),
     ),
     "getenv": (lambda: int(os.getenv("A_SCALE", 2)), lambda patch: patch.setenv("A_SCALE", "3")),
 }
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_a_call_sees_what_has_changed(way, monkeypatch):
+def test_a_call_sees_what_has_changed(way, monkeypatch, request):
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
     read, change = WAYS[way]
     monkeypatch.setattr(ml_dtypes, "a_scale", 2, raising=False)
 

@@ -62,11 +62,11 @@ def func_attr(attrs: Mapping[str, Any]) -> None:
 
 def _checked_attribute(key: str, value: Any) -> Any:
     if key == "tilelang_compile_flags":
-        return (value,) if isinstance(value, str) else tuple(value)
+        return (value,) if isinstance(value, str) else tuple(value or ())
     if key == "tilelang_pass_configs":
-        if not isinstance(value, Mapping):
+        if not isinstance(value, Mapping | None):
             raise ProgramError(f"pass configs are a dict, got {type(value).__name__}")
-        return dict(value)
+        return dict(value or {})
     if key in _UNMODELLED_ATTRIBUTES:
         raise UnsupportedError(f"the attribute {key!r} is not supported", hint=_UNMODELLED_ATTRIBUTES[key])
     return value

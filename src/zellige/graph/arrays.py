@@ -51,9 +51,12 @@ def to_torch(array: np.ndarray) -> Any:
     dtype = dtypes.parse(array.dtype)
     if not array.flags.c_contiguous or not array.dtype.isnative:
         array = np.array(array, dtype.as_numpy(), order="C")
+    bits = array.view(dtypes.unsigned(dtype.bits).as_numpy())
+    if array.flags.writeable:
+        return torch.from_numpy(bits).view(dtype.as_torch())
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-        return torch.from_numpy(array.view(dtypes.unsigned(dtype.bits).as_numpy())).view(dtype.as_torch())
+        return torch.from_numpy(bits).view(dtype.as_torch())
 
 
 class NDArray:

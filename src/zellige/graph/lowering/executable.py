@@ -47,6 +47,7 @@ from zellige.graph.ops.registry import op_name
 from zellige.graph.rewrite.driver import normalised
 
 _MOST_REMEMBERED_SHAPES = 256
+_ONLY_TENSORS = frozenset({torch.Tensor})
 
 Rules = Callable[[Function], Function]
 
@@ -65,12 +66,14 @@ def _signature(value: Any) -> Any:
     return (value.shape, value.dtype) if is_array(value) else (type(value), value)
 
 
-def _arrays_in(values: Sequence[Any]) -> Iterator[Any]:
+def _arrays_in(values: Sequence[Any]) -> list[Any]:
+    found = []
     for value in values:
-        if type(value) is tuple or type(value) is list:
-            yield from _arrays_in(value)
-        elif is_array(value):
-            yield value
+        if type(value) is torch.Tensor or is_array(value):
+            found.append(value)
+        elif type(value) is tuple or type(value) is list:
+            found += _arrays_in(value)
+    return found
 
 
 class _Version(NamedTuple):
@@ -154,7 +157,7 @@ class Segment:
         values = [environment[var] for var in self.inputs]
         sizes = {symbol: environment[symbol] for symbol in self.symbols}
         version, launches = self.prepare(sizes, values, runner.placement)
-        tensors = iter(launches(list(_arrays_in(values))))
+        tensors = iter(launches(_arrays_in(values)))
         for var, result in zip(self.outputs, version.source.results, strict=True):
             environment[var] = runner.assemble(result, tensors, environment)
         for symbol, dim in version.source.symbols.items():
@@ -205,19 +208,18 @@ class _Runner(Interpreter):
         """The value of a segment's output, which takes its tensors in order."""
         if isinstance(result, Tuple):
             return tuple([self.assemble(field, tensors, environment) for field in result.fields])
-        return next(tensors) if isinstance(result, Var | Constant) else self.value(result, environment)
+        return next(tensors) if isinstance(result, (Var, Constant)) else self.value(result, environment)
 
     def enter(self, function: Function, args: Sequence[Any], environment: Environment) -> None:
-        if environment or not all(type(arg) is torch.Tensor for arg in args):
+        if environment or not _ONLY_TENSORS.issuperset(map(type, args)):
             super().enter(function, args, environment)
             return
         key = function, _signature(args)
-        if key not in self._entries:
+        if (sizes := self._entries.get(key)) is None:
             super().enter(function, args, environment)
-            remember(
-                self._entries, key, {s: size for s, size in environment.items() if isinstance(s, Symbol)}
-            )
-        environment.update(self._entries.get(key, ()))
+            sizes = {symbol: size for symbol, size in environment.items() if isinstance(symbol, Symbol)}
+            remember(self._entries, key, sizes)
+        environment.update(sizes)
         environment.update(zip(function.params, args, strict=True))
 
     def sequence(self, sequence: SeqExpr, environment: Environment) -> Any:
@@ -227,7 +229,7 @@ class _Runner(Interpreter):
                 step.run(self, environment)
             else:
                 self.binding(step, environment)
-        return self.value(result, environment)
+        return environment[result] if type(result) is Var else self.value(result, environment)
 
 
 class Executable:
@@ -313,7 +315,7 @@ class Executable:
 
     def _runner(self, device: torch.device | None) -> _Runner:
         key = device, targets.ambient.get()
-        if key not in self._runners:
+        if (runner := self._runners.get(key)) is None:
             if device is None:
                 found = targets.default_device(self._target)
                 device = torch.device("cuda", found.ordinal) if found.type == "cuda" else torch.device("cpu")
@@ -328,8 +330,8 @@ class Executable:
                 for r in self._runners.values()
                 if (r.placement.target, r.placement.device) == (target, device)
             )
-            self._runners[key] = next(same, None) or _Runner(self, Placement(target, device))
-        return self._runners[key]
+            runner = self._runners[key] = next(same, None) or _Runner(self, Placement(target, device))
+        return runner
 
     def _function(self, name: str) -> arguments.Run:
         if not isinstance(self.module[name], Function):

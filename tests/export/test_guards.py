@@ -5,7 +5,7 @@ import torch
 from torch.export import Dim
 
 from zellige import export, graph
-from zellige.errors import ArgumentError
+from zellige.errors import ArgumentError, ExecutionError
 
 
 class Model(torch.nn.Module):
@@ -84,3 +84,23 @@ def test_an_integer_input_is_guarded_or_else_no_parameter():
     for run in (free, fixed):
         with pytest.raises(ArgumentError):
             run(x, 2)
+
+
+def test_what_torch_checks_while_it_runs_is_checked(tmp_path):
+    class Asserts(torch.nn.Module):
+        def forward(self, x):
+            torch._assert_async((x > 0).all(), "a value is not positive")
+            torch._assert_async((x < 9).all())
+            return x.amax(0)
+
+    program = torch.export.export(Asserts(), (torch.ones(4),), dynamic_shapes=[{0: Dim("n")}])
+    graph.save(graph.from_exported_program(program), tmp_path / "graph")
+    export.save(built := graph.build(graph.load(tmp_path / "graph")), tmp_path / "export", target="cpu")
+    for run in (built, export.load(tmp_path / "export")):
+        assert run(torch.tensor([1.0, 3.0])) == (3,)
+        with pytest.raises(ExecutionError, match="a value is not positive"):
+            run(torch.tensor([1.0, -3.0]))
+        with pytest.raises(ExecutionError, match="_assert_async"):
+            run(torch.tensor([1.0, 9.0]))
+        with pytest.raises(ArgumentError, match="no empty axis"):
+            run(torch.ones(0))

@@ -296,7 +296,8 @@ class PrimValue(Expr):
     __hash__ = Expr.__hash__
 
     def __bool__(self) -> bool:
-        return not user_asks() or (self.value > 0 or self.value < 0)
+        value: Any = self.value
+        return not user_asks() or value > 0 or value < 0
 
 
 class ShapeExpr(Expr):

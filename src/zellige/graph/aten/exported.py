@@ -12,9 +12,9 @@ from zellige.errors import UnsupportedError
 from zellige.graph import dims
 from zellige.graph.arrays import to_numpy
 from zellige.graph.aten.conversions import Unsupported, require
-from zellige.graph.aten.guards import take_guards
+from zellige.graph.aten.guards import checks_of, take_guards
 from zellige.graph.aten.importer import Importer, Sizes
-from zellige.graph.aten.program import Program, Value, from_fx
+from zellige.graph.aten.program import Program, Value, aten, from_fx
 from zellige.graph.aten.recording import Recordings
 from zellige.graph.builder import Names, Scope
 from zellige.graph.errors import GraphError, GraphTypeError
@@ -22,13 +22,17 @@ from zellige.graph.module import IRModule
 from zellige.graph.nodes import Constant, Expr, Function, PrimValue, Tuple, Var
 from zellige.graph.types import PrimStructInfo
 
-_ASSERTIONS_OF_SHAPES = ("aten::_assert_tensor_metadata", "aten::sym_constrain_range_for_size")
+_KEPT_IN_TYPES_AND_RANGES = (
+    "aten::_assert_tensor_metadata", "aten::sym_constrain_range", "aten::sym_constrain_range_for_size",
+)  # fmt: skip
 
 
 def _functional(exported: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # Torch warns about its own calls.
-        result = exported.run_decompositions({})
+        # Torch drops an assertion as dead code unless it has a message.
+        check = aten._assert_async
+        result = exported.run_decompositions({check.default: lambda x: check.msg(x, "torch._assert_async")})
     for spec in result.graph_signature.output_specs:
         if spec.kind != OutputKind.USER_OUTPUT:
             raise GraphError(
@@ -72,7 +76,7 @@ def from_exported_program(exported: Any, *, keep_params_as_input: bool = False) 
         )
     guards, exported = exported._guards_code, _functional(exported)
     program = from_fx(exported.graph_module)
-    program.nodes = [node for node in program.nodes if node.name not in _ASSERTIONS_OF_SHAPES]
+    program.nodes = [node for node in program.nodes if node.name not in _KEPT_IN_TYPES_AND_RANGES]
     sizes = Sizes(program)
 
     def fetch(value: Value) -> Expr:
@@ -90,7 +94,12 @@ def from_exported_program(exported: Any, *, keep_params_as_input: bool = False) 
         importer.expressions.update(bound)
         for node in program.nodes:
             what, span = node.name, node.span
-            require(node.results or not node.has_effects, "it has effects")
+            for check in checks_of(node, importer):
+                scope.bind(check, "guard")
+            if node.op is aten._assert_async.msg:
+                continue
+            gives_values = any(value.example is not None for value in node.results)
+            require(gives_values or not node.has_effects, "it has effects")
             known = len(recordings.guards)
             importer.add(node)
             for guard in recordings.guards[known:]:

@@ -1,4 +1,4 @@
-"""What `torch.export` took for granted about sizes, as calls of `R.assert_le`.
+"""What `torch.export` took for granted, and what its program asserts, as calls that check it.
 
 A condition becomes a slack: a dimension that is negative just where the condition is false. Torch keeps
 most guards as Python text, which is all that a saved program has of them. It is read, never run.
@@ -20,12 +20,13 @@ from torch.utils._sympy.printers import PythonPrinter
 
 from zellige.graph import dims
 from zellige.graph import ops as R
-from zellige.graph.aten.conversions import Unsupported, require
-from zellige.graph.aten.importer import Sizes
-from zellige.graph.aten.program import Program, aten
+from zellige.graph.aten.conversions import Unsupported, cast, require
+from zellige.graph.aten.importer import Importer, Sizes
+from zellige.graph.aten.program import Node, Program, aten
 from zellige.graph.dims import Dim
 from zellige.graph.nodes import Call
 
+_NEED_AN_ELEMENT = frozenset(f"aten::{name}" for name in ("amax", "amin", "max", "min", "max.dim", "min.dim"))
 _ARITHMETIC = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -135,3 +136,14 @@ def take_guards(exported: Any, original: Sequence[str], program: Program, sizes:
         message = re.sub(r"L\['(\w+)'\]", r"\1", ast.unparse(tree)).replace(".size()", ".shape")
         assertions.append(R.assert_le(0, _slack(tree, names), f"{message}, as torch.export recorded"))
     return assertions
+
+
+def checks_of(node: Node, importer: Importer) -> Iterator[Call]:
+    """What torch checks when it runs `node`, and its converter does not."""
+    if node.op is aten._assert_async.msg:
+        fails = R.logical_not(cast(importer.expression(node.args[0]), "bool"))
+        yield R.check_indices(cast(fails, "int64"), 1, message=node.args[1])
+    elif node.name in _NEED_AN_ELEMENT:
+        given, result = (importer.sizes.dim(x.example.numel()) for x in (node.args[0], node.results[0]))
+        if not isinstance(given, int):
+            yield R.assert_le(result, given, f"that {node.name} reduces no empty axis")

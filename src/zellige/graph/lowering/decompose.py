@@ -354,8 +354,9 @@ def _label(tensor: Tensor, var: Var) -> None:
             stack += each.inputs
 
 
-def decompose(function: Function) -> list[Tensor]:
-    """The results of a function from tensors to a tuple of tensors, all of whose shapes are known."""
+def decompose(function: Function) -> tuple[list[Tensor], list[Tensor]]:
+    """The results and the checks of a function from tensors to a tuple of tensors of known shapes."""
+    checks = []
     values: dict[Any, Any] = {}
     for position, param in enumerate(function.params):
         if isinstance(type_ := param.struct_info, types.TensorStructInfo):
@@ -396,4 +397,6 @@ def decompose(function: Function) -> list[Tensor]:
         for each in found if isinstance(found, tuple) else [found]:
             if isinstance(each, Tensor):
                 _label(each, binding.var)
-    return list(convert(function.body.body))
+        if op_name(binding.value) == "check_indices" and t.storage_of(found).kind == "result":
+            checks.append(found)
+    return list(convert(function.body.body)), checks

@@ -60,9 +60,10 @@ class Plan:
 
     def __init__(self, function: Function) -> None:
         self.function = function
-        self.results = with_own_storage(decompose(function))
+        results, checks = decompose(function)
+        self.results = with_own_storage(results)
         values = {binding.var: binding.value for binding in function.body.bindings}
-        self.steps = [_step(group, values) for group in fuse(self.results)]
+        self.steps = [_step(group, values) for group in fuse([*self.results, *checks])]
         self.constants: list[Constant] = []
         self.site_steps: list[Step] = []
         """One of the steps that each site of the layout stands for."""

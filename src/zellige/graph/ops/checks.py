@@ -1,4 +1,7 @@
-"""Operators that stop a graph whose sizes or indices are not what it was written for."""
+"""Operators that stop a graph whose sizes or indices are not what it was written for.
+
+They run though nothing reads their results.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,7 @@ OUT_OF_RANGE = "an index is out of range"
 
 
 def assert_le(a: Any, b: Any, message: str = "") -> Call:
-    """Refuse a call unless the dimension `a` is at most `b`. It stays though nothing reads its result."""
+    """Refuse a call unless the dimension `a` is at most `b`."""
     return call("assert_le", a, b, message=str(message))
 
 

@@ -360,3 +360,13 @@ def test_an_argument_that_is_written_beside_a_result_counts_too(reference):
     with pytest.warns(ZelligeWarning, match="1 of the configurations"):
         counted(torch.ones(1), calls := torch.zeros(1, dtype=torch.int32))
     assert calls == 1
+
+
+def test_a_tuned_function_follows_what_its_closure_holds_now():
+    factor = 2.0
+    tuned = autotune(configs=BLOCKS, **QUICK)(
+        zellige.jit(lambda block: scale(4, factor, block), out_idx=-1, target="cpu")
+    )
+    assert tuned()(torch.ones(4))[0] == 2
+    factor = 3.0
+    assert tuned()(torch.ones(4))[0] == 3

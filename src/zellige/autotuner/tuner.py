@@ -18,7 +18,7 @@ from zellige.autotuner.search import AutotuneResult, Config, Search
 from zellige.autotuner.trials import Settings
 from zellige.entry import keys
 from zellige.entry.binding import ABSENT, binder
-from zellige.entry.jit import JITFunction, Specialisations, jit, runtime_names, variant
+from zellige.entry.jit import JITFunction, Specialisations, jit, runtime_names, table_for, variant
 from zellige.entry.kernel import JITKernel, accepts, signature_of
 from zellige.errors import ArgumentError
 from zellige.profiler.supply import can_be_made_up
@@ -201,7 +201,9 @@ class TunedFunction:
             sizes = [name for name in named if name not in function.signature.parameters]
             parameters += [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in sizes]
         bind = binder(inspect.Signature(parameters), function.name, runtime or (), is_partial=True)
-        return bind, keys.Table(each.name for each in parameters if each.name not in (runtime or ()))
+        return bind, table_for(
+            function, [each.name for each in parameters if each.name not in (runtime or ())]
+        )
 
     def _new_entry(self, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
         given = self._given(args, named)

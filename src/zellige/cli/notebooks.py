@@ -49,7 +49,8 @@ class _Shell:
         text = TransformerManager().transform_cell(source)
         # Kernels are traced from their source, which `inspect` finds here.
         linecache.cache[name] = len(text), None, text.splitlines(True), name
-        tree = compile(text, name, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
+        # `ast.parse` would add a frame of its own to the report of a syntax error.
+        tree: Any = compile(text, name, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
         last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
         exec(compile(tree, name, "exec", dont_inherit=True), vars(self._main), names)
         if not isinstance(last, ast.Expr):

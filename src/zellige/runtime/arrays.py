@@ -100,7 +100,8 @@ def _changes_operators(kind: type) -> bool:
 
 def refuse_other_meanings(value: object, name: str) -> None:
     """A mask, a unit or a scale that a subclass keeps beside its memory would be ignored."""
-    if _changes_operators(type(value)):
+    kind: Any = type(value)
+    if _changes_operators(kind):
         plain = ".as_subclass(torch.Tensor)" if is_torch_tensor(value) else ".view(np.ndarray)"
         raise ArgumentError(
             f"argument {name!r}: expected a plain array, got a {type(value).__name__}, "

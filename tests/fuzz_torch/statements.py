@@ -96,7 +96,7 @@ KINDS = {
         *forms(0, "{t}.scatter(-1, {at}[:1].expand(n, 1), 2)", checks=True),
         *forms(3, "{w}[..., {at}] = 1", "{w}.index_add_(-1, {at}, {o}[..., :3])", checks=True),
         *forms(INEXACT, "F.cross_entropy({f}[:3], {at})", "F.nll_loss({f}[:3], {at})", checks=True),
-        *forms(INEXACT, "F.multi_margin_loss({e}[:3], {at})", checks=True),
+        *forms(INEXACT, "F.multi_margin_loss({e}[:3], {at}, margin=0.7)", checks=True),
     ],
     "checks": [
         *forms(64, "{i} // {i2}", "{i} % ({i2} | 1)", "{i} ** {small}", checks=True),

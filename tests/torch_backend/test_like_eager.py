@@ -79,6 +79,15 @@ def test_a_written_input_is_returned_in_its_own_place():
     assert [each.item() for each in found] == [5, 2]
 
 
+@pytest.mark.parametrize("needs_gradients", [False, True])
+def test_an_idle_dropout_returns_its_input(needs_gradients):
+    def function(x):
+        return F.dropout(torch.dropout(x, 0.0, True), training=False).add_(1) * 2
+
+    x = torch.zeros(2, requires_grad=needs_gradients).clone()
+    assert compiled(function, dynamic=True)(x).tolist() == [2, 2] and x.tolist() == [1, 1]
+
+
 def test_an_input_is_detached_in_place():
     x = torch.ones(2, requires_grad=True) * 2
     with torch.no_grad():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,31 +12,21 @@ from torch.fx.experimental.symbolic_shapes import guard_bool
 
 from zellige.errors import ArgumentError, ZelligeWarning
 from zellige.graph.aten.importer import Sizes
-from zellige.graph.aten.program import UNDECLARED_WRITERS, Program, Value, from_fx
+from zellige.graph.aten.program import Program, Value, from_fx
 from zellige.graph.aten.recording import Recordings
 from zellige.graph.dims import LARGEST_SYMBOL
-from zellige.torch_backend import reports
+from zellige.torch_backend import reports, tracing
 from zellige.torch_backend.capture import capture
 from zellige.torch_backend.derivatives import refusing_second_derivatives
 from zellige.torch_backend.execution import executor
 from zellige.torch_backend.options import Settings
 from zellige.torch_backend.partition import partition
-from zellige.torch_backend.value_checks import graphs_in, name_of, restore_value_checks
 
 _MODES: dict[str | None, dict[str, Any]] = {
     **{mode: {} for mode in (None, "default", "lite", "reduce-overhead", "max-autotune")},
     "max-autotune-no-cudagraphs": {"cuda_graphs": False},
 }
 """Inductor's modes, as options. Tiles come from a model of the machine, so there is nothing to tune."""
-_LOST_BY_AUTOGRAD = UNDECLARED_WRITERS - {
-    "batch_norm",
-    "native_batch_norm",
-    "cudnn_batch_norm",
-    "instance_norm",
-}
-"""AOTAutograd does not know that these write."""
-_MISTRACED = frozenset({"multilabel_margin_loss", "istft"})
-"""Torch's tracers put other code in their place, which gives other values or lacks their checks."""
 
 
 def _bound_integer_arguments(sizes: Sizes) -> None:
@@ -62,16 +52,9 @@ def _build(program: Program, recordings: Recordings, settings: Settings, paramet
             return executor(program, steps, sizes, settings)
 
 
-def _returns_an_input(module: torch.fx.GraphModule) -> bool:
-    def storages(nodes: Iterable[torch.fx.Node]) -> set[int]:
-        examples = (node.meta.get("example_value") for node in nodes)
-        return {x.untyped_storage()._cdata for x in examples if getattr(x, "layout", None) == torch.strided}
-
-    results = module.graph.output_node().all_input_nodes
-    return not storages(results).isdisjoint(storages(module.graph.find_nodes(op="placeholder")))
-
-
-def _through_autograd(module: torch.fx.GraphModule, example_inputs: Sequence[Any], settings: Settings) -> Any:
+def _through_autograd(
+    module: torch.fx.GraphModule, example_inputs: Sequence[Any], settings: Settings, keeps_writes: bool
+) -> Any:
     from torch._dynamo.backends.common import aot_autograd
 
     def for_inference(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
@@ -89,11 +72,10 @@ def _through_autograd(module: torch.fx.GraphModule, example_inputs: Sequence[Any
         program = from_fx(graph)
         return _build(program, Recordings.of(program), settings, ())
 
-    # If it keeps a write in the graph, AOTAutograd may return the written input in another result's place.
     backend = aot_autograd(
         fw_compiler=for_training,
         inference_compiler=for_inference,
-        keep_inference_input_mutations=not _returns_an_input(module),
+        keep_inference_input_mutations=keeps_writes,
     )
     return refusing_second_derivatives(backend(module, example_inputs))
 
@@ -110,13 +92,16 @@ def _in_torch(module: torch.fx.GraphModule, reason: str) -> Callable[..., Any]:
 
 
 def _compile(module: torch.fx.GraphModule, example_inputs: Sequence[Any], settings: Settings) -> Any:
-    names = {name_of(node) for graph in graphs_in(module) for node in graph.graph.nodes}
-    if mistraced := _MISTRACED & names:
+    names = tracing.names_called(module)
+    if mistraced := tracing.MISTRACED & names:
         return _in_torch(module, f"torch traces {min(mistraced)} inexactly")
+    # If it keeps a write in the graph, AOTAutograd may return the written input in another result's place.
+    keeps_writes = not tracing.may_return_an_input(module)
+    tracing.mend(module)
     if (captured := capture(module)) is None:
-        if lost := _LOST_BY_AUTOGRAD & names:
+        if lost := tracing.LOST_BY_AUTOGRAD & names:
             return _in_torch(module, f"{min(lost)} writes in place")
-        return _through_autograd(module, example_inputs, settings)
+        return _through_autograd(module, example_inputs, settings, keeps_writes)
     program, recordings = captured
     pairs = zip(program.inputs, example_inputs, strict=True)
     run = _build(
@@ -137,7 +122,6 @@ def compile_graph(
             f"the backend 'zellige' has no mode {mode!r}", hint=f"it has {', '.join(filter(None, _MODES))}"
         )
     settings = Settings.parse({**_MODES[mode], **(options or {})})
-    restore_value_checks(module)
     compiled = _compile(module, example_inputs, settings)
     with_tangents = _in_torch(module, "it runs under forward-mode differentiation")
     # Dynamo sees no tangents, and runs the same graph with and without them.

@@ -1,0 +1,102 @@
+"""Where torch traces a function otherwise than it runs it, and what is done about that in Dynamo's graph."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from zellige.graph.aten.program import UNDECLARED_WRITERS
+
+MISTRACED = frozenset({"multilabel_margin_loss", "istft"})
+"""The tracers put other code in their place, which gives other values or lacks their checks."""
+LOST_BY_AUTOGRAD = UNDECLARED_WRITERS - {
+    "batch_norm",
+    "native_batch_norm",
+    "cudnn_batch_norm",
+    "instance_norm",
+}
+"""AOTAutograd does not know that these write."""
+
+
+def _one_hot(function: Callable[..., Any], tensor: torch.Tensor, num_classes: Any = -1) -> Any:
+    """Traced, it does not check its classes."""
+    if num_classes != -1 and tensor.dtype == torch.int64:
+        classes = torch.arange(num_classes, device=tensor.device)
+        tensor = classes.index_select(0, tensor.flatten()).view(tensor.shape)
+    else:
+        torch._assert_async((tensor >= 0).all(), "Class values must be non-negative.")
+    return function(tensor, num_classes)
+
+
+def _quantile(function: Callable[..., Any], input: torch.Tensor, q: Any, *args: Any, **kwargs: Any) -> Any:
+    """Traced, it does not check a tensor of quantiles."""
+    if isinstance(q, torch.Tensor):
+        torch._assert_async(((q >= 0) & (q <= 1)).all(), "quantile() q values must be in the range [0, 1]")
+    return function(input, q, *args, **kwargs)
+
+
+def _dropout(
+    function: Callable[..., Any], input: torch.Tensor, p: Any = 0.5, *args: Any, **kwargs: Any
+) -> Any:
+    """Traced, it returns a copy where it has nothing to drop, and a write to that would miss the input."""
+    result = function(input, p, *args, **kwargs)
+    is_training = args[0] if args else kwargs.get("training", kwargs.get("train", True))
+    return result if is_training and (isinstance(p, torch.SymFloat) or p != 0) else input
+
+
+_MENDS: dict[str | None, Callable[..., Any]] = {
+    "one_hot": _one_hot,
+    "quantile": _quantile,
+    "nanquantile": _quantile,
+    "dropout": _dropout,
+}
+
+
+def _name_of(node: Node) -> str | None:
+    """The name of the torch function, method or ATen operator that a node calls."""
+    if node.op == "call_method":
+        return str(node.target)
+    is_torchs = node.op == "call_function" and str(getattr(node.target, "__module__", "")).startswith("torch")
+    if isinstance(node.target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        is_torchs = str(node.target).startswith("aten.")
+    return getattr(node.target, "__name__", "").partition(".")[0] if is_torchs else None
+
+
+def _graphs_in(module: GraphModule) -> list[GraphModule]:
+    """It, and the bodies of its branches and checkpoints."""
+    return [each for each in module.modules() if isinstance(each, GraphModule)]
+
+
+def names_called(module: GraphModule) -> set[str]:
+    return {name for each in _graphs_in(module) for node in each.graph.nodes if (name := _name_of(node))}
+
+
+def may_return_an_input(module: GraphModule) -> bool:
+    def storages(nodes: Iterable[Node]) -> set[int]:
+        examples = (node.meta.get("example_value") for node in nodes)
+        return {x.untyped_storage()._cdata for x in examples if getattr(x, "layout", None) == torch.strided}
+
+    inputs = (node for node in module.graph.nodes if node.op == "placeholder" or _name_of(node) == "dropout")
+    return not storages(module.graph.output_node().all_input_nodes).isdisjoint(storages(inputs))
+
+
+@functools.cache
+def _mended(name: str, function: Any) -> Callable[..., Any]:
+    def mended(*args: Any, **kwargs: Any) -> Any:
+        return _MENDS[name](function, *args, **kwargs)
+
+    return mended
+
+
+def mend(module: GraphModule) -> None:
+    for each in _graphs_in(module):
+        nodes = [(node, name) for node in each.graph.nodes if (name := _name_of(node)) in _MENDS]
+        for node, name in nodes:
+            function = getattr(torch.Tensor, name) if node.op == "call_method" else node.target
+            node.op, node.target = "call_function", _mended(name, function)
+        if nodes:
+            each.recompile()

@@ -29,11 +29,11 @@ from zellige.ir.addresses import ADDRESS_SPACE, FIRST_ADDRESS
 from zellige.runtime import arrays, huge_pages
 from zellige.runtime.admission import Admission
 from zellige.runtime.arrays import ArrayView, Device
-from zellige.runtime.backend import Caveats
 from zellige.runtime.dynamo import opaque
 from zellige.runtime.host_code import HostCode, as_tuple, convert
+from zellige.runtime.overlaps import span_bytes
 from zellige.runtime.signature import Signature, is_packed
-from zellige.runtime.variants import LoadedKernel, broken_assumptions, span_bytes
+from zellige.runtime.variants import LoadedKernel
 
 if TYPE_CHECKING:
     from zellige.runtime.tensor_kinds import Guards
@@ -150,9 +150,9 @@ class _Generator:
                 not_empty.append(f"(grid{axis} := {grid[axis]}) > 0")
                 grid[axis] = f"grid{axis}"
         binaries, function = loaded.binaries, code.refer(loaded.launch)
-        if unfit := broken_assumptions(code, binaries, binaries.get(Caveats()), self.signature.allocated):
+        if doubts := loaded.doubts(code):
             other = f"{code.refer(loaded.choose)}({', '.join(map(code.name, loaded.state))})"
-            function = f"({other} if {' or '.join(dict.fromkeys(test for _, test in unfit))} else {function})"
+            function = f"({other} if {' or '.join(doubts)} else {function})"
         stream = "stream" if self.device.type == "cuda" else "0"
         call = f"{function}({', '.join([stream, *grid, *map(code.name, binaries.arguments)])})"
         code.line(f"if {' and '.join(not_empty)}: {call}" if not_empty else call)

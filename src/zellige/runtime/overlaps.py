@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from zellige.errors import ArgumentError
 from zellige.ir import Buffer, Expr, Kernel, Parallel, Region, Stmt, Var, While, arith, build, sampling, walk
+from zellige.ir.addresses import ADDRESS_SPACE
 from zellige.ir.sampling import Counter, Definitions, Path, Points
 from zellige.runtime.host_code import HostCode
 from zellige.runtime.signature import is_dense
@@ -35,12 +36,14 @@ def overlap_test(code: HostCode, a: Buffer, b: Buffer) -> str:
     return f"{below} < {code.name(b)} - {code.name(a)} < {above}"
 
 
-def suspect_overlaps(code: HostCode, kernel: Kernel, buffers: Sequence[Buffer]) -> list[str]:
-    """Tests of which one is true where `OverlapCheck` may object."""
+def suspect_overlaps(
+    code: HostCode, kernel: Kernel, buffers: Sequence[Buffer], tested: list[str]
+) -> list[str]:
+    """Tests of which one is true where `OverlapCheck` may object, but for those `tested` already."""
     accesses, tests = walk.accesses(kernel.body), []
-    for a, b in itertools.combinations(buffers, 2):
+    for a, b in itertools.combinations((b for b in buffers if b is not ADDRESS_SPACE), 2):
         own = [access for access in accesses if access.buffer.root in (a, b)]
-        if any(access.is_write for access in own):
+        if any(access.is_write for access in own) and overlap_test(code, a, b) not in tested:
             forms = {(x.indices, x.extents, x.buffer.strides, x.buffer.dtype.bits) for x in own}
             in_place = f" and {code.name(a)} != {code.name(b)}" if len(forms) == 1 else ""
             tests.append(overlap_test(code, a, b) + in_place)
@@ -81,7 +84,7 @@ class OverlapCheck:
         self._kernel, self._state = kernel, state
         self._passed: set[tuple[Any, ...]] = set()
         code, written = HostCode(), walk.written_roots(kernel.body)
-        buffers = [item for item in state if isinstance(item, Buffer)]
+        buffers = [item for item in state if isinstance(item, Buffer) and item is not ADDRESS_SPACE]
         self._pairs = [(a, b) for a, b in itertools.permutations(buffers, 2) if a in written]
         parts = [
             f"{code.name(b)} - {code.name(a)} if {overlap_test(code, a, b)} else None" for a, b in self._pairs

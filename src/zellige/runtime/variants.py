@@ -6,16 +6,17 @@ assumptions moves on to another that makes fewer, compiled when it is first need
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 
-from zellige.ir import Buffer, Const, Expr, Kernel, Var, arith
+from zellige.ir import Buffer, Const, Kernel, Var, arith
 from zellige.runtime import cache, forks
 from zellige.runtime.arrays import ALLOCATION_ALIGN_BYTES
 from zellige.runtime.backend import Backend, Binary, Caveats, Launch, Options, kernel_arguments
 from zellige.runtime.host_code import HostCode
-from zellige.runtime.signature import is_dense
+from zellige.runtime.overlaps import OverlapCheck, overlap_test, suspect_overlaps
 
 
 class Binaries:
@@ -41,15 +42,6 @@ class Binaries:
         return argument
 
 
-def span_bytes(buffer: Buffer) -> Expr:
-    """The distance from a buffer's first byte to the one after its last, if it is not empty."""
-    last = [arith.sub(extent, 1) for extent in buffer.shape]
-    elements = (
-        arith.product(buffer.shape) if is_dense(buffer) else arith.add(arith.dot(last, buffer.strides), 1)
-    )
-    return arith.ceildiv(arith.mul(elements, buffer.dtype.bits), 8)
-
-
 def broken_assumptions(
     code: HostCode, binaries: Binaries, binary: Binary, fresh: Container[Buffer]
 ) -> list[tuple[int | None, str]]:
@@ -69,8 +61,7 @@ def broken_assumptions(
     for pair in binary.disjoint:
         a, b = map(binaries.buffer, pair)
         if a not in fresh and b not in fresh:
-            below, above = code.expr(arith.mul(span_bytes(b), -1)), code.expr(span_bytes(a))
-            tests.append((None, f"{below} < {code.name(b)} - {code.name(a)} < {above}"))
+            tests.append((None, overlap_test(code, a, b)))
     return tests
 
 
@@ -98,7 +89,21 @@ class LoadedKernel:
         self._first = self._load(Caveats())
         self.launch = self._first.launch
 
+    def doubts(self, code: HostCode) -> list[str]:
+        """Tests of which one is true where a call must go through `choose`."""
+        binaries, binary = self.binaries, self.binaries.get(Caveats())
+        tests = [test for _, test in broken_assumptions(code, binaries, binary, self._fresh)]
+        if not binary.meta.get("in_lockstep"):
+            passed = [b for b in self.state if isinstance(b, Buffer) and b not in self._fresh]
+            tests += suspect_overlaps(code, binaries.kernel, passed, tested=tests)
+        return list(dict.fromkeys(tests))
+
+    @functools.cached_property
+    def _refuse_races(self) -> OverlapCheck:
+        return OverlapCheck(self.binaries.kernel, self.state)
+
     def choose(self, *state: int) -> Launch:
+        self._refuse_races(*state)
         variant = self._first
         while broken := variant.broken(*state):
             if broken not in variant.successors:

@@ -75,6 +75,25 @@ def test_reads_past_a_slice_give_zero(backend, length):
     assert_same(run(backend, program, a, length), expected)
 
 
+def test_run_time_slices_end_as_in_python(backend):
+    count = T.dynamic("count")
+
+    @T.prim_func
+    def program(a: T.Tensor(8), sized: T.Tensor(count), out: T.Tensor((3, 8))):
+        with T.Kernel(1, threads=32):
+            tile = T.alloc_shared(8, "float32")
+            T.copy(a[-count:], tile)
+            T.copy(tile, out[0, :])
+            T.copy(a[:-count], tile)
+            T.copy(tile, out[1, :])
+            T.fill(tile[2 : 4 * count], sized[0])
+            T.copy(tile[: 4 * count], out[2, :])
+
+    a = distinct(8).tolist()
+    expected = [a[-3:] + [0] * 5, a[:-3] + [0] * 3, a[:2] + [1] * 6]
+    assert_same(run(backend, program, distinct(8), torch.ones(3)), expected)
+
+
 def test_a_shorter_source_leaves_the_rest_of_an_atomic_alone(backend):
     @T.prim_func
     def program(a: T.Tensor(8), n: T.int32, out: T.Tensor(8)):

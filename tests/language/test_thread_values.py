@@ -80,6 +80,21 @@ def test_a_value_that_still_differs_after_an_exchange_stops_the_kernel(target):
         zellige.compile(filled_with_a_warps_sum(64), out_idx=-1, target=target)(distinct(64))
 
 
+def test_a_loop_may_use_an_own_value_only_if_one_thread_reaches_it(backend):
+    @T.prim_func
+    def program(a: T.Tensor((4, 8)), n: T.int32, out: T.Tensor(8)):
+        with T.Kernel(1, threads=32):
+            thread = T.get_thread_binding()
+            if thread >= 2 and thread < n:
+                for j in T.Parallel(8):
+                    out[j] = a[thread, j]
+
+    assert_same(run(backend, program, distinct(4, 8), 3), distinct(4, 8)[2])
+    if backend.device == "cpu":
+        with pytest.raises(ExecutionError, match="differs between them"):
+            run(backend, program, distinct(4, 8), 4)
+
+
 @pytest.mark.parametrize("scope", ["fragment", "shared", "global"])
 def test_every_update_in_a_parallel_loop_counts(backend, scope):
     @T.prim_func
@@ -92,7 +107,9 @@ def test_every_update_in_a_parallel_loop_counts(backend, scope):
                     totals[0, 0] += a[i]
                 else:
                     totals[0, 1] -= 1
-                totals[1, a[i] % 8] += 1
+                slot = a[i] % 8
+                count = totals[1, slot]
+                totals[1, slot] = count + 1
             for i in T.Parallel(n):
                 totals[2, i % 8] = totals[2, i % 8] + a[i] + 1
             for i, j in T.Parallel(8, 12):
@@ -203,6 +220,14 @@ def carries_a_sum_between_iterations(a, tile, thread):
         a[1, j] = total  # here
 
 
+def keeps_a_value_for_later_iterations(a, tile, thread):
+    first = T.alloc_var("float32")
+    for i, j in T.Parallel(8, 8):
+        if j == 0:
+            first = tile[i, j]
+        a[i, j] = first  # here
+
+
 def stores_partial_sums(a, tile, thread):
     total = T.alloc_var("float32")
     for j in T.Parallel(64):
@@ -257,6 +282,7 @@ def keeps_the_last(a, tile, thread):
         (indexes_a_loop_by_thread, "differs between threads"),
         (uses_an_own_value_in_a_loop, "differs between threads"),
         (carries_a_sum_between_iterations, "an earlier iteration"),
+        (keeps_a_value_for_later_iterations, "an earlier iteration"),
         (stores_partial_sums, "values of their own to one element of a"),
         (stores_in_pairs, "values of their own to one element of a"),
         (multiplies_in_parallel, "others change as well"),

@@ -236,6 +236,11 @@ def slice_axis(part: Any, size: Any, name: str) -> Axis:
     start = 0 if part.start is None else +part.start
     stop = size if part.stop is None else part.stop
     first, last, end = (values.to_index(x, f"a bound of a slice of {name}") for x in (start, stop, size))
+    if part.stop is None and first.lo < first.hi == 0:  # As in Python, [-n:] and [:-n] for a count n.
+        first = build.select(build.compare("lt", first, 0), arith.add(first, end), first)
+        start = values.from_index(first)
+    elif part.start is None and last.lo < last.hi == 0:
+        last = build.select(build.compare("lt", last, 0), arith.add(last, end), last)
     # The tile of a halo, such as -1:size + 1, does not make sense as counted from the end.
     is_halo = last.lo > 0 and (arith.sub(last, end).lo > 0 or arith.sub(last, arith.add(first, end)).hi <= 0)
     shift = 0

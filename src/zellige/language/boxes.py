@@ -98,6 +98,16 @@ class Box(NamedTuple):
         new = dict(zip(axes, extents, strict=True))
         return self._replace(extents=tuple(new.get(axis, old) for axis, old in enumerate(self.extents)))
 
+    def on_chip_extent(self, axis: int, extent: Expr) -> Expr:
+        """`extent`, but one that is known only at run time ends with an on-chip buffer, as in Python."""
+        if self.buffer.scope == "global" or isinstance(extent, Const):
+            return extent
+        room = arith.sub(self.buffer.shape[axis], self.starts[axis])
+        return arith.minimum(extent, arith.ceildiv(room, self.steps[axis]))
+
+    def clipped(self) -> Box:
+        return self.resized(self.axes, [self.on_chip_extent(axis, self.extents[axis]) for axis in self.axes])
+
     def as_window(self) -> Box:
         """This box, which from now on drops what lies outside its present extents."""
         axes = map(arrays.Axis, *(map(values.from_index, x) for x in (self.starts, self.extents)), self.steps)
@@ -198,8 +208,8 @@ def pair(src: Any, dst: Any, what: str, pads: bool = True) -> tuple[Box, Box]:
         hint = "give each axis of the tile a colon, or give only the element where it starts"
         raise ShapeError(f"{mismatch}, whose axes do not pair up", notes=notes, hint=hint)
     leader = _as_halo(leader, leading, [follower.extents[axis] for axis in following])
-    shape = [leader.extents[axis] for axis in leading]
-    follower = _as_halo(follower, following, shape).checked()
+    shape = [leader.on_chip_extent(axis, leader.extents[axis]) for axis in leading]
+    follower = _as_halo(follower, following, shape).checked().clipped()
     is_whole = isinstance(dst if source_leads else src, Array)
     for position, (axis, extent) in enumerate(zip(following, shape, strict=True)):
         named = follower.extents[axis]

@@ -133,7 +133,7 @@ def temporary(like: Box, dtype: Any, scope: str) -> Box:
 
 def _fill(tile: Any, value: Any, what: str, per_thread: bool) -> None:
     tracer.in_kernel(what)
-    target = boxes.box_of(tile, f"the operand of {what}", takes_int4=True).checked()
+    target = boxes.box_of(tile, f"the operand of {what}", takes_int4=True).checked().clipped()
     dtype = dtypes.int64 if isinstance(target.array, Int4Array) else target.buffer.dtype
     filler = values.to_expr(values.pin(value, "filler"), dtype)
 

@@ -6,6 +6,7 @@ each counts. Any other meeting whose outcome depends on the order is refused, wh
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple, NoReturn
@@ -17,6 +18,7 @@ from zellige.ir import (
     Const,
     Expr,
     If,
+    Let,
     Load,
     Op,
     Parallel,
@@ -64,9 +66,33 @@ def self_update(store: Store) -> tuple[str, Expr] | None:
 
 def settle_races(body: Block) -> Block:
     definitions = Definitions(body)
-    return walk.rewrite_statements(
-        body, lambda stmt: (_Loop(stmt, definitions).settled(),) if isinstance(stmt, Parallel) else None
-    )
+
+    def rule(loop: Stmt) -> Block | None:
+        if not isinstance(loop, Parallel):
+            return None
+        joined = _with_reads_in_their_updates(loop)
+        settled = _Loop(joined, definitions).settled()
+        return None if settled is joined else (settled,)
+
+    return walk.rewrite_statements(body, rule)
+
+
+def _with_reads_in_their_updates(loop: Parallel) -> Parallel:
+    """`old = x[k]; x[k] = old + 1` as one statement, if nothing else uses `old`."""
+    everything = list(walk.statements((loop,)))
+    uses = collections.Counter(var for s in everything for expr in walk.exprs_of(s) for var in expr.vars)
+    joined: dict[Stmt, Stmt] = {}
+    for block in (block for stmt in everything for block in walk.blocks_of(stmt)):
+        named: dict[Expr, Let] = {}
+        for stmt in block:
+            if isinstance(stmt, Let):
+                named[stmt.value] = stmt
+                continue
+            let = named.get(Load(stmt.buffer, stmt.indices)) if isinstance(stmt, Store) else None
+            if let and uses[let.var] == 1 and any(let.var in expr.vars for expr in walk.exprs_of(stmt)):
+                joined[stmt] = walk.map_exprs(stmt, walk.substitution({let.var: let.value}))
+            named.clear()
+    return replace(loop, body=walk.remove_dead_lets(_replaced(loop.body, joined))) if joined else loop
 
 
 def as_atomic(store: Store) -> Call | None:

@@ -122,7 +122,7 @@ class _Kernel:
         own = arith.from_terms(term for term in expr.terms if self.is_by_thread(term[0]))
         return own, *(atom for atom in expr.args if not self.is_by_thread(atom))
 
-    def leaves(self, exprs: Iterable[Expr]) -> list[Expr]:
+    def leaves(self, exprs: Iterable[Expr], through_names: bool = True) -> list[Expr]:
         """The functions of the thread index that `exprs` are made from."""
         found, seen = [], set()
         for expr in (pending := list(exprs)):
@@ -131,7 +131,8 @@ class _Kernel:
                 if self.is_by_thread(expr):
                     found.append(expr)
                 else:
-                    pending += [self.definitions[expr]] if expr in self.definitions else self.parts(expr)
+                    is_name = through_names and expr in self.definitions
+                    pending += [self.definitions[expr]] if is_name else self.parts(expr)
         return found
 
     def sides(self, condition: Expr, group: Threads) -> tuple[Threads, Threads]:
@@ -163,7 +164,9 @@ class _Flow:
         self.kernel, self.group = kernel, group
         self.vars: dict[Var, _Kind] = {}
         self.places: dict[Stmt, _Place] = {}
-        self._is_thinned, self._in_parallel = False, False
+        self._is_thinned = self._in_parallel = False
+        self._is_hopeful = False
+        """Whether a parallel loop branches too much to tell that a variable is read before it is set."""
         if len(group) > 1:
             self._block(kernel.body, {}, _Kind.ALIKE, may_jump=False)
 
@@ -212,14 +215,16 @@ class _Flow:
                     ends = [
                         self._block(arm, state, max(choice, kind), may_jump) for some, arm in arms if some
                     ]
-                    state = functools.reduce(_least if self._in_parallel and not kind else _joined, ends)
+                    state = functools.reduce(_least if self._is_hopeful and not kind else _joined, ends)
                     self._is_thinned |= bool(kind and walk.escaping_jumps(stmt))
                 case For() | While():
                     state = self._loop(stmt, state, choice)
                 case Parallel():
                     written, self._in_parallel = _written_locals(stmt), True
+                    self._is_hopeful = sum(bool(walk.blocks_of(s)) for s in walk.statements(stmt.body)) > 1
                     self._block(stmt.body, state | dict.fromkeys(written, _Kind.CARRIED), _Kind.ALIKE, False)
-                    state, self._in_parallel = state | dict.fromkeys(written, _Kind.OWN), False
+                    state = state | dict.fromkeys(written, _Kind.OWN)
+                    self._in_parallel = self._is_hopeful = False
         return state
 
     def _loop(self, loop: For | While, state: _Locals, choice: _Kind) -> _Locals:
@@ -284,7 +289,9 @@ def settle_operations(body: Block, launch: tracer.Launch) -> Block:
             return for_block
         is_own, is_sure = _Kind.OWN in kinds.values(), not place.choice and not place.is_thinned
         is_scattered = any(kinds[expr] for expr in stmt.place) and not stmt.repeats
-        if stmt.alone and (is_own or is_scattered or (stmt.is_single and stmt.repeats)):
+        if stmt.alone and (
+            is_scattered or (is_own and is_sure) or (stmt.repeats and (is_own or stmt.is_single))
+        ):
             is_plain = not any(b for e in kernel.definitions.behind(differing) for b in e.buffers)
             leaves = kernel.leaves(differing)
             is_partly_shared = is_plain and leaves and kernel.count(leaves, group) < len(group)
@@ -345,8 +352,8 @@ def settle_stores(body: Block, thread: Var) -> Block:
 
     def rule(stmt: Stmt, group: Threads) -> Block | None:
         if len(group) > 1 and isinstance(stmt, Parallel):
-            _check_loop(stmt, kernel.flow(group))
-        elif len(group) > 1 and isinstance(stmt, Store) and stmt.buffer.scope != "local":
+            return *_checks_of_loop(stmt, kernel.flow(group)), stmt
+        if len(group) > 1 and isinstance(stmt, Store) and stmt.buffer.scope != "local":
             return _settled_store(stmt, kernel.flow(group))
         return (stmt,) if isinstance(stmt, Parallel) else None
 
@@ -359,10 +366,10 @@ def _effects(loop: Parallel) -> Iterator[tuple[Stmt, Buffer, tuple[Expr, ...]]]:
             yield access.stmt, access.buffer, access.indices
 
 
-def _check_loop(loop: Parallel, flow: _Flow) -> None:
-    entry = flow.place(loop)
-    if entry.choice or entry.is_thinned:
-        return
+def _checks_of_loop(loop: Parallel, flow: _Flow) -> Block:
+    """Refuse a loop that is sure to depend on its threads, and test one that only may."""
+    entry, is_doubtful = flow.place(loop), False
+    is_sure = not entry.choice and not entry.is_thinned
     for stmt, buffer, indices in _effects(loop):
         place, operands = flow.place(stmt), walk.exprs_of(stmt)
         # Each thread may keep a total of its own, in a place of its own.
@@ -371,7 +378,8 @@ def _check_loop(loop: Parallel, flow: _Flow) -> None:
             update = races.self_update(stmt) if isinstance(stmt, Store) else None
             operands = (update[1],) if update else operands[-1:]
         kind = max(flow.kind(operands, place.locals), place.choice, flow.kind(loop.extents, entry.locals))
-        if kind == _Kind.OWN or (kind == _Kind.CARRIED and buffer.scope != "local"):
+        is_doubtful |= kind >= _Kind.OWN
+        if (kind == _Kind.OWN and is_sure) or (kind == _Kind.CARRIED and buffer.scope != "local"):
             source = "a value that differs between threads" if kind == _Kind.OWN else "an earlier iteration"
             raise ProgramError(
                 f"this write to {buffer.name} depends on {source}, but T.Parallel runs each iteration once, "
@@ -380,6 +388,19 @@ def _check_loop(loop: Parallel, flow: _Flow) -> None:
                 hint="use T.serial for a thread's own work, a fragment for a value of each iteration, "
                 "or state the loop's layout",
             )
+    if not is_doubtful:
+        return ()
+    exprs = [expr for stmt in walk.statements((loop,)) for expr in walk.exprs_of(stmt)]
+    written, inputs = (
+        walk.written_roots(loop.body),
+        dict.fromkeys(flow.kernel.leaves(exprs, through_names=False)),
+    )
+    inputs |= dict.fromkeys(var for var in walk.free_vars((loop,)) if var is not flow.kernel.thread)
+    kept = (load for load in walk.loads(*exprs) if load.buffer.scope == "local" and not load.vars)
+    inputs |= dict.fromkeys(load for load in kept if load.buffer.root not in written)
+    message = "T.Parallel runs each iteration once, on any thread, but uses a value that differs between them"
+    differing = [expr for expr in inputs if flow.kind([expr], entry.locals)]
+    return tuple(check for expr in differing for check in _agreement(expr, message, loop.span))
 
 
 def _settled_store(store: Store, flow: _Flow) -> Block | None:

@@ -66,6 +66,9 @@ class Recorder(TorchDispatchMode):
 ODD_CALLS = {
     "negated": lambda f, x: f(torch._neg_view(x)),
     "zero": lambda f, x: f(torch._efficientzerotensor(4)),
+    "sparse": lambda f, x: f(x.to_sparse()),
+    "nested": lambda f, x: f(torch.nested.nested_tensor([x, x])),
+    "jagged": lambda f, x: f(torch.nested.nested_tensor([x, x], layout=torch.jagged)),
     "subclass": lambda f, x: f(x.as_subclass(Scaled)),
     "functional": lambda f, x: torch.func.functionalize(f)(x),
     "batched": lambda f, x: torch.vmap(f)(x.repeat(3, 1)),
@@ -76,7 +79,9 @@ ODD_CALLS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.filterwarnings(
+    "ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning", "ignore:.*nested"
+)
 @pytest.mark.parametrize("kind", ODD_CALLS)
 def test_a_tensor_whose_values_are_not_just_its_memory_is_refused(door, kind):
     with pytest.raises(ArgumentError):

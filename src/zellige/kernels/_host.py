@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch._C import _len_torch_dispatch_stack
 from torch.compiler import is_dynamo_compiling
+from torch.utils._pytree import tree_leaves
 
 import zellige
 from zellige.entry.targets import for_device
@@ -152,8 +153,7 @@ def operator(*writes: str, only_if: str | None = None) -> Callable[[Function], F
             except ArgumentError as error:
                 raise as_library_error(name, error) from None
             except Exception:
-                # Under torch.jit.trace sizes are tensors, which fail before any launcher can refuse.
-                refuse_tracers(name, hint="use torch.compile or torch.export")
+                _refuse_odd_sizes(name, (args, named))
                 raise
 
         OPERATORS[name] = Operator(function, writes, only_if)
@@ -162,6 +162,13 @@ def operator(*writes: str, only_if: str | None = None) -> Callable[[Function], F
         return functools.wraps(function)(types.FunctionType(code, globals(), closure=call.__closure__))
 
     return decorate
+
+
+def _refuse_odd_sizes(function_name: str, arguments: object) -> None:
+    """The sizes of traced and nested tensors are no integers, so they fail before a launcher can refuse."""
+    refuse_tracers(function_name, hint="use torch.compile or torch.export")
+    if any(getattr(leaf, "is_nested", False) for leaf in tree_leaves(arguments)):
+        raise LibraryArgumentError(f"{function_name}: expected dense tensors, got a nested one")
 
 
 def as_library_error(function_name: str, error: ArgumentError) -> LibraryArgumentError:

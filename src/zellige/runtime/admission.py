@@ -89,6 +89,9 @@ class Admission:
             elif not all(slot.is_fixed for slot in strides):
                 self._tests.append(f"{array}.is_contiguous()")
             slots = extents
+            if self._guards and sum(not slot.is_fixed for slot in slots) < 2:
+                # A nested tensor aborts the process in a guard. Reading its shape or strides raises first.
+                self._tests.insert(0, f"not {array}.is_nested")
             if not self._guards and all(slot.is_fixed for slot in slots):
                 self._tests.append(f"{array}.shape == {tuple(slot.expr.lo for slot in slots)}")
                 return

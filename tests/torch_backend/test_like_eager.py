@@ -88,6 +88,12 @@ def test_an_idle_dropout_returns_its_input(needs_gradients):
     assert compiled(function, dynamic=True)(x).tolist() == [2, 2] and x.tolist() == [1, 1]
 
 
+def test_a_part_of_a_written_input_stays_a_view():
+    x = torch.ones(2, 3, requires_grad=True).clone()
+    row = compiled(lambda x: x.mul_(2).unbind()[1])(x)
+    assert row.data_ptr() == x[1].data_ptr() and row.tolist() == [2, 2, 2]
+
+
 def test_an_input_is_detached_in_place():
     x = torch.ones(2, requires_grad=True) * 2
     with torch.no_grad():

@@ -95,13 +95,13 @@ def _compile(module: torch.fx.GraphModule, example_inputs: Sequence[Any], settin
     names = tracing.names_called(module)
     if mistraced := tracing.MISTRACED & names:
         return _in_torch(module, f"torch traces {min(mistraced)} inexactly")
-    # If it keeps a write in the graph, AOTAutograd may return the written input in another result's place.
-    keeps_writes = not tracing.may_return_an_input(module)
+    returned = tracing.returned_inputs(module)
     tracing.mend(module)
     if (captured := capture(module)) is None:
-        if lost := tracing.LOST_BY_AUTOGRAD & names:
-            return _in_torch(module, f"{min(lost)} writes in place")
-        return _through_autograd(module, example_inputs, settings, keeps_writes)
+        if reason := tracing.why_not_autograd(names, returned):
+            return _in_torch(module, reason)
+        # If it keeps a write in the graph, AOTAutograd may return that input in another result's place.
+        return _through_autograd(module, example_inputs, settings, keeps_writes=not returned)
     program, recordings = captured
     pairs = zip(program.inputs, example_inputs, strict=True)
     run = _build(

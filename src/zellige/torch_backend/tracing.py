@@ -13,13 +13,14 @@ from zellige.graph.aten.program import UNDECLARED_WRITERS
 
 MISTRACED = frozenset({"multilabel_margin_loss", "istft"})
 """The tracers put other code in their place, which gives other values or lacks their checks."""
-LOST_BY_AUTOGRAD = UNDECLARED_WRITERS - {
+_HIDDEN_WRITERS = UNDECLARED_WRITERS - {
     "batch_norm",
     "native_batch_norm",
     "cudnn_batch_norm",
     "instance_norm",
 }
 """AOTAutograd does not know that these write."""
+_SPLITS = frozenset({"chunk", "split", "split_with_sizes", "unbind"})
 
 
 def _one_hot(function: Callable[..., Any], tensor: torch.Tensor, num_classes: Any = -1) -> Any:
@@ -75,13 +76,27 @@ def names_called(module: GraphModule) -> set[str]:
     return {name for each in _graphs_in(module) for node in each.graph.nodes if (name := _name_of(node))}
 
 
-def may_return_an_input(module: GraphModule) -> bool:
-    def storages(nodes: Iterable[Node]) -> set[int]:
-        examples = (node.meta.get("example_value") for node in nodes)
-        return {x.untyped_storage()._cdata for x in examples if getattr(x, "layout", None) == torch.strided}
+def returned_inputs(module: GraphModule) -> list[torch.Tensor]:
+    """The examples of the inputs that are returned, whole or as views."""
+
+    def by_storage(nodes: Iterable[Node]) -> dict[int, torch.Tensor]:
+        examples: Iterable[Any] = (node.meta.get("example_value") for node in nodes)
+        return {
+            x.untyped_storage()._cdata: x for x in examples if getattr(x, "layout", None) == torch.strided
+        }
 
     inputs = (node for node in module.graph.nodes if node.op == "placeholder" or _name_of(node) == "dropout")
-    return not storages(module.graph.output_node().all_input_nodes).isdisjoint(storages(inputs))
+    results = by_storage(module.graph.output_node().all_input_nodes)
+    return [x for storage, x in by_storage(inputs).items() if storage in results]
+
+
+def why_not_autograd(names: set[str], returned: list[torch.Tensor]) -> str | None:
+    """What AOTAutograd would get wrong in a graph that calls `names`, and returns these inputs."""
+    if writers := _HIDDEN_WRITERS & names:
+        return f"{min(writers)} writes in place"
+    if _SPLITS & names and any(x.requires_grad and x._version for x in returned):
+        return "it returns a part of an input that it wrote"  # It would come back as a copy.
+    return None
 
 
 @functools.cache

@@ -6,6 +6,8 @@ fail, which the shrinking may have caused, ones of the real sizes. Its results a
 
 from __future__ import annotations
 
+import functools
+import re
 import warnings
 from typing import Any, NamedTuple
 
@@ -25,6 +27,13 @@ class _Zeros(NamedTuple):
     device: torch.device
 
 
+@functools.cache
+def _declared_types(op: Any) -> dict[str, str]:
+    """Only the schema's text tells a size, `SymInt`, from an axis, `int`."""
+    schema = str(op._schema)
+    return {each.name: re.findall(rf"([^\s(]+) {each.name}[,=)]", schema)[0] for each in op._schema.arguments}
+
+
 def _stand_ins(node: Node, is_tiny: bool) -> dict[str, Any]:
     def plain(leaf: Any, is_size: bool) -> Any:
         if type(leaf) is Value:
@@ -38,11 +47,11 @@ def _stand_ins(node: Node, is_tiny: bool) -> dict[str, Any]:
         return min(leaf, _TINY) if is_tiny and is_size and type(leaf) is int else leaf
 
     def stand_in(given: Any, type_: str) -> Any:
-        if isinstance(given, torch.SymInt) and "number" in type_:
+        if isinstance(given, torch.SymInt) and "Scalar" in type_:
             return LARGEST_SYMBOL  # A later call's number may overflow the tensor's dtype.
         return map_leaves(given, lambda leaf: plain(leaf, "SymInt" in type_))
 
-    types = {argument.name: str(argument.real_type) for argument in node.op._schema.arguments}
+    types = _declared_types(node.op)
     return {name: stand_in(given, types[name]) for name, given in node.arguments.items()}
 
 

@@ -130,6 +130,17 @@ def test_negative_indices_count_from_the_end_in_every_scope(backend):
     assert_same(run(backend, program, a), torch.stack(rows))
 
 
+def test_a_tile_whose_start_counts_from_the_end_keeps_its_extent(backend):
+    @T.prim_func
+    def program(a: T.Tensor(10), out: T.Tensor((2, 5))):
+        with T.Kernel(2, threads=32) as b:
+            tile = T.alloc_shared(5, "float32")
+            T.copy(a[5 * b - 8 : 5 * b - 3], tile)
+            T.copy(tile, out[b, :])
+
+    assert_same(run(backend, program, distinct(10)), torch.cat((distinct(10)[2:], torch.zeros(2))).view(2, 5))
+
+
 def test_an_index_that_its_loop_or_branch_makes_negative_counts_from_the_end(backend):
     n = T.dynamic("n")
 

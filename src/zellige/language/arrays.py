@@ -244,7 +244,8 @@ def slice_axis(part: Any, size: Any, name: str) -> Axis:
     # The tile of a halo, such as -1:size + 1, does not make sense as counted from the end.
     is_halo = last.lo > 0 and (arith.sub(last, end).lo > 0 or arith.sub(last, arith.add(first, end)).hi <= 0)
     shift = 0
-    if part.stop is not None and (last.hi < 0 or (first.hi < 0 and last.hi == 0)):
+    follows_start = last.hi == 0 or (last.lo <= 0 and isinstance(arith.sub(last, first), Const))
+    if part.stop is not None and (last.hi < 0 or (first.hi < 0 and follows_start)):
         last = arith.add(last, end)
     elif part.stop is not None and first.hi < 0 and not is_halo:
         shift = size

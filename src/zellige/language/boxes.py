@@ -66,7 +66,8 @@ class Box(NamedTuple):
     @property
     def is_in_window(self) -> Expr:
         """Whether it lies within the slice that it was reached through, if any."""
-        return build.all_of(map(self.array.is_in_window, (self.starts, self.last)))
+        corners = (self.starts, self.last) if self.array.windows else ()
+        return build.all_of(map(self.array.is_in_window, corners))
 
     @property
     def operands(self) -> tuple[Expr, ...]:

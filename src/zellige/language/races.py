@@ -329,4 +329,4 @@ class _Loop:
             ):
                 points.holds = points.holds & (axis >= 0) & (axis < size.hi)
             sides.append(points.columns(0, *place, *map(points.value, self.lanes)))
-        return sampling.crosses(*sides, units=len(self.lanes))
+        return sampling.crosses(sides[0], sides[1], units=len(self.lanes))

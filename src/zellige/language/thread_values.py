@@ -103,9 +103,20 @@ def emit_for_block(what: str, call: Call) -> None:
 class _Kernel:
     def __init__(self, body: Block, thread: Var) -> None:
         self.body, self.thread, self.definitions = body, thread, Definitions(body)
+        self._sources = {
+            thread,
+            *(v for s in walk.statements(body) if isinstance(s, Call) for v in s.results),
+        }
         self.everyone = frozenset(range(thread.hi + 1))
         self.table = functools.cache(lambda expr: tabulated(expr, thread))
         self.flow = functools.cache(lambda group: _Flow(self, group))
+
+    def may_differ(self, exprs: Iterable[Expr]) -> bool:
+        """A quick test, which spares most kernels the flow of values."""
+        return any(
+            not self._sources.isdisjoint(expr.vars) or any(b.scope == "local" for b in expr.buffers)
+            for expr in self.definitions.behind(exprs)
+        )
 
     def is_by_thread(self, expr: Expr) -> bool:
         return expr.vars == {self.thread} and not expr.buffers
@@ -131,8 +142,8 @@ class _Kernel:
                 if self.is_by_thread(expr):
                     found.append(expr)
                 else:
-                    is_name = through_names and expr in self.definitions
-                    pending += [self.definitions[expr]] if is_name else self.parts(expr)
+                    value = self.definitions.get(expr) if through_names and isinstance(expr, Var) else None
+                    pending += [value] if value else self.parts(expr)
         return found
 
     def sides(self, condition: Expr, group: Threads) -> tuple[Threads, Threads]:
@@ -177,6 +188,8 @@ class _Flow:
         known: dict[Expr, _Kind] = {}
 
         def visit(expr: Expr) -> _Kind:
+            if not expr.vars and not expr.buffers:
+                return _Kind.ALIKE
             if expr not in known:
                 known[expr] = self._kind_of(expr, state, visit)
             return known[expr]
@@ -219,7 +232,7 @@ class _Flow:
                     self._is_thinned |= bool(kind and walk.escaping_jumps(stmt))
                 case For() | While():
                     state = self._loop(stmt, state, choice)
-                case Parallel():
+                case Parallel() if _written_locals(stmt) or self.kernel.may_differ(_all_exprs(stmt)):
                     written, self._in_parallel = _written_locals(stmt), True
                     self._is_hopeful = sum(bool(walk.blocks_of(s)) for s in walk.statements(stmt.body)) > 1
                     self._block(stmt.body, state | dict.fromkeys(written, _Kind.CARRIED), _Kind.ALIKE, False)
@@ -279,7 +292,7 @@ def settle_operations(body: Block, launch: tracer.Launch) -> Block:
         )
         if len(group) == 1 < len(kernel.everyone) and stmt.is_single and stmt.repeats:
             return _traced_alone(stmt)
-        if len(group) < 2 or not any(e.vars or e.buffers for e in (*stmt.place, *stmt.inputs)):
+        if len(group) < 2 or not kernel.may_differ((*stmt.place, *stmt.inputs)):
             return for_block
         flow = kernel.flow(group)
         place = flow.place(stmt)
@@ -351,13 +364,17 @@ def settle_stores(body: Block, thread: Var) -> Block:
     kernel = _Kernel(body, thread)
 
     def rule(stmt: Stmt, group: Threads) -> Block | None:
-        if len(group) > 1 and isinstance(stmt, Parallel):
+        if len(group) > 1 and isinstance(stmt, Parallel) and kernel.may_differ(_all_exprs(stmt)):
             return *_checks_of_loop(stmt, kernel.flow(group)), stmt
         if len(group) > 1 and isinstance(stmt, Store) and stmt.buffer.scope != "local":
             return _settled_store(stmt, kernel.flow(group))
         return (stmt,) if isinstance(stmt, Parallel) else None
 
     return kernel.rewrite(body, kernel.everyone, rule)
+
+
+def _all_exprs(loop: Parallel) -> list[Expr]:
+    return [expr for stmt in walk.statements((loop,)) for expr in walk.exprs_of(stmt)]
 
 
 def _effects(loop: Parallel) -> Iterator[tuple[Stmt, Buffer, tuple[Expr, ...]]]:
@@ -390,7 +407,7 @@ def _checks_of_loop(loop: Parallel, flow: _Flow) -> Block:
             )
     if not is_doubtful:
         return ()
-    exprs = [expr for stmt in walk.statements((loop,)) for expr in walk.exprs_of(stmt)]
+    exprs = _all_exprs(loop)
     written, inputs = (
         walk.written_roots(loop.body),
         dict.fromkeys(flow.kernel.leaves(exprs, through_names=False)),

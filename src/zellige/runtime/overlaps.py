@@ -136,7 +136,7 @@ class OverlapCheck:
             if not points.is_certain or (place := points.value(arith.floordiv(bits, widest_bits))) is None:
                 return False
             sides.append(points.columns(place, *map(points.value, units)))
-        return sampling.crosses(*sides, units=len(units))
+        return sampling.crosses(sides[0], sides[1], units=len(units))
 
     @functools.cached_property
     def _definitions(self) -> Definitions:

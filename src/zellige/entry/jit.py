@@ -93,7 +93,8 @@ class JITFunction:
         self._pass_configs, self._compile_flags = dict(pass_configs or {}), compile_flags
         self._built: dict[Hashable, JITKernel] = {}
         self._eager = EagerProgram(func) if is_eager(func) else None
-        self._reach = keys.Reach(self.name, self._eager.rewritten if self._eager else lambda: func)
+        eager = self._eager
+        self._reach = keys.Reach(self.name, lambda: [func, eager.annotations_in_body] if eager else [func])
         if self._eager and out_idx is not None:
             raise ArgumentError(
                 f"{self.name} is the kernel itself, so it takes no out_idx",
@@ -113,9 +114,9 @@ class JITFunction:
         """The traced program. An eager function takes its `T.const` sizes by name in place of tensors."""
         if self._eager is not None:
             arguments = self._eager_arguments(args, named)
-            with self._reach.tracing(arguments.items()):
+            with self._reach.tracing(list(arguments.items())):
                 return self._eager.trace(arguments)
-        with self._reach.tracing(("an argument", value) for value in (*args, *named.values())):
+        with self._reach.tracing([("an argument", value) for value in (*args, *named.values())]):
             prim_func = self.func(*args, **named)
         if not is_prim_func(prim_func):
             raise ProgramError(

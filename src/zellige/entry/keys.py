@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import enum
+import functools
+import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from zellige.dtypes import DType
-from zellige.errors import ArgumentError
+from zellige.errors import ArgumentError, ZelligeWarning
 
 if TYPE_CHECKING:
     from zellige.language.snapshots import Slot
@@ -19,6 +21,7 @@ _MOST_STATES = 8
 _ATOMS = frozenset({int, str, bool, bytes, DType, type(None)})
 
 Item = TypeVar("Item")
+Arguments = list[tuple[str, Any]]
 
 
 class _Identity:
@@ -50,7 +53,13 @@ def freeze(value: Any, name: str) -> Hashable:
     if isinstance(value, set | frozenset):
         return kind, frozenset(freeze(item, name) for item in value)
     if hasattr(kind, "__dataclass_fields__") and not kind.__module__.startswith("zellige.ir"):
-        return kind, *[freeze(getattr(value, field.name), name) for field in dataclasses.fields(value)]
+        fields = [field.name for field in dataclasses.fields(value)]
+        others = [
+            (key, _frozen_or_itself(item))
+            for key, item in getattr(value, "__dict__", {}).items()
+            if key not in fields and not isinstance(getattr(kind, key, None), functools.cached_property)
+        ]
+        return kind, *[freeze(getattr(value, key), name) for key in fields], *others
     if kind.__module__.startswith("zellige.language") and kind.__eq__ is not object.__eq__:
         return _Identity(value)
     if getattr(value, "ndim", None) == 0 and hasattr(value, "item"):
@@ -62,6 +71,13 @@ def freeze(value: Any, name: str) -> Hashable:
             hint="pass tensors to the kernel that comes back, or annotate the parameter with T.Tensor",
         )
     return kind, value
+
+
+def _frozen_or_itself(value: Any) -> Hashable:
+    try:
+        return freeze(value, "")
+    except (ArgumentError, RecursionError):
+        return _Identity(value)
 
 
 def _is_plain(value: object) -> bool:
@@ -81,27 +97,45 @@ def _is_immutable(value: Any) -> bool:
     return _is_plain(value) or isinstance(value, float | FunctionType)
 
 
+_changed_by_tracing: dict[Hashable, Slot] = {}
+_volatile: dict[Hashable, Slot] = {}
+"""What traces keep changing, such as a log. Watching it would make each trace call for the next."""
+
+
 class Reach:
-    """The Python state that tracing a function may read."""
+    """The Python state that tracing may read, which is what `functions()` and the arguments reach."""
 
-    def __init__(self, name: str, function: Callable[[], Any]) -> None:
-        self._name, self._function = name, function
-        self.changed_by_tracing: dict[Hashable, Slot] = {}
-        """Such as a log or a cache. Watching it would make each trace call for the next."""
+    def __init__(self, name: str, functions: Callable[[], list[Any]]) -> None:
+        self.name, self._functions = name, functions
+        self._newest: dict[object, tuple[list[Slot], Arguments]] = {}
 
-    def slots(self, arguments: Iterable[tuple[str, Any]]) -> list[Slot]:
+    def _slots(self, arguments: Arguments) -> list[Slot]:
         from zellige.language.snapshots import Snapshot
 
-        function = self._function()
+        functions = self._functions()
         roots = [(name, part) for name, value in arguments for part in _beyond_the_key(value)]
-        own_code = id(function), "__code__"
-        return [slot for slot in Snapshot([(self._name, function), *roots]).slots if slot.key != own_code]
+        found = Snapshot([*((self.name, function) for function in functions), *roots]).slots
+        own_code = {(id(function), "__code__") for function in functions}
+        return [slot for slot in found if slot.key not in own_code]
+
+    def watch(self, table: object, arguments: Arguments) -> list[Slot]:
+        """The slots for a new item. If that is traced only later, they gain what the trace sets up."""
+        self._newest[table] = self._slots(arguments), arguments
+        return self._newest[table][0]
 
     @contextlib.contextmanager
-    def tracing(self, arguments: Iterable[tuple[str, Any]]) -> Iterator[None]:
-        before = self.slots(arguments)
+    def tracing(self, arguments: Arguments) -> Iterator[None]:
+        from zellige.language.snapshots import CONTENTS
+
+        before, newest, self._newest = self._slots(arguments), self._newest, {}
+        valid = [entry for entry in newest.values() if not any(slot.has_changed for slot in entry[0])]
         yield
-        self.changed_by_tracing.update({slot.key: slot for slot in before if slot.has_changed})
+        for slot in (slot for slot in before if slot.has_changed):
+            # A variable that changes once has been set up on first use, and is worth watching.
+            is_volatile = slot.key in _changed_by_tracing or slot.key[1] == CONTENTS
+            (_volatile if is_volatile else _changed_by_tracing)[slot.key] = slot
+        for slots, given in valid:
+            slots[:] = self._slots(given)
 
 
 def _beyond_the_key(value: Any) -> Iterator[Any]:
@@ -143,10 +177,15 @@ class Table(Generic[Item]):
 
     def add(self, values: tuple[Any, ...], item: Item) -> Item:
         """Store `item`, unless another thread was first. Returns what is stored."""
-        slots = self._reach.slots(zip(self._names, values, strict=True)) if self._reach else []
+        slots = self._reach.watch(self, list(zip(self._names, values, strict=True))) if self._reach else []
         entries = self._items.setdefault(self._key(values), [])
         entries.append((item, slots))
-        del entries[:-_MOST_STATES]
+        if self._reach and len(entries) > _MOST_STATES:
+            changed = next((slot.label for slot in entries.pop(0)[1] if slot.has_changed), "its state")
+            message = (
+                f"{self._reach.name} is traced again and again, which is slow, as {changed} keeps changing"
+            )
+            warnings.warn(f"{message}; pass it as a run-time argument", ZelligeWarning, stacklevel=3)
         return self._search(values) or item
 
     def earlier(self, values: tuple[Any, ...]) -> list[Item]:
@@ -155,8 +194,7 @@ class Table(Generic[Item]):
 
     def _search(self, values: tuple[Any, ...]) -> Item | None:
         for item, slots in tuple(self._items.get(self._key(values), ())):
-            if self._reach and self._reach.changed_by_tracing:
-                slots[:] = [slot for slot in slots if slot.key not in self._reach.changed_by_tracing]
+            slots[:] = [slot for slot in slots if slot.key not in _volatile]
             if not any(slot.has_changed for slot in slots):
                 if _is_immutable(values):
                     doubtful = [(at, value) for at, value in enumerate(values) if not _is_plain(value)]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import dis
 import functools
+import itertools
 import re
 import sys
 from collections.abc import Iterator
@@ -15,9 +16,10 @@ _DESCRIBE_AN_ARRAY = frozenset({"shape", "dtype", "device", "ndim", "size", "num
 _NAME_SHIFTS = {"LOAD_GLOBAL": 1, "LOAD_ATTR": int(sys.version_info >= (3, 12)), "LOAD_SUPER_ATTR": 2}
 """These instructions keep flags in the low bits of their argument."""
 _NEVER_GO_ON = ("RETURN_VALUE", "RETURN_CONST", "RAISE", "RERAISE", "JUMP_FORWARD", "JUMP_BACKWARD")
-_JUMPS, _NAMED = frozenset(dis.hasjrel), frozenset(dis.hasname)
+_EVALUATE_TEXT = frozenset({"eval", "globals", "format", "attrgetter", "import_module", "modules"})
+_JUMPS = frozenset(dis.hasjrel)
 _OF_VARIABLES = frozenset(dis.haslocal + dis.hasfree)
-_SKIPPED = (dis.opmap["CACHE"], dis.EXTENDED_ARG)
+_SKIPPED = {dis.opmap.get(name) for name in ("CACHE", "EXTENDED_ARG", "PRECALL", "PUSH_NULL")}
 
 
 def nested(code: CodeType) -> Iterator[CodeType]:
@@ -28,43 +30,80 @@ def nested(code: CodeType) -> Iterator[CodeType]:
             yield from nested(constant)
 
 
-class Mentions(NamedTuple):
-    """The globals and attributes that code reads. Each maps to whether more than a shape is asked of it."""
+Uses = frozenset[Any]
+"""What code asks of a name: `WHOLE`, `OUTLINE` (its length or shape), or `(key,)` for one item."""
+WHOLE, OUTLINE = "whole", "outline"
+ANY_USE: Uses = frozenset({WHOLE})
 
-    globals: dict[str, bool]
-    attributes: dict[str, bool]
+
+class Mentions(NamedTuple):
+    """The names that code reads, with their uses."""
+
+    globals: dict[str, Uses]
+    attributes: dict[str, Uses]
+    cells: dict[str, Uses]
     imports: set[str]
 
 
-def _names_in(code: CodeType) -> Iterator[tuple[str, str]]:
-    """Each instruction's operation and name. `dis` takes twenty times as long, and every trace comes here."""
+def _steps(code: CodeType) -> Iterator[tuple[str, Any]]:
+    """Each instruction's operation, and its name or constant. `dis` takes twenty times as long."""
+    variables = list(dict.fromkeys((*code.co_varnames, *code.co_cellvars))) + list(code.co_freevars)
+    tables = {**dict.fromkeys(dis.hasname, code.co_names), **dict.fromkeys(dis.hasconst, code.co_consts)}
+    tables.update(dict.fromkeys(dis.hasfree, variables))
     high = 0
     for opcode, low in zip(code.co_code[::2], code.co_code[1::2], strict=True):
         if opcode not in _SKIPPED:
-            operation = dis.opname[opcode]
-            position = (high | low) >> _NAME_SHIFTS.get(operation, 0)
-            yield operation, code.co_names[position] if opcode in _NAMED else ""
+            operation, table = dis.opname[opcode], tables.get(opcode)
+            yield operation, table[(high | low) >> _NAME_SHIFTS.get(operation, 0)] if table else low
         high = (high | low) << 8 if opcode == dis.EXTENDED_ARG else 0
+
+
+def _uses(before: tuple[str, Any], name: str, after: list[tuple[str, Any]]) -> Uses:
+    match after:
+        case [("LOAD_CONST", key), ("BINARY_SUBSCR", _), *_]:
+            return frozenset({(key,)})
+        case [("LOAD_ATTR" | "LOAD_METHOD", "get"), ("LOAD_CONST", key), ("CALL" | "LOAD_CONST", _)]:
+            return frozenset({(key,)})
+        case [("LOAD_CONST", key), ("CALL" | "LOAD_CONST", _), *_] if name == "getenv":
+            return frozenset({(key,)})
+        case [("LOAD_ATTR" | "LOAD_METHOD", "append"), *_]:
+            return frozenset()  # A log, unless something else reads it.
+        case [("LOAD_ATTR" | "LOAD_METHOD", attribute), *_] if attribute in _DESCRIBE_AN_ARRAY:
+            return frozenset({OUTLINE})
+        case [("CALL", 1), *_] if before == ("LOAD_GLOBAL", "len"):
+            return frozenset({OUTLINE})
+    return ANY_USE
 
 
 @functools.lru_cache(maxsize=1024)
 def mentions(code: CodeType) -> Mentions:
-    found = Mentions({}, {}, set())
+    found = Mentions({}, {}, {}, set())
+    kinds = dict.fromkeys(("LOAD_GLOBAL", "LOAD_NAME"), found.globals)
+    kinds |= dict.fromkeys(("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"), found.attributes)
+    kinds |= dict.fromkeys(("LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF"), found.cells)
     for one in nested(code):
-        steps = list(_names_in(one))
-        for (operation, name), (_, following) in zip(steps, steps[1:], strict=False):  # noqa: RUF007
+        steps = list(_steps(one))
+        for position, (operation, name) in enumerate(steps):
             if operation == "IMPORT_NAME":
                 found.imports.add(name)
-            elif name and operation.startswith(("LOAD", "IMPORT")):
-                names = found.globals if operation.endswith(("_GLOBAL", "_NAME")) else found.attributes
-                names[name] = names.get(name, False) or following not in _DESCRIBE_AN_ARRAY
-        evaluates = not {"eval", "globals"}.isdisjoint(one.co_names)
+            elif (names := kinds.get(operation)) is not None and names.get(name) is not ANY_USE:
+                uses = _uses(steps[position - 1], name, steps[position + 1 : position + 4])
+                names[name] = uses if uses is ANY_USE else uses | names.get(name, uses)
+        evaluates = not _EVALUATE_TEXT.isdisjoint(one.co_names)
         for text in _texts(one.co_consts):
             if evaluates or re.search(r"(Tensor|Buffer)[(\[]", text):  # An annotation that is postponed.
-                words = dict.fromkeys(re.findall(r"\w+", text), True)
+                words = dict.fromkeys(re.findall(r"\w+", text), ANY_USE)
                 found.globals.update(words)
                 found.attributes.update(words)
+                found.imports.update([text] * evaluates)
     return found
+
+
+@functools.lru_cache(maxsize=1024)
+def asks_if_it_is_a_bool(code: CodeType) -> bool:
+    """Whether the code has `is True` or `is False`, as a `case True:` does too."""
+    pairs = itertools.pairwise(_steps(code))
+    return any(type(constant) is bool and operation == "IS_OP" for (_, constant), (operation, _) in pairs)
 
 
 def _texts(constants: tuple[Any, ...]) -> Iterator[str]:

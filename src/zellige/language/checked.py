@@ -8,6 +8,7 @@ A name is read through the frame that owns it, if it belongs to a tile program o
 from __future__ import annotations
 
 import ast
+import copy
 from collections.abc import Iterable, Mapping
 from types import CodeType
 from typing import Any
@@ -100,6 +101,21 @@ class Checker(ast.NodeTransformer):
         self.generic_visit(node)
         is_checked = len(node.ops) == 1 and type(node.ops[0]) in _COMPARISONS
         return comparison(node.left, node.ops[0], node.comparators[0]) if is_checked else node
+
+    def visit_Try(self, node: ast.Try) -> Any:
+        swallowing = [each for each in node.handlers if not isinstance(each.body[-1], ast.Raise)]
+        kinds = ast.Tuple([copy.deepcopy(each.type) or name("Exception") for each in swallowing], ast.Load())
+        self.generic_visit(node)
+        if swallowing:
+            thunk = ast.Lambda(ast.arguments([], [], None, [], [], None, []), kinds)
+            node.body = [place(ast.With([ast.withitem(call(IDENTITY, "Handled", thunk))], node.body), node)]
+        return node
+
+    def visit_JoinedStr(self, node: ast.JoinedStr) -> ast.expr:
+        for part in node.values:
+            if isinstance(part, ast.FormattedValue):
+                part.value = self.visit(part.value)
+        return call(IDENTITY, "text", call(IDENTITY, "formatted"), node)
 
     def visit_Match(self, node: ast.Match) -> Any:
         """Cases of constants become `if` and `elif`, which may run in the kernel."""

@@ -214,11 +214,16 @@ class EagerProgram:
             elif parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
                 raise ArgumentError(f"{self.function.__name__} is missing the argument {name!r}")
         bound = inspect.BoundArguments(self.signature, arguments)
-        return self.rewritten()(*bound.args, **bound.kwargs)
+        return rewrite.rewritten(self.function, Frame, self._scope)(*bound.args, **bound.kwargs)
 
-    def rewritten(self) -> Callable[..., Any]:
-        """Unlike the function itself, this names what the annotations in its body use."""
-        return rewrite.rewritten(self.function, Frame, self._scope)
+    @functools.cached_property
+    def annotations_in_body(self) -> Callable[..., Any]:
+        """A function that names what they use, as the bytecode of the program's own does not."""
+        code = self.function.__code__
+        own = ", ".join(dict.fromkeys((*code.co_varnames, *code.co_cellvars, *code.co_freevars)))
+        tree: Any = ast.parse(f"lambda {own}: ()", mode="eval")
+        tree.body.body.elts = list(_declarations(self.function)[1].values())
+        return eval(compile(tree, code.co_filename, "eval"), self.function.__globals__)
 
 
 def _size(name: str, survey: _Run, arguments: Mapping[str, Any]) -> int:

@@ -19,7 +19,6 @@ from zellige.language.tracer import Scope, Tracer
 from zellige.language.values import Value
 
 _MOST_PYTHON_TRIPS = 10_000
-_RUN_TIME_FAULTS = (ZeroDivisionError, OverflowError, IndexError, AssertionError)
 
 
 def _decided(condition: Any) -> bool | Expr:
@@ -152,19 +151,11 @@ class Frame(Names):
             context.bound_to_one_index()
         return context
 
-    def mark(self) -> tuple[int, int]:
-        return self.tracer.epoch, self.tracer.statement_count
+    def mark(self) -> int:
+        return self.tracer.epoch
 
-    def tried(self, start: tuple[int, int], kinds: Callable[[], tuple[Any, ...]]) -> None:
-        """The body of a `try` has ended, whose handlers would swallow these `kinds` of exception."""
-        if self.mark() != start and any(issubclass(fault, kinds()) for fault in _RUN_TIME_FAULTS):
-            raise UnsupportedError(
-                "`except` cannot catch what goes wrong in a running kernel",
-                hint="test the divisor or the index with `if`",
-            )
-
-    def cleaned_up(self, start: tuple[int, int], what: str) -> None:
-        if any(scope.last_jump > start[0] for scope in self.tracer.scope.outwards()):
+    def cleaned_up(self, start: int, what: str) -> None:
+        if any(scope.last_jump > start for scope in self.tracer.scope.outwards()):
             raise UnsupportedError(
                 f"a run-time `break` or `continue` would skip the end of this `{what}`",
                 hint="put the rest of its body under an `if` instead",

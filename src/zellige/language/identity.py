@@ -1,8 +1,10 @@
-"""What rewritten code calls for `is`, `in` and `match`, with which Python would compare our stand-ins."""
+"""What rewritten code calls where Python would look at our stand-ins, and not at their values."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, KeysView, ValuesView
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, KeysView, ValuesView
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -21,6 +23,14 @@ def callee(function: Any) -> Any:
     """The function to call in place of `function`: a helper of the user's gets these checks too."""
     if type(function) is MethodType:
         return MethodType(callee(function.__func__), function.__self__)
+    if type(function) is functools.partial:
+        return functools.partial(callee(function.func), *function.args, **function.keywords)
+    if function is map:
+        return lambda each, *items: map(callee(each), *items)
+    if function is contextlib.suppress:
+        return _suppress
+    if type(method := getattr(type(function), "__call__", None)) is FunctionType:  # noqa: B004
+        return callee(MethodType(method, function))
     if type(function) is not FunctionType or snapshots.package_of(function.__code__.co_filename):
         return function
     if (now := tracer.active.get()) is None or sources.source_of(function).owners is not None:
@@ -53,6 +63,8 @@ def contained(item: Any, items: Any, is_negated: bool) -> Any:
     if isinstance(item, Value) and isinstance(items, range) and not item.dtype.is_float:
         low, high = sorted((items[0], items[-1])) if items else (1, 0)
         return _unless(is_negated, (item >= low) & (item <= high) & (item % items.step == low % items.step))
+    if isinstance(item, Traced) and hasattr(type(items), "__dlpack__"):
+        items = items.flatten().tolist()
     is_traced = isinstance(item, Traced) or (
         isinstance(items, tuple | list) and any(isinstance(other, Value) for other in items)
     )
@@ -85,3 +97,55 @@ def subject(value: Any, asks_for_numbers: bool) -> Any:
             hint="match a single run-time value against numbers, or use `if` and `elif`",
         )
     return value
+
+
+class Handled:
+    """Surrounds the body of a `try`, whose handlers would swallow `kinds()` of exception."""
+
+    def __init__(self, kinds: Callable[[], Any]) -> None:
+        self.kinds, self.before = kinds, self._risks()
+
+    @staticmethod
+    def _risks() -> dict[type, int]:
+        if (now := tracer.active.get()) is None:
+            return {}
+        return {
+            ZeroDivisionError: now.uses[ZeroDivisionError],
+            IndexError: now.uses[IndexError] + now.epoch,
+            AssertionError: now.epoch,
+        }
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, error_type: object, *details: object) -> None:
+        risks = [kind for kind, count in self._risks().items() if count != self.before[kind]]
+        if error_type is None and any(issubclass(kind, self.kinds()) for kind in risks):
+            message = "`except` cannot catch what goes wrong in a running kernel"
+            raise tracer.uncatchable(
+                UnsupportedError(message, hint="test the divisor or the index with `if`")
+            )
+
+
+@contextlib.contextmanager
+def _suppress(*kinds: Any) -> Iterator[None]:
+    with contextlib.suppress(*kinds), Handled(lambda: kinds):
+        yield
+
+
+class _Message(str):
+    """Text that holds the name of a run-time value where Python would have put its digits."""
+
+    def _refuse(self, *others: Any) -> Any:
+        message = f"{str(self)!r} is made from a run-time value, so it can be shown but not looked up"
+        raise tracer.uncatchable(ProgramError(message, hint="loop over a list to get Python numbers"))
+
+    __eq__ = __ne__ = __hash__ = _refuse
+
+
+def formatted() -> int:
+    return now.uses[str] if (now := tracer.active.get()) else 0
+
+
+def text(formatted_before: int, joined: str) -> str:
+    return joined if formatted() == formatted_before else _Message(joined)

@@ -64,13 +64,15 @@ class PrimFunc:
 def rewind(start: Snapshot, name: str, span: Span | None) -> None:
     """Undo what a trace did to the Python state around it, before it is run again."""
     for slot in start.changed():
+        if slot.write:
+            slot.write(slot.old)
+    for slot in start.changed():
         if slot.write is None:
             raise ProgramError(
                 f"{name} has to be traced more than once, but each time it advances {slot.label!r}",
                 span,
                 hint="take what it needs from there beforehand, and pass that in",
             )
-        slot.write(slot.old)
 
 
 def run_traced(
@@ -86,6 +88,8 @@ def run_traced(
         host, token = now.scope, tracer.active.set(now)
         try:
             params, outputs = body(now)
+            if now.refusal:
+                raise now.refusal
             func = Func(name, tuple(params), now.close(host), tuple(now.scratch), span=span)
             func = hints.with_attributes(func, now.attributes)
             verify(func)

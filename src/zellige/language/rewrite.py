@@ -15,7 +15,6 @@ Nested functions, and helpers that are not macros, keep Python's control flow: s
 from __future__ import annotations
 
 import ast
-import copy
 import importlib
 import re
 import sys
@@ -26,7 +25,7 @@ from typing import Any
 
 from zellige.errors import Span, UnsupportedError
 from zellige.language import bytecode, sources
-from zellige.language.checked import IDENTITY, Checker, assign, call, comparison, name, place
+from zellige.language.checked import IDENTITY, Checker, assign, call, comparison, name
 from zellige.language.tracer import too_deep
 
 _FRAME_CLASS = "_zellige_Frame"
@@ -200,14 +199,12 @@ class _Rewriter(Checker):
             body = [ast.With([item], [*bindings, *body])]
         return body
 
-    def visit_Try(self, node: ast.Try) -> list[ast.stmt]:
-        start = self.temporary()
-        swallowing = [each for each in node.handlers if not isinstance(each.body[-1], ast.Raise)]
-        kinds = ast.Tuple([copy.deepcopy(each.type) or name("Exception") for each in swallowing], ast.Load())
-        self.generic_visit(node)
-        node.body.append(place(ast.Expr(call(self.frame, "tried", name(start), _lambda(kinds))), node))
-        cleaned = [ast.Expr(call(self.frame, "cleaned_up", name(start), "finally"))] if node.finalbody else []
-        return [assign(start, call(self.frame, "mark")), node, *cleaned]
+    def visit_Try(self, node: ast.Try) -> Any:
+        start, made = self.temporary(), super().visit_Try(node)
+        if not node.finalbody:
+            return made
+        cleaned = ast.Expr(call(self.frame, "cleaned_up", name(start), "finally"))
+        return [assign(start, call(self.frame, "mark")), made, cleaned]
 
     def visit_Return(self, node: ast.Return) -> ast.stmt:
         return ast.Return(call(self.frame, "returning", self.visit(node.value or ast.Constant(None))))

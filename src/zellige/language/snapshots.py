@@ -11,9 +11,13 @@ is opaque, but the environment, some of torch's settings and the generators of r
 from __future__ import annotations
 
 import array
+import builtins
 import collections
+import contextlib
+import contextvars
 import functools
 import gc
+import io
 import itertools
 import operator
 import os
@@ -23,14 +27,20 @@ import re
 import sys
 import sysconfig
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any, NamedTuple
 
 from zellige.language import bytecode
+from zellige.language.bytecode import ANY_USE, OUTLINE, WHOLE, Uses
 
 ABSENT: Any = object()
 """What a slot holds while its variable, attribute or item does not exist."""
 
+CONTENTS = "its contents"
+"""In the key of a slot that stands for a whole container, iterator or array."""
+
+_CACHED: Any = type(functools.cache(id))
 _ZELLIGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _SETTINGS = os.path.join(_ZELLIGE, "kernels", "config.py")
 _STANDARD = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
@@ -40,6 +50,7 @@ _NAME_ANY_ATTRIBUTE = frozenset(
 )
 _WRAPPED = {
     functools.partial: ("func", "args", "keywords"),
+    functools.partialmethod: ("func", "args", "keywords"),
     functools.cached_property: ("func",),
     property: ("fget", "fset"),
     staticmethod: ("__func__",),
@@ -128,12 +139,23 @@ def _set_attribute(owner: Any, name: str, value: Any) -> None:
 
 
 def _set_item(items: Any, key: str, value: Any) -> None:
-    items.pop(key) if value is ABSENT else operator.setitem(items, key, value)
+    items.pop(key, None) if value is ABSENT else operator.setitem(items, key, value)
 
 
 def _outline(read: Callable[[], Any]) -> tuple[Any, ...]:
     value = read()
-    return (*getattr(value, "shape", (-1,)), *(str(getattr(value, name, "")) for name in ("dtype", "device")))
+    if not hasattr(type(value), "__dlpack__"):
+        return (len(value) if isinstance(value, Sized) else value,)
+    return (*value.shape, *(str(getattr(value, name, "")) for name in ("dtype", "device")))
+
+
+def _item_of(read: Callable[[], Any], key: Any) -> Any:
+    items = read()
+    try:
+        item = items.get(key, ABSENT) if isinstance(items, Mapping) else items[key]
+    except (LookupError, TypeError):
+        return ABSENT
+    return item.tobytes() if hasattr(items, "__dlpack__") else item
 
 
 def _elements(tensor: Any) -> tuple[Any, ...]:
@@ -147,20 +169,25 @@ def _progress(iterator: Any) -> tuple[Any, ...]:
     if isinstance(iterator, types.GeneratorType):
         frame = iterator.gi_frame
         return () if frame is None else (frame.f_lasti, *frame.f_locals.values())
-    if isinstance(iterator, itertools.cycle):
-        return (repr(iterator.__reduce__()),)
-    return operator.length_hint(iterator, -1), repr(iterator)
+    if type(iterator).__module__ == "itertools":
+        with contextlib.suppress(TypeError):  # Most show their place only to pickle.
+            return repr(iterator.__reduce__()[2:]), repr(iterator), operator.length_hint(iterator, -1)
+    return operator.length_hint(iterator, -1), repr(iterator), str(getattr(iterator, "index", ""))
 
 
 def _reader_of(value: Any) -> Callable[[Any], Any] | None:
     """What shows the state of a library's object, for those that have one a program could use."""
     numpy, torch = sys.modules.get("numpy"), sys.modules.get("torch")
-    if isinstance(value, bytearray | array.array):
+    if isinstance(value, bytearray | memoryview | array.array):
         return bytes
+    if isinstance(value, io.StringIO | io.BytesIO):
+        return lambda stream: stream.closed or stream.tell()
+    if isinstance(value, contextvars.ContextVar):
+        return operator.methodcaller("get", None)
     if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
         return lambda generator: hash(generator.getstate())
     if numpy and isinstance(value, numpy.ndarray):
-        return lambda items: (items.shape, items.tobytes())
+        return lambda items: (items.shape, *(items.flat if items.dtype.hasobject else [items.tobytes()]))
     if type(value).__module__.startswith("numpy.random"):
         return pickle.dumps
     if torch and isinstance(value, torch.Tensor):
@@ -177,12 +204,14 @@ class Snapshot:
         self, values: Iterable[tuple[str, Any]], scopes: Iterable[tuple[types.CodeType, dict[str, Any]]] = ()
     ) -> None:
         self.slots: list[Slot] = []
+        self.names_any_attribute = False
+        self.defaults: dict[int, tuple[dict[str, Any], set[str], frozenset[str]]] = {}
+        """For each object, its attributes, those of its class, and the names that it had."""
         self._pending = list(values)
         self._seen: dict[int, Any] = {}
-        self._watched: set[tuple[int, str, bool]] = set()
-        self._attributes: dict[str, bool] = {}
-        self._namespaces: list[tuple[str, Any, Mapping[str, Any], bool]] = []
-        self._takes_all = False
+        self._watched: set[tuple[int, Any, Any]] = set()
+        self._attributes: dict[str, Uses] = {}
+        self._namespaces: list[tuple[str, Any, Mapping[str, Any]]] = []
         scopes = list(scopes)
         codes = [code for code, _ in scopes]
         codes += [value.__code__ for _, value in self._pending if isinstance(value, types.FunctionType)]
@@ -205,110 +234,148 @@ class Snapshot:
     def changed(self) -> list[Slot]:
         return [slot for slot in self.slots if slot.has_changed]
 
-    def _meet(self, label: str, value: Any) -> None:
-        if type(value) not in _ATOMS and id(value) not in self._seen:
-            self._pending.append((label, value))
+    def _meet(self, label: str, *values: Any) -> None:
+        self._pending += [(label, v) for v in values if type(v) not in _ATOMS and id(v) not in self._seen]
 
-    def _follows(self, module: Any) -> bool:
-        return _package(module) in self._followed
+    def _follows(self, kind: type) -> bool:
+        return _package(sys.modules.get(kind.__module__)) in self._followed
+
+    def _is_new(self, owner: Any, name: Any, use: Any = None) -> bool:
+        key = id(owner), name, use
+        return key not in self._watched and not self._watched.add(key)  # type: ignore[func-returns-value]
 
     def _watch(self, label: str, owner: Any, key: Any, read: Callable[[], Any], write: Any = None) -> Any:
         self.slots.append(Slot(read, old := read(), label, (id(owner), key), write))
         return old
 
-    def _variable(self, label: str, owner: Any, name: str, is_used: bool, read: Any, write: Any) -> None:
-        """Of an array that is only asked for its shape, nothing else is watched."""
-        if (id(owner), name, is_used) not in self._watched:
-            self._watched.add((id(owner), name, is_used))
-            if not is_used and hasattr(type(read()), "__dlpack__"):
-                self._watch(label, owner, name, functools.partial(_outline, read))
-            else:
-                self._pending.append((label, self._watch(label, owner, name, read, write)))
-
-    def _item(self, label: str, owner: Any, items: Any, name: str, is_used: bool) -> None:
-        value = items.get(name)
+    def _variable(self, label: str, owner: Any, name: Any, uses: Uses, read: Any, write: Any) -> None:
+        """Of a container or an array, only what the code asks for is watched, if that is known."""
+        value = read()
         if isinstance(value, types.ModuleType) and _package(value) in _WITHOUT_VARIABLES:
             self._meet(label, value)
-            return
-        write = functools.partial(_set_attribute if isinstance(owner, type) else _set_item, owner, name)
-        self._variable(label, owner, name, is_used, functools.partial(items.get, name, ABSENT), write)
+        elif value is os.environ or value is os.getenv:
+            self._environment(uses)
+        elif WHOLE in uses or not _is_watched_in_parts(value, uses):
+            if self._is_new(owner, name):
+                self._meet(label, self._watch(label, owner, name, read, write))
+        else:
+            for use in (use for use in uses if self._is_new(owner, name, use)):
+                if use == OUTLINE:
+                    self._watch(label, value, CONTENTS, functools.partial(_outline, read))
+                else:
+                    read_item = functools.partial(_item_of, read, *use)
+                    part = f"{label}[{use[0]!r}]"
+                    self._meet(part, self._watch(part, value, use[0], read_item))
 
-    def _field(self, label: str, owner: Any, name: str, is_used: bool = True) -> None:
+    def _environment(self, uses: Uses) -> None:
+        variables = os.environ._data  # type: ignore[attr-defined]
+        for use in (use for use in uses if self._is_new(variables, use)):
+            if isinstance(use, tuple):
+                read = functools.partial(variables.get, os.environ.encodekey(str(use[0])))
+                self._watch(f"os.environ[{use[0]!r}]", variables, use, read, _leave)
+            else:
+                self._watch("os.environ", variables, use, functools.partial(_contents, variables), _leave)
+
+    def _item(self, label: str, owner: Any, items: Any, name: Any, uses: Uses) -> None:
+        write = functools.partial(_set_attribute if isinstance(owner, type) else _set_item, owner, name)
+        self._variable(label, owner, name, uses, functools.partial(items.get, name, ABSENT), write)
+
+    def _field(self, label: str, owner: Any, name: str, uses: Uses) -> None:
         read, write = (functools.partial(access, owner, name) for access in (_attribute, _set_attribute))
-        self._variable(label, owner, name, is_used, read, write)
+        self._variable(label, owner, name, uses, read, write)
 
     def _code(self, code: types.CodeType, names: dict[str, Any]) -> None:
         found = bytecode.mentions(code)
-        for name, is_used in found.attributes.items():
-            self._attributes[name] = is_used or self._attributes.get(name, False)
-        self._takes_all |= not _NAME_ANY_ATTRIBUTE.isdisjoint(itertools.chain(*found[:2]))
-        for name, is_used in found.globals.items():
-            if name in names or name not in __builtins__:  # type: ignore[operator]
-                self._item(name, names, names, name, is_used)
+        for name, uses in found.attributes.items():
+            self._attributes[name] = uses | self._attributes.get(name, uses)
+        self.names_any_attribute |= not _NAME_ANY_ATTRIBUTE.isdisjoint(itertools.chain(*found[:2]))
+        for name, uses in found.globals.items():
+            if name in names or not hasattr(builtins, name):
+                self._item(name, names, names, name, uses)
         for name in found.imports:
             for full in (name, f"{names.get('__package__')}.{name}".rstrip(".")):
-                self._pending.append((full, sys.modules.get(full)))
+                self._meet(full, sys.modules.get(full))
 
-    def _named_attributes(self, label: str, owner: Any, items: Mapping[str, Any], is_watched: bool) -> None:
-        names = list(items) if self._takes_all and is_watched else items.keys() & self._attributes.keys()
-        for name in names:
-            if not is_watched:
-                self._meet(f"{label}.{name}", items[name])
-            elif not name.startswith("__"):
-                is_used = self._takes_all or self._attributes[name]
-                if isinstance(items[name], types.MemberDescriptorType) and not isinstance(owner, type):
-                    self._field(f"{label}.{name}", owner, name, is_used)
-                else:
-                    self._item(f"{label}.{name}", owner, items, name, is_used)
+    def _named_attributes(self, label: str, owner: Any, items: Mapping[str, Any]) -> None:
+        is_library = isinstance(owner, types.ModuleType)
+        takes_all = self.names_any_attribute and not is_library
+        if takes_all and owner is items and self._is_new(items, CONTENTS):
+            self._count(label, items, items)
+        for name in list(items) if takes_all else items.keys() & self._attributes.keys():
+            uses, value, part = (
+                ANY_USE if takes_all else self._attributes[name],
+                items[name],
+                f"{label}.{name}",
+            )
+            if str(name).startswith("__"):
+                continue
+            if is_library:
+                self._environment(uses) if value is os.environ or value is os.getenv else self._meet(
+                    part, value
+                )
+            elif isinstance(value, types.MemberDescriptorType) and not isinstance(owner, type):
+                self._field(part, owner, name, uses)
+            else:
+                self._item(part, owner, items, name, uses)
+
+    def _count(self, label: str, owner: Any, items: Mapping[str, Any], cached: Any = None) -> None:
+        """Watch for new attributes, but for those of `cached` properties."""
+        self._is_new(owner, CONTENTS)
+        count = (lambda: len(items.keys() - cached)) if cached else items.__len__
+        write = functools.partial(_keep_first, owner, items)
+        self._watch(f"the attributes of {label}", owner, CONTENTS, count, write)
 
     def _visit(self, label: str, value: Any) -> None:
         kind = type(value)
         if kind is types.FunctionType:
             self._function(label, value)
         elif parts := _WRAPPED.get(kind):
-            self._pending += [(label, getattr(value, part)) for part in parts]
+            self._meet(label, *(getattr(value, part) for part in parts))
         elif isinstance(value, types.ModuleType):
-            self._module(label, value)
+            if _package(value) not in _WITHOUT_VARIABLES:
+                self._namespaces.append((label, vars(value), vars(value)))
+                self._meet(label, vars(value).get("__getattr__"))
+            elif value.__name__.startswith(("os", "random", "numpy", "torch", "zellige.kernels")):
+                self._namespaces.append((label, value, vars(value)))
         elif isinstance(value, type):
-            if self._follows(sys.modules.get(value.__module__)):
-                self._namespaces.append((value.__name__, value, vars(value), True))
-                self._pending += [(label, base) for base in value.__bases__]
-                special = (item for name, item in vars(value).items() if name.startswith("__"))
-                self._pending += [(label, item) for item in special if callable(item)]
+            if self._follows(value):
+                self._namespaces.append((value.__name__, value, vars(value)))
+                self._count(value.__name__, value, vars(value))
+                special = [item for name, item in vars(value).items() if name.startswith("__")]
+                self._meet(label, kind, *value.__bases__, *filter(callable, special))
         elif value is os.environ:
-            variables = value._data  # type: ignore[attr-defined]
-            self._watch("os.environ", value, None, lambda: (*variables, *variables.values()))
-        elif kind.__module__.startswith("zellige") and not self._follows(sys.modules.get(kind.__module__)):
-            self._pending.append((label, getattr(value, "__dict__", {}).get("__wrapped__")))
+            self._environment(ANY_USE)
+        elif isinstance(value, _CACHED):  # Its results may be objects that the program goes on to change.
+            kept = [item for item in gc.get_referents(value) if item is not vars(value)]
+            results = (
+                result for item in kept for result in (item.values() if type(item) is dict else [item])
+            )
+            self._meet(label, value.__wrapped__, *results)
+        elif isinstance(value, weakref.ref):
+            self._meet(label, value())
+        elif kind.__module__.startswith("zellige") and not self._follows(kind):
+            self._meet(label, getattr(value, "__dict__", {}).get("__wrapped__"))
         elif reader := _reader_of(value):
-            self._watch(label, value, None, functools.partial(reader, value))
+            self._meet(label, self._watch(label, value, CONTENTS, functools.partial(reader, value)))
         else:
             self._collection(label, value)
             if kind.__module__ != "builtins":
                 self._instance(label, value)
 
     def _function(self, label: str, function: types.FunctionType) -> None:
-        code = function.__code__
-        self._pending.append((label, function.__dict__.get("__wrapped__")))
-        if function is os.getenv:
-            self._pending.append((label, os.environ))
+        code, attributes = function.__code__, function.__dict__
+        self._meet(label, attributes.get("__wrapped__"), *attributes.get("registry", {}).values())
         if package_of(code.co_filename) not in self._followed:
             return
         self._code(code, function.__globals__)
-        self._pending += [(label, function.__defaults__), (label, function.__kwdefaults__)]
-        if function.__dict__.keys() - {"__wrapped__"}:
-            self._namespaces.append((label, function.__dict__, function.__dict__, True))
+        self._meet(label, function.__defaults__, function.__kwdefaults__)
+        self._namespaces.append((label, attributes, attributes))
         # IPython's autoreload swaps the code of a function that stays.
         self._watch(label, function, "__code__", functools.partial(getattr, function, "__code__"))
+        cells = bytecode.mentions(code).cells
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             if not name.startswith("_zellige_"):
-                self._field(name, cell, "cell_contents")
-
-    def _module(self, label: str, module: types.ModuleType) -> None:
-        if _package(module) not in _WITHOUT_VARIABLES:
-            self._namespaces.append((label, vars(module), vars(module), True))
-        elif module.__name__.startswith(("os", "random", "numpy", "torch", "zellige.kernels")):
-            self._namespaces.append((label, module, vars(module), False))
+                self._field(name, cell, "cell_contents", cells.get(name, ANY_USE))
 
     def _torch_settings(self, torch: Any) -> None:
         for name, read in _TORCH_SETTINGS.items():
@@ -321,49 +388,71 @@ class Snapshot:
         if isinstance(value, tuple | frozenset):
             items: Iterable[Any] = value
         elif isinstance(value, dict) and len(value) <= _MOST_KEYS_WATCHED_APART:
-            self._watch(label, value, len, value.__len__, functools.partial(_keep_first, value))
-            items = list(value)
+            keys = functools.partial(tuple, value)
+            items = self._watch(label, value, CONTENTS, keys, functools.partial(_reorder, value))
             for key in items:
-                self._item(f"{label}[{key!r}]", value, value, key, True)
+                self._item(f"{label}[{key!r}]", value, value, key, ANY_USE)
         elif isinstance(value, list | dict | set | collections.deque | types.MappingProxyType):
             read, write = (functools.partial(access, value) for access in (_contents, _refill))
-            items = self._watch(label, value, None, read, write)
-        elif isinstance(value, Iterator) and not self._follows(sys.modules.get(type(value).__module__)):
+            items = self._watch(label, value, CONTENTS, read, write)
+        elif isinstance(value, Iterator) and not self._follows(type(value)):
             if isinstance(value, types.GeneratorType) and value.gi_running:
                 return  # It is one of the frames that opened the scope.
-            self._watch(label, value, None, functools.partial(_progress, value))
+            self._watch(label, value, CONTENTS, functools.partial(_progress, value))
             items = [item for item in gc.get_referents(value) if not isinstance(item, type)]
         else:
             return
         if not _ATOMS.issuperset(map(type, items)):
-            self._pending += [(f"an item of {label}", item) for item in items]
+            self._meet(f"an item of {label}", *items)
 
     def _instance(self, label: str, value: Any) -> None:
         kind, items = type(value), getattr(value, "__dict__", None)
-        self._pending.append((label, kind))
-        for base in kind.__mro__:
-            members = {n: m for n, m in vars(base).items() if isinstance(m, types.MemberDescriptorType)}
-            if members and "__slots__" in vars(base):
-                self._namespaces.append((label, value, members, True))
+        members = {name: member for base in kind.__mro__[:-1] for name, member in vars(base).items()}
+        self._meet(label, kind)
+        if "__slots__" in members:
+            fields = {n: m for n, m in members.items() if isinstance(m, types.MemberDescriptorType)}
+            self._namespaces.append((label, value, fields))
         if not isinstance(items, dict):
             return
-        self._pending.append((label, items.get("__wrapped__")))
-        self._namespaces.append((label, items, items, True))
-        cached = {
-            name
-            for base in kind.__mro__
-            for name, member in vars(base).items()
-            if isinstance(member, functools.cached_property)
-        }
-        count = (lambda: len(items.keys() - cached)) if cached else items.__len__
-        self._watch(f"the attributes of {label}", value, len, count, functools.partial(_keep_first, items))
-        if not self._follows(sys.modules.get(kind.__module__)) and hasattr(kind, "__getitem__"):
-            # A library's own container, such as a UserDict, keeps its items in one of Python's.
-            self._pending += [(label, item) for item in items.values() if type(item) in (list, dict)]
-        elif hasattr(kind, "__getattr__"):  # As a torch module does with its parameters.
-            self._namespaces += [(label, item, item, True) for item in items.values() if type(item) is dict]
+        self._meet(label, items.get("__wrapped__"))
+        self._namespaces.append((label, items, items))
+        cached = {name for name, member in members.items() if isinstance(member, functools.cached_property)}
+        self._count(label, items, items, cached)
+        self.defaults[id(items)] = items, members.keys() - cached, frozenset(items)
+        if not self._follows(kind) and not members.keys().isdisjoint(("__getitem__", "__next__", "put")):
+            # A library's own container, such as a UserDict or a Queue, keeps its items in one of Python's.
+            holders = list | dict | collections.deque | Iterator
+            self._meet(label, *(item for item in items.values() if isinstance(item, holders)))
+        elif "__getattr__" in members:  # As a torch module does with its parameters.
+            self._namespaces += [(label, item, item) for item in items.values() if type(item) is dict]
+
+    def is_harmless_addition(self, slot: Slot) -> bool:
+        """Whether an object has only gained attributes that no code could have read before they were set."""
+        if slot.key[1] != CONTENTS or slot.key[0] not in self.defaults or self.names_any_attribute:
+            return False
+        items, defaults, before = self.defaults[slot.key[0]]
+        return (
+            "__getattr__" not in defaults
+            and items.keys() >= before
+            and defaults.isdisjoint(items.keys() - before)
+        )
 
 
-def _keep_first(items: dict[str, Any], count: int) -> None:
+def _is_watched_in_parts(value: Any, uses: Uses) -> bool:
+    if type(value) in (dict, list, tuple, collections.OrderedDict) or type(value).__name__ == "ndarray":
+        return True
+    return hasattr(type(value), "__dlpack__") and uses == {OUTLINE}
+
+
+def _leave(old: Any) -> None:
+    """A default that a trace gave the environment may stay."""
+
+
+def _keep_first(owner: Any, items: Mapping[str, Any], count: int) -> None:
     for name in list(items)[count:]:
-        del items[name]
+        (_set_attribute if isinstance(owner, type) else _set_item)(owner, name, ABSENT)
+
+
+def _reorder(items: dict[Any, Any], keys: tuple[Any, ...]) -> None:
+    """A key that is missing gets its value back from its own slot."""
+    _refill(items, (*keys, *(items.get(key) for key in keys)))

@@ -12,6 +12,7 @@ import inspect
 import os
 import sys
 import warnings
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -144,6 +145,9 @@ class Tracer:
         """The checked form of each plain function that has been called."""
         self.root: FrameType | None = root
         self.statement_count = 0
+        self.refusal: ZelligeError | None = None
+        self.uses: Counter[Any] = Counter()
+        """How often run-time values were made into `str`, or used where Python could raise some exception."""
         self._ended: set[Var] = set()
 
     def _frames(self) -> Iterator[FrameType]:
@@ -154,7 +158,7 @@ class Tracer:
 
     def release_frames(self) -> None:
         """A tracer is part of cycles, which must not keep its callers and their tensors alive."""
-        self.root = None
+        self.root = self.refusal = None
         self.helpers.clear()
         for scope in self.scope.outwards():
             scope.watch = None
@@ -222,7 +226,7 @@ class Tracer:
         return self.scope
 
     def _has_ended(self, value: Any) -> bool:
-        return hasattr(type(value), "depends_on") and value.depends_on(self._ended)
+        return hasattr(type(value), "_depends_on") and value._depends_on(self._ended)
 
     def check_python_state(self, scope: Scope) -> None:
         """Refuse a change that Python has made once, but that `scope` should make on each run, or on none."""
@@ -308,6 +312,19 @@ def in_kernel(what: str) -> Tracer:
 
 def open_launch(what: str) -> Launch:
     return current(what).require_kernel(what)
+
+
+def note(use: Any) -> None:
+    if now := active.get():
+        now.uses[use] += 1
+
+
+def uncatchable(error: ZelligeError) -> ZelligeError:
+    """An error that ends the trace even if a handler takes it, which would then stand in for every run."""
+    if now := active.get():
+        error.span = error.span or now.span()
+        now.refusal = now.refusal or error
+    return error
 
 
 def warn(message: str, span: Span | None = None) -> None:

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
 from zellige.errors import ArgumentError, DTypeError, UnsupportedError
+from zellige.language import tracer
 
 _BY_COMPILER = "T.copy, T.gemm and T.Pipelined use these instructions by themselves where they can"
 _REASONS = {
@@ -94,6 +95,9 @@ class Traced:
 
     __hash__ = object.__hash__
 
+    def __deepcopy__(self, memo: object) -> Traced:
+        return self
+
     def __contains__(self, item: Any) -> NoReturn:
         raise DTypeError(f"`in` cannot search {self!r}", hint="compare its elements in a loop")
 
@@ -108,10 +112,9 @@ class Traced:
         )
 
     def __array__(self, *details: Any, **named: Any) -> NoReturn:
-        raise DTypeError(
-            "NumPy runs while the program is traced, so it cannot take run-time data",
-            hint="use the functions of T, and pass arrays as parameters instead of capturing them",
-        )
+        message = "NumPy runs while the program is traced, so it cannot take run-time data"
+        hint = "use the functions of T, and pass arrays as parameters instead of capturing them"
+        raise tracer.uncatchable(DTypeError(message, hint=hint))
 
     # Makes a NumPy scalar on the left of an operator leave the operation to us.
     __array_priority__ = 1000

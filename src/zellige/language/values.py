@@ -5,14 +5,17 @@ from __future__ import annotations
 import numbers
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from types import CodeType
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from zellige import dtypes
 from zellige.dtypes import DType, index
 from zellige.errors import DTypeError, ProgramError, calling_line
 from zellige.ir import Const, Expr, Var, arith, build
 from zellige.language import bytecode, scalars, tracer, types
+from zellige.language.checked import IDENTITY
 from zellige.language.scalars import Operand, Scalar
+from zellige.language.snapshots import is_ours
 from zellige.language.tracer import Site
 from zellige.language.unknown import Traced
 
@@ -30,12 +33,26 @@ class Element(NamedTuple):
     indices: tuple[Any, ...]
 
 
+def _refuse_unchecked_identity(code: CodeType) -> None:
+    """Python calls some functions by itself, such as properties, so `identity` cannot check them."""
+    is_checked = IDENTITY in code.co_freevars or is_ours(code.co_filename)
+    if not is_checked and bytecode.asks_if_it_is_a_bool(code) and tracer.active.get():
+        raise ProgramError(
+            f"{code.co_name} makes a run-time condition, which its `is True` or `is False` would never match",
+            hint="use the condition itself, or decorate the function with @T.macro",
+        )
+
+
 def _operator(function: Callable[[str, Operand, Operand], Scalar], name: str, swap: bool = False) -> Any:
     def method(self: Value, other: Any) -> Any:
         if not is_scalar(other):
-            if isinstance(other, numbers.Number):
+            if isinstance(other, numbers.Number) or hasattr(type(other), "__dlpack__"):
                 operand(other)  # Refuses it, where `==` would fall back on identity.
             return NotImplemented
+        if name in ("div", "floordiv", "floormod") and (swap or isinstance(other, Value)):
+            tracer.note(ZeroDivisionError)
+        elif function is scalars.compare:
+            _refuse_unchecked_identity(sys._getframe(1).f_code)
         left, right = self.scalar, operand(other)
         return Value(function(name, right, left) if swap else function(name, left, right))
 
@@ -58,6 +75,8 @@ class Value(Traced):
         if scalar.expr.size > _LARGEST_EXPRESSION and (now := tracer.active.get()) and now.launch:
             scalar = _bound(scalar, now.site, "part")
         self._scalar, self.element = scalar, element
+        if element is not None:
+            tracer.note(IndexError)
         reads = scalar.expr.buffers or (scalar.exact is not None and scalar.exact.buffers)
         self._site = tracer.current("reading a buffer").site if reads else None
 
@@ -107,19 +126,30 @@ class Value(Traced):
     def __repr__(self) -> str:
         return repr(self._scalar.exact if self._scalar.exact and self._site is None else self._scalar.expr)
 
+    def __format__(self, style: str) -> str:
+        if self.is_constant:
+            return format(self.value, style)
+        tracer.note(str)
+        return repr(self)
+
     def __bool__(self) -> bool:
         if self.is_constant:
             return bool(self.value)
-        raise ProgramError(
-            f"the truth of {self!r} is known only at run time, but Python needs it now",
-            hint="use T.min and T.max instead of min and max; in a helper function, use T.if_then_else, "
-            "& and |, or decorate it with @T.macro",
+        raise tracer.uncatchable(
+            ProgramError(
+                f"the truth of {self!r} is known only at run time, but Python needs it now",
+                hint="use T.min and T.max instead of min and max; in a helper function, use T.if_then_else, "
+                "& and |, or decorate it with @T.macro",
+            )
         )
 
     def __index__(self) -> int:
         if self.dtype.is_float:
             raise DTypeError(f"expected an integer, got the {self.dtype} {self!r}")
-        return int(self.value)
+        try:
+            return int(self.value)
+        except ProgramError as error:
+            raise tracer.uncatchable(error) from None
 
     def __int__(self) -> int:
         return int(self.value)
@@ -143,7 +173,7 @@ class Value(Traced):
             raise ProgramError(f"{self!r} is a scalar, so it cannot be subscripted")
         return self.element.array
 
-    def depends_on(self, ended: set[Var]) -> bool:
+    def _depends_on(self, ended: set[Var]) -> bool:
         """Whether it needs one of these variables, or a load in a scope that has closed."""
         is_late = self._site is not None and not self._site.scope.is_open
         return is_late or not ended.isdisjoint(self._scalar.expr.vars)
@@ -154,10 +184,12 @@ class Value(Traced):
         # Outside a trace it is a T.dynamic size, which may be the key of a cache of programs.
         caller = sys._getframe(1)
         if tracer.active.get() or bytecode.flow_of(caller.f_code).tests_a_literal(caller.f_lasti):
-            raise ProgramError(
-                f"{self!r} is known only at run time, so Python cannot look it up in a set or a dict",
-                calling_line(),
-                hint="compare it with ==, or keep the table in a buffer",
+            raise tracer.uncatchable(
+                ProgramError(
+                    f"{self!r} is known only at run time, so Python cannot look it up in a set or a dict",
+                    calling_line(),
+                    hint="compare it with ==, or keep the table in a buffer",
+                )
             )
         return id(self) >> 4
 
@@ -175,6 +207,12 @@ class Value(Traced):
     __lt__, __gt__ = _operator(scalars.compare, "lt"), _operator(scalars.compare, "lt", swap=True)
     __le__, __ge__ = _operator(scalars.compare, "le"), _operator(scalars.compare, "le", swap=True)
     __eq__, __ne__ = _operator(scalars.compare, "eq"), _operator(scalars.compare, "ne")
+
+    def __divmod__(self, divisor: Any) -> tuple[Value, Value]:
+        return self // divisor, self % divisor
+
+    def __round__(self, digits: Any = None) -> NoReturn:
+        raise DTypeError("Python's round cannot take a run-time value", hint="use T.round")
 
     def __pow__(self, exponent: Any) -> Value:
         return power(self, exponent)

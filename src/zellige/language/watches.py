@@ -73,7 +73,7 @@ class Watch:
             is_tracked = slot.label in self._tracked_cells and _is_tracked(self._trackers, slot.label, new)
             if is_tracked or slot.old is ABSENT:
                 return False
-        return self._matters(slot.old, new)
+        return self._matters(slot.old, new) and not self._snapshot.is_harmless_addition(slot)
 
     def _matters(self, old: Any, new: Any) -> bool:
         if type(old) is tuple and type(new) is tuple and len(old) == len(new):

@@ -1,5 +1,7 @@
 """A `@jit` function never runs a kernel that was traced from source or state that has changed since."""
 
+import dataclasses
+import functools
 import importlib
 import os
 import sys
@@ -12,7 +14,7 @@ import torch
 
 import zellige
 import zellige.language as T
-from zellige.errors import ProgramError
+from zellige.errors import ProgramError, ZelligeWarning
 
 MODULE = """import zellige, zellige.language as T
 
@@ -90,7 +92,12 @@ class Config:
         return 2 * self.scale
 
 
-CONFIG = Config()
+class Derived(Config):
+    pass
+
+
+CONFIG, LATE = Config(), {}
+cached = functools.cache(lambda: {"scale": 2})
 
 
 def helper():
@@ -120,6 +127,12 @@ WAYS = {
     "attribute": (lambda: CONFIG.scale, lambda patch: patch.setattr(CONFIG, "scale", 3)),
     "property": (lambda: CONFIG.doubled / 2, lambda patch: patch.setattr(CONFIG, "scale", 3)),
     "class": (lambda: CONFIG.shared, lambda patch: patch.setattr(Config, "shared", 3)),
+    "override": (lambda: Derived.shared, lambda patch: patch.setattr(Derived, "shared", 3, raising=False)),
+    "cached object": (lambda: cached()["scale"], lambda patch: patch.setitem(cached(), "scale", 3)),
+    "set up on first use": (
+        lambda: LATE.setdefault("scale", [2])[0],
+        lambda patch: LATE["scale"].insert(0, 3),
+    ),
     "array": (lambda: int(ARRAY[0]), lambda patch: np.add(ARRAY, 1, out=ARRAY)),
     "shape": (lambda: ARRAY.shape[0], set_global("ARRAY", np.zeros(2))),
     "tensor": (lambda: TENSOR.item(), lambda patch: TENSOR.data.add_(1)),
@@ -187,9 +200,12 @@ def test_what_a_trace_does_not_read_or_itself_changes_causes_no_other(monkeypatc
         with T.Kernel(1, threads=1):
             log["traces"] += 1
             x[0] = config.scale * number * log["scale"] * ARRAY.shape[0]
+            x[0] *= SETTINGS["scale"] // 2 * int(os.getenv("A_SCALE", "1"))
 
     for _ in range(3):
         config.steps += 1
+        monkeypatch.setitem(SETTINGS, "steps", config.steps)
+        monkeypatch.setenv("SOME_STEPS", str(config.steps))
         monkeypatch.setitem(globals(), "ARRAY", np.ones(1))
         assert (stored_by(eager, 1), stored_by(eager, 2)) == (2, 4)
     assert log["traces"] == 2
@@ -197,3 +213,32 @@ def test_what_a_trace_does_not_read_or_itself_changes_causes_no_other(monkeypatc
     assert stored_by(eager, 1) == 10
     log["scale"] = 1
     assert stored_by(eager, 1) == 2 and log["traces"] == 3
+
+
+def test_a_dataclass_is_also_keyed_by_its_other_attributes():
+    @dataclasses.dataclass
+    class Options:
+        given: dataclasses.InitVar[int]
+
+        def __post_init__(self, given):
+            self.scale = given
+
+    @zellige.jit(target="interpreter")
+    def eager(x: T.Tensor((1,)), options):
+        with T.Kernel(1, threads=1):
+            x[0] = options.scale
+
+    assert [stored_by(eager, Options(n)) for n in (1, 2)] == [1, 2]
+
+
+def test_state_that_changes_at_every_call_is_named():
+    config = Config()
+
+    @zellige.jit(target="interpreter")
+    def eager(x: T.Tensor((1,))):
+        with T.Kernel(1, threads=1):
+            x[0] = config.steps
+
+    with pytest.warns(ZelligeWarning, match="config.steps keeps changing"):
+        for config.steps in range(10):
+            assert stored_by(eager) == config.steps

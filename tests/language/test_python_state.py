@@ -2,10 +2,12 @@
 
 import collections
 import contextlib
+import copy
 import dataclasses
 import functools
 import gc
 import itertools
+import queue
 import random
 import runpy
 import types
@@ -157,7 +159,33 @@ def numbered_through_a_generator(a, count):
         a[k] = n
 
 
+@T.macro
+def drawn_from_a_product(a, count):
+    pairs = itertools.product((1, 2), (3, 4))
+    for k in range(count):  # here
+        a[k] = sum(next(pairs))
+
+
+@T.macro
+def counted_behind_a_cache(a, count):
+    stage = functools.cache(Stage)
+    for k in range(count):  # here
+        a[k] = stage().advance()
+
+
+@T.macro
+def taken_from_a_queue(a, count):
+    waiting = queue.Queue()
+    for n in (9, 8, 7, 6):
+        waiting.put(n)
+    for k in range(count):  # here
+        a[k] = waiting.get()
+
+
 CHANGES_STATE = {
+    drawn_from_a_product: [4, 5, 5, 6, 1, 3],
+    counted_behind_a_cache: [1, 0, 1, 0, 1, 3],
+    taken_from_a_queue: [9, 8, 7, 6, 1, 3],
     running_sum_in_a_helper: [4, 4, 6, 13, 1, 3],
     counted_by_a_nested_function: [2, 4, 6, 8, 1, 3],
     counted_in_a_global: [1, 2, 3, 4, 1, 3],
@@ -288,6 +316,42 @@ def test_what_is_made_anew_on_each_trip_is_no_state(backend):
     assert result(backend, body, "a[0]") == [21, 14, 19, 30, 1, 3]
 
 
+LOG = []
+
+
+def test_a_log_and_an_attribute_that_is_set_before_it_is_read_are_no_state(backend):
+    class Doubler:
+        def load(self, a, i):
+            self.value = a[i]
+            LOG.append("load")
+
+        def store(self, a, i):
+            a[i] = 2 * self.value
+
+    def body(a):
+        doubler = Doubler()
+        for i in T.Parallel(6):
+            doubler.load(a, i)
+            doubler.store(a, i)
+
+    assert result(backend, body) == [2 * n for n in START]
+
+
+def test_a_value_may_be_sought_in_an_array_divided_copied_and_shown(backend):
+    def body(a):
+        a[1], a[2] = divmod(copy.deepcopy([a[3]])[0], 4)
+        a[0] = a[0] in np.array([1, 4])
+        a[4] = a[4] not in torch.tensor([1, 4])
+
+    @T.macro
+    def checked(a):
+        assert a[0] > 0, f"{a[0]:d} is not positive"
+        T.device_assert(a[0] > 0, f"{a[0]}")
+        body(a)
+
+    assert result(backend, checked) == [1, 1, 3, 7, 0, 3]
+
+
 def test_a_second_trace_starts_from_the_state_of_the_first(backend):
     log = {"calls": 0, "seen": []}
 
@@ -412,6 +476,35 @@ def left_before_the_end_of_a_generator(a):
             continue  # here
 
 
+def guessed_by_a_handler(a):
+    try:
+        a[0] = (5, 6)[a[1]]  # here
+    except Exception:
+        a[0] = 0
+
+
+def suppressed(a):
+    with contextlib.suppress(ZeroDivisionError):  # here
+        a[0] = 9 // a[1]
+
+
+def named_by_a_value(a):
+    a[0] = {"w0": 1}.get(f"w{a[1]}", 2)  # here
+
+
+def compared_with_an_array(a):
+    a[0] = a[1] == np.arange(1)  # here
+
+
+class Sign:
+    def __getitem__(self, value):
+        return (value > 0) is True  # here
+
+
+def checked_by_python_itself(a):
+    a[0] = Sign()[a[1]]
+
+
 @T.macro
 def assigned_in_a_condition(a):
     n = 0
@@ -432,6 +525,11 @@ def assigned_in_a_condition(a):
         (left_before_finally, UnsupportedError, "skip the end of this `finally`"),
         (left_before_the_end_of_a_with, UnsupportedError, "skip the end of this `with`"),
         (left_before_the_end_of_a_generator, UnsupportedError, "rest of the generator"),
+        (guessed_by_a_handler, ProgramError, "Python needs its value now"),
+        (suppressed, UnsupportedError, "`except` cannot catch"),
+        (named_by_a_value, ProgramError, "shown but not looked up"),
+        (compared_with_an_array, DTypeError, "expected a scalar"),
+        (checked_by_python_itself, ProgramError, "would never match"),
         (assigned_in_a_condition, UnsupportedError, ":= cannot stand"),
     ],
 )

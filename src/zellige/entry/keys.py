@@ -7,6 +7,7 @@ import dataclasses
 import enum
 import functools
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -49,7 +50,11 @@ def freeze(value: Any, name: str) -> Hashable:
     if isinstance(value, tuple | list):
         return kind, *[freeze(item, name) for item in value]
     if isinstance(value, Mapping):
-        return kind, *[freeze(pair, name) for pair in value.items()]
+        return (
+            kind,
+            value.default_factory if kind is defaultdict else None,
+            *[freeze(pair, name) for pair in value.items()],
+        )
     if isinstance(value, set | frozenset):
         return kind, frozenset(freeze(item, name) for item in value)
     if hasattr(kind, "__dataclass_fields__") and not kind.__module__.startswith("zellige.ir"):

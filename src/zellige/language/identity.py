@@ -25,8 +25,12 @@ def callee(function: Any) -> Any:
         return MethodType(callee(function.__func__), function.__self__)
     if type(function) is functools.partial:
         return functools.partial(callee(function.func), *function.args, **function.keywords)
+    if isinstance(function, snapshots.CACHED) and not function.__module__.startswith("zellige"):
+        return functools.partial(_call_cached, function)
     if function is map:
         return lambda each, *items: map(callee(each), *items)
+    if function is str:
+        return _str
     if function is contextlib.suppress:
         return _suppress
     if type(method := getattr(type(function), "__call__", None)) is FunctionType:  # noqa: B004
@@ -41,6 +45,19 @@ def callee(function: Any) -> Any:
         except (ZelligeError, SyntaxError):  # A lambda, say. A helper need not have a source.
             now.helpers[function] = function
     return now.helpers[function]
+
+
+def _call_cached(function: Any, /, *args: Any, **named: Any) -> Any:
+    misses = function.cache_info().misses
+    result = function(*args, **named)
+    if (now := tracer.active.get()) and function.cache_info().misses > misses:
+        if isinstance(result, Value) and not result.is_constant and now.scope.kind not in ("host", "kernel"):
+            raise ProgramError(
+                f"{function.__name__} would cache a run-time value from one run of this loop or branch",
+                hint="call it before that, or take its cache away",
+            )
+        now.adopt(f"the result of {function.__name__}", result)
+    return result
 
 
 def _unless(is_negated: bool, holds: Any) -> Any:
@@ -141,6 +158,11 @@ class _Message(str):
         raise tracer.uncatchable(ProgramError(message, hint="loop over a list to get Python numbers"))
 
     __eq__ = __ne__ = __hash__ = _refuse
+
+
+def _str(*args: Any, **named: Any) -> str:
+    is_traced = bool(args) and isinstance(args[0], Value)
+    return text(formatted(), f"{args[0]}") if is_traced else str(*args, **named)
 
 
 def formatted() -> int:

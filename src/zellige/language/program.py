@@ -63,8 +63,8 @@ class PrimFunc:
 
 def rewind(start: Snapshot, name: str, span: Span | None) -> None:
     """Undo what a trace did to the Python state around it, before it is run again."""
-    for slot in start.changed():
-        if slot.write:
+    for slot in reversed(start.slots):
+        if slot.write and slot.has_changed:
             slot.write(slot.old)
     for slot in start.changed():
         if slot.write is None:
@@ -84,7 +84,7 @@ def run_traced(
     """
     lessons = Lessons()
     while True:
-        now = Tracer(name, lessons, sys._getframe())
+        now = Tracer(name, lessons, start, sys._getframe())
         host, token = now.scope, tracer.active.set(now)
         try:
             params, outputs = body(now)

@@ -22,13 +22,14 @@ import itertools
 import operator
 import os
 import pickle
+import queue
 import random
 import re
 import sys
 import sysconfig
 import types
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView, Sized
 from typing import Any, NamedTuple
 
 from zellige.language import bytecode
@@ -40,7 +41,7 @@ ABSENT: Any = object()
 CONTENTS = "its contents"
 """In the key of a slot that stands for a whole container, iterator or array."""
 
-_CACHED: Any = type(functools.cache(id))
+CACHED: Any = type(functools.cache(id))
 _ZELLIGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _SETTINGS = os.path.join(_ZELLIGE, "kernels", "config.py")
 _STANDARD = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
@@ -63,7 +64,9 @@ _TORCH_SETTINGS = {
     "get_default_dtype": operator.methodcaller("get_default_dtype"),
     "get_float32_matmul_precision": operator.methodcaller("get_float32_matmul_precision"),
     "are_deterministic_algorithms_enabled": operator.methodcaller("are_deterministic_algorithms_enabled"),
-    "allow_tf32": operator.attrgetter("backends.cuda.matmul.fp32_precision"),
+    "allow_tf32": operator.attrgetter(
+        "backends.cuda.matmul.fp32_precision", "backends.cudnn.conv.fp32_precision"
+    ),
 }
 _WITHOUT_VARIABLES = ("python", "zellige", "torch", "numpy")
 """No program sets the attributes of their modules, so no call should pay for watching them."""
@@ -155,7 +158,7 @@ def _item_of(read: Callable[[], Any], key: Any) -> Any:
         item = items.get(key, ABSENT) if isinstance(items, Mapping) else items[key]
     except (LookupError, TypeError):
         return ABSENT
-    return item.tobytes() if hasattr(items, "__dlpack__") else item
+    return item.tobytes() if type(item).__module__ == "numpy" else item
 
 
 def _elements(tensor: Any) -> tuple[Any, ...]:
@@ -165,13 +168,19 @@ def _elements(tensor: Any) -> tuple[Any, ...]:
     return (*tensor.shape, tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version)
 
 
+def _places(state: Any) -> Any:
+    if isinstance(state, tuple):
+        return tuple(map(_places, state))
+    return operator.length_hint(state, -1) if isinstance(state, Iterator | list) else state
+
+
 def _progress(iterator: Any) -> tuple[Any, ...]:
     if isinstance(iterator, types.GeneratorType):
         frame = iterator.gi_frame
         return () if frame is None else (frame.f_lasti, *frame.f_locals.values())
     if type(iterator).__module__ == "itertools":
         with contextlib.suppress(TypeError):  # Most show their place only to pickle.
-            return repr(iterator.__reduce__()[2:]), repr(iterator), operator.length_hint(iterator, -1)
+            return _places(iterator.__reduce__()[1:]), repr(iterator), operator.length_hint(iterator, -1)
     return operator.length_hint(iterator, -1), repr(iterator), str(getattr(iterator, "index", ""))
 
 
@@ -180,6 +189,8 @@ def _reader_of(value: Any) -> Callable[[Any], Any] | None:
     numpy, torch = sys.modules.get("numpy"), sys.modules.get("torch")
     if isinstance(value, bytearray | memoryview | array.array):
         return bytes
+    if isinstance(value, queue.SimpleQueue):
+        return queue.SimpleQueue.qsize
     if isinstance(value, io.StringIO | io.BytesIO):
         return lambda stream: stream.closed or stream.tell()
     if isinstance(value, contextvars.ContextVar):
@@ -269,12 +280,13 @@ class Snapshot:
 
     def _environment(self, uses: Uses) -> None:
         variables = os.environ._data  # type: ignore[attr-defined]
+        restore = functools.partial(_restore_environment, dict(variables))
         for use in (use for use in uses if self._is_new(variables, use)):
             if isinstance(use, tuple):
                 read = functools.partial(variables.get, os.environ.encodekey(str(use[0])))
-                self._watch(f"os.environ[{use[0]!r}]", variables, use, read, _leave)
+                self._watch(f"os.environ[{use[0]!r}]", variables, use, read, restore)
             else:
-                self._watch("os.environ", variables, use, functools.partial(_contents, variables), _leave)
+                self._watch("os.environ", variables, use, functools.partial(_contents, variables), restore)
 
     def _item(self, label: str, owner: Any, items: Any, name: Any, uses: Uses) -> None:
         write = functools.partial(_set_attribute if isinstance(owner, type) else _set_item, owner, name)
@@ -319,9 +331,9 @@ class Snapshot:
                 self._item(part, owner, items, name, uses)
 
     def _count(self, label: str, owner: Any, items: Mapping[str, Any], cached: Any = None) -> None:
-        """Watch for new attributes, but for those of `cached` properties."""
+        """Watch for new attributes, but for `cached` properties whose values cannot change."""
         self._is_new(owner, CONTENTS)
-        count = (lambda: len(items.keys() - cached)) if cached else items.__len__
+        count = functools.partial(_count_uncached, items, cached) if cached else items.__len__
         write = functools.partial(_keep_first, owner, items)
         self._watch(f"the attributes of {label}", owner, CONTENTS, count, write)
 
@@ -345,7 +357,7 @@ class Snapshot:
                 self._meet(label, kind, *value.__bases__, *filter(callable, special))
         elif value is os.environ:
             self._environment(ANY_USE)
-        elif isinstance(value, _CACHED):  # Its results may be objects that the program goes on to change.
+        elif isinstance(value, CACHED):  # Its results may be objects that the program goes on to change.
             kept = [item for item in gc.get_referents(value) if item is not vars(value)]
             results = (
                 result for item in kept for result in (item.values() if type(item) is dict else [item])
@@ -353,12 +365,17 @@ class Snapshot:
             self._meet(label, value.__wrapped__, *results)
         elif isinstance(value, weakref.ref):
             self._meet(label, value())
+        elif kind is operator.attrgetter or kind is operator.methodcaller:
+            self._attributes.update(dict.fromkeys(re.findall(r"\w+", repr(value)), ANY_USE))
+        elif isinstance(value, MappingView):
+            self._meet(label, *gc.get_referents(value))
         elif kind.__module__.startswith("zellige") and not self._follows(kind):
             self._meet(label, getattr(value, "__dict__", {}).get("__wrapped__"))
         elif reader := _reader_of(value):
             self._meet(label, self._watch(label, value, CONTENTS, functools.partial(reader, value)))
         else:
             self._collection(label, value)
+            self._meet(label, value.default_factory if kind is collections.defaultdict else None)
             if kind.__module__ != "builtins":
                 self._instance(label, value)
 
@@ -418,7 +435,7 @@ class Snapshot:
         self._namespaces.append((label, items, items))
         cached = {name for name, member in members.items() if isinstance(member, functools.cached_property)}
         self._count(label, items, items, cached)
-        self.defaults[id(items)] = items, members.keys() - cached, frozenset(items)
+        self.defaults[id(items)] = items, set(members), frozenset(items)
         if not self._follows(kind) and not members.keys().isdisjoint(("__getitem__", "__next__", "put")):
             # A library's own container, such as a UserDict or a Queue, keeps its items in one of Python's.
             holders = list | dict | collections.deque | Iterator
@@ -444,8 +461,20 @@ def _is_watched_in_parts(value: Any, uses: Uses) -> bool:
     return hasattr(type(value), "__dlpack__") and uses == {OUTLINE}
 
 
-def _leave(old: Any) -> None:
-    """A default that a trace gave the environment may stay."""
+def _restore_environment(variables: dict[Any, Any], old: Any) -> None:
+    environment: Any = os.environ
+    for key in environment._data.keys() - variables.keys():
+        del environment[environment.decodekey(key)]
+    for key, value in variables.items() - environment._data.items():
+        environment[environment.decodekey(key)] = environment.decodevalue(value)
+
+
+def _count_uncached(items: Mapping[str, Any], cached: set[str]) -> int:
+    changeable = list | dict | set | Iterator
+    fixed = (item for name, item in items.items() if name in cached and not isinstance(item, changeable))
+    return len(items) - sum(
+        getattr(type(item), "is_constant", None) is None or item.is_constant for item in fixed
+    )
 
 
 def _keep_first(owner: Any, items: Mapping[str, Any], count: int) -> None:

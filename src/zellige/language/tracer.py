@@ -22,7 +22,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from zellige import dtypes, ir
 from zellige.errors import ProgramError, ResourceError, Span, ZelligeError, ZelligeWarning
 from zellige.ir import Block, Buffer, Call, Expr, Jump, Let, Stmt, Var, walk
-from zellige.language.snapshots import is_ours
+from zellige.language.snapshots import Snapshot, is_ours
 from zellige.language.watches import Watch
 
 if TYPE_CHECKING:
@@ -126,9 +126,9 @@ class Launch:
 
 
 class Tracer:
-    def __init__(self, name: str, lessons: Lessons, root: FrameType) -> None:
+    def __init__(self, name: str, lessons: Lessons, start: Snapshot, root: FrameType) -> None:
         self.name = name
-        self.lessons = lessons
+        self.lessons, self.start = lessons, start
         self.epoch = 0
         self.scope = Scope("host", None, 0, None)
         self.launch: Launch | None = None
@@ -224,6 +224,14 @@ class Tracer:
         if frames and kind != "kernel":
             self.scope.watch = Watch(frames, self._has_ended)
         return self.scope
+
+    def adopt(self, label: str, value: Any) -> None:
+        """Watch an object that outlasts every open scope, though it may have been made only now."""
+        snapshot = Snapshot([(label, value)])
+        self.start.slots += snapshot.slots
+        for scope in self.scope.outwards():
+            if scope.watch:
+                scope.watch.adopt(snapshot)
 
     def _has_ended(self, value: Any) -> bool:
         return hasattr(type(value), "_depends_on") and value._depends_on(self._ended)

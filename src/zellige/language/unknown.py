@@ -96,6 +96,8 @@ class Traced:
     __hash__ = object.__hash__
 
     def __deepcopy__(self, memo: object) -> Traced:
+        if hasattr(self, "shape"):
+            raise DTypeError(f"Python cannot copy {self!r}", hint="allocate another buffer, and use T.copy")
         return self
 
     def __contains__(self, item: Any) -> NoReturn:

@@ -51,6 +51,9 @@ class Watch:
     def _tracked(trackers: list[Any], variables: Iterable[tuple[str, Any]]) -> set[str]:
         return {name for name, value in variables if _is_tracked(trackers, name, value)}
 
+    def adopt(self, snapshot: Snapshot) -> None:
+        self._snapshot.slots += snapshot.slots
+
     def change(self, repeats: bool) -> str | None:
         """The name of something that has changed and that may still be read."""
         for frame, start, before, trackers, tracked in self._frames:

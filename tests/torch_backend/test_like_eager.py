@@ -189,6 +189,7 @@ def test_values_that_eager_mode_rejects_raise(name, needs_gradients):
         lambda x: x.half().masked_fill(x > 0, -1e9),
         lambda x: x.char().masked_fill(x > 0, x.sum().long() + 1000),
         lambda x: x.long() ** -2,
+        lambda x: F.multi_margin_loss(x.long(), x[0].long()),
         lambda x: x.long().softmax(0),
         lambda x: F.layer_norm(x, (2,), x[0].double()),
         lambda x: (lambda y: y.add_(y.T))(x + 1),

@@ -57,12 +57,16 @@ def _through_autograd(
 ) -> Any:
     from torch._dynamo.backends.common import aot_autograd
 
+    is_training = False
+
     def for_inference(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
         program, metadata = from_fx(graph), torch._guards.TracingContext.get().fw_metadata
         static = metadata.static_input_indices if metadata else []
         return _build(program, Recordings.of(program), settings, {program.inputs[n] for n in static})
 
     def for_training(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
+        nonlocal is_training
+        is_training = True
         if settings.fp8:
             warnings.warn(
                 "the option fp8 applies only where no gradients are needed; use torch.no_grad()",
@@ -77,7 +81,8 @@ def _through_autograd(
         inference_compiler=for_inference,
         keep_inference_input_mutations=keeps_writes,
     )
-    return refusing_second_derivatives(backend(module, example_inputs))
+    compiled = backend(module, example_inputs)
+    return refusing_second_derivatives(compiled) if is_training else compiled
 
 
 def _in_torch(module: torch.fx.GraphModule, reason: str) -> Callable[..., Any]:

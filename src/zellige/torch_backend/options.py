@@ -83,7 +83,7 @@ def _kernel(op: Any, kernel: Any) -> Callable[..., Any]:
 
 def _substitute(node: Node, kernel: Callable[..., Any]) -> None:
     """Make `node` call the user's kernel with dense tensors, and lay its results out as torch's would be."""
-    if node.is_view or node.op._schema.is_mutable:
+    if node.is_view or node.op._schema.is_mutable or (node.may_write and not node.is_foreign):
         raise ArgumentError(
             f"option 'kernels': no kernel can stand for {node.op}, a view or a write in place"
         )

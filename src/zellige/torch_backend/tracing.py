@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from zellige.errors import DTypeError
 from zellige.graph.aten.program import UNDECLARED_WRITERS
 
 MISTRACED = frozenset({"multilabel_margin_loss", "istft"})
@@ -49,11 +50,19 @@ def _dropout(
     return result if is_training and (isinstance(p, torch.SymFloat) or p != 0) else input
 
 
+def _on_floats(function: Callable[..., Any], input: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Traced, it takes integers too."""
+    if not input.is_floating_point():
+        raise DTypeError(f"{function.__name__} takes floats, got {input.dtype}", hint="convert with .float()")
+    return function(input, *args, **kwargs)
+
+
 _MENDS: dict[str | None, Callable[..., Any]] = {
     "one_hot": _one_hot,
     "quantile": _quantile,
     "nanquantile": _quantile,
     "dropout": _dropout,
+    **dict.fromkeys(("multi_margin_loss", "hardshrink", "softshrink"), _on_floats),
 }
 
 

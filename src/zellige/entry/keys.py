@@ -16,7 +16,7 @@ from zellige.dtypes import DType
 from zellige.errors import ArgumentError, ZelligeWarning
 
 if TYPE_CHECKING:
-    from zellige.language.snapshots import Slot
+    from zellige.language.slots import Slot
 
 _MOST_STATES = 8
 _ATOMS = frozenset({int, str, bool, bytes, DType, type(None)})
@@ -52,7 +52,7 @@ def freeze(value: Any, name: str) -> Hashable:
     if isinstance(value, Mapping):
         return (
             kind,
-            value.default_factory if kind is defaultdict else None,
+            value.default_factory if isinstance(value, defaultdict) else None,
             *[freeze(pair, name) for pair in value.items()],
         )
     if isinstance(value, set | frozenset):
@@ -130,7 +130,7 @@ class Reach:
 
     @contextlib.contextmanager
     def tracing(self, arguments: Arguments) -> Iterator[None]:
-        from zellige.language.snapshots import CONTENTS
+        from zellige.language.slots import CONTENTS
 
         before, newest, self._newest = self._slots(arguments), self._newest, {}
         valid = [entry for entry in newest.values() if not any(slot.has_changed for slot in entry[0])]

@@ -47,7 +47,7 @@ class Mentions(NamedTuple):
 
 def _steps(code: CodeType) -> Iterator[tuple[str, Any]]:
     """Each instruction's operation, and its name or constant. `dis` takes twenty times as long."""
-    variables = list(dict.fromkeys((*code.co_varnames, *code.co_cellvars))) + list(code.co_freevars)
+    variables = (*dict.fromkeys((*code.co_varnames, *code.co_cellvars)), *code.co_freevars)
     tables = {**dict.fromkeys(dis.hasname, code.co_names), **dict.fromkeys(dis.hasconst, code.co_consts)}
     tables.update(dict.fromkeys(dis.hasfree, variables))
     high = 0

@@ -13,8 +13,8 @@ from zellige.ir import Block, Call, Const, Expr, If, Jump, Let, Store, While, ar
 from zellige.language import arrays, launch, loops, scalars, types, values
 from zellige.language.branches import Branch
 from zellige.language.names import Names
+from zellige.language.origins import is_ours
 from zellige.language.scalars import Operand, Scalar
-from zellige.language.snapshots import is_ours
 from zellige.language.tracer import Scope, Tracer
 from zellige.language.values import Value
 

@@ -11,7 +11,7 @@ from typing import Any
 from zellige.dtypes import bool_
 from zellige.errors import ProgramError, UnsupportedError, ZelligeError
 from zellige.ir import build
-from zellige.language import rewrite, snapshots, sources, tracer, values
+from zellige.language import origins, rewrite, snapshots, sources, tracer, values
 from zellige.language.unknown import Traced
 from zellige.language.values import Value
 
@@ -35,7 +35,7 @@ def callee(function: Any) -> Any:
         return _suppress
     if type(method := getattr(type(function), "__call__", None)) is FunctionType:  # noqa: B004
         return callee(MethodType(method, function))
-    if type(function) is not FunctionType or snapshots.package_of(function.__code__.co_filename):
+    if type(function) is not FunctionType or origins.package_of(function.__code__.co_filename):
         return function
     if (now := tracer.active.get()) is None or sources.source_of(function).owners is not None:
         return function

@@ -22,7 +22,7 @@ from zellige.errors import ProgramError
 from zellige.ir import Var
 from zellige.language import arrays, scalars, tracer, values
 from zellige.language.arrays import Array, Cell, Slice
-from zellige.language.snapshots import same
+from zellige.language.slots import same
 from zellige.language.tracer import Retrace, Scope
 from zellige.language.unknown import Traced
 from zellige.language.values import Element, Value
@@ -234,7 +234,8 @@ class Names:
             self._name(array, name)
             if isinstance(value, VectorCell):
                 value.is_named = True
-        previous, stores = self._bindings.get(name), () if is_update else (key,)
+        previous = self._bindings.get(name)
+        stores: tuple[Hashable, ...] = () if is_update else (key,)
         # After a jump, the rest of a trip may be skipped, and so this assignment may be.
         last_jump = max(scope.last_jump for scope in now.scope.outwards())
         if previous is not None and previous.scope is now.scope and previous.epoch > last_jump:

@@ -319,7 +319,7 @@ def rewritten(
     cells = {key: CellType(value) for key, value in (extra or {}).items() if key.isidentifier()}
     cells.update(zip(code.co_freevars, function.__closure__ or (), strict=True))
     cells[_FRAME_CLASS] = CellType(frame_class)
-    cells[IDENTITY] = CellType(importlib.import_module("zellige.language.identity"))
+    cells[IDENTITY] = CellType(importlib.import_module("zellige.language.identity"))  # It imports this.
     key = id(code), frame_class is not None, tuple(sorted(cells))
     if key not in _rewritten:
         try:

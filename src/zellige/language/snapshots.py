@@ -10,41 +10,26 @@ is opaque, but the environment, some of torch's settings and the generators of r
 
 from __future__ import annotations
 
-import array
 import builtins
 import collections
-import contextlib
-import contextvars
 import functools
 import gc
-import io
 import itertools
 import operator
 import os
-import pickle
-import queue
-import random
 import re
 import sys
-import sysconfig
 import types
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView, Sized
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView
+from typing import Any
 
-from zellige.language import bytecode
+from zellige.language import bytecode, slots
 from zellige.language.bytecode import ANY_USE, OUTLINE, WHOLE, Uses
-
-ABSENT: Any = object()
-"""What a slot holds while its variable, attribute or item does not exist."""
-
-CONTENTS = "its contents"
-"""In the key of a slot that stands for a whole container, iterator or array."""
+from zellige.language.origins import is_ours, package_of, package_of_module
+from zellige.language.slots import ABSENT, CONTENTS, Slot
 
 CACHED: Any = type(functools.cache(id))
-_ZELLIGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_SETTINGS = os.path.join(_ZELLIGE, "kernels", "config.py")
-_STANDARD = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
 _ATOMS = frozenset({int, float, bool, complex, str, bytes, range, type(None), object, types.CodeType})
 _NAME_ANY_ATTRIBUTE = frozenset(
     {"getattr", "hasattr", "setattr", "vars", "__dict__", "asdict", "astuple", "_asdict", "attrgetter"}
@@ -60,7 +45,7 @@ _WRAPPED = {
     types.BuiltinMethodType: ("__self__",),
     types.MethodWrapperType: ("__self__",),
 }
-_TORCH_SETTINGS = {
+_TORCH_SETTINGS: dict[str, Callable[[Any], Any]] = {
     "get_default_dtype": operator.methodcaller("get_default_dtype"),
     "get_float32_matmul_precision": operator.methodcaller("get_float32_matmul_precision"),
     "are_deterministic_algorithms_enabled": operator.methodcaller("are_deterministic_algorithms_enabled"),
@@ -70,142 +55,7 @@ _TORCH_SETTINGS = {
 }
 _WITHOUT_VARIABLES = ("python", "zellige", "torch", "numpy")
 """No program sets the attributes of their modules, so no call should pay for watching them."""
-_MOST_COMPARED_ELEMENTS = 4096
 _MOST_KEYS_WATCHED_APART = 16
-
-
-@functools.cache
-def package_of(file: str) -> str | None:
-    """The library that a file belongs to, or None for the user's own."""
-    if file.startswith(_ZELLIGE):
-        return None if file == _SETTINGS else "zellige"
-    installed = re.search(r"(?:site|dist)-packages[/\\](\w+)", file)
-    return installed[1] if installed else "python" if file.startswith(_STANDARD) else None
-
-
-def _package(module: Any) -> str | None:
-    if getattr(module, "__name__", None) in sys.builtin_module_names:
-        return "python"
-    return package_of(getattr(module, "__dict__", {}).get("__file__") or "")
-
-
-def is_ours(file: str) -> bool:
-    """Whether the file is Zellige's or Python's, whose code is known to keep to the tracer's rules."""
-    return package_of(file) in ("zellige", "python")
-
-
-def same(a: Any, b: Any) -> bool:
-    """Whether no trace could tell them apart."""
-    if a is b or type(a) is not type(b):
-        return a is b
-    if type(a) is tuple:
-        return len(a) == len(b) and (all(map(operator.is_, a, b)) or all(map(same, a, b)))
-    return a.hex() == b.hex() if type(a) is float else isinstance(a, int | str | bytes) and a == b
-
-
-class Slot(NamedTuple):
-    """One thing that can change: `read()` gave `old`. `key` tells it from the slots of other snapshots."""
-
-    read: Callable[[], Any]
-    old: Any
-    label: str
-    key: tuple[int, Any]
-    write: Callable[[Any], None] | None = None
-
-    @property
-    def has_changed(self) -> bool:
-        return not same(self.read(), self.old)
-
-
-def _contents(items: Any) -> tuple[Any, ...]:
-    return (*items, *items.values()) if isinstance(items, Mapping) else (*items,)
-
-
-def _refill(items: Any, old: tuple[Any, ...]) -> None:
-    items.clear()
-    if isinstance(items, Mapping):
-        for key, value in zip(old[: len(old) // 2], old[len(old) // 2 :], strict=True):
-            items[key] = value  # type: ignore[index]
-    else:
-        (items.update if isinstance(items, set) else items.extend)(old)
-
-
-def _attribute(owner: Any, name: str) -> Any:
-    try:
-        return getattr(owner, name)
-    except (AttributeError, ValueError):  # An empty cell raises the second.
-        return ABSENT
-
-
-def _set_attribute(owner: Any, name: str, value: Any) -> None:
-    delattr(owner, name) if value is ABSENT else setattr(owner, name, value)
-
-
-def _set_item(items: Any, key: str, value: Any) -> None:
-    items.pop(key, None) if value is ABSENT else operator.setitem(items, key, value)
-
-
-def _outline(read: Callable[[], Any]) -> tuple[Any, ...]:
-    value = read()
-    if not hasattr(type(value), "__dlpack__"):
-        return (len(value) if isinstance(value, Sized) else value,)
-    return (*value.shape, *(str(getattr(value, name, "")) for name in ("dtype", "device")))
-
-
-def _item_of(read: Callable[[], Any], key: Any) -> Any:
-    items = read()
-    try:
-        item = items.get(key, ABSENT) if isinstance(items, Mapping) else items[key]
-    except (LookupError, TypeError):
-        return ABSENT
-    return item.tobytes() if type(item).__module__ == "numpy" else item
-
-
-def _elements(tensor: Any) -> tuple[Any, ...]:
-    """A small tensor on the host is compared, as `.data` and NumPy write to it without a new version."""
-    if tensor.is_cpu and not tensor.is_sparse and tensor.numel() <= _MOST_COMPARED_ELEMENTS:
-        return (*tensor.shape, *tensor.detach().flatten().tolist())
-    return (*tensor.shape, tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version)
-
-
-def _places(state: Any) -> Any:
-    if isinstance(state, tuple):
-        return tuple(map(_places, state))
-    return operator.length_hint(state, -1) if isinstance(state, Iterator | list) else state
-
-
-def _progress(iterator: Any) -> tuple[Any, ...]:
-    if isinstance(iterator, types.GeneratorType):
-        frame = iterator.gi_frame
-        return () if frame is None else (frame.f_lasti, *frame.f_locals.values())
-    if type(iterator).__module__ == "itertools":
-        with contextlib.suppress(TypeError):  # Most show their place only to pickle.
-            return _places(iterator.__reduce__()[1:]), repr(iterator), operator.length_hint(iterator, -1)
-    return operator.length_hint(iterator, -1), repr(iterator), str(getattr(iterator, "index", ""))
-
-
-def _reader_of(value: Any) -> Callable[[Any], Any] | None:
-    """What shows the state of a library's object, for those that have one a program could use."""
-    numpy, torch = sys.modules.get("numpy"), sys.modules.get("torch")
-    if isinstance(value, bytearray | memoryview | array.array):
-        return bytes
-    if isinstance(value, queue.SimpleQueue):
-        return queue.SimpleQueue.qsize
-    if isinstance(value, io.StringIO | io.BytesIO):
-        return lambda stream: stream.closed or stream.tell()
-    if isinstance(value, contextvars.ContextVar):
-        return operator.methodcaller("get", None)
-    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
-        return lambda generator: hash(generator.getstate())
-    if numpy and isinstance(value, numpy.ndarray):
-        return lambda items: (items.shape, *(items.flat if items.dtype.hasobject else [items.tobytes()]))
-    if type(value).__module__.startswith("numpy.random"):
-        return pickle.dumps
-    if torch and isinstance(value, torch.Tensor):
-        return _elements
-    if torch and type(value) is torch.Generator:
-        return lambda generator: generator.get_state().numpy().tobytes()
-    return None
 
 
 class Snapshot:
@@ -249,7 +99,7 @@ class Snapshot:
         self._pending += [(label, v) for v in values if type(v) not in _ATOMS and id(v) not in self._seen]
 
     def _follows(self, kind: type) -> bool:
-        return _package(sys.modules.get(kind.__module__)) in self._followed
+        return package_of_module(sys.modules.get(kind.__module__)) in self._followed
 
     def _is_new(self, owner: Any, name: Any, use: Any = None) -> bool:
         key = id(owner), name, use
@@ -262,7 +112,7 @@ class Snapshot:
     def _variable(self, label: str, owner: Any, name: Any, uses: Uses, read: Any, write: Any) -> None:
         """Of a container or an array, only what the code asks for is watched, if that is known."""
         value = read()
-        if isinstance(value, types.ModuleType) and _package(value) in _WITHOUT_VARIABLES:
+        if isinstance(value, types.ModuleType) and package_of_module(value) in _WITHOUT_VARIABLES:
             self._meet(label, value)
         elif value is os.environ or value is os.getenv:
             self._environment(uses)
@@ -272,28 +122,34 @@ class Snapshot:
         else:
             for use in (use for use in uses if self._is_new(owner, name, use)):
                 if use == OUTLINE:
-                    self._watch(label, value, CONTENTS, functools.partial(_outline, read))
+                    self._watch(label, value, CONTENTS, functools.partial(slots.outline, read))
                 else:
-                    read_item = functools.partial(_item_of, read, *use)
+                    read_item = functools.partial(slots.item_of, read, *use)
                     part = f"{label}[{use[0]!r}]"
                     self._meet(part, self._watch(part, value, use[0], read_item))
 
     def _environment(self, uses: Uses) -> None:
         variables = os.environ._data  # type: ignore[attr-defined]
-        restore = functools.partial(_restore_environment, dict(variables))
+        restore = functools.partial(slots.restore_environment, dict(variables))
         for use in (use for use in uses if self._is_new(variables, use)):
             if isinstance(use, tuple):
                 read = functools.partial(variables.get, os.environ.encodekey(str(use[0])))
                 self._watch(f"os.environ[{use[0]!r}]", variables, use, read, restore)
             else:
-                self._watch("os.environ", variables, use, functools.partial(_contents, variables), restore)
+                self._watch(
+                    "os.environ", variables, use, functools.partial(slots.contents, variables), restore
+                )
 
     def _item(self, label: str, owner: Any, items: Any, name: Any, uses: Uses) -> None:
-        write = functools.partial(_set_attribute if isinstance(owner, type) else _set_item, owner, name)
+        write = functools.partial(
+            slots.set_attribute if isinstance(owner, type) else slots.set_item, owner, name
+        )
         self._variable(label, owner, name, uses, functools.partial(items.get, name, ABSENT), write)
 
     def _field(self, label: str, owner: Any, name: str, uses: Uses) -> None:
-        read, write = (functools.partial(access, owner, name) for access in (_attribute, _set_attribute))
+        read, write = (
+            functools.partial(access, owner, name) for access in (slots.attribute, slots.set_attribute)
+        )
         self._variable(label, owner, name, uses, read, write)
 
     def _code(self, code: types.CodeType, names: dict[str, Any]) -> None:
@@ -333,8 +189,8 @@ class Snapshot:
     def _count(self, label: str, owner: Any, items: Mapping[str, Any], cached: Any = None) -> None:
         """Watch for new attributes, but for `cached` properties whose values cannot change."""
         self._is_new(owner, CONTENTS)
-        count = functools.partial(_count_uncached, items, cached) if cached else items.__len__
-        write = functools.partial(_keep_first, owner, items)
+        count = functools.partial(slots.count_uncached, items, cached) if cached else items.__len__
+        write = functools.partial(slots.keep_first, owner, items)
         self._watch(f"the attributes of {label}", owner, CONTENTS, count, write)
 
     def _visit(self, label: str, value: Any) -> None:
@@ -344,7 +200,7 @@ class Snapshot:
         elif parts := _WRAPPED.get(kind):
             self._meet(label, *(getattr(value, part) for part in parts))
         elif isinstance(value, types.ModuleType):
-            if _package(value) not in _WITHOUT_VARIABLES:
+            if package_of_module(value) not in _WITHOUT_VARIABLES:
                 self._namespaces.append((label, vars(value), vars(value)))
                 self._meet(label, vars(value).get("__getattr__"))
             elif value.__name__.startswith(("os", "random", "numpy", "torch", "zellige.kernels")):
@@ -371,7 +227,7 @@ class Snapshot:
             self._meet(label, *gc.get_referents(value))
         elif kind.__module__.startswith("zellige") and not self._follows(kind):
             self._meet(label, getattr(value, "__dict__", {}).get("__wrapped__"))
-        elif reader := _reader_of(value):
+        elif reader := slots.reader_of(value):
             self._meet(label, self._watch(label, value, CONTENTS, functools.partial(reader, value)))
         else:
             self._collection(label, value)
@@ -406,16 +262,16 @@ class Snapshot:
             items: Iterable[Any] = value
         elif isinstance(value, dict) and len(value) <= _MOST_KEYS_WATCHED_APART:
             keys = functools.partial(tuple, value)
-            items = self._watch(label, value, CONTENTS, keys, functools.partial(_reorder, value))
+            items = self._watch(label, value, CONTENTS, keys, functools.partial(slots.reorder, value))
             for key in items:
                 self._item(f"{label}[{key!r}]", value, value, key, ANY_USE)
         elif isinstance(value, list | dict | set | collections.deque | types.MappingProxyType):
-            read, write = (functools.partial(access, value) for access in (_contents, _refill))
+            read, write = (functools.partial(access, value) for access in (slots.contents, slots.refill))
             items = self._watch(label, value, CONTENTS, read, write)
         elif isinstance(value, Iterator) and not self._follows(type(value)):
             if isinstance(value, types.GeneratorType) and value.gi_running:
                 return  # It is one of the frames that opened the scope.
-            self._watch(label, value, CONTENTS, functools.partial(_progress, value))
+            self._watch(label, value, CONTENTS, functools.partial(slots.progress, value))
             items = [item for item in gc.get_referents(value) if not isinstance(item, type)]
         else:
             return
@@ -459,29 +315,3 @@ def _is_watched_in_parts(value: Any, uses: Uses) -> bool:
     if type(value) in (dict, list, tuple, collections.OrderedDict) or type(value).__name__ == "ndarray":
         return True
     return hasattr(type(value), "__dlpack__") and uses == {OUTLINE}
-
-
-def _restore_environment(variables: dict[Any, Any], old: Any) -> None:
-    environment: Any = os.environ
-    for key in environment._data.keys() - variables.keys():
-        del environment[environment.decodekey(key)]
-    for key, value in variables.items() - environment._data.items():
-        environment[environment.decodekey(key)] = environment.decodevalue(value)
-
-
-def _count_uncached(items: Mapping[str, Any], cached: set[str]) -> int:
-    changeable = list | dict | set | Iterator
-    fixed = (item for name, item in items.items() if name in cached and not isinstance(item, changeable))
-    return len(items) - sum(
-        getattr(type(item), "is_constant", None) is None or item.is_constant for item in fixed
-    )
-
-
-def _keep_first(owner: Any, items: Mapping[str, Any], count: int) -> None:
-    for name in list(items)[count:]:
-        (_set_attribute if isinstance(owner, type) else _set_item)(owner, name, ABSENT)
-
-
-def _reorder(items: dict[Any, Any], keys: tuple[Any, ...]) -> None:
-    """A key that is missing gets its value back from its own slot."""
-    _refill(items, (*keys, *(items.get(key) for key in keys)))

@@ -22,7 +22,8 @@ from typing import TYPE_CHECKING, Any, Literal
 from zellige import dtypes, ir
 from zellige.errors import ProgramError, ResourceError, Span, ZelligeError, ZelligeWarning
 from zellige.ir import Block, Buffer, Call, Expr, Jump, Let, Stmt, Var, walk
-from zellige.language.snapshots import Snapshot, is_ours
+from zellige.language.origins import is_ours
+from zellige.language.snapshots import Snapshot
 from zellige.language.watches import Watch
 
 if TYPE_CHECKING:

@@ -14,8 +14,8 @@ from zellige.errors import DTypeError, ProgramError, calling_line
 from zellige.ir import Const, Expr, Var, arith, build
 from zellige.language import bytecode, scalars, tracer, types
 from zellige.language.checked import IDENTITY
+from zellige.language.origins import is_ours
 from zellige.language.scalars import Operand, Scalar
-from zellige.language.snapshots import is_ours
 from zellige.language.tracer import Site
 from zellige.language.unknown import Traced
 

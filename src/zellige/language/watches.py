@@ -14,7 +14,9 @@ from types import FrameType
 from typing import Any
 
 from zellige.language import bytecode
-from zellige.language.snapshots import ABSENT, Slot, Snapshot, is_ours, same
+from zellige.language.origins import is_ours
+from zellige.language.slots import ABSENT, Slot, same
+from zellige.language.snapshots import Snapshot
 
 
 def _trackers(variables: Iterable[tuple[str, Any]]) -> list[Any]:

@@ -99,6 +99,16 @@ def test_an_option_that_ptxas_lacks_takes_no_other_flag_with_it():
     zellige.compile(scaled(), target="cuda", compile_flags="-Xptxas=--from-the-future -Dby=1")
 
 
+@pytest.mark.parametrize("flags", [["-include", "/nowhere/mine.h"], "--pre-include=mine.h"])
+def test_a_header_is_refused_only_where_it_could_matter(flags):
+    zellige.compile(exponential(), target="cuda", compile_flags=flags)
+    zellige.compile(scaled(), target="cuda", compile_flags="-Dby=1 -include tl_templates/cuda/gemm.h")
+    with pytest.raises(ArgumentError, match=r"(?s)cannot honour -include.*test_options\.py"):
+        zellige.compile(
+            scaled(lambda: T.annotate_compile_flags("-Dby=1")), target="cuda", compile_flags=flags
+        )
+
+
 def test_flags_that_change_no_result_are_accepted():
     flags = "-O3 -std=c++20 --expt-relaxed-constexpr -Wno-x -I /usr/include -Xcompiler -fPIC -arch=sm_80 -UX"
     zellige.compile(
@@ -111,7 +121,7 @@ def test_flags_that_change_no_result_are_accepted():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"compile_flags": "--pre-include=mine.h"}, "cannot honour '--pre-include"),
+        ({"compile_flags": "--options-file=mine"}, "cannot honour '--options-file"),
         ({"compile_flags": "--fmad=off"}, "cannot honour '--fmad=off'"),
         ({"compile_flags": "fmad=false"}, "cannot honour"),
         ({"compile_flags": [3]}, "expected strings"),

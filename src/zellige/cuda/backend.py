@@ -58,13 +58,22 @@ class CudaBackend:
         """The binary of a lowered kernel. Its `meta` has the fields of `nvrtc.Resources` among others."""
         source = emit(program, self.target, options)
         calls = {stmt.op: stmt for stmt in walk.statements(program.body) if isinstance(stmt, Call)}
+        foreign = calls.get("extern") or calls.get("extern_reading")
+        # The code that we generate needs no header, but one could change what the user's own code means.
+        flags = [flag for flag in options.compile_flags if not flag.startswith("--pre-include=")]
+        if foreign and len(flags) < len(options.compile_flags):
+            raise ArgumentError(
+                "compile_flags: Zellige cannot honour -include in a kernel that calls CUDA functions",
+                foreign.span or kernel.span,
+                hint="give the header's text to T.import_source",
+            )
         try:
-            cubin, resources = nvrtc.compile_source(source, self.target.machine.arch, options.compile_flags)
+            cubin, resources = nvrtc.compile_source(source, self.target.machine.arch, flags)
         except ArgumentError as error:
             error.span = kernel.span
             raise
         except nvrtc.CompilerError as error:
-            if not (foreign := calls.get("extern") or calls.get("extern_reading")):
+            if not foreign:
                 raise
             raise ProgramError(
                 "NVRTC refused a kernel that calls CUDA functions",

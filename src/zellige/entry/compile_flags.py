@@ -14,17 +14,18 @@ _LONG_NAMES = {
     "D": "define-macro",
     "U": "undefine-macro",
     "I": "include-path",
+    "include": "pre-include",
     "Xptxas": "ptxas-options",
     "lineinfo": "generate-line-info",
 }
 _TAKES_A_VALUE = re.compile(
     r"(un)?define-macro|include-path|isystem|ptxas-options|fmad|ftz|prec-(div|sqrt)|maxrregcount|std"
     r"|arch|gpu-architecture|code|gencode|generate-code|Xcompiler|compiler-options|Xcudafe|ccbin|diag-\w+"
-    r"|t|threads|split-compile|optimize"
+    r"|t|threads|split-compile|optimize|pre-include"
 )
 _TAKES_EFFECT = re.compile(
     r"use_fast_math|generate-line-info|extra-device-vectorization|(fmad|ftz|prec-div|prec-sqrt)=(true|false)"
-    r"|maxrregcount=\d+|define-macro=[A-Za-z_].*|undefine-macro=\w+"
+    r"|maxrregcount=\d+|define-macro=[A-Za-z_].*|undefine-macro=\w+|pre-include=(?!tl_templates/).+"
 )
 _CHANGES_NO_RESULT = re.compile(
     # Optimisation, diagnostics and debugging. Zellige chooses the dialect and the architecture itself.
@@ -32,9 +33,9 @@ _CHANGES_NO_RESULT = re.compile(
     r"|source-in-ptx|(expt-)?(relaxed-constexpr|extended-lambda)|restrict|allow-unsupported-compiler"
     r"|(std|arch|gpu-architecture|code|gencode|generate-code|Xcudafe|diag-\w+|t|threads|split-compile|optimize"
     r"|dopt|rdc|relocatable-device-code)=.*"
-    # The host's compiler, and folders of headers. A header that is missing is an error.
+    # The host's compiler, folders of headers, and TileLang's headers. A function that is missing is an error.
     r"|(Xcompiler|compiler-options|ccbin|include-path|isystem|march|mtune)=.*|fPIC|fopenmp|ffast-math"
-    r"|funroll-loops|[lL][\w/.+-]+"
+    r"|funroll-loops|[lL][\w/.+-]+|pre-include=tl_templates/.+"
 )
 
 

@@ -202,13 +202,14 @@ class _Writer:
         for value, number in last_step.items():
             if value.data is None:
                 dying.setdefault(number, []).append(self.code.name(value))
+        used = self.program.remove_dead_nodes()
         addressed = {x.value for step in steps if isinstance(step, Graph) for x in step.inputs}
         for number, step in enumerate(steps):
             if isinstance(step, Kept):
                 self.kept(step)
-                is_trusted = not step.node.is_foreign or runs_tile_kernels(step.node)
+                is_custom = step.node.is_foreign and isinstance(step.node.op, torch._ops.OpOverload)
                 for value in step.node.results:
-                    if value in addressed or not is_trusted:
+                    if value in addressed or (is_custom and value in used):
                         self.check(step.node, value)
             else:
                 self.graph(step, built[number])

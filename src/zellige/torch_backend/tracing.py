@@ -57,7 +57,7 @@ def _on_floats(function: Callable[..., Any], input: torch.Tensor, *args: Any, **
     return function(input, *args, **kwargs)
 
 
-_MENDS: dict[str | None, Callable[..., Any]] = {
+_MENDS: dict[str, Callable[..., Any]] = {
     "one_hot": _one_hot,
     "quantile": _quantile,
     "nanquantile": _quantile,
@@ -66,14 +66,14 @@ _MENDS: dict[str | None, Callable[..., Any]] = {
 }
 
 
-def _name_of(node: Node) -> str | None:
-    """The name of the torch function, method or ATen operator that a node calls."""
+def _name_of(node: Node) -> str:
+    """The name of the torch function, method or ATen operator that a node calls, if any."""
     if node.op == "call_method":
         return str(node.target)
     is_torchs = node.op == "call_function" and str(getattr(node.target, "__module__", "")).startswith("torch")
     if isinstance(node.target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
         is_torchs = str(node.target).startswith("aten.")
-    return getattr(node.target, "__name__", "").partition(".")[0] if is_torchs else None
+    return getattr(node.target, "__name__", "").partition(".")[0] if is_torchs else ""
 
 
 def _graphs_in(module: GraphModule) -> list[GraphModule]:

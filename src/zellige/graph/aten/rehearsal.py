@@ -14,10 +14,12 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from zellige.graph.aten.program import SYMBOLIC, Node, Value, aten, map_leaves
+from zellige.graph.aten.program import SYMBOLIC, Node, Value, map_leaves
 from zellige.graph.dims import LARGEST_SYMBOL
 
 _TINY = 2
+_NOT_TRIED = ("arange", "_scaled_dot_product")
+"""A range cannot be made tiny, and torch picks a kernel for attention only after checking its arguments."""
 _objections: dict[str, str | None] = {}
 
 
@@ -74,7 +76,6 @@ def _try(op: Any, arguments: dict[str, Any]) -> str | None:
 def objection_to(node: Node) -> str | None:
     """What torch's kernel says against this call, if anything."""
     is_kernel = isinstance(node.op, torch._ops.OpOverload) and node.op.namespace == "aten"
-    # No size is an argument of arange, so it cannot be made tiny.
-    if not is_kernel or node.is_view or node.op.overloadpacket is aten.arange:
+    if not is_kernel or node.is_view or node.op._opname.startswith(_NOT_TRIED):
         return None
     return _try(node.op, _stand_ins(node, True)) and _try(node.op, _stand_ins(node, False))

@@ -143,7 +143,10 @@ def integer_operation(source: Source, node: Op, operands: Sequence[str]) -> str:
         padding = f" - {wide_bits - dtype.bits}" if name == "clz" and dtype.bits < 32 else ""
         return f"({held})({call(function, to_bits(x, dtype))}{padding})"
     if name == "abs":
-        body = f"return x < 0 ? -({unsigned})x : x;"
+        # ptxas takes the result of abs.s32 for positive, even that of the least integer, so it must see none.
+        register = "l" if wide_bits == 64 else "r"
+        negate = f'asm("neg.s{wide_bits} %0, %0;" : "+{register}"(negated));'
+        body = f"{unsigned} negated = x; {negate} return min(negated, ({unsigned})x);"
         return call(source.helper(f"abs_{dtype}", held, f"{held} x", body), x) if dtype.is_signed else x
     # Unsigned arithmetic wraps; signed overflow would be undefined.
     terms = [operand if held == unsigned else f"({unsigned}){operand}" for operand in operands]

@@ -110,7 +110,7 @@ class Kernel:
             body = roles.serialise([walk.remove_dead_lets(one) for one in bodies], launch.thread)
         else:
             (body,) = bodies
-            suspects.refuse_unwritten_reads(body)
+            body = suspects.settle_unwritten_reads(body)
         if launch.has_roles or launch.layouts:
             launch.hints["automatic_barriers"] = True
         now.launch, span, threads = None, self._scope.span, math.prod(launch.thread_extents)

@@ -1,36 +1,66 @@
-"""Refuses a read of an on-chip buffer to which nothing can have been written, if a result depends on it."""
+"""Reads of an on-chip buffer to which nothing can have been written, if a result depends on them.
+
+A running total or maximum starts from its identity, which is all that it can mean. Any other is refused.
+"""
 
 from __future__ import annotations
 
 import functools
 
 from zellige.errors import ProgramError
-from zellige.ir import Block, Buffer, Call, For, If, Stmt, Var, While, build, walk
+from zellige.ir import Block, Buffer, Call, For, If, Parallel, Stmt, Store, Var, While, arith, build, walk
+from zellige.language import loops, races, tracer
 
 
-def refuse_unwritten_reads(body: Block) -> None:
+def settle_unwritten_reads(body: Block) -> Block:
     seen: set[Buffer] = set()
+    result: list[Stmt] = []
     matters = functools.cache(lambda: _reaching_a_tensor(body))
 
-    def visit(block: Block, in_loop: bool, may_wait: bool) -> None:
+    def visit(outermost: Stmt, block: Block, in_loop: bool, may_wait: bool) -> None:
         """`may_wait` says that a branch in a loop could put these statements off until a later trip."""
         for stmt in block:
             read = [*(load.buffer.root for load in walk.certain_loads(stmt)), *_tiles_read(stmt)]
             for root in () if may_wait else read:
                 if root.scope != "global" and root not in seen and stmt in matters():
-                    is_gemm = walk.is_call(stmt, "gemm")
-                    raise ProgramError(
-                        f"{root.name} is read before anything is written to it",
-                        stmt.span,
-                        hint="T.clear it, or pass clear_accum=True" if is_gemm else "fill it first",
-                    )
+                    result.extend(_start(root, stmt, outermost))
+                    seen.add(root)
             seen.update(access.buffer.root for access in walk.own_accesses(stmt) if access.is_write)
             for inner in walk.blocks_of(stmt):
                 repeats = in_loop or isinstance(stmt, For | While)
                 is_optional = isinstance(stmt, If | While) or (isinstance(stmt, For) and stmt.extent.lo <= 0)
-                visit(inner, repeats, may_wait or (in_loop and is_optional))
+                visit(outermost, inner, repeats, may_wait or (in_loop and is_optional))
 
-    visit(body, in_loop=False, may_wait=False)
+    for outermost in body:
+        visit(outermost, (outermost,), in_loop=False, may_wait=False)
+        result.append(outermost)
+    return tuple(result)
+
+
+def _start(root: Buffer, reader: Stmt, outermost: Stmt) -> Block:
+    """What fills `root` ahead of `outermost`, which must do nothing with it but accumulate."""
+    problem = f"{root.name} is read before anything is written to it"
+    op, *others = {_accumulation(a.stmt, root) for a in walk.accesses((outermost,)) if a.buffer.root is root}
+    if op is None or others:
+        hint = "T.clear it, or pass clear_accum=True" if walk.is_call(reader, "gemm") else "fill it first"
+        raise ProgramError(problem, reader.span, hint=hint)
+    tracer.warn(f"{problem}, so it starts from the identity of {op}, though not in TileLang", reader.span)
+    counters = tuple(arith.counter("i", extent) for extent in root.shape)
+    fill = Store(root, counters, build.reduction_identity(op, root.dtype), span=reader.span)
+    if root.scope == "local":
+        return loops.nest(counters, root.shape, (fill,), fill)
+    if root.scope == "shared":
+        tracer.open_launch("a total").hints["automatic_barriers"] = True
+    return (Parallel(counters, root.shape, (fill,), span=reader.span),)
+
+
+def _accumulation(stmt: Stmt, root: Buffer) -> str | None:
+    """The operation by which `stmt` folds other values into `root`, if that is what it does."""
+    if isinstance(stmt, Store) and stmt.buffer is root and (update := races.self_update(stmt)):
+        return update[0]
+    if isinstance(stmt, Call) and stmt.op == "reduce" and not stmt.attrs["clear"]:
+        return stmt.attrs["op"] if stmt.region(0).buffer is root else None
+    return None
 
 
 def _reaching_a_tensor(body: Block) -> set[Stmt]:

@@ -34,6 +34,24 @@ def test_each_thread_works_on_the_tile_that_it_names(backend):
     assert_same(run(backend, program, a, torch.randperm(32, dtype=torch.int32)), expected)
 
 
+def test_a_tile_atomic_from_a_local_array_counts_once_if_all_threads_hold_the_same(backend):
+    @T.prim_func
+    def program(a: T.Tensor((32, 2), "float32"), out: T.Tensor((3, 2), "float32")):
+        with T.Kernel(1, threads=32):
+            thread, held = T.get_thread_binding(), T.alloc_local((2,), "float32")
+            T.clear(out)
+            T.copy(a[5, :], held)
+            T.atomic_add(out[0, :], held)
+            if a[thread, 0] != a[0, 0]:
+                T.atomic_add(out[1, :], held)
+            held[1] = T.shfl_xor(a[thread, 1], 1)
+            T.atomic_add(out[2, :], held)
+
+    a = distinct(32, 2)
+    last = torch.stack((32 * a[5, 0], a[:, 1].sum()))
+    assert_same(run(backend, program, a), torch.stack((a[5], 31 * a[5], last)))
+
+
 def test_an_operand_may_become_a_threads_own_on_a_later_trip(backend):
     @T.prim_func
     def program(a: T.Tensor((33, 4)), out: T.Tensor((33, 4))):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from zellige.errors import DTypeError, ShapeError
-from zellige.ir import Buffer, Call, Const, Expr, Op, Parallel, Region, Stmt, arith, build
+from zellige.ir import Buffer, Call, Const, Expr, Load, Op, Parallel, Region, Stmt, arith, build
 from zellige.language import arrays, loops, thread_values, tracer, values
 from zellige.language.arrays import Array, Window
 
@@ -233,11 +233,12 @@ def operate(
 
     If it `repeats`, running it twice is not the same as running it once.
     """
-    sides = [target, *(side for side in inputs if isinstance(side, Box))]
-    if tracer.current().in_parallel or any(side.buffer.scope == "local" for side in sides):
+    local = [side for side in (target, *inputs) if isinstance(side, Box) and side.buffer.scope == "local"]
+    if tracer.current().in_parallel or (local and not repeats):
         emit(True)
         return
     read = [expr for side in inputs for expr in (side.operands if isinstance(side, Box) else (side,))]
+    read += [Load(side.buffer, tuple(side.starts)) for side in local]
     thread_values.postpone(what, target.operands, read, emit, repeats, is_single=not target.tile_shape)
 
 

@@ -124,7 +124,8 @@ class _Kernel:
     def count(self, exprs: Iterable[Expr], group: Threads) -> int:
         """How many values these functions of the thread index take together."""
         tables = [self.table(expr) for expr in exprs]
-        return len({tuple(table[n] for table in tables) for n in group})
+        rows = list(zip(*tables, strict=True))
+        return len(set(map(rows.__getitem__, group))) if tables else min(len(group), 1)
 
     def parts(self, expr: Expr) -> Sequence[Expr]:
         """The operands of `expr`. The terms of a sum that use the thread index alone count as one."""
@@ -290,7 +291,9 @@ def settle_operations(body: Block, launch: tracer.Launch) -> Block:
         for_block = walk.rewrite_statements(
             stmt.then, lambda s: s.then if isinstance(s, _Operation) else None
         )
-        if len(group) == 1 < len(kernel.everyone) and stmt.is_single and stmt.repeats:
+        reads_local = any(isinstance(e, Load) and e.buffer.scope == "local" for e in stmt.inputs)
+        adds_local = reads_local and stmt.repeats
+        if len(group) == 1 < len(kernel.everyone) and (adds_local or (stmt.is_single and stmt.repeats)):
             return _traced_alone(stmt)
         if len(group) < 2 or not kernel.may_differ((*stmt.place, *stmt.inputs)):
             return for_block
@@ -298,9 +301,11 @@ def settle_operations(body: Block, launch: tracer.Launch) -> Block:
         place = flow.place(stmt)
         kinds = {expr: flow.kind([expr], place.locals) for expr in (*stmt.place, *stmt.inputs)}
         differing = [expr for expr, kind in kinds.items() if kind]
+        is_own, is_sure = _Kind.OWN in kinds.values(), not place.choice and not place.is_thinned
+        if adds_local and (differing or not is_sure):
+            return _traced_alone(stmt)
         if not differing:
             return for_block
-        is_own, is_sure = _Kind.OWN in kinds.values(), not place.choice and not place.is_thinned
         is_scattered = any(kinds[expr] for expr in stmt.place) and not stmt.repeats
         if stmt.alone and (
             is_scattered or (is_own and is_sure) or (stmt.repeats and (is_own or stmt.is_single))

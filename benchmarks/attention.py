@@ -12,8 +12,9 @@ from contest import DEVICE, GPU, check, compile_all, main, microseconds, race, r
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from zellige.kernels import attention
-from zellige.kernels._attention import function, schedules
-from zellige.kernels._machines import machine_for
+from zellige.kernels._attention import compile_attention
+from zellige.templates import attention_schedules as schedules
+from zellige.templates.machines import machine_for
 
 # Batch, query heads, key heads, queries, keys, channels, causal.
 ON_GPU = [
@@ -57,9 +58,7 @@ def compare():
 
 
 def kernel_for(tiles, batch, heads, key_heads, queries, keys, size, causal):
-    return function.compile_attention(
-        tiles, torch.bfloat16, (heads, key_heads), (size, size), size**-0.5, causal
-    )
+    return compile_attention(tiles, torch.bfloat16, (heads, key_heads), (size, size), size**-0.5, causal)
 
 
 def field_for(batch, heads, key_heads, queries, keys, size, causal):

@@ -12,9 +12,10 @@ from contest import DEVICE, GPU, check, compile_all, main, microseconds, race, r
 
 import zellige
 from zellige.kernels import fp8_gemm, gemm, quant
-from zellige.kernels._machines import machine_for
-from zellige.kernels._matmul import dense, scaled, schedules
+from zellige.kernels._matmul import dense, scaled
 from zellige.kernels.quant._formats import scale_layout
+from zellige.templates import matmul_schedules as schedules
+from zellige.templates.machines import machine_for
 
 BF16, F32 = torch.bfloat16, torch.float32
 TOLERANCES = {BF16: 0.006, F32: 2e-5}

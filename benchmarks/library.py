@@ -29,7 +29,7 @@ from contest import DEVICE, GPU, check, hardware, microseconds
 from torch.utils._pytree import tree_leaves
 
 from zellige import kernels
-from zellige.kernels import _host
+from zellige.kernels import _dispatch
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from library_calls import CALLS, Draw, resolve
@@ -58,7 +58,7 @@ VARIANTS = {
 }
 # TileKernels copies a table from the host in these, which a graph cannot hold. Both sides run eagerly.
 UNCAPTURED = ("unpack_from_e2m1fn_x2", "batched_transpose_weight_sf", "mhc_multilayer_recompute")
-TILERS = {"": _host.GPU if GPU else _host.CPU}
+TILERS = {"": _dispatch.GPU if GPU else _dispatch.CPU}
 
 
 def all_rows(only, hidden):
@@ -80,11 +80,11 @@ def tiles(spelling):
     if spelling not in TILERS:
         fields = {key: json.loads(value) for key, value in (part.split("=") for part in spelling.split(","))}
         TILERS[spelling] = dataclasses.replace(TILERS[""], **fields)
-    setattr(_host, "GPU" if GPU else "CPU", TILERS[spelling])
+    setattr(_dispatch, "GPU" if GPU else "CPU", TILERS[spelling])
     try:
         yield
     finally:
-        setattr(_host, "GPU" if GPU else "CPU", TILERS[""])
+        setattr(_dispatch, "GPU" if GPU else "CPU", TILERS[""])
 
 
 def peer_of(name, call):

@@ -8,9 +8,8 @@ import zellige
 from zellige import export, graph, kernels
 from zellige.graph import R
 from zellige.graph.lowering import schedules
-from zellige.kernels._attention import schedules as attention_schedules
-from zellige.kernels._matmul import schedules as matmul_schedules
 from zellige.kernels._matmul.dense import trace_gemm
+from zellige.templates import attention_schedules, matmul_schedules
 
 LONG = 300_007
 TERM = torch.tensor(0.1).item()

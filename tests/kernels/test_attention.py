@@ -7,10 +7,10 @@ import zellige
 from zellige.cuda.backend import CudaBackend
 from zellige.ir import Kernel
 from zellige.kernels import attention
-from zellige.kernels._attention.function import compile_attention
-from zellige.kernels._attention.schedules import Tiles, choose
-from zellige.kernels._machines import machine_for
+from zellige.kernels._attention import compile_attention
 from zellige.runtime.backend import Caveats, Options
+from zellige.templates.attention_schedules import Tiles, choose
+from zellige.templates.machines import machine_for
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 

@@ -8,12 +8,12 @@ import zellige
 from zellige.cuda.backend import CudaBackend
 from zellige.ir import Kernel
 from zellige.kernels import fp8_gemm, gemm, quant
-from zellige.kernels._machines import Machine, machine_for
 from zellige.kernels._matmul.dense import trace_gemm
 from zellige.kernels._matmul.scaled import choose_scaled, trace_fp8_gemm
-from zellige.kernels._matmul.schedules import Sweep, Tiles, choose
 from zellige.kernels.quant._formats import scale_layout
 from zellige.runtime.backend import Caveats, Options
+from zellige.templates.machines import Machine, machine_for
+from zellige.templates.matmul_schedules import Sweep, Tiles, choose
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 

@@ -8,7 +8,7 @@ from library_calls import CALLS, Draw, resolve
 
 import zellige
 from zellige import kernels
-from zellige.kernels._host import OPERATORS
+from zellige.kernels._dispatch import OPERATORS
 
 # Programs that pass over a row twice, or sum along it, and so change form when it is long.
 LONG_ROWS = [

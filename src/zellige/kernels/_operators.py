@@ -15,7 +15,7 @@ import torch
 
 from zellige.errors import ArgumentError
 from zellige.kernels._checks import reject
-from zellige.kernels._host import OPERATORS, Rehearsal, as_library_error, rehearsal
+from zellige.kernels._dispatch import OPERATORS, Rehearsal, as_library_error, rehearsal
 from zellige.runtime.autograd import run_unseen
 
 # Integers that a program takes at run time. A compiled graph specialises on all others.

@@ -6,9 +6,9 @@ import torch
 
 import zellige.language as T
 from zellige.kernels._checks import dtype_among, not_empty, reject, shape_of
-from zellige.kernels._host import operator, program
-from zellige.kernels._pieces import strided
-from zellige.kernels._tiles import Tiler
+from zellige.kernels._dispatch import operator, program
+from zellige.kernels._macros import strided
+from zellige.kernels._tile_sizes import Tiler
 from zellige.kernels.utils import ceil_div
 
 __all__ = ["apply_rotary"]

@@ -2,27 +2,15 @@
 
 import torch
 
+from zellige.templates.integers import align, ceil_div, next_power_of_two
+
 __all__ = ["align", "ceil_div", "dtype_to_str", "is_power_of_two", "next_power_of_two", "str_to_dtype"]
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "e4m3": torch.float8_e4m3fn, "e2m1": torch.int8}
 
 
-def ceil_div(x: int, y: int) -> int:
-    return (x + y - 1) // y
-
-
-def align(x: int, y: int) -> int:
-    """The least multiple of `y` that is at least `x`."""
-    return (x + y - 1) // y * y
-
-
 def is_power_of_two(x: int) -> bool:
     return x > 0 and x.bit_count() == 1
-
-
-def next_power_of_two(x: int) -> int:
-    """The least power of two that is at least `x`."""
-    return 1 << max(x - 1, 0).bit_length()
 
 
 def dtype_to_str(dtype: torch.dtype) -> str:

@@ -36,6 +36,7 @@ _NOT_THE_COMPILER = frozenset(
         "kernels",
         "language",
         "profiler",
+        "templates",
         "torch_backend",
     }
 )

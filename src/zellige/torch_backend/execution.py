@@ -24,8 +24,8 @@ from zellige.graph.lowering.specialise import specialise
 from zellige.graph.module import IRModule
 from zellige.graph.nodes import Function, Var
 from zellige.graph.types import ShapeStructInfo
-from zellige.kernels._machines import machine_for
 from zellige.runtime.host_code import HostCode, as_tuple
+from zellige.templates.machines import machine_for
 from zellige.torch_backend import reports
 from zellige.torch_backend.operators import runs_tile_kernels
 from zellige.torch_backend.options import Settings

@@ -30,9 +30,9 @@ from zellige.graph.dims import product
 from zellige.graph.nodes import Expr, as_expr
 from zellige.graph.types import TensorStructInfo
 from zellige.kernels import fp8_gemm, quant
-from zellige.kernels._machines import machine_for
 from zellige.kernels._matmul.scaled import choose_scaled, trace_fp8_gemm
 from zellige.kernels.quant._formats import scale_layout
+from zellige.templates.machines import machine_for
 from zellige.torch_backend.operators import KernelCall, refuse_lost_gradients
 
 _BLOCK_SIDES = (128, 64, 32)

@@ -11,7 +11,7 @@ from zellige.graph import ops as R
 from zellige.graph.aten.conversions import Target, cast, converts, reshape, shape_of, swap
 from zellige.graph.nodes import Expr, as_expr
 from zellige.graph.types import widened
-from zellige.kernels.utils import next_power_of_two
+from zellige.templates.integers import next_power_of_two
 
 _TILE_ELEMS, _WIDEST_TILE = 512, 256
 

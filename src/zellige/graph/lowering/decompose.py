@@ -21,7 +21,7 @@ from zellige.graph.ops.checks import OUT_OF_RANGE
 from zellige.graph.ops.registry import axes_of, op_name
 from zellige.graph.ops.shapes import permutation, slice_plan, split_bounds
 from zellige.ir import walk
-from zellige.kernels._attention.schedules import LARGEST_HEAD
+from zellige.templates.attention_schedules import LARGEST_HEAD
 
 _LONGEST_SERIAL_SUM = 32768
 _SMALL_EPSILON = 1e-6

@@ -23,8 +23,8 @@ from zellige.graph.lowering.tensors import VIEWS, Operand, Tensor, storage_of
 from zellige.graph.nodes import Call, Constant, Function, Var
 from zellige.graph.ops.registry import op_name
 from zellige.ir import arith
-from zellige.kernels._machines import machine_for
 from zellige.runtime.backend import Options
+from zellige.templates.machines import machine_for
 
 _MOST_NAMED_OPS = 4
 

@@ -16,10 +16,9 @@ from zellige.graph.lowering.formulas import FLAT, ROW, Formula, Term
 from zellige.graph.lowering.scalars import DISCONTINUOUS, FUNCTIONS
 from zellige.graph.lowering.schedules import Tile
 from zellige.graph.types import widened
-from zellige.kernels._attention import programs as attention_programs
-from zellige.kernels._long_sums import sum_in_runs
-from zellige.kernels._matmul import programs as matmul_programs
 from zellige.language import program, values
+from zellige.templates import attention, matmul
+from zellige.templates.long_sums import sum_in_runs
 
 _DEEPEST_EXPRESSION = 6
 
@@ -155,9 +154,7 @@ class _Tracer:
             return _Element(self, {s: product.index(i) for s, i in place.items()}, product.held).value(number)
 
         a, b, (flip_a, flip_b) = *self.arrays[:2], formula.attr
-        matmul_programs.multiply(
-            a, b, out, schedule, transpose_a=flip_a, transpose_b=flip_b, epilogue=epilogue
-        )
+        matmul.multiply(a, b, out, schedule, transpose_a=flip_a, transpose_b=flip_b, epilogue=epilogue)
 
     def attention(self, tiles: Any) -> None:
         formula = self.formula
@@ -168,7 +165,7 @@ class _Tracer:
             row = _Element(self, place, {}).index(t.flat_index(formula.counters[:-1], formula.extents[:-1]))
             return _Element(self, {**place, ROW: row}, {}).argument(formula.stores[0]).astype("float32")
 
-        attention_programs.attend(
+        attention.attend(
             q,
             k,
             v,

@@ -11,10 +11,9 @@ from zellige.graph import dims
 from zellige.graph.dims import Dim, Symbol
 from zellige.graph.lowering.formulas import Formula
 from zellige.graph.types import widened
-from zellige.kernels._attention import schedules as attention_schedules
-from zellige.kernels._machines import Machine
-from zellige.kernels._matmul import schedules as matmul_schedules
-from zellige.kernels.utils import align, ceil_div, next_power_of_two
+from zellige.templates import attention_schedules, matmul_schedules
+from zellige.templates.integers import align, ceil_div, next_power_of_two
+from zellige.templates.machines import Machine
 
 _LONGEST_HELD_ROW = 16384
 _LONGEST_CHAIN = 1024

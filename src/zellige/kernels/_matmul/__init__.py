@@ -1,1 +1,1 @@
-"""Matrix products: `gemm`, `fp8_gemm`, and the macro `multiply` for programs with other epilogues."""
+"""Matrix products: `gemm` and `fp8_gemm`."""

@@ -8,10 +8,10 @@ import torch
 
 import zellige.language as T
 from zellige.kernels._checks import MATRIX_FLOATS, dtype_among, one_of, reject, shape_of
-from zellige.kernels._host import empty, only_allocates, operator, program
-from zellige.kernels._machines import machine_of
-from zellige.kernels._matmul.programs import Epilogue, multiply
-from zellige.kernels._matmul.schedules import Schedule, choose
+from zellige.kernels._dispatch import empty, only_allocates, operator, program
+from zellige.templates.machines import machine_of
+from zellige.templates.matmul import Epilogue, multiply
+from zellige.templates.matmul_schedules import Schedule, choose
 
 _ACTIVATIONS: dict[str | None, Callable[[Any], Any]] = {
     None: lambda x: x,

@@ -8,11 +8,15 @@ import torch
 
 import zellige.language as T
 from zellige.kernels._checks import MATRIX_FLOATS, dtype_among, pair, reject, shape_of
-from zellige.kernels._host import empty, only_allocates, operator, program
-from zellige.kernels._machines import Machine, machine_of
+from zellige.kernels._dispatch import empty, only_allocates, operator, program
+from zellige.kernels._macros import strided
 from zellige.kernels._matmul.dense import bias_and_activation, check_epilogue
-from zellige.kernels._matmul.programs import first_row, store_tile
-from zellige.kernels._matmul.schedules import (
+from zellige.kernels.quant._formats import E4M3, ScaleLayout, block_of, layout_of
+from zellige.kernels.quant.types import QuantTensor
+from zellige.kernels.utils import ceil_div
+from zellige.templates.machines import Machine, machine_of
+from zellige.templates.matmul import first_row, store_tile
+from zellige.templates.matmul_schedules import (
     ROW_BYTES,
     Problem,
     Tiles,
@@ -22,10 +26,6 @@ from zellige.kernels._matmul.schedules import (
     fitted,
     with_shifts,
 )
-from zellige.kernels._pieces import strided
-from zellige.kernels.quant._formats import E4M3, ScaleLayout, block_of, layout_of
-from zellige.kernels.quant.types import QuantTensor
-from zellige.kernels.utils import ceil_div
 
 _PANEL_COLS = 128
 """A block's columns are multiplied this many at a time, so that the unscaled sums take few registers."""

@@ -8,9 +8,8 @@ import torch
 import zellige.language as T
 from zellige.kernels import config
 from zellige.kernels._checks import not_empty, reject, shape_of
-from zellige.kernels._host import empty, operator, program, with_new_results
-from zellige.kernels._machines import Machine, machine_of
-from zellige.kernels._pieces import (
+from zellige.kernels._dispatch import empty, operator, program, with_new_results
+from zellige.kernels._macros import (
     PartialSums,
     column_sums,
     fill,
@@ -22,8 +21,9 @@ from zellige.kernels._pieces import (
     write_each,
     zeros,
 )
-from zellige.kernels._tiles import VECTOR, Tiler
+from zellige.kernels._tile_sizes import VECTOR, Tiler
 from zellige.kernels.utils import next_power_of_two
+from zellige.templates.machines import Machine, machine_of
 
 
 @program

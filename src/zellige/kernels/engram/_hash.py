@@ -6,8 +6,8 @@ import torch
 
 import zellige.language as T
 from zellige.kernels._checks import not_empty, shape_of
-from zellige.kernels._host import operator, program, with_new_results
-from zellige.kernels._tiles import Tiler
+from zellige.kernels._dispatch import operator, program, with_new_results
+from zellige.kernels._tile_sizes import Tiler
 
 
 @program

@@ -7,8 +7,8 @@ import torch
 import zellige.language as T
 from zellige.kernels import config
 from zellige.kernels._checks import dtype_among, not_empty, reject, shape_of
-from zellige.kernels._host import empty, operator, program, with_new_results
-from zellige.kernels._pieces import (
+from zellige.kernels._dispatch import empty, operator, program, with_new_results
+from zellige.kernels._macros import (
     PartialSums,
     add_row_sums,
     by_token,
@@ -19,7 +19,7 @@ from zellige.kernels._pieces import (
     strided,
     zeros,
 )
-from zellige.kernels._tiles import Tile, Tiler
+from zellige.kernels._tile_sizes import Tile, Tiler
 
 _WORKERS_PER_SM = 3
 

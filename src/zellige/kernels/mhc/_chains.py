@@ -8,8 +8,8 @@ import torch
 
 import zellige.language as T
 from zellige.kernels._checks import positive, reject, shape_of
-from zellige.kernels._host import empty, operator, program
-from zellige.kernels._pieces import (
+from zellige.kernels._dispatch import empty, operator, program
+from zellige.kernels._macros import (
     by_token,
     floats,
     for_each,
@@ -17,7 +17,7 @@ from zellige.kernels._pieces import (
     leading_axes,
     write_each,
 )
-from zellige.kernels._tiles import Tiler
+from zellige.kernels._tile_sizes import Tiler
 from zellige.kernels.mhc._mixes import SECTIONS, activate, mix_count
 from zellige.kernels.mhc._projection import sum_of_splits
 from zellige.kernels.mhc._sinkhorn import balance, softmax

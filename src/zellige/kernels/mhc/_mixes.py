@@ -7,9 +7,9 @@ import torch
 import zellige.language as T
 from zellige.kernels import config
 from zellige.kernels._checks import not_empty, positive, reject, shape_of
-from zellige.kernels._host import empty, operator, program
-from zellige.kernels._pieces import column_sums, floats, fold_rows, sigmoid, strided, write_each, zeros
-from zellige.kernels._tiles import Tile, Tiler
+from zellige.kernels._dispatch import empty, operator, program
+from zellige.kernels._macros import column_sums, floats, fold_rows, sigmoid, strided, write_each, zeros
+from zellige.kernels._tile_sizes import Tile, Tiler
 
 SECTIONS = 3
 

@@ -6,9 +6,9 @@ import torch
 
 import zellige.language as T
 from zellige.kernels._checks import not_empty, positive, shape_of
-from zellige.kernels._host import operator, program
-from zellige.kernels._pieces import column_sums, floats, write_each, zeros
-from zellige.kernels._tiles import Tiler
+from zellige.kernels._dispatch import operator, program
+from zellige.kernels._macros import column_sums, floats, write_each, zeros
+from zellige.kernels._tile_sizes import Tiler
 
 
 @program

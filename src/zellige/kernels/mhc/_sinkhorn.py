@@ -9,9 +9,9 @@ import torch
 
 import zellige.language as T
 from zellige.kernels._checks import not_empty, positive, shape_of
-from zellige.kernels._host import operator, program
-from zellige.kernels._pieces import Expression, floats
-from zellige.kernels._tiles import Tiler
+from zellige.kernels._dispatch import operator, program
+from zellige.kernels._macros import Expression, floats
+from zellige.kernels._tile_sizes import Tiler
 
 _HISTORY_FLOATS = 8192
 """What a block of the backward pass keeps in shared memory, if it holds more than one token."""

@@ -11,8 +11,8 @@ import torch
 
 import zellige.language as T
 from zellige.kernels._checks import not_empty, shape_of
-from zellige.kernels._host import empty, operator, program
-from zellige.kernels._pieces import (
+from zellige.kernels._dispatch import empty, operator, program
+from zellige.kernels._macros import (
     by_token,
     floats,
     for_each,
@@ -22,7 +22,7 @@ from zellige.kernels._pieces import (
     total,
     write_each,
 )
-from zellige.kernels._tiles import Tiler
+from zellige.kernels._tile_sizes import Tiler
 
 
 def column_of(x: Any, row: Any, col: Any) -> list[Any]:

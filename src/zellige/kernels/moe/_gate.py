@@ -6,9 +6,9 @@ import torch
 
 import zellige.language as T
 from zellige.kernels._checks import not_empty, one_of, pair, positive, reject, shape_of, together
-from zellige.kernels._host import empty, operator, program
-from zellige.kernels._pieces import add_row_sums, fill, scramble, strided, total, zeros
-from zellige.kernels._tiles import Tiler
+from zellige.kernels._dispatch import empty, operator, program
+from zellige.kernels._macros import add_row_sums, fill, scramble, strided, total, zeros
+from zellige.kernels._tile_sizes import Tiler
 from zellige.kernels.moe._select import TAKEN, TINY, assert_finite, denominator, select
 
 _COPY_STEP = 23333

@@ -7,9 +7,9 @@ import torch
 
 import zellige.language as T
 from zellige.kernels._checks import not_empty, positive, shape_of
-from zellige.kernels._host import empty, operator, program
-from zellige.kernels._pieces import strided
-from zellige.kernels._tiles import Tiler
+from zellige.kernels._dispatch import empty, operator, program
+from zellige.kernels._macros import strided
+from zellige.kernels._tile_sizes import Tiler
 from zellige.kernels.utils import next_power_of_two
 
 TINY = 1e-20

@@ -7,9 +7,9 @@ import torch
 
 import zellige.language as T
 from zellige.kernels._checks import dtype_among, not_empty, one_of, positive
-from zellige.kernels._host import operator, program
-from zellige.kernels._pieces import copy_of, fill, strided, zeros
-from zellige.kernels._tiles import VECTOR, Tiler
+from zellige.kernels._dispatch import operator, program
+from zellige.kernels._macros import copy_of, fill, strided, zeros
+from zellige.kernels._tile_sizes import VECTOR, Tiler
 from zellige.kernels.quant._formats import (
     Format,
     ScaleLayout,

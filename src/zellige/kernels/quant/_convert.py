@@ -7,9 +7,9 @@ import torch
 
 import zellige.language as T
 from zellige.kernels._checks import dtype_among, not_empty, one_of, positive, reject, shape_of
-from zellige.kernels._host import empty, operator, program
-from zellige.kernels._pieces import by_token, fill, leading_axes, strided
-from zellige.kernels._tiles import Tiler
+from zellige.kernels._dispatch import empty, operator, program
+from zellige.kernels._macros import by_token, fill, leading_axes, strided
+from zellige.kernels._tile_sizes import Tiler
 from zellige.kernels.quant._formats import (
     E4M3,
     PACKED_E2M1,

@@ -7,9 +7,9 @@ import torch
 
 import zellige.language as T
 from zellige.kernels._checks import dtype_among, not_empty, one_of, pair, reject, shape_of
-from zellige.kernels._host import empty, operator, program
-from zellige.kernels._pieces import fill, strided, total
-from zellige.kernels._tiles import Tiler
+from zellige.kernels._dispatch import empty, operator, program
+from zellige.kernels._macros import fill, strided, total
+from zellige.kernels._tile_sizes import Tiler
 from zellige.kernels.quant._formats import (
     PACKED_E2M1,
     SCALES_PER_WORD,

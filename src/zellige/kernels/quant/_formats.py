@@ -13,7 +13,7 @@ import torch
 import zellige.language as T
 from zellige.kernels import config
 from zellige.kernels._checks import dtype_among, one_of, pair, positive, reject, shape_of
-from zellige.kernels._host import empty
+from zellige.kernels._dispatch import empty
 from zellige.kernels.utils import align, ceil_div, str_to_dtype
 
 SCALES_PER_WORD = 4

@@ -8,9 +8,9 @@ import torch
 import zellige.language as T
 from zellige.kernels import config
 from zellige.kernels._checks import dtype_among, not_empty, pair, positive, reject, shape_of
-from zellige.kernels._host import empty, operator, program
-from zellige.kernels._pieces import PartialSums, add_row_sums, column_sums, copy_of, fill, strided, zeros
-from zellige.kernels._tiles import Tiler
+from zellige.kernels._dispatch import empty, operator, program
+from zellige.kernels._macros import PartialSums, add_row_sums, column_sums, copy_of, fill, strided, zeros
+from zellige.kernels._tile_sizes import Tiler
 from zellige.kernels.quant._formats import SCALES_PER_WORD, Format, bytes_of, exponent_of, fused_format
 from zellige.kernels.quant._rounding import grouped, quantize
 from zellige.kernels.quant.types import QuantTensor

@@ -6,9 +6,9 @@ import torch
 
 import zellige.language as T
 from zellige.kernels._checks import dtype_among, not_empty, pair, shape_of
-from zellige.kernels._host import operator, program
-from zellige.kernels._pieces import fill, strided
-from zellige.kernels._tiles import Tiler
+from zellige.kernels._dispatch import operator, program
+from zellige.kernels._macros import fill, strided
+from zellige.kernels._tile_sizes import Tiler
 from zellige.kernels.quant._formats import (
     Format,
     ScaleLayout,

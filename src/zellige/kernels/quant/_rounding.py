@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import zellige.language as T
-from zellige.kernels._pieces import Expression, scramble
-from zellige.kernels._tiles import Tile
+from zellige.kernels._macros import Expression, scramble
+from zellige.kernels._tile_sizes import Tile
 from zellige.kernels.quant._formats import E4M3, Format, power_of_two, write_scale
 
 QUAD = 4

@@ -8,9 +8,9 @@ import torch
 import zellige.language as T
 from zellige.kernels import config
 from zellige.kernels._checks import dtype_among, not_empty, one_of, reject, shape_of
-from zellige.kernels._host import empty, operator, program
-from zellige.kernels._pieces import strided
-from zellige.kernels._tiles import Tile, Tiler
+from zellige.kernels._dispatch import empty, operator, program
+from zellige.kernels._macros import strided
+from zellige.kernels._tile_sizes import Tile, Tiler
 from zellige.kernels.quant._formats import E4M3, Format, ScaleLayout, fused_format, open_quantized
 from zellige.kernels.quant._rounding import grouped, quantize
 from zellige.kernels.quant.types import QuantTensor

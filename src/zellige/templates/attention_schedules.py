@@ -3,8 +3,8 @@
 import functools
 from typing import NamedTuple
 
-from zellige.kernels._machines import Machine
-from zellige.kernels.utils import align, ceil_div, next_power_of_two
+from zellige.templates.integers import align, ceil_div, next_power_of_two
+from zellige.templates.machines import Machine
 
 LARGEST_HEAD = 256
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import zellige.language as T
-from zellige.kernels._tiles import Tile
+from zellige.kernels._tile_sizes import Tile
 
 Expression = Callable[..., Any]
 """Builds a value from indices."""

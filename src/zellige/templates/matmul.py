@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import zellige.language as T
-from zellige.kernels._long_sums import sum_in_runs
-from zellige.kernels._matmul.schedules import Schedule, Sweep, Tiles
+from zellige.templates.long_sums import sum_in_runs
+from zellige.templates.matmul_schedules import Schedule, Sweep, Tiles
 
 Epilogue = Callable[[Any, tuple[Any, ...], Any, Any], Any]
 """`(sum, batch indices, row, column) -> value`. It may be asked about elements past the edges."""

@@ -9,8 +9,8 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from zellige.kernels._machines import Machine
-from zellige.kernels.utils import align, ceil_div, next_power_of_two
+from zellige.templates.integers import align, ceil_div, next_power_of_two
+from zellige.templates.machines import Machine
 
 
 class Tiles(NamedTuple):

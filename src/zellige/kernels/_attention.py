@@ -7,12 +7,12 @@ import torch
 
 import zellige
 import zellige.language as T
-from zellige.kernels._attention.programs import Bias, attend
-from zellige.kernels._attention.schedules import LARGEST_HEAD, Tiles, choose
 from zellige.kernels._checks import MATRIX_FLOATS, dtype_among, reject, shape_of
-from zellige.kernels._host import empty, only_allocates, operator, program
-from zellige.kernels._machines import machine_of
-from zellige.kernels._pieces import strided
+from zellige.kernels._dispatch import empty, only_allocates, operator, program
+from zellige.kernels._macros import strided
+from zellige.templates.attention import Bias, attend
+from zellige.templates.attention_schedules import LARGEST_HEAD, Tiles, choose
+from zellige.templates.machines import machine_of
 
 MaskLayout = tuple[torch.dtype, tuple[bool, ...], bool]
 """A mask's dtype, the axes along which it repeats, and whether its last stride is 1."""

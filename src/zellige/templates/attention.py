@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import zellige.language as T
-from zellige.kernels._attention.schedules import Tiles, padded
+from zellige.templates.attention_schedules import Tiles, padded
 
 Bias = Callable[[Any, Any, Any, Any], Any]
 """`(batch, head, query, key) -> float32`, added to the scaled score. It may be asked past the edges."""

@@ -22,7 +22,7 @@ import zellige
 from zellige.entry.targets import for_device
 from zellige.errors import ArgumentError
 from zellige.kernels._checks import LibraryArgumentError
-from zellige.kernels._tiles import CPU, GPU, Tiler
+from zellige.kernels._tile_sizes import CPU, GPU, Tiler
 from zellige.runtime.arrays import HOST, Allocator, Device, torch_allocator
 from zellige.runtime.autograd import refuse_tracers
 

@@ -1,1 +1,0 @@
-"""Attention: the function `attention`, and the macro `attend` for programs with other biases."""

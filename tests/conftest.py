@@ -12,6 +12,7 @@ from zellige.entry.targets import gpu_count
 def pytest_configure(config):
     # OpenMP's idle threads spin by default, and would take the cores from the other workers.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    os.environ.setdefault("ZELLIGE_VERIFY", "1")
     config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU, and is skipped without one")
 
 

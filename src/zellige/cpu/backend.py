@@ -43,6 +43,7 @@ class CpuBackend:
     """Compiles for the host, or for `target`. It loads only what the host can run."""
 
     device_type = "cpu"
+    features: frozenset[str] = frozenset()
 
     def __init__(self, target: Target | None = None) -> None:
         self.target = target or Target.host()

@@ -37,6 +37,7 @@ CALLS.update(
         "(element): starts to load the line attrs['ahead_bytes'] after an element, in range or not, "
         "into the cache of attrs['level'].",
         reads=(0,),
+        is_hint=True,
     ),
     multiply_tiles=CallSpec(
         "tile",

@@ -22,6 +22,7 @@ class CudaBackend:
     """Compiles for one architecture, such as "sm_90a". Only `load` needs a GPU."""
 
     device_type = "cuda"
+    features: frozenset[str] = frozenset()
 
     def __init__(
         self, arch: str, multiprocessors: int | None = None, assembled_for: str | None = None

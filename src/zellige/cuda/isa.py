@@ -24,13 +24,14 @@ INSTRUCTIONS = {
         "valid. It belongs to the group that this thread's next async_commit closes.",
         reads=(1,),
         writes=(0,),
-        is_async=True,
+        completed_by="async_wait",
     ),
     "atomic_add_run": CallSpec(
         "thread",
         "(global, registers): red.add of 4, 8 or 16 aligned bytes of floats, each element atomically.",
         reads=(0, 1),
         writes=(0,),
+        has_effect=True,
     ),
     "ldmatrix": CallSpec(
         "warp",
@@ -49,15 +50,23 @@ INSTRUCTIONS = {
     ),
     "mbarrier_init": CallSpec("thread", "(barrier): expects attrs['count'] arrivals a phase.", writes=(0,)),
     "mbarrier_arrive": CallSpec(
-        "thread", "(barrier): first adds attrs.get('expect_bytes', 0) to the bytes it awaits.", reads=(0,)
+        "thread",
+        "(barrier): first adds attrs['expect_bytes'], if any, to the bytes it awaits.",
+        reads=(0,),
+        orders="phase",
     ),
     "mbarrier_wait": CallSpec(
-        "thread", "(barrier, parity): returns once the current phase's parity differs from it.", reads=(0,)
+        "thread",
+        "(barrier, parity): returns once the current phase's parity differs from it.",
+        reads=(0,),
+        blocks=True,
+        orders="phase",
     ),
     "fence_proxy_async": CallSpec(
         "thread",
         "(): orders this thread's earlier ordinary accesses to shared memory, mbarrier_init and finished "
         "cp_async included, before TMA and wgmma accesses that are ordered after the fence.",
+        orders="proxies",
     ),
     "tma_load": CallSpec(
         "thread",
@@ -65,16 +74,23 @@ INSTRUCTIONS = {
         "outermost first, into shared memory, with zeros out of range. Completes the box's bytes on barrier.",
         reads=(1,),
         writes=(0,),
-        is_async=True,
+        proxy="async",
+        completed_by="mbarrier_wait",
     ),
-    "prefetch_tensor_map": CallSpec("thread", "(): a hint that tensor_maps[attrs['map']] is needed soon."),
+    "prefetch_tensor_map": CallSpec(
+        "thread", "(): a hint that tensor_maps[attrs['map']] is needed soon.", is_hint=True
+    ),
     "tma_store": CallSpec(
-        "thread", "(address, *coordinates): the reverse; clipped to the tensor.", reads=(0,), is_async=True
+        "thread",
+        "(address, *coordinates): the reverse, to tensor_maps[attrs['map']]; clipped to the tensor.",
+        reads=(0,),
+        proxy="async",
+        completed_by="tma_store_wait",
     ),
     "tma_store_commit": CallSpec("thread", "(): closes a group of this thread's tma_stores."),
     "tma_store_wait": CallSpec(
         "thread",
-        "(source) or (): waits until all this thread's closed groups have read shared memory. The operand "
+        "(source?): waits until all this thread's closed groups have read shared memory. The operand "
         "only tells barrier placement which buffer that frees; nothing is accessed.",
         reads=(0,),
     ),
@@ -89,10 +105,12 @@ INSTRUCTIONS = {
         "warp",
         "(c, a, b, accumulate): wgmma.mma_async.m64nNkK by a whole warpgroup. N is twice c's extent and K is "
         "32 bytes of b's dtype. b is an address, and attrs['b_descriptor'] holds the other bits of its "
-        "descriptor; attrs['transpose_b'] is imm-trans-b. a is the same, or four registers.",
+        "descriptor; attrs['transpose_b'] is imm-trans-b. a is four registers, or the same with "
+        "attrs['a_descriptor'] and attrs['transpose_a'].",
         reads=(0, 1, 2),
         writes=(0,),
-        is_async=True,
+        proxy="async",
+        completed_by="wgmma_wait",
     ),
     "wgmma_commit": CallSpec("warp", "(): closes a group of this warp's wgmmas."),
     "wgmma_wait": CallSpec(
@@ -103,10 +121,16 @@ INSTRUCTIONS = {
     ),
     "keep_alive": CallSpec("thread", "(registers): a use that never runs, unknown to ptxas.", reads=(0,)),
     "set_max_registers": CallSpec(
-        "warp", "(): setmaxnreg to attrs['count'] by a whole warpgroup; .inc if attrs['increase'], else .dec."
+        "warp",
+        "(): setmaxnreg to attrs['count'] by a whole warpgroup; .inc if attrs['increase'], else .dec.",
+        blocks=True,
     ),
-    "barrier_arrive": CallSpec("warp", "(id): bar.arrive at a named barrier of attrs['count'] threads."),
-    "barrier_wait": CallSpec("warp", "(id): bar.sync at a named barrier of attrs['count'] threads."),
+    "barrier_arrive": CallSpec(
+        "warp", "(id): bar.arrive at a named barrier of attrs['count'] threads.", orders="named"
+    ),
+    "barrier_wait": CallSpec(
+        "warp", "(id): bar.sync at a named barrier of attrs['count'] threads.", blocks=True, orders="named"
+    ),
     "await_earlier_kernels": CallSpec(
         "thread",
         "(): waits until the stream's earlier kernels have finished and their writes are visible, then lets "

@@ -21,6 +21,7 @@ class InterpreterBackend:
     """Runs kernels on host memory, slowly and with every check."""
 
     device_type = "cpu"
+    features: frozenset[str] = frozenset()
     fingerprint = None
 
     def compile(self, kernel: Kernel, options: Options, caveats: Caveats) -> Binary:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import re
+import sys
+from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
 from typing import Literal
 
 WARP = 32
@@ -68,6 +71,9 @@ Arithmetic on a narrow float is done in float32 and rounded back. Subnormals are
 COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
 
 Level = Literal["thread", "warp", "block", "tile"]
+Ordered = Literal["warp", "block", "cluster", "grid", "named", "phase", "copies", "proxies"]
+"""What an operation puts in order: the accesses of a warp, block, cluster or grid, of the threads at a named
+barrier, or of those on either side of an mbarrier's phase; asynchronous copies; or the two proxies."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +82,8 @@ class CallSpec:
 
     `level` says who runs it: each thread by itself, the threads of a warp or of a block together,
     or, for "tile", the block as one, with operands that are the same on every thread.
+    `meaning` opens with its operands, where `*` marks any number and `?` one that may be left out, and
+    names its attributes as `attrs['name']`. The verifier holds calls to both.
     `reads` and `writes` are the positions of its `Region` operands.
     """
 
@@ -83,7 +91,34 @@ class CallSpec:
     meaning: str
     reads: tuple[int, ...] = ()
     writes: tuple[int, ...] = ()
-    is_async: bool = False
+    _: KW_ONLY
+    has_effect: bool = False
+    """Running it twice, or out of turn, can be seen even if its operands' memory ends up the same."""
+    is_hint: bool = False
+    """The program means the same without it."""
+    blocks: bool = False
+    """It may wait for other warps."""
+    orders: Ordered | None = None
+    proxy: Literal["generic", "async"] = "generic"
+    """The path by which it reaches shared memory. Only a fence orders one with the other."""
+    completed_by: str | None = None
+    """The operation that waits for it, if its accesses go on after it returns."""
+
+    @cached_property
+    def operands(self) -> range:
+        """How many operands it may have."""
+        names = self.meaning[1 : self.meaning.index(")")].replace(",", " ").split()
+        least = sum(name.isidentifier() for name in names)
+        return range(least, sys.maxsize if any("*" in name for name in names) else len(names) + 1)
+
+    @cached_property
+    def attrs(self) -> frozenset[str]:
+        return frozenset(re.findall(r"attrs\['(\w+)'\]", self.meaning))
+
+    @property
+    def is_handshake(self) -> bool:
+        """Whether it is one of the cheap steps by which a warp takes or hands back a buffer."""
+        return self.orders in ("warp", "phase", "proxies")
 
 
 MOST_EXTERN_OPERANDS = 16
@@ -93,7 +128,8 @@ CALLS: dict[str, CallSpec] = {
     "copy": CallSpec(
         "tile",
         "(dst, src), with equal tile shapes, distinct storage and neither local. Casts to dst's dtype. "
-        "If attrs['async'], dst may be used only after an async_wait that covers its group.",
+        "If attrs['async'], dst may be used only after an async_wait that covers its group. "
+        "attrs['vector_width'] is a hint, as for Parallel.",
         reads=(1,),
         writes=(0,),
     ),
@@ -110,19 +146,26 @@ CALLS: dict[str, CallSpec] = {
     "gemm": CallSpec(
         "tile",
         "(c, a, b, clear): c = (0 if clear else c) + op(a) @ op(b) on the last two axes of each region, with "
-        "attrs 'transpose_a', 'transpose_b' and the hint 'policy' (square, rows, columns). Products are "
-        "summed in any order, with at least the precision of c's dtype.",
+        "attrs['transpose_a'], attrs['transpose_b'] and the hint attrs['policy'] (square, rows, columns). "
+        "Products are summed in any order, with at least the precision of c's dtype.",
         reads=(0, 1, 2),
         writes=(0,),
     ),
-    "print_tile": CallSpec("tile", "(src): prints attrs['message'] and each element.", reads=(0,)),
-    "print": CallSpec("thread", "(*values): prints the strings attrs['texts'] with the values between them."),
+    "print_tile": CallSpec(
+        "tile", "(src): prints attrs['message'] and each element.", reads=(0,), has_effect=True
+    ),
+    "print": CallSpec(
+        "thread",
+        "(*values): prints the strings attrs['texts'] with the values between them.",
+        has_effect=True,
+    ),
     "assert": CallSpec(
         "thread",
         "(condition): stops the program with attrs['message'] unless it holds. If attrs['terse'], a GPU "
         "stops without the message.",
+        has_effect=True,
     ),
-    "assume": CallSpec("thread", "(condition): the user promises that it holds."),
+    "assume": CallSpec("thread", "(condition): the user promises that it holds.", is_hint=True),
     "atomic": CallSpec(
         "thread",
         "(element, value) -> (old,) or (): combines one shared or global element with value by attrs['op'] "
@@ -131,6 +174,7 @@ CALLS: dict[str, CallSpec] = {
         "If attrs['ordered'], no access of this thread moves across it.",
         reads=(0,),
         writes=(0,),
+        has_effect=True,
     ),
     "extern": CallSpec(
         "thread",
@@ -138,23 +182,40 @@ CALLS: dict[str, CallSpec] = {
         "define. A region is passed as its address. Other backends refuse it.",
         reads=_EXTERN_OPERANDS,
         writes=_EXTERN_OPERANDS,
+        has_effect=True,
     ),
-    "extern_reading": CallSpec("thread", "As extern, but it writes through no address.", _EXTERN_OPERANDS),
+    "extern_reading": CallSpec(
+        "thread",
+        "(*operands): as extern, with attrs['name'] and attrs['source'], but it writes through no address.",
+        _EXTERN_OPERANDS,
+        has_effect=True,
+    ),
     "barrier": CallSpec(
         "block",
-        "(): waits for the block's live threads, and orders their accesses. With attrs 'id' and 'count', "
-        "waits for that many threads at that named barrier.",
+        "(): waits for the block's live threads, and orders their accesses. With attrs['id'] and "
+        "attrs['count'], waits for that many threads at that named barrier.",
+        blocks=True,
+        orders="block",
     ),
-    "block_any": CallSpec("block", "(condition) -> (whether it holds on any live thread,). Also a barrier."),
-    "async_commit": CallSpec("thread", "(): closes a group of the asynchronous copies issued so far."),
-    "async_wait": CallSpec("thread", "(): waits until at most attrs['pending'] groups are unfinished."),
+    "block_any": CallSpec(
+        "block",
+        "(condition) -> (whether it holds on any live thread,). Also a barrier.",
+        blocks=True,
+        orders="block",
+    ),
+    "async_commit": CallSpec(
+        "thread", "(): closes a group of the asynchronous copies issued so far.", orders="copies"
+    ),
+    "async_wait": CallSpec(
+        "thread", "(): waits until at most attrs['pending'] groups are unfinished.", orders="copies"
+    ),
     "warp_barrier": CallSpec(
-        "warp", "(mask): waits for the lanes in the uint32 mask; orders their accesses."
+        "warp", "(mask): waits for the lanes in the uint32 mask; orders their accesses.", orders="warp"
     ),
     "shuffle": CallSpec(
         "warp",
-        "(value, lane, mask) -> (value on another lane,), as CUDA's shfl.sync with attrs 'mode' (idx, xor, "
-        "up, down) and 'width'.",
+        "(value, lane, mask) -> (value on another lane,), as CUDA's shfl.sync with attrs['mode'] (idx, "
+        "xor, up, down) and attrs['width'].",
     ),
     "ballot": CallSpec("warp", "(condition, mask) -> (a uint32 with the lanes of mask where it holds,)."),
 }

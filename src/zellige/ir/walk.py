@@ -8,10 +8,11 @@ from typing import NamedTuple, TypeGuard
 
 from zellige.ir import build
 from zellige.ir.expr import Buffer, Expr, Load, Op, Region, Var
-from zellige.ir.ops import CALLS
+from zellige.ir.ops import CALLS, CallSpec
 from zellige.ir.stmt import Block, Call, For, Func, If, Jump, Kernel, Let, Parallel, Stmt, Store, While
 
 ExprRule = Callable[[Expr], Expr]
+_NO_CALL = CallSpec("thread", "()")
 
 
 def blocks_of(stmt: Stmt) -> tuple[Block, ...]:
@@ -41,6 +42,11 @@ def is_call(stmt: Stmt, *ops: str) -> TypeGuard[Call]:
     return isinstance(stmt, Call) and stmt.op in ops
 
 
+def spec(stmt: Stmt) -> CallSpec:
+    """The entry of a call in the table of effects. Any other statement has none of those effects."""
+    return CALLS[stmt.op] if isinstance(stmt, Call) else _NO_CALL
+
+
 def escaping_jumps(stmt: Stmt) -> frozenset[str]:
     """The kinds of the jumps that leave `stmt`."""
     if isinstance(stmt, Jump):
@@ -54,9 +60,7 @@ def is_shared_work(stmt: Stmt) -> bool:
 
     All of them issue an asynchronous copy, so all must commit it and wait for it.
     """
-    if isinstance(stmt, Call):
-        return CALLS[stmt.op].level == "tile" or stmt.op in ("async_commit", "async_wait")
-    return isinstance(stmt, Parallel)
+    return isinstance(stmt, Parallel) or spec(stmt).level == "tile" or spec(stmt).orders == "copies"
 
 
 def rewrite_statements(block: Iterable[Stmt], rule: Callable[[Stmt], Iterable[Stmt] | None]) -> Block:
@@ -255,8 +259,7 @@ def own_accesses(stmt: Stmt) -> list[Access]:
     if isinstance(stmt, Store):
         found.append(Access(stmt.buffer, stmt.indices, True, stmt))
     elif isinstance(stmt, Call):
-        spec = CALLS[stmt.op]
-        for is_write, positions in ((False, spec.reads), (True, spec.writes)):
+        for is_write, positions in ((False, spec(stmt).reads), (True, spec(stmt).writes)):
             boxes = [box for p in positions for box in stmt.args[p : p + 1] if isinstance(box, Region)]
             found += [Access(box.buffer, box.starts, is_write, stmt, box.extents) for box in boxes]
     return found

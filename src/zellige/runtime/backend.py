@@ -108,6 +108,10 @@ class Backend(Protocol):
     def fingerprint(self) -> str | None:
         """The target and the toolchain's version, for the cache key; None if binaries are not stored."""
 
+    @property
+    def features(self) -> frozenset[str]:
+        """What it runs natively. Tile IR that needs a feature which is not here is emulated first."""
+
     def compile(self, kernel: Kernel, options: Options, caveats: Caveats) -> Binary:
         """Needs no device, and may run on several threads at once."""
 

@@ -96,6 +96,7 @@ class SimulatorBackend:
     """Lowers kernels as for a GPU of one architecture, and runs them on host memory with every check."""
 
     device_type = "cpu"
+    features: frozenset[str] = frozenset()
     fingerprint = None
     seed: int | None = None
     """If set, warpgroups run in a random order."""

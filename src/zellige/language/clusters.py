@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from zellige.errors import ProgramError
 from zellige.ir import Call, Expr, If, arith, build, walk
-from zellige.language import boxes, cluster_folding, copies, launch, scalars, tracer, values
+from zellige.language import boxes, copies, launch, scalars, tracer, values
 from zellige.language.arrays import Tile
 from zellige.language.values import Integer, Value
+from zellige.passes import cluster_folding
 
 
 def block_rank_in_cluster() -> Value:

@@ -29,9 +29,9 @@ from zellige.ir import (
     walk,
 )
 from zellige.language import loops, tracer
-from zellige.language.coroutines import Memo
-from zellige.language.groups import private_state
 from zellige.language.tracer import Launch
+from zellige.passes.coroutines import Memo
+from zellige.passes.groups import private_state
 
 
 def sync_grid() -> None:

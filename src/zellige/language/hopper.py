@@ -17,8 +17,8 @@ from zellige.ir import Block, Call, Expr, If, Var, arith, build, walk
 from zellige.ir.ops import WARP
 from zellige.language import arrays, boxes, clusters, copies, products, scalars, tracer, values
 from zellige.language.arrays import Array, Tile
-from zellige.language.roles import Barriers
 from zellige.language.values import Integer, Value
+from zellige.passes.roles import Barriers
 
 _WARPGROUP = 128
 

@@ -11,14 +11,12 @@ from zellige.errors import ProgramError
 from zellige.ir import Block, Call, Expr, Stmt, arith, build, walk
 from zellige.ir import Kernel as KernelStmt
 from zellige.language import (
-    cluster_folding,
     grid_barriers,
     loops,
     loose_fragments,
     ownership,
     races,
     reducers,
-    roles,
     scalars,
     signs,
     streams,
@@ -29,6 +27,7 @@ from zellige.language import (
 )
 from zellige.language.tracer import Launch
 from zellige.language.values import Integer, Value
+from zellige.passes import cluster_folding, roles
 
 _DEFAULT_THREADS = 128
 _MOST_THREADS = 1024

@@ -20,7 +20,7 @@ from zellige.ir import (
     walk,
 )
 from zellige.language import arrays, loops, tracer
-from zellige.language.groups import Group, Groups, mentions, private_state
+from zellige.passes.groups import Group, Groups, mentions, private_state
 
 
 def grow_fragments(body: Block, exempt: Collection[object]) -> Block:

@@ -23,8 +23,8 @@ from zellige.ir import (
     walk,
 )
 from zellige.language import loops
-from zellige.language.groups import private_state
 from zellige.language.tracer import Launch
+from zellige.passes.groups import private_state
 
 
 def obey_layouts(body: Block, launch: Launch) -> Block:

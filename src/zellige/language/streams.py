@@ -14,8 +14,8 @@ from typing import NamedTuple
 from zellige.dtypes import float32, uint64
 from zellige.ir import Block, Buffer, Expr, If, Let, Parallel, Stmt, Store, Var, arith, build, walk
 from zellige.language import values
-from zellige.language.groups import Group, Groups, mentions, private_state
 from zellige.language.tracer import Launch, Scope
+from zellige.passes.groups import Group, Groups, mentions, private_state
 
 _KEY_LEAP = 0xD1B54A32D192ED03
 """Odd, so that keys never recur, and unlike the distance between any two seeds that people choose."""

@@ -37,7 +37,7 @@ from zellige.ir import (
 from zellige.ir.ops import WARP
 from zellige.ir.sampling import Definitions, tabulated
 from zellige.language import loops, races, tracer
-from zellige.language.groups import Threads
+from zellige.passes.groups import Threads
 
 
 class _Kind(enum.IntEnum):

@@ -28,7 +28,7 @@ from zellige.language.watches import Watch
 
 if TYPE_CHECKING:
     from zellige.language.branches import Branch
-    from zellige.language.cluster_folding import Cluster
+    from zellige.passes.cluster_folding import Cluster
 
 ScopeKind = Literal["host", "kernel", "branch", "loop", "parallel", "expression"]
 

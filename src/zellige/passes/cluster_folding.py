@@ -35,9 +35,9 @@ from zellige.ir import (
     build,
     walk,
 )
-from zellige.language.coroutines import Memo
-from zellige.language.groups import mentions
-from zellige.language.roles import Barriers
+from zellige.passes.coroutines import Memo
+from zellige.passes.groups import mentions
+from zellige.passes.roles import Barriers
 
 if TYPE_CHECKING:
     from zellige.language.tracer import Launch

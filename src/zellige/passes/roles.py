@@ -38,8 +38,8 @@ from zellige.ir import (
     build,
     walk,
 )
-from zellige.language import coroutines
-from zellige.language.groups import Group, Groups, Threads, mentions, private_state, separate_variables
+from zellige.passes import coroutines
+from zellige.passes.groups import Group, Groups, Threads, mentions, private_state, separate_variables
 
 _MOST_REHEARSED_STEPS = 20_000
 _STUCK = "every thread is waiting at an mbarrier"

@@ -24,7 +24,7 @@ from zellige.export.programs import Decoder, Encoder
 from zellige.graph import dims, types
 from zellige.graph.lowering import arguments
 from zellige.graph.lowering.executable import Executable, Segment, remember
-from zellige.graph.lowering.launches import Address, Array, Launches, Layout, Site
+from zellige.graph.lowering.launches import Address, Array, Agenda, Launches, Site
 from zellige.graph.lowering.plan import Placement
 from zellige.graph.module import entry_of
 from zellige.graph.nodes import Constant, Function, Tuple, Var
@@ -128,7 +128,7 @@ def record(
         "extents": [*map(dims.unwrap, [*(r.slack for r in requirements), *segment.general.doubtful_extents])],
         "required": [requirement.text for requirement in requirements],
         "limits": limits,
-        "layout": [getattr(plan.layout, name) for name in ("results", "slots_bytes", "sites", "calls")],
+        "layout": [getattr(plan.agenda, name) for name in ("results", "slots_bytes", "sites", "calls")],
     }
     return {
         "shapes": encoder.encode(shapes),
@@ -141,11 +141,11 @@ def record(
     }
 
 
-def _layout(results: Any, slots_bytes: Any, sites: Any, calls: Any) -> Layout:
+def _agenda(results: Any, slots_bytes: Any, sites: Any, calls: Any) -> Agenda:
     def site(arguments: Any, work: ir.Expr) -> Site:
         return Site(tuple(Array(*each) if isinstance(each, tuple) else each for each in arguments), work)
 
-    return Layout(
+    return Agenda(
         tuple(Array(*each) for each in results),
         slots_bytes,
         tuple(site(*each) for each in sites),
@@ -160,9 +160,9 @@ class StoredGraph:
         self, stored: dict[str, Any], processor: Processor, decoder: Decoder, payload: memoryview
     ) -> None:
         self._stored, self._processor, self._shapes = stored, processor, decoder.decode(stored["shapes"])
-        self._signature, self._layout = (
+        self._signature, self._agenda = (
             Signature(self._shapes["interface"], ()),
-            _layout(*self._shapes["layout"]),
+            _agenda(*self._shapes["layout"]),
         )
         self._kernels = [kernels.restore(each, processor, decoder, payload) for each in stored["kernels"]]
         data = (np.frombuffer(blob(payload, place), np.uint8).copy() for place in stored["constants"])
@@ -213,7 +213,7 @@ class StoredGraph:
             self._constants[device] = [each.to(device) for each in self._constants[torch.device("cpu")]]
         constants, uses_graphs = self._constants[device], self._stored["cuda_graphs"]
         return Launches(
-            self._layout, values, lambda site: self._kernels[chosen[site]], constants, device, uses_graphs
+            self._agenda, values, lambda site: self._kernels[chosen[site]], constants, device, uses_graphs
         )
 
     def __call__(self, *args: Any) -> Any:

@@ -33,7 +33,7 @@ def unravel(flat: Any, extents: Sequence[Any]) -> tuple[Any, ...]:
     return (flat, *reversed(indices)) if extents else ()
 
 
-class Operand(NamedTuple):
+class Factor(NamedTuple):
     """A factor, addressed by `outer` (the result's row or column) and `inner` (the summed axis)."""
 
     buffer: Any
@@ -97,7 +97,7 @@ def _halves(x: Any) -> tuple[Any, Any]:
 
 
 @T.macro
-def _add_product_of_halves(left: Operand, right: Operand, acc: Any, depth: int) -> None:
+def _add_product_of_halves(left: Factor, right: Factor, acc: Any, depth: int) -> None:
     """A float32 product from three on tensor cores. The fourth, of the low halves, is below its precision."""
     rows, cols = acc.shape
     left_high, left_low = (T.alloc_fragment((rows, depth), T.tfloat32) for _ in range(2))
@@ -121,7 +121,7 @@ def _add_product_of_halves(left: Operand, right: Operand, acc: Any, depth: int) 
 
 
 @T.macro
-def _in_tiles(a: Operand, b: Operand, out: Any, tiles: Tiles, epilogue: Epilogue) -> None:
+def _in_tiles(a: Factor, b: Factor, out: Any, tiles: Tiles, epilogue: Epilogue) -> None:
     *batches, m, n = out.shape
     grid = T.ceildiv(n, tiles.cols), T.ceildiv(m, tiles.rows), math.prod(batches)
     steps = T.ceildiv(a.depth, tiles.depth * tiles.splits)
@@ -153,7 +153,7 @@ def _in_tiles(a: Operand, b: Operand, out: Any, tiles: Tiles, epilogue: Epilogue
 
 
 @T.macro
-def _in_sweeps(a: Operand, b: Operand, out: Any, sweep: Sweep, epilogue: Epilogue) -> None:
+def _in_sweeps(a: Factor, b: Factor, out: Any, sweep: Sweep, epilogue: Epilogue) -> None:
     """For few rows: B streams through registers once, and each position in a step keeps its own sums."""
     *batches, m, n = out.shape
     grid = T.ceildiv(m, sweep.rows), T.ceildiv(n, sweep.cols), math.prod(batches)
@@ -206,7 +206,7 @@ def multiply(
     epilogue: Epilogue = unchanged,
 ) -> None:
     """Trace `out = epilogue(op(a) @ op(b))` on the last two axes. Call it outside any `T.Kernel`."""
-    left, right = Operand(a, not transpose_a), Operand(b, transpose_b)
+    left, right = Factor(a, not transpose_a), Factor(b, transpose_b)
     run: Callable[..., None] = _in_sweeps if isinstance(schedule, Sweep) else _in_tiles
     if schedule.splits == 1:
         run(left, right, out, schedule, epilogue)

@@ -29,7 +29,7 @@ from zellige.templates.machines import machine_for
 from zellige.torch_backend import reports
 from zellige.torch_backend.operators import runs_tile_kernels
 from zellige.torch_backend.options import Settings
-from zellige.torch_backend.partition import Graph, Kept, Operand, main_device
+from zellige.torch_backend.partition import Dense, Graph, Kept, main_device
 
 
 @functools.cache
@@ -168,7 +168,7 @@ class _Writer:
         with code.block(f"if {name} is None or ({name}.shape, {name}.dtype, {name}.device) != {expected}:"):
             code.line(f"{code.refer(_refuse_result)}({code.refer(node)}, {name}, *{expected})")
 
-    def _dense(self, operand: Operand) -> str:
+    def _dense(self, operand: Dense) -> str:
         text, order = self.spell(operand.value), operand.order
         if operand.value.example.device != self.device:
             return f"{self.code.refer(_scalar_on)}({self.code.refer(self.device)}, {text})"

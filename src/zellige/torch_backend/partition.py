@@ -35,7 +35,7 @@ _CAST_OF_A_FLOAT = torch.ops.prims.convert_element_type.default
 """Torch passes a float that may change as a CPU tensor, and casts it there. A GPU treats that as a view."""
 
 
-class Operand(NamedTuple):
+class Dense(NamedTuple):
     """A graph takes or gives `value` with its axes in `order`, in which it is dense."""
 
     value: Value
@@ -45,15 +45,15 @@ class Operand(NamedTuple):
 @dataclass(eq=False)
 class Run:
     importer: Importer
-    sources: dict[Var, Operand] = field(default_factory=dict)
+    sources: dict[Var, Dense] = field(default_factory=dict)
     computed: dict[Value, None] = field(default_factory=dict)
 
 
 class Graph(NamedTuple):
     params: list[Var]
     body: SeqExpr
-    inputs: list[Operand]
-    outputs: list[Operand]
+    inputs: list[Dense]
+    outputs: list[Dense]
     float32_products: tuple[str, ...]
     """Torch's names for the settings that decide whether its products may use tf32."""
 
@@ -116,7 +116,7 @@ class _Partition:
         require(is_readable, f"an operand is on {value.example.device}")
         shape, order = type_.dims or (), self.order_of(value) or list(range(value.example.dim()))
         param = Var(value.name or "x", TensorStructInfo([shape[axis] for axis in order], type_.dtype))
-        self.run.sources[param] = Operand(value, order)
+        self.run.sources[param] = Dense(value, order)
         return permute(param, [order.index(axis) for axis in range(len(order))])
 
     def _import(self, node: Node) -> None:
@@ -176,7 +176,7 @@ class _Partition:
                 if step.node.has_effects or not needed.isdisjoint(step.node.results):
                     needed.update(step.node.operands)
                     steps.append(step)
-            elif outputs := [Operand(v, self.order_of(v) or []) for v in step.computed if v in needed]:
+            elif outputs := [Dense(v, self.order_of(v) or []) for v in step.computed if v in needed]:
                 body = body_of(permute(step.importer.expressions[value], order) for value, order in outputs)
                 params = parameters_of(body)
                 inputs = [step.sources[param] for param in params]

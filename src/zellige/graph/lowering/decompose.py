@@ -30,7 +30,7 @@ _SMALL_EPSILON = 1e-6
 def _number(value: Any, like: Tensor) -> Tensor:
     """A Python number or a dimension, in the shape of `like`."""
     if isinstance(value, dims.Symbolic):
-        return Tensor("position", (), like.shape, like.dtype, ((0,) * like.rank, value))
+        return t.Position((), like.shape, like.dtype, (0,) * like.rank, value)
     return t.literal(value, like.shape, like.dtype)
 
 
@@ -68,9 +68,9 @@ def _reduce(name: str, x: Tensor, axes: Sequence[int] | None) -> Tensor:
         # Few long rows would leave most workers idle, so reduce parts of each first.
         parts = max(p for p in range(1, min(parts, 512) + 1) if parts % p == 0)
         partial = t.reshape(rows, [*outer, parts, length // parts])
-        rows = Tensor("reduce", [partial], [*outer, parts], _wide(x).dtype, (name, False))
+        rows = t.Reduce([partial], (*outer, parts), _wide(x).dtype, name, False)
         is_across = False
-    return t.reshape(Tensor("reduce", [rows], outer, x.dtype, (name, is_across)), result)
+    return t.reshape(t.Reduce([rows], tuple(outer), x.dtype, name, is_across), result)
 
 
 def _mean(x: Tensor, axes: Sequence[int] | None) -> Tensor:
@@ -87,7 +87,7 @@ def _argmax(x: Tensor, axis: int | None) -> Tensor:
         x, axis = t.reshape(x, [x.size]), 0
     axis %= x.rank
     is_best = t.apply("is_peak", x, _reduce("max", x, [axis]), dtype="bool")
-    position = Tensor("position", (), x.shape, "int64", (tuple(int(a == axis) for a in range(x.rank)), 0))
+    position = t.Position((), x.shape, "int64", tuple(int(a == axis) for a in range(x.rank)), 0)
     beyond = _number(dtypes.int64.highest, position)
     return _reduce("min", t.apply("where", is_best, position, beyond, dtype="int64"), [axis])
 
@@ -128,7 +128,7 @@ def _layer_norm(
 
 
 def _before(shape: Sequence[Dim], weights: dict[int, int], limit: Dim) -> Tensor:
-    return Tensor("before", (), shape, "bool", (tuple(weights.get(a, 0) for a in range(len(shape))), limit))
+    return t.Before((), tuple(shape), "bool", tuple(weights.get(a, 0) for a in range(len(shape))), limit)
 
 
 def _concat(parts: Sequence[Tensor], axis: int) -> Tensor:
@@ -175,9 +175,9 @@ def _product(a: Tensor, b: Tensor, batch: Sequence[Dim], dtype: str) -> Tensor:
         a, b = t.cast(a, "float32"), t.cast(b, "float32")
     if dims.product(b.shape[:-2]) == 1:
         rows = dims.product((*batch, m))
-        return Tensor("matmul", [t.reshape(a, (rows, k)), t.reshape(b, (b.shape[-2], n))], (rows, n), dtype)
+        return t.Matmul([t.reshape(a, (rows, k)), t.reshape(b, (b.shape[-2], n))], (rows, n), dtype)
     a, b = (t.broadcast(x, (*batch[len(batch) + 2 - x.rank :], *x.shape[-2:])) for x in (a, b))
-    return Tensor("matmul", [a, b], (*batch, m, n), dtype)
+    return t.Matmul([a, b], (*batch, m, n), dtype)
 
 
 def _transposed(x: Tensor) -> Tensor:
@@ -206,7 +206,7 @@ def _attention(
     is_static = all(isinstance(extent, int) and extent > 0 for extent in (heads, key_heads, size, value_size))
     if is_static and max(size, value_size) <= LARGEST_HEAD and q.dtype in types.MATRIX_DTYPES:
         attr = size**-0.5 if scale is None else scale, diagonal, masked_is_nan
-        return Tensor("attention", [q, k, v, *biases], (batch, queries, heads, value_size), q.dtype, attr)
+        return t.Attention([q, k, v, *biases], (batch, queries, heads, value_size), q.dtype, *attr)
     wide = _wide(q).dtype
     q, k, v = (t.permute(_repeat(x, heads // x.shape[2], 2), [0, 2, 1, 3]) for x in (q, k, v))
     scores = _product(q, _transposed(k), (batch, heads), wide)
@@ -311,10 +311,9 @@ def _user_kernel(call: Call, inputs: Sequence[Any], sizes: Sequence[Dim] = ()) -
                 call.span,
                 hint="graph values never change; write to a result, which comes after the arguments",
             )
-    arguments = (*(None if isinstance(x, Tensor) else x for x in inputs), *[None] * len(results), *sizes)
-    kernel = Tensor("kernel", [x for x in inputs if isinstance(x, Tensor)], (), "", (program, arguments, []))
-    kernel.attr[2].extend(Tensor("result", [kernel], each.dims, each.dtype) for each in results)
-    return tuple(kernel.attr[2]) if isinstance(declared, types.TupleStructInfo) else kernel.attr[2][0]
+    arguments = (*inputs, *[None] * len(results), *sizes)
+    found = t.call_kernel(program, arguments, ((each.dims, each.dtype) for each in results))
+    return found if isinstance(declared, types.TupleStructInfo) else found[0]
 
 
 def _operator(call: Call, args: list[Any]) -> Any:
@@ -335,7 +334,7 @@ def _operator(call: Call, args: list[Any]) -> Any:
     if name == "take":
         return indices.taken(args[0], args[1], (call.attrs.axis or 0) % args[0].rank, OUT_OF_RANGE)
     if name == "arange":
-        return Tensor("position", (), result.dims, result.dtype, ((args[2],), args[0]))
+        return t.Position((), result.dims, result.dtype, (args[2],), args[0])
     if name == "nn.conv2d":
         return _conv2d(args[0], args[1], result, **call.attrs)
     raise UnsupportedError(f"R.{name} has a type, but cannot be built", call.span)
@@ -361,7 +360,7 @@ def decompose(function: Function) -> tuple[list[Tensor], list[Tensor]]:
     for position, param in enumerate(function.params):
         if isinstance(type_ := param.struct_info, types.TensorStructInfo):
             _check_dtype(type_.dtype, None)
-            values[param] = Tensor("input", (), type_.dims or (), type_.dtype, position)
+            values[param] = t.Input((), type_.dims or (), type_.dtype, position)
             _label(values[param], param)
 
     def convert(expr: Any) -> Any:
@@ -377,9 +376,7 @@ def decompose(function: Function) -> tuple[list[Tensor], list[Tensor]]:
                 number = float(value) if types.is_float(expr.struct_info.dtype) else value.item()
                 return t.literal(number, expr.array.shape, expr.struct_info.dtype)
             case Constant():
-                return values.setdefault(
-                    expr, Tensor("data", (), expr.array.shape, expr.struct_info.dtype, expr)
-                )
+                return values.setdefault(expr, t.Data((), expr.array.shape, expr.struct_info.dtype, expr))
             case ShapeExpr():
                 return expr.dims
             case PrimValue():
@@ -397,6 +394,6 @@ def decompose(function: Function) -> tuple[list[Tensor], list[Tensor]]:
         for each in found if isinstance(found, tuple) else [found]:
             if isinstance(each, Tensor):
                 _label(each, binding.var)
-        if op_name(binding.value) == "check_indices" and t.storage_of(found).kind == "result":
+        if op_name(binding.value) == "check_indices" and isinstance(t.storage_of(found), t.Result):
             checks.append(found)
     return list(convert(function.body.body)), checks

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from zellige.graph import dims
 from zellige.graph.dims import Dim, Symbol
 from zellige.graph.lowering import tensors as t
 from zellige.graph.lowering.fusion import Group
-from zellige.graph.lowering.tensors import Operand, Tensor
+from zellige.graph.lowering.tensors import Tensor, Window
 from zellige.graph.types import Dims
 
 ROW = Symbol("row", most=2**62)
@@ -19,15 +19,32 @@ FLAT = Symbol("flat", most=2**62)
 
 
 class Term(NamedTuple):
-    """One scalar. `args` are the numbers of earlier terms.
+    """One scalar. `args` are the numbers of earlier terms, and "anchor" is the product's sum.
 
-    `kind` is that of a tensor, or "load" with `attr` (array, index), or "anchor" for the product's sum.
+    `text` spells a literal, or names the function of a map or a reduction. `place` is the index of a load
+    from `array`, that around a gather's axis, two numbers that a position adds or "before" compares.
     """
 
-    kind: str
+    kind: Literal["literal", "position", "before", "load", "gather", "map", "reduce", "anchor"]
     dtype: str
     args: tuple[int, ...] = ()
-    attr: Any = None
+    text: str = ""
+    place: Dims = ()
+    array: int = -1
+
+
+class Product(NamedTuple):
+    transpose_a: bool
+    transpose_b: bool
+
+
+class Attention(NamedTuple):
+    """The terms give the bias at `place`."""
+
+    scale: float
+    diagonal: Dim | None
+    masked_is_nan: bool
+    place: Dims
 
 
 class Array(NamedTuple):
@@ -50,7 +67,8 @@ class Formula(NamedTuple):
     extents: Dims
     terms: tuple[Term, ...]
     stores: tuple[int, ...]
-    attr: Any = None
+    anchor: Any = None
+    """The `Product` or the `Attention` of those two kinds."""
 
 
 def _as_matrix(shape: Dims, index: Dims) -> tuple[Dims, Dims]:
@@ -75,7 +93,7 @@ class _Writer:
     def add(self, term: Term) -> int:
         return self.terms.setdefault(term, len(self.terms))
 
-    def array(self, operand: Operand) -> int:
+    def array(self, operand: Window) -> int:
         if operand not in self.operands[len(self.group.operands) :]:
             self.operands.append(operand)
         return self.operands.index(operand, len(self.group.operands))
@@ -89,7 +107,7 @@ class _Writer:
         place: Dims = (ROW if row == self.row and not isinstance(row, int) else row, column)
         if self.is_flat and is_in_order:
             shape, place = (x.size,), (FLAT,)
-        return self.add(Term("load", x.dtype, (), (self.array(Operand.dense(x, shape)), place)))
+        return self.add(Term("load", x.dtype, place=place, array=self.array(Window.dense(x, shape))))
 
     def term(self, x: Tensor, index: Dims) -> int:
         if (x, index) not in self.known:
@@ -101,27 +119,30 @@ class _Writer:
         if t.storage_of(x) not in group.members:
             return self.load(x, index)
         args = tuple(self.term(*read) for read in group.reads_of(x, index))
-        if x.kind in t.VIEWS:
-            return args[0]
-        if x.kind == "matmul":
-            return self.add(Term("anchor", x.dtype))
-        attr = x.attr
-        if x.kind == "literal":
-            attr = repr(attr)  # 0.0 equals -0.0, and NaN equals nothing.
-        elif x.kind in t.FORMULAS:
-            attr = (t.dot(index, x.attr[0]), x.attr[1])
-            self.reads_in_order &= not any(x.attr[0])
-        elif x.kind == "reduce":
-            attr = x.attr[0]
-        elif x.kind == "gather":
-            table, axis, after = x.inputs[0], x.attr, x.attr + x.inputs[1].rank
-            outer, inner = table.shape[:axis], table.shape[axis + 1 :]
-            array = self.array(
-                Operand.dense(table, (dims.product(outer), table.shape[axis], dims.product(inner)))
-            )
-            attr = array, (t.flat_index(index[:axis], outer), t.flat_index(index[after:], inner))
+        match x:
+            case t.Matmul():
+                term = Term("anchor", x.dtype)
+            case t.Literal():
+                # As text, since 0.0 equals -0.0, and NaN equals nothing.
+                term = Term("literal", x.dtype, text=repr(x.value))
+            case t.Position():
+                term = Term("position", x.dtype, place=(t.dot(index, x.weights), x.offset))
+            case t.Before():
+                term = Term("before", x.dtype, place=(t.dot(index, x.weights), x.limit))
+            case t.Map() | t.Reduce():
+                term = Term("map" if isinstance(x, t.Map) else "reduce", x.dtype, args, x.function)
+            case t.Gather():
+                table, axis, after = x.inputs[0], x.axis, x.axis + x.inputs[1].rank
+                outer, inner = table.shape[:axis], table.shape[axis + 1 :]
+                shape = dims.product(outer), table.shape[axis], dims.product(inner)
+                place = t.flat_index(index[:axis], outer), t.flat_index(index[after:], inner)
+                term = Term("gather", x.dtype, args, "", place, self.array(Window.dense(table, shape)))
+            case _:
+                assert isinstance(x, t.View)
+                return args[0]
+        if isinstance(x, t.Gather) or (isinstance(x, t.Position | t.Before) and any(x.weights)):
             self.reads_in_order = False
-        return self.add(Term(x.kind, x.dtype, args, attr))
+        return self.add(term)
 
 
 def _dims_in(value: Any) -> Iterator[Dim]:
@@ -132,18 +153,20 @@ def _dims_in(value: Any) -> Iterator[Dim]:
             yield from _dims_in(item)
 
 
-def write(group: Group, is_flat: bool = False) -> tuple[Formula, list[Operand]]:
+def write(group: Group, is_flat: bool = False) -> tuple[Formula, list[Window]]:
     """The formula of a group, and the operands for its arrays."""
     writer, root, anchor = _Writer(group, is_flat), group.root, group.anchor
-    extents, rows, attr = group.extents, dims.product(group.extents[:-1]), None
-    if anchor is not None and anchor.kind == "attention":
+    extents, rows = group.extents, dims.product(group.extents[:-1])
+    attr: Product | Attention | None = None
+    if isinstance(anchor, t.Attention):
         stores = [writer.term(bias, group.index) for bias in anchor.inputs[3:]]
-        kind, attr, outputs = "attention", (*anchor.attr, group.index), [Operand.dense(root)]
+        kind, outputs = "attention", [Window.dense(root)]
+        attr = Attention(anchor.scale, anchor.diagonal, anchor.masked_is_nan, group.index)
     else:
         stores = [writer.term(*output) for output in (*group.side_outputs, (root, group.index))]
-        outputs = [Operand.dense(x, (rows,)) for x, _ in group.side_outputs]
+        outputs = [Window.dense(x, (rows,)) for x, _ in group.side_outputs]
         if anchor is not None:
-            kind, attr, shape = "matmul", tuple(group.transposed), anchor.shape
+            kind, attr, shape = "matmul", Product(*group.transposed), anchor.shape
         elif group.is_rowwise:
             kind = "columns" if group.is_across else "rows"
             shape = (rows, extents[-1]) if group.counters[-1] in group.index else (rows,)
@@ -151,7 +174,7 @@ def write(group: Group, is_flat: bool = False) -> tuple[Formula, list[Operand]]:
             return write(group, is_flat=True)
         else:
             kind, shape = "pointwise", (root.size,) if is_flat else (rows, *(extents[-1:] or (1,)))
-        outputs.append(Operand.dense(root, shape))
+        outputs.append(Window.dense(root, shape))
     operands = writer.operands + outputs
     arrays = tuple(Array(each.shape, each.strides, each.base.dtype) for each in operands)
     terms = tuple(writer.terms)

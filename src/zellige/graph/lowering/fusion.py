@@ -15,7 +15,7 @@ from zellige.graph import dims
 from zellige.graph.dims import Dim
 from zellige.graph.lowering import tensors as t
 from zellige.graph.lowering.scalars import COSTLY
-from zellige.graph.lowering.tensors import FORMULAS, Operand, Tensor
+from zellige.graph.lowering.tensors import Tensor, Window
 from zellige.graph.types import Dims
 
 _MOST_MEMBERS = 120
@@ -34,7 +34,7 @@ class Group:
         self.members: dict[Tensor, None] = {}
         self.anchor: Tensor | None = None
         """The matrix product, the attention or the user's kernel that the rest is built around."""
-        self.operands: list[Operand] = []
+        self.operands: list[Window] = []
         self.transposed: list[bool] = []
         self.is_rowwise = self.is_across = False
         self.side_outputs: list[tuple[Tensor, Dims]] = []
@@ -67,14 +67,14 @@ class Group:
 
     def reads_of(self, x: Tensor, index: Dims) -> Iterator[tuple[Tensor, Dims]]:
         """What the group reads to compute one element of its member `x`. A gather's table is left out."""
-        if x.kind in t.VIEWS:
-            yield x.inputs[0], t.source_index(x, index)
-        elif x.kind == "map":
+        if isinstance(x, t.View):
+            yield x.inputs[0], x.source_index(index)
+        elif isinstance(x, t.Map):
             yield from ((each, index) for each in x.inputs)
-        elif x.kind == "reduce":
+        elif isinstance(x, t.Reduce):
             yield x.inputs[0], (*index, self.counters[-1])
-        elif x.kind == "gather":
-            yield x.inputs[1], index[x.attr : x.attr + x.inputs[1].rank]
+        elif isinstance(x, t.Gather):
+            yield x.inputs[1], index[x.axis : x.axis + x.inputs[1].rank]
 
 
 def _reachable(results: Sequence[Tensor]) -> list[Tensor]:
@@ -91,16 +91,16 @@ def _costs(tensors: Sequence[Tensor]) -> tuple[dict[Tensor, int], set[Tensor]]:
     costs: dict[Tensor, int] = {}
     reduced: set[Tensor] = set()
     for x in tensors:
-        if x.kind == "map" or x.kind in t.VIEWS:
-            own = 0 if x.kind != "map" else _COSTLY if x.attr in COSTLY else 1
+        if isinstance(x, t.Map | t.View):
+            own = 0 if not isinstance(x, t.Map) else _COSTLY if x.function in COSTLY else 1
             costs[x] = min(own + sum(costs[each] for each in x.inputs), _NEVER_REPEATED)
             if not reduced.isdisjoint(x.inputs):
                 reduced.add(x)
-        elif x.kind == "reduce":
+        elif isinstance(x, t.Reduce):
             costs[x] = _NEVER_REPEATED
             reduced.add(x)
         else:
-            costs[x] = _NEVER_REPEATED if x.kind == "matmul" else int(x.kind not in FORMULAS)
+            costs[x] = _NEVER_REPEATED if isinstance(x, t.Matmul) else int(not isinstance(x, t.Generated))
     return costs, reduced
 
 
@@ -113,7 +113,7 @@ class _Fuser:
         """For each tensor that must be in memory, when the first kernel that is given it runs."""
         self.groups: list[Group] = []
 
-    def require(self, operand: Operand, group: Group) -> Operand:
+    def require(self, operand: Window, group: Group) -> Window:
         self.needed_by[operand.base] = min(self.needed_by.get(operand.base, float("inf")), group.root.order)
         return operand
 
@@ -121,13 +121,13 @@ class _Fuser:
         group.members[x] = None
         for source, source_index in group.reads_of(x, index):
             self.reads[source][group, source_index] = None
-        if x.kind == "gather":
-            self.require(Operand.dense(x.inputs[0]), group)
-        elif x.kind == "reduce":
-            group.is_across = x.attr[1] and (
+        if isinstance(x, t.Gather):
+            self.require(Window.dense(x.inputs[0]), group)
+        elif isinstance(x, t.Reduce):
+            group.is_across = x.is_across and (
                 group.is_across or len(group.members) == 1 or x.size == group.root.size
             )
-        elif x.kind == "matmul":
+        elif isinstance(x, t.Matmul):
             group.anchor = x
             for factor in x.inputs:
                 self.add_operand(group, factor, may_transpose=True)
@@ -139,12 +139,12 @@ class _Fuser:
             base, shape, strides, offset = operand
             is_transposed = may_transpose and strides[-2] == 1
             swapped = ((*each[:-2], each[-1], each[-2]) for each in (shape, strides))
-            operand = Operand(base, *swapped, offset) if is_transposed else None  # type: ignore[call-arg]
-        group.operands.append(self.require(operand or Operand.dense(x), group))
+            operand = Window(base, *swapped, offset) if is_transposed else None  # type: ignore[call-arg]
+        group.operands.append(self.require(operand or Window.dense(x), group))
         group.transposed.append(is_transposed)
 
     def start_group(self, x: Tensor) -> None:
-        if x.kind == "attention":
+        if isinstance(x, t.Attention):
             (batch, queries, heads, _), keys = x.shape, x.inputs[1].shape[1]
             group = Group(x, (batch, heads, queries, keys))
             for each in x.inputs[:3]:
@@ -152,12 +152,12 @@ class _Fuser:
             for bias in x.inputs[3:]:
                 self.reads[bias][group, group.index] = None
             group.anchor = x
-        elif x.kind == "kernel":
+        elif isinstance(x, t.Kernel):
             group = Group(x, ())
-            group.anchor, group.operands = x, [self.require(Operand.dense(each), group) for each in x.inputs]
+            group.anchor, group.operands = x, [self.require(Window.dense(each), group) for each in x.inputs]
         else:
             group = Group(x, x.shape)
-            if x.kind == "reduce":
+            if isinstance(x, t.Reduce):
                 group.extents += x.inputs[0].shape[-1:]
                 group.counters += (t.counter("column", group.extents[-1]),)
                 group.is_rowwise = True
@@ -165,7 +165,7 @@ class _Fuser:
         self.groups.append(group)
 
     def fits_in_readers(self, x: Tensor, reads: Sequence[tuple[Group, Dims]]) -> bool:
-        if x.kind == "reshape" or x.kind in FORMULAS:
+        if isinstance(x, t.Reshape | t.Generated):
             return True
         sizes = (i.expr.size for _, index in reads for i in index if isinstance(i, dims.Symbolic))
         if (
@@ -174,14 +174,14 @@ class _Fuser:
         ):
             return False
         group, index = reads[0]
-        if x.kind == "affine":
+        if isinstance(x, t.Affine):
             return len(reads) <= _MOST_MEMBERS
         if len(reads) > 1:
             return self.costs[x] <= _MOST_REPEATED_COST and len(reads) <= _MOST_REPEATS
-        if x.kind == "reduce":
+        if isinstance(x, t.Reduce):
             is_full_row = x.size != group.root.size
-            return not (x.attr[1] and is_full_row) and group.take_rows(x, index, x.inputs[0].shape[-1])
-        if x.kind == "matmul":
+            return not (x.is_across and is_full_row) and group.take_rows(x, index, x.inputs[0].shape[-1])
+        if isinstance(x, t.Matmul):
             return (
                 group.anchor is None and not group.is_rowwise and group.covers(x, index, len(group.extents))
             )
@@ -194,15 +194,15 @@ class _Fuser:
         )
 
     def becomes_side_output(self, x: Tensor, reads: Sequence[tuple[Group, Dims]]) -> bool:
-        if x.kind not in ("map", "reduce") or x not in self.reduced or not reads:
+        if not isinstance(x, t.Map | t.Reduce) or x not in self.reduced or not reads:
             return False
         group, index = min(reads, key=lambda read: read[0].root.order)
-        length = x.inputs[0].shape[-1] if x.kind == "reduce" else None
+        length = x.inputs[0].shape[-1] if isinstance(x, t.Reduce) else None
         if (
             sum(reader is group for reader, _ in reads) > 1
             or self.needed_by.get(x, float("inf")) <= group.root.order
             or len(group.members) > _MOST_MEMBERS
-            or (x.kind == "reduce" and x.attr[1])
+            or (isinstance(x, t.Reduce) and x.is_across)
             or not group.take_rows(x, index, length)
         ):
             return False
@@ -213,11 +213,11 @@ class _Fuser:
     def run(self) -> list[Group]:
         for x in reversed(self.tensors):
             reads = list(self.reads.pop(x, ()))
-            if x.kind == "result" and (reads or x in self.needed_by):
+            if isinstance(x, t.Result) and (reads or x in self.needed_by):
                 self.needed_by[x.inputs[0]] = 0
-            if x.kind in ("input", "data", "result") or x.size == 0 or not (reads or x in self.needed_by):
+            if isinstance(x, t.Given) or x.size == 0 or not (reads or x in self.needed_by):
                 continue
-            if x not in self.needed_by and x.kind != "attention" and self.fits_in_readers(x, reads):
+            if x not in self.needed_by and not isinstance(x, t.Attention) and self.fits_in_readers(x, reads):
                 for group, index in reads:
                     self.absorb(group, x, index)
             elif not self.becomes_side_output(x, reads):
@@ -230,7 +230,7 @@ def with_own_storage(results: Sequence[Tensor]) -> list[Tensor]:
     taken: set[Tensor] = set()
     owned = []
     for result in results:
-        if t.storage_of(result).kind in ("input", "data") or t.storage_of(result) in taken:
+        if isinstance(t.storage_of(result), t.Input | t.Data) or t.storage_of(result) in taken:
             result = t.apply("copy", result)
         taken.add(t.storage_of(result))
         owned.append(result)

@@ -64,19 +64,20 @@ def _range(x: Tensor, depth: int = 0) -> Range:
     whole = (-(2**64), 2**64) if dtype.is_float else (int(dtype.lowest), int(dtype.highest))
     if dtype.is_float or depth > _DEEPEST_PROOF:
         return whole
-    if x.kind in t.VIEWS or x.kind == "gather":
-        return _range(x.inputs[0], depth + 1)
-    if x.kind == "result":
-        return x.attr or whole
-    if x.kind == "literal" and isinstance(x.attr, int):
-        found = int(x.attr), int(x.attr)
-    elif x.kind == "data" and x.size:
-        found = int(x.attr.array.min()), int(x.attr.array.max())
-    elif x.kind == "position":
-        (weights, offset), last = x.attr, [extent - 1 for extent in x.shape]
-        found = tuple(offset + t.dot(last, [side(w, 0) for w in weights]) for side in (min, max))
-    elif x.kind == "map":
-        found = _computed_range(x.attr, [_range(each, depth + 1) for each in x.inputs])
+    match x:
+        case t.Affine() | t.Reshape() | t.Gather():
+            return _range(x.inputs[0], depth + 1)
+        case t.Result():
+            return x.bounds or whole
+        case t.Literal(value=int()):
+            found = int(x.value), int(x.value)
+        case t.Data() if x.size:
+            found = int(x.constant.array.min()), int(x.constant.array.max())
+        case t.Position():
+            last = [extent - 1 for extent in x.shape]
+            found = tuple(x.offset + t.dot(last, [side(w, 0) for w in x.weights]) for side in (min, max))
+        case t.Map():
+            found = _computed_range(x.function, [_range(each, depth + 1) for each in x.inputs])
     # What depends on sizes counts elements in memory, so it fits 64 bits.
     fits = found and all(
         (dtype == "int64" and abs(dims.bounds(end)[0]) < 2**62 and not isinstance(end, int))
@@ -93,9 +94,8 @@ def checked(indices: Tensor, length: Dim, from_end: bool, message: str) -> Tenso
         return indices
     flat = t.reshape(indices, [indices.size])
     program = _program(flat.dtype, from_end and not flat.dtype.startswith("uint"), message)
-    kernel = Tensor("kernel", [flat], (), "", (program, (None, None, length), []))
-    kernel.attr[2].append(Tensor("result", [kernel], flat.shape, "int64", (0, length - 1)))
-    return t.reshape(kernel.attr[2][0], indices.shape)
+    (places,) = t.call_kernel(program, (flat, None, length), [(flat.shape, "int64", (0, length - 1))])
+    return t.reshape(places, indices.shape)
 
 
 def taken(x: Tensor, indices: Tensor, axis: int, message: str) -> Tensor:
@@ -103,4 +103,4 @@ def taken(x: Tensor, indices: Tensor, axis: int, message: str) -> Tensor:
     if not (_is_at_most(-length, low) and _is_at_most(high, length - 1)):
         indices = checked(indices, length, True, message)
     shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
-    return Tensor("gather", [x, indices], shape, x.dtype, axis)
+    return t.Gather([x, indices], shape, x.dtype, axis)

@@ -57,7 +57,7 @@ class Address(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class Agenda:
     """`calls` are in order. Each has the number of its site, and an address for each array there."""
 
     results: tuple[Array, ...]
@@ -102,11 +102,11 @@ def _compile_together(chosen: Sequence[JITKernel], device: Device) -> None:
 
 
 class Launches:
-    """A layout at given sizes, on one device. Calling it with dense input tensors returns fresh results."""
+    """An agenda at given sizes, on one device. Calling it with dense input tensors returns fresh results."""
 
     def __init__(
         self,
-        layout: Layout,
+        agenda: Agenda,
         sizes: Mapping[Any, int],
         kernel_of: Callable[[int], JITKernel],
         constants: Sequence[torch.Tensor],
@@ -122,24 +122,24 @@ class Launches:
             shape, strides = tuple(map(size, given.shape)), tuple(map(size, given.strides))
             return ArrayView(memory.ALIGNMENT_BYTES, given.dtype, shape, strides, place, True, True, None)
 
-        self.kernels = {n: kernel_of(n) for n, site in enumerate(layout.sites) if size(site.work)}
+        self.kernels = {n: kernel_of(n) for n, site in enumerate(agenda.sites) if size(site.work)}
         """The kernel of each site that has work."""
         _compile_together(list(self.kernels.values()), place)
         bound = [
             kernels.bind_layouts(self.kernels[n], tuple(map(argument, site.arguments)))
             if n in self.kernels
             else (_skip, 0)
-            for n, site in enumerate(layout.sites)
+            for n, site in enumerate(agenda.sites)
         ]
         sites, scratch_bytes = [site for site, _ in bound], max((size for _, size in bound), default=0)
-        self._launch = functools.partial(layout.launch, sites, [size(offset) for offset in layout.offsets])
+        self._launch = functools.partial(agenda.launch, sites, [size(offset) for offset in agenda.offsets])
         self._allocate = arrays.torch_allocator(place)
         self._results = [
             (view.shape, view.strides, dtypes.parse(view.dtype).as_torch())
-            for view in map(argument, layout.results)
+            for view in map(argument, agenda.results)
         ]
         # The last slot is for the scratch buffers of one site at a time.
-        lengths = map(memory.aligned, (*map(size, layout.slots_bytes), scratch_bytes))
+        lengths = map(memory.aligned, (*map(size, agenda.slots_bytes), scratch_bytes))
         *self._slot_starts, self.arena_bytes = itertools.accumulate(lengths, initial=0)
         self._constant_addresses = [constant.data_ptr() for constant in constants]
         self._is_on_gpu = device.type == "cuda"
@@ -147,7 +147,7 @@ class Launches:
             functools.partial(arrays.stream_reader(place), place.ordinal) if self._is_on_gpu else int
         )
         self.replays = (
-            Replays(place.ordinal) if uses_graphs and self._is_on_gpu and len(layout.calls) > 1 else None
+            Replays(place.ordinal) if uses_graphs and self._is_on_gpu and len(agenda.calls) > 1 else None
         )
 
     def _arena(self) -> torch.Tensor:

@@ -15,11 +15,12 @@ from zellige.graph import dims
 from zellige.graph.arrays import to_torch
 from zellige.graph.dims import Dim, Symbol
 from zellige.graph.lowering import formulas, memory, programs, schedules
+from zellige.graph.lowering import tensors as t
 from zellige.graph.lowering.decompose import decompose
 from zellige.graph.lowering.formulas import Formula
 from zellige.graph.lowering.fusion import Group, fuse, with_own_storage
-from zellige.graph.lowering.launches import Address, Array, Launches, Layout, Site
-from zellige.graph.lowering.tensors import VIEWS, Operand, Tensor, storage_of
+from zellige.graph.lowering.launches import Address, Array, Agenda, Launches, Site
+from zellige.graph.lowering.tensors import Tensor, Window, storage_of
 from zellige.graph.nodes import Call, Constant, Function, Var
 from zellige.graph.ops.registry import op_name
 from zellige.ir import arith
@@ -34,24 +35,24 @@ class Step(NamedTuple):
 
     name: str
     formula: Formula | None
-    operands: Sequence[Operand]
+    operands: Sequence[Window]
     variables: Sequence[Var]
-    root: Tensor
+    root: Any
 
 
 def _step(group: Group, values: Mapping[Var, Any]) -> Step:
     members = sorted({group.root, *group.members}, key=lambda x: x.order)
-    owned = (x.origin for x in members if x.kind not in VIEWS or x is group.root)
+    owned = (x.origin for x in members if not isinstance(x, t.View) or x is group.root)
     variables = list(dict.fromkeys(var for var in owned if var in values))
-    if group.root.kind == "kernel":
-        program, _, results = group.root.attr
+    if isinstance(group.root, t.Kernel):
+        program, results = group.root.program, group.root.results
         return Step(
-            program.func.name, None, [*group.operands, *map(Operand.dense, results)], variables, group.root
+            program.func.name, None, [*group.operands, *map(Window.dense, results)], variables, group.root
         )
-    computing = dict.fromkeys(x.origin for x in members if x.kind not in ("affine", "reshape", "literal"))
+    computing = dict.fromkeys(x.origin for x in members if not isinstance(x, t.View | t.Literal))
     calls = [values[var] for var in computing if isinstance(values.get(var), Call)]
     names = list(dict.fromkeys(re.sub(r".*\.", "", str(op_name(call))) for call in calls))
-    names = ["attention"] if group.root.kind == "attention" else names
+    names = ["attention"] if isinstance(group.root, t.Attention) else names
     return Step("_".join(names[:_MOST_NAMED_OPS]) or "copy", *formulas.write(group), variables, group.root)
 
 
@@ -66,27 +67,27 @@ class Plan:
         self.steps = [_step(group, values) for group in fuse([*self.results, *checks])]
         self.constants: list[Constant] = []
         self.site_steps: list[Step] = []
-        """One of the steps that each site of the layout stands for."""
-        self.layout = self._lay_out()
+        """One of the steps that each site of the agenda stands for."""
+        self.agenda = self._lay_out()
 
-    def _lay_out(self) -> Layout:
+    def _lay_out(self) -> Agenda:
         inputs = len(self.function.params) - 1
         sources = {storage_of(x): inputs + position for position, x in enumerate(self.results)}
         lifetimes: dict[Tensor, memory.Lifetime] = {}
         for number, step in enumerate(self.steps):
             for base in (operand.base for operand in step.operands):
-                if base.kind == "input":
-                    sources[base] = base.attr
-                elif base.kind == "data" and base not in sources:
+                if isinstance(base, t.Input):
+                    sources[base] = base.position
+                elif isinstance(base, t.Data) and base not in sources:
                     sources[base] = inputs + len(self.results) + len(self.constants)
-                    self.constants.append(base.attr)
+                    self.constants.append(base.constant)
                 elif base not in sources:
                     first = lifetimes[base].first if base in lifetimes else number
                     lifetimes[base] = memory.Lifetime(first, number, _bytes(base.size, base))
         places, slots = memory.place(lifetimes)
         first_slot = inputs + len(self.results) + len(self.constants)
 
-        def address(operand: Operand) -> Address:
+        def address(operand: Window) -> Address:
             slot, start = places.get(operand.base, (0, 0))
             offset = dims.unwrap(start + _bytes(operand.offset, operand.base))
             return Address(sources.get(operand.base, first_slot + slot), offset)
@@ -94,20 +95,20 @@ class Plan:
         sites: dict[tuple[Any, Site], int] = {}
         calls = []
         for step in self.steps:
-            key = step.formula or step.root.attr[0], _site(step)
+            key = step.formula or step.root.program, _site(step)
             if key not in sites:
                 sites[key] = len(sites)
                 self.site_steps.append(step)
             calls.append((sites[key], tuple(map(address, step.operands))))
-        results = tuple(_array(Operand.dense(x)) for x in self.results)
-        return Layout(results, tuple(map(dims.unwrap, slots)), tuple(site for _, site in sites), tuple(calls))
+        results = tuple(_array(Window.dense(x)) for x in self.results)
+        return Agenda(results, tuple(map(dims.unwrap, slots)), tuple(site for _, site in sites), tuple(calls))
 
 
 def _bytes(count: Dim, like: Tensor) -> Dim:
     return dims.as_dim(count * dtypes.parse(like.dtype).bytes)
 
 
-def _array(operand: Operand) -> Array:
+def _array(operand: Window) -> Array:
     shape, strides = (tuple(map(dims.unwrap, each)) for each in (operand.shape, operand.strides))
     return Array(str(operand.base.dtype), shape, strides)
 
@@ -115,7 +116,7 @@ def _array(operand: Operand) -> Array:
 def _site(step: Step) -> Site:
     arrays, formula = map(_array, step.operands), step.formula
     if formula is None:
-        given = step.root.attr[1]
+        given = step.root.arguments
         arguments = (
             next(arrays) if x is None else x if isinstance(x, float | bool) else dims.unwrap(x) for x in given
         )
@@ -138,7 +139,7 @@ class Placement:
         """It is traced, and not yet compiled."""
         formula = step.formula
         schedule = formula and schedules.choose_schedule(formula, sizes, self.machine)
-        key: Any = (formula, type(schedule), schedule) if formula else step.root.attr[0]
+        key: Any = (formula, type(schedule), schedule) if formula else step.root.program
         if key not in self._kernels:
             program = programs.trace(formula, schedule, step.name) if formula else key
             options = Options(fast_math=bool(formula and schedules.may_approximate(formula, self.machine)))
@@ -159,7 +160,7 @@ class Placement:
 
     def launches(self, plan: Plan, sizes: Mapping[Symbol, int], uses_graphs: bool) -> Launches:
         return Launches(
-            plan.layout,
+            plan.agenda,
             {symbol.expr: size for symbol, size in sizes.items()},
             lambda site: self.kernel(plan.site_steps[site], sizes),
             [self.constant(constant) for constant in plan.constants],

@@ -68,21 +68,21 @@ class _Element:
         arrays = self.tracer.arrays
         match term.kind:
             case "literal":
-                return _literal(term.attr, term.dtype)
+                return _literal(term.text, term.dtype)
             case "load":
-                return arrays[term.attr[0]][tuple(map(self.index, term.attr[1]))]
+                return arrays[term.array][tuple(map(self.index, term.place))]
             case "position":
-                return T.int64(self.index(term.attr[0] + term.attr[1])).astype(term.dtype)
+                return T.int64(self.index(sum(term.place))).astype(term.dtype)
             case "before":
-                return T.bool(self.index(term.attr[0]) < self.index(term.attr[1]))
+                return T.bool(self.index(term.place[0]) < self.index(term.place[1]))
             case "gather":
-                table, (outer, inner) = arrays[term.attr[0]], map(self.index, term.attr[1])
+                table, (outer, inner) = arrays[term.array], map(self.index, term.place)
                 chosen = values.pin(self.value(term.args[0]).astype("int64"), "chosen")
                 return table[outer, T.Select(chosen < 0, chosen + table.shape[1], chosen), inner]
-        if term.attr == "choose" and (condition := self.value(term.args[0])).is_constant:
+        if term.text == "choose" and (condition := self.value(term.args[0])).is_constant:
             return self.value(term.args[1 if condition.value else 2])
-        result = FUNCTIONS[term.attr](*(self.argument(arg, term.attr in DISCONTINUOUS) for arg in term.args))
-        return T.cast(result, term.dtype if term.attr == "astype" else widened(term.dtype))
+        result = FUNCTIONS[term.text](*(self.argument(arg, term.text in DISCONTINUOUS) for arg in term.args))
+        return T.cast(result, term.dtype if term.text == "astype" else widened(term.dtype))
 
 
 class _Tracer:
@@ -153,12 +153,12 @@ class _Tracer:
             }
             return _Element(self, {s: product.index(i) for s, i in place.items()}, product.held).value(number)
 
-        a, b, (flip_a, flip_b) = *self.arrays[:2], formula.attr
+        a, b, (flip_a, flip_b) = *self.arrays[:2], formula.anchor
         matmul.multiply(a, b, out, schedule, transpose_a=flip_a, transpose_b=flip_b, epilogue=epilogue)
 
     def attention(self, tiles: Any) -> None:
         formula = self.formula
-        (q, k, v), (scale, diagonal, masked_is_nan, index) = self.arrays[:3], formula.attr
+        (q, k, v), (scale, diagonal, masked_is_nan, index) = self.arrays[:3], formula.anchor
 
         def bias(*position: Any) -> Any:
             place = {i: value for i, value in zip(index, position, strict=True) if isinstance(i, Symbol)}
@@ -210,14 +210,7 @@ class _RowBlock:
         self.steps = T.ceildiv(self.length, tile.cols)
         self.varies: list[bool] = []
         for term in self.terms:
-            place = (
-                term.attr[1]
-                if term.kind in ("load", "gather")
-                else term.attr[:1]
-                if term.kind in ("position", "before")
-                else ()
-            )
-            own = any(formula.counters[-1] in dims.symbols(dim) for dim in place)
+            own = any(formula.counters[-1] in dims.symbols(dim) for dim in term.place)
             self.varies.append(term.kind != "reduce" and (own or any(self.varies[arg] for arg in term.args)))
         self.per_row: dict[int, Any] = {}
         self.per_element: dict[int, Any] = {}
@@ -288,7 +281,7 @@ class _RowBlock:
         self.per_row[number] = result
 
     def reduce(self, number: int, kept: Sequence[int]) -> None:
-        _, dtype, (source,), name = self.terms[number]
+        _, dtype, (source,), name, *_ = self.terms[number]
         wide, identity = _sum_dtype(dtype), _identity(name, dtype)
         partial, result = self.fragment(wide), T.alloc_fragment((self.tile.rows,), wide)
         tiles = {n: self.fragment(widened(self.terms[n].dtype)) for n in kept}

@@ -47,13 +47,15 @@ def _rows_for(area: int, cols: int, rows: Dim) -> int:
 def _seams(formula: Formula, width: int) -> tuple[int, ...]:
     """The columns at which a concatenation passes from one part to the next."""
     limits = (
-        term.attr[1] - term.attr[0] + formula.counters[-1] for term in formula.terms if term.kind == "before"
+        term.place[1] - term.place[0] + formula.counters[-1]
+        for term in formula.terms
+        if term.kind == "before"
     )
     return tuple(sorted({int(limit) for limit in limits if isinstance(limit, int) and 0 < limit < width}))
 
 
 def _is_transposing(formula: Formula) -> bool:
-    places = (term.attr[1] for term in formula.terms if term.kind == "load")
+    places = (term.place for term in formula.terms if term.kind == "load")
     return any(
         formula.counters[-1] in dims.symbols(row) and not isinstance(column, int) for row, column in places
     )
@@ -104,10 +106,10 @@ def may_approximate(formula: Formula, machine: Machine) -> bool:
     if not machine.is_gpu or any(array.dtype != "bfloat16" for array in stored):
         return False
     return all(
-        term.attr in _WITHIN_A_FEW_ULPS or (term.attr == "tanh" and term.dtype == "bfloat16")
+        term.text in _WITHIN_A_FEW_ULPS or (term.text == "tanh" and term.dtype == "bfloat16")
         for term in formula.terms
         if term.kind == "map"
-    ) and all(term.dtype in ("bfloat16", "float32") for term in formula.terms if term.attr == "astype")
+    ) and all(term.dtype in ("bfloat16", "float32") for term in formula.terms if term.text == "astype")
 
 
 def _rounded(dim: Dim, sizes: Mapping[Symbol, int]) -> int:
@@ -129,8 +131,10 @@ def _matmul_schedule(formula: Formula, sizes: Mapping[Symbol, int], machine: Mac
     if is_tall_on_cpu:
         # A CPU computes a tile's overhang at full cost, and has few heights to choose from.
         m = dims.substitute(last.shape[-2], sizes)
-    depth = _rounded(first.shape[-2 if formula.attr[0] else -1], sizes)
-    tiles = matmul_schedules.choose(machine, m, n, depth, *widths, formula.attr[1], math.prod(batches))
+    depth = _rounded(first.shape[-2 if formula.anchor.transpose_a else -1], sizes)
+    tiles = matmul_schedules.choose(
+        machine, m, n, depth, *widths, formula.anchor.transpose_b, math.prod(batches)
+    )
     if not is_tall_on_cpu:
         return tiles
     return tiles._replace(rows=_evened(last.shape[-2], tiles.rows, _ROW_MULTIPLE_BYTES // widths[0]))
@@ -163,12 +167,12 @@ def length_limit(formula: Formula, schedule: Any, machine: Machine) -> tuple[Dim
     """The length of the formula's sums, and the most at which `schedule` is accurate, if it may be more."""
     if formula.kind == "matmul":
         first = formula.arrays[0]
-        length = first.shape[-2 if formula.attr[0] else -1]
+        length = first.shape[-2 if formula.anchor.transpose_a else -1]
         most = matmul_schedules.deepest_sum(machine, dtypes.parse(first.dtype).bytes, schedule)
     elif formula.kind == "attention":
         keys = formula.arrays[1]
         length, most = keys.shape[1], attention_schedules.most_keys(machine, dtypes.parse(keys.dtype).bytes)
-    elif any(term.attr == "sum" and widened(term.dtype) == "float32" for term in formula.terms):
+    elif any(term.text == "sum" and widened(term.dtype) == "float32" for term in formula.terms):
         length, most = formula.extents[-1], _LONGEST_CHAIN * schedule.cols
     else:
         return None

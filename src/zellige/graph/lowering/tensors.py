@@ -1,56 +1,136 @@
-"""The primitives that operators decompose into. A `Tensor` is a recipe; `fusion` decides which are stored.
-
-kind         inputs          attr
-input        -               the parameter's position
-data         -               the `Constant`
-literal      -               a number, at every position
-position     -               (weights, offset): `weights · index + offset`
-before       -               (weights, limit): whether `weights · index < limit`
-affine       x               for each axis of x, (offset, weights): `x[offset + weights · index, ...]`
-reshape      x               -
-map          same shapes     the name of a scalar function
-reduce       x               (name, is_across): over the last axis; `is_across` if that is strided
-gather       x, indices      the axis
-matmul       a, b            - (an operand may lack leading batch axes)
-attention    q, k, v, bias?  (scale, diagonal, masked_is_nan)
-kernel       arguments       (program, its arguments with None for each tensor, its `result`s)
-result       kernel          the least and the greatest element, if they are known
-"""
+"""The primitives that operators decompose into. A `Tensor` is a recipe; `fusion` decides which are stored."""
 
 from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, dataclass_transform
 
 from zellige.graph import dims
 from zellige.graph.dims import Dim, Symbol
 from zellige.graph.types import Dims
 
-VIEWS = frozenset({"affine", "reshape"})
-FORMULAS = frozenset({"literal", "position", "before"})
-
 _order = itertools.count()
 
 
-class Tensor:
+@dataclass_transform(eq_default=False)
+class _Fields:
+    def __init_subclass__(cls) -> None:
+        dataclass(cls, eq=False, repr=False)
+
+
+class Tensor(_Fields):
     """`order` is topological. `origin` is the graph variable whose operator made it."""
 
-    __slots__ = ("attr", "dtype", "inputs", "kind", "order", "origin", "shape", "size")
+    inputs: Sequence[Tensor]
+    shape: Dims
+    dtype: str
 
-    def __init__(
-        self, kind: str, inputs: Sequence[Tensor], shape: Sequence[Dim], dtype: str, attr: Any = None
-    ):
-        self.kind, self.inputs, self.dtype, self.attr = kind, tuple(inputs), dtype, attr
-        self.shape: Dims = tuple(map(dims.as_dim, shape))
+    def __post_init__(self) -> None:
+        self.shape, self.rank = tuple(map(dims.as_dim, self.shape)), len(self.shape)
         self.size: Dim = dims.product(self.shape)
         self.order = next(_order)
         self.origin: Any = None
 
-    @property
-    def rank(self) -> int:
-        return len(self.shape)
+
+class Input(Tensor):
+    position: int
+
+
+class Data(Tensor):
+    constant: Any
+
+
+class Literal(Tensor):
+    value: Any
+
+
+class Position(Tensor):
+    """`weights · index + offset`."""
+
+    weights: Dims
+    offset: Dim
+
+
+class Before(Tensor):
+    """Whether `weights · index < limit`."""
+
+    weights: Dims
+    limit: Dim
+
+
+class Reshape(Tensor):
+    def source_index(self, index: Sequence[Dim]) -> Dims:
+        return reindex(index, self.shape, self.inputs[0].shape)
+
+
+class Affine(Tensor):
+    """`axes` has an offset and weights for each axis of the input: `x[offset + weights · index, ...]`."""
+
+    axes: Sequence[tuple[Dim, Dims]]
+
+    def source_index(self, index: Sequence[Dim]) -> Dims:
+        return tuple(dims.as_dim(offset + dot(index, weights)) for offset, weights in self.axes)
+
+
+class Map(Tensor):
+    """A scalar function over inputs of its own shape."""
+
+    function: str
+
+
+class Reduce(Tensor):
+    """The "sum", "max" or "min" over the input's last axis, which is strided if `is_across`."""
+
+    function: str
+    is_across: bool
+
+
+class Gather(Tensor):
+    """The inputs are a table and indices."""
+
+    axis: int
+
+
+class Matmul(Tensor):
+    """A factor may lack leading batch axes."""
+
+
+class Attention(Tensor):
+    """The inputs are the queries, the keys, the values and perhaps a bias."""
+
+    scale: float
+    diagonal: Dim | None
+    masked_is_nan: bool
+
+
+class Kernel(Tensor):
+    """A call of a tile program. `arguments` has None for each of its inputs and results."""
+
+    program: Any
+    arguments: Sequence[Any]
+    results: Sequence[Result] = ()
+
+
+class Result(Tensor):
+    """What its input, a `Kernel`, writes. `bounds` are the least and the greatest element, if known."""
+
+    bounds: tuple[Dim, Dim] | None = None
+
+
+View = Affine | Reshape
+Given = Input | Data | Result
+Generated = Literal | Position | Before
+
+
+def call_kernel(program: Any, arguments: Sequence[Any], results: Iterable[Any]) -> tuple[Result, ...]:
+    """`arguments` are tensors, numbers and None for each result. `results` has each one's fields."""
+    inputs = [x for x in arguments if isinstance(x, Tensor)]
+    kernel = Kernel(inputs, (), "", program, [None if isinstance(x, Tensor) else x for x in arguments])
+    kernel.results = found = tuple(Result([kernel], *fields) for fields in results)
+    return found
 
 
 def dot(index: Sequence[Dim], weights: Sequence[Dim]) -> Dim:
@@ -95,13 +175,6 @@ def reindex(index: Sequence[Dim], shape: Sequence[Dim], new_shape: Sequence[Dim]
     return (*result, *[0] * (len(new_shape) - len(result)))
 
 
-def source_index(view: Tensor, index: Sequence[Dim]) -> Dims:
-    """Where a view's element lies in its input."""
-    if view.kind == "reshape":
-        return reindex(index, view.shape, view.inputs[0].shape)
-    return tuple(dims.as_dim(offset + dot(index, weights)) for offset, weights in view.attr)
-
-
 def counters(shape: Sequence[Dim]) -> Dims:
     """An index that ranges over `shape`. Equal shapes get equal symbols, so equal kernels look alike."""
     return tuple(0 if extent == 1 else counter(axis, extent) for axis, extent in enumerate(shape))
@@ -118,31 +191,31 @@ def counter(role: Any, extent: Dim) -> Symbol:
 
 
 def reshape(x: Tensor, shape: Sequence[Dim]) -> Tensor:
-    base = x.inputs[0] if x.kind == "reshape" else x
-    if base.kind == "literal":
-        return literal(base.attr, shape, x.dtype)
-    return base if base.shape == tuple(shape) else Tensor("reshape", [base], shape, x.dtype)
+    base = storage_of(x)
+    if isinstance(base, Literal):
+        return literal(base.value, shape, x.dtype)
+    return base if base.shape == tuple(shape) else Reshape([base], tuple(shape), x.dtype)
 
 
 def affine(x: Tensor, shape: Sequence[Dim], axes: Sequence[tuple[Dim, dict[int, int]]]) -> Tensor:
     """A view. For each axis of `x`: its offset, and the weight of each axis of the view that moves it."""
-    if x.kind == "literal":
-        return literal(x.attr, shape, x.dtype)
+    if isinstance(x, Literal):
+        return literal(x.value, shape, x.dtype)
     rows = [
         (offset, tuple(moves.get(a, 0) * (n != 1) for a, n in enumerate(shape))) for offset, moves in axes
     ]
-    if x.kind == "affine":
+    if isinstance(x, Affine):
         offsets, columns = (
             [offset for offset, _ in rows],
             [[row[1][a] for row in rows] for a in range(len(shape))],
         )
         rows = [
-            (offset + dot(offsets, inner), tuple(dot(c, inner) for c in columns)) for offset, inner in x.attr
+            (offset + dot(offsets, inner), tuple(dot(c, inner) for c in columns)) for offset, inner in x.axes
         ]
         x = x.inputs[0]
-    view = Tensor("affine", [x], shape, x.dtype, tuple(rows))
+    view = Affine([x], tuple(shape), x.dtype, tuple(rows))
     index = counters(view.shape)
-    keeps_order = view.size == x.size and flat_index(source_index(view, index), x.shape) == flat_index(
+    keeps_order = view.size == x.size and flat_index(view.source_index(index), x.shape) == flat_index(
         index, shape
     )
     return reshape(x, shape) if keeps_order else view
@@ -168,13 +241,13 @@ def window(x: Tensor, ranges: dict[int, tuple[Dim, Dim, int]]) -> Tensor:
 
 
 def literal(value: Any, shape: Sequence[Dim], dtype: str) -> Tensor:
-    return Tensor("literal", (), shape, dtype, value)
+    return Literal((), tuple(shape), dtype, value)
 
 
 def apply(name: str, *inputs: Tensor, dtype: str | None = None, shape: Sequence[Dim] | None = None) -> Tensor:
     """A scalar function over broadcast inputs. Shape and dtype default to the first input's."""
     shape = inputs[0].shape if shape is None else shape
-    return Tensor("map", [broadcast(x, shape) for x in inputs], shape, dtype or inputs[0].dtype, name)
+    return Map([broadcast(x, shape) for x in inputs], tuple(shape), dtype or inputs[0].dtype, name)
 
 
 def cast(x: Tensor, dtype: str) -> Tensor:
@@ -183,10 +256,10 @@ def cast(x: Tensor, dtype: str) -> Tensor:
 
 def storage_of(x: Tensor) -> Tensor:
     """The tensor whose memory `x` shares when it is stored: a reshape needs none of its own."""
-    return x.inputs[0] if x.kind == "reshape" else x
+    return x.inputs[0] if isinstance(x, Reshape) else x
 
 
-class Operand(NamedTuple):
+class Window(NamedTuple):
     """An array that a kernel is given: strided elements of a stored tensor."""
 
     base: Tensor
@@ -195,19 +268,19 @@ class Operand(NamedTuple):
     offset: Dim = 0
 
     @staticmethod
-    def dense(x: Tensor, shape: Sequence[Dim] | None = None) -> Operand:
+    def dense(x: Tensor, shape: Sequence[Dim] | None = None) -> Window:
         extents = x.shape if shape is None else tuple(shape)
-        return Operand(storage_of(x), extents, dense_strides(extents))
+        return Window(storage_of(x), extents, dense_strides(extents))
 
 
-def strided(x: Tensor) -> Operand | None:
+def strided(x: Tensor) -> Window | None:
     """`x` as forward strides into the tensor below its views, if it can be."""
     own = index = counters(x.shape)
     base = x
-    while base.kind in VIEWS:
+    while isinstance(base, View):
         if any(isinstance(i, dims.Symbolic) and i.expr.size > 64 for i in index):
             return None
-        base, index = base.inputs[0], source_index(base, index)
+        base, index = base.inputs[0], base.source_index(index)
     flat, origin = flat_index(index, base.shape), {i: 0 for i in own if isinstance(i, Symbol)}
     offset, strides = dims.substitute(flat, origin), [1]
     for i, inner in zip(reversed(own), (1, *x.shape[:0:-1]), strict=False):
@@ -216,4 +289,4 @@ def strided(x: Tensor) -> Operand | None:
     found = tuple(strides[:0:-1])
     if flat != offset + dot(own, found) or any(dims.bounds(s)[0] < 0 or s == 0 for s in found):
         return None
-    return Operand(base, x.shape, found, offset)
+    return Window(base, x.shape, found, offset)

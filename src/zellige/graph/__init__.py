@@ -15,7 +15,7 @@ from zellige.graph.dpl.explain import explain
 from zellige.graph.equality import assert_structural_equal, structural_equal
 from zellige.graph.errors import GraphError, GraphTypeError, RewriteError, ScriptError
 from zellige.graph.module import IRModule, Sequential
-from zellige.graph.nodes import Call, Constant, DataflowVar, Expr, Function, Var
+from zellige.graph.nodes import RENDERERS, Call, Constant, DataflowVar, Expr, Function, Var
 from zellige.graph.ops.calls import register_func
 from zellige.graph.rewrite.composites import FuseOpsByPattern, FusionPattern
 from zellige.graph.rewrite.rules import PatternMatchingRewriter, rewrite_bindings, rewrite_call
@@ -23,6 +23,7 @@ from zellige.graph.script import from_source
 from zellige.graph.script import ir as I
 from zellige.graph.script import relax as R
 from zellige.graph.script import tir as T
+from zellige.graph.script.printer import to_script
 from zellige.graph.storage import load, save
 
 if TYPE_CHECKING:
@@ -47,6 +48,15 @@ _LAZY = {
     "from_exported_program": "aten.exported",
     "evaluate": "reference",
 }
+
+
+def _notebook_svg(graph: Any) -> str | None:
+    from zellige.graph.drawing import notebook_svg
+
+    return notebook_svg(graph)
+
+
+RENDERERS["script"], RENDERERS["svg"] = to_script, _notebook_svg
 
 
 def __getattr__(name: str) -> Any:

@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from typing import Any
 
 from zellige.graph import types, walk
-from zellige.graph.builder import why_not_dataflow
 from zellige.graph.dims import Symbol
 from zellige.graph.errors import GraphError, user_span
 from zellige.graph.module import IRModule
@@ -26,6 +25,7 @@ from zellige.graph.nodes import (
     Var,
     VarBinding,
 )
+from zellige.graph.rewrite.cleanup import drop_unused
 
 __all__ = ["free_vars", "get_var2val", "remove_all_unused", "well_formed"]
 
@@ -45,8 +45,6 @@ def free_vars(expr: Expr) -> list[Var]:
 
 def remove_all_unused(func: Function) -> Function:
     """The function without the pure bindings that nothing needs."""
-    from zellige.graph.rewrite.cleanup import drop_unused
-
     return func.with_body(drop_unused(func.body))
 
 
@@ -105,7 +103,9 @@ class _Checker:
         var, value = binding.var, binding.value
         if isinstance(var, DataflowVar) and not in_dataflow:
             raise self.fail(f"{var} is a DataflowVar outside any dataflow block", value)
-        if (obstacle := why_not_dataflow(value)) and (in_dataflow or (is_pure and isinstance(value, Call))):
+        if (obstacle := walk.why_not_dataflow(value)) and (
+            in_dataflow or (is_pure and isinstance(value, Call))
+        ):
             place = "a dataflow block" if in_dataflow else "a function without pure=False"
             raise self.fail(f"{place} cannot hold {obstacle}", value)
         if isinstance(value, Function):

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from zellige.graph import types, walk
+from zellige.graph.analysis import check_well_formed
 from zellige.graph.decisions import in_builder
 from zellige.graph.errors import GraphError, GraphTypeError, user_span
 from zellige.graph.module import IRModule
@@ -56,13 +57,6 @@ class Names:
         return f"{'lv' if is_dataflow else 'gv'}{next(self._counters[is_dataflow]) or ''}"
 
 
-def why_not_dataflow(value: Expr) -> str | None:
-    """What keeps a value out of a dataflow block, if anything."""
-    if type(value) is If:
-        return "an `if`"
-    return f"the impure call {value}" if type(value) is Call and not value.is_pure else None
-
-
 def check_cast(found: types.StructInfo, wanted: types.StructInfo) -> None:
     if types.fits(found, wanted) is False:
         raise GraphTypeError(f"R.match_cast: a value of type {found} is never {wanted}", user_span())
@@ -94,7 +88,7 @@ class Scope:
         return SeqExpr(self._blocks, result)
 
     def add(self, binding: Binding) -> Var:
-        if self.is_dataflow and (obstacle := why_not_dataflow(binding.value)):
+        if self.is_dataflow and (obstacle := walk.why_not_dataflow(binding.value)):
             raise GraphError(f"a dataflow block cannot hold {obstacle}", user_span())
         self.bindings.append(binding)
         return binding.var
@@ -238,8 +232,6 @@ class BlockBuilder:
 
     def emit_func_output(self, output: Any, params: Var | Iterable[Var] | None = None) -> GlobalVar:
         """Finish the open function, which returns `output`, and add it to the module."""
-        from zellige.graph.analysis import check_well_formed
-
         opened = self._current
         given = opened.params if params is None else params
         if given is None:

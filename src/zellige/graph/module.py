@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from zellige.graph.errors import GraphTypeError
-from zellige.graph.nodes import Expr, Function, GlobalVar, PrimFunc, Printable
+from zellige.graph.nodes import RENDERERS, Expr, Function, GlobalVar, PrimFunc, Printable
 
 
 def _name(key: str | GlobalVar) -> str:
@@ -95,9 +95,7 @@ class IRModule(Printable):
         return IRModule({n: change(f) if isinstance(f, Function) else f for n, f in self.items()}, self.attrs)
 
     def _repr_svg_(self) -> str | None:
-        from zellige.graph.drawing import notebook_svg
-
-        return notebook_svg(self)
+        return RENDERERS["svg"](self)
 
 
 def as_module(graph: Any) -> IRModule:

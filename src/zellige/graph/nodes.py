@@ -9,7 +9,7 @@ import functools
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from numbers import Real
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
@@ -29,6 +29,9 @@ from zellige.graph.types import (
     TupleStructInfo,
 )
 
+RENDERERS: dict[Literal["script", "svg"], Callable[..., Any]] = {}
+"""Printing and drawing know every kind of node, so they register here instead of being imported."""
+
 
 class Printable:
     """What can be shown as script text."""
@@ -37,9 +40,7 @@ class Printable:
 
     def script(self, *, show_meta: bool = False) -> str:
         """The script text. With `show_meta` it includes the data of array constants."""
-        from zellige.graph.script.printer import to_script
-
-        return to_script(self, show_meta)
+        return RENDERERS["script"](self, show_meta)
 
     def show(self, style: str | None = None, black_format: bool = False, *, show_meta: bool = False) -> None:
         """Print the script text. `style` and `black_format` are TVM's, and change nothing."""
@@ -631,9 +632,7 @@ class Function(Expr):
         return self._with_attrs({name: value for name, value in self.attrs.items() if name != key})
 
     def _repr_svg_(self) -> str | None:
-        from zellige.graph.drawing import notebook_svg
-
-        return notebook_svg(self)
+        return RENDERERS["svg"](self)
 
 
 def const(value: Any, dtype: Any = None) -> Constant:

@@ -6,7 +6,6 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from zellige.graph import walk
-from zellige.graph.builder import why_not_dataflow
 from zellige.graph.module import IRModule, as_module
 from zellige.graph.nodes import Binding, BindingBlock, DataflowBlock, Function, SeqExpr
 
@@ -16,7 +15,7 @@ def regions_of(block: BindingBlock) -> Iterator[tuple[Sequence[Binding], bool]]:
     if isinstance(block, DataflowBlock):
         yield block.bindings, True
         return
-    for is_region, run in itertools.groupby(block.bindings, lambda b: not why_not_dataflow(b.value)):
+    for is_region, run in itertools.groupby(block.bindings, lambda b: not walk.why_not_dataflow(b.value)):
         yield list(run), is_region
 
 

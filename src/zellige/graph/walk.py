@@ -82,6 +82,13 @@ _SCOPES = frozenset({SeqExpr, If, Function})
 _COMPOUND = _SCOPES | {Call, Tuple, TupleGetItem}
 
 
+def why_not_dataflow(value: Expr) -> str | None:
+    """What keeps a value out of a dataflow block, if anything."""
+    if type(value) is If:
+        return "an `if`"
+    return f"the impure call {value}" if type(value) is Call and not value.is_pure else None
+
+
 def rebind(binding: Binding, var: Var, value: Expr) -> Binding:
     if var is binding.var and value is binding.value:
         return binding

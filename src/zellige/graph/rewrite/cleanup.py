@@ -6,7 +6,6 @@ from collections.abc import Hashable
 from typing import Any
 
 from zellige.graph import types, walk
-from zellige.graph.builder import why_not_dataflow
 from zellige.graph.equality import attr_key, leaf_key
 from zellige.graph.nodes import (
     Binding,
@@ -70,7 +69,7 @@ class _Folder:
                     kept.append(walk.rebind(binding, var, value))
                     continue
                 binding = VarBinding(var, value)
-            if why_not_dataflow(value):
+            if walk.why_not_dataflow(value):
                 seen.clear()
                 kept.append(walk.rebind(binding, var, value))
                 continue

@@ -12,7 +12,7 @@ from typing import Any
 from zellige.errors import ZelligeWarning
 from zellige.graph import types, walk
 from zellige.graph.analysis import free_vars
-from zellige.graph.builder import Names, Scope, why_not_dataflow
+from zellige.graph.builder import Names, Scope
 from zellige.graph.dpl.matcher import required_ops
 from zellige.graph.dpl.patterns import DFPattern
 from zellige.graph.dpl.search import UseDef
@@ -149,9 +149,9 @@ class Region:
         checks: set[Var] = set()
         for binding in (*helpers, *new):
             value = binding.value
-            if why_not_dataflow(value) and not getattr(value, "is_pure", not self.is_dataflow):
+            if walk.why_not_dataflow(value) and not getattr(value, "is_pure", not self.is_dataflow):
                 raise RewriteError(
-                    f"a replacement cannot hold {why_not_dataflow(value)}", getattr(value, "span", None)
+                    f"a replacement cannot hold {walk.why_not_dataflow(value)}", getattr(value, "span", None)
                 )
             found = set(checks)
             for var in free_vars(value) if isinstance(value, If | Function) else walk.reads(value):

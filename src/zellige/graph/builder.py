@@ -62,7 +62,7 @@ def check_cast(found: types.StructInfo, wanted: types.StructInfo) -> None:
         raise GraphTypeError(f"R.match_cast: a value of type {found} is never {wanted}", user_span())
 
 
-class Scope:
+class Blocks:
     """The blocks of one `SeqExpr`, as they grow."""
 
     def __init__(self, names: Callable[[bool], str], is_dataflow: bool = False) -> None:
@@ -143,7 +143,7 @@ class Scope:
         return expr
 
     def _nested(self, sequence: SeqExpr) -> SeqExpr:
-        return Scope(self.names).finish(sequence)
+        return Blocks(self.names).finish(sequence)
 
     def _splice(self, sequence: SeqExpr) -> Expr:
         was_dataflow = self.is_dataflow
@@ -165,7 +165,7 @@ def _outlives_block(leaf: Expr) -> bool:
 
 
 class _OpenFunction:
-    def __init__(self, name: str, params: Any, attrs: dict[str, Any], is_pure: bool, scope: Scope) -> None:
+    def __init__(self, name: str, params: Any, attrs: dict[str, Any], is_pure: bool, scope: Blocks) -> None:
         self.name, self.params, self.attrs, self.is_pure, self.scope = name, params, attrs, is_pure, scope
         self.is_finished = False
 
@@ -197,7 +197,7 @@ class BlockBuilder:
         private: bool = False,
     ) -> Iterator[None]:
         all_attrs = {**({} if private else {"global_symbol": name}), **(attrs or {})}
-        opened = _OpenFunction(name, params, all_attrs, pure, Scope(Names()))
+        opened = _OpenFunction(name, params, all_attrs, pure, Blocks(Names()))
         self._open.append(opened)
         token = in_builder.set(True)
         try:
@@ -248,7 +248,7 @@ class BlockBuilder:
         if self._open and not self._open[-1].is_finished:
             result = self._current.scope.flatten(as_expr(expr))
         else:
-            scope = Scope(Names())
+            scope = Blocks(Names())
             result = scope.finish(expr) if isinstance(expr, SeqExpr) else scope.flatten(as_expr(expr))
             if scope.bindings:
                 result = scope.finish(result)

@@ -16,7 +16,7 @@ from zellige.graph.aten.guards import checks_of, take_guards
 from zellige.graph.aten.importer import Importer, Sizes
 from zellige.graph.aten.program import Program, Value, aten, from_fx
 from zellige.graph.aten.recording import Recordings
-from zellige.graph.builder import Names, Scope
+from zellige.graph.builder import Blocks, Names
 from zellige.graph.errors import GraphError, GraphTypeError
 from zellige.graph.module import IRModule
 from zellige.graph.nodes import Constant, Expr, Function, PrimValue, Tuple, Var
@@ -84,7 +84,7 @@ def from_exported_program(exported: Any, *, keep_params_as_input: bool = False) 
         return Constant(to_numpy(value.data.cpu().contiguous()))
 
     recordings = Recordings.of(program)
-    scope = Scope(Names(), is_dataflow=True)
+    scope = Blocks(Names(), is_dataflow=True)
     what, span = "the program's inputs", None
     try:
         bound, params = _bind_inputs(exported, program, sizes, keep_params_as_input)

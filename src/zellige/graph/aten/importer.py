@@ -29,7 +29,7 @@ from zellige.graph.aten.numbers import float_tensor
 from zellige.graph.aten.program import SYMBOLIC, Node, Program, Value, map_leaves, size_key
 from zellige.graph.aten.recording import Recordings
 from zellige.graph.aten.rehearsal import objection_to
-from zellige.graph.builder import Names, Scope
+from zellige.graph.builder import Blocks, Names
 from zellige.graph.dims import Dim, Symbol
 from zellige.graph.nodes import DataflowVar, Expr, SeqExpr, Tuple, Var
 from zellige.graph.types import TensorStructInfo
@@ -218,7 +218,7 @@ class Importer:
 
 def body_of(results: Iterable[Expr]) -> SeqExpr:
     """One dataflow block that returns the tuple of `results`."""
-    scope = Scope(Names(), is_dataflow=True)
+    scope = Blocks(Names(), is_dataflow=True)
     return scope.finish(scope.bind(Tuple(results), is_output=True))
 
 

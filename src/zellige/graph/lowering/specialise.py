@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from zellige.errors import UnsupportedError
 from zellige.graph import dims, types, walk
-from zellige.graph.builder import Names, Scope
+from zellige.graph.builder import Blocks, Names
 from zellige.graph.control import HOST_OPS, ShapeTuple, is_array, type_of_value
 from zellige.graph.dims import Dim, Symbol
 from zellige.graph.errors import GraphTypeError
@@ -92,7 +92,7 @@ def _is_straight(function: Function, module: IRModule, callers: tuple[Any, ...])
 
 class _Copier:
     def __init__(
-        self, module: IRModule, scope: Scope, values: dict[Any, Any], symbols: dict[Symbol, Dim]
+        self, module: IRModule, scope: Blocks, values: dict[Any, Any], symbols: dict[Symbol, Dim]
     ) -> None:
         self.module, self.scope, self.values, self.symbols = module, scope, values, symbols
 
@@ -202,7 +202,7 @@ def specialise(
         )
         for var, value in inputs.items()
     }
-    scope = Scope(Names())
+    scope = Blocks(Names())
     copier = _Copier(module, scope, values, dict(symbols))
     try:
         with dims.assumptions() as assumed:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from zellige.graph import types, walk
-from zellige.graph.builder import Names, Scope
+from zellige.graph.builder import Blocks, Names
 from zellige.graph.dpl import patterns as p
 from zellige.graph.dpl.matcher import Matcher
 from zellige.graph.equality import structural_key
@@ -193,7 +193,7 @@ class _Fusion:
 
     def composite(self, match: PatternCheckContext, args: Sequence[Any], outputs: Sequence[Var]) -> Function:
         copies = {arg: Var(getattr(arg, "name_hint", "param"), arg.struct_info) for arg in args}
-        params, scope = list(copies.values()), Scope(Names(), is_dataflow=True)
+        params, scope = list(copies.values()), Blocks(Names(), is_dataflow=True)
         for var, value in match.matched_bindings.items():
             copies[var] = scope.new_var(var.struct_info, is_output=var in outputs)
             scope.add(VarBinding(copies[var], walk.substitute(value, copies)))
@@ -207,6 +207,6 @@ class _Fusion:
 
 def _wrapped(composite: Function, codegen: str) -> Function:
     params = [Var(param.name_hint, param.struct_info) for param in composite.params]
-    scope = Scope(Names())
+    scope = Blocks(Names())
     result = scope.bind(scope.bind(composite, "local_func")(*params), "output")
     return Function(params, scope.finish(result), attrs={"Codegen": codegen})

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 
 from zellige.graph import walk
 from zellige.graph.allocation import collector_paused
-from zellige.graph.builder import Names, Scope
+from zellige.graph.builder import Blocks, Names
 from zellige.graph.equality import structural_key
 from zellige.graph.errors import GraphTypeError, RewriteError
 from zellige.graph.nodes import (
@@ -92,7 +92,7 @@ def normalised(function: Function) -> Function:
             f"expected an R.function, got {type(function).__name__}",
             hint='pass one function, as in mod["main"]',
         )
-    return function.with_body(Scope(Names()).finish(function.body))
+    return function.with_body(Blocks(Names()).finish(function.body))
 
 
 def _diverges(why: str) -> RewriteError:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from zellige.graph import dims, types, walk
-from zellige.graph.builder import Scope
+from zellige.graph.builder import Blocks
 from zellige.graph.dims import Dim, Symbol
 from zellige.graph.errors import GraphError
 from zellige.graph.nodes import Call, Expr, Function, If, MatchCast, SeqExpr, VarBinding, type_of
@@ -17,7 +17,7 @@ from zellige.graph.ops.registry import op_name
 class Inliner:
     """Emits fresh bindings into `scope`, with types inferred from the actual arguments."""
 
-    def __init__(self, scope: Scope, values: Mapping[Any, Any], symbols: Mapping[Symbol, Dim]) -> None:
+    def __init__(self, scope: Blocks, values: Mapping[Any, Any], symbols: Mapping[Symbol, Dim]) -> None:
         self.scope, self.values, self.symbols = scope, dict(values), dict(symbols)
 
     def value(self, expr: Any) -> Any:
@@ -29,7 +29,7 @@ class Inliner:
         return dtype_part(copy.args[0], copy.attrs.part) if op_name(copy) == "inspect.dtype_part" else copy
 
     def branch(self, sequence: SeqExpr) -> SeqExpr:
-        inner = Inliner(Scope(self.scope.names), self.values, self.symbols)
+        inner = Inliner(Blocks(self.scope.names), self.values, self.symbols)
         return inner.scope.finish(inner.sequence(sequence))
 
     def conform(self, value: Expr, wanted: types.StructInfo, hint: str) -> Expr:
@@ -58,7 +58,7 @@ class Inliner:
 
 def inline(function: Function, args: Sequence[Expr], renames: Mapping[Any, Any]) -> Expr:
     """An expression for the result of calling `function`. `renames` replaces global variables."""
-    scope = Scope(lambda is_dataflow: "")
+    scope = Blocks(lambda is_dataflow: "")
     pairs: list[tuple[Dim, Dim]] = []
     for param, arg in zip(function.params, args, strict=True):
         types.equations(type_of(arg), param.struct_info, pairs)

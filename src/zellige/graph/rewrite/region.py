@@ -12,7 +12,7 @@ from typing import Any
 from zellige.errors import ZelligeWarning
 from zellige.graph import types, walk
 from zellige.graph.analysis import free_vars
-from zellige.graph.builder import Names, Scope
+from zellige.graph.builder import Blocks, Names
 from zellige.graph.dpl.matcher import required_ops
 from zellige.graph.dpl.patterns import DFPattern
 from zellige.graph.dpl.search import UseDef
@@ -99,7 +99,7 @@ class Region:
                 )
         if any(var in self.replaced for var in replacements):
             return False
-        scope = Scope(lambda is_dataflow: "", self.is_dataflow)
+        scope = Blocks(lambda is_dataflow: "", self.is_dataflow)
         scope.leaves.update(known or ())
         try:
             new = [
@@ -126,7 +126,7 @@ class Region:
         self._needs.update(needs)
         return True
 
-    def _typed(self, var: Var, replacement: Any, scope: Scope) -> Binding:
+    def _typed(self, var: Var, replacement: Any, scope: Blocks) -> Binding:
         if not isinstance(replacement, Expr | tuple | list):
             raise RewriteError(f"the replacement for {var} must be a graph expression, not {replacement!r}")
         expr = as_expr(replacement)

@@ -9,7 +9,7 @@ from typing import Any
 
 from zellige.errors import Span
 from zellige.graph import dims, types
-from zellige.graph.builder import Names, Scope
+from zellige.graph.builder import Blocks, Names
 from zellige.graph.errors import GraphTypeError, ScriptError, script_line
 from zellige.graph.nodes import (
     Call,
@@ -71,7 +71,7 @@ class FunctionParser:
         self.source, self.names, self.hints = source, names, hints
         self.evaluator = source.evaluator(names)
         self.value: Callable[[Any], Any] = self.evaluator.value
-        self.scope = Scope(hints)
+        self.scope = Blocks(hints)
         self.attrs: dict[str, Any] = {}
         self.declared: dict[str, types.StructInfo] = {}
         self.outputs: set[str] = set()

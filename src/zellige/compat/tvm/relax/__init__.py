@@ -6,7 +6,7 @@ from typing import Any
 from zellige import graph
 from zellige.compat.aliases import missing_names
 from zellige.compat.tvm.relax import dpl, transform
-from zellige.compat.tvm.target import Target
+from zellige.compat.tvm.target import TargetName
 from zellige.errors import UnsupportedError
 from zellige.graph import analysis
 from zellige.graph import ops as op
@@ -92,7 +92,7 @@ def build(
             mod = passes(as_module(mod))
         elif passes not in (None, "default", "default_build", "zero"):
             raise UnsupportedError(f"there is no pipeline {passes!r}", hint="pass a Sequential of passes")
-    return graph.build(mod, None if target is None else str(Target(target)))
+    return graph.build(mod, None if target is None else str(TargetName(target)))
 
 
 class VirtualMachine:

@@ -9,10 +9,10 @@ import pytest
 from zellige import dtypes
 from zellige.cuda.gemm.layouts import WarpGrid
 from zellige.ir import Parallel, arith, build, static, walk
+from zellige.ir.blocks import counters
 from zellige.layout.spread import Layout, ThreadDigit
 from zellige.layout.swizzle import Swizzle
 from zellige.simt.fitting import Loop, Placement
-from zellige.simt.loops import counters
 
 
 def placement(layout, threads):

@@ -34,6 +34,7 @@ from zellige.ir import (
     build,
     walk,
 )
+from zellige.ir.blocks import assign
 from zellige.ir.facts import Facts
 from zellige.passes.simplify import is_worth_inlining
 
@@ -110,7 +111,7 @@ class _Checker:
         """What goes before a loop, and at the start of each trip."""
         if (awaited := awaited_buffers(loop)) is None:
             return (), ()
-        cell = build.load(build.buffer("trips", dtypes.int64, (1,), "local"), 0)
+        cell = build.cell("trips", dtypes.int64)
         trips = build.cast(cell, dtypes.index)
         if any(buffer.scope == "global" for buffer in awaited):
             is_quiet = build.compare("ne", arith.floormod(trips, _TRIPS_BETWEEN_REPORTS), 0)
@@ -120,9 +121,7 @@ class _Checker:
             may_end = build.compare("lt", trips, _TRIPS_TO_SETTLE + len(awaited))
             check = self._check(may_end, self._site("endless", loop))
         zero, one = (build.const(number, cell.dtype) for number in (0, 1))
-        start, step = (
-            Store(cell.buffer, cell.indices, value) for value in (zero, build.op("add", cell, one))
-        )
+        start, step = (assign(cell, value) for value in (zero, build.op("add", cell, one)))
         return (start,), (step, check)
 
     def _range_checks(self, stmt: Stmt, facts: Facts) -> Iterator[Call]:

@@ -27,6 +27,7 @@ from zellige.ir import (
     build,
     walk,
 )
+from zellige.ir.blocks import assign
 from zellige.ir.ops import WARP
 from zellige.passes.uniformity import Uniformity
 
@@ -68,10 +69,10 @@ def privatise_temporaries(body: Block) -> Block:
 def spread_over_threads(kernel: Kernel) -> Block:
     """Deal the iterations of a `Parallel` out to the threads, if it uses their values or their warps."""
     uniformity = Uniformity(kernel)
-    uses = collections.Counter(access.buffer.root for access in walk.accesses(kernel.body))
+    uses = walk.root_uses(kernel.body)
 
     def depends_on_threads(loop: Parallel) -> bool:
-        inside = collections.Counter(access.buffer.root for access in walk.accesses(loop.body))
+        inside = walk.root_uses(loop.body)
         written = walk.written_roots(loop.body)
         for root, count in inside.items():
             is_private = root in written and count == uses[root]
@@ -102,7 +103,7 @@ def _in_rounds(loop: Parallel, kernel: Kernel, everyone: bool) -> Block:
         ticket, total = Var("turn", int32, (0, kernel.threads)), Var("workers", int32, (0, kernel.threads))
         counting = build.region(count.buffer, (0,)), build.const(1, int32)
         setup = (
-            Store(count.buffer, count.indices, build.const(0, int32)),
+            assign(count, build.const(0, int32)),
             Call("atomic", counting, {"op": "add"}, (ticket,)),
             Let(total, count),
         )

@@ -62,9 +62,9 @@ def _effects_of(stmt: Stmt) -> _Effects:
     return _Effects(
         accesses,
         list({(access.buffer.root, access.is_write): access for access in accesses}.values()),
-        frozenset(var for s in inner for var in walk.bound_vars(s)),
-        frozenset(var for s in inner for expr in walk.exprs_of(s) for var in expr.vars),
-        any(isinstance(s, Jump | While) or walk.is_call(s, "atomic", "print", "assert") for s in inner),
+        frozenset(walk.all_bound_vars((stmt,))),
+        frozenset(walk.var_uses((stmt,))),
+        any(isinstance(s, Jump | While) or walk.spec(s).has_effect for s in inner),
     )
 
 

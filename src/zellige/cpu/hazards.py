@@ -19,12 +19,10 @@ from zellige.ir import (
     Parallel,
     Stmt,
     Store,
-    Var,
     arith,
     build,
     walk,
 )
-from zellige.ir.ops import CALLS
 from zellige.ir.walk import Access
 from zellige.passes.dependence import stays_in_lane
 from zellige.passes.uniformity import Uniformity
@@ -37,7 +35,7 @@ _OUTPUT = build.buffer("output", dtypes.uint8, (), "shared")
 
 
 def needs_all_threads(stmt: Stmt) -> bool:
-    return isinstance(stmt, Parallel) or (isinstance(stmt, Call) and CALLS[stmt.op].level != "thread")
+    return isinstance(stmt, Parallel) or walk.spec(stmt).level != "thread"
 
 
 def holds_collective(block: Iterable[Stmt]) -> bool:
@@ -98,7 +96,7 @@ class _Finder:
 
     def _conflict(self, earlier: list[Access], later: list[Access], changing: Iterable[Stmt]) -> bool:
         """`changing` binds the variables that may have another value at the later access."""
-        bound = {var for stmt in walk.statements(changing) for var in walk.bound_vars(stmt)}
+        bound = walk.all_bound_vars(changing)
         for a, b in itertools.product(earlier, later):
             if (a.is_write or b.is_write) and self.may_overlap(a, b):
                 if a.extents and b.extents and _commute(a.stmt, b.stmt):
@@ -158,7 +156,7 @@ class _Finder:
         def read_early(expr: Expr) -> Expr:
             if not expr.buffers:
                 return expr
-            lets.append(Let(Var("early", expr.dtype, (expr.lo, expr.hi)), expr, span=stmt.span))
+            lets.append(Let(build.var_like(expr, "early"), expr, span=stmt.span))
             return lets[-1].var
 
         rest = walk.map_exprs(stmt, read_early)
@@ -183,5 +181,8 @@ class _Finder:
 
 def without_barriers(block: Block) -> Block:
     """Threads in lockstep never have anything to wait for."""
-    waits = ("barrier", "warp_barrier", "async_commit", "async_wait", "assume")
-    return walk.rewrite_statements(block, lambda stmt: () if walk.is_call(stmt, *waits) else None)
+
+    def is_idle(stmt: Stmt) -> bool:
+        return bool(walk.spec(stmt).orders or walk.spec(stmt).is_hint) and not walk.bound_vars(stmt)
+
+    return walk.rewrite_statements(block, lambda stmt: () if is_idle(stmt) else None)

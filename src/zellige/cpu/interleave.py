@@ -43,11 +43,7 @@ def _unrolled_if_interleaving(stmt: Stmt, var: Var) -> Block:
         return (stmt,)
     copies: list[Stmt] = []
     for way in range(ways):
-        fresh = {
-            let.var: Var(let.var.name, let.var.dtype, (let.var.lo, let.var.hi))
-            for let in body
-            if isinstance(let, Let)
-        }
+        fresh = {let.var: build.var_like(let.var, let.var.name) for let in body if isinstance(let, Let)}
         for inner in walk.map_all_exprs(body, walk.substitution({**fresh, stmt.var: arith.lift(way)})):
             copies.append(Let(fresh[inner.var], inner.value) if isinstance(inner, Let) else inner)
     return tuple(copies)

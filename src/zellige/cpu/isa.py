@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 from dataclasses import dataclass
 
-from zellige.ir import Block, Buffer, Const, Expr, For, If, Op, Parallel, Region, Sum, Var, arith, walk
+from zellige.ir import Block, Buffer, Const, Expr, For, If, Op, Parallel, Region, Stmt, Sum, Var, arith, walk
 from zellige.ir.ops import CALLS, CallSpec
 from zellige.passes.dependence import tabulate
 
@@ -81,6 +81,11 @@ def is_vector(loop: Parallel) -> bool:
     return (
         len(loop.vars) == 1 and loop.vars[0].name == "lane" and loop.vars[0] is lane_of(loop.vars[0].hi + 1)
     )
+
+
+def counts_runs(stmt: Stmt) -> bool:
+    """Whether it shows how often `stmt` runs. A failed assertion ends the program the first time."""
+    return walk.spec(stmt).has_effect and not walk.is_call(stmt, "assert")
 
 
 class Products(For):

@@ -44,10 +44,6 @@ def _streamed_loads(loop: Parallel, unknown: set[Var]) -> list[Load]:
     ]
 
 
-def _bound_in(block: Block) -> set[Var]:
-    return {var for stmt in walk.statements(block) for var in walk.bound_vars(stmt)}
-
-
 def ahead_of_vector(loop: Parallel, width: int, enclosing: tuple[For, ...]) -> Block:
     """The requests to make for each vector of a loop, whose last variable stands for the first lane."""
     counters = [
@@ -55,7 +51,7 @@ def ahead_of_vector(loop: Parallel, width: int, enclosing: tuple[For, ...]) -> B
         *zip(loop.vars, loop.extents, strict=True),
     ]
     requests: list[Stmt] = []
-    for load in _streamed_loads(loop, _bound_in(loop.body)):
+    for load in _streamed_loads(loop, walk.all_bound_vars(loop.body)):
         offset, run = arith.dot(load.indices, load.buffer.strides), 1
         axes = [(var, extent.hi) for var, extent in counters if var in load.vars]
         while axes and arith.stride_along(offset, axes[-1][0]) == run:
@@ -116,7 +112,7 @@ def _next_tiles(loop: For, outer: For | None) -> Iterator[_Tile]:
     if outer is not None and isinstance(loop.extent, Const) and loop.extent.hi > 0:
         carry, following[loop.var] = arith.unravel(following[loop.var], (2, loop.extent))
         following[outer.var] = arith.add(outer.var, carry)
-    loaded = _bound_in(loop.body)
+    loaded = walk.all_bound_vars(loop.body)
     for stmt in loop.body:
         # Slots go stale together, so this trip's says whether the next will need its source.
         copy, is_needed = (

@@ -10,13 +10,12 @@ that iteration. A program that does not tell its threads apart gains no loop.
 
 from __future__ import annotations
 
-import collections
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from zellige import dtypes
-from zellige.cpu import collectives, hazards
+from zellige.cpu import collectives, hazards, isa
 from zellige.ir import (
     Block,
     Buffer,
@@ -36,6 +35,7 @@ from zellige.ir import (
     build,
     walk,
 )
+from zellige.ir.blocks import assign
 from zellige.ir.walk import Access
 from zellige.passes import lockstep
 from zellige.passes.simplify import nest_early_jumps
@@ -73,7 +73,8 @@ def _as_loops(kernel: Kernel, may_overlap: Callable[[Access, Access], bool]) -> 
 
 def _tells_threads_apart(block: Block, thread: Var) -> bool:
     return any(
-        walk.is_call(stmt, "atomic", "print", "shuffle", "ballot", "block_any")
+        isa.counts_runs(stmt)
+        or (isinstance(stmt, Call) and bool(stmt.results))
         or any(thread in expr.vars for expr in walk.exprs_of(stmt))
         or (
             not isinstance(stmt, Parallel)
@@ -88,10 +89,6 @@ class _Region(Parallel):
     """A loop over the threads whose variables and local buffers are not yet saved for other regions."""
 
     repeats: bool = field(default=False, kw_only=True)
-
-
-def _used_vars(block: Block) -> set[Var]:
-    return {var for stmt in walk.statements(block) for expr in walk.exprs_of(stmt) for var in expr.vars}
 
 
 def _written_locals(block: Block) -> set[Buffer]:
@@ -116,7 +113,7 @@ class _Splitter:
     def _runs_once(self, stmt: Stmt) -> bool:
         """Whether running `stmt` on every thread does what running it on one does."""
         return self.per_thread.isdisjoint(_written_locals((stmt,))) and not any(
-            walk.is_call(inner, "atomic", "print")
+            isa.counts_runs(inner)
             or any(map(self.uniformity.varies, walk.exprs_of(inner)))
             or any(map(self.uniformity.varies, walk.bound_vars(inner)))
             for inner in walk.statements((stmt,))
@@ -142,8 +139,8 @@ class _Splitter:
                 break
             if walk.is_call(stmt, "block_any"):
                 vote = build.load(build.buffer("vote", dtypes.bool_, (1,), "shared"), 0)
-                result.append(Store(vote.buffer, vote.indices, build.FALSE))
-                run.append(If(stmt.scalar(0), (Store(vote.buffer, vote.indices, build.TRUE),)))
+                result.append(assign(vote, build.FALSE))
+                run.append(If(stmt.scalar(0), (assign(vote, build.TRUE),)))
                 close_run()
                 result.append(Let(stmt.results[0], vote))
             elif collective[position] or jumps:
@@ -170,14 +167,10 @@ class _Splitter:
 
     def _save_across_regions(self, body: Block) -> Block:
         arrays = self._arrays_for_locals(body)
-        mentions = collections.Counter(
-            var for stmt in walk.statements(body) for expr in walk.exprs_of(stmt) for var in expr.vars
-        )
+        mentions = walk.var_uses(body)
         saved: dict[Var, Buffer] = {}
         for region in self.regions:
-            own = collections.Counter(
-                var for stmt in walk.statements(region.body) for e in walk.exprs_of(stmt) for var in e.vars
-            )
+            own = walk.var_uses(region.body)
             for var in (
                 var for stmt in region.body if isinstance(stmt, Let | Call) for var in walk.bound_vars(stmt)
             ):
@@ -195,11 +188,13 @@ class _Splitter:
         def finish(region: _Region) -> Parallel:
             thread = arith.counter(self.thread.name, self.kernel.threads)
             bound = {var for stmt in region.body for var in walk.bound_vars(stmt)}
-            incoming = sorted(_used_vars(region.body).intersection(saved) - bound, key=lambda var: var.key)
+            incoming = sorted(
+                (walk.var_uses(region.body).keys() & saved.keys()) - bound, key=lambda var: var.key
+            )
             renamed: dict[Var, Expr] = {self.thread: thread}
             stmts: list[Stmt] = []
             for var in incoming:
-                renamed[var] = copy = Var(var.name, var.dtype, (var.lo, var.hi))
+                renamed[var] = copy = build.var_like(var, var.name)
                 stmts.append(Let(copy, build.cast(build.load(saved[var], thread), var.dtype)))
             for stmt in of_thread(walk.map_all_exprs(region.body, walk.substitution(renamed)), thread):
                 stmts.append(stmt)
@@ -227,11 +222,10 @@ class _Splitter:
 
     def _arrays_for_locals(self, body: Block) -> dict[Buffer, Buffer]:
         """For each local buffer that outlives a region, and its views: one with a leading axis of threads."""
-        accesses = walk.accesses(body)
-        uses = collections.Counter(access.buffer.root for access in accesses)
+        accesses, uses = walk.accesses(body), walk.root_uses(body)
         outliving = set(self.per_thread)
         for region in self.regions:
-            own = collections.Counter(access.buffer.root for access in walk.accesses(region.body))
+            own = walk.root_uses(region.body)
             for root in self.per_thread.intersection(own):
                 if own[root] == uses[root] and (
                     not region.repeats or collectives.is_written_first(root, region.body)

@@ -9,7 +9,6 @@ from zellige.ir import (
     Block,
     Call,
     Expr,
-    For,
     Load,
     Parallel,
     Region,
@@ -17,15 +16,12 @@ from zellige.ir import (
     Store,
     Var,
     arith,
+    blocks,
     build,
     folds,
     walk,
 )
 from zellige.passes.expand import copy_loop, expand_copy
-
-
-def counters_for(extents: Sequence[int]) -> tuple[Var, ...]:
-    return tuple(arith.counter(f"i{axis}", extent) for axis, extent in enumerate(extents))
 
 
 def parallel(counters: Sequence[Var], *body: Stmt) -> Parallel:
@@ -47,13 +43,9 @@ def expand_tile_operations(body: Block) -> Block:
             return None
         if any(0 in arg.extents for arg in stmt.args[:1] if isinstance(arg, Region)):
             return ()
-        return (
-            (expand_copy(stmt),)
-            if stmt.op == "copy"
-            else _reduce(stmt)
-            if stmt.op == "reduce"
-            else _print(stmt)
-        )
+        if stmt.op == "copy":
+            return (expand_copy(stmt),)
+        return _reduce(stmt) if stmt.op == "reduce" else _print(stmt)
 
     return walk.rewrite_statements(walk.rewrite_statements(body, expand), drop_unit_axes)
 
@@ -80,30 +72,24 @@ def _reduce(call: Call) -> Block:
 
     stmts: list[Stmt] = []
     if clears:
-        at = counters_for(totals.tile_shape)
+        at = blocks.counters(totals.tile_shape)
         identity = build.reduction_identity(name, dtype)
         stmts.append(parallel(at, Store(totals.buffer, build.element_indices(totals, at), identity)))
     elif totals is not dst:
         stmts.append(copy_loop(totals, dst, call.span))
     if src.extents[axis]:
-        counters = counters_for(src.extents)
-        value: Expr = element_at(src, counters)
-        if call.attrs.get("abs") and src.dtype.is_signed:
-            # Widening a float first gives the same magnitude, and is what other users of the element do.
-            value = folds.magnitude(build.cast(value, dtypes.float32) if src.dtype.is_narrow_float else value)
+        counters = blocks.counters(src.extents)
+        value = folds.term(call, element_at(src, counters), dtype)
         kept = [var for position, var in enumerate(counters) if position != axis and var.hi]
         total = build.region(totals.buffer, build.element_indices(totals, kept))
         attrs = {"op": name, "abs": bool(call.attrs.get("abs")) and src.dtype.is_float}
-        stmts.append(parallel(counters, Call("accumulate", (total, build.cast(value, dtype)), attrs)))
+        stmts.append(parallel(counters, Call("accumulate", (total, value), attrs)))
     if totals is not dst:
         stmts.append(copy_loop(dst, totals, call.span))
     return tuple(stmts)
 
 
 def _print(call: Call) -> Block:
-    counters = counters_for(call.region(0).extents)
+    counters = blocks.counters(call.region(0).extents)
     element = element_at(call.region(0), counters)
-    loop: Stmt = Call("print", (*element.indices, element), call.attrs)
-    for var in reversed(counters):
-        loop = For(var, arith.lift(var.hi + 1), (loop,))
-    return (loop,)
+    return blocks.serial(counters, (Call("print", (*element.indices, element), call.attrs),))

@@ -11,23 +11,9 @@ from dataclasses import dataclass, replace
 
 from zellige.cpu import isa
 from zellige.cpu.emit.memory import MOST_SHUFFLED_VECTORS
+from zellige.cpu.isa import counts_runs
 from zellige.cpu.target import Target
-from zellige.ir import (
-    Block,
-    Call,
-    Const,
-    Expr,
-    For,
-    Jump,
-    Let,
-    Op,
-    Parallel,
-    Stmt,
-    Var,
-    While,
-    arith,
-    walk,
-)
+from zellige.ir import Block, Call, Const, Expr, For, Jump, Let, Op, Parallel, Stmt, Var, While, arith, walk
 from zellige.ir.ops import MATH
 
 _MOST_OPERATIONS_TIMES_FOUR = 160
@@ -65,7 +51,7 @@ def _why_not_vector(loop: Parallel) -> str | None:
     for stmt in walk.statements(loop.body):
         if isinstance(stmt, While | Jump) or (isinstance(stmt, For) and varies(stmt.extent)):
             return "its iterations loop or jump differently"
-        if walk.is_call(stmt, "atomic", "print"):
+        if counts_runs(stmt):
             return "it has an atomic or a print"
         if walk.is_call(stmt, "accumulate") and step_of_total(stmt, loop.vars[-1]) is None:
             return "several lanes would update one total"

@@ -32,6 +32,7 @@ from zellige.ir import (
     build,
     walk,
 )
+from zellige.ir.blocks import assign
 from zellige.ir.printer import show
 from zellige.passes.simplify import nest_early_jumps
 
@@ -41,7 +42,7 @@ def vectorize(body: Block, target: Target, notes: list[str]) -> Block:
 
     def lower(original: Parallel, enclosing: tuple[For, ...]) -> Block:
         # Extents are evaluated once.
-        lets = [Let(Var("extent", e.dtype, (e.lo, e.hi)), e) for e in original.extents if e.buffers]
+        lets = [Let(build.var_like(e, "extent"), e) for e in original.extents if e.buffers]
         names = {let.value: let.var for let in lets}
         extents = tuple(names.get(extent, extent) for extent in original.extents)
         loop = Parallel(original.vars, extents, _without_early_jumps(original.body))
@@ -82,7 +83,7 @@ def _serial_loops(variables: tuple[Var, ...], extents: tuple[Expr, ...], body: B
 
 def _in_place(accumulate: Call) -> Store:
     total = Load(accumulate.region(0).buffer, accumulate.region(0).starts)
-    return Store(total.buffer, total.indices, build.op(accumulate.attrs["op"], total, accumulate.scalar(1)))
+    return assign(total, build.op(accumulate.attrs["op"], total, accumulate.scalar(1)))
 
 
 def _scalar_loops(loop: Parallel) -> Block:
@@ -152,8 +153,8 @@ def _running_total(accumulate: Call) -> tuple[Block, Block, Block]:
     dtype = value.dtype
 
     def cell(first: Expr) -> tuple[Load, Store]:
-        load = build.load(build.buffer("running", dtype, (1,), "local"), 0)
-        return load, Store(load.buffer, load.indices, first)
+        load = build.cell("running", dtype)
+        return load, assign(load, first)
 
     def folded(how: str, lanes: Load) -> Call:
         return Call("fold_lanes", (lanes,), {"op": how}, (Var("folded", dtype),))

@@ -7,7 +7,7 @@ from zellige.simt.loops import Share, rewrite_outside_parallel
 
 
 def fence_asynchronous_reads(body: Block) -> Block:
-    readers = [s for s in walk.statements(body) if walk.is_call(s, "wgmma", "tma_store")]
+    readers = [s for s in walk.statements(body) if walk.spec(s).proxy == "async"]
     read = {access.buffer.root for access in walk.accesses(readers) if access.buffer.scope == "shared"}
     if not read:
         return body

@@ -48,7 +48,9 @@ INSTRUCTIONS = {
         reads=(0, 1, 2),
         writes=(0,),
     ),
-    "mbarrier_init": CallSpec("thread", "(barrier): expects attrs['count'] arrivals a phase.", writes=(0,)),
+    "mbarrier_init": CallSpec(
+        "thread", "(barrier): expects attrs['count'] arrivals a phase.", writes=(0,), orders="phase"
+    ),
     "mbarrier_arrive": CallSpec(
         "thread",
         "(barrier): first adds attrs['expect_bytes'], if any, to the bytes it awaits.",

@@ -154,7 +154,7 @@ class _Lowering:
             and threads + WARPGROUP <= _MOST_THREADS
             and not any(
                 (isinstance(stmt, Jump) and stmt.kind == "exit")
-                or (walk.is_call(stmt, "barrier", "block_any") and stmt.attrs)
+                or (walk.spec(stmt).orders == "block" and not is_barrier(stmt))
                 for stmt in walk.statements(self.kernel.body)
             )
         )

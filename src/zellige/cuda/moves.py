@@ -8,8 +8,8 @@ from zellige import dtypes
 from zellige.cuda.isa import WARP
 from zellige.cuda.target import Target
 from zellige.ir import Block, Call, Expr, Load, Region, Var, arith, build, walk
+from zellige.ir.blocks import unrolled
 from zellige.layout.spread import digit_value
-from zellige.simt.loops import unrolled
 from zellige.simt.memory import VECTOR_BITS, WORD_BITS, Memory
 
 _MATRIX_ROWS = 8

@@ -12,8 +12,9 @@ from dataclasses import replace
 from zellige.cuda.isa import WARPGROUP
 from zellige.cuda.pipeline.ring import is_bookkeeping
 from zellige.ir import Block, Call, Expr, For, Parallel, Stmt, Var, arith, build, walk
+from zellige.ir.blocks import when
 from zellige.simt.barriers import is_barrier
-from zellige.simt.loops import rewrite_outside_parallel, when
+from zellige.simt.loops import rewrite_outside_parallel
 
 _FIRST_BARRIER = 2
 

@@ -16,7 +16,7 @@ from zellige.dtypes import DType, bool_, index
 from zellige.errors import Span
 from zellige.ir import arith
 from zellige.ir.arith import Index
-from zellige.ir.expr import Buffer, Const, Expr, Load, Op, Region, Scope, Sum
+from zellige.ir.expr import Buffer, Const, Expr, Load, Op, Region, Scope, Sum, Var
 from zellige.ir.ops import COMPARISONS, SCALAR
 
 TRUE, FALSE = Const(True, bool_), Const(False, bool_)
@@ -179,7 +179,7 @@ _INDEX: dict[str, Callable[..., Expr]] = {
 INDEX_OPS = frozenset(_INDEX)
 """The arithmetic that `op` takes on indices."""
 
-_FOLD: dict[str, Callable[..., Any]] = {
+FOLD: dict[str, Callable[..., Any]] = {
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,
@@ -198,18 +198,19 @@ _FOLD: dict[str, Callable[..., Any]] = {
     "shl": lambda a, b: a << (b if 0 <= b < 64 else 64),
     "shr": lambda a, b: a >> (b if 0 <= b < 64 else 64),
 }
+"""What each operation gives on Python numbers, before any wrapping."""
 
 
 def _integer_bounds(name: str, args: tuple[Expr, ...]) -> tuple[int, int] | None:
     a, b = args[0], args[-1]
     if name in ("min", "max"):
-        return _FOLD[name](a.lo, b.lo), _FOLD[name](a.hi, b.hi)
+        return FOLD[name](a.lo, b.lo), FOLD[name](a.hi, b.hi)
     if name == "bit_and" and (masks := [arg.hi for arg in args if arg.lo >= 0]):
         return 0, min(masks)
     if name == "floormod" and b.lo > 0:
         return 0, b.hi - 1
     if name in ("floordiv", "shr") and b.lo == b.hi > 0:
-        return _FOLD[name](a.lo, b.lo), _FOLD[name](a.hi, b.lo)
+        return FOLD[name](a.lo, b.lo), FOLD[name](a.hi, b.lo)
     return None
 
 
@@ -239,10 +240,10 @@ def op(name: str, *args: Expr) -> Expr:
             and isinstance(a := args[0], Const)
             and isinstance(b := args[1], Const)
         ):
-            return const(_FOLD[name](a.value, b.value), dtype)
+            return const(FOLD[name](a.value, b.value), dtype)
         return Op(name, args, dtype)
-    if name in _FOLD and all(isinstance(arg, Const) for arg in args):
-        return const(_FOLD[name](*(arg.lo for arg in args)), dtype)
+    if name in FOLD and all(isinstance(arg, Const) for arg in args):
+        return const(FOLD[name](*(arg.lo for arg in args)), dtype)
     return Op(name, args, dtype, _integer_bounds(name, args))
 
 
@@ -289,6 +290,16 @@ def buffer(
 
 def load(source: Buffer, *indices: Index) -> Load:
     return Load(source, tuple(map(arith.lift, indices)))
+
+
+def cell(name: str, dtype: DType) -> Load:
+    """The one element of a new local buffer: a variable that can be assigned to."""
+    return load(buffer(name, dtype, (1,), "local"), 0)
+
+
+def var_like(value: Expr, name: str) -> Var:
+    """A new variable with the dtype and the bounds of `value`."""
+    return Var(name, value.dtype, (value.lo, value.hi))
 
 
 def region(source: Buffer, starts: Sequence[Index], extents: Sequence[int] | None = None) -> Region:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple, TypeGuard
@@ -133,6 +134,15 @@ def bound_vars(stmt: Stmt) -> tuple[Var, ...]:
         case Kernel():
             return (*stmt.blocks, stmt.thread)
     return ()
+
+
+def all_bound_vars(block: Iterable[Stmt]) -> set[Var]:
+    return {var for stmt in statements(block) for var in bound_vars(stmt)}
+
+
+def var_uses(block: Iterable[Stmt]) -> Counter[Var]:
+    """How many expressions of the block's statements mention each variable."""
+    return Counter(var for stmt in statements(block) for expr in exprs_of(stmt) for var in expr.vars)
 
 
 def subexprs(*roots: Expr) -> Iterator[Expr]:
@@ -272,6 +282,11 @@ def accesses(block: Iterable[Stmt]) -> list[Access]:
 def buffers(block: Iterable[Stmt]) -> list[Buffer]:
     """The buffers and views that a block touches, in order of first use."""
     return list(dict.fromkeys(access.buffer for access in accesses(block)))
+
+
+def root_uses(block: Iterable[Stmt]) -> Counter[Buffer]:
+    """How often each buffer is accessed, through its views too."""
+    return Counter(access.buffer.root for access in accesses(block))
 
 
 def written_roots(block: Iterable[Stmt]) -> set[Buffer]:

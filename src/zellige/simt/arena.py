@@ -47,7 +47,7 @@ class Lives:
 
 def renewed_tiles(body: Block) -> set[Buffer]:
     """The shared tiles that one loop wholly overwrites, and that only the rest of its block uses."""
-    uses = Counter(access.buffer.root for access in walk.accesses(body))
+    uses = walk.root_uses(body)
     found: set[Buffer] = set()
     for block in (inner for stmt in walk.statements(body) for inner in walk.blocks_of(stmt)):
         later_uses: Counter[Buffer] = Counter()

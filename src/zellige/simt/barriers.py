@@ -27,11 +27,12 @@ from zellige.ir import (
     build,
     walk,
 )
+from zellige.ir.blocks import when
 from zellige.passes.lockstep import converge
 from zellige.passes.uniformity import Uniformity
 from zellige.simt.arena import Arena
 from zellige.simt.footprints import Footprint, footprint, single_thread
-from zellige.simt.loops import Share, when
+from zellige.simt.loops import Share
 from zellige.simt.memory import Memory
 
 Pending = tuple[Footprint, ...]
@@ -47,7 +48,7 @@ def _join(*groups: Iterable[Footprint]) -> Pending:
 
 def is_barrier(stmt: Stmt) -> bool:
     """Whether `stmt` waits for the whole block."""
-    return walk.is_call(stmt, "barrier", "block_any") and "count" not in stmt.attrs
+    return isinstance(stmt, Call) and walk.spec(stmt).orders == "block" and "count" not in stmt.attrs
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ def insert_barriers(kernel: Kernel, arena: Arena, memory: Memory, scope: Scope) 
     placer = _Placer(kernel, arena, memory, scope)
     body, left = placer.block(kernel.body, ())
     if scope.repeats:
-        bound = {*kernel.blocks, *(var for stmt in walk.statements(body) for var in walk.bound_vars(stmt))}
+        bound = {*kernel.blocks, *walk.all_bound_vars(body)}
         body, _ = placer.block(
             body, _join(f.after_leaving(bound) for f in left if f.buffer.scope == "shared")
         )
@@ -116,11 +117,7 @@ class _Placer:
         if stmt not in self._cache:
             is_loop = isinstance(stmt, Parallel)
             accesses = walk.accesses((stmt,)) if is_loop else walk.own_accesses(stmt)
-            inner = (
-                {v for s in walk.statements((stmt,)) for v in walk.bound_vars(s)}
-                if is_loop
-                else self._split_values
-            )
+            inner = walk.all_bound_vars((stmt,)) if is_loop else self._split_values
 
             def is_loose(atom: Expr) -> bool:
                 return bool(atom.buffers) or self.uniformity.varies(atom) or not inner.isdisjoint(atom.vars)
@@ -199,7 +196,7 @@ class _Placer:
         def bind(value: Expr) -> Expr:
             if not value.buffers:
                 return value
-            var = Var("value", value.dtype, (value.lo, value.hi))
+            var = build.var_like(value, "value")
             self._split_values.add(var)
             lets.append(Let(var, value, span=stmt.span))
             return var
@@ -236,7 +233,7 @@ class _Placer:
         always_runs = isinstance(stmt, For) and stmt.extent.lo > 0
         left = _join(left, self._at_jumps, () if always_runs else pending)
         self._at_jumps = outer_jumps
-        bound = {var for inner in walk.statements((stmt,)) for var in walk.bound_vars(inner)}
+        bound = walk.all_bound_vars((stmt,))
         return replace(stmt, body=body), _join(item.after_leaving(bound) for item in left)
 
     def _branch(self, branch: If, pending: Pending) -> tuple[If, Pending]:
@@ -257,7 +254,7 @@ class _Placer:
         self._at_jumps = outer_jumps
         if isinstance(loop, For):
             earlier = _join(item.trips_ago(loop.var) for item in earlier) if loop.extent.hi > 1 else ()
-        bound = {var for stmt in walk.statements(body) for var in walk.bound_vars(stmt)}
+        bound = walk.all_bound_vars(body)
         again, left = self._once(
             replace(loop, body=body), _join(item.after_leaving(bound) for item in earlier)
         )

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 
 from zellige import dtypes
 from zellige.ir import Block, Buffer, Call, Expr, For, Load, Stmt, Store, Var, arith, build
+from zellige.ir.blocks import unrolled, when
 from zellige.layout.spread import Layout, ThreadDigit, only_digits
-from zellige.simt.loops import Reduction, Share, unrolled, when
+from zellige.simt.loops import Reduction, Share
 from zellige.simt.normalize import combine
 from zellige.simt.seeding import WARP
 

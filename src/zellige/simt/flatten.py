@@ -27,9 +27,10 @@ from zellige.ir import (
     build,
     walk,
 )
+from zellige.ir.blocks import assign, unrolled, when
 from zellige.ir.facts import Facts
 from zellige.passes.uniformity import Uniformity
-from zellige.simt.loops import MOST_LANES, Share, unrolled, when
+from zellige.simt.loops import MOST_LANES, Share
 from zellige.simt.memory import Memory
 from zellige.simt.vectorize import Moves, Surroundings, vectorize
 
@@ -39,7 +40,7 @@ _MOST_UNROLLED_TRIPS = 256
 def flatten(
     body: Block, facts: Facts, thread: Var, uniformity: Uniformity, memory: Memory, moves: Moves
 ) -> Block:
-    uses = Counter(access.buffer.root for access in walk.accesses(body))
+    uses = walk.root_uses(body)
 
     def is_uniform(var: Var) -> bool:
         return not uniformity.varies(var)
@@ -153,11 +154,11 @@ class _Flattener:
         if guard == build.TRUE or not call.results:
             return when(guard, (call,))
         (result,) = call.results
-        cell = build.load(self.memory.flat(build.buffer(result.name, result.dtype, (1,), "local")), 0)
+        cell = build.load(self.memory.flat(build.cell(result.name, result.dtype).buffer), 0)
         inner = Var(result.name, result.dtype)
         return (
-            Store(cell.buffer, cell.indices, build.const(0, result.dtype)),
-            *when(guard, (replace(call, results=(inner,)), Store(cell.buffer, cell.indices, inner))),
+            assign(cell, build.const(0, result.dtype)),
+            *when(guard, (replace(call, results=(inner,)), assign(cell, inner))),
             Let(result, cell),
         )
 

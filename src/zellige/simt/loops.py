@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-from zellige.errors import Span
-from zellige.ir import Block, Expr, For, If, Parallel, Stmt, Store, Var, arith, build, walk
+from zellige.ir import Block, Parallel, Stmt, Store, Var, walk
 
 MOST_LANES = 32
 
@@ -35,15 +34,6 @@ class Share(Parallel):
     is_async: bool = False
 
 
-def counters(shape: Sequence[int]) -> tuple[Var, ...]:
-    return tuple(arith.counter("ijklmn"[axis % 6], extent) for axis, extent in enumerate(shape))
-
-
-def parallel(shape: Sequence[int], body: Callable[[tuple[Var, ...]], Stmt], span: Span | None) -> Parallel:
-    variables = counters(shape)
-    return Parallel(variables, tuple(map(arith.lift, shape)), (body(variables),), span=span)
-
-
 def covers(store: Store, loop: Parallel) -> bool:
     """Whether the loop's iterations take `store` to every element of its buffer."""
     extents = dict(zip(loop.vars, loop.extents, strict=True))
@@ -53,24 +43,6 @@ def covers(store: Store, loop: Parallel) -> bool:
     return len({i for i, _ in moving}) == len(moving) and all(
         isinstance(i, Var) and extents.get(i) == extent for i, extent in moving
     )
-
-
-def unrolled(variables: Iterable[Var], body: Iterable[Stmt]) -> Block:
-    """`body` for every value that the variables' bounds allow; the first variable is outermost."""
-    block = tuple(body)
-    for var in reversed(list(variables)):
-        if var.hi:
-            block = (For(var, arith.lift(var.hi + 1), block, "unroll"),)
-        else:
-            block = walk.map_all_exprs(block, walk.substitution({var: arith.ZERO}))
-    return block
-
-
-def when(condition: Expr, body: Iterable[Stmt]) -> Block:
-    block = tuple(body)
-    if condition == build.FALSE or not block:
-        return ()
-    return block if condition == build.TRUE else (If(condition, block, span=block[0].span),)
 
 
 def outside_parallel(block: Block) -> Iterator[Stmt]:

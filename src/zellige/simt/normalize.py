@@ -24,21 +24,15 @@ from zellige.ir import (
     Var,
     While,
     arith,
+    blocks,
     build,
     folds,
     walk,
 )
-from zellige.ir.ops import CALLS
+from zellige.ir.blocks import counters, parallel, when
 from zellige.passes.expand import copy_loop, expand_copy
 from zellige.passes.uniformity import Uniformity
-from zellige.simt.loops import (
-    AsyncLoad,
-    Reduction,
-    counters,
-    parallel,
-    rewrite_outside_parallel,
-    when,
-)
+from zellige.simt.loops import AsyncLoad, Reduction, rewrite_outside_parallel
 
 _MOST_REPLICATED_ELEMS = 16
 _DYNAMIC_ELEMS_PER_THREAD = 8
@@ -73,7 +67,7 @@ def place_fragments(kernel: Kernel) -> tuple[Block, list[Buffer]]:
 
     def visit(block: Block, divergent: bool) -> None:
         for stmt in block:
-            is_tile_op = isinstance(stmt, Call) and CALLS[stmt.op].level == "tile"
+            is_tile_op = walk.spec(stmt).level == "tile"
             for access in walk.own_accesses(stmt):
                 root = access.buffer.root
                 if root.scope != "fragment" or (is_tile_op and access.extents is not None):
@@ -126,11 +120,10 @@ def _expand_reduce(call: Call) -> Block:
 
     variables = counters(src.extents)
     kept = tuple(v for a, v in enumerate(variables) if a != axis and v.hi) or (arith.ZERO,)
-    value: Expr = Load(src.buffer, build.element_indices(src, [v for v in variables if v.hi]))
-    if call.attrs.get("abs") and src.dtype.is_signed:
-        is_exact = src.dtype.is_narrow_float and dtype == dtypes.float32
-        value = folds.magnitude(build.cast(value, dtype) if is_exact else value)
-    value, extents = build.cast(value, dtype), tuple(map(arith.lift, src.extents))
+    value = folds.term(
+        call, Load(src.buffer, build.element_indices(src, [v for v in variables if v.hi])), dtype
+    )
+    extents = tuple(map(arith.lift, src.extents))
     if src.extents[axis] == 1:
         # NVRTC would keep a maximum with its identity, NaN, for each element.
         gather = Parallel(variables, extents, (Store(partial, kept, value, span=span),), span=span)
@@ -164,9 +157,7 @@ def _expand_print(call: Call, thread: Var) -> Block:
     indices = build.element_indices(src, at)
     prefix = f"{call.attrs['message']} " if call.attrs.get("message") else ""
     texts = (f"{prefix}{src.buffer.name}[", *[", "] * (len(indices) - 1), "] = ", "")
-    body: Block = (Call("print", (*indices, Load(staged, at)), {"texts": texts}, span=call.span),)
-    for var in reversed(at):
-        body = (For(var, arith.lift(var.hi + 1), body),)
+    body = blocks.serial(at, (Call("print", (*indices, Load(staged, at)), {"texts": texts}, span=call.span),))
     return copy_loop(build.whole(staged), src, call.span), *when(build.compare("eq", thread, 0), body)
 
 
@@ -206,7 +197,7 @@ def _in_constant_pieces(loop: Parallel, threads: int) -> Block:
     conditions = []
     for var, extent in reversed(list(zip(loop.vars, loop.extents, strict=True))):
         if extent.buffers:  # The body may change what the extent read.
-            prologue.append(Let(Var("extent", bounds=(extent.lo, extent.hi)), extent, span=loop.span))
+            prologue.append(Let(build.var_like(extent, "extent"), extent, span=loop.span))
             extent = walk.bound_vars(prologue[-1])[0]
         limits = [
             access.buffer.static_shape[axis]

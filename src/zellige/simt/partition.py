@@ -8,19 +8,11 @@ from dataclasses import replace
 
 from zellige.errors import Span
 from zellige.ir import Block, Buffer, Expr, Load, Parallel, Stmt, Store, Var, arith, build, walk
+from zellige.ir.blocks import parallel, when
 from zellige.simt.exchange import finish_reduction
 from zellige.simt.fitting import Loop, Placement
 from zellige.simt.inference import Assignment
-from zellige.simt.loops import (
-    MOST_LANES,
-    AsyncLoad,
-    Reduction,
-    Share,
-    covers,
-    parallel,
-    rewrite_outside_parallel,
-    when,
-)
+from zellige.simt.loops import MOST_LANES, AsyncLoad, Reduction, Share, covers, rewrite_outside_parallel
 from zellige.simt.memory import Memory
 from zellige.simt.seeding import axis_order, leading_access
 
@@ -141,7 +133,7 @@ class Partitioner:
 def _has_effect(stmt: Stmt) -> bool:
     if isinstance(stmt, Store):
         return stmt.buffer.scope in ("shared", "global")
-    return walk.is_call(stmt, "atomic", "print", "assert", "extern", "extern_reading")
+    return walk.spec(stmt).has_effect
 
 
 def _overwrites(loop: Loop, fragment: Buffer) -> bool:

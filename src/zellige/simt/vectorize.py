@@ -38,9 +38,10 @@ from zellige.ir import (
     build,
     walk,
 )
+from zellige.ir.blocks import assign, unrolled, when
 from zellige.ir.facts import Facts
 from zellige.passes.narrow_floats import through_float32
-from zellige.simt.loops import Share, unrolled, when
+from zellige.simt.loops import Share
 from zellige.simt.memory import WORD_BITS, Memory
 from zellige.simt.runs import Split, as_word, is_run, run_guard, run_region, widest_run
 
@@ -214,8 +215,8 @@ class _Chunk:
         saves = []
         for var in call.results:
             cell = self._array(var.name, var.dtype, [v for v in (self.vector, self.lane) if v.hi])
-            self._each(build.TRUE, Store(cell.buffer, cell.indices, build.const(0, var.dtype)))
-            saves.append(Store(cell.buffer, cell.indices, var))
+            self._each(build.TRUE, assign(cell, build.const(0, var.dtype)))
+            saves.append(assign(cell, var))
             values[var] = cell
         self._each(mask, staged, *saves)
 
@@ -299,7 +300,7 @@ class _Chunk:
         value = self._harmless(value, mask)
         counters = self._counters(value)
         if not counters:
-            var = Var(name, value.dtype, (value.lo, value.hi))
+            var = build.var_like(value, name)
             self.out.append(Let(var, value, span=self.span))
             return var
         stored = value.dtype
@@ -316,12 +317,10 @@ class _Chunk:
             split = Split.of(self.lane, per_word)
             if is_run(target, split, self.memory) and (word := self._word(value, split, mask)) is not None:
                 cell = as_word(target, split, word.dtype, self.memory)
-                store = Store(cell.buffer, cell.indices, word, span=self.span)
+                store = assign(cell, word, span=self.span)
                 self.out += unrolled((*counters[:-1], split.part), when(mask, (store,)))
                 return
-        self.out += unrolled(
-            counters, when(mask, (Store(target.buffer, target.indices, value, span=self.span),))
-        )
+        self.out += unrolled(counters, when(mask, (assign(target, value, span=self.span),)))
 
     def _word(self, value: Expr, split: Split, mask: Expr) -> Expr | None:
         word = dtypes.unsigned(split.width * value.dtype.bits)
@@ -348,7 +347,7 @@ class _Chunk:
             return self.fetched[element, mask]
         cell = self._array(buffer.name, buffer.dtype, self._counters(element, mask))
         blank = build.const(0, buffer.dtype)
-        one_by_one = Store(cell.buffer, cell.indices, build.select(mask, element, blank), span=self.span)
+        one_by_one = assign(cell, build.select(mask, element, blank), span=self.span)
         self._transfer(element, cell, mask, (one_by_one,), is_store=False)
         self.fetched[element, mask] = cell
         return cell
@@ -364,12 +363,12 @@ class _Chunk:
             self._assign(self._own_copy(target) or target, value, mask, everywhere)
             return
         if self.lane not in target.vars:
-            self._each(mask, Store(target.buffer, target.indices, value, span=self.span))
+            self._each(mask, assign(target, value, span=self.span))
             return
         cell = self._array(store.buffer.name, store.buffer.dtype, everywhere)
         value = self._harmless(value, mask)
         self._assign(cell, value, build.TRUE, everywhere)
-        one_by_one = when(mask, (Store(target.buffer, target.indices, cell, span=self.span),))
+        one_by_one = when(mask, (assign(target, cell, span=self.span),))
         self._transfer(target, cell, mask, one_by_one, is_store=True)
 
     def _transfer(self, element: Load, cell: Load, mask: Expr, one_by_one: Block, is_store: bool) -> None:

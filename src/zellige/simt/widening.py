@@ -8,7 +8,6 @@ from __future__ import annotations
 from dataclasses import replace
 
 from zellige.ir import Call, Kernel, arith, walk
-from zellige.ir.ops import CALLS
 from zellige.simt.arena import Lives, live_ranges
 from zellige.simt.loops import outside_parallel
 from zellige.simt.memory import WORD_BITS
@@ -38,14 +37,13 @@ def _depends_on_threads(kernel: Kernel) -> bool:
         return True
     outside = list(outside_parallel(kernel.body))
     for stmt in outside:
-        is_neutral = (
-            not isinstance(stmt, Call) or CALLS[stmt.op].level == "tile" or stmt.op in ("assume", "assert")
-        )
+        spec = walk.spec(stmt)
+        is_neutral = not isinstance(stmt, Call) or spec.level == "tile" or spec.is_hint or stmt.op == "assert"
         if not is_neutral and not (walk.is_call(stmt, "barrier") and not stmt.attrs):
             return True
     # What a thread gathers over its own iterations depends on how many it has.
     inside = set(walk.statements(kernel.body)).difference(outside)
-    if any(isinstance(stmt, Call) and CALLS[stmt.op].level != "thread" for stmt in inside):
+    if any(walk.spec(stmt).level != "thread" for stmt in inside):
         return True
     changed = {
         a.buffer.root

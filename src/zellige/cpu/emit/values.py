@@ -66,7 +66,7 @@ class Values:
             return expr
         if isinstance(expr, Sum):
             return build.with_args(expr, tuple(self.settled(atom, mask) for atom in expr.args))
-        return self.bind(Var("settled", expr.dtype, (expr.lo, expr.hi)), self.value(expr, mask))
+        return self.bind(build.var_like(expr, "settled"), self.value(expr, mask))
 
     def pattern(self, value: Expr) -> tuple[Expr, tuple[int, ...]] | None:
         return isa.lane_pattern(value, self.lane, self.varying) if self.lane else None

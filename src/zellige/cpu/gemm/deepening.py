@@ -6,7 +6,6 @@ of a tile as shallow as a GPU likes them, so several trips fill one deeper pair 
 
 from __future__ import annotations
 
-import collections
 from dataclasses import replace
 
 from zellige.cpu.gemm.plan import Plan
@@ -15,7 +14,7 @@ from zellige.ir import Block, Buffer, Call, Const, For, Parallel, Stmt, Store, V
 
 
 def deepen_products(body: Block, target: Target) -> Block:
-    uses = collections.Counter(access.buffer.root for access in walk.accesses(body))
+    uses = walk.root_uses(body)
 
     def rule(loop: Stmt) -> Block | None:
         if not isinstance(loop, For) or not isinstance(loop.extent, Const) or len(loop.body) != 3:

@@ -98,7 +98,7 @@ def _fills(kernel: Kernel, may_overlap: Overlap) -> Iterator[_Fill]:
     uses = collections.Counter(access.buffer.root for access in accesses)
     writes = collections.Counter(access.buffer.root for access in accesses if access.is_write)
     written_tensors = {a.buffer.root: a for a in accesses if a.is_write and a.buffer.scope == "global"}
-    bound = {var for stmt in walk.statements(kernel.body) for var in walk.bound_vars(stmt)}
+    bound = walk.all_bound_vars(kernel.body)
     products = [stmt for stmt in walk.statements(kernel.body) if isinstance(stmt, isa.Products)]
     factors = {buffer.root for buffer in walk.buffers(products) if buffer.scope != "global" and buffer.size}
     # Slots lie one after another, in every view alike.

@@ -10,21 +10,8 @@ from zellige.cpu import isa
 from zellige.cpu.gemm.packing import Matrix, matrix_of
 from zellige.cpu.gemm.plan import Plan
 from zellige.dtypes import int32
-from zellige.ir import (
-    Block,
-    Call,
-    Expr,
-    For,
-    If,
-    Let,
-    Load,
-    Region,
-    Stmt,
-    Store,
-    Var,
-    arith,
-    build,
-)
+from zellige.ir import Block, Call, Expr, For, If, Let, Load, Region, Stmt, Store, Var, arith, build
+from zellige.ir.blocks import assign
 
 
 @dataclass(frozen=True)
@@ -85,7 +72,7 @@ class Panel:
                 old = build.select(keeps, build.cast(element, product.total), build.const(0, product.total))
                 start.append(Store(totals, total.indices, build.op("sub", old, biases[j]) if biases else old))
                 step.append(Store(totals, total.indices, product.added_to(total, a_word.var, b_words[j].var)))
-                result = Store(element.buffer, element.indices, build.cast(total, element.dtype))
+                result = assign(element, build.cast(total, element.dtype))
                 finish.append(result if inside == build.TRUE else If(inside, (result,)))
         return (*start, isa.Products(number, arith.lift(plan.words), tuple(step)), *finish)
 

@@ -12,21 +12,9 @@ from collections.abc import Callable
 
 from zellige import dtypes
 from zellige.cpu.gemm.plan import Plan, round_up
-from zellige.cpu.tiles import counters_for, element_at, parallel
+from zellige.cpu.tiles import element_at, parallel
 from zellige.dtypes import DType, int32, uint32
-from zellige.ir import (
-    Block,
-    Buffer,
-    Call,
-    Expr,
-    For,
-    Load,
-    Region,
-    Stmt,
-    Store,
-    arith,
-    build,
-)
+from zellige.ir import Block, Buffer, Call, Expr, For, Load, Region, Stmt, Store, arith, blocks, build
 from zellige.ir.arith import Index
 
 Matrix = Callable[[Index, Index], Load]
@@ -54,7 +42,7 @@ def _pack_rows(box: Region, first: Expr, packed: Buffer, plan: Plan, flip: bool 
     """Rows of an operand that is stored with K along them. `flip` adds 128 to each byte."""
     product, (rows, words) = plan.product, packed.static_shape
     parts = build.buffer(packed.name, product.part, (rows, words * product.parts), "shared", packed)
-    row, part = at = counters_for((rows, plan.words * product.parts))
+    row, part = at = blocks.counters((rows, plan.words * product.parts))
     value = _padded(box, arith.add(first, row), part, product.part)
     value = build.op("bit_xor", value, build.const(0x80, product.part)) if flip else value
     return (parallel(at, Store(parts if product.dot else packed, at, value)),) if plan.k else ()
@@ -77,9 +65,9 @@ def _word_of_column(box: Region, number: Index, column: Index, plan: Plan, flip:
 def _transpose(source: Buffer, result: Buffer, lanes: int) -> Stmt:
     rows, columns = source.static_shape
     if source.dtype.bits != 32:
-        at = counters_for((columns, rows))
+        at = blocks.counters((columns, rows))
         return parallel(at, Store(result, at, Load(source, at[::-1])))
-    across, down = counters_for((columns // lanes, rows // lanes))
+    across, down = blocks.counters((columns // lanes, rows // lanes))
     corner = arith.mul(down, lanes), arith.mul(across, lanes)
     squares = build.region(result, corner[::-1], (lanes, lanes)), build.region(source, corner, (lanes, lanes))
     return For(
@@ -97,7 +85,7 @@ def pack_a(plan: Plan) -> tuple[Block, Matrix]:
     if not plan.transpose_a or not plan.k:
         packed = _words_for(a, plan, plan.m, plan.words)
         return _pack_rows(a, arith.ZERO, packed, plan, flip), functools.partial(build.load, packed)
-    packed, at = _words_for(a, plan, plan.words, plan.m), counters_for((plan.words, plan.m))
+    packed, at = _words_for(a, plan, plan.words, plan.m), blocks.counters((plan.words, plan.m))
     loop = parallel(at, Store(packed, at, _word_of_column(a, at[0], at[1], plan, flip)))
     if plan.uses_matrix_tiles:
         rows = _words_for(a, plan, plan.m, plan.words)
@@ -109,7 +97,7 @@ def pack_b(plan: Plan) -> tuple[Block, Buffer]:
     """All the panels of a B that is stored with K down its columns, by panel, word and column."""
     columns, panel = round_up(plan.n, plan.lanes), plan.panel
     packed = _words_for(plan.b, plan, -(-columns // panel), plan.words, panel)
-    number, column = at = counters_for((plan.words, columns))
+    number, column = at = blocks.counters((plan.words, columns))
     place = arith.floordiv(column, panel), number, arith.floormod(column, panel)
     loop = parallel(at, Store(packed, place, _word_of_column(plan.b, number, column, plan)))
     return (loop,) if plan.k else (), packed

@@ -7,8 +7,8 @@ import math
 from zellige.cuda.gemm.operands import Matrix
 from zellige.errors import Span
 from zellige.ir import Block, Buffer, Expr, For, Load, Stmt, Store, Var, arith, build
+from zellige.ir.blocks import parallel, unrolled
 from zellige.layout.spread import Layout, ThreadDigit
-from zellige.simt.loops import parallel, unrolled
 
 _VECTOR = 4
 

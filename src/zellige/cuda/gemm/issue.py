@@ -11,8 +11,9 @@ from zellige.cuda.gemm.plan import GROUP_ROWS, MOST_UNROLLED_GEMMS
 from zellige.cuda.gemm.waits import is_wgmma
 from zellige.cuda.pipeline.ring import Release, is_bookkeeping
 from zellige.ir import Block, Buffer, Call, Expr, For, Let, Parallel, Region, Stmt, arith, build, walk
+from zellige.ir.blocks import unrolled
 from zellige.layout.swizzle import CHUNK_BYTES, PATTERN_ROWS
-from zellige.simt.loops import rewrite_outside_parallel, unrolled
+from zellige.simt.loops import rewrite_outside_parallel
 from zellige.simt.memory import WORD_BITS, Memory
 
 _SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}

@@ -20,10 +20,11 @@ from zellige.cuda.target import Target
 from zellige.dtypes import DType
 from zellige.errors import Span
 from zellige.ir import Block, Buffer, Call, Expr, For, Stmt, Store, Var, arith, build, walk
+from zellige.ir.blocks import parallel, unrolled, when
 from zellige.layout.spread import Layout
 from zellige.layout.swizzle import BANK_ROW_BYTES, PATTERN_ROWS, Swizzle
 from zellige.runtime.backend import Options
-from zellige.simt.loops import parallel, rewrite_outside_parallel, unrolled, when
+from zellige.simt.loops import rewrite_outside_parallel
 from zellige.simt.memory import Memory
 
 GROUP_ROWS = TILE_ROWS * WARPS_PER_GROUP

@@ -15,7 +15,8 @@ from dataclasses import replace
 from zellige.cuda.gemm.waits import is_wgmma
 from zellige.cuda.pipeline.ring import is_bookkeeping
 from zellige.ir import Block, Expr, For, Let, Stmt, Var, arith, build, walk
-from zellige.simt.loops import rewrite_outside_parallel, when
+from zellige.ir.blocks import when
+from zellige.simt.loops import rewrite_outside_parallel
 
 
 def rotate_loops(body: Block) -> Block:
@@ -59,7 +60,7 @@ def _copy(block: Block, values: dict[Var, Expr]) -> Block:
     for original in block:
         (stmt,) = walk.map_all_exprs((original,), walk.substitution(values))
         if isinstance(stmt, Let):
-            values[stmt.var] = renamed = Var(stmt.var.name, stmt.var.dtype, (stmt.var.lo, stmt.var.hi))
+            values[stmt.var] = renamed = build.var_like(stmt.var, stmt.var.name)
             stmt = replace(stmt, var=renamed)
         result.append(stmt)
     return tuple(result)

@@ -26,7 +26,7 @@ from zellige.ir import (
     build,
     walk,
 )
-from zellige.simt.loops import when
+from zellige.ir.blocks import when
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class _InFlight:
             touched = {access.buffer for access in walk.own_accesses(stmt)}
             same = stmt.region(0).buffer is c and stmt.region(1).buffer is not c
             return stmt.region(0).buffer in operands or (c in touched and not same)
-        if walk.is_call(stmt, "mbarrier_wait"):
+        if walk.spec(stmt).is_handshake:
             return False
         inner = list(walk.statements((stmt,)))
         if not all(isinstance(s, Let | Store | If | For | Parallel) or _is_harmless(s) for s in inner):
@@ -72,8 +72,8 @@ def is_wgmma(stmt: Stmt) -> TypeGuard[Call]:
 
 
 def _is_harmless(stmt: Stmt) -> bool:
-    harmless = "assume", "mbarrier_arrive", "warp_barrier", "fence_proxy_async"
-    return isinstance(stmt, Call) and stmt.op in harmless
+    spec = walk.spec(stmt)
+    return spec.is_hint or (spec.is_handshake and not spec.blocks)
 
 
 def place_waits(block: Block) -> Block:

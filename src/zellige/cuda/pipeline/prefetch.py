@@ -17,7 +17,8 @@ from dataclasses import replace
 
 from zellige.cuda.pipeline.stages import in_stage, staged
 from zellige.ir import Block, Buffer, Call, Expr, For, Let, Parallel, Stmt, Store, Var, arith, build, walk
-from zellige.simt.loops import AsyncLoad, Reduction, covers, rewrite_outside_parallel, unrolled, when
+from zellige.ir.blocks import unrolled, when
+from zellige.simt.loops import AsyncLoad, Reduction, covers, rewrite_outside_parallel
 from zellige.simt.memory import Memory
 
 
@@ -26,9 +27,9 @@ def prefetch_loads(body: Block, written: Sequence[Buffer], least_stages: int, me
     everything = list(walk.statements(body))
     if not any(isinstance(s, For) and s.stages for s in everything):
         return body
-    if any(walk.is_call(s, "async_commit", "async_wait") for s in everything):
+    if any(walk.spec(s).orders == "copies" for s in everything):
         return body  # The program counts groups itself.
-    uses = Counter(access.buffer.root for access in walk.accesses(body))
+    uses = walk.root_uses(body)
 
     def rule(stmt: Stmt) -> Block | None:
         if (

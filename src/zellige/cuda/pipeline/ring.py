@@ -15,8 +15,8 @@ from zellige.cuda.isa import WARP
 from zellige.cuda.pipeline.stages import staged
 from zellige.cuda.pipeline.tma import TensorMaps
 from zellige.errors import Span
-from zellige.ir import Block, Buffer, Call, Expr, If, Let, Load, Region, Stmt, Store, Var, arith, build
-from zellige.simt.loops import unrolled
+from zellige.ir import Block, Buffer, Call, Expr, If, Let, Region, Stmt, Store, Var, arith, build, walk
+from zellige.ir.blocks import assign, unrolled
 from zellige.simt.memory import Memory
 
 ALL_LANES = build.const(0xFFFFFFFF, dtypes.uint32)
@@ -33,7 +33,7 @@ class Release(If):
 def is_bookkeeping(stmt: Stmt) -> bool:
     """Whether the statement is as cheap as what a consumer does to take and return a stage."""
     if isinstance(stmt, Call):
-        return stmt.op in ("mbarrier_wait", "warp_barrier", "fence_proxy_async")
+        return walk.spec(stmt).is_handshake
     return isinstance(stmt, Let | Release) or (isinstance(stmt, Store) and stmt.buffer.scope == "local")
 
 
@@ -48,10 +48,7 @@ class Ring:
         self.full, self.empty = (
             build.buffer(f"{name}_{state}", dtypes.uint64, (stages,), "shared") for state in ("full", "empty")
         )
-        self._slot, self._phase = (
-            build.load(build.buffer(f"{name}_{part}", dtypes.int32, (1,), "local"), 0)
-            for part in ("slot", "phase")
-        )
+        self._slot, self._phase = (build.cell(f"{name}_{part}", dtypes.int32) for part in ("slot", "phase"))
 
     def initialise_barriers(self, consumer_warps: int) -> Block:
         stage = arith.counter("stage", self.stages)
@@ -63,7 +60,7 @@ class Ring:
 
     def start(self, is_producer: bool) -> Block:
         """A wait for parity 1 passes on a new mbarrier, so the producer finds every stage empty."""
-        return _set(self._slot, _int(0)), _set(self._phase, _int(is_producer))
+        return assign(self._slot, _int(0)), assign(self._phase, _int(is_producer))
 
     def current_stage(self) -> tuple[Block, Expr]:
         if self.stages == 1:
@@ -74,11 +71,11 @@ class Ring:
     def _advance(self) -> Block:
         flipped = build.op("bit_xor", self._phase, _int(1))
         if self.stages == 1:
-            return (_set(self._phase, flipped),)
+            return (assign(self._phase, flipped),)
         wraps = build.compare("eq", self._slot, _int(self.stages - 1))
         return (
-            _set(self._phase, build.select(wraps, flipped, self._phase)),
-            _set(self._slot, build.select(wraps, _int(0), build.op("add", self._slot, _int(1)))),
+            assign(self._phase, build.select(wraps, flipped, self._phase)),
+            assign(self._slot, build.select(wraps, _int(0), build.op("add", self._slot, _int(1)))),
         )
 
     def fill(self, copies: Sequence[Call], maps: TensorMaps) -> Block:
@@ -122,7 +119,3 @@ class Ring:
                 is_first, (arrive,), buffers=tuple(self.copies.values()), can_lag=self.can_lag, span=span
             ),
         )
-
-
-def _set(cell: Load, value: Expr) -> Stmt:
-    return Store(cell.buffer, cell.indices, value)

@@ -7,7 +7,7 @@ before their first read of it and give it back after the last.
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -90,7 +90,7 @@ def specialize(
     body: Block, thread: Var, written: Sequence[Buffer], spare_bytes: int, maps: TensorMaps, memory: Memory
 ) -> Roles | None:
     """None unless a pipelined loop with a gemm gains from it. `spare_bytes` may go to extra stages."""
-    uses = Counter(access.buffer.root for access in walk.accesses(body))
+    uses = walk.root_uses(body)
     by_tile: dict[Buffer, list[_Site]] = defaultdict(list)
     for site in _sites(body, None):
         by_tile[site.tile].append(site)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -29,7 +28,7 @@ class TileStore(Call):
 
 def _result_copies(body: Block) -> list[Call]:
     """TMA stores have no order, so they serve only tensors that a block touches once, outside loops."""
-    uses = Counter(access.buffer.root for access in walk.accesses(body))
+    uses = walk.root_uses(body)
 
     def visit(block: Block) -> list[Call]:
         found = []

@@ -22,11 +22,8 @@ from zellige.cuda.sim.scheduler import EXIT, Step
 from zellige.errors import UnsupportedError
 from zellige.interpreter.scalars import Array
 from zellige.ir import Block, Buffer, Call, Expr, For, If, Jump, Let, Stmt, Store, While, walk
-from zellige.ir.ops import CALLS
 
 _INSTRUCTIONS = threads.INSTRUCTIONS | collectives.INSTRUCTIONS | copies.INSTRUCTIONS | matrices.INSTRUCTIONS
-_ASYNC_PROXY = ("wgmma", "tma_", "mbarrier_", "fence_proxy")
-_ONE_BLOCK_AT_A_TIME = (*_ASYNC_PROXY, "barrier_", "set_max_registers", "print")
 _LANES_PER_BATCH = 1 << 13
 _SHARED_UNITS_PER_BATCH = 1 << 20
 
@@ -38,9 +35,17 @@ class _Loop:
 
 
 def _may_suspend(stmt: Stmt) -> bool:
-    if isinstance(stmt, Call):
-        return CALLS[stmt.op].level != "thread" or stmt.op == "mbarrier_wait"
-    return isinstance(stmt, Jump | While)
+    return isinstance(stmt, Jump | While) or walk.spec(stmt).level != "thread" or walk.spec(stmt).blocks
+
+
+def _needs_block_alone(call: Call) -> bool:
+    """Output comes block by block, and a batch cannot wait with only a part of each block."""
+    spec = walk.spec(call)
+    return (
+        call.op == "print"
+        or "id" in call.attrs
+        or ((spec.blocks or spec.orders == "named") and spec.orders != "block")
+    )
 
 
 def _width_bits(access: walk.Access) -> int:
@@ -69,7 +74,9 @@ class Plan:
         self.numbers = {root: number for number, root in enumerate(roots, 1)}
         self.locals = [root for root in roots if root.scope == "local"]
         self.wgmma_roots = {a.buffer.root for a in accesses if getattr(a.stmt, "op", "") == "wgmma"}
-        self.has_async_proxy = any(call.op.startswith(_ASYNC_PROXY) for call in calls)
+        self.has_async_proxy = any(
+            s.proxy == "async" or s.orders in ("phase", "proxies") for s in map(walk.spec, calls)
+        )
 
         unit_bits = {tensor_map.buffer: tensor_map.buffer.dtype.bits for tensor_map in program.tensor_maps}
         for access in accesses:
@@ -97,7 +104,7 @@ class Plan:
         self._add_block(program.body, _Loop())
 
     def _batch_size(self, statements: list[Stmt], calls: list[Call]) -> int:
-        if any(call.op.startswith(_ONE_BLOCK_AT_A_TIME) or "id" in call.attrs for call in calls):
+        if self.has_async_proxy or any(map(_needs_block_alone, calls)):
             return 1
         # A block may spin on what an earlier one writes.
         loops = [stmt for stmt in statements if isinstance(stmt, While)]

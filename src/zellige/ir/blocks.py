@@ -1,0 +1,49 @@
+"""Constructors of statements: assignments, conditions and nests of loops."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+
+from zellige.errors import Span
+from zellige.ir import arith, build, walk
+from zellige.ir.expr import Expr, Load, Var
+from zellige.ir.stmt import Block, For, If, Parallel, Stmt, Store
+
+
+def assign(element: Load, value: Expr, span: Span | None = None) -> Store:
+    return Store(element.buffer, element.indices, value, span=span)
+
+
+def when(condition: Expr, body: Iterable[Stmt]) -> Block:
+    block = tuple(body)
+    if condition == build.FALSE or not block:
+        return ()
+    return block if condition == build.TRUE else (If(condition, block, span=block[0].span),)
+
+
+def counters(shape: Sequence[int]) -> tuple[Var, ...]:
+    return tuple(arith.counter("ijklmn"[axis % 6], extent) for axis, extent in enumerate(shape))
+
+
+def parallel(shape: Sequence[int], body: Callable[[tuple[Var, ...]], Stmt], span: Span | None) -> Parallel:
+    variables = counters(shape)
+    return Parallel(variables, tuple(map(arith.lift, shape)), (body(variables),), span=span)
+
+
+def serial(variables: Sequence[Var], body: Iterable[Stmt]) -> Block:
+    """`body` for every value that the variables' bounds allow; the first variable is outermost."""
+    block = tuple(body)
+    for var in reversed(variables):
+        block = (For(var, arith.lift(var.hi + 1), block),)
+    return block
+
+
+def unrolled(variables: Iterable[Var], body: Iterable[Stmt]) -> Block:
+    """As `serial`, but unrolled, and with no loop for a variable that has one value."""
+    block = tuple(body)
+    for var in reversed(list(variables)):
+        if var.hi:
+            block = (For(var, arith.lift(var.hi + 1), block, "unroll"),)
+        else:
+            block = walk.map_all_exprs(block, walk.substitution({var: arith.ZERO}))
+    return block

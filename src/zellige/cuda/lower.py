@@ -15,7 +15,7 @@ from zellige.cuda.gemm.rotation import rotate_loops
 from zellige.cuda.gemm.waits import place_waits
 from zellige.cuda.isa import WARP, WARPGROUP, CudaProgram
 from zellige.cuda.moves import CudaMoves
-from zellige.cuda.occupancy import (
+from zellige.cuda.pipeline.occupancy import (
     Registers,
     blocks_that_fit,
     choose_occupancy,
@@ -26,12 +26,12 @@ from zellige.cuda.occupancy import (
 from zellige.cuda.pipeline.panels import with_square_waves
 from zellige.cuda.pipeline.persistence import plan_residence
 from zellige.cuda.pipeline.prefetch import prefetch_loads
+from zellige.cuda.pipeline.roles import bind_uniformly, join_roles
 from zellige.cuda.pipeline.specialize import Roles, feeds_a_gemm, shared_bytes_as_written, specialize
 from zellige.cuda.pipeline.stores import StoreIssuer, stage_results, store_by_tma
 from zellige.cuda.pipeline.tma import TensorMaps
-from zellige.cuda.roles import bind_uniformly, join_roles
+from zellige.cuda.pipeline.turns import take_turns
 from zellige.cuda.target import Target
-from zellige.cuda.turns import take_turns
 from zellige.errors import ResourceError
 from zellige.ir import Block, Buffer, Call, Jump, Kernel, Stmt, Var, arith, walk
 from zellige.ir.facts import Facts

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import NamedTuple
 
-from zellige.cuda.occupancy import Registers, blocks_that_fit, choose_occupancy
+from zellige.cuda.pipeline.occupancy import Registers, blocks_that_fit, choose_occupancy
 from zellige.cuda.pipeline.specialize import Roles
 from zellige.cuda.pipeline.stores import StoreIssuer, TileStore
 from zellige.cuda.target import Target

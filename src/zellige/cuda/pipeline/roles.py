@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from zellige import dtypes
 from zellige.cuda.isa import WARP
-from zellige.cuda.occupancy import Occupancy
+from zellige.cuda.pipeline.occupancy import Occupancy
 from zellige.cuda.pipeline.ring import ALL_LANES, Ring
 from zellige.ir import Block, Call, Expr, If, Let, Stmt, Var, arith, build, walk
 from zellige.simt.barriers import is_barrier

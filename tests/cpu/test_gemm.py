@@ -74,7 +74,7 @@ def test_products(case):
 @pytest.mark.parametrize("transposes", [(False, False), (True, False), (False, True)], ids=str)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_several_trips_may_fill_one_deeper_pair_of_tiles(dtype, transposes, monkeypatch):
-    monkeypatch.setattr(plan.Plan, "best_depth", 100)
+    monkeypatch.setattr(plan.GemmPlan, "best_depth", 100)
     program, *arrays = matmul((16, 32, 24), dtype, "float32", *transposes, steps=6)
     assert any(note.startswith("gemm 16 x 32 x 72") for note in binary_of(program).notes)
     check(program, *arrays, on=[HOST])

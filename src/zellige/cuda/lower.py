@@ -43,7 +43,7 @@ from zellige.passes.uniformity import Uniformity
 from zellige.runtime.backend import Caveats, Options
 from zellige.simt import normalize
 from zellige.simt.arena import Arena, Lives, allocate, renewed_tiles
-from zellige.simt.barriers import Scope, insert_barriers, is_barrier, store_once
+from zellige.simt.barriers import Hazards, insert_barriers, is_barrier, store_once
 from zellige.simt.flatten import flatten
 from zellige.simt.grid import GridMap, bind_blocks, choose_grid, hardware_blocks
 from zellige.simt.inference import infer_layouts
@@ -185,7 +185,7 @@ class _Lowering:
             return None
         # A program with barriers of its own knows nothing of lowering's buffers, or of reused space.
         users_own = set() if is_automatic else {buffer.root for buffer in walk.buffers(self.kernel.body)}
-        scope = Scope(ignored={root for root in users_own if not arena.reuses(root)})
+        scope = Hazards(ignored={root for root in users_own if not arena.reuses(root)})
         kernel = insert_barriers(replace(self.kernel, body=body), arena, self.memory, scope)
         grid, blocks = choose_grid(kernel), hardware_blocks()
         flat = self._flatten(kernel, kernel.body)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from zellige.dtypes import DType
 from zellige.entry import targets
 from zellige.entry.pass_configs import options_from, with_annotations
-from zellige.entry.targets import Target
+from zellige.entry.targets import TargetName
 from zellige.errors import ArgumentError, DeviceError
 from zellige.ir import Buffer, Const, Expr, Func, Kernel, walk
 from zellige.runtime import launcher
@@ -126,7 +126,7 @@ class JITKernel:
         self,
         prim_func: PrimFunc,
         out_idx: int | Iterable[int] | None,
-        target: Target | None,
+        target: TargetName | None,
         options: Options,
     ) -> None:
         self.prim_func = prim_func
@@ -136,11 +136,11 @@ class JITKernel:
         self.ref_latency: float | None = None
         self._target, self._options = target, with_annotations(options, launches(prim_func.func))
         self._signature = Signature(prim_func.func, self.out_idx)
-        self._binaries: dict[tuple[Target, int], list[Binaries]] = {}
+        self._binaries: dict[tuple[TargetName, int], list[Binaries]] = {}
         self._launchers: dict[object, _Launchers] = {}
-        self._loaded: dict[tuple[Target, Device], dict[Kernel, LoadedKernel]] = {}
-        self._on_addresses: dict[tuple[Target, Device], Callable[..., Any]] = {}
-        self._latest: tuple[Target, Device] | None = None
+        self._loaded: dict[tuple[TargetName, Device], dict[Kernel, LoadedKernel]] = {}
+        self._on_addresses: dict[tuple[TargetName, Device], Callable[..., Any]] = {}
+        self._latest: tuple[TargetName, Device] | None = None
         self.__call__ = opaque(lambda *args, **named: self._check_and_launch(args, named))
 
     def __repr__(self) -> str:
@@ -202,21 +202,21 @@ class JITKernel:
 
         return Profiler(self, tensor_supply_type or TensorSupplyType.Auto)
 
-    def _inspected(self, spelling: object) -> tuple[Target, Device]:
+    def _inspected(self, spelling: object) -> tuple[TargetName, Device]:
         named = targets.parse(spelling)
         if named is None and self._latest:
             return self._latest
         device = targets.default_device(named or self._target)
         return named or self._target or targets.for_device(device), device
 
-    def _place(self, call: Call) -> tuple[Target, Device]:
+    def _place(self, call: Call) -> tuple[TargetName, Device]:
         device = call.device or targets.default_device(self._target)
         target = target_on(self, device)
         if target.device_type != device.type:
             raise _wrong_device(call, target)
         return target, device
 
-    def _compile(self, target: Target, device: Device) -> list[Binaries]:
+    def _compile(self, target: TargetName, device: Device) -> list[Binaries]:
         key = target, device.ordinal
         if key not in self._binaries:
             backend = targets.backend_for(*key)
@@ -226,7 +226,7 @@ class JITKernel:
             binaries.get(Caveats())
         return self._binaries[key]
 
-    def _load(self, target: Target, device: Device) -> dict[Kernel, LoadedKernel]:
+    def _load(self, target: TargetName, device: Device) -> dict[Kernel, LoadedKernel]:
         if (target, device) not in self._loaded:
             self._loaded[target, device] = {
                 binaries.kernel: LoadedKernel(binaries, device.ordinal, self._signature.allocated)
@@ -314,7 +314,7 @@ def run_on_filled_memory(kernel: JITKernel, args: Sequence[Any], byte: int) -> A
     return run(call.views, call.values)
 
 
-def prepare(kernel: JITKernel, target: Target, device: Device) -> None:
+def prepare(kernel: JITKernel, target: TargetName, device: Device) -> None:
     """Compile now, and not at the first call."""
     kernel._compile(target, device)
 
@@ -340,7 +340,7 @@ def bind_layouts(kernel: JITKernel, args: tuple[Any, ...]) -> tuple[Callable[...
 
 
 def uncompiled(
-    prim_func: PrimFunc, out_idx: int | Iterable[int] | None, target: Target | None, options: Options
+    prim_func: PrimFunc, out_idx: int | Iterable[int] | None, target: TargetName | None, options: Options
 ) -> JITKernel:
     kernel = JITKernel.__new__(JITKernel)
     kernel._adopt(prim_func, out_idx, target, options)
@@ -355,7 +355,7 @@ def compiled_if_targeted(kernel: JITKernel) -> JITKernel:
     return kernel
 
 
-def target_on(kernel: JITKernel, device: Device) -> Target:
+def target_on(kernel: JITKernel, device: Device) -> TargetName:
     if kernel._target is None or (targets.cuda_means_cpu and kernel._target.device_type == "cuda"):
         return targets.for_device(device)
     return kernel._target
@@ -370,7 +370,7 @@ def has_run(kernel: JITKernel) -> bool:
     return kernel._latest is not None
 
 
-def latest_target(kernel: JITKernel) -> Target:
+def latest_target(kernel: JITKernel) -> TargetName:
     return kernel._latest[0] if kernel._latest else target_on(kernel, usual_device(kernel))
 
 
@@ -383,7 +383,7 @@ def accepts(kernel: JITKernel, args: tuple[Any, ...]) -> bool:
     return True
 
 
-def _wrong_device(call: Call, target: Target) -> ArgumentError | DeviceError:
+def _wrong_device(call: Call, target: TargetName) -> ArgumentError | DeviceError:
     buffer = next(iter(call.views))
     has_none = target.device_type == "cuda" and not targets.gpu_count()
     return ArgumentError(

@@ -1,4 +1,4 @@
-"""Target names and the registry of backends. A backend's module is imported when it is first used."""
+"""TargetName names and the registry of backends. A backend's module is imported when it is first used."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ cuda_means_cpu = False
 """Set by `compat.cuda_on_cpu`: a kernel that names the target "cuda" then runs where its arguments are."""
 
 
-class Target(NamedTuple):
+class TargetName(NamedTuple):
     kind: str
     arch: str | None = None
 
@@ -76,9 +76,9 @@ _REGISTRY = {
 _SYNONYMS = {"llvm": "cpu", "c": "cpu"}
 
 
-def parse(spelling: object) -> Target | None:
+def parse(spelling: object) -> TargetName | None:
     """The target that a string or a `{"kind": ..., "arch": ...}` names; None leaves it to the arguments."""
-    if spelling is None or isinstance(spelling, Target):
+    if spelling is None or isinstance(spelling, TargetName):
         return spelling
     if isinstance(spelling, Mapping):
         spelling = ":".join(str(spelling[key]) for key in ("kind", "arch") if key in spelling)
@@ -91,11 +91,11 @@ def parse(spelling: object) -> Target | None:
             f"{spelling!r} is not a target that Zellige knows",
             hint=f"use one of {', '.join(_REGISTRY)}; cuda and simulator take a suffix such as :sm_80",
         )
-    return Target(kind, arch)
+    return TargetName(kind, arch)
 
 
 @functools.cache
-def backend_for(chosen: Target, ordinal: int = 0) -> Backend:
+def backend_for(chosen: TargetName, ordinal: int = 0) -> Backend:
     registration = _REGISTRY[chosen.kind]
     try:
         return registration.make(chosen.arch, ordinal)
@@ -116,7 +116,7 @@ def gpu_count() -> int:
     return driver.device_count()
 
 
-ambient: ContextVar[Target | None] = ContextVar("zellige.target", default=None)
+ambient: ContextVar[TargetName | None] = ContextVar("zellige.target", default=None)
 
 
 @contextmanager
@@ -130,7 +130,7 @@ def target(name: object) -> Iterator[None]:
 
 
 @functools.cache
-def _from_environment() -> Target | None:
+def _from_environment() -> TargetName | None:
     return parse(os.environ.get("ZELLIGE_TARGET") or None)
 
 
@@ -141,17 +141,17 @@ def set_process_default(name: str) -> None:
     _from_environment.cache_clear()
 
 
-def _preferred() -> Target | None:
+def _preferred() -> TargetName | None:
     return ambient.get() or _from_environment()
 
 
-def for_device(device: Device) -> Target:
+def for_device(device: Device) -> TargetName:
     """The target of a kernel that names none."""
     preferred = _preferred()
-    return preferred if preferred and preferred.device_type == device.type else Target(device.type)
+    return preferred if preferred and preferred.device_type == device.type else TargetName(device.type)
 
 
-def default_device(named: Target | None = None) -> Device:
+def default_device(named: TargetName | None = None) -> Device:
     """Where a kernel runs when no argument says: as its target needs, else on the best device present."""
     chosen = named or _preferred()
     if cuda_means_cpu or (chosen.device_type == "cpu" if chosen else not gpu_count()):

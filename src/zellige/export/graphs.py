@@ -24,7 +24,7 @@ from zellige.export.programs import Decoder, Encoder
 from zellige.graph import dims, types
 from zellige.graph.lowering import arguments
 from zellige.graph.lowering.executable import Executable, Segment, remember
-from zellige.graph.lowering.launches import Address, Array, Agenda, Launches, Site
+from zellige.graph.lowering.launches import Address, Agenda, Array, Launches, Site
 from zellige.graph.lowering.plan import Placement
 from zellige.graph.module import entry_of
 from zellige.graph.nodes import Constant, Function, Tuple, Var
@@ -59,7 +59,7 @@ def _only_segment(built: Executable) -> tuple[Function, Segment]:
     return function, steps[0]
 
 
-def usual_place(built: Executable) -> tuple[targets.Target, Device]:
+def usual_place(built: Executable) -> tuple[targets.TargetName, Device]:
     """Where the graph last ran, or else where it would."""
     used = [placement for placement, _ in _only_segment(built)[1].sizes_run()]
     if not used:

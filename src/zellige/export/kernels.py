@@ -10,7 +10,7 @@ from dataclasses import asdict
 from typing import Any
 
 from zellige.entry.kernel import JITKernel, launches, options_of
-from zellige.entry.targets import Target
+from zellige.entry.targets import TargetName
 from zellige.export.container import Blobs, ExportError, blob
 from zellige.export.processors import Processor
 from zellige.export.programs import Decoder, Encoder
@@ -44,7 +44,7 @@ class StoredKernel(JITKernel):
         self._adopt(program, None if program.outputs else out_idx, processor.target, options)
         self.processor, self.stored = processor, binaries
 
-    def _compile(self, target: Target, device: Device) -> list[Binaries]:
+    def _compile(self, target: TargetName, device: Device) -> list[Binaries]:
         if target != self.processor.target:
             raise ExportError(f"{self.name} was exported for {self.processor.target}, not for {target}")
         self.processor.require(self.name, device.ordinal)

@@ -26,7 +26,7 @@ class Processor:
     features: tuple[str, ...] = ()
 
     @staticmethod
-    def named(spelling: object, usual: targets.Target, device: Device) -> Processor:
+    def named(spelling: object, usual: targets.TargetName, device: Device) -> Processor:
         """What `spelling` means for an object that otherwise runs on `device` with the target `usual`."""
         if isinstance(spelling, str) and spelling in _X86_LEVELS:
             name = spelling.removeprefix("cpu:")
@@ -49,8 +49,8 @@ class Processor:
         return Processor("cpu", host.cpu, host.triple, tuple(sorted(host.features)))
 
     @property
-    def target(self) -> targets.Target:
-        return targets.Target(self.device_type, self.name if self.device_type == "cuda" else None)
+    def target(self) -> targets.TargetName:
+        return targets.TargetName(self.device_type, self.name if self.device_type == "cuda" else None)
 
     def backend(self, device: Device) -> Backend:
         if self.device_type == "cuda":
@@ -59,7 +59,9 @@ class Processor:
             is_local = device.ordinal < targets.gpu_count() and (
                 driver.device_info(device.ordinal).arch == self.name
             )
-            return targets.backend_for(targets.Target("cuda") if is_local else self.target, device.ordinal)
+            return targets.backend_for(
+                targets.TargetName("cuda") if is_local else self.target, device.ordinal
+            )
         from zellige.cpu import CpuBackend, Target
 
         return CpuBackend(Target(self.triple, self.name, frozenset(self.features)))

@@ -52,7 +52,7 @@ def is_barrier(stmt: Stmt) -> bool:
 
 
 @dataclass(frozen=True)
-class Scope:
+class Hazards:
     """Which hazards to look for.
 
     `ignored` buffers synchronise themselves. If `repeats`, the same threads run the body again for
@@ -63,7 +63,7 @@ class Scope:
     repeats: bool = False
 
 
-def insert_barriers(kernel: Kernel, arena: Arena, memory: Memory, scope: Scope) -> Kernel:
+def insert_barriers(kernel: Kernel, arena: Arena, memory: Memory, scope: Hazards) -> Kernel:
     placer = _Placer(kernel, arena, memory, scope)
     body, left = placer.block(kernel.body, ())
     if scope.repeats:
@@ -98,7 +98,7 @@ def store_once(kernel: Kernel) -> Kernel:
 
 
 class _Placer:
-    def __init__(self, kernel: Kernel, arena: Arena, memory: Memory, scope: Scope) -> None:
+    def __init__(self, kernel: Kernel, arena: Arena, memory: Memory, scope: Hazards) -> None:
         self.thread, self.arena, self.memory, self.scope = kernel.thread, arena, memory, scope
         self.uniformity = Uniformity(kernel)
         self.placed_under_divergence = False

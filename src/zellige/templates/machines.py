@@ -55,7 +55,7 @@ def machine_for(target: str, device_index: int = 0, allows_tf32: bool = False) -
 
 
 @functools.cache
-def _machine_behind(target: targets.Target, device_index: int) -> Machine:
+def _machine_behind(target: targets.TargetName, device_index: int) -> Machine:
     return machine_for(str(target), device_index)
 
 

@@ -13,7 +13,7 @@ _TILES, _FIRST_A, _FIRST_B = 8, 4, 6
 _WORD_BYTES = 4
 
 
-class Operand(NamedTuple):
+class TileOperand(NamedTuple):
     box: Region
     corner: Value
 
@@ -37,7 +37,7 @@ def release(f: Function) -> None:
     f.call("llvm.x86.tilerelease", VOID)
 
 
-def multiply(f: Function, c: Operand, a: Operand, b: Operand, clear: Value) -> None:
+def multiply(f: Function, c: TileOperand, a: TileOperand, b: TileOperand, clear: Value) -> None:
     rows, columns = (range(extent // MATRIX_TILE) for extent in c.box.extents[-2:])
     sums = list(itertools.product(rows, columns))
 

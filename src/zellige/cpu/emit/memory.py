@@ -35,7 +35,7 @@ class _Place(NamedTuple):
     """For lanes at constant distances: the least offset, and how far above it each lane is."""
 
 
-class Memory(Values):
+class Accesses(Values):
     def __init__(self, function: Function, target: Target, fast_math: bool) -> None:
         super().__init__(function, target, fast_math)
         self.bases: dict[Buffer, Value] = {}

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from zellige import dtypes
 from zellige.cpu.emit import amx, scalars
 from zellige.cpu.emit.function import I1, I8, I64, TRUE, VOID, Function, Value, constant, zero
-from zellige.cpu.emit.memory import Memory
+from zellige.cpu.emit.memory import Accesses
 from zellige.cpu.emit.values import Mask
 from zellige.cpu.isa import Exitable, Run
 from zellige.cpu.target import Target
@@ -47,7 +47,7 @@ def _origin(call: Call, position: int) -> Load:
     return Load(call.region(position).buffer, call.region(position).starts)
 
 
-class Statements(Memory):
+class Statements(Accesses):
     """`%report` is the function that `zellige.cpu.reports` describes.
 
     If there is a `call_apart`, it may emit a statement as a call of a function of its own, and says so.

@@ -9,7 +9,7 @@ from dataclasses import replace
 from zellige import dtypes
 from zellige.cpu.gemm import packing
 from zellige.cpu.gemm.microkernel import Panel
-from zellige.cpu.gemm.plan import Plan
+from zellige.cpu.gemm.plan import GemmPlan
 from zellige.cpu.target import Target
 from zellige.cpu.tiles import drop_unit_axes
 from zellige.errors import Located
@@ -27,7 +27,7 @@ def expand_gemms(body: Block, target: Target, notes: list[str]) -> Block:
             elif not isinstance(stmt, Call) or stmt.op != "gemm":
                 yield stmt
             elif 0 not in stmt.region(0).extents:
-                plan = Plan(stmt, target)
+                plan = GemmPlan(stmt, target)
                 notes.append(Located(str(plan), stmt.span))
                 loops, products = _expand(plan, stmt.scalar(3))
                 loops = walk.rewrite_statements(loops, drop_unit_axes)
@@ -37,7 +37,7 @@ def expand_gemms(body: Block, target: Target, notes: list[str]) -> Block:
     return tuple(visit(body))
 
 
-def _expand(plan: Plan, clear: Expr) -> tuple[Block, Block]:
+def _expand(plan: GemmPlan, clear: Expr) -> tuple[Block, Block]:
     """The loops that pack whole operands, and the rest. A transposed B is packed a panel at a time."""
     a_loops, a = packing.pack_a(plan)
     b_loops, panels = ((), None) if plan.transpose_b else packing.pack_b(plan)

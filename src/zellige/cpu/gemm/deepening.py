@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from zellige.cpu.gemm.plan import Plan
+from zellige.cpu.gemm.plan import GemmPlan
 from zellige.cpu.target import Target
 from zellige.ir import Block, Buffer, Call, Const, For, Parallel, Stmt, Store, Var, arith, build, walk
 
@@ -22,7 +22,7 @@ def deepen_products(body: Block, target: Target) -> Block:
         *fills, gemm = loop.body
         if not isinstance(gemm, Call) or gemm.op != "gemm" or gemm.scalar(3).buffers:
             return None
-        plan, filled = Plan(gemm, target), {_filled_tile(fill): fill for fill in fills}
+        plan, filled = GemmPlan(gemm, target), {_filled_tile(fill): fill for fill in fills}
         trips = loop.extent.hi
         most = min(plan.best_depth // max(plan.k, 1), trips)
         joined = next((count for count in range(most, 1, -1) if trips % count == 0), None)

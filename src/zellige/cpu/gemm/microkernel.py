@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from zellige.cpu import isa
 from zellige.cpu.gemm.packing import Matrix, matrix_of
-from zellige.cpu.gemm.plan import Plan
+from zellige.cpu.gemm.plan import GemmPlan
 from zellige.dtypes import int32
 from zellige.ir import Block, Call, Expr, For, If, Let, Load, Region, Stmt, Store, Var, arith, build
 from zellige.ir.blocks import assign
@@ -18,7 +18,7 @@ from zellige.ir.blocks import assign
 class Panel:
     """`columns` columns of C from `first` on. `a` and `b` give words; `b` counts columns from `first`."""
 
-    plan: Plan
+    plan: GemmPlan
     a: Matrix
     b: Matrix
     first: Expr

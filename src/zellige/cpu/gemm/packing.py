@@ -11,7 +11,7 @@ import functools
 from collections.abc import Callable
 
 from zellige import dtypes
-from zellige.cpu.gemm.plan import Plan, round_up
+from zellige.cpu.gemm.plan import GemmPlan, round_up
 from zellige.cpu.tiles import element_at, parallel
 from zellige.dtypes import DType, int32, uint32
 from zellige.ir import Block, Buffer, Call, Expr, For, Load, Region, Stmt, Store, arith, blocks, build
@@ -32,13 +32,13 @@ def _padded(box: Region, row: Index, column: Index, dtype: DType) -> Expr:
     )
 
 
-def _words_for(box: Region, plan: Plan, *shape: int) -> Buffer:
+def _words_for(box: Region, plan: GemmPlan, *shape: int) -> Buffer:
     return build.buffer(
         f"{box.buffer.name}_packed", plan.product.word, [max(size, 1) for size in shape], "shared"
     )
 
 
-def _pack_rows(box: Region, first: Expr, packed: Buffer, plan: Plan, flip: bool = False) -> Block:
+def _pack_rows(box: Region, first: Expr, packed: Buffer, plan: GemmPlan, flip: bool = False) -> Block:
     """Rows of an operand that is stored with K along them. `flip` adds 128 to each byte."""
     product, (rows, words) = plan.product, packed.static_shape
     parts = build.buffer(packed.name, product.part, (rows, words * product.parts), "shared", packed)
@@ -48,7 +48,7 @@ def _pack_rows(box: Region, first: Expr, packed: Buffer, plan: Plan, flip: bool 
     return (parallel(at, Store(parts if product.dot else packed, at, value)),) if plan.k else ()
 
 
-def _word_of_column(box: Region, number: Index, column: Index, plan: Plan, flip: bool = False) -> Expr:
+def _word_of_column(box: Region, number: Index, column: Index, plan: GemmPlan, flip: bool = False) -> Expr:
     """For an operand that is stored with K down its columns."""
     product = plan.product
     if not product.dot:
@@ -77,7 +77,7 @@ def _transpose(source: Buffer, result: Buffer, lanes: int) -> Stmt:
     )
 
 
-def pack_a(plan: Plan) -> tuple[Block, Matrix]:
+def pack_a(plan: GemmPlan) -> tuple[Block, Matrix]:
     """The loops, and a function from a row and the number of a word to that word."""
     a, flip = plan.a, plan.product.dot == "dot_uint8_int8"
     if plan.k and a.dtype == plan.product.word and not plan.product.dot and a.buffer.scope != "global":
@@ -93,7 +93,7 @@ def pack_a(plan: Plan) -> tuple[Block, Matrix]:
     return (loop,), lambda row, number: build.load(packed, number, row)
 
 
-def pack_b(plan: Plan) -> tuple[Block, Buffer]:
+def pack_b(plan: GemmPlan) -> tuple[Block, Buffer]:
     """All the panels of a B that is stored with K down its columns, by panel, word and column."""
     columns, panel = round_up(plan.n, plan.lanes), plan.panel
     packed = _words_for(plan.b, plan, -(-columns // panel), plan.words, panel)
@@ -103,7 +103,7 @@ def pack_b(plan: Plan) -> tuple[Block, Buffer]:
     return (loop,) if plan.k else (), packed
 
 
-def transpose_panel(plan: Plan, panel: Expr, columns: int) -> tuple[Block, Buffer]:
+def transpose_panel(plan: GemmPlan, panel: Expr, columns: int) -> tuple[Block, Buffer]:
     """One panel of a B that is stored with K along its rows, by word and column."""
     columns, depth = round_up(columns, plan.lanes), round_up(plan.words, plan.lanes)
     staged, packed = _words_for(plan.b, plan, columns, depth), _words_for(plan.b, plan, depth, columns)

@@ -8,11 +8,7 @@ from zellige import dtypes
 from zellige.cpu import isa
 from zellige.cpu.target import Target
 from zellige.dtypes import DType, int32
-from zellige.ir import (
-    Call,
-    Expr,
-    build,
-)
+from zellige.ir import Call, Expr, build
 
 MATRIX_TILE = 16
 """The rows of an AMX tile, and the words in each."""
@@ -64,7 +60,7 @@ def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
 
 
-class Plan:
+class GemmPlan:
     """C is `m` by `n`. The `k` terms of a sum fill `words`. A patch is `rows` by `panel` columns."""
 
     def __init__(self, call: Call, target: Target) -> None:

@@ -10,7 +10,7 @@ import re
 
 from zellige.cuda.emit.formats import c_type, held_as, memory_type
 from zellige.cuda.emit.instructions import tensor_map_name
-from zellige.cuda.emit.memory import Memory
+from zellige.cuda.emit.memory import Accesses
 from zellige.cuda.emit.source import Source
 from zellige.cuda.emit.statements import print_block
 from zellige.cuda.isa import CudaProgram
@@ -41,7 +41,7 @@ def passed_as(argument: Buffer | Var) -> DType:
     return float32 if argument.dtype.is_narrow_float else held_as(argument)
 
 
-def _parameter(out: Memory, argument: Buffer | Var) -> str:
+def _parameter(out: Accesses, argument: Buffer | Var) -> str:
     source = out.source
     if isinstance(argument, Buffer):
         return f"{memory_type(argument.dtype)}* {source.name(argument)}"
@@ -60,7 +60,7 @@ def emit(program: CudaProgram, target: Target, options: Options) -> str:
 def emit_lines(program: CudaProgram, target: Target, options: Options) -> list[str]:
     """The source in pieces. Those of the kernel's body are single lines, each `Located`."""
     source = Source(macros=re.findall(r"--define-macro=(\w+)", " ".join(options.compile_flags)))
-    out = Memory(source, target, options.fast_math, program.shared_offsets)
+    out = Accesses(source, target, options.fast_math, program.shared_offsets)
     body = compute_in_float32(program.body)
     maps = len(program.tensor_maps)
     parameters = [f"__grid_constant__ zl_tensor_map const {tensor_map_name(i)}" for i in range(maps)]

@@ -6,13 +6,13 @@ from collections.abc import Callable
 
 from zellige import dtypes
 from zellige.cuda.emit.formats import PTX_NAMES, c_type, from_bits, held_as, to_bits, unsigned_type
-from zellige.cuda.emit.memory import Memory
+from zellige.cuda.emit.memory import Accesses
 from zellige.cuda.emit.source import bare, call, enclose, string_literal
 from zellige.dtypes import DType
 from zellige.ir import Call, Expr, Var, build
 from zellige.passes.narrow_floats import through_float32
 
-Printer = Callable[[Memory, Call], None]
+Printer = Callable[[Accesses, Call], None]
 
 _ATOMICS = {
     **{"add": "atomicAdd", "min": "atomicMin", "max": "atomicMax", "exchange": "atomicExch"},
@@ -39,7 +39,7 @@ typedef unsigned long long uint64_t;"""
 """The integer names that imported source expects from the headers."""
 
 
-def _give(out: Memory, stmt: Call, text: str) -> None:
+def _give(out: Accesses, stmt: Call, text: str) -> None:
     """Evaluate `text`, and bind the call's result to it if there is one."""
     if stmt.results:
         (result,) = stmt.results
@@ -48,11 +48,11 @@ def _give(out: Memory, stmt: Call, text: str) -> None:
         out.source.line(f"{bare(text)};")
 
 
-def _move(out: Memory, stmt: Call) -> None:
+def _move(out: Accesses, stmt: Call) -> None:
     out.move(stmt.region(0), stmt.region(1))
 
 
-def _atomic(out: Memory, stmt: Call) -> None:
+def _atomic(out: Accesses, stmt: Call) -> None:
     fences = ["__threadfence();"] if stmt.attrs.get("ordered") else []
     for line in fences:
         out.source.line(line)
@@ -61,7 +61,7 @@ def _atomic(out: Memory, stmt: Call) -> None:
         out.source.line(line)
 
 
-def _relaxed_atomic(out: Memory, stmt: Call) -> None:
+def _relaxed_atomic(out: Accesses, stmt: Call) -> None:
     box, op, source = stmt.region(0), stmt.attrs["op"], out.source
     dtype, pointer, value = box.dtype, out.pointer(box.buffer, box.starts[0]), out.value(stmt.scalar(1))
     if op == "load":
@@ -87,7 +87,7 @@ def _relaxed_atomic(out: Memory, stmt: Call) -> None:
         _atomic_by_exchange(out, stmt, pointer, value)
 
 
-def _atomic_by_exchange(out: Memory, stmt: Call, pointer: str, value: str) -> None:
+def _atomic_by_exchange(out: Accesses, stmt: Call, pointer: str, value: str) -> None:
     """Retry a compare-and-swap of the word that holds the element."""
     box, op, source = stmt.region(0), stmt.attrs["op"], out.source
     dtype = box.dtype
@@ -124,7 +124,7 @@ def _combine(op: str, old: Expr, operand: Expr) -> Expr:
     return through_float32(combined) or combined
 
 
-def _barrier(out: Memory, stmt: Call) -> None:
+def _barrier(out: Accesses, stmt: Call) -> None:
     if stmt.attrs.get("id") is None:
         out.source.line("__syncthreads();")
     else:
@@ -132,15 +132,15 @@ def _barrier(out: Memory, stmt: Call) -> None:
         out.source.asm(f"barrier.sync {int(stmt.attrs['id'])}{f', {int(count)}' if count else ''};")
 
 
-def _block_any(out: Memory, stmt: Call) -> None:
+def _block_any(out: Accesses, stmt: Call) -> None:
     _give(out, stmt, call("__syncthreads_or", out.value(stmt.scalar(0))))
 
 
-def _warp_barrier(out: Memory, stmt: Call) -> None:
+def _warp_barrier(out: Accesses, stmt: Call) -> None:
     out.source.line(f"{call('__syncwarp', out.value(stmt.scalar(0)))};")
 
 
-def _shuffle(out: Memory, stmt: Call) -> None:
+def _shuffle(out: Accesses, stmt: Call) -> None:
     value, lane, mask = (stmt.scalar(position) for position in range(3))
     dtype = held_as(value)
     carrier = c_type(dtype) if dtype.bits >= 32 or dtype.is_float else "int"
@@ -148,13 +148,13 @@ def _shuffle(out: Memory, stmt: Call) -> None:
     _give(out, stmt, call(_SHUFFLES[stmt.attrs["mode"]], *operands, str(int(stmt.attrs["width"]))))
 
 
-def _warp_reduce(out: Memory, stmt: Call) -> None:
+def _warp_reduce(out: Accesses, stmt: Call) -> None:
     value, mask = stmt.scalar(0), out.value(stmt.scalar(1))
     operand = f"({c_type(value.dtype)}){out.value(value)}"
     _give(out, stmt, call(f"__reduce_{stmt.attrs['op']}_sync", mask, operand))
 
 
-def _ballot(out: Memory, stmt: Call) -> None:
+def _ballot(out: Accesses, stmt: Call) -> None:
     mask = out.value(stmt.scalar(1))
     _give(out, stmt, enclose(f"{call('__ballot_sync', mask, out.value(stmt.scalar(0)))} & {mask}"))
 
@@ -166,7 +166,7 @@ def _conversion(dtype: DType) -> tuple[str, str]:
     return ("%lld", "long long") if dtype.is_signed else ("%llu", "unsigned long long")
 
 
-def _print(out: Memory, stmt: Call) -> None:
+def _print(out: Accesses, stmt: Call) -> None:
     texts = [text.replace("%", "%%").replace("\0", "") for text in stmt.attrs["texts"]]
     texts += [""] * (len(stmt.args) + 1 - len(texts))
     pieces, operands = [texts[0]], []
@@ -183,7 +183,7 @@ def _print(out: Memory, stmt: Call) -> None:
         out.source.line(f"{call('printf', string_literal(template), *operands[start:stop])};")
 
 
-def _assert(out: Memory, stmt: Call) -> None:
+def _assert(out: Accesses, stmt: Call) -> None:
     message = string_literal(stmt.attrs.get("message") or "an assertion failed")
     # Any function call, even one that never happens, makes ptxas run a kernel's wgmmas one at a time.
     is_terse = stmt.attrs.get("terse")
@@ -191,7 +191,7 @@ def _assert(out: Memory, stmt: Call) -> None:
     out.source.line(f"if (!{out.value(stmt.scalar(0))}) {stop};")
 
 
-def _extern(out: Memory, stmt: Call) -> None:
+def _extern(out: Accesses, stmt: Call) -> None:
     if source := stmt.attrs["source"]:
         out.source.helpers["imported types"] = _IMPORTED_TYPES
         # A later call of the kernel may see more imported text, which then replaces the shorter.
@@ -203,7 +203,7 @@ def _extern(out: Memory, stmt: Call) -> None:
     _give(out, stmt, call(f"::{stmt.attrs['name']}", *operands))
 
 
-def _assume(out: Memory, stmt: Call) -> None:
+def _assume(out: Accesses, stmt: Call) -> None:
     """Lowering has drawn its conclusions already."""
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from zellige import dtypes
 from zellige.cuda.emit.calls import Printer
 from zellige.cuda.emit.formats import INT_MAX, INT_MIN, PTX_NAMES, fits_int, to_bits
-from zellige.cuda.emit.memory import ARENA_ADDRESS, Memory, size_bytes, word_count
+from zellige.cuda.emit.memory import ARENA_ADDRESS, Accesses, size_bytes, word_count
 from zellige.cuda.emit.source import bare
 from zellige.dtypes import DType, int32
 from zellige.ir import Call, Const, Expr, Region, arith
@@ -24,7 +24,7 @@ def tensor_map_name(position: int) -> str:
 class _Operands:
     """The operands of one `asm` statement. Outputs must be added first."""
 
-    def __init__(self, out: Memory) -> None:
+    def __init__(self, out: Accesses) -> None:
         self._out = out
         self._outputs: list[str] = []
         self._inputs: list[str] = []
@@ -71,7 +71,7 @@ def _fixed(template: str) -> Printer:
     return lambda out, stmt: out.source.asm(template.format_map(stmt.attrs))
 
 
-def _cp_async(out: Memory, stmt: Call) -> None:
+def _cp_async(out: Accesses, stmt: Call) -> None:
     operands, src, valid = _Operands(out), stmt.region(1), stmt.scalar(2)
     size = size_bytes(src)
     destination = operands.shared(stmt.region(0))
@@ -81,7 +81,7 @@ def _cp_async(out: Memory, stmt: Call) -> None:
     operands.emit(f"cp.async.{cache}.shared.global.L2::128B {destination}, [{origin}], {size}{read};")
 
 
-def _atomic_add_run(out: Memory, stmt: Call) -> None:
+def _atomic_add_run(out: Accesses, stmt: Call) -> None:
     operands, target, registers = _Operands(out), stmt.region(0), stmt.region(1)
     pointer = bare(out.pointer(target.buffer, target.starts[0]))
     address, words = operands.input("l", f"__cvta_generic_to_global({pointer})"), size_bytes(registers) // 4
@@ -97,13 +97,13 @@ def _matrix_shape(stmt: Call, registers: Region) -> str:
     return f"sync.aligned.m8n8.x{word_count(registers)}{transpose}.shared.b16"
 
 
-def _ldmatrix(out: Memory, stmt: Call) -> None:
+def _ldmatrix(out: Accesses, stmt: Call) -> None:
     operands, registers = _Operands(out), stmt.region(0)
     written = operands.written(registers, "=")
     operands.emit(f"ldmatrix.{_matrix_shape(stmt, registers)} {written}, {operands.shared(stmt.region(1))};")
 
 
-def _stmatrix(out: Memory, stmt: Call) -> None:
+def _stmatrix(out: Accesses, stmt: Call) -> None:
     operands, registers = _Operands(out), stmt.region(1)
     address = operands.shared(stmt.region(0))
     operands.emit(f"stmatrix.{_matrix_shape(stmt, registers)} {address}, {operands.read(registers)};")
@@ -118,7 +118,7 @@ def _depth_and_types(stmt: Call) -> tuple[int, str]:
     return MMA_DEPTH_BYTES // b.bytes, f"{PTX_NAMES[c]}.{_factor_name(a)}.{_factor_name(b)}"
 
 
-def _mma(out: Memory, stmt: Call) -> None:
+def _mma(out: Accesses, stmt: Call) -> None:
     operands, (depth, types) = _Operands(out), _depth_and_types(stmt)
     c = operands.written(stmt.region(0), "+")
     a, b = operands.read(stmt.region(1)), operands.read(stmt.region(2))
@@ -126,12 +126,12 @@ def _mma(out: Memory, stmt: Call) -> None:
     operands.emit(f"{name} {c}, {a}, {b}, {c};", memory=False)
 
 
-def _mbarrier_init(out: Memory, stmt: Call) -> None:
+def _mbarrier_init(out: Accesses, stmt: Call) -> None:
     operands = _Operands(out)
     operands.emit(f"mbarrier.init.shared.b64 {operands.shared(stmt.region(0))}, {stmt.attrs['count']:d};")
 
 
-def _mbarrier_arrive(out: Memory, stmt: Call) -> None:
+def _mbarrier_arrive(out: Accesses, stmt: Call) -> None:
     operands = _Operands(out)
     barrier = operands.shared(stmt.region(0))
     if expected := stmt.attrs.get("expect_bytes", 0):
@@ -140,7 +140,7 @@ def _mbarrier_arrive(out: Memory, stmt: Call) -> None:
         operands.emit(f"mbarrier.arrive.shared.b64 _, {barrier};")
 
 
-def _mbarrier_wait(out: Memory, stmt: Call) -> None:
+def _mbarrier_wait(out: Accesses, stmt: Call) -> None:
     operands = _Operands(out)
     barrier, parity = operands.shared(stmt.region(0)), operands.integer(stmt.scalar(1))
     wait = "try_wait" if out.target.version >= 90 else "test_wait"
@@ -150,7 +150,7 @@ def _mbarrier_wait(out: Memory, stmt: Call) -> None:
     )
 
 
-def _tensor_box(out: Memory, operands: _Operands, stmt: Call, first: int) -> str:
+def _tensor_box(out: Accesses, operands: _Operands, stmt: Call, first: int) -> str:
     """The map and the coordinates, innermost first. Clamping keeps a far coordinate out of range."""
     tensor_map = operands.input("l", f"&{tensor_map_name(stmt.attrs['map'])}")
     coordinates = []
@@ -162,11 +162,11 @@ def _tensor_box(out: Memory, operands: _Operands, stmt: Call, first: int) -> str
     return f"[{tensor_map}, {_vector(coordinates)}]"
 
 
-def _prefetch_tensor_map(out: Memory, stmt: Call) -> None:
+def _prefetch_tensor_map(out: Accesses, stmt: Call) -> None:
     out.source.asm("prefetch.tensormap [%0];", (), [f'"l"(&{tensor_map_name(stmt.attrs["map"])})'])
 
 
-def _tma_load(out: Memory, stmt: Call) -> None:
+def _tma_load(out: Accesses, stmt: Call) -> None:
     operands = _Operands(out)
     destination, barrier = operands.shared(stmt.region(0)), operands.shared(stmt.region(1))
     # NVRTC takes shared::cta only from 12.8 on. On Hopper, shared::cluster serves as well.
@@ -175,14 +175,14 @@ def _tma_load(out: Memory, stmt: Call) -> None:
     operands.emit(f"{name} {destination}, {_tensor_box(out, operands, stmt, 2)}, {barrier};")
 
 
-def _tma_store(out: Memory, stmt: Call) -> None:
+def _tma_store(out: Accesses, stmt: Call) -> None:
     operands = _Operands(out)
     origin = operands.shared(stmt.region(0))
     name = f"cp.async.bulk.tensor.{len(stmt.args) - 1}d.global.shared::cta.bulk_group"
     operands.emit(f"{name} {_tensor_box(out, operands, stmt, 1)}, {origin};")
 
 
-def _pin(out: Memory, stmt: Call) -> None:
+def _pin(out: Accesses, stmt: Call) -> None:
     """Keep the compiler from moving a use of the call's registers across this point."""
     for box in stmt.args:
         if isinstance(box, Region) and box.buffer.scope == "local":
@@ -194,17 +194,17 @@ def _pin(out: Memory, stmt: Call) -> None:
                 out.source.asm("", [f'"+{_constraint(held)}"({word})'], memory=False)
 
 
-def _wgmma_fence(out: Memory, stmt: Call) -> None:
+def _wgmma_fence(out: Accesses, stmt: Call) -> None:
     _pin(out, stmt)
     out.source.asm("wgmma.fence.sync.aligned;")
 
 
-def _wgmma_wait(out: Memory, stmt: Call) -> None:
+def _wgmma_wait(out: Accesses, stmt: Call) -> None:
     out.source.asm(f"wgmma.wait_group.sync.aligned {stmt.attrs['pending']:d};")
     _pin(out, stmt)
 
 
-def _keep_alive(out: Memory, stmt: Call) -> None:
+def _keep_alive(out: Accesses, stmt: Call) -> None:
     box = stmt.region(0)
     words, held = out.words(box)
     never = ".reg .b32 size; .reg .pred never; mov.u32 size, %%dynamic_smem_size; setp.lt.s32 never, size, 0;"
@@ -213,7 +213,7 @@ def _keep_alive(out: Memory, stmt: Call) -> None:
         out.source.asm(f"{{ {never} @never st.shared.v4.b32 [size], {{%0, %1, %2, %3}}; }}", (), inputs)
 
 
-def _descriptor(out: Memory, operands: _Operands, name: str, box: Region, other_bits: int) -> str:
+def _descriptor(out: Accesses, operands: _Operands, name: str, box: Region, other_bits: int) -> str:
     """PTX that makes the matrix descriptor `name`. Only its low word depends on the address."""
     units = arith.floordiv(out.arena_offset_bytes(box), _DESCRIPTOR_UNIT_BYTES)
     arena = f"({ARENA_ADDRESS} & {_DESCRIPTOR_ADDRESS_MASK:#x}) / {_DESCRIPTOR_UNIT_BYTES}"
@@ -221,7 +221,7 @@ def _descriptor(out: Memory, operands: _Operands, name: str, box: Region, other_
     return f".reg .b64 {name}; mov.b64 {name}, {{{low}, {other_bits >> 32:#x}}};"
 
 
-def _wgmma(out: Memory, stmt: Call) -> None:
+def _wgmma(out: Accesses, stmt: Call) -> None:
     operands, (depth, types), attrs = _Operands(out), _depth_and_types(stmt), stmt.attrs
     c, a, b = (stmt.region(position) for position in range(3))
     accumulators, is_a_shared = operands.written(c, "+"), a.buffer.scope == "shared"
@@ -238,20 +238,20 @@ def _wgmma(out: Memory, stmt: Call) -> None:
     operands.emit(f"{{ {' '.join(setup)} {name} {accumulators}, {left}, b, keep{rest}; }}")
 
 
-def _set_max_registers(out: Memory, stmt: Call) -> None:
+def _set_max_registers(out: Accesses, stmt: Call) -> None:
     direction = "inc" if stmt.attrs["increase"] else "dec"
     out.source.asm(f"setmaxnreg.{direction}.sync.aligned.u32 {stmt.attrs['count']:d};", memory=False)
 
 
 def _named_barrier(action: str) -> Printer:
-    def printer(out: Memory, stmt: Call) -> None:
+    def printer(out: Accesses, stmt: Call) -> None:
         operands = _Operands(out)
         operands.emit(f"bar.{action} {operands.integer(stmt.scalar(0))}, {stmt.attrs['count']:d};")
 
     return printer
 
 
-def _await_earlier_kernels(out: Memory, stmt: Call) -> None:
+def _await_earlier_kernels(out: Accesses, stmt: Call) -> None:
     # Before Hopper a kernel starts only once the earlier ones have finished.
     if out.target.version >= 90:
         # In this order: the next kernel may read, before it waits, what kernels before this one wrote.

@@ -47,7 +47,7 @@ def _register_dtype(root: Buffer, accesses: Sequence[Access]) -> DType:
     return dtype if is_plain or dtype in (dtypes.float32, int32) else uint32
 
 
-class Memory(Expressions):
+class Accesses(Expressions):
     def __init__(
         self, source: Source, target: Target, fast_math: bool, shared_offsets: Mapping[Buffer, int]
     ) -> None:

@@ -6,7 +6,7 @@ from zellige.cuda.emit.calls import CALLS
 from zellige.cuda.emit.expressions import atoms
 from zellige.cuda.emit.formats import c_type, held_as
 from zellige.cuda.emit.instructions import INSTRUCTIONS
-from zellige.cuda.emit.memory import Memory
+from zellige.cuda.emit.memory import Accesses
 from zellige.cuda.emit.source import bare
 from zellige.ir import Block, Call, Const, Expr, For, If, Jump, Let, Region, Stmt, Store, While
 
@@ -14,7 +14,7 @@ _PRINTERS = {**CALLS, **INSTRUCTIONS}
 _PRAGMAS = {"unroll": "#pragma unroll", "vectorized": "#pragma unroll", "pipelined": "#pragma unroll 1"}
 
 
-def print_block(out: Memory, block: Block) -> None:
+def print_block(out: Accesses, block: Block) -> None:
     enclosing = out.source.span
     for stmt in block:
         out.source.span = stmt.span or enclosing
@@ -22,12 +22,12 @@ def print_block(out: Memory, block: Block) -> None:
     out.source.span = enclosing
 
 
-def _alone(out: Memory, expr: Expr) -> str:
+def _alone(out: Accesses, expr: Expr) -> str:
     out.begin(expr)
     return out.value(expr)
 
 
-def _statement(out: Memory, stmt: Stmt) -> None:
+def _statement(out: Accesses, stmt: Stmt) -> None:
     source = out.source
     match stmt:
         case Let(var, value):
@@ -59,7 +59,7 @@ def _statement(out: Memory, stmt: Stmt) -> None:
             raise AssertionError(f"this is not thread IR: {stmt}")
 
 
-def _for(out: Memory, loop: For) -> None:
+def _for(out: Accesses, loop: For) -> None:
     source, extent = out.source, _alone(out, loop.extent)
     if loop.extent.args:
         extent = source.constant(c_type(held_as(loop.extent)), extent, f"{loop.var.name}_end")
@@ -74,7 +74,7 @@ def _for(out: Memory, loop: For) -> None:
     out.loops.pop()
 
 
-def _while(out: Memory, loop: While) -> None:
+def _while(out: Accesses, loop: While) -> None:
     source = out.source
     with source.set_aside() as preparation:
         condition = _alone(out, loop.condition)

@@ -15,7 +15,7 @@ from zellige.cuda.pipeline.stores import StoreIssuer, TileStore
 from zellige.cuda.target import Target
 from zellige.ir import Block, Buffer, Kernel, arith, walk
 from zellige.simt.arena import Arena, Lives, allocate
-from zellige.simt.barriers import Scope
+from zellige.simt.barriers import Hazards
 from zellige.simt.memory import Memory
 
 
@@ -24,7 +24,7 @@ class Residence(NamedTuple):
 
     body: Block
     arena: Arena
-    barriers: Scope
+    barriers: Hazards
     workers: int = 0
     last: Block = ()
 
@@ -53,11 +53,11 @@ def plan_residence(
     if not blocks_with(tight):
         return None
     if blocks_with(lasting) < blocks_with(tight):
-        return Residence(stores.awaited_at_once(body), tight, Scope(mbarriers))
+        return Residence(stores.awaited_at_once(body), tight, Hazards(mbarriers))
     resident = target.multiprocessors * blocks_with(lasting)
     is_uneven = any(buffer.scope == "global" for buffer in walk.buffers(roles.producer))
     workers = resident if not is_uneven and arith.product(consumer.grid).hi > resident else 0
     if workers:
         memory.note(f"at most {workers} blocks are launched, and each takes tiles in turn")
     body, last, by_warps = stores.overlapped(body, repeats=bool(workers))
-    return Residence(body, lasting, Scope([*mbarriers, *by_warps], bool(workers)), workers, last)
+    return Residence(body, lasting, Hazards([*mbarriers, *by_warps], bool(workers)), workers, last)

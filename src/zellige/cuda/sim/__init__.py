@@ -18,7 +18,7 @@ from zellige.cuda.sim.copies import require_copies_finished
 from zellige.cuda.sim.machine import Machine
 from zellige.cuda.sim.memory import Memory
 from zellige.cuda.sim.ordering import Conflict
-from zellige.cuda.sim.plan import Plan
+from zellige.cuda.sim.plan import Script
 from zellige.cuda.sim.scheduler import Scheduler
 from zellige.cuda.sim.traffic import Traffic
 from zellige.cuda.target import Target
@@ -37,7 +37,7 @@ _MULTIPROCESSORS = 2
 
 
 def _launch(
-    plan: Plan,
+    plan: Script,
     grid: Sequence[int],
     arguments: Sequence[Any],
     traffic: Traffic | None = None,
@@ -89,7 +89,7 @@ def simulate(
     `traffic` is filled with counts of memory transactions. A `seed` runs warpgroups in a random order.
     """
     addresses = [x.ctypes.data if isinstance(x, np.ndarray) else x for x in arguments]
-    _launch(Plan(program), grid, addresses, traffic, seed)
+    _launch(Script(program), grid, addresses, traffic, seed)
 
 
 class SimulatorBackend:
@@ -121,7 +121,7 @@ class SimulatorBackend:
 
     def load(self, kernel: Kernel, binary: Binary, device_index: int) -> Launch:
         assert isinstance(binary.lowered, CudaProgram)
-        plan = Plan(binary.lowered)
+        plan = Script(binary.lowered)
 
         def launch(stream: int, grid_x: int, grid_y: int, grid_z: int, *arguments: Any) -> None:
             _launch(plan, (grid_x, grid_y, grid_z), arguments, seed=self.seed)

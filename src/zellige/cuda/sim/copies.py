@@ -17,7 +17,7 @@ from zellige.cuda.sim.barriers import MBarrier
 from zellige.cuda.sim.expressions import Expressions
 from zellige.cuda.sim.groups import Group, varies
 from zellige.cuda.sim.memory import WORDS
-from zellige.cuda.sim.operands import Action, Instruction, Operand, Wait, own_threads, scalar_operand
+from zellige.cuda.sim.operands import Action, CompiledRegion, Instruction, Wait, own_threads, scalar_operand
 from zellige.cuda.sim.ordering import Actors
 from zellige.interpreter.scalars import Array
 from zellige.ir import Call
@@ -36,7 +36,7 @@ def swizzled(addresses: Array, swizzle_bytes: int) -> Array:
 
 
 def _cp_async(expressions: Expressions, call: Call) -> list[Action | Wait]:
-    dst, src = (Operand(expressions, call.region(position)) for position in (0, 1))
+    dst, src = (CompiledRegion(expressions, call.region(position)) for position in (0, 1))
     valid, bits = scalar_operand(expressions, call, 2), dst.bits
     assert bits == src.bits and bits in (32, 64, 128), f"{call} is not one cp.async"
 
@@ -68,7 +68,7 @@ def _fence_proxy_async(group: Group) -> None:
     clocks.learn(warps, clocks.first_fenced + queues, clocks.known[warps, queues])
 
 
-class _MBarrierOperand(Operand):
+class _MBarrierOperand(CompiledRegion):
     def each(self, group: Group) -> Iterator[tuple[int, str, Array]]:
         """The offset and name of each mbarrier that lanes name, and which lanes those are."""
         starts, machine = self.start(group), group.machine
@@ -176,7 +176,7 @@ def _single_lanes(group: Group) -> list[Group]:
 
 
 def _tma(expressions: Expressions, call: Call) -> list[Action | Wait]:
-    is_load, tile = call.op == "tma_load", Operand(expressions, call.region(0))
+    is_load, tile = call.op == "tma_load", CompiledRegion(expressions, call.region(0))
     signal = _MBarrierOperand(expressions, call.region(1)) if is_load else None
     corner = [scalar_operand(expressions, call, position) for position in range(1 + is_load, len(call.args))]
 

@@ -19,13 +19,13 @@ from zellige.interpreter.scalars import Array
 from zellige.ir import Buffer, Stmt
 
 if TYPE_CHECKING:
-    from zellige.cuda.sim.plan import Plan
+    from zellige.cuda.sim.plan import Script
 
 
 class Machine:
     def __init__(
         self,
-        plan: Plan,
+        plan: Script,
         coordinates: Array,
         values: Mapping[int, Array],
         tensors: Mapping[Buffer, Memory],

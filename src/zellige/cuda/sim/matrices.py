@@ -21,8 +21,8 @@ from zellige.cuda.sim.operands import (
     CONVERGENCE,
     WARPGROUP_CONVERGENCE,
     Action,
+    CompiledRegion,
     Instruction,
-    Operand,
     Wait,
     require_whole_warps,
     scalar_operand,
@@ -48,7 +48,9 @@ def _both(arrange: Callable[[Array], Array], pair: Matrix) -> Matrix:
 
 def _matrix_move(expressions: Expressions, call: Call) -> list[Action | Wait]:
     is_load, transposes = call.op == "ldmatrix", call.attrs.get("transpose", False)
-    registers, address = (Operand(expressions, call.region(p)) for p in ((0, 1) if is_load else (1, 0)))
+    registers, address = (
+        CompiledRegion(expressions, call.region(p)) for p in ((0, 1) if is_load else (1, 0))
+    )
     count = registers.bits // 32
     assert count in (1, 2, 4), f"{call} moves {registers.bits} bits a thread"
 
@@ -95,13 +97,13 @@ def _matrix_move(expressions: Expressions, call: Call) -> list[Action | Wait]:
     return [CONVERGENCE, load if is_load else store]
 
 
-def _a_matrix(operand: Operand, data: Array) -> Array:
+def _a_matrix(operand: CompiledRegion, data: Array) -> Array:
     """(warp, 16, K): registers 0 to 3 hold the top left, bottom left, top right and bottom right."""
     elements = data.view(WORDS[operand.dtype.bits]).reshape(len(data) // WARP, 8, 4, 2, 2, -1)
     return elements.transpose(0, 4, 1, 3, 2, 5).reshape(len(elements), 16, -1)
 
 
-def _b_matrix(operand: Operand, data: Array) -> Array:
+def _b_matrix(operand: CompiledRegion, data: Array) -> Array:
     """(warp, 8, K): each register holds half of K."""
     elements = data.view(WORDS[operand.dtype.bits]).reshape(len(data) // WARP, 8, 4, 2, -1)
     return elements.transpose(0, 1, 3, 2, 4).reshape(len(elements), 8, -1)
@@ -150,7 +152,7 @@ def _types(call: Call) -> tuple[DType, DType, DType]:
 
 
 def _mma(expressions: Expressions, call: Call) -> list[Action | Wait]:
-    c, a, b = (Operand(expressions, call.region(position)) for position in range(3))
+    c, a, b = (CompiledRegion(expressions, call.region(position)) for position in range(3))
     types = _types(call)
     assert (c.bits, a.bits, b.bits) == (128, 128, 64), f"{call} has the wrong number of registers"
 
@@ -172,7 +174,7 @@ class _Descriptor:
     leading offset apart along the rows. Without a swizzle, the leading offset is the step along K.
     """
 
-    def __init__(self, operand: Operand, bits: int, is_transposed: bool, rows: int) -> None:
+    def __init__(self, operand: CompiledRegion, bits: int, is_transposed: bool, rows: int) -> None:
         assert not bits & ~_DESCRIPTOR_FIELDS, f"the descriptor {bits:#x} has an address or a base offset"
         assert operand.dtype.bits == 16 or not is_transposed, "only 16-bit operands can be transposed"
         self.operand, self.is_transposed, self.rows = operand, is_transposed, rows
@@ -215,13 +217,13 @@ class _Descriptor:
 
 
 def _wgmma(expressions: Expressions, call: Call) -> list[Action | Wait]:
-    c, a, b = (Operand(expressions, call.region(position)) for position in range(3))
+    c, a, b = (CompiledRegion(expressions, call.region(position)) for position in range(3))
     accumulate, types, columns = scalar_operand(expressions, call, 3), _types(call), 2 * c.count
     is_valid = columns % (16 if columns > 24 and not a.dtype.is_float else 8) == 0 and 8 <= columns <= 256
     assert is_valid, f"there is no wgmma of {a.dtype} with N = {columns}"
     assert a.buffer.scope == "shared" or a.bits == 128, f"{call} needs four registers of a"
 
-    def descriptor(operand: Operand, name: str, rows: int) -> _Descriptor:
+    def descriptor(operand: CompiledRegion, name: str, rows: int) -> _Descriptor:
         return _Descriptor(
             operand, call.attrs[f"{name}_descriptor"], call.attrs.get(f"transpose_{name}", False), rows
         )

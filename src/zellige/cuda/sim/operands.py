@@ -60,7 +60,7 @@ def require_whole_warps(group: Group, op: str) -> None:
         raise group.machine.fault(f"{op} needs all {WARP} threads of a warp", lane)
 
 
-class Operand:
+class CompiledRegion:
     """A region of thread IR: an address, or a run of registers."""
 
     def __init__(self, expressions: Expressions, box: Region) -> None:

@@ -63,7 +63,7 @@ def _never(group: Group) -> bool:
     return False
 
 
-class Plan:
+class Script:
     def __init__(self, program: CudaProgram) -> None:
         self.program = program
         statements = list(walk.statements(program.body))

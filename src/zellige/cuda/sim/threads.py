@@ -10,8 +10,8 @@ from zellige.cuda.sim.groups import Group
 from zellige.cuda.sim.memory import WORDS, as_bytes, as_words, filled
 from zellige.cuda.sim.operands import (
     Action,
+    CompiledRegion,
     Instruction,
-    Operand,
     Wait,
     defined,
     own_threads,
@@ -89,8 +89,8 @@ def _part_by_part(expressions: Expressions, stmt: Store) -> Action | None:
             if len(packing.args) * dtypes.parse(packing.attr).bits == bits:
                 return _unpacked(expressions, stmt, packing)
         case Load(source, indices) if source.scope == "local" and source.root.dtype.bits < bits:
-            dst = Operand(expressions, build.region(stmt.buffer, stmt.indices))
-            src = Operand(expressions, build.region(source, indices))
+            dst = CompiledRegion(expressions, build.region(stmt.buffer, stmt.indices))
+            src = CompiledRegion(expressions, build.region(source, indices))
             return lambda group: dst.write_registers(group, *src.read_registers(group))
     return None
 
@@ -120,7 +120,7 @@ def store(expressions: Expressions, stmt: Store) -> Action:
 
 
 def _move(expressions: Expressions, call: Call) -> list[Action | Wait]:
-    dst, src = (Operand(expressions, call.region(position)) for position in (0, 1))
+    dst, src = (CompiledRegion(expressions, call.region(position)) for position in (0, 1))
     bits = dst.bits
     assert bits == src.bits and bits in WORDS and bits >= 8, f"{call} is not one access"
     assert (dst.buffer.scope == "local") != (src.buffer.scope == "local"), (
@@ -140,7 +140,7 @@ def _move(expressions: Expressions, call: Call) -> list[Action | Wait]:
 
 
 def _atomic(expressions: Expressions, call: Call) -> list[Action | Wait]:
-    element, value = Operand(expressions, call.region(0)), scalar_operand(expressions, call, 1)
+    element, value = CompiledRegion(expressions, call.region(0)), scalar_operand(expressions, call, 1)
     is_shared = element.buffer.scope == "shared"
     results = [expressions.bind(var, is_shared) for var in call.results]
 
@@ -158,7 +158,7 @@ def _atomic(expressions: Expressions, call: Call) -> list[Action | Wait]:
 
 def _atomic_add_run(expressions: Expressions, call: Call) -> list[Action | Wait]:
     target, registers = call.region(0), call.region(1)
-    run = Operand(expressions, target)
+    run = CompiledRegion(expressions, target)
 
     actions = []
     for element in range(target.extents[0]):

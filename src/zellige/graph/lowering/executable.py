@@ -259,7 +259,7 @@ class Executable:
                     segment.prepare({}, (), placement)
 
     @property
-    def target(self) -> targets.Target | None:
+    def target(self) -> targets.TargetName | None:
         return self._target
 
     def _plan_function(self, name: str) -> list[Segment]:

@@ -1,4 +1,4 @@
-"""TargetName names and the registry of backends. A backend's module is imported when it is first used."""
+"""Target names and the registry of backends. A backend's module is imported when it is first used."""
 
 from __future__ import annotations
 

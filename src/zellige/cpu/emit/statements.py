@@ -170,7 +170,9 @@ class Statements(Accesses):
             case "prefetch":
                 self.prefetch(_origin(call, 0), call.attrs["ahead_bytes"], call.attrs["level"], mask)
             case "multiply_tiles":
-                c, a, b = (amx.Operand(call.region(n), self.address_of(_origin(call, n))) for n in range(3))
+                c, a, b = (
+                    amx.TileOperand(call.region(n), self.address_of(_origin(call, n))) for n in range(3)
+                )
                 amx.multiply(f, c, a, b, self.value(call.scalar(3)))
             case "transpose_words":
                 self.transpose_words(_origin(call, 0), _origin(call, 1), call.region(0).extents[-1])

@@ -12,6 +12,7 @@ from zellige.kernels._dispatch import empty, only_allocates, operator, program
 from zellige.kernels._macros import strided
 from zellige.templates.attention import Bias, attend
 from zellige.templates.attention_schedules import LARGEST_HEAD, Tiles, choose
+from zellige.templates.grids import launch
 from zellige.templates.machines import machine_of
 
 MaskLayout = tuple[torch.dtype, tuple[bool, ...], bool]
@@ -56,7 +57,8 @@ def compile_attention(
         out: strided("out", (batch, heads[0], queries, sizes[1]), dtype),
     ) -> None:
         bias = None if mask_layout is None else _mask_bias(mask, mask_layout)
-        attend(q, k, v, out, tiles, scale=scale, diagonal=keys - queries if causal else None, bias=bias)
+        diagonal = keys - queries if causal else None
+        launch(*attend(q, k, v, out, tiles, scale=scale, diagonal=diagonal, bias=bias))
 
     return zellige.compile(attention, pass_configs={zellige.PassConfigKey.TL_ENABLE_FAST_MATH: True})
 

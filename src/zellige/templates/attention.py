@@ -1,4 +1,4 @@
-"""Attention as a macro that opens its own kernels.
+"""Attention as grids.
 
 A block keeps, for each query, the greatest score so far, the sum of the weights and the weighted sum
 of the values, and rescales both sums when the greatest score grows. A query that sees no key gives zeros.
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import zellige.language as T
 from zellige.templates.attention_schedules import Tiles, padded
+from zellige.templates.grids import Grid
 
 Bias = Callable[[Any, Any, Any, Any], Any]
 """`(batch, head, query, key) -> float32`, added to the scaled score. It may be asked past the edges."""
@@ -72,11 +73,12 @@ def _reciprocal(total: Any, empty: Any) -> Any:
     return T.Select(total == 0, empty, 1 / total)
 
 
-@T.macro
-def _combine(partials: Any, peaks: Any, totals: Any, out: Heads, factor: float, empty: Any) -> None:
+def _combine(partials: Any, peaks: Any, totals: Any, out: Heads, factor: float, empty: Any) -> Grid:
     """Merge the sums of the splits, each of which is relative to its own greatest score."""
     batches, heads, queries, splits, size = partials.shape
-    with T.Kernel(queries, heads, batches, threads=128) as (position, head, batch):
+
+    @T.macro
+    def body(position: Any, head: Any, batch: Any) -> None:
         weights, shares = (T.alloc_fragment((_MOST_SPLITS,), T.float32) for _ in range(2))
         peak, total = (T.alloc_fragment((1,), T.float32) for _ in range(2))
         terms = T.alloc_fragment((_MOST_SPLITS, size), T.float32)
@@ -95,6 +97,8 @@ def _combine(partials: Any, peaks: Any, totals: Any, out: Heads, factor: float, 
         T.reduce_sum(terms, result, dim=0)
         for j in T.Parallel(size):
             out.buffer[out.at(batch, head, position, j)] = result[j] * _reciprocal(total[0], empty)
+
+    return Grid((queries, heads, batches), 128, body)
 
 
 @T.macro
@@ -119,18 +123,26 @@ def _add_in_runs(add: Any, first: Any, steps: Any, run: int, sums: tuple[Any, ..
     T.copy(wide_total, total)
 
 
-@T.macro
-def _attend(
-    q: Heads,
-    k: Heads,
-    v: Heads,
-    out: Heads,
+def attend(
+    query: Any,
+    key: Any,
+    value: Any,
+    result: Any,
     tiles: Tiles,
+    *,
     scale: float,
-    diagonal: Any,
-    bias: Bias | None,
-    empty: Any,
-) -> None:
+    diagonal: Any = None,
+    bias: Bias | None = None,
+    positions_first: bool = False,
+    masked_is_nan: bool = False,
+) -> list[Grid]:
+    """The grids that, run in order with fast maths on, give `result = softmax(scale · q kᵀ + bias) v`.
+
+    Head counts and sizes are constants. With `diagonal`, query `i` sees the keys up to `i + diagonal`.
+    With `masked_is_nan`, a query whose keys are all hidden gives NaN, as a softmax does.
+    """
+    q, k, v, out = (Heads(tensor, positions_first) for tensor in (query, key, value, result))
+    empty = T.Select(k.shape[2] > 0, T.float32(math.nan), 0.0) if masked_is_nan else 0.0
     (batches, heads, queries, size), (_, key_heads, keys, value_size) = q.shape, v.shape
     rows, span, dtype, group = tiles.rows, tiles.keys, q.buffer.dtype, heads // key_heads
     pack = group if tiles.packed else 1
@@ -147,7 +159,8 @@ def _attend(
         partials = T.alloc_global((batches, heads, queries, splits, value_size), T.float32)
         peaks, totals = (T.alloc_global((batches, heads, queries, splits), T.float32) for _ in range(2))
 
-    with T.Kernel(row_tiles * splits, heads // pack, batches, threads=tiles.threads) as (part, head, batch):
+    @T.macro
+    def body(part: Any, head: Any, batch: Any) -> None:
         # The last queries see the most keys, so they start first.
         mine = _Rows(batch, head * pack, T.max(row_tiles - 1 - part // splits, 0) * rows, pack)
         split, key_head = part % splits, head * pack // group
@@ -227,8 +240,9 @@ def _attend(
                 totals[batch, mine.head(i), mine.position(i), split] = total[i]
         else:
             _normalise_and_store(acc, total, out, mine, empty)
-    if tiles.workers:
-        _combine(partials, peaks, totals, out, factor, empty)
+
+    grid = Grid((row_tiles * splits, heads // pack, batches), tiles.threads, body)
+    return [grid, _combine(partials, peaks, totals, out, factor, empty)] if tiles.workers else [grid]
 
 
 @T.macro
@@ -244,26 +258,3 @@ def _normalise_and_store(acc: Any, total: Any, out: Heads, mine: _Rows, empty: A
         out_tile = T.alloc_shared(acc.shape, out.buffer.dtype)
         T.copy(acc, out_tile)
         T.copy(out_tile, out.rows(mine.batch, mine.first_head, mine.first_row, out_tile))
-
-
-def attend(
-    q: Any,
-    k: Any,
-    v: Any,
-    out: Any,
-    tiles: Tiles,
-    *,
-    scale: float,
-    diagonal: Any = None,
-    bias: Bias | None = None,
-    positions_first: bool = False,
-    masked_is_nan: bool = False,
-) -> None:
-    """Trace `out = softmax(scale · q kᵀ + bias) v`. Call it outside any `T.Kernel`, with fast maths on.
-
-    Head counts and sizes are constants. With `diagonal`, query `i` sees the keys up to `i + diagonal`.
-    With `masked_is_nan`, a query whose keys are all hidden gives NaN, as a softmax does.
-    """
-    q, k, v, out = (Heads(tensor, positions_first) for tensor in (q, k, v, out))
-    empty = T.Select(k.shape[2] > 0, T.float32(math.nan), 0.0) if masked_is_nan else 0.0
-    _attend(q, k, v, out, tiles, scale, diagonal, bias, empty)

@@ -1,14 +1,15 @@
-"""Matrix products as macros that open their own kernels, with any per-element epilogue.
+"""Matrix products as grids, with any per-element epilogue.
 
 A schedule (`Tiles` or `Sweep`) is right for every shape, and accurate up to its `deepest_sum`.
 """
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import zellige.language as T
+from zellige.templates.grids import Grid, unravel
 from zellige.templates.long_sums import sum_in_runs
 from zellige.templates.matmul_schedules import Schedule, Sweep, Tiles
 
@@ -23,14 +24,6 @@ _TF32_STEP = 1 << 13
 
 def unchanged(total: Any, batch: tuple[Any, ...], row: Any, col: Any) -> Any:
     return total
-
-
-def unravel(flat: Any, extents: Sequence[Any]) -> tuple[Any, ...]:
-    indices = []
-    for extent in reversed(extents[1:]):
-        indices.append(flat % extent)
-        flat = flat // extent
-    return (flat, *reversed(indices)) if extents else ()
 
 
 class Factor(NamedTuple):
@@ -120,12 +113,12 @@ def _add_product_of_halves(left: Factor, right: Factor, acc: Any, depth: int) ->
         acc[i, j] += T.Select(T.abs(part[i, j]) < T.infinity(T.float32), part[i, j], 0.0)
 
 
-@T.macro
-def _in_tiles(a: Factor, b: Factor, out: Any, tiles: Tiles, epilogue: Epilogue) -> None:
+def _in_tiles(a: Factor, b: Factor, out: Any, tiles: Tiles, epilogue: Epilogue) -> Grid:
     *batches, m, n = out.shape
-    grid = T.ceildiv(n, tiles.cols), T.ceildiv(m, tiles.rows), math.prod(batches)
     steps = T.ceildiv(a.depth, tiles.depth * tiles.splits)
-    with T.Kernel(*grid, threads=tiles.threads) as (col, row, plane):
+
+    @T.macro
+    def body(col: Any, row: Any, plane: Any) -> None:
         batch = unravel(plane, batches)
         first_step = batch[0] * steps if tiles.splits > 1 else 0
         row0, col0 = first_row(row, m, tiles), col * tiles.cols
@@ -151,14 +144,16 @@ def _in_tiles(a: Factor, b: Factor, out: Any, tiles: Tiles, epilogue: Epilogue) 
         sum_in_runs([acc], steps, tiles.run, add)
         store_tile([acc], out, batch, row, col0, tiles, epilogue)
 
+    return Grid((T.ceildiv(n, tiles.cols), T.ceildiv(m, tiles.rows), math.prod(batches)), tiles.threads, body)
 
-@T.macro
-def _in_sweeps(a: Factor, b: Factor, out: Any, sweep: Sweep, epilogue: Epilogue) -> None:
+
+def _in_sweeps(a: Factor, b: Factor, out: Any, sweep: Sweep, epilogue: Epilogue) -> Grid:
     """For few rows: B streams through registers once, and each position in a step keeps its own sums."""
     *batches, m, n = out.shape
-    grid = T.ceildiv(m, sweep.rows), T.ceildiv(n, sweep.cols), math.prod(batches)
     steps, wide = T.ceildiv(a.depth, sweep.depth * sweep.terms * sweep.splits), a.accumulator
-    with T.Kernel(*grid, threads=sweep.threads) as (row, col, plane):
+
+    @T.macro
+    def body(row: Any, col: Any, plane: Any) -> None:
         batch = unravel(plane, batches)
         first_step = batch[0] * steps if sweep.splits > 1 else 0
         row0, col0, shape = row * sweep.rows, col * sweep.cols, b.ordered(sweep.cols, sweep.depth)
@@ -183,16 +178,21 @@ def _in_sweeps(a: Factor, b: Factor, out: Any, sweep: Sweep, epilogue: Epilogue)
             for j in T.Parallel(sweep.cols):
                 out[*batch, row0 + i, col0 + j] = epilogue(total[j], batch, row0 + i, col0 + j)
 
+    return Grid((T.ceildiv(m, sweep.rows), T.ceildiv(n, sweep.cols), math.prod(batches)), sweep.threads, body)
 
-@T.macro
-def _add_splits(partials: Any, out: Any, epilogue: Epilogue) -> None:
+
+def _add_splits(partials: Any, out: Any, epilogue: Epilogue) -> Grid:
     splits, *batches, m, n = partials.shape
-    with T.Kernel(T.ceildiv(n, _COMBINED_COLUMNS), m, math.prod(batches), threads=128) as (col, row, plane):
+
+    @T.macro
+    def body(col: Any, row: Any, plane: Any) -> None:
         batch = unravel(plane, batches)
         for j in T.Parallel(_COMBINED_COLUMNS):
             column = col * _COMBINED_COLUMNS + j
             parts = [partials[split, *batch, row, column] for split in range(splits)]
             out[*batch, row, column] = epilogue(sum(parts[1:], parts[0]), batch, row, column)
+
+    return Grid((T.ceildiv(n, _COMBINED_COLUMNS), m, math.prod(batches)), 128, body)
 
 
 def multiply(
@@ -200,18 +200,15 @@ def multiply(
     b: Any,
     out: Any,
     schedule: Schedule,
-    *,
     transpose_a: bool = False,
     transpose_b: bool = False,
     epilogue: Epilogue = unchanged,
-) -> None:
-    """Trace `out = epilogue(op(a) @ op(b))` on the last two axes. Call it outside any `T.Kernel`."""
+) -> list[Grid]:
+    """The grids that, run in order, give `out = epilogue(op(a) @ op(b))` on the last two axes."""
     left, right = Factor(a, not transpose_a), Factor(b, transpose_b)
-    run: Callable[..., None] = _in_sweeps if isinstance(schedule, Sweep) else _in_tiles
+    product: Callable[..., Grid] = _in_sweeps if isinstance(schedule, Sweep) else _in_tiles
     if schedule.splits == 1:
-        run(left, right, out, schedule, epilogue)
-    else:
-        # A second kernel adds the splits in a fixed order, so the result is the same on every call.
-        partials = T.alloc_global((schedule.splits, *out.shape), left.accumulator)
-        run(left, right, partials, schedule, unchanged)
-        _add_splits(partials, out, epilogue)
+        return [product(left, right, out, schedule, epilogue)]
+    # A second grid adds the splits in a fixed order, so the result is the same on every call.
+    partials = T.alloc_global((schedule.splits, *out.shape), left.accumulator)
+    return [product(left, right, partials, schedule, unchanged), _add_splits(partials, out, epilogue)]

@@ -19,7 +19,7 @@ from zellige.graph.lowering import tensors as t
 from zellige.graph.lowering.decompose import decompose
 from zellige.graph.lowering.formulas import Formula
 from zellige.graph.lowering.fusion import Group, fuse, with_own_storage
-from zellige.graph.lowering.launches import Address, Array, Agenda, Launches, Site
+from zellige.graph.lowering.launches import Address, Agenda, Array, Launches, Site
 from zellige.graph.lowering.tensors import Tensor, Window, storage_of
 from zellige.graph.nodes import Call, Constant, Function, Var
 from zellige.graph.ops.registry import op_name

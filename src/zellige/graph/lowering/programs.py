@@ -18,6 +18,7 @@ from zellige.graph.lowering.schedules import Tile
 from zellige.graph.types import widened
 from zellige.language import program, values
 from zellige.templates import attention, matmul
+from zellige.templates.grids import Grid, launch
 from zellige.templates.long_sums import sum_in_runs
 
 _DEEPEST_EXPRESSION = 6
@@ -109,30 +110,33 @@ class _Tracer:
         element.place.update(zip(counters, (*outer, values.to_index(column)), strict=False))
         return element
 
-    def pointwise(self, tile: Tile) -> None:
+    def pointwise(self, tile: Tile) -> list[Grid]:
         ((number, out),) = self.outputs
-        if len(out.shape) == 1:
-            with T.Kernel(T.ceildiv(out.shape[0], tile.cols), threads=tile.threads) as block:
-                for j in T.Parallel(tile.cols):
-                    position = block * tile.cols + j
-                    out[position] = _Element(self, {FLAT: position}, {}).value(number)
-            return
-        across = T.ceildiv(out.shape[1], tile.cols)
-        with T.Kernel(T.ceildiv(out.shape[0], tile.rows) * across, threads=tile.threads) as block:
+        across = T.ceildiv(out.shape[-1], tile.cols)
+
+        def flat(block: Any) -> None:
+            for j in T.Parallel(tile.cols):
+                position = block * tile.cols + j
+                out[position] = _Element(self, {FLAT: position}, {}).value(number)
+
+        def tiled(block: Any) -> None:
             first_row, first_column = block // across * tile.rows, block % across * tile.cols
             for start, stop in pairwise((0, *tile.seams, tile.cols)):
                 for i, j in T.Parallel(tile.rows, stop - start):
                     row, column = first_row + i, first_column + start + j
                     out[row, column] = self.at(row, column).value(number)
 
-    def rows(self, tile: Tile) -> None:
-        count = self.size(dims.product(self.formula.extents[:-1]))
-        with T.Kernel(T.ceildiv(count, tile.rows), threads=tile.threads) as block:
-            _RowBlock(self, tile, block * tile.rows).trace()
+        if len(out.shape) == 1:
+            return [Grid((across,), tile.threads, flat)]
+        return [Grid((T.ceildiv(out.shape[0], tile.rows) * across,), tile.threads, tiled)]
+
+    def rows(self, tile: Tile) -> list[Grid]:
+        blocks = T.ceildiv(self.size(dims.product(self.formula.extents[:-1])), tile.rows)
+        return [Grid((blocks,), tile.threads, lambda block: _RowBlock(self, tile, block * tile.rows).trace())]
 
     columns = rows
 
-    def matmul(self, schedule: Any) -> None:
+    def matmul(self, schedule: Any) -> list[Grid]:
         formula = self.formula
         ((number, out),) = self.outputs
         shape = formula.arrays[-1].shape
@@ -153,10 +157,10 @@ class _Tracer:
             }
             return _Element(self, {s: product.index(i) for s, i in place.items()}, product.held).value(number)
 
-        a, b, (flip_a, flip_b) = *self.arrays[:2], formula.anchor
-        matmul.multiply(a, b, out, schedule, transpose_a=flip_a, transpose_b=flip_b, epilogue=epilogue)
+        flip_a, flip_b = formula.anchor
+        return matmul.multiply(self.arrays[0], self.arrays[1], out, schedule, flip_a, flip_b, epilogue)
 
-    def attention(self, tiles: Any) -> None:
+    def attention(self, tiles: Any) -> list[Grid]:
         formula = self.formula
         (q, k, v), (scale, diagonal, masked_is_nan, index) = self.arrays[:3], formula.anchor
 
@@ -165,7 +169,7 @@ class _Tracer:
             row = _Element(self, place, {}).index(t.flat_index(formula.counters[:-1], formula.extents[:-1]))
             return _Element(self, {**place, ROW: row}, {}).argument(formula.stores[0]).astype("float32")
 
-        attention.attend(
+        return attention.attend(
             q,
             k,
             v,
@@ -329,6 +333,6 @@ def trace(formula: Formula, schedule: Any, name: str) -> Any:
     }
 
     def body(*params: Any) -> None:
-        getattr(_Tracer(formula, sizes, params[len(sizes) :]), formula.kind)(schedule)
+        launch(*getattr(_Tracer(formula, sizes, params[len(sizes) :]), formula.kind)(schedule))
 
     return program.trace(name, {**scalars, **arrays}, body)

@@ -9,6 +9,7 @@ import torch
 import zellige.language as T
 from zellige.kernels._checks import MATRIX_FLOATS, dtype_among, one_of, reject, shape_of
 from zellige.kernels._dispatch import empty, only_allocates, operator, program
+from zellige.templates.grids import launch
 from zellige.templates.machines import machine_of
 from zellige.templates.matmul import Epilogue, multiply
 from zellige.templates.matmul_schedules import Schedule, choose
@@ -67,7 +68,7 @@ def trace_gemm(
         out: T.Tensor((*batches, m, n), T.dtype(out_dtype or dtype)),
     ) -> None:
         epilogue = bias_and_activation(bias if bias_dtype else None, activation)
-        multiply(a, b, out, schedule, transpose_a=transpose_a, transpose_b=transpose_b, epilogue=epilogue)
+        launch(*multiply(a, b, out, schedule, transpose_a, transpose_b, epilogue))
 
     return gemm
 

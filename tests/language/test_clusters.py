@@ -7,10 +7,11 @@ from language.harness import Out, assert_same, distinct, refused, run
 import zellige
 import zellige.language as T
 from zellige.errors import ProgramError, UnsupportedError, ZelligeError
+from zellige.passes.legalise import legalise
 
 
 def grid_of(program):
-    return [extent.lo for extent in program.func.body[-1].grid]
+    return [extent.lo for extent in legalise(program.func, ()).body[-1].grid]
 
 
 def test_ranks_count_along_x_first_and_need_no_folding(backend):

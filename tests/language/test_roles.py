@@ -8,6 +8,7 @@ import zellige
 import zellige.language as T
 from zellige.errors import ExecutionError, UnsupportedError
 from zellige.ir import While, walk
+from zellige.passes.legalise import legalise
 
 
 def ring_product(steps, shape):
@@ -65,7 +66,7 @@ def ring_product(steps, shape):
 )
 def test_a_producer_and_a_consumer_share_a_ring(backend, shape, steps):
     program = ring_product(steps, shape)
-    takes_turns = any(isinstance(stmt, While) for stmt in walk.statements(program.func.body))
+    takes_turns = any(isinstance(stmt, While) for stmt in walk.statements(legalise(program.func, ()).body))
     assert takes_turns == (shape != "in order")
     a, b = distinct(64, 160, dtype=torch.float16), distinct(32, 32, dtype=torch.float16)
     assert_same(run(backend, program, a, b), a.float().view(64, 5, 32).sum(1) @ b.float())

@@ -136,6 +136,7 @@ class JITKernel:
         self.ref_latency: float | None = None
         self._target, self._options = target, with_annotations(options, launches(prim_func.func))
         self._signature = Signature(prim_func.func, self.out_idx)
+        self._signatures = {prim_func.func: self._signature}
         self._binaries: dict[tuple[TargetName, int], list[Binaries]] = {}
         self._launchers: dict[object, _Launchers] = {}
         self._loaded: dict[tuple[TargetName, Device], dict[Kernel, LoadedKernel]] = {}
@@ -194,7 +195,7 @@ class JITKernel:
 
         chosen, device = self._inspected(target)
         arranged = self._signature.arrange(args, {}) if args else None
-        return explain(self._compile(chosen, device), str(chosen), self._signature, arranged)
+        return explain(self._compile(chosen, device), str(chosen), self._legalised(chosen, device), arranged)
 
     def get_profiler(self, tensor_supply_type: Any = None) -> Any:
         """A `zellige.profiler.Profiler` that makes inputs for this kernel, checks it and times it."""
@@ -216,11 +217,20 @@ class JITKernel:
             raise _wrong_device(call, target)
         return target, device
 
+    def _legalised(self, target: TargetName, device: Device) -> Signature:
+        """Of the function that the target runs, which may have more launches and scratch tensors."""
+        from zellige.passes.legalise import legalise
+
+        func = legalise(self.prim_func.func, targets.backend_for(target, device.ordinal).features)
+        if func not in self._signatures:
+            self._signatures[func] = Signature(func, self.out_idx)
+        return self._signatures[func]
+
     def _compile(self, target: TargetName, device: Device) -> list[Binaries]:
         key = target, device.ordinal
         if key not in self._binaries:
-            backend = targets.backend_for(*key)
-            fresh = [Binaries(kernel, backend, self._options) for kernel in launches(self._signature.func)]
+            backend, func = targets.backend_for(*key), self._legalised(target, device).func
+            fresh = [Binaries(kernel, backend, self._options) for kernel in launches(func)]
             self._binaries.setdefault(key, fresh)
         for binaries in self._binaries[key]:
             binaries.get(Caveats())
@@ -228,8 +238,9 @@ class JITKernel:
 
     def _load(self, target: TargetName, device: Device) -> dict[Kernel, LoadedKernel]:
         if (target, device) not in self._loaded:
+            allocated = self._legalised(target, device).allocated
             self._loaded[target, device] = {
-                binaries.kernel: LoadedKernel(binaries, device.ordinal, self._signature.allocated)
+                binaries.kernel: LoadedKernel(binaries, device.ordinal, allocated)
                 for binaries in self._compile(target, device)
             }
         return self._loaded[target, device]
@@ -254,8 +265,8 @@ class JITKernel:
 
     def _launch(self, call: Call, args: tuple[Any, ...]) -> Any:
         """Run a call that passed the checks, and get ready for more like it."""
-        signature, ambient = self._signature, targets.ambient.get()
         target, device = self._place(call)
+        signature, ambient = self._legalised(target, device), targets.ambient.get()
         kernels = self._load(target, device)
         in_torch = device.type != "cpu" or {view.is_torch for view in call.views.values()} != {False}
         key = target, device, ambient, tuple(call.views), in_torch
@@ -309,7 +320,7 @@ def run_on_filled_memory(kernel: JITKernel, args: Sequence[Any], byte: int) -> A
         return tensor
 
     run = launcher.launcher_after_checks(
-        kernel._signature, kernel._load(target, device), device, True, allocate
+        kernel._legalised(target, device), kernel._load(target, device), device, True, allocate
     )
     return run(call.views, call.values)
 
@@ -324,9 +335,9 @@ def bind_layouts(kernel: JITKernel, args: tuple[Any, ...]) -> tuple[Callable[...
 
     Returns `launch(stream, scratch_address, *addresses)`, and the bytes of scratch memory that it needs.
     """
-    signature = kernel._signature
-    call = signature.check(signature.arrange(args, {}))
+    call = kernel._signature.check(kernel._signature.arrange(args, {}))
     place = kernel._place(call)
+    signature = kernel._legalised(*place)
     if place not in kernel._on_addresses:
         kernel._on_addresses[place] = launcher.launcher_on_addresses(
             signature, kernel._load(*place), place[1]

@@ -16,8 +16,10 @@ from zellige.export.processors import Processor
 from zellige.export.programs import Decoder, Encoder
 from zellige.ir import Buffer, Kernel
 from zellige.language.program import PrimFunc
+from zellige.passes.legalise import legalise
 from zellige.runtime.arrays import Device
 from zellige.runtime.backend import Backend, Binary, Caveats, Options
+from zellige.runtime.signature import Signature
 from zellige.runtime.variants import Binaries
 
 
@@ -43,6 +45,10 @@ class StoredKernel(JITKernel):
     ) -> None:
         self._adopt(program, None if program.outputs else out_idx, processor.target, options)
         self.processor, self.stored = processor, binaries
+
+    def _legalised(self, target: TargetName, device: Device) -> Signature:
+        """An export holds the function that its binaries were made of."""
+        return self._signature
 
     def _compile(self, target: TargetName, device: Device) -> list[Binaries]:
         if target != self.processor.target:
@@ -71,7 +77,9 @@ def record(
     if isinstance(kernel, StoredKernel) and kernel.processor == processor:
         binaries = kernel.stored
     else:
-        binaries = [_variants(launch, processor.backend(device), options) for launch in launches(func)]
+        backend = processor.backend(device)
+        func = legalise(func, backend.features)
+        binaries = [_variants(launch, backend, options) for launch in launches(func)]
 
     def describe(binary: Binary) -> dict[str, Any]:
         assumptions = {

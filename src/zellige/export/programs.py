@@ -14,15 +14,18 @@ from typing import Any
 from zellige import dtypes, ir
 from zellige.errors import Span
 from zellige.export.container import ExportError
+from zellige.ir.synchronisation import Mbarriers
 
 _RECORDS: dict[str, Any] = {
     kind.__name__: kind
     for kind in (
         *(ir.Call, ir.For, ir.Func, ir.If, ir.Jump, ir.Kernel, ir.Let, ir.Parallel, ir.Region, ir.Store),
-        *(ir.While, Span),
+        *(ir.While, ir.Role, Span),
     )
 }
-_CONSTRUCTORS = _RECORDS | {kind.__name__: kind for kind in (ir.Buffer, ir.Const, ir.Load, ir.Op, ir.Sum)}
+_CONSTRUCTORS = _RECORDS | {
+    kind.__name__: kind for kind in (ir.Buffer, ir.Const, ir.Load, ir.Op, ir.Sum, Mbarriers)
+}
 
 
 def _fields(node: Any) -> tuple[str, dict[str, Any]]:
@@ -41,6 +44,10 @@ def _fields(node: Any) -> tuple[str, dict[str, Any]]:
             return "Load", named("buffer", "indices")
         case Span():  # The folders would tell of the machine that made the file.
             return "Span", {**named("line", "caller"), "file": os.path.basename(node.file)}
+        case ir.Kernel():  # No compiler reads what it emulates.
+            return "Kernel", named(*(f.name for f in dataclasses.fields(node) if f.name != "as_written"))
+        case Mbarriers():
+            return "Mbarriers", named("name", "counts", "span")
         case ir.Buffer():
             return "Buffer", named("name", "dtype", "shape", "strides", "scope", "base", "span")
     if _RECORDS.get(type(node).__name__) is not type(node):

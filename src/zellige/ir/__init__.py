@@ -1,7 +1,7 @@
 """The intermediate representation that every layer shares."""
 
 from zellige.ir.expr import Buffer, Const, Expr, Load, Op, Region, Scope, Sum, Var, static
-from zellige.ir.stmt import Block, Call, For, Func, If, Jump, Kernel, Let, Parallel, Stmt, Store, While
+from zellige.ir.stmt import Block, Call, For, Func, If, Jump, Kernel, Let, Parallel, Role, Stmt, Store, While
 
 __all__ = [
     "Block",
@@ -19,6 +19,7 @@ __all__ = [
     "Op",
     "Parallel",
     "Region",
+    "Role",
     "Scope",
     "Stmt",
     "Store",

@@ -11,7 +11,7 @@ import re
 from zellige.dtypes import bool_, index
 from zellige.ir import walk
 from zellige.ir.expr import Buffer, Const, Expr, Load, Op, Region, Sum, Var
-from zellige.ir.stmt import Block, Call, For, Func, If, Jump, Kernel, Let, Parallel, Stmt, Store, While
+from zellige.ir.stmt import Block, Call, For, Func, If, Jump, Kernel, Let, Parallel, Role, Stmt, Store, While
 
 _INFIX = {
     **{"add": "+", "sub": "-", "mul": "*", "div": "/", "floordiv": "//", "floormod": "%"},
@@ -94,6 +94,8 @@ class _Printer:
         text = f"{node.scope} {node.dtype}[{self.exprs(node.shape)}]"
         if node.scope == "global":
             text += f" strides [{self.exprs(node.strides)}]"
+        if counts := getattr(node, "counts", None):
+            text += f" mbarriers for {counts}"
         if node.base is not None:
             self.declare(node.base, indent)
             text += f" view of {self.names[node.base]}"
@@ -106,7 +108,7 @@ class _Printer:
             case Store(buffer, indices, value):
                 return f"{self.names[buffer]}[{self.exprs(indices)}] = {self.expr(value)}"
             case If(condition):
-                return f"if {self.expr(condition)}:"
+                return f"{'role' if isinstance(stmt, Role) else 'if'} {self.expr(condition)}:"
             case While(condition):
                 return f"while {self.expr(condition)}:"
             case For(var, extent, _, kind, stages):
@@ -120,8 +122,9 @@ class _Printer:
                 operands = [*map(self.operand, args), *(f"{key}={attrs[key]!r}" for key in sorted(attrs))]
                 targets = ", ".join(f"{self.names[var]}: {var.dtype}" for var in results)
                 return f"{targets}{' = ' * bool(results)}{op}({', '.join(operands)})"
-            case Kernel(name, blocks, grid, thread, threads, _, hints):
+            case Kernel(name, blocks, grid, thread, threads, _, hints, cluster):
                 launch = f"({self.exprs(blocks)}) in ({self.exprs(grid)}), {self.names[thread]} in {threads}"
+                launch += f", {cluster=}" * bool(cluster)
                 return f"kernel {name!r} for {launch}{f', {sorted(hints.items())}' * bool(hints)}:"
             case Func(name, params):
                 return f"func {name!r}({', '.join(self.names[param] for param in params)}):"

@@ -11,7 +11,7 @@ visible to the end of its block.
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from zellige.errors import Span
@@ -51,6 +51,15 @@ class If(Stmt):
     condition: Expr
     then: Block
     otherwise: Block = ()
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Role(If):
+    """`Role(threads, body)`: those threads run the body by themselves, beside the others and not in lockstep.
+
+    The condition uses the thread index alone, and there is no other arm. Only the role's threads take
+    part in its tile operations. Roles meet at the operations of `ir.synchronisation`.
+    """
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -116,12 +125,13 @@ class Call(Stmt):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Kernel(Stmt):
-    """One launch: a grid of one to three axes, whose blocks are independent.
+    """One launch: a grid of one to three axes, whose blocks are independent but for their barriers.
 
     `thread` is the flat index of a thread among `threads`; the tracer derives x, y and z from it.
     `hints` change speed only: "swizzle" is `(panel_size, "row" | "column")`, and "min_blocks" the
     number of blocks that should fit on one multiprocessor. "automatic_barriers" overrides the option
     that turns them off: the program's own barriers assume other threads than will do the work.
+    `cluster` has a cluster's extent on each axis, if it holds more than one block.
     """
 
     name: str
@@ -131,6 +141,12 @@ class Kernel(Stmt):
     threads: int
     body: Block
     hints: Mapping[str, Any] = field(default_factory=dict)
+    cluster: tuple[int, ...] = ()
+    as_written: Kernel | None = None
+    """The kernel whose roles and clusters this one emulates. Only the search for races reads it."""
+
+    def with_automatic_barriers(self) -> Kernel:
+        return replace(self, hints={**self.hints, "automatic_barriers": True})
 
 
 @dataclass(frozen=True, eq=False, repr=False)

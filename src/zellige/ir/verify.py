@@ -11,7 +11,8 @@ from zellige.ir import walk
 from zellige.ir.addresses import ADDRESS_SPACE
 from zellige.ir.expr import Buffer, Region, Var
 from zellige.ir.ops import CALLS
-from zellige.ir.stmt import Block, Call, For, Func, If, Jump, Kernel, Let, Parallel, Stmt, Store, While
+from zellige.ir.stmt import Block, Call, For, Func, If, Jump, Kernel, Let, Parallel, Role, Stmt, Store, While
+from zellige.ir.synchronisation import Mbarriers
 
 
 class _Verifier:
@@ -90,16 +91,23 @@ def _check_types(stmt: Stmt) -> None:
         case For() | Parallel() | Kernel():
             assert all(extent.dtype == index for extent in walk.exprs_of(stmt)), stmt
         case Call(op):
-            assert op in CALLS, stmt
+            spec = CALLS[op]
+            assert len(stmt.args) in spec.operands and spec.attrs.issuperset(stmt.attrs), stmt
+            assert spec.orders != "phase" or isinstance(stmt.region(0).buffer, Mbarriers), stmt
 
 
 def _check_nesting(stmt: Stmt, path: tuple[Stmt, ...]) -> None:
     in_parallel = any(isinstance(outer, Parallel) for outer in path)
     if isinstance(stmt, Parallel | Kernel):
         assert not in_parallel, stmt
+    elif isinstance(stmt, Role):
+        threads = {outer.thread for outer in path if isinstance(outer, Kernel)}
+        assert stmt.condition.vars == threads and not (
+            stmt.condition.buffers or stmt.otherwise or in_parallel
+        )
     elif isinstance(stmt, Call) and in_parallel and CALLS[stmt.op].level in ("tile", "block"):
         raise ProgramError(
-            f"a {stmt.op} needs the whole block, so it cannot be inside T.Parallel",
+            f"a {stmt.op.replace('_', ' ')} needs the whole block, so it cannot be inside T.Parallel",
             stmt.span,
             hint="end the loop before it, and start another after it",
         )
@@ -110,3 +118,9 @@ def _check_nesting(stmt: Stmt, path: tuple[Stmt, ...]) -> None:
 
 def verify(func: Func) -> None:
     _Verifier(func).block(func.body, frozenset(), ())
+
+
+def verify_launches(host: Block) -> None:
+    """Check a part of a function, whichever tensors that has."""
+    tensors = {buffer.root for buffer in walk.buffers(host) if buffer.scope == "global"}
+    verify(Func("", tuple(tensors), host))

@@ -19,15 +19,15 @@ from zellige.language.foreign import (
     access_ptr, address_of, call_extern, import_source, make_tensor, tvm_access_ptr,
 )  # fmt: skip
 from zellige.language.foreign import load_read_only as _load_read_only
-from zellige.language.grid_barriers import sync_grid
 from zellige.language.hints import (
     annotate_compile_flags, annotate_min_blocks_per_sm, annotate_pass_configs, annotate_safe_value,
     func_attr, use_swizzle,
 )  # fmt: skip
 from zellige.language.hints import ignored_hint as _ignored_hint
 from zellige.language.hopper import (
-    alloc_barrier, copy_cluster, mbarrier_arrive, mbarrier_arrive_expect_tx, mbarrier_wait_parity,
-    shuffle_elect, tma_copy, wgmma_gemm, ws,
+    alloc_barrier, copy_cluster, dec_max_nreg, inc_max_nreg, mbarrier_arrive, mbarrier_arrive_expect_tx,
+    mbarrier_expect_tx, mbarrier_wait_parity, set_max_nreg, shuffle_elect, tma_copy, wait_wgmma,
+    warpgroup_wait, ws,
 )  # fmt: skip
 from zellige.language.launch import (
     Kernel, get_block_binding, get_block_bindings, get_block_extent, get_block_extents, get_thread_binding,
@@ -52,7 +52,7 @@ from zellige.language.memory import (
 from zellige.language.parameters import (
     FragmentBuffer, LocalBuffer, Ref, SharedBuffer, StridedTensor, Tensor, dyn, dynamic,
 )  # fmt: skip
-from zellige.language.products import GemmWarpPolicy, gemm, gemm_sp
+from zellige.language.products import GemmWarpPolicy, gemm, gemm_sp, wgmma_gemm
 from zellige.language.program import PrimFunc, macro, meta_class, prim_func
 from zellige.language.random import rng_init, rng_rand, rng_rand_float
 from zellige.language.recipes import (
@@ -66,8 +66,8 @@ from zellige.language.reductions import (
 )  # fmt: skip
 from zellige.language.threads import (
     all_sync, any_sync, ballot_sync, get_lane_idx, get_warp_group_idx, get_warp_idx, match_all_sync,
-    match_any_sync, named_barrier_arrive, shfl_down, shfl_sync, shfl_up, shfl_xor, sync_threads, sync_warp,
-    syncthreads_and, syncthreads_count, syncthreads_or, tvm_storage_sync, warp_reduce_bitand,
+    match_any_sync, named_barrier_arrive, shfl_down, shfl_sync, shfl_up, shfl_xor, sync_grid, sync_threads,
+    sync_warp, syncthreads_and, syncthreads_count, syncthreads_or, tvm_storage_sync, warp_reduce_bitand,
     warp_reduce_bitor, warp_reduce_max, warp_reduce_min, warp_reduce_sum,
 )  # fmt: skip
 from zellige.language.types import (
@@ -152,21 +152,15 @@ pdl_sync = _ignored_hint
 pdl_trigger = _ignored_hint
 disable_warp_group_reg_alloc = _ignored_hint
 no_set_max_nreg = _ignored_hint
-set_max_nreg = _ignored_hint
-inc_max_nreg = _ignored_hint
-dec_max_nreg = _ignored_hint
 annotate_producer_reg_dealloc = _ignored_hint
 annotate_consumer_reg_alloc = _ignored_hint
 annotate_l2_hit_ratio = _ignored_hint
 annotate_restrict_buffers = _ignored_hint
 fence_proxy_async = _ignored_hint
-wait_wgmma = _ignored_hint
 tma_store_arrive = _ignored_hint
 tma_store_wait = _ignored_hint
-mbarrier_expect_tx = _ignored_hint
 warpgroup_arrive = _ignored_hint
 warpgroup_commit_batch = _ignored_hint
-warpgroup_wait = _ignored_hint
 warpgroup_fence_operand = _ignored_hint
 
 __all__ = sorted(

@@ -1,13 +1,15 @@
-"""Thread-block clusters, as programs write them. `cluster_folding` then takes them out of the kernel."""
+"""Thread-block clusters, and the copies that go between blocks or signal an mbarrier."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
 from zellige.errors import ProgramError
-from zellige.ir import Call, Expr, If, arith, build, walk
+from zellige.ir import Block, Call, Expr, Region, Stmt, Store, arith, build, walk
 from zellige.language import boxes, copies, launch, scalars, tracer, values
 from zellige.language.arrays import Tile
 from zellige.language.values import Integer, Value
-from zellige.passes import cluster_folding
 
 
 def block_rank_in_cluster() -> Value:
@@ -45,27 +47,27 @@ def get_cluster_extents() -> tuple[Integer, ...]:
     return tuple(map(get_cluster_extent, range(3)))
 
 
-def _mark(kind: cluster_folding.Mark, what: str, *operands: Expr) -> None:
+def emit_for_threads(op: str, what: str, *operands: Expr | Region, **attrs: Any) -> None:
     now = tracer.in_kernel(what)
     if now.in_parallel:
         raise ProgramError(f"{what} is inside T.Parallel, whose iterations belong to no one thread")
-    now.emit(Call("barrier", operands, {"cluster": kind}, span=now.span()))
+    now.emit(Call(op, operands, attrs, span=now.span()))
 
 
 def cluster_arrive() -> None:
     """The first half of `T.cluster_sync`."""
-    _mark("arrive", "T.cluster_arrive")
+    emit_for_threads("cluster_arrive", "T.cluster_arrive")
 
 
 def cluster_wait() -> None:
     """Wait until every thread of the cluster has passed its `T.cluster_arrive`."""
-    _mark("wait", "T.cluster_wait")
+    emit_for_threads("cluster_wait", "T.cluster_wait")
 
 
 def cluster_sync() -> None:
     """Wait for every thread of the cluster, and see what they have written."""
-    _mark("arrive", "T.cluster_sync")
-    _mark("wait", "T.cluster_sync")
+    emit_for_threads("cluster_arrive", "T.cluster_sync")
+    emit_for_threads("cluster_wait", "T.cluster_sync")
 
 
 def checked_rank(rank: Integer, what: str) -> Expr:
@@ -82,6 +84,8 @@ def checked_rank(rank: Integer, what: str) -> Expr:
 
 
 def _pair(src: Tile, dst: Tile, scope: str, what: str) -> tuple[boxes.Box, boxes.Box]:
+    if tracer.in_kernel(what).in_parallel:
+        raise ProgramError(f"{what} is inside T.Parallel, whose iterations belong to no one thread")
     source, target = boxes.pair(src, dst, what)
     if (source.buffer.scope, target.buffer.scope) != (scope, "shared"):
         raise ProgramError(
@@ -92,41 +96,59 @@ def _pair(src: Tile, dst: Tile, scope: str, what: str) -> tuple[boxes.Box, boxes
     return source, target
 
 
-def multicast(src: Tile, dst: Tile, mask: int) -> None:
-    """The blocks in `mask` get the tile that the first of them names. Each reads it for itself."""
-    what = "a copy with cluster_mask"
-    cluster, bits = tracer.open_launch(what).cluster, values.to_constant(mask, "cluster_mask")
-    if not 0 < bits < 1 << cluster.size:
-        raise ProgramError(f"cluster_mask={bits:#b} does not pick blocks of a cluster of {cluster.size}")
-    source, target = _pair(src, dst, "global", what)
-    members = [rank for rank in range(cluster.size) if bits >> rank & 1]
-    firsts = tuple(map(walk.substitution(cluster.peer(members[0])), source.starts))
-    _mark("multicast", what, *firsts, *source.extents, *target.starts)
-    if len(members) < cluster.size:
-        is_member = build.any_of(build.compare("eq", cluster.rank, rank) for rank in members)
-        firsts = tuple(build.select(is_member, *pair) for pair in zip(firsts, source.starts, strict=True))
-    copies.move(source._replace(starts=firsts), target)
-
-
-def _store_each(source: boxes.Box, target: boxes.Box) -> None:
-    """Not a tile copy, whose sides must be different buffers: a block may send to itself."""
+def load(src: Tile, dst: Tile, mbarrier: Region | None, mask: int | None) -> None:
+    """A copy that signals `mbarrier`. The blocks in `mask` get the tile that the first of them names."""
+    what = "a copy with cluster_mask" if mask else "T.copy"
+    now, state = tracer.current(what), tracer.open_launch(what)
+    bits, size = values.to_constant(mask or 0, "cluster_mask"), state.cluster.size
+    if mask and not 0 < bits < 1 << size:
+        raise ProgramError(f"cluster_mask={bits:#b} does not pick blocks of a cluster of {size}")
+    source, target = _pair(src, dst, "global", what) if mask else boxes.pair(src, dst, what)
+    is_bulk = (source.buffer.scope, target.buffer.scope) == ("global", "shared")
+    is_bulk &= not (mbarrier and state.thread in mbarrier.starts[0].vars)
 
     def emit(alone: bool) -> None:
-        original = copies.apart_from(target, source, alone)
-        boxes.for_each(source.tile_shape, lambda at: target.store(at, original.load(at)), alone)
+        if is_bulk and not alone and copies.are_plain(source, target):
+            operands = target.region(what), source.region(what), *([mbarrier] if mbarrier else [])
+            op, attrs = ("multicast", {"mask": bits}) if mask else ("bulk_copy", {})
+            now.emit(Call(op, operands, attrs, span=now.span()))
+            return
+        starts = source.starts
+        if mask:
+            firsts, starts = state.cluster.multicast_source(starts, bits)
+            emit_for_threads("cluster_uniform", what, *firsts, *source.extents, *target.starts)
+        load_by_elements(source._replace(starts=starts), target, mbarrier, alone)
 
-    boxes.operate("T.copy_cluster", target, [source], emit)
+    if all(extent.hi > 0 for extent in source.extents):
+        boxes.operate("T.copy", target, [source], emit)
+
+
+def load_by_elements(source: boxes.Box, target: boxes.Box, mbarrier: Region | None, alone: bool) -> None:
+    now = tracer.current()
+    copies.move(source, target, per_thread=alone)
+    if mbarrier and not now.in_parallel:
+        size_bytes = arith.floordiv(arith.product([*target.tile_shape, target.buffer.dtype.bits]), 8)
+        now.emit(Call("deliver_bytes", (mbarrier, size_bytes), {"once": not alone}, span=now.span()))
 
 
 def send(src: Tile, dst: Tile, rank: Expr) -> None:
-    """Copy from this block's shared memory into that of the block with `rank`."""
-    what = "a copy with dst_block"
-    now, cluster = tracer.current(what), tracer.open_launch(what).cluster
-    source, target = _pair(src, dst, "shared", what)
-    _mark("send", what)
-    for number in range(max(rank.lo, 0), min(rank.hi + 1, cluster.size)):
-        scope = now.open("branch")
-        _store_each(
-            source, target._replace(array=type(target.array)(cluster.buffer_of_rank(target.buffer, number)))
-        )
-        now.emit(If(build.compare("eq", rank, arith.lift(number)), now.close(scope), span=scope.span))
+    """Copy from this block's shared memory into that of the block with `rank`, which may be itself."""
+    now, (source, target) = tracer.current(), _pair(src, dst, "shared", "a copy with dst_block")
+
+    def as_remote(stmt: Stmt) -> Block | None:
+        if not isinstance(stmt, Store):
+            return None
+        element = build.region(stmt.buffer, stmt.indices)
+        return (Call("remote_store", (element, stmt.value, rank), span=stmt.span),)
+
+    def store(at: Sequence[Expr]) -> Stmt:
+        return walk.rewrite_statements((target.store(at, source.load(at)),), as_remote)[0]
+
+    def emit(alone: bool) -> None:
+        if not alone and copies.are_plain(source, target):
+            operands = target.region("T.copy_cluster"), source.region("T.copy_cluster"), rank
+            now.emit(Call("remote_copy", operands, span=now.span()))
+        else:
+            boxes.for_each(source.tile_shape, store, alone)
+
+    boxes.operate("T.copy_cluster", target, [source, rank], emit)

@@ -34,10 +34,7 @@ def copy(
     Reads outside a global tensor give zero, and writes outside it are dropped.
     """
     tracer.in_kernel("T.copy")
-    for key in {"cluster_mask", "dst_block"}.intersection(annotations or ()):
-        raise UnsupportedError(
-            f"the annotation {key!r} is not supported", hint=f"write T.copy_cluster({key}=)"
-        )
+    check_annotations(annotations)
     source, target = boxes.pair(src, dst, "T.copy")
     if loop_layout is not None:
         tracer.open_launch("T.copy").hints["automatic_barriers"] = True
@@ -45,6 +42,13 @@ def copy(
         tracer.current().emit(target.store((), values.scalar(src).expr))
     else:
         move(source, target)
+
+
+def check_annotations(annotations: Mapping[str, Any] | None) -> None:
+    for key in {"cluster_mask", "dst_block"}.intersection(annotations or ()):
+        raise UnsupportedError(
+            f"the annotation {key!r} is not supported", hint=f"write T.copy_cluster({key}=)"
+        )
 
 
 def async_copy(src: Tile, dst: Tile, **hints: Any) -> None:
@@ -87,14 +91,18 @@ def move(source: Box, target: Box, is_async: bool = False, per_thread: bool | No
         boxes.operate("T.copy", target, [source], lambda alone: move(source, target, is_async, alone))
         return
     source = apart_from(target, source, per_thread)
-    is_plain = source.array.safe_value is None and not (source.array.placement or target.array.placement)
-    is_plain &= isinstance(source.array, Int4Array) == isinstance(target.array, Int4Array)
-    is_plain &= source.is_in_window == target.is_in_window == build.TRUE
-    if is_plain and source.is_static and not per_thread and source.buffer.root is not target.buffer.root:
+    if are_plain(source, target) and not per_thread and source.buffer.root is not target.buffer.root:
         regions = target.region("T.copy"), source.region("T.copy")
         now.emit(Call("copy", regions, {"async": True} if is_async else {}, span=now.span()))
     else:
         boxes.for_each(source.tile_shape, lambda at: target.store(at, source.load(at)), per_thread)
+
+
+def are_plain(source: Box, target: Box) -> bool:
+    """Whether two regions say all there is to say about these boxes."""
+    is_plain = source.array.safe_value is None and not (source.array.placement or target.array.placement)
+    is_plain &= isinstance(source.array, Int4Array) == isinstance(target.array, Int4Array)
+    return is_plain and source.is_in_window == target.is_in_window == build.TRUE and source.is_static
 
 
 def apart_from(target: Box, source: Box, per_thread: bool, scope: str = "fragment") -> Box:

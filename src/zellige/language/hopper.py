@@ -1,24 +1,20 @@
 """Warp specialisation that a program writes out: roles, mbarriers and asynchronous operations.
 
-Each operation is traced as its synchronous twin, and `roles.serialise` then finds an order of the
-roles that the barriers allow. So these programs run on every backend.
+They are traced as they stand. `passes.legalise` emulates them for a backend that lacks them.
 """
 
 from __future__ import annotations
 
 import contextlib
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from zellige.errors import DTypeError, ProgramError
-from zellige.ir import Block, Call, Expr, If, Var, arith, build, walk
-from zellige.ir.ops import WARP
-from zellige.language import arrays, boxes, clusters, copies, products, scalars, tracer, values
-from zellige.language.arrays import Array, Tile
+from zellige.ir import Expr, If, Region, arith, build
+from zellige.ir.synchronisation import Mbarriers
+from zellige.language import arrays, boxes, clusters, copies, scalars, tracer, values
+from zellige.language.arrays import Tile
 from zellige.language.values import Integer, Value
-from zellige.passes.roles import Barriers
 
 _WARPGROUP = 128
 
@@ -26,13 +22,12 @@ _WARPGROUP = 128
 class _Mbarrier:
     """The mbarriers of one `T.alloc_barrier`, or one of them."""
 
-    def __init__(self, barriers: Barriers, position: Any = None) -> None:
+    def __init__(self, barriers: Mbarriers, position: Any = 0) -> None:
         self.barriers, self.position = barriers, position
 
     def __getitem__(self, position: Integer) -> _Mbarrier:
-        arrivals = self.barriers.arrivals
-        position = arrays.slice_axis(position, arrivals.size, "an array of mbarriers").start
-        arrays.check_fits(arrivals, (values.to_index(position),))
+        position = arrays.slice_axis(position, self.barriers.size, "an array of mbarriers").start
+        arrays.check_fits(self.barriers, (values.to_index(position),))
         return _Mbarrier(self.barriers, position)
 
 
@@ -44,58 +39,60 @@ def alloc_barrier(arrive_count: int | Sequence[int]) -> Any:
     if min(counts, default=0) < 1:
         raise ProgramError(f"an mbarrier needs at least one arrival in each phase, got {arrive_count!r}")
     launch.has_roles = True
-    return _Mbarrier(Barriers(arrays.on_chip("arrivals", len(counts), "int32", "local").buffer, counts))
+    return _Mbarrier(Mbarriers("mbarriers", counts, tracer.current().span()))
 
 
-def _signal(mbarrier: Any, what: str, *operands: Expr, **attrs: Any) -> None:
-    now = tracer.in_kernel(what)
+def _operand(mbarrier: Any, what: str) -> Region:
     if not isinstance(mbarrier, _Mbarrier):
         raise DTypeError(f"{what} needs a T.alloc_barrier, got {mbarrier!r}")
-    if now.in_parallel:
-        raise ProgramError(f"{what} is inside T.Parallel, whose iterations belong to no one thread")
-    position = values.to_index(0 if mbarrier.position is None else mbarrier.position)
-    attrs["mbarriers"] = mbarrier.barriers
-    signal = Call("barrier", (position, *operands), attrs, span=now.span())
-    now.emit(*_for_each_group_of_warps(signal, tracer.open_launch(what).thread))
+    return build.region(mbarrier.barriers, (values.to_index(mbarrier.position),))
 
 
-def _for_each_group_of_warps(signal: Call, thread: Var) -> Block:
-    """Where warps pick different mbarriers, as in `full[thread // 128]`, each group becomes a role."""
-    position, lane = signal.scalar(0), arith.counter("lane", WARP)
-    if thread not in position.vars:
-        return (signal,)
-    warps: defaultdict[Expr, list[int]] = defaultdict(list)
-    for warp in range(thread.hi // WARP + 1):
-        warps[walk.substitute(position, {thread: arith.add(lane, warp * WARP)})].append(warp)
-    if any(lane in own.vars for own in warps):
-        return (signal,)
-    return tuple(
-        If(
-            build.any_of(build.compare("eq", arith.floordiv(thread, WARP), warp) for warp in members),
-            (replace(signal, args=(own, *signal.args[1:])),),
-            span=signal.span,
-        )
-        for own, members in warps.items()
-    )
+def _signal(op: str, mbarrier: Any, what: str, *operands: Expr, **attrs: Any) -> None:
+    clusters.emit_for_threads(op, what, _operand(mbarrier, what), *operands, **attrs)
 
 
 def mbarrier_arrive(mbarrier: Any, cta_id: Integer | None = None) -> None:
     """Each thread that gets here arrives at the barrier: its own block's, or that of the rank `cta_id`."""
     what = "T.mbarrier_arrive"
     if cta_id is None:
-        _signal(mbarrier, what)
+        _signal("arrive", mbarrier, what)
     else:
-        _signal(mbarrier, what, clusters.checked_rank(cta_id, what), cluster="signal")
+        _signal("remote_arrive", mbarrier, what, clusters.checked_rank(cta_id, what))
 
 
 def mbarrier_arrive_expect_tx(mbarrier: Any, tx: Integer) -> None:
-    """`T.mbarrier_arrive`. The bytes need no counting, since every copy is finished at once."""
-    _signal(mbarrier, "T.mbarrier_arrive_expect_tx")
+    """`T.mbarrier_arrive`, after which the phase also waits for copies to deliver `tx` bytes."""
+    what = "T.mbarrier_arrive_expect_tx"
+    _signal("expect_bytes", mbarrier, what, values.to_index(tx, "a count of bytes"))
+    _signal("arrive", mbarrier, what)
 
 
 def mbarrier_wait_parity(mbarrier: Any, parity: Integer) -> None:
     """Wait until the phase of that parity has ended. On a new barrier, parity 1 passes."""
-    _signal(mbarrier, "T.mbarrier_wait_parity", arith.floormod(values.to_index(parity, "a parity"), 2))
+    phase = arith.floormod(values.to_index(parity, "a parity"), 2)
+    _signal("await_phase", mbarrier, "T.mbarrier_wait_parity", phase)
+
+
+def _for_hardware(op: str, operands: Callable[..., Sequence[Any]]) -> Callable[..., None]:
+    def record(*args: Any, **named: Any) -> None:
+        """Matters only where roles, copies and products really run side by side."""
+        now = tracer.active.get()
+        if now is not None and now.launch is not None and not now.in_parallel:
+            given = operands(*args, **named)
+            now.emit_hint(op, *(x if isinstance(x, Region) else values.to_index(x) for x in given))
+
+    return record
+
+
+mbarrier_expect_tx = _for_hardware(
+    "expect_bytes", lambda mbarrier, tx: (_operand(mbarrier, "T.mbarrier_expect_tx"), tx)
+)
+wait_wgmma = _for_hardware("await_gemms", lambda id=0: (id,))
+warpgroup_wait = _for_hardware("await_gemms", lambda num_mma=0: (num_mma,))
+set_max_nreg = _for_hardware("set_registers", lambda reg_count, is_inc=1: (reg_count, int(is_inc)))
+inc_max_nreg = _for_hardware("set_registers", lambda reg_count: (reg_count, 1))
+dec_max_nreg = _for_hardware("set_registers", lambda reg_count: (reg_count, 0))
 
 
 @contextlib.contextmanager
@@ -137,13 +134,18 @@ def tma_copy(
 
     With `leader_scope_threads`, each group of that many threads may name a tile of its own.
     """
-    if leader_scope_threads is None or cluster_mask:
-        copy_cluster(src, dst, cluster_mask=cluster_mask, annotations=annotations)
-        return
-    now, (source, target) = tracer.in_kernel("T.tma_copy"), boxes.pair(src, dst, "T.tma_copy")
-    is_leader, scope = values.to_condition(shuffle_elect(leader_scope_threads)), now.open("branch")
-    copies.move(source, target, per_thread=True)
-    now.emit(If(is_leader, now.close(scope), span=scope.span))
+    now = tracer.in_kernel("T.tma_copy")
+    signalled = None if barrier is None else _operand(barrier, "T.tma_copy")
+    if leader_scope_threads is not None and not cluster_mask:
+        source, target = boxes.pair(src, dst, "T.tma_copy")
+        is_leader, scope = values.to_condition(shuffle_elect(leader_scope_threads)), now.open("branch")
+        clusters.load_by_elements(source, target, signalled, alone=True)
+        now.emit(If(is_leader, now.close(scope), span=scope.span))
+    elif cluster_mask or signalled:
+        copies.check_annotations(annotations)
+        clusters.load(src, dst, signalled, cluster_mask)
+    else:
+        copies.copy(src, dst, annotations=annotations)
 
 
 def copy_cluster(
@@ -162,16 +164,11 @@ def copy_cluster(
     if cluster_mask and (dst_block is not None or remote_barrier is not None):
         raise ProgramError("T.copy_cluster takes cluster_mask, or dst_block and remote_barrier, but not both")
     if cluster_mask:
-        clusters.multicast(src, dst, cluster_mask)
+        clusters.load(src, dst, None, cluster_mask)
     elif dst_block is None:
         copies.copy(src, dst, annotations=annotations)
     else:
         rank = clusters.checked_rank(dst_block, "T.copy_cluster")
         clusters.send(src, dst, rank)
         if remote_barrier is not None:
-            _signal(remote_barrier, "T.copy_cluster", rank, cluster="signal", threads=1)
-
-
-def wgmma_gemm(A: Tile, B: Tile, C: Array, *args: Any, **named: Any) -> None:
-    """`T.gemm`, for a program that waits for it by itself."""
-    products.gemm(A, B, C, *args, **named)
+            _signal("remote_arrive", remote_barrier, "T.copy_cluster", rank, arrivals=1)

@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 from zellige.errors import ProgramError
 from zellige.ir import Block, Call, Expr, Stmt, arith, build, walk
 from zellige.ir import Kernel as KernelStmt
+from zellige.ir.synchronisation import Cluster
 from zellige.language import (
-    grid_barriers,
     loops,
     loose_fragments,
     ownership,
@@ -27,7 +27,7 @@ from zellige.language import (
 )
 from zellige.language.tracer import Launch
 from zellige.language.values import Integer, Value
-from zellige.passes import cluster_folding, roles
+from zellige.passes import roles
 
 _DEFAULT_THREADS = 128
 _MOST_THREADS = 1024
@@ -81,7 +81,7 @@ class Kernel:
                 raise ProgramError(f"the grid extent {extent} {problem}")
         extents = _thread_extents(self._threads)
         blocks = tuple(loops.counter(f"b{axis}", extent) for axis, extent in zip("xyz", grid, strict=False))
-        cluster = cluster_folding.Cluster(blocks, _cluster_extents(self._cluster_dims, grid))
+        cluster = Cluster(blocks, _cluster_extents(self._cluster_dims, grid))
         now.launch = Launch(blocks, grid, arith.counter("thread", math.prod(extents)), extents, cluster)
         now.launch.sources += [self._prelude] if self._prelude else []
         self._scope = now.open("kernel")
@@ -104,28 +104,29 @@ class Kernel:
         if launch.reducers:
             body = reducers.expand_updates(walk.remove_dead_lets(body), launch.reducers)
         now.emit(*_host_checks(body, launch))
-        bodies = cluster_folding.without_clusters(body, launch)
         if launch.has_roles:
-            body = roles.serialise([walk.remove_dead_lets(one) for one in bodies], launch.thread)
-        else:
-            (body,) = bodies
+            body = roles.with_roles(body, launch.thread)
+        elif not any(walk.is_call(s, "remote_copy", "remote_store") for s in walk.statements(body)):
             body = suspects.settle_unwritten_reads(body)
-        if launch.has_roles or launch.layouts:
+        if launch.layouts:
             launch.hints["automatic_barriers"] = True
         now.launch, span, threads = None, self._scope.span, math.prod(launch.thread_extents)
-        whole = KernelStmt(
-            "", launch.blocks, launch.grid, launch.thread, threads, body, launch.hints, span=span
-        )
-        now.emit(*map(self._numbered, grid_barriers.launches(whole, launch)))
-
-    def _numbered(self, stmt: Stmt) -> Stmt:
-        """A statement of the host, in which each launch has a name of its own."""
-        now = self._tracer
-        if not isinstance(stmt, KernelStmt):
-            return walk.map_blocks(stmt, lambda block: map(self._numbered, block))
         name = f"{now.name}_{now.kernel_count}" if now.kernel_count else now.name
         now.kernel_count += 1
-        return replace(stmt, name=name)
+        cluster = launch.cluster.dims if launch.cluster.size > 1 else ()
+        now.emit(
+            KernelStmt(
+                name,
+                launch.blocks,
+                launch.grid,
+                launch.thread,
+                threads,
+                body,
+                launch.hints,
+                cluster,
+                span=span,
+            )
+        )
 
 
 def _cluster_extents(cluster_dims: Any, grid: tuple[Expr, ...]) -> tuple[int, ...]:

@@ -15,6 +15,7 @@ from zellige.ir import Parallel as ParallelStmt
 from zellige.ir.ops import CALLS
 from zellige.language import scalars, tracer, values, watches
 from zellige.language.values import Integer, Value
+from zellige.passes.expand import nest
 
 _MOST_UNROLLED_TRIPS = 1024
 
@@ -216,15 +217,6 @@ def emit_parallel(loop: ParallelStmt) -> None:
 
 def _serialised(stmt: Stmt) -> Block | None:
     return nest(stmt.vars, stmt.extents, stmt.body, stmt) if isinstance(stmt, ParallelStmt) else None
-
-
-def nest(
-    counters: Sequence[Var], extents: Sequence[Expr], body: Block, like: Stmt, last: Any = "serial"
-) -> Block:
-    """`body` in serial loops, of which the innermost has the kind `last`."""
-    for depth, (var, extent) in enumerate(reversed(list(zip(counters, extents, strict=True)))):
-        body = (For(var, extent, body, "serial" if depth else last, span=like.span),)
-    return body
 
 
 def _merged(outer: ParallelStmt) -> ParallelStmt | None:

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import enum
+import inspect
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
-from zellige.dtypes import DType
 from zellige.errors import DTypeError, ProgramError, ShapeError
 from zellige.ir import Call, Region
-from zellige.language import arrays, boxes, copies, loops, maths, thread_values, tracer, values
+from zellige.ir.synchronisation import METADATA_BITS, sparse_group
+from zellige.language import arrays, boxes, copies, thread_values, tracer, values
 from zellige.language.arrays import Array, Tile
-from zellige.language.values import Integer, Value
+from zellige.language.values import Value
 
 
 class GemmWarpPolicy(enum.IntEnum):
@@ -31,11 +33,10 @@ class GemmWarpPolicy(enum.IntEnum):
 
 _POLICIES = ("square", "rows", "columns")
 
-METADATA_BITS = 4
-"""For each group of a sparse matrix: two fields of two bits, the positions of the quarters that are kept."""
-
 
 def _matrix(tile: Tile, role: str) -> Region:
+    if tracer.in_kernel("T.gemm").in_parallel:
+        raise ProgramError("T.gemm is the work of a whole block, so it cannot be inside T.Parallel")
     what = f"the operand {role} of T.gemm"
     box = boxes.box_of(tile, what, takes_int4=role in "AB")
     if isinstance(box.array, arrays.Int4Array):
@@ -73,12 +74,30 @@ def gemm(
 
     `transpose_A` says that A is stored as (K, M), and `transpose_B` that B is stored as (N, K).
     """
-    now = tracer.in_kernel("T.gemm")
-    if now.in_parallel:
-        raise ProgramError("T.gemm is the work of a whole block, so it cannot be inside T.Parallel")
-    a, b, c = _matrix(A, "A"), _matrix(B, "B"), _matrix(C, "C")
+    call = _product(_matrix(A, "A"), B, C, transpose_A, transpose_B, policy, clear_accum)
+    thread_values.emit_for_block("T.gemm", replace(call, op="async_gemm") if wg_wait == -1 else call)
+
+
+def wgmma_gemm(A: Tile, B: Tile, C: Array, *args: Any, **named: Any) -> None:
+    """`T.gemm`, for a program that waits for it by itself."""
+    gemm(**inspect.signature(gemm).bind(A, B, C, *args, **named).arguments | {"wg_wait": -1})
+
+
+def _product(
+    a: Region,
+    B: Tile,
+    C: Tile,
+    transpose_A: bool,
+    transpose_B: bool,
+    policy: Any,
+    clear: Any,
+    sparsity: int = 1,
+) -> Call:
+    """`a` holds one in `sparsity` of the elements of each row."""
+    now, b, c = tracer.current(), _matrix(B, "B"), _matrix(C, "C")
     notes = [arrays.describe(region.buffer) for region in (a, b, c)]
     m, k = a.extents[-2:][:: -1 if transpose_A else 1]
+    k *= sparsity
     other_k, n = b.extents[-2:][:: -1 if transpose_B else 1]
     if k != other_k:
         hint = None
@@ -100,13 +119,7 @@ def gemm(
         raise ProgramError(f"policy must be a member of T.GemmWarpPolicy, got {policy!r}")
     attrs = {"transpose_a": bool(transpose_A), "transpose_b": bool(transpose_B), "policy": _POLICIES[policy]}
     now.count_statements(tracer.STATEMENTS_IN_A_GEMM - 1)
-    clears = values.to_condition(clear_accum)
-    thread_values.emit_for_block("T.gemm", Call("gemm", (c, a, b, clears), attrs, span=now.span()))
-
-
-def sparse_group(dtype: DType) -> int:
-    """The length of the groups along K, of which a sparse matrix keeps half."""
-    return 2 if dtype.bits == 32 else 4
+    return Call("gemm", (c, a, b, values.to_condition(clear)), attrs, span=now.span())
 
 
 def gemm_sp(
@@ -122,11 +135,7 @@ def gemm_sp(
     wg_wait: int = 0,
     annotations: Mapping[str, Any] | None = None,
 ) -> None:
-    """`T.gemm`, for an A that keeps half of each row. The integers `E` say which half, lowest bits first.
-
-    A is spread out in shared memory, so this saves traffic but no arithmetic.
-    """
-    tracer.open_launch("T.gemm_sp").hints["automatic_barriers"] = True
+    """`T.gemm`, for an A that keeps half of each row. The integers `E` say which half, lowest bits first."""
     kept, positions = _matrix(A_sparse, "A"), _matrix(E, "E")
     group, per_word = sparse_group(kept.dtype), positions.dtype.bits // METADATA_BITS
     rows, half_k = kept.extents[-2:][:: -1 if transpose_A else 1]
@@ -139,22 +148,7 @@ def gemm_sp(
             f"T.gemm_sp needs {METADATA_BITS} bits of E for each {group} of A's {rows}x{2 * half_k} elements",
             notes=[arrays.describe(region.buffer) for region in (kept, positions)],
         )
-
-    def element(matrix: Region, is_transposed: bool, *at: Value) -> Value:
-        offsets: list[Integer] = [*(0 for _ in matrix.starts[2:]), *at[:: -1 if is_transposed else 1]]
-        axes = zip(matrix.starts, offsets, matrix.steps, strict=True)
-        return Array(matrix.buffer)[
-            [values.from_index(start) + offset * step for start, offset, step in axes]
-        ]
-
-    dense = arrays.on_chip("dense", (rows, 2 * half_k), kept.dtype, "shared")
-    for row, k in loops.Parallel(rows, 2 * half_k):
-        number, quarter = k // group, k % group * (4 // group)
-        word = element(positions, transpose_E, row, number // per_word)
-        value = maths.cast(0, kept.dtype)
-        for slot in range(group // 2):
-            is_here = (word >> number % per_word * METADATA_BITS + 2 * slot) & 3 == quarter
-            stored = element(kept, transpose_A, row, number * (group // 2) + slot)
-            value = maths.if_then_else(is_here, stored, value)
-        dense[row, k] = value
-    gemm(dense, B, C, False, transpose_B, policy, clear_accum)
+    call = _product(kept, B, C, transpose_A, transpose_B, policy, clear_accum, sparsity=2)
+    attrs = {**call.attrs, "transpose_e": bool(transpose_E)}
+    sparse = Call("sparse_gemm", (*call.args, positions), attrs, span=call.span)
+    thread_values.emit_for_block("T.gemm", sparse)

@@ -19,6 +19,7 @@ from zellige.language import hints, parameters, rewrite, sources, tracer, unknow
 from zellige.language.frames import Frame
 from zellige.language.snapshots import Snapshot
 from zellige.language.tracer import Lessons, Retrace, Tracer
+from zellige.passes.legalise import legalise
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -93,7 +94,10 @@ def run_traced(
             func = Func(name, tuple(params), now.close(host), tuple(now.scratch), span=span)
             func = hints.with_attributes(func, now.attributes)
             verify(func)
-            return PrimFunc(replace(func, body=walk.remove_dead_lets(func.body)), tuple(outputs))
+            func = replace(func, body=walk.remove_dead_lets(func.body))
+            # The interpreter gives a program its meaning by the fallbacks, so what they refuse has none.
+            legalise(func, features=())
+            return PrimFunc(func, tuple(outputs))
         except Retrace:
             rewind(start, name, span)
         except RecursionError:

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from zellige import dtypes
 from zellige.errors import DTypeError, ProgramError, ShapeError
-from zellige.ir import Call, Expr, Stmt, arith, build, folds
+from zellige.ir import Call, Expr, Stmt, build, folds
 from zellige.language import arrays, boxes, copies, loops, tracer, values
 from zellige.language.arrays import Array, Tile
 from zellige.language.boxes import Box
 from zellige.language.values import Value
+from zellige.passes import expand
 
 _KINDS = {
     **{"sum": "add", "abssum": "add", "max": "max", "absmax": "max", "min": "min"},
@@ -206,27 +206,22 @@ def _scan(op: str, src: Tile, dst: Tile | None, dim: int, reverse: bool, what: s
         copies.move(source, target)
         return
     along = source.axes.index(axis)
-    emit = functools.partial(_scan_by_doubling, op, source, target, along, reverse)
-    boxes.operate(what, target, [source], emit)
+    dtype = _folding_dtype(source.buffer.dtype, _working_dtype(target), op)
 
+    def emit(alone: bool) -> None:
+        now = tracer.current()
+        if not alone and copies.are_plain(source, target):
+            attrs = {"op": op, "axis": along, "reverse": bool(reverse), "dtype": dtype}
+            now.emit(Call("scan", (target.region(what), source.region(what)), attrs, span=now.span()))
+            return
+        first, second = (copies.temporary(source, dtype, "local" if alone else "shared") for _ in range(2))
+        copies.move(source, first, per_thread=alone)
+        steps, last = expand.doubling(first.buffer, second.buffer, op, along, reverse, now.span())
+        now.emit(*steps)
+        copies.move(first if last is first.buffer else second, target, per_thread=alone)
 
-def _scan_by_doubling(op: str, source: Box, target: Box, along: int, reverse: bool, per_thread: bool) -> None:
-    """Doubles the reach of every element at each step, between two tiles in shared memory."""
-    length, dtype = source.tile_shape[along].lo, _working_dtype(target)
-    dtype = _folding_dtype(source.buffer.dtype, dtype, op)
-    old, new = (copies.temporary(source, dtype, "local" if per_thread else "shared") for _ in range(2))
-    copies.move(source, old, per_thread=per_thread)
-    for reach in (1 << power for power in range((length - 1).bit_length())):
-
-        def step(at: Sequence[Expr], old: Box = old, new: Box = new, reach: int = reach) -> Stmt:
-            other = arith.add(at[along], reach if reverse else -reach)
-            exists = build.compare("lt", other, length) if reverse else build.compare("le", 0, other)
-            combined = build.op(op, old.load((*at[:along], other, *at[along + 1 :])), old.load(at))
-            return new.store(at, build.select(exists, combined, old.load(at)))
-
-        boxes.for_each(source.tile_shape, step, per_thread)
-        old, new = new, old
-    copies.move(old, target, per_thread=per_thread)
+    if all(extent.lo > 0 for extent in source.extents):
+        boxes.operate(what, target, [source], emit)
 
 
 def cumsum(

@@ -8,7 +8,23 @@ from __future__ import annotations
 import functools
 
 from zellige.errors import ProgramError
-from zellige.ir import Block, Buffer, Call, For, If, Parallel, Stmt, Store, Var, While, arith, build, walk
+from zellige.ir import (
+    Block,
+    Buffer,
+    Call,
+    For,
+    If,
+    Parallel,
+    Region,
+    Stmt,
+    Store,
+    Var,
+    While,
+    arith,
+    build,
+    walk,
+)
+from zellige.ir.synchronisation import Mbarriers
 from zellige.language import loops, races, tracer
 
 
@@ -42,7 +58,9 @@ def _start(root: Buffer, reader: Stmt, outermost: Stmt) -> Block:
     problem = f"{root.name} is read before anything is written to it"
     op, *others = {_accumulation(a.stmt, root) for a in walk.accesses((outermost,)) if a.buffer.root is root}
     if op is None or others:
-        hint = "T.clear it, or pass clear_accum=True" if walk.is_call(reader, "gemm") else "fill it first"
+        hint = (
+            "T.clear it, or pass clear_accum=True" if "gemm" in getattr(reader, "op", "") else "fill it first"
+        )
         raise ProgramError(problem, reader.span, hint=hint)
     tracer.warn(f"{problem}, so it starts from the identity of {op}, though not in TileLang", reader.span)
     counters = tuple(arith.counter("i", extent) for extent in root.shape)
@@ -80,7 +98,8 @@ def _reaching_a_tensor(body: Block) -> set[Stmt]:
 
 
 def _tiles_read(stmt: Stmt) -> list[Buffer]:
-    if not isinstance(stmt, Call) or stmt.op not in ("copy", "reduce", "gemm"):
+    if not isinstance(stmt, Call) or walk.spec(stmt).level != "tile" or not walk.spec(stmt).writes:
         return []
-    keeps_old = stmt.args[3] == build.FALSE if stmt.op == "gemm" else not stmt.attrs.get("clear", True)
-    return [stmt.region(position).buffer.root for position in range(not keeps_old, min(len(stmt.args), 3))]
+    keeps_old = stmt.args[3] == build.FALSE if "gemm" in stmt.op else not stmt.attrs.get("clear", True)
+    operands = [arg.buffer for arg in stmt.args[not keeps_old :] if isinstance(arg, Region)]
+    return [buffer.root for buffer in operands if not isinstance(buffer, Mbarriers)]

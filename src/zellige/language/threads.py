@@ -50,8 +50,15 @@ def named_barrier_arrive(barrier_id: int, thread_count: int) -> None:
     """Count as arrived at the barrier where others wait in `T.sync_threads(barrier_id, thread_count)`."""
     now = tracer.in_kernel("T.named_barrier_arrive")
     tracer.open_launch("T.named_barrier_arrive").has_roles = True
-    attrs = {**_named_barrier(barrier_id, thread_count), "only_arrives": True}
-    now.emit(Call("barrier", attrs=attrs, span=now.span()))
+    now.emit(Call("named_arrive", attrs=_named_barrier(barrier_id, thread_count), span=now.span()))
+
+
+def sync_grid() -> None:
+    """Wait for every block, and see what they have written."""
+    now = tracer.in_kernel("T.sync_grid")
+    if now.in_parallel:
+        raise UnsupportedError("T.sync_grid is inside T.Parallel, a loop whose course the host cannot know")
+    now.emit(Call("grid_barrier", span=now.span()))
 
 
 def tvm_storage_sync(storage_scope: str = "shared") -> None:

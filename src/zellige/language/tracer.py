@@ -22,13 +22,13 @@ from typing import TYPE_CHECKING, Any, Literal
 from zellige import dtypes, ir
 from zellige.errors import ProgramError, ResourceError, Span, ZelligeError, ZelligeWarning
 from zellige.ir import Block, Buffer, Call, Expr, Jump, Let, Stmt, Var, walk
+from zellige.ir.synchronisation import Cluster
 from zellige.language.origins import is_ours
 from zellige.language.snapshots import Snapshot
 from zellige.language.watches import Watch
 
 if TYPE_CHECKING:
     from zellige.language.branches import Branch
-    from zellige.passes.cluster_folding import Cluster
 
 ScopeKind = Literal["host", "kernel", "branch", "loop", "parallel", "expression"]
 
@@ -123,7 +123,6 @@ class Launch:
     has_roles: bool = False
     random: Any = None
     combiner: Any = None
-    grid_barriers: list[Stmt] = field(default_factory=list)
 
 
 class Tracer:
@@ -200,6 +199,11 @@ class Tracer:
         )
         self.epoch += 1
         self.count_statements(len(statements))
+
+    def emit_hint(self, op: str, *operands: Expr | ir.Region) -> None:
+        """Emit a call that changes no memory, so that loads need not be bound ahead of it."""
+        self.scope.parts.append(Call(op, operands, span=self.span()))
+        self.count_statements(1)
 
     def count_statements(self, count: int) -> None:
         self.statement_count += count

@@ -1,4 +1,4 @@
-"""Takes the clusters out of a kernel, so that no backend needs them.
+"""The fallback for clusters, which takes them out of a kernel.
 
 If no data passes between the blocks of a cluster, each runs alone. It reads multicast tiles for itself,
 and makes the arrivals that its peers would send at the same point of their programs.
@@ -9,121 +9,97 @@ rank, and `roles.serialise` runs these copies in turns.
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Literal
 
-from zellige import dtypes
 from zellige.errors import UnsupportedError
 from zellige.ir import (
     Block,
     Buffer,
     Call,
-    Expr,
     For,
     If,
     Jump,
+    Kernel,
     Let,
     Load,
     Parallel,
     Stmt,
+    Store,
     Var,
     While,
     arith,
+    blocks,
     build,
     walk,
 )
+from zellige.ir.synchronisation import Cluster, Mbarriers, features_of
+from zellige.passes import expand, roles
 from zellige.passes.coroutines import Memo
 from zellige.passes.groups import mentions
-from zellige.passes.roles import Barriers
 
-if TYPE_CHECKING:
-    from zellige.language.tracer import Launch
-
-Mark = Literal["arrive", "wait", "signal", "multicast", "send"]
-"""The attribute "cluster" of a barrier. A "signal" is an arrival at an mbarrier of the rank that is its
-second operand. The other two stand ahead of their copies; the operands of a "multicast" say where it goes."""
+_SENDS = "remote_copy", "remote_store"
 
 
-class Cluster:
-    """The extents of a cluster, one for each of a kernel's block indices."""
-
-    def __init__(self, blocks: tuple[Var, ...], dims: tuple[int, ...]) -> None:
-        self.blocks, self.dims, self.size = blocks, dims, math.prod(dims)
-        offsets = tuple(map(arith.floormod, blocks, dims))
-        self.rank = arith.combine((offset, math.prod(dims[:axis])) for axis, offset in enumerate(offsets))
-        self._buffers: dict[tuple[Buffer, int], Buffer] = {}
-
-    def block_at(self, cluster: tuple[Expr, ...], rank: Expr) -> dict[Var, Expr]:
-        """The indices of the block with `rank`, in the cluster with the given indices."""
-        offsets = arith.unravel(rank, self.dims[::-1])[::-1]
-        places = map(arith.add, map(arith.mul, cluster, self.dims), offsets)
-        return dict(zip(self.blocks, places, strict=True))
-
-    def peer(self, rank: int) -> dict[Var, Expr]:
-        return self.block_at(tuple(map(arith.floordiv, self.blocks, self.dims)), arith.lift(rank))
-
-    def buffer_of_rank(self, buffer: Buffer, rank: int) -> Buffer:
-        """One block's copy of an on-chip buffer in a folded cluster. A copy stands for itself."""
-        if (buffer, rank) not in self._buffers:
-            base = buffer.base and self.buffer_of_rank(buffer.base, rank)
-            copy = self._buffers[buffer, rank] = buffer.twin(f"{buffer.name}_of_rank_{rank}", base)
-            self._buffers.update(((copy, other), copy) for other in range(self.size))
-        return self._buffers[buffer, rank]
-
-    def barriers_of_rank(self, barriers: Barriers, rank: int) -> Barriers:
-        return barriers._replace(arrivals=self.buffer_of_rank(barriers.arrivals, rank))
+def _holds(block: Block, *ops: str) -> bool:
+    return any(walk.is_call(stmt, *ops) for stmt in walk.statements(block))
 
 
-def _mark_of(stmt: Stmt) -> Mark | None:
-    return stmt.attrs.get("cluster") if isinstance(stmt, Call) else None
-
-
-def without_clusters(body: Block, launch: Launch) -> list[Block]:
-    """What one block must run side by side. If that is a whole cluster, `launch` becomes a grid of them."""
+def without_clusters(kernel: Kernel) -> Kernel:
+    """If one block must run a whole cluster, the result has a grid of clusters."""
+    cluster, has_roles = Cluster(kernel.blocks, kernel.cluster), "roles" in features_of(kernel)
+    body = walk.rewrite_statements(kernel.body, lambda stmt: _read_by_each(stmt, cluster))
     foreign = [s for s in walk.statements(body) if isinstance(s, Call) and s.op.startswith("extern")]
-    for call in foreign if launch.cluster.size > 1 else ():
+    for call in foreign if cluster.size > 1 else ():
         if re.search(r"(?i)cluster|\bmapa\b|multicast", call.attrs["name"] + call.attrs["source"]):
             raise UnsupportedError(
                 f"the CUDA text of {call.attrs['name']} uses clusters, which are not launched as such",
                 call.span,
                 hint="exchange data with T.copy_cluster",
             )
-    marks = [stmt for stmt in walk.statements(body) if _mark_of(stmt)]
-    if not marks:
-        return [body]
-    uneven = _uneven_marks(body, launch.cluster)
+    uneven = _uneven_calls(body, cluster)
     for stmt in uneven:
-        if _mark_of(stmt) == "multicast":
+        if stmt.op == "cluster_uniform":
             raise UnsupportedError(
                 "the blocks of the cluster may disagree on whether or where this tile is multicast",
                 stmt.span,
                 hint="let every block get here, and name the tile by block indices and values that all of "
                 "them share; or give each block a plain T.copy",
             )
-    has_exchange = "send" in map(_mark_of, marks) or "signal" in map(_mark_of, uneven)
+    has_exchange = _holds(body, *_SENDS) or any(stmt.op == "remote_arrive" for stmt in uneven)
     if not has_exchange and not _orders_global_memory(body):
-        return [walk.rewrite_statements(body, lambda stmt: _alone(stmt, launch))]
+        # Roles may come to the cluster's barrier on their own paths, so it is a named one for all of them.
+        meeting = {"id": 0, "count": kernel.threads} if has_roles else {}
+        alone = walk.rewrite_statements(body, lambda stmt: _alone(stmt, cluster, meeting))
+        return replace(kernel, body=alone, cluster=())
     exits = (stmt for stmt in walk.statements(body) if isinstance(stmt, Jump) and stmt.kind == "exit")
-    for stmt in (*foreign, *launch.grid_barriers, *exits):
+    for stmt in (*foreign, *(s for s in walk.statements(body) if walk.is_call(s, "grid_barrier")), *exits):
         raise UnsupportedError(
             "T.call_extern, T.sync_grid and T.thread_return cannot be used where the blocks of a cluster "
             "exchange data",
             stmt.span,
             hint="pass the data through a tensor, from one T.Kernel to the next",
         )
-    return _folded(body, launch)
+    return _Folding(kernel, cluster).run(body)
 
 
-def _uneven_marks(body: Block, cluster: Cluster) -> list[Stmt]:
-    """The marks that the blocks of a cluster may not all reach alike, with the same operands."""
+def _read_by_each(stmt: Stmt, cluster: Cluster) -> Block | None:
+    if not walk.is_call(stmt, "multicast"):
+        return None
+    dst, src = stmt.region(0), stmt.region(1)
+    firsts, starts = cluster.multicast_source(src.starts, stmt.attrs["mask"])
+    promise = Call("cluster_uniform", (*firsts, *dst.starts), span=stmt.span)
+    return promise, Call("copy", (dst, replace(src, starts=starts)), span=stmt.span)
+
+
+def _uneven_calls(body: Block, cluster: Cluster) -> list[Call]:
+    """The calls that the blocks of a cluster may not all reach alike, with the same operands."""
     rank = arith.counter("rank", cluster.size)
     indices = tuple(arith.counter("cluster", block.hi + 1) for block in cluster.blocks)
     split = walk.substitution(cluster.block_at(indices, rank))
     as_first = walk.substitution(cluster.peer(0))
-    is_sent = "send" in map(_mark_of, walk.statements(body))
+    is_sent = _holds(body, *_SENDS)
     varying: set[Var | Buffer] = {
         rank,
         *(root for root in walk.written_roots(body) if root.scope == "global"),
@@ -133,9 +109,9 @@ def _uneven_marks(body: Block, cluster: Cluster) -> list[Stmt]:
     def uneven(block: Block, is_divergent: bool) -> Iterator[Stmt]:
         for stmt in block:
             exprs = walk.exprs_of(stmt)
-            if _mark_of(stmt) == "signal":
+            if walk.is_call(stmt, "remote_arrive"):
                 exprs = exprs[0], as_first(exprs[1])
-            accesses = walk.own_accesses(stmt)
+            accesses = [a for a in walk.own_accesses(stmt) if not isinstance(a.buffer, Mbarriers)]
             varies = is_divergent or mentions(map(split, exprs), varying)
             varies |= any(access.buffer.root in varying for access in accesses)
             if varies or (isinstance(stmt, Call) and stmt.op.startswith("extern")):
@@ -150,13 +126,13 @@ def _uneven_marks(body: Block, cluster: Cluster) -> list[Stmt]:
     while True:
         known, found = len(varying), list(uneven(body, False))
         if known == len(varying):
-            return [stmt for stmt in found if _mark_of(stmt)]
+            return [stmt for stmt in found if isinstance(stmt, Call)]
 
 
 def _orders_global_memory(body: Block) -> bool:
     """Whether a tensor that the kernel writes is touched on both sides of a meeting of blocks."""
     written = {root for root in walk.written_roots(body) if root.scope == "global"}
-    if "signal" in map(_mark_of, walk.statements(body)):
+    if _holds(body, "remote_arrive"):
         # The roles of a block do not run in source order. Only what one statement alone writes is safe.
         touched = [access.buffer.root for access in walk.accesses(body)]
         if any(touched.count(root) > 1 for root in written):
@@ -164,7 +140,7 @@ def _orders_global_memory(body: Block) -> bool:
 
     def in_time(block: Block) -> Iterator[Stmt]:
         for stmt in block:
-            is_repeated = isinstance(stmt, For | While) and "wait" in map(_mark_of, walk.statements((stmt,)))
+            is_repeated = isinstance(stmt, For | While) and _holds((stmt,), "cluster_wait")
             for _ in range(1 + is_repeated):
                 yield stmt
                 for inner in walk.blocks_of(stmt):
@@ -176,95 +152,95 @@ def _orders_global_memory(body: Block) -> bool:
         lately.update(written.intersection(access.buffer.root for access in walk.own_accesses(stmt)))
         if earlier & lately:
             return True
-        if _mark_of(stmt) == "wait":
+        if walk.is_call(stmt, "cluster_wait"):
             earlier, lately = earlier | lately, set()
     return False
 
 
-def _arrival(signal: Call, barriers: Barriers) -> Call:
-    attrs = {key: value for key, value in signal.attrs.items() if key != "cluster"}
-    return replace(signal, args=signal.args[:1], attrs={**attrs, "mbarriers": barriers})
-
-
-def _when(condition: Expr, *block: Stmt) -> Block:
-    if condition == build.FALSE or not block:
-        return ()
-    return block if condition == build.TRUE else (If(condition, block, span=block[0].span),)
-
-
-def _alone(stmt: Stmt, launch: Launch) -> Block | None:
-    """What stands for a mark in a block that needs nothing from its peers."""
-    cluster, mark = launch.cluster, _mark_of(stmt)
-    if mark is None or not isinstance(stmt, Call):
-        return None
-    if mark == "wait":
-        # Roles may come here on their own paths, which makes it a named barrier for all of them.
-        meeting = {"id": 0, "count": launch.thread.hi + 1} if launch.has_roles else {}
-        return (replace(stmt, attrs=meeting),)
-    if mark != "signal":
-        return ()
-    arrival, ranks = _arrival(stmt, stmt.attrs["mbarriers"]), range(cluster.size)
+def _alone(stmt: Stmt, cluster: Cluster, meeting: dict[str, int]) -> Block | None:
+    """What stands for an operation of the cluster in a block that needs nothing from its peers."""
+    if not walk.is_call(stmt, "remote_arrive"):
+        if walk.is_call(stmt, "cluster_wait"):
+            return (Call("barrier", attrs=meeting, span=stmt.span),)
+        return () if walk.is_call(stmt, "cluster_arrive", "cluster_uniform") else None
+    arrival, ranks = replace(stmt, op="arrive", args=stmt.args[:1]), range(cluster.size)
     targets = [walk.substitute(stmt.scalar(1), cluster.peer(sender)) for sender in ranks]
     result: list[Stmt] = []
     for rank in ranks:
-        received = (s for target in targets for s in _when(build.compare("eq", target, rank), arrival))
-        result += _when(build.compare("eq", cluster.rank, rank), *received)
+        received = (s for to in targets for s in blocks.when(build.compare("eq", to, rank), [arrival]))
+        result += blocks.when(build.compare("eq", cluster.rank, rank), received)
     return tuple(result)
 
 
-def _folded(body: Block, launch: Launch) -> list[Block]:
-    cluster = launch.cluster
-    launch.has_roles = True
-    launch.grid = tuple(map(arith.floordiv, launch.grid, cluster.dims))
-    launch.blocks = tuple(map(arith.counter, (block.name for block in launch.blocks), launch.grid))
-    tally = build.buffer("cluster_arrivals", dtypes.int32, (1,), "local")
-    meeting = Barriers(tally, (cluster.size * (launch.thread.hi + 1),))
-    return [_of_rank(body, launch, rank, meeting) for rank in range(cluster.size)]
+class _Folding:
+    def __init__(self, kernel: Kernel, cluster: Cluster) -> None:
+        grid = tuple(map(arith.floordiv, kernel.grid, cluster.dims))
+        indices = tuple(map(arith.counter, (block.name for block in kernel.blocks), grid))
+        self.kernel, self.cluster = replace(kernel, blocks=indices, grid=grid, cluster=()), cluster
+        self.meeting = Mbarriers("cluster", (cluster.size * kernel.threads,))
+        self.copies: dict[tuple[Buffer, int], Buffer] = {}
 
+    def run(self, body: Block) -> Kernel:
+        addressed = walk.rewrite_statements(body, self._for_each_addressee)
+        bodies = [self._of_rank(addressed, rank) for rank in range(self.cluster.size)]
+        return replace(
+            self.kernel, body=roles.serialise(bodies, self.kernel.thread)
+        ).with_automatic_barriers()
 
-def _of_rank(body: Block, launch: Launch, rank: int, meeting: Barriers) -> Block:
-    """The copy of `body` that one rank runs, with variables and on-chip buffers of its own."""
-    cluster = launch.cluster
-    bound = (var for stmt in walk.statements(body) for var in walk.bound_vars(stmt))
-    fresh = {var: Var(var.name, var.dtype, (var.lo, var.hi)) for var in bound}
-    rename = walk.substitution({**fresh, **cluster.block_at(launch.blocks, arith.lift(rank))})
-    phase = Memo(arith.counter("cluster_phase", 2))
+    def _copy(self, buffer: Buffer, rank: int) -> Buffer:
+        """One block's copy of an on-chip buffer. A copy stands for itself."""
+        if (buffer, rank) not in self.copies:
+            base = buffer.base and self._copy(buffer.base, rank)
+            copy = self.copies[buffer, rank] = buffer.twin(f"{buffer.name}_of_rank_{rank}", base)
+            self.copies.update(((copy, other), copy) for other in range(self.cluster.size))
+        return self.copies[buffer, rank]
 
-    def own_element(element: Load) -> Load | None:
-        is_global = element.buffer.scope == "global"
-        return None if is_global else Load(cluster.buffer_of_rank(element.buffer, rank), element.indices)
-
-    def own_statement(stmt: Stmt) -> Block | None:
-        match stmt:
-            case If(condition, then, otherwise) if condition in (build.TRUE, build.FALSE):
-                return then if condition == build.TRUE else otherwise
-            case Let(var) | For(var):
-                return (replace(stmt, var=fresh[var]),)
-            case Parallel(counters):
-                return (replace(stmt, vars=tuple(fresh[var] for var in counters)),)
-            case Call("barrier"):
-                return own_barrier(stmt)
-            case Call(results=results):
-                return (replace(stmt, results=tuple(fresh[var] for var in results)),)
-        return None
-
-    def own_barrier(stmt: Call) -> Block:
-        mark, barriers = _mark_of(stmt), stmt.attrs.get("mbarriers")
+    def _for_each_addressee(self, stmt: Stmt) -> Block | None:
+        if not walk.is_call(stmt, "remote_arrive", *_SENDS):
+            return None
         # A block's threads see what other threads have written to a tensor only after a barrier.
-        fence = Call("barrier", span=stmt.span)
-        if mark == "arrive":
-            joined = phase.store(arith.floormod(meeting.parity_at(arith.ZERO), 2))
-            return joined, replace(stmt, args=(arith.ZERO,), attrs={"mbarriers": meeting})
-        if mark == "wait":
-            return replace(stmt, args=(arith.ZERO, phase.value), attrs={"mbarriers": meeting}), fence
-        if barriers is None:
-            return () if mark else (stmt,)
-        if mark == "signal":
-            arrivals = (_arrival(stmt, cluster.barriers_of_rank(barriers, to)) for to in range(cluster.size))
-            tests = (build.compare("eq", stmt.scalar(1), to) for to in range(cluster.size))
-            return fence, *(made for block in map(_when, tests, arrivals) for made in block)
-        return (replace(stmt, attrs={**stmt.attrs, "mbarriers": cluster.barriers_of_rank(barriers, rank)}),)
+        result: list[Stmt] = [Call("barrier", span=stmt.span)] if stmt.op == "remote_arrive" else []
+        for rank in range(self.cluster.size):
+            dst = replace(stmt.region(0), buffer=self._copy(stmt.region(0).buffer, rank))
+            if stmt.op == "remote_copy":  # Not a tile copy, whose sides must be different buffers.
+                made: Stmt = expand.copy_loop(dst, stmt.region(1), stmt.span)
+            elif stmt.op == "remote_store":
+                made = Store(dst.buffer, dst.starts, stmt.scalar(1), span=stmt.span)
+            else:
+                made = replace(stmt, op="arrive", args=(dst,))
+            result += blocks.when(build.compare("eq", stmt.scalar(-1), rank), [made])
+        return tuple(result)
 
-    return walk.rewrite_statements(
-        walk.redirect(walk.map_all_exprs(body, rename), own_element), own_statement
-    )
+    def _of_rank(self, body: Block, rank: int) -> Block:
+        """The copy of `body` that one rank runs, with variables and on-chip buffers of its own."""
+        bound = (var for stmt in walk.statements(body) for var in walk.bound_vars(stmt))
+        fresh = {var: build.var_like(var, var.name) for var in bound}
+        rename = walk.substitution({**fresh, **self.cluster.block_at(self.kernel.blocks, arith.lift(rank))})
+        phase, meeting = Memo(arith.counter("cluster_phase", 2)), build.whole(self.meeting)
+
+        def own_element(element: Load) -> Load | None:
+            is_global = element.buffer.scope == "global"
+            return None if is_global else Load(self._copy(element.buffer, rank), element.indices)
+
+        def own_statement(stmt: Stmt) -> Block | None:
+            match stmt:
+                case If(condition, then, otherwise) if condition in (build.TRUE, build.FALSE):
+                    return then if condition == build.TRUE else otherwise
+                case Let(var) | For(var):
+                    return (replace(stmt, var=fresh[var]),)
+                case Parallel(counters):
+                    return (replace(stmt, vars=tuple(fresh[var] for var in counters)),)
+                case Call("cluster_uniform"):
+                    return ()
+                case Call("cluster_arrive"):
+                    joined = phase.store(arith.floormod(roles.open_phase(self.meeting, arith.ZERO), 2))
+                    return joined, Call("arrive", (meeting,), span=stmt.span)
+                case Call("cluster_wait"):
+                    wait = Call("await_phase", (meeting, phase.value), span=stmt.span)
+                    return wait, Call("barrier", span=stmt.span)
+                case Call(results=results):
+                    return (replace(stmt, results=tuple(fresh[var] for var in results)),)
+            return None
+
+        owned = walk.redirect(walk.map_all_exprs(body, rename), own_element)
+        return walk.rewrite_statements(owned, own_statement)

@@ -2,8 +2,37 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
+from zellige import dtypes
 from zellige.errors import Span
-from zellige.ir import Call, Load, Parallel, Region, Store, arith, build
+from zellige.ir import (
+    Block,
+    Buffer,
+    Call,
+    Expr,
+    For,
+    Load,
+    Parallel,
+    Region,
+    Stmt,
+    Store,
+    Var,
+    arith,
+    blocks,
+    build,
+)
+from zellige.ir.synchronisation import METADATA_BITS, sparse_group
+
+
+def nest(
+    counters: Sequence[Var], extents: Sequence[Expr], body: Block, like: Stmt, last: Any = "serial"
+) -> Block:
+    """`body` in serial loops, of which the innermost has the kind `last`."""
+    for depth, (var, extent) in enumerate(reversed(list(zip(counters, extents, strict=True)))):
+        body = (For(var, extent, body, "serial" if depth else last, span=like.span),)
+    return body
 
 
 def copy_loop(dst: Region, src: Region, span: Span | None, vector_width: int | None = None) -> Parallel:
@@ -16,3 +45,74 @@ def copy_loop(dst: Region, src: Region, span: Span | None, vector_width: int | N
 
 def expand_copy(copy: Call) -> Parallel:
     return copy_loop(copy.region(0), copy.region(1), copy.span, copy.attrs.get("vector_width"))
+
+
+def expand_scan(scan: Call) -> Block:
+    """Doubles the reach of every element at each step, between two tiles in shared memory."""
+    dst, src, span = scan.region(0), scan.region(1), scan.span
+    name, dtype = f"{src.buffer.name}_copy", scan.attrs["dtype"]
+    first, second = (build.buffer(name, dtype, src.tile_shape, "shared", span=span) for _ in range(2))
+    steps, last = doubling(first, second, scan.attrs["op"], scan.attrs["axis"], scan.attrs["reverse"], span)
+    copy_in = Call("copy", (build.whole(first), src), span=span)
+    return copy_in, *steps, Call("copy", (dst, build.whole(last)), span=span)
+
+
+def doubling(
+    old: Buffer, new: Buffer, op: str, axis: int, reverse: bool, span: Span | None
+) -> tuple[Block, Buffer]:
+    """The steps that scan `old`, and which of the two holds the result. Local ones are each thread's work."""
+    steps: list[Stmt] = []
+    length = old.static_shape[axis]
+    for reach in (1 << power for power in range((length - 1).bit_length())):
+        at = blocks.counters(old.static_shape)
+        other = arith.add(at[axis], reach if reverse else -reach)
+        exists = build.compare("lt", other, length) if reverse else build.compare("le", 0, other)
+        combined = build.op(op, build.load(old, *at[:axis], other, *at[axis + 1 :]), build.load(old, *at))
+        store = blocks.assign(
+            build.load(new, *at), build.select(exists, combined, build.load(old, *at)), span
+        )
+        if old.scope == "local":
+            steps += nest(at, old.shape, (store,), store, "vectorized")
+        else:
+            steps.append(Parallel(at, old.shape, (store,), span=span))
+        old, new = new, old
+    return tuple(steps), old
+
+
+def expand_sparse_gemm(gemm: Call) -> Block:
+    """Spreads A out in shared memory, which saves traffic but no arithmetic."""
+    kept, positions, attrs = gemm.region(1), gemm.region(4), gemm.attrs
+    group, per_word = sparse_group(kept.dtype), positions.dtype.bits // METADATA_BITS
+    rows, half_k = kept.extents[-2:][:: -1 if attrs["transpose_a"] else 1]
+    dense = build.buffer("dense", kept.dtype, (rows, 2 * half_k), "shared", span=gemm.span)
+
+    def element(matrix: Region, is_transposed: bool, *at: Expr) -> Expr:
+        offsets = (*(arith.ZERO for _ in matrix.starts[2:]), *at[:: -1 if is_transposed else 1])
+        return build.load(
+            matrix.buffer, *map(arith.add, matrix.starts, map(arith.mul, offsets, matrix.steps))
+        )
+
+    def spread(at: tuple[Var, ...]) -> Stmt:
+        number, quarter = arith.floordiv(at[1], group), arith.mul(arith.floormod(at[1], group), 4 // group)
+        word = element(positions, attrs["transpose_e"], at[0], arith.floordiv(number, per_word))
+        word = build.cast(word, dtypes.int32) if word.dtype.bits < 32 else word
+        value = build.const(0, dtypes.float32 if kept.dtype == dtypes.tfloat32 else kept.dtype)
+        for slot in range(group // 2):
+            shift = arith.add(arith.mul(arith.floormod(number, per_word), METADATA_BITS), 2 * slot)
+            field = build.op("shr", word, build.cast(shift, word.dtype))
+            if word.dtype.is_signed:
+                field = arith.floormod(build.cast(field, dtypes.index), 4)
+            else:
+                field = build.op("bit_and", field, build.const(3, word.dtype))
+            stored = element(
+                kept, attrs["transpose_a"], at[0], arith.add(arith.mul(number, group // 2), slot)
+            )
+            is_here = build.compare("eq", field, build.cast(quarter, field.dtype))
+            value = build.select(is_here, build.cast(stored, value.dtype), value)
+        return Store(dense, at, build.cast(value, dense.dtype), span=gemm.span)
+
+    operands = gemm.args[0], build.whole(dense), *gemm.args[2:4]
+    plain = {"transpose_a": False, "transpose_b": attrs["transpose_b"], "policy": attrs["policy"]}
+    return blocks.parallel(dense.static_shape, spread, gemm.span), Call(
+        "gemm", operands, plain, span=gemm.span
+    )

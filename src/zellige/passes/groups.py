@@ -34,7 +34,7 @@ class Group(NamedTuple):
     condition: Expr
 
 
-def _is_on_thread_index(stmt: Stmt, thread: Var) -> bool:
+def is_on_thread_index(stmt: Stmt, thread: Var) -> bool:
     return isinstance(stmt, If) and stmt.condition.vars == {thread} and not stmt.condition.buffers
 
 
@@ -56,7 +56,7 @@ class Groups:
 
     def arms(self, stmt: Stmt, group: Group) -> list[tuple[Group, Block]] | None:
         """For a branch on the thread index alone, who takes which arm."""
-        if not (isinstance(stmt, If) and _is_on_thread_index(stmt, self.thread)):
+        if not (isinstance(stmt, If) and is_on_thread_index(stmt, self.thread)):
             return None
         sides = zip(self._sides(stmt, group), (stmt.then, stmt.otherwise), strict=True)
         return [(some, arm) for some, arm in sides if some.threads and arm]
@@ -73,7 +73,7 @@ class Groups:
         """Replace each statement, innermost first, by what `rule` makes of it and of its threads."""
 
         def with_new_blocks(stmt: Stmt) -> Stmt:
-            if not (isinstance(stmt, If) and _is_on_thread_index(stmt, self.thread)):
+            if not (isinstance(stmt, If) and is_on_thread_index(stmt, self.thread)):
                 return walk.map_blocks(stmt, lambda inner: self.rewrite(inner, group, rule))
             then, otherwise = (
                 self.rewrite(arm, some, rule) if some.threads else ()
@@ -104,7 +104,7 @@ def private_state(body: Block, thread: Var, owned: Collection[Buffer] = ()) -> s
             for root in walk.written_roots((stmt,)) if is_local_store else ():
                 if varies or is_divergent or (in_group and root not in owned):
                     private.add(root)
-            picks = _is_on_thread_index(stmt, thread)
+            picks = is_on_thread_index(stmt, thread)
             for inner in walk.blocks_of(stmt):
                 spread(inner, in_group or picks, is_divergent or (varies and not picks))
 

@@ -1,4 +1,4 @@
-"""Turns a kernel whose groups of threads run side by side into one that runs in order.
+"""Finds the roles of a kernel, and is the fallback that runs them in order.
 
 A *role* is a set of threads that conditions on the thread index pick out. Roles meet at mbarriers,
 and a program without races means the same in every order that those allow. The whole block takes on
@@ -11,10 +11,10 @@ coroutines that take turns, each running until it must wait.
 from __future__ import annotations
 
 import functools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import TypeGuard
 
 from zellige import dtypes
 from zellige.errors import UnsupportedError
@@ -27,9 +27,11 @@ from zellige.ir import (
     For,
     If,
     Jump,
+    Kernel,
     Let,
     Load,
     Parallel,
+    Role,
     Stmt,
     Store,
     Var,
@@ -38,33 +40,66 @@ from zellige.ir import (
     build,
     walk,
 )
+from zellige.ir.ops import WARP
+from zellige.ir.synchronisation import Mbarriers, features_of
 from zellige.passes import coroutines
-from zellige.passes.groups import Group, Groups, Threads, mentions, private_state, separate_variables
+from zellige.passes.groups import (
+    Group,
+    Groups,
+    Threads,
+    is_on_thread_index,
+    mentions,
+    private_state,
+    separate_variables,
+)
 
 _MOST_REHEARSED_STEPS = 20_000
 _STUCK = "every thread is waiting at an mbarrier"
 
 
-class Barriers(NamedTuple):
-    """`arrivals` counts modulo two phases. Every thread keeps the same tally in its own copy."""
+def with_roles(body: Block, thread: Var) -> Block:
+    """Each arm of a branch on the thread index becomes a `Role`, unless threads may get there apart."""
+    private = private_state(body, thread)
 
-    arrivals: Buffer
-    counts: tuple[int, ...]
+    def visit(block: Block) -> Iterator[Stmt]:
+        for stmt in block:
+            if isinstance(stmt, If) and is_on_thread_index(stmt, thread):
+                arms = (stmt.condition, stmt.then), (build.not_(stmt.condition), stmt.otherwise)
+                yield from (Role(threads, tuple(visit(arm)), span=stmt.span) for threads, arm in arms if arm)
+            elif isinstance(stmt, Parallel) or mentions(walk.exprs_of(stmt), private):
+                yield stmt
+            else:
+                yield walk.map_blocks(stmt, visit)
 
-    def count_at(self, position: Expr) -> Expr:
-        count = arith.lift(self.counts[-1])
-        for number, other in enumerate(self.counts[:-1]):
-            count = build.select(build.compare("eq", position, number), arith.lift(other), count)
-        return count
-
-    def parity_at(self, position: Expr) -> Expr:
-        """The parity of the phase that an arrival would join."""
-        tally = build.cast(Load(self.arrivals, (position,)), position.dtype)
-        return arith.floordiv(tally, self.count_at(position))
+    return tuple(visit(body))
 
 
-def _is_signal(stmt: Stmt) -> bool:
-    return isinstance(stmt, Call) and "mbarriers" in stmt.attrs
+def without_roles(kernel: Kernel) -> Kernel:
+    if "roles" not in features_of(kernel):  # They were those of a cluster that has been folded.
+        return kernel
+    return replace(kernel, body=serialise([kernel.body], kernel.thread)).with_automatic_barriers()
+
+
+def _mbarrier(signal: Call) -> tuple[Mbarriers, Expr]:
+    operand = signal.region(0)
+    assert isinstance(operand.buffer, Mbarriers)
+    return operand.buffer, operand.starts[0]
+
+
+def _count(barriers: Mbarriers, position: Expr) -> Expr:
+    count = arith.lift(barriers.counts[-1])
+    for number, other in enumerate(barriers.counts[:-1]):
+        count = build.select(build.compare("eq", position, number), arith.lift(other), count)
+    return count
+
+
+def open_phase(barriers: Mbarriers, position: Expr) -> Expr:
+    """The phase that an arrival would join. `serialise` turns its load into one of a tally of arrivals."""
+    return arith.floordiv(build.cast(Load(barriers, (position,)), dtypes.index), _count(barriers, position))
+
+
+def _is_signal(stmt: Stmt) -> TypeGuard[Call]:
+    return walk.is_call(stmt, "arrive", "await_phase")
 
 
 def _has_signals(block: Block) -> bool:
@@ -73,14 +108,23 @@ def _has_signals(block: Block) -> bool:
 
 def serialise(bodies: Sequence[Block], thread: Var) -> Block:
     """One body in place of `bodies`, which run side by side and each on a whole block's threads."""
-    parts = [_Roles(Groups(thread), body) for body in bodies]
+    parts = [_Roles(Groups(thread), walk.remove_dead_lets(body)) for body in bodies]
     in_order = [part.spread(part.body, part.everyone) for part in parts]
     whole = tuple(stmt for block in in_order for stmt in block)
+    signals = [stmt for part in parts for stmt in walk.statements(part.body) if _is_signal(stmt)]
+    # Every thread keeps the same tally, modulo two phases, in a copy of its own.
+    tallies = {
+        barriers: build.buffer("arrivals", dtypes.int32, barriers.shape, "local")
+        for barriers in dict.fromkeys(signal.region(0).buffer for signal in signals)
+    }
+
+    def on_tallies(block: Block) -> Block:
+        return walk.redirect(
+            block, lambda e: Load(tallies[e.buffer], e.indices) if e.buffer in tallies else None
+        )
+
     if _Rehearsal().passes(whole, {}):
-        return walk.rewrite_statements(whole, lambda stmt: () if _is_signal(stmt) else None)
-    signals = [
-        s for part in parts for s in walk.statements(part.body) if isinstance(s, Call) and _is_signal(s)
-    ]
+        return on_tallies(walk.rewrite_statements(whole, lambda stmt: () if _is_signal(stmt) else None))
     in_turns, *others = (part.in_turns(part.body) for part in parts)
     if others:
         if any(part.has_coroutines for part in parts):
@@ -90,29 +134,28 @@ def serialise(bodies: Sequence[Block], thread: Var) -> Block:
                 hint="write the producer and the consumer as one T.Pipelined loop",
             )
         in_turns = coroutines.interleave(in_order, _readiness, _STUCK, signals[0].span)
-    tallies = dict.fromkeys(signal.attrs["mbarriers"].arrivals for signal in signals)
-    zeros = [Store(t, (arith.lift(i),), build.const(0, t.dtype)) for t in tallies for i in range(t.size)]
-    return (*zeros, *walk.rewrite_statements(in_turns, _as_arithmetic))
+    zeros = [
+        Store(t, (arith.lift(i),), build.const(0, t.dtype)) for t in tallies.values() for i in range(t.size)
+    ]
+    return (*zeros, *on_tallies(walk.rewrite_statements(in_turns, _as_arithmetic)))
 
 
 def _readiness(stmt: Stmt) -> Expr | None:
     """For a wait, the condition under which it passes."""
-    if not (isinstance(stmt, Call) and _is_signal(stmt) and len(stmt.args) == 2):
+    if not walk.is_call(stmt, "await_phase"):
         return None
-    return build.compare("ne", stmt.attrs["mbarriers"].parity_at(stmt.scalar(0)), stmt.scalar(1))
+    return build.compare("ne", open_phase(*_mbarrier(stmt)), stmt.scalar(1))
 
 
 def _as_arithmetic(stmt: Stmt) -> Block | None:
-    if not (isinstance(stmt, Call) and _is_signal(stmt)):
+    if not _is_signal(stmt):
         return None
     if (is_ready := _readiness(stmt)) is not None:
         return (Call("assert", (is_ready,), {"message": _STUCK, "terse": True}, span=stmt.span),)
-    barriers, position = stmt.attrs["mbarriers"], stmt.scalar(0)
-    tally = arith.add(build.cast(Load(barriers.arrivals, (position,)), position.dtype), stmt.attrs["threads"])
-    wrapped = arith.floormod(tally, arith.mul(barriers.count_at(position), 2))
-    return (
-        Store(barriers.arrivals, (position,), build.cast(wrapped, barriers.arrivals.dtype), span=stmt.span),
-    )
+    barriers, position = _mbarrier(stmt)
+    tally = arith.add(build.cast(Load(barriers, (position,)), dtypes.index), stmt.attrs["arrivals"])
+    wrapped = arith.floormod(tally, arith.mul(_count(barriers, position), 2))
+    return (Store(barriers, (position,), build.cast(wrapped, dtypes.int32), span=stmt.span),)
 
 
 class _Rehearsal:
@@ -137,43 +180,61 @@ class _Rehearsal:
                 return self.passes(then if first else otherwise, known)
             case For(var, _, body) if not any(isinstance(inner, Jump) for inner in walk.statements(body)):
                 return all(self.passes(body, {**known, var: arith.lift(trip)}) for trip in range(first))
-            case Call(attrs={"mbarriers": Barriers(tally, counts), "threads": threads}) if (
-                0 <= first < len(counts)
-            ):
-                if len(operands) == 1:
-                    self.arrivals[tally, first] += threads
-                return (
-                    len(operands) == 1 or self.arrivals[tally, first] // counts[first] % 2 != operands[1].lo
-                )
+            case Call() if 0 <= first < (barriers := _mbarrier(stmt)[0]).size:
+                if stmt.op == "await_phase":
+                    return self.arrivals[barriers, first] // barriers.counts[first] % 2 != operands[1].lo
+                self.arrivals[barriers, first] += stmt.attrs["arrivals"]
+                return True
         return False
 
 
-def _with_named_barriers_as_signals(body: Block, groups: Groups) -> Block:
+def _with_plain_signals(body: Block, groups: Groups) -> Block:
     """A named barrier at which roles meet is an mbarrier whose threads wait for the phase that they join."""
-    named: dict[tuple[int, int], Barriers] = {}
+    named: dict[tuple[int, int], Mbarriers] = {}
 
     def rule(stmt: Stmt, group: Group) -> Block:
-        if not (walk.is_call(stmt, "barrier") and "count" in stmt.attrs):
+        if _is_signal(stmt):
+            return _for_each_group_of_warps(stmt, groups.thread)
+        if not (walk.is_call(stmt, "barrier", "named_arrive") and "count" in stmt.attrs):
             return (stmt,)
-        count, only_arrives = stmt.attrs["count"], "only_arrives" in stmt.attrs
-        if count <= len(group.threads) and not only_arrives:
+        count = stmt.attrs["count"]
+        if count <= len(group.threads) and stmt.op == "barrier":
             return (stmt,)
-        fresh = Barriers(build.buffer("arrivals", dtypes.int32, (1,), "local"), (count,))
-        barriers = named.setdefault((stmt.attrs["id"], count), fresh)
-        arrive = replace(stmt, args=(arith.ZERO,), attrs={"mbarriers": barriers})
-        if only_arrives:
+        barriers = named.setdefault((stmt.attrs["id"], count), Mbarriers("named", (count,)))
+        arrive = Call("arrive", (build.whole(barriers),), span=stmt.span)
+        if stmt.op == "named_arrive":
             return (arrive,)
         phase = arith.counter("phase", 2)
-        joined = Let(phase, arith.floormod(barriers.parity_at(arith.ZERO), 2), span=stmt.span)
-        return joined, arrive, replace(arrive, args=(arith.ZERO, phase))
+        joined = Let(phase, arith.floormod(open_phase(barriers, arith.ZERO), 2), span=stmt.span)
+        return joined, arrive, Call("await_phase", (*arrive.args, phase), span=stmt.span)
 
     return groups.rewrite(body, groups.everyone, rule)
+
+
+def _for_each_group_of_warps(signal: Call, thread: Var) -> Block:
+    """Where warps pick different mbarriers, as in `full[thread // 128]`, each group becomes a role."""
+    (barriers, position), lane = _mbarrier(signal), arith.counter("lane", WARP)
+    if thread not in position.vars:
+        return (signal,)
+    warps: defaultdict[Expr, list[int]] = defaultdict(list)
+    for warp in range(thread.hi // WARP + 1):
+        warps[walk.substitute(position, {thread: arith.add(lane, warp * WARP)})].append(warp)
+    if any(lane in own.vars for own in warps):
+        return (signal,)
+    return tuple(
+        If(
+            build.any_of(build.compare("eq", arith.floordiv(thread, WARP), warp) for warp in members),
+            (replace(signal, args=(build.region(barriers, (own,)), *signal.args[1:])),),
+            span=signal.span,
+        )
+        for own, members in warps.items()
+    )
 
 
 class _Roles:
     def __init__(self, groups: Groups, body: Block) -> None:
         self.arms, self.everyone = groups.arms, groups.everyone
-        self.body, owned = separate_variables(_with_named_barriers_as_signals(body, groups), groups)
+        self.body, owned = separate_variables(_with_plain_signals(body, groups), groups)
         self.has_coroutines = False
         self.private = private_state(self.body, groups.thread, owned)
         # The whole block keeps these for their role, so that they can steer its tile operations.
@@ -204,9 +265,9 @@ class _Roles:
                 hint="derive its index, its parity and the conditions around it from values they share",
             )
         match stmt:
-            case Call() if _is_signal(stmt):
-                yield replace(stmt, attrs={"threads": len(group.threads), **stmt.attrs})
-            case Call("barrier"):
+            case Call("arrive"):
+                yield replace(stmt, attrs={"arrivals": len(group.threads), **stmt.attrs})
+            case Call("await_phase" | "barrier" | "grid_barrier"):
                 yield replace(stmt, attrs={})
             case If() | For() | While() if not is_private:
                 yield walk.map_blocks(stmt, lambda inner: self.spread(inner, group, role))

@@ -9,7 +9,7 @@ import torch
 import zellige.language as T
 from zellige import dtypes
 from zellige.errors import ArgumentError
-from zellige.language.products import METADATA_BITS, sparse_group
+from zellige.ir.synchronisation import METADATA_BITS, sparse_group
 
 _TORCH_DTYPE_TO_STR = {
     getattr(torch, name): name for name in dtypes.ALL if isinstance(getattr(torch, name, None), torch.dtype)

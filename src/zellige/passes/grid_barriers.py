@@ -1,6 +1,6 @@
-"""`T.sync_grid`, which cuts a kernel into several launches.
+"""The fallback for grid barriers, which cuts a kernel into several launches.
 
-A loop or a branch around it moves to the host. Index arithmetic is repeated in each launch, and whatever
+A loop or a branch around one moves to the host. Index arithmetic is repeated in each launch, and whatever
 else a block keeps on chip waits in a scratch tensor from one launch to the next.
 """
 
@@ -28,43 +28,27 @@ from zellige.ir import (
     build,
     walk,
 )
-from zellige.language import loops, tracer
-from zellige.language.tracer import Launch
 from zellige.passes.coroutines import Memo
+from zellige.passes.expand import nest
 from zellige.passes.groups import private_state
 
 
-def sync_grid() -> None:
-    """Wait for every block, and see what they have written."""
-    now = tracer.in_kernel("T.sync_grid")
-    barrier = Call("barrier", span=now.span())
-    now.require_kernel("T.sync_grid").grid_barriers.append(barrier)
-    now.emit(barrier)
-
-
-def launches(kernel: Kernel, launch: Launch) -> Block:
-    """The host's statements for `kernel`."""
-    if not launch.grid_barriers:
-        return (kernel,)
-    cutter = _Cutter(kernel, launch)
+def launches(kernel: Kernel, is_in_a_loop: bool) -> tuple[Block, tuple[Buffer, ...]]:
+    """The host's statements for `kernel`, and the scratch tensors that they need."""
+    cutter = _Cutter(kernel)
     host = cutter.cut(kernel.body, ())
     recalled = {access.buffer for access in walk.accesses(host) if not access.is_write}
     unused = cutter.cells - recalled
     host = walk.rewrite_statements(
         host, lambda s: () if isinstance(s, Store) and s.buffer in unused else None
     )
-    return _with_state_carried(host, kernel)
+    return _with_state_carried(host, kernel, is_in_a_loop)
 
 
 class _Cutter:
-    def __init__(self, kernel: Kernel, launch: Launch) -> None:
-        self.kernel, self.spans = kernel, [barrier.span for barrier in launch.grid_barriers]
-        self.device_vars = {var for stmt in walk.statements((kernel,)) for var in walk.bound_vars(stmt)}
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel, self.device_vars = kernel, walk.all_bound_vars((kernel,))
         self.cells: set[Buffer] = set()
-
-    def is_barrier(self, stmt: Stmt) -> bool:
-        # Passes rebuild statements, but keep their spans.
-        return isinstance(stmt, Call) and any(stmt.span is span for span in self.spans)
 
     def cut(self, block: Block, bindings: tuple[Let, ...]) -> Block:
         """`bindings` give the variables of earlier launches their values again."""
@@ -72,7 +56,7 @@ class _Cutter:
         part: list[Stmt] = []
         inherited = bindings
         for stmt in block:
-            barrier = next(filter(self.is_barrier, walk.statements((stmt,))), None)
+            barrier = next((s for s in walk.statements((stmt,)) if walk.is_call(s, "grid_barrier")), None)
             if barrier is None:
                 part.append(stmt)
                 if isinstance(stmt, Let) and not stmt.value.buffers:
@@ -113,7 +97,7 @@ class _Cutter:
 
 
 def _unused_initial_values(part: list[Stmt]) -> list[Store]:
-    uses = Counter(access.buffer.root for access in walk.accesses(part))
+    uses = walk.root_uses(part)
     return [
         stmt
         for stmt in part
@@ -126,18 +110,10 @@ class _Stash:
     """The place in a scratch tensor of each block's copy of an on-chip buffer."""
 
     def __init__(self, buffer: Buffer, kernel: Kernel, differs_by_thread: bool) -> None:
-        now = tracer.current()
-        if any(extent.vars for extent in kernel.grid) and any(s.kind == "loop" for s in now.scope.outwards()):
-            raise UnsupportedError(
-                f"{buffer.name} lasts across T.sync_grid in a kernel that a loop launches on dynamic grids",
-                kernel.span,
-                hint="keep it in a tensor",
-            )
         threads = ((kernel.thread, arith.lift(kernel.threads)),) if differs_by_thread else ()
         self.owner, extents = zip(*zip(kernel.blocks, kernel.grid, strict=True), *threads, strict=True)
         self.buffer, self.kernel, self.is_per_thread = buffer, kernel, differs_by_thread
         self.tensor = build.buffer(f"{buffer.name}_kept", buffer.dtype, (*extents, *buffer.shape), "global")
-        now.scratch.append(self.tensor)
 
     def _each(self, make: Callable[[Load, Load], tuple[Load, Expr]]) -> Block:
         """For each element, the store that `make` picks from the element and from its place here."""
@@ -146,7 +122,7 @@ class _Stash:
         target, value = make(Load(self.buffer, at), Load(self.tensor, (*self.owner, *at)))
         store = Store(target.buffer, target.indices, value, span=self.kernel.span)
         if self.buffer.scope == "local":
-            return loops.nest(at, shape, (store,), store, "serial")
+            return nest(at, shape, (store,), store)
         return (Parallel(at, shape, (store,), span=store.span),)
 
     def clear(self) -> Block:
@@ -172,7 +148,7 @@ def _runs(host: Block, is_repeated: bool = False) -> Iterator[Kernel]:
                 yield from _runs(inner, is_repeated or isinstance(stmt, For))
 
 
-def _with_state_carried(host: Block, whole: Kernel) -> Block:
+def _with_state_carried(host: Block, whole: Kernel, is_in_a_loop: bool) -> tuple[Block, tuple[Buffer, ...]]:
     def on_chip(kernel: Kernel) -> list[Buffer]:
         return list(dict.fromkeys(b.root for b in walk.buffers(kernel.body) if b.scope != "global"))
 
@@ -183,6 +159,13 @@ def _with_state_carried(host: Block, whole: Kernel) -> Block:
     private.update(root for root in by_calls if root.scope == "local")
     uses = Counter(root for kernel in runs for root in on_chip(kernel))
     stashes = {root: _Stash(root, whole, root in private) for root, count in uses.items() if count > 1}
+    if stashes and is_in_a_loop and any(extent.vars for extent in whole.grid):
+        name = next(iter(stashes)).name
+        raise UnsupportedError(
+            f"{name} lasts across T.sync_grid in a kernel that a loop launches on dynamic grids",
+            whole.span,
+            hint="keep it in a tensor",
+        )
 
     def carrying(stmt: Stmt) -> Block:
         if not isinstance(stmt, Kernel):
@@ -198,9 +181,10 @@ def _with_state_carried(host: Block, whole: Kernel) -> Block:
         after = [s for root in kept for s in stashes[root].save()]
         fence = Call("barrier", span=stmt.span)
         body = _with_own_buffers((*before, fence, *stmt.body, *((fence, *after) if after else ())))
-        return (replace(stmt, body=body, hints={**stmt.hints, "automatic_barriers": True}),)
+        return (replace(stmt, body=body).with_automatic_barriers(),)
 
-    return tuple(made for stmt in host for made in carrying(stmt))
+    carried = tuple(made for stmt in host for made in carrying(stmt))
+    return carried, tuple(stash.tensor for stash in stashes.values())
 
 
 def _with_own_buffers(body: Block) -> Block:

@@ -1,0 +1,130 @@
+"""Emulates what a target lacks of `ir.synchronisation.FEATURES`, and leaves the rest as it was written.
+
+It runs for each target before the launcher is generated, since a grid barrier becomes several launches.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, replace
+from weakref import WeakKeyDictionary
+
+from zellige.ir import Block, Buffer, Call, For, Func, Kernel, Stmt, walk
+from zellige.ir.passes import Pass, PassList
+from zellige.ir.synchronisation import FEATURES, features_of
+from zellige.ir.verify import verify_launches
+from zellige.passes import cluster_folding, expand, grid_barriers, roles
+
+_SYNCHRONISATION = frozenset({"roles", "scheduling", "clusters", "grid_barrier"})
+"""Emulated all together or not at all: a tally in registers cannot hear from a real copy or another block."""
+
+
+@dataclass(frozen=True)
+class _Emulation:
+    kernel: Kernel
+    lacking: frozenset[str]
+    is_in_a_loop: bool
+    launches: Block = ()
+    """What stands for the kernel on the host, if it is cut."""
+    scratch: tuple[Buffer, ...] = ()
+
+    @property
+    def host(self) -> Block:
+        return self.launches or (self.kernel,)
+
+
+def _fallback(feature: str, emulate: Callable[[Kernel], Kernel], *after: str) -> Pass[_Emulation]:
+    return Pass(
+        feature, lambda s: replace(s, kernel=emulate(s.kernel)), lambda s: feature in s.lacking, after
+    )
+
+
+def _expanding(op: str, expansion: Callable[[Call], Block]) -> Callable[[Kernel], Kernel]:
+    def run(kernel: Kernel) -> Kernel:
+        body = walk.rewrite_statements(kernel.body, lambda s: expansion(s) if walk.is_call(s, op) else None)
+        return replace(kernel, body=body).with_automatic_barriers()
+
+    return run
+
+
+def _finished_at_once(kernel: Kernel) -> Kernel:
+    """With every copy and gemm synchronous, there is nothing to count or to wait for."""
+
+    def rule(stmt: Stmt) -> Block | None:
+        match stmt:
+            case Call("bulk_copy"):
+                return (replace(stmt, op="copy", args=stmt.args[:2]),)
+            case Call("async_gemm"):
+                return (replace(stmt, op="gemm"),)
+        return () if walk.is_call(stmt, *FEATURES["scheduling"]) else None
+
+    return replace(kernel, body=walk.remove_dead_lets(walk.rewrite_statements(kernel.body, rule)))
+
+
+def _cut(state: _Emulation) -> _Emulation:
+    launches, scratch = grid_barriers.launches(state.kernel, state.is_in_a_loop)
+    return replace(state, launches=launches, scratch=scratch)
+
+
+FALLBACKS: PassList[_Emulation] = PassList(
+    "legalise",
+    (
+        _fallback("scan", _expanding("scan", expand.expand_scan)),
+        _fallback("sparse_gemm", _expanding("sparse_gemm", expand.expand_sparse_gemm)),
+        Pass(
+            "keep_as_written",
+            lambda s: replace(s, kernel=replace(s.kernel, as_written=s.kernel)),
+            when=lambda s: s.lacking & {"roles", "clusters"} and "grid_barrier" not in s.lacking,
+            after=("scan", "sparse_gemm"),
+        ),
+        _fallback("scheduling", _finished_at_once, "keep_as_written"),
+        _fallback("clusters", cluster_folding.without_clusters, "scheduling"),
+        _fallback("roles", roles.without_roles, "scheduling", "clusters"),
+        Pass("grid_barrier", _cut, lambda s: "grid_barrier" in s.lacking, after=("roles",)),
+    ),
+    code=lambda state: state.host,
+    verify=lambda state, stage: verify_launches(state.host),
+)
+
+_legalised: WeakKeyDictionary[Func, dict[frozenset[str], Func | None]] = WeakKeyDictionary()
+"""None stands for the function itself, which its own entry must not keep alive."""
+
+
+def legalise(func: Func, features: Collection[str]) -> Func:
+    """`func` for a target with these features: the same object, if it lacks nothing that `func` uses."""
+    known, native = _legalised.setdefault(func, {}), frozenset(FEATURES).intersection(features)
+    if native not in known:
+        known.setdefault(native, _emulated(func, native))
+    return known[native] or func
+
+
+def _emulated(func: Func, native: frozenset[str]) -> Func | None:
+    done: list[_Emulation] = []
+
+    def visit(block: Block, is_in_a_loop: bool) -> Iterator[Stmt]:
+        for stmt in block:
+            if not isinstance(stmt, Kernel):
+                repeats = is_in_a_loop or isinstance(stmt, For)
+                yield walk.map_blocks(stmt, lambda inner, repeats=repeats: visit(inner, repeats))  # type: ignore[misc]
+            elif lacking := (used := features_of(stmt)) - native:
+                lacking |= used & _SYNCHRONISATION if lacking & _SYNCHRONISATION else frozenset()
+                done.append(FALLBACKS.run(_Emulation(stmt, lacking, is_in_a_loop)))
+                yield from done[-1].host
+            else:
+                yield stmt
+
+    host = tuple(visit(func.body, False))
+    if not done:
+        return None
+    scratch = (*func.scratch, *(tensor for state in done for tensor in state.scratch))
+    return replace(func, body=_numbered(walk.remove_dead_lets(host)), scratch=scratch)
+
+
+def _numbered(host: Block) -> Block:
+    """Each launch has a name of its own: that of the first, with a number."""
+    stem = next(stmt.name for stmt in walk.statements(host) if isinstance(stmt, Kernel))
+    names = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(1)))
+    return walk.rewrite_statements(
+        host, lambda stmt: (replace(stmt, name=next(names)),) if isinstance(stmt, Kernel) else None
+    )

@@ -1,7 +1,8 @@
-"""`NDArray`: a NumPy array or a torch tensor behind the interface that TVM programs expect."""
+"""Arrays at run time. `NDArray` is a NumPy array or a torch tensor with the interface that TVM expects."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +29,23 @@ class Device(NamedTuple):
             import torch
 
             torch.cuda.synchronize(self.ordinal)
+
+
+class ShapeTuple(tuple[int, ...]):
+    """A shape at run time."""
+
+    __slots__ = ()
+
+
+def is_array(value: object) -> bool:
+    return hasattr(value, "dtype") and hasattr(value, "shape")
+
+
+def map_arrays(value: Any, change: Callable[[Any], Any]) -> Any:
+    """The value with each array in it changed."""
+    if type(value) in (tuple, list):
+        return tuple(map_arrays(item, change) for item in value)
+    return change(value) if is_array(value) else value
 
 
 def is_torch(value: object) -> bool:

@@ -7,13 +7,13 @@ A value at run time is an array, a `ShapeTuple`, a tuple of values, a number, a 
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from zellige import dtypes
-from zellige.errors import ArgumentError, DTypeError, UnsupportedError
+from zellige.errors import ArgumentError, DTypeError
 from zellige.graph import dims, types
-from zellige.graph.arrays import NDArray
+from zellige.graph.arrays import NDArray, ShapeTuple, is_array, map_arrays
 from zellige.graph.errors import GraphError
 from zellige.graph.module import IRModule
 from zellige.graph.nodes import (
@@ -34,28 +34,16 @@ from zellige.graph.nodes import (
     TupleGetItem,
     Var,
 )
-from zellige.graph.ops.calls import EXTERNAL_FUNCTIONS, dtype_size
-from zellige.graph.ops.registry import op_name
+from zellige.graph.ops.calls import EXTERNAL_FUNCTIONS
+from zellige.graph.ops.registry import op_of
 
 Environment = dict[Any, Any]
 """The values of variables and of symbols."""
-
-HOST_OPS = frozenset({"call_dps_packed", "call_pure_packed", "inspect.dtype_part", "print", "shape_of"})
-
-
-class ShapeTuple(tuple[int, ...]):
-    """A shape at run time."""
-
-    __slots__ = ()
 
 
 class Closure(NamedTuple):
     function: Function
     environment: Environment
-
-
-def is_array(value: object) -> bool:
-    return hasattr(value, "dtype") and hasattr(value, "shape")
 
 
 def type_of_value(value: Any) -> types.StructInfo:
@@ -119,13 +107,6 @@ def conform(entries: Iterable[tuple[str, Any, types.StructInfo]], environment: E
             if (expected := dims.substitute(dim, environment)) != size:
                 raise ArgumentError(f"{what}: expected {wanted} with {dim} = {expected}, got {found}")
     return values
-
-
-def map_arrays(value: Any, change: Callable[[Any], Any]) -> Any:
-    """The value with each array in it changed."""
-    if type(value) in (tuple, list):
-        return tuple(map_arrays(item, change) for item in value)
-    return change(value) if is_array(value) else value
 
 
 class Interpreter:
@@ -222,56 +203,18 @@ class Interpreter:
         return self.module[name]
 
     def apply(self, call: Call, environment: Environment) -> Any:
-        name = op_name(call)
-        if name is not None and name not in HOST_OPS:
+        op = op_of(call)
+        if op is not None and not op.is_on_host:
             return self.operator(call, environment)
         args = [self.value(arg, environment) for arg in call.args]
-        if name == "shape_of":
-            return ShapeTuple(args[0].shape)
-        if name == "inspect.dtype_part":
-            return dtype_size(dtypes.parse(args[0].dtype), call.attrs.part)
-        if name == "print":
-            _print(call.attrs.format, map_arrays(args, lambda array: NDArray(array).numpy()))
-            return ()
-        if name == "call_dps_packed":
-            results = self.results_of(call, environment)
-            args[0](*map_arrays((*args[1], *results), NDArray))
-            return results if isinstance(call.struct_info, types.TupleStructInfo) else results[0]
-        callee = args.pop(0) if name == "call_pure_packed" else self.value(call.op, environment)
+        if op is not None:
+            return call.op.run(self, call, environment, *args)
+        return self.invoke(self.value(call.op, environment), args, call)
+
+    def invoke(self, callee: Any, args: Sequence[Any], call: Call) -> Any:
         if isinstance(callee, Closure):
             return self.call(callee.function, args, callee.environment)
         if isinstance(callee, PrimFunc):
             raise GraphError(f"the kernel {callee.name!r} must be called through R.call_tir", call.span)
         result = callee(*map_arrays(args, NDArray))
         return () if result is None else map_arrays(result, self.adopt)
-
-    def results_of(self, call: Call, environment: Environment) -> tuple[Any, ...]:
-        declared = types.substitute(call.struct_info, environment)
-        return tuple(self.allocate(each.dims, each.dtype) for each in getattr(declared, "fields", [declared]))
-
-
-def _print(template: str, values: Sequence[Any]) -> None:
-    pieces = template.split("{}")
-    if not template or len(pieces) != len(values) + 1:
-        print(*[template] * bool(template), *values)
-    else:
-        print("".join(f"{piece}{value}" for piece, value in zip(pieces, (*values, ""), strict=True)))
-
-
-def tile_program(kernel: Any, call: Call) -> Any:
-    """The tile program behind the callee of `R.call_tir`."""
-    if not isinstance(kernel, PrimFunc):
-        raise GraphError(f"R.call_tir takes a kernel, not {kernel}", call.span)
-    if kernel.source is not None:
-        raise UnsupportedError(
-            f"{kernel.name} is written in TVM's loop language, which Zellige cannot compile",
-            call.span,
-            hint="write it as a tile program, with zellige.language",
-        )
-    if kernel.program is None:
-        raise GraphError(
-            f"the kernel {kernel.name!r} is only named in this graph",
-            call.span,
-            hint=f"pass kernels={{{kernel.name!r}: ...}} to load or from_source",
-        )
-    return kernel.program

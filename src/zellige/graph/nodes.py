@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import functools
 import hashlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
 from numbers import Real
 from typing import Any, ClassVar, Literal
 
@@ -148,7 +149,7 @@ class Expr(Printable):
 
     @property
     def dtype(self) -> Any:
-        from zellige.graph.ops.calls import DTypeOf
+        from zellige.graph.ops.inspection import DTypeOf
 
         return DTypeOf(self)
 
@@ -375,15 +376,48 @@ class PrimFunc(Expr):
         )
 
 
+@dataclass(eq=False, repr=False)
 class Op(Expr):
-    """A built-in operator. `rule` maps the operands' types and the attributes to the result's type."""
+    """All that is known about a built-in operator. `ops.registry` says how to declare one."""
 
-    __slots__ = ("defaults", "is_pure", "name", "rule")
+    name: str
+    rule: Callable[..., StructInfo] | None
+    """The result's type, from the operands' types and the attributes as keywords."""
+    defaults: Mapping[str, Any]
+    """The attributes that every call has: the rule's defaults, if not positional-only or keyword-only."""
+    _: KW_ONLY
+    reference: Callable[..., Any] | None = None
+    """The meaning, from NumPy operands and the attributes as keywords."""
+    run: Callable[..., Any] | None = None
+    """`run(host, call, environment, *operands)` is the meaning, where that needs the interpreter."""
+    lower: Callable[..., Any] | None = None
+    """`lower(call, *operands)` gives the result's elements in order, as `lowering.tensors`; they are then
+    cast and reshaped to the call's type. A tuple gives several results, as they are."""
+    gradient: Callable[[Call, Expr], Sequence[Expr | None]] | None = None
+    """From a call and the gradient of its result, a graph expression for that of each operand."""
+    spell_out: Callable[[Mapping[str, Any], Call], Mapping[str, Any]] | None = None
+    """The one form, at a call's operands, of attributes that have several. Rewriters compare these."""
+    is_pure: bool = True
+    is_check: bool = False
+    """Whether it may stop the graph, and so runs though nothing reads its result."""
+    is_exact: bool = False
+    """Whether it only moves elements, so that `reference` needs no wider floats and no rounding."""
+    is_view: bool = False
+    """Whether it is free at run time. It is then not folded, so a weight keeps the layout that it came in."""
+    is_commutative: bool = False
+    """Whether a pattern may match its two operands in either order."""
+    fills_results: bool = False
+    """Whether its callee is given new arrays of the declared types to fill."""
+
     registry: ClassVar[dict[str, Op]] = {}
 
-    def __init__(self, name: str, rule: Callable[..., StructInfo] | None, is_pure: bool = True) -> None:
-        self.name, self.rule, self.is_pure, self._type = name, rule, is_pure, OBJECT
-        self.defaults: dict[str, Any] = {}
+    def __post_init__(self) -> None:
+        self._type = OBJECT
+
+    @property
+    def is_on_host(self) -> bool:
+        """Whether even a build runs it in Python, between kernels."""
+        return self.run is not None and self.lower is None
 
     @staticmethod
     def get(name: str) -> Op:

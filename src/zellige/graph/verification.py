@@ -10,7 +10,7 @@ import numpy as np
 
 from zellige import dtypes
 from zellige.graph import dims, types
-from zellige.graph.control import ShapeTuple, is_array
+from zellige.graph.arrays import ShapeTuple, is_array
 from zellige.graph.errors import RewriteError
 from zellige.graph.module import as_module
 from zellige.graph.nodes import Function, MatchCast

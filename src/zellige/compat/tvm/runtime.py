@@ -7,9 +7,8 @@ import numpy as np
 from zellige import dtypes
 from zellige.compat.aliases import missing_names
 from zellige.errors import DeviceError
-from zellige.graph.arrays import Device, NDArray, to_torch
+from zellige.graph.arrays import Device, NDArray, ShapeTuple, to_torch
 from zellige.graph.arrays import NDArray as Tensor
-from zellige.graph.control import ShapeTuple
 
 __all__ = [
     "Device", "NDArray", "ShapeTuple", "Tensor", "cpu", "cuda", "device", "empty", "from_dlpack", "tensor",

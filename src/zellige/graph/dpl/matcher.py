@@ -33,7 +33,6 @@ from zellige.graph.nodes import (
 from zellige.graph.ops.registry import call, op_name
 
 Ways = Iterator[None]
-_COMMUTATIVE = frozenset({"add", "multiply"})
 
 
 class Checked(p.DFPattern):
@@ -146,7 +145,7 @@ class Matcher:
                 yield from (
                     self.all_ways(pattern.args, form.args) if form is node else self._regrouped(pattern, form)
                 )
-                if form is node and name in _COMMUTATIVE and form.args[0] is not form.args[1]:
+                if form is node and name and node.op.is_commutative and form.args[0] is not form.args[1]:
                     yield from self.all_ways(pattern.args, form.args[::-1])
 
     def _reassociated(self, node: Call, name: str) -> list[Call]:

@@ -4,7 +4,7 @@ arguments    the arrays that a call takes, and their gradients
 executable   control flow on the host, with straight runs of operators as segments
 specialise   a segment with calls inlined and every shape known, at least as symbols
 folding      operators on constants, computed now
-decompose    operators as a few primitives (`tensors`): views, maps, reductions, products
+decompose    a function as a few primitives (`tensors`): views, maps, reductions, products
 indices      proofs and checks that indices are in range
 fusion       which tensors are stored, and so which kernel computes what
 formulas     each kernel as plain data

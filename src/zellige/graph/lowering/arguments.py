@@ -11,8 +11,7 @@ from torch._C import _are_functorch_transforms_active, _get_tracing_state, _len_
 from torch.autograd import forward_ad
 
 from zellige.errors import ArgumentError, DTypeError
-from zellige.graph.arrays import NDArray, to_numpy, to_torch
-from zellige.graph.control import map_arrays
+from zellige.graph.arrays import NDArray, map_arrays, to_numpy, to_torch
 from zellige.runtime import autograd
 from zellige.runtime.arrays import refuse_other_meanings
 

@@ -20,8 +20,8 @@ from zellige.entry import targets
 from zellige.errors import ArgumentError
 from zellige.graph import dims, stock, types, walk
 from zellige.graph.analysis import check_well_formed
-from zellige.graph.arrays import NDArray, to_torch
-from zellige.graph.control import Environment, Interpreter, is_array
+from zellige.graph.arrays import NDArray, is_array, to_torch
+from zellige.graph.control import Environment, Interpreter
 from zellige.graph.dims import Symbol
 from zellige.graph.errors import GraphError
 from zellige.graph.lowering import arguments

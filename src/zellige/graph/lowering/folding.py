@@ -10,18 +10,14 @@ import numpy as np
 from zellige.graph import walk
 from zellige.graph.module import IRModule
 from zellige.graph.nodes import Binding, Call, Constant, Function, SeqExpr, Tuple, TupleGetItem, Var
-from zellige.graph.ops.registry import op_name
-from zellige.graph.reference import Reference, has_reference
+from zellige.graph.reference import Reference
 from zellige.graph.rewrite.cleanup import drop_unused
-
-_FREE_AT_RUN_TIME = frozenset({"permute_dims", "reshape", "flatten", "expand_dims", "squeeze"})
-"""These stay as views of their constant. A weight thus keeps the layout that it came in."""
 
 
 def _is_worth_folding(call: Call, known: dict[Var, Any]) -> bool:
     """Whether the result is static, and no larger than its operands."""
     parts = list(walk.descendants(Tuple(call.args)))
-    if not has_reference(call) or any(True for node in (call, *parts) for _ in walk.symbols_used(node)):
+    if call.op.reference is None or any(True for node in (call, *parts) for _ in walk.symbols_used(node)):
         return False
     operands = [
         node.array if isinstance(node, Constant) else known[node]
@@ -50,9 +46,8 @@ def fold_constants(function: Function) -> Function:
                 or (isinstance(value, Call) and _is_worth_folding(value, known))
             ):
                 known[var] = result = reference.value(value, known)
-                if isinstance(result, np.ndarray) and (
-                    op_name(value) not in _FREE_AT_RUN_TIME or result.size == 1
-                ):
+                is_view = isinstance(value, Call) and value.op.is_view
+                if isinstance(result, np.ndarray) and (not is_view or result.size == 1):
                     folded[var] = Constant(result, copy=False)
                     continue
             kept.append(walk.rebind(binding, var, walk.substitute(value, folded)))

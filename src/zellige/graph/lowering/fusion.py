@@ -14,8 +14,8 @@ from collections.abc import Iterator, Sequence
 from zellige.graph import dims
 from zellige.graph.dims import Dim
 from zellige.graph.lowering import tensors as t
-from zellige.graph.lowering.scalars import COSTLY
 from zellige.graph.lowering.tensors import Tensor, Window
+from zellige.graph.ops.elementwise import SCALARS
 from zellige.graph.types import Dims
 
 _MOST_MEMBERS = 120
@@ -92,7 +92,7 @@ def _costs(tensors: Sequence[Tensor]) -> tuple[dict[Tensor, int], set[Tensor]]:
     reduced: set[Tensor] = set()
     for x in tensors:
         if isinstance(x, t.Map | t.View):
-            own = 0 if not isinstance(x, t.Map) else _COSTLY if x.function in COSTLY else 1
+            own = 0 if not isinstance(x, t.Map) else _COSTLY if SCALARS[x.function].is_costly else 1
             costs[x] = min(own + sum(costs[each] for each in x.inputs), _NEVER_REPEATED)
             if not reduced.isdisjoint(x.inputs):
                 reduced.add(x)

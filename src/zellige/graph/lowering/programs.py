@@ -13,8 +13,8 @@ from zellige.graph import dims
 from zellige.graph.dims import Dim, Symbol
 from zellige.graph.lowering import tensors as t
 from zellige.graph.lowering.formulas import FLAT, ROW, Formula, Term
-from zellige.graph.lowering.scalars import DISCONTINUOUS, FUNCTIONS
 from zellige.graph.lowering.schedules import Tile
+from zellige.graph.ops.elementwise import SCALARS
 from zellige.graph.types import widened
 from zellige.language import program, values
 from zellige.templates import attention, matmul
@@ -82,7 +82,8 @@ class _Element:
                 return table[outer, T.Select(chosen < 0, chosen + table.shape[1], chosen), inner]
         if term.text == "choose" and (condition := self.value(term.args[0])).is_constant:
             return self.value(term.args[1 if condition.value else 2])
-        result = FUNCTIONS[term.text](*(self.argument(arg, term.text in DISCONTINUOUS) for arg in term.args))
+        scalar = SCALARS[term.text]
+        result = scalar.compute(*(self.argument(arg, scalar.is_step) for arg in term.args))
         return T.cast(result, term.dtype if term.text == "astype" else widened(term.dtype))
 
 
@@ -290,7 +291,7 @@ class _RowBlock:
         partial, result = self.fragment(wide), T.alloc_fragment((self.tile.rows,), wide)
         tiles = {n: self.fragment(widened(self.terms[n].dtype)) for n in kept}
         is_ragged = not isinstance(self.length, int) or self.length % self.tile.cols or not self.length
-        combine = FUNCTIONS[{"sum": "add", "max": "maximum", "min": "minimum"}[name]]
+        combine = SCALARS[{"sum": "add", "max": "maximum", "min": "minimum"}[name]].compute
 
         def add(first: Any, count: Any) -> None:
             for i, j, column, element in self.sweep(first, count):

@@ -10,6 +10,7 @@ from zellige import dtypes
 from zellige.graph import dims
 from zellige.graph.dims import Dim, Symbol
 from zellige.graph.lowering.formulas import Formula
+from zellige.graph.ops.elementwise import SCALARS
 from zellige.graph.types import widened
 from zellige.templates import attention_schedules, matmul_schedules
 from zellige.templates.integers import align, ceil_div, next_power_of_two
@@ -22,12 +23,6 @@ _ROW_MULTIPLE_BYTES = 32
 """Over the size of an element: a CPU's matrix units take narrow operands 16 rows at a time."""
 _MOST_SEAMS = 7
 _TRANSPOSED_COLUMNS = 32
-_WITHIN_A_FEW_ULPS = frozenset({
-    "add", "astype", "choose", "copy", "divide", "erf", "exp", "maximum", "minimum", "multiply", "negative",
-    "nn.gelu", "nn.gelu_tanh", "nn.relu", "nn.silu", "power", "reciprocal", "rsqrt", "sigmoid", "sqrt",
-    "square", "subtract", "where",
-})  # fmt: skip
-"""Continuous functions whose fast forms, if they have any, are off by a few float32 roundings."""
 
 
 class Tile(NamedTuple):
@@ -106,7 +101,7 @@ def may_approximate(formula: Formula, machine: Machine) -> bool:
     if not machine.is_gpu or any(array.dtype != "bfloat16" for array in stored):
         return False
     return all(
-        term.text in _WITHIN_A_FEW_ULPS or (term.text == "tanh" and term.dtype == "bfloat16")
+        SCALARS[term.text].is_accurate or (term.text == "tanh" and term.dtype == "bfloat16")
         for term in formula.terms
         if term.kind == "map"
     ) and all(term.dtype in ("bfloat16", "float32") for term in formula.terms if term.text == "astype")

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 from zellige.errors import UnsupportedError
 from zellige.graph import dims, types, walk
+from zellige.graph.arrays import ShapeTuple, is_array
 from zellige.graph.builder import Blocks, Names
-from zellige.graph.control import HOST_OPS, ShapeTuple, is_array, type_of_value
+from zellige.graph.control import type_of_value
 from zellige.graph.dims import Dim, Symbol
 from zellige.graph.errors import GraphTypeError
 from zellige.graph.module import IRModule
@@ -73,7 +74,7 @@ def can_be_lowered(
     if not all(is_data(var.struct_info) or var in local for var in walk.reads(value)):
         return False
     if name is not None or not isinstance(value, Call):
-        return name not in HOST_OPS or name == "shape_of"
+        return name in (None, "shape_of") or not value.op.is_on_host
     callee = module[value.op] if isinstance(value.op, GlobalVar) and value.op in module else None
     return value.op in local or (isinstance(callee, Function) and _is_straight(callee, module, callers))
 

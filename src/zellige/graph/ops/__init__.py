@@ -1,17 +1,25 @@
-"""The operators. Each is `R.<name>` in a script and `is_op("relax.<name>")` in a pattern."""
+"""The operators. Each is `R.<name>` in a script and `is_op("relax.<name>")` in a pattern.
 
-# ruff: noqa: F403
+`registry` says how to declare one, which also makes it a member of this package.
+"""
 
-from zellige.graph.ops import calls, checks, contractions, elementwise, nn, shapes
-from zellige.graph.ops.calls import *
-from zellige.graph.ops.checks import *
-from zellige.graph.ops.contractions import *
-from zellige.graph.ops.elementwise import *
-from zellige.graph.ops.shapes import *
+# ruff: noqa: F401, F403, I001
 
-__all__ = ["nn"]
-__all__ += calls.__all__
-__all__ += checks.__all__
-__all__ += contractions.__all__
-__all__ += elementwise.__all__
-__all__ += shapes.__all__
+from typing import TYPE_CHECKING
+
+from zellige.graph.ops import calls, checks, creation, elementwise, inspection, nn, products, reductions
+from zellige.graph.ops import registry, shapes, slices
+
+if TYPE_CHECKING:
+    from zellige.graph.ops.calls import *
+    from zellige.graph.ops.checks import *
+    from zellige.graph.ops.creation import *
+    from zellige.graph.ops.elementwise import *
+    from zellige.graph.ops.inspection import *
+    from zellige.graph.ops.products import *
+    from zellige.graph.ops.reductions import *
+    from zellige.graph.ops.shapes import *
+    from zellige.graph.ops.slices import *
+
+registry.offer("nn", nn)
+registry.offer_in(globals())

@@ -2,20 +2,37 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable
+import builtins
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from zellige import dtypes
-from zellige.graph import types
-from zellige.graph.decisions import undecidable
-from zellige.graph.errors import GraphTypeError, user_span
-from zellige.graph.nodes import Call, Expr, ExternFunc, Op, PrimValue, Tuple, as_expr
-from zellige.graph.ops.registry import Mismatch, call, declared_type, rule, shaped, tensor
-from zellige.graph.ops.shapes import as_shape
-from zellige.graph.types import VOID, PrimStructInfo, ShapeStructInfo, StructInfo, TupleStructInfo
+import numpy as np
 
-__all__ = ["call_dps_packed", "call_packed", "call_pure_packed", "call_tir", "print"]
+from zellige.entry.kernel import compile
+from zellige.errors import UnsupportedError
+from zellige.graph import types
+from zellige.graph.arrays import NDArray, map_arrays
+from zellige.graph.dims import Dim
+from zellige.graph.errors import GraphError, GraphTypeError, user_span
+from zellige.graph.nodes import (
+    Call,
+    Expr,
+    ExternFunc,
+    Op,
+    PrimFunc,
+    Tuple,
+    as_expr,
+)
+from zellige.graph.ops import rules
+from zellige.graph.ops.deferred import t
+from zellige.graph.ops.registry import call, declared_type, offer, operator
+from zellige.graph.ops.rules import Mismatch, tensor
+from zellige.graph.types import (
+    VOID,
+    StructInfo,
+    TupleStructInfo,
+)
+from zellige.ir import walk
 
 EXTERNAL_FUNCTIONS: dict[str, Callable[..., Any]] = {}
 
@@ -56,23 +73,6 @@ def _destination_passing(name: str, func: Any, args: Any, result: Any, *extra: E
     return Call(Op.get(f"relax.{name}"), operands, None, [declared_type(_declared(result))])
 
 
-def call_tir(
-    gvar: Any, args: Any, out_sinfo: Any = None, tir_vars: Any = None, *, out_ty: Any = None
-) -> Call:
-    """Call a kernel, whose parameters are `args`, then the results, then `tir_vars`.
-
-    `gvar` is a `T.prim_func`, or names one in the module. A list of result types gives a tuple.
-    """
-    extra = () if tir_vars is None else (as_shape(tir_vars),)
-    return _destination_passing("call_tir", gvar, args, out_sinfo or out_ty, *extra)
-
-
-def call_dps_packed(func: Any, args: Any, out_sinfo: Any = None, *, out_ty: Any = None) -> Call:
-    """Call a registered function with `args` and then the results, which it fills."""
-    return _destination_passing("call_dps_packed", func, args, out_sinfo or out_ty)
-
-
-@rule("call_tir", "call_dps_packed")
 def _allocating(func: StructInfo, args: StructInfo, *sizes: StructInfo, declared: Any) -> StructInfo:
     result = declared_type(declared)
     for each in result.fields if isinstance(result, TupleStructInfo) else [result]:
@@ -81,87 +81,116 @@ def _allocating(func: StructInfo, args: StructInfo, *sizes: StructInfo, declared
     return result
 
 
+def _filled(host: Any, call: Call, environment: Any, fill: Callable[..., Any]) -> Any:
+    """New arrays of the types that `call` declares, which `fill` is given."""
+    declared = types.substitute(call.struct_info, environment)
+    results = tuple(host.allocate(each.dims, each.dtype) for each in getattr(declared, "fields", [declared]))
+    fill(*results)
+    return results if isinstance(declared, TupleStructInfo) else results[0]
+
+
+def _tile_program(kernel: Any, call: Call) -> Any:
+    """The tile program behind the callee of `R.call_tir`."""
+    if not isinstance(kernel, PrimFunc):
+        raise GraphError(f"R.call_tir takes a kernel, not {kernel}", call.span)
+    if kernel.source is not None:
+        raise UnsupportedError(
+            f"{kernel.name} is written in TVM's loop language, which Zellige cannot compile",
+            call.span,
+            hint="write it as a tile program, with zellige.language",
+        )
+    if kernel.program is None:
+        raise GraphError(
+            f"the kernel {kernel.name!r} is only named in this graph",
+            call.span,
+            hint=f"pass kernels={{{kernel.name!r}: ...}} to load or from_source",
+        )
+    return kernel.program
+
+
+def _run_kernel(host: Any, call: Call, environment: Any, kernel: Any, inputs: Any, sizes: Any = ()) -> Any:
+    copies = map_arrays(inputs, lambda array: np.array(array, order="C"))
+    compiled = compile(_tile_program(kernel, call))
+    return _filled(host, call, environment, lambda *results: compiled(*copies, *results, *sizes))
+
+
+def _lower_kernel(call: Call, kernel: Any, inputs: Sequence[Any], sizes: Sequence[Dim] = ()) -> Any:
+    program, declared = _tile_program(kernel, call), call.struct_info
+    results = getattr(declared, "fields", [declared])
+    if len(program.params) != len(inputs) + len(results) + len(sizes) or program.outputs:
+        raise GraphTypeError(
+            f"R.call_tir: {program.func.name} has {len(program.params)} parameters, but is given "
+            f"{len(inputs)} arguments, {len(results)} results and {len(sizes)} sizes",
+            call.span,
+            hint="a kernel takes its results as parameters, after its inputs",
+        )
+    written = walk.written_roots(program.func.body)
+    for param in program.func.params[: len(inputs)]:
+        if param in written:
+            raise GraphTypeError(
+                f"R.call_tir: {program.func.name} writes to its argument {param.name!r}",
+                call.span,
+                hint="graph values never change; write to a result, which comes after the arguments",
+            )
+    arguments = (*inputs, *[None] * len(results), *sizes)
+    found = t.call_kernel(program, arguments, ((each.dims, each.dtype) for each in results))
+    return found if isinstance(declared, types.TupleStructInfo) else found[0]
+
+
+@operator("call_tir", _allocating, run=_run_kernel, lower=_lower_kernel, fills_results=True)
+def call_tir(
+    gvar: Any, args: Any, out_sinfo: Any = None, tir_vars: Any = None, *, out_ty: Any = None
+) -> Call:
+    """Call a kernel, whose parameters are `args`, then the results, then `tir_vars`.
+
+    `gvar` is a `T.prim_func`, or names one in the module. A list of result types gives a tuple.
+    """
+    extra = () if tir_vars is None else (rules.as_shape(tir_vars),)
+    return _destination_passing("call_tir", gvar, args, out_sinfo or out_ty, *extra)
+
+
+def _run_filling(host: Any, call: Call, environment: Any, function: Any, inputs: Any) -> Any:
+    return _filled(
+        host, call, environment, lambda *results: function(*map_arrays((*inputs, *results), NDArray))
+    )
+
+
+@operator("call_dps_packed", _allocating, run=_run_filling, fills_results=True)
+def call_dps_packed(func: Any, args: Any, out_sinfo: Any = None, *, out_ty: Any = None) -> Call:
+    """Call a registered function with `args` and then the results, which it fills."""
+    return _destination_passing("call_dps_packed", func, args, out_sinfo or out_ty)
+
+
 def call_packed(func: Any, *args: Any, sinfo_args: Any = None, ty_args: Any = None) -> Call:
     """Call a registered function, which may have side effects."""
     return Call(_callee(func), args, None, _declared(sinfo_args or ty_args))
 
 
+offer("call_packed", call_packed)  # The function itself is the callee of such a call, so it has no operator.
+
+
+@operator(
+    "call_pure_packed",
+    lambda *args, declared=(): declared_type(declared),
+    run=lambda host, call, environment, function, *args: host.invoke(function, args, call),
+)
 def call_pure_packed(func: Any, *args: Any, sinfo_args: Any = None, ty_args: Any = None) -> Call:
     return Call(
         Op.get("relax.call_pure_packed"), (_callee(func), *args), None, _declared(sinfo_args or ty_args)
     )
 
 
-@rule("call_pure_packed")
-def _call_pure_packed(*args: StructInfo, declared: Any = ()) -> StructInfo:
-    return declared_type(declared)
+def _run_print(host: Any, call: Call, environment: Any, *args: Any) -> tuple[()]:
+    template, values = call.attrs.format, map_arrays(args, lambda array: NDArray(array).numpy())
+    pieces = template.split("{}")
+    if not template or len(pieces) != len(values) + 1:
+        builtins.print(*[template] * bool(template), *values)
+    else:
+        builtins.print("".join(f"{piece}{value}" for piece, value in zip(pieces, (*values, ""), strict=True)))
+    return ()
 
 
+@operator("print", lambda *values, format="": VOID, run=_run_print, is_pure=False)
 def print(*values: Any, format: Any = "") -> Call:
     """Print the values, each in place of a `{}` of `format`."""
     return call("print", *values, format=getattr(format, "value", format))
-
-
-@rule("print", is_pure=False)
-def _print(*values: StructInfo, format: str = "") -> StructInfo:
-    return VOID
-
-
-def view(data: Any, shape: Any = None, relative_byte_offset: Any = 0, dtype: Any = None) -> Call:
-    """`R.memory.view`: it has a type, so that rules can produce it, but cannot be built."""
-    target = Tuple(()) if shape is None else as_shape(shape)
-    return call("memory.view", data, target, relative_byte_offset, dtype=types.dtype_name(dtype) or "void")
-
-
-@rule("memory.view")
-def _view(data: StructInfo, shape: StructInfo, offset: StructInfo, dtype: str = "void") -> StructInfo:
-    like = shape if isinstance(shape, ShapeStructInfo) else tensor(data)
-    return shaped(like.dims, types.dtype_name(dtype) or tensor(data).dtype, like.ndim)
-
-
-def dtype_size(dtype: str, part: str) -> int:
-    """The "bits" of one lane of a dtype, or its "lanes"."""
-    vector = re.fullmatch(r"\D+(\d+)(?:x(\d+))?", dtype)
-    bits, lanes = (int(vector[1]), int(vector[2] or 1)) if vector else (dtypes.parse(dtype).bits, 1)
-    return bits if part == "bits" else lanes
-
-
-def dtype_part(x: Any, part: str) -> Expr:
-    """`x.dtype.bits` or `x.dtype.lanes`: a number if the dtype is known, else a call."""
-    dtype = getattr(x.struct_info, "dtype", "")
-    return PrimValue(dtype_size(dtype, part)) if dtype else call("inspect.dtype_part", x, part=part)
-
-
-@rule("inspect.dtype_part")
-def _dtype_part(x: StructInfo, part: str) -> StructInfo:
-    tensor(x)
-    return PrimStructInfo("int64")
-
-
-class DTypeOf:
-    """What `expr.dtype` gives."""
-
-    def __init__(self, expr: Expr) -> None:
-        self._expr = expr
-
-    @property
-    def bits(self) -> Expr:
-        return dtype_part(self._expr, "bits")
-
-    @property
-    def lanes(self) -> Expr:
-        return dtype_part(self._expr, "lanes")
-
-    def __str__(self) -> str:
-        return getattr(self._expr.struct_info, "dtype", "")
-
-    def __eq__(self, other: object) -> bool:
-        return self._name() == (other._name() if isinstance(other, DTypeOf) else types.dtype_name(other))
-
-    def __hash__(self) -> int:
-        return hash(self._name())
-
-    def _name(self) -> str:
-        if not str(self):
-            raise undecidable(f"the dtype of {self._expr}", "declare it in R.Tensor")
-        return str(self)

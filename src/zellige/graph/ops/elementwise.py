@@ -2,30 +2,87 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-from zellige.graph import types
-from zellige.graph.nodes import Call
-from zellige.graph.ops.registry import Mismatch, broadcast, call, common_dtype, floating, rule, shaped, tensor
-from zellige.graph.types import PrimStructInfo, StructInfo, TensorStructInfo
+import numpy as np
 
-__all__ = [
-    "abs", "acos", "add", "asin", "astype", "atan", "bitwise_and", "bitwise_or", "bitwise_xor", "ceil",
-    "clip", "cos", "cosh", "divide", "equal", "erf", "exp", "expm1", "floor", "floor_divide", "floor_mod",
-    "greater", "greater_equal", "less", "less_equal", "log", "log1p", "logical_and", "logical_not",
-    "logical_or", "maximum", "minimum", "multiply", "negative", "not_equal", "power", "round", "rsqrt",
-    "sigmoid", "sin", "sinh", "sqrt", "square", "subtract", "tan", "tanh", "trunc", "where",
-]  # fmt: skip
+from zellige import dtypes
+from zellige.graph import dims, types
+from zellige.graph.nodes import (
+    Call,
+)
+from zellige.graph.ops import rules
+from zellige.graph.ops.deferred import T, t
+from zellige.graph.ops.registry import call, operator
+from zellige.graph.ops.rules import Mismatch, shaped, tensor
+from zellige.graph.types import (
+    PrimStructInfo,
+    StructInfo,
+    TensorStructInfo,
+)
+
+Check = Callable[[StructInfo], TensorStructInfo]
 
 
-def broadcast_all(dtype: str, *operands: TensorStructInfo) -> TensorStructInfo:
+class Scalar(NamedTuple):
+    """The function of a `Map`, in the tile language.
+
+    Its arguments are at least 32 bits wide if they are floats. Inside a kernel a narrow float is
+    rounded only ahead of a step, and when it is stored.
+    """
+
+    compute: Callable[..., Any]
+    is_costly: bool = False
+    """Whether it is worth a kernel of its own not to compute it twice."""
+    is_step: bool = False
+    """Whether it is discontinuous, so that an unrounded argument could give quite another result."""
+    is_accurate: bool = False
+    """Whether fast maths leaves it within a few float32 roundings."""
+
+
+SCALARS = {
+    # These are no operators: only lowerings apply them.
+    "choose": Scalar(lambda condition, a, b: T.if_then_else(condition, a, b), is_accurate=True),
+    "copy": Scalar(lambda x: x, is_accurate=True),
+    "is_peak": Scalar(lambda x, peak: (x == peak) | (x != x), is_step=True),
+    "reciprocal": Scalar(lambda x: 1 / x, is_accurate=True),
+}
+
+
+def _mapped(name: str, compute: Callable[..., Any], **traits: bool) -> Callable[..., t.Tensor]:
+    """The lowering to a `Map` of a new scalar function."""
+    SCALARS.setdefault(name, Scalar(compute, **traits))
+    return lambda call, *args: t.apply(name, *args, dtype=call.struct_info.dtype, shape=call.struct_info.dims)
+
+
+def unary(
+    name: str,
+    reference: Callable[..., Any],
+    compute: Callable[..., Any],
+    check: Check = rules.floating,
+    gradient: Callable[..., Any] | None = None,
+    **traits: bool,
+) -> Callable[[Any], Call]:
+    """Declare an operator from its function in NumPy and in the tile language. `traits` are a `Scalar`'s."""
+
+    def make_call(x: Any) -> Call:
+        return call(name, x)
+
+    make_call.__name__ = make_call.__qualname__ = name
+    lower = _mapped(name, compute, **traits)
+    return operator(name, check, reference=reference, lower=lower, gradient=gradient)(make_call)
+
+
+def _broadcast_all(dtype: str, *operands: TensorStructInfo) -> TensorStructInfo:
     first = operands[0]
     if all(x.dims is not None and x.dims in (first.dims, ()) for x in operands):
         return first.with_dtype(dtype)
     shape: types.Dims | None = ()
     for x in operands:
-        shape = None if shape is None or x.dims is None else broadcast(shape, x.dims)
+        shape = None if shape is None or x.dims is None else rules.broadcast(shape, x.dims)
     ranks = [x.ndim for x in operands]
     return shaped(shape, dtype, -1 if -1 in ranks else max(ranks))
 
@@ -48,76 +105,180 @@ def _truth(type_: StructInfo) -> TensorStructInfo:
     return tensor(type_)
 
 
-Check = Callable[[StructInfo], TensorStructInfo]
-
-
-def unary(name: str, check: Check = floating) -> Callable[[Any], Call]:
-    def build(x: Any) -> Call:
-        return call(name, x)
-
-    rule(name)(check)
-    build.__name__ = build.__qualname__ = name
-    return build
-
-
-def binary(name: str, check: Check = _number, result_dtype: str = "") -> Callable[[Any, Any], Call]:
-    @rule(name)
+@functools.cache
+def _binary_type(check: Check, result_dtype: str) -> Callable[..., StructInfo]:
     def infer(x1: StructInfo, x2: StructInfo) -> StructInfo:
         a, b = check(x1), check(x2)
-        dtype = common_dtype(a, b)
-        return broadcast_all(result_dtype or dtype, a, b)
+        dtype = rules.common_dtype(a, b)
+        return _broadcast_all(result_dtype or dtype, a, b)
 
-    def build(x1: Any, x2: Any) -> Call:
+    return infer
+
+
+def binary(
+    name: str,
+    reference: Callable[..., Any],
+    compute: Callable[..., Any],
+    check: Check = _number,
+    result_dtype: str = "",
+    gradient: Callable[..., Any] | None = None,
+    is_commutative: bool = False,
+    **traits: bool,
+) -> Callable[[Any, Any], Call]:
+    """As `unary`, for two operands of one dtype."""
+
+    def make_call(x1: Any, x2: Any) -> Call:
         return call(name, x1, x2)
 
-    build.__name__ = build.__qualname__ = name
-    return build
+    make_call.__name__ = make_call.__qualname__ = name
+    rule, lower = _binary_type(check, result_dtype), _mapped(name, compute, **traits)
+    declare = operator(
+        name, rule, reference=reference, lower=lower, gradient=gradient, is_commutative=is_commutative
+    )
+    return declare(make_call)
 
 
-add, subtract, multiply, divide = map(binary, ("add", "subtract", "multiply", "divide"))
-maximum, minimum, power = binary("maximum", tensor), binary("minimum", tensor), binary("power", floating)
-logical_and, logical_or = binary("logical_and", _truth), binary("logical_or", _truth)
-equal, not_equal, less, less_equal, greater, greater_equal = (
-    binary(name, tensor, "bool")
-    for name in ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
+_comparison = functools.partial(binary, check=tensor, result_dtype="bool", is_step=True)
+
+
+def _numpy_divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+
+
+def _divide(a: Any, b: Any) -> Any:
+    return a / b if a.dtype.is_float else T.truncdiv(a, b)
+
+
+def _extreme(is_max: bool) -> Callable[[Any, Any], Any]:
+    def choose(a: Any, b: Any) -> Any:
+        if a.dtype == "bool":
+            return a | b if is_max else a & b
+        wins = a > b if is_max else a < b
+        return T.Select(wins | (a != a) if a.dtype.is_float else wins, a, b)
+
+    return choose
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    is_small = exponent.is_constant and exponent.value in (2, 3)
+    return base ** int(exponent.value) if is_small else T.pow(base, exponent)
+
+
+def numpy_erf(x: np.ndarray) -> np.ndarray:
+    return np.vectorize(math.erf, otypes=[x.dtype])(x)
+
+
+def numpy_sigmoid(x: np.ndarray) -> np.ndarray:
+    return 1 / (1 + np.exp(-x))
+
+
+add = binary("add", np.add, lambda a, b: a + b, is_commutative=True, is_accurate=True)
+subtract = binary("subtract", np.subtract, lambda a, b: a - b, is_accurate=True)
+multiply = binary("multiply", np.multiply, lambda a, b: a * b, is_commutative=True, is_accurate=True)
+divide = binary("divide", _numpy_divide, _divide, is_accurate=True)
+maximum = binary("maximum", np.maximum, _extreme(True), tensor, is_accurate=True)
+minimum = binary("minimum", np.minimum, _extreme(False), tensor, is_accurate=True)
+power = binary("power", np.power, _power, rules.floating, is_costly=True, is_accurate=True)
+negative = unary("negative", np.negative, lambda x: -x, _number, is_accurate=True)
+square = unary("square", np.square, lambda x: x * x, _number, is_accurate=True)
+abs = unary("abs", np.abs, lambda x: T.abs(x), _number)
+
+equal = _comparison("equal", np.equal, lambda a, b: a == b)
+not_equal = _comparison("not_equal", np.not_equal, lambda a, b: a != b)
+less = _comparison("less", np.less, lambda a, b: a < b)
+less_equal = _comparison("less_equal", np.less_equal, lambda a, b: a <= b)
+greater = _comparison("greater", np.greater, lambda a, b: a > b)
+greater_equal = _comparison("greater_equal", np.greater_equal, lambda a, b: a >= b)
+logical_and = binary("logical_and", np.logical_and, lambda a, b: a & b, _truth)
+logical_or = binary("logical_or", np.logical_or, lambda a, b: a | b, _truth)
+logical_not = unary("logical_not", np.logical_not, lambda x: T.Not(x), _truth)
+
+floor_divide = binary("floor_divide", np.floor_divide, lambda a, b: T.floordiv(a, b), _whole)
+floor_mod = binary("floor_mod", np.mod, lambda a, b: T.floormod(a, b), _whole)
+bitwise_and = binary("bitwise_and", np.bitwise_and, lambda a, b: T.bitwise_and(a, b), _whole)
+bitwise_or = binary("bitwise_or", np.bitwise_or, lambda a, b: T.bitwise_or(a, b), _whole)
+bitwise_xor = binary("bitwise_xor", np.bitwise_xor, lambda a, b: T.bitwise_xor(a, b), _whole)
+
+floor = unary("floor", np.floor, lambda x: T.floor(x), is_step=True)
+ceil = unary("ceil", np.ceil, lambda x: T.ceil(x), is_step=True)
+round = unary("round", np.rint, lambda x: T.round(x), is_step=True)
+trunc = unary("trunc", np.trunc, lambda x: T.trunc(x), is_step=True)
+
+exp = unary("exp", np.exp, lambda x: T.exp(x), is_costly=True, is_accurate=True)
+sqrt = unary("sqrt", np.sqrt, lambda x: T.sqrt(x), is_costly=True, is_accurate=True)
+rsqrt = unary("rsqrt", lambda x: 1 / np.sqrt(x), lambda x: T.rsqrt(x), is_costly=True, is_accurate=True)
+erf = unary("erf", numpy_erf, lambda x: T.erf(x), is_costly=True, is_accurate=True)
+sigmoid = unary("sigmoid", numpy_sigmoid, lambda x: 1 / (1 + T.exp(-x)), is_costly=True, is_accurate=True)
+expm1 = unary("expm1", np.expm1, lambda x: T.expm1(x), is_costly=True)
+log = unary("log", np.log, lambda x: T.log(x), is_costly=True)
+log1p = unary("log1p", np.log1p, lambda x: T.log1p(x), is_costly=True)
+sin = unary("sin", np.sin, lambda x: T.sin(x), is_costly=True)
+cos = unary("cos", np.cos, lambda x: T.cos(x), is_costly=True)
+tan = unary("tan", np.tan, lambda x: T.tan(x), is_costly=True)
+asin = unary("asin", np.asin, lambda x: T.asin(x), is_costly=True)
+acos = unary("acos", np.acos, lambda x: T.acos(x), is_costly=True)
+atan = unary("atan", np.atan, lambda x: T.atan(x), is_costly=True)
+sinh = unary("sinh", np.sinh, lambda x: T.sinh(x), is_costly=True)
+cosh = unary("cosh", np.cosh, lambda x: T.cosh(x), is_costly=True)
+tanh = unary("tanh", np.tanh, lambda x: T.tanh(x), is_costly=True)
+
+
+def _where_type(condition: StructInfo, x1: StructInfo, x2: StructInfo) -> StructInfo:
+    a, b = tensor(x1), tensor(x2)
+    return _broadcast_all(rules.common_dtype(a, b), _truth(condition), a, b)
+
+
+@operator(
+    "where",
+    _where_type,
+    reference=np.where,
+    lower=_mapped("where", lambda *args: T.Select(*args), is_accurate=True),
 )
-negative, abs, square = (unary(name, _number) for name in ("negative", "abs", "square"))
-exp, log, sqrt, rsqrt, tanh, sigmoid = map(unary, ("exp", "log", "sqrt", "rsqrt", "tanh", "sigmoid"))
-erf, sin, cos, floor, ceil, round = map(unary, ("erf", "sin", "cos", "floor", "ceil", "round"))
-expm1, log1p, tan, asin, acos, atan = map(unary, ("expm1", "log1p", "tan", "asin", "acos", "atan"))
-sinh, cosh, trunc = map(unary, ("sinh", "cosh", "trunc"))
-floor_divide, floor_mod = binary("floor_divide", _whole), binary("floor_mod", _whole)
-bitwise_and, bitwise_or, bitwise_xor = (binary(f"bitwise_{name}", _whole) for name in ("and", "or", "xor"))
-logical_not = unary("logical_not", _truth)
-
-
 def where(condition: Any, x1: Any, x2: Any) -> Call:
     return call("where", condition, x1, x2)
 
 
-@rule("where")
-def _where(condition: StructInfo, x1: StructInfo, x2: StructInfo) -> StructInfo:
-    a, b = tensor(x1), tensor(x2)
-    return broadcast_all(common_dtype(a, b), _truth(condition), a, b)
-
-
-def astype(x: Any, dtype: Any) -> Call:
-    return call("astype", x, dtype=types.dtype_name(dtype))
-
-
-@rule("astype")
-def _astype(x: StructInfo, dtype: str) -> StructInfo:
+def _astype_type(x: StructInfo, dtype: str) -> StructInfo:
     if not dtype:
         raise Mismatch("the dtype must be given")
     return tensor(x).with_dtype(dtype)
 
 
-def clip(x: Any, min: Any, max: Any) -> Call:
-    return call("clip", x, min, max)
+SCALARS["astype"] = Scalar(lambda x: x, is_step=True, is_accurate=True)
 
 
-@rule("clip")
-def _clip(x: StructInfo, low: StructInfo, high: StructInfo) -> StructInfo:
+# Every result is converted to its type's dtype, so nothing else is left to do.
+@operator("astype", _astype_type, reference=lambda x, dtype: x, lower=lambda call, x: x)
+def astype(x: Any, dtype: Any) -> Call:
+    return call("astype", x, dtype=types.dtype_name(dtype))
+
+
+def number_like(value: Any, like: t.Tensor) -> t.Tensor:
+    """A Python number or a dimension, in the shape of `like`."""
+    if isinstance(value, dims.Symbolic):
+        return t.Position((), like.shape, like.dtype, (0,) * like.rank, value)
+    return t.literal(value, like.shape, like.dtype)
+
+
+def with_number(name: str, x: t.Tensor, value: Any) -> t.Tensor:
+    return t.apply(name, x, number_like(value, x))
+
+
+def _clip_type(x: StructInfo, low: StructInfo, high: StructInfo) -> StructInfo:
     if not isinstance(low, PrimStructInfo) or not isinstance(high, PrimStructInfo):
         raise Mismatch("the limits must be numbers; for tensors use R.minimum and R.maximum")
     return _number(x)
+
+
+def _lower_clip(call: Call, x: t.Tensor, low: Any, high: Any) -> t.Tensor:
+    dtype = dtypes.parse(x.dtype)
+    for name, limit in ("maximum", low), ("minimum", high):
+        if isinstance(limit, dims.Symbolic) and dtype.is_integer and dtype.bits < 64:
+            limit = dims.maximum(dims.minimum(limit, dtype.highest), dtype.lowest)
+        x = with_number(name, x, limit)
+    return x
+
+
+@operator("clip", _clip_type, reference=np.clip, lower=_lower_clip)
+def clip(x: Any, min: Any, max: Any) -> Call:
+    return call("clip", x, min, max)

@@ -1,51 +1,75 @@
-"""How operators are declared, and what their type rules share.
+"""How an operator is declared, and how a call of one gets its type.
 
-A rule takes the operands' types and the attributes as keywords, and returns the result's type or
-raises `Mismatch`. `infer_call` adds the operator, the types and the source line to the message.
+An operator is one entry, in any file that is imported. `nodes.Op` describes its fields.
+
+    @operator("twice", rules.floating, reference=lambda x: 2 * x, lower=lambda call, x: t.apply("add", x, x))
+    def twice(x):
+        return call("twice", x)
+
+The decorated function becomes `R.twice`. It takes the operands, then each attribute under its own name,
+because that is how a call is printed.
 """
 
 from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from zellige.graph import dims, types
 from zellige.graph.dims import Dim
-from zellige.graph.errors import GraphTypeError
+from zellige.graph.errors import GraphError, GraphTypeError
 from zellige.graph.nodes import Call, Op, type_of
-from zellige.graph.types import (
-    OBJECT,
-    Dims,
-    FuncStructInfo,
-    PrimStructInfo,
-    StructInfo,
-    TensorStructInfo,
-    TupleStructInfo,
-)
+from zellige.graph.ops.rules import Mismatch
+from zellige.graph.types import OBJECT, FuncStructInfo, StructInfo, TupleStructInfo
 
-Rule = TypeVar("Rule", bound=Callable[..., StructInfo])
-_WITHOUT_DEFAULTS = ("bias", "declared", "masked_is_nan")
-"""Parameters of rules that are no attributes, or that a call has only where they are set."""
+Member = TypeVar("Member")
+
+_offered: dict[str, dict[str, Any]] = defaultdict(dict)
+"""The members of `R` under the prefix "", those of `R.nn` under "nn", and so on."""
+_namespaces: dict[str, list[dict[str, Any]]] = defaultdict(list)
 
 
-class Mismatch(Exception):
-    """Why a rule refuses its operands."""
+def operator(name: str, rule: Callable[..., StructInfo], **fields: Any) -> Callable[[Member], Member]:
+    """Declare the operator `relax.<name>`, whose calls the decorated function makes."""
 
-
-def rule(*names: str, is_pure: bool = True) -> Callable[[Rule], Rule]:
-    """Declare the operators `relax.<name>`, which have the decorated type rule."""
-
-    def declare(function: Rule) -> Rule:
-        optional = (p for p in inspect.signature(function).parameters.values() if p.default is not p.empty)
-        defaults = {p.name: p.default for p in optional if p.name not in _WITHOUT_DEFAULTS}
-        for name in names:
-            Op.registry[f"relax.{name}"] = op = Op(f"relax.{name}", function, is_pure)
-            op.defaults = defaults
-        return function
+    def declare(make_call: Member) -> Member:
+        op = Op(f"relax.{name}", rule, _defaults(rule), **fields)
+        offer(name, make_call)
+        Op.registry[op.name] = op
+        return make_call
 
     return declare
+
+
+@functools.cache
+def _defaults(rule: Callable[..., StructInfo]) -> dict[str, Any]:
+    parameters = inspect.signature(rule).parameters.values()
+    return {
+        p.name: p.default
+        for p in parameters
+        if p.kind is p.POSITIONAL_OR_KEYWORD and p.default is not p.empty
+    }
+
+
+def offer(name: str, member: Any) -> None:
+    """Make `member` reachable as `R.<name>`, also from script text."""
+    prefix, _, short = name.rpartition(".")
+    if any(short in space["__all__"] for space in _namespaces[prefix]) or short in _offered[prefix]:
+        raise GraphError(f"there is an R.{name} already")
+    _offered[prefix][short] = member
+    for space in _namespaces[prefix]:
+        space[short] = member
+        space["__all__"].append(short)
+
+
+def offer_in(space: dict[str, Any], prefix: str = "") -> None:
+    """Add to a namespace all that is offered under `prefix`, now and later."""
+    space.update(_offered[prefix])
+    space.setdefault("__all__", []).extend(_offered[prefix])
+    _namespaces[prefix].append(space)
 
 
 def call(name: str, /, *args: Any, **attrs: Any) -> Call:
@@ -55,6 +79,11 @@ def call(name: str, /, *args: Any, **attrs: Any) -> Call:
 def op_name(expr: Any) -> str | None:
     """The operator that `expr` calls, without the prefix `relax.`; None for anything else."""
     return expr.op.name.removeprefix("relax.") if type(expr) is Call and type(expr.op) is Op else None
+
+
+def op_of(expr: Any) -> Op | None:
+    """The operator that `expr` calls; None for anything else."""
+    return expr.op if type(expr) is Call and type(expr.op) is Op else None
 
 
 def _call_function(callee: StructInfo, args: Sequence[StructInfo]) -> StructInfo:
@@ -118,91 +147,3 @@ def _check_signature(function: Callable[..., Any], args: Sequence[Any], attrs: A
 
 def declared_type(declared: Sequence[StructInfo]) -> StructInfo:
     return OBJECT if not declared else declared[0] if len(declared) == 1 else TupleStructInfo(declared)
-
-
-def tensor(type_: StructInfo) -> TensorStructInfo:
-    if not isinstance(type_, TensorStructInfo):
-        raise Mismatch(f"expected a tensor, got {type_}")
-    return type_
-
-
-def floating(type_: StructInfo) -> TensorStructInfo:
-    x = tensor(type_)
-    if x.dtype and not types.is_float(x.dtype):
-        raise Mismatch(f"expected a floating-point tensor, got {x.dtype}")
-    return x
-
-
-def shaped(shape: Iterable[Dim] | None, dtype: str, ndim: int = -1) -> TensorStructInfo:
-    """A tensor type. `ndim` counts only when the shape is unknown."""
-    return TensorStructInfo(shape, dtype, ndim=max(ndim, -1) if shape is None else -1)
-
-
-def common_dtype(*operands: TensorStructInfo) -> str:
-    known = {x.dtype for x in operands}
-    if len(known - {""}) > 1:
-        raise Mismatch(f"the dtypes {' and '.join(sorted(known - {''}))} differ; convert one with R.astype")
-    return "" if "" in known else operands[0].dtype
-
-
-def require_equal(a: Dim, b: Dim, what: str) -> None:
-    if not dims.may_equal(a, b):
-        raise Mismatch(f"{what} differ: {a} and {b}")
-
-
-def broadcast(a: Dims, b: Dims) -> Dims | None:
-    """NumPy's broadcast shape; None when it depends on which of two symbolic dimensions is 1.
-
-    A build takes such dimensions to be equal, and checks that at run time.
-    """
-    if a == b:
-        return a
-    rank = max(len(a), len(b))
-    result = []
-    for x, y in zip((1,) * (rank - len(a)) + a, (1,) * (rank - len(b)) + b, strict=True):
-        if x == y or y == 1 or x == 1:
-            result.append(y if x == 1 else x)
-        elif all(dims.compare(*pair) is False for pair in ((x, y), (x, 1), (y, 1))):
-            raise Mismatch(f"the dimensions {x} and {y} do not broadcast")
-        elif (isinstance(x, int) or isinstance(y, int)) and dims.may_equal(x, y):
-            result.append(x if isinstance(x, int) else y)
-        elif dims.is_collecting_assumptions() and dims.may_equal(x, y):
-            result.append(min(x, y, key=lambda dim: dims.unwrap(dim).size))
-        else:
-            return None
-    return tuple(result)
-
-
-def axis_of(axis: int, ndim: int) -> int:
-    if not -ndim <= axis < ndim:
-        raise Mismatch(f"a tensor of rank {ndim} has no axis {axis}")
-    return axis % ndim
-
-
-def axes_of(axes: Iterable[int] | None, ndim: int) -> list[int]:
-    """The axes counted from the front, in their order; all of them for None."""
-    resolved = list(range(ndim)) if axes is None else [axis_of(axis, ndim) for axis in axes]
-    if len(set(resolved)) != len(resolved):
-        raise Mismatch(f"the axes {resolved} repeat")
-    return resolved
-
-
-def integer(value: Any) -> int:
-    dim = dims.as_dim(value)
-    if not isinstance(dim, int):
-        raise GraphTypeError(f"expected a constant integer, got {dim}")
-    return dim
-
-
-def integers(value: Any) -> tuple[int, ...] | None:
-    """An attribute that may be given as None, one integer or several."""
-    if value is None:
-        return None
-    return tuple(map(integer, value)) if isinstance(value, Iterable) else (integer(value),)
-
-
-def prim_dim(type_: StructInfo) -> Dim | None:
-    """The value of an integer operand, if its type tells."""
-    if not isinstance(type_, PrimStructInfo) or types.is_float(type_.dtype):
-        raise Mismatch(f"expected an integer, got {type_}")
-    return None if type_.value is None else dims.as_dim(type_.value)

@@ -24,8 +24,6 @@ from zellige.graph.nodes import (
     VarBinding,
     type_of,
 )
-from zellige.graph.ops import checks
-from zellige.graph.ops.registry import op_name
 
 
 def _value_key(value: Any) -> Hashable:
@@ -120,7 +118,9 @@ def _has_effect(binding: Binding) -> bool:
     if type(binding) is MatchCast:
         return bool(types.bare_symbols(binding.struct_info))
     calls = (value,) if type(value) is not If else walk.descendants(value)
-    return any(type(node) is Call and (not node.is_pure or op_name(node) in checks.__all__) for node in calls)
+    return any(
+        type(node) is Call and (not node.is_pure or getattr(node.op, "is_check", False)) for node in calls
+    )
 
 
 def drop_unused(sequence: SeqExpr, outputs: set[Var] | None = None) -> SeqExpr:

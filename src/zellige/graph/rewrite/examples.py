@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 from zellige.graph import types
@@ -26,32 +25,12 @@ from zellige.graph.nodes import (
 from zellige.graph.ops.registry import op_name
 
 Equations = list[tuple[Dim, Dim]]
-_ORDERED_AXES = frozenset({"permute_dims", "nn.rms_norm", "nn.layer_norm"})
 
 
 def _resolved_attrs(attrs: Any, call: Call) -> dict[str, Any]:
     """`attrs` with negative axes and defaults spelt out, for the operands of `call`."""
-    name, resolved = op_name(call), dict(attrs)
-    operand = (
-        call.struct_info if name in ("concat", "expand_dims") or not call.args else call.args[0].struct_info
-    )
-    rank, shape = getattr(operand, "ndim", -1), getattr(operand, "dims", None)
-    for key in {"axis", "axes"} & resolved.keys() if rank > 0 else ():
-        axes = resolved[key]
-        if axes is None and name == "permute_dims":
-            axes = range(rank)[::-1]
-        elif axes is None and name == "squeeze":
-            axes = shape and [axis for axis, dim in enumerate(shape) if dim == 1]
-        elif axes is None and (name not in ("argmax", "repeat") or rank == 1):
-            axes = range(rank)
-        if axes is not None:
-            counted = [axis + rank * (axis < 0) for axis in ([axes] if isinstance(axes, int) else axes)]
-            resolved[key] = tuple(counted if name in _ORDERED_AXES else sorted(counted))
-    if resolved.get("out_dtype") == "void":
-        resolved["out_dtype"] = getattr(operand, "dtype", "")
-    if name == "nn.attention" and resolved["scale"] is None and shape and isinstance(shape[3], int):
-        resolved["scale"] = 1 / math.sqrt(shape[3])
-    return resolved
+    spell_out = getattr(call.op, "spell_out", None)
+    return {**attrs, **(spell_out(attrs, call) if spell_out else {})}
 
 
 def _same_attr(wanted: Any, found: Any, equations: Equations) -> bool:

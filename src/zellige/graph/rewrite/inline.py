@@ -10,7 +10,7 @@ from zellige.graph.builder import Blocks
 from zellige.graph.dims import Dim, Symbol
 from zellige.graph.errors import GraphError
 from zellige.graph.nodes import Call, Expr, Function, If, MatchCast, SeqExpr, VarBinding, type_of
-from zellige.graph.ops.calls import dtype_part
+from zellige.graph.ops.inspection import dtype_part
 from zellige.graph.ops.registry import op_name
 
 

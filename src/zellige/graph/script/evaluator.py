@@ -17,7 +17,7 @@ from typing import Any
 from zellige.graph import dims, types
 from zellige.graph.errors import ScriptError
 from zellige.graph.nodes import Expr, PrimFunc, PrimValue
-from zellige.graph.ops.calls import DTypeOf
+from zellige.graph.ops.inspection import DTypeOf
 from zellige.graph.script import conditions
 
 MOST_DEPTH = 100

@@ -35,7 +35,6 @@ from zellige.graph.nodes import (
     TupleGetItem,
     Var,
 )
-from zellige.graph.ops.registry import op_name
 
 CONSTANTS = "relax.expr.Constant"
 _RESERVED = frozenset({*keyword.kwlist, "R", "T", "I", "Module", "cls", "metadata", "__debug__"})
@@ -158,7 +157,7 @@ class Printer:
         return f"<{type(expr).__name__}>"
 
     def call(self, call: Call) -> str:
-        name, args = op_name(call), list(call.args)
+        args = list(call.args)
         callee = "R.call_packed" if isinstance(call.op, ExternFunc) else self.expr(call.op)
         if isinstance(call.op, ExternFunc):
             args.insert(0, call.op)
@@ -166,7 +165,7 @@ class Printer:
         if callee.endswith("_packed") and isinstance(args[0], ExternFunc):
             parts[0] = _quote(args[0].global_symbol)
         parts += (f"{key}={self.literal(value)}" for key, value in call.attrs.items())
-        if name in ("call_tir", "call_dps_packed"):
+        if isinstance(call.op, Op) and call.op.fills_results:
             (result,) = call.sinfo_args
             is_tuple = isinstance(result, types.TupleStructInfo) and len(result.fields) > 1
             text = f"[{', '.join(map(self.type, result.fields))}]" if is_tuple else self.type(result)  # type: ignore[attr-defined]

@@ -10,47 +10,29 @@ import typing
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from zellige.graph import nodes, ops, types
+from zellige.graph import nodes, types
 from zellige.graph.errors import ScriptError, user_span
 from zellige.graph.nodes import ExternFunc, ShapeExpr, TupleGetItem, const
-from zellige.graph.ops import *
+from zellige.graph.ops.registry import offer_in
 from zellige.graph.script import decorators
 from zellige.graph.script.evaluator import Namespace, read_dim
 
+if typing.TYPE_CHECKING:
+    from zellige.graph.ops import *
+
 __all__ = [
-    "Any",
-    "Callable",
-    "ExternFunc",
-    "Object",
-    "Prim",
-    "Shape",
-    "ShapeExpr",
-    "Tensor",
-    "Tuple",
-    "TupleGetItem",
-    "const",
-    "dataflow",
-    "func_attr",
-    "function",
-    "global_var",
-    "inspect",
-    "kernel",
-    "match_cast",
-    "memory",
-    "output",
-    "prim_value",
-    "rewriter",
-    "shape",
-    "str",
-    "tuple",
+    "Any", "Callable", "ExternFunc", "Object", "Prim", "Shape", "ShapeExpr", "Tensor", "Tuple",
+    "TupleGetItem", "const", "dataflow", "func_attr", "function", "global_var", "inspect", "kernel",
+    "match_cast", "memory", "output", "prim_value", "rewriter", "shape", "str", "tuple",
 ]  # fmt: skip
-__all__ += ops.__all__
 
 _Any = typing.Any
 _F = typing.TypeVar("_F")
 
-memory = Namespace("R.memory", view=ops.calls.view)
-inspect = Namespace("R.inspect", dtype_part=ops.calls.dtype_part)
+memory, inspect = Namespace("R.memory"), Namespace("R.inspect")
+offer_in(globals())
+offer_in(vars(memory), "memory")
+offer_in(vars(inspect), "inspect")
 
 
 def _annotation(make: _F) -> _F:
@@ -83,13 +65,13 @@ def Prim(dtype: _Any = None, value: _Any = None) -> _Any:
 
 
 @_annotation
-def Tuple(*fields: _Any) -> _Any:
+def Tuple(*fields: _Any) -> _Any:  # type: ignore[no-redef]
     is_listed = len(fields) == 1 and isinstance(fields[0], list | builtins.tuple)
     return types.TupleStructInfo(fields[0] if is_listed else fields)
 
 
 @_annotation
-def Callable(params: _Any = None, ret: _Any = None, purity: bool = True) -> _Any:
+def Callable(params: _Any = None, ret: _Any = None, purity: bool = True) -> _Any:  # type: ignore[no-redef]
     is_listed = params is None or isinstance(params, list | builtins.tuple)
     return types.FuncStructInfo(params if is_listed else [params], ret, purity)
 
@@ -99,7 +81,7 @@ def Object() -> _Any:
     return types.OBJECT
 
 
-Any = Object
+Any = Object  # type: ignore[assignment, misc]
 
 
 def shape(value: Iterable[_Any]) -> ShapeExpr:

@@ -10,9 +10,8 @@ from zellige.compat.tvm.target import TargetName
 from zellige.errors import UnsupportedError
 from zellige.graph import analysis
 from zellige.graph import ops as op
-from zellige.graph.arrays import Device, NDArray
+from zellige.graph.arrays import Device, NDArray, map_arrays
 from zellige.graph.builder import BlockBuilder
-from zellige.graph.control import map_arrays
 from zellige.graph.module import as_module
 from zellige.graph.nodes import (
     Binding,

@@ -1,0 +1,162 @@
+"""Scaled dot-product attention."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from zellige.graph import dims, types
+from zellige.graph.nodes import (
+    Call,
+)
+from zellige.graph.ops import rules
+from zellige.graph.ops.creation import triangle
+from zellige.graph.ops.deferred import attention_schedules, t
+from zellige.graph.ops.elementwise import number_like
+from zellige.graph.ops.normalisation import numpy_log_softmax, softmax_of
+from zellige.graph.ops.products import product, transposed
+from zellige.graph.ops.reductions import numpy_max, reduce, wide
+from zellige.graph.ops.registry import call, operator
+from zellige.graph.ops.rules import Mismatch, shaped
+from zellige.graph.ops.shapes import repeated
+from zellige.graph.types import (
+    StructInfo,
+)
+
+
+def _attention_type(
+    query: StructInfo,
+    key: StructInfo,
+    value: StructInfo,
+    bias: StructInfo | None = None,
+    /,
+    scale: float | None = None,
+    causal_mask: str | None = None,
+    window_size: None = None,
+    *,
+    masked_is_nan: bool = False,
+) -> StructInfo:
+    q, k, v = map(rules.floating, (query, key, value))
+    dtype = rules.common_dtype(q, k, v)
+    if causal_mask not in (None, "TopLeft", "BottomRight") or window_size is not None:
+        raise Mismatch('causal_mask is None, "TopLeft" or "BottomRight", and window_size is None')
+    if {q.ndim, k.ndim, v.ndim} - {4, -1} or (bias is not None and rules.floating(bias).ndim > 4):
+        raise Mismatch("expected tensors of shape (batch, sequence, heads, dim)")
+    if q.dims is None or k.dims is None or v.dims is None:
+        return shaped(None, dtype, 4)
+    rules.require_equal(q.dims[0], k.dims[0], "the batch sizes")
+    rules.require_equal(q.dims[3], k.dims[3], "the head sizes of query and key")
+    for axis, what in enumerate(("batch sizes", "lengths", "head counts")):
+        rules.require_equal(k.dims[axis], v.dims[axis], f"the {what} of key and value")
+    if k.dims[2] == 0 or not dims.may_equal(q.dims[2] % k.dims[2], 0):
+        raise Mismatch(f"{q.dims[2]} query heads cannot share {k.dims[2]} key heads evenly")
+    scores = (q.dims[0], q.dims[2], q.dims[1], k.dims[1])
+    for have, want in zip(reversed(getattr(bias, "dims", None) or ()), reversed(scores), strict=False):
+        if have != 1 and not dims.may_equal(have, want):
+            raise Mismatch(f"the bias does not broadcast to {scores}")
+    return shaped((*q.dims[:3], v.dims[3]), dtype)
+
+
+def _numpy_attention(
+    q: np.ndarray,
+    k: np.ndarray,
+    v: np.ndarray,
+    bias: Any = 0,
+    *,
+    scale: Any,
+    causal_mask: Any,
+    window_size: None,
+    masked_is_nan: bool = False,
+) -> np.ndarray:
+    k, v = (np.repeat(x, q.shape[2] // k.shape[2], 2).swapaxes(1, 2) for x in (k, v))
+    scores = q.swapaxes(1, 2) @ k.swapaxes(2, 3) * (q.shape[3] ** -0.5 if scale is None else scale) + bias
+    if causal_mask:
+        queries, keys = scores.shape[2:]
+        scores = np.where(
+            np.tri(queries, keys, (keys - queries) * (causal_mask != "TopLeft"), bool), scores, -np.inf
+        )
+    weights = np.where(
+        (numpy_max(scores, -1, True) == -np.inf) & (not masked_is_nan),
+        0,
+        np.exp(numpy_log_softmax(scores, -1)),
+    )
+    return (weights.astype(np.float64) @ v).swapaxes(1, 2)
+
+
+def _lower_attention(call: Call, q: t.Tensor, k: t.Tensor, v: t.Tensor, *bias: t.Tensor) -> t.Tensor:
+    scale, causal_mask, masked_is_nan = (
+        call.attrs.scale,
+        call.attrs.causal_mask,
+        call.attrs.get("masked_is_nan", False),
+    )
+    (batch, queries, heads, size), (_, keys, key_heads, value_size) = q.shape, v.shape
+    diagonal = None if causal_mask is None else 0 if causal_mask == "TopLeft" else keys - queries
+    biases = [t.broadcast(each, (batch, heads, queries, keys)) for each in bias]
+    is_static = all(isinstance(extent, int) and extent > 0 for extent in (heads, key_heads, size, value_size))
+    if (
+        is_static
+        and max(size, value_size) <= attention_schedules.LARGEST_HEAD
+        and q.dtype in types.MATRIX_DTYPES
+    ):
+        attr = size**-0.5 if scale is None else scale, diagonal, masked_is_nan
+        return t.Attention([q, k, v, *biases], (batch, queries, heads, value_size), q.dtype, *attr)
+    wide_dtype = wide(q).dtype
+    q, k, v = (t.permute(repeated(x, heads // x.shape[2], 2), [0, 2, 1, 3]) for x in (q, k, v))
+    scores = product(q, transposed(k), (batch, heads), wide_dtype)
+    scores = t.reshape(scores, (batch, heads, queries, keys))
+    factor = t.apply("rsqrt", number_like(size, scores)) if scale is None else number_like(scale, scores)
+    scores = t.apply("multiply", scores, factor)
+    for each in biases:
+        scores = t.apply("add", scores, t.cast(each, wide_dtype))
+    if diagonal is not None:
+        scores = triangle(scores, diagonal, True, -math.inf)
+    weights = softmax_of(scores, 3)
+    if not masked_is_nan:
+        peak = reduce("max", scores, [3])
+        sees_none = t.apply("equal", peak, number_like(-math.inf, peak), dtype="bool")
+        weights = t.apply(
+            "where", sees_none, number_like(0, scores), weights, dtype=wide_dtype, shape=scores.shape
+        )
+    heads_first = product(t.cast(weights, v.dtype), v, (batch, heads), v.dtype)
+    return t.permute(t.reshape(heads_first, (batch, heads, queries, value_size)), [0, 2, 1, 3])
+
+
+def _spell_scale(attrs: Mapping[str, Any], call: Call) -> dict[str, Any]:
+    shape = getattr(call.args[0].struct_info, "dims", None)
+    if attrs["scale"] is None and shape and isinstance(shape[3], int):
+        return {"scale": 1 / math.sqrt(shape[3])}
+    return {}
+
+
+_declare = functools.partial(
+    operator, rule=_attention_type, reference=_numpy_attention, lower=_lower_attention, spell_out=_spell_scale
+)
+
+
+@_declare("nn.attention")
+@_declare("nn.attention_bias")
+def attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    bias: Any = None,
+    scale: float | None = None,
+    causal_mask: str | None = None,
+    window_size: None = None,
+    *,
+    masked_is_nan: bool = False,
+) -> Call:
+    """Scaled dot-product attention on (batch, sequence, heads, dim).
+
+    `key` and `value` may have fewer heads, each shared by a group of neighbouring query heads.
+    `bias` broadcasts to (batch, heads, queries, keys). `causal_mask` is "TopLeft" or "BottomRight".
+    A query whose keys are all hidden gives zeros, or with `masked_is_nan` the NaN that a softmax gives.
+    """
+    name, extra = ("nn.attention", ()) if bias is None else ("nn.attention_bias", (bias,))
+    attrs = {"scale": None if scale is None else float(scale), "causal_mask": causal_mask}
+    rare = {"masked_is_nan": True} if masked_is_nan else {}
+    return call(name, query, key, value, *extra, **attrs, window_size=window_size, **rare)

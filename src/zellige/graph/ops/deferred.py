@@ -1,0 +1,31 @@
+"""The parts of the compiler that operators' lowerings use, each imported when it is first read.
+
+So a lowering can stand beside its type rule, and a program that only rewrites graphs loads no compiler.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__all__ = ["T", "attention_schedules", "indices", "t"]
+
+
+class _Deferred:
+    def __init__(self, module: str) -> None:
+        self._module = module
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):  # Tools that inspect a module's members ask for these.
+            raise AttributeError(name)
+        return vars(self).setdefault(name, getattr(importlib.import_module(self._module), name))
+
+
+if TYPE_CHECKING:
+    import zellige.language as T
+    from zellige.graph.lowering import indices
+    from zellige.graph.lowering import tensors as t
+    from zellige.templates import attention_schedules
+else:
+    T = _Deferred("zellige.language")
+    indices = _Deferred("zellige.graph.lowering.indices")
+    t = _Deferred("zellige.graph.lowering.tensors")
+    attention_schedules = _Deferred("zellige.templates.attention_schedules")

@@ -1,0 +1,144 @@
+"""Operators that scale a tensor by statistics along some of its axes: softmax and the norms."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from zellige.graph.nodes import (
+    Call,
+)
+from zellige.graph.ops import rules
+from zellige.graph.ops.deferred import t
+from zellige.graph.ops.elementwise import with_number
+from zellige.graph.ops.reductions import centred, mean_of, numpy_max, numpy_mean, numpy_sum, reduce, wide
+from zellige.graph.ops.registry import call, operator
+from zellige.graph.ops.rules import Mismatch, tensor
+from zellige.graph.types import (
+    StructInfo,
+)
+
+_SMALL_EPSILON = 1e-6
+
+
+def _softmax_type(x: StructInfo, axis: int = -1) -> StructInfo:
+    if rules.floating(x).ndim >= 0:
+        rules.axis_of(axis, tensor(x).ndim)
+    return x
+
+
+def numpy_log_softmax(x: np.ndarray, axis: int) -> np.ndarray:
+    shifted = x - numpy_max(x, axis, True)
+    return shifted - np.log(numpy_sum(np.exp(shifted), axis, True))
+
+
+def softmax_of(x: t.Tensor, axis: int, is_log: bool = False) -> t.Tensor:
+    x = wide(x)
+    shifted = t.apply("subtract", x, reduce("max", x, [axis]))
+    weights = t.apply("exp", shifted)
+    total = reduce("sum", weights, [axis])
+    if is_log:
+        return t.apply("subtract", shifted, t.apply("log", total))
+    return t.apply("multiply", weights, t.apply("reciprocal", total))
+
+
+@operator(
+    "nn.softmax",
+    _softmax_type,
+    reference=lambda x, axis: np.exp(numpy_log_softmax(x, axis)),
+    lower=lambda call, x: softmax_of(x, call.attrs.axis),
+    spell_out=rules.spell_axes(),
+)
+def softmax(data: Any, axis: int = -1) -> Call:
+    return call("nn.softmax", data, axis=rules.integer(axis))
+
+
+@operator(
+    "nn.log_softmax",
+    _softmax_type,
+    reference=numpy_log_softmax,
+    lower=lambda call, x: softmax_of(x, call.attrs.axis, is_log=True),
+    spell_out=rules.spell_axes(),
+)
+def log_softmax(data: Any, axis: int = -1) -> Call:
+    return call("nn.log_softmax", data, axis=rules.integer(axis))
+
+
+def _norm_type(x: StructInfo, *weights: StructInfo, axes: tuple[int, ...], **options: Any) -> StructInfo:
+    data = rules.floating(x)
+    for weight in map(tensor, weights):
+        rules.common_dtype(data, weight)
+        if weight.ndim not in (-1, len(axes)):
+            raise Mismatch(f"a weight must have one axis for each of the {len(axes)} that are normalised")
+        if data.dims is not None and weight.dims is not None:
+            for axis, length in zip(rules.axes_of(axes, data.ndim), weight.dims, strict=True):
+                rules.require_equal(data.dims[axis], length, f"axis {axis} and the weight's length")
+    return data
+
+
+_norm = functools.partial(operator, rule=_norm_type, spell_out=rules.spell_axes(is_ordered=True))
+
+
+def _numpy_along(weight: np.ndarray, axes: Sequence[int], ndim: int) -> np.ndarray:
+    return np.moveaxis(weight[(..., *[None] * (ndim - len(axes)))], range(len(axes)), axes)
+
+
+def _numpy_rms_norm(x: np.ndarray, weight: np.ndarray, axes: tuple[int, ...], epsilon: float) -> np.ndarray:
+    return x / np.sqrt(numpy_mean(x * x, axes) + epsilon) * _numpy_along(weight, axes, x.ndim)
+
+
+def _along(weight: t.Tensor, axes: Sequence[int], like: t.Tensor) -> t.Tensor:
+    return wide(t.affine(weight, like.shape, [(0, {axis: 1}) for axis in rules.axes_of(axes, like.rank)]))
+
+
+def _normalised(x: t.Tensor, axes: Sequence[int], epsilon: float) -> t.Tensor:
+    power = with_number("add", mean_of(t.apply("square", x), axes), epsilon)
+    return t.apply("multiply", x, t.apply("rsqrt", power))
+
+
+def _lower_rms_norm(call: Call, x: t.Tensor, weight: t.Tensor) -> t.Tensor:
+    return t.apply("multiply", _normalised(wide(x), **call.attrs), _along(weight, call.attrs.axes, x))
+
+
+@_norm("nn.rms_norm", reference=_numpy_rms_norm, lower=_lower_rms_norm)
+def rms_norm(data: Any, weight: Any, axes: int | Iterable[int] = -1, epsilon: float = 1e-5) -> Call:
+    return call("nn.rms_norm", data, weight, axes=rules.integers(axes), epsilon=float(epsilon))
+
+
+def _numpy_layer_norm(
+    x: np.ndarray, gamma: np.ndarray, beta: np.ndarray, axes: Any, epsilon: float, center: bool, scale: bool
+) -> np.ndarray:
+    normal = _numpy_rms_norm(x - numpy_mean(x, axes), gamma if scale else np.ones_like(gamma), axes, epsilon)
+    return normal + _numpy_along(beta, axes, x.ndim) if center else normal
+
+
+def _lower_layer_norm(call: Call, x: t.Tensor, gamma: t.Tensor, beta: t.Tensor) -> t.Tensor:
+    axes, epsilon = call.attrs.axes, call.attrs.epsilon
+    y = centred(wide(x), axes)
+    if y.dtype == x.dtype or epsilon < _SMALL_EPSILON:
+        y = centred(y, axes)  # This takes out the mean's rounding, which a small variance would magnify.
+    y = _normalised(y, axes, epsilon)
+    y = t.apply("multiply", y, _along(gamma, axes, x)) if call.attrs.scale else y
+    return t.apply("add", y, _along(beta, axes, x)) if call.attrs.center else y
+
+
+@_norm("nn.layer_norm", reference=_numpy_layer_norm, lower=_lower_layer_norm)
+def layer_norm(
+    data: Any,
+    gamma: Any,
+    beta: Any,
+    axes: int | Iterable[int] = -1,
+    epsilon: float = 1e-5,
+    center: bool = True,
+    scale: bool = True,
+) -> Call:
+    attrs = {
+        "axes": rules.integers(axes),
+        "epsilon": float(epsilon),
+        "center": bool(center),
+        "scale": bool(scale),
+    }
+    return call("nn.layer_norm", data, gamma, beta, **attrs)

@@ -1,0 +1,167 @@
+"""Operators that reduce a tensor along some of its axes."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from zellige import dtypes
+from zellige.graph import dims, types
+from zellige.graph.nodes import (
+    Call,
+)
+from zellige.graph.ops import rules
+from zellige.graph.ops.deferred import t
+from zellige.graph.ops.elementwise import number_like, with_number
+from zellige.graph.ops.registry import call, operator
+from zellige.graph.ops.rules import Mismatch, shaped, tensor
+from zellige.graph.types import (
+    StructInfo,
+)
+
+Axis = int | Iterable[int] | None
+
+_LONGEST_SERIAL_SUM = 32768
+_FEW_ROWS, _MOST_PARTS = 256, 512
+_SMALL_FACTORS = 720720 * 16
+"""A multiple of 256 and of every number up to 16: its gcd with a length gives counts of equal parts."""
+
+
+def _reduced_type(
+    x: StructInfo, axis: tuple[int, ...] | None = None, keepdims: bool = False
+) -> types.TensorStructInfo:
+    source = tensor(x)
+    if source.ndim < 0:
+        return shaped(() if axis is None and not keepdims else None, source.dtype)
+    reduced = rules.axes_of(axis, source.ndim)
+    if source.dims is None and len(reduced) < source.ndim:
+        return shaped(None, source.dtype, source.ndim - len(reduced) * (not keepdims))
+    shape = source.dims or (1,) * source.ndim
+    return shaped(
+        [1 if a in reduced else d for a, d in enumerate(shape) if keepdims or a not in reduced], source.dtype
+    )
+
+
+def wide(x: t.Tensor) -> t.Tensor:
+    """`x` in the dtype that sums over it use."""
+    return t.cast(x, types.widened(x.dtype))
+
+
+def reduce(name: str, x: t.Tensor, axes: Sequence[int] | None) -> t.Tensor:
+    """A reduction that keeps its axes, with length 1."""
+    reduced = sorted(rules.axes_of(axes, x.rank))
+    kept = [axis for axis in range(x.rank) if axis not in reduced]
+    outer, length = [x.shape[axis] for axis in kept], dims.product(x.shape[axis] for axis in reduced)
+    result = [1 if axis in reduced else extent for axis, extent in enumerate(x.shape)]
+    if length == 1:
+        return t.reshape(x, result)
+    varying = [axis for axis, extent in enumerate(x.shape) if extent != 1]
+    is_across = varying[-1] in kept
+    rows = t.reshape(t.permute(x, kept + reduced), [*outer, length])
+    is_long = isinstance(length, int) and length > _LONGEST_SERIAL_SUM
+    are_few = dims.bounds(dims.product(outer))[1] < _FEW_ROWS
+    if is_long and are_few and (common := math.gcd(length, _SMALL_FACTORS)) > 1:
+        # Few long rows would leave most workers idle, so reduce parts of each first.
+        parts = next(p for p in range(_MOST_PARTS, 0, -1) if common % p == 0)
+        partial = t.reshape(rows, [*outer, parts, length // parts])
+        rows = t.Reduce([partial], (*outer, parts), wide(x).dtype, name, False)
+        is_across = False
+    return t.reshape(t.Reduce([rows], tuple(outer), x.dtype, name, is_across), result)
+
+
+def _reduction(name: str, rule: Callable[..., StructInfo], reference: Any, lower: Any) -> Callable[..., Call]:
+    """Declare a reduction whose lowering takes the operand and the axes."""
+
+    def make_call(x: Any, axis: Axis = None, keepdims: bool = False) -> Call:
+        return call(name, x, axis=rules.integers(axis), keepdims=bool(keepdims))
+
+    make_call.__name__ = make_call.__qualname__ = name
+    fields = {"lower": lambda call, x: lower(x, call.attrs.axis), "spell_out": rules.spell_axes()}
+    return operator(name, rule, reference=reference, **fields)(make_call)
+
+
+def _numpy_extreme(function: Callable[..., np.ndarray], sign: int) -> Callable[..., np.ndarray]:
+    def reduce(x: np.ndarray, axis: Any, keepdims: bool) -> np.ndarray:
+        dtype = dtypes.parse(x.dtype)
+        initial = sign * math.inf if dtype.is_float else dtype.lowest if sign < 0 else dtype.highest
+        return function(x, axis=axis, keepdims=keepdims, initial=initial)
+
+    return reduce
+
+
+numpy_max = _numpy_extreme(np.max, -1)
+max = _reduction("max", _reduced_type, numpy_max, functools.partial(reduce, "max"))
+min = _reduction("min", _reduced_type, _numpy_extreme(np.min, 1), functools.partial(reduce, "min"))
+
+
+def _sum_type(x: StructInfo, axis: tuple[int, ...] | None = None, keepdims: bool = False) -> StructInfo:
+    if tensor(x).dtype == "bool":
+        raise Mismatch("expected numbers, got bool; convert it with R.astype")
+    return _reduced_type(x, axis, keepdims)
+
+
+def numpy_sum(x: np.ndarray, axis: Any, keepdims: bool) -> Any:
+    return np.sum(x, axis, np.float64 if x.dtype.kind == "f" else None, keepdims=keepdims)
+
+
+sum = _reduction("sum", _sum_type, numpy_sum, functools.partial(reduce, "sum"))
+
+
+def _mean_type(x: StructInfo, axis: tuple[int, ...] | None = None, keepdims: bool = False) -> StructInfo:
+    return _reduced_type(rules.floating(x), axis, keepdims)
+
+
+def numpy_mean(x: np.ndarray, axis: Any, keepdims: bool = True) -> Any:
+    count = x.size if axis is None else math.prod(x.shape[each] for each in axis)
+    return np.sum(x, axis, np.float64, keepdims=keepdims) / np.float64(count)
+
+
+def mean_of(x: t.Tensor, axes: Sequence[int] | None) -> t.Tensor:
+    count = dims.product(x.shape[axis] for axis in rules.axes_of(axes, x.rank))
+    return with_number("divide", reduce("sum", wide(x), axes), count)
+
+
+def centred(x: t.Tensor, axes: Sequence[int] | None) -> t.Tensor:
+    return t.apply("subtract", x, mean_of(x, axes))
+
+
+mean = _reduction("mean", _mean_type, numpy_mean, mean_of)
+variance = _reduction(
+    "variance",
+    _mean_type,
+    lambda x, axis, keepdims: numpy_mean((x - numpy_mean(x, axis)) ** 2, axis, keepdims),
+    lambda x, axes: mean_of(t.apply("square", centred(wide(x), axes)), axes),
+)
+
+
+def _argmax_type(x: StructInfo, axis: int | None = None, keepdims: bool = False) -> StructInfo:
+    shape = tensor(x).dims
+    for position in () if shape is None else rules.axes_of(rules.integers(axis), len(shape)):
+        if not dims.may_equal(dims.minimum(shape[position], 1), 1):  # type: ignore[index]
+            raise Mismatch(f"axis {position} is empty, so no element is the greatest")
+    return _reduced_type(x, rules.integers(axis), keepdims).with_dtype("int64")
+
+
+def _lower_argmax(call: Call, x: t.Tensor) -> t.Tensor:
+    if (axis := call.attrs.axis) is None:
+        x, axis = t.reshape(x, [x.size]), 0
+    axis %= x.rank
+    is_best = t.apply("is_peak", x, reduce("max", x, [axis]), dtype="bool")
+    position = t.Position((), x.shape, "int64", tuple(int(a == axis) for a in range(x.rank)), 0)
+    beyond = number_like(dtypes.int64.highest, position)
+    return reduce("min", t.apply("where", is_best, position, beyond, dtype="int64"), [axis])
+
+
+@operator(
+    "argmax",
+    _argmax_type,
+    reference=np.argmax,
+    lower=_lower_argmax,
+    spell_out=rules.spell_axes(rules.only_axis),
+)
+def argmax(x: Any, axis: int | None = None, keepdims: bool = False) -> Call:
+    return call("argmax", x, axis=None if axis is None else rules.integer(axis), keepdims=bool(keepdims))

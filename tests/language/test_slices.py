@@ -335,3 +335,45 @@ def test_a_loop_that_is_sure_to_overrun_is_refused(body, target):
 
     with refused(ShapeError, "outside axis 0"):
         zellige.compile(program).get_kernel_source(target=target)
+
+
+@pytest.mark.parametrize("count", [2, 5])
+@pytest.mark.parametrize("kind", ["parameter", "size", "loaded"])
+def test_a_bound_that_is_minus_a_count_counts_from_the_end(backend, kind, count):
+    def parts(n):
+        starts = (
+            slice(-n, None),
+            slice(-n - 1, None),
+            slice(-(n - 1), None),
+            slice(-n, -1),
+            slice(-n, None, 2),
+        )
+        stops = slice(None, -n), slice(2, -n), slice(-9, -n), slice(None, -(n - 1))
+        return *starts, *stops, slice(-2 * n, -n), slice(-n - 3, -n)
+
+    size = T.dynamic("size")
+
+    @T.prim_func
+    def program(a: T.Tensor(16), counts: T.Tensor(size, "int32"), n: T.int32, out: T.Tensor((11, 2, 16))):
+        with T.Kernel(1, threads=32):
+            for row, part in enumerate(parts({"parameter": n, "size": size, "loaded": counts[0]}[kind])):
+                T.fill(out[row, 0, part], 1)
+                T.copy(a[part], out[row, 1, :])
+
+    a, expected = distinct(16), blank((11, 2, 16))
+    for row, part in enumerate(parts(count)):
+        expected[row, 0, part], expected[row, 1, : len(a[part])] = 1, a[part]
+    assert_same(run(backend, program, a, torch.full((count,), count, dtype=torch.int32), count), expected)
+
+
+def test_a_halo_or_a_remainder_of_run_time_length_does_not_count_from_the_end(backend):
+    @T.prim_func
+    def program(a: T.Tensor(8), n: T.int32, halo: T.Tensor(8), out: T.Tensor((3, 8))):
+        with T.Kernel(1, threads=32):
+            T.copy(a[-n : 8 - n], halo)
+            for row in range(3):
+                T.fill(out[row, : 10 - 8 * row], 1)
+
+    halo, out = run(backend, program, distinct(8), 3)
+    assert_same(halo, torch.cat((torch.zeros(3), distinct(8)[:5])))
+    assert_same(out.flatten(), [1] * 10 + [SENTINEL] * 14)

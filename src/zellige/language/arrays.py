@@ -236,11 +236,16 @@ def slice_axis(part: Any, size: Any, name: str) -> Axis:
     start = 0 if part.start is None else +part.start
     stop = size if part.stop is None else part.stop
     first, last, end = (values.to_index(x, f"a bound of a slice of {name}") for x in (start, stop, size))
-    if part.stop is None and first.lo < first.hi == 0:  # As in Python, [-n:] and [:-n] for a count n.
-        first = build.select(build.compare("lt", first, 0), arith.add(first, end), first)
-        start = values.from_index(first)
-    elif part.start is None and last.lo < last.hi == 0:
-        last = build.select(build.compare("lt", last, 0), arith.add(last, end), last)
+    # As in Python, [-n:] and [:-n] for a count n. Ahead of any other stop, -n is the start of a halo.
+    stops_short = part.stop is not None and _is_minus_a_count(last, part.start is None)
+    may_start_late = part.stop is None or stops_short or last.hi < 0
+    starts_late = may_start_late and _is_minus_a_count(first, part.stop is None)
+    if starts_late or stops_short:
+        length = arith.sub(last, first)
+        first = _as_in_python(first, end) if starts_late or first.hi < 0 else first
+        if part.stop is None or not isinstance(length, Const):
+            length = arith.sub(end if part.stop is None else _as_in_python(last, end), first)
+        return Axis(values.from_index(first), values.from_index(arith.ceildiv(length, step)), step)
     # The tile of a halo, such as -1:size + 1, does not make sense as counted from the end.
     is_halo = last.lo > 0 and (arith.sub(last, end).lo > 0 or arith.sub(last, arith.add(first, end)).hi <= 0)
     shift = 0
@@ -255,6 +260,17 @@ def slice_axis(part: Any, size: Any, name: str) -> Axis:
     if extent.hi < 0:
         raise ShapeError(f"the slice {part.start!r}:{stop!r} of {name} ends before it starts")
     return Axis(start, values.from_index(extent), step, shift)
+
+
+def _is_minus_a_count(bound: Expr, is_the_only_one: bool) -> bool:
+    """Whether a bound of unknown sign is like `-n` or `-(n - 1)`, and unlike a remainder, `100 - 32 * i`."""
+    terms, offset = arith.linear(bound)
+    is_negated = all(weight == -1 or (weight < 0 and offset <= 0) for _, weight in terms) and offset <= 1
+    return bound.lo < 0 <= bound.hi and (is_negated or (is_the_only_one and bound.hi == 0))
+
+
+def _as_in_python(bound: Expr, size: Expr) -> Expr:
+    return build.select(build.compare("lt", bound, 0), arith.add(bound, size), bound)
 
 
 def _shifted(start: Any, offset: Any, step: int = 1) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from zellige import dtypes
+from zellige.cuda import nvrtc
 from zellige.cuda.emit.calls import Printer
 from zellige.cuda.emit.formats import INT_MAX, INT_MIN, PTX_NAMES, fits_int, to_bits
 from zellige.cuda.emit.memory import ARENA_ADDRESS, Memory, size_bytes, word_count
@@ -169,8 +170,8 @@ def _prefetch_tensor_map(out: Memory, stmt: Call) -> None:
 def _tma_load(out: Memory, stmt: Call) -> None:
     operands = _Operands(out)
     destination, barrier = operands.shared(stmt.region(0)), operands.shared(stmt.region(1))
-    # NVRTC takes shared::cta only from 12.8 on. On Hopper, shared::cluster serves as well.
-    space = "cluster" if out.target.machine.version == 90 else "cta"
+    # NVRTC takes shared::cta only from 12.8 on. Before that, shared::cluster serves on Hopper.
+    space = "cluster" if out.target.machine.version == 90 and nvrtc.version() < (12, 8) else "cta"
     name = f"cp.async.bulk.tensor.{len(stmt.args) - 2}d.shared::{space}.global.mbarrier::complete_tx::bytes"
     operands.emit(f"{name} {destination}, {_tensor_box(out, operands, stmt, 2)}, {barrier};")
 

@@ -17,6 +17,7 @@ from zellige.ir import (
     Call,
     Const,
     Expr,
+    For,
     If,
     Let,
     Load,
@@ -104,7 +105,7 @@ def as_atomic(store: Store) -> Call | None:
 
 
 def share_between_blocks(body: Block, launch: Launch) -> Block:
-    """Make an update of a tensor atomic if several blocks make it to one element."""
+    """Make an update of a tensor atomic if several blocks may make it to one element."""
     definitions, thread = Definitions(body), launch.thread
     everything, blocks = list(walk.statements(body)), {var for var in launch.blocks if var.hi}
     lanes = {var for loop in everything if isinstance(loop, Parallel) for var in loop.vars}
@@ -115,9 +116,11 @@ def share_between_blocks(body: Block, launch: Launch) -> Block:
             continue
         around = [step.extent if isinstance(step, Counter) else step for step in path]
         deciding = definitions.inputs([*store.indices, *around])
-        # What a block keeps on chip, or gets from an atomic, may tell it from the others.
-        is_kept = any(b.scope != "global" for e in definitions.behind(store.indices) for b in e.buffers)
-        if blocks <= deciding or is_kept or results & definitions.inputs(store.indices):
+        # What a thread keeps, or gets from an atomic, is taken for the number of its block's own tile.
+        tables = {buffer.scope for expr in definitions.behind(store.indices) for buffer in expr.buffers}
+        if "local" in tables or results & definitions.inputs(store.indices):
+            continue
+        if blocks <= deciding and not _blocks_may_meet(store, path, body, launch):
             continue
         conditions = [part for step in path if isinstance(step, Expr) for part in build.conjuncts(step)]
         in_parallel = any(isinstance(step, Counter) and step.var in lanes for step in path)
@@ -127,6 +130,24 @@ def share_between_blocks(body: Block, launch: Launch) -> Block:
         elif deciding.isdisjoint((thread, sampling.UNKNOWN)):
             atomics[store] = If(build.compare("eq", thread, 0), (call,), span=store.span)
     return _replaced(body, atomics) if atomics else body
+
+
+def _blocks_may_meet(store: Store, path: Path, body: Block, launch: Launch) -> bool:
+    def has_own_stretch(block: Var, index: Expr) -> bool:
+        stride = arith.stride_along(index, block) or 0
+        rest = arith.combine(((index, 1), (block, -stride)))
+        return rest.hi - rest.lo < abs(stride)
+
+    if all(any(has_own_stretch(var, index) for index in store.indices) for var in launch.blocks if var.hi):
+        return False
+    threads = Counter(launch.thread, arith.lift(launch.thread.hi + 1))
+    grid = _Loop(Parallel(launch.blocks, launch.grid, (For(*threads, body),)), Definitions(body))
+    access = walk.Access(store.buffer, store.indices, True, store)
+    used = grid.definitions.inputs(
+        [*store.indices, *(s.extent if isinstance(s, Counter) else s for s in path)]
+    )
+    outer = *map(Counter, launch.blocks, launch.grid), *(threads,) * (launch.thread in used)
+    return any(grid.meet(_Touch(access, (*outer, *path), 0), guess) is not False for guess in _GUESSES)
 
 
 def _picks_one_thread(conditions: list[Expr], thread: Var) -> bool:
@@ -189,13 +210,13 @@ class _Loop:
         """The atomic, if any, that replaces a store which several iterations may make to one element."""
         if isinstance(store.value, Const):
             return {}
-        meetings = [self._meet(write, guess) for guess in _GUESSES]
+        meetings = [self.meet(write, guess) for guess in _GUESSES]
         if all(meeting is False for meeting in meetings):
             return {}
         update, is_certain = self_update(store), all(meetings)
         reads = [t for t in others if t.access.indices == store.indices and not t.access.is_write]
         reads = [t for t in reads if t.access.buffer is store.buffer and not t.access.extents]
-        differs = any(self._meet(write, guess, [store.value]) is not False for guess in _GUESSES)
+        differs = any(self.meet(write, guess, [store.value]) is not False for guess in _GUESSES)
         if update and update[0] in _IDEMPOTENT and not differs and len(write.path) == len(self.loop.vars):
             return {}
         if update and (atomic := as_atomic(store)):
@@ -206,7 +227,7 @@ class _Loop:
         if is_certain and early:
             self._refuse(early[0], f"reads an element of {store.buffer.name} that others change as well")
         is_plain = all(isinstance(step, Counter) for step in write.path)
-        if (is_plain or reads) and all(self._meet(write, guess, [store.value]) for guess in _GUESSES):
+        if (is_plain or reads) and all(self.meet(write, guess, [store.value]) for guess in _GUESSES):
             self._refuse(write, f"stores to an element of {store.buffer.name} that others give another value")
         return {}
 
@@ -271,7 +292,7 @@ class _Loop:
             points.require(condition)
         return points, [points.value(var) for var in self.lanes if var not in self._pinned(touch.path)]
 
-    def _meet(self, write: _Touch, guess: int, values: Iterable[Expr] = ()) -> bool | None:
+    def meet(self, write: _Touch, guess: int, values: Iterable[Expr] = ()) -> bool | None:
         """Whether two iterations share the element, and differ in any `values`. None if unknown."""
         points, lanes = self._points(write, guess, values)
         place = [points.value(index) for index in write.access.indices]

@@ -68,7 +68,6 @@ def reduce(
     if nan_propagate and target.buffer.dtype.is_float:
         op += "_nan"
     is_absolute = reduce_type.startswith("abs") and source.buffer.dtype.is_signed
-    attrs = {"op": op, "axis": axis, "abs": is_absolute, "clear": bool(clear)}
 
     def emit(alone: bool) -> None:
         terms, result, now = source, target, tracer.current()
@@ -77,15 +76,25 @@ def reduce(
             terms = boxes.box_of(arrays.on_chip("staged", shape, source.buffer.dtype, scope), what)
             copies.move(source, terms, per_thread=alone)
         dtype = _folding_dtype(source.buffer.dtype, target.buffer.dtype, op)
-        if dtype != target.buffer.dtype or (not alone and target.buffer.scope == "global"):
+        # Others may fold into the same element, so the old value joins in an update of its own.
+        updates = not clear and target.buffer.scope in (("global", "shared") if alone else ("global",))
+        dtype = dtypes.float32 if updates and dtype.is_narrow_float else dtype
+        if updates or dtype != target.buffer.dtype or (not alone and target.buffer.scope == "global"):
             result = copies.temporary(target, dtype, "local" if alone else "fragment")
-            if not clear:
+            if not clear and not updates:
                 copies.move(target, result, per_thread=alone)
+        attrs = {"op": op, "axis": axis, "abs": is_absolute, "clear": bool(clear) or updates}
         if alone:
-            _reduce_on_each_thread(terms, result, axis, op, is_absolute, bool(clear))
+            _reduce_on_each_thread(terms, result, axis, op, is_absolute, bool(clear) or updates)
         else:
             now.emit(Call("reduce", (result.region(what), terms.region(what)), attrs, span=now.span()))
-        if result is not target:
+
+        def update(at: Sequence[Expr]) -> Stmt:
+            return target.store(at, build.op(op, build.cast(target.load(at), dtype), result.load(at)))
+
+        if updates:
+            boxes.for_each(target.tile_shape, update, alone)
+        elif result is not target:
             copies.move(result, target, per_thread=alone)
 
     boxes.operate(what, target, [source], emit)

@@ -1,0 +1,75 @@
+"""Updates of a tensor count, by whatever route several blocks reach one element."""
+
+import pytest
+import torch
+from language.harness import Out, assert_same, distinct, run
+
+import zellige.language as T
+
+
+def test_frames_that_overlap_add_up(backend):
+    @T.prim_func
+    def program(frames: T.Tensor((5, 32)), hop: T.int32, out: T.Tensor((3, 64))):
+        with T.Kernel(5, threads=32) as b:
+            thread = T.get_thread_binding()
+            for i in T.Parallel(32):
+                out[0, 8 * b + i] += frames[b, i]
+            for i in T.Parallel(32):
+                out[1, hop * b + i] += frames[b, i]
+            out[2, 8 * b + thread] += frames[b, thread]
+
+    frames, expected = distinct(5, 32), torch.zeros(64)
+    for b, frame in enumerate(frames):
+        expected[8 * b : 8 * b + 32] += frame
+    assert_same(run(backend, program, frames, 8, Out(torch.zeros(3, 64))), expected.expand(3, 64))
+
+
+@pytest.mark.parametrize("route", ["tensor", "shared", "quotient", "remainder"])
+def test_blocks_that_choose_one_row_add_up(backend, route):
+    @T.prim_func
+    def program(rows: T.Tensor(6, "int32"), grad: T.Tensor((6, 32)), out: T.Tensor((3, 32))):
+        with T.Kernel(6, threads=32) as b:
+            staged = T.alloc_shared(1, "int32")
+            T.copy(rows[b : b + 1], staged)
+            row = {"tensor": rows[b], "shared": staged[0], "quotient": b // 2, "remainder": b % 3}[route]
+            for j in T.Parallel(32):
+                out[row, j] += grad[b, j]
+
+    rows = torch.arange(6, dtype=torch.int32) % 3 if route == "remainder" else torch.arange(6).int() // 2
+    expected = torch.zeros(3, 32).index_add(0, rows, distinct(6, 32))
+    assert_same(run(backend, program, rows, distinct(6, 32), Out(torch.zeros(3, 32))), expected)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int32"])
+def test_reductions_that_keep_the_old_value_all_count(backend, dtype):
+    @T.prim_func
+    def program(a: T.Tensor((8, 16), dtype), out: T.Tensor((3, 16), dtype)):
+        with T.Kernel(4, threads=32) as b:
+            tile = T.alloc_shared((2, 16), dtype)
+            T.copy(a[2 * b, 0], tile)
+            T.reduce_sum(tile, out[0, :], dim=0, clear=False)
+            T.reduce_max(tile, out[1, :], dim=0, clear=False)
+            for i in T.Parallel(2):
+                T.reduce_sum(tile[i, :], out[2, 0:1], clear=False)
+
+    a = distinct(8, 16, dtype=getattr(torch, dtype))
+    expected = torch.stack((a.sum(0) + 1, a.amax(0).clamp(min=1), torch.ones(16)))
+    expected[2, 0] += a.sum()
+    assert_same(run(backend, program, a, Out(torch.ones(3, 16, dtype=a.dtype))), expected)
+
+
+def test_blocks_with_elements_of_their_own_need_no_atomics():
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def program(flat: T.Tensor(4 * n), out: T.Tensor((4, n))):
+        with T.Kernel(T.ceildiv(n, 64), 4) as (x, y):
+            for i in T.Parallel(64):
+                out[y, 64 * x + i] += 1
+            for i in T.Parallel(64):
+                flat[256 * x + 64 * y + i] += 1
+            for i in T.Parallel(64):
+                if 64 * x + i < n:
+                    flat[y * n + 64 * x + i] += 1
+
+    assert "atomic" not in program.script()

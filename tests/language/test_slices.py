@@ -6,7 +6,7 @@ from language.harness import SENTINEL, Out, assert_same, blank, distinct, refuse
 
 import zellige
 import zellige.language as T
-from zellige.errors import ExecutionError, ShapeError
+from zellige.errors import DTypeError, ExecutionError, ShapeError
 
 ON_CHIP = {"shared": T.alloc_shared, "fragment": T.alloc_fragment, "local": T.alloc_local}
 
@@ -377,3 +377,27 @@ def test_a_halo_or_a_remainder_of_run_time_length_does_not_count_from_the_end(ba
     halo, out = run(backend, program, distinct(8), 3)
     assert_same(halo, torch.cat((torch.zeros(3), distinct(8)[:5])))
     assert_same(out.flatten(), [1] * 10 + [SENTINEL] * 14)
+
+
+@pytest.mark.parametrize("copy", [T.copy, T.async_copy])
+def test_a_named_element_is_no_corner_of_a_copy(copy):
+    with refused(DTypeError, "'value', the number that was read from a"):
+
+        @T.prim_func
+        def program(a: T.Tensor(8)):
+            with T.Kernel(1):
+                value = a[1]
+                copy(value, T.alloc_shared(4, "float32"))  # here
+
+
+def test_a_macro_may_be_given_a_corner(backend):
+    @T.macro
+    def move(source, target):
+        T.copy(source, target)
+
+    @T.prim_func
+    def program(a: T.Tensor(8), out: T.Tensor(4)):
+        with T.Kernel(1):
+            move(a[2], out)
+
+    assert_same(run(backend, program, distinct(8)), distinct(8)[2:6])

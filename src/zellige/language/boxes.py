@@ -203,6 +203,11 @@ def pair(src: Any, dst: Any, what: str, pads: bool = True) -> tuple[Box, Box]:
     source_leads = _NEARNESS[source.buffer.scope] >= _NEARNESS[target.buffer.scope]
     if source.is_point != target.is_point:
         source_leads = target.is_point
+    if source.is_point and target.tile_shape and (element := getattr(src, "element", None)) and element.name:
+        raise DTypeError(
+            f"the source of {what} is {element.name!r}, the number that was read from {source.buffer.name}",
+            hint=f"write {source.buffer.name}[...] in the call for the corner of a tile, or use T.fill",
+        )
     leader, follower = (source, target) if source_leads else (target, source)
     leading, following = _paired_axes(leader, follower), _paired_axes(follower, leader)
     if len(leading) != len(following):

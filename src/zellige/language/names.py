@@ -149,6 +149,8 @@ class Names:
         if isinstance(cell, Cell):
             cell.write(value)
             return self._bindings[name].value
+        if type(value) is Value and value.element is not None:
+            value = Value(value.scalar, value.element._replace(name=name))
         return self._bind(name, value, False)
 
     def target(self, name: str, value: Any) -> Any:
@@ -171,7 +173,7 @@ class Names:
             raise ProgramError(
                 f"the T.Ref parameter {name!r} needs a T.alloc_var or an element of a buffer, got {value!r}"
             )
-        array, indices = value.element
+        array, indices, _ = value.element
         return self._bind(name, Cell(Element(array, tuple(values.pin(i, "index") for i in indices))), False)
 
     def assign_outer(self, name: str, read_old: Any, value: Any) -> Any:

@@ -31,6 +31,8 @@ class Element(NamedTuple):
 
     array: Array
     indices: tuple[Any, ...]
+    name: str | None = None
+    """The name that its value was assigned to, as in `name = array[indices]`."""
 
 
 def _refuse_unchecked_identity(code: CodeType) -> None:
@@ -327,7 +329,7 @@ def pin(value: Any, name: str = "value") -> Any:
         return value
     element = value.element
     if element is not None and any(isinstance(i, Value) and i._site for i in element.indices):
-        element = Element(element.array, tuple(map(Value, map(scalar, element.indices))))
+        element = element._replace(indices=tuple(map(Value, map(scalar, element.indices))))
     return Value(_bound(value.scalar, now.site, name), element)
 
 

@@ -229,3 +229,20 @@ def test_a_wide_store_stays_in_its_slice_and_lanes_count_from_the_end(backend):
             out[5] = words[-2]
 
     assert_same(run(backend, program, torch.tensor([1, 2, 3, 4], dtype=torch.uint32)), [1, 2, 3, 77, 77, 3])
+
+
+def test_a_signed_value_keeps_its_sign_beside_an_unsigned_one(backend):
+    numbers = [-100, -1, 0, 3, 100]
+    cases = [
+        (lambda i: i >> T.uint32(1), [n >> 1 for n in numbers]),
+        (lambda i: T.int8(i) >> T.uint8(2), [n >> 2 for n in numbers]),
+        (lambda i: T.int64(i) >> T.uint64(70), [n >> 70 for n in numbers]),
+        (lambda i: i << T.uint32(24) >> T.uint32(24), numbers),
+        (lambda i: i < T.uint32(3), [n < 3 for n in numbers]),
+        (lambda i: i >= T.uint64(3), [n >= 3 for n in numbers]),
+        (lambda i: T.uint32(2**32 - 1) > i, [1] * 5),
+        (lambda i: T.int8(i) == T.uint8(255), [0] * 5),
+        (lambda i: T.max(T.int8(i), T.uint8(3)), [max(n, 3) for n in numbers]),
+        (lambda i: T.int16(i) // T.uint16(7), [n // 7 for n in numbers]),
+    ]
+    check(backend, cases, torch.tensor(numbers, dtype=torch.int32), dtype="int64")

@@ -123,10 +123,12 @@ def _is_held(value: Operand, dtype: DType) -> bool:
 
 
 def _signed_common_dtype(left: Operand, right: Operand) -> DType:
-    """`common_dtype` for an operation that reads signs, so that a Python integer never costs one."""
+    """`common_dtype` for an operation that reads signs, so that no Python or narrow integer loses its own."""
     dtype = common_dtype(left, right)
     if dtype.kind != "uint":
         return dtype
+    if dtype.bits < int32.bits and "int" in (dtype_of(left).kind, dtype_of(right).kind):
+        return int32
     for literal, other in ((left, right), (right, left)):
         if type(literal) is not int:
             continue
@@ -363,10 +365,12 @@ def _bitwise(name: str, left: Operand, right: Operand) -> Scalar:
         fits = type(literal) is int and -(1 << own.bits - 1) <= literal <= own.highest
         if fits and isinstance(other, Scalar) and own.is_integer:
             dtype = own
-    # The type of a count takes neither bits nor the sign from the Python integer that is shifted.
+    # The type of a count takes neither bits nor the sign from a Python integer, nor the sign from any other.
     if name in ("shl", "shr") and type(left) is int:
         loses_sign = name == "shr" and left < 0
         dtype = _signed_common_dtype(left, right) if loses_sign or dtype.bits < int32.bits else dtype
+    elif name in ("shl", "shr") and dtype.kind == "uint" and dtype_of(left).kind == "int":
+        dtype = dtypes.parse(f"int{dtype.bits}") if isinstance(right, Scalar) else dtype
     # Programs that shift every bit out, or widen the result at once, count on C's promotion to int.
     if name == "shl" and type(right) is int and dtype.is_integer and dtype.bits < int32.bits:
         wide = _bitwise(name, convert(left, int32), right)
@@ -419,7 +423,13 @@ def compare(name: str, left: Operand, right: Operand) -> Scalar:
         return typed(build.compare(name, meant(a), meant(b)))
     if all(_in_range(side) and _is_algebra(side) for side in (a, b)):
         return typed(build.compare(name, meant(a), meant(b)))
-    return typed(build.compare(name, a.expr, b.expr))
+    test = build.compare(name, a.expr, b.expr)
+    if dtype.kind == "uint" and name in ("lt", "le"):  # A negative number is below every unsigned one.
+        if dtype_of(left).kind == "int":
+            test = build.any_of((compare("lt", lift(left), 0).expr, test))
+        if dtype_of(right).kind == "int":
+            test = build.all_of((compare("le", 0, lift(right)).expr, test))
+    return typed(test)
 
 
 def negate(value: Scalar) -> Scalar:

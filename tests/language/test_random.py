@@ -128,3 +128,19 @@ def test_the_stream_of_an_iteration_ends_with_it():
                     T.rng_init(5, seq=i)
                 for i in T.Parallel(32):
                     out[i] = T.rng_rand()  # here
+
+
+def test_a_loop_that_fills_local_arrays_draws_from_each_threads_stream(backend):
+    @T.prim_func
+    def program(out: T.Tensor((32, 5), "uint32")):
+        with T.Kernel(1, threads=32):
+            T.rng_init(9)
+            own = T.alloc_local(5, "uint32")
+            for i in T.Parallel(4):
+                own[i] = T.rng_rand()
+            own[4] = T.rng_rand()
+            T.copy(own, out[T.get_thread_binding(), :])
+
+    assert run(backend, program).tolist() == [
+        [philox(9, thread, n) for n in range(5)] for thread in range(32)
+    ]

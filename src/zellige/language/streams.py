@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from zellige.dtypes import float32, uint64
 from zellige.ir import Block, Buffer, Expr, If, Let, Parallel, Stmt, Store, Var, arith, build, walk
-from zellige.language import values
+from zellige.language import thread_values, values
 from zellige.language.groups import Group, Groups, mentions, private_state
 from zellige.language.tracer import Launch, Scope
 
@@ -56,6 +56,7 @@ def share_out(body: Block, launch: Launch) -> Block:
     streams: Streams | None = launch.random
     if streams is None:
         return body
+    body = walk.rewrite_statements(body, lambda stmt: _on_the_threads_stream(stmt, streams))
     read = {access.buffer for access in walk.accesses(body) if not access.is_write}
     threads_draw = streams.of_thread.seed in read
     unused = {
@@ -101,6 +102,15 @@ def share_out(body: Block, launch: Launch) -> Block:
     # Threads give it values of their own, or only some of them run a loop.
     launch.hints["automatic_barriers"] = True
     return keeping(build.buffer("rng_block", uint64, (3,), "shared"), private_state(body, launch.thread))
+
+
+def _on_the_threads_stream(loop: Stmt, streams: Streams) -> Block | None:
+    """A loop that each thread runs whole, to fill its local arrays, gives each numbers of its own."""
+    if not isinstance(loop, Parallel) or streams.of_iteration.leap in walk.written_roots(loop.body):
+        return None  # Only T.rng_init sets the leap.
+    own = dict(zip(streams.of_iteration, (build.load(cell, 0) for cell in streams.of_thread), strict=True))
+    serial = thread_values.on_every_thread(loop)
+    return serial and walk.redirect(serial, lambda at: own.get(at.buffer))
 
 
 def _starting_streams(loop: Parallel, streams: Streams, start: list[Var] | None, threads_draw: bool) -> Stmt:

@@ -280,7 +280,7 @@ def _least(a: _Locals, b: _Locals) -> _Locals:
 
 def settle_operations(body: Block, launch: tracer.Launch) -> Block:
     """Give each tile operation to the block, or to each thread."""
-    body = walk.rewrite_statements(body, lambda s: _on_every_thread(s) if isinstance(s, Parallel) else None)
+    body = walk.rewrite_statements(body, lambda s: on_every_thread(s) if isinstance(s, Parallel) else None)
     kernel = _Kernel(body, launch.thread)
 
     def rule(stmt: Stmt, group: Threads) -> Block | None:
@@ -353,7 +353,7 @@ def _agreement(value: Expr, message: str, span: Span | None) -> Block:
     )
 
 
-def _on_every_thread(loop: Parallel) -> Block | None:
+def on_every_thread(loop: Parallel) -> Block | None:
     """A loop that only fills local arrays, element by element, must fill those of each thread."""
     touched = walk.accesses(loop.body)
     writes = [access for access in touched if access.is_write]

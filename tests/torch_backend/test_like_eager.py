@@ -94,6 +94,12 @@ def test_a_part_of_a_written_input_stays_a_view():
     assert row.data_ptr() == x[1].data_ptr() and row.tolist() == [2, 2, 2]
 
 
+@pytest.mark.parametrize("needs_gradients", [False, True])
+def test_a_fraction_is_not_written_into_integers(needs_gradients):
+    with pytest.raises(RuntimeError, match="cast"):
+        compiled(lambda x: (x * 2, x.long().mul_(0.5)))(torch.ones(2, requires_grad=needs_gradients))
+
+
 def test_an_input_is_detached_in_place():
     x = torch.ones(2, requires_grad=True) * 2
     with torch.no_grad():

@@ -103,7 +103,7 @@ def _compile(module: torch.fx.GraphModule, example_inputs: Sequence[Any], settin
     returned = tracing.returned_inputs(module)
     tracing.mend(module)
     if (captured := capture(module)) is None:
-        if reason := tracing.why_not_autograd(names, returned):
+        if reason := tracing.why_not_autograd(module, names, returned):
             return _in_torch(module, reason)
         # If it keeps a write in the graph, AOTAutograd may return that input in another result's place.
         return _through_autograd(module, example_inputs, settings, keeps_writes=not returned)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -21,6 +22,11 @@ _HIDDEN_WRITERS = UNDECLARED_WRITERS - {
     "instance_norm",
 }
 """AOTAutograd does not know that these write."""
+_UPDATES = (
+    *("add_", "sub_", "mul_", "div_", "pow_", "floor_divide_", "remainder_", "fmod_", "clamp_"),
+    *(operator.iadd, operator.isub, operator.imul, operator.itruediv, operator.ipow, operator.imod),
+    operator.ifloordiv,
+)
 _SPLITS = frozenset({"chunk", "split", "split_with_sizes", "unbind"})
 
 
@@ -99,10 +105,24 @@ def returned_inputs(module: GraphModule) -> list[torch.Tensor]:
     return [x for storage, x in by_storage(inputs).items() if storage in results]
 
 
-def why_not_autograd(names: set[str], returned: list[torch.Tensor]) -> str | None:
+def _narrows_in_place(node: Node) -> bool:
+    """Eager mode rejects `integers *= 0.5`, and AOTAutograd truncates the product."""
+    if node.target not in _UPDATES or not node.args:
+        return False
+    target, *others = torch.fx.map_arg(node.args, lambda each: each.meta.get("example_value"))
+    return isinstance(target, torch.Tensor) and any(
+        not torch.can_cast(torch.result_type(target, other), target.dtype)
+        for other in others
+        if isinstance(other, torch.Tensor | int | float)
+    )
+
+
+def why_not_autograd(module: GraphModule, names: set[str], returned: list[torch.Tensor]) -> str | None:
     """What AOTAutograd would get wrong in a graph that calls `names`, and returns these inputs."""
     if writers := _HIDDEN_WRITERS & names:
         return f"{min(writers)} writes in place"
+    if any(map(_narrows_in_place, module.graph.nodes)):
+        return "it writes a result in place that its tensor's dtype cannot hold"
     if _SPLITS & names and any(x.requires_grad and x._version for x in returned):
         return "it returns a part of an input that it wrote"  # It would come back as a copy.
     return None

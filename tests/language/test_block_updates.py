@@ -2,9 +2,10 @@
 
 import pytest
 import torch
-from language.harness import Out, assert_same, distinct, run
+from language.harness import Out, assert_same, distinct, refused, run
 
 import zellige.language as T
+from zellige.errors import ProgramError
 
 
 def test_frames_that_overlap_add_up(backend):
@@ -73,3 +74,43 @@ def test_blocks_with_elements_of_their_own_need_no_atomics():
                     flat[y * n + 64 * x + i] += 1
 
     assert "atomic" not in program.script()
+
+
+def forgets_the_block(a, out, b):
+    tile = T.alloc_shared(8, "float32")
+    T.copy(a[b, :], tile)
+    T.copy(tile, out)  # here
+
+
+def scales_in_every_block(a, out, b):
+    for i in T.Parallel(8):
+        out[i] *= 2  # here
+
+
+def stores_its_number(a, out, b):
+    out[0] = b  # here
+
+
+@pytest.mark.parametrize("body", [forgets_the_block, scales_in_every_block, stores_its_number])
+def test_what_depends_on_the_order_of_blocks_is_refused(body):
+    with refused(ProgramError, "several blocks store values of their own to one element of out"):
+
+        @T.prim_func
+        def program(a: T.Tensor((4, 8)), out: T.Tensor(8)):
+            with T.Kernel(4, threads=32) as b:
+                body(a, out, b)
+
+
+def test_blocks_may_store_one_value_or_leave_it_to_one(backend):
+    @T.prim_func
+    def program(a: T.Tensor((4, 8)), out: T.Tensor((6, 8))):
+        with T.Kernel(4, threads=32) as b:
+            tile = T.alloc_shared(8, "float32")
+            T.copy(a[b, :], tile)
+            T.copy(tile, out[b, :])
+            if b == 2:
+                T.copy(tile, out[4, :])
+            T.copy(a[0, :], tile)
+            T.copy(tile, out[5, :])
+
+    assert_same(run(backend, program, distinct(4, 8)), distinct(4, 8)[[0, 1, 2, 3, 2, 0]])

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, NoReturn
 from zellige.errors import ProgramError
 from zellige.ir import (
     Block,
+    Buffer,
     Call,
     Const,
     Expr,
@@ -129,7 +130,39 @@ def share_between_blocks(body: Block, launch: Launch) -> Block:
             atomics[store] = call
         elif deciding.isdisjoint((thread, sampling.UNKNOWN)):
             atomics[store] = If(build.compare("eq", thread, 0), (call,), span=store.span)
-    return _replaced(body, atomics) if atomics else body
+    body = _replaced(body, atomics) if atomics else body
+    # With the result of an atomic, blocks may take turns.
+    if not any(walk.is_call(stmt, "atomic") and walk.bound_vars(stmt) for stmt in everything):
+        for block in (var for var, extent in zip(launch.blocks, launch.grid, strict=True) if extent.lo > 1):
+            _refuse_rival_stores(body, block, definitions)
+    return body
+
+
+def _refuse_rival_stores(body: Block, block: Var, definitions: Definitions) -> None:
+    """Refuse a store that all blocks along one axis make to the same place, each with a value of its own."""
+    own: set[Var | Buffer] = {block}
+    for stmt, path in sampling.paths(body):
+        accesses = walk.own_accesses(stmt)
+        reads = [access for access in accesses if not access.is_write]
+        inputs = {*(var for e in walk.exprs_of(stmt) for var in e.vars), *(a.buffer.root for a in reads)}
+        differs = not own.isdisjoint(inputs)
+        if isinstance(stmt, Let) and differs:
+            own.add(stmt.var)
+        for write in (access for access in accesses if access.is_write):
+            if write.buffer.scope != "global":
+                own = own | {write.buffer.root} if differs else own - {write.buffer.root}
+                continue
+            is_rewritten = any(read[:2] == write[:2] for read in reads)
+            if not (differs or is_rewritten) or not (isinstance(stmt, Store) or walk.is_call(stmt, "copy")):
+                continue
+            around = [*write.indices, *(step.extent if isinstance(step, Counter) else step for step in path)]
+            is_loaded = any(expr.buffers for expr in definitions.behind(around))
+            if not is_loaded and definitions.inputs(around).isdisjoint((block, sampling.UNKNOWN)):
+                raise ProgramError(
+                    f"several blocks store values of their own to one element of {write.buffer.name}",
+                    stmt.span,
+                    hint="index it by the block, store from one block only, or use += or T.atomic_add",
+                )
 
 
 def _blocks_may_meet(store: Store, path: Path, body: Block, launch: Launch) -> bool:

@@ -1,5 +1,6 @@
 """The autotuner, with fault kinds 16 and 30."""
 
+import contextlib
 import threading
 from pathlib import Path
 
@@ -293,9 +294,12 @@ def tuned_shift(shifts, dtype="float32", size=1.0, **keywords):
                 out[i] = x[i] + T.if_then_else(i == 999, T.cast(shifts[block - 64], dtype), 0)
         return out
 
-    return lambda n=1000: (
-        shift.compile(torch.full((n,), size, dtype=getattr(torch, dtype))).config["block"] - 64
-    )
+    def winner(n=1000):
+        x = torch.full((n,), size, dtype=getattr(torch, dtype))
+        x[0] = 0  # Constant inputs would be varied.
+        return shift.compile(x).config["block"] - 64
+
+    return winner
 
 
 @pytest.mark.parametrize(
@@ -370,3 +374,50 @@ def test_a_tuned_function_follows_what_its_closure_holds_now():
     assert tuned()(torch.ones(4))[0] == 2
     factor = 3.0
     assert tuned()(torch.ones(4))[0] == 3
+
+
+def doubling(block, factor=2, drops_the_rest=False):
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def double(x: T.Tensor((n,), T.float32), count: T.int32, out: T.Tensor((n,), T.float32)):
+        with T.Kernel(T.ceildiv(n, block)) as tile:
+            for i in T.Parallel(block):
+                at, end = tile * block + i, T.min(count, n)
+                end = end // block * block if drops_the_rest else end
+                out[at] = T.if_then_else(at < end, factor * x[at], 0)
+
+    return double
+
+
+def doubled(x, count):
+    return 2 * x * (torch.arange(len(x)) < count)
+
+
+def tuned_doubling(mistake, **keywords):
+    configs = [{"block": 64, **mistake}, {"block": 32}, {"block": 16}]
+    return autotune(configs=configs, **QUICK, **keywords)(zellige.jit(doubling, out_idx=-1))()
+
+
+@pytest.mark.parametrize(("size", "count"), [(100, 128), (128, 100)])
+@pytest.mark.parametrize("reference", [doubled, None])
+@pytest.mark.parametrize("supply", ["call", "captured", "supply_prog"])
+def test_a_lazy_kernel_is_checked_again_at_an_odder_size_or_count(size, count, reference, supply):
+    first = [torch.rand(128), 128]
+    keywords = {"supply_prog": lambda params: first} if supply == "supply_prog" else {}
+    with set_autotune_inputs(first) if supply == "captured" else contextlib.nullcontext():
+        kernel = tuned_doubling({"drops_the_rest": True}, ref_prog=reference, **keywords)
+    assert torch.equal(kernel(*first), doubled(*first)) and kernel.config["block"] == 64
+    with pytest.warns(ZelligeWarning, match="1 of the configurations"):
+        assert torch.equal(kernel(x := torch.rand(size), count), doubled(x, count))
+    assert kernel.config == {"block": 32}
+
+
+@pytest.mark.parametrize("reference", [doubled, None])
+def test_a_warm_up_on_zeros_hides_no_mistake(reference, tmp_path):
+    kernel, x = tuned_doubling({"factor": 3}, ref_prog=reference), torch.zeros(128)
+    with pytest.warns(ZelligeWarning, match="1 of the configurations"):
+        assert not kernel(x, 128).any() and not x.any()
+    zellige.export.save(kernel, tmp_path / "kernel")
+    for run in (kernel, zellige.export.load(tmp_path / "kernel")):
+        assert torch.equal(run(x + 1, 128), x + 2)

@@ -9,7 +9,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -97,18 +97,23 @@ class Search:
         if not self._candidates and not self._failures:
             raise ArgumentError(f"configs: expected at least one configuration for {name}, got none")
         self._require_a_candidate()
+        self._traced, self._untraced = self._candidates, self._failures
 
     @property
     def sample(self) -> JITKernel:
         """One of the candidates, for its parameters."""
-        return self._candidates[0].kernel
+        return (self._candidates or self._traced)[0].kernel
 
     def run(self, given: Sequence[Any] | None, favourite: JITKernel | None = None) -> AutotuneResult:
         """Tune on the inputs `given`, which stay unchanged, or else on generated ones.
 
         The configuration of `favourite`, an earlier winner, is kept if it is right here too.
         """
-        inputs = self._generate_inputs() if given is None else given
+        self._candidates, self._failures = (
+            [replace(c, latency=math.inf) for c in self._traced],
+            [*self._untraced],
+        )
+        inputs = self.generate_inputs() if given is None else given
         device = kernels.device_for(self.sample, inputs)
         key = self._key(inputs, device)
         with torch.no_grad():
@@ -125,7 +130,7 @@ class Search:
         _log.info("%s: chose %s, at %.4g ms", self._name, best.config, choice.latency)
         return AutotuneResult(best.kernel, best.config, choice.latency, choice.ref_latency, self._failures)
 
-    def _generate_inputs(self) -> Sequence[Any]:
+    def generate_inputs(self) -> Sequence[Any]:
         kernel, settings = self.sample, self._settings
         device = kernels.usual_device(kernel)
         # Whether a search runs depends on the cache, so it must not move the caller's random numbers.
@@ -228,12 +233,25 @@ class Search:
         if not all(candidate.outcome.flaw for candidate in self._candidates):
             self._drop_wrong(lambda outcome: outcome.flaw and f"{outcome.flaw}, unlike in others")
         self._side_with_the_majority()
+        if self._candidates[1:] and (varied := trials.varied(self.sample)):
+            self._compare_on(varied)
         if wrong := [failure for failure in self._failures if isinstance(failure[1], WrongResult)]:
             warnings.warn(
                 self._describe("gave wrong results and were skipped", wrong), ZelligeWarning, stacklevel=2
             )
         self._attempt_all("timing", measure)
         return min(self._candidates, key=lambda candidate: candidate.latency)
+
+    def _compare_on(self, varied: Trials) -> None:
+        """If no candidate passes, the made-up values are to blame."""
+        for candidate in self._candidates:
+            try:
+                candidate.outcome = Outcome(None, varied.run(candidate.kernel).agreement)
+            except Exception as error:
+                candidate.outcome = Outcome(f"with random values for its constant inputs, {error}")
+        if not all(candidate.outcome.flaw for candidate in self._candidates):
+            self._drop_wrong(lambda outcome: outcome.flaw)
+            self._side_with_the_majority()
 
     def _side_with_the_majority(self) -> None:
         """With no reference, the right results are those that more than half of the candidates agree on."""

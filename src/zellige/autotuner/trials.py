@@ -65,18 +65,43 @@ class Settings:
         return {"rtol": self.rtol, "atol": self.atol, "max_mismatched_ratio": self.max_mismatched_ratio}
 
 
+def _is_constant_float(x: Any) -> bool:
+    if not (isinstance(x, torch.Tensor) and x.is_floating_point() and x.numel() > 1):
+        return False
+    return bool((bits_of(x) == bits_of(x)[(0,) * x.dim()]).all())
+
+
 class Trials:
     """One set of inputs, which stay as they are, and what the candidates made of them."""
 
     def __init__(self, inputs: Sequence[Any], device: torch.device, settings: Settings) -> None:
         self._originals = [as_tensor(value) for value in inputs]
-        self._settings, self._stopwatch = settings, Stopwatch(device)
+        self._settings, self._device, self._stopwatch = settings, device, Stopwatch(device)
         self._distinct_results: list[list[Any]] = []
         self._reference: tuple[Any, list[Any], list[bool]] | None = None
         # It runs now, so that an error in it is not blamed on a candidate.
         if settings.ref_prog is not None and not settings.skip_check:
             args = private_copies(self._originals)
             self._reference = settings.ref_prog(*args), args, changed_arguments(self._originals, args)
+
+    def varied(self, kernel: JITKernel) -> Trials | None:
+        """The same with random values in constant operands: a warm-up's zeros hide mistakes."""
+        signature = signature_of(kernel)
+        constant = [
+            place
+            for place, (param, x) in enumerate(zip(signature.inputs, self._originals, strict=True))
+            if param in signature.read - signature.written and _is_constant_float(x)
+        ]
+        if not constant or self._settings.skip_check:
+            return None
+        inputs = private_copies(self._originals, only=[self._originals[place] for place in constant])
+        generator = torch.Generator().manual_seed(0)
+        try:
+            for place in constant:
+                inputs[place].copy_(torch.rand(inputs[place].shape, generator=generator, device="cpu"))
+            return Trials(inputs, self._device, self._settings)
+        except Exception:  # The tensor is expanded, or the reference does not take such values.
+            return None
 
     def run(self, kernel: JITKernel) -> Outcome:
         """Check `kernel`, and raise if it disagrees with the reference."""

@@ -4,22 +4,19 @@ from __future__ import annotations
 
 import functools
 import inspect
-import os
-import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import fields, replace
 from typing import Any, Self
 
-import torch
-
 from zellige.autotuner.search import AutotuneResult, Config, Search
 from zellige.autotuner.trials import Settings
+from zellige.autotuner.winners import TunedOnCalls, Winners
 from zellige.entry import keys
 from zellige.entry.binding import ABSENT, binder
-from zellige.entry.jit import JITFunction, Specialisations, jit, runtime_names, table_for, variant
-from zellige.entry.kernel import JITKernel, accepts, signature_of
+from zellige.entry.jit import JITFunction, jit, runtime_names, table_for, variant
+from zellige.entry.kernel import JITKernel, signature_of
 from zellige.errors import ArgumentError
 from zellige.profiler.supply import can_be_made_up
 from zellige.runtime.dynamo import opaque
@@ -82,66 +79,6 @@ def _candidate(
     return variant(function, function.get_tir(*args, **named, **keywords), config.get(_PASS_CONFIGS))
 
 
-class _TunedOnFirstCall:
-    """Stands for a kernel whose inputs cannot be made up, and tunes it on those of its first call.
-
-    Reading any attribute before that tunes it on generated inputs after all.
-    """
-
-    __slots__ = ("__call__", "_kernel", "_locks", "_sample", "_tune")
-    __call__: Callable[..., Any]
-
-    def __init__(self, sample: JITKernel, tune: Callable[[Sequence[Any] | None], JITKernel]) -> None:
-        self._sample, self._tune = sample, tune
-        self._locks: dict[int, threading.Lock] = {}
-        self._kernel: JITKernel | None = None
-        self.__call__ = opaque(self._first_call)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return getattr(self._tuned(_captured.get()), name)
-
-    def _first_call(self, /, *args: Any, **named: Any) -> Any:
-        return self._tuned(signature_of(self._sample).arrange(args, named))(*args, **named)
-
-    def _tuned(self, inputs: Sequence[Any] | None) -> JITKernel:
-        # A forked child has its own lock, since the thread that held the parent's is gone.
-        with self._locks.setdefault(os.getpid(), threading.Lock()):
-            if self._kernel is None:
-                self._kernel = self.__call__ = self._tune(inputs)
-            return self._kernel
-
-
-def _vouches_for(checked: int, size: int) -> bool:
-    """Whether what is right at one size should be at another: no less divisible, and not much larger."""
-    return size % (checked & -checked or 1) == 0 and size <= 1 << max(checked - 1, 0).bit_length()
-
-
-class _TunedKernels(Specialisations):
-    """The winners of an eager function. One serves a new size only if a checked size vouches for it."""
-
-    def __init__(self, checks: bool) -> None:
-        super().__init__()
-        self._checks = checks
-        self._checked: list[tuple[JITKernel, list[int]]] = []
-
-    def favourite(self, args: Sequence[Any]) -> JITKernel | None:
-        return next((kernel for kernel, _ in reversed(self._checked) if accepts(kernel, tuple(args))), None)
-
-    def find(self, args: tuple[Any, ...], build: Callable[[], JITKernel]) -> JITKernel:
-        sizes = [size for arg in args for size in getattr(arg, "shape", ())]
-        # A check waits for the device, which would end a capture.
-        trusts = not self._checks or (
-            torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-        )
-        for kernel, checked in reversed(self._checked):
-            if (trusts or all(map(_vouches_for, checked, sizes))) and accepts(kernel, args):
-                return kernel
-        self._checked.append((kernel := build(), sizes))
-        return kernel
-
-
 class TunedFunction:
     """What `@autotune` returns. It is called as the `@jit` function is, without the tuned parameters."""
 
@@ -157,7 +94,7 @@ class TunedFunction:
     @opaque
     def __call__(self, /, *args: Any, **named: Any) -> Any:
         entry, runtime = self._entry(args, named)
-        if isinstance(entry, _TunedKernels):
+        if isinstance(entry, Winners):
             return entry.run(runtime, self._tune, args, named, runtime, entry)
         return self.jit_impl(*args, **named) if entry is self.jit_impl else entry
 
@@ -166,7 +103,7 @@ class TunedFunction:
         entry, runtime = self._entry(args, named)
         if entry is self.jit_impl:
             return self.jit_impl.compile(*args, **named)
-        if not isinstance(entry, _TunedKernels):
+        if not isinstance(entry, Winners):
             return entry
         if any(arg is ABSENT for arg in runtime):
             return self._tune(args, named, None)
@@ -210,8 +147,8 @@ class TunedFunction:
         if any(name in given for config in self._configs_for(args, named) for name in config):
             return self.jit_impl
         if runtime_names(self.jit_impl) is None:
-            return self._tune(args, named, None)
-        return _TunedKernels(checks=not (self._settings.skip_check or self._settings.supply_prog))
+            return self._lazy_kernel(args, named)
+        return Winners(checks=not self._settings.skip_check)
 
     def _given(self, args: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
         return {**self.jit_impl.signature.bind_partial(*args).arguments, **named}
@@ -222,37 +159,56 @@ class TunedFunction:
         takes_arguments = bool(inspect.signature(self._configs).parameters)
         return _checked(self._configs(*args, **named) if takes_arguments else self._configs(), self.jit_impl)
 
+    def _lazy_kernel(self, args: tuple[Any, ...], named: dict[str, Any]) -> JITKernel:
+        settings, build = self._settings, functools.partial(_candidate, self.jit_impl, args, named)
+        if settings.skip_check and self._sharing_key(args, named) in self._winners:
+            return self._tune(args, named, None)
+        search = Search(self.jit_impl.name, self._configs_for(args, named), build, settings)
+        inputs, winners = signature_of(search.sample).inputs, Winners(checks=not settings.skip_check)
+        tune = functools.partial(self._tune, args, named, family=winners, search=search)
+        if can_be_made_up(inputs):
+            return tune(None)
+        kernel = TunedOnCalls(search.sample, winners, tune)
+        if _captured.get() is None and not settings.supply_prog:
+            return kernel
+        winner = tune(None)
+        return kernel if winners.tells_apart(winner) else winner
+
     def _tune(
         self,
         args: tuple[Any, ...],
         named: dict[str, Any],
         actual: Sequence[Any] | None,
-        family: _TunedKernels | None = None,
-    ) -> Any:
+        family: Winners | None = None,
+        search: Search | None = None,
+    ) -> JITKernel:
         build = functools.partial(_candidate, self.jit_impl, args, named)
-        key = self._sharing_key(args, named)
-        earlier = (family and family.favourite(actual or ())) or self._winners.get(key)
-        if earlier and self._settings.skip_check:
+        key, settings = self._sharing_key(args, named), self._settings
+        favourite = family and family.favourite(actual or ())
+        earlier = favourite or self._winners.get(key)
+        if earlier and settings.skip_check:
             kernel = build(earlier.config or {})
             kernel.config, kernel.latency, kernel.ref_latency = (
                 earlier.config,
                 earlier.latency,
                 earlier.ref_latency,
             )
+            if family and actual is not None:
+                family.add(kernel, actual)
             return kernel
-        search = Search(self.jit_impl.name, self._configs_for(args, named), build, self._settings)
-
-        def finish(inputs: Sequence[Any] | None) -> JITKernel:
-            kernel = search.run(inputs, earlier).kernel
-            if key is not None:
-                self._winners[key] = kernel
-            return kernel
-
-        if (captured := _captured.get()) is not None or self._settings.supply_prog:
-            return finish(captured)
-        if actual is not None or can_be_made_up(signature_of(search.sample).inputs):
-            return finish(actual)
-        return _TunedOnFirstCall(search.sample, finish)
+        search = search or Search(self.jit_impl.name, self._configs_for(args, named), build, settings)
+        inputs = actual if favourite else _captured.get()
+        if inputs is None:
+            inputs = search.generate_inputs() if actual is None or settings.supply_prog else actual
+        kernel = search.run(inputs, earlier).kernel
+        if family:
+            family.add(kernel, inputs)
+            # The inputs of the trials may have had other sizes than the call's.
+            if actual and not family.checked_for(actual):
+                family.add(kernel := search.run(actual, kernel).kernel, actual)
+        if key is not None:
+            self._winners[key] = kernel
+        return kernel
 
     def _sharing_key(self, args: tuple[Any, ...], named: dict[str, Any]) -> Hashable:
         """Calls with equal keys share one search, as `do_not_specialize` asks."""

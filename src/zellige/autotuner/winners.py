@@ -1,0 +1,135 @@
+"""Which tuned kernel serves a call. A winner serves only sizes like those at which it was checked."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+
+from zellige.entry.kernel import JITKernel, accepts, signature_of
+from zellige.errors import ArgumentError
+from zellige.ir import Buffer
+from zellige.runtime.dynamo import opaque
+
+_MOST_REMEMBERED_SHAPES = 1024
+_LARGEST_SIZE = 2**31 - 1
+"""A larger integer is a seed or an address."""
+
+
+def _sizes_of(args: Sequence[Any]) -> list[int]:
+    """The extents of the tensors, and the integers, which are often lengths too."""
+    return [
+        size if 0 <= size <= _LARGEST_SIZE else 1
+        for arg in args
+        for size in ((arg,) if type(arg) is int else getattr(arg, "shape", ()))
+    ]
+
+
+def _vouches_for(checked: int, size: int) -> bool:
+    """Whether what is right at one size should be at another: no less divisible, and not much larger."""
+    return (
+        size % (checked & -checked) == 0 and size <= 1 << (checked - 1).bit_length() if checked else not size
+    )
+
+
+def _is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+class Winners:
+    """The winners for one set of compile-time arguments."""
+
+    def __init__(self, checks: bool) -> None:
+        self._checks = checks
+        self._checked: list[tuple[JITKernel, list[int]]] = []
+        self._by_shapes: dict[Hashable, JITKernel] = {}
+        self._locks: dict[int, threading.RLock] = {}
+
+    def add(self, kernel: JITKernel, inputs: Sequence[Any]) -> None:
+        self._checked.append((kernel, _sizes_of(inputs)))
+
+    def tells_apart(self, kernel: JITKernel) -> bool:
+        """Whether some call of `kernel` could need another check."""
+        return self._checks and any(
+            any(extent.vars for extent in param.shape)
+            if isinstance(param, Buffer)
+            else not param.dtype.is_float
+            for param in signature_of(kernel).inputs
+        )
+
+    def latest(self, build: Callable[[], JITKernel]) -> JITKernel:
+        with self._lock():
+            return self._checked[-1][0] if self._checked else build()
+
+    def favourite(self, args: Sequence[Any]) -> JITKernel | None:
+        return next((kernel for kernel, _ in reversed(self._checked) if accepts(kernel, tuple(args))), None)
+
+    def checked_for(self, args: Sequence[Any]) -> JITKernel | None:
+        # A check waits for the device, which would end a capture.
+        sizes, trusts = _sizes_of(args), not self._checks or _is_capturing()
+        for kernel, checked in reversed(self._checked):
+            if (trusts or all(map(_vouches_for, checked, sizes))) and accepts(kernel, tuple(args)):
+                return kernel
+        return None
+
+    def find(self, args: Sequence[Any], build: Callable[[], JITKernel]) -> JITKernel:
+        """`build` tunes for `args`, and adds the winner."""
+        with self._lock():
+            return self.checked_for(args) or build()
+
+    def run(self, args: Sequence[Any], build: Callable[..., JITKernel], *details: Any) -> Any:
+        """Call the kernel for `args`; `build(*details)` tunes if there is none."""
+        shapes = tuple(
+            [(a & -a, (a - 1).bit_length()) if type(a) is int else getattr(a, "shape", None) for a in args]
+        )
+        try:
+            guess = self._by_shapes.get(shapes)
+        except TypeError:
+            return self.find(args, lambda: build(*details))(*args)
+        if guess is not None:
+            try:
+                return guess(*args)
+            except ArgumentError:
+                if accepts(guess, tuple(args)):
+                    raise
+        kernel = self.find(args, lambda: build(*details))
+        if len(self._by_shapes) >= _MOST_REMEMBERED_SHAPES:
+            self._by_shapes.clear()
+        if not _is_capturing():
+            self._by_shapes[shapes] = kernel
+        return kernel(*args)
+
+    def _lock(self) -> threading.RLock:
+        # A forked child has its own lock, since the thread that held the parent's is gone.
+        return self._locks.setdefault(os.getpid(), threading.RLock())
+
+
+class TunedOnCalls(JITKernel):
+    """The kernel of a lazy function whose inputs cannot be made up. Its attributes are the latest winner's.
+
+    Reading one before the first call tunes it on generated inputs after all.
+    """
+
+    def __init__(
+        self, sample: JITKernel, winners: Winners, tune: Callable[[Sequence[Any] | None], JITKernel]
+    ) -> None:
+        self._signature, self._winners, self._tune = signature_of(sample), winners, tune
+        self._attributes, self._is_first = frozenset(vars(sample)), True
+        self.__call__ = opaque(self._run)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name not in self._attributes:
+            raise AttributeError(name)
+        return getattr(self._winners.latest(lambda: self._tune(None)), name)
+
+    def _run(self, /, *args: Any, **named: Any) -> Any:
+        if named or len(args) != len(self._signature.inputs):
+            args = self._signature.arrange(args, named)
+        result = self._winners.run(args, self._tune, args)
+        if self._is_first:
+            self._is_first, winner = False, self._winners.latest(lambda: self._tune(args))
+            self.__call__ = self.__call__ if self._winners.tells_apart(winner) else winner
+        return result

@@ -125,12 +125,31 @@ def engram_gate(x, kv, hidden_weight, embed_weight):
         (engram_gate, [(1, 3, 2, 8), (1, 3, 24), (2, 8), (2, 8)]),
     ],
 )
-def test_a_second_derivative_of_a_layer_is_refused_for_each_input(layer, shapes):
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_second_derivative_of_a_layer_is_refused_for_each_input(layer, shapes, is_compiled):
+    call = torch.compile(lambda *xs: layer(*xs), backend="eager", fullgraph=True) if is_compiled else layer
     inputs = [torch.randn(shape).bfloat16().requires_grad_() for shape in shapes]
-    (first,) = torch.autograd.grad(layer(*inputs).sum(), inputs[0], create_graph=True)
+    (first,) = torch.autograd.grad(call(*inputs).sum(), inputs[0], create_graph=True)
     for tensor in inputs:
         with pytest.raises(UnsupportedError, match="has no gradient"):
             torch.autograd.grad(first.square().sum() + tensor.sum(), tensor, retain_graph=True)
+
+
+def test_second_derivatives_of_a_product_and_a_rotation_survive_dynamo():
+    x, cache = torch.randn(1, 3, 8, 8, requires_grad=True), torch.randn(3, 8)
+
+    def layer(x):
+        return modeling.rotary_embedding(kernels.gemm(x, x), cache)
+
+    compiled = torch.compile(layer, backend="eager", fullgraph=True)
+    torch.testing.assert_close(derivatives(compiled, [x]), derivatives(layer, [x]))
+
+
+def test_a_layer_refuses_a_setting_that_is_being_learnt():
+    x, learnt = torch.randn(2, 8), torch.tensor(0.1, requires_grad=True)
+    for layer in (modeling.rms_norm, modeling.swiglu):
+        with pytest.raises(AssertionError, match="gets no gradient"):
+            layer(x, None, learnt)
 
 
 def test_a_rotation_has_second_derivatives_but_none_for_its_cache():

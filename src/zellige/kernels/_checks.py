@@ -55,6 +55,12 @@ def positive(value: Any, name: str, highest: int | None = None) -> None:
         reject(name, "a positive integer" if highest is None else f"an integer from 1 to {highest}", value)
 
 
+def without_gradient(value: Any, name: str) -> None:
+    """For a number that a layer's backward pass takes for a constant."""
+    if isinstance(value, torch.Tensor) and value.requires_grad:
+        reject(name, "a number, since it gets no gradient", value)
+
+
 def not_empty(name: str, *extents: int) -> None:
     """Only the token axis of a tensor may be empty."""
     if not all(extents):

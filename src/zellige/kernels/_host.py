@@ -164,6 +164,27 @@ def operator(*writes: str, only_if: str | None = None) -> Callable[[Function], F
     return decorate
 
 
+LAYERS: dict[str, Any] = {}
+
+
+def layer(function: Any) -> Any:
+    """Declare a `torch.autograd.Function` of the library, which is then called through `apply`."""
+    LAYERS[function.__name__] = function
+    return function
+
+
+def apply(name: str, *args: Any, attribute: str | None = None) -> Any:
+    """Apply a layer. Dynamo must not trace its backward pass: it would take its derivative for zero.
+
+    Only that trace sees an `attribute` of an argument, though, so it is used if one has it.
+    """
+    if is_dynamo_compiling() and not (attribute and any(hasattr(arg, attribute) for arg in args)):
+        from zellige.kernels import _operators
+
+        return _operators.apply(name, *args)
+    return LAYERS[name].apply(*args)
+
+
 def _refuse_odd_sizes(function_name: str, arguments: object) -> None:
     """The sizes of traced and nested tensors are no integers, so they fail before a launcher can refuse."""
     refuse_tracers(function_name, hint="use torch.compile or torch.export")

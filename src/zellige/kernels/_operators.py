@@ -15,7 +15,7 @@ import torch
 
 from zellige.errors import ArgumentError
 from zellige.kernels._checks import reject
-from zellige.kernels._host import OPERATORS, Rehearsal, as_library_error, rehearsal
+from zellige.kernels._host import LAYERS, OPERATORS, Rehearsal, as_library_error, rehearsal
 from zellige.runtime.autograd import run_unseen
 
 # Integers that a program takes at run time. A compiled graph specialises on all others.
@@ -97,6 +97,11 @@ def call(name: str, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
         return result
 
     return run_unseen(name, launch, lists["reads"], lists["writes"])
+
+
+@torch.compiler.allow_in_graph
+def apply(name: str, *args: Any) -> Any:
+    return LAYERS[name].apply(*args)
 
 
 for _name in OPERATORS:

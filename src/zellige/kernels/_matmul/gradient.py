@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from zellige.kernels._host import apply, layer
 from zellige.kernels._matmul import dense
 
 
@@ -23,6 +24,7 @@ def _summed_product(left: torch.Tensor, right: torch.Tensor, like: torch.Tensor)
     return gemm(deepened(left.mT).mT, deepened(right)).view(like.shape)
 
 
+@layer
 class _Gemm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, a: Any, b: Any, bias: Any, transpose_b: bool, out_dtype: Any) -> torch.Tensor:
@@ -61,6 +63,5 @@ def gemm(
     if activation is None and torch.is_grad_enabled():
         for tensor in (a, b, bias):
             if getattr(tensor, "requires_grad", False):
-                # torch.compile cannot trace a Function that is given one tensor twice.
-                return _Gemm.apply(a, b.view_as(b) if b is a else b, bias, transpose_b, out_dtype)
+                return apply("_Gemm", a, b, bias, transpose_b, out_dtype)
     return dense.gemm(a, b, bias, activation, transpose_b, out_dtype)

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from zellige.kernels import quant, transform
-from zellige.kernels._checks import dtype_among, reject, shape_of
+from zellige.kernels._checks import dtype_among, reject, shape_of, without_gradient
+from zellige.kernels._host import apply, layer
 from zellige.kernels.utils import dtype_to_str
 
 
@@ -25,6 +26,7 @@ def _check_rows(x: torch.Tensor) -> None:
     dtype_among(x.dtype, "x")
 
 
+@layer
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor | None, eps: float) -> torch.Tensor:
@@ -42,9 +44,11 @@ class _RmsNorm(torch.autograd.Function):
 def rms_norm(x: torch.Tensor, weight: torch.Tensor | None = None, eps: float = 1e-6) -> torch.Tensor:
     """`x / sqrt(mean(x * x) + eps) * weight` over the last axis."""
     _check_rows(x)
-    return _RmsNorm.apply(x, weight, eps)
+    without_gradient(eps, "eps")
+    return apply("_RmsNorm", x, weight, eps)
 
 
+@layer
 class _SwiGlu(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, weights: torch.Tensor | None, limit: float | None) -> torch.Tensor:
@@ -68,9 +72,9 @@ def swiglu(
     _check_rows(x)
     if topk_weights is not None and shape_of(topk_weights, "topk_weights") != x.shape[:-1]:
         reject("topk_weights", f"shape {tuple(x.shape[:-1])}", topk_weights)
-    return _SwiGlu.apply(
-        x, None if topk_weights is None else topk_weights.reshape(-1).contiguous(), clamp_value
-    )
+    without_gradient(clamp_value, "clamp_value")
+    weights = None if topk_weights is None else topk_weights.reshape(-1).contiguous()
+    return apply("_SwiGlu", x, weights, clamp_value)
 
 
 def _rotated(x: torch.Tensor, cache: torch.Tensor, *options: Any) -> torch.Tensor:
@@ -79,6 +83,7 @@ def _rotated(x: torch.Tensor, cache: torch.Tensor, *options: Any) -> torch.Tenso
     return out
 
 
+@layer
 class _Rotary(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -111,6 +116,6 @@ def rotary_embedding(
     """A rotated copy of `x`. Channels past the cache's width are kept."""
     shape_of(x, "x", 3, 4)
     shape_of(cos_sin_cache, "cos_sin_cache", 2)
+    args = x, cos_sin_cache, positions, interleaved, False, seqlen_offset
     # There is no gradient for the cache, so one that wants it gets the kernel's own refusal.
-    rotate = _rotated if cos_sin_cache.requires_grad else _Rotary.apply
-    return rotate(x, cos_sin_cache, positions, interleaved, False, seqlen_offset)
+    return _rotated(*args) if cos_sin_cache.requires_grad else apply("_Rotary", *args)

@@ -1,15 +1,18 @@
 """The engram gate with its gradients, for autograd."""
 
+import functools
 from typing import Any
 
 import torch
 
-from zellige.kernels._checks import reject, shape_of
+from zellige.kernels._checks import reject, shape_of, without_gradient
+from zellige.kernels._host import apply, layer
 from zellige.kernels.engram import engram_gate_bwd, engram_gate_fwd, fused_weight, grad_w_reduce
 
 __all__ = ["EngramGateFn", "engram_gate"]
 
 
+@layer
 class EngramGateFn(torch.autograd.Function):
     """`engram_gate_fwd` on `hidden_states` `(..., m, H)` and `kv` `(..., (m + 1) * H)`.
 
@@ -27,6 +30,8 @@ class EngramGateFn(torch.autograd.Function):
         eps: float,
         image_token_mask: torch.Tensor | None,
     ) -> torch.Tensor:
+        without_gradient(clamp_value, "clamp_value")
+        without_gradient(eps, "eps")
         shape, _ = shape_of(hidden_states, "hidden_states"), shape_of(kv, "kv")
         if len(shape) < 2 or not shape[-1] * shape[-2]:
             reject("hidden_states", "a shape (..., streams, hidden)", hidden_states)
@@ -62,4 +67,4 @@ class EngramGateFn(torch.autograd.Function):
         return grad_x.view(grad_output.shape), grad_kv.view(kv_shape), *returned, None, None, None
 
 
-engram_gate = EngramGateFn.apply
+engram_gate = functools.partial(apply, "EngramGateFn", attribute="main_grad")

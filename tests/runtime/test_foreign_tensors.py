@@ -198,3 +198,16 @@ def test_a_written_view_must_have_distinct_elements(strides):
         with pytest.raises(ArgumentError, match="distinct elements"):
             kernel(memory.as_strided((2, 3), strides))
     assert memory.sum() == 6 * is_distinct
+
+
+def test_writing_one_tensor_again_and_again_keeps_one_history_that_knows_every_source():
+    x, y = torch.ones(4, requires_grad=True), torch.ones(4, requires_grad=True)
+    accumulate(x, total := torch.zeros(4))
+    history, version = total.grad_fn, total._version
+    accumulate(x, total)
+    assert total.grad_fn is history and total._version > version
+    accumulate(y, total)
+    assert total.tolist() == [3] * 4
+    for source in (x, y):
+        with pytest.raises(UnsupportedError, match="accumulate has no gradient"):
+            torch.autograd.grad((total + source).sum(), source, retain_graph=True)

@@ -136,6 +136,8 @@ class JITKernel:
         self.ref_latency: float | None = None
         self._target, self._options = target, with_annotations(options, launches(prim_func.func))
         self._signature = Signature(prim_func.func, self.out_idx)
+        inputs, written = self._signature.inputs, self._signature.written
+        self._written_places = [place for place, param in enumerate(inputs) if param in written]
         self._binaries: dict[tuple[Target, int], list[Binaries]] = {}
         self._launchers: dict[object, _Launchers] = {}
         self._loaded: dict[tuple[Target, Device], dict[Kernel, LoadedKernel]] = {}
@@ -240,17 +242,16 @@ class JITKernel:
             args = signature.arrange(args, named)
         if "torch" not in sys.modules or (signature.tensors and not any(map(is_torch_tensor, args))):
             return self._launch(signature.check(args), args)
-        from zellige.runtime import autograd
-
-        autograd.refuse_tracers(self.name)
-        written = [
-            arg for param, arg in zip(signature.inputs, args, strict=True) if param in signature.written
-        ]
-        if autograd.is_differentiated(args):
+        autograd, name = _autograd(), signature.func.name
+        autograd.refuse_tracers(name)
+        written = [args[place] for place in self._written_places if is_torch_tensor(args[place])]
+        if sources := autograd.followed(args):
             # With autograd off, the same call is a usual one.
-            return autograd.run_unseen(self.name, lambda: self(*args), args, written)
+            return autograd.run_followed(
+                name, functools.partial(self.__call__, *args), sources, args, written
+            )
         call = signature.check(args)
-        return autograd.run_unseen(self.name, lambda: self._launch(call, args), (), written)
+        return autograd.run_unseen(name, lambda: self._launch(call, args), (), written)
 
     def _launch(self, call: Call, args: tuple[Any, ...]) -> Any:
         """Run a call that passed the checks, and get ready for more like it."""
@@ -279,6 +280,14 @@ class JITKernel:
         self._latest = target, device
         self.__call__ = launchers.whole or self.__call__
         return launchers.after_checks(call.views, call.values)
+
+
+@functools.cache
+def _autograd() -> Any:
+    """It imports torch, and an import statement takes as long as a launch."""
+    from zellige.runtime import autograd
+
+    return autograd
 
 
 def is_prim_func(value: object) -> bool:

@@ -106,7 +106,7 @@ def refuse_other_meanings(value: object, name: str) -> None:
         raise ArgumentError(
             f"argument {name!r}: expected a plain array, got a {type(value).__name__}, "
             "which has operators of its own",
-            hint=f"if its memory holds its values, call {plain}; to trace a kernel, use zellige.custom_op",
+            hint=f"if its memory holds its values, call {plain}; to trace, use torch_backend.custom_op",
         )
 
 
@@ -150,7 +150,9 @@ def _view_of_tensor(tensor: Any, name: str) -> ArrayView:
         got = "a lazily negated view" if tensor.is_neg() else f"a tensor with the dispatch keys {keys}"
         raise ArgumentError(
             f"argument {name!r}: expected plain memory, got {got}",
-            hint="call .resolve_neg()" if tensor.is_neg() else "pass a dense copy, or use zellige.custom_op",
+            hint="call .resolve_neg()"
+            if tensor.is_neg()
+            else "pass a dense copy, or use torch_backend.custom_op",
         )
     device = Device(tensor.device.type, tensor.device.index or 0)
     dtype = str(tensor.dtype).removeprefix("torch.")

@@ -100,3 +100,19 @@ def test_no_gradient_passes_what_a_custom_operator_writes(device, wrap, is_the_t
         loss.backward()
     with pytest.raises(ArgumentError, match="leaf"):
         accumulate_op(weight, weight.detach().clone())
+
+
+def test_an_operator_refuses_a_scalar_that_is_being_learnt():
+    @T.prim_func
+    def scaled(x: T.Tensor((4,), T.float32), factor: T.float32, out: T.Tensor((4,), T.float32)):
+        with T.Kernel(1):
+            for i in T.Parallel(4):
+                out[i] = factor * x[i]
+
+    operator = custom_op("tests::learnt_scalar", scaled, lambda x, factor, g: factor * g)
+    x, learnt = torch.ones(4, requires_grad=True), torch.tensor(2.0, requires_grad=True)
+    compiled = torch.compile(lambda x: operator(x, 2.0), backend="aot_eager", fullgraph=True)
+    assert compiled(x).tolist() == operator(x, learnt.detach()).tolist() == [2] * 4
+    for call in (lambda: operator(x, learnt), lambda: operator(x, factor=learnt)):
+        with pytest.raises(UnsupportedError, match="no gradient for its scalar 'factor'"):
+            call()

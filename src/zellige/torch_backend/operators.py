@@ -189,6 +189,23 @@ def refuse_lost_gradients(operator: Any, written: Sequence[int] = ()) -> None:
         operator._lib.impl(operator._name, differentiate, key, with_keyset=True)
 
 
+class _WithFloatScalars(torch.library.CustomOpDef):
+    """Torch turns a tensor that stands for a scalar into its number, ahead of autograd."""
+
+    floats: list[tuple[int, str]]
+
+    def __call__(self, *args: Any, **named: Any) -> Any:
+        if not torch.compiler.is_dynamo_compiling():
+            for place, name in self.floats:
+                if is_differentiated(args[place : place + 1] or [named.get(name)]):
+                    raise UnsupportedError(
+                        f"{self._qualname} has no gradient for its scalar {name!r}",
+                        calling_line(),
+                        hint="declare it as a tensor of one element, or detach it",
+                    )
+        return self._opoverload(*args, **named)
+
+
 def custom_op(name: str, kernel: Any, backward: Any = None, *, example: Sequence[Any] | None = None) -> Any:
     """Register `kernel` as the torch operator `name`, such as "mylib::rms_norm", and return it.
 
@@ -216,6 +233,9 @@ def custom_op(name: str, kernel: Any, backward: Any = None, *, example: Sequence
     operator = torch.library.custom_op(
         name, source.run, mutates_args=[arguments[p].name for p in mutated], schema=schema
     )
+    if floats := [(place, each.name) for place, each in enumerate(arguments) if str(each.type) == "float"]:
+        operator.__class__ = _WithFloatScalars
+        vars(operator).update(floats=floats)
     operator.register_fake(source.fake)
     refuse_lost_gradients(operator, mutated)
     _TILE_OPERATORS.add(name)

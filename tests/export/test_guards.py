@@ -1,4 +1,5 @@
 import io
+import math
 
 import pytest
 import torch
@@ -46,6 +47,13 @@ GUARDS = {
         [(4, 6), (21, 6)],
     ),
     "two_or_more": (lambda: exported(lambda n, m: n > 1, Dim("n", min=2), Dim.AUTO), [(2, 1)], [(1, 6)]),
+    "quotient": (lambda: exported(lambda n, m: n / 3 > 1.5, Dim.AUTO, Dim.AUTO), [(5, 2)], [(4, 2)]),
+    "aspect": (lambda: exported(lambda n, m: n / m > 1.2, Dim.AUTO, Dim.AUTO), [(13, 10)], [(12, 10)]),
+    "rounded": (
+        lambda: exported(lambda n, m: math.ceil(n / 4) < int(m * 0.5), Dim.AUTO, Dim.AUTO),
+        [(4, 6), (8, 7)],
+        [(8, 8), (9, 7)],
+    ),
     "derived": (lambda: exported(lambda n, m: n > m, SHARED + 2, SHARED), [(5, 3)], [(5, 5)]),
     "found_while_tracing": (lambda: exported(intricate, Dim.AUTO, Dim.AUTO), *INTRICATE),
     "found_by_dynamo": (lambda: exported(intricate, Dim.AUTO, Dim.AUTO, strict=True), *INTRICATE),
@@ -104,3 +112,17 @@ def test_what_torch_checks_while_it_runs_is_checked(tmp_path):
             run(torch.tensor([1.0, 9.0]))
         with pytest.raises(ArgumentError, match="no empty axis"):
             run(torch.ones(0))
+
+
+@pytest.mark.parametrize("axis", [(), (0,), ((0, 1),)])
+@pytest.mark.parametrize("through", [lambda program: program, reloaded])
+def test_a_squeeze_refuses_an_axis_of_one_that_it_would_keep(axis, through):
+    class Squeezed(torch.nn.Module):
+        def forward(self, x):
+            return x.squeeze(*axis).sum(0)
+
+    program = torch.export.export(Squeezed(), (torch.ones(4, 3),), dynamic_shapes=[{0: Dim("n")}])
+    module = graph.from_exported_program(through(program))
+    assert graph.evaluate(module, torch.ones(2, 3))[0].tolist() == [2] * 3
+    with pytest.raises(ArgumentError, match="!= 1"):
+        graph.evaluate(module, torch.ones(1, 3))

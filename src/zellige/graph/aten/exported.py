@@ -12,7 +12,7 @@ from zellige.errors import UnsupportedError
 from zellige.graph import dims
 from zellige.graph.arrays import to_numpy
 from zellige.graph.aten.conversions import Unsupported, require
-from zellige.graph.aten.guards import checks_of, take_guards
+from zellige.graph.aten.guards import checks_of, guards_of, take_guards
 from zellige.graph.aten.importer import Importer, Sizes
 from zellige.graph.aten.program import Program, Value, aten, from_fx
 from zellige.graph.aten.recording import Recordings
@@ -74,7 +74,7 @@ def from_exported_program(exported: Any, *, keep_params_as_input: bool = False) 
             f"expected an ExportedProgram, got {type(exported).__name__}",
             hint="pass torch.export.export(model, example_inputs)",
         )
-    guards, exported = exported._guards_code, _functional(exported)
+    guards, exported = guards_of(exported), _functional(exported)
     program = from_fx(exported.graph_module)
     program.nodes = [node for node in program.nodes if node.name not in _KEPT_IN_TYPES_AND_RANGES]
     sizes = Sizes(program)

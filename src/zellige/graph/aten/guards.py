@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import ast
 import functools
+import math
 import operator
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from fractions import Fraction
 from typing import Any
 
 import torch
@@ -44,6 +46,8 @@ _SLACKS = {
     ast.NotEq: lambda a, b: dims.maximum(a - b, b - a) - 1,
 }
 _EXTREMES = {"min": dims.minimum, "max": dims.maximum}
+_ROUNDINGS = {"math.floor": operator.floordiv, "math.trunc": operator.floordiv, "math.ceil": dims.ceildiv}
+_LARGEST_DENOMINATOR = 1000
 _ABOUT_MEMORY = re.compile(r"\.stride\(\)|\.storage_offset\(\)|\._base\b")
 
 
@@ -57,8 +61,35 @@ def _dim(node: ast.expr, names: Mapping[str, Dim]) -> Dim:
             return _ARITHMETIC[type(node.op)](_dim(node.left, names), _dim(node.right, names))
         case ast.Call(func=callee) if (extreme := _EXTREMES.get(ast.unparse(callee)[-3:])) is not None:
             return functools.reduce(extreme, (_dim(arg, names) for arg in node.args))
+        case ast.Call(func=callee, args=[inner]) if ast.unparse(callee) in _ROUNDINGS:
+            top, bottom = _ratio(inner, names)
+            require(ast.unparse(callee) != "math.trunc" or dims.bounds(top)[0] >= 0, "a guard truncates")
+            return _ROUNDINGS[ast.unparse(callee)](top, bottom)
     require(ast.unparse(node) in names, f"a guard depends on {ast.unparse(node)}")
     return names[ast.unparse(node)]
+
+
+def _ratio(node: ast.expr, names: Mapping[str, Dim]) -> tuple[Dim, Dim]:
+    """A number as a numerator and a denominator that is not negative. Only its last operation may round."""
+    match node:
+        case ast.Constant(value=float(value)) if math.isfinite(value):
+            simple = Fraction(value).limit_denominator(_LARGEST_DENOMINATOR)
+            require(float(simple) == value, f"a guard depends on the rounding of {value}")
+            return simple.as_integer_ratio()
+        case ast.Call(func=callee, args=[inner]) if ast.unparse(callee).endswith("float"):
+            return _ratio(inner, names)
+        case ast.UnaryOp(op=ast.USub()):
+            top, bottom = _ratio(node.operand, names)
+            return -top, bottom
+        case ast.BinOp(op=ast.Add() | ast.Sub() | ast.Mult() | ast.Div()):
+            (a, b), (c, d) = _ratio(node.left, names), _ratio(node.right, names)
+            is_exact = all(isinstance(bottom, int) and bottom.bit_count() == 1 for bottom in (b, d))
+            require(is_exact, f"a guard depends on the rounding of {ast.unparse(node)}")
+            if isinstance(node.op, ast.Div):
+                require(dims.bounds(c)[0] >= 0, f"a guard depends on the sign of {ast.unparse(node.right)}")
+                return a * d, b * c
+            return a * c if isinstance(node.op, ast.Mult) else _ARITHMETIC[type(node.op)](a * d, c * b), b * d
+    return _dim(node, names), 1
 
 
 def _slack(node: ast.expr, names: Mapping[str, Dim]) -> Dim:
@@ -71,9 +102,11 @@ def _slack(node: ast.expr, names: Mapping[str, Dim]) -> Dim:
             combine = dims.minimum if isinstance(node.op, ast.And) else dims.maximum
             return functools.reduce(combine, (_slack(value, names) for value in node.values))
         case ast.Compare() if all(type(op) in _SLACKS for op in node.ops):
-            sides = [_dim(side, names) for side in (node.left, *node.comparators)]
+            sides = [_ratio(side, names) for side in (node.left, *node.comparators)]
             links = zip(node.ops, sides, sides[1:], strict=False)
-            return functools.reduce(dims.minimum, (_SLACKS[type(op)](a, b) for op, a, b in links))
+            return functools.reduce(
+                dims.minimum, (_SLACKS[type(op)](a * d, c * b) for op, (a, b), (c, d) in links)
+            )
     raise Unsupported(f"it has the guard {ast.unparse(node)}")
 
 
@@ -112,6 +145,21 @@ def _ranges(exported: Any, sources: Mapping[str, Any]) -> Iterator[str]:
             yield f"{spelt[0]} >= {allowed.lower}"
         if allowed.upper < dims.LARGEST_SYMBOL:
             yield f"{spelt[0]} <= {allowed.upper}"
+
+
+def guards_of(exported: Any) -> list[str]:
+    """Those that torch wrote down, and that a `squeeze` meets no axis of 1 where it traced a longer one."""
+    texts = list(exported._guards_code)
+    for node in exported.graph.nodes:
+        if getattr(node.target, "overloadpacket", None) in (aten.squeeze, aten.squeeze_, aten.squeeze_copy):
+            shape = node.args[0].meta["val"].shape
+            axes = node.args[1] if node.args[1:] else node.kwargs.get("dim", range(len(shape)))
+            sizes = [shape[axis] for axis in ([axes] if isinstance(axes, int) else axes) if shape]
+            symbolic = [
+                n.node.expr for n in sizes if isinstance(n, torch.SymInt) and n.node.expr.free_symbols
+            ]
+            texts += [f"{PythonPrinter().doprint(size)} != 1" for size in symbolic]
+    return texts
 
 
 def take_guards(exported: Any, original: Sequence[str], program: Program, sizes: Sizes) -> list[Call]:

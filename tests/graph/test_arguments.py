@@ -63,3 +63,9 @@ def test_what_a_graph_would_misread_is_refused(double, use):
 def test_a_graph_can_be_called_in_a_compiled_function(double):
     compiled = torch.compile(lambda x: double(x + 1) + 1, backend="eager")
     assert [compiled(torch.full((3,), x)).tolist() for x in (1.0, 2.0)] == [[5] * 3, [7] * 3]
+
+
+@pytest.mark.parametrize("function", [np.sum, np.max, lambda x: np.dot(x, x)])
+def test_numpy_does_not_take_a_graph_value_for_one_number(function):
+    with pytest.raises(TypeError, match="no implementation"):
+        function(graph.Var("x", graph.R.Tensor((4,), "float32")))

@@ -127,6 +127,10 @@ class Expr(Printable):
     __lt__, __le__ = _operator("less"), _operator("less_equal")
     __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
 
+    def __array_function__(self, function: Any, *details: Any) -> Any:
+        """NumPy would take the value for one number, and so give `x` for `np.sum(x)`."""
+        return NotImplemented
+
     def __neg__(self) -> Call:
         return Call(Op.get("relax.negative"), (self,))
 

@@ -32,6 +32,7 @@ def run(tmp_path, monkeypatch, capsys):
         ("x = 1\n%time x += 1\ny = %time x * 2\nprint(x, y)", "2 4"),
         ("def f(n):\n    %time print(n)\nf(3)", "3"),
         ("\n%%time\nx = 5\n%time print(x)", "5"),
+        ("import asyncio\nx = await asyncio.sleep(0, 2)\ndisplay(await asyncio.sleep(0, x))", "2"),
         ("%%bash\nprint('no')", ""),
     ],
 )

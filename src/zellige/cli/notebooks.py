@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import inspect
 import json
 import linecache
 import sys
@@ -12,8 +13,10 @@ from types import ModuleType
 from typing import Any
 
 import nbformat
+from IPython.core.async_helpers import get_asyncio_loop
 from IPython.core.inputtransformer2 import TransformerManager
 from IPython.core.interactiveshell import InteractiveShell
+from IPython.display import display
 from traitlets.config import Config
 
 from zellige.errors import ArgumentError, UnsupportedError, calling_line
@@ -42,7 +45,7 @@ class _Shell:
 
     def __init__(self) -> None:
         self._main = sys.modules["__main__"] = ModuleType("__main__")
-        vars(self._main)["get_ipython"] = lambda: self
+        vars(self._main).update(get_ipython=lambda: self, display=display)
 
     def run(self, source: str, name: str, names: dict[str, Any] | None = None) -> Any:
         """Returns the value of a last expression."""
@@ -52,11 +55,18 @@ class _Shell:
         # `ast.parse` would add a frame of its own to the report of a syntax error.
         tree: Any = compile(text, name, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
         last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
-        exec(compile(tree, name, "exec", dont_inherit=True), vars(self._main), names)
-        if not isinstance(last, ast.Expr):
-            return None
-        return eval(
-            compile(ast.Expression(last.value), name, "eval", dont_inherit=True), vars(self._main), names
+        self._evaluate(tree, name, "exec", names)
+        return (
+            self._evaluate(ast.Expression(last.value), name, "eval", names)
+            if isinstance(last, ast.Expr)
+            else None
+        )
+
+    def _evaluate(self, tree: Any, name: str, mode: str, names: dict[str, Any] | None) -> Any:
+        code = compile(tree, name, mode, ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+        result = eval(code, vars(self._main), names)
+        return (
+            get_asyncio_loop().run_until_complete(result) if code.co_flags & inspect.CO_COROUTINE else result
         )
 
     def run_line_magic(self, name: str, line: str, cell: str | None = None) -> Any:

@@ -15,6 +15,7 @@ from zellige.entry import keys, targets
 from zellige.entry.binding import ABSENT, binder
 from zellige.entry.kernel import JITKernel, accepts, compile, compiled_if_targeted, is_prim_func, uncompiled
 from zellige.entry.pass_configs import options_from
+from zellige.entry.staleness import Reach
 from zellige.errors import ArgumentError, ProgramError, Span
 from zellige.ir.printer import show
 from zellige.runtime.dynamo import opaque
@@ -94,7 +95,7 @@ class JITFunction:
         self._built: dict[Hashable, JITKernel] = {}
         self._eager = EagerProgram(func) if is_eager(func) else None
         eager = self._eager
-        self._reach = keys.Reach(self.name, lambda: [func, eager.annotations_in_body] if eager else [func])
+        self._reach = Reach(self.name, lambda: [func, eager.annotations_in_body] if eager else [func])
         if self._eager and out_idx is not None:
             raise ArgumentError(
                 f"{self.name} is the kernel itself, so it takes no out_idx",

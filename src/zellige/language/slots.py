@@ -86,7 +86,7 @@ def outline(read: Callable[[], Any]) -> tuple[Any, ...]:
 def item_of(read: Callable[[], Any], key: Any) -> Any:
     items = read()
     try:
-        item = items.get(key, ABSENT) if isinstance(items, Mapping) else items[key]
+        item = items.get(key, ABSENT) if isinstance(items, dict) else items[key]
     except (LookupError, TypeError):
         return ABSENT
     return item.tobytes() if type(item).__module__ == "numpy" else item

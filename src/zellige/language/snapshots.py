@@ -14,6 +14,7 @@ import builtins
 import collections
 import functools
 import gc
+import inspect
 import itertools
 import operator
 import os
@@ -210,7 +211,7 @@ class Snapshot:
                 self._namespaces.append((value.__name__, value, vars(value)))
                 self._count(value.__name__, value, vars(value))
                 special = [item for name, item in vars(value).items() if name.startswith("__")]
-                self._meet(label, kind, *value.__bases__, *filter(callable, special))
+                self._meet(label, kind, *value.__bases__, *filter(_is_written_out, special))
         elif value is os.environ:
             self._environment(ANY_USE)
         elif isinstance(value, CACHED):  # Its results may be objects that the program goes on to change.
@@ -311,7 +312,13 @@ class Snapshot:
         )
 
 
+def _is_written_out(member: Any) -> bool:
+    """The methods that a dataclass generates read nothing but its fields."""
+    code = getattr(inspect.unwrap(member), "__code__", None) if callable(member) else None
+    return callable(member) and getattr(code, "co_filename", "") != "<string>"
+
+
 def _is_watched_in_parts(value: Any, uses: Uses) -> bool:
-    if type(value) in (dict, list, tuple, collections.OrderedDict) or type(value).__name__ == "ndarray":
+    if type(value) in (dict, list, collections.OrderedDict) or type(value).__name__ == "ndarray":
         return True
     return hasattr(type(value), "__dlpack__") and uses == {OUTLINE}

@@ -14,9 +14,11 @@ from typing import Any, NamedTuple, NoReturn
 from zellige.errors import ProgramError
 from zellige.ir import (
     Block,
+    Buffer,
     Call,
     Const,
     Expr,
+    For,
     If,
     Let,
     Load,
@@ -104,7 +106,7 @@ def as_atomic(store: Store) -> Call | None:
 
 
 def share_between_blocks(body: Block, launch: Launch) -> Block:
-    """Make an update of a tensor atomic if several blocks make it to one element."""
+    """Make an update of a tensor atomic if several blocks may make it to one element."""
     definitions, thread = Definitions(body), launch.thread
     everything, blocks = list(walk.statements(body)), {var for var in launch.blocks if var.hi}
     lanes = {var for loop in everything if isinstance(loop, Parallel) for var in loop.vars}
@@ -115,9 +117,11 @@ def share_between_blocks(body: Block, launch: Launch) -> Block:
             continue
         around = [step.extent if isinstance(step, Counter) else step for step in path]
         deciding = definitions.inputs([*store.indices, *around])
-        # What a block keeps on chip, or gets from an atomic, may tell it from the others.
-        is_kept = any(b.scope != "global" for e in definitions.behind(store.indices) for b in e.buffers)
-        if blocks <= deciding or is_kept or results & definitions.inputs(store.indices):
+        # What a thread keeps, or gets from an atomic, is taken for the number of its block's own tile.
+        tables = {buffer.scope for expr in definitions.behind(store.indices) for buffer in expr.buffers}
+        if "local" in tables or results & definitions.inputs(store.indices):
+            continue
+        if blocks <= deciding and not _blocks_may_meet(store, path, body, launch):
             continue
         conditions = [part for step in path if isinstance(step, Expr) for part in build.conjuncts(step)]
         in_parallel = any(isinstance(step, Counter) and step.var in lanes for step in path)
@@ -126,7 +130,57 @@ def share_between_blocks(body: Block, launch: Launch) -> Block:
             atomics[store] = call
         elif deciding.isdisjoint((thread, sampling.UNKNOWN)):
             atomics[store] = If(build.compare("eq", thread, 0), (call,), span=store.span)
-    return _replaced(body, atomics) if atomics else body
+    body = _replaced(body, atomics) if atomics else body
+    # With the result of an atomic, blocks may take turns.
+    if not any(walk.is_call(stmt, "atomic") and walk.bound_vars(stmt) for stmt in everything):
+        for block in (var for var, extent in zip(launch.blocks, launch.grid, strict=True) if extent.lo > 1):
+            _refuse_rival_stores(body, block, definitions)
+    return body
+
+
+def _refuse_rival_stores(body: Block, block: Var, definitions: Definitions) -> None:
+    """Refuse a store that all blocks along one axis make to the same place, each with a value of its own."""
+    own: set[Var | Buffer] = {block}
+    for stmt, path in sampling.paths(body):
+        accesses = walk.own_accesses(stmt)
+        reads = [access for access in accesses if not access.is_write]
+        inputs = {*(var for e in walk.exprs_of(stmt) for var in e.vars), *(a.buffer.root for a in reads)}
+        differs = not own.isdisjoint(inputs)
+        if isinstance(stmt, Let) and differs:
+            own.add(stmt.var)
+        for write in (access for access in accesses if access.is_write):
+            if write.buffer.scope != "global":
+                own = own | {write.buffer.root} if differs else own - {write.buffer.root}
+                continue
+            is_rewritten = any(read[:2] == write[:2] for read in reads)
+            if not (differs or is_rewritten) or not (isinstance(stmt, Store) or walk.is_call(stmt, "copy")):
+                continue
+            around = [*write.indices, *(step.extent if isinstance(step, Counter) else step for step in path)]
+            is_loaded = any(expr.buffers for expr in definitions.behind(around))
+            if not is_loaded and definitions.inputs(around).isdisjoint((block, sampling.UNKNOWN)):
+                raise ProgramError(
+                    f"several blocks store values of their own to one element of {write.buffer.name}",
+                    stmt.span,
+                    hint="index it by the block, store from one block only, or use += or T.atomic_add",
+                )
+
+
+def _blocks_may_meet(store: Store, path: Path, body: Block, launch: Launch) -> bool:
+    def has_own_stretch(block: Var, index: Expr) -> bool:
+        stride = arith.stride_along(index, block) or 0
+        rest = arith.combine(((index, 1), (block, -stride)))
+        return rest.hi - rest.lo < abs(stride)
+
+    if all(any(has_own_stretch(var, index) for index in store.indices) for var in launch.blocks if var.hi):
+        return False
+    threads = Counter(launch.thread, arith.lift(launch.thread.hi + 1))
+    grid = _Loop(Parallel(launch.blocks, launch.grid, (For(*threads, body),)), Definitions(body))
+    access = walk.Access(store.buffer, store.indices, True, store)
+    used = grid.definitions.inputs(
+        [*store.indices, *(s.extent if isinstance(s, Counter) else s for s in path)]
+    )
+    outer = *map(Counter, launch.blocks, launch.grid), *(threads,) * (launch.thread in used)
+    return any(grid.meet(_Touch(access, (*outer, *path), 0), guess) is not False for guess in _GUESSES)
 
 
 def _picks_one_thread(conditions: list[Expr], thread: Var) -> bool:
@@ -189,13 +243,13 @@ class _Loop:
         """The atomic, if any, that replaces a store which several iterations may make to one element."""
         if isinstance(store.value, Const):
             return {}
-        meetings = [self._meet(write, guess) for guess in _GUESSES]
+        meetings = [self.meet(write, guess) for guess in _GUESSES]
         if all(meeting is False for meeting in meetings):
             return {}
         update, is_certain = self_update(store), all(meetings)
         reads = [t for t in others if t.access.indices == store.indices and not t.access.is_write]
         reads = [t for t in reads if t.access.buffer is store.buffer and not t.access.extents]
-        differs = any(self._meet(write, guess, [store.value]) is not False for guess in _GUESSES)
+        differs = any(self.meet(write, guess, [store.value]) is not False for guess in _GUESSES)
         if update and update[0] in _IDEMPOTENT and not differs and len(write.path) == len(self.loop.vars):
             return {}
         if update and (atomic := as_atomic(store)):
@@ -206,7 +260,7 @@ class _Loop:
         if is_certain and early:
             self._refuse(early[0], f"reads an element of {store.buffer.name} that others change as well")
         is_plain = all(isinstance(step, Counter) for step in write.path)
-        if (is_plain or reads) and all(self._meet(write, guess, [store.value]) for guess in _GUESSES):
+        if (is_plain or reads) and all(self.meet(write, guess, [store.value]) for guess in _GUESSES):
             self._refuse(write, f"stores to an element of {store.buffer.name} that others give another value")
         return {}
 
@@ -271,7 +325,7 @@ class _Loop:
             points.require(condition)
         return points, [points.value(var) for var in self.lanes if var not in self._pinned(touch.path)]
 
-    def _meet(self, write: _Touch, guess: int, values: Iterable[Expr] = ()) -> bool | None:
+    def meet(self, write: _Touch, guess: int, values: Iterable[Expr] = ()) -> bool | None:
         """Whether two iterations share the element, and differ in any `values`. None if unknown."""
         points, lanes = self._points(write, guess, values)
         place = [points.value(index) for index in write.access.indices]

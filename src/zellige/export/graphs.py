@@ -23,12 +23,12 @@ from zellige.export.processors import Processor
 from zellige.export.programs import Decoder, Encoder
 from zellige.graph import dims, types
 from zellige.graph.lowering import arguments
-from zellige.graph.lowering.executable import Executable, Segment, remember
-from zellige.graph.lowering.launches import Address, Agenda, Array, Launches, Site
+from zellige.graph.lowering.executable import Executable, Segment, Version
+from zellige.graph.lowering.launches import Address, Agenda, Array, Equipment, Launches, Site, Size
 from zellige.graph.lowering.plan import Placement
+from zellige.graph.lowering.routines import Condition, Routine, equal, remember, required
 from zellige.graph.module import entry_of
 from zellige.graph.nodes import Constant, Function, Tuple, Var
-from zellige.graph.ops.checks import unmet
 from zellige.ir import arith
 from zellige.runtime.arrays import Device
 from zellige.runtime.signature import Signature
@@ -43,7 +43,7 @@ def _refuse(reason: str) -> ExportError:
     )
 
 
-def _only_segment(built: Executable) -> tuple[Function, Segment]:
+def _only_segment(built: Executable) -> tuple[Function, Segment, Version]:
     name = entry_of(built.module)
     built[name]
     function = built.module[name]
@@ -56,12 +56,12 @@ def _only_segment(built: Executable) -> tuple[Function, Segment]:
             raise _refuse(f"its parameter {param.name!r} is not a tensor of a declared shape and dtype")
     if steps[0].general is None:
         raise _refuse("some shape is known only once the arguments are")
-    return function, steps[0]
+    return function, steps[0], steps[0].general
 
 
 def usual_place(built: Executable) -> tuple[targets.TargetName, Device]:
     """Where the graph last ran, or else where it would."""
-    used = [placement for placement, _ in _only_segment(built)[1].sizes_run()]
+    used = [placement for placement, _ in _only_segment(built)[2].routine]
     if not used:
         device = targets.default_device(built.target)
         return built.target or targets.for_device(device), device
@@ -91,11 +91,10 @@ def _structure(result: Any) -> Any:
 def record(
     built: Executable, processor: Processor, device: Device, encoder: Encoder, blobs: Blobs
 ) -> dict[str, Any]:
-    function, segment = _only_segment(built)
-    assert segment.general is not None
-    source, plan = segment.general.source, segment.general.plan
+    function, segment, version = _only_segment(built)
+    source, plan = version.source, version.plan
     place = torch.device(str(Device(processor.device_type, device.ordinal)))
-    runs = [run for run in segment.sizes_run() if run[0].device.type == place.type]
+    runs = [run for run in version.routine if run[0].device.type == place.type]
     placement = runs[-1][0] if runs and runs[-1][0].target in (place.type, str(processor.target)) else None
     placement = placement or Placement(str(processor.target), place)
     usual = tuple(min(_USUAL_SIZE, symbol.expr.hi) for symbol in segment.symbols)
@@ -111,10 +110,10 @@ def record(
                 longest = {**values, **{symbol: symbol.expr.hi for symbol in dims.symbols(limit[0])}}
                 kernel = numbers.setdefault(placement.kernel(step, longest), len(numbers))
                 limits[-1].append((site, dims.unwrap(limit[0]), limit[1], kernel))
-    equal, requirements = list(source.assumed), segment.general.requirements
+    pairs, requirements = list(source.assumed), version.requirements
 
     def assume(wanted: dims.Dim, found: dims.Dim) -> bool:
-        equal.append((wanted, found))
+        pairs.append((wanted, found))
         return True
 
     declared = function.ret_struct_info
@@ -123,9 +122,9 @@ def record(
     shapes = {
         "interface": _interface(function, entry_of(built.module)),
         "symbols": [symbol.expr for symbol in segment.symbols],
-        "equal": [(dims.unwrap(a), dims.unwrap(b)) for a, b in equal],
+        "equal": [(dims.unwrap(a), dims.unwrap(b)) for a, b in pairs],
         # Slacks go first, so that each has its text. A reader that knows none still checks them.
-        "extents": [*map(dims.unwrap, [*(r.slack for r in requirements), *segment.general.doubtful_extents])],
+        "extents": [*map(dims.unwrap, [*(r.slack for r in requirements), *version.doubtful_extents])],
         "required": [requirement.text for requirement in requirements],
         "limits": limits,
         "layout": [getattr(plan.agenda, name) for name in ("results", "slots_bytes", "sites", "calls")],
@@ -153,6 +152,14 @@ def _agenda(results: Any, slots_bytes: Any, sites: Any, calls: Any) -> Agenda:
     )
 
 
+def _unequal(a: ir.Expr, b: ir.Expr, size: Size) -> Exception:
+    return ArgumentError(f"this graph was exported for {a} equal to {b}, and got {size(a)} and {size(b)}")
+
+
+def _negative(extent: ir.Expr, size: Size) -> Exception:
+    return ArgumentError(f"the extent {extent} is negative for these arguments: {size(extent)}")
+
+
 class StoredGraph:
     """A loaded graph. Call it with torch tensors or NumPy arrays, as the original."""
 
@@ -160,10 +167,16 @@ class StoredGraph:
         self, stored: dict[str, Any], processor: Processor, decoder: Decoder, payload: memoryview
     ) -> None:
         self._stored, self._processor, self._shapes = stored, processor, decoder.decode(stored["shapes"])
-        self._signature, self._agenda = (
-            Signature(self._shapes["interface"], ()),
-            _agenda(*self._shapes["layout"]),
-        )
+        shapes, self._signature = self._shapes, Signature(self._shapes["interface"], ())
+        extents = (extent for param in shapes["interface"].params for extent in param.shape)
+        self._symbols = list({var for extent in extents for var in extent.vars})
+        conditions = [
+            *map(required, shapes["extents"], shapes.get("required", ())),
+            *(equal(a, b, _unequal) for a, b in shapes["equal"]),
+            *(Condition(extent, _negative) for extent in shapes["extents"]),
+        ]
+        agenda = _agenda(*shapes["layout"])
+        self._routine = Routine(agenda, self._symbols, conditions, self._equip, stored["cuda_graphs"])
         self._kernels = [kernels.restore(each, processor, decoder, payload) for each in stored["kernels"]]
         data = (np.frombuffer(blob(payload, place), np.uint8).copy() for place in stored["constants"])
         self._constants = {torch.device("cpu"): [torch.from_numpy(each).clone() for each in data]}
@@ -175,28 +188,16 @@ class StoredGraph:
         )
 
     def _prepare(self, tensors: Sequence[torch.Tensor]) -> Launches:
-        signature, shapes = self._signature, self._shapes
-        _, values, found = signature.check(signature.arrange(tuple(tensors), {}))
+        _, values, found = self._signature.check(self._signature.arrange(tuple(tensors), {}))
         place = found or targets.default_device(self._processor.target)
         if place.type != self._processor.device_type:
             raise ArgumentError(
                 f"this graph was exported for {self._processor.target}, and got tensors on {place}"
             )
+        return self._routine[torch.device(str(place)), tuple(values[symbol] for symbol in self._symbols)]
 
-        def size(expr: ir.Expr) -> int:
-            return signature.evaluator(expr)(values)
-
-        for slack, text in zip(shapes["extents"], shapes.get("required", ()), strict=False):
-            if size(slack) < 0:
-                raise unmet(text, {var.name: size(var) for var in slack.vars})
-        for a, b in shapes["equal"]:
-            if size(a) != size(b):
-                raise ArgumentError(
-                    f"this graph was exported for {a} equal to {b}, and got {size(a)} and {size(b)}"
-                )
-        for extent in shapes["extents"]:
-            if size(extent) < 0:
-                raise ArgumentError(f"the extent {extent} is negative for these arguments: {size(extent)}")
+    def _equip(self, device: torch.device, size: Size) -> Equipment:
+        shapes = self._shapes
 
         def distance(choice: Any) -> float:
             pairs = zip(choice[0], map(size, shapes["symbols"]), strict=True)
@@ -208,13 +209,9 @@ class StoredGraph:
         for site, length, most, kernel in shapes["limits"][nearest] if "limits" in shapes else ():
             if size(length) > most:
                 chosen[site] = kernel
-        device = torch.device(str(place))
         if device not in self._constants:
             self._constants[device] = [each.to(device) for each in self._constants[torch.device("cpu")]]
-        constants, uses_graphs = self._constants[device], self._stored["cuda_graphs"]
-        return Launches(
-            self._agenda, values, lambda site: self._kernels[chosen[site]], constants, device, uses_graphs
-        )
+        return Equipment(device, lambda site: self._kernels[chosen[site]], self._constants[device])
 
     def __call__(self, *args: Any) -> Any:
         return arguments.call(self._run, args)

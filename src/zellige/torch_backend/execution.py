@@ -12,15 +12,15 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils._sympy.printers import PythonPrinter
 
 import zellige
-from zellige import dtypes
+from zellige import dtypes, ir
 from zellige.errors import ArgumentError, ShapeError
 from zellige.graph import RewriteError, dims
 from zellige.graph.aten.importer import Sizes
 from zellige.graph.aten.program import SYMBOLIC, Node, Program, Value, size_key, values_in
-from zellige.graph.lowering.executable import remember
-from zellige.graph.lowering.launches import Launches
+from zellige.graph.lowering.launches import Size
 from zellige.graph.lowering.plan import Placement, Plan
-from zellige.graph.lowering.specialise import specialise
+from zellige.graph.lowering.routines import Condition, equal
+from zellige.graph.lowering.specialise import specialise_again
 from zellige.graph.module import IRModule
 from zellige.graph.nodes import Function, Var
 from zellige.graph.types import ShapeStructInfo
@@ -68,45 +68,31 @@ def _scalar_on(device: torch.device, scalar: torch.Tensor) -> torch.Tensor:
     return _kept_scalar(repr(number), number, scalar.dtype, device)
 
 
+def _too_large(symbol: ir.Expr, size: Size) -> Exception:
+    return ArgumentError(f"a dynamic size may be at most {symbol.hi}, got {size(symbol)}")
+
+
+def _overflow(expr: ir.Expr, size: Size) -> Exception:
+    return ArgumentError(f"the sizes give {expr} = {size(expr)}, which does not fit 64 bits")
+
+
+def _false_rule(a: ir.Expr, b: ir.Expr, size: Size) -> Exception:
+    return RewriteError(f"a rule took {a} to equal {b}, and they are {size(a)} and {size(b)}")
+
+
 class _BuiltGraph:
-    """Takes the values of the symbols and the dense input tensors."""
-
     def __init__(self, graph: Graph, sizes: Sizes, device: torch.device, settings: Settings) -> None:
-        self._symbols, self._uses_graphs = list(sizes.symbols.values()), settings.cuda_graphs
-        function = Function([*graph.params, Var("sizes", ShapeStructInfo(self._symbols))], graph.body)
+        symbols, most = list(sizes.symbols.values()), dtypes.int64.highest
+        conditions = [Condition(s.expr, _too_large, -math.inf, s.expr.hi) for s in symbols]
+        conditions += (Condition(dims.unwrap(dim), _overflow, -most, most) for dim in sizes.unbounded)
+        function = Function([*graph.params, Var("sizes", ShapeStructInfo(symbols))], graph.body)
         self.function = settings.rewrite(function)
-        self._assumed: Sequence[tuple[Any, Any]] = ()
         if self.function is not function:
-            *params, _ = self.function.params
-            body, symbols = self.function.body, {symbol: symbol for symbol in self._symbols}
-            function, _, _, self._assumed = specialise(
-                IRModule(), body.bindings, dict.fromkeys(params), symbols, [body.body]
-            )
-        self._plan, self._unbounded = Plan(function), sizes.unbounded
-        self._place = zellige.default_target(device.type), device
-        self._products = (
-            graph.float32_products if machine_for(self._place[0], device.index or 0).is_gpu else ()
-        )
-        self._launches: dict[Any, Launches] = {}
-
-    def prepare(self, sizes: tuple[int, ...]) -> Launches:
-        key = (sizes, "tf32") if self._products and _allows_tf32(self._products) else sizes
-        if (launches := self._launches.get(key)) is None:
-            values = dict(zip(self._symbols, sizes, strict=True))
-            for symbol, size in values.items():
-                if size > symbol.expr.hi:
-                    raise ArgumentError(f"a dynamic size may be at most {symbol.expr.hi}, got {size}")
-            for dim in self._unbounded:
-                if abs(number := dims.substitute(dim, values)) > dtypes.int64.highest:
-                    raise ArgumentError(f"the sizes give {dim} = {number}, which does not fit 64 bits")
-            for a, b in self._assumed:
-                if dims.substitute(a, values) != dims.substitute(b, values):
-                    raise RewriteError(f"a rule took {a} to equal {b}, which is false for {values}")
-            placement = _placement(*self._place, key is not sizes)
-            launches = remember(
-                self._launches, key, placement.launches(self._plan, values, self._uses_graphs)
-            )
-        return launches
+            function, _, _, assumed = specialise_again(IRModule(), self.function)
+            conditions += (equal(dims.unwrap(a), dims.unwrap(b), _false_rule) for a, b in assumed)
+        self.routine = Plan(function).routine(conditions, settings.cuda_graphs)
+        self.placement = functools.partial(_placement, zellige.default_target(device.type), device)
+        self.products = graph.float32_products if self.placement(False).machine.is_gpu else ()
 
 
 class _Writer:
@@ -176,7 +162,11 @@ class _Writer:
 
     def graph(self, step: Graph, built: _BuiltGraph) -> None:
         code, arguments = self.code, map(self._dense, step.inputs)
-        call = f"{code.refer(built.prepare)}(sizes)"
+        place = code.refer(built.placement(False))
+        if built.products:
+            with_tf32 = code.refer(built.placement(True))
+            place = f"{with_tf32} if {code.refer(_allows_tf32)}({built.products}) else {place}"
+        call = f"{code.refer(built.routine)}[{place}, sizes]"
         if self.is_timed:
             timed = functools.partial(reports.timed, device=self.device, kind=None, graph=built.function)
             call = f"{code.refer(timed)}({call})"

@@ -12,5 +12,6 @@ schedules    the tiles for that data, on a given machine
 programs     a tile program for that data
 memory       one arena for the tensors between kernels
 plan         the kernels in order, with the place of each operand
+routines     the checks and the memory of sizes, on the way to their launches
 launches     a plan at given sizes, replayed as a CUDA graph where that can be
 """

@@ -28,7 +28,15 @@ from zellige.graph.lowering import arguments
 from zellige.graph.lowering.folding import fold_constants
 from zellige.graph.lowering.launches import Launches
 from zellige.graph.lowering.plan import Placement, Plan
-from zellige.graph.lowering.specialise import NeedsSizes, Specialised, can_be_lowered, is_data, specialise
+from zellige.graph.lowering.routines import Condition, Routine, equal, remember, required
+from zellige.graph.lowering.specialise import (
+    NeedsSizes,
+    Specialised,
+    can_be_lowered,
+    is_data,
+    specialise,
+    specialise_again,
+)
 from zellige.graph.module import IRModule, as_module, entry_of
 from zellige.graph.nodes import (
     Binding,
@@ -46,17 +54,9 @@ from zellige.graph.ops.checks import Requirement
 from zellige.graph.ops.registry import op_name
 from zellige.graph.rewrite.driver import normalised
 
-_MOST_REMEMBERED_SHAPES = 256
 _ONLY_TENSORS = frozenset({torch.Tensor})
 
 Rules = Callable[[Function], Function]
-
-
-def remember(cache: dict[Any, Any], key: Any, value: Any) -> Any:
-    if len(cache) >= _MOST_REMEMBERED_SHAPES:
-        cache.pop(next(iter(cache)), None)
-    cache[key] = value
-    return value
 
 
 def _signature(value: Any) -> Any:
@@ -76,12 +76,17 @@ def _arrays_in(values: Sequence[Any]) -> list[Any]:
     return found
 
 
-class _Version(NamedTuple):
+class Version(NamedTuple):
     source: Specialised
     plan: Plan
     doubtful_extents: Sequence[dims.Dim]
     """Those that may be negative, or have no value, for some sizes."""
     requirements: Sequence[Requirement]
+    routine: Routine
+
+
+class _Unplanned(Exception):
+    """The plan for all sizes took something for granted that is false of these."""
 
 
 class Segment:
@@ -98,15 +103,15 @@ class Segment:
             s for binding in bindings for node in walk.descendants(binding) for s in walk.symbols_used(node)
         )
         self.symbols = [symbol for symbol in dict.fromkeys(used) if symbol in known]
-        self._launches: dict[Any, tuple[_Version, Launches]] = {}
+        self._for_sizes: dict[Any, Version] = {}
         try:
-            self.general: _Version | None = self._version(
+            self.general: Version | None = self._version(
                 dict.fromkeys(self.inputs), {s: s for s in self.symbols}
             )
         except NeedsSizes:
             self.general = None
 
-    def _version(self, inputs: dict[Var, Any], symbols: dict[Symbol, Any]) -> _Version:
+    def _version(self, inputs: dict[Var, Any], symbols: dict[Symbol, Any]) -> Version:
         source = specialise(self.owner.module, self.bindings, inputs, symbols, self.outputs)
         function = fold_constants(source.function)
         if (rewritten := self.owner.rules(function)) is not function:
@@ -114,14 +119,7 @@ class Segment:
                 raise GraphError(
                     f"`rules` must map a function to a function, not to {type(rewritten).__name__}"
                 )
-            sizes = {s: s for s in rewritten.params[-1].struct_info.dims}
-            again = specialise(
-                self.owner.module,
-                rewritten.body.bindings,
-                dict.fromkeys(rewritten.params[:-1]),
-                sizes,
-                [rewritten.body.body],
-            )
+            again = specialise_again(self.owner.module, rewritten)
             function, source = (
                 fold_constants(again.function),
                 source._replace(assumed=[*source.assumed, *again.assumed]),
@@ -130,28 +128,26 @@ class Segment:
         doubtful = [d for d in extents if not isinstance(d, int | Symbol)]
         values = (binding.value for binding in source.function.body.bindings)
         requirements = [Requirement.of(value) for value in values if op_name(value) == "assert_le"]
-        return _Version(source, Plan(function), doubtful, requirements)
+        plan, conditions = Plan(function), [required(dims.unwrap(r.slack), r.text) for r in requirements]
+        conditions += (Condition(s.expr, _Unplanned, s.expr.lo, s.expr.hi) for s in plan.symbols)
+        conditions += (equal(dims.unwrap(a), dims.unwrap(b), _Unplanned) for a, b in source.assumed)
+        conditions += (Condition(dims.unwrap(extent), _Unplanned) for extent in doubtful)
+        return Version(source, plan, doubtful, requirements, plan.routine(conditions, self.owner.cuda_graphs))
 
     def prepare(
         self, sizes: dict[Symbol, int], values: Sequence[Any], placement: Placement
-    ) -> tuple[_Version, Launches]:
-        key = placement, *sizes.values(), self.general is None and _signature(values)
-        if (found := self._launches.get(key)) is not None:
-            return found
-        version = self.general
-        for requirement in version.requirements if version else ():
-            requirement.check(sizes)
-        if version is None or not _holds(version, sizes):
+    ) -> tuple[Version, Launches]:
+        numbers = tuple(sizes.values())
+        key = numbers if self.general else (numbers, _signature(values))
+        if self.general and key not in self._for_sizes:
+            try:
+                return self.general, self.general.routine[placement, numbers]
+            except _Unplanned:
+                pass
+        if (version := self._for_sizes.get(key)) is None:
             version = self._version(dict(zip(self.inputs, values, strict=True)), sizes)
-            for requirement in version.requirements:
-                requirement.check(sizes)
-        return remember(
-            self._launches, key, (version, placement.launches(version.plan, sizes, self.owner.cuda_graphs))
-        )
-
-    def sizes_run(self) -> list[tuple[Placement, tuple[int, ...]]]:
-        """Where it has run lately, with the values of its symbols."""
-        return [(key[0], key[1:-1]) for key in self._launches]
+            remember(self._for_sizes, key, version)
+        return version, version.routine[placement, ()]
 
     def run(self, runner: _Runner, environment: Environment) -> None:
         values = [environment[var] for var in self.inputs]
@@ -162,21 +158,6 @@ class Segment:
             environment[var] = runner.assemble(result, tensors, environment)
         for symbol, dim in version.source.symbols.items():
             environment[symbol] = dims.substitute(dim, sizes)
-
-
-def _holds(version: _Version, sizes: dict[Symbol, int]) -> bool:
-    """Whether the equalities that the plan relies on hold, and no extent is negative."""
-    if not all(symbol.expr.lo <= size <= symbol.expr.hi for symbol, size in sizes.items()):
-        return False
-    try:
-        return all(
-            dims.substitute(a, sizes) == dims.substitute(b, sizes) for a, b in version.source.assumed
-        ) and all(
-            isinstance(size := dims.substitute(dim, sizes), int) and size >= 0
-            for dim in version.doubtful_extents
-        )
-    except ZeroDivisionError:
-        return False
 
 
 class _Body(NamedTuple):

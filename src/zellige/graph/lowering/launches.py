@@ -17,7 +17,7 @@ import functools
 import itertools
 import os
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -32,7 +32,8 @@ from zellige.graph.lowering.replay import Replays
 from zellige.runtime import arrays, host_code
 from zellige.runtime.arrays import ArrayView, Device
 
-_evaluator = functools.lru_cache(maxsize=8192)(host_code.evaluator)
+Size = Callable[[ir.Expr], int]
+
 _host_memory = threading.local()
 
 
@@ -89,6 +90,14 @@ class Agenda:
         return code.finish("sites, offsets, stream, addresses")
 
 
+class Equipment(NamedTuple):
+    """What an agenda runs with: the kernel for each site's number, and the constants."""
+
+    device: torch.device
+    kernel_of: Callable[[int], JITKernel]
+    constants: Sequence[torch.Tensor]
+
+
 def _skip(*arguments: object) -> None:
     pass
 
@@ -104,17 +113,9 @@ def _compile_together(chosen: Sequence[JITKernel], device: Device) -> None:
 class Launches:
     """An agenda at given sizes, on one device. Calling it with dense input tensors returns fresh results."""
 
-    def __init__(
-        self,
-        agenda: Agenda,
-        sizes: Mapping[Any, int],
-        kernel_of: Callable[[int], JITKernel],
-        constants: Sequence[torch.Tensor],
-        device: torch.device,
-        uses_graphs: bool,
-    ) -> None:
-        place, self.sizes, self.constants = Device(device.type, device.index or 0), dict(sizes), constants
-        size = functools.cache(lambda expr: _evaluator(expr)(self.sizes) if expr.vars else expr.lo)
+    def __init__(self, agenda: Agenda, size: Size, equipment: Equipment, uses_graphs: bool) -> None:
+        device, kernel_of, self.constants = equipment
+        place = Device(device.type, device.index or 0)
 
         def argument(given: Any) -> Any:
             if not isinstance(given, Array):
@@ -141,7 +142,7 @@ class Launches:
         # The last slot is for the scratch buffers of one site at a time.
         lengths = map(memory.aligned, (*map(size, agenda.slots_bytes), scratch_bytes))
         *self._slot_starts, self.arena_bytes = itertools.accumulate(lengths, initial=0)
-        self._constant_addresses = [constant.data_ptr() for constant in constants]
+        self._constant_addresses = [constant.data_ptr() for constant in self.constants]
         self._is_on_gpu = device.type == "cuda"
         self._stream = (
             functools.partial(arrays.stream_reader(place), place.ordinal) if self._is_on_gpu else int

@@ -19,7 +19,8 @@ from zellige.graph.lowering import tensors as t
 from zellige.graph.lowering.decompose import decompose
 from zellige.graph.lowering.formulas import Formula
 from zellige.graph.lowering.fusion import Group, fuse, with_own_storage
-from zellige.graph.lowering.launches import Address, Agenda, Array, Launches, Site
+from zellige.graph.lowering.launches import Address, Agenda, Array, Equipment, Site, Size
+from zellige.graph.lowering.routines import Condition, Routine
 from zellige.graph.lowering.tensors import Tensor, Window, storage_of
 from zellige.graph.nodes import Call, Constant, Function, Var
 from zellige.graph.ops.registry import op_name
@@ -60,7 +61,7 @@ class Plan:
     """The kernels for a function from tensors to a tuple of tensors, for all values of its symbols."""
 
     def __init__(self, function: Function) -> None:
-        self.function = function
+        self.function, self.symbols = function, function.params[-1].struct_info.dims
         results, checks = decompose(function)
         self.results = with_own_storage(results)
         values = {binding.var: binding.value for binding in function.body.bindings}
@@ -69,6 +70,11 @@ class Plan:
         self.site_steps: list[Step] = []
         """One of the steps that each site of the agenda stands for."""
         self.agenda = self._lay_out()
+
+    def routine(self, conditions: Sequence[Condition], uses_graphs: bool) -> Routine:
+        """Its places are `Placement`s."""
+        symbols = [symbol.expr for symbol in self.symbols]
+        return Routine(self.agenda, symbols, conditions, lambda at, size: at.equip(self, size), uses_graphs)
 
     def _lay_out(self) -> Agenda:
         inputs = len(self.function.params) - 1
@@ -158,12 +164,7 @@ class Placement:
             self._constants[constant] = to_torch(constant.array).to(self.device)
         return self._constants[constant]
 
-    def launches(self, plan: Plan, sizes: Mapping[Symbol, int], uses_graphs: bool) -> Launches:
-        return Launches(
-            plan.agenda,
-            {symbol.expr: size for symbol, size in sizes.items()},
-            lambda site: self.kernel(plan.site_steps[site], sizes),
-            [self.constant(constant) for constant in plan.constants],
-            self.device,
-            uses_graphs,
-        )
+    def equip(self, plan: Plan, size: Size) -> Equipment:
+        sizes = {symbol: size(symbol.expr) for symbol in plan.symbols}
+        constants = [self.constant(constant) for constant in plan.constants]
+        return Equipment(self.device, lambda site: self.kernel(plan.site_steps[site], sizes), constants)

@@ -223,3 +223,10 @@ def specialise(
     body: SeqExpr = scope.finish(Tuple(tensor for result in results for tensor in tensors_in(result)))
     defined = {symbol: dim for symbol, dim in copier.symbols.items() if symbol not in symbols}
     return Specialised(Function(params, body), results, defined, list(dict.fromkeys(assumed)))
+
+
+def specialise_again(module: IRModule, function: Function) -> Specialised:
+    """For what rules have made of a specialised function."""
+    *params, sizes = function.params
+    symbols = {symbol: symbol for symbol in sizes.struct_info.dims}
+    return specialise(module, function.body.bindings, dict.fromkeys(params), symbols, [function.body.body])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -75,6 +76,20 @@ class _Tile:
 
 def _copy(threads: Lanes, call: Call, mask: Mask) -> None:
     _Tile(threads, call.region(0), mask).write(*_Tile(threads, call.region(1), mask).read())
+
+
+def _remote(lanes: Lanes, call: Call, mask: Mask) -> None:
+    dst, ranks = call.region(0), lanes.evaluate(call.scalar(2), mask).data
+    for rank, places in enumerate(lanes.blocks.peers):
+        if (senders := both(mask, ranks == rank)) is not False:
+            theirs = {dst.buffer.root: places[dst.buffer.root]}
+            if call.op == "remote_copy":
+                tile = _Tile(lanes, dst, senders)
+                tile.lanes.places = theirs
+                tile.write(*_Tile(lanes, call.region(1), senders).read())
+            else:
+                *indices, value = (lanes.evaluate(e, senders) for e in (*dst.starts, call.scalar(1)))
+                replace(lanes, places=theirs, writes=None).store(dst.buffer, indices, value, senders)
 
 
 def _reduce(threads: Lanes, call: Call, mask: Mask) -> None:
@@ -173,6 +188,10 @@ def _atomic(lanes: Lanes, call: Call, mask: Mask) -> None:
     storage, op = lanes.places[buffer.root].storage, call.attrs["op"]
     indices = [lanes.evaluate(start, mask) for start in call.region(0).starts]
     offsets, mask = lanes.destination(buffer, indices, value, mask)
+    if lanes.blocks.touch:
+        lanes.blocks.touch(lanes, buffer, offsets, mask, "updates")
+        if call.attrs.get("ordered"):
+            lanes.blocks.touch(lanes, buffer, offsets, mask, "orders")
     mask = lanes.spread(mask)
     targets, data, taint = compress(mask, offsets, value.data, value.taint)
     old, old_taint = np.zeros(lanes.shape, data.dtype), np.zeros(lanes.shape, np.uint16)
@@ -231,6 +250,7 @@ _CALLS: dict[str, Callable[[Lanes, Call, Mask], None]] = {
     **{"copy": _copy, "reduce": _reduce, "gemm": _gemm, "print_tile": _print_tile, "print": _print},
     **{"assert": _check, "assume": _check, "atomic": _atomic},
     **{"block_any": _block_any, "shuffle": _shuffle, "ballot": _ballot},
+    **{"bulk_copy": _copy, "remote_copy": _remote, "remote_store": _remote},  # For `roles` alone.
     **dict.fromkeys(("barrier", "warp_barrier", "async_commit", "async_wait"), _already_in_order),
 }
 

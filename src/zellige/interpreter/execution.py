@@ -6,7 +6,7 @@ import collections
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -38,7 +38,7 @@ class _ParallelPlan:
 
 
 @dataclass
-class _Loop:
+class Loop:
     broke: Mask = False
     continued: Mask = False
 
@@ -54,11 +54,12 @@ class Program:
             dict.fromkeys(b for access in accesses for b in (access.buffer.root, access.buffer))
         )
         self.unit_bits: dict[Buffer, int] = {}
-        for buffer in (access.buffer for access in accesses if access.buffer.scope != "global"):
+        for buffer in (access.buffer for access in accesses):
             self.unit_bits[buffer.root] = min(buffer.dtype.bits, self.unit_bits.get(buffer.root, 64))
         self.sources = ["", "it was shuffled from a lane that did not take part"]
         self.marks: dict[Buffer, int] = {}
-        for root in self.unit_bits:
+        """For each on-chip buffer, the taint of what was never written."""
+        for root in (root for root in self.unit_bits if root.scope != "global"):
             self.marks[root] = len(self.sources)
             origin = f", allocated at {root.span}," if root.span else ""
             self.sources.append(f"it comes from an uninitialised element of {root.name}{origin}".rstrip(","))
@@ -83,7 +84,7 @@ class Program:
             *(math.prod(min(extent.hi, 4096) for extent in loop.extents) for loop in self.plans),
             1,
         )
-        on_chip = sum(root.size_bytes * (lanes if root.scope == "local" else 1) for root in self.unit_bits)
+        on_chip = sum(root.size_bytes * (lanes if root.scope == "local" else 1) for root in self.marks)
         return max(1, min(_LANES_PER_BATCH // lanes, _ON_CHIP_BYTES_PER_BATCH // max(on_chip, 1)))
 
     def allocate(self, root: Buffer, copies: tuple[int, ...]) -> Place:
@@ -92,12 +93,19 @@ class Program:
         storage = Storage.uninitialised(slot_bytes * count, self.unit_bits[root], self.marks[root])
         return Place(storage, np.arange(count).reshape(copies) * (8 * slot_bytes))
 
+    def host_lanes(self, arguments: Mapping[Buffer | Var, Any]) -> Lanes:
+        """One lane, which has the scalars and the tensors of a launch."""
+        values = {v: Value(scalars.argument(x, v.dtype)) for v, x in arguments.items() if isinstance(v, Var)}
+        host = Lanes(Blocks(np.zeros((1, 0)), self.sources), (1, 1), values, {})
+        host.places = {
+            root: _tensor(host, root, x) for root, x in arguments.items() if isinstance(root, Buffer)
+        }
+        return host
+
     def launch(self, grid: Sequence[int], arguments: Sequence[Any]) -> None:
-        kernel, bound = self.kernel, list(zip(self.arguments, arguments, strict=True))
         with scalars.quietly():
-            values = {var: Value(scalars.argument(x, var.dtype)) for var, x in bound if isinstance(var, Var)}
-            host = Lanes(Blocks(np.zeros((1, 0)), self.sources), (1, 1), values, {})
-            tensors = {root: _tensor(host, root, x) for root, x in bound if isinstance(root, Buffer)}
+            host = self.host_lanes(dict(zip(self.arguments, arguments, strict=True)))
+            kernel, values, tensors = self.kernel, host.values, host.places
             thread = np.arange(kernel.threads)[None]
             values[kernel.thread] = Value(thread)
             batch = 1 if breakpoints.get() else self.batch
@@ -110,15 +118,15 @@ class Program:
                 shape = len(numbers), kernel.threads
                 places = {
                     root: self.allocate(root, shape if root.scope == "local" else (shape[0], 1))
-                    for root in self.unit_bits
+                    for root in self.marks
                 }
                 blocks = Blocks(np.stack(axes, axis=1), self.sources, buffers=self.buffers)
                 threads = Lanes(blocks, shape, dict(values), tensors | places, {"thread": thread})
                 if breakpoints.get():
                     blocks.watch = functools.partial(_visit_breakpoints, threads)
-                self.run(threads, kernel.body, True, _Loop())
+                self.run(threads, kernel.body, True, Loop())
 
-    def run(self, lanes: Lanes, block: Block, mask: Mask, loop: _Loop) -> Mask:
+    def run(self, lanes: Lanes, block: Block, mask: Mask, loop: Loop) -> Mask:
         """Run `block` on the lanes of `mask`, and return those that reach its end."""
         for stmt in block:
             if mask is False:
@@ -155,7 +163,7 @@ class Program:
         return mask
 
     def _repeat(self, lanes: Lanes, stmt: For | While, mask: Mask) -> Mask:
-        loop, finished, watched = _Loop(), False, False
+        loop, finished, watched = Loop(), False, False
         if isinstance(stmt, For):
             extent, taint = lanes.evaluate(stmt.extent, mask)
             lanes.require_defined(taint, mask, "decides how often a loop runs")
@@ -216,7 +224,7 @@ class Program:
         }
         labels = {var.name: counter for var, counter in zip(stmt.vars, counters, strict=True)}
         iterations = Lanes(threads.blocks, shape, values, places, labels, writes=[])
-        self.run(iterations, stmt.body, inside, _Loop())
+        self.run(iterations, stmt.body, inside, Loop())
         by_buffer = collections.defaultdict(list)
         for write in iterations.writes or ():
             by_buffer[write.buffer].append(write)
@@ -237,7 +245,7 @@ class Program:
                 labels = {var.name: counter} | labels
             private = {root: self.allocate(root, threads.shape) for root in self.plans[stmt].private_locals}
             lanes = replace(threads, labels=labels, places=threads.places | private)
-            self.run(lanes, stmt.body, both(mask, number < total), _Loop())
+            self.run(lanes, stmt.body, both(mask, number < total), Loop())
 
 
 def _visit_breakpoints(threads: Lanes, span: Span | None, lanes: Lanes, mask: Mask) -> None:

@@ -78,6 +78,10 @@ class Blocks:
     """All that the kernel touches."""
     watch: Callable[[Span | None, Lanes, Mask], None] | None = None
     """Called before each statement."""
+    touch: Callable[[Lanes, Buffer, Array, Mask, str], None] | None = None
+    """Told the offsets of each access, and its kind."""
+    peers: Sequence[dict[Buffer, Place]] = ()
+    """For the one block of a batch, the memory of each rank in its cluster."""
 
 
 @dataclass
@@ -192,6 +196,8 @@ class Lanes:
         zero = np.zeros((), scalars.numpy_type(dtype))
         if inside is False:
             return Value(zero, index_taint)
+        if self.blocks.touch:
+            self.blocks.touch(self, buffer, offsets, both(mask, inside), "reads")
         if inside is not True:
             # Other lanes repeat an access that happens: element 0 of the address space is not mapped.
             offsets = np.where(inside, offsets, np.where(inside, offsets, 0).max())
@@ -217,6 +223,9 @@ class Lanes:
         if mask is False:
             return
         targets, data, taint = compress(mask, offsets, value.data, value.taint)
+        if self.blocks.touch:
+            changes = differ(storage.read(dtype, targets), data).any()
+            self.blocks.touch(self, buffer, offsets, mask, "writes" if changes else "rewrites")
         if self.blocks.is_idle and differ(storage.read(dtype, targets), data).any():
             self.blocks.is_idle = False
         storage.write(dtype, targets, data)

@@ -1,7 +1,8 @@
 """The simulator: it runs the thread IR that the CUDA emitter prints, on host memory.
 
 It stops at races within a block, accesses that are out of range or misaligned, undefined values that
-reach a tensor or steer the program, missing waits and fences, and deadlock.
+reach a tensor or steer the program, missing waits and fences, and deadlock. Roles and clusters that are
+emulated cannot race here, so the interpreter first searches the kernel as it was written.
 """
 
 from __future__ import annotations
@@ -25,6 +26,7 @@ from zellige.cuda.target import Target
 from zellige.dtypes import index
 from zellige.errors import UnsupportedError
 from zellige.interpreter import scalars
+from zellige.interpreter.roles import RaceSearch
 from zellige.ir import Buffer, Expr, Kernel, Var, arith, static, walk
 from zellige.ir.addresses import ADDRESS_SPACE
 from zellige.ir.printer import show
@@ -122,8 +124,11 @@ class SimulatorBackend:
     def load(self, kernel: Kernel, binary: Binary, device_index: int) -> Launch:
         assert isinstance(binary.lowered, CudaProgram)
         plan = Script(binary.lowered)
+        search = kernel.as_written and RaceSearch(kernel.as_written)
 
         def launch(stream: int, grid_x: int, grid_y: int, grid_z: int, *arguments: Any) -> None:
+            if search:
+                search.run(dict(zip(kernel_arguments(kernel), arguments, strict=True)))
             _launch(plan, (grid_x, grid_y, grid_z), arguments, seed=self.seed)
 
         return launch

@@ -6,23 +6,23 @@ import numpy as np
 
 import zellige
 from zellige import dtypes
-from zellige.cpu import CpuBackend, Target
+from zellige.cpu import Cpu, CpuBackend
 from zellige.entry import targets
 from zellige.ir import Kernel, walk
 from zellige.runtime.backend import Caveats, Options
 
-HOST = Target.host()
+HOST = Cpu.host()
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 _AVX2 = frozenset({"avx", "avx2", "fma", "f16c"})
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512vl", "avx512dq", "avx512vnni", "avx512bf16"}
-SSE4 = Target(X86, "x86-64-v2", frozenset({"sse4.2"}))
-AVX2 = Target(X86, "haswell", _AVX2)
-AVX512 = Target(X86, "znver4", _AVX512)
-AMX = Target(X86, "sapphirerapids", _AVX512 | {"amx-tile", "amx-bf16", "amx-int8"})
-NEON = Target(ARM, "neoverse-v1", frozenset({"neon", "dotprod", "bf16"}))
+SSE4 = Cpu(X86, "x86-64-v2", frozenset({"sse4.2"}))
+AVX2 = Cpu(X86, "haswell", _AVX2)
+AVX512 = Cpu(X86, "znver4", _AVX512)
+AMX = Cpu(X86, "sapphirerapids", _AVX512 | {"amx-tile", "amx-bf16", "amx-int8"})
+NEON = Cpu(ARM, "neoverse-v1", frozenset({"neon", "dotprod", "bf16"}))
 
 
-class _ShapedAsAvx512(Target):
+class _ShapedAsAvx512(Cpu):
     """Gets the vectors and masked accesses of AVX-512, which LLVM then splits for the host."""
 
     has_avx512 = True
@@ -32,10 +32,10 @@ class _ShapedAsAvx512(Target):
 
 
 def _on_host(target):
-    return Target(HOST.triple, target.cpu, target.features)
+    return Cpu(HOST.triple, target.arch, target.features)
 
 
-WIDE = _ShapedAsAvx512(HOST.triple, HOST.cpu, HOST.features)
+WIDE = _ShapedAsAvx512(HOST.triple, HOST.arch, HOST.features)
 OTHERS = [_on_host(target) for target in (SSE4, AVX2) if HOST.is_x86 and target.features <= HOST.features]
 RUNNABLE = [HOST, *([] if HOST.has_avx512 else [WIDE]), *(t for t in OTHERS if t.lanes != HOST.lanes)]
 

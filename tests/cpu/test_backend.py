@@ -13,7 +13,7 @@ from cpu.differential import ARM, AVX2, AVX512, HOST, NEON, SSE4, X86, binary_of
 
 import zellige
 import zellige.language as T
-from zellige.cpu import Target, toolchain
+from zellige.cpu import Cpu, toolchain
 from zellige.cpu.emit.entry import PYTHON_FUNCTIONS
 from zellige.errors import DeviceError, ResourceError
 
@@ -43,9 +43,7 @@ def test_maths_and_narrow_floats_are_vector_code_that_calls_no_library(target, r
 
 
 def test_code_for_another_processor_is_not_loaded():
-    foreign = (
-        Target(ARM, "generic", frozenset({"neon"})) if HOST.is_x86 else Target(X86, "x86-64", frozenset())
-    )
+    foreign = Cpu(ARM, "generic", frozenset({"neon"})) if HOST.is_x86 else Cpu(X86, "x86-64", frozenset())
     bfloat16, float8 = T.bfloat16.as_numpy(), T.float8_e4m3fn.as_numpy()
     with pytest.raises(DeviceError, match="cannot run code for"):
         run(quantise, [np.ones((64, 1000), bfloat16), np.zeros((64, 1000), float8)], foreign)

@@ -8,7 +8,7 @@ import pytest
 from one_step_programs import elementwise, product
 
 import zellige.language as T
-from zellige.cpu import CpuBackend, Target, toolchain
+from zellige.cpu import Cpu, CpuBackend, toolchain
 from zellige.entry.kernel import launches
 from zellige.export.processors import Processor
 from zellige.runtime.backend import Caveats, Options
@@ -26,7 +26,7 @@ def host(monkeypatch):
             patch.setattr(llvm, "get_host_cpu_name", lambda: cpu)
             patch.setattr(llvm, "get_host_cpu_features", lambda: features)
             patch.setattr(Path, "read_text", lambda path: cpuinfo)
-            return Target.host.__wrapped__()
+            return Cpu.host.__wrapped__()
 
     return pretend
 
@@ -75,7 +75,7 @@ def test_aarch64_gets_the_dot_products_that_it_has(host, triple, cpu, cpuinfo, e
 
 
 def test_windows_links_without_jitlink_and_at_any_distance(monkeypatch):
-    windows = Target("x86_64-pc-windows-msvc", "haswell", frozenset({"avx2"}))
+    windows = Cpu("x86_64-pc-windows-msvc", "haswell", frozenset({"avx2"}))
     assert "movabsq" in assembly(elementwise("float32", T.exp), windows)
     monkeypatch.setattr("sys.platform", "win32")
     monkeypatch.setattr(llvm, "create_lljit_compiler", lambda machine, use_jit_link: use_jit_link)
@@ -84,5 +84,5 @@ def test_windows_links_without_jitlink_and_at_any_distance(monkeypatch):
 
 def test_an_export_does_not_mind_the_systems_vendor_or_version(monkeypatch):
     for exported, present in [(X86, "x86_64-conda-linux-gnu"), (APPLE, "arm64-apple-darwin24.0.0")]:
-        monkeypatch.setattr(Target, "host", lambda present=present: Target(present, "generic", frozenset()))
+        monkeypatch.setattr(Cpu, "host", lambda present=present: Cpu(present, "generic", frozenset()))
         Processor("cpu", "generic", exported).require("the model")

@@ -3,7 +3,7 @@
 import pytest
 
 from zellige.cpu import toolchain
-from zellige.cpu.target import Target
+from zellige.cpu.target import Cpu
 
 
 def test_an_interrupted_compile_frees_its_module_before_its_context(monkeypatch):
@@ -15,5 +15,5 @@ def test_an_interrupted_compile_frees_its_module_before_its_context(monkeypatch)
 
     monkeypatch.setattr(toolchain, "_optimise", interrupt)
     with pytest.raises(KeyboardInterrupt):
-        toolchain.object_code("define void @nothing() { ret void }", Target.host())
+        toolchain.object_code("define void @nothing() { ret void }", Cpu.host())
     assert modules[0].closed

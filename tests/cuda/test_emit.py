@@ -10,7 +10,7 @@ from zellige.cuda.backend import CudaBackend
 from zellige.cuda.emit import emit
 from zellige.cuda.emit.statements import _PRINTERS
 from zellige.cuda.isa import INSTRUCTIONS, CudaProgram, TensorMap
-from zellige.cuda.target import Target
+from zellige.cuda.target import gpu
 from zellige.dtypes import bfloat16, float32, int32, uint32, uint64
 from zellige.errors import UnsupportedError
 from zellige.ir import Call, For, If, Jump, Kernel, Let, Store, Var, While, arith, build, walk
@@ -52,7 +52,7 @@ def assemble(body, arch="sm_90a", **fields):
 
 
 def source_of(body):
-    return emit(program_of(body)[1], Target("sm_90a"), Options())
+    return emit(program_of(body)[1], gpu("sm_90a"), Options())
 
 
 def assert_in_registers(binary):
@@ -146,7 +146,7 @@ def test_the_ampere_instructions_compile(arch):
         Call("barrier_arrive", (arith.ONE,), {"count": 64}),
         Call("barrier_wait", (arith.floordiv(THREAD, 64),), {"count": 64}),
     ]
-    for dtype in FACTORS + FP8 * Target(arch).has_fp8:
+    for dtype in FACTORS + FP8 * ("fp8" in gpu(arch).features):
         n = 16 // dtype.bytes
         tile, data = flat("tile", dtype, 128 * n, "shared"), flat("data", dtype, 128 * n, "global")
         a, b, at = flat("a", dtype, n, "local"), flat("b", dtype, n // 2, "local"), arith.mul(THREAD, n)

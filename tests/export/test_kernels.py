@@ -127,12 +127,12 @@ def test_a_file_for_another_gpu_is_refused_by_name(tmp_path):
 
 
 def test_a_file_for_a_richer_cpu_is_refused_by_name(tmp_path, monkeypatch):
-    from zellige.cpu import Target
+    from zellige.cpu import Cpu
 
     export.save(zellige.compile(add()), tmp_path / "add", target="cpu:x86-64-v4")
-    host = Target.host()
-    older = Target(host.triple, "haswell", frozenset(f for f in host.features if "avx512" not in f))
-    monkeypatch.setattr(Target, "host", lambda: older)
+    host = Cpu.host()
+    older = Cpu(host.triple, "haswell", frozenset(f for f in host.features if "avx512" not in f))
+    monkeypatch.setattr(Cpu, "host", lambda: older)
     with pytest.raises(DeviceError, match=r"for the CPU x86-64-v4 .* this haswell lacks avx512bw"):
         export.load(tmp_path / "add")
 

@@ -137,7 +137,7 @@ def test_empty_axes(device, m, n, k):
 
 
 def test_all_token_counts_share_a_few_schedules():
-    for machine in (machine_for("simulator"), machine_for("simulator:sm_89"), Machine(0, 16)):
+    for machine in (machine_for("simulator"), machine_for("simulator:sm_89"), Machine(None, 16)):
         assert len({choose(machine, m, 4096, 4096, 2, 2, True, 1) for m in range(1, 9000, 7)}) <= 20
 
 

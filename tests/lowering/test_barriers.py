@@ -11,7 +11,7 @@ import zellige
 import zellige.language as T
 from zellige.cuda.lower import lower
 from zellige.cuda.sim import simulate
-from zellige.cuda.target import Target
+from zellige.cuda.target import gpu as gpu_target
 from zellige.errors import ExecutionError
 from zellige.ir import Call, static, walk
 from zellige.runtime.backend import Caveats, Options
@@ -153,7 +153,7 @@ def _without(program, victim):
 )
 def test_deleting_any_barrier_or_wait_is_caught(prim_func, arch):
     (kernel,) = prim_func.func.body
-    program = lower(kernel, Target(arch, multiprocessors=1), Options(), Caveats())
+    program = lower(kernel, gpu_target(arch, multiprocessors=1), Options(), Caveats())
     grid = [static(extent) for extent in kernel.grid]
     arguments = [np.ones(buffer.static_shape, np.float16) for buffer in program.arguments]
     simulate(program, grid, arguments)

@@ -12,7 +12,7 @@ import torch
 
 from zellige.bench.rows import matrix_dtype
 from zellige.cuda import driver
-from zellige.cuda.target import Target
+from zellige.cuda.target import version
 from zellige.profiler.results import as_list
 from zellige.profiler.timing import Stopwatch
 from zellige.runtime.arrays import torch_with_cuda
@@ -68,9 +68,7 @@ def peak_flops_per_ms(device: str) -> float:
     """A GPU's tensor cores at their highest clock. For a CPU, the best that PyTorch's matmul reaches."""
     if device == "cuda":
         info = driver.device_info(0)
-        width = _FLOPS_PER_MULTIPROCESSOR_CLOCK.get(
-            Target(info.arch).version, _USUAL_FLOPS_PER_MULTIPROCESSOR_CLOCK
-        )
+        width = _FLOPS_PER_MULTIPROCESSOR_CLOCK.get(version(info.arch), _USUAL_FLOPS_PER_MULTIPROCESSOR_CLOCK)
         return float(width * info.multiprocessors * torch.cuda.get_device_properties(0).clock_rate)
     size = 1536
     a, b, out = torch.ones(3, size, size, dtype=matrix_dtype(device))

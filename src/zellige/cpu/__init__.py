@@ -1,6 +1,6 @@
 """The CPU backend: tile IR to vectorised, threaded machine code, through LLVM."""
 
 from zellige.cpu.backend import CpuBackend
-from zellige.cpu.target import Target
+from zellige.cpu.target import Cpu
 
-__all__ = ["CpuBackend", "Target"]
+__all__ = ["Cpu", "CpuBackend"]

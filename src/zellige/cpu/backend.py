@@ -12,7 +12,7 @@ from zellige.cpu.emit import entry
 from zellige.cpu.emit.module import Module
 from zellige.cpu.lower import lower
 from zellige.cpu.reports import Site, with_reports
-from zellige.cpu.target import Target
+from zellige.cpu.target import Cpu
 from zellige.errors import DeviceError, ResourceError
 from zellige.ir import Buffer, Kernel, walk
 from zellige.runtime.backend import Binary, Caveats, Launch, Options, kernel_arguments, refuse_cuda_calls
@@ -45,8 +45,8 @@ class CpuBackend:
     device_type = "cpu"
     features: frozenset[str] = frozenset()
 
-    def __init__(self, target: Target | None = None) -> None:
-        self.target = target or Target.host()
+    def __init__(self, target: Cpu | None = None) -> None:
+        self.target = target or Cpu.host()
         self.fingerprint = f"cpu {self.target} LLVM {toolchain.VERSION}"
 
     def compile(self, kernel: Kernel, options: Options, caveats: Caveats) -> Binary:
@@ -74,10 +74,10 @@ class CpuBackend:
         )
 
     def load(self, kernel: Kernel, binary: Binary, device_index: int) -> Launch:
-        host = Target.host()
+        host = Cpu.host()
         if self.target.system != host.system or not self.target.features <= host.features:
             raise DeviceError(
-                f"this processor ({host.cpu}) cannot run code for {self.target.cpu}",
+                f"this processor ({host.arch}) cannot run code for {self.target.arch}",
                 hint="compile with CpuBackend(), which targets the host",
             )
 

@@ -9,7 +9,7 @@ from zellige.cpu.checks import insert_checks
 from zellige.cpu.gemm.deepening import deepen_products
 from zellige.cpu.gemm.keeping import keep_packed_operands
 from zellige.cpu.reports import Site
-from zellige.cpu.target import Target
+from zellige.cpu.target import Cpu
 from zellige.cpu.vector_plans import estimated_operations
 from zellige.ir import Kernel
 from zellige.ir.walk import Access
@@ -26,7 +26,7 @@ class Lowered:
     sites: list[Site]
 
 
-def lower(kernel: Kernel, target: Target, aliased: bool) -> Lowered:
+def lower(kernel: Kernel, target: Cpu, aliased: bool) -> Lowered:
     def may_overlap(a: Access, b: Access) -> bool:
         return a.buffer.root is b.buffer.root or (aliased and a.buffer.scope == b.buffer.scope == "global")
 

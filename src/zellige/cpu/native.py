@@ -13,12 +13,12 @@ import re
 import llvmlite.binding as llvm
 
 from zellige.cpu import toolchain
-from zellige.cpu.target import Target
+from zellige.cpu.target import Cpu
 
 
 @functools.cache
 def _object_code(source: str) -> bytes:
-    return toolchain.object_code(source, Target.host())
+    return toolchain.object_code(source, Cpu.host())
 
 
 def address_of(function: str) -> int:

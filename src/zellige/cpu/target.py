@@ -12,6 +12,7 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
+from zellige.ir.target import Target
 from zellige.runtime import forks
 
 _ARM = "aarch64", "arm64"
@@ -83,18 +84,20 @@ def _may_use_matrix_tiles() -> bool:
     return sys.platform == "linux" and ctypes.CDLL(None).syscall(*request) == 0
 
 
-@dataclass(frozen=True)
-class Target:
+@dataclass(frozen=True, init=False)
+class Cpu(Target):
     """A processor in LLVM's names. `features` lists every feature that generated code may use."""
 
-    triple: str
-    cpu: str
-    features: frozenset[str]
+    triple: str = ""
+
+    def __init__(self, triple: str, arch: str, features: frozenset[str]) -> None:
+        vars(self).update(triple=triple, features=features)
+        super().__init__(arch, features, 16 if self.has_avx512 else 8 if "avx2" in features else 4)
 
     @staticmethod
     @functools.cache
     @forks.postponed()
-    def host() -> Target:
+    def host() -> Cpu:
         triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
         try:
             reported = dict(llvm.get_host_cpu_features())
@@ -107,7 +110,7 @@ class Target:
         for dependents, needed in _PREREQUISITES:
             if not reported.get(needed, True):
                 reported |= {name: False for name in reported if re.fullmatch(dependents, name)}
-        return Target(triple, cpu, frozenset(name for name, is_present in reported.items() if is_present))
+        return Cpu(triple, cpu, frozenset(name for name, is_present in reported.items() if is_present))
 
     @property
     def system(self) -> tuple[str, str]:
@@ -128,11 +131,6 @@ class Target:
         return {"avx512f", "avx512bw", "avx512vl", "avx512dq"} <= self.features
 
     @property
-    def lanes(self) -> int:
-        """The 32-bit values in one vector register."""
-        return 16 if self.has_avx512 else 8 if "avx2" in self.features else 4
-
-    @property
     def registers(self) -> int:
         return 32 if self.has_avx512 or self.is_arm else 16
 
@@ -141,4 +139,4 @@ class Target:
         return self.is_arm or "f16c" in self.features
 
     def __str__(self) -> str:
-        return f"{self.triple} {self.cpu} {','.join(sorted(self.features))}"
+        return f"{self.triple} {self.arch} {','.join(sorted(self.features))}"

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import llvmlite.binding as llvm
 
-from zellige.cpu.target import Target
+from zellige.cpu.target import Cpu
 from zellige.runtime import forks
 
 VERSION = ".".join(map(str, llvm.llvm_version_info))
@@ -26,11 +26,11 @@ def _initialise() -> None:
     llvm.initialize_all_asmprinters()
 
 
-def _new_machine(target: Target) -> llvm.TargetMachine:
+def _new_machine(target: Cpu) -> llvm.TargetMachine:
     _initialise()
     features = [f"+{name}" for name in sorted(target.features)]
     # A processor's name implies features that the host may have switched off, so it only guides the tuning.
-    cpu = "x86-64" if target.is_x86 else "generic" if target.is_arm else target.cpu
+    cpu = "x86-64" if target.is_x86 else "generic" if target.is_arm else target.arch
     return llvm.Target.from_triple(target.triple).create_target_machine(
         cpu,
         ",".join(features),
@@ -58,7 +58,7 @@ def _optimise(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
 
 
 @contextlib.contextmanager
-def _optimised(source: str, target: Target) -> Iterator[tuple[llvm.TargetMachine, llvm.ModuleRef]]:
+def _optimised(source: str, target: Cpu) -> Iterator[tuple[llvm.TargetMachine, llvm.ModuleRef]]:
     # The module must go before its context, also on Ctrl-C: freeing it afterwards crashes the process.
     with (
         forks.postponed(),
@@ -71,12 +71,12 @@ def _optimised(source: str, target: Target) -> Iterator[tuple[llvm.TargetMachine
         yield machine, module
 
 
-def object_code(source: str, target: Target) -> bytes:
+def object_code(source: str, target: Cpu) -> bytes:
     with _optimised(source, target) as (machine, module):
         return machine.emit_object(module)
 
 
-def assembly(source: str, target: Target) -> str:
+def assembly(source: str, target: Cpu) -> str:
     with _optimised(source, target) as (machine, module):
         return machine.emit_assembly(module)
 
@@ -85,7 +85,7 @@ def assembly(source: str, target: Target) -> str:
 def _linker() -> llvm.LLJIT:
     # LLVM's older linker may place code and its constants too far apart, and then aborts the process.
     # It is the only one on Windows, where the large code model allows any distance.
-    return llvm.create_lljit_compiler(_new_machine(Target.host()), use_jit_link=sys.platform != "win32")
+    return llvm.create_lljit_compiler(_new_machine(Cpu.host()), use_jit_link=sys.platform != "win32")
 
 
 def link(code: bytes, symbols: Iterable[str], imports: Mapping[str, int]) -> llvm.ResourceTracker:

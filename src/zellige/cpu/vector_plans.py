@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from zellige.cpu import isa
 from zellige.cpu.emit.memory import MOST_SHUFFLED_VECTORS
 from zellige.cpu.isa import counts_runs
-from zellige.cpu.target import Target
+from zellige.cpu.target import Cpu
 from zellige.ir import Block, Call, Const, Expr, For, Jump, Let, Op, Parallel, Stmt, Var, While, arith, walk
 from zellige.ir.ops import MATH
 
@@ -111,7 +111,7 @@ def _arrangements(loop: Parallel) -> Iterator[Parallel]:
         yield Parallel((*loop.vars[:-2], flat), (*loop.extents[:-2], extent), body)
 
 
-def choose_plan(loop: Parallel, target: Target) -> tuple[VectorPlan | None, str]:
+def choose_plan(loop: Parallel, target: Cpu) -> tuple[VectorPlan | None, str]:
     if not loop.vars:
         return None, ""
     operations = estimated_operations(loop.body)
@@ -133,7 +133,7 @@ def choose_plan(loop: Parallel, target: Target) -> tuple[VectorPlan | None, str]
     return best, obstacle
 
 
-def _widths(loop: Parallel, operations: int, target: Target) -> list[int]:
+def _widths(loop: Parallel, operations: int, target: Cpu) -> list[int]:
     """Several registers at once hide latency, and narrow results fill a whole one."""
     stmts = list(walk.statements(loop.body))
     nodes = list(walk.subexprs(*(expr for stmt in stmts for expr in walk.exprs_of(stmt))))
@@ -152,7 +152,7 @@ def _widths(loop: Parallel, operations: int, target: Target) -> list[int]:
     ]
 
 
-def _cost_per_iteration(plan: VectorPlan, operations: int, target: Target) -> tuple[float, bool]:
+def _cost_per_iteration(plan: VectorPlan, operations: int, target: Cpu) -> tuple[float, bool]:
     """Also whether all lanes are used and every access is to a run of elements or to one."""
     loop, width = plan.loop, plan.width
     var, extent, lane = loop.vars[-1], loop.extents[-1], isa.lane_of(width)

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from zellige.cpu import isa, prefetch
-from zellige.cpu.target import Target
+from zellige.cpu.target import Cpu
 from zellige.cpu.vector_plans import VectorPlan, choose_plan, step_of_total
 from zellige.errors import Located
 from zellige.ir import (
@@ -37,7 +37,7 @@ from zellige.ir.printer import show
 from zellige.passes.simplify import nest_early_jumps
 
 
-def vectorize(body: Block, target: Target, notes: list[str]) -> Block:
+def vectorize(body: Block, target: Cpu, notes: list[str]) -> Block:
     prefetches = not isa.holds_products(body)
 
     def lower(original: Parallel, enclosing: tuple[For, ...]) -> Block:

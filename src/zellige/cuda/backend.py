@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 from zellige.cuda import driver, launch, nvrtc
 from zellige.cuda.emit import emit
 from zellige.cuda.isa import CudaProgram
-from zellige.cuda.target import REGISTERS_PER_MULTIPROCESSOR, Target, runs_on
+from zellige.cuda.target import REGISTERS_PER_MULTIPROCESSOR, gpu, runs_on, version
 from zellige.errors import ArgumentError, DeviceError, ProgramError
 from zellige.ir import Call, Kernel, walk
 from zellige.runtime.backend import Binary, Caveats, Launch, Options
@@ -27,7 +27,7 @@ class CudaBackend:
     def __init__(
         self, arch: str, multiprocessors: int | None = None, assembled_for: str | None = None
     ) -> None:
-        self.target = Target(arch, multiprocessors or Target.multiprocessors, assembled_for)
+        self.target = gpu(arch, multiprocessors, assembled_for)
 
     @classmethod
     def for_device(cls, index: int) -> CudaBackend:
@@ -69,7 +69,9 @@ class CudaBackend:
                 hint="give the header's text to T.import_source",
             )
         try:
-            cubin, resources = nvrtc.compile_source(source, self.target.machine.arch, flags)
+            cubin, resources = nvrtc.compile_source(
+                source, self.target.assembled_for or self.target.arch, flags
+            )
         except ArgumentError as error:
             error.span = kernel.span
             raise
@@ -87,7 +89,7 @@ class CudaBackend:
             pool = REGISTERS_PER_MULTIPROCESSOR // (program.min_blocks * program.threads) // 8 * 8
             ignored = any("setmaxnreg" in warning for warning in resources.warnings)
             assert ignored or resources.registers >= min(pool, 248), f"{resources} for a pool of {pool}"
-        may_start_early = "await_earlier_kernels" in calls and self.target.version >= 90
+        may_start_early = "await_earlier_kernels" in calls and "early_launch" in self.target.features
         meta = {
             "arch": self.target.arch,
             "nvrtc": list(nvrtc.version()),
@@ -103,15 +105,15 @@ class CudaBackend:
         return Binary(cubin, source, meta, program.alignments, program.disjoint, notes)
 
     def load(self, kernel: Kernel, binary: Binary, device_index: int) -> Launch:
-        info, built_for = driver.device_info(device_index), Target(binary.meta["arch"])
-        if not runs_on(built_for.arch, info.arch):
-            if built_for.version > Target(info.arch).version or not built_for.arch[-1].isdigit():
+        info, built_for = driver.device_info(device_index), binary.meta["arch"]
+        if not runs_on(built_for, info.arch):
+            if version(built_for) > version(info.arch) or not built_for[-1].isdigit():
                 raise DeviceError(
-                    f"a kernel for {built_for.arch} cannot run on GPU {device_index}, which is {info.arch}",
+                    f"a kernel for {built_for} cannot run on GPU {device_index}, which is {info.arch}",
                     hint='use the target "cuda", which follows the device',
                 )
             # Machine code is tied to one generation, but an older one's instructions still exist.
-            binary = CudaBackend(built_for.arch, info.multiprocessors, info.arch)._stand_in(kernel, binary)
+            binary = CudaBackend(built_for, info.multiprocessors, info.arch)._stand_in(kernel, binary)
         return launch.load(kernel, binary, device_index)
 
     def _stand_in(self, kernel: Kernel, binary: Binary) -> Binary:

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from zellige.cuda.target import native_arch
 from zellige.errors import DeviceError
 
 INSTALL_HINT = "install Zellige with its `cuda` extra: pip install '.[cuda]' in its folder"
@@ -99,10 +100,9 @@ def device_info(index: int) -> DeviceInfo:
         key = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return int(checked(driver.cuDeviceGetAttribute(key, device), f"describe GPU {index}"))
 
-    version = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
     return DeviceInfo(
         name=checked(driver.cuDeviceGetName(256, device), f"name GPU {index}").split(b"\0")[0].decode(),
-        arch="sm_90a" if version == 90 else f"sm_{version}",
+        arch=native_arch(attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")),
         multiprocessors=attribute("MULTIPROCESSOR_COUNT"),
         shared_bytes_per_block=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
         shared_bytes_per_multiprocessor=attribute("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"),

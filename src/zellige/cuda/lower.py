@@ -31,10 +31,10 @@ from zellige.cuda.pipeline.specialize import Roles, feeds_a_gemm, shared_bytes_a
 from zellige.cuda.pipeline.stores import StoreIssuer, stage_results, store_by_tma
 from zellige.cuda.pipeline.tma import TensorMaps
 from zellige.cuda.pipeline.turns import take_turns
-from zellige.cuda.target import Target
 from zellige.errors import ResourceError
 from zellige.ir import Block, Buffer, Call, Jump, Kernel, Stmt, Var, arith, walk
 from zellige.ir.facts import Facts
+from zellige.ir.target import Target
 from zellige.layout.spread import Layout
 from zellige.layout.swizzle import BANK_ROW_BYTES, Swizzle
 from zellige.passes.lockstep import converge
@@ -145,7 +145,7 @@ class _Lowering:
 
     def _may_specialize(self) -> bool:
         threads, options = self.kernel.threads, self.options
-        if self.target.version != 90 or not (
+        if "tma" not in self.target.features or not (
             options.tma and options.warp_specialization and options.automatic_barriers
         ):
             return False

@@ -6,9 +6,9 @@ import math
 
 from zellige import dtypes
 from zellige.cuda.isa import WARP
-from zellige.cuda.target import Target
 from zellige.ir import Block, Call, Expr, Load, Region, Var, arith, build, walk
 from zellige.ir.blocks import unrolled
+from zellige.ir.target import Target
 from zellige.layout.spread import digit_value
 from zellige.simt.memory import VECTOR_BITS, WORD_BITS, Memory
 
@@ -29,7 +29,7 @@ class CudaMoves:
         is_supported = target.dtype in (dtypes.float32, dtypes.float16, dtypes.bfloat16)
         return (
             Call("atomic_add_run", (target, registers))
-            if is_supported and self._target.version >= 90
+            if is_supported and "vector_atomics" in self._target.features
             else None
         )
 
@@ -39,7 +39,9 @@ class CudaMoves:
         count = math.gcd(vector.hi + 1, _MOST_MATRICES)
         if lanes * shared.dtype.bits != WORD_BITS or count == 1 or (thread.hi + 1) % WARP:
             return None
-        if (is_store and self._target.version < 90) or (lanes > 1 and lane not in registers.vars):
+        if (is_store and "stmatrix" not in self._target.features) or (
+            lanes > 1 and lane not in registers.vars
+        ):
             return None
         warp = arith.counter("warp", (thread.hi + 1) // WARP)
         group, member = arith.counter("group", _MATRIX_ROWS), arith.counter("member", _LANES_PER_ROW)

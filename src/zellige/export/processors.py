@@ -43,10 +43,10 @@ class Processor:
                 f"the target {str(target)!r} makes no machine code to export",
                 hint='pass target="cpu" or target="cuda"',
             )
-        from zellige.cpu import Target
+        from zellige.cpu import Cpu
 
-        host = Target.host()
-        return Processor("cpu", host.cpu, host.triple, tuple(sorted(host.features)))
+        host = Cpu.host()
+        return Processor("cpu", host.arch, host.triple, tuple(sorted(host.features)))
 
     @property
     def target(self) -> targets.TargetName:
@@ -62,9 +62,9 @@ class Processor:
             return targets.backend_for(
                 targets.TargetName("cuda") if is_local else self.target, device.ordinal
             )
-        from zellige.cpu import CpuBackend, Target
+        from zellige.cpu import Cpu, CpuBackend
 
-        return CpuBackend(Target(self.triple, self.name, frozenset(self.features)))
+        return CpuBackend(Cpu(self.triple, self.name, frozenset(self.features)))
 
     def require(self, what: str, ordinal: int | None = None) -> None:
         """Refuse unless that device, or else one of this machine's, can run the code of `what`."""
@@ -83,14 +83,15 @@ class Processor:
                     hint=f'export it again with target="{suited}"',
                 )
             return
-        from zellige.cpu import Target
+        from zellige.cpu import Cpu
 
-        host = Target.host()
+        host = Cpu.host()
         missing = sorted(set(self.features) - host.features)
-        is_alike = Target(self.triple, self.name, frozenset()).system == host.system
+        is_alike = Cpu(self.triple, self.name, frozenset()).system == host.system
         if missing or not is_alike:
             problem = f"lacks {', '.join(missing)}" if is_alike else f"is {host.triple}"
             raise DeviceError(
-                f"{what} was exported for the CPU {self.name} ({self.triple}), and this {host.cpu} {problem}",
+                f"{what} was exported for the CPU {self.name} ({self.triple}), "
+                f"and this {host.arch} {problem}",
                 hint='export it on this machine, or for a level such as target="cpu:x86-64-v3"',
             )

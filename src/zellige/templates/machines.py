@@ -7,36 +7,39 @@ from dataclasses import dataclass
 
 import torch
 
-from zellige.cuda.target import Target
+from zellige.cuda.target import gpu, native_arch
 from zellige.entry import targets
+from zellige.ir.target import Target
 from zellige.runtime.arrays import HOST, Device
 
-_HOPPER, _HOPPER_MULTIPROCESSORS = 90, 132
+_RESERVED_SHARED_BYTES = 2048
+"""Left for barriers and reductions."""
 _ANY_GPU = Device("cuda")
 
 
 @dataclass(frozen=True, eq=False)
 class Machine:
-    """`version` is a GPU's compute capability, such as 90, and 0 for a CPU. Instances are interned."""
+    """`gpu` is None for a CPU. Instances are interned."""
 
-    version: int
+    gpu: Target | None
     workers: int
     allows_tf32: bool = False
     """Whether a product of float32 matrices may drop its factors' low bits, to use tensor cores."""
 
     @property
     def is_gpu(self) -> bool:
-        return self.version > 0
+        return self.gpu is not None
 
     @property
     def has_warpgroups(self) -> bool:
         """Whether four warps multiply 64 rows at once, straight from shared memory."""
-        return self.version == _HOPPER
+        return self.gpu is not None and "wgmma" in self.gpu.features
 
     @property
     def shared_bytes(self) -> int:
-        """What a block's tiles may take on a GPU. The rest is left for barriers and reductions."""
-        return Target(f"sm_{self.version}").shared_bytes_per_block - 2048
+        """What a block's tiles may take on a GPU."""
+        assert self.gpu
+        return self.gpu.shared_bytes_per_block - _RESERVED_SHARED_BYTES
 
 
 @functools.cache
@@ -44,14 +47,15 @@ def machine_for(target: str, device_index: int = 0, allows_tf32: bool = False) -
     """The machine behind a target such as "cpu", "cuda" or "simulator:sm_80"."""
     if not target.startswith(("cuda", "simulator")):
         return Machine(
-            0, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+            None, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         )
-    version, workers = _HOPPER, _HOPPER_MULTIPROCESSORS
+    arch, workers = targets.DEFAULT_ARCH, None
     if target.startswith("cuda") and torch.cuda.is_available():
         device = torch.cuda.get_device_properties(device_index)
-        version, workers = 10 * device.major + device.minor, device.multi_processor_count
-    named = re.search(r"sm_(\d+)", target)
-    return Machine(int(named[1]) if named else version, workers, allows_tf32)
+        arch, workers = native_arch(device.major, device.minor), device.multi_processor_count
+    named = re.search(r"sm_\w+", target)
+    described = gpu(named[0] if named else arch, workers)
+    return Machine(described, described.multiprocessors, allows_tf32)
 
 
 @functools.cache

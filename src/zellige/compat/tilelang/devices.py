@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from zellige.cuda import driver
-from zellige.cuda.target import Target
+from zellige.cuda.target import gpu, version
 from zellige.entry import targets
 from zellige.errors import ArgumentError
 
@@ -14,7 +14,7 @@ _SHARED_BYTES_WITHOUT_OPT_IN = 48 << 10
 def describe(ordinal: int = 0) -> driver.DeviceInfo:
     if targets.gpu_count():
         return driver.device_info(ordinal)
-    model = Target(targets.DEFAULT_ARCH)
+    model = gpu(targets.DEFAULT_ARCH)
     return driver.DeviceInfo(
         name="CPU",
         arch=model.arch,
@@ -25,7 +25,7 @@ def describe(ordinal: int = 0) -> driver.DeviceInfo:
 
 
 def compute_capability(arch: str | None = None) -> tuple[int, int]:
-    return divmod(Target(arch or describe().arch).version, 10)
+    return divmod(version(arch or describe().arch), 10)
 
 
 def _in_unit(size_bytes: int, unit: str) -> int:

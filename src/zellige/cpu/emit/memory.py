@@ -14,7 +14,7 @@ from zellige.cpu.emit import scalars
 from zellige.cpu.emit.function import I8, I32, PTR, TRUE, VOID, Function, Type, Value, constant, zero
 from zellige.cpu.emit.values import Mask, Values
 from zellige.cpu.isa import Run
-from zellige.cpu.target import Target
+from zellige.cpu.target import Cpu
 from zellige.ir import Buffer, Expr, Load, Op, Store, Var, arith, build, walk
 from zellige.ir.facts import Facts
 
@@ -36,7 +36,7 @@ class _Place(NamedTuple):
 
 
 class Accesses(Values):
-    def __init__(self, function: Function, target: Target, fast_math: bool) -> None:
+    def __init__(self, function: Function, target: Cpu, fast_math: bool) -> None:
         super().__init__(function, target, fast_math)
         self.bases: dict[Buffer, Value] = {}
         self.facts = Facts()

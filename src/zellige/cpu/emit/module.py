@@ -11,7 +11,7 @@ from zellige.cpu.emit.memory import ZEROS_BYTES
 from zellige.cpu.emit.statements import SLACK_BYTES, Statements, bytes_of_copies, lane_copies
 from zellige.cpu.isa import Lasting
 from zellige.cpu.reports import WORKER_STARTS, WORKER_STOPS
-from zellige.cpu.target import Target
+from zellige.cpu.target import Cpu
 from zellige.ir import Buffer, For, Jump, Kernel, Parallel, Stmt, Var, build, walk
 
 _LINE_BYTES = 64
@@ -31,7 +31,7 @@ class Module:
         self,
         kernel: Kernel,
         arguments: Sequence[Buffer | Var],
-        target: Target,
+        target: Cpu,
         fast_math: bool,
         aliased: bool,
     ) -> None:
@@ -61,7 +61,7 @@ class Module:
         functions = [self._block(), self._work(counts_workers), launch]
         vector_bits = 32 * self.target.lanes
         attributes = f'"prefer-vector-width"="{vector_bits}" "min-legal-vector-width"="{vector_bits}"'
-        attributes += f' "tune-cpu"="{self.target.cpu}"'
+        attributes += f' "tune-cpu"="{self.target.arch}"'
         return "\n".join(
             [
                 f"@zeros = internal constant [{ZEROS_BYTES} x i8] zeroinitializer, align {_LINE_BYTES}\n",

@@ -9,7 +9,7 @@ from __future__ import annotations
 from zellige import dtypes
 from zellige.cpu.emit import x86
 from zellige.cpu.emit.function import Function, Type, Value, constant, is_literal, zero
-from zellige.cpu.target import Target
+from zellige.cpu.target import Cpu
 from zellige.dtypes import DType
 from zellige.ir.ops import COMPARISONS, MATH
 
@@ -68,7 +68,7 @@ def _truncate(f: Function, value: Value, target: DType) -> Value:
     return f.select(too_high, constant(result, target.highest), whole)
 
 
-def apply(f: Function, target: Target, name: str, dtype: DType, *args: Value) -> Value:
+def apply(f: Function, target: Cpu, name: str, dtype: DType, *args: Value) -> Value:
     """An operation on operands that have one type, which is no narrow float."""
     if name in COMPARISONS:
         if dtype.is_float:
@@ -77,7 +77,7 @@ def apply(f: Function, target: Target, name: str, dtype: DType, *args: Value) ->
     return _on_floats(f, target, name, *args) if dtype.is_float else _on_integers(f, name, dtype, *args)
 
 
-def _on_floats(f: Function, target: Target, name: str, *args: Value) -> Value:
+def _on_floats(f: Function, target: Cpu, name: str, *args: Value) -> Value:
     a, b = args[0], args[-1]
     if name in _FLOAT_INSTRUCTIONS:
         return f.binary(_FLOAT_INSTRUCTIONS[name], a, b)
@@ -93,13 +93,13 @@ def _on_floats(f: Function, target: Target, name: str, *args: Value) -> Value:
     return _from_c_library(f, "fmod" if name == "truncmod" else name, *args)
 
 
-def _extreme(f: Function, target: Target, name: str, a: Value, b: Value) -> Value:
+def _extreme(f: Function, target: Cpu, name: str, a: Value, b: Value) -> Value:
     if a.type.element == "float" and x86.fills_registers(target, a):
         return x86.extreme(f, target, name, a, b)
     return f.select(f.compare("olt" if name == "min" else "ogt", a, b), a, b)
 
 
-def _extreme_by_nan_rule(f: Function, target: Target, name: str, a: Value, b: Value) -> Value:
+def _extreme_by_nan_rule(f: Function, target: Cpu, name: str, a: Value, b: Value) -> Value:
     keeps_nan = name.endswith("nan")
     # The test folds away if it is of a constant.
     if is_literal(b if keeps_nan else a):
@@ -191,7 +191,7 @@ def fold(f: Function, name: str, dtype: DType, value: Value) -> Value:
     return f.call(f"llvm.vector.reduce.{operation}.{value.type.mangled}", kind, *start, value, flags=flags)
 
 
-def dot(f: Function, target: Target, name: str, total: Value, a: Value, b: Value) -> Value:
+def dot(f: Function, target: Cpu, name: str, total: Value, a: Value, b: Value) -> Value:
     """One of `isa.DOT_PRODUCTS`, on one vector register."""
     bits = 32 * total.lanes
 

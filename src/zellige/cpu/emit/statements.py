@@ -10,7 +10,7 @@ from zellige.cpu.emit.function import I1, I8, I64, TRUE, VOID, Function, Value, 
 from zellige.cpu.emit.memory import Accesses
 from zellige.cpu.emit.values import Mask
 from zellige.cpu.isa import Exitable, Run
-from zellige.cpu.target import Target
+from zellige.cpu.target import Cpu
 from zellige.ir import (
     Block,
     Buffer,
@@ -53,7 +53,7 @@ class Statements(Accesses):
     If there is a `call_apart`, it may emit a statement as a call of a function of its own, and says so.
     """
 
-    def __init__(self, function: Function, target: Target, fast_math: bool, written: set[Buffer]) -> None:
+    def __init__(self, function: Function, target: Cpu, fast_math: bool, written: set[Buffer]) -> None:
         super().__init__(function, target, fast_math)
         self.call_apart: Callable[[Statements, Stmt], bool] | None = None
         self._written_globals = frozenset(root for root in written if root.scope == "global")

@@ -10,7 +10,7 @@ from zellige import dtypes
 from zellige.cpu import isa, maths
 from zellige.cpu.emit import conversions, scalars
 from zellige.cpu.emit.function import TRUE, Function, Type, Value, constant, constants
-from zellige.cpu.target import Target
+from zellige.cpu.target import Cpu
 from zellige.dtypes import DType, float32, index
 from zellige.ir import Buffer, Const, Expr, Load, Op, Sum, Var, arith, build
 from zellige.ir.facts import slack
@@ -31,7 +31,7 @@ def _formula(rule: Callable[..., Expr], kinds: tuple[DType, ...], *details: obje
 
 
 class Values:
-    def __init__(self, function: Function, target: Target, fast_math: bool) -> None:
+    def __init__(self, function: Function, target: Cpu, fast_math: bool) -> None:
         self.f, self.target, self.fast_math = function, target, fast_math
         self.lane: Var | None = None
         self.width = 0

@@ -6,23 +6,23 @@ import functools
 
 from zellige import dtypes
 from zellige.cpu.emit.function import I32, Function, Type, Value, constant
-from zellige.cpu.target import Target
+from zellige.cpu.target import Cpu
 from zellige.dtypes import DType
 
 _CURRENT_ROUNDING = constant(I32, 4)
 _MANTISSA_BITS, _BIAS = dtypes.float32.mantissa_bits, 127
 
 
-def fills_registers(target: Target, value: Value) -> bool:
+def fills_registers(target: Cpu, value: Value) -> bool:
     return target.is_x86 and target.lanes >= 8 and value.lanes >= 8
 
 
-def _register_lanes(target: Target, value: Value) -> int:
+def _register_lanes(target: Cpu, value: Value) -> int:
     """An AVX2 host only poses as a wider one in tests, and has no wider instructions."""
     return min(value.lanes, 16 if "avx512bw" in target.features else 8)
 
 
-def extreme(f: Function, target: Target, name: str, a: Value, b: Value) -> Value:
+def extreme(f: Function, target: Cpu, name: str, a: Value, b: Value) -> Value:
     """`min` or `max` of float32 vectors, and `b` where either is NaN."""
     lanes = _register_lanes(target, a)
     symbol = f"llvm.x86.avx512.{name}.ps.512" if lanes == 16 else f"llvm.x86.avx.{name}.ps.256"
@@ -39,7 +39,7 @@ def _pack(f: Function, name: str, parts: list[Value]) -> list[Value]:
     return [f.call(f"llvm.x86.avx2.{name}", narrower, a, b) for a, b in pairs]
 
 
-def has_nan(f: Function, target: Target, value: Value) -> Value:
+def has_nan(f: Function, target: Cpu, value: Value) -> Value:
     """One comparison tests two registers."""
     parts = f.split(value, _register_lanes(target, value))
     pairs = zip(parts[::2], [*parts[1::2], parts[-1]], strict=False)

@@ -10,13 +10,13 @@ from zellige import dtypes
 from zellige.cpu.gemm import packing
 from zellige.cpu.gemm.microkernel import Panel
 from zellige.cpu.gemm.plan import GemmPlan
-from zellige.cpu.target import Target
+from zellige.cpu.target import Cpu
 from zellige.cpu.tiles import drop_unit_axes
 from zellige.errors import Located
 from zellige.ir import Block, Call, Expr, For, Let, Stmt, Var, arith, build, walk
 
 
-def expand_gemms(body: Block, target: Target, notes: list[str]) -> Block:
+def expand_gemms(body: Block, target: Cpu, notes: list[str]) -> Block:
     packs: set[Stmt] = set()
 
     def visit(block: Block) -> Iterator[Stmt]:

@@ -9,11 +9,11 @@ from __future__ import annotations
 from dataclasses import replace
 
 from zellige.cpu.gemm.plan import GemmPlan
-from zellige.cpu.target import Target
+from zellige.cpu.target import Cpu
 from zellige.ir import Block, Buffer, Call, Const, For, Parallel, Stmt, Store, Var, arith, build, walk
 
 
-def deepen_products(body: Block, target: Target) -> Block:
+def deepen_products(body: Block, target: Cpu) -> Block:
     uses = walk.root_uses(body)
 
     def rule(loop: Stmt) -> Block | None:

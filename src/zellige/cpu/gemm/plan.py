@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from zellige import dtypes
 from zellige.cpu import isa
-from zellige.cpu.target import Target
+from zellige.cpu.target import Cpu
 from zellige.dtypes import DType, int32
 from zellige.ir import Call, Expr, build
 
@@ -35,7 +35,7 @@ class Product:
         return isa.dot(self.dot, total, a, b) if self.dot else build.op("add", total, build.op("mul", a, b))
 
 
-def _choose_product(a: DType, b: DType, c: DType, target: Target) -> Product:
+def _choose_product(a: DType, b: DType, c: DType, target: Cpu) -> Product:
     features = target.features
     if c.is_float or a.is_float or b.is_float:
         total = dtypes.float64 if c.bits == 64 or not c.is_float else dtypes.float32
@@ -63,7 +63,7 @@ def round_up(value: int, multiple: int) -> int:
 class GemmPlan:
     """C is `m` by `n`. The `k` terms of a sum fill `words`. A patch is `rows` by `panel` columns."""
 
-    def __init__(self, call: Call, target: Target) -> None:
+    def __init__(self, call: Call, target: Cpu) -> None:
         self.c, self.a, self.b = map(call.region, range(3))
         self.transpose_a, self.transpose_b = (bool(call.attrs.get(f"transpose_{name}")) for name in "ab")
         self.m, self.n = self.c.extents[-2:]
@@ -92,7 +92,7 @@ class GemmPlan:
             else self.k
         )
 
-    def _suits_matrix_tiles(self, target: Target) -> bool:
+    def _suits_matrix_tiles(self, target: Cpu) -> bool:
         kinds = self.a.dtype, self.b.dtype, self.c.dtype
         feature = {
             ("bfloat16", "bfloat16", "float32"): "amx-bf16",

@@ -14,10 +14,10 @@ from zellige.cuda.emit.memory import Accesses
 from zellige.cuda.emit.source import Source
 from zellige.cuda.emit.statements import print_block
 from zellige.cuda.isa import CudaProgram
-from zellige.cuda.target import Target
 from zellige.dtypes import DType, float32, uint64
 from zellige.ir import Buffer, Var, walk
 from zellige.ir.printer import Names
+from zellige.ir.target import Target
 from zellige.passes.narrow_floats import compute_in_float32
 from zellige.runtime.backend import Options
 

@@ -74,7 +74,9 @@ def _relaxed_atomic(out: Accesses, stmt: Call) -> None:
         else:
             old = call(_ATOMICS[op], f"({unsigned_type(dtype.bits)}*){pointer}", to_bits(value, dtype))
             _give(out, stmt, from_bits(old, dtype) if stmt.results else old)
-    elif op == "add" and (dtype == dtypes.float16 or (dtype == dtypes.bfloat16 and out.target.version >= 90)):
+    elif op == "add" and (
+        dtype == dtypes.float16 or (dtype == dtypes.bfloat16 and "bfloat16_atomics" in out.target.features)
+    ):
         inputs = [f'"l"({bare(pointer)})', f'"h"((unsigned short){value})']
         if stmt.results:
             old = source.fresh("old")

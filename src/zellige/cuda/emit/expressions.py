@@ -16,10 +16,10 @@ from zellige import dtypes
 from zellige.cuda.emit import arithmetic, formats
 from zellige.cuda.emit.formats import INT_MAX, c_type, fits_int, held_as, integer_literal
 from zellige.cuda.emit.source import Source, bare, call, enclose
-from zellige.cuda.target import Target
 from zellige.dtypes import DType, float32, int32, int64, uint32
 from zellige.ir import Const, Expr, Load, Op, Sum, Var, arith, build
 from zellige.ir.ops import COMPARISONS
+from zellige.ir.target import Target
 from zellige.passes import narrow_floats
 
 _LAZY = frozenset({"select", "and", "or"})
@@ -330,7 +330,7 @@ class Expressions(ABC):
         return formats.cast_wide(self.source, self.value(operand), old, new)
 
     def _has_instruction(self, dtype: DType) -> bool:
-        return dtype.bits == 16 or (dtype in formats.FP8 and self.target.has_fp8)
+        return dtype.bits == 16 or (dtype in formats.FP8 and "fp8" in self.target.features)
 
     def encode(self, text: str, dtype: DType) -> str:
         """The code of a float, rounded to the narrow float `dtype`."""

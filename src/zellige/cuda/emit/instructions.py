@@ -144,7 +144,7 @@ def _mbarrier_arrive(out: Accesses, stmt: Call) -> None:
 def _mbarrier_wait(out: Accesses, stmt: Call) -> None:
     operands = _Operands(out)
     barrier, parity = operands.shared(stmt.region(0)), operands.integer(stmt.scalar(1))
-    wait = "try_wait" if out.target.version >= 90 else "test_wait"
+    wait = "try_wait" if "try_wait" in out.target.features else "test_wait"
     operands.emit(
         f"{{ .reg .pred done; again: mbarrier.{wait}.parity.shared.b64 done, {barrier}, {parity}; "
         "@!done bra again; }"
@@ -171,7 +171,7 @@ def _tma_load(out: Accesses, stmt: Call) -> None:
     operands = _Operands(out)
     destination, barrier = operands.shared(stmt.region(0)), operands.shared(stmt.region(1))
     # NVRTC takes shared::cta only from 12.8 on. Before that, shared::cluster serves on Hopper.
-    space = "cluster" if out.target.machine.version == 90 and nvrtc.version() < (12, 8) else "cta"
+    space = "cluster" if "old_nvrtc" in out.target.features and nvrtc.version() < (12, 8) else "cta"
     name = f"cp.async.bulk.tensor.{len(stmt.args) - 2}d.shared::{space}.global.mbarrier::complete_tx::bytes"
     operands.emit(f"{name} {destination}, {_tensor_box(out, operands, stmt, 2)}, {barrier};")
 
@@ -253,8 +253,8 @@ def _named_barrier(action: str) -> Printer:
 
 
 def _await_earlier_kernels(out: Accesses, stmt: Call) -> None:
-    # Before Hopper a kernel starts only once the earlier ones have finished.
-    if out.target.version >= 90:
+    # Elsewhere a kernel starts only once the earlier ones have finished.
+    if "early_launch" in out.target.features:
         # In this order: the next kernel may read, before it waits, what kernels before this one wrote.
         out.source.asm("griddepcontrol.wait;")
         # Behind a larger grid, an early start was measured to cost more than it saves.

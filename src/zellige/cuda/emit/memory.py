@@ -13,9 +13,9 @@ from zellige.cuda.emit import formats
 from zellige.cuda.emit.expressions import Expressions
 from zellige.cuda.emit.formats import WORD_BITS, c_type, from_bits, memory_type, to_bits
 from zellige.cuda.emit.source import Source, bare, call, enclose
-from zellige.cuda.target import Target
 from zellige.dtypes import DType, int32, uint32
 from zellige.ir import Buffer, Expr, Load, Region, arith
+from zellige.ir.target import Target
 from zellige.ir.walk import Access
 
 ARENA = "zl_arena"
@@ -78,8 +78,8 @@ class Accesses(Expressions):
                     a.is_write and a.buffer.dtype.bits * (a.extents or (1,))[0] < held.bits for a in uses
                 )
                 is_lent = any(getattr(a.stmt, "op", "").startswith("extern") for a in uses)
-                # From Blackwell on, NVRTC's optimiser may delete a branch on padding that was never written.
-                zeros = " = {}" * (is_merged or self.target.machine.version >= 100)
+                # NVRTC's optimiser may delete a branch on padding that was never written.
+                zeros = " = {}" * (is_merged or "distrusts_padding" in self.target.features)
                 source.line(f"{'__align__(16) ' * is_lent}{c_type(held)} {name}[{length}]{zeros};")
 
     # Global and shared memory
@@ -187,7 +187,7 @@ class Accesses(Expressions):
             return call(
                 self.source.helper("from_bf16x2", "float", "unsigned pair, int is_high", body), word, is_high
             )
-        if dtype in formats.FP8 and self.target.has_fp8:
+        if dtype in formats.FP8 and "fp8" in self.target.features:
             # Neighbours repeat this conversion, so the compiler merges the two.
             pair = formats.decode_fp8_pair(
                 self.source, dtype, self._read_bits(buffer, arith.floordiv(position, 2), 16)

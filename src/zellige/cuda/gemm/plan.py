@@ -16,11 +16,11 @@ from zellige.cuda.gemm.fma import multiply_add_layout, multiply_add_loops
 from zellige.cuda.gemm.layouts import DEPTH_BYTES, TILE_COLUMNS, TILE_ROWS, WARPS_PER_GROUP, WarpGrid, depth
 from zellige.cuda.gemm.operands import Matrix, matrices
 from zellige.cuda.isa import WARP, WARPGROUP
-from zellige.cuda.target import Target
 from zellige.dtypes import DType
 from zellige.errors import Span
 from zellige.ir import Block, Buffer, Call, Expr, For, Stmt, Store, Var, arith, build, walk
 from zellige.ir.blocks import parallel, unrolled, when
+from zellige.ir.target import Target
 from zellige.layout.spread import Layout
 from zellige.layout.swizzle import BANK_ROW_BYTES, PATTERN_ROWS, Swizzle
 from zellige.runtime.backend import Options
@@ -142,8 +142,10 @@ class GemmPlanner:
 
     def _why_no_wgmma(self, grid: WarpGrid, a: Matrix, b: Matrix) -> str | None:
         (m, k), n = a.shape, b.shape[0]
-        if not self._target.has_wgmma or not self._options.wgmma:
-            return "it is switched off" if self._target.has_wgmma else f"{self._target.arch} has none"
+        if "wgmma" not in self._target.features or not self._options.wgmma:
+            return (
+                "it is switched off" if "wgmma" in self._target.features else f"{self._target.arch} has none"
+            )
         if self._threads % WARPGROUP or grid.rows % WARPS_PER_GROUP:
             return f"it needs groups of {WARPGROUP} threads"
         column_unit = TILE_COLUMNS * grid.columns * (1 if a.dtype.is_float else 2)
@@ -215,7 +217,7 @@ class GemmPlanner:
     def _multiplies_fp8(self, a: Matrix, b: Matrix) -> bool:
         """Where ptxas emulates the instruction, it miscompiles a constant operand, such as K's padding."""
         is_all_loaded = a.buffer.scope == b.buffer.scope == "shared" and a.shape[1] % depth(a.dtype) == 0
-        return self._target.has_fp8 and (is_all_loaded or self._target.has_fp8_mma)
+        return "fp8" in self._target.features and (is_all_loaded or "fp8_mma" in self._target.features)
 
     def _in_registers(
         self,

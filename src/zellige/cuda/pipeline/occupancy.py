@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from zellige.cuda.isa import WARP, WARPGROUP
-from zellige.cuda.target import REGISTERS_PER_MULTIPROCESSOR, SHARED_BYTES_RESERVED_PER_BLOCK, Target
+from zellige.cuda.target import REGISTERS_PER_MULTIPROCESSOR, SHARED_BYTES_RESERVED_PER_BLOCK
+from zellige.ir.target import Target
 
 _SCRATCH_BYTES = 2048
 _SCHEDULERS = 4
@@ -68,7 +69,7 @@ def choose_occupancy(threads: int, registers: Registers, shared_bytes: int, targ
         if even_share >= min(registers.wanted, _MOST_CONSUMER_REGISTERS):
             return Occupancy(blocks)
         at_launch = registers_at_launch(threads + WARPGROUP, blocks)
-        if threads % WARPGROUP or not target.has_wgmma or at_launch < registers.at_launch:
+        if threads % WARPGROUP or "setmaxnreg" not in target.features or at_launch < registers.at_launch:
             continue
         pool = (threads + WARPGROUP) * at_launch
         for kept in _PRODUCER_REGISTERS:

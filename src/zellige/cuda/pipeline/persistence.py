@@ -12,8 +12,8 @@ from typing import NamedTuple
 from zellige.cuda.pipeline.occupancy import Registers, blocks_that_fit, choose_occupancy
 from zellige.cuda.pipeline.specialize import Roles
 from zellige.cuda.pipeline.stores import StoreIssuer, TileStore
-from zellige.cuda.target import Target
 from zellige.ir import Block, Buffer, Kernel, arith, walk
+from zellige.ir.target import Target
 from zellige.simt.arena import Arena, Lives, allocate
 from zellige.simt.barriers import Hazards
 from zellige.simt.memory import Memory

@@ -22,7 +22,7 @@ from zellige.cuda.sim.ordering import Conflict
 from zellige.cuda.sim.plan import Script
 from zellige.cuda.sim.scheduler import Scheduler
 from zellige.cuda.sim.traffic import Traffic
-from zellige.cuda.target import Target
+from zellige.cuda.target import gpu
 from zellige.dtypes import index
 from zellige.errors import UnsupportedError
 from zellige.interpreter import scalars
@@ -104,7 +104,7 @@ class SimulatorBackend:
     """If set, warpgroups run in a random order."""
 
     def __init__(self, arch: str = "sm_90a") -> None:
-        self.target = Target(arch, multiprocessors=_MULTIPROCESSORS)
+        self.target = gpu(arch, multiprocessors=_MULTIPROCESSORS)
 
     def compile(self, kernel: Kernel, options: Options, caveats: Caveats) -> Binary:
         from zellige.cuda.lower import lower

@@ -22,7 +22,7 @@ def always(value):
 FAULTS = {
     "accesses never need a barrier": ("simulator", "simt.footprints.Footprint.is_apart_from", always(True)),
     "shared buffers that overlap seem apart": ("simulator", "simt.arena.Arena.overlap", always(False)),
-    "every address seems aligned": ("simulator", "simt.memory.Memory.can_align", always(True)),
+    "every address seems aligned": ("simulator", "simt.assumptions.Assumptions.can_align", always(True)),
     "an element seems to fit any layout": ("simulator", "simt.fitting.Placement.conflicts", always([])),
     "all replicas have side effects": ("simulator", "layout.spread.Layout.is_primary", always(build.TRUE)),
     "threads ignore the swizzle": ("simulator", "layout.swizzle.Swizzle.offset", Swizzle.unpermuted_offset),

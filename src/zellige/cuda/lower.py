@@ -42,13 +42,15 @@ from zellige.passes.overruns import refuse_overruns
 from zellige.passes.uniformity import Uniformity
 from zellige.runtime.backend import Caveats, Options
 from zellige.simt import normalize
+from zellige.simt.addresses import WORD_BITS
 from zellige.simt.arena import Arena, Lives, allocate, renewed_tiles
+from zellige.simt.assumptions import written_in_order
 from zellige.simt.barriers import Hazards, insert_barriers, is_barrier, store_once
 from zellige.simt.flatten import flatten
 from zellige.simt.grid import GridMap, bind_blocks, choose_grid, hardware_blocks
 from zellige.simt.inference import infer_layouts
 from zellige.simt.interior import split_interior
-from zellige.simt.memory import WORD_BITS, Memory, written_in_order
+from zellige.simt.ledger import Ledger
 from zellige.simt.partition import Partitioner
 from zellige.simt.widening import with_enough_threads
 
@@ -88,8 +90,8 @@ def _registers(layouts: Mapping[Buffer, Layout]) -> int:
 class _Lowering:
     def __init__(self, kernel: Kernel, target: Target, options: Options, caveats: Caveats) -> None:
         self.target, self.options = target, options
-        self.memory = Memory(kernel, caveats)
-        self.maps = TensorMaps(self.memory)
+        self.ledger = Ledger(kernel, caveats)
+        self.maps = TensorMaps(self.ledger)
         self.kernel = converge(kernel, _needs_every_thread)
         self.thread = kernel.thread
         self.warpgroup = arith.counter("warpgroup", kernel.threads // WARPGROUP)
@@ -97,13 +99,19 @@ class _Lowering:
 
     def run(self, ambition: _Ambition) -> CudaProgram | None:
         """None if the kernel turns out not to suit that ambition."""
-        kernel, memory, thread = self.kernel, self.memory, self.thread
+        kernel, ledger, thread = self.kernel, self.ledger, self.thread
         is_cramped = ambition is _Ambition.CRAMPED
         body, replicated = normalize.place_fragments(kernel)
         pinned = {fragment: Layout.replicated(fragment.static_shape) for fragment in replicated}
         viewed = {buffer.root for buffer in walk.buffers(body) if buffer.base}
         planner = GemmPlanner(
-            kernel.threads, self._registers_at_launch(), self.target, self.options, memory, pinned, viewed
+            kernel.threads,
+            self._registers_at_launch(),
+            self.target,
+            self.options,
+            ledger.notes,
+            pinned,
+            viewed,
         )
         body = planner.run(body, avoids_exchanges=is_cramped or ambition is _Ambition.FRUGAL)
         at_launch = registers_for_wgmma(body)
@@ -119,18 +127,20 @@ class _Lowering:
         if may_specialize and feeds_a_gemm(body):
             roles = self._split_roles(body, pinned, ambition)
         if roles:
-            body = store_by_tma(roles.consumer, memory)
+            body = store_by_tma(roles.consumer, ledger)
         body = normalize.fix_extents(normalize.expand_tile_operations(body, thread), kernel.threads)
         renewed = renewed_tiles(body) if is_cramped else set()
         if roles and _registers(pinned) <= most_registers(kernel.threads):
             body = rotate_loops(body)
         body = split_interior(body, Uniformity(replace(kernel, body=body)).varies)
-        body = keep_operands_alive(place_waits(prefetch_loads(body, self.written, least_stages, memory)))
+        body = keep_operands_alive(place_waits(prefetch_loads(body, self.written, least_stages, ledger)))
 
-        body, assignment = infer_layouts(body, pinned, thread, memory)
+        body, assignment = infer_layouts(body, pinned, thread, self.target.lanes, ledger)
         self.layouts = assignment.layouts
-        partitioner = Partitioner(assignment, thread, memory, saves_scratch=is_cramped)
-        body = issue_gemms(partitioner.run(body), partitioner.registers, self.warpgroup, memory)
+        partitioner = Partitioner(
+            assignment, thread, self.target.lanes, ledger.notes, saves_scratch=is_cramped
+        )
+        body = issue_gemms(partitioner.run(body), partitioner.registers, self.warpgroup, ledger.addresses)
         self._swizzle(sorted(partitioner.transient, key=lambda buffer: buffer.serial), {})
         body = fence_asynchronous_reads(store_once(replace(kernel, body=body)).body)
         if roles is None:
@@ -166,8 +176,8 @@ class _Lowering:
             spare = spare_shared_bytes(
                 self.kernel.threads, registers, shared_bytes_as_written(body), self.target
             )
-            body, spare = stage_results(body, pinned, spare, self.memory)
-        return specialize(body, self.thread, self.written, spare, self.maps, self.memory)
+            body, spare = stage_results(body, pinned, spare, self.ledger)
+        return specialize(body, self.thread, self.written, spare, self.maps, self.ledger)
 
     def _swizzle(self, buffers: list[Buffer], limits: dict[Buffer, int]) -> None:
         for buffer in buffers:
@@ -175,18 +185,18 @@ class _Lowering:
                 buffer, limits.get(buffer, BANK_ROW_BYTES)
             )
             if swizzle:
-                self.memory.swizzles[buffer] = swizzle
+                self.ledger.addresses.swizzles[buffer] = swizzle
 
     def _plain(self, body: Block, lives: Lives, ambition: _Ambition) -> CudaProgram | None:
         is_automatic = self.options.automatic_barriers
         ample = _AMPLE_SHARED_BYTES if is_automatic else self.target.shared_bytes_per_block
-        arena = allocate(body, lives, self.memory, ample)
+        arena = allocate(body, lives, self.ledger.addresses, ample)
         if ambition is not _Ambition.CRAMPED and arena.size_bytes > self.target.shared_bytes_per_block:
             return None
         # A program with barriers of its own knows nothing of lowering's buffers, or of reused space.
         users_own = set() if is_automatic else {buffer.root for buffer in walk.buffers(self.kernel.body)}
         scope = Hazards(ignored={root for root in users_own if not arena.reuses(root)})
-        kernel = insert_barriers(replace(self.kernel, body=body), arena, self.memory, scope)
+        kernel = insert_barriers(replace(self.kernel, body=body), arena, self.ledger.assumptions, scope)
         grid, blocks = choose_grid(kernel), hardware_blocks()
         flat = self._flatten(kernel, kernel.body)
         body = (Call("await_earlier_kernels"), *self._with_warpgroup(bind_blocks(kernel, grid, blocks, flat)))
@@ -195,15 +205,15 @@ class _Lowering:
     def _specialized(
         self, body: Block, roles: Roles, transient: set[Buffer], registers: Registers
     ) -> CudaProgram | None:
-        kernel, memory, target = self.kernel, self.memory, self.target
+        kernel, ledger, target = self.kernel, self.ledger, self.target
         stores = StoreIssuer(self.thread, self.maps)
         residence = plan_residence(
-            replace(kernel, body=body), roles, transient, registers, stores, target, memory
+            replace(kernel, body=body), roles, transient, registers, stores, target, ledger
         )
         if residence is None:
             return None
         body, arena, barriers, workers, last = residence
-        consumer = insert_barriers(replace(kernel, body=body), arena, memory, barriers)
+        consumer = insert_barriers(replace(kernel, body=body), arena, ledger.assumptions, barriers)
         if any(walk.is_call(stmt, "block_any") for stmt in walk.statements(consumer.body)):
             return None
         occupancy = choose_occupancy(kernel.threads, registers, arena.size_bytes, target)
@@ -226,13 +236,13 @@ class _Lowering:
         facts = Facts()
         for block, extent in zip(kernel.blocks, kernel.grid, strict=False):
             facts = facts.inside_loop(block, extent)
-        moves = CudaMoves(self.thread, self.target, self.memory)
-        return flatten(body, facts, self.thread, Uniformity(kernel), self.memory, moves)
+        moves = CudaMoves(self.thread, self.target, self.ledger)
+        return flatten(body, facts, self.thread, Uniformity(kernel), self.ledger, moves)
 
     def _program(
         self, grid: GridMap, blocks: tuple[Var, ...], thread: Var, body: Block, arena: Arena, min_blocks: int
     ) -> CudaProgram:
-        memory, allowed = self.memory, self.target.shared_bytes_per_block
+        ledger, allowed = self.ledger, self.target.shared_bytes_per_block
         if arena.size_bytes > allowed:
             largest = sorted(arena.offsets, key=lambda buffer: -buffer.size_bytes)[:6]
             raise ResourceError(
@@ -247,7 +257,7 @@ class _Lowering:
         require_compilable_size(self.kernel.name, body)
         return CudaProgram(
             name=self.kernel.name,
-            arguments=memory.arguments,
+            arguments=ledger.assumptions.arguments,
             grid=grid,
             blocks=blocks,
             thread=thread,
@@ -258,8 +268,8 @@ class _Lowering:
             tensor_maps=tuple(self.maps.maps),
             min_blocks=min_blocks,
             layouts=self.layouts,
-            stages=memory.stages,
-            alignments=memory.alignments,
-            disjoint=memory.disjoint,
-            notes=memory.notes,
+            stages=ledger.addresses.stages,
+            alignments=ledger.assumptions.alignments,
+            disjoint=ledger.assumptions.disjoint,
+            notes=ledger.notes.located(),
         )

@@ -10,7 +10,8 @@ from zellige.ir import Block, Call, Expr, Load, Region, Var, arith, build, walk
 from zellige.ir.blocks import unrolled
 from zellige.ir.target import Target
 from zellige.layout.spread import digit_value
-from zellige.simt.memory import VECTOR_BITS, WORD_BITS, Memory
+from zellige.simt.addresses import VECTOR_BITS, WORD_BITS
+from zellige.simt.ledger import Ledger
 
 _MATRIX_ROWS = 8
 _LANES_PER_ROW = 4
@@ -18,8 +19,8 @@ _MOST_MATRICES = 4
 
 
 class CudaMoves:
-    def __init__(self, thread: Var, target: Target, memory: Memory) -> None:
-        self._thread, self._target, self._memory = thread, target, memory
+    def __init__(self, thread: Var, target: Target, ledger: Ledger) -> None:
+        self._thread, self._target, self._ledger = thread, target, ledger
 
     def asynchronous(self, shared: Region, source: Region, valid: Expr) -> Call | None:
         is_wide_enough = source.extents[0] * source.dtype.bits >= WORD_BITS
@@ -35,7 +36,7 @@ class CudaMoves:
 
     def by_warp(self, shared: Load, registers: Load, vector: Var, lane: Var, is_store: bool) -> Block | None:
         """Applies where each `vector` is one word a thread, and a warp's words form 8 rows of 16 bytes."""
-        memory, thread, lanes = self._memory, self._thread, lane.hi + 1
+        ledger, thread, lanes = self._ledger, self._thread, lane.hi + 1
         count = math.gcd(vector.hi + 1, _MOST_MATRICES)
         if lanes * shared.dtype.bits != WORD_BITS or count == 1 or (thread.hi + 1) % WARP:
             return None
@@ -48,7 +49,7 @@ class CudaMoves:
         split = walk.substitution(
             {thread: arith.combine(((warp, WARP), (group, _LANES_PER_ROW), (member, 1)))}
         )
-        offset = memory.offset(shared.buffer, tuple(map(split, shared.indices)))
+        offset = ledger.addresses.offset(shared.buffer, tuple(map(split, shared.indices)))
 
         # Lane l gives the address of row l % 8 of matrix l // 8.
         row = arith.floormod(thread, _MATRIX_ROWS)
@@ -70,12 +71,12 @@ class CudaMoves:
         batch = arith.counter("batch", (vector.hi + 1) // count)
         matrix = arith.add(arith.mul(batch, count), digit_value(thread, _MATRIX_ROWS, count))
         start = walk.substitute(row_start, {**across, warp: arith.floordiv(thread, WARP), vector: matrix})
-        address = build.region(memory.flat(shared.buffer), (start,))
+        address = build.region(ledger.addresses.flat(shared.buffer), (start,))
         words = build.region(
-            memory.flat(registers.buffer), (arith.mul(batch, count * lanes),), (count * lanes,)
+            ledger.addresses.flat(registers.buffer), (arith.mul(batch, count * lanes),), (count * lanes,)
         )
         name, operands = ("stmatrix", (address, words)) if is_store else ("ldmatrix", (words, address))
-        memory.note(
+        ledger.notes.add(
             f"{shared.buffer.name} is {'written' if is_store else 'read'} by {name}", shared.buffer.span
         )
         return unrolled((batch,), (Call(name, operands, {"transpose": not is_plain}),))

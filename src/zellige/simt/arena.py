@@ -8,8 +8,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from zellige.ir import Block, Buffer, For, Jump, Parallel, Scope, Store, While, walk
+from zellige.simt.addresses import VECTOR_BITS, Addresses
 from zellige.simt.loops import Share, covers
-from zellige.simt.memory import VECTOR_BITS, Memory
 
 _FOREVER = 1 << 60
 
@@ -64,11 +64,11 @@ def renewed_tiles(body: Block) -> set[Buffer]:
     return found
 
 
-def allocate(body: Block, lives: Lives, memory: Memory, ample_bytes: int) -> Arena:
+def allocate(body: Block, lives: Lives, addresses: Addresses, ample_bytes: int) -> Arena:
     """Reuse costs barriers, so buffers share space only if they would exceed `ample_bytes` otherwise."""
     ranges = live_ranges(body, lives, "shared")
-    apart = _pack(dict.fromkeys(ranges, (0, _FOREVER)), memory)
-    return apart if apart.size_bytes <= ample_bytes else _pack(ranges, memory)
+    apart = _pack(dict.fromkeys(ranges, (0, _FOREVER)), addresses)
+    return apart if apart.size_bytes <= ample_bytes else _pack(ranges, addresses)
 
 
 def live_ranges(body: Block, lives: Lives, scope: Scope) -> dict[Buffer, tuple[int, int]]:
@@ -121,10 +121,10 @@ def _loaded_and_left(body: Block) -> set[Buffer]:
     return left
 
 
-def _pack(ranges: Mapping[Buffer, tuple[int, int]], memory: Memory) -> Arena:
+def _pack(ranges: Mapping[Buffer, tuple[int, int]], addresses: Addresses) -> Arena:
     def alignment(root: Buffer) -> int:
-        swizzle = memory.swizzles.get(root)
-        return swizzle.align_bytes if swizzle else memory.shared_alignments.get(root, VECTOR_BITS // 8)
+        swizzle = addresses.swizzles.get(root)
+        return swizzle.align_bytes if swizzle else addresses.shared_alignments.get(root, VECTOR_BITS // 8)
 
     offsets: dict[Buffer, int] = {}
     for root in sorted(ranges, key=lambda root: (-alignment(root), -root.size_bytes)):

@@ -31,9 +31,9 @@ from zellige.ir.blocks import when
 from zellige.passes.lockstep import converge
 from zellige.passes.uniformity import Uniformity
 from zellige.simt.arena import Arena
+from zellige.simt.assumptions import Assumptions
 from zellige.simt.footprints import Footprint, footprint, single_thread
 from zellige.simt.loops import Share
-from zellige.simt.memory import Memory
 
 Pending = tuple[Footprint, ...]
 _MOST_EXACT_FOOTPRINTS = 64
@@ -63,8 +63,8 @@ class Hazards:
     repeats: bool = False
 
 
-def insert_barriers(kernel: Kernel, arena: Arena, memory: Memory, scope: Hazards) -> Kernel:
-    placer = _Placer(kernel, arena, memory, scope)
+def insert_barriers(kernel: Kernel, arena: Arena, assumptions: Assumptions, scope: Hazards) -> Kernel:
+    placer = _Placer(kernel, arena, assumptions, scope)
     body, left = placer.block(kernel.body, ())
     if scope.repeats:
         bound = {*kernel.blocks, *walk.all_bound_vars(body)}
@@ -98,8 +98,8 @@ def store_once(kernel: Kernel) -> Kernel:
 
 
 class _Placer:
-    def __init__(self, kernel: Kernel, arena: Arena, memory: Memory, scope: Hazards) -> None:
-        self.thread, self.arena, self.memory, self.scope = kernel.thread, arena, memory, scope
+    def __init__(self, kernel: Kernel, arena: Arena, assumptions: Assumptions, scope: Hazards) -> None:
+        self.thread, self.arena, self.assumptions, self.scope = kernel.thread, arena, assumptions, scope
         self.uniformity = Uniformity(kernel)
         self.placed_under_divergence = False
         self._divergent = False
@@ -150,7 +150,7 @@ class _Placer:
         return (
             any(a.buffer.root is b.buffer.root and not a.is_apart_from(b) for a, b in pairs)
             or any(self.arena.overlap(a, b) for a, b in across if a.scope == "shared")
-            or any(self.memory.may_overlap(a, b) for a, b in across if a.scope == "global")
+            or any(self.assumptions.may_overlap(a, b) for a, b in across if a.scope == "global")
         )
 
     def _barrier(self, before: Stmt) -> Stmt:

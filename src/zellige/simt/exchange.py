@@ -11,7 +11,6 @@ from zellige.ir.blocks import unrolled, when
 from zellige.layout.spread import Layout, ThreadDigit, only_digits
 from zellige.simt.loops import Reduction, Share
 from zellige.simt.normalize import combine
-from zellige.simt.seeding import WARP
 
 _MOST_UNROLLED_READS = 32
 _MOST_READS_BESIDE_SHUFFLES = 16
@@ -19,12 +18,13 @@ _MOST_READS_BESIDE_SHUFFLES = 16
 
 
 def finish_reduction(
-    loop: Reduction, layout: Layout, partial: Buffer, thread: Var, one_by_one: bool
+    loop: Reduction, layout: Layout, partial: Buffer, thread: Var, warp: int, one_by_one: bool
 ) -> tuple[Block, Block, list[Buffer]]:
     """What comes before and after the loop so that every holder of a result has all of it; and the scratch.
 
     Replicas combine the same values in the same order, so they agree to the bit. `one_by_one` passes a
     thread's results through the scratch in turn, which takes less of it and more barriers.
+    `warp` is the number of lanes that a shuffle spans.
     """
     slot, span = arith.counter("slot", partial.size), loop.span
     mine = build.load(partial, slot)
@@ -33,13 +33,13 @@ def finish_reduction(
         return Store(partial, (slot,), value, span=span)
 
     def across_lanes(lanes: int, stride: int) -> Iterator[Stmt]:
-        if lanes == WARP and (at_once := _whole_warp(loop, mine, thread)):
+        if lanes == warp and (at_once := _whole_warp(loop, mine, _warp_mask(thread, warp))):
             yield from unrolled((slot,), (at_once[0], assign(at_once[1])))
             return
         for step in range(lanes.bit_length() - 1):
             other, distance = Var("other", partial.dtype), build.const(stride << step, dtypes.int32)
-            arguments = (mine, distance, _warp_mask(thread))
-            shuffle = Call("shuffle", arguments, {"mode": "xor", "width": WARP}, (other,), span=span)
+            arguments = (mine, distance, _warp_mask(thread, warp))
+            shuffle = Call("shuffle", arguments, {"mode": "xor", "width": warp}, (other,), span=span)
             yield from unrolled((slot,), (shuffle, assign(combine(loop.op, mine, other))))
 
     identity, has_whole_warps = build.reduction_identity(loop.op, partial.dtype), False
@@ -49,11 +49,11 @@ def finish_reduction(
     for digit in layout.thread_digits:
         if digit.axis != loop.axis:
             continue
-        lanes = math.gcd(digit.extent, WARP // digit.stride) if WARP % digit.stride == 0 else 1
+        lanes = math.gcd(digit.extent, warp // digit.stride) if warp % digit.stride == 0 else 1
         if (thread.hi + 1) % (lanes * digit.stride):
             lanes = 1
         finish += across_lanes(lanes, digit.stride)
-        has_whole_warps |= lanes == WARP
+        has_whole_warps |= lanes == warp
         if lanes < digit.extent:
             far.append(digit._replace(extent=digit.extent // lanes, stride=digit.stride * lanes))
     if not far:
@@ -77,7 +77,7 @@ def finish_reduction(
     )
     by_lanes = has_whole_warps and shape[2] > _MOST_READS_BESIDE_SHUFFLES
     if by_lanes:
-        lane = arith.floormod(thread, WARP)
+        lane = arith.floormod(thread, warp)
         own = Load(scratch, (row, group, arith.minimum(lane, shape[2] - 1)))
         gather = (assign(build.select(build.compare("lt", lane, shape[2]), own, identity)),)
     steps = when(only_digits((*kept, *far), thread), (publish,)), gather
@@ -86,11 +86,11 @@ def finish_reduction(
     else:
         finish += (Share((slot,), (arith.lift(partial.size),), body, span=span) for body in steps)
     if by_lanes:
-        finish += across_lanes(WARP, 1)
+        finish += across_lanes(warp, 1)
     return start, tuple(finish), [scratch]
 
 
-def _whole_warp(loop: Reduction, value: Expr, thread: Var) -> tuple[Call, Expr] | None:
+def _whole_warp(loop: Reduction, value: Expr, mask: Expr) -> tuple[Call, Expr] | None:
     """One instruction in place of five shuffles, and its result; or None. It takes only integers."""
     op, is_float = loop.op, value.dtype == dtypes.float32
     if is_float and op in ("min", "max"):
@@ -101,7 +101,7 @@ def _whole_warp(loop: Reduction, value: Expr, thread: Var) -> tuple[Call, Expr] 
     elif value.dtype not in (dtypes.int32, dtypes.uint32) or op not in ("add", "min", "max"):
         return None
     folded = Var("folded", value.dtype)
-    call = Call("warp_reduce", (value, _warp_mask(thread)), {"op": op}, (folded,), span=loop.span)
+    call = Call("warp_reduce", (value, mask), {"op": op}, (folded,), span=loop.span)
     return call, build.reinterpret(_flip_if_negative(folded), dtypes.float32) if is_float else folded
 
 
@@ -117,8 +117,8 @@ def _rank(digits: list[ThreadDigit], thread: Var) -> Expr:
     return arith.dot([digit.value(thread) for digit in digits], arith.dense_strides(extents))
 
 
-def _warp_mask(thread: Var) -> Expr:
+def _warp_mask(thread: Var, warp: int) -> Expr:
     """The lanes that exist in this thread's warp."""
-    whole_warps, rest = divmod(thread.hi + 1, WARP)
-    full, short = (build.const((1 << lanes) - 1, dtypes.uint32) for lanes in (WARP, rest))
-    return build.select(build.compare("lt", thread, whole_warps * WARP), full, short)
+    whole_warps, rest = divmod(thread.hi + 1, warp)
+    full, short = (build.const((1 << lanes) - 1, dtypes.uint32) for lanes in (warp, rest))
+    return build.select(build.compare("lt", thread, whole_warps * warp), full, short)

@@ -30,15 +30,15 @@ from zellige.ir import (
 from zellige.ir.blocks import assign, unrolled, when
 from zellige.ir.facts import Facts
 from zellige.passes.uniformity import Uniformity
+from zellige.simt.ledger import Ledger
 from zellige.simt.loops import MOST_LANES, Share
-from zellige.simt.memory import Memory
 from zellige.simt.vectorize import Moves, Surroundings, vectorize
 
 _MOST_UNROLLED_TRIPS = 256
 
 
 def flatten(
-    body: Block, facts: Facts, thread: Var, uniformity: Uniformity, memory: Memory, moves: Moves
+    body: Block, facts: Facts, thread: Var, uniformity: Uniformity, ledger: Ledger, moves: Moves
 ) -> Block:
     uses = walk.root_uses(body)
 
@@ -50,12 +50,12 @@ def flatten(
             private = _private_locals(stmt, uses)
             if not _can_distribute(stmt, private):
                 return unrolled(stmt.vars, stmt.body)
-            return vectorize(stmt, Surroundings(memory, moves, thread, known, private, is_uniform))
-        if isinstance(stmt, For) and (share := _as_share(stmt, memory)):
-            return vectorize(share, Surroundings(memory, moves, thread, known, (), None))
+            return vectorize(stmt, Surroundings(ledger, moves, thread, known, private, is_uniform))
+        if isinstance(stmt, For) and (share := _as_share(stmt, ledger)):
+            return vectorize(share, Surroundings(ledger, moves, thread, known, (), None))
         return None
 
-    return walk.remove_dead_lets(_Flattener(memory, expand).block(body, facts))
+    return walk.remove_dead_lets(_Flattener(ledger, expand).block(body, facts))
 
 
 def _private_locals(share: Share, uses: Counter[Buffer]) -> set[Buffer]:
@@ -71,7 +71,7 @@ def _can_distribute(share: Share, private: set[Buffer]) -> bool:
     return all(len({a.stmt for a in accesses if a.buffer.root is root}) == 1 for root in written)
 
 
-def _as_share(loop: For, memory: Memory) -> Share | None:
+def _as_share(loop: For, ledger: Ledger) -> Share | None:
     """A thread's own short loop over memory, if its iterations are independent."""
     if loop.kind not in ("vectorized", "unroll") or not isinstance(loop.extent, Const):
         return None
@@ -95,20 +95,23 @@ def _as_share(loop: For, memory: Memory) -> Share | None:
             return None
     in_global = [access.buffer for access in accesses if access.buffer.scope == "global"]
     for written in (write.buffer for write in writes if write.buffer.scope == "global"):
-        if any(other.root is not written.root and memory.may_overlap(written, other) for other in in_global):
+        if any(
+            other.root is not written.root and ledger.assumptions.may_overlap(written, other)
+            for other in in_global
+        ):
             return None
     return Share((loop.var,), (loop.extent,), loop.body, lanes=lanes, span=loop.span)
 
 
 class _Flattener:
-    def __init__(self, memory: Memory, expand: Callable[[Stmt, Facts], Block | None] | None) -> None:
-        self.memory, self.expand = memory, expand
+    def __init__(self, ledger: Ledger, expand: Callable[[Stmt, Facts], Block | None] | None) -> None:
+        self.ledger, self.expand = ledger, expand
 
     def block(self, block: Block, facts: Facts) -> Block:
         result: list[Stmt] = []
         for stmt in block:
             if self.expand and (expanded := self.expand(stmt, facts)) is not None:
-                result += _Flattener(self.memory, None).block(expanded, facts)
+                result += _Flattener(self.ledger, None).block(expanded, facts)
             elif walk.is_call(stmt, "assume"):
                 facts = facts.given(stmt.scalar(0))
             else:
@@ -138,7 +141,10 @@ class _Flattener:
             case Store(buffer, indices, value):
                 at = tuple(map(flat, indices))
                 store = Store(
-                    self.memory.flat(buffer), (self._offset(buffer, at),), flat(value), span=stmt.span
+                    self.ledger.addresses.flat(buffer),
+                    (self._offset(buffer, at),),
+                    flat(value),
+                    span=stmt.span,
                 )
                 return when(self._guard(buffer, at, facts), (store,))
             case Call():
@@ -154,7 +160,7 @@ class _Flattener:
         if guard == build.TRUE or not call.results:
             return when(guard, (call,))
         (result,) = call.results
-        cell = build.load(self.memory.flat(build.cell(result.name, result.dtype).buffer), 0)
+        cell = build.load(self.ledger.addresses.flat(build.cell(result.name, result.dtype).buffer), 0)
         inner = Var(result.name, result.dtype)
         return (
             assign(cell, build.const(0, result.dtype)),
@@ -164,13 +170,17 @@ class _Flattener:
 
     def _region(self, box: Region) -> Region:
         start = self._offset(box.buffer, box.starts)
-        return build.region(self.memory.flat(box.buffer), (start,), (math.prod(box.extents),))
+        return build.region(self.ledger.addresses.flat(box.buffer), (start,), (math.prod(box.extents),))
 
     def _offset(self, buffer: Buffer, indices: tuple[Expr, ...]) -> Expr:
-        return indices[0] if self.memory.is_flat(buffer) else self.memory.offset(buffer, indices)
+        return (
+            indices[0]
+            if self.ledger.addresses.is_flat(buffer)
+            else self.ledger.addresses.offset(buffer, indices)
+        )
 
     def _guard(self, buffer: Buffer, indices: tuple[Expr, ...], facts: Facts) -> Expr:
-        if buffer.scope != "global" or self.memory.is_flat(buffer):
+        if buffer.scope != "global" or self.ledger.addresses.is_flat(buffer):
             return build.TRUE
         return build.all_of(facts.unproved(build.bounds_checks(buffer, indices)))
 
@@ -179,7 +189,7 @@ class _Flattener:
             if not isinstance(expr, Load):
                 return None
             buffer = expr.buffer
-            element = build.load(self.memory.flat(buffer), self._offset(buffer, expr.indices))
+            element = build.load(self.ledger.addresses.flat(buffer), self._offset(buffer, expr.indices))
             guard = self._guard(buffer, expr.indices, facts)
             return (
                 element if guard == build.TRUE else build.select(guard, element, build.const(0, buffer.dtype))

@@ -12,9 +12,10 @@ from dataclasses import dataclass, field
 
 from zellige.ir import Block, Buffer, Const, For, Parallel, Var, While, walk
 from zellige.layout.spread import Layout
+from zellige.simt.assumptions import Assumptions
 from zellige.simt.fitting import Loop, Placement, loop_layout
+from zellige.simt.ledger import Ledger
 from zellige.simt.loops import Reduction
-from zellige.simt.memory import Memory
 from zellige.simt.normalize import move_to_shared
 from zellige.simt.seeding import leading_access, seed_layout
 
@@ -42,17 +43,17 @@ def _loops(block: Block, unrollable: frozenset[Var] = frozenset(), depth: int = 
 
 
 def infer_layouts(
-    body: Block, pinned: Mapping[Buffer, Layout], thread: Var, memory: Memory
+    body: Block, pinned: Mapping[Buffer, Layout], thread: Var, lanes: int, ledger: Ledger
 ) -> tuple[Block, Assignment]:
     """The body, in which some fragments may have moved to shared memory for good, and the layouts."""
     while True:
         loops = sorted(_loops(body), key=lambda loop: -loop.size)
-        assignment = _Solver(loops, thread, memory).solve(Assignment(dict(pinned)))
+        assignment = _Solver(loops, thread, lanes, ledger.assumptions).solve(Assignment(dict(pinned)))
         homeless = _better_in_shared(loops, assignment) - set(pinned)
         if not homeless:
             return body, assignment
         for fragment in sorted(homeless, key=lambda fragment: fragment.serial):
-            memory.note(
+            ledger.notes.add(
                 f"{fragment.name} is kept in shared memory: its users need different threads to hold it",
                 fragment.span,
             )
@@ -76,8 +77,8 @@ def _partial(loop: Loop) -> Buffer | None:
 
 
 class _Solver:
-    def __init__(self, loops: list[Loop], thread: Var, memory: Memory) -> None:
-        self.loops, self.thread, self.memory = loops, thread, memory
+    def __init__(self, loops: list[Loop], thread: Var, lanes: int, assumptions: Assumptions) -> None:
+        self.loops, self.thread, self.lanes, self.assumptions = loops, thread, lanes, assumptions
         self.threads = thread.hi + 1
         self.producers = {partial: loop for loop in loops if (partial := _partial(loop))}
 
@@ -88,7 +89,9 @@ class _Solver:
             old_cost = state.conflict_cost()
             for loop in self._seeds([loop for loop in free if not self._awaits_reduction(loop, state)]):
                 trial = Assignment(dict(state.layouts), dict(state.placements))
-                layout = seed_layout(loop.stmt, self._reduced_axes(loop), self.threads, self.memory)
+                layout = seed_layout(
+                    loop.stmt, self._reduced_axes(loop), self.threads, self.lanes, self.assumptions
+                )
                 self._place(trial, Placement(loop, layout, self.thread))
                 self._spread(trial)
                 cost = trial.conflict_cost()

@@ -12,8 +12,8 @@ from zellige.ir.blocks import parallel, when
 from zellige.simt.exchange import finish_reduction
 from zellige.simt.fitting import Loop, Placement
 from zellige.simt.inference import Assignment
+from zellige.simt.ledger import Notes
 from zellige.simt.loops import MOST_LANES, AsyncLoad, Reduction, Share, covers, rewrite_outside_parallel
-from zellige.simt.memory import Memory
 from zellige.simt.seeding import axis_order, leading_access
 
 
@@ -23,9 +23,11 @@ class Partitioner:
     `transient` collects the shared buffers made here, whose contents never outlast their few statements.
     """
 
-    def __init__(self, assignment: Assignment, thread: Var, memory: Memory, saves_scratch: bool) -> None:
+    def __init__(
+        self, assignment: Assignment, thread: Var, lanes: int, notes: Notes, saves_scratch: bool
+    ) -> None:
         self._layouts, self._placements = assignment.layouts, assignment.placements
-        self._thread, self._memory, self._saves_scratch = thread, memory, saves_scratch
+        self._thread, self._lanes, self._notes, self._saves_scratch = thread, lanes, notes, saves_scratch
         self._registers: dict[Buffer, Buffer] = {}
         self.transient: set[Buffer] = set()
 
@@ -66,7 +68,7 @@ class Partitioner:
         after: list[Stmt] = []
         staged: dict[Buffer, Buffer] = {}
         for fragment in placed.conflicts(self._layouts):
-            self._memory.note(
+            self._notes.add(
                 f"{fragment.name} passes through shared memory: a loop needs it on other threads",
                 loop.stmt.span,
             )
@@ -79,7 +81,12 @@ class Partitioner:
         if isinstance(loop.stmt, Reduction):
             partial = loop.uses[0].fragment
             start, finish, scratch = finish_reduction(
-                loop.stmt, placed.layout, self.registers(partial), self._thread, self._saves_scratch
+                loop.stmt,
+                placed.layout,
+                self.registers(partial),
+                self._thread,
+                self._lanes,
+                self._saves_scratch,
             )
             self.transient.update(scratch)
             before += start

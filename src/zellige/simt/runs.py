@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from zellige.dtypes import DType
 from zellige.ir import Buffer, Expr, Load, Region, Var, arith, build, walk
 from zellige.ir.facts import Facts, slack
-from zellige.simt.memory import VECTOR_BITS, Memory
+from zellige.simt.addresses import VECTOR_BITS
+from zellige.simt.ledger import Ledger
 
 
 @dataclass(frozen=True)
@@ -27,47 +28,49 @@ class Split:
         return walk.substitution({self.lane: arith.add(arith.mul(self.part, self.width), element)})
 
 
-def is_run(access: Load, split: Split, memory: Memory) -> bool:
+def is_run(access: Load, split: Split, ledger: Ledger) -> bool:
     """Whether each part's elements are contiguous and start at a multiple of their size."""
-    offset = memory.offset(access.buffer, tuple(map(split.at(split.element), access.indices)))
-    return arith.stride_along(offset, split.element) == 1 and memory.can_align(
+    offset = ledger.addresses.offset(access.buffer, tuple(map(split.at(split.element), access.indices)))
+    return arith.stride_along(offset, split.element) == 1 and ledger.assumptions.can_align(
         access.buffer, tuple(map(split.at(0), access.indices)), split.width
     )
 
 
-def widest_run(lane: Var, memory: Memory, *accesses: Load) -> Split | None:
+def widest_run(lane: Var, ledger: Ledger, *accesses: Load) -> Split | None:
     """The longest split of `lane` that is a run for all the accesses, which have one dtype."""
     width = min(lane.hi + 1, VECTOR_BITS // accesses[0].dtype.bits)
     while width > 1:
         split = Split.of(lane, width)
-        if all(is_run(access, split, memory) for access in accesses):
+        if all(is_run(access, split, ledger) for access in accesses):
             return split
         width //= 2
     return None
 
 
-def run_region(access: Load, split: Split, memory: Memory) -> Region:
+def run_region(access: Load, split: Split, ledger: Ledger) -> Region:
     """One part's elements, in the flat buffer. Using it makes the launcher check the alignment."""
-    memory.assume_aligned(access.buffer, split.width)
-    start = memory.offset(access.buffer, tuple(map(split.at(0), access.indices)))
-    return build.region(memory.flat(access.buffer), (start,), (split.width,))
+    ledger.assumptions.assume_aligned(access.buffer, split.width)
+    start = ledger.addresses.offset(access.buffer, tuple(map(split.at(0), access.indices)))
+    return build.region(ledger.addresses.flat(access.buffer), (start,), (split.width,))
 
 
-def as_word(access: Load, split: Split, word: DType, memory: Memory) -> Load:
+def as_word(access: Load, split: Split, word: DType, ledger: Ledger) -> Load:
     """One part's elements, which are in registers, as a single integer."""
-    (start,) = run_region(access, split, memory).starts
-    return build.load(memory.flat(access.buffer, word), arith.floordiv(start, split.width))
+    (start,) = run_region(access, split, ledger).starts
+    return build.load(ledger.addresses.flat(access.buffer, word), arith.floordiv(start, split.width))
 
 
 def run_guard(
-    conditions: list[Expr], buffer: Buffer, split: Split, memory: Memory, facts: Facts
+    conditions: list[Expr], buffer: Buffer, split: Split, ledger: Ledger, facts: Facts
 ) -> tuple[Expr, bool]:
     """When the conditions hold on all of a part's elements; and whether they otherwise hold on none."""
     guards, is_even = [], True
     for condition in facts.unproved(conditions):
         elements: range | tuple[int, ...] = (0,)
         if split.lane in condition.vars:
-            margin = slack(split.at(split.element)(memory.as_aligned(buffer, condition, split.width)))
+            margin = slack(
+                split.at(split.element)(ledger.assumptions.as_aligned(buffer, condition, split.width))
+            )
             if margin is None or split.element in arith.floordiv(margin, split.width).vars:
                 is_even = False
                 is_monotone = margin is not None and arith.stride_along(margin, split.element) is not None

@@ -10,9 +10,9 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 
 from zellige.ir import Parallel, arith, static, walk
-from zellige.ir.ops import WARP
 from zellige.layout.spread import Layout, ThreadDigit
-from zellige.simt.memory import VECTOR_BITS, Memory
+from zellige.simt.addresses import VECTOR_BITS
+from zellige.simt.assumptions import Assumptions
 
 _CACHE_LINE_BITS = 1024
 _FREE_VECTOR_ELEMS = 4
@@ -48,7 +48,9 @@ def axis_order(loop: Parallel, access: walk.Access | None) -> tuple[list[int], l
     return order, strides
 
 
-def seed_layout(loop: Parallel, reduced: Collection[int], threads: int, memory: Memory) -> Layout:
+def seed_layout(
+    loop: Parallel, reduced: Collection[int], threads: int, lanes: int, assumptions: Assumptions
+) -> Layout:
     """`reduced` are the axes along which the loop's values will be folded."""
     shape = [static(extent) for extent in loop.extents]
     access = leading_access(loop)
@@ -67,7 +69,7 @@ def seed_layout(loop: Parallel, reduced: Collection[int], threads: int, memory: 
         }
         starts |= {loop.vars[a]: arith.ZERO for a, run in zip(order, runs, strict=True) if run == shape[a]}
         indices = tuple(map(walk.substitution(starts), access.indices))
-        return memory.can_align(access.buffer, indices, math.prod(runs))
+        return assumptions.can_align(access.buffer, indices, math.prod(runs))
 
     def cost(runs: Sequence[int], shares: Sequence[int]) -> float:
         slots = [-(-e // (run * share)) * run for e, run, share in zip(extents, runs, shares, strict=True)]
@@ -78,7 +80,7 @@ def seed_layout(loop: Parallel, reduced: Collection[int], threads: int, memory: 
             if axis in reduced:
                 kept, share = math.prod(slots) // slots[position], shares[position]
                 total += kept * (_PER_REDUCED_VALUE + _PER_SHUFFLE * math.log2(share))
-                if share > 1 and WARP % math.prod(shares[: position + 1]):
+                if share > 1 and lanes % math.prod(shares[: position + 1]):
                     total += _PER_BARRIER + kept * _PER_ACCESS
         return total
 

@@ -41,8 +41,9 @@ from zellige.ir import (
 from zellige.ir.blocks import assign, unrolled, when
 from zellige.ir.facts import Facts
 from zellige.passes.narrow_floats import through_float32
+from zellige.simt.addresses import WORD_BITS
+from zellige.simt.ledger import Ledger
 from zellige.simt.loops import Share
-from zellige.simt.memory import WORD_BITS, Memory
 from zellige.simt.runs import Split, as_word, is_run, run_guard, run_region, widest_run
 
 _CHUNK_ELEMS = 64
@@ -70,7 +71,7 @@ class Surroundings:
     """`private` are the local buffers that carry nothing between iterations. `uniform` tells whether
     a variable has one value on all threads, and is None where the threads may not all be present."""
 
-    memory: Memory
+    ledger: Ledger
     moves: Moves
     thread: Var
     facts: Facts
@@ -115,7 +116,7 @@ def _vectors_per_chunk(vectors: int, share: Share) -> int:
 
 class _Chunk:
     def __init__(self, share: Share, around: Surroundings, chunk: Var, vector: Var, lane: Var) -> None:
-        self.around, self.memory, self.is_async = around, around.memory, share.is_async
+        self.around, self.ledger, self.is_async = around, around.ledger, share.is_async
         self.chunk, self.vector, self.lane = chunk, vector, lane
         self.written = walk.written_roots(share.body)
         self.frozen: set[Buffer] = set()
@@ -225,17 +226,19 @@ class _Chunk:
             return False
         target = Load(call.region(0).buffer, call.region(0).starts)
         is_wide = target.buffer.scope == "global" and self.lane in target.vars
-        if not is_wide or not (split := widest_run(self.lane, self.memory, target)):
+        if not is_wide or not (split := widest_run(self.lane, self.ledger, target)):
             return False
         counters = [var for var in (self.vector, self.lane) if var.hi]
         cell = self._array(target.buffer.name, target.dtype, counters)
-        runs = run_region(target, split, self.memory), run_region(cell, split, self.memory)
+        runs = run_region(target, split, self.ledger), run_region(cell, split, self.ledger)
         guard, is_even = run_guard(
-            self._conditions(target, mask), target.buffer, split, self.memory, self.facts
+            self._conditions(target, mask), target.buffer, split, self.ledger, self.facts
         )
         if not is_even or not (add := self.around.moves.atomic_add(*runs)):
             return False
-        self.memory.note(f"{target.buffer.name} is added to {_run_bytes(runs[0])} bytes at a time", self.span)
+        self.ledger.notes.add(
+            f"{target.buffer.name} is added to {_run_bytes(runs[0])} bytes at a time", self.span
+        )
         self._assign(cell, self._harmless(call.scalar(1), mask), build.TRUE, counters)
         self.out += unrolled((self.vector, split.part), when(guard, (replace(add, span=self.span),)))
         return True
@@ -315,8 +318,8 @@ class _Chunk:
         per_word = min(WORD_BITS // target.dtype.bits, self.lane.hi + 1)
         if per_word > 1 and self.lane in counters and self.lane not in mask.vars:
             split = Split.of(self.lane, per_word)
-            if is_run(target, split, self.memory) and (word := self._word(value, split, mask)) is not None:
-                cell = as_word(target, split, word.dtype, self.memory)
+            if is_run(target, split, self.ledger) and (word := self._word(value, split, mask)) is not None:
+                cell = as_word(target, split, word.dtype, self.ledger)
                 store = assign(cell, word, span=self.span)
                 self.out += unrolled((*counters[:-1], split.part), when(mask, (store,)))
                 return
@@ -324,8 +327,8 @@ class _Chunk:
 
     def _word(self, value: Expr, split: Split, mask: Expr) -> Expr | None:
         word = dtypes.unsigned(split.width * value.dtype.bits)
-        if isinstance(value, Load) and is_run(value, split, self.memory):
-            return as_word(value, split, word, self.memory)
+        if isinstance(value, Load) and is_run(value, split, self.ledger):
+            return as_word(value, split, word, self.ledger)
         rounding = through_float32(value) or value
         if not (value.dtype.is_narrow_float and isinstance(rounding, Op) and rounding.op == "cast"):
             return None
@@ -343,7 +346,9 @@ class _Chunk:
             own = set(self._counters(element))
             mask = build.all_of(c for c in build.conjuncts(mask) if own.issuperset(self._counters(c)))
         is_known = is_steady and (element, mask) in self.fetched
-        if is_known and (buffer.scope != "global" or self.memory.is_constant(buffer, list(self.written))):
+        if is_known and (
+            buffer.scope != "global" or self.ledger.assumptions.is_constant(buffer, list(self.written))
+        ):
             return self.fetched[element, mask]
         cell = self._array(buffer.name, buffer.dtype, self._counters(element, mask))
         blank = build.const(0, buffer.dtype)
@@ -383,17 +388,17 @@ class _Chunk:
             if block is not None:
                 self.out += (replace(stmt, span=self.span) for stmt in block)
                 return
-        split = widest_run(self.lane, self.memory, element) if self.lane in element.vars else None
+        split = widest_run(self.lane, self.ledger, element) if self.lane in element.vars else None
         if split is None:
             self.out += unrolled(counters, one_by_one)
             return
-        far, near = run_region(element, split, self.memory), run_region(cell, split, self.memory)
-        self.memory.note(
+        far, near = run_region(element, split, self.ledger), run_region(cell, split, self.ledger)
+        self.ledger.notes.add(
             f"{buffer.name} is {'written' if is_store else 'read'} {_run_bytes(far)} bytes at a time",
             self.span,
         )
         move = Call("move", (far, near) if is_store else (near, far), span=self.span)
-        guard, is_even = run_guard(self._conditions(element, mask), buffer, split, self.memory, self.facts)
+        guard, is_even = run_guard(self._conditions(element, mask), buffer, split, self.ledger, self.facts)
         if is_even:
             blank = () if is_store or guard == build.TRUE else self._clear(cell, split)
             body = (*blank, *when(guard, (move,)))
@@ -409,10 +414,10 @@ class _Chunk:
         return [*build.conjuncts(mask), *in_range]
 
     def _clear(self, cell: Load, split: Split) -> Block:
-        (start,) = run_region(cell, split, self.memory).starts
+        (start,) = run_region(cell, split, self.ledger).starts
         bits = split.width * cell.dtype.bits
         unit = dtypes.unsigned(min(bits, max(WORD_BITS, cell.dtype.bits)))
-        view = self.memory.flat(cell.buffer, None if unit.bits == cell.dtype.bits else unit)
+        view = self.ledger.addresses.flat(cell.buffer, None if unit.bits == cell.dtype.bits else unit)
         word = arith.counter("word", bits // unit.bits)
         at = arith.add(arith.floordiv(start, unit.bits // cell.dtype.bits), word)
         return unrolled((word,), (Store(view, (at,), build.const(0, view.dtype)),))
@@ -426,19 +431,19 @@ class _Chunk:
             return False
         needed = build.all_of((mask, wanted))
         source = Load(value.buffer, tuple(self._stage(index, needed, freeze=True) for index in value.indices))
-        split = widest_run(self.lane, self.memory, source, target)
+        split = widest_run(self.lane, self.ledger, source, target)
         if split is None and source.dtype.bits < WORD_BITS:
             return False
         split = split or Split.of(self.lane, 1)
         guards = [
-            run_guard(self._conditions(access, condition), access.buffer, split, self.memory, self.facts)
+            run_guard(self._conditions(access, condition), access.buffer, split, self.ledger, self.facts)
             for access, condition in ((target, mask), (source, wanted))
         ]
-        regions = run_region(target, split, self.memory), run_region(source, split, self.memory)
+        regions = run_region(target, split, self.ledger), run_region(source, split, self.ledger)
         copy = self.around.moves.asynchronous(*regions, guards[1][0])
         if copy is None or not all(is_even for _, is_even in guards):
             return False
-        self.memory.note(
+        self.ledger.notes.add(
             f"{target.buffer.name} is filled asynchronously, {_run_bytes(regions[0])} bytes at a time",
             self.span,
         )

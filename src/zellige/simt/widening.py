@@ -8,9 +8,9 @@ from __future__ import annotations
 from dataclasses import replace
 
 from zellige.ir import Call, Kernel, arith, walk
+from zellige.simt.addresses import WORD_BITS
 from zellige.simt.arena import Lives, live_ranges
 from zellige.simt.loops import outside_parallel
-from zellige.simt.memory import WORD_BITS
 
 _MOST_FRAGMENT_REGISTERS = 208
 _MOST_THREADS_WITH_ALL_REGISTERS = 256

@@ -13,21 +13,23 @@ from zellige.cuda.pipeline.ring import Release, is_bookkeeping
 from zellige.ir import Block, Buffer, Call, Expr, For, Let, Parallel, Region, Stmt, arith, build, walk
 from zellige.ir.blocks import unrolled
 from zellige.layout.swizzle import CHUNK_BYTES, PATTERN_ROWS
+from zellige.simt.addresses import WORD_BITS, Addresses
 from zellige.simt.loops import rewrite_outside_parallel
-from zellige.simt.memory import WORD_BITS, Memory
 
 _SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
 _ACCUMULATORS_PER_TILE = 4
 
 
-def issue_gemms(body: Block, registers: Callable[[Buffer], Buffer], warpgroup: Expr, memory: Memory) -> Block:
+def issue_gemms(
+    body: Block, registers: Callable[[Buffer], Buffer], warpgroup: Expr, addresses: Addresses
+) -> Block:
     is_long = sum(map(is_wgmma, walk.statements(body))) > MOST_UNROLLED_GEMMS
 
     def rule(stmt: Stmt) -> Block | None:
         if walk.is_call(stmt, "gemm"):
             if stmt.attrs["instruction"] == "mma":
                 return _mma(stmt, registers)
-            return _wgmma(stmt, registers, warpgroup, memory, is_long)
+            return _wgmma(stmt, registers, warpgroup, addresses, is_long)
         if walk.is_call(stmt, "wgmma_wait", "keep_alive"):
             boxes = (stmt.region(position) for position in range(len(stmt.args)))
             args = (build.whole(registers(b.buffer)) if b.buffer.scope == "fragment" else b for b in boxes)
@@ -107,7 +109,7 @@ def _mma(call: Call, registers: Callable[[Buffer], Buffer]) -> Block:
 
 
 def _wgmma(
-    call: Call, registers: Callable[[Buffer], Buffer], warpgroup: Expr, memory: Memory, loops: bool
+    call: Call, registers: Callable[[Buffer], Buffer], warpgroup: Expr, addresses: Addresses, loops: bool
 ) -> Block:
     c, a, b = matrices(call)
     grid: WarpGrid = call.attrs["warps"]
@@ -123,15 +125,15 @@ def _wgmma(
     )
     group_column = arith.floormod(arith.floordiv(warpgroup, group_rows), grid.columns)
     first_column = arith.combine(((group_column, group_columns), (piece, width)))
-    attrs = {"b_descriptor": _descriptor(b, memory), "transpose_b": b.is_transposed}
-    right = _address(b, first_column, arith.mul(step, size), memory)
+    attrs = {"b_descriptor": _descriptor(b, addresses), "transpose_b": b.is_transposed}
+    right = _address(b, first_column, arith.mul(step, size), addresses)
     pins = [build.whole(registers(c.buffer))]
     if a.buffer.scope == "shared":
         first_row = arith.combine(
             ((row, TILE_ROWS * grid.rows), (arith.floormod(warpgroup, group_rows), GROUP_ROWS))
         )
-        attrs |= {"a_descriptor": _descriptor(a, memory), "transpose_a": a.is_transposed}
-        left = _address(a, first_row, arith.mul(step, size), memory)
+        attrs |= {"a_descriptor": _descriptor(a, addresses), "transpose_a": a.is_transposed}
+        left = _address(a, first_row, arith.mul(step, size), addresses)
     else:
         left = _tile(a, registers(a.buffer), 4, row, step)
         pins.append(build.whole(registers(a.buffer)))
@@ -146,15 +148,15 @@ def _wgmma(
     return Call("wgmma_fence", tuple(pins), span=call.span), *steps, Call("wgmma_commit", span=call.span)
 
 
-def _address(operand: Matrix, row: Expr, k: Expr, memory: Memory) -> Region:
+def _address(operand: Matrix, row: Expr, k: Expr, addresses: Addresses) -> Region:
     buffer = operand.buffer
-    offset = memory.swizzles[buffer].unpermuted_offset(buffer, operand.at(row, k).indices)
-    return build.region(memory.flat(buffer), (offset,))
+    offset = addresses.swizzles[buffer].unpermuted_offset(buffer, operand.at(row, k).indices)
+    return build.region(addresses.flat(buffer), (offset,))
 
 
-def _descriptor(operand: Matrix, memory: Memory) -> int:
+def _descriptor(operand: Matrix, addresses: Addresses) -> int:
     """A matrix descriptor without its address."""
-    panel_bytes = memory.swizzles[operand.buffer].panel_bytes
+    panel_bytes = addresses.swizzles[operand.buffer].panel_bytes
     between_row_groups = PATTERN_ROWS * panel_bytes
     # Only an operand whose rows run along the panels reaches a second panel in one instruction.
     between_panels = operand.buffer.static_shape[-2] * panel_bytes if operand.is_transposed else CHUNK_BYTES

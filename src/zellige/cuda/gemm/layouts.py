@@ -10,7 +10,7 @@ from typing import NamedTuple
 from zellige.cuda.isa import WARP
 from zellige.dtypes import DType
 from zellige.layout.spread import Digit, Layout
-from zellige.simt.memory import WORD_BITS
+from zellige.simt.addresses import WORD_BITS
 
 TILE_ROWS = 16
 TILE_COLUMNS = 8

@@ -24,8 +24,8 @@ from zellige.ir.target import Target
 from zellige.layout.spread import Layout
 from zellige.layout.swizzle import BANK_ROW_BYTES, PATTERN_ROWS, Swizzle
 from zellige.runtime.backend import Options
+from zellige.simt.ledger import Notes
 from zellige.simt.loops import rewrite_outside_parallel
-from zellige.simt.memory import Memory
 
 GROUP_ROWS = TILE_ROWS * WARPS_PER_GROUP
 MOST_UNROLLED_GEMMS = 16
@@ -53,11 +53,11 @@ class GemmPlanner:
         registers: int,
         target: Target,
         options: Options,
-        memory: Memory,
+        notes: Notes,
         pinned: dict[Buffer, Layout],
         viewed: Collection[Buffer],
     ) -> None:
-        self._threads, self._target, self._options, self._memory = threads, target, options, memory
+        self._threads, self._target, self._options, self._notes = threads, target, options, notes
         self._registers, self._pinned, self._viewed = registers, pinned, viewed
         self._grids: dict[Buffer, WarpGrid] = {}
         self._unsplit: set[tuple[int, int]] = set()
@@ -80,12 +80,12 @@ class GemmPlanner:
             return self._through_own_accumulator(call, c, sum_dtype)
         name = f"the gemm into {c.buffer.name}"
         if obstacle:
-            self._memory.note(f"{name} uses multiply-adds: {obstacle}", call.span)
+            self._notes.add(f"{name} uses multiply-adds: {obstacle}", call.span)
             self._pinned.setdefault(c.buffer, multiply_add_layout(c, a, b, self._threads))
             return (*_clear(call), *multiply_add_loops(c, a, b, call.span))
         grid = self._grids.get(c.buffer) or self._group_grid(*c.shape)
         obstacle = self._why_no_wgmma(grid, a, b)
-        self._memory.note(
+        self._notes.add(
             f"{name} uses {f'mma.sync, not wgmma: {obstacle}' if obstacle else 'wgmma'}", call.span
         )
         if obstacle:

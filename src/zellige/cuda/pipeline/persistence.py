@@ -16,7 +16,7 @@ from zellige.ir import Block, Buffer, Kernel, arith, walk
 from zellige.ir.target import Target
 from zellige.simt.arena import Arena, Lives, allocate
 from zellige.simt.barriers import Hazards
-from zellige.simt.memory import Memory
+from zellige.simt.ledger import Ledger
 
 
 class Residence(NamedTuple):
@@ -36,7 +36,7 @@ def plan_residence(
     registers: Registers,
     stores: StoreIssuer,
     target: Target,
-    memory: Memory,
+    ledger: Ledger,
 ) -> Residence | None:
     """None if not even one block fits."""
     body = consumer.body
@@ -48,8 +48,8 @@ def plan_residence(
         fits = blocks_that_fit(arena.size_bytes, target)
         return fits and choose_occupancy(consumer.threads, registers, arena.size_bytes, target).blocks
 
-    tight = allocate(body, Lives(transient, stages, mbarriers), memory, 0)
-    lasting = allocate(body, Lives(transient, (), (*stages, *mbarriers, *tiles)), memory, 0)
+    tight = allocate(body, Lives(transient, stages, mbarriers), ledger.addresses, 0)
+    lasting = allocate(body, Lives(transient, (), (*stages, *mbarriers, *tiles)), ledger.addresses, 0)
     if not blocks_with(tight):
         return None
     if blocks_with(lasting) < blocks_with(tight):
@@ -58,6 +58,6 @@ def plan_residence(
     is_uneven = any(buffer.scope == "global" for buffer in walk.buffers(roles.producer))
     workers = resident if not is_uneven and arith.product(consumer.grid).hi > resident else 0
     if workers:
-        memory.note(f"at most {workers} blocks are launched, and each takes tiles in turn")
+        ledger.notes.add(f"at most {workers} blocks are launched, and each takes tiles in turn")
     body, last, by_warps = stores.overlapped(body, repeats=bool(workers))
     return Residence(body, lasting, Hazards([*mbarriers, *by_warps], bool(workers)), workers, last)

@@ -18,11 +18,11 @@ from dataclasses import replace
 from zellige.cuda.pipeline.stages import in_stage, staged
 from zellige.ir import Block, Buffer, Call, Expr, For, Let, Parallel, Stmt, Store, Var, arith, build, walk
 from zellige.ir.blocks import unrolled, when
+from zellige.simt.ledger import Ledger
 from zellige.simt.loops import AsyncLoad, Reduction, covers, rewrite_outside_parallel
-from zellige.simt.memory import Memory
 
 
-def prefetch_loads(body: Block, written: Sequence[Buffer], least_stages: int, memory: Memory) -> Block:
+def prefetch_loads(body: Block, written: Sequence[Buffer], least_stages: int, ledger: Ledger) -> Block:
     """`written` are the buffers that the kernel writes. A pipeline gets at least `least_stages` stages."""
     everything = list(walk.statements(body))
     if not any(isinstance(s, For) and s.stages for s in everything):
@@ -43,12 +43,12 @@ def prefetch_loads(body: Block, written: Sequence[Buffer], least_stages: int, me
         is_nested = any(isinstance(inner, AsyncLoad) for inner in walk.statements(stmt.body))
         if is_nested or any(map(walk.escaping_jumps, stmt.body)):
             return None
-        return _pipeline(replace(stmt, stages=max(stmt.stages, least_stages)), uses, written, memory)
+        return _pipeline(replace(stmt, stages=max(stmt.stages, least_stages)), uses, written, ledger)
 
     return rewrite_outside_parallel(body, rule)
 
 
-def _pipeline(loop: For, uses: Counter[Buffer], written: Sequence[Buffer], memory: Memory) -> Block | None:
+def _pipeline(loop: For, uses: Counter[Buffer], written: Sequence[Buffer], ledger: Ledger) -> Block | None:
     lets: list[Let] = []
     late: set[Var] = set()
     loads: dict[Stmt, Buffer] = {}
@@ -56,7 +56,9 @@ def _pipeline(loop: For, uses: Counter[Buffer], written: Sequence[Buffer], memor
     def is_early(stmt: Stmt) -> bool:
         """Whether the statement gives the same, however many trips ahead it runs."""
         read = (access.buffer for access in walk.accesses((stmt,)) if not access.is_write)
-        return late.isdisjoint(walk.free_vars((stmt,))) and all(memory.is_constant(b, written) for b in read)
+        return late.isdisjoint(walk.free_vars((stmt,))) and all(
+            ledger.assumptions.is_constant(b, written) for b in read
+        )
 
     for position, stmt in enumerate(loop.body):
         if isinstance(stmt, Let) and is_early(stmt):
@@ -68,15 +70,17 @@ def _pipeline(loop: For, uses: Counter[Buffer], written: Sequence[Buffer], memor
             if len(later) + 1 == uses[tile] and all(a.buffer is tile for a in later) and is_early(stmt):
                 loads[stmt] = tile
             else:
-                memory.note(
+                ledger.notes.add(
                     f"{tile.name} is not prefetched: its load or its other uses depend on the loop's order",
                     stmt.span,
                 )
     if not loads:
         return None
     stages = min(loop.stages, loop.extent.hi + 1)
-    copies = {tile: staged(tile, stages, memory) for tile in loads.values()}
-    memory.note(f"{', '.join(tile.name for tile in copies)}: prefetched through {stages} stages", loop.span)
+    copies = {tile: staged(tile, stages, ledger.addresses) for tile in loads.values()}
+    ledger.notes.add(
+        f"{', '.join(tile.name for tile in copies)}: prefetched through {stages} stages", loop.span
+    )
 
     def issue(trip: Expr) -> Block:
         values = {loop.var: trip}

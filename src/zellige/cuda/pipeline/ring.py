@@ -17,7 +17,7 @@ from zellige.cuda.pipeline.tma import TensorMaps
 from zellige.errors import Span
 from zellige.ir import Block, Buffer, Call, Expr, If, Let, Region, Stmt, Store, Var, arith, build, walk
 from zellige.ir.blocks import assign, unrolled
-from zellige.simt.memory import Memory
+from zellige.simt.addresses import Addresses
 
 ALL_LANES = build.const(0xFFFFFFFF, dtypes.uint32)
 
@@ -42,9 +42,9 @@ def _int(value: int) -> Expr:
 
 
 class Ring:
-    def __init__(self, tiles: Sequence[Buffer], stages: int, can_lag: bool, memory: Memory) -> None:
+    def __init__(self, tiles: Sequence[Buffer], stages: int, can_lag: bool, addresses: Addresses) -> None:
         self.stages, self.can_lag, name = stages, can_lag and stages > 1, tiles[0].name
-        self.copies = {tile: staged(tile, stages, memory) for tile in tiles}
+        self.copies = {tile: staged(tile, stages, addresses) for tile in tiles}
         self.full, self.empty = (
             build.buffer(f"{name}_{state}", dtypes.uint64, (stages,), "shared") for state in ("full", "empty")
         )

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from zellige.ir import Block, Buffer, Call, For, Jump, Parallel, Stmt, Store, Var, While, walk
-from zellige.simt.memory import Memory
+from zellige.simt.assumptions import Assumptions
 
 
 def slice_for(
-    body: Block, targets: Collection[Stmt], thread: Var, written: Sequence[Buffer], memory: Memory
+    body: Block, targets: Collection[Stmt], thread: Var, written: Sequence[Buffer], assumptions: Assumptions
 ) -> Block | None:
     """None if getting there takes the thread index, or anything that the block computes together."""
     needed: set[Stmt] = set()
@@ -41,7 +41,7 @@ def slice_for(
         mark(body, False)
     if thread in variables or any(isinstance(s, Parallel | Call) and s not in targets for s in needed):
         return None
-    if not all(source.scope == "local" or memory.is_constant(source, written) for source in sources):
+    if not all(source.scope == "local" or assumptions.is_constant(source, written) for source in sources):
         return None
 
     def keep(block: Block) -> Block:

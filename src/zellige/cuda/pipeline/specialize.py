@@ -17,7 +17,7 @@ from zellige.cuda.pipeline.slicing import slice_for
 from zellige.cuda.pipeline.stages import in_stage
 from zellige.cuda.pipeline.tma import TensorMaps, why_not_tma
 from zellige.ir import Block, Buffer, Call, For, Let, Parallel, Stmt, Var, walk
-from zellige.simt.memory import Memory
+from zellige.simt.ledger import Ledger
 
 _MOST_USEFUL_STAGES = 6
 
@@ -87,7 +87,7 @@ def feeds_a_gemm(body: Block) -> bool:
 
 
 def specialize(
-    body: Block, thread: Var, written: Sequence[Buffer], spare_bytes: int, maps: TensorMaps, memory: Memory
+    body: Block, thread: Var, written: Sequence[Buffer], spare_bytes: int, maps: TensorMaps, ledger: Ledger
 ) -> Roles | None:
     """None unless a pipelined loop with a gemm gains from it. `spare_bytes` may go to extra stages."""
     uses = walk.root_uses(body)
@@ -101,35 +101,37 @@ def specialize(
         ):
             return "it is also used away from its copies"
         for site in sites:
-            if reason := why_not_tma(site.copy.region(1), site.copy.region(0), memory):
+            if reason := why_not_tma(site.copy.region(1), site.copy.region(0), ledger):
                 return reason
             if any(map(walk.escaping_jumps, site.block[site.position : site.readers[-1] + 1])):
                 return "a jump can leave before its last use"
-            if not memory.is_constant(site.copy.region(1).buffer, written):
+            if not ledger.assumptions.is_constant(site.copy.region(1).buffer, written):
                 return "the kernel may write its source"
-        if slice_for(body, {site.copy for site in sites}, thread, written, memory) is None:
+        if slice_for(body, {site.copy for site in sites}, thread, written, ledger.assumptions) is None:
             return "its copy depends on what the block computes"
         return None
 
     chosen = []
     for tile, sites in by_tile.items():
         if reason := obstacle(sites):
-            memory.note(f"{tile.name} is not loaded by TMA: {reason}", sites[0].copy.span)
+            ledger.notes.add(f"{tile.name} is not loaded by TMA: {reason}", sites[0].copy.span)
         else:
             chosen.append(sites)
     if not any(_feeds_gemm(site) for sites in chosen for site in sites):
         return None
 
-    producer = slice_for(body, {site.copy for sites in chosen for site in sites}, thread, written, memory)
+    producer = slice_for(
+        body, {site.copy for sites in chosen for site in sites}, thread, written, ledger.assumptions
+    )
     assert producer is not None
     streamed = sum(sites[0].tile.size_bytes for sites in chosen if any(map(_feeds_gemm, sites)))
-    uses_of_rings = list(_rings(chosen, spare_bytes // streamed, memory))
+    uses_of_rings = list(_rings(chosen, spare_bytes // streamed, ledger))
     fills: dict[Stmt, Block] = {site.copy: () for sites in chosen for site in sites}
     fills |= {sites[-1].copy: ring.fill([site.copy for site in sites], maps) for ring, sites in uses_of_rings}
     rings = tuple(dict.fromkeys(ring for ring, _ in uses_of_rings))
     for ring in rings:
         names = ", ".join(tile.name for tile in ring.copies)
-        memory.note(
+        ledger.notes.add(
             f"{names}: loaded by TMA from a producer warp, in {ring.stages} stage{'s' * (ring.stages > 1)}",
             next(iter(ring.copies)).span,
         )
@@ -142,7 +144,7 @@ def _feeds_gemm(site: _Site) -> bool:
 
 
 def _rings(
-    chosen: list[list[_Site]], extra_stages: int, memory: Memory
+    chosen: list[list[_Site]], extra_stages: int, ledger: Ledger
 ) -> Iterator[tuple[Ring, list[_Site]]]:
     """Each use of a ring, with the copies that fill it. Tiles that come and go together share one."""
 
@@ -153,14 +155,14 @@ def _rings(
     groups: list[list[_Site]] = []
     for sites in chosen:
         if len(sites) > 1:
-            ring = Ring([sites[0].tile], max(map(depth, sites)), False, memory)
+            ring = Ring([sites[0].tile], max(map(depth, sites)), False, ledger.addresses)
             yield from ((ring, [site]) for site in sites)
         elif groups and _go_together(groups[-1][-1], sites[0]):
             groups[-1].append(sites[0])
         else:
             groups.append(list(sites))
     for group in groups:
-        yield Ring([site.tile for site in group], depth(group[0]), True, memory), group
+        yield Ring([site.tile for site in group], depth(group[0]), True, ledger.addresses), group
 
 
 def _go_together(first: _Site, second: _Site) -> bool:

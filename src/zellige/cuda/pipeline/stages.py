@@ -5,14 +5,14 @@ from __future__ import annotations
 from dataclasses import replace
 
 from zellige.ir import Block, Buffer, Call, Expr, Load, Region, Stmt, Store, build, walk
-from zellige.simt.memory import Memory
+from zellige.simt.addresses import Addresses
 
 
-def staged(tile: Buffer, stages: int, memory: Memory) -> Buffer:
+def staged(tile: Buffer, stages: int, addresses: Addresses) -> Buffer:
     buffer = build.buffer(tile.name, tile.dtype, (stages, *tile.shape), "shared", span=tile.span)
-    if tile in memory.swizzles:
-        memory.swizzles[buffer] = memory.swizzles[tile]
-    memory.stages[tile] = stages
+    if tile in addresses.swizzles:
+        addresses.swizzles[buffer] = addresses.swizzles[tile]
+    addresses.stages[tile] = stages
     return buffer
 
 

@@ -11,8 +11,8 @@ from zellige.cuda.pipeline.ring import ALL_LANES
 from zellige.cuda.pipeline.tma import ALIGN_BYTES, SHARED_ALIGN_BYTES, TensorMaps, why_not_tma
 from zellige.ir import Block, Buffer, Call, Expr, If, Region, Stmt, Var, arith, build, walk
 from zellige.layout.swizzle import PATTERN_ROWS, Swizzle
+from zellige.simt.ledger import Ledger
 from zellige.simt.loops import Share, rewrite_outside_parallel
-from zellige.simt.memory import Memory
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -43,18 +43,22 @@ def _result_copies(body: Block) -> list[Call]:
     return visit(body)
 
 
-def _can_store(far: Region, tile: Region, memory: Memory) -> bool:
-    if why_not_tma(far, tile, memory) or any(start.lo < 0 or start.buffers for start in far.starts):
+def _can_store(far: Region, tile: Region, ledger: Ledger) -> bool:
+    if why_not_tma(far, tile, ledger) or any(start.lo < 0 or start.buffers for start in far.starts):
         return False
     elems, width = ALIGN_BYTES // far.dtype.bytes, far.buffer.shape[-1]
-    if arith.known_factor(memory.as_aligned(far.buffer, width, elems)) % elems:
+    if arith.known_factor(ledger.assumptions.as_aligned(far.buffer, width, elems)) % elems:
         return False
-    others = (other for other in memory.arguments if isinstance(other, Buffer) and other is not far.buffer)
-    return not any(memory.may_overlap(far.buffer, other) for other in others)
+    others = (
+        other
+        for other in ledger.assumptions.arguments
+        if isinstance(other, Buffer) and other is not far.buffer
+    )
+    return not any(ledger.assumptions.may_overlap(far.buffer, other) for other in others)
 
 
 def stage_results(
-    body: Block, accumulators: Collection[Buffer], spare_bytes: int, memory: Memory
+    body: Block, accumulators: Collection[Buffer], spare_bytes: int, ledger: Ledger
 ) -> tuple[Block, int]:
     """Send accumulators out through new shared tiles, while those fit. Also returns the bytes still spare."""
     detours: dict[Stmt, Block] = {}
@@ -65,23 +69,23 @@ def stage_results(
         tile = build.buffer(held.buffer.name, far.dtype, held.extents, "shared", span=copy.span)
         if tile.size_bytes > spare_bytes or not (swizzle := Swizzle.widest_for(tile)):
             continue
-        memory.swizzles[tile], whole = swizzle, build.whole(tile)
-        if _can_store(far, whole, memory):
+        ledger.addresses.swizzles[tile], whole = swizzle, build.whole(tile)
+        if _can_store(far, whole, ledger):
             detours[copy] = replace(copy, args=(whole, held)), replace(copy, args=(far, whole))
             spare_bytes -= tile.size_bytes
     return rewrite_outside_parallel(body, detours.get), spare_bytes
 
 
-def store_by_tma(body: Block, memory: Memory) -> Block:
+def store_by_tma(body: Block, ledger: Ledger) -> Block:
     # A tile that the consumers never write is the producer's, who would refill it under the store.
     written = walk.written_roots(body)
     stores: dict[Stmt, Block] = {}
     for copy in _result_copies(body):
         far, tile = copy.region(0), copy.region(1)
-        if tile.buffer.scope == "shared" and tile.buffer in written and _can_store(far, tile, memory):
-            memory.note(f"{tile.buffer.name} is stored by TMA", copy.span)
+        if tile.buffer.scope == "shared" and tile.buffer in written and _can_store(far, tile, ledger):
+            ledger.notes.add(f"{tile.buffer.name} is stored by TMA", copy.span)
             # The arena is laid out before the store's boxes are.
-            memory.shared_alignments[tile.buffer] = SHARED_ALIGN_BYTES
+            ledger.addresses.shared_alignments[tile.buffer] = SHARED_ALIGN_BYTES
             origin = build.region(tile.buffer, tile.starts)
             stores[copy] = (TileStore("tma_store", (origin,), far=far, span=copy.span),)
     return rewrite_outside_parallel(body, stores.get)

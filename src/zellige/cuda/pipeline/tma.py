@@ -9,7 +9,7 @@ from zellige import dtypes
 from zellige.cuda.isa import TensorMap
 from zellige.ir import Buffer, Const, Expr, Region, Var, arith, build
 from zellige.layout.swizzle import PATTERN_ROWS
-from zellige.simt.memory import Memory
+from zellige.simt.ledger import Ledger
 
 ALIGN_BYTES = 16
 SHARED_ALIGN_BYTES = 128
@@ -19,7 +19,7 @@ _MOST_EXTENT = 2**31 - 1
 _MOST_STRIDE_BYTES = 2**40
 
 
-def why_not_tma(far: Region, tile: Region, memory: Memory) -> str | None:
+def why_not_tma(far: Region, tile: Region, ledger: Ledger) -> str | None:
     """The first obstacle to moving `tile` from or to the global region `far`."""
     tensor, shape, size = far.buffer, tile.tile_shape, far.dtype.bytes
     if far.dtype != tile.dtype and {far.dtype, tile.dtype} != {dtypes.float32, dtypes.tfloat32}:
@@ -31,14 +31,14 @@ def why_not_tma(far: Region, tile: Region, memory: Memory) -> str | None:
     if far.extents[-1] == 1 or tensor.strides[-1] != arith.ONE or set(far.steps) != {1}:
         return f"its rows are not contiguous in {tensor.name}"
     anywhere = [arith.ZERO if extent.hi <= 1 else Var("any") for extent in tensor.shape[:-1]]
-    if not memory.can_align(tensor, (*anywhere, far.starts[-1]), ALIGN_BYTES // size):
+    if not ledger.assumptions.can_align(tensor, (*anywhere, far.starts[-1]), ALIGN_BYTES // size):
         return f"its rows may not start at multiples of {ALIGN_BYTES} bytes in {tensor.name}"
     strides = (stride.lo * size for stride in tensor.strides if isinstance(stride, Const))
     if any(e.hi > _MOST_EXTENT and isinstance(e, Const | Var) for e in tensor.shape) or not all(
         0 < stride < _MOST_STRIDE_BYTES for stride in strides
     ):
         return f"an extent or a stride of {tensor.name} is out of its range"
-    rows, columns = _box(tile.buffer, memory)
+    rows, columns = _box(tile.buffer, ledger)
     if (
         columns > _MOST_BOX_EXTENT
         or columns * size % ALIGN_BYTES
@@ -48,17 +48,17 @@ def why_not_tma(far: Region, tile: Region, memory: Memory) -> str | None:
     return None
 
 
-def _box(tile: Buffer, memory: Memory) -> tuple[int, int]:
+def _box(tile: Buffer, ledger: Ledger) -> tuple[int, int]:
     *outer, columns = tile.static_shape
-    rows, swizzle = math.prod(outer[-1:]), memory.swizzles.get(tile)
+    rows, swizzle = math.prod(outer[-1:]), ledger.addresses.swizzles.get(tile)
     unit = PATTERN_ROWS if swizzle else 1
     height = max(count for count in range(unit, _MOST_BOX_EXTENT + 1, unit) if rows % count == 0)
     return height, swizzle.panel_elems(tile) if swizzle else columns
 
 
 class TensorMaps:
-    def __init__(self, memory: Memory) -> None:
-        self._memory = memory
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
         self.maps: list[TensorMap] = []
 
     def boxes(
@@ -69,10 +69,10 @@ class TensorMaps:
         `home` holds the tile: it is the tile itself, or has a copy of it for each `stage`.
         `band` limits the boxes to some rows: it has the first and their number.
         """
-        memory, swizzle = self._memory, self._memory.swizzles.get(tile)
-        memory.assume_aligned(far.buffer, ALIGN_BYTES // far.dtype.bytes)
-        memory.shared_alignments[home] = SHARED_ALIGN_BYTES
-        height, width = _box(tile, memory)
+        ledger, swizzle = self._ledger, self._ledger.addresses.swizzles.get(tile)
+        ledger.assumptions.assume_aligned(far.buffer, ALIGN_BYTES // far.dtype.bytes)
+        ledger.addresses.shared_alignments[home] = SHARED_ALIGN_BYTES
+        height, width = _box(tile, ledger)
         rows, columns = (1, *far.tile_shape)[-2:]
         first_row, rows = band or (arith.ZERO, rows)
         height = math.gcd(height, rows)
@@ -86,5 +86,7 @@ class TensorMaps:
                 corner = (arith.add(first_row, row), arith.lift(column))[-len(far.tile_shape) :]
                 at = build.element_indices(build.whole(tile), corner)
                 inside = swizzle.unpermuted_offset(tile, at) if swizzle else arith.dot(at, tile.strides)
-                address = build.region(memory.flat(home), (arith.add(arith.mul(stage, tile.size), inside),))
+                address = build.region(
+                    ledger.addresses.flat(home), (arith.add(arith.mul(stage, tile.size), inside),)
+                )
                 yield self.maps.index(tensor_map), address, build.element_indices(far, corner)

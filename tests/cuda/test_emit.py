@@ -16,6 +16,7 @@ from zellige.errors import UnsupportedError
 from zellige.ir import Call, For, If, Jump, Kernel, Let, Store, Var, While, arith, build, walk
 from zellige.ir.build import load
 from zellige.ir.ops import CALLS
+from zellige.passes.narrow_floats import compute_in_float32
 from zellige.runtime.backend import Options, kernel_arguments
 from zellige.simt.grid import GridMap, hardware_blocks
 
@@ -43,7 +44,16 @@ def program_of(body, **fields):
     offsets = {buffer: 1024 * position for position, buffer in enumerate(shared)}
     grid, arguments = GridMap("direct"), kernel_arguments(kernel)
     return kernel, CudaProgram(
-        "main", arguments, grid, BLOCKS, THREAD, 128, kernel.body, offsets, 65536, **fields
+        "main",
+        arguments,
+        grid,
+        BLOCKS,
+        THREAD,
+        128,
+        compute_in_float32(kernel.body),
+        offsets,
+        65536,
+        **fields,
     )
 
 

@@ -11,6 +11,7 @@ from zellige.cuda.isa import CudaProgram
 from zellige.interpreter import InterpreterBackend, scalars
 from zellige.ir import Kernel, Op, Store, arith, build
 from zellige.ir.ops import COMPARISONS, MATH, SCALAR
+from zellige.passes.narrow_floats import compute_in_float32
 from zellige.runtime.backend import Caveats, Options, kernel_arguments
 from zellige.simt.grid import GridMap, hardware_blocks
 
@@ -76,7 +77,8 @@ def every_operation(chosen):
             body.append(Store(result, (i,), value))
     kernel = Kernel("scalars", blocks[:1], (arith.lift(BLOCKS),), thread, LANES, tuple(body))
     arguments = kernel_arguments(kernel)
-    program = CudaProgram("scalars", arguments, GridMap("direct"), blocks, thread, LANES, kernel.body, {}, 0)
+    lowered = compute_in_float32(kernel.body)
+    program = CudaProgram("scalars", arguments, GridMap("direct"), blocks, thread, LANES, lowered, {}, 0)
     return kernel, program, operands
 
 

@@ -16,43 +16,44 @@ from zellige.passes.dependence import tabulate
 
 MOST_INTERLEAVED = 8
 
-CALLS.update(
-    accumulate=CallSpec(
+INSTRUCTIONS = {
+    "accumulate": CallSpec(
         "thread",
         "(element, value): combines an on-chip element with value by attrs['op'], in any order. "
         "Many iterations of a Parallel may name one element. If attrs['abs'], the value is not negative.",
         reads=(0,),
         writes=(0,),
     ),
-    fold_lanes=CallSpec(
+    "fold_lanes": CallSpec(
         "warp", "(value) -> (its lanes combined by attrs['op'],). For min and max no lane holds a NaN."
     ),
-    store_run=CallSpec(
+    "store_run": CallSpec(
         "thread",
         "(*elements, *values): stores each value to its element. These are neighbours in memory.",
         writes=tuple(range(MOST_INTERLEAVED)),
     ),
-    prefetch=CallSpec(
+    "prefetch": CallSpec(
         "thread",
         "(element): starts to load the line attrs['ahead_bytes'] after an element, in range or not, "
         "into the cache of attrs['level'].",
         reads=(0,),
         is_hint=True,
     ),
-    multiply_tiles=CallSpec(
+    "multiply_tiles": CallSpec(
         "tile",
         "(c, a, b, clear): a gemm on AMX tiles, of words that hold bfloat16 if c is float32, else int8. "
         "c has 16 or 32 rows and columns, and a has a multiple of 16 columns.",
         reads=(0, 1, 2),
         writes=(0,),
     ),
-    transpose_words=CallSpec(
+    "transpose_words": CallSpec(
         "tile",
         "(dst, src): dst[j, i] = src[i, j] on square regions of 32-bit elements, one vector register wide.",
         reads=(1,),
         writes=(0,),
     ),
-)
+}
+CALLS.update(INSTRUCTIONS)
 
 DOT_PRODUCTS = frozenset({"dot_bfloat16", "dot_int16", "dot_int8", "dot_uint8_int8"})
 """Operations `(sum, a, b)`: the parts of the int32 words `a` and `b` are multiplied and added to `sum`."""
@@ -91,6 +92,8 @@ def counts_runs(stmt: Stmt) -> bool:
 class Products(For):
     """The innermost loop of a microkernel."""
 
+    admitted_in = ("loops", "vector")
+
 
 def holds_products(block: Block) -> bool:
     return any(isinstance(stmt, Products) for stmt in walk.statements(block))
@@ -99,20 +102,27 @@ def holds_products(block: Block) -> bool:
 class Run(For):
     """Copies the bits of a few neighbouring elements into a local buffer of uint32, with one `Store`."""
 
+    admitted_in = ("loops", "vector")
+
 
 class Exitable(For):
     """A loop that an `exit` leaves, in place of the kernel."""
+
+    admitted_in = ("vector",)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Refill(If):
     """Fills one slot of a kept tile if it is stale. `following` is the slot that comes next, as bytes."""
 
+    admitted_in = ("loops", "vector")
     following: Region
 
 
 class Lasting(Buffer):
     """A tile that is zero when a worker starts, and keeps its values from one of its blocks to the next."""
+
+    admitted_in = ("loops", "vector")
 
 
 def lane_pattern(value: Expr, lane: Var, varying: frozenset[Var]) -> tuple[Expr, tuple[int, ...]] | None:

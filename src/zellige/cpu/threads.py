@@ -88,6 +88,7 @@ def _tells_threads_apart(block: Block, thread: Var) -> bool:
 class _Region(Parallel):
     """A loop over the threads whose variables and local buffers are not yet saved for other regions."""
 
+    admitted_in = ()
     repeats: bool = field(default=False, kw_only=True)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import asdict, replace
 
 from zellige.cuda import driver, launch, nvrtc
@@ -11,11 +12,6 @@ from zellige.cuda.target import REGISTERS_PER_MULTIPROCESSOR, gpu, runs_on, vers
 from zellige.errors import ArgumentError, DeviceError, ProgramError
 from zellige.ir import Call, Kernel, walk
 from zellige.runtime.backend import Binary, Caveats, Launch, Options
-
-
-def spillable(options: Options) -> Options:
-    """Without the instructions around which ptxas cannot always spill registers."""
-    return replace(options, wgmma=False, warp_specialization=False)
 
 
 class CudaBackend:
@@ -41,15 +37,16 @@ class CudaBackend:
         )
 
     def compile(self, kernel: Kernel, options: Options, caveats: Caveats) -> Binary:
+        from zellige.cuda.attempts import SPILLABLE
         from zellige.cuda.lower import lower
 
-        try:
+        with contextlib.suppress(nvrtc.RegisterError):
             return self.assemble(kernel, lower(kernel, self.target, options, caveats), options)
+        try:
+            binary = self.assemble(kernel, lower(kernel, self.target, options, caveats, SPILLABLE), options)
         except nvrtc.RegisterError as error:
-            if options == spillable(options):
-                error.span = kernel.span
-                raise
-        binary = self.compile(kernel, spillable(options), caveats)
+            error.span = kernel.span
+            raise
         note = (
             f"wgmma and the producer warp are off: with them, {kernel.threads} threads ran out of registers"
         )

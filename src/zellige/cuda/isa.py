@@ -40,7 +40,12 @@ INSTRUCTIONS = {
         reads=(1,),
         writes=(0,),
     ),
-    "stmatrix": CallSpec("warp", "(address, registers): the inverse of ldmatrix.", reads=(1,), writes=(0,)),
+    "stmatrix": CallSpec(
+        "warp",
+        "(address, registers): the inverse of ldmatrix, with its attrs['transpose'].",
+        reads=(1,),
+        writes=(0,),
+    ),
     "mma": CallSpec(
         "warp",
         "(c, a, b): c += a @ b by mma.sync.m16n8kK.row.col, where K is 32 bytes of a's dtype. a and b are "

@@ -76,7 +76,7 @@ def gpu(arch: str, multiprocessors: int | None = None, assembled_for: str | None
     shared_bytes = 1024 * min(source.shared_kib, machine.shared_kib)
     return Target(
         arch,
-        frozenset((*source.features, *exclusive, *machine.traits)),
+        frozenset(("fma", *source.features, *exclusive, *machine.traits)),
         WARP,
         multiprocessors=multiprocessors or _H100_MULTIPROCESSORS,
         shared_bytes_per_multiprocessor=shared_bytes,

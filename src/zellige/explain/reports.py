@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from zellige.cuda.backend import CudaBackend, spillable
+from zellige.cuda.attempts import ATTEMPTS, SPILLABLE
+from zellige.cuda.backend import CudaBackend
 from zellige.cuda.emit import emit_lines
 from zellige.cuda.isa import CudaProgram
 from zellige.cuda.lower import lower
@@ -77,8 +78,8 @@ def report(binaries: Binaries, caveats: Caveats, target_name: str) -> Report:
         result = Report(title, kernel, binary.source.splitlines())
         result.add(backend.compile(kernel, binaries.options, caveats).notes or ["no choices to report"])
         return result
-    options = spillable(binaries.options) if binary.meta.get("spillable") else binaries.options
-    program = lower(kernel, backend.target, options, caveats)
+    options, attempts = binaries.options, SPILLABLE if binary.meta.get("spillable") else ATTEMPTS
+    program = lower(kernel, backend.target, options, caveats, attempts)
     result = Report(title, kernel, emit_lines(program, backend.target, options), program)
     result.add([f"{program.threads} threads a block"])
     result.add([*program.notes, *(note for note in binary.notes if note not in program.notes)])

@@ -99,7 +99,21 @@ class _Printer:
         if node.base is not None:
             self.declare(node.base, indent)
             text += f" view of {self.names[node.base]}"
-        self.lines.append(f"{indent}{self.names[node]}: {text}")
+        self.lines.append(f"{indent}{self.names[node]}: {text}{self.kind(node)}")
+
+    def kind(self, node: Stmt | Buffer) -> str:
+        """A backend's own subclass, with the fields that it adds."""
+        if not hasattr(node, "admitted_in"):
+            return ""
+        fields = (f"{name}={self.field(getattr(node, name))}" for name in type(node).__annotations__)
+        return f"  # {type(node).__name__}({', '.join(fields)})"
+
+    def field(self, value: object) -> str:
+        if isinstance(value, tuple):
+            return f"({', '.join(map(self.field, value))})"
+        if isinstance(value, Buffer):
+            return self.names[value]
+        return self.operand(value) if isinstance(value, Region) else repr(value)
 
     def header(self, stmt: Stmt) -> str:
         match stmt:
@@ -132,7 +146,7 @@ class _Printer:
 
     def block(self, block: Block, indent: str) -> None:
         for stmt in block:
-            self.lines.append(indent + self.header(stmt))
+            self.lines.append(indent + self.header(stmt) + self.kind(stmt))
             inner = indent + "    "
             if isinstance(stmt, Func):
                 for node in (*stmt.params, *stmt.scratch, *walk.free_vars(stmt.body)):

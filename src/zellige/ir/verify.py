@@ -58,7 +58,7 @@ class _Verifier:
             is_assert = walk.is_call(stmt, "assert")
             if not (is_assert or isinstance(stmt, Kernel | If | For)):
                 raise ProgramError("this statement is outside any T.Kernel", stmt.span)
-        _check_types(stmt)
+        check_types(stmt)
         _check_nesting(stmt, path)
 
     def access(self, root: Buffer, stmt: Stmt, kernel: Stmt | None) -> None:
@@ -79,7 +79,7 @@ class _Verifier:
             )
 
 
-def _check_types(stmt: Stmt) -> None:
+def check_types(stmt: Stmt) -> None:
     match stmt:
         case Let(var, value):
             assert var.dtype == value.dtype, stmt

@@ -14,6 +14,7 @@ MOST_LANES = 32
 class Reduction(Parallel):
     """Its one statement folds a value along `axis` into a fragment that nothing else writes."""
 
+    admitted_in = ("planned",)
     axis: int = 0
     op: str = "add"
 
@@ -21,6 +22,8 @@ class Reduction(Parallel):
 @dataclass(frozen=True, eq=False, repr=False)
 class AsyncLoad(Parallel):
     """Its stores to shared memory need to be complete only after an `async_wait`."""
+
+    admitted_in = ("planned",)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -30,6 +33,7 @@ class Share(Parallel):
     Each run of `lanes` iterations, in row-major order, may touch neighbouring elements.
     """
 
+    admitted_in = ("partitioned",)
     lanes: int = 1
     is_async: bool = False
 

@@ -2,6 +2,7 @@
 
 The emitter prints what it is given, in the order given. It only chooses how wide index arithmetic
 is and how values sit in registers. The kernel's parameters are its tensor maps, then its arguments.
+Narrow floats must be only moved and converted, as `compute_in_float32` leaves them.
 """
 
 from __future__ import annotations
@@ -18,7 +19,6 @@ from zellige.dtypes import DType, float32, uint64
 from zellige.ir import Buffer, Var, walk
 from zellige.ir.printer import Names
 from zellige.ir.target import Target
-from zellige.passes.narrow_floats import compute_in_float32
 from zellige.runtime.backend import Options
 
 __all__ = ["EMPTY_TENSORS", "EMPTY_TENSOR_BYTES", "emit", "emit_lines", "entry_name", "passed_as"]
@@ -61,7 +61,6 @@ def emit_lines(program: CudaProgram, target: Target, options: Options) -> list[s
     """The source in pieces. Those of the kernel's body are single lines, each `Located`."""
     source = Source(macros=re.findall(r"--define-macro=(\w+)", " ".join(options.compile_flags)))
     out = Accesses(source, target, options.fast_math, program.shared_offsets)
-    body = compute_in_float32(program.body)
     maps = len(program.tensor_maps)
     parameters = [f"__grid_constant__ zl_tensor_map const {tensor_map_name(i)}" for i in range(maps)]
     parameters += [_parameter(out, argument) for argument in program.arguments]
@@ -69,8 +68,8 @@ def emit_lines(program: CudaProgram, target: Target, options: Options) -> list[s
         source.line(f"int const {out.bind(var)} = blockIdx.{axis};")
     source.line(f"int const {out.bind(program.thread)} = threadIdx.x;")
     source.line(f"__builtin_assume((unsigned){source.name(program.thread)} < {program.threads});")
-    out.declare(walk.accesses(body))
-    print_block(out, body)
+    out.declare(walk.accesses(program.body))
+    print_block(out, program.body)
 
     parts = list(source.helpers.values())
     if maps:

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import math
 
-from zellige.cuda.gemm.operands import Matrix
-from zellige.errors import Span
-from zellige.ir import Block, Buffer, Expr, For, Load, Stmt, Store, Var, arith, build
+from zellige.cuda.gemm.instruction import Instruction, Planning, clear
+from zellige.cuda.gemm.operands import Matrix, matrices
+from zellige.ir import Block, Buffer, Call, Expr, For, Load, Stmt, Store, Var, arith, build
 from zellige.ir.blocks import parallel, unrolled
 from zellige.layout.spread import Layout, ThreadDigit
 
 _VECTOR = 4
 
 
-def multiply_add_layout(c: Matrix, a: Matrix, b: Matrix, threads: int) -> Layout:
+def _accumulator(c: Matrix, a: Matrix, b: Matrix, threads: int) -> Layout:
     """Each thread gets a block of C as square as possible, whose operands it can load as vectors."""
     runs = [math.gcd(operand.shape[0], _VECTOR) if operand.is_transposed else 1 for operand in (a, b)]
 
@@ -31,7 +31,10 @@ def multiply_add_layout(c: Matrix, a: Matrix, b: Matrix, threads: int) -> Layout
     return layout
 
 
-def multiply_add_loops(c: Matrix, a: Matrix, b: Matrix, span: Span | None) -> Block:
+def _loops(gemms: Planning, call: Call) -> Block:
+    (c, a, b), span = matrices(call), call.span
+    gemms.pinned.setdefault(c.buffer, _accumulator(c, a, b, gemms.threads))
+    cleared = clear(call)
     k = a.shape[1]
     size = math.gcd(k, _VECTOR)
     step, inner = arith.counter("step", k // size), arith.counter("k", size)
@@ -62,4 +65,7 @@ def multiply_add_loops(c: Matrix, a: Matrix, b: Matrix, span: Span | None) -> Bl
         return Store(c.buffer, at, total, span=span)
 
     body = (*fetches, *unrolled((inner,), (parallel(c.shape, accumulate, span),)))
-    return (*before, For(step, arith.lift(k // size), body, span=span))
+    return (*cleared, *before, For(step, arith.lift(k // size), body, span=span))
+
+
+MULTIPLY_ADDS = Instruction("fma", "multiply-adds", lambda gemms, call: None, _loops)

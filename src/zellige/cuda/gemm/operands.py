@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import TypeGuard
 
 from zellige.dtypes import DType
-from zellige.ir import Buffer, Call, Load, Region, arith, build
+from zellige.ir import Buffer, Call, Load, Region, Stmt, arith, build, walk
 from zellige.ir.arith import Index
 
 
@@ -51,3 +52,7 @@ def matrices(call: Call) -> tuple[Matrix, Matrix, Matrix]:
         Matrix(call.region(1), bool(call.attrs.get("transpose_a"))),
         Matrix(call.region(2), not call.attrs.get("transpose_b")),
     )
+
+
+def is_gemm(stmt: Stmt) -> TypeGuard[Call]:
+    return walk.is_call(stmt, "gemm")

@@ -13,6 +13,7 @@ from zellige.cuda.pipeline.occupancy import Registers, blocks_that_fit, choose_o
 from zellige.cuda.pipeline.specialize import Roles
 from zellige.cuda.pipeline.stores import StoreIssuer, TileStore
 from zellige.ir import Block, Buffer, Kernel, arith, walk
+from zellige.ir.passes import Declined
 from zellige.ir.target import Target
 from zellige.simt.arena import Arena, Lives, allocate
 from zellige.simt.barriers import Hazards
@@ -37,8 +38,7 @@ def plan_residence(
     stores: StoreIssuer,
     target: Target,
     ledger: Ledger,
-) -> Residence | None:
-    """None if not even one block fits."""
+) -> Residence:
     body = consumer.body
     mbarriers = [buffer for ring in roles.rings for buffer in (ring.full, ring.empty)]
     stages = [buffer for ring in roles.rings for buffer in ring.copies.values()]
@@ -51,7 +51,7 @@ def plan_residence(
     tight = allocate(body, Lives(transient, stages, mbarriers), ledger.addresses, 0)
     lasting = allocate(body, Lives(transient, (), (*stages, *mbarriers, *tiles)), ledger.addresses, 0)
     if not blocks_with(tight):
-        return None
+        raise Declined("not even one block fits")
     if blocks_with(lasting) < blocks_with(tight):
         return Residence(stores.awaited_at_once(body), tight, Hazards(mbarriers))
     resident = target.multiprocessors * blocks_with(lasting)

@@ -26,6 +26,7 @@ ALL_LANES = build.const(0xFFFFFFFF, dtypes.uint32)
 class Release(If):
     """Hands back the stage before the cursor. If `can_lag`, it may come after the wait for the next one."""
 
+    admitted_in = ("planned", "partitioned")
     buffers: tuple[Buffer, ...] = ()
     can_lag: bool = False
 

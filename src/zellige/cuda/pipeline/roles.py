@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from zellige import dtypes
-from zellige.cuda.isa import WARP
+from zellige.cuda.isa import WARP, WARPGROUP
 from zellige.cuda.pipeline.occupancy import Occupancy
 from zellige.cuda.pipeline.ring import ALL_LANES, Ring
 from zellige.ir import Block, Call, Expr, If, Let, Stmt, Var, arith, build, walk
@@ -15,12 +15,18 @@ from zellige.simt.barriers import is_barrier
 _CONSUMER_BARRIER = 1
 
 
-def bind_uniformly(var: Var, value: Expr) -> Block:
+def _bind_uniformly(var: Var, value: Expr) -> Block:
     """For a value that each warp agrees on. The shuffle lets ptxas keep it in a uniform register."""
     shuffled = Var(var.name, dtypes.int32, (var.lo, var.hi))
     arguments = build.cast(value, dtypes.int32), build.const(0, dtypes.int32), ALL_LANES
     shuffle = Call("shuffle", arguments, {"mode": "idx", "width": WARP}, (shuffled,))
     return shuffle, Let(var, build.cast(shuffled, dtypes.index))
+
+
+def with_warpgroup(body: Block, warpgroup: Var, thread: Var) -> Block:
+    if warpgroup not in walk.free_vars(body):
+        return body
+    return (*_bind_uniformly(warpgroup, arith.floordiv(thread, WARPGROUP)), *body)
 
 
 def join_roles(
@@ -61,6 +67,6 @@ def join_roles(
         If(is_producer, (*prefetches, *setup, Call("fence_proxy_async"))),
         Call("barrier"),
         Call("await_earlier_kernels"),
-        *bind_uniformly(warp, arith.floordiv(thread, WARP)),
+        *_bind_uniformly(warp, arith.floordiv(thread, WARP)),
         If(build.compare("lt", warp, consumers // WARP), consume, produce),
     )

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from zellige.cuda.gemm.plan import is_gemm
+from zellige.cuda.gemm.operands import is_gemm
 from zellige.cuda.pipeline.ring import Ring
 from zellige.cuda.pipeline.slicing import slice_for
 from zellige.cuda.pipeline.stages import in_stage

@@ -19,6 +19,7 @@ from zellige.simt.loops import Share, rewrite_outside_parallel
 class TileStore(Call):
     """A "tma_store" of a whole tile to `far`, before it is known who issues and awaits it."""
 
+    admitted_in = ("planned", "partitioned")
     far: Region | None = None
 
     @property

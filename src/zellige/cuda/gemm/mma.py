@@ -1,0 +1,79 @@
+"""mma.sync: each warp multiplies small tiles that it holds in registers. Edges are padded."""
+
+from __future__ import annotations
+
+import math
+
+from zellige import dtypes
+from zellige.cuda.gemm.instruction import ACCUMULATORS_PER_TILE, FP8, Instruction, Issuing, Planning, clear
+from zellige.cuda.gemm.layouts import WarpGrid, depth
+from zellige.cuda.gemm.operands import Matrix, matrices
+from zellige.ir import Block, Call, For, Stmt, arith, build
+from zellige.ir.blocks import unrolled
+
+
+def _warp_grid(gemms: Planning, m: int, n: int, policy: str | None) -> WarpGrid:
+    warps = gemms.threads // gemms.target.lanes
+
+    def cost(grid: WarpGrid) -> tuple[int, int, int, int]:
+        rows, columns = grid.row_tiles(m), grid.column_tiles(n)
+        against_policy = {"rows": grid.columns, "columns": grid.rows}.get(policy or "", 0)
+        return rows * columns, against_policy, 2 * rows + columns, math.prod(grid)
+
+    grids = (WarpGrid(r, c) for r in range(warps, 0, -1) for c in gemms.column_counts(m, n, warps // r))
+    return min(grids, key=cost)
+
+
+def _layouts(gemms: Planning, call: Call) -> Block:
+    c, a, b = matrices(call)
+    grid = gemms.grids.get(c.buffer) or _warp_grid(gemms, *c.shape, call.attrs.get("policy"))
+    gemms.pin_accumulator(c, grid)
+    widens = a.dtype in FP8 and not _multiplies_fp8(gemms, a, b)
+    size = depth(dtypes.float16 if widens else a.dtype)
+    step = arith.counter("k", -(-a.shape[1] // size))
+    start = arith.mul(step, size)
+    before: list[Stmt] = []
+    inside: list[Stmt] = []
+    boxes = []
+    for operand, layout in ((a, grid.left), (b, grid.right)):
+        dtype = dtypes.float16 if widens else operand.dtype
+        if operand.buffer.scope == "fragment":
+            fetch, held = gemms.in_registers(
+                operand, layout, dtype, arith.ZERO, (step.hi + 1) * size, call.span
+            )
+            before += fetch
+        else:
+            fetch, held = gemms.in_registers(operand, layout, dtype, start, size, call.span)
+            inside += fetch
+        first = start if operand.buffer.scope == "fragment" else arith.ZERO
+        boxes.append(build.region(held, (0, first), (operand.shape[0], size)))
+    attrs = {"instruction": "mma", "warps": grid, "transpose_b": True}
+    inside.append(Call("gemm", (call.args[0], *boxes, build.FALSE), attrs, span=call.span))
+    if gemms.is_long and "fragment" not in (a.buffer.scope, b.buffer.scope):
+        return *clear(call), For(step, arith.lift(step.hi + 1), tuple(inside), "pipelined")
+    return (*clear(call), *before, *unrolled((step,), inside))
+
+
+def _multiplies_fp8(gemms: Planning, a: Matrix, b: Matrix) -> bool:
+    """Where ptxas emulates the instruction, it miscompiles a constant operand, such as K's padding."""
+    is_all_loaded = a.buffer.scope == b.buffer.scope == "shared" and a.shape[1] % depth(a.dtype) == 0
+    return "fp8" in gemms.target.features and (is_all_loaded or "fp8_mma" in gemms.target.features)
+
+
+def _issue(held: Issuing, call: Call) -> Block:
+    c, a, b = matrices(call)
+    grid: WarpGrid = call.attrs["warps"]
+    row, column = (
+        arith.counter("m", grid.row_tiles(c.shape[0])),
+        arith.counter("n", grid.column_tiles(c.shape[1])),
+    )
+    first = arith.mul(arith.add(arith.mul(row, column.hi + 1), column), ACCUMULATORS_PER_TILE)
+    operands = (
+        build.region(held.registers(c.buffer), (first,), (ACCUMULATORS_PER_TILE,)),
+        held.tile(a, 4, row, arith.ZERO),
+        held.tile(b, 2, column, arith.ZERO),
+    )
+    return unrolled((row, column), (Call("mma", operands, span=call.span),))
+
+
+MMA = Instruction("mma", "mma.sync", Planning.why_no_tensor_cores, _layouts, _issue)

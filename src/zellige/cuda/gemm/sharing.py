@@ -1,0 +1,53 @@
+"""Lets neighbouring wgmmas share one fence."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from zellige.cuda.pipeline.ring import Release, is_bookkeeping
+from zellige.ir import Block, Call, For, Let, Parallel, Stmt, walk
+
+
+def share_fences(block: Block) -> Block:
+    """One fence serves two gemms if nothing that could touch their registers stands between them."""
+    result: list[Stmt] = []
+    open_fence: int | None = None
+    for stmt in block:
+        op = stmt.op if isinstance(stmt, Call) else None
+        if (
+            op == "wgmma_fence"
+            and open_fence is not None
+            and (parts := _waits_first(result[open_fence + 1 :]))
+        ):
+            first = result[open_fence]
+            assert isinstance(first, Call) and isinstance(stmt, Call)
+            fence = replace(first, args=tuple(dict.fromkeys((*first.args, *stmt.args))))
+            result[open_fence:] = *parts[0], fence, *parts[1]
+            open_fence = None
+            continue
+        is_issue = all(isinstance(s, For) or walk.is_call(s, "wgmma") for s in walk.statements((stmt,)))
+        if op == "wgmma_fence":
+            open_fence = len(result)
+        elif not (op == "wgmma_commit" or is_issue or is_bookkeeping(stmt)):
+            open_fence = None
+        result.append(stmt if isinstance(stmt, Parallel) else walk.map_blocks(stmt, share_fences))
+    return tuple(result)
+
+
+def _waits_first(between: list[Stmt]) -> tuple[list[Stmt], list[Stmt]] | None:
+    """What must move before a shared fence, and what stays behind it. None if that cannot be.
+
+    An mbarrier wait is a loop, and after a loop ptxas 13.0 wants a new fence.
+    """
+    if not any(map(_is_mbarrier_wait, between)):
+        return [], between
+    moved = [stmt for stmt in between if isinstance(stmt, Let) or _is_mbarrier_wait(stmt)]
+    rest = [stmt for stmt in between if stmt not in moved]
+    hands_back = any(isinstance(stmt, Release) for stmt in rest)
+    return (
+        None if hands_back or not walk.written_roots(rest).isdisjoint(walk.buffers(moved)) else (moved, rest)
+    )
+
+
+def _is_mbarrier_wait(stmt: Stmt) -> bool:
+    return walk.is_call(stmt, "mbarrier_wait")

@@ -1,0 +1,151 @@
+"""wgmma: four warps multiply 64 rows at once, asynchronously and straight from shared memory."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from zellige.cuda.gemm.instruction import ACCUMULATORS_PER_TILE, Instruction, Issuing, Planning
+from zellige.cuda.gemm.layouts import DEPTH_BYTES, TILE_COLUMNS, TILE_ROWS, WARPS_PER_GROUP, WarpGrid, depth
+from zellige.cuda.gemm.operands import Matrix, matrices
+from zellige.cuda.isa import WARPGROUP
+from zellige.ir import Block, Call, Expr, For, Region, arith, build, walk
+from zellige.ir.blocks import unrolled
+from zellige.layout.swizzle import BANK_ROW_BYTES, CHUNK_BYTES, PATTERN_ROWS, Swizzle
+from zellige.simt.addresses import Addresses
+
+_GROUP_ROWS = TILE_ROWS * WARPS_PER_GROUP
+_MOST_WGMMA_COLUMNS = 256
+_REGISTERS_BESIDE_WGMMA = 32
+_SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
+
+
+def registers_for_wgmma(body: Block) -> int:
+    """ptxas refuses a wgmma that does not fit the registers of the launch, whatever setmaxnreg adds."""
+    widths = (stmt.attrs.get("columns", 0) for stmt in walk.statements(body) if isinstance(stmt, Call))
+    return max(widths, default=0) // 2 + _REGISTERS_BESIDE_WGMMA
+
+
+def _group_grid(gemms: Planning, c: Matrix) -> WarpGrid:
+    """As many warpgroups as possible, sharing the rows first: a row then stays within one warp."""
+    if c.buffer in gemms.grids:
+        return gemms.grids[c.buffer]
+    (m, n), groups = c.shape, max(gemms.threads // WARPGROUP, 1)
+    splits = [
+        (rows, columns)
+        for rows in range(1, groups + 1)
+        for columns in gemms.column_counts(m, n, groups // rows)
+        if m % (_GROUP_ROWS * rows) == 0 and n % (TILE_COLUMNS * columns) == 0
+    ]
+    rows, columns = max(splits, key=lambda split: (math.prod(split), split[0]), default=(1, 1))
+    return WarpGrid(rows * WARPS_PER_GROUP, columns)
+
+
+def _why_not(gemms: Planning, call: Call) -> str | None:
+    if obstacle := gemms.why_no_tensor_cores(call):
+        return obstacle
+    c, a, b = matrices(call)
+    (m, k), n, grid = a.shape, b.shape[0], _group_grid(gemms, c)
+    if gemms.threads % WARPGROUP or grid.rows % WARPS_PER_GROUP:
+        return f"it needs groups of {WARPGROUP} threads"
+    column_unit = TILE_COLUMNS * grid.columns * (1 if a.dtype.is_float else 2)
+    if m % (TILE_ROWS * grid.rows) or n % column_unit or k % depth(a.dtype):
+        return f"{m}x{n}x{k} is no multiple of {TILE_ROWS * grid.rows}x{column_unit}x{depth(a.dtype)}"
+    if not _panel_limit(gemms, b, _columns(gemms, n // grid.columns)):
+        return f"it cannot read {b.buffer.name} as that is stored"
+    return None
+
+
+def _columns(gemms: Planning, n: int) -> int:
+    """The N of each wgmma, when a warpgroup has `n` columns."""
+    unit = 2 * TILE_COLUMNS if n % (2 * TILE_COLUMNS) == 0 else TILE_COLUMNS
+    most = min(2 * (gemms.registers - _REGISTERS_BESIDE_WGMMA), _MOST_WGMMA_COLUMNS)
+    return max(width for width in range(unit, max(most, unit) + 1, unit) if n % width == 0)
+
+
+def _panel_limit(gemms: Planning, operand: Matrix, rows_per_instruction: int) -> int:
+    """The widest panels that a matrix descriptor can step through, in bytes, or 0."""
+    box, size = operand.region, operand.dtype.bytes
+    if box.buffer.scope != "shared" or box.buffer.root in gemms.viewed or box.steps[-2:] != (1, 1):
+        return 0
+    if not Swizzle.widest_for(box.buffer) or arith.known_factor(box.starts[-2]) % PATTERN_ROWS:
+        return 0
+    start_bytes = arith.known_factor(box.starts[-1]) * size
+    if not operand.is_transposed:
+        return 0 if start_bytes % DEPTH_BYTES else BANK_ROW_BYTES
+    limit = math.gcd(BANK_ROW_BYTES, start_bytes, rows_per_instruction * size)
+    return limit if size == 2 and limit >= DEPTH_BYTES else 0
+
+
+def _layouts(gemms: Planning, call: Call) -> Block:
+    c, a, b = matrices(call)
+    grid = _group_grid(gemms, c)
+    gemms.pin_accumulator(c, grid)
+    attrs = {**call.attrs, "instruction": "wgmma", "warps": grid}
+    attrs["columns"] = _columns(gemms, b.shape[0] // grid.columns)
+    for operand, rows in ((a, _GROUP_ROWS), (b, attrs["columns"])):
+        if limit := _panel_limit(gemms, operand, rows):
+            gemms.panel_limits[operand.buffer] = min(limit, gemms.panel_limits.get(operand.buffer, limit))
+    if _panel_limit(gemms, a, _GROUP_ROWS):
+        return (replace(call, attrs=attrs),)
+    fetch, left = gemms.in_registers(a, grid.left, a.dtype, arith.ZERO, a.shape[1], call.span)
+    args = call.args[0], build.whole(left), *call.args[2:]
+    return (*fetch, replace(call, args=args, attrs={**attrs, "transpose_a": False}))
+
+
+def _issue(held: Issuing, call: Call) -> Block:
+    registers, warpgroup, addresses, loops = held
+    c, a, b = matrices(call)
+    grid: WarpGrid = call.attrs["warps"]
+    (m, n), size = c.shape, depth(a.dtype)
+    group_rows, group_columns = grid.rows // WARPS_PER_GROUP, n // grid.columns
+    width = call.attrs["columns"]
+    step, row = arith.counter("k", a.shape[1] // size), arith.counter("m", grid.row_tiles(m))
+    piece = arith.counter("n", group_columns // width)
+
+    count = width // TILE_COLUMNS * ACCUMULATORS_PER_TILE
+    sums = build.region(
+        registers(c.buffer), (arith.combine(((row, count * (piece.hi + 1)), (piece, count))),), (count,)
+    )
+    group_column = arith.floormod(arith.floordiv(warpgroup, group_rows), grid.columns)
+    first_column = arith.combine(((group_column, group_columns), (piece, width)))
+    attrs = {"b_descriptor": _descriptor(b, addresses), "transpose_b": b.is_transposed}
+    right = _address(b, first_column, arith.mul(step, size), addresses)
+    pins = [build.whole(registers(c.buffer))]
+    if a.buffer.scope == "shared":
+        first_row = arith.combine(
+            ((row, TILE_ROWS * grid.rows), (arith.floormod(warpgroup, group_rows), _GROUP_ROWS))
+        )
+        attrs |= {"a_descriptor": _descriptor(a, addresses), "transpose_a": a.is_transposed}
+        left = _address(a, first_row, arith.mul(step, size), addresses)
+    else:
+        left = held.tile(a, 4, row, step)
+        pins.append(build.whole(registers(a.buffer)))
+    accumulate = build.any_of((build.compare("lt", 0, step), build.not_(call.scalar(3))))
+    one_step = unrolled(
+        (row, piece), (Call("wgmma", (sums, left, right, accumulate), attrs, span=call.span),)
+    )
+    if loops and step.hi and a.buffer.scope == "shared":
+        steps: Block = (For(step, arith.lift(step.hi + 1), one_step, "pipelined"),)
+    else:
+        steps = unrolled((step,), one_step)
+    return Call("wgmma_fence", tuple(pins), span=call.span), *steps, Call("wgmma_commit", span=call.span)
+
+
+def _address(operand: Matrix, row: Expr, k: Expr, addresses: Addresses) -> Region:
+    buffer = operand.buffer
+    offset = addresses.swizzles[buffer].unpermuted_offset(buffer, operand.at(row, k).indices)
+    return build.region(addresses.flat(buffer), (offset,))
+
+
+def _descriptor(operand: Matrix, addresses: Addresses) -> int:
+    """A matrix descriptor without its address."""
+    panel_bytes = addresses.swizzles[operand.buffer].panel_bytes
+    between_row_groups = PATTERN_ROWS * panel_bytes
+    # Only an operand whose rows run along the panels reaches a second panel in one instruction.
+    between_panels = operand.buffer.static_shape[-2] * panel_bytes if operand.is_transposed else CHUNK_BYTES
+    leading, stride = between_panels // CHUNK_BYTES, between_row_groups // CHUNK_BYTES
+    return leading << 16 | stride << 32 | _SWIZZLE_CODES[panel_bytes] << 62
+
+
+WGMMA = Instruction("wgmma", "wgmma", _why_not, _layouts, _issue)

@@ -1,0 +1,96 @@
+"""The Hopper path: the passes of a kernel with a producer warp, in the order of `cuda.lower.PASSES`.
+
+One thread runs ahead and loads tiles by TMA into rings of stages (`specialize`, `ring`, `tma`). The user's
+threads become its consumers, and store results by TMA (`stores`). Blocks may stay to take several tiles
+(`persistence`), and warpgroups take `turns` at the tensor cores. At the end both `roles` join in one
+block, which shares registers between them (`occupancy`). Any GPU with the feature "tma" goes this way.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from zellige.cuda.attempts import Lowering
+from zellige.cuda.isa import WARPGROUP
+from zellige.cuda.pipeline import occupancy, panels, persistence, roles, specialize, stores, turns
+from zellige.ir import Block, Buffer, Jump, arith, walk
+from zellige.ir.passes import Declined
+from zellige.layout.spread import Layout
+from zellige.simt.addresses import WORD_BITS
+from zellige.simt.barriers import is_barrier
+from zellige.simt.grid import bind_blocks
+
+_MOST_THREADS = 1024
+_REGISTERS_BESIDE_FRAGMENTS = 48
+
+
+def _registers(s: Lowering, layouts: Mapping[Buffer, Layout]) -> occupancy.Registers:
+    bits = sum(layout.slots * fragment.dtype.bits for fragment, layout in layouts.items())
+    return occupancy.Registers(bits // WORD_BITS + _REGISTERS_BESIDE_FRAGMENTS, s.least_registers)
+
+
+def may_specialize(s: Lowering) -> bool:
+    threads, options = s.kernel.threads, s.options
+    is_allowed = options.tma and options.warp_specialization and options.automatic_barriers
+    if not (s.attempt.specialises and is_allowed and "tma" in s.target.features):
+        return False
+    counts_threads = any(
+        (isinstance(stmt, Jump) and stmt.kind == "exit")
+        or (walk.spec(stmt).orders == "block" and not is_barrier(stmt))
+        for stmt in walk.statements(s.kernel.body)
+    )
+    has_room = threads % s.target.lanes == 0 and threads + WARPGROUP <= _MOST_THREADS
+    return has_room and not counts_threads and specialize.feeds_a_gemm(s.body)
+
+
+def split_roles(s: Lowering) -> Block:
+    body, spare = s.body, 0
+    if s.attempt.spends_spare_memory:
+        used = specialize.shared_bytes_as_written(body)
+        spare = occupancy.spare_shared_bytes(s.kernel.threads, _registers(s, s.pinned), used, s.target)
+        body, spare = stores.stage_results(body, s.pinned, spare, s.ledger)
+    s.roles = specialize.specialize(body, s.kernel.thread, s.written, spare, s.maps, s.ledger)
+    return s.roles.consumer if s.roles else s.body
+
+
+def may_rotate(s: Lowering) -> bool:
+    """A rotated loop keeps the fragments of two gemms alive at once."""
+    return bool(s.roles) and _registers(s, s.pinned).wanted <= occupancy.most_registers(s.kernel.threads)
+
+
+def plan_residence(s: Lowering) -> Block:
+    assert s.roles
+    issuer, registers = stores.StoreIssuer(s.kernel.thread, s.maps), _registers(s, s.assignment.layouts)
+    body, s.arena, s.hazards, s.workers, s.after = persistence.plan_residence(
+        s.current, s.roles, s.partitioner.transient, registers, issuer, s.target, s.ledger
+    )
+    return body
+
+
+def choose_occupancy(s: Lowering) -> None:
+    assert s.roles
+    if any(walk.is_call(stmt, "block_any") for stmt in walk.statements(s.body)):
+        raise Declined("a vote of the block would wait for the producer too")
+    registers = _registers(s, s.assignment.layouts)
+    s.occupancy = occupancy.choose_occupancy(s.kernel.threads, registers, s.arena.size_bytes, s.target)
+    s.kernel = panels.with_square_waves(
+        s.kernel, s.roles.copies, s.target.multiprocessors * s.occupancy.blocks
+    )
+
+
+def take_turns(s: Lowering) -> Block:
+    s.before, body, after = turns.take_turns(s.body, s.warpgroup)
+    s.after = (*after, *s.after)
+    return body
+
+
+def join_roles(s: Lowering) -> Block:
+    assert s.roles and s.occupancy
+    s.thread = arith.counter("thread", s.kernel.threads + s.occupancy.producer_threads)
+    s.own_vars.append(s.thread)
+    produce, consume = (
+        bind_blocks(s.kernel, s.grid, s.blocks, block) for block in (s.roles.producer, s.body)
+    )
+    consume = roles.with_warpgroup((*s.before, *consume, *s.after), s.warpgroup, s.kernel.thread)
+    s.before = s.after = ()
+    return roles.join_roles(produce, consume, s.roles.rings, s.kernel.thread, s.thread, s.occupancy)

@@ -5,26 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from zellige.graph import types, walk
+from zellige.graph import nodes, types, walk
 from zellige.graph.dims import Symbol
 from zellige.graph.errors import GraphError, user_span
 from zellige.graph.module import IRModule
-from zellige.graph.nodes import (
-    Binding,
-    Call,
-    DataflowBlock,
-    DataflowVar,
-    Expr,
-    Function,
-    GlobalVar,
-    If,
-    MatchCast,
-    SeqExpr,
-    Tuple,
-    TupleGetItem,
-    Var,
-    VarBinding,
-)
+from zellige.graph.nodes import Binding, Call, Expr, Function, Var
 from zellige.graph.rewrite.cleanup import drop_unused
 
 __all__ = ["free_vars", "get_var2val", "remove_all_unused", "well_formed"]
@@ -32,15 +17,15 @@ __all__ = ["free_vars", "get_var2val", "remove_all_unused", "well_formed"]
 
 def get_var2val(func: Any) -> dict[Var, Expr]:
     """The value bound to each variable, casts left out."""
-    return {node.var: node.value for node in walk.descendants(func) if isinstance(node, VarBinding)}
+    return {node.var: node.value for node in walk.descendants(func) if isinstance(node, nodes.VarBinding)}
 
 
 def free_vars(expr: Expr) -> list[Var]:
     """The variables that `expr` reads but does not bind, in order of first use."""
-    nodes = list(walk.descendants(expr))
-    bound = {node.var for node in nodes if isinstance(node, Binding)}
-    bound.update(param for node in nodes if isinstance(node, Function) for param in node.params)
-    return [node for node in nodes if isinstance(node, Var) and node not in bound]
+    parts = list(walk.descendants(expr))
+    bound = {node.var for node in parts if isinstance(node, Binding)}
+    bound.update(param for node in parts if isinstance(node, Function) for param in node.params)
+    return [node for node in parts if isinstance(node, Var) and node not in bound]
 
 
 def remove_all_unused(func: Function) -> Function:
@@ -90,18 +75,18 @@ class _Checker:
         self.sequence(function.body, function.is_pure and not function.attrs.get("relax.force_pure"))
         self.visible.difference_update(added)
 
-    def sequence(self, sequence: SeqExpr, is_pure: bool) -> None:
+    def sequence(self, sequence: nodes.SeqExpr, is_pure: bool) -> None:
         added: list[Var | Symbol] = []
         for block in sequence.blocks:
             for binding in block.bindings:
-                self.binding(binding, isinstance(block, DataflowBlock), is_pure, added)
-            self.visible.difference_update(b.var for b in block.bindings if isinstance(b.var, DataflowVar))
+                self.binding(binding, isinstance(block, nodes.DataflowBlock), is_pure, added)
+            self.visible.difference_update(walk.local_vars(block))
         self.operand(sequence.body, None)
         self.visible.difference_update(added)
 
     def binding(self, binding: Binding, in_dataflow: bool, is_pure: bool, added: list[Var | Symbol]) -> None:
         var, value = binding.var, binding.value
-        if isinstance(var, DataflowVar) and not in_dataflow:
+        if isinstance(var, nodes.DataflowVar) and not in_dataflow:
             raise self.fail(f"{var} is a DataflowVar outside any dataflow block", value)
         if (obstacle := walk.why_not_dataflow(value)) and (
             in_dataflow or (is_pure and isinstance(value, Call))
@@ -112,15 +97,15 @@ class _Checker:
             self.define(var, added)
             self.function(value)
             return
-        if isinstance(value, If):
+        if isinstance(value, nodes.If):
             self.operand(value.cond, None)
             self.sequence(value.true_branch, is_pure)
             self.sequence(value.false_branch, is_pure)
         else:
             self.use_symbols(walk.symbols_used(value), value)
-            for operand in walk.operands(value) if isinstance(value, Call | TupleGetItem) else (value,):
+            for operand in walk.operands(value) if isinstance(value, Call | nodes.TupleGetItem) else (value,):
                 self.operand(operand, value)
-        if isinstance(binding, MatchCast):
+        if isinstance(binding, nodes.MatchCast):
             self.define_symbols(binding.struct_info, added)
         if not isinstance(var.struct_info, types.FuncStructInfo):
             self.use_symbols(walk.symbols_used(binding), value)
@@ -129,12 +114,12 @@ class _Checker:
     def operand(self, operand: Expr, user: Any) -> None:
         if isinstance(operand, Var):
             if operand not in self.visible:
-                kind = "dataflow variable" if isinstance(operand, DataflowVar) else "variable"
+                kind = "dataflow variable" if isinstance(operand, nodes.DataflowVar) else "variable"
                 raise self.fail(f"the {kind} {operand} is used where it is not defined", user)
-        elif isinstance(operand, Tuple):
+        elif isinstance(operand, nodes.Tuple):
             for field in operand.fields:
                 self.operand(field, user)
-        elif isinstance(operand, Call | TupleGetItem | If | SeqExpr):
+        elif isinstance(operand, Call | nodes.TupleGetItem | nodes.If | nodes.SeqExpr):
             raise self.fail(f"{operand} is nested in another expression instead of being bound", user)
         else:
             self.use_symbols(walk.symbols_used(operand), user)
@@ -149,7 +134,7 @@ def check_well_formed(graph: IRModule | Function) -> None:
         if isinstance(function, Function):
             _Checker().function(function)
             for node in walk.descendants(function):
-                if isinstance(node, GlobalVar) and node not in graph:
+                if isinstance(node, nodes.GlobalVar) and node not in graph:
                     raise GraphError(f"{name} calls {node.name_hint!r}, which is not in the module")
 
 

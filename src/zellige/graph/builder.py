@@ -11,39 +11,23 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from zellige.graph import types, walk
+from zellige.graph import nodes, types, walk
 from zellige.graph.analysis import check_well_formed
 from zellige.graph.decisions import in_builder
 from zellige.graph.errors import GraphError, GraphTypeError, user_span
 from zellige.graph.module import IRModule
-from zellige.graph.nodes import (
-    Binding,
-    BindingBlock,
-    Call,
-    DataflowBlock,
-    DataflowVar,
-    Expr,
-    Function,
-    GlobalVar,
-    If,
-    MatchCast,
-    SeqExpr,
-    Tuple,
-    TupleGetItem,
-    Var,
-    VarBinding,
-    as_expr,
-    type_of,
-)
+from zellige.graph.nodes import Binding, Call, Expr, Function, Var
 
-_NEEDS_BINDING = frozenset({Call, TupleGetItem, If, Function, SeqExpr})
-_NOT_LEAF = _NEEDS_BINDING | {Tuple}
+_NEEDS_BINDING = frozenset({Call, nodes.TupleGetItem, nodes.If, Function, nodes.SeqExpr})
+_NOT_LEAF = _NEEDS_BINDING | {nodes.Tuple}
 
 
 def _is_leaf(expr: Any) -> bool:
     """Whether `expr` is a leaf or a tuple of plain leaves."""
     return (
-        _NOT_LEAF.isdisjoint(map(type, expr.fields)) if type(expr) is Tuple else type(expr) not in _NOT_LEAF
+        _NOT_LEAF.isdisjoint(map(type, expr.fields))
+        if type(expr) is nodes.Tuple
+        else type(expr) not in _NOT_LEAF
     )
 
 
@@ -70,22 +54,22 @@ class Blocks:
         self.bindings: list[Binding] = []
         self.leaves: dict[Expr, Expr] = {}
         """The leaf that stands for each node bound so far."""
-        self._blocks: list[BindingBlock] = []
+        self._blocks: list[nodes.BindingBlock] = []
 
     def begin_block(self, is_dataflow: bool) -> None:
         if self.bindings:
-            kind = DataflowBlock if self.is_dataflow else BindingBlock
+            kind = nodes.DataflowBlock if self.is_dataflow else nodes.BindingBlock
             earlier = self._blocks.pop().bindings if self._blocks and type(self._blocks[-1]) is kind else ()
             self._blocks.append(kind([*earlier, *self.bindings]))
         if self.is_dataflow:
             self.leaves = {node: leaf for node, leaf in self.leaves.items() if _outlives_block(leaf)}
         self.bindings, self.is_dataflow = [], is_dataflow
 
-    def finish(self, body: Any) -> SeqExpr:
+    def finish(self, body: Any) -> nodes.SeqExpr:
         self.begin_block(False)
-        result = self.leaf(as_expr(body))
+        result = self.leaf(nodes.as_expr(body))
         self.begin_block(False)
-        return SeqExpr(self._blocks, result)
+        return nodes.SeqExpr(self._blocks, result)
 
     def add(self, binding: Binding) -> Var:
         if self.is_dataflow and (obstacle := walk.why_not_dataflow(binding.value)):
@@ -95,19 +79,19 @@ class Blocks:
 
     def new_var(self, type_: types.StructInfo, hint: str = "", is_output: bool = False) -> Var:
         is_local = self.is_dataflow and not is_output
-        return (DataflowVar if is_local else Var)(hint or self.names(is_local), type_)
+        return (nodes.DataflowVar if is_local else Var)(hint or self.names(is_local), type_)
 
     def bind(self, expr: Expr, hint: str = "", is_output: bool = False) -> Var:
         value = self.flatten(expr)
-        var = self.add(VarBinding(self.new_var(type_of(value), hint, is_output), value))
+        var = self.add(nodes.VarBinding(self.new_var(nodes.type_of(value), hint, is_output), value))
         if type(expr) in _NEEDS_BINDING:
             self.leaves[expr] = self.leaves[value] = var
         return var
 
     def cast(self, expr: Expr, wanted: types.StructInfo, hint: str = "", is_output: bool = False) -> Var:
         value = self.leaf(expr)
-        check_cast(type_of(value), wanted)
-        return self.add(MatchCast(self.new_var(wanted, hint, is_output), value, wanted))
+        check_cast(nodes.type_of(value), wanted)
+        return self.add(nodes.MatchCast(self.new_var(wanted, hint, is_output), value, wanted))
 
     def leaf(self, expr: Expr) -> Expr:
         """Bind all that is not a leaf, and return what stands for `expr`."""
@@ -120,9 +104,9 @@ class Blocks:
                 stack.pop()
             elif waiting := [o for o in walk.operands(node) if o not in leaves and not _is_leaf(o)]:
                 stack += reversed(waiting)
-            elif type(node) is SeqExpr:
+            elif type(node) is nodes.SeqExpr:
                 leaves[node] = self.leaf(self._splice(node))
-            elif type(node) is Tuple:
+            elif type(node) is nodes.Tuple:
                 leaves[node] = self.flatten(node)
             else:
                 self.bind(node)
@@ -130,10 +114,10 @@ class Blocks:
 
     def flatten(self, expr: Any) -> Any:
         """Bind the operands that are not leaves, and return `expr` on what stands for them."""
-        if type(expr) is SeqExpr:
+        if type(expr) is nodes.SeqExpr:
             return self.leaves.get(expr) or self.flatten(self._splice(expr))
-        if type(expr) is If:
-            return If(self.leaf(expr.cond), self._nested(expr.true_branch), self._nested(expr.false_branch))
+        if type(expr) is nodes.If:
+            return nodes.If(self.leaf(expr.cond), *map(self._nested, (expr.true_branch, expr.false_branch)))
         if type(expr) is Function:
             return expr.with_body(self._nested(expr.body))
         operands = walk.operands(expr)
@@ -142,18 +126,18 @@ class Blocks:
                 return walk.with_operands(expr, [self.leaf(each) for each in operands])
         return expr
 
-    def _nested(self, sequence: SeqExpr) -> SeqExpr:
+    def _nested(self, sequence: nodes.SeqExpr) -> nodes.SeqExpr:
         return Blocks(self.names).finish(sequence)
 
-    def _splice(self, sequence: SeqExpr) -> Expr:
+    def _splice(self, sequence: nodes.SeqExpr) -> Expr:
         was_dataflow = self.is_dataflow
         for block in sequence.blocks:
-            if not was_dataflow and isinstance(block, DataflowBlock) != self.is_dataflow:
+            if not was_dataflow and isinstance(block, nodes.DataflowBlock) != self.is_dataflow:
                 self.begin_block(not self.is_dataflow)
             for binding in block.bindings:
-                value = (self.leaf if isinstance(binding, MatchCast) else self.flatten)(binding.value)
+                value = (self.leaf if isinstance(binding, nodes.MatchCast) else self.flatten)(binding.value)
                 if binding.var.struct_info is None:
-                    binding.var._type = getattr(binding, "struct_info", None) or type_of(value)
+                    binding.var._type = getattr(binding, "struct_info", None) or nodes.type_of(value)
                 self.add(walk.rebind(binding, binding.var, value))
         if self.is_dataflow != was_dataflow:
             self.begin_block(was_dataflow)
@@ -161,7 +145,7 @@ class Blocks:
 
 
 def _outlives_block(leaf: Expr) -> bool:
-    return not any(isinstance(var, DataflowVar) for var in walk.reads(leaf))
+    return not any(isinstance(var, nodes.DataflowVar) for var in walk.reads(leaf))
 
 
 class _OpenFunction:
@@ -219,18 +203,18 @@ class BlockBuilder:
 
     def emit(self, expr: Any, name_hint: str = "") -> Var:
         """Bind `expr` to a new variable."""
-        return self._current.scope.bind(as_expr(expr), name_hint)
+        return self._current.scope.bind(nodes.as_expr(expr), name_hint)
 
     def emit_output(self, output: Any, name_hint: str = "") -> Var:
         """Bind `output` to a variable that is visible after the dataflow block."""
         if not self._current.scope.is_dataflow:
             raise GraphError("emit_output belongs inside `with bb.dataflow()`", user_span())
-        return self._current.scope.bind(as_expr(output), name_hint, is_output=True)
+        return self._current.scope.bind(nodes.as_expr(output), name_hint, is_output=True)
 
     def match_cast(self, value: Any, struct_info: Any, name_hint: str = "") -> Var:
-        return self._current.scope.cast(as_expr(value), types.as_type(struct_info), name_hint)
+        return self._current.scope.cast(nodes.as_expr(value), types.as_type(struct_info), name_hint)
 
-    def emit_func_output(self, output: Any, params: Var | Iterable[Var] | None = None) -> GlobalVar:
+    def emit_func_output(self, output: Any, params: Var | Iterable[Var] | None = None) -> nodes.GlobalVar:
         """Finish the open function, which returns `output`, and add it to the module."""
         opened = self._current
         given = opened.params if params is None else params
@@ -245,23 +229,24 @@ class BlockBuilder:
 
     def normalize(self, expr: Any) -> Any:
         """`expr` with its type inferred. Inside a function, nested calls are bound there."""
+        expr = nodes.as_expr(expr)
         if self._open and not self._open[-1].is_finished:
-            result = self._current.scope.flatten(as_expr(expr))
+            result = self._current.scope.flatten(expr)
         else:
             scope = Blocks(Names())
-            result = scope.finish(expr) if isinstance(expr, SeqExpr) else scope.flatten(as_expr(expr))
+            result = scope.finish(expr) if isinstance(expr, nodes.SeqExpr) else scope.flatten(expr)
             if scope.bindings:
                 result = scope.finish(result)
-        type_of(result)
+        nodes.type_of(result)
         return result
 
-    def add_func(self, func: Any, func_name: str) -> GlobalVar:
+    def add_func(self, func: Any, func_name: str) -> nodes.GlobalVar:
         """Add a function or a kernel to the module, under a free name that is close to `func_name`."""
         name = self._module.unused_name(func_name)
         self._module[name] = func
         return self._module.get_global_var(name)
 
-    def update_func(self, gv: GlobalVar, updated_func: Any) -> None:
+    def update_func(self, gv: nodes.GlobalVar, updated_func: Any) -> None:
         self._module[gv] = updated_func
 
     def get(self) -> IRModule:

@@ -12,28 +12,11 @@ from typing import Any, NamedTuple
 
 from zellige import dtypes
 from zellige.errors import ArgumentError, DTypeError
-from zellige.graph import dims, types
+from zellige.graph import dims, nodes, types
 from zellige.graph.arrays import NDArray, ShapeTuple, is_array, map_arrays
 from zellige.graph.errors import GraphError
 from zellige.graph.module import IRModule
-from zellige.graph.nodes import (
-    Binding,
-    Call,
-    Constant,
-    ExternFunc,
-    Function,
-    GlobalVar,
-    If,
-    MatchCast,
-    PrimFunc,
-    PrimValue,
-    SeqExpr,
-    ShapeExpr,
-    StringImm,
-    Tuple,
-    TupleGetItem,
-    Var,
-)
+from zellige.graph.nodes import Binding, Call, Function, Var
 from zellige.graph.ops.calls import EXTERNAL_FUNCTIONS
 from zellige.graph.ops.registry import op_of
 
@@ -55,7 +38,7 @@ def type_of_value(value: Any) -> types.StructInfo:
         return value.function.struct_info
     if isinstance(value, tuple):
         return types.TupleStructInfo(map(type_of_value, value))
-    return PrimValue(value).struct_info if isinstance(value, numbers.Real) else types.OBJECT
+    return nodes.PrimValue(value).struct_info if isinstance(value, numbers.Real) else types.OBJECT
 
 
 def _as_declared(value: Any, wanted: types.StructInfo) -> Any:
@@ -139,14 +122,14 @@ class Interpreter:
             (result,) = conform([("the returned value", result, function.ret_struct_info)], environment)
         return result
 
-    def sequence(self, sequence: SeqExpr, environment: Environment) -> Any:
+    def sequence(self, sequence: nodes.SeqExpr, environment: Environment) -> Any:
         for binding in sequence.bindings:
             self.binding(binding, environment)
         return self.value(sequence.body, environment)
 
     def binding(self, binding: Binding, environment: Environment) -> None:
         value, var = self.value(binding.value, environment), binding.var
-        if isinstance(binding, MatchCast):
+        if isinstance(binding, nodes.MatchCast):
             (value,) = conform([(f"R.match_cast to {var.name!r}", value, binding.struct_info)], environment)
         elif not isinstance(value, Closure) and not self.is_trusted(binding):
             (value,) = conform([(f"the value of {var.name!r}", value, var.struct_info)], environment)
@@ -165,39 +148,39 @@ class Interpreter:
                 return environment[expr]
             case Call():
                 return self.apply(expr, environment)
-            case Constant():
+            case nodes.Constant():
                 return self.constant(expr)
-            case Tuple():
+            case nodes.Tuple():
                 return tuple(self.value(field, environment) for field in expr.fields)
-            case TupleGetItem():
+            case nodes.TupleGetItem():
                 return self.value(expr.tuple_value, environment)[expr.index]
-            case ShapeExpr():
+            case nodes.ShapeExpr():
                 return ShapeTuple(dims.substitute(dim, environment) for dim in expr.dims)
-            case PrimValue():
+            case nodes.PrimValue():
                 value = dims.substitute(expr.value, environment)
                 return int(value) if isinstance(value, dims.IntImm) else value
-            case StringImm():
+            case nodes.StringImm():
                 return expr.value
-            case If():
+            case nodes.If():
                 is_true = bool(self.value(expr.cond, environment))
                 return self.sequence(expr.true_branch if is_true else expr.false_branch, environment)
             case Function():
                 return Closure(expr, environment)
-            case GlobalVar():
+            case nodes.GlobalVar():
                 member = self.member(expr)
                 return Closure(member, {}) if isinstance(member, Function) else member
-            case ExternFunc() if expr.global_symbol not in EXTERNAL_FUNCTIONS:
+            case nodes.ExternFunc() if expr.global_symbol not in EXTERNAL_FUNCTIONS:
                 raise GraphError(
                     f"no function is registered as {expr.global_symbol!r}", hint="use register_func"
                 )
-            case ExternFunc():
+            case nodes.ExternFunc():
                 return EXTERNAL_FUNCTIONS[expr.global_symbol]
         return expr
 
-    def constant(self, constant: Constant) -> Any:
+    def constant(self, constant: nodes.Constant) -> Any:
         return self.adopt(constant.array)
 
-    def member(self, name: GlobalVar) -> Any:
+    def member(self, name: nodes.GlobalVar) -> Any:
         if name not in self.module:
             raise GraphError(f"the graph calls {name.name!r}, which is not in the module")
         return self.module[name]
@@ -214,7 +197,7 @@ class Interpreter:
     def invoke(self, callee: Any, args: Sequence[Any], call: Call) -> Any:
         if isinstance(callee, Closure):
             return self.call(callee.function, args, callee.environment)
-        if isinstance(callee, PrimFunc):
+        if isinstance(callee, nodes.PrimFunc):
             raise GraphError(f"the kernel {callee.name!r} must be called through R.call_tir", call.span)
         result = callee(*map_arrays(args, NDArray))
         return () if result is None else map_arrays(result, self.adopt)

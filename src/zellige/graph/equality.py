@@ -7,32 +7,11 @@ import itertools
 from collections.abc import Hashable
 from typing import Any
 
-from zellige.graph import dims, types, walk
+from zellige.graph import dims, nodes, types, walk
 from zellige.graph.dims import Dim, Symbol
 from zellige.graph.errors import GraphError
 from zellige.graph.module import IRModule
-from zellige.graph.nodes import (
-    Binding,
-    BindingBlock,
-    Call,
-    Constant,
-    Expr,
-    ExternFunc,
-    Function,
-    GlobalVar,
-    If,
-    MatchCast,
-    Op,
-    PrimFunc,
-    PrimValue,
-    Printable,
-    SeqExpr,
-    ShapeExpr,
-    StringImm,
-    Tuple,
-    TupleGetItem,
-    Var,
-)
+from zellige.graph.nodes import Binding, Call, Expr, Function, Var
 
 _NUMBERED_SYMBOLS: list[Symbol] = []
 _SMALL_CONSTANT = 4096
@@ -54,15 +33,15 @@ def attr_key(value: Any) -> Hashable:
 def leaf_key(leaf: Any, reads_arrays: bool = False) -> Any:
     """What tells a leaf from others. Variables keep their identity, as do large constants by default."""
     kind = type(leaf)
-    if kind is Constant:
+    if kind is nodes.Constant:
         return (leaf.struct_info, leaf.digest) if reads_arrays or leaf.array.size <= _SMALL_CONSTANT else leaf
-    if kind is PrimValue:
+    if kind is nodes.PrimValue:
         return leaf.struct_info, attr_key(leaf.value)
-    if kind is ShapeExpr:
+    if kind is nodes.ShapeExpr:
         return leaf.struct_info
-    if kind is StringImm or kind is ExternFunc:
-        return kind, leaf.value if kind is StringImm else leaf.global_symbol
-    return (leaf.digest, leaf.is_private) if kind is PrimFunc else leaf
+    if kind is nodes.StringImm or kind is nodes.ExternFunc:
+        return kind, leaf.value if kind is nodes.StringImm else leaf.global_symbol
+    return (leaf.digest, leaf.is_private) if kind is nodes.PrimFunc else leaf
 
 
 class _Flattener:
@@ -102,24 +81,24 @@ class _Flattener:
             if node not in self.numbers and self.map_free_vars:
                 self.define(node)
             tokens.append(("var", self.numbers.get(node, node)))
-        elif isinstance(node, Op | GlobalVar):
+        elif isinstance(node, nodes.Op | nodes.GlobalVar):
             tokens.append(node)
         elif isinstance(node, Call):
             attrs = {name: walk.substitute_attr(value, self.symbols) for name, value in node.attrs.items()}
             tokens += Call, len(node.args), attr_key(attrs), tuple(map(self.type, node.sinfo_args))
             return walk.operands(node)
         elif isinstance(node, Binding):
-            if isinstance(node, MatchCast):
+            if isinstance(node, nodes.MatchCast):
                 self.define_symbols(types.bare_symbols(node.struct_info))
-                tokens += MatchCast, self.type(node.struct_info)
+                tokens += nodes.MatchCast, self.type(node.struct_info)
             if isinstance(node.value, Function):
                 self.define_symbols(types.bare_symbols(node.value.struct_info))
             self.define(node.var)
             return (node.value,)
-        elif isinstance(node, Tuple | TupleGetItem):
-            tokens += type(node), len(node.fields) if isinstance(node, Tuple) else node.index
+        elif isinstance(node, nodes.Tuple | nodes.TupleGetItem):
+            tokens += type(node), len(node.fields) if isinstance(node, nodes.Tuple) else node.index
             return walk.operands(node)
-        elif isinstance(node, ShapeExpr | PrimValue) and tuple(node.struct_info.each_dim()):
+        elif isinstance(node, nodes.ShapeExpr | nodes.PrimValue) and tuple(node.struct_info.each_dim()):
             tokens += type(node), self.type(node.struct_info)
         else:
             return self.visit_rare(node)
@@ -127,14 +106,14 @@ class _Flattener:
 
     def visit_rare(self, node: Any) -> Any:
         tokens = self.tokens
-        if isinstance(node, BindingBlock):
+        if isinstance(node, nodes.BindingBlock):
             tokens += type(node), len(node.bindings)
             return node.bindings
-        if isinstance(node, SeqExpr):
-            tokens += SeqExpr, len(node.blocks)
+        if isinstance(node, nodes.SeqExpr):
+            tokens += nodes.SeqExpr, len(node.blocks)
             return (*node.blocks, node.body)
-        if isinstance(node, If):
-            tokens.append(If)
+        if isinstance(node, nodes.If):
+            tokens.append(nodes.If)
             return node.cond, node.true_branch, node.false_branch
         if isinstance(node, Function):
             for param in node.params:
@@ -179,7 +158,9 @@ def assert_structural_equal(lhs: Any, rhs: Any, map_free_vars: bool = False) -> 
     """Raise a `ValueError` that shows the difference, unless the nodes are structurally equal."""
     if structural_equal(lhs, rhs, map_free_vars):
         return
-    left, right = ((x.script() if isinstance(x, Printable) else repr(x)).splitlines() for x in (lhs, rhs))
+    left, right = (
+        (x.script() if isinstance(x, nodes.Printable) else repr(x)).splitlines() for x in (lhs, rhs)
+    )
     changes = list(itertools.islice(difflib.unified_diff(left, right, "lhs", "rhs", lineterm="", n=1), 60))
     same_text = ["they print alike, so they differ in a constant's data, a free variable or a symbol"]
     raise GraphError("the two are not structurally equal", notes=changes or same_text)

@@ -126,15 +126,8 @@ def _layer_norm() -> PatternMatchingRewriter:
 
 
 def _attention() -> PatternMatchingRewriter:
-    q, keys, v, factor, bias, mask, filler = (
-        wildcard(),
-        wildcard(),
-        wildcard(),
-        is_const(),
-        wildcard(),
-        wildcard(),
-        is_const(),
-    )
+    q, keys, v, bias, mask = (wildcard() for _ in range(5))
+    factor, filler = is_const(), is_const()
     product = _op("matmul", q, keys)
     raw = _maybe("astype", product)
     divided = _op("divide", raw, factor)

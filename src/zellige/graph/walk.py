@@ -6,33 +6,18 @@ import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from zellige.graph import dims, types
+from zellige.graph import dims, nodes, types
 from zellige.graph.dims import Dim, Symbol
-from zellige.graph.nodes import (
-    Binding,
-    BindingBlock,
-    Call,
-    Expr,
-    Function,
-    If,
-    MatchCast,
-    PrimValue,
-    SeqExpr,
-    ShapeExpr,
-    Tuple,
-    TupleGetItem,
-    Var,
-    VarBinding,
-)
+from zellige.graph.nodes import Binding, Call, Expr, Function, Var
 
 
 def operands(expr: Expr) -> Sequence[Any]:
     """The children of a call (callee first), a tuple or an item. Scopes are not entered."""
     if type(expr) is Call:
         return (expr.op, *expr.args)
-    if type(expr) is Tuple:
+    if type(expr) is nodes.Tuple:
         return expr.fields
-    return (expr.tuple_value,) if type(expr) is TupleGetItem else ()
+    return (expr.tuple_value,) if type(expr) is nodes.TupleGetItem else ()
 
 
 def with_operands(expr: Any, new: Sequence[Expr]) -> Expr:
@@ -40,17 +25,17 @@ def with_operands(expr: Any, new: Sequence[Expr]) -> Expr:
         return expr
     if type(expr) is Call:
         return Call(new[0], new[1:], expr.attrs, expr.sinfo_args, expr.span)
-    return Tuple(new) if type(expr) is Tuple else TupleGetItem(new[0], expr.index)
+    return nodes.Tuple(new) if type(expr) is nodes.Tuple else nodes.TupleGetItem(new[0], expr.index)
 
 
 def _children(node: Any) -> Sequence[Any]:
     if isinstance(node, Expr):
-        if type(node) is SeqExpr:
+        if type(node) is nodes.SeqExpr:
             return (*node.bindings, node.body)
-        if type(node) is If:
+        if type(node) is nodes.If:
             return node.cond, node.true_branch, node.false_branch
         return (node.body,) if type(node) is Function else operands(node)
-    return node.bindings if isinstance(node, BindingBlock) else (node.value,)
+    return node.bindings if isinstance(node, nodes.BindingBlock) else (node.value,)
 
 
 def descendants(root: Any) -> Iterator[Any]:
@@ -78,13 +63,18 @@ def reads(value: Expr) -> list[Var]:
     return [value] if isinstance(value, Var) else found
 
 
-_SCOPES = frozenset({SeqExpr, If, Function})
-_COMPOUND = _SCOPES | {Call, Tuple, TupleGetItem}
+_SCOPES = frozenset({nodes.SeqExpr, nodes.If, Function})
+_COMPOUND = _SCOPES | {Call, nodes.Tuple, nodes.TupleGetItem}
+
+
+def local_vars(block: nodes.BindingBlock) -> list[Var]:
+    """The variables of a block that are not visible after it."""
+    return [binding.var for binding in block.bindings if isinstance(binding.var, nodes.DataflowVar)]
 
 
 def why_not_dataflow(value: Expr) -> str | None:
     """What keeps a value out of a dataflow block, if anything."""
-    if type(value) is If:
+    if type(value) is nodes.If:
         return "an `if`"
     return f"the impure call {value}" if type(value) is Call and not value.is_pure else None
 
@@ -93,18 +83,18 @@ def rebind(binding: Binding, var: Var, value: Expr) -> Binding:
     if var is binding.var and value is binding.value:
         return binding
     return (
-        MatchCast(var, value, binding.struct_info)
-        if isinstance(binding, MatchCast)
-        else VarBinding(var, value)
+        nodes.MatchCast(var, value, binding.struct_info)
+        if isinstance(binding, nodes.MatchCast)
+        else nodes.VarBinding(var, value)
     )
 
 
-def map_scopes(value: Any, change: Callable[[SeqExpr], SeqExpr]) -> Any:
+def map_scopes(value: Any, change: Callable[[nodes.SeqExpr], nodes.SeqExpr]) -> Any:
     """The value with the branches of an `If`, or the body of a function, changed."""
-    if type(value) is If:
+    if type(value) is nodes.If:
         branches = change(value.true_branch), change(value.false_branch)
         unchanged = branches[0] is value.true_branch and branches[1] is value.false_branch
-        return value if unchanged else If(value.cond, *branches)
+        return value if unchanged else nodes.If(value.cond, *branches)
     if type(value) is Function:
         body = change(value.body)
         return value if body is value.body else value.with_body(body)
@@ -116,16 +106,16 @@ def substitute(expr: Any, values: Mapping[Any, Any]) -> Any:
     kind = type(expr)
     if kind not in _COMPOUND:
         return values.get(expr, expr)
-    if kind is SeqExpr:
+    if kind is nodes.SeqExpr:
         blocks = [
             type(block)(
                 rebind(b, values.get(b.var, b.var), substitute(b.value, values)) for b in block.bindings
             )
             for block in expr.blocks
         ]
-        return SeqExpr(blocks, substitute(expr.body, values))
-    if kind is If:
-        return If(*(substitute(part, values) for part in _children(expr)))
+        return nodes.SeqExpr(blocks, substitute(expr.body, values))
+    if kind is nodes.If:
+        return nodes.If(*(substitute(part, values) for part in _children(expr)))
     if kind is Function:
         return expr.with_body(substitute(expr.body, values))
     return with_operands(expr, [substitute(operand, values) for operand in operands(expr)])
@@ -148,15 +138,17 @@ def instantiate(expr: Any, values: Mapping[Any, Any], symbols: Mapping[Symbol, D
             [types.substitute(type_, symbols) for type_ in expr.sinfo_args],
             expr.span,
         )
-    if kind is Tuple:
-        return Tuple(instantiate(field, values, symbols) for field in expr.fields)
-    if kind is TupleGetItem:
+    if kind is nodes.Tuple:
+        return nodes.Tuple(instantiate(field, values, symbols) for field in expr.fields)
+    if kind is nodes.TupleGetItem:
         whole = instantiate(expr.tuple_value, values, symbols)
-        return whole.fields[expr.index] if type(whole) is Tuple else TupleGetItem(whole, expr.index)
-    if kind is ShapeExpr:
-        return ShapeExpr(substitute_attr(expr.dims, symbols))
-    if kind is PrimValue:
-        return PrimValue(substitute_attr(expr.value, symbols))
+        return (
+            whole.fields[expr.index] if type(whole) is nodes.Tuple else nodes.TupleGetItem(whole, expr.index)
+        )
+    if kind is nodes.ShapeExpr:
+        return nodes.ShapeExpr(substitute_attr(expr.dims, symbols))
+    if kind is nodes.PrimValue:
+        return nodes.PrimValue(substitute_attr(expr.value, symbols))
     assert kind not in _SCOPES
     return values.get(expr, expr)
 
@@ -165,9 +157,9 @@ def symbols_used(node: Any) -> Iterator[Symbol]:
     """The symbols that one node mentions itself, not those of its children."""
     if isinstance(node, Binding):
         yield from types.symbols_in(node.var.struct_info)
-        if isinstance(node, MatchCast):
+        if isinstance(node, nodes.MatchCast):
             yield from types.symbols_in(node.struct_info)
-    elif isinstance(node, ShapeExpr | PrimValue | Function):
+    elif isinstance(node, nodes.ShapeExpr | nodes.PrimValue | Function):
         yield from types.symbols_in(node.struct_info)
     elif isinstance(node, Call):
         for type_ in node.sinfo_args:

@@ -10,26 +10,12 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from zellige.graph import dims, types
+from zellige.graph import dims, nodes, types
 from zellige.graph.dims import Dim, Symbol
 from zellige.graph.dpl import patterns as p
 from zellige.graph.equality import attr_key, structural_equal
 from zellige.graph.errors import GraphTypeError
-from zellige.graph.nodes import (
-    Call,
-    Constant,
-    DataflowVar,
-    Expr,
-    ExternFunc,
-    Function,
-    GlobalVar,
-    Op,
-    SeqExpr,
-    ShapeExpr,
-    Tuple,
-    TupleGetItem,
-    Var,
-)
+from zellige.graph.nodes import Call, Expr, Function, Var
 from zellige.graph.ops.registry import call, op_name
 
 Ways = Iterator[None]
@@ -115,12 +101,12 @@ class Matcher:
             yield
         del found[pattern]
 
-    def all_ways(self, patterns: Sequence[p.DFPattern], nodes: Sequence[Any], start: int = 0) -> Ways:
+    def all_ways(self, patterns: Sequence[p.DFPattern], values: Sequence[Any], start: int = 0) -> Ways:
         if start == len(patterns):
             yield
             return
-        for _ in self.ways(patterns[start], nodes[start]):
-            yield from self.all_ways(patterns, nodes, start + 1)
+        for _ in self.ways(patterns[start], values[start]):
+            yield from self.all_ways(patterns, values, start + 1)
 
     def match_leaf(self, pattern: Any, node: Any, source: Any) -> Ways:
         if _LEAF_TESTS[type(pattern)](pattern, node):
@@ -175,29 +161,29 @@ class Matcher:
                 yield from self.all_ways(pattern.args, args)
 
     def match_tuple(self, pattern: Any, node: Any, source: Any) -> Ways:
-        if type(node) is not Tuple or len(node.fields) != len(pattern.fields):
+        if type(node) is not nodes.Tuple or len(node.fields) != len(pattern.fields):
             self.fail(pattern, source, lambda: f"it is not a tuple of {len(pattern.fields)}")
         elif isinstance(pattern, p.TuplePattern):
             yield from self.all_ways(pattern.fields, node.fields)
         else:
             yield from self._any_order(pattern.fields, node.fields)
 
-    def _any_order(self, patterns: Sequence[p.DFPattern], nodes: Sequence[Any]) -> Ways:
+    def _any_order(self, patterns: Sequence[p.DFPattern], values: Sequence[Any]) -> Ways:
         if not patterns:
             yield
-        for position, node in enumerate(nodes):
+        for position, node in enumerate(values):
             for _ in self.ways(patterns[0], node):
-                yield from self._any_order(patterns[1:], (*nodes[:position], *nodes[position + 1 :]))
+                yield from self._any_order(patterns[1:], (*values[:position], *values[position + 1 :]))
 
     def match_item(self, pattern: p.TupleGetItemPattern, node: Any, source: Any) -> Ways:
-        if type(node) is TupleGetItem and pattern.index in (-1, node.index):
+        if type(node) is nodes.TupleGetItem and pattern.index in (-1, node.index):
             yield from self.ways(pattern.tuple, node.tuple_value)
         else:
             self.fail(pattern, source, lambda: f"it is {node}")
 
     def match_function(self, pattern: p.FunctionPattern, node: Any, source: Any) -> Ways:
         if type(node) is Function and (pattern.params is None or len(pattern.params) == len(node.params)):
-            body: SeqExpr = node.body
+            body: nodes.SeqExpr = node.body
             for _ in self.all_ways(pattern.params or (), node.params):
                 yield from self.ways(pattern.body, body if body.bindings and not self.var2val else body.body)
         else:
@@ -254,18 +240,22 @@ class Matcher:
 
 
 _LEAF_TESTS: dict[type, Callable[[Any, Any], bool]] = {
-    p.ConstantPattern: lambda pattern, node: type(node) is Constant,
+    p.ConstantPattern: lambda pattern, node: type(node) is nodes.Constant,
     p.VarPattern: lambda pattern, node: isinstance(node, Var) and pattern.name in ("", node.name),
-    p.DataflowVarPattern: lambda pattern, node: type(node) is DataflowVar and pattern.name in ("", node.name),
-    p.GlobalVarPattern: lambda pattern, node: type(node) is GlobalVar and pattern.name in node.name,
+    p.DataflowVarPattern: lambda pattern, node: (
+        type(node) is nodes.DataflowVar and pattern.name in ("", node.name)
+    ),
+    p.GlobalVarPattern: lambda pattern, node: type(node) is nodes.GlobalVar and pattern.name in node.name,
     p.ExternFuncPattern: lambda pattern, node: (
-        type(node) is ExternFunc and pattern.global_symbol in ("", node.global_symbol)
+        type(node) is nodes.ExternFunc and pattern.global_symbol in ("", node.global_symbol)
     ),
     p.ExprPattern: lambda pattern, node: (
         node is pattern.expr
-        or (type(node) is type(pattern.expr) is not Op and structural_equal(node, pattern.expr))
+        or (type(node) is type(pattern.expr) is not nodes.Op and structural_equal(node, pattern.expr))
     ),
-    p.PrimArrPattern: lambda pattern, node: type(node) is ShapeExpr and same_dims(node.dims, pattern.fields),
+    p.PrimArrPattern: lambda pattern, node: (
+        type(node) is nodes.ShapeExpr and same_dims(node.dims, pattern.fields)
+    ),
 }
 
 _METHODS: dict[type, Callable[..., Ways]] = {
@@ -285,7 +275,7 @@ _METHODS: dict[type, Callable[..., Ways]] = {
 }
 
 
-def required_ops(pattern: Any) -> frozenset[Op] | None:
+def required_ops(pattern: Any) -> frozenset[nodes.Op] | None:
     """The operators that a matching node must call, or None if that is open. It spares most attempts."""
     if isinstance(pattern, p.OrPattern):
         left, right = required_ops(pattern.left), required_ops(pattern.right)
@@ -294,8 +284,8 @@ def required_ops(pattern: Any) -> frozenset[Op] | None:
         return required_ops(pattern.left) or required_ops(pattern.right)
     if isinstance(pattern, p.CallPattern):
         op = getattr(pattern.op, "expr", None)
-        if not isinstance(op, Op):
+        if not isinstance(op, nodes.Op):
             return None
-        regroups = {Op.get("relax.multiply"), Op.get("relax.divide")}
+        regroups = {nodes.Op.get("relax.multiply"), nodes.Op.get("relax.divide")}
         return frozenset(regroups if op in regroups else {op})
     return required_ops(pattern.pattern) if hasattr(pattern, "pattern") else None

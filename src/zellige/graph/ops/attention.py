@@ -10,9 +10,7 @@ from typing import Any
 import numpy as np
 
 from zellige.graph import dims, types
-from zellige.graph.nodes import (
-    Call,
-)
+from zellige.graph.nodes import Call
 from zellige.graph.ops import rules
 from zellige.graph.ops.creation import triangle
 from zellige.graph.ops.deferred import attention_schedules, t
@@ -23,9 +21,7 @@ from zellige.graph.ops.reductions import numpy_max, reduce, wide
 from zellige.graph.ops.registry import call, operator
 from zellige.graph.ops.rules import Mismatch, shaped
 from zellige.graph.ops.shapes import repeated
-from zellige.graph.types import (
-    StructInfo,
-)
+from zellige.graph.types import StructInfo
 
 
 def _attention_type(
@@ -76,32 +72,22 @@ def _numpy_attention(
     scores = q.swapaxes(1, 2) @ k.swapaxes(2, 3) * (q.shape[3] ** -0.5 if scale is None else scale) + bias
     if causal_mask:
         queries, keys = scores.shape[2:]
-        scores = np.where(
-            np.tri(queries, keys, (keys - queries) * (causal_mask != "TopLeft"), bool), scores, -np.inf
-        )
-    weights = np.where(
-        (numpy_max(scores, -1, True) == -np.inf) & (not masked_is_nan),
-        0,
-        np.exp(numpy_log_softmax(scores, -1)),
-    )
+        is_seen = np.tri(queries, keys, (keys - queries) * (causal_mask != "TopLeft"), bool)
+        scores = np.where(is_seen, scores, -np.inf)
+    gives_zeros = (numpy_max(scores, -1, True) == -np.inf) & (not masked_is_nan)
+    weights = np.where(gives_zeros, 0, np.exp(numpy_log_softmax(scores, -1)))
     return (weights.astype(np.float64) @ v).swapaxes(1, 2)
 
 
 def _lower_attention(call: Call, q: t.Tensor, k: t.Tensor, v: t.Tensor, *bias: t.Tensor) -> t.Tensor:
-    scale, causal_mask, masked_is_nan = (
-        call.attrs.scale,
-        call.attrs.causal_mask,
-        call.attrs.get("masked_is_nan", False),
-    )
+    scale, causal_mask = call.attrs.scale, call.attrs.causal_mask
+    masked_is_nan = call.attrs.get("masked_is_nan", False)
     (batch, queries, heads, size), (_, keys, key_heads, value_size) = q.shape, v.shape
     diagonal = None if causal_mask is None else 0 if causal_mask == "TopLeft" else keys - queries
     biases = [t.broadcast(each, (batch, heads, queries, keys)) for each in bias]
     is_static = all(isinstance(extent, int) and extent > 0 for extent in (heads, key_heads, size, value_size))
-    if (
-        is_static
-        and max(size, value_size) <= attention_schedules.LARGEST_HEAD
-        and q.dtype in types.MATRIX_DTYPES
-    ):
+    is_small = is_static and max(size, value_size) <= attention_schedules.LARGEST_HEAD
+    if is_small and q.dtype in types.MATRIX_DTYPES:
         attr = size**-0.5 if scale is None else scale, diagonal, masked_is_nan
         return t.Attention([q, k, v, *biases], (batch, queries, heads, value_size), q.dtype, *attr)
     wide_dtype = wide(q).dtype

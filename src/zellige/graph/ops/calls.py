@@ -14,24 +14,12 @@ from zellige.graph import types
 from zellige.graph.arrays import NDArray, map_arrays
 from zellige.graph.dims import Dim
 from zellige.graph.errors import GraphError, GraphTypeError, user_span
-from zellige.graph.nodes import (
-    Call,
-    Expr,
-    ExternFunc,
-    Op,
-    PrimFunc,
-    Tuple,
-    as_expr,
-)
+from zellige.graph.nodes import Call, Expr, ExternFunc, Op, PrimFunc, Tuple, as_expr
 from zellige.graph.ops import rules
 from zellige.graph.ops.deferred import t
 from zellige.graph.ops.registry import call, declared_type, offer, operator
 from zellige.graph.ops.rules import Mismatch, tensor
-from zellige.graph.types import (
-    VOID,
-    StructInfo,
-    TupleStructInfo,
-)
+from zellige.graph.types import VOID, StructInfo, TupleStructInfo
 from zellige.ir import walk
 
 EXTERNAL_FUNCTIONS: dict[str, Callable[..., Any]] = {}

@@ -10,17 +10,12 @@ import numpy as np
 from zellige.errors import ArgumentError
 from zellige.graph import dims
 from zellige.graph.dims import Dim
-from zellige.graph.nodes import (
-    Call,
-)
+from zellige.graph.nodes import Call
 from zellige.graph.ops import rules
 from zellige.graph.ops.deferred import indices
 from zellige.graph.ops.registry import call, operator
 from zellige.graph.ops.rules import Mismatch
-from zellige.graph.types import (
-    VOID,
-    StructInfo,
-)
+from zellige.graph.types import VOID, StructInfo
 
 OUT_OF_RANGE = "an index is out of range"
 

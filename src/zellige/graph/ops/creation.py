@@ -10,20 +10,13 @@ import numpy as np
 
 from zellige.graph import types
 from zellige.graph.dims import Dim
-from zellige.graph.nodes import (
-    Call,
-    Expr,
-    PrimValue,
-    const,
-)
+from zellige.graph.nodes import Call, Expr, PrimValue, const
 from zellige.graph.ops import rules
 from zellige.graph.ops.deferred import t
 from zellige.graph.ops.elementwise import number_like
 from zellige.graph.ops.registry import call, operator
 from zellige.graph.ops.rules import Mismatch, shaped, tensor
-from zellige.graph.types import (
-    StructInfo,
-)
+from zellige.graph.types import StructInfo
 
 
 def _filled_type(shape: StructInfo, dtype: str) -> StructInfo:

@@ -11,18 +11,12 @@ import numpy as np
 
 from zellige import dtypes
 from zellige.graph import dims, types
-from zellige.graph.nodes import (
-    Call,
-)
+from zellige.graph.nodes import Call
 from zellige.graph.ops import rules
 from zellige.graph.ops.deferred import T, t
 from zellige.graph.ops.registry import call, operator
 from zellige.graph.ops.rules import Mismatch, shaped, tensor
-from zellige.graph.types import (
-    PrimStructInfo,
-    StructInfo,
-    TensorStructInfo,
-)
+from zellige.graph.types import PrimStructInfo, StructInfo, TensorStructInfo
 
 Check = Callable[[StructInfo], TensorStructInfo]
 

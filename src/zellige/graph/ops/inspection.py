@@ -9,18 +9,10 @@ from zellige import dtypes
 from zellige.graph import types
 from zellige.graph.arrays import ShapeTuple
 from zellige.graph.decisions import undecidable
-from zellige.graph.nodes import (
-    Call,
-    Expr,
-    PrimValue,
-)
+from zellige.graph.nodes import Call, Expr, PrimValue
 from zellige.graph.ops.registry import call, operator
 from zellige.graph.ops.rules import tensor
-from zellige.graph.types import (
-    PrimStructInfo,
-    ShapeStructInfo,
-    StructInfo,
-)
+from zellige.graph.types import PrimStructInfo, ShapeStructInfo, StructInfo
 
 
 def _shape_of_type(x: StructInfo) -> StructInfo:

@@ -8,18 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from zellige.graph.nodes import (
-    Call,
-)
+from zellige.graph.nodes import Call
 from zellige.graph.ops import rules
 from zellige.graph.ops.deferred import t
 from zellige.graph.ops.elementwise import with_number
 from zellige.graph.ops.reductions import centred, mean_of, numpy_max, numpy_mean, numpy_sum, reduce, wide
 from zellige.graph.ops.registry import call, operator
 from zellige.graph.ops.rules import Mismatch, tensor
-from zellige.graph.types import (
-    StructInfo,
-)
+from zellige.graph.types import StructInfo
 
 _SMALL_EPSILON = 1e-6
 

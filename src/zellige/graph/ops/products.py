@@ -10,19 +10,14 @@ import numpy as np
 from zellige import dtypes
 from zellige.graph import dims, types
 from zellige.graph.dims import Dim
-from zellige.graph.nodes import (
-    Call,
-    Op,
-)
+from zellige.graph.nodes import Call, Op
 from zellige.graph.ops import rules
 from zellige.graph.ops.deferred import t
 from zellige.graph.ops.reductions import reduce
 from zellige.graph.ops.registry import call, offer, operator
 from zellige.graph.ops.rules import Mismatch, shaped, tensor
 from zellige.graph.ops.slices import joined
-from zellige.graph.types import (
-    StructInfo,
-)
+from zellige.graph.types import StructInfo
 
 
 def _matmul_type(x1: StructInfo, x2: StructInfo, out_dtype: str = "void") -> StructInfo:
@@ -57,9 +52,9 @@ def product(a: t.Tensor, b: t.Tensor, batch: Sequence[Dim], dtype: str) -> t.Ten
     a, b = (t.cast(x, "bfloat16") if x.dtype.startswith("float8") else x for x in (a, b))
     is_narrower = all(dtypes.parse(x.dtype).bits <= 32 and types.is_float(x.dtype) for x in (a, b))
     if k == 0 or not is_narrower or dtype not in types.MATRIX_DTYPES:
-        wide_dtype = types.widened(dtype)
-        rows = t.reshape(t.cast(a, wide_dtype), (*a.shape[:-1], 1, k))
-        columns = t.reshape(transposed(t.cast(b, wide_dtype)), (*b.shape[:-2], 1, n, k))
+        wide = types.widened(dtype)
+        rows = t.reshape(t.cast(a, wide), (*a.shape[:-1], 1, k))
+        columns = t.reshape(transposed(t.cast(b, wide)), (*b.shape[:-2], 1, n, k))
         return t.cast(reduce("sum", t.apply("multiply", rows, columns, shape=(*batch, m, n, k)), [-1]), dtype)
     if a.dtype != b.dtype:
         a, b = t.cast(a, "float32"), t.cast(b, "float32")
@@ -77,9 +72,8 @@ def _lower_matmul(call: Call, a: t.Tensor, b: t.Tensor) -> t.Tensor:
 
 
 def _spell_dtype(attrs: Mapping[str, Any], call: Call) -> dict[str, Any]:
-    return (
-        {"out_dtype": getattr(call.args[0].struct_info, "dtype", "")} if attrs["out_dtype"] == "void" else {}
-    )
+    dtype = getattr(call.args[0].struct_info, "dtype", "")
+    return {"out_dtype": dtype} if attrs["out_dtype"] == "void" else {}
 
 
 @operator("matmul", _matmul_type, reference=_numpy_matmul, lower=_lower_matmul, spell_out=_spell_dtype)
@@ -89,8 +83,8 @@ def matmul(x1: Any, x2: Any, out_dtype: Any = None) -> Call:
 
 def linear(data: Any, weight: Any, bias: Any = None, out_dtype: Any = None) -> Call:
     """`data @ weight.T + bias`."""
-    product = matmul(data, call("permute_dims", weight, axes=None), out_dtype)
-    return product if bias is None else product + bias
+    result = matmul(data, call("permute_dims", weight, axes=None), out_dtype)
+    return result if bias is None else result + bias
 
 
 offer("linear", linear)
@@ -151,9 +145,8 @@ def _lower_conv2d(call: Call, x: t.Tensor, w: t.Tensor) -> t.Tensor:
     depth = dims.product(w.shape[1:])
     filters = t.reshape(w, (groups, outputs // groups, depth))
     columns = t.reshape(patches, (batch, groups, depth, height * width))
-    image = t.reshape(
-        product(filters, columns, (batch, groups), result.dtype), (batch, outputs, height, width)
-    )
+    flat = product(filters, columns, (batch, groups), result.dtype)
+    image = t.reshape(flat, (batch, outputs, height, width))
     return t.permute(image, ["NCHW".index(name) for name in attrs.out_layout])
 
 

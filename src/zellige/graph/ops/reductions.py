@@ -11,17 +11,13 @@ import numpy as np
 
 from zellige import dtypes
 from zellige.graph import dims, types
-from zellige.graph.nodes import (
-    Call,
-)
+from zellige.graph.nodes import Call
 from zellige.graph.ops import rules
 from zellige.graph.ops.deferred import t
 from zellige.graph.ops.elementwise import number_like, with_number
 from zellige.graph.ops.registry import call, operator
 from zellige.graph.ops.rules import Mismatch, shaped, tensor
-from zellige.graph.types import (
-    StructInfo,
-)
+from zellige.graph.types import StructInfo
 
 Axis = int | Iterable[int] | None
 
@@ -164,4 +160,4 @@ def _lower_argmax(call: Call, x: t.Tensor) -> t.Tensor:
     spell_out=rules.spell_axes(rules.only_axis),
 )
 def argmax(x: Any, axis: int | None = None, keepdims: bool = False) -> Call:
-    return call("argmax", x, axis=None if axis is None else rules.integer(axis), keepdims=bool(keepdims))
+    return call("argmax", x, axis=rules.integer_or_none(axis), keepdims=bool(keepdims))

@@ -132,9 +132,7 @@ def infer_call(node: Call) -> StructInfo:
         name = f"R.{op_name(node)}" if type(op) is Op else getattr(op, "name_hint", "call")
         described = [*map(str, args), *(f"{key}={value!r}" for key, value in node.attrs.items())]
         raise GraphTypeError(
-            f"{name}: {getattr(error, 'message', error)}",
-            node.span,
-            notes=[f"given {', '.join(described)}"],
+            f"{name}: {getattr(error, 'message', error)}", node.span, notes=[f"given {', '.join(described)}"]
         ) from None
 
 

@@ -11,18 +11,8 @@ from typing import Any
 from zellige.graph import dims, types
 from zellige.graph.dims import Dim
 from zellige.graph.errors import GraphTypeError
-from zellige.graph.nodes import (
-    Call,
-    Expr,
-    ShapeExpr,
-)
-from zellige.graph.types import (
-    Dims,
-    PrimStructInfo,
-    ShapeStructInfo,
-    StructInfo,
-    TensorStructInfo,
-)
+from zellige.graph.nodes import Call, Expr, ShapeExpr
+from zellige.graph.types import Dims, PrimStructInfo, ShapeStructInfo, StructInfo, TensorStructInfo
 
 
 class Mismatch(Exception):
@@ -136,6 +126,10 @@ def integer(value: Any) -> int:
     if not isinstance(dim, int):
         raise GraphTypeError(f"expected a constant integer, got {dim}")
     return dim
+
+
+def integer_or_none(value: Any) -> int | None:
+    return None if value is None else integer(value)
 
 
 def integers(value: Any) -> tuple[int, ...] | None:

@@ -11,20 +11,12 @@ import numpy as np
 from zellige.graph import dims, types
 from zellige.graph.dims import Dim
 from zellige.graph.errors import GraphTypeError
-from zellige.graph.nodes import (
-    Call,
-    ShapeExpr,
-    Tuple,
-)
+from zellige.graph.nodes import Call, ShapeExpr, Tuple
 from zellige.graph.ops import rules
 from zellige.graph.ops.deferred import t
 from zellige.graph.ops.registry import call, operator
 from zellige.graph.ops.rules import Mismatch, shaped, tensor
-from zellige.graph.types import (
-    ShapeStructInfo,
-    StructInfo,
-    TensorStructInfo,
-)
+from zellige.graph.types import ShapeStructInfo, StructInfo, TensorStructInfo
 
 _view = functools.partial(operator, lower=lambda call, x, *shape: x, is_exact=True, is_view=True)
 """Unless a view reorders the elements, its result's type says all that a build needs."""
@@ -38,13 +30,9 @@ def _fill_in_unknown(x: Any, shape: list[Dim]) -> list[Dim]:
         return shape
     if known is None or shape.count(-1) != 1 or 0 in shape:
         return shape
-    rest = dims.product(dim for dim in shape if dim != -1)
-    total = dims.product(known)
-    return (
-        shape
-        if isinstance(total % rest, int) and total % rest
-        else [total // rest if d == -1 else d for d in shape]
-    )
+    rest, total = dims.product(dim for dim in shape if dim != -1), dims.product(known)
+    is_uneven = isinstance(total % rest, int) and total % rest
+    return shape if is_uneven else [total // rest if dim == -1 else dim for dim in shape]
 
 
 def _reshape_type(x: StructInfo, shape: StructInfo) -> StructInfo:
@@ -191,9 +179,7 @@ def repeated(x: t.Tensor, repeats: int, axis: int | None) -> t.Tensor:
     is_exact=True,
 )
 def repeat(data: Any, repeats: int, axis: int | None = None) -> Call:
-    return call(
-        "repeat", data, repeats=rules.integer(repeats), axis=None if axis is None else rules.integer(axis)
-    )
+    return call("repeat", data, repeats=rules.integer(repeats), axis=rules.integer_or_none(axis))
 
 
 def _memory_view_type(

@@ -12,13 +12,7 @@ from zellige.errors import ArgumentError
 from zellige.graph import dims
 from zellige.graph.dims import Dim
 from zellige.graph.errors import GraphTypeError, user_span
-from zellige.graph.nodes import (
-    Call,
-    Expr,
-    PrimValue,
-    Tuple,
-    const,
-)
+from zellige.graph.nodes import Call, Expr, PrimValue, Tuple, const
 from zellige.graph.ops import rules
 from zellige.graph.ops.checks import OUT_OF_RANGE, numpy_check_indices
 from zellige.graph.ops.creation import before
@@ -26,11 +20,7 @@ from zellige.graph.ops.deferred import indices, t
 from zellige.graph.ops.registry import call, operator
 from zellige.graph.ops.rules import Mismatch, shaped, tensor
 from zellige.graph.ops.shapes import flatten
-from zellige.graph.types import (
-    Dims,
-    StructInfo,
-    TupleStructInfo,
-)
+from zellige.graph.types import Dims, StructInfo, TupleStructInfo
 
 _MOST_SECTIONS = 65536
 
@@ -248,4 +238,4 @@ def take(x: Any, indices: Any, axis: int | None = None, mode: str = "fast") -> C
         )
     if isinstance(indices, int):
         indices = const(indices, "int64")
-    return call("take", x, indices, axis=None if axis is None else rules.integer(axis))
+    return call("take", x, indices, axis=rules.integer_or_none(axis))

@@ -5,43 +5,27 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import Any
 
-from zellige.graph import types, walk
+from zellige.graph import nodes, types, walk
 from zellige.graph.equality import attr_key, leaf_key
-from zellige.graph.nodes import (
-    Binding,
-    BindingBlock,
-    Call,
-    DataflowBlock,
-    DataflowVar,
-    Expr,
-    If,
-    MatchCast,
-    Op,
-    SeqExpr,
-    Tuple,
-    TupleGetItem,
-    Var,
-    VarBinding,
-    type_of,
-)
+from zellige.graph.nodes import Binding, Call, Expr, Var
 
 
 def _value_key(value: Any) -> Hashable:
     kind = type(value)
-    if kind is DataflowVar or kind is Var:
+    if kind is nodes.DataflowVar or kind is Var:
         return value
     if kind is Call:
         attrs = attr_key(value.attrs) if value.attrs else ()
         return (
-            value.op if type(value.op) is Op else leaf_key(value.op),
+            value.op if type(value.op) is nodes.Op else leaf_key(value.op),
             attrs,
             value.sinfo_args,
             *map(_value_key, value.args),
         )
-    if kind is Tuple:
-        return Tuple, *map(_value_key, value.fields)
-    if kind is TupleGetItem:
-        return TupleGetItem, _value_key(value.tuple_value), value.index
+    if kind is nodes.Tuple:
+        return nodes.Tuple, *map(_value_key, value.fields)
+    if kind is nodes.TupleGetItem:
+        return nodes.TupleGetItem, _value_key(value.tuple_value), value.index
     return leaf_key(value)
 
 
@@ -53,20 +37,20 @@ class _Folder:
         self.has_items = False
         self.output_hints: dict[Var, str] = {}
 
-    def sequence(self, sequence: SeqExpr) -> SeqExpr:
+    def sequence(self, sequence: nodes.SeqExpr) -> nodes.SeqExpr:
         blocks = [type(block)(self.block(block)) for block in sequence.blocks]
-        return SeqExpr(blocks, self.value(sequence.body))
+        return nodes.SeqExpr(blocks, self.value(sequence.body))
 
-    def block(self, block: BindingBlock) -> list[Binding]:
+    def block(self, block: nodes.BindingBlock) -> list[Binding]:
         kept = []
         seen: dict[Hashable, Var] = {}
         for binding in block.bindings:
             var, value = binding.var, self.value(binding.value)
-            if type(binding) is MatchCast:
-                if not types.fits(type_of(value), binding.struct_info):
+            if type(binding) is nodes.MatchCast:
+                if not types.fits(nodes.type_of(value), binding.struct_info):
                     kept.append(walk.rebind(binding, var, value))
                     continue
-                binding = VarBinding(var, value)
+                binding = nodes.VarBinding(var, value)
             if walk.why_not_dataflow(value):
                 seen.clear()
                 kept.append(walk.rebind(binding, var, value))
@@ -74,12 +58,12 @@ class _Folder:
             same = value if isinstance(value, Var) else seen.setdefault(_value_key(value), var)
             if same is not var and types.fits(same.struct_info, var.struct_info):
                 self.aliases[var] = same
-                if type(same) is DataflowVar and type(var) is Var:
+                if type(same) is nodes.DataflowVar and type(var) is Var:
                     self.output_hints.setdefault(same, var.name_hint)
                 continue
-            if type(value) is Tuple or type(value) is TupleGetItem:
+            if type(value) is nodes.Tuple or type(value) is nodes.TupleGetItem:
                 self.values[var] = value
-                self.has_items |= type(value) is TupleGetItem
+                self.has_items |= type(value) is nodes.TupleGetItem
             kept.append(walk.rebind(binding, var, value))
         return kept
 
@@ -90,21 +74,21 @@ class _Folder:
             return value
         if operands := walk.operands(value):
             value = walk.with_operands(value, [self.value(operand) for operand in operands])
-            if type(value) is TupleGetItem:
+            if type(value) is nodes.TupleGetItem:
                 whole = self.values.get(value.tuple_value, value.tuple_value)
-                return whole.fields[value.index] if type(whole) is Tuple else value
-            return self.whole_of(value) if type(value) is Tuple else value
-        if type(value) is If:
-            value = If(self.value(value.cond), value.true_branch, value.false_branch)
+                return whole.fields[value.index] if type(whole) is nodes.Tuple else value
+            return self.whole_of(value) if type(value) is nodes.Tuple else value
+        if type(value) is nodes.If:
+            value = nodes.If(self.value(value.cond), value.true_branch, value.false_branch)
         return walk.map_scopes(value, self.sequence)
 
-    def whole_of(self, rebuilt: Tuple) -> Expr:
+    def whole_of(self, rebuilt: nodes.Tuple) -> Expr:
         """The tuple whose items these are, all of them and in order."""
         whole: Any = None
         for index, field in enumerate(rebuilt.fields):
             item = self.values.get(field)
             if (
-                type(item) is not TupleGetItem
+                type(item) is not nodes.TupleGetItem
                 or item.index != index
                 or (index and item.tuple_value is not whole)
             ):
@@ -115,18 +99,18 @@ class _Folder:
 
 def _has_effect(binding: Binding) -> bool:
     value = binding.value
-    if type(binding) is MatchCast:
+    if type(binding) is nodes.MatchCast:
         return bool(types.bare_symbols(binding.struct_info))
-    calls = (value,) if type(value) is not If else walk.descendants(value)
+    calls = (value,) if type(value) is not nodes.If else walk.descendants(value)
     return any(
         type(node) is Call and (not node.is_pure or getattr(node.op, "is_check", False)) for node in calls
     )
 
 
-def drop_unused(sequence: SeqExpr, outputs: set[Var] | None = None) -> SeqExpr:
+def drop_unused(sequence: nodes.SeqExpr, outputs: set[Var] | None = None) -> nodes.SeqExpr:
     """Delete the pure bindings that nothing needs. `outputs` collects what is read after its block."""
     live = set(walk.reads(sequence.body))
-    blocks: list[BindingBlock] = []
+    blocks: list[nodes.BindingBlock] = []
     for block in reversed(sequence.blocks):
         if outputs is not None:
             outputs.update(binding.var for binding in block.bindings if binding.var in live)
@@ -138,10 +122,10 @@ def drop_unused(sequence: SeqExpr, outputs: set[Var] | None = None) -> SeqExpr:
                 kept.append(walk.rebind(binding, binding.var, value))
         if kept:
             blocks.append(type(block)(reversed(kept)))
-    return SeqExpr(blocks[::-1], sequence.body)
+    return nodes.SeqExpr(blocks[::-1], sequence.body)
 
 
-def _sequences(sequence: SeqExpr) -> list[SeqExpr]:
+def _sequences(sequence: nodes.SeqExpr) -> list[nodes.SeqExpr]:
     found = [sequence]
     for each in found:
         for binding in each.bindings:
@@ -149,16 +133,18 @@ def _sequences(sequence: SeqExpr) -> list[SeqExpr]:
     return found
 
 
-def _merge_neighbours(sequence: SeqExpr) -> SeqExpr:
-    blocks: list[BindingBlock] = []
+def _merge_neighbours(sequence: nodes.SeqExpr) -> nodes.SeqExpr:
+    blocks: list[nodes.BindingBlock] = []
     for block in sequence.blocks:
         earlier = blocks.pop().bindings if blocks and type(blocks[-1]) is type(block) else ()
         changed = (walk.rebind(b, b.var, walk.map_scopes(b.value, _merge_neighbours)) for b in block.bindings)
         blocks.append(type(block)([*earlier, *changed]))
-    return SeqExpr(blocks, sequence.body)
+    return nodes.SeqExpr(blocks, sequence.body)
 
 
-def tidy(sequence: SeqExpr, hints: dict[Var, str] | None = None) -> tuple[SeqExpr, dict[Var, Var]]:
+def tidy(
+    sequence: nodes.SeqExpr, hints: dict[Var, str] | None = None
+) -> tuple[nodes.SeqExpr, dict[Var, Var]]:
     """Delete the unused, and make outputs of just the variables that outlive their dataflow block.
 
     Also returns the new variable for each one whose kind changed.
@@ -172,13 +158,13 @@ def tidy(sequence: SeqExpr, hints: dict[Var, str] | None = None) -> tuple[SeqExp
     for block in (block for each in _sequences(sequence) for block in each.blocks):
         for binding in block.bindings:
             var = binding.var
-            kind = DataflowVar if type(block) is DataflowBlock and var not in outputs else Var
+            kind = nodes.DataflowVar if type(block) is nodes.DataflowBlock and var not in outputs else Var
             if type(var) is not kind:
                 renamed[var] = kind((hints or {}).get(var, var.name_hint), var.struct_info)
     return (walk.substitute(sequence, renamed) if renamed else sequence), renamed
 
 
-def clean(sequence: SeqExpr) -> tuple[SeqExpr, dict[Var, Var]]:
+def clean(sequence: nodes.SeqExpr) -> tuple[nodes.SeqExpr, dict[Var, Var]]:
     """Fold aliases, redundant casts and known tuples, merge equal pure values of a block, then `tidy`."""
     folder = _Folder()
     return tidy(folder.sequence(sequence), folder.output_hints)

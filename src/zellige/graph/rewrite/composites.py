@@ -7,26 +7,15 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from zellige.graph import types, walk
+from zellige.graph import nodes, types, walk
 from zellige.graph.builder import Blocks, Names
 from zellige.graph.dpl import patterns as p
 from zellige.graph.dpl.matcher import Matcher
 from zellige.graph.equality import structural_key
 from zellige.graph.errors import GraphTypeError, user_span
 from zellige.graph.module import IRModule, Pass, as_module
-from zellige.graph.nodes import (
-    Binding,
-    Call,
-    Constant,
-    Expr,
-    Function,
-    GlobalVar,
-    Op,
-    ShapeExpr,
-    Tuple,
-    Var,
-    VarBinding,
-)
+from zellige.graph.nodes import Binding, Expr, Function, Var
+from zellige.graph.ops.registry import op_of
 from zellige.graph.rewrite.cleanup import tidy
 from zellige.graph.rewrite.driver import Round, normalised
 from zellige.graph.rewrite.region import Region, Session
@@ -98,7 +87,7 @@ class FuseOpsByPattern(Pass):
 
     def __call__(self, mod: Any) -> IRModule:
         module = as_module(mod).clone()
-        added: dict[Hashable, GlobalVar] = {}
+        added: dict[Hashable, nodes.GlobalVar] = {}
         for name in self.entry_functions or list(module):
             function = module[name]
             if (
@@ -119,7 +108,7 @@ class _Fusion:
         options: FuseOpsByPattern,
         rule: FusionPattern,
         module: IRModule,
-        added: dict[Hashable, GlobalVar],
+        added: dict[Hashable, nodes.GlobalVar],
     ):
         self.options, self.rule, self.module, self.added = options, rule, module, added
         self.users: dict[Var, list[Var]] = defaultdict(list)
@@ -166,22 +155,22 @@ class _Fusion:
         *inner, root = members
         escaping = (v for v in inner if v in self.returned or any(u not in members for u in self.users[v]))
         outputs = [*escaping, root]
-        lifted = Var if self.options.bind_constants else (Var, Constant)
-        nodes = [node for value in members.values() for node in walk.descendants(value)]
-        args: list[Any] = list(dict.fromkeys(n for n in nodes if isinstance(n, lifted) and n not in members))
+        lifted = Var if self.options.bind_constants else (Var, nodes.Constant)
+        parts = [node for value in members.values() for node in walk.descendants(value)]
+        args: list[Any] = list(dict.fromkeys(n for n in parts if isinstance(n, lifted) and n not in members))
         defined = {symbol for arg in args for symbol in types.bare_symbols(arg.struct_info)}
         used = [s for each in (*args, *members) for s in types.symbols_in(each.struct_info)]
-        used += (symbol for node in nodes for symbol in walk.symbols_used(node))
+        used += (symbol for node in parts for symbol in walk.symbols_used(node))
         if sizes := [symbol for symbol in dict.fromkeys(used) if symbol not in defined]:
-            args.append(ShapeExpr(sizes))
+            args.append(nodes.ShapeExpr(sizes))
         function = self.composite(match, args, outputs)
-        calls = (value for value in members.values() if isinstance(value, Call) and isinstance(value.op, Op))
-        hint = "_".join(["fused", *(call.op.name.replace(".", "_") for call in calls)])
+        ops = filter(None, map(op_of, members.values()))
+        hint = "_".join(["fused", *(op.name.replace(".", "_") for op in ops)])
         if self.options.annotate_codegen:
             codegen = self.rule.name.partition(".")[0]
             function, hint = _wrapped(function.without_attr("Primitive"), codegen), f"{hint}_{codegen}"
         key = structural_key(function)
-        callee = self.added.get(key) or GlobalVar(self.module.unused_name(hint), function.struct_info)
+        callee = self.added.get(key) or nodes.GlobalVar(self.module.unused_name(hint), function.struct_info)
         call = callee(*args)
         changes = {root: call} if len(outputs) == 1 else {var: call[i] for i, var in enumerate(outputs)}
         if region.offer(changes, ()) and key not in self.added:
@@ -196,12 +185,12 @@ class _Fusion:
         params, scope = list(copies.values()), Blocks(Names(), is_dataflow=True)
         for var, value in match.matched_bindings.items():
             copies[var] = scope.new_var(var.struct_info, is_output=var in outputs)
-            scope.add(VarBinding(copies[var], walk.substitute(value, copies)))
+            scope.add(nodes.VarBinding(copies[var], walk.substitute(value, copies)))
         results = [copies[var] for var in outputs]
         attrs = {"Composite": self.rule.name, "Primitive": 1}
         attrs.update(self.rule.attrs_getter(match.annotated_expr) if self.rule.attrs_getter else {})
         return Function(
-            params, scope.finish(results[0] if len(results) == 1 else Tuple(results)), attrs=attrs
+            params, scope.finish(results[0] if len(results) == 1 else nodes.Tuple(results)), attrs=attrs
         )
 
 

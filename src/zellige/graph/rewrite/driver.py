@@ -4,25 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 
-from zellige.graph import walk
+from zellige.graph import nodes, walk
 from zellige.graph.allocation import collector_paused
 from zellige.graph.builder import Blocks, Names
 from zellige.graph.equality import structural_key
 from zellige.graph.errors import GraphTypeError, RewriteError
-from zellige.graph.nodes import (
-    Binding,
-    BindingBlock,
-    Call,
-    DataflowBlock,
-    DataflowVar,
-    Function,
-    If,
-    SeqExpr,
-    TupleGetItem,
-    Var,
-    VarBinding,
-    type_of,
-)
+from zellige.graph.nodes import Binding, Call, Function, Var
 from zellige.graph.regions import regions_of
 from zellige.graph.rewrite.cleanup import clean
 from zellige.graph.rewrite.region import Region, Session
@@ -41,13 +28,13 @@ class Round:
         self.visible: set[Var] = set()
         self.size = 0
 
-    def sequence(self, sequence: SeqExpr) -> SeqExpr:
+    def sequence(self, sequence: nodes.SeqExpr) -> nodes.SeqExpr:
         """The sequence itself if nothing in it was replaced."""
         blocks, body, result = list(sequence.blocks), sequence.body, None
         if self.tries_result and not isinstance(body, Var):
             # A result that is no variable is tried as one more binding of the last block.
-            result = VarBinding(Var("gv", type_of(body)), body)
-            last = blocks.pop() if blocks else BindingBlock(())
+            result = nodes.VarBinding(Var("gv", nodes.type_of(body)), body)
+            last = blocks.pop() if blocks else nodes.BindingBlock(())
             blocks.append(type(last)([*last.bindings, result]))
         rewritten = [self.block(block) for block in blocks]
         self.visible.difference_update(binding.var for block in rewritten for binding in block.bindings)
@@ -55,23 +42,23 @@ class Round:
             return sequence
         if result is not None:
             new = next(b for b in reversed(rewritten[-1].bindings) if b.var is result.var)
-            is_leaf = isinstance(new, VarBinding) and not isinstance(
-                new.value, Call | TupleGetItem | If | Function
+            is_leaf = isinstance(new, nodes.VarBinding) and not isinstance(
+                new.value, Call | nodes.TupleGetItem | nodes.If | Function
             )
             body = new.value if is_leaf else new.var
-        return SeqExpr(rewritten, body)
+        return nodes.SeqExpr(rewritten, body)
 
-    def block(self, block: BindingBlock) -> BindingBlock:
+    def block(self, block: nodes.BindingBlock) -> nodes.BindingBlock:
         bindings: list[Binding] = []
         for piece, is_region in regions_of(block):
             self.size += len(piece)
             piece = [self.scopes(binding) for binding in piece]
             if is_region:
-                region = Region(piece, isinstance(block, DataflowBlock), self.visible, self.session)
+                region = Region(piece, isinstance(block, nodes.DataflowBlock), self.visible, self.session)
                 self.collect(region)
                 piece = region.rewritten() if region.replaced else piece
             bindings += piece
-        self.visible.difference_update(b.var for b in block.bindings if type(b.var) is DataflowVar)
+        self.visible.difference_update(walk.local_vars(block))
         return block if tuple(bindings) == block.bindings else type(block)(bindings)
 
     def scopes(self, binding: Binding) -> Binding:
@@ -81,7 +68,7 @@ class Round:
         self.visible.update(getattr(binding.value, "params", ()))
         return walk.rebind(binding, binding.var, walk.map_scopes(binding.value, self.sequence))
 
-    def function(self, function: Function) -> SeqExpr:
+    def function(self, function: Function) -> nodes.SeqExpr:
         self.visible.update(function.params)
         return self.sequence(function.body)
 

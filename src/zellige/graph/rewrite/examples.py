@@ -4,24 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from zellige.graph import types
+from zellige.graph import nodes, types
 from zellige.graph.dims import Dim, Symbolic
 from zellige.graph.dpl import patterns as p
 from zellige.graph.dpl.matcher import Checked
 from zellige.graph.equality import attr_key
 from zellige.graph.errors import GraphTypeError
-from zellige.graph.nodes import (
-    Call,
-    Expr,
-    Function,
-    If,
-    MatchCast,
-    PrimValue,
-    ShapeExpr,
-    Tuple,
-    TupleGetItem,
-    Var,
-)
+from zellige.graph.nodes import Call, Expr, Function, Var
 from zellige.graph.ops.registry import op_name
 
 Equations = list[tuple[Dim, Dim]]
@@ -51,7 +40,7 @@ def _slice_lists(example: Call, rank: int) -> tuple[Any, ...]:
 
 def _has_literal_slice(example: Call) -> bool:
     return op_name(example) == "strided_slice" and all(
-        isinstance(each, Tuple) and all(isinstance(field, PrimValue) for field in each.fields)
+        isinstance(each, nodes.Tuple) and all(isinstance(field, nodes.PrimValue) for field in each.fields)
         for each in example.args[1:]
     )
 
@@ -87,19 +76,19 @@ def patterns_of(example: Function) -> tuple[list[p.DFPattern], p.DFPattern]:
                 args = [convert(arg) for arg in (expr.args[:1] if is_slice else expr.args)]
                 shape = p.CallPattern(convert(expr.op), args, varg_default_wildcard=is_slice)
                 return Checked(shape, lambda found, equations: _call_objection(expr, found, equations))
-            case Tuple():
+            case nodes.Tuple():
                 return p.TuplePattern(map(convert, expr.fields))
-            case TupleGetItem():
+            case nodes.TupleGetItem():
                 return p.TupleGetItemPattern(convert(expr.tuple_value), expr.index)
-            case ShapeExpr() | PrimValue() if tuple(expr.struct_info.each_dim()):
+            case nodes.ShapeExpr() | nodes.PrimValue() if tuple(expr.struct_info.each_dim()):
                 return p.wildcard().has_struct_info(expr.struct_info)
-            case If() | Function():
+            case nodes.If() | Function():
                 raise GraphTypeError("a rewriter's `pattern` cannot hold an `if` or a nested function")
         return p.ExprPattern(expr)
 
     for binding in example.body.bindings:
         pattern = convert(binding.value)
         known[binding.var] = (
-            pattern.has_struct_info(binding.struct_info) if isinstance(binding, MatchCast) else pattern
+            pattern.has_struct_info(binding.struct_info) if isinstance(binding, nodes.MatchCast) else pattern
         )
     return [known[param] for param in example.params], convert(example.body.body)

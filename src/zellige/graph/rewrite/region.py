@@ -10,25 +10,14 @@ from functools import cached_property
 from typing import Any
 
 from zellige.errors import ZelligeWarning
-from zellige.graph import types, walk
+from zellige.graph import nodes, types, walk
 from zellige.graph.analysis import free_vars
 from zellige.graph.builder import Blocks, Names
 from zellige.graph.dpl.matcher import required_ops
 from zellige.graph.dpl.patterns import DFPattern
 from zellige.graph.dpl.search import UseDef
 from zellige.graph.errors import GraphTypeError, RewriteError
-from zellige.graph.nodes import (
-    Binding,
-    DataflowVar,
-    Expr,
-    Function,
-    If,
-    MatchCast,
-    Var,
-    VarBinding,
-    as_expr,
-    type_of,
-)
+from zellige.graph.nodes import Binding, Expr, Function, Var
 
 
 @dataclass
@@ -129,9 +118,9 @@ class Region:
     def _typed(self, var: Var, replacement: Any, scope: Blocks) -> Binding:
         if not isinstance(replacement, Expr | tuple | list):
             raise RewriteError(f"the replacement for {var} must be a graph expression, not {replacement!r}")
-        expr = as_expr(replacement)
+        expr = nodes.as_expr(replacement)
         value = scope.leaves.get(expr) or scope.flatten(expr)
-        new, old = type_of(value), var.struct_info
+        new, old = nodes.type_of(value), var.struct_info
         verdict = types.fits(new, old)
         if verdict is False:
             raise RewriteError(
@@ -139,9 +128,9 @@ class Region:
                 getattr(value, "span", None),
             )
         was = self.bindings[self.position[var]]
-        if verdict and not isinstance(was, MatchCast):
-            return VarBinding(var, value)
-        return MatchCast(var, scope.leaf(value), old)
+        if verdict and not isinstance(was, nodes.MatchCast):
+            return nodes.VarBinding(var, value)
+        return nodes.MatchCast(var, scope.leaf(value), old)
 
     def _outside_needs(self, new: Sequence[Binding], helpers: Sequence[Binding]) -> dict[Var, set[Var]]:
         """For each replaced variable, the older variables of this region that its replacement reads."""
@@ -154,7 +143,7 @@ class Region:
                     f"a replacement cannot hold {walk.why_not_dataflow(value)}", getattr(value, "span", None)
                 )
             found = set(checks)
-            for var in free_vars(value) if isinstance(value, If | Function) else walk.reads(value):
+            for var in free_vars(value) if isinstance(value, nodes.If | Function) else walk.reads(value):
                 if var in self.position:
                     found.add(var)
                 elif var in needs:
@@ -162,7 +151,7 @@ class Region:
                 elif var not in self.visible:
                     raise RewriteError(f"a replacement reads {var}, which is not visible where the match is")
             needs[binding.var] = found
-            if isinstance(binding, MatchCast) and binding.var not in self.position:
+            if isinstance(binding, nodes.MatchCast) and binding.var not in self.position:
                 checks = found
         return {binding.var: needs[binding.var] for binding in new}
 
@@ -190,9 +179,9 @@ class Region:
     def rewritten(self) -> list[Binding]:
         """The bindings with the replacements in place. One that needs a later binding waits for it."""
         definers: dict[Any, Var] = {}
-        for binding in self.bindings:
-            for symbol in types.bare_symbols(binding.struct_info) if isinstance(binding, MatchCast) else ():
-                definers.setdefault(symbol, binding.var)
+        for cast in (binding for binding in self.bindings if isinstance(binding, nodes.MatchCast)):
+            for symbol in types.bare_symbols(cast.struct_info):
+                definers.setdefault(symbol, cast.var)
         result: list[Binding] = []
         done: set[Var] = set()
         waiters: dict[Var, list[int]] = {}
@@ -233,13 +222,13 @@ class Region:
         binding = self.replaced[var]
         wanted, helpers = set(walk.reads(binding.value)), []
         for helper in reversed(self._helpers[var]):
-            if helper.var not in done and (helper.var in wanted or isinstance(helper, MatchCast)):
+            if helper.var not in done and (helper.var in wanted or isinstance(helper, nodes.MatchCast)):
                 wanted.update(walk.reads(helper.value))
                 helpers.append(helper)
         for helper in reversed(helpers):
             # Numbering follows the final order. Nothing has seen these variables yet.
             helper.var.name_hint = helper.var.name_hint or self.session.names(
-                isinstance(helper.var, DataflowVar)
+                isinstance(helper.var, nodes.DataflowVar)
             )
             done.add(helper.var)
             self.session.made.add(helper.var)

@@ -16,16 +16,8 @@ from zellige.graph.analysis import check_well_formed
 from zellige.graph.builder import Names
 from zellige.graph.errors import script_line
 from zellige.graph.module import IRModule
-from zellige.graph.nodes import (
-    Function,
-    GlobalVar,
-    PrimFunc,
-)
-from zellige.graph.script.evaluator import (
-    Namespace,
-    Symbols,
-    current_symbols,
-)
+from zellige.graph.nodes import Function, GlobalVar, PrimFunc
+from zellige.graph.script.evaluator import Namespace, Symbols, current_symbols
 from zellige.graph.script.parser import FunctionParser
 from zellige.graph.script.source import Source
 

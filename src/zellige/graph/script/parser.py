@@ -8,30 +8,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from zellige.errors import Span
-from zellige.graph import dims, types
+from zellige.graph import dims, nodes, types
 from zellige.graph.builder import Blocks, Names
 from zellige.graph.errors import GraphTypeError, ScriptError, script_line
-from zellige.graph.nodes import (
-    Call,
-    DataflowVar,
-    Expr,
-    Function,
-    If,
-    SeqExpr,
-    TupleGetItem,
-    Var,
-    VarBinding,
-    as_expr,
-    type_of,
-)
+from zellige.graph.nodes import Call, Expr, Function, Var
 from zellige.graph.script import relax as R
 from zellige.graph.script import tir
 from zellige.graph.script.conditions import is_true
-from zellige.graph.script.evaluator import (
-    Evaluator,
-    Unavailable,
-    read_dim,
-)
+from zellige.graph.script.evaluator import Evaluator, Unavailable, read_dim
 from zellige.graph.script.source import Source
 
 _OPTIONS = frozenset({"pure", "private", "name", "check_well_formed"})
@@ -182,7 +166,7 @@ class FunctionParser:
             return
         if not isinstance(target, ast.Tuple | ast.List):
             raise ScriptError("graph values are immutable: only names can be assigned to")
-        items = list(self.scope.leaf(value) if isinstance(value, Call | TupleGetItem) else value)
+        items = list(self.scope.leaf(value) if isinstance(value, Call | nodes.TupleGetItem) else value)
         if len(items) != len(target.elts):
             raise ScriptError(f"{len(items)} values cannot be unpacked into {len(target.elts)} names")
         for each, item in zip(target.elts, items, strict=True):
@@ -195,16 +179,16 @@ class FunctionParser:
         elif tir.declares_symbol(value):
             value = read_dim(name)
         elif annotation is not None or _is_graph_value(value):
-            value = self.emit(name, as_expr(value), annotation and self.annotation(annotation))
+            value = self.emit(name, nodes.as_expr(value), annotation and self.annotation(annotation))
         self.names[name] = value if isinstance(value, Var) else self.evaluator.named(value)
 
     def emit(self, name: str, expr: Expr, declared: types.StructInfo | None) -> Var:
         value = self.scope.flatten(expr)
-        inferred = type_of(value)
+        inferred = nodes.type_of(value)
         if declared is not None and types.fits(inferred, declared) is False:
             raise GraphTypeError(f"{name} is declared as {declared}, but its value is {inferred}")
         var = self.scope.new_var(declared or inferred, name, name in self.outputs)
-        return self.scope.add(VarBinding(var, value))
+        return self.scope.add(nodes.VarBinding(var, value))
 
     def dataflow(self, body: list[ast.stmt]) -> None:
         if self.scope.is_dataflow:
@@ -225,7 +209,7 @@ class FunctionParser:
         # Which statement binds an output last cannot be foreseen where Python decides an `if`.
         self.outputs = outputs
         for node in listed:
-            if isinstance(self.names.get(node.id), DataflowVar):
+            if isinstance(self.names.get(node.id), nodes.DataflowVar):
                 self.bind(node.id, self.names[node.id])
         self.outputs = set()
         self.scope.begin_block(False)
@@ -233,7 +217,7 @@ class FunctionParser:
             self.at(node)
             self.value(node)
         for name in last:
-            if isinstance(self.names.get(name), DataflowVar):
+            if isinstance(self.names.get(name), nodes.DataflowVar):
                 reason = f"{name} is visible only in its dataflow block"
                 self.names[name] = Unavailable(reason, f"list it there: R.output({name})")
 
@@ -250,15 +234,15 @@ class FunctionParser:
         self.at(statement)
         if name != other:
             raise ScriptError(f"both branches must end by assigning one name, not {name!r} and {other!r}")
-        self.names[name] = self.emit(name, If(cond, then, otherwise), self.declared.pop(name, None))
+        self.names[name] = self.emit(name, nodes.If(cond, then, otherwise), self.declared.pop(name, None))
 
-    def branch(self, body: list[ast.stmt]) -> tuple[str, SeqExpr]:
+    def branch(self, body: list[ast.stmt]) -> tuple[str, nodes.SeqExpr]:
         *statements, last = body
         self.statements(statements)
         self.at(last)
         if isinstance(last, ast.Assign) and isinstance(last.targets[0], ast.Name):
             name, value = last.targets[0].id, self.value(last.value)
-            if isinstance(value, Call | TupleGetItem | R.Cast):
+            if isinstance(value, Call | nodes.TupleGetItem | R.Cast):
                 self.bind(name, value)
                 value = self.names[name]
             return name, self.scope.finish(value)
@@ -277,6 +261,6 @@ class FunctionParser:
         if any(isinstance(node, ast.Name) and node.id == tree.name for node in ast.walk(tree)):
             var = self.scope.new_var(inner.signature(tree, options), tree.name, tree.name in self.outputs)
             self.names[tree.name] = var
-            self.scope.add(VarBinding(var, inner.function(tree, options)))
+            self.scope.add(nodes.VarBinding(var, inner.function(tree, options)))
         else:
             self.names[tree.name] = self.emit(tree.name, inner.function(tree, options), None)

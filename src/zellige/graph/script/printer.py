@@ -10,31 +10,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from zellige.graph import dims, types, walk
+from zellige.graph import dims, nodes, types, walk
 from zellige.graph.module import IRModule
-from zellige.graph.nodes import (
-    Binding,
-    BindingBlock,
-    Call,
-    Constant,
-    DataflowBlock,
-    DataflowVar,
-    Expr,
-    ExternFunc,
-    Function,
-    GlobalVar,
-    If,
-    MatchCast,
-    Op,
-    PrimFunc,
-    PrimValue,
-    SeqExpr,
-    ShapeExpr,
-    StringImm,
-    Tuple,
-    TupleGetItem,
-    Var,
-)
+from zellige.graph.nodes import Binding, Call, Expr, Function, Var
 
 CONSTANTS = "relax.expr.Constant"
 _RESERVED = frozenset({*keyword.kwlist, "R", "T", "I", "Module", "cls", "metadata", "__debug__"})
@@ -81,7 +59,7 @@ class Printer:
         self.module = module
         self.lines: list[str] = []
         self.prefixes = {"R"}
-        self.constants: dict[Constant, int] = {}
+        self.constants: dict[nodes.Constant, int] = {}
         self.names = _Names()
         self._type_texts: dict[types.StructInfo, str] = {}
 
@@ -121,51 +99,51 @@ class Printer:
                 return self.names(expr)
             case Call():
                 return self.call(expr)
-            case Tuple():
+            case nodes.Tuple():
                 return (
                     _parenthesised([self.expr(field) for field in expr.fields])
                     if expr.fields
                     else "R.tuple()"
                 )
-            case TupleGetItem():
+            case nodes.TupleGetItem():
                 whole = self.expr(expr.tuple_value)
-                is_inline = isinstance(expr.tuple_value, Tuple)
+                is_inline = isinstance(expr.tuple_value, nodes.Tuple)
                 return f"R.TupleGetItem({whole}, {expr.index})" if is_inline else f"{whole}[{expr.index}]"
-            case Constant() if expr.array.ndim == 0:
+            case nodes.Constant() if expr.array.ndim == 0:
                 dtype = expr.struct_info.dtype
                 value = float(expr.array) if types.is_float(dtype) else expr.array.item()
                 return f'R.const({self.literal(value)}, "{dtype}")'
-            case Constant():
+            case nodes.Constant():
                 return f'metadata["{CONSTANTS}"][{self.constants.setdefault(expr, len(self.constants))}]'
-            case PrimValue():
+            case nodes.PrimValue():
                 return f"R.prim_value({self.literal(expr.value)})"
-            case ShapeExpr():
+            case nodes.ShapeExpr():
                 return f"R.shape({self.literal(expr.dims)})"
-            case StringImm():
+            case nodes.StringImm():
                 return f"R.str({_quote(expr.value)})"
-            case ExternFunc():
+            case nodes.ExternFunc():
                 return f"R.ExternFunc({_quote(expr.global_symbol)})"
-            case PrimFunc():
+            case nodes.PrimFunc():
                 return f"R.kernel({_quote(expr.name)}, {_quote(expr.digest)})"
-            case GlobalVar() if self.module is None or expr not in self.module:
+            case nodes.GlobalVar() if self.module is None or expr not in self.module:
                 return f"R.global_var({_quote(expr.name)})"
-            case GlobalVar():
+            case nodes.GlobalVar():
                 is_plain = _is_identifier(expr.name) and not expr.name.startswith("_")
                 return f"cls.{expr.name}" if is_plain else f"cls[{_quote(expr.name)}]"
-            case Op():
+            case nodes.Op():
                 return f"R.{expr.name.removeprefix('relax.')}"
         return f"<{type(expr).__name__}>"
 
     def call(self, call: Call) -> str:
         args = list(call.args)
-        callee = "R.call_packed" if isinstance(call.op, ExternFunc) else self.expr(call.op)
-        if isinstance(call.op, ExternFunc):
+        callee = "R.call_packed" if isinstance(call.op, nodes.ExternFunc) else self.expr(call.op)
+        if isinstance(call.op, nodes.ExternFunc):
             args.insert(0, call.op)
         parts = [self.expr(arg) for arg in args]
-        if callee.endswith("_packed") and isinstance(args[0], ExternFunc):
+        if callee.endswith("_packed") and isinstance(args[0], nodes.ExternFunc):
             parts[0] = _quote(args[0].global_symbol)
         parts += (f"{key}={self.literal(value)}" for key, value in call.attrs.items())
-        if isinstance(call.op, Op) and call.op.fills_results:
+        if isinstance(call.op, nodes.Op) and call.op.fills_results:
             (result,) = call.sinfo_args
             is_tuple = isinstance(result, types.TupleStructInfo) and len(result.fields) > 1
             text = f"[{', '.join(map(self.type, result.fields))}]" if is_tuple else self.type(result)  # type: ignore[attr-defined]
@@ -178,20 +156,20 @@ class Printer:
         var, value = binding.var, binding.value
         if isinstance(value, Function):
             self.function(value, self.names(var), depth, is_nested=True)
-        elif isinstance(value, If):
+        elif isinstance(value, nodes.If):
             if var.struct_info != value.struct_info:
                 self.write(depth, f"{self.names(var)}: {self.type(var.struct_info)}")
             self.conditional(value, self.names(var), depth)
         else:
             name, text = self.names(var), self.expr(value)
-            if isinstance(binding, MatchCast):
+            if isinstance(binding, nodes.MatchCast):
                 text = f"R.match_cast({text}, {self.type(binding.struct_info)})"
-            elif isinstance(value, Tuple) and len(value.fields) > 1:
+            elif isinstance(value, nodes.Tuple) and len(value.fields) > 1:
                 text = text[1:-1]
             annotation = "" if var.struct_info is None else f": {self.type(var.struct_info)}"
             self.write(depth, f"{name}{annotation} = {text}")
 
-    def conditional(self, choice: If, name: str, depth: int) -> None:
+    def conditional(self, choice: nodes.If, name: str, depth: int) -> None:
         for header, branch in (
             (f"if {self.expr(choice.cond)}:", choice.true_branch),
             ("else:", choice.false_branch),
@@ -199,7 +177,7 @@ class Printer:
             self.write(depth, header)
             last = branch.blocks[-1] if branch.blocks else None
             ends_in_result = (
-                type(last) is BindingBlock
+                type(last) is nodes.BindingBlock
                 and last.bindings[-1].var is branch.body
                 and not isinstance(last.bindings[-1].value, Function)
             )
@@ -210,14 +188,14 @@ class Printer:
             if not ends_in_result:
                 self.write(depth + 1, f"{name} = {self.expr(branch.body)}")
 
-    def block(self, block: BindingBlock, depth: int) -> None:
-        is_dataflow = isinstance(block, DataflowBlock)
+    def block(self, block: nodes.BindingBlock, depth: int) -> None:
+        is_dataflow = isinstance(block, nodes.DataflowBlock)
         if is_dataflow:
             self.write(depth, "with R.dataflow():")
         for binding in block.bindings:
             self.binding(binding, depth + is_dataflow)
         if is_dataflow:
-            outputs = (self.names(b.var) for b in block.bindings if not isinstance(b.var, DataflowVar))
+            outputs = (self.names(b.var) for b in block.bindings if not isinstance(b.var, nodes.DataflowVar))
             self.write(depth + 1, f"R.output({', '.join(outputs)})")
 
     def header(self, decorator: str, options: list[str], name: str, depth: int) -> str:
@@ -236,19 +214,18 @@ class Printer:
         identifier = self.header("R.function", options, name, depth)
         params = ", ".join(f"{self.names(p)}: {self.signature_type(p.struct_info)}" for p in function.params)
         self.write(depth, f"def {identifier}({params}) -> {self.signature_type(function.ret_struct_info)}:")
-        if not is_nested:
-            nodes = list(walk.descendants(function))
-            for symbol in dict.fromkeys(symbol for node in nodes for symbol in walk.symbols_used(node)):
-                self.write(depth + 1, f"{self.dim(symbol)} = T.int64()")
+        parts = [] if is_nested else list(walk.descendants(function))
+        for symbol in dict.fromkeys(symbol for node in parts for symbol in walk.symbols_used(node)):
+            self.write(depth + 1, f"{self.dim(symbol)} = T.int64()")
         if attrs:
             self.write(depth + 1, f"R.func_attr({self.literal(attrs)})")
-        if not is_nested and self.module is not None and any(isinstance(node, GlobalVar) for node in nodes):
+        if self.module is not None and any(isinstance(node, nodes.GlobalVar) for node in parts):
             self.write(depth + 1, "cls = Module")
         for block in function.body.blocks:
             self.block(block, depth + 1)
         self.write(depth + 1, f"return {self.expr(function.body.body)}")
 
-    def kernel(self, kernel: PrimFunc, name: str, depth: int) -> None:
+    def kernel(self, kernel: nodes.PrimFunc, name: str, depth: int) -> None:
         if kernel.source is None:
             text = self.expr(kernel)
             if not _is_identifier(name):
@@ -295,13 +272,13 @@ class Printer:
     def fragment(self, node: Any) -> str:
         if isinstance(node, Binding):
             self.binding(node, 0)
-        elif isinstance(node, If):
+        elif isinstance(node, nodes.If):
             self.conditional(node, "result", 0)
-        elif isinstance(node, PrimFunc) and node.source is not None:
+        elif isinstance(node, nodes.PrimFunc) and node.source is not None:
             self.kernel(node, node.name, 0)
-        elif isinstance(node, BindingBlock):
+        elif isinstance(node, nodes.BindingBlock):
             self.block(node, 0)
-        elif isinstance(node, SeqExpr):
+        elif isinstance(node, nodes.SeqExpr):
             for block in node.blocks:
                 self.block(block, 0)
             self.write(0, self.expr(node.body))
@@ -310,7 +287,7 @@ class Printer:
         return "\n".join(self.lines)
 
 
-def _array_text(constant: Constant) -> str:
+def _array_text(constant: nodes.Constant) -> str:
     data = base64.b64encode(constant.array.tobytes()).decode()
     return f'I.array("{constant.struct_info.dtype}", {constant.array.shape}, "{data}")'
 

@@ -64,14 +64,14 @@ def Prim(dtype: _Any = None, value: _Any = None) -> _Any:
     return types.PrimStructInfo(dtype, None if value is None else read_dim(value))
 
 
-@_annotation
-def Tuple(*fields: _Any) -> _Any:  # type: ignore[no-redef]
+@_annotation  # type: ignore[no-redef]
+def Tuple(*fields: _Any) -> _Any:
     is_listed = len(fields) == 1 and isinstance(fields[0], list | builtins.tuple)
     return types.TupleStructInfo(fields[0] if is_listed else fields)
 
 
-@_annotation
-def Callable(params: _Any = None, ret: _Any = None, purity: bool = True) -> _Any:  # type: ignore[no-redef]
+@_annotation  # type: ignore[no-redef]
+def Callable(params: _Any = None, ret: _Any = None, purity: bool = True) -> _Any:
     is_listed = params is None or isinstance(params, list | builtins.tuple)
     return types.FuncStructInfo(params if is_listed else [params], ret, purity)
 

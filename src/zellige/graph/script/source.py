@@ -9,12 +9,8 @@ from typing import Any
 
 from zellige.errors import Span, ZelligeError
 from zellige.graph.errors import ScriptError, script_line
-from zellige.graph.nodes import (
-    PrimFunc,
-)
-from zellige.graph.script.evaluator import (
-    Evaluator,
-)
+from zellige.graph.nodes import PrimFunc
+from zellige.graph.script.evaluator import Evaluator
 
 
 @dataclass(frozen=True)

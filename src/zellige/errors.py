@@ -36,19 +36,15 @@ class Span:
         return linecache.getline(self.file, self.line).strip()
 
 
+_NOT_THE_USERS = (os.path.dirname(__file__), os.path.dirname(os.__file__), "<zellige", "<frozen", "<string")
+
+
 def calling_line() -> Span | None:
     """The innermost running line outside Zellige, installed packages and generated code."""
-    not_the_users = (
-        os.path.dirname(__file__),
-        os.path.dirname(os.__file__),
-        "<zellige",
-        "<frozen",
-        "<string",
-    )
     frame: FrameType | None = sys._getframe()
     while frame is not None:
         file = frame.f_code.co_filename
-        if not file.startswith(not_the_users) and "-packages" not in file:
+        if not file.startswith(_NOT_THE_USERS) and "-packages" not in file:
             return Span(file, frame.f_lineno)
         frame = frame.f_back
     return None

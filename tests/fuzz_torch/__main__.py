@@ -2,13 +2,12 @@
 
 import argparse
 import collections
-import functools
 import gc
 import logging
 import multiprocessing
-import os
 import time
-from concurrent.futures import ProcessPoolExecutor
+from itertools import takewhile
+from multiprocessing.connection import wait
 from pathlib import Path
 
 import torch._dynamo
@@ -17,6 +16,7 @@ from fuzz_torch.running import ACCEPTED, REFUSED_BY_TORCH, Case
 from fuzz_torch.statements import KINDS
 
 _PROGRAMS_BETWEEN_COUNTS = 250
+_DIED = "the worker died"
 
 
 def shrink(source, failure, device):
@@ -33,18 +33,10 @@ def shrink(source, failure, device):
     return "".join(lines), failure
 
 
-def start_worker():
-    torch.set_num_threads(1)
-    torch._dynamo.config.fake_tensor_cache_enabled = False  # It is slow to fill, and never hit here.
-    logging.disable()  # Torch logs each error that a fake tensor raises.
-    Case(generate(0)).check()
-    gc.freeze()  # Dynamo collects garbage often, and would walk all that torch has imported.
-
-
 def examine(options, name):
     source = name.read_text() if isinstance(name, Path) else generate(name, options.first, options.mode)
     path = options.out / f"{getattr(name, 'stem', name)}.py"
-    running = options.out / f"running_{os.getpid()}.py"  # What is left of a crash.
+    running = path.with_stem(f"running_{path.stem}")  # What is left of a crash.
     running.write_text(source)
     if (failure := Case(source, options.device).check()) and failure.kind != REFUSED_BY_TORCH:
         source, failure = shrink(source, failure, options.device)
@@ -53,6 +45,47 @@ def examine(options, name):
         path.write_text(source + "".join(f"# {line}\n" for line in "\n".join(failure).splitlines()))
     running.unlink()
     return failure and failure.kind
+
+
+def serve(options, pipe):
+    torch.set_num_threads(1)
+    torch._dynamo.config.fake_tensor_cache_enabled = False  # It is slow to fill, and never hit here.
+    logging.disable()  # Torch logs each error that a fake tensor raises.
+    Case(generate(0)).check()
+    gc.freeze()  # Dynamo collects garbage often, and would walk all that torch has imported.
+    for name in iter(pipe.recv, None):
+        pipe.send(examine(options, name))
+
+
+def start_worker(options):
+    ours, theirs = multiprocessing.Pipe()
+    with theirs:
+        multiprocessing.get_context("fork").Process(target=serve, args=(options, theirs), daemon=True).start()
+    return ours
+
+
+def outcomes(options, names):
+    """The kind of each program's failure, or None. A worker that dies is replaced."""
+    busy = {}
+
+    def give_next(pipe):
+        name = next(names, None)
+        pipe.send(name)
+        if name is not None:
+            busy[pipe] = name
+
+    for _ in range(options.jobs):
+        give_next(start_worker(options))
+    while busy:
+        for pipe in wait(list(busy)):
+            name = busy.pop(pipe)
+            try:
+                yield pipe.recv()
+            except (EOFError, ConnectionError):
+                print(f"{name}: {_DIED}", flush=True)
+                yield _DIED
+                pipe = start_worker(options)
+            give_next(pipe)
 
 
 def main():
@@ -68,14 +101,11 @@ def main():
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
     counts, start = collections.Counter(), time.monotonic()
-    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("fork"), start_worker) as pool:
-        for kind in pool.map(functools.partial(examine, options), options.files or range(*options.seeds)):
-            counts[kind] += 1
-            if counts.total() % _PROGRAMS_BETWEEN_COUNTS == 0:
-                print(f"{counts.total()} programs so far", flush=True)
-            if time.monotonic() > start + options.seconds:
-                pool.shutdown(cancel_futures=True)
-                break
+    names = options.files or range(*options.seeds)
+    for kind in outcomes(options, takewhile(lambda _: time.monotonic() < start + options.seconds, names)):
+        counts[kind] += 1
+        if counts.total() % _PROGRAMS_BETWEEN_COUNTS == 0:
+            print(f"{counts.total()} programs so far", flush=True)
     total, _, refused = counts.total(), counts.pop(None, 0), counts.pop(REFUSED_BY_TORCH, 0)
     print(f"{total} programs in {time.monotonic() - start:.0f} s, {counts.total()} failures")
     print(f"{refused:6} not compared: {REFUSED_BY_TORCH}")

@@ -90,7 +90,9 @@ class _Writer:
             except Exception:
                 if self.rng.random() > (0.15 if form.checks else 0.01):
                     continue
-                self.lines += [line, *[f"out.append({name})"] * is_value]
+                self.lines.append(line)
+                if is_value or form.checks:
+                    self.lines.append(f"out.append({name if is_value else chosen['w']})")
                 return False
             self.lines.append(line)
             self.note(form, chosen, name if is_value else chosen["w"])

@@ -70,8 +70,9 @@ KINDS = {
         "F.batch_norm({e}, mean, variance, training={truth}, momentum=0.5, eps=0.1)",
         "F.batch_norm({e}, mean, variance, {f}, None, {truth}, eps=0.1)",
         "F.instance_norm({e}.t()[None], mean, variance, use_input_stats={truth}, eps=0.1)",
-        "torch.native_batch_norm({e}, None, None, mean, variance, {truth}, 0.5, 0.1)[0]",
-        "torch.batch_norm_update_stats({e}.detach(), mean, variance, 0.5)[0]",
+        # Torch's kernels for these two write past the statistics if there are more channels than that.
+        "torch.native_batch_norm({e}.reshape(-1, 4), None, None, mean, variance, {truth}, 0.5, 0.1)[0]",
+        "torch.batch_norm_update_stats({e}.detach().reshape(-1, 4), mean, variance, 0.5)[0]",
         *("mean.clone()", "mean * 2", "variance + {f}", "mean[1:]", "mean - {f}"),
     ),
     "wrapping": [

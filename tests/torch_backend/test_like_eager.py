@@ -88,6 +88,48 @@ def test_an_idle_dropout_returns_its_input(needs_gradients):
     assert compiled(function, dynamic=True)(x).tolist() == [2, 2] and x.tolist() == [1, 1]
 
 
+def test_what_autograd_cannot_trace_runs_in_torch():
+    def function(x, row):
+        x.tril_()
+        kept = F.dropout(row, training=False)
+        kept.copy_(kept.flip(0))
+
+    x = torch.ones(2, 3, requires_grad=True).clone()
+    compiled(function)(x, x[0])
+    assert x.tolist() == [[0, 0, 1], [1, 1, 0]]
+
+
+@pytest.mark.parametrize("needs_gradients", [False, True])
+def test_unused_draws_move_the_generator_once(device, needs_gradients):
+    def function(x):
+        F.dropout(x.exp(), 0.5)
+        torch.rand(3, device=device)
+        torch.empty_like(x).uniform_().zero_()
+        return F.dropout(x, 0.5).sin() + torch.randn(8, device=device)
+
+    def observe(function):
+        torch.manual_seed(1)
+        x = torch.ones(8, device=device, requires_grad=needs_gradients)
+        y = function(x)
+        return y, needs_gradients and torch.autograd.grad(y.sum(), x), torch.rand(4, device=device)
+
+    assert_close(observe(compiled(function)), observe(function))
+
+
+@pytest.mark.parametrize("needs_gradients", [False, True])
+def test_a_mask_must_fit_a_tensor_that_nothing_reads(needs_gradients):
+    def function(x, mask):
+        unused = x * 2
+        unused[None, ..., mask, :] = 1
+        return x + 1
+
+    run, mask = compiled(function, dynamic=True), torch.ones(4, dtype=torch.bool)
+    fitting, longer = (torch.zeros(2, n, 3, requires_grad=needs_gradients) for n in (4, 5))
+    assert run(fitting, mask).eq(1).all()
+    with pytest.raises(IndexError, match="mask"):
+        run(longer, mask)
+
+
 def test_a_part_of_a_written_input_stays_a_view():
     x = torch.ones(2, 3, requires_grad=True).clone()
     row = compiled(lambda x: x.mul_(2).unbind()[1])(x)

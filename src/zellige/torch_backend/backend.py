@@ -18,6 +18,7 @@ from zellige.graph.dims import LARGEST_SYMBOL
 from zellige.torch_backend import reports, tracing
 from zellige.torch_backend.capture import capture
 from zellige.torch_backend.derivatives import refusing_second_derivatives
+from zellige.torch_backend.draws import keeping_draws, split_keeping_draws
 from zellige.torch_backend.execution import executor
 from zellige.torch_backend.options import Settings
 from zellige.torch_backend.partition import partition
@@ -57,16 +58,18 @@ def _through_autograd(
 ) -> Any:
     from torch._dynamo.backends.common import aot_autograd
 
-    is_training = False
+    is_training = is_traced = False
 
     def for_inference(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
+        nonlocal is_traced
+        is_traced = True
         program, metadata = from_fx(graph), torch._guards.TracingContext.get().fw_metadata
         static = metadata.static_input_indices if metadata else []
         return _build(program, Recordings.of(program), settings, {program.inputs[n] for n in static})
 
     def for_training(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
-        nonlocal is_training
-        is_training = True
+        nonlocal is_training, is_traced
+        is_training = is_traced = True
         if settings.fp8:
             warnings.warn(
                 "the option fp8 applies only where no gradients are needed; use torch.no_grad()",
@@ -79,9 +82,16 @@ def _through_autograd(
     backend = aot_autograd(
         fw_compiler=for_training,
         inference_compiler=for_inference,
+        partition_fn=split_keeping_draws,
         keep_inference_input_mutations=keeps_writes,
     )
-    compiled = backend(module, example_inputs)
+    try:
+        with keeping_draws(True):
+            compiled = backend(module, example_inputs)
+    except (AssertionError, RuntimeError) as error:
+        if is_traced or type(error) not in (AssertionError, RuntimeError):  # Dynamo handles the subclasses.
+            raise
+        return _in_torch(module, f"AOTAutograd cannot trace it ({next(iter(str(error).splitlines()), '')})")
     return refusing_second_derivatives(compiled) if is_training else compiled
 
 
@@ -98,8 +108,8 @@ def _in_torch(module: torch.fx.GraphModule, reason: str) -> Callable[..., Any]:
 
 def _compile(module: torch.fx.GraphModule, example_inputs: Sequence[Any], settings: Settings) -> Any:
     names = tracing.names_called(module)
-    if mistraced := tracing.MISTRACED & names:
-        return _in_torch(module, f"torch traces {min(mistraced)} inexactly")
+    if reason := tracing.why_not_traced(module, names):
+        return _in_torch(module, reason)
     returned = tracing.returned_inputs(module)
     tracing.mend(module)
     if (captured := capture(module)) is None:

@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from zellige.errors import DTypeError
 from zellige.graph.aten.program import UNDECLARED_WRITERS
 
-MISTRACED = frozenset({"multilabel_margin_loss", "istft"})
+_MISTRACED = frozenset({"multilabel_margin_loss", "istft"})
 """The tracers put other code in their place, which gives other values or lacks their checks."""
 _HIDDEN_WRITERS = UNDECLARED_WRITERS - {
     "batch_norm",
@@ -105,11 +106,43 @@ def returned_inputs(module: GraphModule) -> list[torch.Tensor]:
     return [x for storage, x in by_storage(inputs).items() if storage in results]
 
 
+def _examples_of(node: Node) -> Any:
+    return torch.fx.map_arg(node.args, lambda each: each.meta.get("example_value"))
+
+
+def _writes_through_a_misfit_mask(node: Node) -> bool:
+    """Fake tensors let that pass, and the write may never run. Comparing the sizes also guards them."""
+    is_store = node.target is operator.setitem or _name_of(node) in ("index_put", "index_put_")
+    target, index, *_ = (*_examples_of(node), None, None) if is_store else (None, None)
+    items = index if isinstance(index, tuple | list) else [index]
+    masks = [x for x in items if getattr(x, "dtype", None) in (torch.bool, torch.uint8)]
+    if not masks or not isinstance(target, torch.Tensor):
+        return False
+    wanted: list[Any] = []
+    for item in items:
+        if any(item is mask for mask in masks):
+            wanted += item.shape
+        elif item is not None and not isinstance(item, bool):
+            wanted.append(item if item is ... else None)
+    if gaps := [axis for axis, size in enumerate(wanted) if size is ...]:
+        wanted[gaps[0] : gaps[0] + 1] = [None] * (target.dim() - len(wanted) + 1)
+    return any(a is not None and guard_or_false(a != b) for a, b in zip(wanted, target.shape, strict=False))
+
+
+def why_not_traced(module: GraphModule, names: set[str]) -> str | None:
+    """What any trace would get wrong in a graph that calls `names`."""
+    if mistraced := _MISTRACED & names:
+        return f"torch traces {min(mistraced)} inexactly"
+    if any(_writes_through_a_misfit_mask(node) for each in _graphs_in(module) for node in each.graph.nodes):
+        return "a mask does not fit its tensor"
+    return None
+
+
 def _narrows_in_place(node: Node) -> bool:
     """Eager mode rejects `integers *= 0.5`, and AOTAutograd truncates the product."""
     if node.target not in _UPDATES or not node.args:
         return False
-    target, *others = torch.fx.map_arg(node.args, lambda each: each.meta.get("example_value"))
+    target, *others = _examples_of(node)
     return isinstance(target, torch.Tensor) and any(
         not torch.can_cast(torch.result_type(target, other), target.dtype)
         for other in others

@@ -18,7 +18,7 @@ from typing import Any
 from zellige import dtypes, ir
 from zellige.graph.decisions import is_writing, undecidable, user_asks
 from zellige.graph.errors import GraphError, GraphTypeError
-from zellige.ir import arith
+from zellige.ir import arith, build
 
 LARGEST_SYMBOL = 2**31 - 1
 _MOST_NODES = 2000
@@ -37,10 +37,10 @@ class PrimExpr:
         return self
 
 
-def _arithmetic(fold: Callable[[int, int], int], build: Callable[..., ir.Expr]) -> Callable[[Any, Any], Any]:
+def _arithmetic(fold: Callable[[int, int], int], name: str) -> Callable[[Any, Any], Any]:
     @functools.lru_cache(maxsize=4096)
     def symbolic(a: Any, b: Any) -> Any:
-        return wrap(build(unwrap(a), unwrap(b)))
+        return wrap(build.op(name, unwrap(a), unwrap(b)))
 
     def apply(a: Any, b: Any) -> Any:
         if isinstance(a, int) and isinstance(b, int):
@@ -164,15 +164,8 @@ Dim = Any
 
 
 def _install_operators() -> None:
-    table: dict[str, Callable[..., ir.Expr]] = {
-        "add": arith.add,
-        "sub": arith.sub,
-        "mul": arith.mul,
-        "floordiv": arith.floordiv,
-        "mod": arith.floormod,
-    }
-    for name, build in table.items():
-        apply = _arithmetic(getattr(operator, name), build)
+    for name in "add", "sub", "mul", "floordiv", "mod":
+        apply = _arithmetic(getattr(operator, name), "floormod" if name == "mod" else name)
         setattr(PrimExpr, f"__{name}__", apply)
         setattr(PrimExpr, f"__r{name}__", lambda a, b, apply=apply: apply(b, a))
     setattr(PrimExpr, "__neg__", lambda a: 0 - a)  # noqa: B010
@@ -276,15 +269,6 @@ def symbols(dim: Dim) -> list[Symbol]:
     return [wrap(variable) for variable in sorted(dim.expr.vars, key=lambda v: v.key)]
 
 
-_REBUILD: dict[str, Callable[..., ir.Expr]] = {
-    "mul": arith.mul,
-    "floordiv": arith.floordiv,
-    "floormod": arith.floormod,
-    "min": arith.minimum,
-    "max": arith.maximum,
-}
-
-
 def rebuild(expr: ir.Expr, replace: Callable[[Symbol], ir.Expr]) -> ir.Expr:
     """The normal form of `expr` with each symbol replaced."""
     if isinstance(expr, _SymbolVar):
@@ -292,7 +276,7 @@ def rebuild(expr: ir.Expr, replace: Callable[[Symbol], ir.Expr]) -> ir.Expr:
     if isinstance(expr, ir.Sum):
         return arith.combine([*((rebuild(atom, replace), c) for atom, c in expr.terms), (expr.offset, 1)])
     if isinstance(expr, ir.Op):
-        return _REBUILD[expr.op](*(rebuild(arg, replace) for arg in expr.args))
+        return build.op(expr.op, *(rebuild(arg, replace) for arg in expr.args))
     return expr
 
 

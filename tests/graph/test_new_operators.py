@@ -103,3 +103,10 @@ def test_writing_and_rewriting_graphs_loads_no_compiler():
     assert [
         name for name in loaded if name.startswith(("torch", *(f"zellige.{each}" for each in ours)))
     ] == []
+
+
+def test_a_bare_call_has_the_attributes_that_default():
+    x = graph.Var("x", R.Tensor((1, 2, 3, 4), "float32"))
+    assert graph.Call(Op.get("relax.print"), [x]).attrs == {"format": ""}
+    attention = graph.Call(Op.get("relax.nn.attention"), [x, x, x])
+    assert attention.attrs == {"scale": None, "causal_mask": None, "window_size": None}

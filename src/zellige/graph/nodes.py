@@ -388,7 +388,7 @@ class Op(Expr):
     rule: Callable[..., StructInfo] | None
     """The result's type, from the operands' types and the attributes as keywords."""
     defaults: Mapping[str, Any]
-    """The attributes that every call has: the rule's defaults, if not positional-only or keyword-only."""
+    """The attributes that every call has. Unless given, the defaults of the rule's ordinary parameters."""
     _: KW_ONLY
     reference: Callable[..., Any] | None = None
     """The meaning, from NumPy operands and the attributes as keywords."""

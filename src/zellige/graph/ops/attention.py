@@ -51,9 +51,8 @@ def _attention_type(
     if k.dims[2] == 0 or not dims.may_equal(q.dims[2] % k.dims[2], 0):
         raise Mismatch(f"{q.dims[2]} query heads cannot share {k.dims[2]} key heads evenly")
     scores = (q.dims[0], q.dims[2], q.dims[1], k.dims[1])
-    for have, want in zip(reversed(getattr(bias, "dims", None) or ()), reversed(scores), strict=False):
-        if have != 1 and not dims.may_equal(have, want):
-            raise Mismatch(f"the bias does not broadcast to {scores}")
+    if rules.misfit(getattr(bias, "dims", None), scores):
+        raise Mismatch(f"the bias does not broadcast to {scores}")
     return shaped((*q.dims[:3], v.dims[3]), dtype)
 
 

@@ -44,11 +44,9 @@ def _callee(func: Any) -> Expr:
 
 
 def _declared(annotation: Any) -> list[StructInfo]:
-    if annotation is None:
-        return []
-    return (
-        [types.as_type(each) for each in annotation] if isinstance(annotation, list | tuple) else [annotation]
-    )
+    if isinstance(annotation, list | tuple):
+        return list(map(types.as_type, annotation))
+    return [] if annotation is None else [annotation]
 
 
 def _destination_passing(name: str, func: Any, args: Any, result: Any, *extra: Expr) -> Call:
@@ -69,11 +67,11 @@ def _allocating(func: StructInfo, args: StructInfo, *sizes: StructInfo, declared
     return result
 
 
-def _filled(host: Any, call: Call, environment: Any, fill: Callable[..., Any]) -> Any:
-    """New arrays of the types that `call` declares, which `fill` is given."""
+def _filled(host: Any, call: Call, environment: Any, fill: Callable[[tuple[Any, ...]], Any]) -> Any:
+    """New arrays of the types that `call` declares, after `fill` has had them."""
     declared = types.substitute(call.struct_info, environment)
     results = tuple(host.allocate(each.dims, each.dtype) for each in getattr(declared, "fields", [declared]))
-    fill(*results)
+    fill(results)
     return results if isinstance(declared, TupleStructInfo) else results[0]
 
 
@@ -99,7 +97,7 @@ def _tile_program(kernel: Any, call: Call) -> Any:
 def _run_kernel(host: Any, call: Call, environment: Any, kernel: Any, inputs: Any, sizes: Any = ()) -> Any:
     copies = map_arrays(inputs, lambda array: np.array(array, order="C"))
     compiled = compile(_tile_program(kernel, call))
-    return _filled(host, call, environment, lambda *results: compiled(*copies, *results, *sizes))
+    return _filled(host, call, environment, lambda new: compiled(*copies, *new, *sizes))
 
 
 def _lower_kernel(call: Call, kernel: Any, inputs: Sequence[Any], sizes: Sequence[Dim] = ()) -> Any:
@@ -138,9 +136,7 @@ def call_tir(
 
 
 def _run_filling(host: Any, call: Call, environment: Any, function: Any, inputs: Any) -> Any:
-    return _filled(
-        host, call, environment, lambda *results: function(*map_arrays((*inputs, *results), NDArray))
-    )
+    return _filled(host, call, environment, lambda new: function(*map_arrays(inputs + new, NDArray)))
 
 
 @operator("call_dps_packed", _allocating, run=_run_filling, fills_results=True)
@@ -163,9 +159,8 @@ offer("call_packed", call_packed)  # The function itself is the callee of such a
     run=lambda host, call, environment, function, *args: host.invoke(function, args, call),
 )
 def call_pure_packed(func: Any, *args: Any, sinfo_args: Any = None, ty_args: Any = None) -> Call:
-    return Call(
-        Op.get("relax.call_pure_packed"), (_callee(func), *args), None, _declared(sinfo_args or ty_args)
-    )
+    declared = _declared(sinfo_args or ty_args)
+    return Call(Op.get("relax.call_pure_packed"), (_callee(func), *args), None, declared)
 
 
 def _run_print(host: Any, call: Call, environment: Any, *args: Any) -> tuple[()]:
@@ -178,7 +173,7 @@ def _run_print(host: Any, call: Call, environment: Any, *args: Any) -> tuple[()]
     return ()
 
 
-@operator("print", lambda *values, format="": VOID, run=_run_print, is_pure=False)
+@operator("print", lambda *values, format: VOID, defaults={"format": ""}, run=_run_print, is_pure=False)
 def print(*values: Any, format: Any = "") -> Call:
     """Print the values, each in place of a `{}` of `format`."""
     return call("print", *values, format=getattr(format, "value", format))

@@ -65,7 +65,6 @@ def unary(
     def make_call(x: Any) -> Call:
         return call(name, x)
 
-    make_call.__name__ = make_call.__qualname__ = name
     lower = _mapped(name, compute, **traits)
     return operator(name, check, reference=reference, lower=lower, gradient=gradient)(make_call)
 
@@ -79,12 +78,6 @@ def _broadcast_all(dtype: str, *operands: TensorStructInfo) -> TensorStructInfo:
         shape = None if shape is None or x.dims is None else rules.broadcast(shape, x.dims)
     ranks = [x.ndim for x in operands]
     return shaped(shape, dtype, -1 if -1 in ranks else max(ranks))
-
-
-def _number(type_: StructInfo) -> TensorStructInfo:
-    if tensor(type_).dtype == "bool":
-        raise Mismatch("expected numbers, got bool; convert it with R.astype")
-    return tensor(type_)
 
 
 def _whole(type_: StructInfo) -> TensorStructInfo:
@@ -113,7 +106,7 @@ def binary(
     name: str,
     reference: Callable[..., Any],
     compute: Callable[..., Any],
-    check: Check = _number,
+    check: Check = rules.number,
     result_dtype: str = "",
     gradient: Callable[..., Any] | None = None,
     is_commutative: bool = False,
@@ -124,7 +117,6 @@ def binary(
     def make_call(x1: Any, x2: Any) -> Call:
         return call(name, x1, x2)
 
-    make_call.__name__ = make_call.__qualname__ = name
     rule, lower = _binary_type(check, result_dtype), _mapped(name, compute, **traits)
     declare = operator(
         name, rule, reference=reference, lower=lower, gradient=gradient, is_commutative=is_commutative
@@ -173,9 +165,9 @@ divide = binary("divide", _numpy_divide, _divide, is_accurate=True)
 maximum = binary("maximum", np.maximum, _extreme(True), tensor, is_accurate=True)
 minimum = binary("minimum", np.minimum, _extreme(False), tensor, is_accurate=True)
 power = binary("power", np.power, _power, rules.floating, is_costly=True, is_accurate=True)
-negative = unary("negative", np.negative, lambda x: -x, _number, is_accurate=True)
-square = unary("square", np.square, lambda x: x * x, _number, is_accurate=True)
-abs = unary("abs", np.abs, lambda x: T.abs(x), _number)
+negative = unary("negative", np.negative, lambda x: -x, rules.number, is_accurate=True)
+square = unary("square", np.square, lambda x: x * x, rules.number, is_accurate=True)
+abs = unary("abs", np.abs, lambda x: T.abs(x), rules.number)
 
 equal = _comparison("equal", np.equal, lambda a, b: a == b)
 not_equal = _comparison("not_equal", np.not_equal, lambda a, b: a != b)
@@ -261,7 +253,7 @@ def with_number(name: str, x: t.Tensor, value: Any) -> t.Tensor:
 def _clip_type(x: StructInfo, low: StructInfo, high: StructInfo) -> StructInfo:
     if not isinstance(low, PrimStructInfo) or not isinstance(high, PrimStructInfo):
         raise Mismatch("the limits must be numbers; for tensors use R.minimum and R.maximum")
-    return _number(x)
+    return rules.number(x)
 
 
 def _lower_clip(call: Call, x: t.Tensor, low: Any, high: Any) -> t.Tensor:

@@ -75,7 +75,6 @@ def _reduction(name: str, rule: Callable[..., StructInfo], reference: Any, lower
     def make_call(x: Any, axis: Axis = None, keepdims: bool = False) -> Call:
         return call(name, x, axis=rules.integers(axis), keepdims=bool(keepdims))
 
-    make_call.__name__ = make_call.__qualname__ = name
     fields = {"lower": lambda call, x: lower(x, call.attrs.axis), "spell_out": rules.spell_axes()}
     return operator(name, rule, reference=reference, **fields)(make_call)
 
@@ -95,9 +94,7 @@ min = _reduction("min", _reduced_type, _numpy_extreme(np.min, 1), functools.part
 
 
 def _sum_type(x: StructInfo, axis: tuple[int, ...] | None = None, keepdims: bool = False) -> StructInfo:
-    if tensor(x).dtype == "bool":
-        raise Mismatch("expected numbers, got bool; convert it with R.astype")
-    return _reduced_type(x, axis, keepdims)
+    return _reduced_type(rules.number(x), axis, keepdims)
 
 
 def numpy_sum(x: np.ndarray, axis: Any, keepdims: bool) -> Any:

@@ -25,19 +25,20 @@ from zellige.graph.nodes import Call, Op, type_of
 from zellige.graph.ops.rules import Mismatch
 from zellige.graph.types import OBJECT, FuncStructInfo, StructInfo, TupleStructInfo
 
-Member = TypeVar("Member")
+MakeCall = TypeVar("MakeCall", bound=Callable[..., Any])
 
 _offered: dict[str, dict[str, Any]] = defaultdict(dict)
 """The members of `R` under the prefix "", those of `R.nn` under "nn", and so on."""
 _namespaces: dict[str, list[dict[str, Any]]] = defaultdict(list)
 
 
-def operator(name: str, rule: Callable[..., StructInfo], **fields: Any) -> Callable[[Member], Member]:
+def operator(name: str, rule: Callable[..., StructInfo], **fields: Any) -> Callable[[MakeCall], MakeCall]:
     """Declare the operator `relax.<name>`, whose calls the decorated function makes."""
 
-    def declare(make_call: Member) -> Member:
-        op = Op(f"relax.{name}", rule, _defaults(rule), **fields)
+    def declare(make_call: MakeCall) -> MakeCall:
+        op = Op(f"relax.{name}", rule, **{"defaults": _defaults(rule), **fields})
         offer(name, make_call)
+        make_call.__name__ = make_call.__qualname__ = name.rpartition(".")[2]
         Op.registry[op.name] = op
         return make_call
 

@@ -32,6 +32,12 @@ def floating(type_: StructInfo) -> TensorStructInfo:
     return x
 
 
+def number(type_: StructInfo) -> TensorStructInfo:
+    if tensor(type_).dtype == "bool":
+        raise Mismatch("expected numbers, got bool; convert it with R.astype")
+    return tensor(type_)
+
+
 def index(type_: StructInfo) -> TensorStructInfo:
     x = tensor(type_)
     if x.dtype and "int" not in x.dtype:
@@ -83,6 +89,12 @@ def broadcast(a: Dims, b: Dims) -> Dims | None:
         else:
             return None
     return tuple(result)
+
+
+def misfit(have: Dims | None, want: Dims | None) -> tuple[Dim, Dim] | None:
+    """The dimensions that keep `have` from broadcasting to `want`, if any do."""
+    pairs = zip(reversed(have or ()), reversed(want or ()), strict=False)
+    return next(((a, b) for a, b in pairs if a != 1 and not dims.may_equal(a, b)), None)
 
 
 def with_axis(shape: Dims, axis: int, *new: Dim) -> Dims:

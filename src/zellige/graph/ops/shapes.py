@@ -133,9 +133,8 @@ def _broadcast_to_type(x: StructInfo, shape: StructInfo) -> StructInfo:
     source, target = tensor(x), rules.shape(shape)
     if 0 <= target.ndim < source.ndim:
         raise Mismatch("the shape has fewer axes than the tensor")
-    for have, want in zip(reversed(source.dims or ()), reversed(target.dims or ()), strict=False):
-        if have != 1 and not dims.may_equal(have, want):
-            raise Mismatch(f"a dimension of {have} does not broadcast to {want}")
+    if pair := rules.misfit(source.dims, target.dims):
+        raise Mismatch(f"a dimension of {pair[0]} does not broadcast to {pair[1]}")
     return shaped(target.dims, source.dtype, target.ndim)
 
 

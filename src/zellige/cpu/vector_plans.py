@@ -13,8 +13,24 @@ from zellige.cpu import isa
 from zellige.cpu.emit.memory import MOST_SHUFFLED_VECTORS
 from zellige.cpu.isa import counts_runs
 from zellige.cpu.target import Cpu
-from zellige.ir import Block, Call, Const, Expr, For, Jump, Let, Op, Parallel, Stmt, Var, While, arith, walk
+from zellige.ir import (
+    Block,
+    Buffer,
+    Call,
+    Const,
+    Expr,
+    For,
+    Jump,
+    Op,
+    Parallel,
+    Stmt,
+    Var,
+    While,
+    arith,
+    walk,
+)
 from zellige.ir.ops import MATH
+from zellige.passes.uniformity import Variation
 
 _MOST_OPERATIONS_TIMES_FOUR = 160
 _ASSUMED_TRIPS = 256
@@ -32,22 +48,16 @@ class VectorPlan:
     width: int
 
 
-def _varying_vars(loop: Parallel) -> frozenset[Var]:
-    varying = {loop.vars[-1]}
-    private = {root for root in walk.written_roots(loop.body) if root.scope == "local"}
-    for stmt in walk.statements(loop.body):
-        if isinstance(stmt, Let) and (stmt.value.vars & varying or stmt.value.buffers & private):
-            varying.add(stmt.var)
-    return frozenset(varying)
+def _private(loop: Parallel) -> set[Buffer]:
+    return {root for root in walk.written_roots(loop.body) if root.scope == "local"}
+
+
+def _between_lanes(loop: Parallel) -> Variation:
+    return Variation(loop.body, (loop.vars[-1], *_private(loop)))
 
 
 def _why_not_vector(loop: Parallel) -> str | None:
-    varying = _varying_vars(loop)
-    private = {root for root in walk.written_roots(loop.body) if root.scope == "local"}
-
-    def varies(expr: Expr) -> bool:
-        return bool(expr.vars & varying or expr.buffers & private)
-
+    private, varies = _private(loop), _between_lanes(loop).varies
     for stmt in walk.statements(loop.body):
         if isinstance(stmt, While | Jump) or (isinstance(stmt, For) and varies(stmt.extent)):
             return "its iterations loop or jump differently"
@@ -158,7 +168,8 @@ def _cost_per_iteration(plan: VectorPlan, operations: int, target: Cpu) -> tuple
     var, extent, lane = loop.vars[-1], loop.extents[-1], isa.lane_of(width)
     chunk = arith.counter("chunk", arith.ceildiv(extent, width))
     cut = walk.substitution({var: arith.add(arith.mul(chunk, width), lane)})
-    varying, registers = _varying_vars(loop) | {lane}, -(-width // target.lanes)
+    varying = frozenset(node for node in (*_between_lanes(loop).differing, lane) if isinstance(node, Var))
+    registers = -(-width // target.lanes)
     trips = _trips(extent)
     has_tail = isinstance(extent, Const) and trips % width != 0
     cost, tail_cost, is_ideal = float(operations * registers + 4), 0, not has_tail and width >= target.lanes

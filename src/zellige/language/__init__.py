@@ -33,7 +33,8 @@ from zellige.language.launch import (
     Kernel, get_block_binding, get_block_bindings, get_block_extent, get_block_extents, get_thread_binding,
     get_thread_bindings, get_thread_extent, get_thread_extents,
 )  # fmt: skip
-from zellige.language.layouts import Fragment, Layout, annotate_layout
+from zellige.language.layouts import Fragment, annotate_layout
+from zellige.language.layouts import StatedLayout as Layout
 from zellige.language.loops import (
     Parallel, Persistent, Pipelined, grid, loop_break, serial, thread_return, unroll, vectorized,
 )  # fmt: skip

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 from zellige.errors import DTypeError, ShapeError
 from zellige.ir import Buffer, Call, Const, Expr, Load, Op, Parallel, Region, Stmt, arith, build
-from zellige.language import arrays, loops, thread_values, tracer, values
+from zellige.language import arrays, thread_values, tracer, values
 from zellige.language.arrays import Array, Window
+from zellige.passes.expand import nest
 
 _NEARNESS = {"global": 0, "shared": 1, "fragment": 2, "local": 2}
 
@@ -257,8 +258,8 @@ def for_each(
     counters = tuple(arith.counter("ijkl"[axis % 4], extent) for axis, extent in enumerate(shape))
     stmt = body(counters)
     if per_thread:
-        now.emit(*loops.nest(counters, shape, (stmt,), stmt, "vectorized"))
+        now.emit(*nest(counters, shape, (stmt,), stmt, "vectorized"))
     elif shape:
-        loops.emit_parallel(Parallel(counters, tuple(shape), (stmt,), width, span=stmt.span))
+        now.emit_parallel(Parallel(counters, tuple(shape), (stmt,), width, span=stmt.span))
     else:
-        loops.emit_parallel(Parallel((arith.counter("i", 1),), (arith.ONE,), (stmt,), span=stmt.span))
+        now.emit_parallel(Parallel((arith.counter("i", 1),), (arith.ONE,), (stmt,), span=stmt.span))

@@ -15,7 +15,7 @@ from zellige.language.branches import Branch
 from zellige.language.names import Names
 from zellige.language.origins import is_ours
 from zellige.language.scalars import Operand, Scalar
-from zellige.language.tracer import Scope, Tracer
+from zellige.language.tracer import Nesting, Tracer
 from zellige.language.values import Value
 
 _MOST_PYTHON_TRIPS = 10_000
@@ -227,7 +227,7 @@ class Frame(Names):
 
     def _arm(self, compute: Callable[[], Any]) -> tuple[Block, Operand]:
         """Trace one side of a lazy expression. Unless it has effects, it is all in the operand."""
-        scope: Scope = self.tracer.open("expression")
+        scope: Nesting = self.tracer.open("expression")
         result = values.operand(compute())
         block = self.tracer.close(scope)
         if not block or not all(isinstance(stmt, Let) for stmt in block):

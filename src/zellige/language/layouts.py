@@ -22,7 +22,7 @@ def _apply(function: Callable[..., Any], indices: Sequence[Expr]) -> tuple[Expr,
     return tuple(values.to_index(part, "the result of a layout function") for part in parts)
 
 
-class Layout:
+class StatedLayout:
     """Maps the indices of a buffer of `shape` to those of the array that stores it."""
 
     def __init__(self, shape: Any, forward_fn: Callable[..., Any]) -> None:
@@ -32,7 +32,7 @@ class Layout:
         return self.forward_fn(*indices)
 
 
-class Fragment(Layout):
+class Fragment(StatedLayout):
     """Says which thread holds each element of a fragment, or runs each iteration of `T.Parallel`.
 
     `forward_fn` maps indices to (thread, slot), and `forward_thread_fn` to the thread alone.
@@ -57,7 +57,7 @@ class Fragment(Layout):
         return _apply(self.forward_fn, (*indices, replica) if self.replicate > 1 else indices)[0]
 
 
-def annotate_layout(layout_map: Mapping[Array, Layout | Callable[..., Any] | None]) -> None:
+def annotate_layout(layout_map: Mapping[Array, StatedLayout | Callable[..., Any] | None]) -> None:
     """State the layouts of buffers, for this kernel. On a global tensor it permutes the storage."""
     launch = tracer.open_launch("T.annotate_layout")
     for array, given in layout_map.items():
@@ -65,14 +65,14 @@ def annotate_layout(layout_map: Mapping[Array, Layout | Callable[..., Any] | Non
             raise DTypeError(f"T.annotate_layout takes buffers as keys, got {array!r}")
         if given is None or array.buffer.scope in ("shared", "local"):
             continue
-        layout = given if isinstance(given, Layout) else Layout(array.shape, given)
+        layout = given if isinstance(given, StatedLayout) else StatedLayout(array.shape, given)
         if array.buffer.scope == "global":
             launch.placements[array.buffer] = _placement(array, layout)
         elif isinstance(layout, Fragment):
             launch.layouts[array.buffer] = layout
 
 
-def _placement(array: Array, layout: Layout) -> Callable[[tuple[Expr, ...]], tuple[Expr, ...]]:
+def _placement(array: Array, layout: StatedLayout) -> Callable[[tuple[Expr, ...]], tuple[Expr, ...]]:
     """From an element's indices to where it is stored, as indices into the tensor as it was declared."""
     buffer = array.buffer
     if layout.shape != buffer.shape:

@@ -6,16 +6,14 @@ import itertools
 import math
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from zellige.errors import ProgramError
-from zellige.ir import Block, Call, Const, Expr, For, If, Jump, Let, Stmt, Var, arith, walk
+from zellige.ir import Const, Expr, For, Jump, Var, arith
 from zellige.ir import Parallel as ParallelStmt
-from zellige.ir.ops import CALLS
 from zellige.language import scalars, tracer, values, watches
 from zellige.language.values import Integer, Value
-from zellige.passes.expand import nest
+from zellige.passes.panels import in_panels
 
 _MOST_UNROLLED_TRIPS = 1024
 
@@ -200,52 +198,9 @@ def Parallel(
             for var, extent in zip(counters, pinned, strict=True)
         )
         yield positions if len(positions) > 1 else positions[0]
-        emit_parallel(ParallelStmt(counters, sizes, now.close(scope), width, span=scope.span))
+        now.emit_parallel(ParallelStmt(counters, sizes, now.close(scope), width, span=scope.span))
 
     return Loop(trace)
-
-
-def emit_parallel(loop: ParallelStmt) -> None:
-    """Emit `loop`, merged with a parallel loop directly inside it. Any others inside become serial."""
-    now = tracer.current()
-    if any(extent.hi <= 0 for extent in loop.extents):
-        return
-    if any(isinstance(stmt, ParallelStmt) for stmt in walk.statements(loop.body)):
-        loop = _merged(loop) or replace(loop, body=walk.rewrite_statements(loop.body, _serialised))
-    now.emit(loop)
-
-
-def _serialised(stmt: Stmt) -> Block | None:
-    return nest(stmt.vars, stmt.extents, stmt.body, stmt) if isinstance(stmt, ParallelStmt) else None
-
-
-def _merged(outer: ParallelStmt) -> ParallelStmt | None:
-    """One loop over both, if only bindings and conditions that its body cannot change stand between."""
-    between: list[Stmt] = []
-
-    def sink(block: Block) -> tuple[ParallelStmt, Block] | None:
-        *lets, last = block or (outer,)
-        if last is outer or not all(isinstance(stmt, Let) for stmt in lets):
-            return None
-        between.extend(lets)
-        if isinstance(last, ParallelStmt):
-            return last, (*lets, *last.body)
-        if isinstance(last, If) and not last.otherwise and (found := sink(last.then)):
-            between.append(last)
-            return found[0], (*lets, replace(last, then=found[1]))
-        return None
-
-    if (found := sink(outer.body)) is None:
-        return None
-    inner, body = found
-    read = {buffer.root for stmt in between for expr in walk.exprs_of(stmt) for buffer in expr.buffers}
-    varying = {*outer.vars, *(var for stmt in between for var in walk.bound_vars(stmt))}
-    if read & walk.written_roots(inner.body) or any(extent.vars & varying for extent in inner.extents):
-        return None
-    if any(isinstance(s, Call) and CALLS[s.op].level != "thread" for s in walk.statements(inner.body)):
-        return None
-    width = inner.vector_width or outer.vector_width
-    return ParallelStmt(outer.vars + inner.vars, outer.extents + inner.extents, body, width, span=outer.span)
 
 
 def Persistent(
@@ -266,13 +221,8 @@ def Persistent(
         group = arith.maximum(arith.minimum(values.to_index(group_size), sizes[-1]), 1)
         rows = arith.product(sizes[:-1])
         for number in serial(index, values.from_index(arith.mul(rows, sizes[-1])), wave_size):
-            flat = values.to_index(number)
-            column = arith.mul(arith.floordiv(flat, arith.mul(rows, group)), group)
-            within = arith.floormod(flat, arith.mul(rows, group))
-            whole_groups = arith.floormod(sizes[-1], group) == arith.ZERO
-            width = group if whole_groups else arith.minimum(group, arith.sub(sizes[-1], column))
-            leading = arith.unravel(arith.floordiv(within, width), sizes[:-1])
-            coordinates = (*leading, arith.add(column, arith.floormod(within, width)))
+            row, column = in_panels(values.to_index(number), rows, sizes[-1], group)
+            coordinates = (*arith.unravel(row, sizes[:-1]), column)
             tile = tuple(Value(scalars.of_index(coordinate)) for coordinate in coordinates)
             yield tile if len(tile) > 1 else tile[0]
 

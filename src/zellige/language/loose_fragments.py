@@ -19,7 +19,8 @@ from zellige.ir import (
     build,
     walk,
 )
-from zellige.language import arrays, loops, tracer
+from zellige.language import arrays, tracer
+from zellige.passes.expand import nest
 from zellige.passes.groups import Group, Groups, mentions, private_state
 
 
@@ -140,7 +141,7 @@ def _as_local(fragment: Buffer, body: Block) -> Block:
 
     def on_every_thread(stmt: Stmt) -> Block | None:
         if isinstance(stmt, Parallel) and fragment in walk.written_roots(stmt.body):
-            return loops.nest(stmt.vars, stmt.extents, stmt.body, stmt)
+            return nest(stmt.vars, stmt.extents, stmt.body, stmt)
         return None
 
     return _replaced(walk.rewrite_statements(body, on_every_thread), {fragment: local})

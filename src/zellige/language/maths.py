@@ -48,9 +48,7 @@ def cast(value: Number, dtype: Any, round: str | None = None, sat: bool = True, 
         return vector(value)
     plain = dtypes.parse(dtype)
     if round == "rs":
-        from zellige.language.random import round_stochastically
-
-        return round_stochastically(value, plain, rbits)
+        return _round_stochastically(value, plain, rbits)
     if round not in (None, "", "rn") or not sat:
         raise UnsupportedError(
             f"T.cast does not take round={round!r}, sat={sat}", hint='use round="rn" or "rs"'
@@ -479,3 +477,19 @@ def shift_left(a: Integer, b: Integer) -> Any:
 def shift_right(a: Integer, b: Integer) -> Any:
     """`a >> b`."""
     return _binary("shr", a, b)
+
+
+def _round_stochastically(value: Number, dtype: dtypes.DType, rbits: Any) -> Value:
+    """Round away from zero with the probability of the dropped fraction, by the low 16 bits of `rbits`."""
+    if rbits is None or not dtype.is_narrow_float or not dtype.is_signed:
+        raise DTypeError(f'T.cast with round="rs" needs rbits and a signed float below 32 bits, got {dtype}')
+    x = values.pin(types.float32(value), "exact")
+    least_exponent = 2 - (1 << dtype.exponent_bits - 1)
+    exponent = max(types.int32(reinterpret(x, types.uint32) >> 23 & 0xFF), 127 + least_exponent)
+    binade = values.pin(reinterpret(min(exponent, 254) << 23, dtypes.float32), "binade")
+    steps = values.pin(abs(x) / binade * 2.0**dtype.mantissa_bits, "steps")
+    whole = values.pin(floor(steps), "whole")
+    goes_up = (steps - whole) * 65536 >= types.float32(65536 - types.int32(types.uint32(rbits) & 0xFFFF))
+    rounded = (whole + types.float32(goes_up)) * 2.0**-dtype.mantissa_bits * binade
+    saturated = if_then_else(isnan(x), x, min(rounded, dtype.highest))
+    return cast(copysign(saturated, x), dtype)

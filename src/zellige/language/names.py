@@ -23,7 +23,7 @@ from zellige.ir import Var
 from zellige.language import arrays, scalars, tracer, values
 from zellige.language.arrays import Array, Cell, Slice
 from zellige.language.slots import same
-from zellige.language.tracer import Retrace, Scope
+from zellige.language.tracer import Nesting, Retrace
 from zellige.language.unknown import Traced
 from zellige.language.values import Element, Value
 from zellige.language.vectors import Vector, VectorCell
@@ -32,7 +32,7 @@ from zellige.language.vectors import Vector, VectorCell
 @dataclass(eq=False, slots=True)
 class _Binding:
     value: Any
-    scope: Scope
+    scope: Nesting
     epoch: int
     previous: _Binding | None
     key: tuple[Hashable, int, str]
@@ -41,7 +41,7 @@ class _Binding:
     """The keys of the plain assignments in this scope, up to this one. `+=` and its kin add none."""
     last_read: int = -1
     copies_cell: bool = False
-    overwritten: tuple[Scope, _Binding] | None = None
+    overwritten: tuple[Nesting, _Binding] | None = None
     """A loop that began later, and the assignment in it that its next trip would see."""
 
     @property
@@ -67,7 +67,7 @@ def _assignment(name: str) -> tuple[Hashable, int, str]:
     return frame.f_code, frame.f_lineno, name
 
 
-def _is_run_time(inner: Scope, outer: Scope) -> bool:
+def _is_run_time(inner: Nesting, outer: Nesting) -> bool:
     """Whether a run-time loop or branch lies between two scopes."""
     return any(scope.kind not in ("kernel", "host") for scope in inner.outwards(outer))
 
@@ -285,7 +285,7 @@ class Names:
             f"{name!r} is read after the run-time loop or branch in which line {first.key[1]} assigns it",
         )
 
-    def _carried(self, name: str, outer: _Binding, loop: Scope, inner: _Binding) -> NoReturn:
+    def _carried(self, name: str, outer: _Binding, loop: Nesting, inner: _Binding) -> NoReturn:
         if outer.last_read >= loop.epoch and not inner.is_update and _is_refreshed(inner, outer):
             tracer.warn(
                 f"later trips read this {name!r}, as in Python; in TileLang it would end with its branch"
@@ -318,7 +318,7 @@ class Names:
             self.tracer.lessons.promoted[key] = wider
             raise Retrace
 
-    def _refuse_crossing(self, name: str, inner: Scope, outer: Scope) -> None:
+    def _refuse_crossing(self, name: str, inner: Nesting, outer: Nesting) -> None:
         crossed = {scope.kind for scope in inner.outwards(outer)}
         if "parallel" in crossed:
             raise ProgramError(

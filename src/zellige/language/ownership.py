@@ -22,8 +22,8 @@ from zellige.ir import (
     build,
     walk,
 )
-from zellige.language import loops
 from zellige.language.tracer import Launch
+from zellige.passes.expand import nest
 from zellige.passes.groups import private_state
 
 
@@ -77,8 +77,8 @@ def _on_stated_threads(loop: Parallel, layout: Any, launch: Launch) -> Block:
         number = arith.combine(((turn, run * threads), (launch.thread, run), (step, 1)))
         at = walk.substitution(dict(zip(loop.vars, arith.unravel(number, shape), strict=True)))
         guarded = If(build.compare("lt", number, total), walk.map_all_exprs(loop.body, at), span=loop.span)
-        return loops.nest((turn, step), extents, (guarded,), loop)
+        return nest((turn, step), extents, (guarded,), loop)
     replica = arith.counter("replica", layout.replicate)
     is_mine = build.compare("eq", layout.thread_of(loop.vars, replica), launch.thread)
     sizes = (*loop.extents, arith.lift(layout.replicate))
-    return loops.nest((*loop.vars, replica), sizes, (If(is_mine, loop.body, span=loop.span),), loop)
+    return nest((*loop.vars, replica), sizes, (If(is_mine, loop.body, span=loop.span),), loop)

@@ -1,19 +1,16 @@
-"""Random numbers from Philox4x32-10 with cuRAND's counters, and stochastic rounding."""
+"""Random numbers from Philox4x32-10 with cuRAND's counters."""
 
 from __future__ import annotations
 
 import math
-from typing import Any
 
-from zellige import dtypes
-from zellige.dtypes import DType
-from zellige.errors import DTypeError, ProgramError, UnsupportedError
+from zellige.errors import ProgramError, UnsupportedError
 from zellige.ir import arith
 from zellige.language import maths, tracer, values
 from zellige.language.arrays import Array, Cell
 from zellige.language.streams import Stream, Streams
-from zellige.language.types import float32, int32, uint32, uint64
-from zellige.language.values import Element, Integer, Number, Value
+from zellige.language.types import float32, uint32, uint64
+from zellige.language.values import Element, Integer, Value
 
 _PHILOX = "curandStatePhilox4_32_10_t"
 _MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
@@ -101,19 +98,3 @@ def rng_rand_float(bit: int = 32, dist: str = "uniform") -> Value:
     next_position.write(maths.if_then_else(is_fresh, next_position, position))
     next_spare.write(maths.if_then_else(is_fresh, radius * maths.cos(angle), math.nan))
     return maths.if_then_else(is_fresh, radius * maths.sin(angle), spare)
-
-
-def round_stochastically(value: Number, dtype: DType, rbits: Any) -> Value:
-    """Round away from zero with the probability of the dropped fraction, by the low 16 bits of `rbits`."""
-    if rbits is None or not dtype.is_narrow_float or not dtype.is_signed:
-        raise DTypeError(f'T.cast with round="rs" needs rbits and a signed float below 32 bits, got {dtype}')
-    x = values.pin(float32(value), "exact")
-    least_exponent = 2 - (1 << dtype.exponent_bits - 1)
-    exponent = maths.max(int32(maths.reinterpret(x, uint32) >> 23 & 0xFF), 127 + least_exponent)
-    binade = values.pin(maths.reinterpret(maths.min(exponent, 254) << 23, dtypes.float32), "binade")
-    steps = values.pin(abs(x) / binade * 2.0**dtype.mantissa_bits, "steps")
-    whole = values.pin(maths.floor(steps), "whole")
-    goes_up = (steps - whole) * 65536 >= float32(65536 - int32(uint32(rbits) & 0xFFFF))
-    rounded = (whole + float32(goes_up)) * 2.0**-dtype.mantissa_bits * binade
-    saturated = maths.if_then_else(maths.isnan(x), x, maths.min(rounded, dtype.highest))
-    return maths.cast(maths.copysign(saturated, x), dtype)

@@ -14,7 +14,7 @@ from typing import Any
 from zellige import dtypes
 from zellige.errors import DTypeError, ProgramError, Span
 from zellige.ir import Block, Buffer, Call, Const, Expr, Load, Parallel, Stmt, Store, Var, arith, build, walk
-from zellige.language import arrays, boxes, copies, loops, races, tracer, values
+from zellige.language import arrays, boxes, copies, races, tracer, values
 from zellige.language.arrays import Array, Tile
 from zellige.language.values import Number, Value
 
@@ -51,7 +51,7 @@ class Reducer(Array):
                 hint="put the update in a T.Parallel loop",
             )
         else:
-            loops.emit_parallel(Parallel((arith.counter("i", 1),), (arith.ONE,), (update,), span=update.span))
+            now.emit_parallel(Parallel((arith.counter("i", 1),), (arith.ONE,), (update,), span=update.span))
 
 
 def alloc_reducer(shape: Any, dtype: Any, op: str = "sum", replication: str | None = None) -> Array:

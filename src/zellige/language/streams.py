@@ -14,7 +14,7 @@ from typing import NamedTuple
 from zellige.dtypes import float32, uint64
 from zellige.ir import Block, Buffer, Expr, If, Let, Parallel, Stmt, Store, Var, arith, build, walk
 from zellige.language import thread_values, values
-from zellige.language.tracer import Launch, Scope
+from zellige.language.tracer import Launch, Nesting
 from zellige.passes.groups import Group, Groups, mentions, private_state
 
 _KEY_LEAP = 0xD1B54A32D192ED03
@@ -47,7 +47,7 @@ class Streams:
         self.own_sequence = _cell("own_sequence")
         """The default of an iteration that starts a stream for itself."""
         self.block = arith.dot(launch.blocks[::-1], arith.dense_strides(launch.grid[::-1]))
-        self.started_in: list[Scope] = []
+        self.started_in: list[Nesting] = []
         """The kernel, and the parallel loops, that have called `T.rng_init`."""
 
 

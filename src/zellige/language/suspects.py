@@ -25,7 +25,8 @@ from zellige.ir import (
     walk,
 )
 from zellige.ir.synchronisation import Mbarriers
-from zellige.language import loops, races, tracer
+from zellige.language import races, tracer
+from zellige.passes.expand import nest
 
 
 def settle_unwritten_reads(body: Block) -> Block:
@@ -66,7 +67,7 @@ def _start(root: Buffer, reader: Stmt, outermost: Stmt) -> Block:
     counters = tuple(arith.counter("i", extent) for extent in root.shape)
     fill = Store(root, counters, build.reduction_identity(op, root.dtype), span=reader.span)
     if root.scope == "local":
-        return loops.nest(counters, root.shape, (fill,), fill)
+        return nest(counters, root.shape, (fill,), fill)
     if root.scope == "shared":
         tracer.open_launch("a total").hints["automatic_barriers"] = True
     return (Parallel(counters, root.shape, (fill,), span=reader.span),)

@@ -36,7 +36,8 @@ from zellige.ir import (
 )
 from zellige.ir.ops import WARP
 from zellige.ir.sampling import Definitions, tabulated
-from zellige.language import loops, races, tracer
+from zellige.language import races, tracer
+from zellige.passes.expand import nest
 from zellige.passes.groups import Threads
 
 
@@ -360,7 +361,7 @@ def on_every_thread(loop: Parallel) -> Block | None:
     if any(a.buffer.scope != "local" for a in writes) or any(a.buffer.scope == "fragment" for a in touched):
         return None
     if any(arith.stride_along(i, var) for access in writes for i in access.indices for var in loop.vars):
-        return loops.nest(loop.vars, loop.extents, loop.body, loop)
+        return nest(loop.vars, loop.extents, loop.body, loop)
     return None
 
 

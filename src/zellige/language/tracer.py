@@ -26,6 +26,7 @@ from zellige.ir.synchronisation import Cluster
 from zellige.language.origins import is_ours
 from zellige.language.snapshots import Snapshot
 from zellige.language.watches import Watch
+from zellige.passes.nested_loops import flattened
 
 if TYPE_CHECKING:
     from zellige.language.branches import Branch
@@ -64,7 +65,7 @@ class Lessons:
 class Site:
     """A place between two statements. Memory is unchanged while the tracer's `epoch` is."""
 
-    scope: Scope
+    scope: Nesting
     epoch: int
     lets: list[Let] = field(default_factory=list)
 
@@ -76,14 +77,16 @@ class Site:
 
 
 @dataclass(eq=False, slots=True)
-class Scope:
+class Nesting:
+    """A scope of the traced program: what has been emitted into a kernel, a loop or a branch so far."""
+
     kind: ScopeKind
-    parent: Scope | None
+    parent: Nesting | None
     epoch: int
     span: Span | None
     parts: list[Stmt | Site] = field(default_factory=list)
     is_open: bool = True
-    otherwise: Scope | None = None
+    otherwise: Nesting | None = None
     """For the first arm of an `if`, the second."""
     may_not_run: bool = False
     depth: int = 0
@@ -94,9 +97,9 @@ class Scope:
     unrolling: int = 0
     """How many loops directly in it Python is running in place of the kernel."""
 
-    def outwards(self, stop: Scope | None = None) -> Iterator[Scope]:
+    def outwards(self, stop: Nesting | None = None) -> Iterator[Nesting]:
         """This scope and those around it, up to but without `stop`."""
-        scope: Scope | None = self
+        scope: Nesting | None = self
         while scope is not None and scope is not stop:
             yield scope
             scope = scope.parent
@@ -130,11 +133,11 @@ class Tracer:
         self.name = name
         self.lessons, self.start = lessons, start
         self.epoch = 0
-        self.scope = Scope("host", None, 0, None)
+        self.scope = Nesting("host", None, 0, None)
         self.launch: Launch | None = None
         self.kernel_count = 0
         self.scratch: list[Buffer] = []
-        self.assumed: list[tuple[Scope, Stmt]] = []
+        self.assumed: list[tuple[Nesting, Stmt]] = []
         """Assumptions made on the host, which each later kernel in their scope repeats."""
         self.unnamed: set[Buffer | Var] = set()
         self.open_ifs: list[Branch] = []
@@ -200,6 +203,10 @@ class Tracer:
         self.epoch += 1
         self.count_statements(len(statements))
 
+    def emit_parallel(self, loop: ir.Parallel) -> None:
+        if all(extent.hi > 0 for extent in loop.extents):
+            self.emit(flattened(loop))
+
     def emit_hint(self, op: str, *operands: Expr | ir.Region) -> None:
         """Emit a call that changes no memory, so that loads need not be bound ahead of it."""
         self.scope.parts.append(Call(op, operands, span=self.span()))
@@ -214,10 +221,10 @@ class Tracer:
                 hint="a Python loop repeats its body in the program; use T.serial, which does not",
             )
 
-    def open(self, kind: ScopeKind) -> Scope:
+    def open(self, kind: ScopeKind) -> Nesting:
         self.epoch += kind != "expression"
         may_not_run = self.scope.may_not_run or kind in ("branch", "expression")
-        self.scope = Scope(kind, self.scope, self.epoch, self.span(), may_not_run=may_not_run)
+        self.scope = Nesting(kind, self.scope, self.epoch, self.span(), may_not_run=may_not_run)
         self.scope.depth = self.scope.parent.depth + 1  # type: ignore[union-attr]
         if self.scope.depth > _DEEPEST_NESTING:
             raise too_deep(self.scope.span)
@@ -241,7 +248,7 @@ class Tracer:
     def _has_ended(self, value: Any) -> bool:
         return hasattr(type(value), "_depends_on") and value._depends_on(self._ended)
 
-    def check_python_state(self, scope: Scope) -> None:
+    def check_python_state(self, scope: Nesting) -> None:
         """Refuse a change that Python has made once, but that `scope` should make on each run, or on none."""
         repeats = scope.kind in ("loop", "parallel")
         if scope.watch is None or (changed := scope.watch.change(repeats)) is None:
@@ -257,7 +264,7 @@ class Tracer:
             "make anything else inside the body, or before it",
         )
 
-    def close(self, scope: Scope) -> Block:
+    def close(self, scope: Nesting) -> Block:
         if scope is not self.scope:
             raise ProgramError(
                 "Python left this loop or branch before it was traced to its end",

@@ -18,6 +18,7 @@ from zellige.ir import (
     Block,
     Buffer,
     Call,
+    Expr,
     For,
     If,
     Jump,
@@ -27,7 +28,6 @@ from zellige.ir import (
     Parallel,
     Stmt,
     Store,
-    Var,
     While,
     arith,
     blocks,
@@ -37,7 +37,7 @@ from zellige.ir import (
 from zellige.ir.synchronisation import Cluster, Mbarriers, features_of
 from zellige.passes import expand, roles
 from zellige.passes.coroutines import Memo
-from zellige.passes.groups import mentions
+from zellige.passes.uniformity import Variation
 
 _SENDS = "remote_copy", "remote_store"
 
@@ -58,7 +58,7 @@ def without_clusters(kernel: Kernel) -> Kernel:
                 call.span,
                 hint="exchange data with T.copy_cluster",
             )
-    uneven = _uneven_calls(body, cluster)
+    uneven = _BetweenRanks(body, cluster).uneven_calls
     for stmt in uneven:
         if stmt.op == "cluster_uniform":
             raise UnsupportedError(
@@ -93,40 +93,27 @@ def _read_by_each(stmt: Stmt, cluster: Cluster) -> Block | None:
     return promise, Call("copy", (dst, replace(src, starts=starts)), span=stmt.span)
 
 
-def _uneven_calls(body: Block, cluster: Cluster) -> list[Call]:
-    """The calls that the blocks of a cluster may not all reach alike, with the same operands."""
-    rank = arith.counter("rank", cluster.size)
-    indices = tuple(arith.counter("cluster", block.hi + 1) for block in cluster.blocks)
-    split = walk.substitution(cluster.block_at(indices, rank))
-    as_first = walk.substitution(cluster.peer(0))
-    is_sent = _holds(body, *_SENDS)
-    varying: set[Var | Buffer] = {
-        rank,
-        *(root for root in walk.written_roots(body) if root.scope == "global"),
-    }
-    varying.update(buffer.root for buffer in walk.buffers(body) if is_sent and buffer.scope == "shared")
+class _BetweenRanks(Variation):
+    own_scopes = "shared", "fragment", "local"
 
-    def uneven(block: Block, is_divergent: bool) -> Iterator[Stmt]:
-        for stmt in block:
-            exprs = walk.exprs_of(stmt)
-            if walk.is_call(stmt, "remote_arrive"):
-                exprs = exprs[0], as_first(exprs[1])
-            accesses = [a for a in walk.own_accesses(stmt) if not isinstance(a.buffer, Mbarriers)]
-            varies = is_divergent or mentions(map(split, exprs), varying)
-            varies |= any(access.buffer.root in varying for access in accesses)
-            if varies or (isinstance(stmt, Call) and stmt.op.startswith("extern")):
-                varying.update(walk.bound_vars(stmt), (a.buffer.root for a in accesses if a.is_write))
-                yield stmt
-            inner = [found for nested in walk.blocks_of(stmt) for found in uneven(nested, varies)]
-            if any(isinstance(found, Jump) for found in inner):
-                inner = [found for nested in walk.blocks_of(stmt) for found in uneven(nested, True)]
-                is_divergent |= bool(walk.escaping_jumps(stmt))
-            yield from inner
+    def __init__(self, body: Block, cluster: Cluster) -> None:
+        rank = arith.counter("rank", cluster.size)
+        indices = tuple(arith.counter("cluster", block.hi + 1) for block in cluster.blocks)
+        self._by_rank = walk.substitution(cluster.block_at(indices, rank))
+        self._as_first = walk.substitution(cluster.peer(0))
+        # Other blocks may change these at any time.
+        scopes = ("global", "shared") if _holds(body, *_SENDS) else ("global",)
+        super().__init__(body, (rank, *(root for root in walk.written_roots(body) if root.scope in scopes)))
 
-    while True:
-        known, found = len(varying), list(uneven(body, False))
-        if known == len(varying):
-            return [stmt for stmt in found if isinstance(stmt, Call)]
+    def varies(self, expr: Expr) -> bool:
+        return super().varies(self._by_rank(expr))
+
+    def differs(self, stmt: Stmt) -> bool:
+        if walk.is_call(stmt, "remote_arrive"):  # Each block can work out whom its peers address.
+            return any(map(self.varies, (*stmt.region(0).starts, self._as_first(stmt.scalar(1)))))
+        is_foreign = isinstance(stmt, Call) and stmt.op.startswith("extern")
+        touches = any(access.buffer.root in self.differing for access in walk.own_accesses(stmt))
+        return is_foreign or touches or super().differs(stmt)
 
 
 def _orders_global_memory(body: Block) -> bool:

@@ -10,22 +10,13 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 
 from zellige.dtypes import index
-from zellige.ir import Const, Expr, Op, Sum, Var, arith
+from zellige.ir import Const, Expr, Op, Sum, Var, arith, build
 from zellige.ir.walk import Access
 
 _MOST_TABULATED = 4096
-
-_OPERATORS: dict[str, Callable[[int, int], int]] = {
-    "floordiv": lambda a, b: a // b if b else 0,
-    "floormod": lambda a, b: a % b if b else 0,
-    "mul": operator.mul,
-    "bit_xor": operator.xor,
-    "min": min,
-    "max": max,
-}
 
 
 @functools.lru_cache(maxsize=1024)
@@ -44,8 +35,8 @@ def tabulate(value: Expr, var: Var) -> tuple[int, ...] | None:
     if isinstance(value, Sum):
         weights = [coefficient for _, coefficient in value.terms]
         return tuple(value.offset + sum(map(operator.mul, row, weights)) for row in zip(*tables, strict=True))
-    if isinstance(value, Op) and value.op in _OPERATORS:
-        return tuple(map(_OPERATORS[value.op], *tables))
+    if isinstance(value, Op) and value.op in build.INDEX_OPS:
+        return tuple(map(build.FOLD[value.op], *tables))
     return None
 
 

@@ -155,8 +155,6 @@ def _with_state_carried(host: Block, whole: Kernel, is_in_a_loop: bool) -> tuple
     runs = list(_runs(host))
     everything = tuple(stmt for kernel in runs for stmt in kernel.body)
     private = private_state(everything, whole.thread)
-    by_calls = walk.written_roots(stmt for stmt in walk.statements(everything) if isinstance(stmt, Call))
-    private.update(root for root in by_calls if root.scope == "local")
     uses = Counter(root for kernel in runs for root in on_chip(kernel))
     stashes = {root: _Stash(root, whole, root in private) for root, count in uses.items() if count > 1}
     if stashes and is_in_a_loop and any(extent.vars for extent in whole.grid):

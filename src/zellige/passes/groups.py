@@ -8,21 +8,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from zellige.ir import (
-    Block,
-    Buffer,
-    Call,
-    Expr,
-    If,
-    Load,
-    Parallel,
-    Stmt,
-    Store,
-    Var,
-    build,
-    sampling,
-    walk,
-)
+from zellige.ir import Block, Buffer, Call, Expr, If, Load, Parallel, Stmt, Store, Var, build, sampling, walk
+from zellige.passes.uniformity import Variation
 
 Threads = frozenset[int]
 
@@ -88,31 +75,33 @@ def mentions(exprs: Iterable[Expr], state: set[Var | Buffer]) -> bool:
     return any(not state.isdisjoint((*expr.vars, *(b.root for b in expr.buffers))) for expr in exprs)
 
 
+class _WithinGroups(Variation):
+    """Between the threads of one group, each of which takes a branch on the thread index as a whole."""
+
+    def __init__(self, body: Block, thread: Var, seed: Iterable[Buffer]) -> None:
+        self.thread = thread
+        super().__init__(body, (thread, *seed))
+
+    def differs(self, stmt: Stmt) -> bool:
+        return isinstance(stmt, Parallel | Call) or super().differs(stmt)
+
+    def diverges(self, stmt: Stmt) -> bool:
+        return not is_on_thread_index(stmt, self.thread) and super().diverges(stmt)
+
+    def _divergent_jumps(self, stmt: Stmt) -> frozenset[str]:
+        """What a thread kept is of no interest once it has returned."""
+        return super()._divergent_jumps(stmt) - {"exit"}
+
+
 def private_state(body: Block, thread: Var, owned: Collection[Buffer] = ()) -> set[Var | Buffer]:
     """The variables and local buffers that may differ between threads.
 
     Only one group uses each of the `owned` buffers, so for them only that group's threads count.
     """
-    private: set[Var | Buffer] = {thread}
-
-    def spread(block: Block, in_group: bool, is_divergent: bool) -> None:
-        for stmt in block:
-            varies = isinstance(stmt, Parallel | Call) or mentions(walk.exprs_of(stmt), private)
-            if varies:
-                private.update(walk.bound_vars(stmt))
-            is_local_store = isinstance(stmt, Store) and stmt.buffer.scope == "local"
-            for root in walk.written_roots((stmt,)) if is_local_store else ():
-                if varies or is_divergent or (in_group and root not in owned):
-                    private.add(root)
-            picks = is_on_thread_index(stmt, thread)
-            for inner in walk.blocks_of(stmt):
-                spread(inner, in_group or picks, is_divergent or (varies and not picks))
-
-    known = 0
-    while known < len(private):
-        known = len(private)
-        spread(body, False, False)
-    return private
+    by_groups = walk.written_roots(s for s in walk.statements(body) if is_on_thread_index(s, thread))
+    return _WithinGroups(
+        body, thread, (b for b in by_groups if b.scope == "local" and b not in owned)
+    ).differing
 
 
 def separate_variables(body: Block, groups: Groups) -> tuple[Block, set[Buffer]]:

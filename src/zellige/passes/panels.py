@@ -5,7 +5,7 @@ from __future__ import annotations
 from zellige.ir import Expr, arith
 
 
-def in_panels(position: Expr, along: Expr, across: Expr, panel: int) -> tuple[Expr, Expr]:
+def in_panels(position: Expr, along: Expr, across: Expr, panel: Expr | int) -> tuple[Expr, Expr]:
     """The coordinates, along and across, of a position on a plane that is walked in strips `panel` wide."""
     strip_size = arith.mul(along, panel)
     first = arith.mul(arith.floordiv(position, strip_size), panel)

@@ -1,47 +1,41 @@
-"""Which values and branches may differ between the threads of a block.
+"""Which values and branches may differ between threads, between the blocks of a cluster, or between lanes.
 
-A value is uniform if all the threads that compute it together get the same one. So a loop's counter
-is uniform even where threads leave the loop at different times, and so is a load from shared or
-global memory at a uniform index. A local buffer is uniform only if every thread writes it alike.
+A value is uniform if all those who compute it together get the same one. So a loop's counter is uniform
+even where they leave the loop at different times, and so is a load from memory that they share, at a
+uniform index. A buffer of which each has a copy is uniform only if every one of them writes it alike.
 """
 
 from __future__ import annotations
 
-from zellige.ir import (
-    Block,
-    Buffer,
-    Call,
-    Expr,
-    For,
-    If,
-    Kernel,
-    Let,
-    Parallel,
-    Region,
-    Stmt,
-    Store,
-    Var,
-    While,
-    walk,
-)
-from zellige.ir.ops import CALLS
+from collections.abc import Iterable
+
+from zellige.ir import Block, Buffer, Call, Expr, For, If, Kernel, Parallel, Stmt, Store, Var, While, walk
 
 
-class Uniformity:
-    def __init__(self, kernel: Kernel) -> None:
-        self._vars: set[Var] = {kernel.thread} if kernel.threads > 1 else set()
-        self._locals: set[Buffer] = set()
+class Variation:
+    """Spreads from a seed of variables and buffers that differ, until nothing changes."""
+
+    own_scopes: tuple[str, ...] = ("local",)
+    """The memory of which each has a copy."""
+
+    def __init__(self, body: Block, seed: Iterable[Var | Buffer]) -> None:
+        self.differing = set(seed)
+        self.uneven_calls: dict[Call, None] = {}
+        """Those that not all may reach alike, with the same operands."""
         known = -1
-        while known != len(self._vars) + len(self._locals):
-            known = len(self._vars) + len(self._locals)
-            self._visit(kernel.body, divergent=False)
+        while known != len(self.differing):
+            known = len(self.differing)
+            self._visit(body, divergent=False)
 
     def varies(self, expr: Expr) -> bool:
-        """Whether `expr` may differ between the threads of a block."""
-        return not self._vars.isdisjoint(expr.vars) or any(b.root in self._locals for b in expr.buffers)
+        return not self.differing.isdisjoint(expr.vars) or any(b.root in self.differing for b in expr.buffers)
+
+    def differs(self, stmt: Stmt) -> bool:
+        """Whether what the statement itself binds or writes may differ, even where all get to it."""
+        return any(map(self.varies, walk.exprs_of(stmt)))
 
     def diverges(self, stmt: Stmt) -> bool:
-        """Whether threads may take different arms of this `If`, or different trips of this loop."""
+        """Whether they may take different arms of this `If`, or different trips of this loop."""
         match stmt:
             case If(condition):
                 return self.varies(condition)
@@ -50,7 +44,7 @@ class Uniformity:
         return False
 
     def _divergent_jumps(self, stmt: Stmt) -> frozenset[str]:
-        """The kinds of the jumps by which only some of the threads that enter `stmt` may leave it."""
+        """The kinds of the jumps by which only some of those who enter `stmt` may leave it."""
         if not isinstance(stmt, If | For | While):
             return frozenset()
         kinds = frozenset[str]().union(*(self._divergent_jumps(s) for b in walk.blocks_of(stmt) for s in b))
@@ -58,26 +52,31 @@ class Uniformity:
 
     def _visit(self, block: Block, divergent: bool) -> None:
         for stmt in block:
-            match stmt:
-                case Let(var, value) if self.varies(value):
-                    self._vars.add(var)
-                case Store(buffer) if buffer.scope == "local":
-                    if divergent or any(map(self.varies, walk.exprs_of(stmt))):
-                        self._locals.add(buffer.root)
-                case Call(op, args, _, results):
-                    if op != "block_any":
-                        self._vars.update(results)
-                    written = (arg for position, arg in enumerate(args) if position in CALLS[op].writes)
-                    self._locals.update(
-                        box.buffer.root
-                        for box in written
-                        if isinstance(box, Region) and box.buffer.scope == "local"
-                    )
-                case Parallel(variables, _, body):
-                    self._vars.update(variables)
-                    self._visit(body, divergent=True)
-                case If() | For() | While():
-                    inside = divergent or self.diverges(stmt)
-                    for inner in walk.blocks_of(stmt):
-                        self._visit(inner, inside)
-                    divergent = divergent or bool(self._divergent_jumps(stmt))
+            differs = not isinstance(stmt, If | For | While) and self.differs(stmt)
+            if differs:
+                self.differing.update(walk.bound_vars(stmt))
+            if (differs or divergent) and isinstance(stmt, Store | Call):
+                self.differing.update(b.root for b in _written_by(stmt) if b.scope in self.own_scopes)
+                if isinstance(stmt, Call):
+                    self.uneven_calls[stmt] = None
+            if blocks := walk.blocks_of(stmt):
+                inside = divergent or differs or self.diverges(stmt)
+                for inner in blocks:
+                    self._visit(inner, inside)
+                divergent = divergent or bool(self._divergent_jumps(stmt))
+
+
+def _written_by(stmt: Store | Call) -> Iterable[Buffer]:
+    return (stmt.buffer,) if isinstance(stmt, Store) else walk.written_roots((stmt,))
+
+
+class Uniformity(Variation):
+    """Between the threads of a block."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        super().__init__(kernel.body, [kernel.thread] * (kernel.threads > 1))
+
+    def differs(self, stmt: Stmt) -> bool:
+        if isinstance(stmt, Call):
+            return stmt.op != "block_any"
+        return isinstance(stmt, Parallel) or super().differs(stmt)

@@ -130,7 +130,7 @@ def overlaps_itself(shape: Sequence[int], strides: Sequence[int]) -> bool:
 def _plain_keys(device_type: str) -> int:
     """The dispatch keys of a tensor whose values are just its memory."""
     core = sys.modules["torch"]._C
-    place = "CUDA" if device_type == "cuda" else "CPU"
+    place = DEVICE_KINDS[device_type].dispatch_key
     names = place, "ADInplaceOrView", f"Autograd{place}", f"Autocast{place}"
     keys = [core.DispatchKeySet(getattr(core.DispatchKey, name)) for name in names]
     return int(functools.reduce(operator.or_, keys).raw_repr())
@@ -144,8 +144,8 @@ def _view_of_tensor(tensor: Any, name: str) -> ArrayView:
             f"argument {name!r}: expected a dense tensor with memory of its own, got one without ({error})"
         ) from None
     torch = sys.modules["torch"]
-    unknown = torch._C._dispatch_keys(tensor).raw_repr() & ~_plain_keys(tensor.device.type)
-    if unknown and tensor.device.type in ("cpu", "cuda"):
+    kind = tensor.device.type
+    if kind in DEVICE_KINDS and torch._C._dispatch_keys(tensor).raw_repr() & ~_plain_keys(kind):
         keys = str(torch._C._dispatch_keys(tensor)).removeprefix("DispatchKeySet")
         got = "a lazily negated view" if tensor.is_neg() else f"a tensor with the dispatch keys {keys}"
         raise ArgumentError(
@@ -182,8 +182,8 @@ def _view_of_ndarray(array: Any, name: str) -> ArrayView:
 def _view_of_dlpack(value: Any, name: str) -> ArrayView:
     try:
         device = Device(*dlpack.device_of(value))
-        stream = stream_reader(device)(device.ordinal) if device.type == "cuda" else None
-        exported = dlpack.export(value, stream)
+        reader = stream_reader(device)
+        exported = dlpack.export(value, reader(device.ordinal) if reader else None)
     except (BufferError, TypeError, ValueError) as error:
         raise ArgumentError(
             f"argument {name!r}: expected an array that DLPack can share, "
@@ -211,8 +211,7 @@ def torch_with_cuda() -> Any:
     return torch
 
 
-@functools.cache
-def stream_reader(device: Device) -> Callable[[int], int]:
+def _cuda_stream_reader() -> Callable[[int], int]:
     """A function from the ordinal of a GPU to the handle of torch's current stream there."""
     torch = torch_with_cuda()
     direct = getattr(torch._C, "_cuda_getCurrentRawStream", None)
@@ -223,10 +222,36 @@ Allocator = Callable[[tuple[int, ...], tuple[int, ...], Any], Any]
 """`allocate(shape, strides, dtype)` gives an uninitialised array; the dtype is that library's own."""
 
 
+class DeviceKind(NamedTuple):
+    """What the launcher needs of the place where a backend's arguments live.
+
+    `dispatch_key` is torch's name for it, and `count` says how many there are. `streams`, if it has any,
+    makes its `stream_reader`. `for_large` wraps its allocator for large arrays.
+    """
+
+    dispatch_key: str
+    count: Callable[[], int]
+    streams: Callable[[], Callable[[int], int]] | None = None
+    for_large: Callable[[Allocator], Allocator] = lambda allocate: allocate
+
+
+DEVICE_KINDS = {
+    "cpu": DeviceKind("CPU", lambda: 1, for_large=with_huge_pages),
+    "cuda": DeviceKind("CUDA", lambda: torch_with_cuda().cuda.device_count(), _cuda_stream_reader),
+}
+"""By a backend's `device_type`."""
+
+
+@functools.cache
+def stream_reader(device: Device) -> Callable[[int], int] | None:
+    """A function from an ordinal to the handle of the current stream there, if such devices have streams."""
+    kind = DEVICE_KINDS.get(device.type)
+    return kind.streams() if kind and kind.streams else None
+
+
 @functools.cache
 def torch_allocator(device: Device) -> Allocator:
-    allocate = small_torch_allocator(device)
-    return with_huge_pages(allocate) if device.type == "cpu" else allocate
+    return DEVICE_KINDS[device.type].for_large(small_torch_allocator(device))
 
 
 @functools.cache
@@ -235,8 +260,8 @@ def small_torch_allocator(device: Device) -> Allocator:
     import torch
 
     # Inductor's allocators skip the dispatcher and cost less than half of torch.empty. They take
-    # no device, so the one for CUDA is right only where there is no other GPU.
-    if device.type == "cpu" or torch_with_cuda().cuda.device_count() == 1:
+    # no device, so they are right only where there is no other of its kind.
+    if DEVICE_KINDS[device.type].count() == 1:
         guards = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
         if direct := getattr(guards, f"_empty_strided_{device.type}", None):
             return direct

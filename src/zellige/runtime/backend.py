@@ -102,7 +102,7 @@ returns when the kernel is done. Any thread may call it.
 class Backend(Protocol):
     @property
     def device_type(self) -> str:
-        """Where its arguments live: "cpu" or "cuda"."""
+        """Where its arguments live: a key of `arrays.DEVICE_KINDS`, which has its stream and allocator."""
 
     @property
     def fingerprint(self) -> str | None:

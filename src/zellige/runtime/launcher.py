@@ -80,8 +80,8 @@ class _Generator:
             code.line(f"{code.name(ADDRESS_SPACE)} = {FIRST_ADDRESS}")
         for position, buffer in enumerate(signature.allocated):
             self.allocate(buffer, f"out{position}")
-        if self.device.type == "cuda":
-            code.line(f"stream = {code.refer(arrays.stream_reader(self.device))}({self.device.ordinal})")
+        if reader := arrays.stream_reader(self.device):
+            code.line(f"stream = {code.refer(reader)}({self.device.ordinal})")
         self.host_block(signature.func.body)
         results = [f"out{position}" for position in range(len(signature.outputs))]
         code.line(f"return {as_tuple(results) if results[1:] else results[0] if results else None}")
@@ -153,7 +153,7 @@ class _Generator:
         if doubts := loaded.doubts(code):
             other = f"{code.refer(loaded.choose)}({', '.join(map(code.name, loaded.state))})"
             function = f"({other} if {' or '.join(doubts)} else {function})"
-        stream = "stream" if self.device.type == "cuda" else "0"
+        stream = "stream" if arrays.DEVICE_KINDS[self.device.type].streams else "0"
         call = f"{function}({', '.join([stream, *grid, *map(code.name, binaries.arguments)])})"
         code.line(f"if {' and '.join(not_empty)}: {call}" if not_empty else call)
 

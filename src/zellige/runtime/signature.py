@@ -16,6 +16,7 @@ from zellige.errors import ArgumentError, ProgramError, UnsupportedError
 from zellige.ir import Buffer, Const, Expr, Func, Var, arith, walk
 from zellige.runtime import host_code
 from zellige.runtime.arrays import (
+    DEVICE_KINDS,
     ArrayView,
     Device,
     is_torch_tensor,
@@ -232,8 +233,8 @@ class Signature:
                 f"got rank {len(view.shape)}, shape {view.shape}"
             )
             hint = "reshape the argument"
-        elif view.device.type not in ("cpu", "cuda"):
-            problem = f"device cpu or cuda, got {view.device}"
+        elif view.device.type not in DEVICE_KINDS:
+            problem = f"device {' or '.join(DEVICE_KINDS)}, got {view.device}"
         elif buffer in self.written and not view.is_writable:
             problem = "a writable array, since the kernel writes it, got a read-only one"
         elif buffer in self.written and overlaps_itself(view.shape, view.strides):

@@ -144,9 +144,8 @@ class Launches:
         *self._slot_starts, self.arena_bytes = itertools.accumulate(lengths, initial=0)
         self._constant_addresses = [constant.data_ptr() for constant in self.constants]
         self._is_on_gpu = device.type == "cuda"
-        self._stream = (
-            functools.partial(arrays.stream_reader(place), place.ordinal) if self._is_on_gpu else int
-        )
+        reader = arrays.stream_reader(place)
+        self._stream = functools.partial(reader, place.ordinal) if reader else int
         self.replays = (
             Replays(place.ordinal) if uses_graphs and self._is_on_gpu and len(agenda.calls) > 1 else None
         )

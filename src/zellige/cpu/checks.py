@@ -9,31 +9,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from zellige import dtypes
+from zellige import dtypes, ir
 from zellige.cpu.reports import Site
 from zellige.cpu.waiting import awaited_buffers
-from zellige.ir import (
-    Block,
-    Buffer,
-    Call,
-    Expr,
-    For,
-    If,
-    Jump,
-    Kernel,
-    Let,
-    Load,
-    Op,
-    Parallel,
-    Region,
-    Stmt,
-    Store,
-    Var,
-    While,
-    arith,
-    build,
-    walk,
-)
+from zellige.ir import arith, build, walk
 from zellige.ir.blocks import assign
 from zellige.ir.facts import Facts
 from zellige.passes.simplify import is_worth_inlining
@@ -42,7 +21,7 @@ _TRIPS_TO_SETTLE = 1024
 _TRIPS_BETWEEN_REPORTS = 1 << 16
 
 
-def insert_checks(kernel: Kernel) -> tuple[Block, list[Site]]:
+def insert_checks(kernel: ir.Kernel) -> tuple[ir.Block, list[Site]]:
     checker, facts = _Checker(kernel), Facts()
     for var, extent in zip(kernel.blocks, kernel.grid, strict=True):
         facts = facts.inside_loop(var, extent)
@@ -50,64 +29,64 @@ def insert_checks(kernel: Kernel) -> tuple[Block, list[Site]]:
 
 
 class _Checker:
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: ir.Kernel) -> None:
         self.kernel = kernel
         self.sites: list[Site] = []
         self.numbers = {stmt: number for number, stmt in enumerate(walk.statements(kernel.body))}
-        self.definitions: dict[Var, Expr] = {}
+        self.definitions: dict[ir.Var, ir.Expr] = {}
         self.resolve = walk.substitution(self.definitions)
         """Puts the values of integers and conditions in place of their names, for proofs."""
 
-    def _site(self, kind: str, stmt: Stmt, subject: int = 0) -> dict[str, int]:
+    def _site(self, kind: str, stmt: ir.Stmt, subject: int = 0) -> dict[str, int]:
         self.sites.append(Site(kind, self.numbers[stmt], subject))
         return {"site": len(self.sites) - 1}
 
-    def _check(self, holds: Expr, site: dict[str, int], *values: Expr) -> Call:
-        return Call("assert", (holds, *self.kernel.blocks, *values), site)
+    def _check(self, holds: ir.Expr, site: dict[str, int], *values: ir.Expr) -> ir.Call:
+        return ir.Call("assert", (holds, *self.kernel.blocks, *values), site)
 
-    def block(self, block: Block, facts: Facts) -> Block:
-        result: list[Stmt] = []
+    def block(self, block: ir.Block, facts: Facts) -> ir.Block:
+        result: list[ir.Stmt] = []
         for stmt in block:
             result += self._statement(stmt, facts)
-            if isinstance(stmt, Let) and is_worth_inlining(value := self.resolve(stmt.value)):
+            if isinstance(stmt, ir.Let) and is_worth_inlining(value := self.resolve(stmt.value)):
                 self.definitions[stmt.var] = value
                 self.resolve = walk.substitution(self.definitions)
             elif walk.is_call(stmt, "assume", "assert"):
                 facts = self._given(facts, stmt.scalar(0))
-            elif isinstance(stmt, If) and stmt.then and isinstance(stmt.then[-1], Jump):
+            elif isinstance(stmt, ir.If) and stmt.then and isinstance(stmt.then[-1], ir.Jump):
                 facts = self._given(facts, build.not_(stmt.condition))
         return tuple(result)
 
-    def _given(self, facts: Facts, condition: Expr) -> Facts:
+    def _given(self, facts: Facts, condition: ir.Expr) -> Facts:
         return facts.given(self.resolve(condition))
 
-    def _statement(self, stmt: Stmt, facts: Facts) -> Block:
+    def _statement(self, stmt: ir.Stmt, facts: Facts) -> ir.Block:
         checks = tuple(self._range_checks(stmt, facts))
         match stmt:
-            case If(condition, then, otherwise):
+            case ir.If(condition, then, otherwise):
                 then = self.block(then, self._given(facts, condition))
                 otherwise = self.block(otherwise, self._given(facts, build.not_(condition)))
                 return *checks, replace(stmt, then=then, otherwise=otherwise)
-            case For() | Parallel():
+            case ir.For() | ir.Parallel():
                 for var, extent in zip(walk.bound_vars(stmt), walk.exprs_of(stmt), strict=True):
                     facts = facts.inside_loop(var, self.resolve(extent))
                 return *checks, replace(stmt, body=self.block(stmt.body, facts))
-            case While(condition, body):
+            case ir.While(condition, body):
                 start, watch = self._watch(stmt)
                 body = (*watch, *self.block(body, self._given(facts, condition)))
                 if checks:
                     condition, body = (
                         build.TRUE,
-                        (*checks, If(build.not_(condition), (Jump("break"),)), *body),
+                        (*checks, ir.If(build.not_(condition), (ir.Jump("break"),)), *body),
                     )
                 return *start, replace(stmt, condition=condition, body=body)
-            case Call("assert"):
+            case ir.Call("assert"):
                 return *checks, self._check(stmt.scalar(0), self._site("assert", stmt))
-            case Call("print" | "print_tile"):
+            case ir.Call("print" | "print_tile"):
                 return *checks, replace(stmt, attrs=self._site("print", stmt))
         return *checks, stmt
 
-    def _watch(self, loop: While) -> tuple[Block, Block]:
+    def _watch(self, loop: ir.While) -> tuple[ir.Block, ir.Block]:
         """What goes before a loop, and at the start of each trip."""
         if (awaited := awaited_buffers(loop)) is None:
             return (), ()
@@ -124,36 +103,36 @@ class _Checker:
         start, step = (assign(cell, value) for value in (zero, build.op("add", cell, one)))
         return (start,), (step, check)
 
-    def _range_checks(self, stmt: Stmt, facts: Facts) -> Iterator[Call]:
+    def _range_checks(self, stmt: ir.Stmt, facts: Facts) -> Iterator[ir.Call]:
         """Those of an index's own loads come before the index is used."""
-        seen: set[tuple[Expr, Expr]] = set()
+        seen: set[tuple[ir.Expr, ir.Expr]] = set()
 
-        def element(buffer: Buffer, indices: Sequence[Expr], reached: Expr) -> Iterator[Call]:
+        def element(buffer: ir.Buffer, indices: Sequence[ir.Expr], reached: ir.Expr) -> Iterator[ir.Call]:
             needed = build.bounds_checks(buffer, indices) if buffer.scope != "global" else []
             known = self._given(facts, reached) if needed else facts
             if unproved := [check for check in needed if not known.proves(self.resolve(check))]:
                 site = self._site("range", stmt, walk.buffers(self.kernel.body).index(buffer))
                 yield self._check(build.any_of((build.not_(reached), build.all_of(unproved))), site, *indices)
 
-        def loads(expr: Expr, reached: Expr) -> Iterator[Call]:
+        def loads(expr: ir.Expr, reached: ir.Expr) -> Iterator[ir.Call]:
             if all(buffer.scope == "global" for buffer in expr.buffers) or (expr, reached) in seen:
                 return
             seen.add((expr, reached))
-            cases: list[Expr] = [build.TRUE] * len(expr.args)
-            if isinstance(expr, Op) and expr.op in ("select", "and", "or"):
+            cases: list[ir.Expr] = [build.TRUE] * len(expr.args)
+            if isinstance(expr, ir.Op) and expr.op in ("select", "and", "or"):
                 test = build.not_(expr.args[0]) if expr.op == "or" else expr.args[0]
                 cases[1:] = test, build.not_(test)
             for arg, case in zip(expr.args, cases, strict=False):
                 yield from loads(arg, reached if case is build.TRUE else build.all_of((reached, case)))
-            if isinstance(expr, Load):
+            if isinstance(expr, ir.Load):
                 yield from element(expr.buffer, expr.indices, reached)
 
         for expr in walk.exprs_of(stmt):
             yield from loads(expr, build.TRUE)
-        if isinstance(stmt, Store):
+        if isinstance(stmt, ir.Store):
             yield from element(stmt.buffer, stmt.indices, build.TRUE)
-        for box in stmt.args if isinstance(stmt, Call) else ():
-            if isinstance(box, Region) and 0 not in box.extents:
+        for box in stmt.args if isinstance(stmt, ir.Call) else ():
+            if isinstance(box, ir.Region) and 0 not in box.extents:
                 moves = zip(box.starts, box.extents, box.steps, strict=True)
                 last = tuple(arith.add(start, (extent - 1) * step) for start, extent, step in moves)
                 for corner in dict.fromkeys((box.starts, last)):

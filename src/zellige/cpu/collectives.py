@@ -6,44 +6,27 @@ import collections
 import functools
 from dataclasses import replace
 
-from zellige import dtypes
+from zellige import dtypes, ir
 from zellige.cpu.hazards import holds_collective
 from zellige.dtypes import index, int32, uint32
-from zellige.ir import (
-    Block,
-    Buffer,
-    Call,
-    Expr,
-    For,
-    If,
-    Kernel,
-    Let,
-    Load,
-    Parallel,
-    Stmt,
-    Store,
-    Var,
-    arith,
-    build,
-    walk,
-)
+from zellige.ir import arith, build, walk
 from zellige.ir.blocks import assign
 from zellige.ir.ops import WARP
 from zellige.passes.uniformity import Uniformity
 
 
-def is_written_first(root: Buffer, block: Block) -> bool:
+def is_written_first(root: ir.Buffer, block: ir.Block) -> bool:
     """Whether `block` never sees the value that a one-element buffer had before it."""
     for stmt in block:
         own = [access for access in walk.accesses((stmt,)) if access.buffer.root is root]
         if own:
-            return root.size == 1 and isinstance(stmt, Store) and len(own) == 1 and stmt.buffer is root
+            return root.size == 1 and isinstance(stmt, ir.Store) and len(own) == 1 and stmt.buffer is root
     return True
 
 
-def privatise_temporaries(body: Block) -> Block:
+def privatise_temporaries(body: ir.Block) -> ir.Block:
     """Give each `Parallel` its own copy of a variable that is only ever read after the loop has set it."""
-    loops = [stmt for stmt in walk.statements(body) if isinstance(stmt, Parallel)]
+    loops = [stmt for stmt in walk.statements(body) if isinstance(stmt, ir.Parallel)]
     reads = collections.Counter(a.buffer.root for a in walk.accesses(body) if not a.is_write)
     shared_by = collections.defaultdict(list)
     for loop in loops:
@@ -54,36 +37,36 @@ def privatise_temporaries(body: Block) -> Block:
                 reads[root] -= sum(not access.is_write for access in uses)
                 shared_by[loop].append(root)
 
-    def visit(stmt: Stmt) -> Stmt:
-        if not isinstance(stmt, Parallel):
+    def visit(stmt: ir.Stmt) -> ir.Stmt:
+        if not isinstance(stmt, ir.Parallel):
             return walk.map_blocks(stmt, lambda inner: map(visit, inner))
         roots = (root for root in shared_by[stmt] if not reads[root])
         copies = {root: build.buffer(root.name, root.dtype, root.shape, "local") for root in roots}
         return walk.redirect(
-            (stmt,), lambda e: Load(copies[e.buffer], e.args) if e.buffer in copies else None
+            (stmt,), lambda e: ir.Load(copies[e.buffer], e.args) if e.buffer in copies else None
         )[0]
 
     return tuple(map(visit, body)) if shared_by else body
 
 
-def spread_over_threads(kernel: Kernel) -> Block:
+def spread_over_threads(kernel: ir.Kernel) -> ir.Block:
     """Deal the iterations of a `Parallel` out to the threads, if it uses their values or their warps."""
     uniformity = Uniformity(kernel)
     uses = walk.root_uses(kernel.body)
 
-    def depends_on_threads(loop: Parallel) -> bool:
+    def depends_on_threads(loop: ir.Parallel) -> bool:
         inside = walk.root_uses(loop.body)
         written = walk.written_roots(loop.body)
         for root, count in inside.items():
             is_private = root in written and count == uses[root]
-            if root.scope == "local" and not is_private and uniformity.varies(Load(root, ())):
+            if root.scope == "local" and not is_private and uniformity.varies(ir.Load(root, ())):
                 return True
         return holds_collective(loop.body) or any(map(uniformity.varies, walk.free_vars((loop,))))
 
-    def visit(block: Block, everyone: bool) -> Block:
-        result: list[Stmt] = []
+    def visit(block: ir.Block, everyone: bool) -> ir.Block:
+        result: list[ir.Stmt] = []
         for stmt in block:
-            if isinstance(stmt, Parallel):
+            if isinstance(stmt, ir.Parallel):
                 result += _in_rounds(stmt, kernel, everyone) if depends_on_threads(stmt) else (stmt,)
                 continue
             inside = everyone and not uniformity.diverges(stmt) and not walk.escaping_jumps(stmt)
@@ -94,18 +77,21 @@ def spread_over_threads(kernel: Kernel) -> Block:
     return visit(kernel.body, True)
 
 
-def _in_rounds(loop: Parallel, kernel: Kernel, everyone: bool) -> Block:
-    setup: Block = ()
-    turn: Expr = kernel.thread
+def _in_rounds(loop: ir.Parallel, kernel: ir.Kernel, everyone: bool) -> ir.Block:
+    setup: ir.Block = ()
+    turn: ir.Expr = kernel.thread
     workers = arith.lift(kernel.threads)
     if not everyone:
         count = build.load(build.buffer("workers", int32, (1,), "shared"), 0)
-        ticket, total = Var("turn", int32, (0, kernel.threads)), Var("workers", int32, (0, kernel.threads))
+        ticket, total = (
+            ir.Var("turn", int32, (0, kernel.threads)),
+            ir.Var("workers", int32, (0, kernel.threads)),
+        )
         counting = build.region(count.buffer, (0,)), build.const(1, int32)
         setup = (
             assign(count, build.const(0, int32)),
-            Call("atomic", counting, {"op": "add"}, (ticket,)),
-            Let(total, count),
+            ir.Call("atomic", counting, {"op": "add"}, (ticket,)),
+            ir.Let(total, count),
         )
         turn, workers = build.cast(ticket, index), arith.maximum(build.cast(total, index), 1)
     extents = [arith.maximum(extent, 0) for extent in loop.extents]
@@ -117,35 +103,35 @@ def _in_rounds(loop: Parallel, kernel: Kernel, everyone: bool) -> Block:
     body = walk.map_all_exprs(loop.body, walk.substitution(counters))
     return (
         *setup,
-        For(current, rounds, (If(build.compare("lt", number, iterations), body),), span=loop.span),
+        ir.For(current, rounds, (ir.If(build.compare("lt", number, iterations), body),), span=loop.span),
     )
 
 
-def exchange_through_memory(kernel: Kernel) -> Block:
+def exchange_through_memory(kernel: ir.Kernel) -> ir.Block:
     """Shuffles and ballots as stores and loads of shared memory."""
     thread = kernel.thread
     warps = -(-kernel.threads // WARP)
 
-    def shuffle(call: Call) -> Block:
+    def shuffle(call: ir.Call) -> ir.Block:
         (result,), value = call.results, call.scalar(0)
         dtype = dtypes.int64 if value.dtype == index else value.dtype
         slots = build.buffer("exchanged", dtype, (warps * WARP,), "shared")
         operand = arith.floormod(build.cast(call.scalar(1), index), WARP)
         source = _source_thread(call.attrs["mode"], call.attrs["width"], thread, operand)
         fetched = build.cast(build.load(slots, source), value.dtype)
-        return Store(slots, (thread,), build.cast(value, dtype)), Let(result, fetched)
+        return ir.Store(slots, (thread,), build.cast(value, dtype)), ir.Let(result, fetched)
 
-    def ballot(call: Call) -> Block:
+    def ballot(call: ir.Call) -> ir.Block:
         words = build.buffer("votes", uint32, (warps,), "shared")
         warp, lane = arith.floordiv(thread, WARP), arith.floormod(thread, WARP)
         bit = build.op("shl", build.cast(call.scalar(0), uint32), build.cast(lane, uint32))
         return (
-            Store(words, (warp,), build.const(0, uint32)),
-            Call("atomic", (build.region(words, (warp,)), bit), {"op": "bit_or"}),
-            Let(call.results[0], build.op("bit_and", build.load(words, warp), call.scalar(1))),
+            ir.Store(words, (warp,), build.const(0, uint32)),
+            ir.Call("atomic", (build.region(words, (warp,)), bit), {"op": "bit_or"}),
+            ir.Let(call.results[0], build.op("bit_and", build.load(words, warp), call.scalar(1))),
         )
 
-    def rule(stmt: Stmt) -> Block | None:
+    def rule(stmt: ir.Stmt) -> ir.Block | None:
         if walk.is_call(stmt, "shuffle", "ballot"):
             return tuple(
                 replace(s, span=stmt.span) for s in (shuffle if stmt.op == "shuffle" else ballot)(stmt)
@@ -155,7 +141,7 @@ def exchange_through_memory(kernel: Kernel) -> Block:
     return walk.rewrite_statements(kernel.body, rule)
 
 
-def _source_thread(mode: str, width: int, thread: Var, operand: Expr) -> Expr:
+def _source_thread(mode: str, width: int, thread: ir.Var, operand: ir.Expr) -> ir.Expr:
     position = arith.floormod(thread, width)
     first = arith.sub(thread, position)
     if mode == "idx":

@@ -13,23 +13,8 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from zellige.ir import (
-    Block,
-    Buffer,
-    Expr,
-    For,
-    Jump,
-    Let,
-    Load,
-    Op,
-    Parallel,
-    Stmt,
-    Store,
-    Var,
-    While,
-    arith,
-    walk,
-)
+from zellige import ir
+from zellige.ir import arith, walk
 from zellige.ir.walk import Access
 from zellige.passes.dependence import stays_in_lane
 
@@ -40,7 +25,7 @@ _MOST_ACCESSES_IN_A_LOOP = 64
 """These limits keep compile time linear in the length of a kernel."""
 
 
-def fuse(body: Block, may_overlap: Overlap) -> Block:
+def fuse(body: ir.Block, may_overlap: Overlap) -> ir.Block:
     fuser = _Fuser(may_overlap, walk.accesses(body))
     return _drop_unread_stores(fuser.block(fuser.read_through_staging(body)))
 
@@ -50,13 +35,13 @@ class _Effects:
     accesses: list[Access]
     kinds: list[Access]
     """One read and one write of each storage."""
-    bound: frozenset[Var]
-    used: frozenset[Var]
+    bound: frozenset[ir.Var]
+    used: frozenset[ir.Var]
     is_ordered: bool
     """Whether it jumps, waits or reports, so that nothing may move past it."""
 
 
-def _effects_of(stmt: Stmt) -> _Effects:
+def _effects_of(stmt: ir.Stmt) -> _Effects:
     inner = list(walk.statements((stmt,)))
     accesses = walk.accesses((stmt,))
     return _Effects(
@@ -64,7 +49,7 @@ def _effects_of(stmt: Stmt) -> _Effects:
         list({(access.buffer.root, access.is_write): access for access in accesses}.values()),
         frozenset(walk.all_bound_vars((stmt,))),
         frozenset(walk.var_uses((stmt,))),
-        any(isinstance(s, Jump | While) or walk.spec(s).has_effect for s in inner),
+        any(isinstance(s, ir.Jump | ir.While) or walk.spec(s).has_effect for s in inner),
     )
 
 
@@ -74,25 +59,26 @@ class _Fuser:
         self.uses = collections.Counter(access.buffer.root for access in accesses)
         self.global_writes = [a for a in accesses if a.is_write and a.buffer.scope == "global"]
 
-    def _conflicts(self, first: Stmt, second: Stmt) -> list[tuple[Access, Access]]:
+    def _conflicts(self, first: ir.Stmt, second: ir.Stmt) -> list[tuple[Access, Access]]:
         return list(self._clashing(self.effects(first).accesses, self.effects(second).accesses))
 
     def _clashing(self, first: list[Access], second: list[Access]) -> Iterator[tuple[Access, Access]]:
         pairs = itertools.product(first, second)
         return ((a, b) for a, b in pairs if (a.is_write or b.is_write) and self.may_overlap(a, b))
 
-    def _commute(self, first: Stmt, second: Stmt) -> bool:
+    def _commute(self, first: ir.Stmt, second: ir.Stmt) -> bool:
         a, b = self.effects(first), self.effects(second)
         is_free = not a.is_ordered and not b.is_ordered and a.bound.isdisjoint(b.used)
         return is_free and not any(self._clashing(a.kinds, b.kinds))
 
-    def read_through_staging(self, block: Block) -> Block:
+    def read_through_staging(self, block: ir.Block) -> ir.Block:
         stmts = [
-            walk.map_blocks(s, self.read_through_staging) if not isinstance(s, Parallel) else s for s in block
+            walk.map_blocks(s, self.read_through_staging) if not isinstance(s, ir.Parallel) else s
+            for s in block
         ]
         for position in reversed(range(len(stmts))):
             copy = stmts[position]
-            if not isinstance(copy, Parallel) or (store := self._staged_by(copy)) is None:
+            if not isinstance(copy, ir.Parallel) or (store := self._staged_by(copy)) is None:
                 continue
             tile, later = store.buffer, stmts[position + 1 :]
             reads = [[a for a in self.effects(stmt).accesses if a.buffer.root is tile] for stmt in later]
@@ -104,10 +90,10 @@ class _Fuser:
                 stmts[position:] = [_with_source_of(s, copy, store) if s in readers else s for s in later]
         return tuple(stmts)
 
-    def _staged_by(self, loop: Parallel) -> Store | None:
+    def _staged_by(self, loop: ir.Parallel) -> ir.Store | None:
         """The store of a loop that only fills a whole tile from a tensor that the kernel never writes."""
         store = loop.body[0] if len(loop.body) == 1 else None
-        if not isinstance(store, Store) or store.buffer.scope == "global" or store.buffer.base is not None:
+        if not isinstance(store, ir.Store) or store.buffer.scope == "global" or store.buffer.base is not None:
             return None
         axes = [
             (at, size)
@@ -115,32 +101,32 @@ class _Fuser:
             if size != arith.ONE
         ]
         source = store.value
-        while isinstance(source, Op) and source.op == "cast":
+        while isinstance(source, ir.Op) and source.op == "cast":
             source = source.args[0]
-        if axes != list(zip(loop.vars, loop.extents, strict=True)) or not isinstance(source, Load):
+        if axes != list(zip(loop.vars, loop.extents, strict=True)) or not isinstance(source, ir.Load):
             return None
         reads = [access for access in self.effects(loop).accesses if not access.is_write]
         if any(read.buffer.scope != "global" for read in reads):
             return None
         return None if any(self.may_overlap(a, b) for a in reads for b in self.global_writes) else store
 
-    def block(self, block: Block) -> Block:
-        done: list[Stmt] = []
+    def block(self, block: ir.Block) -> ir.Block:
+        done: list[ir.Stmt] = []
         for stmt in block:
-            done.append(stmt if isinstance(stmt, Parallel) else walk.map_blocks(stmt, self.block))
+            done.append(stmt if isinstance(stmt, ir.Parallel) else walk.map_blocks(stmt, self.block))
             position: int | None = len(done) - 1
             while position is not None:
                 position = self._fuse_backwards(done, position)
-        return tuple(_forward_stores(s) if isinstance(s, Parallel) else s for s in done)
+        return tuple(_forward_stores(s) if isinstance(s, ir.Parallel) else s for s in done)
 
-    def _fuse_backwards(self, stmts: list[Stmt], position: int) -> int | None:
+    def _fuse_backwards(self, stmts: list[ir.Stmt], position: int) -> int | None:
         """Join the loop at `position` with an earlier one, and return where the result stands."""
         second = stmts[position]
-        if not isinstance(second, Parallel):
+        if not isinstance(second, ir.Parallel):
             return None
         for start in reversed(range(max(position - _MOST_STATEMENTS_CROSSED, 0), position)):
             first, between = stmts[start], stmts[start + 1 : position]
-            if not isinstance(first, Parallel) or first.extents != second.extents:
+            if not isinstance(first, ir.Parallel) or first.extents != second.extents:
                 continue
             if (
                 len(self.effects(first).accesses) + len(self.effects(second).accesses)
@@ -159,7 +145,7 @@ class _Fuser:
                 return place
         return None
 
-    def _join(self, first: Parallel, second: Parallel) -> Parallel | None:
+    def _join(self, first: ir.Parallel, second: ir.Parallel) -> ir.Parallel | None:
         a, b = self.effects(first), self.effects(second)
         if a.is_ordered or b.is_ordered or any(extent.buffers for extent in first.extents):
             return None
@@ -173,7 +159,7 @@ class _Fuser:
         return replace(first, body=(*first.body, *walk.map_all_exprs(second.body, rename)))
 
 
-def _reads_along_rows(block: Block, tile: Buffer, along: Var | None = None) -> float:
+def _reads_along_rows(block: ir.Block, tile: ir.Buffer, along: ir.Var | None = None) -> float:
     """How many elements of `tile` a block reads; infinity if it does anything but walk along its rows."""
     count = 0.0
     for stmt in block:
@@ -185,16 +171,18 @@ def _reads_along_rows(block: Block, tile: Buffer, along: Var | None = None) -> f
                     if is_load and along and arith.stride_along(access.indices[-1], along) == 1
                     else math.inf
                 )
-        inner = stmt.vars[-1] if isinstance(stmt, Parallel) and stmt.vars else along
+        inner = stmt.vars[-1] if isinstance(stmt, ir.Parallel) and stmt.vars else along
         if reads := sum(_reads_along_rows(body, tile, inner) for body in walk.blocks_of(stmt)):
-            extents = walk.exprs_of(stmt) if isinstance(stmt, For | Parallel) else ()
-            count += math.inf if isinstance(stmt, While) else reads * math.prod(max(e.hi, 1) for e in extents)
+            extents = walk.exprs_of(stmt) if isinstance(stmt, ir.For | ir.Parallel) else ()
+            count += (
+                math.inf if isinstance(stmt, ir.While) else reads * math.prod(max(e.hi, 1) for e in extents)
+            )
     return count
 
 
-def _with_source_of(reader: Stmt, copy: Parallel, store: Store) -> Stmt:
-    def source(expr: Expr) -> Expr | None:
-        if not isinstance(expr, Load) or expr.buffer is not store.buffer:
+def _with_source_of(reader: ir.Stmt, copy: ir.Parallel, store: ir.Store) -> ir.Stmt:
+    def source(expr: ir.Expr) -> ir.Expr | None:
+        if not isinstance(expr, ir.Load) or expr.buffer is not store.buffer:
             return None
         positions = dict(zip(store.indices, expr.indices, strict=True))
         return walk.substitute(store.value, {var: positions[var] for var in copy.vars})
@@ -203,10 +191,10 @@ def _with_source_of(reader: Stmt, copy: Parallel, store: Store) -> Stmt:
     return walk.map_all_exprs((reader,), rule)[0]
 
 
-def _forward_stores(loop: Parallel) -> Parallel:
+def _forward_stores(loop: ir.Parallel) -> ir.Parallel:
     """Later statements of an iteration take a stored value from a variable."""
-    known: dict[Load, tuple[Var, int]] = {}
-    result: list[Stmt] = []
+    known: dict[ir.Load, tuple[ir.Var, int]] = {}
+    result: list[ir.Stmt] = []
     overwritten: set[int] = set()
     for original in loop.body:
         stmt = original
@@ -214,33 +202,33 @@ def _forward_stores(loop: Parallel) -> Parallel:
             written = walk.written_roots((stmt,))
             known = {load: entry for load, entry in known.items() if load.buffer.root not in written}
         if known:
-            stored: dict[Expr, Expr] = {load: var for load, (var, _) in known.items()}
+            stored: dict[ir.Expr, ir.Expr] = {load: var for load, (var, _) in known.items()}
             forward = walk.rewriter(stored.get, skip=lambda expr: not expr.buffers)
             (stmt,) = walk.map_all_exprs((stmt,), forward)
         accesses = walk.accesses((stmt,))
-        target = Load(stmt.buffer, stmt.indices) if isinstance(stmt, Store) else None
+        target = ir.Load(stmt.buffer, stmt.indices) if isinstance(stmt, ir.Store) else None
         if target in known and sum(a.buffer.root is target.buffer.root for a in accesses) == 1:
             overwritten.add(known[target][1])
         touched = {access.buffer.root for access in accesses}
         known = {load: entry for load, entry in known.items() if load.buffer.root not in touched}
         is_tile = target is not None and target.buffer.scope in ("shared", "fragment")
-        if isinstance(stmt, Store) and target and is_tile and not any(at.buffers for at in stmt.indices):
-            value = Var(stmt.buffer.name, stmt.buffer.dtype)
-            result.append(Let(value, stmt.value, span=stmt.span))
+        if isinstance(stmt, ir.Store) and target and is_tile and not any(at.buffers for at in stmt.indices):
+            value = ir.Var(stmt.buffer.name, stmt.buffer.dtype)
+            result.append(ir.Let(value, stmt.value, span=stmt.span))
             known[target], stmt = (value, len(result)), replace(stmt, value=value)
         result.append(stmt)
-    has_jumps = any(isinstance(stmt, Jump) for stmt in walk.statements(loop.body))
+    has_jumps = any(isinstance(stmt, ir.Jump) for stmt in walk.statements(loop.body))
     return replace(loop, body=tuple(s for n, s in enumerate(result) if has_jumps or n not in overwritten))
 
 
-def _drop_unread_stores(body: Block) -> Block:
+def _drop_unread_stores(body: ir.Block) -> ir.Block:
     body = walk.remove_dead_lets(body)
     accesses = walk.accesses(body)
     read = {access.buffer.root for access in accesses if not access.is_write}
-    on_chip = {a.buffer for a in accesses if isinstance(a.stmt, Store) and a.buffer.scope != "global"}
+    on_chip = {a.buffer for a in accesses if isinstance(a.stmt, ir.Store) and a.buffer.scope != "global"}
     unread = {buffer for buffer in on_chip if buffer.root not in read}
 
-    def rule(stmt: Stmt) -> Block | None:
-        return () if isinstance(stmt, Store) and stmt.buffer in unread else None
+    def rule(stmt: ir.Stmt) -> ir.Block | None:
+        return () if isinstance(stmt, ir.Store) and stmt.buffer in unread else None
 
     return _drop_unread_stores(walk.rewrite_statements(body, rule)) if unread else body

@@ -5,24 +5,8 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterable
 
-from zellige import dtypes
-from zellige.ir import (
-    Block,
-    Call,
-    Const,
-    Expr,
-    For,
-    If,
-    Kernel,
-    Let,
-    Op,
-    Parallel,
-    Stmt,
-    Store,
-    arith,
-    build,
-    walk,
-)
+from zellige import dtypes, ir
+from zellige.ir import arith, build, walk
 from zellige.ir.walk import Access
 from zellige.passes.dependence import stays_in_lane
 from zellige.passes.uniformity import Uniformity
@@ -34,34 +18,34 @@ _OUTPUT = build.buffer("output", dtypes.uint8, (), "shared")
 """Stands for the stream that prints write to."""
 
 
-def needs_all_threads(stmt: Stmt) -> bool:
-    return isinstance(stmt, Parallel) or walk.spec(stmt).level != "thread"
+def needs_all_threads(stmt: ir.Stmt) -> bool:
+    return isinstance(stmt, ir.Parallel) or walk.spec(stmt).level != "thread"
 
 
-def holds_collective(block: Iterable[Stmt]) -> bool:
+def holds_collective(block: Iterable[ir.Stmt]) -> bool:
     return any(map(needs_all_threads, walk.statements(block)))
 
 
-def insert_barriers(kernel: Kernel, may_overlap: Callable[[Access, Access], bool]) -> Block:
+def insert_barriers(kernel: ir.Kernel, may_overlap: Callable[[Access, Access], bool]) -> ir.Block:
     """Afterwards, between two statements that need all threads, threads may run in any order."""
     return _Finder(kernel, may_overlap).block(kernel.body)
 
 
-def iterations_may_meet(loop: Parallel) -> bool:
+def iterations_may_meet(loop: ir.Parallel) -> bool:
     """Whether plain indices let one iteration read what another writes, as `m[i] *= 2` over `i, j` does.
 
     Such a loop breaks the promise of independence, but has a meaning in lockstep.
     """
     count = arith.product(loop.extents)
-    if not isinstance(count, Const) or not 1 < count.hi <= _MOST_ITERATIONS_IN_LOCKSTEP:
+    if not isinstance(count, ir.Const) or not 1 < count.hi <= _MOST_ITERATIONS_IN_LOCKSTEP:
         return False
     inner = list(walk.statements(loop.body))
-    loaded = {var for stmt in inner if not isinstance(stmt, For) for var in walk.bound_vars(stmt)}
-    counters = {stmt.var for stmt in inner if isinstance(stmt, For)}
+    loaded = {var for stmt in inner if not isinstance(stmt, ir.For) for var in walk.bound_vars(stmt)}
+    counters = {stmt.var for stmt in inner if isinstance(stmt, ir.For)}
 
     def is_plain(access: Access) -> bool:
         atoms = [atom for position in access.indices for atom, _ in arith.linear(position)[0]]
-        is_product = any(isinstance(atom, Op) and atom.op == "mul" for atom in atoms)
+        is_product = any(isinstance(atom, ir.Op) and atom.op == "mul" for atom in atoms)
         return not (access.extents or is_product or any(a.buffers or a.vars & loaded for a in atoms))
 
     plain = list(filter(is_plain, _shared_accesses(loop.body)))
@@ -75,26 +59,26 @@ def iterations_may_meet(loop: Parallel) -> bool:
     )
 
 
-def _shared_accesses(block: Block) -> list[Access]:
+def _shared_accesses(block: ir.Block) -> list[Access]:
     prints = [
         Access(_OUTPUT, (), True, stmt) for stmt in walk.statements(block) if walk.is_call(stmt, "print")
     ]
     return [access for access in walk.accesses(block) if access.buffer.scope != "local"] + prints
 
 
-def _commute(a: Stmt, b: Stmt) -> bool:
-    if not (isinstance(a, Call) and isinstance(b, Call) and a.op == b.op == "atomic"):
+def _commute(a: ir.Stmt, b: ir.Stmt) -> bool:
+    if not (isinstance(a, ir.Call) and isinstance(b, ir.Call) and a.op == b.op == "atomic"):
         return False
     same_operation = a.attrs["op"] == b.attrs["op"] != "exchange"
     return same_operation and not a.results and not b.results
 
 
 class _Finder:
-    def __init__(self, kernel: Kernel, may_overlap: Callable[[Access, Access], bool]) -> None:
+    def __init__(self, kernel: ir.Kernel, may_overlap: Callable[[Access, Access], bool]) -> None:
         self.thread, self.may_overlap = kernel.thread, may_overlap
         self.uniformity = Uniformity(kernel)
 
-    def _conflict(self, earlier: list[Access], later: list[Access], changing: Iterable[Stmt]) -> bool:
+    def _conflict(self, earlier: list[Access], later: list[Access], changing: Iterable[ir.Stmt]) -> bool:
         """`changing` binds the variables that may have another value at the later access."""
         bound = walk.all_bound_vars(changing)
         for a, b in itertools.product(earlier, later):
@@ -107,37 +91,39 @@ class _Finder:
                     return True
         return False
 
-    def block(self, block: Block) -> Block:
-        result: list[Stmt] = []
+    def block(self, block: ir.Block) -> ir.Block:
+        result: list[ir.Stmt] = []
         pending: list[Access] = []
         for stmt in (piece for original in block for piece in self._statement(original)):
             if holds_collective((stmt,)):
-                result += (Call("barrier"), stmt, Call("barrier")) if walk.blocks_of(stmt) else (stmt,)
+                result += (ir.Call("barrier"), stmt, ir.Call("barrier")) if walk.blocks_of(stmt) else (stmt,)
                 pending = []
                 continue
             own = _shared_accesses((stmt,))
             changing = (stmt,) if walk.blocks_of(stmt) else ()
             if len(pending) > _MOST_ACCESSES_BETWEEN_BARRIERS or self._conflict(pending, own, changing):
-                result.append(Call("barrier"))
+                result.append(ir.Call("barrier"))
                 pending = []
             result.append(stmt)
             pending += own
         return tuple(result)
 
-    def _statement(self, stmt: Stmt) -> Block:
+    def _statement(self, stmt: ir.Stmt) -> ir.Block:
         if needs_all_threads(stmt) or (self._picks_one_thread(stmt) and not holds_collective((stmt,))):
             return (stmt,)
-        if isinstance(stmt, Store | Call):
+        if isinstance(stmt, ir.Store | ir.Call):
             return self._read_before_writing(stmt)
         if not walk.blocks_of(stmt):
             return (stmt,)
         stmt = walk.map_blocks(stmt, self.block)
         if holds_collective((stmt,)) or self._has_conflict_inside(stmt):
-            stmt = walk.map_blocks(stmt, lambda inner: inner and (Call("barrier"), *inner, Call("barrier")))
+            stmt = walk.map_blocks(
+                stmt, lambda inner: inner and (ir.Call("barrier"), *inner, ir.Call("barrier"))
+            )
         return (stmt,)
 
-    def _has_conflict_inside(self, stmt: Stmt) -> bool:
-        if not isinstance(stmt, If):
+    def _has_conflict_inside(self, stmt: ir.Stmt) -> bool:
+        if not isinstance(stmt, ir.If):
             everything = _shared_accesses((stmt,))
             return self._conflict(everything, everything, (stmt,))
         condition = [access for access in walk.own_accesses(stmt) if access.buffer.scope != "local"]
@@ -146,24 +132,24 @@ class _Finder:
             then, otherwise, (stmt,)
         )
 
-    def _read_before_writing(self, stmt: Store | Call) -> Block:
+    def _read_before_writing(self, stmt: ir.Store | ir.Call) -> ir.Block:
         own = _shared_accesses((stmt,))
         reads = [access for access in own if not access.is_write and access.extents is None]
         if not self._conflict(reads, [access for access in own if access.is_write], ()):
             return (stmt,)
-        lets: list[Let] = []
+        lets: list[ir.Let] = []
 
-        def read_early(expr: Expr) -> Expr:
+        def read_early(expr: ir.Expr) -> ir.Expr:
             if not expr.buffers:
                 return expr
-            lets.append(Let(build.var_like(expr, "early"), expr, span=stmt.span))
+            lets.append(ir.Let(build.var_like(expr, "early"), expr, span=stmt.span))
             return lets[-1].var
 
         rest = walk.map_exprs(stmt, read_early)
-        return (*lets, Call("barrier"), rest)
+        return (*lets, ir.Call("barrier"), rest)
 
-    def _picks_one_thread(self, stmt: Stmt) -> bool:
-        if not isinstance(stmt, If) or stmt.otherwise:
+    def _picks_one_thread(self, stmt: ir.Stmt) -> bool:
+        if not isinstance(stmt, ir.If) or stmt.otherwise:
             return False
         if any(
             access.buffer.root in stmt.condition.buffers
@@ -172,17 +158,17 @@ class _Finder:
         ):
             return False
         equations = [
-            part for part in build.conjuncts(stmt.condition) if isinstance(part, Op) and part.op == "eq"
+            part for part in build.conjuncts(stmt.condition) if isinstance(part, ir.Op) and part.op == "eq"
         ]
         return any(
             self.thread in eq.args and not all(map(self.uniformity.varies, eq.args)) for eq in equations
         )
 
 
-def without_barriers(block: Block) -> Block:
+def without_barriers(block: ir.Block) -> ir.Block:
     """Threads in lockstep never have anything to wait for."""
 
-    def is_idle(stmt: Stmt) -> bool:
+    def is_idle(stmt: ir.Stmt) -> bool:
         return bool(walk.spec(stmt).orders or walk.spec(stmt).is_hint) and not walk.bound_vars(stmt)
 
     return walk.rewrite_statements(block, lambda stmt: () if is_idle(stmt) else None)

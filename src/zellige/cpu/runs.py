@@ -14,32 +14,18 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-from zellige import dtypes
+from zellige import dtypes, ir
 from zellige.cpu import isa
-from zellige.ir import (
-    Block,
-    Const,
-    Expr,
-    For,
-    Let,
-    Load,
-    Parallel,
-    Stmt,
-    Store,
-    Var,
-    arith,
-    build,
-    walk,
-)
+from zellige.ir import arith, build, walk
 from zellige.ir.walk import Access
 
 Overlap = Callable[[Access, Access], bool]
 
 
-def read_in_runs(body: Block, length: int, may_overlap: Overlap) -> Block:
-    def rule(stmt: Stmt) -> Block | None:
+def read_in_runs(body: ir.Block, length: int, may_overlap: Overlap) -> ir.Block:
+    def rule(stmt: ir.Stmt) -> ir.Block | None:
         if (
-            not isinstance(stmt, Parallel)
+            not isinstance(stmt, ir.Parallel)
             or not stmt.vars
             or isa.is_vector(stmt)
             or stmt.extents[-1].hi < length
@@ -47,30 +33,30 @@ def read_in_runs(body: Block, length: int, may_overlap: Overlap) -> Block:
             return None
         loop = _with_serial_steps(stmt, length, may_overlap)
 
-        def in_runs(inner: Stmt) -> Block | None:
-            return _in_runs(inner, loop.vars, length, may_overlap) if isinstance(inner, For) else None
+        def in_runs(inner: ir.Stmt) -> ir.Block | None:
+            return _in_runs(inner, loop.vars, length, may_overlap) if isinstance(inner, ir.For) else None
 
         return (replace(loop, body=walk.rewrite_statements(loop.body, in_runs)),)
 
     return walk.rewrite_statements(body, rule)
 
 
-def _stride(access: Access | Load | Store, var: Var) -> int | None:
+def _stride(access: Access | ir.Load | ir.Store, var: ir.Var) -> int | None:
     return arith.stride_along(arith.dot(access.indices, access.buffer.strides), var)
 
 
-def _divides(length: int, extent: Expr) -> bool:
-    return isinstance(extent, Const) and extent.hi > 0 and extent.hi % length == 0
+def _divides(length: int, extent: ir.Expr) -> bool:
+    return isinstance(extent, ir.Const) and extent.hi > 0 and extent.hi % length == 0
 
 
-def _row_loads(body: Block, along: Var, across: Var, may_overlap: Overlap) -> list[Load]:
+def _row_loads(body: ir.Block, along: ir.Var, across: ir.Var, may_overlap: Overlap) -> list[ir.Load]:
     """The loads that walk along memory with `along`, jump with `across`, and may be made early."""
-    if not all(isinstance(stmt, Let | Store) for stmt in body):
+    if not all(isinstance(stmt, ir.Let | ir.Store) for stmt in body):
         return []
-    bound = {stmt.var for stmt in body if isinstance(stmt, Let)}
+    bound = {stmt.var for stmt in body if isinstance(stmt, ir.Let)}
     writes = [access for access in walk.accesses(body) if access.is_write]
     loads = [
-        Load(read.buffer, read.indices)
+        ir.Load(read.buffer, read.indices)
         for stmt in body
         for read in walk.own_accesses(stmt)
         if not read.is_write
@@ -86,17 +72,17 @@ def _row_loads(body: Block, along: Var, across: Var, may_overlap: Overlap) -> li
     return [load for load in dict.fromkeys(loads) if _always_exists(load)]
 
 
-def _always_exists(load: Load) -> bool:
+def _always_exists(load: ir.Load) -> bool:
     """A load may stand under a condition that keeps it in range."""
     if load.buffer.scope == "global":
         return load.buffer.base is None
     return not build.bounds_checks(load.buffer, load.indices)
 
 
-def _with_serial_steps(loop: Parallel, length: int, may_overlap: Overlap) -> Parallel:
+def _with_serial_steps(loop: ir.Parallel, length: int, may_overlap: Overlap) -> ir.Parallel:
     """For a loop that transposes: the axis of its stores last, and `length` steps along its loads inside."""
     axes = dict(zip(loop.vars, loop.extents, strict=True))
-    stores = [stmt for stmt in loop.body if isinstance(stmt, Store) and stmt.buffer.scope != "local"]
+    stores = [stmt for stmt in loop.body if isinstance(stmt, ir.Store) and stmt.buffer.scope != "local"]
     across = next((var for var in axes if stores and all(_stride(store, var) == 1 for store in stores)), None)
     if across is None or axes[across].hi < length:
         return loop
@@ -116,25 +102,25 @@ def _with_serial_steps(loop: Parallel, length: int, may_overlap: Overlap) -> Par
                 loop,
                 vars=(*outer, group, across),
                 extents=extents,
-                body=(For(step, arith.lift(length), body),),
+                body=(ir.For(step, arith.lift(length), body),),
             )
     return loop
 
 
-def _in_runs(loop: For, lanes: tuple[Var, ...], length: int, may_overlap: Overlap) -> Block | None:
+def _in_runs(loop: ir.For, lanes: tuple[ir.Var, ...], length: int, may_overlap: Overlap) -> ir.Block | None:
     loads = _row_loads(loop.body, loop.var, lanes[-1], may_overlap) if _divides(length, loop.extent) else []
     if not loads:
         return None
     group, step = arith.counter(loop.var.name, loop.extent.hi // length), arith.counter("step", length)
     first = arith.mul(group, length)
-    reads: list[Stmt] = []
-    values: dict[Expr, Expr] = {}
+    reads: list[ir.Stmt] = []
+    values: dict[ir.Expr, ir.Expr] = {}
     for load in loads:
         run = build.buffer(f"{load.buffer.name}_run", dtypes.uint32, (length,), "local")
         word, k = dtypes.unsigned(load.dtype.bits), arith.counter("k", length)
         bits = build.reinterpret(walk.substitute(load, {loop.var: arith.add(first, k)}), word)
-        reads.append(isa.Run(k, arith.lift(length), (Store(run, (k,), build.cast(bits, run.dtype)),)))
+        reads.append(isa.Run(k, arith.lift(length), (ir.Store(run, (k,), build.cast(bits, run.dtype)),)))
         values[load] = build.reinterpret(build.cast(build.load(run, step), word), load.dtype)
     body = walk.map_all_exprs(loop.body, walk.rewriter(values.get, skip=lambda expr: not expr.buffers))
     body = walk.map_all_exprs(body, walk.substitution({loop.var: arith.add(first, step)}))
-    return (For(group, arith.lift(group.hi + 1), (*reads, For(step, arith.lift(length), body))),)
+    return (ir.For(group, arith.lift(group.hi + 1), (*reads, ir.For(step, arith.lift(length), body))),)

@@ -14,27 +14,9 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from zellige import dtypes
+from zellige import dtypes, ir
 from zellige.cpu import collectives, hazards, isa
-from zellige.ir import (
-    Block,
-    Buffer,
-    Call,
-    Expr,
-    For,
-    If,
-    Kernel,
-    Let,
-    Load,
-    Parallel,
-    Stmt,
-    Store,
-    Var,
-    While,
-    arith,
-    build,
-    walk,
-)
+from zellige.ir import arith, build, walk
 from zellige.ir.blocks import assign
 from zellige.ir.walk import Access
 from zellige.passes import lockstep
@@ -42,12 +24,12 @@ from zellige.passes.simplify import nest_early_jumps
 from zellige.passes.uniformity import Uniformity
 
 
-def loop_over_threads(kernel: Kernel, may_overlap: Callable[[Access, Access], bool]) -> Block:
+def loop_over_threads(kernel: ir.Kernel, may_overlap: Callable[[Access, Access], bool]) -> ir.Block:
     kernel = replace(kernel, body=collectives.privatise_temporaries(hazards.without_barriers(kernel.body)))
     kernel = replace(kernel, body=collectives.spread_over_threads(kernel))
 
-    def iterations_as_threads(stmt: Stmt) -> Block | None:
-        if not isinstance(stmt, Parallel) or not hazards.iterations_may_meet(stmt):
+    def iterations_as_threads(stmt: ir.Stmt) -> ir.Block | None:
+        if not isinstance(stmt, ir.Parallel) or not hazards.iterations_may_meet(stmt):
             return None
         count = arith.product(stmt.extents).hi
         flat = arith.counter("iteration", count)
@@ -66,18 +48,18 @@ def _same_storage(a: Access, b: Access) -> bool:
     return a.buffer.root is b.buffer.root
 
 
-def _as_loops(kernel: Kernel, may_overlap: Callable[[Access, Access], bool]) -> Block:
+def _as_loops(kernel: ir.Kernel, may_overlap: Callable[[Access, Access], bool]) -> ir.Block:
     kernel = replace(kernel, body=hazards.insert_barriers(kernel, may_overlap))
     return _Splitter(lockstep.converge(kernel, hazards.needs_all_threads)).result()
 
 
-def _tells_threads_apart(block: Block, thread: Var) -> bool:
+def _tells_threads_apart(block: ir.Block, thread: ir.Var) -> bool:
     return any(
         isa.counts_runs(stmt)
-        or (isinstance(stmt, Call) and bool(stmt.results))
+        or (isinstance(stmt, ir.Call) and bool(stmt.results))
         or any(thread in expr.vars for expr in walk.exprs_of(stmt))
         or (
-            not isinstance(stmt, Parallel)
+            not isinstance(stmt, ir.Parallel)
             and any(_tells_threads_apart(b, thread) for b in walk.blocks_of(stmt))
         )
         for stmt in block
@@ -85,33 +67,33 @@ def _tells_threads_apart(block: Block, thread: Var) -> bool:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class _Region(Parallel):
+class _Region(ir.Parallel):
     """A loop over the threads whose variables and local buffers are not yet saved for other regions."""
 
     admitted_in = ()
     repeats: bool = field(default=False, kw_only=True)
 
 
-def _written_locals(block: Block) -> set[Buffer]:
+def _written_locals(block: ir.Block) -> set[ir.Buffer]:
     return {root for root in walk.written_roots(block) if root.scope == "local"}
 
 
 class _Splitter:
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: ir.Kernel) -> None:
         self.kernel, self.thread = kernel, kernel.thread
         self.uniformity = Uniformity(kernel)
-        self.per_thread: set[Buffer] = set()
+        self.per_thread: set[ir.Buffer] = set()
         """The local buffers that a region writes."""
         self.regions: list[_Region] = []
 
-    def result(self) -> Block:
+    def result(self) -> ir.Block:
         known = -1
         while known != len(self.per_thread):
             known, self.regions = len(self.per_thread), []
             body = self._split(self.kernel.body, repeats=False, is_outermost=True)
         return self._save_across_regions(body)
 
-    def _runs_once(self, stmt: Stmt) -> bool:
+    def _runs_once(self, stmt: ir.Stmt) -> bool:
         """Whether running `stmt` on every thread does what running it on one does."""
         return self.per_thread.isdisjoint(_written_locals((stmt,))) and not any(
             isa.counts_runs(inner)
@@ -120,9 +102,9 @@ class _Splitter:
             for inner in walk.statements((stmt,))
         )
 
-    def _split(self, block: Block, repeats: bool, is_outermost: bool = False) -> Block:
-        result: list[Stmt] = []
-        run: list[Stmt] = []
+    def _split(self, block: ir.Block, repeats: bool, is_outermost: bool = False) -> ir.Block:
+        result: list[ir.Stmt] = []
+        run: list[ir.Stmt] = []
 
         def close_run() -> None:
             if run:
@@ -141,79 +123,84 @@ class _Splitter:
             if walk.is_call(stmt, "block_any"):
                 vote = build.load(build.buffer("vote", dtypes.bool_, (1,), "shared"), 0)
                 result.append(assign(vote, build.FALSE))
-                run.append(If(stmt.scalar(0), (assign(vote, build.TRUE),)))
+                run.append(ir.If(stmt.scalar(0), (assign(vote, build.TRUE),)))
                 close_run()
-                result.append(Let(stmt.results[0], vote))
+                result.append(ir.Let(stmt.results[0], vote))
             elif collective[position] or jumps:
                 close_run()
-                inside = repeats or isinstance(stmt, For | While)
-                if isinstance(stmt, If | For | While):
+                inside = repeats or isinstance(stmt, ir.For | ir.While)
+                if isinstance(stmt, ir.If | ir.For | ir.While):
                     result.append(walk.map_blocks(stmt, functools.partial(self._split, repeats=inside)))
                 elif not walk.is_call(stmt, "barrier"):
                     result.append(stmt)
             elif not self._runs_once(stmt):
                 run.append(stmt)
             else:
-                if not isinstance(stmt, Let) or (stmt.value.buffers and self._may_change(stmt.value, run)):
+                if not isinstance(stmt, ir.Let) or (stmt.value.buffers and self._may_change(stmt.value, run)):
                     close_run()
                 result.append(stmt)
         close_run()
         return tuple(result)
 
     @staticmethod
-    def _may_change(value: Expr, run: list[Stmt]) -> bool:
+    def _may_change(value: ir.Expr, run: list[ir.Stmt]) -> bool:
         written = walk.written_roots(run)
         writes_globals = any(root.scope == "global" for root in written)
         return any(b.root in written or (writes_globals and b.scope == "global") for b in value.buffers)
 
-    def _save_across_regions(self, body: Block) -> Block:
+    def _save_across_regions(self, body: ir.Block) -> ir.Block:
         arrays = self._arrays_for_locals(body)
         mentions = walk.var_uses(body)
-        saved: dict[Var, Buffer] = {}
+        saved: dict[ir.Var, ir.Buffer] = {}
         for region in self.regions:
             own = walk.var_uses(region.body)
             for var in (
-                var for stmt in region.body if isinstance(stmt, Let | Call) for var in walk.bound_vars(stmt)
+                var
+                for stmt in region.body
+                if isinstance(stmt, ir.Let | ir.Call)
+                for var in walk.bound_vars(stmt)
             ):
                 if mentions[var] > own[var]:
                     wide = dtypes.int32 if build.fits(var, dtypes.int32) else dtypes.int64
                     dtype = wide if var.dtype == dtypes.index else var.dtype
                     saved[var] = build.buffer(var.name, dtype, (self.kernel.threads,), "shared")
 
-        def of_thread(block: Block, thread: Expr) -> Block:
-            def element(load: Load) -> Load | None:
-                return Load(arrays[load.buffer], (thread, *load.indices)) if load.buffer in arrays else None
+        def of_thread(block: ir.Block, thread: ir.Expr) -> ir.Block:
+            def element(load: ir.Load) -> ir.Load | None:
+                return (
+                    ir.Load(arrays[load.buffer], (thread, *load.indices)) if load.buffer in arrays else None
+                )
 
             return walk.redirect(block, element) if arrays else block
 
-        def finish(region: _Region) -> Parallel:
+        def finish(region: _Region) -> ir.Parallel:
             thread = arith.counter(self.thread.name, self.kernel.threads)
             bound = {var for stmt in region.body for var in walk.bound_vars(stmt)}
             incoming = sorted(
                 (walk.var_uses(region.body).keys() & saved.keys()) - bound, key=lambda var: var.key
             )
-            renamed: dict[Var, Expr] = {self.thread: thread}
-            stmts: list[Stmt] = []
+            renamed: dict[ir.Var, ir.Expr] = {self.thread: thread}
+            stmts: list[ir.Stmt] = []
             for var in incoming:
                 renamed[var] = copy = build.var_like(var, var.name)
-                stmts.append(Let(copy, build.cast(build.load(saved[var], thread), var.dtype)))
+                stmts.append(ir.Let(copy, build.cast(build.load(saved[var], thread), var.dtype)))
             for stmt in of_thread(walk.map_all_exprs(region.body, walk.substitution(renamed)), thread):
                 stmts.append(stmt)
                 for var in filter(saved.__contains__, walk.bound_vars(stmt)):
-                    stmts.append(Store(saved[var], (thread,), build.cast(var, saved[var].dtype)))
-            return Parallel((thread,), region.extents, tuple(stmts))
+                    stmts.append(ir.Store(saved[var], (thread,), build.cast(var, saved[var].dtype)))
+            return ir.Parallel((thread,), region.extents, tuple(stmts))
 
         # Whatever a statement of the whole block reads from a region is the same on every thread.
         first = {var: build.cast(build.load(array, 0), var.dtype) for var, array in saved.items()}
         on_first = walk.substitution({**first, self.thread: arith.ZERO})
 
-        def outside_regions(block: Block) -> Block:
+        def outside_regions(block: ir.Block) -> ir.Block:
             return of_thread(walk.map_all_exprs(block, on_first), arith.ZERO)
 
-        def visit(stmt: Stmt) -> Stmt:
+        def visit(stmt: ir.Stmt) -> ir.Stmt:
             if isinstance(stmt, _Region):
                 return finish(stmt)
-            if not isinstance(stmt, If | For | While):
+            if not isinstance(stmt, ir.If | ir.For | ir.While):
                 return outside_regions((stmt,))[0]
             inners = iter(walk.blocks_of(stmt))
             (header,) = outside_regions((walk.map_blocks(stmt, lambda _: ()),))
@@ -221,7 +208,7 @@ class _Splitter:
 
         return tuple(map(visit, body))
 
-    def _arrays_for_locals(self, body: Block) -> dict[Buffer, Buffer]:
+    def _arrays_for_locals(self, body: ir.Block) -> dict[ir.Buffer, ir.Buffer]:
         """For each local buffer that outlives a region, and its views: one with a leading axis of threads."""
         accesses, uses = walk.accesses(body), walk.root_uses(body)
         outliving = set(self.per_thread)
@@ -234,7 +221,7 @@ class _Splitter:
                     outliving.discard(root)
         threads, arrays = self.kernel.threads, {}
         viewed = {access.buffer.root for access in accesses if access.buffer.base}
-        storage: dict[Buffer, Buffer] = {}
+        storage: dict[ir.Buffer, ir.Buffer] = {}
         for buffer in dict.fromkeys(access.buffer for access in accesses if access.buffer.root in outliving):
             root = buffer.root
             slot_bytes = -(-root.size_bytes // 8) * 8
@@ -245,5 +232,5 @@ class _Splitter:
             else:
                 strides = (arith.ONE, *(arith.mul(stride, threads) for stride in buffer.strides))
             shape = (arith.lift(threads), *buffer.shape)
-            arrays[buffer] = Buffer(buffer.name, buffer.dtype, shape, strides, "shared", storage[root])
+            arrays[buffer] = ir.Buffer(buffer.name, buffer.dtype, shape, strides, "shared", storage[root])
         return arrays

@@ -4,44 +4,29 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from zellige import dtypes
-from zellige.ir import (
-    Block,
-    Call,
-    Expr,
-    Load,
-    Parallel,
-    Region,
-    Stmt,
-    Store,
-    Var,
-    arith,
-    blocks,
-    build,
-    folds,
-    walk,
-)
+from zellige import dtypes, ir
+from zellige.ir import arith, blocks, build, folds, walk
 from zellige.passes.expand import copy_loop, expand_copy
 
 
-def parallel(counters: Sequence[Var], *body: Stmt) -> Parallel:
+def parallel(counters: Sequence[ir.Var], *body: ir.Stmt) -> ir.Parallel:
     """A loop over counters with constant extents."""
-    return Parallel(tuple(counters), tuple(arith.lift(var.hi + 1) for var in counters), body)
+    return ir.Parallel(tuple(counters), tuple(arith.lift(var.hi + 1) for var in counters), body)
 
 
-def element_at(box: Region, coordinates: Sequence[Expr]) -> Load:
+def element_at(box: ir.Region, coordinates: Sequence[ir.Expr]) -> ir.Load:
     """The element at `coordinates`, which run over all the axes of the region."""
     moves = zip(box.starts, coordinates, box.steps, strict=True)
-    return Load(box.buffer, tuple(arith.combine(((start, 1), (at, step))) for start, at, step in moves))
+    return ir.Load(box.buffer, tuple(arith.combine(((start, 1), (at, step))) for start, at, step in moves))
 
 
-def expand_tile_operations(body: Block) -> Block:
+def expand_tile_operations(body: ir.Block) -> ir.Block:
     """Leaves `gemm` as the only tile operation, and no `Parallel` with an axis of extent 1."""
 
-    def expand(stmt: Stmt) -> Block | None:
-        if not isinstance(stmt, Call) or stmt.op not in ("copy", "reduce", "print_tile"):
+    def expand(stmt: ir.Stmt) -> ir.Block | None:
+        if not isinstance(stmt, ir.Call) or stmt.op not in ("copy", "reduce", "print_tile"):
             return None
-        if any(0 in arg.extents for arg in stmt.args[:1] if isinstance(arg, Region)):
+        if any(0 in arg.extents for arg in stmt.args[:1] if isinstance(arg, ir.Region)):
             return ()
         if stmt.op == "copy":
             return (expand_copy(stmt),)
@@ -50,17 +35,17 @@ def expand_tile_operations(body: Block) -> Block:
     return walk.rewrite_statements(walk.rewrite_statements(body, expand), drop_unit_axes)
 
 
-def drop_unit_axes(stmt: Stmt) -> Block | None:
-    if not isinstance(stmt, Parallel) or arith.ONE not in stmt.extents:
+def drop_unit_axes(stmt: ir.Stmt) -> ir.Block | None:
+    if not isinstance(stmt, ir.Parallel) or arith.ONE not in stmt.extents:
         return None
     axes = dict(zip(stmt.vars, stmt.extents, strict=True))
     zeros = {var: arith.ZERO for var, extent in axes.items() if extent == arith.ONE}
     kept = {var: extent for var, extent in axes.items() if var not in zeros}
     body = walk.map_all_exprs(stmt.body, walk.substitution(zeros))
-    return (Parallel(tuple(kept), tuple(kept.values()), body, span=stmt.span),)
+    return (ir.Parallel(tuple(kept), tuple(kept.values()), body, span=stmt.span),)
 
 
-def _reduce(call: Call) -> Block:
+def _reduce(call: ir.Call) -> ir.Block:
     dst, src, name = call.region(0), call.region(1), call.attrs["op"]
     axis, clears = call.attrs["axis"] % len(src.extents), call.attrs.get("clear", True)
     dtype = dtypes.float32 if dst.dtype.is_narrow_float or dst.dtype == dtypes.tfloat32 else dst.dtype
@@ -70,11 +55,11 @@ def _reduce(call: Call) -> Block:
             build.buffer(f"{dst.buffer.name}_totals", dtype, dst.tile_shape or (1,), "fragment")
         )
 
-    stmts: list[Stmt] = []
+    stmts: list[ir.Stmt] = []
     if clears:
         at = blocks.counters(totals.tile_shape)
         identity = build.reduction_identity(name, dtype)
-        stmts.append(parallel(at, Store(totals.buffer, build.element_indices(totals, at), identity)))
+        stmts.append(parallel(at, ir.Store(totals.buffer, build.element_indices(totals, at), identity)))
     elif totals is not dst:
         stmts.append(copy_loop(totals, dst, call.span))
     if src.extents[axis]:
@@ -83,13 +68,13 @@ def _reduce(call: Call) -> Block:
         kept = [var for position, var in enumerate(counters) if position != axis and var.hi]
         total = build.region(totals.buffer, build.element_indices(totals, kept))
         attrs = {"op": name, "abs": bool(call.attrs.get("abs")) and src.dtype.is_float}
-        stmts.append(parallel(counters, Call("accumulate", (total, value), attrs)))
+        stmts.append(parallel(counters, ir.Call("accumulate", (total, value), attrs)))
     if totals is not dst:
         stmts.append(copy_loop(dst, totals, call.span))
     return tuple(stmts)
 
 
-def _print(call: Call) -> Block:
+def _print(call: ir.Call) -> ir.Block:
     counters = blocks.counters(call.region(0).extents)
     element = element_at(call.region(0), counters)
-    return blocks.serial(counters, (Call("print", (*element.indices, element), call.attrs),))
+    return blocks.serial(counters, (ir.Call("print", (*element.indices, element), call.attrs),))

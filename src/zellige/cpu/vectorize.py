@@ -10,42 +10,26 @@ import functools
 from collections.abc import Iterator
 from dataclasses import replace
 
+from zellige import ir
 from zellige.cpu import isa, prefetch
 from zellige.cpu.target import Cpu
 from zellige.cpu.vector_plans import VectorPlan, choose_plan, step_of_total
 from zellige.errors import Located
-from zellige.ir import (
-    Block,
-    Call,
-    Const,
-    Expr,
-    For,
-    If,
-    Let,
-    Load,
-    Op,
-    Parallel,
-    Stmt,
-    Store,
-    Var,
-    arith,
-    build,
-    walk,
-)
+from zellige.ir import arith, build, walk
 from zellige.ir.blocks import assign
 from zellige.ir.printer import show
 from zellige.passes.simplify import nest_early_jumps
 
 
-def vectorize(body: Block, target: Cpu, notes: list[str]) -> Block:
+def vectorize(body: ir.Block, target: Cpu, notes: list[str]) -> ir.Block:
     prefetches = not isa.holds_products(body)
 
-    def lower(original: Parallel, enclosing: tuple[For, ...]) -> Block:
+    def lower(original: ir.Parallel, enclosing: tuple[ir.For, ...]) -> ir.Block:
         # Extents are evaluated once.
-        lets = [Let(build.var_like(e, "extent"), e) for e in original.extents if e.buffers]
+        lets = [ir.Let(build.var_like(e, "extent"), e) for e in original.extents if e.buffers]
         names = {let.value: let.var for let in lets}
         extents = tuple(names.get(extent, extent) for extent in original.extents)
-        loop = Parallel(original.vars, extents, _without_early_jumps(original.body))
+        loop = ir.Parallel(original.vars, extents, _without_early_jumps(original.body))
         plan, obstacle = choose_plan(loop, target)
         if loop.vars:
             outcome = f"{plan.width} lanes" if plan else f"scalar, as {obstacle}"
@@ -55,38 +39,40 @@ def vectorize(body: Block, target: Cpu, notes: list[str]) -> Block:
         requests = prefetch.ahead_of_vector(plan.loop, plan.width, enclosing) if prefetches else ()
         return (*lets, _vector_loops(plan, requests))
 
-    def visit(block: Block, enclosing: tuple[For, ...]) -> Iterator[Stmt]:
+    def visit(block: ir.Block, enclosing: tuple[ir.For, ...]) -> Iterator[ir.Stmt]:
         for stmt in block:
-            if isinstance(stmt, Parallel):
+            if isinstance(stmt, ir.Parallel):
                 yield from (stmt,) if isa.is_vector(stmt) else lower(stmt, enclosing)
             else:
-                inside = (*enclosing, stmt) if isinstance(stmt, For) else enclosing
+                inside = (*enclosing, stmt) if isinstance(stmt, ir.For) else enclosing
                 yield walk.map_blocks(stmt, functools.partial(visit, enclosing=inside))
 
     return tuple(visit(body, ()))
 
 
-def _without_early_jumps(body: Block) -> Block:
-    def rule(stmt: Stmt) -> Block | None:
+def _without_early_jumps(body: ir.Block) -> ir.Block:
+    def rule(stmt: ir.Stmt) -> ir.Block | None:
         return (
-            (replace(stmt, body=nest_early_jumps(stmt.body, "continue")),) if isinstance(stmt, For) else None
+            (replace(stmt, body=nest_early_jumps(stmt.body, "continue")),)
+            if isinstance(stmt, ir.For)
+            else None
         )
 
     return walk.rewrite_statements(nest_early_jumps(body, "exit"), rule)
 
 
-def _serial_loops(variables: tuple[Var, ...], extents: tuple[Expr, ...], body: Block) -> Block:
+def _serial_loops(variables: tuple[ir.Var, ...], extents: tuple[ir.Expr, ...], body: ir.Block) -> ir.Block:
     for var, extent in reversed(list(zip(variables, extents, strict=True))):
-        body = (For(var, extent, body),)
+        body = (ir.For(var, extent, body),)
     return body
 
 
-def _in_place(accumulate: Call) -> Store:
-    total = Load(accumulate.region(0).buffer, accumulate.region(0).starts)
+def _in_place(accumulate: ir.Call) -> ir.Store:
+    total = ir.Load(accumulate.region(0).buffer, accumulate.region(0).starts)
     return assign(total, build.op(accumulate.attrs["op"], total, accumulate.scalar(1)))
 
 
-def _scalar_loops(loop: Parallel) -> Block:
+def _scalar_loops(loop: ir.Parallel) -> ir.Block:
     body = walk.rewrite_statements(
         loop.body, lambda s: (_in_place(s),) if walk.is_call(s, "accumulate") else None
     )
@@ -95,14 +81,14 @@ def _scalar_loops(loop: Parallel) -> Block:
     return _serial_loops(loop.vars, loop.extents, body)
 
 
-def _vector_loops(plan: VectorPlan, requests: Block) -> Parallel:
+def _vector_loops(plan: VectorPlan, requests: ir.Block) -> ir.Parallel:
     loop, width = plan.loop, plan.width
     var, extent, lane = loop.vars[-1], loop.extents[-1], isa.lane_of(width)
-    before: list[Stmt] = []
-    after: list[Stmt] = []
+    before: list[ir.Stmt] = []
+    after: list[ir.Stmt] = []
 
-    def keep_total_in_lanes(stmt: Stmt) -> Block | None:
-        if not isinstance(stmt, Call) or stmt.op != "accumulate":
+    def keep_total_in_lanes(stmt: ir.Stmt) -> ir.Block | None:
+        if not isinstance(stmt, ir.Call) or stmt.op != "accumulate":
             return None
         if step_of_total(stmt, var) != 0:
             return (_in_place(stmt),)
@@ -113,30 +99,30 @@ def _vector_loops(plan: VectorPlan, requests: Block) -> Parallel:
 
     body = walk.rewrite_statements(loop.body, keep_total_in_lanes)
 
-    def at(first: Expr) -> Block:
+    def at(first: ir.Expr) -> ir.Block:
         split = walk.substitution({var: arith.add(first, lane)})
         return walk.map_all_exprs(body, lambda expr: _split_xor(split(expr), lane))
 
     chunks, rest = arith.floordiv(extent, width), arith.floormod(extent, width)
     chunk = arith.counter("chunk", chunks)
-    row: list[Stmt] = before
+    row: list[ir.Stmt] = before
     if chunks.hi > 0:
         first = arith.mul(chunk, width)
         requests = walk.map_all_exprs(requests, walk.substitution({var: first}))
-        row.append(For(chunk, chunks, (*requests, *at(first))))
+        row.append(ir.For(chunk, chunks, (*requests, *at(first))))
     if rest.hi > 0:
         in_tail = build.all_of((build.compare("lt", 0, extent), build.compare("lt", lane, rest)))
-        row.append(If(in_tail, at(arith.mul(chunks, width))))
+        row.append(ir.If(in_tail, at(arith.mul(chunks, width))))
     return isa.vector(width, _serial_loops(loop.vars[:-1], loop.extents[:-1], (*row, *after)))
 
 
-def _split_xor(expr: Expr, lane: Var) -> Expr:
+def _split_xor(expr: ir.Expr, lane: ir.Var) -> ir.Expr:
     """`(width * a + lane) ^ c` is `width * (a ^ c // width) + (lane ^ c % width)`."""
     width = lane.hi + 1
 
-    def rule(node: Expr) -> Expr | None:
+    def rule(node: ir.Expr) -> ir.Expr | None:
         match node:
-            case Op("bit_xor", (Const(c), x)) if x.dtype == lane.dtype and x is not lane:
+            case ir.Op("bit_xor", (ir.Const(c), x)) if x.dtype == lane.dtype and x is not lane:
                 high, low = arith.floordiv(x, width), arith.floormod(x, width)
                 if lane not in high.vars and low is lane:
                     return arith.add(
@@ -147,19 +133,19 @@ def _split_xor(expr: Expr, lane: Var) -> Expr:
     return walk.rewriter(rule, skip=lambda node: lane not in node.vars)(expr)
 
 
-def _running_total(accumulate: Call) -> tuple[Block, Block, Block]:
+def _running_total(accumulate: ir.Call) -> tuple[ir.Block, ir.Block, ir.Block]:
     """What starts, continues and ends a total that is kept in the lanes of a vector."""
     name, value = accumulate.attrs["op"], accumulate.scalar(1)
     dtype = value.dtype
 
-    def cell(first: Expr) -> tuple[Load, Store]:
+    def cell(first: ir.Expr) -> tuple[ir.Load, ir.Store]:
         load = build.cell("running", dtype)
         return load, assign(load, first)
 
-    def folded(how: str, lanes: Load) -> Call:
-        return Call("fold_lanes", (lanes,), {"op": how}, (Var("folded", dtype),))
+    def folded(how: str, lanes: ir.Load) -> ir.Call:
+        return ir.Call("fold_lanes", (lanes,), {"op": how}, (ir.Var("folded", dtype),))
 
-    def merged(fold: Call) -> Store:
+    def merged(fold: ir.Call) -> ir.Store:
         return _in_place(replace(accumulate, args=(accumulate.args[0], fold.results[0])))
 
     if not dtype.is_float or name not in ("min", "max"):
@@ -169,15 +155,15 @@ def _running_total(accumulate: Call) -> tuple[Block, Block, Block]:
 
     # A comparison passes over NaN in one instruction, but leaves the start value if it meets nothing else.
     # The opposite extreme tells that case from a row of infinities.
-    def extreme(how: str) -> tuple[Store, Store, Call]:
+    def extreme(how: str) -> tuple[ir.Store, ir.Store, ir.Call]:
         total, start = cell(build.reduction_identity(f"{how}_nan", dtype))
         return start, replace(start, value=isa.extreme_or_second(how, value, total)), folded(how, total)
 
     start, step, fold = extreme(name)
     moved = build.compare("ne", fold.results[0], start.value)
     if name == "max" and accumulate.attrs.get("abs"):
-        return (start,), (step,), (fold, If(moved, (merged(fold),)))
+        return (start,), (step,), (fold, ir.If(moved, (merged(fold),)))
     other_start, other_step, other_fold = extreme("max" if name == "min" else "min")
     met_any = build.compare("ne", other_fold.results[0], other_start.value)
-    finish = If(moved, (merged(fold),), (other_fold, If(met_any, (merged(fold),))))
+    finish = ir.If(moved, (merged(fold),), (other_fold, ir.If(met_any, (merged(fold),))))
     return (start, other_start), (step, other_step), (fold, finish)

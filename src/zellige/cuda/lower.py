@@ -34,6 +34,7 @@ from zellige.simt.ledger import Ledger
 from zellige.simt.loops import Share
 
 _AMPLE_SHARED_BYTES = 16 * 1024
+"""Below this, shared memory hardly limits the number of blocks, so reusing it is not worth barriers."""
 
 
 def _converge(s: Lowering) -> Block:

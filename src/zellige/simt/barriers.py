@@ -9,24 +9,8 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 
-from zellige.ir import (
-    Block,
-    Buffer,
-    Call,
-    Expr,
-    For,
-    If,
-    Jump,
-    Kernel,
-    Let,
-    Parallel,
-    Stmt,
-    Store,
-    Var,
-    While,
-    build,
-    walk,
-)
+from zellige import ir
+from zellige.ir import build, walk
 from zellige.ir.blocks import when
 from zellige.passes.lockstep import converge
 from zellige.passes.uniformity import Uniformity
@@ -46,9 +30,9 @@ def _join(*groups: Iterable[Footprint]) -> Pending:
     return tuple(joined)
 
 
-def is_barrier(stmt: Stmt) -> bool:
+def is_barrier(stmt: ir.Stmt) -> bool:
     """Whether `stmt` waits for the whole block."""
-    return isinstance(stmt, Call) and walk.spec(stmt).orders == "block" and "count" not in stmt.attrs
+    return isinstance(stmt, ir.Call) and walk.spec(stmt).orders == "block" and "count" not in stmt.attrs
 
 
 @dataclass(frozen=True)
@@ -59,11 +43,11 @@ class Hazards:
     another block.
     """
 
-    ignored: Collection[Buffer] = ()
+    ignored: Collection[ir.Buffer] = ()
     repeats: bool = False
 
 
-def insert_barriers(kernel: Kernel, arena: Arena, assumptions: Assumptions, scope: Hazards) -> Kernel:
+def insert_barriers(kernel: ir.Kernel, arena: Arena, assumptions: Assumptions, scope: Hazards) -> ir.Kernel:
     placer = _Placer(kernel, arena, assumptions, scope)
     body, left = placer.block(kernel.body, ())
     if scope.repeats:
@@ -75,20 +59,20 @@ def insert_barriers(kernel: Kernel, arena: Arena, assumptions: Assumptions, scop
     return converge(kernel, is_barrier) if placer.placed_under_divergence else kernel
 
 
-def store_once(kernel: Kernel) -> Kernel:
+def store_once(kernel: ir.Kernel) -> ir.Kernel:
     """Where all threads would store one value at one place, only the first does."""
     uniformity = Uniformity(kernel)
     first = build.compare("eq", kernel.thread, 0)
-    if any(isinstance(stmt, Jump) and stmt.kind == "exit" for stmt in walk.statements(kernel.body)):
+    if any(isinstance(stmt, ir.Jump) and stmt.kind == "exit" for stmt in walk.statements(kernel.body)):
         return kernel
 
-    def visit(block: Block) -> Block:
-        result: list[Stmt] = []
+    def visit(block: ir.Block) -> ir.Block:
+        result: list[ir.Stmt] = []
         for stmt in block:
-            is_store = isinstance(stmt, Store) and stmt.buffer.scope in ("shared", "global")
+            is_store = isinstance(stmt, ir.Store) and stmt.buffer.scope in ("shared", "global")
             if is_store and not any(map(uniformity.varies, walk.exprs_of(stmt))):
                 result += when(first, (stmt,))
-            elif isinstance(stmt, Parallel) or uniformity.diverges(stmt):
+            elif isinstance(stmt, ir.Parallel) or uniformity.diverges(stmt):
                 result.append(stmt)
             else:
                 result.append(walk.map_blocks(stmt, visit))
@@ -98,7 +82,7 @@ def store_once(kernel: Kernel) -> Kernel:
 
 
 class _Placer:
-    def __init__(self, kernel: Kernel, arena: Arena, assumptions: Assumptions, scope: Hazards) -> None:
+    def __init__(self, kernel: ir.Kernel, arena: Arena, assumptions: Assumptions, scope: Hazards) -> None:
         self.thread, self.arena, self.assumptions, self.scope = kernel.thread, arena, assumptions, scope
         self.uniformity = Uniformity(kernel)
         self.placed_under_divergence = False
@@ -106,24 +90,24 @@ class _Placer:
         self._only: int | None = None
         self._placed = 0
         self._at_jumps: list[Footprint] = []
-        self._split_values: set[Var] = set()
-        self._cache: dict[Stmt, Pending] = {}
+        self._split_values: set[ir.Var] = set()
+        self._cache: dict[ir.Stmt, Pending] = {}
         loads = [s for s in walk.statements(kernel.body) if isinstance(s, Share) and s.is_async]
         written = (access.buffer for access in walk.accesses(loads) if access.is_write)
         self._in_flight = _join(Footprint(buffer, True) for buffer in written if self._counts(buffer))
 
-    def _own(self, stmt: Stmt) -> Pending:
+    def _own(self, stmt: ir.Stmt) -> Pending:
         """The footprints of a loop over slots, or of any other statement without its blocks."""
         if stmt not in self._cache:
-            is_loop = isinstance(stmt, Parallel)
+            is_loop = isinstance(stmt, ir.Parallel)
             accesses = walk.accesses((stmt,)) if is_loop else walk.own_accesses(stmt)
             inner = walk.all_bound_vars((stmt,)) if is_loop else self._split_values
 
-            def is_loose(atom: Expr) -> bool:
+            def is_loose(atom: ir.Expr) -> bool:
                 return bool(atom.buffers) or self.uniformity.varies(atom) or not inner.isdisjoint(atom.vars)
 
             only = self._only
-            if isinstance(stmt, Parallel) and len(stmt.body) == 1 and isinstance(stmt.body[0], If):
+            if isinstance(stmt, ir.Parallel) and len(stmt.body) == 1 and isinstance(stmt.body[0], ir.If):
                 only = None if stmt.body[0].otherwise else single_thread(stmt.body[0].condition, self.thread)
             self._cache[stmt] = _join(
                 footprint(access, self.thread, is_loose, only)
@@ -132,7 +116,7 @@ class _Placer:
             )
         return self._cache[stmt]
 
-    def _counts(self, buffer: Buffer) -> bool:
+    def _counts(self, buffer: ir.Buffer) -> bool:
         in_memory = buffer.scope in ("shared", "global")
         return in_memory and buffer.root not in self.scope.ignored
 
@@ -153,13 +137,13 @@ class _Placer:
             or any(self.assumptions.may_overlap(a, b) for a, b in across if a.scope == "global")
         )
 
-    def _barrier(self, before: Stmt) -> Stmt:
+    def _barrier(self, before: ir.Stmt) -> ir.Stmt:
         self._placed += 1
         self.placed_under_divergence |= self._divergent
-        return Call("barrier", span=before.span)
+        return ir.Call("barrier", span=before.span)
 
-    def block(self, block: Block, pending: Pending) -> tuple[Block, Pending]:
-        result: list[Stmt] = []
+    def block(self, block: ir.Block, pending: Pending) -> tuple[ir.Block, Pending]:
+        result: list[ir.Stmt] = []
         for stmt in (piece for whole in block for piece in self._reads_first(whole)):
             own = self._own(stmt)
             if self._clash(pending, own):
@@ -168,22 +152,24 @@ class _Placer:
             # Asynchronous writes happen, as far as others can tell, at the wait.
             is_async = isinstance(stmt, Share) and stmt.is_async
             pending = _join(pending, (item for item in own if not (is_async and item.is_write)))
-            if isinstance(stmt, If | For | While):
+            if isinstance(stmt, ir.If | ir.For | ir.While):
                 placed, pending = self._compound(stmt, pending)
                 result += placed
                 continue
             result.append(stmt)
-            if is_barrier(stmt) or (isinstance(stmt, Call) and stmt.attrs.get("count") == self.thread.hi + 1):
+            if is_barrier(stmt) or (
+                isinstance(stmt, ir.Call) and stmt.attrs.get("count") == self.thread.hi + 1
+            ):
                 pending = ()
             elif walk.is_call(stmt, "async_wait"):
                 pending = _join(pending, self._in_flight)
-            elif isinstance(stmt, Jump):
+            elif isinstance(stmt, ir.Jump):
                 self._at_jumps += pending
         return tuple(result), pending
 
-    def _reads_first(self, stmt: Stmt) -> Block:
+    def _reads_first(self, stmt: ir.Stmt) -> ir.Block:
         """All threads read before any writes, so a statement that could see its own write is cut in two."""
-        if not (isinstance(stmt, Store) or walk.is_call(stmt, "atomic")):
+        if not (isinstance(stmt, ir.Store) or walk.is_call(stmt, "atomic")):
             return (stmt,)
         own = self._own(stmt)
         reads = [item for item in own if not item.is_write and item.combines is None]
@@ -191,30 +177,30 @@ class _Placer:
             reads, [i for i in own if i.is_write]
         ):
             return (stmt,)
-        lets: list[Stmt] = []
+        lets: list[ir.Stmt] = []
 
-        def bind(value: Expr) -> Expr:
+        def bind(value: ir.Expr) -> ir.Expr:
             if not value.buffers:
                 return value
             var = build.var_like(value, "value")
             self._split_values.add(var)
-            lets.append(Let(var, value, span=stmt.span))
+            lets.append(ir.Let(var, value, span=stmt.span))
             return var
 
         rest = walk.map_exprs(stmt, bind)
         return (*lets, rest)
 
-    def _compound(self, stmt: If | For | While, pending: Pending) -> tuple[Block, Pending]:
+    def _compound(self, stmt: ir.If | ir.For | ir.While, pending: Pending) -> tuple[ir.Block, Pending]:
         saved = self._divergent, self._only
         diverges = self.uniformity.diverges(stmt)
         self._divergent |= diverges
-        if isinstance(stmt, If) and not diverges:
+        if isinstance(stmt, ir.If) and not diverges:
             branch, left = self._branch(stmt, pending)
             self._divergent, self._only = saved
             return (branch,), left
         # What the statement needs for itself goes inside it; what earlier code causes goes before it.
         own = self._own(stmt)
-        inner, left = self._branch(stmt, own) if isinstance(stmt, If) else self._loop(stmt, own)
+        inner, left = self._branch(stmt, own) if isinstance(stmt, ir.If) else self._loop(stmt, own)
         placed, flag = self._placed, self.placed_under_divergence
         jumps = len(self._at_jumps)
         _, joined = self._once(inner, pending) if pending else (None, ())
@@ -225,18 +211,18 @@ class _Placer:
         del self._at_jumps[jumps:]
         return (self._barrier(stmt), inner), _join(left, self._own(stmt))
 
-    def _once(self, stmt: If | For | While, pending: Pending) -> tuple[Stmt, Pending]:
-        if isinstance(stmt, If):
+    def _once(self, stmt: ir.If | ir.For | ir.While, pending: Pending) -> tuple[ir.Stmt, Pending]:
+        if isinstance(stmt, ir.If):
             return self._branch(stmt, pending)
         outer_jumps, self._at_jumps = self._at_jumps, []
         body, left = self.block(stmt.body, pending)
-        always_runs = isinstance(stmt, For) and stmt.extent.lo > 0
+        always_runs = isinstance(stmt, ir.For) and stmt.extent.lo > 0
         left = _join(left, self._at_jumps, () if always_runs else pending)
         self._at_jumps = outer_jumps
         bound = walk.all_bound_vars((stmt,))
         return replace(stmt, body=body), _join(item.after_leaving(bound) for item in left)
 
-    def _branch(self, branch: If, pending: Pending) -> tuple[If, Pending]:
+    def _branch(self, branch: ir.If, pending: Pending) -> tuple[ir.If, Pending]:
         outer = self._only
         self._only = outer if outer is not None else single_thread(branch.condition, self.thread)
         then, after_then = self.block(branch.then, pending)
@@ -247,16 +233,16 @@ class _Placer:
         left = _join(after_then, after_otherwise, pending if diverges else ())
         return replace(branch, then=then, otherwise=otherwise), left
 
-    def _loop(self, loop: For | While, pending: Pending) -> tuple[For | While, Pending]:
+    def _loop(self, loop: ir.For | ir.While, pending: Pending) -> tuple[ir.For | ir.While, Pending]:
         outer_jumps, self._at_jumps = self._at_jumps, []
         body, left = self.block(loop.body, pending)
         earlier = _join(left, self._at_jumps)
         self._at_jumps = outer_jumps
-        if isinstance(loop, For):
+        if isinstance(loop, ir.For):
             earlier = _join(item.trips_ago(loop.var) for item in earlier) if loop.extent.hi > 1 else ()
         bound = walk.all_bound_vars(body)
         again, left = self._once(
             replace(loop, body=body), _join(item.after_leaving(bound) for item in earlier)
         )
-        assert isinstance(again, For | While)
+        assert isinstance(again, ir.For | ir.While)
         return again, left

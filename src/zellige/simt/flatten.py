@@ -7,26 +7,8 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 
-from zellige.ir import (
-    Block,
-    Buffer,
-    Call,
-    Const,
-    Expr,
-    For,
-    If,
-    Jump,
-    Let,
-    Load,
-    Region,
-    Stmt,
-    Store,
-    Var,
-    While,
-    arith,
-    build,
-    walk,
-)
+from zellige import ir
+from zellige.ir import arith, build, walk
 from zellige.ir.blocks import assign, unrolled, when
 from zellige.ir.facts import Facts
 from zellige.passes.uniformity import Uniformity
@@ -38,52 +20,52 @@ _MOST_UNROLLED_TRIPS = 256
 
 
 def flatten(
-    body: Block, facts: Facts, thread: Var, uniformity: Uniformity, ledger: Ledger, moves: Moves
-) -> Block:
+    body: ir.Block, facts: Facts, thread: ir.Var, uniformity: Uniformity, ledger: Ledger, moves: Moves
+) -> ir.Block:
     uses = walk.root_uses(body)
 
-    def is_uniform(var: Var) -> bool:
+    def is_uniform(var: ir.Var) -> bool:
         return not uniformity.varies(var)
 
-    def expand(stmt: Stmt, known: Facts) -> Block | None:
+    def expand(stmt: ir.Stmt, known: Facts) -> ir.Block | None:
         if isinstance(stmt, Share):
             private = _private_locals(stmt, uses)
             if not _can_distribute(stmt, private):
                 return unrolled(stmt.vars, stmt.body)
             return vectorize(stmt, Surroundings(ledger, moves, thread, known, private, is_uniform))
-        if isinstance(stmt, For) and (share := _as_share(stmt, ledger)):
+        if isinstance(stmt, ir.For) and (share := _as_share(stmt, ledger)):
             return vectorize(share, Surroundings(ledger, moves, thread, known, (), None))
         return None
 
     return walk.remove_dead_lets(_Flattener(ledger, expand).block(body, facts))
 
 
-def _private_locals(share: Share, uses: Counter[Buffer]) -> set[Buffer]:
+def _private_locals(share: Share, uses: Counter[ir.Buffer]) -> set[ir.Buffer]:
     inside = [access for access in walk.accesses(share.body) if access.buffer.scope == "local"]
     counts = Counter(access.buffer for access in inside)
     return {buffer for buffer, count in counts.items() if count == uses[buffer]}
 
 
-def _can_distribute(share: Share, private: set[Buffer]) -> bool:
+def _can_distribute(share: Share, private: set[ir.Buffer]) -> bool:
     """A thread's own state may change in the loop only if one statement alone deals with it."""
     accesses = [a for a in walk.accesses(share.body) if a.buffer.scope == "local" and a.buffer not in private]
     written = {access.buffer.root for access in accesses if access.is_write}
     return all(len({a.stmt for a in accesses if a.buffer.root is root}) == 1 for root in written)
 
 
-def _as_share(loop: For, ledger: Ledger) -> Share | None:
+def _as_share(loop: ir.For, ledger: Ledger) -> Share | None:
     """A thread's own short loop over memory, if its iterations are independent."""
-    if loop.kind not in ("vectorized", "unroll") or not isinstance(loop.extent, Const):
+    if loop.kind not in ("vectorized", "unroll") or not isinstance(loop.extent, ir.Const):
         return None
     lanes = math.gcd(loop.extent.lo, MOST_LANES)
     if lanes == 1 or loop.extent.lo != loop.var.hi + 1:
         return None
-    if not all(isinstance(stmt, Let | Store | If) for stmt in walk.statements(loop.body)):
+    if not all(isinstance(stmt, ir.Let | ir.Store | ir.If) for stmt in walk.statements(loop.body)):
         return None
     accesses = walk.accesses(loop.body)
     if not any(access.buffer.scope in ("shared", "global") for access in accesses):
         return None
-    inner = {stmt.var for stmt in walk.statements(loop.body) if isinstance(stmt, Let)}
+    inner = {stmt.var for stmt in walk.statements(loop.body) if isinstance(stmt, ir.Let)}
     writes = [access for access in accesses if access.is_write]
     for write in writes:
         moves = (
@@ -104,11 +86,11 @@ def _as_share(loop: For, ledger: Ledger) -> Share | None:
 
 
 class _Flattener:
-    def __init__(self, ledger: Ledger, expand: Callable[[Stmt, Facts], Block | None] | None) -> None:
+    def __init__(self, ledger: Ledger, expand: Callable[[ir.Stmt, Facts], ir.Block | None] | None) -> None:
         self.ledger, self.expand = ledger, expand
 
-    def block(self, block: Block, facts: Facts) -> Block:
-        result: list[Stmt] = []
+    def block(self, block: ir.Block, facts: Facts) -> ir.Block:
+        result: list[ir.Stmt] = []
         for stmt in block:
             if self.expand and (expanded := self.expand(stmt, facts)) is not None:
                 result += _Flattener(self.ledger, None).block(expanded, facts)
@@ -116,77 +98,79 @@ class _Flattener:
                 facts = facts.given(stmt.scalar(0))
             else:
                 result += self._statement(stmt, facts)
-                if isinstance(stmt, If) and stmt.then and isinstance(stmt.then[-1], Jump):
+                if isinstance(stmt, ir.If) and stmt.then and isinstance(stmt.then[-1], ir.Jump):
                     facts = facts.given(build.not_(stmt.condition))
         return tuple(result)
 
-    def _statement(self, stmt: Stmt, facts: Facts) -> Block:
+    def _statement(self, stmt: ir.Stmt, facts: Facts) -> ir.Block:
         flat = self._rewriter(facts)
         match stmt:
-            case If(condition, then, otherwise):
+            case ir.If(condition, then, otherwise):
                 test = flat(build.all_of(facts.unproved(build.conjuncts(condition))))
-                if isinstance(test, Const):
+                if isinstance(test, ir.Const):
                     return self.block(then if test.value else otherwise, facts)
                 arms = (
                     self.block(then, facts.given(condition)),
                     self.block(otherwise, facts.given(build.not_(condition))),
                 )
-                return (If(test, *arms, span=stmt.span),)
-            case For(var, extent, body):
+                return (ir.If(test, *arms, span=stmt.span),)
+            case ir.For(var, extent, body):
                 inner = self.block(body, facts.inside_loop(var, extent))
                 kind = "unroll" if _indexes_registers(stmt, inner) else stmt.kind
                 return (replace(stmt, extent=flat(extent), body=inner, kind=kind),)
-            case While(condition, body):
-                return (While(flat(condition), self.block(body, facts.given(condition)), span=stmt.span),)
-            case Store(buffer, indices, value):
+            case ir.While(condition, body):
+                return (ir.While(flat(condition), self.block(body, facts.given(condition)), span=stmt.span),)
+            case ir.Store(buffer, indices, value):
                 at = tuple(map(flat, indices))
-                store = Store(
+                store = ir.Store(
                     self.ledger.addresses.flat(buffer),
                     (self._offset(buffer, at),),
                     flat(value),
                     span=stmt.span,
                 )
                 return when(self._guard(buffer, at, facts), (store,))
-            case Call():
+            case ir.Call():
                 return self._call(stmt, flat, facts)
         return (walk.map_exprs(stmt, flat),)
 
-    def _call(self, original: Call, flat: walk.ExprRule, facts: Facts) -> Block:
+    def _call(self, original: ir.Call, flat: walk.ExprRule, facts: Facts) -> ir.Block:
         call = walk.map_exprs(original, flat)
-        assert isinstance(call, Call)
-        boxes = [arg for arg in call.args if isinstance(arg, Region)]
+        assert isinstance(call, ir.Call)
+        boxes = [arg for arg in call.args if isinstance(arg, ir.Region)]
         guard = build.all_of(self._guard(box.buffer, box.starts, facts) for box in boxes)
-        call = replace(call, args=tuple(self._region(a) if isinstance(a, Region) else a for a in call.args))
+        call = replace(
+            call, args=tuple(self._region(a) if isinstance(a, ir.Region) else a for a in call.args)
+        )
         if guard == build.TRUE or not call.results:
             return when(guard, (call,))
         (result,) = call.results
         cell = build.load(self.ledger.addresses.flat(build.cell(result.name, result.dtype).buffer), 0)
-        inner = Var(result.name, result.dtype)
+        inner = ir.Var(result.name, result.dtype)
         return (
             assign(cell, build.const(0, result.dtype)),
             *when(guard, (replace(call, results=(inner,)), assign(cell, inner))),
-            Let(result, cell),
+            ir.Let(result, cell),
         )
 
-    def _region(self, box: Region) -> Region:
+    def _region(self, box: ir.Region) -> ir.Region:
         start = self._offset(box.buffer, box.starts)
         return build.region(self.ledger.addresses.flat(box.buffer), (start,), (math.prod(box.extents),))
 
-    def _offset(self, buffer: Buffer, indices: tuple[Expr, ...]) -> Expr:
+    def _offset(self, buffer: ir.Buffer, indices: tuple[ir.Expr, ...]) -> ir.Expr:
         return (
             indices[0]
             if self.ledger.addresses.is_flat(buffer)
             else self.ledger.addresses.offset(buffer, indices)
         )
 
-    def _guard(self, buffer: Buffer, indices: tuple[Expr, ...], facts: Facts) -> Expr:
+    def _guard(self, buffer: ir.Buffer, indices: tuple[ir.Expr, ...], facts: Facts) -> ir.Expr:
         if buffer.scope != "global" or self.ledger.addresses.is_flat(buffer):
             return build.TRUE
         return build.all_of(facts.unproved(build.bounds_checks(buffer, indices)))
 
     def _rewriter(self, facts: Facts) -> walk.ExprRule:
-        def rule(expr: Expr) -> Expr | None:
-            if not isinstance(expr, Load):
+        def rule(expr: ir.Expr) -> ir.Expr | None:
+            if not isinstance(expr, ir.Load):
                 return None
             buffer = expr.buffer
             element = build.load(self.ledger.addresses.flat(buffer), self._offset(buffer, expr.indices))
@@ -198,13 +182,17 @@ class _Flattener:
         return walk.rewriter(rule, skip=lambda expr: not expr.buffers)
 
 
-def _indexes_registers(loop: For, body: Block) -> bool:
+def _indexes_registers(loop: ir.For, body: ir.Block) -> bool:
     """Registers have no addresses, so such a loop is unrolled."""
-    if loop.kind == "unroll" or not isinstance(loop.extent, Const) or loop.extent.lo > _MOST_UNROLLED_TRIPS:
+    if (
+        loop.kind == "unroll"
+        or not isinstance(loop.extent, ir.Const)
+        or loop.extent.lo > _MOST_UNROLLED_TRIPS
+    ):
         return False
     derived = {loop.var}
     for stmt in walk.statements(body):
-        if isinstance(stmt, Let) and not derived.isdisjoint(stmt.value.vars):
+        if isinstance(stmt, ir.Let) and not derived.isdisjoint(stmt.value.vars):
             derived.add(stmt.var)
         for access in walk.own_accesses(stmt):
             if access.buffer.scope == "local" and not derived.isdisjoint(access.indices[0].vars):

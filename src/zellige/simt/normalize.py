@@ -4,31 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from zellige import dtypes
-from zellige.ir import (
-    Block,
-    Buffer,
-    Call,
-    Const,
-    Expr,
-    For,
-    If,
-    Jump,
-    Kernel,
-    Let,
-    Load,
-    Parallel,
-    Region,
-    Stmt,
-    Store,
-    Var,
-    While,
-    arith,
-    blocks,
-    build,
-    folds,
-    walk,
-)
+from zellige import dtypes, ir
+from zellige.ir import arith, blocks, build, folds, walk
 from zellige.ir.blocks import counters, parallel, when
 from zellige.passes.expand import copy_loop, expand_copy
 from zellige.passes.uniformity import Uniformity
@@ -38,34 +15,34 @@ _MOST_REPLICATED_ELEMS = 16
 _DYNAMIC_ELEMS_PER_THREAD = 8
 
 
-def move_to_shared(block: Block, roots: set[Buffer]) -> Block:
+def move_to_shared(block: ir.Block, roots: set[ir.Buffer]) -> ir.Block:
     """`block` with these fragments, and their views, kept in shared memory."""
-    moved: dict[Buffer, Buffer] = {}
+    moved: dict[ir.Buffer, ir.Buffer] = {}
 
-    def twin(buffer: Buffer) -> Buffer:
+    def twin(buffer: ir.Buffer) -> ir.Buffer:
         if buffer not in moved:
             base = buffer.base and twin(buffer.base)
-            moved[buffer] = Buffer(
+            moved[buffer] = ir.Buffer(
                 buffer.name, buffer.dtype, buffer.shape, buffer.strides, "shared", base, buffer.span
             )
         return moved[buffer]
 
     if not roots:
         return block
-    return walk.redirect(block, lambda e: Load(twin(e.buffer), e.args) if e.buffer.root in roots else None)
+    return walk.redirect(block, lambda e: ir.Load(twin(e.buffer), e.args) if e.buffer.root in roots else None)
 
 
-def place_fragments(kernel: Kernel) -> tuple[Block, list[Buffer]]:
+def place_fragments(kernel: ir.Kernel) -> tuple[ir.Block, list[ir.Buffer]]:
     """Settle the fragments that no layout can spread. Also returns those that every thread holds whole.
 
     Code outside `Parallel` and the tile operations may touch any element on any thread. A small
     fragment that all threads change alike is replicated, and any other moves to shared memory.
     """
     uniformity = Uniformity(kernel)
-    everywhere: dict[Buffer, None] = {}
+    everywhere: dict[ir.Buffer, None] = {}
     shared = {b.root for b in walk.buffers(kernel.body) if b.scope == "fragment" and b.dtype != b.root.dtype}
 
-    def visit(block: Block, divergent: bool) -> None:
+    def visit(block: ir.Block, divergent: bool) -> None:
         for stmt in block:
             is_tile_op = walk.spec(stmt).level == "tile"
             for access in walk.own_accesses(stmt):
@@ -76,42 +53,46 @@ def place_fragments(kernel: Kernel) -> tuple[Block, list[Buffer]]:
                 differs = divergent or any(map(uniformity.varies, walk.exprs_of(stmt)))
                 if root.size > _MOST_REPLICATED_ELEMS or (access.is_write and differs):
                     shared.add(root)
-            if not isinstance(stmt, Parallel):
+            if not isinstance(stmt, ir.Parallel):
                 for inner in walk.blocks_of(stmt):
                     visit(inner, divergent or uniformity.diverges(stmt))
 
     visit(kernel.body, False)
     for access in walk.accesses(kernel.body):
-        if access.buffer.scope == "fragment" and isinstance(access.stmt, Call) and access.stmt.op == "atomic":
-            shared.update(box.buffer.root for box in access.stmt.args[:1] if isinstance(box, Region))
+        if (
+            access.buffer.scope == "fragment"
+            and isinstance(access.stmt, ir.Call)
+            and access.stmt.op == "atomic"
+        ):
+            shared.update(box.buffer.root for box in access.stmt.args[:1] if isinstance(box, ir.Region))
     shared = {root for root in shared if root.scope == "fragment"}
     return move_to_shared(kernel.body, shared), [root for root in everywhere if root not in shared]
 
 
-def expand_tile_operations(block: Block, thread: Var) -> Block:
+def expand_tile_operations(block: ir.Block, thread: ir.Var) -> ir.Block:
     """Write out copies, reductions and prints. Only "gemm" is left to the backend."""
 
-    def rule(stmt: Stmt) -> Block | None:
+    def rule(stmt: ir.Stmt) -> ir.Block | None:
         match stmt:
-            case Call("copy") if stmt.attrs.get("async"):
+            case ir.Call("copy") if stmt.attrs.get("async"):
                 loop = expand_copy(stmt)
                 return (AsyncLoad(loop.vars, loop.extents, loop.body, span=loop.span),)
-            case Call("copy"):
+            case ir.Call("copy"):
                 return (expand_copy(stmt),)
-            case Call("reduce"):
+            case ir.Call("reduce"):
                 return _expand_reduce(stmt)
-            case Call("print_tile"):
+            case ir.Call("print_tile"):
                 return _expand_print(stmt, thread)
-            case While(condition, body) if any(b.scope in ("shared", "global") for b in condition.buffers):
+            case ir.While(condition, body) if any(b.scope in ("shared", "global") for b in condition.buffers):
                 # Barriers can then stand between the body's writes and the next test.
-                leave = If(build.not_(condition), (Jump("break"),), span=stmt.span)
+                leave = ir.If(build.not_(condition), (ir.Jump("break"),), span=stmt.span)
                 return (replace(stmt, condition=build.TRUE, body=(leave, *body)),)
         return None
 
     return _without_fragment_views(rewrite_outside_parallel(block, rule))
 
 
-def _expand_reduce(call: Call) -> Block:
+def _expand_reduce(call: ir.Call) -> ir.Block:
     dst, src, span = call.region(0), call.region(1), call.span
     op, axis = call.attrs["op"], call.attrs["axis"] % len(src.extents)
     dtype = dtypes.float32 if dst.dtype.is_narrow_float else dst.dtype
@@ -121,27 +102,27 @@ def _expand_reduce(call: Call) -> Block:
     variables = counters(src.extents)
     kept = tuple(v for a, v in enumerate(variables) if a != axis and v.hi) or (arith.ZERO,)
     value = folds.term(
-        call, Load(src.buffer, build.element_indices(src, [v for v in variables if v.hi])), dtype
+        call, ir.Load(src.buffer, build.element_indices(src, [v for v in variables if v.hi])), dtype
     )
     extents = tuple(map(arith.lift, src.extents))
     if src.extents[axis] == 1:
         # NVRTC would keep a maximum with its identity, NaN, for each element.
-        gather = Parallel(variables, extents, (Store(partial, kept, value, span=span),), span=span)
+        gather = ir.Parallel(variables, extents, (ir.Store(partial, kept, value, span=span),), span=span)
     else:
-        fold = Store(partial, kept, combine(op, Load(partial, kept), value), span=span)
+        fold = ir.Store(partial, kept, combine(op, ir.Load(partial, kept), value), span=span)
         gather = Reduction(variables, extents, (fold,), axis=axis, op=op, span=span)
 
-    def finish(at: tuple[Var, ...]) -> Stmt:
+    def finish(at: tuple[ir.Var, ...]) -> ir.Stmt:
         target = build.element_indices(dst, at)
-        total: Expr = Load(partial, at)
+        total: ir.Expr = ir.Load(partial, at)
         if not call.attrs.get("clear", True):
-            total = combine(op, build.cast(Load(dst.buffer, target), dtype), total)
-        return Store(dst.buffer, target, build.cast(total, dst.dtype), span=span)
+            total = combine(op, build.cast(ir.Load(dst.buffer, target), dtype), total)
+        return ir.Store(dst.buffer, target, build.cast(total, dst.dtype), span=span)
 
     return gather, parallel(kept_shape, finish, span)
 
 
-def combine(op: str, a: Expr, b: Expr) -> Expr:
+def combine(op: str, a: ir.Expr, b: ir.Expr) -> ir.Expr:
     """One step of a reduction."""
     if a.dtype == dtypes.bool_:
         return build.op(
@@ -150,54 +131,56 @@ def combine(op: str, a: Expr, b: Expr) -> Expr:
     return build.op(op if a.dtype.is_float else op.removesuffix("_nan"), a, b)
 
 
-def _expand_print(call: Call, thread: Var) -> Block:
+def _expand_print(call: ir.Call, thread: ir.Var) -> ir.Block:
     src = call.region(0)
     staged = build.buffer(src.buffer.name, src.dtype, src.tile_shape or (1,), "shared", span=call.span)
     at = counters(staged.static_shape)
     indices = build.element_indices(src, at)
     prefix = f"{call.attrs['message']} " if call.attrs.get("message") else ""
     texts = (f"{prefix}{src.buffer.name}[", *[", "] * (len(indices) - 1), "] = ", "")
-    body = blocks.serial(at, (Call("print", (*indices, Load(staged, at)), {"texts": texts}, span=call.span),))
+    body = blocks.serial(
+        at, (ir.Call("print", (*indices, ir.Load(staged, at)), {"texts": texts}, span=call.span),)
+    )
     return copy_loop(build.whole(staged), src, call.span), *when(build.compare("eq", thread, 0), body)
 
 
-def _without_fragment_views(block: Block) -> Block:
-    def to_root(element: Load) -> Load | None:
+def _without_fragment_views(block: ir.Block) -> ir.Block:
+    def to_root(element: ir.Load) -> ir.Load | None:
         view = element.buffer
         if view.scope != "fragment" or view.base is None:
             return None
-        return Load(view.root, arith.unravel(arith.dot(element.indices, view.strides), view.root.shape))
+        return ir.Load(view.root, arith.unravel(arith.dot(element.indices, view.strides), view.root.shape))
 
     has_views = any(b.scope == "fragment" and b.base for b in walk.buffers(block))
     return walk.redirect(block, to_root) if has_views else block
 
 
-def fix_extents(block: Block, threads: int) -> Block:
+def fix_extents(block: ir.Block, threads: int) -> ir.Block:
     """Give every `Parallel` constant, positive extents."""
 
-    def rule(loop: Stmt) -> Block | None:
-        if not isinstance(loop, Parallel):
+    def rule(loop: ir.Stmt) -> ir.Block | None:
+        if not isinstance(loop, ir.Parallel):
             return None
         if any(extent.hi <= 0 for extent in loop.extents):
             return ()
-        if all(isinstance(extent, Const) for extent in loop.extents):
+        if all(isinstance(extent, ir.Const) for extent in loop.extents):
             return None
         return _in_constant_pieces(loop, threads)
 
     return rewrite_outside_parallel(block, rule)
 
 
-def _in_constant_pieces(loop: Parallel, threads: int) -> Block:
+def _in_constant_pieces(loop: ir.Parallel, threads: int) -> ir.Block:
     fragments = [access for access in walk.accesses(loop.body) if access.buffer.scope == "fragment"]
     room = threads * _DYNAMIC_ELEMS_PER_THREAD
-    prologue: list[Stmt] = []
-    outer: list[tuple[Var, Expr]] = []
-    values: dict[Var, Expr] = {}
-    inner: list[Var] = []
+    prologue: list[ir.Stmt] = []
+    outer: list[tuple[ir.Var, ir.Expr]] = []
+    values: dict[ir.Var, ir.Expr] = {}
+    inner: list[ir.Var] = []
     conditions = []
     for var, extent in reversed(list(zip(loop.vars, loop.extents, strict=True))):
         if extent.buffers:  # The body may change what the extent read.
-            prologue.append(Let(build.var_like(extent, "extent"), extent, span=loop.span))
+            prologue.append(ir.Let(build.var_like(extent, "extent"), extent, span=loop.span))
             extent = walk.bound_vars(prologue[-1])[0]
         limits = [
             access.buffer.static_shape[axis]
@@ -205,7 +188,7 @@ def _in_constant_pieces(loop: Parallel, threads: int) -> Block:
             for axis, index in enumerate(access.indices)
             if index is var
         ]
-        size = min(extent.hi, max(limits) if limits else extent.hi if isinstance(extent, Const) else room)
+        size = min(extent.hi, max(limits) if limits else extent.hi if isinstance(extent, ir.Const) else room)
         inner.insert(0, arith.counter(var.name, size))
         values[var] = inner[0]
         if size < extent.hi:
@@ -215,9 +198,9 @@ def _in_constant_pieces(loop: Parallel, threads: int) -> Block:
         conditions.append(build.compare("lt", values[var], extent))
         room = max(room // size, 1)
     body = when(build.all_of(conditions), walk.map_all_exprs(loop.body, walk.substitution(values)))
-    result: Block = (
+    result: ir.Block = (
         replace(loop, vars=tuple(inner), extents=tuple(arith.lift(v.hi + 1) for v in inner), body=body),
     )
     for var, pieces in reversed(outer):
-        result = (For(var, pieces, result, span=loop.span),)
+        result = (ir.For(var, pieces, result, span=loop.span),)
     return (*prologue, *result)

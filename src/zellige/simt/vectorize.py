@@ -17,27 +17,9 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from zellige import dtypes
+from zellige import dtypes, ir
 from zellige.errors import Span
-from zellige.ir import (
-    Block,
-    Buffer,
-    Call,
-    Const,
-    Expr,
-    For,
-    If,
-    Let,
-    Load,
-    Op,
-    Region,
-    Stmt,
-    Store,
-    Var,
-    arith,
-    build,
-    walk,
-)
+from zellige.ir import arith, build, walk
 from zellige.ir.blocks import assign, unrolled, when
 from zellige.ir.facts import Facts
 from zellige.passes.narrow_floats import through_float32
@@ -56,13 +38,15 @@ _MOST_INLINED_NODES = 48
 class Moves(Protocol):
     """A backend's own ways to move data. Each gives None where it does not apply."""
 
-    def by_warp(self, shared: Load, registers: Load, vector: Var, lane: Var, is_store: bool) -> Block | None:
+    def by_warp(
+        self, shared: ir.Load, registers: ir.Load, vector: ir.Var, lane: ir.Var, is_store: bool
+    ) -> ir.Block | None:
         """The same transfer for every `vector` and `lane`, by all the threads of each warp together."""
 
-    def asynchronous(self, shared: Region, source: Region, valid: Expr) -> Call | None:
+    def asynchronous(self, shared: ir.Region, source: ir.Region, valid: ir.Expr) -> ir.Call | None:
         """A copy from global memory that gives zeros unless `valid`."""
 
-    def atomic_add(self, target: Region, registers: Region) -> Call | None:
+    def atomic_add(self, target: ir.Region, registers: ir.Region) -> ir.Call | None:
         """Adds a run of registers to a run of global memory, each element atomically."""
 
 
@@ -73,13 +57,13 @@ class Surroundings:
 
     ledger: Ledger
     moves: Moves
-    thread: Var
+    thread: ir.Var
     facts: Facts
-    private: Collection[Buffer]
-    uniform: Callable[[Var], bool] | None
+    private: Collection[ir.Buffer]
+    uniform: Callable[[ir.Var], bool] | None
 
 
-def vectorize(share: Share, around: Surroundings) -> Block:
+def vectorize(share: Share, around: Surroundings) -> ir.Block:
     """The result still has to be flattened; only its moves are on flat buffers already."""
     shape = [var.hi + 1 for var in share.vars]
     vectors = math.prod(shape) // share.lanes
@@ -96,7 +80,7 @@ def vectorize(share: Share, around: Surroundings) -> Block:
     if not chunk.hi:
         return body
     in_registers = any(b.scope in ("fragment", "local") and b not in around.private for b in touched)
-    return (For(chunk, arith.lift(chunk.hi + 1), body, "unroll" if in_registers else "serial"),)
+    return (ir.For(chunk, arith.lift(chunk.hi + 1), body, "unroll" if in_registers else "serial"),)
 
 
 def _vectors_per_chunk(vectors: int, share: Share) -> int:
@@ -115,23 +99,27 @@ def _vectors_per_chunk(vectors: int, share: Share) -> int:
 
 
 class _Chunk:
-    def __init__(self, share: Share, around: Surroundings, chunk: Var, vector: Var, lane: Var) -> None:
+    def __init__(
+        self, share: Share, around: Surroundings, chunk: ir.Var, vector: ir.Var, lane: ir.Var
+    ) -> None:
         self.around, self.ledger, self.is_async = around, around.ledger, share.is_async
         self.chunk, self.vector, self.lane = chunk, vector, lane
         self.written = walk.written_roots(share.body)
-        self.frozen: set[Buffer] = set()
-        self.expanded: dict[Buffer, Buffer] = {}
+        self.frozen: set[ir.Buffer] = set()
+        self.expanded: dict[ir.Buffer, ir.Buffer] = {}
         self.span: Span | None = share.span
-        self.out: list[Stmt] = []
-        self.fetched: dict[tuple[Load, Expr], Expr] = {}
+        self.out: list[ir.Stmt] = []
+        self.fetched: dict[tuple[ir.Load, ir.Expr], ir.Expr] = {}
         self.facts, self.converged = around.facts, around.uniform is not None
         self.outer_vars = set(walk.free_vars((share,)))
 
-    def lower(self, block: Block, values: dict[Var, Expr], entered: Expr | None = None) -> Block:
+    def lower(
+        self, block: ir.Block, values: dict[ir.Var, ir.Expr], entered: ir.Expr | None = None
+    ) -> ir.Block:
         """`block` as the body of a real branch or loop, which holds the condition `entered`."""
         return self._nested(lambda: self._block(block, build.TRUE, values), entered)
 
-    def _nested(self, fill: Callable[[], None], entered: Expr | None) -> Block:
+    def _nested(self, fill: Callable[[], None], entered: ir.Expr | None) -> ir.Block:
         saved = self.out, self.fetched, self.facts, self.converged
         self.out, self.fetched = [], dict(self.fetched)
         if entered is not None:
@@ -142,7 +130,7 @@ class _Chunk:
         self.out, self.fetched, self.facts, self.converged = saved
         return block
 
-    def _is_uniform(self, expr: Expr, but: Iterable[Var] = ()) -> bool:
+    def _is_uniform(self, expr: ir.Expr, but: Iterable[ir.Var] = ()) -> bool:
         uniform, others = self.around.uniform, expr.vars.difference(but, (self.chunk,))
         return (
             not expr.buffers
@@ -150,35 +138,35 @@ class _Chunk:
             and all(v in self.outer_vars and uniform(v) for v in others)
         )
 
-    def _counters(self, *exprs: Expr) -> list[Var]:
+    def _counters(self, *exprs: ir.Expr) -> list[ir.Var]:
         return [var for var in (self.vector, self.lane) if any(var in expr.vars for expr in exprs)]
 
-    def _each(self, mask: Expr, *body: Stmt) -> None:
+    def _each(self, mask: ir.Expr, *body: ir.Stmt) -> None:
         self.out += unrolled((self.vector, self.lane), when(mask, body))
 
-    def _block(self, block: Block, mask: Expr, values: dict[Var, Expr]) -> None:
+    def _block(self, block: ir.Block, mask: ir.Expr, values: dict[ir.Var, ir.Expr]) -> None:
         for stmt in block:
             self.span = stmt.span or self.span
-            if isinstance(stmt, Let):
+            if isinstance(stmt, ir.Let):
                 values[stmt.var] = self._bind(stmt.var, walk.substitute(stmt.value, values), mask)
-            elif isinstance(stmt, Store):
+            elif isinstance(stmt, ir.Store):
                 self._store(walk.map_exprs(stmt, walk.substitution(values)), mask)
-            elif isinstance(stmt, Call):
+            elif isinstance(stmt, ir.Call):
                 self._call(stmt, mask, values)
-            elif isinstance(stmt, If):
+            elif isinstance(stmt, ir.If):
                 self._branch(stmt, mask, values)
-            elif not (isinstance(stmt, For) and self._loop(stmt, mask, values)):
+            elif not (isinstance(stmt, ir.For) and self._loop(stmt, mask, values)):
                 opaque = walk.map_all_exprs((stmt,), walk.substitution(values))
                 self._each(mask, *walk.redirect(opaque, self._own_copy))
 
-    def _bind(self, var: Var, value: Expr, mask: Expr) -> Expr:
+    def _bind(self, var: ir.Var, value: ir.Expr, mask: ir.Expr) -> ir.Expr:
         # Integers stay inline, where the analysis of addresses can see through them.
         inline = not value.dtype.is_float and value.size <= _MOST_INLINED_NODES
         staged = self._stage(value, mask, freeze=inline)
-        is_settled = not staged.args or (isinstance(staged, Load) and staged.buffer in self.frozen)
+        is_settled = not staged.args or (isinstance(staged, ir.Load) and staged.buffer in self.frozen)
         return staged if inline or is_settled else self._keep(var.name, staged, mask)
 
-    def _branch(self, branch: If, mask: Expr, values: dict[Var, Expr]) -> None:
+    def _branch(self, branch: ir.If, mask: ir.Expr, values: dict[ir.Var, ir.Expr]) -> None:
         condition = self._stage(walk.substitute(branch.condition, values), mask, freeze=True)
         parts = build.conjuncts(condition)
         if branch.otherwise:
@@ -194,9 +182,9 @@ class _Chunk:
         test = build.all_of(shared)
         then = self._nested(lambda: self._block(branch.then, rest, values), test)
         otherwise = self._nested(lambda: self._block(branch.otherwise, mask, values), build.not_(test))
-        self.out.append(If(test, then, otherwise, span=branch.span))
+        self.out.append(ir.If(test, then, otherwise, span=branch.span))
 
-    def _loop(self, loop: For, mask: Expr, values: dict[Var, Expr]) -> bool:
+    def _loop(self, loop: ir.For, mask: ir.Expr, values: dict[ir.Var, ir.Expr]) -> bool:
         """Run the loop once for the whole chunk, if all its iterations make the same trips."""
         extent = walk.substitute(loop.extent, values)
         if any(map(walk.escaping_jumps, loop.body)) or self._counters(extent):
@@ -209,9 +197,9 @@ class _Chunk:
         self.out.append(replace(loop, extent=extent, body=body))
         return True
 
-    def _call(self, call: Call, mask: Expr, values: dict[Var, Expr]) -> None:
+    def _call(self, call: ir.Call, mask: ir.Expr, values: dict[ir.Var, ir.Expr]) -> None:
         staged = walk.map_exprs(call, lambda e: self._stage(walk.substitute(e, values), mask, freeze=False))
-        if isinstance(staged, Call) and self._add_by_runs(staged, mask):
+        if isinstance(staged, ir.Call) and self._add_by_runs(staged, mask):
             return
         saves = []
         for var in call.results:
@@ -221,10 +209,10 @@ class _Chunk:
             values[var] = cell
         self._each(mask, staged, *saves)
 
-    def _add_by_runs(self, call: Call, mask: Expr) -> bool:
+    def _add_by_runs(self, call: ir.Call, mask: ir.Expr) -> bool:
         if call.op != "atomic" or call.attrs["op"] != "add" or call.results:
             return False
-        target = Load(call.region(0).buffer, call.region(0).starts)
+        target = ir.Load(call.region(0).buffer, call.region(0).starts)
         is_wide = target.buffer.scope == "global" and self.lane in target.vars
         if not is_wide or not (split := widest_run(self.lane, self.ledger, target)):
             return False
@@ -243,13 +231,13 @@ class _Chunk:
         self.out += unrolled((self.vector, split.part), when(guard, (replace(add, span=self.span),)))
         return True
 
-    def _harmless(self, value: Expr, mask: Expr) -> Expr:
+    def _harmless(self, value: ir.Expr, mask: ir.Expr) -> ir.Expr:
         """`value`, fit to be evaluated on iterations outside the mask too."""
         if any(build.bounds_checks(element.buffer, element.indices) for element in walk.loads(value)):
             return build.select(mask, value, build.const(0, value.dtype))
         return value
 
-    def _own_copy(self, element: Load) -> Load | None:
+    def _own_copy(self, element: ir.Load) -> ir.Load | None:
         """Each iteration of the chunk has a copy of its own of a private buffer."""
         buffer = element.buffer
         if buffer not in self.around.private:
@@ -258,31 +246,31 @@ class _Chunk:
             shape = (*buffer.static_shape, self.vector.hi + 1, self.lane.hi + 1)
             self.expanded[buffer] = build.buffer(buffer.name, buffer.dtype, shape, "local", span=buffer.span)
         counters = (arith.add(var) for var in (self.vector, self.lane))
-        return Load(self.expanded[buffer], (*element.indices, *counters))
+        return ir.Load(self.expanded[buffer], (*element.indices, *counters))
 
-    def _stage(self, root: Expr, root_mask: Expr, freeze: bool) -> Expr:
+    def _stage(self, root: ir.Expr, root_mask: ir.Expr, freeze: bool) -> ir.Expr:
         """`root` with its loads from memory done. If `freeze`, later statements cannot change its value."""
-        done: dict[tuple[Expr, Expr, bool], Expr] = {}
+        done: dict[tuple[ir.Expr, ir.Expr, bool], ir.Expr] = {}
 
-        def visit(expr: Expr, mask: Expr, freeze: bool) -> Expr:
+        def visit(expr: ir.Expr, mask: ir.Expr, freeze: bool) -> ir.Expr:
             if expr.buffers <= self.frozen:
                 return expr
             if (expr, mask, freeze) not in done:
                 done[expr, mask, freeze] = rebuild(expr, mask, freeze)
             return done[expr, mask, freeze]
 
-        def rebuild(expr: Expr, mask: Expr, freeze: bool) -> Expr:
-            if isinstance(expr, Load):
-                element = Load(expr.buffer, tuple(visit(index, mask, True) for index in expr.indices))
+        def rebuild(expr: ir.Expr, mask: ir.Expr, freeze: bool) -> ir.Expr:
+            if isinstance(expr, ir.Load):
+                element = ir.Load(expr.buffer, tuple(visit(index, mask, True) for index in expr.indices))
                 if expr.buffer.scope in ("shared", "global"):
                     return self._fetch(element, mask)
                 element = self._own_copy(element) or element
                 changes = freeze and expr.buffer.root in self.written
                 return self._keep(expr.buffer.name, element, mask) if changes else element
-            is_lazy = isinstance(expr, Op) and expr.op in ("select", "and", "or")
+            is_lazy = isinstance(expr, ir.Op) and expr.op in ("select", "and", "or")
             if not is_lazy or all(arg.buffers <= self.frozen for arg in expr.args[1:]):
                 return build.with_args(expr, tuple(visit(arg, mask, freeze) for arg in expr.args))
-            assert isinstance(expr, Op)
+            assert isinstance(expr, ir.Op)
             test = visit(expr.args[0], mask, freeze)
             cases = (build.not_(test),) if expr.op == "or" else (test, build.not_(test))
             arms = zip(expr.args[1:], cases, strict=False)
@@ -292,19 +280,19 @@ class _Chunk:
 
         return visit(root, root_mask, freeze)
 
-    def _array(self, name: str, dtype: dtypes.DType, counters: list[Var]) -> Load:
+    def _array(self, name: str, dtype: dtypes.DType, counters: list[ir.Var]) -> ir.Load:
         """The current element of a new register array with an element for each value of the counters."""
         array = build.buffer(name, dtype, [var.hi + 1 for var in counters] or [1], "local", span=self.span)
         self.frozen.add(array)
-        return Load(array, tuple(counters) or (arith.ZERO,))
+        return ir.Load(array, tuple(counters) or (arith.ZERO,))
 
-    def _keep(self, name: str, value: Expr, mask: Expr) -> Expr:
+    def _keep(self, name: str, value: ir.Expr, mask: ir.Expr) -> ir.Expr:
         """Evaluate `value` now, for the whole chunk."""
         value = self._harmless(value, mask)
         counters = self._counters(value)
         if not counters:
             var = build.var_like(value, name)
-            self.out.append(Let(var, value, span=self.span))
+            self.out.append(ir.Let(var, value, span=self.span))
             return var
         stored = value.dtype
         if stored == dtypes.index:
@@ -313,7 +301,7 @@ class _Chunk:
         self._assign(cell, build.cast(value, stored), build.TRUE, counters)
         return build.cast(cell, value.dtype)
 
-    def _assign(self, target: Load, value: Expr, mask: Expr, counters: list[Var]) -> None:
+    def _assign(self, target: ir.Load, value: ir.Expr, mask: ir.Expr, counters: list[ir.Var]) -> None:
         """A store to registers; by whole words where the elements are narrower."""
         per_word = min(WORD_BITS // target.dtype.bits, self.lane.hi + 1)
         if per_word > 1 and self.lane in counters and self.lane not in mask.vars:
@@ -325,20 +313,20 @@ class _Chunk:
                 return
         self.out += unrolled(counters, when(mask, (assign(target, value, span=self.span),)))
 
-    def _word(self, value: Expr, split: Split, mask: Expr) -> Expr | None:
+    def _word(self, value: ir.Expr, split: Split, mask: ir.Expr) -> ir.Expr | None:
         word = dtypes.unsigned(split.width * value.dtype.bits)
-        if isinstance(value, Load) and is_run(value, split, self.ledger):
+        if isinstance(value, ir.Load) and is_run(value, split, self.ledger):
             return as_word(value, split, word, self.ledger)
         rounding = through_float32(value) or value
-        if not (value.dtype.is_narrow_float and isinstance(rounding, Op) and rounding.op == "cast"):
+        if not (value.dtype.is_narrow_float and isinstance(rounding, ir.Op) and rounding.op == "cast"):
             return None
         wide = rounding.args[0]
-        if wide.args and not isinstance(wide, Load):
+        if wide.args and not isinstance(wide, ir.Load):
             wide = self._keep("wide", wide, mask)
         lanes = tuple(split.at(element)(wide) for element in range(split.width))
-        return build.cast(Op("pack", lanes, dtypes.uint32, attr=str(value.dtype)), word)
+        return build.cast(ir.Op("pack", lanes, dtypes.uint32, attr=str(value.dtype)), word)
 
-    def _fetch(self, element: Load, mask: Expr) -> Expr:
+    def _fetch(self, element: ir.Load, mask: ir.Expr) -> ir.Expr:
         buffer = element.buffer
         is_steady = buffer.root not in self.written
         if is_steady and buffer.scope == "global":
@@ -357,9 +345,11 @@ class _Chunk:
         self.fetched[element, mask] = cell
         return cell
 
-    def _store(self, store: Stmt, mask: Expr) -> None:
-        assert isinstance(store, Store)
-        target = Load(store.buffer, tuple(self._stage(index, mask, freeze=False) for index in store.indices))
+    def _store(self, store: ir.Stmt, mask: ir.Expr) -> None:
+        assert isinstance(store, ir.Store)
+        target = ir.Load(
+            store.buffer, tuple(self._stage(index, mask, freeze=False) for index in store.indices)
+        )
         if self.is_async and self._copy_asynchronously(target, store.value, mask):
             return
         value = self._stage(store.value, mask, freeze=False)
@@ -376,7 +366,9 @@ class _Chunk:
         one_by_one = when(mask, (assign(target, cell, span=self.span),))
         self._transfer(target, cell, mask, one_by_one, is_store=True)
 
-    def _transfer(self, element: Load, cell: Load, mask: Expr, one_by_one: Block, is_store: bool) -> None:
+    def _transfer(
+        self, element: ir.Load, cell: ir.Load, mask: ir.Expr, one_by_one: ir.Block, is_store: bool
+    ) -> None:
         """Move between memory and the register array `cell`, as widely as the addresses allow."""
         buffer, counters = element.buffer, self._counters(cell)
         own = (self.around.thread, self.vector, self.lane)
@@ -397,40 +389,48 @@ class _Chunk:
             f"{buffer.name} is {'written' if is_store else 'read'} {_run_bytes(far)} bytes at a time",
             self.span,
         )
-        move = Call("move", (far, near) if is_store else (near, far), span=self.span)
+        move = ir.Call("move", (far, near) if is_store else (near, far), span=self.span)
         guard, is_even = run_guard(self._conditions(element, mask), buffer, split, self.ledger, self.facts)
         if is_even:
             blank = () if is_store or guard == build.TRUE else self._clear(cell, split)
             body = (*blank, *when(guard, (move,)))
         else:
             ragged = unrolled((split.element,), walk.map_all_exprs(one_by_one, split.at(split.element)))
-            body = (If(guard, (move,), ragged, span=self.span),)
+            body = (ir.If(guard, (move,), ragged, span=self.span),)
         self.out += unrolled((*counters[:-1], split.part), body)
 
-    def _conditions(self, element: Load, mask: Expr) -> list[Expr]:
+    def _conditions(self, element: ir.Load, mask: ir.Expr) -> list[ir.Expr]:
         in_range = (
             build.bounds_checks(element.buffer, element.indices) if element.buffer.scope == "global" else []
         )
         return [*build.conjuncts(mask), *in_range]
 
-    def _clear(self, cell: Load, split: Split) -> Block:
+    def _clear(self, cell: ir.Load, split: Split) -> ir.Block:
         (start,) = run_region(cell, split, self.ledger).starts
         bits = split.width * cell.dtype.bits
         unit = dtypes.unsigned(min(bits, max(WORD_BITS, cell.dtype.bits)))
         view = self.ledger.addresses.flat(cell.buffer, None if unit.bits == cell.dtype.bits else unit)
         word = arith.counter("word", bits // unit.bits)
         at = arith.add(arith.floordiv(start, unit.bits // cell.dtype.bits), word)
-        return unrolled((word,), (Store(view, (at,), build.const(0, view.dtype)),))
+        return unrolled((word,), (ir.Store(view, (at,), build.const(0, view.dtype)),))
 
-    def _copy_asynchronously(self, target: Load, value: Expr, mask: Expr) -> bool:
-        wanted: Expr = build.TRUE
+    def _copy_asynchronously(self, target: ir.Load, value: ir.Expr, mask: ir.Expr) -> bool:
+        wanted: ir.Expr = build.TRUE
         match value:
-            case Op("select", (condition, Load() as loaded, Const(other))) if str(other) in ("0", "0.0"):
+            case ir.Op("select", (condition, ir.Load() as loaded, ir.Const(other))) if str(other) in (
+                "0",
+                "0.0",
+            ):
                 wanted, value = self._stage(condition, mask, freeze=True), loaded
-        if not isinstance(value, Load) or (value.buffer.scope, target.buffer.scope) != ("global", "shared"):
+        if not isinstance(value, ir.Load) or (value.buffer.scope, target.buffer.scope) != (
+            "global",
+            "shared",
+        ):
             return False
         needed = build.all_of((mask, wanted))
-        source = Load(value.buffer, tuple(self._stage(index, needed, freeze=True) for index in value.indices))
+        source = ir.Load(
+            value.buffer, tuple(self._stage(index, needed, freeze=True) for index in value.indices)
+        )
         split = widest_run(self.lane, self.ledger, source, target)
         if split is None and source.dtype.bits < WORD_BITS:
             return False
@@ -451,5 +451,5 @@ class _Chunk:
         return True
 
 
-def _run_bytes(run: Region) -> int:
+def _run_bytes(run: ir.Region) -> int:
     return run.extents[0] * run.dtype.bits // 8

@@ -13,7 +13,9 @@ from zellige.simt.arena import Lives, live_ranges
 from zellige.simt.loops import outside_parallel
 
 _MOST_FRAGMENT_REGISTERS = 208
+"""Of a thread's 255, which leaves some for addresses and temporaries."""
 _MOST_THREADS_WITH_ALL_REGISTERS = 256
+"""More would have fewer each: a multiprocessor has 256 * 256."""
 
 
 def with_enough_threads(kernel: Kernel) -> Kernel:

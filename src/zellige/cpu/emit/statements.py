@@ -4,47 +4,31 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from zellige import dtypes
+from zellige import dtypes, ir
 from zellige.cpu.emit import amx, scalars
 from zellige.cpu.emit.function import I1, I8, I64, TRUE, VOID, Function, Value, constant, zero
 from zellige.cpu.emit.memory import Accesses
 from zellige.cpu.emit.values import Mask
 from zellige.cpu.isa import Exitable, Run
 from zellige.cpu.target import Cpu
-from zellige.ir import (
-    Block,
-    Buffer,
-    Call,
-    Expr,
-    For,
-    If,
-    Jump,
-    Let,
-    Load,
-    Parallel,
-    Stmt,
-    Store,
-    While,
-    build,
-    walk,
-)
+from zellige.ir import build, walk
 
 SLACK_BYTES = 512
 """Room after each tile, which the unused lanes of a vector may read and write back."""
 
 
-def lane_copies(loop: Parallel) -> list[Buffer]:
+def lane_copies(loop: ir.Parallel) -> list[ir.Buffer]:
     """The local buffers of which each lane of a vector has its own."""
     written = (access.buffer.root for access in walk.accesses(loop.body) if access.is_write)
     return [root for root in dict.fromkeys(written) if root.scope == "local"]
 
 
-def bytes_of_copies(root: Buffer, loop: Parallel) -> int:
+def bytes_of_copies(root: ir.Buffer, loop: ir.Parallel) -> int:
     return root.size * root.dtype.bytes * loop.extents[0].hi
 
 
-def _origin(call: Call, position: int) -> Load:
-    return Load(call.region(position).buffer, call.region(position).starts)
+def _origin(call: ir.Call, position: int) -> ir.Load:
+    return ir.Load(call.region(position).buffer, call.region(position).starts)
 
 
 class Statements(Accesses):
@@ -53,18 +37,18 @@ class Statements(Accesses):
     If there is a `call_apart`, it may emit a statement as a call of a function of its own, and says so.
     """
 
-    def __init__(self, function: Function, target: Cpu, fast_math: bool, written: set[Buffer]) -> None:
+    def __init__(self, function: Function, target: Cpu, fast_math: bool, written: set[ir.Buffer]) -> None:
         super().__init__(function, target, fast_math)
-        self.call_apart: Callable[[Statements, Stmt], bool] | None = None
+        self.call_apart: Callable[[Statements, ir.Stmt], bool] | None = None
         self._written_globals = frozenset(root for root in written if root.scope == "global")
         self._jumps: dict[str, str] = {}
 
-    def put_on_stack(self, root: Buffer, size_bytes: int) -> None:
+    def put_on_stack(self, root: ir.Buffer, size_bytes: int) -> None:
         # Unused lanes may read what nothing has written, and LLVM may not branch on that.
         slot = self.bases[root] = self.f.slot(size_bytes + SLACK_BYTES)
         self.f.call("llvm.memset.p0.i64", VOID, slot, zero(I8), constant(I64, size_bytes), zero(I1))
 
-    def run(self, body: Block) -> None:
+    def run(self, body: ir.Block) -> None:
         """Returns true from the function, unless an assertion fails."""
         end = self._jumps["exit"] = self.f.label()
         self._block(body, ())
@@ -72,46 +56,46 @@ class Statements(Accesses):
         self.f.start(end)
         self.f.do("ret i1 true")
 
-    def _block(self, block: Block, mask: Mask) -> None:
+    def _block(self, block: ir.Block, mask: Mask) -> None:
         for stmt in block:
             if self.lane or not self.call_apart or not self.call_apart(self, stmt):
                 self._statement(stmt, mask)
-            if not isinstance(stmt, Let):
+            if not isinstance(stmt, ir.Let):
                 self.epoch += 1
 
-    def _statement(self, stmt: Stmt, mask: Mask) -> None:
+    def _statement(self, stmt: ir.Stmt, mask: Mask) -> None:
         match stmt:
-            case Let(var, value):
+            case ir.Let(var, value):
                 self.bind(var, self.value(value, mask))
-            case Store(buffer, indices, value):
+            case ir.Store(buffer, indices, value):
                 self.store(buffer, indices, self.value(value, mask), mask)
-            case If():
+            case ir.If():
                 self._branch(stmt, mask)
             case Run():
                 self.read_run(stmt, mask, lambda: self._loop(stmt, mask))
-            case For() | While():
+            case ir.For() | ir.While():
                 self._loop(stmt, mask)
-            case Jump(kind):
+            case ir.Jump(kind):
                 self.f.jump(self._jumps[kind])
                 self.f.start(self.f.label())
-            case Parallel((lane,), _, body):
+            case ir.Parallel((lane,), _, body):
                 private = lane_copies(stmt)
                 for root in (root for root in private if root not in self.bases):
                     self.put_on_stack(root, bytes_of_copies(root, stmt))
                 with self.on_lanes(lane, frozenset(private)):
                     self._block(body, mask)
-            case Call():
+            case ir.Call():
                 self._call(stmt, mask)
             case _:
                 raise AssertionError(f"the CPU emitter cannot take {stmt}")
 
-    def _block_given(self, condition: Expr, block: Block, mask: Mask) -> None:
+    def _block_given(self, condition: ir.Expr, block: ir.Block, mask: Mask) -> None:
         outer = self.facts
         self.facts = outer.given(condition)
         self._block(block, mask)
         self.facts = outer
 
-    def _branch(self, stmt: If, mask: Mask) -> None:
+    def _branch(self, stmt: ir.If, mask: Mask) -> None:
         condition = self.settled(stmt.condition, mask)
         opposite = build.not_(condition)
         if not self.varies(condition):
@@ -128,9 +112,9 @@ class Statements(Accesses):
                 with self.f.when(self.anywhere([*mask, *parts])):
                     self._block_given(shared, block, (*mask, *filter(self.varies, parts)))
 
-    def _loop(self, stmt: For | While, mask: Mask) -> None:
+    def _loop(self, stmt: ir.For | ir.While, mask: Mask) -> None:
         f, outer = self.f, (self._jumps, self.volatile)
-        if isinstance(stmt, For):
+        if isinstance(stmt, ir.For):
             extent = self.settled(stmt.extent, mask)
             trips = self.value(extent)
         else:
@@ -144,7 +128,7 @@ class Statements(Accesses):
             self._jumps = {**self._jumps, "continue": latch, "break": after}
             if isinstance(stmt, Exitable):
                 self._jumps["exit"] = after
-            if isinstance(stmt, For):
+            if isinstance(stmt, ir.For):
                 f.leave_unless(f.compare("slt", count, trips), after)
                 self._block_given(build.compare("lt", self.bind(stmt.var, count), extent), stmt.body, mask)
             else:
@@ -152,7 +136,7 @@ class Statements(Accesses):
                 self._block(stmt.body, mask)
         self._jumps, self.volatile = outer
 
-    def _call(self, call: Call, mask: Mask) -> None:
+    def _call(self, call: ir.Call, mask: Mask) -> None:
         f = self.f
         match call.op:
             case "atomic":
@@ -185,7 +169,7 @@ class Statements(Accesses):
             case _:
                 raise AssertionError(f"the CPU emitter cannot take {call}")
 
-    def _assert(self, call: Call, mask: Mask) -> None:
+    def _assert(self, call: ir.Call, mask: Mask) -> None:
         """The operands after the condition are reported, from the first lane that fails."""
         f, failing = self.f, (*mask, build.not_(self.settled(call.scalar(0), mask)))
         with f.when(self.anywhere(failing)):
@@ -196,13 +180,13 @@ class Statements(Accesses):
             else:
                 self._stop(call, values)
 
-    def _stop(self, call: Call, values: list[Value]) -> None:
+    def _stop(self, call: ir.Call, values: list[Value]) -> None:
         has_failed = self.f.compare("ne", self._report(call.attrs["site"], values), 0)
         with self.f.when(has_failed if call.attrs.get("resumes") else TRUE):
             self.f.do("ret i1 false")
             self.f.start(self.f.label())
 
-    def _widened(self, value: Expr, mask: Mask = ()) -> Value:
+    def _widened(self, value: ir.Expr, mask: Mask = ()) -> Value:
         return self.value(build.cast(value, dtypes.float64 if value.dtype.is_float else dtypes.int64), mask)
 
     def _report(self, site: int, values: list[Value]) -> Value:

@@ -16,29 +16,11 @@ import collections
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from zellige import dtypes
+from zellige import dtypes, ir
 from zellige.cpu import isa
 from zellige.cpu.fusion import Overlap
 from zellige.errors import Located
-from zellige.ir import (
-    Block,
-    Buffer,
-    Const,
-    Expr,
-    For,
-    If,
-    Kernel,
-    Let,
-    Load,
-    Parallel,
-    Stmt,
-    Store,
-    Var,
-    While,
-    arith,
-    build,
-    walk,
-)
+from zellige.ir import arith, build, walk
 from zellige.passes.panels import in_panels
 
 _LEAST_SHARERS = 4
@@ -52,17 +34,17 @@ _MOST_BYTES_OF_A_SIDE = 2 << 20
 class _Fill:
     """A loop that gives `tile` the same contents whenever the `counters` have the same values."""
 
-    loop: Parallel
-    tile: Buffer
-    counters: dict[Var, Expr]
-    trip: Var | None
+    loop: ir.Parallel
+    tile: ir.Buffer
+    counters: dict[ir.Var, ir.Expr]
+    trip: ir.Var | None
 
     @property
     def trips(self) -> int:
         return max(self.trip.hi, 0) + 1 if self.trip else 1
 
 
-def keep_packed_operands(kernel: Kernel, may_overlap: Overlap, notes: list[str]) -> Kernel:
+def keep_packed_operands(kernel: ir.Kernel, may_overlap: Overlap, notes: list[str]) -> ir.Kernel:
     if not isa.holds_products(kernel.body):
         return kernel
     (x, columns), (y, rows) = [*zip(kernel.blocks, kernel.grid, strict=True), (None, arith.ONE)][:2]
@@ -88,12 +70,12 @@ def _copies_that_fit(fills: list[_Fill]) -> int:
     return _MOST_BYTES_OF_A_SIDE // max(sum(fill.trips * fill.tile.size_bytes for fill in fills), 1)
 
 
-def _depends_on_order(body: Block) -> bool:
+def _depends_on_order(body: ir.Block) -> bool:
     """A block may wait for an earlier one, and output comes block by block."""
-    return any(isinstance(stmt, While) or walk.is_call(stmt, "print") for stmt in walk.statements(body))
+    return any(isinstance(stmt, ir.While) or walk.is_call(stmt, "print") for stmt in walk.statements(body))
 
 
-def _fills(kernel: Kernel, may_overlap: Overlap) -> Iterator[_Fill]:
+def _fills(kernel: ir.Kernel, may_overlap: Overlap) -> Iterator[_Fill]:
     accesses = walk.accesses(kernel.body)
     uses = collections.Counter(access.buffer.root for access in accesses)
     writes = collections.Counter(access.buffer.root for access in accesses if access.is_write)
@@ -109,12 +91,12 @@ def _fills(kernel: Kernel, may_overlap: Overlap) -> Iterator[_Fill]:
         is_tensor = read.buffer.scope == "global"
         return is_tensor and not any(may_overlap(read, write) for write in written_tensors.values())
 
-    def among(block: Block, trips: For | None) -> Iterator[_Fill]:
-        later_uses: collections.Counter[Buffer] = collections.Counter()
+    def among(block: ir.Block, trips: ir.For | None) -> Iterator[_Fill]:
+        later_uses: collections.Counter[ir.Buffer] = collections.Counter()
         for stmt in reversed(block):
             own = walk.accesses((stmt,))
             later_uses.update(access.buffer.root for access in own)
-            if not isinstance(stmt, Parallel) or not (tile := _tile_filled_by(stmt)):
+            if not isinstance(stmt, ir.Parallel) or not (tile := _tile_filled_by(stmt)):
                 continue
             used = set(walk.free_vars((stmt,)))
             trip = trips.var if trips and trips.var in used else None
@@ -128,20 +110,20 @@ def _fills(kernel: Kernel, may_overlap: Overlap) -> Iterator[_Fill]:
 
     yield from among(kernel.body, None)
     for stmt in kernel.body:
-        if isinstance(stmt, For):
+        if isinstance(stmt, ir.For):
             yield from among(stmt.body, stmt)
 
 
-def _is_partial_view(buffer: Buffer) -> bool:
+def _is_partial_view(buffer: ir.Buffer) -> bool:
     return buffer.size_bytes != buffer.root.size_bytes or not buffer.shape
 
 
-def _tile_filled_by(loop: Parallel) -> Buffer | None:
+def _tile_filled_by(loop: ir.Parallel) -> ir.Buffer | None:
     """The tile of which `loop` writes the same elements every time, if it does nothing else."""
-    if not loop.body or not all(isinstance(extent, Const) for extent in loop.extents):
+    if not loop.body or not all(isinstance(extent, ir.Const) for extent in loop.extents):
         return None
     *lets, store = loop.body
-    if not isinstance(store, Store) or not all(isinstance(stmt, Let) for stmt in lets):
+    if not isinstance(store, ir.Store) or not all(isinstance(stmt, ir.Let) for stmt in lets):
         return None
     is_fixed = all(at.vars <= set(loop.vars) and not at.buffers for at in store.indices)
     is_tile = store.buffer.scope in ("shared", "fragment") and store.buffer.dtype.bits >= 8
@@ -151,14 +133,14 @@ def _tile_filled_by(loop: Parallel) -> Buffer | None:
 class _Slots:
     """`place` picks one of several strips of slots. If few blocks turn out to share, one slot serves all."""
 
-    def __init__(self, fill: _Fill, place: Expr, sharers: Expr) -> None:
+    def __init__(self, fill: _Fill, place: ir.Expr, sharers: ir.Expr) -> None:
         self.fill, self.count = fill, (place.hi + 1) * fill.trips
         self.slot = arith.counter("slot", self.count)
         chosen = arith.add(arith.mul(place, fill.trips), fill.trip or 0)
         self.chosen = build.select(build.compare("le", _LEAST_SHARERS, sharers), chosen, arith.ZERO)
-        self._stacks: dict[Buffer, Buffer] = {}
+        self._stacks: dict[ir.Buffer, ir.Buffer] = {}
 
-    def _stack_of(self, buffer: Buffer) -> Buffer:
+    def _stack_of(self, buffer: ir.Buffer) -> ir.Buffer:
         """The slots of the tile, or of a view of it, one after another along the first axis."""
         if buffer not in self._stacks:
             first, *rest = buffer.static_shape
@@ -166,12 +148,12 @@ class _Slots:
             self._stacks[buffer] = build.buffer(buffer.name, buffer.dtype, shape, "shared", base)
         return self._stacks[buffer]
 
-    def holding(self, element: Load) -> Load:
+    def holding(self, element: ir.Load) -> ir.Load:
         first, *rest = element.indices
         first = arith.add(arith.mul(self.slot, element.buffer.shape[0]), first)
         return build.load(self._stack_of(element.buffer), first, *rest)
 
-    def refill(self) -> tuple[Block, Stmt]:
+    def refill(self) -> tuple[ir.Block, ir.Stmt]:
         """What picks the slot and tests its tag, and what takes the place of the loop that fills it."""
         fill, slot, size_bytes = self.fill, self.slot, self.fill.tile.size_bytes
         tags = isa.Lasting("tags", dtypes.int64, (arith.lift(self.count),), (arith.ONE,), "shared")
@@ -181,33 +163,35 @@ class _Slots:
         as_bytes = build.buffer(stack.name, dtypes.uint8, (stack.size_bytes,), "shared", stack)
         next_byte = arith.mul(arith.floormod(arith.add(slot, 1), self.count), size_bytes)
         following = build.region(as_bytes, (next_byte,), (size_bytes,))
-        is_stale = Let(Var("is_stale", dtypes.bool_), build.compare("ne", build.load(tags, slot), tag))
-        refill = isa.Refill(is_stale.var, (fill.loop, Store(tags, (slot,), tag)), following=following)
-        return (Let(slot, self.chosen), is_stale), refill
+        is_stale = ir.Let(ir.Var("is_stale", dtypes.bool_), build.compare("ne", build.load(tags, slot), tag))
+        refill = isa.Refill(is_stale.var, (fill.loop, ir.Store(tags, (slot,), tag)), following=following)
+        return (ir.Let(slot, self.chosen), is_stale), refill
 
 
-def _with_slots(body: Block, kept: list[_Slots]) -> Block:
-    refills: dict[Stmt, tuple[Block, Stmt]] = {slots.fill.loop: slots.refill() for slots in kept}
+def _with_slots(body: ir.Block, kept: list[_Slots]) -> ir.Block:
+    refills: dict[ir.Stmt, tuple[ir.Block, ir.Stmt]] = {slots.fill.loop: slots.refill() for slots in kept}
     by_tile = {slots.fill.tile: slots for slots in kept}
 
-    def visit(block: Block) -> Iterator[Stmt]:
+    def visit(block: ir.Block) -> Iterator[ir.Stmt]:
         # Slots are picked first, because any product of the block may prefetch for them.
         yield from (let for stmt in block if stmt in refills for let in refills[stmt][0])
         yield from (refills[stmt][1] if stmt in refills else walk.map_blocks(stmt, visit) for stmt in block)
 
-    def in_slot(element: Load) -> Load | None:
+    def in_slot(element: ir.Load) -> ir.Load | None:
         slots = by_tile.get(element.buffer.root)
         return slots.holding(element) if slots else None
 
     return walk.redirect(visit(body), in_slot)
 
 
-def _walked_in_panels(kernel: Kernel, width: int) -> Kernel:
+def _walked_in_panels(kernel: ir.Kernel, width: int) -> ir.Kernel:
     (x, y, *others), (columns, rows) = kernel.blocks, (arith.maximum(e, 1) for e in kernel.grid[:2])
     fast, slow = arith.counter("fast", columns), arith.counter("slow", rows)
     row, column = in_panels(arith.add(arith.mul(slow, columns), fast), rows, columns, width)
     # The condition always holds. It tells the emitter what it knows of any block's indices.
     inside = build.all_of(build.compare("lt", *pair) for pair in zip((x, y), kernel.grid, strict=False))
     return replace(
-        kernel, blocks=(fast, slow, *others), body=(Let(x, column), Let(y, row), If(inside, kernel.body))
+        kernel,
+        blocks=(fast, slow, *others),
+        body=(ir.Let(x, column), ir.Let(y, row), ir.If(inside, kernel.body)),
     )

@@ -13,6 +13,7 @@ from zellige.ir import Call, Expr, build
 MATRIX_TILE = 16
 """The rows of an AMX tile, and the words in each."""
 _PANEL_BYTES = 32 * 1024
+"""About the size of a level 1 data cache."""
 
 
 @dataclass(frozen=True)

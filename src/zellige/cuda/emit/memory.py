@@ -21,6 +21,7 @@ from zellige.ir.walk import Access
 ARENA = "zl_arena"
 ARENA_ADDRESS = "zl_arena_address"
 ARENA_ALIGN_BYTES = 1024
+"""The widest swizzle repeats after eight rows of 128 bytes, counted from address zero."""
 
 _VECTOR_TYPES = {1: "unsigned char", 2: "unsigned short", 4: "unsigned", 8: "uint2", 16: "uint4"}
 

@@ -9,40 +9,28 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import TypeGuard
 
+from zellige import ir
 from zellige.cuda.pipeline.ring import Release
-from zellige.ir import (
-    Block,
-    Buffer,
-    Call,
-    Expr,
-    For,
-    If,
-    Jump,
-    Let,
-    Parallel,
-    Region,
-    Stmt,
-    Store,
-    build,
-    walk,
-)
+from zellige.ir import build, walk
 from zellige.ir.blocks import when
 
 
 @dataclass(frozen=True)
 class _InFlight:
-    gemm: Call
-    releases: Block = ()
+    gemm: ir.Call
+    releases: ir.Block = ()
 
     @property
-    def buffers(self) -> list[Buffer]:
+    def buffers(self) -> list[ir.Buffer]:
         return [self.gemm.region(position).buffer for position in range(3)]
 
-    def wait(self, pending: int, was_issued: Expr = build.TRUE) -> Block:
-        call = Call("wgmma_wait", tuple(map(origin, self.buffers)), {"pending": pending}, span=self.gemm.span)
+    def wait(self, pending: int, was_issued: ir.Expr = build.TRUE) -> ir.Block:
+        call = ir.Call(
+            "wgmma_wait", tuple(map(origin, self.buffers)), {"pending": pending}, span=self.gemm.span
+        )
         return call, *when(was_issued, self.releases)
 
-    def is_disturbed_by(self, stmt: Stmt) -> bool:
+    def is_disturbed_by(self, stmt: ir.Stmt) -> bool:
         c, *operands = self.buffers
         if is_wgmma(stmt):
             # wgmmas into one accumulator run in order.
@@ -52,7 +40,9 @@ class _InFlight:
         if walk.spec(stmt).is_handshake:
             return False
         inner = list(walk.statements((stmt,)))
-        if not all(isinstance(s, Let | Store | If | For | Parallel) or _is_harmless(s) for s in inner):
+        if not all(
+            isinstance(s, ir.Let | ir.Store | ir.If | ir.For | ir.Parallel) or _is_harmless(s) for s in inner
+        ):
             return True
         # Registers that a wgmma reads may not even be read meanwhile.
         return any(
@@ -62,30 +52,32 @@ class _InFlight:
         )
 
 
-def origin(buffer: Buffer) -> Region:
+def origin(buffer: ir.Buffer) -> ir.Region:
     """Stands for a whole buffer in a call that only orders its uses."""
     return build.region(buffer, (0,) * len(buffer.shape))
 
 
-def is_wgmma(stmt: Stmt) -> TypeGuard[Call]:
-    return isinstance(stmt, Call) and stmt.attrs.get("instruction") == "wgmma"
+def is_wgmma(stmt: ir.Stmt) -> TypeGuard[ir.Call]:
+    return isinstance(stmt, ir.Call) and stmt.attrs.get("instruction") == "wgmma"
 
 
-def _is_harmless(stmt: Stmt) -> bool:
+def _is_harmless(stmt: ir.Stmt) -> bool:
     spec = walk.spec(stmt)
     return spec.is_hint or (spec.is_handshake and not spec.blocks)
 
 
-def place_waits(block: Block) -> Block:
+def place_waits(block: ir.Block) -> ir.Block:
     if not any(map(is_wgmma, walk.statements(block))):
         return block
     body, left = _place(block, None, build.TRUE)
     return (*body, *left.wait(0)) if left else body
 
 
-def _place(block: Block, flying: _InFlight | None, was_issued: Expr) -> tuple[Block, _InFlight | None]:
+def _place(
+    block: ir.Block, flying: _InFlight | None, was_issued: ir.Expr
+) -> tuple[ir.Block, _InFlight | None]:
     """`flying` is in flight at the start if `was_issued`. Also returns what is in flight at the end."""
-    result: list[Stmt] = []
+    result: list[ir.Stmt] = []
     for stmt in block:
         holds_stage = (
             flying and isinstance(stmt, Release) and not set(stmt.buffers).isdisjoint(flying.buffers)
@@ -93,20 +85,20 @@ def _place(block: Block, flying: _InFlight | None, was_issued: Expr) -> tuple[Bl
         if flying and holds_stage and isinstance(stmt, Release) and stmt.can_lag and was_issued == build.TRUE:
             flying = replace(flying, releases=(*flying.releases, stmt))
             continue
-        if flying and (holds_stage or isinstance(stmt, Jump) or flying.is_disturbed_by(stmt)):
+        if flying and (holds_stage or isinstance(stmt, ir.Jump) or flying.is_disturbed_by(stmt)):
             result += flying.wait(0, was_issued)
             flying = None
         if is_wgmma(stmt):
             result += (stmt, *(flying.wait(1, was_issued) if flying else ()))
             flying, was_issued = _InFlight(stmt), build.TRUE
-        elif isinstance(stmt, For) and any(map(is_wgmma, stmt.body)):
+        elif isinstance(stmt, ir.For) and any(map(is_wgmma, stmt.body)):
             result += _in_loop(stmt)
         else:
-            result.append(stmt if isinstance(stmt, Parallel) else walk.map_blocks(stmt, place_waits))
+            result.append(stmt if isinstance(stmt, ir.Parallel) else walk.map_blocks(stmt, place_waits))
     return tuple(result), flying
 
 
-def _in_loop(loop: For) -> Block:
+def _in_loop(loop: ir.For) -> ir.Block:
     body, left = _place(loop.body, None, build.TRUE)
     if left is None:
         return (replace(loop, body=body),)

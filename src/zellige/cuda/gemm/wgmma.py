@@ -18,6 +18,7 @@ _GROUP_ROWS = TILE_ROWS * WARPS_PER_GROUP
 _MOST_WGMMA_COLUMNS = 256
 _REGISTERS_BESIDE_WGMMA = 32
 _SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
+"""The top two bits of a matrix descriptor, by the width of a panel in bytes."""
 
 
 def registers_for_wgmma(body: Block) -> int:

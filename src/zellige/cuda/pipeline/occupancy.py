@@ -9,11 +9,16 @@ from zellige.cuda.target import REGISTERS_PER_MULTIPROCESSOR, SHARED_BYTES_RESER
 from zellige.ir.target import Target
 
 _SCRATCH_BYTES = 2048
+"""Kept free for mbarriers, alignment and reductions, which are laid out later."""
 _SCHEDULERS = 4
+"""Each has a quarter of a multiprocessor's registers for its own warps."""
 _MOST_BLOCKS = 4
 _MOST_THREADS = 1536
+"""What a multiprocessor of every generation can hold."""
 _MOST_CONSUMER_REGISTERS = 240
+"""What two consumer warpgroups can have beside the leanest producer."""
 _PRODUCER_REGISTERS = (40, 24)
+"""Enough for its addresses; and the least that setmaxnreg allows."""
 
 
 class Registers(NamedTuple):
@@ -40,6 +45,7 @@ def blocks_that_fit(shared_bytes: int, target: Target) -> int:
 
 
 def _round_down(registers: int) -> int:
+    """Registers are handed out in eights."""
     return registers // 8 * 8
 
 

@@ -13,6 +13,7 @@ from zellige.ir import Block, Call, Expr, If, Let, Stmt, Var, arith, build, walk
 from zellige.simt.barriers import is_barrier
 
 _CONSUMER_BARRIER = 1
+"""The named barrier 0 is the whole block's."""
 
 
 def _bind_uniformly(var: Var, value: Expr) -> Block:

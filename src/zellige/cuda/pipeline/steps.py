@@ -22,6 +22,7 @@ from zellige.simt.grid import bind_blocks
 
 _MOST_THREADS = 1024
 _REGISTERS_BESIDE_FRAGMENTS = 48
+"""An allowance for addresses, counters and temporaries."""
 
 
 def _registers(s: Lowering, layouts: Mapping[Buffer, Layout]) -> occupancy.Registers:

@@ -17,6 +17,7 @@ from zellige.simt.barriers import is_barrier
 from zellige.simt.loops import rewrite_outside_parallel
 
 _FIRST_BARRIER = 2
+"""0 is the block's and 1 the consumers'."""
 
 
 def take_turns(body: Block, warpgroup: Var) -> tuple[Block, Block, Block]:

@@ -22,9 +22,7 @@ _TRIPS_BETWEEN_REPORTS = 1 << 16
 
 
 def insert_checks(kernel: ir.Kernel) -> tuple[ir.Block, list[Site]]:
-    checker, facts = _Checker(kernel), Facts()
-    for var, extent in zip(kernel.blocks, kernel.grid, strict=True):
-        facts = facts.inside_loop(var, extent)
+    checker, facts = _Checker(kernel), Facts().inside_loops(kernel.blocks, kernel.grid)
     return checker.block(kernel.body, facts), checker.sites
 
 
@@ -68,8 +66,7 @@ class _Checker:
                 otherwise = self.block(otherwise, self._given(facts, build.not_(condition)))
                 return *checks, replace(stmt, then=then, otherwise=otherwise)
             case ir.For() | ir.Parallel():
-                for var, extent in zip(walk.bound_vars(stmt), walk.exprs_of(stmt), strict=True):
-                    facts = facts.inside_loop(var, self.resolve(extent))
+                facts = facts.inside_loops(walk.bound_vars(stmt), map(self.resolve, walk.exprs_of(stmt)))
                 return *checks, replace(stmt, body=self.block(stmt.body, facts))
             case ir.While(condition, body):
                 start, watch = self._watch(stmt)

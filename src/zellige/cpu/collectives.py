@@ -100,7 +100,7 @@ def _in_rounds(loop: ir.Parallel, kernel: ir.Kernel, everyone: bool) -> ir.Block
     current = arith.counter("round", rounds)
     number = arith.add(arith.mul(current, workers), turn)
     counters = dict(zip(loop.vars, arith.unravel(number, extents), strict=True))
-    body = walk.map_all_exprs(loop.body, walk.substitution(counters))
+    body = walk.substituted(loop.body, counters)
     return (
         *setup,
         ir.For(current, rounds, (ir.If(build.compare("lt", number, iterations), body),), span=loop.span),

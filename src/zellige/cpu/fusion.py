@@ -10,7 +10,7 @@ import collections
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from zellige import ir
@@ -18,14 +18,12 @@ from zellige.ir import arith, walk
 from zellige.ir.walk import Access
 from zellige.passes.dependence import stays_in_lane
 
-Overlap = Callable[[Access, Access], bool]
-
 _MOST_STATEMENTS_CROSSED = 8
 _MOST_ACCESSES_IN_A_LOOP = 64
 """These limits keep compile time linear in the length of a kernel."""
 
 
-def fuse(body: ir.Block, may_overlap: Overlap) -> ir.Block:
+def fuse(body: ir.Block, may_overlap: walk.Overlap) -> ir.Block:
     fuser = _Fuser(may_overlap, walk.accesses(body))
     return _drop_unread_stores(fuser.block(fuser.read_through_staging(body)))
 
@@ -54,7 +52,7 @@ def _effects_of(stmt: ir.Stmt) -> _Effects:
 
 
 class _Fuser:
-    def __init__(self, may_overlap: Overlap, accesses: list[Access]) -> None:
+    def __init__(self, may_overlap: walk.Overlap, accesses: list[Access]) -> None:
         self.may_overlap, self.effects = may_overlap, functools.cache(_effects_of)
         self.uses = collections.Counter(access.buffer.root for access in accesses)
         self.global_writes = [a for a in accesses if a.is_write and a.buffer.scope == "global"]
@@ -72,10 +70,7 @@ class _Fuser:
         return is_free and not any(self._clashing(a.kinds, b.kinds))
 
     def read_through_staging(self, block: ir.Block) -> ir.Block:
-        stmts = [
-            walk.map_blocks(s, self.read_through_staging) if not isinstance(s, ir.Parallel) else s
-            for s in block
-        ]
+        stmts = [walk.map_serial_blocks(stmt, self.read_through_staging) for stmt in block]
         for position in reversed(range(len(stmts))):
             copy = stmts[position]
             if not isinstance(copy, ir.Parallel) or (store := self._staged_by(copy)) is None:
@@ -113,7 +108,7 @@ class _Fuser:
     def block(self, block: ir.Block) -> ir.Block:
         done: list[ir.Stmt] = []
         for stmt in block:
-            done.append(stmt if isinstance(stmt, ir.Parallel) else walk.map_blocks(stmt, self.block))
+            done.append(walk.map_serial_blocks(stmt, self.block))
             position: int | None = len(done) - 1
             while position is not None:
                 position = self._fuse_backwards(done, position)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from zellige import dtypes, ir
-from zellige.ir import arith, build, walk
+from zellige.ir import arith, blocks, build, walk
 from zellige.ir.walk import Access
 from zellige.passes.dependence import stays_in_lane
 from zellige.passes.uniformity import Uniformity
@@ -26,7 +26,7 @@ def holds_collective(block: Iterable[ir.Stmt]) -> bool:
     return any(map(needs_all_threads, walk.statements(block)))
 
 
-def insert_barriers(kernel: ir.Kernel, may_overlap: Callable[[Access, Access], bool]) -> ir.Block:
+def insert_barriers(kernel: ir.Kernel, may_overlap: walk.Overlap) -> ir.Block:
     """Afterwards, between two statements that need all threads, threads may run in any order."""
     return _Finder(kernel, may_overlap).block(kernel.body)
 
@@ -74,7 +74,7 @@ def _commute(a: ir.Stmt, b: ir.Stmt) -> bool:
 
 
 class _Finder:
-    def __init__(self, kernel: ir.Kernel, may_overlap: Callable[[Access, Access], bool]) -> None:
+    def __init__(self, kernel: ir.Kernel, may_overlap: walk.Overlap) -> None:
         self.thread, self.may_overlap = kernel.thread, may_overlap
         self.uniformity = Uniformity(kernel)
 
@@ -137,25 +137,13 @@ class _Finder:
         reads = [access for access in own if not access.is_write and access.extents is None]
         if not self._conflict(reads, [access for access in own if access.is_write], ()):
             return (stmt,)
-        lets: list[ir.Let] = []
-
-        def read_early(expr: ir.Expr) -> ir.Expr:
-            if not expr.buffers:
-                return expr
-            lets.append(ir.Let(build.var_like(expr, "early"), expr, span=stmt.span))
-            return lets[-1].var
-
-        rest = walk.map_exprs(stmt, read_early)
+        lets, rest = blocks.with_early_reads(stmt)
         return (*lets, ir.Call("barrier"), rest)
 
     def _picks_one_thread(self, stmt: ir.Stmt) -> bool:
         if not isinstance(stmt, ir.If) or stmt.otherwise:
             return False
-        if any(
-            access.buffer.root in stmt.condition.buffers
-            for access in walk.accesses(stmt.then)
-            if access.is_write
-        ):
+        if not stmt.condition.buffers.isdisjoint(walk.written_roots(stmt.then)):
             return False
         equations = [
             part for part in build.conjuncts(stmt.condition) if isinstance(part, ir.Op) and part.op == "eq"

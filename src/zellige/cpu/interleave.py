@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 
 from zellige.cpu import isa
 from zellige.ir import Block, Call, Const, Expr, For, Let, Parallel, Stmt, Store, Var, arith, build, walk
-from zellige.ir.walk import Access
 
 
-def join_interleaved_stores(body: Block, may_overlap: Callable[[Access, Access], bool]) -> Block:
+def join_interleaved_stores(body: Block, may_overlap: walk.Overlap) -> Block:
     def in_block(block: Block, var: Var) -> Block:
         flat = (inner for stmt in block for inner in _unrolled_if_interleaving(stmt, var))
         stmts = [walk.map_blocks(stmt, lambda inner: in_block(inner, var)) for stmt in flat]
@@ -44,7 +42,7 @@ def _unrolled_if_interleaving(stmt: Stmt, var: Var) -> Block:
     copies: list[Stmt] = []
     for way in range(ways):
         fresh = {let.var: build.var_like(let.var, let.var.name) for let in body if isinstance(let, Let)}
-        for inner in walk.map_all_exprs(body, walk.substitution({**fresh, stmt.var: arith.lift(way)})):
+        for inner in walk.substituted(body, {**fresh, stmt.var: arith.lift(way)}):
             copies.append(Let(fresh[inner.var], inner.value) if isinstance(inner, Let) else inner)
     return tuple(copies)
 
@@ -54,7 +52,7 @@ def _offset(store: Store) -> Expr:
 
 
 def _group_from(
-    stmts: list[Stmt], start: int, var: Var, may_overlap: Callable[[Access, Access], bool]
+    stmts: list[Stmt], start: int, var: Var, may_overlap: walk.Overlap
 ) -> list[tuple[int, Store]]:
     """The stores that fill the gaps of the one at `start`, with their positions, in the order of memory."""
     first = stmts[start]

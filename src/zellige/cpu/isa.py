@@ -84,6 +84,10 @@ def is_vector(loop: Parallel) -> bool:
     )
 
 
+def written_locals(block: Block) -> set[Buffer]:
+    return {root for root in walk.written_roots(block) if root.scope == "local"}
+
+
 def counts_runs(stmt: Stmt) -> bool:
     """Whether it shows how often `stmt` runs. A failed assertion ends the program the first time."""
     return walk.spec(stmt).has_effect and not walk.is_call(stmt, "assert")

@@ -103,7 +103,7 @@ def during_products(block: Block, outer: For | None = None) -> Block:
             is_worth_it = tiles and isa.holds_products(stmt.body) and not is_quick
             result.append(_spread(stmt, tiles) if is_worth_it else stmt)
         else:
-            result.append(stmt if isinstance(stmt, Parallel) else walk.map_blocks(stmt, during_products))
+            result.append(walk.map_serial_blocks(stmt, during_products))
     return tuple(result)
 
 

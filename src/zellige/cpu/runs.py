@@ -11,18 +11,15 @@ tile has this form once a few steps of one axis are made serial.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 
 from zellige import dtypes, ir
 from zellige.cpu import isa
-from zellige.ir import arith, build, walk
+from zellige.ir import arith, blocks, build, walk
 from zellige.ir.walk import Access
 
-Overlap = Callable[[Access, Access], bool]
 
-
-def read_in_runs(body: ir.Block, length: int, may_overlap: Overlap) -> ir.Block:
+def read_in_runs(body: ir.Block, length: int, may_overlap: walk.Overlap) -> ir.Block:
     def rule(stmt: ir.Stmt) -> ir.Block | None:
         if (
             not isinstance(stmt, ir.Parallel)
@@ -49,7 +46,7 @@ def _divides(length: int, extent: ir.Expr) -> bool:
     return isinstance(extent, ir.Const) and extent.hi > 0 and extent.hi % length == 0
 
 
-def _row_loads(body: ir.Block, along: ir.Var, across: ir.Var, may_overlap: Overlap) -> list[ir.Load]:
+def _row_loads(body: ir.Block, along: ir.Var, across: ir.Var, may_overlap: walk.Overlap) -> list[ir.Load]:
     """The loads that walk along memory with `along`, jump with `across`, and may be made early."""
     if not all(isinstance(stmt, ir.Let | ir.Store) for stmt in body):
         return []
@@ -79,7 +76,7 @@ def _always_exists(load: ir.Load) -> bool:
     return not build.bounds_checks(load.buffer, load.indices)
 
 
-def _with_serial_steps(loop: ir.Parallel, length: int, may_overlap: Overlap) -> ir.Parallel:
+def _with_serial_steps(loop: ir.Parallel, length: int, may_overlap: walk.Overlap) -> ir.Parallel:
     """For a loop that transposes: the axis of its stores last, and `length` steps along its loads inside."""
     axes = dict(zip(loop.vars, loop.extents, strict=True))
     stores = [stmt for stmt in loop.body if isinstance(stmt, ir.Store) and stmt.buffer.scope != "local"]
@@ -93,21 +90,18 @@ def _with_serial_steps(loop: ir.Parallel, length: int, may_overlap: Overlap) -> 
             and _row_loads(loop.body, along, across, may_overlap)
         ):
             group, step = arith.counter(along.name, extent.hi // length), arith.counter("step", length)
-            body = walk.map_all_exprs(
-                loop.body, walk.substitution({along: arith.add(arith.mul(group, length), step)})
-            )
+            body = walk.substituted(loop.body, {along: arith.add(arith.mul(group, length), step)})
             outer = {var: size for var, size in axes.items() if var is not along and var is not across}
             extents = (*outer.values(), arith.lift(group.hi + 1), axes[across])
             return replace(
-                loop,
-                vars=(*outer, group, across),
-                extents=extents,
-                body=(ir.For(step, arith.lift(length), body),),
+                loop, vars=(*outer, group, across), extents=extents, body=blocks.serial((step,), body)
             )
     return loop
 
 
-def _in_runs(loop: ir.For, lanes: tuple[ir.Var, ...], length: int, may_overlap: Overlap) -> ir.Block | None:
+def _in_runs(
+    loop: ir.For, lanes: tuple[ir.Var, ...], length: int, may_overlap: walk.Overlap
+) -> ir.Block | None:
     loads = _row_loads(loop.body, loop.var, lanes[-1], may_overlap) if _divides(length, loop.extent) else []
     if not loads:
         return None
@@ -122,5 +116,5 @@ def _in_runs(loop: ir.For, lanes: tuple[ir.Var, ...], length: int, may_overlap: 
         reads.append(isa.Run(k, arith.lift(length), (ir.Store(run, (k,), build.cast(bits, run.dtype)),)))
         values[load] = build.reinterpret(build.cast(build.load(run, step), word), load.dtype)
     body = walk.map_all_exprs(loop.body, walk.rewriter(values.get, skip=lambda expr: not expr.buffers))
-    body = walk.map_all_exprs(body, walk.substitution({loop.var: arith.add(first, step)}))
-    return (ir.For(group, arith.lift(group.hi + 1), (*reads, ir.For(step, arith.lift(length), body))),)
+    body = walk.substituted(body, {loop.var: arith.add(first, step)})
+    return blocks.serial((group,), (*reads, *blocks.serial((step,), body)))

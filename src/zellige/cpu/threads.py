@@ -11,7 +11,6 @@ that iteration. A program that does not tell its threads apart gains no loop.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from zellige import dtypes, ir
@@ -24,7 +23,7 @@ from zellige.passes.simplify import nest_early_jumps
 from zellige.passes.uniformity import Uniformity
 
 
-def loop_over_threads(kernel: ir.Kernel, may_overlap: Callable[[Access, Access], bool]) -> ir.Block:
+def loop_over_threads(kernel: ir.Kernel, may_overlap: walk.Overlap) -> ir.Block:
     kernel = replace(kernel, body=collectives.privatise_temporaries(hazards.without_barriers(kernel.body)))
     kernel = replace(kernel, body=collectives.spread_over_threads(kernel))
 
@@ -48,7 +47,7 @@ def _same_storage(a: Access, b: Access) -> bool:
     return a.buffer.root is b.buffer.root
 
 
-def _as_loops(kernel: ir.Kernel, may_overlap: Callable[[Access, Access], bool]) -> ir.Block:
+def _as_loops(kernel: ir.Kernel, may_overlap: walk.Overlap) -> ir.Block:
     kernel = replace(kernel, body=hazards.insert_barriers(kernel, may_overlap))
     return _Splitter(lockstep.converge(kernel, hazards.needs_all_threads)).result()
 
@@ -74,10 +73,6 @@ class _Region(ir.Parallel):
     repeats: bool = field(default=False, kw_only=True)
 
 
-def _written_locals(block: ir.Block) -> set[ir.Buffer]:
-    return {root for root in walk.written_roots(block) if root.scope == "local"}
-
-
 class _Splitter:
     def __init__(self, kernel: ir.Kernel) -> None:
         self.kernel, self.thread = kernel, kernel.thread
@@ -95,7 +90,7 @@ class _Splitter:
 
     def _runs_once(self, stmt: ir.Stmt) -> bool:
         """Whether running `stmt` on every thread does what running it on one does."""
-        return self.per_thread.isdisjoint(_written_locals((stmt,))) and not any(
+        return self.per_thread.isdisjoint(isa.written_locals((stmt,))) and not any(
             isa.counts_runs(inner)
             or any(map(self.uniformity.varies, walk.exprs_of(inner)))
             or any(map(self.uniformity.varies, walk.bound_vars(inner)))
@@ -110,7 +105,7 @@ class _Splitter:
             if run:
                 threads = (arith.lift(self.kernel.threads),)
                 self.regions.append(_Region((self.thread,), threads, tuple(run), repeats=repeats))
-                self.per_thread |= _written_locals(tuple(run))
+                self.per_thread |= isa.written_locals(tuple(run))
                 result.append(self.regions[-1])
                 run.clear()
 
@@ -184,7 +179,7 @@ class _Splitter:
             for var in incoming:
                 renamed[var] = copy = build.var_like(var, var.name)
                 stmts.append(ir.Let(copy, build.cast(build.load(saved[var], thread), var.dtype)))
-            for stmt in of_thread(walk.map_all_exprs(region.body, walk.substitution(renamed)), thread):
+            for stmt in of_thread(walk.substituted(region.body, renamed), thread):
                 stmts.append(stmt)
                 for var in filter(saved.__contains__, walk.bound_vars(stmt)):
                     stmts.append(ir.Store(saved[var], (thread,), build.cast(var, saved[var].dtype)))

@@ -41,7 +41,7 @@ def drop_unit_axes(stmt: ir.Stmt) -> ir.Block | None:
     axes = dict(zip(stmt.vars, stmt.extents, strict=True))
     zeros = {var: arith.ZERO for var, extent in axes.items() if extent == arith.ONE}
     kept = {var: extent for var, extent in axes.items() if var not in zeros}
-    body = walk.map_all_exprs(stmt.body, walk.substitution(zeros))
+    body = walk.substituted(stmt.body, zeros)
     return (ir.Parallel(tuple(kept), tuple(kept.values()), body, span=stmt.span),)
 
 

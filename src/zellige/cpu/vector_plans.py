@@ -11,24 +11,8 @@ from dataclasses import dataclass, replace
 
 from zellige.cpu import isa
 from zellige.cpu.emit.memory import MOST_SHUFFLED_VECTORS
-from zellige.cpu.isa import counts_runs
 from zellige.cpu.target import Cpu
-from zellige.ir import (
-    Block,
-    Buffer,
-    Call,
-    Const,
-    Expr,
-    For,
-    Jump,
-    Op,
-    Parallel,
-    Stmt,
-    Var,
-    While,
-    arith,
-    walk,
-)
+from zellige.ir import Block, Call, Const, Expr, For, Jump, Op, Parallel, Stmt, Var, While, arith, walk
 from zellige.ir.ops import MATH
 from zellige.passes.uniformity import Variation
 
@@ -48,20 +32,16 @@ class VectorPlan:
     width: int
 
 
-def _private(loop: Parallel) -> set[Buffer]:
-    return {root for root in walk.written_roots(loop.body) if root.scope == "local"}
-
-
 def _between_lanes(loop: Parallel) -> Variation:
-    return Variation(loop.body, (loop.vars[-1], *_private(loop)))
+    return Variation(loop.body, (loop.vars[-1], *isa.written_locals(loop.body)))
 
 
 def _why_not_vector(loop: Parallel) -> str | None:
-    private, varies = _private(loop), _between_lanes(loop).varies
+    private, varies = isa.written_locals(loop.body), _between_lanes(loop).varies
     for stmt in walk.statements(loop.body):
         if isinstance(stmt, While | Jump) or (isinstance(stmt, For) and varies(stmt.extent)):
             return "its iterations loop or jump differently"
-        if counts_runs(stmt):
+        if isa.counts_runs(stmt):
             return "it has an atomic or a print"
         if walk.is_call(stmt, "accumulate") and step_of_total(stmt, loop.vars[-1]) is None:
             return "several lanes would update one total"
@@ -117,7 +97,7 @@ def _arrangements(loop: Parallel) -> Iterator[Parallel]:
         extent = arith.product(loop.extents[-2:])
         flat = arith.counter("flat", extent)
         digits = dict(zip(loop.vars[-2:], arith.unravel(flat, loop.extents[-2:]), strict=True))
-        body = walk.map_all_exprs(loop.body, walk.substitution(digits))
+        body = walk.substituted(loop.body, digits)
         yield Parallel((*loop.vars[:-2], flat), (*loop.extents[:-2], extent), body)
 
 

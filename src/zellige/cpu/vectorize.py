@@ -108,7 +108,7 @@ def _vector_loops(plan: VectorPlan, requests: ir.Block) -> ir.Parallel:
     row: list[ir.Stmt] = before
     if chunks.hi > 0:
         first = arith.mul(chunk, width)
-        requests = walk.map_all_exprs(requests, walk.substitution({var: first}))
+        requests = walk.substituted(requests, {var: first})
         row.append(ir.For(chunk, chunks, (*requests, *at(first))))
     if rest.hi > 0:
         in_tail = build.all_of((build.compare("lt", 0, extent), build.compare("lt", lane, rest)))

@@ -130,9 +130,7 @@ def _choose_grid(s: Lowering) -> None:
 
 
 def _flatten(s: Lowering) -> Block:
-    facts, thread = Facts(), s.kernel.thread
-    for block, extent in zip(s.kernel.blocks, s.kernel.grid, strict=False):
-        facts = facts.inside_loop(block, extent)
+    facts, thread = Facts().inside_loops(s.kernel.blocks, s.kernel.grid), s.kernel.thread
     return flatten.flatten(
         s.body, facts, thread, s.uniformity, s.ledger, CudaMoves(thread, s.target, s.ledger)
     )

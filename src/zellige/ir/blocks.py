@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from zellige.errors import Span
 from zellige.ir import arith, build, walk
 from zellige.ir.expr import Expr, Load, Var
-from zellige.ir.stmt import Block, For, If, Parallel, Stmt, Store
+from zellige.ir.stmt import Block, For, If, Let, Parallel, Stmt, Store
 
 
 def assign(element: Load, value: Expr, span: Span | None = None) -> Store:
@@ -19,6 +19,19 @@ def when(condition: Expr, body: Iterable[Stmt]) -> Block:
     if condition == build.FALSE or not block:
         return ()
     return block if condition == build.TRUE else (If(condition, block, span=block[0].span),)
+
+
+def with_early_reads(stmt: Stmt) -> tuple[list[Let], Stmt]:
+    """Bindings of whatever `stmt` reads from memory, and `stmt` on those."""
+    lets: list[Let] = []
+
+    def bind(value: Expr) -> Expr:
+        if not value.buffers:
+            return value
+        lets.append(Let(build.var_like(value, "value"), value, span=stmt.span))
+        return lets[-1].var
+
+    return lets, walk.map_exprs(stmt, bind)
 
 
 def counters(shape: Sequence[int]) -> tuple[Var, ...]:
@@ -45,5 +58,5 @@ def unrolled(variables: Iterable[Var], body: Iterable[Stmt]) -> Block:
         if var.hi:
             block = (For(var, arith.lift(var.hi + 1), block, "unroll"),)
         else:
-            block = walk.map_all_exprs(block, walk.substitution({var: arith.ZERO}))
+            block = walk.substituted(block, {var: arith.ZERO})
     return block

@@ -7,7 +7,7 @@ a fact, or against the atom's own definition, until its constant bounds suffice.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from zellige.dtypes import index
@@ -57,6 +57,12 @@ class Facts:
 
     def inside_loop(self, var: Var, extent: Expr) -> Facts:
         return self.given(build.compare("lt", var, extent))
+
+    def inside_loops(self, variables: Iterable[Var], extents: Iterable[Expr]) -> Facts:
+        facts = self
+        for var, extent in zip(variables, extents, strict=True):
+            facts = facts.inside_loop(var, extent)
+        return facts
 
     def proves(self, condition: Expr) -> bool:
         match condition:

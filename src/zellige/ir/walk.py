@@ -31,6 +31,11 @@ def map_blocks(stmt: Stmt, rule: Callable[[Block], Iterable[Stmt]]) -> Stmt:
     return stmt
 
 
+def map_serial_blocks(stmt: Stmt, rule: Callable[[Block], Iterable[Stmt]]) -> Stmt:
+    """As `map_blocks`, but a `Parallel` stays whole, and the same object."""
+    return stmt if isinstance(stmt, Parallel) else map_blocks(stmt, rule)
+
+
 def statements(block: Iterable[Stmt]) -> Iterator[Stmt]:
     """Every statement at any depth, in source order."""
     for stmt in block:
@@ -227,6 +232,10 @@ def substitute(expr: Expr, values: Mapping[Var, Expr]) -> Expr:
     return substitution(values)(expr)
 
 
+def substituted(block: Iterable[Stmt], values: Mapping[Var, Expr]) -> Block:
+    return map_all_exprs(block, substitution(values))
+
+
 def redirect(block: Iterable[Stmt], rule: Callable[[Load], Load | None]) -> Block:
     """Send accesses elsewhere. `rule` sees each loaded or stored element, and each region's origin."""
     on_loads = rewriter(lambda e: rule(e) if isinstance(e, Load) else None, skip=lambda e: not e.buffers)
@@ -261,6 +270,10 @@ class Access(NamedTuple):
     is_write: bool
     stmt: Stmt
     extents: tuple[int, ...] | None = None
+
+
+Overlap = Callable[[Access, Access], bool]
+"""Whether two accesses may touch the same memory."""
 
 
 def own_accesses(stmt: Stmt) -> list[Access]:

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 
 from zellige import ir
-from zellige.ir import build, walk
+from zellige.ir import blocks, build, walk
 from zellige.ir.blocks import when
 from zellige.passes.lockstep import converge
 from zellige.passes.uniformity import Uniformity
@@ -177,17 +177,8 @@ class _Placer:
             reads, [i for i in own if i.is_write]
         ):
             return (stmt,)
-        lets: list[ir.Stmt] = []
-
-        def bind(value: ir.Expr) -> ir.Expr:
-            if not value.buffers:
-                return value
-            var = build.var_like(value, "value")
-            self._split_values.add(var)
-            lets.append(ir.Let(var, value, span=stmt.span))
-            return var
-
-        rest = walk.map_exprs(stmt, bind)
+        lets, rest = blocks.with_early_reads(stmt)
+        self._split_values.update(let.var for let in lets)
         return (*lets, rest)
 
     def _compound(self, stmt: ir.If | ir.For | ir.While, pending: Pending) -> tuple[ir.Block, Pending]:

@@ -37,10 +37,9 @@ def split_interior(block: Block, varies: Callable[[Expr], bool], in_loop: bool =
 def _split(loop: Parallel, varies: Callable[[Expr], bool]) -> Stmt:
     if any(access.buffer.scope != "fragment" for access in walk.accesses(loop.body) if access.is_write):
         return loop
-    statements = list(walk.statements(loop.body))
-    inner = {var for stmt in statements for var in walk.bound_vars(stmt)}
+    inner = walk.all_bound_vars(loop.body)
     names: dict[Var, Expr] = {}
-    for stmt in statements:
+    for stmt in walk.statements(loop.body):
         if isinstance(stmt, Let) and not stmt.value.buffers:
             names[stmt.var] = walk.substitute(stmt.value, names)
 

@@ -62,8 +62,7 @@ def rewrite_outside_parallel(block: Block, rule: Callable[[Stmt], Iterable[Stmt]
     """As `walk.rewrite_statements`, but `rule` sees each `Parallel` whole and as the original object."""
     result: list[Stmt] = []
     for stmt in block:
-        if not isinstance(stmt, Parallel):
-            stmt = walk.map_blocks(stmt, lambda inner: rewrite_outside_parallel(inner, rule))
+        stmt = walk.map_serial_blocks(stmt, lambda inner: rewrite_outside_parallel(inner, rule))
         replacement = rule(stmt)
         result += (stmt,) if replacement is None else replacement
     return tuple(result)

@@ -197,7 +197,7 @@ def _in_constant_pieces(loop: ir.Parallel, threads: int) -> ir.Block:
             values[var] = arith.add(arith.mul(outer[0][0], size), inner[0])
         conditions.append(build.compare("lt", values[var], extent))
         room = max(room // size, 1)
-    body = when(build.all_of(conditions), walk.map_all_exprs(loop.body, walk.substitution(values)))
+    body = when(build.all_of(conditions), walk.substituted(loop.body, values))
     result: ir.Block = (
         replace(loop, vars=tuple(inner), extents=tuple(arith.lift(v.hi + 1) for v in inner), body=body),
     )

@@ -156,7 +156,7 @@ class _Chunk:
             elif isinstance(stmt, ir.If):
                 self._branch(stmt, mask, values)
             elif not (isinstance(stmt, ir.For) and self._loop(stmt, mask, values)):
-                opaque = walk.map_all_exprs((stmt,), walk.substitution(values))
+                opaque = walk.substituted((stmt,), values)
                 self._each(mask, *walk.redirect(opaque, self._own_copy))
 
     def _bind(self, var: ir.Var, value: ir.Expr, mask: ir.Expr) -> ir.Expr:

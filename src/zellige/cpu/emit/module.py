@@ -28,12 +28,7 @@ class Module:
     """Tiles and large local buffers lie at `offsets` in each worker's scratch memory."""
 
     def __init__(
-        self,
-        kernel: Kernel,
-        arguments: Sequence[Buffer | Var],
-        target: Cpu,
-        fast_math: bool,
-        aliased: bool,
+        self, kernel: Kernel, arguments: Sequence[Buffer | Var], target: Cpu, fast_math: bool, aliased: bool
     ) -> None:
         self.kernel, self.arguments, self.target = kernel, arguments, target
         self.fast_math, self.aliased = fast_math, aliased

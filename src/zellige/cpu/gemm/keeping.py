@@ -18,7 +18,6 @@ from dataclasses import dataclass, replace
 
 from zellige import dtypes, ir
 from zellige.cpu import isa
-from zellige.cpu.fusion import Overlap
 from zellige.errors import Located
 from zellige.ir import arith, build, walk
 from zellige.passes.panels import in_panels
@@ -44,7 +43,7 @@ class _Fill:
         return max(self.trip.hi, 0) + 1 if self.trip else 1
 
 
-def keep_packed_operands(kernel: ir.Kernel, may_overlap: Overlap, notes: list[str]) -> ir.Kernel:
+def keep_packed_operands(kernel: ir.Kernel, may_overlap: walk.Overlap, notes: list[str]) -> ir.Kernel:
     if not isa.holds_products(kernel.body):
         return kernel
     (x, columns), (y, rows) = [*zip(kernel.blocks, kernel.grid, strict=True), (None, arith.ONE)][:2]
@@ -75,9 +74,9 @@ def _depends_on_order(body: ir.Block) -> bool:
     return any(isinstance(stmt, ir.While) or walk.is_call(stmt, "print") for stmt in walk.statements(body))
 
 
-def _fills(kernel: ir.Kernel, may_overlap: Overlap) -> Iterator[_Fill]:
+def _fills(kernel: ir.Kernel, may_overlap: walk.Overlap) -> Iterator[_Fill]:
     accesses = walk.accesses(kernel.body)
-    uses = collections.Counter(access.buffer.root for access in accesses)
+    uses = walk.root_uses(kernel.body)
     writes = collections.Counter(access.buffer.root for access in accesses if access.is_write)
     written_tensors = {a.buffer.root: a for a in accesses if a.is_write and a.buffer.scope == "global"}
     bound = walk.all_bound_vars(kernel.body)

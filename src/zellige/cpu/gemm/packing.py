@@ -14,7 +14,7 @@ from zellige import dtypes
 from zellige.cpu.gemm.plan import GemmPlan, round_up
 from zellige.cpu.tiles import element_at, parallel
 from zellige.dtypes import DType, int32, uint32
-from zellige.ir import Block, Buffer, Call, Expr, For, Load, Region, Stmt, Store, arith, blocks, build
+from zellige.ir import Block, Buffer, Call, Expr, Load, Region, Stmt, Store, arith, blocks, build
 from zellige.ir.arith import Index
 
 Matrix = Callable[[Index, Index], Load]
@@ -70,11 +70,7 @@ def _transpose(source: Buffer, result: Buffer, lanes: int) -> Stmt:
     across, down = blocks.counters((columns // lanes, rows // lanes))
     corner = arith.mul(down, lanes), arith.mul(across, lanes)
     squares = build.region(result, corner[::-1], (lanes, lanes)), build.region(source, corner, (lanes, lanes))
-    return For(
-        across,
-        arith.lift(across.hi + 1),
-        (For(down, arith.lift(down.hi + 1), (Call("transpose_words", squares),)),),
-    )
+    return blocks.serial((across, down), (Call("transpose_words", squares),))[0]
 
 
 def pack_a(plan: GemmPlan) -> tuple[Block, Matrix]:

@@ -22,7 +22,7 @@ def keep_operands_alive(block: Block) -> Block:
             owed = []
         if isinstance(stmt, For | While):
             owed = [Call("keep_alive", (origin(a),), span=stmt.span) for a in _inherited(stmt.body, set())]
-        result.append(stmt if isinstance(stmt, Parallel) else walk.map_blocks(stmt, keep_operands_alive))
+        result.append(walk.map_serial_blocks(stmt, keep_operands_alive))
     return (*result, *owed)
 
 

@@ -58,7 +58,7 @@ def _copy(block: Block, values: dict[Var, Expr]) -> Block:
     """`block` with new names for what it binds, which are added to `values`."""
     result: list[Stmt] = []
     for original in block:
-        (stmt,) = walk.map_all_exprs((original,), walk.substitution(values))
+        (stmt,) = walk.substituted((original,), values)
         if isinstance(stmt, Let):
             values[stmt.var] = renamed = build.var_like(stmt.var, stmt.var.name)
             stmt = replace(stmt, var=renamed)

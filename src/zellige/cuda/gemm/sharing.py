@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from zellige.cuda.pipeline.ring import Release, is_bookkeeping
-from zellige.ir import Block, Call, For, Let, Parallel, Stmt, walk
+from zellige.ir import Block, Call, For, Let, Stmt, walk
 
 
 def share_fences(block: Block) -> Block:
@@ -30,7 +30,7 @@ def share_fences(block: Block) -> Block:
             open_fence = len(result)
         elif not (op == "wgmma_commit" or is_issue or is_bookkeeping(stmt)):
             open_fence = None
-        result.append(stmt if isinstance(stmt, Parallel) else walk.map_blocks(stmt, share_fences))
+        result.append(walk.map_serial_blocks(stmt, share_fences))
     return tuple(result)
 
 

@@ -94,7 +94,7 @@ def _place(
         elif isinstance(stmt, ir.For) and any(map(is_wgmma, stmt.body)):
             result += _in_loop(stmt)
         else:
-            result.append(stmt if isinstance(stmt, ir.Parallel) else walk.map_blocks(stmt, place_waits))
+            result.append(walk.map_serial_blocks(stmt, place_waits))
     return tuple(result), flying
 
 

@@ -87,9 +87,7 @@ def _pipeline(loop: For, uses: Counter[Buffer], written: Sequence[Buffer], ledge
         for let in lets:
             values[let.var] = walk.substitute(let.value, values)
         ahead = (AsyncLoad(s.vars, s.extents, s.body, span=s.span) for s in loads if isinstance(s, Parallel))
-        moved = in_stage(
-            walk.map_all_exprs(ahead, walk.substitution(values)), copies, arith.floormod(trip, stages)
-        )
+        moved = in_stage(walk.substituted(ahead, values), copies, arith.floormod(trip, stages))
         return (*when(build.compare("lt", trip, loop.extent), moved), Call("async_commit", span=loop.span))
 
     first = arith.counter("ahead", stages - 1)

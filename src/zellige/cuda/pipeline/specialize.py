@@ -176,8 +176,7 @@ def _go_together(first: _Site, second: _Site) -> bool:
 
 def _consume(block: Block, uses: list[tuple[Ring, list[_Site]]], thread: Var) -> Block:
     pieces: list[Block] = [
-        (stmt if isinstance(stmt, Parallel) else walk.map_blocks(stmt, lambda b: _consume(b, uses, thread)),)
-        for stmt in block
+        (walk.map_serial_blocks(stmt, lambda b: _consume(b, uses, thread)),) for stmt in block
     ]
     for ring, sites in uses:
         if sites[0].block is not block:

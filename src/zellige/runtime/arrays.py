@@ -225,12 +225,12 @@ Allocator = Callable[[tuple[int, ...], tuple[int, ...], Any], Any]
 class DeviceKind(NamedTuple):
     """What the launcher needs of the place where a backend's arguments live.
 
-    `dispatch_key` is torch's name for it, and `count` says how many there are. `streams`, if it has any,
+    `dispatch_key` is torch's name for it, and `present` counts them. `streams`, if it has any,
     makes its `stream_reader`. `for_large` wraps its allocator for large arrays.
     """
 
     dispatch_key: str
-    count: Callable[[], int]
+    present: Callable[[], int]
     streams: Callable[[], Callable[[int], int]] | None = None
     for_large: Callable[[Allocator], Allocator] = lambda allocate: allocate
 
@@ -261,7 +261,7 @@ def small_torch_allocator(device: Device) -> Allocator:
 
     # Inductor's allocators skip the dispatcher and cost less than half of torch.empty. They take
     # no device, so they are right only where there is no other of its kind.
-    if DEVICE_KINDS[device.type].count() == 1:
+    if DEVICE_KINDS[device.type].present() == 1:
         guards = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
         if direct := getattr(guards, f"_empty_strided_{device.type}", None):
             return direct

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 from zellige.errors import DTypeError, ShapeError
 from zellige.ir import Buffer, Call, Const, Expr, Load, Op, Parallel, Region, Stmt, arith, build
-from zellige.language import arrays, thread_values, tracer, values
+from zellige.language import arrays, tracer, values
 from zellige.language.arrays import Array, Window
+from zellige.passes import thread_values
 from zellige.passes.expand import nest
 
 _NEARNESS = {"global": 0, "shared": 1, "fragment": 2, "local": 2}

@@ -11,23 +11,10 @@ from zellige.errors import ProgramError
 from zellige.ir import Block, Call, Expr, Stmt, arith, build, walk
 from zellige.ir import Kernel as KernelStmt
 from zellige.ir.synchronisation import Cluster
-from zellige.language import (
-    loops,
-    loose_fragments,
-    ownership,
-    races,
-    reducers,
-    scalars,
-    signs,
-    streams,
-    suspects,
-    thread_values,
-    tracer,
-    values,
-)
+from zellige.language import loops, reducers, scalars, tracer, values
 from zellige.language.tracer import Launch
 from zellige.language.values import Integer, Value
-from zellige.passes import roles
+from zellige.passes import loose_fragments, ownership, races, roles, signs, streams, suspects, thread_values
 
 _DEFAULT_THREADS = 128
 _MOST_THREADS = 1024

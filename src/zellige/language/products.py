@@ -11,9 +11,10 @@ from typing import Any
 from zellige.errors import DTypeError, ProgramError, ShapeError
 from zellige.ir import Call, Region
 from zellige.ir.synchronisation import METADATA_BITS, sparse_group
-from zellige.language import arrays, boxes, copies, thread_values, tracer, values
+from zellige.language import arrays, boxes, copies, tracer, values
 from zellige.language.arrays import Array, Tile
 from zellige.language.values import Value
+from zellige.passes import thread_values
 
 
 class GemmWarpPolicy(enum.IntEnum):

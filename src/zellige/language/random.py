@@ -8,9 +8,9 @@ from zellige.errors import ProgramError, UnsupportedError
 from zellige.ir import arith
 from zellige.language import maths, tracer, values
 from zellige.language.arrays import Array, Cell
-from zellige.language.streams import Stream, Streams
 from zellige.language.types import float32, uint32, uint64
 from zellige.language.values import Element, Integer, Value
+from zellige.passes.streams import Stream, Streams
 
 _PHILOX = "curandStatePhilox4_32_10_t"
 _MULTIPLIERS = 0xD2511F53, 0xCD9E8D57

@@ -14,9 +14,10 @@ from typing import Any
 from zellige import dtypes
 from zellige.errors import DTypeError, ProgramError, Span
 from zellige.ir import Block, Buffer, Call, Const, Expr, Load, Parallel, Stmt, Store, Var, arith, build, walk
-from zellige.language import arrays, boxes, copies, races, tracer, values
+from zellige.language import arrays, boxes, copies, tracer, values
 from zellige.language.arrays import Array, Tile
 from zellige.language.values import Number, Value
+from zellige.passes import races
 
 _OPS = {"sum": "add", "max": "max", "min": "min", "bitand": "bit_and", "bitor": "bit_or", "bitxor": "bit_xor"}
 _MOST_PARTIAL_ELEMS = 1 << 14

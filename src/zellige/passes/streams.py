@@ -13,8 +13,9 @@ from typing import NamedTuple
 
 from zellige.dtypes import float32, uint64
 from zellige.ir import Block, Buffer, Expr, If, Let, Parallel, Stmt, Store, Var, arith, build, walk
-from zellige.language import thread_values, values
+from zellige.language import values
 from zellige.language.tracer import Launch, Nesting
+from zellige.passes import thread_values
 from zellige.passes.groups import Group, Groups, mentions, private_state
 
 _KEY_LEAP = 0xD1B54A32D192ED03

@@ -25,7 +25,8 @@ from zellige.ir import (
     walk,
 )
 from zellige.ir.synchronisation import Mbarriers
-from zellige.language import races, tracer
+from zellige.language import tracer
+from zellige.passes import races
 from zellige.passes.expand import nest
 
 

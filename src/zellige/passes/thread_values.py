@@ -36,7 +36,8 @@ from zellige.ir import (
 )
 from zellige.ir.ops import WARP
 from zellige.ir.sampling import Definitions, tabulated
-from zellige.language import races, tracer
+from zellige.language import tracer
+from zellige.passes import races
 from zellige.passes.expand import nest
 from zellige.passes.groups import Threads
 

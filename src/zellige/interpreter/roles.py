@@ -188,7 +188,7 @@ class _ClusterRun:
         def work() -> tuple[Mask, Loop, dict[Var, Value]]:
             self.accesses.signalled, jumps = signalled, Loop()
             after = self.program.run(warp.lanes, (stmt,), mask, jumps)
-            if signalled:
+            if signalled and isinstance(stmt, Call):
                 size_bytes = np.prod(stmt.region(0).extents) * stmt.region(0).dtype.bits // 8
                 signalled.phases[signalled.ended()].owed_bytes -= size_bytes
             return after, jumps, {var: warp.lanes.values[var] for var in getattr(stmt, "results", ())}
@@ -261,7 +261,7 @@ class _ClusterRun:
         operands = compress(own, *(warp.lanes.evaluate(expr, own).data for expr in walk.exprs_of(call)))
         rows, counts = np.unique(np.stack(operands, axis=1), axis=0, return_counts=True)
         if once := call.attrs.get("arrivals") or call.attrs.get("once"):
-            counts = [int(once)] if warp is self._group(warp, mask)[0] else []
+            counts = np.array([int(once)] if warp is self._group(warp, mask)[0] else [])
         for (position, *operand), threads in zip(rows.tolist(), counts, strict=False):
             rank = operand[0] if call.op == "remote_arrive" else warp.rank
             barrier = self._mbarrier(call.region(0).buffer, position, rank)

@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from zellige.errors import DTypeError, ShapeError
-from zellige.ir import Buffer, Call, Const, Expr, Load, Op, Parallel, Region, Stmt, arith, build
+from zellige.ir import Block, Buffer, Call, Const, Expr, Load, Op, Parallel, Region, Stmt, arith, build, walk
 from zellige.language import arrays, tracer, values
 from zellige.language.arrays import Array, Window
-from zellige.passes import thread_values
 from zellige.passes.expand import nest
+from zellige.passes.thread_values import Operation
 
 _NEARNESS = {"global": 0, "shared": 1, "fragment": 2, "local": 2}
 
@@ -241,12 +241,25 @@ def operate(
     If it `repeats`, running it twice is not the same as running it once.
     """
     local = [side for side in (target, *inputs) if isinstance(side, Box) and side.buffer.scope == "local"]
-    if tracer.current().in_parallel or (local and not repeats):
+    if (now := tracer.current()).in_parallel or (local and not repeats):
         emit(True)
         return
     read = [expr for side in inputs for expr in (side.operands if isinstance(side, Box) else (side,))]
     read += [Load(side.buffer, tuple(side.starts)) for side in local]
-    thread_values.postpone(what, target.operands, read, emit, repeats, is_single=not target.tile_shape)
+
+    def traced(alone: bool) -> Block:
+        scope = now.open("branch")
+        emit(alone)
+        return now.close(scope)
+
+    form = build.TRUE, traced(False), (), what, target.operands, read, lambda: traced(True), repeats
+    now.emit(Operation(*form, is_single=not target.tile_shape, span=now.span()))
+    now.count_statements(-1)
+
+
+def emit_for_block(what: str, call: Call) -> None:
+    """Emit a tile operation that no thread can run by itself."""
+    tracer.current().emit(Operation(build.TRUE, (call,), (), what, walk.exprs_of(call), span=call.span))
 
 
 def for_each(

@@ -37,7 +37,7 @@ def copy(
     check_annotations(annotations)
     source, target = boxes.pair(src, dst, "T.copy")
     if loop_layout is not None:
-        tracer.open_launch("T.copy").hints["automatic_barriers"] = True
+        tracer.open_launch("T.copy").has_copy_layouts = True
     if source.is_point and target.is_point:
         tracer.current().emit(target.store((), values.scalar(src).expr))
     else:
@@ -56,7 +56,7 @@ def async_copy(src: Tile, dst: Tile, **hints: Any) -> None:
     tracer.in_kernel("T.async_copy")
     source, target = boxes.pair(src, dst, "T.async_copy")
     if hints.get("loop_layout") is not None:
-        tracer.open_launch("T.async_copy").hints["automatic_barriers"] = True
+        tracer.open_launch("T.async_copy").has_copy_layouts = True
     if (source.buffer.scope, target.buffer.scope) != ("global", "shared"):
         raise ProgramError(
             f"T.async_copy goes from global to shared memory, not from {source.buffer.scope} "
@@ -132,8 +132,6 @@ def _are_disjoint(a: Box, b: Box) -> bool:
 def temporary(like: Box, dtype: Any, scope: str) -> Box:
     """A new on-chip buffer with the tile shape of `like`."""
     shape = [max(extent.hi, 2) for extent in like.tile_shape] or [1]
-    if scope == "shared":
-        tracer.open_launch("a tile operation").hints["automatic_barriers"] = True
     return boxes.box_of(
         arrays.on_chip(f"{like.buffer.name}_copy", shape, dtype, scope), "a temporary", takes_int4=True
     )

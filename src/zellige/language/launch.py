@@ -8,13 +8,13 @@ from dataclasses import replace
 from typing import Any, NoReturn
 
 from zellige.errors import ProgramError
-from zellige.ir import Block, Call, Expr, Stmt, arith, build, walk
+from zellige.ir import Call, Expr, Stmt, arith, build, walk
 from zellige.ir import Kernel as KernelStmt
 from zellige.ir.synchronisation import Cluster
-from zellige.language import loops, reducers, scalars, tracer, values
+from zellige.language import loops, scalars, tracer, values
 from zellige.language.tracer import Launch
 from zellige.language.values import Integer, Value
-from zellige.passes import loose_fragments, ownership, races, roles, signs, streams, suspects, thread_values
+from zellige.passes.settling import SETTLING, Draft
 
 _DEFAULT_THREADS = 128
 _MOST_THREADS = 1024
@@ -69,7 +69,8 @@ class Kernel:
         extents = _thread_extents(self._threads)
         blocks = tuple(loops.counter(f"b{axis}", extent) for axis, extent in zip("xyz", grid, strict=False))
         cluster = Cluster(blocks, _cluster_extents(self._cluster_dims, grid))
-        now.launch = Launch(blocks, grid, arith.counter("thread", math.prod(extents)), extents, cluster)
+        thread = arith.counter("thread", math.prod(extents))
+        now.launch = Launch(blocks, grid, thread, extents, cluster, allocated=now.allocated)
         now.launch.sources += [self._prelude] if self._prelude else []
         self._scope = now.open("kernel")
         now.emit(*(stmt for scope, stmt in now.assumed if scope.is_open))
@@ -81,39 +82,15 @@ class Kernel:
             return
         now, launch = self._tracer, self._tracer.launch
         assert launch is not None
-        as_declared = {*launch.reducers, *launch.layouts}
-        body = thread_values.settle_operations(streams.share_out(now.close(self._scope), launch), launch)
-        body = signs.count_from_the_end(body, launch)
-        body = loose_fragments.clip_loops(loose_fragments.grow_fragments(body, as_declared))
-        body = loose_fragments.localise_fragments(body, launch.thread, as_declared)
-        body = ownership.obey_layouts(races.settle_races(body), launch)
-        body = races.share_between_blocks(thread_values.settle_stores(body, launch.thread), launch)
-        if launch.reducers:
-            body = reducers.expand_updates(walk.remove_dead_lets(body), launch.reducers)
-        now.emit(*_host_checks(body, launch))
-        if launch.has_roles:
-            body = roles.with_roles(body, launch.thread)
-        elif not any(walk.is_call(s, "remote_copy", "remote_store") for s in walk.statements(body)):
-            body = suspects.settle_unwritten_reads(body)
-        if launch.layouts:
-            launch.hints["automatic_barriers"] = True
-        now.launch, span, threads = None, self._scope.span, math.prod(launch.thread_extents)
         name = f"{now.name}_{now.kernel_count}" if now.kernel_count else now.name
-        now.kernel_count += 1
+        shape = launch.blocks, launch.grid, launch.thread, math.prod(launch.thread_extents)
         cluster = launch.cluster.dims if launch.cluster.size > 1 else ()
-        now.emit(
-            KernelStmt(
-                name,
-                launch.blocks,
-                launch.grid,
-                launch.thread,
-                threads,
-                body,
-                launch.hints,
-                cluster,
-                span=span,
-            )
+        traced = KernelStmt(
+            name, *shape, now.close(self._scope), launch.hints, cluster, span=self._scope.span
         )
+        kernel = SETTLING.run(Draft(traced, launch)).kernel
+        now.launch, now.kernel_count = None, now.kernel_count + 1
+        now.emit(*_host_checks(kernel, launch), kernel)
 
 
 def _cluster_extents(cluster_dims: Any, grid: tuple[Expr, ...]) -> tuple[int, ...]:
@@ -136,15 +113,13 @@ def _cluster_extents(cluster_dims: Any, grid: tuple[Expr, ...]) -> tuple[int, ..
     return (*dims, 1, 1, 1)[: len(grid)]
 
 
-def _host_checks(body: Block, launch: Launch) -> list[Stmt]:
+def _host_checks(kernel: KernelStmt, launch: Launch) -> list[Stmt]:
     """Tests of the kernel's promises that need nothing from the device. An empty grid promises nothing."""
-    if not launch.promises or any(getattr(stmt, "kind", None) == "exit" for stmt in walk.statements(body)):
+    if not launch.promises or any(
+        getattr(stmt, "kind", None) == "exit" for stmt in walk.statements(kernel.body)
+    ):
         return []
-    inner = {
-        *launch.blocks,
-        launch.thread,
-        *(var for s in walk.statements(body) for var in walk.bound_vars(s)),
-    }
+    inner = walk.all_bound_vars((kernel,))
     is_empty = build.any_of(build.compare("le", extent, 0) for extent in launch.grid)
     return [
         replace(check, args=(build.any_of((check.scalar(0), is_empty)),))

@@ -30,9 +30,11 @@ def _with_lanes(shape: Any, lanes: int) -> tuple[Any, ...]:
 
 
 def _allocate(name: str, shape: Any, dtype: Any, scope: str) -> Any:
-    if (vector := types.vector_type(dtype)) is None:
-        return arrays.on_chip(name, shape, dtype, _scope(scope))
-    return VectorArray(arrays.on_chip(name, _with_lanes(shape, vector.lanes), vector.element, _scope(scope)))
+    if (vector := types.vector_type(dtype)) is not None:
+        return VectorArray(_allocate(name, _with_lanes(shape, vector.lanes), vector.element, scope))
+    array = arrays.on_chip(name, shape, dtype, _scope(scope))
+    tracer.current().allocated.add(array.buffer)
+    return array
 
 
 def alloc_shared(shape: Any, dtype: Any, scope: str = "shared.dyn") -> Array:

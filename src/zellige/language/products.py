@@ -14,7 +14,6 @@ from zellige.ir.synchronisation import METADATA_BITS, sparse_group
 from zellige.language import arrays, boxes, copies, tracer, values
 from zellige.language.arrays import Array, Tile
 from zellige.language.values import Value
-from zellige.passes import thread_values
 
 
 class GemmWarpPolicy(enum.IntEnum):
@@ -76,12 +75,14 @@ def gemm(
     `transpose_A` says that A is stored as (K, M), and `transpose_B` that B is stored as (N, K).
     """
     call = _product(_matrix(A, "A"), B, C, transpose_A, transpose_B, policy, clear_accum)
-    thread_values.emit_for_block("T.gemm", replace(call, op="async_gemm") if wg_wait == -1 else call)
+    boxes.emit_for_block("T.gemm", replace(call, op="async_gemm") if wg_wait == -1 else call)
 
 
 def wgmma_gemm(A: Tile, B: Tile, C: Array, *args: Any, **named: Any) -> None:
     """`T.gemm`, for a program that waits for it by itself."""
-    gemm(**inspect.signature(gemm).bind(A, B, C, *args, **named).arguments | {"wg_wait": -1})
+    given = inspect.signature(gemm).bind(A, B, C, *args, **named).arguments
+    given["wg_wait"] = -1
+    gemm(**given)
 
 
 def _product(
@@ -152,4 +153,4 @@ def gemm_sp(
     call = _product(kept, B, C, transpose_A, transpose_B, policy, clear_accum, sparsity=2)
     attrs = {**call.attrs, "transpose_e": bool(transpose_E)}
     sparse = Call("sparse_gemm", (*call.args, positions), attrs, span=call.span)
-    thread_values.emit_for_block("T.gemm", sparse)
+    boxes.emit_for_block("T.gemm", sparse)

@@ -31,7 +31,9 @@ def rng_init(seed: Integer, seq: Integer | None = None, off: Integer = 0, genera
     if generator != _PHILOX:
         raise UnsupportedError(f"the generator {generator!r} is not supported", hint=f"use {_PHILOX!r}")
     streams = launch.random = launch.random or Streams(launch)
-    streams.started_in.append(next(s for s in now.scope.outwards() if s.kind in ("parallel", "kernel")))
+    launch.streams_started_in.append(
+        next(s for s in now.scope.outwards() if s.kind in ("parallel", "kernel"))
+    )
     if now.in_parallel:
         stream, own = streams.of_iteration, Array(streams.own_sequence)[0]
     else:
@@ -48,13 +50,13 @@ def rng_init(seed: Integer, seq: Integer | None = None, off: Integer = 0, genera
 
 
 def _stream(what: str) -> list[Cell]:
-    now, streams = tracer.current(what), tracer.open_launch(what).random
-    if streams is None or not any(scope.is_open for scope in streams.started_in):
+    now, launch = tracer.current(what), tracer.open_launch(what)
+    if not any(scope.is_open for scope in launch.streams_started_in):
         raise ProgramError(
             f"{what} comes before T.rng_init",
             hint="call it first; inside T.Parallel it counts for that iteration alone",
         )
-    return _cells(streams.of_iteration if now.in_parallel else streams.of_thread)
+    return _cells(launch.random.of_iteration if now.in_parallel else launch.random.of_thread)
 
 
 def _halves(word: Value) -> list[Value]:

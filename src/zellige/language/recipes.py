@@ -190,7 +190,6 @@ def tvm_thread_allreduce(
     if int(count) != 1 or values.to_condition(condition) != build.TRUE or not set(named) <= set(positions):
         raise UnsupportedError("T.tvm_thread_allreduce takes one value, no condition, and whole thread axes")
     staged = arrays.on_chip("staged", state.thread_extents[::-1], values.scalar(value).dtype, "shared")
-    state.hints["automatic_barriers"] = True
     mine = list(launch.get_thread_bindings())
     staged[mine[::-1]] = value
     for axis in (axis for axis, position in enumerate(positions) if position in named):

@@ -1,26 +1,18 @@
-"""Reducers: tiles whose slots many parallel iterations may feed.
-
-An update is first traced as an atomic on a fragment. When the kernel is complete, each update in a
-parallel loop gets a fragment with a place for every iteration, which is reduced after the loop. So
-the sum is taken in a fixed order, by the same code as `T.reduce_sum`.
-"""
+"""Reducers: tiles whose slots many parallel iterations may feed. `passes.reducers` orders the updates."""
 
 from __future__ import annotations
 
-import math
-from dataclasses import replace
 from typing import Any
 
 from zellige import dtypes
-from zellige.errors import DTypeError, ProgramError, Span
-from zellige.ir import Block, Buffer, Call, Const, Expr, Load, Parallel, Stmt, Store, Var, arith, build, walk
+from zellige.errors import DTypeError, ProgramError
+from zellige.ir import Buffer, Call, Expr, Parallel, Store, arith, build
 from zellige.language import arrays, boxes, copies, tracer, values
 from zellige.language.arrays import Array, Tile
 from zellige.language.values import Number, Value
 from zellige.passes import races
 
 _OPS = {"sum": "add", "max": "max", "min": "min", "bitand": "bit_and", "bitor": "bit_or", "bitxor": "bit_xor"}
-_MOST_PARTIAL_ELEMS = 1 << 14
 
 
 class Reducer(Array):
@@ -103,81 +95,3 @@ def finalize_reducer(
         tracer.open_launch("T.finalize_reducer").reducers[source.buffer] = True
     else:
         copies.move(*boxes.pair(source, dst, "T.finalize_reducer"))
-
-
-def expand_updates(body: Block, reducers: dict[Buffer, bool]) -> Block:
-    """`reducers` says of each reducer whether it may be read like any fragment."""
-    for stmt in walk.statements(body):
-        for load in walk.loads(*walk.exprs_of(stmt)):
-            if reducers.get(load.buffer) is False:
-                raise ProgramError(
-                    f"{load.buffer.name} is a reducer, so it cannot be read",
-                    stmt.span,
-                    hint="read the fragment that T.finalize_reducer writes",
-                )
-
-    def rule(stmt: Stmt) -> Block | None:
-        is_static = isinstance(stmt, Parallel) and all(isinstance(e, Const) for e in stmt.extents)
-        return _expand_loop(stmt, reducers) if is_static and isinstance(stmt, Parallel) else None
-
-    return walk.rewrite_statements(body, rule)
-
-
-def _expand_loop(loop: Parallel, reducers: dict[Buffer, bool]) -> Block:
-    before: list[Stmt] = []
-    after: list[Stmt] = []
-
-    def rule(stmt: Stmt) -> Block | None:
-        if not (walk.is_call(stmt, "atomic") and stmt.region(0).buffer in reducers):
-            return None
-        reducer, indices, op = stmt.region(0).buffer, stmt.region(0).starts, stmt.attrs["op"]
-        # An index that is neither a counter nor a constant gets a leading axis of its own.
-        extra = [axis for axis, i in enumerate(indices) if i.lo != i.hi and i not in loop.vars]
-        at = (*(indices[axis] for axis in extra), *loop.vars)
-        shape = (*(reducer.shape[axis].lo for axis in extra), *(extent.lo for extent in loop.extents))
-        if extra and math.prod(shape) > _MOST_PARTIAL_ELEMS:
-            return None
-        dtype = dtypes.float32 if reducer.dtype.is_narrow_float else reducer.dtype
-        partial = build.buffer(f"{reducer.name}_terms", dtype, shape, "fragment", span=stmt.span)
-        term = build.cast(stmt.scalar(1), dtype)
-        if extra or stmt not in loop.body:
-            before.append(
-                _each(shape, lambda c: Store(partial, c, build.reduction_identity(op, dtype)), stmt.span)
-            )
-            term = build.op(op, Load(partial, at), term)
-        kept = [axis for axis, i in enumerate(at) if axis < len(extra) or (i in indices and i.hi)]
-        totals = _fold(partial, kept, op, after, stmt.span)
-
-        def merge(counters: tuple[Var, ...]) -> Stmt:
-            slot = {at[axis]: counter for axis, counter in zip(kept, counters, strict=False)}
-            slot_indices = [slot.get(i, arith.lift(i.lo)) for i in indices]
-            for axis, counter in zip(extra, counters, strict=False):
-                slot_indices[axis] = counter
-            old = Load(reducer, tuple(slot_indices))
-            new = build.op(op, build.cast(old, dtype), Load(totals, counters))
-            return Store(reducer, old.indices, build.cast(new, reducer.dtype))
-
-        after.append(_each(totals.static_shape, merge, stmt.span))
-        return (Store(partial, at, term, span=stmt.span),)
-
-    def visit(block: Block) -> Block:
-        return tuple(made for stmt in block for made in rule(stmt) or (walk.map_blocks(stmt, visit),))
-
-    expanded = replace(loop, body=visit(loop.body))
-    return (*before, expanded, *after)
-
-
-def _each(shape: tuple[int, ...], body: Any, span: Span | None) -> Parallel:
-    counters = tuple(arith.counter("i", extent) for extent in shape)
-    return Parallel(counters, tuple(map(arith.lift, shape)), (replace(body(counters), span=span),), span=span)
-
-
-def _fold(tile: Buffer, kept: list[int], op: str, into: list[Stmt], span: Span | None) -> Buffer:
-    """Reduce away every axis of `tile` but `kept`."""
-    for axis in reversed([axis for axis in range(len(tile.shape)) if axis not in kept]):
-        shape = tile.shape[:axis] + tile.shape[axis + 1 :] or (arith.ONE,)
-        smaller = build.buffer(tile.name, tile.dtype, shape, "fragment", span=span)
-        attrs = {"op": op, "axis": axis, "abs": False, "clear": True}
-        into.append(Call("reduce", (build.whole(smaller), build.whole(tile)), attrs, span=span))
-        tile = smaller
-    return tile

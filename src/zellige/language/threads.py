@@ -88,7 +88,6 @@ def syncthreads_and(predicate: Any) -> Value:
 def syncthreads_count(predicate: Any) -> Value:
     """Wait for the block, and count the threads on which `predicate` holds."""
     launch = tracer.open_launch("T.syncthreads_count")
-    launch.hints["automatic_barriers"] = True
     thread, threads = Value(scalars.of_index(launch.thread)), launch.thread.hi + 1
     votes = arrays.on_chip("votes", threads, dtypes.uint8, "shared")
     count = arrays.new_cell("count", dtypes.int32, 0)

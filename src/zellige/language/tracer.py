@@ -11,7 +11,6 @@ import contextlib
 import inspect
 import os
 import sys
-import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextvars import ContextVar
@@ -20,12 +19,13 @@ from types import FrameType, TracebackType
 from typing import TYPE_CHECKING, Any, Literal
 
 from zellige import dtypes, ir
-from zellige.errors import ProgramError, ResourceError, Span, ZelligeError, ZelligeWarning
+from zellige.errors import ProgramError, ResourceError, Span, ZelligeError
 from zellige.ir import Block, Buffer, Call, Expr, Jump, Let, Stmt, Var, walk
 from zellige.ir.synchronisation import Cluster
 from zellige.language.origins import is_ours
 from zellige.language.snapshots import Snapshot
 from zellige.language.watches import Watch
+from zellige.passes import declarations
 from zellige.passes.nested_loops import flattened
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ _DEEPEST_NESTING = 128
 STATEMENTS_IN_A_GEMM = 150
 """Roughly what one costs to compile."""
 _OUR_FILES = (
-    *(os.path.dirname(file) + os.sep for file in (__file__, ir.__file__)),
+    *(os.path.dirname(file) + os.sep for file in (__file__, ir.__file__, declarations.__file__)),
     dtypes.__file__,
     contextlib.__file__,
 )
@@ -106,26 +106,17 @@ class Nesting:
 
 
 @dataclass(eq=False)
-class Launch:
-    """The `T.Kernel` that is open, and what has been declared for it."""
+class Launch(declarations.Declarations):
+    """The `T.Kernel` that is open, with what only the tracer needs of it."""
 
-    blocks: tuple[Var, ...]
-    grid: tuple[Expr, ...]
-    thread: Var
     thread_extents: tuple[int, ...]
     cluster: Cluster
     hints: dict[str, Any] = field(default_factory=dict)
-    safe_values: dict[Buffer, Expr] = field(default_factory=dict)
-    placements: dict[Buffer, Callable[[tuple[Expr, ...]], tuple[Expr, ...]]] = field(default_factory=dict)
-    """For global tensors with a layout, where each element is stored."""
-    layouts: dict[Buffer | Var, Any] = field(default_factory=dict)
-    """The stated `T.Fragment` of a fragment, or of the parallel loop with this first counter."""
-    reducers: dict[Buffer, bool] = field(default_factory=dict)
     sources: list[str] = field(default_factory=list)
     promises: list[Call] = field(default_factory=list)
-    has_roles: bool = False
-    random: Any = None
     combiner: Any = None
+    streams_started_in: list[Nesting] = field(default_factory=list)
+    """The kernel, and the parallel loops, that have called `T.rng_init`."""
 
 
 class Tracer:
@@ -137,6 +128,7 @@ class Tracer:
         self.launch: Launch | None = None
         self.kernel_count = 0
         self.scratch: list[Buffer] = []
+        self.allocated: set[Buffer] = set()
         self.assumed: list[tuple[Nesting, Stmt]] = []
         """Assumptions made on the host, which each later kernel in their scope repeats."""
         self.unnamed: set[Buffer | Var] = set()
@@ -348,9 +340,4 @@ def uncatchable(error: ZelligeError) -> ZelligeError:
 
 
 def warn(message: str, span: Span | None = None) -> None:
-    """Warn about the user's line. Python's default filter shows it once."""
-    span = span or current().span() or Span("<unknown>", 0)
-    warnings.warn_explicit(message, ZelligeWarning, span.file, span.line, registry=_warned)
-
-
-_warned: dict[Any, Any] = {}
+    declarations.warn(message, span or current().span())

@@ -14,26 +14,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from zellige.errors import UnsupportedError
-from zellige.ir import (
-    Block,
-    Buffer,
-    Call,
-    Expr,
-    For,
-    If,
-    Jump,
-    Kernel,
-    Let,
-    Load,
-    Parallel,
-    Stmt,
-    Store,
-    While,
-    arith,
-    blocks,
-    build,
-    walk,
-)
+from zellige.ir import arith, blocks, build, walk
+from zellige.ir.expr import Buffer, Expr, Load
+from zellige.ir.stmt import Block, Call, For, If, Jump, Kernel, Let, Parallel, Stmt, Store, While
 from zellige.ir.synchronisation import Cluster, Mbarriers, features_of
 from zellige.passes import expand, roles
 from zellige.passes.coroutines import Memo
@@ -59,11 +42,11 @@ def without_clusters(kernel: Kernel) -> Kernel:
                 hint="exchange data with T.copy_cluster",
             )
     uneven = _BetweenRanks(body, cluster).uneven_calls
-    for stmt in uneven:
-        if stmt.op == "cluster_uniform":
+    for call in uneven:
+        if call.op == "cluster_uniform":
             raise UnsupportedError(
                 "the blocks of the cluster may disagree on whether or where this tile is multicast",
-                stmt.span,
+                call.span,
                 hint="let every block get here, and name the tile by block indices and values that all of "
                 "them share; or give each block a plain T.copy",
             )

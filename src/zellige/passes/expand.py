@@ -7,22 +7,9 @@ from typing import Any
 
 from zellige import dtypes
 from zellige.errors import Span
-from zellige.ir import (
-    Block,
-    Buffer,
-    Call,
-    Expr,
-    For,
-    Load,
-    Parallel,
-    Region,
-    Stmt,
-    Store,
-    Var,
-    arith,
-    blocks,
-    build,
-)
+from zellige.ir import arith, blocks, build
+from zellige.ir.expr import Buffer, Expr, Load, Region, Var
+from zellige.ir.stmt import Block, Call, For, Parallel, Stmt, Store
 from zellige.ir.synchronisation import METADATA_BITS, sparse_group
 
 

@@ -11,23 +11,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from zellige.errors import UnsupportedError
-from zellige.ir import (
-    Block,
-    Buffer,
-    Call,
-    Expr,
-    For,
-    If,
-    Kernel,
-    Let,
-    Load,
-    Parallel,
-    Stmt,
-    Store,
-    arith,
-    build,
-    walk,
-)
+from zellige.ir import arith, build, walk
+from zellige.ir.expr import Buffer, Expr, Load
+from zellige.ir.stmt import Block, Call, For, If, Kernel, Let, Parallel, Stmt, Store
 from zellige.passes.coroutines import Memo
 from zellige.passes.expand import nest
 from zellige.passes.groups import private_state

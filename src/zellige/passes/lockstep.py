@@ -19,28 +19,11 @@ from dataclasses import dataclass, replace
 
 from zellige import dtypes
 from zellige.dtypes import bool_
-from zellige.ir import (
-    Block,
-    Buffer,
-    Call,
-    Expr,
-    For,
-    If,
-    Jump,
-    Kernel,
-    Let,
-    Load,
-    Parallel,
-    Stmt,
-    Store,
-    Var,
-    While,
-    arith,
-    build,
-    walk,
-)
+from zellige.ir import arith, build, walk
 from zellige.ir.build import FALSE, TRUE
+from zellige.ir.expr import Buffer, Expr, Load, Var
 from zellige.ir.ops import CALLS
+from zellige.ir.stmt import Block, Call, For, If, Jump, Kernel, Let, Parallel, Stmt, Store, While
 from zellige.passes.uniformity import Uniformity
 
 

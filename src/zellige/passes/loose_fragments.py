@@ -2,29 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from zellige.ir import (
-    Block,
-    Buffer,
-    Call,
-    Const,
-    Load,
-    Parallel,
-    Stmt,
-    Store,
-    Var,
-    arith,
-    build,
-    walk,
-)
-from zellige.language import arrays, tracer
+from zellige.ir import arith, build, walk
+from zellige.ir.expr import Buffer, Const, Load, Var
+from zellige.ir.stmt import Block, Call, Parallel, Stmt, Store
+from zellige.passes.declarations import Declarations, warn
 from zellige.passes.expand import nest
 from zellige.passes.groups import Group, Groups, mentions, private_state
 
 
-def grow_fragments(body: Block, exempt: Collection[object]) -> Block:
+def _is_as_declared(fragment: Buffer, launch: Declarations) -> bool:
+    return fragment in launch.reducers or fragment in launch.layouts
+
+
+def grow_fragments(body: Block, launch: Declarations) -> Block:
     """Enlarge a fragment that a parallel loop fills past its end. TileLang sizes it by that loop."""
     grown: dict[Buffer, Buffer] = {}
     for loop in walk.statements(body):
@@ -37,17 +30,21 @@ def grow_fragments(body: Block, exempt: Collection[object]) -> Block:
                 continue
             old = store.buffer
             shape = tuple(map(arith.maximum, grown.get(old, old).shape, loop.extents))
-            if shape != grown.get(old, old).shape and old not in exempt and _is_used_by_element(old, body):
+            if (
+                shape != grown.get(old, old).shape
+                and not _is_as_declared(old, launch)
+                and _is_used_by_element(old, body)
+            ):
                 grown[old] = build.buffer(old.name, old.dtype, shape, "fragment", span=old.span)
-                declared, needed = arrays.shape_text(old.shape), arrays.shape_text(shape)
-                tracer.warn(
+                declared, needed = old.static_shape, grown[old].static_shape
+                warn(
                     f"{old.name} has the shape {declared}, but this loop fills {needed}; it is enlarged",
                     store.span,
                 )
     return _replaced(body, grown) if grown else body
 
 
-def clip_loops(body: Block) -> Block:
+def clip_loops(body: Block, launch: Declarations) -> Block:
     """End a parallel loop where the fragments that it stores to end. TileLang lays it out by them."""
 
     def rule(loop: Stmt) -> Block | None:
@@ -76,7 +73,7 @@ def clip_loops(body: Block) -> Block:
     return walk.rewrite_statements(body, rule)
 
 
-def localise_fragments(body: Block, thread: Var, exempt: Collection[object]) -> Block:
+def localise_fragments(body: Block, launch: Declarations) -> Block:
     """Make a fragment local if threads store values of their own to one element, outside `T.Parallel`.
 
     TileLang gives every thread a replica of it, so `total[0] += x[thread]` works there. In one tile for the
@@ -84,10 +81,12 @@ def localise_fragments(body: Block, thread: Var, exempt: Collection[object]) -> 
     """
     if not _stores_to_a_fragment(body):
         return body
-    groups = Groups(thread)
+    groups = Groups(launch.thread)
     while True:
-        contested = _contested(body, groups, groups.everyone, private_state(body, thread))
-        found = next((b for b in contested if b not in exempt and _can_be_local(b, body)), None)
+        contested = _contested(body, groups, groups.everyone, private_state(body, launch.thread))
+        found = next(
+            (b for b in contested if not _is_as_declared(b, launch) and _can_be_local(b, body)), None
+        )
         if found is None:
             return body
         body = _as_local(found, body)

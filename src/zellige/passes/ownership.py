@@ -7,36 +7,25 @@ on more: that an iteration sees the registers of a known thread. This pass spell
 from __future__ import annotations
 
 import math
-from collections import Counter
 from typing import Any
 
 from zellige.errors import UnsupportedError
-from zellige.ir import (
-    Block,
-    Call,
-    Const,
-    If,
-    Parallel,
-    Stmt,
-    arith,
-    build,
-    walk,
-)
-from zellige.language.tracer import Launch
+from zellige.ir import arith, build, walk
+from zellige.ir.expr import Const
+from zellige.ir.stmt import Block, Call, If, Parallel, Stmt
+from zellige.passes.declarations import Declarations
 from zellige.passes.expand import nest
 from zellige.passes.groups import private_state
 
 
-def obey_layouts(body: Block, launch: Launch) -> Block:
-    if not launch.layouts:
-        return body
+def obey_layouts(body: Block, launch: Declarations) -> Block:
     private = private_state(body, launch.thread)
-    uses = Counter(access.buffer.root for access in walk.accesses(body))
+    uses = walk.root_uses(body)
 
     def rule(loop: Stmt) -> Block | None:
         if not isinstance(loop, Parallel) or not all(isinstance(e, Const) for e in loop.extents):
             return None
-        inside = Counter(access.buffer.root for access in walk.accesses(loop.body))
+        inside = walk.root_uses(loop.body)
         outlives = [root for root in inside if inside[root] < uses[root]]
         if private.isdisjoint((*walk.free_vars((loop,)), *outlives)):
             return None
@@ -46,7 +35,7 @@ def obey_layouts(body: Block, launch: Launch) -> Block:
     return walk.rewrite_statements(body, rule)
 
 
-def _layout_of(loop: Parallel, launch: Launch) -> Any:
+def _layout_of(loop: Parallel, launch: Declarations) -> Any:
     """The loop's own layout, else that of a fragment which it indexes by exactly its counters."""
     if loop.vars[0] in launch.layouts:
         return launch.layouts[loop.vars[0]]
@@ -57,7 +46,7 @@ def _layout_of(loop: Parallel, launch: Launch) -> Any:
     return None
 
 
-def _on_stated_threads(loop: Parallel, layout: Any, launch: Launch) -> Block:
+def _on_stated_threads(loop: Parallel, layout: Any, launch: Declarations) -> Block:
     if layout.replicate > 1 and any(isinstance(stmt, Call) for stmt in walk.statements(loop.body)):
         raise UnsupportedError(
             "this loop has a replicated layout, uses a thread's own values and has effects", loop.span

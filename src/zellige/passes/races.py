@@ -6,34 +6,16 @@ each counts. Any other meeting whose outcome depends on the order is refused, wh
 
 from __future__ import annotations
 
-import collections
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple, NoReturn
 
 from zellige.errors import ProgramError
-from zellige.ir import (
-    Block,
-    Buffer,
-    Call,
-    Const,
-    Expr,
-    For,
-    If,
-    Let,
-    Load,
-    Op,
-    Parallel,
-    Stmt,
-    Store,
-    Var,
-    arith,
-    build,
-    sampling,
-    walk,
-)
+from zellige.ir import arith, build, sampling, walk
+from zellige.ir.expr import Buffer, Const, Expr, Load, Op, Var
 from zellige.ir.sampling import Counter, Definitions, Path, Points
-from zellige.language.tracer import Launch
+from zellige.ir.stmt import Block, Call, For, If, Let, Parallel, Stmt, Store
+from zellige.passes.declarations import Declarations
 
 _IDEMPOTENT = ("min", "max", "bit_and", "bit_or")
 _GUESSES = 3, 1_000_003
@@ -66,7 +48,7 @@ def self_update(store: Store) -> tuple[str, Expr] | None:
     return name, build.cast(total, old.dtype)
 
 
-def settle_races(body: Block) -> Block:
+def settle_races(body: Block, launch: Declarations) -> Block:
     definitions = Definitions(body)
 
     def rule(loop: Stmt) -> Block | None:
@@ -82,7 +64,7 @@ def settle_races(body: Block) -> Block:
 def _with_reads_in_their_updates(loop: Parallel) -> Parallel:
     """`old = x[k]; x[k] = old + 1` as one statement, if nothing else uses `old`."""
     everything = list(walk.statements((loop,)))
-    uses = collections.Counter(var for s in everything for expr in walk.exprs_of(s) for var in expr.vars)
+    uses = walk.var_uses((loop,))
     joined: dict[Stmt, Stmt] = {}
     for block in (block for stmt in everything for block in walk.blocks_of(stmt)):
         named: dict[Expr, Let] = {}
@@ -105,7 +87,7 @@ def as_atomic(store: Store) -> Call | None:
     return Call("atomic", (element, update[1]), {"op": update[0]}, span=store.span)
 
 
-def share_between_blocks(body: Block, launch: Launch) -> Block:
+def share_between_blocks(body: Block, launch: Declarations) -> Block:
     """Make an update of a tensor atomic if several blocks may make it to one element."""
     definitions, thread = Definitions(body), launch.thread
     everything, blocks = list(walk.statements(body)), {var for var in launch.blocks if var.hi}
@@ -165,7 +147,7 @@ def _refuse_rival_stores(body: Block, block: Var, definitions: Definitions) -> N
                 )
 
 
-def _blocks_may_meet(store: Store, path: Path, body: Block, launch: Launch) -> bool:
+def _blocks_may_meet(store: Store, path: Path, body: Block, launch: Declarations) -> bool:
     def has_own_stretch(block: Var, index: Expr) -> bool:
         stride = arith.stride_along(index, block) or 0
         rest = arith.combine(((index, 1), (block, -stride)))

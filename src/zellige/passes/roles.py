@@ -18,31 +18,13 @@ from typing import TypeGuard
 
 from zellige import dtypes
 from zellige.errors import UnsupportedError
-from zellige.ir import (
-    Block,
-    Buffer,
-    Call,
-    Const,
-    Expr,
-    For,
-    If,
-    Jump,
-    Kernel,
-    Let,
-    Load,
-    Parallel,
-    Role,
-    Stmt,
-    Store,
-    Var,
-    While,
-    arith,
-    build,
-    walk,
-)
+from zellige.ir import arith, build, walk
+from zellige.ir.expr import Buffer, Const, Expr, Load, Var
 from zellige.ir.ops import WARP
+from zellige.ir.stmt import Block, Call, For, If, Jump, Kernel, Let, Parallel, Role, Stmt, Store, While
 from zellige.ir.synchronisation import Mbarriers, features_of
 from zellige.passes import coroutines
+from zellige.passes.declarations import Declarations
 from zellige.passes.groups import (
     Group,
     Groups,
@@ -57,13 +39,13 @@ _MOST_REHEARSED_STEPS = 20_000
 _STUCK = "every thread is waiting at an mbarrier"
 
 
-def with_roles(body: Block, thread: Var) -> Block:
+def find_roles(body: Block, launch: Declarations) -> Block:
     """Each arm of a branch on the thread index becomes a `Role`, unless threads may get there apart."""
-    private = private_state(body, thread)
+    private = private_state(body, launch.thread)
 
     def visit(block: Block) -> Iterator[Stmt]:
         for stmt in block:
-            if isinstance(stmt, If) and is_on_thread_index(stmt, thread):
+            if isinstance(stmt, If) and is_on_thread_index(stmt, launch.thread):
                 arms = (stmt.condition, stmt.then), (build.not_(stmt.condition), stmt.otherwise)
                 yield from (Role(threads, tuple(visit(arm)), span=stmt.span) for threads, arm in arms if arm)
             elif isinstance(stmt, Parallel) or mentions(walk.exprs_of(stmt), private):

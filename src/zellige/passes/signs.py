@@ -11,10 +11,10 @@ from dataclasses import replace
 from zellige.errors import UnsupportedError
 from zellige.ir import Block, Buffer, Expr, For, If, Load, Parallel, Stmt, arith, build, walk
 from zellige.ir.facts import Facts
-from zellige.language.tracer import Launch
+from zellige.passes.declarations import Declarations
 
 
-def count_from_the_end(body: Block, launch: Launch) -> Block:
+def count_from_the_end(body: Block, launch: Declarations) -> Block:
     def wrapped(facts: Facts, stmt: Stmt, element: Load) -> Load | None:
         def on_axis(index: Expr, size: Expr) -> Expr:
             is_open = index.lo < 0 <= index.hi and index.vars

@@ -13,9 +13,8 @@ from typing import NamedTuple
 
 from zellige.dtypes import float32, uint64
 from zellige.ir import Block, Buffer, Expr, If, Let, Parallel, Stmt, Store, Var, arith, build, walk
-from zellige.language import values
-from zellige.language.tracer import Launch, Nesting
 from zellige.passes import thread_values
+from zellige.passes.declarations import Declarations
 from zellige.passes.groups import Group, Groups, mentions, private_state
 
 _KEY_LEAP = 0xD1B54A32D192ED03
@@ -41,22 +40,18 @@ def _cell(name: str) -> Buffer:
 class Streams:
     """The random state of one kernel."""
 
-    def __init__(self, launch: Launch) -> None:
+    def __init__(self, launch: Declarations) -> None:
         self.of_thread, self.of_iteration = (Stream(*map(_cell, Stream._fields)) for _ in range(2))
         self.of_block = build.buffer("rng_block", uint64, (3,), "local")
         """A seed, a sequence and a position."""
         self.own_sequence = _cell("own_sequence")
         """The default of an iteration that starts a stream for itself."""
         self.block = arith.dot(launch.blocks[::-1], arith.dense_strides(launch.grid[::-1]))
-        self.started_in: list[Nesting] = []
-        """The kernel, and the parallel loops, that have called `T.rng_init`."""
 
 
-def share_out(body: Block, launch: Launch) -> Block:
+def share_out_streams(body: Block, launch: Declarations) -> Block:
     """Start the stream of each parallel iteration that draws, and drop the streams that nothing reads."""
-    streams: Streams | None = launch.random
-    if streams is None:
-        return body
+    streams: Streams = launch.random
     body = walk.rewrite_statements(body, lambda stmt: _on_the_threads_stream(stmt, streams))
     read = {access.buffer for access in walk.accesses(body) if not access.is_write}
     threads_draw = streams.of_thread.seed in read
@@ -101,7 +96,6 @@ def share_out(body: Block, launch: Launch) -> Block:
     if streams.of_block not in private_state(in_registers, launch.thread):
         return in_registers
     # Threads give it values of their own, or only some of them run a loop.
-    launch.hints["automatic_barriers"] = True
     return keeping(build.buffer("rng_block", uint64, (3,), "shared"), private_state(body, launch.thread))
 
 
@@ -134,8 +128,7 @@ def _starting_streams(loop: Parallel, streams: Streams, start: list[Var] | None,
 
 def _further(position: Expr, steps: Expr) -> Expr:
     """Their sum, spelt so that a compiler sees which four neighbours share one run of the generator."""
-    fours, rest = (
-        values.from_expr(build.cast(part(steps, 4), uint64)) for part in (arith.floordiv, arith.floormod)
-    )
-    near = values.from_expr(position) + rest
-    return values.to_expr((near >> 2) + fours << 2 | near & 3, uint64)
+    fours, rest = (build.cast(part(steps, 4), uint64) for part in (arith.floordiv, arith.floormod))
+    near, two = build.op("add", position, rest), build.const(2, uint64)
+    run = build.op("add", build.op("shr", near, two), fours)
+    return build.op("bit_or", build.op("shl", run, two), build.op("bit_and", near, build.const(3, uint64)))

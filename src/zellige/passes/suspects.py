@@ -8,29 +8,16 @@ from __future__ import annotations
 import functools
 
 from zellige.errors import ProgramError
-from zellige.ir import (
-    Block,
-    Buffer,
-    Call,
-    For,
-    If,
-    Parallel,
-    Region,
-    Stmt,
-    Store,
-    Var,
-    While,
-    arith,
-    build,
-    walk,
-)
+from zellige.ir import arith, build, walk
+from zellige.ir.expr import Buffer, Region, Var
+from zellige.ir.stmt import Block, Call, For, If, Parallel, Stmt, Store, While
 from zellige.ir.synchronisation import Mbarriers
-from zellige.language import tracer
 from zellige.passes import races
+from zellige.passes.declarations import Declarations, warn
 from zellige.passes.expand import nest
 
 
-def settle_unwritten_reads(body: Block) -> Block:
+def settle_unwritten_reads(body: Block, launch: Declarations) -> Block:
     seen: set[Buffer] = set()
     result: list[Stmt] = []
     matters = functools.cache(lambda: _reaching_a_tensor(body))
@@ -43,6 +30,7 @@ def settle_unwritten_reads(body: Block) -> Block:
                 if root.scope != "global" and root not in seen and stmt in matters():
                     result.extend(_start(root, stmt, outermost))
                     seen.add(root)
+                    launch.allocated.discard(root)
             seen.update(access.buffer.root for access in walk.own_accesses(stmt) if access.is_write)
             for inner in walk.blocks_of(stmt):
                 repeats = in_loop or isinstance(stmt, For | While)
@@ -64,13 +52,11 @@ def _start(root: Buffer, reader: Stmt, outermost: Stmt) -> Block:
             "T.clear it, or pass clear_accum=True" if "gemm" in getattr(reader, "op", "") else "fill it first"
         )
         raise ProgramError(problem, reader.span, hint=hint)
-    tracer.warn(f"{problem}, so it starts from the identity of {op}, though not in TileLang", reader.span)
+    warn(f"{problem}, so it starts from the identity of {op}, though not in TileLang", reader.span)
     counters = tuple(arith.counter("i", extent) for extent in root.shape)
     fill = Store(root, counters, build.reduction_identity(op, root.dtype), span=reader.span)
     if root.scope == "local":
         return nest(counters, root.shape, (fill,), fill)
-    if root.scope == "shared":
-        tracer.open_launch("a total").hints["automatic_barriers"] = True
     return (Parallel(counters, root.shape, (fill,), span=reader.span),)
 
 

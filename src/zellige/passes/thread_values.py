@@ -15,29 +15,13 @@ from typing import NamedTuple, NoReturn
 
 from zellige import dtypes
 from zellige.errors import ProgramError, Span
-from zellige.ir import (
-    Block,
-    Buffer,
-    Call,
-    Expr,
-    For,
-    If,
-    Let,
-    Load,
-    Parallel,
-    Stmt,
-    Store,
-    Sum,
-    Var,
-    While,
-    arith,
-    build,
-    walk,
-)
+from zellige.ir import arith, build, walk
+from zellige.ir.expr import Buffer, Expr, Load, Sum, Var
 from zellige.ir.ops import WARP
 from zellige.ir.sampling import Definitions, tabulated
-from zellige.language import tracer
+from zellige.ir.stmt import Block, Call, For, If, Let, Parallel, Stmt, Store, While
 from zellige.passes import races
+from zellige.passes.declarations import Declarations
 from zellige.passes.expand import nest
 from zellige.passes.groups import Threads
 
@@ -67,39 +51,15 @@ class _Place(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class _Operation(If):
-    """A tile operation. `then` is its form for the block, and `alone` traces that for each thread."""
+class Operation(If):
+    """A tile operation. `then` is its form for the block, and `alone` traces that for each thread, if any."""
 
     what: str = ""
     place: Sequence[Expr] = ()
     inputs: Sequence[Expr] = ()
-    alone: Callable[[], None] | None = None
+    alone: Callable[[], Block] | None = None
     repeats: bool = False
     is_single: bool = False
-
-
-def postpone(
-    what: str,
-    place: Sequence[Expr],
-    inputs: Sequence[Expr],
-    emit: Callable[[bool], None],
-    repeats: bool,
-    is_single: bool,
-) -> None:
-    now = tracer.current()
-    scope = now.open("branch")
-    emit(False)
-    alone = functools.partial(emit, True)
-    body = now.close(scope)
-    now.emit(
-        _Operation(build.TRUE, body, (), what, place, inputs, alone, repeats, is_single, span=scope.span)
-    )
-    now.count_statements(-1)
-
-
-def emit_for_block(what: str, call: Call) -> None:
-    """Emit a tile operation that no thread can run by itself."""
-    tracer.current().emit(_Operation(build.TRUE, (call,), (), what, walk.exprs_of(call), span=call.span))
 
 
 class _Kernel:
@@ -280,7 +240,7 @@ def _least(a: _Locals, b: _Locals) -> _Locals:
     return _joined(a, b) | dict.fromkeys(carried, _Kind.ALIKE)
 
 
-def settle_operations(body: Block, launch: tracer.Launch) -> Block:
+def settle_operations(body: Block, launch: Declarations) -> Block:
     """Give each tile operation to the block, or to each thread."""
     body = walk.rewrite_statements(body, lambda s: on_every_thread(s) if isinstance(s, Parallel) else None)
     kernel = _Kernel(body, launch.thread)
@@ -288,11 +248,9 @@ def settle_operations(body: Block, launch: tracer.Launch) -> Block:
     def rule(stmt: Stmt, group: Threads) -> Block | None:
         if isinstance(stmt, Parallel):
             return (stmt,)
-        if not isinstance(stmt, _Operation):
+        if not isinstance(stmt, Operation):
             return None
-        for_block = walk.rewrite_statements(
-            stmt.then, lambda s: s.then if isinstance(s, _Operation) else None
-        )
+        for_block = walk.rewrite_statements(stmt.then, lambda s: s.then if isinstance(s, Operation) else None)
         reads_local = any(isinstance(e, Load) and e.buffer.scope == "local" for e in stmt.inputs)
         adds_local = reads_local and stmt.repeats
         if len(group) == 1 < len(kernel.everyone) and (adds_local or (stmt.is_single and stmt.repeats)):
@@ -326,7 +284,7 @@ def settle_operations(body: Block, launch: tracer.Launch) -> Block:
     return kernel.rewrite(body, kernel.everyone, rule)
 
 
-def _refuse_operands(operation: _Operation, problem: str) -> NoReturn:
+def _refuse_operands(operation: Operation, problem: str) -> NoReturn:
     raise ProgramError(
         f"{operation.what} {problem}",
         operation.span,
@@ -334,19 +292,15 @@ def _refuse_operands(operation: _Operation, problem: str) -> NoReturn:
     )
 
 
-def _traced_alone(operation: _Operation) -> Block:
-    now = tracer.current()
+def _traced_alone(operation: Operation) -> Block:
     assert operation.alone is not None
-    scope = now.open("branch")
-    operation.alone()
-    return walk.rewrite_statements(now.close(scope), lambda stmt: (replace(stmt, span=operation.span),))
+    return walk.rewrite_statements(operation.alone(), lambda stmt: (replace(stmt, span=operation.span),))
 
 
 def _agreement(value: Expr, message: str, span: Span | None) -> Block:
     """Stop the kernel unless all the threads that get here have the same `value`."""
     if value.dtype.is_float:
         value = build.reinterpret(build.cast(value, dtypes.float64), dtypes.int64)
-    tracer.open_launch("a check").hints["automatic_barriers"] = True
     value = build.cast(value, dtypes.int64)
     slot = build.load(build.buffer("agreed", dtypes.int64, (1,), "shared", span=span), 0)
     return (
@@ -366,9 +320,9 @@ def on_every_thread(loop: Parallel) -> Block | None:
     return None
 
 
-def settle_stores(body: Block, thread: Var) -> Block:
+def settle_stores(body: Block, launch: Declarations) -> Block:
     """Count the updates of all threads, and refuse what depends on which thread does the work, or is last."""
-    kernel = _Kernel(body, thread)
+    kernel = _Kernel(body, launch.thread)
 
     def rule(stmt: Stmt, group: Threads) -> Block | None:
         if len(group) > 1 and isinstance(stmt, Parallel) and kernel.may_differ(_all_exprs(stmt)):

@@ -1,0 +1,80 @@
+"""The passes from a kernel as it was traced to tile IR. They know no target, and run as `T.Kernel` ends.
+
+The tracer sees one statement at a time. These settle what only the whole kernel can tell: which work is a
+thread's and which the block's, which updates must be atomic, and what has no meaning and is refused.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+from zellige.errors import ProgramError
+from zellige.ir import Block, Kernel, walk
+from zellige.ir.passes import Pass, PassList
+from zellige.ir.synchronisation import Mbarriers
+from zellige.ir.verify import verify_launches
+from zellige.passes import loose_fragments, ownership, races, reducers, roles, signs, streams, suspects
+from zellige.passes.declarations import Declarations
+from zellige.passes.thread_values import settle_operations, settle_stores
+
+
+class Draft(NamedTuple):
+    kernel: Kernel
+    declared: Declarations
+
+
+def _step(
+    run: Callable[[Block, Declarations], Block], *after: str, when: Callable[[Draft], object] | None = None
+) -> Pass[Draft]:
+    def on_draft(draft: Draft) -> Draft:
+        return draft._replace(kernel=replace(draft.kernel, body=run(draft.kernel.body, draft.declared)))
+
+    return Pass(run.__name__, on_draft, when, after)
+
+
+def _runs_in_source_order(draft: Draft) -> bool:
+    sends = (walk.is_call(s, "remote_copy", "remote_store") for s in walk.statements(draft.kernel.body))
+    return not draft.declared.has_roles and not (draft.kernel.cluster and any(sends))
+
+
+def _outruns_own_barriers(draft: Draft) -> bool:
+    """A program's barriers know nothing of the compiler's tiles, and assume the layouts that it states."""
+    shared = {buffer.root for buffer in walk.buffers(draft.kernel.body) if buffer.scope == "shared"}
+    has_unknown = any(not isinstance(root, Mbarriers) for root in shared - draft.declared.allocated)
+    return has_unknown or bool(draft.declared.layouts) or draft.declared.has_copy_layouts
+
+
+def _verify(draft: Draft, stage: str) -> None:
+    with contextlib.suppress(ProgramError):  # The user's mistakes are reported once the function is whole.
+        verify_launches((draft.kernel,))
+
+
+SETTLING: PassList[Draft] = PassList(
+    "settle",
+    (
+        _step(streams.share_out_streams, when=lambda draft: draft.declared.random),
+        _step(settle_operations, "share_out_streams"),
+        _step(signs.count_from_the_end),
+        _step(loose_fragments.grow_fragments, "settle_operations"),
+        _step(loose_fragments.clip_loops, "grow_fragments"),
+        _step(loose_fragments.localise_fragments, "clip_loops"),
+        _step(races.settle_races, "count_from_the_end"),
+        _step(ownership.obey_layouts, "settle_races", when=lambda draft: draft.declared.layouts),
+        _step(settle_stores, "localise_fragments", "obey_layouts"),
+        _step(races.share_between_blocks, "settle_stores"),
+        _step(reducers.expand_reducers, "settle_races", when=lambda draft: draft.declared.reducers),
+        _step(suspects.settle_unwritten_reads, "expand_reducers", when=_runs_in_source_order),
+        _step(roles.find_roles, "settle_stores", when=lambda draft: draft.declared.has_roles),
+        Pass(
+            "require_barriers",
+            lambda draft: draft._replace(kernel=draft.kernel.with_automatic_barriers()),
+            when=_outruns_own_barriers,
+            after=("settle_stores", "settle_unwritten_reads"),
+        ),
+    ),
+    code=lambda draft: draft.kernel,
+    verify=_verify,
+)

@@ -128,11 +128,8 @@ def test_attention_chains_two_gemms(gpu, block, threads, stages):
 @pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_90a", "sm_100", "sm_120"])
 def test_each_architecture_compiles_to_its_own_instructions(arch):
     programs = matmul((512, 512, 512), (128, 128, 32), out="shared"), attention(8, 1024, 64)
-    expected = (
-        ("wgmma.mma_async", "cp.async.bulk.tensor")
-        if arch == "sm_90a"
-        else ("mma.sync", "cp.async.cg", "ldmatrix")
-    )
+    product = ("wgmma.mma_async",) if arch == "sm_90a" else ("mma.sync", "ldmatrix")
+    expected = (*product, "cp.async.cg" if arch in ("sm_80", "sm_89") else "cp.async.bulk.tensor")
     for program in programs:
         kernel = zellige.compile(program, target=f"cuda:{arch}")
         assert all(name in kernel.get_kernel_source() for name in expected)

@@ -57,7 +57,7 @@ def test_tiles_that_memory_cannot_hold_are_reported():
             for i in T.Parallel(4):
                 tile[y[i], i] = i
             for i in T.Parallel(4):
-                y[i] = tile[y[3 - i], 0]
+                y[i] = tile[y[i], 0]
 
     with pytest.raises(ResourceError, match=r"cannot allocate \d+ bytes"):
         run(huge, [np.zeros(4, np.int64)])

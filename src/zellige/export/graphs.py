@@ -23,7 +23,7 @@ from zellige.export.processors import Processor
 from zellige.export.programs import Decoder, Encoder
 from zellige.graph import dims, types
 from zellige.graph.lowering import arguments
-from zellige.graph.lowering.executable import Executable, Segment, Version
+from zellige.graph.lowering.executable import Executable, Segment, Version, writes_of
 from zellige.graph.lowering.launches import Address, Agenda, Array, Equipment, Launches, Site, Size
 from zellige.graph.lowering.plan import Placement
 from zellige.graph.lowering.routines import Condition, Routine, equal, remember, required
@@ -54,6 +54,8 @@ def _only_segment(built: Executable) -> tuple[Function, Segment, Version]:
         type_ = param.struct_info
         if not isinstance(type_, types.TensorStructInfo) or type_.dims is None or not type_.dtype:
             raise _refuse(f"its parameter {param.name!r} is not a tensor of a declared shape and dtype")
+    if len(steps[0].writes) != len(writes_of(function)):
+        raise _refuse("it writes to its arguments, and the module calls it too")
     if steps[0].general is None:
         raise _refuse("some shape is known only once the arguments are")
     return function, steps[0], steps[0].general
@@ -110,7 +112,7 @@ def record(
                 longest = {**values, **{symbol: symbol.expr.hi for symbol in dims.symbols(limit[0])}}
                 kernel = numbers.setdefault(placement.kernel(step, longest), len(numbers))
                 limits[-1].append((site, dims.unwrap(limit[0]), limit[1], kernel))
-    pairs, requirements = list(source.assumed), version.requirements
+    pairs, requirements = list(source.assumed), plan.requirements
 
     def assume(wanted: dims.Dim, found: dims.Dim) -> bool:
         pairs.append((wanted, found))
@@ -119,7 +121,7 @@ def record(
     declared = function.ret_struct_info
     if function.checks_result and not types.fits(source.results[-1].struct_info, declared, assume):
         raise _refuse(f"it is declared to return {declared}, and never does")
-    shapes = {
+    shapes: dict[str, Any] = {
         "interface": _interface(function, entry_of(built.module)),
         "symbols": [symbol.expr for symbol in segment.symbols],
         "equal": [(dims.unwrap(a), dims.unwrap(b)) for a, b in pairs],
@@ -129,6 +131,8 @@ def record(
         "limits": limits,
         "layout": [getattr(plan.agenda, name) for name in ("results", "slots_bytes", "sites", "calls")],
     }
+    if plan.writes:  # A reader that knows no writes fails on one more field, and so cannot ignore them.
+        shapes["layout"].append(plan.agenda.writes)
     return {
         "shapes": encoder.encode(shapes),
         "inputs": [function.params.index(var) for var in segment.inputs],
@@ -140,7 +144,7 @@ def record(
     }
 
 
-def _agenda(results: Any, slots_bytes: Any, sites: Any, calls: Any) -> Agenda:
+def _agenda(results: Any, slots_bytes: Any, sites: Any, calls: Any, writes: Any = ()) -> Agenda:
     def site(arguments: Any, work: ir.Expr) -> Site:
         return Site(tuple(Array(*each) if isinstance(each, tuple) else each for each in arguments), work)
 
@@ -149,6 +153,7 @@ def _agenda(results: Any, slots_bytes: Any, sites: Any, calls: Any) -> Agenda:
         slots_bytes,
         tuple(site(*each) for each in sites),
         tuple((number, tuple(Address(*each) for each in addresses)) for number, addresses in calls),
+        writes,
     )
 
 
@@ -177,6 +182,7 @@ class StoredGraph:
         ]
         agenda = _agenda(*shapes["layout"])
         self._routine = Routine(agenda, self._symbols, conditions, self._equip, stored["cuda_graphs"])
+        self._door = arguments.door(self._run, {n: stored["inputs"][source] for n, source in agenda.writes})
         self._kernels = [kernels.restore(each, processor, decoder, payload) for each in stored["kernels"]]
         data = (np.frombuffer(blob(payload, place), np.uint8).copy() for place in stored["constants"])
         self._constants = {torch.device("cpu"): [torch.from_numpy(each).clone() for each in data]}
@@ -214,7 +220,7 @@ class StoredGraph:
         return Equipment(device, lambda site: self._kernels[chosen[site]], self._constants[device])
 
     def __call__(self, *args: Any) -> Any:
-        return arguments.call(self._run, args)
+        return self._door(args)
 
     def _run(self, tensors: list[Any], device: torch.device | None) -> Any:
         for arg in tensors:

@@ -18,6 +18,7 @@ from zellige.graph import RewriteError, dims
 from zellige.graph.aten.importer import Sizes
 from zellige.graph.aten.program import SYMBOLIC, Node, Program, Value, size_key, values_in
 from zellige.graph.lowering.launches import Size
+from zellige.graph.lowering.overlaps import Writable
 from zellige.graph.lowering.plan import Placement, Plan
 from zellige.graph.lowering.routines import Condition, equal
 from zellige.graph.lowering.specialise import specialise_again
@@ -90,7 +91,8 @@ class _BuiltGraph:
         if self.function is not function:
             function, _, _, assumed = specialise_again(IRModule(), self.function)
             conditions += (equal(dims.unwrap(a), dims.unwrap(b), _false_rule) for a, b in assumed)
-        self.routine = Plan(function).routine(conditions, settings.cuda_graphs)
+        writes = dict(enumerate(graph.writes, len(graph.outputs)))
+        self.routine = Plan(function, writes).routine(conditions, settings.cuda_graphs)
         self.placement = functools.partial(_placement, zellige.default_target(device.type), device)
         self.products = graph.float32_products if self.placement(False).machine.is_gpu else ()
 
@@ -98,10 +100,9 @@ class _BuiltGraph:
 class _Writer:
     def __init__(self, program: Program, sizes: Sizes, is_timed: bool) -> None:
         self.program, self.is_timed, self.device = program, is_timed, main_device(program)
-        self.code = HostCode()
+        self.sizes, self.code = sizes, HostCode()
         self._scalars: dict[Any, str] = {}
         self.code.line(f"[{', '.join(map(self.code.name, program.inputs))}] = args")
-        self.code.line("args.clear()")
         for symbol, (value, how, axis) in sizes.sources.items():
             self._scalars[symbol] = name = self.code.name(symbol)
             self.code.line(f"{name} = {self.code.name(value)}{f'.{how}({axis})' if how else ''}")
@@ -170,15 +171,29 @@ class _Writer:
         if self.is_timed:
             timed = functools.partial(reports.timed, device=self.device, kind=None, graph=built.function)
             call = f"{code.refer(timed)}({call})"
-        code.line(
-            f"[{', '.join(code.name(value) for value, _ in step.outputs)}] = {call}([{', '.join(arguments)}])"
-        )
+        names = [*(code.name(value) for value, _ in step.outputs), *"_" * len(step.writes)]
+        code.line(f"[{', '.join(names)}] = {call}([{', '.join(arguments)}])")
         for value, order in step.outputs:
             if order != sorted(order):
                 axes = [order.index(axis) for axis in range(len(order))]
                 code.line(f"{code.name(value)} = {code.name(value)}.permute({axes}).detach()")
 
+    def unless_writable(self, steps: Sequence[Graph | Kept]) -> None:
+        """Where an input that a graph writes overlaps another, only torch's own order of effects is right."""
+        program, sizes, code = self.program, self.sizes, self.code
+        if not (written := {s.inputs[n].value for s in steps if isinstance(s, Graph) for n in s.writes}):
+            return
+        tensors = [value for value in program.inputs if isinstance(value.example, torch.Tensor)]
+        writable = Writable({position for position, value in enumerate(tensors) if value in written})
+        reason = "a written argument overlaps another, or is an inference tensor"
+        kept = [Kept(node, None if node.is_view else reason) for node in program.nodes]
+        in_torch = functools.cache(lambda: _Writer(program, sizes, self.is_timed).write(kept, {}))
+        test = f"{code.refer(writable)}({self.spell(tensors)}, {as_tuple(list(self._scalars.values()))})"
+        code.line(f"if not {test}: return {code.refer(in_torch)}()(args)")
+
     def write(self, steps: Sequence[Graph | Kept], built: dict[int, _BuiltGraph]) -> Callable[..., Any]:
+        self.unless_writable(steps)
+        self.code.line("args.clear()")
         last_step: dict[Value, int] = {}
         for number, step in enumerate(steps):
             touched = (

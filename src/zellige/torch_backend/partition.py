@@ -3,10 +3,14 @@
 Nodes keep their order. A call that torch keeps ends the current run only if it reads one of its results
 or writes memory. Views belong to nobody: each run and torch make them again from their base, so results
 alias as they do in eager mode, and a view never costs a copy.
+
+A write to an input joins the run too. Nothing then moves past that run, and it reads nothing that might be
+the same memory under another name. Whether the inputs themselves overlap is tested at each call.
 """
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -24,11 +28,12 @@ from zellige.graph.aten.conversions import (
 from zellige.graph.aten.importer import Importer, Sizes, body_of, parameters_of
 from zellige.graph.aten.numbers import scalar_constant
 from zellige.graph.aten.program import Node, Program, Value, aten, dense_order, values_in
-from zellige.graph.aten.recording import Recordings
+from zellige.graph.aten.recording import Recordings, layout_of
 from zellige.graph.aten.windows import is_faster_in_torch
 from zellige.graph.nodes import Expr, SeqExpr, Var
 from zellige.graph.ops.registry import op_name
 from zellige.graph.types import TensorStructInfo
+from zellige.torch_backend import updates
 from zellige.torch_backend.operators import only_reads
 
 _CAST_OF_A_FLOAT = torch.ops.prims.convert_element_type.default
@@ -47,6 +52,8 @@ class Run:
     importer: Importer
     sources: dict[Var, Dense] = field(default_factory=dict)
     computed: dict[Value, None] = field(default_factory=dict)
+    written: dict[Value, Expr] = field(default_factory=dict)
+    """The inputs that it writes, and what the memory of each now holds."""
 
 
 class Graph(NamedTuple):
@@ -54,6 +61,8 @@ class Graph(NamedTuple):
     body: SeqExpr
     inputs: list[Dense]
     outputs: list[Dense]
+    writes: list[int]
+    """The inputs that the results after its outputs replace."""
     float32_products: tuple[str, ...]
     """Torch's names for the settings that decide whether its products may use tf32."""
 
@@ -84,11 +93,18 @@ def _float32_products(run: Run, body: SeqExpr) -> tuple[str, ...]:
 class _Partition:
     def __init__(self, program: Program, sizes: Sizes, recordings: Recordings) -> None:
         self.program, self.sizes, self.recordings = program, sizes, recordings
+        updates.forward_targets(program)
         self.used, self.device = program.remove_dead_nodes(), main_device(program)
         self.steps: list[Run | Kept] = []
         self.views: set[Node] = set()
         """The views that graphs can make, and that torch has not made yet."""
         self._convertible: set[Node] = set()
+        self._views_of: dict[Value, list[Value]] = defaultdict(list)
+        self._inputs = {value for value in program.inputs if isinstance(value.example, torch.Tensor)}
+        # Only plain memory that stays where it is can be tested for overlaps.
+        self._takes_writes = all(
+            v.example.layout == torch.strided and not v.example.is_nested for v in self._inputs
+        ) and not any(torch.Tag.inplace_view in getattr(node.op, "tags", ()) for node in program.nodes)
         self._has_written = False
         self._orders: dict[int, list[int] | None] = {}
         self.run = self._new_run()
@@ -119,7 +135,41 @@ class _Partition:
         self.run.sources[param] = Dense(value, order)
         return permute(param, [order.index(axis) for axis in range(len(order))])
 
+    def _owner(self, value: Value) -> Value:
+        """The value below the views that graphs can make."""
+        while value.producer is not None and value.producer in self._convertible:
+            value = value.producer.args[0]
+        return value
+
+    def _may_alias(self, value: Value) -> bool:
+        """Whether torch may have made it in an input's memory."""
+        maker = self._owner(value).producer
+        return maker is not None and (maker.is_view or maker.may_write)
+
+    def _update(self, node: Node) -> None:
+        target, *others = node.operands
+        owner = self._owner(target)
+        is_ours = self._takes_writes and owner in self._inputs and owner.example.device == self.device
+        require(is_ours and self.order_of(owner) is not None, "it writes in place")
+        for value in others:
+            is_shifted = self._owner(value) is owner and layout_of(value.example) != layout_of(target.example)
+            require(not is_shifted and not self._may_alias(value), "it may read what it writes")
+        if node.op is aten.copy_.default and self._owner(others[0]) is owner and owner in self.run.written:
+            return  # `x[a:b] += y` ends by copying the slice to itself.
+        if any(self._may_alias(source.value) for source in self.run.sources.values()):
+            self._hand_to_torch([], True)
+        importer, order = self.run.importer, self.order_of(owner) or []
+        memory = updates.updated(importer, node, owner, permute(importer.expression(owner), order))
+        self.run.written[owner] = memory
+        importer.expressions[owner] = permute(memory, [order.index(axis) for axis in range(len(order))])
+        for view in self._views_of[owner]:
+            importer.expressions.pop(view, None)
+
     def _import(self, node: Node) -> None:
+        if updates.is_update(node):
+            return self._update(node)
+        if self.run.written and any(map(self._may_alias, node.operands)):
+            self._hand_to_torch([], True)
         require(not node.is_view or node.op in CONVERTERS, "it has no lowering")
         require(not is_faster_in_torch(node), "torch's is faster")
         results = [value for value in node.results if value in self.used]
@@ -138,6 +188,7 @@ class _Partition:
         if is_remade:
             self.views.add(node)
             self._convertible.add(node)
+            self._views_of[self._owner(node.args[0])] += results
         else:
             self.run.computed.update(dict.fromkeys(results))
 
@@ -164,7 +215,7 @@ class _Partition:
             except Unsupported as obstacle:
                 writes = node.may_write and not only_reads(node)
                 self._has_written |= writes
-                self._hand_to_torch(node.operands, writes)
+                self._hand_to_torch(node.operands, writes or bool(self.run.written))
                 self.steps.append(Kept(node, str(obstacle)))
         self._hand_to_torch(list(values_in(self.program.outputs)), True)
 
@@ -176,11 +227,14 @@ class _Partition:
                 if step.node.has_effects or not needed.isdisjoint(step.node.results):
                     needed.update(step.node.operands)
                     steps.append(step)
-            elif outputs := [Dense(v, self.order_of(v) or []) for v in step.computed if v in needed]:
-                body = body_of(permute(step.importer.expressions[value], order) for value, order in outputs)
-                params = parameters_of(body)
+            elif (
+                outputs := [Dense(v, self.order_of(v) or []) for v in step.computed if v in needed]
+            ) or step.written:
+                results = [permute(step.importer.expressions[value], order) for value, order in outputs]
+                params = parameters_of(body := body_of([*results, *step.written.values()]))
                 inputs = [step.sources[param] for param in params]
-                steps.append(Graph(params, body, inputs, outputs, _float32_products(step, body)))
+                writes = [[operand.value for operand in inputs].index(value) for value in step.written]
+                steps.append(Graph(params, body, inputs, outputs, writes, _float32_products(step, body)))
                 needed.update(operand.value for operand in inputs)
         return steps[::-1]
 

@@ -124,7 +124,7 @@ class Importer:
     ) -> None:
         self.sizes, self._recordings, self._used, self._fetch = sizes, recordings, used, fetch
         self.expressions: dict[Value, Expr] = {}
-        self._shared: dict[Any, Any] = {}
+        self.shared: dict[Any, Any] = {}
 
     def add(self, node: Node) -> None:
         """Give its results their expressions, or raise `Unsupported`."""
@@ -138,6 +138,12 @@ class Importer:
         if value not in self.expressions:
             self.expressions[value] = self._fetch(value)
         return self.expressions[value]
+
+    def result_of(self, op: Any, node: Node) -> Expr:
+        """What another operator would give for the arguments of `node`."""
+        with contextlib.suppress(Exception):
+            return self._inline(op, node, (True,), 0)[0]
+        raise Unsupported("it has no lowering")
 
     def _argument(self, leaf: Any, is_pointwise: bool) -> Any:
         if isinstance(leaf, torch.SymFloat) and leaf.node.expr.is_Number:
@@ -182,7 +188,7 @@ class Importer:
         args, kwargs = map_leaves((node.args, node.kwargs), lambda leaf: self._argument(leaf, is_pointwise))
         try:
             found = CONVERTERS[node.op](
-                Target(node, type_.dims or (), type_.dtype, wanted, self._shared), *args, **kwargs
+                Target(node, type_.dims or (), type_.dtype, wanted, self.shared), *args, **kwargs
             )
         except (ZelligeError, TypeError, IndexError, ZeroDivisionError, OverflowError) as error:
             # Ranks of 0, unprovable shapes and rare keywords end here, and torch computes them.

@@ -15,7 +15,7 @@ from zellige.graph.aten.program import Node, Program, Value, aten, map_values, v
 from zellige.graph.aten.recording import Recordings, layout_of
 
 
-def _out_of_place(op: Any) -> Any:
+def out_of_place(op: Any) -> Any:
     """The operator that returns what this one writes to its first argument, or None."""
     name = op.overloadpacket.__name__
     if op.namespace != "aten" or not name.endswith("_") or torch.Tag.nondeterministic_seeded in op.tags:
@@ -29,7 +29,7 @@ def _out_of_place(op: Any) -> Any:
 
 def _pure_form(node: Node, base: Value, recordings: Recordings) -> Any:
     """The operator whose result can stand for all of `base`, if `node` writes all of it."""
-    target, other = node.args[0], _out_of_place(node.op)
+    target, other = node.args[0], out_of_place(node.op)
     if other is None or not statically_known_true(target.example.numel() == base.example.numel()):
         return None
     _, result = recordings.call(other, node.args, node.kwargs, None)

@@ -1,11 +1,13 @@
 """From a graph to kernel launches.
 
 arguments    the arrays that a call takes, and their gradients
+overlaps     whether a call's written arguments are memory of their own
 executable   control flow on the host, with straight runs of operators as segments
 specialise   a segment with calls inlined and every shape known, at least as symbols
 folding      operators on constants, computed now
 decompose    a function as a few primitives (`tensors`): views, maps, reductions, products
 indices      proofs and checks that indices are in range
+overwrites   which tensors take another's memory, and an order in which that is safe
 fusion       which tensors are stored, and so which kernel computes what
 formulas     each kernel as plain data
 schedules    the tiles for that data, on a given machine

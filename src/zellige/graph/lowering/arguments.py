@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch.autograd import forward_ad
 
 from zellige.errors import ArgumentError, DTypeError
 from zellige.graph.arrays import NDArray, map_arrays, to_numpy, to_torch
+from zellige.graph.lowering.overlaps import Writable
 from zellige.runtime import autograd
 from zellige.runtime.arrays import refuse_other_meanings
 
@@ -92,3 +94,32 @@ def call(run: Run, args: Sequence[Any]) -> Any:
         plain = arg if type(arg) is torch.Tensor else arg.detach()
         values.append(plain if plain.is_contiguous() else _dense(plain))
     return run(values, device)
+
+
+def _call_writing(run: Run, writes: Mapping[int, int], writable: Writable, args: Sequence[Any]) -> Any:
+    if not all(isinstance(arg, torch.Tensor) for arg in args) or len(args) <= max(writes.values()):
+        raise ArgumentError("a graph that writes to its arguments takes a torch tensor for each parameter")
+    if torch.is_grad_enabled() and any(args[n].requires_grad for n in writes.values()):
+        raise ArgumentError(f"{_NAME} would write to a tensor that requires gradients", hint=_FOR_GRADIENTS)
+
+    def run_apart(values: list[Any], device: torch.device | None) -> Any:
+        if not writable(values, tuple([value.nbytes for value in values])):
+            values = [value.clone() if n in writes.values() else value for n, value in enumerate(values)]
+        return run(values, device)
+
+    found = call(run_apart, args)
+    results = list(found) if isinstance(found, tuple) else [found]
+    for position, source in writes.items():
+        if (
+            results[position].data_ptr() != args[source].data_ptr()
+        ):  # It was given a copy, or has control flow.
+            args[source].copy_(results[position].detach())
+        results[position] = args[source]
+    return tuple(results) if isinstance(found, tuple) else results[0]
+
+
+def door(run: Run, writes: Mapping[int, int]) -> Callable[[Sequence[Any]], Any]:
+    """A function of all the arguments. `writes` maps results to the arguments that end up holding them."""
+    if not writes:
+        return functools.partial(call, run)
+    return torch._disable_dynamo(functools.partial(_call_writing, run, writes, Writable(writes.values())))

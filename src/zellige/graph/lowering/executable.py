@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,7 +29,7 @@ from zellige.graph.lowering import arguments
 from zellige.graph.lowering.folding import fold_constants
 from zellige.graph.lowering.launches import Launches
 from zellige.graph.lowering.plan import Placement, Plan
-from zellige.graph.lowering.routines import Condition, Routine, equal, remember, required
+from zellige.graph.lowering.routines import Condition, Routine, equal, remember
 from zellige.graph.lowering.specialise import (
     NeedsSizes,
     Specialised,
@@ -50,8 +51,6 @@ from zellige.graph.nodes import (
     Var,
     VarBinding,
 )
-from zellige.graph.ops.checks import Requirement
-from zellige.graph.ops.registry import op_name
 from zellige.graph.rewrite.driver import normalised
 
 _ONLY_TENSORS = frozenset({torch.Tensor})
@@ -76,12 +75,34 @@ def _arrays_in(values: Sequence[Any]) -> list[Any]:
     return found
 
 
+def writes_of(function: Function) -> dict[int, int]:
+    """The attribute `inplace_indices`, which has for each result the parameter that it replaces, or -1."""
+    if (given := function.attrs.get("inplace_indices")) is None:
+        return {}
+    params = [param.struct_info for param in function.params]
+    results = getattr(function.ret_struct_info, "fields", [function.ret_struct_info])
+    if not all(
+        isinstance(each, types.TensorStructInfo) and each.dims is not None for each in (*params, *results)
+    ):
+        raise GraphError(
+            "with inplace_indices, each parameter and result must be a tensor of a declared shape"
+        )
+    if not isinstance(given, Sequence) or len(given) != len(results):
+        raise GraphError(f"inplace_indices needs an entry for each of {len(results)} results, got {given}")
+    writes = {position: source for position, source in enumerate(given) if source != -1}
+    for position, source in writes.items():
+        if source not in range(len(params)) or params[source] != results[position] or given.count(source) > 1:
+            raise GraphError(
+                f"inplace_indices must give result {position} its own parameter of type {results[position]}"
+            )
+    return writes
+
+
 class Version(NamedTuple):
     source: Specialised
     plan: Plan
     doubtful_extents: Sequence[dims.Dim]
     """Those that may be negative, or have no value, for some sizes."""
-    requirements: Sequence[Requirement]
     routine: Routine
 
 
@@ -90,14 +111,24 @@ class _Unplanned(Exception):
 
 
 class Segment:
-    """Bindings that run as kernels. `outputs` are their variables that something else reads."""
+    """Bindings that run as kernels. `outputs` are their variables that something else reads.
+
+    `writes` maps the positions of result tensors to the variables that it may overwrite with them.
+    """
 
     def __init__(
-        self, owner: Executable, bindings: Sequence[Binding], outputs: Sequence[Var], known: set[Symbol]
+        self,
+        owner: Executable,
+        bindings: Sequence[Binding],
+        outputs: Sequence[Var],
+        known: set[Symbol],
+        writes: Mapping[int, Var],
     ):
         self.owner, self.bindings, self.outputs = owner, bindings, outputs
         bound = {binding.var for binding in bindings}
         self.inputs = list(dict.fromkeys(v for b in bindings for v in walk.reads(b.value) if v not in bound))
+        self.inputs += (var for var in writes.values() if var not in self.inputs)
+        self.writes = {position: self.inputs.index(var) for position, var in writes.items()}
         used = [symbol for var in self.inputs for symbol in types.symbols_in(var.struct_info)]
         used += (
             s for binding in bindings for node in walk.descendants(binding) for s in walk.symbols_used(node)
@@ -126,13 +157,11 @@ class Segment:
             )
         extents = {d for binding in source.function.body.bindings for d in binding.var.struct_info.each_dim()}
         doubtful = [d for d in extents if not isinstance(d, int | Symbol)]
-        values = (binding.value for binding in source.function.body.bindings)
-        requirements = [Requirement.of(value) for value in values if op_name(value) == "assert_le"]
-        plan, conditions = Plan(function), [required(dims.unwrap(r.slack), r.text) for r in requirements]
-        conditions += (Condition(s.expr, _Unplanned, s.expr.lo, s.expr.hi) for s in plan.symbols)
+        plan = Plan(function, self.writes)
+        conditions = [Condition(s.expr, _Unplanned, s.expr.lo, s.expr.hi) for s in plan.symbols]
         conditions += (equal(dims.unwrap(a), dims.unwrap(b), _Unplanned) for a, b in source.assumed)
         conditions += (Condition(dims.unwrap(extent), _Unplanned) for extent in doubtful)
-        return Version(source, plan, doubtful, requirements, plan.routine(conditions, self.owner.cuda_graphs))
+        return Version(source, plan, doubtful, plan.routine(conditions, self.owner.cuda_graphs))
 
     def prepare(
         self, sizes: dict[Symbol, int], values: Sequence[Any], placement: Placement
@@ -227,10 +256,10 @@ class Executable:
         self._target = targets.parse(target)
         self._runners: dict[Any, _Runner] = {}
         self._segments: dict[str, list[Segment]] = {}
-        called = {n for _, f in module.items() for n in walk.descendants(f) if isinstance(n, GlobalVar)}
+        self._called = {n for _, f in module.items() for n in walk.descendants(f) if isinstance(n, GlobalVar)}
         for name, function in module.items():
             if isinstance(function, Function) and (
-                "global_symbol" in function.attrs or module.get_global_var(name) not in called
+                "global_symbol" in function.attrs or module.get_global_var(name) not in self._called
             ):
                 self._plan_function(name)
         if self._target is not None and (self._target.device_type == "cpu" or targets.gpu_count()):
@@ -245,10 +274,20 @@ class Executable:
 
     def _plan_function(self, name: str) -> list[Segment]:
         if name not in self._segments:
-            self._plan_scope(self.module[name], set(), self._segments.setdefault(name, []))
+            function = self.module[name]
+            # Within the module values never change, so only a function that nothing there calls may write.
+            is_called = self.module.get_global_var(name) in self._called
+            writes = {} if is_called else {n: function.params[p] for n, p in writes_of(function).items()}
+            self._plan_scope(function, set(), self._segments.setdefault(name, []), writes)
         return self._segments[name]
 
-    def _plan_scope(self, scope: Function | SeqExpr, outer: set[Symbol], segments: list[Segment]) -> None:
+    def _plan_scope(
+        self,
+        scope: Function | SeqExpr,
+        outer: set[Symbol],
+        segments: list[Segment],
+        writes: Mapping[int, Var] = MappingProxyType({}),
+    ) -> None:
         known = outer | {
             s for param in getattr(scope, "params", ()) for s in types.bare_symbols(param.struct_info)
         }
@@ -272,9 +311,8 @@ class Executable:
         steps: list[Segment | Binding] = []
         for number, (is_lowered, run) in enumerate(runs):
             if is_lowered:
-                segments.append(
-                    Segment(self, run, [b.var for b in run if last_reader.get(b.var, 0) > number], known)
-                )
+                outputs = [b.var for b in run if last_reader.get(b.var, 0) > number]
+                segments.append(Segment(self, run, outputs, known, writes if len(runs) == 1 else {}))
             steps += segments[-1:] if is_lowered else run
             for binding in run:
                 if isinstance(binding, MatchCast):
@@ -314,22 +352,22 @@ class Executable:
             runner = self._runners[key] = next(same, None) or _Runner(self, Placement(target, device))
         return runner
 
-    def _function(self, name: str) -> arguments.Run:
+    def _door(self, name: str) -> Callable[[Sequence[Any]], Any]:
         if not isinstance(self.module[name], Function):
             raise GraphError(f"{name!r} is a kernel, not a graph function")
         self._plan_function(name)
-        return functools.partial(self._run, self.module[name])
+        return arguments.door(functools.partial(self._run, self.module[name]), writes_of(self.module[name]))
 
     def __getitem__(self, name: str) -> Callable[..., Any]:
-        run = self._function(name)
-        return lambda *args: arguments.call(run, args)
+        door = self._door(name)
+        return lambda *args: door(args)
 
     def __call__(self, *args: Any) -> Any:
-        return arguments.call(self._entry, args)
+        return self._entry(args)
 
     @functools.cached_property
-    def _entry(self) -> arguments.Run:
-        return self._function(entry_of(self.module))
+    def _entry(self) -> Callable[[Sequence[Any]], Any]:
+        return self._door(entry_of(self.module))
 
     def _run(self, function: Function, values: list[Any], device: torch.device | None) -> Any:
         return self._runner(device).call(function, values)

@@ -19,10 +19,11 @@ FLAT = Symbol("flat", most=2**62)
 
 
 class Term(NamedTuple):
-    """One scalar. `args` are the numbers of earlier terms, and "anchor" is the product's sum.
+    """One scalar. `args` are the numbers of earlier terms, and "anchor" is the product's sum, or the
+    element that an update replaces.
 
     `text` spells a literal, or names the function of a map or a reduction. `place` is the index of a load
-    from `array`, that around a gather's axis, two numbers that a position adds or "before" compares.
+    from `array`, that around a gather's axis, or two numbers that a position adds or "before" compares.
     """
 
     kind: Literal["literal", "position", "before", "load", "gather", "map", "reduce", "anchor"]
@@ -47,6 +48,14 @@ class Attention(NamedTuple):
     place: Dims
 
 
+class Scatter(NamedTuple):
+    """An element goes to `place` in a flat array, moved by a stride for each of the terms `indices`."""
+
+    place: Dim
+    indices: tuple[int, ...]
+    strides: Dims
+
+
 class Array(NamedTuple):
     shape: Dims
     strides: Dims
@@ -68,7 +77,16 @@ class Formula(NamedTuple):
     terms: tuple[Term, ...]
     stores: tuple[int, ...]
     anchor: Any = None
-    """The `Product` or the `Attention` of those two kinds."""
+    """The `Product` or the `Attention` of those two kinds, or a pointwise kernel's `Scatter`, if any."""
+
+    @property
+    def domain(self) -> Dims:
+        """The one or two axes that a pointwise kernel's tiles divide."""
+        return _matrix_of(self.extents) if self.anchor else self.arrays[-1].shape
+
+
+def _matrix_of(extents: Dims) -> Dims:
+    return dims.product(extents[:-1]), *(extents[-1:] or (1,))
 
 
 def _as_matrix(shape: Dims, index: Dims) -> tuple[Dims, Dims]:
@@ -101,6 +119,8 @@ class _Writer:
     def load(self, x: Tensor, index: Dims) -> int:
         if x.size == 0:
             return self.add(Term("literal", x.dtype, (), repr(0)))
+        if (older := self.group.root.older) is not None and t.storage_of(x) is t.storage_of(older):
+            return self.add(Term("anchor", x.dtype))
         shape, (row, column) = _as_matrix(x.shape, index)
         is_in_order = x.size == dims.product(self.group.extents) and t.flat_index(index, x.shape) == self.flat
         self.reads_in_order &= is_in_order or x.size == 1
@@ -108,6 +128,15 @@ class _Writer:
         if self.is_flat and is_in_order:
             shape, place = (x.size,), (FLAT,)
         return self.add(Term("load", x.dtype, place=place, array=self.array(Window.dense(x, shape))))
+
+    def scatter(self, update: t.Update) -> Scatter | None:
+        """None if its values go to neighbouring places, in order."""
+        index, rank = self.group.index, len(self.group.index)
+        place, chosen = (
+            t.dot(index, update.strides[:rank]),
+            tuple(self.term(x, index) for x in update.inputs[2:]),
+        )
+        return Scatter(place, chosen, update.strides[rank:]) if chosen or place != self.flat else None
 
     def term(self, x: Tensor, index: Dims) -> int:
         if (x, index) not in self.known:
@@ -157,24 +186,28 @@ def write(group: Group, is_flat: bool = False) -> tuple[Formula, list[Window]]:
     """The formula of a group, and the operands for its arrays."""
     writer, root, anchor = _Writer(group, is_flat), group.root, group.anchor
     extents, rows = group.extents, dims.product(group.extents[:-1])
-    attr: Product | Attention | None = None
+    attr: Product | Attention | Scatter | None = None
     if isinstance(anchor, t.Attention):
         stores = [writer.term(bias, group.index) for bias in anchor.inputs[3:]]
         kind, outputs = "attention", [Window.dense(root)]
         attr = Attention(anchor.scale, anchor.diagonal, anchor.masked_is_nan, group.index)
     else:
-        stores = [writer.term(*output) for output in (*group.side_outputs, (root, group.index))]
-        outputs = [Window.dense(x, (rows,)) for x, _ in group.side_outputs]
-        if anchor is not None:
+        stored, offset = (root.inputs[1], root.offset) if isinstance(root, t.Update) else (root, 0)
+        stores = [writer.term(*output) for output in (*group.side_outputs, (stored, group.index))]
+        kind, shape = "pointwise", (stored.size,) if is_flat else _matrix_of(extents)
+        if isinstance(anchor, t.Matmul):
             kind, attr, shape = "matmul", Product(*group.transposed), anchor.shape
         elif group.is_rowwise:
             kind = "columns" if group.is_across else "rows"
-            shape = (rows, extents[-1]) if group.counters[-1] in group.index else (rows,)
+        elif isinstance(root, t.Update) and (attr := writer.scatter(root)):
+            shape = (t.dot([extent - 1 for extent in root.extents], root.strides) + 1,)
         elif writer.reads_in_order and not is_flat:
             return write(group, is_flat=True)
-        else:
-            kind, shape = "pointwise", (root.size,) if is_flat else (rows, *(extents[-1:] or (1,)))
-        outputs.append(Window.dense(root, shape))
+        written = [*(x for x, _ in group.side_outputs), root]
+        outputs = [
+            Window.dense(x, (rows,) if group.is_rowwise and x.size == rows else shape) for x in written
+        ]
+        outputs[-1] = outputs[-1]._replace(offset=offset)
     operands = writer.operands + outputs
     arrays = tuple(Array(each.shape, each.strides, each.base.dtype) for each in operands)
     terms = tuple(writer.terms)

@@ -3,7 +3,8 @@
 Each stored tensor is the root of a `Group`, which computes its inputs in place as far down as that
 pays. Tensors are visited from the results backwards, so every read of one, with its index, is known
 when its turn comes. A group may take in one matrix product, read element for element, or any number
-of reductions along its rows. Groups run in the order of their roots, so they form no cycle.
+of reductions along its rows. A tensor that must be stored may leave from the first group that reads it,
+as a second result. Groups run in the order of their roots, so they form no cycle.
 """
 
 from __future__ import annotations
@@ -14,10 +15,12 @@ from collections.abc import Iterator, Sequence
 from zellige.graph import dims
 from zellige.graph.dims import Dim
 from zellige.graph.lowering import tensors as t
+from zellige.graph.lowering.overwrites import overwriters
 from zellige.graph.lowering.tensors import Tensor, Window
 from zellige.graph.ops.elementwise import SCALARS
 from zellige.graph.types import Dims
 
+LONGEST_HELD_ROW = 16384
 _MOST_MEMBERS = 120
 _MOST_INDEX_NODES = 80
 _MOST_REPEATED_COST, _MOST_REPEATS = 6, 4
@@ -33,12 +36,12 @@ class Group:
         self.counters = tuple(i for i in self.index if not isinstance(i, int))
         self.members: dict[Tensor, None] = {}
         self.anchor: Tensor | None = None
-        """The matrix product, the attention or the user's kernel that the rest is built around."""
+        """The product, attention, update or user's kernel that the rest is built around."""
         self.operands: list[Window] = []
         self.transposed: list[bool] = []
         self.is_rowwise = self.is_across = False
         self.side_outputs: list[tuple[Tensor, Dims]] = []
-        """Tensors with one value for each row, which are stored on the way."""
+        """Tensors with a value for each row or for each element, which are stored on the way."""
 
     def covers(self, x: Tensor, index: Dims, axes: int) -> bool:
         """Whether `index` visits each element of `x` once, in order, as the first `axes` counters run."""
@@ -77,15 +80,6 @@ class Group:
             yield x.inputs[1], index[x.axis : x.axis + x.inputs[1].rank]
 
 
-def _reachable(results: Sequence[Tensor]) -> list[Tensor]:
-    seen, stack = set(results), list(results)
-    while stack:
-        new = [each for each in stack.pop().inputs if each not in seen]
-        seen.update(new)
-        stack += new
-    return sorted(seen, key=lambda x: x.order)
-
-
 def _costs(tensors: Sequence[Tensor]) -> tuple[dict[Tensor, int], set[Tensor]]:
     """The work to compute one element from memory, and the tensors that come from a reduction."""
     costs: dict[Tensor, int] = {}
@@ -105,8 +99,8 @@ def _costs(tensors: Sequence[Tensor]) -> tuple[dict[Tensor, int], set[Tensor]]:
 
 
 class _Fuser:
-    def __init__(self, results: Sequence[Tensor]) -> None:
-        self.tensors = _reachable(results)
+    def __init__(self, tensors: Sequence[Tensor], results: Sequence[Tensor]) -> None:
+        self.tensors, self.overwriters = tensors, overwriters(tensors)
         self.costs, self.reduced = _costs(self.tensors)
         self.reads: dict[Tensor, dict[tuple[Group, Dims], None]] = defaultdict(dict)
         self.needed_by: dict[Tensor, float] = dict.fromkeys(map(t.storage_of, results), float("inf"))
@@ -155,6 +149,12 @@ class _Fuser:
         elif isinstance(x, t.Kernel):
             group = Group(x, ())
             group.anchor, group.operands = x, [self.require(Window.dense(each), group) for each in x.inputs]
+        elif isinstance(x, t.Update):
+            group = Group(x, x.inputs[1].shape)
+            group.anchor = x
+            self.require(Window.dense(x.older), group)
+            for each in x.inputs[1:]:
+                self.reads[each][group, group.index] = None
         else:
             group = Group(x, x.shape)
             if isinstance(x, t.Reduce):
@@ -167,6 +167,8 @@ class _Fuser:
     def fits_in_readers(self, x: Tensor, reads: Sequence[tuple[Group, Dims]]) -> bool:
         if isinstance(x, t.Reshape | t.Generated):
             return True
+        if isinstance(x, t.Attention | t.Update) or not all(self.reads_in_time(x, *read) for read in reads):
+            return False
         sizes = (i.expr.size for _, index in reads for i in index if isinstance(i, dims.Symbolic))
         if (
             any(len(group.members) > _MOST_MEMBERS for group, _ in reads)
@@ -183,7 +185,9 @@ class _Fuser:
             return not (x.is_across and is_full_row) and group.take_rows(x, index, x.inputs[0].shape[-1])
         if isinstance(x, t.Matmul):
             return (
-                group.anchor is None and not group.is_rowwise and group.covers(x, index, len(group.extents))
+                group.anchor is None
+                and not (group.is_rowwise or group.side_outputs)
+                and group.covers(x, index, len(group.extents))
             )
         used = {symbol for i in index for symbol in dims.symbols(i)}
         is_repeated = not used.issuperset(group.counters)
@@ -193,8 +197,33 @@ class _Fuser:
             or (x in self.reduced and group.counters[-1] not in used)
         )
 
+    def reads_in_time(self, x: Tensor, group: Group, index: Dims) -> bool:
+        """Whether the memory that `x` reads still holds its operands when `group` computes it."""
+        for source in () if isinstance(x, t.View) else x.inputs:
+            writer = self.overwriters.get(t.base_of(source)) if self.overwriters else None
+            if writer is None or group.root.order < writer.order:
+                continue
+            # An update may read the very element that it is about to write.
+            if not (writer is group.root and isinstance(writer, t.Update) and isinstance(x, t.Map)):
+                return False
+            if writer.lengths or t.place_in_base(source, index) != writer.offset + t.dot(
+                group.index, writer.strides
+            ):
+                return False
+        return True
+
+    def stores_every_element(self, x: Tensor, group: Group, index: Dims) -> bool:
+        """Whether `group` should store all of `x`. Neither may lose a product or a reduction by that."""
+        if group.anchor is not None or self.costs[x] >= _NEVER_REPEATED or not group.extents:
+            return False
+        if group.is_rowwise:  # A longer row would be computed again in each sweep.
+            suits = not group.is_across and isinstance(n := group.extents[-1], int) and n <= LONGEST_HELD_ROW
+        else:
+            suits = self.costs[group.root] < _NEVER_REPEATED
+        return suits and group.covers(x, index, len(group.extents))
+
     def becomes_side_output(self, x: Tensor, reads: Sequence[tuple[Group, Dims]]) -> bool:
-        if not isinstance(x, t.Map | t.Reduce) or x not in self.reduced or not reads:
+        if not isinstance(x, t.Map | t.Reduce) or not reads:
             return False
         group, index = min(reads, key=lambda read: read[0].root.order)
         length = x.inputs[0].shape[-1] if isinstance(x, t.Reduce) else None
@@ -203,7 +232,13 @@ class _Fuser:
             or self.needed_by.get(x, float("inf")) <= group.root.order
             or len(group.members) > _MOST_MEMBERS
             or (isinstance(x, t.Reduce) and x.is_across)
-            or not group.take_rows(x, index, length)
+            or not self.reads_in_time(x, group, index)
+        ):
+            return False
+        if not (
+            group.take_rows(x, index, length)
+            if x in self.reduced
+            else self.stores_every_element(x, group, index)
         ):
             return False
         group.side_outputs.append((x, index))
@@ -217,7 +252,7 @@ class _Fuser:
                 self.needed_by[x.inputs[0]] = 0
             if isinstance(x, t.Given) or x.size == 0 or not (reads or x in self.needed_by):
                 continue
-            if x not in self.needed_by and not isinstance(x, t.Attention) and self.fits_in_readers(x, reads):
+            if x not in self.needed_by and self.fits_in_readers(x, reads):
                 for group, index in reads:
                     self.absorb(group, x, index)
             elif not self.becomes_side_output(x, reads):
@@ -225,18 +260,6 @@ class _Fuser:
         return self.groups[::-1]
 
 
-def with_own_storage(results: Sequence[Tensor]) -> list[Tensor]:
-    """The results, with a copy in place of each one that would share memory with something else."""
-    taken: set[Tensor] = set()
-    owned = []
-    for result in results:
-        if isinstance(t.storage_of(result), t.Input | t.Data) or t.storage_of(result) in taken:
-            result = t.apply("copy", result)
-        taken.add(t.storage_of(result))
-        owned.append(result)
-    return owned
-
-
-def fuse(results: Sequence[Tensor]) -> list[Group]:
-    """The kernels that compute the results, in the order they run."""
-    return _Fuser(results).run()
+def fuse(tensors: Sequence[Tensor], results: Sequence[Tensor]) -> list[Group]:
+    """The kernels that compute the results, in order. `tensors` are all those needed, in order."""
+    return _Fuser(tensors, results).run()

@@ -51,7 +51,7 @@ class Site(NamedTuple):
 
 
 class Address(NamedTuple):
-    """Sources are numbered through the inputs, the results, the constants and the arena's slots."""
+    """Sources are numbered through the inputs, the fresh results, the constants and the arena's slots."""
 
     source: int
     offset_bytes: ir.Expr
@@ -59,12 +59,16 @@ class Address(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Agenda:
-    """`calls` are in order. Each has the number of its site, and an address for each array there."""
+    """`calls` are in order. Each has the number of its site, and an address for each array there.
+
+    `results` are the fresh ones. `writes` has the position of each other, and of the input that it is.
+    """
 
     results: tuple[Array, ...]
     slots_bytes: tuple[ir.Expr, ...]
     sites: tuple[Site, ...]
     calls: tuple[tuple[int, tuple[Address, ...]], ...]
+    writes: tuple[tuple[int, int], ...] = ()
 
     @functools.cached_property
     def offsets(self) -> list[ir.Expr]:
@@ -111,7 +115,7 @@ def _compile_together(chosen: Sequence[JITKernel], device: Device) -> None:
 
 
 class Launches:
-    """An agenda at given sizes, on one device. Calling it with dense input tensors returns fresh results."""
+    """An agenda at given sizes, on one device. It takes dense inputs; a written one overlaps no other."""
 
     def __init__(self, agenda: Agenda, size: Size, equipment: Equipment, uses_graphs: bool) -> None:
         device, kernel_of, self.constants = equipment
@@ -134,7 +138,7 @@ class Launches:
         ]
         sites, scratch_bytes = [site for site, _ in bound], max((size for _, size in bound), default=0)
         self._launch = functools.partial(agenda.launch, sites, [size(offset) for offset in agenda.offsets])
-        self._allocate = arrays.torch_allocator(place)
+        self._allocate, self._writes = arrays.torch_allocator(place), agenda.writes
         self._results = [
             (view.shape, view.strides, dtypes.parse(view.dtype).as_torch())
             for view in map(argument, agenda.results)
@@ -173,4 +177,8 @@ class Launches:
             self._launch(self._stream(), addresses)
         else:
             self.replays.run(self._launch, self._stream(), addresses)
+        if self._writes:
+            for position, source in self._writes:
+                results.insert(position, inputs[source])
+            torch.autograd.graph.increment_version([inputs[source] for _, source in self._writes])
         return results

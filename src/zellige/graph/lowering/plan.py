@@ -14,15 +14,17 @@ from zellige.entry.kernel import JITKernel, uncompiled
 from zellige.graph import dims
 from zellige.graph.arrays import to_torch
 from zellige.graph.dims import Dim, Symbol
-from zellige.graph.lowering import formulas, memory, programs, schedules
+from zellige.graph.lowering import formulas, memory, overwrites, programs, schedules
 from zellige.graph.lowering import tensors as t
 from zellige.graph.lowering.decompose import decompose
 from zellige.graph.lowering.formulas import Formula
-from zellige.graph.lowering.fusion import Group, fuse, with_own_storage
+from zellige.graph.lowering.fusion import Group, fuse
 from zellige.graph.lowering.launches import Address, Agenda, Array, Equipment, Site, Size
-from zellige.graph.lowering.routines import Condition, Routine
-from zellige.graph.lowering.tensors import Tensor, Window, storage_of
+from zellige.graph.lowering.routines import Condition, Routine, required
+from zellige.graph.lowering.tensors import Tensor, Window
 from zellige.graph.nodes import Call, Constant, Function, Var
+from zellige.graph.ops import updates
+from zellige.graph.ops.checks import Requirement
 from zellige.graph.ops.registry import op_name
 from zellige.ir import arith
 from zellige.runtime.backend import Options
@@ -48,7 +50,11 @@ def _step(group: Group, values: Mapping[Var, Any]) -> Step:
     if isinstance(group.root, t.Kernel):
         program, results = group.root.program, group.root.results
         return Step(
-            program.func.name, None, [*group.operands, *map(Window.dense, results)], variables, group.root
+            program.func.name,
+            None,
+            [*group.operands, *(Window.dense(x) for x in results if x.older is None)],
+            variables,
+            group.root,
         )
     computing = dict.fromkeys(x.origin for x in members if not isinstance(x, t.View | t.Literal))
     calls = [values[var] for var in computing if isinstance(values.get(var), Call)]
@@ -58,45 +64,56 @@ def _step(group: Group, values: Mapping[Var, Any]) -> Step:
 
 
 class Plan:
-    """The kernels for a function from tensors to a tuple of tensors, for all values of its symbols."""
+    """The kernels for a function from tensors to a tuple of tensors, for all values of its symbols.
 
-    def __init__(self, function: Function) -> None:
+    `writes` maps the positions of results to those of the inputs whose memory they take.
+    """
+
+    def __init__(self, function: Function, writes: Mapping[int, int]) -> None:
         self.function, self.symbols = function, function.params[-1].struct_info.dims
         results, checks = decompose(function)
-        self.results = with_own_storage(results)
+        self.writes, (self.results, tensors) = writes, overwrites.arrange(results, checks, writes)
+        self.requirements = [
+            Requirement.of(b.value) for b in function.body.bindings if op_name(b.value) == "assert_le"
+        ]
+        for x in (x for x in tensors if isinstance(x, t.Update)):
+            slacks = updates.slacks(x.size, x.offset, x.strides, x.extents)
+            self.requirements += (Requirement(s, updates.OUTSIDE) for s in slacks if dims.bounds(s)[0] < 0)
         values = {binding.var: binding.value for binding in function.body.bindings}
-        self.steps = [_step(group, values) for group in fuse([*self.results, *checks])]
+        self.steps = [_step(group, values) for group in fuse(tensors, [*self.results, *checks])]
         self.constants: list[Constant] = []
         self.site_steps: list[Step] = []
         """One of the steps that each site of the agenda stands for."""
         self.agenda = self._lay_out()
 
     def routine(self, conditions: Sequence[Condition], uses_graphs: bool) -> Routine:
-        """Its places are `Placement`s."""
+        """Its places are `Placement`s. Its own requirements are checked before `conditions`."""
+        conditions = [*(required(dims.unwrap(r.slack), r.text) for r in self.requirements), *conditions]
         symbols = [symbol.expr for symbol in self.symbols]
         return Routine(self.agenda, symbols, conditions, lambda at, size: at.equip(self, size), uses_graphs)
 
     def _lay_out(self) -> Agenda:
         inputs = len(self.function.params) - 1
-        sources = {storage_of(x): inputs + position for position, x in enumerate(self.results)}
+        fresh = [x for position, x in enumerate(self.results) if position not in self.writes]
+        sources = {overwrites.home(x): inputs + position for position, x in enumerate(fresh)}
         lifetimes: dict[Tensor, memory.Lifetime] = {}
         for number, step in enumerate(self.steps):
-            for base in (operand.base for operand in step.operands):
+            for base in (overwrites.home(operand.base) for operand in step.operands):
                 if isinstance(base, t.Input):
                     sources[base] = base.position
                 elif isinstance(base, t.Data) and base not in sources:
-                    sources[base] = inputs + len(self.results) + len(self.constants)
+                    sources[base] = inputs + len(fresh) + len(self.constants)
                     self.constants.append(base.constant)
                 elif base not in sources:
                     first = lifetimes[base].first if base in lifetimes else number
                     lifetimes[base] = memory.Lifetime(first, number, _bytes(base.size, base))
         places, slots = memory.place(lifetimes)
-        first_slot = inputs + len(self.results) + len(self.constants)
+        first_slot = inputs + len(fresh) + len(self.constants)
 
         def address(operand: Window) -> Address:
-            slot, start = places.get(operand.base, (0, 0))
+            slot, start = places.get(base := overwrites.home(operand.base), (0, 0))
             offset = dims.unwrap(start + _bytes(operand.offset, operand.base))
-            return Address(sources.get(operand.base, first_slot + slot), offset)
+            return Address(sources.get(base, first_slot + slot), offset)
 
         sites: dict[tuple[Any, Site], int] = {}
         calls = []
@@ -106,8 +123,9 @@ class Plan:
                 sites[key] = len(sites)
                 self.site_steps.append(step)
             calls.append((sites[key], tuple(map(address, step.operands))))
-        results = tuple(_array(Window.dense(x)) for x in self.results)
-        return Agenda(results, tuple(map(dims.unwrap, slots)), tuple(site for _, site in sites), tuple(calls))
+        results = tuple(_array(Window.dense(x)) for x in fresh)
+        slots_bytes, writes = tuple(map(dims.unwrap, slots)), tuple(sorted(self.writes.items()))
+        return Agenda(results, slots_bytes, tuple(site for _, site in sites), tuple(calls), writes)
 
 
 def _bytes(count: Dim, like: Tensor) -> Dim:
@@ -128,7 +146,8 @@ def _site(step: Step) -> Site:
         )
         return Site(tuple(arguments), arith.ONE)
     written = step.operands[-len(formula.stores) :] if formula.kind in ("rows", "columns") else ()
-    work = sum((operand.base.size for operand in written), step.root.size)
+    stored = step.root.inputs[1] if isinstance(step.root, t.Update) else step.root
+    work = sum((operand.base.size for operand in written), stored.size)
     return Site((*map(dims.unwrap, formula.symbols), *arrays), dims.unwrap(work))
 
 

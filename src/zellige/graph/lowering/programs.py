@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import pairwise
@@ -91,7 +92,9 @@ class _Tracer:
     def __init__(self, formula: Formula, sizes: Mapping[Symbol, Any], arrays: Sequence[Any]) -> None:
         self.formula, self.sizes, self.arrays = formula, sizes, arrays
         self.outputs = list(zip(formula.stores, arrays[len(arrays) - len(formula.stores) :], strict=True))
+        self.anchors = [number for number, term in enumerate(formula.terms) if term.kind == "anchor"]
         uses = Counter(arg for term in formula.terms for arg in term.args)
+        uses.update(formula.stores if formula.kind == "pointwise" else ())
         self.named: set[int] = set()
         """The terms that get a name. The others stay in their expression, so `choose` reads one side only."""
         depths: list[int] = []
@@ -111,25 +114,45 @@ class _Tracer:
         element.place.update(zip(counters, (*outer, values.to_index(column)), strict=False))
         return element
 
+    def store(self, element: _Element, place: tuple[Any, ...]) -> None:
+        """Store each result of a pointwise kernel."""
+        element.held = dict.fromkeys(self.anchors, lambda: self.arrays[-1][place])
+        for number, out in self.outputs:
+            out[place] = element.value(number)
+
+    @T.macro
+    def scatter(self, row: Any, column: Any) -> None:
+        (height, width), (place, indices, strides) = self.formula.domain, self.formula.anchor
+        # What overhangs the tile would land on other elements, and not outside the array.
+        if (row < self.size(height)) & (column < self.size(width)):
+            element = self.at(row, column)
+            chosen = [values.pin(element.value(number).astype("int64"), "chosen") for number in indices]
+            self.store(
+                element, (sum(map(operator.mul, chosen, map(self.size, strides)), element.index(place)),)
+            )
+
     def pointwise(self, tile: Tile) -> list[Grid]:
-        ((number, out),) = self.outputs
-        across = T.ceildiv(out.shape[-1], tile.cols)
+        domain = list(map(self.size, self.formula.domain))
+        across = T.ceildiv(domain[-1], tile.cols)
 
         def flat(block: Any) -> None:
             for j in T.Parallel(tile.cols):
                 position = block * tile.cols + j
-                out[position] = _Element(self, {FLAT: position}, {}).value(number)
+                self.store(_Element(self, {FLAT: position}, {}), (position,))
 
         def tiled(block: Any) -> None:
             first_row, first_column = block // across * tile.rows, block % across * tile.cols
             for start, stop in pairwise((0, *tile.seams, tile.cols)):
                 for i, j in T.Parallel(tile.rows, stop - start):
                     row, column = first_row + i, first_column + start + j
-                    out[row, column] = self.at(row, column).value(number)
+                    if self.formula.anchor:
+                        self.scatter(row, column)
+                    else:
+                        self.store(self.at(row, column), (row, column))
 
-        if len(out.shape) == 1:
+        if len(domain) == 1:
             return [Grid((across,), tile.threads, flat)]
-        return [Grid((T.ceildiv(out.shape[0], tile.rows) * across,), tile.threads, tiled)]
+        return [Grid((T.ceildiv(domain[0], tile.rows) * across,), tile.threads, tiled)]
 
     def rows(self, tile: Tile) -> list[Grid]:
         blocks = T.ceildiv(self.size(dims.product(self.formula.extents[:-1])), tile.rows)
@@ -143,7 +166,7 @@ class _Tracer:
         shape = formula.arrays[-1].shape
         own = tuple(Symbol("p", most=2**62) for _ in shape)
         keeps_columns = formula.extents[-1:] == shape[-1:]
-        (anchor,) = (n for n, term in enumerate(formula.terms) if term.kind == "anchor")
+        (anchor,) = self.anchors
 
         def epilogue(total: Any, batch: tuple[Any, ...], row: Any, col: Any) -> Any:
             product = _Element(self, dict(zip(own, (*batch, row, col), strict=True)), {anchor: lambda: total})
@@ -201,7 +224,7 @@ def _identity(name: str, dtype: str) -> Any:
 
 
 class _RowBlock:
-    """A block of a kernel with reductions: one sweep along its rows for each, and one for the result.
+    """A block of a kernel with reductions: one sweep along its rows for each, and one for the results.
 
     What does not vary along a row is computed once for it. If a row fits the tile, what a later
     sweep needs again stays in a fragment.
@@ -220,9 +243,9 @@ class _RowBlock:
         self.per_row: dict[int, Any] = {}
         self.per_element: dict[int, Any] = {}
 
-    def cone(self, root: int, stops: Iterable[int]) -> tuple[set[int], set[int]]:
-        """The varying terms under `root` and above `stops`, and the terms at which that ends."""
-        inside, border, stack, ends = set(), set(), [root], set(stops)
+    def cone(self, roots: Iterable[int], stops: Iterable[int]) -> tuple[set[int], set[int]]:
+        """The varying terms under `roots` and above `stops`, and the terms at which that ends."""
+        inside, border, stack, ends = set(), set(), list(roots), set(stops)
         while stack:
             number = stack.pop()
             if number in ends or not self.varies[number]:
@@ -234,16 +257,17 @@ class _RowBlock:
 
     def trace(self) -> None:
         terms, outputs = self.terms, self.tracer.outputs
-        sweeps = {n: term.args[0] for n, term in enumerate(terms) if term.kind == "reduce"}
-        sweeps.update({len(terms): number for number, out in outputs if len(out.shape) == 2})
+        sweeps = {n: term.args for n, term in enumerate(terms) if term.kind == "reduce"}
+        if whole := [(number, out) for number, out in outputs if len(out.shape) == 2]:
+            sweeps[len(terms)] = tuple(number for number, _ in whole)
         computed_in: dict[int, int] = {}
         needed_again: set[int] = set()
-        for sweep, root in sweeps.items():
-            inside, border = self.cone(root, computed_in if self.is_whole else ())
+        for sweep, roots in sweeps.items():
+            inside, border = self.cone(roots, computed_in if self.is_whole else ())
             computed_in.update(dict.fromkeys(inside, sweep))
             needed_again |= border
-        for sweep, root in sweeps.items():
-            for number in sorted(self.cone(root, self.per_element)[1]):
+        for sweep, roots in sweeps.items():
+            for number in sorted(self.cone(roots, self.per_element)[1]):
                 if not self.varies[number] and terms[number].args and number not in self.per_row:
                     self.hoist(number)
             kept = [n for n in sorted(needed_again) if computed_in.get(n) == sweep]
@@ -251,7 +275,8 @@ class _RowBlock:
                 self.reduce(sweep, kept)
             else:
                 for i, _, column, element in self.sweep(0, self.steps):
-                    outputs[-1][1][self.first_row + i, column] = element.value(root)
+                    for number, out in whole:
+                        out[self.first_row + i, column] = element.value(number)
         if stored := [(number, out) for number, out in outputs if len(out.shape) == 1]:
             for i in T.Parallel(self.tile.rows):
                 element = self.row(i)

@@ -10,13 +10,13 @@ from zellige import dtypes
 from zellige.graph import dims
 from zellige.graph.dims import Dim, Symbol
 from zellige.graph.lowering.formulas import Formula
+from zellige.graph.lowering.fusion import LONGEST_HELD_ROW
 from zellige.graph.ops.elementwise import SCALARS
 from zellige.graph.types import widened
 from zellige.templates import attention_schedules, matmul_schedules
 from zellige.templates.integers import align, ceil_div, next_power_of_two
 from zellige.templates.machines import Machine
 
-_LONGEST_HELD_ROW = 16384
 _LONGEST_CHAIN = 1024
 _FEW_ROWS = 64
 _ROW_MULTIPLE_BYTES = 32
@@ -57,7 +57,7 @@ def _is_transposing(formula: Formula) -> bool:
 
 
 def _pointwise_tile(formula: Formula, machine: Machine) -> Tile:
-    shape = formula.arrays[-1].shape
+    shape = formula.domain
     area, width = 1024 if machine.is_gpu else 8192, dims.bounds(shape[-1])[1]
     is_large = dims.bounds(dims.product(shape))[1] >= 2**20
     if machine.is_gpu and is_large and dtypes.parse(formula.arrays[-1].dtype).bits <= 16:
@@ -82,7 +82,7 @@ def _row_tile(formula: Formula, machine: Machine) -> Tile:
     most = max(dims.bounds(length)[1], 1)
     if formula.kind == "columns":
         return Tile(_rows_for(32 if machine.is_gpu else 256, 1, rows), min(32 if machine.is_gpu else 4, most))
-    if not isinstance(length, int) or length > _LONGEST_HELD_ROW:
+    if not isinstance(length, int) or length > LONGEST_HELD_ROW:
         cols = 1024 if isinstance(length, int) else 256
     elif machine.is_gpu:
         cols = next_power_of_two(most) if most < 256 else align(most, 256)

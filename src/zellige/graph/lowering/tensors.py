@@ -34,6 +34,16 @@ class Tensor(_Fields):
         self.order = next(_order)
         self.origin: Any = None
 
+    @property
+    def overwrites(self) -> dict[int, Tensor]:
+        """The positions among its inputs that it overwrites, and the version that each then holds."""
+        return {}
+
+    @property
+    def older(self) -> Tensor | None:
+        """The version whose memory it takes."""
+        return None
+
 
 class Input(Tensor):
     position: int
@@ -106,18 +116,49 @@ class Attention(Tensor):
     masked_is_nan: bool
 
 
+class Update(Tensor):
+    """The first input with the second's elements put in, as `R.update` says. The others are indices."""
+
+    offset: Dim
+    strides: Dims
+    lengths: Dims
+
+    @property
+    def overwrites(self) -> dict[int, Tensor]:
+        return {0: self}
+
+    @property
+    def older(self) -> Tensor:
+        return self.inputs[0]
+
+    @property
+    def extents(self) -> Dims:
+        """What the strides step through."""
+        return (*self.inputs[1].shape, *self.lengths)
+
+
 class Kernel(Tensor):
-    """A call of a tile program. `arguments` has None for each of its inputs and results."""
+    """A call of a tile program. `arguments` has None for each of its inputs and new results."""
 
     program: Any
     arguments: Sequence[Any]
     results: Sequence[Result] = ()
+
+    @property
+    def overwrites(self) -> dict[int, Tensor]:
+        return {result.slot: result for result in self.results if result.slot is not None}
 
 
 class Result(Tensor):
     """What its input, a `Kernel`, writes. `bounds` are the least and the greatest element, if known."""
 
     bounds: tuple[Dim, Dim] | None = None
+    slot: int | None = None
+    """The position of the kernel's input that becomes it, if it is written in place."""
+
+    @property
+    def older(self) -> Tensor | None:
+        return None if self.slot is None else self.inputs[0].inputs[self.slot]
 
 
 View = Affine | Reshape
@@ -259,6 +300,30 @@ def storage_of(x: Tensor) -> Tensor:
     return x.inputs[0] if isinstance(x, Reshape) else x
 
 
+def base_of(x: Tensor) -> Tensor:
+    """The tensor below the views that `x` is."""
+    while isinstance(x, View):
+        x = x.inputs[0]
+    return x
+
+
+def place_in_base(x: Tensor, index: Dims) -> Dim:
+    """The flat position of an element of `x` in `base_of(x)`."""
+    while isinstance(x, View):
+        x, index = x.inputs[0], x.source_index(index)
+    return flat_index(index, x.shape)
+
+
+def reachable(results: Sequence[Tensor]) -> list[Tensor]:
+    """The results and all that they read, in order."""
+    seen, stack = set(results), list(results)
+    while stack:
+        new = [each for each in stack.pop().inputs if each not in seen]
+        seen.update(new)
+        stack += new
+    return sorted(seen, key=lambda x: x.order)
+
+
 class Window(NamedTuple):
     """An array that a kernel is given: strided elements of a stored tensor."""
 
@@ -276,7 +341,7 @@ class Window(NamedTuple):
 def strided(x: Tensor) -> Window | None:
     """`x` as forward strides into the tensor below its views, if it can be."""
     own = index = counters(x.shape)
-    base = x
+    base: Any = x
     while isinstance(base, View):
         if any(isinstance(i, dims.Symbolic) and i.expr.size > 64 for i in index):
             return None

@@ -8,7 +8,7 @@
 from typing import TYPE_CHECKING
 
 from zellige.graph.ops import calls, checks, creation, elementwise, inspection, nn, products, reductions
-from zellige.graph.ops import registry, shapes, slices
+from zellige.graph.ops import registry, shapes, slices, updates
 
 if TYPE_CHECKING:
     from zellige.graph.ops.calls import *
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from zellige.graph.ops.reductions import *
     from zellige.graph.ops.shapes import *
     from zellige.graph.ops.slices import *
+    from zellige.graph.ops.updates import *
 
 registry.offer("nn", nn)
 registry.offer_in(globals())

@@ -1,0 +1,91 @@
+"""Values never change, but memory may. This decides which tensors take the memory of another, and when.
+
+An `Update` or a `Kernel` overwrites some of its inputs with their next versions. Where a chain of versions
+leads from an input to the result that is to replace it, they all lie in that input. Any other version
+starts from a copy. Whatever reads a version is then ordered before what overwrites it.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from zellige.graph.lowering import tensors as t
+from zellige.graph.lowering.tensors import Tensor
+
+
+def _versions(x: Tensor) -> list[Tensor]:
+    """The stored tensors that lie where `x` does, from itself back to the first."""
+    found = [t.storage_of(x)]
+    while (older := found[-1].older) is not None:
+        found.append(t.storage_of(older))
+    return found
+
+
+def home(x: Tensor) -> Tensor:
+    """The tensor in whose memory `x` lies."""
+    return _versions(x)[-1]
+
+
+def overwriters(tensors: Sequence[Tensor]) -> dict[Tensor, Tensor]:
+    """What overwrites each version."""
+    return {t.storage_of(x.inputs[slot]): x for x in tensors for slot in x.overwrites}
+
+
+def _replace_with_copy(reader: Tensor, slot: int) -> Tensor:
+    copy = t.apply("copy", reader.inputs[slot])
+    reader.inputs = [*reader.inputs[:slot], copy, *reader.inputs[slot + 1 :]]
+    return copy
+
+
+def _readers_first(pending: list[Tensor]) -> list[Tensor]:
+    """Another topological order. What cannot run before an overwrite reads a copy, which can."""
+    overwriter, readers, done = overwriters(pending), defaultdict(list), dict[Tensor, None]()
+    for x in pending:
+        for slot, source in enumerate(x.inputs):
+            if slot not in x.overwrites and not isinstance(x, t.View) and t.base_of(source) in overwriter:
+                readers[overwriter[t.base_of(source)]].append((x, slot))
+    while pending:
+        before = len(done)
+        for x in pending:
+            if all(each in done for each in (*x.inputs, *(reader for reader, _ in readers[x]))):
+                done[x] = None
+        pending = [x for x in pending if x not in done]
+        if len(done) == before:
+            late = [(reader, slot) for reader, slot in readers.pop(pending[0]) if reader not in done]
+            done.update((_replace_with_copy(*each), None) for each in late)
+    return list(done)
+
+
+def _in_input(result: Tensor, position: int, tensors: Sequence[Tensor]) -> Tensor:
+    """`result` as a version of the input at `position`."""
+    if isinstance(first := home(result), t.Input) and first.position == position:
+        return result
+    read = (x for x in tensors if isinstance(x, t.Input) and x.position == position)
+    old = next(read, None) or t.Input((), result.shape, result.dtype, position)
+    return t.Update([old, result], result.shape, result.dtype, 0, t.dense_strides(result.shape), ())
+
+
+def arrange(
+    results: Sequence[Tensor], checks: Sequence[Tensor], writes: Mapping[int, int]
+) -> tuple[list[Tensor], list[Tensor]]:
+    """The results, in memory of their own or in the inputs that `writes` names, and all tensors in order."""
+    tensors = t.reachable([*results, *checks]) if writes else []
+    owned = [_in_input(x, writes[n], tensors) if n in writes else x for n, x in enumerate(results)]
+    in_inputs, taken = {version for n in writes for version in _versions(owned[n])}, set[Tensor]()
+    for n, x in enumerate(owned):
+        stored = t.storage_of(x)
+        if n not in writes and (
+            isinstance(stored, t.Input | t.Data) or stored in taken or t.base_of(x) in in_inputs
+        ):
+            owned[n] = t.apply("copy", x)
+        taken.add(t.storage_of(owned[n]))
+    tensors = []
+    for x in t.reachable([*owned, *checks]):
+        copied = (slot for slot, version in x.overwrites.items() if version not in in_inputs)
+        tensors += [*(_replace_with_copy(x, slot) for slot in copied), x]
+    if any(x.overwrites for x in tensors):
+        tensors = _readers_first(tensors)
+        for order, x in enumerate(tensors):
+            x.order = order
+    return owned, tensors

@@ -130,6 +130,12 @@ def test_a_mask_must_fit_a_tensor_that_nothing_reads(needs_gradients):
         run(longer, mask)
 
 
+def test_a_view_is_of_the_right_one_of_two_inputs_that_overlap():
+    x = torch.arange(4.0, requires_grad=True).view(2, 2).clone()
+    _, found = compiled(lambda x, row: (x.mul_(2) + 1, row[1:]))(x, x[1])
+    assert found.tolist() == [6] and found.data_ptr() == x[1, 1].data_ptr()
+
+
 def test_a_part_of_a_written_input_stays_a_view():
     x = torch.ones(2, 3, requires_grad=True).clone()
     row = compiled(lambda x: x.mul_(2).unbind()[1])(x)

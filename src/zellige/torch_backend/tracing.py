@@ -92,14 +92,16 @@ def names_called(module: GraphModule) -> set[str]:
     return {name for each in _graphs_in(module) for node in each.graph.nodes if (name := _name_of(node))}
 
 
+def _storage_of(example: Any) -> int | None:
+    return example.untyped_storage()._cdata if getattr(example, "layout", None) == torch.strided else None
+
+
 def returned_inputs(module: GraphModule) -> list[torch.Tensor]:
     """The examples of the inputs that are returned, whole or as views."""
 
     def by_storage(nodes: Iterable[Node]) -> dict[int, torch.Tensor]:
         examples: Iterable[Any] = (node.meta.get("example_value") for node in nodes)
-        return {
-            x.untyped_storage()._cdata: x for x in examples if getattr(x, "layout", None) == torch.strided
-        }
+        return {storage: x for x in examples if (storage := _storage_of(x))}
 
     inputs = (node for node in module.graph.nodes if node.op == "placeholder" or _name_of(node) == "dropout")
     results = by_storage(module.graph.output_node().all_input_nodes)
@@ -158,6 +160,10 @@ def why_not_autograd(module: GraphModule, names: set[str], returned: list[torch.
         return "it writes a result in place that its tensor's dtype cannot hold"
     if _SPLITS & names and any(x.requires_grad and x._version for x in returned):
         return "it returns a part of an input that it wrote"  # It would come back as a copy.
+    inputs = (node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder"))
+    storages = [_storage_of(x) for x in inputs]
+    if any(x._version and storages.count(_storage_of(x)) > 1 for x in returned):
+        return "it returns one of several inputs that share written memory"  # It would view the wrong one.
     return None
 
 

@@ -78,4 +78,6 @@ def objection_to(node: Node) -> str | None:
     is_kernel = isinstance(node.op, torch._ops.OpOverload) and node.op.namespace == "aten"
     if not is_kernel or node.is_view or node.op._opname.startswith(_NOT_TRIED):
         return None
+    if "backward" in node.op._opname:  # These trust their shapes, and their forward calls have been tried.
+        return None
     return _try(node.op, _stand_ins(node, True)) and _try(node.op, _stand_ins(node, False))

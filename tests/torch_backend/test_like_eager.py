@@ -136,6 +136,12 @@ def test_a_view_is_of_the_right_one_of_two_inputs_that_overlap():
     assert found.tolist() == [6] and found.data_ptr() == x[1, 1].data_ptr()
 
 
+def test_a_margin_loss_takes_no_halves_on_the_cpu():
+    scores = torch.ones(2, 3, dtype=torch.float16, requires_grad=True)
+    with pytest.raises(RuntimeError, match="float16"):
+        compiled(lambda x, classes: F.multi_margin_loss(x, classes))(scores, torch.tensor([0, 2]))
+
+
 def test_a_part_of_a_written_input_stays_a_view():
     x = torch.ones(2, 3, requires_grad=True).clone()
     row = compiled(lambda x: x.mul_(2).unbind()[1])(x)

@@ -64,12 +64,20 @@ def _on_floats(function: Callable[..., Any], input: torch.Tensor, *args: Any, **
     return function(input, *args, **kwargs)
 
 
+def _multi_margin_loss(function: Callable[..., Any], input: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Traced, it also takes the narrow floats for which the CPU has no kernel."""
+    if input.is_cpu and input.dtype in (torch.float16, torch.bfloat16):
+        raise DTypeError(f"multi_margin_loss takes no {input.dtype} on the CPU", hint="convert with .float()")
+    return _on_floats(function, input, *args, **kwargs)
+
+
 _MENDS: dict[str, Callable[..., Any]] = {
     "one_hot": _one_hot,
     "quantile": _quantile,
     "nanquantile": _quantile,
     "dropout": _dropout,
-    **dict.fromkeys(("multi_margin_loss", "hardshrink", "softshrink"), _on_floats),
+    "multi_margin_loss": _multi_margin_loss,
+    **dict.fromkeys(("hardshrink", "softshrink"), _on_floats),
 }
 
 

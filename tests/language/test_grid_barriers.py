@@ -88,3 +88,18 @@ def test_a_grid_barrier_that_the_host_cannot_follow_is_refused(body):
         def program(a: T.Tensor((4,))):
             with T.Kernel(2):
                 T.macro(body)(a)
+
+
+def test_a_count_of_trips_that_threads_leave_apart_lasts_for_each(backend):
+    @T.prim_func
+    def program(out: T.Tensor(32, "int32")):
+        with T.Kernel(1, threads=32):
+            thread, trips = T.get_thread_binding(), T.alloc_var("int32")
+            for trip in T.serial(8):
+                if trip == thread:
+                    break
+                trips += 1
+            T.sync_grid()
+            out[thread] = trips
+
+    assert_same(run(backend, program), torch.arange(32).clamp(max=8))

@@ -17,7 +17,7 @@ from zellige import dtypes
 from zellige.graph import ops as R
 from zellige.graph.aten.conversions import (
     CONVERTERS,
-    Target,
+    Output,
     cast,
     dtype_of,
     filled,
@@ -72,7 +72,7 @@ def _gemm(tiles: Any, n: int, k: int, side: int, has_bias: bool, dtype: torch.dt
     return as_expr(trace_fp8_gemm(tiles, n, k, of_rows, of_weight, dtype if has_bias else None, None, dtype))
 
 
-def _convert(target: Target, x: Expr, data: Expr, scales: Expr, bias: Expr | None, side: int) -> Expr:
+def _convert(target: Output, x: Expr, data: Expr, scales: Expr, bias: Expr | None, side: int) -> Expr:
     (n, k), m, example = shape_of(data), product(shape_of(x)[:-1]), target.node.args[0].example
     require(shape_of(x)[-1:] == (k,) and example.dtype in _FLOATS, "its input does not fit its weight")
     require(bias is None or dtype_of(bias) == target.dtype, "its bias has another dtype")

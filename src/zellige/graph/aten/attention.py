@@ -5,14 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from zellige.graph import ops as R
-from zellige.graph.aten.conversions import (
-    Target,
-    converts,
-    require,
-    reshape,
-    shape_of,
-    swap,
-)
+from zellige.graph.aten.conversions import Output, converts, require, reshape, shape_of, swap
 from zellige.graph.aten.masks import split_mask
 from zellige.graph.aten.products import require_matrix_dtype
 from zellige.graph.nodes import Call, Expr
@@ -24,18 +17,15 @@ def _unrepeated(x: Expr) -> Expr:
     if not isinstance(x, Call) or op_name(x) != "reshape" or op_name(x.args[0]) != "broadcast_to":
         return x
     (batch, _, *rest), repeated, source = shape_of(x), shape_of(x.args[0]), x.args[0].args[0]
-    if len(repeated) == 5 and shape_of(source) == (batch, repeated[1], 1, *rest) == (
-        *repeated[:2],
-        1,
-        *repeated[3:],
-    ):
+    unit = (batch, *repeated[1:2], 1, *rest)
+    if len(repeated) == 5 and shape_of(source) == unit == (*repeated[:2], 1, *repeated[3:]):
         return reshape(source, (batch, repeated[1], *rest))
     return x
 
 
 @converts("scaled_dot_product_attention")
 def _attention(
-    target: Target,
+    target: Output,
     query: Expr,
     key: Expr,
     value: Expr,
@@ -61,14 +51,14 @@ def _attention(
     return swap(R.nn.attention(q, k, v, attn_mask, scale, causal), 1, 2)
 
 
-def _only_first(target: Target, result: Expr) -> list[Expr | None]:
+def _only_first(target: Output, result: Expr) -> list[Expr | None]:
     require(not any(target.wanted[1:]), "torch's backward needs its statistics")
     return [result, *[None] * (len(target.wanted) - 1)]
 
 
 @converts("_scaled_dot_product_flash_attention_for_cpu", "_scaled_dot_product_flash_attention")
 def _flash_attention(
-    target: Target, q: Expr, k: Expr, v: Expr, *rest: Any, **named: Any
+    target: Output, q: Expr, k: Expr, v: Expr, *rest: Any, **named: Any
 ) -> list[Expr | None]:
     dropout, is_causal, *_ = *rest, 0, False
     result = _attention(target, q, k, v, named.get("attn_mask"), dropout, bool(is_causal), named.get("scale"))
@@ -80,6 +70,6 @@ def _flash_attention(
 
 
 @converts("_scaled_dot_product_efficient_attention", "_scaled_dot_product_cudnn_attention")
-def _biased_attention(target: Target, *args: Any, scale: float | None = None) -> list[Expr | None]:
+def _biased_attention(target: Output, *args: Any, scale: float | None = None) -> list[Expr | None]:
     q, k, v, bias, _, dropout, is_causal, *_ = *args, 0, False
     return _only_first(target, _attention(target, q, k, v, bias, dropout, bool(is_causal), scale))

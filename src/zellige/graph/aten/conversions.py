@@ -1,6 +1,6 @@
 """What converters are given, and the tools that they share.
 
-A converter takes a `Target` and then the operator's arguments, with graph expressions for tensors and
+A converter takes an `Output` and then the operator's arguments, with graph expressions for tensors and
 dimensions for sizes. It returns the result's elements; the importer casts and reshapes them.
 """
 
@@ -30,7 +30,7 @@ class Unsupported(Exception):
     """Why an operator cannot become part of a graph."""
 
 
-class Target(NamedTuple):
+class Output(NamedTuple):
     """The node that is being converted, with the type of its first result and the results that are used."""
 
     node: Node

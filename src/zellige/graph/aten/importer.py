@@ -16,7 +16,7 @@ from zellige.graph import dims, walk
 from zellige.graph.aten import attention, movement, pointwise, products, reductions, scans, windows  # noqa: F401
 from zellige.graph.aten.conversions import (
     CONVERTERS,
-    Target,
+    Output,
     Unsupported,
     cast,
     dtype_name,
@@ -188,7 +188,7 @@ class Importer:
         args, kwargs = map_leaves((node.args, node.kwargs), lambda leaf: self._argument(leaf, is_pointwise))
         try:
             found = CONVERTERS[node.op](
-                Target(node, type_.dims or (), type_.dtype, wanted, self.shared), *args, **kwargs
+                Output(node, type_.dims or (), type_.dtype, wanted, self.shared), *args, **kwargs
             )
         except (ZelligeError, TypeError, IndexError, ZeroDivisionError, OverflowError) as error:
             # Ranks of 0, unprovable shapes and rare keywords end here, and torch computes them.

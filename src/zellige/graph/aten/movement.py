@@ -11,7 +11,7 @@ from typing import Any
 from zellige.graph import dims, types
 from zellige.graph import ops as R
 from zellige.graph.aten.conversions import (
-    Target,
+    Output,
     broadcast,
     cast,
     converts,
@@ -28,18 +28,8 @@ from zellige.graph.aten.conversions import (
 from zellige.graph.dims import Dim
 from zellige.graph.nodes import Expr
 
-converts(
-    *(
-        "view",
-        "_unsafe_view",
-        "_reshape_alias",
-        "view_copy",
-        "unsqueeze",
-        "squeeze",
-        "squeeze.dim",
-        "squeeze.dims",
-    )
-)(lambda target, x, *sizes: x)
+converts("view", "_unsafe_view", "_reshape_alias", "view_copy")(lambda target, x, *sizes: x)
+converts("unsqueeze", "squeeze", "squeeze.dim", "squeeze.dims")(lambda target, x, *axes: x)
 converts("expand")(lambda target, x, size, implicit=False: broadcast(x, target.shape))
 converts("permute")(lambda target, x, axes: permute(x, axes))
 converts("transpose.int")(lambda target, x, first, second: swap(x, first, second))
@@ -49,7 +39,7 @@ converts("triu")(lambda target, x, diagonal=0: R.triu(x, diagonal))
 
 
 def _filling(value_at: int | None, value: int = 0) -> Any:
-    def convert(target: Target, *args: Any, **layout: Any) -> Expr:
+    def convert(target: Output, *args: Any, **layout: Any) -> Expr:
         require(not layout.get("pin_memory"), "it pins memory")
         return filled(target.shape, value if value_at is None else args[value_at], target.dtype)
 
@@ -66,7 +56,7 @@ converts("new_full")(_filling(2))
 
 
 @converts("arange", "arange.start", "arange.start_step")
-def _arange(target: Target, *limits: Any, **layout: Any) -> Expr:
+def _arange(target: Output, *limits: Any, **layout: Any) -> Expr:
     require(not layout.get("pin_memory"), "it pins memory")
     start, _, step = (0, *limits, 1) if len(limits) == 1 else (*limits, 1)[:3]
     if isinstance(start, float) or not isinstance(step, int):
@@ -88,24 +78,24 @@ def _slice_start(start: Dim | None, length: Dim) -> Dim:
 
 
 @converts("slice.Tensor")
-def _slice(target: Target, x: Expr, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1) -> Expr:
+def _slice(target: Output, x: Expr, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1) -> Expr:
     require(isinstance(step, int), "its step is symbolic")
     return window(x, dim, _slice_start(start, shape_of(x)[dim]), target.shape[dim], step)
 
 
 @converts("select.int")
-def _select(target: Target, x: Expr, dim: int, index: Dim) -> Expr:
+def _select(target: Output, x: Expr, dim: int, index: Dim) -> Expr:
     return window(x, dim, _from_start(index, shape_of(x)[dim]), 1)
 
 
 @converts("split_with_sizes", "unsafe_split_with_sizes")
-def _split_with_sizes(target: Target, x: Expr, sizes: Sequence[Dim], dim: int = 0) -> list[Expr]:
+def _split_with_sizes(target: Output, x: Expr, sizes: Sequence[Dim], dim: int = 0) -> list[Expr]:
     starts = itertools.accumulate(sizes, initial=0)
     return [window(x, dim, first, length) for first, length in zip(starts, sizes, strict=False)]
 
 
 @converts("split.Tensor", "unsafe_split.Tensor")
-def _split(target: Target, x: Expr, size: Dim, dim: int = 0) -> list[Expr]:
+def _split(target: Output, x: Expr, size: Dim, dim: int = 0) -> list[Expr]:
     whole = len(target.wanted) - 1
     return _split_with_sizes(target, x, [size] * whole + [shape_of(x)[dim] - size * whole], dim)
 
@@ -122,13 +112,13 @@ converts("cat")(lambda target, parts, dim=0: _joined([cast(part, target.dtype) f
 
 
 @converts("stack")
-def _stack(target: Target, parts: Sequence[Expr], dim: int = 0) -> Expr:
+def _stack(target: Output, parts: Sequence[Expr], dim: int = 0) -> Expr:
     return _joined([R.expand_dims(cast(part, target.dtype), dim) for part in parts], dim)
 
 
 @converts("slice_scatter")
 def _slice_scatter(
-    target: Target, x: Expr, source: Expr, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1
+    target: Output, x: Expr, source: Expr, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1
 ) -> Expr:
     require(step == 1, "its slice has a step")
     length = shape_of(x)[dim]
@@ -140,7 +130,7 @@ def _slice_scatter(
 
 
 @converts("select_scatter")
-def _select_scatter(target: Target, x: Expr, source: Expr, dim: int, index: Dim) -> Expr:
+def _select_scatter(target: Output, x: Expr, source: Expr, dim: int, index: Dim) -> Expr:
     return _slice_scatter(target, x, R.expand_dims(source, dim), dim, index)
 
 
@@ -155,21 +145,21 @@ def pad(x: Expr, axis: int, before: Dim, after: Dim, value: Any) -> Expr:
 
 
 @converts("constant_pad_nd")
-def _constant_pad(target: Target, x: Expr, amounts: Sequence[Dim], value: Any = 0) -> Expr:
+def _constant_pad(target: Output, x: Expr, amounts: Sequence[Dim], value: Any = 0) -> Expr:
     for pair in range(len(amounts) // 2):
         x = pad(x, -1 - pair, amounts[2 * pair], amounts[2 * pair + 1], value)
     return x
 
 
 @converts("flip")
-def _flip(target: Target, x: Expr, axes: Sequence[int]) -> Expr:
+def _flip(target: Output, x: Expr, axes: Sequence[int]) -> Expr:
     for axis in axes:
         x = R.take(x, R.arange(shape_of(x)[axis] - 1, -1, -1), axis)
     return x
 
 
 @converts("roll")
-def _roll(target: Target, x: Expr, shifts: Sequence[Dim], axes: Sequence[int] = ()) -> Expr:
+def _roll(target: Output, x: Expr, shifts: Sequence[Dim], axes: Sequence[int] = ()) -> Expr:
     x = x if axes else reshape(x, [dims.product(target.shape)])
     for shift, axis in zip(shifts, axes or [0], strict=True):
         length = shape_of(x)[axis]
@@ -179,7 +169,7 @@ def _roll(target: Target, x: Expr, shifts: Sequence[Dim], axes: Sequence[int] = 
 
 
 @converts("repeat")
-def _repeat(target: Target, x: Expr, counts: Sequence[Dim]) -> Expr:
+def _repeat(target: Output, x: Expr, counts: Sequence[Dim]) -> Expr:
     shape = (1,) * (len(counts) - len(shape_of(x))) + shape_of(x)
     spaced = reshape(x, [n for extent in shape for n in (1, extent)])
     return broadcast(spaced, [n for pair in zip(counts, shape, strict=True) for n in pair])
@@ -192,18 +182,18 @@ def _checked(indices: Expr, length: Dim, may_be_negative: bool = False) -> Expr:
 
 
 @converts("embedding")
-def _embedding(target: Target, table: Expr, indices: Expr, *for_gradients: Any) -> Expr:
+def _embedding(target: Output, table: Expr, indices: Expr, *for_gradients: Any) -> Expr:
     return R.take(table, _checked(indices, shape_of(table)[0]), 0)
 
 
 @converts("one_hot")
-def _one_hot(target: Target, labels: Expr, num_classes: Dim = -1) -> Expr:
+def _one_hot(target: Output, labels: Expr, num_classes: Dim = -1) -> Expr:
     chosen = R.expand_dims(R.check_indices(labels, target.shape[-1], message="a class is out of range"), -1)
     return R.equal(chosen, positions(target.shape, -1))
 
 
 @converts("index_select")
-def _index_select(target: Target, x: Expr, dim: int, indices: Expr) -> Expr:
+def _index_select(target: Output, x: Expr, dim: int, indices: Expr) -> Expr:
     return R.take(x, _checked(indices, shape_of(x)[dim]), dim)
 
 
@@ -215,14 +205,14 @@ def _linear_index(indices: Sequence[Expr], extents: Sequence[Dim]) -> Expr:
 
 
 @converts("gather")
-def _gather(target: Target, x: Expr, dim: int, indices: Expr, sparse_grad: bool = False) -> Expr:
+def _gather(target: Output, x: Expr, dim: int, indices: Expr, sparse_grad: bool = False) -> Expr:
     shape, along = shape_of(x), [positions(target.shape, axis) for axis in range(len(target.shape))]
     along[dim] = _checked(indices, shape[dim])
     return R.take(reshape(x, [dims.product(shape)]), _linear_index(along, shape), 0)
 
 
 @converts("index.Tensor", "_unsafe_index.Tensor")
-def _index(target: Target, x: Expr, indices: Sequence[Expr | None]) -> Expr:
+def _index(target: Output, x: Expr, indices: Sequence[Expr | None]) -> Expr:
     shape, given = shape_of(x), {axis: index for axis, index in enumerate(indices) if index is not None}
     chosen = [_checked(index, shape[a], True) for a, index in given.items()]
     axes, others = list(given), [axis for axis in range(len(shape)) if axis not in given]
@@ -236,7 +226,7 @@ def _index(target: Target, x: Expr, indices: Sequence[Expr | None]) -> Expr:
 
 
 @converts("scatter.value")
-def _scatter_one_to_a_row(target: Target, x: Expr, dim: int, indices: Expr, value: Any) -> Expr:
+def _scatter_one_to_a_row(target: Output, x: Expr, dim: int, indices: Expr, value: Any) -> Expr:
     rows = tuple(1 if axis == dim % len(target.shape) else n for axis, n in enumerate(target.shape))
     require(shape_of(indices) == rows, "it scatters other than one element to each row")
     chosen = _checked(indices, target.shape[dim])

@@ -11,20 +11,13 @@ import torch
 from zellige import dtypes
 from zellige.graph import ops as R
 from zellige.graph import types
-from zellige.graph.aten.conversions import (
-    CONVERTERS,
-    Target,
-    broadcast,
-    cast,
-    converts,
-    dtype_name,
-    dtype_of,
-    require,
-)
+from zellige.graph.aten import conversions
+from zellige.graph.aten.conversions import CONVERTERS, Output, cast, converts, dtype_of, require
 from zellige.graph.aten.program import Value
 from zellige.graph.nodes import Constant, Expr, const
 from zellige.graph.types import widened
 
+_SAME_NAMES = "abs acos asin atan cos cosh erf exp expm1 log log1p rsqrt sigmoid sin sinh sqrt tan tanh"
 _MEAN = 1
 _LEAST_LOGARITHM = -100
 
@@ -42,7 +35,7 @@ def _working_dtype(dtype: str, *operands: Any) -> str:
     return dtype if all(map(is_exact, operands)) else "float32"
 
 
-def _promoted(target: Target, *operands: Any) -> list[Expr]:
+def _promoted(target: Output, *operands: Any) -> list[Expr]:
     dtype = _working_dtype(target.dtype, *operands)
     return [cast(x, dtype) for x in operands]
 
@@ -52,19 +45,19 @@ def _unary(function: Callable[[Expr], Expr]) -> Callable[..., Expr]:
 
 
 def _binary(function: Callable[[Expr, Expr], Expr], on_truths: Any = None) -> Callable[..., Expr]:
-    def convert(target: Target, a: Any, b: Any) -> Expr:
+    def convert(target: Output, a: Any, b: Any) -> Expr:
         return (on_truths or function if target.dtype == "bool" else function)(*_promoted(target, a, b))
 
     return convert
 
 
 def _comparison(function: Callable[[Expr, Expr], Expr]) -> Callable[..., Expr]:
-    def convert(target: Target, a: Any, b: Any) -> Expr:
+    def convert(target: Output, a: Any, b: Any) -> Expr:
         stand_ins = {torch.SymInt: 1, torch.SymFloat: 1.0}
         examples = [
             x.example if isinstance(x, Value) else stand_ins.get(type(x), x) for x in target.node.args
         ]
-        dtype = dtype_name(torch.result_type(*examples))
+        dtype = conversions.dtype_name(torch.result_type(*examples))
         dtype = "uint8" if dtype == "bool" else dtype
         return function(cast(a, dtype), cast(b, dtype))
 
@@ -79,9 +72,7 @@ def _truth(x: Expr) -> Expr:
     return x if dtype_of(x) == "bool" else R.not_equal(x, cast(0, dtype_of(x)))
 
 
-for (
-    _name
-) in "abs acos asin atan cos cosh erf exp expm1 log log1p rsqrt sigmoid sin sinh sqrt tan tanh".split():  # noqa: SIM905
+for _name in _SAME_NAMES.split():
     converts(_name)(_unary(getattr(R, _name)))
 for _name in ("ceil", "floor", "round", "trunc"):
     converts(_name)(_rounding(getattr(R, _name)))
@@ -109,37 +100,37 @@ converts("minimum", "clamp_max", "clamp_max.Tensor")(_binary(R.minimum))
 
 
 @converts("isinf")
-def _isinf(target: Target, x: Expr) -> Expr:
+def _isinf(target: Output, x: Expr) -> Expr:
     require(types.is_float(dtype_of(x)), "it takes integers")
     return R.equal(R.abs(x), cast(math.inf, dtype_of(x)))
 
 
 @converts("sign", "sgn")
-def _sign(target: Target, x: Expr) -> Expr:
+def _sign(target: Output, x: Expr) -> Expr:
     zero = cast(0, dtype_of(x))
     return cast(x > zero, target.dtype) - cast(x < zero, target.dtype)
 
 
 @converts("bitwise_not")
-def _bitwise_not(target: Target, x: Expr) -> Expr:
+def _bitwise_not(target: Output, x: Expr) -> Expr:
     dtype = dtypes.parse(target.dtype)
     return R.logical_not(x) if dtype == "bool" else cast(-1 if dtype.is_signed else dtype.highest, dtype) - x
 
 
 @converts("gelu")
-def _gelu(target: Target, x: Expr, approximate: str = "none") -> Expr:
+def _gelu(target: Output, x: Expr, approximate: str = "none") -> Expr:
     return R.nn.gelu(x) if approximate == "none" else R.nn.gelu_tanh(x)
 
 
 @converts("add.Tensor", "add.Scalar")
-def _add(target: Target, a: Any, b: Any, alpha: Any = 1) -> Expr:
+def _add(target: Output, a: Any, b: Any, alpha: Any = 1) -> Expr:
     a, b, factor = _promoted(target, a, b, alpha)
     b = b if alpha == 1 else b * factor
     return R.logical_or(a, b) if target.dtype == "bool" else a + b
 
 
 @converts("sub.Tensor", "sub.Scalar")
-def _subtract(target: Target, a: Any, b: Any, alpha: Any = 1) -> Expr:
+def _subtract(target: Output, a: Any, b: Any, alpha: Any = 1) -> Expr:
     a, b, factor = _promoted(target, a, b, alpha)
     return a - (b if alpha == 1 else b * factor)
 
@@ -147,7 +138,7 @@ def _subtract(target: Target, a: Any, b: Any, alpha: Any = 1) -> Expr:
 converts("rsub.Tensor", "rsub.Scalar")(lambda target, a, b, alpha=1: _subtract(target, b, a, alpha))
 
 
-def _whole_division(target: Target, function: Callable[[Expr, Expr], Expr], a: Any, b: Any) -> Expr:
+def _whole_division(target: Output, function: Callable[[Expr, Expr], Expr], a: Any, b: Any) -> Expr:
     # Torch raises on a division by zero, and on floats these have rounding rules of their own.
     require(not types.is_float(target.dtype), "it divides floats with rounding")
     require(isinstance(b, int) and b > 0, "its divisor may be zero")
@@ -155,7 +146,7 @@ def _whole_division(target: Target, function: Callable[[Expr, Expr], Expr], a: A
 
 
 @converts("div.Tensor_mode", "div.Scalar_mode")
-def _divide(target: Target, a: Any, b: Any, rounding_mode: str | None = None) -> Expr:
+def _divide(target: Output, a: Any, b: Any, rounding_mode: str | None = None) -> Expr:
     if rounding_mode is None:
         return R.divide(*_promoted(target, a, b))
     return _whole_division(target, R.floor_divide if rounding_mode == "floor" else R.divide, a, b)
@@ -166,7 +157,7 @@ converts("remainder.Scalar")(lambda target, a, b: _whole_division(target, R.floo
 
 
 @converts("pow.Tensor_Scalar", "pow.Tensor_Tensor", "pow.Scalar")
-def _power(target: Target, base: Any, exponent: Any) -> Expr:
+def _power(target: Output, base: Any, exponent: Any) -> Expr:
     x, y = _promoted(target, base, exponent)
     if isinstance(exponent, int | float) and exponent in (0.5, -0.5, 1, -1, -2):
         require(types.is_float(target.dtype), "it raises integers to a power")
@@ -176,7 +167,7 @@ def _power(target: Target, base: Any, exponent: Any) -> Expr:
 
 
 @converts("clamp", "clamp.Tensor", "hardtanh")
-def _clamp(target: Target, x: Expr, *limits: Any) -> Expr:
+def _clamp(target: Output, x: Expr, *limits: Any) -> Expr:
     defaults = (-1, 1) if target.node.op is torch.ops.aten.hardtanh.default else (None, None)
     x = cast(x, target.dtype)
     for function, limit in zip((R.maximum, R.minimum), (*limits, *defaults[len(limits) :]), strict=True):
@@ -185,12 +176,12 @@ def _clamp(target: Target, x: Expr, *limits: Any) -> Expr:
 
 
 @converts("where.self", "where.ScalarSelf", "where.ScalarOther", "where.Scalar")
-def _where(target: Target, condition: Expr, a: Any, b: Any) -> Expr:
+def _where(target: Output, condition: Expr, a: Any, b: Any) -> Expr:
     return R.where(_truth(condition), cast(a, target.dtype), cast(b, target.dtype))
 
 
 @converts("masked_fill.Scalar", "masked_fill.Tensor")
-def _masked_fill(target: Target, x: Expr, mask: Expr, value: Any) -> Expr:
+def _masked_fill(target: Output, x: Expr, mask: Expr, value: Any) -> Expr:
     if type(given := target.node.args[2]) is Value:
         dtype, wanted = target.node.args[0].example.dtype, dtypes.parse(target.dtype)
         is_small = isinstance(value, Constant) and wanted.lowest <= value.array.item() <= wanted.highest
@@ -202,7 +193,7 @@ def _masked_fill(target: Target, x: Expr, mask: Expr, value: Any) -> Expr:
 
 @converts("binary_cross_entropy")
 def _binary_cross_entropy(
-    target: Target, x: Expr, truth: Expr, weight: Expr | None = None, reduction: int = _MEAN
+    target: Output, x: Expr, truth: Expr, weight: Expr | None = None, reduction: int = _MEAN
 ) -> Expr:
     wide = widened(target.dtype)
     x, truth, zero, one, floor = (cast(each, wide) for each in (x, truth, 0, 1, _LEAST_LOGARITHM))
@@ -216,7 +207,7 @@ def _binary_cross_entropy(
 
 
 @converts("_to_copy", "clone", "alias", "detach", "lift_fresh_copy")
-def _same_elements(target: Target, x: Any, **layout: Any) -> Expr:
+def _same_elements(target: Output, x: Any, **layout: Any) -> Expr:
     require(not layout.get("pin_memory"), "it pins memory")
     x = x if isinstance(x, Expr) else cast(x, target.dtype)  # vmap converts plain numbers too.
     return _truth(x) if target.dtype == "bool" else x
@@ -226,5 +217,5 @@ CONVERTERS[torch.ops.prims.convert_element_type.default] = lambda target, x, dty
 
 
 @converts("copy")
-def _copy(target: Target, x: Expr, source: Expr, non_blocking: bool = False) -> Expr:
-    return broadcast(_same_elements(target, source), target.shape)
+def _copy(target: Output, x: Expr, source: Expr, non_blocking: bool = False) -> Expr:
+    return conversions.broadcast(_same_elements(target, source), target.shape)

@@ -6,28 +6,22 @@ from typing import Any
 
 from zellige.graph import ops as R
 from zellige.graph import types
-from zellige.graph.aten.conversions import (
-    Target,
-    cast,
-    converts,
-    require,
-    swap,
-)
+from zellige.graph.aten.conversions import Output, cast, converts, require, swap
 from zellige.graph.nodes import Expr
 
 
-def require_matrix_dtype(target: Target) -> None:
+def require_matrix_dtype(target: Output) -> None:
     require(target.dtype in types.MATRIX_DTYPES, f"it multiplies {target.dtype} matrices")
 
 
 @converts("mm", "bmm", "mv", "dot")
-def _matmul(target: Target, a: Expr, b: Expr) -> Expr:
+def _matmul(target: Output, a: Expr, b: Expr) -> Expr:
     require_matrix_dtype(target)
     return R.matmul(a, b)
 
 
 @converts("addmm", "baddbmm", "addmv")
-def _add_matmul(target: Target, added: Expr, a: Expr, b: Expr, beta: Any = 1, alpha: Any = 1) -> Expr:
+def _add_matmul(target: Output, added: Expr, a: Expr, b: Expr, beta: Any = 1, alpha: Any = 1) -> Expr:
     product = _matmul(target, a, b)
     if alpha == 1 and beta == 1:
         return product + added
@@ -36,6 +30,6 @@ def _add_matmul(target: Target, added: Expr, a: Expr, b: Expr, beta: Any = 1, al
 
 
 @converts("linear")
-def linear(target: Target, input: Expr, weight: Expr, bias: Expr | None = None) -> Expr:
+def linear(target: Output, input: Expr, weight: Expr, bias: Expr | None = None) -> Expr:
     product = _matmul(target, input, swap(weight, 0, -1))
     return product if bias is None else product + bias

@@ -9,15 +9,7 @@ import numpy as np
 
 from zellige.graph import dims, types
 from zellige.graph import ops as R
-from zellige.graph.aten.conversions import (
-    Target,
-    cast,
-    converts,
-    dtype_of,
-    require,
-    reshape,
-    shape_of,
-)
+from zellige.graph.aten.conversions import Output, cast, converts, dtype_of, require, reshape, shape_of
 from zellige.graph.nodes import Expr
 from zellige.graph.types import widened
 
@@ -27,7 +19,7 @@ def _axes(x: Expr, dim: Any) -> Sequence[int] | None:
 
 
 def _reduction(function: Callable[..., Expr]) -> Callable[..., Expr]:
-    def convert(target: Target, x: Expr, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Expr:
+    def convert(target: Output, x: Expr, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Expr:
         return function(cast(x, target.dtype), _axes(x, dim), keepdim)
 
     return convert
@@ -42,7 +34,7 @@ converts("max.dim")(lambda target, x, dim, keepdim=False: [R.max(x, dim), R.argm
 
 
 @converts("argmin")
-def _argmin(target: Target, x: Expr, dim: int | None = None, keepdim: bool = False) -> Expr:
+def _argmin(target: Output, x: Expr, dim: int | None = None, keepdim: bool = False) -> Expr:
     # The complement reverses the order of integers, and unlike negation cannot overflow.
     return R.argmax(-x if types.is_float(dtype_of(x)) else cast(-1, "int64") - cast(x, "int64"), dim)
 
@@ -51,7 +43,7 @@ converts("min.dim")(lambda target, x, dim, keepdim=False: [R.min(x, dim), _argmi
 
 
 def _of_truths(function: Callable[..., Expr]) -> Callable[..., Expr]:
-    def convert(target: Target, x: Expr, dim: Any = None, keepdim: bool = False) -> Expr:
+    def convert(target: Output, x: Expr, dim: Any = None, keepdim: bool = False) -> Expr:
         require(dim not in ([], ()) and 0 not in shape_of(x), "it reduces nothing")
         truths = cast(R.not_equal(x, cast(0, dtype_of(x))) if dtype_of(x) != "bool" else x, "int32")
         return function(truths, _axes(x, dim)) > cast(0, "int32")
@@ -72,7 +64,7 @@ def _centre(x: Expr, axes: Sequence[int] | None) -> Expr:
 
 @converts("var_mean.correction")
 def _var_mean(
-    target: Target, x: Expr, dim: Any = None, correction: Any = None, keepdim: bool = False
+    target: Output, x: Expr, dim: Any = None, correction: Any = None, keepdim: bool = False
 ) -> list[Expr]:
     wide, axes, shape = widened(target.dtype), _axes(x, dim), shape_of(x)
     x, count = cast(x, wide), dims.product(shape if axes is None else [shape[axis] for axis in axes])
@@ -105,7 +97,7 @@ def _standardised(x: Expr, axes: Sequence[int], eps: float) -> list[Expr]:
 
 
 @converts("native_layer_norm")
-def _layer_norm(target: Target, x: Expr, shape: Any, weight: Any, bias: Any, eps: float) -> list[Expr | None]:
+def _layer_norm(target: Output, x: Expr, shape: Any, weight: Any, bias: Any, eps: float) -> list[Expr | None]:
     axes = range(-len(shape), 0)
     if not any(target.wanted[1:]) and all(
         w is not None and dtype_of(w) == target.dtype for w in (weight, bias)
@@ -117,7 +109,7 @@ def _layer_norm(target: Target, x: Expr, shape: Any, weight: Any, bias: Any, eps
 
 @converts("rms_norm")
 def _rms_norm(
-    target: Target, x: Expr, shape: Any, weight: Expr | None = None, eps: float | None = None
+    target: Output, x: Expr, shape: Any, weight: Expr | None = None, eps: float | None = None
 ) -> Expr:
     x = cast(x, widened(target.dtype))
     shift = cast(np.finfo(dtype_of(x)).eps.item() if eps is None else eps, dtype_of(x))
@@ -127,7 +119,7 @@ def _rms_norm(
 
 
 @converts("native_group_norm")
-def _group_norm(target: Target, x: Expr, weight: Any, bias: Any, *rest: Any) -> list[Expr]:
+def _group_norm(target: Output, x: Expr, weight: Any, bias: Any, *rest: Any) -> list[Expr]:
     batch, channels, area, groups, eps = rest
     normal, *statistics = _standardised(reshape(x, (batch, groups, channels // groups * area)), [-1], eps)
     return [_scaled_and_shifted(reshape(normal, (batch, channels, area)), weight, bias, 1), *statistics]
@@ -135,7 +127,7 @@ def _group_norm(target: Target, x: Expr, weight: Any, bias: Any, *rest: Any) -> 
 
 @converts("_native_batch_norm_legit_no_training")
 def _batch_norm(
-    target: Target, x: Expr, weight: Any, bias: Any, mean: Expr, var: Expr, *rest: float
+    target: Output, x: Expr, weight: Any, bias: Any, mean: Expr, var: Expr, *rest: float
 ) -> list[Any]:
     wide, trailing = widened(target.dtype), len(target.shape) - 2
     centred = _scaled_and_shifted(cast(x, wide), None, -cast(mean, wide), trailing)
@@ -144,6 +136,6 @@ def _batch_norm(
 
 
 @converts("native_batch_norm", "cudnn_batch_norm")
-def _any_batch_norm(target: Target, *args: Any) -> list[Any]:
+def _any_batch_norm(target: Output, *args: Any) -> list[Any]:
     require(not args[5], "it is training")
     return [*_batch_norm(target, *args[:5], *args[6:]), None][: len(target.wanted)]

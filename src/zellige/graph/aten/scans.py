@@ -8,7 +8,7 @@ from typing import Any
 import zellige.language as T
 from zellige.graph import dims, types
 from zellige.graph import ops as R
-from zellige.graph.aten.conversions import Target, cast, converts, reshape, shape_of, swap
+from zellige.graph.aten.conversions import Output, cast, converts, reshape, shape_of, swap
 from zellige.graph.nodes import Expr, as_expr
 from zellige.graph.types import widened
 from zellige.templates.integers import next_power_of_two
@@ -39,7 +39,7 @@ def _running_sums(dtype: str, width: int) -> Expr:
 
 
 @converts("cumsum")
-def _cumsum(target: Target, x: Expr, dim: int, dtype: Any = None) -> Expr:
+def _cumsum(target: Output, x: Expr, dim: int, dtype: Any = None) -> Expr:
     wide = widened(target.dtype) if types.is_float(target.dtype) else "int64"
     x = swap(cast(cast(x, target.dtype), wide), dim, -1)
     *outer, length = shape_of(x) or (1,)

@@ -10,16 +10,7 @@ from typing import Any
 
 from zellige.graph import dims
 from zellige.graph import ops as R
-from zellige.graph.aten.conversions import (
-    Target,
-    cast,
-    converts,
-    permute,
-    require,
-    reshape,
-    shape_of,
-    window,
-)
+from zellige.graph.aten.conversions import Output, cast, converts, permute, require, reshape, shape_of, window
 from zellige.graph.aten.movement import pad
 from zellige.graph.aten.products import linear, require_matrix_dtype
 from zellige.graph.aten.program import Node, aten, dense_order, size_key
@@ -39,7 +30,7 @@ def _has_channels_first(node: Node) -> bool:
     return dense_order(result) == list(range(result.dim()))
 
 
-def _product_of_patches(target: Target, x: Expr, weight: Expr, bias: Expr | None) -> Expr:
+def _product_of_patches(target: Output, x: Expr, weight: Expr, bias: Expr | None) -> Expr:
     """A convolution whose patches tile the image. The channels come last, as a transformer wants them."""
     (batch, channels, *image), (outputs, _, *patch) = shape_of(x), shape_of(weight)
     counts, axes = target.shape[2:], range(len(image))
@@ -53,7 +44,7 @@ def _product_of_patches(target: Target, x: Expr, weight: Expr, bias: Expr | None
 
 
 @converts("convolution")
-def _convolution(target: Target, x: Expr, weight: Expr, bias: Expr | None, *options: Any) -> Expr:
+def _convolution(target: Output, x: Expr, weight: Expr, bias: Expr | None, *options: Any) -> Expr:
     patch = list(shape_of(weight)[2:])
     strides, padding, dilation = (_for_each_axis(each, len(patch)) for each in options[:3])
     is_transposed, _, groups = options[3:]
@@ -89,7 +80,7 @@ def is_faster_in_torch(node: Node) -> bool:
 
 
 def _pooled(
-    x: Expr, target: Target, combine: Callable[[Expr, Expr], Expr], filler: float, *geometry: Sequence[Any]
+    x: Expr, target: Output, combine: Callable[[Expr, Expr], Expr], filler: float, *geometry: Sequence[Any]
 ) -> Expr:
     """`geometry` is the size, the stride, the padding and the dilation."""
     size, stride, padding, dilation = (_for_each_axis(each or geometry[0], 2) for each in geometry)
@@ -104,7 +95,7 @@ def _pooled(
 
 @converts("max_pool2d_with_indices")
 def _max_pool(
-    target: Target,
+    target: Output,
     x: Expr,
     size: Any,
     stride: Any = (),
@@ -118,7 +109,7 @@ def _max_pool(
 
 @converts("avg_pool2d")
 def _average_pool(
-    target: Target,
+    target: Output,
     x: Expr,
     size: Any,
     stride: Any = (),

@@ -63,10 +63,13 @@ class Snapshot:
     """The state that `values` reach, and that the code of each of `scopes` reaches in its globals."""
 
     def __init__(
-        self, values: Iterable[tuple[str, Any]], scopes: Iterable[tuple[types.CodeType, dict[str, Any]]] = ()
+        self,
+        values: Iterable[tuple[str, Any]],
+        scopes: Iterable[tuple[types.CodeType, dict[str, Any]]] = (),
+        names_any_attribute: bool = False,
     ) -> None:
         self.slots: list[Slot] = []
-        self.names_any_attribute = False
+        self.names_any_attribute = names_any_attribute
         self.defaults: dict[int, tuple[dict[str, Any], set[str], frozenset[str]]] = {}
         """For each object, its attributes, those of its class, and the names that it had."""
         self._pending = list(values)

@@ -228,7 +228,7 @@ class Tracer:
 
     def adopt(self, label: str, value: Any) -> None:
         """Watch an object that outlasts every open scope, though it may have been made only now."""
-        snapshot = Snapshot([(label, value)])
+        snapshot = Snapshot([(label, value)], names_any_attribute=True)
         self.start.slots += snapshot.slots
         for scope in self.scope.outwards():
             if scope.watch:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 from collections.abc import Callable, Generator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -189,7 +190,7 @@ class _ClusterRun:
             self.accesses.signalled, jumps = signalled, Loop()
             after = self.program.run(warp.lanes, (stmt,), mask, jumps)
             if signalled and isinstance(stmt, Call):
-                size_bytes = np.prod(stmt.region(0).extents) * stmt.region(0).dtype.bits // 8
+                size_bytes = math.prod(stmt.region(0).extents) * stmt.region(0).dtype.bits // 8
                 signalled.phases[signalled.ended()].owed_bytes -= size_bytes
             return after, jumps, {var: warp.lanes.values[var] for var in getattr(stmt, "results", ())}
 

@@ -24,7 +24,6 @@ from zellige.graph.script import ir as I
 from zellige.graph.script import relax as R
 from zellige.graph.script import tir as T
 from zellige.graph.script.printer import to_script
-from zellige.graph.storage import load, save
 
 if TYPE_CHECKING:
     from zellige.graph import stock
@@ -32,6 +31,7 @@ if TYPE_CHECKING:
     from zellige.graph.drawing import draw
     from zellige.graph.lowering.executable import Executable, build
     from zellige.graph.reference import evaluate
+    from zellige.graph.storage import load, save
 
 __all__ = [
     "BlockBuilder", "Call", "Constant", "DataflowVar", "Executable", "Expr", "Function", "FuseOpsByPattern",
@@ -47,6 +47,8 @@ _LAZY = {
     "draw": "drawing",
     "from_exported_program": "aten.exported",
     "evaluate": "reference",
+    "load": "storage",
+    "save": "storage",
 }
 
 

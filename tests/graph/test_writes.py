@@ -86,7 +86,8 @@ def test_any_version_may_be_read_at_any_time(seed):
 
 
 def test_overlapping_and_strided_arguments_are_read_as_they_were(device):
-    built = graph.build(writing([(4, 4), (4, 4)], lambda x, y: (x + R.const(1.0), R.permute_dims(y) * x), 0, -1))
+    function = writing([(4, 4), (4, 4)], lambda x, y: (x + R.const(1.0), R.permute_dims(y) * x), 0, -1)
+    built = graph.build(function)
     for choose in lambda m: (m[:4], m[1:5]), lambda m: (m[:4], m[:4]), lambda m: (m[:4].T, m[4:]):
         x, y = choose(torch.randn(8, 4, device=device))
         expected = x + 1, y.T * x

@@ -132,6 +132,14 @@ def test_writes_keep_their_order_among_reads(device, plans, function, kernels, i
     assert [len(plan.steps) for plan in plans] == [kernels]
 
 
+def test_a_whole_input_is_written_in_the_order_of_its_memory(device, plans):
+    def make():
+        return (torch.randn(2, 3, 4, 5).contiguous(memory_format=torch.channels_last),)
+
+    compare(lambda x: x.relu_(), make, device)
+    assert [step.formula.domain for step in plans[0].steps] == [(120,)]
+
+
 def test_a_position_that_changes_needs_no_new_graph(device, plans):
     def store(cache, new, at):
         cache[:, at : at + 2] = new * 2

@@ -40,6 +40,10 @@ def forward_targets(program: Program) -> None:
     program.outputs = map_values(program.outputs, lambda v: targets.get(v, v))
 
 
+def _as_first_seen(size: Any) -> int:
+    return size.node.hint or 0 if isinstance(size, torch.SymInt) else size
+
+
 def _indexed(importer: Importer, node: Node, shape: Any, strides: Any) -> tuple[Any, ...]:
     """The values, strides, indices and lengths of `index_put_`, or of `index_copy_` as a case of it."""
     given, is_put = node.arguments, node.op is aten.index_put_.default
@@ -76,8 +80,11 @@ def updated(importer: Importer, node: Node, owner: Value, memory: Expr) -> Expr:
         if node.op in _INDEXED:
             values, *places = _indexed(importer, node, shape, strides)
         else:
-            values, places = importer.result_of(out_of_place(node.op), node), [strides]
+            values = importer.result_of(out_of_place(node.op), node)
             C.require(C.shape_of(values) == shape, "its operands are larger than its target")
+            # In the order of memory, so that neighbouring threads store neighbouring elements.
+            order = sorted(range(len(shape)), key=lambda axis: -_as_first_seen(target.stride(axis)))
+            values, places = C.permute(values, order), [[strides[axis] for axis in order]]
         return R.update(memory, values, offset, *places)
     except (ZelligeError, TypeError, IndexError, ZeroDivisionError) as error:
         raise C.Unsupported(f"it has unusual arguments ({getattr(error, 'message', error)})") from None

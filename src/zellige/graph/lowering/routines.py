@@ -55,7 +55,7 @@ class Routine(dict[tuple[Any, tuple[int, ...]], Launches]):
     def __init__(
         self,
         agenda: Agenda,
-        symbols: Sequence[ir.Expr],
+        symbols: Sequence[ir.Var],
         conditions: Sequence[Condition],
         equip: Callable[[Any, Size], Equipment],
         uses_graphs: bool,

@@ -341,11 +341,11 @@ class Window(NamedTuple):
 def strided(x: Tensor) -> Window | None:
     """`x` as forward strides into the tensor below its views, if it can be."""
     own = index = counters(x.shape)
-    base: Any = x
-    while isinstance(base, View):
+    base = x
+    while isinstance(view := base, View):
         if any(isinstance(i, dims.Symbolic) and i.expr.size > 64 for i in index):
             return None
-        base, index = base.inputs[0], base.source_index(index)
+        base, index = view.inputs[0], view.source_index(index)
     flat, origin = flat_index(index, base.shape), {i: 0 for i in own if isinstance(i, Symbol)}
     offset, strides = dims.substitute(flat, origin), [1]
     for i, inner in zip(reversed(own), (1, *x.shape[:0:-1]), strict=False):

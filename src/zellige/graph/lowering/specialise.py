@@ -6,28 +6,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from zellige.errors import UnsupportedError
-from zellige.graph import dims, types, walk
+from zellige.graph import dims, nodes, types, walk
 from zellige.graph.arrays import ShapeTuple, is_array
 from zellige.graph.builder import Blocks, Names
 from zellige.graph.control import type_of_value
 from zellige.graph.dims import Dim, Symbol
 from zellige.graph.errors import GraphTypeError
 from zellige.graph.module import IRModule
-from zellige.graph.nodes import (
-    Binding,
-    Call,
-    Expr,
-    Function,
-    GlobalVar,
-    If,
-    MatchCast,
-    PrimValue,
-    SeqExpr,
-    ShapeExpr,
-    Tuple,
-    Var,
-    type_of,
-)
 from zellige.graph.ops.registry import op_name
 
 
@@ -42,8 +27,8 @@ class Specialised(NamedTuple):
     the bindings define. The function is right for the sizes that make each pair of `assumed` equal.
     """
 
-    function: Function
-    results: Sequence[Expr]
+    function: nodes.Function
+    results: Sequence[nodes.Expr]
     symbols: Mapping[Symbol, Dim]
     assumed: Sequence[tuple[Dim, Dim]]
 
@@ -63,28 +48,28 @@ def _is_known(type_: Any) -> bool:
 
 
 def can_be_lowered(
-    binding: Binding, module: IRModule, callers: tuple[Any, ...] = (), local: Iterable[Var] = ()
+    binding: nodes.Binding, module: IRModule, callers: tuple[Any, ...] = (), local: Iterable[nodes.Var] = ()
 ) -> bool:
     """Whether a binding can be part of a segment. `local` are the functions that will be inlined."""
     value, name = binding.value, op_name(binding.value)
-    if isinstance(binding, MatchCast):
-        return _is_known(type_of(value)) or (bool(callers) and is_data(type_of(value)))
-    if isinstance(value, If | Function) or not is_data(binding.var.struct_info):
+    if isinstance(binding, nodes.MatchCast):
+        return _is_known(nodes.type_of(value)) or (bool(callers) and is_data(nodes.type_of(value)))
+    if isinstance(value, nodes.If | nodes.Function) or not is_data(binding.var.struct_info):
         return False
     if not all(is_data(var.struct_info) or var in local for var in walk.reads(value)):
         return False
-    if name is not None or not isinstance(value, Call):
+    if name is not None or not isinstance(value, nodes.Call):
         return name in (None, "shape_of") or not value.op.is_on_host
-    callee = module[value.op] if isinstance(value.op, GlobalVar) and value.op in module else None
-    return value.op in local or (isinstance(callee, Function) and _is_straight(callee, module, callers))
+    callee = module[value.op] if isinstance(value.op, nodes.GlobalVar) and value.op in module else None
+    return value.op in local or (isinstance(callee, nodes.Function) and _is_straight(callee, module, callers))
 
 
-def _is_straight(function: Function, module: IRModule, callers: tuple[Any, ...]) -> bool:
+def _is_straight(function: nodes.Function, module: IRModule, callers: tuple[Any, ...]) -> bool:
     if function in callers or not all(is_data(param.struct_info) for param in function.params):
         return False
     callers, local = (*callers, function), set()
     for binding in function.body.bindings:
-        if isinstance(binding.value, Function) and _is_straight(binding.value, module, callers):
+        if isinstance(binding.value, nodes.Function) and _is_straight(binding.value, module, callers):
             local.add(binding.var)
         elif not can_be_lowered(binding, module, callers, local):
             return False
@@ -97,15 +82,15 @@ class _Copier:
     ) -> None:
         self.module, self.scope, self.values, self.symbols = module, scope, values, symbols
 
-    def conform(self, value: Expr, wanted: types.StructInfo, what: str, span: Any = None) -> None:
+    def conform(self, value: nodes.Expr, wanted: types.StructInfo, what: str, span: Any = None) -> None:
         pairs: list[tuple[Dim, Dim]] = []
 
         def collect(wanted_dim: Dim, found_dim: Dim) -> bool:
             pairs.append((wanted_dim, found_dim))
             return True
 
-        found = type_of(value)
-        verdict = (isinstance(value, PrimValue) and not tuple(wanted.each_dim())) or types.fits(
+        found = nodes.type_of(value)
+        verdict = (isinstance(value, nodes.PrimValue) and not tuple(wanted.each_dim())) or types.fits(
             found, wanted, collect
         )
         dims.solve(pairs, self.symbols)
@@ -117,43 +102,43 @@ class _Copier:
     def copy(self, expr: Any) -> Any:
         return walk.instantiate(expr, self.values, self.symbols)
 
-    def bindings(self, bindings: Sequence[Binding]) -> None:
+    def bindings(self, bindings: Sequence[nodes.Binding]) -> None:
         for binding in bindings:
             var, old = binding.var, binding.value
-            if isinstance(old, Function):
+            if isinstance(old, nodes.Function):
                 self.values[var] = old
                 continue
             value = self.value(self.copy(old), var.name_hint)
-            if isinstance(binding, MatchCast):
+            if isinstance(binding, nodes.MatchCast):
                 self.conform(value, binding.struct_info, f"R.match_cast to {var.name!r}")
-            elif type_of(value) != var.struct_info:
+            elif nodes.type_of(value) != var.struct_info:
                 self.conform(value, var.struct_info, f"the value of {var.name!r}", getattr(old, "span", None))
             self.values[var] = value
 
-    def value(self, value: Any, hint: str) -> Expr:
+    def value(self, value: Any, hint: str) -> nodes.Expr:
         """A leaf or a tuple of leaves for a copied value."""
         name = op_name(value)
-        if not isinstance(value, Call):
+        if not isinstance(value, nodes.Call):
             return value
         if name is None:
-            is_global = isinstance(value.op, GlobalVar)
+            is_global = isinstance(value.op, nodes.GlobalVar)
             return self.inline(self.module[value.op] if is_global else value.op, value, is_global)
         if name == "shape_of":
-            return ShapeExpr(value.args[0].struct_info.dims)
-        if name == "call_tir" and isinstance(kernel := value.args[0], GlobalVar):
+            return nodes.ShapeExpr(value.args[0].struct_info.dims)
+        if name == "call_tir" and isinstance(kernel := value.args[0], nodes.GlobalVar):
             value = walk.with_operands(value, [value.op, self.module[kernel], *value.args[1:]])
-        if not _is_known(type_of(value)):
+        if not _is_known(nodes.type_of(value)):
             raise NeedsSizes(value)
         result = self.scope.bind(value, hint)
         if not isinstance(result.struct_info, types.TupleStructInfo):
             return result
-        return Tuple(self.scope.bind(item, f"{hint}_{index}") for index, item in enumerate(result))
+        return nodes.Tuple(self.scope.bind(item, f"{hint}_{index}") for index, item in enumerate(result))
 
-    def inline(self, function: Function, call: Call, is_global: bool) -> Expr:
+    def inline(self, function: nodes.Function, call: nodes.Call, is_global: bool) -> nodes.Expr:
         values, symbols = ({}, {}) if is_global else (dict(self.values), dict(self.symbols))
         inner = _Copier(self.module, self.scope, values, symbols)
         inner.conform(
-            Tuple(call.args), types.TupleStructInfo(function.struct_info.params), "a call", call.span
+            nodes.Tuple(call.args), types.TupleStructInfo(function.struct_info.params), "a call", call.span
         )
         inner.values.update(zip(function.params, call.args, strict=True))
         inner.bindings(function.body.bindings)
@@ -163,25 +148,29 @@ class _Copier:
         return result
 
 
-def _stand_in(type_: Any, hint: str, params: list[Var], value: Any) -> Expr:
+def _stand_in(type_: Any, hint: str, params: list[nodes.Var], value: Any) -> nodes.Expr:
     """An expression for an input, with a new parameter for each tensor in it."""
     if isinstance(type_, types.TupleStructInfo):
         items = value or [None] * len(type_.fields)
-        return Tuple(
+        return nodes.Tuple(
             _stand_in(field, hint, params, item) for field, item in zip(type_.fields, items, strict=True)
         )
     if value is not None and not is_array(value):
-        return ShapeExpr(value) if isinstance(value, ShapeTuple) else PrimValue(value)
+        return nodes.ShapeExpr(value) if isinstance(value, ShapeTuple) else nodes.PrimValue(value)
     if not _is_known(type_):
         raise NeedsSizes(hint)
     if isinstance(type_, types.TensorStructInfo):
-        params.append(Var(hint, type_))
+        params.append(nodes.Var(hint, type_))
         return params[-1]
-    return ShapeExpr(type_.dims or ()) if isinstance(type_, types.ShapeStructInfo) else PrimValue(type_.value)
+    return (
+        nodes.ShapeExpr(type_.dims or ())
+        if isinstance(type_, types.ShapeStructInfo)
+        else nodes.PrimValue(type_.value)
+    )
 
 
-def tensors_in(expr: Expr) -> Iterator[Expr]:
-    if isinstance(expr, Tuple):
+def tensors_in(expr: nodes.Expr) -> Iterator[nodes.Expr]:
+    if isinstance(expr, nodes.Tuple):
         for field in expr.fields:
             yield from tensors_in(field)
     elif isinstance(expr.struct_info, types.TensorStructInfo):
@@ -190,13 +179,13 @@ def tensors_in(expr: Expr) -> Iterator[Expr]:
 
 def specialise(
     module: IRModule,
-    bindings: Sequence[Binding],
-    inputs: Mapping[Var, Any],
+    bindings: Sequence[nodes.Binding],
+    inputs: Mapping[nodes.Var, Any],
     symbols: Mapping[Symbol, Dim],
-    outputs: Sequence[Expr],
+    outputs: Sequence[nodes.Expr],
 ) -> Specialised:
     """`inputs` has each variable's value, or None to go by its type. `symbols` may stand for themselves."""
-    params: list[Var] = []
+    params: list[nodes.Var] = []
     values = {
         var: _stand_in(
             var.struct_info if value is None else type_of_value(value), var.name_hint, params, value
@@ -219,13 +208,17 @@ def specialise(
             raise
         raise UnsupportedError(f"the type of {error} is not known, even given the arguments") from None
     results = [copier.copy(output) for output in outputs]
-    params.append(Var("sizes", types.ShapeStructInfo([s for s in symbols.values() if isinstance(s, Symbol)])))
-    body: SeqExpr = scope.finish(Tuple(tensor for result in results for tensor in tensors_in(result)))
+    params.append(
+        nodes.Var("sizes", types.ShapeStructInfo([s for s in symbols.values() if isinstance(s, Symbol)]))
+    )
+    body: nodes.SeqExpr = scope.finish(
+        nodes.Tuple(tensor for result in results for tensor in tensors_in(result))
+    )
     defined = {symbol: dim for symbol, dim in copier.symbols.items() if symbol not in symbols}
-    return Specialised(Function(params, body), results, defined, list(dict.fromkeys(assumed)))
+    return Specialised(nodes.Function(params, body), results, defined, list(dict.fromkeys(assumed)))
 
 
-def specialise_again(module: IRModule, function: Function) -> Specialised:
+def specialise_again(module: IRModule, function: nodes.Function) -> Specialised:
     """For what rules have made of a specialised function."""
     *params, sizes = function.params
     symbols = {symbol: symbol for symbol in sizes.struct_info.dims}

@@ -7,16 +7,9 @@ from typing import Any
 import torch
 
 import zellige.language as T
+from zellige.kernels import _macros
 from zellige.kernels._checks import positive, reject, shape_of
 from zellige.kernels._dispatch import empty, operator, program
-from zellige.kernels._macros import (
-    by_token,
-    floats,
-    for_each,
-    halves,
-    leading_axes,
-    write_each,
-)
 from zellige.kernels._tile_sizes import Tiler
 from zellige.kernels.mhc._mixes import SECTIONS, activate, mix_count
 from zellige.kernels.mhc._projection import sum_of_splits
@@ -33,15 +26,15 @@ def _fused_program(tiler: Tiler, streams: int, hidden: int, splits: int, repeat:
 
     @T.prim_func
     def pre_big_fuse(
-        residual: halves(tokens, streams, hidden),
-        gemm_out_mul: floats(splits, tokens, mixes),
-        gemm_out_sqrsum: floats(splits, tokens),
-        mhc_scale: floats(SECTIONS),
-        mhc_base: floats(mixes),
-        pre_mix: floats(tokens, streams),
-        post_mix: floats(tokens, streams),
-        comb_mix: floats(tokens, streams * streams),
-        layer_input: halves(tokens, hidden),
+        residual: _macros.halves(tokens, streams, hidden),
+        gemm_out_mul: _macros.floats(splits, tokens, mixes),
+        gemm_out_sqrsum: _macros.floats(splits, tokens),
+        mhc_scale: _macros.floats(SECTIONS),
+        mhc_base: _macros.floats(mixes),
+        pre_mix: _macros.floats(tokens, streams),
+        post_mix: _macros.floats(tokens, streams),
+        comb_mix: _macros.floats(tokens, streams * streams),
+        layer_input: _macros.halves(tokens, hidden),
         rms_eps: T.float32,
         mhc_pre_eps: T.float32,
         mhc_sinkhorn_eps: T.float32,
@@ -55,7 +48,7 @@ def _fused_program(tiler: Tiler, streams: int, hidden: int, splits: int, repeat:
             z = logit(row, section, section * streams + s)
             return activate(section, z, mhc_pre_eps, mhc_post_mult_value)
 
-        write_each(tiler.tokens(streams, 2), pre_mix, lambda row, s: mix(row, 0, s))
+        _macros.write_each(tiler.tokens(streams, 2), pre_mix, lambda row, s: mix(row, 0, s))
         # The first blocks run Sinkhorn's long chain of steps, while the others stream through memory.
         with T.Kernel(few.down(tokens) + wide.count(tokens), threads=wide.threads) as block:
             if block < few.down(tokens):
@@ -104,33 +97,35 @@ def mhc_pre_big_fuse_fwd(
 
 @program
 def _recompute_program(tiler: Tiler, rank: int, streams: int, hidden: int, pres: int, posts: int) -> Any:
-    lead, tile = leading_axes(rank), tiler.stream(hidden, 8)
+    lead, tile = _macros.leading_axes(rank), tiler.stream(hidden, 8)
 
     @T.prim_func
     def recompute(
-        initial_residual: halves(*lead, streams, hidden),
-        pre_mix_list: [floats(*lead, streams, 1)] * pres,
-        layer_output_list: [halves(*lead, hidden)] * posts,
-        post_mix_list: [floats(*lead, streams, 1)] * posts,
-        comb_mix_list: [floats(*lead, streams, streams)] * posts,
-        layer_input_list: [halves(*lead, hidden)] * pres,
-        residual_list: [halves(*lead, streams, hidden)] * posts,
+        initial_residual: _macros.halves(*lead, streams, hidden),
+        pre_mix_list: [_macros.floats(*lead, streams, 1)] * pres,
+        layer_output_list: [_macros.halves(*lead, hidden)] * posts,
+        post_mix_list: [_macros.floats(*lead, streams, 1)] * posts,
+        comb_mix_list: [_macros.floats(*lead, streams, streams)] * posts,
+        layer_input_list: [_macros.halves(*lead, hidden)] * pres,
+        residual_list: [_macros.halves(*lead, streams, hidden)] * posts,
     ) -> None:
         @T.macro
         def visit(row: Any, col: Any) -> None:
-            column = column_of(by_token(initial_residual, lead, streams, hidden), row, col)
+            column = column_of(_macros.by_token(initial_residual, lead, streams, hidden), row, col)
             for layer, pre_mix in enumerate(pre_mix_list):
-                layer_input = by_token(layer_input_list[layer], lead, hidden)
-                layer_input[row, col] = weigh(by_token(pre_mix, lead, streams), row, column)
+                layer_input = _macros.by_token(layer_input_list[layer], lead, hidden)
+                layer_input[row, col] = weigh(_macros.by_token(pre_mix, lead, streams), row, column)
                 if layer < posts:
-                    post = by_token(post_mix_list[layer], lead, streams)
-                    comb = by_token(comb_mix_list[layer], lead, streams, streams)
-                    value = T.float32(by_token(layer_output_list[layer], lead, hidden)[row, col])
+                    post = _macros.by_token(post_mix_list[layer], lead, streams)
+                    comb = _macros.by_token(comb_mix_list[layer], lead, streams, streams)
+                    value = T.float32(_macros.by_token(layer_output_list[layer], lead, hidden)[row, col])
                     rounded = [T.bfloat16(value) for value in after_layer(post, comb, row, value, column)]
-                    store_column(by_token(residual_list[layer], lead, streams, hidden), row, col, rounded)
+                    store_column(
+                        _macros.by_token(residual_list[layer], lead, streams, hidden), row, col, rounded
+                    )
                     column = [T.float32(value) for value in rounded]
 
-        for_each(tile, math.prod(lead), visit)
+        _macros.for_each(tile, math.prod(lead), visit)
 
     return recompute
 

@@ -10,26 +10,19 @@ from zellige.kernels._checks import dtype_among, not_empty, one_of, positive
 from zellige.kernels._dispatch import operator, program
 from zellige.kernels._macros import copy_of, fill, strided, zeros
 from zellige.kernels._tile_sizes import VECTOR, Tiler
-from zellige.kernels.quant._formats import (
-    Format,
-    ScaleLayout,
-    block_side,
-    element_type,
-    format_of,
-    open_input,
-)
+from zellige.kernels.quant import _formats
 from zellige.kernels.quant._rounding import choose_scales, write_scales
 from zellige.kernels.quant.types import QuantTensor
 
 
 @program
 def _channel_program(
-    tiler: Tiler, hidden: int, source: torch.dtype, given: ScaleLayout | None, form: Format
+    tiler: Tiler, hidden: int, source: torch.dtype, given: _formats.ScaleLayout | None, form: _formats.Format
 ) -> Any:
     if given is None:
         dtype_among(source, "x")
     not_empty("x", hidden)
-    tokens, element = T.dynamic("tokens"), element_type(source)
+    tokens, element = T.dynamic("tokens"), _formats.element_type(source)
     tile = tiler.blocks(hidden, form.scales.block, 0)
     group = math.gcd(given.block[1], tile.cols) if given else tile.cols
     # Decoded, a quantised tile would fill the registers with few bytes in flight. So it waits in shared
@@ -85,12 +78,12 @@ def per_channel_cast(
 ) -> QuantTensor:
     """Quantise with blocks of `(num_per_tokens, 1)`. A quantised `x` has `(1, num_per_channels)`."""
     one_of(fmt, "fmt", ("e4m3",))
-    form = format_of(
-        fmt, (block_side(num_per_tokens, "num_per_tokens"), 1), False, round_sf, use_packed_ue8m0
+    form = _formats.format_of(
+        fmt, (_formats.block_side(num_per_tokens, "num_per_tokens"), 1), False, round_sf, use_packed_ue8m0
     )
     if num_per_channels is not None or type(x) is tuple:
         positive(num_per_channels, "num_per_channels")
-    data, sf, given, tokens, hidden = open_input(
+    data, sf, given, tokens, hidden = _formats.open_input(
         x, None if num_per_channels is None else (1, num_per_channels)
     )
     out = form.allocate(data, tokens, hidden), form.scales.allocate(data, tokens, hidden)

@@ -9,6 +9,7 @@ from zellige.kernels._checks import dtype_among, not_empty, pair, shape_of
 from zellige.kernels._dispatch import operator, program
 from zellige.kernels._macros import fill, strided
 from zellige.kernels._tile_sizes import Tiler
+from zellige.kernels.quant import _rounding
 from zellige.kernels.quant._formats import (
     Format,
     ScaleLayout,
@@ -18,14 +19,6 @@ from zellige.kernels.quant._formats import (
     format_of,
     layout_of,
     open_input,
-)
-from zellige.kernels.quant._rounding import (
-    QUAD,
-    choose_scales,
-    grouped,
-    of_block,
-    round_stochastically,
-    write_scales,
 )
 from zellige.kernels.quant.types import QuantTensor
 
@@ -47,7 +40,7 @@ def _quantize_program(
     tile = tiler.blocks(
         hidden, form.scales.block, 32 if is_requantized or job == "scales" or group < 128 else 16
     )
-    shape, element = grouped(tile, group), element_type(source)
+    shape, element = _rounding.grouped(tile, group), element_type(source)
     # A power of two loses nothing there, but a given scale is rounded, as TileKernels rounds it.
     product_type = T.bfloat16 if job == "data" and form.round_sf and source is torch.bfloat16 else T.float32
 
@@ -72,12 +65,12 @@ def _quantize_program(
                 inverses = T.alloc_fragment((tile.rows // block_rows, shape[1]), product_type)
                 fill(inverses, lambda i, g: 1 / layout.read(sf, row0 + i, col0 + g * group))
             else:
-                scales, inverses = choose_scales(values, form)
+                scales, inverses = _rounding.choose_scales(values, form)
             if job not in ("data", "round trip"):
-                write_scales(form, out_sf, (), row0, col0, hidden, scales)
+                _rounding.write_scales(form, out_sf, (), row0, col0, hidden, scales)
 
             def scaled(i: Any, g: Any, j: Any) -> Any:
-                inverse = of_block(inverses, i, g)
+                inverse = _rounding.of_block(inverses, i, g)
                 if is_requantized:
                     return data[i, g, j] * (layout.read(x_sf, row0 + i, col0 + g * group + j) * inverse)
                 return T.cast(values[i, g, j], product_type) * inverse
@@ -86,8 +79,8 @@ def _quantize_program(
                 rounded = T.alloc_fragment(shape, T.float32)
                 for i, g, j in T.Parallel(*shape):
                     rounded[i, g, j] = scaled(i, g, j)
-                quads = T.reshape(rounded, (tile.rows, tile.cols // QUAD, QUAD))
-                round_stochastically(quads, form.element, col0 // QUAD)
+                quads = T.reshape(rounded, (tile.rows, tile.cols // _rounding.QUAD, _rounding.QUAD))
+                _rounding.round_stochastically(quads, form.element, col0 // _rounding.QUAD)
             if job != "scales":
                 for i, g, j in T.Parallel(*shape):
                     row, col = row0 + i, col0 + g * group + j

@@ -142,6 +142,15 @@ def test_a_margin_loss_takes_no_halves_on_the_cpu():
         compiled(lambda x, classes: F.multi_margin_loss(x, classes))(scores, torch.tensor([0, 2]))
 
 
+@pytest.mark.parametrize("detach", [lambda x: x.data, torch.detach])
+def test_gradients_written_into_a_detached_tensor_miss_its_source(detach):
+    x, y = (torch.ones(2, requires_grad=True) for _ in range(2))
+    source = y.clone()
+    written = compiled(lambda x, source: detach(source.mul_(2)).copy_(x))(x, source)
+    (written + source).sum().backward()
+    assert x.grad.tolist() == [1, 1] and y.grad.tolist() == [2, 2]
+
+
 def test_a_part_of_a_written_input_stays_a_view():
     x = torch.ones(2, 3, requires_grad=True).clone()
     row = compiled(lambda x: x.mul_(2).unbind()[1])(x)

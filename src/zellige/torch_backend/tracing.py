@@ -124,7 +124,7 @@ def _writes_through_a_misfit_mask(node: Node) -> bool:
     """Fake tensors let that pass, and the write may never run. Comparing the sizes also guards them."""
     is_store = node.target is operator.setitem or _name_of(node) in ("index_put", "index_put_")
     target, index, *_ = (*_examples_of(node), None, None) if is_store else (None, None)
-    items = index if isinstance(index, tuple | list) else [index]
+    items: Any = index if isinstance(index, tuple | list) else [index]
     masks = [x for x in items if getattr(x, "dtype", None) in (torch.bool, torch.uint8)]
     if not masks or not isinstance(target, torch.Tensor):
         return False
@@ -166,6 +166,9 @@ def why_not_autograd(module: GraphModule, names: set[str], returned: list[torch.
         return f"{min(writers)} writes in place"
     if any(map(_narrows_in_place, module.graph.nodes)):
         return "it writes a result in place that its tensor's dtype cannot hold"
+    detached = (node for node in module.graph.nodes if _name_of(node) in ("detach", "_get_data_attr"))
+    if any(getattr(node.meta.get("example_value"), "grad_fn", None) for node in detached):
+        return "it writes what needs gradients into a detached tensor"  # They would reach its source too.
     if _SPLITS & names and any(x.requires_grad and x._version for x in returned):
         return "it returns a part of an input that it wrote"  # It would come back as a copy.
     inputs = (node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder"))

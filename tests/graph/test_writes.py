@@ -7,6 +7,7 @@ import pytest
 import torch
 from graph_programs import assert_close, function_of, on_device, random_arrays
 
+import zellige.language as T
 from zellige import export, graph
 from zellige.errors import ArgumentError
 from zellige.graph import GraphError, R
@@ -95,11 +96,31 @@ def test_overlapping_and_strided_arguments_are_read_as_they_were(device):
         torch.testing.assert_close(x, expected[0])
 
 
+@T.prim_func
+def count(totals: T.Tensor((8,)), x: T.Tensor((8,)), old: T.Tensor((8,))):
+    with T.Kernel(1):
+        for i in T.Parallel(8):
+            old[i] = totals[i]
+            totals[i] += x[i]
+
+
+@pytest.mark.parametrize(("indices", "kernels"), [((0, -1), ["count"]), ((-1, -1), ["copy", "count"])])
+def test_a_users_kernel_writes_in_place(backend, indices, kernels):
+    def body(totals, x):
+        return R.call_tir_inplace(count, [totals, x], [0, -1], [totals.struct_info] * 2)
+
+    function = writing([(8,), (8,)], body, *indices)
+    assert check(function, backend.device).kernel_names() == kernels
+    assert graph.structural_equal(graph.from_source(function.script(), kernels={"count": count}), function)
+
+
 def test_mistaken_writes_are_refused():
     with pytest.raises(GraphError, match="its own parameter of type"):
         graph.build(writing([(4,)], R.sum, 0))
     with pytest.raises(GraphError, match="an entry for each"):
         graph.build(writing([(4,)], R.exp, 0, -1))
+    with pytest.raises(GraphError, match="an argument of its own"):
+        function_of([(8,)], lambda x: R.call_tir_inplace(count, [x, x], [2], x.struct_info))
     built = graph.build(writing([("n",), (3,)], lambda x, y: R.update(x, y, 1, (2,)), 0))
     assert built(torch.zeros(6), torch.ones(3)).tolist() == [0, 1] * 3
     with pytest.raises(ArgumentError, match="stays within its tensor; got n = 5"):

@@ -31,6 +31,7 @@ from zellige.graph.lowering import memory
 from zellige.graph.lowering.replay import Replays
 from zellige.runtime import arrays, host_code
 from zellige.runtime.arrays import ArrayView, Device
+from zellige.templates.integers import align
 
 Size = Callable[[ir.Expr], int]
 
@@ -144,7 +145,7 @@ class Launches:
             for view in map(argument, agenda.results)
         ]
         # The last slot is for the scratch buffers of one site at a time.
-        lengths = map(memory.aligned, (*map(size, agenda.slots_bytes), scratch_bytes))
+        lengths = (align(n, memory.ALIGNMENT_BYTES) for n in (*map(size, agenda.slots_bytes), scratch_bytes))
         *self._slot_starts, self.arena_bytes = itertools.accumulate(lengths, initial=0)
         self._constant_addresses = [constant.data_ptr() for constant in self.constants]
         self._is_on_gpu = device.type == "cuda"

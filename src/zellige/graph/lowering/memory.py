@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeVar
 
 from zellige.graph import dims
 from zellige.graph.dims import Dim
+from zellige.templates.integers import align
 
 ALIGNMENT_BYTES = 256
 Key = TypeVar("Key", bound=Hashable)
@@ -22,10 +23,6 @@ class Lifetime(NamedTuple):
     first: int
     last: int
     size_bytes: Dim
-
-
-def aligned(size_bytes: int) -> int:
-    return -(-size_bytes // ALIGNMENT_BYTES) * ALIGNMENT_BYTES
 
 
 def place(lifetimes: Mapping[Key, Lifetime]) -> tuple[dict[Key, tuple[int, int]], list[Dim]]:
@@ -45,7 +42,7 @@ def place(lifetimes: Mapping[Key, Lifetime]) -> tuple[dict[Key, tuple[int, int]]
                 slots.append(size_bytes)
             places[key], busy_until[fitting[0]] = (fitting[0], 0), last
             continue
-        size = aligned(size_bytes)
+        size = align(size_bytes, ALIGNMENT_BYTES)
         live = sorted(block for block in live if block[2] >= first)
         ends = [0, *(end for _, end, _ in live)]
         gaps = [

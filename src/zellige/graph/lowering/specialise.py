@@ -125,7 +125,7 @@ class _Copier:
             return self.inline(self.module[value.op] if is_global else value.op, value, is_global)
         if name == "shape_of":
             return nodes.ShapeExpr(value.args[0].struct_info.dims)
-        if name == "call_tir" and isinstance(kernel := value.args[0], nodes.GlobalVar):
+        if value.op.fills_results and isinstance(kernel := value.args[0], nodes.GlobalVar):
             value = walk.with_operands(value, [value.op, self.module[kernel], *value.args[1:]])
         if not _is_known(nodes.type_of(value)):
             raise NeedsSizes(value)

@@ -94,32 +94,44 @@ def _tile_program(kernel: Any, call: Call) -> Any:
     return kernel.program
 
 
+def _in_place(call: Call) -> Sequence[int]:
+    """For each result of a kernel, the argument that becomes it, or -1."""
+    return call.attrs.get("inplace_indices") or [-1] * len(getattr(call.struct_info, "fields", [None]))
+
+
 def _run_kernel(host: Any, call: Call, environment: Any, kernel: Any, inputs: Any, sizes: Any = ()) -> Any:
     copies = map_arrays(inputs, lambda array: np.array(array, order="C"))
-    compiled = compile(_tile_program(kernel, call))
-    return _filled(host, call, environment, lambda new: compiled(*copies, *new, *sizes))
+
+    def fill(results: Sequence[Any]) -> None:
+        pairs = list(zip(results, _in_place(call), strict=True))
+        compile(_tile_program(kernel, call))(*copies, *(new for new, source in pairs if source < 0), *sizes)
+        for result, source in pairs:
+            result[...] = result if source < 0 else copies[source]
+
+    return _filled(host, call, environment, fill)
 
 
 def _lower_kernel(call: Call, kernel: Any, inputs: Sequence[Any], sizes: Sequence[Dim] = ()) -> Any:
-    program, declared = _tile_program(kernel, call), call.struct_info
-    results = getattr(declared, "fields", [declared])
-    if len(program.params) != len(inputs) + len(results) + len(sizes) or program.outputs:
+    program, declared, sources = _tile_program(kernel, call), call.struct_info, _in_place(call)
+    arguments = (*inputs, *[None] * sources.count(-1), *sizes)
+    if len(program.params) != len(arguments) or program.outputs:
         raise GraphTypeError(
             f"R.call_tir: {program.func.name} has {len(program.params)} parameters, but is given "
-            f"{len(inputs)} arguments, {len(results)} results and {len(sizes)} sizes",
+            f"{len(inputs)} arguments, {sources.count(-1)} results and {len(sizes)} sizes",
             call.span,
             hint="a kernel takes its results as parameters, after its inputs",
         )
     written = walk.written_roots(program.func.body)
-    for param in program.func.params[: len(inputs)]:
-        if param in written:
+    for position, param in enumerate(program.func.params[: len(inputs)]):
+        if param in written and position not in sources:
             raise GraphTypeError(
                 f"R.call_tir: {program.func.name} writes to its argument {param.name!r}",
                 call.span,
-                hint="graph values never change; write to a result, which comes after the arguments",
+                hint="graph values never change; write to a result, or name it in R.call_tir_inplace",
             )
-    arguments = (*inputs, *[None] * len(results), *sizes)
-    found = t.call_kernel(program, arguments, ((each.dims, each.dtype) for each in results))
+    slots = (None if n < 0 else sum(isinstance(x, t.Tensor) for x in inputs[:n]) for n in sources)
+    results = zip(getattr(declared, "fields", [declared]), slots, strict=True)
+    found = t.call_kernel(program, arguments, ((each.dims, each.dtype, None, slot) for each, slot in results))
     return found if isinstance(declared, types.TupleStructInfo) else found[0]
 
 
@@ -133,6 +145,39 @@ def call_tir(
     """
     extra = () if tir_vars is None else (rules.as_shape(tir_vars),)
     return _destination_passing("call_tir", gvar, args, out_sinfo or out_ty, *extra)
+
+
+def _partly_in_place(
+    func: StructInfo, args: Any, *sizes: StructInfo, declared: Any, inplace_indices: Any
+) -> StructInfo:
+    result = _allocating(func, args, declared=declared)
+    if len(inplace_indices) != len(fields := getattr(result, "fields", [result])):
+        raise Mismatch("expected one of inplace_indices for each result")
+    for source, field in zip(inplace_indices, fields, strict=True):
+        if source != -1 and (
+            source < 0 or args.fields[source : source + 1] != (field,) or inplace_indices.count(source) > 1
+        ):
+            raise Mismatch(f"the result {field} needs an argument of its own, of that type")
+    return result
+
+
+@operator("call_tir_inplace", _partly_in_place, run=_run_kernel, lower=_lower_kernel, fills_results=True)
+def call_tir_inplace(
+    gvar: Any,
+    args: Any,
+    inplace_indices: Any,
+    out_sinfo: Any = None,
+    tir_vars: Any = None,
+    *,
+    out_ty: Any = None,
+) -> Call:
+    """As `call_tir`, but a result is what the kernel makes of the argument at its index, unless that is -1.
+
+    The argument's value stays as it was: the kernel gets a copy wherever that could be noticed.
+    """
+    plain = call_tir(gvar, args, out_sinfo or out_ty, tir_vars)
+    attrs = {"inplace_indices": rules.integers(inplace_indices)}
+    return Call(Op.get("relax.call_tir_inplace"), plain.args, attrs, plain.sinfo_args)
 
 
 def _run_filling(host: Any, call: Call, environment: Any, function: Any, inputs: Any) -> Any:

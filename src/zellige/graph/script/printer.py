@@ -147,7 +147,7 @@ class Printer:
             (result,) = call.sinfo_args
             is_tuple = isinstance(result, types.TupleStructInfo) and len(result.fields) > 1
             text = f"[{', '.join(map(self.type, result.fields))}]" if is_tuple else self.type(result)  # type: ignore[attr-defined]
-            parts[2:] = [f"out_sinfo={text}", *(f"tir_vars={extra}" for extra in parts[2:])]
+            parts[2 : len(args)] = [f"out_sinfo={text}", *(f"tir_vars={x}" for x in parts[2 : len(args)])]
         elif call.sinfo_args:
             parts.append(f"sinfo_args={_parenthesised([self.type(each) for each in call.sinfo_args])}")
         return f"{callee}({', '.join(parts)})"

@@ -110,7 +110,8 @@ KINDS = {
         *forms(0, "{e}.argmin()", "{e}.ceil()", "{e}.max({dim})[0]", "{e}.abs()", checks=True),
     ],
     "sizes": [
-        *forms(4, "{t} + n", "{t} * n", "{t}[: n - 1]", "{t}[n // 2 :]", "{t}[:k]", "{t}[n - 2]"),
+        *forms(4, "{t} + n", "{t} * n", "{t}[: n - 1]", "{t}[n // 2 :]", "{t}[:k]"),
+        *forms(4, "{t}[n - 2]", checks=True),
         *forms(
             4, "{t}.new_ones(n, 1)", "{t}.repeat(2, 1)", "{t} + 1 if k > 4 else {t} - 1", "{t}.roll(n, 0)"
         ),

@@ -136,6 +136,13 @@ def test_a_view_is_of_the_right_one_of_two_inputs_that_overlap():
     assert found.tolist() == [6] and found.data_ptr() == x[1, 1].data_ptr()
 
 
+@pytest.mark.parametrize("loss", [F.huber_loss, F.soft_margin_loss, F.binary_cross_entropy_with_logits])
+def test_a_loss_of_two_dtypes_has_the_one_of_eager_mode(loss):
+    wide = torch.tensor([0.25, 0.5, 1])
+    for pair in ((wide, wide.half().flip(0)), (wide.half(), wide.flip(0))):
+        torch.testing.assert_close(compiled(lambda a, b: loss(a, b))(*pair), loss(*pair), rtol=2e-3, atol=0)
+
+
 def test_a_margin_loss_takes_no_halves_on_the_cpu():
     scores = torch.ones(2, 3, dtype=torch.float16, requires_grad=True)
     with pytest.raises(RuntimeError, match="float16"):

@@ -71,11 +71,19 @@ def _multi_margin_loss(function: Callable[..., Any], input: torch.Tensor, *args:
     return _on_floats(function, input, *args, **kwargs)
 
 
+def _loss(function: Callable[..., Any], input: torch.Tensor, target: Any, *args: Any, **kwargs: Any) -> Any:
+    """Traced, it takes the wider dtype of the two, and not that of one."""
+    like = target if function.__name__.endswith("logits") else input
+    result = function(input, target, *args, **kwargs)
+    return result.to(like.dtype) if like.is_floating_point() else result
+
+
 _MENDS: dict[str, Callable[..., Any]] = {
     "one_hot": _one_hot,
     "quantile": _quantile,
     "nanquantile": _quantile,
     "dropout": _dropout,
+    **dict.fromkeys(("huber_loss", "soft_margin_loss", "binary_cross_entropy_with_logits"), _loss),
     "multi_margin_loss": _multi_margin_loss,
     **dict.fromkeys(("hardshrink", "softshrink"), _on_floats),
 }

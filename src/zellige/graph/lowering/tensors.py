@@ -310,7 +310,7 @@ def base_of(x: Tensor) -> Tensor:
 def place_in_base(x: Tensor, index: Dims) -> Dim:
     """The flat position of an element of `x` in `base_of(x)`."""
     while isinstance(x, View):
-        x, index = x.inputs[0], x.source_index(index)
+        index, x = x.source_index(index), x.inputs[0]
     return flat_index(index, x.shape)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from zellige.errors import DTypeError, ProgramError
@@ -10,6 +10,7 @@ from zellige.ir import Call, Expr, Stmt, Var, arith, build, walk
 from zellige.language import arrays, boxes, copies, tracer, values
 from zellige.language.arrays import Array, Slice, Tile
 from zellige.language.boxes import Box
+from zellige.language.families import named
 from zellige.language.values import Number, Value
 from zellige.language.vectors import Vector
 
@@ -68,11 +69,8 @@ def _atomic(op: str, dst: Tile, value: Any, order: str | None, return_prev: bool
 
     def emit(alone: bool) -> None:
         safe = copies.apart_from(target, terms, alone) if isinstance(terms, Box) else terms
-        boxes.for_each(
-            target.tile_shape,
-            lambda at: _update(attrs, target, at, safe.load(at) if isinstance(safe, Box) else safe),
-            alone,
-        )
+        term_at = safe.load if isinstance(safe, Box) else lambda at: safe
+        boxes.for_each(target.tile_shape, lambda at: _update(attrs, target, at, term_at(at)), alone)
 
     boxes.operate(what, target, [terms], emit, repeats=True)
     return None
@@ -90,26 +88,21 @@ def atomic_add(
     return _atomic("add", dst, value, memory_order, return_prev, "T.atomic_add")
 
 
-def atomic_max(
-    dst: Tile,
-    value: Number | Tile,
-    memory_order: str | None = None,
-    return_prev: bool = False,
-    annotations: Any = None,
-) -> Any:
-    """Raise an element or a tile to at least `value`."""
-    return _atomic("max", dst, value, memory_order, return_prev, "T.atomic_max")
+def _extreme(op: str, doc: str) -> Callable[..., Any]:
+    def function(
+        dst: Tile,
+        value: Number | Tile,
+        memory_order: str | None = None,
+        return_prev: bool = False,
+        annotations: Any = None,
+    ) -> Any:
+        return _atomic(op, dst, value, memory_order, return_prev, f"T.atomic_{op}")
+
+    return named(f"atomic_{op}", doc, function)
 
 
-def atomic_min(
-    dst: Tile,
-    value: Number | Tile,
-    memory_order: str | None = None,
-    return_prev: bool = False,
-    annotations: Any = None,
-) -> Any:
-    """Lower an element or a tile to at most `value`."""
-    return _atomic("min", dst, value, memory_order, return_prev, "T.atomic_min")
+atomic_max = _extreme("max", "Raise an element or a tile to at least `value`.")
+atomic_min = _extreme("min", "Lower an element or a tile to at most `value`.")
 
 
 def atomic_or(
@@ -125,15 +118,16 @@ def _add_run(dst: Tile, value: Tile, count: int, return_prev: bool) -> Vector | 
     target, source = boxes.run_from(dst, count, what), boxes.run_from(value, count, what)
     _check(target, "add", None, what)
     source = copies.apart_from(target, source, per_thread=True)
+
+    def add(at: Sequence[Expr], *results: Var) -> Stmt:
+        return _update({"op": "add"}, target, at, source.load(at), results)
+
     if return_prev:
         previous = [Var("previous", target.buffer.dtype) for _ in range(count)]
         for lane, result in enumerate(previous):
-            at = (arith.lift(lane),)
-            tracer.current().emit(_update({"op": "add"}, target, at, source.load(at), (result,)))
+            tracer.current().emit(add((arith.lift(lane),), result))
         return Vector([values.from_expr(result) for result in previous])
-    boxes.for_each(
-        target.tile_shape, lambda at: _update({"op": "add"}, target, at, source.load(at)), per_thread=True
-    )
+    boxes.for_each(target.tile_shape, add, per_thread=True)
     return None
 
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 import builtins
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from zellige import dtypes
 from zellige.errors import DTypeError, UnsupportedError
 from zellige.ir import Expr, Op, arith, build
 from zellige.language import scalars, types, values
+from zellige.language.families import named
 from zellige.language.unknown import Traced
 from zellige.language.values import Integer, Number, Value
 
@@ -40,6 +41,85 @@ def _in_float32(x: Number) -> tuple[Value, Any]:
 
 def _rounded(x: Value, dtype: Any) -> Value:
     return Value(scalars.convert(x.scalar, dtype))
+
+
+def _of_a_float(name: str, doc: str) -> Callable[[Number], Value]:
+    def function(x: Number) -> Value:
+        return _apply(name, x)
+
+    return named(name, doc, function)
+
+
+exp = _of_a_float("exp", "e to the power `x`.")
+exp2 = _of_a_float("exp2", "2 to the power `x`.")
+exp10 = _of_a_float("exp10", "10 to the power `x`.")
+expm1 = _of_a_float("expm1", "`exp(x) - 1`, accurate near zero.")
+log = _of_a_float("log", "The natural logarithm.")
+log2 = _of_a_float("log2", "The logarithm to base 2.")
+log10 = _of_a_float("log10", "The logarithm to base 10.")
+log1p = _of_a_float("log1p", "`log(1 + x)`, accurate near zero.")
+sqrt = _of_a_float("sqrt", "The square root.")
+rsqrt = _of_a_float("rsqrt", "`1 / sqrt(x)`.")
+erf = _of_a_float("erf", "The error function.")
+sin = _of_a_float("sin", "The sine.")
+cos = _of_a_float("cos", "The cosine.")
+tan = _of_a_float("tan", "The tangent.")
+asin = _of_a_float("asin", "The inverse sine.")
+acos = _of_a_float("acos", "The inverse cosine.")
+atan = _of_a_float("atan", "The inverse tangent.")
+sinh = _of_a_float("sinh", "The hyperbolic sine.")
+cosh = _of_a_float("cosh", "The hyperbolic cosine.")
+tanh = _of_a_float("tanh", "The hyperbolic tangent.")
+
+
+def _of_two_floats(name: str, op: str, doc: str) -> Callable[[Number, Number], Value]:
+    def function(a: Number, b: Number) -> Value:
+        return _apply(op, a, b)
+
+    return named(name, doc, function)
+
+
+atan2 = _of_two_floats("atan2", "atan2", "The angle of the point whose y is `a` and whose x is `b`.")
+copysign = _of_two_floats("copysign", "copysign", "The magnitude of `a` with the sign of `b`.")
+fmod = _of_two_floats("fmod", "truncmod", "The float remainder with the sign of `a`.")
+
+
+def _operator(name: str, op: str, doc: str) -> Callable[[Integer, Integer], Any]:
+    def function(a: Integer, b: Integer) -> Any:
+        return _binary(op, a, b)
+
+    return named(name, doc, function)
+
+
+floordiv = _operator("floordiv", "floordiv", "`a // b`: the quotient rounded down.")
+floormod = _operator("floormod", "floormod", "`a % b`: the remainder with the sign of `b`.")
+truncdiv = _operator("truncdiv", "truncdiv", "The quotient rounded towards zero, as in C.")
+bitwise_and = _operator("bitwise_and", "bit_and", "`a & b`.")
+bitwise_or = _operator("bitwise_or", "bit_or", "`a | b`.")
+bitwise_xor = _operator("bitwise_xor", "bit_xor", "`a ^ b`.")
+shift_right = _operator("shift_right", "shr", "`a >> b`.")
+
+
+def truncmod(a: Number, b: Number) -> Any:
+    """The remainder with the sign of `a`, as in C."""
+    return _binary("truncmod", a, b)
+
+
+def shift_left(a: Integer, b: Integer) -> Any:
+    """`a << b`."""
+    return a << b if type(a) is int and type(b) is int and 0 <= b < 64 else _binary("shl", a, b)
+
+
+def _rounding(name: str, doc: str) -> Callable[[Number], Any]:
+    def function(x: Number) -> Any:
+        return _to_whole(name, x)
+
+    return named(name, doc, function)
+
+
+floor = _rounding("floor", "The greatest whole number that is not above `x`, as a float.")
+ceil = _rounding("ceil", "The least whole number that is not below `x`, as a float.")
+trunc = _rounding("trunc", "`x` without its fraction, as a float.")
 
 
 def cast(value: Number, dtype: Any, round: str | None = None, sat: bool = True, rbits: Any = None) -> Value:
@@ -143,31 +223,6 @@ def align_up(x: Integer, multiple: Integer) -> Any:
     return ceildiv(x, multiple) * multiple
 
 
-def floordiv(a: Integer, b: Integer) -> Any:
-    """`a // b`: the quotient rounded down."""
-    return _binary("floordiv", a, b)
-
-
-def floormod(a: Integer, b: Integer) -> Any:
-    """`a % b`: the remainder with the sign of `b`."""
-    return _binary("floormod", a, b)
-
-
-def truncdiv(a: Integer, b: Integer) -> Any:
-    """The quotient rounded towards zero, as in C."""
-    return _binary("truncdiv", a, b)
-
-
-def truncmod(a: Number, b: Number) -> Any:
-    """The remainder with the sign of `a`, as in C."""
-    return _binary("truncmod", a, b)
-
-
-def fmod(a: Number, b: Number) -> Value:
-    """The float remainder with the sign of `a`."""
-    return _apply("truncmod", a, b)
-
-
 def pow(base: Number, exponent: Number) -> Value:
     """`base ** exponent`."""
     if type(base) is int and type(exponent) is int and 0 <= exponent <= 64:
@@ -189,21 +244,6 @@ def round(x: Number, rounding_mode: str = "ties-to-even") -> Any:
         raise UnsupportedError(f"T.round has no rounding mode {rounding_mode!r}")
     whole = trunc(x)
     return if_then_else(abs(x - whole) >= 0.5, whole + copysign(1, whole), whole)
-
-
-def floor(x: Number) -> Any:
-    """The greatest whole number that is not above `x`, as a float."""
-    return _to_whole("floor", x)
-
-
-def ceil(x: Number) -> Any:
-    """The least whole number that is not below `x`, as a float."""
-    return _to_whole("ceil", x)
-
-
-def trunc(x: Number) -> Any:
-    """`x` without its fraction, as a float."""
-    return _to_whole("trunc", x)
 
 
 def isnan(x: Number) -> Value:
@@ -228,29 +268,22 @@ def _rounded_alone(name: str, rounding_mode: str, *args: Number) -> Value:
     return _apply(name, *args)
 
 
-def ieee_add(x: Number, y: Number, rounding_mode: str = "rn") -> Value:
-    """`x + y`, never fused with a multiplication."""
-    return _rounded_alone("ieee_add", rounding_mode, x, y)
+def _ieee(name: str, op: str, doc: str) -> Callable[..., Value]:
+    def function(x: Number, y: Number, rounding_mode: str = "rn") -> Value:
+        return _rounded_alone(op, rounding_mode, x, y)
+
+    return named(name, doc, function)
 
 
-def ieee_sub(x: Number, y: Number, rounding_mode: str = "rn") -> Value:
-    """`x - y`, never fused with a multiplication."""
-    return _rounded_alone("ieee_sub", rounding_mode, x, y)
-
-
-def ieee_mul(x: Number, y: Number, rounding_mode: str = "rn") -> Value:
-    """`x * y`, never fused with an addition."""
-    return _rounded_alone("ieee_mul", rounding_mode, x, y)
+ieee_add = _ieee("ieee_add", "ieee_add", "`x + y`, never fused with a multiplication.")
+ieee_sub = _ieee("ieee_sub", "ieee_sub", "`x - y`, never fused with a multiplication.")
+ieee_mul = _ieee("ieee_mul", "ieee_mul", "`x * y`, never fused with an addition.")
+ieee_fdiv = _ieee("ieee_fdiv", "div", "`x / y`, correctly rounded unless fast maths is on.")
 
 
 def ieee_fmaf(x: Number, y: Number, z: Number, rounding_mode: str = "rn") -> Value:
     """`x * y + z`, rounded once."""
     return _rounded_alone("fma", rounding_mode, x, y, z)
-
-
-def ieee_fdiv(x: Number, y: Number, rounding_mode: str = "rn") -> Value:
-    """`x / y`, correctly rounded unless fast maths is on."""
-    return _rounded_alone("div", rounding_mode, x, y)
 
 
 def quick_div(x: Number, y: Number) -> Value:
@@ -316,71 +349,6 @@ def index_to_coordinates(index: Integer, shape: Sequence[Integer]) -> list[Any]:
     return [values.from_index(coordinate) for coordinate in arith.unravel(flat, extents)]
 
 
-def exp(x: Number) -> Value:
-    """e to the power `x`."""
-    return _apply("exp", x)
-
-
-def exp2(x: Number) -> Value:
-    """2 to the power `x`."""
-    return _apply("exp2", x)
-
-
-def exp10(x: Number) -> Value:
-    """10 to the power `x`."""
-    return _apply("exp10", x)
-
-
-def expm1(x: Number) -> Value:
-    """`exp(x) - 1`, accurate near zero."""
-    return _apply("expm1", x)
-
-
-def log(x: Number) -> Value:
-    """The natural logarithm."""
-    return _apply("log", x)
-
-
-def log2(x: Number) -> Value:
-    """The logarithm to base 2."""
-    return _apply("log2", x)
-
-
-def log10(x: Number) -> Value:
-    """The logarithm to base 10."""
-    return _apply("log10", x)
-
-
-def log1p(x: Number) -> Value:
-    """`log(1 + x)`, accurate near zero."""
-    return _apply("log1p", x)
-
-
-def sqrt(x: Number) -> Value:
-    """The square root."""
-    return _apply("sqrt", x)
-
-
-def rsqrt(x: Number) -> Value:
-    """`1 / sqrt(x)`."""
-    return _apply("rsqrt", x)
-
-
-def tanh(x: Number) -> Value:
-    """The hyperbolic tangent."""
-    return _apply("tanh", x)
-
-
-def sinh(x: Number) -> Value:
-    """The hyperbolic sine."""
-    return _apply("sinh", x)
-
-
-def cosh(x: Number) -> Value:
-    """The hyperbolic cosine."""
-    return _apply("cosh", x)
-
-
 def asinh(x: Number) -> Value:
     """The inverse hyperbolic sine."""
     wide, dtype = _in_float32(x)
@@ -407,76 +375,6 @@ def atanh(x: Number) -> Value:
 def likely(condition: Any) -> Any:
     """`condition`. The compiler takes no hint from it."""
     return condition
-
-
-def erf(x: Number) -> Value:
-    """The error function."""
-    return _apply("erf", x)
-
-
-def sin(x: Number) -> Value:
-    """The sine."""
-    return _apply("sin", x)
-
-
-def cos(x: Number) -> Value:
-    """The cosine."""
-    return _apply("cos", x)
-
-
-def tan(x: Number) -> Value:
-    """The tangent."""
-    return _apply("tan", x)
-
-
-def asin(x: Number) -> Value:
-    """The inverse sine."""
-    return _apply("asin", x)
-
-
-def acos(x: Number) -> Value:
-    """The inverse cosine."""
-    return _apply("acos", x)
-
-
-def atan(x: Number) -> Value:
-    """The inverse tangent."""
-    return _apply("atan", x)
-
-
-def atan2(a: Number, b: Number) -> Value:
-    """The angle of the point whose y is `a` and whose x is `b`."""
-    return _apply("atan2", a, b)
-
-
-def copysign(a: Number, b: Number) -> Value:
-    """The magnitude of `a` with the sign of `b`."""
-    return _apply("copysign", a, b)
-
-
-def bitwise_and(a: Integer, b: Integer) -> Any:
-    """`a & b`."""
-    return _binary("bit_and", a, b)
-
-
-def bitwise_or(a: Integer, b: Integer) -> Any:
-    """`a | b`."""
-    return _binary("bit_or", a, b)
-
-
-def bitwise_xor(a: Integer, b: Integer) -> Any:
-    """`a ^ b`."""
-    return _binary("bit_xor", a, b)
-
-
-def shift_left(a: Integer, b: Integer) -> Any:
-    """`a << b`."""
-    return a << b if type(a) is int and type(b) is int and 0 <= b < 64 else _binary("shl", a, b)
-
-
-def shift_right(a: Integer, b: Integer) -> Any:
-    """`a >> b`."""
-    return _binary("shr", a, b)
 
 
 def _round_stochastically(value: Number, dtype: dtypes.DType, rbits: Any) -> Value:

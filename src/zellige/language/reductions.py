@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from zellige import dtypes
@@ -11,6 +11,7 @@ from zellige.ir import Call, Expr, Stmt, build, folds
 from zellige.language import arrays, boxes, copies, loops, tracer, values
 from zellige.language.arrays import Array, Tile
 from zellige.language.boxes import Box
+from zellige.language.families import named
 from zellige.language.values import Value
 from zellige.passes import expand
 
@@ -131,76 +132,42 @@ def _reduce_on_each_thread(
         now.emit(target.store(kept, total.scalar.expr))
 
 
-def reduce_sum(
-    buffer: Tile, out: Tile, dim: int = -1, clear: bool = True, batch: int = 1, annotations: Any = None
-) -> None:
-    """Sum along `dim`. With `clear=False`, the old `out` is added once."""
-    reduce(buffer, out, "sum", dim, clear)
+def _total(name: str, doc: str) -> Callable[..., None]:
+    def function(
+        buffer: Tile, out: Tile, dim: int = -1, clear: bool = True, batch: int = 1, annotations: Any = None
+    ) -> None:
+        reduce(buffer, out, name.removeprefix("reduce_"), dim, clear)
+
+    return named(name, doc, function)
+
+
+def _extreme(name: str, which: str) -> Callable[..., None]:
+    def function(
+        buffer: Tile,
+        out: Tile,
+        dim: int = -1,
+        clear: bool = True,
+        batch: int = 1,
+        nan_propagate: bool = False,
+        annotations: Any = None,
+    ) -> None:
+        reduce(buffer, out, name.removeprefix("reduce_"), dim, clear, nan_propagate=nan_propagate)
+
+    return named(name, f"The {which} along `dim`. NaN is ignored, unless `nan_propagate`.", function)
+
+
+reduce_sum = _total("reduce_sum", "Sum along `dim`. With `clear=False`, the old `out` is added once.")
+reduce_bitand = _total("reduce_bitand", "The bits that every integer along `dim` has.")
+reduce_bitor = _total("reduce_bitor", "The bits that any integer along `dim` has.")
+reduce_bitxor = _total("reduce_bitxor", "The bits that an odd number of the integers along `dim` have.")
+reduce_max = _extreme("reduce_max", "greatest")
+reduce_min = _extreme("reduce_min", "least")
+reduce_absmax = _extreme("reduce_absmax", "greatest magnitude")
 
 
 def reduce_abssum(buffer: Tile, out: Tile, dim: int = -1, batch: int = 1, annotations: Any = None) -> None:
     """Sum the magnitudes along `dim`."""
     reduce(buffer, out, "abssum", dim)
-
-
-def reduce_max(
-    buffer: Tile,
-    out: Tile,
-    dim: int = -1,
-    clear: bool = True,
-    batch: int = 1,
-    nan_propagate: bool = False,
-    annotations: Any = None,
-) -> None:
-    """The greatest along `dim`. NaN is ignored, unless `nan_propagate`."""
-    reduce(buffer, out, "max", dim, clear, nan_propagate=nan_propagate)
-
-
-def reduce_min(
-    buffer: Tile,
-    out: Tile,
-    dim: int = -1,
-    clear: bool = True,
-    batch: int = 1,
-    nan_propagate: bool = False,
-    annotations: Any = None,
-) -> None:
-    """The least along `dim`. NaN is ignored, unless `nan_propagate`."""
-    reduce(buffer, out, "min", dim, clear, nan_propagate=nan_propagate)
-
-
-def reduce_absmax(
-    buffer: Tile,
-    out: Tile,
-    dim: int = -1,
-    clear: bool = True,
-    batch: int = 1,
-    nan_propagate: bool = False,
-    annotations: Any = None,
-) -> None:
-    """The greatest magnitude along `dim`. NaN is ignored, unless `nan_propagate`."""
-    reduce(buffer, out, "absmax", dim, clear, nan_propagate=nan_propagate)
-
-
-def reduce_bitand(
-    buffer: Tile, out: Tile, dim: int = -1, clear: bool = True, batch: int = 1, annotations: Any = None
-) -> None:
-    """The bits that every integer along `dim` has."""
-    reduce(buffer, out, "bitand", dim, clear)
-
-
-def reduce_bitor(
-    buffer: Tile, out: Tile, dim: int = -1, clear: bool = True, batch: int = 1, annotations: Any = None
-) -> None:
-    """The bits that any integer along `dim` has."""
-    reduce(buffer, out, "bitor", dim, clear)
-
-
-def reduce_bitxor(
-    buffer: Tile, out: Tile, dim: int = -1, clear: bool = True, batch: int = 1, annotations: Any = None
-) -> None:
-    """The bits that an odd number of the integers along `dim` have."""
-    reduce(buffer, out, "bitxor", dim, clear)
 
 
 def _scan(op: str, src: Tile, dst: Tile | None, dim: int, reverse: bool, what: str) -> None:

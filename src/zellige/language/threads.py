@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +11,7 @@ from zellige.errors import ProgramError, UnsupportedError
 from zellige.ir import Call, Expr, Var, arith
 from zellige.ir.ops import WARP
 from zellige.language import arrays, loops, maths, scalars, tracer, values
+from zellige.language.families import named
 from zellige.language.values import Integer, Number, Value
 
 _EVERY_LANE = 0xFFFFFFFF
@@ -130,23 +130,24 @@ def shfl_sync(value: Number, srcLane: Integer, width: int = WARP, mask: Integer 
     return _shuffle("idx", value, srcLane, width, mask)
 
 
-def shfl_xor(value: Number, delta: Integer, width: int = WARP, mask: Integer | None = None) -> Value:
-    """`value` as lane `lane ^ delta` has it."""
-    return _shuffle("xor", value, delta, width, mask)
+def _by_distance(mode: str, doc: str) -> Callable[..., Value]:
+    def function(value: Number, delta: Integer, width: int = WARP, mask: Integer | None = None) -> Value:
+        return _shuffle(mode, value, delta, width, mask)
+
+    return named(f"shfl_{mode}", doc, function)
 
 
-def shfl_up(value: Number, delta: Integer, width: int = WARP, mask: Integer | None = None) -> Value:
-    """`value` as lane `lane - delta` has it. The first lanes of a group keep their own."""
-    return _shuffle("up", value, delta, width, mask)
-
-
-def shfl_down(value: Number, delta: Integer, width: int = WARP, mask: Integer | None = None) -> Value:
-    """`value` as lane `lane + delta` has it. The last lanes of a group keep their own."""
-    return _shuffle("down", value, delta, width, mask)
+shfl_xor = _by_distance("xor", "`value` as lane `lane ^ delta` has it.")
+shfl_up = _by_distance(
+    "up", "`value` as lane `lane - delta` has it. The first lanes of a group keep their own."
+)
+shfl_down = _by_distance(
+    "down", "`value` as lane `lane + delta` has it. The last lanes of a group keep their own."
+)
 
 
 def _across_warp(combine: Callable[[Any, Any], Any], value: Number) -> Value:
-    threads = functools.reduce(operator.mul, tracer.open_launch("a warp reduction").thread_extents)
+    threads = tracer.open_launch("a warp reduction").thread.hi + 1
     total = values.pin(Value(values.scalar(value)), "partial")
     if threads % WARP == 0:
         for distance in (16, 8, 4, 2, 1):
@@ -162,29 +163,18 @@ def _across_warp(combine: Callable[[Any, Any], Any], value: Number) -> Value:
     return shfl_sync(total, 0, mask=mask)
 
 
-def warp_reduce_sum(value: Number) -> Value:
-    """The sum of `value` over the warp, on every lane."""
-    return _across_warp(operator.add, value)
+def _reduction(kind: str, combine: Callable[[Any, Any], Any], doc: str) -> Callable[[Number], Value]:
+    def function(value: Number) -> Value:
+        return _across_warp(combine, value)
+
+    return named(f"warp_reduce_{kind}", doc, function)
 
 
-def warp_reduce_max(value: Number) -> Value:
-    """The greatest `value` in the warp, on every lane."""
-    return _across_warp(maths.max, value)
-
-
-def warp_reduce_min(value: Number) -> Value:
-    """The least `value` in the warp, on every lane."""
-    return _across_warp(maths.min, value)
-
-
-def warp_reduce_bitand(value: Integer) -> Value:
-    """The bits that `value` has on every lane."""
-    return _across_warp(operator.and_, value)
-
-
-def warp_reduce_bitor(value: Integer) -> Value:
-    """The bits that `value` has on any lane."""
-    return _across_warp(operator.or_, value)
+warp_reduce_sum = _reduction("sum", operator.add, "The sum of `value` over the warp, on every lane.")
+warp_reduce_max = _reduction("max", maths.max, "The greatest `value` in the warp, on every lane.")
+warp_reduce_min = _reduction("min", maths.min, "The least `value` in the warp, on every lane.")
+warp_reduce_bitand = _reduction("bitand", operator.and_, "The bits that `value` has on every lane.")
+warp_reduce_bitor = _reduction("bitor", operator.or_, "The bits that `value` has on any lane.")
 
 
 def ballot_sync(predicate: Any, mask: Integer | None = None) -> Value:

@@ -35,9 +35,8 @@ class Window(NamedTuple):
 
 def describe(buffer: Buffer) -> str:
     where = f", declared at line {buffer.span.line}" if buffer.span else ""
-    return (
-        f"{buffer.name} is a {buffer.scope} {buffer.dtype} buffer of shape {shape_text(buffer.shape)}{where}"
-    )
+    shape = shape_text(buffer.shape)
+    return f"{buffer.name} is a {buffer.scope} {buffer.dtype} buffer of shape {shape}{where}"
 
 
 def shape_text(shape: Sequence[object]) -> str:
@@ -114,9 +113,8 @@ class Array(_NoScalar):
 
     def store(self, indices: tuple[Expr, ...], value: Any) -> Stmt:
         stored = self.to_stored(value)
-        return self.in_window(
-            indices, Store(self.buffer, self.place(indices), stored, span=tracer.current().span())
-        )
+        write = Store(self.buffer, self.place(indices), stored, span=tracer.current().span())
+        return self.in_window(indices, write)
 
     def within(self, windows: tuple[Window, ...]) -> Array:
         narrowed = copy.copy(self)
@@ -372,9 +370,8 @@ class Slice(_NoScalar):
             end = arith.add(outer.start, arith.mul(outer.extent or 1, outer.step))
             room = arith.minimum(extent or 1, arith.ceildiv(arith.sub(end, start), step))
             if (skipped, room) != (arith.ZERO, extent or arith.ONE):
-                common[axis] = Window(
-                    arith.add(start, arith.mul(skipped, step)), arith.sub(room, skipped), step
-                )
+                first = arith.add(start, arith.mul(skipped, step))
+                common[axis] = Window(first, arith.sub(room, skipped), step)
         return self.array.within(tuple(common))
 
 

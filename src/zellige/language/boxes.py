@@ -82,14 +82,11 @@ class Box(NamedTuple):
 
     def require_in_window(self, what: str) -> None:
         """For an operation that cannot leave elements out."""
-        now, message = (
-            tracer.current(),
-            f"{what} reaches outside the slice of {self.buffer.name} that it is in",
-        )
+        now = tracer.current()
+        message = f"{what} reaches outside the slice of {self.buffer.name} that it is in"
         if self.is_in_window == build.FALSE and not now.scope.may_not_run:
             raise ShapeError(message)
-        if self.is_in_window != build.TRUE:
-            now.emit(Call("assert", (self.is_in_window,), {"message": message}, span=now.span()))
+        now.emit_check(self.is_in_window, message)
 
     def region(self, what: str) -> Region:
         if not self.is_static:
@@ -262,9 +259,7 @@ def emit_for_block(what: str, call: Call) -> None:
     tracer.current().emit(Operation(build.TRUE, (call,), (), what, walk.exprs_of(call), span=call.span))
 
 
-def for_each(
-    shape: Sequence[Expr], body: Callable[[Sequence[Expr]], Stmt], per_thread: bool, width: int | None = None
-) -> None:
+def for_each(shape: Sequence[Expr], body: Callable[[Sequence[Expr]], Stmt], per_thread: bool) -> None:
     """Emit `body` for every coordinate: once for the block, or in a serial loop on each thread."""
     now = tracer.current()
     if any(extent.hi <= 0 for extent in shape):
@@ -274,6 +269,6 @@ def for_each(
     if per_thread:
         now.emit(*nest(counters, shape, (stmt,), stmt, "vectorized"))
     elif shape:
-        now.emit_parallel(Parallel(counters, tuple(shape), (stmt,), width, span=stmt.span))
+        now.emit_parallel(Parallel(counters, tuple(shape), (stmt,), span=stmt.span))
     else:
         now.emit_parallel(Parallel((arith.counter("i", 1),), (arith.ONE,), (stmt,), span=stmt.span))

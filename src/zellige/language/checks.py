@@ -14,12 +14,11 @@ def print(obj: Any = None, msg: str = "", warp_group_id: int = 0, warp_id: int =
     """Print at run time: a shared tile or a fragment once per block, anything else on every thread."""
     now = tracer.in_kernel("T.print")
     if obj is None or isinstance(obj, str):
-        text = " ".join(part for part in (msg, obj) if part)
-        now.emit(Call("print", attrs={"texts": (text,)}, span=now.span()))
+        now.emit_call("print", texts=(" ".join(part for part in (msg, obj) if part),))
         return
     prefix = f"{msg} " if msg else ""
     if not isinstance(obj, Array | Slice):
-        now.emit(Call("print", (values.scalar(obj).expr,), {"texts": (prefix, "")}, span=now.span()))
+        now.emit_call("print", values.scalar(obj).expr, texts=(prefix, ""))
         return
     box = boxes.box_of(obj, "the operand of T.print")
 
@@ -33,16 +32,14 @@ def print(obj: Any = None, msg: str = "", warp_group_id: int = 0, warp_id: int =
         if alone or box.buffer.scope == "global":
             boxes.for_each(box.tile_shape, show, per_thread=True)
         else:
-            now.emit(Call("print_tile", (box.region("T.print"),), {"message": msg}, span=now.span()))
+            now.emit_call("print_tile", box.region("T.print"), message=msg)
 
     boxes.operate("T.print", box, [], emit)
 
 
 def device_assert(condition: Any, msg: str = "", no_stack_info: bool = False) -> None:
     """Stop the program with `msg` unless `condition` holds."""
-    now, holds = tracer.current("T.device_assert"), values.to_condition(condition)
-    if holds != build.TRUE:
-        now.emit(Call("assert", (holds,), {"message": str(msg)}, span=now.span()))
+    tracer.current("T.device_assert").emit_check(values.to_condition(condition), str(msg))
 
 
 def assume(condition: Any) -> None:

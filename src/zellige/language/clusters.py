@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from zellige.errors import ProgramError
 from zellige.ir import Block, Call, Expr, Region, Stmt, Store, arith, build, walk
-from zellige.language import boxes, copies, launch, scalars, tracer, values
+from zellige.language import boxes, copies, launch, tracer, values
 from zellige.language.arrays import Tile
 from zellige.language.values import Integer, Value
 
 
 def block_rank_in_cluster() -> Value:
     """This block's number within its cluster, with x counting fastest."""
-    return Value(scalars.of_index(tracer.open_launch("T.block_rank_in_cluster").cluster.rank))
+    return values.counting(tracer.open_launch("T.block_rank_in_cluster").cluster.rank)
 
 
 def get_cluster_dims() -> tuple[int, ...]:
@@ -47,27 +46,20 @@ def get_cluster_extents() -> tuple[Integer, ...]:
     return tuple(map(get_cluster_extent, range(3)))
 
 
-def emit_for_threads(op: str, what: str, *operands: Expr | Region, **attrs: Any) -> None:
-    now = tracer.in_kernel(what)
-    if now.in_parallel:
-        raise ProgramError(f"{what} is inside T.Parallel, whose iterations belong to no one thread")
-    now.emit(Call(op, operands, attrs, span=now.span()))
-
-
 def cluster_arrive() -> None:
     """The first half of `T.cluster_sync`."""
-    emit_for_threads("cluster_arrive", "T.cluster_arrive")
+    tracer.on_threads("T.cluster_arrive").emit_call("cluster_arrive")
 
 
 def cluster_wait() -> None:
     """Wait until every thread of the cluster has passed its `T.cluster_arrive`."""
-    emit_for_threads("cluster_wait", "T.cluster_wait")
+    tracer.on_threads("T.cluster_wait").emit_call("cluster_wait")
 
 
 def cluster_sync() -> None:
     """Wait for every thread of the cluster, and see what they have written."""
-    emit_for_threads("cluster_arrive", "T.cluster_sync")
-    emit_for_threads("cluster_wait", "T.cluster_sync")
+    tracer.on_threads("T.cluster_sync").emit_call("cluster_arrive")
+    cluster_wait()
 
 
 def checked_rank(rank: Integer, what: str) -> Expr:
@@ -77,22 +69,15 @@ def checked_rank(rank: Integer, what: str) -> Expr:
     message = f"{what} names a block outside its cluster of {size}"
     if number.hi < 0 or number.lo >= size:
         raise ProgramError(f"{message}: {number}", hint="check cluster_dims of T.ClusterKernel")
-    if number.lo < 0 or number.hi >= size:
-        is_inside = build.all_of((build.compare("le", 0, number), build.compare("lt", number, size)))
-        now.emit(Call("assert", (is_inside,), {"message": message}, span=now.span()))
+    is_inside = build.all_of((build.compare("le", 0, number), build.compare("lt", number, size)))
+    now.emit_check(is_inside, message)
     return number
 
 
 def _pair(src: Tile, dst: Tile, scope: str, what: str) -> tuple[boxes.Box, boxes.Box]:
-    if tracer.in_kernel(what).in_parallel:
-        raise ProgramError(f"{what} is inside T.Parallel, whose iterations belong to no one thread")
+    tracer.on_threads(what)
     source, target = boxes.pair(src, dst, what)
-    if (source.buffer.scope, target.buffer.scope) != (scope, "shared"):
-        raise ProgramError(
-            f"{what} goes from {scope} to shared memory, not from {source.buffer.scope} "
-            f"to {target.buffer.scope}",
-            hint="use T.copy",
-        )
+    copies.require_into_shared(source, target, scope, what)
     return source, target
 
 
@@ -111,12 +96,12 @@ def load(src: Tile, dst: Tile, mbarrier: Region | None, mask: int | None) -> Non
         if is_bulk and not alone and copies.are_plain(source, target):
             operands = target.region(what), source.region(what), *([mbarrier] if mbarrier else [])
             op, attrs = ("multicast", {"mask": bits}) if mask else ("bulk_copy", {})
-            now.emit(Call(op, operands, attrs, span=now.span()))
+            now.emit_call(op, *operands, **attrs)
             return
         starts = source.starts
         if mask:
             firsts, starts = state.cluster.multicast_source(starts, bits)
-            emit_for_threads("cluster_uniform", what, *firsts, *source.extents, *target.starts)
+            tracer.on_threads(what).emit_call("cluster_uniform", *firsts, *source.extents, *target.starts)
         load_by_elements(source._replace(starts=starts), target, mbarrier, alone)
 
     if all(extent.hi > 0 for extent in source.extents):
@@ -128,7 +113,7 @@ def load_by_elements(source: boxes.Box, target: boxes.Box, mbarrier: Region | No
     copies.move(source, target, per_thread=alone)
     if mbarrier and not now.in_parallel:
         size_bytes = arith.floordiv(arith.product([*target.tile_shape, target.buffer.dtype.bits]), 8)
-        now.emit(Call("deliver_bytes", (mbarrier, size_bytes), {"once": not alone}, span=now.span()))
+        now.emit_call("deliver_bytes", mbarrier, size_bytes, once=not alone)
 
 
 def send(src: Tile, dst: Tile, rank: Expr) -> None:
@@ -146,8 +131,7 @@ def send(src: Tile, dst: Tile, rank: Expr) -> None:
 
     def emit(alone: bool) -> None:
         if not alone and copies.are_plain(source, target):
-            operands = target.region("T.copy_cluster"), source.region("T.copy_cluster"), rank
-            now.emit(Call("remote_copy", operands, span=now.span()))
+            now.emit_call("remote_copy", *(box.region("T.copy_cluster") for box in (target, source)), rank)
         else:
             boxes.for_each(source.tile_shape, store, alone)
 

@@ -57,20 +57,21 @@ def async_copy(src: Tile, dst: Tile, **hints: Any) -> None:
     source, target = boxes.pair(src, dst, "T.async_copy")
     if hints.get("loop_layout") is not None:
         tracer.open_launch("T.async_copy").has_copy_layouts = True
-    if (source.buffer.scope, target.buffer.scope) != ("global", "shared"):
-        raise ProgramError(
-            f"T.async_copy goes from global to shared memory, not from {source.buffer.scope} "
-            f"to {target.buffer.scope}",
-            hint="use T.copy",
-        )
+    require_into_shared(source, target, "global", "T.async_copy")
     move(source, target, is_async=True)
     ptx_commit_group()
 
 
+def require_into_shared(source: Box, target: Box, scope: str, what: str) -> None:
+    start, end = source.buffer.scope, target.buffer.scope
+    if (start, end) != (scope, "shared"):
+        message = f"{what} goes from {scope} to shared memory, not from {start} to {end}"
+        raise ProgramError(message, hint="use T.copy")
+
+
 def ptx_commit_group() -> None:
     """Close a group of the asynchronous copies that were started so far."""
-    now = tracer.in_kernel("T.ptx_commit_group")
-    now.emit(Call("async_commit", span=now.span()))
+    tracer.in_kernel("T.ptx_commit_group").emit_call("async_commit")
 
 
 def ptx_wait_group(pending: int) -> None:
@@ -79,7 +80,7 @@ def ptx_wait_group(pending: int) -> None:
     count = values.to_constant(pending, "the argument of T.ptx_wait_group")
     if count < 0:
         raise ProgramError(f"T.ptx_wait_group needs a count of zero or more, got {count}")
-    now.emit(Call("async_wait", attrs={"pending": count}, span=now.span()))
+    now.emit_call("async_wait", pending=count)
 
 
 def move(source: Box, target: Box, is_async: bool = False, per_thread: bool | None = None) -> None:
@@ -132,9 +133,8 @@ def _are_disjoint(a: Box, b: Box) -> bool:
 def temporary(like: Box, dtype: Any, scope: str) -> Box:
     """A new on-chip buffer with the tile shape of `like`."""
     shape = [max(extent.hi, 2) for extent in like.tile_shape] or [1]
-    return boxes.box_of(
-        arrays.on_chip(f"{like.buffer.name}_copy", shape, dtype, scope), "a temporary", takes_int4=True
-    )
+    array = arrays.on_chip(f"{like.buffer.name}_copy", shape, dtype, scope)
+    return boxes.box_of(array, "a temporary", takes_int4=True)
 
 
 def _fill(tile: Any, value: Any, what: str, per_thread: bool) -> None:

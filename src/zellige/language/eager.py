@@ -17,7 +17,7 @@ from typing import Any
 from zellige import dtypes
 from zellige.errors import ArgumentError, ProgramError, Span, ZelligeError
 from zellige.ir import Buffer, Var
-from zellige.language import arrays, parameters, program, rewrite, scalars, sources, tracer, types, values
+from zellige.language import arrays, parameters, program, rewrite, sources, tracer, types, values
 from zellige.language.arrays import Array
 from zellige.language.frames import Frame
 from zellige.language.parameters import Tensor
@@ -57,10 +57,7 @@ def is_eager(function: Callable[..., Any]) -> bool:
     """Whether `function` is a kernel itself, rather than a function that returns a `T.prim_func`."""
     if not inspect.isfunction(function) or "prim_func" in function.__code__.co_names:
         return False
-    if any(
-        isinstance(annotation, Tensor) or annotation is types.ptr
-        for annotation in function.__annotations__.values()
-    ):
+    if any(isinstance(given, Tensor) or given is types.ptr for given in function.__annotations__.values()):
         return True
     try:
         nodes, declared = _declarations(function)
@@ -113,7 +110,7 @@ class _Run:
         if self.constants is None:
             self.spans[name] = tracer.current().span()
             var = Var(name, dtypes.index, (0, dtype.highest))
-            return self.symbols.setdefault(name, Value(scalars.of_index(var, dtype)))
+            return self.symbols.setdefault(name, values.counting(var, dtype))
         if name in self.constants:
             return self.constants[name]
         if name in self.given:

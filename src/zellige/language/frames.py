@@ -9,7 +9,7 @@ from typing import Any
 
 from zellige.dtypes import bool_
 from zellige.errors import ProgramError, ShapeError, UnsupportedError
-from zellige.ir import Block, Call, Const, Expr, If, Jump, Let, Store, While, arith, build, walk
+from zellige.ir import Block, Const, Expr, If, Jump, Let, Store, While, arith, build, walk
 from zellige.language import arrays, launch, loops, scalars, types, values
 from zellige.language.branches import Branch
 from zellige.language.names import Names
@@ -182,18 +182,13 @@ class Frame(Names):
         return value
 
     def check(self, condition: Any, message: Callable[[], Any]) -> None:
-        if isinstance(condition, Value) and not condition.is_constant:
-            holds, attrs = values.to_condition(condition), {"message": str(message())}
-            self.tracer.emit(Call("assert", (holds,), attrs, span=self.tracer.span()))
+        is_traced = isinstance(condition, Value)
+        if is_traced and not condition.is_constant:
+            self.tracer.emit_call("assert", values.to_condition(condition), message=str(message()))
         elif not condition:
-            if any(scope.kind == "branch" for scope in self.tracer.scope.outwards()) and isinstance(
-                condition, Value
-            ):
-                self.tracer.emit(
-                    Call("assert", (build.FALSE,), {"message": str(message())}, span=self.tracer.span())
-                )
-            else:
+            if not (is_traced and any(scope.kind == "branch" for scope in self.tracer.scope.outwards())):
                 raise AssertionError(message())
+            self.tracer.emit_check(build.FALSE, str(message()))
 
     def negate(self, value: Any) -> Any:
         holds = _decided(value)
@@ -230,13 +225,12 @@ class Frame(Names):
         scope: Nesting = self.tracer.open("expression")
         result = values.operand(compute())
         block = self.tracer.close(scope)
-        if not block or not all(isinstance(stmt, Let) for stmt in block):
+        lets = [stmt for stmt in block if isinstance(stmt, Let)]
+        if len(lets) < len(block):
             return block, result
-        if isinstance(result, Scalar):
-            for stmt in reversed(block):
-                assert isinstance(stmt, Let)
-                inline = walk.substitution({stmt.var: stmt.value})
-                result = result.rewritten(inline)
+        for let in reversed(lets):
+            if isinstance(result, Scalar):
+                result = result.rewritten(walk.substitution({let.var: let.value}))
         return (), result
 
     def _merge(self, condition: Expr, then: tuple[Block, Operand], otherwise: tuple[Block, Operand]) -> Value:

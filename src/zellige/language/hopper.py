@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from zellige.errors import DTypeError, ProgramError
-from zellige.ir import Expr, If, Region, arith, build
+from zellige.ir import Expr, Region, arith, build
 from zellige.ir.synchronisation import Mbarriers
-from zellige.language import arrays, boxes, clusters, copies, scalars, tracer, values
+from zellige.language import arrays, boxes, clusters, copies, tracer, values
 from zellige.language.arrays import Tile
 from zellige.language.values import Integer, Value
 
@@ -49,7 +49,8 @@ def _operand(mbarrier: Any, what: str) -> Region:
 
 
 def _signal(op: str, mbarrier: Any, what: str, *operands: Expr, **attrs: Any) -> None:
-    clusters.emit_for_threads(op, what, _operand(mbarrier, what), *operands, **attrs)
+    barrier = _operand(mbarrier, what)
+    tracer.on_threads(what).emit_call(op, barrier, *operands, **attrs)
 
 
 def mbarrier_arrive(mbarrier: Any, cta_id: Integer | None = None) -> None:
@@ -103,20 +104,14 @@ def ws(*groups: int) -> Iterator[None]:
     if not groups or not all(0 <= group * _WARPGROUP < threads for group in groups):
         raise ProgramError(f"T.ws got the groups {groups}, but the block has {threads} threads")
     own = arith.floordiv(launch.thread, _WARPGROUP)
-    launch.has_roles, scope = True, now.open("branch")
-    yield
-    now.emit(
-        If(
-            build.any_of(build.compare("eq", own, group) for group in groups),
-            now.close(scope),
-            span=scope.span,
-        )
-    )
+    launch.has_roles = True
+    with now.only_if(build.any_of(build.compare("eq", own, group) for group in groups)):
+        yield
 
 
 def shuffle_elect(thread_extent: int) -> Value:
     """True on the first of every `thread_extent` threads; for 0, on the first of the block."""
-    thread = Value(scalars.of_index(tracer.open_launch("T.shuffle_elect").thread))
+    thread = values.counting(tracer.open_launch("T.shuffle_elect").thread)
     return (thread % thread_extent if thread_extent else thread) == 0
 
 
@@ -138,9 +133,8 @@ def tma_copy(
     signalled = None if barrier is None else _operand(barrier, "T.tma_copy")
     if leader_scope_threads is not None and not cluster_mask:
         source, target = boxes.pair(src, dst, "T.tma_copy")
-        is_leader, scope = values.to_condition(shuffle_elect(leader_scope_threads)), now.open("branch")
-        clusters.load_by_elements(source, target, signalled, alone=True)
-        now.emit(If(is_leader, now.close(scope), span=scope.span))
+        with now.only_if(values.to_condition(shuffle_elect(leader_scope_threads))):
+            clusters.load_by_elements(source, target, signalled, alone=True)
     elif cluster_mask or signalled:
         copies.check_annotations(annotations)
         clusters.load(src, dst, signalled, cluster_mask)

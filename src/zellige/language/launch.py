@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, NoReturn
 
 from zellige.errors import ProgramError
-from zellige.ir import Call, Expr, Stmt, arith, build, walk
+from zellige.ir import Expr, arith, build
 from zellige.ir import Kernel as KernelStmt
 from zellige.ir.synchronisation import Cluster
-from zellige.language import loops, scalars, tracer, values
+from zellige.language import loops, tracer, values
 from zellige.language.tracer import Launch
 from zellige.language.values import Integer, Value
 from zellige.passes.settling import SETTLING, Draft
@@ -88,9 +87,9 @@ class Kernel:
         traced = KernelStmt(
             name, *shape, now.close(self._scope), launch.hints, cluster, span=self._scope.span
         )
-        kernel = SETTLING.run(Draft(traced, launch)).kernel
+        settled = SETTLING.run(Draft(traced, launch))
         now.launch, now.kernel_count = None, now.kernel_count + 1
-        now.emit(*_host_checks(kernel, launch), kernel)
+        now.emit(*settled.host_checks, settled.kernel)
 
 
 def _cluster_extents(cluster_dims: Any, grid: tuple[Expr, ...]) -> tuple[int, ...]:
@@ -108,24 +107,8 @@ def _cluster_extents(cluster_dims: Any, grid: tuple[Expr, ...]) -> tuple[int, ..
         message = f"the grid extent {extent} is no multiple of its cluster's, {dim}"
         if is_whole == build.FALSE:
             raise ProgramError(message, hint="round the grid up; writes outside a tensor are dropped")
-        if is_whole != build.TRUE:
-            now.emit(Call("assert", (is_whole,), {"message": message}, span=now.span()))
+        now.emit_check(is_whole, message)
     return (*dims, 1, 1, 1)[: len(grid)]
-
-
-def _host_checks(kernel: KernelStmt, launch: Launch) -> list[Stmt]:
-    """Tests of the kernel's promises that need nothing from the device. An empty grid promises nothing."""
-    if not launch.promises or any(
-        getattr(stmt, "kind", None) == "exit" for stmt in walk.statements(kernel.body)
-    ):
-        return []
-    inner = walk.all_bound_vars((kernel,))
-    is_empty = build.any_of(build.compare("le", extent, 0) for extent in launch.grid)
-    return [
-        replace(check, args=(build.any_of((check.scalar(0), is_empty)),))
-        for check in launch.promises
-        if not check.scalar(0).buffers and inner.isdisjoint(check.scalar(0).vars)
-    ]
 
 
 def _thread_extents(threads: Any) -> tuple[int, ...]:
@@ -147,9 +130,7 @@ def _axis(dim: int) -> int:
 def get_thread_bindings() -> tuple[Value, ...]:
     """This thread's x, y and z within its block."""
     launch = tracer.open_launch("a thread index")
-    return tuple(
-        Value(scalars.of_index(i)) for i in arith.unravel(launch.thread, launch.thread_extents[::-1])
-    )[::-1]
+    return tuple(map(values.counting, arith.unravel(launch.thread, launch.thread_extents[::-1])))[::-1]
 
 
 def get_thread_binding(dim: int = 0) -> Value:
@@ -159,7 +140,7 @@ def get_thread_binding(dim: int = 0) -> Value:
 
 def get_block_bindings() -> tuple[Value, ...]:
     """This block's position in the grid."""
-    return tuple(Value(scalars.of_index(var)) for var in tracer.open_launch("a block index").blocks)
+    return tuple(map(values.counting, tracer.open_launch("a block index").blocks))
 
 
 def get_block_binding(dim: int = 0) -> Integer:

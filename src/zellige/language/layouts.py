@@ -11,13 +11,12 @@ from typing import Any
 
 from zellige.errors import DTypeError, ShapeError
 from zellige.ir import Expr, arith, walk
-from zellige.language import arrays, scalars, tracer, values
+from zellige.language import arrays, tracer, values
 from zellige.language.arrays import Array
-from zellige.language.values import Value
 
 
 def _apply(function: Callable[..., Any], indices: Sequence[Expr]) -> tuple[Expr, ...]:
-    result = function(*(Value(scalars.of_index(position)) for position in indices))
+    result = function(*map(values.counting, indices))
     parts = result if isinstance(result, tuple | list) else (result,)
     return tuple(values.to_index(part, "the result of a layout function") for part in parts)
 
@@ -83,12 +82,8 @@ def _placement(array: Array, layout: StatedLayout) -> Callable[[tuple[Expr, ...]
     moved = _apply(layout.forward_fn, counters)
     # Each stored axis is as long as it needs to be: by its bounds, or by the last element if dynamic.
     dynamic = {var: arith.sub(size, 1) for var, size in zip(counters, buffer.shape, strict=True) if size.vars}
-    lengths = [
-        arith.add(walk.substitute(position, dynamic), 1)
-        if position.vars & dynamic.keys()
-        else position.hi + 1
-        for position in moved
-    ]
+    lasts = (walk.substitute(axis, dynamic) if axis.vars & dynamic.keys() else axis.hi for axis in moved)
+    lengths = [arith.add(last, 1) for last in lasts]
     if arith.product(lengths) != arith.product(buffer.shape) or any(position.lo < 0 for position in moved):
         raise ShapeError(
             f"the layout stores {buffer.name} as {arrays.shape_text(lengths)}, which is not its size",

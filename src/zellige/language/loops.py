@@ -85,7 +85,7 @@ def _counted(what: str, start: Any, stop: Any, step: Any, kind: Any, stages: int
         scope.may_not_run |= extent.hi <= 0
         scope.can_unroll = known is not None
         position = arith.add(first, arith.mul(var, stride))
-        yield Value(scalars.of_index(position, dtype if dtype.kind == "int" else scalars.int64))
+        yield values.counting(position, dtype if dtype.kind == "int" else scalars.int64)
         body = now.close(scope)
         hint: Any = "serial" if kind != "pipelined" and extent.lo > _MOST_UNROLLED_TRIPS else kind
         now.emit(For(var, extent, body if extent.hi > 0 else (), hint, stages, span=scope.span))
@@ -189,14 +189,8 @@ def Parallel(
             now.require_kernel("T.Parallel").layouts[counters[0]] = loop_layout
         scope = now.open("parallel")
         scope.may_not_run |= any(size.hi <= 0 for size in sizes)
-        positions = tuple(
-            Value(
-                scalars.of_index(
-                    var, scalars.int64 if values.scalar(extent).dtype.bits == 64 else scalars.int32
-                )
-            )
-            for var, extent in zip(counters, pinned, strict=True)
-        )
+        kinds = (scalars.int64 if values.scalar(x).dtype.bits == 64 else scalars.int32 for x in pinned)
+        positions = tuple(map(values.counting, counters, kinds))
         yield positions if len(positions) > 1 else positions[0]
         now.emit_parallel(ParallelStmt(counters, sizes, now.close(scope), width, span=scope.span))
 
@@ -223,7 +217,7 @@ def Persistent(
         for number in serial(index, values.from_index(arith.mul(rows, sizes[-1])), wave_size):
             row, column = in_panels(values.to_index(number), rows, sizes[-1], group)
             coordinates = (*arith.unravel(row, sizes[:-1]), column)
-            tile = tuple(Value(scalars.of_index(coordinate)) for coordinate in coordinates)
+            tile = tuple(values.counting(coordinate) for coordinate in coordinates)
             yield tile if len(tile) > 1 else tile[0]
 
     return Loop(trace)
@@ -231,10 +225,8 @@ def Persistent(
 
 def jump(kind: Any) -> None:
     now = tracer.in_kernel(kind)
-    loop = next(
-        (scope for scope in now.scope.outwards() if scope.kind in ("loop", "parallel", "kernel")), None
-    )
-    if loop is None or loop.kind != "loop":
+    loop = next(scope for scope in now.scope.outwards() if scope.kind in ("loop", "parallel", "kernel"))
+    if loop.kind != "loop":
         raise ProgramError(
             f"`{kind}` needs a serial loop around it, inside the kernel",
             hint="the iterations of T.Parallel have no order; put the rest of the body under an `if`",
@@ -256,7 +248,5 @@ def loop_break() -> None:
 
 def thread_return() -> None:
     """End this thread."""
-    now = tracer.in_kernel("T.thread_return")
-    if now.in_parallel:
-        raise ProgramError("T.thread_return is inside T.Parallel, whose iterations belong to no one thread")
+    now = tracer.on_threads("T.thread_return")
     now.emit(Jump("exit", span=now.span()))

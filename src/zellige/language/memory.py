@@ -98,28 +98,24 @@ def view(src: Array, shape: Any = None, dtype: Any = None, strides: Any = None) 
         )
     if not is_dense:
         return arrays.alias(base, dtype, extents, steps)
-    old, new = (
-        arith.product((*sizes, of.bits)) for sizes, of in ((base.shape, base.dtype), (extents, plain))
-    )
+    old, new = _bits(base.shape, base.dtype), _bits(extents, plain)
     is_equal = build.compare("eq", old, new)
     message = f"a view of {base.name} as {plain}{arrays.shape_text(extents)} must keep its size"
     if is_equal == build.FALSE or (is_equal != build.TRUE and base.scope != "global"):
         raise ShapeError(f"{message}: {old} bits, not {new}", notes=[arrays.describe(base)])
-    if is_equal != build.TRUE:
-        from zellige.language.checks import device_assert
-
-        device_assert(values.from_expr(build.compare("le", new, old)), message)
+    tracer.current().emit_check(build.compare("le", new, old), message)
     return arrays.alias(base, dtype, extents)
+
+
+def _bits(shape: tuple[Expr, ...], dtype: DType) -> Expr:
+    return arith.product((*shape, dtype.bits))
 
 
 def _strides_of_view(base: Buffer, shape: tuple[Expr, ...], dtype: DType) -> tuple[Expr, ...]:
     """A strided tensor keeps its leading axes. Only its contiguous tail can be cut up anew."""
     dense = arith.dense_strides(base.shape)
     kept = 1 + max(axis for axis, stride in enumerate(base.strides) if stride != dense[axis])
-    old_tail, new_tail = (
-        arith.product((*base.shape[kept:], base.dtype.bits)),
-        arith.product((*shape[kept:], dtype.bits)),
-    )
+    old_tail, new_tail = _bits(base.shape[kept:], base.dtype), _bits(shape[kept:], dtype)
     strides_bits = [arith.mul(stride, base.dtype.bits) for stride in base.strides[:kept]]
     is_whole = all(arith.known_factor(stride) % dtype.bits == 0 for stride in strides_bits)
     if shape[:kept] != base.shape[:kept] or old_tail != new_tail or not is_whole:
@@ -128,10 +124,8 @@ def _strides_of_view(base: Buffer, shape: tuple[Expr, ...], dtype: DType) -> tup
             f"as {dtype}{arrays.shape_text(shape)}",
             hint=f"keep its first {kept} axes, or declare it as a contiguous T.Tensor",
         )
-    return (
-        *(arith.floordiv(stride, dtype.bits) for stride in strides_bits),
-        *arith.dense_strides(shape[kept:]),
-    )
+    leading = (arith.floordiv(stride, dtype.bits) for stride in strides_bits)
+    return *leading, *arith.dense_strides(shape[kept:])
 
 
 def reshape(src: Array, shape: Any) -> Array:

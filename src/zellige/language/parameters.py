@@ -7,7 +7,7 @@ from typing import Any
 from zellige import dtypes
 from zellige.errors import DTypeError, ProgramError, ShapeError, Span, UnsupportedError
 from zellige.ir import Buffer, Var, arith
-from zellige.language import arrays, memory, scalars, types, values
+from zellige.language import arrays, memory, types, values
 from zellige.language.arrays import Array
 from zellige.language.values import Value
 
@@ -114,7 +114,7 @@ def make_parameter(name: str, annotation: Any, span: Span | None) -> tuple[Buffe
         ) from None
     if dtype.kind == "int":
         var = Var(name, dtypes.index, (dtype.lowest, dtype.highest))
-        return var, Value(scalars.of_index(var, dtype))
+        return var, values.counting(var, dtype)
     var = Var(name, dtype)
     return var, values.from_expr(var)
 

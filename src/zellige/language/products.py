@@ -141,16 +141,12 @@ def gemm_sp(
     kept, positions = _matrix(A_sparse, "A"), _matrix(E, "E")
     group, per_word = sparse_group(kept.dtype), positions.dtype.bits // METADATA_BITS
     rows, half_k = kept.extents[-2:][:: -1 if transpose_A else 1]
-    described = positions.extents[-2:][:: -1 if transpose_E else 1]
-    if not positions.dtype.is_integer or (described[0], described[1] * per_word * group) != (
-        rows,
-        2 * half_k,
-    ):
+    described_rows, words = positions.extents[-2:][:: -1 if transpose_E else 1]
+    if not positions.dtype.is_integer or described_rows != rows or words * per_word * group != 2 * half_k:
         raise ShapeError(
             f"T.gemm_sp needs {METADATA_BITS} bits of E for each {group} of A's {rows}x{2 * half_k} elements",
             notes=[arrays.describe(region.buffer) for region in (kept, positions)],
         )
     call = _product(kept, B, C, transpose_A, transpose_B, policy, clear_accum, sparsity=2)
     attrs = {**call.attrs, "transpose_e": bool(transpose_E)}
-    sparse = Call("sparse_gemm", (*call.args, positions), attrs, span=call.span)
-    boxes.emit_for_block("T.gemm", sparse)
+    boxes.emit_for_block("T.gemm", replace(call, op="sparse_gemm", args=(*call.args, positions), attrs=attrs))

@@ -31,21 +31,18 @@ def rng_init(seed: Integer, seq: Integer | None = None, off: Integer = 0, genera
     if generator != _PHILOX:
         raise UnsupportedError(f"the generator {generator!r} is not supported", hint=f"use {_PHILOX!r}")
     streams = launch.random = launch.random or Streams(launch)
-    launch.streams_started_in.append(
-        next(s for s in now.scope.outwards() if s.kind in ("parallel", "kernel"))
-    )
+    around = next(scope for scope in now.scope.outwards() if scope.kind in ("parallel", "kernel"))
+    launch.streams_started_in.append(around)
     if now.in_parallel:
         stream, own = streams.of_iteration, Array(streams.own_sequence)[0]
     else:
-        for position, value in enumerate(
-            (seed, values.from_index(streams.block) if seq is None else seq, off)
-        ):
+        sequence = values.from_index(streams.block) if seq is None else seq
+        for position, value in enumerate((seed, sequence, off)):
             Array(streams.of_block)[position] = value
         thread = arith.add(arith.mul(streams.block, launch.thread.hi + 1), launch.thread)
         stream, own = streams.of_thread, values.from_index(thread)
-    for cell, value in zip(
-        _cells(stream), (seed, own if seq is None else seq, off, 0, math.nan), strict=True
-    ):
+    start = seed, own if seq is None else seq, off, 0, math.nan
+    for cell, value in zip(_cells(stream), start, strict=True):
         cell.write(value)
 
 
@@ -70,9 +67,8 @@ def rng_rand() -> Value:
     position = values.pin(next_position.read(), "position")
     words, key = [*_halves(position >> 2), *_halves(sequence.read())], _halves(seed.read())
     for _ in range(_ROUNDS):
-        (low0, high0), (low1, high1) = (
-            _halves(uint64(words[2 * n]) * uint64(_MULTIPLIERS[n])) for n in (0, 1)
-        )
+        low0, high0 = _halves(uint64(words[0]) * uint64(_MULTIPLIERS[0]))
+        low1, high1 = _halves(uint64(words[2]) * uint64(_MULTIPLIERS[1]))
         words = [high1 ^ words[1] ^ key[0], low1, high0 ^ words[3] ^ key[1], low0]
         key = [values.pin(half + uint32(step), "key") for half, step in zip(key, _KEY_STEPS, strict=True)]
     result = words[3]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from zellige.errors import DTypeError, ProgramError, ShapeError, UnsupportedError
-from zellige.ir import If, arith, build
+from zellige.ir import arith, build
 from zellige.language import arrays, boxes, launch, loops, maths, threads, tracer, values
 from zellige.language.arrays import Array, Tile
 from zellige.language.foreign import Place
@@ -181,8 +181,7 @@ def tvm_thread_allreduce(
     count: Integer, value: Number, condition: Any, out: Value, *axes: Value, dtype: Any = None
 ) -> None:
     """Store in `out` the combination of `value` over the threads that differ only along `axes`."""
-    now = tracer.in_kernel("T.tvm_thread_allreduce")
-    state = tracer.open_launch("T.tvm_thread_allreduce")
+    state, now = tracer.open_launch("T.tvm_thread_allreduce"), tracer.current()
     positions = [values.to_index(position) for position in launch.get_thread_bindings()]
     named = [values.to_index(axis) for axis in axes]
     if state.combiner is None:
@@ -196,11 +195,8 @@ def tvm_thread_allreduce(
         extent = state.thread_extents[axis]
         for reach in (1 << power for power in reversed(range((extent - 1).bit_length()))):
             other = [*mine[:axis], mine[axis] + reach, *mine[axis + 1 :]]
-            takes_part = values.to_condition(mine[axis] < min(reach, extent - reach))
-            scope = now.open("branch")
-            staged[mine[::-1]] = state.combiner(staged[mine[::-1]], staged[other[::-1]])
-            now.emit(If(takes_part, now.close(scope), span=scope.span))
+            with now.only_if(values.to_condition(mine[axis] < min(reach, extent - reach))):
+                staged[mine[::-1]] = state.combiner(staged[mine[::-1]], staged[other[::-1]])
     first = [0 if position in named else own for position, own in zip(positions, mine, strict=True)]
-    now.emit(
-        boxes.run_from(out, 1, "T.tvm_thread_allreduce").store((), values.scalar(staged[first[::-1]]).expr)
-    )
+    result = boxes.run_from(out, 1, "T.tvm_thread_allreduce")
+    now.emit(result.store((), values.scalar(staged[first[::-1]]).expr))

@@ -10,7 +10,7 @@ from zellige import dtypes
 from zellige.errors import ProgramError, UnsupportedError
 from zellige.ir import Call, Expr, Var, arith
 from zellige.ir.ops import WARP
-from zellige.language import arrays, loops, maths, scalars, tracer, values
+from zellige.language import arrays, loops, maths, tracer, values
 from zellige.language.families import named
 from zellige.language.values import Integer, Number, Value
 
@@ -43,14 +43,13 @@ def sync_threads(barrier_id: int | None = None, arrive_count: int | None = None)
     """Wait for the block, or for `arrive_count` threads at a named barrier. Hazards need no such call."""
     now = tracer.in_kernel("T.sync_threads")
     attrs = {} if arrive_count is None else _named_barrier(barrier_id, arrive_count)
-    now.emit(Call("barrier", attrs=attrs, span=now.span()))
+    now.emit_call("barrier", **attrs)
 
 
 def named_barrier_arrive(barrier_id: int, thread_count: int) -> None:
     """Count as arrived at the barrier where others wait in `T.sync_threads(barrier_id, thread_count)`."""
-    now = tracer.in_kernel("T.named_barrier_arrive")
     tracer.open_launch("T.named_barrier_arrive").has_roles = True
-    now.emit(Call("named_arrive", attrs=_named_barrier(barrier_id, thread_count), span=now.span()))
+    tracer.current().emit_call("named_arrive", **_named_barrier(barrier_id, thread_count))
 
 
 def sync_grid() -> None:
@@ -58,7 +57,7 @@ def sync_grid() -> None:
     now = tracer.in_kernel("T.sync_grid")
     if now.in_parallel:
         raise UnsupportedError("T.sync_grid is inside T.Parallel, a loop whose course the host cannot know")
-    now.emit(Call("grid_barrier", span=now.span()))
+    now.emit_call("grid_barrier")
 
 
 def tvm_storage_sync(storage_scope: str = "shared") -> None:
@@ -70,8 +69,7 @@ def tvm_storage_sync(storage_scope: str = "shared") -> None:
 
 def sync_warp(mask: Integer | None = None) -> None:
     """Wait for the lanes of `mask`, and order their accesses."""
-    now = tracer.in_kernel("T.sync_warp")
-    now.emit(Call("warp_barrier", (_mask(mask),), span=now.span()))
+    tracer.in_kernel("T.sync_warp").emit_call("warp_barrier", _mask(mask))
 
 
 def syncthreads_or(predicate: Any) -> Value:
@@ -88,7 +86,7 @@ def syncthreads_and(predicate: Any) -> Value:
 def syncthreads_count(predicate: Any) -> Value:
     """Wait for the block, and count the threads on which `predicate` holds."""
     launch = tracer.open_launch("T.syncthreads_count")
-    thread, threads = Value(scalars.of_index(launch.thread)), launch.thread.hi + 1
+    thread, threads = values.counting(launch.thread), launch.thread.hi + 1
     votes = arrays.on_chip("votes", threads, dtypes.uint8, "shared")
     count = arrays.new_cell("count", dtypes.int32, 0)
     votes[thread] = values.from_expr(values.to_condition(predicate))
@@ -101,13 +99,13 @@ def syncthreads_count(predicate: Any) -> Value:
 def get_lane_idx(warp_size: int | None = None) -> Value:
     """This thread's position in its warp."""
     thread = tracer.open_launch("T.get_lane_idx").thread
-    return Value(scalars.of_index(arith.floormod(thread, warp_size or WARP)))
+    return values.counting(arith.floormod(thread, warp_size or WARP))
 
 
 def get_warp_idx(warp_size: int | None = None) -> Value:
     """The position of this thread's warp in its block."""
     thread = tracer.open_launch("T.get_warp_idx").thread
-    return Value(scalars.of_index(arith.floordiv(thread, warp_size or WARP)))
+    return values.counting(arith.floordiv(thread, warp_size or WARP))
 
 
 def get_warp_group_idx(warp_size: int | None = None, warps_per_group: int | None = None) -> Value:

@@ -11,16 +11,17 @@ import contextlib
 import inspect
 import os
 import sys
+import traceback
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from types import FrameType, TracebackType
+from types import FrameType
 from typing import TYPE_CHECKING, Any, Literal
 
 from zellige import dtypes, ir
 from zellige.errors import ProgramError, ResourceError, Span, ZelligeError
-from zellige.ir import Block, Buffer, Call, Expr, Jump, Let, Stmt, Var, walk
+from zellige.ir import Block, Buffer, Call, Expr, If, Jump, Let, Stmt, Var, build, walk
 from zellige.ir.synchronisation import Cluster
 from zellige.language.origins import is_ours
 from zellige.language.snapshots import Snapshot
@@ -113,7 +114,6 @@ class Launch(declarations.Declarations):
     cluster: Cluster
     hints: dict[str, Any] = field(default_factory=dict)
     sources: list[str] = field(default_factory=list)
-    promises: list[Call] = field(default_factory=list)
     combiner: Any = None
     streams_started_in: list[Nesting] = field(default_factory=list)
     """The kernel, and the parallel loops, that have called `T.rng_init`."""
@@ -160,12 +160,8 @@ class Tracer:
 
     def span(self) -> Span | None:
         """The user's line that is running, with the lines that called it."""
-        places = [
-            (frame.f_code.co_filename, frame.f_lineno)
-            for frame in self._frames()
-            if not frame.f_code.co_filename.startswith(_OUR_FILES)
-        ]
-        return _chain(reversed(places))
+        frames = [frame for frame in self._frames() if _is_users(frame)]
+        return _chain((frame, frame.f_lineno) for frame in reversed(frames))
 
     @property
     def site(self) -> Site:
@@ -189,11 +185,22 @@ class Tracer:
 
     def emit(self, *statements: Stmt) -> None:
         self.scope.parts += statements
-        self._ended.update(
-            var for stmt in statements if walk.blocks_of(stmt) for var in walk.bound_vars(stmt)
-        )
+        self._ended.update(*(walk.bound_vars(stmt) for stmt in statements if walk.blocks_of(stmt)))
         self.epoch += 1
         self.count_statements(len(statements))
+
+    def emit_call(self, op: str, *operands: Expr | ir.Region, **attrs: Any) -> None:
+        self.emit(Call(op, operands, attrs, span=self.span()))
+
+    def emit_check(self, holds: Expr, message: str) -> None:
+        if holds != build.TRUE:
+            self.emit_call("assert", holds, message=message)
+
+    @contextlib.contextmanager
+    def only_if(self, condition: Expr) -> Iterator[None]:
+        scope = self.open("branch")
+        yield
+        self.emit(If(condition, self.close(scope), span=scope.span))
 
     def emit_parallel(self, loop: ir.Parallel) -> None:
         if all(extent.hi > 0 for extent in loop.extents):
@@ -216,9 +223,9 @@ class Tracer:
     def open(self, kind: ScopeKind) -> Nesting:
         self.epoch += kind != "expression"
         may_not_run = self.scope.may_not_run or kind in ("branch", "expression")
-        self.scope = Nesting(kind, self.scope, self.epoch, self.span(), may_not_run=may_not_run)
-        self.scope.depth = self.scope.parent.depth + 1  # type: ignore[union-attr]
-        if self.scope.depth > _DEEPEST_NESTING:
+        depth = self.scope.depth + 1
+        self.scope = Nesting(kind, self.scope, self.epoch, self.span(), may_not_run=may_not_run, depth=depth)
+        if depth > _DEEPEST_NESTING:
             raise too_deep(self.scope.span)
         frames = [
             frame
@@ -284,23 +291,22 @@ def too_deep(span: Span | None) -> ResourceError:
     )
 
 
-def _chain(outermost_first: Iterable[tuple[str, int]]) -> Span | None:
+def _is_users(frame: FrameType) -> bool:
+    return not frame.f_code.co_filename.startswith(_OUR_FILES)
+
+
+def _chain(outermost_first: Iterable[tuple[FrameType, int]]) -> Span | None:
     span = None
-    for file, line in outermost_first:
-        if span is None or (span.file, span.line) != (file, line):
-            span = Span(file, line, span)
+    for frame, line in outermost_first:
+        if span is None or (span.file, span.line) != (frame.f_code.co_filename, line):
+            span = Span(frame.f_code.co_filename, line, span)
     return span
 
 
 def locate(error: ZelligeError) -> None:
     """Give an error that has no position the user's lines that it passed through."""
-    places = []
-    step: TracebackType | None = error.__traceback__
-    while step is not None:
-        if not step.tb_frame.f_code.co_filename.startswith(_OUR_FILES):
-            places.append((step.tb_frame.f_code.co_filename, step.tb_lineno))
-        step = step.tb_next
-    error.span = error.span or _chain(places)
+    steps = traceback.walk_tb(error.__traceback__)
+    error.span = error.span or _chain((frame, line) for frame, line in steps if _is_users(frame))
 
 
 active: ContextVar[Tracer | None] = ContextVar("zellige_tracer", default=None)
@@ -319,6 +325,12 @@ def current(what: str = "this operation") -> Tracer:
 def in_kernel(what: str) -> Tracer:
     tracer = current(what)
     tracer.require_kernel(what)
+    return tracer
+
+
+def on_threads(what: str) -> Tracer:
+    if (tracer := in_kernel(what)).in_parallel:
+        raise ProgramError(f"{what} is inside T.Parallel, whose iterations belong to no one thread")
     return tracer
 
 

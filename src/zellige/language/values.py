@@ -260,13 +260,11 @@ def operand(value: Any) -> Operand:
             f"expected a scalar, got a {type(value).__name__} of {len(value)}",
             hint="a loop or a grid has one index for each extent; unpack them, as in `for i, j in ...`",
         )
-    is_tile = hasattr(value, "shape") and type(value).__module__.startswith("zellige")
-    raise DTypeError(
-        f"expected a scalar, got {value!r}" if is_tile else f"expected a scalar, got {type(value).__name__}",
-        hint="index it, in a T.Parallel loop to reach every element"
-        if is_tile
-        else "pass a number, or an element such as x[i]",
-    )
+    if hasattr(value, "shape") and type(value).__module__.startswith("zellige"):
+        hint = "index it, in a T.Parallel loop to reach every element"
+        raise DTypeError(f"expected a scalar, got {value!r}", hint=hint)
+    hint = "pass a number, or an element such as x[i]"
+    raise DTypeError(f"expected a scalar, got {type(value).__name__}", hint=hint)
 
 
 def scalar(value: Any) -> Scalar:
@@ -305,12 +303,17 @@ def from_expr(expr: Expr) -> Value:
     return Value(scalars.typed(expr))
 
 
-def from_index(expr: Expr, dtype: DType | None = None) -> Any:
+def counting(expr: Expr, dtype: DType = dtypes.int32) -> Value:
+    """A counter, or arithmetic on counters, which stays a `Value` even if it is constant."""
+    return Value(scalars.of_index(expr, dtype))
+
+
+def from_index(expr: Expr) -> Any:
     """An index as the user sees it: a Python integer if it is constant."""
     if isinstance(expr, Const):
         return expr.value
     is_wide = any(var.dtype.is_integer and var.hi > dtypes.uint32.highest for var in expr.vars)
-    return Value(scalars.of_index(expr, dtype or (dtypes.int64 if is_wide else dtypes.int32)))
+    return counting(expr, dtypes.int64 if is_wide else dtypes.int32)
 
 
 def _bound(value: Scalar, site: Site, name: str) -> Scalar:
@@ -360,5 +363,5 @@ def symbol(name: str, dtype: DType) -> Value:
         var = Var(name, index, (0, min(dtype.highest, index.highest)))
         # Ordered by name, so that a program prints alike whichever symbols were made before it.
         var.key = (1, -1, name, str(dtype))
-        _symbols.setdefault((name, dtype), Value(scalars.of_index(var, dtype)))
+        _symbols.setdefault((name, dtype), counting(var, dtype))
     return _symbols[name, dtype]

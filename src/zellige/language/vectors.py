@@ -12,7 +12,7 @@ from typing import Any
 
 from zellige import dtypes
 from zellige.errors import DTypeError, ShapeError
-from zellige.ir import If, arith
+from zellige.ir import arith
 from zellige.language import arrays, boxes, copies, maths, tracer, types, values
 from zellige.language.arrays import Array, Slice, Tile
 from zellige.language.types import VectorType
@@ -210,9 +210,8 @@ def _move_bits(place: Tile, words: Array, is_load: bool, condition: Any, what: s
         place = flat[values.from_index(arith.dot(box.starts, buffer.strides))]
     far = boxes.run_from(place, count, what)
     near = boxes.box_of(arrays.alias(words.buffer, buffer.dtype, (arith.lift(count),)), what)
-    holds, scope = values.to_condition(True if condition is None else condition), now.open("branch")
-    copies.move(*((far, near) if is_load else (near, far)), per_thread=True)
-    now.emit(If(holds, now.close(scope), span=scope.span))
+    with now.only_if(values.to_condition(True if condition is None else condition)):
+        copies.move(*((far, near) if is_load else (near, far)), per_thread=True)
 
 
 def wide_load(bits: int) -> Callable[..., Any]:

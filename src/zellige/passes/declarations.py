@@ -8,7 +8,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from zellige.errors import Span, ZelligeWarning
-from zellige.ir import Buffer, Expr, Var
+from zellige.ir import Buffer, Call, Expr, Var
 
 
 @dataclass(eq=False)
@@ -27,6 +27,8 @@ class Declarations:
     has_copy_layouts: bool = False
     reducers: dict[Buffer, bool] = field(default_factory=dict)
     """Whether each may be read like any fragment."""
+    promises: list[Call] = field(default_factory=list)
+    """An assertion for each `T.assume` that stands directly in the kernel."""
     has_roles: bool = False
     random: Any = None
 

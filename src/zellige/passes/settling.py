@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from zellige.errors import ProgramError
-from zellige.ir import Block, Kernel, walk
+from zellige.ir import Block, Kernel, build, walk
 from zellige.ir.passes import Pass, PassList
 from zellige.ir.synchronisation import Mbarriers
 from zellige.ir.verify import verify_launches
@@ -24,6 +24,7 @@ from zellige.passes.thread_values import settle_operations, settle_stores
 class Draft(NamedTuple):
     kernel: Kernel
     declared: Declarations
+    host_checks: Block = ()
 
 
 def _step(
@@ -45,6 +46,20 @@ def _outruns_own_barriers(draft: Draft) -> bool:
     shared = {buffer.root for buffer in walk.buffers(draft.kernel.body) if buffer.scope == "shared"}
     has_unknown = any(not isinstance(root, Mbarriers) for root in shared - draft.declared.allocated)
     return has_unknown or bool(draft.declared.layouts) or draft.declared.has_copy_layouts
+
+
+def _check_on_the_host(draft: Draft) -> Draft:
+    """Test the promises that need nothing from the device. An empty grid promises nothing."""
+    if walk.escaping_jumps(draft.kernel):
+        return draft
+    inner = walk.all_bound_vars((draft.kernel,))
+    is_empty = build.any_of(build.compare("le", extent, 0) for extent in draft.kernel.grid)
+    checks = (
+        replace(check, args=(build.any_of((check.scalar(0), is_empty)),))
+        for check in draft.declared.promises
+        if not check.scalar(0).buffers and inner.isdisjoint(check.scalar(0).vars)
+    )
+    return draft._replace(host_checks=tuple(checks))
 
 
 def _verify(draft: Draft, stage: str) -> None:
@@ -74,6 +89,7 @@ SETTLING: PassList[Draft] = PassList(
             when=_outruns_own_barriers,
             after=("settle_stores", "settle_unwritten_reads"),
         ),
+        Pass("check_on_the_host", _check_on_the_host, when=lambda draft: draft.declared.promises),
     ),
     code=lambda draft: draft.kernel,
     verify=_verify,

@@ -42,9 +42,7 @@ def privatise_temporaries(body: ir.Block) -> ir.Block:
             return walk.map_blocks(stmt, lambda inner: map(visit, inner))
         roots = (root for root in shared_by[stmt] if not reads[root])
         copies = {root: build.buffer(root.name, root.dtype, root.shape, "local") for root in roots}
-        return walk.redirect(
-            (stmt,), lambda e: ir.Load(copies[e.buffer], e.args) if e.buffer in copies else None
-        )[0]
+        return walk.with_buffers((stmt,), copies)[0]
 
     return tuple(map(visit, body)) if shared_by else body
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from zellige.errors import Span
-from zellige.ir.expr import Buffer, Expr, Region, Var
+from zellige.ir.expr import Buffer, Const, Expr, Region, Var
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,6 +101,10 @@ class Parallel(Stmt):
     extents: tuple[Expr, ...]
     body: Block
     vector_width: int | None = None
+
+    @property
+    def is_static(self) -> bool:
+        return all(isinstance(extent, Const) for extent in self.extents)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

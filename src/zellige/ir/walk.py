@@ -48,6 +48,11 @@ def is_call(stmt: Stmt, *ops: str) -> TypeGuard[Call]:
     return isinstance(stmt, Call) and stmt.op in ops
 
 
+def calls(block: Iterable[Stmt], *ops: str) -> list[Call]:
+    """The calls of these operations, at any depth."""
+    return [stmt for stmt in statements(block) if is_call(stmt, *ops)]
+
+
 def spec(stmt: Stmt) -> CallSpec:
     """The entry of a call in the table of effects. Any other statement has none of those effects."""
     return CALLS[stmt.op] if isinstance(stmt, Call) else _NO_CALL
@@ -254,12 +259,15 @@ def redirect(block: Iterable[Stmt], rule: Callable[[Load], Load | None]) -> Bloc
         if isinstance(stmt, Store) and (target := rule(Load(stmt.buffer, stmt.indices))):
             return (Store(target.buffer, target.indices, stmt.value, span=stmt.span),)
         if isinstance(stmt, Call):
-            return (
-                replace(stmt, args=tuple(move_region(a) if isinstance(a, Region) else a for a in stmt.args)),
-            )
+            args = (move_region(arg) if isinstance(arg, Region) else arg for arg in stmt.args)
+            return (replace(stmt, args=tuple(args)),)
         return (stmt,)
 
     return rewrite_statements(block, on_statement)
+
+
+def with_buffers(block: Iterable[Stmt], new: Mapping[Buffer, Buffer]) -> Block:
+    return redirect(block, lambda at: Load(new[at.buffer], at.indices) if at.buffer in new else None)
 
 
 class Access(NamedTuple):

@@ -25,10 +25,6 @@ from zellige.passes.uniformity import Variation
 _SENDS = "remote_copy", "remote_store"
 
 
-def _holds(block: Block, *ops: str) -> bool:
-    return any(walk.is_call(stmt, *ops) for stmt in walk.statements(block))
-
-
 def without_clusters(kernel: Kernel) -> Kernel:
     """If one block must run a whole cluster, the result has a grid of clusters."""
     cluster, has_roles = Cluster(kernel.blocks, kernel.cluster), "roles" in features_of(kernel)
@@ -50,14 +46,14 @@ def without_clusters(kernel: Kernel) -> Kernel:
                 hint="let every block get here, and name the tile by block indices and values that all of "
                 "them share; or give each block a plain T.copy",
             )
-    has_exchange = _holds(body, *_SENDS) or any(stmt.op == "remote_arrive" for stmt in uneven)
+    has_exchange = walk.calls(body, *_SENDS) or any(stmt.op == "remote_arrive" for stmt in uneven)
     if not has_exchange and not _orders_global_memory(body):
         # Roles may come to the cluster's barrier on their own paths, so it is a named one for all of them.
         meeting = {"id": 0, "count": kernel.threads} if has_roles else {}
         alone = walk.rewrite_statements(body, lambda stmt: _alone(stmt, cluster, meeting))
         return replace(kernel, body=alone, cluster=())
     exits = (stmt for stmt in walk.statements(body) if isinstance(stmt, Jump) and stmt.kind == "exit")
-    for stmt in (*foreign, *(s for s in walk.statements(body) if walk.is_call(s, "grid_barrier")), *exits):
+    for stmt in (*foreign, *walk.calls(body, "grid_barrier"), *exits):
         raise UnsupportedError(
             "T.call_extern, T.sync_grid and T.thread_return cannot be used where the blocks of a cluster "
             "exchange data",
@@ -85,7 +81,7 @@ class _BetweenRanks(Variation):
         self._by_rank = walk.substitution(cluster.block_at(indices, rank))
         self._as_first = walk.substitution(cluster.peer(0))
         # Other blocks may change these at any time.
-        scopes = ("global", "shared") if _holds(body, *_SENDS) else ("global",)
+        scopes = ("global", "shared") if walk.calls(body, *_SENDS) else ("global",)
         super().__init__(body, (rank, *(root for root in walk.written_roots(body) if root.scope in scopes)))
 
     def varies(self, expr: Expr) -> bool:
@@ -102,7 +98,7 @@ class _BetweenRanks(Variation):
 def _orders_global_memory(body: Block) -> bool:
     """Whether a tensor that the kernel writes is touched on both sides of a meeting of blocks."""
     written = {root for root in walk.written_roots(body) if root.scope == "global"}
-    if _holds(body, "remote_arrive"):
+    if walk.calls(body, "remote_arrive"):
         # The roles of a block do not run in source order. Only what one statement alone writes is safe.
         touched = [access.buffer.root for access in walk.accesses(body)]
         if any(touched.count(root) > 1 for root in written):
@@ -110,8 +106,8 @@ def _orders_global_memory(body: Block) -> bool:
 
     def in_time(block: Block) -> Iterator[Stmt]:
         for stmt in block:
-            is_repeated = isinstance(stmt, For | While) and _holds((stmt,), "cluster_wait")
-            for _ in range(1 + is_repeated):
+            is_repeated = isinstance(stmt, For | While) and walk.calls((stmt,), "cluster_wait")
+            for _ in range(2 if is_repeated else 1):
                 yield stmt
                 for inner in walk.blocks_of(stmt):
                     yield from in_time(inner)
@@ -129,9 +125,9 @@ def _orders_global_memory(body: Block) -> bool:
 
 def _alone(stmt: Stmt, cluster: Cluster, meeting: dict[str, int]) -> Block | None:
     """What stands for an operation of the cluster in a block that needs nothing from its peers."""
+    if walk.is_call(stmt, "cluster_wait"):
+        return (Call("barrier", attrs=meeting, span=stmt.span),)
     if not walk.is_call(stmt, "remote_arrive"):
-        if walk.is_call(stmt, "cluster_wait"):
-            return (Call("barrier", attrs=meeting, span=stmt.span),)
         return () if walk.is_call(stmt, "cluster_arrive", "cluster_uniform") else None
     arrival, ranks = replace(stmt, op="arrive", args=stmt.args[:1]), range(cluster.size)
     targets = [walk.substitute(stmt.scalar(1), cluster.peer(sender)) for sender in ranks]
@@ -153,9 +149,8 @@ class _Folding:
     def run(self, body: Block) -> Kernel:
         addressed = walk.rewrite_statements(body, self._for_each_addressee)
         bodies = [self._of_rank(addressed, rank) for rank in range(self.cluster.size)]
-        return replace(
-            self.kernel, body=roles.serialise(bodies, self.kernel.thread)
-        ).with_automatic_barriers()
+        folded = roles.serialise(bodies, self.kernel.thread)
+        return replace(self.kernel, body=folded).with_automatic_barriers()
 
     def _copy(self, buffer: Buffer, rank: int) -> Buffer:
         """One block's copy of an on-chip buffer. A copy stands for itself."""

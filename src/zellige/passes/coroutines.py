@@ -26,7 +26,7 @@ class Memo:
         held = var.dtype
         if held == dtypes.index:
             held = dtypes.int32 if build.fits(var, dtypes.int32) else dtypes.int64
-        self.cell = build.load(build.buffer(var.name, held, (1,), "local"), 0)
+        self.cell = build.cell(var.name, held)
         self.value = build.cast(self.cell, var.dtype)
 
     def store(self, value: Expr | int) -> Stmt:
@@ -65,9 +65,7 @@ class _Machine:
         for stmt in block:
             if (is_ready := self.readiness(stmt)) is not None:
                 self._enter(_State(is_ready))
-            elif walk.escaping_jumps(stmt) or any(
-                self.readiness(inner) is not None for inner in walk.statements((stmt,))
-            ):
+            elif walk.escaping_jumps(stmt) or any(map(self.readiness, walk.statements((stmt,)))):
                 self._cut(stmt, jumps)
             else:
                 self.states[-1].body.append(stmt)
@@ -110,14 +108,10 @@ class _Machine:
         targets = (numbers[target] if target else arith.lift(_FINISHED) for target in state.successors)
         steps = (*state.body, self.position.store(build.select(state.test, *targets)), has_moved.store(1))
         body = steps if state.guard == build.TRUE else (If(state.guard, steps),)
-        recalled = {
-            var: Var(var.name, var.dtype, (var.lo, var.hi))
-            for var in walk.free_vars(body)
-            if var in self.memos
-        }
+        recalled = {var: build.var_like(var, var.name) for var in walk.free_vars(body) if var in self.memos}
         lets = (Let(fresh, self.memos[var].value) for var, fresh in recalled.items())
         is_here = build.compare("eq", self.position.value, numbers[state])
-        return If(is_here, (*lets, *walk.map_all_exprs(body, walk.substitution(recalled))))
+        return If(is_here, (*lets, *walk.substituted(body, recalled)))
 
 
 def interleave(
@@ -128,8 +122,7 @@ def interleave(
     has_moved = Memo(Var("has_moved", dtypes.index, (0, 1)))
     is_unfinished = build.any_of(build.compare("ne", m.position.value, _FINISHED) for m in machines)
     turns = (stmt for machine in machines for stmt in machine.turn(has_moved))
-    check = Call(
-        "assert", (build.compare("eq", has_moved.value, 1),), {"message": stuck, "terse": True}, span=span
-    )
+    goes_on = build.compare("eq", has_moved.value, 1)
+    check = Call("assert", (goes_on,), {"message": stuck, "terse": True}, span=span)
     loop = While(is_unfinished, (has_moved.store(0), *turns, check), span=span)
     return (*(machine.position.store(0) for machine in machines), loop)

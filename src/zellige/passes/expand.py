@@ -22,6 +22,13 @@ def nest(
     return body
 
 
+def on_each_element(store: Store, counters: tuple[Var, ...], like: Buffer, last: Any = "serial") -> Block:
+    """`store` over the shape of `like`: on every thread if that is local, else once for the block."""
+    if like.scope == "local":
+        return nest(counters, like.shape, (store,), store, last)
+    return (Parallel(counters, like.shape, (store,), span=store.span),)
+
+
 def copy_loop(dst: Region, src: Region, span: Span | None, vector_width: int | None = None) -> Parallel:
     shape = dst.tile_shape or (1,)
     counters = tuple(arith.counter(f"i{axis}", extent) for axis, extent in enumerate(shape))
@@ -55,13 +62,8 @@ def doubling(
         other = arith.add(at[axis], reach if reverse else -reach)
         exists = build.compare("lt", other, length) if reverse else build.compare("le", 0, other)
         combined = build.op(op, build.load(old, *at[:axis], other, *at[axis + 1 :]), build.load(old, *at))
-        store = blocks.assign(
-            build.load(new, *at), build.select(exists, combined, build.load(old, *at)), span
-        )
-        if old.scope == "local":
-            steps += nest(at, old.shape, (store,), store, "vectorized")
-        else:
-            steps.append(Parallel(at, old.shape, (store,), span=span))
+        store = Store(new, at, build.select(exists, combined, build.load(old, *at)), span=span)
+        steps += on_each_element(store, at, old, "vectorized")
         old, new = new, old
     return tuple(steps), old
 
@@ -75,9 +77,8 @@ def expand_sparse_gemm(gemm: Call) -> Block:
 
     def element(matrix: Region, is_transposed: bool, *at: Expr) -> Expr:
         offsets = (*(arith.ZERO for _ in matrix.starts[2:]), *at[:: -1 if is_transposed else 1])
-        return build.load(
-            matrix.buffer, *map(arith.add, matrix.starts, map(arith.mul, offsets, matrix.steps))
-        )
+        moves = map(arith.mul, offsets, matrix.steps)
+        return build.load(matrix.buffer, *map(arith.add, matrix.starts, moves))
 
     def spread(at: tuple[Var, ...]) -> Stmt:
         number, quarter = arith.floordiv(at[1], group), arith.mul(arith.floormod(at[1], group), 4 // group)
@@ -91,15 +92,13 @@ def expand_sparse_gemm(gemm: Call) -> Block:
                 field = arith.floormod(build.cast(field, dtypes.index), 4)
             else:
                 field = build.op("bit_and", field, build.const(3, word.dtype))
-            stored = element(
-                kept, attrs["transpose_a"], at[0], arith.add(arith.mul(number, group // 2), slot)
-            )
+            column = arith.add(arith.mul(number, group // 2), slot)
+            stored = element(kept, attrs["transpose_a"], at[0], column)
             is_here = build.compare("eq", field, build.cast(quarter, field.dtype))
             value = build.select(is_here, build.cast(stored, value.dtype), value)
         return Store(dense, at, build.cast(value, dense.dtype), span=gemm.span)
 
     operands = gemm.args[0], build.whole(dense), *gemm.args[2:4]
     plain = {"transpose_a": False, "transpose_b": attrs["transpose_b"], "policy": attrs["policy"]}
-    return blocks.parallel(dense.static_shape, spread, gemm.span), Call(
-        "gemm", operands, plain, span=gemm.span
-    )
+    product = Call("gemm", operands, plain, span=gemm.span)
+    return blocks.parallel(dense.static_shape, spread, gemm.span), product

@@ -6,6 +6,7 @@ else a block keeps on chip waits in a scratch tensor from one launch to the next
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -13,9 +14,9 @@ from dataclasses import replace
 from zellige.errors import UnsupportedError
 from zellige.ir import arith, build, walk
 from zellige.ir.expr import Buffer, Expr, Load
-from zellige.ir.stmt import Block, Call, For, If, Kernel, Let, Parallel, Stmt, Store
+from zellige.ir.stmt import Block, Call, For, If, Kernel, Let, Stmt, Store
 from zellige.passes.coroutines import Memo
-from zellige.passes.expand import nest
+from zellige.passes.expand import on_each_element
 from zellige.passes.groups import private_state
 
 
@@ -24,10 +25,8 @@ def launches(kernel: Kernel, is_in_a_loop: bool) -> tuple[Block, tuple[Buffer, .
     cutter = _Cutter(kernel)
     host = cutter.cut(kernel.body, ())
     recalled = {access.buffer for access in walk.accesses(host) if not access.is_write}
-    unused = cutter.cells - recalled
-    host = walk.rewrite_statements(
-        host, lambda s: () if isinstance(s, Store) and s.buffer in unused else None
-    )
+    dead = cutter.cells - recalled
+    host = walk.rewrite_statements(host, lambda s: () if isinstance(s, Store) and s.buffer in dead else None)
     return _with_state_carried(host, kernel, is_in_a_loop)
 
 
@@ -42,7 +41,7 @@ class _Cutter:
         part: list[Stmt] = []
         inherited = bindings
         for stmt in block:
-            barrier = next((s for s in walk.statements((stmt,)) if walk.is_call(s, "grid_barrier")), None)
+            barrier = next(iter(walk.calls((stmt,), "grid_barrier")), None)
             if barrier is None:
                 part.append(stmt)
                 if isinstance(stmt, Let) and not stmt.value.buffers:
@@ -103,13 +102,10 @@ class _Stash:
 
     def _each(self, make: Callable[[Load, Load], tuple[Load, Expr]]) -> Block:
         """For each element, the store that `make` picks from the element and from its place here."""
-        shape = self.buffer.shape
-        at = tuple(arith.counter("i", extent) for extent in shape)
+        at = tuple(arith.counter("i", extent) for extent in self.buffer.shape)
         target, value = make(Load(self.buffer, at), Load(self.tensor, (*self.owner, *at)))
         store = Store(target.buffer, target.indices, value, span=self.kernel.span)
-        if self.buffer.scope == "local":
-            return nest(at, shape, (store,), store)
-        return (Parallel(at, shape, (store,), span=store.span),)
+        return on_each_element(store, at, self.buffer)
 
     def clear(self) -> Block:
         return self._each(lambda element, _: (element, build.const(0, element.dtype)))
@@ -173,13 +169,9 @@ def _with_state_carried(host: Block, whole: Kernel, is_in_a_loop: bool) -> tuple
 
 def _with_own_buffers(body: Block) -> Block:
     """An on-chip buffer belongs to one kernel."""
-    copies: dict[Buffer, Buffer] = {}
 
+    @functools.cache
     def own(buffer: Buffer) -> Buffer:
-        if buffer not in copies:
-            copies[buffer] = buffer.twin(buffer.name, buffer.base and own(buffer.base))
-        return copies[buffer]
+        return buffer.twin(buffer.name, buffer.base and own(buffer.base))
 
-    return walk.redirect(
-        body, lambda e: None if e.buffer.scope == "global" else Load(own(e.buffer), e.indices)
-    )
+    return walk.redirect(body, lambda e: None if e.buffer.scope == "global" else Load(own(e.buffer), e.args))

@@ -6,7 +6,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from zellige.ir import Block, Buffer, Call, Expr, If, Load, Parallel, Stmt, Store, Var, build, sampling, walk
 from zellige.passes.uniformity import Variation
@@ -21,7 +21,7 @@ class Group(NamedTuple):
     condition: Expr
 
 
-def is_on_thread_index(stmt: Stmt, thread: Var) -> bool:
+def is_on_thread_index(stmt: Stmt, thread: Var) -> TypeGuard[If]:
     return isinstance(stmt, If) and stmt.condition.vars == {thread} and not stmt.condition.buffers
 
 
@@ -43,7 +43,7 @@ class Groups:
 
     def arms(self, stmt: Stmt, group: Group) -> list[tuple[Group, Block]] | None:
         """For a branch on the thread index alone, who takes which arm."""
-        if not (isinstance(stmt, If) and is_on_thread_index(stmt, self.thread)):
+        if not is_on_thread_index(stmt, self.thread):
             return None
         sides = zip(self._sides(stmt, group), (stmt.then, stmt.otherwise), strict=True)
         return [(some, arm) for some, arm in sides if some.threads and arm]
@@ -60,7 +60,7 @@ class Groups:
         """Replace each statement, innermost first, by what `rule` makes of it and of its threads."""
 
         def with_new_blocks(stmt: Stmt) -> Stmt:
-            if not (isinstance(stmt, If) and is_on_thread_index(stmt, self.thread)):
+            if not is_on_thread_index(stmt, self.thread):
                 return walk.map_blocks(stmt, lambda inner: self.rewrite(inner, group, rule))
             then, otherwise = (
                 self.rewrite(arm, some, rule) if some.threads else ()
@@ -69,6 +69,37 @@ class Groups:
             return replace(stmt, then=then, otherwise=otherwise)
 
         return tuple(made for stmt in block for made in rule(with_new_blocks(stmt), group))
+
+    def separate_variables(self, body: Block) -> tuple[Block, set[Buffer]]:
+        """Give each group its own copy of the local buffers that it keeps to itself, and list the copies.
+
+        A counter that all threads of a role step alike is then the same on all of them, whatever the other
+        roles do with theirs.
+        """
+        everyone = self.everyone.threads
+        uses: defaultdict[Buffer, list[tuple[walk.Access, Threads]]] = defaultdict(list)
+        for stmt, group in self.statements(body, self.everyone):
+            for access in walk.own_accesses(stmt):
+                if access.buffer.scope == "local":
+                    uses[access.buffer.root].append((access, group.threads))
+        copies = {
+            root: {owner: root.twin(root.name, None) for owner in own}
+            for root, found in uses.items()
+            if (own := _owners(found, everyone))
+        }
+
+        def rule(stmt: Stmt, group: Group) -> Block:
+            if isinstance(stmt, Store) and stmt.buffer in copies and group.threads == everyone:
+                return tuple(replace(stmt, buffer=copy) for copy in copies[stmt.buffer].values())
+
+            def own_copy(element: Load) -> Load | None:
+                kept = copies.get(element.buffer, {})
+                return next((Load(kept[who], element.indices) for who in kept if group.threads <= who), None)
+
+            return walk.redirect((stmt,), own_copy)
+
+        separated = self.rewrite(body, self.everyone, rule) if copies else body
+        return separated, {copy for by_owner in copies.values() for copy in by_owner.values()}
 
 
 def mentions(exprs: Iterable[Expr], state: set[Var | Buffer]) -> bool:
@@ -99,54 +130,16 @@ def private_state(body: Block, thread: Var, owned: Collection[Buffer] = ()) -> s
     Only one group uses each of the `owned` buffers, so for them only that group's threads count.
     """
     by_groups = walk.written_roots(s for s in walk.statements(body) if is_on_thread_index(s, thread))
-    return _WithinGroups(
-        body, thread, (b for b in by_groups if b.scope == "local" and b not in owned)
-    ).differing
-
-
-def separate_variables(body: Block, groups: Groups) -> tuple[Block, set[Buffer]]:
-    """Give each group its own copy of the local buffers that it keeps to itself, and list the copies.
-
-    A counter that all threads of a role step alike is then the same on all of them, whatever the other
-    roles do with theirs.
-    """
-    everyone = groups.everyone.threads
-    uses: defaultdict[Buffer, list[tuple[walk.Access, Threads]]] = defaultdict(list)
-    for stmt, group in groups.statements(body, groups.everyone):
-        for access in walk.own_accesses(stmt):
-            if access.buffer.scope == "local":
-                uses[access.buffer.root].append((access, group.threads))
-    copies = {
-        root: {
-            owner: build.buffer(root.name, root.dtype, root.shape, "local", span=root.span) for owner in own
-        }
-        for root, found in uses.items()
-        if (own := _owners(found, everyone))
-    }
-
-    def rule(stmt: Stmt, group: Group) -> Block:
-        if isinstance(stmt, Store) and stmt.buffer in copies and group.threads == everyone:
-            return tuple(replace(stmt, buffer=copy) for copy in copies[stmt.buffer].values())
-
-        def own_copy(element: Load) -> Load | None:
-            mine = (copy for owner, copy in copies.get(element.buffer, {}).items() if group.threads <= owner)
-            return next((Load(copy, element.indices) for copy in mine), None)
-
-        return walk.redirect((stmt,), own_copy)
-
-    separated = groups.rewrite(body, groups.everyone, rule) if copies else body
-    return separated, {copy for by_owner in copies.values() for copy in by_owner.values()}
+    seed = (root for root in by_groups if root.scope == "local" and root not in owned)
+    return _WithinGroups(body, thread, seed).differing
 
 
 def _owners(uses: list[tuple[walk.Access, Threads]], everyone: Threads) -> list[Threads]:
     """The disjoint groups that store to a buffer and alone read it, if it has such. Anyone may initialise."""
-    if any(
-        access.buffer.base or (access.is_write and not isinstance(access.stmt, Store)) for access, _ in uses
-    ):
+    if any(a.buffer.base or (a.is_write and not isinstance(a.stmt, Store)) for a, _ in uses):
         return []
     owners = list(dict.fromkeys(who for access, who in uses if access.is_write and who != everyone))
     are_disjoint = sum(map(len, owners)) == len(frozenset().union(*owners))
-    reads_stay_inside = all(
-        any(who <= owner for owner in owners) for access, who in uses if not access.is_write
-    )
+    readers = (who for access, who in uses if not access.is_write)
+    reads_stay_inside = all(any(who <= owner for owner in owners) for who in readers)
     return owners if are_disjoint and reads_stay_inside else []

@@ -20,6 +20,7 @@ from dataclasses import dataclass, replace
 from zellige import dtypes
 from zellige.dtypes import bool_
 from zellige.ir import arith, build, walk
+from zellige.ir.blocks import assign, when
 from zellige.ir.build import FALSE, TRUE
 from zellige.ir.expr import Buffer, Expr, Load, Var
 from zellige.ir.ops import CALLS
@@ -42,7 +43,7 @@ def converge(kernel: Kernel, needs_all: Callable[[Stmt], bool]) -> Kernel:
     rewriter.tail = frozenset(kernel.body[last:])
     body = rewriter.lower(kernel.body, _Place(TRUE, occupied=True))
     if rewriter.masks_exits:
-        body = (_assign(rewriter.alive, TRUE), *body)
+        body = (assign(rewriter.alive, TRUE), *body)
     return kernel if body == kernel.body else replace(kernel, body=body)
 
 
@@ -64,18 +65,6 @@ class _Place:
         return replace(self, mask=build.all_of(parts), occupied=False)
 
 
-def _cell(name: str, dtype: dtypes.DType = bool_) -> Load:
-    return build.load(build.buffer(name, dtype, (1,), "local"), 0)
-
-
-def _assign(cell: Load, value: Expr) -> Store:
-    return Store(cell.buffer, cell.indices, value)
-
-
-def _under(mask: Expr, block: Block) -> Block:
-    return block if mask == TRUE or not block else (If(mask, block, span=block[0].span),)
-
-
 def _harmless(value: Expr, mask: Expr) -> Expr:
     """`value` on the threads of `mask`. The others, whose indices mean nothing, load nothing."""
     if not value.buffers:
@@ -85,15 +74,11 @@ def _harmless(value: Expr, mask: Expr) -> Expr:
     return build.select(mask, value, build.const(min(max(0, value.lo), value.hi), value.dtype))
 
 
-def _used_vars(stmt: Stmt) -> frozenset[Var]:
-    return frozenset[Var]().union(*(e.vars for s in walk.statements((stmt,)) for e in walk.exprs_of(s)))
-
-
 class _Rewriter:
     def __init__(self, kernel: Kernel, needs_all: Callable[[Stmt], bool]) -> None:
         self.kernel, self.needs_all = kernel, functools.cache(needs_all)
         self.tail: frozenset[Stmt] = frozenset()
-        self.alive = _cell("alive")
+        self.alive = build.cell("alive", bool_)
         self.masks_exits = False
         self._holds: dict[Stmt, bool] = {}
 
@@ -117,7 +102,7 @@ class _Rewriter:
         used_later: set[Var] = set()
         for stmt in reversed(block):
             if self._is_shared_path(stmt) or not used_later.isdisjoint(walk.bound_vars(stmt)):
-                used_later.update(*map(_used_vars, (stmt, *run)))
+                used_later.update(walk.var_uses((stmt, *run)))
                 pieces += [tuple(reversed(run)), stmt]
                 run = []
             else:
@@ -131,7 +116,7 @@ class _Rewriter:
         result: list[Stmt] = []
         for position, piece in enumerate(pieces):
             if isinstance(piece, tuple):
-                result += _under(place.mask, piece)
+                result += when(place.mask, piece)
                 continue
             if not place.occupied and self._needs_a_thread(piece):
                 anyone = Var("anyone", bool_)
@@ -183,7 +168,7 @@ class _Rewriter:
             flags, self.masks_exits = (self.alive,), True
         elif jump.kind != "exit" and place.in_loop is not None and place.in_trip is not None:
             flags = (place.in_loop, place.in_trip) if jump.kind == "break" else (place.in_trip,)
-        return _under(place.mask, tuple(_assign(flag, FALSE) for flag in flags)) or (jump,)
+        return when(place.mask, tuple(assign(flag, FALSE) for flag in flags)) or (jump,)
 
     def _lower_branch(self, branch: If, place: _Place) -> Block:
         if not self.uniformity.diverges(branch):
@@ -202,10 +187,14 @@ class _Rewriter:
         if not self.uniformity.diverges(loop) and not (exits and place.mask != TRUE):
             body = self.lower(loop.body, _Place(place.mask, place.occupied))
             return (loop if body == loop.body else replace(loop, body=body),)
-        in_loop, in_trip, anyone = _cell("in_loop"), _cell("in_trip"), Var("anyone", bool_)
+        in_loop, in_trip, anyone = (
+            build.cell("in_loop", bool_),
+            build.cell("in_trip", bool_),
+            Var("anyone", bool_),
+        )
         self.masks_exits |= exits
         alive = (self.alive,) if exits else ()
-        setup: Block = (_assign(in_loop, place.mask),)
+        setup: Block = (assign(in_loop, place.mask),)
         if isinstance(loop, For):
             trips = _harmless(loop.extent, place.mask) if self.uniformity.varies(loop.extent) else loop.extent
             extent = Var("trips", dtypes.index, (trips.lo, trips.hi))
@@ -214,10 +203,10 @@ class _Rewriter:
         else:
             goes_on = loop.condition
         body = (
-            _assign(in_loop, build.all_of((in_loop, *alive, goes_on))),
+            assign(in_loop, build.all_of((in_loop, *alive, goes_on))),
             Call("block_any", (in_loop,), results=(anyone,), span=loop.span),
             If(build.not_(anyone), (Jump("break"),)),
-            _assign(in_trip, in_loop),
+            assign(in_trip, in_loop),
             *self.lower(loop.body, _Place(build.all_of((in_trip, *alive)), True, in_loop, in_trip)),
         )
         if isinstance(loop, While):
@@ -227,10 +216,10 @@ class _Rewriter:
 
     def _call_under_mask(self, call: Call, mask: Expr) -> Block:
         """A call of each thread's own, whose results are used beyond the masked branch."""
-        results = tuple(Var(var.name, var.dtype, (var.lo, var.hi)) for var in call.results)
-        cells = [_cell(var.name, var.dtype) for var in call.results]
+        results = tuple(build.var_like(var, var.name) for var in call.results)
+        cells = [build.cell(var.name, var.dtype) for var in call.results]
         return (
-            If(mask, (replace(call, results=results), *map(_assign, cells, results)), span=call.span),
+            If(mask, (replace(call, results=results), *map(assign, cells, results)), span=call.span),
             *(Let(var, _harmless(cell, mask)) for var, cell in zip(call.results, cells, strict=True)),
         )
 
@@ -250,22 +239,21 @@ class _Rewriter:
         for var in variables:
             dtype = dtypes.int64 if var.dtype == dtypes.index else var.dtype
             slot = build.load(build.buffer(var.name, dtype, (1,), "shared"), 0)
-            publish.append(_assign(slot, build.cast(var, dtype)))
-            lets[var] = Let(Var(var.name, var.dtype, (var.lo, var.hi)), build.cast(slot, var.dtype))
+            publish.append(assign(slot, build.cast(var, dtype)))
+            lets[var] = Let(build.var_like(var, var.name), build.cast(slot, var.dtype))
         copies: dict[Buffer, Buffer] = {}
         for array in arrays:
             copies[array] = build.buffer(array.name, array.dtype, array.shape, "shared")
             i = arith.counter("i", array.size)
             at = arith.unravel(i, array.shape)
             publish.append(For(i, arith.lift(array.size), (Store(copies[array], at, Load(array, at)),)))
-        moved = walk.map_all_exprs((stmt,), walk.substitution({var: let.var for var, let in lets.items()}))
-        moved = walk.redirect(moved, lambda e: Load(copies[e.buffer], e.args) if e.buffer in copies else None)
-        return (*self._on_first_thread(mask, tuple(publish)), *lets.values(), *moved)
+        moved = walk.substituted((stmt,), {var: let.var for var, let in lets.items()})
+        return *self._on_first_thread(mask, tuple(publish)), *lets.values(), *walk.with_buffers(moved, copies)
 
     def _on_first_thread(self, mask: Expr, block: Block) -> Block:
         thread = build.cast(self.kernel.thread, dtypes.int32)
         first = build.load(build.buffer("first_thread", dtypes.int32, (1,), "shared"), 0)
-        nobody = _assign(first, build.const(self.kernel.threads, dtypes.int32))
+        nobody = assign(first, build.const(self.kernel.threads, dtypes.int32))
         return (
             Call("barrier"),
             If(build.compare("eq", self.kernel.thread, 0), (nobody,)),

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 
 from zellige.ir import arith, build, walk
-from zellige.ir.expr import Buffer, Const, Load, Var
+from zellige.ir.expr import Buffer, Var
 from zellige.ir.stmt import Block, Call, Parallel, Stmt, Store
 from zellige.passes.declarations import Declarations, warn
 from zellige.passes.expand import nest
@@ -20,28 +20,17 @@ def _is_as_declared(fragment: Buffer, launch: Declarations) -> bool:
 def grow_fragments(body: Block, launch: Declarations) -> Block:
     """Enlarge a fragment that a parallel loop fills past its end. TileLang sizes it by that loop."""
     grown: dict[Buffer, Buffer] = {}
-    for loop in walk.statements(body):
-        if not isinstance(loop, Parallel) or not all(isinstance(extent, Const) for extent in loop.extents):
-            continue
-        for store in loop.body:
-            if not (
-                isinstance(store, Store) and store.buffer.scope == "fragment" and store.indices == loop.vars
-            ):
-                continue
+    for loop in (stmt for stmt in walk.statements(body) if isinstance(stmt, Parallel) and stmt.is_static):
+        for store in (stmt for stmt in loop.body if isinstance(stmt, Store) and stmt.indices == loop.vars):
             old = store.buffer
+            if old.scope != "fragment" or _is_as_declared(old, launch):
+                continue
             shape = tuple(map(arith.maximum, grown.get(old, old).shape, loop.extents))
-            if (
-                shape != grown.get(old, old).shape
-                and not _is_as_declared(old, launch)
-                and _is_used_by_element(old, body)
-            ):
+            if shape != grown.get(old, old).shape and _is_used_by_element(old, body):
                 grown[old] = build.buffer(old.name, old.dtype, shape, "fragment", span=old.span)
-                declared, needed = old.static_shape, grown[old].static_shape
-                warn(
-                    f"{old.name} has the shape {declared}, but this loop fills {needed}; it is enlarged",
-                    store.span,
-                )
-    return _replaced(body, grown) if grown else body
+                sizes = f"the shape {old.static_shape}, but this loop fills {grown[old].static_shape}"
+                warn(f"{old.name} has {sizes}; it is enlarged", store.span)
+    return walk.with_buffers(body, grown) if grown else body
 
 
 def clip_loops(body: Block, launch: Declarations) -> Block:
@@ -60,15 +49,12 @@ def clip_loops(body: Block, launch: Declarations) -> Block:
             return min(sizes, default=var.hi + 1)
 
         limits = {var: max(reach(store, var) for store in stores) for var in loop.vars}
-        is_static = all(isinstance(extent, Const) for extent in loop.extents)
         shorter = {var: arith.counter(var.name, size) for var, size in limits.items() if size <= var.hi}
-        if not (shorter and is_static):
+        if not (shorter and loop.is_static):
             return None
         counters = tuple(shorter.get(var, var) for var in loop.vars)
-        clipped = walk.map_all_exprs(loop.body, walk.substitution(shorter))
-        return (
-            replace(loop, vars=counters, extents=tuple(arith.lift(v.hi + 1) for v in counters), body=clipped),
-        )
+        extents = tuple(arith.lift(var.hi + 1) for var in counters)
+        return (replace(loop, vars=counters, extents=extents, body=walk.substituted(loop.body, shorter)),)
 
     return walk.rewrite_statements(body, rule)
 
@@ -84,10 +70,8 @@ def localise_fragments(body: Block, launch: Declarations) -> Block:
     groups = Groups(launch.thread)
     while True:
         contested = _contested(body, groups, groups.everyone, private_state(body, launch.thread))
-        found = next(
-            (b for b in contested if not _is_as_declared(b, launch) and _can_be_local(b, body)), None
-        )
-        if found is None:
+        movable = (b for b in contested if not _is_as_declared(b, launch) and _can_be_local(b, body))
+        if (found := next(movable, None)) is None:
             return body
         body = _as_local(found, body)
 
@@ -121,18 +105,10 @@ def _is_used_by_element(fragment: Buffer, body: Block) -> bool:
     return not any(access.buffer.base or access.extents is not None for access in uses)
 
 
-def _replaced(body: Block, buffers: Mapping[Buffer, Buffer]) -> Block:
-    return walk.redirect(
-        body, lambda at: Load(buffers[at.buffer], at.indices) if at.buffer in buffers else None
-    )
-
-
 def _can_be_local(fragment: Buffer, body: Block) -> bool:
     """Every thread will run the parallel loops that write it, so they must write nothing else."""
     written = (walk.written_roots(stmt.body) for stmt in walk.statements(body) if isinstance(stmt, Parallel))
-    return _is_used_by_element(fragment, body) and all(
-        roots == {fragment} for roots in written if fragment in roots
-    )
+    return _is_used_by_element(fragment, body) and all(w == {fragment} for w in written if fragment in w)
 
 
 def _as_local(fragment: Buffer, body: Block) -> Block:
@@ -143,4 +119,4 @@ def _as_local(fragment: Buffer, body: Block) -> Block:
             return nest(stmt.vars, stmt.extents, stmt.body, stmt)
         return None
 
-    return _replaced(walk.rewrite_statements(body, on_every_thread), {fragment: local})
+    return walk.with_buffers(walk.rewrite_statements(body, on_every_thread), {fragment: local})

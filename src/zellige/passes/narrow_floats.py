@@ -54,9 +54,9 @@ def _change_sign(expr: Op) -> Expr:
     """A trip through float32 would saturate an infinity."""
     code, model = (build.reinterpret(arg, dtypes.uint8) for arg in (expr.args[0], expr.args[-1]))
     magnitude = op("bit_and", code, 0x7F)
-    signed = (
-        op("bit_xor", code, 0x80) if expr.op == "neg" else op("bit_or", magnitude, op("bit_and", model, 0x80))
-    )
+    if expr.op == "neg":
+        return build.reinterpret(op("bit_xor", code, 0x80), expr.dtype)
+    signed = op("bit_or", magnitude, op("bit_and", model, 0x80))
     return build.reinterpret(magnitude if expr.op == "abs" else signed, expr.dtype)
 
 
@@ -92,9 +92,8 @@ def _keep_sticky(value: Expr, exact_bits: int, dropped_bits: int) -> Expr:
     sticky = op("bit_and", op("bit_or", value, op("add", op("bit_and", value, low), low)), ~low)
     small = op("le", value, 1 << exact_bits)
     if value.dtype.is_signed:
-        small = build.all_of(
-            (small, build.compare("le", build.const(-(1 << exact_bits), value.dtype), value))
-        )
+        least = build.const(-(1 << exact_bits), value.dtype)
+        small = build.all_of((small, build.compare("le", least, value)))
     return build.select(small, value, sticky)
 
 

@@ -11,7 +11,6 @@ from typing import Any
 
 from zellige.errors import UnsupportedError
 from zellige.ir import arith, build, walk
-from zellige.ir.expr import Const
 from zellige.ir.stmt import Block, Call, If, Parallel, Stmt
 from zellige.passes.declarations import Declarations
 from zellige.passes.expand import nest
@@ -23,7 +22,7 @@ def obey_layouts(body: Block, launch: Declarations) -> Block:
     uses = walk.root_uses(body)
 
     def rule(loop: Stmt) -> Block | None:
-        if not isinstance(loop, Parallel) or not all(isinstance(e, Const) for e in loop.extents):
+        if not isinstance(loop, Parallel) or not loop.is_static:
             return None
         inside = walk.root_uses(loop.body)
         outlives = [root for root in inside if inside[root] < uses[root]]
@@ -60,9 +59,7 @@ def _on_stated_threads(loop: Parallel, layout: Any, launch: Declarations) -> Blo
     if run is not None:
         # Threads take turns of `run` iterations, so each can go straight to its own.
         extents = arith.ceildiv(total, run * threads), arith.lift(run)
-        turn, step = (
-            arith.counter(name, extent) for name, extent in zip(("turn", "step"), extents, strict=True)
-        )
+        turn, step = map(arith.counter, ("turn", "step"), extents)
         number = arith.combine(((turn, run * threads), (launch.thread, run), (step, 1)))
         at = walk.substitution(dict(zip(loop.vars, arith.unravel(number, shape), strict=True)))
         guarded = If(build.compare("lt", number, total), walk.map_all_exprs(loop.body, at), span=loop.span)

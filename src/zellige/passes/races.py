@@ -6,6 +6,7 @@ each counts. Any other meeting whose outcome depends on the order is refused, wh
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple, NoReturn
@@ -32,9 +33,8 @@ def self_update(store: Store) -> tuple[str, Expr] | None:
     def terms(expr: Expr) -> list[Expr]:
         if isinstance(expr, Op) and expr.op == "sub" and name == "add":
             return [*terms(expr.args[0]), build.op("neg", expr.args[1])]
-        return (
-            [term for arg in expr.args for term in terms(arg)] if getattr(expr, "op", "") == name else [expr]
-        )
+        is_chain = getattr(expr, "op", "") == name
+        return [term for arg in expr.args for term in terms(arg)] if is_chain else [expr]
 
     if name not in ("add", "bit_xor", *_IDEMPOTENT):
         return None
@@ -42,10 +42,7 @@ def self_update(store: Store) -> tuple[str, Expr] | None:
     others = [term for term in found if term != build.cast(old, term.dtype)]
     if len(others) != len(found) - 1 or any(b.root is old.buffer.root for t in others for b in t.buffers):
         return None
-    total = others[0]
-    for term in others[1:]:
-        total = build.op(name, total, term)
-    return name, build.cast(total, old.dtype)
+    return name, build.cast(functools.reduce(functools.partial(build.op, name), others), old.dtype)
 
 
 def settle_races(body: Block, launch: Declarations) -> Block:
@@ -97,18 +94,16 @@ def share_between_blocks(body: Block, launch: Declarations) -> Block:
     for store, path in sampling.paths(body) if blocks else ():
         if not (isinstance(store, Store) and store.buffer.scope == "global" and (call := as_atomic(store))):
             continue
-        around = [step.extent if isinstance(step, Counter) else step for step in path]
-        deciding = definitions.inputs([*store.indices, *around])
+        deciding = definitions.inputs(_deciding(store.indices, path))
         # What a thread keeps, or gets from an atomic, is taken for the number of its block's own tile.
         tables = {buffer.scope for expr in definitions.behind(store.indices) for buffer in expr.buffers}
         if "local" in tables or results & definitions.inputs(store.indices):
             continue
         if blocks <= deciding and not _blocks_may_meet(store, path, body, launch):
             continue
-        conditions = [part for step in path if isinstance(step, Expr) for part in build.conjuncts(step)]
         in_parallel = any(isinstance(step, Counter) and step.var in lanes for step in path)
         is_spread = any(arith.stride_along(index, thread) for index in store.indices)
-        if in_parallel or is_spread or _picks_one_thread(conditions, thread):
+        if in_parallel or is_spread or _picks_one_thread(_conditions(path), thread):
             atomics[store] = call
         elif deciding.isdisjoint((thread, sampling.UNKNOWN)):
             atomics[store] = If(build.compare("eq", thread, 0), (call,), span=store.span)
@@ -118,6 +113,15 @@ def share_between_blocks(body: Block, launch: Declarations) -> Block:
         for block in (var for var, extent in zip(launch.blocks, launch.grid, strict=True) if extent.lo > 1):
             _refuse_rival_stores(body, block, definitions)
     return body
+
+
+def _deciding(indices: Iterable[Expr], path: Path) -> list[Expr]:
+    """What says whether an access happens, and where."""
+    return [*indices, *(step.extent if isinstance(step, Counter) else step for step in path)]
+
+
+def _conditions(path: Path) -> list[Expr]:
+    return [part for step in path if isinstance(step, Expr) for part in build.conjuncts(step)]
 
 
 def _refuse_rival_stores(body: Block, block: Var, definitions: Definitions) -> None:
@@ -137,7 +141,7 @@ def _refuse_rival_stores(body: Block, block: Var, definitions: Definitions) -> N
             is_rewritten = any(read[:2] == write[:2] for read in reads)
             if not (differs or is_rewritten) or not (isinstance(stmt, Store) or walk.is_call(stmt, "copy")):
                 continue
-            around = [*write.indices, *(step.extent if isinstance(step, Counter) else step for step in path)]
+            around = _deciding(write.indices, path)
             is_loaded = any(expr.buffers for expr in definitions.behind(around))
             if not is_loaded and definitions.inputs(around).isdisjoint((block, sampling.UNKNOWN)):
                 raise ProgramError(
@@ -158,9 +162,7 @@ def _blocks_may_meet(store: Store, path: Path, body: Block, launch: Declarations
     threads = Counter(launch.thread, arith.lift(launch.thread.hi + 1))
     grid = _Loop(Parallel(launch.blocks, launch.grid, (For(*threads, body),)), Definitions(body))
     access = walk.Access(store.buffer, store.indices, True, store)
-    used = grid.definitions.inputs(
-        [*store.indices, *(s.extent if isinstance(s, Counter) else s for s in path)]
-    )
+    used = grid.definitions.inputs(_deciding(store.indices, path))
     outer = *map(Counter, launch.blocks, launch.grid), *(threads,) * (launch.thread in used)
     return any(grid.meet(_Touch(access, (*outer, *path), 0), guess) is not False for guess in _GUESSES)
 
@@ -184,7 +186,7 @@ class _Loop:
     def __init__(self, loop: Parallel, definitions: Definitions) -> None:
         self.loop, self.definitions = loop, definitions
         self.lanes = [var for var in loop.vars if var.hi]
-        self.inner = {var for stmt in walk.statements((loop,)) for var in walk.bound_vars(stmt)}
+        self.inner = walk.all_bound_vars((loop,))
         self.changing = walk.written_roots(loop.body)
         self.touches = [
             _Touch(access, path, order)
@@ -201,14 +203,9 @@ class _Loop:
             others = [t for t in self.touches if t.access.buffer.root is buffer.root and t is not write]
             if isinstance(stmt, Store) and not self._keeps_to_itself(write, write):
                 atomics |= self._shared_store(stmt, write, others)
-            for other in others:
+            for other in (touch for touch in others if not (touch.access.is_write or touch.access.extents)):
                 is_same = (other.access.buffer, other.access.indices) == (buffer, write.access.indices)
-                if (
-                    is_same
-                    or other.access.is_write
-                    or other.access.extents
-                    or self._keeps_to_itself(write, other)
-                ):
+                if is_same or self._keeps_to_itself(write, other):
                     continue
                 if all(self._passes_on(write, other, guess) for guess in _GUESSES):
                     self._refuse(other, f"reads an element of {buffer.name} that another one writes")
@@ -262,8 +259,8 @@ class _Loop:
 
     def _pinned(self, path: Path) -> set[Var]:
         """The counters that a condition such as `j == 0` or `j == choice[i]` holds to one value."""
-        tests = [part for step in path if isinstance(step, Expr) for part in build.conjuncts(step)]
-        sides = [t.args[::way] for t in tests if isinstance(t, Op) and t.op == "eq" for way in (1, -1)]
+        equations = (test for test in _conditions(path) if isinstance(test, Op) and test.op == "eq")
+        sides = [equation.args[::way] for equation in equations for way in (1, -1)]
         return {
             var
             for side, other in sides
@@ -352,17 +349,15 @@ class _Loop:
         sides, widest = [], max(touch.access.buffer.dtype.bits for touch in (write, read))
         for touch in (write, read):
             buffer, indices = touch.access[:2]
+            sizes = buffer.shape
             if write.access.buffer is not read.access.buffer:
-                indices = (
-                    arith.floordiv(arith.mul(arith.dot(indices, buffer.strides), buffer.dtype.bits), widest),
-                )
+                offset_bits = arith.mul(arith.dot(indices, buffer.strides), buffer.dtype.bits)
+                indices, sizes = (arith.floordiv(offset_bits, widest),), ()
             points, _ = self._points(touch, guess, indices)
             place = [points.value(index) for index in indices]
             if not points.is_certain or any(axis is None for axis in place):
                 return False
-            for axis, size in zip(
-                place, buffer.shape if indices is touch.access.indices else (), strict=False
-            ):
+            for axis, size in zip(place, sizes, strict=False):
                 points.holds = points.holds & (axis >= 0) & (axis < size.hi)
             sides.append(points.columns(0, *place, *map(points.value, self.lanes)))
         return sampling.crosses(sides[0], sides[1], units=len(self.lanes))

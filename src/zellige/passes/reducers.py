@@ -8,11 +8,23 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from typing import Any
 
 from zellige import dtypes
 from zellige.errors import ProgramError, Span
-from zellige.ir import Block, Buffer, Call, Const, Load, Parallel, Stmt, Store, Var, arith, build, walk
+from zellige.ir import (
+    Block,
+    Buffer,
+    Call,
+    Load,
+    Parallel,
+    Stmt,
+    Store,
+    Var,
+    arith,
+    blocks,
+    build,
+    walk,
+)
 from zellige.passes.declarations import Declarations
 
 _MOST_PARTIAL_ELEMS = 1 << 14
@@ -30,8 +42,7 @@ def expand_reducers(body: Block, launch: Declarations) -> Block:
                 )
 
     def rule(stmt: Stmt) -> Block | None:
-        is_static = isinstance(stmt, Parallel) and all(isinstance(e, Const) for e in stmt.extents)
-        return _expand_loop(stmt, reducers) if is_static and isinstance(stmt, Parallel) else None
+        return _expand_loop(stmt, reducers) if isinstance(stmt, Parallel) and stmt.is_static else None
 
     return walk.rewrite_statements(body, rule)
 
@@ -50,16 +61,16 @@ def _expand_loop(loop: Parallel, reducers: dict[Buffer, bool]) -> Block:
         shape = (*(reducer.shape[axis].lo for axis in extra), *(extent.lo for extent in loop.extents))
         if extra and math.prod(shape) > _MOST_PARTIAL_ELEMS:
             return None
+        span = stmt.span
         dtype = dtypes.float32 if reducer.dtype.is_narrow_float else reducer.dtype
-        partial = build.buffer(f"{reducer.name}_terms", dtype, shape, "fragment", span=stmt.span)
+        partial = build.buffer(f"{reducer.name}_terms", dtype, shape, "fragment", span=span)
         term = build.cast(stmt.scalar(1), dtype)
         if extra or stmt not in loop.body:
-            before.append(
-                _each(shape, lambda c: Store(partial, c, build.reduction_identity(op, dtype)), stmt.span)
-            )
+            identity = build.reduction_identity(op, dtype)
+            before.append(blocks.parallel(shape, lambda c: Store(partial, c, identity, span=span), span))
             term = build.op(op, Load(partial, at), term)
         kept = [axis for axis, i in enumerate(at) if axis < len(extra) or (i in indices and i.hi)]
-        totals = _fold(partial, kept, op, after, stmt.span)
+        totals = _fold(partial, kept, op, after, span)
 
         def merge(counters: tuple[Var, ...]) -> Stmt:
             slot = {at[axis]: counter for axis, counter in zip(kept, counters, strict=False)}
@@ -68,21 +79,16 @@ def _expand_loop(loop: Parallel, reducers: dict[Buffer, bool]) -> Block:
                 slot_indices[axis] = counter
             old = Load(reducer, tuple(slot_indices))
             new = build.op(op, build.cast(old, dtype), Load(totals, counters))
-            return Store(reducer, old.indices, build.cast(new, reducer.dtype))
+            return Store(reducer, old.indices, build.cast(new, reducer.dtype), span=span)
 
-        after.append(_each(totals.static_shape, merge, stmt.span))
-        return (Store(partial, at, term, span=stmt.span),)
+        after.append(blocks.parallel(totals.static_shape, merge, span))
+        return (Store(partial, at, term, span=span),)
 
     def visit(block: Block) -> Block:
         return tuple(made for stmt in block for made in rule(stmt) or (walk.map_blocks(stmt, visit),))
 
     expanded = replace(loop, body=visit(loop.body))
     return (*before, expanded, *after)
-
-
-def _each(shape: tuple[int, ...], body: Any, span: Span | None) -> Parallel:
-    counters = tuple(arith.counter("i", extent) for extent in shape)
-    return Parallel(counters, tuple(map(arith.lift, shape)), (replace(body(counters), span=span),), span=span)
 
 
 def _fold(tile: Buffer, kept: list[int], op: str, into: list[Stmt], span: Span | None) -> Buffer:

@@ -14,7 +14,6 @@ import functools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import TypeGuard
 
 from zellige import dtypes
 from zellige.errors import UnsupportedError
@@ -25,17 +24,10 @@ from zellige.ir.stmt import Block, Call, For, If, Jump, Kernel, Let, Parallel, R
 from zellige.ir.synchronisation import Mbarriers, features_of
 from zellige.passes import coroutines
 from zellige.passes.declarations import Declarations
-from zellige.passes.groups import (
-    Group,
-    Groups,
-    Threads,
-    is_on_thread_index,
-    mentions,
-    private_state,
-    separate_variables,
-)
+from zellige.passes.groups import Group, Groups, Threads, is_on_thread_index, mentions, private_state
 
 _MOST_REHEARSED_STEPS = 20_000
+_SIGNALS = "arrive", "await_phase"
 _STUCK = "every thread is waiting at an mbarrier"
 
 
@@ -45,7 +37,7 @@ def find_roles(body: Block, launch: Declarations) -> Block:
 
     def visit(block: Block) -> Iterator[Stmt]:
         for stmt in block:
-            if isinstance(stmt, If) and is_on_thread_index(stmt, launch.thread):
+            if is_on_thread_index(stmt, launch.thread):
                 arms = (stmt.condition, stmt.then), (build.not_(stmt.condition), stmt.otherwise)
                 yield from (Role(threads, tuple(visit(arm)), span=stmt.span) for threads, arm in arms if arm)
             elif isinstance(stmt, Parallel) or mentions(walk.exprs_of(stmt), private):
@@ -80,33 +72,20 @@ def open_phase(barriers: Mbarriers, position: Expr) -> Expr:
     return arith.floordiv(build.cast(Load(barriers, (position,)), dtypes.index), _count(barriers, position))
 
 
-def _is_signal(stmt: Stmt) -> TypeGuard[Call]:
-    return walk.is_call(stmt, "arrive", "await_phase")
-
-
-def _has_signals(block: Block) -> bool:
-    return any(map(_is_signal, walk.statements(block)))
-
-
 def serialise(bodies: Sequence[Block], thread: Var) -> Block:
     """One body in place of `bodies`, which run side by side and each on a whole block's threads."""
     parts = [_Roles(Groups(thread), walk.remove_dead_lets(body)) for body in bodies]
     in_order = [part.spread(part.body, part.everyone) for part in parts]
     whole = tuple(stmt for block in in_order for stmt in block)
-    signals = [stmt for part in parts for stmt in walk.statements(part.body) if _is_signal(stmt)]
+    signals = [call for part in parts for call in walk.calls(part.body, *_SIGNALS)]
     # Every thread keeps the same tally, modulo two phases, in a copy of its own.
     tallies = {
         barriers: build.buffer("arrivals", dtypes.int32, barriers.shape, "local")
         for barriers in dict.fromkeys(signal.region(0).buffer for signal in signals)
     }
-
-    def on_tallies(block: Block) -> Block:
-        return walk.redirect(
-            block, lambda e: Load(tallies[e.buffer], e.indices) if e.buffer in tallies else None
-        )
-
     if _Rehearsal().passes(whole, {}):
-        return on_tallies(walk.rewrite_statements(whole, lambda stmt: () if _is_signal(stmt) else None))
+        unsignalled = walk.rewrite_statements(whole, lambda s: () if walk.is_call(s, *_SIGNALS) else None)
+        return walk.with_buffers(unsignalled, tallies)
     in_turns, *others = (part.in_turns(part.body) for part in parts)
     if others:
         if any(part.has_coroutines for part in parts):
@@ -116,10 +95,9 @@ def serialise(bodies: Sequence[Block], thread: Var) -> Block:
                 hint="write the producer and the consumer as one T.Pipelined loop",
             )
         in_turns = coroutines.interleave(in_order, _readiness, _STUCK, signals[0].span)
-    zeros = [
-        Store(t, (arith.lift(i),), build.const(0, t.dtype)) for t in tallies.values() for i in range(t.size)
-    ]
-    return (*zeros, *on_tallies(walk.rewrite_statements(in_turns, _as_arithmetic)))
+    zero = build.const(0, dtypes.int32)
+    zeros = [Store(tally, (arith.lift(i),), zero) for tally in tallies.values() for i in range(tally.size)]
+    return (*zeros, *walk.with_buffers(walk.rewrite_statements(in_turns, _as_arithmetic), tallies))
 
 
 def _readiness(stmt: Stmt) -> Expr | None:
@@ -130,7 +108,7 @@ def _readiness(stmt: Stmt) -> Expr | None:
 
 
 def _as_arithmetic(stmt: Stmt) -> Block | None:
-    if not _is_signal(stmt):
+    if not walk.is_call(stmt, *_SIGNALS):
         return None
     if (is_ready := _readiness(stmt)) is not None:
         return (Call("assert", (is_ready,), {"message": _STUCK, "terse": True}, span=stmt.span),)
@@ -146,7 +124,7 @@ class _Rehearsal:
     def __init__(self) -> None:
         self.arrivals: Counter[tuple[Buffer, int]] = Counter()
         self.steps = 0
-        self.has_signals = functools.cache(lambda stmt: _has_signals((stmt,)))
+        self.has_signals = functools.cache(lambda stmt: walk.calls((stmt,), *_SIGNALS))
 
     def passes(self, block: Block, known: dict[Var, Expr]) -> bool:
         return all(self._passes(stmt, known) for stmt in block if self.has_signals(stmt))
@@ -175,7 +153,7 @@ def _with_plain_signals(body: Block, groups: Groups) -> Block:
     named: dict[tuple[int, int], Mbarriers] = {}
 
     def rule(stmt: Stmt, group: Group) -> Block:
-        if _is_signal(stmt):
+        if walk.is_call(stmt, *_SIGNALS):
             return _for_each_group_of_warps(stmt, groups.thread)
         if not (walk.is_call(stmt, "barrier", "named_arrive") and "count" in stmt.attrs):
             return (stmt,)
@@ -216,7 +194,7 @@ def _for_each_group_of_warps(signal: Call, thread: Var) -> Block:
 class _Roles:
     def __init__(self, groups: Groups, body: Block) -> None:
         self.arms, self.everyone = groups.arms, groups.everyone
-        self.body, owned = separate_variables(_with_plain_signals(body, groups), groups)
+        self.body, owned = groups.separate_variables(_with_plain_signals(body, groups))
         self.has_coroutines = False
         self.private = private_state(self.body, groups.thread, owned)
         # The whole block keeps these for their role, so that they can steer its tile operations.
@@ -240,7 +218,7 @@ class _Roles:
                     yield from self.spread(arm, inner, role)
             return
         is_private, is_everyone = self._is_private(stmt), group is self.everyone
-        if is_private and _has_signals((stmt,)):
+        if is_private and walk.calls((stmt,), *_SIGNALS):
             raise UnsupportedError(
                 "an mbarrier is used under a value that may differ between the threads of a role",
                 stmt.span,
@@ -307,7 +285,7 @@ class _Roles:
         for threads in self._members(stretch, self.everyone) or ():
             joined = threads.union(*(role for role in roles if role & threads))
             roles = [*(role for role in roles if not role & threads), joined]
-        if len(roles) < 2 or not _has_signals(stretch):
+        if len(roles) < 2 or not walk.calls(stretch, *_SIGNALS):
             return self.spread(stretch, self.everyone)
         self.has_coroutines = True
         parts = [walk.remove_dead_lets(self.spread(stretch, self.everyone, role)) for role in roles]

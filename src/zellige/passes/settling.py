@@ -37,8 +37,8 @@ def _step(
 
 
 def _runs_in_source_order(draft: Draft) -> bool:
-    sends = (walk.is_call(s, "remote_copy", "remote_store") for s in walk.statements(draft.kernel.body))
-    return not draft.declared.has_roles and not (draft.kernel.cluster and any(sends))
+    sends = draft.kernel.cluster and walk.calls(draft.kernel.body, "remote_copy", "remote_store")
+    return not draft.declared.has_roles and not sends
 
 
 def _outruns_own_barriers(draft: Draft) -> bool:

@@ -55,10 +55,9 @@ def share_out_streams(body: Block, launch: Declarations) -> Block:
     body = walk.rewrite_statements(body, lambda stmt: _on_the_threads_stream(stmt, streams))
     read = {access.buffer for access in walk.accesses(body) if not access.is_write}
     threads_draw = streams.of_thread.seed in read
-    unused = {
-        *(() if threads_draw else streams.of_thread),
-        *(() if streams.of_iteration.seed in read else (streams.of_block,)),
-    }
+    unused = set(() if threads_draw else streams.of_thread)
+    if streams.of_iteration.seed not in read:
+        unused.add(streams.of_block)
     has_block_stream = streams.of_block in walk.written_roots(body)
     groups = Groups(launch.thread)
 

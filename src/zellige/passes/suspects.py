@@ -10,11 +10,11 @@ import functools
 from zellige.errors import ProgramError
 from zellige.ir import arith, build, walk
 from zellige.ir.expr import Buffer, Region, Var
-from zellige.ir.stmt import Block, Call, For, If, Parallel, Stmt, Store, While
+from zellige.ir.stmt import Block, Call, For, If, Stmt, Store, While
 from zellige.ir.synchronisation import Mbarriers
 from zellige.passes import races
 from zellige.passes.declarations import Declarations, warn
-from zellige.passes.expand import nest
+from zellige.passes.expand import on_each_element
 
 
 def settle_unwritten_reads(body: Block, launch: Declarations) -> Block:
@@ -48,23 +48,20 @@ def _start(root: Buffer, reader: Stmt, outermost: Stmt) -> Block:
     problem = f"{root.name} is read before anything is written to it"
     op, *others = {_accumulation(a.stmt, root) for a in walk.accesses((outermost,)) if a.buffer.root is root}
     if op is None or others:
-        hint = (
-            "T.clear it, or pass clear_accum=True" if "gemm" in getattr(reader, "op", "") else "fill it first"
-        )
+        is_gemm = "gemm" in getattr(reader, "op", "")
+        hint = "T.clear it, or pass clear_accum=True" if is_gemm else "fill it first"
         raise ProgramError(problem, reader.span, hint=hint)
     warn(f"{problem}, so it starts from the identity of {op}, though not in TileLang", reader.span)
     counters = tuple(arith.counter("i", extent) for extent in root.shape)
     fill = Store(root, counters, build.reduction_identity(op, root.dtype), span=reader.span)
-    if root.scope == "local":
-        return nest(counters, root.shape, (fill,), fill)
-    return (Parallel(counters, root.shape, (fill,), span=reader.span),)
+    return on_each_element(fill, counters, root)
 
 
 def _accumulation(stmt: Stmt, root: Buffer) -> str | None:
     """The operation by which `stmt` folds other values into `root`, if that is what it does."""
     if isinstance(stmt, Store) and stmt.buffer is root and (update := races.self_update(stmt)):
         return update[0]
-    if isinstance(stmt, Call) and stmt.op == "reduce" and not stmt.attrs["clear"]:
+    if walk.is_call(stmt, "reduce") and not stmt.attrs["clear"]:
         return stmt.attrs["op"] if stmt.region(0).buffer is root else None
     return None
 

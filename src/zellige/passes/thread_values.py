@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import enum
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, NoReturn
 
@@ -49,6 +49,10 @@ class _Place(NamedTuple):
     is_thinned: bool
     """Whether some threads may have jumped past it."""
 
+    @property
+    def is_sure(self) -> bool:
+        return not self.choice and not self.is_thinned
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Operation(If):
@@ -65,10 +69,7 @@ class Operation(If):
 class _Kernel:
     def __init__(self, body: Block, thread: Var) -> None:
         self.body, self.thread, self.definitions = body, thread, Definitions(body)
-        self._sources = {
-            thread,
-            *(v for s in walk.statements(body) if isinstance(s, Call) for v in s.results),
-        }
+        self._sources = {thread}.union(*(s.results for s in walk.statements(body) if isinstance(s, Call)))
         self.everyone = frozenset(range(thread.hi + 1))
         self.table = functools.cache(lambda expr: tabulated(expr, thread))
         self.flow = functools.cache(lambda group: _Flow(self, group))
@@ -261,24 +262,24 @@ def settle_operations(body: Block, launch: Declarations) -> Block:
         place = flow.place(stmt)
         kinds = {expr: flow.kind([expr], place.locals) for expr in (*stmt.place, *stmt.inputs)}
         differing = [expr for expr, kind in kinds.items() if kind]
-        is_own, is_sure = _Kind.OWN in kinds.values(), not place.choice and not place.is_thinned
+        is_own, is_sure = _Kind.OWN in kinds.values(), place.is_sure
         if adds_local and (differing or not is_sure):
             return _traced_alone(stmt)
         if not differing:
             return for_block
         is_scattered = any(kinds[expr] for expr in stmt.place) and not stmt.repeats
-        if stmt.alone and (
-            is_scattered or (is_own and is_sure) or (stmt.repeats and (is_own or stmt.is_single))
-        ):
+        is_each_counted = stmt.repeats and (is_own or stmt.is_single)
+        if stmt.alone and (is_scattered or (is_own and is_sure) or is_each_counted):
             is_plain = not any(b for e in kernel.definitions.behind(differing) for b in e.buffers)
             leaves = kernel.leaves(differing)
             is_partly_shared = is_plain and leaves and kernel.count(leaves, group) < len(group)
             if stmt.repeats and is_sure and is_partly_shared and not stmt.is_single:
                 _refuse_operands(stmt, "has operands that some threads share and others do not")
             return _traced_alone(stmt)
+        problem = "is the work of a whole block, but its operands differ between threads"
         if is_own and is_sure:
-            _refuse_operands(stmt, "is the work of a whole block, but its operands differ between threads")
-        message = f"{stmt.what} is the work of a whole block, but its operands differ between threads"
+            _refuse_operands(stmt, problem)
+        message = f"{stmt.what} {problem}"
         return *(check for expr in differing for check in _agreement(expr, message, stmt.span)), *for_block
 
     return kernel.rewrite(body, kernel.everyone, rule)
@@ -338,26 +339,21 @@ def _all_exprs(loop: Parallel) -> list[Expr]:
     return [expr for stmt in walk.statements((loop,)) for expr in walk.exprs_of(stmt)]
 
 
-def _effects(loop: Parallel) -> Iterator[tuple[Stmt, Buffer, tuple[Expr, ...]]]:
-    for access in walk.accesses(loop.body):
-        if access.is_write and (isinstance(access.stmt, Store) or walk.is_call(access.stmt, "atomic")):
-            yield access.stmt, access.buffer, access.indices
-
-
 def _checks_of_loop(loop: Parallel, flow: _Flow) -> Block:
     """Refuse a loop that is sure to depend on its threads, and test one that only may."""
     entry, is_doubtful = flow.place(loop), False
-    is_sure = not entry.choice and not entry.is_thinned
-    for stmt, buffer, indices in _effects(loop):
+    for buffer, indices, is_write, stmt, _ in walk.accesses(loop.body):
+        if not is_write or not (isinstance(stmt, Store) or walk.is_call(stmt, "atomic")):
+            continue
         place, operands = flow.place(stmt), walk.exprs_of(stmt)
         # Each thread may keep a total of its own, in a place of its own.
-        is_update = isinstance(stmt, Call) or (isinstance(stmt, Store) and races.self_update(stmt))
+        update = races.self_update(stmt) if isinstance(stmt, Store) else None
+        is_update = isinstance(stmt, Call) or update
         if is_update and all(flow.kernel.is_by_thread(i) or not i.vars for i in indices):
-            update = races.self_update(stmt) if isinstance(stmt, Store) else None
             operands = (update[1],) if update else operands[-1:]
         kind = max(flow.kind(operands, place.locals), place.choice, flow.kind(loop.extents, entry.locals))
         is_doubtful |= kind >= _Kind.OWN
-        if (kind == _Kind.OWN and is_sure) or (kind == _Kind.CARRIED and buffer.scope != "local"):
+        if (kind == _Kind.OWN and entry.is_sure) or (kind == _Kind.CARRIED and buffer.scope != "local"):
             source = "a value that differs between threads" if kind == _Kind.OWN else "an earlier iteration"
             raise ProgramError(
                 f"this write to {buffer.name} depends on {source}, but T.Parallel runs each iteration once, "
@@ -368,11 +364,8 @@ def _checks_of_loop(loop: Parallel, flow: _Flow) -> Block:
             )
     if not is_doubtful:
         return ()
-    exprs = _all_exprs(loop)
-    written, inputs = (
-        walk.written_roots(loop.body),
-        dict.fromkeys(flow.kernel.leaves(exprs, through_names=False)),
-    )
+    exprs, written = _all_exprs(loop), walk.written_roots(loop.body)
+    inputs = dict.fromkeys(flow.kernel.leaves(exprs, through_names=False))
     inputs |= dict.fromkeys(var for var in walk.free_vars((loop,)) if var is not flow.kernel.thread)
     kept = (load for load in walk.loads(*exprs) if load.buffer.scope == "local" and not load.vars)
     inputs |= dict.fromkeys(load for load in kept if load.buffer.root not in written)
@@ -395,13 +388,12 @@ def _settled_store(store: Store, flow: _Flow) -> Block | None:
         places = kernel.leaves(store.indices)
         if kernel.count(places, flow.group) == kernel.count([*places, *kernel.leaves([value])], flow.group):
             return None
-    is_sure = not place.choice and not place.is_thinned
     if atomic and (what == _Kind.OWN or (place.choice and not where)):
         return (atomic,)
     if atomic and what and not where:
         message = f"threads update one element of {store.buffer.name} with different values; use an atomic"
         return *_agreement(value, message, store.span), store
-    if what != _Kind.OWN or not is_sure:
+    if what != _Kind.OWN or not place.is_sure:
         return None
     raise ProgramError(
         f"several threads store values of their own to one element of {store.buffer.name}",

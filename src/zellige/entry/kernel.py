@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from zellige import dtypes
 from zellige.dtypes import DType
 from zellige.entry import targets
 from zellige.entry.pass_configs import options_from, with_annotations
@@ -80,14 +81,8 @@ def _output_positions(prim_func: PrimFunc, out_idx: int | Iterable[int] | None) 
 
 
 def launches(func: Func) -> list[Kernel]:
-    def within(block: Iterable[Any]) -> Iterable[Kernel]:
-        for stmt in block:
-            if not isinstance(stmt, Kernel):
-                yield from (kernel for inner in walk.blocks_of(stmt) for kernel in within(inner))
-            elif all(extent.hi > 0 for extent in stmt.grid):
-                yield stmt
-
-    return list(within(func.body))
+    kernels = (stmt for stmt in walk.statements(func.body) if isinstance(stmt, Kernel))
+    return [kernel for kernel in kernels if all(extent.hi > 0 for extent in kernel.grid)]
 
 
 class JITKernel:
@@ -164,8 +159,6 @@ class JITKernel:
 
     @property
     def params(self) -> list[KernelParam]:
-        from zellige import dtypes
-
         def describe(param: Any) -> KernelParam:
             if isinstance(param, Buffer):
                 shape = [extent.lo if isinstance(extent, Const) else extent for extent in param.shape]
@@ -179,9 +172,8 @@ class JITKernel:
 
     def get_kernel_source(self, kernel_only: bool = True, *, target: object = None) -> str:
         """The generated code for `target`, else for the latest call, else for the best device."""
-        return "\n\n".join(
-            binaries.get(Caveats()).source for binaries in self._compile(*self._inspected(target))
-        )
+        compiled = self._compile(*self._inspected(target))
+        return "\n\n".join(binaries.get(Caveats()).source for binaries in compiled)
 
     @property
     def kernel_source(self) -> str:
@@ -258,9 +250,8 @@ class JITKernel:
         written = [args[place] for place in self._written_places if is_torch_tensor(args[place])]
         if sources := autograd.followed(args):
             # With autograd off, the same call is a usual one.
-            return autograd.run_followed(
-                name, functools.partial(self.__call__, *args), sources, args, written
-            )
+            again = functools.partial(self.__call__, *args)
+            return autograd.run_followed(name, again, sources, args, written)
         call = signature.check(args)
         return autograd.run_unseen(name, lambda: self._launch(call, args), (), written)
 
@@ -328,10 +319,8 @@ def run_on_filled_memory(kernel: JITKernel, args: Sequence[Any], byte: int) -> A
         tensor.untyped_storage().fill_(byte)
         return tensor
 
-    run = launcher.launcher_after_checks(
-        kernel._legalised(target, device), kernel._load(target, device), device, True, allocate
-    )
-    return run(call.views, call.values)
+    signature, kernels = kernel._legalised(target, device), kernel._load(target, device)
+    return launcher.launcher_after_checks(signature, kernels, device, True, allocate)(call.views, call.values)
 
 
 def prepare(kernel: JITKernel, target: TargetName, device: Device) -> None:

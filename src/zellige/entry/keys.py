@@ -51,11 +51,8 @@ def freeze(value: Any, name: str) -> Hashable:
             frozen += _other_attributes(kind, attributes)
         return kind, *frozen
     if isinstance(value, Mapping):
-        return (
-            kind,
-            value.default_factory if isinstance(value, defaultdict) else None,
-            *[freeze(pair, name) for pair in value.items()],
-        )
+        factory = value.default_factory if isinstance(value, defaultdict) else None
+        return kind, factory, *[freeze(pair, name) for pair in value.items()]
     if isinstance(value, set | frozenset):
         return kind, frozenset(freeze(item, name) for item in value)
     if kind.__module__.startswith("zellige.language") and kind.__eq__ is not object.__eq__:

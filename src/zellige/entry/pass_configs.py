@@ -139,9 +139,6 @@ def with_annotations(options: Options, kernels: Iterable[Kernel]) -> Options:
             error.span = kernel.span
             raise
         chosen = {name: getattr(own, name) for name in own.stated if name not in options.stated}
-        flags = (
-            *(flag for flag in own.compile_flags if flag not in options.compile_flags),
-            *options.compile_flags,
-        )
-        options = replace(options, **chosen, compile_flags=flags)
+        added = (flag for flag in own.compile_flags if flag not in options.compile_flags)
+        options = replace(options, **chosen, compile_flags=(*added, *options.compile_flags))
     return options

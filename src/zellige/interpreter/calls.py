@@ -31,8 +31,7 @@ def blocks_reaching(threads: Lanes, mask: Mask, rank: int) -> Mask:
 
 def block_value(threads: Lanes, expr: Expr, mask: Mask, rank: int) -> Array:
     """An operand that a block has one of: that of its first active thread."""
-    data, taint = threads.evaluate(expr, mask)
-    threads.require_defined(taint, mask, "is an offset, an extent or a flag of a tile operation")
+    data = threads.defined(expr, mask, "is an offset, an extent or a flag of a tile operation")
     if data.ndim and data.shape[1] > 1:
         data = threads.spread(data)[np.arange(threads.shape[0]), np.argmax(threads.spread(mask), axis=1)]
     return with_rank(data, rank)
@@ -64,14 +63,12 @@ class _Tile:
         ]
 
     def read(self) -> Value:
-        data, taint = self.lanes.load(self.buffer, self.indices, self.mask)
-        return Value(self.lanes.spread(data), None if taint is None else self.lanes.spread(taint))
+        return self.lanes.load(self.buffer, self.indices, self.mask).moved(self.lanes.spread)
 
     def write(self, data: Array, taint: Array | None) -> None:
-        shape = self.lanes.shape
-        data = scalars.cast(data, self.buffer.dtype).reshape(shape)
-        marks = None if taint is None else taint.reshape(shape)
-        self.lanes.store(self.buffer, self.indices, Value(data, marks), self.mask)
+        value = Value(scalars.cast(data, self.buffer.dtype), taint)
+        value = value.moved(lambda array: array.reshape(self.lanes.shape))
+        self.lanes.store(self.buffer, self.indices, value, self.mask)
 
 
 def _copy(threads: Lanes, call: Call, mask: Mask) -> None:
@@ -122,17 +119,11 @@ def _gemm(threads: Lanes, call: Call, mask: Mask) -> None:
     wide = dtypes.float64 if exact_in_float64 else dtypes.int64
 
     def matrix(tile: _Tile, transposed: bool = False) -> Value:
-        def arrange(array: Array) -> Array:
-            array = array.reshape(-1, *tile.lanes.shape[-2:])
-            return array.swapaxes(1, 2) if transposed else array
+        stacked = tile.read().moved(lambda array: array.reshape(-1, *tile.lanes.shape[-2:]))
+        return stacked.moved(lambda array: array.swapaxes(1, 2)) if transposed else stacked
 
-        data, taint = tile.read()
-        return Value(arrange(data), None if taint is None else arrange(taint))
-
-    left, right = (
-        matrix(a, call.attrs.get("transpose_a", False)),
-        matrix(b, call.attrs.get("transpose_b", False)),
-    )
+    left = matrix(a, call.attrs.get("transpose_a", False))
+    right = matrix(b, call.attrs.get("transpose_b", False))
     old = matrix(c)
     product = scalars.cast(left.data, wide) @ scalars.cast(right.data, wide)
     total = dtypes.float64 if c.buffer.dtype.is_float else dtypes.int64
@@ -173,14 +164,12 @@ def interleave(texts: tuple[str, ...], values: list[str]) -> str:
 
 
 def _check(lanes: Lanes, call: Call, mask: Mask) -> None:
-    holds, taint = lanes.evaluate(call.scalar(0), mask)
-    lanes.require_defined(taint, mask, "decides whether an assertion holds")
+    holds = lanes.defined(call.scalar(0), mask, "decides whether an assertion holds")
     if (failing := both(mask, ~holds)) is not False:
         message = "an assertion failed" if call.op == "assert" else "a condition given to T.assume is false"
         detail = f": {text}" if (text := call.attrs.get("message")) else ""
-        raise ExecutionError(
-            message + detail, call.span, notes=[f"in {lanes.describe(lanes.first(failing))}"]
-        )
+        where = lanes.describe(lanes.first(failing))
+        raise ExecutionError(message + detail, call.span, notes=[f"in {where}"])
 
 
 def _atomic(lanes: Lanes, call: Call, mask: Mask) -> None:
@@ -210,29 +199,23 @@ def _atomic(lanes: Lanes, call: Call, mask: Mask) -> None:
 
 
 def _block_any(threads: Lanes, call: Call, mask: Mask) -> None:
-    votes, taint = threads.evaluate(call.scalar(0), mask)
-    threads.require_defined(taint, mask, "takes part in a vote")
+    votes = threads.defined(call.scalar(0), mask, "takes part in a vote")
     threads.values[call.results[0]] = Value(threads.spread(votes & mask).any(axis=1, keepdims=True))
 
 
 def _shuffle(threads: Lanes, call: Call, mask: Mask) -> None:
     value, operand = (threads.evaluate(call.scalar(position), mask) for position in (0, 1))
     count = math.prod(threads.shape[1:])
-    source = collectives.shuffle_source(
-        call.attrs["mode"], call.attrs["width"], np.arange(count), operand.data
-    )
-    source = threads.spread(source)
+    mode, width = call.attrs["mode"], call.attrs["width"]
+    source = threads.spread(collectives.shuffle_source(mode, width, np.arange(count), operand.data))
 
     def fetch(array: Array) -> Array:
         return np.take_along_axis(threads.spread(array), np.minimum(source, count - 1), axis=1)
 
     absent = (source >= count) | ~fetch(mask)
-    taint = merge_taints(
-        operand.taint,
-        None if value.taint is None else fetch(value.taint),
-        absent * np.uint16(ABSENT_LANE) if absent.any() else None,
-    )
-    threads.values[call.results[0]] = Value(fetch(value.data), taint)
+    data, taint = value.moved(fetch)
+    taint = merge_taints(operand.taint, taint, absent * np.uint16(ABSENT_LANE) if absent.any() else None)
+    threads.values[call.results[0]] = Value(data, taint)
 
 
 def _ballot(threads: Lanes, call: Call, mask: Mask) -> None:

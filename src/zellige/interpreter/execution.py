@@ -19,7 +19,6 @@ from zellige.interpreter.memory import Storage, byte_range, host_bytes
 from zellige.interpreter.scalars import Array
 from zellige.interpreter.stops import breakpoints
 from zellige.ir import Block, Buffer, Call, For, If, Jump, Kernel, Let, Parallel, Store, Var, While, walk
-from zellige.ir.ops import CALLS
 from zellige.runtime.backend import kernel_arguments
 
 _LANES_PER_BATCH = 1 << 17
@@ -50,9 +49,7 @@ class Program:
         self.kernel = kernel
         self.arguments = kernel_arguments(kernel)
         accesses = walk.accesses(kernel.body)
-        self.buffers = list(
-            dict.fromkeys(b for access in accesses for b in (access.buffer.root, access.buffer))
-        )
+        self.buffers = list(dict.fromkeys(b for a in accesses for b in (a.buffer.root, a.buffer)))
         self.unit_bits: dict[Buffer, int] = {}
         for buffer in (access.buffer for access in accesses):
             self.unit_bits[buffer.root] = min(buffer.dtype.bits, self.unit_bits.get(buffer.root, 64))
@@ -71,13 +68,10 @@ class Program:
     def _batch_size(self, statements: list[Any], accesses: list[walk.Access]) -> int:
         # Output should come block by block, and a block may spin on what an earlier one writes.
         written = {root for root in walk.written_roots(self.kernel.body) if root.scope == "global"}
-        for stmt in statements:
-            if walk.is_call(stmt, "print", "print_tile"):
-                return 1
-            if isinstance(stmt, While) and any(
-                not access.is_write and access.buffer.root in written for access in walk.accesses((stmt,))
-            ):
-                return 1
+        in_whiles = walk.accesses(stmt for stmt in statements if isinstance(stmt, While))
+        may_spin = any(not access.is_write and access.buffer.root in written for access in in_whiles)
+        if may_spin or walk.calls(self.kernel.body, "print", "print_tile"):
+            return 1
         lanes = max(
             self.kernel.threads,
             *(math.prod(access.extents or ()) for access in accesses),
@@ -93,13 +87,16 @@ class Program:
         storage = Storage.uninitialised(slot_bytes * count, self.unit_bits[root], self.marks[root])
         return Place(storage, np.arange(count).reshape(copies) * (8 * slot_bytes))
 
+    def on_chip(self, blocks: int) -> dict[Buffer, Place]:
+        """Fresh memory for that many blocks."""
+        threads = self.kernel.threads
+        return {b: self.allocate(b, (blocks, threads if b.scope == "local" else 1)) for b in self.marks}
+
     def host_lanes(self, arguments: Mapping[Buffer | Var, Any]) -> Lanes:
         """One lane, which has the scalars and the tensors of a launch."""
         values = {v: Value(scalars.argument(x, v.dtype)) for v, x in arguments.items() if isinstance(v, Var)}
         host = Lanes(Blocks(np.zeros((1, 0)), self.sources), (1, 1), values, {})
-        host.places = {
-            root: _tensor(host, root, x) for root, x in arguments.items() if isinstance(root, Buffer)
-        }
+        host.places = {b: _tensor(host, b, x) for b, x in arguments.items() if isinstance(b, Buffer)}
         return host
 
     def launch(self, grid: Sequence[int], arguments: Sequence[Any]) -> None:
@@ -112,14 +109,8 @@ class Program:
             for first in range(0, math.prod(grid), batch):
                 numbers = np.arange(first, min(first + batch, math.prod(grid)))
                 axes = np.unravel_index(numbers, tuple(grid), order="F")[: len(kernel.blocks)]
-                values.update(
-                    (var, Value(axis[:, None])) for var, axis in zip(kernel.blocks, axes, strict=True)
-                )
-                shape = len(numbers), kernel.threads
-                places = {
-                    root: self.allocate(root, shape if root.scope == "local" else (shape[0], 1))
-                    for root in self.marks
-                }
+                values.update(zip(kernel.blocks, (Value(axis[:, None]) for axis in axes), strict=True))
+                shape, places = (len(numbers), kernel.threads), self.on_chip(len(numbers))
                 blocks = Blocks(np.stack(axes, axis=1), self.sources, buffers=self.buffers)
                 threads = Lanes(blocks, shape, dict(values), tensors | places, {"thread": thread})
                 if breakpoints.get():
@@ -142,8 +133,7 @@ class Program:
                     indices = [lanes.evaluate(index, mask, known) for index in stmt.indices]
                     lanes.store(stmt.buffer, indices, lanes.evaluate(stmt.value, mask, known), mask)
                 case If():
-                    holds, taint = lanes.evaluate(stmt.condition, mask)
-                    lanes.require_defined(taint, mask, "decides a branch")
+                    holds = lanes.defined(stmt.condition, mask, "decides a branch")
                     after_then = self.run(lanes, stmt.then, both(mask, holds), loop)
                     mask = either(after_then, self.run(lanes, stmt.otherwise, both(mask, ~holds), loop))
                 case For() | While():
@@ -165,16 +155,14 @@ class Program:
     def _repeat(self, lanes: Lanes, stmt: For | While, mask: Mask) -> Mask:
         loop, finished, watched = Loop(), False, False
         if isinstance(stmt, For):
-            extent, taint = lanes.evaluate(stmt.extent, mask)
-            lanes.require_defined(taint, mask, "decides how often a loop runs")
+            extent = lanes.defined(stmt.extent, mask, "decides how often a loop runs")
         for trip in itertools.count():
             lanes.blocks.span = stmt.span
             if isinstance(stmt, For):
                 lanes.values[stmt.var] = Value(np.int64(trip))
                 goes_on = extent > trip
             else:
-                goes_on, taint = lanes.evaluate(stmt.condition, mask)
-                lanes.require_defined(taint, mask, "decides how often a loop runs")
+                goes_on = lanes.defined(stmt.condition, mask, "decides how often a loop runs")
                 if trip % _TRIPS_BETWEEN_PROGRESS_CHECKS == _TRIPS_BETWEEN_PROGRESS_CHECKS - 2:
                     lanes.blocks.is_idle, watched = True, mask
                 elif trip % _TRIPS_BETWEEN_PROGRESS_CHECKS == _TRIPS_BETWEEN_PROGRESS_CHECKS - 1:
@@ -208,13 +196,13 @@ class Program:
             inside, number = both(inside, counter < extent), number * extent + counter
 
         def on_iterations(array: Array) -> Array:
-            if array is None or not array.ndim or array.shape[1] == 1:
-                return array if array is None else calls.with_rank(array, rank)
+            if not array.ndim or array.shape[1] == 1:
+                return calls.with_rank(array, rank)
             turn = number.reshape(len(number), -1) % workers
             thread = np.take_along_axis(np.argsort(~active, axis=1, kind="stable"), turn, axis=1)
             return np.take_along_axis(array, thread, axis=1).reshape(-1, *shape[1:])
 
-        values = {var: Value(*map(on_iterations, threads.values[var])) for var in plan.outer_vars}
+        values = {var: threads.values[var].moved(on_iterations) for var in plan.outer_vars}
         values.update(zip(stmt.vars, map(Value, counters), strict=True))
         places = {
             root: self.allocate(root, shape)
@@ -254,21 +242,16 @@ def _visit_breakpoints(threads: Lanes, span: Span | None, lanes: Lanes, mask: Ma
 
 
 def _plan(loop: Parallel, uses: collections.Counter[Buffer]) -> _ParallelPlan:
-    inner_uses = collections.Counter(access.buffer.root for access in walk.accesses(loop.body))
+    inner_uses = walk.root_uses(loop.body)
     written_locals = {root for root in walk.written_roots(loop.body) if root.scope == "local"}
     private = {root for root in written_locals if inner_uses[root] == uses[root]}
-    exchanges = any(
-        isinstance(stmt, Call) and CALLS[stmt.op].level != "thread" for stmt in walk.statements(loop.body)
-    )
-    return _ParallelPlan(
-        walk.free_vars((loop,)), list(inner_uses), private, exchanges or private != written_locals
-    )
+    exchanges = any(walk.spec(stmt).level != "thread" for stmt in walk.statements(loop.body))
+    in_rounds = exchanges or private != written_locals
+    return _ParallelPlan(walk.free_vars((loop,)), list(inner_uses), private, in_rounds)
 
 
 def _tensor(host: Lanes, root: Buffer, address: int) -> Place:
-    shape, strides = (
-        [int(host.evaluate(e, True).data) for e in sizes] for sizes in (root.shape, root.strides)
-    )
+    shape, strides = host.sizes(root.shape), host.sizes(root.strides)
     lowest, end = byte_range(root.dtype, shape, strides)
     return Place(Storage(host_bytes(address + lowest, end - lowest)), np.int64(-8 * lowest))
 

@@ -28,6 +28,10 @@ class Value(NamedTuple):
     data: Array
     taint: Taint = None
 
+    def moved(self, rule: Callable[[Array], Array]) -> Value:
+        """The same values in another arrangement."""
+        return Value(rule(self.data), None if self.taint is None else rule(self.taint))
+
 
 def both(a: Mask, b: Mask) -> Mask:
     if a is False or b is False:
@@ -139,6 +143,15 @@ class Lanes:
                 value = Value(data, merge_taints(*(operand.taint for operand in operands)))
         known[expr] = value
         return value
+
+    def defined(self, expr: Expr, mask: Mask, use: str) -> Array:
+        data, taint = self.evaluate(expr, mask)
+        self.require_defined(taint, mask, use)
+        return data
+
+    def sizes(self, exprs: Sequence[Expr]) -> list[int]:
+        """Extents or strides, which all lanes share."""
+        return [int(self.evaluate(expr, True).data.flat[0]) for expr in exprs]
 
     def _choose(self, expr: Op, mask: Mask, known: dict[Expr, Value]) -> Value:
         condition = self.evaluate(expr.args[0], mask, known)

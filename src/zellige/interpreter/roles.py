@@ -74,7 +74,7 @@ class RaceSearch:
                     storage, origin_bits = host.places[root]
                     copy = Storage(storage.data.copy(), None, self.program.unit_bits[root])
                     host.places[root] = Place(copy, origin_bits)
-                grid = (int(host.evaluate(extent, True).data) for extent in self.program.kernel.grid)
+                grid = host.sizes(self.program.kernel.grid)
                 for first in itertools.product(*map(range, itertools.repeat(0), grid, self.cluster.dims)):
                     _ClusterRun(self, host, first).run()
         except Found as found:
@@ -89,7 +89,10 @@ class _ClusterRun:
         self.barriers: dict[object, Barrier] = {}
         self.meetings: dict[tuple[Warp, ...], list[Any]] = {}
         self.cluster_phases: dict[Warp, int] = {}
-        peers = [host.places | self._on_chip() for _ in range(search.cluster.size)]
+        on_chip = [self.program.on_chip(1) for _ in range(search.cluster.size)]
+        for place in (place for places in on_chip for place in places.values()):
+            place.storage.taint = None  # A read that comes too early must live to meet its write.
+        peers = [host.places | places for places in on_chip]
         shared = (place for places in peers for root, place in places.items() if root.scope == "shared")
         tensors = (place for root, place in host.places.items() if root in search.written)
         self.accesses = Accesses(place.storage for place in (*shared, *tensors))
@@ -98,24 +101,13 @@ class _ClusterRun:
         for rank, places in enumerate(peers):
             at = np.add(first, np.unravel_index(rank, search.cluster.dims, order="F"))
             blocks = Blocks(at[None], self.program.sources, touch=self.accesses.touch, peers=peers)
-            values = host.values | dict(
-                zip((*kernel.blocks, kernel.thread), map(Value, (*at, thread)), strict=True)
-            )
+            indices = zip((*kernel.blocks, kernel.thread), map(Value, (*at, thread)), strict=True)
+            values = host.values | dict(indices)
             self.warps.append([])
             for start in range(0, kernel.threads, WARP):
                 lanes = Lanes(blocks, thread.shape, dict(values), places, {"thread": thread})
                 own = both(True, thread // WARP == start // WARP)
                 self.warps[-1].append(Warp(lanes, rank, range(kernel.threads)[start : start + WARP], own))
-
-    def _on_chip(self) -> dict[Buffer, Place]:
-        program, threads = self.program, self.program.kernel.threads
-        places = {
-            root: program.allocate(root, (1, threads if root.scope == "local" else 1))
-            for root in program.marks
-        }
-        for place in places.values():
-            place.storage.taint = None  # A read that comes too early must live to meet its write.
-        return places
 
     def run(self) -> None:
         body = self.program.kernel.body
@@ -174,9 +166,8 @@ class _ClusterRun:
             elif isinstance(stmt, If):
                 holds, _ = yield from self._value(warp, stmt, stmt.condition, mask)
                 after_then = yield from self._block(warp, stmt.then, both(mask, holds), loop)
-                mask = either(
-                    after_then, (yield from self._block(warp, stmt.otherwise, both(mask, ~holds), loop))
-                )
+                after_otherwise = yield from self._block(warp, stmt.otherwise, both(mask, ~holds), loop)
+                mask = either(after_then, after_otherwise)
             elif isinstance(stmt, For | While):
                 mask = yield from self._repeat(warp, stmt, mask)
             elif isinstance(stmt, Call):

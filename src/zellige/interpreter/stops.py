@@ -54,22 +54,16 @@ class Stop(Mapping[str, Any]):
         data, taint = lanes.values[var]
         if data.size == 1 and taint is None:
             return data.item()
-        hidden = np.logical_not(self._mask if lanes is self._lanes else True) | (
-            taint is not None and taint != 0
-        )
+        is_absent = np.logical_not(self._mask if lanes is self._lanes else True)
+        hidden = is_absent | (taint is not None and taint != 0)
         return _masked(lanes.spread(data)[0], lanes.spread(hidden)[0])
 
     def _buffer(self, buffer: Buffer) -> Any:
         lanes = self._lanes if buffer.root in self._lanes.places else self._threads
         storage, origin_bits = lanes.places[buffer.root]
-        shape, strides = (
-            [self._threads.evaluate(size, True).data.flat[0] for size in sizes]
-            for sizes in (buffer.shape, buffer.strides)
-        )
+        shape, strides = self._threads.sizes(buffer.shape), self._threads.sizes(buffer.strides)
         origins = lanes.spread(origin_bits)[0] if buffer.scope == "local" else origin_bits.flat[0]
-        inside = sum(
-            axis * stride for axis, stride in zip(np.indices(shape, sparse=True), strides, strict=True)
-        )
+        inside = sum(map(np.multiply, np.indices(shape, sparse=True), strides))
         offsets = np.add.outer(origins // buffer.dtype.bits, inside)
         taint = storage.read_taint(buffer.dtype, offsets)
         values = _masked(storage.read(buffer.dtype, offsets), taint is not None and taint != 0)
@@ -88,9 +82,8 @@ class Breakpoint:
         """Whether the span is at the line, or in a macro that the line calls."""
         if span is None:
             return False
-        in_file = self.file is None or f"{os.sep}{span.file}".endswith(
-            os.sep + self.file.removeprefix(os.sep)
-        )
+        path = f"{os.sep}{span.file}"
+        in_file = self.file is None or path.endswith(os.sep + self.file.removeprefix(os.sep))
         return (span.line == self.line and in_file) or self.covers(span.caller)
 
     def visit(self, span: Span | None, threads: Lanes, lanes: Lanes, mask: Mask) -> None:

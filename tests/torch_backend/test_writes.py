@@ -51,7 +51,9 @@ def test_a_cache_is_written_and_attended_to_in_one_graph(device, plans, dynamic)
     assert not report.fallbacks and len(report.graphs) == 1
     if not dynamic:
         names = [step.name for step in plans[0].steps]
-        assert names == ["check_indices", "tanh_update", "check_indices", "update", "attention", "copy"]
+        # On the CPU, torch's attention gives its result in another layout.
+        last = ["attention", "copy"] if device == "cpu" else ["attention"]
+        assert names == ["check_indices", "tanh_update", "check_indices", "update", *last]
         writes = [step.formula for step in plans[0].steps if step.name.endswith("update")]
         assert [formula.extents for formula in writes] == [(2, 4, 3, 32)] * 2
         assert plans[0].agenda.slots_bytes[0].lo < 4 * 2 * 4 * 40 * 32  # No cache is copied.
@@ -138,6 +140,14 @@ def test_a_whole_input_is_written_in_the_order_of_its_memory(device, plans):
 
     compare(lambda x: x.relu_(), make, device)
     assert [step.formula.domain for step in plans[0].steps] == [(120,)]
+
+
+@pytest.mark.parametrize("dtypes", [(torch.float32, torch.float64), (torch.int8, torch.int64)])
+def test_an_operand_may_be_wider_than_the_target(device, dtypes):
+    def make():
+        return [(torch.randn(4, 5) * 20).to(dtype) for dtype in dtypes]
+
+    assert not compare(lambda x, y: x.mul_(y), make, device).fallbacks
 
 
 def test_a_position_that_changes_needs_no_new_graph(device, plans):

@@ -80,11 +80,13 @@ def updated(importer: Importer, node: Node, owner: Value, memory: Expr) -> Expr:
         if node.op in _INDEXED:
             values, *places = _indexed(importer, node, shape, strides)
         else:
-            values = importer.result_of(out_of_place(node.op), node)
+            values = C.cast(importer.result_of(out_of_place(node.op), node), C.dtype_of(memory))
             C.require(C.shape_of(values) == shape, "its operands are larger than its target")
             # In the order of memory, so that neighbouring threads store neighbouring elements.
             order = sorted(range(len(shape)), key=lambda axis: -_as_first_seen(target.stride(axis)))
             values, places = C.permute(values, order), [[strides[axis] for axis in order]]
-        return R.update(memory, values, offset, *places)
+        result = R.update(memory, values, offset, *places)
+        assert result.struct_info == memory.struct_info  # Types are lazy, and a mismatch must raise here.
+        return result
     except (ZelligeError, TypeError, IndexError, ZeroDivisionError) as error:
         raise C.Unsupported(f"it has unusual arguments ({getattr(error, 'message', error)})") from None

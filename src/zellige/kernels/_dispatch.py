@@ -93,10 +93,8 @@ def program(trace: Callable[..., Any]) -> Callable[..., Callable[..., None]]:
         key = GPU if like.is_cuda or for_device(HOST).kind == "simulator" else CPU, constants
         kernel = kernels.get(key)
         if kernel is None:
-            traced = trace(key[0], *constants)
-            kernel = kernels[key] = (
-                traced if isinstance(traced, zellige.JITKernel) else zellige.compile(traced)
-            )
+            made = trace(key[0], *constants)
+            kernel = kernels[key] = made if isinstance(made, zellige.JITKernel) else zellige.compile(made)
         return kernel
 
     return lookup

@@ -136,11 +136,9 @@ class GpuTiler:
     def experts(self, width: int) -> Tile:
         """A warp to each token."""
         cols = align(width, 4 * WARP) if width > 2 * WARP else align(width, WARP)
-        return (
-            Tile(1, cols, 1, 256)
-            if cols > 2048
-            else Tile(max(self._area(2) // (2 * WARP), 1), cols, 1, self.threads)
-        )
+        if cols > 2048:
+            return Tile(1, cols, 1, 256)
+        return Tile(max(self._area(2) // (2 * WARP), 1), cols, 1, self.threads)
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,9 +6,11 @@ from typing import Any
 import torch
 
 import zellige.language as T
-from zellige.kernels import _macros, config
+from zellige.kernels import _macros as macros
+from zellige.kernels import config
 from zellige.kernels._checks import not_empty, reject, shape_of
 from zellige.kernels._dispatch import empty, operator, program, with_new_results
+from zellige.kernels._macros import PartialSums, fill, floats, halves, strided, total, zeros
 from zellige.kernels._tile_sizes import VECTOR, Tiler
 from zellige.kernels.utils import next_power_of_two
 from zellige.templates.machines import Machine, machine_of
@@ -18,13 +20,11 @@ from zellige.templates.machines import Machine, machine_of
 def _fuse_program(tiler: Tiler, streams: int, hidden: int) -> Any:
     not_empty("weight_hidden", streams, hidden)
     tile = tiler.stream(hidden, 8)
-    weights: Any = _macros.halves(streams, hidden)
+    weights: Any = halves(streams, hidden)
 
     @T.prim_func
-    def fused_weight(
-        weight_hidden: weights, weight_embed: weights, out: _macros.floats(streams, hidden)
-    ) -> None:
-        _macros.write_each(tile, out, lambda *at: T.float32(weight_hidden[at]) * T.float32(weight_embed[at]))
+    def fused_weight(weight_hidden: weights, weight_embed: weights, out: floats(streams, hidden)) -> None:
+        macros.write_each(tile, out, lambda *at: T.float32(weight_hidden[at]) * T.float32(weight_embed[at]))
 
     return fused_weight
 
@@ -46,23 +46,23 @@ def _forward_program(
 
     @T.prim_func
     def engram_gate_forward(
-        hidden_states: _macros.strided("hidden_states", (tokens, streams, hidden), T.bfloat16),
-        kv: _macros.strided("kv", (tokens, streams + 1, hidden), T.bfloat16),
-        weight_fused: _macros.floats(streams, hidden),
+        hidden_states: strided("hidden_states", (tokens, streams, hidden), T.bfloat16),
+        kv: strided("kv", (tokens, streams + 1, hidden), T.bfloat16),
+        weight_fused: floats(streams, hidden),
         eps: T.float32,
         clamp_value: T.float32,
         image_token_mask: T.Tensor((tokens,), T.bool),
-        output: _macros.halves(tokens, streams, hidden),
-        saved: [_macros.floats(tokens, streams)] * 4,
+        output: halves(tokens, streams, hidden),
+        saved: [floats(tokens, streams)] * 4,
     ) -> None:
         with T.Kernel(tile.down(tokens) * streams, threads=tile.threads) as block:
             row0, s = block // streams * tile.rows, block % streams
             x, k = (T.alloc_fragment(tile.shape, T.bfloat16) for _ in "xk")
-            dots, x_squares, k_squares = (_macros.zeros(tile.rows) for _ in "dxk")
+            dots, x_squares, k_squares = (zeros(tile.rows) for _ in "dxk")
             for chunk in T.serial(tile.chunks):
                 col0 = chunk * tile.cols
-                _macros.fill(x, lambda i, j: hidden_states[row0 + i, s, col0 + j])
-                _macros.fill(k, lambda i, j: kv[row0 + i, s, col0 + j])
+                fill(x, lambda i, j: hidden_states[row0 + i, s, col0 + j])
+                fill(k, lambda i, j: kv[row0 + i, s, col0 + j])
                 terms = [T.alloc_fragment(tile.shape, T.float32) for _ in "dxk"]
                 for i, j in T.Parallel(*tile.shape, coalesced_width=VECTOR):
                     own, key = T.float32(x[i, j]), T.float32(k[i, j])
@@ -75,7 +75,7 @@ def _forward_program(
             for i in T.Parallel(tile.rows):
                 rstd_x, rstd_k = T.rsqrt(x_squares[i] / hidden + eps), T.rsqrt(k_squares[i] / hidden + eps)
                 z = dots[i] * rstd_x * rstd_k * hidden**-0.5
-                gates[i] = _macros.sigmoid(T.copysign(T.sqrt(T.max(T.abs(z), clamp_value)), z))
+                gates[i] = macros.sigmoid(T.copysign(T.sqrt(T.max(T.abs(z), clamp_value)), z))
                 for tensor, value in zip(saved * saves, (dots[i], gates[i], rstd_x, rstd_k), strict=False):
                     tensor[row0 + i, s] = value
             for chunk in T.serial(tile.chunks):
@@ -123,28 +123,27 @@ def _backward_program(
     # The factors and one reduction's scratch need room there too.
     in_shared = 0
     if machine.is_gpu and tile.chunks == 1:
-        in_shared = (machine.shared_bytes // T.float32.bytes - 3 * tile.rows * streams) // math.prod(
-            tile.shape
-        ) - 1
+        room = machine.shared_bytes // T.float32.bytes - 3 * tile.rows * streams
+        in_shared = room // math.prod(tile.shape) - 1
     # If room is left, `grad_out` waits there for the second pass, since the cache loses some of it.
     stages = in_shared >= 1.5 * streams
-    saved: Any = _macros.floats(tokens, streams)
+    saved: Any = floats(tokens, streams)
 
     @T.prim_func
     def engram_gate_backward(
-        hidden_states: _macros.halves(tokens, streams, hidden),
-        grad_out: _macros.halves(tokens, streams, hidden),
-        kv: _macros.halves(tokens, streams + 1, hidden),
-        weight_fused: _macros.floats(streams, hidden),
+        hidden_states: halves(tokens, streams, hidden),
+        grad_out: halves(tokens, streams, hidden),
+        kv: halves(tokens, streams + 1, hidden),
+        weight_fused: floats(streams, hidden),
         dot: saved,
         gate_score: saved,
         rstd_x: saved,
         rstd_k: saved,
         clamp_value: T.float32,
         image_token_mask: T.Tensor((tokens,), T.bool),
-        grad_x: _macros.halves(tokens, streams, hidden),
-        grad_kv: _macros.halves(tokens, streams + 1, hidden),
-        grad_w_partial: _macros.floats(workers, streams, hidden),
+        grad_x: halves(tokens, streams, hidden),
+        grad_kv: halves(tokens, streams + 1, hidden),
+        grad_w_partial: floats(workers, streams, hidden),
     ) -> None:
         def if_text(row: Any, value: Any) -> Any:
             """What is saved for an image token may be anything."""
@@ -153,18 +152,15 @@ def _backward_program(
         @T.macro
         def pull(row0: Any, staged: list[Any]) -> list[Any]:
             """Write the value's gradient, and return each stream's sums of `grad_out * value`."""
-            pulls = [_macros.zeros(tile.rows) for _ in each]
+            pulls = [zeros(tile.rows) for _ in each]
             for chunk in T.serial(tile.chunks):
                 terms = [T.alloc_fragment(tile.shape, T.float32) for _ in each]
                 for i, j in T.Parallel(*tile.shape, coalesced_width=VECTOR):
                     row, col = row0 + i, chunk * tile.cols + j
-                    grads, v = (
-                        [T.float32(grad_out[row, s, col]) for s in each],
-                        T.float32(kv[row, streams, col]),
-                    )
-                    grad_kv[row, streams, col] = if_text(
-                        row, _macros.total([grads[s] * gate_score[row, s] for s in each])
-                    )
+                    grads = [T.float32(grad_out[row, s, col]) for s in each]
+                    v = T.float32(kv[row, streams, col])
+                    gated = [grads[s] * gate_score[row, s] for s in each]
+                    grad_kv[row, streams, col] = if_text(row, total(gated))
                     for s in each:
                         terms[s][i, j] = grads[s] * v
                         if stages:
@@ -174,9 +170,7 @@ def _backward_program(
             return pulls
 
         with T.Kernel(workers, threads=tile.threads) as worker:
-            grad_w = [
-                _macros.PartialSums(tile, grad_w_partial, worker, s, in_shared=s < in_shared) for s in each
-            ]
+            grad_w = [PartialSums(tile, grad_w_partial, worker, s, in_shared=s < in_shared) for s in each]
             slopes, by_x, by_k = (T.alloc_shared((tile.rows, streams), T.float32) for _ in "sxk")
             staged = [T.alloc_shared(tile.shape, T.bfloat16) for _ in each if stages]
             for step in T.serial(tile.steps(tokens, worker, workers)):
@@ -223,27 +217,23 @@ def engram_gate_bwd(
     """`(grad_x, grad_kv, grad_w_partial)`. The last is for `grad_w_reduce`."""
     tokens, streams, hidden = shape = shape_of(hidden_states, "hidden_states", 3)
     workers, saved = config.get_num_sms(), (dot, gate_score, rstd_x, rstd_k)
-    return with_new_results(
-        _backward_program,
-        hidden_states,
-        (machine_of(hidden_states), streams, hidden, workers, image_token_mask is not None),
-        (hidden_states, grad_out, kv, weight_fused, *saved, clamp_value, image_token_mask),
-        (shape, torch.bfloat16),
-        ((tokens, streams + 1, hidden), torch.bfloat16),
-        ((workers, streams, hidden), torch.float32),
-    )
+    constants = machine_of(hidden_states), streams, hidden, workers, image_token_mask is not None
+    inputs = hidden_states, grad_out, kv, weight_fused, *saved, clamp_value, image_token_mask
+    grads = (shape, torch.bfloat16), ((tokens, streams + 1, hidden), torch.bfloat16)
+    partial = (workers, streams, hidden), torch.float32
+    return with_new_results(_backward_program, hidden_states, constants, inputs, *grads, partial)
 
 
 @program
 def _reduce_program(tiler: Tiler, workers: int, streams: int, hidden: int) -> Any:
     not_empty("grad_w_partial", streams, hidden)
     tile = tiler.columns(streams * hidden, workers)
-    weights: Any = _macros.halves(streams, hidden)
-    grads: Any = _macros.floats(streams, hidden)
+    weights: Any = halves(streams, hidden)
+    grads: Any = floats(streams, hidden)
 
     @T.prim_func
     def grad_w_reduce(
-        grad_w_partial: _macros.floats(workers, streams, hidden),
+        grad_w_partial: floats(workers, streams, hidden),
         weight_hidden: weights,
         weight_embed: weights,
         grad_weight_hidden: grads,
@@ -256,7 +246,7 @@ def _reduce_program(tiler: Tiler, workers: int, streams: int, hidden: int) -> An
             held = [T.alloc_fragment((tile.cols,), operand.dtype) for operand in operands]
             for operand, fragment in zip(operands, held, strict=True):
                 T.copy(operand[s, col0], fragment)
-            sums = _macros.column_sums(tile, workers, lambda row, j: grad_w_partial[row, s, col0 + j])
+            sums = macros.column_sums(tile, workers, lambda row, j: grad_w_partial[row, s, col0 + j])
             for j in T.Parallel(tile.cols):
                 grad_weight_hidden[s, col0 + j] = held[0][j] + sums[j] * T.float32(held[3][j])
                 grad_weight_embed[s, col0 + j] = held[1][j] + sums[j] * T.float32(held[2][j])

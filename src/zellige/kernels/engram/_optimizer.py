@@ -5,9 +5,11 @@ from typing import Any
 import torch
 
 import zellige.language as T
-from zellige.kernels import _macros, config
+from zellige.kernels import _macros as macros
+from zellige.kernels import config
 from zellige.kernels._checks import dtype_among, not_empty, reject, shape_of
 from zellige.kernels._dispatch import empty, operator, program, with_new_results
+from zellige.kernels._macros import by_token, floats, strided
 from zellige.kernels._tile_sizes import Tile, Tiler
 
 _WORKERS_PER_SM = 3
@@ -19,7 +21,7 @@ def _momentum_program(
 ) -> Any:
     dtype_among(incoming, "grad")
     dtype_among(kept, "momentum_buffer")
-    shape, tile = _macros.leading_axes(rank), tiler.flat(8)
+    shape, tile = macros.leading_axes(rank), tiler.flat(8)
 
     @T.prim_func
     def momentum_update(
@@ -27,9 +29,9 @@ def _momentum_program(
         grad: T.Tensor(shape, incoming),
         beta1: T.float32,
         complement: T.float32,
-        out: _macros.floats(*shape),
+        out: floats(*shape),
     ) -> None:
-        momenta, grads, results = (_macros.by_token(tensor, shape) for tensor in (momentum_buffer, grad, out))
+        momenta, grads, results = (by_token(tensor, shape) for tensor in (momentum_buffer, grad, out))
         with T.Kernel(T.ceildiv(grads.shape[0], tile.cols), threads=tile.threads) as block:
             for j in T.Parallel(tile.cols):
                 at = T.int64(block) * tile.cols + j
@@ -66,16 +68,16 @@ def _normalize_rows(
     `q` is `gain / (norm + eps)`. Returns fragments of each row's norm, and of its scale times `q`.
     """
     matrix, row_scale, col_scale = operands
-    y, norms = T.alloc_fragment(tile.shape, T.float32), _macros.zeros(tile.rows)
+    y, norms = T.alloc_fragment(tile.shape, T.float32), macros.zeros(tile.rows)
     scales, factors = (T.alloc_fragment((tile.rows,), T.float32) for _ in "sf")
     T.copy(row_scale[row0], scales)
 
     def load(col0: Any) -> None:
-        _macros.fill(y, lambda i, j: scales[i] * matrix[row0 + i, col0 + j] * col_scale[col0 + j])
+        macros.fill(y, lambda i, j: scales[i] * matrix[row0 + i, col0 + j] * col_scale[col0 + j])
 
     for chunk in T.serial(tile.chunks):
         load(chunk * tile.cols)
-        _macros.add_row_sums(norms, tile.cols, lambda i, j: y[i, j] * y[i, j])
+        macros.add_row_sums(norms, tile.cols, lambda i, j: y[i, j] * y[i, j])
     for i in T.Parallel(tile.rows):
         norms[i] = T.sqrt(norms[i])
         factors[i] = T.Select(row0 + i < matrix.shape[0], gain / (norms[i] + eps), 0.0)
@@ -98,15 +100,15 @@ def _step_program(tiler: Tiler, width: int, workers: int) -> Any:
 
     @T.prim_func
     def sinkhorn_step(
-        matrix: _macros.strided("matrix", (rows, width), T.float32),
-        row_scale: _macros.floats(rows),
-        col_scale: _macros.floats(width),
+        matrix: strided("matrix", (rows, width), T.float32),
+        row_scale: floats(rows),
+        col_scale: floats(width),
         eps: T.float32,
-        row_norm: _macros.floats(rows),
-        partial: _macros.floats(workers, width),
+        row_norm: floats(rows),
+        partial: floats(workers, width),
     ) -> None:
         with T.Kernel(workers, threads=tile.threads) as worker:
-            column = _macros.PartialSums(tile, partial, worker)
+            column = macros.PartialSums(tile, partial, worker)
 
             @T.macro
             def add_square(i: Any, j: Any, col0: Any, value: Any) -> None:
@@ -130,9 +132,8 @@ def engram_sinkhorn_step(
     rows, width = shape_of(matrix, "matrix", 2)
     workers = _WORKERS_PER_SM * config.get_num_sms()
     results = ((rows,), torch.float32), ((workers, width), torch.float32)
-    return with_new_results(
-        _step_program, matrix, (width, workers), (matrix, row_scale, col_scale, eps), *results
-    )
+    inputs = matrix, row_scale, col_scale, eps
+    return with_new_results(_step_program, matrix, (width, workers), inputs, *results)
 
 
 @program
@@ -141,15 +142,11 @@ def _step_reduce_program(tiler: Tiler, width: int) -> Any:
     workers, tile = T.dynamic("workers"), tiler.columns(width, _WORKERS_PER_SM * config.get_num_sms())
 
     @T.prim_func
-    def sinkhorn_step_reduce(
-        col_sumsq_partial: _macros.floats(workers, width), col_sumsq: _macros.floats(width)
-    ) -> None:
+    def sinkhorn_step_reduce(col_sumsq_partial: floats(workers, width), col_sumsq: floats(width)) -> None:
         with T.Kernel(tile.chunks, threads=tile.threads) as block:
             col0 = block * tile.cols
-            T.copy(
-                _macros.column_sums(tile, workers, lambda row, j: col_sumsq_partial[row, col0 + j]),
-                col_sumsq[col0],
-            )
+            sums = macros.column_sums(tile, workers, lambda row, j: col_sumsq_partial[row, col0 + j])
+            T.copy(sums, col_sumsq[col0])
 
     return sinkhorn_step_reduce
 
@@ -168,12 +165,12 @@ def _finalize_program(tiler: Tiler, width: int) -> Any:
 
     @T.prim_func
     def sinkhorn_finalize(
-        matrix: _macros.strided("matrix", (rows, width), T.float32),
-        row_scale: _macros.floats(rows),
-        col_scale: _macros.floats(width),
+        matrix: strided("matrix", (rows, width), T.float32),
+        row_scale: floats(rows),
+        col_scale: floats(width),
         eps: T.float32,
         alpha: T.float32,
-        out: _macros.floats(rows, width),
+        out: floats(rows, width),
     ) -> None:
         with T.Kernel(tile.down(rows), threads=tile.threads) as block:
             row0 = block * tile.rows

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 
 import zellige.language as T
-from zellige.kernels import _macros
+from zellige.kernels import _macros as macros
 from zellige.kernels._checks import positive, reject, shape_of
 from zellige.kernels._dispatch import empty, operator, program
+from zellige.kernels._macros import by_token, floats, halves
 from zellige.kernels._tile_sizes import Tiler
 from zellige.kernels.mhc._mixes import SECTIONS, activate, mix_count
 from zellige.kernels.mhc._projection import sum_of_splits
@@ -26,15 +27,15 @@ def _fused_program(tiler: Tiler, streams: int, hidden: int, splits: int, repeat:
 
     @T.prim_func
     def pre_big_fuse(
-        residual: _macros.halves(tokens, streams, hidden),
-        gemm_out_mul: _macros.floats(splits, tokens, mixes),
-        gemm_out_sqrsum: _macros.floats(splits, tokens),
-        mhc_scale: _macros.floats(SECTIONS),
-        mhc_base: _macros.floats(mixes),
-        pre_mix: _macros.floats(tokens, streams),
-        post_mix: _macros.floats(tokens, streams),
-        comb_mix: _macros.floats(tokens, streams * streams),
-        layer_input: _macros.halves(tokens, hidden),
+        residual: halves(tokens, streams, hidden),
+        gemm_out_mul: floats(splits, tokens, mixes),
+        gemm_out_sqrsum: floats(splits, tokens),
+        mhc_scale: floats(SECTIONS),
+        mhc_base: floats(mixes),
+        pre_mix: floats(tokens, streams),
+        post_mix: floats(tokens, streams),
+        comb_mix: floats(tokens, streams * streams),
+        layer_input: halves(tokens, hidden),
         rms_eps: T.float32,
         mhc_pre_eps: T.float32,
         mhc_sinkhorn_eps: T.float32,
@@ -48,7 +49,7 @@ def _fused_program(tiler: Tiler, streams: int, hidden: int, splits: int, repeat:
             z = logit(row, section, section * streams + s)
             return activate(section, z, mhc_pre_eps, mhc_post_mult_value)
 
-        _macros.write_each(tiler.tokens(streams, 2), pre_mix, lambda row, s: mix(row, 0, s))
+        macros.write_each(tiler.tokens(streams, 2), pre_mix, lambda row, s: mix(row, 0, s))
         # The first blocks run Sinkhorn's long chain of steps, while the others stream through memory.
         with T.Kernel(few.down(tokens) + wide.count(tokens), threads=wide.threads) as block:
             if block < few.down(tokens):
@@ -97,42 +98,38 @@ def mhc_pre_big_fuse_fwd(
 
 @program
 def _recompute_program(tiler: Tiler, rank: int, streams: int, hidden: int, pres: int, posts: int) -> Any:
-    lead, tile = _macros.leading_axes(rank), tiler.stream(hidden, 8)
+    lead, tile = macros.leading_axes(rank), tiler.stream(hidden, 8)
 
     @T.prim_func
     def recompute(
-        initial_residual: _macros.halves(*lead, streams, hidden),
-        pre_mix_list: [_macros.floats(*lead, streams, 1)] * pres,
-        layer_output_list: [_macros.halves(*lead, hidden)] * posts,
-        post_mix_list: [_macros.floats(*lead, streams, 1)] * posts,
-        comb_mix_list: [_macros.floats(*lead, streams, streams)] * posts,
-        layer_input_list: [_macros.halves(*lead, hidden)] * pres,
-        residual_list: [_macros.halves(*lead, streams, hidden)] * posts,
+        initial_residual: halves(*lead, streams, hidden),
+        pre_mix_list: [floats(*lead, streams, 1)] * pres,
+        layer_output_list: [halves(*lead, hidden)] * posts,
+        post_mix_list: [floats(*lead, streams, 1)] * posts,
+        comb_mix_list: [floats(*lead, streams, streams)] * posts,
+        layer_input_list: [halves(*lead, hidden)] * pres,
+        residual_list: [halves(*lead, streams, hidden)] * posts,
     ) -> None:
         @T.macro
         def visit(row: Any, col: Any) -> None:
-            column = column_of(_macros.by_token(initial_residual, lead, streams, hidden), row, col)
+            column = column_of(by_token(initial_residual, lead, streams, hidden), row, col)
             for layer, pre_mix in enumerate(pre_mix_list):
-                layer_input = _macros.by_token(layer_input_list[layer], lead, hidden)
-                layer_input[row, col] = weigh(_macros.by_token(pre_mix, lead, streams), row, column)
+                layer_input = by_token(layer_input_list[layer], lead, hidden)
+                layer_input[row, col] = weigh(by_token(pre_mix, lead, streams), row, column)
                 if layer < posts:
-                    post = _macros.by_token(post_mix_list[layer], lead, streams)
-                    comb = _macros.by_token(comb_mix_list[layer], lead, streams, streams)
-                    value = T.float32(_macros.by_token(layer_output_list[layer], lead, hidden)[row, col])
+                    post = by_token(post_mix_list[layer], lead, streams)
+                    comb = by_token(comb_mix_list[layer], lead, streams, streams)
+                    value = T.float32(by_token(layer_output_list[layer], lead, hidden)[row, col])
                     rounded = [T.bfloat16(value) for value in after_layer(post, comb, row, value, column)]
-                    store_column(
-                        _macros.by_token(residual_list[layer], lead, streams, hidden), row, col, rounded
-                    )
+                    store_column(by_token(residual_list[layer], lead, streams, hidden), row, col, rounded)
                     column = [T.float32(value) for value in rounded]
 
-        _macros.for_each(tile, math.prod(lead), visit)
+        macros.for_each(tile, math.prod(lead), visit)
 
     return recompute
 
 
-def _dense_entries(
-    entries: Any, name: str, count: int, like: Any, shape: Any, dtype: torch.dtype
-) -> list[Any]:
+def _dense_entries(entries: Any, name: str, count: int, like: Any, shape: Any, dtype: Any) -> list[Any]:
     """The tensors of a list, each viewed with `shape`."""
     if not isinstance(entries, tuple | list) or len(entries) != count:
         reject(name, f"a list of {count} tensors", entries)
@@ -140,12 +137,8 @@ def _dense_entries(
     size, device = math.prod(shape), like.device
     for entry in entries:
         is_shaped = shape_of(entry, name) == shape
-        if (
-            entry.dtype is not dtype
-            or entry.device != device
-            or not entry.is_contiguous()
-            or entry.numel() != size
-        ):
+        is_alike = entry.dtype is dtype and entry.device == device
+        if not (is_alike and entry.is_contiguous() and entry.numel() == size):
             reject(f"{name}[{len(views)}]", f"{size} contiguous values of {dtype} on {device}", entry)
         views.append(entry if is_shaped else entry.view(shape))
     return views
@@ -171,14 +164,13 @@ def mhc_multilayer_recompute(
     lead, pres = residual.shape[:-2], len(pre_mix_list)
     posts = pres - (isinstance(layer_output_list, tuple | list) and len(layer_output_list) < pres)
     mix, row = ((*lead, streams, 1), torch.float32), ((*lead, hidden), torch.bfloat16)
+    comb = (*lead, streams, streams), torch.float32
     # More layers take several launches, so every tensor is checked before the first.
     lists = [
         _dense_entries(pre_mix_list, "pre_mix_list", pres, residual, *mix),
         _dense_entries(layer_output_list, "layer_output_list", posts, residual, *row),
         _dense_entries(post_mix_list, "post_mix_list", posts, residual, *mix),
-        _dense_entries(
-            comb_mix_list, "comb_mix_list", posts, residual, (*lead, streams, streams), torch.float32
-        ),
+        _dense_entries(comb_mix_list, "comb_mix_list", posts, residual, *comb),
         _dense_entries(layer_input_list, "layer_input_list", pres, residual, *row),
         _dense_entries(residual_list, "residual_list", posts, residual, residual.shape, torch.bfloat16),
     ]

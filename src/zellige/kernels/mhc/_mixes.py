@@ -167,9 +167,8 @@ def mhc_pre_split_mixes_bwd(
     partial = empty(pre_layer_mix_grad, (config.get_num_sms(), mix_count(streams) + SECTIONS), torch.float32)
     given = pre_layer_mix_grad, post_layer_mix_grad, comb_res_mix_grad, input_mixes, post_layer_mix
     grads = input_mixes_grad, mhc_scale_grad, mhc_base_grad
-    _split_backward_program(partial, streams)(
-        *given, mhc_scale, mhc_base, *grads, mhc_post_mult_value, partial
-    )
+    kernel = _split_backward_program(partial, streams)
+    kernel(*given, mhc_scale, mhc_base, *grads, mhc_post_mult_value, partial)
 
 
 @program

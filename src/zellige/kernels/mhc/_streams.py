@@ -10,18 +10,10 @@ from typing import Any
 import torch
 
 import zellige.language as T
+from zellige.kernels import _macros as macros
 from zellige.kernels._checks import not_empty, shape_of
 from zellige.kernels._dispatch import empty, operator, program
-from zellige.kernels._macros import (
-    by_token,
-    floats,
-    for_each,
-    halves,
-    leading_axes,
-    sum_along_row,
-    total,
-    write_each,
-)
+from zellige.kernels._macros import by_token, floats, halves, total
 from zellige.kernels._tile_sizes import Tiler
 
 
@@ -60,7 +52,7 @@ def _expand_program(tiler: Tiler, streams: int, hidden: int) -> Any:
 
     @T.prim_func
     def expand(o: halves(tokens, streams, hidden), x: halves(tokens, hidden)) -> None:
-        for_each(tile, tokens, lambda row, col: store_column(o, row, col, [x[row, col]] * streams))
+        macros.for_each(tile, tokens, lambda row, col: store_column(o, row, col, [x[row, col]] * streams))
 
     return expand
 
@@ -77,7 +69,7 @@ def _expand_backward_program(tiler: Tiler, streams: int, hidden: int) -> Any:
 
     @T.prim_func
     def expand_backward(o_grad: halves(tokens, streams, hidden), x_grad: halves(tokens, hidden)) -> None:
-        write_each(tile, x_grad, lambda row, col: total(column_of(o_grad, row, col)))
+        macros.write_each(tile, x_grad, lambda row, col: total(column_of(o_grad, row, col)))
 
     return expand_backward
 
@@ -96,7 +88,7 @@ def _pre_program(tiler: Tiler, streams: int, hidden: int) -> Any:
     def pre_apply(
         x: halves(tokens, streams, hidden), mix: floats(tokens, streams), o: halves(tokens, hidden)
     ) -> None:
-        write_each(tile, o, lambda row, col: weigh(mix, row, column_of(x, row, col)))
+        macros.write_each(tile, o, lambda row, col: weigh(mix, row, column_of(x, row, col)))
 
     return pre_apply
 
@@ -123,15 +115,12 @@ def _pre_backward_program(tiler: Tiler, streams: int, hidden: int) -> Any:
 
             @T.macro
             def visit(col: Any) -> list[Any]:
-                grad, values, old = (
-                    T.float32(o_grad[row, col]),
-                    column_of(x, row, col),
-                    column_of(x_grad, row, col),
-                )
+                grad = T.float32(o_grad[row, col])
+                values, old = column_of(x, row, col), column_of(x_grad, row, col)
                 store_column(x_grad, row, col, [value + mix[row, s] * grad for s, value in enumerate(old)])
                 return [value * grad for value in values]
 
-            T.copy(sum_along_row(tile, streams, visit), mix_grad[row, :])
+            T.copy(macros.sum_along_row(tile, streams, visit), mix_grad[row, :])
 
     return pre_apply_backward
 
@@ -149,7 +138,7 @@ def mhc_pre_apply_mix_bwd(
 
 @program
 def _post_program(tiler: Tiler, streams: int, hidden: int) -> Any:
-    lead, tile = leading_axes(2), tiler.stream(hidden, 8)
+    lead, tile = macros.leading_axes(2), tiler.stream(hidden, 8)
 
     @T.prim_func
     def post(
@@ -166,7 +155,7 @@ def _post_program(tiler: Tiler, streams: int, hidden: int) -> Any:
             value = T.float32(by_token(x, lead, hidden)[row, col])
             store_column(after, row, col, after_layer(*mixes, row, value, column_of(before, row, col)))
 
-        for_each(tile, math.prod(lead), visit)
+        macros.for_each(tile, math.prod(lead), visit)
 
     return post
 
@@ -189,7 +178,7 @@ def mhc_post_fwd(
 
 @program
 def _post_backward_program(tiler: Tiler, streams: int, hidden: int) -> Any:
-    lead, tile, each = leading_axes(2), tiler.lanes(hidden, 256), list(range(streams))
+    lead, tile, each = macros.leading_axes(2), tiler.lanes(hidden, 256), list(range(streams))
     narrow, wide = halves(*lead, hidden), halves(*lead, streams, hidden)
     posts, combs = floats(*lead, streams, 1), floats(*lead, streams, streams)
 
@@ -216,12 +205,11 @@ def _post_backward_program(tiler: Tiler, streams: int, hidden: int) -> Any:
                 grad = column_of(grads, row, col)
                 values = [T.float32(by_token(x, lead, hidden)[row, col]), *column_of(before, row, col)]
                 by_token(d_x, lead, hidden)[row, col] = weigh(post, row, grad)
-                store_column(
-                    d_before, row, col, [total([comb[row, i, j] * grad[j] for j in each]) for i in each]
-                )
+                mixed = [total([comb[row, i, j] * grad[j] for j in each]) for i in each]
+                store_column(d_before, row, col, mixed)
                 return [value * g for value in values for g in grad]
 
-            dots = sum_along_row(tile, (streams + 1) * streams, visit)
+            dots = macros.sum_along_row(tile, (streams + 1) * streams, visit)
             for k in T.Parallel(*dots.shape):
                 # A store outside a tensor is dropped, so each sum lands in one of the two.
                 by_token(d_post, lead, streams)[row, k] = dots[k]

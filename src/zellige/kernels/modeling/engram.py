@@ -55,10 +55,8 @@ class EngramGateFn(torch.autograd.Function):
         kv_shape, x, kv = kv.shape, x.reshape(ctx.shapes[0]), kv.reshape(ctx.shapes[1])
         if torch.is_grad_enabled():
             weight = fused_weight(weight_hidden, weight_embed)
-        grad = grad_output.contiguous().view(x.shape)
-        grad_x, grad_kv, partial = engram_gate_bwd(
-            grad, x, kv, weight, dot, gate, rstd_x, rstd_k, ctx.clamp_value, mask
-        )
+        grad, saved = grad_output.contiguous().view(x.shape), (dot, gate, rstd_x, rstd_k)
+        grad_x, grad_kv, partial = engram_gate_bwd(grad, x, kv, weight, *saved, ctx.clamp_value, mask)
         weights = weight_hidden, weight_embed
         mains = [getattr(weight, "main_grad", None) for weight in weights]
         sums = [partial.new_zeros(partial.shape[1:]) if main is None else main for main in mains]

@@ -14,17 +14,23 @@ from zellige.kernels.moe._select import TAKEN, TINY, assert_finite, denominator,
 _COPY_STEP = 23333
 """A prime that spreads consecutive tokens over the copies of an expert."""
 _GOLDEN = 0x9E3779B9
+_TOO_FEW = "moe_topk_gate_forward: too few experts to draw from"
+_BAD_INDEX = "moe_topk_gate_backward: an index is out of range"
 _BAD_COUNT = (
     "moe_topk_gate_forward: a chosen expert's logical_count is not from 1 to the width of to_physical_map"
 )
 
 
 class _Present(NamedTuple):
+    """Which optional arguments are given, in the order of the program's parameters."""
+
     mask: bool
     bias: bool
     image: bool
+    image_mask: bool
     fixed: bool
     physical: bool
+    counts: bool
     unmapped: bool
     random: bool
     scores: bool
@@ -45,9 +51,8 @@ def _slope(score: Any) -> Any:
 
 def _random_bits(rank: Any, token: Any, draw: Any) -> Any:
     step = T.uint32(_GOLDEN)
-    return scramble(
-        scramble(scramble(T.uint32(rank) + step) + T.uint32(token) * step) + T.uint32(draw) * step
-    )
+    of_rank = scramble(T.uint32(rank) + step)
+    return scramble(scramble(of_rank + T.uint32(token) * step) + T.uint32(draw) * step)
 
 
 @T.macro
@@ -131,9 +136,7 @@ def _forward_program(tiler: Tiler, experts: int, count: int, shared: int, *prese
                         if has.physical:
                             for e in T.serial(experts + shared):
                                 pool += logical_count[e]
-                        T.device_assert(
-                            pool >= width, msg="moe_topk_gate_forward: too few experts to draw from"
-                        )
+                        T.device_assert(pool >= width, msg=_TOO_FEW)
                         _draw_distinct(chosen, i, pool, ep_rank, row0 + i)
             for i, slot in T.Parallel(tile.rows, width):
                 row, own = row0 + i, T.min(slot, count - 1)
@@ -195,30 +198,10 @@ def moe_topk_gate_forward(
         shape = tokens, num_topk + shared
         out = empty(logits, shape, torch.int64), empty(logits, shape, torch.float32)
     topk_idx, topk_weights = pair(out, "out")
-    optional = (
-        mask,
-        bias,
-        image_bias,
-        fix_routing_mask,
-        logical_count,
-        unmapped_topk_idx,
-        force_random,
-        scores,
-    )
-    kernel = _forward_program(logits, experts, num_topk, shared, *[part is not None for part in optional])
     biases, maps = (bias, image_bias, image_token_mask), (to_physical_map, logical_count, unmapped_topk_idx)
-    kernel(
-        logits,
-        routed_scaling_factor,
-        ep_rank,
-        mask,
-        *biases,
-        fix_routing_mask,
-        *maps,
-        force_random,
-        scores,
-        *out,
-    )
+    optional = mask, *biases, fix_routing_mask, *maps, force_random, scores
+    kernel = _forward_program(logits, experts, num_topk, shared, *[part is not None for part in optional])
+    kernel(logits, routed_scaling_factor, ep_rank, *optional, *out)
     return topk_idx, topk_weights
 
 
@@ -249,19 +232,12 @@ def _backward_program(tiler: Tiler, experts: int, count: int, has_auxiliary: boo
             picked, grads, pulls = (T.alloc_shared((tile.rows, count), T.float32) for _ in range(3))
             for i, slot in T.Parallel(tile.rows, count):
                 row = row0 + i
-                expert, grad, weight = (
-                    topk_idx[row, slot],
-                    grad_topk_weights[row, slot],
-                    topk_weights[row, slot],
-                )
-                T.device_assert(
-                    -1 <= expert < experts, msg="moe_topk_gate_backward: an index is out of range"
-                )
+                expert = topk_idx[row, slot]
+                grad, weight = grad_topk_weights[row, slot], topk_weights[row, slot]
+                T.device_assert(-1 <= expert < experts, msg=_BAD_INDEX)
                 chosen[i, slot], grads[i, slot] = expert, grad
-                picked[i, slot], pulls[i, slot] = (
-                    scores[row, expert],
-                    T.Select(expert >= 0, grad * weight, 0.0),
-                )
+                picked[i, slot] = scores[row, expert]
+                pulls[i, slot] = T.Select(expert >= 0, grad * weight, 0.0)
             # Only the auxiliary loss reaches the experts that were not chosen.
             if has_auxiliary:
                 u, h = (T.alloc_fragment(tile.shape, T.float32) for _ in range(2))
@@ -314,7 +290,6 @@ def moe_topk_gate_backward(
     if out is None:
         out = empty(scores, shape, torch.float32)
     kernel = _backward_program(scores, experts, count, mask is not None)
-    kernel(
-        scores, topk_idx, topk_weights, grad_topk_weights, routed_scaling_factor, mask, grad_scores_sum, out
-    )
+    routing = topk_idx, topk_weights, grad_topk_weights, routed_scaling_factor
+    kernel(scores, *routing, mask, grad_scores_sum, out)
     return out

@@ -10,19 +10,20 @@ from zellige.kernels._checks import dtype_among, not_empty, one_of, positive
 from zellige.kernels._dispatch import operator, program
 from zellige.kernels._macros import copy_of, fill, strided, zeros
 from zellige.kernels._tile_sizes import VECTOR, Tiler
-from zellige.kernels.quant import _formats
+from zellige.kernels.quant import _formats as formats
+from zellige.kernels.quant._formats import Format, ScaleLayout
 from zellige.kernels.quant._rounding import choose_scales, write_scales
 from zellige.kernels.quant.types import QuantTensor
 
 
 @program
 def _channel_program(
-    tiler: Tiler, hidden: int, source: torch.dtype, given: _formats.ScaleLayout | None, form: _formats.Format
+    tiler: Tiler, hidden: int, source: torch.dtype, given: ScaleLayout | None, form: Format
 ) -> Any:
     if given is None:
         dtype_among(source, "x")
     not_empty("x", hidden)
-    tokens, element = T.dynamic("tokens"), _formats.element_type(source)
+    tokens, element = T.dynamic("tokens"), formats.element_type(source)
     tile = tiler.blocks(hidden, form.scales.block, 0)
     group = math.gcd(given.block[1], tile.cols) if given else tile.cols
     # Decoded, a quantised tile would fill the registers with few bytes in flight. So it waits in shared
@@ -78,14 +79,12 @@ def per_channel_cast(
 ) -> QuantTensor:
     """Quantise with blocks of `(num_per_tokens, 1)`. A quantised `x` has `(1, num_per_channels)`."""
     one_of(fmt, "fmt", ("e4m3",))
-    form = _formats.format_of(
-        fmt, (_formats.block_side(num_per_tokens, "num_per_tokens"), 1), False, round_sf, use_packed_ue8m0
-    )
+    block = formats.block_side(num_per_tokens, "num_per_tokens"), 1
+    form = formats.format_of(fmt, block, False, round_sf, use_packed_ue8m0)
     if num_per_channels is not None or type(x) is tuple:
         positive(num_per_channels, "num_per_channels")
-    data, sf, given, tokens, hidden = _formats.open_input(
-        x, None if num_per_channels is None else (1, num_per_channels)
-    )
-    out = form.allocate(data, tokens, hidden), form.scales.allocate(data, tokens, hidden)
+    x_block = None if num_per_channels is None else (1, num_per_channels)
+    data, sf, given, tokens, hidden = formats.open_input(x, x_block)
+    out = form.results(data, tokens, hidden)
     _channel_program(data, hidden, data.dtype, given, form)(data, sf, *out)
     return out

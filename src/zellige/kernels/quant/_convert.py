@@ -10,21 +10,18 @@ from zellige.kernels._checks import dtype_among, not_empty, one_of, positive, re
 from zellige.kernels._dispatch import empty, operator, program
 from zellige.kernels._macros import by_token, fill, leading_axes, strided
 from zellige.kernels._tile_sizes import Tiler
-from zellige.kernels.quant import _formats
+from zellige.kernels.quant import _formats as formats
+from zellige.kernels.quant._formats import E4M3, PACKED_E2M1, ScaleLayout
 from zellige.kernels.quant._rounding import QUAD, grouped, round_stochastically
 from zellige.kernels.quant.types import QuantTensor
 from zellige.kernels.utils import str_to_dtype
 
-_FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16, _formats.E4M3, torch.float8_e5m2)
+_FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16, E4M3, torch.float8_e5m2)
 _CASTABLE = (
     *(*_FLOATS, torch.float8_e8m0fnu, torch.bool),
     *(torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64),
 )
-_STOCHASTIC = (
-    (torch.float32, torch.bfloat16),
-    (torch.float32, _formats.E4M3),
-    (torch.bfloat16, _formats.E4M3),
-)
+_STOCHASTIC = ((torch.float32, torch.bfloat16), (torch.float32, E4M3), (torch.bfloat16, E4M3))
 
 
 @program
@@ -71,7 +68,7 @@ def unpack_from_e2m1fn_x2(x: torch.Tensor, out_dtype: torch.dtype = torch.float3
     shape = shape_of(x, "x")
     if not shape:
         reject("x", "at least one axis, since the last is doubled", x)
-    dtype_among(x.dtype, "x", _formats.PACKED_E2M1)
+    dtype_among(x.dtype, "x", PACKED_E2M1)
     one_of(out_dtype, "out_dtype", _FLOATS)
     out = empty(x, (*shape[:-1], 2 * shape[-1]), out_dtype)
     _cast_program(x, 1, T.float4_e2m1fn, out_dtype, False)(x.contiguous().view(-1), out.view(-1))
@@ -80,7 +77,7 @@ def unpack_from_e2m1fn_x2(x: torch.Tensor, out_dtype: torch.dtype = torch.float3
 
 @program
 def _cast_back_program(
-    tiler: Tiler, hidden: int, stored: torch.dtype, layout: _formats.ScaleLayout, result: torch.dtype
+    tiler: Tiler, hidden: int, stored: torch.dtype, layout: ScaleLayout, result: torch.dtype
 ) -> Any:
     not_empty("x", hidden)
     tokens = T.dynamic("tokens")
@@ -89,7 +86,7 @@ def _cast_back_program(
 
     @T.prim_func
     def cast_back(
-        x: strided("x", (tokens, hidden), _formats.element_type(stored)),
+        x: strided("x", (tokens, hidden), formats.element_type(stored)),
         x_sf: layout.declare("x_sf", tokens, hidden),
         out: T.Tensor((tokens, hidden), result),
     ) -> None:
@@ -108,7 +105,7 @@ def _cast_back(x: QuantTensor, fmt: str, block: tuple[int, int], x_special_fmt: 
     one_of(fmt, "fmt", ("bf16", "fp32"))
     if x_special_fmt is not None:
         reject("x_special_fmt", "None", x_special_fmt)
-    data, sf, layout, tokens, hidden = _formats.open_quantized(x, block)
+    data, sf, layout, tokens, hidden = formats.open_quantized(x, block)
     dtype = str_to_dtype(fmt)
     out = empty(data, (tokens, hidden), dtype)
     _cast_back_program(data, hidden, data.dtype, layout, dtype)(data, sf, out)
@@ -120,7 +117,7 @@ def cast_back(
     x: QuantTensor, fmt: str, x_block_size: tuple[int, int], x_special_fmt: None = None
 ) -> torch.Tensor:
     """Multiply each datum by the scale of its block, into 'bf16' or 'fp32'."""
-    return _cast_back(x, fmt, _formats.block_of(x_block_size, "x_block_size"), x_special_fmt)
+    return _cast_back(x, fmt, formats.block_of(x_block_size, "x_block_size"), x_special_fmt)
 
 
 @operator()

@@ -10,7 +10,8 @@ from zellige.kernels._checks import dtype_among, not_empty, one_of, pair, reject
 from zellige.kernels._dispatch import empty, operator, program
 from zellige.kernels._macros import fill, strided, total
 from zellige.kernels._tile_sizes import Tiler
-from zellige.kernels.quant import _formats
+from zellige.kernels.quant import _formats as formats
+from zellige.kernels.quant._formats import SCALES_PER_WORD, Format, ScaleLayout, block_of, power_of_two
 from zellige.kernels.quant._rounding import fold_blocks, grouped, of_block, write_scales
 from zellige.kernels.quant.types import QuantTensor
 from zellige.kernels.utils import ceil_div
@@ -21,11 +22,11 @@ _LEGROOM = 5
 """0.5 * 2**-5 is the least normal e4m3 value."""
 _LARGEST_BLOCK = 256 * 256
 _ALL_BUT_EXPONENT = ~(0xFF << 23)
-_BYTES = tuple(range(_formats.SCALES_PER_WORD))
+_BYTES = tuple(range(SCALES_PER_WORD))
 
 
 @program
-def _lossless_program(tiler: Tiler, hidden: int, given: _formats.ScaleLayout, form: _formats.Format) -> Any:
+def _lossless_program(tiler: Tiler, hidden: int, given: ScaleLayout, form: Format) -> Any:
     not_empty("x", hidden)
     block_rows, group = form.scales.block
     if block_rows % given.block[0] or group % given.block[1] or block_rows * group > _LARGEST_BLOCK:
@@ -51,7 +52,7 @@ def _lossless_program(tiler: Tiler, hidden: int, given: _formats.ScaleLayout, fo
             for i, g, k in T.Parallel(*by_block):
                 row, col = row0 + i, col0 + g * group + k * shape[2]
                 scale = given.read(x_sf, row, col)
-                exponent = _formats.exponent_of(scale)
+                exponent = formats.exponent_of(scale)
                 if given.packed_axis is None:
                     stray = T.reinterpret(scale, T.int32) & _ALL_BUT_EXPONENT
                     T.device_assert(stray == 0, msg="a scale of x is not a power of two")
@@ -59,12 +60,12 @@ def _lossless_program(tiler: Tiler, hidden: int, given: _formats.ScaleLayout, fo
             highest = fold_blocks(T.reduce_max, exponents, block_rows, T.int32)
             scales, factors = (T.alloc_fragment(of, T.float32) for of in (highest.shape, by_block))
             fill(highest, lambda i, g: T.max(highest[i, g] - _HEADROOM, 0))
-            fill(scales, lambda i, g: _formats.power_of_two(highest[i, g]))
+            fill(scales, lambda i, g: power_of_two(highest[i, g]))
             for i, g, k in T.Parallel(*by_block):
                 shift = exponents[i, g, k] - of_block(highest, i, g)
                 is_exact = shift >= -_LEGROOM or exponents[i, g, k] < 0
                 T.device_assert(is_exact, msg="the scales of a block are too far apart for an exact cast")
-                factors[i, g, k] = _formats.power_of_two(shift + 127)
+                factors[i, g, k] = power_of_two(shift + 127)
             write_scales(form, out_sf, (), row0, col0, hidden, scales)
             for i, g, j in T.Parallel(*shape):
                 out[row0 + i, col0 + g * shape[2] + j] = data[i, g, j] * T.reshape(factors, shape[:2])[i, g]
@@ -84,13 +85,11 @@ def per_block_cast_lossless(
 ) -> QuantTensor:
     """Turn e2m1 data with power-of-two scales into e4m3 with larger blocks, exactly."""
     one_of(fmt, "fmt", ("e4m3",))
-    data, sf, given, tokens, hidden = _formats.open_quantized(
-        x, _formats.block_of(x_block_size, "x_block_size")
-    )
-    dtype_among(data.dtype, "x", _formats.PACKED_E2M1)
-    block = _formats.block_of(out_block_size, "out_block_size")
-    form = _formats.format_of(fmt, block, use_tma_aligned_col_major_sf, round_sf, use_packed_ue8m0)
-    out = form.allocate(data, tokens, hidden), form.scales.allocate(data, tokens, hidden)
+    data, sf, given, tokens, hidden = formats.open_quantized(x, block_of(x_block_size, "x_block_size"))
+    dtype_among(data.dtype, "x", formats.PACKED_E2M1)
+    block = block_of(out_block_size, "out_block_size")
+    form = formats.format_of(fmt, block, use_tma_aligned_col_major_sf, round_sf, use_packed_ue8m0)
+    out = form.results(data, tokens, hidden)
     _lossless_program(data, hidden, given, form)(data, sf, *out)
     return out
 
@@ -120,7 +119,7 @@ def _transpose_program(tiler: Tiler, is_grouped: bool, side: int, transposes: bo
         """Write word `w` for some rows of scales, each `side` times over."""
         words = T.alloc_fragment((per_block,), T.int32)
         for i in T.Parallel(per_block):
-            words[i] = _pack([scale(first + i, w * _formats.SCALES_PER_WORD + byte) for byte in _BYTES])
+            words[i] = _pack([scale(first + i, w * SCALES_PER_WORD + byte) for byte in _BYTES])
         for i, j in T.Parallel(per_block, side):
             row = (first + i) * side + j
             out[*at, *((w, row) if transposed else (row, w))] = words[i]
@@ -132,16 +131,12 @@ def _transpose_program(tiler: Tiler, is_grouped: bool, side: int, transposes: bo
         sf1: declare(across, down, transposes),
     ) -> None:
         longest = T.max(down, across)
-        grid = (
-            ceil_div(longest, per_block),
-            ceil_div(longest, _formats.SCALES_PER_WORD),
-            lead[0] if lead else 1,
-        )
+        grid = ceil_div(longest, per_block), ceil_div(longest, SCALES_PER_WORD), lead[0] if lead else 1
         with T.Kernel(*grid, threads=tile.threads) as (span, w, group):
             first, at = span * per_block, (group,) * is_grouped
-            if first < down and w * _formats.SCALES_PER_WORD < across:
+            if first < down and w * SCALES_PER_WORD < across:
                 spread(sf0, at, first, w, lambda r, c: sf[*at, r, c], False)
-            if first < across and w * _formats.SCALES_PER_WORD < down:
+            if first < across and w * SCALES_PER_WORD < down:
                 spread(sf1, at, first, w, lambda c, r: sf[*at, r, c], transposes)
 
     return transpose_weight_sf
@@ -149,7 +144,7 @@ def _transpose_program(tiler: Tiler, is_grouped: bool, side: int, transposes: bo
 
 def _weight_layout(lead: Sequence[Any], rows: Any, scales: Any, transposed: bool) -> tuple[Any, Any]:
     """The shape and strides of the packed scales for `rows` rows of a weight."""
-    words = ceil_div(scales, _formats.SCALES_PER_WORD)
+    words = ceil_div(scales, SCALES_PER_WORD)
     shape, strides = ((words, rows), (rows, 1)) if transposed else ((rows, words), (1, rows))
     return (*lead, *shape), (*[rows * words for _ in lead], *strides)
 

@@ -14,6 +14,7 @@ import zellige.language as T
 from zellige.kernels import config
 from zellige.kernels._checks import dtype_among, one_of, pair, positive, reject, shape_of
 from zellige.kernels._dispatch import empty
+from zellige.kernels.quant.types import QuantTensor
 from zellige.kernels.utils import align, ceil_div, str_to_dtype
 
 SCALES_PER_WORD = 4
@@ -126,9 +127,7 @@ def block_side(length: Any, name: str) -> int:
     return length
 
 
-def open_quantized(
-    x: Any, block: tuple[int, int]
-) -> tuple[torch.Tensor, torch.Tensor, ScaleLayout, int, int]:
+def open_quantized(x: Any, block: tuple[int, int]) -> tuple[torch.Tensor, Any, ScaleLayout, int, int]:
     """The data, scales, scale layout, token count and hidden size of the argument `x`."""
     data, sf = pair(x, "x")
     tokens, width = shape_of(data, "x", 2)
@@ -162,6 +161,14 @@ class Format:
     def allocate(self, like: torch.Tensor, tokens: int, hidden: int, *batch: int) -> torch.Tensor:
         """A tensor for the data."""
         return empty(like, (*batch, tokens, hidden if self.stored is E4M3 else hidden // 2), self.stored)
+
+    def results(
+        self, like: torch.Tensor, tokens: int, hidden: int, *batch: int, out: Any = None
+    ) -> QuantTensor:
+        """The pair `out`, with new tensors for the data and scales that it lacks."""
+        data, sf = (None, None) if out is None else pair(out, "out")
+        data = self.allocate(like, tokens, hidden, *batch) if data is None else data
+        return data, self.scales.allocate(like, tokens, hidden, *batch) if sf is None else sf
 
     def check_width(self, hidden: int) -> None:
         if self.stored is not E4M3 and hidden % 2:

@@ -7,7 +7,7 @@ import torch
 
 import zellige.language as T
 from zellige.kernels import config
-from zellige.kernels._checks import dtype_among, not_empty, pair, positive, reject, shape_of
+from zellige.kernels._checks import dtype_among, not_empty, positive, reject, shape_of
 from zellige.kernels._dispatch import empty, operator, program
 from zellige.kernels._macros import PartialSums, add_row_sums, column_sums, copy_of, fill, strided, zeros
 from zellige.kernels._tile_sizes import Tiler
@@ -31,9 +31,8 @@ def _mega_row(token: Any, block_m: int) -> Any:
     """The storage row of a token's scales in `mega_moe_sf`."""
     i = token % block_m
     within = i % _MEGA_LANES * (_MEGA_TILE_ROWS // _MEGA_LANES) + i % _MEGA_TILE_ROWS // _MEGA_LANES
-    return (
-        token // block_m * align(block_m, _MEGA_TILE_ROWS) + i // _MEGA_TILE_ROWS * _MEGA_TILE_ROWS + within
-    )
+    tile_start = i // _MEGA_TILE_ROWS * _MEGA_TILE_ROWS
+    return token // block_m * align(block_m, _MEGA_TILE_ROWS) + tile_start + within
 
 
 @program
@@ -94,10 +93,7 @@ def _forward_program(
                     scales = quantize(T.reshape(y, grouped(tile, group)), form, out, out_sf, at, row0, col0)
                 if mega_block_m:
                     for i, g in T.Parallel(*scales.shape):
-                        word, byte = (
-                            (col0 // group + g) // SCALES_PER_WORD,
-                            (col0 // group + g) % SCALES_PER_WORD,
-                        )
+                        word, byte = divmod(col0 // group + g, SCALES_PER_WORD)
                         if row0 + i < tokens:
                             row = _mega_row(row0 + i, mega_block_m)
                             bytes_of(mega_moe_sf)[word, row, byte] = exponent_of(scales[i, g])
@@ -155,14 +151,12 @@ def _mega_storage(sf: Any, block_m: int, shape: torch.Size, form: Format) -> tor
     positive(block_m, "mega_moe_block_m")
     words, rest = divmod(shape[-1], form.scales.block[1] * SCALES_PER_WORD)
     if len(shape) != 2 or rest or not form.round_sf:
-        reject(
-            "mega_moe_sf", "None, unless x has rank 2, its scales fill whole words and round_sf is set", sf
-        )
+        expected = "None, unless x has rank 2, its scales fill whole words and round_sf is set"
+        reject("mega_moe_sf", expected, sf)
     rows = ceil_div(shape[0], block_m) * align(block_m, _MEGA_TILE_ROWS)
-    expected = (
-        f"shape {(shape[0], words)} and strides (1, R), with R >= {rows} rows of storage in each column"
-    )
-    if shape_of(sf, "mega_moe_sf") != (shape[0], words) or sf.stride(0) != 1 or sf.stride(1) < rows:
+    wanted = shape[0], words
+    expected = f"shape {wanted} and strides (1, R), with R >= {rows} rows of storage in each column"
+    if shape_of(sf, "mega_moe_sf") != wanted or sf.stride(0) != 1 or sf.stride(1) < rows:
         reject("mega_moe_sf", expected, sf)
     try:
         return sf.as_strided((words, rows), (sf.stride(1), 1))
@@ -193,11 +187,7 @@ def norm_forward_and_per_token_cast(
     """`norm_forward`, then `per_token_cast`. Returns `((data, sf), out_bf16 or None, rstd or None, z)`."""
     *batch, tokens, hidden = shape = shape_of(x, "x", 2, 3)
     form = fused_format(fmt, num_per_channels, use_tma_aligned_col_major_sf, round_sf, use_packed_ue8m0)
-    data, sf = (None, None) if out is None else pair(out, "out")
-    if data is None:
-        data = form.allocate(x, tokens, hidden, *batch)
-    if sf is None:
-        sf = form.scales.allocate(x, tokens, hidden, *batch)
+    data, sf = form.results(x, tokens, hidden, *batch, out=out)
     if out_bf16 is not None and not with_out_bf16:
         reject("with_out_bf16", "True, since 'out_bf16' is given", with_out_bf16)
     if with_out_bf16 and out_bf16 is None:

@@ -9,17 +9,10 @@ from zellige.kernels._checks import dtype_among, not_empty, pair, shape_of
 from zellige.kernels._dispatch import operator, program
 from zellige.kernels._macros import fill, strided
 from zellige.kernels._tile_sizes import Tiler
-from zellige.kernels.quant import _rounding
-from zellige.kernels.quant._formats import (
-    Format,
-    ScaleLayout,
-    block_of,
-    block_side,
-    element_type,
-    format_of,
-    layout_of,
-    open_input,
-)
+from zellige.kernels.quant import _formats as formats
+from zellige.kernels.quant import _rounding as rounding
+from zellige.kernels.quant._formats import Format, ScaleLayout, block_side, format_of
+from zellige.kernels.quant._rounding import QUAD, choose_scales, grouped, of_block, write_scales
 from zellige.kernels.quant.types import QuantTensor
 
 Job = Literal["both", "both, stochastic", "scales", "data", "round trip"]
@@ -37,10 +30,9 @@ def _quantize_program(
     form.check_width(hidden)
     tokens = T.dynamic("tokens")
     block_rows, group = form.scales.block
-    tile = tiler.blocks(
-        hidden, form.scales.block, 32 if is_requantized or job == "scales" or group < 128 else 16
-    )
-    shape, element = _rounding.grouped(tile, group), element_type(source)
+    per_thread = 32 if is_requantized or job == "scales" or group < 128 else 16
+    tile = tiler.blocks(hidden, form.scales.block, per_thread)
+    shape, element = grouped(tile, group), formats.element_type(source)
     # A power of two loses nothing there, but a given scale is rounded, as TileKernels rounds it.
     product_type = T.bfloat16 if job == "data" and form.round_sf and source is torch.bfloat16 else T.float32
 
@@ -65,12 +57,12 @@ def _quantize_program(
                 inverses = T.alloc_fragment((tile.rows // block_rows, shape[1]), product_type)
                 fill(inverses, lambda i, g: 1 / layout.read(sf, row0 + i, col0 + g * group))
             else:
-                scales, inverses = _rounding.choose_scales(values, form)
+                scales, inverses = choose_scales(values, form)
             if job not in ("data", "round trip"):
-                _rounding.write_scales(form, out_sf, (), row0, col0, hidden, scales)
+                write_scales(form, out_sf, (), row0, col0, hidden, scales)
 
             def scaled(i: Any, g: Any, j: Any) -> Any:
-                inverse = _rounding.of_block(inverses, i, g)
+                inverse = of_block(inverses, i, g)
                 if is_requantized:
                     return data[i, g, j] * (layout.read(x_sf, row0 + i, col0 + g * group + j) * inverse)
                 return T.cast(values[i, g, j], product_type) * inverse
@@ -79,8 +71,8 @@ def _quantize_program(
                 rounded = T.alloc_fragment(shape, T.float32)
                 for i, g, j in T.Parallel(*shape):
                     rounded[i, g, j] = scaled(i, g, j)
-                quads = T.reshape(rounded, (tile.rows, tile.cols // _rounding.QUAD, _rounding.QUAD))
-                _rounding.round_stochastically(quads, form.element, col0 // _rounding.QUAD)
+                quads = T.reshape(rounded, (tile.rows, tile.cols // QUAD, QUAD))
+                rounding.round_stochastically(quads, form.element, col0 // QUAD)
             if job != "scales":
                 for i, g, j in T.Parallel(*shape):
                     row, col = row0 + i, col0 + g * group + j
@@ -95,12 +87,8 @@ def _quantize_program(
 def _cast(
     x: Any, x_block: tuple[int, int] | None, form: Format, out: QuantTensor | None, job: Job = "both"
 ) -> QuantTensor:
-    x, x_sf, given, tokens, hidden = open_input(x, x_block)
-    data, sf = (None, None) if out is None else pair(out, "out")
-    if data is None:
-        data = form.allocate(x, tokens, hidden)
-    if sf is None:
-        sf = form.scales.allocate(x, tokens, hidden)
+    x, x_sf, given, tokens, hidden = formats.open_input(x, x_block)
+    data, sf = form.results(x, tokens, hidden, out=out)
     _quantize_program(x, hidden, x.dtype, given, form, job)(x, x_sf, None, data, sf)
     return data, sf
 
@@ -115,7 +103,7 @@ def _scales_only(x: torch.Tensor, form: Format, out_sf: torch.Tensor | None) -> 
 
 def _data_only(x: torch.Tensor, form: Format, sf: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
     tokens, hidden = shape_of(x, "x", 2)
-    given = layout_of(sf, "sf", form.scales.block)
+    given = formats.layout_of(sf, "sf", form.scales.block)
     if out is None:
         out = form.allocate(x, tokens, hidden)
     _quantize_program(x, hidden, x.dtype, given, form, "data")(x, None, sf, out, None)
@@ -148,7 +136,7 @@ def per_token_cast(
     block = _by_token(num_per_channels)
     form = format_of(fmt, block, use_tma_aligned_col_major_sf, round_sf, use_packed_ue8m0, use_e4m3_sf)
     if x_block_size is not None or type(x) is tuple:
-        x_block_size = block_of(x_block_size, "x_block_size")
+        x_block_size = formats.block_of(x_block_size, "x_block_size")
     return _cast(x, x_block_size, form, out, "both, stochastic" if stochastic_cast else "both")
 
 

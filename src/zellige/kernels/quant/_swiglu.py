@@ -106,12 +106,9 @@ def _forward_program(
     not_empty("x", hidden)
     form = result if isinstance(result, Format) else None
     tokens = T.dynamic("tokens")
-    tile = route.fit(
-        tiler.stream(
-            hidden, 8 if route.experts is None and not counts else 16, form.scales.block[1] if form else 1
-        )
-    )
-    shape = grouped(tile, form.scales.block[1] if form else tile.cols)
+    group = form.scales.block[1] if form else 1
+    tile = route.fit(tiler.stream(hidden, 8 if route.experts is None and not counts else 16, group))
+    shape = grouped(tile, group if form else tile.cols)
 
     @T.prim_func
     def swiglu_forward(
@@ -168,7 +165,7 @@ def _forward(x: torch.Tensor, result: Any, clamped_count: torch.Tensor | None, *
     if clamped_count is not None and not route.is_clamped:
         reject("clamp_value", "a number, since 'clamped_count' is given", None)
     if isinstance(result, Format):
-        out, sf = result.allocate(x, tokens, hidden), result.scales.allocate(x, tokens, hidden)
+        out, sf = result.results(x, tokens, hidden)
     else:
         out, sf = empty(x, (tokens, hidden), result), None
     kernel = _forward_program(x, hidden, x.dtype, result, route, clamped_count is not None)
@@ -323,7 +320,7 @@ def _backward(
         act_x_grad = act_x_grad.flatten(0, 1)
     route, arguments = _route(*routing)
     x_grad = empty(x, (tokens, width), result)
-    quantized = form and (form.allocate(x, tokens, width), form.scales.allocate(x, tokens, width))
+    quantized = form and form.results(x, tokens, width)
     weight_grad = empty(x, (tokens,), torch.float32) if route.is_weighted else None
     act_out = empty(x, (tokens, hidden), result) if recomputes else None
     dtypes = x.dtype, act_x_grad.dtype, result

@@ -51,9 +51,8 @@ def check_bias(x: torch.Tensor, ref_x: torch.Tensor) -> None:
     """Raise `AssertionError` if `x` is on one side of `ref_x` far more often than chance allows."""
     excess = int((x > ref_x).sum()) - int((x < ref_x).sum())
     if excess and abs(excess) >= 20 * x.numel() ** 0.5:
-        raise AssertionError(
-            f"of {x.numel()} values, {abs(excess)} more are too {'high' if excess > 0 else 'low'}"
-        )
+        side = "high" if excess > 0 else "low"
+        raise AssertionError(f"of {x.numel()} values, {abs(excess)} more are too {side}")
 
 
 def count_bytes(*tensors: Any) -> int:

@@ -1,42 +1,10 @@
 """Plain PyTorch references for the library's functions. No kernel uses them."""
 
-from zellige.kernels.torch._engram import (
-    engram_gate_ref,
-    engram_hash_ref,
-    engram_sinkhorn_finalize_ref,
-    engram_sinkhorn_momentum_update_ref,
-    engram_sinkhorn_step_ref,
-    make_offsets,
-)
-from zellige.kernels.torch._mhc import (
-    expand_to_mhc_ref,
-    mhc_head_compute_mix_ref,
-    mhc_post_ref,
-    mhc_pre_apply_mix_ref,
-    mhc_pre_norm_fn_partials_ref,
-    mhc_pre_norm_fn_ref,
-    mhc_pre_split_mixes_ref,
-    sinkhorn_normalize_ref,
-)
-from zellige.kernels.torch._moe import (
-    mask_indices_by_tp,
-    moe_topk_gate_backward,
-    moe_topk_gate_forward,
-    normalize_weight,
-    reduce_fused,
-    stable_topk,
-)
-from zellige.kernels.torch._quant import (
-    batched_transpose_weight_sf,
-    cast,
-    cast_back,
-    get_mapping_from_psum,
-    norm_backward_ref,
-    norm_forward_ref,
-    rotary_embedding_ref,
-    swiglu_backward,
-    swiglu_forward,
-)
+# ruff: noqa: F403, F405
+from zellige.kernels.torch._engram import *
+from zellige.kernels.torch._mhc import *
+from zellige.kernels.torch._moe import *
+from zellige.kernels.torch._quant import *
 
 __all__ = [
     "batched_transpose_weight_sf",

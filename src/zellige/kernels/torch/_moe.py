@@ -47,12 +47,10 @@ def moe_topk_gate_forward(
         if fix_routing_mask is not None:
             chosen = torch.where(fix_routing_mask[:, None] & live, unmapped_topk_idx, chosen)
         unmapped_topk_idx.copy_(chosen.where(live, -1))
-    weights = F.pad(
-        normalize_weight(scores.gather(1, chosen))[1] * routed_scaling_factor, (0, shared), value=1
-    )
-    chosen = torch.cat(
-        (chosen, torch.arange(experts, experts + shared, device=device).expand(tokens, -1)), dim=1
-    )
+    _, shares = normalize_weight(scores.gather(1, chosen))
+    weights = F.pad(shares * routed_scaling_factor, (0, shared), value=1)
+    always = torch.arange(experts, experts + shared, device=device).expand(tokens, -1)
+    chosen = torch.cat((chosen, always), dim=1)
     if to_physical_map is not None and logical_count is not None:
         copies = (ep_rank + 23333 * torch.arange(tokens, device=device)[:, None]) % logical_count[chosen]
         chosen = to_physical_map[chosen, copies].long()

@@ -34,12 +34,8 @@ def _encode(x: torch.Tensor, fmt: str) -> torch.Tensor:
 def _pack(scales: torch.Tensor) -> torch.Tensor:
     """The exponents of each four scales along the last axis, as one word."""
     exponents = F.pad(scales.view(torch.int32) >> 23, (0, -scales.shape[-1] % 4))
-    return (
-        exponents[..., 0::4]
-        | exponents[..., 1::4] << 8
-        | exponents[..., 2::4] << 16
-        | exponents[..., 3::4] << 24
-    )
+    first, second, third, fourth = (exponents[..., byte::4] << 8 * byte for byte in range(4))
+    return first | second | third | fourth
 
 
 def _unpack(words: torch.Tensor) -> torch.Tensor:
@@ -90,9 +86,8 @@ def cast(
         scales = ((bits + (2**23 - 1)) >> 23 << 23).view(torch.float32)
     elif use_e4m3_sf:
         scales = _encode(scales, "e4m3")
-    result = encoded(
-        _per_element(1 / scales.float() if round_sf or use_e4m3_sf else inverses, block_size, data.shape)
-    )
+    inverses = 1 / scales.float() if round_sf or use_e4m3_sf else inverses
+    result = encoded(_per_element(inverses, block_size, data.shape))
     if use_packed_ue8m0:
         scales = _pack(scales.T).T.contiguous() if cols == 1 else _pack(scales)
     if use_tma_aligned_col_major_sf:

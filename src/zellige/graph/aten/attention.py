@@ -63,9 +63,8 @@ def _flash_attention(
     dropout, is_causal, *_ = *rest, 0, False
     result = _attention(target, q, k, v, named.get("attn_mask"), dropout, bool(is_causal), named.get("scale"))
     # On a GPU this kernel aligns the diagonal with the last key, and on the CPU with the first.
-    require(
-        not is_causal or shape_of(q)[2] == shape_of(k)[2] or "cpu" in str(target.node.op), "it is not square"
-    )
+    is_square = shape_of(q)[2] == shape_of(k)[2]
+    require(not is_causal or is_square or "cpu" in str(target.node.op), "it is not square")
     return _only_first(target, result)
 
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from zellige.errors import ZelligeError
 from zellige.graph import dims, types
 from zellige.graph import ops as R
 from zellige.graph.aten.program import Node, aten
@@ -93,6 +94,16 @@ def reshape(x: Expr, shape: Sequence[Dim]) -> Expr:
     while isinstance(x, Call) and op_name(x) == "reshape" and shape_of(x) != tuple(shape):
         x = x.args[0]
     return x if shape_of(x) == tuple(shape) else R.reshape(x, shape)
+
+
+def conformed(expr: Expr, type_: types.TensorStructInfo) -> Expr:
+    try:
+        require(shape_of(expr) is not None, "its shapes do not provably broadcast")
+        result = reshape(cast(expr, type_.dtype), type_.dims or ())
+        assert result.struct_info == type_
+    except ZelligeError as error:
+        raise Unsupported(error.message) from None
+    return result
 
 
 def broadcast(x: Expr, shape: Sequence[Dim]) -> Expr:

@@ -104,9 +104,8 @@ def _slack(node: ast.expr, names: Mapping[str, Dim]) -> Dim:
         case ast.Compare() if all(type(op) in _SLACKS for op in node.ops):
             sides = [_ratio(side, names) for side in (node.left, *node.comparators)]
             links = zip(node.ops, sides, sides[1:], strict=False)
-            return functools.reduce(
-                dims.minimum, (_SLACKS[type(op)](a * d, c * b) for op, (a, b), (c, d) in links)
-            )
+            slacks = (_SLACKS[type(op)](a * d, c * b) for op, (a, b), (c, d) in links)
+            return functools.reduce(dims.minimum, slacks)
     raise Unsupported(f"it has the guard {ast.unparse(node)}")
 
 
@@ -120,10 +119,8 @@ def _sizes_by_path(exported: Any, program: Program) -> Iterator[tuple[str, Any]]
     starred: dict[str, list[Any]] = {}
     for name, arg in named.items():
         starred.setdefault(name.rpartition("_")[0], []).append(arg)
-    local = {**named, **kwargs}
-    local.update(
-        {k: v for k, v in (*starred.items(), ("kwargs", kwargs), ("flat_args", flat)) if k not in local}
-    )
+    local, gathered = {**named, **kwargs}, {**starred, "kwargs": kwargs, "flat_args": flat}
+    local |= {name: value for name, value in gathered.items() if name not in local}
     for path, leaf in _pytree.tree_leaves_with_path(local):
         source = f"L{_pytree.keystr(path)}"
         if isinstance(leaf, torch.Tensor):
@@ -133,10 +130,9 @@ def _sizes_by_path(exported: Any, program: Program) -> Iterator[tuple[str, Any]]
 
 
 def _ranges(exported: Any, sources: Mapping[str, Any]) -> Iterator[str]:
+    symbolic = {s: size.node.expr for s, size in sources.items() if isinstance(size, torch.SymInt)}
     for expr, allowed in exported.range_constraints.items():
-        spelt = [
-            s for s, size in sources.items() if isinstance(size, torch.SymInt) and size.node.expr == expr
-        ]
+        spelt = [source for source in symbolic if symbolic[source] == expr]
         if not spelt:
             continue
         # Torch records a minimum of 2 for a dimension without a name, and means it to take 0 and 1 too.
@@ -155,10 +151,8 @@ def guards_of(exported: Any) -> list[str]:
             shape = node.args[0].meta["val"].shape
             axes = node.args[1] if node.args[1:] else node.kwargs.get("dim", range(len(shape)))
             sizes = [shape[axis] for axis in ([axes] if isinstance(axes, int) else axes) if shape]
-            symbolic = [
-                n.node.expr for n in sizes if isinstance(n, torch.SymInt) and n.node.expr.free_symbols
-            ]
-            texts += [f"{PythonPrinter().doprint(size)} != 1" for size in symbolic]
+            exprs = [size.node.expr for size in sizes if isinstance(size, torch.SymInt)]
+            texts += [f"{PythonPrinter().doprint(expr)} != 1" for expr in exprs if expr.free_symbols]
     return texts
 
 

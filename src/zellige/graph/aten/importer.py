@@ -14,16 +14,7 @@ from zellige import dtypes
 from zellige.errors import ZelligeError
 from zellige.graph import dims, walk
 from zellige.graph.aten import attention, movement, pointwise, products, reductions, scans, windows  # noqa: F401
-from zellige.graph.aten.conversions import (
-    CONVERTERS,
-    Output,
-    Unsupported,
-    cast,
-    dtype_name,
-    require,
-    reshape,
-    shape_of,
-)
+from zellige.graph.aten.conversions import CONVERTERS, Output, Unsupported, conformed, dtype_name, require
 from zellige.graph.aten.decompositions import decompositions_of
 from zellige.graph.aten.numbers import float_tensor
 from zellige.graph.aten.program import SYMBOLIC, Node, Program, Value, map_leaves, size_key
@@ -36,7 +27,7 @@ from zellige.graph.types import TensorStructInfo
 
 _DTYPES = frozenset(
     {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
-    | {torch.float16, torch.bfloat16, torch.float32, torch.float64}
+    | {torch.float8_e4m3fn, torch.float16, torch.bfloat16, torch.float32, torch.float64}
 )
 _DEEPEST_DECOMPOSITION = 6
 
@@ -109,10 +100,8 @@ class Sizes:
     def type_of(self, example: Any) -> TensorStructInfo:
         require(isinstance(example, torch.Tensor), "it takes or gives something other than tensors")
         require(example.layout == torch.strided and not example.is_nested, "a tensor is not dense")
-        require(
-            (example.dtype in _DTYPES or example.dtype is torch.float8_e4m3fn) and not example.is_neg(),
-            f"a tensor is {dtype_name(example.dtype)}",
-        )
+        is_known = example.dtype in _DTYPES and not example.is_neg()
+        require(is_known, f"a tensor is {dtype_name(example.dtype)}")
         return TensorStructInfo([self.dim(size) for size in example.shape], dtype_name(example.dtype))
 
 
@@ -166,19 +155,8 @@ class Importer:
         for value, expr, is_wanted in zip(results, found, wanted, strict=True):
             if is_wanted:
                 require(expr is not None, "one of its results has no counterpart")
-                type_ = self.sizes.type_of(value.example)
-                done[value] = self._conformed(expr, type_)
+                done[value] = conformed(expr, self.sizes.type_of(value.example))
         self.expressions.update(done)
-
-    @staticmethod
-    def _conformed(expr: Expr, type_: TensorStructInfo) -> Expr:
-        try:
-            require(shape_of(expr) is not None, "its shapes do not provably broadcast")
-            result = reshape(cast(expr, type_.dtype), type_.dims or ())
-            assert result.struct_info == type_
-        except ZelligeError as error:
-            raise Unsupported(error.message) from None
-        return result
 
     def _convert(self, node: Node, first: Value | None, wanted: tuple[bool, ...]) -> Sequence[Any]:
         type_ = self.sizes.type_of(first and first.example)
@@ -186,10 +164,9 @@ class Importer:
         require(not type_.dtype.startswith("float8"), f"its result is {type_.dtype}")
         is_pointwise = torch.Tag.pointwise in getattr(node.op, "tags", ())
         args, kwargs = map_leaves((node.args, node.kwargs), lambda leaf: self._argument(leaf, is_pointwise))
+        target = Output(node, type_.dims or (), type_.dtype, wanted, self.shared)
         try:
-            found = CONVERTERS[node.op](
-                Output(node, type_.dims or (), type_.dtype, wanted, self.shared), *args, **kwargs
-            )
+            found = CONVERTERS[node.op](target, *args, **kwargs)
         except (ZelligeError, TypeError, IndexError, ZeroDivisionError, OverflowError) as error:
             # Ranks of 0, unprovable shapes and rare keywords end here, and torch computes them.
             raise Unsupported(f"it has unusual arguments ({getattr(error, 'message', error)})") from None
@@ -213,9 +190,8 @@ class Importer:
     ) -> Sequence[Any]:
         nodes, result = self._recordings.call(function, node.args, node.kwargs, node.origin)
         results = list(result) if isinstance(result, tuple | list) else [result]
-        inner = Program(
-            [], nodes, [v if is_wanted else None for v, is_wanted in zip(results, wanted, strict=True)]
-        )
+        outputs = [value if is_wanted else None for value, is_wanted in zip(results, wanted, strict=True)]
+        inner = Program([], nodes, outputs)
         used = inner.remove_dead_nodes()
         for each in inner.nodes:
             self._add(each, used, depth + 1)

@@ -10,30 +10,17 @@ from typing import Any
 
 from zellige.graph import dims, types
 from zellige.graph import ops as R
-from zellige.graph.aten.conversions import (
-    Output,
-    broadcast,
-    cast,
-    converts,
-    dtype_of,
-    filled,
-    permute,
-    positions,
-    require,
-    reshape,
-    shape_of,
-    swap,
-    window,
-)
+from zellige.graph.aten import conversions
+from zellige.graph.aten.conversions import Output, cast, converts, require, reshape, shape_of, window
 from zellige.graph.dims import Dim
 from zellige.graph.nodes import Expr
 
 converts("view", "_unsafe_view", "_reshape_alias", "view_copy")(lambda target, x, *sizes: x)
 converts("unsqueeze", "squeeze", "squeeze.dim", "squeeze.dims")(lambda target, x, *axes: x)
-converts("expand")(lambda target, x, size, implicit=False: broadcast(x, target.shape))
-converts("permute")(lambda target, x, axes: permute(x, axes))
-converts("transpose.int")(lambda target, x, first, second: swap(x, first, second))
-converts("t")(lambda target, x: swap(x, 0, -1))
+converts("expand")(lambda target, x, size, implicit=False: conversions.broadcast(x, target.shape))
+converts("permute")(lambda target, x, axes: conversions.permute(x, axes))
+converts("transpose.int")(lambda target, x, first, second: conversions.swap(x, first, second))
+converts("t")(lambda target, x: conversions.swap(x, 0, -1))
 converts("tril")(lambda target, x, diagonal=0: R.tril(x, diagonal))
 converts("triu")(lambda target, x, diagonal=0: R.triu(x, diagonal))
 
@@ -41,14 +28,13 @@ converts("triu")(lambda target, x, diagonal=0: R.triu(x, diagonal))
 def _filling(value_at: int | None, value: int = 0) -> Any:
     def convert(target: Output, *args: Any, **layout: Any) -> Expr:
         require(not layout.get("pin_memory"), "it pins memory")
-        return filled(target.shape, value if value_at is None else args[value_at], target.dtype)
+        return conversions.filled(target.shape, value if value_at is None else args[value_at], target.dtype)
 
     return convert
 
 
-converts("zeros", "zeros_like", "new_zeros", "zero", "empty.memory_format", "empty_like", "new_empty")(
-    _filling(None)
-)
+converts("zeros", "zeros_like", "new_zeros", "zero")(_filling(None))
+converts("empty.memory_format", "empty_like", "new_empty")(_filling(None))
 converts("ones", "ones_like", "new_ones")(_filling(None, 1))
 converts("scalar_tensor")(_filling(0))
 converts("full", "full_like", "fill.Scalar", "fill.Tensor")(_filling(1))
@@ -124,9 +110,8 @@ def _slice_scatter(
     length = shape_of(x)[dim]
     first = dims.as_dim(dims.minimum(_slice_start(start, length), length))
     last = first + shape_of(source)[dim]
-    return _joined(
-        [window(x, dim, 0, first), cast(source, target.dtype), window(x, dim, last, length - last)], dim
-    )
+    before, after = window(x, dim, 0, first), window(x, dim, last, length - last)
+    return _joined([before, cast(source, target.dtype), after], dim)
 
 
 @converts("select_scatter")
@@ -140,8 +125,9 @@ def pad(x: Expr, axis: int, before: Dim, after: Dim, value: Any) -> Expr:
     front, back = (dims.as_dim(dims.maximum(amount, 0)) for amount in (before, after))
     shape, axis = shape_of(x), axis % len(shape_of(x))
     kept = window(x, axis, front - before, shape[axis] - (front - before) - (back - after))
-    margins = [filled((*shape[:axis], n, *shape[axis + 1 :]), value, dtype_of(x)) for n in (front, back)]
-    return _joined([margins[0], kept, margins[1]], axis)
+    shapes = [(*shape[:axis], n, *shape[axis + 1 :]) for n in (front, back)]
+    first, last = (conversions.filled(each, value, conversions.dtype_of(x)) for each in shapes)
+    return _joined([first, kept, last], axis)
 
 
 @converts("constant_pad_nd")
@@ -172,12 +158,12 @@ def _roll(target: Output, x: Expr, shifts: Sequence[Dim], axes: Sequence[int] = 
 def _repeat(target: Output, x: Expr, counts: Sequence[Dim]) -> Expr:
     shape = (1,) * (len(counts) - len(shape_of(x))) + shape_of(x)
     spaced = reshape(x, [n for extent in shape for n in (1, extent)])
-    return broadcast(spaced, [n for pair in zip(counts, shape, strict=True) for n in pair])
+    return conversions.broadcast(spaced, [n for pair in zip(counts, shape, strict=True) for n in pair])
 
 
 def _checked(indices: Expr, length: Dim, may_be_negative: bool = False) -> Expr:
     """Positions on an axis of `length`. One outside it stops the program, as it does in torch."""
-    require(dtype_of(indices) in ("int32", "int64"), "it is indexed by a mask")
+    require(conversions.dtype_of(indices) in ("int32", "int64"), "it is indexed by a mask")
     return R.check_indices(indices, length, may_be_negative)
 
 
@@ -189,7 +175,7 @@ def _embedding(target: Output, table: Expr, indices: Expr, *for_gradients: Any) 
 @converts("one_hot")
 def _one_hot(target: Output, labels: Expr, num_classes: Dim = -1) -> Expr:
     chosen = R.expand_dims(R.check_indices(labels, target.shape[-1], message="a class is out of range"), -1)
-    return R.equal(chosen, positions(target.shape, -1))
+    return R.equal(chosen, conversions.positions(target.shape, -1))
 
 
 @converts("index_select")
@@ -198,15 +184,14 @@ def _index_select(target: Output, x: Expr, dim: int, indices: Expr) -> Expr:
 
 
 def _linear_index(indices: Sequence[Expr], extents: Sequence[Dim]) -> Expr:
-    terms = [
-        index * cast(dims.product(extents[axis + 1 :]), "int64") for axis, index in enumerate(indices[:-1])
-    ]
+    terms = [i * cast(dims.product(extents[axis + 1 :]), "int64") for axis, i in enumerate(indices[:-1])]
     return functools.reduce(operator.add, [*terms, indices[-1]])
 
 
 @converts("gather")
 def _gather(target: Output, x: Expr, dim: int, indices: Expr, sparse_grad: bool = False) -> Expr:
-    shape, along = shape_of(x), [positions(target.shape, axis) for axis in range(len(target.shape))]
+    shape = shape_of(x)
+    along = [conversions.positions(target.shape, axis) for axis in range(len(target.shape))]
     along[dim] = _checked(indices, shape[dim])
     return R.take(reshape(x, [dims.product(shape)]), _linear_index(along, shape), 0)
 
@@ -219,9 +204,8 @@ def _index(target: Output, x: Expr, indices: Sequence[Expr | None]) -> Expr:
     # The indices' axes take the place of the indexed ones if those are neighbours, and else come first.
     at = axes[0] if axes[-1] - axes[0] < len(axes) else 0
     extents, rest = [shape[axis] for axis in axes], [shape[axis] for axis in others]
-    table = reshape(
-        permute(x, others[:at] + axes + others[at:]), [*rest[:at], dims.product(extents), *rest[at:]]
-    )
+    gathered = conversions.permute(x, others[:at] + axes + others[at:])
+    table = reshape(gathered, [*rest[:at], dims.product(extents), *rest[at:]])
     return R.take(table, _linear_index(chosen, extents), at)
 
 
@@ -230,4 +214,4 @@ def _scatter_one_to_a_row(target: Output, x: Expr, dim: int, indices: Expr, valu
     rows = tuple(1 if axis == dim % len(target.shape) else n for axis, n in enumerate(target.shape))
     require(shape_of(indices) == rows, "it scatters other than one element to each row")
     chosen = _checked(indices, target.shape[dim])
-    return R.where(R.equal(positions(target.shape, dim), chosen), cast(value, target.dtype), x)
+    return R.where(R.equal(conversions.positions(target.shape, dim), chosen), cast(value, target.dtype), x)

@@ -18,6 +18,7 @@ from zellige.graph.nodes import Constant, Expr, const
 from zellige.graph.types import widened
 
 _SAME_NAMES = "abs acos asin atan cos cosh erf exp expm1 log log1p rsqrt sigmoid sin sinh sqrt tan tanh"
+_COMPARISONS = dict(eq=R.equal, ne=R.not_equal, lt=R.less, le=R.less_equal, gt=R.greater, ge=R.greater_equal)
 _MEAN = 1
 _LEAST_LOGARITHM = -100
 
@@ -54,9 +55,8 @@ def _binary(function: Callable[[Expr, Expr], Expr], on_truths: Any = None) -> Ca
 def _comparison(function: Callable[[Expr, Expr], Expr]) -> Callable[..., Expr]:
     def convert(target: Output, a: Any, b: Any) -> Expr:
         stand_ins = {torch.SymInt: 1, torch.SymFloat: 1.0}
-        examples = [
-            x.example if isinstance(x, Value) else stand_ins.get(type(x), x) for x in target.node.args
-        ]
+        given = target.node.args
+        examples = [x.example if isinstance(x, Value) else stand_ins.get(type(x), x) for x in given]
         dtype = conversions.dtype_name(torch.result_type(*examples))
         dtype = "uint8" if dtype == "bool" else dtype
         return function(cast(a, dtype), cast(b, dtype))
@@ -76,15 +76,11 @@ for _name in _SAME_NAMES.split():
     converts(_name)(_unary(getattr(R, _name)))
 for _name in ("ceil", "floor", "round", "trunc"):
     converts(_name)(_rounding(getattr(R, _name)))
-for _name, _function in {
-    **{"eq": R.equal, "ne": R.not_equal, "lt": R.less, "le": R.less_equal},
-    **{"gt": R.greater, "ge": R.greater_equal},
-}.items():
+for _name, _function in _COMPARISONS.items():
     converts(f"{_name}.Tensor", f"{_name}.Scalar")(_comparison(_function))
 for _name, _function in {"and": R.logical_and, "or": R.logical_or, "xor": R.not_equal}.items():
-    converts(f"bitwise_{_name}.Tensor", f"bitwise_{_name}.Scalar")(
-        _binary(getattr(R, f"bitwise_{_name}"), _function)
-    )
+    _convert = _binary(getattr(R, f"bitwise_{_name}"), _function)
+    converts(f"bitwise_{_name}.Tensor", f"bitwise_{_name}.Scalar")(_convert)
     converts(f"logical_{_name}")(lambda target, a, b, function=_function: function(_truth(a), _truth(b)))
 
 converts("neg")(_unary(R.negative))

@@ -124,9 +124,8 @@ class Program:
             seen = value.example
             places: list[tuple[Any, str | None, int]] = [(seen, None, 0)]
             if isinstance(seen, torch.Tensor) and seen.layout == torch.strided:
-                places = [
-                    (n, how, a) for how in ("size", "stride") for a, n in enumerate(getattr(seen, how)())
-                ]
+                lists = {"size": seen.size(), "stride": seen.stride()}
+                places = [(n, how, axis) for how in lists for axis, n in enumerate(lists[how])]
             for size, how, axis in places:
                 if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol:
                     sources.setdefault(size.node.expr, (value, how, axis))

@@ -15,17 +15,8 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from zellige.graph.aten.program import (
-    SYMBOLIC,
-    Node,
-    Program,
-    Value,
-    aten,
-    map_leaves,
-    map_values,
-    size_key,
-    values_in,
-)
+from zellige.graph.aten import program
+from zellige.graph.aten.program import SYMBOLIC, Node, Program, Value, aten, map_leaves, map_values
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
@@ -60,9 +51,7 @@ class _Recorder(TorchDispatchMode):
             return op(*args, **kwargs)
         # `torch.tensor` detaches what it has just made, which changes nothing.
         is_idle = op is aten.detach_.default and self.value_of(args[0]).producer is not None
-        if torch.Tag.inplace_view in op.tags and not is_idle:
-            raise Unrecordable
-        if torch.Tag.data_dependent_output in op.tags:
+        if torch.Tag.data_dependent_output in op.tags or (torch.Tag.inplace_view in op.tags and not is_idle):
             raise Unrecordable
         if op.namespace == "aten" and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE):
             with self:
@@ -73,9 +62,8 @@ class _Recorder(TorchDispatchMode):
             if op.namespace not in ("aten", "prim"):  # Only torch's own numbers follow from the shapes.
                 raise Unrecordable
         elif not is_idle:
-            self.note(
-                aten.lift_fresh_copy.default if op is aten.lift_fresh.default else op, args, kwargs, result
-            )
+            noted = aten.lift_fresh_copy.default if op is aten.lift_fresh.default else op
+            self.note(noted, args, kwargs, result)
         return result
 
 
@@ -87,7 +75,7 @@ class _Recording(NamedTuple):
 
 def layout_of(tensor: torch.Tensor) -> Hashable:
     sizes = (*tensor.shape, *tensor.stride(), tensor.storage_offset())
-    return tensor.dtype, tensor.device, *map(size_key, sizes)
+    return tensor.dtype, tensor.device, *map(program.size_key, sizes)
 
 
 class Recordings:
@@ -99,8 +87,8 @@ class Recordings:
         self._layouts: dict[int, tuple[Hashable, torch.Tensor]] = {}
 
     @staticmethod
-    def of(program: Program) -> Recordings:
-        values = (*program.inputs, *(value for node in program.nodes for value in node.results))
+    def of(whole: Program) -> Recordings:
+        values = (*whole.inputs, *(value for node in whole.nodes for value in node.results))
         modes = (value.example.fake_mode for value in values if isinstance(value.example, FakeTensor))
         return Recordings(next(modes, None) or FakeTensorMode())
 
@@ -113,7 +101,7 @@ class Recordings:
         self, function: Callable[..., Any], args: Any, kwargs: Any, origin: str | None
     ) -> tuple[list[Node], Any]:
         """The nodes of `function(*args, **kwargs)` on values, and its result."""
-        inputs = list(dict.fromkeys(values_in((args, kwargs))))
+        inputs = list(dict.fromkeys(program.values_in((args, kwargs))))
         key = function, self._key((args, kwargs), inputs)
         if key not in self._recordings:
             self._recordings[key] = self._record(function, args, kwargs, inputs)
@@ -144,7 +132,7 @@ class Recordings:
         if isinstance(tree, slice):
             return slice, self._key((tree.start, tree.stop, tree.step), inputs)
         kind: Any = type(tree)
-        return kind, tree.hex() if isinstance(tree, float) else size_key(tree)
+        return kind, tree.hex() if isinstance(tree, float) else program.size_key(tree)
 
     def _record(
         self, function: Callable[..., Any], args: Any, kwargs: Any, inputs: list[Value]

@@ -69,9 +69,8 @@ def _var_mean(
     wide, axes, shape = widened(target.dtype), _axes(x, dim), shape_of(x)
     x, count = cast(x, wide), dims.product(shape if axes is None else [shape[axis] for axis in axes])
     mean = _centre(x, axes)
-    freedom = R.maximum(
-        cast(count, wide) - cast(1 if correction is None else correction, wide), cast(0, wide)
-    )
+    lost = cast(1 if correction is None else correction, wide)
+    freedom = R.maximum(cast(count, wide) - lost, cast(0, wide))
     return [R.sum(R.square(x - mean), axes, True) / freedom, mean]
 
 
@@ -99,9 +98,8 @@ def _standardised(x: Expr, axes: Sequence[int], eps: float) -> list[Expr]:
 @converts("native_layer_norm")
 def _layer_norm(target: Output, x: Expr, shape: Any, weight: Any, bias: Any, eps: float) -> list[Expr | None]:
     axes = range(-len(shape), 0)
-    if not any(target.wanted[1:]) and all(
-        w is not None and dtype_of(w) == target.dtype for w in (weight, bias)
-    ):
+    is_affine = all(w is not None and dtype_of(w) == target.dtype for w in (weight, bias))
+    if is_affine and not any(target.wanted[1:]):
         return [R.nn.layer_norm(x, weight, bias, axes, eps), None, None]
     normal, *statistics = _standardised(x, axes, eps)
     return [_scaled_and_shifted(normal, weight, bias), *statistics]
@@ -113,9 +111,8 @@ def _rms_norm(
 ) -> Expr:
     x = cast(x, widened(target.dtype))
     shift = cast(np.finfo(dtype_of(x)).eps.item() if eps is None else eps, dtype_of(x))
-    return _scaled_and_shifted(
-        x * R.rsqrt(R.mean(R.square(x), range(-len(shape), 0), True) + shift), weight, None
-    )
+    scale = R.rsqrt(R.mean(R.square(x), range(-len(shape), 0), True) + shift)
+    return _scaled_and_shifted(x * scale, weight, None)
 
 
 @converts("native_group_norm")

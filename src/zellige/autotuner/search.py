@@ -109,10 +109,8 @@ class Search:
 
         The configuration of `favourite`, an earlier winner, is kept if it is right here too.
         """
-        self._candidates, self._failures = (
-            [replace(c, latency=math.inf) for c in self._traced],
-            [*self._untraced],
-        )
+        self._candidates = [replace(candidate, latency=math.inf) for candidate in self._traced]
+        self._failures = [*self._untraced]
         inputs = self.generate_inputs() if given is None else given
         device = kernels.device_for(self.sample, inputs)
         key = self._key(inputs, device)
@@ -144,9 +142,8 @@ class Search:
         fingerprint = targets.backend_for(kernels.target_on(self.sample, device), device.ordinal).fingerprint
         if fingerprint is None:
             return None
-        machine = (
-            torch.cuda.get_device_name(device.ordinal) if device.type == "cuda" else torch.get_num_threads()
-        )
+        is_gpu = device.type == "cuda"
+        machine = torch.cuda.get_device_name(device.ordinal) if is_gpu else torch.get_num_threads()
         programs = [
             (c.position, show(c.kernel.prim_func.func), c.kernel.out_idx, kernels.options_of(c.kernel))
             for c in self._candidates
@@ -204,12 +201,8 @@ class Search:
         """NVRTC and LLVM release the GIL, so threads overlap them. Nothing is timed meanwhile."""
         pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 16), "zellige-tuner")
         try:
-            jobs = {
-                c.position: pool.submit(
-                    kernels.prepare, c.kernel, kernels.target_on(c.kernel, device), device
-                )
-                for c in self._candidates
-            }
+            places = {c.position: (c.kernel, kernels.target_on(c.kernel, device)) for c in self._candidates}
+            jobs = {position: pool.submit(kernels.prepare, *places[position], device) for position in places}
 
             def wait(candidate: _Candidate) -> None:
                 try:
@@ -236,9 +229,8 @@ class Search:
         if self._candidates[1:] and (varied := trials.varied(self.sample)):
             self._compare_on(varied)
         if wrong := [failure for failure in self._failures if isinstance(failure[1], WrongResult)]:
-            warnings.warn(
-                self._describe("gave wrong results and were skipped", wrong), ZelligeWarning, stacklevel=2
-            )
+            message = self._describe("gave wrong results and were skipped", wrong)
+            warnings.warn(message, ZelligeWarning, stacklevel=2)
         self._attempt_all("timing", measure)
         return min(self._candidates, key=lambda candidate: candidate.latency)
 
@@ -265,9 +257,8 @@ class Search:
                 notes=[f"{config} is one of {groups[group]}" for group, config in examples.items()],
                 hint="pass ref_prog to tell which is right, or skip_check=True if they may differ",
             )
-        self._drop_wrong(
-            lambda outcome: outcome.agreement != usual and f"{count} others agree on different results"
-        )
+        reason = f"{count} others agree on different results"
+        self._drop_wrong(lambda outcome: outcome.agreement != usual and reason)
 
     def _drop_wrong(self, reason: Callable[[Outcome], object]) -> None:
         for candidate in self._candidates:

@@ -12,17 +12,10 @@ from typing import Any, NamedTuple
 import torch
 
 from zellige.entry.kernel import JITKernel, run_on_filled_memory, signature_of
-from zellige.profiler.results import (
-    apply_check,
-    as_list,
-    assert_results_close,
-    bits_of,
-    changed_arguments,
-    results_to_compare,
-    written_arguments,
-)
+from zellige.profiler import results as checks
+from zellige.profiler.results import as_list, assert_results_close, bits_of, written_arguments
 from zellige.profiler.supply import TensorSupplyType, as_tensor, private_copies
-from zellige.profiler.timing import Stopwatch
+from zellige.profiler.timing import Action, Stopwatch
 
 _MOST_DISTINCT_RESULTS = 4
 _SCREENING_CALLS = 3
@@ -82,7 +75,7 @@ class Trials:
         # It runs now, so that an error in it is not blamed on a candidate.
         if settings.ref_prog is not None and not settings.skip_check:
             args = private_copies(self._originals)
-            self._reference = settings.ref_prog(*args), args, changed_arguments(self._originals, args)
+            self._reference = settings.ref_prog(*args), args, checks.changed_arguments(self._originals, args)
 
     def varied(self, kernel: JITKernel) -> Trials | None:
         """The same with random values in constant operands: a warm-up's zeros hide mistakes."""
@@ -116,11 +109,11 @@ class Trials:
         flaw = self._unwritten(kernel, as_list(results), args)
         if self._reference is None:
             return Outcome(flaw, self._classify([*as_list(results), *written_arguments(kernel, args)]))
-        got, want = results_to_compare(kernel, results, args, *self._reference)
+        got, want = checks.results_to_compare(kernel, results, args, *self._reference)
         try:
             if settings.manual_check_prog:
-                apply_check(settings.manual_check_prog, got, want)
-            elif not self._compare(got, want):
+                checks.apply_check(settings.manual_check_prog, got, want)
+            elif not assert_results_close(got, want, **settings.tolerances):
                 flaw = flaw or "a few elements miss the tolerance"
         except AssertionError as error:
             raise WrongResult(str(error)) from None
@@ -145,43 +138,39 @@ class Trials:
         """The median milliseconds of a call. One that is far behind `best_ms` gets only a few calls."""
         args, signature = self._arguments(kernel), signature_of(kernel)
         pairs = zip(signature.inputs, args, self._originals, strict=True)
-        updated = [
-            (copy, first) for p, copy, first in pairs if p in signature.written and p in signature.read
-        ]
+        read_and_written = signature.read & signature.written
+        updated = [(copy, first) for param, copy, first in pairs if param in read_and_written]
 
         def restore() -> None:
             for copy, first in updated:
                 copy.copy_(first)
 
-        call, settings = functools.partial(kernel, *args), self._settings
+        call = functools.partial(kernel, *args)
         glance = self._stopwatch.samples(call, _SCREENING_CALLS, restore)
-        if min(glance) > best_ms * settings.early_stop_factor:
+        if min(glance) > best_ms * self._settings.early_stop_factor:
             return statistics.median(glance)
-        return statistics.median(
-            self._stopwatch.within_budget(call, settings.warmup, settings.rep, prepare=restore)
-        )
+        return self._median_ms(call, restore)
 
     def time_reference(self) -> float | None:
         if self._settings.ref_prog is None:
             return None
         call = functools.partial(self._settings.ref_prog, *private_copies(self._originals))
         self._stopwatch.samples(call, 1)
-        return statistics.median(
-            self._stopwatch.within_budget(call, self._settings.warmup, self._settings.rep)
-        )
+        return self._median_ms(call)
+
+    def _median_ms(self, call: Action, prepare: Action | None = None) -> float:
+        warmup, budget = self._settings.warmup, self._settings.rep
+        return statistics.median(self._stopwatch.within_budget(call, warmup, budget, prepare=prepare))
 
     def _arguments(self, kernel: JITKernel) -> list[Any]:
         return private_copies(self._originals, only=written_arguments(kernel, self._originals))
-
-    def _compare(self, got: list[Any], want: list[Any]) -> bool:
-        return assert_results_close(got, want, **self._settings.tolerances)
 
     def _classify(self, results: list[Any]) -> int | None:
         for number, earlier in enumerate(self._distinct_results):
             try:
                 # A workspace among the results may take its shape from the configuration.
                 alike = [b if a.shape == b.shape else None for a, b in zip(results, earlier, strict=False)]
-                self._compare(results[: len(alike)], alike)
+                assert_results_close(results[: len(alike)], alike, **self._settings.tolerances)
             except AssertionError:
                 continue
             return number

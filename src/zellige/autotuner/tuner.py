@@ -62,9 +62,8 @@ def _checked(configs: Iterable[Config], function: JITFunction) -> list[Config]:
     for config in listed:
         if not isinstance(config, Mapping):
             raise ArgumentError(f"configs: expected a list of dicts of keywords, got the item {config!r}")
-        if not takes_any and (
-            unknown := [name for name in config if name not in (*parameters, _PASS_CONFIGS)]
-        ):
+        unknown = [name for name in config if name not in (*parameters, _PASS_CONFIGS)]
+        if unknown and not takes_any:
             raise ArgumentError(
                 f"configs: {function.name} has no parameter {unknown[0]!r}",
                 hint=f"it has {', '.join(parameters)}",
@@ -138,9 +137,8 @@ class TunedFunction:
             sizes = [name for name in named if name not in function.signature.parameters]
             parameters += [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in sizes]
         bind = binder(inspect.Signature(parameters), function.name, runtime or (), is_partial=True)
-        return bind, table_for(
-            function, [each.name for each in parameters if each.name not in (runtime or ())]
-        )
+        fixed = [each.name for each in parameters if each.name not in (runtime or ())]
+        return bind, table_for(function, fixed)
 
     def _new_entry(self, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
         given = self._given(args, named)
@@ -188,11 +186,8 @@ class TunedFunction:
         earlier = favourite or self._winners.get(key)
         if earlier and settings.skip_check:
             kernel = build(earlier.config or {})
-            kernel.config, kernel.latency, kernel.ref_latency = (
-                earlier.config,
-                earlier.latency,
-                earlier.ref_latency,
-            )
+            kernel.config = earlier.config
+            kernel.latency, kernel.ref_latency = earlier.latency, earlier.ref_latency
             if family and actual is not None:
                 family.add(kernel, actual)
             return kernel

@@ -30,9 +30,9 @@ def _sizes_of(args: Sequence[Any]) -> list[int]:
 
 def _vouches_for(checked: int, size: int) -> bool:
     """Whether what is right at one size should be at another: no less divisible, and not much larger."""
-    return (
-        size % (checked & -checked) == 0 and size <= 1 << (checked - 1).bit_length() if checked else not size
-    )
+    if not checked:
+        return not size
+    return size % (checked & -checked) == 0 and size <= 1 << (checked - 1).bit_length()
 
 
 def _is_capturing() -> bool:

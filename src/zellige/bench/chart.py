@@ -27,9 +27,8 @@ def as_text(result: Result) -> str:
     lines = [f"{result.name} (limit {_duration(result.limit_ms)})"]
     for name, ms in result.times_ms.items():
         share = result.limit_ms / ms
-        lines.append(
-            f"  {name:14}{_duration(ms):>10}{share:6.0%} {'#' * round(share * _TEXT_BAR_CHARACTERS)}"
-        )
+        bar = "#" * round(share * _TEXT_BAR_CHARACTERS)
+        lines.append(f"  {name:14}{_duration(ms):>10}{share:6.0%} {bar}")
     return "\n".join(lines)
 
 

@@ -51,9 +51,8 @@ def _race(row: Row, device: str, peers: Sequence[str]) -> chart.Result | None:
         else:
             calls[name] = partial(function, *args)
     if row.flops:
-        return chart.Result(
-            row.name, row.flops / measure.peak_flops_per_ms(device), measure.milliseconds(calls, device)
-        )
+        limit_ms = row.flops / measure.peak_flops_per_ms(device)
+        return chart.Result(row.name, limit_ms, measure.milliseconds(calls, device))
     times = measure.milliseconds({**calls, "copy": measure.plain_copy([*args, *as_list(want)])}, device)
     return chart.Result(row.name, times.pop("copy"), times)
 

@@ -26,9 +26,8 @@ def _demo(options: argparse.Namespace) -> int:
 def _bench(options: argparse.Namespace) -> int:
     from zellige.bench import comparison
 
-    return comparison.run(
-        options.device or targets.default_device().type, options.only, options.peers, options.svg
-    )
+    device = options.device or targets.default_device().type
+    return comparison.run(device, options.only, options.peers, options.svg)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -39,9 +38,8 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
 
     def command(name: str, action: Callable[[argparse.Namespace], int], text: str) -> argparse.ArgumentParser:
-        each = commands.add_parser(
-            name, help=text, description=f"{text[0].upper()}{text[1:]}.", allow_abbrev=False
-        )
+        sentence = f"{text[0].upper()}{text[1:]}."
+        each = commands.add_parser(name, help=text, description=sentence, allow_abbrev=False)
         each.set_defaults(action=action)
         return each
 

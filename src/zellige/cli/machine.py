@@ -100,9 +100,8 @@ def _report(label: str, probe: Callable[[], str]) -> bool:
 
 def doctor(options: Namespace) -> int:
     """Exits with 0 if some device runs kernels."""
-    print(
-        f"{'zellige':20}{zellige.__version__}, on Python {platform.python_version()}, {platform.platform()}"
-    )
+    python = f"Python {platform.python_version()}, {platform.platform()}"
+    print(f"{'zellige':20}{zellige.__version__}, on {python}")
     for package in _PACKAGES:
         print(f"{package:20}{_version(package)}")
     has_cpu = _report("CPU", _cpu)

@@ -54,20 +54,15 @@ class _Shell:
         linecache.cache[name] = len(text), None, text.splitlines(True), name
         # `ast.parse` would add a frame of its own to the report of a syntax error.
         tree: Any = compile(text, name, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
-        last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
+        last: Any = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
         self._evaluate(tree, name, "exec", names)
-        return (
-            self._evaluate(ast.Expression(last.value), name, "eval", names)
-            if isinstance(last, ast.Expr)
-            else None
-        )
+        return None if last is None else self._evaluate(ast.Expression(last.value), name, "eval", names)
 
     def _evaluate(self, tree: Any, name: str, mode: str, names: dict[str, Any] | None) -> Any:
         code = compile(tree, name, mode, ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
         result = eval(code, vars(self._main), names)
-        return (
-            get_asyncio_loop().run_until_complete(result) if code.co_flags & inspect.CO_COROUTINE else result
-        )
+        awaits = code.co_flags & inspect.CO_COROUTINE
+        return get_asyncio_loop().run_until_complete(result) if awaits else result
 
     def run_line_magic(self, name: str, line: str, cell: str | None = None) -> Any:
         if name in _WRAPPERS:

@@ -65,9 +65,8 @@ def _execute(options: Namespace) -> int:
     is_on_host = targets.default_device().type == "cpu"
     if not is_on_host:
         driver.api()  # A target that asks for a missing GPU fails here, with what to install.
-    _StandIns(
-        options.only.split(",") if options.only else compat.NAMES, is_on_host
-    ).pass_on_to_spawned_processes()
+    names = options.only.split(",") if options.only else compat.NAMES
+    _StandIns(names, is_on_host).pass_on_to_spawned_processes()
     sys.argv = [options.script, *options.arguments]
     sys.path[0] = os.getcwd() if options.is_module else str(path.resolve().parent)
     try:
@@ -134,9 +133,8 @@ def check(options: Namespace) -> int:
     targets.set_process_default(f"simulator:{options.arch or targets.DEFAULT_ARCH}")
     faults = _watch_for_faults(targets.backend_for(targets.for_device(HOST), HOST.ordinal))
     status, ran = _execute_and_collect(options)
-    for text in dict.fromkeys(
-        f"{type(f).__name__}: {f}" for f in faults if f is not getattr(sys, "last_value", None)
-    ):
+    caught = [fault for fault in faults if fault is not getattr(sys, "last_value", None)]
+    for text in dict.fromkeys(f"{type(fault).__name__}: {fault}" for fault in caught):
         print(f"zellige: the script caught this {text}", file=sys.stderr)
     if status or faults:
         return status or 1

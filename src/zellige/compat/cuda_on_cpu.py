@@ -158,11 +158,7 @@ def enable() -> None:
         Generator=_LikeGenerator("Generator", (), {}),
     )
     methods = {name: _redirected(getattr(torch.Tensor, name)) for name in _METHODS}
-    for name, method in {
-        **methods,
-        "to": _redirected(torch.Tensor.to, 1),
-        "cuda": _stay,
-        "pin_memory": _stay,
-        "record_stream": _constant(None),
-    }.items():
+    methods["to"] = _redirected(torch.Tensor.to, 1)
+    methods.update(cuda=_stay, pin_memory=_stay, record_stream=_constant(None))
+    for name, method in methods.items():
         setattr(torch.Tensor, name, method)

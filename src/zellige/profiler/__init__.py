@@ -9,13 +9,7 @@ from typing import Any
 import torch
 
 from zellige.entry.kernel import JITKernel, signature_of, usual_device
-from zellige.profiler.results import (
-    apply_check,
-    assert_results_close,
-    changed_arguments,
-    results_to_compare,
-    written_arguments,
-)
+from zellige.profiler import results
 from zellige.profiler.supply import TensorSupplyType, get_tensor_supply, make_inputs, private_copies
 from zellige.profiler.timing import do_bench
 
@@ -42,7 +36,7 @@ class Profiler:
     ) -> None:
         """Compare the kernel with `reference_program`. By default only rounding may tell them apart."""
         got, want = self._run_both(reference_program, input_tensors)
-        assert_results_close(got, want, atol=atol, rtol=rtol, max_mismatched_ratio=max_mismatched_ratio)
+        results.assert_results_close(got, want, rtol, atol, max_mismatched_ratio)
 
     def manual_assert_close(
         self,
@@ -52,16 +46,16 @@ class Profiler:
     ) -> None:
         got, want = self._run_both(reference_program, input_tensors)
         if manual_check_prog is None:
-            assert_results_close(got, want)
+            results.assert_results_close(got, want)
         else:
-            apply_check(manual_check_prog, got, want)
+            results.apply_check(manual_check_prog, got, want)
 
     def assert_consistent(self, repeat: int = 10) -> None:
         """Check that runs on equal inputs agree, as they may not if the kernel has a race."""
         inputs = self._get_inputs()
         for _ in range(repeat):
             got, want = self._run_both(self.func, private_copies(inputs))
-            assert_results_close(got, want, atol=1e-8, rtol=1e-5, max_mismatched_ratio=0)
+            results.assert_results_close(got, want, atol=1e-8, rtol=1e-5, max_mismatched_ratio=0)
 
     def run_once(self, func: Callable[..., Any] | None = None) -> Any:
         return (func or self.func)(*self._get_inputs())
@@ -102,7 +96,7 @@ class Profiler:
         self, reference: Callable[..., Any], inputs: Sequence[Any] | None
     ) -> tuple[list[Any], list[Any]]:
         args = self._get_inputs() if inputs is None else inputs
-        copies = private_copies(args) if written_arguments(self.func, args) else args
+        copies = private_copies(args) if results.written_arguments(self.func, args) else args
         expected = reference(*copies)
-        changed = [False] * len(args) if copies is args else changed_arguments(args, copies)
-        return results_to_compare(self.func, self.func(*args), args, expected, copies, changed)
+        changed = [False] * len(args) if copies is args else results.changed_arguments(args, copies)
+        return results.results_to_compare(self.func, self.func(*args), args, expected, copies, changed)

@@ -30,13 +30,13 @@ def _typical_size(values: torch.Tensor, axis: int | None = None) -> torch.Tensor
 
 
 def _assert_close(
-    got: Any, want: Any, rtol: float, atol: float | None, ratio: float | None, **names: Any
+    got: Any, want: Any, rtol: float, atol: float | None, ratio: float | None, name: str
 ) -> bool:
     are_floats = got.is_floating_point() or want.is_floating_point()
     if atol is None:
         # A fixed one would accept any small results, such as probabilities.
         atol = min(_USUAL_ATOL, max(_ATOL_IN_SIZES * float(_typical_size(comparable(want))), _LEAST_ATOL))
-    names = {**names, "check_dtype": False}
+    names: dict[str, Any] = {"base_name": name, "ref_name": "the reference", "check_dtype": False}
     rtol = rtol if are_floats or ratio is not None else 0
     try:
         torch_assert_close(got, want, rtol, atol, ratio or 0, **names)
@@ -49,9 +49,8 @@ def _assert_close(
     # Rounding errors follow the size of the terms, for which a sum near zero has only its neighbours to show.
     values = comparable(want)
     size = torch.maximum(_typical_size(values), _typical_size(values, -1))
-    step = (
-        torch.finfo(got.dtype).eps if got.is_floating_point() and got.dtype != torch.float4_e2m1fn_x2 else 0
-    )
+    has_spacing = got.is_floating_point() and got.dtype != torch.float4_e2m1fn_x2
+    step = torch.finfo(got.dtype).eps if has_spacing else 0
     slack = _NEAR_IN_TOLERANCES * (atol + rtol * size) + (not are_floats)
     bound = slack + (_NEAR_IN_TOLERANCES * rtol + step) * values.abs().nan_to_num(0, 0)
     is_near = (comparable(got) - values).abs() <= bound
@@ -73,16 +72,9 @@ def assert_results_close(
     """
     if len(got) != len(want):
         raise AssertionError(f"the kernel gives {len(got)} results, and the reference {len(want)}")
+    tolerances = rtol, atol, max_mismatched_ratio
     are_close = [
-        _assert_close(
-            as_tensor(ours),
-            as_tensor(theirs),
-            rtol,
-            atol,
-            max_mismatched_ratio,
-            base_name=f"result {position}",
-            ref_name="the reference",
-        )
+        _assert_close(as_tensor(ours), as_tensor(theirs), *tolerances, f"result {position}")
         for position, (ours, theirs) in enumerate(zip(got, want, strict=True))
         if theirs is not None
     ]

@@ -151,8 +151,7 @@ def private_copies(
         if not isinstance(tensor, torch.Tensor) or tensor.untyped_storage() not in storages:
             return tensor
         storage = storages[tensor.untyped_storage()]
-        return tensor.new_empty(0, device=storage.device).set_(
-            storage, int(tensor.storage_offset()), tensor.shape, tensor.stride()
-        )
+        offset = int(tensor.storage_offset())
+        return tensor.new_empty(0, device=storage.device).set_(storage, offset, tensor.shape, tensor.stride())
 
     return [copy(tensor) for tensor in tensors]

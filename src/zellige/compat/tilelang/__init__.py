@@ -91,6 +91,7 @@ _MODULES: dict[str, dict[str, str]] = {
 }
 """For each module, where its names live."""
 
+_ALIASED = (".language", ".tvm", "tilelang.env")
 _REFUSED_ON_USE = (
     "tilelang.ascend",
     "tilelang.carver",
@@ -144,11 +145,7 @@ def fill(module: ModuleType) -> None:
             value = getattr(importlib.import_module(homes[name]), name)
         elif name.startswith("_"):
             raise AttributeError(out_of_scope(inner))
-        elif (
-            inner in _MODULES
-            or inner in _REFUSED_ON_USE
-            or inner.endswith((".language", ".tvm", "tilelang.env"))
-        ):
+        elif inner in _MODULES or inner in _REFUSED_ON_USE or inner.endswith(_ALIASED):
             value = importlib.import_module(inner)
         elif _is_refused_on_use(inner):
             value = _OutOfScope(inner)

@@ -13,8 +13,10 @@ from zellige.entry.jit import JITFunction
 from zellige.ir import Buffer, Expr, Var, walk
 from zellige.language import Fragment, PrimFunc
 from zellige.runtime import cache
+from zellige.templates.integers import next_power_of_two
 
 JITImpl = JITFunction
+next_power_of_2 = next_power_of_two
 
 
 def par_compile(funcs: Iterable[Any], *args: Any, num_workers: int | None = None, **named: Any) -> list[Any]:
@@ -30,10 +32,6 @@ def make_fully_replicated_layout_fragment(buffer: Any, threads: int) -> Fragment
 
 def cdiv(a: Any, b: Any) -> Any:
     return (a + b - 1) // b
-
-
-def next_power_of_2(x: int) -> int:
-    return 1 << max(x - 1, 0).bit_length()
 
 
 def set_log_level(level: int | str) -> None:

@@ -33,9 +33,8 @@ def requires_package(*packages: str) -> Any:
 
 
 def requires_cuda_compute_version(major_version: int, minor_version: int = 0, mode: str = "ge") -> Any:
-    holds = _has_cuda() and getattr(operator, mode)(
-        devices.compute_capability(), (major_version, minor_version)
-    )
+    wanted = major_version, minor_version
+    holds = _has_cuda() and getattr(operator, mode)(devices.compute_capability(), wanted)
     return pytest.mark.skipif(not holds, reason=f"needs compute {mode} {major_version}.{minor_version}")
 
 

@@ -334,12 +334,10 @@ def bind_layouts(kernel: JITKernel, args: tuple[Any, ...]) -> tuple[Callable[...
     Returns `launch(stream, scratch_address, *addresses)`, and the bytes of scratch memory that it needs.
     """
     call = kernel._signature.check(kernel._signature.arrange(args, {}))
-    place = kernel._place(call)
+    place = _, device = kernel._place(call)
     signature = kernel._legalised(*place)
     if place not in kernel._on_addresses:
-        kernel._on_addresses[place] = launcher.launcher_on_addresses(
-            signature, kernel._load(*place), place[1]
-        )
+        kernel._on_addresses[place] = launcher.launcher_on_addresses(signature, kernel._load(*place), device)
     if kernel._latest is None and on_first_launch:
         on_first_launch(kernel, ())
     kernel._latest = place

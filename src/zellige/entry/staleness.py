@@ -82,10 +82,8 @@ class Reach:
 
 
 def _has_only_fields(value: Any) -> bool:
-    return (
-        not isinstance(value, type)
-        and getattr(value, "__dict__", {}).keys() <= value.__dataclass_fields__.keys()
-    )
+    attributes = getattr(value, "__dict__", {}).keys()
+    return not isinstance(value, type) and attributes <= value.__dataclass_fields__.keys()
 
 
 def _beyond_the_key(value: Any) -> Iterator[Any]:

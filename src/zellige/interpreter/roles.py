@@ -33,8 +33,9 @@ _MOST_IDLE_TRIPS = 256
 """After so many trips of a `while` that change no memory, it is taken to be endless."""
 
 
-def _is_signal(stmt: Stmt) -> bool:
-    return walk.spec(stmt).orders in ("phase", "named", "block", "cluster") or walk.is_call(stmt, "bulk_copy")
+def _involves_roles(stmt: Stmt) -> bool:
+    is_signal = walk.spec(stmt).orders in ("phase", "named", "block", "cluster")
+    return is_signal or isinstance(stmt, Role) or walk.is_call(stmt, "bulk_copy")
 
 
 class RaceSearch:
@@ -56,11 +57,7 @@ class RaceSearch:
         self.program = Program(replace(kernel, body=walk.rewrite_statements(kernel.body, simplified)))
         body = self.program.kernel.body
         self.written = walk.written_roots(body)
-        self.followed = {
-            stmt
-            for stmt in walk.statements(body)
-            if any(isinstance(inner, Role) or _is_signal(inner) for inner in walk.statements((stmt,)))
-        }
+        self.followed = {s for s in walk.statements(body) if any(map(_involves_roles, walk.statements((s,))))}
         """What each warp goes through by itself."""
 
     def run(self, arguments: Mapping[Buffer | Var, Any]) -> None:

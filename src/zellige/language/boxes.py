@@ -75,6 +75,9 @@ class Box(NamedTuple):
     def operands(self) -> tuple[Expr, ...]:
         return *self.starts, *self.extents, self.is_in_window
 
+    def fill(self, value_at: Callable[[Sequence[Expr]], Expr], per_thread: bool) -> None:
+        for_each(self.tile_shape, lambda at: self.store(at, value_at(at)), per_thread)
+
     def checked(self) -> Box:
         if all(extent.lo > 0 for extent in self.extents) and self.is_in_window == build.TRUE:
             arrays.check_fits(self.buffer, self.starts, self.last)

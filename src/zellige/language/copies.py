@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -142,10 +143,7 @@ def _fill(tile: Any, value: Any, what: str, per_thread: bool) -> None:
     target = boxes.box_of(tile, f"the operand of {what}", takes_int4=True).checked().clipped()
     dtype = dtypes.int64 if isinstance(target.array, Int4Array) else target.buffer.dtype
     filler = values.to_expr(values.pin(value, "filler"), dtype)
-
-    def emit(alone: bool) -> None:
-        boxes.for_each(target.tile_shape, lambda at: target.store(at, filler), alone)
-
+    emit = functools.partial(target.fill, lambda at: filler)
     if per_thread:
         emit(True)
     else:
@@ -198,6 +196,6 @@ def transpose(src: Tile, dst: Tile, annotations: Any = None) -> None:
 
     def emit(alone: bool) -> None:
         original = apart_from(target, source, alone, "shared")
-        boxes.for_each(target.tile_shape, lambda at: target.store(at, original.load(swapped(at))), alone)
+        target.fill(lambda at: original.load(swapped(at)), alone)
 
     boxes.operate("T.transpose", target, [source], emit)

@@ -68,9 +68,7 @@ def ptx_cp_async(dst: Place, src: Place, num_elems: int, predicate: Any = None) 
         raise DTypeError(f"{what} cannot convert {source.buffer.dtype} to {target.buffer.dtype}")
     holds = values.to_condition(values.pin(True if predicate is None else predicate, "wanted"))
     zero = build.const(0, source.buffer.dtype)
-    boxes.for_each(
-        target.tile_shape, lambda at: target.store(at, build.select(holds, source.load(at), zero)), True
-    )
+    target.fill(lambda at: build.select(holds, source.load(at), zero), per_thread=True)
 
 
 class PersistentTileScheduler:

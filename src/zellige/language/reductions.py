@@ -89,12 +89,8 @@ def reduce(
             _reduce_on_each_thread(terms, result, axis, op, is_absolute, bool(clear) or updates)
         else:
             now.emit(Call("reduce", (result.region(what), terms.region(what)), attrs, span=now.span()))
-
-        def update(at: Sequence[Expr]) -> Stmt:
-            return target.store(at, build.op(op, build.cast(target.load(at), dtype), result.load(at)))
-
         if updates:
-            boxes.for_each(target.tile_shape, update, alone)
+            target.fill(lambda at: build.op(op, build.cast(target.load(at), dtype), result.load(at)), alone)
         elif result is not target:
             copies.move(result, target, per_thread=alone)
 

@@ -136,11 +136,9 @@ def _by_distance(mode: str, doc: str) -> Callable[..., Value]:
 
 
 shfl_xor = _by_distance("xor", "`value` as lane `lane ^ delta` has it.")
-shfl_up = _by_distance(
-    "up", "`value` as lane `lane - delta` has it. The first lanes of a group keep their own."
-)
+shfl_up = _by_distance("up", "`value` as lane `lane - delta` has it. A group's first lanes keep their own.")
 shfl_down = _by_distance(
-    "down", "`value` as lane `lane + delta` has it. The last lanes of a group keep their own."
+    "down", "`value` as lane `lane + delta` has it. A group's last lanes keep their own."
 )
 
 

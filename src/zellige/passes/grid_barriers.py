@@ -83,12 +83,8 @@ class _Cutter:
 
 def _unused_initial_values(part: list[Stmt]) -> list[Store]:
     uses = walk.root_uses(part)
-    return [
-        stmt
-        for stmt in part
-        if isinstance(stmt, Store) and stmt.buffer.scope == "local" and uses[stmt.buffer.root] == 1
-        if not any(expr.buffers for expr in walk.exprs_of(stmt))
-    ]
+    stores = (stmt for stmt in part if isinstance(stmt, Store) and stmt.buffer.scope == "local")
+    return [s for s in stores if uses[s.buffer.root] == 1 and not walk.loads(*walk.exprs_of(s))]
 
 
 class _Stash:

@@ -187,11 +187,8 @@ class _Rewriter:
         if not self.uniformity.diverges(loop) and not (exits and place.mask != TRUE):
             body = self.lower(loop.body, _Place(place.mask, place.occupied))
             return (loop if body == loop.body else replace(loop, body=body),)
-        in_loop, in_trip, anyone = (
-            build.cell("in_loop", bool_),
-            build.cell("in_trip", bool_),
-            Var("anyone", bool_),
-        )
+        in_loop, in_trip = build.cell("in_loop", bool_), build.cell("in_trip", bool_)
+        anyone = Var("anyone", bool_)
         self.masks_exits |= exits
         alive = (self.alive,) if exits else ()
         setup: Block = (assign(in_loop, place.mask),)
@@ -227,11 +224,8 @@ class _Rewriter:
         """`stmt`, reading the per-thread values of the first thread in `mask` through shared memory."""
         varies, written = self.uniformity.varies, walk.written_roots((stmt,))
         variables = [var for var in walk.free_vars((stmt,)) if varies(var)]
-        arrays = [
-            buffer
-            for buffer in walk.buffers((stmt,))
-            if buffer.scope == "local" and buffer.root not in written and varies(Load(buffer, ()))
-        ]
+        only_read = (b for b in walk.buffers((stmt,)) if b.scope == "local" and b.root not in written)
+        arrays = [buffer for buffer in only_read if varies(Load(buffer, ()))]
         if not variables and not arrays:
             return (stmt,)
         publish: list[Stmt] = []

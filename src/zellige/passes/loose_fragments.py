@@ -77,12 +77,9 @@ def localise_fragments(body: Block, launch: Declarations) -> Block:
 
 
 def _stores_to_a_fragment(block: Block) -> bool:
-    return any(
-        stmt.buffer.scope == "fragment"
-        if isinstance(stmt, Store)
-        else not isinstance(stmt, Parallel) and any(map(_stores_to_a_fragment, walk.blocks_of(stmt)))
-        for stmt in block
-    )
+    nested = (inner for stmt in block if not isinstance(stmt, Parallel) for inner in walk.blocks_of(stmt))
+    here = any(isinstance(stmt, Store) and stmt.buffer.scope == "fragment" for stmt in block)
+    return here or any(map(_stores_to_a_fragment, nested))
 
 
 def _contested(block: Block, groups: Groups, group: Group, private: set[Var | Buffer]) -> Iterator[Buffer]:

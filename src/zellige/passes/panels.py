@@ -10,10 +10,7 @@ def in_panels(position: Expr, along: Expr, across: Expr, panel: Expr | int) -> t
     strip_size = arith.mul(along, panel)
     first = arith.mul(arith.floordiv(position, strip_size), panel)
     inside = arith.floormod(position, strip_size)
-    whole_strips = arith.floormod(across, panel) == arith.ZERO
-    width = (
-        arith.lift(panel)
-        if whole_strips
-        else arith.maximum(arith.minimum(arith.sub(across, first), panel), 1)
-    )
+    width = arith.lift(panel)
+    if arith.floormod(across, panel) != arith.ZERO:  # The last strip may be narrower.
+        width = arith.maximum(arith.minimum(arith.sub(across, first), panel), 1)
     return arith.floordiv(inside, width), arith.add(first, arith.floormod(inside, width))

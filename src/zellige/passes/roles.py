@@ -79,10 +79,8 @@ def serialise(bodies: Sequence[Block], thread: Var) -> Block:
     whole = tuple(stmt for block in in_order for stmt in block)
     signals = [call for part in parts for call in walk.calls(part.body, *_SIGNALS)]
     # Every thread keeps the same tally, modulo two phases, in a copy of its own.
-    tallies = {
-        barriers: build.buffer("arrivals", dtypes.int32, barriers.shape, "local")
-        for barriers in dict.fromkeys(signal.region(0).buffer for signal in signals)
-    }
+    mbarriers = dict.fromkeys(signal.region(0).buffer for signal in signals)
+    tallies = {each: build.buffer("arrivals", dtypes.int32, each.shape, "local") for each in mbarriers}
     if _Rehearsal().passes(whole, {}):
         unsignalled = walk.rewrite_statements(whole, lambda s: () if walk.is_call(s, *_SIGNALS) else None)
         return walk.with_buffers(unsignalled, tallies)
@@ -181,14 +179,12 @@ def _for_each_group_of_warps(signal: Call, thread: Var) -> Block:
         warps[walk.substitute(position, {thread: arith.add(lane, warp * WARP)})].append(warp)
     if any(lane in own.vars for own in warps):
         return (signal,)
-    return tuple(
-        If(
-            build.any_of(build.compare("eq", arith.floordiv(thread, WARP), warp) for warp in members),
-            (replace(signal, args=(build.region(barriers, (own,)), *signal.args[1:])),),
-            span=signal.span,
-        )
-        for own, members in warps.items()
-    )
+    branches = []
+    for own, members in warps.items():
+        is_member = build.any_of(build.compare("eq", arith.floordiv(thread, WARP), warp) for warp in members)
+        own_signal = replace(signal, args=(build.region(barriers, (own,)), *signal.args[1:]))
+        branches.append(If(is_member, (own_signal,), span=signal.span))
+    return tuple(branches)
 
 
 class _Roles:

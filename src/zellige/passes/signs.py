@@ -33,12 +33,9 @@ def count_from_the_end(body: Block, launch: Declarations) -> Block:
 
     def visit(stmt: Stmt, facts: Facts) -> Stmt:
         if isinstance(stmt, If):
-            then, otherwise = facts.given(stmt.condition), facts.given(build.not_(stmt.condition))
-            arms = (
-                tuple(visit(s, then) for s in stmt.then),
-                tuple(visit(s, otherwise) for s in stmt.otherwise),
-            )
-            return replace(stmt, then=arms[0], otherwise=arms[1])
+            holds, fails = facts.given(stmt.condition), facts.given(build.not_(stmt.condition))
+            then = tuple(visit(inner, holds) for inner in stmt.then)
+            return replace(stmt, then=then, otherwise=tuple(visit(inner, fails) for inner in stmt.otherwise))
         if isinstance(stmt, For | Parallel):
             for var, extent in zip(walk.bound_vars(stmt), walk.exprs_of(stmt), strict=True):
                 facts = facts.inside_loop(var, extent)

@@ -54,6 +54,17 @@ def test_rows_are_put_in_place(backend):
     assert graph.structural_equal(graph.from_source(function.script()), function)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int16", "int64"])
+def test_equal_indices_are_no_race(backend, dtype):
+    def put(x, values, at):
+        return (R.update(x, values, 0, (0, 1), [at], [4]),)
+
+    built = graph.build(writing([((4,), dtype), ((40,), dtype), ((40,), "int64")], put, 0))
+    values = torch.arange(1, 41, dtype=getattr(torch, dtype), device=backend.device)
+    (found,) = built(values.new_zeros(4), values, values.long() % 2 * 2)
+    assert found[0] in values[1::2] and found[2] in values[::2] and not found[1::2].any()
+
+
 def test_an_export_writes_in_place(device, tmp_path):
     function = cache_function()
     built = check(function, device, arrays=cache_arrays(function))
@@ -121,6 +132,8 @@ def test_mistaken_writes_are_refused():
         graph.build(writing([(4,)], R.exp, 0, -1))
     with pytest.raises(GraphError, match="an argument of its own"):
         function_of([(8,)], lambda x: R.call_tir_inplace(count, [x, x], [2], x.struct_info))
+    with pytest.raises(GraphError, match="a stride cannot be negative"):
+        function_of([(4,), (2,)], lambda x, y: R.update(x, y, 3, (-1,)))
     built = graph.build(writing([("n",), (3,)], lambda x, y: R.update(x, y, 1, (2,)), 0))
     assert built(torch.zeros(6), torch.ones(3)).tolist() == [0, 1] * 3
     with pytest.raises(ArgumentError, match="stays within its tensor; got n = 5"):

@@ -166,7 +166,8 @@ class Placement:
         schedule = formula and schedules.choose_schedule(formula, sizes, self.machine)
         key: Any = (formula, type(schedule), schedule) if formula else step.root.program
         if key not in self._kernels:
-            program = programs.trace(formula, schedule, step.name) if formula else key
+            finds_races = self.target.startswith(("interpreter", "simulator"))
+            program = programs.trace(formula, schedule, finds_races, step.name) if formula else key
             options = Options(fast_math=bool(formula and schedules.may_approximate(formula, self.machine)))
             self._kernels[key] = uncompiled(program, None, targets.parse(self.target), options)
         return self._kernels[key]

@@ -89,8 +89,10 @@ class _Element:
 
 
 class _Tracer:
-    def __init__(self, formula: Formula, sizes: Mapping[Symbol, Any], arrays: Sequence[Any]) -> None:
-        self.formula, self.sizes, self.arrays = formula, sizes, arrays
+    def __init__(
+        self, formula: Formula, sizes: Mapping[Symbol, Any], arrays: Sequence[Any], finds_races: bool
+    ) -> None:
+        self.formula, self.sizes, self.arrays, self.finds_races = formula, sizes, arrays, finds_races
         self.outputs = list(zip(formula.stores, arrays[len(arrays) - len(formula.stores) :], strict=True))
         self.anchors = [number for number, term in enumerate(formula.terms) if term.kind == "anchor"]
         uses = Counter(arg for term in formula.terms for arg in term.args)
@@ -114,11 +116,15 @@ class _Tracer:
         element.place.update(zip(counters, (*outer, values.to_index(column)), strict=False))
         return element
 
-    def store(self, element: _Element, place: tuple[Any, ...]) -> None:
+    def store(self, element: _Element, place: tuple[Any, ...], may_collide: bool = False) -> None:
         """Store each result of a pointwise kernel."""
         element.held = dict.fromkeys(self.anchors, lambda: self.arrays[-1][place])
         for number, out in self.outputs:
-            out[place] = element.value(number)
+            # Any value may stay, which an atomic tells a target that finds races. Bytes have no atomics.
+            if may_collide and self.finds_races and out.dtype.bits >= 16:
+                T.atomic_store(out[place], element.value(number), "relaxed")
+            else:
+                out[place] = element.value(number)
 
     @T.macro
     def scatter(self, row: Any, column: Any) -> None:
@@ -127,9 +133,8 @@ class _Tracer:
         if (row < self.size(height)) & (column < self.size(width)):
             element = self.at(row, column)
             chosen = [values.pin(element.value(number).astype("int64"), "chosen") for number in indices]
-            self.store(
-                element, (sum(map(operator.mul, chosen, map(self.size, strides)), element.index(place)),)
-            )
+            position = sum(map(operator.mul, chosen, map(self.size, strides)), element.index(place))
+            self.store(element, (position,), may_collide=bool(indices))
 
     def pointwise(self, tile: Tile) -> list[Grid]:
         domain = list(map(self.size, self.formula.domain))
@@ -339,7 +344,7 @@ class _RowBlock:
         self.per_element.update(tiles)
 
 
-def trace(formula: Formula, schedule: Any, name: str) -> Any:
+def trace(formula: Formula, schedule: Any, finds_races: bool, name: str) -> Any:
     """The `T.prim_func` that computes `formula` with the tiles of `schedule`."""
     scalars = {f"size{n}": T.dynamic(f"size{n}") for n in range(len(formula.symbols))}
     sizes = {
@@ -359,6 +364,6 @@ def trace(formula: Formula, schedule: Any, name: str) -> Any:
     }
 
     def body(*params: Any) -> None:
-        launch(*getattr(_Tracer(formula, sizes, params[len(sizes) :]), formula.kind)(schedule))
+        launch(*getattr(_Tracer(formula, sizes, params[len(sizes) :], finds_races), formula.kind)(schedule))
 
     return program.trace(name, {**scalars, **arrays}, body)

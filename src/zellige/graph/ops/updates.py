@@ -32,6 +32,8 @@ def _update_type(
     x: StructInfo, values: StructInfo, offset: StructInfo, strides: Any, indices: Any, lengths: Any
 ) -> StructInfo:
     rules.prim_dim(offset)
+    if any(isinstance(stride, int) and stride < 0 for stride in rules.shape(strides).dims or ()):
+        raise rules.Mismatch("a stride cannot be negative")
     rules.common_dtype(rules.tensor(x), new := rules.tensor(values))
     if rules.shape(lengths).ndim != len(indices.fields):
         raise rules.Mismatch("expected a length for each tensor of indices")
@@ -68,7 +70,7 @@ def update(x: Any, values: Any, offset: Any, strides: Any, indices: Any = (), le
     """`x` with `values[i]` at the flat position `offset + strides · (*i, *(each[i] for each in indices))`.
 
     Each tensor of indices broadcasts to the values, and is from 0 to below its length. Of values that
-    get one position, any may stay.
+    indices send to one position, any may stay. The strides alone must not do that, and none is negative.
     """
     indices = indices if isinstance(indices, Tuple) else Tuple(indices)
     return call("update", x, values, offset, rules.as_shape(strides), indices, rules.as_shape(lengths))

@@ -91,8 +91,7 @@ class CpuBackend:
         python = {name: native.address_of(name) for name in entry.PYTHON_FUNCTIONS}
         library = toolchain.link(binary.code, [entry.ENTRY_POINT], python)
         method = _MethodDefinition(b"launch", library[entry.ENTRY_POINT], _FASTCALL, None)
-        launch: Launch = _new_builtin(
-            method, entry.Context(workers.team, out_of_memory, None, (library, method)), None
-        )
+        context = entry.Context(workers.team, out_of_memory, None, (library, method))
+        launch: Launch = _new_builtin(method, context, None)
         sites = [Site(*fields) for fields in binary.meta.get("sites", ())]
         return with_reports(launch, kernel, sites) if sites else launch

@@ -15,10 +15,13 @@ from zellige.cpu.waiting import awaited_buffers
 from zellige.ir import arith, build, walk
 from zellige.ir.blocks import assign
 from zellige.ir.facts import Facts
+from zellige.ir.ops import LAZY
 from zellige.passes.simplify import is_worth_inlining
 
 _TRIPS_TO_SETTLE = 1024
+"""Far more than a value takes to pass through every variable of a loop that only waits."""
 _TRIPS_BETWEEN_REPORTS = 1 << 16
+"""A report takes the interpreter's lock, so it must be rare."""
 
 
 def insert_checks(kernel: ir.Kernel) -> tuple[ir.Block, list[Site]]:
@@ -72,10 +75,8 @@ class _Checker:
                 start, watch = self._watch(stmt)
                 body = (*watch, *self.block(body, self._given(facts, condition)))
                 if checks:
-                    condition, body = (
-                        build.TRUE,
-                        (*checks, ir.If(build.not_(condition), (ir.Jump("break"),)), *body),
-                    )
+                    leave = ir.If(build.not_(condition), (ir.Jump("break"),))
+                    condition, body = build.TRUE, (*checks, leave, *body)
                 return *start, replace(stmt, condition=condition, body=body)
             case ir.Call("assert"):
                 return *checks, self._check(stmt.scalar(0), self._site("assert", stmt))
@@ -116,7 +117,7 @@ class _Checker:
                 return
             seen.add((expr, reached))
             cases: list[ir.Expr] = [build.TRUE] * len(expr.args)
-            if isinstance(expr, ir.Op) and expr.op in ("select", "and", "or"):
+            if isinstance(expr, ir.Op) and expr.op in LAZY:
                 test = build.not_(expr.args[0]) if expr.op == "or" else expr.args[0]
                 cases[1:] = test, build.not_(test)
             for arg, case in zip(expr.args, cases, strict=False):

@@ -27,7 +27,7 @@ def is_written_first(root: ir.Buffer, block: ir.Block) -> bool:
 def privatise_temporaries(body: ir.Block) -> ir.Block:
     """Give each `Parallel` its own copy of a variable that is only ever read after the loop has set it."""
     loops = [stmt for stmt in walk.statements(body) if isinstance(stmt, ir.Parallel)]
-    reads = collections.Counter(a.buffer.root for a in walk.accesses(body) if not a.is_write)
+    reads = collections.Counter(access.buffer.root for access in walk.reads(body))
     shared_by = collections.defaultdict(list)
     for loop in loops:
         own = [access for access in walk.accesses(loop.body) if access.buffer.scope == "local"]
@@ -37,14 +37,12 @@ def privatise_temporaries(body: ir.Block) -> ir.Block:
                 reads[root] -= sum(not access.is_write for access in uses)
                 shared_by[loop].append(root)
 
-    def visit(stmt: ir.Stmt) -> ir.Stmt:
-        if not isinstance(stmt, ir.Parallel):
-            return walk.map_blocks(stmt, lambda inner: map(visit, inner))
-        roots = (root for root in shared_by[stmt] if not reads[root])
-        copies = {root: build.buffer(root.name, root.dtype, root.shape, "local") for root in roots}
-        return walk.with_buffers((stmt,), copies)[0]
+    def rule(loop: ir.Parallel) -> ir.Block:
+        roots = (root for root in shared_by[loop] if not reads[root])
+        own = {root: build.buffer(root.name, root.dtype, root.shape, "local") for root in roots}
+        return walk.with_buffers((loop,), own)
 
-    return tuple(map(visit, body)) if shared_by else body
+    return walk.rewrite_outside_parallel(body, walk.only(ir.Parallel, rule)) if shared_by else body
 
 
 def spread_over_threads(kernel: ir.Kernel) -> ir.Block:
@@ -81,10 +79,7 @@ def _in_rounds(loop: ir.Parallel, kernel: ir.Kernel, everyone: bool) -> ir.Block
     workers = arith.lift(kernel.threads)
     if not everyone:
         count = build.load(build.buffer("workers", int32, (1,), "shared"), 0)
-        ticket, total = (
-            ir.Var("turn", int32, (0, kernel.threads)),
-            ir.Var("workers", int32, (0, kernel.threads)),
-        )
+        ticket, total = (ir.Var(name, int32, (0, kernel.threads)) for name in ("turn", "workers"))
         counting = build.region(count.buffer, (0,)), build.const(1, int32)
         setup = (
             assign(count, build.const(0, int32)),
@@ -96,13 +91,10 @@ def _in_rounds(loop: ir.Parallel, kernel: ir.Kernel, everyone: bool) -> ir.Block
     iterations = arith.product(extents)
     rounds = arith.ceildiv(iterations, workers)
     current = arith.counter("round", rounds)
-    number = arith.add(arith.mul(current, workers), turn)
+    number = arith.mul_add(current, workers, turn)
     counters = dict(zip(loop.vars, arith.unravel(number, extents), strict=True))
-    body = walk.substituted(loop.body, counters)
-    return (
-        *setup,
-        ir.For(current, rounds, (ir.If(build.compare("lt", number, iterations), body),), span=loop.span),
-    )
+    iteration = ir.If(build.compare("lt", number, iterations), walk.substituted(loop.body, counters))
+    return *setup, ir.For(current, rounds, (iteration,), span=loop.span)
 
 
 def exchange_through_memory(kernel: ir.Kernel) -> ir.Block:
@@ -129,14 +121,11 @@ def exchange_through_memory(kernel: ir.Kernel) -> ir.Block:
             ir.Let(call.results[0], build.op("bit_and", build.load(words, warp), call.scalar(1))),
         )
 
-    def rule(stmt: ir.Stmt) -> ir.Block | None:
-        if walk.is_call(stmt, "shuffle", "ballot"):
-            return tuple(
-                replace(s, span=stmt.span) for s in (shuffle if stmt.op == "shuffle" else ballot)(stmt)
-            )
-        return None
+    def rule(call: ir.Call) -> ir.Block | None:
+        exchange = {"shuffle": shuffle, "ballot": ballot}.get(call.op)
+        return exchange and tuple(replace(stmt, span=call.span) for stmt in exchange(call))
 
-    return walk.rewrite_statements(kernel.body, rule)
+    return walk.rewrite_statements(kernel.body, walk.only(ir.Call, rule))
 
 
 def _source_thread(mode: str, width: int, thread: ir.Var, operand: ir.Expr) -> ir.Expr:

@@ -78,10 +78,8 @@ class _Fuser:
             tile, later = store.buffer, stmts[position + 1 :]
             reads = [[a for a in self.effects(stmt).accesses if a.buffer.root is tile] for stmt in later]
             readers = tuple(stmt for stmt, own in zip(later, reads, strict=True) if own)
-            if (
-                sum(map(len, reads)) + 1 == self.uses[tile]
-                and _reads_along_rows(readers, tile) < 2 * tile.size
-            ):
+            is_only_read_later = sum(map(len, reads)) + 1 == self.uses[tile]
+            if is_only_read_later and _reads_along_rows(readers, tile) < 2 * tile.size:
                 stmts[position:] = [_with_source_of(s, copy, store) if s in readers else s for s in later]
         return tuple(stmts)
 
@@ -90,11 +88,7 @@ class _Fuser:
         store = loop.body[0] if len(loop.body) == 1 else None
         if not isinstance(store, ir.Store) or store.buffer.scope == "global" or store.buffer.base is not None:
             return None
-        axes = [
-            (at, size)
-            for at, size in zip(store.indices, store.buffer.shape, strict=True)
-            if size != arith.ONE
-        ]
+        axes = [axis for axis in zip(store.indices, store.buffer.shape, strict=True) if axis[1] != arith.ONE]
         source = store.value
         while isinstance(source, ir.Op) and source.op == "cast":
             source = source.args[0]
@@ -123,10 +117,8 @@ class _Fuser:
             first, between = stmts[start], stmts[start + 1 : position]
             if not isinstance(first, ir.Parallel) or first.extents != second.extents:
                 continue
-            if (
-                len(self.effects(first).accesses) + len(self.effects(second).accesses)
-                > _MOST_ACCESSES_IN_A_LOOP
-            ):
+            accesses = len(self.effects(first).accesses) + len(self.effects(second).accesses)
+            if accesses > _MOST_ACCESSES_IN_A_LOOP:
                 continue
             if all(self._commute(other, second) for other in between):
                 place = start
@@ -161,17 +153,13 @@ def _reads_along_rows(block: ir.Block, tile: ir.Buffer, along: ir.Var | None = N
         for access in walk.own_accesses(stmt):
             if access.buffer.root is tile:
                 is_load = access.buffer is tile and not access.is_write and access.extents is None
-                count += (
-                    1
-                    if is_load and along and arith.stride_along(access.indices[-1], along) == 1
-                    else math.inf
-                )
+                is_along = is_load and along and arith.stride_along(access.indices[-1], along) == 1
+                count += 1 if is_along else math.inf
         inner = stmt.vars[-1] if isinstance(stmt, ir.Parallel) and stmt.vars else along
         if reads := sum(_reads_along_rows(body, tile, inner) for body in walk.blocks_of(stmt)):
             extents = walk.exprs_of(stmt) if isinstance(stmt, ir.For | ir.Parallel) else ()
-            count += (
-                math.inf if isinstance(stmt, ir.While) else reads * math.prod(max(e.hi, 1) for e in extents)
-            )
+            trips = math.inf if isinstance(stmt, ir.While) else math.prod(max(e.hi, 1) for e in extents)
+            count += reads * trips
     return count
 
 
@@ -212,7 +200,7 @@ def _forward_stores(loop: ir.Parallel) -> ir.Parallel:
             result.append(ir.Let(value, stmt.value, span=stmt.span))
             known[target], stmt = (value, len(result)), replace(stmt, value=value)
         result.append(stmt)
-    has_jumps = any(isinstance(stmt, ir.Jump) for stmt in walk.statements(loop.body))
+    has_jumps = walk.holds(loop.body, ir.Jump)
     return replace(loop, body=tuple(s for n, s in enumerate(result) if has_jumps or n not in overwritten))
 
 
@@ -223,7 +211,5 @@ def _drop_unread_stores(body: ir.Block) -> ir.Block:
     on_chip = {a.buffer for a in accesses if isinstance(a.stmt, ir.Store) and a.buffer.scope != "global"}
     unread = {buffer for buffer in on_chip if buffer.root not in read}
 
-    def rule(stmt: ir.Stmt) -> ir.Block | None:
-        return () if isinstance(stmt, ir.Store) and stmt.buffer in unread else None
-
+    rule = walk.only(ir.Store, lambda store: () if store.buffer in unread else None)
     return _drop_unread_stores(walk.rewrite_statements(body, rule)) if unread else body

@@ -49,20 +49,12 @@ def iterations_may_meet(loop: ir.Parallel) -> bool:
         return not (access.extents or is_product or any(a.buffers or a.vars & loaded for a in atoms))
 
     plain = list(filter(is_plain, _shared_accesses(loop.body)))
-    return any(
-        read.buffer is write.buffer
-        and not read.is_write
-        and not stays_in_lane(read, write, loop.vars, counters)
-        for write in plain
-        if write.is_write
-        for read in plain
-    )
+    pairs = ((r, w) for w in plain if w.is_write for r in plain if not r.is_write and r.buffer is w.buffer)
+    return not all(stays_in_lane(read, write, loop.vars, counters) for read, write in pairs)
 
 
 def _shared_accesses(block: ir.Block) -> list[Access]:
-    prints = [
-        Access(_OUTPUT, (), True, stmt) for stmt in walk.statements(block) if walk.is_call(stmt, "print")
-    ]
+    prints = [Access(_OUTPUT, (), True, s) for s in walk.statements(block) if walk.is_call(s, "print")]
     return [access for access in walk.accesses(block) if access.buffer.scope != "local"] + prints
 
 
@@ -117,9 +109,7 @@ class _Finder:
             return (stmt,)
         stmt = walk.map_blocks(stmt, self.block)
         if holds_collective((stmt,)) or self._has_conflict_inside(stmt):
-            stmt = walk.map_blocks(
-                stmt, lambda inner: inner and (ir.Call("barrier"), *inner, ir.Call("barrier"))
-            )
+            stmt = walk.map_blocks(stmt, lambda b: b and (ir.Call("barrier"), *b, ir.Call("barrier")))
         return (stmt,)
 
     def _has_conflict_inside(self, stmt: ir.Stmt) -> bool:
@@ -128,9 +118,8 @@ class _Finder:
             return self._conflict(everything, everything, (stmt,))
         condition = [access for access in walk.own_accesses(stmt) if access.buffer.scope != "local"]
         then, otherwise = _shared_accesses(stmt.then), _shared_accesses(stmt.otherwise)
-        return self._conflict(condition, then + otherwise, (stmt,)) or self._conflict(
-            then, otherwise, (stmt,)
-        )
+        pairs = (condition, then + otherwise), (then, otherwise)
+        return any(self._conflict(earlier, later, (stmt,)) for earlier, later in pairs)
 
     def _read_before_writing(self, stmt: ir.Store | ir.Call) -> ir.Block:
         own = _shared_accesses((stmt,))
@@ -145,12 +134,9 @@ class _Finder:
             return False
         if not stmt.condition.buffers.isdisjoint(walk.written_roots(stmt.then)):
             return False
-        equations = [
-            part for part in build.conjuncts(stmt.condition) if isinstance(part, ir.Op) and part.op == "eq"
-        ]
-        return any(
-            self.thread in eq.args and not all(map(self.uniformity.varies, eq.args)) for eq in equations
-        )
+        parts = build.conjuncts(stmt.condition)
+        equated = (part.args for part in parts if isinstance(part, ir.Op) and part.op == "eq")
+        return any(self.thread in sides and not all(map(self.uniformity.varies, sides)) for sides in equated)
 
 
 def without_barriers(block: ir.Block) -> ir.Block:

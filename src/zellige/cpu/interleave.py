@@ -5,7 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 
 from zellige.cpu import isa
-from zellige.ir import Block, Call, Const, Expr, For, Let, Parallel, Stmt, Store, Var, arith, build, walk
+from zellige.ir import Block, Call, Const, For, Let, Parallel, Stmt, Store, Var, arith, build, walk
+
+_Group = list[tuple[int, Store]]
 
 
 def join_interleaved_stores(body: Block, may_overlap: walk.Overlap) -> Block:
@@ -19,12 +21,10 @@ def join_interleaved_stores(body: Block, may_overlap: walk.Overlap) -> Block:
             position += 1
         return tuple(stmts)
 
-    def rule(stmt: Stmt) -> Block | None:
-        if isinstance(stmt, Parallel) and stmt.vars:
-            return (replace(stmt, body=in_block(stmt.body, stmt.vars[-1])),)
-        return None
+    def rule(loop: Parallel) -> Block | None:
+        return (replace(loop, body=in_block(loop.body, loop.vars[-1])),) if loop.vars else None
 
-    return walk.rewrite_statements(body, rule)
+    return walk.rewrite_statements(body, walk.only(Parallel, rule))
 
 
 def _unrolled_if_interleaving(stmt: Stmt, var: Var) -> Block:
@@ -34,10 +34,8 @@ def _unrolled_if_interleaving(stmt: Stmt, var: Var) -> Block:
     ways, body = stmt.extent.hi, stmt.body
     if not 2 <= ways <= isa.MOST_INTERLEAVED or not all(isinstance(inner, Let | Store) for inner in body):
         return (stmt,)
-    offsets = [_offset(inner) for inner in body if isinstance(inner, Store) and inner.buffer.scope != "local"]
-    if not any(
-        (arith.stride_along(at, stmt.var), arith.stride_along(at, var)) == (1, ways) for at in offsets
-    ):
+    offsets = [walk.offset(s) for s in body if isinstance(s, Store) and s.buffer.scope != "local"]
+    if (1, ways) not in ((arith.stride_along(at, stmt.var), arith.stride_along(at, var)) for at in offsets):
         return (stmt,)
     copies: list[Stmt] = []
     for way in range(ways):
@@ -47,18 +45,12 @@ def _unrolled_if_interleaving(stmt: Stmt, var: Var) -> Block:
     return tuple(copies)
 
 
-def _offset(store: Store) -> Expr:
-    return arith.dot(store.indices, store.buffer.strides)
-
-
-def _group_from(
-    stmts: list[Stmt], start: int, var: Var, may_overlap: walk.Overlap
-) -> list[tuple[int, Store]]:
+def _group_from(stmts: list[Stmt], start: int, var: Var, may_overlap: walk.Overlap) -> _Group:
     """The stores that fill the gaps of the one at `start`, with their positions, in the order of memory."""
     first = stmts[start]
     if not isinstance(first, Store) or first.buffer.scope == "local" or first.buffer.dtype.bits < 8:
         return []
-    ways = arith.stride_along(_offset(first), var) or 0
+    ways = arith.stride_along(walk.offset(first), var) or 0
     if not 2 <= ways <= isa.MOST_INTERLEAVED or any(position.buffers for position in first.indices):
         return []
     written, found = walk.own_accesses(first)[-1], {0: (start, first)}
@@ -70,7 +62,7 @@ def _group_from(
             continue
         if not isinstance(stmt, Store) or stmt.buffer is not first.buffer or len(touching) > 1:
             break
-        gap = arith.sub(_offset(stmt), _offset(first))
+        gap = arith.sub(walk.offset(stmt), walk.offset(first))
         if gap.lo != gap.hi or gap.lo in found or any(position.buffers for position in stmt.indices):
             break
         found[gap.lo] = position, stmt
@@ -79,7 +71,7 @@ def _group_from(
     return []
 
 
-def _join(stmts: list[Stmt], group: list[tuple[int, Store]]) -> None:
+def _join(stmts: list[Stmt], group: _Group) -> None:
     """Each value is computed where it was, and all are stored where the last one was."""
     values = [Var("part", store.buffer.dtype) for _, store in group]
     for value, (position, store) in zip(values, group, strict=True):

@@ -99,10 +99,6 @@ class Products(For):
     admitted_in = ("loops", "vector")
 
 
-def holds_products(block: Block) -> bool:
-    return any(isinstance(stmt, Products) for stmt in walk.statements(block))
-
-
 class Run(For):
     """Copies the bits of a few neighbouring elements into a local buffer of uint32, with one `Store`."""
 

@@ -21,8 +21,6 @@ from zellige.ir.stages import verify_stage
 from zellige.passes.overruns import refuse_overruns
 from zellige.passes.simplify import inline_integer_lets
 
-_LONGEST_RUN = 8
-
 
 @dataclass(frozen=True)
 class Lowered:
@@ -79,10 +77,7 @@ _PASSES: tuple[Pass[Lowered], ...] = (
     Pass("count_operations", lambda s: replace(s, operations=estimated_operations(s.body))),
     Pass("keep_packed_operands", _keep_packed, after=("fuse",)),
     Pass("prefetch", _body(lambda s: prefetch.during_products(s.body)), after=("keep_packed_operands",)),
-    Pass(
-        "read_in_runs",
-        _body(lambda s: runs.read_in_runs(s.body, min(s.target.lanes, _LONGEST_RUN), s.may_overlap)),
-    ),
+    Pass("read_in_runs", _body(lambda s: runs.read_in_runs(s.body, s.target.lanes, s.may_overlap))),
     Pass("join_stores", _body(lambda s: interleave.join_interleaved_stores(s.body, s.may_overlap))),
     Pass("vectorize", _body(lambda s: vectorize.vectorize(s.body, s.target, s.notes)), stage="vector"),
 )

@@ -16,6 +16,7 @@ from zellige.passes.narrow_floats import op
 
 _MANTISSA_BITS = 23
 _BIAS = 127
+_BASES = {"": math.e, "2": 2, "10": 10}
 _ROUNDER = 1.5 * 2**_MANTISSA_BITS
 """Adding this rounds a small float to an integer, which the low bits of the sum then hold."""
 
@@ -132,9 +133,8 @@ def _logarithm(x: Expr, base: float) -> Expr:
     else:
         result = _times_plus(natural, 1 / math.log(base), op("ieee_mul", exponent, math.log(2, base)))
     special = build.select(op("eq", x, 0), _number(-math.inf), _below(x, 0, _number(math.nan), x))
-    return build.select(
-        build.all_of((build.compare("lt", _number(0), x), op("lt", x, math.inf))), result, special
-    )
+    is_ordinary = build.all_of((build.compare("lt", _number(0), x), op("lt", x, math.inf)))
+    return build.select(is_ordinary, result, special)
 
 
 def _log1p(x: Expr) -> Expr:
@@ -215,17 +215,13 @@ def _exp10_float64(x: Expr) -> Expr:
 
 
 def _exponentials(fast: bool) -> dict[str, Callable[[Expr], Expr]]:
-    bases = {"exp": math.e, "exp2": 2, "exp10": 10}
-    return {name: functools.partial(_exponential, base=base, fast=fast) for name, base in bases.items()}
+    return {f"exp{name}": functools.partial(_exponential, base=b, fast=fast) for name, b in _BASES.items()}
 
 
 _FLOAT32: dict[str, Callable[..., Expr]] = {
     **{name: functools.partial(_sine, quarter_turns=turns) for name, turns in (("sin", 0), ("cos", 1))},
     **_exponentials(fast=False),
-    **{
-        name: functools.partial(_logarithm, base=b)
-        for name, b in (("log", math.e), ("log2", 2), ("log10", 10))
-    },
+    **{f"log{name}": functools.partial(_logarithm, base=base) for name, base in _BASES.items()},
     **{"expm1": _expm1, "log1p": _log1p, "tanh": _tanh, "erf": _erf, "rsqrt": _rsqrt, "pow": _power},
 }
 _FAST_FLOAT32 = _FLOAT32 | _exponentials(fast=True)

@@ -16,9 +16,11 @@ from zellige.ir import Block, Call, Const, Expr, For, If, Load, Parallel, Stmt, 
 
 LINE_BYTES = 64
 _AHEAD_BYTES = 2048
+"""About what a core streams in the time that one request to memory takes."""
 _LONGEST_ROW_BYTES = 8192
 """Up to this length, a row is fetched while an earlier one is read."""
 _LEAST_TENSOR_BYTES = 1 << 18
+"""A smaller tensor is likely to be in a cache already."""
 _MOST_LINES_AT_ONCE = 8
 _LINES_TOGETHER = 4
 _LEAST_STEPS_BETWEEN_REQUESTS = 8
@@ -40,19 +42,17 @@ def _streamed_loads(loop: Parallel, unknown: set[Var]) -> list[Load]:
         and unknown.isdisjoint(load.vars)
         and all(loop.vars[-1] not in inner.vars for inner in walk.loads(*load.indices))
         and all(inner.buffer.scope == "global" for inner in walk.loads(*load.indices))
-        and arith.stride_along(arith.dot(load.indices, load.buffer.strides), loop.vars[-1]) == 1
+        and arith.stride_along(walk.offset(load), loop.vars[-1]) == 1
     ]
 
 
 def ahead_of_vector(loop: Parallel, width: int, enclosing: tuple[For, ...]) -> Block:
     """The requests to make for each vector of a loop, whose last variable stands for the first lane."""
-    counters = [
-        *((outer.var, outer.extent) for outer in enclosing),
-        *zip(loop.vars, loop.extents, strict=True),
-    ]
+    counters = [(outer.var, outer.extent) for outer in enclosing]
+    counters += zip(loop.vars, loop.extents, strict=True)
     requests: list[Stmt] = []
     for load in _streamed_loads(loop, walk.all_bound_vars(loop.body)):
-        offset, run = arith.dot(load.indices, load.buffer.strides), 1
+        offset, run = walk.offset(load), 1
         axes = [(var, extent.hi) for var, extent in counters if var in load.vars]
         while axes and arith.stride_along(offset, axes[-1][0]) == run:
             run *= axes.pop()[1]
@@ -82,7 +82,7 @@ class _Tile(NamedTuple):
         shape = *self.shape[:-1], self.shape[-1] // together
         share = -(-math.prod(shape) // turns)
         step = arith.counter("group", share)
-        group = arith.add(arith.mul(turn, share), step)
+        group = arith.mul_add(turn, share, step)
         *outer, last = arith.unravel(group, shape)
         at = (*outer, arith.mul(last, together * 8 * LINE_BYTES // self.load.dtype.bits))
         element = walk.substitute(self.load, dict(zip(self.variables, at, strict=True)))
@@ -99,8 +99,8 @@ def during_products(block: Block, outer: For | None = None) -> Block:
             tiles = list(_next_tiles(stmt, outer))
             stmt = replace(stmt, body=during_products(stmt.body, stmt))
             # AMX is done with a patch too soon to hide the requests, which then only hold it up.
-            is_quick = any(walk.is_call(inner, "multiply_tiles") for inner in walk.statements(stmt.body))
-            is_worth_it = tiles and isa.holds_products(stmt.body) and not is_quick
+            is_quick = walk.calls(stmt.body, "multiply_tiles")
+            is_worth_it = tiles and walk.holds(stmt.body, isa.Products) and not is_quick
             result.append(_spread(stmt, tiles) if is_worth_it else stmt)
         else:
             result.append(walk.map_serial_blocks(stmt, during_products))
@@ -114,11 +114,11 @@ def _next_tiles(loop: For, outer: For | None) -> Iterator[_Tile]:
         following[outer.var] = arith.add(outer.var, carry)
     loaded = walk.all_bound_vars(loop.body)
     for stmt in loop.body:
-        # Slots go stale together, so this trip's says whether the next will need its source.
-        copy, is_needed = (
-            (stmt.then[0], stmt.condition) if isinstance(stmt, isa.Refill) else (stmt, build.TRUE)
-        )
+        copy: Stmt = stmt
+        is_needed: Expr = build.TRUE
         if isinstance(stmt, isa.Refill):
+            # Slots go stale together, so this trip's says whether the next will need its source.
+            copy, is_needed = stmt.then[0], stmt.condition
             (start,), (size_bytes,) = stmt.following.starts, stmt.following.extents
             byte = arith.counter("byte", size_bytes)
             kept = build.load(stmt.following.buffer, arith.add(start, byte))
@@ -128,22 +128,16 @@ def _next_tiles(loop: For, outer: For | None) -> Iterator[_Tile]:
         for load in _streamed_loads(copy, loaded.difference(copy.vars)):
             later = walk.substitute(load, following)
             if later != load and isinstance(later, Load) and len(load.buffers) == 1:
-                axes = {
-                    var: extent.hi
-                    for var, extent in zip(copy.vars, copy.extents, strict=True)
-                    if var in load.vars
-                }
+                extents = zip(copy.vars, copy.extents, strict=True)
+                axes = {var: extent.hi for var, extent in extents if var in load.vars}
                 axes[copy.vars[-1]] = -(-axes[copy.vars[-1]] * load.dtype.bits // (8 * LINE_BYTES))
                 if all(axes.values()):
                     yield _Tile(later, tuple(axes), tuple(axes.values()), is_needed)
 
 
 def _patches(block: Block) -> int:
-    return sum(
-        1 if isinstance(stmt, isa.Products) else _trips(stmt) * _patches(stmt.body)
-        for stmt in block
-        if _is_counted(stmt)
-    )
+    counted = filter(_is_counted, block)
+    return sum(1 if isinstance(s, isa.Products) else _trips(s) * _patches(s.body) for s in counted)
 
 
 def _is_counted(stmt: Stmt) -> TypeGuard[For | Parallel]:
@@ -183,11 +177,9 @@ def _with_requests(products: For, tiles: list[_Tile], patch: Expr, patches: int)
     most = max(min(wanted, steps // _LEAST_STEPS_BETWEEN_REQUESTS), 1)
     pieces = next(count for count in range(most, 0, -1) if steps % count == 0)
     piece, step = arith.counter("piece", pieces), arith.counter("k", steps // pieces)
-    requests = tuple(
-        tile.requests(arith.add(arith.mul(patch, pieces), piece), patches * pieces) for tile in tiles
-    )
+    requests = tuple(tile.requests(arith.mul_add(patch, pieces, piece), patches * pieces) for tile in tiles)
     if pieces == 1:
         return (*requests, products)
-    shift = walk.substitution({products.var: arith.add(arith.mul(piece, steps // pieces), step)})
+    shift = walk.substitution({products.var: arith.mul_add(piece, steps // pieces, step)})
     inner = isa.Products(step, arith.lift(steps // pieces), walk.map_all_exprs(products.body, shift))
     return (For(piece, arith.lift(pieces), (*requests, inner)),)

@@ -115,12 +115,8 @@ class _Receiver:
         self._latest_progress: tuple[float, int, set[int]] = time.monotonic(), 0, set()
         """When it was, how many workers there were, and which of them have since waited too long."""
         self._callback = self._receive
-        self._code = native.load(
-            _REPORT,
-            receive=id(self._callback),
-            errors=id(self.errors),
-            workers=ctypes.addressof(self._workers),
-        )
+        objects = {"receive": id(self._callback), "errors": id(self.errors)}
+        self._code = native.load(_REPORT, **objects, workers=ctypes.addressof(self._workers))
         self.address = self._code["report"]
 
     def _receive(self, number: int, address: int) -> None:

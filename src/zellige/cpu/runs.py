@@ -18,28 +18,24 @@ from zellige.cpu import isa
 from zellige.ir import arith, blocks, build, walk
 from zellige.ir.walk import Access
 
+_LONGEST_RUN = 8
 
-def read_in_runs(body: ir.Block, length: int, may_overlap: walk.Overlap) -> ir.Block:
-    def rule(stmt: ir.Stmt) -> ir.Block | None:
-        if (
-            not isinstance(stmt, ir.Parallel)
-            or not stmt.vars
-            or isa.is_vector(stmt)
-            or stmt.extents[-1].hi < length
-        ):
+
+def read_in_runs(body: ir.Block, lanes: int, may_overlap: walk.Overlap) -> ir.Block:
+    length = min(lanes, _LONGEST_RUN)
+
+    def rule(stmt: ir.Parallel) -> ir.Block | None:
+        if not stmt.vars or isa.is_vector(stmt) or stmt.extents[-1].hi < length:
             return None
         loop = _with_serial_steps(stmt, length, may_overlap)
-
-        def in_runs(inner: ir.Stmt) -> ir.Block | None:
-            return _in_runs(inner, loop.vars, length, may_overlap) if isinstance(inner, ir.For) else None
-
+        in_runs = walk.only(ir.For, lambda inner: _in_runs(inner, loop.vars[-1], length, may_overlap))
         return (replace(loop, body=walk.rewrite_statements(loop.body, in_runs)),)
 
-    return walk.rewrite_statements(body, rule)
+    return walk.rewrite_statements(body, walk.only(ir.Parallel, rule))
 
 
 def _stride(access: Access | ir.Load | ir.Store, var: ir.Var) -> int | None:
-    return arith.stride_along(arith.dot(access.indices, access.buffer.strides), var)
+    return arith.stride_along(walk.offset(access), var)
 
 
 def _divides(length: int, extent: ir.Expr) -> bool:
@@ -51,13 +47,11 @@ def _row_loads(body: ir.Block, along: ir.Var, across: ir.Var, may_overlap: walk.
     if not all(isinstance(stmt, ir.Let | ir.Store) for stmt in body):
         return []
     bound = {stmt.var for stmt in body if isinstance(stmt, ir.Let)}
-    writes = [access for access in walk.accesses(body) if access.is_write]
+    writes = walk.writes(body)
     loads = [
         ir.Load(read.buffer, read.indices)
-        for stmt in body
-        for read in walk.own_accesses(stmt)
-        if not read.is_write
-        and read.buffer.scope != "local"
+        for read in walk.reads(body)
+        if read.buffer.scope != "local"
         and 8 <= read.buffer.dtype.bits <= 32
         and _stride(read, along) == 1
         and _stride(read, across) not in (0, 1)
@@ -84,25 +78,19 @@ def _with_serial_steps(loop: ir.Parallel, length: int, may_overlap: walk.Overlap
     if across is None or axes[across].hi < length:
         return loop
     for along, extent in axes.items():
-        if (
-            along is not across
-            and _divides(length, extent)
-            and _row_loads(loop.body, along, across, may_overlap)
-        ):
+        can_step = along is not across and _divides(length, extent)
+        if can_step and _row_loads(loop.body, along, across, may_overlap):
             group, step = arith.counter(along.name, extent.hi // length), arith.counter("step", length)
-            body = walk.substituted(loop.body, {along: arith.add(arith.mul(group, length), step)})
+            body = walk.substituted(loop.body, {along: arith.mul_add(group, length, step)})
             outer = {var: size for var, size in axes.items() if var is not along and var is not across}
             extents = (*outer.values(), arith.lift(group.hi + 1), axes[across])
-            return replace(
-                loop, vars=(*outer, group, across), extents=extents, body=blocks.serial((step,), body)
-            )
+            body = blocks.serial((step,), body)
+            return replace(loop, vars=(*outer, group, across), extents=extents, body=body)
     return loop
 
 
-def _in_runs(
-    loop: ir.For, lanes: tuple[ir.Var, ...], length: int, may_overlap: walk.Overlap
-) -> ir.Block | None:
-    loads = _row_loads(loop.body, loop.var, lanes[-1], may_overlap) if _divides(length, loop.extent) else []
+def _in_runs(loop: ir.For, across: ir.Var, length: int, may_overlap: walk.Overlap) -> ir.Block | None:
+    loads = _row_loads(loop.body, loop.var, across, may_overlap) if _divides(length, loop.extent) else []
     if not loads:
         return None
     group, step = arith.counter(loop.var.name, loop.extent.hi // length), arith.counter("step", length)

@@ -67,9 +67,8 @@ def _arm_extensions(triple: str, cpu: str) -> set[str]:
     """What Linux says that the processor has. Other systems hide none, so there its name decides."""
     with contextlib.suppress(OSError):
         if listed := re.search(r"^Features\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
-            return {
-                name for name, (linux_name, _) in _ARM_EXTENSIONS.items() if linux_name in listed[1].split()
-            }
+            present = listed[1].split()
+            return {name for name, (linux_name, _) in _ARM_EXTENSIONS.items() if linux_name in present}
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     machine = llvm.Target.from_triple(triple).create_target_machine(cpu)

@@ -27,16 +27,17 @@ def loop_over_threads(kernel: ir.Kernel, may_overlap: walk.Overlap) -> ir.Block:
     kernel = replace(kernel, body=collectives.privatise_temporaries(hazards.without_barriers(kernel.body)))
     kernel = replace(kernel, body=collectives.spread_over_threads(kernel))
 
-    def iterations_as_threads(stmt: ir.Stmt) -> ir.Block | None:
-        if not isinstance(stmt, ir.Parallel) or not hazards.iterations_may_meet(stmt):
+    def iterations_as_threads(loop: ir.Parallel) -> ir.Block | None:
+        if not hazards.iterations_may_meet(loop):
             return None
-        count = arith.product(stmt.extents).hi
+        count = arith.product(loop.extents).hi
         flat = arith.counter("iteration", count)
-        digits = walk.substitution(dict(zip(stmt.vars, arith.unravel(flat, stmt.extents), strict=True)))
-        body = walk.map_all_exprs(stmt.body, digits)
+        digits = dict(zip(loop.vars, arith.unravel(flat, loop.extents), strict=True))
+        body = walk.substituted(loop.body, digits)
         return _as_loops(replace(kernel, thread=flat, threads=count, body=body), _same_storage)
 
-    kernel = replace(kernel, body=walk.rewrite_statements(kernel.body, iterations_as_threads))
+    body = walk.rewrite_statements(kernel.body, walk.only(ir.Parallel, iterations_as_threads))
+    kernel = replace(kernel, body=body)
     if not _tells_threads_apart(kernel.body, kernel.thread):
         return kernel.body
     body = nest_early_jumps(collectives.exchange_through_memory(kernel), "exit")
@@ -57,10 +58,7 @@ def _tells_threads_apart(block: ir.Block, thread: ir.Var) -> bool:
         isa.counts_runs(stmt)
         or (isinstance(stmt, ir.Call) and bool(stmt.results))
         or any(thread in expr.vars for expr in walk.exprs_of(stmt))
-        or (
-            not isinstance(stmt, ir.Parallel)
-            and any(_tells_threads_apart(b, thread) for b in walk.blocks_of(stmt))
-        )
+        or any(_tells_threads_apart(inner, thread) for inner in walk.serial_blocks_of(stmt))
         for stmt in block
     )
 
@@ -149,34 +147,25 @@ class _Splitter:
         saved: dict[ir.Var, ir.Buffer] = {}
         for region in self.regions:
             own = walk.var_uses(region.body)
-            for var in (
-                var
-                for stmt in region.body
-                if isinstance(stmt, ir.Let | ir.Call)
-                for var in walk.bound_vars(stmt)
-            ):
+            binders = (stmt for stmt in region.body if isinstance(stmt, ir.Let | ir.Call))
+            for var in (var for stmt in binders for var in walk.bound_vars(stmt)):
                 if mentions[var] > own[var]:
-                    wide = dtypes.int32 if build.fits(var, dtypes.int32) else dtypes.int64
-                    dtype = wide if var.dtype == dtypes.index else var.dtype
-                    saved[var] = build.buffer(var.name, dtype, (self.kernel.threads,), "shared")
+                    saved[var] = build.buffer(var.name, build.stored_dtype(var), region.extents, "shared")
 
         def of_thread(block: ir.Block, thread: ir.Expr) -> ir.Block:
             def element(load: ir.Load) -> ir.Load | None:
-                return (
-                    ir.Load(arrays[load.buffer], (thread, *load.indices)) if load.buffer in arrays else None
-                )
+                array = arrays.get(load.buffer)
+                return ir.Load(array, (thread, *load.indices)) if array else None
 
             return walk.redirect(block, element) if arrays else block
 
         def finish(region: _Region) -> ir.Parallel:
             thread = arith.counter(self.thread.name, self.kernel.threads)
             bound = {var for stmt in region.body for var in walk.bound_vars(stmt)}
-            incoming = sorted(
-                (walk.var_uses(region.body).keys() & saved.keys()) - bound, key=lambda var: var.key
-            )
+            incoming = (walk.var_uses(region.body).keys() & saved.keys()) - bound
             renamed: dict[ir.Var, ir.Expr] = {self.thread: thread}
             stmts: list[ir.Stmt] = []
-            for var in incoming:
+            for var in sorted(incoming, key=lambda var: var.key):
                 renamed[var] = copy = build.var_like(var, var.name)
                 stmts.append(ir.Let(copy, build.cast(build.load(saved[var], thread), var.dtype)))
             for stmt in of_thread(walk.substituted(region.body, renamed), thread):
@@ -210,9 +199,8 @@ class _Splitter:
         for region in self.regions:
             own = walk.root_uses(region.body)
             for root in self.per_thread.intersection(own):
-                if own[root] == uses[root] and (
-                    not region.repeats or collectives.is_written_first(root, region.body)
-                ):
+                is_fresh = not region.repeats or collectives.is_written_first(root, region.body)
+                if own[root] == uses[root] and is_fresh:
                     outliving.discard(root)
         threads, arrays = self.kernel.threads, {}
         viewed = {access.buffer.root for access in accesses if access.buffer.base}

@@ -23,16 +23,14 @@ def element_at(box: ir.Region, coordinates: Sequence[ir.Expr]) -> ir.Load:
 def expand_tile_operations(body: ir.Block) -> ir.Block:
     """Leaves `gemm` as the only tile operation, and no `Parallel` with an axis of extent 1."""
 
-    def expand(stmt: ir.Stmt) -> ir.Block | None:
-        if not isinstance(stmt, ir.Call) or stmt.op not in ("copy", "reduce", "print_tile"):
-            return None
-        if any(0 in arg.extents for arg in stmt.args[:1] if isinstance(arg, ir.Region)):
-            return ()
-        if stmt.op == "copy":
-            return (expand_copy(stmt),)
-        return _reduce(stmt) if stmt.op == "reduce" else _print(stmt)
+    expansions = {"copy": lambda call: (expand_copy(call),), "reduce": _reduce, "print_tile": _print}
 
-    return walk.rewrite_statements(walk.rewrite_statements(body, expand), drop_unit_axes)
+    def expand(call: ir.Call) -> ir.Block | None:
+        if call.op not in expansions:
+            return None
+        return () if 0 in call.region(0).extents else expansions[call.op](call)
+
+    return walk.rewrite_statements(walk.rewrite_statements(body, walk.only(ir.Call, expand)), drop_unit_axes)
 
 
 def drop_unit_axes(stmt: ir.Stmt) -> ir.Block | None:
@@ -51,9 +49,8 @@ def _reduce(call: ir.Call) -> ir.Block:
     dtype = dtypes.float32 if dst.dtype.is_narrow_float or dst.dtype == dtypes.tfloat32 else dst.dtype
     totals = dst
     if dtype != dst.dtype or dst.buffer.root is src.buffer.root:
-        totals = build.whole(
-            build.buffer(f"{dst.buffer.name}_totals", dtype, dst.tile_shape or (1,), "fragment")
-        )
+        shape = dst.tile_shape or (1,)
+        totals = build.whole(build.buffer(f"{dst.buffer.name}_totals", dtype, shape, "fragment"))
 
     stmts: list[ir.Stmt] = []
     if clears:

@@ -31,13 +31,9 @@ def _new_machine(target: Cpu) -> llvm.TargetMachine:
     features = [f"+{name}" for name in sorted(target.features)]
     # A processor's name implies features that the host may have switched off, so it only guides the tuning.
     cpu = "x86-64" if target.is_x86 else "generic" if target.is_arm else target.arch
-    return llvm.Target.from_triple(target.triple).create_target_machine(
-        cpu,
-        ",".join(features),
-        opt=2,
-        reloc="pic",
-        codemodel="large" if "windows" in target.triple else "small",
-    )
+    model = "large" if "windows" in target.triple else "small"
+    described = llvm.Target.from_triple(target.triple)
+    return described.create_target_machine(cpu, ",".join(features), opt=2, reloc="pic", codemodel=model)
 
 
 _machine = functools.cache(_new_machine)

@@ -17,11 +17,12 @@ from zellige.ir.ops import MATH
 from zellige.passes.uniformity import Variation
 
 _MOST_OPERATIONS_TIMES_FOUR = 160
+"""Four copies of a longer body would spill their registers."""
 _ASSUMED_TRIPS = 256
 """For a loop whose extent is not known."""
 
 # Costs, in issued instructions.
-_MATH_COST, _LANE_ACCESS_COST, _TRANSPOSED_ACCESS_COST, _FOLD_COST = 16, 4, 6, 24
+_MATH_COST, _ROUNDING_COST, _LANE_ACCESS_COST, _TRANSPOSED_ACCESS_COST, _FOLD_COST = 16, 8, 4, 6, 24
 
 
 @dataclass(frozen=True)
@@ -52,26 +53,20 @@ def _why_not_vector(loop: Parallel) -> str | None:
 
 
 def step_of_total(accumulate: Call, var: Var) -> int | None:
-    total = accumulate.region(0)
-    return arith.stride_along(arith.dot(total.starts, total.buffer.strides), var)
+    return arith.stride_along(walk.offset(accumulate.region(0).origin), var)
 
 
 def _operations(exprs: list[Expr]) -> int:
-    costs = (
-        _MATH_COST if e.op in MATH else 8 if e.op == "cast" and e.dtype.is_narrow_float else 1
-        for e in walk.subexprs(*exprs)
-        if isinstance(e, Op)
-    )
-    return sum(costs)
+    nodes = [node for node in walk.subexprs(*exprs) if isinstance(node, Op)]
+    roundings = sum(node.op == "cast" and node.dtype.is_narrow_float for node in nodes)
+    return sum(_MATH_COST if node.op in MATH else 1 for node in nodes) + (_ROUNDING_COST - 1) * roundings
 
 
 def _weighted(block: Block, weight: int = 1) -> Iterator[tuple[Stmt, int]]:
     """Each statement, with an estimate of how often it runs."""
     for stmt in block:
         yield stmt, weight
-        extents = (
-            (stmt.extent,) if isinstance(stmt, For) else stmt.extents if isinstance(stmt, Parallel) else ()
-        )
+        extents = walk.exprs_of(stmt) if isinstance(stmt, For | Parallel) else ()
         trips = _ASSUMED_TRIPS if isinstance(stmt, While) else math.prod(map(_trips, extents))
         for inner in walk.blocks_of(stmt):
             yield from _weighted(inner, weight * trips)
@@ -106,9 +101,8 @@ def choose_plan(loop: Parallel, target: Cpu) -> tuple[VectorPlan | None, str]:
         return None, ""
     operations = estimated_operations(loop.body)
     best: VectorPlan | None = None
-    least: float = operations + sum(
-        weight * len(walk.own_accesses(stmt)) for stmt, weight in _weighted(loop.body)
-    )
+    accesses = sum(weight * len(walk.own_accesses(stmt)) for stmt, weight in _weighted(loop.body))
+    least: float = operations + accesses
     obstacle = "vectors would not be faster"
     for arranged in _arrangements(loop):
         if reason := _why_not_vector(arranged):
@@ -126,20 +120,14 @@ def choose_plan(loop: Parallel, target: Cpu) -> tuple[VectorPlan | None, str]:
 def _widths(loop: Parallel, operations: int, target: Cpu) -> list[int]:
     """Several registers at once hide latency, and narrow results fill a whole one."""
     stmts = list(walk.statements(loop.body))
-    nodes = list(walk.subexprs(*(expr for stmt in stmts for expr in walk.exprs_of(stmt))))
+    nodes = [e for e in walk.subexprs(*(e for s in stmts for e in walk.exprs_of(s))) if isinstance(e, Op)]
     totals = sum(walk.is_call(stmt, "accumulate") for stmt in stmts)
-    has_long_chain = any(
-        isinstance(node, Op) and (node.op in MATH or (node.op == "cast" and node.dtype.bits <= 8))
-        for node in nodes
-    )
-    is_worth_four = (
-        (has_long_chain or totals > 0) and totals <= 2 and operations <= _MOST_OPERATIONS_TIMES_FOUR
-    )
-    widest = target.lanes * (4 if is_worth_four else 2)
+    has_long_chain = any(node.op in MATH or (node.op == "cast" and node.dtype.bits <= 8) for node in nodes)
+    is_small = totals <= 2 and operations <= _MOST_OPERATIONS_TIMES_FOUR
+    widest = target.lanes * (4 if is_small and (has_long_chain or totals) else 2)
     widest = min(widest, 1 << (max(loop.extents[-1].hi, 1) - 1).bit_length())
-    return [
-        width for width in (widest, widest // 2, widest // 4) if width >= min(max(widest, 2), target.lanes)
-    ]
+    narrowest = min(max(widest, 2), target.lanes)
+    return [width for width in (widest, widest // 2, widest // 4) if width >= narrowest]
 
 
 def _cost_per_iteration(plan: VectorPlan, operations: int, target: Cpu) -> tuple[float, bool]:
@@ -147,7 +135,7 @@ def _cost_per_iteration(plan: VectorPlan, operations: int, target: Cpu) -> tuple
     loop, width = plan.loop, plan.width
     var, extent, lane = loop.vars[-1], loop.extents[-1], isa.lane_of(width)
     chunk = arith.counter("chunk", arith.ceildiv(extent, width))
-    cut = walk.substitution({var: arith.add(arith.mul(chunk, width), lane)})
+    cut = walk.substitution({var: arith.mul_add(chunk, width, lane)})
     varying = frozenset(node for node in (*_between_lanes(loop).differing, lane) if isinstance(node, Var))
     registers = -(-width // target.lanes)
     trips = _trips(extent)
@@ -159,7 +147,7 @@ def _cost_per_iteration(plan: VectorPlan, operations: int, target: Cpu) -> tuple
             cost += weight * _TRANSPOSED_ACCESS_COST * registers
             continue
         for access in walk.own_accesses(stmt):
-            offset = cut(arith.dot(access.indices, access.buffer.strides))
+            offset = cut(walk.offset(access))
             pattern = isa.lane_pattern(offset, lane, varying)
             span = max(pattern[1]) - min(pattern[1]) + 1 if pattern else math.inf
             if walk.is_call(stmt, "store_run") and access.is_write:

@@ -22,7 +22,7 @@ from zellige.passes.simplify import nest_early_jumps
 
 
 def vectorize(body: ir.Block, target: Cpu, notes: list[str]) -> ir.Block:
-    prefetches = not isa.holds_products(body)
+    prefetches = not walk.holds(body, isa.Products)
 
     def lower(original: ir.Parallel, enclosing: tuple[ir.For, ...]) -> ir.Block:
         # Extents are evaluated once.
@@ -51,13 +51,7 @@ def vectorize(body: ir.Block, target: Cpu, notes: list[str]) -> ir.Block:
 
 
 def _without_early_jumps(body: ir.Block) -> ir.Block:
-    def rule(stmt: ir.Stmt) -> ir.Block | None:
-        return (
-            (replace(stmt, body=nest_early_jumps(stmt.body, "continue")),)
-            if isinstance(stmt, ir.For)
-            else None
-        )
-
+    rule = walk.only(ir.For, lambda loop: (replace(loop, body=nest_early_jumps(loop.body, "continue")),))
     return walk.rewrite_statements(nest_early_jumps(body, "exit"), rule)
 
 
@@ -68,7 +62,7 @@ def _serial_loops(variables: tuple[ir.Var, ...], extents: tuple[ir.Expr, ...], b
 
 
 def _in_place(accumulate: ir.Call) -> ir.Store:
-    total = ir.Load(accumulate.region(0).buffer, accumulate.region(0).starts)
+    total = accumulate.region(0).origin
     return assign(total, build.op(accumulate.attrs["op"], total, accumulate.scalar(1)))
 
 
@@ -88,7 +82,7 @@ def _vector_loops(plan: VectorPlan, requests: ir.Block) -> ir.Parallel:
     after: list[ir.Stmt] = []
 
     def keep_total_in_lanes(stmt: ir.Stmt) -> ir.Block | None:
-        if not isinstance(stmt, ir.Call) or stmt.op != "accumulate":
+        if not walk.is_call(stmt, "accumulate"):
             return None
         if step_of_total(stmt, var) != 0:
             return (_in_place(stmt),)
@@ -125,9 +119,7 @@ def _split_xor(expr: ir.Expr, lane: ir.Var) -> ir.Expr:
             case ir.Op("bit_xor", (ir.Const(c), x)) if x.dtype == lane.dtype and x is not lane:
                 high, low = arith.floordiv(x, width), arith.floormod(x, width)
                 if lane not in high.vars and low is lane:
-                    return arith.add(
-                        arith.mul(arith.xor(high, c // width), width), arith.xor(lane, c % width)
-                    )
+                    return arith.mul_add(arith.xor(high, c // width), width, arith.xor(lane, c % width))
         return None
 
     return walk.rewriter(rule, skip=lambda node: lane not in node.vars)(expr)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import collections
 import graphlib
 
-from zellige.ir import Block, Buffer, Call, Const, Jump, Stmt, Var, While, walk
+from zellige.ir import Block, Buffer, Const, Jump, Stmt, Var, While, walk
 
 _State = Var | Buffer
 
@@ -52,7 +52,7 @@ def _inputs(stmt: Stmt) -> set[_State]:
 
 def _settles(stmt: Stmt) -> bool:
     """Whether `stmt` is an atomic that changes nothing when it is repeated."""
-    if not isinstance(stmt, Call) or stmt.op != "atomic":
+    if not walk.is_call(stmt, "atomic"):
         return False
     target, operand = stmt.region(0), stmt.scalar(1)
     if any(b.root is target.buffer.root for expr in walk.exprs_of(stmt) for b in expr.buffers):

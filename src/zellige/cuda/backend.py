@@ -32,9 +32,8 @@ class CudaBackend:
 
     @property
     def fingerprint(self) -> str:
-        return "cuda {} x{} nvrtc {}.{}".format(
-            self.target.arch, self.target.multiprocessors, *nvrtc.version()
-        )
+        major, minor = nvrtc.version()
+        return f"cuda {self.target.arch} x{self.target.multiprocessors} nvrtc {major}.{minor}"
 
     def compile(self, kernel: Kernel, options: Options, caveats: Caveats) -> Binary:
         from zellige.cuda.attempts import SPILLABLE
@@ -65,10 +64,9 @@ class CudaBackend:
                 foreign.span or kernel.span,
                 hint="give the header's text to T.import_source",
             )
+        arch = self.target.assembled_for or self.target.arch
         try:
-            cubin, resources = nvrtc.compile_source(
-                source, self.target.assembled_for or self.target.arch, flags
-            )
+            cubin, resources = nvrtc.compile_source(source, arch, flags)
         except ArgumentError as error:
             error.span = kernel.span
             raise

@@ -30,9 +30,8 @@ def api() -> Any:
     except Exception as error:  # The bindings raise their own types when libcuda is missing.
         status = error
     if (found := _version(driver)) and found < _LEAST_VERSION:
-        raise DeviceError(
-            "the NVIDIA driver is too old: it is for CUDA {}.{}".format(*found), hint=_DRIVER_HINT
-        )
+        message = "the NVIDIA driver is too old: it is for CUDA {}.{}".format(*found)
+        raise DeviceError(message, hint=_DRIVER_HINT)
     if status:
         cause = getattr(status, "name", "the driver library was not found")
         raise DeviceError(f"no NVIDIA GPU can be used ({cause})", hint=_DRIVER_HINT)
@@ -125,7 +124,7 @@ def is_primary(context: int, index: int) -> bool:
 
 
 def is_current(index: int) -> bool:
-    return _current_context() == int(_primary_context(index))
+    return is_primary(_current_context(), index)
 
 
 def ensure_context(index: int) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from zellige.ir import Block, Call, Parallel, Stmt, Store, walk
-from zellige.simt.loops import Share, rewrite_outside_parallel
+from zellige.simt.loops import Share, async_loads
 
 
 def fence_asynchronous_reads(body: Block) -> Block:
@@ -11,7 +11,7 @@ def fence_asynchronous_reads(body: Block) -> Block:
     read = {access.buffer.root for access in walk.accesses(readers) if access.buffer.scope == "shared"}
     if not read:
         return body
-    in_flight = walk.written_roots(s for s in walk.statements(body) if isinstance(s, Share) and s.is_async)
+    in_flight = walk.written_roots(async_loads(body))
 
     def rule(stmt: Stmt) -> Block | None:
         if walk.is_call(stmt, "async_wait"):
@@ -24,4 +24,4 @@ def fence_asynchronous_reads(body: Block) -> Block:
             return None
         return None if read.isdisjoint(written) else (stmt, Call("fence_proxy_async", span=stmt.span))
 
-    return rewrite_outside_parallel(body, rule)
+    return walk.rewrite_outside_parallel(body, rule)

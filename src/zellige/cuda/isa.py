@@ -39,12 +39,14 @@ INSTRUCTIONS = {
         "attrs['transpose'].",
         reads=(1,),
         writes=(0,),
+        address_bits=128,
     ),
     "stmatrix": CallSpec(
         "warp",
         "(address, registers): the inverse of ldmatrix, with its attrs['transpose'].",
         reads=(1,),
         writes=(0,),
+        address_bits=16,
     ),
     "mma": CallSpec(
         "warp",
@@ -83,6 +85,7 @@ INSTRUCTIONS = {
         writes=(0,),
         proxy="async",
         completed_by="mbarrier_wait",
+        address_bits=128,
     ),
     "prefetch_tensor_map": CallSpec(
         "thread", "(): a hint that tensor_maps[attrs['map']] is needed soon.", is_hint=True
@@ -93,6 +96,7 @@ INSTRUCTIONS = {
         reads=(0,),
         proxy="async",
         completed_by="tma_store_wait",
+        address_bits=128,
     ),
     "tma_store_commit": CallSpec("thread", "(): closes a group of this thread's tma_stores."),
     "tma_store_wait": CallSpec(
@@ -100,6 +104,7 @@ INSTRUCTIONS = {
         "(source?): waits until all this thread's closed groups have read shared memory. The operand "
         "only tells barrier placement which buffer that frees; nothing is accessed.",
         reads=(0,),
+        address_bits=128,
     ),
     "wgmma_fence": CallSpec(
         "warp",
@@ -118,6 +123,7 @@ INSTRUCTIONS = {
         writes=(0,),
         proxy="async",
         completed_by="wgmma_wait",
+        address_bits=128,
     ),
     "wgmma_commit": CallSpec("warp", "(): closes a group of this warp's wgmmas."),
     "wgmma_wait": CallSpec(
@@ -125,6 +131,7 @@ INSTRUCTIONS = {
         "(*operands): waits until at most attrs['pending'] groups are unfinished. Nothing is accessed.",
         reads=(0, 1, 2, 3),
         writes=(0,),
+        address_bits=128,
     ),
     "keep_alive": CallSpec("thread", "(registers): a use that never runs, unknown to ptxas.", reads=(0,)),
     "set_max_registers": CallSpec(

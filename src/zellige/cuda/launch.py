@@ -106,9 +106,8 @@ def _tensor_map_encoder(
         if min(extents) <= 0:
             address, extents = empty_address, [1] * rank
         # The stride of an axis with one element means nothing, but the driver checks it all the same.
-        row_bytes = (
-            -(-extents[0] * element_bytes // _TENSOR_MAP_STRIDE_ALIGN_BYTES) * _TENSOR_MAP_STRIDE_ALIGN_BYTES
-        )
+        row_bytes = extents[0] * element_bytes
+        row_bytes += -row_bytes % _TENSOR_MAP_STRIDE_ALIGN_BYTES
         strides_bytes = [
             stride(values) * element_bytes if extent > 1 else row_bytes
             for extent, stride in zip(extents[1:], strides_of, strict=True)
@@ -213,10 +212,8 @@ def load(kernel: Kernel, binary: Binary, device_index: int) -> Launch:
     block = struct.pack("=4I4x", meta["threads"], 1, 1, meta["shared_bytes"])
     may_start_early = meta.get("may_start_early", False)
     attributes = struct.pack("=QI4x", ctypes.addressof(_OVERLAP_ATTRIBUTE), may_start_early)
-    names, frames = (
-        [code.name(argument) for argument in arguments],
-        _Frames(layout.size, offsets, device_index),
-    )
+    names = [code.name(argument) for argument in arguments]
+    frames = _Frames(layout.size, offsets, device_index)
 
     def append(chain: Chain, x: int, y: int, z: int, *values: Any) -> None:
         layout.pack_into(frames.mine[0], 0, x, y, z, block, 0, attributes, *values)

@@ -29,7 +29,6 @@ from zellige.passes import lockstep, narrow_floats, overruns
 from zellige.passes.uniformity import Uniformity
 from zellige.runtime.backend import Caveats, Options
 from zellige.simt import arena, barriers, flatten, grid, inference, interior, normalize, partition, widening
-from zellige.simt.assumptions import written_in_order
 from zellige.simt.ledger import Ledger
 from zellige.simt.loops import Share
 
@@ -38,9 +37,7 @@ _AMPLE_SHARED_BYTES = 16 * 1024
 
 
 def _converge(s: Lowering) -> Block:
-    s.kernel = lockstep.converge(
-        s.kernel, lambda stmt: walk.is_shared_work(stmt) or barriers.is_barrier(stmt)
-    )
+    s.kernel = lockstep.converge(s.kernel, lambda at: walk.is_shared_work(at) or barriers.is_barrier(at))
     s.thread, s.warpgroup = s.kernel.thread, arith.counter("warpgroup", s.kernel.threads // WARPGROUP)
     s.own_vars.append(s.warpgroup)
     return s.kernel.body
@@ -59,7 +56,7 @@ def _plan_gemms(s: Lowering) -> Block:
     viewed = {buffer.root for buffer in walk.buffers(s.body) if buffer.base}
     switched_off = () if s.options.wgmma and s.attempt.uses_wgmma else ("wgmma",)
     gemms = instruction.Planning(s.target, threads, registers, s.pinned, viewed, switched_off)
-    body = plan.GemmPlanner(gemms, s.ledger.notes).run(s.body, s.attempt.avoids_exchanges)
+    body = plan.plan_gemms(s.body, gemms, s.ledger.notes, s.attempt.avoids_exchanges)
     s.least_registers = wgmma.registers_for_wgmma(body)
     _swizzle(s, (b for b in walk.buffers(body) if b.root not in viewed), gemms.panel_limits)
     return body
@@ -131,9 +128,8 @@ def _choose_grid(s: Lowering) -> None:
 
 def _flatten(s: Lowering) -> Block:
     facts, thread = Facts().inside_loops(s.kernel.blocks, s.kernel.grid), s.kernel.thread
-    return flatten.flatten(
-        s.body, facts, thread, s.uniformity, s.ledger, CudaMoves(thread, s.target, s.ledger)
-    )
+    moves = CudaMoves(thread, s.target, s.ledger)
+    return flatten.flatten(s.body, facts, thread, s.uniformity, s.ledger, moves)
 
 
 def _bind_blocks(s: Lowering) -> Block:
@@ -218,7 +214,7 @@ _PASSES = (
     _pass("choose_occupancy", steps.choose_occupancy, _has_roles),
     _pass("take_turns", steps.take_turns, _has_roles, after="insert_barriers"),
     _pass("choose_grid", _choose_grid, after="choose_occupancy"),
-    _pass("join_roles", steps.join_roles, _has_roles, after="choose_grid"),
+    _pass("join_roles", roles.join_roles, _has_roles, after="choose_grid"),
     _pass("flatten", _flatten, stage="thread"),
     _pass("bind_blocks", _bind_blocks, _is_plain, after="choose_grid"),
     _pass("check_size", lambda s: require_compilable_size(s.kernel.name, s.body)),
@@ -235,7 +231,7 @@ def lower(
     if kernel.hints.get("automatic_barriers"):
         options = replace(options, automatic_barriers=True)
     for attempt in attempts:
-        ledger, written = Ledger(kernel, caveats), written_in_order(kernel.body)
+        ledger, written = Ledger(kernel, caveats), walk.roots(walk.writes(kernel.body))
         start = Lowering(
             attempt, target, options, ledger, tma.TensorMaps(ledger), written, kernel, kernel.body
         )

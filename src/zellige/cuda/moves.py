@@ -27,12 +27,9 @@ class CudaMoves:
         return Call("cp_async", (shared, source, valid)) if is_wide_enough else None
 
     def atomic_add(self, target: Region, registers: Region) -> Call | None:
-        is_supported = target.dtype in (dtypes.float32, dtypes.float16, dtypes.bfloat16)
-        return (
-            Call("atomic_add_run", (target, registers))
-            if is_supported and "vector_atomics" in self._target.features
-            else None
-        )
+        is_float = target.dtype in (dtypes.float32, dtypes.float16, dtypes.bfloat16)
+        is_supported = is_float and "vector_atomics" in self._target.features
+        return Call("atomic_add_run", (target, registers)) if is_supported else None
 
     def by_warp(self, shared: Load, registers: Load, vector: Var, lane: Var, is_store: bool) -> Block | None:
         """Applies where each `vector` is one word a thread, and a warp's words form 8 rows of 16 bytes."""
@@ -40,43 +37,36 @@ class CudaMoves:
         count = math.gcd(vector.hi + 1, _MOST_MATRICES)
         if lanes * shared.dtype.bits != WORD_BITS or count == 1 or (thread.hi + 1) % WARP:
             return None
-        if (is_store and "stmatrix" not in self._target.features) or (
-            lanes > 1 and lane not in registers.vars
-        ):
+        is_missing = is_store and "stmatrix" not in self._target.features
+        if is_missing or (lanes > 1 and lane not in registers.vars):
             return None
         warp = arith.counter("warp", (thread.hi + 1) // WARP)
         group, member = arith.counter("group", _MATRIX_ROWS), arith.counter("member", _LANES_PER_ROW)
-        split = walk.substitution(
-            {thread: arith.combine(((warp, WARP), (group, _LANES_PER_ROW), (member, 1)))}
-        )
+        digits = arith.combine(((warp, WARP), (group, _LANES_PER_ROW), (member, 1)))
+        split = walk.substitution({thread: digits})
         offset = ledger.addresses.offset(shared.buffer, tuple(map(split, shared.indices)))
 
         # Lane l gives the address of row l % 8 of matrix l // 8.
         row = arith.floormod(thread, _MATRIX_ROWS)
-        is_plain = arith.stride_along(offset, member) == lanes and (
-            lanes == 1 or arith.stride_along(offset, lane) == 1
-        )
+        is_dense = lanes == 1 or arith.stride_along(offset, lane) == 1
+        is_plain = is_dense and arith.stride_along(offset, member) == lanes
         if is_plain:
             along, across = {member: arith.ZERO, lane: arith.ZERO}, {group: row}
         elif lanes == 2 and arith.stride_along(offset, group) == 1:
-            along, across = (
-                {group: arith.ZERO},
-                {member: arith.floordiv(row, 2), lane: arith.floormod(row, 2)},
-            )
+            along = {group: arith.ZERO}
+            across = {member: arith.floordiv(row, 2), lane: arith.floormod(row, 2)}
         else:
             return None
         row_start = walk.substitute(offset, along)
         if arith.known_factor(row_start) % (VECTOR_BITS // shared.dtype.bits):
             return None
         batch = arith.counter("batch", (vector.hi + 1) // count)
-        matrix = arith.add(arith.mul(batch, count), digit_value(thread, _MATRIX_ROWS, count))
+        matrix = arith.mul_add(batch, count, digit_value(thread, _MATRIX_ROWS, count))
         start = walk.substitute(row_start, {**across, warp: arith.floordiv(thread, WARP), vector: matrix})
         address = build.region(ledger.addresses.flat(shared.buffer), (start,))
-        words = build.region(
-            ledger.addresses.flat(registers.buffer), (arith.mul(batch, count * lanes),), (count * lanes,)
-        )
+        size = count * lanes
+        words = build.region(ledger.addresses.flat(registers.buffer), (arith.mul(batch, size),), (size,))
         name, operands = ("stmatrix", (address, words)) if is_store else ("ldmatrix", (words, address))
-        ledger.notes.add(
-            f"{shared.buffer.name} is {'written' if is_store else 'read'} by {name}", shared.buffer.span
-        )
+        verb = "written" if is_store else "read"
+        ledger.notes.add(f"{shared.buffer.name} is {verb} by {name}", shared.buffer.span)
         return unrolled((batch,), (Call(name, operands, {"transpose": not is_plain}),))

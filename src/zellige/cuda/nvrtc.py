@@ -91,9 +91,8 @@ def _run(source: str, flags: Sequence[str]) -> tuple[bytes | None, str]:
 
 @functools.cache
 def _is_unknown(flag: str) -> bool:
-    return bool(
-        re.search(r"(?i)(unknown|unrecognized) option", _run("", ["--gpu-architecture=sm_80", flag])[1])
-    )
+    _, log = _run("", ["--gpu-architecture=sm_80", flag])
+    return bool(re.search(r"(?i)(unknown|unrecognized) option", log))
 
 
 def compile_source(source: str, arch: str, user_flags: Sequence[str] = ()) -> tuple[bytes, Resources]:

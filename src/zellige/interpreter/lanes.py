@@ -20,6 +20,7 @@ from zellige.interpreter import scalars
 from zellige.interpreter.memory import Storage, Taint
 from zellige.interpreter.scalars import Array
 from zellige.ir import Buffer, Const, Expr, Load, Op, Sum, Var
+from zellige.ir.ops import LAZY
 
 Mask = Any
 
@@ -132,7 +133,7 @@ class Lanes:
         known = {} if known is None else known
         if (value := known.get(expr)) is not None:
             return value
-        if isinstance(expr, Op) and expr.op in ("select", "and", "or"):
+        if isinstance(expr, Op) and expr.op in LAZY:
             value = self._choose(expr, mask, known)
         else:
             operands = [self.evaluate(arg, mask, known) for arg in expr.args]

@@ -142,6 +142,10 @@ def mul(a: Index, b: Index) -> Expr:
     return combine([*products, (from_terms(a_terms), b_offset), (b, a_offset)])
 
 
+def mul_add(a: Index, b: Index, c: Index) -> Expr:
+    return add(mul(a, b), c)
+
+
 def product(values: Iterable[Index]) -> Expr:
     result: Expr = ONE
     for value in values:
@@ -248,6 +252,10 @@ def _extreme(op: str, a: Index, b: Index) -> Expr:
     return Op(op, (x, y), index, (choose(x.lo, y.lo), choose(x.hi, y.hi)))
 
 
+def clamp(value: Index, least: Index, most: Index) -> Expr:
+    return maximum(minimum(value, most), least)
+
+
 def minimum(a: Index, b: Index) -> Expr:
     return _extreme("min", a, b)
 
@@ -301,6 +309,4 @@ def dot(indices: Sequence[Index], strides: Sequence[Index]) -> Expr:
 def unravel(flat: Index, shape: Sequence[Index]) -> tuple[Expr, ...]:
     """The row-major coordinates of position `flat`. The first one is not wrapped."""
     digits = [floordiv(flat, stride) for stride in dense_strides(shape)]
-    return tuple(
-        floormod(d, extent) if axis else d for axis, (d, extent) in enumerate(zip(digits, shape, strict=True))
-    )
+    return (*digits[:1], *map(floormod, digits[1:], shape[1:]))

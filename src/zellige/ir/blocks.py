@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from zellige.errors import Span
 from zellige.ir import arith, build, walk
 from zellige.ir.expr import Expr, Load, Var
-from zellige.ir.stmt import Block, For, If, Let, Parallel, Stmt, Store
+from zellige.ir.stmt import Block, For, If, Let, LoopKind, Parallel, Stmt, Store
 
 
 def assign(element: Load, value: Expr, span: Span | None = None) -> Store:
@@ -43,11 +43,16 @@ def parallel(shape: Sequence[int], body: Callable[[tuple[Var, ...]], Stmt], span
     return Parallel(variables, tuple(map(arith.lift, shape)), (body(variables),), span=span)
 
 
+def counted(var: Var, body: Iterable[Stmt], kind: LoopKind = "serial") -> For:
+    """`body` for every value that the variable's bounds allow."""
+    return For(var, arith.lift(var.hi + 1), tuple(body), kind)
+
+
 def serial(variables: Sequence[Var], body: Iterable[Stmt]) -> Block:
-    """`body` for every value that the variables' bounds allow; the first variable is outermost."""
+    """A nest of `counted` loops; the first variable is outermost."""
     block = tuple(body)
     for var in reversed(variables):
-        block = (For(var, arith.lift(var.hi + 1), block),)
+        block = (counted(var, block),)
     return block
 
 
@@ -55,8 +60,5 @@ def unrolled(variables: Iterable[Var], body: Iterable[Stmt]) -> Block:
     """As `serial`, but unrolled, and with no loop for a variable that has one value."""
     block = tuple(body)
     for var in reversed(list(variables)):
-        if var.hi:
-            block = (For(var, arith.lift(var.hi + 1), block, "unroll"),)
-        else:
-            block = walk.substituted(block, {var: arith.ZERO})
+        block = (counted(var, block, "unroll"),) if var.hi else walk.substituted(block, {var: arith.ZERO})
     return block

@@ -62,6 +62,13 @@ def fits(value: Expr, dtype: DType) -> bool:
     return dtype.lowest <= value.lo and value.hi <= dtype.highest
 
 
+def stored_dtype(value: Expr) -> DType:
+    """The type of an element that can hold `value`. No buffer holds indices."""
+    if value.dtype != index:
+        return value.dtype
+    return dtypes.int32 if fits(value, dtypes.int32) else dtypes.int64
+
+
 def cast(value: Expr, dtype: DType) -> Expr:
     if value.dtype == dtype:
         return value
@@ -98,6 +105,11 @@ def select(condition: Expr, then: Expr, otherwise: Expr) -> Expr:
         return then
     bounds = min(then.lo, otherwise.lo), max(then.hi, otherwise.hi)
     return Op("select", (condition, then, otherwise), then.dtype, bounds)
+
+
+def arms(node: Op, test: Expr) -> Iterable[tuple[Expr, Expr]]:
+    """The later operands of one of `ops.LAZY`, each with when it is evaluated. `test` is the first."""
+    return zip(node.args[1:], (not_(test),) if node.op == "or" else (test, not_(test)), strict=False)
 
 
 def not_(value: Expr) -> Expr:
@@ -235,11 +247,8 @@ def op(name: str, *args: Expr) -> Expr:
         if name == "neg" and isinstance(args[0], Const):
             return const(-args[0].value, dtype)
         # A double is wide enough that rounding its result again equals rounding once.
-        if (
-            name in ("add", "sub", "mul")
-            and isinstance(a := args[0], Const)
-            and isinstance(b := args[1], Const)
-        ):
+        a, b = args[0], args[-1]
+        if name in ("add", "sub", "mul") and isinstance(a, Const) and isinstance(b, Const):
             return const(FOLD[name](a.value, b.value), dtype)
         return Op(name, args, dtype)
     if name in FOLD and all(isinstance(arg, Const) for arg in args):

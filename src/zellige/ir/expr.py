@@ -203,6 +203,11 @@ class Buffer:
         """The buffer that owns the storage."""
         return self.base or self
 
+    @property
+    def in_memory(self) -> bool:
+        """Whether other threads can reach it."""
+        return self.scope in ("shared", "global")
+
     def twin(self, name: str, base: Buffer | None) -> Buffer:
         """Another buffer of this form. If this is a view, `base` is what the twin views."""
         return Buffer(name, self.dtype, self.shape, self.strides, self.scope, base, self.span)
@@ -236,6 +241,10 @@ class Region:
     @property
     def dtype(self) -> DType:
         return self.buffer.dtype
+
+    @property
+    def origin(self) -> Load:
+        return Load(self.buffer, self.starts)
 
     @property
     def tile_shape(self) -> tuple[int, ...]:

@@ -69,6 +69,7 @@ Arithmetic on a narrow float is done in float32 and rounded back. Subnormals are
 """
 
 COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
+LAZY = frozenset({"select", "and", "or"})
 
 Level = Literal["thread", "warp", "block", "tile"]
 Ordered = Literal["warp", "block", "cluster", "grid", "named", "phase", "copies", "proxies"]
@@ -103,6 +104,8 @@ class CallSpec:
     """The path by which it reaches shared memory. Only a fence orders one with the other."""
     completed_by: str | None = None
     """The operation that waits for it, if its accesses go on after it returns."""
+    address_bits: int | None = None
+    """The narrowest access through an operand that only stands for an address in shared memory."""
 
     @cached_property
     def operands(self) -> range:
@@ -114,6 +117,11 @@ class CallSpec:
     @cached_property
     def attrs(self) -> frozenset[str]:
         return frozenset(re.findall(r"attrs\['(\w+)'\]", self.meaning))
+
+    @property
+    def reports(self) -> bool:
+        """Whether its effect is outside memory, as that of a print or an assertion is."""
+        return self.has_effect and not self.writes
 
     @property
     def is_handshake(self) -> bool:

@@ -119,22 +119,16 @@ class Points:
 
     def value(self, expr: Expr) -> Any:
         if expr not in self._known:
-            self._known[expr] = (
-                None if isinstance(expr, Load) or expr.dtype.is_float else self._work_out(expr)
-            )
+            is_opaque = isinstance(expr, Load) or expr.dtype.is_float
+            self._known[expr] = None if is_opaque else self._work_out(expr)
         return self._known[expr]
 
     def _work_out(self, expr: Expr) -> Any:
         import numpy as np
 
         if isinstance(expr, Const) or expr.lo == expr.hi:
-            return (
-                None
-                if abs(expr.lo) >> 62
-                else np.bool_(expr.lo)
-                if expr.dtype == "bool"
-                else np.int64(expr.lo)
-            )
+            number = np.bool_ if expr.dtype == "bool" else np.int64
+            return None if abs(expr.lo) >> 62 else number(expr.lo)
         if isinstance(expr, Var):
             return self.value(self._definitions[expr]) if expr in self._definitions else None
         args = [self.value(arg) for arg in expr.args]

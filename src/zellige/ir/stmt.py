@@ -29,6 +29,7 @@ class Stmt:
 
 
 Block = tuple[Stmt, ...]
+LoopKind = Literal["serial", "unroll", "vectorized", "pipelined"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -72,7 +73,7 @@ class For(Stmt):
     var: Var
     extent: Expr
     body: Block
-    kind: Literal["serial", "unroll", "vectorized", "pipelined"] = "serial"
+    kind: LoopKind = "serial"
     stages: int = 0
 
 

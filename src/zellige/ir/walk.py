@@ -5,14 +5,17 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import NamedTuple, TypeGuard
+from types import UnionType
+from typing import NamedTuple, TypeGuard, TypeVar
 
-from zellige.ir import build
+from zellige.ir import arith, build
 from zellige.ir.expr import Buffer, Expr, Load, Op, Region, Var
-from zellige.ir.ops import CALLS, CallSpec
+from zellige.ir.ops import CALLS, LAZY, CallSpec
 from zellige.ir.stmt import Block, Call, For, Func, If, Jump, Kernel, Let, Parallel, Stmt, Store, While
 
 ExprRule = Callable[[Expr], Expr]
+StmtRule = Callable[[Stmt], Iterable[Stmt] | None]
+_Kind = TypeVar("_Kind", bound=Stmt)
 _NO_CALL = CallSpec("thread", "()")
 
 
@@ -20,6 +23,10 @@ def blocks_of(stmt: Stmt) -> tuple[Block, ...]:
     if isinstance(stmt, If):
         return stmt.then, stmt.otherwise
     return (stmt.body,) if isinstance(stmt, For | While | Parallel | Kernel | Func) else ()
+
+
+def serial_blocks_of(stmt: Stmt) -> tuple[Block, ...]:
+    return () if isinstance(stmt, Parallel) else blocks_of(stmt)
 
 
 def map_blocks(stmt: Stmt, rule: Callable[[Block], Iterable[Stmt]]) -> Stmt:
@@ -53,9 +60,19 @@ def calls(block: Iterable[Stmt], *ops: str) -> list[Call]:
     return [stmt for stmt in statements(block) if is_call(stmt, *ops)]
 
 
+def holds(block: Iterable[Stmt], kind: type | UnionType) -> bool:
+    return any(isinstance(stmt, kind) for stmt in statements(block))
+
+
 def spec(stmt: Stmt) -> CallSpec:
     """The entry of a call in the table of effects. Any other statement has none of those effects."""
     return CALLS[stmt.op] if isinstance(stmt, Call) else _NO_CALL
+
+
+def sole_store(block: Block) -> Store | None:
+    """The store that ends the block, if only bindings come before it."""
+    *lets, store = block or (None,)
+    return store if isinstance(store, Store) and all(isinstance(stmt, Let) for stmt in lets) else None
 
 
 def escaping_jumps(stmt: Stmt) -> frozenset[str]:
@@ -74,14 +91,25 @@ def is_shared_work(stmt: Stmt) -> bool:
     return isinstance(stmt, Parallel) or spec(stmt).level == "tile" or spec(stmt).orders == "copies"
 
 
-def rewrite_statements(block: Iterable[Stmt], rule: Callable[[Stmt], Iterable[Stmt] | None]) -> Block:
+def only(kind: type[_Kind], rule: Callable[[_Kind], Iterable[Stmt] | None]) -> StmtRule:
+    """A rule that keeps the statements of any other kind."""
+    return lambda stmt: rule(stmt) if isinstance(stmt, kind) else None
+
+
+def rewrite_statements(block: Iterable[Stmt], rule: StmtRule, into_parallel: bool = True) -> Block:
     """Replace each statement, innermost first, by what `rule` returns; None keeps it."""
+    descend = map_blocks if into_parallel else map_serial_blocks
     result: list[Stmt] = []
     for stmt in block:
-        rebuilt = map_blocks(stmt, lambda inner: rewrite_statements(inner, rule))
+        rebuilt = descend(stmt, lambda inner: rewrite_statements(inner, rule, into_parallel))
         replacement = rule(rebuilt)
         result += (rebuilt,) if replacement is None else replacement
     return tuple(result)
+
+
+def rewrite_outside_parallel(block: Block, rule: StmtRule) -> Block:
+    """`rule` sees each `Parallel` whole and as the original object."""
+    return rewrite_statements(block, rule, into_parallel=False)
 
 
 def exprs_of(stmt: Stmt) -> tuple[Expr, ...]:
@@ -126,6 +154,10 @@ def map_exprs(stmt: Stmt, rule: ExprRule) -> Stmt:
             )
             return replace(stmt, args=tuple(args))
     return stmt
+
+
+def map_regions(call: Call, rule: Callable[[Region], Region]) -> Call:
+    return replace(call, args=tuple(rule(arg) if isinstance(arg, Region) else arg for arg in call.args))
 
 
 def map_all_exprs(block: Iterable[Stmt], rule: ExprRule) -> Block:
@@ -178,20 +210,20 @@ def loads(*roots: Expr) -> list[Load]:
     return [expr for expr in seen if isinstance(expr, Load)]
 
 
-def certain_loads(stmt: Stmt) -> list[Load]:
-    """The loads of `stmt` itself that no choice can skip."""
+def certain_reads(roots: Iterable[Expr]) -> list[Expr]:
+    """The subexpressions with loads that no choice can skip."""
     found: dict[Expr, None] = {}
-
-    def collect(expr: Expr) -> None:
+    pending = list(roots)[::-1]
+    while pending:
+        expr = pending.pop()
         if expr.buffers and expr not in found:
             found[expr] = None
-            is_lazy = isinstance(expr, Op) and expr.op in ("select", "and", "or")
-            for arg in expr.args[:1] if is_lazy else expr.args:
-                collect(arg)
+            pending += expr.args[:1] if isinstance(expr, Op) and expr.op in LAZY else expr.args[::-1]
+    return list(found)
 
-    for expr in exprs_of(stmt):
-        collect(expr)
-    return [expr for expr in found if isinstance(expr, Load)]
+
+def certain_loads(stmt: Stmt) -> list[Load]:
+    return [expr for expr in certain_reads(exprs_of(stmt)) if isinstance(expr, Load)]
 
 
 def _collect_reading(expr: Expr, seen: dict[Expr, None]) -> None:
@@ -246,7 +278,7 @@ def redirect(block: Iterable[Stmt], rule: Callable[[Load], Load | None]) -> Bloc
     on_loads = rewriter(lambda e: rule(e) if isinstance(e, Load) else None, skip=lambda e: not e.buffers)
 
     def move_region(box: Region) -> Region:
-        origin = rule(Load(box.buffer, box.starts))
+        origin = rule(box.origin)
         if origin is None:
             return box
         if len(origin.indices) == len(box.starts):
@@ -258,10 +290,7 @@ def redirect(block: Iterable[Stmt], rule: Callable[[Load], Load | None]) -> Bloc
         stmt = map_exprs(original, on_loads)
         if isinstance(stmt, Store) and (target := rule(Load(stmt.buffer, stmt.indices))):
             return (Store(target.buffer, target.indices, stmt.value, span=stmt.span),)
-        if isinstance(stmt, Call):
-            args = (move_region(arg) if isinstance(arg, Region) else arg for arg in stmt.args)
-            return (replace(stmt, args=tuple(args)),)
-        return (stmt,)
+        return (map_regions(stmt, move_region) if isinstance(stmt, Call) else stmt,)
 
     return rewrite_statements(block, on_statement)
 
@@ -300,6 +329,24 @@ def accesses(block: Iterable[Stmt]) -> list[Access]:
     return [access for stmt in statements(block) for access in own_accesses(stmt)]
 
 
+def reads(block: Iterable[Stmt]) -> list[Access]:
+    return [access for access in accesses(block) if not access.is_write]
+
+
+def writes(block: Iterable[Stmt]) -> list[Access]:
+    return [access for access in accesses(block) if access.is_write]
+
+
+def roots(found: Iterable[Access]) -> list[Buffer]:
+    """The storage that these accesses touch, in order of first use."""
+    return list(dict.fromkeys(access.buffer.root for access in found))
+
+
+def offset(element: Access | Load | Store) -> Expr:
+    """In elements, from the start of the buffer."""
+    return arith.dot(element.indices, element.buffer.strides)
+
+
 def buffers(block: Iterable[Stmt]) -> list[Buffer]:
     """The buffers and views that a block touches, in order of first use."""
     return list(dict.fromkeys(access.buffer for access in accesses(block)))
@@ -311,7 +358,7 @@ def root_uses(block: Iterable[Stmt]) -> Counter[Buffer]:
 
 
 def written_roots(block: Iterable[Stmt]) -> set[Buffer]:
-    return {access.buffer.root for access in accesses(block) if access.is_write}
+    return set(roots(writes(block)))
 
 
 def free_vars(block: Iterable[Stmt]) -> list[Var]:

@@ -51,16 +51,12 @@ class Swizzle:
 
     def unpermuted_offset(self, buffer: Buffer, indices: Sequence[Expr]) -> Expr:
         """What an instruction that applies the XOR itself takes as the element's offset."""
-        return arith.add(
-            self.row_start(buffer, indices), arith.floormod(indices[-1], self.panel_elems(buffer))
-        )
+        within = arith.floormod(indices[-1], self.panel_elems(buffer))
+        return arith.add(self.row_start(buffer, indices), within)
 
     def offset(self, buffer: Buffer, indices: Sequence[Expr]) -> Expr:
         chunk, chunks = CHUNK_BYTES // buffer.dtype.bytes, self.panel_bytes // CHUNK_BYTES
         bank_row = arith.floordiv(indices[-2], BANK_ROW_BYTES // self.panel_bytes)
-        permuted = arith.xor(
-            arith.floormod(arith.floordiv(indices[-1], chunk), chunks), arith.floormod(bank_row, chunks)
-        )
-        return arith.combine(
-            ((self.row_start(buffer, indices), 1), (permuted, chunk), (arith.floormod(indices[-1], chunk), 1))
-        )
+        number, within = arith.floordiv(indices[-1], chunk), arith.floormod(indices[-1], chunk)
+        permuted = arith.xor(arith.floormod(number, chunks), arith.floormod(bank_row, chunks))
+        return arith.combine(((self.row_start(buffer, indices), 1), (permuted, chunk), (within, 1)))

@@ -119,9 +119,8 @@ class Admission:
         others = math.prod(slot.expr.lo for slot in extents if slot.is_fixed)
         if self._guards and len(unknown) == 1 and others:
             # It takes half the time of making a torch.Size.
-            self._code.line(
-                f"{self._extent(array, *unknown)} = {array}.numel(){f' // {others}' * (others > 1)}"
-            )
+            quotient = f" // {others}" if others > 1 else ""
+            self._code.line(f"{self._extent(array, *unknown)} = {array}.numel(){quotient}")
         elif unknown or not self._guards:
             self._code.line(f"{as_tuple([f'{array}_extent{slot.axis}' for slot in extents])} = {array}.shape")
 

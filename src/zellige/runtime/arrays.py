@@ -88,10 +88,8 @@ def _changes_operators(kind: type) -> bool:
     if torch and issubclass(kind, torch.Tensor):
         plain, hooks = (torch.Tensor, torch.nn.Parameter), {"__torch_function__", "__torch_dispatch__"}
     elif numpy and issubclass(kind, numpy.ndarray):
-        plain, hooks = (
-            (numpy.ndarray, numpy.memmap),
-            {"__array_ufunc__", "__array_function__", "__array_wrap__"},
-        )
+        plain = numpy.ndarray, numpy.memmap
+        hooks = {"__array_ufunc__", "__array_function__", "__array_wrap__"}
     else:
         return False
     inherited = {base for each in plain for base in each.__mro__}
@@ -147,13 +145,10 @@ def _view_of_tensor(tensor: Any, name: str) -> ArrayView:
     kind = tensor.device.type
     if kind in DEVICE_KINDS and torch._C._dispatch_keys(tensor).raw_repr() & ~_plain_keys(kind):
         keys = str(torch._C._dispatch_keys(tensor)).removeprefix("DispatchKeySet")
-        got = "a lazily negated view" if tensor.is_neg() else f"a tensor with the dispatch keys {keys}"
-        raise ArgumentError(
-            f"argument {name!r}: expected plain memory, got {got}",
-            hint="call .resolve_neg()"
-            if tensor.is_neg()
-            else "pass a dense copy, or use torch_backend.custom_op",
-        )
+        is_negated = tensor.is_neg()
+        got = "a lazily negated view" if is_negated else f"a tensor with the dispatch keys {keys}"
+        hint = "call .resolve_neg()" if is_negated else "pass a dense copy, or use torch_backend.custom_op"
+        raise ArgumentError(f"argument {name!r}: expected plain memory, got {got}", hint=hint)
     device = Device(tensor.device.type, tensor.device.index or 0)
     dtype = str(tensor.dtype).removeprefix("torch.")
     return ArrayView(address, dtype, shape, strides, device, True, True, tensor)
@@ -173,10 +168,8 @@ def _view_of_ndarray(array: Any, name: str) -> ArrayView:
             hint="pass a copy",
         )
     strides = tuple([step // item_bytes for step in array.strides])
-    dtype = _numpy_dtype_name(array.dtype)
-    return ArrayView(
-        array.ctypes.data, dtype, array.shape, strides, HOST, array.flags.writeable, False, array
-    )
+    dtype, is_writable = _numpy_dtype_name(array.dtype), array.flags.writeable
+    return ArrayView(array.ctypes.data, dtype, array.shape, strides, HOST, is_writable, False, array)
 
 
 def _view_of_dlpack(value: Any, name: str) -> ArrayView:
@@ -190,9 +183,8 @@ def _view_of_dlpack(value: Any, name: str) -> ArrayView:
             f"got a {type(value).__name__} that refused ({error})"
         ) from error
     address, dtype, shape, strides, is_writable, capsule = exported
-    return ArrayView(
-        address, dtype, shape, strides or dense_strides(shape), device, is_writable, False, capsule
-    )
+    strides = strides or dense_strides(shape)
+    return ArrayView(address, dtype, shape, strides, device, is_writable, False, capsule)
 
 
 def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -272,9 +264,8 @@ def small_torch_allocator(device: Device) -> Allocator:
 def allocate_ndarray(shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any) -> Any:
     import numpy as np
 
-    span = (
-        1 + sum((extent - 1) * step for extent, step in zip(shape, strides, strict=True)) if all(shape) else 0
-    )
+    last = sum((extent - 1) * step for extent, step in zip(shape, strides, strict=True))
+    span = last + 1 if all(shape) else 0
     storage = np.empty(span * dtype.itemsize + ALLOCATION_ALIGN_BYTES, np.uint8)
     offset_bytes = -storage.ctypes.data % ALLOCATION_ALIGN_BYTES
     return np.ndarray(shape, dtype, storage.data, offset_bytes, [step * dtype.itemsize for step in strides])

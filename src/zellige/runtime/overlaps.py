@@ -15,7 +15,7 @@ from zellige.errors import ArgumentError
 from zellige.ir import Buffer, Expr, Kernel, Parallel, Region, Stmt, Var, While, arith, build, sampling, walk
 from zellige.ir.addresses import ADDRESS_SPACE
 from zellige.ir.sampling import Counter, Definitions, Path, Points
-from zellige.runtime.host_code import HostCode
+from zellige.runtime.host_code import HostCode, as_tuple
 from zellige.runtime.signature import is_dense
 
 _MOST_POINTS = 1 << 14
@@ -24,10 +24,8 @@ _MOST_REMEMBERED = 4096
 
 def span_bytes(buffer: Buffer) -> Expr:
     """The distance from a buffer's first byte to the one after its last, if it is not empty."""
-    last = [arith.sub(extent, 1) for extent in buffer.shape]
-    elements = (
-        arith.product(buffer.shape) if is_dense(buffer) else arith.add(arith.dot(last, buffer.strides), 1)
-    )
+    last = arith.dot([arith.sub(extent, 1) for extent in buffer.shape], buffer.strides)
+    elements = arith.product(buffer.shape) if is_dense(buffer) else arith.add(last, 1)
     return arith.ceildiv(arith.mul(elements, buffer.dtype.bits), 8)
 
 
@@ -90,7 +88,7 @@ class OverlapCheck:
             f"{code.name(b)} - {code.name(a)} if {overlap_test(code, a, b)} else None" for a, b in self._pairs
         ]
         parts += [f"{code.name(item)}.bit_length()" for item in state if isinstance(item, Var)]
-        code.line(f"return ({''.join(f'{part}, ' for part in parts)})")
+        code.line(f"return {as_tuple(parts)}")
         self._key = code.finish(", ".join(map(code.name, state)))
 
     def __call__(self, *state: int) -> None:
@@ -116,20 +114,16 @@ class OverlapCheck:
         if other.access.is_write and all(walk.is_call(touch.access.stmt, "atomic") for touch in touches):
             return False
         # Blocks that can wait for each other may have put themselves in order.
-        may_wait = any(isinstance(s, While) for s in walk.statements(kernel.body))
+        may_wait = walk.holds(kernel.body, While)
         lanes = write.lanes if write.loop is other.loop else ()
         units = lanes if may_wait else (*kernel.blocks, *lanes)
         widest_bits, sides = max(touch.access.buffer.dtype.bits for touch in touches), []
         for touch, origin_bytes in zip(touches, (0, gap_bytes), strict=True):
             buffer, indices = touch.access[:2]
-            bits = arith.add(
-                arith.mul(arith.dot(indices, buffer.strides), buffer.dtype.bits), 8 * origin_bytes
-            )
+            bits = arith.mul_add(walk.offset(touch.access), buffer.dtype.bits, 8 * origin_bytes)
             conditions = [step for step in touch.path if isinstance(step, Expr)]
-            needed = self._definitions.inputs([bits, *conditions])
-            counters = [
-                s for s in touch.path if isinstance(s, Counter) and (s.var in needed or s.var in units)
-            ]
+            needed = self._definitions.inputs([bits, *conditions]).union(units)
+            counters = [step for step in touch.path if isinstance(step, Counter) and step.var in needed]
             points = Points(counters, self._definitions, given, _MOST_POINTS)
             for condition in (*conditions, *build.bounds_checks(buffer, indices)):
                 points.require(condition)

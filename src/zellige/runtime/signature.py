@@ -14,17 +14,8 @@ from typing import Any, NamedTuple
 
 from zellige.errors import ArgumentError, ProgramError, UnsupportedError
 from zellige.ir import Buffer, Const, Expr, Func, Var, arith, walk
-from zellige.runtime import host_code
-from zellige.runtime.arrays import (
-    DEVICE_KINDS,
-    ArrayView,
-    Device,
-    is_torch_tensor,
-    overlaps_itself,
-    refuse_other_meanings,
-    storage_dtypes,
-    view_of,
-)
+from zellige.runtime import arrays, host_code
+from zellige.runtime.arrays import ArrayView, Device
 
 
 class Slot(NamedTuple):
@@ -109,8 +100,8 @@ def _plan_bindings(slots: Sequence[Slot], given: Iterable[Var]) -> list[Binding]
 
 
 def _scalar(var: Var, value: Any) -> Any:
-    if getattr(value, "ndim", None) == 0 and (not is_torch_tensor(value) or value.is_cpu):
-        refuse_other_meanings(value, var.name)
+    if getattr(value, "ndim", None) == 0 and (not arrays.is_torch_tensor(value) or value.is_cpu):
+        arrays.refuse_other_meanings(value, var.name)
         value = value.item()
     if var.dtype.is_float:
         if isinstance(value, numbers.Real):
@@ -203,7 +194,7 @@ class Signature:
             if isinstance(param, Var):
                 values[param] = _scalar(param, arg)
             elif arg is not None or param in self.touched:
-                views[param] = view_of(arg, param.name)
+                views[param] = arrays.view_of(arg, param.name)
                 self._check_kind(param, views[param])
         device = _common_device(views)
         plan = self.bindings(views, views)
@@ -224,7 +215,7 @@ class Signature:
 
     def _check_kind(self, buffer: Buffer, view: ArrayView) -> None:
         problem = hint = None
-        if view.dtype not in (accepted := storage_dtypes(buffer.dtype)):
+        if view.dtype not in (accepted := arrays.storage_dtypes(buffer.dtype)):
             problem = f"dtype {' or '.join(accepted)}, got {view.dtype}"
             hint = "convert the argument, or build the kernel for its dtype"
         elif len(view.shape) != len(buffer.shape):
@@ -233,11 +224,11 @@ class Signature:
                 f"got rank {len(view.shape)}, shape {view.shape}"
             )
             hint = "reshape the argument"
-        elif view.device.type not in DEVICE_KINDS:
-            problem = f"device {' or '.join(DEVICE_KINDS)}, got {view.device}"
+        elif view.device.type not in arrays.DEVICE_KINDS:
+            problem = f"device {' or '.join(arrays.DEVICE_KINDS)}, got {view.device}"
         elif buffer in self.written and not view.is_writable:
             problem = "a writable array, since the kernel writes it, got a read-only one"
-        elif buffer in self.written and overlaps_itself(view.shape, view.strides):
+        elif buffer in self.written and arrays.overlaps_itself(view.shape, view.strides):
             problem = f"distinct elements, since the kernel writes it, got the strides {view.strides}"
             hint = "pass a contiguous copy, not a broadcast or overlapping view"
         elif buffer in self.touched and all(view.shape):

@@ -31,9 +31,8 @@ class Binaries:
     def get(self, caveats: Caveats) -> Binary:
         with forks.postponed(), self._lock:
             if caveats not in self.compiled:
-                self.compiled[caveats] = cache.compile_kernel(
-                    self.backend, self.kernel, self.options, caveats
-                )
+                binary = cache.compile_kernel(self.backend, self.kernel, self.options, caveats)
+                self.compiled[caveats] = binary
             return self.compiled[caveats]
 
     def buffer(self, position: int) -> Buffer:

@@ -49,6 +49,5 @@ class Addresses:
 def register_array(name: str, dtype: DType, size: int, span: Span | None = None) -> Buffer:
     """A local buffer of whole registers, so that it can be viewed as words."""
     per_word = max(WORD_BITS // dtype.bits, 1)
-    return build.buffer(
-        name, dtype, (size if size == 1 else -(-size // per_word) * per_word,), "local", span=span
-    )
+    padded = size if size == 1 else -(-size // per_word) * per_word
+    return build.buffer(name, dtype, (padded,), "local", span=span)

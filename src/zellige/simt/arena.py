@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from zellige.ir import Block, Buffer, For, Jump, Parallel, Scope, Store, While, walk
+from zellige.ir import Block, Buffer, For, Jump, Parallel, Scope, While, walk
 from zellige.simt.addresses import VECTOR_BITS, Addresses
-from zellige.simt.loops import Share, covers
+from zellige.simt.loops import async_loads, covered
 
 _FOREVER = 1 << 60
 
@@ -54,13 +54,9 @@ def renewed_tiles(body: Block) -> set[Buffer]:
         for stmt in reversed(block):
             own = walk.accesses((stmt,))
             later_uses.update(access.buffer.root for access in own)
-            if type(stmt) is not Parallel or any(isinstance(s, Jump) for s in walk.statements(stmt.body)):
-                continue
-            filled = {s.buffer for s in stmt.body if isinstance(s, Store) and covers(s, stmt)}
-            filled -= {access.buffer.root for access in own if not access.is_write}
-            found |= {
-                tile for tile in filled if tile.scope == "shared" and 0 < later_uses[tile] == uses[tile]
-            }
+            if type(stmt) is Parallel and not walk.holds(stmt.body, Jump):
+                filled = covered(stmt).difference(walk.roots(a for a in own if not a.is_write))
+                found |= {t for t in filled if t.scope == "shared" and 0 < later_uses[t] == uses[t]}
     return found
 
 
@@ -88,14 +84,12 @@ def live_ranges(body: Block, lives: Lives, scope: Scope) -> dict[Buffer, tuple[i
             roots = [access.buffer.root for access in accesses if access.buffer.scope == scope]
             for root in roots:
                 extend(root, start, start)
-            if not isinstance(stmt, Parallel):
-                roots += [root for inner in walk.blocks_of(stmt) for root in visit(inner)]
+            roots += [root for inner in walk.serial_blocks_of(stmt) for root in visit(inner)]
             if isinstance(stmt, For | While):
                 end = next(clock)
                 for root in roots:
-                    if root not in lives.transient and not (
-                        root in lives.renewed and ranges[root][0] > start
-                    ):
+                    is_renewed = root in lives.renewed and ranges[root][0] > start
+                    if root not in lives.transient and not is_renewed:
                         extend(root, start, end)
             touched += roots
         return list(dict.fromkeys(touched))
@@ -114,10 +108,9 @@ def _loaded_and_left(body: Block) -> set[Buffer]:
     """The targets of asynchronous loads that no read follows, so nothing says when those have landed."""
     left: set[Buffer] = set()
     for stmt in body:
-        loads = (inner for inner in walk.statements((stmt,)) if isinstance(inner, Share) and inner.is_async)
-        left |= walk.written_roots(loads)
+        left |= walk.written_roots(async_loads((stmt,)))
         if left:
-            left -= {access.buffer.root for access in walk.accesses((stmt,)) if not access.is_write}
+            left.difference_update(walk.roots(walk.reads((stmt,))))
     return left
 
 
@@ -129,11 +122,9 @@ def _pack(ranges: Mapping[Buffer, tuple[int, int]], addresses: Addresses) -> Are
     offsets: dict[Buffer, int] = {}
     for root in sorted(ranges, key=lambda root: (-alignment(root), -root.size_bytes)):
         first, last = ranges[root]
-        taken = [
-            (offsets[b], b.size_bytes) for b in offsets if ranges[b][0] <= last and first <= ranges[b][1]
-        ]
+        neighbours = [b for b in offsets if ranges[b][0] <= last and first <= ranges[b][1]]
         offset = 0
-        for start, size in sorted(taken):
+        for start, size in sorted((offsets[b], b.size_bytes) for b in neighbours):
             if start < offset + root.size_bytes:
                 offset = max(offset, -(-(start + size) // alignment(root)) * alignment(root))
         offsets[root] = offset

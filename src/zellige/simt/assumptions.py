@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from zellige.ir import Buffer, Const, Expr, Kernel, Stmt, Var, arith, walk
+from zellige.ir import Buffer, Const, Expr, Kernel, Var, arith, walk
 from zellige.runtime.backend import Caveats, kernel_arguments
 from zellige.simt.addresses import Addresses
 
@@ -68,7 +68,3 @@ class Assumptions:
         if buffer.scope != "global" or buffer.root in others:
             return False
         return not any(self.may_overlap(buffer, root) for root in others)
-
-
-def written_in_order(block: Sequence[Stmt]) -> list[Buffer]:
-    return list(dict.fromkeys(access.buffer.root for access in walk.accesses(block) if access.is_write))

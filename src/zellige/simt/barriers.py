@@ -17,7 +17,7 @@ from zellige.passes.uniformity import Uniformity
 from zellige.simt.arena import Arena
 from zellige.simt.assumptions import Assumptions
 from zellige.simt.footprints import Footprint, footprint, single_thread
-from zellige.simt.loops import Share
+from zellige.simt.loops import Share, async_loads
 
 Pending = tuple[Footprint, ...]
 _MOST_EXACT_FOOTPRINTS = 64
@@ -52,9 +52,8 @@ def insert_barriers(kernel: ir.Kernel, arena: Arena, assumptions: Assumptions, s
     body, left = placer.block(kernel.body, ())
     if scope.repeats:
         bound = {*kernel.blocks, *walk.all_bound_vars(body)}
-        body, _ = placer.block(
-            body, _join(f.after_leaving(bound) for f in left if f.buffer.scope == "shared")
-        )
+        carried = _join(f.after_leaving(bound) for f in left if f.buffer.scope == "shared")
+        body, _ = placer.block(body, carried)
     kernel = replace(kernel, body=body)
     return converge(kernel, is_barrier) if placer.placed_under_divergence else kernel
 
@@ -69,7 +68,7 @@ def store_once(kernel: ir.Kernel) -> ir.Kernel:
     def visit(block: ir.Block) -> ir.Block:
         result: list[ir.Stmt] = []
         for stmt in block:
-            is_store = isinstance(stmt, ir.Store) and stmt.buffer.scope in ("shared", "global")
+            is_store = isinstance(stmt, ir.Store) and stmt.buffer.in_memory
             if is_store and not any(map(uniformity.varies, walk.exprs_of(stmt))):
                 result += when(first, (stmt,))
             elif isinstance(stmt, ir.Parallel) or uniformity.diverges(stmt):
@@ -92,8 +91,7 @@ class _Placer:
         self._at_jumps: list[Footprint] = []
         self._split_values: set[ir.Var] = set()
         self._cache: dict[ir.Stmt, Pending] = {}
-        loads = [s for s in walk.statements(kernel.body) if isinstance(s, Share) and s.is_async]
-        written = (access.buffer for access in walk.accesses(loads) if access.is_write)
+        written = (access.buffer for access in walk.writes(async_loads(kernel.body)))
         self._in_flight = _join(Footprint(buffer, True) for buffer in written if self._counts(buffer))
 
     def _own(self, stmt: ir.Stmt) -> Pending:
@@ -109,16 +107,12 @@ class _Placer:
             only = self._only
             if isinstance(stmt, ir.Parallel) and len(stmt.body) == 1 and isinstance(stmt.body[0], ir.If):
                 only = None if stmt.body[0].otherwise else single_thread(stmt.body[0].condition, self.thread)
-            self._cache[stmt] = _join(
-                footprint(access, self.thread, is_loose, only)
-                for access in accesses
-                if self._counts(access.buffer)
-            )
+            counted = (access for access in accesses if self._counts(access.buffer))
+            self._cache[stmt] = _join(footprint(access, self.thread, is_loose, only) for access in counted)
         return self._cache[stmt]
 
     def _counts(self, buffer: ir.Buffer) -> bool:
-        in_memory = buffer.scope in ("shared", "global")
-        return in_memory and buffer.root not in self.scope.ignored
+        return buffer.in_memory and buffer.root not in self.scope.ignored
 
     def _clash(self, earlier: Iterable[Footprint], later: Collection[Footprint]) -> bool:
         if not self.thread.hi:
@@ -157,9 +151,8 @@ class _Placer:
                 result += placed
                 continue
             result.append(stmt)
-            if is_barrier(stmt) or (
-                isinstance(stmt, ir.Call) and stmt.attrs.get("count") == self.thread.hi + 1
-            ):
+            counts_all = isinstance(stmt, ir.Call) and stmt.attrs.get("count") == self.thread.hi + 1
+            if is_barrier(stmt) or counts_all:
                 pending = ()
             elif walk.is_call(stmt, "async_wait"):
                 pending = _join(pending, self._in_flight)
@@ -173,9 +166,8 @@ class _Placer:
             return (stmt,)
         own = self._own(stmt)
         reads = [item for item in own if not item.is_write and item.combines is None]
-        if not any(e.buffers for e in walk.exprs_of(stmt)) or not self._clash(
-            reads, [i for i in own if i.is_write]
-        ):
+        writes = [item for item in own if item.is_write]
+        if not any(e.buffers for e in walk.exprs_of(stmt)) or not self._clash(reads, writes):
             return (stmt,)
         lets, rest = blocks.with_early_reads(stmt)
         self._split_values.update(let.var for let in lets)
@@ -232,8 +224,7 @@ class _Placer:
         if isinstance(loop, ir.For):
             earlier = _join(item.trips_ago(loop.var) for item in earlier) if loop.extent.hi > 1 else ()
         bound = walk.all_bound_vars(body)
-        again, left = self._once(
-            replace(loop, body=body), _join(item.after_leaving(bound) for item in earlier)
-        )
+        carried = _join(item.after_leaving(bound) for item in earlier)
+        again, left = self._once(replace(loop, body=body), carried)
         assert isinstance(again, ir.For | ir.While)
         return again, left

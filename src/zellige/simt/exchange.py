@@ -6,8 +6,9 @@ import math
 from collections.abc import Iterator
 
 from zellige import dtypes
-from zellige.ir import Block, Buffer, Call, Expr, For, Load, Stmt, Store, Var, arith, build
-from zellige.ir.blocks import unrolled, when
+from zellige.ir import Block, Buffer, Call, Expr, Load, Stmt, Store, Var, arith, build
+from zellige.ir.blocks import counted, unrolled, when
+from zellige.ir.stmt import LoopKind
 from zellige.layout.spread import Layout, ThreadDigit, only_digits
 from zellige.simt.loops import Reduction, Share
 from zellige.simt.normalize import combine
@@ -66,15 +67,8 @@ def finish_reduction(
     group, part = _rank(kept, thread), arith.counter("part", shape[2] - 1)
     publish = Store(scratch, (row, group, _rank(far, thread)), mine, span=span)
     fold = assign(combine(loop.op, mine, Load(scratch, (row, group, arith.add(part, 1)))))
-    gather: Block = (
-        assign(Load(scratch, (row, group, arith.ZERO))),
-        For(
-            part,
-            arith.lift(shape[2] - 1),
-            (fold,),
-            "unroll" if shape[2] <= _MOST_UNROLLED_READS else "serial",
-        ),
-    )
+    kind: LoopKind = "unroll" if shape[2] <= _MOST_UNROLLED_READS else "serial"
+    gather: Block = assign(Load(scratch, (row, group, arith.ZERO))), counted(part, (fold,), kind)
     by_lanes = has_whole_warps and shape[2] > _MOST_READS_BESIDE_SHUFFLES
     if by_lanes:
         lane = arith.floormod(thread, warp)

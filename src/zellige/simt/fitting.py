@@ -28,17 +28,15 @@ class Loop:
         self.shape = tuple(map(static, stmt.extents))
         self.size = math.prod(self.shape)
         inner = list(walk.statements(stmt.body))
-        self.unrollable = unrollable | {
-            s.var for s in inner if isinstance(s, For) and isinstance(s.extent, Const)
-        }
+        constant = (s.var for s in inner if isinstance(s, For) and isinstance(s.extent, Const))
+        self.unrollable = unrollable.union(constant)
         accesses = [access for s in inner for access in walk.own_accesses(s)]
         uses = (Use(a.buffer, a.indices, a.is_write) for a in accesses if a.buffer.scope == "fragment")
         self.uses = sorted(dict.fromkeys(uses), key=lambda use: (not use.is_write, -use.fragment.size))
-        in_memory = [a for a in accesses if a.buffer.scope in ("shared", "global")]
+        in_memory = [a for a in accesses if a.buffer.in_memory]
         read = {a.buffer.root for a in in_memory if not a.is_write}
-        self.reads_its_writes = any(a.is_write and a.buffer.root in read for a in in_memory) or any(
-            isinstance(s, Call) and s.results for s in inner
-        )
+        has_results = any(isinstance(s, Call) and s.results for s in inner)
+        self.reads_its_writes = has_results or any(a.is_write and a.buffer.root in read for a in in_memory)
 
 
 class Placement:
@@ -124,12 +122,8 @@ def loop_layout(loop: Loop, use: Use, layout: Layout, threads: int) -> Layout | 
                 continue
             if low % held.weight or low % weight or high % low:
                 return None
+            thread_stride = held.stride * low // held.weight
             digits.append(
-                ThreadDigit(
-                    variables.index(var),
-                    stride * low // weight,
-                    high // low,
-                    held.stride * low // held.weight,
-                )
+                ThreadDigit(variables.index(var), stride * low // weight, high // low, thread_stride)
             )
     return Layout.around(loop.shape, digits, threads)

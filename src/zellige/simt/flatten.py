@@ -12,11 +12,14 @@ from zellige.ir import arith, build, walk
 from zellige.ir.blocks import assign, unrolled, when
 from zellige.ir.facts import Facts
 from zellige.passes.uniformity import Uniformity
+from zellige.simt.addresses import Addresses
 from zellige.simt.ledger import Ledger
 from zellige.simt.loops import MOST_LANES, Share
 from zellige.simt.vectorize import Moves, Surroundings, vectorize
 
 _MOST_UNROLLED_TRIPS = 256
+"""A thread has fewer registers than this, so a longer loop indexes memory anyway."""
+_Expansion = Callable[[ir.Stmt, Facts], ir.Block | None]
 
 
 def flatten(
@@ -37,7 +40,7 @@ def flatten(
             return vectorize(share, Surroundings(ledger, moves, thread, known, (), None))
         return None
 
-    return walk.remove_dead_lets(_Flattener(ledger, expand).block(body, facts))
+    return walk.remove_dead_lets(_Flattener(ledger.addresses, expand).block(body, facts))
 
 
 def _private_locals(share: Share, uses: Counter[ir.Buffer]) -> set[ir.Buffer]:
@@ -63,37 +66,33 @@ def _as_share(loop: ir.For, ledger: Ledger) -> Share | None:
     if not all(isinstance(stmt, ir.Let | ir.Store | ir.If) for stmt in walk.statements(loop.body)):
         return None
     accesses = walk.accesses(loop.body)
-    if not any(access.buffer.scope in ("shared", "global") for access in accesses):
+    if not any(access.buffer.in_memory for access in accesses):
         return None
     inner = {stmt.var for stmt in walk.statements(loop.body) if isinstance(stmt, ir.Let)}
     writes = [access for access in accesses if access.is_write]
     for write in writes:
-        moves = (
-            arith.stride_along(i, loop.var) and not i.buffers and inner.isdisjoint(i.vars)
-            for i in write.indices
-        )
+        plain = (i for i in write.indices if not i.buffers and inner.isdisjoint(i.vars))
+        moves = (arith.stride_along(i, loop.var) for i in plain)
         others = (a for a in accesses if a.buffer.root is write.buffer.root)
         if not any(moves) or any((a.buffer, a.indices) != (write.buffer, write.indices) for a in others):
             return None
     in_global = [access.buffer for access in accesses if access.buffer.scope == "global"]
     for written in (write.buffer for write in writes if write.buffer.scope == "global"):
-        if any(
-            other.root is not written.root and ledger.assumptions.may_overlap(written, other)
-            for other in in_global
-        ):
+        strangers = (other for other in in_global if other.root is not written.root)
+        if any(ledger.assumptions.may_overlap(written, other) for other in strangers):
             return None
     return Share((loop.var,), (loop.extent,), loop.body, lanes=lanes, span=loop.span)
 
 
 class _Flattener:
-    def __init__(self, ledger: Ledger, expand: Callable[[ir.Stmt, Facts], ir.Block | None] | None) -> None:
-        self.ledger, self.expand = ledger, expand
+    def __init__(self, addresses: Addresses, expand: _Expansion | None) -> None:
+        self.addresses, self.expand = addresses, expand
 
     def block(self, block: ir.Block, facts: Facts) -> ir.Block:
         result: list[ir.Stmt] = []
         for stmt in block:
             if self.expand and (expanded := self.expand(stmt, facts)) is not None:
-                result += _Flattener(self.ledger, None).block(expanded, facts)
+                result += _Flattener(self.addresses, None).block(expanded, facts)
             elif walk.is_call(stmt, "assume"):
                 facts = facts.given(stmt.scalar(0))
             else:
@@ -109,11 +108,9 @@ class _Flattener:
                 test = flat(build.all_of(facts.unproved(build.conjuncts(condition))))
                 if isinstance(test, ir.Const):
                     return self.block(then if test.value else otherwise, facts)
-                arms = (
-                    self.block(then, facts.given(condition)),
-                    self.block(otherwise, facts.given(build.not_(condition))),
-                )
-                return (ir.If(test, *arms, span=stmt.span),)
+                then = self.block(then, facts.given(condition))
+                otherwise = self.block(otherwise, facts.given(build.not_(condition)))
+                return (ir.If(test, then, otherwise, span=stmt.span),)
             case ir.For(var, extent, body):
                 inner = self.block(body, facts.inside_loop(var, extent))
                 kind = "unroll" if _indexes_registers(stmt, inner) else stmt.kind
@@ -122,12 +119,7 @@ class _Flattener:
                 return (ir.While(flat(condition), self.block(body, facts.given(condition)), span=stmt.span),)
             case ir.Store(buffer, indices, value):
                 at = tuple(map(flat, indices))
-                store = ir.Store(
-                    self.ledger.addresses.flat(buffer),
-                    (self._offset(buffer, at),),
-                    flat(value),
-                    span=stmt.span,
-                )
+                store = assign(self._element(buffer, at), flat(value), stmt.span)
                 return when(self._guard(buffer, at, facts), (store,))
             case ir.Call():
                 return self._call(stmt, flat, facts)
@@ -138,13 +130,11 @@ class _Flattener:
         assert isinstance(call, ir.Call)
         boxes = [arg for arg in call.args if isinstance(arg, ir.Region)]
         guard = build.all_of(self._guard(box.buffer, box.starts, facts) for box in boxes)
-        call = replace(
-            call, args=tuple(self._region(a) if isinstance(a, ir.Region) else a for a in call.args)
-        )
+        call = walk.map_regions(call, self._region)
         if guard == build.TRUE or not call.results:
             return when(guard, (call,))
         (result,) = call.results
-        cell = build.load(self.ledger.addresses.flat(build.cell(result.name, result.dtype).buffer), 0)
+        cell = build.load(self.addresses.flat(build.cell(result.name, result.dtype).buffer), 0)
         inner = ir.Var(result.name, result.dtype)
         return (
             assign(cell, build.const(0, result.dtype)),
@@ -153,18 +143,15 @@ class _Flattener:
         )
 
     def _region(self, box: ir.Region) -> ir.Region:
-        start = self._offset(box.buffer, box.starts)
-        return build.region(self.ledger.addresses.flat(box.buffer), (start,), (math.prod(box.extents),))
+        first = self._element(box.buffer, box.starts)
+        return build.region(first.buffer, first.indices, (math.prod(box.extents),))
 
-    def _offset(self, buffer: ir.Buffer, indices: tuple[ir.Expr, ...]) -> ir.Expr:
-        return (
-            indices[0]
-            if self.ledger.addresses.is_flat(buffer)
-            else self.ledger.addresses.offset(buffer, indices)
-        )
+    def _element(self, buffer: ir.Buffer, indices: tuple[ir.Expr, ...]) -> ir.Load:
+        offset = indices[0] if self.addresses.is_flat(buffer) else self.addresses.offset(buffer, indices)
+        return build.load(self.addresses.flat(buffer), offset)
 
     def _guard(self, buffer: ir.Buffer, indices: tuple[ir.Expr, ...], facts: Facts) -> ir.Expr:
-        if buffer.scope != "global" or self.ledger.addresses.is_flat(buffer):
+        if buffer.scope != "global" or self.addresses.is_flat(buffer):
             return build.TRUE
         return build.all_of(facts.unproved(build.bounds_checks(buffer, indices)))
 
@@ -172,12 +159,8 @@ class _Flattener:
         def rule(expr: ir.Expr) -> ir.Expr | None:
             if not isinstance(expr, ir.Load):
                 return None
-            buffer = expr.buffer
-            element = build.load(self.ledger.addresses.flat(buffer), self._offset(buffer, expr.indices))
-            guard = self._guard(buffer, expr.indices, facts)
-            return (
-                element if guard == build.TRUE else build.select(guard, element, build.const(0, buffer.dtype))
-            )
+            guard = self._guard(expr.buffer, expr.indices, facts)
+            return build.select(guard, self._element(expr.buffer, expr.indices), build.const(0, expr.dtype))
 
         return walk.rewriter(rule, skip=lambda expr: not expr.buffers)
 

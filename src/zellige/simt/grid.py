@@ -41,7 +41,7 @@ def choose_grid(kernel: Kernel, workers: int = 0) -> GridMap:
 
 def hardware_blocks() -> tuple[Var, ...]:
     return tuple(
-        arith.counter(f"block_{axis}", MOST_BLOCKS_YZ if axis != "x" else MOST_BLOCKS_X) for axis in "xyz"
+        map(arith.counter, ("block_x", "block_y", "block_z"), (MOST_BLOCKS_X, MOST_BLOCKS_YZ, MOST_BLOCKS_YZ))
     )
 
 
@@ -79,10 +79,8 @@ def bind_blocks(kernel: Kernel, grid: GridMap, hardware: tuple[Var, ...], body: 
     worker, position = arith.counter("worker", grid.workers), arith.counter("position", total)
     turn = arith.counter("turn", turns := arith.ceildiv(total, grid.workers))
     forwards = build.compare("eq", arith.floormod(turn, 2), 0)
-    place = arith.add(
-        arith.mul(turn, grid.workers), build.select(forwards, worker, arith.sub(grid.workers - 1, worker))
-    )
+    seat = build.select(forwards, worker, arith.sub(grid.workers - 1, worker))
+    place = arith.mul_add(turn, grid.workers, seat)
     one_block = (Let(position, place), *bound(_coordinates(kernel, position)))
-    return walk.remove_dead_lets(
-        (Let(worker, x), For(turn, turns, (If(build.compare("lt", place, total), one_block),)))
-    )
+    each_turn = For(turn, turns, (If(build.compare("lt", place, total), one_block),))
+    return walk.remove_dead_lets((Let(worker, x), each_turn))

@@ -53,10 +53,8 @@ def infer_layouts(
         if not homeless:
             return body, assignment
         for fragment in sorted(homeless, key=lambda fragment: fragment.serial):
-            ledger.notes.add(
-                f"{fragment.name} is kept in shared memory: its users need different threads to hold it",
-                fragment.span,
-            )
+            note = f"{fragment.name} is kept in shared memory: its users need different threads to hold it"
+            ledger.notes.add(note, fragment.span)
         body = move_to_shared(body, homeless)
 
 
@@ -89,9 +87,8 @@ class _Solver:
             old_cost = state.conflict_cost()
             for loop in self._seeds([loop for loop in free if not self._awaits_reduction(loop, state)]):
                 trial = Assignment(dict(state.layouts), dict(state.placements))
-                layout = seed_layout(
-                    loop.stmt, self._reduced_axes(loop), self.threads, self.lanes, self.assumptions
-                )
+                reduced = self._reduced_axes(loop)
+                layout = seed_layout(loop.stmt, reduced, self.threads, self.lanes, self.assumptions)
                 self._place(trial, Placement(loop, layout, self.thread))
                 self._spread(trial)
                 cost = trial.conflict_cost()

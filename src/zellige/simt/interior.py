@@ -9,7 +9,6 @@ Only loops inside a serial loop are worth the larger code.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 
 from zellige.ir import Block, Const, Expr, For, If, Let, Op, Parallel, Stmt, Var, While, arith, build, walk
@@ -17,25 +16,21 @@ from zellige.ir.facts import slack
 from zellige.simt.loops import Reduction
 
 _MASKED_OUT = 1e4
+"""A constant this large stands for infinity, so its side of a choice is the masked one."""
 
 
 def split_interior(block: Block, varies: Callable[[Expr], bool], in_loop: bool = False) -> Block:
-    result: list[Stmt] = []
-    for stmt in block:
-        if not isinstance(stmt, Parallel):
-            inside = in_loop or isinstance(stmt, For | While)
-            result.append(
-                walk.map_blocks(stmt, functools.partial(split_interior, varies=varies, in_loop=inside))
-            )
-        elif in_loop and not isinstance(stmt, Reduction):
-            result.append(_split(stmt, varies))
-        else:
-            result.append(stmt)
-    return tuple(result)
+    def visit(stmt: Stmt) -> Stmt:
+        if isinstance(stmt, Parallel):
+            return _split(stmt, varies) if in_loop and not isinstance(stmt, Reduction) else stmt
+        inside = in_loop or isinstance(stmt, For | While)
+        return walk.map_blocks(stmt, lambda inner: split_interior(inner, varies, inside))
+
+    return tuple(map(visit, block))
 
 
 def _split(loop: Parallel, varies: Callable[[Expr], bool]) -> Stmt:
-    if any(access.buffer.scope != "fragment" for access in walk.accesses(loop.body) if access.is_write):
+    if any(access.buffer.scope != "fragment" for access in walk.writes(loop.body)):
         return loop
     inner = walk.all_bound_vars(loop.body)
     names: dict[Var, Expr] = {}

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-from zellige.ir import Block, Parallel, Stmt, Store, Var, walk
+from zellige.ir import Block, Buffer, Parallel, Store, Var, walk
 
 MOST_LANES = 32
 
@@ -41,28 +40,15 @@ class Share(Parallel):
 def covers(store: Store, loop: Parallel) -> bool:
     """Whether the loop's iterations take `store` to every element of its buffer."""
     extents = dict(zip(loop.vars, loop.extents, strict=True))
-    moving = [
-        (i, extent) for i, extent in zip(store.indices, store.buffer.shape, strict=True) if extent.hi > 1
-    ]
-    return len({i for i, _ in moving}) == len(moving) and all(
-        isinstance(i, Var) and extents.get(i) == extent for i, extent in moving
-    )
+    moving = [(i, size) for i, size in zip(store.indices, store.buffer.shape, strict=True) if size.hi > 1]
+    is_distinct = len({i for i, _ in moving}) == len(moving)
+    return is_distinct and all(isinstance(i, Var) and extents.get(i) == size for i, size in moving)
 
 
-def outside_parallel(block: Block) -> Iterator[Stmt]:
-    """As `walk.statements`, without the bodies of `Parallel` loops."""
-    for stmt in block:
-        yield stmt
-        if not isinstance(stmt, Parallel):
-            for inner in walk.blocks_of(stmt):
-                yield from outside_parallel(inner)
+def covered(loop: Parallel) -> set[Buffer]:
+    """The buffers of which the loop writes every element."""
+    return {stmt.buffer for stmt in loop.body if isinstance(stmt, Store) and covers(stmt, loop)}
 
 
-def rewrite_outside_parallel(block: Block, rule: Callable[[Stmt], Iterable[Stmt] | None]) -> Block:
-    """As `walk.rewrite_statements`, but `rule` sees each `Parallel` whole and as the original object."""
-    result: list[Stmt] = []
-    for stmt in block:
-        stmt = walk.map_serial_blocks(stmt, lambda inner: rewrite_outside_parallel(inner, rule))
-        replacement = rule(stmt)
-        result += (stmt,) if replacement is None else replacement
-    return tuple(result)
+def async_loads(block: Block) -> list[Share]:
+    return [stmt for stmt in walk.statements(block) if isinstance(stmt, Share) and stmt.is_async]

@@ -9,7 +9,7 @@ from zellige.ir import arith, blocks, build, folds, walk
 from zellige.ir.blocks import counters, parallel, when
 from zellige.passes.expand import copy_loop, expand_copy
 from zellige.passes.uniformity import Uniformity
-from zellige.simt.loops import AsyncLoad, Reduction, rewrite_outside_parallel
+from zellige.simt.loops import AsyncLoad, Reduction
 
 _MOST_REPLICATED_ELEMS = 16
 _DYNAMIC_ELEMS_PER_THREAD = 8
@@ -22,9 +22,8 @@ def move_to_shared(block: ir.Block, roots: set[ir.Buffer]) -> ir.Block:
     def twin(buffer: ir.Buffer) -> ir.Buffer:
         if buffer not in moved:
             base = buffer.base and twin(buffer.base)
-            moved[buffer] = ir.Buffer(
-                buffer.name, buffer.dtype, buffer.shape, buffer.strides, "shared", base, buffer.span
-            )
+            moved[buffer] = buffer.twin(buffer.name, base)
+            moved[buffer].scope = "shared"
         return moved[buffer]
 
     if not roots:
@@ -53,17 +52,12 @@ def place_fragments(kernel: ir.Kernel) -> tuple[ir.Block, list[ir.Buffer]]:
                 differs = divergent or any(map(uniformity.varies, walk.exprs_of(stmt)))
                 if root.size > _MOST_REPLICATED_ELEMS or (access.is_write and differs):
                     shared.add(root)
-            if not isinstance(stmt, ir.Parallel):
-                for inner in walk.blocks_of(stmt):
-                    visit(inner, divergent or uniformity.diverges(stmt))
+            for inner in walk.serial_blocks_of(stmt):
+                visit(inner, divergent or uniformity.diverges(stmt))
 
     visit(kernel.body, False)
     for access in walk.accesses(kernel.body):
-        if (
-            access.buffer.scope == "fragment"
-            and isinstance(access.stmt, ir.Call)
-            and access.stmt.op == "atomic"
-        ):
+        if access.buffer.scope == "fragment" and walk.is_call(access.stmt, "atomic"):
             shared.update(box.buffer.root for box in access.stmt.args[:1] if isinstance(box, ir.Region))
     shared = {root for root in shared if root.scope == "fragment"}
     return move_to_shared(kernel.body, shared), [root for root in everywhere if root not in shared]
@@ -83,13 +77,13 @@ def expand_tile_operations(block: ir.Block, thread: ir.Var) -> ir.Block:
                 return _expand_reduce(stmt)
             case ir.Call("print_tile"):
                 return _expand_print(stmt, thread)
-            case ir.While(condition, body) if any(b.scope in ("shared", "global") for b in condition.buffers):
+            case ir.While(condition, body) if any(b.in_memory for b in condition.buffers):
                 # Barriers can then stand between the body's writes and the next test.
                 leave = ir.If(build.not_(condition), (ir.Jump("break"),), span=stmt.span)
                 return (replace(stmt, condition=build.TRUE, body=(leave, *body)),)
         return None
 
-    return _without_fragment_views(rewrite_outside_parallel(block, rule))
+    return _without_fragment_views(walk.rewrite_outside_parallel(block, rule))
 
 
 def _expand_reduce(call: ir.Call) -> ir.Block:
@@ -101,9 +95,8 @@ def _expand_reduce(call: ir.Call) -> ir.Block:
 
     variables = counters(src.extents)
     kept = tuple(v for a, v in enumerate(variables) if a != axis and v.hi) or (arith.ZERO,)
-    value = folds.term(
-        call, ir.Load(src.buffer, build.element_indices(src, [v for v in variables if v.hi])), dtype
-    )
+    element = ir.Load(src.buffer, build.element_indices(src, [v for v in variables if v.hi]))
+    value = folds.term(call, element, dtype)
     extents = tuple(map(arith.lift, src.extents))
     if src.extents[axis] == 1:
         # NVRTC would keep a maximum with its identity, NaN, for each element.
@@ -125,9 +118,8 @@ def _expand_reduce(call: ir.Call) -> ir.Block:
 def combine(op: str, a: ir.Expr, b: ir.Expr) -> ir.Expr:
     """One step of a reduction."""
     if a.dtype == dtypes.bool_:
-        return build.op(
-            "and" if op in ("min", "min_nan", "bit_and") else "ne" if op == "bit_xor" else "or", a, b
-        )
+        name = "and" if op in ("min", "min_nan", "bit_and") else "ne" if op == "bit_xor" else "or"
+        return build.op(name, a, b)
     return build.op(op if a.dtype.is_float else op.removesuffix("_nan"), a, b)
 
 
@@ -138,10 +130,9 @@ def _expand_print(call: ir.Call, thread: ir.Var) -> ir.Block:
     indices = build.element_indices(src, at)
     prefix = f"{call.attrs['message']} " if call.attrs.get("message") else ""
     texts = (f"{prefix}{src.buffer.name}[", *[", "] * (len(indices) - 1), "] = ", "")
-    body = blocks.serial(
-        at, (ir.Call("print", (*indices, ir.Load(staged, at)), {"texts": texts}, span=call.span),)
-    )
-    return copy_loop(build.whole(staged), src, call.span), *when(build.compare("eq", thread, 0), body)
+    line = ir.Call("print", (*indices, ir.Load(staged, at)), {"texts": texts}, span=call.span)
+    lines = when(build.compare("eq", thread, 0), blocks.serial(at, (line,)))
+    return copy_loop(build.whole(staged), src, call.span), *lines
 
 
 def _without_fragment_views(block: ir.Block) -> ir.Block:
@@ -158,16 +149,13 @@ def _without_fragment_views(block: ir.Block) -> ir.Block:
 def fix_extents(block: ir.Block, threads: int) -> ir.Block:
     """Give every `Parallel` constant, positive extents."""
 
-    def rule(loop: ir.Stmt) -> ir.Block | None:
-        if not isinstance(loop, ir.Parallel):
-            return None
+    def rule(loop: ir.Parallel) -> ir.Block | None:
         if any(extent.hi <= 0 for extent in loop.extents):
             return ()
-        if all(isinstance(extent, ir.Const) for extent in loop.extents):
-            return None
-        return _in_constant_pieces(loop, threads)
+        is_constant = all(isinstance(extent, ir.Const) for extent in loop.extents)
+        return None if is_constant else _in_constant_pieces(loop, threads)
 
-    return rewrite_outside_parallel(block, rule)
+    return walk.rewrite_outside_parallel(block, walk.only(ir.Parallel, rule))
 
 
 def _in_constant_pieces(loop: ir.Parallel, threads: int) -> ir.Block:
@@ -182,25 +170,19 @@ def _in_constant_pieces(loop: ir.Parallel, threads: int) -> ir.Block:
         if extent.buffers:  # The body may change what the extent read.
             prologue.append(ir.Let(build.var_like(extent, "extent"), extent, span=loop.span))
             extent = walk.bound_vars(prologue[-1])[0]
-        limits = [
-            access.buffer.static_shape[axis]
-            for access in fragments
-            for axis, index in enumerate(access.indices)
-            if index is var
-        ]
+        limits = [a.buffer.static_shape[n] for a in fragments for n, at in enumerate(a.indices) if at is var]
         size = min(extent.hi, max(limits) if limits else extent.hi if isinstance(extent, ir.Const) else room)
         inner.insert(0, arith.counter(var.name, size))
         values[var] = inner[0]
         if size < extent.hi:
             pieces = arith.ceildiv(extent, size)
             outer.insert(0, (arith.counter(f"{var.name}_piece", pieces), pieces))
-            values[var] = arith.add(arith.mul(outer[0][0], size), inner[0])
+            values[var] = arith.mul_add(outer[0][0], size, inner[0])
         conditions.append(build.compare("lt", values[var], extent))
         room = max(room // size, 1)
     body = when(build.all_of(conditions), walk.substituted(loop.body, values))
-    result: ir.Block = (
-        replace(loop, vars=tuple(inner), extents=tuple(arith.lift(v.hi + 1) for v in inner), body=body),
-    )
+    extents = tuple(arith.lift(var.hi + 1) for var in inner)
+    result: ir.Block = (replace(loop, vars=tuple(inner), extents=extents, body=body),)
     for var, pieces in reversed(outer):
         result = (ir.For(var, pieces, result, span=loop.span),)
     return (*prologue, *result)

@@ -13,7 +13,7 @@ from zellige.simt.exchange import finish_reduction
 from zellige.simt.fitting import Loop, Placement
 from zellige.simt.inference import Assignment
 from zellige.simt.ledger import Notes
-from zellige.simt.loops import MOST_LANES, AsyncLoad, Reduction, Share, covers, rewrite_outside_parallel
+from zellige.simt.loops import MOST_LANES, AsyncLoad, Reduction, Share, covered
 from zellige.simt.seeding import axis_order, leading_access
 
 
@@ -33,9 +33,9 @@ class Partitioner:
 
     def registers(self, fragment: Buffer) -> Buffer:
         if fragment not in self._registers:
-            slots = self._layouts[fragment].slots
+            name, shape = fragment.name, (self._layouts[fragment].slots,)
             self._registers[fragment] = build.buffer(
-                fragment.name, fragment.dtype, (slots,), "fragment", span=fragment.span
+                name, fragment.dtype, shape, "fragment", span=fragment.span
             )
         return self._registers[fragment]
 
@@ -47,15 +47,13 @@ class Partitioner:
                 return (self._with_replicated_registers(stmt),)
             return None
 
-        return rewrite_outside_parallel(body, rule)
+        return walk.rewrite_outside_parallel(body, rule)
 
     def _with_replicated_registers(self, stmt: Stmt) -> Stmt:
         def to_register(element: Expr) -> Load | None:
             if not isinstance(element, Load) or element.buffer not in self._layouts:
                 return None
-            return build.load(
-                self.registers(element.buffer), arith.dot(element.indices, element.buffer.strides)
-            )
+            return build.load(self.registers(element.buffer), walk.offset(element))
 
         stmt = walk.map_exprs(stmt, walk.rewriter(to_register))
         if isinstance(stmt, Store) and (target := to_register(Load(stmt.buffer, stmt.indices))):
@@ -68,10 +66,8 @@ class Partitioner:
         after: list[Stmt] = []
         staged: dict[Buffer, Buffer] = {}
         for fragment in placed.conflicts(self._layouts):
-            self._notes.add(
-                f"{fragment.name} passes through shared memory: a loop needs it on other threads",
-                loop.stmt.span,
-            )
+            note = f"{fragment.name} passes through shared memory: a loop needs it on other threads"
+            self._notes.add(note, loop.stmt.span)
             copy = build.buffer(fragment.name, fragment.dtype, fragment.shape, "shared", span=fragment.span)
             self.transient.add(staged.setdefault(fragment, copy))
             if not _overwrites(loop, fragment):
@@ -79,14 +75,9 @@ class Partitioner:
             if any(use.is_write and use.fragment is fragment for use in loop.uses):
                 after += self._copy(fragment, copy, loop.stmt.span)
         if isinstance(loop.stmt, Reduction):
-            partial = loop.uses[0].fragment
+            partial = self.registers(loop.uses[0].fragment)
             start, finish, scratch = finish_reduction(
-                loop.stmt,
-                placed.layout,
-                self.registers(partial),
-                self._thread,
-                self._lanes,
-                self._saves_scratch,
+                loop.stmt, placed.layout, partial, self._thread, self._lanes, self._saves_scratch
             )
             self.transient.update(scratch)
             before += start
@@ -112,12 +103,10 @@ class Partitioner:
             assert slot is not None
             slots.append(slot)
             # Iterations that are masked off still name a register.
-            return build.load(registers, arith.maximum(arith.minimum(slot, registers.size - 1), 0))
+            return build.load(registers, arith.clamp(slot, 0, registers.size - 1))
 
         body = walk.map_all_exprs(walk.redirect(stmt.body, relocate), placed.substitute)
-        conditions = [
-            build.compare("lt", c, extent) for c, extent in zip(placed.coordinates, loop.shape, strict=True)
-        ]
+        conditions = [build.compare("lt", *pair) for pair in zip(placed.coordinates, loop.shape, strict=True)]
         if placed.has_replicas:
             primary = placed.layout.is_primary(self._thread)
             if any(use.is_write and use.fragment not in staged for use in loop.uses):
@@ -127,29 +116,21 @@ class Partitioner:
             else:
                 conditions.insert(0, primary)
         counters, lanes = _iteration_order(placed, slots)
+        extents = tuple(arith.lift(counter.hi + 1) for counter in counters)
+        body = when(build.all_of(conditions), body)
         return Share(
-            counters,
-            tuple(arith.lift(counter.hi + 1) for counter in counters),
-            when(build.all_of(conditions), body),
-            lanes=lanes,
-            is_async=isinstance(stmt, AsyncLoad),
-            span=stmt.span,
+            counters, extents, body, lanes=lanes, is_async=isinstance(stmt, AsyncLoad), span=stmt.span
         )
 
 
 def _has_effect(stmt: Stmt) -> bool:
-    if isinstance(stmt, Store):
-        return stmt.buffer.scope in ("shared", "global")
-    return walk.spec(stmt).has_effect
+    return stmt.buffer.in_memory if isinstance(stmt, Store) else walk.spec(stmt).has_effect
 
 
 def _overwrites(loop: Loop, fragment: Buffer) -> bool:
     """Whether the loop writes every element of the fragment and reads none."""
     is_read = any(use.fragment is fragment and not use.is_write for use in loop.uses)
-    return not is_read and any(
-        isinstance(stmt, Store) and stmt.buffer is fragment and covers(stmt, loop.stmt)
-        for stmt in loop.stmt.body
-    )
+    return not is_read and fragment in covered(loop.stmt)
 
 
 def _iteration_order(placed: Placement, slots: list[Expr]) -> tuple[tuple[Var, ...], int]:

@@ -25,15 +25,18 @@ class Split:
         return Split(lane, width, arith.counter("part", (lane.hi + 1) // width), arith.counter("e", width))
 
     def at(self, element: arith.Index) -> walk.ExprRule:
-        return walk.substitution({self.lane: arith.add(arith.mul(self.part, self.width), element)})
+        return walk.substitution({self.lane: arith.mul_add(self.part, self.width, element)})
+
+    def first(self, access: Load) -> tuple[Expr, ...]:
+        """The indices of a part's first element."""
+        return tuple(map(self.at(0), access.indices))
 
 
 def is_run(access: Load, split: Split, ledger: Ledger) -> bool:
     """Whether each part's elements are contiguous and start at a multiple of their size."""
     offset = ledger.addresses.offset(access.buffer, tuple(map(split.at(split.element), access.indices)))
-    return arith.stride_along(offset, split.element) == 1 and ledger.assumptions.can_align(
-        access.buffer, tuple(map(split.at(0), access.indices)), split.width
-    )
+    is_contiguous = arith.stride_along(offset, split.element) == 1
+    return is_contiguous and ledger.assumptions.can_align(access.buffer, split.first(access), split.width)
 
 
 def widest_run(lane: Var, ledger: Ledger, *accesses: Load) -> Split | None:
@@ -50,7 +53,7 @@ def widest_run(lane: Var, ledger: Ledger, *accesses: Load) -> Split | None:
 def run_region(access: Load, split: Split, ledger: Ledger) -> Region:
     """One part's elements, in the flat buffer. Using it makes the launcher check the alignment."""
     ledger.assumptions.assume_aligned(access.buffer, split.width)
-    start = ledger.addresses.offset(access.buffer, tuple(map(split.at(0), access.indices)))
+    start = ledger.addresses.offset(access.buffer, split.first(access))
     return build.region(ledger.addresses.flat(access.buffer), (start,), (split.width,))
 
 
@@ -68,9 +71,8 @@ def run_guard(
     for condition in facts.unproved(conditions):
         elements: range | tuple[int, ...] = (0,)
         if split.lane in condition.vars:
-            margin = slack(
-                split.at(split.element)(ledger.assumptions.as_aligned(buffer, condition, split.width))
-            )
+            aligned = ledger.assumptions.as_aligned(buffer, condition, split.width)
+            margin = slack(split.at(split.element)(aligned))
             if margin is None or split.element in arith.floordiv(margin, split.width).vars:
                 is_even = False
                 is_monotone = margin is not None and arith.stride_along(margin, split.element) is not None

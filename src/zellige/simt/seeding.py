@@ -16,6 +16,7 @@ from zellige.simt.assumptions import Assumptions
 
 _CACHE_LINE_BITS = 1024
 _FREE_VECTOR_ELEMS = 4
+"""For a loop that touches no memory: as many as a vector of float32 has."""
 
 # Instructions that one thread spends.
 _PER_ELEMENT, _PER_ACCESS, _PER_SHUFFLE, _PER_REDUCED_VALUE, _PER_BARRIER = 6, 8, 3, 20, 40
@@ -27,12 +28,10 @@ def leading_access(loop: Parallel) -> walk.Access | None:
     def weight(access: walk.Access) -> tuple[int, bool, int]:
         atoms = {atom for index in access.indices for atom, _ in arith.linear(index)[0]}
         moving = (atom for atom in atoms if not atom.vars.isdisjoint(loop.vars))
-        points = min(
-            math.prod(atom.hi - atom.lo + 1 for atom in moving), math.prod(map(static, loop.extents))
-        )
+        points = min(math.prod(a.hi - a.lo + 1 for a in moving), math.prod(map(static, loop.extents)))
         return points, access.buffer.scope == "global", access.buffer.dtype.bits
 
-    in_memory = [a for a in walk.accesses(loop.body) if a.buffer.scope in ("global", "shared")]
+    in_memory = [a for a in walk.accesses(loop.body) if a.buffer.in_memory]
     return max(in_memory, key=weight, default=None)
 
 
@@ -41,7 +40,7 @@ def axis_order(loop: Parallel, access: walk.Access | None) -> tuple[list[int], l
     order = [axis for axis in reversed(range(len(loop.vars))) if static(loop.extents[axis]) > 1]
     if access is None:
         return order, [None] * len(loop.vars)
-    offset = arith.dot(access.indices, access.buffer.strides)
+    offset = walk.offset(access)
     strides = [arith.stride_along(offset, var) for var in loop.vars]
     if any(strides[axis] == 1 for axis in order):
         order.sort(key=lambda axis: abs(strides[axis] or math.inf))
@@ -65,9 +64,9 @@ def seed_layout(
         if access is None:
             return True
         starts = {
-            loop.vars[axis]: arith.mul(loop.vars[axis], run) for axis, run in zip(order, runs, strict=True)
+            loop.vars[axis]: arith.ZERO if run == shape[axis] else arith.mul(loop.vars[axis], run)
+            for axis, run in zip(order, runs, strict=True)
         }
-        starts |= {loop.vars[a]: arith.ZERO for a, run in zip(order, runs, strict=True) if run == shape[a]}
         indices = tuple(map(walk.substitution(starts), access.indices))
         return assumptions.can_align(access.buffer, indices, math.prod(runs))
 

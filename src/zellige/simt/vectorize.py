@@ -20,19 +20,21 @@ from typing import Protocol
 from zellige import dtypes, ir
 from zellige.errors import Span
 from zellige.ir import arith, build, walk
-from zellige.ir.blocks import assign, unrolled, when
+from zellige.ir.blocks import assign, counted, unrolled, when
 from zellige.ir.facts import Facts
+from zellige.ir.ops import LAZY
 from zellige.passes.narrow_floats import through_float32
 from zellige.simt.addresses import WORD_BITS
 from zellige.simt.ledger import Ledger
 from zellige.simt.loops import Share
 from zellige.simt.runs import Split, as_word, is_run, run_guard, run_region, widest_run
 
-_CHUNK_ELEMS = 64
-_CHUNK_VECTORS = 8
+# Enough loads in flight to hide their latency, in a quarter of a thread's registers.
+_CHUNK_ELEMS, _CHUNK_VECTORS = 64, 8
 _MOST_FETCHED_ELEMS = 1024
 """For all the loads of a chunk together. More would only spill, and make NVRTC slow."""
 _MOST_INLINED_NODES = 48
+_Values = dict[ir.Var, ir.Expr]
 
 
 class Moves(Protocol):
@@ -68,7 +70,7 @@ def vectorize(share: Share, around: Surroundings) -> ir.Block:
     shape = [var.hi + 1 for var in share.vars]
     vectors = math.prod(shape) // share.lanes
     touched = walk.buffers(share.body)
-    in_memory = any(buffer.scope in ("shared", "global") for buffer in touched)
+    in_memory = any(buffer.in_memory for buffer in touched)
     if not in_memory and all(buffer.dtype.bits >= WORD_BITS for buffer in touched):
         return unrolled(share.vars, share.body)
     per_chunk = _vectors_per_chunk(vectors, share)
@@ -76,21 +78,16 @@ def vectorize(share: Share, around: Surroundings) -> ir.Block:
     lane = arith.counter("lane", share.lanes)
     slot = arith.combine(((chunk, per_chunk * share.lanes), (vector, share.lanes), (lane, 1)))
     values = dict(zip(share.vars, arith.unravel(slot, shape), strict=True))
-    body = _Chunk(share, around, chunk, vector, lane).lower(share.body, values)
+    body = _Chunk(share, around, chunk, vector, lane).lower(share.body, build.TRUE, values)
     if not chunk.hi:
         return body
     in_registers = any(b.scope in ("fragment", "local") and b not in around.private for b in touched)
-    return (ir.For(chunk, arith.lift(chunk.hi + 1), body, "unroll" if in_registers else "serial"),)
+    return (counted(chunk, body, "unroll" if in_registers else "serial"),)
 
 
 def _vectors_per_chunk(vectors: int, share: Share) -> int:
-    fetches = {
-        (access.buffer, access.indices)
-        for access in walk.accesses(share.body)
-        if not access.is_write
-        and access.buffer.scope in ("shared", "global")
-        and any(position.vars.intersection(share.vars) for position in access.indices)
-    }
+    moving = (a for a in walk.reads(share.body) if any(i.vars.intersection(share.vars) for i in a.indices))
+    fetches = {(access.buffer, access.indices) for access in moving if access.buffer.in_memory}
     wanted = max(min(_CHUNK_VECTORS, _CHUNK_ELEMS // share.lanes), 2)
     if len(fetches) * wanted * share.lanes > _MOST_FETCHED_ELEMS:
         return 1
@@ -104,6 +101,7 @@ class _Chunk:
     ) -> None:
         self.around, self.ledger, self.is_async = around, around.ledger, share.is_async
         self.chunk, self.vector, self.lane = chunk, vector, lane
+        self.everywhere = [var for var in (vector, lane) if var.hi]
         self.written = walk.written_roots(share.body)
         self.frozen: set[ir.Buffer] = set()
         self.expanded: dict[ir.Buffer, ir.Buffer] = {}
@@ -114,29 +112,22 @@ class _Chunk:
         self.outer_vars = set(walk.free_vars((share,)))
 
     def lower(
-        self, block: ir.Block, values: dict[ir.Var, ir.Expr], entered: ir.Expr | None = None
+        self, block: ir.Block, mask: ir.Expr, values: _Values, entered: ir.Expr | None = None
     ) -> ir.Block:
         """`block` as the body of a real branch or loop, which holds the condition `entered`."""
-        return self._nested(lambda: self._block(block, build.TRUE, values), entered)
-
-    def _nested(self, fill: Callable[[], None], entered: ir.Expr | None) -> ir.Block:
         saved = self.out, self.fetched, self.facts, self.converged
         self.out, self.fetched = [], dict(self.fetched)
         if entered is not None:
             self.facts = self.facts.given(entered)
             self.converged = self.converged and self._is_uniform(entered)
-        fill()
-        block = tuple(self.out)
+        self._block(block, mask, values)
+        lowered = tuple(self.out)
         self.out, self.fetched, self.facts, self.converged = saved
-        return block
+        return lowered
 
     def _is_uniform(self, expr: ir.Expr, but: Iterable[ir.Var] = ()) -> bool:
         uniform, others = self.around.uniform, expr.vars.difference(but, (self.chunk,))
-        return (
-            not expr.buffers
-            and uniform is not None
-            and all(v in self.outer_vars and uniform(v) for v in others)
-        )
+        return bool(uniform and not expr.buffers and others <= self.outer_vars and all(map(uniform, others)))
 
     def _counters(self, *exprs: ir.Expr) -> list[ir.Var]:
         return [var for var in (self.vector, self.lane) if any(var in expr.vars for expr in exprs)]
@@ -144,7 +135,7 @@ class _Chunk:
     def _each(self, mask: ir.Expr, *body: ir.Stmt) -> None:
         self.out += unrolled((self.vector, self.lane), when(mask, body))
 
-    def _block(self, block: ir.Block, mask: ir.Expr, values: dict[ir.Var, ir.Expr]) -> None:
+    def _block(self, block: ir.Block, mask: ir.Expr, values: _Values) -> None:
         for stmt in block:
             self.span = stmt.span or self.span
             if isinstance(stmt, ir.Let):
@@ -166,7 +157,7 @@ class _Chunk:
         is_settled = not staged.args or (isinstance(staged, ir.Load) and staged.buffer in self.frozen)
         return staged if inline or is_settled else self._keep(var.name, staged, mask)
 
-    def _branch(self, branch: ir.If, mask: ir.Expr, values: dict[ir.Var, ir.Expr]) -> None:
+    def _branch(self, branch: ir.If, mask: ir.Expr, values: _Values) -> None:
         condition = self._stage(walk.substitute(branch.condition, values), mask, freeze=True)
         parts = build.conjuncts(condition)
         if branch.otherwise:
@@ -180,11 +171,11 @@ class _Chunk:
                 self._block(branch.otherwise, build.all_of((mask, build.not_(condition))), values)
             return
         test = build.all_of(shared)
-        then = self._nested(lambda: self._block(branch.then, rest, values), test)
-        otherwise = self._nested(lambda: self._block(branch.otherwise, mask, values), build.not_(test))
+        then = self.lower(branch.then, rest, values, test)
+        otherwise = self.lower(branch.otherwise, mask, values, build.not_(test))
         self.out.append(ir.If(test, then, otherwise, span=branch.span))
 
-    def _loop(self, loop: ir.For, mask: ir.Expr, values: dict[ir.Var, ir.Expr]) -> bool:
+    def _loop(self, loop: ir.For, mask: ir.Expr, values: _Values) -> bool:
         """Run the loop once for the whole chunk, if all its iterations make the same trips."""
         extent = walk.substitute(loop.extent, values)
         if any(map(walk.escaping_jumps, loop.body)) or self._counters(extent):
@@ -192,18 +183,17 @@ class _Chunk:
         extent = self._stage(extent, mask, freeze=True)
         if self._counters(extent):
             return False
-        inside = build.compare("lt", loop.var, extent)
-        body = self._nested(lambda: self._block(loop.body, mask, values), inside)
+        body = self.lower(loop.body, mask, values, build.compare("lt", loop.var, extent))
         self.out.append(replace(loop, extent=extent, body=body))
         return True
 
-    def _call(self, call: ir.Call, mask: ir.Expr, values: dict[ir.Var, ir.Expr]) -> None:
+    def _call(self, call: ir.Call, mask: ir.Expr, values: _Values) -> None:
         staged = walk.map_exprs(call, lambda e: self._stage(walk.substitute(e, values), mask, freeze=False))
         if isinstance(staged, ir.Call) and self._add_by_runs(staged, mask):
             return
         saves = []
         for var in call.results:
-            cell = self._array(var.name, var.dtype, [v for v in (self.vector, self.lane) if v.hi])
+            cell = self._array(var.name, var.dtype, self.everywhere)
             self._each(build.TRUE, assign(cell, build.const(0, var.dtype)))
             saves.append(assign(cell, var))
             values[var] = cell
@@ -212,22 +202,17 @@ class _Chunk:
     def _add_by_runs(self, call: ir.Call, mask: ir.Expr) -> bool:
         if call.op != "atomic" or call.attrs["op"] != "add" or call.results:
             return False
-        target = ir.Load(call.region(0).buffer, call.region(0).starts)
+        target = call.region(0).origin
         is_wide = target.buffer.scope == "global" and self.lane in target.vars
         if not is_wide or not (split := widest_run(self.lane, self.ledger, target)):
             return False
-        counters = [var for var in (self.vector, self.lane) if var.hi]
-        cell = self._array(target.buffer.name, target.dtype, counters)
+        cell = self._array(target.buffer.name, target.dtype, self.everywhere)
         runs = run_region(target, split, self.ledger), run_region(cell, split, self.ledger)
-        guard, is_even = run_guard(
-            self._conditions(target, mask), target.buffer, split, self.ledger, self.facts
-        )
+        guard, is_even = self._guard(target, mask, split)
         if not is_even or not (add := self.around.moves.atomic_add(*runs)):
             return False
-        self.ledger.notes.add(
-            f"{target.buffer.name} is added to {_run_bytes(runs[0])} bytes at a time", self.span
-        )
-        self._assign(cell, self._harmless(call.scalar(1), mask), build.TRUE, counters)
+        self._note(f"{target.buffer.name} is added to", runs[0])
+        self._assign(cell, self._harmless(call.scalar(1), mask), build.TRUE, self.everywhere)
         self.out += unrolled((self.vector, split.part), when(guard, (replace(add, span=self.span),)))
         return True
 
@@ -262,21 +247,17 @@ class _Chunk:
         def rebuild(expr: ir.Expr, mask: ir.Expr, freeze: bool) -> ir.Expr:
             if isinstance(expr, ir.Load):
                 element = ir.Load(expr.buffer, tuple(visit(index, mask, True) for index in expr.indices))
-                if expr.buffer.scope in ("shared", "global"):
+                if expr.buffer.in_memory:
                     return self._fetch(element, mask)
                 element = self._own_copy(element) or element
                 changes = freeze and expr.buffer.root in self.written
                 return self._keep(expr.buffer.name, element, mask) if changes else element
-            is_lazy = isinstance(expr, ir.Op) and expr.op in ("select", "and", "or")
-            if not is_lazy or all(arg.buffers <= self.frozen for arg in expr.args[1:]):
+            is_eager = all(arg.buffers <= self.frozen for arg in expr.args[1:])
+            if is_eager or not isinstance(expr, ir.Op) or expr.op not in LAZY:
                 return build.with_args(expr, tuple(visit(arg, mask, freeze) for arg in expr.args))
-            assert isinstance(expr, ir.Op)
             test = visit(expr.args[0], mask, freeze)
-            cases = (build.not_(test),) if expr.op == "or" else (test, build.not_(test))
-            arms = zip(expr.args[1:], cases, strict=False)
-            return build.with_args(
-                expr, (test, *(visit(a, build.all_of((mask, c)), freeze) for a, c in arms))
-            )
+            arms = [visit(arm, build.all_of((mask, case)), freeze) for arm, case in build.arms(expr, test)]
+            return build.with_args(expr, (test, *arms))
 
         return visit(root, root_mask, freeze)
 
@@ -294,9 +275,7 @@ class _Chunk:
             var = build.var_like(value, name)
             self.out.append(ir.Let(var, value, span=self.span))
             return var
-        stored = value.dtype
-        if stored == dtypes.index:
-            stored = dtypes.int32 if build.fits(value, dtypes.int32) else dtypes.int64
+        stored = build.stored_dtype(value)
         cell = self._array(name, stored, counters)
         self._assign(cell, build.cast(value, stored), build.TRUE, counters)
         return build.cast(cell, value.dtype)
@@ -333,11 +312,10 @@ class _Chunk:
             # Guarded loads are harmless, so one serves the iterations that differ only in their masks.
             own = set(self._counters(element))
             mask = build.all_of(c for c in build.conjuncts(mask) if own.issuperset(self._counters(c)))
-        is_known = is_steady and (element, mask) in self.fetched
-        if is_known and (
-            buffer.scope != "global" or self.ledger.assumptions.is_constant(buffer, list(self.written))
-        ):
-            return self.fetched[element, mask]
+        if is_steady and (element, mask) in self.fetched:
+            assumptions = self.ledger.assumptions
+            if buffer.scope != "global" or assumptions.is_constant(buffer, list(self.written)):
+                return self.fetched[element, mask]
         cell = self._array(buffer.name, buffer.dtype, self._counters(element, mask))
         blank = build.const(0, buffer.dtype)
         one_by_one = assign(cell, build.select(mask, element, blank), span=self.span)
@@ -347,22 +325,18 @@ class _Chunk:
 
     def _store(self, store: ir.Stmt, mask: ir.Expr) -> None:
         assert isinstance(store, ir.Store)
-        target = ir.Load(
-            store.buffer, tuple(self._stage(index, mask, freeze=False) for index in store.indices)
-        )
+        target = ir.Load(store.buffer, tuple(self._stage(i, mask, freeze=False) for i in store.indices))
         if self.is_async and self._copy_asynchronously(target, store.value, mask):
             return
         value = self._stage(store.value, mask, freeze=False)
-        everywhere = [var for var in (self.vector, self.lane) if var.hi]
-        if store.buffer.scope in ("local", "fragment"):
-            self._assign(self._own_copy(target) or target, value, mask, everywhere)
+        if not store.buffer.in_memory:
+            self._assign(self._own_copy(target) or target, value, mask, self.everywhere)
             return
         if self.lane not in target.vars:
             self._each(mask, assign(target, value, span=self.span))
             return
-        cell = self._array(store.buffer.name, store.buffer.dtype, everywhere)
-        value = self._harmless(value, mask)
-        self._assign(cell, value, build.TRUE, everywhere)
+        cell = self._array(store.buffer.name, store.buffer.dtype, self.everywhere)
+        self._assign(cell, self._harmless(value, mask), build.TRUE, self.everywhere)
         one_by_one = when(mask, (assign(target, cell, span=self.span),))
         self._transfer(target, cell, mask, one_by_one, is_store=True)
 
@@ -372,10 +346,8 @@ class _Chunk:
         """Move between memory and the register array `cell`, as widely as the addresses allow."""
         buffer, counters = element.buffer, self._counters(cell)
         own = (self.around.thread, self.vector, self.lane)
-        together = (
-            self.converged and mask == build.TRUE and self._is_uniform(arith.add(*element.indices), own)
-        )
-        if together and buffer.scope == "shared" and self.vector in counters:
+        together = self.converged and mask == build.TRUE and buffer.scope == "shared"
+        if together and self.vector in counters and self._is_uniform(arith.add(*element.indices), own):
             block = self.around.moves.by_warp(element, cell, self.vector, self.lane, is_store)
             if block is not None:
                 self.out += (replace(stmt, span=self.span) for stmt in block)
@@ -385,12 +357,9 @@ class _Chunk:
             self.out += unrolled(counters, one_by_one)
             return
         far, near = run_region(element, split, self.ledger), run_region(cell, split, self.ledger)
-        self.ledger.notes.add(
-            f"{buffer.name} is {'written' if is_store else 'read'} {_run_bytes(far)} bytes at a time",
-            self.span,
-        )
+        self._note(f"{buffer.name} is {'written' if is_store else 'read'}", far)
         move = ir.Call("move", (far, near) if is_store else (near, far), span=self.span)
-        guard, is_even = run_guard(self._conditions(element, mask), buffer, split, self.ledger, self.facts)
+        guard, is_even = self._guard(element, mask, split)
         if is_even:
             blank = () if is_store or guard == build.TRUE else self._clear(cell, split)
             body = (*blank, *when(guard, (move,)))
@@ -399,11 +368,13 @@ class _Chunk:
             body = (ir.If(guard, (move,), ragged, span=self.span),)
         self.out += unrolled((*counters[:-1], split.part), body)
 
-    def _conditions(self, element: ir.Load, mask: ir.Expr) -> list[ir.Expr]:
-        in_range = (
-            build.bounds_checks(element.buffer, element.indices) if element.buffer.scope == "global" else []
-        )
-        return [*build.conjuncts(mask), *in_range]
+    def _guard(self, element: ir.Load, mask: ir.Expr, split: Split) -> tuple[ir.Expr, bool]:
+        buffer = element.buffer
+        in_range = build.bounds_checks(buffer, element.indices) if buffer.scope == "global" else []
+        return run_guard([*build.conjuncts(mask), *in_range], buffer, split, self.ledger, self.facts)
+
+    def _note(self, action: str, run: ir.Region) -> None:
+        self.ledger.notes.add(f"{action} {run.extents[0] * run.dtype.bits // 8} bytes at a time", self.span)
 
     def _clear(self, cell: ir.Load, split: Split) -> ir.Block:
         (start,) = run_region(cell, split, self.ledger).starts
@@ -416,40 +387,23 @@ class _Chunk:
 
     def _copy_asynchronously(self, target: ir.Load, value: ir.Expr, mask: ir.Expr) -> bool:
         wanted: ir.Expr = build.TRUE
+        is_to_shared = target.buffer.scope == "shared"
         match value:
-            case ir.Op("select", (condition, ir.Load() as loaded, ir.Const(other))) if str(other) in (
-                "0",
-                "0.0",
-            ):
-                wanted, value = self._stage(condition, mask, freeze=True), loaded
-        if not isinstance(value, ir.Load) or (value.buffer.scope, target.buffer.scope) != (
-            "global",
-            "shared",
-        ):
+            case ir.Op("select", (test, ir.Load() as load, ir.Const(other))) if str(other) in ("0", "0.0"):
+                wanted, value = self._stage(test, mask, freeze=True), load
+        if not (isinstance(value, ir.Load) and value.buffer.scope == "global" and is_to_shared):
             return False
         needed = build.all_of((mask, wanted))
-        source = ir.Load(
-            value.buffer, tuple(self._stage(index, needed, freeze=True) for index in value.indices)
-        )
+        source = ir.Load(value.buffer, tuple(self._stage(i, needed, freeze=True) for i in value.indices))
         split = widest_run(self.lane, self.ledger, source, target)
         if split is None and source.dtype.bits < WORD_BITS:
             return False
         split = split or Split.of(self.lane, 1)
-        guards = [
-            run_guard(self._conditions(access, condition), access.buffer, split, self.ledger, self.facts)
-            for access, condition in ((target, mask), (source, wanted))
-        ]
+        guards = self._guard(target, mask, split), self._guard(source, wanted, split)
         regions = run_region(target, split, self.ledger), run_region(source, split, self.ledger)
         copy = self.around.moves.asynchronous(*regions, guards[1][0])
         if copy is None or not all(is_even for _, is_even in guards):
             return False
-        self.ledger.notes.add(
-            f"{target.buffer.name} is filled asynchronously, {_run_bytes(regions[0])} bytes at a time",
-            self.span,
-        )
+        self._note(f"{target.buffer.name} is filled asynchronously,", regions[0])
         self.out += unrolled((self.vector, split.part), when(guards[0][0], (replace(copy, span=self.span),)))
         return True
-
-
-def _run_bytes(run: ir.Region) -> int:
-    return run.extents[0] * run.dtype.bits // 8

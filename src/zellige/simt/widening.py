@@ -7,10 +7,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from zellige.ir import Call, Kernel, arith, walk
+from zellige.ir import Call, Kernel, Parallel, arith, walk
 from zellige.simt.addresses import WORD_BITS
 from zellige.simt.arena import Lives, live_ranges
-from zellige.simt.loops import outside_parallel
 
 _MOST_FRAGMENT_REGISTERS = 208
 """Of a thread's 255, which leaves some for addresses and temporaries."""
@@ -37,20 +36,17 @@ def with_enough_threads(kernel: Kernel) -> Kernel:
 def _depends_on_threads(kernel: Kernel) -> bool:
     if kernel.thread in walk.free_vars(kernel.body):
         return True
-    outside = list(outside_parallel(kernel.body))
+    everything = set(walk.statements(kernel.body))
+    inside = {s for loop in everything if isinstance(loop, Parallel) for s in walk.statements(loop.body)}
+    outside = everything - inside
     for stmt in outside:
         spec = walk.spec(stmt)
         is_neutral = not isinstance(stmt, Call) or spec.level == "tile" or spec.is_hint or stmt.op == "assert"
         if not is_neutral and not (walk.is_call(stmt, "barrier") and not stmt.attrs):
             return True
     # What a thread gathers over its own iterations depends on how many it has.
-    inside = set(walk.statements(kernel.body)).difference(outside)
     if any(walk.spec(stmt).level != "thread" for stmt in inside):
         return True
-    changed = {
-        a.buffer.root
-        for s in inside
-        for a in walk.own_accesses(s)
-        if a.is_write and a.buffer.scope == "local"
-    }
-    return any(access.buffer.root in changed for stmt in outside for access in walk.own_accesses(stmt))
+    changed = {a.buffer.root for s in inside for a in walk.own_accesses(s) if a.is_write}
+    touched = {access.buffer.root for stmt in outside for access in walk.own_accesses(stmt)}
+    return any(root.scope == "local" for root in changed & touched)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from typing import NamedTuple
 
-from zellige.cpu.emit.function import I8, I64, VOID, Function, Value, constant, constants
+from zellige.cpu.emit.function import I8, I64, VOID, Function, Value, constant, constants, zero
 from zellige.cpu.gemm.plan import MATRIX_TILE
 from zellige.ir import Region
 
@@ -53,14 +53,12 @@ def multiply(f: Function, c: TileOperand, a: TileOperand, b: TileOperand, clear:
             instruction(name, 2 * i + j, *c.tile(f, i, j))
 
     f.choose(clear, start_at_zero, lambda: move_sums("tileloadd64"))
-    with f.loop(constant(I64, 0), lambda step: f.binary("add", step, 1)) as (step, _, after):
-        f.leave_unless(f.compare("slt", step, a.box.extents[-1] // MATRIX_TILE), after)
+    product = "tdpbf16ps" if c.box.dtype.is_float else "tdpbssd"
+    with f.counting(zero(I64), a.box.extents[-1] // MATRIX_TILE) as step:
         for i, j in sums:
             if j == 0:
                 instruction("tileloadd64", _FIRST_A + i, *a.tile(f, i, step))
             if i == 0:
                 instruction("tileloadd64", _FIRST_B + j, *b.tile(f, step, j))
-            instruction(
-                "tdpbf16ps" if c.box.dtype.is_float else "tdpbssd", 2 * i + j, _FIRST_A + i, _FIRST_B + j
-            )
+            instruction(product, 2 * i + j, _FIRST_A + i, _FIRST_B + j)
     move_sums("tilestored64")

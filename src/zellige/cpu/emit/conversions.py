@@ -83,8 +83,7 @@ def narrow(values: Values, value: Value, dtype: DType) -> Value:
         return any_value()
 
     def numbers() -> Value:
-        return f.concatenate(
-            [x86.encode_small_float(f, part, dtype) for part in f.split(value, min(value.lanes, 32))]
-        )
+        parts = f.split(value, min(value.lanes, 32))
+        return f.concatenate([x86.encode_small_float(f, part, dtype) for part in parts])
 
     return f.choose(f.binary("xor", x86.has_nan(f, values.target, value), 1), numbers, any_value, likely=True)

@@ -15,17 +15,11 @@ from typing import NamedTuple
 from zellige.cpu.emit.function import I32, I64, PTR, VOID, Function, Type, Value, constant, zero
 
 ENTRY_POINT = "launch"
-PYTHON_FUNCTIONS = (
-    *(
-        "PyErr_Occurred",
-        "PyEval_RestoreThread",
-        "PyEval_SaveThread",
-        "PyFloat_AsDouble",
-        "Py_DecRef",
-        "Py_IncRef",
-    ),
-    *("PyLong_AsUnsignedLongLongMask", "PyObject_CallNoArgs", "PyTuple_GetItem"),
-)
+_CALLED = """
+    PyErr_Occurred PyEval_RestoreThread PyEval_SaveThread PyFloat_AsDouble Py_DecRef Py_IncRef
+    PyLong_AsUnsignedLongLongMask PyObject_CallNoArgs PyTuple_GetItem
+"""
+PYTHON_FUNCTIONS = _CALLED.split()
 
 REPORT, GRID, ARGUMENTS = 0, 1, 4
 """Positions in a job."""
@@ -80,8 +74,7 @@ def define_entry_point(f: Function, types: Sequence[Type], most_inline_blocks: i
 
     def return_if(condition: Value, result: Callable[[], Value]) -> None:
         with f.when(condition):
-            f.do(f"ret {result()}")
-            f.start(f.label())
+            f.end_with(f"ret {result()}")
 
     # Returning null without an exception makes Python raise SystemError.
     return_if(f.compare("ne", Value(I64, "%count"), len(types)), lambda: null)

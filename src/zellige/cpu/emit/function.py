@@ -77,7 +77,13 @@ def zero(kind: Type) -> Value:
     return Value(kind, "zeroinitializer")
 
 
+def in_pairs(parts: Sequence[Value]) -> Iterable[tuple[Value, Value]]:
+    """An odd one out is paired with itself."""
+    return zip(parts[::2], [*parts[1::2], parts[-1]], strict=False)
+
+
 TRUE = constant(I1, 1)
+_Arm = Callable[[], Value | None]
 
 
 class Function:
@@ -163,8 +169,7 @@ class Function:
     def concatenate(self, parts: Sequence[Value]) -> Value:
         """Vectors of one type end to end, and repeats of the last up to a power of two."""
         while len(parts) > 1:
-            pairs = zip(parts[::2], [*parts[1::2], parts[-1]], strict=False)
-            parts = [self.shuffle(a, b, range(2 * a.lanes)) for a, b in pairs]
+            parts = [self.shuffle(a, b, range(2 * a.lanes)) for a, b in in_pairs(parts)]
         return parts[0]
 
     def transpose(self, square: Sequence[Value]) -> list[Value]:
@@ -218,6 +223,11 @@ class Function:
     def jump(self, label: str) -> None:
         self.do(f"br label %{label}")
 
+    def end_with(self, terminator: str) -> None:
+        """Whatever follows is never reached."""
+        self.do(terminator)
+        self.start(self.label())
+
     def branch(self, condition: Value, then: str, otherwise: str, likely: bool = False) -> None:
         self.do(f"br {condition}, label %{then}, label %{otherwise}{_LIKELY * likely}")
 
@@ -241,13 +251,7 @@ class Function:
         self.jump(after)
         self.start(after)
 
-    def choose(
-        self,
-        condition: Value,
-        then: Callable[[], Value | None],
-        otherwise: Callable[[], Value | None],
-        likely: bool = False,
-    ) -> Value:
+    def choose(self, condition: Value, then: _Arm, otherwise: _Arm, likely: bool = False) -> Value:
         """Run one of two arms, and return its value if they give values."""
         if condition == TRUE:
             with self.scope():
@@ -282,6 +286,12 @@ class Function:
         self._lines[position] += f"phi {first.type} [{first.text}, %{before}], [{following.text}, %{latch}]"
         self.jump(head)
         self.start(after)
+
+    @contextmanager
+    def counting(self, first: Value, end: Value | int) -> Iterator[Value]:
+        with self.loop(first, lambda number: self.binary("add", number, 1)) as (number, _, after):
+            self.leave_unless(self.compare("slt", number, end), after)
+            yield number
 
     def leave_unless(self, condition: Value, label: str) -> None:
         onward = self.label()

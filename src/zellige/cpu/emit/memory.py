@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from zellige.cpu.emit import scalars
-from zellige.cpu.emit.function import I8, I32, PTR, TRUE, VOID, Function, Type, Value, constant, zero
+from zellige.cpu.emit.function import I1, I8, I32, PTR, TRUE, VOID, Function, Type, Value, constant, zero
 from zellige.cpu.emit.values import Mask, Values
 from zellige.cpu.isa import Run
 from zellige.cpu.target import Cpu
@@ -58,9 +58,9 @@ class Accesses(Values):
 
     def _exists_on_all_lanes(self, place: _Place) -> bool:
         """Whether passing `place.checks` makes an access safe even on lanes that are not in use."""
-        if place.buffer.scope == "global":
-            return place.buffer.base is None and (place.pattern is not None or not self.varies(place.offset))
         is_tracked = place.pattern is not None or not self.varies(place.offset)
+        if place.buffer.scope == "global":
+            return is_tracked and place.buffer.base is None
         return is_tracked and place.offset.lo >= 0 and place.offset.hi < place.buffer.size + self.width
 
     def _address(self, place: _Place, offset: Expr) -> Value:
@@ -75,7 +75,7 @@ class Accesses(Values):
 
     def _private_address(self, load: Load, mask: Mask) -> Value:
         offset = arith.dot([self.settled(position, mask) for position in load.indices], load.buffer.strides)
-        offset = arith.maximum(arith.minimum(offset, load.buffer.size - 1), 0)
+        offset = arith.clamp(offset, 0, load.buffer.size - 1)
         element = scalars.stored_as(load.dtype)
         return self.f.advance(self.bases[load.buffer], element, self.value(arith.mul(offset, self.width)))
 
@@ -177,12 +177,10 @@ class Accesses(Values):
         f, offset_of, slot = self.f, self._lane_offsets(place), self._spill(zero(kind))[0]
         with f.each_lane(active) as lane:
             offset = offset_of(lane)
-            if place.buffer.dtype.bits == 4:
-                value = self._nibble(
-                    f.load(I8, f.advance(place.base, "i8", f.binary("ashr", offset, 1))), offset
-                )
-            else:
-                value = f.load(Type(kind.element), f.advance(place.base, kind.element, offset))
+            is_packed = place.buffer.dtype.bits == 4
+            position = f.binary("ashr", offset, 1) if is_packed else offset
+            value = f.load(Type(kind.element), f.advance(place.base, kind.element, position))
+            value = self._nibble(value, offset) if is_packed else value
             f.store(value, f.advance(slot, kind.element, lane))
         return f.load(kind, slot)
 
@@ -214,9 +212,8 @@ class Accesses(Values):
 
         def together() -> None:
             assert place.pattern is not None
-            parts = [
-                f.convert("zext", self.vector(value), scalars.stored_as(first.dtype)) for value in values
-            ]
+            element = scalars.stored_as(first.dtype)
+            parts = [f.convert("zext", self.vector(value), element) for value in values]
             order = (way * width + lane for lane in range(width) for way in range(ways))
             f.store(f.shuffle(f.concatenate(parts), None, order), self._address(place, place.pattern[0]))
 
@@ -263,9 +260,8 @@ class Accesses(Values):
             f.call(name, VOID, value, pointers, _ANY_ALIGNMENT, self.lanes_of([]))
 
         if place.pattern is None or sorted(place.pattern[1]) != list(lanes):
-            f.choose(
-                constant(Type("i1"), 0) if is_packed else self.everywhere(conditions), scatter, each, True
-            )
+            can_scatter = constant(I1, 0) if is_packed else self.everywhere(conditions)
+            f.choose(can_scatter, scatter, each, likely=True)
             return
         first, distances = place.pattern
         in_order, pointer = distances == tuple(lanes), self._address(place, first)
@@ -285,12 +281,8 @@ class Accesses(Values):
             f.call(name, VOID, value, pointer, _ANY_ALIGNMENT, self._opaque(self.lanes_of(conditions)))
 
         complete = self.everywhere([*conditions, *(self._starts_on_a_byte(first) if is_packed else ())])
-        f.choose(
-            complete,
-            whole,
-            masked if in_order and not is_packed and self._has_masks(value.type) else each,
-            True,
-        )
+        can_mask = in_order and not is_packed and self._has_masks(value.type)
+        f.choose(complete, whole, masked if can_mask else each, likely=True)
 
     def atomic(self, name: str, element: Load, operand: Expr) -> Value:
         """On one lane. Returns the old value."""
@@ -336,10 +328,9 @@ class Accesses(Values):
 
     def address_of(self, element: Load, mask: Mask = ()) -> Value:
         """For an element that all lanes share. Nothing is checked."""
-        offset = self.settled(arith.dot(element.indices, element.buffer.strides), mask)
-        return self._address(
-            _Place(element.buffer, self.bases[element.buffer.root], offset, [], None), offset
-        )
+        offset = self.settled(walk.offset(element), mask)
+        place = _Place(element.buffer, self.bases[element.buffer.root], offset, [], None)
+        return self._address(place, offset)
 
     def prefetch(self, element: Load, ahead_bytes: int, level: int, mask: Mask) -> None:
         pointer = self.f.advance(self.address_of(element, mask), "i8", ahead_bytes)
@@ -361,10 +352,8 @@ class Accesses(Values):
         f, (store,), length = self.f, run.body, run.extent.hi
         assert isinstance(store, Store)
         load = walk.loads(store.value)[-1]
-        ends = (
-            [walk.substitute(at, {run.var: arith.lift(k)}) for at in load.indices] for k in (0, length - 1)
-        )
-        first, last = (self.locate(load.buffer, indices, mask) for indices in ends)
+        ends = (walk.substitution({run.var: arith.lift(k)}) for k in (0, length - 1))
+        first, last = (self.locate(load.buffer, tuple(map(end, load.indices)), mask) for end in ends)
 
         def address(lane: int) -> Value:
             if self.lane and self.varying & first.offset.vars <= {self.lane}:
@@ -382,6 +371,5 @@ class Accesses(Values):
         if self.width < length:
             one_by_one()
         else:
-            f.choose(
-                self.everywhere([*first.checks, *last.checks, *mask]), transposed, one_by_one, likely=True
-            )
+            exist = self.everywhere([*first.checks, *last.checks, *mask])
+            f.choose(exist, transposed, one_by_one, likely=True)

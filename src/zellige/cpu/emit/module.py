@@ -16,8 +16,8 @@ from zellige.ir import Buffer, For, Jump, Kernel, Parallel, Stmt, Var, build, wa
 
 _LINE_BYTES = 64
 _MOST_LOOPS_IN_ONE_FUNCTION, _MOST_LOOPS_IN_A_PART = 24, 4
-_MOST_LOCAL_BYTES = 4096
-_MOST_STACK_BYTES = 48 * 1024
+_MOST_LOCAL_BYTES, _MOST_STACK_BYTES = 4096, 48 * 1024
+"""A worker's stack may be small, so larger buffers go to its scratch memory, and that to the heap."""
 
 
 def _parameter_type(argument: Buffer | Var) -> Type:
@@ -57,32 +57,25 @@ class Module:
         vector_bits = 32 * self.target.lanes
         attributes = f'"prefer-vector-width"="{vector_bits}" "min-legal-vector-width"="{vector_bits}"'
         attributes += f' "tune-cpu"="{self.target.arch}"'
-        return "\n".join(
-            [
-                f"@zeros = internal constant [{ZEROS_BYTES} x i8] zeroinitializer, align {_LINE_BYTES}\n",
-                *(text.replace("@part(", f"@{name}(", 1) for text, name in self.parts.items()),
-                *functions,
-                *self.declarations,
-                f'attributes #0 = {{ nounwind "no-builtins" {attributes} }}',
-            ]
-        )
+        zeros = f"@zeros = internal constant [{ZEROS_BYTES} x i8] zeroinitializer, align {_LINE_BYTES}\n"
+        parts = (text.replace("@part(", f"@{name}(", 1) for text, name in self.parts.items())
+        group = f'attributes #0 = {{ nounwind "no-builtins" {attributes} }}'
+        return "\n".join([zeros, *parts, *functions, *self.declarations, group])
 
     def _emitter(self) -> Statements:
         return Statements(Function(self.declarations), self.target, self.fast_math, self.written)
 
-    def _pointer_parameter(self, root: Buffer, value: Value) -> str:
-        if root.scope != "global":
-            return f"ptr noalias align {_LINE_BYTES} {value.text}"
-        return str(value) if self.aliased else f"ptr noalias {value.text}"
+    def _parameter(self, item: Buffer | Var, value: Value) -> str:
+        if isinstance(item, Var) or (self.aliased and item.scope == "global"):
+            return str(value)
+        return f"ptr noalias {f'align {_LINE_BYTES} ' * (item.scope != 'global')}{value.text}"
 
     def _block(self) -> str:
         kernel, emitter = self.kernel, self._emitter()
         parameters = ["ptr %report"]
         for position, item in enumerate((*kernel.blocks, *self.arguments, *self.offsets)):
             value = Value(_parameter_type(item), f"%p{position}")
-            parameters.append(
-                self._pointer_parameter(item, value) if isinstance(item, Buffer) else str(value)
-            )
+            parameters.append(self._parameter(item, value))
             if isinstance(item, Buffer):
                 emitter.bases[item] = value
             elif item.dtype.is_float:
@@ -92,8 +85,7 @@ class Module:
                 emitter.bind(item, emitter.f.resize(value, scalars.element_of(item.dtype), True))
         for root in self.block_locals:
             emitter.put_on_stack(root, root.size_bytes)
-        for var, extent in zip(kernel.blocks, kernel.grid, strict=True):
-            emitter.facts = emitter.facts.inside_loop(var, extent)
+        emitter.facts = emitter.facts.inside_loops(kernel.blocks, kernel.grid)
         is_long = len(self.vectors) > _MOST_LOOPS_IN_ONE_FUNCTION
         emitter.call_apart = self._call_apart if is_long else None
         emitter.run(kernel.body)
@@ -106,7 +98,7 @@ class Module:
         loops = sum(isinstance(part, Parallel) for part in inner)
         if not isinstance(stmt, Parallel | For) or not 0 < loops <= _MOST_LOOPS_IN_A_PART or caller.volatile:
             return False
-        if any(isinstance(part, Jump) or walk.is_call(part, "assert", "print") for part in inner):
+        if any(isinstance(part, Jump) or walk.spec(part).reports for part in inner):
             return False
         callee, parameters, operands = self._emitter(), [], []
         callee.facts = caller.facts
@@ -115,12 +107,11 @@ class Module:
         for position, item in enumerate(items):
             operands.append(caller.bases[item] if isinstance(item, Buffer) else caller.value(item))
             value = Value(operands[-1].type, f"%p{position}")
+            parameters.append(self._parameter(item, value))
             if isinstance(item, Buffer):
                 callee.bases[item] = value
-                parameters.append(self._pointer_parameter(item, value))
             else:
                 callee.bind(item, value)
-                parameters.append(str(value))
         callee.run((stmt,))
         text = callee.f.define(f"internal i1 @part({', '.join(parameters)}) noinline #0")
         name = self.parts.setdefault(text, f"part{len(self.parts)}")
@@ -135,15 +126,14 @@ class Module:
 
         def stop_all_workers() -> None:
             f.do(f"store atomic {total}, {job.next_block} monotonic, align 8")
-            f.jump(done)
-            f.start(f.label())
+            f.end_with(f"br label %{done}")
 
         def announce(event: int) -> None:
             if counts_workers:
                 f.compute(I64, f"call i64 {fields[entry.REPORT].text}(i64 {event}, ptr null)")
 
         announce(WORKER_STARTS)
-        uses_tiles = any(walk.is_call(stmt, "multiply_tiles") for stmt in walk.statements(self.kernel.body))
+        uses_tiles = walk.calls(self.kernel.body, "multiply_tiles")
         if uses_tiles:
             amx.configure(f)
         on_heap = self.scratch_bytes > _MOST_STACK_BYTES
@@ -161,9 +151,8 @@ class Module:
         scratch = f.compute(PTR, f'call ptr asm sideeffect "", "=r,0,~{{memory}}"({scratch})')
         tiles = [f.advance(scratch, "i8", offset) for offset in self.offsets.values()]
 
-        lasting = {
-            root: tile for root, tile in zip(self.offsets, tiles, strict=True) if isinstance(root, Lasting)
-        }
+        placed = zip(self.offsets, tiles, strict=True)
+        lasting = {root: tile for root, tile in placed if isinstance(root, Lasting)}
         for root, tile in lasting.items():
             f.call("llvm.memset.p0.i64", VOID, tile, zero(I8), constant(I64, root.size_bytes), zero(I1))
 
@@ -176,8 +165,7 @@ class Module:
             for axis in axes:
                 f.store(rest if axis == axes[-1] else f.binary("urem", rest, grid[axis]), cells[axis])
                 rest = f.binary("udiv", rest, grid[axis])
-            with f.loop(first, lambda number: f.binary("add", number, 1)) as (number, _, after):
-                f.leave_unless(f.compare("slt", number, end), after)
+            with f.counting(first, end):
                 block = [f.load(I64, cell) for cell in cells]
                 operands = ", ".join(
                     map(str, (fields[entry.REPORT], *block, *fields[entry.ARGUMENTS :], *tiles))

@@ -179,15 +179,14 @@ def divide(f: Function, name: str, signed: bool, a: Value, b: Value, may_be_zero
 def fold(f: Function, name: str, dtype: DType, value: Value) -> Value:
     """The lanes of `value`, combined as the call "fold_lanes" says."""
     kind = Type(value.type.element)
+    flags, start = "", []
     if dtype.is_float and name == "add":
         operation, flags, start = "fadd", "reassoc", [constant(kind, -0.0)]
     elif dtype.is_float:
         operation, flags = (f"f{name[:3]}imum", "nsz") if name.endswith("nan") else (f"f{name}", "nnan nsz")
-        start = []
     else:
         plain = (_BOOLEAN_INSTRUCTIONS if dtype == dtypes.bool_ else {}).get(name)
         operation = plain or _INTEGER_INSTRUCTIONS.get(name) or "us"[dtype.is_signed] + name[:3]
-        flags, start = "", []
     return f.call(f"llvm.vector.reduce.{operation}.{value.type.mangled}", kind, *start, value, flags=flags)
 
 

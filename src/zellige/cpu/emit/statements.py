@@ -19,16 +19,11 @@ SLACK_BYTES = 512
 
 def lane_copies(loop: ir.Parallel) -> list[ir.Buffer]:
     """The local buffers of which each lane of a vector has its own."""
-    written = (access.buffer.root for access in walk.accesses(loop.body) if access.is_write)
-    return [root for root in dict.fromkeys(written) if root.scope == "local"]
+    return [root for root in walk.roots(walk.writes(loop.body)) if root.scope == "local"]
 
 
 def bytes_of_copies(root: ir.Buffer, loop: ir.Parallel) -> int:
     return root.size * root.dtype.bytes * loop.extents[0].hi
-
-
-def _origin(call: ir.Call, position: int) -> ir.Load:
-    return ir.Load(call.region(position).buffer, call.region(position).starts)
 
 
 class Statements(Accesses):
@@ -76,8 +71,7 @@ class Statements(Accesses):
             case ir.For() | ir.While():
                 self._loop(stmt, mask)
             case ir.Jump(kind):
-                self.f.jump(self._jumps[kind])
-                self.f.start(self.f.label())
+                self.f.end_with(f"br label %{self._jumps[kind]}")
             case ir.Parallel((lane,), _, body):
                 private = lane_copies(stmt)
                 for root in (root for root in private if root not in self.bases):
@@ -120,11 +114,7 @@ class Statements(Accesses):
         else:
             self.volatile = self._written_globals
         self.epoch += 1
-        with f.loop(constant(I64, 0), lambda count: f.binary("add nuw nsw", count, 1)) as (
-            count,
-            latch,
-            after,
-        ):
+        with f.loop(constant(I64, 0), lambda n: f.binary("add nuw nsw", n, 1)) as (count, latch, after):
             self._jumps = {**self._jumps, "continue": latch, "break": after}
             if isinstance(stmt, Exitable):
                 self._jumps["exit"] = after
@@ -137,35 +127,30 @@ class Statements(Accesses):
         self._jumps, self.volatile = outer
 
     def _call(self, call: ir.Call, mask: Mask) -> None:
-        f = self.f
+        f, boxes = self.f, [arg for arg in call.args if isinstance(arg, ir.Region)]
+        origins = [box.origin for box in boxes]
+        values = [arg for arg in call.args if isinstance(arg, ir.Expr)]
         match call.op:
             case "atomic":
-                old = self.atomic(call.attrs["op"], _origin(call, 0), call.scalar(1))
+                old = self.atomic(call.attrs["op"], origins[0], values[0])
                 for result in call.results:
                     self.bind(result, old)
             case "fold_lanes":
-                value = call.scalar(0)
+                (value,) = values
                 self.bind(call.results[0], scalars.fold(f, call.attrs["op"], value.dtype, self.vector(value)))
             case "store_run":
-                ways = range(len(call.args) // 2)
-                self.store_run(
-                    [_origin(call, n) for n in ways], [call.scalar(len(ways) + n) for n in ways], mask
-                )
+                self.store_run(origins, values, mask)
             case "prefetch":
-                self.prefetch(_origin(call, 0), call.attrs["ahead_bytes"], call.attrs["level"], mask)
+                self.prefetch(origins[0], call.attrs["ahead_bytes"], call.attrs["level"], mask)
             case "multiply_tiles":
-                c, a, b = (
-                    amx.TileOperand(call.region(n), self.address_of(_origin(call, n))) for n in range(3)
-                )
-                amx.multiply(f, c, a, b, self.value(call.scalar(3)))
+                c, a, b = (amx.TileOperand(box, self.address_of(box.origin)) for box in boxes)
+                amx.multiply(f, c, a, b, self.value(values[0]))
             case "transpose_words":
-                self.transpose_words(_origin(call, 0), _origin(call, 1), call.region(0).extents[-1])
+                self.transpose_words(origins[0], origins[1], boxes[0].extents[-1])
             case "assert":
                 self._assert(call, mask)
             case "print":
-                self._report(
-                    call.attrs["site"], [self._widened(call.scalar(n)) for n in range(len(call.args))]
-                )
+                self._report(call.attrs["site"], list(map(self._widened, values)))
             case _:
                 raise AssertionError(f"the CPU emitter cannot take {call}")
 
@@ -183,8 +168,7 @@ class Statements(Accesses):
     def _stop(self, call: ir.Call, values: list[Value]) -> None:
         has_failed = self.f.compare("ne", self._report(call.attrs["site"], values), 0)
         with self.f.when(has_failed if call.attrs.get("resumes") else TRUE):
-            self.f.do("ret i1 false")
-            self.f.start(self.f.label())
+            self.f.end_with("ret i1 false")
 
     def _widened(self, value: ir.Expr, mask: Mask = ()) -> Value:
         return self.value(build.cast(value, dtypes.float64 if value.dtype.is_float else dtypes.int64), mask)

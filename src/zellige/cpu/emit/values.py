@@ -14,6 +14,7 @@ from zellige.cpu.target import Cpu
 from zellige.dtypes import DType, float32, index
 from zellige.ir import Buffer, Const, Expr, Load, Op, Sum, Var, arith, build
 from zellige.ir.facts import slack
+from zellige.ir.ops import LAZY
 from zellige.passes import narrow_floats
 
 Mask = tuple[Expr, ...]
@@ -103,7 +104,7 @@ class Values:
             return self._sum(expr, mask)
         assert isinstance(expr, Op), f"{expr} is not bound"
         f, name, source = self.f, expr.op, expr.args[0]
-        if name in ("select", "and", "or"):
+        if name in LAZY:
             return self._choice(expr, mask)
         if name == "dot" and expr.attr:
             return scalars.dot(f, self.target, expr.attr, *(self.vector(arg, mask) for arg in expr.args))
@@ -119,13 +120,8 @@ class Values:
             return self._function(name, rule, expr.dtype, self._operands(expr.args, mask))
         if source.dtype == index and (result := self._index_operation(expr, mask)) is not None:
             return result
-        return scalars.apply(
-            f,
-            self.target,
-            name if name == "div" else expr.attr if name == "extreme" and expr.attr else name,
-            source.dtype,
-            *self._operands(expr.args, mask, expr),
-        )
+        name = expr.attr if name == "extreme" and expr.attr else name
+        return scalars.apply(f, self.target, name, source.dtype, *self._operands(expr.args, mask, expr))
 
     def formula(
         self, rule: Callable[..., Expr], operands: list[tuple[DType, Value]], *details: object
@@ -184,17 +180,14 @@ class Values:
         if expr.op in ("floordiv", "floormod") and b.lo > 0:
             x, y = self._operands(expr.args, mask)
             if isinstance(b, Const) and b.lo.bit_count() == 1:
-                is_quotient = expr.op == "floordiv"
-                return (
-                    f.binary("ashr", x, b.lo.bit_length() - 1)
-                    if is_quotient
-                    else f.binary("and", x, b.lo - 1)
-                )
+                if expr.op == "floordiv":
+                    return f.binary("ashr", x, b.lo.bit_length() - 1)
+                return f.binary("and", x, b.lo - 1)
             return scalars.divide(f, expr.op, a.lo < 0, x, y, may_be_zero=False)
         margin = slack(expr) if self.varies(expr) and not _fits_int32(a, b) else None
         if margin is not None and (pattern := self.pattern(margin)) and max(map(abs, pattern[1])) < 1 << 30:
             # Clamping the shared part keeps the comparison in 32-bit lanes.
-            shared = arith.maximum(arith.minimum(pattern[0], 1 << 30), -(1 << 30))
+            shared = arith.clamp(pattern[0], -(1 << 30), 1 << 30)
             limit = f.splat(f.resize(self.value(shared, mask), "i32", True), self.width)
             return f.compare("sge", limit, constants("i32", (-offset for offset in pattern[1])))
         return None

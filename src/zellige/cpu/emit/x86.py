@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 
 from zellige import dtypes
-from zellige.cpu.emit.function import I32, Function, Type, Value, constant
+from zellige.cpu.emit.function import I32, Function, Type, Value, constant, in_pairs
 from zellige.cpu.target import Cpu
 from zellige.dtypes import DType
 
@@ -27,22 +27,19 @@ def extreme(f: Function, target: Cpu, name: str, a: Value, b: Value) -> Value:
     lanes = _register_lanes(target, a)
     symbol = f"llvm.x86.avx512.{name}.ps.512" if lanes == 16 else f"llvm.x86.avx.{name}.ps.256"
     pairs = zip(f.split(a, lanes), f.split(b, lanes), strict=True)
-    return f.concatenate(
-        [f.call(symbol, x.type, x, y, *[_CURRENT_ROUNDING] * (lanes == 16)) for x, y in pairs]
-    )
+    rounding = [_CURRENT_ROUNDING] * (lanes == 16)
+    return f.concatenate([f.call(symbol, x.type, x, y, *rounding) for x, y in pairs])
 
 
 def _pack(f: Function, name: str, parts: list[Value]) -> list[Value]:
     """Halve the elements of AVX2 registers, with saturation. Each 128-bit half is packed on its own."""
     narrower = Type(f"i{parts[0].type.element_bits // 2}", 2 * parts[0].lanes)
-    pairs = zip(parts[::2], [*parts[1::2], parts[-1]], strict=False)
-    return [f.call(f"llvm.x86.avx2.{name}", narrower, a, b) for a, b in pairs]
+    return [f.call(f"llvm.x86.avx2.{name}", narrower, a, b) for a, b in in_pairs(parts)]
 
 
 def has_nan(f: Function, target: Cpu, value: Value) -> Value:
     """One comparison tests two registers."""
-    parts = f.split(value, _register_lanes(target, value))
-    pairs = zip(parts[::2], [*parts[1::2], parts[-1]], strict=False)
+    pairs = in_pairs(f.split(value, _register_lanes(target, value)))
     found = functools.reduce(lambda a, b: f.binary("or", a, b), (f.compare("uno", a, b) for a, b in pairs))
     return f.compare("ne", f.bits_of(found), 0)
 
@@ -59,21 +56,16 @@ def encode_small_float(f: Function, value: Value, dtype: DType) -> Value:
     magnitude = f.intrinsic("umin", f.binary("and", bits, 0x7FFFFFFF), highest)
     least = constant(bits.type, least_exponent + _BIAS << _MANTISSA_BITS)
     binade = f.bitcast(f.intrinsic("umax", f.binary("and", magnitude, 0x7F800000), least), value.type)
-    total = f.intrinsic(
-        "fmuladd", binade, constant(value.type, 2.0**dropped), f.bitcast(magnitude, value.type)
-    )
-
+    scale = constant(value.type, 2.0**dropped)
+    total = f.intrinsic("fmuladd", binade, scale, f.bitcast(magnitude, value.type))
     shift = _MANTISSA_BITS - 16 - dtype.mantissa_bits
-    halves = Type("i16", 16)
-    weights = f.bitcast(constant(Type("i32", 8), 1 << 16 | 1 << shift), halves)
+    halves, wholes = Type("i16", 16), Type("i32", 8)
+    weights = f.bitcast(constant(wholes, 1 << 16 | 1 << shift), halves)
     sums = [
-        f.call("llvm.x86.avx2.pmadd.wd", Type("i32", 8), f.bitcast(p, halves), weights)
-        for p in f.split(total, 8)
+        f.call("llvm.x86.avx2.pmadd.wd", wholes, f.bitcast(p, halves), weights) for p in f.split(total, 8)
     ]
     first_code = least_exponent + _BIAS + dropped << dtype.mantissa_bits
-    words = [
-        f.binary("sub", f.binary("lshr", word, shift), first_code) for word in _pack(f, "packusdw", sums)
-    ]
+    words = [f.binary("sub", f.binary("lshr", w, shift), first_code) for w in _pack(f, "packusdw", sums)]
     (codes,) = _pack(f, "packuswb", words)
     (signs,) = _pack(f, "packsswb", _pack(f, "packssdw", f.split(bits, 8)))
     signs = f.binary("lshr", f.binary("and", signs, 0x80), 8 - dtype.bits)

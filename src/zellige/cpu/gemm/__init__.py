@@ -13,7 +13,7 @@ from zellige.cpu.gemm.plan import GemmPlan
 from zellige.cpu.target import Cpu
 from zellige.cpu.tiles import drop_unit_axes
 from zellige.errors import Located
-from zellige.ir import Block, Call, Expr, For, Let, Stmt, Var, arith, build, walk
+from zellige.ir import Block, Expr, For, Let, Stmt, Var, arith, build, walk
 
 
 def expand_gemms(body: Block, target: Cpu, notes: list[str]) -> Block:
@@ -24,7 +24,7 @@ def expand_gemms(body: Block, target: Cpu, notes: list[str]) -> Block:
             stmt = walk.map_blocks(original, visit)
             if isinstance(stmt, For):
                 yield from _hoist_packing(stmt, packs)
-            elif not isinstance(stmt, Call) or stmt.op != "gemm":
+            elif not walk.is_call(stmt, "gemm"):
                 yield stmt
             elif 0 not in stmt.region(0).extents:
                 plan = GemmPlan(stmt, target)

@@ -10,17 +10,17 @@ from dataclasses import replace
 
 from zellige.cpu.gemm.plan import GemmPlan
 from zellige.cpu.target import Cpu
-from zellige.ir import Block, Buffer, Call, Const, For, Parallel, Stmt, Store, Var, arith, build, walk
+from zellige.ir import Block, Buffer, Const, For, Parallel, Stmt, Store, Var, arith, build, walk
 
 
 def deepen_products(body: Block, target: Cpu) -> Block:
     uses = walk.root_uses(body)
 
-    def rule(loop: Stmt) -> Block | None:
-        if not isinstance(loop, For) or not isinstance(loop.extent, Const) or len(loop.body) != 3:
+    def rule(loop: For) -> Block | None:
+        if not isinstance(loop.extent, Const) or len(loop.body) != 3:
             return None
         *fills, gemm = loop.body
-        if not isinstance(gemm, Call) or gemm.op != "gemm" or gemm.scalar(3).buffers:
+        if not walk.is_call(gemm, "gemm") or gemm.scalar(3).buffers:
             return None
         plan, filled = GemmPlan(gemm, target), {_filled_tile(fill): fill for fill in fills}
         trips = loop.extent.hi
@@ -28,16 +28,12 @@ def deepen_products(body: Block, target: Cpu) -> Block:
         joined = next((count for count in range(most, 1, -1) if trips % count == 0), None)
         if not joined or any(loop.var in start.vars or start.buffers for start in plan.c.starts):
             return None
-        if any(
-            box.buffer not in filled or uses[box.buffer] != 2 or box != build.whole(box.buffer)
-            for box in (plan.a, plan.b)
-        ):
-            return None
+        for box in (plan.a, plan.b):
+            if box.buffer not in filled or uses[box.buffer] != 2 or box != build.whole(box.buffer):
+                return None
         trip = arith.counter(loop.var.name, trips // joined)
-        clear, *later = (
-            walk.substitute(gemm.scalar(3), {loop.var: arith.add(arith.mul(trip, joined), within)})
-            for within in range(joined)
-        )
+        old_trips = (arith.mul_add(trip, joined, within) for within in range(joined))
+        clear, *later = (walk.substitute(gemm.scalar(3), {loop.var: old}) for old in old_trips)
         if set(later) != {build.FALSE}:
             return None
         operands = (plan.a.buffer, int(not plan.transpose_a)), (plan.b.buffer, int(plan.transpose_b))
@@ -46,7 +42,7 @@ def deepen_products(body: Block, target: Cpu) -> Block:
         inner = (*(fill for fill, _ in deep), product)
         return (replace(loop, var=trip, extent=arith.lift(trips // joined), body=inner),)
 
-    return walk.rewrite_statements(body, rule)
+    return walk.rewrite_statements(body, walk.only(For, rule))
 
 
 def _filled_tile(loop: Stmt) -> Buffer | None:
@@ -68,9 +64,7 @@ def _deepened(fill: Stmt, axis: int, old_trip: Var, trip: Var, joined: int) -> t
     shape[axis] *= joined
     counters[axis] = arith.counter("k", shape[axis])
     within, k = arith.unravel(counters[axis], (joined, depth))
-    value = walk.substitute(
-        store.value, {old_trip: arith.add(arith.mul(trip, joined), within), fill.vars[axis]: k}
-    )
+    value = walk.substitute(store.value, {old_trip: arith.mul_add(trip, joined, within), fill.vars[axis]: k})
     tile = build.buffer(store.buffer.name, store.buffer.dtype, shape, "shared")
     body = (Store(tile, tuple(counters), value, span=store.span),)
     return replace(fill, vars=tuple(counters), extents=tile.shape, body=body), tile

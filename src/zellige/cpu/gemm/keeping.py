@@ -44,7 +44,7 @@ class _Fill:
 
 
 def keep_packed_operands(kernel: ir.Kernel, may_overlap: walk.Overlap, notes: list[str]) -> ir.Kernel:
-    if not isa.holds_products(kernel.body):
+    if not walk.holds(kernel.body, isa.Products):
         return kernel
     (x, columns), (y, rows) = [*zip(kernel.blocks, kernel.grid, strict=True), (None, arith.ONE)][:2]
     fills = list(_fills(kernel, may_overlap))
@@ -71,7 +71,7 @@ def _copies_that_fit(fills: list[_Fill]) -> int:
 
 def _depends_on_order(body: ir.Block) -> bool:
     """A block may wait for an earlier one, and output comes block by block."""
-    return any(isinstance(stmt, ir.While) or walk.is_call(stmt, "print") for stmt in walk.statements(body))
+    return walk.holds(body, ir.While) or bool(walk.calls(body, "print"))
 
 
 def _fills(kernel: ir.Kernel, may_overlap: walk.Overlap) -> Iterator[_Fill]:
@@ -119,10 +119,8 @@ def _is_partial_view(buffer: ir.Buffer) -> bool:
 
 def _tile_filled_by(loop: ir.Parallel) -> ir.Buffer | None:
     """The tile of which `loop` writes the same elements every time, if it does nothing else."""
-    if not loop.body or not all(isinstance(extent, ir.Const) for extent in loop.extents):
-        return None
-    *lets, store = loop.body
-    if not isinstance(store, ir.Store) or not all(isinstance(stmt, ir.Let) for stmt in lets):
+    store = walk.sole_store(loop.body)
+    if not store or not all(isinstance(extent, ir.Const) for extent in loop.extents):
         return None
     is_fixed = all(at.vars <= set(loop.vars) and not at.buffers for at in store.indices)
     is_tile = store.buffer.scope in ("shared", "fragment") and store.buffer.dtype.bits >= 8
@@ -135,7 +133,7 @@ class _Slots:
     def __init__(self, fill: _Fill, place: ir.Expr, sharers: ir.Expr) -> None:
         self.fill, self.count = fill, (place.hi + 1) * fill.trips
         self.slot = arith.counter("slot", self.count)
-        chosen = arith.add(arith.mul(place, fill.trips), fill.trip or 0)
+        chosen = arith.mul_add(place, fill.trips, fill.trip or 0)
         self.chosen = build.select(build.compare("le", _LEAST_SHARERS, sharers), chosen, arith.ZERO)
         self._stacks: dict[ir.Buffer, ir.Buffer] = {}
 
@@ -149,7 +147,7 @@ class _Slots:
 
     def holding(self, element: ir.Load) -> ir.Load:
         first, *rest = element.indices
-        first = arith.add(arith.mul(self.slot, element.buffer.shape[0]), first)
+        first = arith.mul_add(self.slot, element.buffer.shape[0], first)
         return build.load(self._stack_of(element.buffer), first, *rest)
 
     def refill(self) -> tuple[ir.Block, ir.Stmt]:
@@ -186,11 +184,8 @@ def _with_slots(body: ir.Block, kept: list[_Slots]) -> ir.Block:
 def _walked_in_panels(kernel: ir.Kernel, width: int) -> ir.Kernel:
     (x, y, *others), (columns, rows) = kernel.blocks, (arith.maximum(e, 1) for e in kernel.grid[:2])
     fast, slow = arith.counter("fast", columns), arith.counter("slow", rows)
-    row, column = in_panels(arith.add(arith.mul(slow, columns), fast), rows, columns, width)
+    row, column = in_panels(arith.mul_add(slow, columns, fast), rows, columns, width)
     # The condition always holds. It tells the emitter what it knows of any block's indices.
     inside = build.all_of(build.compare("lt", *pair) for pair in zip((x, y), kernel.grid, strict=False))
-    return replace(
-        kernel,
-        blocks=(fast, slow, *others),
-        body=(ir.Let(x, column), ir.Let(y, row), ir.If(inside, kernel.body)),
-    )
+    body = ir.Let(x, column), ir.Let(y, row), ir.If(inside, kernel.body)
+    return replace(kernel, blocks=(fast, slow, *others), body=body)

@@ -31,9 +31,8 @@ class Panel:
             runs = [(0, self.plan.rows, whole), *[(whole * self.plan.rows, rest, 1)] * (rest > 0)]
             return _patches(runs, self._patch_in_tiles)
         setup, biases = self._biases() if self.plan.product.dot == "dot_uint8_int8" else ((), [])
-        patches = _patches(
-            _even_runs(self.plan.m, self.plan.rows), functools.partial(self._patch, biases=biases)
-        )
+        runs = _even_runs(self.plan.m, self.plan.rows)
+        patches = _patches(runs, functools.partial(self._patch, biases=biases))
         return (isa.vector(self.plan.lanes, (*setup, *patches)),)
 
     @property
@@ -97,5 +96,5 @@ def _patches(runs: list[tuple[int, int, int]], patch: Callable[[Expr, int], Bloc
     loops = []
     for first, rows, count in runs:
         step = arith.counter("patch", count)
-        loops.append(For(step, arith.lift(count), patch(arith.add(arith.mul(step, rows), first), rows)))
+        loops.append(For(step, arith.lift(count), patch(arith.mul_add(step, rows, first), rows)))
     return tuple(loops)

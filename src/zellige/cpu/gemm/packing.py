@@ -27,15 +27,13 @@ def matrix_of(box: Region) -> Matrix:
 
 def _padded(box: Region, row: Index, column: Index, dtype: DType) -> Expr:
     limits = build.compare("lt", row, box.extents[-2]), build.compare("lt", column, box.extents[-1])
-    return build.select(
-        build.all_of(limits), build.cast(matrix_of(box)(row, column), dtype), build.const(0, dtype)
-    )
+    value = build.cast(matrix_of(box)(row, column), dtype)
+    return build.select(build.all_of(limits), value, build.const(0, dtype))
 
 
 def _words_for(box: Region, plan: GemmPlan, *shape: int) -> Buffer:
-    return build.buffer(
-        f"{box.buffer.name}_packed", plan.product.word, [max(size, 1) for size in shape], "shared"
-    )
+    extents = [max(size, 1) for size in shape]
+    return build.buffer(f"{box.buffer.name}_packed", plan.product.word, extents, "shared")
 
 
 def _pack_rows(box: Region, first: Expr, packed: Buffer, plan: GemmPlan, flip: bool = False) -> Block:
@@ -55,7 +53,7 @@ def _word_of_column(box: Region, number: Index, column: Index, plan: GemmPlan, f
         return _padded(box, number, column, product.part)
     fields = []
     for part in range(product.parts):
-        value = _padded(box, arith.add(arith.mul(number, product.parts), part), column, product.part)
+        value = _padded(box, arith.mul_add(number, product.parts, part), column, product.part)
         bits = build.cast(build.reinterpret(value, dtypes.unsigned(product.part.bits)), uint32)
         fields.append(build.op("shl", bits, build.const(part * product.part.bits, uint32)))
     joined = functools.reduce(lambda x, y: build.op("bit_or", x, y), fields)

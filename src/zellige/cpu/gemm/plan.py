@@ -14,6 +14,7 @@ MATRIX_TILE = 16
 """The rows of an AMX tile, and the words in each."""
 _PANEL_BYTES = 32 * 1024
 """About the size of a level 1 data cache."""
+_AMX_FEATURES = {("bfloat16", "bfloat16", "float32"): "amx-bf16", ("int8", "int8", "int32"): "amx-int8"}
 
 
 @dataclass(frozen=True)
@@ -50,9 +51,8 @@ def _choose_product(a: DType, b: DType, c: DType, target: Cpu) -> Product:
         return Product(int32, a, "dot_int8")
     if a == b == dtypes.int8 and ("avx512vnni" if target.has_avx512 else "avxvnni") in features:
         return Product(int32, a, "dot_uint8_int8")
-    if target.is_x86 and all(
-        dtypes.int16.lowest <= t.lowest and t.highest <= dtypes.int16.highest for t in (a, b)
-    ):
+    fits_int16 = all(dtypes.int16.lowest <= t.lowest and t.highest <= dtypes.int16.highest for t in (a, b))
+    if target.is_x86 and fits_int16:
         return Product(int32, dtypes.int16, "dot_int16")
     return Product(int32, int32)
 
@@ -87,18 +87,12 @@ class GemmPlan:
     @property
     def best_depth(self) -> int:
         """The most terms of a sum for which a panel of B still fits the first-level cache."""
-        return (
-            _PANEL_BYTES * 8 // (max(self.panel, 1) * self.product.part.bits)
-            if self.uses_matrix_tiles
-            else self.k
-        )
+        if not self.uses_matrix_tiles:
+            return self.k
+        return _PANEL_BYTES * 8 // (max(self.panel, 1) * self.product.part.bits)
 
     def _suits_matrix_tiles(self, target: Cpu) -> bool:
-        kinds = self.a.dtype, self.b.dtype, self.c.dtype
-        feature = {
-            ("bfloat16", "bfloat16", "float32"): "amx-bf16",
-            ("int8", "int8", "int32"): "amx-int8",
-        }.get(kinds)
+        feature = _AMX_FEATURES.get((self.a.dtype, self.b.dtype, self.c.dtype))
         is_whole = self.k > 0 and self.m % MATRIX_TILE == self.n % MATRIX_TILE == 0
         is_plain = self.c.steps[-2:] == (1, 1) and self.c.buffer.scope != "global"
         return feature in target.features and target.has_avx512 and is_whole and is_plain

@@ -18,11 +18,7 @@ INFIX = {
 DIVISIONS = frozenset({"floordiv", "floormod", "truncdiv", "truncmod"})
 
 _C_NAMES = {"abs": "fabs", "min": "fmin", "max": "fmax", "truncmod": "fmod", "round": "rint"}
-_APPROXIMATE = {
-    "exp2": "ex2",
-    "log2": "lg2",
-    **{name: name for name in ("sqrt", "rsqrt", "sin", "cos", "tanh")},
-}
+_APPROXIMATE = {"exp2": "ex2", "log2": "lg2"} | {n: n for n in ("sqrt", "rsqrt", "sin", "cos", "tanh")}
 _BASES = {"exp": math.e, "exp10": 10.0, "log": math.e, "log10": 10.0}
 
 
@@ -96,9 +92,8 @@ def divide(source: Source, name: str, dtype: DType, args: Sequence[Expr], operan
     result = f"a {symbol} b"
     if name.startswith("floor"):
         result += f" + (a % b != 0 && (a ^ b) < 0 ? {'-1' if is_quotient else 'b'} : 0)"
-    body = (
-        f"if (b == 0 || b == -1) return {f'b ? -({unsigned})a : 0' if is_quotient else 0};\nreturn {result};"
-    )
+    fallback = f"b ? -({unsigned})a : 0" if is_quotient else "0"
+    body = f"if (b == 0 || b == -1) return {fallback};\nreturn {result};"
     return call(source.helper(f"{name}_{dtype}", held, f"{held} a, {held} b", body), x, y)
 
 

@@ -18,12 +18,6 @@ _ATOMICS = {
     **{"add": "atomicAdd", "min": "atomicMin", "max": "atomicMax", "exchange": "atomicExch"},
     **{"bit_and": "atomicAnd", "bit_or": "atomicOr", "bit_xor": "atomicXor"},
 }
-_SHUFFLES = {
-    "idx": "__shfl_sync",
-    "xor": "__shfl_xor_sync",
-    "up": "__shfl_up_sync",
-    "down": "__shfl_down_sync",
-}
 _MOST_PRINTF_VALUES = 32
 _IMPORTED_TYPES = """typedef unsigned uint;
 typedef unsigned short ushort;
@@ -48,35 +42,29 @@ def _give(out: Accesses, stmt: Call, text: str) -> None:
         out.source.line(f"{bare(text)};")
 
 
-def _move(out: Accesses, stmt: Call) -> None:
-    out.move(stmt.region(0), stmt.region(1))
-
-
 def _atomic(out: Accesses, stmt: Call) -> None:
-    fences = ["__threadfence();"] if stmt.attrs.get("ordered") else []
-    for line in fences:
-        out.source.line(line)
+    is_ordered = stmt.attrs.get("ordered")
+    if is_ordered:
+        out.source.line("__threadfence();")
     _relaxed_atomic(out, stmt)
-    for line in fences:
-        out.source.line(line)
+    if is_ordered:
+        out.source.line("__threadfence();")
 
 
 def _relaxed_atomic(out: Accesses, stmt: Call) -> None:
     box, op, source = stmt.region(0), stmt.attrs["op"], out.source
     dtype, pointer, value = box.dtype, out.pointer(box.buffer, box.starts[0]), out.value(stmt.scalar(1))
+    halves = ("float16", "bfloat16") if "bfloat16_atomics" in out.target.features else ("float16",)
     if op == "load":
-        _give(
-            out, stmt, from_bits(enclose(f"*({unsigned_type(dtype.bits)} const volatile*){pointer}"), dtype)
-        )
+        bits = enclose(f"*({unsigned_type(dtype.bits)} const volatile*){pointer}")
+        _give(out, stmt, from_bits(bits, dtype))
     elif dtype.bits >= 32 and not (dtype.is_float and op in ("min", "max")):
         if op in ("min", "max") or (op == "add" and dtype.is_float):
             _give(out, stmt, call(_ATOMICS[op], pointer, f"({c_type(dtype)}){value}"))
         else:
             old = call(_ATOMICS[op], f"({unsigned_type(dtype.bits)}*){pointer}", to_bits(value, dtype))
             _give(out, stmt, from_bits(old, dtype) if stmt.results else old)
-    elif op == "add" and (
-        dtype == dtypes.float16 or (dtype == dtypes.bfloat16 and "bfloat16_atomics" in out.target.features)
-    ):
+    elif op == "add" and dtype in halves:
         inputs = [f'"l"({bare(pointer)})', f'"h"((unsigned short){value})']
         if stmt.results:
             old = source.fresh("old")
@@ -107,7 +95,8 @@ def _atomic_by_exchange(out: Accesses, stmt: Call, pointer: str, value: str) -> 
     seen = source.fresh("seen")
     with source.block(f"for ({word_type} {seen} = *({word_type} volatile*){word};;)"):
         source.line(f"{source.name(old)} = {bare(from_bits(enclose(f'{seen} >> {shift} & {mask}'), dtype))};")
-        combined = _combine(op, old, operand)
+        combined = operand if op == "exchange" else build.op(op, old, operand)
+        combined = through_float32(combined) or combined
         out.begin(combined)
         bits = to_bits(out.value(combined), dtype)
         wanted = source.constant(word_type, f"({seen} & ~({mask} << {shift})) | {bits} << {shift}", "wanted")
@@ -119,13 +108,6 @@ def _atomic_by_exchange(out: Accesses, stmt: Call, pointer: str, value: str) -> 
         _give(out, stmt, source.name(old))
 
 
-def _combine(op: str, old: Expr, operand: Expr) -> Expr:
-    if op == "exchange":
-        return operand
-    combined = build.op(op, old, operand)
-    return through_float32(combined) or combined
-
-
 def _barrier(out: Accesses, stmt: Call) -> None:
     if stmt.attrs.get("id") is None:
         out.source.line("__syncthreads();")
@@ -134,12 +116,8 @@ def _barrier(out: Accesses, stmt: Call) -> None:
         out.source.asm(f"barrier.sync {int(stmt.attrs['id'])}{f', {int(count)}' if count else ''};")
 
 
-def _block_any(out: Accesses, stmt: Call) -> None:
-    _give(out, stmt, call("__syncthreads_or", out.value(stmt.scalar(0))))
-
-
-def _warp_barrier(out: Accesses, stmt: Call) -> None:
-    out.source.line(f"{call('__syncwarp', out.value(stmt.scalar(0)))};")
+def _intrinsic(name: str) -> Printer:
+    return lambda out, stmt: _give(out, stmt, call(name, out.value(stmt.scalar(0))))
 
 
 def _shuffle(out: Accesses, stmt: Call) -> None:
@@ -147,7 +125,8 @@ def _shuffle(out: Accesses, stmt: Call) -> None:
     dtype = held_as(value)
     carrier = c_type(dtype) if dtype.bits >= 32 or dtype.is_float else "int"
     operands = out.value(mask), f"({carrier}){out.value(value)}", out.as_type(lane, dtypes.int32)
-    _give(out, stmt, call(_SHUFFLES[stmt.attrs["mode"]], *operands, str(int(stmt.attrs["width"]))))
+    function = "__shfl_sync" if (mode := stmt.attrs["mode"]) == "idx" else f"__shfl_{mode}_sync"
+    _give(out, stmt, call(function, *operands, str(int(stmt.attrs["width"]))))
 
 
 def _warp_reduce(out: Accesses, stmt: Call) -> None:
@@ -198,29 +177,22 @@ def _extern(out: Accesses, stmt: Call) -> None:
         out.source.helpers["imported types"] = _IMPORTED_TYPES
         # A later call of the kernel may see more imported text, which then replaces the shorter.
         out.source.helpers["imported"] = max(out.source.helpers.get("imported", ""), source, key=len)
-    operands = (
-        out.value(arg) if isinstance(arg, Expr) else out.pointer(arg.buffer, arg.starts[0])
-        for arg in stmt.args
-    )
+    operands = (out.value(a) if isinstance(a, Expr) else out.pointer(a.buffer, *a.starts) for a in stmt.args)
     _give(out, stmt, call(f"::{stmt.attrs['name']}", *operands))
 
 
-def _assume(out: Accesses, stmt: Call) -> None:
-    """Lowering has drawn its conclusions already."""
-
-
 CALLS: dict[str, Printer] = {
-    "move": _move,
+    "move": lambda out, stmt: out.move(stmt.region(0), stmt.region(1)),
     "atomic": _atomic,
     "barrier": _barrier,
-    "block_any": _block_any,
-    "warp_barrier": _warp_barrier,
+    "block_any": _intrinsic("__syncthreads_or"),
+    "warp_barrier": _intrinsic("__syncwarp"),
     "shuffle": _shuffle,
     "warp_reduce": _warp_reduce,
     "ballot": _ballot,
     "print": _print,
     "assert": _assert,
-    "assume": _assume,
+    "assume": lambda out, stmt: None,  # Lowering has drawn its conclusions already.
     "extern": _extern,
     "extern_reading": _extern,
 }

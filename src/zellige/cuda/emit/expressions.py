@@ -8,7 +8,6 @@ where the bounds allow; sums and products wrap alike at any width, so only the r
 from __future__ import annotations
 
 import itertools
-from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -17,12 +16,11 @@ from zellige.cuda.emit import arithmetic, formats
 from zellige.cuda.emit.formats import INT_MAX, c_type, fits_int, held_as, integer_literal
 from zellige.cuda.emit.source import Source, bare, call, enclose
 from zellige.dtypes import DType, float32, int32, int64, uint32
-from zellige.ir import Const, Expr, Load, Op, Sum, Var, arith, build
-from zellige.ir.ops import COMPARISONS
+from zellige.ir import Const, Expr, Load, Op, Sum, Var, arith, build, walk
+from zellige.ir.ops import COMPARISONS, LAZY
 from zellige.ir.target import Target
 from zellige.passes import narrow_floats
 
-_LAZY = frozenset({"select", "and", "or"})
 _SELECTING = frozenset({"abs", "neg", "copysign", "min", "max", "min_nan", "max_nan"})
 
 Term = tuple[Expr, int]
@@ -49,18 +47,6 @@ def _used_twice(roots: Iterable[Expr]) -> set[Expr]:
             seen.add(expr)
             pending += _operands(expr)
     return {expr for expr in again if expr.size > 2 or any(b.scope != "local" for b in expr.buffers)}
-
-
-def _always_evaluated(roots: Iterable[Expr]) -> set[Expr]:
-    """The subexpressions with loads that evaluating `roots` cannot skip."""
-    found: set[Expr] = set()
-    pending = list(roots)
-    while pending:
-        expr = pending.pop()
-        if expr.buffers and expr not in found:
-            found.add(expr)
-            pending += expr.args[:1] if isinstance(expr, Op) and expr.op in _LAZY else expr.args
-    return found
 
 
 def _is_exact_in(value: Expr, dtype: DType) -> bool:
@@ -92,7 +78,7 @@ def _signed_sum(parts: Sequence[tuple[str, int]], suffix: str = "") -> str:
     return enclose(total)
 
 
-class Expressions(ABC):
+class Expressions:
     def __init__(self, source: Source, target: Target, fast_math: bool) -> None:
         self.source, self.target, self.fast_math = source, target, fast_math
         self.loops: list[Var] = []
@@ -104,17 +90,17 @@ class Expressions(ABC):
         self._certain: set[Expr] = set()
         self._bound: dict[Expr, str] = {}
 
-    @abstractmethod
-    def load(self, load: Load) -> str: ...
+    def load(self, load: Load) -> str:
+        raise AssertionError("a conversion reads no memory")
 
-    @abstractmethod
     def load_as_float(self, load: Load) -> str | None:
         """A narrow float, decoded, if there is a better way than through `load`."""
+        return None
 
     def begin(self, *roots: Expr) -> None:
         """Start a statement that evaluates `roots`."""
         self._shared, self._bound = _used_twice(roots), {}
-        self._certain = _always_evaluated(roots) if self._shared else set()
+        self._certain = set(walk.certain_reads(roots) if self._shared else ())
 
     def bind(self, var: Var, value: Expr | None = None) -> str:
         """The name of a variable that comes into scope here, with the value `value` if that is known."""
@@ -173,7 +159,7 @@ class Expressions(ABC):
             return enclose(" + ".join([f"(long long){parts[0]}", *parts[1:]]))
         assert isinstance(expr, Op)
         name, args = expr.op, expr.args
-        if name in _LAZY:
+        if name in LAZY:
             return self._lazy(expr)
         if name == "cast":
             return self._cast(args[0], held_as(expr))
@@ -286,7 +272,7 @@ class Expressions(ABC):
     def _conditionally(self, arm: Expr) -> Iterator[list[str]]:
         bound, certain = self._bound, self._certain
         if self._shared:
-            self._bound, self._certain = dict(bound), certain | _always_evaluated((arm,))
+            self._bound, self._certain = dict(bound), certain.union(walk.certain_reads((arm,)))
         with self.source.set_aside() as lines:
             yield lines
         self._bound, self._certain = bound, certain
@@ -351,9 +337,8 @@ class Expressions(ABC):
             if isinstance(operand, Load) and (decoded := self.load_as_float(operand)):
                 return decoded
             if dtype == dtypes.bfloat16 and isinstance(operand, Op) and operand.op == "cast":
-                return call(
-                    "__uint_as_float", formats.encode_pair(source, dtype, "0.0f", self.value(*operand.args))
-                )
+                pair = formats.encode_pair(source, dtype, "0.0f", self.value(*operand.args))
+                return call("__uint_as_float", pair)
         code = self.value(operand)
         if dtype == dtypes.bfloat16:
             return f"__uint_as_float({code} << 16)"
@@ -362,9 +347,8 @@ class Expressions(ABC):
         if dtype == dtypes.float8_e5m2:
             return formats.decode_half(source, f"{code} << 8")
         if self._has_instruction(dtype):
-            return formats.decode_half(
-                source, code if dtype.bits == 16 else formats.decode_fp8_pair(source, dtype, code)
-            )
+            half = code if dtype.bits == 16 else formats.decode_fp8_pair(source, dtype, code)
+            return formats.decode_half(source, half)
         x = Var("x", uint32)
         return call(
             self._function(f"from_{formats.PTX_NAMES[dtype]}", x, narrow_floats.decode(x, dtype)), code
@@ -390,18 +374,10 @@ class Expressions(ABC):
         """A device function that computes `result`, which needs no other helper."""
         if f"zl_{name}" in self.source.helpers:
             return f"zl_{name}"
-        inner = _LoadFree(Source(), self.target, fast_math=False)
+        inner = Expressions(Source(), self.target, fast_math=False)
         inner.source.helpers = self.source.helpers
         declaration = f"{c_type(parameter.dtype)} {inner.bind(parameter)}"
         inner.begin(result)
         inner.source.line(f"return {bare(inner.value(result))};")
         body = "\n".join(line[2:] for line in inner.source.lines)
         return self.source.helper(name, c_type(result.dtype), declaration, body)
-
-
-class _LoadFree(Expressions):
-    def load(self, load: Load) -> str:
-        raise AssertionError("a conversion reads no memory")
-
-    def load_as_float(self, load: Load) -> str | None:
-        return None

@@ -146,36 +146,32 @@ def cast_wide(source: Source, text: str, old: DType, new: DType) -> str:
     return call(name, text)
 
 
+def _conversion(kind: str, result: str, constraint: str, instruction: str, *inputs: str) -> str:
+    """The body of a helper that is one `cvt` into the variable `result`."""
+    slots = ", ".join(f"%{position}" for position in range(len(inputs) + 1))
+    asm = f'asm("cvt.{instruction} {slots};" : "={constraint}"({result}) : {", ".join(inputs)});'
+    return f"{kind} {result};\n{asm}\nreturn {result};"
+
+
 def encode_pair(source: Source, dtype: DType, low: str, high: str) -> str:
     """Two floats rounded to 16 or 8 bits each, in one `unsigned`."""
     ptx = PTX_NAMES[dtype]
-    held, constraint, mode = (
-        ("unsigned", "r", "rn") if dtype.bits == 16 else ("unsigned short", "h", "rn.satfinite")
-    )
-    body = (
-        f"{held} pair;\n"
-        f'asm("cvt.{mode}.{ptx}x2.f32 %0, %1, %2;" : "={constraint}"(pair) : "f"(high), "f"(low));\n'
-        "return pair;"
-    )
+    constraint, mode = ("r", "rn") if dtype.bits == 16 else ("h", "rn.satfinite")
+    held = _UNSIGNED[2 * dtype.bits]
+    body = _conversion(held, "pair", constraint, f"{mode}.{ptx}x2.f32", '"f"(high)', '"f"(low)')
     return call(source.helper(f"to_{ptx}x2", "unsigned", "float low, float high", body), low, high)
 
 
 def decode_half(source: Source, bits: str) -> str:
     """The float16 in the low half of `bits`, as a float."""
-    body = (
-        'float value;\nasm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"((unsigned short)bits));\nreturn value;'
-    )
+    body = _conversion("float", "value", "f", "f32.f16", '"h"((unsigned short)bits)')
     return call(source.helper("from_f16", "float", "unsigned bits", body), bits)
 
 
 def decode_fp8_pair(source: Source, dtype: DType, bits: str) -> str:
     """The two fp8 values in the low half of `bits`, as two float16."""
     ptx = PTX_NAMES[dtype]
-    body = (
-        "unsigned pair;\n"
-        f'asm("cvt.rn.f16x2.{ptx}x2 %0, %1;" : "=r"(pair) : "h"((unsigned short)bits));\n'
-        "return pair;"
-    )
+    body = _conversion("unsigned", "pair", "r", f"rn.f16x2.{ptx}x2", '"h"((unsigned short)bits)')
     return call(source.helper(f"{ptx}x2_to_f16x2", "unsigned", "unsigned bits", body), bits)
 
 

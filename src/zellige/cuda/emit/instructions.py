@@ -84,12 +84,10 @@ def _cp_async(out: Accesses, stmt: Call) -> None:
 
 def _atomic_add_run(out: Accesses, stmt: Call) -> None:
     operands, target, registers = _Operands(out), stmt.region(0), stmt.region(1)
-    pointer = bare(out.pointer(target.buffer, target.starts[0]))
-    address, words = operands.input("l", f"__cvta_generic_to_global({pointer})"), size_bytes(registers) // 4
+    address, words = operands.input("l", out.global_address(target)), size_bytes(registers) // 4
     rounding, pair = (".noftz", "x2") if target.dtype.bits == 16 else ("", "")
-    width, values = (
-        (f".v{words}", operands.read(registers)) if words > 1 else ("", operands.read(registers)[1:-1])
-    )
+    vector = operands.read(registers)
+    width, values = (f".v{words}", vector) if words > 1 else ("", vector[1:-1])
     operands.emit(f"red.global.add{rounding}{width}.{PTX_NAMES[target.dtype]}{pair} [{address}], {values};")
 
 
@@ -110,13 +108,10 @@ def _stmatrix(out: Accesses, stmt: Call) -> None:
     operands.emit(f"stmatrix.{_matrix_shape(stmt, registers)} {address}, {operands.read(registers)};")
 
 
-def _factor_name(dtype: DType) -> str:
-    return "tf32" if dtype == dtypes.float32 else PTX_NAMES[dtype]
-
-
 def _depth_and_types(stmt: Call) -> tuple[int, str]:
     c, a, b = (stmt.region(position).dtype for position in range(3))
-    return MMA_DEPTH_BYTES // b.bytes, f"{PTX_NAMES[c]}.{_factor_name(a)}.{_factor_name(b)}"
+    factors = ("tf32" if dtype == dtypes.float32 else PTX_NAMES[dtype] for dtype in (a, b))
+    return MMA_DEPTH_BYTES // b.bytes, ".".join((PTX_NAMES[c], *factors))
 
 
 def _mma(out: Accesses, stmt: Call) -> None:
@@ -135,10 +130,9 @@ def _mbarrier_init(out: Accesses, stmt: Call) -> None:
 def _mbarrier_arrive(out: Accesses, stmt: Call) -> None:
     operands = _Operands(out)
     barrier = operands.shared(stmt.region(0))
-    if expected := stmt.attrs.get("expect_bytes", 0):
-        operands.emit(f"mbarrier.arrive.expect_tx.shared.b64 _, {barrier}, {expected:d};")
-    else:
-        operands.emit(f"mbarrier.arrive.shared.b64 _, {barrier};")
+    expected = stmt.attrs.get("expect_bytes", 0)
+    suffix, count = (".expect_tx", f", {expected:d}") if expected else ("", "")
+    operands.emit(f"mbarrier.arrive{suffix}.shared.b64 _, {barrier}{count};")
 
 
 def _mbarrier_wait(out: Accesses, stmt: Call) -> None:

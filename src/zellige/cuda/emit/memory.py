@@ -14,7 +14,7 @@ from zellige.cuda.emit.expressions import Expressions
 from zellige.cuda.emit.formats import WORD_BITS, c_type, from_bits, memory_type, to_bits
 from zellige.cuda.emit.source import Source, bare, call, enclose
 from zellige.dtypes import DType, int32, uint32
-from zellige.ir import Buffer, Expr, Load, Region, arith
+from zellige.ir import Buffer, Expr, Load, Region, arith, walk
 from zellige.ir.target import Target
 from zellige.ir.walk import Access
 
@@ -75,10 +75,9 @@ class Accesses(Expressions):
                 held = self._registers[root] = _register_dtype(root, uses)
                 length = max(-(-root.size * root.dtype.bits // held.bits), 1)
                 # Shifting an element into a word reads the word.
-                is_merged = any(
-                    a.is_write and a.buffer.dtype.bits * (a.extents or (1,))[0] < held.bits for a in uses
-                )
-                is_lent = any(getattr(a.stmt, "op", "").startswith("extern") for a in uses)
+                widths = (a.buffer.dtype.bits * (a.extents or (1,))[0] for a in uses if a.is_write)
+                is_merged = any(bits < held.bits for bits in widths)
+                is_lent = any(walk.is_call(a.stmt, "extern", "extern_reading") for a in uses)
                 # NVRTC's optimiser may delete a branch on padding that was never written.
                 zeros = " = {}" * (is_merged or "distrusts_padding" in self.target.features)
                 source.line(f"{'__align__(16) ' * is_lent}{c_type(held)} {name}[{length}]{zeros};")
@@ -106,9 +105,6 @@ class Accesses(Expressions):
 
     def global_address(self, box: Region) -> str:
         return call("__cvta_generic_to_global", self.pointer(box.buffer, box.starts[0]))
-
-    def _element(self, buffer: Buffer, position: Expr) -> str:
-        return f"(*{self.pointer(buffer, position)})"
 
     # Registers
 
@@ -170,7 +166,7 @@ class Accesses(Expressions):
             if self._registers[buffer.root] == dtype:
                 return self._slot(buffer, position)
             return from_bits(self._read_bits(buffer, position, dtype.bits), dtype)
-        element = self._element(buffer, position)
+        element = f"(*{self.pointer(buffer, position)})"
         if dtype.bits == 4:
             return enclose(f"{element} >> {self.as_type(arith.floormod(position, 2), int32)} * 4 & 0xfu")
         if dtype.kind == "bool":
@@ -185,14 +181,12 @@ class Accesses(Expressions):
             word = self._read_bits(buffer, arith.floordiv(position, 2), WORD_BITS)
             is_high = self.as_type(arith.floormod(position, 2), int32)
             body = "return __uint_as_float(is_high ? pair & 0xffff0000u : pair << 16);"
-            return call(
-                self.source.helper("from_bf16x2", "float", "unsigned pair, int is_high", body), word, is_high
-            )
+            function = self.source.helper("from_bf16x2", "float", "unsigned pair, int is_high", body)
+            return call(function, word, is_high)
         if dtype in formats.FP8 and "fp8" in self.target.features:
             # Neighbours repeat this conversion, so the compiler merges the two.
-            pair = formats.decode_fp8_pair(
-                self.source, dtype, self._read_bits(buffer, arith.floordiv(position, 2), 16)
-            )
+            codes = self._read_bits(buffer, arith.floordiv(position, 2), 16)
+            pair = formats.decode_fp8_pair(self.source, dtype, codes)
             shift = self.as_type(arith.mul(arith.floormod(position, 2), 16), int32)
             return formats.decode_half(self.source, f"{pair} >> {shift}")
         return None
@@ -205,9 +199,8 @@ class Accesses(Expressions):
             else:
                 self._write_bits(buffer, position, dtype.bits, to_bits(text, dtype))
         elif dtype.bits == 4:
-            function = self.source.helper(
-                "store_nibble", "void", "unsigned char* byte, int half, unsigned code", _STORE_NIBBLE
-            )
+            parameters = "unsigned char* byte, int half, unsigned code"
+            function = self.source.helper("store_nibble", "void", parameters, _STORE_NIBBLE)
             half = self.as_type(arith.floormod(position, 2), int32)
             self.source.line(f"{call(function, self.pointer(buffer, position), half, text)};")
         else:
@@ -247,8 +240,5 @@ class Accesses(Expressions):
             source.line(f"{words[0]} = {from_bits(target, held)};")
         else:
             loaded = source.constant(vector, target, "loaded")
-            source.line(
-                " ".join(
-                    f"{w} = {from_bits(f'{loaded}.{c}', held)};" for w, c in zip(words, "xyzw", strict=False)
-                )
-            )
+            parts = zip(words, "xyzw", strict=False)
+            source.line(" ".join(f"{word} = {from_bits(f'{loaded}.{c}', held)};" for word, c in parts))

@@ -21,23 +21,9 @@ _KEYWORDS = """
     typeof union unsigned using virtual void volatile wchar_t while xor xor_eq linux unix
 """
 _BUILT_IN = "threadIdx blockIdx gridDim min max printf uint2 uint4 make_uint2 make_uint4"
-_LIBRARY = (
-    *MATH,
-    "fma",
-    "fmod",
-    "fabs",
-    "fmin",
-    "fmax",
-    "copysign",
-    "sqrt",
-    "floor",
-    "ceil",
-    "trunc",
-    "rint",
-)
-_RESERVED = frozenset(
-    (*_KEYWORDS.split(), *_BUILT_IN.split(), *_LIBRARY, *(f"{function}f" for function in _LIBRARY))
-)
+_LIBRARY = "fma fmod fabs fmin fmax copysign sqrt floor ceil trunc rint"
+_FUNCTIONS = [name + suffix for name in (*MATH, *_LIBRARY.split()) for suffix in ("", "f")]
+_RESERVED = frozenset((*_KEYWORDS.split(), *_BUILT_IN.split(), *_FUNCTIONS))
 _MAY_BE_TAKEN = re.compile(r"zl_|cuda|atomic|[A-Z][A-Z0-9_]{3}")
 """Our own helpers, CUDA's functions, and whatever looks like a macro."""
 

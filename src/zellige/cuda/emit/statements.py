@@ -51,9 +51,7 @@ def _statement(out: Accesses, stmt: Stmt) -> None:
         case Jump(kind):
             source.line("return;" if kind == "exit" else f"{kind};")
         case Call(op, args):
-            out.begin(
-                *(e for arg in args for e in (atoms(arg.starts[0]) if isinstance(arg, Region) else (arg,)))
-            )
+            out.begin(*(e for a in args for e in (atoms(a.starts[0]) if isinstance(a, Region) else (a,))))
             _PRINTERS[op](out, stmt)
         case _:
             raise AssertionError(f"this is not thread IR: {stmt}")

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 
-from zellige.cuda.gemm.instruction import Instruction, Planning, clear
+from zellige.cuda.gemm.instruction import Instruction, Planning, clear, fill
 from zellige.cuda.gemm.operands import Matrix, matrices
-from zellige.ir import Block, Buffer, Call, Expr, For, Load, Stmt, Store, Var, arith, build
-from zellige.ir.blocks import parallel, unrolled
+from zellige.ir import Block, Buffer, Call, Expr, For, Load, Stmt, Var, arith, build
+from zellige.ir.blocks import unrolled
 from zellige.layout.spread import Layout, ThreadDigit
 
 _VECTOR = 4
+"""The float32 elements of the widest load."""
 
 
 def _accumulator(c: Matrix, a: Matrix, b: Matrix, threads: int) -> Layout:
@@ -18,15 +19,12 @@ def _accumulator(c: Matrix, a: Matrix, b: Matrix, threads: int) -> Layout:
     runs = [math.gcd(operand.shape[0], _VECTOR) if operand.is_transposed else 1 for operand in (a, b)]
 
     def block(shares: tuple[int, int]) -> list[int]:
-        return [
-            -(-size // (run * share)) * run for size, run, share in zip(c.shape, runs, shares, strict=True)
-        ]
+        return [-(-n // (run * share)) * run for n, run, share in zip(c.shape, runs, shares, strict=True)]
 
     splits = [(threads // across, across) for across in range(threads, 0, -1) if threads % across == 0]
     down, across = min(splits, key=lambda shares: (math.prod(block(shares)), sum(block(shares))))
-    layout = Layout.around(
-        c.shape, (ThreadDigit(0, runs[0], down, across), ThreadDigit(1, runs[1], across, 1)), threads
-    )
+    digits = ThreadDigit(0, runs[0], down, across), ThreadDigit(1, runs[1], across, 1)
+    layout = Layout.around(c.shape, digits, threads)
     assert layout is not None
     return layout
 
@@ -40,10 +38,7 @@ def _loops(gemms: Planning, call: Call) -> Block:
     step, inner = arith.counter("step", k // size), arith.counter("k", size)
 
     def copy(dst: Buffer, src: Matrix, start: Expr) -> Stmt:
-        def store(at: tuple[Var, ...]) -> Stmt:
-            return Store(dst, at, build.cast(src.at(at[0], arith.add(start, at[1])), dst.dtype), span=span)
-
-        return parallel(dst.static_shape, store, span)
+        return fill(dst, lambda row, column: src.at(row, arith.add(start, column)), span)
 
     before, fetches, held = [], [], []
     for operand in (a, b):
@@ -51,20 +46,16 @@ def _loops(gemms: Planning, call: Call) -> Block:
             staged = build.buffer(operand.buffer.name, operand.dtype, operand.shape, "shared", span=span)
             before.append(copy(staged, operand, arith.ZERO))
             operand = Matrix(build.whole(staged))
-        held.append(
-            build.buffer(operand.buffer.name, c.dtype, (operand.shape[0], size), "fragment", span=span)
-        )
+        shape = operand.shape[0], size
+        held.append(build.buffer(operand.buffer.name, c.dtype, shape, "fragment", span=span))
         fetches.append(copy(held[-1], operand, arith.mul(step, size)))
 
-    def accumulate(at: tuple[Var, ...]) -> Stmt:
+    def accumulated(*at: Var) -> Expr:
         x, y = (build.load(fragment, row, inner) for fragment, row in zip(held, at, strict=True))
         old = Load(c.buffer, at)
-        total = (
-            build.op("fma", x, y, old) if c.dtype.is_float else build.op("add", old, build.op("mul", x, y))
-        )
-        return Store(c.buffer, at, total, span=span)
+        return build.op("fma", x, y, old) if c.dtype.is_float else build.op("add", old, build.op("mul", x, y))
 
-    body = (*fetches, *unrolled((inner,), (parallel(c.shape, accumulate, span),)))
+    body = (*fetches, *unrolled((inner,), (fill(c.buffer, accumulated, span),)))
     return (*cleared, *before, For(step, arith.lift(k // size), body, span=span))
 
 

@@ -21,13 +21,7 @@ MOST_UNROLLED_GEMMS = 16
 """ptxas takes quadratic time over a straight run of gemms, so in a longer kernel each loops over K."""
 ACCUMULATORS_PER_TILE = 4
 FP8 = (dtypes.float8_e4m3fn, dtypes.float8_e5m2)
-_TENSOR_CORE_FAMILIES = (
-    (dtypes.float16,),
-    (dtypes.bfloat16,),
-    (dtypes.tfloat32,),
-    FP8,
-    (dtypes.int8, dtypes.uint8),
-)
+_TENSOR_CORE_FAMILIES = (("float16",), ("bfloat16",), ("tfloat32",), FP8, ("int8", "uint8"))
 
 
 class Instruction(NamedTuple):

@@ -43,12 +43,8 @@ class WarpGrid(NamedTuple):
 
     def accumulator(self, m: int, n: int) -> Layout:
         tiles = self.column_tiles(n)
-        rows = (
-            Digit(self.row_tiles(m), "slot", 4 * tiles),
-            self._row_warp,
-            Digit(2, "slot", 2),
-            _GROUP_OF_LANE,
-        )
+        tile = Digit(self.row_tiles(m), "slot", 4 * tiles)
+        rows = tile, self._row_warp, Digit(2, "slot", 2), _GROUP_OF_LANE
         columns = self._column_warp, Digit(tiles, "slot", 4), _LANE_IN_GROUP, Digit(2, "slot", 1)
         return Layout.of((m, n), (rows, columns))
 
@@ -56,12 +52,8 @@ class WarpGrid(NamedTuple):
         word, steps = WORD_BITS // dtype.bits, k // depth(dtype)
         tile = Digit(self.row_tiles(m), "slot", 4 * word * steps)
         rows = tile, self._row_warp, Digit(2, "slot", word), _GROUP_OF_LANE
-        inner = (
-            Digit(steps, "slot", 4 * word),
-            Digit(2, "slot", 2 * word),
-            _LANE_IN_GROUP,
-            Digit(word, "slot", 1),
-        )
+        step, half = Digit(steps, "slot", 4 * word), Digit(2, "slot", 2 * word)
+        inner = step, half, _LANE_IN_GROUP, Digit(word, "slot", 1)
         return Layout.of((m, k), (rows, inner))
 
     def right(self, n: int, k: int, dtype: DType) -> Layout:

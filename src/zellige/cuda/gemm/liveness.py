@@ -8,8 +8,8 @@ prevents that, and costs the loop nothing.
 from __future__ import annotations
 
 from zellige.cuda.gemm.waits import is_wgmma, origin
-from zellige.ir import Block, Buffer, Call, For, Parallel, Stmt, Store, While, walk
-from zellige.simt.loops import covers
+from zellige.ir import Block, Buffer, Call, For, Parallel, Stmt, While, walk
+from zellige.simt.loops import covered
 
 
 def keep_operands_alive(block: Block) -> Block:
@@ -31,7 +31,7 @@ def _inherited(block: Block, filled: set[Buffer]) -> dict[Buffer, None]:
     found: dict[Buffer, None] = {}
     for stmt in block:
         if isinstance(stmt, Parallel):
-            filled = filled | {s.buffer for s in stmt.body if isinstance(s, Store) and covers(s, stmt)}
+            filled = filled | covered(stmt)
         elif is_wgmma(stmt):
             if (left := stmt.region(1).buffer).scope == "fragment" and left not in filled:
                 found[left] = None

@@ -8,8 +8,8 @@ from zellige import dtypes
 from zellige.cuda.gemm.instruction import ACCUMULATORS_PER_TILE, FP8, Instruction, Issuing, Planning, clear
 from zellige.cuda.gemm.layouts import WarpGrid, depth
 from zellige.cuda.gemm.operands import Matrix, matrices
-from zellige.ir import Block, Call, For, Stmt, arith, build
-from zellige.ir.blocks import unrolled
+from zellige.ir import Block, Call, Stmt, arith, build
+from zellige.ir.blocks import counted, unrolled
 
 
 def _warp_grid(gemms: Planning, m: int, n: int, policy: str | None) -> WarpGrid:
@@ -37,20 +37,16 @@ def _layouts(gemms: Planning, call: Call) -> Block:
     boxes = []
     for operand, layout in ((a, grid.left), (b, grid.right)):
         dtype = dtypes.float16 if widens else operand.dtype
-        if operand.buffer.scope == "fragment":
-            fetch, held = gemms.in_registers(
-                operand, layout, dtype, arith.ZERO, (step.hi + 1) * size, call.span
-            )
-            before += fetch
-        else:
-            fetch, held = gemms.in_registers(operand, layout, dtype, start, size, call.span)
-            inside += fetch
-        first = start if operand.buffer.scope == "fragment" else arith.ZERO
-        boxes.append(build.region(held, (0, first), (operand.shape[0], size)))
+        # A fragment is converted whole, once. Any other operand is fetched step by step.
+        is_whole = operand.buffer.scope == "fragment"
+        first, count = (arith.ZERO, (step.hi + 1) * size) if is_whole else (start, size)
+        fetch, held = gemms.in_registers(operand, layout, dtype, first, count, call.span)
+        (before if is_whole else inside).extend(fetch)
+        boxes.append(build.region(held, (0, start if is_whole else 0), (operand.shape[0], size)))
     attrs = {"instruction": "mma", "warps": grid, "transpose_b": True}
     inside.append(Call("gemm", (call.args[0], *boxes, build.FALSE), attrs, span=call.span))
     if gemms.is_long and "fragment" not in (a.buffer.scope, b.buffer.scope):
-        return *clear(call), For(step, arith.lift(step.hi + 1), tuple(inside), "pipelined")
+        return *clear(call), counted(step, inside, "pipelined")
     return (*clear(call), *before, *unrolled((step,), inside))
 
 
@@ -63,11 +59,9 @@ def _multiplies_fp8(gemms: Planning, a: Matrix, b: Matrix) -> bool:
 def _issue(held: Issuing, call: Call) -> Block:
     c, a, b = matrices(call)
     grid: WarpGrid = call.attrs["warps"]
-    row, column = (
-        arith.counter("m", grid.row_tiles(c.shape[0])),
-        arith.counter("n", grid.column_tiles(c.shape[1])),
-    )
-    first = arith.mul(arith.add(arith.mul(row, column.hi + 1), column), ACCUMULATORS_PER_TILE)
+    row = arith.counter("m", grid.row_tiles(c.shape[0]))
+    column = arith.counter("n", grid.column_tiles(c.shape[1]))
+    first = arith.mul(arith.mul_add(row, column.hi + 1, column), ACCUMULATORS_PER_TILE)
     operands = (
         build.region(held.registers(c.buffer), (first,), (ACCUMULATORS_PER_TILE,)),
         held.tile(a, 4, row, arith.ZERO),

@@ -39,10 +39,8 @@ class Matrix:
     def at(self, row: Index, column: Index) -> Load:
         box = self.region
         stored = (column, row) if self.is_transposed else (row, column)
-        last = zip(box.starts[-2:], stored, box.steps[-2:], strict=True)
-        return Load(
-            box.buffer, (*box.starts[:-2], *(arith.combine(((s, 1), (i, step))) for s, i, step in last))
-        )
+        last = map(arith.mul_add, stored, box.steps[-2:], box.starts[-2:])
+        return Load(box.buffer, (*box.starts[:-2], *last))
 
 
 def matrices(call: Call) -> tuple[Matrix, Matrix, Matrix]:

@@ -16,11 +16,10 @@ from zellige.cuda.gemm.waits import is_wgmma
 from zellige.cuda.pipeline.ring import is_bookkeeping
 from zellige.ir import Block, Expr, For, Let, Stmt, Var, arith, build, walk
 from zellige.ir.blocks import when
-from zellige.simt.loops import rewrite_outside_parallel
 
 
 def rotate_loops(body: Block) -> Block:
-    return rewrite_outside_parallel(body, lambda stmt: _rotate(stmt) if isinstance(stmt, For) else None)
+    return walk.rewrite_outside_parallel(body, walk.only(For, _rotate))
 
 
 def _rotate(loop: For) -> Block | None:

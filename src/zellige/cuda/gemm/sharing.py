@@ -14,11 +14,8 @@ def share_fences(block: Block) -> Block:
     open_fence: int | None = None
     for stmt in block:
         op = stmt.op if isinstance(stmt, Call) else None
-        if (
-            op == "wgmma_fence"
-            and open_fence is not None
-            and (parts := _waits_first(result[open_fence + 1 :]))
-        ):
+        may_share = op == "wgmma_fence"
+        if may_share and open_fence is not None and (parts := _waits_first(result[open_fence + 1 :])):
             first = result[open_fence]
             assert isinstance(first, Call) and isinstance(stmt, Call)
             fence = replace(first, args=tuple(dict.fromkeys((*first.args, *stmt.args))))
@@ -26,7 +23,7 @@ def share_fences(block: Block) -> Block:
             open_fence = None
             continue
         is_issue = all(isinstance(s, For) or walk.is_call(s, "wgmma") for s in walk.statements((stmt,)))
-        if op == "wgmma_fence":
+        if may_share:
             open_fence = len(result)
         elif not (op == "wgmma_commit" or is_issue or is_bookkeeping(stmt)):
             open_fence = None
@@ -39,15 +36,10 @@ def _waits_first(between: list[Stmt]) -> tuple[list[Stmt], list[Stmt]] | None:
 
     An mbarrier wait is a loop, and after a loop ptxas 13.0 wants a new fence.
     """
-    if not any(map(_is_mbarrier_wait, between)):
+    if not any(walk.is_call(stmt, "mbarrier_wait") for stmt in between):
         return [], between
-    moved = [stmt for stmt in between if isinstance(stmt, Let) or _is_mbarrier_wait(stmt)]
+    moved: list[Stmt] = [s for s in between if isinstance(s, Let) or walk.is_call(s, "mbarrier_wait")]
     rest = [stmt for stmt in between if stmt not in moved]
     hands_back = any(isinstance(stmt, Release) for stmt in rest)
-    return (
-        None if hands_back or not walk.written_roots(rest).isdisjoint(walk.buffers(moved)) else (moved, rest)
-    )
-
-
-def _is_mbarrier_wait(stmt: Stmt) -> bool:
-    return walk.is_call(stmt, "mbarrier_wait")
+    is_stuck = hands_back or not walk.written_roots(rest).isdisjoint(walk.buffers(moved))
+    return None if is_stuck else (moved, rest)

@@ -25,9 +25,8 @@ class _InFlight:
         return [self.gemm.region(position).buffer for position in range(3)]
 
     def wait(self, pending: int, was_issued: ir.Expr = build.TRUE) -> ir.Block:
-        call = ir.Call(
-            "wgmma_wait", tuple(map(origin, self.buffers)), {"pending": pending}, span=self.gemm.span
-        )
+        operands = tuple(map(origin, self.buffers))
+        call = ir.Call("wgmma_wait", operands, {"pending": pending}, span=self.gemm.span)
         return call, *when(was_issued, self.releases)
 
     def is_disturbed_by(self, stmt: ir.Stmt) -> bool:
@@ -39,17 +38,11 @@ class _InFlight:
             return stmt.region(0).buffer in operands or (c in touched and not same)
         if walk.spec(stmt).is_handshake:
             return False
-        inner = list(walk.statements((stmt,)))
-        if not all(
-            isinstance(s, ir.Let | ir.Store | ir.If | ir.For | ir.Parallel) or _is_harmless(s) for s in inner
-        ):
+        if not all(map(_is_harmless, walk.statements((stmt,)))):
             return True
         # Registers that a wgmma reads may not even be read meanwhile.
-        return any(
-            access.buffer.root in self.buffers and (access.is_write or access.buffer.scope == "fragment")
-            for s in inner
-            for access in walk.own_accesses(s)
-        )
+        touching = (access for access in walk.accesses((stmt,)) if access.buffer.root in self.buffers)
+        return any(access.is_write or access.buffer.scope == "fragment" for access in touching)
 
 
 def origin(buffer: ir.Buffer) -> ir.Region:
@@ -62,8 +55,8 @@ def is_wgmma(stmt: ir.Stmt) -> TypeGuard[ir.Call]:
 
 
 def _is_harmless(stmt: ir.Stmt) -> bool:
-    spec = walk.spec(stmt)
-    return spec.is_hint or (spec.is_handshake and not spec.blocks)
+    spec, is_plain = walk.spec(stmt), isinstance(stmt, ir.Let | ir.Store | ir.If | ir.For | ir.Parallel)
+    return is_plain or spec.is_hint or (spec.is_handshake and not spec.blocks)
 
 
 def place_waits(block: ir.Block) -> ir.Block:
@@ -79,9 +72,7 @@ def _place(
     """`flying` is in flight at the start if `was_issued`. Also returns what is in flight at the end."""
     result: list[ir.Stmt] = []
     for stmt in block:
-        holds_stage = (
-            flying and isinstance(stmt, Release) and not set(stmt.buffers).isdisjoint(flying.buffers)
-        )
+        holds_stage = flying and isinstance(stmt, Release) and set(stmt.buffers).intersection(flying.buffers)
         if flying and holds_stage and isinstance(stmt, Release) and stmt.can_lag and was_issued == build.TRUE:
             flying = replace(flying, releases=(*flying.releases, stmt))
             continue

@@ -9,14 +9,15 @@ from zellige.cuda.gemm.instruction import ACCUMULATORS_PER_TILE, Instruction, Is
 from zellige.cuda.gemm.layouts import DEPTH_BYTES, TILE_COLUMNS, TILE_ROWS, WARPS_PER_GROUP, WarpGrid, depth
 from zellige.cuda.gemm.operands import Matrix, matrices
 from zellige.cuda.isa import WARPGROUP
-from zellige.ir import Block, Call, Expr, For, Region, arith, build, walk
-from zellige.ir.blocks import unrolled
+from zellige.ir import Block, Call, Expr, Region, arith, build, walk
+from zellige.ir.blocks import counted, unrolled
 from zellige.layout.swizzle import BANK_ROW_BYTES, CHUNK_BYTES, PATTERN_ROWS, Swizzle
 from zellige.simt.addresses import Addresses
 
 _GROUP_ROWS = TILE_ROWS * WARPS_PER_GROUP
 _MOST_WGMMA_COLUMNS = 256
 _REGISTERS_BESIDE_WGMMA = 32
+"""An allowance for descriptors, addresses and a left operand."""
 _SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
 """The top two bits of a matrix descriptor, by the width of a panel in bytes."""
 
@@ -105,31 +106,26 @@ def _issue(held: Issuing, call: Call) -> Block:
     piece = arith.counter("n", group_columns // width)
 
     count = width // TILE_COLUMNS * ACCUMULATORS_PER_TILE
-    sums = build.region(
-        registers(c.buffer), (arith.combine(((row, count * (piece.hi + 1)), (piece, count))),), (count,)
-    )
+    first_sum = arith.combine(((row, count * (piece.hi + 1)), (piece, count)))
+    sums = build.region(registers(c.buffer), (first_sum,), (count,))
     group_column = arith.floormod(arith.floordiv(warpgroup, group_rows), grid.columns)
     first_column = arith.combine(((group_column, group_columns), (piece, width)))
     attrs = {"b_descriptor": _descriptor(b, addresses), "transpose_b": b.is_transposed}
     right = _address(b, first_column, arith.mul(step, size), addresses)
     pins = [build.whole(registers(c.buffer))]
     if a.buffer.scope == "shared":
-        first_row = arith.combine(
-            ((row, TILE_ROWS * grid.rows), (arith.floormod(warpgroup, group_rows), _GROUP_ROWS))
-        )
+        group_row = arith.floormod(warpgroup, group_rows)
+        first_row = arith.combine(((row, TILE_ROWS * grid.rows), (group_row, _GROUP_ROWS)))
         attrs |= {"a_descriptor": _descriptor(a, addresses), "transpose_a": a.is_transposed}
         left = _address(a, first_row, arith.mul(step, size), addresses)
     else:
         left = held.tile(a, 4, row, step)
         pins.append(build.whole(registers(a.buffer)))
     accumulate = build.any_of((build.compare("lt", 0, step), build.not_(call.scalar(3))))
-    one_step = unrolled(
-        (row, piece), (Call("wgmma", (sums, left, right, accumulate), attrs, span=call.span),)
-    )
-    if loops and step.hi and a.buffer.scope == "shared":
-        steps: Block = (For(step, arith.lift(step.hi + 1), one_step, "pipelined"),)
-    else:
-        steps = unrolled((step,), one_step)
+    wgmma = Call("wgmma", (sums, left, right, accumulate), attrs, span=call.span)
+    one_step = unrolled((row, piece), (wgmma,))
+    is_rolled = loops and step.hi and a.buffer.scope == "shared"
+    steps = (counted(step, one_step, "pipelined"),) if is_rolled else unrolled((step,), one_step)
     return Call("wgmma_fence", tuple(pins), span=call.span), *steps, Call("wgmma_commit", span=call.span)
 
 

@@ -38,10 +38,8 @@ class Occupancy(NamedTuple):
 
 
 def blocks_that_fit(shared_bytes: int, target: Target) -> int:
-    return min(
-        target.shared_bytes_per_multiprocessor // (shared_bytes + SHARED_BYTES_RESERVED_PER_BLOCK),
-        _MOST_BLOCKS,
-    )
+    needed = shared_bytes + SHARED_BYTES_RESERVED_PER_BLOCK
+    return min(target.shared_bytes_per_multiprocessor // needed, _MOST_BLOCKS)
 
 
 def _round_down(registers: int) -> int:
@@ -80,8 +78,7 @@ def choose_occupancy(threads: int, registers: Registers, shared_bytes: int, targ
         pool = (threads + WARPGROUP) * at_launch
         for kept in _PRODUCER_REGISTERS:
             given = min(_round_down((pool - kept * WARPGROUP) // threads), _MOST_CONSUMER_REGISTERS)
-            if given >= registers.wanted or (
-                blocks == 1 and kept == _PRODUCER_REGISTERS[-1] and given > even_share
-            ):
+            is_last_resort = blocks == 1 and kept == _PRODUCER_REGISTERS[-1]
+            if given >= registers.wanted or (is_last_resort and given > even_share):
                 return Occupancy(blocks, WARPGROUP, kept, given)
     return Occupancy(1)

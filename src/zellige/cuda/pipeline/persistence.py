@@ -6,58 +6,40 @@ space. That is worth it unless the extra shared memory leaves room for fewer blo
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from typing import NamedTuple
-
+from zellige.cuda.attempts import Lowering
 from zellige.cuda.pipeline.occupancy import Registers, blocks_that_fit, choose_occupancy
-from zellige.cuda.pipeline.specialize import Roles
 from zellige.cuda.pipeline.stores import StoreIssuer, TileStore
-from zellige.ir import Block, Buffer, Kernel, arith, walk
+from zellige.ir import Block, arith, walk
 from zellige.ir.passes import Declined
-from zellige.ir.target import Target
 from zellige.simt.arena import Arena, Lives, allocate
 from zellige.simt.barriers import Hazards
-from zellige.simt.ledger import Ledger
 
 
-class Residence(NamedTuple):
-    """`workers` blocks are launched, or one for each tile if it is 0. `last` follows a block's last tile."""
-
-    body: Block
-    arena: Arena
-    barriers: Hazards
-    workers: int = 0
-    last: Block = ()
-
-
-def plan_residence(
-    consumer: Kernel,
-    roles: Roles,
-    transient: Collection[Buffer],
-    registers: Registers,
-    stores: StoreIssuer,
-    target: Target,
-    ledger: Ledger,
-) -> Residence:
-    body = consumer.body
-    mbarriers = [buffer for ring in roles.rings for buffer in (ring.full, ring.empty)]
-    stages = [buffer for ring in roles.rings for buffer in ring.copies.values()]
+def plan_residence(s: Lowering, registers: Registers) -> Block:
+    """Sets the arena and its hazards; for blocks that stay, also their number and their last waits."""
+    assert s.roles
+    body, target, transient, addresses = s.body, s.target, s.partitioner.transient, s.ledger.addresses
+    mbarriers = [buffer for ring in s.roles.rings for buffer in (ring.full, ring.empty)]
+    stages = [buffer for ring in s.roles.rings for buffer in ring.copies.values()]
     tiles = [stmt.tile for stmt in body if isinstance(stmt, TileStore)]
+    stores = StoreIssuer(s.kernel.thread, s.maps)
 
     def blocks_with(arena: Arena) -> int:
         fits = blocks_that_fit(arena.size_bytes, target)
-        return fits and choose_occupancy(consumer.threads, registers, arena.size_bytes, target).blocks
+        return fits and choose_occupancy(s.kernel.threads, registers, arena.size_bytes, target).blocks
 
-    tight = allocate(body, Lives(transient, stages, mbarriers), ledger.addresses, 0)
-    lasting = allocate(body, Lives(transient, (), (*stages, *mbarriers, *tiles)), ledger.addresses, 0)
+    tight = allocate(body, Lives(transient, stages, mbarriers), addresses, 0)
+    lasting = allocate(body, Lives(transient, (), (*stages, *mbarriers, *tiles)), addresses, 0)
     if not blocks_with(tight):
         raise Declined("not even one block fits")
     if blocks_with(lasting) < blocks_with(tight):
-        return Residence(stores.awaited_at_once(body), tight, Hazards(mbarriers))
+        s.arena, s.hazards = tight, Hazards(mbarriers)
+        return stores.awaited_at_once(body)
     resident = target.multiprocessors * blocks_with(lasting)
-    is_uneven = any(buffer.scope == "global" for buffer in walk.buffers(roles.producer))
-    workers = resident if not is_uneven and arith.product(consumer.grid).hi > resident else 0
-    if workers:
-        ledger.notes.add(f"at most {workers} blocks are launched, and each takes tiles in turn")
-    body, last, by_warps = stores.overlapped(body, repeats=bool(workers))
-    return Residence(body, lasting, Hazards([*mbarriers, *by_warps], bool(workers)), workers, last)
+    is_uneven = any(buffer.scope == "global" for buffer in walk.buffers(s.roles.producer))
+    if not is_uneven and arith.product(s.kernel.grid).hi > resident:
+        s.workers = resident
+        s.ledger.notes.add(f"at most {resident} blocks are launched, and each takes tiles in turn")
+    body, s.after, by_warps = stores.overlapped(body, repeats=bool(s.workers))
+    s.arena, s.hazards = lasting, Hazards([*mbarriers, *by_warps], bool(s.workers))
+    return body

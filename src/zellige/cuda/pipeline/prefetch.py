@@ -16,10 +16,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from zellige.cuda.pipeline.stages import in_stage, staged
-from zellige.ir import Block, Buffer, Call, Expr, For, Let, Parallel, Stmt, Store, Var, arith, build, walk
+from zellige.ir import Block, Buffer, Call, Expr, For, Let, Parallel, Stmt, Var, arith, build, walk
 from zellige.ir.blocks import unrolled, when
 from zellige.simt.ledger import Ledger
-from zellige.simt.loops import AsyncLoad, Reduction, covers, rewrite_outside_parallel
+from zellige.simt.loops import AsyncLoad, Reduction, covers
 
 
 def prefetch_loads(body: Block, written: Sequence[Buffer], least_stages: int, ledger: Ledger) -> Block:
@@ -31,21 +31,15 @@ def prefetch_loads(body: Block, written: Sequence[Buffer], least_stages: int, le
         return body  # The program counts groups itself.
     uses = walk.root_uses(body)
 
-    def rule(stmt: Stmt) -> Block | None:
-        if (
-            not isinstance(stmt, For)
-            or not stmt.stages
-            or max(stmt.stages, least_stages) < 2
-            or stmt.extent.hi < 2
-            or stmt.extent.buffers
-        ):
+    def rule(loop: For) -> Block | None:
+        stages = loop.stages and max(loop.stages, least_stages)
+        if stages < 2 or loop.extent.hi < 2 or loop.extent.buffers:
             return None
-        is_nested = any(isinstance(inner, AsyncLoad) for inner in walk.statements(stmt.body))
-        if is_nested or any(map(walk.escaping_jumps, stmt.body)):
+        if walk.holds(loop.body, AsyncLoad) or any(map(walk.escaping_jumps, loop.body)):
             return None
-        return _pipeline(replace(stmt, stages=max(stmt.stages, least_stages)), uses, written, ledger)
+        return _pipeline(replace(loop, stages=stages), uses, written, ledger)
 
-    return rewrite_outside_parallel(body, rule)
+    return walk.rewrite_outside_parallel(body, walk.only(For, rule))
 
 
 def _pipeline(loop: For, uses: Counter[Buffer], written: Sequence[Buffer], ledger: Ledger) -> Block | None:
@@ -55,10 +49,8 @@ def _pipeline(loop: For, uses: Counter[Buffer], written: Sequence[Buffer], ledge
 
     def is_early(stmt: Stmt) -> bool:
         """Whether the statement gives the same, however many trips ahead it runs."""
-        read = (access.buffer for access in walk.accesses((stmt,)) if not access.is_write)
-        return late.isdisjoint(walk.free_vars((stmt,))) and all(
-            ledger.assumptions.is_constant(b, written) for b in read
-        )
+        constant = (ledger.assumptions.is_constant(access.buffer, written) for access in walk.reads((stmt,)))
+        return late.isdisjoint(walk.free_vars((stmt,))) and all(constant)
 
     for position, stmt in enumerate(loop.body):
         if isinstance(stmt, Let) and is_early(stmt):
@@ -70,17 +62,14 @@ def _pipeline(loop: For, uses: Counter[Buffer], written: Sequence[Buffer], ledge
             if len(later) + 1 == uses[tile] and all(a.buffer is tile for a in later) and is_early(stmt):
                 loads[stmt] = tile
             else:
-                ledger.notes.add(
-                    f"{tile.name} is not prefetched: its load or its other uses depend on the loop's order",
-                    stmt.span,
-                )
+                cause = "its load or its other uses depend on the loop's order"
+                ledger.notes.add(f"{tile.name} is not prefetched: {cause}", stmt.span)
     if not loads:
         return None
     stages = min(loop.stages, loop.extent.hi + 1)
     copies = {tile: staged(tile, stages, ledger.addresses) for tile in loads.values()}
-    ledger.notes.add(
-        f"{', '.join(tile.name for tile in copies)}: prefetched through {stages} stages", loop.span
-    )
+    names = ", ".join(tile.name for tile in copies)
+    ledger.notes.add(f"{names}: prefetched through {stages} stages", loop.span)
 
     def issue(trip: Expr) -> Block:
         values = {loop.var: trip}
@@ -103,17 +92,9 @@ def _pipeline(loop: For, uses: Counter[Buffer], written: Sequence[Buffer], ledge
 
 def _filled_tile(loop: Parallel) -> Buffer | None:
     """The shared tile that the loop fills from global memory, if it does nothing else."""
-    *lets, store = loop.body or (None,)
-    if (
-        isinstance(loop, Reduction)
-        or not isinstance(store, Store)
-        or not all(isinstance(s, Let) for s in lets)
-    ):
+    if isinstance(loop, Reduction) or not (store := walk.sole_store(loop.body)):
         return None
     tile = store.buffer
     is_from_global = any(access.buffer.scope == "global" for access in walk.accesses(loop.body))
-    return (
-        tile
-        if tile.scope == "shared" and tile.base is None and is_from_global and covers(store, loop)
-        else None
-    )
+    is_whole_tile = tile.scope == "shared" and tile.base is None and covers(store, loop)
+    return tile if is_whole_tile and is_from_global else None

@@ -54,10 +54,8 @@ class Ring:
     def initialise_barriers(self, consumer_warps: int) -> Block:
         stage = arith.counter("stage", self.stages)
         counts = (self.full, 1), (self.empty, consumer_warps)
-        return unrolled(
-            (stage,),
-            (Call("mbarrier_init", (build.region(b, (stage,)),), {"count": count}) for b, count in counts),
-        )
+        calls = (Call("mbarrier_init", (build.region(b, (stage,)),), {"count": n}) for b, n in counts)
+        return unrolled((stage,), calls)
 
     def start(self, is_producer: bool) -> Block:
         """A wait for parity 1 passes on a new mbarrier, so the producer finds every stage empty."""
@@ -113,10 +111,6 @@ class Ring:
         arrive = Call("mbarrier_arrive", (barrier,), span=span)
         # Without the fence the arrival can overtake loads in flight, and TMA then overwrites what they read.
         finish_reads = Call("fence_proxy_async", span=span), Call("warp_barrier", (ALL_LANES,), span=span)
-        return (
-            *(finish_reads if lanes_read_alone else ()),
-            *self._advance(),
-            Release(
-                is_first, (arrive,), buffers=tuple(self.copies.values()), can_lag=self.can_lag, span=span
-            ),
-        )
+        tiles = tuple(self.copies.values())
+        release = Release(is_first, (arrive,), buffers=tiles, can_lag=self.can_lag, span=span)
+        return (*(finish_reads if lanes_read_alone else ()), *self._advance(), release)

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from zellige import dtypes
+from zellige.cuda.attempts import Lowering
 from zellige.cuda.isa import WARP, WARPGROUP
-from zellige.cuda.pipeline.occupancy import Occupancy
-from zellige.cuda.pipeline.ring import ALL_LANES, Ring
+from zellige.cuda.pipeline.ring import ALL_LANES
 from zellige.ir import Block, Call, Expr, If, Let, Stmt, Var, arith, build, walk
 from zellige.simt.barriers import is_barrier
+from zellige.simt.grid import bind_blocks
 
 _CONSUMER_BARRIER = 1
 """The named barrier 0 is the whole block's."""
@@ -30,16 +30,15 @@ def with_warpgroup(body: Block, warpgroup: Var, thread: Var) -> Block:
     return (*_bind_uniformly(warpgroup, arith.floordiv(thread, WARPGROUP)), *body)
 
 
-def join_roles(
-    producer: Block,
-    consumer: Block,
-    rings: Sequence[Ring],
-    user_thread: Var,
-    thread: Var,
-    occupancy: Occupancy,
-) -> Block:
-    """`thread` is the hardware's index. The consumers come first, so theirs is also `user_thread`."""
-    consumers = user_thread.hi + 1
+def join_roles(s: Lowering) -> Block:
+    """`thread` becomes the hardware's index. The consumers come first, so theirs is also the user's."""
+    assert s.roles and s.occupancy
+    rings, occupancy, consumers = s.roles.rings, s.occupancy, s.kernel.threads
+    s.thread = thread = arith.counter("thread", consumers + occupancy.producer_threads)
+    s.own_vars.append(thread)
+    producer, consumer = (bind_blocks(s.kernel, s.grid, s.blocks, b) for b in (s.roles.producer, s.body))
+    consumer = with_warpgroup((*s.before, *consumer, *s.after), s.warpgroup, s.kernel.thread)
+    s.before = s.after = ()
 
     def among_consumers(stmt: Stmt) -> Block | None:
         attrs = {"id": _CONSUMER_BARRIER, "count": consumers}
@@ -59,7 +58,7 @@ def join_roles(
     warp = arith.counter("warp", (thread.hi + 1) // WARP)
     consume = (
         *budget(occupancy.consumer_registers, True),
-        Let(user_thread, thread),
+        Let(s.kernel.thread, thread),
         *cursors(False),
         *walk.rewrite_statements(consumer, among_consumers),
     )

@@ -20,6 +20,7 @@ from zellige.ir import Block, Buffer, Call, For, Let, Parallel, Stmt, Var, walk
 from zellige.simt.ledger import Ledger
 
 _MOST_USEFUL_STAGES = 6
+"""Spare memory deepens a ring only so far: by then the loads' latency is hidden."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,9 @@ class _Site:
     def reads(self) -> list[walk.Access]:
         found = walk.accesses(self.block[position] for position in self.readers)
         return [access for access in found if access.buffer is self.tile and not access.is_write]
+
+
+_RingUse = tuple[Ring, list[_Site]]
 
 
 def _sites(block: Block, loop: For | None) -> Iterator[_Site]:
@@ -96,9 +100,8 @@ def specialize(
         by_tile[site.tile].append(site)
 
     def obstacle(sites: list[_Site]) -> str | None:
-        if sum(1 + len(site.reads()) for site in sites) != uses[sites[0].tile] or not all(
-            s.readers for s in sites
-        ):
+        own_uses = sum(1 + len(site.reads()) for site in sites)
+        if own_uses != uses[sites[0].tile] or not all(site.readers for site in sites):
             return "it is also used away from its copies"
         for site in sites:
             if reason := why_not_tma(site.copy.region(1), site.copy.region(0), ledger):
@@ -120,20 +123,19 @@ def specialize(
     if not any(_feeds_gemm(site) for sites in chosen for site in sites):
         return None
 
-    producer = slice_for(
-        body, {site.copy for sites in chosen for site in sites}, thread, written, ledger.assumptions
-    )
+    copies = [site.copy for sites in chosen for site in sites]
+    producer = slice_for(body, set(copies), thread, written, ledger.assumptions)
     assert producer is not None
     streamed = sum(sites[0].tile.size_bytes for sites in chosen if any(map(_feeds_gemm, sites)))
     uses_of_rings = list(_rings(chosen, spare_bytes // streamed, ledger))
-    fills: dict[Stmt, Block] = {site.copy: () for sites in chosen for site in sites}
+    fills: dict[Stmt, Block] = dict.fromkeys(copies, ())
     fills |= {sites[-1].copy: ring.fill([site.copy for site in sites], maps) for ring, sites in uses_of_rings}
     rings = tuple(dict.fromkeys(ring for ring, _ in uses_of_rings))
     for ring in rings:
         names = ", ".join(tile.name for tile in ring.copies)
+        depth = f"{ring.stages} stage{'s' * (ring.stages > 1)}"
         ledger.notes.add(
-            f"{names}: loaded by TMA from a producer warp, in {ring.stages} stage{'s' * (ring.stages > 1)}",
-            next(iter(ring.copies)).span,
+            f"{names}: loaded by TMA from a producer warp, in {depth}", next(iter(ring.copies)).span
         )
     consumer = _consume(body, uses_of_rings, thread)
     return Roles(walk.rewrite_statements(producer, fills.get), consumer, rings, copies=producer)
@@ -143,9 +145,7 @@ def _feeds_gemm(site: _Site) -> bool:
     return site.loop is not None and any(map(is_gemm, walk.statements(site.loop.body)))
 
 
-def _rings(
-    chosen: list[list[_Site]], extra_stages: int, ledger: Ledger
-) -> Iterator[tuple[Ring, list[_Site]]]:
+def _rings(chosen: list[list[_Site]], extra_stages: int, ledger: Ledger) -> Iterator[_RingUse]:
     """Each use of a ring, with the copies that fill it. Tiles that come and go together share one."""
 
     def depth(site: _Site) -> int:
@@ -174,10 +174,8 @@ def _go_together(first: _Site, second: _Site) -> bool:
     )
 
 
-def _consume(block: Block, uses: list[tuple[Ring, list[_Site]]], thread: Var) -> Block:
-    pieces: list[Block] = [
-        (walk.map_serial_blocks(stmt, lambda b: _consume(b, uses, thread)),) for stmt in block
-    ]
+def _consume(block: Block, uses: list[_RingUse], thread: Var) -> Block:
+    pieces: list[Block] = [(walk.map_serial_blocks(s, lambda b: _consume(b, uses, thread)),) for s in block]
     for ring, sites in uses:
         if sites[0].block is not block:
             continue

@@ -24,10 +24,10 @@ def in_stage(block: Block, copies: dict[Buffer, Buffer], stage: Expr) -> Block:
             return Load(copies[expr.buffer], (stage, *expr.indices))
         return None
 
-    def move_region(arg: Expr | Region) -> Expr | Region:
-        if isinstance(arg, Region) and arg.buffer in copies:
-            return Region(copies[arg.buffer], (stage, *arg.starts), (1, *arg.extents), (1, *arg.steps))
-        return arg
+    def move_region(box: Region) -> Region:
+        if box.buffer not in copies:
+            return box
+        return Region(copies[box.buffer], (stage, *box.starts), (1, *box.extents), (1, *box.steps))
 
     on_loads = walk.rewriter(move_load, skip=lambda expr: expr.buffers.isdisjoint(copies))
 
@@ -38,10 +38,9 @@ def in_stage(block: Block, copies: dict[Buffer, Buffer], stage: Expr) -> Block:
         if isinstance(stmt, Store) and stmt.buffer in copies:
             stmt = replace(stmt, buffer=copies[stmt.buffer], indices=(stage, *stmt.indices))
         elif isinstance(stmt, Call):
-            attrs = stmt.attrs
-            if stmt.op == "reduce" and stmt.region(1).buffer in copies and attrs["axis"] >= 0:
-                attrs = {**attrs, "axis": attrs["axis"] + 1}
-            stmt = replace(stmt, args=tuple(map(move_region, stmt.args)), attrs=attrs)
+            if stmt.op == "reduce" and stmt.region(1).buffer in copies and stmt.attrs["axis"] >= 0:
+                stmt = replace(stmt, attrs={**stmt.attrs, "axis": stmt.attrs["axis"] + 1})
+            stmt = walk.map_regions(stmt, move_region)
         return (stmt,)
 
     return walk.rewrite_statements(block, rule)

@@ -12,13 +12,12 @@ from collections.abc import Mapping
 
 from zellige.cuda.attempts import Lowering
 from zellige.cuda.isa import WARPGROUP
-from zellige.cuda.pipeline import occupancy, panels, persistence, roles, specialize, stores, turns
-from zellige.ir import Block, Buffer, Jump, arith, walk
+from zellige.cuda.pipeline import occupancy, panels, persistence, specialize, stores, turns
+from zellige.ir import Block, Buffer, Jump, walk
 from zellige.ir.passes import Declined
 from zellige.layout.spread import Layout
 from zellige.simt.addresses import WORD_BITS
 from zellige.simt.barriers import is_barrier
-from zellige.simt.grid import bind_blocks
 
 _MOST_THREADS = 1024
 _REGISTERS_BESIDE_FRAGMENTS = 48
@@ -60,38 +59,20 @@ def may_rotate(s: Lowering) -> bool:
 
 
 def plan_residence(s: Lowering) -> Block:
-    assert s.roles
-    issuer, registers = stores.StoreIssuer(s.kernel.thread, s.maps), _registers(s, s.assignment.layouts)
-    body, s.arena, s.hazards, s.workers, s.after = persistence.plan_residence(
-        s.current, s.roles, s.partitioner.transient, registers, issuer, s.target, s.ledger
-    )
-    return body
+    return persistence.plan_residence(s, _registers(s, s.assignment.layouts))
 
 
 def choose_occupancy(s: Lowering) -> None:
     assert s.roles
-    if any(walk.is_call(stmt, "block_any") for stmt in walk.statements(s.body)):
+    if walk.calls(s.body, "block_any"):
         raise Declined("a vote of the block would wait for the producer too")
     registers = _registers(s, s.assignment.layouts)
     s.occupancy = occupancy.choose_occupancy(s.kernel.threads, registers, s.arena.size_bytes, s.target)
-    s.kernel = panels.with_square_waves(
-        s.kernel, s.roles.copies, s.target.multiprocessors * s.occupancy.blocks
-    )
+    resident = s.target.multiprocessors * s.occupancy.blocks
+    s.kernel = panels.with_square_waves(s.kernel, s.roles.copies, resident)
 
 
 def take_turns(s: Lowering) -> Block:
     s.before, body, after = turns.take_turns(s.body, s.warpgroup)
     s.after = (*after, *s.after)
     return body
-
-
-def join_roles(s: Lowering) -> Block:
-    assert s.roles and s.occupancy
-    s.thread = arith.counter("thread", s.kernel.threads + s.occupancy.producer_threads)
-    s.own_vars.append(s.thread)
-    produce, consume = (
-        bind_blocks(s.kernel, s.grid, s.blocks, block) for block in (s.roles.producer, s.body)
-    )
-    consume = roles.with_warpgroup((*s.before, *consume, *s.after), s.warpgroup, s.kernel.thread)
-    s.before = s.after = ()
-    return roles.join_roles(produce, consume, s.roles.rings, s.kernel.thread, s.thread, s.occupancy)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from zellige.cuda.isa import WARP
 from zellige.cuda.pipeline.ring import ALL_LANES
@@ -12,7 +11,7 @@ from zellige.cuda.pipeline.tma import ALIGN_BYTES, SHARED_ALIGN_BYTES, TensorMap
 from zellige.ir import Block, Buffer, Call, Expr, If, Region, Stmt, Var, arith, build, walk
 from zellige.layout.swizzle import PATTERN_ROWS, Swizzle
 from zellige.simt.ledger import Ledger
-from zellige.simt.loops import Share, rewrite_outside_parallel
+from zellige.simt.loops import Share
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -50,11 +49,7 @@ def _can_store(far: Region, tile: Region, ledger: Ledger) -> bool:
     elems, width = ALIGN_BYTES // far.dtype.bytes, far.buffer.shape[-1]
     if arith.known_factor(ledger.assumptions.as_aligned(far.buffer, width, elems)) % elems:
         return False
-    others = (
-        other
-        for other in ledger.assumptions.arguments
-        if isinstance(other, Buffer) and other is not far.buffer
-    )
+    others = (a for a in ledger.assumptions.arguments if isinstance(a, Buffer) and a is not far.buffer)
     return not any(ledger.assumptions.may_overlap(far.buffer, other) for other in others)
 
 
@@ -74,7 +69,7 @@ def stage_results(
         if _can_store(far, whole, ledger):
             detours[copy] = replace(copy, args=(whole, held)), replace(copy, args=(far, whole))
             spare_bytes -= tile.size_bytes
-    return rewrite_outside_parallel(body, detours.get), spare_bytes
+    return walk.rewrite_outside_parallel(body, detours.get), spare_bytes
 
 
 def store_by_tma(body: Block, ledger: Ledger) -> Block:
@@ -89,18 +84,7 @@ def store_by_tma(body: Block, ledger: Ledger) -> Block:
             ledger.addresses.shared_alignments[tile.buffer] = SHARED_ALIGN_BYTES
             origin = build.region(tile.buffer, tile.starts)
             stores[copy] = (TileStore("tma_store", (origin,), far=far, span=copy.span),)
-    return rewrite_outside_parallel(body, stores.get)
-
-
-class Overlapped(NamedTuple):
-    """A body whose stores are still under way when it ends, and the waits that must follow its last run.
-
-    The tiles in `by_warps` need no barriers: each warp stores the rows it wrote.
-    """
-
-    body: Block
-    last: Block
-    by_warps: list[Buffer]
+    return walk.rewrite_outside_parallel(body, stores.get)
 
 
 class StoreIssuer:
@@ -118,15 +102,17 @@ class StoreIssuer:
         return If(issuer, (Call("tma_store_wait", store.args, span=store.span),))
 
     def awaited_at_once(self, body: Block) -> Block:
-        def rule(stmt: Stmt) -> Block | None:
-            if not isinstance(stmt, TileStore):
-                return None
-            return self._issue(stmt, self._first), self._wait(stmt, self._first)
+        def at_once(store: TileStore) -> Block:
+            return self._issue(store, self._first), self._wait(store, self._first)
 
-        return rewrite_outside_parallel(body, rule)
+        return walk.rewrite_outside_parallel(body, walk.only(TileStore, at_once))
 
-    def overlapped(self, body: Block, repeats: bool) -> Overlapped:
-        """Each store is awaited only before its tile is written again."""
+    def overlapped(self, body: Block, repeats: bool) -> tuple[Block, Block, list[Buffer]]:
+        """The body, with each store awaited only before its tile is written again.
+
+        Also returns the waits that must follow its last run, and the tiles that need no barriers because
+        each warp stores the rows it wrote.
+        """
         result: list[Stmt] = []
         last: dict[Expr, Stmt] = {}
         by_warps: list[Buffer] = []
@@ -144,7 +130,7 @@ class StoreIssuer:
             result += (*meet, self._issue(stmt, issuer, rows))
             last[issuer] = self._wait(stmt, issuer)
             by_warps += [stmt.tile] if rows else []
-        return Overlapped(tuple(result), tuple(last.values()), by_warps)
+        return tuple(result), tuple(last.values()), by_warps
 
     def _rows_of_warp(self, tile: Buffer, users: list[Stmt], later: Block) -> tuple[Expr, int] | None:
         """The first row and the count, if one loop fills the tile and gives each warp a band of its rows."""
@@ -155,8 +141,5 @@ class StoreIssuer:
             return None
         warp = arith.floordiv(self._thread, WARP)
         rows = (access.indices[0] for access in walk.accesses(users) if access.buffer is tile)
-        return (
-            (arith.mul(warp, count), count)
-            if all(arith.floordiv(row, count) == warp for row in rows)
-            else None
-        )
+        is_banded = all(arith.floordiv(row, count) == warp for row in rows)
+        return (arith.mul(warp, count), count) if is_banded else None

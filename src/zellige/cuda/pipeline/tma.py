@@ -34,9 +34,8 @@ def why_not_tma(far: Region, tile: Region, ledger: Ledger) -> str | None:
     if not ledger.assumptions.can_align(tensor, (*anywhere, far.starts[-1]), ALIGN_BYTES // size):
         return f"its rows may not start at multiples of {ALIGN_BYTES} bytes in {tensor.name}"
     strides = (stride.lo * size for stride in tensor.strides if isinstance(stride, Const))
-    if any(e.hi > _MOST_EXTENT and isinstance(e, Const | Var) for e in tensor.shape) or not all(
-        0 < stride < _MOST_STRIDE_BYTES for stride in strides
-    ):
+    is_too_long = any(e.hi > _MOST_EXTENT and isinstance(e, Const | Var) for e in tensor.shape)
+    if is_too_long or not all(0 < stride < _MOST_STRIDE_BYTES for stride in strides):
         return f"an extent or a stride of {tensor.name} is out of its range"
     rows, columns = _box(tile.buffer, ledger)
     if (
@@ -87,6 +86,6 @@ class TensorMaps:
                 at = build.element_indices(build.whole(tile), corner)
                 inside = swizzle.unpermuted_offset(tile, at) if swizzle else arith.dot(at, tile.strides)
                 address = build.region(
-                    ledger.addresses.flat(home), (arith.add(arith.mul(stage, tile.size), inside),)
+                    ledger.addresses.flat(home), (arith.mul_add(stage, tile.size, inside),)
                 )
                 yield self.maps.index(tensor_map), address, build.element_indices(far, corner)

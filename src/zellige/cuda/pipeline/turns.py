@@ -14,7 +14,6 @@ from zellige.cuda.pipeline.ring import is_bookkeeping
 from zellige.ir import Block, Call, Expr, For, Parallel, Stmt, Var, arith, build, walk
 from zellige.ir.blocks import when
 from zellige.simt.barriers import is_barrier
-from zellige.simt.loops import rewrite_outside_parallel
 
 _FIRST_BARRIER = 2
 """0 is the block's and 1 the consumers'."""
@@ -30,14 +29,13 @@ def take_turns(body: Block, warpgroup: Var) -> tuple[Block, Block, Block]:
     take = token("barrier_wait", warpgroup)
     hand_on = token("barrier_arrive", arith.floormod(arith.add(warpgroup, 1), groups))
 
-    def rule(loop: Stmt) -> Block | None:
-        if not isinstance(loop, For) or not (issue := _issuing_part(loop.body)):
+    def rule(loop: For) -> Block | None:
+        if not (issue := _issuing_part(loop.body)):
             return None
-        start, stop = issue
-        block = loop.body
+        (start, stop), block = issue, loop.body
         return (replace(loop, body=(*block[:start], take, *block[start:stop], hand_on, *block[stop:])),)
 
-    turning = rewrite_outside_parallel(body, rule)
+    turning = walk.rewrite_outside_parallel(body, walk.only(For, rule))
     if groups == 1 or take not in walk.statements(turning):
         return (), body, ()
     start = when(build.compare("eq", warpgroup, groups - 1), (token("barrier_arrive", arith.ZERO),))
@@ -48,14 +46,11 @@ def take_turns(body: Block, warpgroup: Var) -> tuple[Block, Block, Block]:
 def _issuing_part(body: Block) -> tuple[int, int] | None:
     """Where a trip issues all its gemms, if they stand together and other work follows them."""
     ops = [stmt.op if isinstance(stmt, Call) else None for stmt in body]
-    if (
-        "wgmma_fence" not in ops
-        or any(map(walk.escaping_jumps, body))
-        or any(map(is_barrier, walk.statements(body)))
-    ):
+    may_stall = any(map(walk.escaping_jumps, body)) or any(map(is_barrier, walk.statements(body)))
+    if may_stall or "wgmma_fence" not in ops:
         return None
     start, stop = ops.index("wgmma_fence"), len(ops) - ops[::-1].index("wgmma_commit")
     inside = (stmt for stmt in body[start:stop] if not is_bookkeeping(stmt))
-    if any(isinstance(stmt, Parallel) for stmt in walk.statements(inside)):
+    if walk.holds(inside, Parallel):
         return None
     return (start, stop) if any(isinstance(stmt, Parallel) for stmt in body[stop:]) else None

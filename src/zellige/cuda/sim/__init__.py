@@ -39,11 +39,7 @@ _MULTIPROCESSORS = 2
 
 
 def _launch(
-    plan: Script,
-    grid: Sequence[int],
-    arguments: Sequence[Any],
-    traffic: Traffic | None = None,
-    seed: int | None = None,
+    plan: Script, grid: Sequence[int], arguments: Sequence[Any], traffic: Traffic | None, seed: int | None
 ) -> None:
     program = plan.program
     bound = list(zip(program.arguments, arguments, strict=True))
@@ -117,9 +113,8 @@ class SimulatorBackend:
                 hint="use the target 'interpreter'",
             )
         program = lower(kernel, self.target, options, caveats)
-        return Binary(
-            b"", show(program.body), {}, program.alignments, program.disjoint, program.notes, program
-        )
+        source = show(program.body)
+        return Binary(b"", source, {}, program.alignments, program.disjoint, program.notes, program)
 
     def load(self, kernel: Kernel, binary: Binary, device_index: int) -> Launch:
         assert isinstance(binary.lowered, CudaProgram)
@@ -129,6 +124,6 @@ class SimulatorBackend:
         def launch(stream: int, grid_x: int, grid_y: int, grid_z: int, *arguments: Any) -> None:
             if search:
                 search.run(dict(zip(kernel_arguments(kernel), arguments, strict=True)))
-            _launch(plan, (grid_x, grid_y, grid_z), arguments, seed=self.seed)
+            _launch(plan, (grid_x, grid_y, grid_z), arguments, None, self.seed)
 
         return launch

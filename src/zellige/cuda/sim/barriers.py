@@ -143,16 +143,14 @@ class Barriers:
         early = clocks.known[clocks.warp_of[lanes], author + by_tma * clocks.first_fenced] < time
         if (early := early if by_tma else early & (lanes != author)).any():
             lack = "proxy fence" if by_tma else "barrier"
-            raise self._race(
-                f"no {lack} lies between its initialisation and its use", barrier, lanes[early][0]
-            )
+            cause = f"no {lack} lies between its initialisation and its use"
+            raise self._race(cause, barrier, lanes[early][0])
         return barrier
 
     def _race(self, cause: str, barrier: MBarrier, lane: int) -> RaceError:
         notes = [f"in {self.machine.describe(lane)}", str(barrier)]
-        return RaceError(
-            f"a race on the mbarrier {barrier.name}: {cause}", self.machine.stmt.span, notes=notes
-        )
+        message = f"a race on the mbarrier {barrier.name}: {cause}"
+        return RaceError(message, self.machine.stmt.span, notes=notes)
 
     def arrive(self, barrier: MBarrier, lanes: Array, expect_bytes: int) -> None:
         self._require_current_phase(barrier, lanes)
@@ -173,9 +171,8 @@ class Barriers:
         """An arrival that does not know of the last phase's end might have counted for that phase."""
         early = self.clocks.known[self.clocks.warp_of[lanes], barrier.agent] < barrier.completed_at
         if early.any():
-            raise self._race(
-                "nothing makes this wait for the end of its last phase", barrier, lanes[early][0]
-            )
+            cause = "nothing makes this wait for the end of its last phase"
+            raise self._race(cause, barrier, lanes[early][0])
 
     def _advance(self, barrier: MBarrier) -> None:
         if not barrier.pending and not barrier.awaited_bytes:
@@ -194,9 +191,8 @@ class Barriers:
             warps = np.unique(group.warps[inside])
             held = int(self.registers[warps[0]])
             if count != held and (count > held) != increase:
-                message = (
-                    f"setmaxnreg.{'inc' if increase else 'dec'} cannot go from {held} to {count} registers"
-                )
+                name = "setmaxnreg.inc" if increase else "setmaxnreg.dec"
+                message = f"{name} cannot go from {held} to {count} registers"
                 raise self.machine.fault(message, group.lanes[inside][0])
             if count - held <= self.free_registers:
                 self.free_registers -= count - held

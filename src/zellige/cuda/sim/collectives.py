@@ -7,23 +7,25 @@ import numpy as np
 from zellige.cuda.isa import WARP
 from zellige.cuda.sim.expressions import Evaluate, Expressions
 from zellige.cuda.sim.groups import Group
-from zellige.cuda.sim.operands import (
-    CONVERGENCE,
-    WARPGROUP_CONVERGENCE,
-    Action,
-    Instruction,
-    Wait,
-    scalar_operand,
-)
+from zellige.cuda.sim.operands import Instruction, Parts, Wait, scalar_operand
 from zellige.interpreter import collectives
-from zellige.ir import Call
+from zellige.ir import Call, walk
 
-_BLOCK_BARRIER = Wait(
-    lambda group: group.machine.barriers.passed_block(group), lambda group: "the whole block"
+CONVERGENCE = Wait(lambda group: group.machine.barriers.converged(group), lambda _: "the rest of their warp")
+WARPGROUP_CONVERGENCE = Wait(
+    lambda group: group.machine.barriers.warpgroups_converged(group), lambda _: "the rest of their warpgroup"
 )
 
+_BLOCK_BARRIER = Wait(lambda group: group.machine.barriers.passed_block(group), lambda _: "the whole block")
 
-def _named_barrier(number: Evaluate, count: int, waits: bool) -> list[Action | Wait]:
+
+def require_whole_warps(group: Group, op: str) -> None:
+    if not group.has_whole_warps:
+        lane = group.lanes[np.argmax(np.bincount(group.warps)[group.warps] != WARP)]
+        raise group.machine.fault(f"{op} needs all {WARP} threads of a warp", lane)
+
+
+def _named_barrier(number: Evaluate, count: int, waits: bool) -> Parts:
     def arrive(group: Group) -> None:
         group.machine.barriers.arrive_at_named(group, number(group), count, waits)
 
@@ -34,19 +36,18 @@ def _named_barrier(number: Evaluate, count: int, waits: bool) -> list[Action | W
     return [CONVERGENCE, arrive, wait] if waits else [CONVERGENCE, arrive]
 
 
-def _barrier(expressions: Expressions, call: Call) -> list[Action | Wait]:
+def _barrier(expressions: Expressions, call: Call) -> Parts:
     if "id" in call.attrs:
         return _named_barrier(lambda group: call.attrs["id"], call.attrs["count"], True)
     return [CONVERGENCE, lambda group: group.machine.barriers.arrive_at_block(group), _BLOCK_BARRIER]
 
 
-def _barrier_by_operand(expressions: Expressions, call: Call) -> list[Action | Wait]:
-    return _named_barrier(
-        scalar_operand(expressions, call, 0), call.attrs["count"], call.op == "barrier_wait"
-    )
+def _barrier_by_operand(expressions: Expressions, call: Call) -> Parts:
+    number = scalar_operand(expressions, call, 0)
+    return _named_barrier(number, call.attrs["count"], waits=walk.spec(call).blocks)
 
 
-def _block_any(expressions: Expressions, call: Call) -> list[Action | Wait]:
+def _block_any(expressions: Expressions, call: Call) -> Parts:
     vote, (result,) = scalar_operand(expressions, call, 0), expressions.bind(call.results[0])
 
     def arrive(group: Group) -> None:
@@ -65,7 +66,7 @@ def _members(expressions: Expressions, call: Call) -> tuple[Evaluate, Wait]:
     return members, wait
 
 
-def _warp_barrier(expressions: Expressions, call: Call) -> list[Action | Wait]:
+def _warp_barrier(expressions: Expressions, call: Call) -> Parts:
     def run(group: Group) -> None:
         clocks = group.machine.clocks
         clocks.learn(group.warps, group.threads, clocks.now)
@@ -76,7 +77,7 @@ def _warp_barrier(expressions: Expressions, call: Call) -> list[Action | Wait]:
 _FOLDS: dict[str, np.ufunc] = {"add": np.add, "min": np.minimum, "max": np.maximum}
 
 
-def _shuffle(expressions: Expressions, call: Call) -> list[Action | Wait]:
+def _shuffle(expressions: Expressions, call: Call) -> Parts:
     value, operand = (expressions.compile(call.scalar(position)) for position in (0, 1))
     wait, (result, _) = _members(expressions, call)[1], expressions.bind(call.results[0], True)
     mode, width = call.attrs["mode"], call.attrs["width"]
@@ -96,7 +97,7 @@ def _shuffle(expressions: Expressions, call: Call) -> list[Action | Wait]:
     return [wait, run]
 
 
-def _warp_reduce(expressions: Expressions, call: Call) -> list[Action | Wait]:
+def _warp_reduce(expressions: Expressions, call: Call) -> Parts:
     value, fold = expressions.compile(call.scalar(0)), _FOLDS[call.attrs["op"]]
     wait, (result, _) = _members(expressions, call)[1], expressions.bind(call.results[0], True)
 
@@ -110,7 +111,7 @@ def _warp_reduce(expressions: Expressions, call: Call) -> list[Action | Wait]:
     return [wait, run]
 
 
-def _ballot(expressions: Expressions, call: Call) -> list[Action | Wait]:
+def _ballot(expressions: Expressions, call: Call) -> Parts:
     vote, (members, wait) = scalar_operand(expressions, call, 0), _members(expressions, call)
     (result,) = expressions.bind(call.results[0])
 
@@ -121,7 +122,7 @@ def _ballot(expressions: Expressions, call: Call) -> list[Action | Wait]:
     return [wait, run]
 
 
-def _set_max_registers(expressions: Expressions, call: Call) -> list[Action | Wait]:
+def _set_max_registers(expressions: Expressions, call: Call) -> Parts:
     count, increase = call.attrs["count"], call.attrs["increase"]
     wait = Wait(
         lambda group: group.machine.barriers.set_registers(group, count, increase),

@@ -5,6 +5,7 @@ Bytes move when a copy is issued. That cannot show, since any access before the 
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -12,12 +13,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from zellige.cuda.isa import WARP, TensorMap
-from zellige.cuda.sim import findings
+from zellige.cuda.sim import findings, operands
 from zellige.cuda.sim.barriers import MBarrier
 from zellige.cuda.sim.expressions import Expressions
 from zellige.cuda.sim.groups import Group, varies
-from zellige.cuda.sim.memory import WORDS
-from zellige.cuda.sim.operands import Action, CompiledRegion, Instruction, Wait, own_threads, scalar_operand
+from zellige.cuda.sim.memory import WORDS, Memory
+from zellige.cuda.sim.operands import CompiledRegion, Instruction, Parts, Wait, scalar_operand
 from zellige.cuda.sim.ordering import Actors
 from zellige.interpreter.scalars import Array
 from zellige.ir import Call
@@ -35,8 +36,8 @@ def swizzled(addresses: Array, swizzle_bytes: int) -> Array:
     return addresses ^ (addresses >> 3 & swizzle_bytes - CHUNK_BYTES) if swizzle_bytes else addresses
 
 
-def _cp_async(expressions: Expressions, call: Call) -> list[Action | Wait]:
-    dst, src = (CompiledRegion(expressions, call.region(position)) for position in (0, 1))
+def _cp_async(expressions: Expressions, call: Call) -> Parts:
+    dst, src = operands.region_operands(expressions, call)
     valid, bits = scalar_operand(expressions, call, 2), dst.bits
     assert bits == src.bits and bits in (32, 64, 128), f"{call} is not one cp.async"
 
@@ -53,12 +54,9 @@ def _cp_async(expressions: Expressions, call: Call) -> list[Action | Wait]:
     return [run]
 
 
-def _async_wait(expressions: Expressions, call: Call) -> list[Action | Wait]:
-    def run(group: Group) -> None:
-        machine = group.machine
-        machine.cp_asyncs.wait(group, call.attrs["pending"], group.threads + machine.clocks.first_cp_async)
-
-    return [run]
+def _async_wait(call: Call, group: Group) -> None:
+    machine = group.machine
+    machine.cp_asyncs.wait(group, call.attrs["pending"], group.threads + machine.clocks.first_cp_async)
 
 
 def _fence_proxy_async(group: Group) -> None:
@@ -74,7 +72,7 @@ class _MBarrierOperand(CompiledRegion):
         starts, machine = self.start(group), group.machine
         for start in np.unique(starts).tolist() if varies(starts) else (starts,):
             offset = np.array([machine.shared.offsets_bits(self.buffer, start)])
-            machine.shared.locate(machine, self.buffer, offset, 64, group.lanes[:1], "use")
+            machine.shared.locate(self.buffer, offset, 64, group.lanes[:1], "use")
             yield int(offset[0]), f"{self.buffer.name}[{start}]", group.spread(starts == start)
 
     def barriers(self, group: Group, by_tma: bool = False) -> Iterator[tuple[MBarrier, Array]]:
@@ -82,18 +80,18 @@ class _MBarrierOperand(CompiledRegion):
             yield group.machine.barriers.mbarrier(offset, name, group.lanes[chosen], by_tma), chosen
 
 
-def _mbarrier_init(expressions: Expressions, call: Call) -> list[Action | Wait]:
+def _mbarrier_init(expressions: Expressions, call: Call) -> Parts:
     operand = _MBarrierOperand(expressions, call.region(0))
 
     def run(group: Group) -> None:
-        operand.write_memory(group, operand.offsets_bits(group), 64, own_threads(group), np.uint64(0))
+        operand.write_memory(group, operand.offsets_bits(group), 64, group.actors, np.uint64(0))
         for offset, name, chosen in operand.each(group):
             group.machine.barriers.initialise(offset, name, call.attrs["count"], int(group.lanes[chosen][0]))
 
     return [run]
 
 
-def _mbarrier_arrive(expressions: Expressions, call: Call) -> list[Action | Wait]:
+def _mbarrier_arrive(expressions: Expressions, call: Call) -> Parts:
     operand = _MBarrierOperand(expressions, call.region(0))
 
     def run(group: Group) -> None:
@@ -103,7 +101,7 @@ def _mbarrier_arrive(expressions: Expressions, call: Call) -> list[Action | Wait
     return [run]
 
 
-def _mbarrier_wait(expressions: Expressions, call: Call) -> list[Action | Wait]:
+def _mbarrier_wait(expressions: Expressions, call: Call) -> Parts:
     operand, parity = _MBarrierOperand(expressions, call.region(0)), scalar_operand(expressions, call, 1)
 
     def is_over(group: Group) -> Array:
@@ -120,9 +118,8 @@ def _mbarrier_wait(expressions: Expressions, call: Call) -> list[Action | Wait]:
     return [Wait(is_over, lambda group: f"an mbarrier: {next(operand.barriers(group))[0]}")]
 
 
-def _why_not_encodable(
-    tensor_map: TensorMap, address: int, shape: list[int], strides: list[int]
-) -> str | None:
+def _why_not_encodable(tensor_map: TensorMap, memory: Memory) -> str | None:
+    address, shape, strides = memory.places[tensor_map.buffer][0] // 8, memory.shape, memory.strides
     bits, box = tensor_map.buffer.dtype.bits, tensor_map.box
     row_bytes = box[-1] * bits // 8
     if not 1 <= len(box) == len(shape) <= _MOST_TMA_AXES or not all(1 <= e <= _LONGEST_BOX for e in box):
@@ -145,7 +142,7 @@ class _Box:
         self.tensor = tensor = tensor_map.buffer
         self.memory, self.bits = machine.memories[tensor], tensor.dtype.bits
         shape, strides = self.memory.shape, self.memory.strides
-        obstacle = _why_not_encodable(tensor_map, self.memory.places[tensor][0] // 8, shape, strides)
+        obstacle = _why_not_encodable(tensor_map, self.memory)
         if offset_bits // 8 % _TMA_SHARED_ALIGN_BYTES:
             obstacle = f"its shared address is not a multiple of {_TMA_SHARED_ALIGN_BYTES}"
         elif corner[-1] * self.bits % 128:
@@ -171,11 +168,7 @@ class _Box:
         return chunks.view(WORDS[self.bits]).reshape(self.shape)[self.inside]
 
 
-def _single_lanes(group: Group) -> list[Group]:
-    return [group] if group.size == 1 else [group.where(group.lanes == lane) for lane in group.lanes]
-
-
-def _tma(expressions: Expressions, call: Call) -> list[Action | Wait]:
+def _tma(expressions: Expressions, call: Call) -> Parts:
     is_load, tile = call.op == "tma_load", CompiledRegion(expressions, call.region(0))
     signal = _MBarrierOperand(expressions, call.region(1)) if is_load else None
     corner = [scalar_operand(expressions, call, position) for position in range(1 + is_load, len(call.args))]
@@ -190,9 +183,7 @@ def _tma(expressions: Expressions, call: Call) -> list[Action | Wait]:
         actors = Actors(group.lanes, barrier.agent, True, True)
         chunks = np.zeros(len(box.chunks_bits), WORDS[128])
         if not box.is_empty:
-            box.elements(chunks)[...] = box.memory.read(
-                machine, box.tensor, box.elements_bits, box.bits, actors
-            )[0]
+            box.elements(chunks)[...] = box.memory.read(box.tensor, box.elements_bits, box.bits, actors)[0]
         tile.write_memory(group, box.chunks_bits, 128, actors, chunks)
         machine.barriers.complete_bytes(barrier, group.lanes[0], box.size_bytes)
 
@@ -203,13 +194,11 @@ def _tma(expressions: Expressions, call: Call) -> list[Action | Wait]:
         machine.tma_stores.last_issue[group.rows] = machine.clocks.now
         if not box.is_empty:
             marks = None if undefined is None else box.elements(undefined)
-            box.memory.write(
-                machine, box.tensor, box.elements_bits, box.bits, actors, box.elements(chunks), marks
-            )
+            box.memory.write(box.tensor, box.elements_bits, box.bits, actors, box.elements(chunks), marks)
 
     def run(group: Group) -> None:
-        for single in _single_lanes(group):
-            (load if is_load else store)(single)
+        for lane in group.lanes:
+            (load if is_load else store)(group if group.size == 1 else group.where(group.lanes == lane))
 
     return [run]
 
@@ -237,7 +226,8 @@ def require_copies_finished(machine: Machine) -> None:
 
 
 INSTRUCTIONS: dict[str, Instruction] = {
-    **{"cp_async": _cp_async, "async_wait": _async_wait, "tma_load": _tma, "tma_store": _tma},
+    **{"cp_async": _cp_async, "tma_load": _tma, "tma_store": _tma},
+    "async_wait": lambda expressions, call: [functools.partial(_async_wait, call)],
     **{"mbarrier_init": _mbarrier_init, "mbarrier_arrive": _mbarrier_arrive, "mbarrier_wait": _mbarrier_wait},
     "async_commit": lambda expressions, call: [lambda group: group.machine.cp_asyncs.commit(group)],
     "tma_store_commit": lambda expressions, call: [lambda group: group.machine.tma_stores.commit(group)],

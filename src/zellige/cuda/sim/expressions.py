@@ -23,12 +23,8 @@ from zellige.ir import Const, Expr, Load, Op, Sum, Var, build, walk
 Evaluate = Callable[[Group], Array]
 
 
-def _floordiv(a: Array, b: Array) -> Array:
-    return a // b if varies(b) or b else 0
-
-
-def _floormod(a: Array, b: Array) -> Array:
-    return a % b if varies(b) or b else 0
+def _division(divide: scalars.Function) -> scalars.Function:
+    return lambda a, b: divide(a, b) if varies(b) or b else 0
 
 
 def _extreme(of_arrays: np.ufunc, of_scalars: Callable[[int, int], int]) -> scalars.Function:
@@ -36,7 +32,8 @@ def _extreme(of_arrays: np.ufunc, of_scalars: Callable[[int, int], int]) -> scal
 
 
 _ON_INDICES: dict[str, scalars.Function] = {
-    **{"mul": operator.mul, "bit_xor": operator.xor, "floordiv": _floordiv, "floormod": _floormod},
+    **{"mul": operator.mul, "bit_xor": operator.xor},
+    **{"floordiv": _division(operator.floordiv), "floormod": _division(operator.mod)},
     **{"min": _extreme(np.minimum, min), "max": _extreme(np.maximum, max)},
     **{name: getattr(operator, name) for name in ("lt", "le", "eq", "ne")},
 }

@@ -78,24 +78,16 @@ def race(machine: Machine, conflict: Conflict) -> RaceError:
     if conflict.lacks_fence:
         cause = "no proxy fence lies between an ordinary access and an asynchronous one"
         hint = "each thread needs fence_proxy_async between its access and the barrier"
-    notes = [
-        f"in {machine.describe_block(conflict.later.lane)}",
-        *(_describe_event(machine, event) for event in events),
-    ]
+    notes = [f"in {machine.describe_block(conflict.later.lane)}"]
+    notes += (_describe_event(machine, event) for event in events)
     return RaceError(f"a race on {subject}: {cause}", stmt.span, notes=notes, hint=hint)
 
 
 def in_flight(machine: Machine, root: Buffer, lane: int, time: int) -> RaceError:
     issuer, _ = _happening(machine, time)
-    return RaceError(
-        f"a race on {root.name}: a wgmma that uses it is still in flight",
-        machine.stmt.span,
-        notes=[
-            f"in {machine.describe(lane)}",
-            *([f"it was issued at {issuer.span}"] if issuer.span else []),
-        ],
-        hint="a wgmma_wait must cover it first",
-    )
+    notes = [f"in {machine.describe(lane)}", *([f"it was issued at {issuer.span}"] if issuer.span else [])]
+    message = f"a race on {root.name}: a wgmma that uses it is still in flight"
+    return RaceError(message, machine.stmt.span, notes=notes, hint="a wgmma_wait must cover it first")
 
 
 def abandoned(machine: Machine, time: int) -> RaceError:

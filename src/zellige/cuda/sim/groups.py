@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from zellige.cuda.isa import WARP
+from zellige.cuda.sim.ordering import Actors
 from zellige.interpreter.scalars import Array
 
 if TYPE_CHECKING:
@@ -81,6 +82,11 @@ class Group(dict[int, Any]):
     @cached_property
     def threads(self) -> Array:
         return self.machine.clocks.thread_of[self.rows]
+
+    @cached_property
+    def actors(self) -> Actors:
+        """The threads themselves, as makers of accesses."""
+        return Actors(self.lanes, self.threads)
 
     @cached_property
     def warps(self) -> Array:

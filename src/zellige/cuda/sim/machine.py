@@ -43,8 +43,7 @@ class Machine:
         self.shared = shared_memory(self)
         self.memories = {**tensors, **dict.fromkeys(program.shared_offsets, self.shared)}
         for memory in (*tensors.values(), self.shared):
-            if memory.shadow is not None:
-                memory.shadow.attach(clocks)
+            memory.attach(self)
         self.registers = {root: RegisterFile(root, count, root in plan.wgmma_roots) for root in plan.locals}
         self.barriers: Barriers = Barriers(self)
         self.cp_asyncs: CommitGroups = CommitGroups(count)

@@ -13,20 +13,12 @@ import numpy as np
 
 from zellige import dtypes
 from zellige.cuda.isa import WARP, WARPGROUP
+from zellige.cuda.sim.collectives import CONVERGENCE, WARPGROUP_CONVERGENCE, require_whole_warps
 from zellige.cuda.sim.copies import CHUNK_BYTES, swizzled
 from zellige.cuda.sim.expressions import Expressions
 from zellige.cuda.sim.groups import Group
 from zellige.cuda.sim.memory import WORDS, as_bytes, as_words, filled
-from zellige.cuda.sim.operands import (
-    CONVERGENCE,
-    WARPGROUP_CONVERGENCE,
-    Action,
-    CompiledRegion,
-    Instruction,
-    Wait,
-    require_whole_warps,
-    scalar_operand,
-)
+from zellige.cuda.sim.operands import CompiledRegion, Instruction, Parts, region_operands, scalar_operand
 from zellige.cuda.sim.ordering import Actors
 from zellige.dtypes import DType
 from zellige.interpreter.scalars import Array, numpy_type
@@ -46,11 +38,10 @@ def _both(arrange: Callable[[Array], Array], pair: Matrix) -> Matrix:
     return arrange(pair[0]), None if pair[1] is None else arrange(pair[1])
 
 
-def _matrix_move(expressions: Expressions, call: Call) -> list[Action | Wait]:
+def _matrix_move(expressions: Expressions, call: Call) -> Parts:
     is_load, transposes = call.op == "ldmatrix", call.attrs.get("transpose", False)
-    registers, address = (
-        CompiledRegion(expressions, call.region(p)) for p in ((0, 1) if is_load else (1, 0))
-    )
+    first, second = region_operands(expressions, call)
+    registers, address = (first, second) if is_load else (second, first)
     count = registers.bits // 32
     assert count in (1, 2, 4), f"{call} moves {registers.bits} bits a thread"
 
@@ -82,7 +73,7 @@ def _matrix_move(expressions: Expressions, call: Call) -> list[Action | Wait]:
     def store(group: Group) -> None:
         """Each lane writes its own registers, in no order with the others."""
         machine, (offsets, giving) = group.machine, rows_of(group)
-        machine.shared.locate(machine, address.buffer, offsets, 128, giving.lanes, "write")
+        machine.shared.locate(address.buffer, offsets, 128, giving.lanes, "write")
         machine.count_traffic(address.buffer, offsets, 128, giving)
         bits = 16 if transposes else 32
 
@@ -145,14 +136,13 @@ def _multiply(a: Matrix, b: Matrix, c: Matrix, keep: Array, types: tuple[DType, 
 def _types(call: Call) -> tuple[DType, DType, DType]:
     c, a, b = (call.region(position).dtype for position in range(3))
     fits = a.bits == b.bits and a.is_float == b.is_float and (a.bits == 8 or a == b or a.bits == 32)
-    assert fits and c == (dtypes.float32 if a.is_float else dtypes.int32), (
-        f"no {call.op} gives {c} from {a}, {b}"
-    )
+    sums = dtypes.float32 if a.is_float else dtypes.int32
+    assert fits and c == sums, f"no {call.op} gives {c} from {a}, {b}"
     return a, b, c
 
 
-def _mma(expressions: Expressions, call: Call) -> list[Action | Wait]:
-    c, a, b = (CompiledRegion(expressions, call.region(position)) for position in range(3))
+def _mma(expressions: Expressions, call: Call) -> Parts:
+    c, a, b = region_operands(expressions, call)
     types = _types(call)
     assert (c.bits, a.bits, b.bits) == (128, 128, 64), f"{call} has the wrong number of registers"
 
@@ -182,9 +172,8 @@ class _Descriptor:
         self.swizzle_bytes = span = _SWIZZLE_BYTES[bits >> 62]
         if not is_transposed:
             row, k = np.ogrid[:rows, :2]
-            offsets = (
-                row // 8 * stride + row % 8 * (span or CHUNK_BYTES) + k * (CHUNK_BYTES if span else leading)
-            )
+            row_step, k_step = (span, CHUNK_BYTES) if span else (CHUNK_BYTES, leading)
+            offsets = row // 8 * stride + row % 8 * row_step + k * k_step
         elif span:
             k, byte = np.ogrid[:16, : 2 * rows : CHUNK_BYTES]
             offsets = k // 8 * stride + k % 8 * span + byte // span * leading + byte % span
@@ -216,17 +205,16 @@ class _Descriptor:
         return _both(self._arrange, self.operand.read_memory(group, offsets, 128, actors))
 
 
-def _wgmma(expressions: Expressions, call: Call) -> list[Action | Wait]:
-    c, a, b = (CompiledRegion(expressions, call.region(position)) for position in range(3))
+def _wgmma(expressions: Expressions, call: Call) -> Parts:
+    c, a, b = region_operands(expressions, call)
     accumulate, types, columns = scalar_operand(expressions, call, 3), _types(call), 2 * c.count
     is_valid = columns % (16 if columns > 24 and not a.dtype.is_float else 8) == 0 and 8 <= columns <= 256
     assert is_valid, f"there is no wgmma of {a.dtype} with N = {columns}"
     assert a.buffer.scope == "shared" or a.bits == 128, f"{call} needs four registers of a"
 
     def descriptor(operand: CompiledRegion, name: str, rows: int) -> _Descriptor:
-        return _Descriptor(
-            operand, call.attrs[f"{name}_descriptor"], call.attrs.get(f"transpose_{name}", False), rows
-        )
+        is_transposed = call.attrs.get(f"transpose_{name}", False)
+        return _Descriptor(operand, call.attrs[f"{name}_descriptor"], is_transposed, rows)
 
     left = descriptor(a, "a", _WGMMA_ROWS) if a.buffer.scope == "shared" else None
     right = descriptor(b, "b", columns)
@@ -254,17 +242,14 @@ def _wgmma_fence(group: Group) -> None:
         file.fence(group)
 
 
-def _wgmma_wait(expressions: Expressions, call: Call) -> list[Action | Wait]:
-    def run(group: Group) -> None:
-        machine = group.machine
-        machine.wgmmas.wait(group, call.attrs["pending"], machine.clocks.first_wgmma + group.threads // WARP)
-
-    return [CONVERGENCE, run]
+def _wgmma_wait(call: Call, group: Group) -> None:
+    machine = group.machine
+    machine.wgmmas.wait(group, call.attrs["pending"], machine.clocks.first_wgmma + group.threads // WARP)
 
 
 INSTRUCTIONS: dict[str, Instruction] = {
     **{"ldmatrix": _matrix_move, "stmatrix": _matrix_move, "mma": _mma, "wgmma": _wgmma},
     "wgmma_fence": lambda expressions, call: [CONVERGENCE, _wgmma_fence],
     "wgmma_commit": lambda expressions, call: [CONVERGENCE, lambda group: group.machine.wgmmas.commit(group)],
-    "wgmma_wait": _wgmma_wait,
+    "wgmma_wait": lambda expressions, call: [CONVERGENCE, functools.partial(_wgmma_wait, call)],
 }

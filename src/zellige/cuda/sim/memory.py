@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from zellige.cuda.sim import findings
-from zellige.cuda.sim.ordering import Actors, Shadow
+from zellige.cuda.sim.ordering import Actors, Extent, Shadow
 from zellige.errors import ExecutionError
 from zellige.interpreter import collectives
 from zellige.interpreter.memory import byte_range, host_bytes
@@ -88,13 +88,20 @@ class Memory:
         memory.places[root] = 8 * origin, 8 * (origin + lowest), 8 * (origin + end)
         return memory
 
+    def attach(self, machine: Machine) -> None:
+        """A tensor serves one batch after another."""
+        self.machine = machine
+        if self.shadow is not None:
+            self.shadow.attach(machine.clocks)
+
     def offsets_bits(self, buffer: Buffer, indices: Array) -> Array:
         return indices * buffer.dtype.bits + self.places[buffer.root][0]
 
     def locate(
-        self, machine: Machine, buffer: Buffer, offsets: Array, bits: int, lanes: Array, verb: str
-    ) -> tuple[Array, tuple[int, int]]:
+        self, buffer: Buffer, offsets: Array, bits: int, lanes: Array, verb: str
+    ) -> tuple[Array, Extent]:
         """The rows of words at offsets in bits, and their extent."""
+        machine = self.machine
         origin, first, end = self.places[buffer.root]
         extent = int(offsets.min()), int(offsets.max()) + bits
         if extent[0] < first or extent[1] > end:
@@ -112,11 +119,10 @@ class Memory:
         element = (offsets.flat[position] - origin) // buffer.dtype.bits
         raise machine.fault(f"the {verb} of {buffer.name}[{element}] {cause}", lanes.flat[position])
 
-    def read(
-        self, machine: Machine, buffer: Buffer, offsets: Array, bits: int, actors: Actors
-    ) -> tuple[Array, Array]:
+    def read(self, buffer: Buffer, offsets: Array, bits: int, actors: Actors) -> tuple[Array, Array]:
         """The words at offsets in bits, and their undefined bits if there are any."""
-        rows, extent = self.locate(machine, buffer, offsets, bits, actors.lanes, "read")
+        machine = self.machine
+        rows, extent = self.locate(buffer, offsets, bits, actors.lanes, "read")
         machine.count_traffic(buffer, offsets, bits, actors)
         words = _gather(self.data, rows, bits)
         if self.shadow is None:
@@ -140,26 +146,18 @@ class Memory:
         return nibbles if units.shape[-1] == 1 else nibbles[..., ::2] | nibbles[..., 1::2] << 4
 
     def write(
-        self,
-        machine: Machine,
-        buffer: Buffer,
-        offsets: Array,
-        bits: int,
-        actors: Actors,
-        words: Array,
-        undefined: Array = None,
+        self, buffer: Buffer, offsets: Array, bits: int, actors: Actors, words: Array, undefined: Array
     ) -> None:
         assert self.shadow is not None
-        rows, extent = self.locate(machine, buffer, offsets, bits, actors.lanes, "write")
+        machine = self.machine
+        rows, extent = self.locate(buffer, offsets, bits, actors.lanes, "write")
         machine.count_traffic(buffer, offsets, bits, actors)
         if self.undefined is not None:
-            _scatter(
-                self.undefined, rows, bits, np.zeros((), WORDS[bits]) if undefined is None else undefined
-            )
+            marks = np.zeros((), WORDS[bits]) if undefined is None else undefined
+            _scatter(self.undefined, rows, bits, marks)
         elif undefined is not None:
-            findings.require_defined(
-                machine, as_bytes(undefined).any(-1), actors.lanes, f"is written to {buffer.name}"
-            )
+            use = f"is written to {buffer.name}"
+            findings.require_defined(machine, as_bytes(undefined).any(-1), actors.lanes, use)
         machine.clocks.tick((machine.stmt, buffer))
         width, number = bits // self.unit_bits, machine.plan.numbers[buffer.root]
 
@@ -174,12 +172,12 @@ class Memory:
             self.shadow.require_agreement(rows, width, actors, ~survived)
 
     def update(
-        self, machine: Machine, buffer: Buffer, offsets: Array, actors: Actors, op: str, values: Array
+        self, buffer: Buffer, offsets: Array, actors: Actors, op: str, values: Array
     ) -> tuple[Array, Array]:
         """An atomic operation. Returns the old values, and the lanes on which they are undefined, if any."""
         assert self.shadow is not None
-        dtype = buffer.dtype
-        rows, extent = self.locate(machine, buffer, offsets, dtype.bits, actors.lanes, "atomic update")
+        machine, dtype = self.machine, buffer.dtype
+        rows, extent = self.locate(buffer, offsets, dtype.bits, actors.lanes, "atomic update")
         width, number = dtype.bits // self.unit_bits, machine.plan.numbers[buffer.root]
         machine.clocks.tick((machine.stmt, buffer))
         undefined = None

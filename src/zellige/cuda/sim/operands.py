@@ -5,9 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
-
-from zellige.cuda.isa import WARP
 from zellige.cuda.sim import findings
 from zellige.cuda.sim.expressions import Evaluate, Expressions
 from zellige.cuda.sim.groups import Group
@@ -25,15 +22,8 @@ class Wait(NamedTuple):
     awaited: Callable[[Group], str]
 
 
-Instruction = Callable[[Expressions, Call], list[Action | Wait]]
-
-CONVERGENCE = Wait(
-    lambda group: group.machine.barriers.converged(group), lambda group: "the rest of their warp"
-)
-WARPGROUP_CONVERGENCE = Wait(
-    lambda group: group.machine.barriers.warpgroups_converged(group),
-    lambda group: "the rest of their warpgroup",
-)
+Parts = list[Action | Wait]
+Instruction = Callable[[Expressions, Call], Parts]
 
 
 def defined(evaluate: Evaluate, use: str) -> Evaluate:
@@ -50,16 +40,6 @@ def scalar_operand(expressions: Expressions, call: Call, position: int) -> Evalu
     return defined(expressions.compile(call.scalar(position)), f"is an operand of {call.op}")
 
 
-def own_threads(group: Group) -> Actors:
-    return Actors(group.lanes, group.threads)
-
-
-def require_whole_warps(group: Group, op: str) -> None:
-    if not group.has_whole_warps:
-        lane = group.lanes[np.argmax(np.bincount(group.warps)[group.warps] != WARP)]
-        raise group.machine.fault(f"{op} needs all {WARP} threads of a warp", lane)
-
-
 class CompiledRegion:
     """A region of thread IR: an address, or a run of registers."""
 
@@ -73,23 +53,13 @@ class CompiledRegion:
         memory = group.machine.memories[self.buffer.root]
         return memory.offsets_bits(self.buffer, group.spread(self.start(group)))
 
-    def read_memory(
-        self, group: Group, offsets_bits: Array, bits: int, actors: Actors
-    ) -> tuple[Array, Array]:
-        machine = group.machine
-        return machine.memories[self.buffer.root].read(machine, self.buffer, offsets_bits, bits, actors)
+    def read_memory(self, group: Group, offsets: Array, bits: int, actors: Actors) -> tuple[Array, Array]:
+        return group.machine.memories[self.buffer.root].read(self.buffer, offsets, bits, actors)
 
     def write_memory(
-        self,
-        group: Group,
-        offsets_bits: Array,
-        bits: int,
-        actors: Actors,
-        words: Array,
-        undefined: Array = None,
+        self, group: Group, offsets: Array, bits: int, actors: Actors, words: Array, undefined: Array = None
     ) -> None:
-        memory = group.machine.memories[self.buffer.root]
-        memory.write(group.machine, self.buffer, offsets_bits, bits, actors, words, undefined)
+        group.machine.memories[self.buffer.root].write(self.buffer, offsets, bits, actors, words, undefined)
 
     def read_registers(self, group: Group, by_wgmma: bool = False) -> tuple[Array, Array]:
         file = group.machine.registers[self.buffer.root]
@@ -98,3 +68,7 @@ class CompiledRegion:
     def write_registers(self, group: Group, data: Array, undefined: Array, by_wgmma: bool = False) -> None:
         file = group.machine.registers[self.buffer.root]
         file.write(group, self.buffer, self.start(group), data, undefined, by_wgmma)
+
+
+def region_operands(expressions: Expressions, call: Call) -> list[CompiledRegion]:
+    return [CompiledRegion(expressions, arg) for arg in call.args if isinstance(arg, Region)]

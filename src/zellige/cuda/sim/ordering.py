@@ -23,6 +23,8 @@ MOST_LANES = 1 << _ATOMIC_SHIFT - _LANE_SHIFT
 _AGENT_MASK, _BUFFER_MASK = (1 << _LANE_SHIFT) - 1, (1 << _TIME_SHIFT - _BUFFER_SHIFT) - 1
 MOST_MBARRIERS = 128
 
+Extent = tuple[int, int]
+
 
 class Actors(NamedTuple):
     """Who makes some accesses: the issuing lanes and the agents. Both broadcast against the addresses."""
@@ -111,12 +113,15 @@ class Clocks:
         return next((text for text, first in firsts.items() if agent >= first), "")
 
 
+_Lanes = Callable[[], Array]
+
+
 class _Read(NamedTuple):
     rows: Array
     width: int
     actors: Actors
     time: int
-    extent: tuple[int, int]
+    extent: Extent
 
 
 def _first(bad: Array, *arrays: Array) -> list[int]:
@@ -167,10 +172,8 @@ class Shadow:
         clocks = self.clocks
         if (latest := stamps.max()) >> _TIME_SHIFT <= clocks.start:
             return
-        if not actors.is_async or stamps.min() != latest:
-            prior = stamps
-        else:
-            prior = latest.reshape((1,) * stamps.ndim)
+        is_uniform = actors.is_async and stamps.min() == latest
+        prior = latest.reshape((1,) * stamps.ndim) if is_uniform else stamps
         lanes, agents, times = _column(actors.lanes), prior & _AGENT_MASK, prior >> _TIME_SHIFT
         warps = clocks.warp_of[lanes]
         unordered = (clocks.known[warps, agents] < times) & (agents != clocks.thread_of[lanes])
@@ -187,7 +190,7 @@ class Shadow:
             stamp, lane, agent, is_race = _first(bad, prior, lanes, _column(actors.agents), unordered)
             raise Conflict(_write_event(stamp), Event(lane, agent, clocks.now, verb), not is_race)
 
-    def read(self, rows: Array, width: int, actors: Actors, extent: tuple[int, int], buffer: int) -> Array:
+    def read(self, rows: Array, width: int, actors: Actors, extent: Extent, buffer: int) -> Array:
         """Record a read. Returns which of its units were not last written through `buffer`."""
         stamps = self._stamps_at(rows, width)
         self._require_order(stamps, actors, "reads it", lambda prior: np.False_)
@@ -198,13 +201,7 @@ class Shadow:
         return _is_of_another(self._stamps_at(rows, width), buffer)
 
     def write(
-        self,
-        rows: Array,
-        width: int,
-        actors: Actors,
-        extent: tuple[int, int],
-        buffer: int,
-        unchanged: Callable[[], Array] | None,
+        self, rows: Array, width: int, actors: Actors, extent: Extent, buffer: int, unchanged: _Lanes | None
     ) -> None:
         """Record a write, which is atomic unless `unchanged` can say where it leaves the bits as they are."""
         clocks = self.clocks
@@ -245,13 +242,11 @@ class Shadow:
     def check_reads(self) -> None:
         lowest, highest = min(low for low, _ in self.written), max(high for _, high in self.written)
         self.written = []
-        self.reads = [
-            read
-            for read in self.reads
-            if read.extent[1] <= lowest or highest <= read.extent[0] or self._outlives_writes(read)
-        ]
+        self.reads = [read for read in self.reads if self._outlives_writes(read, lowest, highest)]
 
-    def _outlives_writes(self, read: _Read) -> bool:
+    def _outlives_writes(self, read: _Read, lowest: int, highest: int) -> bool:
+        if read.extent[1] <= lowest or highest <= read.extent[0]:
+            return True
         clocks, stamps = self.clocks, self._stamps_at(read.rows, read.width)
         if (latest := stamps.max()) >> _TIME_SHIFT <= read.time:
             return True

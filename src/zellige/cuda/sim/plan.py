@@ -17,15 +17,15 @@ from zellige.cuda.isa import CudaProgram
 from zellige.cuda.sim import collectives, copies, matrices, threads
 from zellige.cuda.sim.expressions import Evaluate, Expressions
 from zellige.cuda.sim.groups import Group, varies
-from zellige.cuda.sim.operands import Action, Wait, defined
+from zellige.cuda.sim.operands import Action, Parts, Wait, defined
 from zellige.cuda.sim.scheduler import EXIT, Step
 from zellige.errors import UnsupportedError
 from zellige.interpreter.scalars import Array
 from zellige.ir import Block, Buffer, Call, Expr, For, If, Jump, Let, Stmt, Store, While, walk
 
 _INSTRUCTIONS = threads.INSTRUCTIONS | collectives.INSTRUCTIONS | copies.INSTRUCTIONS | matrices.INSTRUCTIONS
-_LANES_PER_BATCH = 1 << 13
-_SHARED_UNITS_PER_BATCH = 1 << 20
+# Enough to spread NumPy's cost for each call, while the shadow of shared memory stays at 8 MiB.
+_LANES_PER_BATCH, _SHARED_UNITS_PER_BATCH = 1 << 13, 1 << 20
 
 
 @dataclass
@@ -41,22 +41,17 @@ def _may_suspend(stmt: Stmt) -> bool:
 def _needs_block_alone(call: Call) -> bool:
     """Output comes block by block, and a batch cannot wait with only a part of each block."""
     spec = walk.spec(call)
-    return (
-        call.op == "print"
-        or "id" in call.attrs
-        or ((spec.blocks or spec.orders == "named") and spec.orders != "block")
-    )
+    waits_in_part = (spec.blocks or spec.orders == "named") and spec.orders != "block"
+    return waits_in_part or call.op == "print" or "id" in call.attrs
 
 
 def _width_bits(access: walk.Access) -> int:
-    op = access.stmt.op if isinstance(access.stmt, Call) and access.extents else "move"
-    if op == "atomic_add_run":
-        return access.buffer.dtype.bits
-    if op == "stmatrix":
-        return 16
-    if access.buffer.scope == "shared" and op not in ("move", "cp_async", "atomic"):
-        return 64 if access.buffer.dtype == dtypes.uint64 else 128
-    return min(access.buffer.dtype.bits * (access.extents or (1,))[-1], 128)
+    spec, dtype = walk.spec(access.stmt), access.buffer.dtype
+    if access.extents is None or spec.has_effect:  # An atomic updates each element by itself.
+        return dtype.bits
+    if spec.address_bits and access.buffer.scope == "shared":
+        return dtype.bits if dtype == dtypes.uint64 else spec.address_bits  # An mbarrier is one element.
+    return min(dtype.bits * access.extents[-1], 128)
 
 
 def _never(group: Group) -> bool:
@@ -73,27 +68,20 @@ class Script:
         roots = dict.fromkeys([*(access.buffer.root for access in accesses), *stored])
         self.numbers = {root: number for number, root in enumerate(roots, 1)}
         self.locals = [root for root in roots if root.scope == "local"]
-        self.wgmma_roots = {a.buffer.root for a in accesses if getattr(a.stmt, "op", "") == "wgmma"}
-        self.has_async_proxy = any(
-            s.proxy == "async" or s.orders in ("phase", "proxies") for s in map(walk.spec, calls)
-        )
+        self.wgmma_roots = {a.buffer.root for a in accesses if walk.is_call(a.stmt, "wgmma")}
+        specs = map(walk.spec, calls)
+        self.has_async_proxy = any(s.proxy == "async" or s.orders in ("phase", "proxies") for s in specs)
 
         unit_bits = {tensor_map.buffer: tensor_map.buffer.dtype.bits for tensor_map in program.tensor_maps}
         for access in accesses:
             unit_bits[access.buffer.root] = min(_width_bits(access), unit_bits.get(access.buffer.root, 128))
         written = {*stored, *(access.buffer.root for access in accesses if access.is_write)}
         self.tensor_unit_bits = {root: unit_bits[root] for root in written if root.scope == "global"}
-        self.shared_unit_bits = min(
-            (b for root, b in unit_bits.items() if root.scope == "shared"), default=128
-        )
+        shared_units = (bits for root, bits in unit_bits.items() if root.scope == "shared")
+        self.shared_unit_bits = min(shared_units, default=128)
         self.batch = self._batch_size(statements, calls)
-
-        fixed = [
-            *program.blocks,
-            program.thread,
-            *(a for a in program.arguments if not isinstance(a, Buffer)),
-        ]
-        self.expressions = Expressions(fixed, threads.loader)
+        scalars = (argument for argument in program.arguments if not isinstance(argument, Buffer))
+        self.expressions = Expressions([*program.blocks, program.thread, *scalars], threads.loader)
         self.steps: list[Step] = []
         self._slots: tuple[int, ...] = ()
         self._counters: tuple[int, ...] = ()
@@ -207,11 +195,10 @@ class Script:
             for inner in walk.statements((stmt,))
         ):
             return lambda group: (evaluate(group), group.take_undefined())[0]
-        return defined(
-            evaluate, "decides a branch" if isinstance(stmt, If) else "decides how often a loop runs"
-        )
+        use = "decides a branch" if isinstance(stmt, If) else "decides how often a loop runs"
+        return defined(evaluate, use)
 
-    def _instruction(self, call: Call) -> list[Action | Wait]:
+    def _instruction(self, call: Call) -> Parts:
         if call.op not in _INSTRUCTIONS:
             raise UnsupportedError(f"the simulator cannot run the operation {call.op!r}", call.span)
         return _INSTRUCTIONS[call.op](self.expressions, call)

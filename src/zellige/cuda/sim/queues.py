@@ -8,6 +8,7 @@ from zellige.cuda.sim.groups import Group
 from zellige.interpreter.scalars import Array
 
 _DEPTH = 16
+"""The commits remembered. A wait that leaves this many pending is taken to wait for none."""
 
 
 class CommitGroups:

@@ -53,9 +53,8 @@ class RegisterFile:
             finished = clocks.known[group.warps, clocks.first_wgmma + group.threads // WARP]
             if (in_flight := claims.max(1) > finished).any():
                 position = np.argmax(in_flight)
-                raise findings.in_flight(
-                    machine, self.root, group.lanes[position], int(claims[position].max())
-                )
+                time = int(claims[position].max())
+                raise findings.in_flight(machine, self.root, group.lanes[position], time)
         self.claims[rows, registers] = _UNFENCED
 
     def _element(self, group: Group, buffer: Buffer, index: Array) -> tuple[Array, Array]:
@@ -112,9 +111,8 @@ class RegisterFile:
             if varies(first) and (first == first[0]).all():
                 return self._span(group, buffer, int(first[0]), count, by_wgmma)
             if np.any(misaligned):
-                raise group.machine.fault(
-                    f"a vector of {buffer.name} starts inside a register", group.lanes[0]
-                )
+                message = f"a vector of {buffer.name} starts inside a register"
+                raise group.machine.fault(message, group.lanes[0])
         if varies(first):
             rows, columns = group.lanes[:, None], start[:, None] + np.arange(size)
             registers = columns // 4
@@ -127,15 +125,13 @@ class RegisterFile:
             self._touch(group, rows, registers)
             return rows, columns
         if (unfenced := self.claims[rows, registers] == _UNFENCED).any():
-            raise group.machine.fault(
-                f"a wgmma uses {buffer.name} with no wgmma_fence since its last ordinary access",
-                group.lanes[np.argmax(unfenced.any(1))],
-            )
+            message = f"a wgmma uses {buffer.name} with no wgmma_fence since its last ordinary access"
+            raise group.machine.fault(message, group.lanes[np.argmax(unfenced.any(1))])
         group.plain_registers.pop(self, None)
         return rows, columns
 
     def read(
-        self, group: Group, buffer: Buffer, first: Array, count: int, by_wgmma: bool = False
+        self, group: Group, buffer: Buffer, first: Array, count: int, by_wgmma: bool
     ) -> tuple[Array, Array]:
         """The bytes of `count` elements on each lane, and their undefined bits if there are any."""
         key = self._span(group, buffer, first, count, by_wgmma)
@@ -147,13 +143,7 @@ class RegisterFile:
         return self.data[key].copy(), undefined.copy()
 
     def write(
-        self,
-        group: Group,
-        buffer: Buffer,
-        first: Array,
-        data: Array,
-        undefined: Array,
-        by_wgmma: bool = False,
+        self, group: Group, buffer: Buffer, first: Array, data: Array, undefined: Array, by_wgmma: bool
     ) -> None:
         bits = buffer.dtype.bits
         count = 8 * data.shape[1] // bits
@@ -167,9 +157,8 @@ class RegisterFile:
     def claim(self, group: Group, buffer: Buffer, first: int, count: int, time: int) -> None:
         """Hand registers to the wgmma of that time."""
         assert self.claims is not None
-        self.claims[
-            group.rows, first * buffer.dtype.bits // 32 : (first + count) * buffer.dtype.bits // 32
-        ] = time
+        bits = buffer.dtype.bits
+        self.claims[group.rows, first * bits // 32 : (first + count) * bits // 32] = time
 
     def fence(self, group: Group) -> None:
         if self.claims is not None:

@@ -62,9 +62,8 @@ class Scheduler:
         self.machine, self.steps = machine, machine.plan.steps
         self.random = None if seed is None else np.random.default_rng(seed)
         self.crews = machine.clocks.thread_of // WARPGROUP * (seed is not None)
-        self.tasks = [
-            _Task(machine.task_group(np.flatnonzero(self.crews == c)), 0) for c in np.unique(self.crews)
-        ]
+        crews = (np.flatnonzero(self.crews == crew) for crew in np.unique(self.crews))
+        self.tasks = [_Task(machine.task_group(lanes), 0) for lanes in crews]
 
     def run(self) -> None:
         barriers = self.machine.barriers

@@ -5,18 +5,11 @@ from __future__ import annotations
 import numpy as np
 
 from zellige import dtypes
+from zellige.cuda.sim import operands
 from zellige.cuda.sim.expressions import Evaluate, Expressions
 from zellige.cuda.sim.groups import Group
 from zellige.cuda.sim.memory import WORDS, as_bytes, as_words, filled
-from zellige.cuda.sim.operands import (
-    Action,
-    CompiledRegion,
-    Instruction,
-    Wait,
-    defined,
-    own_threads,
-    scalar_operand,
-)
+from zellige.cuda.sim.operands import Action, CompiledRegion, Instruction, Parts, Wait
 from zellige.interpreter import scalars
 from zellige.interpreter.calls import interleave
 from zellige.interpreter.scalars import Array
@@ -29,10 +22,9 @@ def loader(node: Load, index: Evaluate) -> Evaluate:
         return lambda group: group.machine.registers[root].load(group, buffer, index(group))
 
     def load(group: Group) -> Array:
-        machine = group.machine
-        memory = machine.memories[root]
+        memory = group.machine.memories[root]
         offsets = memory.offsets_bits(buffer, group.spread(index(group)))
-        words, undefined = memory.read(machine, buffer, offsets, dtype.bits, own_threads(group))
+        words, undefined = memory.read(buffer, offsets, dtype.bits, group.actors)
         if undefined is not None:
             group.add_undefined(undefined != 0)
         return words != 0 if dtype.kind == "bool" else scalars.from_bits(words, dtype)
@@ -103,60 +95,56 @@ def store(expressions: Expressions, stmt: Store) -> Action:
     (position,), value = stmt.indices, expressions.compile(stmt.value)
     index = expressions.compile(position)
     if expressions.may_be_undefined(position):
-        index = defined(index, f"chooses which element of {buffer.name} is written")
+        index = operands.defined(index, f"chooses which element of {buffer.name} is written")
 
     def to_registers(group: Group) -> None:
         group.machine.registers[root].store(group, buffer, index(group), value(group), group.take_undefined())
 
     def to_memory(group: Group) -> None:
-        machine = group.machine
-        memory = machine.memories[root]
+        memory = group.machine.memories[root]
         offsets = memory.offsets_bits(buffer, group.spread(index(group)))
         words, undefined = scalars.bits_of(np.asarray(value(group))), group.take_undefined()
         marks = None if undefined is None else filled(undefined, bits)
-        memory.write(machine, buffer, offsets, bits, own_threads(group), words, marks)
+        memory.write(buffer, offsets, bits, group.actors, words, marks)
 
     return to_registers if buffer.scope == "local" else to_memory
 
 
-def _move(expressions: Expressions, call: Call) -> list[Action | Wait]:
-    dst, src = (CompiledRegion(expressions, call.region(position)) for position in (0, 1))
-    bits = dst.bits
+def _move(expressions: Expressions, call: Call) -> Parts:
+    dst, src = operands.region_operands(expressions, call)
+    bits, is_load = dst.bits, dst.buffer.scope == "local"
     assert bits == src.bits and bits in WORDS and bits >= 8, f"{call} is not one access"
-    assert (dst.buffer.scope == "local") != (src.buffer.scope == "local"), (
-        f"{call} needs registers on one side"
-    )
+    assert is_load != (src.buffer.scope == "local"), f"{call} needs registers on one side"
 
     def load(group: Group) -> None:
-        words, undefined = src.read_memory(group, src.offsets_bits(group), bits, own_threads(group))
+        words, undefined = src.read_memory(group, src.offsets_bits(group), bits, group.actors)
         dst.write_registers(group, as_bytes(words), None if undefined is None else as_bytes(undefined))
 
     def store(group: Group) -> None:
         data, undefined = src.read_registers(group)
         marks = None if undefined is None else as_words(undefined)
-        dst.write_memory(group, dst.offsets_bits(group), bits, own_threads(group), as_words(data), marks)
+        dst.write_memory(group, dst.offsets_bits(group), bits, group.actors, as_words(data), marks)
 
-    return [load if dst.buffer.scope == "local" else store]
+    return [load if is_load else store]
 
 
-def _atomic(expressions: Expressions, call: Call) -> list[Action | Wait]:
-    element, value = CompiledRegion(expressions, call.region(0)), scalar_operand(expressions, call, 1)
+def _atomic(expressions: Expressions, call: Call) -> Parts:
+    (element,) = operands.region_operands(expressions, call)
+    value = operands.scalar_operand(expressions, call, 1)
     is_shared = element.buffer.scope == "shared"
     results = [expressions.bind(var, is_shared) for var in call.results]
 
     def run(group: Group) -> None:
-        machine, offsets, values = group.machine, element.offsets_bits(group), group.spread(value(group))
-        memory = machine.memories[element.buffer.root]
-        outcome = memory.update(
-            machine, element.buffer, offsets, own_threads(group), call.attrs["op"], values
-        )
+        offsets, values = element.offsets_bits(group), group.spread(value(group))
+        memory = group.machine.memories[element.buffer.root]
+        outcome = memory.update(element.buffer, offsets, group.actors, call.attrs["op"], values)
         for slots in results:
             group.update(zip(slots, outcome, strict=False))
 
     return [run]
 
 
-def _atomic_add_run(expressions: Expressions, call: Call) -> list[Action | Wait]:
+def _atomic_add_run(expressions: Expressions, call: Call) -> Parts:
     target, registers = call.region(0), call.region(1)
     run = CompiledRegion(expressions, target)
 
@@ -177,25 +165,23 @@ def _atomic_add_run(expressions: Expressions, call: Call) -> list[Action | Wait]
     return [add_all]
 
 
-def _print(expressions: Expressions, call: Call) -> list[Action | Wait]:
-    operands = [expressions.compile(call.scalar(position)) for position in range(len(call.args))]
+def _print(expressions: Expressions, call: Call) -> Parts:
+    values = [expressions.compile(call.scalar(position)) for position in range(len(call.args))]
 
     def run(group: Group) -> None:
-        columns = [(group.spread(operand(group)), group.take_undefined()) for operand in operands]
+        columns = [(group.spread(value(group)), group.take_undefined()) for value in values]
         for lane in range(group.size):
             texts = [
-                "undefined"
-                if undefined is not None and undefined[lane]
-                else scalars.format_value(values[lane])
-                for values, undefined in columns
+                "undefined" if marks is not None and marks[lane] else scalars.format_value(column[lane])
+                for column, marks in columns
             ]
             print(interleave(call.attrs["texts"], texts))
 
     return [run]
 
 
-def _check(expressions: Expressions, call: Call) -> list[Action | Wait]:
-    condition = scalar_operand(expressions, call, 0)
+def _check(expressions: Expressions, call: Call) -> Parts:
+    condition = operands.scalar_operand(expressions, call, 0)
     message = "an assertion failed" if call.op == "assert" else "a condition given to T.assume is false"
     message += f": {text}" if (text := call.attrs.get("message")) else ""
 
@@ -206,7 +192,7 @@ def _check(expressions: Expressions, call: Call) -> list[Action | Wait]:
     return [run]
 
 
-def _nothing(expressions: Expressions, call: Call) -> list[Action | Wait]:
+def _nothing(expressions: Expressions, call: Call) -> Parts:
     return [lambda group: None]
 
 

@@ -455,6 +455,15 @@ def left_before_finally(a):
             a[i] = 0
 
 
+@T.macro
+def always_left_before_finally(a):
+    for i in range(4):
+        try:  # here
+            break
+        finally:
+            a[i] = 0
+
+
 @contextlib.contextmanager
 def cleared_afterwards(a):
     yield
@@ -523,6 +532,7 @@ def assigned_in_a_condition(a):
         (matched_in_parts, UnsupportedError, "`match` would look at"),
         (caught, UnsupportedError, "`except` cannot catch"),
         (left_before_finally, UnsupportedError, "skip the end of this `finally`"),
+        (always_left_before_finally, UnsupportedError, "skip the end of this `finally`"),
         (left_before_the_end_of_a_with, UnsupportedError, "skip the end of this `with`"),
         (left_before_the_end_of_a_generator, UnsupportedError, "rest of the generator"),
         (guessed_by_a_handler, ProgramError, "Python needs its value now"),

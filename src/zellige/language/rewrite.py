@@ -25,7 +25,7 @@ from typing import Any
 
 from zellige.errors import Span, UnsupportedError
 from zellige.language import bytecode, sources
-from zellige.language.checked import IDENTITY, Checker, assign, call, comparison, name
+from zellige.language.checked import IDENTITY, Checker, assign, call, comparison, name, place
 from zellige.language.tracer import too_deep
 
 _FRAME_CLASS = "_zellige_Frame"
@@ -204,7 +204,8 @@ class _Rewriter(Checker):
         if not node.finalbody:
             return made
         cleaned = ast.Expr(call(self.frame, "cleaned_up", name(start), "finally"))
-        return [assign(start, call(self.frame, "mark")), made, cleaned]
+        node.finalbody.insert(0, place(cleaned, node))
+        return [assign(start, call(self.frame, "mark")), made]
 
     def visit_Return(self, node: ast.Return) -> ast.stmt:
         return ast.Return(call(self.frame, "returning", self.visit(node.value or ast.Constant(None))))

@@ -366,7 +366,7 @@ def test_variables_in_lists_and_objects_are_copied_not_aliased(backend):
         with T.Kernel(1, threads=1):
             window = [T.alloc_var("int32") for _ in range(2)]
             state = types.SimpleNamespace(best=T.alloc_var("int32", -1))
-            before = state.best
+            before = (_ := state.best if window else 0)
             for i in range(a[0]):
                 window[0] = window[1]
                 window[1] = a[i]

@@ -66,6 +66,7 @@ class _Rewriter(Checker):
         self.parameters = [*arguments.posonlyargs, *arguments.args, *arguments.kwonlyargs]
         self.outer: set[str] = set()
         self.loops: list[str] = []
+        self.copies: set[ast.expr] = set()
         self.count = 0
 
     def temporary(self) -> str:
@@ -106,12 +107,23 @@ class _Rewriter(Checker):
     visit_Global = visit_Nonlocal
 
     def copied(self, node: ast.expr) -> ast.expr:
-        """The right side of an assignment."""
-        if isinstance(node, ast.Tuple | ast.List):
-            node.elts = list(map(self.copied, node.elts))
-            return node
-        is_held = isinstance(node, ast.Subscript | ast.Attribute)
-        return call(self.frame, "copy", self.visit(node)) if is_held else self.visit(node)
+        """The right side of an assignment, in which an item or an attribute gives a cell's present value."""
+        pending = [node]
+        while pending:
+            match part := pending.pop():
+                case ast.Tuple(parts) | ast.List(parts) | ast.BoolOp(_, parts):
+                    pending += parts
+                case ast.IfExp(_, then, otherwise):
+                    pending += then, otherwise
+                case _:
+                    self.copies.add(part)
+        return self.visit(node)
+
+    def visit_Subscript(self, node: ast.Subscript | ast.Attribute) -> ast.expr:
+        self.generic_visit(node)
+        return call(self.frame, "copy", node) if node in self.copies else node
+
+    visit_Attribute = visit_Subscript
 
     def visit_Assign(self, node: ast.Assign) -> list[ast.stmt]:
         if len(node.targets) == 1:
@@ -141,7 +153,7 @@ class _Rewriter(Checker):
         return [assign(key, call(self.frame, "declare", key, annotation, name(key)))]
 
     def visit_NamedExpr(self, node: ast.NamedExpr) -> ast.expr:
-        key, node.value = node.target.id, self.visit(node.value)
+        key, node.value = node.target.id, self.copied(node.value)
         if self.owners.get(key) != self.frame:
             return node
         node.value = call(self.frame, "assign", key, node.value)
@@ -208,7 +220,7 @@ class _Rewriter(Checker):
         return [assign(start, call(self.frame, "mark")), made]
 
     def visit_Return(self, node: ast.Return) -> ast.stmt:
-        return ast.Return(call(self.frame, "returning", self.visit(node.value or ast.Constant(None))))
+        return ast.Return(call(self.frame, "returning", self.copied(node.value or ast.Constant(None))))
 
     def visit_Assert(self, node: ast.Assert) -> ast.stmt:
         text = ast.unparse(node.test)

@@ -22,19 +22,9 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
-    "JITFunction",
-    "JITKernel",
-    "PassConfigKey",
-    "TensorSupplyType",
-    "autotune",
-    "compile",
-    "default_target",
-    "disable_cache",
-    "enable_cache",
-    "jit",
-    "stop_at",
-    "target",
-]
+    "JITFunction", "JITKernel", "PassConfigKey", "TensorSupplyType", "autotune", "compile", "default_target",
+    "disable_cache", "enable_cache", "jit", "stop_at", "target",
+]  # fmt: skip
 
 _LAZY_MODULES = frozenset(
     {"autotuner", "compat", "export", "graph", "kernels", "language", "profiler", "testing", "torch_backend"}

@@ -33,6 +33,7 @@ _ROOTS = {
     "tvm.script.relax": "zellige.graph.script.relax",
     "tvm.script.tir": "zellige.graph.script.tir",
     "tvm.script.tirx": "zellige.graph.script.tir",
+    "tvm.tirx": "zellige.compat.tvm.tir",
     "tvm_ffi": "zellige.compat.tvm_ffi",
 }
 """Aliases and the modules that they stand for, submodules included. The longest prefix wins."""

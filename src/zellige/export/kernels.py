@@ -54,10 +54,8 @@ class StoredKernel(JITKernel):
         if target != self.processor.target:
             raise ExportError(f"{self.name} was exported for {self.processor.target}, not for {target}")
         self.processor.require(self.name, device.ordinal)
-        backend, pairs = (
-            self.processor.backend(device),
-            zip(launches(self.prim_func.func), self.stored, strict=True),
-        )
+        backend = self.processor.backend(device)
+        pairs = zip(launches(self.prim_func.func), self.stored, strict=True)
         return [_StoredBinaries(kernel, backend, self._options, stored) for kernel, stored in pairs]
 
 

@@ -20,15 +20,7 @@ from zellige.graph import dims, types
 from zellige.graph.arrays import NDArray
 from zellige.graph.decisions import is_writing, undecidable, user_asks
 from zellige.graph.errors import GraphError, GraphTypeError, user_span
-from zellige.graph.types import (
-    OBJECT,
-    FuncStructInfo,
-    PrimStructInfo,
-    ShapeStructInfo,
-    StructInfo,
-    TensorStructInfo,
-    TupleStructInfo,
-)
+from zellige.graph.types import ShapeStructInfo, StructInfo, TensorStructInfo, TupleStructInfo
 
 RENDERERS: dict[Literal["script", "svg"], Callable[..., Any]] = {}
 """Printing and drawing know every kind of node, so they register here instead of being imported."""
@@ -192,7 +184,7 @@ class Data(Expr):
 def _may_be_a_condition(type_: StructInfo | None) -> bool:
     """Of any other value, as in `matches.get(pattern) or default`, only its presence can be asked."""
     if not isinstance(type_, TensorStructInfo):
-        return isinstance(type_, PrimStructInfo)
+        return isinstance(type_, types.PrimStructInfo)
     return type_.dtype == "bool" or type_.ndim == 0 or set(type_.dims or ()) == {1}
 
 
@@ -230,7 +222,7 @@ class GlobalVar(Expr):
     __slots__ = ("name_hint",)
 
     def __init__(self, name_hint: str, struct_info: StructInfo | None = None) -> None:
-        self.name_hint, self._type = name_hint, struct_info or FuncStructInfo()
+        self.name_hint, self._type = name_hint, struct_info or types.FuncStructInfo()
 
     @property
     def name(self) -> str:
@@ -271,8 +263,8 @@ class Constant(Data):
 
 
 @functools.lru_cache(maxsize=4096)
-def _integer_type(value: int) -> PrimStructInfo:
-    return PrimStructInfo(value=value)
+def _integer_type(value: int) -> types.PrimStructInfo:
+    return types.PrimStructInfo(value=value)
 
 
 _tuple_type = functools.lru_cache(maxsize=4096)(TupleStructInfo)
@@ -288,9 +280,10 @@ class PrimValue(Expr):
             self._type = _integer_type(value)
             self.value = self._type.value
         elif isinstance(value, bool | float):
-            self.value, self._type = value, PrimStructInfo("bool" if isinstance(value, bool) else "float64")
+            self.value = value
+            self._type = types.PrimStructInfo("bool" if isinstance(value, bool) else "float64")
         else:
-            self._type = PrimStructInfo(value=value)
+            self._type = types.PrimStructInfo(value=value)
             self.value = self._type.value
 
     def __eq__(self, other: object) -> bool:
@@ -341,7 +334,7 @@ class StringImm(Expr):
     __slots__ = ("value",)
 
     def __init__(self, value: str) -> None:
-        self.value, self._type = str(value), OBJECT
+        self.value, self._type = str(value), types.OBJECT
 
 
 class ExternFunc(Expr):
@@ -350,7 +343,7 @@ class ExternFunc(Expr):
     __slots__ = ("global_symbol",)
 
     def __init__(self, global_symbol: str) -> None:
-        self.global_symbol, self._type = str(global_symbol), FuncStructInfo(purity=False)
+        self.global_symbol, self._type = str(global_symbol), types.FuncStructInfo(purity=False)
 
 
 class PrimFunc(Expr):
@@ -367,7 +360,7 @@ class PrimFunc(Expr):
     ) -> None:
         self.name, self.digest, self.program, self.source = name, digest, program, source
         self.is_private = is_private
-        self._type = FuncStructInfo(purity=False)
+        self._type = types.FuncStructInfo(purity=False)
 
     @staticmethod
     def of(kernel: Any) -> PrimFunc | None:
@@ -416,7 +409,7 @@ class Op(Expr):
     registry: ClassVar[dict[str, Op]] = {}
 
     def __post_init__(self) -> None:
-        self._type = OBJECT
+        self._type = types.OBJECT
 
     @property
     def is_on_host(self) -> bool:
@@ -540,7 +533,8 @@ class TupleGetItem(Data):
         return whole.fields
 
     def _infer(self) -> StructInfo:
-        return OBJECT if type_of(self.tuple_value) == OBJECT else self._fields(self.index)[self.index]
+        is_unknown = type_of(self.tuple_value) == types.OBJECT
+        return types.OBJECT if is_unknown else self._fields(self.index)[self.index]
 
 
 class Binding(Printable):
@@ -613,10 +607,10 @@ class If(Data):
 
     def _infer(self) -> StructInfo:
         cond = type_of(self.cond)
-        scalar = isinstance(cond, PrimStructInfo) or (
+        scalar = isinstance(cond, types.PrimStructInfo) or (
             isinstance(cond, TensorStructInfo) and all(dim == 1 for dim in cond.dims or ())
         )
-        if cond != OBJECT and not (scalar and getattr(cond, "dtype", "") in ("bool", "")):
+        if cond != types.OBJECT and not (scalar and getattr(cond, "dtype", "") in ("bool", "")):
             raise GraphTypeError(f"`if` takes one bool, got {cond}")
         return types.common_type(type_of(self.true_branch), type_of(self.false_branch))
 
@@ -643,13 +637,13 @@ class Function(Expr):
         try:
             inferred = types.keep_only(type_of(self.body.body), known)
         except GraphTypeError:  # Normalising types the body's variables, or reports the mistake.
-            inferred = OBJECT
-        declared = types.as_type(ret_struct_info or ret_ty or OBJECT)
+            inferred = types.OBJECT
+        declared = types.as_type(ret_struct_info or ret_ty or types.OBJECT)
         is_proven = types.fits(inferred, declared)
         self.ret_struct_info = inferred if is_proven else declared
         # TVM's own programs annotate a tuple as R.Tensor, which says nothing about it.
         self.checks_result = not is_proven and type(inferred) in (type(declared), types.ObjectStructInfo)
-        self._type = FuncStructInfo(param_types, self.ret_struct_info, self.is_pure)
+        self._type = types.FuncStructInfo(param_types, self.ret_struct_info, self.is_pure)
 
     @property
     def ret_ty(self) -> StructInfo:

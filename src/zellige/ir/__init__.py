@@ -2,29 +2,3 @@
 
 from zellige.ir.expr import Buffer, Const, Expr, Load, Op, Region, Scope, Sum, Var, static
 from zellige.ir.stmt import Block, Call, For, Func, If, Jump, Kernel, Let, Parallel, Role, Stmt, Store, While
-
-__all__ = [
-    "Block",
-    "Buffer",
-    "Call",
-    "Const",
-    "Expr",
-    "For",
-    "Func",
-    "If",
-    "Jump",
-    "Kernel",
-    "Let",
-    "Load",
-    "Op",
-    "Parallel",
-    "Region",
-    "Role",
-    "Scope",
-    "Stmt",
-    "Store",
-    "Sum",
-    "Var",
-    "While",
-    "static",
-]

@@ -117,14 +117,7 @@ def attention(
     tiles = choose(
         machine_of(q), batch * key_heads, heads // key_heads, *lengths, size, value_size, q.itemsize
     )
-    constants = (
-        tiles,
-        q.dtype,
-        (heads, key_heads),
-        (size, value_size),
-        float(scale),
-        bool(causal),
-        mask_layout,
-    )
+    sizes = (heads, key_heads), (size, value_size)
+    constants = tiles, q.dtype, *sizes, float(scale), bool(causal), mask_layout
     _attention_program(q, *constants)(q, k, v, mask, out)
     return out

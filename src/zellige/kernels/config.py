@@ -8,28 +8,6 @@ import torch
 
 from zellige.kernels._checks import LibraryArgumentError, one_of, positive, reject
 
-__all__ = [
-    "get_amax_clamp_for_quant",
-    "get_deterministic_algorithms",
-    "get_device",
-    "get_device_num_sms",
-    "get_max_smem_per_sm",
-    "get_max_ub_per_vector_core",
-    "get_num_ai_cores",
-    "get_num_cube_cores",
-    "get_num_sms",
-    "get_num_vec_cores",
-    "get_pdl",
-    "get_token_alignment",
-    "is_ascend",
-    "reset_runtime_config",
-    "set_amax_clamp_for_quant",
-    "set_num_sms",
-    "set_pdl",
-    "set_token_alignment",
-    "use_deterministic_algorithms",
-]
-
 _DEFAULT_FLOORS = {
     ("e4m3", False): 1e-4,
     ("e4m3", True): 448 * 2.0**-9,
@@ -139,3 +117,6 @@ def set_amax_clamp_for_quant(fmt: str, use_e4m3_sf: bool, clamp_min_value: float
     if not isinstance(clamp_min_value, int | float) or not clamp_min_value >= 0:
         reject("clamp_min_value", "a number that is not negative", clamp_min_value)
     _settings.floors[fmt, bool(use_e4m3_sf)] = float(clamp_min_value)
+
+
+__all__ = [name for name in dir() if name.startswith(("get_", "is_", "reset_", "set_", "use_"))]

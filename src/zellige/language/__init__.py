@@ -113,56 +113,36 @@ uint = uint32
 long = int64
 short = int16
 bool = _bool
-PrimExpr = _Value
-Var = _Value
-type_annotation = dtype
+PrimExpr = Var = _Value
+DataType = type_annotation = dtype
 handle = ptr
-match_buffer = make_tensor
-barrier_arrive = mbarrier_arrive
-ptx_arrive_cluster_barrier = mbarrier_arrive
+match_buffer = make_tensor_from_addr = make_tensor
+barrier_arrive = ptx_arrive_cluster_barrier = mbarrier_arrive
 alloc_cluster_barrier = alloc_barrier
 cluster_arrive_relaxed = cluster_arrive
 barrier_wait = mbarrier_wait_parity
 cp_async_barrier_noinc = mbarrier_arrive
 inline = macro
-DataType = dtype
 IntImm = FloatImm = Cast
 call_pure_extern = call_extern
 FloorDiv = floordiv
 FloorMod = floormod
 Min = min
 Max = max
-make_tensor_from_addr = make_tensor
 __ldg = _load_read_only
 __ffs = _find_first_set
-__exp = exp
-__exp10 = exp10
-__log = log
-__log2 = log2
-__log10 = log10
-__sin = sin
-__cos = cos
-__tan = tan
+__exp, __exp10, __log, __log2, __log10, __sin, __cos, __tan = exp, exp10, log, log2, log10, sin, cos, tan
 
 ldg32, ldg64, ldg128, ldg256 = map(_wide_load, (32, 64, 128, 256))
 stg32, stg64, stg128, stg256 = map(_wide_store, (32, 64, 128, 256))
 lds32, lds64, lds128 = ldg32, ldg64, ldg128
 sts32, sts64, sts128 = stg32, stg64, stg128
 
-pdl_sync = _ignored_hint
-pdl_trigger = _ignored_hint
-disable_warp_group_reg_alloc = _ignored_hint
-no_set_max_nreg = _ignored_hint
-annotate_producer_reg_dealloc = _ignored_hint
-annotate_consumer_reg_alloc = _ignored_hint
-annotate_l2_hit_ratio = _ignored_hint
-annotate_restrict_buffers = _ignored_hint
-fence_proxy_async = _ignored_hint
-tma_store_arrive = _ignored_hint
-tma_store_wait = _ignored_hint
-warpgroup_arrive = _ignored_hint
-warpgroup_commit_batch = _ignored_hint
-warpgroup_fence_operand = _ignored_hint
+pdl_sync = pdl_trigger = annotate_l2_hit_ratio = annotate_restrict_buffers = _ignored_hint
+disable_warp_group_reg_alloc = no_set_max_nreg = _ignored_hint
+annotate_producer_reg_dealloc = annotate_consumer_reg_alloc = _ignored_hint
+fence_proxy_async = tma_store_arrive = tma_store_wait = _ignored_hint
+warpgroup_arrive = warpgroup_commit_batch = warpgroup_fence_operand = _ignored_hint
 
 __all__ = sorted(
     name for name, value in globals().items() if name[0] != "_" and not isinstance(value, _Module)

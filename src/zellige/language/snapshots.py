@@ -174,11 +174,9 @@ class Snapshot:
         if takes_all and owner is items and self._is_new(items, CONTENTS):
             self._count(label, items, items)
         for name in list(items) if takes_all else items.keys() & self._attributes.keys():
-            uses, value, part = (
-                ANY_USE if takes_all else self._attributes[name],
-                items[name],
-                f"{label}.{name}",
-            )
+            uses = ANY_USE if takes_all else self._attributes[name]
+            value = items[name]
+            part = f"{label}.{name}"
             if str(name).startswith("__"):
                 continue
             if is_library:

@@ -11,20 +11,7 @@ from dataclasses import replace
 
 from zellige import dtypes
 from zellige.errors import ProgramError, Span
-from zellige.ir import (
-    Block,
-    Buffer,
-    Call,
-    Load,
-    Parallel,
-    Stmt,
-    Store,
-    Var,
-    arith,
-    blocks,
-    build,
-    walk,
-)
+from zellige.ir import Block, Buffer, Call, Load, Parallel, Stmt, Store, Var, arith, blocks, build, walk
 from zellige.passes.declarations import Declarations
 
 _MOST_PARTIAL_ELEMS = 1 << 14

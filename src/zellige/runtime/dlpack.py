@@ -34,13 +34,9 @@ class _Tensor(ctypes.Structure):
 
 class _VersionedTensor(ctypes.Structure):
     _fields_ = (
-        ("major", c_uint32),
-        ("minor", c_uint32),
-        ("context", c_void_p),
-        ("deleter", c_void_p),
-        ("flags", c_uint64),
-        ("tensor", _Tensor),
-    )
+        ("major", c_uint32), ("minor", c_uint32), ("context", c_void_p), ("deleter", c_void_p),
+        ("flags", c_uint64), ("tensor", _Tensor),
+    )  # fmt: skip
 
 
 _capsule_name = ctypes.PYFUNCTYPE(c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))

@@ -15,16 +15,8 @@ import torch
 import zellige
 from zellige import dtypes
 from zellige.graph import ops as R
-from zellige.graph.aten.conversions import (
-    CONVERTERS,
-    Output,
-    cast,
-    dtype_of,
-    filled,
-    require,
-    reshape,
-    shape_of,
-)
+from zellige.graph.aten import conversions
+from zellige.graph.aten.conversions import Output, cast, dtype_of, require, reshape, shape_of
 from zellige.graph.aten.program import Node, Program, Value, aten
 from zellige.graph.dims import product
 from zellige.graph.nodes import Expr, as_expr
@@ -86,12 +78,12 @@ def _convert(target: Output, x: Expr, data: Expr, scales: Expr, bias: Expr | Non
     machine = machine_for(zellige.default_target(example.device.type), example.device.index or 0)
     tiles = choose_scaled(machine, rows, n, k, example.dtype.itemsize, side)
     operands = [reshape(narrow, (m, k)), reshape(scale, (m, k // side)), data, scales]
-    operands.append(filled((n,), 0, target.dtype) if bias is None else bias)
+    operands.append(conversions.filled((n,), 0, target.dtype) if bias is None else bias)
     kernel = _gemm(tiles, n, k, side, bias is not None, example.dtype)
     return R.call_tir(kernel, operands, TensorStructInfo((m, n), target.dtype))
 
 
-CONVERTERS[_LINEAR] = _convert
+conversions.CONVERTERS[_LINEAR] = _convert
 
 
 def _linear_parts(node: Node) -> tuple[Value, Value, bool, Value | None] | None:

@@ -16,15 +16,8 @@ from typing import NamedTuple
 
 import torch
 
-from zellige.graph.aten.conversions import (
-    CONVERTERS,
-    Unsupported,
-    cast,
-    dtype_name,
-    dtype_of,
-    permute,
-    require,
-)
+from zellige.graph.aten import conversions
+from zellige.graph.aten.conversions import Unsupported, cast, dtype_of, permute, require
 from zellige.graph.aten.importer import Importer, Sizes, body_of, parameters_of
 from zellige.graph.aten.numbers import scalar_constant
 from zellige.graph.aten.program import Node, Program, Value, aten, dense_order, values_in
@@ -127,7 +120,7 @@ class _Partition:
             return self.run.importer.expressions[value]
         type_ = self.sizes.type_of(value.example)
         if not self._has_written and (number := scalar_constant(value)) is not None:
-            return cast(number, dtype_name(value.example.dtype))
+            return cast(number, conversions.dtype_name(value.example.dtype))
         is_readable = value.example.device == self.device or self._is_host_scalar(value)
         require(is_readable, f"an operand is on {value.example.device}")
         shape, order = type_.dims or (), self.order_of(value) or list(range(value.example.dim()))
@@ -170,7 +163,7 @@ class _Partition:
             return self._update(node)
         if self.run.written and any(map(self._may_alias, node.operands)):
             self._hand_to_torch([], True)
-        require(not node.is_view or node.op in CONVERTERS, "it has no lowering")
+        require(not node.is_view or node.op in conversions.CONVERTERS, "it has no lowering")
         require(not is_faster_in_torch(node), "torch's is faster")
         results = [value for value in node.results if value in self.used]
         self.run.importer.add(node)

@@ -7,11 +7,8 @@ from zellige.compat.aliases import missing_names
 from zellige.errors import ZelligeError as TVMError
 
 __version__ = "0.19.0"
-__all__ = ["TVMError"]
 
-_MODULES = frozenset(
-    {"error", "ir", "nd", "relax", "relay", "runtime", "script", "target", "testing", "tir", "tirx"}
-)
+_MODULES = frozenset({"error", "ir", "nd", "relax", "relay", "runtime", "script", "target", "testing", "tir"})
 _NAMES = {
     "DataType": ("zellige.compat.tilelang.tirx", "DataType"),
     "IRModule": ("zellige.graph.module", "IRModule"),
@@ -21,6 +18,7 @@ _NAMES = {
     "device": ("zellige.compat.tvm.runtime", "device"),
     "register_func": ("zellige.graph.ops.calls", "register_func"),
     "register_global_func": ("zellige.graph.ops.calls", "register_func"),
+    "tirx": ("zellige.compat.tvm", "tir"),
     "transform": ("zellige.compat.tvm.ir", "transform"),
 }
 

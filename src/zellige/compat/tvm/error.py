@@ -2,5 +2,3 @@
 
 from zellige.errors import ZelligeError as TVMError
 from zellige.graph.errors import GraphError as DiagnosticError
-
-__all__ = ["DiagnosticError", "TVMError"]

@@ -4,5 +4,4 @@ from zellige.compat.aliases import missing_names
 from zellige.compat.tvm.runtime import NDArray, empty, from_dlpack
 from zellige.compat.tvm.runtime import tensor as array
 
-__all__ = ["NDArray", "array", "empty", "from_dlpack"]
 __getattr__ = missing_names("tvm.nd")

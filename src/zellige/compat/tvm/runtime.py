@@ -10,10 +10,6 @@ from zellige.errors import DeviceError
 from zellige.graph.arrays import Device, NDArray, ShapeTuple, to_torch
 from zellige.graph.arrays import NDArray as Tensor
 
-__all__ = [
-    "Device", "NDArray", "ShapeTuple", "Tensor", "cpu", "cuda", "device", "empty", "from_dlpack", "tensor",
-]  # fmt: skip
-
 
 def cpu(dev_id: int = 0) -> Device:
     return Device("cpu", 0)

@@ -4,5 +4,4 @@ from zellige.compat.aliases import missing_names
 from zellige.graph.script import from_source, ir, ir_module, relax, tir
 from zellige.graph.script import tir as tirx
 
-__all__ = ["from_source", "ir", "ir_module", "relax", "tir", "tirx"]
 __getattr__ = missing_names("tvm.script")

@@ -1,4 +1,4 @@
-"""`tvm.tir`: the dimensions of graphs, and the few names that tile programs take from it."""
+"""`tvm.tir` and `tvm.tirx`: the dimensions of graphs, and the few names that tile programs take from it."""
 
 import importlib
 from typing import Any
@@ -10,10 +10,6 @@ from zellige.graph.dims import Symbol as Var
 from zellige.graph.nodes import PrimFunc
 from zellige.graph.script.tir import FloatImm, ceildiv, floordiv, floormod, max, min
 
-__all__ = [
-    "FloatImm", "IntImm", "PrimExpr", "PrimFunc", "SizeVar", "Var", "ceildiv", "floordiv", "floormod", "max",
-    "min",
-]  # fmt: skip
 __path__: list[str] = []  # Lets `stmt_functor` be imported from here.
 
 

@@ -197,11 +197,9 @@ class Matcher:
 
     def match_not(self, pattern: p.NotPattern, node: Any, source: Any) -> Ways:
         trial = Matcher(self.var2val, self.reassociates)
-        trial.found, trial.sources, trial.equations = (
-            dict(self.found),
-            dict(self.sources),
-            list(self.equations),
-        )
+        trial.found = dict(self.found)
+        trial.sources = dict(self.sources)
+        trial.equations = list(self.equations)
         if any(trial.solves(pattern, source) for _ in trial.ways(pattern.reject, source)):
             self.fail(pattern, source, lambda: "it matches what is rejected")
         else:

@@ -19,38 +19,19 @@ import torch
 from zellige import dtypes
 from zellige.entry import targets
 from zellige.errors import ArgumentError
-from zellige.graph import dims, stock, types, walk
+from zellige.graph import dims, nodes, stock, types, walk
 from zellige.graph.analysis import check_well_formed
 from zellige.graph.arrays import NDArray, is_array, to_torch
 from zellige.graph.control import Environment, Interpreter
 from zellige.graph.dims import Symbol
 from zellige.graph.errors import GraphError
-from zellige.graph.lowering import arguments
+from zellige.graph.lowering import arguments, specialise
 from zellige.graph.lowering.folding import fold_constants
 from zellige.graph.lowering.launches import Launches
 from zellige.graph.lowering.plan import Placement, Plan
 from zellige.graph.lowering.routines import Condition, Routine, equal, remember
-from zellige.graph.lowering.specialise import (
-    NeedsSizes,
-    Specialised,
-    can_be_lowered,
-    is_data,
-    specialise,
-    specialise_again,
-)
 from zellige.graph.module import IRModule, as_module, entry_of
-from zellige.graph.nodes import (
-    Binding,
-    Constant,
-    Expr,
-    Function,
-    GlobalVar,
-    MatchCast,
-    SeqExpr,
-    Tuple,
-    Var,
-    VarBinding,
-)
+from zellige.graph.nodes import Binding, Constant, Expr, Function, GlobalVar, SeqExpr, Tuple, Var
 from zellige.graph.rewrite.driver import normalised
 
 _ONLY_TENSORS = frozenset({torch.Tensor})
@@ -99,7 +80,7 @@ def writes_of(function: Function) -> dict[int, int]:
 
 
 class Version(NamedTuple):
-    source: Specialised
+    source: specialise.Specialised
     plan: Plan
     doubtful_extents: Sequence[dims.Dim]
     """Those that may be negative, or have no value, for some sizes."""
@@ -139,22 +120,20 @@ class Segment:
             self.general: Version | None = self._version(
                 dict.fromkeys(self.inputs), {s: s for s in self.symbols}
             )
-        except NeedsSizes:
+        except specialise.NeedsSizes:
             self.general = None
 
     def _version(self, inputs: dict[Var, Any], symbols: dict[Symbol, Any]) -> Version:
-        source = specialise(self.owner.module, self.bindings, inputs, symbols, self.outputs)
+        source = specialise.specialise(self.owner.module, self.bindings, inputs, symbols, self.outputs)
         function = fold_constants(source.function)
         if (rewritten := self.owner.rules(function)) is not function:
             if not isinstance(rewritten, Function):
                 raise GraphError(
                     f"`rules` must map a function to a function, not to {type(rewritten).__name__}"
                 )
-            again = specialise_again(self.owner.module, rewritten)
-            function, source = (
-                fold_constants(again.function),
-                source._replace(assumed=[*source.assumed, *again.assumed]),
-            )
+            again = specialise.specialise_again(self.owner.module, rewritten)
+            function = fold_constants(again.function)
+            source = source._replace(assumed=[*source.assumed, *again.assumed])
         extents = {d for binding in source.function.body.bindings for d in binding.var.struct_info.each_dim()}
         doubtful = [d for d in extents if not isinstance(d, int | Symbol)]
         plan = Plan(function, self.writes)
@@ -293,16 +272,16 @@ class Executable:
         }
         sequence = scope.body if isinstance(scope, Function) else scope
         bindings, result = sequence.bindings, sequence.body
-        last = VarBinding(Var("result", result.struct_info), result)
+        last = nodes.VarBinding(Var("result", result.struct_info), result)
         bound = {binding.var for binding in bindings}
         needs_copies = any(isinstance(x, Var | Constant) and x not in bound for x in walk.descendants(result))
-        if is_data(result.struct_info) and (
-            needs_copies or not bindings or can_be_lowered(bindings[-1], self.module)
+        if specialise.is_data(result.struct_info) and (
+            needs_copies or not bindings or specialise.can_be_lowered(bindings[-1], self.module)
         ):
             bindings, result = [*bindings, last], last.var
         runs = [
             (key, list(run))
-            for key, run in itertools.groupby(bindings, lambda b: can_be_lowered(b, self.module))
+            for key, run in itertools.groupby(bindings, lambda b: specialise.can_be_lowered(b, self.module))
         ]
         last_reader = {
             var: number for number, (_, run) in enumerate(runs) for b in run for var in walk.reads(b.value)
@@ -315,7 +294,7 @@ class Executable:
                 segments.append(Segment(self, run, outputs, known, writes if len(runs) == 1 else {}))
             steps += segments[-1:] if is_lowered else run
             for binding in run:
-                if isinstance(binding, MatchCast):
+                if isinstance(binding, nodes.MatchCast):
                     known = known | set(types.bare_symbols(binding.struct_info))
                 if not is_lowered:
                     self._plan_callees(binding.value, known, segments)

@@ -132,10 +132,8 @@ class _Writer:
     def scatter(self, update: t.Update) -> Scatter | None:
         """None if its values go to neighbouring places, in order."""
         index, rank = self.group.index, len(self.group.index)
-        place, chosen = (
-            t.dot(index, update.strides[:rank]),
-            tuple(self.term(x, index) for x in update.inputs[2:]),
-        )
+        place = t.dot(index, update.strides[:rank])
+        chosen = tuple(self.term(x, index) for x in update.inputs[2:])
         return Scatter(place, chosen, update.strides[rank:]) if chosen or place != self.flat else None
 
     def term(self, x: Tensor, index: Dims) -> int:

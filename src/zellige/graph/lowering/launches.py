@@ -168,12 +168,8 @@ class Launches:
     def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         results, arena = list(itertools.starmap(self._allocate, self._results)), self._arena()
         address_of, start = torch.Tensor.data_ptr, arena.data_ptr()
-        addresses = (
-            *map(address_of, inputs),
-            *map(address_of, results),
-            *self._constant_addresses,
-            *[start + slot for slot in self._slot_starts],
-        )
+        slots = [start + slot for slot in self._slot_starts]
+        addresses = (*map(address_of, inputs), *map(address_of, results), *self._constant_addresses, *slots)
         if self.replays is None:
             self._launch(self._stream(), addresses)
         else:

@@ -246,10 +246,8 @@ def affine(x: Tensor, shape: Sequence[Dim], axes: Sequence[tuple[Dim, dict[int, 
         (offset, tuple(moves.get(a, 0) * (n != 1) for a, n in enumerate(shape))) for offset, moves in axes
     ]
     if isinstance(x, Affine):
-        offsets, columns = (
-            [offset for offset, _ in rows],
-            [[row[1][a] for row in rows] for a in range(len(shape))],
-        )
+        offsets = [offset for offset, _ in rows]
+        columns = [[row[1][a] for row in rows] for a in range(len(shape))]
         rows = [
             (offset + dot(offsets, inner), tuple(dot(c, inner) for c in columns)) for offset, inner in x.axes
         ]

@@ -14,29 +14,10 @@ from zellige.graph.dims import maximum as max
 from zellige.graph.dims import minimum as min
 
 __all__ = [
-    "Buffer",
-    "FloatImm",
-    "IntImm",
-    "bool",
-    "ceildiv",
-    "float16",
-    "float32",
-    "float64",
-    "floordiv",
-    "floormod",
-    "handle",
-    "int8",
-    "int16",
-    "int32",
-    "int64",
-    "max",
-    "min",
-    "prim_func",
-    "uint8",
-    "uint16",
-    "uint32",
-    "uint64",
-]
+    "Buffer", "FloatImm", "IntImm", "bool", "ceildiv", "float16", "float32", "float64", "floordiv",
+    "floormod", "handle", "int8", "int16", "int32", "int64", "max", "min", "prim_func", "uint8", "uint16",
+    "uint32", "uint64",
+]  # fmt: skip
 
 
 class IntegerType(str):

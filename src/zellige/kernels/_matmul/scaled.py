@@ -14,18 +14,10 @@ from zellige.kernels._matmul.dense import bias_and_activation, check_epilogue
 from zellige.kernels.quant._formats import E4M3, ScaleLayout, block_of, layout_of
 from zellige.kernels.quant.types import QuantTensor
 from zellige.kernels.utils import ceil_div
+from zellige.templates import matmul_schedules as schedules
 from zellige.templates.machines import Machine, machine_of
 from zellige.templates.matmul import first_row, store_tile
-from zellige.templates.matmul_schedules import (
-    ROW_BYTES,
-    Problem,
-    Tiles,
-    cpu_tiles,
-    estimate_us,
-    few_rows,
-    fitted,
-    with_shifts,
-)
+from zellige.templates.matmul_schedules import ROW_BYTES, Problem, Tiles, cpu_tiles, estimate_us
 
 _PANEL_COLS = 128
 """A block's columns are multiplied this many at a time, so that the unscaled sums take few registers."""
@@ -38,10 +30,10 @@ def scaled_candidates(machine: Machine, problem: Problem, depth: int) -> list[Ti
     sizes = [(128, 128), (128, 64), (64, 128), (64, 64), (64, 32)] + [(128, 256)] * machine.has_warpgroups
     shapes = [Tiles(rows, cols, depth, threads=2 * rows, staged=True) for rows, cols in sizes]
     if problem.m <= _MOST_SWAPPED_ROWS:
-        shapes += [tiles._replace(threads=2 * tiles.cols) for tiles in few_rows(problem.m, depth)]
-    shapes = with_shifts(machine, problem.m, shapes)
+        shapes += [tiles._replace(threads=2 * tiles.cols) for tiles in schedules.few_rows(problem.m, depth)]
+    shapes = schedules.with_shifts(machine, problem.m, shapes)
     most_stages = 12 if machine.has_warpgroups else 3
-    return [tiles for shape in shapes if (tiles := fitted(machine, problem, shape, most_stages))]
+    return [tiles for shape in shapes if (tiles := schedules.fitted(machine, problem, shape, most_stages))]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -159,10 +151,8 @@ def fp8_gemm(
 
     Each is a pair of e4m3 data and scales in any layout that `per_token_cast` or `per_block_cast` gives.
     """
-    (a_data, a_sf, a_scales), (b_data, b_sf, b_scales) = (
-        _open(a, "a", a_block_size),
-        _open(b, "b", b_block_size),
-    )
+    (a_data, a_sf, a_scales) = _open(a, "a", a_block_size)
+    (b_data, b_sf, b_scales) = _open(b, "b", b_block_size)
     (m, k), (n, depth) = a_data.shape, b_data.shape
     if depth != k:
         reject("b", f"{k} columns, one for each column of a", b_data)

@@ -9,14 +9,4 @@ from zellige.kernels.engram._optimizer import (
     engram_sinkhorn_step_reduce,
 )
 
-__all__ = [
-    "engram_gate_bwd",
-    "engram_gate_fwd",
-    "engram_hash",
-    "engram_sinkhorn_finalize",
-    "engram_sinkhorn_momentum_update",
-    "engram_sinkhorn_step",
-    "engram_sinkhorn_step_reduce",
-    "fused_weight",
-    "grad_w_reduce",
-]
+__all__ = [name for name in dir() if name[0].isalpha()]

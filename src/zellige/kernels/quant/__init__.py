@@ -21,27 +21,4 @@ from zellige.kernels.quant._swiglu import (
     swiglu_forward_and_per_token_cast,
 )
 
-__all__ = [
-    "batched_transpose_weight_sf",
-    "cast",
-    "cast_back",
-    "norm_backward",
-    "norm_forward",
-    "norm_forward_and_per_token_cast",
-    "per_block_cast",
-    "per_block_cast_lossless",
-    "per_block_cast_with_precomputed_sf",
-    "per_block_cast_with_sf_only",
-    "per_channel_cast",
-    "per_token_cast",
-    "per_token_cast_and_cast_back",
-    "per_token_cast_back",
-    "per_token_cast_with_precomputed_sf",
-    "per_token_cast_with_sf_only",
-    "swiglu_backward",
-    "swiglu_backward_and_per_token_cast",
-    "swiglu_forward",
-    "swiglu_forward_and_per_token_cast",
-    "types",
-    "unpack_from_e2m1fn_x2",
-]
+__all__ = [name for name in dir() if name[0].isalpha()]

@@ -7,8 +7,4 @@ from zellige.graph.equality import assert_structural_equal, structural_equal, st
 from zellige.graph.module import IRModule
 from zellige.graph.nodes import GlobalVar, Op
 
-__all__ = [
-    "GlobalVar", "IRModule", "Op", "PrimExpr", "assert_structural_equal", "structural_equal",
-    "structural_hash", "transform",
-]  # fmt: skip
 __getattr__ = missing_names("tvm.ir")

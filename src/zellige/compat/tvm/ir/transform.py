@@ -7,8 +7,6 @@ from zellige.compat.aliases import missing_names
 from zellige.errors import UnsupportedError
 from zellige.graph.module import Pass, Sequential
 
-__all__ = ["Pass", "PassContext", "Sequential"]
-
 _OWN_PASSES = frozenset({"DeadCodeElimination", "FuseOpsByPattern", "Normalize", "PatternMatchingRewriter"})
 
 

@@ -35,7 +35,7 @@ from zellige.graph.nodes import (
     Var,
     VarBinding,
     const,
-)
+)  # fmt: skip
 from zellige.graph.ops import call_dps_packed, call_pure_packed, call_tir
 from zellige.graph.types import (
     FuncStructInfo,
@@ -45,17 +45,7 @@ from zellige.graph.types import (
     StructInfo,
     TensorStructInfo,
     TupleStructInfo,
-)
-
-__all__ = [
-    "AnyType", "Binding", "BindingBlock", "BlockBuilder", "Call", "Constant", "DataflowBlock", "DataflowVar",
-    "DynTensorType", "Expr", "ExternFunc", "FuncStructInfo", "FuncType", "Function", "GlobalVar", "If",
-    "MatchCast", "ObjectStructInfo", "ObjectType", "PrimStructInfo", "PrimType", "PrimValue", "SeqExpr",
-    "ShapeExpr", "ShapeStructInfo", "ShapeType", "StringImm", "StructInfo", "TensorStructInfo", "TensorType",
-    "Tuple", "TupleGetItem", "TupleStructInfo", "TupleType", "Type", "Var", "VarBinding", "VirtualMachine",
-    "analysis", "build", "call_dps_packed", "call_pure_packed", "call_tir", "const", "dpl", "get_shape_of",
-    "op", "transform",
-]  # fmt: skip
+)  # fmt: skip
 
 Type, TensorType, TupleType, ShapeType = StructInfo, TensorStructInfo, TupleStructInfo, ShapeStructInfo
 PrimType, FuncType, ObjectType, AnyType = PrimStructInfo, FuncStructInfo, ObjectStructInfo, ObjectStructInfo

@@ -10,11 +10,6 @@ from zellige.graph.nodes import Function, GlobalVar, PrimFunc
 from zellige.graph.rewrite.composites import FuseOpsByPattern, FusionPattern, PatternCheckContext
 from zellige.graph.rewrite.driver import normalised
 
-__all__ = [
-    "DeadCodeElimination", "FuseOpsByPattern", "FusionPattern", "LegalizeOps", "Normalize",
-    "PatternCheckContext",
-]  # fmt: skip
-
 Transform = Callable[[IRModule], IRModule]
 
 

@@ -183,6 +183,102 @@ CASES = {
         lambda x, w: R.nn.conv2d(x, w, (2, 1), (1, 2), (1, 2), groups=2),
         lambda x, w: F.conv2d(x, w, None, (2, 1), (1, 2), (1, 2), 2),
     ),
+    "other_convolutions": (
+        [(2, 4, "n"), (6, 2, 3), (1, 2, 4, 5, 3), (3, 2, 2, 3, 1)],
+        lambda x, w, y, v: (R.nn.conv1d(x, w, 2, 1, groups=2), R.nn.conv3d(y, v, (1, 2, 1), 1)),
+        lambda x, w, y, v: (F.conv1d(x, w, None, 2, 1, groups=2), F.conv3d(y, v, None, (1, 2, 1), 1)),
+    ),
+    "transposed_convolutions": (
+        [(2, 4, "n"), (4, 3, 5), (1, 2, 4, 5), (2, 3, 2, 3)],
+        lambda x, w, y, v: (
+            R.nn.conv1d_transpose(x, w, 3, 2, 1, groups=2),
+            R.nn.conv2d_transpose(y, v, (3, 2), (0, 1), (2, 0), (1, 2)),
+        ),
+        lambda x, w, y, v: (
+            F.conv_transpose1d(x, w, None, 3, 2, 1, 2),
+            F.conv_transpose2d(y, v, None, (3, 2), (0, 1), (2, 0), 1, (1, 2)),
+        ),
+    ),
+    "pooling": (
+        [(2, 3, "n", 8)],
+        lambda x: (
+            R.nn.max_pool2d(x, 3, 2, 1, ceil_mode=True),
+            R.nn.avg_pool2d(x, (3, 2), (2, 3), 1, ceil_mode=True),
+            R.nn.avg_pool1d(R.reshape(x, [0, 0, -1]), 30, 4, 2, count_include_pad=True),
+            R.nn.adaptive_avg_pool2d(x, (3, 4)),
+        ),
+        lambda x: (
+            F.max_pool2d(x, 3, 2, 1, ceil_mode=True),
+            F.avg_pool2d(x, (3, 2), (2, 3), 1, True, False),
+            F.avg_pool1d(x.flatten(2), 30, 4, 2),
+            F.adaptive_avg_pool2d(x, (3, 4)),
+        ),
+    ),
+    "padding": (
+        [(2, "n", 6)],
+        lambda x: [R.nn.pad(x, [0, 0, 3, 1, 0, 2], m, 1.5) for m in ("constant", "reflect", "circular")],
+        lambda x: [F.pad(x, [0, 2, 3, 1], *m) for m in (("constant", 1.5), ["reflect"], ["circular"])],
+    ),
+    "resizing": (
+        [(1, 2, "n", 6)],
+        lambda x: (
+            R.image.resize2d(x, (9, 4)),
+            R.image.resize2d(x, 8, None, "NCHW", "cubic", "align_corners"),
+            R.image.resize2d(x, (10, 3), None, "NCHW", "nearest_neighbor", "asymmetric", "floor"),
+        ),
+        lambda x: (
+            F.interpolate(x, (9, 4), mode="bilinear"),
+            F.interpolate(x, 8, mode="bicubic", align_corners=True),
+            F.interpolate(x, (10, 3)),
+        ),
+    ),
+    "batch_and_group_norms": (
+        [("n", 6, 5), (6,), (6,)],
+        lambda x, g, b: (
+            *R.nn.batch_norm(x, g, b, b, g * g, 1, momentum=1.0),
+            R.nn.batch_norm(x, g, b, b, g * g, 1, training=False)[0],
+            R.nn.group_norm(x, g, b, 2, 1, [2]),
+        ),
+        lambda x, g, b: (
+            F.batch_norm(x, None, None, g, b, True),
+            *torch.var_mean(x, (0, 2), correction=0)[::-1],
+            F.batch_norm(x, b, g * g, g, b),
+            F.group_norm(x, 2, g, b),
+        ),
+    ),
+    "gathers": (
+        [(10, 10, "n"), ((4, 3, 2), "int64")],
+        lambda x, i: (R.gather_elements(x, i, 1), R.gather_nd(x, i), R.flip(R.tile(x, [2, 1]), 2)),
+        lambda x, i: (x.gather(1, i % 10), x[i[..., 0], i[..., 1]], x.tile(2, 1).flip(2)),
+    ),
+    "scatters": (
+        [(10, "n"), ((30, 1), "int64"), (30, "n")],
+        lambda x, i, y: (
+            R.scatter_nd(x, i, y, "add"),
+            R.scatter_elements(x, R.broadcast_to(i, y.struct_info.shape), y, 0, "max"),
+            R.scatter_elements(x, R.argsort(x, 0), x),
+        ),
+        lambda x, i, y: (
+            x.index_add(0, i[:, 0] % 10, y),
+            x.scatter_reduce(0, i.expand_as(y) % 10, y, "amax"),
+            x.scatter(0, x.argsort(0), x),
+        ),
+    ),
+    "scans": (
+        [("n", "m")],
+        lambda x: (R.cumsum(R.abs(x), 1), R.cumprod(x, 0, exclusive=True), R.prod(x, 0)),
+        lambda x: (x.abs().cumsum(1), F.pad(x[:-1], (0, 0, 1, 0), value=1).cumprod(0), x.prod(0)),
+    ),
+    "sorting": (
+        [("n", "m")],
+        lambda x: (R.argsort(R.round(x), 1, True, "int64"), R.sort(x, 0), *R.topk(x, 3, dtype="int64")),
+        lambda x: (x.round().argsort(dim=1, descending=True, stable=True), x.sort(0)[0], *x.topk(3)),
+    ),
+    "einsum": (
+        [(2, "n", 3, "n"), (2, 3, 4), (4,)],
+        lambda x, y, z: (R.einsum([x, y, z], "...iji,...jk,k->i..."), R.einsum([y, y], "bij,bkj")),
+        lambda x, y, z: (torch.einsum("...iji,...jk,k->i...", x, y, z), torch.einsum("bij,bkj", y, y)),
+    ),
 }
 
 
@@ -210,7 +306,9 @@ def test_one_build_agrees_with_the_reference_at_several_sizes(case, device):
         assert_close(built(*on_device(arrays, device)), graph.evaluate(function, *arrays))
 
 
-@pytest.mark.parametrize("name", ["concat", "take", "softmax", "norms", "half_matmul", "biased_attention"])
+@pytest.mark.parametrize(
+    "name", ["concat", "take", "softmax", "norms", "half_matmul", "biased_attention", "scatters", "sorting"]
+)
 @pytest.mark.parametrize("backend", ["simulator"], indirect=True)
 def test_the_gpu_kernels_agree_on_the_simulator(name, backend):
     function = function_of(*CASES[name][:2])

@@ -6,7 +6,6 @@ dimensions for sizes. It returns the result's elements; the importer casts and r
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,11 +13,22 @@ import torch
 
 from zellige.errors import ZelligeError
 from zellige.graph import dims, types
-from zellige.graph import ops as R
 from zellige.graph.aten.program import Node, aten
 from zellige.graph.dims import Dim
-from zellige.graph.nodes import Call, Expr, const
-from zellige.graph.ops.registry import op_name
+from zellige.graph.nodes import Expr
+from zellige.graph.ops import composing
+from zellige.graph.ops.composing import (
+    broadcast,
+    dtype_of,
+    permute,
+    positions,
+    reshape,
+    shape_of,
+    swap,
+    window,
+)
+
+__all__ = ["broadcast", "dtype_of", "permute", "positions", "reshape", "shape_of", "swap", "window"]
 
 Converter = TypeVar("Converter", bound=Callable[..., Any])
 
@@ -63,37 +73,12 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def shape_of(x: Expr) -> tuple[Dim, ...]:
-    return x.struct_info.dims
-
-
-def dtype_of(x: Expr) -> str:
-    return x.struct_info.dtype
-
-
-@functools.lru_cache(maxsize=1024)
-def _scalar(text: str, value: Any, dtype: str) -> Expr:
-    """`text` keeps 0.0 and -0.0 apart in the cache."""
-    return const(value, dtype)
-
-
 def cast(x: Any, dtype: str) -> Expr:
     """A tensor, a dimension or a number as a tensor of `dtype`."""
-    if isinstance(x, dims.Symbolic):
-        size: Dim = x
-        return cast(R.reshape(R.arange(size, size + 1), ()), dtype)
-    if isinstance(x, Expr):
-        if dtype in _WRAPPED_FROM and types.is_float(dtype_of(x)):
-            x = R.astype(x, _WRAPPED_FROM[dtype])
-        return x if dtype_of(x) == dtype else R.astype(x, dtype)
-    require(isinstance(x, int | float), f"an operand is a {type(x).__name__}")
-    return _scalar(repr(x), x, dtype)
-
-
-def reshape(x: Expr, shape: Sequence[Dim]) -> Expr:
-    while isinstance(x, Call) and op_name(x) == "reshape" and shape_of(x) != tuple(shape):
-        x = x.args[0]
-    return x if shape_of(x) == tuple(shape) else R.reshape(x, shape)
+    require(isinstance(x, Expr | int | float | dims.Symbolic), f"an operand is a {type(x).__name__}")
+    if isinstance(x, Expr) and dtype in _WRAPPED_FROM and types.is_float(dtype_of(x)):
+        x = x.astype(_WRAPPED_FROM[dtype])
+    return composing.cast(x, dtype)
 
 
 def conformed(expr: Expr, type_: types.TensorStructInfo) -> Expr:
@@ -104,36 +89,6 @@ def conformed(expr: Expr, type_: types.TensorStructInfo) -> Expr:
     except ZelligeError as error:
         raise Unsupported(error.message) from None
     return result
-
-
-def broadcast(x: Expr, shape: Sequence[Dim]) -> Expr:
-    return x if shape_of(x) == tuple(shape) else R.broadcast_to(x, shape)
-
-
-def permute(x: Expr, axes: Sequence[int]) -> Expr:
-    axes = [axis % len(axes) for axis in axes]
-    if isinstance(x, Call) and op_name(x) == "permute_dims":
-        x, axes = x.args[0], [x.attrs.axes[axis] for axis in axes]
-    return x if axes == sorted(axes) else R.permute_dims(x, axes)
-
-
-def swap(x: Expr, first: int, second: int) -> Expr:
-    axes = list(range(len(shape_of(x))))
-    if axes:
-        axes[first], axes[second] = axes[second], axes[first]
-    return permute(x, axes)
-
-
-def window(x: Expr, axis: int, first: Dim, length: Dim, step: int = 1) -> Expr:
-    """`length` elements from `first`, which lie within the axis."""
-    if first == 0 and step == 1 and length == shape_of(x)[axis]:
-        return x
-    return R.strided_slice(x, [axis], [first], [first + length * step], [step], assume_inbound=True)
-
-
-def positions(shape: Sequence[Dim], axis: int) -> Expr:
-    """Each element's index along `axis`, in a form that broadcasts to `shape`."""
-    return reshape(R.arange(shape[axis]), [n if a == axis % len(shape) else 1 for a, n in enumerate(shape)])
 
 
 def filled(shape: Sequence[Dim], value: Any, dtype: str) -> Expr:

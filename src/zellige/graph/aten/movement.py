@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +13,8 @@ from zellige.graph.aten import conversions
 from zellige.graph.aten.conversions import Output, cast, converts, require, reshape, shape_of, window
 from zellige.graph.dims import Dim
 from zellige.graph.nodes import Expr
+from zellige.graph.ops.composing import join, padded
+from zellige.graph.ops.indexing import linear_index
 
 converts("view", "_unsafe_view", "_reshape_alias", "view_copy")(lambda target, x, *sizes: x)
 converts("unsqueeze", "squeeze", "squeeze.dim", "squeeze.dims")(lambda target, x, *axes: x)
@@ -89,17 +90,8 @@ def _split(target: Output, x: Expr, size: Dim, dim: int = 0) -> list[Expr]:
 converts("unbind.int")(lambda target, x, dim=0: _split(target, x, 1, dim))
 
 
-def _joined(parts: Sequence[Expr], axis: int) -> Expr:
-    kept = [part for part in parts if 0 not in shape_of(part)] or parts[:1]
-    return R.concat(kept, axis) if kept[1:] else kept[0]
-
-
-converts("cat")(lambda target, parts, dim=0: _joined([cast(part, target.dtype) for part in parts], dim))
-
-
-@converts("stack")
-def _stack(target: Output, parts: Sequence[Expr], dim: int = 0) -> Expr:
-    return _joined([R.expand_dims(cast(part, target.dtype), dim) for part in parts], dim)
+converts("cat")(lambda target, parts, dim=0: join([cast(part, target.dtype) for part in parts], dim))
+converts("stack")(lambda target, parts, dim=0: R.stack([cast(part, target.dtype) for part in parts], dim))
 
 
 @converts("slice_scatter")
@@ -111,7 +103,7 @@ def _slice_scatter(
     first = dims.as_dim(dims.minimum(_slice_start(start, length), length))
     last = first + shape_of(source)[dim]
     before, after = window(x, dim, 0, first), window(x, dim, last, length - last)
-    return _joined([before, cast(source, target.dtype), after], dim)
+    return join([before, cast(source, target.dtype), after], dim)
 
 
 @converts("select_scatter")
@@ -119,29 +111,16 @@ def _select_scatter(target: Output, x: Expr, source: Expr, dim: int, index: Dim)
     return _slice_scatter(target, x, R.expand_dims(source, dim), dim, index)
 
 
-def pad(x: Expr, axis: int, before: Dim, after: Dim, value: Any) -> Expr:
-    """A negative amount cuts."""
-    require(all(low >= 0 or high < 0 for low, high in map(dims.bounds, (before, after))), "it may pad or cut")
-    front, back = (dims.as_dim(dims.maximum(amount, 0)) for amount in (before, after))
-    shape, axis = shape_of(x), axis % len(shape_of(x))
-    kept = window(x, axis, front - before, shape[axis] - (front - before) - (back - after))
-    shapes = [(*shape[:axis], n, *shape[axis + 1 :]) for n in (front, back)]
-    first, last = (conversions.filled(each, value, conversions.dtype_of(x)) for each in shapes)
-    return _joined([first, kept, last], axis)
-
-
 @converts("constant_pad_nd")
 def _constant_pad(target: Output, x: Expr, amounts: Sequence[Dim], value: Any = 0) -> Expr:
+    require(all(low >= 0 or high < 0 for low, high in map(dims.bounds, amounts)), "it may pad or cut")
     for pair in range(len(amounts) // 2):
-        x = pad(x, -1 - pair, amounts[2 * pair], amounts[2 * pair + 1], value)
+        x = padded(x, -1 - pair, amounts[2 * pair], amounts[2 * pair + 1], cast(value, target.dtype))
     return x
 
 
-@converts("flip")
-def _flip(target: Output, x: Expr, axes: Sequence[int]) -> Expr:
-    for axis in axes:
-        x = R.take(x, R.arange(shape_of(x)[axis] - 1, -1, -1), axis)
-    return x
+converts("flip")(lambda target, x, axes: functools.reduce(R.flip, axes, x))
+converts("repeat")(lambda target, x, counts: R.tile(x, counts))
 
 
 @converts("roll")
@@ -150,15 +129,8 @@ def _roll(target: Output, x: Expr, shifts: Sequence[Dim], axes: Sequence[int] = 
     for shift, axis in zip(shifts, axes or [0], strict=True):
         length = shape_of(x)[axis]
         moved = dims.as_dim(shift % length)
-        x = _joined([window(x, axis, length - moved, moved), window(x, axis, 0, length - moved)], axis)
+        x = join([window(x, axis, length - moved, moved), window(x, axis, 0, length - moved)], axis)
     return x
-
-
-@converts("repeat")
-def _repeat(target: Output, x: Expr, counts: Sequence[Dim]) -> Expr:
-    shape = (1,) * (len(counts) - len(shape_of(x))) + shape_of(x)
-    spaced = reshape(x, [n for extent in shape for n in (1, extent)])
-    return conversions.broadcast(spaced, [n for pair in zip(counts, shape, strict=True) for n in pair])
 
 
 def _checked(indices: Expr, length: Dim, may_be_negative: bool = False) -> Expr:
@@ -183,17 +155,9 @@ def _index_select(target: Output, x: Expr, dim: int, indices: Expr) -> Expr:
     return R.take(x, _checked(indices, shape_of(x)[dim]), dim)
 
 
-def _linear_index(indices: Sequence[Expr], extents: Sequence[Dim]) -> Expr:
-    terms = [i * cast(dims.product(extents[axis + 1 :]), "int64") for axis, i in enumerate(indices[:-1])]
-    return functools.reduce(operator.add, [*terms, indices[-1]])
-
-
 @converts("gather")
 def _gather(target: Output, x: Expr, dim: int, indices: Expr, sparse_grad: bool = False) -> Expr:
-    shape = shape_of(x)
-    along = [conversions.positions(target.shape, axis) for axis in range(len(target.shape))]
-    along[dim] = _checked(indices, shape[dim])
-    return R.take(reshape(x, [dims.product(shape)]), _linear_index(along, shape), 0)
+    return R.gather_elements(x, _checked(indices, shape_of(x)[dim]), dim)
 
 
 @converts("index.Tensor", "_unsafe_index.Tensor")
@@ -206,7 +170,7 @@ def _index(target: Output, x: Expr, indices: Sequence[Expr | None]) -> Expr:
     extents, rest = [shape[axis] for axis in axes], [shape[axis] for axis in others]
     gathered = conversions.permute(x, others[:at] + axes + others[at:])
     table = reshape(gathered, [*rest[:at], dims.product(extents), *rest[at:]])
-    return R.take(table, _linear_index(chosen, extents), at)
+    return R.take(table, linear_index(chosen, extents), at)
 
 
 @converts("scatter.value")

@@ -88,7 +88,8 @@ converts("relu")(_unary(R.nn.relu))
 converts("silu")(_unary(R.nn.silu))
 converts("reciprocal")(_unary(lambda x: cast(1, dtype_of(x)) / x))
 converts("logical_not")(lambda target, x: R.logical_not(_truth(x)))
-converts("isnan")(lambda target, x: R.not_equal(x, x))
+converts("isnan")(lambda target, x: R.isnan(x))
+converts("bitwise_not")(_unary(R.bitwise_not))
 converts("mul.Tensor", "mul.Scalar")(_binary(R.multiply, R.logical_and))
 converts("div.Tensor", "div.Scalar")(_binary(R.divide))
 converts("maximum", "clamp_min", "clamp_min.Tensor")(_binary(R.maximum))
@@ -105,12 +106,6 @@ def _isinf(target: Output, x: Expr) -> Expr:
 def _sign(target: Output, x: Expr) -> Expr:
     zero = cast(0, dtype_of(x))
     return cast(x > zero, target.dtype) - cast(x < zero, target.dtype)
-
-
-@converts("bitwise_not")
-def _bitwise_not(target: Output, x: Expr) -> Expr:
-    dtype = dtypes.parse(target.dtype)
-    return R.logical_not(x) if dtype == "bool" else cast(-1 if dtype.is_signed else dtype.highest, dtype) - x
 
 
 @converts("gelu")

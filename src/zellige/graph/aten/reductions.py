@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from zellige.graph import dims, types
+from zellige.graph import dims
 from zellige.graph import ops as R
 from zellige.graph.aten.conversions import Output, cast, converts, dtype_of, require, reshape, shape_of
 from zellige.graph.nodes import Expr
+from zellige.graph.ops.compounds import batch_normalised, moments, standardised
 from zellige.graph.types import widened
 
 
-def _axes(x: Expr, dim: Any) -> Sequence[int] | None:
+def _axes(x: Expr, dim: Any) -> Any:
     return None if dim is None or dim == [] or dim == () or not shape_of(x) else dim
 
 
@@ -31,15 +32,9 @@ converts("max", "amax")(_reduction(R.max))
 converts("min", "amin")(_reduction(R.min))
 converts("argmax")(lambda target, x, dim=None, keepdim=False: R.argmax(x, dim))
 converts("max.dim")(lambda target, x, dim, keepdim=False: [R.max(x, dim), R.argmax(x, dim)])
-
-
-@converts("argmin")
-def _argmin(target: Output, x: Expr, dim: int | None = None, keepdim: bool = False) -> Expr:
-    # The complement reverses the order of integers, and unlike negation cannot overflow.
-    return R.argmax(-x if types.is_float(dtype_of(x)) else cast(-1, "int64") - cast(x, "int64"), dim)
-
-
-converts("min.dim")(lambda target, x, dim, keepdim=False: [R.min(x, dim), _argmin(target, x, dim)])
+converts("argmin")(lambda target, x, dim=None, keepdim=False: R.argmin(x, dim))
+converts("min.dim")(lambda target, x, dim, keepdim=False: [R.min(x, dim), R.argmin(x, dim)])
+converts("cumsum")(lambda target, x, dim, dtype=None: R.cumsum(cast(x, target.dtype), _axes(x, dim)))
 
 
 def _of_truths(function: Callable[..., Expr]) -> Callable[..., Expr]:
@@ -55,20 +50,13 @@ converts("any", "any.dim", "any.dims")(_of_truths(R.max))
 converts("all", "all.dim", "all.dims")(_of_truths(R.min))
 
 
-def _centre(x: Expr, axes: Sequence[int] | None) -> Expr:
-    """The mean less its rounding error, so that equal values deviate from it by exactly zero."""
-    rough = R.mean(x, axes, True)
-    error = R.mean(x - rough, axes, True)
-    return R.where(R.equal(error, error), rough + error, rough)
-
-
 @converts("var_mean.correction")
 def _var_mean(
     target: Output, x: Expr, dim: Any = None, correction: Any = None, keepdim: bool = False
 ) -> list[Expr]:
     wide, axes, shape = widened(target.dtype), _axes(x, dim), shape_of(x)
     x, count = cast(x, wide), dims.product(shape if axes is None else [shape[axis] for axis in axes])
-    mean = _centre(x, axes)
+    mean = moments(x, axes)[1]
     lost = cast(1 if correction is None else correction, wide)
     freedom = R.maximum(cast(count, wide) - lost, cast(0, wide))
     return [R.sum(R.square(x - mean), axes, True) / freedom, mean]
@@ -87,21 +75,13 @@ def _scaled_and_shifted(x: Expr, weight: Expr | None, bias: Expr | None, trailin
     return x
 
 
-def _standardised(x: Expr, axes: Sequence[int], eps: float) -> list[Expr]:
-    x = cast(x, widened(dtype_of(x)))
-    mean = _centre(x, axes)
-    centred = x - mean
-    scale = R.rsqrt(R.mean(R.square(centred), axes, True) + cast(eps, dtype_of(x)))
-    return [centred * scale, mean, scale]
-
-
 @converts("native_layer_norm")
 def _layer_norm(target: Output, x: Expr, shape: Any, weight: Any, bias: Any, eps: float) -> list[Expr | None]:
     axes = range(-len(shape), 0)
     is_affine = all(w is not None and dtype_of(w) == target.dtype for w in (weight, bias))
     if is_affine and not any(target.wanted[1:]):
         return [R.nn.layer_norm(x, weight, bias, axes, eps), None, None]
-    normal, *statistics = _standardised(x, axes, eps)
+    normal, *statistics = standardised(x, axes, eps)
     return [_scaled_and_shifted(normal, weight, bias), *statistics]
 
 
@@ -118,7 +98,7 @@ def _rms_norm(
 @converts("native_group_norm")
 def _group_norm(target: Output, x: Expr, weight: Any, bias: Any, *rest: Any) -> list[Expr]:
     batch, channels, area, groups, eps = rest
-    normal, *statistics = _standardised(reshape(x, (batch, groups, channels // groups * area)), [-1], eps)
+    normal, *statistics = standardised(reshape(x, (batch, groups, channels // groups * area)), [-1], eps)
     return [_scaled_and_shifted(reshape(normal, (batch, channels, area)), weight, bias, 1), *statistics]
 
 
@@ -126,10 +106,7 @@ def _group_norm(target: Output, x: Expr, weight: Any, bias: Any, *rest: Any) -> 
 def _batch_norm(
     target: Output, x: Expr, weight: Any, bias: Any, mean: Expr, var: Expr, *rest: float
 ) -> list[Any]:
-    wide, trailing = widened(target.dtype), len(target.shape) - 2
-    centred = _scaled_and_shifted(cast(x, wide), None, -cast(mean, wide), trailing)
-    scale = _scaled_and_shifted(R.rsqrt(cast(var, wide) + cast(rest[1], wide)), weight, None)
-    return [_scaled_and_shifted(centred, scale, bias, trailing), None, None]
+    return [batch_normalised(x, weight, bias, mean, var, 1, rest[1]), None, None]
 
 
 @converts("native_batch_norm", "cudnn_batch_norm")

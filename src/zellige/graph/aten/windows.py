@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from zellige.graph import dims
 from zellige.graph import ops as R
-from zellige.graph.aten.conversions import Output, cast, converts, permute, require, reshape, shape_of, window
-from zellige.graph.aten.movement import pad
+from zellige.graph.aten.conversions import Output, converts, permute, require, reshape, shape_of, window
 from zellige.graph.aten.products import linear, require_matrix_dtype
 from zellige.graph.aten.program import Node, aten, dense_order, size_key
-from zellige.graph.dims import Dim
 from zellige.graph.nodes import Expr
-from zellige.graph.types import widened
+from zellige.graph.ops.composing import like, wide
+from zellige.graph.ops.image import slides, window_sums
 
 _LARGEST_WINDOW = 25
 
@@ -79,18 +77,9 @@ def is_faster_in_torch(node: Node) -> bool:
     return groups != 1 or not _has_channels_first(node) or (weight.is_cuda and not is_pixel)
 
 
-def _pooled(
-    x: Expr, target: Output, combine: Callable[[Expr, Expr], Expr], filler: float, *geometry: Sequence[Any]
-) -> Expr:
-    """`geometry` is the size, the stride, the padding and the dilation."""
-    size, stride, padding, dilation = (_for_each_axis(each or geometry[0], 2) for each in geometry)
-    require(math.prod(size) <= _LARGEST_WINDOW, "its window is large")
-    for axis in (-2, -1):
-        count: Dim = target.shape[axis]
-        padded = pad(x, axis, padding[axis], padding[axis], filler)
-        taps = [window(padded, axis, tap * dilation[axis], count, stride[axis]) for tap in range(size[axis])]
-        x = functools.reduce(combine, taps)
-    return x
+def _batched(images: Expr, size: Sequence[int]) -> Expr:
+    require(math.prod(_for_each_axis(size, 2)) <= _LARGEST_WINDOW, "its window is large")
+    return reshape(images, (1, *shape_of(images))[-4:])
 
 
 @converts("max_pool2d_with_indices")
@@ -103,8 +92,7 @@ def _max_pool(
     dilation: Any = (1,),
     ceil: bool = False,
 ) -> list[Expr | None]:
-    require(not ceil, "its window may pass the edge")
-    return [_pooled(x, target, R.maximum, -math.inf, size, stride, padding, dilation), None]
+    return [R.nn.max_pool2d(_batched(x, size), size, stride or size, padding, dilation, ceil), None]
 
 
 @converts("avg_pool2d")
@@ -118,7 +106,8 @@ def _average_pool(
     counts_padding: bool = True,
     divisor: int | None = None,
 ) -> Expr:
-    require(not ceil and (counts_padding or not any(padding)), "its windows differ in size")
-    wide = widened(target.dtype)
-    total = _pooled(cast(x, wide), target, R.add, 0, size, stride, padding, (1,))
-    return total / cast(divisor or math.prod(_for_each_axis(size, 2)), wide)
+    x, geometry = _batched(x, size), [_for_each_axis(each or size, 2) for each in (size, stride, padding)]
+    if divisor is None:
+        return R.nn.avg_pool2d(x, *geometry, 1, ceil, counts_padding)
+    total = window_sums(wide(x), slides("NCHW", geometry[0], geometry[1], geometry[2] * 2, (1, 1), ceil))
+    return total / like(divisor, total)

@@ -26,6 +26,45 @@ def _label(tensor: Tensor, var: Var) -> None:
             stack += each.inputs
 
 
+def _convert(expr: Any, values: dict[Any, Any]) -> Any:
+    match expr:
+        case Var():
+            return values[expr]
+        case Tuple():
+            return tuple(_convert(field, values) for field in expr.fields)
+        case TupleGetItem():
+            return _convert(expr.tuple_value, values)[expr.index]
+        case Constant() if expr.array.size == 1:
+            value = expr.array.reshape(())
+            number = float(value) if types.is_float(expr.struct_info.dtype) else value.item()
+            return t.literal(number, expr.array.shape, expr.struct_info.dtype)
+        case Constant():
+            return values.setdefault(expr, t.Data((), expr.array.shape, expr.struct_info.dtype, expr))
+        case ShapeExpr():
+            return expr.dims
+        case PrimValue():
+            return dims.as_dim(expr) if isinstance(expr.value, dims.PrimExpr) else expr.value
+        case Call():
+            if expr.op.lower is None:
+                raise UnsupportedError(f"R.{op_name(expr)} has a type, but cannot be built", expr.span)
+            found = expr.op.lower(expr, *(_convert(arg, values) for arg in expr.args))
+            if isinstance(found, tuple):
+                return found
+            _check_dtype(expr.struct_info.dtype, expr)
+            return t.reshape(t.cast(found, expr.struct_info.dtype), expr.struct_info.dims)
+    return expr
+
+
+def lower_sequence(sequence: Any, operands: Any, given: Any) -> Any:
+    """The body of a composite operator, with `given` values for its operands."""
+    values = dict(zip(operands, given, strict=True))
+    for operand in (each for each in operands if isinstance(each, Tuple)):
+        values.update(zip(operand.fields, values[operand], strict=True))
+    for binding in sequence.bindings:
+        values[binding.var] = _convert(binding.value, values)
+    return _convert(sequence.body, values)
+
+
 def decompose(function: Function) -> tuple[list[Tensor], list[Tensor]]:
     """The results and the checks of a function from tensors to a tuple of tensors of known shapes."""
     checks = []
@@ -35,41 +74,12 @@ def decompose(function: Function) -> tuple[list[Tensor], list[Tensor]]:
             _check_dtype(type_.dtype, None)
             values[param] = t.Input((), type_.dims or (), type_.dtype, position)
             _label(values[param], param)
-
-    def convert(expr: Any) -> Any:
-        match expr:
-            case Var():
-                return values[expr]
-            case Tuple():
-                return tuple(map(convert, expr.fields))
-            case TupleGetItem():
-                return convert(expr.tuple_value)[expr.index]
-            case Constant() if expr.array.size == 1:
-                value = expr.array.reshape(())
-                number = float(value) if types.is_float(expr.struct_info.dtype) else value.item()
-                return t.literal(number, expr.array.shape, expr.struct_info.dtype)
-            case Constant():
-                return values.setdefault(expr, t.Data((), expr.array.shape, expr.struct_info.dtype, expr))
-            case ShapeExpr():
-                return expr.dims
-            case PrimValue():
-                return dims.as_dim(expr) if isinstance(expr.value, dims.PrimExpr) else expr.value
-            case Call():
-                if expr.op.lower is None:
-                    raise UnsupportedError(f"R.{op_name(expr)} has a type, but cannot be built", expr.span)
-                found = expr.op.lower(expr, *map(convert, expr.args))
-                if isinstance(found, tuple):
-                    return found
-                _check_dtype(expr.struct_info.dtype, expr)
-                return t.reshape(t.cast(found, expr.struct_info.dtype), expr.struct_info.dims)
-        return expr
-
     for binding in function.body.bindings:
-        values[binding.var] = found = convert(binding.value)
+        values[binding.var] = found = _convert(binding.value, values)
         is_check = isinstance(binding.value, Call) and binding.value.op.is_check
         for each in found if isinstance(found, tuple) else [found]:
             if isinstance(each, Tensor):
                 _label(each, binding.var)
                 if is_check and isinstance(t.storage_of(each), t.Result):
                     checks.append(each)
-    return list(convert(function.body.body)), checks
+    return list(_convert(function.body.body, values)), checks

@@ -177,10 +177,12 @@ greater = _comparison("greater", np.greater, lambda a, b: a > b)
 greater_equal = _comparison("greater_equal", np.greater_equal, lambda a, b: a >= b)
 logical_and = binary("logical_and", np.logical_and, lambda a, b: a & b, _truth)
 logical_or = binary("logical_or", np.logical_or, lambda a, b: a | b, _truth)
+logical_xor = binary("logical_xor", np.logical_xor, lambda a, b: a != b, _truth)
 logical_not = unary("logical_not", np.logical_not, lambda x: T.Not(x), _truth)
 
 floor_divide = binary("floor_divide", np.floor_divide, lambda a, b: T.floordiv(a, b), _whole)
 floor_mod = binary("floor_mod", np.mod, lambda a, b: T.floormod(a, b), _whole)
+mod = binary("mod", np.fmod, lambda a, b: (T.fmod if a.dtype.is_float else T.truncmod)(a, b), is_step=True)
 bitwise_and = binary("bitwise_and", np.bitwise_and, lambda a, b: T.bitwise_and(a, b), _whole)
 bitwise_or = binary("bitwise_or", np.bitwise_or, lambda a, b: T.bitwise_or(a, b), _whole)
 bitwise_xor = binary("bitwise_xor", np.bitwise_xor, lambda a, b: T.bitwise_xor(a, b), _whole)
@@ -207,6 +209,9 @@ atan = unary("atan", np.atan, lambda x: T.atan(x), is_costly=True)
 sinh = unary("sinh", np.sinh, lambda x: T.sinh(x), is_costly=True)
 cosh = unary("cosh", np.cosh, lambda x: T.cosh(x), is_costly=True)
 tanh = unary("tanh", np.tanh, lambda x: T.tanh(x), is_costly=True)
+asinh = unary("asinh", np.asinh, lambda x: T.asinh(x), is_costly=True)
+acosh = unary("acosh", np.acosh, lambda x: T.acosh(x), is_costly=True)
+atanh = unary("atanh", np.atanh, lambda x: T.atanh(x), is_costly=True)
 
 
 def _where_type(condition: StructInfo, x1: StructInfo, x2: StructInfo) -> StructInfo:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,7 +12,6 @@ from zellige.graph.ops.attention import attention  # noqa: F401
 from zellige.graph.ops.deferred import T
 from zellige.graph.ops.elementwise import numpy_erf, numpy_sigmoid, unary
 from zellige.graph.ops.normalisation import layer_norm, log_softmax, rms_norm, softmax  # noqa: F401
-from zellige.graph.ops.products import conv2d  # noqa: F401
 from zellige.graph.ops.registry import offer_in
 from zellige.graph.ops.rules import tensor
 
@@ -49,3 +48,7 @@ gelu_tanh = _smooth(
 silu = _smooth("nn.silu", lambda x: x * numpy_sigmoid(x), lambda x: x / (1 + T.exp(-x)))
 
 offer_in(globals(), "nn")
+
+if TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any: ...

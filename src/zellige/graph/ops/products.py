@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,9 @@ from zellige.graph.ops.registry import call, offer, operator
 from zellige.graph.ops.rules import Mismatch, shaped, tensor
 from zellige.graph.ops.slices import joined
 from zellige.graph.types import StructInfo
+
+AXES = "DHW"
+"""In layouts, the letters of a volume's axes. An image has the last two."""
 
 
 def _matmul_type(x1: StructInfo, x2: StructInfo, out_dtype: str = "void") -> StructInfo:
@@ -90,99 +94,99 @@ def linear(data: Any, weight: Any, bias: Any = None, out_dtype: Any = None) -> C
 offer("linear", linear)
 
 
-def _conv2d_type(data: StructInfo, weight: StructInfo, **attrs: Any) -> StructInfo:
-    x, w = tensor(data), tensor(weight)
+def spell_window(rank: int, attrs: dict[str, Any]) -> dict[str, Any]:
+    """One number for each axis, and for `padding` those before the axes and then those after."""
+    for key in {"pool_size", "strides", "padding", "output_padding", "dilation", "output_size"} & set(attrs):
+        given, length = attrs[key], rank * (2 if key == "padding" else 1)
+        if given is not None:
+            given = tuple(map(dims.as_dim, given if isinstance(given, Iterable) else [given]))
+            attrs[key] = given * (length // len(given)) if given and length % len(given) == 0 else given
+    return {**attrs, "out_layout": attrs["out_layout"] or attrs.get("layout") or attrs["data_layout"]}
+
+
+def _conv_type(rank: int, data: StructInfo, weight: StructInfo, **attrs: Any) -> StructInfo:
+    x, w, names = tensor(data), tensor(weight), AXES[-rank:]
     dtype = types.dtype_name(attrs["out_dtype"]) or rules.common_dtype(x, w)
     layouts = [sorted(attrs[name]) for name in ("data_layout", "out_layout", "kernel_layout")]
-    if layouts != [list("CHNW"), list("CHNW"), list("HIOW")] or {x.ndim, w.ndim} - {4, -1}:
-        raise Mismatch("expected tensors of rank 4, in layouts that order NCHW and OIHW")
+    if layouts != [sorted(each + names) for each in ("NC", "NC", "OI")] or {x.ndim, w.ndim} - {rank + 2, -1}:
+        raise Mismatch(f"expected tensors of rank {rank + 2}, in layouts that order NC{names} and OI{names}")
     strides, padding, dilation, groups = map(attrs.__getitem__, ("strides", "padding", "dilation", "groups"))
-    if (len(strides), len(padding), len(dilation)) != (2, 4, 2) or min(*strides, *dilation, groups) < 1:
-        raise Mismatch("strides and dilation are two positive numbers, and padding is one, two or four")
-    if min(padding) < 0:
+    if not len(strides) == len(dilation) == rank == len(padding) / 2 or min(*strides, *dilation, groups) < 1:
+        raise Mismatch(f"strides and dilation are {rank} positive numbers; padding is up to {2 * rank}")
+    if min(dims.bounds(amount)[0] for amount in padding) < 0:
         raise Mismatch("padding cannot be negative; cut the image with R.strided_slice")
     if x.dims is None or w.dims is None:
-        return shaped(None, dtype, 4)
+        return shaped(None, dtype, rank + 2)
     image = dict(zip(attrs["data_layout"], x.dims, strict=True))
     kernel = dict(zip(attrs["kernel_layout"], w.dims, strict=True))
     rules.require_equal(image["C"], kernel["I"] * groups, "the channels of data and weight")
     if not dims.may_equal(kernel["O"] % groups, 0):
         raise Mismatch(f"{kernel['O']} output channels do not divide into {groups} groups")
     result = {"N": image["N"], "C": kernel["O"]}
-    for axis, name in enumerate("HW"):
+    for axis, name in enumerate(names):
         reach = dilation[axis] * (kernel[name] - 1) + 1
-        result[name] = (image[name] + padding[axis] + padding[axis + 2] - reach) // strides[axis] + 1
+        result[name] = (image[name] + padding[axis] + padding[axis + rank] - reach) // strides[axis] + 1
     return shaped([result[name] for name in attrs["out_layout"]], dtype)
 
 
-def _numpy_conv2d(
+def _numpy_conv(
     x: np.ndarray, w: np.ndarray, strides: Any, padding: Any, dilation: Any, groups: int, **layouts: str
 ) -> np.ndarray:
-    x, w = np.einsum(f"{layouts['data_layout']}->NCHW", x), np.einsum(f"{layouts['kernel_layout']}->OIHW", w)
-    padded = np.pad(x, ((0, 0), (0, 0), padding[::2], padding[1::2]))
+    names, taps = AXES[-(rank := len(strides)) :], "ijk"[:rank]
+    x = np.einsum(f"{layouts['data_layout']}->NC{names}", x)
+    w = np.einsum(f"{layouts['kernel_layout']}->OI{names}", w)
+    padded = np.pad(x, ((0, 0), (0, 0), *(padding[axis::rank] for axis in range(rank))))
     reach = [step * (size - 1) + 1 for step, size in zip(dilation, w.shape[2:], strict=True)]
-    windows = np.lib.stride_tricks.sliding_window_view(padded, reach, (2, 3))
-    windows = windows[:, :, :: strides[0], :: strides[1], :: dilation[0], :: dilation[1]]
-    parts = zip(np.split(windows, groups, 1), np.split(w, groups), strict=True)
-    result = np.concatenate([np.einsum("nchwij,ocij->nohw", *part) for part in parts], 1)
-    return np.einsum(f"NCHW->{layouts['out_layout']}", result)
+    windows = np.lib.stride_tricks.sliding_window_view(padded, reach, tuple(range(2, 2 + rank)))
+    windows = windows[:, :, *(slice(None, None, step) for step in (*strides, *dilation))]
+    exact = np.float64 if x.dtype.kind == "f" else np.int64
+    parts = zip(np.split(windows, groups, 1), np.split(w.astype(exact), groups), strict=True)
+    result = np.concatenate([np.einsum(f"nc{names}{taps},oc{taps}->no{names}", *part) for part in parts], 1)
+    return np.einsum(f"NC{names}->{layouts['out_layout']}", result)
 
 
-def _lower_conv2d(call: Call, x: t.Tensor, w: t.Tensor) -> t.Tensor:
+def _lower_conv(call: Call, x: t.Tensor, w: t.Tensor) -> t.Tensor:
     """A matrix product of the weights with the image's patches."""
-    attrs, result = call.attrs, call.struct_info
-    strides, dilation, groups = attrs.strides, attrs.dilation, attrs.groups
-    x = t.permute(x, [attrs.data_layout.index(name) for name in "NCHW"])
-    w = t.permute(w, [attrs.kernel_layout.index(name) for name in "OIHW"])
-    batch, outputs, height, width = (result.dims[attrs.out_layout.index(name)] for name in "NCHW")
-    for axis in (2, 3):
+    attrs, result, rank = call.attrs, call.struct_info, x.rank - 2
+    names, groups = AXES[-rank:], attrs.groups
+    x = t.permute(x, [attrs.data_layout.index(name) for name in f"NC{names}"])
+    w = t.permute(w, [attrs.kernel_layout.index(name) for name in f"OI{names}"])
+    batch, outputs, *image = (result.dims[attrs.out_layout.index(name)] for name in f"NC{names}")
+    moves = [{0: 1}, {1: 1}]
+    for axis in range(2, 2 + rank):
         margins = (
-            t.literal(0, rules.with_axis(x.shape, axis, p), x.dtype) for p in attrs.padding[axis - 2 :: 2]
+            t.literal(0, rules.with_axis(x.shape, axis, p), x.dtype) for p in attrs.padding[axis - 2 :: rank]
         )
         x = joined([next(margins), x, next(margins)], axis)
-    moves = [{0: 1}, {1: 1}, {2: dilation[0], 4: strides[0]}, {3: dilation[1], 5: strides[1]}]
-    patches = t.affine(x, (*x.shape[:2], *w.shape[2:], height, width), [(0, move) for move in moves])
+        moves.append({axis: attrs.dilation[axis - 2], axis + rank: attrs.strides[axis - 2]})
+    patches = t.affine(x, (*x.shape[:2], *w.shape[2:], *image), [(0, move) for move in moves])
     depth = dims.product(w.shape[1:])
     filters = t.reshape(w, (groups, outputs // groups, depth))
-    columns = t.reshape(patches, (batch, groups, depth, height * width))
+    columns = t.reshape(patches, (batch, groups, depth, dims.product(image)))
     flat = product(filters, columns, (batch, groups), result.dtype)
-    image = t.reshape(flat, (batch, outputs, height, width))
-    return t.permute(image, ["NCHW".index(name) for name in attrs.out_layout])
+    order = [f"NC{names}".index(name) for name in attrs.out_layout]
+    return t.permute(t.reshape(flat, (batch, outputs, *image)), order)
 
 
-@operator("nn.conv2d", _conv2d_type, reference=_numpy_conv2d, lower=_lower_conv2d, spell_out=_spell_dtype)
-def conv2d(
-    data: Any,
-    weight: Any,
-    strides: Any = (1, 1),
-    padding: Any = (0, 0),
-    dilation: Any = (1, 1),
-    groups: int = 1,
-    data_layout: str = "NCHW",
-    kernel_layout: str = "OIHW",
-    out_layout: str | None = None,
-    out_dtype: Any = None,
-) -> Call:
-    """`padding` is one amount, (height, width) or (top, left, bottom, right)."""
+def _declare_convolution(rank: int) -> Callable[..., Call]:
+    name, names, rule = f"nn.conv{rank}d", AXES[-rank:], functools.partial(_conv_type, rank)
 
-    def widen(value: Any, length: int) -> tuple[int, ...]:
-        given = rules.integers(value) or ()
-        return given * (length // len(given)) if given and length % len(given) == 0 else given
+    @operator(name, rule, reference=_numpy_conv, lower=_lower_conv, spell_out=_spell_dtype)
+    def convolve(
+        data: Any, weight: Any, strides: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1,
+        data_layout: str = f"NC{names}", kernel_layout: str = f"OI{names}", out_layout: str | None = None,
+        out_dtype: Any = None,
+    ) -> Call:  # fmt: skip
+        """`padding` is one amount, one for each axis, or those before the axes and then those after."""
+        window = {"strides": strides, "padding": padding, "dilation": dilation}
+        layouts = {"data_layout": data_layout, "kernel_layout": kernel_layout, "out_layout": out_layout}
+        attrs = spell_window(rank, {**window, "groups": rules.integer(groups), **layouts})
+        return call(name, data, weight, **attrs, out_dtype=types.dtype_name(out_dtype) or "void")
 
-    return call(
-        "nn.conv2d",
-        data,
-        weight,
-        strides=widen(strides, 2),
-        padding=widen(padding, 4),
-        dilation=widen(dilation, 2),
-        groups=rules.integer(groups),
-        data_layout=data_layout,
-        kernel_layout=kernel_layout,
-        out_layout=out_layout or data_layout,
-        out_dtype=types.dtype_name(out_dtype) or "void",
-    )
+    return convolve
 
+
+conv1d, conv2d, conv3d = map(_declare_convolution, (1, 2, 3))
 
 # Patterns written for Relay name this operator without the prefix. Nothing can type or run it.
 Op.registry["nn.conv2d"] = Op("nn.conv2d", None, {})

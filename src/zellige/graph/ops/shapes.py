@@ -22,12 +22,16 @@ _view = functools.partial(operator, lower=lambda call, x, *shape: x, is_exact=Tr
 """Unless a view reorders the elements, its result's type says all that a build needs."""
 
 
+def _known_dims(x: Any) -> types.Dims | None:
+    try:
+        return getattr(getattr(x, "struct_info", None), "dims", None)
+    except GraphTypeError:
+        return None
+
+
 def _fill_in_unknown(x: Any, shape: list[Dim]) -> list[Dim]:
     """Resolve a -1 now if the operand's shape is known, so that patterns see the whole shape."""
-    try:
-        known = getattr(getattr(x, "struct_info", None), "dims", None)
-    except GraphTypeError:
-        return shape
+    known = _known_dims(x)
     if known is None or shape.count(-1) != 1 or 0 in shape:
         return shape
     rest, total = dims.product(dim for dim in shape if dim != -1), dims.product(known)
@@ -52,7 +56,10 @@ def _reshape_type(x: StructInfo, shape: StructInfo) -> StructInfo:
 
 @_view("reshape", _reshape_type, reference=np.reshape)
 def reshape(x: Any, shape: Any) -> Call:
-    target = rules.as_shape(shape)
+    """A 0 in a plain list stands for that dimension of `x`, unless `x` is empty."""
+    target: Any = rules.as_shape(shape)
+    if target is not shape and 0 in target.dims and 0 not in (known := _known_dims(x) or (0,)):
+        target = ShapeExpr(known[a] if n == 0 and a < len(known) else n for a, n in enumerate(target.dims))
     if isinstance(target, ShapeExpr) and -1 in target.dims:
         target = ShapeExpr(_fill_in_unknown(x, list(target.dims)))
     return call("reshape", x, target)

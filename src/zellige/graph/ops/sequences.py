@@ -1,0 +1,110 @@
+"""Operators that go through an axis in order: running sums and products, sorting and top-k."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from zellige.graph import dims, types
+from zellige.graph.nodes import Call, Expr
+from zellige.graph.ops import composing as c
+from zellige.graph.ops import rules
+from zellige.graph.ops.composing import composite, demand, dtype_of, shape_of
+from zellige.graph.ops.deferred import row_kernels, t
+from zellige.graph.ops.registry import call, operator
+
+
+def _as_rows(x: Expr, axis: int) -> tuple[Expr, Callable[[Expr], Expr]]:
+    """A matrix with `axis` along its rows, and the function that undoes this."""
+    x = c.swap(x, c.axis_in(x, axis), -1)
+    *outer, length = shape_of(x)
+    rows = c.reshape(x, (dims.product(outer), length))
+    return rows, lambda y: c.swap(c.reshape(y, (*outer, shape_of(y)[1])), axis, -1)
+
+
+def _lower_scan(call: Call, x: Any) -> Any:
+    program = row_kernels.scan(x.dtype, call.attrs.is_product, dims.bounds(x.shape[1])[1])
+    return t.call_kernel(program, (x, None), [(x.shape, x.dtype)])[0]
+
+
+def _numpy_scan(x: np.ndarray, is_product: bool) -> np.ndarray:
+    return (np.cumprod if is_product else np.cumsum)(x, 1, np.float64 if x.dtype.kind == "f" else x.dtype)
+
+
+@operator("scan_rows", lambda x, is_product: x, reference=_numpy_scan, lower=_lower_scan)
+def _scan_rows(x: Any, is_product: bool) -> Call:
+    return call("scan_rows", x, is_product=is_product)
+
+
+def _declare_scan(name: str, is_product: bool) -> Callable[..., Call]:
+    @composite(name)
+    def scan(data: Any, axis: int | None = None, dtype: Any = None, exclusive: bool = False) -> Expr:
+        dtype = types.dtype_name(dtype) or dtype_of(data)
+        x = c.cast(c.cast(data, dtype), types.widened(dtype) if types.is_float(dtype) else "int64")
+        rows, restore = _as_rows(c.reshape(x, [dims.product(shape_of(x))]) if axis is None else x, axis or 0)
+        rows = c.padded(c.padded(rows, 1, 1, 0, int(is_product)), 1, 0, -1, 0) if exclusive else rows
+        return c.cast(restore(_scan_rows(rows, is_product)), dtype)
+
+    return scan
+
+
+cumsum, cumprod = _declare_scan("cumsum", False), _declare_scan("cumprod", True)
+
+
+@composite("prod", spell=lambda attrs: {**attrs, "axis": rules.integers(attrs["axis"])})
+def prod(x: Any, axis: Any = None, keepdims: bool = False) -> Expr:
+    axes, y = rules.axes_of(axis, len(shape_of(x))), c.wide(x)
+    for each in axes:
+        y = c.window(cumprod(c.padded(y, each, 1, 0, 1), each), each, shape_of(x)[each], 1)
+    return c.like(c.reshape(y, [n for a, n in enumerate(shape_of(y)) if keepdims or a not in axes]), x)
+
+
+def _numpy_sort(x: np.ndarray, descending: bool) -> tuple[np.ndarray, np.ndarray]:
+    order = np.argsort(x[:, ::-1] if descending else x, kind="stable")
+    order = x.shape[1] - 1 - order[:, ::-1] if descending else order
+    return np.take_along_axis(x, order, 1), order
+
+
+def _lower_sort(call: Call, x: Any) -> Any:
+    program = row_kernels.sort(x.dtype, call.attrs.descending, dims.bounds(x.shape[1])[1])
+    results = (x.shape, x.dtype), (x.shape, "int64", (0, x.shape[1] - 1))
+    return t.call_kernel(program, (x, None, None), results)
+
+
+def _sort_type(x: Any, descending: bool) -> types.StructInfo:
+    return types.TupleStructInfo([rules.number(x), x.with_dtype("int64")])
+
+
+@operator("sort_rows", _sort_type, reference=_numpy_sort, lower=_lower_sort)
+def _sort_rows(x: Any, descending: bool) -> Call:
+    """The sorted rows, and where their elements were. Equals keep their order, and NaN is the greatest."""
+    return call("sort_rows", x, descending=descending)
+
+
+def _first_in_order(x: Expr, axis: int, descending: bool, count: Any, dtype: str) -> tuple[Expr, Expr]:
+    rows, restore = _as_rows(c.wide(x), axis)
+    count = shape_of(rows)[1] if count is None else count
+    values, order = (restore(c.window(y, 1, 0, count)) for y in _sort_rows(rows, bool(descending)))
+    return c.like(values, x), c.cast(order, dtype)
+
+
+@composite("sort")
+def sort(x: Any, axis: int = -1, descending: bool = False) -> Expr:
+    return _first_in_order(x, axis, descending, None, "int64")[0]
+
+
+@composite("argsort")
+def argsort(data: Any, axis: int = -1, descending: bool = False, dtype: Any = "int32") -> Expr:
+    return _first_in_order(data, axis, descending, None, dtype)[1]
+
+
+@composite("topk")
+def topk(
+    data: Any, k: Any = 1, axis: int = -1, ret_type: str = "both", largest: bool = True, dtype: Any = "int32"
+) -> Any:
+    """The `k` first in order, or all for a negative `k`. `ret_type` is "values", "indices" or "both"."""
+    values, order = _first_in_order(data, axis, largest, None if dims.bounds(k)[1] < 0 else k, dtype)
+    demand(ret_type in ("values", "indices", "both"), f"there is no ret_type {ret_type!r}")
+    return {"values": values, "indices": order, "both": (values, order)}[ret_type]

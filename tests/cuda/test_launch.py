@@ -17,7 +17,7 @@ from zellige.cuda.backend import CudaBackend
 from zellige.cuda.isa import CudaProgram, TensorMap
 from zellige.errors import DeviceError, ResourceError
 from zellige.ir import Buffer, Call, Kernel, Store, Var, arith, build
-from zellige.runtime.backend import Options, kernel_arguments
+from zellige.runtime.backend import GridTooLarge, Options, kernel_arguments
 from zellige.simt.grid import GridMap, hardware_blocks
 
 SUCCESS = bindings.CUresult.CUDA_SUCCESS
@@ -34,6 +34,16 @@ class LaunchConfig(ctypes.Structure):
         ("attributes", POINTER(c_int)),
         ("attribute_count", c_uint),
     )
+
+
+def described(key, value):
+    """A launch attribute, as the bindings read it."""
+    name = bindings.CUlaunchAttributeID(key).name.removeprefix("CU_LAUNCH_ATTRIBUTE_")
+    return name, {
+        "PROGRAMMATIC_STREAM_SERIALIZATION": value.programmaticStreamSerializationAllowed,
+        "COOPERATIVE": value.cooperative,
+        "CLUSTER_DIMENSION": (value.clusterDim.x, value.clusterDim.y, value.clusterDim.z),
+    }[name]
 
 
 class MockDriver:
@@ -78,7 +88,9 @@ class MockDriver:
             struct.unpack(code, ctypes.string_at(parameters[i], struct.calcsize(code)))[0]
             for i, code in enumerate(self.formats)
         ]
-        attributes = [(config.attributes[0], config.attributes[2])] if config.attribute_count else []
+        first, size = ctypes.cast(config.attributes, c_void_p).value, 72
+        listed = (bindings.CUlaunchAttribute(_ptr=first + size * i) for i in range(config.attribute_count))
+        attributes = [described(attribute.id, attribute.value) for attribute in listed]
         shape = list(config.grid), list(config.block), config.shared_bytes
         self.launches.append(
             SimpleNamespace(
@@ -128,6 +140,10 @@ class MockDriver:
         assert attribute.name == "CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES"
         self.shared_limit = value
         return (SUCCESS,)
+
+    def cuOccupancyMaxActiveBlocksPerMultiprocessor(self, function, threads, shared_bytes):
+        assert int(bindings.CUfunction(function)) == FUNCTION and self.stack[-1] == self.modules[-1].context
+        return SUCCESS, min(2048 // threads, 233472 // (shared_bytes + 1024))
 
     def cuGetErrorString(self, result):
         return SUCCESS, b"it was told to"
@@ -189,13 +205,23 @@ def test_large_shared_memory_is_asked_for_or_refused(mock):
 def test_only_a_kernel_that_awaits_earlier_ones_may_overlap_them(mock):
     for arch in ("sm_90a", "sm_80"):
         loaded([Call("await_earlier_kernels")], arch)(0, 1, 1, 1)
-    serialization = bindings.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-    assert [launch.attributes for launch in mock.launches] == [[(serialization, 1)], []]
+    assert [launch.attributes for launch in mock.launches] == [[("PROGRAMMATIC_STREAM_SERIALIZATION", 1)], []]
+
+
+def test_a_cooperative_launch_is_made_only_if_all_its_blocks_fit(mock):
+    launch = loaded([Call("await_earlier_kernels"), Call("grid_meeting")], shared_bytes=100_000)
+    launch(0, 132, 2, 1)
+    with pytest.raises(GridTooLarge):
+        launch(0, 5, 1, 53)
+    assert [launch.attributes for launch in mock.launches] == [[("COOPERATIVE", 1)]]
+    mock.status = bindings.CUresult.CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE
+    with pytest.raises(GridTooLarge):
+        launch(0, 132, 2, 1)
 
 
 @pytest.mark.parametrize("has_edge_data", [True, False])
 def test_launches_become_a_graph_whose_edges_allow_overlap(mock, has_edge_data):
-    nodes, edges, calls = [], [], []
+    nodes, edges, calls, attributes = [], [], [], []
 
     def add_node(node, graph, after, count, address):
         fields = bindings.CUDA_KERNEL_NODE_PARAMS(_ptr=address)
@@ -210,7 +236,12 @@ def test_launches_become_a_graph_whose_edges_allow_overlap(mock, has_edge_data):
         edges.append((before[0], after[0], data.from_port, data.type))
         return 0
 
+    def set_attribute(node, key, address):
+        attributes.append((node, *described(key, bindings.CUkernelNodeAttrValue(_ptr=address))))
+        return 0
+
     handles, library = POINTER(c_void_p), mock.library
+    library.cuGraphKernelNodeSetAttribute = mock._exported(set_attribute, c_void_p, c_int, c_void_p)
     library.cuGraphAddKernelNode_v2 = mock._exported(add_node, handles, c_void_p, handles, c_uint64, c_void_p)
     if has_edge_data:
         library.cuGraphAddDependencies_v2 = mock._exported(
@@ -221,15 +252,21 @@ def test_launches_become_a_graph_whose_edges_allow_overlap(mock, has_edge_data):
     library.cuThreadExchangeStreamCaptureMode = lambda mode: 0
     number = uses(Var("n", dtypes.int32))
     plain, early = loaded(number), loaded([Call("await_earlier_kernels"), *number], shared_bytes=64)
-    graphs.Graph(
-        lambda chain: [k(chain, 1, n, 1, -n) for n, k in enumerate((early, early, plain), 1)], 0
-    ).launch(0)
-    assert nodes == [(FUNCTION, 1, 96, 64, -1), (FUNCTION, 2, 96, 64, -2), (FUNCTION, 3, 96, 0, -3)]
+    meeting = loaded([Call("await_earlier_kernels"), Call("grid_meeting"), *number])
+    kernels = early, early, plain, meeting, early
+    graphs.Graph(lambda chain: [k(chain, 1, n, 1, -n) for n, k in enumerate(kernels, 1)], 0).launch(0)
+    assert attributes == [(4, "COOPERATIVE", 1)]
+    assert nodes[:3] == [(FUNCTION, 1, 96, 64, -1), (FUNCTION, 2, 96, 64, -2), (FUNCTION, 3, 96, 0, -3)]
     programmatic = (
         bindings.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC,
         bindings.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC,
     )
-    assert edges == [(1, 2, *(programmatic if has_edge_data else (0, 0))), (2, 3, 0, 0)]
+    assert edges == [
+        (1, 2, *(programmatic if has_edge_data else (0, 0))),
+        (2, 3, 0, 0),
+        (3, 4, 0, 0),
+        (4, 5, 0, 0),
+    ]
     assert (calls, mock.launches) == (
         ["Create", "InstantiateWithFlags", "Destroy", "Launch", "ExecDestroy"],
         [],

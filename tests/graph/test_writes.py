@@ -54,7 +54,7 @@ def test_rows_are_put_in_place(backend):
     assert graph.structural_equal(graph.from_source(function.script()), function)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int16", "int64"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int16", "int64", "uint8"])
 def test_equal_indices_are_no_race(backend, dtype):
     def put(x, values, at):
         return (R.update(x, values, 0, (0, 1), [at], [4]),)

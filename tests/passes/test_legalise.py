@@ -61,8 +61,9 @@ def received(monkeypatch, program, features):
 
 def test_a_backend_with_every_feature_gets_the_kernel_that_was_traced(monkeypatch):
     program = everything(grid_barrier=True)
-    (kernel,) = received(monkeypatch, program, FEATURES)
-    assert kernel is program.func.body[0] and features_of(kernel) == set(FEATURES)
+    kernel, *cut = received(monkeypatch, program, FEATURES)
+    assert show(kernel) == show(program.func.body[0]) and features_of(kernel) == set(FEATURES)
+    assert [features_of(part) for part in cut] == [{"scan", "sparse_gemm"}, set()]
     assert kernel.cluster == (2,) and not kernel.hints
     assert [stmt.op for stmt in walk.statements(kernel.body) if isinstance(stmt, Call)] == [
         *("set_registers", "multicast", "bulk_copy", "arrive", "await_phase", "async_gemm", "await_gemms"),
@@ -75,13 +76,16 @@ def test_a_backend_with_every_feature_gets_the_kernel_that_was_traced(monkeypatc
     [
         ("scan", set(FEATURES) - {"scan"}),
         ("sparse_gemm", set(FEATURES) - {"sparse_gemm"}),
-        *((name, {"scan", "sparse_gemm"}) for name in ("roles", "scheduling", "clusters", "grid_barrier")),
+        ("grid_barrier", {"scan", "sparse_gemm"}),
+        *((name, {"scan", "sparse_gemm", "grid_barrier"}) for name in ("roles", "scheduling", "clusters")),
     ],
 )
 def test_what_a_backend_lacks_is_emulated(monkeypatch, lacking, left):
     kernels = received(monkeypatch, everything(grid_barrier=True), set(FEATURES) - {lacking})
     assert frozenset().union(*map(features_of, kernels)) == left
-    assert [kernel.name for kernel in kernels] == ["program", "program_1"][: 1 + ("roles" not in left)]
+    assert [kernel.name for kernel in kernels] == ["program", "program_1", "program_2"][
+        : 2 + ("grid_barrier" in left)
+    ]
     assert all(kernel.hints["automatic_barriers"] for kernel in kernels)
 
 

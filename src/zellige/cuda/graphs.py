@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import struct
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 
@@ -20,6 +20,9 @@ _KERNEL_NODE = struct.Struct("=Q7I4xQ24x")
 _PROGRAMMATIC_EDGE = struct.pack("=3B5x", 1, 0, 1)
 """CUgraphEdgeData: from the port that `launch_dependents` triggers, to the whole of the next kernel."""
 _RELAXED_CAPTURE_MODE = 2
+
+COOPERATIVE, EARLY_START = 2, 6
+"""CUlaunchAttributeIDs. The last is PROGRAMMATIC_STREAM_SERIALIZATION, which in a graph is a kind of edge."""
 
 
 def _call(name: str, *arguments: object) -> None:
@@ -43,20 +46,26 @@ class Chain:
 
     def __init__(self) -> None:
         self.handle, self._last = c_void_p(), c_void_p()
+        self._may_be_overlapped = False
         _call("cuGraphCreate", byref(self.handle), 0)
 
-    def append(self, function: int, shape: tuple[int, ...], parameters: int, may_start_early: bool) -> None:
+    def append(
+        self, function: int, shape: tuple[int, ...], parameters: int, attributes: Mapping[int, bytes]
+    ) -> None:
         """`shape` is the grid, the block and its shared bytes. The values behind `parameters` are copied."""
         node, last = c_void_p(), self._last
         # Drivers before CUDA 12.3 have only plain edges.
-        overlaps = last and may_start_early and hasattr(driver.library(), "cuGraphAddDependencies_v2")
+        overlaps = hasattr(driver.library(), "cuGraphAddDependencies_v2")
+        overlaps &= self._may_be_overlapped and EARLY_START in attributes
         after = (byref(last), c_size_t(1)) if last and not overlaps else (None, c_size_t(0))
         fields = _KERNEL_NODE.pack(function, *shape, parameters)
         _call("cuGraphAddKernelNode_v2", byref(node), self.handle, *after, fields)
+        for key in attributes.keys() - {EARLY_START}:
+            _call("cuGraphKernelNodeSetAttribute", node, key, attributes[key])
         if overlaps:
             edge = byref(last), byref(node), _PROGRAMMATIC_EDGE
             _call("cuGraphAddDependencies_v2", self.handle, *edge, c_size_t(1))
-        self._last = node
+        self._last, self._may_be_overlapped = node, COOPERATIVE not in attributes
 
 
 class Graph:

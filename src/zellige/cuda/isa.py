@@ -145,6 +145,14 @@ INSTRUCTIONS = {
     "barrier_wait": CallSpec(
         "warp", "(id): bar.sync at a named barrier of attrs['count'] threads.", blocks=True, orders="named"
     ),
+    "grid_meeting": CallSpec(
+        "thread",
+        "(): waits for one thread of every block, and releases and acquires all that these have seen. The "
+        "kernel needs a cooperative launch.",
+        has_effect=True,
+        blocks=True,
+        orders="grid",
+    ),
     "await_earlier_kernels": CallSpec(
         "thread",
         "(): waits until the stream's earlier kernels have finished and their writes are visible, then lets "

@@ -24,23 +24,19 @@ from typing import Any
 
 from zellige.cuda import driver
 from zellige.cuda.emit import EMPTY_TENSOR_BYTES, EMPTY_TENSORS, entry_name, passed_as
-from zellige.cuda.graphs import Chain
+from zellige.cuda.graphs import COOPERATIVE, EARLY_START, Chain
 from zellige.cuda.isa import CudaProgram
 from zellige.dtypes import DType
 from zellige.errors import DeviceError, ResourceError
 from zellige.ir import Buffer, Kernel, Var, walk
-from zellige.runtime.backend import Binary, Launch, kernel_arguments
+from zellige.runtime.backend import Binary, GridTooLarge, Launch, kernel_arguments
 from zellige.runtime.host_code import HostCode, evaluator
 from zellige.simt.grid import MOST_BLOCKS_X, GridMap
 
 _CONFIG_FORMAT = "=3I20sQ16s"
 """CUlaunchConfig: the grid, the block with its shared bytes, the stream, and the list of attributes."""
 _SHARED_BYTES_WITHOUT_OPT_IN = 48 * 1024
-
-_PROGRAMMATIC_STREAM_SERIALIZATION = 6
-_OVERLAP_ATTRIBUTE = ctypes.create_string_buffer(
-    struct.pack("=I4xi60x", _PROGRAMMATIC_STREAM_SERIALIZATION, 1)
-)
+_COOPERATIVE_LAUNCH_TOO_LARGE = 720
 
 _TENSOR_MAP_BYTES = 128
 _TENSOR_MAP_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
@@ -80,7 +76,22 @@ def describe(kernel: Kernel, program: CudaProgram, may_start_early: bool) -> dic
             for m in program.tensor_maps
         ],
         "may_start_early": may_start_early,
+        "is_cooperative": bool(walk.calls(program.body, "grid_meeting")),
     }
+
+
+def _attributes(meta: Mapping[str, Any]) -> dict[int, bytes]:
+    """The CUlaunchAttributeValue of each attribute that a launch needs."""
+    flag = struct.pack("=I60x", 1)
+    if meta.get("is_cooperative"):
+        return {COOPERATIVE: flag}
+    return {EARLY_START: flag} if meta.get("may_start_early") else {}
+
+
+@functools.cache
+def _attribute_list(*attributes: tuple[int, bytes]) -> ctypes.Array[ctypes.c_char]:
+    """An array of CUlaunchAttribute, which the cache keeps in its place."""
+    return ctypes.create_string_buffer(b"".join(struct.pack("=I4x64s", *each) for each in attributes), 256)
 
 
 def _aligned(size_bytes: int, align_bytes: int) -> ctypes.Array[ctypes.c_char]:
@@ -185,6 +196,13 @@ def _load_function(kernel: Kernel, binary: Binary, device_index: int) -> tuple[i
     return int(function), empty
 
 
+def _resident_blocks(function: int, meta: Mapping[str, Any], device_index: int) -> int:
+    query = driver.api().cuOccupancyMaxActiveBlocksPerMultiprocessor
+    with driver.on_device(device_index):
+        each = driver.checked(query(function, meta["threads"], meta["shared_bytes"]), "count resident blocks")
+    return int(each) * driver.device_info(device_index).multiprocessors
+
+
 def load(kernel: Kernel, binary: Binary, device_index: int) -> Launch:
     meta, arguments, code = binary.meta, kernel_arguments(kernel), HostCode()
     handle, empty_tensors = _load_function(kernel, binary, device_index)
@@ -193,8 +211,13 @@ def load(kernel: Kernel, binary: Binary, device_index: int) -> Launch:
     def launch_in_context(config: object, parameters: object) -> None:
         with driver.on_device(device_index):
             status = launch_kernel(config, function, parameters, None)
+        if status == _COOPERATIVE_LAUNCH_TOO_LARGE:  # The stream may have only a part of the GPU.
+            refuse_to_cooperate()
         if status:
             raise driver.failure(status, f"launch the kernel {kernel.name!r}")
+
+    def refuse_to_cooperate() -> None:
+        raise GridTooLarge("the GPU cannot hold all the blocks that meet at T.sync_grid", kernel.span)
 
     def refuse_grid(blocks: int) -> None:
         raise DeviceError(f"a grid of {blocks} blocks is more than a GPU's {MOST_BLOCKS_X}", kernel.span)
@@ -210,17 +233,20 @@ def load(kernel: Kernel, binary: Binary, device_index: int) -> Launch:
 
     layout, offsets = _layout(len(maps), meta["parameters"])
     block = struct.pack("=4I4x", meta["threads"], 1, 1, meta["shared_bytes"])
-    may_start_early = meta.get("may_start_early", False)
-    attributes = struct.pack("=QI4x", ctypes.addressof(_OVERLAP_ATTRIBUTE), may_start_early)
+    wanted = _attributes(meta)
+    attributes = struct.pack("=QI4x", ctypes.addressof(_attribute_list(*wanted.items())), len(wanted))
     names = [code.name(argument) for argument in arguments]
     frames = _Frames(layout.size, offsets, device_index)
 
     def append(chain: Chain, x: int, y: int, z: int, *values: Any) -> None:
         layout.pack_into(frames.mine[0], 0, x, y, z, block, 0, attributes, *values)
         shape = x, y, z, meta["threads"], 1, 1, meta["shared_bytes"]
-        chain.append(handle, shape, frames.parameters_address, may_start_early)
+        chain.append(handle, shape, frames.parameters_address, wanted)
 
     code.line(f"buffer, config, parameters = {code.refer(frames)}.mine")
+    if COOPERATIVE in wanted:
+        most = _resident_blocks(handle, meta, device_index)
+        code.line(f"if x * y * z > {most}: {code.refer(refuse_to_cooperate)}()")
     if (grid := GridMap(*meta["grid"])).kind != "direct":
         code.line(f"x, y, z = {code.refer(grid.hardware_extents)}(x, y, z)")
     if grid.kind == "flat" or kernel.grid[0].hi > MOST_BLOCKS_X:

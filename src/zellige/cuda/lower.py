@@ -18,7 +18,7 @@ from zellige.cuda.isa import WARPGROUP, CudaProgram
 from zellige.cuda.moves import CudaMoves
 from zellige.cuda.pipeline import occupancy, prefetch, roles, specialize, steps, stores, tma
 from zellige.errors import ResourceError
-from zellige.ir import Block, Buffer, Call, Kernel, Parallel, Stmt, arith, walk
+from zellige.ir import Block, Buffer, Call, If, Kernel, Parallel, Stmt, arith, build, walk
 from zellige.ir.facts import Facts
 from zellige.ir.passes import Declined, Pass, PassList
 from zellige.ir.stages import verify_stage
@@ -41,6 +41,16 @@ def _converge(s: Lowering) -> Block:
     s.thread, s.warpgroup = s.kernel.thread, arith.counter("warpgroup", s.kernel.threads // WARPGROUP)
     s.own_vars.append(s.warpgroup)
     return s.kernel.body
+
+
+def _meet_across_the_grid(s: Lowering) -> Block:
+    def rule(stmt: Stmt) -> Block | None:
+        if not walk.is_call(stmt, "grid_barrier"):
+            return None
+        meeting = If(build.compare("eq", s.thread, 0), (replace(stmt, op="grid_meeting"),), span=stmt.span)
+        return replace(stmt, op="barrier"), meeting, replace(stmt, op="barrier")
+
+    return walk.rewrite_outside_parallel(s.body, rule)
 
 
 def _place_fragments(s: Lowering) -> Block:
@@ -185,6 +195,7 @@ _PASSES = (
     _pass("widen", _widen),
     _pass("converge", _converge, after="widen"),
     _pass("place_fragments", _place_fragments),
+    _pass("meet_across_the_grid", _meet_across_the_grid, lambda s: walk.calls(s.body, "grid_barrier")),
     _pass("plan_gemms", _plan_gemms, after="place_fragments", stage="planned"),
     _pass("deepen_pipelines", _deepen_pipelines, lambda s: s.attempt.spends_spare_memory),
     _pass("specialize", steps.split_roles, steps.may_specialize, after="plan_gemms"),

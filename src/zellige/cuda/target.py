@@ -85,6 +85,11 @@ def gpu(arch: str, multiprocessors: int | None = None, assembled_for: str | None
     )
 
 
+def native_features(target: Target) -> frozenset[str]:
+    """What lowering takes unemulated, of `ir.synchronisation.FEATURES`."""
+    return frozenset({"grid_barrier"})
+
+
 def runs_on(built_for: str, device: str) -> bool:
     """Whether machine code for one architecture runs on a GPU of another, as on a later one of its family."""
     built, present = version(built_for), version(device)

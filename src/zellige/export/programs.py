@@ -14,13 +14,13 @@ from typing import Any
 from zellige import dtypes, ir
 from zellige.errors import Span
 from zellige.export.container import ExportError
-from zellige.ir.synchronisation import Mbarriers
+from zellige.ir.synchronisation import Cooperative, Mbarriers
 
 _RECORDS: dict[str, Any] = {
     kind.__name__: kind
     for kind in (
         *(ir.Call, ir.For, ir.Func, ir.If, ir.Jump, ir.Kernel, ir.Let, ir.Parallel, ir.Region, ir.Store),
-        *(ir.While, ir.Role, Span),
+        *(ir.While, ir.Role, Cooperative, Span),
     )
 }
 _CONSTRUCTORS = _RECORDS | {

@@ -12,7 +12,7 @@ from zellige.errors import Span
 from zellige.ir import arith, build, walk
 from zellige.ir.expr import Buffer, Expr, Var
 from zellige.ir.ops import CALLS, CallSpec
-from zellige.ir.stmt import Call, Kernel, Role
+from zellige.ir.stmt import Call, If, Kernel, Role
 
 METADATA_BITS = 4
 """For each group of a sparse matrix: two fields of two bits, the positions of the quarters that are kept."""
@@ -65,6 +65,13 @@ class Cluster:
             return firsts, firsts
         is_member = build.any_of(build.compare("eq", self.rank, rank) for rank in members)
         return firsts, tuple(build.select(is_member, *pair) for pair in zip(firsts, starts, strict=True))
+
+
+class Cooperative(If):
+    """On the host: `then` is a kernel with grid barriers, and `otherwise` has launches that do the same.
+
+    Those run in its place if it cannot be launched, as when the device does not hold all its blocks at once.
+    """
 
 
 def _on_mbarrier(meaning: str, blocks: bool = False) -> CallSpec:

@@ -36,7 +36,9 @@ def _check(target: Box, op: str, order: str | None, what: str) -> None:
         )
     if buffer.scope not in ("shared", "global"):
         raise ProgramError(f"{what} needs shared or global memory", notes=[arrays.describe(buffer)])
-    if buffer.dtype.bits < 16 or (op.startswith("bit") and buffer.dtype.is_float):
+    if buffer.dtype.bits < (8 if op == "exchange" else 16) or (
+        op.startswith("bit") and buffer.dtype.is_float
+    ):
         raise DTypeError(f"{what} does not take {buffer.dtype}", notes=[arrays.describe(buffer)])
 
 

@@ -10,13 +10,13 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
-from zellige.ir import Block, Buffer, Call, For, Func, Kernel, Stmt, walk
+from zellige.ir import Block, Buffer, Call, For, Func, Kernel, Stmt, build, walk
 from zellige.ir.passes import Pass, PassList
-from zellige.ir.synchronisation import FEATURES, features_of
+from zellige.ir.synchronisation import FEATURES, Cooperative, features_of
 from zellige.ir.verify import verify_launches
 from zellige.passes import cluster_folding, expand, grid_barriers, roles
 
-_SYNCHRONISATION = frozenset({"roles", "scheduling", "clusters", "grid_barrier"})
+_SYNCHRONISATION = frozenset({"roles", "scheduling", "clusters"})
 """Emulated all together or not at all: a tally in registers cannot hear from a real copy or another block."""
 
 
@@ -102,17 +102,24 @@ def legalise(func: Func, features: Collection[str]) -> Func:
 def _emulated(func: Func, native: frozenset[str]) -> Func | None:
     done: list[_Emulation] = []
 
+    def emulate(kernel: Kernel, lacking: frozenset[str], is_in_a_loop: bool) -> Block:
+        if lacking & {*_SYNCHRONISATION, "grid_barrier"}:  # No mbarrier or cluster outlasts a launch.
+            lacking |= features_of(kernel) & _SYNCHRONISATION
+        done.append(FALLBACKS.run(_Emulation(kernel, lacking, is_in_a_loop)))
+        return done[-1].host
+
     def visit(block: Block, is_in_a_loop: bool) -> Iterator[Stmt]:
         for stmt in block:
             if not isinstance(stmt, Kernel):
                 repeats = is_in_a_loop or isinstance(stmt, For)
                 yield walk.map_blocks(stmt, lambda inner, repeats=repeats: visit(inner, repeats))  # type: ignore[misc]
-            elif lacking := (used := features_of(stmt)) - native:
-                lacking |= used & _SYNCHRONISATION if lacking & _SYNCHRONISATION else frozenset()
-                done.append(FALLBACKS.run(_Emulation(stmt, lacking, is_in_a_loop)))
-                yield from done[-1].host
+            elif "grid_barrier" in (used := features_of(stmt)) & native:
+                ways = (
+                    emulate(stmt, used - have, is_in_a_loop) for have in (native, native - {"grid_barrier"})
+                )
+                yield Cooperative(build.TRUE, *ways, span=stmt.span)
             else:
-                yield stmt
+                yield from emulate(stmt, used - native, is_in_a_loop) if used - native else (stmt,)
 
     host = tuple(visit(func.body, False))
     if not done:

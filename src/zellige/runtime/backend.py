@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from zellige.errors import UnsupportedError
+from zellige.errors import ResourceError, UnsupportedError
 from zellige.ir import Buffer, Call, Kernel, Var, walk
 
 
@@ -89,6 +89,10 @@ class Binary:
     disjoint: tuple[tuple[int, int], ...] = ()
     notes: tuple[str, ...] = ()
     lowered: object = None
+
+
+class GridTooLarge(ResourceError):
+    """A launch did nothing, since its kernel has a grid barrier and the device cannot hold all its blocks."""
 
 
 Launch = Callable[..., None]

@@ -24,11 +24,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from zellige.errors import ArgumentError, UnsupportedError
-from zellige.ir import Block, Buffer, Call, Const, Expr, For, If, Kernel, Let, arith
+from zellige.ir import Block, Buffer, Call, Const, Expr, For, If, Kernel, Let, arith, walk
 from zellige.ir.addresses import ADDRESS_SPACE, FIRST_ADDRESS
+from zellige.ir.synchronisation import Cooperative
 from zellige.runtime import arrays, huge_pages
 from zellige.runtime.admission import Admission
 from zellige.runtime.arrays import ArrayView, Device
+from zellige.runtime.backend import GridTooLarge
 from zellige.runtime.dynamo import opaque
 from zellige.runtime.host_code import HostCode, as_tuple, convert
 from zellige.runtime.overlaps import span_bytes
@@ -59,6 +61,8 @@ class _Generator:
         self.signature, self.kernels, self.device, self.in_torch = signature, kernels, device, in_torch
         self.code = HostCode()
         self.allocator: str | None = None
+        self.postponed: dict[Buffer, str] = {}
+        """The scratch tensors that only a fallback needs, and the names of their arrays."""
 
     def round_floats(self) -> None:
         """Give float scalars the values that they have in their dtypes."""
@@ -78,8 +82,13 @@ class _Generator:
         code, signature = self.code, self.signature
         if ADDRESS_SPACE in signature.touched:
             code.line(f"{code.name(ADDRESS_SPACE)} = {FIRST_ADDRESS}")
+        usual = walk.rewrite_statements(signature.func.body, walk.only(Cooperative, lambda stmt: stmt.then))
+        rare = signature.touched.difference(walk.root_uses(usual), signature.outputs)
         for position, buffer in enumerate(signature.allocated):
-            self.allocate(buffer, f"out{position}")
+            if buffer in rare:
+                self.postponed[buffer] = f"out{position}"
+            else:
+                self.allocate(buffer, f"out{position}")
         if reader := arrays.stream_reader(self.device):
             code.line(f"stream = {code.refer(reader)}({self.device.ordinal})")
         self.host_block(signature.func.body)
@@ -125,6 +134,14 @@ class _Generator:
                     self.launch(stmt)
                 case Let(var, value):
                     code.line(f"{code.name(var)} = {code.expr(value)}")
+                case Cooperative(_, then, otherwise):
+                    with code.block("try:"):
+                        self.host_block(then)
+                    # Arguments may also overlap in a way that is seen to be safe only launch by launch.
+                    with code.block(f"except {code.refer((GridTooLarge, ArgumentError))}:"):
+                        for buffer in filter(self.postponed.__contains__, walk.root_uses(otherwise)):
+                            self.allocate(buffer, self.postponed[buffer])
+                        self.host_block(otherwise)
                 case If(condition, then, otherwise):
                     with code.block(f"if {code.expr(condition)}:"):
                         self.host_block(then)

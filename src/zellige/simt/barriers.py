@@ -127,6 +127,7 @@ class _Placer:
         across = [(a.buffer.root, b.buffer.root) for a, b in pairs if a.buffer.root is not b.buffer.root]
         return (
             any(a.buffer.root is b.buffer.root and not a.is_apart_from(b) for a, b in pairs)
+            or any((a.acquires or b.releases) and a != b for a, b in pairs if a.buffer.scope == "global")
             or any(self.arena.overlap(a, b) for a, b in across if a.scope == "shared")
             or any(self.assumptions.may_overlap(a, b) for a, b in across if a.scope == "global")
         )

@@ -32,13 +32,15 @@ class Interval(NamedTuple):
 class Footprint(NamedTuple):
     """`box` is None for anywhere in the buffer. Two footprints on one buffer with the same `owner`,
     other than None, touch each element from the same thread. `combines` names an atomic whose order
-    against its own kind does not matter."""
+    against its own kind does not matter. A flag that `releases` or `acquires` does so for all the block."""
 
     buffer: Buffer
     is_write: bool
     box: tuple[Interval, ...] | None = None
     owner: object = None
     combines: str | None = None
+    releases: bool = False
+    acquires: bool = False
 
     def after_leaving(self, variables: Collection[Var]) -> Footprint:
         """The footprint once these variables may have other values."""
@@ -74,15 +76,18 @@ def footprint(
     access: walk.Access, thread: Var, is_loose: Callable[[Expr], bool], only: int | None
 ) -> Footprint:
     """`is_loose` picks what differs within one execution; `only` is the one thread that gets here, if so."""
-    stmt, combines = access.stmt, None
+    stmt, combines, orders = access.stmt, None, (False, False)
     if isinstance(stmt, Call) and access.extents is not None:
         if stmt.op != "atomic":  # An instruction's operand stands for an address.
             return Footprint(access.buffer, access.is_write)
         if stmt.attrs["op"] != "exchange":
             combines = stmt.attrs["op"]
+        # Threads with flags of their own, such as locks, must not wait for each other.
+        if stmt.attrs.get("ordered") and (only is not None or not any(map(is_loose, access.indices))):
+            orders = stmt.attrs["op"] != "load", bool(stmt.results)
     box = tuple(Interval(index, 0, 0).loosened(is_loose) for index in access.indices)
     owner = ("only", only) if only is not None else _owner(access.indices, thread)
-    return Footprint(access.buffer, access.is_write, box, owner, combines)
+    return Footprint(access.buffer, access.is_write, box, owner, combines, *orders)
 
 
 def _owner(indices: Sequence[Expr], thread: Var) -> object:

@@ -42,7 +42,7 @@ def _depends_on_threads(kernel: Kernel) -> bool:
     for stmt in outside:
         spec = walk.spec(stmt)
         is_neutral = not isinstance(stmt, Call) or spec.level == "tile" or spec.is_hint or stmt.op == "assert"
-        if not is_neutral and not (walk.is_call(stmt, "barrier") and not stmt.attrs):
+        if not is_neutral and not (walk.is_call(stmt, "barrier", "grid_barrier") and not stmt.attrs):
             return True
     # What a thread gathers over its own iterations depends on how many it has.
     if any(walk.spec(stmt).level != "thread" for stmt in inside):

@@ -17,6 +17,20 @@ MMA_DEPTH_BYTES = 32
 _DESCRIPTOR_ADDRESS_MASK = 0x3FFFF
 _DESCRIPTOR_UNIT_BYTES = 16
 
+_GRID_MEETING = """\
+unsigned long long workspace;
+asm("{ .reg .b32 low, high; mov.u32 high, %%envreg1; mov.u32 low, %%envreg2; mov.b64 %0, {low, high}; }"
+    : "=l"(workspace));
+unsigned const others = gridDim.x * gridDim.y * gridDim.z - 1;
+unsigned const share = blockIdx.x | blockIdx.y | blockIdx.z ? 1u : 0x80000000u - others;
+unsigned before, now;
+asm volatile("atom.release.gpu.add.u32 %0, [%1+4], %2;"
+    : "=r"(before) : "l"(workspace), "r"(share) : "memory");
+do asm volatile("ld.acquire.gpu.u32 %0, [%1+4];" : "=r"(now) : "l"(workspace) : "memory");
+while ((int)(before ^ now) >= 0);"""
+"""The driver gives a cooperative launch a counter. The blocks' shares add up to its top bit, which so flips
+with the last of them, and nothing needs resetting."""
+
 
 def tensor_map_name(position: int) -> str:
     return f"zl_map{position}"
@@ -281,5 +295,8 @@ INSTRUCTIONS: dict[str, Printer] = {
     "set_max_registers": _set_max_registers,
     "barrier_arrive": _named_barrier("arrive"),
     "barrier_wait": _named_barrier("sync"),
+    "grid_meeting": lambda out, _: out.source.line(
+        f"{out.source.helper('meet', 'void', '', _GRID_MEETING)}();"
+    ),
     "await_earlier_kernels": _await_earlier_kernels,
 }

@@ -1,28 +1,23 @@
 """The simulator: it runs the thread IR that the CUDA emitter prints, on host memory.
 
-It stops at races within a block, accesses that are out of range or misaligned, undefined values that
-reach a tensor or steer the program, missing waits and fences, and deadlock. Roles and clusters that are
+It stops at races within and between blocks, accesses that are out of range or misaligned, undefined values
+that reach a tensor or steer the program, missing waits and fences, and deadlock. Roles and clusters that are
 emulated cannot race here, so the interpreter first searches the kernel as it was written.
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from zellige.cuda.isa import CudaProgram
-from zellige.cuda.sim import findings
-from zellige.cuda.sim.copies import require_copies_finished
-from zellige.cuda.sim.machine import Machine
+from zellige.cuda.sim.dispatch import Dispatcher
 from zellige.cuda.sim.memory import Memory
-from zellige.cuda.sim.ordering import Conflict
 from zellige.cuda.sim.plan import Script
-from zellige.cuda.sim.scheduler import Scheduler
 from zellige.cuda.sim.traffic import Traffic
-from zellige.cuda.target import gpu
+from zellige.cuda.target import gpu, native_features
 from zellige.dtypes import index
 from zellige.errors import UnsupportedError
 from zellige.interpreter import scalars
@@ -51,26 +46,19 @@ def _launch(
     def folded(exprs: tuple[Expr, ...]) -> list[int]:
         return [static(fold(expr)) for expr in exprs]
 
-    tensors = {
-        root: Memory.of_tensor(
-            root, x, folded(root.shape), folded(root.strides), plan.tensor_unit_bits.get(root)
-        )
-        for root, x in bound
-        if isinstance(root, Buffer)
-    }
-    extents, time = program.grid.hardware_extents(*(*grid, 1, 1)[:3]), 0
+    def tensors() -> dict[Buffer, Memory]:
+        return {
+            root: Memory.of_tensor(
+                root, x, folded(root.shape), folded(root.strides), plan.tensor_unit_bits.get(root)
+            )
+            for root, x in bound
+            if isinstance(root, Buffer)
+        }
+
     with scalars.quietly():
-        for first in range(0, math.prod(extents), plan.batch):
-            blocks = np.arange(first, min(first + plan.batch, math.prod(extents)))
-            coordinates = np.stack(np.unravel_index(blocks, extents, order="F"), axis=1)
-            machine = Machine(plan, coordinates, values, tensors, time, traffic)
-            try:
-                Scheduler(machine, None if seed is None else seed + first).run()
-                machine.clocks.settle()
-            except Conflict as conflict:
-                raise findings.race(machine, conflict) from None
-            require_copies_finished(machine)
-            time = machine.clocks.now
+        Dispatcher(
+            plan, program.grid.hardware_extents(*(*grid, 1, 1)[:3]), values, tensors, traffic, seed
+        ).run()
 
 
 def simulate(
@@ -94,13 +82,13 @@ class SimulatorBackend:
     """Lowers kernels as for a GPU of one architecture, and runs them on host memory with every check."""
 
     device_type = "cpu"
-    features: frozenset[str] = frozenset()
     fingerprint = None
     seed: int | None = None
     """If set, warpgroups run in a random order."""
 
     def __init__(self, arch: str = "sm_90a") -> None:
         self.target = gpu(arch, multiprocessors=_MULTIPROCESSORS)
+        self.features = native_features(self.target)
 
     def compile(self, kernel: Kernel, options: Options, caveats: Caveats) -> Binary:
         from zellige.cuda.lower import lower

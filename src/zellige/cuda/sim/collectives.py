@@ -9,6 +9,7 @@ from zellige.cuda.sim.expressions import Evaluate, Expressions
 from zellige.cuda.sim.groups import Group
 from zellige.cuda.sim.operands import Instruction, Parts, Wait, scalar_operand
 from zellige.interpreter import collectives
+from zellige.interpreter.scalars import Array
 from zellige.ir import Call, walk
 
 CONVERGENCE = Wait(lambda group: group.machine.barriers.converged(group), lambda _: "the rest of their warp")
@@ -131,10 +132,22 @@ def _set_max_registers(expressions: Expressions, call: Call) -> Parts:
     return [WARPGROUP_CONVERGENCE, wait]
 
 
+def _grid_meeting(expressions: Expressions, call: Call) -> Parts:
+    def arrive(group: Group) -> None:
+        group.machine.barriers.changes += 1
+        group.machine.rivals.arrive(group.machine.numbers[group.blocks])
+
+    def is_over(group: Group) -> Array:
+        return group.machine.rivals.have_met(group.machine.numbers[group.blocks])
+
+    return [arrive, Wait(is_over, lambda group: "the other blocks")]
+
+
 INSTRUCTIONS: dict[str, Instruction] = {
     "barrier": _barrier,
     "barrier_arrive": _barrier_by_operand,
     "barrier_wait": _barrier_by_operand,
+    "grid_meeting": _grid_meeting,
     "block_any": _block_any,
     "warp_barrier": _warp_barrier,
     "shuffle": _shuffle,

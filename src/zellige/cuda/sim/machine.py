@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -13,6 +14,7 @@ from zellige.cuda.sim.memory import Memory, shared_memory
 from zellige.cuda.sim.ordering import Actors, Clocks
 from zellige.cuda.sim.queues import CommitGroups
 from zellige.cuda.sim.registers import RegisterFile
+from zellige.cuda.sim.rivals import Rivals
 from zellige.cuda.sim.traffic import Traffic
 from zellige.errors import ExecutionError
 from zellige.interpreter.scalars import Array
@@ -26,21 +28,23 @@ class Machine:
     def __init__(
         self,
         plan: Script,
-        coordinates: Array,
+        rivals: Rivals,
+        numbers: Array,
         values: Mapping[int, Array],
         tensors: Mapping[Buffer, Memory],
         start: int,
         traffic: Traffic | None,
     ) -> None:
-        """`coordinates` has a row for each block, and `start` is the time at which the last batch ended."""
+        """`numbers` are those of its blocks, and `start` is the time at which the last batch ended."""
         program = plan.program
-        self.plan, self.coordinates, self.traffic = plan, coordinates, traffic
-        self.block_count = len(coordinates)
+        self.plan, self.rivals, self.numbers, self.traffic = plan, rivals, numbers, traffic
+        self.coordinates, self.block_count = rivals.coordinates(numbers), len(numbers)
         self.stmt = Stmt()
         """The statement that is running."""
         self.clocks = clocks = Clocks(self.block_count, program.threads, plan.has_async_proxy, start)
         count = self.block_count * program.threads
         self.shared = shared_memory(self)
+        self.tensors = tensors
         self.memories = {**tensors, **dict.fromkeys(program.shared_offsets, self.shared)}
         for memory in (*tensors.values(), self.shared):
             memory.attach(self)
@@ -55,8 +59,13 @@ class Machine:
         self.everyone.update(values)
         slots = plan.expressions.slots
         self.everyone[slots[program.thread]] = clocks.thread_of
-        for var, axis in zip(program.blocks, coordinates.T, strict=False):
+        for var, axis in zip(program.blocks, self.coordinates.T, strict=False):
             self.everyone[slots[var]] = int(axis[0]) if (axis == axis[0]).all() else axis[clocks.block_of]
+
+    @cached_property
+    def heard(self) -> Array:
+        """For each of its blocks, up to what time of `rivals` it knows each block's accesses to be over."""
+        return np.zeros((self.block_count, self.rivals.count), np.int32)
 
     def task_group(self, lanes: Array) -> Group:
         group = Group(self, lanes, self.everyone, None)

@@ -16,7 +16,7 @@ from zellige.errors import ExecutionError
 from zellige.interpreter import collectives
 from zellige.interpreter.memory import byte_range, host_bytes
 from zellige.interpreter.scalars import Array, numpy_type
-from zellige.ir import Buffer
+from zellige.ir import Buffer, Call
 
 if TYPE_CHECKING:
     from zellige.cuda.sim.machine import Machine
@@ -131,6 +131,7 @@ class Memory:
         width = bits // self.unit_bits
         stale = self.shadow.read(rows, width, actors, extent, machine.plan.numbers[buffer.root])
         if self.undefined is None:
+            machine.rivals.touch(self, buffer, rows, width, actors.lanes, "reads")
             return words, None
         undefined = _gather(self.undefined, rows, bits)
         if stale.any():
@@ -165,18 +166,22 @@ class Memory:
             return _gather(self.data, rows, bits) == words
 
         self.shadow.write(rows, width, actors, extent, number, unchanged)
+        was_there = self.undefined is None and unchanged()
         _scatter(self.data, rows, bits, words)
-        if not (survived := unchanged()).all():
+        survived = unchanged()
+        if self.undefined is None:
+            machine.rivals.touch(self, buffer, rows, width, actors.lanes, "writes", (was_there, survived))
+        if not survived.all():
             if undefined is not None:
                 survived |= as_bytes(undefined).any(-1)
             self.shadow.require_agreement(rows, width, actors, ~survived)
 
     def update(
-        self, buffer: Buffer, offsets: Array, actors: Actors, op: str, values: Array
+        self, buffer: Buffer, offsets: Array, actors: Actors, call: Call, values: Array
     ) -> tuple[Array, Array]:
         """An atomic operation. Returns the old values, and the lanes on which they are undefined, if any."""
         assert self.shadow is not None
-        machine, dtype = self.machine, buffer.dtype
+        machine, dtype, op = self.machine, buffer.dtype, call.attrs["op"]
         rows, extent = self.locate(buffer, offsets, dtype.bits, actors.lanes, "atomic update")
         width, number = dtype.bits // self.unit_bits, machine.plan.numbers[buffer.root]
         machine.clocks.tick((machine.stmt, buffer))
@@ -187,6 +192,8 @@ class Memory:
             _scatter(self.undefined, rows, dtype.bits, filled(undefined & (op != "exchange"), dtype.bits))
             if undefined.any():
                 machine.note_undefined(buffer)
+        else:
+            machine.rivals.update(self, buffer, rows, width, actors.lanes, call)
         self.shadow.write(rows, width, actors, extent, number, None)
         old = collectives.apply_atomic(op, dtype, self.data.view(numpy_type(dtype)), rows, values)
         return old, undefined if undefined is not None and undefined.any() else None

@@ -18,7 +18,7 @@ from zellige.cuda.isa import WARPGROUP
 from zellige.cuda.sim.groups import Group, merge, varies
 from zellige.errors import DeadlockError
 from zellige.interpreter.scalars import Array
-from zellige.ir import Stmt
+from zellige.ir import Stmt, walk
 
 if TYPE_CHECKING:
     from zellige.cuda.sim.machine import Machine
@@ -64,14 +64,20 @@ class Scheduler:
         self.crews = machine.clocks.thread_of // WARPGROUP * (seed is not None)
         crews = (np.flatnonzero(self.crews == crew) for crew in np.unique(self.crews))
         self.tasks = [_Task(machine.task_group(lanes), 0) for lanes in crews]
+        self._state: object = None
 
-    def run(self) -> None:
+    def run(self) -> bool:
+        """Until all lanes have ended, or wait for what another block may do. Returns whether any went on."""
         barriers = self.machine.barriers
+        barriers.changes += 1
         while self.tasks:
             self._merge()
             ready = [task for task in self.tasks if task.blocked_at != barriers.changes]
             if not ready:
-                raise self._deadlock()
+                steps = [self.steps[task.position] for task in self.tasks]
+                if any(not step.awaited or walk.spec(step.stmt).orders == "grid" for step in steps):
+                    break
+                raise self.deadlock()
             if self.random is not None:
                 crew = self.random.choice([self.crews[task.group.lanes[0]] for task in ready])
                 ready = [task for task in ready if self.crews[task.group.lanes[0]] == crew]
@@ -81,6 +87,9 @@ class Scheduler:
             for finished in [task for task in self.tasks if task.position >= len(self.steps)]:
                 self.tasks.remove(finished)
                 barriers.retire(finished.group)
+        meetings = self.machine.rivals.meetings[self.machine.numbers].sum()
+        before, self._state = self._state, (meetings, *((t.position, t.snapshot) for t in self.tasks))
+        return before != self._state
 
     def _merge(self) -> None:
         if len({task.position for task in self.tasks}) == len(self.tasks):
@@ -138,7 +147,7 @@ class Scheduler:
             machine.barriers.changes += 1
         return phase == 1 and before == task.snapshot
 
-    def _deadlock(self) -> DeadlockError:
+    def deadlock(self) -> DeadlockError:
         machine = self.machine
         block = min(task.group.blocks[0] for task in self.tasks)
         stuck = sorted((t for t in self.tasks if t.group.blocks[0] == block), key=lambda t: t.group.lanes[0])

@@ -137,7 +137,7 @@ def _atomic(expressions: Expressions, call: Call) -> Parts:
     def run(group: Group) -> None:
         offsets, values = element.offsets_bits(group), group.spread(value(group))
         memory = group.machine.memories[element.buffer.root]
-        outcome = memory.update(element.buffer, offsets, group.actors, call.attrs["op"], values)
+        outcome = memory.update(element.buffer, offsets, group.actors, call, values)
         for slots in results:
             group.update(zip(slots, outcome, strict=False))
 

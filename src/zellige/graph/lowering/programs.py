@@ -120,8 +120,8 @@ class _Tracer:
         """Store each result of a pointwise kernel."""
         element.held = dict.fromkeys(self.anchors, lambda: self.arrays[-1][place])
         for number, out in self.outputs:
-            # Any value may stay, which an atomic tells a target that finds races. Bytes have no atomics.
-            if may_collide and self.finds_races and out.dtype.bits >= 16:
+            # Any value may stay, which an atomic tells a target that finds races.
+            if may_collide and self.finds_races:
                 T.atomic_store(out[place], element.value(number), "relaxed")
             else:
                 out[place] = element.value(number)

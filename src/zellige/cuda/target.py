@@ -87,7 +87,7 @@ def gpu(arch: str, multiprocessors: int | None = None, assembled_for: str | None
 
 def native_features(target: Target) -> frozenset[str]:
     """What lowering takes unemulated, of `ir.synchronisation.FEATURES`."""
-    return frozenset({"grid_barrier"})
+    return frozenset({"grid_barrier", "scan"})
 
 
 def runs_on(built_for: str, device: str) -> bool:

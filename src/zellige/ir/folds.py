@@ -1,9 +1,11 @@
-"""Parts of a reduction that the tracer and the backends write alike."""
+"""Parts of reductions, scans and sorts that the tracer and the backends write alike."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from zellige import dtypes
-from zellige.ir import build
+from zellige.ir import build, walk
 from zellige.ir.expr import Expr
 from zellige.ir.stmt import Call
 
@@ -20,3 +22,27 @@ def term(reduce: Call, element: Expr, dtype: dtypes.DType) -> Expr:
         # Widening a float first gives the same magnitude, and is what other users of the element do.
         element = magnitude(build.cast(element, dtypes.float32) if element.dtype.is_narrow_float else element)
     return build.cast(element, dtype)
+
+
+def chosen(condition: Expr, then: Sequence[Expr], otherwise: Sequence[Expr]) -> list[Expr]:
+    return [build.select(condition, *pair) for pair in zip(then, otherwise, strict=True)]
+
+
+def scanned(scan: Call, earlier: Sequence[Expr], later: Sequence[Expr], exists: Expr) -> list[Expr]:
+    """One step of a "scan", which leaves `later` as it is unless `earlier` exists."""
+    given = walk.substitution(dict(zip(scan.attrs["operands"], (*earlier, *later), strict=True)))
+    return chosen(exists, [*map(given, scan.attrs["results"])], later)
+
+
+def takes(mine: Sequence[Expr], theirs: Sequence[Expr], is_second: Expr) -> Expr:
+    """Whether one side of a comparison in a "sort" ends with the other's words."""
+    is_less = build.compare("lt", mine[-1], theirs[-1])
+    for a, b in zip(mine[-2::-1], theirs[-2::-1], strict=True):
+        is_less = build.select(build.compare("eq", a, b), is_less, build.compare("lt", a, b))
+    return build.compare("ne", is_less, is_second)
+
+
+def swapped(old: Expr, value: Expr, expected: Expr) -> Expr:
+    """What the "atomic" cas leaves in an element."""
+    bits = (build.reinterpret(side, dtypes.unsigned(side.dtype.bits)) for side in (old, expected))
+    return build.select(build.compare("eq", *bits), value, old)

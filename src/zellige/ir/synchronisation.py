@@ -134,12 +134,22 @@ _CLUSTERS = {
     ),
     "remote_store": CallSpec("thread", "(element, value, rank): stores in that block.", writes=(0,)),
 }
+MOST_SCANNED_TILES = 16
+_RESULTS, _SOURCES = (tuple(range(first, 2 * MOST_SCANNED_TILES, 2)) for first in (0, 1))
 _SCAN = CallSpec(
     "tile",
-    "(dst, src), with equal tile shapes: folds by attrs['op'] along the axis attrs['axis'] of that shape, "
-    "up to and with each element, from the end if attrs['reverse'], in any order and in attrs['dtype'].",
-    reads=(1,),
-    writes=(0,),
+    "(dst, src, *further_pairs), with equal tile shapes: folds along the axis attrs['axis'] of that shape, "
+    "up to and with each element, from the end if attrs['reverse'], in any grouping. The expressions "
+    "attrs['results'] join the variables attrs['operands']: each tile's earlier element, then its later.",
+    _SOURCES,
+    _RESULTS,
+)
+_SORT = CallSpec(
+    "tile",
+    "(dst, src, *further_pairs), whole buffers of unsigned words: as many of the last axis's greatest "
+    "as dst holds, greatest first. Further words go with the first, and decide between its equals.",
+    _SOURCES,
+    _RESULTS,
 )
 _SPARSE_GEMM = CallSpec(
     "tile",
@@ -155,7 +165,7 @@ FEATURES = {
     "scheduling": _SCHEDULING,
     "clusters": _CLUSTERS,
     "grid_barrier": {"grid_barrier": _GRID_BARRIER},
-    "scan": {"scan": _SCAN},
+    "scan": {"scan": _SCAN, "sort": _SORT},
     "sparse_gemm": {"sparse_gemm": _SPARSE_GEMM},
 }
 CALLS.update(entry for calls in FEATURES.values() for entry in calls.items())

@@ -62,9 +62,11 @@ from zellige.language.recipes import (
 )  # fmt: skip
 from zellige.language.reducers import alloc_reducer, finalize_reducer, reducer_init, reducer_update
 from zellige.language.reductions import (
-    all_of, any_of, cummax, cumsum, reduce, reduce_absmax, reduce_abssum, reduce_bitand, reduce_bitor,
-    reduce_bitxor, reduce_max, reduce_min, reduce_sum,
+    all_of, any_of, reduce, reduce_absmax, reduce_abssum, reduce_bitand, reduce_bitor, reduce_bitxor,
+    reduce_max, reduce_min, reduce_sum,
 )  # fmt: skip
+from zellige.language.scans import associative_scan, cummax, cumsum
+from zellige.language.sorting import argmax, argmin, sort, topk
 from zellige.language.threads import (
     all_sync, any_sync, ballot_sync, get_lane_idx, get_warp_group_idx, get_warp_idx, match_all_sync,
     match_any_sync, named_barrier_arrive, shfl_down, shfl_sync, shfl_up, shfl_xor, sync_grid, sync_threads,

@@ -1,4 +1,4 @@
-"""Reductions and scans along one axis of a tile."""
+"""Reductions along one axis of a tile."""
 
 from __future__ import annotations
 
@@ -13,7 +13,6 @@ from zellige.language.arrays import Array, Tile
 from zellige.language.boxes import Box
 from zellige.language.families import named
 from zellige.language.values import Value
-from zellige.passes import expand
 
 _KINDS = {
     **{"sum": "add", "abssum": "add", "max": "max", "absmax": "max", "min": "min"},
@@ -21,7 +20,7 @@ _KINDS = {
 }
 
 
-def _axis(box: Box, dim: int, what: str) -> int:
+def axis_of(box: Box, dim: int, what: str) -> int:
     """`dim` counts the axes of the buffer. A row or a column has only one that it can mean."""
     rank, notes = len(box.extents), [arrays.describe(box.buffer)]
     if not -rank <= values.to_constant(dim, "dim") < rank:
@@ -55,7 +54,7 @@ def reduce(
     source, target = boxes.box_of(buffer, f"the source of {what}"), boxes.box_of(out, f"the result of {what}")
     source.region(what), target.region(what)
     notes = [arrays.describe(source.buffer), arrays.describe(target.buffer)]
-    axis, op = _axis(source, dim, what), _KINDS[reduce_type]
+    axis, op = axis_of(source, dim, what), _KINDS[reduce_type]
     kept = tuple(source.extents[other] for other in source.axes if other != axis)
     if kept != target.tile_shape:
         expected = arrays.shape_text(source.extents[:axis] + source.extents[axis + 1 :])
@@ -76,7 +75,7 @@ def reduce(
             shape, scope = [e.lo for e in source.extents], "local" if alone else "fragment"
             terms = boxes.box_of(arrays.on_chip("staged", shape, source.buffer.dtype, scope), what)
             copies.move(source, terms, per_thread=alone)
-        dtype = _folding_dtype(source.buffer.dtype, target.buffer.dtype, op)
+        dtype = folding_dtype(source.buffer.dtype, target.buffer.dtype, op)
         # Others may fold into the same element, so the old value joins in an update of its own.
         updates = not clear and target.buffer.scope in (("global", "shared") if alone else ("global",))
         dtype = dtypes.float32 if updates and dtype.is_narrow_float else dtype
@@ -97,7 +96,7 @@ def reduce(
     boxes.operate(what, target, [source], emit)
 
 
-def _folding_dtype(source: dtypes.DType, result: dtypes.DType, op: str) -> dtypes.DType:
+def folding_dtype(source: dtypes.DType, result: dtypes.DType, op: str) -> dtypes.DType:
     """The result's, unless converting each element to it first would give another answer."""
     if result.is_float:
         return result
@@ -107,14 +106,14 @@ def _folding_dtype(source: dtypes.DType, result: dtypes.DType, op: str) -> dtype
     return dtypes.int64 if op in ("min", "max") and not holds_all and source != dtypes.uint64 else result
 
 
-def _working_dtype(box: Box) -> dtypes.DType:
+def working_dtype(box: Box) -> dtypes.DType:
     return dtypes.float32 if box.buffer.dtype.is_narrow_float else box.buffer.dtype
 
 
 def _reduce_on_each_thread(
     source: Box, target: Box, axis: int, op: str, is_absolute: bool, clear: bool
 ) -> None:
-    now, dtype = tracer.current(), _working_dtype(target)
+    now, dtype = tracer.current(), working_dtype(target)
     for position in loops.grid(*(extent.lo for extent in target.tile_shape), 1):
         kept = [values.to_index(i) for i in position[:-1]] if isinstance(position, tuple) else []
         first = build.reduction_identity(op, dtype) if clear else target.load(kept)
@@ -164,50 +163,6 @@ reduce_absmax = _extreme("reduce_absmax", "greatest magnitude")
 def reduce_abssum(buffer: Tile, out: Tile, dim: int = -1, batch: int = 1, annotations: Any = None) -> None:
     """Sum the magnitudes along `dim`."""
     reduce(buffer, out, "abssum", dim)
-
-
-def _scan(op: str, src: Tile, dst: Tile | None, dim: int, reverse: bool, what: str) -> None:
-    tracer.in_kernel(what)
-    source = boxes.box_of(src, f"the source of {what}")
-    target = source if dst is None else boxes.box_of(dst, f"the result of {what}")
-    source.region(what), target.region(what)
-    axis = _axis(source, dim, what)
-    if source.tile_shape != target.tile_shape:
-        raise ShapeError(f"{what} has the source {source} and the result {target}, which must be alike")
-    if axis not in source.axes:
-        copies.move(source, target)
-        return
-    along = source.axes.index(axis)
-    dtype = _folding_dtype(source.buffer.dtype, _working_dtype(target), op)
-
-    def emit(alone: bool) -> None:
-        now = tracer.current()
-        if not alone and copies.are_plain(source, target):
-            attrs = {"op": op, "axis": along, "reverse": bool(reverse), "dtype": dtype}
-            now.emit(Call("scan", (target.region(what), source.region(what)), attrs, span=now.span()))
-            return
-        first, second = (copies.temporary(source, dtype, "local" if alone else "shared") for _ in range(2))
-        copies.move(source, first, per_thread=alone)
-        steps, last = expand.doubling(first.buffer, second.buffer, op, along, reverse, now.span())
-        now.emit(*steps)
-        copies.move(first if last is first.buffer else second, target, per_thread=alone)
-
-    if all(extent.lo > 0 for extent in source.extents):
-        boxes.operate(what, target, [source], emit)
-
-
-def cumsum(
-    src: Tile, dst: Tile | None = None, dim: int = 0, reverse: bool = False, annotations: Any = None
-) -> None:
-    """Running sums along `dim`, each including its own element. Without `dst`, in place."""
-    _scan("add", src, dst, dim, reverse, "T.cumsum")
-
-
-def cummax(
-    src: Tile, dst: Tile | None = None, dim: int = 0, reverse: bool = False, annotations: Any = None
-) -> None:
-    """Running maxima along `dim`, each including its own element. Without `dst`, in place."""
-    _scan("max", src, dst, dim, reverse, "T.cummax")
 
 
 def _quantify(is_all: bool, operands: Sequence[Any], what: str) -> Any:

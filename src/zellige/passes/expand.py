@@ -41,33 +41,6 @@ def expand_copy(copy: Call) -> Parallel:
     return copy_loop(copy.region(0), copy.region(1), copy.span, copy.attrs.get("vector_width"))
 
 
-def expand_scan(scan: Call) -> Block:
-    """Doubles the reach of every element at each step, between two tiles in shared memory."""
-    dst, src, span = scan.region(0), scan.region(1), scan.span
-    name, dtype = f"{src.buffer.name}_copy", scan.attrs["dtype"]
-    first, second = (build.buffer(name, dtype, src.tile_shape, "shared", span=span) for _ in range(2))
-    steps, last = doubling(first, second, scan.attrs["op"], scan.attrs["axis"], scan.attrs["reverse"], span)
-    copy_in = Call("copy", (build.whole(first), src), span=span)
-    return copy_in, *steps, Call("copy", (dst, build.whole(last)), span=span)
-
-
-def doubling(
-    old: Buffer, new: Buffer, op: str, axis: int, reverse: bool, span: Span | None
-) -> tuple[Block, Buffer]:
-    """The steps that scan `old`, and which of the two holds the result. Local ones are each thread's work."""
-    steps: list[Stmt] = []
-    length = old.static_shape[axis]
-    for reach in (1 << power for power in range((length - 1).bit_length())):
-        at = blocks.counters(old.static_shape)
-        other = arith.add(at[axis], reach if reverse else -reach)
-        exists = build.compare("lt", other, length) if reverse else build.compare("le", 0, other)
-        combined = build.op(op, build.load(old, *at[:axis], other, *at[axis + 1 :]), build.load(old, *at))
-        store = Store(new, at, build.select(exists, combined, build.load(old, *at)), span=span)
-        steps += on_each_element(store, at, old, "vectorized")
-        old, new = new, old
-    return tuple(steps), old
-
-
 def expand_sparse_gemm(gemm: Call) -> Block:
     """Spreads A out in shared memory, which saves traffic but no arithmetic."""
     kept, positions, attrs = gemm.region(1), gemm.region(4), gemm.attrs

@@ -14,7 +14,7 @@ from zellige.ir import Block, Buffer, Call, For, Func, Kernel, Stmt, build, walk
 from zellige.ir.passes import Pass, PassList
 from zellige.ir.synchronisation import FEATURES, Cooperative, features_of
 from zellige.ir.verify import verify_launches
-from zellige.passes import cluster_folding, expand, grid_barriers, roles
+from zellige.passes import cluster_folding, expand, grid_barriers, networks, roles
 
 _SYNCHRONISATION = frozenset({"roles", "scheduling", "clusters"})
 """Emulated all together or not at all: a tally in registers cannot hear from a real copy or another block."""
@@ -48,6 +48,10 @@ def _expanding(op: str, expansion: Callable[[Call], Block]) -> Callable[[Kernel]
     return run
 
 
+def _without_scans(kernel: Kernel) -> Kernel:
+    return _expanding("sort", networks.expand)(_expanding("scan", networks.expand)(kernel))
+
+
 def _finished_at_once(kernel: Kernel) -> Kernel:
     """With every copy and gemm synchronous, there is nothing to count or to wait for."""
 
@@ -70,11 +74,11 @@ def _cut(state: _Emulation) -> _Emulation:
 FALLBACKS: PassList[_Emulation] = PassList(
     "legalise",
     (
-        _fallback("scan", _expanding("scan", expand.expand_scan)),
+        _fallback("scan", _without_scans),
         _fallback("sparse_gemm", _expanding("sparse_gemm", expand.expand_sparse_gemm)),
         Pass(
             "keep_as_written",
-            lambda s: replace(s, kernel=replace(s.kernel, as_written=s.kernel)),
+            lambda s: replace(s, kernel=replace(s.kernel, as_written=_without_scans(s.kernel))),
             when=lambda s: s.lacking & {"roles", "clusters"} and "grid_barrier" not in s.lacking,
             after=("scan", "sparse_gemm"),
         ),

@@ -45,6 +45,7 @@ def _outruns_own_barriers(draft: Draft) -> bool:
     """A program's barriers know nothing of the compiler's tiles, and assume the layouts that it states."""
     shared = {buffer.root for buffer in walk.buffers(draft.kernel.body) if buffer.scope == "shared"}
     has_unknown = any(not isinstance(root, Mbarriers) for root in shared - draft.declared.allocated)
+    has_unknown |= any(tile.in_memory for tile in walk.buffers(walk.calls(draft.kernel.body, "scan")))
     return has_unknown or bool(draft.declared.layouts) or draft.declared.has_copy_layouts
 
 

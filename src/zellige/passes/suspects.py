@@ -86,5 +86,6 @@ def _tiles_read(stmt: Stmt) -> list[Buffer]:
     if not isinstance(stmt, Call) or walk.spec(stmt).level != "tile" or not walk.spec(stmt).writes:
         return []
     keeps_old = stmt.args[3] == build.FALSE if "gemm" in stmt.op else not stmt.attrs.get("clear", True)
-    operands = [arg.buffer for arg in stmt.args[not keeps_old :] if isinstance(arg, Region)]
+    read = (arg for n, arg in enumerate(stmt.args) if n in walk.spec(stmt).reads and (n or keeps_old))
+    operands = [arg.buffer for arg in read if isinstance(arg, Region)]
     return [buffer.root for buffer in operands if not isinstance(buffer, Mbarriers)]

@@ -34,12 +34,12 @@ def finish_reduction(
         return Store(partial, (slot,), value, span=span)
 
     def across_lanes(lanes: int, stride: int) -> Iterator[Stmt]:
-        if lanes == warp and (at_once := _whole_warp(loop, mine, _warp_mask(thread, warp))):
+        if lanes == warp and (at_once := _whole_warp(loop, mine, warp_mask(thread, warp))):
             yield from unrolled((slot,), (at_once[0], assign(at_once[1])))
             return
         for step in range(lanes.bit_length() - 1):
             other, distance = Var("other", partial.dtype), build.const(stride << step, dtypes.int32)
-            arguments = (mine, distance, _warp_mask(thread, warp))
+            arguments = (mine, distance, warp_mask(thread, warp))
             shuffle = Call("shuffle", arguments, {"mode": "xor", "width": warp}, (other,), span=span)
             yield from unrolled((slot,), (shuffle, assign(combine(loop.op, mine, other))))
 
@@ -50,9 +50,7 @@ def finish_reduction(
     for digit in layout.thread_digits:
         if digit.axis != loop.axis:
             continue
-        lanes = math.gcd(digit.extent, warp // digit.stride) if warp % digit.stride == 0 else 1
-        if (thread.hi + 1) % (lanes * digit.stride):
-            lanes = 1
+        lanes = lanes_of(digit, thread, warp)
         finish += across_lanes(lanes, digit.stride)
         has_whole_warps |= lanes == warp
         if lanes < digit.extent:
@@ -64,8 +62,8 @@ def finish_reduction(
     row = arith.ZERO if one_by_one else slot
     shape = (row.hi + 1, *(math.prod(digit.extent for digit in digits) for digits in (kept, far)))
     scratch = build.buffer(partial.name, partial.dtype, shape, "shared", span=span)
-    group, part = _rank(kept, thread), arith.counter("part", shape[2] - 1)
-    publish = Store(scratch, (row, group, _rank(far, thread)), mine, span=span)
+    group, part = rank(kept, thread), arith.counter("part", shape[2] - 1)
+    publish = Store(scratch, (row, group, rank(far, thread)), mine, span=span)
     fold = assign(combine(loop.op, mine, Load(scratch, (row, group, arith.add(part, 1)))))
     kind: LoopKind = "unroll" if shape[2] <= _MOST_UNROLLED_READS else "serial"
     gather: Block = assign(Load(scratch, (row, group, arith.ZERO))), counted(part, (fold,), kind)
@@ -106,12 +104,18 @@ def _flip_if_negative(bits: Expr) -> Expr:
     return build.op("bit_xor", bits, build.op("bit_and", sign, magnitude))
 
 
-def _rank(digits: list[ThreadDigit], thread: Var) -> Expr:
+def lanes_of(digit: ThreadDigit, thread: Var, warp: int) -> int:
+    """How many of the digit's lowest values lie in one warp, wherever a thread is. It is a power of two."""
+    lanes = math.gcd(digit.extent, warp // digit.stride) if warp % digit.stride == 0 else 1
+    return 1 if (thread.hi + 1) % (lanes * digit.stride) else lanes
+
+
+def rank(digits: list[ThreadDigit], thread: Expr) -> Expr:
     extents = [digit.extent for digit in digits]
     return arith.dot([digit.value(thread) for digit in digits], arith.dense_strides(extents))
 
 
-def _warp_mask(thread: Var, warp: int) -> Expr:
+def warp_mask(thread: Var, warp: int) -> Expr:
     """The lanes that exist in this thread's warp."""
     whole_warps, rest = divmod(thread.hi + 1, warp)
     full, short = (build.const((1 << lanes) - 1, dtypes.uint32) for lanes in (warp, rest))

@@ -67,18 +67,18 @@ def _better_in_shared(loops: list[Loop], assignment: Assignment) -> set[Buffer]:
     found = {fragment for fragment in shallowest if fragment not in assignment.layouts}
     for placed in assignment.placements.values():
         found.update(f for f in placed.conflicts(assignment.layouts) if placed.loop.depth > shallowest[f])
-    return found - {_partial(loop) for loop in loops}
+    return found.difference(*map(_partials, loops))
 
 
-def _partial(loop: Loop) -> Buffer | None:
-    return loop.uses[0].fragment if isinstance(loop.stmt, Reduction) else None
+def _partials(loop: Loop) -> list[Buffer]:
+    return [use.fragment for use in loop.uses if use.is_write and isinstance(loop.stmt, Reduction)]
 
 
 class _Solver:
     def __init__(self, loops: list[Loop], thread: Var, lanes: int, assumptions: Assumptions) -> None:
         self.loops, self.thread, self.lanes, self.assumptions = loops, thread, lanes, assumptions
         self.threads = thread.hi + 1
-        self.producers = {partial: loop for loop in loops if (partial := _partial(loop))}
+        self.producers = {partial: loop for loop in loops for partial in _partials(loop)}
 
     def solve(self, state: Assignment) -> Assignment:
         self._spread(state)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from zellige.ir import Block, Buffer, Parallel, Store, Var, walk
+from zellige.ir import Block, Buffer, Call, Parallel, Store, Var, walk
 
 MOST_LANES = 32
 
@@ -16,6 +16,14 @@ class Reduction(Parallel):
     admitted_in = ("planned",)
     axis: int = 0
     op: str = "add"
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Network(Reduction):
+    """Fills fragments that nothing else writes. `call` scans them, or sorts them into shared `results`."""
+
+    call: Call
+    results: tuple[Buffer, ...] = ()
 
 
 @dataclass(frozen=True, eq=False, repr=False)

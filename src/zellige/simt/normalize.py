@@ -7,12 +7,14 @@ from dataclasses import replace
 from zellige import dtypes, ir
 from zellige.ir import arith, blocks, build, folds, walk
 from zellige.ir.blocks import counters, parallel, when
+from zellige.passes import networks
 from zellige.passes.expand import copy_loop, expand_copy
 from zellige.passes.uniformity import Uniformity
-from zellige.simt.loops import AsyncLoad, Reduction
+from zellige.simt.loops import AsyncLoad, Network, Reduction
 
 _MOST_REPLICATED_ELEMS = 16
 _DYNAMIC_ELEMS_PER_THREAD = 8
+_MOST_SCANNED_REGISTERS = 256
 
 
 def move_to_shared(block: ir.Block, roots: set[ir.Buffer]) -> ir.Block:
@@ -64,7 +66,7 @@ def place_fragments(kernel: ir.Kernel) -> tuple[ir.Block, list[ir.Buffer]]:
 
 
 def expand_tile_operations(block: ir.Block, thread: ir.Var) -> ir.Block:
-    """Write out copies, reductions and prints. Only "gemm" is left to the backend."""
+    """Write out copies, reductions, scans, sorts and prints. Only "gemm" is left to the backend."""
 
     def rule(stmt: ir.Stmt) -> ir.Block | None:
         match stmt:
@@ -75,6 +77,8 @@ def expand_tile_operations(block: ir.Block, thread: ir.Var) -> ir.Block:
                 return (expand_copy(stmt),)
             case ir.Call("reduce"):
                 return _expand_reduce(stmt)
+            case ir.Call("scan" | "sort"):
+                return _expand_network(stmt, thread.hi + 1)
             case ir.Call("print_tile"):
                 return _expand_print(stmt, thread)
             case ir.While(condition, body) if any(b.in_memory for b in condition.buffers):
@@ -113,6 +117,19 @@ def _expand_reduce(call: ir.Call) -> ir.Block:
         return ir.Store(dst.buffer, target, build.cast(total, dst.dtype), span=span)
 
     return gather, parallel(kept_shape, finish, span)
+
+
+def _expand_network(call: ir.Call, threads: int) -> ir.Block:
+    (results, sources), is_sort = networks.sides(call), call.op == "sort"
+    shape, end = (side[0].extents if is_sort else side[0].tile_shape for side in (sources, results))
+    work = networks.workspace(call, "fragment", shape)
+    if not is_sort and sum(tile.size for tile in work) > _MOST_SCANNED_REGISTERS * threads:
+        return networks.expand(call)
+    found, at = networks.workspace(call, "shared", end) if is_sort else [], counters(shape)
+    body = networks.stores(call, networks.elements(work, at), networks.elements(sources, at))
+    axis = call.attrs.get("axis", len(shape) - 1)
+    loop = Network(at, work[0].shape, body, axis=axis, call=call, results=tuple(found), span=call.span)
+    return loop, *networks.copy(call, "shared", end, results, found or work)
 
 
 def combine(op: str, a: ir.Expr, b: ir.Expr) -> ir.Expr:

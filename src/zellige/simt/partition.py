@@ -13,8 +13,10 @@ from zellige.simt.exchange import finish_reduction
 from zellige.simt.fitting import Loop, Placement
 from zellige.simt.inference import Assignment
 from zellige.simt.ledger import Notes
-from zellige.simt.loops import MOST_LANES, AsyncLoad, Reduction, Share, covered
+from zellige.simt.loops import MOST_LANES, AsyncLoad, Network, Reduction, Share, covered
+from zellige.simt.scans import Scan
 from zellige.simt.seeding import axis_order, leading_access
+from zellige.simt.sorts import Sort
 
 
 class Partitioner:
@@ -74,7 +76,18 @@ class Partitioner:
                 before += self._copy(copy, fragment, loop.stmt.span)
             if any(use.is_write and use.fragment is fragment for use in loop.uses):
                 after += self._copy(fragment, copy, loop.stmt.span)
-        if isinstance(loop.stmt, Reduction):
+        if isinstance(loop.stmt, Network):
+            tiles, kind = (
+                walk.roots(walk.writes(loop.stmt.body)),
+                Scan if loop.stmt.call.op == "scan" else Sort,
+            )
+            arrays = [*map(self.registers, tiles)]
+            wiring = kind(loop.stmt, self._layouts[tiles[0]], arrays, self._thread, self._lanes)
+            before += wiring.assignment(wiring.slots, wiring.mine, wiring.zeros)  # For the padding.
+            wiring.run()
+            after += wiring.out
+            self.transient.update(wiring.scratch)
+        elif isinstance(loop.stmt, Reduction):
             partial = self.registers(loop.uses[0].fragment)
             start, finish, scratch = finish_reduction(
                 loop.stmt, placed.layout, partial, self._thread, self._lanes, self._saves_scratch

@@ -360,7 +360,7 @@ def test_fusing_by_pattern_makes_functions_that_still_build():
         graph.assert_structural_equal(graph.from_source(fused.script()), fused)
         assert_close(graph.build(fused)(*arrays), graph.evaluate(Module, *arrays))
     plain, name = graph.FuseOpsByPattern([rule])(Module), "fused_relax_matmul_relax_add_relax_nn_relu"
-    assert operator_names(plain["main"]) == [name, f"{name}_1", "multiply"]
+    assert operator_names(plain["main"]) == [name, f"{name}1", "multiply"]
     assert plain[name].attrs == {"Composite": "mine.dense", "Primitive": 1}
     assert len(plain[name].ret_struct_info.fields) == 2
     assert fused[f"{name}_mine"].attrs["Codegen"] == "mine"

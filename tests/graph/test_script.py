@@ -276,7 +276,7 @@ def decorated(tmp_path, body):
         "z = x if n == 4 else y",
         "z = x if [n != 4][0] else y",
         "if n % 2:\n    z = x\nelse:\n    z = y",
-        "if n == 4:\n    z = x\nelse:\n    z = y",
+        "z = R.sum(x, keepdims=n == 4)",
     ],
 )
 def test_python_never_decides_on_what_is_known_only_at_run_time(tmp_path, line):

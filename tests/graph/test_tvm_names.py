@@ -97,7 +97,7 @@ def test_dead_code_elimination_keeps_what_an_entry_leads_to(module):
         lambda module: tvm.relax.build(module, "llvm", params={"x": np.ones((2, 2), "float32")}),
         lambda module: tvm.relax.build(module, "llvm", tir_pipeline=lambda mod: mod),
         lambda module: tvm.relax.build(module, "llvm", relax_pipeline="static_shape_tuning"),
-        lambda module: tvm.transform.PassContext(disabled_pass=["FuseOpsByPattern"]),
+        lambda module: tvm.transform.PassContext(num_evals=3),
         lambda module: tvm.runtime.empty((2, 2)).copyfrom(np.ones(2, "float32")),
         lambda module: tvm.runtime.empty(2).copyfrom(tvm.runtime.empty(2, "int32")),
         lambda module: tvm.device("metal"),

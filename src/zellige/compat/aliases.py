@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import NoReturn
+from typing import Any
 
 from zellige.compat import tilelang
 from zellige.errors import ArgumentError, ZelligeError
@@ -26,7 +26,6 @@ _ROOTS = {
     "tilelang.tvm": "zellige.compat.tvm",
     "tile_kernels": "zellige.kernels",
     "tvm": "zellige.compat.tvm",
-    "tvm.relax.analysis": "zellige.graph.analysis",
     "tvm.relax.dpl.pattern": "zellige.graph.dpl.patterns",
     "tvm.relax.op": "zellige.graph.ops",
     "tvm.script.ir": "zellige.graph.script.ir",
@@ -37,19 +36,38 @@ _ROOTS = {
     "tvm_ffi": "zellige.compat.tvm_ffi",
 }
 """Aliases and the modules that they stand for, submodules included. The longest prefix wins."""
+_SECOND_NAMES = {
+    "dlight": "s_tir.dlight tir.transform s_tir.transform",
+    "error": "_ffi _ffi.base base",
+    "ir": "ir.base ir.expr ir.module ir.op",
+    "ir.transform": "instrument ir.instrument relax.ir relax.ir.instrument transform",
+    "relax": "relax.binding_rewrite relax.block_builder relax.expr relax.expr_functor relax.pipeline "
+    "relax.struct_info relax.ty relax.type",
+    "relax.backend": "relax.backend.pattern_registry",
+    "relax.transform": "relax.transform.transform",
+    "script": "script.parser",
+    "tir": "s_tir tir.expr tir.function",
+}
+"""TVM spreads over several modules what each of these holds."""
+for _real, _names in _SECOND_NAMES.items():
+    _ROOTS |= {f"tvm.{name}": f"zellige.compat.tvm.{_real}" for name in _names.split()}
 
 
 class _AlreadyImported(ZelligeError, ImportError):
     """The real package is loaded, and half of a program would go on using it."""
 
 
-def missing_names(module: str) -> Callable[[str], NoReturn]:
-    """A `__getattr__` for the alias `module`, which says why a name is not there."""
+def missing_names(module: str) -> Callable[[str], Any]:
+    """A `__getattr__` for the alias `module`, which finds its submodules or says why a name is not there."""
 
-    def refuse(name: str) -> NoReturn:
-        raise AttributeError(tilelang.out_of_scope(f"{module}.{name}"))
+    def find(name: str) -> Any:
+        if name == "__path__":  # Python imports submodules only from a package.
+            return []
+        if (inner := f"{module}.{name}") in _ROOTS:
+            return importlib.import_module(_ROOTS[inner])
+        return tilelang.refuse(inner)
 
-    return refuse
+    return find
 
 
 def _real_name(alias: str) -> str | None:

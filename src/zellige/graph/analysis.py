@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import re
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from zellige.graph import nodes, types, walk
 from zellige.graph.dims import Symbol
 from zellige.graph.errors import GraphError, user_span
 from zellige.graph.module import IRModule
-from zellige.graph.nodes import Binding, Call, Expr, Function, Var
+from zellige.graph.nodes import Binding, Call, Expr, Function, GlobalVar, Var
 from zellige.graph.rewrite.cleanup import drop_unused
 
-__all__ = ["free_vars", "get_var2val", "remove_all_unused", "well_formed"]
+__all__ = [
+    "all_global_vars", "all_vars", "bound_vars", "computable_at_compile_time", "contains_impure_call",
+    "defined_symbolic_vars", "detect_recursion", "free_vars", "get_var2val", "name_to_binding",
+    "post_order_visit", "remove_all_unused", "udchain", "well_formed",
+]  # fmt: skip
 
 
 def get_var2val(func: Any) -> dict[Var, Expr]:
@@ -20,21 +25,120 @@ def get_var2val(func: Any) -> dict[Var, Expr]:
     return {node.var: node.value for node in walk.descendants(func) if isinstance(node, nodes.VarBinding)}
 
 
+def name_to_binding(func: Any) -> dict[str, list[Binding]]:
+    found: dict[str, list[Binding]] = {}
+    for node in walk.descendants(func):
+        if isinstance(node, Binding):
+            found.setdefault(node.var.name_hint, []).append(node)
+    return found
+
+
+def bound_vars(expr: Expr) -> list[Var]:
+    """The parameters and the variables of the bindings in `expr`, in program order."""
+    parts = walk.descendants(expr)
+    return [var for n in parts for var in ([n.var] if isinstance(n, Binding) else getattr(n, "params", ()))]
+
+
 def free_vars(expr: Expr) -> list[Var]:
     """The variables that `expr` reads but does not bind, in order of first use."""
-    parts = list(walk.descendants(expr))
-    bound = {node.var for node in parts if isinstance(node, Binding)}
-    bound.update(param for node in parts if isinstance(node, Function) for param in node.params)
-    return [node for node in parts if isinstance(node, Var) and node not in bound]
+    bound = set(bound_vars(expr))
+    return [node for node in walk.descendants(expr) if isinstance(node, Var) and node not in bound]
 
 
-def remove_all_unused(func: Function) -> Function:
-    """The function without the pure bindings that nothing needs."""
-    return func.with_body(drop_unused(func.body))
+def all_vars(expr: Expr) -> list[Var]:
+    return [*free_vars(expr), *bound_vars(expr)]
+
+
+def all_global_vars(expr: Expr) -> list[GlobalVar]:
+    return list(dict.fromkeys(node for node in walk.descendants(expr) if isinstance(node, GlobalVar)))
+
+
+def defined_symbolic_vars(func: Function) -> list[Symbol]:
+    """The symbols that parameters and casts define."""
+    casts = [node.ty for node in walk.descendants(func) if isinstance(node, nodes.MatchCast)]
+    return list(dict.fromkeys(types.bare_symbols(types.TupleStructInfo([*func.ty.params, *casts]))))
+
+
+def post_order_visit(expr: Expr, fvisit: Callable[[Expr], object]) -> None:
+    """Call `fvisit` on each expression, after those in it."""
+    for part in walk.children(expr):
+        post_order_visit(part, fvisit)
+    if isinstance(expr, Expr):
+        fvisit(expr)
+
+
+def udchain(dfb: nodes.BindingBlock) -> dict[Var, list[Var]]:
+    """For each variable that a block binds or reads, the variables whose bindings read it."""
+    users: dict[Var, list[Var]] = {binding.var: [] for binding in dfb.bindings}
+    for binding in dfb.bindings:
+        for var in dict.fromkeys(walk.reads(binding.value)):
+            users.setdefault(var, []).append(binding.var)
+    return users
+
+
+def dependencies(bindings: Sequence[Binding]) -> dict[Var, list[Var]]:
+    """For each binding, the variables that it reads, and the casts among these that define its symbols."""
+    found, definers = {}, dict[Symbol, Var]()
+    for binding in bindings:
+        used = (s for node in walk.descendants(binding) for s in walk.symbols_used(node)) if definers else ()
+        casts = [definers[symbol] for symbol in used if symbol in definers]
+        found[binding.var] = list(dict.fromkeys([*walk.reads(binding.value), *casts]))
+        for symbol in types.bare_symbols(getattr(binding, "struct_info", None)):
+            definers.setdefault(symbol, binding.var)
+    return found
+
+
+def computable_at_compile_time(func: Function) -> list[Var]:
+    """The variables that depend only on constants and weights: the parameters after the first `num_input`."""
+    known: dict[Any, None] = dict.fromkeys(func.params[func.attrs.get("num_input", len(func.params)) :])
+    sizes = {symbol for weight in known for symbol in types.bare_symbols(weight.struct_info)}
+    for binding in func.body.bindings:
+        used = {symbol for node in walk.descendants(binding) for symbol in walk.symbols_used(node)}
+        is_fixed = used <= sizes and all(var in known for var in walk.reads(binding.value))
+        if is_fixed and not walk.why_not_dataflow(binding.value):
+            known[binding.var] = None
+    return list(known)
+
+
+def contains_impure_call(expr: Any, own_name: Expr | None = None) -> bool:
+    """Whether running `expr`, or a function's body, may have an effect. Calls of `own_name` have none."""
+    if isinstance(expr, Call) and not expr.is_pure and expr.op != own_name:
+        return True
+    return any(contains_impure_call(x, own_name) for x in walk.children(expr) if type(x) is not Function)
+
+
+def _callees(mod: IRModule, name: str) -> list[str]:
+    source = getattr(mod[name], "source", None)  # A function in TVM's loop language is only text.
+    named = re.findall(r"\.(\w+)\(", source) if source else (x.name for x in all_global_vars(mod[name]))
+    return [callee for callee in named if callee in mod]
+
+
+def reachable(mod: IRModule, entries: Iterable[str]) -> set[str]:
+    """The members of the module that `entries` lead to, themselves included."""
+    found, fresh = set[str](), set(entries)
+    while fresh:
+        found |= fresh
+        fresh = {callee for name in fresh for callee in _callees(mod, name)} - found
+    return found
+
+
+def detect_recursion(mod: IRModule) -> list[list[GlobalVar]]:
+    """The largest groups of functions of which each leads to all, itself included."""
+    import networkx
+
+    calls = networkx.DiGraph([(name, callee) for name in mod for callee in _callees(mod, name)])
+    groups = map(sorted, networkx.strongly_connected_components(calls))
+    return [[*map(mod.get_global_var, group)] for group in groups if group[1:] or group[0] in calls[group[0]]]
+
+
+def remove_all_unused(func: Any) -> Any:
+    """The function, or its body, without the pure bindings that nothing needs."""
+    return func.with_body(drop_unused(func.body)) if isinstance(func, Function) else drop_unused(func)
 
 
 class _Checker:
-    def __init__(self) -> None:
+    def __init__(self, checks_types: bool) -> None:
+        self.checks_types = checks_types
         self.bound: set[Var] = set()
         self.visible: set[Var | Symbol] = set()
 
@@ -110,6 +214,8 @@ class _Checker:
         if not isinstance(var.struct_info, types.FuncStructInfo):
             self.use_symbols(walk.symbols_used(binding), value)
         self.define(var, added)
+        if self.checks_types and types.fits(nodes.type_of(value), var.struct_info) is False:
+            raise self.fail(f"{var} is declared as {var.struct_info}, but is {value.struct_info}", value)
 
     def operand(self, operand: Expr, user: Any) -> None:
         if isinstance(operand, Var):
@@ -125,14 +231,14 @@ class _Checker:
             self.use_symbols(walk.symbols_used(operand), user)
 
 
-def check_well_formed(graph: IRModule | Function) -> None:
+def check_well_formed(graph: IRModule | Function, checks_types: bool = False) -> None:
     """Raise a `GraphError` for the first rule of the IR that `graph` breaks."""
     if isinstance(graph, Function):
-        _Checker().function(graph)
+        _Checker(checks_types).function(graph)
         return
     for name, function in graph.items():
         if isinstance(function, Function):
-            _Checker().function(function)
+            _Checker(checks_types).function(function)
             for node in walk.descendants(function):
                 if isinstance(node, nodes.GlobalVar) and node not in graph:
                     raise GraphError(f"{name} calls {node.name_hint!r}, which is not in the module")
@@ -141,7 +247,7 @@ def check_well_formed(graph: IRModule | Function) -> None:
 def well_formed(obj: IRModule | Function, check_struct_info: bool = True) -> bool:
     """Whether a function or a module keeps every rule of the IR."""
     try:
-        check_well_formed(obj)
+        check_well_formed(obj, check_struct_info)
     except GraphError:
         return False
     return True

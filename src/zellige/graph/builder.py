@@ -9,12 +9,14 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NoReturn
 
+from zellige.errors import UnsupportedError
 from zellige.graph import nodes, types, walk
 from zellige.graph.analysis import check_well_formed
 from zellige.graph.decisions import in_builder
-from zellige.graph.errors import GraphError, GraphTypeError, user_span
+from zellige.graph.errors import BuilderError, GraphError, GraphTypeError, user_span
 from zellige.graph.module import IRModule
 from zellige.graph.nodes import Binding, Call, Expr, Function, Var
 
@@ -54,6 +56,7 @@ class Blocks:
         self.bindings: list[Binding] = []
         self.leaves: dict[Expr, Expr] = {}
         """The leaf that stands for each node bound so far."""
+        self.values: dict[Var, Expr] = {}
         self._blocks: list[nodes.BindingBlock] = []
 
     def begin_block(self, is_dataflow: bool) -> None:
@@ -71,9 +74,13 @@ class Blocks:
         self.begin_block(False)
         return nodes.SeqExpr(self._blocks, result)
 
-    def add(self, binding: Binding) -> Var:
-        if self.is_dataflow and (obstacle := walk.why_not_dataflow(binding.value)):
+    def add(self, binding: Binding, is_new_here: bool = True) -> Var:
+        if self.is_dataflow and is_new_here and (obstacle := walk.why_not_dataflow(binding.value)):
             raise GraphError(f"a dataflow block cannot hold {obstacle}", user_span())
+        if binding.var._type is None:
+            binding.var._type = getattr(binding, "struct_info", None) or nodes.type_of(binding.value)
+        if type(binding) is nodes.VarBinding:
+            self.values[binding.var] = binding.value
         self.bindings.append(binding)
         return binding.var
 
@@ -136,9 +143,7 @@ class Blocks:
                 self.begin_block(not self.is_dataflow)
             for binding in block.bindings:
                 value = (self.leaf if isinstance(binding, nodes.MatchCast) else self.flatten)(binding.value)
-                if binding.var.struct_info is None:
-                    binding.var._type = getattr(binding, "struct_info", None) or nodes.type_of(value)
-                self.add(walk.rebind(binding, binding.var, value))
+                self.add(walk.rebind(binding, binding.var, value), type(block) is not nodes.DataflowBlock)
         if self.is_dataflow != was_dataflow:
             self.begin_block(was_dataflow)
         return sequence.body
@@ -148,10 +153,13 @@ def _outlives_block(leaf: Expr) -> bool:
     return not any(isinstance(var, nodes.DataflowVar) for var in walk.reads(leaf))
 
 
+@dataclass
 class _OpenFunction:
-    def __init__(self, name: str, params: Any, attrs: dict[str, Any], is_pure: bool, scope: Blocks) -> None:
-        self.name, self.params, self.attrs, self.is_pure, self.scope = name, params, attrs, is_pure, scope
-        self.is_finished = False
+    name: str
+    params: Any
+    attrs: dict[str, Any]
+    is_pure: bool
+    is_finished: bool = False
 
 
 class BlockBuilder:
@@ -160,16 +168,37 @@ class BlockBuilder:
     def __init__(self, mod: IRModule | None = None) -> None:
         self._module = mod.clone() if mod is not None else IRModule()
         self._open: list[_OpenFunction] = []
+        self._scopes: list[Blocks] = []
+        self._names, self._values = Names(), dict[Var, Expr]()
+
+    @staticmethod
+    def current() -> BlockBuilder | None:
+        """The builder of the innermost open function."""
+        return in_builder.get()
 
     @property
-    def _current(self) -> _OpenFunction:
-        if not self._open or self._open[-1].is_finished:
-            raise GraphError(
-                "no function is open",
-                user_span(),
-                hint="emit inside `with bb.function(...)`, before emit_func_output",
-            )
-        return self._open[-1]
+    def _scope(self) -> Blocks:
+        if not self._scopes:
+            hint = "emit inside `with bb.function(...)`, before emit_func_output"
+            raise BuilderError("no function is open", user_span(), hint=hint)
+        return self._scopes[-1]
+
+    # A `Mutator`'s override for a block calls these three, whose names are TVM's.
+    def _begin_binding_block(self, is_dataflow: bool = False) -> None:
+        self._scopes.append(Blocks(self._names, is_dataflow))
+        self._scope.values = self._values
+
+    def _begin_dataflow_block(self) -> None:
+        self._begin_binding_block(True)
+
+    def _end_block(self) -> nodes.BindingBlock:
+        scope = self._scopes.pop()
+        kind = nodes.DataflowBlock if scope.is_dataflow else nodes.BindingBlock
+        sequence = scope.finish(())
+        if kind is nodes.BindingBlock:  # The dataflow blocks of an emitted sequence dissolve in it.
+            local = {v: Var(v.name, v.struct_info) for b in sequence.blocks for v in walk.local_vars(b)}
+            sequence = walk.substitute(sequence, local) if local else sequence
+        return kind(sequence.bindings)
 
     @contextmanager
     def function(
@@ -181,57 +210,77 @@ class BlockBuilder:
         private: bool = False,
     ) -> Iterator[None]:
         all_attrs = {**({} if private else {"global_symbol": name}), **(attrs or {})}
-        opened = _OpenFunction(name, params, all_attrs, pure, Blocks(Names()))
-        self._open.append(opened)
-        token = in_builder.set(True)
+        self._open.append(opened := _OpenFunction(name, params, all_attrs, pure))
+        outer, self._scopes = self._scopes, []
+        self._begin_binding_block()
+        token = in_builder.set(self)
         try:
             yield
         finally:
             in_builder.reset(token)
             self._open.pop()
+            self._scopes = outer
         if not opened.is_finished:
-            raise GraphError(f"the function {name!r} has no result", hint="end it with emit_func_output")
+            raise BuilderError(f"the function {name!r} has no result", hint="end it with emit_func_output")
 
     @contextmanager
     def dataflow(self) -> Iterator[None]:
-        scope = self._current.scope
+        scope = self._scope
         scope.begin_block(True)
         try:
             yield
         finally:
             scope.begin_block(False)
 
+    def current_block_is_dataflow(self) -> bool:
+        return self._scope.is_dataflow
+
+    def lookup_binding(self, var: Var) -> Expr | None:
+        """The value that this builder has bound to `var`, unless by a cast."""
+        return self._values.get(var)
+
+    def emit_normalized(self, binding: Binding) -> None:
+        """Append a binding whose operands are leaves."""
+        self._scope.add(binding)
+
     def emit(self, expr: Any, name_hint: str = "") -> Var:
         """Bind `expr` to a new variable."""
-        return self._current.scope.bind(nodes.as_expr(expr), name_hint)
+        return self._scope.bind(nodes.as_expr(expr), name_hint)
 
     def emit_output(self, output: Any, name_hint: str = "") -> Var:
         """Bind `output` to a variable that is visible after the dataflow block."""
-        if not self._current.scope.is_dataflow:
-            raise GraphError("emit_output belongs inside `with bb.dataflow()`", user_span())
-        return self._current.scope.bind(nodes.as_expr(output), name_hint, is_output=True)
+        if not self._scope.is_dataflow:
+            raise BuilderError("emit_output belongs inside `with bb.dataflow()`", user_span())
+        return self._scope.bind(nodes.as_expr(output), name_hint, is_output=True)
 
     def match_cast(self, value: Any, struct_info: Any, name_hint: str = "") -> Var:
-        return self._current.scope.cast(nodes.as_expr(value), types.as_type(struct_info), name_hint)
+        return self._scope.cast(nodes.as_expr(value), types.as_type(struct_info), name_hint)
+
+    def emit_te(self, *args: Any, **named: Any) -> NoReturn:
+        hint = "use the operators of R, or R.call_tir with a tile program"
+        raise UnsupportedError("tensor expressions and topi are out of scope", user_span(), hint=hint)
+
+    call_te = emit_te
 
     def emit_func_output(self, output: Any, params: Var | Iterable[Var] | None = None) -> nodes.GlobalVar:
         """Finish the open function, which returns `output`, and add it to the module."""
-        opened = self._current
+        scope, opened = self._scope, self._open[-1]
         given = opened.params if params is None else params
-        if given is None:
-            raise GraphError(f"the function {opened.name!r} has no list of parameters", user_span())
+        if (params is None) == (opened.params is None):
+            hint = "give it either to bb.function or to emit_func_output"
+            raise BuilderError(f"{opened.name!r} needs one list of parameters", user_span(), hint=hint)
         given = [given] if isinstance(given, Var) else given
-        function = Function(given, opened.scope.finish(output), None, opened.is_pure, opened.attrs)
+        function = Function(given, scope.finish(output), None, opened.is_pure, opened.attrs)
         check_well_formed(function)
-        opened.is_finished = True
+        opened.is_finished, self._scopes = True, []
         self._module[opened.name] = function
         return self._module.get_global_var(opened.name)
 
     def normalize(self, expr: Any) -> Any:
         """`expr` with its type inferred. Inside a function, nested calls are bound there."""
         expr = nodes.as_expr(expr)
-        if self._open and not self._open[-1].is_finished:
-            result = self._current.scope.flatten(expr)
+        if self._scopes:
+            result = self._scope.flatten(expr)
         else:
             scope = Blocks(Names())
             result = scope.finish(expr) if isinstance(expr, nodes.SeqExpr) else scope.flatten(expr)

@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import sys
 from contextvars import ContextVar
+from typing import Any
 
 from zellige.graph.errors import GraphError, GraphTypeError, ScriptError, script_line, user_span
 
-in_builder: ContextVar[bool] = ContextVar("zellige.graph.in_builder", default=False)
+in_builder: ContextVar[Any] = ContextVar("zellige.graph.in_builder", default=None)
+"""The `BlockBuilder` that has a function open."""
 
 _RUN_THE_USERS_EXPRESSIONS = frozenset(
     f"zellige.graph.script.{name}" for name in ("conditions", "evaluator", "tir")
@@ -20,7 +22,7 @@ _RUN_THE_USERS_EXPRESSIONS = frozenset(
 
 def is_writing() -> bool:
     """Whether a script is being read, or a `BlockBuilder` has a function open."""
-    return in_builder.get() or script_line.get() is not None
+    return in_builder.get() is not None or script_line.get() is not None
 
 
 def user_asks() -> bool:

@@ -39,8 +39,8 @@ def leaf_key(leaf: Any, reads_arrays: bool = False) -> Any:
         return leaf.struct_info, attr_key(leaf.value)
     if kind is nodes.ShapeExpr:
         return leaf.struct_info
-    if kind is nodes.StringImm or kind is nodes.ExternFunc:
-        return kind, leaf.value if kind is nodes.StringImm else leaf.global_symbol
+    if kind in (nodes.StringImm, nodes.DataTypeImm, nodes.ExternFunc):
+        return (kind, leaf.global_symbol) if kind is nodes.ExternFunc else (nodes.StringImm, leaf.value)
     return (leaf.digest, leaf.is_private) if kind is nodes.PrimFunc else leaf
 
 

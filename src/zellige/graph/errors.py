@@ -16,6 +16,10 @@ class GraphTypeError(GraphError, TypeError):
     """An operator does not take its operands, or a value does not fit its declared type."""
 
 
+class BuilderError(GraphError, RuntimeError):
+    """The methods of a `BlockBuilder` were called in a wrong order."""
+
+
 class ScriptError(GraphError):
     """Script text cannot be read."""
 

@@ -1,8 +1,8 @@
-"""`IRModule`, a set of named functions, and the passes that map one module to another."""
+"""`IRModule`, a set of named functions."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from zellige.graph.errors import GraphTypeError
@@ -83,12 +83,21 @@ class IRModule(Printable):
     def __deepcopy__(self, memo: object) -> IRModule:
         return self.clone()
 
-    def unused_name(self, hint: str) -> str:
+    def with_attr(self, key: str | Mapping[str, Any], value: Any = None) -> IRModule:
+        return IRModule(self._functions, {**self.attrs, **({key: value} if isinstance(key, str) else key)})
+
+    with_attrs = with_attr
+
+    def is_public(self, key: str | GlobalVar) -> bool:
+        member = self[key]
+        return "global_symbol" in member.attrs if isinstance(member, Function) else not member.is_private
+
+    def unused_name(self, hint: str, separator: str = "_", ending: str = "") -> str:
         name, suffix = hint, 0
-        while name in self:
+        while name in self or name + ending in self:
             suffix += 1
-            name = f"{hint}_{suffix}"
-        return name
+            name = f"{hint}{separator}{suffix}"
+        return name + ending
 
     def map_functions(self, change: Callable[[Function], Function]) -> IRModule:
         """A copy with each graph function changed."""
@@ -102,27 +111,6 @@ def as_module(graph: Any) -> IRModule:
     if not isinstance(graph, IRModule | Function):
         raise GraphTypeError(f"expected an IRModule or an R.function, got {type(graph).__name__}")
     return graph if isinstance(graph, IRModule) else IRModule.from_expr(graph)
-
-
-class Pass:
-    """A callable that returns a changed copy of a module."""
-
-    def __call__(self, mod: Any) -> Any:
-        raise NotImplementedError
-
-
-class Sequential(Pass):
-    """Runs passes in order."""
-
-    def __init__(
-        self, passes: Iterable[Callable[[Any], Any]] = (), opt_level: int = 0, name: str = ""
-    ) -> None:
-        self.passes = list(passes)
-
-    def __call__(self, mod: Any) -> Any:
-        for each in self.passes:
-            mod = each(mod)
-        return mod
 
 
 def entry_of(module: IRModule) -> str:

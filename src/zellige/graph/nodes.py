@@ -24,6 +24,8 @@ from zellige.graph.types import ShapeStructInfo, StructInfo, TensorStructInfo, T
 
 RENDERERS: dict[Literal["script", "svg"], Callable[..., Any]] = {}
 """Printing and drawing know every kind of node, so they register here instead of being imported."""
+TRANSFORMS: dict[str, Callable[..., Any]] = {}
+"""So do the passes that are methods of a function."""
 
 
 class Printable:
@@ -117,6 +119,7 @@ class Expr(Printable):
     __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)
     __mul__, __rmul__ = _operator("multiply"), _operator("multiply", True)
     __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", True)
+    __floordiv__, __mod__ = _operator("floor_divide"), _operator("mod")
     __pow__, __matmul__ = _operator("power"), _operator("matmul")
     __lt__, __le__ = _operator("less"), _operator("less_equal")
     __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
@@ -204,6 +207,11 @@ class Var(Data):
     def __init__(self, name_hint: str, struct_info: Any = None, *, ty: Any = None) -> None:
         given = struct_info or ty
         self.name_hint, self._type = name_hint, None if given is None else types.as_type(given)
+
+    @property
+    def vid(self) -> Var:
+        """TVM's key for a variable in `set_var_remap`."""
+        return self
 
     @property
     def name(self) -> str:
@@ -335,6 +343,12 @@ class StringImm(Expr):
 
     def __init__(self, value: str) -> None:
         self.value, self._type = str(value), types.OBJECT
+
+
+class DataTypeImm(StringImm):
+    """A dtype as an operand, which is passed on as its name."""
+
+    __slots__ = ()
 
 
 class ExternFunc(Expr):
@@ -662,6 +676,16 @@ class Function(Expr):
 
     def without_attr(self, key: str) -> Function:
         return self._with_attrs({name: value for name, value in self.attrs.items() if name != key})
+
+    def bind_params(self, binding_map: Mapping[Any, Any]) -> Function:
+        """A copy in which parameters, given by name or as variables, are constants."""
+        return TRANSFORMS["bind_params"](self, binding_map)
+
+    def bind_symbolic_vars(self, binding_map: Mapping[Any, Any]) -> Function:
+        return TRANSFORMS["bind_symbolic_vars"](self, binding_map)
+
+    def inline_functions(self, function_map: Mapping[Any, Function]) -> Function:
+        return TRANSFORMS["inline_functions"](self, function_map)
 
     def _repr_svg_(self) -> str | None:
         return RENDERERS["svg"](self)

@@ -16,10 +16,10 @@ from typing import Any
 
 from zellige.graph import ops as R
 from zellige.graph.dpl import DFPattern, PatternContext, is_const, is_op, wildcard
-from zellige.graph.module import Sequential
 from zellige.graph.nodes import Call, Constant, Expr, Var, const
 from zellige.graph.ops.registry import op_name
 from zellige.graph.ops.shapes import permutation
+from zellige.graph.pipelines import Sequential
 from zellige.graph.rewrite.composites import FusionPattern
 from zellige.graph.rewrite.rules import PatternMatchingRewriter
 

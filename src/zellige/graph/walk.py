@@ -20,6 +20,10 @@ def operands(expr: Expr) -> Sequence[Any]:
     return (expr.tuple_value,) if type(expr) is nodes.TupleGetItem else ()
 
 
+def are_same(a: Sequence[Any], b: Sequence[Any]) -> bool:
+    return len(a) == len(b) and all(map(operator.is_, a, b))
+
+
 def with_operands(expr: Any, new: Sequence[Expr]) -> Expr:
     if all(map(operator.is_, operands(expr), new)):
         return expr
@@ -28,7 +32,7 @@ def with_operands(expr: Any, new: Sequence[Expr]) -> Expr:
     return nodes.Tuple(new) if type(expr) is nodes.Tuple else nodes.TupleGetItem(new[0], expr.index)
 
 
-def _children(node: Any) -> Sequence[Any]:
+def children(node: Any) -> Sequence[Any]:
     if isinstance(node, Expr):
         if type(node) is nodes.SeqExpr:
             return (*node.bindings, node.body)
@@ -47,7 +51,7 @@ def descendants(root: Any) -> Iterator[Any]:
         if id(node) not in seen:
             seen.add(id(node))
             yield node
-            stack += reversed(_children(node))
+            stack += reversed(children(node))
 
 
 def reads(value: Expr) -> list[Var]:
@@ -101,6 +105,15 @@ def map_scopes(value: Any, change: Callable[[nodes.SeqExpr], nodes.SeqExpr]) -> 
     return value
 
 
+def map_sequences(sequence: nodes.SeqExpr, change: Callable[[nodes.SeqExpr], nodes.SeqExpr]) -> nodes.SeqExpr:
+    """The sequence changed, after those in its branches and functions."""
+
+    def nested(binding: Binding) -> Binding:
+        return rebind(binding, binding.var, map_scopes(binding.value, lambda s: map_sequences(s, change)))
+
+    return change(nodes.SeqExpr((type(b)(map(nested, b.bindings)) for b in sequence.blocks), sequence.body))
+
+
 def substitute(expr: Any, values: Mapping[Any, Any]) -> Any:
     """A normalised expression with variables replaced, where they are read and where they are bound."""
     kind = type(expr)
@@ -115,7 +128,7 @@ def substitute(expr: Any, values: Mapping[Any, Any]) -> Any:
         ]
         return nodes.SeqExpr(blocks, substitute(expr.body, values))
     if kind is nodes.If:
-        return nodes.If(*(substitute(part, values) for part in _children(expr)))
+        return nodes.If(*(substitute(part, values) for part in children(expr)))
     if kind is Function:
         return expr.with_body(substitute(expr.body, values))
     return with_operands(expr, [substitute(operand, values) for operand in operands(expr)])

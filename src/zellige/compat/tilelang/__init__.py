@@ -100,6 +100,8 @@ _REFUSED_ON_USE = (
     "tilelang.intrinsics",
     "tilelang.rocm",
     "tilelang.tools",
+    *(f"tvm.{name}" for name in ("ir.DummyGlobalInfo", "ir.VDevice", "script.ir_builder", "te", "topi")),
+    *(f"tvm.relax.{name}" for name in ("analysis.has_reshape_pattern", "backend.contrib", "backend.cuda")),
     "tvm.tir.stmt_functor",
     "tvm.tirx.stmt_functor",
 )
@@ -130,6 +132,13 @@ def _is_refused_on_use(alias: str) -> bool:
     return any(f"{alias}.".startswith(f"{prefix}.") for prefix in _REFUSED_ON_USE)
 
 
+def refuse(alias: str) -> Any:
+    """Raise `AttributeError`, unless programs import the name for paths that they seldom take."""
+    if not _is_refused_on_use(alias):
+        raise AttributeError(out_of_scope(alias))
+    return _OutOfScope(alias)
+
+
 def provides(alias: str) -> bool:
     return alias in _MODULES or _is_refused_on_use(alias)
 
@@ -147,10 +156,8 @@ def fill(module: ModuleType) -> None:
             raise AttributeError(out_of_scope(inner))
         elif inner in _MODULES or inner in _REFUSED_ON_USE or inner.endswith(_ALIASED):
             value = importlib.import_module(inner)
-        elif _is_refused_on_use(inner):
-            value = _OutOfScope(inner)
         else:
-            raise AttributeError(out_of_scope(inner))
+            value = refuse(inner)
         setattr(module, name, value)
         return value
 

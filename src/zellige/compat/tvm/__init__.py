@@ -8,7 +8,7 @@ from zellige.errors import ZelligeError as TVMError
 
 __version__ = "0.19.0"
 
-_MODULES = frozenset({"error", "ir", "nd", "relax", "relay", "runtime", "script", "target", "testing", "tir"})
+_MODULES = "dlight", "error", "ir", "nd", "relax", "relay", "runtime", "script", "target", "testing", "tir"
 _NAMES = {
     "DataType": ("zellige.compat.tilelang.tirx", "DataType"),
     "IRModule": ("zellige.graph.module", "IRModule"),
@@ -18,8 +18,6 @@ _NAMES = {
     "device": ("zellige.compat.tvm.runtime", "device"),
     "register_func": ("zellige.graph.ops.calls", "register_func"),
     "register_global_func": ("zellige.graph.ops.calls", "register_func"),
-    "tirx": ("zellige.compat.tvm", "tir"),
-    "transform": ("zellige.compat.tvm.ir", "transform"),
 }
 
 

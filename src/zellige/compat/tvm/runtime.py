@@ -6,6 +6,7 @@ import numpy as np
 
 from zellige import dtypes
 from zellige.compat.aliases import missing_names
+from zellige.entry import targets
 from zellige.errors import DeviceError
 from zellige.graph.arrays import Device, NDArray, ShapeTuple, to_torch
 from zellige.graph.arrays import NDArray as Tensor
@@ -16,7 +17,7 @@ def cpu(dev_id: int = 0) -> Device:
 
 
 def cuda(dev_id: int = 0) -> Device:
-    return Device("cuda", dev_id)
+    return cpu() if targets.cuda_means_cpu else Device("cuda", dev_id)
 
 
 def device(dev_type: Any, dev_id: int = 0) -> Device:

@@ -1,5 +1,6 @@
 """`tvm.testing`: what test files need in order to be collected."""
 
+import inspect
 import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from zellige.compat.aliases import missing_names
+from zellige.graph.equality import assert_structural_equal
 
 
 def parameter(
@@ -23,6 +25,14 @@ def parameter(
         return request.param
 
     return each_value
+
+
+class CompareBeforeAfter:
+    """A test that `transform` turns the class's `Before` into its `Expected`."""
+
+    def test_compare(self: Any) -> None:
+        transform = self.transform() if inspect.ismethod(self.transform) else self.transform
+        assert_structural_equal(transform(self.Before), self.Expected)
 
 
 def requires_package(*packages: str) -> Any:

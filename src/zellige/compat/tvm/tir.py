@@ -10,8 +10,6 @@ from zellige.graph.dims import Symbol as Var
 from zellige.graph.nodes import PrimFunc
 from zellige.graph.script.tir import FloatImm, ceildiv, floordiv, floormod, max, min
 
-__path__: list[str] = []  # Lets `stmt_functor` be imported from here.
-
 
 def _tile_names() -> Any:
     return importlib.import_module("zellige.compat.tilelang.tirx")

@@ -8,7 +8,7 @@
 from typing import TYPE_CHECKING
 
 from zellige.graph.ops import calls, checks, creation, elementwise, inspection, nn, products, reductions
-from zellige.graph.ops import compounds, image, indexing, registry, sequences, shapes, slices, updates
+from zellige.graph.ops import compounds, host, image, indexing, registry, sequences, shapes, slices, updates
 
 if TYPE_CHECKING:
     from zellige.graph.ops.calls import *
@@ -22,8 +22,8 @@ if TYPE_CHECKING:
     from zellige.graph.ops.slices import *
     from zellige.graph.ops.updates import *
     from zellige.graph.ops.compounds import *  # type: ignore[assignment]
-    from zellige.graph.ops.indexing import *
-    from zellige.graph.ops.sequences import *
+    from zellige.graph.ops.indexing import *  # type: ignore[assignment]
+    from zellige.graph.ops.sequences import *  # type: ignore[assignment]
 
 registry.offer("nn", nn)
 registry.offer("image", image)

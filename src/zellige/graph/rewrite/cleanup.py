@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 from zellige.graph import nodes, types, walk
 from zellige.graph.equality import attr_key, leaf_key
-from zellige.graph.nodes import Binding, Call, Expr, Var
+from zellige.graph.nodes import Binding, Call, Expr, Function, Var
 
 
-def _value_key(value: Any) -> Hashable:
+def value_key(value: Any) -> Hashable:
     kind = type(value)
     if kind is nodes.DataflowVar or kind is Var:
         return value
@@ -20,12 +20,12 @@ def _value_key(value: Any) -> Hashable:
             value.op if type(value.op) is nodes.Op else leaf_key(value.op),
             attrs,
             value.sinfo_args,
-            *map(_value_key, value.args),
+            *map(value_key, value.args),
         )
     if kind is nodes.Tuple:
-        return nodes.Tuple, *map(_value_key, value.fields)
+        return nodes.Tuple, *map(value_key, value.fields)
     if kind is nodes.TupleGetItem:
-        return nodes.TupleGetItem, _value_key(value.tuple_value), value.index
+        return nodes.TupleGetItem, value_key(value.tuple_value), value.index
     return leaf_key(value)
 
 
@@ -55,7 +55,7 @@ class _Folder:
                 seen.clear()
                 kept.append(walk.rebind(binding, var, value))
                 continue
-            same = value if isinstance(value, Var) else seen.setdefault(_value_key(value), var)
+            same = value if isinstance(value, Var) else seen.setdefault(value_key(value), var)
             if same is not var and types.fits(same.struct_info, var.struct_info):
                 self.aliases[var] = same
                 if type(same) is nodes.DataflowVar and type(var) is Var:
@@ -77,24 +77,22 @@ class _Folder:
             if type(value) is nodes.TupleGetItem:
                 whole = self.values.get(value.tuple_value, value.tuple_value)
                 return whole.fields[value.index] if type(whole) is nodes.Tuple else value
-            return self.whole_of(value) if type(value) is nodes.Tuple else value
+            return whole_of(value, self.values) if type(value) is nodes.Tuple else value
         if type(value) is nodes.If:
             value = nodes.If(self.value(value.cond), value.true_branch, value.false_branch)
         return walk.map_scopes(value, self.sequence)
 
-    def whole_of(self, rebuilt: nodes.Tuple) -> Expr:
-        """The tuple whose items these are, all of them and in order."""
-        whole: Any = None
-        for index, field in enumerate(rebuilt.fields):
-            item = self.values.get(field)
-            if (
-                type(item) is not nodes.TupleGetItem
-                or item.index != index
-                or (index and item.tuple_value is not whole)
-            ):
-                return rebuilt
-            whole = item.tuple_value
-        return whole if len(getattr(whole.struct_info, "fields", ())) == len(rebuilt.fields) else rebuilt
+
+def whole_of(rebuilt: nodes.Tuple, values: Mapping[Any, Any]) -> Expr:
+    """The tuple whose items these are, all of them and in order; else `rebuilt`."""
+    items = [values.get(field) for field in rebuilt.fields]
+    if not items or any(type(x) is not nodes.TupleGetItem or x.index != i for i, x in enumerate(items)):
+        return rebuilt
+    whole, *others = {item.tuple_value for item in items}  # type: ignore[union-attr]
+    return whole if not others and len(getattr(whole.struct_info, "fields", ())) == len(items) else rebuilt
+
+
+Keeps = Callable[[Binding], bool]
 
 
 def _has_effect(binding: Binding) -> bool:
@@ -107,8 +105,10 @@ def _has_effect(binding: Binding) -> bool:
     )
 
 
-def drop_unused(sequence: nodes.SeqExpr, outputs: set[Var] | None = None) -> nodes.SeqExpr:
-    """Delete the pure bindings that nothing needs. `outputs` collects what is read after its block."""
+def drop_unused(
+    sequence: nodes.SeqExpr, outputs: set[Var] | None = None, keeps: Keeps = _has_effect
+) -> nodes.SeqExpr:
+    """Delete the bindings that nothing needs or `keeps`. `outputs` collects what is read after its block."""
     live = set(walk.reads(sequence.body))
     blocks: list[nodes.BindingBlock] = []
     for block in reversed(sequence.blocks):
@@ -116,8 +116,8 @@ def drop_unused(sequence: nodes.SeqExpr, outputs: set[Var] | None = None) -> nod
             outputs.update(binding.var for binding in block.bindings if binding.var in live)
         kept: list[Binding] = []
         for binding in reversed(block.bindings):
-            if binding.var in live or _has_effect(binding):
-                value = walk.map_scopes(binding.value, lambda inner: drop_unused(inner, outputs))
+            if binding.var in live or keeps(binding):
+                value = walk.map_scopes(binding.value, lambda inner: drop_unused(inner, outputs, keeps))
                 live.update(walk.reads(value))
                 kept.append(walk.rebind(binding, binding.var, value))
         if kept:
@@ -137,23 +137,22 @@ def _merge_neighbours(sequence: nodes.SeqExpr) -> nodes.SeqExpr:
     blocks: list[nodes.BindingBlock] = []
     for block in sequence.blocks:
         earlier = blocks.pop().bindings if blocks and type(blocks[-1]) is type(block) else ()
-        changed = (walk.rebind(b, b.var, walk.map_scopes(b.value, _merge_neighbours)) for b in block.bindings)
-        blocks.append(type(block)([*earlier, *changed]))
+        blocks.append(type(block)([*earlier, *block.bindings]))
     return nodes.SeqExpr(blocks, sequence.body)
 
 
 def tidy(
-    sequence: nodes.SeqExpr, hints: dict[Var, str] | None = None
+    sequence: nodes.SeqExpr, hints: dict[Var, str] | None = None, keeps: Keeps = _has_effect
 ) -> tuple[nodes.SeqExpr, dict[Var, Var]]:
     """Delete the unused, and make outputs of just the variables that outlive their dataflow block.
 
     Also returns the new variable for each one whose kind changed.
     """
     outputs: set[Var] = set()
-    sequence = drop_unused(sequence, outputs)
+    sequence = drop_unused(sequence, outputs, keeps)
     pairs = (zip(each.blocks, each.blocks[1:], strict=False) for each in _sequences(sequence))
     if any(type(a) is type(b) for neighbours in pairs for a, b in neighbours):
-        return tidy(_merge_neighbours(sequence), hints)
+        return tidy(walk.map_sequences(sequence, _merge_neighbours), hints, keeps)
     renamed: dict[Var, Var] = {}
     for block in (block for each in _sequences(sequence) for block in each.blocks):
         for binding in block.bindings:
@@ -162,6 +161,11 @@ def tidy(
             if type(var) is not kind:
                 renamed[var] = kind((hints or {}).get(var, var.name_hint), var.struct_info)
     return (walk.substitute(sequence, renamed) if renamed else sequence), renamed
+
+
+def with_exact_outputs(function: Function, hints: dict[Var, str] | None = None) -> Function:
+    """As `tidy`, but every binding stays."""
+    return function.with_body(tidy(function.body, hints, lambda binding: True)[0])
 
 
 def clean(sequence: nodes.SeqExpr) -> tuple[nodes.SeqExpr, dict[Var, Var]]:

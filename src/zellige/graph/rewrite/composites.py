@@ -1,4 +1,4 @@
-"""`FuseOpsByPattern`: each match becomes a function of its own."""
+"""`FuseOpsByPattern`, by which each match becomes a function of its own, and a registry of its patterns."""
 
 from __future__ import annotations
 
@@ -13,9 +13,10 @@ from zellige.graph.dpl import patterns as p
 from zellige.graph.dpl.matcher import Matcher
 from zellige.graph.equality import structural_key
 from zellige.graph.errors import GraphTypeError, user_span
-from zellige.graph.module import IRModule, Pass, as_module
+from zellige.graph.module import IRModule, as_module
 from zellige.graph.nodes import Binding, Expr, Function, Var
 from zellige.graph.ops.registry import op_of
+from zellige.graph.pipelines import Pass
 from zellige.graph.rewrite.cleanup import tidy
 from zellige.graph.rewrite.driver import Round, normalised
 from zellige.graph.rewrite.region import Region, Session
@@ -45,7 +46,7 @@ class FusionPattern:
     attrs_getter: Callable[[Mapping[str, Expr]], Mapping[str, Any]] | None = None
 
 
-def _fusion_pattern(given: Any) -> FusionPattern:
+def fusion_pattern(given: Any) -> FusionPattern:
     rule = FusionPattern(*given) if isinstance(given, tuple | list) and 2 <= len(given) <= 5 else given
     if not isinstance(rule, FusionPattern) or not isinstance(rule.pattern, p.DFPattern):
         raise GraphTypeError(
@@ -54,6 +55,27 @@ def _fusion_pattern(given: Any) -> FusionPattern:
             hint='write FuseOpsByPattern([("name", pattern)])',
         )
     return rule
+
+
+_registry: dict[str, FusionPattern] = {}
+get_pattern = _registry.get
+
+
+def register_patterns(patterns: Iterable[FusionPattern | tuple[Any, ...]]) -> None:
+    """Keep patterns under their names. A later one has priority, and replaces one of the same name."""
+    for rule in map(fusion_pattern, patterns):
+        remove_patterns([rule.name])
+        _registry[rule.name] = rule
+
+
+def remove_patterns(names: Iterable[str]) -> None:
+    for name in names:
+        _registry.pop(name, None)
+
+
+def get_patterns_with_prefix(prefix: str) -> list[FusionPattern]:
+    """The registered patterns whose names begin so, in the order that `FuseOpsByPattern` wants."""
+    return [rule for name, rule in reversed(_registry.items()) if name.startswith(prefix)]
 
 
 def matched_variables(matcher: Matcher, region_values: Mapping[Var, Expr]) -> set[Var]:
@@ -81,47 +103,95 @@ class FuseOpsByPattern(Pass):
         annotate_codegen: bool = False,
         entry_functions: Iterable[str] | None = None,
     ) -> None:
-        self.patterns = list(map(_fusion_pattern, patterns))
+        self.patterns = list(map(fusion_pattern, patterns))
         self.bind_constants, self.annotate_codegen = bind_constants, annotate_codegen
         self.entry_functions = list(entry_functions or ())
 
-    def __call__(self, mod: Any) -> IRModule:
-        module = as_module(mod).clone()
-        added: dict[Hashable, nodes.GlobalVar] = {}
-        for name in self.entry_functions or list(module):
-            function = module[name]
-            if (
-                isinstance(function, Function)
-                and not {"Primitive", "Composite", "Codegen"} & function.attrs.keys()
-            ):
-                for pattern in self.patterns:
-                    function = _Fusion(self, pattern, module, added).apply(function)
-                module[name] = function
+    def _transform(self, mod: Any) -> IRModule:
+        fusion = _Fusion(module := as_module(mod).clone(), not self.bind_constants, self.annotate_codegen)
+        for name in entries_of(module, self.entry_functions):
+            for fusion.rule in self.patterns:
+                module[name] = fusion.apply(module[name])
         return module
 
 
-class _Fusion:
-    """One pattern over one function."""
+def entries_of(module: IRModule, names: Iterable[str] = ()) -> list[str]:
+    """The graph functions that are no result of fusion themselves."""
+    functions = [name for name in names or module if isinstance(module[name], Function)]
+    return [name for name in functions if not {"Primitive", "Composite", "Codegen"} & {*module[name].attrs}]
 
-    def __init__(
-        self,
-        options: FuseOpsByPattern,
-        rule: FusionPattern,
-        module: IRModule,
-        added: dict[Hashable, nodes.GlobalVar],
-    ):
-        self.options, self.rule, self.module, self.added = options, rule, module, added
-        self.users: dict[Var, list[Var]] = defaultdict(list)
-        self.returned: set[Var] = set()
+
+class Outliner:
+    """Moves groups of bindings into new functions of `module`, of which equal ones are shared."""
+
+    def __init__(self, module: IRModule, lifts_constants: bool = False, wraps: bool = False) -> None:
+        self.module, self.wraps = module, wraps
+        self.lifted = (Var, nodes.Constant) if lifts_constants else (Var,)
+        self.added: dict[Hashable, nodes.GlobalVar] = {}
+
+    def collect(self, region: Region) -> None:
+        """Call `outline` for each group."""
+        raise NotImplementedError
 
     def apply(self, function: Function) -> Function:
-        flat = normalised(function)
-        self.returned = set(walk.reads(flat.body.body))
+        flat, self.moved, self.returned = normalised(function), set[Var](), set[Var]()
+        self.users, self.place = defaultdict[Var, list[Var]](list), dict[Var, int]()
         for node in walk.descendants(flat):
-            for var in dict.fromkeys(walk.reads(node.value)) if isinstance(node, Binding) else ():
-                self.users[var].append(node.var)
+            if isinstance(node, nodes.SeqExpr):
+                self.returned.update(walk.reads(node.body))
+            elif isinstance(node, Binding) and not isinstance(node.value, Function):
+                self.place[node.var] = len(self.place)
+                for var in dict.fromkeys(walk.reads(getattr(node.value, "cond", node.value))):
+                    self.users[var].append(node.var)
         body = Round(self.collect, Session()).function(flat)
-        return function if body is flat.body else flat.with_body(tidy(body)[0])
+        if body is flat.body:
+            return function
+        return flat.with_body(tidy(body, None, lambda binding: binding.var not in self.moved)[0])
+
+    def outputs(self, members: Mapping[Var, Expr]) -> list[Var]:
+        """The last member and those that others read, in the order of their first readers."""
+        *_, last = members
+        first = {v: next((self.place[u] for u in self.users[v] if u not in members), None) for v in members}
+        found = [var for var in members if first[var] is not None or var in self.returned or var is last]
+        return sorted(found, key=lambda var: first[var] or len(self.place))
+
+    def outline(self, region: Region, group: Sequence[Var], hint: str, attrs: Mapping[str, Any]) -> None:
+        members = {var: region.graph.values[var] for var in group}
+        parts = [node for value in members.values() for node in walk.descendants(value)]
+        args: list[Any] = [x for x in dict.fromkeys(parts) if isinstance(x, self.lifted) and x not in members]
+        defined = {symbol for arg in args for symbol in types.bare_symbols(arg.struct_info)}
+        used = [s for each in (*args, *members) for s in types.symbols_in(each.struct_info)]
+        used += (symbol for node in parts for symbol in walk.symbols_used(node))
+        if sizes := [symbol for symbol in dict.fromkeys(used) if symbol not in defined]:
+            args.append(nodes.ShapeExpr(sizes))
+        function = self.function(members, args, outputs := self.outputs(members), attrs)
+        if self.wraps:
+            function = _wrapped(function.without_attr("Primitive"), attrs["Composite"].partition(".")[0])
+        codegen, key = function.attrs.get("Codegen"), structural_key(function)
+        callee = self.added.get(key) or nodes.GlobalVar(
+            self.module.unused_name(hint, "", f"_{codegen}" if codegen else ""), function.struct_info
+        )
+        call = callee(*args)
+        if region.offer({var: call[i] if outputs[1:] else call for i, var in enumerate(outputs)}, ()):
+            self.moved |= members.keys() - outputs
+            self.added[key] = callee
+            self.module[callee] = function.with_attr("global_symbol", callee.name) if codegen else function
+
+    def adapted(self, value: Any, scope: Blocks, copies: dict[Any, Any]) -> Any:
+        return walk.substitute(value, copies)
+
+    def function(self, members: Any, args: Sequence[Any], outputs: Sequence[Var], attrs: Any) -> Function:
+        copies = {arg: Var(getattr(arg, "name_hint", "param"), arg.struct_info) for arg in args}
+        params, scope, lasting = list(copies.values()), Blocks(Names(), "Composite" in attrs), set(outputs)
+        for var, value in members.items():
+            copies[var] = scope.new_var(var.struct_info, is_output=var in lasting)
+            scope.add(nodes.VarBinding(copies[var], self.adapted(value, scope, copies)))
+        results = [copies[var] for var in outputs]
+        return Function(params, scope.finish(results if results[1:] else results[0]), attrs=attrs)
+
+
+class _Fusion(Outliner):
+    rule: FusionPattern
 
     def collect(self, region: Region) -> None:
         values = region.graph.values
@@ -148,50 +218,11 @@ class _Fusion:
                 taken.update(members)
                 groups.append(context)
         for context in reversed(groups):
-            self.extract(region, context)
-
-    def extract(self, region: Region, match: PatternCheckContext) -> None:
-        members = match.matched_bindings
-        *inner, root = members
-        escaping = (v for v in inner if v in self.returned or any(u not in members for u in self.users[v]))
-        outputs = [*escaping, root]
-        lifted = Var if self.options.bind_constants else (Var, nodes.Constant)
-        parts = [node for value in members.values() for node in walk.descendants(value)]
-        args: list[Any] = list(dict.fromkeys(n for n in parts if isinstance(n, lifted) and n not in members))
-        defined = {symbol for arg in args for symbol in types.bare_symbols(arg.struct_info)}
-        used = [s for each in (*args, *members) for s in types.symbols_in(each.struct_info)]
-        used += (symbol for node in parts for symbol in walk.symbols_used(node))
-        if sizes := [symbol for symbol in dict.fromkeys(used) if symbol not in defined]:
-            args.append(nodes.ShapeExpr(sizes))
-        function = self.composite(match, args, outputs)
-        ops = filter(None, map(op_of, members.values()))
-        hint = "_".join(["fused", *(op.name.replace(".", "_") for op in ops)])
-        if self.options.annotate_codegen:
-            codegen = self.rule.name.partition(".")[0]
-            function, hint = _wrapped(function.without_attr("Primitive"), codegen), f"{hint}_{codegen}"
-        key = structural_key(function)
-        callee = self.added.get(key) or nodes.GlobalVar(self.module.unused_name(hint), function.struct_info)
-        call = callee(*args)
-        changes = {root: call} if len(outputs) == 1 else {var: call[i] for i, var in enumerate(outputs)}
-        if region.offer(changes, ()) and key not in self.added:
-            self.added[key] = callee
-            is_exported = self.options.annotate_codegen
-            self.module[callee] = (
-                function.with_attr("global_symbol", callee.name) if is_exported else function
-            )
-
-    def composite(self, match: PatternCheckContext, args: Sequence[Any], outputs: Sequence[Var]) -> Function:
-        copies = {arg: Var(getattr(arg, "name_hint", "param"), arg.struct_info) for arg in args}
-        params, scope = list(copies.values()), Blocks(Names(), is_dataflow=True)
-        for var, value in match.matched_bindings.items():
-            copies[var] = scope.new_var(var.struct_info, is_output=var in outputs)
-            scope.add(nodes.VarBinding(copies[var], walk.substitute(value, copies)))
-        results = [copies[var] for var in outputs]
-        attrs = {"Composite": self.rule.name, "Primitive": 1}
-        attrs.update(self.rule.attrs_getter(match.annotated_expr) if self.rule.attrs_getter else {})
-        return Function(
-            params, scope.finish(results[0] if len(results) == 1 else nodes.Tuple(results)), attrs=attrs
-        )
+            attrs = {"Composite": self.rule.name, "Primitive": 1}
+            attrs.update(self.rule.attrs_getter(context.annotated_expr) if self.rule.attrs_getter else {})
+            ops = filter(None, map(op_of, context.matched_bindings.values()))
+            hint = "_".join(["fused", *(op.name.replace(".", "_") for op in ops)])
+            self.outline(region, list(context.matched_bindings), hint, attrs)
 
 
 def _wrapped(composite: Function, codegen: str) -> Function:

@@ -91,9 +91,9 @@ def _diverges(why: str) -> RewriteError:
 
 @collector_paused()
 def rewrite(
-    function: Function, collect: Collect, tries_result: bool, max_rounds: int | None = None
+    function: Function, collect: Collect, tries_result: bool, max_rounds: int | None, stop_after: int | None
 ) -> Function:
-    """Run rounds until the function no longer changes."""
+    """Run rounds until the function no longer changes, or `stop_after` of them."""
     session, current = Session(), normalised(function)
     latest: Hashable = None
     seen: dict[int, int] = {}
@@ -110,6 +110,8 @@ def rewrite(
         body, renamed = clean(body)
         session.made.update(new for old, new in renamed.items() if old in session.made)
         current, rounds = current.with_body(body), rounds + 1
+        if rounds == stop_after:
+            return current
         if rounds > 1:
             key = structural_key(current, reads_arrays=False)
             if key == latest:

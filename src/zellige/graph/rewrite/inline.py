@@ -9,7 +9,7 @@ from zellige.graph import dims, types, walk
 from zellige.graph.builder import Blocks
 from zellige.graph.dims import Dim, Symbol
 from zellige.graph.errors import GraphError
-from zellige.graph.nodes import Call, Expr, Function, If, MatchCast, SeqExpr, VarBinding, type_of
+from zellige.graph.nodes import Call, Expr, Function, If, MatchCast, SeqExpr, Tuple, VarBinding, type_of
 from zellige.graph.ops.inspection import dtype_part
 from zellige.graph.ops.registry import op_name
 
@@ -50,8 +50,11 @@ class Inliner:
                 value = self.conform(value, binding.struct_info, hint)
             elif type(value) is If or type(value) is Call or walk.operands(value):
                 value = self.scope.bind(value, hint)
-                if type_of(value) == types.OBJECT:
-                    value = self.conform(value, binding.var.struct_info, hint)
+            declared = binding.var.struct_info
+            if not isinstance(binding, MatchCast) and (
+                type_of(value) == types.OBJECT or types.fits(type_of(binding.value), declared) is None
+            ):
+                value = self.conform(value, declared, hint)
             self.values[binding.var] = value
         return self.value(sequence.body)
 
@@ -59,14 +62,13 @@ class Inliner:
 def inline(function: Function, args: Sequence[Expr], renames: Mapping[Any, Any]) -> Expr:
     """An expression for the result of calling `function`. `renames` replaces global variables."""
     scope = Blocks(lambda is_dataflow: "")
-    pairs: list[tuple[Dim, Dim]] = []
-    for param, arg in zip(function.params, args, strict=True):
-        types.equations(type_of(arg), param.struct_info, pairs)
-    symbols: dict[Symbol, Dim] = {}
-    dims.solve(pairs, symbols)
-    result = Inliner(scope, {**renames, **dict(zip(function.params, args, strict=True))}, symbols).sequence(
-        function.body
-    )
+    inliner = Inliner(scope, renames, {})
+    # The arguments are checked together, since any of them may define a symbol that another uses.
+    given = inliner.conform(Tuple(args), types.TupleStructInfo(function.struct_info.params), "arguments")
+    inliner.values.update(zip(function.params, map(scope.leaf, given), strict=True))
+    result = inliner.sequence(function.body)
+    if function.checks_result:
+        result = inliner.conform(result, function.ret_struct_info, "result")
     if scope.bindings and type(scope.bindings[-1]) is VarBinding and scope.bindings[-1].var is result:
         result = scope.bindings.pop().value
     return SeqExpr(scope.finish(()).blocks, result) if scope.bindings else result

@@ -9,8 +9,9 @@ from zellige.graph.dpl import patterns as p
 from zellige.graph.dpl.context import PatternContext
 from zellige.graph.dpl.explain import explain
 from zellige.graph.errors import GraphTypeError
-from zellige.graph.module import IRModule, Pass
+from zellige.graph.module import IRModule
 from zellige.graph.nodes import Expr, Function
+from zellige.graph.pipelines import Pass
 from zellige.graph.rewrite.callbacks import CallCallback, CallRule, GraphCallback, GraphRule
 from zellige.graph.rewrite.driver import rewrite
 from zellige.graph.rewrite.example_rule import ExampleRule
@@ -65,8 +66,16 @@ class PatternMatchingRewriter(Pass):
         """Where each rule's pattern matches, or its nearest candidate and why that fails."""
         return explain(self, graph)
 
-    def __call__(self, mod: Any, *, verify: bool = False, max_rounds: int | None = None) -> Any:
-        """A rewritten copy. With `verify`, both versions run on random inputs and must agree."""
+    def __call__(
+        self, mod: Any, *, verify: bool = False, max_rounds: int | None = None, stop_after: int | None = None
+    ) -> Any:
+        """A rewritten copy. With `verify`, both versions run on random inputs and must agree.
+
+        To need more than `max_rounds` is an error. After `stop_after` rounds, what still matches stays.
+        """
+        return self._run(lambda given: self._rewritten(given, verify, max_rounds, stop_after), mod)
+
+    def _rewritten(self, mod: Any, verify: bool, *limits: int | None) -> Any:
         result = mod.clone() if isinstance(mod, IRModule) else None
         renames: dict[_Rule, dict[Any, Any]] = {rule: {} for rule in self._rules}
         tries_result = any(isinstance(rule, CallRule) for rule in self._rules)
@@ -76,12 +85,12 @@ class PatternMatchingRewriter(Pass):
                 rule.collect(region, result, renames[rule])
 
         if result is None:
-            after: Any = rewrite(mod, collect, tries_result, max_rounds)
+            after: Any = rewrite(mod, collect, tries_result, *limits)
         else:
             after = result
             for name, function in mod.items():
                 if isinstance(function, Function):
-                    result[name] = rewrite(function, collect, tries_result, max_rounds)
+                    result[name] = rewrite(function, collect, tries_result, *limits)
         if verify:
             from zellige.graph.verification import assert_same_results
 

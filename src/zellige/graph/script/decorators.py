@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import builtins
 import contextlib
+import dataclasses
 import inspect
 import linecache
 from collections import ChainMap
@@ -72,11 +73,13 @@ def function(python_function: Any, frame: FrameType, options: Mapping[str, Any])
     return definition if _is_class_body(frame) and header.lstrip().startswith("@") else definition.parse()
 
 
-def module(cls: type) -> IRModule:
+def module(cls: type, check_well_formed: bool = True) -> IRModule:
     from zellige.graph.script.definitions import Definition, parse_module
 
     members = {}
     for name, value in vars(cls).items():
+        if isinstance(value, Definition) and not check_well_formed:
+            value = dataclasses.replace(value, options={**value.options, "check_well_formed": False})
         if member := value if _is_member(value) else PrimFunc.of(value):
             members[member.options.get("name", name) if isinstance(member, Definition) else name] = member
         elif inspect.isfunction(value):

@@ -17,6 +17,7 @@ from typing import Any
 from zellige.graph import dims, types
 from zellige.graph.errors import ScriptError
 from zellige.graph.nodes import Expr, PrimFunc, PrimValue
+from zellige.graph.ops.host import compare
 from zellige.graph.ops.inspection import DTypeOf
 from zellige.graph.script import conditions
 
@@ -133,6 +134,18 @@ class Evaluator:
             node, {name: self.look_up(name) for name in used if name in self.names}
         )
 
+    def condition(self, node: Any, depth: int = 0) -> Any:
+        """As `value`, but a comparison of dimensions that only their values decide is left to the run."""
+        if type(node) is not ast.Compare or len(node.ops) > 1 or type(node.ops[0]) not in _BINARY:
+            return self.value(node, depth)
+        sides = self.values([node.left, *node.comparators], depth + 1)
+        try:
+            return self.combine(node.ops[0], *sides)
+        except ScriptError:
+            if not all(isinstance(side, int | dims.Symbolic | PrimValue) for side in sides):
+                raise
+            return compare(sides[0], sides[1], _BINARY[type(node.ops[0])].__name__)
+
     def values(self, nodes: list[Any], depth: int) -> list[Any]:
         found = []
         for node in nodes:
@@ -162,9 +175,9 @@ class Evaluator:
         try:
             value = self.names[name]
         except KeyError:
-            is_symbol = name in (current_symbols.get() or ())
-            hint = f"declare the symbol in the body first: {name} = T.int64()" if is_symbol else None
-            raise ScriptError(f"the name {name!r} is not defined", hint=hint) from None
+            if name not in (symbols := current_symbols.get() or Symbols()):
+                raise ScriptError(f"the name {name!r} is not defined") from None
+            value = symbols[name]
         if type(value) is Unavailable:
             raise ScriptError(value.reason, hint=value.hint)
         return value
@@ -196,7 +209,9 @@ class Evaluator:
                 raise ScriptError(f"the keyword {keyword.arg!r} is given twice")
             value = self.value(keyword.value, depth)
             named.update({keyword.arg: value} if keyword.arg else value)
-        result = callee(*self.values(node.args, depth), **named)
+        asked = node.args[: getattr(callee, "__name__", "") in ("assert_op", "prim_value")]
+        asked = [self.condition(arg, depth) for arg in asked if type(arg) is ast.Compare]
+        result = callee(*asked, *self.values(node.args[len(asked) :], depth), **named)
         if type(result) is PrimFunc and result.program is None:
             return self.kernels.get(result.name, result)
         return result

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import functools
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -19,7 +20,8 @@ __all__ = ["array", "ir_module", "module_attrs"]
 
 def ir_module(mod: Any = None, **options: Any) -> Any:
     """Read a class of `@R.function`s and kernels as an `IRModule`."""
-    return decorators.module if mod is None else decorators.module(mod)
+    read = functools.partial(decorators.module, check_well_formed=options.get("check_well_formed", True))
+    return read if mod is None else read(mod)
 
 
 def module_attrs(attrs: Mapping[str, Any]) -> None:

@@ -51,7 +51,8 @@ def _is_graph_value(value: Any) -> bool:
 
 
 class FunctionParser:
-    def __init__(self, source: Source, names: ChainMap[str, Any], hints: Names) -> None:
+    def __init__(self, source: Source, names: ChainMap[str, Any], hints: Names, is_nested: bool = False):
+        self.is_nested, self.is_checked = is_nested, True
         self.source, self.names, self.hints = source, names, hints
         self.evaluator = source.evaluator(names)
         self.value: Callable[[Any], Any] = self.evaluator.value
@@ -62,7 +63,7 @@ class FunctionParser:
         """The names that the statement being read binds as outputs of its dataflow block."""
 
     def nested(self) -> FunctionParser:
-        return FunctionParser(self.source, self.names.new_child(), self.hints)
+        return FunctionParser(self.source, self.names.new_child(), self.hints, True)
 
     def at(self, node: Any) -> None:
         script_line.set(Span(self.source.file, node.lineno))
@@ -102,12 +103,24 @@ class FunctionParser:
         if not options.get("private"):
             self.attrs["global_symbol"] = options.get("name", tree.name)
         *statements, last = tree.body
+        self.is_checked = options.get("check_well_formed", True)
         self.statements(statements)
         self.at(last)
-        if not isinstance(last, ast.Return):
-            self.statements([last])
-            raise ScriptError(f"{tree.name} must end with `return`")
-        body = self.scope.finish(() if last.value is None else self.value(last.value))
+        match last:
+            case ast.With(items=[item], body=[*inner, ast.Return(value=ast.expr() as result) as end]) if (
+                self.calls(item.context_expr, R.dataflow)
+            ):
+                name = result.id if isinstance(result, ast.Name) else "gv"
+                named = ast.Assign([ast.Name(name)], result, lineno=end.lineno)
+                self.dataflow(inner if isinstance(result, ast.Name) else [*inner, named], [name])
+                body = self.scope.finish(self.names[name])
+            case ast.Return():
+                body = self.scope.finish(() if last.value is None else self.value(last.value))
+            case _:
+                self.statements([last])
+                raise ScriptError(f"{tree.name} must end with `return`")
+        if options.get("private") and "global_symbol" in self.attrs and not self.is_nested:
+            raise ScriptError(f"the private function {tree.name} cannot have a global_symbol")
         return Function(params, body, declared, options.get("pure", True), self.attrs)
 
     def statements(self, statements: Sequence[ast.stmt]) -> None:
@@ -185,22 +198,23 @@ class FunctionParser:
     def emit(self, name: str, expr: Expr, declared: types.StructInfo | None) -> Var:
         value = self.scope.flatten(expr)
         inferred = nodes.type_of(value)
-        if declared is not None and types.fits(inferred, declared) is False:
+        if declared is not None and self.is_checked and types.fits(inferred, declared) is False:
             raise GraphTypeError(f"{name} is declared as {declared}, but its value is {inferred}")
         var = self.scope.new_var(declared or inferred, name, name in self.outputs)
         return self.scope.add(nodes.VarBinding(var, value))
 
-    def dataflow(self, body: list[ast.stmt]) -> None:
+    def dataflow(self, body: list[ast.stmt], listed: Sequence[str] = ()) -> Sequence[str]:
+        """Read a block, and return the names of its outputs."""
         if self.scope.is_dataflow:
             raise ScriptError("dataflow blocks do not nest")
-        listed: list[Any] = []
-        match body[-1]:
-            case ast.Expr(value=ast.Call(args=args) as call) if self.calls(call, R.output):
+        ending = body[-1:]
+        match ending:
+            case [ast.Expr(value=ast.Call(args=args) as call)] if self.calls(call, R.output):
                 self.at(call)
-                body, listed = body[:-1], args
-        if not all(isinstance(node, ast.Name) for node in listed):
-            raise ScriptError("R.output takes the names of variables")
-        outputs = {node.id for node in listed}
+                if not all(isinstance(node, ast.Name) for node in args):
+                    raise ScriptError("R.output takes the names of variables")
+                body, listed = body[:-1], [*listed, *(node.id for node in args)]  # type: ignore[attr-defined]
+        outputs = set(listed)
         last = {name: statement for statement in body for name in _assigned_names(statement)}
         self.scope.begin_block(True)
         for statement in body:
@@ -208,21 +222,21 @@ class FunctionParser:
             self.statements([statement])
         # Which statement binds an output last cannot be foreseen where Python decides an `if`.
         self.outputs = outputs
-        for node in listed:
-            if isinstance(self.names.get(node.id), nodes.DataflowVar):
-                self.bind(node.id, self.names[node.id])
+        for statement in ending:
+            self.at(statement)
+        for name in listed:
+            if isinstance(self.evaluator.look_up(name), nodes.DataflowVar):
+                self.bind(name, self.names[name])
         self.outputs = set()
         self.scope.begin_block(False)
-        for node in listed:
-            self.at(node)
-            self.value(node)
         for name in last:
             if isinstance(self.names.get(name), nodes.DataflowVar):
                 reason = f"{name} is visible only in its dataflow block"
                 self.names[name] = Unavailable(reason, f"list it there: R.output({name})")
+        return listed
 
     def conditional(self, statement: ast.If) -> None:
-        cond = self.value(statement.test)
+        cond = self.evaluator.condition(statement.test)
         if not isinstance(cond, Expr):
             self.statements(statement.body if is_true(cond) else statement.orelse)
             return
@@ -246,8 +260,13 @@ class FunctionParser:
                 self.bind(name, value)
                 value = self.names[name]
             return name, self.scope.finish(value)
+        if isinstance(last, ast.With) and self.calls(last.items[0].context_expr, R.dataflow):
+            if len(outputs := self.dataflow(last.body)) != 1:
+                raise ScriptError("a branch that ends in a dataflow block needs one output there: its result")
+            return outputs[0], self.scope.finish(self.names[outputs[0]])
         self.statements([last])
-        if not isinstance(last, ast.AnnAssign | ast.If) or not self.scope.bindings:
+        is_effect = isinstance(last, ast.Expr) and isinstance(last.value, ast.Call)
+        if not (is_effect or isinstance(last, ast.AnnAssign | ast.If)) or not self.scope.bindings:
             raise ScriptError("a branch must end by assigning its result to a name")
         result = self.scope.bindings[-1].var
         return result.name_hint, self.scope.finish(result)

@@ -22,7 +22,7 @@ if typing.TYPE_CHECKING:
 
 __all__ = [
     "Any", "Callable", "ExternFunc", "Object", "Prim", "Shape", "ShapeExpr", "Tensor", "Tuple",
-    "TupleGetItem", "const", "dataflow", "func_attr", "function", "global_var", "inspect", "kernel",
+    "TupleGetItem", "const", "dataflow", "dtype", "func_attr", "function", "global_var", "inspect", "kernel",
     "match_cast", "memory", "output", "prim_value", "rewriter", "shape", "str", "tuple",
 ]  # fmt: skip
 
@@ -49,6 +49,8 @@ def Tensor(shape: _Any = None, dtype: _Any = None, vdevice: None = None, ndim: i
     """A tensor type. A dimension given as a string names or uses the function's symbols."""
     if isinstance(shape, builtins.str) and dtype is None:
         shape, dtype = None, shape
+    if not isinstance(ndim, int):
+        raise ScriptError(f"R.Tensor: ndim is an integer, not {ndim!r}", user_span())
     if isinstance(shape, builtins.str) or not (shape is None or isinstance(shape, Iterable)):
         raise ScriptError(f"R.Tensor: a shape is a tuple or a list, not {shape!r}", user_span())
     return types.TensorStructInfo(_dims(shape), dtype, ndim=ndim)
@@ -88,8 +90,12 @@ def shape(value: Iterable[_Any]) -> ShapeExpr:
     return ShapeExpr(_dims(value))
 
 
-def prim_value(value: _Any) -> nodes.PrimValue:
-    return value if isinstance(value, nodes.PrimValue) else nodes.PrimValue(value)
+def prim_value(value: _Any) -> _Any:
+    return value if isinstance(getattr(value, "ty", None), types.PrimStructInfo) else nodes.PrimValue(value)
+
+
+def dtype(value: _Any) -> nodes.DataTypeImm:
+    return nodes.DataTypeImm(types.dtype_name(value))
 
 
 def tuple(*fields: _Any) -> nodes.Tuple:

@@ -14,7 +14,7 @@ from zellige.graph.dims import maximum as max
 from zellige.graph.dims import minimum as min
 
 __all__ = [
-    "Buffer", "FloatImm", "IntImm", "bool", "ceildiv", "float16", "float32", "float64", "floordiv",
+    "Buffer", "FloatImm", "IntImm", "Var", "bool", "ceildiv", "float16", "float32", "float64", "floordiv",
     "floormod", "handle", "int8", "int16", "int32", "int64", "max", "min", "prim_func", "uint8", "uint16",
     "uint32", "uint64",
 ]  # fmt: skip
@@ -25,6 +25,10 @@ class IntegerType(str):
 
     def __call__(self, value: Any = None, is_size_var: Any = False) -> Any:
         return dims.Symbol("") if value is None else dims.public(dims.as_dim(value))
+
+
+def Var(name: str, dtype: str) -> Any:
+    return IntegerType(dtype)()
 
 
 def declares_symbol(value: Any) -> builtins.bool:

@@ -1,44 +1,62 @@
 """`tvm.relax.transform`."""
 
-from collections.abc import Callable, Iterable
+import functools
+import re
+from typing import Any
 
 from zellige.compat.aliases import missing_names
-from zellige.graph import walk
-from zellige.graph.analysis import remove_all_unused
-from zellige.graph.module import IRModule
-from zellige.graph.nodes import Function, GlobalVar, PrimFunc
-from zellige.graph.rewrite.composites import FuseOpsByPattern, FusionPattern, PatternCheckContext
-from zellige.graph.rewrite.driver import normalised
+from zellige.errors import UnsupportedError
+from zellige.graph.dpl import is_op
+from zellige.graph.nodes import Call
+from zellige.graph.pipelines import (
+    ApplyPassToFunction, FunctionPass, ModulePass, Pass, dataflowblock_pass, function_pass,
+)  # fmt: skip
+from zellige.graph.rewrite.composites import FusionPattern, PatternCheckContext
+from zellige.graph.rewrite.rules import PatternMatchingRewriter
+from zellige.graph.transform import *  # noqa: F403
 
-Transform = Callable[[IRModule], IRModule]
-
-
-def Normalize() -> Transform:
-    return lambda mod: mod.map_functions(normalised)
-
-
-def DeadCodeElimination(entry_functions: Iterable[str] | None = None) -> Transform:
-    """Drops unused bindings, and the private functions that no public or entry function leads to."""
-    entries = list(entry_functions or ())
-
-    def eliminate(mod: IRModule) -> IRModule:
-        mod = mod.map_functions(remove_all_unused)
-        kept = [*entries, *(name for name, member in mod.items() if _is_public(member))]
-        for name in kept:
-            called = (node.name for node in walk.descendants(mod[name]) if isinstance(node, GlobalVar))
-            kept += [callee for callee in dict.fromkeys(called) if callee not in kept]
-        return IRModule({name: member for name, member in mod.items() if name in kept or not kept}, mod.attrs)
-
-    return eliminate
+DONE_BY_THE_BUILD = (
+    "AnnotateTIROpPattern", "AttachGlobalSymbol", "CallTIRRewrite", "ComputePrimValue", "FuseOps", "FuseTIR",
+    "FuseTransposeMatmul", "KillAfterLastUse", "LambdaLift", "LowerAllocTensor", "LowerRuntimeBuiltin",
+    "RemovePurityChecking", "RewriteCUDAGraph", "RewriteDataflowReshape", "StaticPlanBlockMemory",
+    "VMShapeLower",
+)  # fmt: skip
 
 
-def _is_public(member: Function | PrimFunc) -> bool:
-    return "global_symbol" in member.attrs if isinstance(member, Function) else not member.is_private
+def left_to_the_build(name: str, *options: Any, **named: Any) -> Pass:
+    """A pass that changes nothing. Its options only steer how TVM would generate code."""
+    return ModulePass(name, lambda mod: mod)
 
 
-def LegalizeOps() -> Transform:
-    """Changes nothing: `build` lowers the operators itself."""
-    return IRModule.clone
+globals().update({name: functools.partial(left_to_the_build, name) for name in DONE_BY_THE_BUILD})
+
+
+def LegalizeOps(
+    customize_legalize_map: Any = None, skip_ops: Any = None, enable_warning: bool = False
+) -> Pass:
+    if customize_legalize_map:
+        hint = "replace those operators by R.call_tir of a tile kernel, with rewrite_call"
+        raise UnsupportedError("LegalizeOps takes no rules in tensor expressions", hint=hint)
+    return left_to_the_build("LegalizeOps")
+
+
+def _batch_norm_mode(name: str, training: bool, func_name: str | None = None) -> Pass:
+    """The build decomposes operators itself. What remains is the choice of a batch norm's statistics."""
+    rule = PatternMatchingRewriter.from_pattern(
+        is_op("relax.nn.batch_norm")(varg_default_wildcard=True).has_attr({"training": not training}),
+        lambda call, found: Call(call.op, call.args, {**call.attrs, "training": training}),
+    )
+    change = FunctionPass(name, rule)
+    return change if func_name is None else ApplyPassToFunction(change, re.escape(func_name), True)
+
+
+DecomposeOpsForInference = functools.partial(_batch_norm_mode, "DecomposeOpsForInference", False)
+DecomposeOpsForTraining = functools.partial(_batch_norm_mode, "DecomposeOpsForTraining", True)
+
+
+def RunCodegen(*options: Any, **named: Any) -> Pass:
+    hint = "give composite functions to tile kernels with relax.transform.CallKernels, or just build them"
+    raise UnsupportedError("Zellige has no external code generators", hint=hint)
 
 
 __getattr__ = missing_names("tvm.relax.transform")

@@ -1,0 +1,26 @@
+"""The passes. Each of these names makes one, which maps a module to a changed copy. See docs/passes.md."""
+
+from zellige.graph.pipelines import ApplyPassToFunction
+from zellige.graph.rewrite.composites import FuseOpsByPattern
+from zellige.graph.transform.bindings import (
+    CanonicalizeBindings, ConvertToDataflow, EliminateCommonSubexpr, FoldConstant, Normalize, ToNonDataflow,
+    TopologicalSort,
+)  # fmt: skip
+from zellige.graph.transform.functions import (
+    BindParams, BindSymbolicVars, DeadCodeElimination, InlinePrivateFunctions, RemoveUnusedOutputs,
+    RemoveUnusedParameters,
+)  # fmt: skip
+from zellige.graph.transform.kernels import CallKernels, MergeCompositeFunctions
+from zellige.graph.transform.matmuls import (
+    AdjustMatmulOrder, CombineParallelMatmul, ExpandMatmulOfSum, ReorderPermuteDimsAfterConcat,
+    ReorderTakeAfterMatmul,
+)  # fmt: skip
+
+__all__ = [
+    "AdjustMatmulOrder", "ApplyPassToFunction", "BindParams", "BindSymbolicVars", "CallKernels",
+    "CanonicalizeBindings", "CombineParallelMatmul", "ConvertToDataflow", "DeadCodeElimination",
+    "EliminateCommonSubexpr", "ExpandMatmulOfSum", "FoldConstant", "FuseOpsByPattern",
+    "InlinePrivateFunctions", "MergeCompositeFunctions", "Normalize", "RemoveUnusedOutputs",
+    "RemoveUnusedParameters", "ReorderPermuteDimsAfterConcat", "ReorderTakeAfterMatmul", "ToNonDataflow",
+    "TopologicalSort",
+]  # fmt: skip

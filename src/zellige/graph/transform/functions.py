@@ -1,0 +1,289 @@
+"""Passes that change the signatures of functions, or which functions a module has."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from zellige.graph import analysis, dims, nodes, types, walk
+from zellige.graph.arrays import is_array
+from zellige.graph.errors import GraphError, GraphTypeError, user_span
+from zellige.graph.module import IRModule
+from zellige.graph.nodes import Call, Expr, Function, GlobalVar, SeqExpr, Var
+from zellige.graph.pipelines import ModulePass, Pass
+from zellige.graph.rewrite.cleanup import with_exact_outputs
+from zellige.graph.rewrite.driver import normalised
+from zellige.graph.rewrite.inline import inline
+from zellige.graph.transform.bindings import canonical
+from zellige.graph.visitors import Mutator
+
+
+def _resolved(given: Mapping[Any, Any], candidates: Sequence[Any], kind: str) -> dict[Any, Any]:
+    """`given`, whose keys may be names, by the parameters or symbols that they stand for."""
+    found, named = {}, dict[Any, list[Any]]()
+    for each in candidates:
+        named.setdefault(each.name, []).append(each)
+        named[each] = [each]
+    for key, value in given.items():
+        if len(meant := named.get(key, [])) != 1:
+            message = f"the function has {len(meant) or 'no'} {kind}{'s' * bool(meant)} {str(key)!r}"
+            raise GraphError(message, user_span(), notes=[f"it has {[each.name for each in candidates]}"])
+        if meant[0] in found:
+            raise GraphError(f"the {kind} {key} is given twice", user_span())
+        found[meant[0]] = value
+    return found
+
+
+def _substituted(function: Function, values: Mapping[Var, Expr], symbols: Mapping[Any, Any]) -> Function:
+    for symbol, dim in symbols.items():
+        (least, most), (low, high) = dims.bounds(symbol), dims.bounds(dim)
+        if high < least or low > most:
+            raise GraphTypeError(f"the symbol {symbol} is from {least} to {most}, not {dim}", user_span())
+    mutator = Mutator()
+    mutator.symbol_remap.update(symbols)
+    mutator.var_remap.update(values)
+    kept = [param for param in function.params if param not in values]
+    attrs = dict(function.attrs)
+    if "num_input" in attrs:
+        attrs["num_input"] = sum(param not in values for param in function.params[: attrs["num_input"]])
+    if written := attrs.get("inplace_indices"):
+        if any(n >= 0 and function.params[n] in values for n in written):
+            raise GraphError("a parameter that the function writes to cannot be bound", user_span())
+        attrs["inplace_indices"] = [kept.index(function.params[n]) if n >= 0 else n for n in written]
+    body = normalised(function).body
+    result = mutator.visit_expr(Function(kept, body, function.ret_struct_info, function.is_pure, attrs))
+    analysis.check_well_formed(result)
+    return result
+
+
+def bind_params(function: Function, given: Mapping[Any, Any]) -> Function:
+    values = _resolved(given, function.params, "parameter")
+    pairs: list[tuple[dims.Dim, dims.Dim]] = []
+    for param, value in values.items():
+        if is_array(value) or (isinstance(param.ty, types.TensorStructInfo) and not isinstance(value, Expr)):
+            value = nodes.const(value, None if is_array(value) else param.ty.dtype)
+        values[param] = value = nodes.as_expr(value)
+        if not types.equations(value.ty, param.ty, pairs):
+            raise GraphTypeError(f"the parameter {param} is {param.ty}, not {value.ty}", user_span())
+    symbols: dict[dims.Symbol, dims.Dim] = {}
+    if clash := dims.solve(pairs, symbols):
+        message = f"the dimension {clash[0]} of the bound parameters is not provably {clash[1]}"
+        raise GraphTypeError(message, user_span())
+    return _substituted(function, values, symbols)
+
+
+def bind_symbolic_vars(function: Function, given: Mapping[Any, Any]) -> Function:
+    values = _resolved(given, analysis.defined_symbolic_vars(function), "symbol")
+    return _substituted(function, {}, {symbol: dims.as_dim(value) for symbol, value in values.items()})
+
+
+def BindParams(func_name: str, params: Mapping[Any, Any]) -> Pass:
+    """Makes constants of a function's parameters, which are given by name or as variables."""
+
+    def bind(mod: IRModule) -> IRModule:
+        return _updated(mod, {func_name: bind_params(mod[func_name], params)})
+
+    return ModulePass("BindParams", bind)
+
+
+def BindSymbolicVars(binding_map: Mapping[Any, Any], func_name: str | None = None) -> Pass:
+    """Gives values to symbols, in the function `func_name` or in all that have them."""
+
+    def bind(mod: IRModule) -> IRModule:
+        unused = set(binding_map)
+        for name in [func_name] if func_name else list(mod):
+            symbols = analysis.defined_symbolic_vars(mod[name]) if isinstance(mod[name], Function) else []
+            # A private function's symbols follow from each call's arguments, whatever their names.
+            keys = {*symbols, *(each.name for each in symbols if func_name or _is_entry(mod, name))}
+            if mine := {key: value for key, value in binding_map.items() if key in keys}:
+                mod[name], unused = bind_symbolic_vars(mod[name], mine), unused - keys
+        if unused:
+            raise GraphError(f"no function has the symbols {sorted(map(str, unused))}", user_span())
+        return mod
+
+    return ModulePass("BindSymbolicVars", bind)
+
+
+def _updated(mod: IRModule, members: Mapping[str, Any]) -> IRModule:
+    return IRModule({**dict(mod.items()), **members}, mod.attrs)
+
+
+def _is_entry(mod: IRModule, name: str) -> bool:
+    return name == "main" or mod.is_public(name)
+
+
+def without_unreachable(mod: IRModule, droppable: Iterable[str]) -> IRModule:
+    kept = analysis.reachable(mod, set(mod) - set(droppable))
+    return IRModule({name: member for name, member in mod.items() if name in kept or not kept}, mod.attrs)
+
+
+def DeadCodeElimination(entry_functions: Iterable[str] | None = None) -> Pass:
+    """Drops unused pure bindings, and the private functions that no public or entry function leads to."""
+    entries = list(entry_functions or ())
+
+    def eliminate(mod: IRModule) -> IRModule:
+        kept = {mod.get_global_var(name).name for name in entries}
+        droppable = [name for name in mod if name not in kept and not _is_entry(mod, name)]
+        return without_unreachable(mod.map_functions(analysis.remove_all_unused), droppable)
+
+    return ModulePass("DeadCodeElimination", eliminate)
+
+
+class _Inliner(Mutator):
+    def __init__(self, callees: Mapping[str, Function], insists: bool) -> None:
+        super().__init__()
+        self.callees, self.insists, self.underway = callees, insists, set[str]()
+        self.inlined = functools.cache(self._inlined)
+
+    def _inlined(self, name: str) -> Function:
+        if name in self.underway:
+            raise GraphError(f"{name} calls itself, and so cannot be inlined", user_span())
+        self.underway.add(name)
+        return self.visit_expr(normalised(self.callees[name]))
+
+    def visit_call_(self, op: Call) -> Any:
+        call = super().visit_call_(op)
+        if not isinstance(call.op, GlobalVar) or call.op.name not in self.callees:
+            return call
+        callee = self.inlined(call.op.name)
+        kinds = {type(node) for node in walk.descendants(callee.body)}
+        obstacles = {
+            "defines a function": Function in kinds,
+            "hides an effect": callee.is_pure and analysis.contains_impure_call(callee),
+            "has an `if`, and is called in a dataflow block": nodes.If in kinds
+            and self.builder_.current_block_is_dataflow(),
+        }
+        for why in filter(obstacles.get, obstacles):
+            if self.insists:
+                raise GraphError(f"{call.op.name} cannot be inlined: it {why}", call.span)
+            return call
+        return inline(callee, call.args, {})
+
+    def function(self, function: Function) -> Function:
+        new = self.visit_expr(flat := normalised(function))
+        return function if new is flat else with_exact_outputs(new)
+
+
+def inline_functions(function: Function, given: Mapping[Any, Function]) -> Function:
+    callees = {getattr(key, "name", key): callee for key, callee in given.items()}
+    if len(callees) < len(given):
+        raise GraphError("a function to inline is given twice, by name and by its GlobalVar", user_span())
+    return _Inliner(callees, insists=True).function(function)
+
+
+nodes.TRANSFORMS.update({each.__name__: each for each in (bind_params, bind_symbolic_vars, inline_functions)})
+
+
+def _helpers(mod: IRModule) -> dict[str, Function]:
+    """The private graph functions that some function names."""
+    called = {var.name for _, member in mod.items() for var in analysis.all_global_vars(member)}
+    return {n: f for n, f in mod.items() if n in called and isinstance(f, Function) and not _is_entry(mod, n)}
+
+
+def InlinePrivateFunctions() -> Pass:
+    """Copies private functions into their callers, unless they are recursive."""
+
+    def inline_all(mod: IRModule) -> IRModule:
+        recursive = {var.name for group in analysis.detect_recursion(mod) for var in group}
+        callees = {name: function for name, function in _helpers(mod).items() if name not in recursive}
+        return without_unreachable(mod.map_functions(_Inliner(callees, insists=False).function), callees)
+
+    return ModulePass("InlinePrivateFunctions", inline_all)
+
+
+def _adjustable(mod: IRModule) -> dict[str, Function]:
+    """The helpers that are only called, never passed on, and whose signature no attribute describes."""
+    passed = {
+        part.name
+        for _, member in mod.items()
+        for node in walk.descendants(member)
+        for part in (node.args if isinstance(node, Call) else walk.children(node))
+        if isinstance(part, GlobalVar)
+    }
+    fixed = {"Composite", "inplace_indices", "num_input"}
+    return {name: f for name, f in _helpers(mod).items() if name not in passed and fixed.isdisjoint(f.attrs)}
+
+
+class _Callers(Mutator):
+    """Gives each call of a changed function to `adapt(new_callee, call)`."""
+
+    def __init__(self, changed: Mapping[str, Function], adapt: Callable[[GlobalVar, Call], Any]) -> None:
+        super().__init__()
+        self.changed, self.adapt = changed, adapt
+
+    def visit_call_(self, op: Call) -> Any:
+        call = super().visit_call_(op)
+        if isinstance(call.op, GlobalVar) and (name := call.op.name) in self.changed:
+            return self.adapt(GlobalVar(name, self.changed[name].ty), call)
+        return call
+
+
+def RemoveUnusedParameters() -> Pass:
+    """Drops the parameters of private functions that are not read, and define no symbol that is needed."""
+
+    def needed(function: Function) -> list[int]:
+        read = set(walk.reads(function))
+        kept = [param for param in function.params if param in read]
+        used = {symbol for node in walk.descendants(function.body) for symbol in walk.symbols_used(node)}
+        missing = used.union(types.symbols_in(function.ret_ty), *(types.symbols_in(p.ty) for p in kept))
+        while missing := missing.difference(*(types.bare_symbols(param.ty) for param in kept)):
+            definers = [p for p in function.params if not missing.isdisjoint(types.bare_symbols(p.ty))]
+            kept += definers[:1]
+            missing = missing.union(types.symbols_in(kept[-1].ty)) if definers else set()
+        return [position for position, param in enumerate(function.params) if param in kept]
+
+    def remove(mod: IRModule) -> IRModule:
+        mod, changed, positions = mod.map_functions(normalised), {}, dict[str, list[int]]()
+        for name, f in _adjustable(mod).items():
+            if len(kept := positions.setdefault(name, needed(f))) < len(f.params):
+                changed[name] = Function([f.params[n] for n in kept], f.body, f.ret_ty, f.is_pure, f.attrs)
+
+        def adapt(callee: GlobalVar, call: Call) -> Call:
+            return Call(callee, [call.args[n] for n in positions[callee.name]], None, [], call.span)
+
+        return _updated(mod, changed).map_functions(_Callers(changed, adapt).visit_expr)
+
+    return ModulePass("RemoveUnusedParameters", remove)
+
+
+def _items_read(mod: IRModule) -> dict[str, set[Any]]:
+    """For each function, the items that callers take from its result. None stands for any other use."""
+    found: dict[str, set[Any]] = {}
+    for _, member in mod.items():
+        calls = ((var, getattr(value, "op", None)) for var, value in analysis.get_var2val(member).items())
+        callees = {var: op.name for var, op in calls if isinstance(op, GlobalVar)}
+        for node in walk.descendants(member):
+            for part in filter(callees.__contains__, walk.children(node)):
+                found.setdefault(callees[part], set()).add(getattr(node, "index", None))
+    return found
+
+
+def RemoveUnusedOutputs() -> Pass:
+    """Drops the results of private functions that no caller reads."""
+
+    def remove(mod: IRModule) -> IRModule:
+        mod, changed = mod.map_functions(canonical), {}
+        kept = {name: sorted(items) for name, items in _items_read(mod).items() if None not in items}
+        for name, f in _adjustable(mod).items():
+            whole: Any = analysis.get_var2val(f).get(f.body.body, f.body.body)
+            is_known = isinstance(whole, nodes.Tuple) and not f.checks_result
+            if is_known and name in kept and len(kept[name]) < len(whole):
+                results = [whole[index] for index in kept[name]]
+                body = SeqExpr(f.body.blocks, results if results[1:] else results[0])
+                changed[name] = Function(f.params, body, None, f.is_pure, f.attrs)
+
+        def adapt(callee: GlobalVar, call: Call) -> nodes.Tuple:
+            # The old result is rebuilt with gaps that nothing reads, and the clean-up takes it apart again.
+            new, indices = Call(callee, call.args, None, [], call.span), kept[callee.name]
+            items = {old: new[n] if indices[1:] else new for n, old in enumerate(indices)}
+            return nodes.Tuple(items.get(index, ()) for index in range(indices[-1] + 1))
+
+        def update(function: Function) -> Function:
+            new = _Callers(changed, adapt).visit_expr(function)
+            is_same = new is function and function not in changed.values()
+            return function if is_same else with_exact_outputs(analysis.remove_all_unused(canonical(new)))
+
+        return _updated(mod, changed).map_functions(update)
+
+    return ModulePass("RemoveUnusedOutputs", remove)

@@ -1,0 +1,154 @@
+"""What follows `FuseOpsByPattern`: joining composite functions, and giving them to tile kernels."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from zellige.graph import analysis, dims, nodes, types
+from zellige.graph import ops as R
+from zellige.graph.builder import Blocks, Names
+from zellige.graph.dpl.matcher import Matcher
+from zellige.graph.errors import GraphError, GraphTypeError, user_span
+from zellige.graph.module import IRModule
+from zellige.graph.nodes import Call, Expr, Function, GlobalVar, PrimFunc, Var
+from zellige.graph.pipelines import ModulePass, Pass
+from zellige.graph.rewrite.composites import FusionPattern, Outliner, entries_of, fusion_pattern, get_pattern
+from zellige.graph.rewrite.region import Region
+from zellige.graph.transform.functions import bind_symbolic_vars, without_unreachable
+from zellige.graph.visitors import Mutator
+
+
+def _groups(needs: Mapping[Var, Sequence[Var]], labels: Mapping[Var, str]) -> list[list[Var]]:
+    """Connected variables of one label, such that no path leaves a group and comes back to it.
+
+    A variable's level grows along each edge but those within a label, and only neighbours of one level join.
+    So every edge between groups leads to a higher level. A group then rises as far as its readers allow.
+    """
+    from networkx.utils import UnionFind
+
+    def step(a: Var, b: Var) -> bool:
+        return a not in labels or labels[a] != labels.get(b)
+
+    level, readers, joined = dict[Var, int](), defaultdict(list), UnionFind()
+    for var, needed in needs.items():
+        inner = [each for each in needed if each in level]
+        level[var] = max((level[each] + step(each, var) for each in inner), default=0)
+        joined.union(var, *(each for each in inner if level[each] == level[var]))
+        for each in inner:
+            readers[each].append(var)
+    for group in sorted(joined.to_sets(), key=lambda group: -level[next(iter(group))]):
+        edges = [(var, reader) for var in group for reader in readers[var] if reader not in group]
+        highest = min((level[reader] - step(var, reader) for var, reader in edges), default=None)
+        if met := [reader for _, reader in edges if level[reader] == highest]:
+            level.update(dict.fromkeys(group, level[met[0]]))
+            joined.union(*group, *met)
+    found = defaultdict(list)
+    for var in labels:
+        found[joined[var]].append(var)
+    return list(found.values())
+
+
+class _Merger(Outliner):
+    def collect(self, region: Region) -> None:
+        values: dict[Var, Any] = region.graph.values
+        labels: dict[Var, str] = {}
+        for var, value in values.items():
+            callee = self.module[value.op] if isinstance(getattr(value, "op", None), GlobalVar) else None
+            source = getattr(value, "tuple_value", value)
+            if name := getattr(callee, "attrs", {}).get("Composite"):
+                labels[var] = name.partition(".")[0]
+            elif isinstance(source, Var) and source in labels:
+                labels[var] = labels[source]
+        for group in _groups(analysis.dependencies(region.bindings), labels):
+            names = [values[var].op.name for var in group if isinstance(values[var], Call)]
+            hint = "_".join(["fused", *(name.removeprefix("fused_") for name in names)])
+            if names:
+                self.outline(region, group, hint, {"Codegen": labels[group[0]]})
+
+    def adapted(self, value: Any, scope: Blocks, copies: dict[Any, Any]) -> Any:
+        if isinstance(value, Call) and value.op not in copies:
+            composite = self.module[value.op].without_attr("Primitive").without_attr("global_symbol")
+            # Nested, it would take its symbols for those of the function around it.
+            symbols = analysis.defined_symbolic_vars(composite)
+            fresh = {s: dims.Symbol(s.name, least=s.expr.lo, most=s.expr.hi) for s in symbols}
+            copies[value.op] = scope.bind(bind_symbolic_vars(composite, fresh), "local_func")
+        return super().adapted(value, scope, copies)
+
+
+def MergeCompositeFunctions() -> Pass:
+    """Joins neighbouring calls of composite functions whose names agree up to the first dot.
+
+    Each group becomes a public function that has this prefix as its `Codegen`, and holds the composites.
+    """
+
+    def merge(mod: IRModule) -> IRModule:
+        merger = _Merger(mod)
+        composites = [n for n in mod if "Composite" in getattr(mod[n], "attrs", ()) and not mod.is_public(n)]
+        for name in entries_of(mod):
+            mod[name] = merger.apply(mod[name])
+        return without_unreachable(mod, composites)
+
+    return ModulePass("MergeCompositeFunctions", merge)
+
+
+def _operands(function: Function, kernel: PrimFunc, rule: FusionPattern | None) -> list[Any]:
+    """What the annotations matched that the kernel's parameters name; else the function's parameters."""
+    annotations = (rule and rule.annotation_patterns) or {}
+    names = [param.name for param in kernel.program.func.params if param.name in annotations]
+    if not names or rule is None:
+        return list(function.params)
+    matcher = Matcher(analysis.get_var2val(function), reassociates=False)
+    found = matcher.first(rule.pattern, function.body.body) or {}
+    operands = [found.get(annotations[name]) for name in names]
+    if not all(isinstance(each, Var | nodes.Constant) for each in operands):
+        raise GraphError(
+            f"{kernel.name} cannot stand for this match of {rule.name!r}: it must have one result, "
+            f"and {', '.join(names)} must be its inputs",
+            user_span(),
+            hint="refuse such matches in the pattern's `check`, or give a function that returns None",
+        )
+    return [*operands, *(param for param in function.params if isinstance(param.ty, types.ShapeStructInfo))]
+
+
+class _KernelCaller(Mutator):
+    def __init__(self, kernels: Mapping[str, Any], rules: Mapping[str, FusionPattern]) -> None:
+        super().__init__()
+        self.kernels, self.rules = kernels, rules
+
+    def visit_function_(self, op: Function) -> Expr:
+        name = op.attrs.get("Composite") or op.attrs.get("Codegen", "")
+        given = self.kernels.get(name)
+        if callable(given) and PrimFunc.of(given) is None:
+            given = given(op)
+        if given is None:
+            return super().visit_function_(op)
+        if (kernel := PrimFunc.of(given)) is None:
+            raise GraphTypeError(f"expected a T.prim_func for {name!r}, got {given!r}", user_span())
+        operands = _operands(op, kernel, self.rules.get(name) or get_pattern(name))
+        sizes = [dim for x in operands if isinstance(x.ty, types.ShapeStructInfo) for dim in x.ty.each_dim()]
+        tensors = [each for each in operands if not isinstance(each.ty, types.ShapeStructInfo)]
+        # A kernel that does not ask for the sizes reads them from its tensors.
+        counted = len(tensors) + len(getattr(op.ret_ty, "fields", [None]))
+        extra = sizes if len(kernel.program.func.params) > counted and sizes else None
+        return op.with_body(Blocks(Names(), True).finish(R.call_tir(kernel, tensors, op.ret_ty, extra)))
+
+
+def CallKernels(kernels: Mapping[str, Any], patterns: Iterable[Any] = (), *, verify: bool = False) -> Pass:
+    """Replaces the body of each function whose `Composite` or `Codegen` is a key by a call of that kernel.
+
+    In place of a tile program, a value may be a function that makes one from the graph function, or returns
+    None to decline. With `verify`, both versions run on random inputs and must agree.
+    """
+    rules = {rule.name: rule for rule in map(fusion_pattern, patterns)}
+
+    def call_kernels(mod: IRModule) -> IRModule:
+        result = mod.map_functions(lambda function: _KernelCaller(kernels, rules).visit_expr(function))
+        if verify:
+            from zellige.graph.verification import assert_same_results
+
+            assert_same_results(mod, result)
+        return result
+
+    return ModulePass("CallKernels", call_kernels)

@@ -6,12 +6,14 @@ import contextlib
 from dataclasses import asdict, replace
 
 from zellige.cuda import driver, launch, nvrtc
+from zellige.cuda.cliffs import find_cliffs
 from zellige.cuda.emit import emit
 from zellige.cuda.isa import CudaProgram
 from zellige.cuda.target import REGISTERS_PER_MULTIPROCESSOR, gpu, runs_on, version
 from zellige.errors import ArgumentError, DeviceError, ProgramError
 from zellige.ir import Call, Kernel, walk
 from zellige.runtime.backend import Binary, Caveats, Launch, Options
+from zellige.runtime.cliffs import places
 
 
 class CudaBackend:
@@ -49,7 +51,9 @@ class CudaBackend:
         note = (
             f"wgmma and the producer warp are off: with them, {kernel.threads} threads ran out of registers"
         )
-        return replace(binary, meta={**binary.meta, "spillable": True}, notes=(note, *binary.notes))
+        cliffs = binary.meta["cliffs"] or [[0, f"{note}; use smaller fragments, or fewer threads"]]
+        meta = {**binary.meta, "spillable": True, "cliffs": cliffs}
+        return replace(binary, meta=meta, notes=(note, *binary.notes))
 
     def assemble(self, kernel: Kernel, program: CudaProgram, options: Options) -> Binary:
         """The binary of a lowered kernel. Its `meta` has the fields of `nvrtc.Resources` among others."""
@@ -85,7 +89,9 @@ class CudaBackend:
             ignored = any("setmaxnreg" in warning for warning in resources.warnings)
             assert ignored or resources.registers >= min(pool, 248), f"{resources} for a pool of {pool}"
         may_start_early = "await_earlier_kernels" in calls and "early_launch" in self.target.features
+        cliffs = find_cliffs(kernel, program.notes, resources)
         meta = {
+            "cliffs": [[places(kernel).index(span), message] for span, message in cliffs],
             "arch": self.target.arch,
             "nvrtc": list(nvrtc.version()),
             "options": {**asdict(options), "compile_flags": list(options.compile_flags), "stated": []},

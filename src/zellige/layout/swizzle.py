@@ -20,6 +20,8 @@ PATTERN_ROWS = 8
 @dataclass(frozen=True)
 class Swizzle:
     panel_bytes: int
+    rows_per_thread: int = 0
+    """If set, the number of such a run of rows joins the XOR. TMA and wgmma cannot follow that."""
 
     @staticmethod
     def widest_for(buffer: Buffer, limit_bytes: int = BANK_ROW_BYTES) -> Swizzle | None:
@@ -58,5 +60,7 @@ class Swizzle:
         chunk, chunks = CHUNK_BYTES // buffer.dtype.bytes, self.panel_bytes // CHUNK_BYTES
         bank_row = arith.floordiv(indices[-2], BANK_ROW_BYTES // self.panel_bytes)
         number, within = arith.floordiv(indices[-1], chunk), arith.floormod(indices[-1], chunk)
+        if self.rows_per_thread:
+            bank_row = arith.xor(bank_row, arith.floordiv(indices[-2], self.rows_per_thread))
         permuted = arith.xor(arith.floormod(number, chunks), arith.floormod(bank_row, chunks))
         return arith.combine(((self.row_start(buffer, indices), 1), (permuted, chunk), (within, 1)))

@@ -15,6 +15,7 @@ from zellige.ir import Buffer, Const, Kernel, Var, arith
 from zellige.runtime import cache, forks
 from zellige.runtime.arrays import ALLOCATION_ALIGN_BYTES
 from zellige.runtime.backend import Backend, Binary, Caveats, Launch, Options, kernel_arguments
+from zellige.runtime.cliffs import warn_of_cliffs
 from zellige.runtime.host_code import HostCode
 from zellige.runtime.overlaps import OverlapCheck, overlap_test, suspect_overlaps
 
@@ -33,6 +34,7 @@ class Binaries:
             if caveats not in self.compiled:
                 binary = cache.compile_kernel(self.backend, self.kernel, self.options, caveats)
                 self.compiled[caveats] = binary
+                warn_of_cliffs(self.kernel, binary)
             return self.compiled[caveats]
 
     def buffer(self, position: int) -> Buffer:

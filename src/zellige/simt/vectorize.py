@@ -95,6 +95,15 @@ def _vectors_per_chunk(vectors: int, share: Share) -> int:
     return min(divisors, key=lambda count: abs(math.log(count / wanted)))
 
 
+def _certain_loads(root: ir.Expr) -> set[ir.Expr]:
+    """The loads from memory that no choice skips, since its test makes them or both its arms do."""
+    reads = walk.certain_reads((root,))
+    found = set(reads)
+    for choice in (expr for expr in reads if isinstance(expr, ir.Op) and expr.op == "select"):
+        found |= set(walk.certain_reads(choice.args[1:2])) & set(walk.certain_reads(choice.args[2:]))
+    return {expr for expr in found if isinstance(expr, ir.Load) and expr.buffer.in_memory}
+
+
 class _Chunk:
     def __init__(
         self, share: Share, around: Surroundings, chunk: ir.Var, vector: ir.Var, lane: ir.Var
@@ -236,10 +245,12 @@ class _Chunk:
     def _stage(self, root: ir.Expr, root_mask: ir.Expr, freeze: bool) -> ir.Expr:
         """`root` with its loads from memory done. If `freeze`, later statements cannot change its value."""
         done: dict[tuple[ir.Expr, ir.Expr, bool], ir.Expr] = {}
+        certain = _certain_loads(root)
 
         def visit(expr: ir.Expr, mask: ir.Expr, freeze: bool) -> ir.Expr:
             if expr.buffers <= self.frozen:
                 return expr
+            mask = root_mask if expr in certain else mask
             if (expr, mask, freeze) not in done:
                 done[expr, mask, freeze] = rebuild(expr, mask, freeze)
             return done[expr, mask, freeze]
@@ -312,10 +323,11 @@ class _Chunk:
             # Guarded loads are harmless, so one serves the iterations that differ only in their masks.
             own = set(self._counters(element))
             mask = build.all_of(c for c in build.conjuncts(mask) if own.issuperset(self._counters(c)))
-        if is_steady and (element, mask) in self.fetched:
+        earlier = self.fetched.get((element, mask)) or self.fetched.get((element, build.TRUE))
+        if is_steady and earlier:
             assumptions = self.ledger.assumptions
             if buffer.scope != "global" or assumptions.is_constant(buffer, list(self.written)):
-                return self.fetched[element, mask]
+                return earlier
         cell = self._array(buffer.name, buffer.dtype, self._counters(element, mask))
         blank = build.const(0, buffer.dtype)
         one_by_one = assign(cell, build.select(mask, element, blank), span=self.span)

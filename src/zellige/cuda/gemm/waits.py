@@ -15,6 +15,13 @@ from zellige.ir import build, walk
 from zellige.ir.blocks import when
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Lookahead(ir.If):
+    """Statements that always run, and fill only stages which the gemm of the trip before does not read."""
+
+    admitted_in = ("planned",)
+
+
 @dataclass(frozen=True)
 class _InFlight:
     gemm: ir.Call
@@ -72,6 +79,9 @@ def _place(
     """`flying` is in flight at the start if `was_issued`. Also returns what is in flight at the end."""
     result: list[ir.Stmt] = []
     for stmt in block:
+        if isinstance(stmt, Lookahead):
+            result += stmt.then
+            continue
         holds_stage = flying and isinstance(stmt, Release) and set(stmt.buffers).intersection(flying.buffers)
         if flying and holds_stage and isinstance(stmt, Release) and stmt.can_lag and was_issued == build.TRUE:
             flying = replace(flying, releases=(*flying.releases, stmt))
@@ -93,7 +103,7 @@ def _in_loop(loop: ir.For) -> ir.Block:
     body, left = _place(loop.body, None, build.TRUE)
     if left is None:
         return (replace(loop, body=body),)
-    written = walk.written_roots(loop.body)
+    written = walk.written_roots(stmt for stmt in loop.body if not isinstance(stmt, Lookahead))
     # Registers too: ptxas (13.0 to 13.5) refills them before the wait of a wgmma from the trip before.
     is_overwritten = not written.isdisjoint(left.buffers[1:])
     # ptxas serialises every wgmma if other code touches an accumulator that crosses the loop's end in flight.
@@ -101,4 +111,5 @@ def _in_loop(loop: ir.For) -> ir.Block:
     if is_overwritten or is_shared or loop.extent.buffers or any(map(walk.escaping_jumps, loop.body)):
         return (replace(loop, body=(*body, *left.wait(0))),)
     body, _ = _place(loop.body, left, build.compare("lt", 0, loop.var))
-    return replace(loop, body=body), *left.wait(0, build.compare("lt", 0, loop.extent))
+    # It also does so if the way round an empty loop, which may clear the accumulator, leads to the wait.
+    return when(build.compare("lt", 0, loop.extent), (replace(loop, body=body), *left.wait(0)))

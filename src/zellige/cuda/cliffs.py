@@ -1,0 +1,31 @@
+"""Finds what makes a kernel several times slower than it could be, for `runtime.cliffs` to report."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from zellige.cuda.nvrtc import Resources
+from zellige.errors import Span
+from zellige.ir import Kernel, walk
+
+_HEAVY_SPILL_BYTES = 512
+"""Half of a thread's registers. Fewer are often outside the loops, or cheaper than a smaller tile."""
+
+
+def find_cliffs(kernel: Kernel, notes: tuple[str, ...], used: Resources) -> Iterator[tuple[Span | None, str]]:
+    gemms = walk.calls(kernel.body, "gemm", "async_gemm")
+    scalar = {getattr(note, "span", None): note for note in notes if " uses multiply-adds" in note}
+    for gemm in gemms:
+        if gemm.span in scalar and gemm.region(1).dtype.bits <= 16 and gemm.region(2).dtype.bits <= 16:
+            remedy = "give both tiles one type (T.copy converts), and the block a multiple of 32 threads"
+            yield gemm.span, f"{scalar[gemm.span]}. For tensor cores, {remedy}"
+    if used.spill_bytes >= _HEAVY_SPILL_BYTES:
+        held = (buffer for buffer in walk.buffers(kernel.body) if not buffer.in_memory)
+        largest = max(
+            held, key=lambda b: b.size_bytes * kernel.threads ** (b.scope == "local"), default=kernel
+        )
+        remedy = f"make {largest.name} smaller, or keep fewer fragments alive at once"
+        yield largest.span, f"{kernel.name} spills many registers to memory, which is slow; {remedy}"
+    elif gemms and any("serialized" in warning for warning in used.warnings):
+        remedy = "use smaller fragments, or move branches and calls out from between the gemms"
+        yield gemms[0].span, f"ptxas serialises the wgmmas of {kernel.name}, as explain() tells; {remedy}"

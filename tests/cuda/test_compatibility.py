@@ -107,7 +107,7 @@ def test_a_kernel_waits_before_it_releases_its_dependents():
 @pytest.mark.parametrize(("version", "has_flag"), [((12, 6), False), ((12, 8), False), ((12, 9), True)])
 def test_nvrtc_12_gets_only_flags_that_it_knows(monkeypatch, version, has_flag):
     monkeypatch.setattr(nvrtc_bindings, "nvrtcVersion", lambda: (0, *version))
-    monkeypatch.setattr(nvrtc, "_run", lambda source, flags: (" ".join(flags), ""))
+    monkeypatch.setattr(nvrtc, "_run", lambda source, flags, kind: (" ".join(flags), ""))
     assert ("--no-cache" in nvrtc.compile_source("", "sm_80")[0]) == has_flag
 
 

@@ -22,6 +22,7 @@ from zellige.profiler.supply import can_be_made_up
 from zellige.runtime.dynamo import opaque
 
 Configs = Iterable[Config] | Callable[..., Iterable[Config]]
+_Names = Iterable[str]
 
 _PASS_CONFIGS = "pass_configs"
 _WITHOUT_EFFECT = frozenset(
@@ -82,10 +83,16 @@ class TunedFunction:
     """What `@autotune` returns. It is called as the `@jit` function is, without the tuned parameters."""
 
     def __init__(
-        self, function: JITFunction, configs: Configs, settings: Settings, unspecialised: Iterable[str]
+        self,
+        function: JITFunction,
+        configs: Configs,
+        settings: Settings,
+        shared: _Names,
+        by_magnitude: _Names,
     ) -> None:
         functools.update_wrapper(self, function.func)
-        self.jit_impl, self._settings, self._unspecialised = function, settings, frozenset(unspecialised)
+        self.jit_impl, self._settings, self._unspecialised = function, settings, frozenset(shared)
+        self._by_magnitude = [by_magnitude] if isinstance(by_magnitude, str) else [*by_magnitude]
         self._configs = configs if callable(configs) else _checked(configs, function)
         self._winners: dict[Hashable, JITKernel] = {}
         self._ways: dict[Hashable, tuple[Callable[..., Any], keys.Table[Any]]] = {}
@@ -146,7 +153,7 @@ class TunedFunction:
             return self.jit_impl
         if runtime_names(self.jit_impl) is None:
             return self._lazy_kernel(args, named)
-        return Winners(checks=not self._settings.skip_check)
+        return Winners(not self._settings.skip_check, self._by_magnitude)
 
     def _given(self, args: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
         return {**self.jit_impl.signature.bind_partial(*args).arguments, **named}
@@ -162,9 +169,9 @@ class TunedFunction:
         if settings.skip_check and self._sharing_key(args, named) in self._winners:
             return self._tune(args, named, None)
         search = Search(self.jit_impl.name, self._configs_for(args, named), build, settings)
-        inputs, winners = signature_of(search.sample).inputs, Winners(checks=not settings.skip_check)
+        winners = Winners(not settings.skip_check, self._by_magnitude)
         tune = functools.partial(self._tune, args, named, family=winners, search=search)
-        if can_be_made_up(inputs):
+        if can_be_made_up(signature_of(search.sample).inputs):
             return tune(None)
         kernel = TunedOnCalls(search.sample, winners, tune)
         if _captured.get() is None and not settings.supply_prog:
@@ -192,9 +199,11 @@ class TunedFunction:
                 family.add(kernel, actual)
             return kernel
         search = search or Search(self.jit_impl.name, self._configs_for(args, named), build, settings)
-        inputs = actual if favourite else _captured.get()
+        inputs = actual if favourite or (actual and self._by_magnitude) else _captured.get()
         if inputs is None:
             inputs = search.generate_inputs() if actual is None or settings.supply_prog else actual
+        if family:
+            family.magnitudes(search.sample, inputs)  # A wrong name should not wait for the search.
         kernel = search.run(inputs, earlier).kernel
         if family:
             family.add(kernel, inputs)
@@ -207,7 +216,7 @@ class TunedFunction:
 
     def _sharing_key(self, args: tuple[Any, ...], named: dict[str, Any]) -> Hashable:
         """Calls with equal keys share one search, as `do_not_specialize` asks."""
-        if not self._unspecialised:
+        if not self._unspecialised or self._by_magnitude:
             return None
         runtime = runtime_names(self.jit_impl) or ()
         return frozenset(
@@ -224,12 +233,14 @@ def autotune(
     *,
     configs: Configs,
     do_not_specialize: Iterable[str] | None = None,
+    by_magnitude: Iterable[str] = (),
     **settings: Any,
 ) -> Any:
     """Decorate a `@jit` function so that it picks the fastest of `configs`, a list of keyword dicts.
 
     `configs` may be a function of the call's arguments. A call that passes any tuned parameter is not
-    tuned. The other keywords are `warmup`, `rep`, `timeout`, `supply_type`, `supply_prog`, `ref_prog`,
+    tuned. Each power of two of the dynamic sizes named in `by_magnitude` gets a search of its own.
+    The other keywords are `warmup`, `rep`, `timeout`, `supply_type`, `supply_prog`, `ref_prog`,
     `rtol`, `atol`, `max_mismatched_ratio`, `skip_check`, `manual_check_prog` and `early_stop_factor`.
     """
     chosen = _updated(Settings(), settings)
@@ -240,7 +251,7 @@ def autotune(
                 f"autotune expected a @jit function, got {type(function).__name__}",
                 hint="put @autotune above @jit",
             )
-        return TunedFunction(function, configs, chosen, do_not_specialize or ())
+        return TunedFunction(function, configs, chosen, do_not_specialize or (), by_magnitude)
 
     return decorate if func is None else decorate(func)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -40,20 +40,37 @@ def _is_capturing() -> bool:
 
 
 class Winners:
-    """The winners for one set of compile-time arguments."""
+    """The winners for one set of compile-time arguments.
 
-    def __init__(self, checks: bool) -> None:
-        self._checks = checks
-        self._checked: list[tuple[JITKernel, list[int]]] = []
+    Each power of two of the sizes that are named in `by_magnitude` has winners of its own.
+    """
+
+    def __init__(self, checks: bool, by_magnitude: Sequence[str]) -> None:
+        self._checks, self._by_magnitude = checks, by_magnitude
+        self._checked: list[tuple[JITKernel, list[int], list[int]]] = []
         self._by_shapes: dict[Hashable, JITKernel] = {}
         self._locks: dict[int, threading.RLock] = {}
 
     def add(self, kernel: JITKernel, inputs: Sequence[Any]) -> None:
-        self._checked.append((kernel, _sizes_of(inputs)))
+        self._checked.append((kernel, _sizes_of(inputs), self.magnitudes(kernel, inputs)))
+
+    def magnitudes(self, kernel: JITKernel, args: Sequence[Any]) -> list[int]:
+        values = signature_of(kernel).check(tuple(args)).values if self._by_magnitude else {}
+        sizes = {var.name: int(value) for var, value in values.items() if var.dtype.is_integer}
+        if unknown := [name for name in self._by_magnitude if name not in sizes]:
+            message = f"by_magnitude: {kernel.name} has no dynamic size or integer scalar {unknown[0]!r}"
+            raise ArgumentError(message, hint=f"it has {', '.join(sizes) or 'none'}")
+        return [max(sizes[name] - 1, 0).bit_length() for name in self._by_magnitude]
+
+    def _peers(self, args: Sequence[Any]) -> Iterator[tuple[JITKernel, list[int]]]:
+        """The winners for the magnitudes of `args`, latest first, each with the sizes of its check."""
+        for kernel, checked, magnitudes in reversed(self._checked):
+            if accepts(kernel, tuple(args)) and self.magnitudes(kernel, args) == magnitudes:
+                yield kernel, checked
 
     def tells_apart(self, kernel: JITKernel) -> bool:
         """Whether some call of `kernel` could need another check."""
-        return self._checks and any(
+        return bool(self._checks or self._by_magnitude) and any(
             any(extent.vars for extent in param.shape)
             if isinstance(param, Buffer)
             else not param.dtype.is_float
@@ -65,15 +82,15 @@ class Winners:
             return self._checked[-1][0] if self._checked else build()
 
     def favourite(self, args: Sequence[Any]) -> JITKernel | None:
-        return next((kernel for kernel, _ in reversed(self._checked) if accepts(kernel, tuple(args))), None)
+        return next((kernel for kernel, _ in self._peers(args)), None)
 
     def checked_for(self, args: Sequence[Any]) -> JITKernel | None:
-        # A check waits for the device, which would end a capture.
-        sizes, trusts = _sizes_of(args), not self._checks or _is_capturing()
-        for kernel, checked in reversed(self._checked):
-            if (trusts or all(map(_vouches_for, checked, sizes))) and accepts(kernel, tuple(args)):
-                return kernel
-        return None
+        # A check or a search waits for the device, which would end a capture.
+        if _is_capturing():
+            others = (kernel for kernel, *_ in reversed(self._checked) if accepts(kernel, tuple(args)))
+            return self.favourite(args) or next(others, None)
+        sizes, trusts = _sizes_of(args), not self._checks
+        return next((k for k, old in self._peers(args) if trusts or all(map(_vouches_for, old, sizes))), None)
 
     def find(self, args: Sequence[Any], build: Callable[[], JITKernel]) -> JITKernel:
         """`build` tunes for `args`, and adds the winner."""

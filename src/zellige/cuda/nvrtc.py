@@ -73,7 +73,7 @@ def version() -> tuple[int, int]:
     return major, minor
 
 
-def _run(source: str, flags: Sequence[str]) -> tuple[bytes | None, str]:
+def _run(source: str, flags: Sequence[str], kind: str = "CUBIN") -> tuple[bytes | None, str]:
     nvrtc = _api()
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
     try:
@@ -82,8 +82,8 @@ def _run(source: str, flags: Sequence[str]) -> tuple[bytes | None, str]:
         nvrtc.nvrtcGetProgramLog(program, log)
         cubin = None
         if not failed:
-            cubin = bytes(nvrtc.nvrtcGetCUBINSize(program)[1])
-            nvrtc.nvrtcGetCUBIN(program, cubin)
+            cubin = bytes(getattr(nvrtc, f"nvrtcGet{kind}Size")(program)[1])
+            getattr(nvrtc, f"nvrtcGet{kind}")(program, cubin)
         return cubin, log.rstrip(b"\0").decode(errors="replace")
     finally:
         nvrtc.nvrtcDestroyProgram(program)
@@ -95,14 +95,16 @@ def _is_unknown(flag: str) -> bool:
     return bool(re.search(r"(?i)(unknown|unrecognized) option", log))
 
 
-def compile_source(source: str, arch: str, user_flags: Sequence[str] = ()) -> tuple[bytes, Resources]:
-    """The cubin for `arch`. A flag that this version of NVRTC does not have is left out, and no other."""
+def compile_source(
+    source: str, arch: str, user_flags: Sequence[str] = (), kind: str = "CUBIN"
+) -> tuple[bytes, Resources]:
+    """The "CUBIN" or "PTX" for `arch`. A flag that this NVRTC does not have is left out, and no other."""
     flags = [f"--gpu-architecture={arch}", *_FLAGS, *["--no-cache"] * (version() >= _FIRST_WITH_A_CACHE)]
-    cubin, log = _run(source, [*flags, *user_flags])
+    cubin, log = _run(source, [*flags, *user_flags], kind)
     if cubin is not None:
         return cubin, Resources.parse(log)
     if any(map(_is_unknown, user_flags)):
-        return compile_source(source, arch, [flag for flag in user_flags if not _is_unknown(flag)])
+        return compile_source(source, arch, [flag for flag in user_flags if not _is_unknown(flag)], kind)
     complaints = [line.strip() for line in log.splitlines() if "error" in line or "fatal" in line][:3]
     if user_flags and _run(source, flags)[0] is not None:
         raise ArgumentError(

@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import functools
 import inspect
+import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping
+from contextvars import copy_context
 from typing import TYPE_CHECKING, Any
 
 from zellige.entry import keys, targets
@@ -16,7 +18,7 @@ from zellige.entry.binding import ABSENT, binder
 from zellige.entry.kernel import JITKernel, accepts, compile, compiled_if_targeted, is_prim_func, uncompiled
 from zellige.entry.pass_configs import options_from
 from zellige.entry.staleness import Reach
-from zellige.errors import ArgumentError, ProgramError, Span
+from zellige.errors import ArgumentError, ProgramError, Span, ZelligeWarning
 from zellige.ir.printer import show
 from zellige.runtime.dynamo import opaque
 
@@ -141,6 +143,16 @@ class JITFunction:
     def get_kernel_source(self, /, *args: Any, **named: Any) -> str:
         return self.compile(*args, **named).get_kernel_source()
 
+    def par_compile(
+        self, configs: Iterable[Any], num_workers: int | None = None, ignore_error: bool = False
+    ) -> list[JITKernel | None]:
+        """`compile` for each dict of keywords or tuple of arguments, on several threads."""
+
+        def make(config: Any) -> JITKernel:
+            return self.compile(**config) if isinstance(config, Mapping) else self.compile(*config)
+
+        return compiled_together(make, configs, num_workers, ignore_error)
+
     @property
     def _span(self) -> Span | None:
         code = getattr(inspect.unwrap(self.func), "__code__", None)
@@ -202,6 +214,26 @@ class JITFunction:
             return family.run(runtime, build, args, named)
 
         return call
+
+
+def compiled_together(
+    make: Callable[[Any], JITKernel], items: Iterable[Any], workers: int | None, ignore_error: bool
+) -> list[JITKernel | None]:
+    """The kernel of each item, ready for its usual device. An ignored error gives None, and a warning."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    def finish(item: Any) -> JITKernel | None:
+        try:
+            (kernel := make(item)).get_kernel_source()  # This compiles it.
+        except Exception as error:
+            if not ignore_error:
+                raise
+            warnings.warn(f"a kernel was left out: {error}", ZelligeWarning, stacklevel=1)
+            return None
+        return kernel
+
+    with ThreadPoolExecutor(workers, "zellige-compile") as pool:
+        return [job.result() for job in [pool.submit(copy_context().run, finish, item) for item in items]]
 
 
 def _text(prim_func: PrimFunc) -> Hashable:

@@ -6,8 +6,9 @@ import functools
 import operator
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NoReturn
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from zellige import dtypes
 from zellige.dtypes import DType
@@ -16,6 +17,7 @@ from zellige.entry.pass_configs import options_from, with_annotations
 from zellige.entry.targets import TargetName
 from zellige.errors import ArgumentError, DeviceError
 from zellige.ir import Buffer, Const, Expr, Func, Kernel, walk
+from zellige.ir.printer import show
 from zellige.runtime import launcher
 from zellige.runtime.arrays import Device, is_torch_tensor, torch_allocator
 from zellige.runtime.backend import Caveats, Options
@@ -27,6 +29,8 @@ if TYPE_CHECKING:
     from zellige.explain import Explanation
     from zellige.language.program import PrimFunc
     from zellige.runtime.tensor_kinds import TensorKinds
+
+File = str | Path
 
 on_first_launch: Callable[[JITKernel, tuple[Any, ...]], object] | None = None
 """For tools that list the kernels of a script."""
@@ -179,6 +183,73 @@ class JITKernel:
     def kernel_source(self) -> str:
         return self.get_kernel_source()
 
+    def get_host_source(self, *, target: object = None) -> str:
+        """What a call does on the host: the parameters that it checks, its assertions, and its launches."""
+        func = self._legalised(*self._inspected(target)).func
+        return show(walk.rewrite_statements((func,), walk.only(Kernel, lambda k: (replace(k, body=()),))))
+
+    host_source = property(get_host_source)
+
+    def get_ptx(self, *, target: object = None) -> str:
+        """The PTX for a CUDA `target`, else for the kernel's own GPU, else for the usual one."""
+        return self._assembly("ptx", target)
+
+    def get_sass(self, *, target: object = None) -> str:
+        """The machine code, as NVIDIA's nvdisasm prints it. `target` is as for `get_ptx`."""
+        return self._assembly("sass", target)
+
+    def _assembly(self, kind: str, spelling: object) -> str:
+        from zellige.cuda import assembly
+
+        target, device = self._inspected(spelling)
+        if target.device_type != "cuda":
+            if spelling is not None:
+                raise ArgumentError(f"the target {target} has no {kind.upper()}", hint='pass target="cuda"')
+            target, device = self._inspected(TargetName("cuda", target.arch))
+        return "\n".join(
+            getattr(assembly, kind)(each.get(Caveats())) for each in self._compile(target, device)
+        )
+
+    def show_source(self, which: str = "kernel") -> None:
+        if which not in ("kernel", "host", "both"):
+            raise ArgumentError(f"which: expected 'kernel', 'host' or 'both', got {which!r}")
+        for part in ("kernel", "host") if which == "both" else (which,):
+            print(getattr(self, f"{part}_source"))
+
+    def print_source_code(self, which: str = "kernel", file: File | None = None) -> None:
+        return self.show_source(which) if file is None else self.export_sources(file)
+
+    def show_ptx(self) -> None:
+        print(self.get_ptx())
+
+    def show_sass(self) -> None:
+        print(self.get_sass())
+
+    def export_sources(self, kernel_path: File | None = None, host_path: File | None = None) -> None:
+        if kernel_path is None and host_path is None:
+            raise ArgumentError("export_sources expected a kernel_path, a host_path or both")
+        _write(kernel_path, self.get_kernel_source)
+        _write(host_path, self.get_host_source)
+
+    def export_ptx(self, path: File) -> None:
+        _write(path, self.get_ptx)
+
+    def export_sass(self, path: File) -> None:
+        _write(path, self.get_sass)
+
+    def run_once(self, func: Callable[..., Any] | None = None) -> Any:
+        """Call the kernel, or `func`, on made-up inputs."""
+        return self.get_profiler().run_once(func)
+
+    def get_tuner_result(self) -> dict[str, Any]:
+        if self.latency is None:
+            raise ArgumentError(f"{self.name} has not been tuned", hint="put @autotune above its @jit")
+        return {"latency": self.latency, "config": self.config, "ref_latency": self.ref_latency}
+
+    def update_tuner_result(self, latency: float, config: dict[str, Any], ref_latency: float | None) -> Self:
+        self.latency, self.config, self.ref_latency = latency, config, ref_latency
+        return self
+
     def explain(self, *args: Any, target: object = None) -> Explanation:
         """Which instructions the compiler chose and why not faster ones, for each variant built so far.
 
@@ -282,6 +353,12 @@ class JITKernel:
         self._latest = target, device
         self.__call__ = launchers.whole or self.__call__
         return launchers.after_checks(call.views, call.values)
+
+
+def _write(path: File | None, text: Callable[[], str]) -> None:
+    if path is not None:
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        Path(path).write_text(text(), "utf-8")
 
 
 @functools.cache

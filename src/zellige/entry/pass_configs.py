@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import numbers
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from enum import StrEnum
@@ -13,6 +14,7 @@ from zellige.entry.compile_flags import FAST_MATH, parse_flags
 from zellige.errors import ArgumentError
 from zellige.ir import Kernel
 from zellige.runtime.backend import Options
+from zellige.runtime.cache import LINE_INFO
 
 
 class PassConfigKey(StrEnum):
@@ -24,6 +26,7 @@ class PassConfigKey(StrEnum):
     TL_DISABLE_TMA_LOWER = "tl.disable_tma_lower"
     TL_DISABLE_WARP_SPECIALIZED = "tl.disable_warp_specialized"
     TL_DISABLE_WGMMA = "tl.disable_wgmma"
+    TL_EMIT_LINE_DIRECTIVES = "tl.emit_line_directives"
     TL_ENABLE_FAST_MATH = "tl.enable_fast_math"
 
     # Refused unless it is empty.
@@ -53,7 +56,6 @@ class PassConfigKey(StrEnum):
     TL_DISABLE_SHUFFLE_ELECT = "tl.disable_shuffle_elect"
     TL_DISABLE_VECTORIZE_256 = "tl.disable_vectorize_256"
     TL_DUMP_IR_DIR = "tl.dump_ir_path"
-    TL_EMIT_LINE_DIRECTIVES = "tl.emit_line_directives"
     TL_ENABLE_AGGRESSIVE_SHARED_MEMORY_MERGE = "tl.enable_aggressive_shared_memory_merge"
     TL_ENABLE_ASYNC_COPY = "tl.enable_async_copy"
     TL_ENABLE_DUMP_IR = "tl.enable_dump_ir"
@@ -127,11 +129,15 @@ def options_from(
         if get(key) is not None:
             chosen[name] = when_on if _is_on(key, get(key)) else chosen.get(name, getattr(Options, name))
     flags = tuple(flag for flag in flags if flag != FAST_MATH)
+    if get(key := PassConfigKey.TL_EMIT_LINE_DIRECTIVES) is not None and _is_on(key, get(key)):
+        flags += (LINE_INFO,) * (LINE_INFO not in flags)
     return Options(**chosen, compile_flags=flags, stated=tuple(chosen))
 
 
 def with_annotations(options: Options, kernels: Iterable[Kernel]) -> Options:
-    """The caller's `options`, completed by `T.annotate_pass_configs` and `T.annotate_compile_flags`."""
+    """The caller's `options`, completed by the environment and by the program's annotations."""
+    if os.environ.get("ZELLIGE_LINE_INFO") == "1" and LINE_INFO not in options.compile_flags:
+        options = replace(options, compile_flags=(*options.compile_flags, LINE_INFO))
     for kernel in kernels:
         try:
             own = options_from(dict(kernel.hints.get("pass_configs", ())), kernel.hints.get("compile_flags"))

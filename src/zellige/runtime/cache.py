@@ -18,11 +18,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from zellige.errors import ArgumentError
-from zellige.ir import Kernel
+from zellige.ir import Kernel, walk
 from zellige.ir.printer import show
 from zellige.runtime.backend import Backend, Binary, Caveats, Options
 
 FORMAT_VERSION = 1
+LINE_INFO = "--generate-line-info"
+"""The one compile flag with which a binary, and so its key, holds source positions."""
 
 _NOT_THE_COMPILER = frozenset(
     {
@@ -203,7 +205,8 @@ def compile_kernel(backend: Backend, kernel: Kernel, options: Options, caveats: 
     """`backend.compile`, unless its result is on disk."""
     if not _is_enabled or (fingerprint := backend.fingerprint) is None:
         return backend.compile(kernel, options, caveats)
-    key = key_of(fingerprint, show(kernel), options, sorted(caveats.unaligned), caveats.aliased)
+    lines = [str(stmt.span) for stmt in walk.statements((kernel,) * (LINE_INFO in options.compile_flags))]
+    key = key_of(fingerprint, show(kernel), options, sorted(caveats.unaligned), caveats.aliased, *lines)
     if (binary := read_binary(key)) is None:
         binary = backend.compile(kernel, options, caveats)
         write_binary(key, binary)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 import zellige
-from zellige.entry.jit import JITFunction
+from zellige.entry.jit import JITFunction, compiled_together
 from zellige.ir import Buffer, Expr, Var, walk
 from zellige.language import Fragment, PrimFunc
 from zellige.runtime import cache
@@ -19,9 +19,11 @@ JITImpl = JITFunction
 next_power_of_2 = next_power_of_two
 
 
-def par_compile(funcs: Iterable[Any], *args: Any, num_workers: int | None = None, **named: Any) -> list[Any]:
-    """`compile` for each program, one after the other."""
-    return [zellige.compile(func, *args, **named) for func in funcs]
+def par_compile(
+    funcs: Iterable[Any], *args: Any, num_workers: int | None = None, ignore_error: bool = False, **named: Any
+) -> list[Any]:
+    """`compile` for each program, on several threads."""
+    return compiled_together(lambda f: zellige.compile(f, *args, **named), funcs, num_workers, ignore_error)
 
 
 def make_fully_replicated_layout_fragment(buffer: Any, threads: int) -> Fragment:

@@ -8,18 +8,21 @@ Narrow floats must be only moved and converted, as `compute_in_float32` leaves t
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 
 from zellige.cuda.emit.formats import c_type, held_as, memory_type
 from zellige.cuda.emit.instructions import tensor_map_name
 from zellige.cuda.emit.memory import Accesses
-from zellige.cuda.emit.source import Source
+from zellige.cuda.emit.source import Source, string_literal
 from zellige.cuda.emit.statements import print_block
 from zellige.cuda.isa import CudaProgram
 from zellige.dtypes import DType, float32, uint64
+from zellige.errors import Located
 from zellige.ir import Buffer, Var, walk
 from zellige.ir.printer import Names
 from zellige.ir.target import Target
 from zellige.runtime.backend import Options
+from zellige.runtime.cache import LINE_INFO
 
 __all__ = ["EMPTY_TENSORS", "EMPTY_TENSOR_BYTES", "emit", "emit_lines", "entry_name", "passed_as"]
 
@@ -54,7 +57,18 @@ def _parameter(out: Accesses, argument: Buffer | Var) -> str:
 
 
 def emit(program: CudaProgram, target: Target, options: Options) -> str:
-    return "\n".join(emit_lines(program, target, options))
+    lines = emit_lines(program, target, options)
+    return "\n".join(_with_python_lines(lines) if LINE_INFO in options.compile_flags else lines)
+
+
+def _with_python_lines(lines: list[str]) -> Iterator[str]:
+    """A line that comes from no statement counts with the one before it, or with the first."""
+    spans = [getattr(line, "span", None) for line in lines]
+    span = next(filter(None, spans), None)
+    for line, own in zip(lines, spans, strict=True):
+        if isinstance(line, Located) and (span := own or span):
+            yield f"#line {span.line} {string_literal(span.file)}"
+        yield line
 
 
 def emit_lines(program: CudaProgram, target: Target, options: Options) -> list[str]:

@@ -135,6 +135,21 @@ def _divide(a: Any, b: Any) -> Any:
     return a / b if a.dtype.is_float else T.truncdiv(a, b)
 
 
+def _numpy_floor_divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return np.floor(a / b) if a.dtype.kind == "f" else a // b
+
+
+def _floor_divide(a: Any, b: Any) -> Any:
+    return T.floor(a / b) if a.dtype.is_float else T.floordiv(a, b)
+
+
+def _floor_mod(a: Any, b: Any) -> Any:
+    if not a.dtype.is_float:
+        return T.floormod(a, b)
+    rest = T.fmod(a, b)
+    return T.copysign(T.Select((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest), b)
+
+
 def _extreme(is_max: bool) -> Callable[[Any, Any], Any]:
     def choose(a: Any, b: Any) -> Any:
         if a.dtype == "bool":
@@ -180,8 +195,8 @@ logical_or = binary("logical_or", np.logical_or, lambda a, b: a | b, _truth)
 logical_xor = binary("logical_xor", np.logical_xor, lambda a, b: a != b, _truth)
 logical_not = unary("logical_not", np.logical_not, lambda x: T.Not(x), _truth)
 
-floor_divide = binary("floor_divide", np.floor_divide, lambda a, b: T.floordiv(a, b), _whole)
-floor_mod = binary("floor_mod", np.mod, lambda a, b: T.floormod(a, b), _whole)
+floor_divide = binary("floor_divide", _numpy_floor_divide, _floor_divide, is_step=True)
+floor_mod = binary("floor_mod", np.mod, _floor_mod, is_step=True)
 mod = binary("mod", np.fmod, lambda a, b: (T.fmod if a.dtype.is_float else T.truncmod)(a, b), is_step=True)
 bitwise_and = binary("bitwise_and", np.bitwise_and, lambda a, b: T.bitwise_and(a, b), _whole)
 bitwise_or = binary("bitwise_or", np.bitwise_or, lambda a, b: T.bitwise_or(a, b), _whole)

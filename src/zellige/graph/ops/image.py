@@ -232,7 +232,7 @@ def source_positions(length: Dim, size: Dim, mode: str, scale: float | None = No
         "half_pixel": centred,
         "half_pixel_symmetric": centred + old * half * (one - new / exact),
         "pytorch_half_pixel": e.where(new > one, centred, like(0, at)),
-        "align_corners": e.where(exact > one, at * (old - one) / (exact - one), like(0, at)),
+        "align_corners": e.where(new > one, at * (old - one) / (new - one), like(0, at)),
         "asymmetric": shrunk(at),
         "tf_half_pixel_for_nn": shrunk(at + half),
     }

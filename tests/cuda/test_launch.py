@@ -11,13 +11,17 @@ from types import SimpleNamespace
 import pytest
 from cuda.bindings import driver as bindings
 
-from zellige import dtypes
+import zellige
+import zellige.language as T
+from zellige import dtypes, export
 from zellige.cuda import driver, graphs
 from zellige.cuda.backend import CudaBackend
 from zellige.cuda.isa import CudaProgram, TensorMap
 from zellige.errors import DeviceError, ResourceError
 from zellige.ir import Buffer, Call, Kernel, Store, Var, arith, build
+from zellige.runtime.arrays import Device
 from zellige.runtime.backend import GridTooLarge, Options, kernel_arguments
+from zellige.runtime.launcher import launcher_on_addresses
 from zellige.simt.grid import GridMap, hardware_blocks
 
 SUCCESS = bindings.CUresult.CUDA_SUCCESS
@@ -217,6 +221,23 @@ def test_a_cooperative_launch_is_made_only_if_all_its_blocks_fit(mock):
     mock.status = bindings.CUresult.CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE
     with pytest.raises(GridTooLarge):
         launch(0, 132, 2, 1)
+
+
+def test_an_export_for_a_gpu_keeps_both_ways_past_a_grid_barrier(mock, tmp_path):
+    @T.prim_func
+    def program(a: T.Tensor((T.dynamic("blocks"),))):
+        with T.Kernel(a.shape[0], threads=1024) as block:
+            last = a[a.shape[0] - 1 - block]
+            T.sync_grid()
+            a[block] = last
+
+    export.save(zellige.compile(program), tmp_path / "kernel", target="cuda:sm_90a")
+    stored, device = export.load(tmp_path / "kernel"), Device("cuda", 0)
+    signature, kernels = stored._signature, stored._load(stored.processor.target, device)
+    for blocks in (264, 265):
+        launcher_on_addresses(signature, kernels, device)(blocks, 0, STREAM, 2 * ADDRESS, ADDRESS)
+    kinds = [(launch.shape[0][0], launch.attributes[0][0]) for launch in mock.launches]
+    assert kinds == [(264, "COOPERATIVE"), *[(265, "PROGRAMMATIC_STREAM_SERIALIZATION")] * 2]
 
 
 @pytest.mark.parametrize("has_edge_data", [True, False])

@@ -144,3 +144,30 @@ def test_what_all_threads_do_is_ordered_with_each_role_and_done_once(capsys):
     zellige.compile(program, target="simulator")(ROWS, out)
     assert_same(out, 2 * ROWS + 1)
     assert capsys.readouterr().out == "done\n"
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
+@pytest.mark.parametrize("waits", [True, False])
+def test_roles_are_followed_past_a_grid_barrier(arch, waits):
+    @T.prim_func
+    def program(a: T.Tensor((6, 64)), out: T.Tensor((6, 64))):
+        with T.Kernel(6, threads=256) as block:
+            row, full = T.alloc_shared(64, "float32"), T.alloc_barrier(128)
+            T.copy(a[block, :], row)
+            T.sync_grid()
+            T.copy(row, a[5 - block, :])
+            T.sync_grid()
+            with T.ws(0):
+                T.copy(a[block, :], row)
+                T.mbarrier_arrive(full)
+            with T.ws(1):
+                if waits:
+                    T.mbarrier_wait_parity(full, 0)
+                T.copy(row, out[block, :])
+
+    kernel = zellige.compile(program, out_idx=-1, target=f"simulator:{arch}")
+    if waits:
+        assert_same(kernel(ROWS.clone()), ROWS.flip(0))
+    else:
+        with pytest.raises(RaceError, match="a race on row"):
+            kernel(ROWS.clone())

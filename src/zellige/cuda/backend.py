@@ -9,7 +9,7 @@ from zellige.cuda import driver, launch, nvrtc
 from zellige.cuda.cliffs import find_cliffs
 from zellige.cuda.emit import emit
 from zellige.cuda.isa import CudaProgram
-from zellige.cuda.target import REGISTERS_PER_MULTIPROCESSOR, gpu, runs_on, version
+from zellige.cuda.target import REGISTERS_PER_MULTIPROCESSOR, gpu, native_features, runs_on, version
 from zellige.errors import ArgumentError, DeviceError, ProgramError
 from zellige.ir import Call, Kernel, walk
 from zellige.runtime.backend import Binary, Caveats, Launch, Options
@@ -20,12 +20,12 @@ class CudaBackend:
     """Compiles for one architecture, such as "sm_90a". Only `load` needs a GPU."""
 
     device_type = "cuda"
-    features: frozenset[str] = frozenset()
 
     def __init__(
         self, arch: str, multiprocessors: int | None = None, assembled_for: str | None = None
     ) -> None:
         self.target = gpu(arch, multiprocessors, assembled_for)
+        self.features = native_features(self.target)
 
     @classmethod
     def for_device(cls, index: int) -> CudaBackend:

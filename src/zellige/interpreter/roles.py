@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -34,7 +34,7 @@ _MOST_IDLE_TRIPS = 256
 
 
 def _involves_roles(stmt: Stmt) -> bool:
-    is_signal = walk.spec(stmt).orders in ("phase", "named", "block", "cluster")
+    is_signal = walk.spec(stmt).orders in ("phase", "named", "block", "cluster", "grid")
     return is_signal or isinstance(stmt, Role) or walk.is_call(stmt, "bulk_copy")
 
 
@@ -72,8 +72,10 @@ class RaceSearch:
                     copy = Storage(storage.data.copy(), None, self.program.unit_bits[root])
                     host.places[root] = Place(copy, origin_bits)
                 grid = host.sizes(self.program.kernel.grid)
-                for first in itertools.product(*map(range, itertools.repeat(0), grid, self.cluster.dims)):
-                    _ClusterRun(self, host, first).run()
+                firsts = itertools.product(*map(range, itertools.repeat(0), grid, self.cluster.dims))
+                runs: Iterable[_ClusterRun] = (_ClusterRun(self, host, first) for first in firsts)
+                while runs:
+                    runs = [run for run in runs if run.runs_to_a_grid_barrier()]
         except Found as found:
             raise found.args[0] from None
         except ExecutionError:
@@ -105,12 +107,11 @@ class _ClusterRun:
                 lanes = Lanes(blocks, thread.shape, dict(values), places, {"thread": thread})
                 own = both(True, thread // WARP == start // WARP)
                 self.warps[-1].append(Warp(lanes, rank, range(kernel.threads)[start : start + WARP], own))
+        starts = (self._block(warp, kernel.body, True, Loop()) for warps in self.warps for warp in warps)
+        self.waiting: dict[_Steps, Callable[[], object]] = dict.fromkeys(starts, lambda: True)
 
-    def run(self) -> None:
-        body = self.program.kernel.body
-        waiting: dict[_Steps, Callable[[], object]] = {
-            self._block(warp, body, True, Loop()): lambda: True for warps in self.warps for warp in warps
-        }
+    def runs_to_a_grid_barrier(self) -> bool:
+        waiting, self.at_grid_barrier = self.waiting, list[Warp]()
         while ready := [steps for steps, may_go_on in waiting.items() if may_go_on()] or self._forgive(
             waiting
         ):
@@ -118,6 +119,9 @@ class _ClusterRun:
                 del waiting[steps]
                 with contextlib.suppress(StopIteration):
                     waiting[steps] = next(steps)
+        if self.at_grid_barrier:
+            join(self.at_grid_barrier)
+        return bool(self.at_grid_barrier)
 
     def _forgive(self, waiting: Mapping[_Steps, Callable[[], object]]) -> list[_Steps]:
         """Bytes that were expected of a copy which names no mbarrier have come with the arrivals."""
@@ -229,6 +233,9 @@ class _ClusterRun:
             position = compress(own, lanes.evaluate(mbarrier.starts[0], own).data)[0][0]
             signalled = self._mbarrier(mbarrier.buffer, position, warp.rank)
             yield from self._statement(warp, call, mask, Loop(), signalled)
+        elif call.op == "grid_barrier":
+            self.at_grid_barrier.append(warp)
+            yield lambda: warp not in self.at_grid_barrier
         elif call.op.startswith("cluster"):
             barrier = self._barrier("cluster", self.search.cluster.size * lanes.shape[1])
             if call.op == "cluster_wait":

@@ -208,6 +208,11 @@ def call_pure_packed(func: Any, *args: Any, sinfo_args: Any = None, ty_args: Any
     return Call(Op.get("relax.call_pure_packed"), (_callee(func), *args), None, declared)
 
 
+@operator("null_value", lambda: types.OBJECT, run=lambda host, call, environment: None)
+def null_value() -> Call:
+    return call("null_value")
+
+
 def _run_print(host: Any, call: Call, environment: Any, *args: Any) -> tuple[()]:
     template, values = call.attrs.format, map_arrays(args, lambda array: NDArray(array).numpy())
     pieces = template.split("{}")

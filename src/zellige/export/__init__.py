@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -16,11 +17,14 @@ from zellige.export.programs import Decoder, Encoder
 __all__ = ["ExportError", "load", "save"]
 
 
-def save(built: Any, path: str | os.PathLike[str], *, target: object = None) -> None:
+def save(
+    built: Any, path: str | os.PathLike[str], *, target: object = None, functions: Sequence[str] = ()
+) -> None:
     """Write a kernel or a built graph to one file.
 
     The code is for `target`, or else for where it last ran. Besides the usual targets there are
-    "cpu:x86-64-v2", "-v3" and "-v4", which run on every processor of that level.
+    "cpu:x86-64-v2", "-v3" and "-v4", which run on every processor of that level. Of a graph's
+    `functions`, by default only `main`, the first is the one that a call of the loaded graph runs.
     """
     encoder, blobs = Encoder(), container.Blobs()
     if isinstance(built, JITKernel):
@@ -32,15 +36,18 @@ def save(built: Any, path: str | os.PathLike[str], *, target: object = None) -> 
         content = {"kernel": kernels.record(built, processor, device, encoder, blobs)}
     else:
         from zellige.export import graphs
+        from zellige.graph.module import entry_of
 
         if not isinstance(built, graphs.Executable):
             raise ExportError(
                 f"expected a kernel or a built graph, got {type(built).__name__}",
                 hint="pass what zellige.compile, zellige.graph.build or a jit function's .compile returns",
             )
-        usual, device = graphs.usual_place(built)
+        names = functions or [entry_of(built.module)]
+        usual, device = graphs.usual_place(built, names[0])
         processor = Processor.named(target, usual, device)
-        content = {"graph": graphs.record(built, processor, device, encoder, blobs)}
+        first, *others = (graphs.record(built, name, processor, device, encoder, blobs) for name in names)
+        content = {"graph": {**first, "others": others}}
     manifest = {"zellige": zellige.__version__, "processor": asdict(processor), "ir": encoder.table()}
     container.write(path, manifest | content, blobs)
 

@@ -27,7 +27,6 @@ from zellige.graph.lowering.executable import Executable, Segment, Version, writ
 from zellige.graph.lowering.launches import Address, Agenda, Array, Equipment, Launches, Site, Size
 from zellige.graph.lowering.plan import Placement
 from zellige.graph.lowering.routines import Condition, Routine, equal, remember, required
-from zellige.graph.module import entry_of
 from zellige.graph.nodes import Constant, Function, Tuple, Var
 from zellige.ir import arith
 from zellige.runtime.arrays import Device
@@ -43,8 +42,7 @@ def _refuse(reason: str) -> ExportError:
     )
 
 
-def _only_segment(built: Executable) -> tuple[Function, Segment, Version]:
-    name = entry_of(built.module)
+def _only_segment(built: Executable, name: str) -> tuple[Function, Segment, Version]:
     built[name]
     function = built.module[name]
     steps, _ = built.bodies[function.body]
@@ -61,9 +59,9 @@ def _only_segment(built: Executable) -> tuple[Function, Segment, Version]:
     return function, steps[0], steps[0].general
 
 
-def usual_place(built: Executable) -> tuple[targets.TargetName, Device]:
+def usual_place(built: Executable, name: str) -> tuple[targets.TargetName, Device]:
     """Where the graph last ran, or else where it would."""
-    used = [placement for placement, _ in _only_segment(built)[2].routine]
+    used = [placement for placement, _ in _only_segment(built, name)[2].routine]
     if not used:
         device = targets.default_device(built.target)
         return built.target or targets.for_device(device), device
@@ -91,9 +89,9 @@ def _structure(result: Any) -> Any:
 
 
 def record(
-    built: Executable, processor: Processor, device: Device, encoder: Encoder, blobs: Blobs
+    built: Executable, name: str, processor: Processor, device: Device, encoder: Encoder, blobs: Blobs
 ) -> dict[str, Any]:
-    function, segment, version = _only_segment(built)
+    function, segment, version = _only_segment(built, name)
     source, plan = version.source, version.plan
     place = torch.device(str(Device(processor.device_type, device.ordinal)))
     runs = [run for run in version.routine if run[0].device.type == place.type]
@@ -122,14 +120,14 @@ def record(
     if function.checks_result and not types.fits(source.results[-1].struct_info, declared, assume):
         raise _refuse(f"it is declared to return {declared}, and never does")
     shapes: dict[str, Any] = {
-        "interface": _interface(function, entry_of(built.module)),
+        "interface": _interface(function, name),
         "symbols": [symbol.expr for symbol in segment.symbols],
         "equal": [(dims.unwrap(a), dims.unwrap(b)) for a, b in pairs],
         # Slacks go first, so that each has its text. A reader that knows none still checks them.
         "extents": [*map(dims.unwrap, [*(r.slack for r in requirements), *version.doubtful_extents])],
         "required": [requirement.text for requirement in requirements],
         "limits": limits,
-        "layout": [getattr(plan.agenda, name) for name in ("results", "slots_bytes", "sites", "calls")],
+        "layout": [getattr(plan.agenda, part) for part in ("results", "slots_bytes", "sites", "calls")],
     }
     if plan.writes:  # A reader that knows no writes fails on one more field, and so cannot ignore them.
         shapes["layout"].append(plan.agenda.writes)
@@ -166,11 +164,12 @@ def _negative(extent: ir.Expr, size: Size) -> Exception:
 
 
 class StoredGraph:
-    """A loaded graph. Call it with torch tensors or NumPy arrays, as the original."""
+    """A loaded graph. Call it, or `graph[name]`, with torch tensors or NumPy arrays, as the original."""
 
     def __init__(
         self, stored: dict[str, Any], processor: Processor, decoder: Decoder, payload: memoryview
     ) -> None:
+        self._others = [StoredGraph(each, processor, decoder, payload) for each in stored.get("others", ())]
         self._stored, self._processor, self._shapes = stored, processor, decoder.decode(stored["shapes"])
         shapes, self._signature = self._shapes, Signature(self._shapes["interface"], ())
         extents = (extent for param in shapes["interface"].params for extent in param.shape)
@@ -218,6 +217,12 @@ class StoredGraph:
         if device not in self._constants:
             self._constants[device] = [each.to(device) for each in self._constants[torch.device("cpu")]]
         return Equipment(device, lambda site: self._kernels[chosen[site]], self._constants[device])
+
+    def __getitem__(self, name: str) -> StoredGraph:
+        functions = {each._shapes["interface"].name: each for each in (self, *self._others)}
+        if name not in functions:
+            raise ExportError(f"the file has no function {name!r}; it has {[*functions]}")
+        return functions[name]
 
     def __call__(self, *args: Any) -> Any:
         return self._door(args)

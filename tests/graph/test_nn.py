@@ -38,10 +38,10 @@ LAYERS = {
         (2, 4, 5),
         lambda x, *w: F.conv_transpose1d(x, *w, 2, 1, 1, 2),
     ),
-    "nearest": (
-        Of(lambda x: nn.interpolate(x, scale_factor=1.5)),
+    "resized": (
+        Of(lambda x: nn.interpolate(x, scale_factor=1.5, mode="bilinear")),
         (1, 2, 4, 6),
-        lambda x: F.interpolate(x, scale_factor=1.5),
+        lambda x: F.interpolate(x, scale_factor=1.5, mode="bilinear"),
     ),
     "attention": (
         Of(lambda x: nn.scaled_dot_product_attention(x, x, x, is_causal=True)),

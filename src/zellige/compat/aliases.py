@@ -27,6 +27,7 @@ _ROOTS = {
     "tile_kernels": "zellige.kernels",
     "tvm": "zellige.compat.tvm",
     "tvm.relax.dpl.pattern": "zellige.graph.dpl.patterns",
+    "tvm.relax.frontend.nn": "zellige.graph.nn",
     "tvm.relax.op": "zellige.graph.ops",
     "tvm.script.ir": "zellige.graph.script.ir",
     "tvm.script.relax": "zellige.graph.script.relax",

@@ -34,7 +34,7 @@ from zellige.graph.script.printer import to_script
 from zellige.graph.visitors import Mutator, Visitor
 
 if TYPE_CHECKING:
-    from zellige.graph import stock
+    from zellige.graph import nn, stock
     from zellige.graph.aten.exported import from_exported_program
     from zellige.graph.drawing import draw
     from zellige.graph.lowering.executable import Executable, build
@@ -42,14 +42,57 @@ if TYPE_CHECKING:
     from zellige.graph.storage import load, save
 
 __all__ = [
-    "BlockBuilder", "Call", "Constant", "DataflowBlockRewrite", "DataflowVar", "Executable", "Expr",
-    "Function", "FuseOpsByPattern", "FusionPattern", "GraphError", "GraphTypeError", "I", "IRModule",
-    "Mutator", "Pass", "PassContext", "PatternMatchingRewriter", "R", "RewriteError", "ScriptError",
-    "Sequential", "Symbol", "T", "Var", "Visitor", "analysis", "assert_structural_equal", "build",
-    "dataflowblock_pass", "dpl", "draw", "evaluate", "explain", "from_exported_program", "from_source",
-    "function_pass", "get_pattern", "get_patterns_with_prefix", "load", "module_pass", "register_func",
-    "register_patterns", "remove_patterns", "rewrite_bindings", "rewrite_call", "save", "stock",
-    "structural_equal", "transform",
+    "BlockBuilder",
+    "Call",
+    "Constant",
+    "DataflowBlockRewrite",
+    "DataflowVar",
+    "Executable",
+    "Expr",
+    "Function",
+    "FuseOpsByPattern",
+    "FusionPattern",
+    "GraphError",
+    "GraphTypeError",
+    "I",
+    "IRModule",
+    "Mutator",
+    "Pass",
+    "PassContext",
+    "PatternMatchingRewriter",
+    "R",
+    "RewriteError",
+    "ScriptError",
+    "Sequential",
+    "Symbol",
+    "T",
+    "Var",
+    "Visitor",
+    "analysis",
+    "assert_structural_equal",
+    "build",
+    "dataflowblock_pass",
+    "dpl",
+    "draw",
+    "evaluate",
+    "explain",
+    "from_exported_program",
+    "from_source",
+    "function_pass",
+    "get_pattern",
+    "get_patterns_with_prefix",
+    "load",
+    "module_pass",
+    "nn",
+    "register_func",
+    "register_patterns",
+    "remove_patterns",
+    "rewrite_bindings",
+    "rewrite_call",
+    "save",
+    "stock",
+    "structural_equal",
+    "transform",
 ]  # fmt: skip
 
 _LAZY = {
@@ -74,8 +117,8 @@ RENDERERS["script"], RENDERERS["svg"] = to_script, _notebook_svg
 
 
 def __getattr__(name: str) -> Any:
-    if name == "stock":
-        return importlib.import_module("zellige.graph.stock")
+    if name in ("nn", "stock"):
+        return importlib.import_module(f"zellige.graph.{name}")
     if name in _LAZY:
         return getattr(importlib.import_module(f"zellige.graph.{_LAZY[name]}"), name)
     raise AttributeError(f"module 'zellige.graph' has no attribute {name!r}")

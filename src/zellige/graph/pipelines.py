@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -212,3 +213,26 @@ def ApplyPassToFunction(
         return mod
 
     return ModulePass("ApplyPassToFunction", apply)
+
+
+# These names are TVM's, for pipelines that only lower a graph, as the build does.
+_PIPELINES: dict[str, Callable[..., Any]] = {
+    name: functools.partial(ModulePass, name, IRModule.clone) for name in ("default", "default_build", "zero")
+}
+
+
+def get_pipeline(name: str = "zero", **kwargs: Any) -> Any:
+    if name not in _PIPELINES:
+        raise UnsupportedError(f"there is no pipeline {name!r}", hint=f"there are {', '.join(_PIPELINES)}")
+    return _PIPELINES[name](**kwargs)
+
+
+def register_pipeline(name: str) -> Callable[[Any], Any]:
+    """A decorator for a function that makes a pass."""
+
+    def register(make: Any) -> Any:
+        if _PIPELINES.setdefault(name, make) is not make:
+            raise GraphError(f"a pipeline named {name!r} is registered already")
+        return make
+
+    return register

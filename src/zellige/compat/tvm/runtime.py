@@ -50,4 +50,10 @@ def from_dlpack(dltensor: Any) -> NDArray:
     return NDArray(torch.from_dlpack(dltensor))
 
 
+def load_module(path: Any) -> Any:
+    from zellige import export
+
+    return export.load(path)
+
+
 __getattr__ = missing_names("tvm.runtime")

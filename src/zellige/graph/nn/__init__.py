@@ -7,3 +7,6 @@ from zellige.graph.nn.effects import Effect, IOEffect, KVCache
 from zellige.graph.nn.modules import *
 from zellige.graph.nn.op import *
 from zellige.graph.nn.tensors import Object, Parameter, Tensor
+
+__all__ = [*modules.__all__, *op.__all__, "Effect", "Module", "ModuleDict", "ModuleList", "Mutator", "Object"]
+__all__ += ["Parameter", "ParameterDict", "ParameterList", "Tensor", "spec"]

@@ -12,8 +12,9 @@ from zellige.graph.nn import exporter
 from zellige.graph.nn.effects import Effect, IOEffect
 from zellige.graph.nn.spec import ModuleSpec
 from zellige.graph.nn.tensors import Parameter, Tensor, get_default_dtype, set_default_dtype, wrap_nested
+from zellige.graph.pipelines import get_pipeline
 
-__all__ = ["Effect", "Module", "Parameter", "Tensor", "get_default_dtype", "set_default_dtype", "wrap_nested"]
+__all__ = ["Tensor", "get_default_dtype", "set_default_dtype", "wrap_nested"]
 
 
 def _parts(module: Module) -> Any:
@@ -82,7 +83,6 @@ class Module:
     ) -> exporter.Compiled:  # fmt: skip
         """Export and build. The result calls each method with the parameters' data and the latest state."""
         from zellige.graph.lowering.executable import build
-        from zellige.graph.pipelines import get_pipeline
 
         if out_format != "torch":
             raise ArgumentError(f"out_format: expected 'torch', got {out_format!r}")

@@ -64,7 +64,10 @@ def _record(
     sizes, weight_sizes = Symbols(), Symbols()
     pairs = [*zip(spec.arg_names, spec.arg_specs, strict=True)]
     inputs = [nodes.Var(label, _declared(label, each, sizes)) for label, each in pairs]
-    weight_vars = [nodes.Var(n, weight_sizes.type_of(w.declared_shape, w.dtype)) for n, w in weights]
+    weight_vars = [
+        nodes.Var(label.replace(".", "_"), weight_sizes.type_of(weight.declared_shape, weight.dtype))
+        for label, weight in weights
+    ]
     effects = () if spec.effect_mode == "none" else effects
     states = [effect.create(label) for label, effect in effects]
     count = len(inputs) + (1 if spec.effect_mode == "packed" else sum(map(len, states)))

@@ -55,7 +55,7 @@ _offer(
     chunk=lambda x, chunks, dim=0: R.split(x, chunks, dim),
     concat=lambda x, dim: R.concat(x, dim),
     empty=lambda shape, dtype="float32": R.zeros(shape, dtype),
-    gelu=lambda x, approximate=None: (R.nn.gelu_tanh if approximate == "tanh" else R.nn.gelu)(x),
+    gelu=lambda x, approximate=None: R.nn.gelu_tanh(x) if approximate == "tanh" else R.nn.gelu(x),
     ones=lambda shape, dtype="float32": R.ones(shape, dtype),
     pad=lambda x, pad, mode="constant", value=0.0: R.nn.pad(x, pad, mode, value),
     permute=lambda x, axes: R.permute_dims(x, axes),
@@ -151,8 +151,8 @@ def interpolate(
         extents = (x.struct_info.dims[data_layout.index(axis)] for axis in "HW")
         ratios = zip(extents, (float(factor).as_integer_ratio() for factor in factors), strict=True)
         size = [int(n * (up / down)) if isinstance(n, int) else n * up // down for n, (up, down) in ratios]
-    if mode == "nearest":
-        return R.image.resize2d(x, size, None, data_layout, "nearest_neighbor", "asymmetric", "floor")
+    if mode == "nearest":  # As in TVM, which rounds a position where torch takes its floor.
+        return R.image.resize2d(x, size, None, data_layout, "nearest_neighbor", "asymmetric")
     corners = "align_corners" if align_corners else "half_pixel"
     return R.image.resize2d(x, size, None, data_layout, mode.removeprefix("bi"), corners)
 

@@ -12,6 +12,8 @@ from typing import Any
 
 from zellige.errors import ArgumentError
 
+__all__ = ["Int", "MethodSpec", "ModuleSpec", "Object", "Tensor"]
+
 _MODES = "plain", "packed", "none"
 
 

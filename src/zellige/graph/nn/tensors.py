@@ -84,7 +84,7 @@ class Object:
 def _method(name: str, is_swapped: bool = False) -> Callable[..., Any]:
     def apply(self: Tensor, other: Any) -> Any:
         if isinstance(other, Real):
-            if not types.is_float(self.dtype) and other != int(other):
+            if not types.is_float(self.dtype) and not float(other).is_integer():
                 hint = "convert the tensor with astype"
                 raise GraphTypeError(f"{other} is no value of {self.dtype}", user_span(), hint=hint)
             other = Tensor.from_scalar(other, self.dtype)

@@ -10,13 +10,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from zellige.errors import UnsupportedError
-from zellige.graph import nodes
-from zellige.graph import ops as R
+from zellige.graph import nodes, ops
 from zellige.graph.errors import user_span
 from zellige.graph.nn.effects import debug_func, print_
 from zellige.graph.nn.tensors import Tensor, current, unwrap, wrap_nested
 
 __all__ = ["debug_func", "print_"]
+
+R: Any = ops
 
 
 def _recorded(make: Callable[..., Any]) -> Callable[..., Any]:

@@ -120,15 +120,23 @@ def test_a_wait_that_nothing_ends_is_an_error(target):
         zellige.compile(program, target=target)(torch.zeros(1))
 
 
-def test_arrivals_that_depend_on_a_threads_own_data_are_refused():
-    with refused(UnsupportedError, "may differ between the threads"):
+def test_arrivals_that_depend_on_a_threads_own_data_need_real_mbarriers(backend):
+    @T.prim_func
+    def program(a: T.Tensor(128), out: T.Tensor(128)):
+        with T.Kernel(1):
+            thread, ready, found = T.get_thread_binding(), T.alloc_barrier(1), T.alloc_shared(1, "float32")
+            if a[thread] > 0:  # here
+                found[0] = a[thread]
+                T.barrier_arrive(ready)
+            T.barrier_wait(ready, 0)
+            out[thread] = found[0]
 
-        @T.prim_func
-        def program(a: T.Tensor(128)):
-            with T.Kernel(1):
-                ready = T.alloc_barrier(1)
-                if a[T.get_thread_binding()] > 0:  # here
-                    T.barrier_arrive(ready)
+    a = torch.zeros(128).index_fill(0, torch.tensor(77), 5)
+    if backend.name in ("simulator", "cuda"):
+        assert_same(run(backend, program, a), [5] * 128)
+    else:
+        with refused(UnsupportedError, "may differ between the threads"):
+            run(backend, program, a)
 
 
 def test_roles_steer_by_counters_of_their_own(backend):

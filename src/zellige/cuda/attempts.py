@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from zellige.cuda.pipeline.occupancy import Occupancy
 from zellige.cuda.pipeline.specialize import Roles
@@ -31,6 +32,8 @@ class Attempt:
     """Warps repeat a product rather than exchange its parts through shared memory."""
     saves_scratch: bool = False
     """Reductions exchange one value at a time, and idle tiles lend their space. Nothing needs less."""
+    has_crews: bool = False
+    """The program's own roles run side by side."""
 
 
 ATTEMPTS = (
@@ -46,12 +49,23 @@ SPILLABLE = tuple(dict.fromkeys(replace(each, uses_wgmma=False, specialises=Fals
 """For when registers run out: without the instructions around which ptxas cannot always spill them."""
 
 
+class Crew(NamedTuple):
+    """A part of the block `whole`, from its thread `first` on. `registers` is what the program gives it."""
+
+    whole: Lowering
+    first: int
+    barrier: dict[str, int]
+    registers: int
+    counts_copies: bool
+
+
 @dataclass
 class Lowering:
     """Passes rewrite `body`, which is the consumers' alone from "specialize" until "join_roles".
 
     `kernel` keeps the user's statements, and `written` lists the buffers that they write.
-    The later fields stand in the order in which passes set them.
+    The later fields stand in the order in which passes set them. From "split_crews" until "join_crews"
+    passes run on each of `crews`, which share the ledger, `viewed` and `panel_limits`.
     """
 
     attempt: Attempt
@@ -64,6 +78,10 @@ class Lowering:
     body: Block
     own_vars: list[Var] = field(default_factory=list)
     """Variables that the passes use before they bind them, or that the hardware gives."""
+    crews: tuple[Lowering, ...] = ()
+    crew: Crew | None = None
+    viewed: set[Buffer] = field(default_factory=set)
+    panel_limits: dict[Buffer, int] = field(default_factory=dict)
     warpgroup: Var = field(init=False)
     pinned: dict[Buffer, Layout] = field(init=False)
     least_registers: int = 0

@@ -16,6 +16,8 @@ from zellige.layout.spread import Layout
 from zellige.simt.program import ThreadProgram
 
 WARPGROUP = 4 * WARP
+NAMED_BARRIERS = 16
+MOST_AWAITED_OPERANDS = 32
 
 INSTRUCTIONS = {
     "cp_async": CallSpec(
@@ -61,6 +63,15 @@ INSTRUCTIONS = {
     "mbarrier_arrive": CallSpec(
         "thread",
         "(barrier): first adds attrs['expect_bytes'], if any, to the bytes it awaits.",
+        reads=(0,),
+        orders="phase",
+    ),
+    "mbarrier_expect": CallSpec(
+        "thread", "(barrier, bytes): adds to the bytes that the phase awaits.", reads=(0,), orders="phase"
+    ),
+    "cp_async_arrive": CallSpec(
+        "thread",
+        "(barrier): the phase also awaits this thread's cp_asyncs so far.",
         reads=(0,),
         orders="phase",
     ),
@@ -129,9 +140,12 @@ INSTRUCTIONS = {
     "wgmma_wait": CallSpec(
         "warp",
         "(*operands): waits until at most attrs['pending'] groups are unfinished. Nothing is accessed.",
-        reads=(0, 1, 2, 3),
+        reads=tuple(range(MOST_AWAITED_OPERANDS)),
         writes=(0,),
         address_bits=128,
+    ),
+    "fix_arena": CallSpec(
+        "thread", "(): stops unless the arena follows the reserved shared memory. Descriptors count on it."
     ),
     "keep_alive": CallSpec("thread", "(registers): a use that never runs, unknown to ptxas.", reads=(0,)),
     "set_max_registers": CallSpec(

@@ -7,29 +7,32 @@ its share of every loop and fragment. `simt.program` describes "thread".
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from zellige.cuda.attempts import ATTEMPTS, Attempt, Lowering
 from zellige.cuda.code_size import require_compilable_size
+from zellige.cuda.crews import instructions, joining, splitting
 from zellige.cuda.fences import fence_asynchronous_reads
 from zellige.cuda.gemm import instruction, liveness, plan, rotation, sharing, waits, wgmma
 from zellige.cuda.isa import WARPGROUP, CudaProgram
 from zellige.cuda.moves import CudaMoves
 from zellige.cuda.pipeline import occupancy, prefetch, roles, specialize, steps, stores, tma
-from zellige.errors import ResourceError
-from zellige.ir import Block, Buffer, Call, If, Kernel, Parallel, Stmt, arith, build, walk
+from zellige.errors import ResourceError, UnsupportedError
+from zellige.ir import Block, Buffer, Call, For, If, Kernel, Parallel, Role, Stmt, arith, build, walk
 from zellige.ir.facts import Facts
 from zellige.ir.passes import Declined, Pass, PassList
 from zellige.ir.stages import verify_stage
+from zellige.ir.synchronisation import features_of
 from zellige.ir.target import Target
 from zellige.layout.spread import Layout
 from zellige.layout.swizzle import BANK_ROW_BYTES, Swizzle
 from zellige.passes import lockstep, narrow_floats, overruns
+from zellige.passes.legalise import without
 from zellige.passes.uniformity import Uniformity
 from zellige.runtime.backend import Caveats, Options
 from zellige.simt import arena, barriers, flatten, grid, inference, interior, normalize, partition, widening
-from zellige.simt.ledger import Ledger
+from zellige.simt.ledger import Ledger, Notes
 from zellige.simt.loops import Share
 
 _AMPLE_SHARED_BYTES = 16 * 1024
@@ -37,7 +40,12 @@ _AMPLE_SHARED_BYTES = 16 * 1024
 
 
 def _converge(s: Lowering) -> Block:
-    s.kernel = lockstep.converge(s.kernel, lambda at: walk.is_shared_work(at) or barriers.is_barrier(at))
+    def needs_all(stmt: Stmt) -> bool:
+        return (walk.is_shared_work(stmt) or barriers.is_barrier(stmt)) and not walk.is_call(
+            stmt, "bulk_copy"
+        )
+
+    s.kernel = lockstep.converge(s.kernel, needs_all)
     s.thread, s.warpgroup = s.kernel.thread, arith.counter("warpgroup", s.kernel.threads // WARPGROUP)
     s.own_vars.append(s.warpgroup)
     return s.kernel.body
@@ -63,9 +71,12 @@ def _plan_gemms(s: Lowering) -> Block:
     threads, blocks = s.kernel.threads, s.kernel.hints.get("min_blocks") or 1
     # With room for a producer, or for the blocks that the program wants on each multiprocessor.
     registers = min(map(occupancy.registers_at_launch, (threads + WARPGROUP, threads), (1, blocks)))
-    viewed = {buffer.root for buffer in walk.buffers(s.body) if buffer.base}
+    if s.crew:
+        registers = occupancy.registers_at_launch(s.crew.whole.kernel.threads, blocks)
+    viewed = s.viewed | {buffer.root for buffer in walk.buffers(s.body) if buffer.base}
     switched_off = () if s.options.wgmma and s.attempt.uses_wgmma else ("wgmma",)
     gemms = instruction.Planning(s.target, threads, registers, s.pinned, viewed, switched_off)
+    gemms.panel_limits = s.panel_limits
     body = plan.plan_gemms(s.body, gemms, s.ledger.notes, s.attempt.avoids_exchanges)
     s.least_registers = wgmma.registers_for_wgmma(body)
     _swizzle(s, (b for b in walk.buffers(body) if b.root not in viewed), gemms.panel_limits)
@@ -155,8 +166,12 @@ def _verify(s: Lowering, stage: str) -> None:
             return is_flat and not isinstance(stmt, Parallel) and walk.spec(stmt).level != "tile"
         return stage != "partitioned" or isinstance(stmt, Share) or not isinstance(stmt, Parallel)
 
+    for crew in s.crews:
+        _verify(crew, stage)
     given = (*walk.free_vars((s.kernel,)), *walk.bound_vars(s.kernel), *s.own_vars)
-    verify_stage((*s.before, *s.body, *s.after), stage, given, is_lowered, extended=("gemm",))
+    body = () if s.crews else (*s.before, *s.body, *s.after)
+    unawaited = ("bulk_copy", "tma_load", "wgmma") if s.attempt.has_crews else ()  # Waits are the program's.
+    verify_stage(body, stage, given, is_lowered, extended=("gemm", *unawaited))
 
 
 def _pass(
@@ -165,15 +180,20 @@ def _pass(
     when: Callable[[Lowering], object] | None = None,
     after: str | None = None,
     stage: str | None = None,
+    whole: bool = False,
 ) -> Pass[Lowering]:
-    """`step` returns the new body, or None to keep it."""
+    """`step` returns the new body, or None to keep it. It runs on each crew, unless it is for the `whole`."""
+
+    def parts(s: Lowering) -> list[Lowering]:
+        return [crew for crew in s.crews if not when or when(crew)] if s.crews and not whole else [s]
 
     def run(s: Lowering) -> Lowering:
-        if (body := step(s)) is not None:
-            s.body = body
+        for part in parts(s):
+            if (body := step(part)) is not None:
+                part.body = body
         return s
 
-    return Pass(name, run, when, (after,) if after else (), stage)
+    return Pass(name, run, when and (lambda s: any(map(when, parts(s)))), (after,) if after else (), stage)
 
 
 def _has_roles(s: Lowering) -> bool:
@@ -181,7 +201,19 @@ def _has_roles(s: Lowering) -> bool:
 
 
 def _is_plain(s: Lowering) -> bool:
-    return s.roles is None
+    return s.roles is None and s.crew is None
+
+
+def _is_crew(s: Lowering) -> bool:
+    return s.crew is not None
+
+
+def _is_whole(s: Lowering) -> bool:
+    return s.crew is None
+
+
+def _has_crews(s: Lowering) -> bool:
+    return s.attempt.has_crews
 
 
 def _widen(s: Lowering) -> None:
@@ -190,9 +222,12 @@ def _widen(s: Lowering) -> None:
 
 _PASSES = (
     _pass(
-        "refuse_overruns", lambda s: overruns.refuse_overruns(s.kernel), lambda s: s.attempt is ATTEMPTS[0]
+        "refuse_overruns",
+        lambda s: overruns.refuse_overruns(s.kernel),
+        lambda s: s.attempt is ATTEMPTS[0] or s.attempt.has_crews,
     ),
     _pass("widen", _widen),
+    _pass("split_crews", splitting.split_crews, _has_crews),
     _pass("converge", _converge, after="widen"),
     _pass("place_fragments", _place_fragments),
     _pass("meet_across_the_grid", _meet_across_the_grid, lambda s: walk.calls(s.body, "grid_barrier")),
@@ -209,46 +244,84 @@ _PASSES = (
     ),
     _pass("rotate_loops", lambda s: rotation.rotate_loops(s.body), steps.may_rotate),
     _pass("split_interior", lambda s: interior.split_interior(s.body, Uniformity(s.current).varies)),
-    _pass("prefetch_loads", lambda s: prefetch.prefetch_loads(s.body, s.written, s.least_stages, s.ledger)),
-    _pass("place_waits", lambda s: waits.place_waits(s.body), after="rotate_loops"),
+    _pass(
+        "prefetch_loads",
+        lambda s: prefetch.prefetch_loads(s.body, s.written, s.least_stages, s.ledger),
+        _is_whole,
+    ),
+    _pass("place_waits", lambda s: waits.place_waits(s.body), _is_whole, after="rotate_loops"),
+    _pass("await_gemms", instructions.await_gemms, _is_crew),
     _pass("keep_operands_alive", lambda s: liveness.keep_operands_alive(s.body), after="place_waits"),
     _pass("infer_layouts", _infer_layouts, after="fix_extents"),
     _pass("partition", _partition, after="infer_layouts", stage="partitioned"),
     _pass("issue_gemms", _issue_gemms, after="partition"),
-    _pass("share_fences", lambda s: sharing.share_fences(s.body), after="issue_gemms"),
+    _pass("share_fences", lambda s: sharing.share_fences(s.body), _is_whole, after="issue_gemms"),
+    _pass("let_copies_lag", instructions.let_copies_lag, _is_crew, after="partition"),
     _pass("store_once", lambda s: barriers.store_once(s.current).body),
-    _pass("fence_asynchronous_reads", lambda s: fence_asynchronous_reads(s.body), after="issue_gemms"),
+    _pass(
+        "fence_asynchronous_reads", lambda s: fence_asynchronous_reads(s.body), _is_whole, after="issue_gemms"
+    ),
+    _pass("allocate_for_crews", joining.allocate, _has_crews, whole=True),
+    _pass("order_accesses", instructions.order_accesses, _is_crew, after="allocate_for_crews"),
+    _pass("fence_proxies", instructions.fence_proxies, _has_crews, after="order_accesses", whole=True),
+    _pass("issue_signals", instructions.issue_signals, _is_crew, after="fence_proxies"),
     _pass("allocate", _allocate, _is_plain),
     _pass("plan_residence", steps.plan_residence, _has_roles, after="fence_asynchronous_reads"),
     # Buffers that share space need barriers between them.
-    _pass("insert_barriers", _insert_barriers, after="plan_residence"),
+    _pass("insert_barriers", _insert_barriers, _is_whole, after="plan_residence"),
     _pass("choose_occupancy", steps.choose_occupancy, _has_roles),
     _pass("take_turns", steps.take_turns, _has_roles, after="insert_barriers"),
-    _pass("choose_grid", _choose_grid, after="choose_occupancy"),
+    _pass("choose_grid", _choose_grid, after="choose_occupancy", whole=True),
     _pass("join_roles", roles.join_roles, _has_roles, after="choose_grid"),
     _pass("flatten", _flatten, stage="thread"),
+    _pass("join_crews", joining.join_crews, _has_crews, after="flatten", whole=True),
     _pass("bind_blocks", _bind_blocks, _is_plain, after="choose_grid"),
     _pass("check_size", lambda s: require_compilable_size(s.kernel.name, s.body)),
     _pass("remove_dead_lets", lambda s: walk.remove_dead_lets(s.body)),
     # A substitution would join the casts through float32 again.
     _pass("compute_in_float32", lambda s: narrow_floats.compute_in_float32(s.body), after="bind_blocks"),
 )
-PASSES = PassList("cuda", _PASSES, lambda s: s.current, _verify)
+PASSES = PassList("cuda", _PASSES, lambda s: tuple(c.current for c in s.crews) or s.current, _verify)
 
 
 def lower(
-    kernel: Kernel, target: Target, options: Options, caveats: Caveats, attempts: Iterable[Attempt] = ATTEMPTS
+    kernel: Kernel, target: Target, options: Options, caveats: Caveats, attempts: Sequence[Attempt] = ATTEMPTS
 ) -> CudaProgram:
-    if kernel.hints.get("automatic_barriers"):
-        options = replace(options, automatic_barriers=True)
-    for attempt in attempts:
-        ledger, written = Ledger(kernel, caveats), walk.roots(walk.writes(kernel.body))
-        start = Lowering(
-            attempt, target, options, ledger, tma.TensorMaps(ledger), written, kernel, kernel.body
+    notes = Notes()
+
+    def run(attempt: Attempt, code: Kernel) -> CudaProgram:
+        ledger, written = Ledger(kernel, caveats), walk.roots(walk.writes(code.body))
+        ledger.notes.update(notes)
+        own = replace(options, automatic_barriers=True) if code.hints.get("automatic_barriers") else options
+        return _program(
+            PASSES.run(
+                Lowering(attempt, target, own, ledger, tma.TensorMaps(ledger), written, code, code.body)
+            )
         )
+
+    if "roles" in features_of(kernel) and _is_pipelined_anew(kernel):
+        notes.add("the roles share a T.Pipelined loop, so the compiler's own pipeline takes their place")
+    elif "roles" in features_of(kernel):
+        try:
+            return run(Attempt(attempts[0].uses_wgmma, has_crews=True), kernel)
+        except Declined as declined:
+            reason, span = (*declined.args, None)[:2]
+            notes.add(f"the roles take turns: {reason}", span or kernel.span)
+    code = without(kernel, "roles", "scheduling")
+    for attempt in attempts:
         with contextlib.suppress(Declined):
-            return _program(PASSES.run(start))
+            return run(attempt, code)
     raise AssertionError("the last attempt must not decline")
+
+
+def _is_pipelined_anew(kernel: Kernel) -> bool:
+    """Whether, without its roles, the kernel is one that gets a producer warp and more stages."""
+    loops = (stmt for stmt in walk.statements(kernel.body) if isinstance(stmt, For) and stmt.stages)
+    with contextlib.suppress(UnsupportedError):
+        return any(walk.holds(loop.body, Role) for loop in loops) and specialize.feeds_a_gemm(
+            without(kernel, "roles", "scheduling").body
+        )
+    return False
 
 
 def _program(s: Lowering) -> CudaProgram:

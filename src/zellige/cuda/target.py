@@ -87,7 +87,8 @@ def gpu(arch: str, multiprocessors: int | None = None, assembled_for: str | None
 
 def native_features(target: Target) -> frozenset[str]:
     """What lowering takes unemulated, of `ir.synchronisation.FEATURES`."""
-    return frozenset({"grid_barrier", "scan"})
+    by_hand = ("roles", "scheduling") if "tma" in target.features else ()
+    return frozenset({"grid_barrier", "scan", *by_hand})
 
 
 def runs_on(built_for: str, device: str) -> bool:

@@ -90,6 +90,10 @@ _ROLES = {
 }
 _SCHEDULING = {
     "expect_bytes": _on_mbarrier("(mbarrier, bytes): for each thread, the phase awaits that many more."),
+    "lagging_copy": CallSpec(
+        "thread", "(): the next loop's stores are needed only after an async_wait or an expect_copies."
+    ),
+    "expect_copies": _on_mbarrier("(mbarrier): the phase also awaits this thread's asynchronous copies."),
     "deliver_bytes": _on_mbarrier(
         "(mbarrier, bytes): counts those of a copy that was made element by element: for each thread, or "
         "for them all if attrs['once']."

@@ -25,9 +25,9 @@ from zellige.language.hints import (
 )  # fmt: skip
 from zellige.language.hints import ignored_hint as _ignored_hint
 from zellige.language.hopper import (
-    alloc_barrier, copy_cluster, dec_max_nreg, inc_max_nreg, mbarrier_arrive, mbarrier_arrive_expect_tx,
-    mbarrier_expect_tx, mbarrier_wait_parity, set_max_nreg, shuffle_elect, tma_copy, wait_wgmma,
-    warpgroup_wait, ws,
+    alloc_barrier, copy_cluster, cp_async_barrier_noinc, dec_max_nreg, inc_max_nreg, mbarrier_arrive,
+    mbarrier_arrive_expect_tx, mbarrier_expect_tx, mbarrier_wait_parity, set_max_nreg, shuffle_elect,
+    tma_copy, wait_wgmma, warpgroup_wait, ws,
 )  # fmt: skip
 from zellige.language.launch import (
     Kernel, get_block_binding, get_block_bindings, get_block_extent, get_block_extents, get_thread_binding,
@@ -123,7 +123,6 @@ barrier_arrive = ptx_arrive_cluster_barrier = mbarrier_arrive
 alloc_cluster_barrier = alloc_barrier
 cluster_arrive_relaxed = cluster_arrive
 barrier_wait = mbarrier_wait_parity
-cp_async_barrier_noinc = mbarrier_arrive
 inline = macro
 IntImm = FloatImm = Cast
 call_pure_extern = call_extern

@@ -69,6 +69,12 @@ def mbarrier_arrive_expect_tx(mbarrier: Any, tx: Integer) -> None:
     _signal("arrive", mbarrier, what)
 
 
+def cp_async_barrier_noinc(mbarrier: Any) -> None:
+    """`T.mbarrier_arrive`, after which the phase also waits for this thread's `T.ptx_cp_async`s."""
+    _signal("expect_copies", mbarrier, "T.cp_async_barrier_noinc")
+    _signal("arrive", mbarrier, "T.cp_async_barrier_noinc")
+
+
 def mbarrier_wait_parity(mbarrier: Any, parity: Integer) -> None:
     """Wait until the phase of that parity has ended. On a new barrier, parity 1 passes."""
     phase = arith.floormod(values.to_index(parity, "a parity"), 2)

@@ -95,8 +95,8 @@ def run_traced(
             func = hints.with_attributes(func, now.attributes)
             verify(func)
             func = replace(func, body=walk.remove_dead_lets(func.body))
-            # The interpreter gives a program its meaning by the fallbacks, so what they refuse has none.
-            legalise(func, features=())
+            # Only a GPU has roles of its own. What the other fallbacks refuse runs nowhere.
+            legalise(func, features=("roles", "scheduling"))
             return PrimFunc(func, tuple(outputs))
         except Retrace:
             rewind(start, name, span)

@@ -59,7 +59,7 @@ def dp4a(A: Tile, B: Tile, C: Tile) -> None:
 def ptx_cp_async(dst: Place, src: Place, num_elems: int, predicate: Any = None) -> None:
     """This thread copies `num_elems` neighbouring elements, or zeros if `predicate` is false."""
     what = "T.ptx_cp_async"
-    tracer.in_kernel(what)
+    now = tracer.in_kernel(what)
     count = values.to_constant(num_elems, f"the count of {what}")
     source, target = (
         boxes.run_from(end.tile if isinstance(end, Place) else end, count, what) for end in (src, dst)
@@ -68,6 +68,8 @@ def ptx_cp_async(dst: Place, src: Place, num_elems: int, predicate: Any = None) 
         raise DTypeError(f"{what} cannot convert {source.buffer.dtype} to {target.buffer.dtype}")
     holds = values.to_condition(values.pin(True if predicate is None else predicate, "wanted"))
     zero = build.const(0, source.buffer.dtype)
+    if not now.in_parallel and (source.buffer.scope, target.buffer.scope) == ("global", "shared"):
+        now.emit_hint("lagging_copy")
     target.fill(lambda at: build.select(holds, source.load(at), zero), per_thread=True)
 
 

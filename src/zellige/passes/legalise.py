@@ -132,6 +132,12 @@ def _emulated(func: Func, native: frozenset[str]) -> Func | None:
     return replace(func, body=_numbered(walk.remove_dead_lets(host)), scratch=scratch)
 
 
+def without(kernel: Kernel, *features: str) -> Kernel:
+    """`kernel` with these features emulated after all. None of them may change its launch."""
+    lacking = features_of(kernel).intersection(features)
+    return FALLBACKS.run(_Emulation(kernel, lacking, False)).kernel if lacking else kernel
+
+
 def _numbered(host: Block) -> Block:
     """Each launch has a name of its own: that of the first, with a number."""
     stem = next(stmt.name for stmt in walk.statements(host) if isinstance(stmt, Kernel))

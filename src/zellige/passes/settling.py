@@ -18,6 +18,7 @@ from zellige.ir.synchronisation import Mbarriers
 from zellige.ir.verify import verify_launches
 from zellige.passes import loose_fragments, ownership, races, reducers, roles, signs, streams, suspects
 from zellige.passes.declarations import Declarations
+from zellige.passes.handovers import order_last_writes
 from zellige.passes.thread_values import settle_operations, settle_stores
 
 
@@ -84,6 +85,7 @@ SETTLING: PassList[Draft] = PassList(
         _step(reducers.expand_reducers, "settle_races", when=lambda draft: draft.declared.reducers),
         _step(suspects.settle_unwritten_reads, "expand_reducers", when=_runs_in_source_order),
         _step(roles.find_roles, "settle_stores", when=lambda draft: draft.declared.has_roles),
+        _step(order_last_writes, "find_roles", when=lambda draft: draft.declared.has_roles),
         Pass(
             "require_barriers",
             lambda draft: draft._replace(kernel=draft.kernel.with_automatic_barriers()),

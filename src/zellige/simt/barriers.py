@@ -48,7 +48,7 @@ class Hazards:
 
 
 def insert_barriers(kernel: ir.Kernel, arena: Arena, assumptions: Assumptions, scope: Hazards) -> ir.Kernel:
-    placer = _Placer(kernel, arena, assumptions, scope)
+    placer = Placer(kernel, arena, assumptions, scope)
     body, left = placer.block(kernel.body, ())
     if scope.repeats:
         bound = {*kernel.blocks, *walk.all_bound_vars(body)}
@@ -80,7 +80,7 @@ def store_once(kernel: ir.Kernel) -> ir.Kernel:
     return replace(kernel, body=visit(kernel.body))
 
 
-class _Placer:
+class Placer:
     def __init__(self, kernel: ir.Kernel, arena: Arena, assumptions: Assumptions, scope: Hazards) -> None:
         self.thread, self.arena, self.assumptions, self.scope = kernel.thread, arena, assumptions, scope
         self.uniformity = Uniformity(kernel)

@@ -10,11 +10,13 @@ from zellige.cuda.emit.calls import Printer
 from zellige.cuda.emit.formats import INT_MAX, INT_MIN, PTX_NAMES, fits_int, to_bits
 from zellige.cuda.emit.memory import ARENA_ADDRESS, Accesses, size_bytes, word_count
 from zellige.cuda.emit.source import bare
+from zellige.cuda.target import SHARED_BYTES_RESERVED_PER_BLOCK
 from zellige.dtypes import DType, int32
 from zellige.ir import Call, Const, Expr, Region, arith
 
 MMA_DEPTH_BYTES = 32
-_DESCRIPTOR_ADDRESS_MASK = 0x3FFFF
+_ARENA_START = f"({ARENA_ADDRESS} & 0x3ffff)"
+"""The bits of the address that a matrix descriptor holds."""
 _DESCRIPTOR_UNIT_BYTES = 16
 
 _GRID_MEETING = """\
@@ -149,6 +151,16 @@ def _mbarrier_arrive(out: Accesses, stmt: Call) -> None:
     operands.emit(f"mbarrier.arrive{suffix}.shared.b64 _, {barrier}{count};")
 
 
+def _on_mbarrier(name: str) -> Printer:
+    def printer(out: Accesses, stmt: Call) -> None:
+        operands = _Operands(out)
+        barrier = operands.shared(stmt.region(0))
+        counts = (operands.integer(stmt.scalar(position)) for position in range(1, len(stmt.args)))
+        operands.emit(f"{name}.shared::cta.b64 {', '.join((barrier, *counts))};")
+
+    return printer
+
+
 def _mbarrier_wait(out: Accesses, stmt: Call) -> None:
     operands = _Operands(out)
     barrier, parity = operands.shared(stmt.region(0)), operands.integer(stmt.scalar(1))
@@ -222,10 +234,15 @@ def _keep_alive(out: Accesses, stmt: Call) -> None:
         out.source.asm(f"{{ {never} @never st.shared.v4.b32 [size], {{%0, %1, %2, %3}}; }}", (), inputs)
 
 
+def _fix_arena(out: Accesses, stmt: Call) -> None:
+    out.arena_start = SHARED_BYTES_RESERVED_PER_BLOCK
+    out.source.line(f'if ({_ARENA_START} != {out.arena_start}) asm volatile("trap;");')
+
+
 def _descriptor(out: Accesses, operands: _Operands, name: str, box: Region, other_bits: int) -> str:
     """PTX that makes the matrix descriptor `name`. Only its low word depends on the address."""
     units = arith.floordiv(out.arena_offset_bytes(box), _DESCRIPTOR_UNIT_BYTES)
-    arena = f"({ARENA_ADDRESS} & {_DESCRIPTOR_ADDRESS_MASK:#x}) / {_DESCRIPTOR_UNIT_BYTES}"
+    arena = f"{out.arena_start or _ARENA_START} / {_DESCRIPTOR_UNIT_BYTES}"
     low = operands.input("r", f"{arena} + {out.as_type(arith.add(units, other_bits & 0xFFFFFFFF), int32)}")
     return f".reg .b64 {name}; mov.b64 {name}, {{{low}, {other_bits >> 32:#x}}};"
 
@@ -280,6 +297,8 @@ INSTRUCTIONS: dict[str, Printer] = {
     "mma": _mma,
     "mbarrier_init": _mbarrier_init,
     "mbarrier_arrive": _mbarrier_arrive,
+    "mbarrier_expect": _on_mbarrier("mbarrier.expect_tx.relaxed.cta"),
+    "cp_async_arrive": _on_mbarrier("cp.async.mbarrier.arrive"),
     "mbarrier_wait": _mbarrier_wait,
     "fence_proxy_async": _fixed("fence.proxy.async.shared::cta;"),
     "prefetch_tensor_map": _prefetch_tensor_map,
@@ -291,6 +310,7 @@ INSTRUCTIONS: dict[str, Printer] = {
     "wgmma": _wgmma,
     "wgmma_commit": _fixed("wgmma.commit_group.sync.aligned;"),
     "wgmma_wait": _wgmma_wait,
+    "fix_arena": _fix_arena,
     "keep_alive": _keep_alive,
     "set_max_registers": _set_max_registers,
     "barrier_arrive": _named_barrier("arrive"),

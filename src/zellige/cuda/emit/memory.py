@@ -55,6 +55,7 @@ class Accesses(Expressions):
         super().__init__(source, target, fast_math)
         self._shared_offsets = shared_offsets
         self._registers: dict[Buffer, DType] = {}
+        self.arena_start: int | None = None
 
     def declare(self, accesses: Sequence[Access]) -> None:
         """Declare the on-chip buffers."""

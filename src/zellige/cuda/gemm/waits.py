@@ -43,6 +43,8 @@ class _InFlight:
             touched = {access.buffer for access in walk.own_accesses(stmt)}
             same = stmt.region(0).buffer is c and stmt.region(1).buffer is not c
             return stmt.region(0).buffer in operands or (c in touched and not same)
+        if walk.calls((stmt,), "arrive"):  # The program's own may hand back any operand.
+            return True
         if walk.spec(stmt).is_handshake:
             return False
         if not all(map(_is_harmless, walk.statements((stmt,)))):

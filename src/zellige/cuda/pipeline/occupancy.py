@@ -13,7 +13,7 @@ _SCRATCH_BYTES = 2048
 _SCHEDULERS = 4
 """Each has a quarter of a multiprocessor's registers for its own warps."""
 _MOST_BLOCKS = 4
-_MOST_THREADS = 1536
+MOST_THREADS = 1536
 """What a multiprocessor of every generation can hold."""
 _MOST_CONSUMER_REGISTERS = 240
 """What two consumer warpgroups can have beside the leanest producer."""
@@ -67,7 +67,7 @@ def spare_shared_bytes(threads: int, registers: Registers, shared_bytes: int, ta
 
 def choose_occupancy(threads: int, registers: Registers, shared_bytes: int, target: Target) -> Occupancy:
     """The most blocks at which each of the `threads` consumers still gets `registers`."""
-    most = max(min(blocks_that_fit(shared_bytes, target), _MOST_THREADS // (threads + WARPGROUP)), 1)
+    most = max(min(blocks_that_fit(shared_bytes, target), MOST_THREADS // (threads + WARPGROUP)), 1)
     for blocks in range(most, 0, -1):
         even_share = registers_at_launch(threads + WARP, blocks)
         if even_share >= min(registers.wanted, _MOST_CONSUMER_REGISTERS):

@@ -16,7 +16,7 @@ _CONSUMER_BARRIER = 1
 """The named barrier 0 is the whole block's."""
 
 
-def _bind_uniformly(var: Var, value: Expr) -> Block:
+def bind_uniformly(var: Var, value: Expr) -> Block:
     """For a value that each warp agrees on. The shuffle lets ptxas keep it in a uniform register."""
     shuffled = Var(var.name, dtypes.int32, (var.lo, var.hi))
     arguments = build.cast(value, dtypes.int32), build.const(0, dtypes.int32), ALL_LANES
@@ -27,7 +27,7 @@ def _bind_uniformly(var: Var, value: Expr) -> Block:
 def with_warpgroup(body: Block, warpgroup: Var, thread: Var) -> Block:
     if warpgroup not in walk.free_vars(body):
         return body
-    return (*_bind_uniformly(warpgroup, arith.floordiv(thread, WARPGROUP)), *body)
+    return (*bind_uniformly(warpgroup, arith.floordiv(thread, WARPGROUP)), *body)
 
 
 def join_roles(s: Lowering) -> Block:
@@ -67,6 +67,6 @@ def join_roles(s: Lowering) -> Block:
         If(is_producer, (*prefetches, *setup, Call("fence_proxy_async"))),
         Call("barrier"),
         Call("await_earlier_kernels"),
-        *_bind_uniformly(warp, arith.floordiv(thread, WARP)),
+        *bind_uniformly(warp, arith.floordiv(thread, WARP)),
         If(build.compare("lt", warp, consumers // WARP), consume, produce),
     )

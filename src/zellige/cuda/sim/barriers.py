@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from zellige.cuda.isa import WARP, WARPGROUP
+from zellige.cuda.isa import NAMED_BARRIERS, WARP, WARPGROUP
 from zellige.cuda.sim.groups import Group
 from zellige.cuda.sim.ordering import MOST_MBARRIERS
 from zellige.cuda.target import REGISTERS_PER_MULTIPROCESSOR
@@ -17,7 +17,6 @@ from zellige.interpreter.scalars import Array
 if TYPE_CHECKING:
     from zellige.cuda.sim.machine import Machine
 
-_NAMED_BARRIERS = 16
 _MOST_MBARRIER_COUNT = 2**20 - 1
 _REGISTER_COUNTS = range(24, 257, 8)
 
@@ -108,7 +107,7 @@ class Barriers:
         for warp in group.distinct_warps:
             inside = group.warps == warp
             lanes, number = group.lanes[inside], int(ids[inside][0])
-            if not 0 <= number < _NAMED_BARRIERS or count % WARP or (ids[inside] != number).any():
+            if not 0 <= number < NAMED_BARRIERS or count % WARP or (ids[inside] != number).any():
                 raise self.machine.fault(f"there is no named barrier {number} of {count} threads", lanes[0])
             barrier = self.named.setdefault(number, _Named(count))
             if barrier.count != count:
@@ -159,6 +158,16 @@ class Barriers:
         barrier.pending -= len(lanes)
         barrier.awaited_bytes += expect_bytes * len(lanes)
         barrier.gathered = np.maximum(barrier.gathered, self.clocks.released_by(lanes))
+        self._advance(barrier)
+
+    def expect(self, barrier: MBarrier, lanes: Array, size_bytes: int, copies: bool) -> None:
+        """The phase awaits more bytes, or the lanes' `copies` by cp.async."""
+        self._require_current_phase(barrier, lanes)
+        barrier.awaited_bytes += size_bytes
+        if copies:
+            finished = np.zeros_like(self.clocks.known[0])
+            finished[self.clocks.first_cp_async + self.clocks.thread_of[lanes]] = self.clocks.now
+            barrier.gathered = np.maximum(barrier.gathered, finished)
         self._advance(barrier)
 
     def complete_bytes(self, barrier: MBarrier, lane: int, size_bytes: int) -> None:

@@ -62,7 +62,8 @@ def _async_wait(call: Call, group: Group) -> None:
 def _fence_proxy_async(group: Group) -> None:
     clocks, warps = group.machine.clocks, group.warps
     clocks.learn(warps, clocks.first_fenced + group.threads, clocks.now)
-    queues = group.threads + clocks.first_cp_async
+    # A cp.async that arrives at an mbarrier is finished only for those who waited there.
+    warps, queues = group.distinct_warps[:, None], np.arange(clocks.first_cp_async, clocks.first_wgmma)
     clocks.learn(warps, clocks.first_fenced + queues, clocks.known[warps, queues])
 
 
@@ -97,6 +98,18 @@ def _mbarrier_arrive(expressions: Expressions, call: Call) -> Parts:
     def run(group: Group) -> None:
         for barrier, chosen in operand.barriers(group):
             group.machine.barriers.arrive(barrier, group.lanes[chosen], call.attrs.get("expect_bytes", 0))
+
+    return [run]
+
+
+def _mbarrier_expect(expressions: Expressions, call: Call) -> Parts:
+    operand, is_bytes = _MBarrierOperand(expressions, call.region(0)), call.op == "mbarrier_expect"
+    size = scalar_operand(expressions, call, 1) if is_bytes else lambda group: 0
+
+    def run(group: Group) -> None:
+        for barrier, chosen in operand.barriers(group):
+            size_bytes = int(group.spread(size(group))[chosen].sum())
+            group.machine.barriers.expect(barrier, group.lanes[chosen], size_bytes, not is_bytes)
 
     return [run]
 
@@ -229,6 +242,7 @@ INSTRUCTIONS: dict[str, Instruction] = {
     **{"cp_async": _cp_async, "tma_load": _tma, "tma_store": _tma},
     "async_wait": lambda expressions, call: [functools.partial(_async_wait, call)],
     **{"mbarrier_init": _mbarrier_init, "mbarrier_arrive": _mbarrier_arrive, "mbarrier_wait": _mbarrier_wait},
+    **dict.fromkeys(("mbarrier_expect", "cp_async_arrive"), _mbarrier_expect),
     "async_commit": lambda expressions, call: [lambda group: group.machine.cp_asyncs.commit(group)],
     "tma_store_commit": lambda expressions, call: [lambda group: group.machine.tma_stores.commit(group)],
     "tma_store_wait": lambda expressions, call: [_tma_store_wait],

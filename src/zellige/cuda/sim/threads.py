@@ -206,4 +206,5 @@ INSTRUCTIONS: dict[str, Instruction] = {
     "await_earlier_kernels": _nothing,  # Launches run one after another here.
     "prefetch_tensor_map": _nothing,
     "keep_alive": _nothing,
+    "fix_arena": _nothing,
 }

@@ -1,0 +1,110 @@
+"""A crew's waits, barriers and signals, as instructions."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from zellige.cuda.attempts import Lowering
+from zellige.cuda.crews import loads, ordering
+from zellige.cuda.gemm import waits
+from zellige.cuda.isa import MOST_AWAITED_OPERANDS
+from zellige.ir import Block, Buffer, Call, Stmt, arith, walk
+from zellige.ir.passes import Declined
+from zellige.passes.lockstep import converge
+from zellige.passes.uniformity import Uniformity
+from zellige.simt.barriers import is_barrier
+from zellige.simt.loops import async_loads
+
+_RENAMED = {
+    "arrive": "mbarrier_arrive",
+    "await_phase": "mbarrier_wait",
+    "expect_bytes": "mbarrier_expect",
+    "expect_copies": "cp_async_arrive",
+}
+
+
+def await_gemms(s: Lowering) -> Block:
+    """The program's own waits hold if each gemm that they count is one group of wgmmas, on its own tiles."""
+    written = [gemm for gemm in walk.calls(s.kernel.body, "gemm") if gemm.attrs.get("async")]
+    flying = [gemm for gemm in walk.calls(s.body, "gemm") if waits.is_wgmma(gemm) and gemm.attrs.get("async")]
+    operands = _operands(flying)
+    is_as_written = len(flying) == len(written) and operands == _operands(written)
+    if not (flying and is_as_written and len(operands) <= MOST_AWAITED_OPERANDS):
+        without = walk.rewrite_statements(
+            s.body, lambda stmt: () if walk.is_call(stmt, "await_gemms") else None
+        )
+        return waits.place_waits(without)
+
+    def wait(pending: int, buffers: list[Buffer], stmt: Stmt) -> Call:
+        boxes = tuple(map(waits.origin, dict.fromkeys(buffers)))
+        return Call("wgmma_wait", boxes, {"pending": pending}, span=stmt.span)
+
+    def rule(stmt: Stmt) -> Block | None:
+        if walk.is_call(stmt, "await_gemms"):
+            return (wait(max(stmt.scalar(0).lo, 0), operands, stmt),)
+        if waits.is_wgmma(stmt) and stmt not in flying:
+            return stmt, wait(0, _operands([stmt]), stmt)
+        return None
+
+    return walk.rewrite_statements(s.body, rule)
+
+
+def _operands(gemms: list[Call]) -> list[Buffer]:
+    return list(dict.fromkeys(gemm.region(position).buffer for gemm in gemms for position in range(3)))
+
+
+def let_copies_lag(s: Lowering) -> Block:
+    """Only where the program awaits them. The waits that `load_all_at_once` adds do not count."""
+    assert s.crew
+    is_awaited = walk.calls(s.body, "expect_copies") or s.crew.counts_copies
+    return loads.let_copies_lag(s.body, bool(is_awaited))
+
+
+def order_accesses(s: Lowering) -> Block:
+    assert s.crew
+    whole = s.crew.whole
+    placer = ordering.Placer(s.current, whole.body, whole.arena, s.ledger.assumptions)
+    kernel = replace(s.kernel, body=placer.block(s.body, ())[0])
+    kernel = converge(kernel, is_barrier) if placer.placed_under_divergence else kernel
+    for vote in walk.calls(kernel.body, "block_any"):
+        raise Declined("the threads of a role may get to tile work or a barrier apart", vote.span)
+    s.uniformity = Uniformity(kernel)
+    return kernel.body
+
+
+def fence_proxies(whole: Lowering) -> None:
+    everything = [stmt for crew in whole.crews for stmt in crew.body]
+    read = [root for root in walk.roots(walk.accesses(walk.calls(everything, "wgmma"))) if root.in_memory]
+    filled = [copy.region(0).buffer for copy in walk.calls(everything, "bulk_copy")]
+    # A copy that arrives by itself is unfinished at any fence of its own thread, so those who wait fence it.
+    unfenced = {
+        call.region(0).buffer
+        for crew in whole.crews
+        if not walk.written_roots(async_loads(crew.body)).isdisjoint((*read, *filled))
+        for call in walk.calls(crew.body, "expect_copies")
+    }
+
+    def rule(stmt: Stmt) -> Block | None:
+        is_owed = walk.is_call(stmt, "await_phase") and stmt.region(0).buffer in unfenced
+        return (stmt, Call("fence_proxy_async", span=stmt.span)) if is_owed else None
+
+    for crew in whole.crews:
+        crew.body = walk.rewrite_statements(ordering.fence_proxies(crew.body, read, filled), rule)
+
+
+def issue_signals(s: Lowering) -> Block:
+    def rule(stmt: Stmt) -> Block | None:
+        assert s.crew
+        match stmt:
+            case Call("bulk_copy"):
+                return tuple(loads.tma_loads(s, stmt))
+            case Call("barrier") if is_barrier(stmt):
+                return (replace(stmt, attrs=s.crew.barrier),)
+            case Call("named_arrive", _, attrs):
+                number = arith.lift(attrs["id"])
+                return (Call("barrier_arrive", (number,), {"count": attrs["count"]}, span=stmt.span),)
+            case Call(op) if op in _RENAMED:
+                return (replace(stmt, op=_RENAMED[op]),)
+        return None
+
+    return walk.rewrite_statements(s.body, rule)

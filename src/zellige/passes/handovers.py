@@ -1,0 +1,62 @@
+"""Orders a tile that one role writes after its last signal, and another reads.
+
+No wait could order the two, and a read that came first would find nothing, so one order alone has a meaning.
+Programs for TileLang get away with it when the reader has more work left than the writer.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from zellige.ir import Block, Call, Role, Stmt, arith, build, walk
+from zellige.ir.synchronisation import Mbarriers
+from zellige.passes.declarations import Declarations, warn
+from zellige.passes.groups import Group, Groups, Threads
+
+
+def order_last_writes(body: Block, launch: Declarations) -> Block:
+    groups = Groups(launch.thread)
+
+    def outside_loops(block: Block, group: Group) -> Iterator[tuple[Stmt, Threads]]:
+        for stmt in block:
+            if not isinstance(stmt, Role):
+                yield stmt, group.threads
+            for some, arm in (isinstance(stmt, Role) and groups.arms(stmt, group)) or ():
+                yield from outside_loops(arm, some)
+
+    steps = list(outside_loops(body, groups.everyone))
+    written = [walk.written_roots((stmt,)) for stmt, _ in steps]
+    before: defaultdict[Stmt, list[Stmt]] = defaultdict(list)
+    after: defaultdict[Stmt, list[Stmt]] = defaultdict(list)
+    for tile in walk.roots(walk.writes(body)):
+        places = [place for place, roots in enumerate(written) if tile in roots]
+        if tile.scope != "shared" or isinstance(tile, Mbarriers) or len({steps[p][1] for p in places}) != 1:
+            continue
+        last, writers = steps[places[-1]]
+        if any(map(_signals, walk.statements(stmt for stmt, who in steps[places[0] :] if who & writers))):
+            continue
+        reads = ((who, stmt) for stmt, who in reversed(steps) if tile in walk.roots(walk.reads((stmt,))))
+        done = build.whole(Mbarriers(f"{tile.name}_written", (len(writers),), last.span))
+        firsts = [stmt for who, stmt in dict(reads).items() if who.isdisjoint(writers)]
+        after[last] += [Call("arrive", (done,), span=last.span)] * bool(firsts)
+        for read in firsts:
+            warn(f"no barrier orders this after another role's write of {tile.name}; one is added", read.span)
+            before[read].append(Call("await_phase", (done, arith.ZERO), span=read.span))
+
+    def visit(block: Block) -> Iterator[Stmt]:
+        for stmt in block:
+            yield from (
+                *before[stmt],
+                walk.map_blocks(stmt, visit) if isinstance(stmt, Role) else stmt,
+                *after[stmt],
+            )
+
+    return tuple(visit(body)) if before else body
+
+
+def _signals(stmt: Stmt) -> bool:
+    is_wait = walk.is_call(stmt, "await_phase")
+    return walk.is_call(stmt, "bulk_copy", "multicast") or (
+        walk.spec(stmt).orders is not None and not is_wait
+    )

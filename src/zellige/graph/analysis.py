@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from zellige.graph.dims import Symbol
 from zellige.graph.errors import GraphError, user_span
 from zellige.graph.module import IRModule
 from zellige.graph.nodes import Binding, Call, Expr, Function, GlobalVar, Var
+from zellige.graph.ops.registry import op_of
 from zellige.graph.rewrite.cleanup import drop_unused
 
 __all__ = [
@@ -231,6 +233,33 @@ class _Checker:
             self.use_symbols(walk.symbols_used(operand), user)
 
 
+def _buffers(kernel: Any) -> list[tuple[Sequence[Any], str] | None]:
+    """The shape and the dtype of each parameter that declares them. An extent is None unless constant."""
+    if kernel.program is not None:
+        shapes = [(getattr(param, "shape", None), str(param.dtype)) for param in kernel.program.func.params]
+        return [shape and ([d.lo if d.lo == d.hi else None for d in shape], dtype) for shape, dtype in shapes]
+    found, literal = list[Any](), (ast.Constant, ast.List, ast.Tuple)
+    for param in ast.parse(f"def _{kernel.source or '(): ...'}").body[0].args.args:  # type: ignore[attr-defined]
+        match param.annotation:
+            case ast.Call(ast.Attribute(attr="Buffer"), [shape, ast.Constant(dtype)]) if (
+                type(shape) in literal
+            ):
+                found.append(([getattr(d, "value", None) for d in getattr(shape, "elts", [shape])], dtype))
+            case _:
+                found.append(None)
+    return found
+
+
+def _check_kernel_call(call: Call, kernel: Any) -> None:
+    results = getattr(call.ty, "fields", [call.ty])
+    sources = call.attrs.get("inplace_indices", [-1] * len(results))
+    given = [*call.args[1].ty.fields, *(each for each, n in zip(results, sources, strict=True) if n < 0)]
+    for position, (found, wanted) in enumerate(zip(given, _buffers(kernel), strict=False)):
+        shape = wanted and [extent if type(extent) is int else Symbol("any") for extent in wanted[0]]
+        if wanted and types.fits(found, type_ := types.TensorStructInfo(shape, wanted[1])) is False:
+            raise GraphError(f"parameter {position} of {kernel.name} is {type_}, not {found}", call.span)
+
+
 def check_well_formed(graph: IRModule | Function, checks_types: bool = False) -> None:
     """Raise a `GraphError` for the first rule of the IR that `graph` breaks."""
     if isinstance(graph, Function):
@@ -239,9 +268,13 @@ def check_well_formed(graph: IRModule | Function, checks_types: bool = False) ->
     for name, function in graph.items():
         if isinstance(function, Function):
             _Checker(checks_types).function(function)
-            for node in walk.descendants(function):
+            for node in (parts := list(walk.descendants(function))):
                 if isinstance(node, nodes.GlobalVar) and node not in graph:
                     raise GraphError(f"{name} calls {node.name_hint!r}, which is not in the module")
+            for call in filter(lambda node: getattr(op_of(node), "fills_results", False), parts):
+                kernel = graph[call.args[0]] if isinstance(call.args[0], GlobalVar) else call.args[0]
+                if checks_types and isinstance(kernel, nodes.PrimFunc):
+                    _check_kernel_call(call, kernel)
 
 
 def well_formed(obj: IRModule | Function, check_struct_info: bool = True) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import MutableMapping
 from typing import Any
 
 from zellige.graph import nodes, types, walk
@@ -84,7 +85,7 @@ class Mutator(_Walker):
     def __init__(self, mod: IRModule | None = None) -> None:
         self.builder_ = BlockBuilder(mod)
         self.var_remap: dict[Var, Expr] = {}
-        self.symbol_remap: dict[Symbol, Dim] = {}
+        self.symbol_remap: MutableMapping[Symbol, Dim] = {}
 
     def visit_expr(self, expr: Any) -> Any:
         result = super().visit_expr(expr)

@@ -30,18 +30,18 @@ def Normalize() -> Pass:
 class _Canonicaliser(Mutator):
     def __init__(self) -> None:
         super().__init__()
-        self.defined: set[dims.Symbol] = set()
+        self.defined, self.symbol_remap = ChainMap[dims.Symbol, dims.Dim](), ChainMap()
         self.hints: dict[Var, str] = {}
 
     def visit_seq_expr_(self, op: SeqExpr) -> SeqExpr:
         # Two branches may each define one symbol, with different values.
-        outer = set(self.defined), dict(self.symbol_remap)
-        new = super().visit_seq_expr_(op)
-        self.defined, self.symbol_remap = outer
+        outer = self.defined, self.symbol_remap
+        self.defined, self.symbol_remap = ChainMap({}, self.defined), ChainMap({}, self.symbol_remap)
+        new, (self.defined, self.symbol_remap) = super().visit_seq_expr_(op), outer
         return new
 
     def visit_function_(self, op: Function) -> nodes.Expr:
-        self.defined.update(symbol for param in op.params for symbol in types.bare_symbols(param.ty))
+        self.defined.update({s: s for param in op.params for s in types.bare_symbols(param.ty)})
         return super().visit_function_(op)
 
     def visit_tuple_(self, op: Any) -> nodes.Expr:
@@ -62,13 +62,14 @@ class _Canonicaliser(Mutator):
 
     def visit_match_cast_(self, binding: nodes.MatchCast) -> None:
         pairs: list[tuple[dims.Dim, dims.Dim]] = []
-        found, known = self.visit_expr(binding.value).ty, {s: s for s in self.defined} | self.symbol_remap
-        if types.equations(found, binding.struct_info, pairs) and dims.solve(pairs, known) is None:
-            self.symbol_remap = {symbol: dim for symbol, dim in known.items() if symbol not in self.defined}
+        known: Any = ChainMap(solved := dict[dims.Symbol, dims.Dim](), self.symbol_remap, self.defined)
+        found = self.visit_expr(binding.value).ty
+        if types.equations(found, binding.ty, pairs) and not dims.solve(pairs, known):
+            self.symbol_remap.update(solved)
             self.visit_var_binding_(nodes.VarBinding(binding.var, binding.value))
         else:
             super().visit_match_cast_(binding)
-            self.defined.update(set(types.bare_symbols(binding.struct_info)) - self.symbol_remap.keys())
+            self.defined.update({symbol: symbol for symbol in types.bare_symbols(binding.ty)})
 
 
 def canonical(function: Function) -> Function:

@@ -18,6 +18,7 @@ from zellige.graph.rewrite.composites import FusionPattern, Outliner, entries_of
 from zellige.graph.rewrite.region import Region
 from zellige.graph.transform.functions import bind_symbolic_vars, without_unreachable
 from zellige.graph.visitors import Mutator
+from zellige.ir.walk import written_roots
 
 
 def _groups(needs: Mapping[Var, Sequence[Var]], labels: Mapping[Var, str]) -> list[list[Var]]:
@@ -96,7 +97,8 @@ def MergeCompositeFunctions() -> Pass:
 def _operands(function: Function, kernel: PrimFunc, rule: FusionPattern | None) -> list[Any]:
     """What the annotations matched that the kernel's parameters name; else the function's parameters."""
     annotations = (rule and rule.annotation_patterns) or {}
-    names = [param.name for param in kernel.program.func.params if param.name in annotations]
+    written = written_roots((func := kernel.program.func).body)
+    names = [param.name for param in func.params if param.name in annotations and param not in written]
     if not names or rule is None:
         return list(function.params)
     matcher = Matcher(analysis.get_var2val(function), reassociates=False)
@@ -132,7 +134,7 @@ class _KernelCaller(Mutator):
         # A kernel that does not ask for the sizes reads them from its tensors.
         counted = len(tensors) + len(getattr(op.ret_ty, "fields", [None]))
         extra = sizes if len(kernel.program.func.params) > counted and sizes else None
-        return op.with_body(Blocks(Names(), True).finish(R.call_tir(kernel, tensors, op.ret_ty, extra)))
+        return op.with_body(Blocks(Names()).finish(R.call_tir(kernel, tensors, op.ret_ty, extra)))
 
 
 def CallKernels(kernels: Mapping[str, Any], patterns: Iterable[Any] = (), *, verify: bool = False) -> Pass:

@@ -25,7 +25,7 @@ matmul, permute_dims = is_op("relax.matmul"), is_op("relax.permute_dims")
 
 _ROUNDS = 8
 """A round takes one step along each chain. A fixed number keeps the time linear in the graph."""
-_MOST_JOINED = 12
+_MOST_JOINED = 16
 
 
 def _rewriting(name: str, pattern: Any, callback_for: Callable[[Function], Any]) -> Pass:
@@ -146,17 +146,16 @@ def ReorderTakeAfterMatmul() -> Pass:
         rows, weights, chosen, axis = found[x], found[table], found[indices], found[taken].attrs.axis
         if axis is None or not _have_shapes(expr, rows, weights) or getattr(chosen.ty, "ndim", 0) != 1:
             return expr
-        rank, out_dtype, take = weights.ty.ndim, expr.attrs.out_dtype, found[taken]
+        rank, out_dtype = weights.ty.ndim, expr.attrs.out_dtype
         if rank > 1 and axis % rank == rank - 1:
-            product = R.matmul(rows, weights, out_dtype)
-            return Call(take.op, [product, chosen], {**take.attrs, "axis": expr.ty.ndim - 1})
+            return R.take(R.matmul(rows, weights, out_dtype), chosen, expr.ty.ndim - 1)
         if rank != 3 or axis % rank or rows.ty.ndim != 3 or rows.ty.dims[:1] != chosen.ty.dims:
             return expr
         # Each member of the batch has chosen its own matrix.
         count, depth, width = weights.ty.dims
         flat = R.reshape(R.permute_dims(weights, [1, 0, 2]), [depth, count * width])
         products = R.reshape(R.matmul(rows, flat, out_dtype), [*rows.ty.dims[:2], count, width])
-        return R.einsum([Call(take.op, [products, chosen], {**take.attrs, "axis": 2})], "ijik->ijk")
+        return R.einsum([R.take(products, chosen, 2)], "ijik->ijk")
 
     return _rewriting("ReorderTakeAfterMatmul", matmul(x, taken), lambda f: reorder)
 
@@ -167,16 +166,16 @@ class _Siblings:
     ACTIVATIONS = "nn.relu", "nn.gelu", "nn.gelu_tanh", "nn.silu"
 
     def __init__(self, values: Mapping[Var, Any]) -> None:
-        self.values, self.users, self.groups = values, dict[Var, list[Var]](), dict[Any, list[Var]]()
+        self.values, self.users, alike = values, dict[Var, list[Var]](), dict[Any, list[Var]]()
+        product = matmul(wildcard(), wildcard())
         for var, value in values.items():
             for read in walk.reads(value):
                 self.users.setdefault(read, []).append(var)
-            if matmul(wildcard(), wildcard()).match(value) and _have_shapes(value, value.args[1]):
-                self.groups.setdefault(self.key(var), []).append(var)
-
-    def key(self, product: Var) -> Any:
-        x, weight = self.values[product].args
-        return x, weight.ty.ndim, weight.ty.dtype, product.ty.dtype
+            if product.match(value) and _have_shapes(var, weight := value.args[1]) and weight.ty.ndim > 1:
+                key = value.args[0], weight.ty.ndim, weight.ty.dtype, var.ty.dtype
+                alike.setdefault(key, []).append(var)
+        most = _MOST_JOINED  # Later rounds join what this one makes.
+        self.groups = {vs[n]: vs[n : n + most] for vs in alike.values() for n in range(0, len(vs), most)}
 
     def followers(self, ends: list[Var], name: str) -> list[Var]:
         """The only reader of each of `ends`, if all call this operator and keep the type."""
@@ -223,9 +222,7 @@ def CombineParallelMatmul(check: Callable[..., bool] | None = None) -> Pass:
 
         def combine(variables: Found, values: Mapping[Var, Any]) -> dict[Var, Expr]:
             block = latest[0] = latest[0] if latest[0].values is values else _Siblings(values)
-            var = variables[product]
-            is_matrix = isinstance(values[var], Call) and values[var].args[1].ty.ndim > 1
-            group = block.groups.pop(block.key(var), None) if is_matrix else None
+            group = block.groups.get(variables[product])
             return _combined(block, group, check) if group else {}
 
         return combine

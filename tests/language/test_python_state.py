@@ -3,12 +3,14 @@
 import collections
 import contextlib
 import copy
+import ctypes
 import dataclasses
 import functools
 import gc
 import itertools
 import queue
 import random
+import re
 import runpy
 import types
 import weakref
@@ -614,3 +616,66 @@ def test_a_constant_is_its_number_in_a_dict(backend):
         a[0] = {3: 9}[T.int64(3)]
 
     assert_same(torch.tensor(result(backend, body)[0]), 9)
+
+
+class Box:
+    count = 0
+
+
+def behind_a_proxy():
+    box = weakref.proxy(kept := Box())
+    KEPT.append(kept)
+    return lambda: setattr(box, "count", box.count + 1) or box.count
+
+
+def in_ctypes():
+    cell = ctypes.c_int(0)
+    return lambda: setattr(cell, "value", cell.value + 1) or cell.value
+
+
+def in_a_scanner():
+    found = re.finditer(r"\d", "123456")
+
+    def step():
+        return int(next(found)[0])
+
+    return step
+
+
+KEPT = []
+
+
+@pytest.mark.parametrize("make", [behind_a_proxy, in_ctypes, in_a_scanner])
+def test_state_that_hides_is_seen_to_change(make):
+    @T.macro
+    def body(a, count):
+        step = make()
+        for k in range(count):
+            a[k] = step()
+
+    with pytest.raises(ProgramError, match="loop"):
+        traced(body, "a[0]")
+
+
+class AsksAtOnce:
+    def __init__(self, flag):
+        self.number = 1 if flag is True else 2
+
+
+@dataclasses.dataclass
+class AsksLater:
+    flag: bool
+
+    @property
+    def number(self):
+        return 2 if self.flag is False else 1
+
+
+@pytest.mark.parametrize("kind", [AsksAtOnce, AsksLater])
+def test_a_class_cannot_ask_whether_a_run_time_flag_is_true(backend, kind):
+    def body(a, flag):
+        a[0] = kind(a[1] > 0 if flag is None else flag).number
+
+    assert result(backend, body, False)[0] == 2
+    with pytest.raises(UnsupportedError, match="is True"):
+        traced(body, None)

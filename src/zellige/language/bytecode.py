@@ -58,6 +58,13 @@ def _steps(code: CodeType) -> Iterator[tuple[str, Any]]:
         high = (high | low) << 8 if opcode == dis.EXTENDED_ARG else 0
 
 
+@functools.lru_cache(maxsize=4096)
+def asks_is_true(code: CodeType) -> bool:
+    """Whether it, or code within it, holds `is True` or `is False`."""
+    pairs = (pair for each in nested(code) for pair in itertools.pairwise(_steps(each)))
+    return any(a == "LOAD_CONST" and type(value) is bool and b == "IS_OP" for (a, value), (b, _) in pairs)
+
+
 def _uses(before: tuple[str, Any], name: str, after: list[tuple[str, Any]]) -> Uses:
     match after:
         case [("LOAD_CONST", key), ("BINARY_SUBSCR", _), *_]:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, KeysView, ValuesView
+from collections.abc import Callable, Iterable, Iterator, KeysView, ValuesView
 from types import FunctionType, MethodType
 from typing import Any
 
 from zellige.dtypes import bool_
 from zellige.errors import ProgramError, UnsupportedError, ZelligeError
 from zellige.ir import build
-from zellige.language import origins, rewrite, snapshots, sources, tracer, values
+from zellige.language import bytecode, origins, rewrite, slots, snapshots, sources, tracer, values
 from zellige.language.unknown import Traced
 from zellige.language.values import Value
 
@@ -29,12 +29,17 @@ def callee(function: Any) -> Any:
         return functools.partial(_call_cached, function)
     if function is map:
         return lambda each, *items: map(callee(each), *items)
+    if function is next:
+        return slots.counted_next
     if function is str:
         return _str
     if function is contextlib.suppress:
         return _suppress
     if type(method := getattr(type(function), "__call__", None)) is FunctionType:  # noqa: B004
         return callee(MethodType(method, function))
+    if isinstance(function, type) and function.__module__ != "builtins":
+        members = (member for base in function.__mro__[:-1] for member in vars(base).values())
+        return _unless_given_a_flag(function, (getattr(member, "fget", member) for member in members))
     if type(function) is not FunctionType or origins.package_of(function.__code__.co_filename):
         return function
     if (now := tracer.active.get()) is None or sources.source_of(function).owners is not None:
@@ -43,8 +48,23 @@ def callee(function: Any) -> Any:
         try:
             now.helpers[function] = rewrite.rewritten(function, None)
         except (ZelligeError, SyntaxError):  # A lambda, say. A helper need not have a source.
-            now.helpers[function] = function
+            now.helpers[function] = _unless_given_a_flag(function, [function])
     return now.helpers[function]
+
+
+def _unless_given_a_flag(function: Any, parts: Iterable[Any]) -> Any:
+    """Python itself calls constructors and properties, so their `is True` sees a stand-in, and fails."""
+    codes = (part.__code__ for part in parts if type(part) is FunctionType)
+    asking = [c.co_name for c in codes if not origins.package_of(c.co_filename) and bytecode.asks_is_true(c)]
+
+    def call(*args: Any, **named: Any) -> Any:
+        given = _parts([*args, *named.values()], _DEEPEST_PATTERN)
+        if any(isinstance(part, Value) and part.dtype == bool_ for part in given):
+            message = f"{asking[0]} uses `is True` or `is False`, which cannot see a run-time value"
+            raise tracer.uncatchable(UnsupportedError(message, hint="use the value itself, or == and !="))
+        return function(*args, **named)
+
+    return call if asking else function
 
 
 def _call_cached(function: Any, /, *args: Any, **named: Any) -> Any:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import array
+import collections
 import contextlib
 import contextvars
+import ctypes
 import io
 import operator
 import os
@@ -23,6 +25,7 @@ CONTENTS = "its contents"
 """In the key of a slot that stands for a whole container, iterator or array."""
 
 _MOST_COMPARED_ELEMENTS = 4096
+_steps_taken = collections.Counter[int]()
 
 
 def same(a: Any, b: Any) -> bool:
@@ -105,6 +108,12 @@ def _places(state: Any) -> Any:
     return operator.length_hint(state, -1) if isinstance(state, Iterator | list) else state
 
 
+def counted_next(iterator: Any, *default: Any) -> Any:
+    """`next`. Some iterators, such as those of `re.finditer`, show their place in no other way."""
+    _steps_taken[id(iterator)] += 1
+    return next(iterator, *default)
+
+
 def progress(iterator: Any) -> tuple[Any, ...]:
     if isinstance(iterator, types.GeneratorType):
         frame = iterator.gi_frame
@@ -112,13 +121,16 @@ def progress(iterator: Any) -> tuple[Any, ...]:
     if type(iterator).__module__ == "itertools":
         with contextlib.suppress(TypeError):  # Most show their place only to pickle.
             return _places(iterator.__reduce__()[1:]), repr(iterator), operator.length_hint(iterator, -1)
-    return operator.length_hint(iterator, -1), repr(iterator), str(getattr(iterator, "index", ""))
+    shown = operator.length_hint(iterator, -1), repr(iterator), str(getattr(iterator, "index", ""))
+    return (*shown, _steps_taken[id(iterator)])
 
 
 def reader_of(value: Any) -> Callable[[Any], Any] | None:
     """What shows the state of a library's object, for those that have one a program could use."""
     numpy, torch = sys.modules.get("numpy"), sys.modules.get("torch")
-    if isinstance(value, bytearray | memoryview | array.array):
+    if isinstance(
+        value, bytearray | memoryview | array.array | ctypes.Array | ctypes.Structure | ctypes._SimpleCData
+    ):
         return bytes
     if isinstance(value, queue.SimpleQueue):
         return queue.SimpleQueue.qsize

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import builtins
 import collections
+import contextlib
 import functools
 import gc
 import inspect
@@ -197,7 +198,10 @@ class Snapshot:
 
     def _visit(self, label: str, value: Any) -> None:
         kind = type(value)
-        if kind is types.FunctionType:
+        if kind in weakref.ProxyTypes:
+            with contextlib.suppress(ReferenceError):
+                self._meet(label, value.__repr__.__self__)
+        elif kind is types.FunctionType:
             self._function(label, value)
         elif parts := _WRAPPED.get(kind):
             self._meet(label, *(getattr(value, part) for part in parts))

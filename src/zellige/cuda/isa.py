@@ -52,9 +52,10 @@ INSTRUCTIONS = {
     ),
     "mma": CallSpec(
         "warp",
-        "(c, a, b): c += a @ b by mma.sync.m16n8kK.row.col, where K is 32 bytes of a's dtype. a and b are "
-        "float16, bfloat16, tfloat32, fp8, int8 or uint8; c is float32 or int32.",
-        reads=(0, 1, 2),
+        "(c, a, b, metadata?): c += a @ b by mma.sync.m16n8kK.row.col, where K is four times b's extent. a "
+        "and b are float16, bfloat16, tfloat32, fp8, int8 or uint8; c is float32, int32 or, from float16, "
+        "float16. With a register of metadata it is mma.sp with the selector 0.",
+        reads=(0, 1, 2, 3),
         writes=(0,),
     ),
     "mbarrier_init": CallSpec(
@@ -126,11 +127,12 @@ INSTRUCTIONS = {
     ),
     "wgmma": CallSpec(
         "warp",
-        "(c, a, b, accumulate): wgmma.mma_async.m64nNkK by a whole warpgroup. N is twice c's extent and K is "
-        "32 bytes of b's dtype. b is an address, and attrs['b_descriptor'] holds the other bits of its "
+        "(c, a, b, accumulate, metadata?): wgmma.mma_async.m64nNkK by a whole warpgroup. N is twice c's "
+        "extent and K is 32 bytes of b's dtype, or 64 with a register of metadata (.sp, selector 0). "
+        "b is an address, and attrs['b_descriptor'] holds the other bits of its "
         "descriptor; attrs['transpose_b'] is imm-trans-b. a is four registers, or the same with "
         "attrs['a_descriptor'] and attrs['transpose_a'].",
-        reads=(0, 1, 2),
+        reads=(0, 1, 2, 4),
         writes=(0,),
         proxy="async",
         completed_by="wgmma_wait",

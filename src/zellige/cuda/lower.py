@@ -14,7 +14,7 @@ from zellige.cuda.attempts import ATTEMPTS, Attempt, Lowering
 from zellige.cuda.code_size import require_compilable_size
 from zellige.cuda.crews import instructions, joining, splitting
 from zellige.cuda.fences import fence_asynchronous_reads
-from zellige.cuda.gemm import instruction, liveness, plan, rotation, sharing, waits, wgmma
+from zellige.cuda.gemm import by_hand, instruction, liveness, plan, rotation, sharing, waits, wgmma
 from zellige.cuda.isa import WARPGROUP, CudaProgram
 from zellige.cuda.moves import CudaMoves
 from zellige.cuda.pipeline import occupancy, prefetch, roles, specialize, steps, stores, tma
@@ -77,6 +77,7 @@ def _plan_gemms(s: Lowering) -> Block:
     switched_off = () if s.options.wgmma and s.attempt.uses_wgmma else ("wgmma",)
     gemms = instruction.Planning(s.target, threads, registers, s.pinned, viewed, switched_off)
     gemms.panel_limits = s.panel_limits
+    gemms.least_panels = wgmma.least_panels((s.crew.whole if s.crew else s).kernel.body)
     body = plan.plan_gemms(s.body, gemms, s.ledger.notes, s.attempt.avoids_exchanges)
     s.least_registers = wgmma.registers_for_wgmma(body)
     _swizzle(s, (b for b in walk.buffers(body) if b.root not in viewed), gemms.panel_limits)
@@ -93,6 +94,20 @@ def _deepen_pipelines(s: Lowering) -> None:
     """A pipeline of one stage overlaps nothing, so it gets a second if there is room."""
     if occupancy.blocks_that_fit(2 * specialize.shared_bytes_as_written(s.body), s.target):
         s.least_stages = 2
+
+
+def _has_short_trips(s: Lowering) -> bool:
+    return s.attempt.spends_spare_memory and bool(walk.calls(s.body, "ldmatrix", "sparse_gemm"))
+
+
+def _load_further_ahead(s: Lowering) -> None:
+    """A trip of hand-driven or sparse products can end before the next one's cp.async does."""
+    loops = (stmt for stmt in walk.statements(s.body) if isinstance(stmt, For) and stmt.stages)
+    streamed = sum(tile.size_bytes for tile in walk.written_roots(loops) if tile.scope == "shared")
+    used = specialize.shared_bytes_as_written(s.body)
+    now, then = (occupancy.blocks_that_fit(used + more, s.target) for more in (0, 3 * streamed))
+    if then >= min(now, 2):
+        s.least_stages = 4
 
 
 def _infer_layouts(s: Lowering) -> Block:
@@ -171,7 +186,7 @@ def _verify(s: Lowering, stage: str) -> None:
     given = (*walk.free_vars((s.kernel,)), *walk.bound_vars(s.kernel), *s.own_vars)
     body = () if s.crews else (*s.before, *s.body, *s.after)
     unawaited = ("bulk_copy", "tma_load", "wgmma") if s.attempt.has_crews else ()  # Waits are the program's.
-    verify_stage(body, stage, given, is_lowered, extended=("gemm", *unawaited))
+    verify_stage(body, stage, given, is_lowered, extended=("gemm", "sparse_gemm", *unawaited))
 
 
 def _pass(
@@ -227,13 +242,16 @@ _PASSES = (
         lambda s: s.attempt is ATTEMPTS[0] or s.attempt.has_crews,
     ),
     _pass("widen", _widen),
+    _pass("keep_own_swizzles", lambda s: s.viewed.update(by_hand.permuted_tiles(s.body))),
     _pass("split_crews", splitting.split_crews, _has_crews),
     _pass("converge", _converge, after="widen"),
     _pass("place_fragments", _place_fragments),
     _pass("meet_across_the_grid", _meet_across_the_grid, lambda s: walk.calls(s.body, "grid_barrier")),
     _pass("plan_gemms", _plan_gemms, after="place_fragments", stage="planned"),
     _pass("deepen_pipelines", _deepen_pipelines, lambda s: s.attempt.spends_spare_memory),
+    _pass("issue_by_hand", lambda s: by_hand.issue(s.body, s.target), after="deepen_pipelines"),
     _pass("specialize", steps.split_roles, steps.may_specialize, after="plan_gemms"),
+    _pass("load_further_ahead", _load_further_ahead, _has_short_trips, after="specialize"),
     _pass("store_by_tma", lambda s: stores.store_by_tma(s.body, s.ledger), _has_roles),
     _pass("expand_tile_operations", lambda s: normalize.expand_tile_operations(s.body, s.thread)),
     _pass("fix_extents", lambda s: normalize.fix_extents(s.body, s.kernel.threads)),

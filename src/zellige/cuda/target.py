@@ -88,7 +88,7 @@ def gpu(arch: str, multiprocessors: int | None = None, assembled_for: str | None
 def native_features(target: Target) -> frozenset[str]:
     """What lowering takes unemulated, of `ir.synchronisation.FEATURES`."""
     by_hand = ("roles", "scheduling") if "tma" in target.features else ()
-    return frozenset({"grid_barrier", "scan", *by_hand})
+    return frozenset({"grid_barrier", "scan", "sparse_gemm", "warp_matrices", *by_hand})
 
 
 def runs_on(built_for: str, device: str) -> bool:

@@ -16,6 +16,11 @@ from zellige.ir.stmt import Call, If, Kernel, Role
 
 METADATA_BITS = 4
 """For each group of a sparse matrix: two fields of two bits, the positions of the quarters that are kept."""
+TENSOR_CORE_FAMILIES = (
+    *(("float16",), ("bfloat16",), ("tfloat32",)),
+    *(("float8_e4m3fn", "float8_e5m2"), ("int8", "uint8")),
+)
+"""Tensor cores multiply two dtypes of one family."""
 
 
 def sparse_group(dtype: dtypes.DType) -> int:
@@ -162,6 +167,23 @@ _SPARSE_GEMM = CallSpec(
     reads=(0, 1, 2, 4),
     writes=(0,),
 )
+_WARP_MATRICES = {
+    "load_matrices": CallSpec(
+        "warp",
+        "(registers, row): PTX's ldmatrix into 1, 2 or 4 registers of a local buffer, with "
+        "attrs['transpose']. row is the element of a shared buffer at which this lane's row starts.",
+        reads=(1,),
+        writes=(0,),
+    ),
+    "warp_gemm": CallSpec(
+        "warp",
+        "(c, a, b): c += a @ b, on runs of local buffers. Each holds one operand of PTX's mma.m16n8kK after "
+        "another, where K is attrs['depth'], and c has one for each of a's and b's, row-major. float32 "
+        "factors are cut to tfloat32.",
+        reads=(0, 1, 2),
+        writes=(0,),
+    ),
+}
 _GRID_BARRIER = CallSpec("block", "(): waits for every block of the grid.", blocks=True, orders="grid")
 
 FEATURES = {
@@ -171,6 +193,7 @@ FEATURES = {
     "grid_barrier": {"grid_barrier": _GRID_BARRIER},
     "scan": {"scan": _SCAN, "sort": _SORT},
     "sparse_gemm": {"sparse_gemm": _SPARSE_GEMM},
+    "warp_matrices": _WARP_MATRICES,
 }
 CALLS.update(entry for calls in FEATURES.values() for entry in calls.items())
 

@@ -84,6 +84,7 @@ from zellige.language.values import Value as _Value
 from zellige.language.vectors import Broadcast, Ramp, abs2, add2, extract_lane, fma2, max2, min2, mul2, sub2
 from zellige.language.vectors import wide_load as _wide_load
 from zellige.language.vectors import wide_store as _wide_store
+from zellige.language.warp_matrices import ptx_ldmatrix, ptx_mma
 
 # Other spellings that TileLang programs use.
 Buffer = Tensor

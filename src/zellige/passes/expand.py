@@ -41,7 +41,7 @@ def expand_copy(copy: Call) -> Parallel:
     return copy_loop(copy.region(0), copy.region(1), copy.span, copy.attrs.get("vector_width"))
 
 
-def expand_sparse_gemm(gemm: Call) -> Block:
+def expand_sparse_gemm(gemm: Call) -> tuple[Parallel, Call]:
     """Spreads A out in shared memory, which saves traffic but no arithmetic."""
     kept, positions, attrs = gemm.region(1), gemm.region(4), gemm.attrs
     group, per_word = sparse_group(kept.dtype), positions.dtype.bits // METADATA_BITS

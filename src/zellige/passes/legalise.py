@@ -14,7 +14,7 @@ from zellige.ir import Block, Buffer, Call, For, Func, Kernel, Stmt, build, walk
 from zellige.ir.passes import Pass, PassList
 from zellige.ir.synchronisation import FEATURES, Cooperative, features_of
 from zellige.ir.verify import verify_launches
-from zellige.passes import cluster_folding, expand, grid_barriers, networks, roles
+from zellige.passes import cluster_folding, expand, grid_barriers, networks, roles, warp_matrices
 
 _SYNCHRONISATION = frozenset({"roles", "scheduling", "clusters"})
 """Emulated all together or not at all: a tally in registers cannot hear from a real copy or another block."""
@@ -52,6 +52,14 @@ def _without_scans(kernel: Kernel) -> Kernel:
     return _expanding("sort", networks.expand)(_expanding("scan", networks.expand)(kernel))
 
 
+_without_sparse_gemms = _expanding("sparse_gemm", expand.expand_sparse_gemm)
+
+
+def _for_the_interpreter(kernel: Kernel) -> Kernel:
+    """It searches a kernel for races, and knows none of these operations, which a backend may claim."""
+    return warp_matrices.without_warp_matrices(_without_sparse_gemms(_without_scans(kernel)))
+
+
 def _finished_at_once(kernel: Kernel) -> Kernel:
     """With every copy and gemm synchronous, there is nothing to count or to wait for."""
 
@@ -75,10 +83,11 @@ FALLBACKS: PassList[_Emulation] = PassList(
     "legalise",
     (
         _fallback("scan", _without_scans),
-        _fallback("sparse_gemm", _expanding("sparse_gemm", expand.expand_sparse_gemm)),
+        _fallback("sparse_gemm", _without_sparse_gemms),
+        _fallback("warp_matrices", warp_matrices.without_warp_matrices),
         Pass(
             "keep_as_written",
-            lambda s: replace(s, kernel=replace(s.kernel, as_written=_without_scans(s.kernel))),
+            lambda s: replace(s, kernel=replace(s.kernel, as_written=_for_the_interpreter(s.kernel))),
             when=lambda s: s.lacking & {"roles", "clusters"} and "grid_barrier" not in s.lacking,
             after=("scan", "sparse_gemm"),
         ),

@@ -1,8 +1,7 @@
-"""TileLang's hand-driven matrix instructions, as plain code for each thread.
+"""TileLang's hand-driven matrix instructions, as `T.ptx_ldmatrix` and `mma.sync` for each warp.
 
-Operands and sums lie in the local buffers as `mma.sync` has them, so a program may work on them between
-the steps. The product itself is made of shuffles and multiply-adds: it runs everywhere, but only `T.gemm`
-uses tensor cores.
+Operands and sums lie in the local buffers as the PTX manual has them, so a program may work on them
+between the steps.
 """
 
 from __future__ import annotations
@@ -11,10 +10,13 @@ from typing import Any
 
 import zellige.language as T
 from zellige.errors import ShapeError, UnsupportedError
+from zellige.ir import arith
 from zellige.ir.ops import WARP
+from zellige.language import boxes, warp_matrices
 
 _ROWS = 16
 _WORD_BITS = 32
+_ROW_BITS = 128
 
 
 class TensorCoreIntrinEmitter:
@@ -35,6 +37,7 @@ class TensorCoreIntrinEmitter:
         reduce_k: int = 1,
         num_elems_per_byte: int = 1,
         is_m_first: bool | None = False,
+        thread_var: Any = None,
     ) -> None:
         bits = T.dtype(a_dtype).bits
         if bits not in (8, 16, 32) or T.dtype(b_dtype).bits != bits or num_elems_per_byte != 1:
@@ -56,74 +59,95 @@ class TensorCoreIntrinEmitter:
         self.local_size_b = self.micro_size_y * self.micro_size_k // WARP
         self.local_size_out = _ROWS * self.micro_size_y // WARP
         self.threads = WARP * block_row_warps * block_col_warps * reduce_k
+        self.mma_num_inst_m, self.mma_num_inst_n, self.thread_var = self.warp_rows, self.warp_cols, thread_var
+
+    def get_thread_binding(self) -> Any:
+        return T.get_thread_binding() if self.thread_var is None else self.thread_var
 
     def _corner(self) -> tuple[Any, Any]:
         """The first row and column of this warp's share."""
-        warp, rows, columns = T.get_thread_binding() // WARP, self.block_row_warps, self.block_col_warps
+        warp, rows, columns = self.get_thread_binding() // WARP, self.block_row_warps, self.block_col_warps
         row, column = (warp // columns, warp) if self.is_m_first else (warp, warp // rows)
         return row % rows * self.warp_row_tiles, column % columns * self.warp_col_tiles
 
-    def _depth(self, ki: Any, rk: Any, half: Any, element: Any) -> Any:
-        """Where along K an element of one of this thread's two words lies."""
-        within = (4 * half + T.get_thread_binding() % 4) * self._word + element
-        return rk * self.chunk + ki * self.micro_size_k + within
-
     def ldmatrix_a(self, A_local_buf: Any, A_shared_buf: Any, ki: Any, rk: Any = 0) -> None:
         """Load this warp's rows of A at step `ki` along K."""
-        first = self._corner()[0] + T.get_thread_binding() % WARP // 4
-        for slot in T.unroll(self.warp_rows * self.local_size_a):
-            tile, half, lower, element = T.index_to_coordinates(slot, (self.warp_rows, 2, 2, self._word))
-            row, k = first + _ROWS * tile + 8 * lower, self._depth(ki, rk, half, element)
-            A_local_buf[slot] = A_shared_buf[(k, row) if self.a_transposed else (row, k)]
+        self._load(A_local_buf, A_shared_buf, rk * self.chunk + ki * self.micro_size_k, is_a=True)
 
     def ldmatrix_b(self, B_local_buf: Any, B_shared_buf: Any, ki: Any, rk: Any = 0) -> None:
         """Load this warp's columns of B at step `ki` along K."""
-        first = self._corner()[1] + T.get_thread_binding() % WARP // 4
-        for slot in T.unroll(self.warp_cols * self.local_size_b):
-            tile, half, element = T.index_to_coordinates(slot, (self.warp_col_tiles // 8, 2, self._word))
-            column, k = first + 8 * tile, self._depth(ki, rk, half, element)
-            B_local_buf[slot] = B_shared_buf[(column, k) if self.b_transposed else (k, column)]
+        self._load(B_local_buf, B_shared_buf, rk * self.chunk + ki * self.micro_size_k, is_a=False)
 
-    def _sum_at(self, slot: Any) -> list[Any]:
-        """For one of a thread's sums: its tile of 16 rows and of 8 columns, and its place among 2 by 2."""
-        return T.index_to_coordinates(slot, (self.warp_rows, self.warp_col_tiles // 8, 2, 2))
+    def _load(self, local: Any, source: Any, first_k: Any, is_a: bool) -> None:
+        """Each register holds a part of one matrix of 8 rows or columns, by 16 bytes along K."""
+        tiles, count = (self.warp_rows, 4) if is_a else (self.warp_cols, self.micro_size_y // 4)
+        crosses = self.a_transposed if is_a else not self.b_transposed
+        first, lane, word = self._corner()[0 if is_a else 1], self.get_thread_binding() % WARP, self._word
 
-    def mma(self, A_local_buf: Any, B_local_buf: Any, C_local_buf: Any) -> None:
+        def element(tile: Any, matrix: Any, across: Any, along: Any) -> Any:
+            block, half = (matrix % 2, matrix // 2) if is_a else (matrix // 2, matrix % 2)
+            at = first + 4 * count * tile + 8 * block + across, first_k + 4 * word * half + along
+            return source[(*[0] * (len(source.shape) - 2), *at[:: -1 if crosses else 1])]
+
+        if (
+            source.dtype == local.dtype
+            and local.dtype.bits * word == _WORD_BITS
+            and _suits_ldmatrix(source, crosses)
+        ):
+            for tile in T.unroll(tiles):
+                row = element(tile, lane // 8 % count, *((0, lane % 8) if crosses else (lane % 8, 0)))
+                T.ptx_ldmatrix(crosses, count, T.access_ptr(row), T.access_ptr(local[tile * count * word]))
+            return
+        for slot in T.unroll(tiles * count * word):
+            tile, matrix, within = T.index_to_coordinates(slot, (tiles, count, word))
+            local[slot] = element(tile, matrix, lane // 4, lane % 4 * word + within)
+
+    def mma(self, A_local_buf: Any, B_local_buf: Any, C_local_buf: Any, k_inner: Any = 0) -> None:
         """Add the product of the loaded operands to the sums."""
-        if any(buffer.scope() != "local" for buffer in (A_local_buf, B_local_buf, C_local_buf)):
-            raise UnsupportedError("the emitter works on buffers from T.alloc_local", hint="use T.gemm")
-        wide = T.float32 if T.dtype(self.accum_dtype).is_float else T.int32
-        rows, columns = self.warp_row_tiles // 8, self.warp_col_tiles // 4
-        left, right = T.alloc_local(rows, wide), T.alloc_local(columns, wide)
-        sums = C_local_buf if C_local_buf.dtype == wide else T.alloc_local(rows * columns, wide)
-        if sums is not C_local_buf:
-            T.copy(C_local_buf[: rows * columns], sums)
-        lane, word = T.get_thread_binding() % WARP, self._word
-        for holder in T.serial(4):
-            for step in T.unroll(2 * word):
-                half, element = step // word, step % word
-                for i in T.unroll(rows):
-                    own = A_local_buf[(i // 2 * 4 + 2 * half + i % 2) * word + element]
-                    left[i] = T.shfl_sync(wide(own), lane // 4 * 4 + holder)
-                for j in T.unroll(columns):
-                    own = B_local_buf[(j // 2 * 2 + half) * word + element]
-                    right[j] = T.shfl_sync(wide(own), (lane % 4 * 2 + j % 2) * 4 + holder)
-                for slot in T.unroll(rows * columns):
-                    row_tile, column_tile, lower, odd = self._sum_at(slot)
-                    sums[slot] += left[2 * row_tile + lower] * right[2 * column_tile + odd]
-        if sums is not C_local_buf:
-            T.copy(sums, C_local_buf[: rows * columns])
+        self._multiply((A_local_buf, B_local_buf, C_local_buf), 0, 0, self.warp_rows, self.warp_cols)
+
+    def mma_atom(
+        self,
+        A_local_buf: Any,
+        B_local_buf: Any,
+        C_local_buf: Any,
+        inst_m_idx: Any,
+        inst_n_idx: Any,
+        k_inner: Any = 0,
+    ) -> None:
+        """`mma` for one of the warp's `mma_num_inst_m` by `mma_num_inst_n` tiles."""
+        self._multiply((A_local_buf, B_local_buf, C_local_buf), inst_m_idx, inst_n_idx, 1, 1)
+
+    def _multiply(self, buffers: tuple[Any, ...], row: Any, column: Any, rows: int, columns: int) -> None:
+        tile = row * self.warp_cols + column
+        offsets = row * self.local_size_a, column * self.local_size_b, tile * self.local_size_out
+        operands = list(zip(buffers, offsets, (self.a_dtype, self.b_dtype, self.accum_dtype), strict=True))
+        warp_matrices.multiply(
+            "the emitter", operands, self.micro_size_k, rows, columns * self.micro_size_y // 8
+        )
 
     def stmatrix(self, C_local_buf: Any, C_buf: Any, pid_m: Any = None, pid_n: Any = None) -> None:
         """Store the sums in a matrix, or a matrix of tiles. `pid_m` and `pid_n` place the block's share."""
-        (top, side), lane = self._corner(), T.get_thread_binding() % WARP
+        (top, side), lane = self._corner(), self.get_thread_binding() % WARP
         if pid_m is not None and pid_n is not None:
             top += pid_m * self.block_row_warps * self.warp_row_tiles
             side += pid_n * self.block_col_warps * self.warp_col_tiles
-        width = self.micro_size_y
-        for slot in T.unroll(self.warp_rows * self.warp_cols * self.local_size_out):
-            row_tile, column_tile, lower, odd = self._sum_at(slot)
-            row = top + _ROWS * row_tile + 8 * lower + lane // 4
-            column = side + 8 * column_tile + lane % 4 * 2 + odd
-            tiled = row // _ROWS, column // width, row % _ROWS, column % width
-            C_buf[tiled if len(C_buf.shape) == 4 else (row, column)] = C_local_buf[slot]
+        width, shape = self.micro_size_y, (self.warp_rows, self.warp_col_tiles // 8, 2)
+        for pair in T.unroll(self.warp_rows * self.warp_col_tiles // 4):
+            row_tile, column_tile, lower = T.index_to_coordinates(pair, shape)
+            for odd in T.vectorized(2):
+                row = top + _ROWS * row_tile + 8 * lower + lane // 4
+                column = side + 8 * column_tile + lane % 4 * 2 + odd
+                tiled = row // _ROWS, column // width, row % _ROWS, column % width
+                C_buf[tiled if len(C_buf.shape) == 4 else (row, column)] = C_local_buf[2 * pair + odd]
+
+
+def _suits_ldmatrix(source: Any, crosses: bool) -> bool:
+    """Whether its rows start at multiples of 16 bytes in shared memory. Only 16 bits can be transposed."""
+    box = boxes.box_of(source, "an operand of the emitter")
+    buffer, bits = box.buffer, box.buffer.dtype.bits
+    is_aligned = all(
+        arith.known_factor(x) * bits % _ROW_BITS == 0 for x in (box.starts[-1], buffer.shape[-1])
+    )
+    is_dense = box.steps[-1] == 1 and len(buffer.shape) - 1 in box.open_axes
+    return buffer.scope == "shared" and is_aligned and is_dense and (bits == 16 or not crosses)

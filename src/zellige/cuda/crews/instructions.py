@@ -8,7 +8,7 @@ from zellige.cuda.attempts import Lowering
 from zellige.cuda.crews import loads, ordering
 from zellige.cuda.gemm import waits
 from zellige.cuda.isa import MOST_AWAITED_OPERANDS
-from zellige.ir import Block, Buffer, Call, Stmt, arith, walk
+from zellige.ir import Block, Buffer, Call, Region, Stmt, arith, walk
 from zellige.ir.passes import Declined
 from zellige.passes.lockstep import converge
 from zellige.passes.uniformity import Uniformity
@@ -50,7 +50,7 @@ def await_gemms(s: Lowering) -> Block:
 
 
 def _operands(gemms: list[Call]) -> list[Buffer]:
-    return list(dict.fromkeys(gemm.region(position).buffer for gemm in gemms for position in range(3)))
+    return list(dict.fromkeys(box.buffer for gemm in gemms for box in gemm.args if isinstance(box, Region)))
 
 
 def let_copies_lag(s: Lowering) -> Block:

@@ -124,18 +124,24 @@ def _stmatrix(out: Accesses, stmt: Call) -> None:
     operands.emit(f"stmatrix.{_matrix_shape(stmt, registers)} {address}, {operands.read(registers)};")
 
 
-def _depth_and_types(stmt: Call) -> tuple[int, str]:
+def _types(stmt: Call) -> str:
     c, a, b = (stmt.region(position).dtype for position in range(3))
     factors = ("tf32" if dtype == dtypes.float32 else PTX_NAMES[dtype] for dtype in (a, b))
-    return MMA_DEPTH_BYTES // b.bytes, ".".join((PTX_NAMES[c], *factors))
+    return ".".join((PTX_NAMES[c], *factors))
+
+
+def _sparsity(operands: _Operands, stmt: Call, position: int) -> tuple[str, str]:
+    """The qualifier of a sparse instruction, and its operands: the metadata and the selector."""
+    return (".sp", f", {operands.read(stmt.region(position))[1:-1]}, 0") if stmt.args[position:] else ("", "")
 
 
 def _mma(out: Accesses, stmt: Call) -> None:
-    operands, (depth, types) = _Operands(out), _depth_and_types(stmt)
+    operands, depth = _Operands(out), 4 * stmt.region(2).extents[0]
     c = operands.written(stmt.region(0), "+")
     a, b = operands.read(stmt.region(1)), operands.read(stmt.region(2))
-    name = f"mma.sync.aligned.m16n8k{depth}.row.col.{types}.{PTX_NAMES[stmt.region(0).dtype]}"
-    operands.emit(f"{name} {c}, {a}, {b}, {c};", memory=False)
+    mode, metadata = _sparsity(operands, stmt, 3)
+    name = f"mma{mode}.sync.aligned.m16n8k{depth}.row.col.{_types(stmt)}.{PTX_NAMES[stmt.region(0).dtype]}"
+    operands.emit(f"{name} {c}, {a}, {b}, {c}{metadata};", memory=False)
 
 
 def _mbarrier_init(out: Accesses, stmt: Call) -> None:
@@ -248,7 +254,7 @@ def _descriptor(out: Accesses, operands: _Operands, name: str, box: Region, othe
 
 
 def _wgmma(out: Accesses, stmt: Call) -> None:
-    operands, (depth, types), attrs = _Operands(out), _depth_and_types(stmt), stmt.attrs
+    operands, attrs = _Operands(out), stmt.attrs
     c, a, b = (stmt.region(position) for position in range(3))
     accumulators, is_a_shared = operands.written(c, "+"), a.buffer.scope == "shared"
     setup = [_descriptor(out, operands, "b", b, attrs["b_descriptor"])]
@@ -259,9 +265,11 @@ def _wgmma(out: Accesses, stmt: Call) -> None:
     modifiers = [] if c.dtype == int32 else [1, 1]
     if b.dtype.bits == 16:
         modifiers += [attrs.get("transpose_a", 0)] * is_a_shared + [attrs.get("transpose_b", 0)]
-    name = f"wgmma.mma_async.sync.aligned.m64n{2 * c.extents[0]}k{depth}.{types}"
+    mode, metadata = _sparsity(operands, stmt, 4)
+    depth = MMA_DEPTH_BYTES * (2 if mode else 1) // b.dtype.bytes
+    name = f"wgmma.mma_async{mode}.sync.aligned.m64n{2 * c.extents[0]}k{depth}.{_types(stmt)}"
     rest = "".join(f", {int(modifier)}" for modifier in modifiers)
-    operands.emit(f"{{ {' '.join(setup)} {name} {accumulators}, {left}, b, keep{rest}; }}")
+    operands.emit(f"{{ {' '.join(setup)} {name} {accumulators}, {left}, b{metadata}, keep{rest}; }}")
 
 
 def _set_max_registers(out: Accesses, stmt: Call) -> None:

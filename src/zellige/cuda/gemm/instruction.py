@@ -13,6 +13,7 @@ from zellige.dtypes import DType
 from zellige.errors import Span
 from zellige.ir import Block, Buffer, Call, Expr, Region, Stmt, Store, Var, arith, build
 from zellige.ir.blocks import parallel, when
+from zellige.ir.synchronisation import TENSOR_CORE_FAMILIES
 from zellige.ir.target import Target
 from zellige.layout.spread import Layout
 from zellige.simt.addresses import WORD_BITS, Addresses
@@ -21,7 +22,6 @@ MOST_UNROLLED_GEMMS = 16
 """ptxas takes quadratic time over a straight run of gemms, so in a longer kernel each loops over K."""
 ACCUMULATORS_PER_TILE = 4
 FP8 = (dtypes.float8_e4m3fn, dtypes.float8_e5m2)
-_TENSOR_CORE_FAMILIES = (("float16",), ("bfloat16",), ("tfloat32",), FP8, ("int8", "uint8"))
 
 
 class Instruction(NamedTuple):
@@ -44,7 +44,8 @@ class Planning:
     """What the gemms of one kernel share. `registers` is what a thread has at the launch.
 
     `viewed` are the shared roots that cannot be swizzled. A result of a shape in `unsplit` keeps each row
-    within one warp. `panel_limits` collects the widest panels, in bytes, that each shared operand may have.
+    within one warp. `panel_limits` collects the widest panels, in bytes, that each shared operand may have,
+    and `least_panels` has the narrowest.
     """
 
     target: Target
@@ -57,6 +58,7 @@ class Planning:
     unsplit: Collection[tuple[int, int]] = ()
     grids: dict[Buffer, WarpGrid] = field(default_factory=dict)
     panel_limits: dict[Buffer, int] = field(default_factory=dict)
+    least_panels: dict[Buffer, int] = field(default_factory=dict)
 
     def why_no_tensor_cores(self, call: Call) -> str | None:
         c, a, b = matrices(call)
@@ -64,7 +66,7 @@ class Planning:
             return f"{self.threads} threads are no whole number of warps"
         if a.dtype == b.dtype == dtypes.float32:
             return "float32 keeps its accuracy; declare the tiles T.tfloat32 for tensor cores"
-        is_family = any(a.dtype in family and b.dtype in family for family in _TENSOR_CORE_FAMILIES)
+        is_family = any(a.dtype in family and b.dtype in family for family in TENSOR_CORE_FAMILIES)
         if not is_family or sum_dtype(c.dtype) != (dtypes.float32 if a.dtype.is_float else dtypes.int32):
             return f"tensor cores do not multiply {a.dtype} by {b.dtype} into {c.dtype}"
         return None
@@ -109,12 +111,12 @@ class Issuing(NamedTuple):
     addresses: Addresses
     is_long: bool
 
-    def tile(self, operand: Matrix, words: int, tile: Expr, step: Expr) -> Region:
-        """The registers of one instruction's operand. `step` counts along K from the operand's start."""
+    def tile(self, operand: Matrix, words: int, tile: Expr, step: Expr, length: int = 1) -> Region:
+        """The registers of `length` steps along K, from `step` on. That counts from the operand's start."""
         size, count = depth(operand.dtype), words * WORD_BITS // operand.dtype.bits
         steps = operand.buffer.static_shape[1] // size
         number = arith.add(arith.mul(tile, steps), arith.floordiv(operand.region.starts[1], size), step)
-        return build.region(self.registers(operand.buffer), (arith.mul(number, count),), (count,))
+        return build.region(self.registers(operand.buffer), (arith.mul(number, count),), (count * length,))
 
 
 def sum_dtype(dtype: DType) -> DType:

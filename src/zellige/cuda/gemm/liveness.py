@@ -8,7 +8,7 @@ prevents that, and costs the loop nothing.
 from __future__ import annotations
 
 from zellige.cuda.gemm.waits import is_wgmma, origin
-from zellige.ir import Block, Buffer, Call, For, Parallel, Stmt, While, walk
+from zellige.ir import Block, Buffer, Call, For, Parallel, Region, Stmt, While, walk
 from zellige.simt.loops import covered
 
 
@@ -33,8 +33,10 @@ def _inherited(block: Block, filled: set[Buffer]) -> dict[Buffer, None]:
         if isinstance(stmt, Parallel):
             filled = filled | covered(stmt)
         elif is_wgmma(stmt):
-            if (left := stmt.region(1).buffer).scope == "fragment" and left not in filled:
-                found[left] = None
+            factors = (box.buffer for box in stmt.args[1:] if isinstance(box, Region))
+            found |= {
+                factor: None for factor in factors if factor.scope == "fragment" and factor not in filled
+            }
         else:
             for inner in walk.blocks_of(stmt):
                 found |= _inherited(inner, filled)

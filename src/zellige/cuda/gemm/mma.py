@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 
 from zellige import dtypes
+from zellige.cuda.gemm import sparse
 from zellige.cuda.gemm.instruction import ACCUMULATORS_PER_TILE, FP8, Instruction, Issuing, Planning, clear
 from zellige.cuda.gemm.layouts import WarpGrid, depth
-from zellige.cuda.gemm.operands import Matrix, matrices
+from zellige.cuda.gemm.operands import Matrix, matrices, sparsity
 from zellige.ir import Block, Call, Stmt, arith, build
 from zellige.ir.blocks import counted, unrolled
 
@@ -24,6 +25,12 @@ def _warp_grid(gemms: Planning, m: int, n: int, policy: str | None) -> WarpGrid:
     return min(grids, key=cost)
 
 
+def _why_not(gemms: Planning, call: Call) -> str | None:
+    if sparsity(call) > 1 and call.region(1).dtype in FP8 and "fp8_mma" not in gemms.target.features:
+        return f"{gemms.target.arch} has no sparse mma.sync of fp8"
+    return gemms.why_no_tensor_cores(call)
+
+
 def _layouts(gemms: Planning, call: Call) -> Block:
     c, a, b = matrices(call)
     grid = gemms.grids.get(c.buffer) or _warp_grid(gemms, *c.shape, call.attrs.get("policy"))
@@ -31,21 +38,22 @@ def _layouts(gemms: Planning, call: Call) -> Block:
     widens = a.dtype in FP8 and not _multiplies_fp8(gemms, a, b)
     size = depth(dtypes.float16 if widens else a.dtype)
     step = arith.counter("k", -(-a.shape[1] // size))
-    start = arith.mul(step, size)
-    before: list[Stmt] = []
+    fetch_metadata, call = sparse.with_metadata(gemms, call, grid)
+    before = list(fetch_metadata)
     inside: list[Stmt] = []
     boxes = []
-    for operand, layout in ((a, grid.left), (b, grid.right)):
-        dtype = dtypes.float16 if widens else operand.dtype
+    for operand, layout, length in ((a, grid.left, size), (b, grid.right, size * sparsity(call))):
+        dtype, start = dtypes.float16 if widens else operand.dtype, arith.mul(step, length)
         # A fragment is converted whole, once. Any other operand is fetched step by step.
         is_whole = operand.buffer.scope == "fragment"
-        first, count = (arith.ZERO, (step.hi + 1) * size) if is_whole else (start, size)
+        first, count = (arith.ZERO, (step.hi + 1) * length) if is_whole else (start, length)
         fetch, held = gemms.in_registers(operand, layout, dtype, first, count, call.span)
         (before if is_whole else inside).extend(fetch)
-        boxes.append(build.region(held, (0, start if is_whole else 0), (operand.shape[0], size)))
+        boxes.append(build.region(held, (0, start if is_whole else 0), (operand.shape[0], length)))
     attrs = {"instruction": "mma", "warps": grid, "transpose_b": True}
-    inside.append(Call("gemm", (call.args[0], *boxes, build.FALSE), attrs, span=call.span))
-    if gemms.is_long and "fragment" not in (a.buffer.scope, b.buffer.scope):
+    metadata = (*call.args[4:], step) if fetch_metadata else ()
+    inside.append(Call(call.op, (call.args[0], *boxes, build.FALSE, *metadata), attrs, span=call.span))
+    if gemms.is_long and not before and "fragment" not in (a.buffer.scope, b.buffer.scope):
         return *clear(call), counted(step, inside, "pipelined")
     return (*clear(call), *before, *unrolled((step,), inside))
 
@@ -65,9 +73,10 @@ def _issue(held: Issuing, call: Call) -> Block:
     operands = (
         build.region(held.registers(c.buffer), (first,), (ACCUMULATORS_PER_TILE,)),
         held.tile(a, 4, row, arith.ZERO),
-        held.tile(b, 2, column, arith.ZERO),
+        held.tile(b, 2, column, arith.ZERO, sparsity(call)),
+        *sparse.metadata_operands(held, call, row, call.scalar(-1)),
     )
     return unrolled((row, column), (Call("mma", operands, span=call.span),))
 
 
-MMA = Instruction("mma", "mma.sync", Planning.why_no_tensor_cores, _layouts, _issue)
+MMA = Instruction("mma", "mma.sync", _why_not, _layouts, _issue)

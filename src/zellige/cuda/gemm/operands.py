@@ -53,4 +53,9 @@ def matrices(call: Call) -> tuple[Matrix, Matrix, Matrix]:
 
 
 def is_gemm(stmt: Stmt) -> TypeGuard[Call]:
-    return walk.is_call(stmt, "gemm")
+    return walk.is_call(stmt, "gemm", "sparse_gemm")
+
+
+def sparsity(call: Call) -> int:
+    """How many of B's elements along K there are for each of A's."""
+    return 2 if call.op == "sparse_gemm" else 1

@@ -9,6 +9,7 @@ from zellige.cuda.gemm.instruction import MOST_UNROLLED_GEMMS, Instruction, Issu
 from zellige.cuda.gemm.operands import Matrix, is_gemm, matrices
 from zellige.ir import Block, Call, Region, Stmt, Var, build, walk
 from zellige.ir.blocks import assign, parallel, when
+from zellige.passes.expand import expand_sparse_gemm
 from zellige.simt.ledger import Notes
 
 INSTRUCTIONS = {each.name: each for each in (wgmma.WGMMA, mma.MMA, fma.MULTIPLY_ADDS)}
@@ -38,12 +39,17 @@ def _plan(call: Call, gemms: Planning, notes: Notes) -> Block:
         if not (obstacle := _why_not(chosen, gemms, call)):
             break
         why = f", not {chosen.title}: {obstacle}"
+    if call.op == "sparse_gemm" and not chosen.issue:
+        notes.add(f"the sparse gemm into {c.buffer.name} is made dense{why[why.index(':') :]}", call.span)
+        spread, dense = expand_sparse_gemm(call)
+        return spread, *_plan(dense, gemms, notes)
     is_taken = chosen.issue and c.buffer in gemms.pinned and c.buffer not in gemms.grids
     if not c.is_whole_fragment or c.dtype != sum_dtype(c.dtype) or is_taken:
         return _through_own_accumulator(call, c, gemms, notes)
     # An obstacle to all tensor cores needs no instruction's name.
     why = why if chosen.issue else why[why.index(":") :]
-    notes.add(f"the gemm into {c.buffer.name} uses {chosen.title}{why}", call.span)
+    mode = " in its sparse mode" * (call.op == "sparse_gemm")
+    notes.add(f"the gemm into {c.buffer.name} uses {chosen.title}{mode}{why}", call.span)
     return chosen.layouts(gemms, call)
 
 

@@ -29,7 +29,7 @@ class _InFlight:
 
     @property
     def buffers(self) -> list[ir.Buffer]:
-        return [self.gemm.region(position).buffer for position in range(3)]
+        return [box.buffer for box in self.gemm.args if isinstance(box, ir.Region)]
 
     def wait(self, pending: int, was_issued: ir.Expr = build.TRUE) -> ir.Block:
         operands = tuple(map(origin, self.buffers))

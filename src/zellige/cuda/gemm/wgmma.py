@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
+from zellige.cuda.gemm import sparse
 from zellige.cuda.gemm.instruction import ACCUMULATORS_PER_TILE, Instruction, Issuing, Planning
 from zellige.cuda.gemm.layouts import DEPTH_BYTES, TILE_COLUMNS, TILE_ROWS, WARPS_PER_GROUP, WarpGrid, depth
-from zellige.cuda.gemm.operands import Matrix, matrices
+from zellige.cuda.gemm.operands import Matrix, matrices, sparsity
 from zellige.cuda.isa import WARPGROUP
-from zellige.ir import Block, Call, Expr, Region, arith, build, walk
+from zellige.ir import Block, Buffer, Call, Expr, Region, arith, build, walk
 from zellige.ir.blocks import counted, unrolled
 from zellige.layout.swizzle import BANK_ROW_BYTES, CHUNK_BYTES, PATTERN_ROWS, Swizzle
 from zellige.simt.addresses import Addresses
@@ -26,6 +27,12 @@ def registers_for_wgmma(body: Block) -> int:
     """ptxas refuses a wgmma that does not fit the registers of the launch, whatever setmaxnreg adds."""
     widths = (stmt.attrs.get("columns", 0) for stmt in walk.statements(body) if isinstance(stmt, Call))
     return max(widths, default=0) // 2 + _REGISTERS_BESIDE_WGMMA
+
+
+def least_panels(body: Block) -> dict[Buffer, int]:
+    """A sparse wgmma reads twice as far along B's rows, and cannot step from one panel to the next there."""
+    rights = (matrices(call)[2] for call in walk.calls(body, "sparse_gemm"))
+    return {right.buffer: 2 * DEPTH_BYTES for right in rights if not right.is_transposed}
 
 
 def _group_grid(gemms: Planning, c: Matrix) -> WarpGrid:
@@ -70,29 +77,31 @@ def _panel_limit(gemms: Planning, operand: Matrix, rows_per_instruction: int) ->
     box, size = operand.region, operand.dtype.bytes
     if box.buffer.scope != "shared" or box.buffer.root in gemms.viewed or box.steps[-2:] != (1, 1):
         return 0
-    if not Swizzle.widest_for(box.buffer) or arith.known_factor(box.starts[-2]) % PATTERN_ROWS:
+    widest, least = Swizzle.widest_for(box.buffer), gemms.least_panels.get(box.buffer, DEPTH_BYTES)
+    if not widest or widest.panel_bytes < least or arith.known_factor(box.starts[-2]) % PATTERN_ROWS:
         return 0
     start_bytes = arith.known_factor(box.starts[-1]) * size
     if not operand.is_transposed:
-        return 0 if start_bytes % DEPTH_BYTES else BANK_ROW_BYTES
+        return 0 if start_bytes % least else BANK_ROW_BYTES
     limit = math.gcd(BANK_ROW_BYTES, start_bytes, rows_per_instruction * size)
-    return limit if size == 2 and limit >= DEPTH_BYTES else 0
+    return limit if size == 2 and limit >= least else 0
 
 
 def _layouts(gemms: Planning, call: Call) -> Block:
     c, a, b = matrices(call)
     grid = _group_grid(gemms, c)
     gemms.pin_accumulator(c, grid)
+    fetch_metadata, call = sparse.with_metadata(gemms, call, grid)
     attrs = {**call.attrs, "instruction": "wgmma", "warps": grid}
     attrs["columns"] = _columns(gemms, b.shape[0] // grid.columns)
     for operand, rows in ((a, _GROUP_ROWS), (b, attrs["columns"])):
         if limit := _panel_limit(gemms, operand, rows):
             gemms.panel_limits[operand.buffer] = min(limit, gemms.panel_limits.get(operand.buffer, limit))
     if _panel_limit(gemms, a, _GROUP_ROWS):
-        return (replace(call, attrs=attrs),)
+        return *fetch_metadata, replace(call, attrs=attrs)
     fetch, left = gemms.in_registers(a, grid.left, a.dtype, arith.ZERO, a.shape[1], call.span)
     args = call.args[0], build.whole(left), *call.args[2:]
-    return (*fetch, replace(call, args=args, attrs={**attrs, "transpose_a": False}))
+    return (*fetch_metadata, *fetch, replace(call, args=args, attrs={**attrs, "transpose_a": False}))
 
 
 def _issue(held: Issuing, call: Call) -> Block:
@@ -111,7 +120,7 @@ def _issue(held: Issuing, call: Call) -> Block:
     group_column = arith.floormod(arith.floordiv(warpgroup, group_rows), grid.columns)
     first_column = arith.combine(((group_column, group_columns), (piece, width)))
     attrs = {"b_descriptor": _descriptor(b, addresses), "transpose_b": b.is_transposed}
-    right = _address(b, first_column, arith.mul(step, size), addresses)
+    right = _address(b, first_column, arith.mul(step, size * sparsity(call)), addresses)
     pins = [build.whole(registers(c.buffer))]
     if a.buffer.scope == "shared":
         group_row = arith.floormod(warpgroup, group_rows)
@@ -122,9 +131,11 @@ def _issue(held: Issuing, call: Call) -> Block:
         left = held.tile(a, 4, row, step)
         pins.append(build.whole(registers(a.buffer)))
     accumulate = build.any_of((build.compare("lt", 0, step), build.not_(call.scalar(3))))
-    wgmma = Call("wgmma", (sums, left, right, accumulate), attrs, span=call.span)
+    metadata = sparse.metadata_operands(held, call, row, step)
+    pins += [build.whole(box.buffer) for box in metadata]
+    wgmma = Call("wgmma", (sums, left, right, accumulate, *metadata), attrs, span=call.span)
     one_step = unrolled((row, piece), (wgmma,))
-    is_rolled = loops and step.hi and a.buffer.scope == "shared"
+    is_rolled = loops and step.hi and a.buffer.scope == "shared" and not metadata
     steps = (counted(step, one_step, "pipelined"),) if is_rolled else unrolled((step,), one_step)
     return Call("wgmma_fence", tuple(pins), span=call.span), *steps, Call("wgmma_commit", span=call.span)
 

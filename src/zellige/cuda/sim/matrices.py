@@ -90,20 +90,52 @@ def _matrix_move(expressions: Expressions, call: Call) -> Parts:
 
 def _a_matrix(operand: CompiledRegion, data: Array) -> Array:
     """(warp, 16, K): registers 0 to 3 hold the top left, bottom left, top right and bottom right."""
-    elements = data.view(WORDS[operand.dtype.bits]).reshape(len(data) // WARP, 8, 4, 2, 2, -1)
+    elements = data.view(WORDS[operand.dtype.bits]).reshape(
+        len(data) // WARP, 8, 4, operand.bits // 64, 2, -1
+    )
     return elements.transpose(0, 4, 1, 3, 2, 5).reshape(len(elements), 16, -1)
 
 
 def _b_matrix(operand: CompiledRegion, data: Array) -> Array:
-    """(warp, 8, K): each register holds half of K."""
-    elements = data.view(WORDS[operand.dtype.bits]).reshape(len(data) // WARP, 8, 4, 2, -1)
+    """(warp, 8, K): each register holds the next 16 bytes of K."""
+    elements = data.view(WORDS[operand.dtype.bits]).reshape(len(data) // WARP, 8, 4, operand.bits // 32, -1)
     return elements.transpose(0, 1, 3, 2, 4).reshape(len(elements), 8, -1)
 
 
-def _c_matrix(data: Array) -> Array:
+def _c_matrix(operand: CompiledRegion, data: Array) -> Array:
     """(warp, 16, N): for each 8 columns, two of row g and then two of row g + 8."""
-    elements = data.view(np.uint32).reshape(len(data) // WARP, 8, 4, -1, 2, 2)
+    elements = data.view(WORDS[operand.dtype.bits]).reshape(len(data) // WARP, 8, 4, -1, 2, 2)
     return elements.transpose(0, 4, 1, 3, 2, 5).reshape(len(elements), 16, -1)
+
+
+def _spread_out(kept: Matrix, dtype: DType, metadata: CompiledRegion, group: Group, by_wgmma: bool) -> Matrix:
+    """The dense rows of a sparse matrix. A group of four places, or two of 32 bits, has 4 bits of metadata.
+
+    With 8-bit elements, lanes `4 * g` and `4 * g + 2` describe row g, and the odd lanes row g + 8. Otherwise
+    lanes `4 * g` and `4 * g + 1` do, with row g in their low halves.
+    """
+
+    def fields(data: Array) -> Array:
+        nibbles = np.stack((data & 15, data >> 4), -1).reshape(-1, 8, 4, 8)
+        if dtype.bits == 8:
+            by_row = nibbles.reshape(-1, 8, 2, 2, 8).transpose(0, 3, 1, 2, 4)
+        else:
+            by_row = nibbles[:, :, :2].reshape(-1, 8, 2, 2, 4).transpose(0, 3, 1, 2, 4)
+        return by_row.reshape(*kept[0].shape[:2], -1)
+
+    field, undefined = _both(fields, metadata.read_registers(group, by_wgmma))
+    is_unknown = np.zeros(field.shape, bool) if undefined is None else undefined != 0
+    is_valid = np.isin(field, (0b0100, 0b1110)) if dtype.bits == 32 else field & 3 != field >> 2
+    if (is_wrong := ~is_valid & ~is_unknown).any():
+        message = (
+            f"{metadata.buffer.name} holds the bits {field[is_wrong][0]:04b}, which are no sparse metadata"
+        )
+        raise group.machine.fault(message, group.lanes[np.argmax(is_wrong.any(2)) // 16 * WARP])
+    places = (field[..., None] >> 1 & 1) if dtype.bits == 32 else np.stack((field & 3, field >> 2), -1)
+    dense = np.zeros((*field.shape, 2 * places.shape[-1]), kept[0].dtype)
+    np.put_along_axis(dense, places, kept[0].reshape(places.shape), -1)
+    unknown = is_unknown if kept[1] is None else np.concatenate((is_unknown, kept[1] != 0), -1)
+    return dense.reshape(*field.shape[:2], -1), unknown if unknown.any() else None
 
 
 def _c_registers(matrix: Array) -> Array:
@@ -124,61 +156,67 @@ def _multiply(a: Matrix, b: Matrix, c: Matrix, keep: Array, types: tuple[DType, 
     """`c * keep + a @ b.T` on stacks of matrices. Sums of 32 products of 8-bit integers fit in float32."""
     product = _values(a[0], types[0]) @ _values(b[0], types[1]).swapaxes(1, 2)
     old = c[0].reshape(product.shape).view(numpy_type(types[2]))
-    total = product.astype(old.dtype, copy=False) + (old if keep.all() else np.where(keep, old, 0))
+    product = product if types[2].is_float else product.astype(old.dtype)
+    total = (product + (old if keep.all() else np.where(keep, old, 0))).astype(old.dtype, copy=False)
     undefined = np.False_ if c[1] is None else (c[1].reshape(product.shape) != 0) & keep
     if a[1] is not None:
         undefined = undefined | a[1].any(2)[:, :, None]
     if b[1] is not None:
         undefined = undefined | b[1].any(2)[:, None, :]
-    return total, filled(np.broadcast_to(undefined, total.shape), 32) if undefined.any() else None
+    return total, filled(np.broadcast_to(undefined, total.shape), types[2].bits) if undefined.any() else None
 
 
 def _types(call: Call) -> tuple[DType, DType, DType]:
     c, a, b = (call.region(position).dtype for position in range(3))
     fits = a.bits == b.bits and a.is_float == b.is_float and (a.bits == 8 or a == b or a.bits == 32)
     sums = dtypes.float32 if a.is_float else dtypes.int32
-    assert fits and c == sums, f"no {call.op} gives {c} from {a}, {b}"
+    is_narrow = call.op == "mma" and c == a == dtypes.float16
+    assert fits and (c == sums or is_narrow), f"no {call.op} gives {c} from {a}, {b}"
     return a, b, c
 
 
 def _mma(expressions: Expressions, call: Call) -> Parts:
-    c, a, b = region_operands(expressions, call)
-    types = _types(call)
-    assert (c.bits, a.bits, b.bits) == (128, 128, 64), f"{call} has the wrong number of registers"
+    c, a, b, *metadata = region_operands(expressions, call)
+    types, shapes = _types(call), ((128, 128),) if metadata else ((128, 64), (64, 32))
+    assert c.count == 4 and (a.bits, b.bits) in shapes, f"{call} has the wrong number of registers"
 
     def run(group: Group) -> None:
         require_whole_warps(group, "mma")
         left = _both(functools.partial(_a_matrix, a), a.read_registers(group))
+        left = _spread_out(left, a.dtype, metadata[0], group, False) if metadata else left
         right = _both(functools.partial(_b_matrix, b), b.read_registers(group))
-        total = _multiply(left, right, _both(_c_matrix, c.read_registers(group)), np.True_, types)
-        c.write_registers(group, *_both(_c_registers, total))
+        old = _both(functools.partial(_c_matrix, c), c.read_registers(group))
+        c.write_registers(group, *_both(_c_registers, _multiply(left, right, old, np.True_, types)))
 
     return [CONVERGENCE, run]
 
 
 class _Descriptor:
-    """A wgmma operand of `rows` by 32 bytes in shared memory, as the 16-byte chunks that hold it.
+    """A wgmma operand of `rows` by `depth` bytes in shared memory, as the 16-byte chunks that hold it.
 
     A core matrix is 8 chunks, one swizzle span apart. With K contiguous, core matrices are a stride
     offset apart along the rows. With rows contiguous, they are that far apart along K, and spans are a
     leading offset apart along the rows. Without a swizzle, the leading offset is the step along K.
     """
 
-    def __init__(self, operand: CompiledRegion, bits: int, is_transposed: bool, rows: int) -> None:
+    def __init__(
+        self, operand: CompiledRegion, bits: int, is_transposed: bool, rows: int, depth: int
+    ) -> None:
         assert not bits & ~_DESCRIPTOR_FIELDS, f"the descriptor {bits:#x} has an address or a base offset"
         assert operand.dtype.bits == 16 or not is_transposed, "only 16-bit operands can be transposed"
         self.operand, self.is_transposed, self.rows = operand, is_transposed, rows
         leading, stride = (CHUNK_BYTES * (bits >> shift & 0x3FFF) for shift in (16, 32))
         self.swizzle_bytes = span = _SWIZZLE_BYTES[bits >> 62]
         if not is_transposed:
-            row, k = np.ogrid[:rows, :2]
+            assert not 0 < span < depth, f"{depth} bytes along K do not fit a swizzle of {span}"
+            row, k = np.ogrid[:rows, : depth // CHUNK_BYTES]
             row_step, k_step = (span, CHUNK_BYTES) if span else (CHUNK_BYTES, leading)
             offsets = row // 8 * stride + row % 8 * row_step + k * k_step
         elif span:
-            k, byte = np.ogrid[:16, : 2 * rows : CHUNK_BYTES]
+            k, byte = np.ogrid[: depth // 2, : 2 * rows : CHUNK_BYTES]
             offsets = k // 8 * stride + k % 8 * span + byte // span * leading + byte % span
         else:
-            k, chunk = np.ogrid[:16, : rows // 8]
+            k, chunk = np.ogrid[: depth // 2, : rows // 8]
             offsets = k // 8 * leading + k % 8 * CHUNK_BYTES + chunk * stride
         self.offsets = offsets
 
@@ -206,18 +244,18 @@ class _Descriptor:
 
 
 def _wgmma(expressions: Expressions, call: Call) -> Parts:
-    c, a, b = region_operands(expressions, call)
+    c, a, b, *metadata = region_operands(expressions, call)
     accumulate, types, columns = scalar_operand(expressions, call, 3), _types(call), 2 * c.count
     is_valid = columns % (16 if columns > 24 and not a.dtype.is_float else 8) == 0 and 8 <= columns <= 256
     assert is_valid, f"there is no wgmma of {a.dtype} with N = {columns}"
     assert a.buffer.scope == "shared" or a.bits == 128, f"{call} needs four registers of a"
 
-    def descriptor(operand: CompiledRegion, name: str, rows: int) -> _Descriptor:
+    def descriptor(operand: CompiledRegion, name: str, rows: int, depth: int) -> _Descriptor:
         is_transposed = call.attrs.get(f"transpose_{name}", False)
-        return _Descriptor(operand, call.attrs[f"{name}_descriptor"], is_transposed, rows)
+        return _Descriptor(operand, call.attrs[f"{name}_descriptor"], is_transposed, rows, depth)
 
-    left = descriptor(a, "a", _WGMMA_ROWS) if a.buffer.scope == "shared" else None
-    right = descriptor(b, "b", columns)
+    left = descriptor(a, "a", _WGMMA_ROWS, 32) if a.buffer.scope == "shared" else None
+    right = descriptor(b, "b", columns, 64 if metadata else 32)
 
     def stacked(data: Array) -> Array:
         return _a_matrix(a, data).reshape(len(data) // WARPGROUP, _WGMMA_ROWS, -1)
@@ -226,10 +264,11 @@ def _wgmma(expressions: Expressions, call: Call) -> Parts:
         machine = group.machine
         keep = group.spread(accumulate(group))[::WARPGROUP, None, None].astype(bool)
         rows = left.read(group, True) if left else _both(stacked, a.read_registers(group, True))
-        old = _both(_c_matrix, c.read_registers(group, True))
+        rows = _spread_out(rows, a.dtype, metadata[0], group, True) if metadata else rows
+        old = _both(functools.partial(_c_matrix, c), c.read_registers(group, True))
         total = _multiply(rows, right.read(group, False), old, keep, types)
         c.write_registers(group, *_both(_c_registers, total), by_wgmma=True)
-        for operand in (c,) if left else (c, a):
+        for operand in (c, *metadata) if left else (c, a, *metadata):
             first = int(group.spread(operand.start(group))[0])
             file = machine.registers[operand.buffer.root]
             file.claim(group, operand.buffer, first, operand.count, machine.clocks.now)

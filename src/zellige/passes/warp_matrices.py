@@ -1,0 +1,118 @@
+"""The fallback for a warp's matrix instructions: shuffles and multiply-adds.
+
+In every operand, lane `4 * g + t` holds the t-th 32 bits of row `g` of each matrix of 8 rows by 16 bytes.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from zellige import dtypes
+from zellige.dtypes import DType
+from zellige.ir import Block, Call, Expr, Kernel, Load, Region, Stmt, Var, arith, build, walk
+from zellige.ir.blocks import assign, serial, unrolled
+from zellige.ir.ops import WARP
+
+_TFLOAT32_BITS = build.const(0xFFFFE000, dtypes.uint32)
+
+
+def element(run: Region, position: Expr) -> Load:
+    return build.load(run.buffer, arith.add(run.starts[0], position))
+
+
+def tile_counts(call: Call) -> tuple[int, int]:
+    """How many tiles of 16 rows and of 8 columns a "warp_gemm" has."""
+    depth = call.attrs["depth"]
+    return call.region(1).extents[0] * 2 // depth, call.region(2).extents[0] * 4 // depth
+
+
+def in_dtype(sums: Region, dtype: DType) -> tuple[Block, Region, Block]:
+    """A copy of `sums` as `dtype` if they have another, between what fills it and what stores it back."""
+    if sums.dtype == dtype:
+        return (), sums, ()
+    slot = arith.counter("slot", sums.extents[0])
+    wide = build.whole(build.buffer(sums.buffer.name, dtype, sums.extents, "local"))
+    there, back = (
+        unrolled((slot,), (assign(element(to, slot), build.cast(element(source, slot), to.dtype)),))
+        for to, source in ((wide, sums), (sums, wide))
+    )
+    return there, wide, back
+
+
+def _from_lane(value: Expr, lane: Expr) -> tuple[Stmt, Var]:
+    got = Var("got", value.dtype)
+    args = value, build.cast(lane, dtypes.int32), build.const(2**WARP - 1, dtypes.uint32)
+    return Call("shuffle", args, {"mode": "idx", "width": WARP}, (got,)), got
+
+
+def _load_matrices(call: Call, group: Expr, member: Expr) -> Block:
+    registers, row = call.region(0), call.region(1)
+    source, target = (
+        build.buffer(
+            box.buffer.name, dtypes.uint16, (box.buffer.size_bytes // 2,), box.buffer.scope, box.buffer
+        )
+        for box in (row, registers)
+    )
+    matrix, side = (
+        arith.counter("matrix", registers.extents[0] * registers.dtype.bytes // 4),
+        arith.counter("e", 2),
+    )
+    across, along = (group, arith.mul_add(member, 2, side))[:: -1 if call.attrs["transpose"] else 1]
+    own_bits = build.cast(arith.mul(walk.offset(row.origin), row.dtype.bits), dtypes.int32)
+    shuffle, bits = _from_lane(own_bits, arith.mul_add(matrix, 8, across))
+    start_bits = build.cast(bits, dtypes.index)
+    message = f"a row of T.ptx_ldmatrix starts at no multiple of 16 bytes in {row.buffer.name}"
+    check = Call("assert", (build.compare("eq", arith.floormod(start_bits, 128), 0),), {"message": message})
+    first = arith.floordiv(arith.mul(registers.starts[0], registers.dtype.bits), 16)
+    value = build.load(source, arith.add(arith.floordiv(start_bits, 16), along))
+    move = assign(build.load(target, arith.add(first, arith.mul_add(matrix, 2, side))), value)
+    if call.attrs["transpose"]:
+        return unrolled((matrix, side), (shuffle, check, move))
+    return unrolled((matrix,), (shuffle, check, *unrolled((side,), (move,))))
+
+
+def _warp_gemm(call: Call, group: Expr, member: Expr) -> Block:
+    """At each step along K, a lane fetches its rows' and columns' factors from the lanes that hold them."""
+    a, b, (rows, columns) = call.region(1), call.region(2), tile_counts(call)
+    wide, word = dtypes.float32 if a.dtype.is_float else dtypes.int32, 4 // a.dtype.bytes
+    before, sums, after = in_dtype(call.region(0), wide)
+    extents = {"holder": 4, "half": call.attrs["depth"] // (4 * word), "e": word, "lower": 2, "odd": 2}
+    holder, half, within, lower, odd = (arith.counter(*item) for item in extents.items())
+    row, column = arith.counter("m", rows), arith.counter("n", columns)
+    left = build.load(build.buffer("left", wide, (rows, 2), "local"), row, lower)
+    right = build.load(build.buffer("right", wide, (columns, 2), "local"), column, odd)
+
+    def fetch(cell: Load, run: Region, register: Expr, holders: Expr) -> Block:
+        value: Expr = element(run, arith.mul_add(register, word, within))
+        if word == 1:
+            value = build.reinterpret(
+                build.op("bit_and", build.reinterpret(value, dtypes.uint32), _TFLOAT32_BITS), wide
+            )
+        shuffle, got = _from_lane(build.cast(value, wide), arith.mul_add(holders, 4, holder))
+        return shuffle, assign(cell, got)
+
+    left_register = arith.mul_add(arith.mul_add(row, half.hi + 1, half), 2, lower)
+    right_register = arith.mul_add(column, half.hi + 1, half)
+    total = element(sums, arith.combine(((row, 4 * columns), (column, 4), (lower, 2), (odd, 1))))
+    step = (
+        *unrolled((row, lower), fetch(left, a, left_register, group)),
+        *unrolled((column, odd), fetch(right, b, right_register, arith.mul_add(member, 2, odd))),
+        *unrolled(
+            (row, column, lower, odd), (assign(total, build.op("add", total, build.op("mul", left, right))),)
+        ),
+    )
+    return *before, *serial((holder,), unrolled((half, within), step)), *after
+
+
+def at_line_of(call: Call, block: Block) -> Block:
+    return walk.rewrite_statements(block, lambda stmt: (replace(stmt, span=call.span),))
+
+
+def without_warp_matrices(kernel: Kernel) -> Kernel:
+    group, member = arith.floormod(arith.floordiv(kernel.thread, 4), 8), arith.floormod(kernel.thread, 4)
+
+    def rule(call: Call) -> Block | None:
+        expansion = {"load_matrices": _load_matrices, "warp_gemm": _warp_gemm}.get(call.op)
+        return expansion and at_line_of(call, expansion(call, group, member))
+
+    return replace(kernel, body=walk.rewrite_statements(kernel.body, walk.only(Call, rule)))

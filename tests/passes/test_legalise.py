@@ -14,6 +14,8 @@ from zellige.ir.synchronisation import FEATURES, features_of
 from zellige.passes.legalise import legalise
 from zellige.runtime.backend import Binary
 
+TOGETHER = {"roles", "scheduling", "clusters"}
+
 
 def everything(count=128, grid_barrier=False):
     @T.prim_func
@@ -34,6 +36,7 @@ def everything(count=128, grid_barrier=False):
                 T.wait_wgmma(0)
                 T.gemm_sp(left, which, right, total)
                 T.cumsum(total, dim=1)
+                T.ptx_ldmatrix(False, 4, left[T.get_lane_idx(), 0], T.alloc_local(8, "float16"))
             if grid_barrier:
                 T.sync_grid()
             T.copy(total[32 * block : 32 * block + 32, :], out[32 * block, 0])
@@ -63,11 +66,11 @@ def test_a_backend_with_every_feature_gets_the_kernel_that_was_traced(monkeypatc
     program = everything(grid_barrier=True)
     kernel, *cut = received(monkeypatch, program, FEATURES)
     assert show(kernel) == show(program.func.body[0]) and features_of(kernel) == set(FEATURES)
-    assert [features_of(part) for part in cut] == [{"scan", "sparse_gemm"}, set()]
+    assert [features_of(part) for part in cut] == [{"scan", "sparse_gemm", "warp_matrices"}, set()]
     assert kernel.cluster == (2,) and not kernel.hints
     assert [stmt.op for stmt in walk.statements(kernel.body) if isinstance(stmt, Call)] == [
         *("set_registers", "multicast", "bulk_copy", "arrive", "await_phase", "async_gemm", "await_gemms"),
-        *("sparse_gemm", "scan", "grid_barrier", "copy"),
+        *("sparse_gemm", "scan", "load_matrices", "grid_barrier", "copy"),
     ]
 
 
@@ -76,8 +79,8 @@ def test_a_backend_with_every_feature_gets_the_kernel_that_was_traced(monkeypatc
     [
         ("scan", set(FEATURES) - {"scan"}),
         ("sparse_gemm", set(FEATURES) - {"sparse_gemm"}),
-        ("grid_barrier", {"scan", "sparse_gemm"}),
-        *((name, {"scan", "sparse_gemm", "grid_barrier"}) for name in ("roles", "scheduling", "clusters")),
+        ("grid_barrier", {"scan", "sparse_gemm", "warp_matrices"}),
+        *((name, set(FEATURES) - TOGETHER) for name in sorted(TOGETHER)),
     ],
 )
 def test_what_a_backend_lacks_is_emulated(monkeypatch, lacking, left):

@@ -225,6 +225,10 @@ CALLS: dict[str, CallSpec] = {
         "(value, lane, mask) -> (value on another lane,), as CUDA's shfl.sync with attrs['mode'] (idx, "
         "xor, up, down) and attrs['width'].",
     ),
-    "ballot": CallSpec("warp", "(condition, mask) -> (a uint32 with the lanes of mask where it holds,)."),
+    "ballot": CallSpec(
+        "warp",
+        "(condition, mask) -> (a uint32 with the lanes of mask where it holds,). If attrs['present'], it "
+        "waits for no lane, and only those that are here vote.",
+    ),
 }
 """Backends add the instructions of their thread IR to this table."""

@@ -47,6 +47,7 @@ from zellige.language.maths import (
     shift_right, sigmoid, sin, sinh, sqrt, tan, tanh, trunc, truncdiv, truncmod,
 )  # fmt: skip
 from zellige.language.maths import find_first_set as _find_first_set
+from zellige.language.maths import find_nth_set as _find_nth_set
 from zellige.language.memory import (
     alloc_buffer, alloc_fragment, alloc_global, alloc_local, alloc_shared, alloc_var, reshape, view,
 )  # fmt: skip
@@ -57,7 +58,7 @@ from zellige.language.products import GemmWarpPolicy, gemm, gemm_sp, wgmma_gemm
 from zellige.language.program import PrimFunc, macro, meta_class, prim_func
 from zellige.language.random import rng_init, rng_rand, rng_rand_float
 from zellige.language.recipes import (
-    PersistentTileScheduler, attr, comm_reducer, dp4a, im2col, ptx_cp_async, thread_binding,
+    PersistentTileScheduler, attr, comm_reducer, dp4a, im2col, let, ptx_cp_async, thread_binding,
     tvm_thread_allreduce, tvm_warp_shuffle, tvm_warp_shuffle_down, tvm_warp_shuffle_up,
 )  # fmt: skip
 from zellige.language.reducers import alloc_reducer, finalize_reducer, reducer_init, reducer_update
@@ -68,10 +69,10 @@ from zellige.language.reductions import (
 from zellige.language.scans import associative_scan, cummax, cumsum
 from zellige.language.sorting import argmax, argmin, sort, topk
 from zellige.language.threads import (
-    all_sync, any_sync, ballot_sync, get_lane_idx, get_warp_group_idx, get_warp_idx, match_all_sync,
-    match_any_sync, named_barrier_arrive, shfl_down, shfl_sync, shfl_up, shfl_xor, sync_grid, sync_threads,
-    sync_warp, syncthreads_and, syncthreads_count, syncthreads_or, tvm_storage_sync, warp_reduce_bitand,
-    warp_reduce_bitor, warp_reduce_max, warp_reduce_min, warp_reduce_sum,
+    activemask, all_sync, any_sync, ballot_sync, get_lane_idx, get_warp_group_idx, get_warp_idx,
+    match_all_sync, match_any_sync, named_barrier_arrive, shfl_down, shfl_sync, shfl_up, shfl_xor, sync_grid,
+    sync_threads, sync_warp, syncthreads_and, syncthreads_count, syncthreads_or, tvm_storage_sync,
+    warp_reduce_bitand, warp_reduce_bitor, warp_reduce_max, warp_reduce_min, warp_reduce_sum,
 )  # fmt: skip
 from zellige.language.types import (
     bfloat16, dtype, float4_e2m1fn, float8_e4m3fn, float8_e5m2, float8_e8m0fnu, float16, float32, float64,
@@ -132,7 +133,7 @@ FloorMod = floormod
 Min = min
 Max = max
 __ldg = _load_read_only
-__ffs = _find_first_set
+__ffs, __fns = _find_first_set, _find_nth_set
 __exp, __exp10, __log, __log2, __log10, __sin, __cos, __tan = exp, exp10, log, log2, log10, sin, cos, tan
 
 ldg32, ldg64, ldg128, ldg256 = map(_wide_load, (32, 64, 128, 256))

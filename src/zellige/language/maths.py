@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from zellige import dtypes
-from zellige.errors import DTypeError, UnsupportedError
-from zellige.ir import Expr, Op, arith, build
-from zellige.language import scalars, types, values
+from zellige.errors import ArgumentError, DTypeError, UnsupportedError
+from zellige.ir import Call, Expr, Op, Var, arith, build
+from zellige.language import scalars, tracer, types, values
 from zellige.language.families import named
 from zellige.language.unknown import Traced
 from zellige.language.values import Integer, Number, Value
@@ -262,10 +262,48 @@ def isfinite(x: Number) -> Value:
     return abs(_in_float32(x)[0]) < math.inf
 
 
-def _rounded_alone(name: str, rounding_mode: str, *args: Number) -> Value:
-    if rounding_mode != "rn":
-        raise UnsupportedError(f"the rounding mode {rounding_mode!r} is not supported", hint='use "rn"')
-    return _apply(name, *args)
+def _rounded_alone(op: str, mode: str, *args: Number) -> Value:
+    """To nearest ("rn"), to zero ("rz"), up ("ru") or down ("rd")."""
+    if mode not in ("rn", "rz", "ru", "rd"):
+        raise ArgumentError(f"Invalid rounding mode {mode!r}", hint='use "rn", "rz", "ru" or "rd"')
+    nearest = _apply(op, *args)
+    if mode == "rn":
+        return nearest
+    if nearest.dtype.bits < 32:
+        raise DTypeError(f'{nearest.dtype} has only the rounding mode "rn"', hint="compute in float32")
+    wide = [values.pin(cast(cast(x, nearest.dtype), dtypes.float64), "wide") for x in args]
+    if nearest.dtype == dtypes.float64:
+        # No wider float is there to tell the error, so this takes CUDA's own instruction.
+        name = "fma" if op == "fma" else f"d{op.removeprefix('ieee_')}"
+        now, result = tracer.in_kernel("a rounding mode of float64"), Var("rounded", dtypes.float64)
+        operands, attrs = (
+            tuple(values.scalar(x).expr for x in wide),
+            {"name": f"__{name}_{mode}", "source": ""},
+        )
+        now.emit(Call("extern_reading", operands, attrs, (result,), span=now.span()))
+        return values.from_expr(result)
+    return _towards(mode, *_in_float64(op, mode, *wide))
+
+
+def _in_float64(op: str, mode: str, x: Value, *others: Value) -> tuple[Value, Value | int]:
+    """A result, and what it leaves out if that could take it past a float32, as only a sum's can."""
+    if op not in ("ieee_add", "ieee_sub", "fma"):
+        return values.pin(_rounded_alone(op, "rn", x, *others), "result"), 0
+    x, y = (ieee_mul(x, others[0]), others[1]) if op == "fma" else (x, others[0])
+    y = -y if op == "ieee_sub" else y
+    # When rounding down, opposite numbers cancel to -0.
+    total = values.pin(-(-x - y) if mode == "rd" else x + y, "total")
+    return total, (x - (total - (total - x))) + (y - (total - x))
+
+
+def _towards(mode: str, result: Value, rest: Value | int) -> Value:
+    nearest = values.pin(cast(result, dtypes.float32), "nearest")
+    bits = reinterpret(nearest, dtypes.int32)
+    error = (result - cast(nearest, dtypes.float64)) + rest
+    outwards = values.pin(if_then_else(bits < 0, -error, error), "outwards")
+    grows = False if mode == "rz" else bits < 0 if mode == "rd" else bits >= 0
+    step = if_then_else(grows, cast(outwards > 0, "int32"), -cast(outwards < 0, "int32"))
+    return reinterpret(bits + step, dtypes.float32)
 
 
 def _ieee(name: str, op: str, doc: str) -> Callable[..., Value]:
@@ -330,6 +368,20 @@ def find_first_set(x: Integer) -> Value:
     number = Value(values.scalar(x))
     bits = number.astype(dtypes.unsigned(builtins.max(number.dtype.bits, 32)))
     return bits.dtype.bits - clz(bits & (~bits + 1))
+
+
+def find_nth_set(mask: Integer, base: Integer, offset: Integer) -> Value:
+    """The position of the `offset`th set bit from bit `base` upwards, as a uint32; all ones for none."""
+    if values.to_index(offset).lo < 1:
+        raise UnsupportedError(
+            "T.__fns needs an offset that is certainly positive", hint="use T.max(offset, 1)"
+        )
+    bits, below = values.pin(cast(mask, dtypes.uint32) >> base << base, "bits"), cast(0, dtypes.uint32)
+    for width in (16, 8, 4, 2, 1):
+        below = values.pin(
+            below + if_then_else(popcount(bits << 32 - width - below) < offset, width, 0), "below"
+        )
+    return if_then_else(popcount(bits) < offset, max_value(dtypes.uint32), below)
 
 
 def bitwise_not(x: Integer) -> Value:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from zellige.errors import DTypeError, ProgramError, ShapeError, UnsupportedError
-from zellige.ir import arith, build
+from zellige.ir import Let, Var, arith, build
 from zellige.language import arrays, boxes, launch, loops, maths, threads, tracer, values
 from zellige.language.arrays import Array, Tile
 from zellige.language.foreign import Place
@@ -132,6 +132,15 @@ class PersistentTileScheduler:
     @property
     def current_iter(self) -> Value:
         return self._trip.read()
+
+
+def let(v: Value, value: Integer) -> None:
+    """TVM's spelling of `v = value`, for a `v` from `T.int32()`. Like any size, it cannot be negative."""
+    now, name, index = tracer.in_kernel("T.let"), values.to_index(v), arrays.fixed(value, "value")
+    if not isinstance(name, Var) or name.name != "size":
+        raise ProgramError("T.let binds a new name from T.int32() or T.int64()", hint="assign with =")
+    now.emit_check(build.compare("le", 0, index), "T.let takes no negative value")
+    now.emit(Let(name, index, span=now.span()))
 
 
 def thread_binding(start: int, stop: int | None = None, thread: str | None = None) -> Value:

@@ -178,6 +178,12 @@ def ballot_sync(predicate: Any, mask: Integer | None = None) -> Value:
     return _exchange("ballot", (values.to_condition(predicate), _mask(mask)), dtypes.uint32, "a warp vote")
 
 
+def activemask() -> Value:
+    """A uint64 with a bit for each lane that gets here together with this one."""
+    operands = values.to_condition(True), _mask(None)
+    return _exchange("ballot", operands, dtypes.uint32, "T.activemask", present=True).astype(dtypes.uint64)
+
+
 def any_sync(predicate: Any, mask: Integer | None = None) -> Value:
     """1 if `predicate` holds on any lane of `mask`, else 0."""
     return (ballot_sync(predicate, mask) != 0).astype(dtypes.int32)

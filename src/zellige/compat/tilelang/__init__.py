@@ -26,6 +26,12 @@ _INTRINSICS = {
     _HELPERS: "make_mma_swizzle_layout",
     "zellige.compat.tilelang.emitter": "TensorCoreIntrinEmitter",
 }
+_LAYOUTS = {
+    "zellige.language": "Fragment Layout",
+    _HELPERS: "make_full_bank_swizzled_layout make_half_bank_swizzled_layout make_linear_layout "
+    "make_quarter_bank_swizzled_layout make_swizzled_layout make_wgmma_swizzled_layout "
+    "make_fully_replicated_layout_fragment",
+}
 _TARGETS = {_DEVICES: "determine_target"}
 
 _MODULES: dict[str, dict[str, str]] = {
@@ -55,6 +61,7 @@ _MODULES: dict[str, dict[str, str]] = {
     "tilelang.cuda.intrinsics.layout.mma_layout": _INTRINSICS,
     "tilelang.cuda.intrinsics.macro.mma_macro_generator": _INTRINSICS,
     "tilelang.cuda.intrinsics.sparse_layout": {_FORMATS: "GROUP_CONFIG get_e_factor"},
+    "tilelang.cuda.language.intrinsics": _INTRINSICS,
     "tilelang.intrinsics": _INTRINSICS,
     "tilelang.intrinsics.mma_macro_generator": _INTRINSICS,
     "tilelang.engine": {"zellige.entry.kernel": "KernelParam"},
@@ -62,18 +69,14 @@ _MODULES: dict[str, dict[str, str]] = {
     "tilelang.jit": {"zellige": "JITKernel compile jit", _HELPERS: "JITImpl par_compile"},
     "tilelang.language.dtypes": {
         "zellige.language": " ".join(("dtype", "float", "float8_e4m3", *dtypes.ALL)),
-        _FORMATS: "_TORCH_DTYPE_TO_STR",
+        _FORMATS: "_TORCH_DTYPE_TO_STR _all_dtypes",
     },
     "tilelang.language.fp8": {_FORMATS: "determine_fp8_type determine_torch_fp8_type"},
-    "tilelang.layout": {
-        "zellige.language": "Fragment Layout",
-        _HELPERS: "make_full_bank_swizzled_layout make_half_bank_swizzled_layout make_linear_layout "
-        "make_quarter_bank_swizzled_layout make_swizzled_layout make_wgmma_swizzled_layout "
-        "make_fully_replicated_layout_fragment",
-    },
+    **{f"tilelang.layout{part}": _LAYOUTS for part in ("", ".fragment", ".layout", ".swizzle")},
     "tilelang.math": {_HELPERS: "cdiv next_power_of_2"},
     "tilelang.profiler": {"zellige.profiler": "Profiler TensorSupplyType do_bench"},
     "tilelang.profiler.bench": {"zellige.profiler": "do_bench"},
+    "tilelang.rocm.target": {_DEVICES: "check_hip_availability"},
     "tilelang.testing": {
         "zellige.testing": "set_random_seed torch_assert_close",
         _MARKS: "main requires_cdna requires_cuda requires_cuda_compute_version requires_cuda_or_cdna "
@@ -96,12 +99,17 @@ _REFUSED_ON_USE = (
     "tilelang.ascend",
     "tilelang.carver",
     "tilelang.cuda.intrinsics",
+    "tilelang.cuda.language.intrinsics",
     "tilelang.engine.callback",
+    "tilelang.engine.lower",
     "tilelang.intrinsics",
+    "tilelang.layout",
     "tilelang.rocm",
     "tilelang.tools",
     *(f"tvm.{name}" for name in ("ir.DummyGlobalInfo", "ir.VDevice", "script.ir_builder", "te", "topi")),
     *(f"tvm.relax.{name}" for name in ("analysis.has_reshape_pattern", "backend.contrib", "backend.cuda")),
+    "tilelang.utils.language",
+    "tvm.tirx.expr",
     "tvm.tir.stmt_functor",
     "tvm.tirx.stmt_functor",
 )

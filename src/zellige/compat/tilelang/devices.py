@@ -40,6 +40,10 @@ def get_current_device() -> int | str:
     return device.ordinal if device.type == "cuda" else device.type
 
 
+def check_hip_availability() -> bool:
+    return False
+
+
 def get_num_sms(device_id: int = 0) -> int:
     return describe(device_id).multiprocessors
 

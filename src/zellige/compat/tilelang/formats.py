@@ -14,6 +14,7 @@ from zellige.ir.synchronisation import METADATA_BITS, sparse_group
 _TORCH_DTYPE_TO_STR = {
     getattr(torch, name): name for name in dtypes.ALL if isinstance(getattr(torch, name, None), torch.dtype)
 }
+_all_dtypes = list(dtypes.ALL)
 
 GROUP_CONFIG = {
     T.dtype(d): (sparse_group(d) // 2, sparse_group(d)) for d in dtypes.ALL.values() if d.bits <= 32

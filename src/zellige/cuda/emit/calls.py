@@ -137,7 +137,8 @@ def _warp_reduce(out: Accesses, stmt: Call) -> None:
 
 def _ballot(out: Accesses, stmt: Call) -> None:
     mask = out.value(stmt.scalar(1))
-    _give(out, stmt, enclose(f"{call('__ballot_sync', mask, out.value(stmt.scalar(0)))} & {mask}"))
+    voters = "__activemask()" if stmt.attrs.get("present") else mask
+    _give(out, stmt, enclose(f"{call('__ballot_sync', voters, out.value(stmt.scalar(0)))} & {mask}"))
 
 
 def _conversion(dtype: DType) -> tuple[str, str]:

@@ -120,7 +120,7 @@ def _ballot(expressions: Expressions, call: Call) -> Parts:
         bits = group.spread(vote(group)).astype(np.int64) << group.threads % WARP
         group[result] = np.bincount(group.warps, bits).astype(np.uint32)[group.warps] & members(group)
 
-    return [wait, run]
+    return [run] if call.attrs.get("present") else [wait, run]
 
 
 def _set_max_registers(expressions: Expressions, call: Call) -> Parts:

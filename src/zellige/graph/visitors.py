@@ -111,6 +111,8 @@ class Mutator(_Walker):
     def with_struct_info(self, var: Var, struct_info: Any) -> Var:
         return var if var.struct_info == struct_info else type(var)(var.name_hint, struct_info)
 
+    with_type = with_struct_info
+
     def _type(self, type_: Any) -> Any:
         return type_ and types.substitute(type_, self.symbol_remap)
 

@@ -12,12 +12,16 @@ from zellige.graph.arrays import Device, NDArray, ShapeTuple, to_torch
 from zellige.graph.arrays import NDArray as Tensor
 
 
+class _Mapped(Device):
+    exist = False  # A script that asks for a GPU takes its own CPU path.
+
+
 def cpu(dev_id: int = 0) -> Device:
     return Device("cpu", 0)
 
 
 def cuda(dev_id: int = 0) -> Device:
-    return cpu() if targets.cuda_means_cpu else Device("cuda", dev_id)
+    return _Mapped("cpu") if targets.cuda_means_cpu else Device("cuda", dev_id)
 
 
 def device(dev_type: Any, dev_id: int = 0) -> Device:

@@ -41,6 +41,7 @@ _BINARY: dict[type, Callable[[Any, Any], Any]] = {
 }
 _ARITHMETIC = (int, float, dims.Symbolic, Expr)
 _DECORATORS = frozenset({"function", "ir_module", "prim_func", "rewriter"})
+_TVMS_OWN = frozenset({"alloc_storage", "alloc_tensor", "builtin", "dist", "emit_te", "vm"})
 _HAVE_FIELDS = (Expr, types.StructInfo, DTypeOf, dims.PrimExpr)
 _FIELDS = frozenset({"struct_info", "ty", "shape", "ndim", "dtype", "bits", "lanes", "astype"})
 
@@ -192,7 +193,8 @@ class Evaluator:
                 close = [f"{n}.{name}" for n in names if name in getattr(getattr(owner, n), "__all__", ())]
                 close = close or difflib.get_close_matches(name, names, n=1)
                 hint = f"did you mean {close[0]!r}?" if close else None
-                raise ScriptError(f"there is no {name!r} here", hint=hint)
+                why = ": it is out of scope for Zellige" * (name in _TVMS_OWN)
+                raise ScriptError(f"there is no {name!r} here{why}", hint=hint)
         elif not (self.is_trusted or isinstance(owner, ModuleType | Namespace)) and not (
             isinstance(owner, _HAVE_FIELDS) and name in _FIELDS
         ):

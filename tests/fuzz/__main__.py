@@ -5,6 +5,7 @@ import collections
 import time
 from pathlib import Path
 
+from fuzz import roles
 from fuzz.programs import generate
 from fuzz.shrinking import shrink
 from fuzz.workers import Worker
@@ -35,13 +36,15 @@ def main():
     parser.add_argument("--targets", nargs="*", default=["simulator", "simulator:sm_80", "cpu"])
     parser.add_argument("--without", nargs="*", default=(), help="kinds of statement to leave out")
     parser.add_argument("--first", help="a kind of statement that every program starts with")
+    parser.add_argument("--roles", action="store_true", help="write programs with roles")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="stop after this long")
     parser.add_argument("--shrink-seconds", type=float, default=15, help="for the first failure of a kind")
     parser.add_argument("--out", type=Path, default=Path("fuzz-failures"))
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
     programs = [(path.stem, path.read_text()) for path in options.files] or (
-        (seed, generate(seed, options.without, options.first)) for seed in range(*options.seeds)
+        (seed, roles.generate(seed) if options.roles else generate(seed, options.without, options.first))
+        for seed in range(*options.seeds)
     )
     worker, counts, deadline, total = Worker(), collections.Counter(), time.monotonic() + options.seconds, 0
     for name, source in programs:

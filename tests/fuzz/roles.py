@@ -19,7 +19,7 @@ class _Ring:
         roles = [range(sum(counts[:n]), sum(counts[: n + 1])) for n in range(len(counts))]
         w.threads, self.producer = sum(counts), roles.pop(place)
         self.consumers, self.shares_loop, self.has_counter = roles, w.chance(0.35), w.chance(0.25)
-        self.shape = (64 if self.multiplies else w.choice([4, 16, 20, 64]), w.choice([32, 64, 128]))
+        self.shape = (64 if self.multiplies else w.choice([1, 4, 16, 20, 64]), w.choice([32, 64, 128]))
         self.dtype = "float16" if self.multiplies else w.choice(["float16", "float32", "int32"])
         self.slots = w.allocate((self.stages, *self.shape), self.dtype, "shared")
         rows = self.trips * self.shape[0] - w.choice([0, 0, 3])
@@ -151,6 +151,10 @@ class _Ring:
         for threads, total in zip(self.consumers, totals, strict=True):
             steps.append((threads, lambda threads=threads, total=total: self.consume(threads, total, common)))
         w.shuffle(steps)
+        if w.threads == 384 and len(self.producer) == 128 and w.chance(0.5):
+            for threads, _ in steps:
+                with self.role(threads):
+                    w.write("T.dec_max_nreg(72)" if threads is self.producer else "T.inc_max_nreg(216)")
         with self.loop() if self.shares_loop else ExitStack():
             for threads, step in steps:
                 with self.role(threads), ExitStack() if self.shares_loop else self.loop():

@@ -52,6 +52,8 @@ class RaceSearch:
                     return (Call("bulk_copy" if mbarrier else "copy", args, span=stmt.span),)
                 case Call("print" | "print_tile" | "cluster_uniform" | "await_gemms" | "set_registers"):
                     return ()
+                case Call("lagging_copy" | "expect_copies"):
+                    return ()
             return None
 
         self.program = Program(replace(kernel, body=walk.rewrite_statements(kernel.body, simplified)))

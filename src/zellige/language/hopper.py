@@ -69,10 +69,11 @@ def mbarrier_arrive_expect_tx(mbarrier: Any, tx: Integer) -> None:
     _signal("arrive", mbarrier, what)
 
 
-def cp_async_barrier_noinc(mbarrier: Any) -> None:
+def cp_async_barrier_noinc(mbarrier: Any, cta_id: Integer | None = None) -> None:
     """`T.mbarrier_arrive`, after which the phase also waits for this thread's `T.ptx_cp_async`s."""
-    _signal("expect_copies", mbarrier, "T.cp_async_barrier_noinc")
-    _signal("arrive", mbarrier, "T.cp_async_barrier_noinc")
+    if cta_id is None:
+        _signal("expect_copies", mbarrier, "T.cp_async_barrier_noinc")
+    mbarrier_arrive(mbarrier, cta_id)
 
 
 def mbarrier_wait_parity(mbarrier: Any, parity: Integer) -> None:

@@ -81,13 +81,17 @@ def expand_tile_operations(block: ir.Block, thread: ir.Var) -> ir.Block:
                 return _expand_network(stmt, thread.hi + 1)
             case ir.Call("print_tile"):
                 return _expand_print(stmt, thread)
-            case ir.While(condition, body) if any(b.in_memory for b in condition.buffers):
-                # Barriers can then stand between the body's writes and the next test.
-                leave = ir.If(build.not_(condition), (ir.Jump("break"),), span=stmt.span)
-                return (replace(stmt, condition=build.TRUE, body=(leave, *body)),)
-        return None
+        return (with_test_inside(stmt),)
 
     return _without_fragment_views(walk.rewrite_outside_parallel(block, rule))
+
+
+def with_test_inside(stmt: ir.Stmt) -> ir.Stmt:
+    """Barriers can then stand between a loop's writes and its next test."""
+    if not (isinstance(stmt, ir.While) and any(buffer.in_memory for buffer in stmt.condition.buffers)):
+        return stmt
+    leave = ir.If(build.not_(stmt.condition), (ir.Jump("break"),), span=stmt.span)
+    return replace(stmt, condition=build.TRUE, body=(leave, *stmt.body))
 
 
 def _expand_reduce(call: ir.Call) -> ir.Block:

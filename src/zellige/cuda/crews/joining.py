@@ -19,7 +19,7 @@ from zellige.simt.addresses import WORD_BITS
 _BUDGETS = range(24, 257, 8)
 """What setmaxnreg takes."""
 _LEAN_REGISTERS = 56
-"""What a role needs beside its fragments, for addresses, counters and temporaries."""
+"""What a role needs beside its fragments and arrays, for addresses, counters and temporaries."""
 
 
 def allocate(s: Lowering) -> None:
@@ -40,6 +40,9 @@ def _budgets(s: Lowering) -> list[int]:
     for part in s.crews:
         assert part.crew
         bits = sum(layout.slots * tile.dtype.bits for tile, layout in part.assignment.layouts.items())
+        bits += sum(
+            8 * b.size_bytes for b in walk.buffers(part.kernel.body) if b.scope == "local" and b.size > 4
+        )
         own = _LEAN_REGISTERS + bits // WORD_BITS
         for group in {t // WARPGROUP for t in range(part.crew.first, part.crew.first + part.kernel.threads)}:
             stated[group], wanted[group] = max(stated[group], part.crew.registers), max(wanted[group], own)
@@ -90,10 +93,9 @@ def join_crews(s: Lowering) -> Block:
 
     setup = [Call("prefetch_tensor_map", attrs={"map": number}) for number in range(len(s.maps.maps))]
     for barriers in mbarriers_of(s.body):
-        places = (build.region(s.ledger.addresses.flat(barriers), (at,)) for at in range(barriers.size))
-        setup += (
-            Call("mbarrier_init", (at,), {"count": n}) for at, n in zip(places, barriers.counts, strict=True)
-        )
+        for at, count in enumerate(barriers.counts):
+            place = build.region(s.ledger.addresses.flat(barriers), (at,))
+            setup.append(Call("mbarrier_init", (place,), {"count": count}))
     s.assignment = s.crews[0].assignment
     for crew in s.crews:
         s.assignment.layouts.update(crew.assignment.layouts)

@@ -9,15 +9,27 @@ from dataclasses import replace
 
 from zellige.cuda.attempts import Lowering
 from zellige.cuda.pipeline.tma import SHARED_ALIGN_BYTES, why_not_tma
-from zellige.ir import Block, Call, Const, For, Let, Region, Stmt, arith, build, walk
+from zellige.ir import Block, Buffer, Call, Const, For, Let, Region, Stmt, arith, build, walk
 from zellige.layout.swizzle import BANK_ROW_BYTES, PATTERN_ROWS, Swizzle
 from zellige.simt.loops import MOST_LANES, Share
+
+_LONGEST_BOX = 256
+
+
+def tiles_in_plain_rows(body: Block) -> set[Buffer]:
+    """The tiles to leave unswizzled: those with views, and those that TMA fills a row at a time."""
+    rows = {
+        copy.region(0).buffer for copy in walk.calls(body, "bulk_copy") if len(copy.region(0).tile_shape) == 1
+    }
+    rows.difference_update(walk.buffers(walk.calls(body, "gemm", "async_gemm")))
+    return rows | {buffer.root for buffer in walk.buffers(body) if buffer.base}
 
 
 def _panel(s: Lowering, tile: Region, swizzle: Swizzle | None) -> Region:
     """A whole tile that is stored as each panel of `tile` is."""
     *rows, columns = tile.tile_shape
-    width = swizzle.panel_elems(tile.buffer) if swizzle else columns
+    width = columns if rows or columns <= _LONGEST_BOX else math.gcd(columns, _LONGEST_BOX)
+    width = swizzle.panel_elems(tile.buffer) if swizzle else width
     panel = build.buffer(tile.buffer.name, tile.dtype, (*rows, width), "shared")
     if swizzle:
         s.ledger.addresses.swizzles[panel] = swizzle
@@ -32,12 +44,7 @@ def why_not_bulk(s: Lowering, copy: Call) -> str | None:
         return "it is switched off"
     if not s.ledger.assumptions.is_constant(far.buffer, s.written):
         return "the kernel may write its source"
-    if (
-        buffer.base
-        or len(shape) not in (1, 2)
-        or tile.extents[-len(shape) :] != shape
-        or set(tile.steps) != {1}
-    ):
+    if buffer.base or shape not in (tile.extents[-1:], tile.extents[-2:]) or set(tile.steps) != {1}:
         return "it is no box in the last two axes of a tile"
     limit = s.panel_limits.get(buffer, BANK_ROW_BYTES)
     swizzle = None
@@ -62,7 +69,9 @@ def tma_loads(s: Lowering, copy: Call) -> Iterator[Call]:
     panel = _panel(s, tile, swizzle)
     for column in range(0, tile.extents[-1], panel.extents[-1]):
         near, there = ((*box.starts[:-1], arith.add(box.starts[-1], column)) for box in (tile, far))
-        start = swizzle.unpermuted_offset(tile.buffer, near) if swizzle else walk.offset(tile.origin)
+        start = (
+            swizzle.unpermuted_offset(tile.buffer, near) if swizzle else arith.dot(near, tile.buffer.strides)
+        )
         part = replace(far, starts=there, extents=(*far.extents[:-1], panel.extents[-1]))
         for number, inside, coordinates in s.maps.boxes(part, panel.buffer, tile.buffer, arith.ZERO):
             address = replace(inside, starts=(arith.add(start, *inside.starts),))
@@ -96,9 +105,7 @@ def let_copies_lag(block: Block, may_lag: bool) -> Block:
     for stmt in block:
         if is_marked and may_lag and isinstance(stmt, For) and isinstance(stmt.extent, Const):
             lanes = math.gcd(stmt.extent.lo, MOST_LANES)
-            result.append(
-                Share((stmt.var,), (stmt.extent,), stmt.body, lanes=lanes, is_async=True, span=stmt.span)
-            )
+            result.append(Share((stmt.var,), (stmt.extent,), stmt.body, None, lanes, True, span=stmt.span))
         elif not walk.is_call(stmt, "lagging_copy"):
             result.append(walk.map_serial_blocks(stmt, lambda inner: let_copies_lag(inner, may_lag)))
         is_marked = walk.is_call(stmt, "lagging_copy") or (is_marked and isinstance(stmt, Let))

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import replace
 
-from zellige.ir import Block, Buffer, Call, For, If, Jump, Kernel, Parallel, Role, Stmt, While, build, walk
+from zellige.ir import Block, Buffer, Call, For, If, Jump, Kernel, Parallel, Role, Stmt, While, walk
 from zellige.ir.passes import Declined
 from zellige.ir.synchronisation import Mbarriers
 from zellige.passes.groups import is_on_thread_index
@@ -19,6 +19,7 @@ from zellige.simt.assumptions import Assumptions
 from zellige.simt.barriers import Pending
 from zellige.simt.footprints import Footprint, single_thread
 from zellige.simt.loops import async_loads
+from zellige.simt.normalize import with_test_inside
 
 
 def mbarriers_of(block: Block) -> list[Mbarriers]:
@@ -32,18 +33,21 @@ class Placer(barriers.Placer):
         self._mbarriers = mbarriers_of(whole)
         super().__init__(kernel, arena, assumptions, barriers.Hazards(self._mbarriers))
         self._written = [root for root in walk.roots(walk.writes(whole)) if self._counts(root)]
+        if walk.calls(kernel.body, "lagging_copy"):  # Its stores still look like ordinary ones.
+            self._in_flight = tuple(Footprint(root, True) for root in self._written)
 
     def block(self, block: Block, pending: Pending) -> tuple[Block, Pending]:
         result: list[Stmt] = []
         for stmt in block:
             needs, leaves = self._beyond_its_accesses(stmt)
-            if self._clash(pending, needs):
+            others = (each for each in pending if not (isinstance(stmt, Role) and each.combines == "roles"))
+            if self._clash(others, needs):
                 result.append(self._barrier(stmt))
                 pending = ()
             if isinstance(stmt, Role) or walk.is_call(stmt, "bulk_copy"):
                 result.append(stmt)
             else:
-                placed, pending = super().block((_with_test_inside(stmt),), pending)
+                placed, pending = super().block((with_test_inside(stmt),), pending)
                 result += placed
             if walk.is_call(stmt, "barrier") and not self._divergent:
                 pending = ()
@@ -79,14 +83,6 @@ class Placer(barriers.Placer):
         releases = meets or any(call.op in ("arrive", "named_arrive") for call in calls)
         acquires = meets or any(call.op == "await_phase" for call in calls)
         return (*anything, *arrivals) if releases else (), anything if acquires else ()
-
-
-def _with_test_inside(stmt: Stmt) -> Stmt:
-    """Barriers can then stand between a loop's writes and its next test."""
-    if not (isinstance(stmt, While) and any(buffer.in_memory for buffer in stmt.condition.buffers)):
-        return stmt
-    leave = If(build.not_(stmt.condition), (Jump("break"),), span=stmt.span)
-    return replace(stmt, condition=build.TRUE, body=(leave, *stmt.body))
 
 
 def fence_proxies(body: Block, read: Collection[Buffer], filled: Collection[Buffer]) -> Block:

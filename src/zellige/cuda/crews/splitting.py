@@ -24,7 +24,7 @@ def split_crews(s: Lowering) -> Block:
     if s.kernel.threads % WARP:
         raise Declined(f"{s.kernel.threads} threads are no whole number of warps")
     s.thread, s.warpgroup = s.kernel.thread, arith.counter("warpgroup", 1)
-    s.viewed.update(buffer.root for buffer in walk.buffers(s.body) if buffer.base)
+    s.viewed |= loads.tiles_in_plain_rows(s.body)
     groups = Groups(s.thread)
     s.body = groups.rewrite(s.body, groups.everyone, _Simplifier(s))
     splitter = _Splitter(s, groups)
@@ -133,7 +133,8 @@ class _Splitter:
         if isinstance(stmt, Call) and stmt.op == "barrier":
             return (replace(stmt, attrs=self._named_barrier(group.threads)),)
         holding = (crew for fragment in fragments(stmt) for crew in crews if crew >= self.holders[fragment])
-        crew = next(holding, max(crews, key=len))
+        # One with fragments has registers to work with.
+        crew = next(holding, max(crews, key=lambda crew: (crew in self.holders.values(), len(crew))))
         self.holders |= dict.fromkeys(fragments(stmt), crew)
         if walk.is_call(stmt, "copy", "async_gemm"):  # The barrier that follows must find it done.
             attrs = {name: value for name, value in stmt.attrs.items() if name != "async"}

@@ -8,7 +8,6 @@ emulated cannot race here, so the interpreter first searches the kernel as it wa
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -23,7 +22,7 @@ from zellige.dtypes import index
 from zellige.errors import UnsupportedError
 from zellige.interpreter import scalars
 from zellige.interpreter.roles import RaceSearch
-from zellige.ir import Block, Buffer, Expr, Kernel, Stmt, Var, arith, static, walk
+from zellige.ir import Buffer, Expr, Kernel, Var, arith, static, walk
 from zellige.ir.addresses import ADDRESS_SPACE
 from zellige.ir.printer import show
 from zellige.ir.synchronisation import features_of
@@ -81,13 +80,6 @@ def simulate(
     _launch(Script(program), grid, addresses, traffic, seed)
 
 
-def _for_the_interpreter(kernel: Kernel) -> Kernel:
-    hints: dict[Stmt, Block] = dict.fromkeys(walk.calls(kernel.body, "lagging_copy", "expect_copies"), ())
-    return without(
-        replace(kernel, body=walk.rewrite_statements(kernel.body, hints.get)), "scan", "sparse_gemm"
-    )
-
-
 class SimulatorBackend:
     """Lowers kernels as for a GPU of one architecture, and runs them on host memory with every check."""
 
@@ -118,7 +110,7 @@ class SimulatorBackend:
         assert isinstance(binary.lowered, CudaProgram)
         plan = Script(binary.lowered)
         written = kernel if "roles" in features_of(kernel) else kernel.as_written
-        search = written and RaceSearch(_for_the_interpreter(written))
+        search = written and RaceSearch(without(written, "scan", "sparse_gemm"))
 
         def launch(stream: int, grid_x: int, grid_y: int, grid_z: int, *arguments: Any) -> None:
             if search:

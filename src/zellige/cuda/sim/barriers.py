@@ -11,7 +11,7 @@ from zellige.cuda.isa import NAMED_BARRIERS, WARP, WARPGROUP
 from zellige.cuda.sim.groups import Group
 from zellige.cuda.sim.ordering import MOST_MBARRIERS
 from zellige.cuda.target import REGISTERS_PER_MULTIPROCESSOR
-from zellige.errors import RaceError
+from zellige.errors import RaceError, Span
 from zellige.interpreter.scalars import Array
 
 if TYPE_CHECKING:
@@ -45,10 +45,12 @@ class MBarrier:
     published: Array = 0
     """The clock of the last complete phase."""
     last_load: int = 0
+    last_arrival: Span | None = None
 
     def __str__(self) -> str:
         lack = f"{self.pending} arrivals and {self.awaited_bytes} bytes"
-        return f"{self.name} is in phase {self.phase} and lacks {lack}"
+        last = f"; the last arrival was at {self.last_arrival}" if self.last_arrival else ""
+        return f"{self.name} is in phase {self.phase} and lacks {lack}{last}"
 
 
 class Barriers:
@@ -63,6 +65,7 @@ class Barriers:
         self.at_named_barrier = np.zeros(self.live.size, bool)
         self.named: dict[int, _Named] = {}
         self.mbarriers: dict[int, MBarrier] = {}
+        self.arriving_queues: set[int] = set()
         start = REGISTERS_PER_MULTIPROCESSOR // (max(program.min_blocks, 1) * program.threads) // 8 * 8
         self.registers = np.full(self.clocks.warps, min(start, _REGISTER_COUNTS[-1]))
         self.free_registers = 0
@@ -155,7 +158,7 @@ class Barriers:
         self._require_current_phase(barrier, lanes)
         if len(lanes) > barrier.pending:
             raise self._race(f"{len(lanes)} threads arrive, more than the phase expects", barrier, lanes[0])
-        barrier.pending -= len(lanes)
+        barrier.pending, barrier.last_arrival = barrier.pending - len(lanes), self.machine.stmt.span
         barrier.awaited_bytes += expect_bytes * len(lanes)
         barrier.gathered = np.maximum(barrier.gathered, self.clocks.released_by(lanes))
         self._advance(barrier)
@@ -166,7 +169,8 @@ class Barriers:
         barrier.awaited_bytes += size_bytes
         if copies:
             finished = np.zeros_like(self.clocks.known[0])
-            finished[self.clocks.first_cp_async + self.clocks.thread_of[lanes]] = self.clocks.now
+            finished[queues := self.clocks.first_cp_async + self.clocks.thread_of[lanes]] = self.clocks.now
+            self.arriving_queues.update(queues.tolist())
             barrier.gathered = np.maximum(barrier.gathered, finished)
         self._advance(barrier)
 

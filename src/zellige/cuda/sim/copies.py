@@ -62,8 +62,10 @@ def _async_wait(call: Call, group: Group) -> None:
 def _fence_proxy_async(group: Group) -> None:
     clocks, warps = group.machine.clocks, group.warps
     clocks.learn(warps, clocks.first_fenced + group.threads, clocks.now)
+    queues = group.threads + clocks.first_cp_async
+    clocks.learn(warps, clocks.first_fenced + queues, clocks.known[warps, queues])
     # A cp.async that arrives at an mbarrier is finished only for those who waited there.
-    warps, queues = group.distinct_warps[:, None], np.arange(clocks.first_cp_async, clocks.first_wgmma)
+    warps, queues = group.distinct_warps[:, None], np.fromiter(group.machine.barriers.arriving_queues, int)
     clocks.learn(warps, clocks.first_fenced + queues, clocks.known[warps, queues])
 
 

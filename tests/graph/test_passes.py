@@ -77,6 +77,42 @@ def test_a_declared_type_stays_a_check(a_pass):
         graph.evaluate(a_pass(Module), X[:3])
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        tr.CanonicalizeBindings, tr.ConvertToDataflow, tr.EliminateCommonSubexpr, tr.InlinePrivateFunctions,
+        tr.RemoveUnusedOutputs, tr.RemoveUnusedParameters, tr.DeadCodeElimination, tr.FoldConstant,
+    ],
+)  # fmt: skip
+def test_functions_as_values_and_recursion_survive_a_pass(make):
+    @I.ir_module
+    class Module:
+        @R.function(private=True)
+        def first(x: Vector, unused: Vector):
+            return -x
+
+        @R.function(private=True)
+        def twice(f: R.Callable([Vector, Vector], Vector), x: Vector, unused: R.Shape(["k"])):
+            return f(f(x, x), x), x
+
+        @R.function
+        def main(x: Vector):
+            step = R.abs(x)
+
+            @R.function
+            def grown(y: Vector) -> Vector:
+                if R.sum(y) < R.const(20.0):  # noqa: SIM108
+                    z = grown(y + step)
+                else:
+                    z = y
+                return z
+
+            return grown(Module.twice(Module.first, x, R.shape([3]))[0])
+
+    analysis.check_well_formed(after := make()(Module), checks_types=True)
+    assert graph.build(after, "interpreter")(X).tolist() == (X + 4 * abs(X)).tolist()
+
+
 def test_a_value_is_computed_again_after_a_call_that_may_write():
     graph.register_func("tests.clear", lambda x: x.copyfrom(np.zeros(4, "float32")) and None, override=True)
 

@@ -293,7 +293,7 @@ def fits(
         verdicts.append(len(found.fields) == len(wanted.fields))
         verdicts += (fits(a, b, same) for a, b in zip(found.fields, wanted.fields, strict=False))
     elif isinstance(found, FuncStructInfo) and isinstance(wanted, FuncStructInfo):
-        verdicts.append(True if wanted.params is None and found.purity >= wanted.purity else None)
+        verdicts.append(found == wanted or (wanted.params is None and found.purity >= wanted.purity) or None)
     return _all_of(verdicts)
 
 

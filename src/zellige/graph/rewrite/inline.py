@@ -62,10 +62,12 @@ class Inliner:
 def inline(function: Function, args: Sequence[Expr], renames: Mapping[Any, Any]) -> Expr:
     """An expression for the result of calling `function`. `renames` replaces global variables."""
     scope = Blocks(lambda is_dataflow: "")
-    inliner = Inliner(scope, renames, {})
-    # The arguments are checked together, since any of them may define a symbol that another uses.
-    given = inliner.conform(Tuple(args), types.TupleStructInfo(function.struct_info.params), "arguments")
-    inliner.values.update(zip(function.params, map(scope.leaf, given), strict=True))
+    inliner = Inliner(scope, {**renames, **dict(zip(function.params, args, strict=True))}, {})
+    # The data is checked together, since any argument may define a symbol that another uses.
+    data = [param for param in function.params if not isinstance(param.ty, types.FuncStructInfo)]
+    wanted = types.TupleStructInfo(param.ty for param in data)
+    given = inliner.conform(Tuple(map(inliner.values.get, data)), wanted, "arguments")
+    inliner.values.update(zip(data, map(scope.leaf, given), strict=True))
     result = inliner.sequence(function.body)
     if function.checks_result:
         result = inliner.conform(result, function.ret_struct_info, "result")

@@ -149,7 +149,8 @@ class _Folder(Mutator):
         if not getattr(op_of(call), "reference", None) or not _is_fixed(nodes.Tuple(call.args)):
             return call
         given = sum(each.array.size for each in walk.descendants(call) if isinstance(each, Constant))
-        if any(walk.symbols_used(call)) or sum(dims.product(each.dims) for each in results) > max(given, 1):
+        shapes = [each.dims for each in results]
+        if None in shapes or any(walk.symbols_used(call)) or sum(map(dims.product, shapes)) > max(given, 1):
             return call
         from zellige.graph.reference import Reference  # Writing graphs loads no interpreter.
 

@@ -19,9 +19,8 @@ def loading(count, transposes, column=8):
             tile, words = T.alloc_shared(x.shape, "int16"), T.alloc_local(count, "uint32")
             lane = T.get_thread_binding()
             T.copy(x, tile)
-            T.ptx_ldmatrix(
-                transposes, count, T.access_ptr(tile[lane ^ 1, column]), T.access_ptr(words[0], "w")
-            )
+            row = T.shfl_xor(lane, 1) if transposes else lane ^ 1
+            T.ptx_ldmatrix(transposes, count, T.access_ptr(tile[row, column]), T.access_ptr(words[0], "w"))
             T.copy(T.view(words, 2 * count, "int16"), out[lane, :])
 
     return program

@@ -138,3 +138,37 @@ def test_the_simulator_refuses_metadata_that_names_one_place_twice():
     kernel = zellige.compile(sparse_matmul((16, 8, 32), (16, 8, 32), "float16", "int16"), target="simulator")
     with pytest.raises(ExecutionError, match="0101, which are no sparse metadata"):
         kernel(a.half(), e, torch.ones(32, 8).half(), torch.empty(16, 8))
+
+
+@pytest.mark.parametrize("backend", ["simulator", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
+def test_a_product_that_moves_into_the_next_trip_keeps_its_metadata(backend):
+    @T.prim_func
+    def program(
+        a: T.Tensor((64, 48), "float16"),
+        e: T.Tensor((64, 6), "int16"),
+        b: T.Tensor((96, 64), "float16"),
+        out: T.Tensor((64, 64)),
+        squares: T.Tensor((64, 64)),
+    ):
+        with T.Kernel(1, threads=128):
+            kept, which = T.alloc_shared((64, 16), "float16"), T.alloc_shared((64, 2), "int16")
+            right, other = (T.alloc_shared((32, 64), "float16") for _ in range(2))
+            total, square, doubled = (T.alloc_fragment((64, 64), "float32") for _ in range(3))
+            T.clear(total)
+            T.clear(doubled)
+            for k in T.Pipelined(3, num_stages=2):
+                T.copy(b[32 * k, 0], other)
+                T.gemm(other, other, square, transpose_A=True, clear_accum=True)
+                for i, j in T.Parallel(64, 64):
+                    doubled[i, j] += 2 * square[i, j]
+                T.copy(a[0, 16 * k], kept)
+                T.copy(e[0, 2 * k], which)
+                T.copy(b[32 * k, 0], right)
+                T.gemm_sp(kept, which, right, total)
+            T.copy(total, out)
+            T.copy(doubled, squares)
+
+    (dense, a, e), b = compressed(64, 96, "float16", "int16"), distinct(96, 64) % 3
+    out, squares = run(backend, program, a.half(), e, b.half())
+    assert_same(out, dense @ b)
+    assert_same(squares, 2 * b.T @ b)

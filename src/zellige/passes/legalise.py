@@ -18,6 +18,8 @@ from zellige.passes import cluster_folding, expand, grid_barriers, networks, rol
 
 _SYNCHRONISATION = frozenset({"roles", "scheduling", "clusters"})
 """Emulated all together or not at all: a tally in registers cannot hear from a real copy or another block."""
+COMPUTATIONS = ("scan", "sparse_gemm", "warp_matrices")
+"""The features that order nothing. The interpreter's search for races needs them emulated."""
 
 
 @dataclass(frozen=True)
@@ -52,14 +54,6 @@ def _without_scans(kernel: Kernel) -> Kernel:
     return _expanding("sort", networks.expand)(_expanding("scan", networks.expand)(kernel))
 
 
-_without_sparse_gemms = _expanding("sparse_gemm", expand.expand_sparse_gemm)
-
-
-def _for_the_interpreter(kernel: Kernel) -> Kernel:
-    """It searches a kernel for races, and knows none of these operations, which a backend may claim."""
-    return warp_matrices.without_warp_matrices(_without_sparse_gemms(_without_scans(kernel)))
-
-
 def _finished_at_once(kernel: Kernel) -> Kernel:
     """With every copy and gemm synchronous, there is nothing to count or to wait for."""
 
@@ -83,11 +77,11 @@ FALLBACKS: PassList[_Emulation] = PassList(
     "legalise",
     (
         _fallback("scan", _without_scans),
-        _fallback("sparse_gemm", _without_sparse_gemms),
+        _fallback("sparse_gemm", _expanding("sparse_gemm", expand.expand_sparse_gemm)),
         _fallback("warp_matrices", warp_matrices.without_warp_matrices),
         Pass(
             "keep_as_written",
-            lambda s: replace(s, kernel=replace(s.kernel, as_written=_for_the_interpreter(s.kernel))),
+            lambda s: replace(s, kernel=replace(s.kernel, as_written=without(s.kernel, *COMPUTATIONS))),
             when=lambda s: s.lacking & {"roles", "clusters"} and "grid_barrier" not in s.lacking,
             after=("scan", "sparse_gemm"),
         ),

@@ -5,13 +5,15 @@ In every operand, lane `4 * g + t` holds the t-th 32 bits of row `g` of each mat
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from zellige import dtypes
 from zellige.dtypes import DType
-from zellige.ir import Block, Call, Expr, Kernel, Load, Region, Stmt, Var, arith, build, walk
+from zellige.ir import Block, Buffer, Call, Expr, Kernel, Load, Region, Stmt, Var, arith, build, walk
 from zellige.ir.blocks import assign, serial, unrolled
 from zellige.ir.ops import WARP
+from zellige.passes.uniformity import Uniformity
 
 _TFLOAT32_BITS = build.const(0xFFFFE000, dtypes.uint32)
 
@@ -39,41 +41,48 @@ def in_dtype(sums: Region, dtype: DType) -> tuple[Block, Region, Block]:
     return there, wide, back
 
 
+def _place(thread: Var) -> tuple[Expr, Expr]:
+    return arith.floormod(arith.floordiv(thread, 4), 8), arith.floormod(thread, 4)
+
+
 def _from_lane(value: Expr, lane: Expr) -> tuple[Stmt, Var]:
     got = Var("got", value.dtype)
     args = value, build.cast(lane, dtypes.int32), build.const(2**WARP - 1, dtypes.uint32)
     return Call("shuffle", args, {"mode": "idx", "width": WARP}, (got,)), got
 
 
-def _load_matrices(call: Call, group: Expr, member: Expr) -> Block:
-    registers, row = call.region(0), call.region(1)
-    source, target = (
-        build.buffer(
-            box.buffer.name, dtypes.uint16, (box.buffer.size_bytes // 2,), box.buffer.scope, box.buffer
-        )
-        for box in (row, registers)
-    )
-    matrix, side = (
-        arith.counter("matrix", registers.extents[0] * registers.dtype.bytes // 4),
-        arith.counter("e", 2),
-    )
+def _in_halves(buffer: Buffer) -> Buffer:
+    dtype = buffer.dtype if buffer.dtype.bits == 16 else dtypes.uint16
+    flat = build.buffer(buffer.name, dtype, (buffer.size_bytes // 2,), buffer.scope, buffer)
+    return buffer if (buffer.dtype, buffer.shape) == (dtype, flat.shape) else flat
+
+
+def _load_matrices(call: Call, thread: Var, varies: Callable[[Expr], bool]) -> Block:
+    registers, row, (group, member) = call.region(0), call.region(1), _place(thread)
+    matrix = arith.counter("matrix", registers.extents[0] * registers.dtype.bytes // 4)
+    side = arith.counter("e", 2)
     across, along = (group, arith.mul_add(member, 2, side))[:: -1 if call.attrs["transpose"] else 1]
-    own_bits = build.cast(arith.mul(walk.offset(row.origin), row.dtype.bits), dtypes.int32)
-    shuffle, bits = _from_lane(own_bits, arith.mul_add(matrix, 8, across))
-    start_bits = build.cast(bits, dtypes.index)
-    message = f"a row of T.ptx_ldmatrix starts at no multiple of 16 bytes in {row.buffer.name}"
-    check = Call("assert", (build.compare("eq", arith.floormod(start_bits, 128), 0),), {"message": message})
+    giver, own_bits = arith.mul_add(matrix, 8, across), arith.mul(walk.offset(row.origin), row.dtype.bits)
+    steps: list[Stmt] = []
+    if own_bits.buffers or any(map(varies, own_bits.vars - {thread})):
+        shuffle, got = _from_lane(build.cast(own_bits, dtypes.int32), giver)
+        steps, bits = [shuffle], build.cast(got, dtypes.index)
+    else:
+        bits = walk.substitute(own_bits, {thread: arith.mul_add(arith.floordiv(thread, WARP), WARP, giver)})
+    if arith.known_factor(own_bits) % 128:
+        message = f"a row of T.ptx_ldmatrix starts at no multiple of 16 bytes in {row.buffer.name}"
+        steps.append(
+            Call("assert", (build.compare("eq", arith.floormod(bits, 128), 0),), {"message": message})
+        )
     first = arith.floordiv(arith.mul(registers.starts[0], registers.dtype.bits), 16)
-    value = build.load(source, arith.add(arith.floordiv(start_bits, 16), along))
-    move = assign(build.load(target, arith.add(first, arith.mul_add(matrix, 2, side))), value)
-    if call.attrs["transpose"]:
-        return unrolled((matrix, side), (shuffle, check, move))
-    return unrolled((matrix,), (shuffle, check, *unrolled((side,), (move,))))
+    target = build.load(_in_halves(registers.buffer), arith.add(first, arith.mul_add(matrix, 2, side)))
+    value = build.load(_in_halves(row.buffer), arith.add(arith.floordiv(bits, 16), along))
+    return unrolled((matrix, side), (*steps, assign(target, build.reinterpret(value, target.dtype))))
 
 
-def _warp_gemm(call: Call, group: Expr, member: Expr) -> Block:
+def _warp_gemm(call: Call, thread: Var) -> Block:
     """At each step along K, a lane fetches its rows' and columns' factors from the lanes that hold them."""
-    a, b, (rows, columns) = call.region(1), call.region(2), tile_counts(call)
+    a, b, (rows, columns), (group, member) = call.region(1), call.region(2), tile_counts(call), _place(thread)
     wide, word = dtypes.float32 if a.dtype.is_float else dtypes.int32, 4 // a.dtype.bytes
     before, sums, after = in_dtype(call.region(0), wide)
     extents = {"holder": 4, "half": call.attrs["depth"] // (4 * word), "e": word, "lower": 2, "odd": 2}
@@ -109,10 +118,11 @@ def at_line_of(call: Call, block: Block) -> Block:
 
 
 def without_warp_matrices(kernel: Kernel) -> Kernel:
-    group, member = arith.floormod(arith.floordiv(kernel.thread, 4), 8), arith.floormod(kernel.thread, 4)
+    varies = Uniformity(kernel).varies
 
     def rule(call: Call) -> Block | None:
-        expansion = {"load_matrices": _load_matrices, "warp_gemm": _warp_gemm}.get(call.op)
-        return expansion and at_line_of(call, expansion(call, group, member))
+        if call.op == "load_matrices":
+            return at_line_of(call, _load_matrices(call, kernel.thread, varies))
+        return at_line_of(call, _warp_gemm(call, kernel.thread)) if call.op == "warp_gemm" else None
 
     return replace(kernel, body=walk.rewrite_statements(kernel.body, walk.only(Call, rule)))

@@ -236,7 +236,7 @@ def _keep_alive(out: Accesses, stmt: Call) -> None:
     words, held = out.words(box)
     never = ".reg .b32 size; .reg .pred never; mov.u32 size, %%dynamic_smem_size; setp.lt.s32 never, size, 0;"
     for first in range(0, len(words), 4):
-        inputs = [f'"r"({bare(to_bits(word, held))})' for word in words[first : first + 4]]
+        inputs = [f'"r"({bare(to_bits(word, held))})' for word in (4 * words)[first : first + 4]]
         out.source.asm(f"{{ {never} @never st.shared.v4.b32 [size], {{%0, %1, %2, %3}}; }}", (), inputs)
 
 

@@ -11,6 +11,7 @@ from small_programs import add, scale
 from tile_programs import matmul
 
 import zellige
+import zellige.language as T
 from zellige.errors import ArgumentError, DeviceError, ZelligeWarning
 
 HOPPER = "cuda:sm_90a"
@@ -100,3 +101,15 @@ def test_several_configurations_compile_together():
     assert [kernel(torch.ones(4)).tolist() for kernel in (double, triple)] == [[2] * 4, [3] * 4]
     with pytest.raises(zellige.errors.ShapeError):
         function.par_compile(configs)
+
+
+def test_an_annotation_stands_for_a_tensor_ahead_of_the_call():
+    @zellige.jit(target="interpreter")
+    def clear(x):
+        rows, pitch = T.const("rows, pitch")
+        x: T.StridedTensor((rows, 4), (pitch, 1), "float32")
+        with T.Kernel(1):
+            T.clear(x)
+
+    (kernel,) = clear.par_compile([{"x": T.StridedTensor((3, 4), (8, 1))}])
+    assert kernel is clear.compile(torch.ones(3, 8)[:, :4]) is not clear.compile(T.Tensor((3, 4)))

@@ -3,6 +3,7 @@
 import math
 from contextlib import ExitStack
 
+from fuzz.orders import ORDERS
 from fuzz.threads import thread_code
 from fuzz.values import EDGE_DTYPES, Value, combine, condition, edge_value, value
 from fuzz.writer import EXACT_BOUND, INPUT_BOUND, Loop, Tile, Writer, capacity, converted_bound
@@ -598,6 +599,7 @@ WEIGHTS = {
     short_slices: 1,
     own_rows: 0.5,
     tally: 0.7,
+    **ORDERS,
 }
 NESTING = {repeat: 2, branch: 1.5, pipeline: 1.5}
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 from language.harness import refused, run
 
+import zellige
 import zellige.language as T
 from zellige.errors import ProgramError
 
@@ -144,3 +145,36 @@ def test_a_loop_that_fills_local_arrays_draws_from_each_threads_stream(backend):
     assert run(backend, program).tolist() == [
         [philox(9, thread, n) for n in range(5)] for thread in range(32)
     ]
+
+
+def test_a_seed_and_an_offset_alone_decide_a_number(backend):
+    @T.prim_func
+    def program(
+        seed: T.Tensor((1,), "uint64"), row: T.int32, bits: T.Tensor((40,), "uint32"), u: T.Tensor((40,))
+    ):
+        with T.Kernel(2, threads=32) as block:
+            for i in T.Parallel(20):
+                bits[block * 20 + i] = T.random_bits(seed[0], row * 2**30 + block * 20 + i, sequence=-1)
+            if T.get_thread_binding() < 20:
+                place = block * 20 + T.get_thread_binding()
+                u[place] = T.random_uniform(LEAP, place)
+
+    bits, uniform = run(backend, program, torch.tensor([LEAP], dtype=torch.uint64), 21)
+    assert flat(bits) == [philox(LEAP, 2**64 - 1, 21 * 2**30 + n) for n in range(40)]
+    assert flat(uniform) == [(philox(LEAP, 0, n) >> 8 | 1) / 2**24 for n in range(40)]
+
+
+def test_doubles_and_normal_numbers_have_their_distributions():
+    @T.prim_func
+    def program(out: T.Tensor((3, 8192), "float64")):
+        with T.Kernel(1):
+            T.rng_init(5)
+            for i in T.Parallel(8192):
+                out[0, i] = T.random_normal(9, i)
+                out[1, i] = T.rng_rand_float(bit=64, dist="normal")
+                out[2, i] = T.rng_rand_float(bit=64)
+
+    out = zellige.compile(program, out_idx=0, target="interpreter")()
+    uniform = torch.cat((torch.special.ndtr(out[:2]), out[2:]))
+    assert (uniform.sort().values - torch.arange(8192) / 8192).abs().max() < 0.02
+    assert torch.corrcoef(torch.cat((out[:, ::2], out[:, 1::2]))).triu(1).abs().max() < 0.06

@@ -182,12 +182,13 @@ def _atomic(lanes: Lanes, call: Call, mask: Mask) -> None:
         if call.attrs.get("ordered"):
             lanes.blocks.touch(lanes, buffer, offsets, mask, "orders")
     mask = lanes.spread(mask)
-    targets, data, taint = compress(mask, offsets, value.data, value.taint)
-    old, old_taint = np.zeros(lanes.shape, data.dtype), np.zeros(lanes.shape, np.uint16)
+    expected = (lanes.defined(call.scalar(2), mask, "decides a compare-and-swap") for _ in call.args[2:])
+    targets, taint, *data = compress(mask, offsets, value.taint, value.data, *expected)
+    old, old_taint = np.zeros(lanes.shape, value.data.dtype), np.zeros(lanes.shape, np.uint16)
     if (marks := storage.read_taint(buffer.dtype, targets)) is not None:
         old_taint[mask] = marks
     before = storage.read(buffer.dtype, targets)
-    old[mask] = collectives.apply_atomic(op, buffer.dtype, storage.elements(buffer.dtype), targets, data)
+    old[mask] = collectives.apply_atomic(op, buffer.dtype, storage.elements(buffer.dtype), targets, *data)
     if differ(before, storage.read(buffer.dtype, targets)).any():
         lanes.blocks.is_idle = False
     if op == "exchange":

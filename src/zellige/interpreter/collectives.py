@@ -12,7 +12,9 @@ from zellige.ir.ops import WARP
 _RUNNING: dict[str, np.ufunc] = {"add": np.add, "min": np.minimum, "max": np.maximum}
 
 
-def apply_atomic(op: str, dtype: DType, elements: Array, offsets: Array, values: Array) -> Array:
+def apply_atomic(
+    op: str, dtype: DType, elements: Array, offsets: Array, values: Array, *expected: Array
+) -> Array:
     """Combine each value with its element, in order, and return what each one found there."""
     if op == "load":
         return elements[offsets]
@@ -34,7 +36,9 @@ def apply_atomic(op: str, dtype: DType, elements: Array, offsets: Array, values:
         targets = offsets[waiting]
         found[order[waiting]] = old = elements[targets]
         new = values[waiting]
-        elements[targets] = new if op == "exchange" else scalars.operation(op, dtype)(old, new)
+        if op == "cas":
+            new = np.where(scalars.bits_of(old) == scalars.bits_of(expected[0][order[waiting]]), new, old)
+        elements[targets] = new if op in ("exchange", "cas") else scalars.operation(op, dtype)(old, new)
         more = waiting + 1 < ends
         waiting, ends = waiting[more] + 1, ends[more]
     return found

@@ -1,4 +1,4 @@
-"""Parts of reductions, scans and sorts that the tracer and the backends write alike."""
+"""Parts of reductions, scans, sorts and atomics that the tracer and the backends write alike."""
 
 from __future__ import annotations
 
@@ -42,7 +42,9 @@ def takes(mine: Sequence[Expr], theirs: Sequence[Expr], is_second: Expr) -> Expr
     return build.compare("ne", is_less, is_second)
 
 
-def swapped(old: Expr, value: Expr, expected: Expr) -> Expr:
-    """What the "atomic" cas leaves in an element."""
-    bits = (build.reinterpret(side, dtypes.unsigned(side.dtype.bits)) for side in (old, expected))
+def updated(atomic: Call, old: Expr, value: Expr) -> Expr:
+    """What an "atomic" with this value leaves in its element."""
+    if (op := atomic.attrs["op"]) != "cas":
+        return value if op == "exchange" else build.op(op, old, value)
+    bits = (build.reinterpret(side, dtypes.unsigned(old.dtype.bits)) for side in (old, atomic.scalar(2)))
     return build.select(build.compare("eq", *bits), value, old)

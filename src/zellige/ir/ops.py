@@ -176,9 +176,9 @@ CALLS: dict[str, CallSpec] = {
     "assume": CallSpec("thread", "(condition): the user promises that it holds.", is_hint=True),
     "atomic": CallSpec(
         "thread",
-        "(element, value) -> (old,) or (): combines one shared or global element with value by attrs['op'] "
-        "(add, min, max, bit_or, bit_and, bit_xor, exchange), or only reads it (load). "
-        "Out of range it does nothing and gives zero. "
+        "(element, value, expected?) -> (old,) or (): combines one shared or global element with value by "
+        "attrs['op'] (add, min, max, bit_or, bit_and, bit_xor, exchange), only reads it (load), or exchanges "
+        "it if it has the bits of expected (cas). Out of range it does nothing and gives zero. "
         "If attrs['ordered'], no access of this thread moves across it.",
         reads=(0,),
         writes=(0,),

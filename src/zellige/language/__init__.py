@@ -5,7 +5,8 @@ from types import ModuleType as _Module
 from typing import Any as _Any
 
 from zellige.language.atomics import (
-    atomic_add, atomic_addx2, atomic_addx4, atomic_load, atomic_max, atomic_min, atomic_or, atomic_store,
+    atomic_add, atomic_addx2, atomic_addx4, atomic_cas, atomic_load, atomic_max, atomic_min, atomic_or,
+    atomic_store,
 )  # fmt: skip
 from zellige.language.branches import Else, If, Then
 from zellige.language.checks import assume, device_assert, evaluate, print
@@ -56,7 +57,9 @@ from zellige.language.parameters import (
 )  # fmt: skip
 from zellige.language.products import GemmWarpPolicy, gemm, gemm_sp, wgmma_gemm
 from zellige.language.program import PrimFunc, macro, meta_class, prim_func
-from zellige.language.random import rng_init, rng_rand, rng_rand_float
+from zellige.language.random import (
+    random_bits, random_normal, random_uniform, rng_init, rng_rand, rng_rand_float,
+)  # fmt: skip
 from zellige.language.recipes import (
     PersistentTileScheduler, attr, comm_reducer, dp4a, im2col, let, ptx_cp_async, thread_binding,
     tvm_thread_allreduce, tvm_warp_shuffle, tvm_warp_shuffle_down, tvm_warp_shuffle_up,

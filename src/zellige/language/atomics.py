@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from zellige.errors import DTypeError, ProgramError
@@ -15,6 +16,10 @@ from zellige.language.values import Number, Value
 from zellige.language.vectors import Vector
 
 _ORDERS = (None, "relaxed", "consume", "acquire", "release", "acq_rel", "seq_cst")
+
+
+def _attrs(op: str, order: str | None) -> dict[str, Any]:
+    return {"op": op} if order in (None, "relaxed") else {"op": op, "ordered": True}
 
 
 def _update(
@@ -59,7 +64,7 @@ def _atomic(op: str, dst: Tile, value: Any, order: str | None, return_prev: bool
     else:
         target = boxes.box_of(dst, f"the destination of {what}").checked()
     _check(target, op, order, what)
-    attrs = {"op": op} if order in (None, "relaxed") else {"op": op, "ordered": True}
+    attrs = _attrs(op, order)
     if return_prev and target.tile_shape:
         raise ProgramError(f"{what} can return the previous value of one element, not of a tile")
     if return_prev or not is_tile:
@@ -141,6 +146,19 @@ def atomic_addx2(dst: Tile, value: Tile, return_prev: bool = False) -> Any:
 def atomic_addx4(dst: Tile, value: Tile, return_prev: bool = False) -> Any:
     """Add the four elements that start at `value` to the four that start at `dst`."""
     return _add_run(dst, value, 4, return_prev)
+
+
+def atomic_cas(dst: Tile, expected: Number, value: Number, memory_order: str | None = None) -> Value:
+    """Store `value` in an element if that has the bits of `expected`. Returns what it held before."""
+    now, target = tracer.in_kernel(what := "T.atomic_cas"), boxes.box_of(dst, "the element of T.atomic_cas")
+    _check(target.checked(), "cas", memory_order, what)
+    if target.tile_shape:
+        raise ProgramError(f"{what} works on one element, not on the tile {target}", hint="use T.Parallel")
+    old, attrs = Var("previous", target.buffer.dtype), _attrs("cas", memory_order)
+    call = _update(attrs, target, (), values.to_expr(value, old.dtype), (old,))
+    assert isinstance(call, Call)
+    now.emit(replace(call, args=(*call.args, values.to_expr(expected, old.dtype))))
+    return values.from_expr(old)
 
 
 def atomic_load(src: Tile, memory_order: str = "seq_cst") -> Value:

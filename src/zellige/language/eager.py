@@ -236,9 +236,14 @@ def _size(name: str, survey: _Run, arguments: Mapping[str, Any]) -> int:
         if symbol in (slots := buffer.strides if is_stride else buffer.shape)
     ]
     for buffer, is_stride, axis in homes:
-        if arguments.get(buffer.name) is None:
+        if (given := arguments.get(buffer.name)) is None:
             continue
-        view = view_of(arguments[buffer.name], buffer.name)
+        # An annotation stands for a tensor that need not exist yet.
+        form = given.buffer(buffer.name, None) if isinstance(given, Tensor) else None
+        if form and len(form.shape) == len(buffer.shape):
+            size = (form.strides if is_stride else form.shape)[axis]
+            return values.to_constant(values.from_index(size), f"the T.const {name!r}")
+        view = view_of(given, buffer.name)
         if len(view.shape) != len(buffer.shape):
             raise ArgumentError(
                 f"argument {buffer.name!r}: expected rank {len(buffer.shape)}, "

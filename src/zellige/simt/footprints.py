@@ -80,7 +80,7 @@ def footprint(
     if isinstance(stmt, Call) and access.extents is not None:
         if stmt.op != "atomic":  # An instruction's operand stands for an address.
             return Footprint(access.buffer, access.is_write)
-        if stmt.attrs["op"] != "exchange":
+        if stmt.attrs["op"] not in ("exchange", "cas"):
             combines = stmt.attrs["op"]
         # Threads with flags of their own, such as locks, must not wait for each other.
         if stmt.attrs.get("ordered") and (only is not None or not any(map(is_loose, access.indices))):

@@ -15,7 +15,7 @@ from zellige.cpu.emit.function import I1, I8, I32, PTR, TRUE, VOID, Function, Ty
 from zellige.cpu.emit.values import Mask, Values
 from zellige.cpu.isa import Run
 from zellige.cpu.target import Cpu
-from zellige.ir import Buffer, Expr, Load, Op, Store, Var, arith, build, walk
+from zellige.ir import Buffer, Call, Expr, Load, Store, Var, arith, build, folds, walk
 from zellige.ir.facts import Facts
 
 ZEROS_BYTES = 8192
@@ -284,16 +284,16 @@ class Accesses(Values):
         can_mask = in_order and not is_packed and self._has_masks(value.type)
         f.choose(complete, whole, masked if can_mask else each, likely=True)
 
-    def atomic(self, name: str, element: Load, operand: Expr) -> Value:
+    def atomic(self, call: Call) -> Value:
         """On one lane. Returns the old value."""
-        f, dtype = self.f, element.dtype
-        place, value = self.locate(element.buffer, element.indices, ()), self.value(operand)
+        f, name, element, dtype = self.f, call.attrs["op"], call.region(0).origin, call.region(0).dtype
+        place, value = self.locate(element.buffer, element.indices, ()), self.value(call.scalar(1))
         operands = Var("old", dtype), Var("operand", dtype)
 
         def combined(old: Value) -> Value:
             with f.scope():
                 self.bind(operands[0], old), self.bind(operands[1], value)
-                return value if name == "exchange" else self.value(Op(name, operands, dtype))
+                return self.value(folds.updated(call, *operands))
 
         def update() -> Value:
             if place.buffer.scope != "global" or dtype.bits == 4:
@@ -306,7 +306,7 @@ class Accesses(Values):
                 word = Type(f"i{dtype.bits}")
                 bits = f.compute(word, f"load atomic {word}, {pointer} seq_cst, align {dtype.bytes}")
                 return f.bitcast(bits, value.type)
-            if dtype.is_integer:
+            if dtype.is_integer and name != "cas":
                 prefix = "u" * (name in ("min", "max") and not dtype.is_signed)
                 operation = "xchg" if name == "exchange" else prefix + name.removeprefix("bit_")
                 return f.compute(value.type, f"atomicrmw {operation} {pointer}, {value} seq_cst")

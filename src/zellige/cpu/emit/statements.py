@@ -132,7 +132,7 @@ class Statements(Accesses):
         values = [arg for arg in call.args if isinstance(arg, ir.Expr)]
         match call.op:
             case "atomic":
-                old = self.atomic(call.attrs["op"], origins[0], values[0])
+                old = self.atomic(call)
                 for result in call.results:
                     self.bind(result, old)
             case "fold_lanes":

@@ -9,14 +9,14 @@ from zellige.cuda.emit.formats import PTX_NAMES, c_type, from_bits, held_as, to_
 from zellige.cuda.emit.memory import Accesses
 from zellige.cuda.emit.source import bare, call, enclose, string_literal
 from zellige.dtypes import DType
-from zellige.ir import Call, Expr, Var, build
+from zellige.ir import Call, Expr, Var, folds
 from zellige.passes.narrow_floats import through_float32
 
 Printer = Callable[[Accesses, Call], None]
 
 _ATOMICS = {
     **{"add": "atomicAdd", "min": "atomicMin", "max": "atomicMax", "exchange": "atomicExch"},
-    **{"bit_and": "atomicAnd", "bit_or": "atomicOr", "bit_xor": "atomicXor"},
+    **{"bit_and": "atomicAnd", "bit_or": "atomicOr", "bit_xor": "atomicXor", "cas": "atomicCAS"},
 }
 _MOST_PRINTF_VALUES = 32
 _IMPORTED_TYPES = """typedef unsigned uint;
@@ -62,7 +62,9 @@ def _relaxed_atomic(out: Accesses, stmt: Call) -> None:
         if op in ("min", "max") or (op == "add" and dtype.is_float):
             _give(out, stmt, call(_ATOMICS[op], pointer, f"({c_type(dtype)}){value}"))
         else:
-            old = call(_ATOMICS[op], f"({unsigned_type(dtype.bits)}*){pointer}", to_bits(value, dtype))
+            words = [to_bits(out.value(stmt.scalar(2)), dtype)] if op == "cas" else []
+            words.append(to_bits(value, dtype))
+            old = call(_ATOMICS[op], f"({unsigned_type(dtype.bits)}*){pointer}", *words)
             _give(out, stmt, from_bits(old, dtype) if stmt.results else old)
     elif op == "add" and dtype in halves:
         inputs = [f'"l"({bare(pointer)})', f'"h"((unsigned short){value})']
@@ -79,8 +81,7 @@ def _relaxed_atomic(out: Accesses, stmt: Call) -> None:
 
 def _atomic_by_exchange(out: Accesses, stmt: Call, pointer: str, value: str) -> None:
     """Retry a compare-and-swap of the word that holds the element."""
-    box, op, source = stmt.region(0), stmt.attrs["op"], out.source
-    dtype = box.dtype
+    box, dtype, source = stmt.region(0), stmt.region(0).dtype, out.source
     word_type = unsigned_type(max(dtype.bits, 32))
     old, operand = Var("old", dtype), Var("operand", dtype)
     source.line(f"{c_type(dtype)} const {out.bind(operand)} = {bare(value)};")
@@ -95,7 +96,7 @@ def _atomic_by_exchange(out: Accesses, stmt: Call, pointer: str, value: str) -> 
     seen = source.fresh("seen")
     with source.block(f"for ({word_type} {seen} = *({word_type} volatile*){word};;)"):
         source.line(f"{source.name(old)} = {bare(from_bits(enclose(f'{seen} >> {shift} & {mask}'), dtype))};")
-        combined = operand if op == "exchange" else build.op(op, old, operand)
+        combined = folds.updated(stmt, old, operand)
         combined = through_float32(combined) or combined
         out.begin(combined)
         bits = to_bits(out.value(combined), dtype)

@@ -177,7 +177,7 @@ class Memory:
             self.shadow.require_agreement(rows, width, actors, ~survived)
 
     def update(
-        self, buffer: Buffer, offsets: Array, actors: Actors, call: Call, values: Array
+        self, buffer: Buffer, offsets: Array, actors: Actors, call: Call, *values: Array
     ) -> tuple[Array, Array]:
         """An atomic operation. Returns the old values, and the lanes on which they are undefined, if any."""
         assert self.shadow is not None
@@ -195,7 +195,7 @@ class Memory:
         else:
             machine.rivals.update(self, buffer, rows, width, actors.lanes, call)
         self.shadow.write(rows, width, actors, extent, number, None)
-        old = collectives.apply_atomic(op, dtype, self.data.view(numpy_type(dtype)), rows, values)
+        old = collectives.apply_atomic(op, dtype, self.data.view(numpy_type(dtype)), rows, *values)
         return old, undefined if undefined is not None and undefined.any() else None
 
 

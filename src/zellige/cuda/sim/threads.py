@@ -130,14 +130,14 @@ def _move(expressions: Expressions, call: Call) -> Parts:
 
 def _atomic(expressions: Expressions, call: Call) -> Parts:
     (element,) = operands.region_operands(expressions, call)
-    value = operands.scalar_operand(expressions, call, 1)
+    given = [operands.scalar_operand(expressions, call, n) for n in range(1, len(call.args))]
     is_shared = element.buffer.scope == "shared"
     results = [expressions.bind(var, is_shared) for var in call.results]
 
     def run(group: Group) -> None:
-        offsets, values = element.offsets_bits(group), group.spread(value(group))
+        offsets, values = element.offsets_bits(group), [group.spread(value(group)) for value in given]
         memory = group.machine.memories[element.buffer.root]
-        outcome = memory.update(element.buffer, offsets, group.actors, call, values)
+        outcome = memory.update(element.buffer, offsets, group.actors, call, *values)
         for slots in results:
             group.update(zip(slots, outcome, strict=False))
 

@@ -94,3 +94,24 @@ def test_what_no_instruction_does_is_refused(kind, pattern, changes):
             with T.Kernel(1, threads=given["threads"]):
                 x, sums = T.alloc_local(8, "float16", given["scope"]), T.alloc_local(4, "float32")
                 T.ptx_mma(*names, x, given["offset"], x, 0, sums, 0)  # here
+
+
+def test_a_role_loads_matrices_that_another_has_copied(backend):
+    @T.prim_func
+    def program(x: T.Tensor((8, 16), "int16"), out: T.Tensor((32, 2), "int16")):
+        with T.Kernel(1, threads=64):
+            tile, pair, full = (
+                T.alloc_shared(x.shape, "int16"),
+                T.alloc_local(2, "int16"),
+                T.alloc_barrier(32),
+            )
+            if (thread := T.get_thread_binding()) >= 32:
+                T.tma_copy(x, tile, barrier=full)
+                T.mbarrier_arrive(full)
+            else:
+                T.mbarrier_wait_parity(full, 0)
+                T.ptx_ldmatrix(False, 1, T.access_ptr(tile[thread % 8, 8]), T.access_ptr(pair, "w"))
+                T.copy(pair, out[thread, :])
+
+    x = distinct(8, 16, dtype=torch.int16)
+    assert_same(run(backend, program, x), x[GROUP, 8 + 2 * MEMBER + torch.arange(2)])

@@ -26,7 +26,7 @@ from zellige.ir import Buffer, Expr, Kernel, Var, arith, static, walk
 from zellige.ir.addresses import ADDRESS_SPACE
 from zellige.ir.printer import show
 from zellige.ir.synchronisation import features_of
-from zellige.passes.legalise import without
+from zellige.passes.legalise import COMPUTATIONS, without
 from zellige.runtime.backend import Binary, Caveats, Launch, Options, kernel_arguments, refuse_cuda_calls
 
 __all__ = ["SimulatorBackend", "Traffic", "simulate"]
@@ -110,7 +110,7 @@ class SimulatorBackend:
         assert isinstance(binary.lowered, CudaProgram)
         plan = Script(binary.lowered)
         written = kernel if "roles" in features_of(kernel) else kernel.as_written
-        search = written and RaceSearch(without(written, "scan", "sparse_gemm"))
+        search = written and RaceSearch(without(written, *COMPUTATIONS))
 
         def launch(stream: int, grid_x: int, grid_y: int, grid_z: int, *arguments: Any) -> None:
             if search:

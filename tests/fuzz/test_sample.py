@@ -5,6 +5,7 @@ import random
 from pathlib import Path
 
 import pytest
+from fuzz import roles
 from fuzz.programs import NESTING, WEIGHTS, generate
 from fuzz.readers import READERS
 from fuzz.running import Case
@@ -20,6 +21,13 @@ prepared = functools.lru_cache(1)(Case)
 @pytest.mark.parametrize("seed", range(2 * len(KINDS)))
 def test_a_random_program_agrees_with_the_interpreter(seed, target):
     source = generate(seed, first=KINDS[seed % len(KINDS)])
+    assert prepared(source).check(target) is None, source
+
+
+@pytest.mark.parametrize("target", [TARGETS[0], *TARGETS[2:]])
+@pytest.mark.parametrize("seed", range(6))
+def test_a_random_program_with_roles_agrees_with_the_interpreter(seed, target):
+    source = roles.generate(seed)
     assert prepared(source).check(target) is None, source
 
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import replace
 
 from zellige.cuda.attempts import Lowering
 from zellige.cuda.crews import loads, ordering
 from zellige.cuda.gemm import waits
 from zellige.cuda.isa import MOST_AWAITED_OPERANDS
-from zellige.ir import Block, Buffer, Call, Region, Stmt, arith, walk
+from zellige.ir import Block, Buffer, Call, For, Region, Stmt, While, arith, walk
 from zellige.ir.passes import Declined
 from zellige.passes.lockstep import converge
 from zellige.passes.uniformity import Uniformity
@@ -44,9 +45,19 @@ def await_gemms(s: Lowering) -> Block:
             return (wait(max(stmt.scalar(0).lo, 0), operands, stmt),)
         if waits.is_wgmma(stmt) and stmt not in flying:
             return stmt, wait(0, _operands([stmt]), stmt)
+        if isinstance(stmt, For | While) and _refills_in_flight(stmt.body):
+            return (replace(stmt, body=(*stmt.body, wait(0, operands, stmt))),)
         return None
 
     return walk.rewrite_statements(s.body, rule)
+
+
+def _refills_in_flight(body: Block) -> bool:
+    """ptxas (13.0 to 13.5) refills a left operand's registers before the wait in the next trip."""
+    steps, written = walk.calls(body, "gemm", "wgmma_wait"), walk.written_roots(body)
+    tail = itertools.takewhile(lambda step: step.attrs.get("pending") != 0, reversed(steps))
+    lefts = (step.region(1).buffer for step in tail if waits.is_wgmma(step))
+    return any(left.scope == "fragment" and left in written for left in lefts)
 
 
 def _operands(gemms: list[Call]) -> list[Buffer]:

@@ -103,5 +103,9 @@ class Lowering:
     thread: Var = field(init=False)
 
     @property
+    def everything(self) -> Block:
+        return tuple(stmt for part in self.crews or (self,) for stmt in part.body)
+
+    @property
     def current(self) -> Kernel:
         return replace(self.kernel, body=self.body)

@@ -19,7 +19,7 @@ from zellige.cuda.isa import WARPGROUP, CudaProgram
 from zellige.cuda.moves import CudaMoves
 from zellige.cuda.pipeline import occupancy, prefetch, roles, specialize, steps, stores, tma
 from zellige.errors import ResourceError, UnsupportedError
-from zellige.ir import Block, Buffer, Call, For, If, Kernel, Parallel, Role, Stmt, arith, build, walk
+from zellige.ir import Block, Buffer, Call, For, If, Kernel, Parallel, Stmt, While, arith, build, walk
 from zellige.ir.facts import Facts
 from zellige.ir.passes import Declined, Pass, PassList
 from zellige.ir.stages import verify_stage
@@ -31,7 +31,19 @@ from zellige.passes import lockstep, narrow_floats, overruns
 from zellige.passes.legalise import without
 from zellige.passes.uniformity import Uniformity
 from zellige.runtime.backend import Caveats, Options
-from zellige.simt import arena, barriers, flatten, grid, inference, interior, normalize, partition, widening
+from zellige.runtime.cliffs import places
+from zellige.simt import (
+    arena,
+    banks,
+    barriers,
+    flatten,
+    grid,
+    inference,
+    interior,
+    normalize,
+    partition,
+    widening,
+)
 from zellige.simt.ledger import Ledger, Notes
 from zellige.simt.loops import Share
 
@@ -291,6 +303,7 @@ _PASSES = (
     _pass("take_turns", steps.take_turns, _has_roles, after="insert_barriers"),
     _pass("choose_grid", _choose_grid, after="choose_occupancy", whole=True),
     _pass("join_roles", roles.join_roles, _has_roles, after="choose_grid"),
+    _pass("fit_swizzles", lambda s: banks.fit_swizzles(s.everything, s.ledger.addresses), whole=True),
     _pass("flatten", _flatten, stage="thread"),
     _pass("join_crews", joining.join_crews, _has_crews, after="flatten", whole=True),
     _pass("bind_blocks", _bind_blocks, _is_plain, after="choose_grid"),
@@ -311,20 +324,17 @@ def lower(
         ledger, written = Ledger(kernel, caveats), walk.roots(walk.writes(code.body))
         ledger.notes.update(notes)
         own = replace(options, automatic_barriers=True) if code.hints.get("automatic_barriers") else options
-        return _program(
-            PASSES.run(
-                Lowering(attempt, target, own, ledger, tma.TensorMaps(ledger), written, code, code.body)
-            )
-        )
+        start = Lowering(attempt, target, own, ledger, tma.TensorMaps(ledger), written, code, code.body)
+        return _program(PASSES.run(start))
 
     if "roles" in features_of(kernel) and _is_pipelined_anew(kernel):
-        notes.add("the roles share a T.Pipelined loop, so the compiler's own pipeline takes their place")
+        notes.add("the compiler's own pipeline for T.Pipelined takes the place of the program's mbarriers")
     elif "roles" in features_of(kernel):
         try:
             return run(Attempt(attempts[0].uses_wgmma, has_crews=True), kernel)
         except Declined as declined:
-            reason, span = (*declined.args, None)[:2]
-            notes.add(f"the roles take turns: {reason}", span or kernel.span)
+            span = next((span for span in declined.args[1:] if span and span in places(kernel)), kernel.span)
+            notes.add(f"the roles take turns: {declined.args[0]}", span)
     code = without(kernel, "roles", "scheduling")
     for attempt in attempts:
         with contextlib.suppress(Declined):
@@ -333,12 +343,11 @@ def lower(
 
 
 def _is_pipelined_anew(kernel: Kernel) -> bool:
-    """Whether, without its roles, the kernel is one that gets a producer warp and more stages."""
-    loops = (stmt for stmt in walk.statements(kernel.body) if isinstance(stmt, For) and stmt.stages)
-    with contextlib.suppress(UnsupportedError):
-        return any(walk.holds(loop.body, Role) for loop in loops) and specialize.feeds_a_gemm(
-            without(kernel, "roles", "scheduling").body
-        )
+    """Whether its roles can run in source order, and leave a loop that gets a producer and more stages."""
+    if any(isinstance(stmt, For) and stmt.stages for stmt in walk.statements(kernel.body)):
+        with contextlib.suppress(UnsupportedError):
+            body = without(kernel, "roles", "scheduling").body
+            return specialize.feeds_a_gemm(body) and not walk.holds(body, While)
     return False
 
 

@@ -13,7 +13,6 @@ from zellige.ir.blocks import assign, unrolled, when
 from zellige.ir.facts import Facts
 from zellige.passes.uniformity import Uniformity
 from zellige.simt.addresses import Addresses
-from zellige.simt.banks import fit_swizzles
 from zellige.simt.ledger import Ledger
 from zellige.simt.loops import MOST_LANES, Share
 from zellige.simt.vectorize import Moves, Surroundings, vectorize
@@ -26,7 +25,6 @@ _Expansion = Callable[[ir.Stmt, Facts], ir.Block | None]
 def flatten(
     body: ir.Block, facts: Facts, thread: ir.Var, uniformity: Uniformity, ledger: Ledger, moves: Moves
 ) -> ir.Block:
-    fit_swizzles(body, ledger.addresses)
     uses = walk.root_uses(body)
 
     def is_uniform(var: ir.Var) -> bool:

@@ -362,7 +362,7 @@ class _Chunk:
         if together and self.vector in counters and self._is_uniform(arith.add(*element.indices), own):
             block = self.around.moves.by_warp(element, cell, self.vector, self.lane, is_store)
             if block is not None:
-                self.out += (replace(stmt, span=self.span) for stmt in block)
+                self.out += walk.rewrite_statements(block, lambda stmt: (replace(stmt, span=self.span),))
                 return
         split = widest_run(self.lane, self.ledger, element) if self.lane in element.vars else None
         if split is None:

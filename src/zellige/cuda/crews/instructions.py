@@ -84,7 +84,7 @@ def order_accesses(s: Lowering) -> Block:
 
 
 def fence_proxies(whole: Lowering) -> None:
-    everything = [stmt for crew in whole.crews for stmt in crew.body]
+    everything = whole.everything
     read = [root for root in walk.roots(walk.accesses(walk.calls(everything, "wgmma"))) if root.in_memory]
     filled = [copy.region(0).buffer for copy in walk.calls(everything, "bulk_copy")]
     # A copy that arrives by itself is unfinished at any fence of its own thread, so those who wait fence it.

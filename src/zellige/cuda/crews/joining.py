@@ -24,8 +24,7 @@ _LEAN_REGISTERS = 56
 
 def allocate(s: Lowering) -> None:
     """Crews run at the same time, so no two buffers share space."""
-    body = tuple(stmt for crew in s.crews for stmt in crew.body)
-    s.arena = arena.allocate(body, arena.Lives(), s.ledger.addresses, 1 << 60)
+    s.arena = arena.allocate(s.everything, arena.Lives(), s.ledger.addresses, 1 << 60)
     if s.arena.size_bytes > s.target.shared_bytes_per_block:
         raise Declined(f"side by side they need {s.arena.size_bytes:,} bytes of shared memory")
 
@@ -100,7 +99,7 @@ def join_crews(s: Lowering) -> Block:
     for crew in s.crews:
         s.assignment.layouts.update(crew.assignment.layouts)
     # ptxas keeps descriptors that recur in registers, and spills, unless they are constants.
-    ops = {stmt.op for crew in s.crews for stmt in walk.statements(crew.body) if isinstance(stmt, Call)}
+    ops = {stmt.op for stmt in walk.statements(s.everything) if isinstance(stmt, Call)}
     fix = [Call("fix_arena")] * ("wgmma" in ops and ops.isdisjoint(("extern", "extern_reading")))
     s.crews = ()
     ready = (*when(build.compare("eq", s.thread, 0), (*setup, Call("fence_proxy_async"))), Call("barrier"))

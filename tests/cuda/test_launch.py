@@ -17,8 +17,10 @@ from zellige import dtypes, export
 from zellige.cuda import driver, graphs
 from zellige.cuda.backend import CudaBackend
 from zellige.cuda.isa import CudaProgram, TensorMap
+from zellige.cuda.launch import describe
 from zellige.errors import DeviceError, ResourceError
 from zellige.ir import Buffer, Call, Kernel, Store, Var, arith, build
+from zellige.ir.patches import Patches
 from zellige.runtime.arrays import Device
 from zellige.runtime.backend import GridTooLarge, Options, kernel_arguments
 from zellige.runtime.launcher import launcher_on_addresses
@@ -67,6 +69,11 @@ class MockDriver:
             cuTensorMapEncodeTiled=self._exported(
                 self._encode, c_void_p, c_int, c_uint, c_void_p, sizes, sizes, counts, counts, *[c_int] * 4
             ),
+            cuTensorMapEncodeIm2col=self._exported(
+                self._encode_patches,
+                *(c_void_p, c_int, c_uint, c_void_p, sizes, sizes, POINTER(c_int), POINTER(c_int)),
+                *(c_uint, c_uint, counts, *[c_int] * 4),
+            ),
             cuCtxGetCurrent=self._exported(self._get_current, POINTER(c_void_p)),
         )
 
@@ -112,6 +119,11 @@ class MockDriver:
             (kind, address, extents[:rank], strides[: rank - 1], box[:rank], steps[:rank], swizzle)
         )
         ctypes.memset(result, len(self.maps), 128)
+        return 0
+
+    def _encode_patches(self, *arguments):
+        *_, extents, _, lower, upper, channels, pixels, steps, _, swizzle, _, _ = arguments
+        self.maps.append((extents[:4], lower[:2], upper[:2], channels, pixels, steps[:4], swizzle))
         return 0
 
     def cuDeviceGetCount(self):
@@ -335,6 +347,30 @@ def test_an_older_architecture_is_rebuilt_for_the_device_and_a_newer_one_refused
     assert b"sm_90a" in mock.modules[0].image
     with pytest.raises(DeviceError, match="sm_100 cannot run on GPU 0"):
         loaded(arch="sm_100")
+
+
+def test_maps_for_patches_and_for_sums_say_what_the_hardware_must_know(mock):
+    image = build.buffer("image", dtypes.float16, (2, 9, 7, 64), "global")
+    sums, tile = build.buffer("sums", dtypes.float32, (8, 32), "global"), build.region(image, (0,) * 4)
+    kernel = Kernel(
+        "probe",
+        hardware_blocks(),
+        (arith.ONE,) * 3,
+        arith.counter("thread", 32),
+        32,
+        tuple(uses(tile.origin, build.load(sums, 0, 0))),
+    )
+    maps = TensorMap(image, (40, 1, 1, 32), 64, Patches(3, 2, 2, 1)), TensorMap(sums, (8, 32), 128)
+    plain = CudaProgram(
+        "probe", (image, sums), GridMap("direct"), hardware_blocks(), kernel.thread, 32, (), {}, 0
+    )
+    binary = CudaBackend("sm_90a").assemble(kernel, replace(plain, tensor_maps=maps), Options())
+    adding = replace(plain, tensor_maps=maps, body=(Call("tma_store", (), {"map": 1, "adds": True}),))
+    binary.meta["tensor_maps"][:] = describe(kernel, adding, False)["tensor_maps"]
+    mock.formats = "128s", "128s", "Q", "Q"
+    CudaBackend("sm_90a").load(kernel, binary, 0)(0, 1, 1, 1, ADDRESS, ADDRESS)
+    assert mock.maps[0] == ([64, 7, 9, 2], [-1, -1], [-3, -3], 32, 40, [1, 2, 2, 1], 2)
+    assert mock.maps[1][0] == bindings.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_FLOAT32
 
 
 def test_tensor_maps_follow_the_arguments_and_are_cached(mock):

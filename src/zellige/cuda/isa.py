@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 
 from zellige.ir import Buffer
 from zellige.ir.ops import CALLS, WARP, CallSpec
+from zellige.ir.patches import Patches
 from zellige.layout.spread import Layout
 from zellige.simt.program import ThreadProgram
 
@@ -92,7 +93,8 @@ INSTRUCTIONS = {
     "tma_load": CallSpec(
         "thread",
         "(address, barrier, *coordinates): copies the box of tensor_maps[attrs['map']] at the coordinates, "
-        "outermost first, into shared memory, with zeros out of range. Completes the box's bytes on barrier.",
+        "outermost first, into shared memory, with zeros out of range. Completes the box's bytes on barrier. "
+        "If attrs['im2col'], the offsets of a tap's row and column follow the coordinates.",
         reads=(1,),
         writes=(0,),
         proxy="async",
@@ -104,7 +106,8 @@ INSTRUCTIONS = {
     ),
     "tma_store": CallSpec(
         "thread",
-        "(address, *coordinates): the reverse, to tensor_maps[attrs['map']]; clipped to the tensor.",
+        "(address, *coordinates): the reverse, to tensor_maps[attrs['map']]; clipped to the tensor. "
+        "If attrs['adds'], each element is added atomically.",
         reads=(0,),
         proxy="async",
         completed_by="tma_store_wait",
@@ -183,12 +186,13 @@ class TensorMap:
     """A tiled view of the kernel argument `buffer`, with its declared shape and strides.
 
     `box` has an extent for each axis, outermost first, and lands densely in shared memory.
-    `swizzle_bytes` is 0, 32, 64 or 128.
+    `swizzle_bytes` is 0, 32, 64 or 128. With `patches` it is an im2col map, and `box[0]` counts pixels.
     """
 
     buffer: Buffer
     box: tuple[int, ...]
     swizzle_bytes: int
+    patches: Patches | None = None
 
 
 @dataclass(frozen=True)

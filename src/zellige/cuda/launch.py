@@ -40,7 +40,8 @@ _COOPERATIVE_LAUNCH_TOO_LARGE = 720
 
 _TENSOR_MAP_BYTES = 128
 _TENSOR_MAP_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
-"""CUtensorMapDataType by element size. Maps only move bits, so the unsigned types serve for all."""
+"""CUtensorMapDataType by element size. To move bits, the unsigned types serve for all."""
+_SUMMED_TYPES = {"uint32": 2, "int32": 3, "float16": 6, "float32": 7, "bfloat16": 9}
 _TENSOR_MAP_SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
 _L2_PROMOTION_128B = 2
 _TENSOR_MAP_STRIDE_ALIGN_BYTES = 16
@@ -65,6 +66,7 @@ def describe(kernel: Kernel, program: CudaProgram, may_start_early: bool) -> dic
     A kernel `may_start_early` if it waits for the one before it, and only then releases the next.
     """
     buffers = _global_buffers(kernel) if program.tensor_maps else []
+    summed = {call.attrs["map"] for call in walk.calls(program.body, "tma_store") if call.attrs.get("adds")}
     return {
         "entry": entry_name(program),
         "threads": program.threads,
@@ -73,7 +75,9 @@ def describe(kernel: Kernel, program: CudaProgram, may_start_early: bool) -> dic
         "parameters": "".join(_struct_code(passed_as(argument)) for argument in program.arguments),
         "tensor_maps": [
             {"buffer": buffers.index(m.buffer), "box": list(m.box), "swizzle_bytes": m.swizzle_bytes}
-            for m in program.tensor_maps
+            | ({"windows": [*m.patches.corners, m.patches.stride]} if m.patches else {})
+            | ({"adds": True} if number in summed else {})
+            for number, m in enumerate(program.tensor_maps)
         ],
         "may_start_early": may_start_early,
         "is_cooperative": bool(walk.calls(program.body, "grid_meeting")),
@@ -105,10 +109,18 @@ def _tensor_map_encoder(
     """A cached function from the buffer's address and the values of `symbols` to its CUtensorMap."""
     assert buffer.dtype.bits >= 8
     element_bytes, rank = buffer.dtype.bytes, len(buffer.shape)
+    kind = _SUMMED_TYPES[buffer.dtype] if tiling.get("adds") else _TENSOR_MAP_TYPES[element_bytes]
     extents_of = [evaluator(extent) for extent in reversed(buffer.shape)]
     strides_of = [evaluator(stride) for stride in reversed(buffer.strides[:-1])]
-    box, steps = struct.pack(f"={rank}I", *reversed(tiling["box"])), struct.pack(f"={rank}I", *[1] * rank)
-    encode_tiled = driver.library().cuTensorMapEncodeTiled
+    box: tuple[Any, ...] = tuple(
+        struct.pack(f"={rank}I", *each) for each in (tiling["box"][::-1], [1] * rank)
+    )
+    encode_map = driver.library().cuTensorMapEncodeTiled
+    if "windows" in tiling:
+        (*corners, step), (pixels, *_, channels) = tiling["windows"], tiling["box"]
+        lower, upper = (struct.pack("=2i", corner, corner) for corner in corners)
+        box = lower, upper, channels, pixels, struct.pack("=4I", 1, step, step, 1)
+        encode_map = driver.library().cuTensorMapEncodeIm2col
 
     @functools.lru_cache(maxsize=_CACHED_TENSOR_MAPS)
     def encode(address: int, *sizes: int) -> bytes:
@@ -125,11 +137,11 @@ def _tensor_map_encoder(
         ]
         encoded = _aligned(_TENSOR_MAP_BYTES, _TENSOR_MAP_BYTES)
         with driver.on_device(device_index):
-            status = encode_tiled(
-                *(encoded, _TENSOR_MAP_TYPES[element_bytes], rank, ctypes.c_void_p(address)),
+            status = encode_map(
+                *(encoded, kind, rank, ctypes.c_void_p(address)),
                 (ctypes.c_uint64 * rank)(*extents),
                 (ctypes.c_uint64 * rank)(*strides_bytes),
-                *(box, steps, 0, _TENSOR_MAP_SWIZZLES[tiling["swizzle_bytes"]], _L2_PROMOTION_128B, 0),
+                *(*box, 0, _TENSOR_MAP_SWIZZLES[tiling["swizzle_bytes"]], _L2_PROMOTION_128B, 0),
             )
         if status:
             layout = f"shape {extents[::-1]} and strides of {strides_bytes[::-1]} bytes"

@@ -17,7 +17,7 @@ from zellige.cuda.fences import fence_asynchronous_reads
 from zellige.cuda.gemm import by_hand, instruction, liveness, plan, rotation, sharing, waits, wgmma
 from zellige.cuda.isa import WARPGROUP, CudaProgram
 from zellige.cuda.moves import CudaMoves
-from zellige.cuda.pipeline import occupancy, prefetch, roles, specialize, steps, stores, tma
+from zellige.cuda.pipeline import fills, occupancy, prefetch, roles, specialize, steps, stores, tables, tma
 from zellige.errors import ResourceError, UnsupportedError
 from zellige.ir import Block, Buffer, Call, For, If, Kernel, Parallel, Stmt, While, arith, build, walk
 from zellige.ir.facts import Facts
@@ -77,6 +77,19 @@ def _place_fragments(s: Lowering) -> Block:
     body, replicated = normalize.place_fragments(s.kernel)
     s.pinned = {fragment: Layout.replicated(fragment.static_shape) for fragment in replicated}
     return body
+
+
+def _prepare_fills(s: Lowering) -> Block:
+    """A gemm's fragment gets no landing tile that would leave a block alone on its multiprocessor."""
+    facts, scopes = s.ledger.assumptions, ["shared", "fragment"] * s.attempt.specialises
+    body = tables.read_through(s.body, lambda buffer: facts.is_constant(buffer, s.written))
+    choices = [fills.prepare_fills(body, s.written, facts, lands) for lands in (scopes, scopes[:1])]
+    sizes = {choice: specialize.shared_bytes_as_written(choice, 2) for choice in choices}
+    return max(choices, key=lambda choice: min(occupancy.blocks_that_fit(sizes[choice], s.target), 2))
+
+
+def _prefetch_loads(s: Lowering) -> Block:
+    return prefetch.prefetch_loads(s.body, s.written, s.least_stages, steps.spare_bytes(s), s.ledger)
 
 
 def _plan_gemms(s: Lowering) -> Block:
@@ -239,6 +252,10 @@ def _is_whole(s: Lowering) -> bool:
     return s.crew is None
 
 
+def _has_pipelines(s: Lowering) -> bool:
+    return s.crew is None and any(isinstance(stmt, For) and stmt.stages for stmt in walk.statements(s.body))
+
+
 def _has_crews(s: Lowering) -> bool:
     return s.attempt.has_crews
 
@@ -259,12 +276,14 @@ _PASSES = (
     _pass("converge", _converge, after="widen"),
     _pass("place_fragments", _place_fragments),
     _pass("meet_across_the_grid", _meet_across_the_grid, lambda s: walk.calls(s.body, "grid_barrier")),
+    _pass("prepare_fills", _prepare_fills, _has_pipelines, after="place_fragments"),
     _pass("plan_gemms", _plan_gemms, after="place_fragments", stage="planned"),
     _pass("deepen_pipelines", _deepen_pipelines, lambda s: s.attempt.spends_spare_memory),
     _pass("issue_by_hand", lambda s: by_hand.issue(s.body, s.target), after="deepen_pipelines"),
     _pass("specialize", steps.split_roles, steps.may_specialize, after="plan_gemms"),
     _pass("load_further_ahead", _load_further_ahead, _has_short_trips, after="specialize"),
-    _pass("store_by_tma", lambda s: stores.store_by_tma(s.body, s.ledger), _has_roles),
+    _pass("widen_stores", steps.widen_stores, lambda s: s.attempt.spends_spare_memory, after="specialize"),
+    _pass("store_by_tma", lambda s: stores.store_by_tma(s.current, s.ledger), _has_roles),
     _pass("expand_tile_operations", lambda s: normalize.expand_tile_operations(s.body, s.thread)),
     _pass("fix_extents", lambda s: normalize.fix_extents(s.body, s.kernel.threads)),
     _pass(
@@ -274,11 +293,7 @@ _PASSES = (
     ),
     _pass("rotate_loops", lambda s: rotation.rotate_loops(s.body), steps.may_rotate),
     _pass("split_interior", lambda s: interior.split_interior(s.body, Uniformity(s.current).varies)),
-    _pass(
-        "prefetch_loads",
-        lambda s: prefetch.prefetch_loads(s.body, s.written, s.least_stages, s.ledger),
-        _is_whole,
-    ),
+    _pass("prefetch_loads", _prefetch_loads, _is_whole),
     _pass("place_waits", lambda s: waits.place_waits(s.body), _is_whole, after="rotate_loops"),
     _pass("await_gemms", instructions.await_gemms, _is_crew),
     _pass("keep_operands_alive", lambda s: liveness.keep_operands_alive(s.body), after="place_waits"),

@@ -223,6 +223,11 @@ def pack(values: tuple[Array, ...], dtype: DType) -> Array:
     return word
 
 
+def _fma_pairs(dtype: DType, *words: Array) -> Array:
+    halves = ([from_bits((word >> shift).astype(np.uint16), dtype) for word in words] for shift in (0, 16))
+    return pack(tuple(a.astype(float) * b.astype(float) + c.astype(float) for a, b, c in halves), dtype)
+
+
 def function_of(node: Op) -> Function:
     """The function from the values of a node's operands to its own. It evaluates nothing lazily."""
     dtype = node.dtype
@@ -236,6 +241,8 @@ def function_of(node: Op) -> Function:
         case "pack":
             packed = dtypes.parse(node.attr)
             return lambda *args: pack(args, packed)
+        case "fma_pairs":
+            return functools.partial(_fma_pairs, dtypes.parse(node.attr))
     return operation(node.op, node.args[0].dtype)
 
 

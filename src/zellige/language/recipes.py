@@ -8,6 +8,7 @@ from typing import Any
 
 from zellige.errors import DTypeError, ProgramError, ShapeError, UnsupportedError
 from zellige.ir import Let, Var, arith, build
+from zellige.ir.patches import Patches
 from zellige.language import arrays, boxes, launch, loops, maths, threads, tracer, values
 from zellige.language.arrays import Array, Tile
 from zellige.language.foreign import Place
@@ -32,15 +33,17 @@ def im2col(
     """
     if len(img.shape) != 4 or len(col.shape) != 2:
         raise ShapeError(f"T.im2col takes an NHWC image and a matrix, got {img!r} and {col!r}")
-    _, height, width, channels = img.shape
-    rows, columns = ((size + 2 * pad - dilation * (kernel - 1) - 1) // stride + 1 for size in (height, width))
+    sizes = (values.to_constant(size, "a setting of T.im2col") for size in (kernel, stride, dilation, pad))
+    patches = Patches(*sizes)
     for i, j in loops.Parallel(*col.shape):
-        pixel, tap = nhw_step * col.shape[0] + i, c_step * col.shape[1] + j
-        y = pixel // columns % rows * stride + tap // channels // kernel * dilation - pad
-        x = pixel % columns * stride + tap // channels % kernel * dilation - pad
-        image = maths.if_then_else(tap < kernel * kernel * channels, pixel // (rows * columns), -1)
+        # With these two named, a backend can tell the loop for what it is.
+        places = map(values.to_index, (nhw_step * col.shape[0] + i, c_step * col.shape[1] + j))
+        pixel, tap = (
+            Let(build.var_like(at, name), at) for at, name in zip(places, ("pixel", "tap"), strict=True)
+        )
+        tracer.current().emit(pixel, tap)
         # A subscript would count the padding from the end.
-        col[i, j] = values.from_expr(img.load(tuple(map(values.to_index, (image, y, x, tap % channels)))))
+        col[i, j] = values.from_expr(img.load(patches.indices(tuple(img.extents), pixel.var, tap.var)))
 
 
 def dp4a(A: Tile, B: Tile, C: Tile) -> None:

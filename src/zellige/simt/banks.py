@@ -14,8 +14,8 @@ from zellige.simt.loops import Share
 
 
 def fit_swizzles(body: Block, addresses: Addresses) -> None:
-    # The hardware knows only the usual pattern.
-    fixed = walk.roots(a for a in walk.accesses(body) if walk.spec(a.stmt).proxy == "async")
+    # Instructions that were given an address count on the usual pattern.
+    fixed = walk.roots(access for access in walk.accesses(body) if walk.spec(access.stmt).address_bits)
     for share in (stmt for stmt in walk.statements(body) if isinstance(stmt, Share) and stmt.lanes > 2):
         lane, rows = share.vars[-1], share.vars[-1].hi + 1
         for tile, indices, *_ in walk.accesses(share.body):

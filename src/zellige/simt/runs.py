@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from zellige.dtypes import DType
-from zellige.ir import Buffer, Expr, Load, Region, Var, arith, build, walk
+from zellige.dtypes import DType, float32, tfloat32
+from zellige.ir import Buffer, Const, Expr, Load, Op, Region, Var, arith, build, walk
 from zellige.ir.facts import Facts, slack
 from zellige.simt.addresses import VECTOR_BITS
 from zellige.simt.ledger import Ledger
@@ -79,3 +79,14 @@ def run_guard(
                 elements = (0, split.width - 1) if is_monotone else range(split.width)
         guards += [split.at(element)(condition) for element in elements]
     return build.all_of(facts.unproved(guards)), is_even
+
+
+def plain_load(value: Expr) -> tuple[Load, Expr] | None:
+    """The element of a tensor whose bits `value` has, and when it does; otherwise it is zero."""
+    match value:
+        case Op("select", (test, chosen, Const(other))) if str(other) in ("0", "0.0"):
+            inner = plain_load(chosen)
+            return inner and (inner[0], build.all_of((test, inner[1])))
+        case Op("cast", (source,)) if {source.dtype, value.dtype} == {float32, tfloat32}:
+            return plain_load(source)
+    return (value, build.TRUE) if isinstance(value, Load) and value.buffer.scope == "global" else None

@@ -27,7 +27,8 @@ from zellige.passes.narrow_floats import through_float32
 from zellige.simt.addresses import WORD_BITS
 from zellige.simt.ledger import Ledger
 from zellige.simt.loops import Share
-from zellige.simt.runs import Split, as_word, is_run, run_guard, run_region, widest_run
+from zellige.simt.runs import Split, as_word, is_run, plain_load, run_guard, run_region, widest_run
+from zellige.simt.unpacking import in_pairs, load_enclosing
 
 # Enough loads in flight to hide their latency, in a quarter of a thread's registers.
 _CHUNK_ELEMS, _CHUNK_VECTORS = 64, 8
@@ -307,6 +308,9 @@ class _Chunk:
         word = dtypes.unsigned(split.width * value.dtype.bits)
         if isinstance(value, ir.Load) and is_run(value, split, self.ledger):
             return as_word(value, split, word, self.ledger)
+        is_pair = value.dtype.is_float and value.dtype.bits == 16 and split.width == 2
+        if is_pair and (pair := in_pairs(value, split, lambda operand: self._word(operand, split, mask))):
+            return pair
         rounding = through_float32(value) or value
         if not (value.dtype.is_narrow_float and isinstance(rounding, ir.Op) and rounding.op == "cast"):
             return None
@@ -365,6 +369,13 @@ class _Chunk:
                 self.out += walk.rewrite_statements(block, lambda stmt: (replace(stmt, span=self.span),))
                 return
         split = widest_run(self.lane, self.ledger, element) if self.lane in element.vars else None
+        run = split or Split.of(self.lane if self.lane in counters else arith.counter("lane", 1), 1)
+        is_scattered = run.width == 1 or run.width * buffer.dtype.bits < WORD_BITS
+        can_enclose = is_scattered and not is_store and buffer.scope == "shared" and mask == build.TRUE
+        if can_enclose and (block := load_enclosing(element, cell, self.vector, run, self.ledger)):
+            self.ledger.notes.add(f"{buffer.name} is read 16 bytes at a time, and picked apart", self.span)
+            self.out += (replace(stmt, span=self.span) for stmt in block)
+            return
         if split is None:
             self.out += unrolled(counters, one_by_one)
             return
@@ -398,13 +409,9 @@ class _Chunk:
         return unrolled((word,), (ir.Store(view, (at,), build.const(0, view.dtype)),))
 
     def _copy_asynchronously(self, target: ir.Load, value: ir.Expr, mask: ir.Expr) -> bool:
-        wanted: ir.Expr = build.TRUE
-        is_to_shared = target.buffer.scope == "shared"
-        match value:
-            case ir.Op("select", (test, ir.Load() as load, ir.Const(other))) if str(other) in ("0", "0.0"):
-                wanted, value = self._stage(test, mask, freeze=True), load
-        if not (isinstance(value, ir.Load) and value.buffer.scope == "global" and is_to_shared):
+        if target.buffer.scope != "shared" or not (plain := plain_load(value)):
             return False
+        value, wanted = plain[0], self._stage(plain[1], mask, freeze=True)
         needed = build.all_of((mask, wanted))
         source = ir.Load(value.buffer, tuple(self._stage(i, needed, freeze=True) for i in value.indices))
         split = widest_run(self.lane, self.ledger, source, target)

@@ -172,6 +172,8 @@ class Expressions:
         operands = [self.value(arg) for arg in args]
         if name in COMPARISONS:
             return enclose(f" {arithmetic.INFIX[name]} ".join(operands))
+        if name == "fma_pairs":
+            return formats.fma_pairs(self.source, dtypes.parse(expr.attr), operands)
         if name == "not":
             return enclose(f"!{operands[0]}")
         if name == "reinterpret":

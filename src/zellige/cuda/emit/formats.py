@@ -162,6 +162,12 @@ def encode_pair(source: Source, dtype: DType, low: str, high: str) -> str:
     return call(source.helper(f"to_{ptx}x2", "unsigned", "float low, float high", body), low, high)
 
 
+def fma_pairs(source: Source, dtype: DType, words: Sequence[str]) -> str:
+    ptx = f"{PTX_NAMES[dtype]}x2"
+    body = f'asm("fma.rn.{ptx} %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));\nreturn a;'
+    return call(source.helper(f"fma_{ptx}", "unsigned", "unsigned a, unsigned b, unsigned c", body), *words)
+
+
 def decode_half(source: Source, bits: str) -> str:
     """The float16 in the low half of `bits`, as a float."""
     body = _conversion("float", "value", "f", "f32.f16", '"h"((unsigned short)bits)')

@@ -181,7 +181,7 @@ def _tensor_box(out: Accesses, operands: _Operands, stmt: Call, first: int) -> s
     """The map and the coordinates, innermost first. Clamping keeps a far coordinate out of range."""
     tensor_map = operands.input("l", f"&{tensor_map_name(stmt.attrs['map'])}")
     coordinates = []
-    for position in reversed(range(first, len(stmt.args))):
+    for position in reversed(range(first, len(stmt.args) - 2 * stmt.attrs.get("im2col", 0))):
         value = stmt.scalar(position)
         if not fits_int(value):
             value = arith.minimum(arith.maximum(value, INT_MIN), INT_MAX)
@@ -198,14 +198,19 @@ def _tma_load(out: Accesses, stmt: Call) -> None:
     destination, barrier = operands.shared(stmt.region(0)), operands.shared(stmt.region(1))
     # NVRTC takes shared::cta only from 12.8 on. Before that, shared::cluster serves on Hopper.
     space = "cluster" if "old_nvrtc" in out.target.features and nvrtc.version() < (12, 8) else "cta"
-    name = f"cp.async.bulk.tensor.{len(stmt.args) - 2}d.shared::{space}.global.mbarrier::complete_tx::bytes"
-    operands.emit(f"{name} {destination}, {_tensor_box(out, operands, stmt, 2)}, {barrier};")
+    rank, mode, tail = len(stmt.args) - 2, "", ""
+    if stmt.attrs.get("im2col"):
+        offsets = (operands.input("h", f"(short){out.value(stmt.scalar(position))}") for position in (-1, -2))
+        rank, mode, tail = rank - 2, ".im2col", f", {_vector(offsets)}"
+    name = f"cp.async.bulk.tensor.{rank}d.shared::{space}.global{mode}.mbarrier::complete_tx::bytes"
+    operands.emit(f"{name} {destination}, {_tensor_box(out, operands, stmt, 2)}, {barrier}{tail};")
 
 
 def _tma_store(out: Accesses, stmt: Call) -> None:
     operands = _Operands(out)
     origin = operands.shared(stmt.region(0))
-    name = f"cp.async.bulk.tensor.{len(stmt.args) - 1}d.global.shared::cta.bulk_group"
+    kind, op = (".reduce", ".add") if stmt.attrs.get("adds") else ("", "")
+    name = f"cp{kind}.async.bulk.tensor.{len(stmt.args) - 1}d.global.shared::cta{op}.bulk_group"
     operands.emit(f"{name} {_tensor_box(out, operands, stmt, 1)}, {origin};")
 
 

@@ -7,6 +7,7 @@
         the rest of trip k
 
 A group is committed on every trip, even an empty one, so that the count to wait for is constant.
+Given a stage more than it loads ahead, a trip leaves the last one's alone, so that a wgmma may still read it.
 """
 
 from __future__ import annotations
@@ -15,14 +16,19 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
+from zellige.cuda.gemm.waits import Lookahead, is_wgmma
+from zellige.cuda.pipeline.ring import is_bookkeeping
 from zellige.cuda.pipeline.stages import in_stage, staged
+from zellige.cuda.pipeline.transfers import filling
 from zellige.ir import Block, Buffer, Call, Expr, For, Let, Parallel, Stmt, Var, arith, build, walk
 from zellige.ir.blocks import unrolled, when
 from zellige.simt.ledger import Ledger
-from zellige.simt.loops import AsyncLoad, Reduction, covers
+from zellige.simt.loops import AsyncLoad
 
 
-def prefetch_loads(body: Block, written: Sequence[Buffer], least_stages: int, ledger: Ledger) -> Block:
+def prefetch_loads(
+    body: Block, written: Sequence[Buffer], least_stages: int, spare_bytes: int, ledger: Ledger
+) -> Block:
     """`written` are the buffers that the kernel writes. A pipeline gets at least `least_stages` stages."""
     everything = list(walk.statements(body))
     if not any(isinstance(s, For) and s.stages for s in everything):
@@ -37,12 +43,14 @@ def prefetch_loads(body: Block, written: Sequence[Buffer], least_stages: int, le
             return None
         if walk.holds(loop.body, AsyncLoad) or any(map(walk.escaping_jumps, loop.body)):
             return None
-        return _pipeline(replace(loop, stages=stages), uses, written, ledger)
+        return _pipeline(replace(loop, stages=stages), uses, written, spare_bytes, ledger)
 
     return walk.rewrite_outside_parallel(body, walk.only(For, rule))
 
 
-def _pipeline(loop: For, uses: Counter[Buffer], written: Sequence[Buffer], ledger: Ledger) -> Block | None:
+def _pipeline(
+    loop: For, uses: Counter[Buffer], written: Sequence[Buffer], spare_bytes: int, ledger: Ledger
+) -> Block | None:
     lets: list[Let] = []
     late: set[Var] = set()
     loads: dict[Stmt, Buffer] = {}
@@ -57,7 +65,8 @@ def _pipeline(loop: For, uses: Counter[Buffer], written: Sequence[Buffer], ledge
             lets.append(stmt)
         elif not isinstance(stmt, Parallel):
             late.update(walk.bound_vars(stmt))
-        elif tile := _filled_tile(stmt):
+        elif store := filling(stmt):
+            tile = store.buffer
             later = [a for a in walk.accesses(loop.body[position + 1 :]) if a.buffer.root is tile]
             if len(later) + 1 == uses[tile] and all(a.buffer is tile for a in later) and is_early(stmt):
                 loads[stmt] = tile
@@ -66,7 +75,12 @@ def _pipeline(loop: For, uses: Counter[Buffer], written: Sequence[Buffer], ledge
                 ledger.notes.add(f"{tile.name} is not prefetched: {cause}", stmt.span)
     if not loads:
         return None
-    stages = min(loop.stages, loop.extent.hi + 1)
+    rest = tuple(stmt for stmt in loop.body if stmt not in loads)
+    last = next((stmt for stmt in reversed(rest) if not is_bookkeeping(stmt)), None)
+    can_overlap = last is not None and is_wgmma(last) and last.region(1).buffer.scope == "shared"
+    overlaps = can_overlap and sum(tile.size_bytes for tile in loads.values()) <= spare_bytes
+    lead = min(loop.stages - 1, loop.extent.hi)
+    stages = lead + 1 + overlaps
     copies = {tile: staged(tile, stages, ledger.addresses) for tile in loads.values()}
     names = ", ".join(tile.name for tile in copies)
     ledger.notes.add(f"{names}: prefetched through {stages} stages", loop.span)
@@ -79,22 +93,12 @@ def _pipeline(loop: For, uses: Counter[Buffer], written: Sequence[Buffer], ledge
         moved = in_stage(walk.substituted(ahead, values), copies, arith.floormod(trip, stages))
         return (*when(build.compare("lt", trip, loop.extent), moved), Call("async_commit", span=loop.span))
 
-    first = arith.counter("ahead", stages - 1)
-    rest = tuple(stmt for stmt in loop.body if stmt not in loads)
-    body = (
-        Call("async_wait", attrs={"pending": stages - 2}, span=loop.span),
+    first = arith.counter("ahead", lead)
+    top: Block = (
+        Call("async_wait", attrs={"pending": lead - 1}, span=loop.span),
         Call("barrier", span=loop.span),
-        *issue(arith.add(loop.var, stages - 1)),
-        *in_stage(rest, copies, arith.floormod(loop.var, stages)),
+        *issue(arith.add(loop.var, lead)),
     )
+    top = (Lookahead(build.TRUE, top),) if overlaps else top
+    body = *top, *in_stage(rest, copies, arith.floormod(loop.var, stages))
     return (*unrolled((first,), issue(first)), replace(loop, body=body))
-
-
-def _filled_tile(loop: Parallel) -> Buffer | None:
-    """The shared tile that the loop fills from global memory, if it does nothing else."""
-    if isinstance(loop, Reduction) or not (store := walk.sole_store(loop.body)):
-        return None
-    tile = store.buffer
-    is_from_global = any(access.buffer.scope == "global" for access in walk.accesses(loop.body))
-    is_whole_tile = tile.scope == "shared" and tile.base is None and covers(store, loop)
-    return tile if is_whole_tile and is_from_global else None

@@ -15,7 +15,7 @@ from zellige.cuda.isa import WARP
 from zellige.cuda.pipeline.stages import staged
 from zellige.cuda.pipeline.tma import TensorMaps
 from zellige.errors import Span
-from zellige.ir import Block, Buffer, Call, Expr, If, Let, Region, Stmt, Store, Var, arith, build, walk
+from zellige.ir import Block, Buffer, Call, Expr, If, Let, Load, Region, Stmt, Store, Var, arith, build, walk
 from zellige.ir.blocks import assign, unrolled
 from zellige.simt.addresses import Addresses
 
@@ -82,17 +82,28 @@ class Ring:
         bind, stage = self.current_stage()
         span, full = copies[0].span, build.region(self.full, (stage,))
         total = sum(copy.region(0).buffer.size_bytes for copy in copies)
-        loads = (
-            Call("tma_load", (address, full, *coordinates), {"map": number}, span=copy.span)
-            for copy in copies
-            for tile in [copy.region(0).buffer]
-            for number, address, coordinates in maps.boxes(copy.region(1), tile, self.copies[tile], stage)
-        )
+        loads: list[Stmt] = []
+        for copy in copies:
+            tile, sources = copy.region(0).buffer, list(map(copy.region, range(1, len(copy.args))))
+            height = tile.static_shape[0] // len(sources)
+            for band, source in enumerate(sources):
+                rows = (arith.lift(band * height), height) if len(sources) > 1 else None
+                patches = copy.attrs.get("patches")
+                for number, address, corner in maps.boxes(
+                    source, tile, self.copies[tile], stage, rows, patches
+                ):
+                    attrs = {"map": number, **({"im2col": True} if patches else {})}
+                    loads.append(Call("tma_load", (address, full, *corner), attrs, span=copy.span))
+        # Entries of a table, such as of pages, are fetched together and while the stage is still in use.
+        reads = walk.certain_reads(expr for load in loads for expr in walk.exprs_of(load))
+        entries = [read for read in reads if isinstance(read, Load) and read.buffer.scope == "global"]
+        names: dict[Expr, Var] = {entry: build.var_like(entry, entry.buffer.name) for entry in entries}
         return (
+            *(Let(var, entry, span=span) for entry, var in names.items()),
             *bind,
             Call("mbarrier_wait", (build.region(self.empty, (stage,)), self._phase), span=span),
             Call("mbarrier_arrive", (full,), {"expect_bytes": total}, span=span),
-            *loads,
+            *walk.map_all_exprs(loads, walk.rewriter(names.get)),
             *self._advance(),
         )
 

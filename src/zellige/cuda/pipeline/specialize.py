@@ -16,6 +16,7 @@ from zellige.cuda.pipeline.ring import Ring
 from zellige.cuda.pipeline.slicing import slice_for
 from zellige.cuda.pipeline.stages import in_stage
 from zellige.cuda.pipeline.tma import TensorMaps, why_not_tma
+from zellige.cuda.pipeline.transfers import as_copy, filling
 from zellige.ir import Block, Buffer, Call, For, Let, Parallel, Stmt, Var, walk
 from zellige.simt.ledger import Ledger
 
@@ -35,7 +36,7 @@ class Roles:
 
 @dataclass(frozen=True, eq=False)
 class _Site:
-    """A copy at `position` of `block`, and the positions of the statements that read its tile."""
+    """The statement at `position` of `block` as a copy, and the positions of those that read its tile."""
 
     copy: Call
     block: Block
@@ -62,25 +63,30 @@ _RingUse = tuple[Ring, list[_Site]]
 def _sites(block: Block, loop: For | None) -> Iterator[_Site]:
     touched = [{(a.buffer.root, a.is_write) for a in walk.accesses((stmt,))} for stmt in block]
     for position, stmt in enumerate(block):
-        if walk.is_call(stmt, "copy") and not stmt.attrs.get("async"):
-            tile, readers = stmt.region(0).buffer, []
-            if (tile.scope, stmt.region(1).buffer.scope) != ("shared", "global"):
-                continue
+        if copy := as_copy(stmt):
+            tile, readers = copy.region(0).buffer, []
             for later in range(position + 1, len(block)):
                 if (tile, True) in touched[later]:
                     break
                 if (tile, False) in touched[later]:
                     readers.append(later)
-            yield _Site(stmt, block, position, tuple(readers), loop)
+            yield _Site(copy, block, position, tuple(readers), loop)
         elif not isinstance(stmt, Parallel):
             innermost = stmt if isinstance(stmt, For) and stmt.stages > 0 else loop
             for inner in walk.blocks_of(stmt):
                 yield from _sites(inner, innermost)
 
 
-def shared_bytes_as_written(body: Block) -> int:
-    """With the stages that the program asks for, and no two buffers sharing space."""
-    stages = {site.tile: site.stages for site in _sites(body, None)}
+def pipelined_tiles(body: Block) -> dict[Buffer, int]:
+    """With the stages that the program asks for, whether TMA or cp.async will fill them."""
+    loops = (stmt for stmt in walk.statements(body) if isinstance(stmt, For) and stmt.stages)
+    stages = {store.buffer: loop.stages for loop in loops for store in map(filling, loop.body) if store}
+    return stages | {site.tile: site.stages for site in _sites(body, None) if site.loop}
+
+
+def shared_bytes_as_written(body: Block, least_stages: int = 1) -> int:
+    """With those stages, and no two buffers sharing space."""
+    stages = {tile: max(count, least_stages) for tile, count in pipelined_tiles(body).items()}
     roots = {buffer.root for buffer in walk.buffers(body) if buffer.scope == "shared"}
     return sum(root.size_bytes * stages.get(root, 1) for root in roots)
 
@@ -98,19 +104,22 @@ def specialize(
     by_tile: dict[Buffer, list[_Site]] = defaultdict(list)
     for site in _sites(body, None):
         by_tile[site.tile].append(site)
+    spelt = {site.block[site.position]: (site.copy,) for sites in by_tile.values() for site in sites}
+    with_copies = walk.rewrite_outside_parallel(body, spelt.get)
 
     def obstacle(sites: list[_Site]) -> str | None:
         own_uses = sum(1 + len(site.reads()) for site in sites)
         if own_uses != uses[sites[0].tile] or not all(site.readers for site in sites):
             return "it is also used away from its copies"
         for site in sites:
-            if reason := why_not_tma(site.copy.region(1), site.copy.region(0), ledger):
-                return reason
+            for source in map(site.copy.region, range(1, len(site.copy.args))):
+                if reason := why_not_tma(source, site.copy.region(0), ledger):
+                    return reason
             if any(map(walk.escaping_jumps, site.block[site.position : site.readers[-1] + 1])):
                 return "a jump can leave before its last use"
             if not ledger.assumptions.is_constant(site.copy.region(1).buffer, written):
                 return "the kernel may write its source"
-        if slice_for(body, {site.copy for site in sites}, thread, written, ledger.assumptions) is None:
+        if slice_for(with_copies, {site.copy for site in sites}, thread, written, ledger.assumptions) is None:
             return "its copy depends on what the block computes"
         return None
 
@@ -124,9 +133,10 @@ def specialize(
         return None
 
     copies = [site.copy for sites in chosen for site in sites]
-    producer = slice_for(body, set(copies), thread, written, ledger.assumptions)
+    producer = slice_for(with_copies, set(copies), thread, written, ledger.assumptions)
     assert producer is not None
     streamed = sum(sites[0].tile.size_bytes for sites in chosen if any(map(_feeds_gemm, sites)))
+    streamed += sum(t.size_bytes for t in pipelined_tiles(body) if by_tile.get(t) not in chosen)
     uses_of_rings = list(_rings(chosen, spare_bytes // streamed, ledger))
     fills: dict[Stmt, Block] = dict.fromkeys(copies, ())
     fills |= {sites[-1].copy: ring.fill([site.copy for site in sites], maps) for ring, sites in uses_of_rings}

@@ -43,14 +43,25 @@ def may_specialize(s: Lowering) -> bool:
     return has_room and not counts_threads and specialize.feeds_a_gemm(s.body)
 
 
+def spare_bytes(s: Lowering) -> int:
+    if not s.attempt.spends_spare_memory:
+        return 0
+    used = specialize.shared_bytes_as_written(s.body)
+    return occupancy.spare_shared_bytes(s.kernel.threads, _registers(s, s.pinned), used, s.target)
+
+
 def split_roles(s: Lowering) -> Block:
-    body, spare = s.body, 0
-    if s.attempt.spends_spare_memory:
-        used = specialize.shared_bytes_as_written(body)
-        spare = occupancy.spare_shared_bytes(s.kernel.threads, _registers(s, s.pinned), used, s.target)
-        body, spare = stores.stage_results(body, s.pinned, spare, s.ledger)
+    body, spare = stores.stage_results(s.body, s.pinned, spare_bytes(s), None, s.ledger)
     s.roles = specialize.specialize(body, s.kernel.thread, s.written, spare, s.maps, s.ledger)
     return s.roles.consumer if s.roles else s.body
+
+
+def widen_stores(s: Lowering) -> Block:
+    """A result may take the place of the stages, unless the block goes on to another tile."""
+    may_stay = s.roles and not any(buffer.scope == "global" for buffer in walk.buffers(s.roles.producer))
+    idle = 0 if may_stay else specialize.shared_bytes_as_written(s.body)
+    one_more_stage = sum(tile.size_bytes for tile in specialize.pipelined_tiles(s.body))
+    return stores.stage_results(s.body, s.pinned, spare_bytes(s) - one_more_stage, idle, s.ledger)[0]
 
 
 def may_rotate(s: Lowering) -> bool:

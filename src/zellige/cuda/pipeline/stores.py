@@ -1,89 +1,185 @@
-"""Writes result tiles by TMA, which goes on while the block starts on its next tile."""
+"""Sends results out through shared tiles: by TMA, which goes on while the block does, or in wide stores."""
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
+from zellige import dtypes, ir
 from zellige.cuda.isa import WARP
 from zellige.cuda.pipeline.ring import ALL_LANES
 from zellige.cuda.pipeline.tma import ALIGN_BYTES, SHARED_ALIGN_BYTES, TensorMaps, why_not_tma
+from zellige.cuda.pipeline.transfers import box_along, without_lets
 from zellige.ir import Block, Buffer, Call, Expr, If, Region, Stmt, Var, arith, build, walk
+from zellige.ir.blocks import when
+from zellige.ir.facts import slack
 from zellige.layout.swizzle import PATTERN_ROWS, Swizzle
+from zellige.passes.expand import expand_copy
+from zellige.passes.uniformity import Uniformity
+from zellige.simt.addresses import WORD_BITS
 from zellige.simt.ledger import Ledger
 from zellige.simt.loops import Share
+
+_SUMMED_BY_TMA = (dtypes.float32, dtypes.float16, dtypes.bfloat16, dtypes.int32, dtypes.uint32)
+_LEAST_WIDENED_ELEMS = 64 * 64
+"""A smaller result gains less from wide stores than their barrier costs."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class TileStore(Call):
-    """A "tma_store" of a whole tile to `far`, before it is known who issues and awaits it."""
+    """A "tma_store" of a whole tile to `far`, before it is known who issues and awaits it.
+
+    Passes rewrite only operands, so those have the box's true corner.
+    """
 
     admitted_in = ("planned", "partitioned")
     far: Region | None = None
+    adds: bool = False
 
     @property
     def tile(self) -> Buffer:
         return self.region(0).buffer
 
 
-def _result_copies(body: Block) -> list[Call]:
-    """TMA stores have no order, so they serve only tensors that a block touches once, outside loops."""
-    uses = walk.root_uses(body)
+class _Result(NamedTuple):
+    """`stmt` writes or adds `value` to `target` where `mask` holds. The last counter runs along its rows."""
 
-    def visit(block: Block) -> list[Call]:
-        found = []
-        for stmt in block:
-            if isinstance(stmt, If):
-                found += visit(stmt.then) + visit(stmt.otherwise)
-            elif walk.is_call(stmt, "copy"):
-                target = stmt.region(0).buffer
-                found += [stmt] if target.scope == "global" and uses[target] == 1 else []
-        return found
-
-    return visit(body)
+    stmt: Stmt
+    loops: tuple[Stmt, ...]
+    counters: tuple[Var, ...]
+    mask: Expr
+    write: Stmt
+    target: ir.Load
+    value: Expr
 
 
-def _can_store(far: Region, tile: Region, ledger: Ledger) -> bool:
-    if why_not_tma(far, tile, ledger) or any(start.lo < 0 or start.buffers for start in far.starts):
-        return False
+def _is_sum(stmt: Stmt) -> bool:
+    return walk.is_call(stmt, "atomic") and stmt.attrs == {"op": "add"} and not stmt.results
+
+
+def _results(block: Block, loops: tuple[Stmt, ...] = ()) -> Iterator[_Result]:
+    for stmt in block:
+        for inner in walk.serial_blocks_of(stmt):
+            yield from _results(inner, loops if isinstance(stmt, If) else (*loops, stmt))
+        loop = expand_copy(stmt) if walk.is_call(stmt, "copy") else stmt
+        if type(loop) is not ir.Parallel or not loop.is_static or len(walk.writes(loop.body)) != 1:
+            continue
+        body, masks = without_lets(loop.body), list[Expr]()
+        while len(body) == 1 and isinstance(branch := body[0], If) and not branch.otherwise:
+            body, masks = branch.then, [*masks, *build.conjuncts(branch.condition)]
+        match body:
+            case (ir.Store(buffer, indices, value),):
+                target = ir.Load(buffer, indices)
+            case (Call(args=(Region(origin=target), Expr() as value)) as call,) if _is_sum(call):
+                pass
+            case _:
+                continue
+        if target.buffer.scope == "global":
+            counters = sorted((var for var in loop.vars if var.hi), key=target.indices[-1].vars.__contains__)
+            in_range = build.bounds_checks(target.buffer, target.indices)
+            mask = build.all_of(part for part in masks if part not in in_range)
+            yield _Result(stmt, loops, tuple(counters), mask, body[0], target, value)
+
+
+def _by_tma(result: _Result, tile: Region, body: Block, ledger: Ledger) -> tuple[Region, Expr] | None:
+    """The box that TMA can write from `tile`, and when: the mask must hold all over it."""
+    far, adds = box_along(result.target, result.counters), _is_sum(result.write)
+    if not far or why_not_tma(far, tile, ledger) or (adds and far.dtype not in _SUMMED_BY_TMA):
+        return None
+    # TMA stores have no order, so they serve only tensors that a block writes once, or only adds to.
+    uses = [access for access in walk.accesses(body) if access.buffer.root is far.buffer.root]
+    if not (all(_is_sum(use.stmt) and use.extents for use in uses) or (len(uses) == 1 and not result.loops)):
+        return None
+    tests = [build.compare("le", 0, start) for start in far.starts]
+    for part in build.conjuncts(result.mask):
+        margin = arith.ZERO if part.vars.isdisjoint(result.counters) else slack(part)
+        strides = {var: margin and arith.stride_along(margin, var) for var in result.counters}
+        if None in strides.values():
+            return None
+        worst = {var: arith.lift(var.hi * (isinstance(s, int) and s < 0)) for var, s in strides.items()}
+        tests.append(walk.substitute(part, worst))
     elems, width = ALIGN_BYTES // far.dtype.bytes, far.buffer.shape[-1]
     if arith.known_factor(ledger.assumptions.as_aligned(far.buffer, width, elems)) % elems:
-        return False
-    others = (a for a in ledger.assumptions.arguments if isinstance(a, Buffer) and a is not far.buffer)
-    return not any(ledger.assumptions.may_overlap(far.buffer, other) for other in others)
+        return None
+    others = (a for a in ledger.assumptions.arguments if isinstance(a, Buffer) and a is not far.buffer.root)
+    is_alone = not any(ledger.assumptions.may_overlap(far.buffer, other) for other in others)
+    return (far, build.all_of(tests)) if is_alone and build.FALSE not in tests else None
+
+
+def _is_narrow(result: _Result, ledger: Ledger) -> bool:
+    """Whether an accumulator's pairs fill only part of a sector, and whole vectors could be written."""
+    target, column, elems = result.target, result.counters[-1], ALIGN_BYTES // result.target.dtype.bytes
+    starts = tuple(map(walk.substitution({column: arith.mul(column, elems)}), target.indices))
+    is_dense = arith.stride_along(walk.offset(target), column) == 1
+    is_hot = any(isinstance(loop, ir.For) and loop.stages for loop in result.loops)
+    is_large = (result.counters[0].hi + 1) * (column.hi + 1) >= _LEAST_WIDENED_ELEMS
+    is_worth_it = target.dtype.bits < WORD_BITS and is_dense and is_large and not is_hot
+    return is_worth_it and ledger.assumptions.can_align(target.buffer, starts, elems)
 
 
 def stage_results(
-    body: Block, accumulators: Collection[Buffer], spare_bytes: int, ledger: Ledger
+    body: Block, accumulators: Collection[Buffer], spare_bytes: int, idle_bytes: int | None, ledger: Ledger
 ) -> tuple[Block, int]:
-    """Send accumulators out through new shared tiles, while those fit. Also returns the bytes still spare."""
+    """Send accumulators out through new shared tiles, while those fit. Also returns the bytes still spare.
+
+    They are for TMA. With `idle_bytes`, which tiles outside loops may reuse, they are for wide stores.
+    """
+    shapes = {fragment.static_shape for fragment in accumulators}
     detours: dict[Stmt, Block] = {}
-    for copy in _result_copies(body):
-        far, held = copy.region(0), copy.region(1)
-        if held.buffer not in accumulators or held != build.whole(held.buffer):
+    for result in _results(body):
+        stmt, loops, counters, mask, _, target, value = result
+        on_chip = [load for load in walk.loads(value) if load.buffer.scope != "global"]
+        held = [at.buffer for at in on_chip if not at.buffer.in_memory and {*at.indices} == {*counters}]
+        if len(counters) != 2 or not any(fragment.static_shape in shapes for fragment in held):
             continue
-        tile = build.buffer(held.buffer.name, far.dtype, held.extents, "shared", span=copy.span)
-        if tile.size_bytes > spare_bytes or not (swizzle := Swizzle.widest_for(tile)):
+        # The value is computed outside the mask too, and the rest by other threads.
+        is_unsafe = mask != build.TRUE and any(build.bounds_checks(at.buffer, at.indices) for at in on_chip)
+        if is_unsafe or any(buffer.scope == "fragment" for buffer in mask.buffers | target.buffers):
             continue
-        ledger.addresses.swizzles[tile], whole = swizzle, build.whole(tile)
-        if _can_store(far, whole, ledger):
-            detours[copy] = replace(copy, args=(whole, held)), replace(copy, args=(far, whole))
-            spare_bytes -= tile.size_bytes
+        shape = [var.hi + 1 for var in counters]
+        tile = build.buffer(held[0].name, target.dtype, shape, "shared", span=stmt.span)
+        is_free = not loops and tile.size_bytes <= (idle_bytes or 0)
+        if (tile.size_bytes > spare_bytes and not is_free) or not (swizzle := Swizzle.widest_for(tile)):
+            continue
+        ledger.addresses.swizzles[tile] = swizzle
+        is_tile_operation = idle_bytes is None and (isinstance(stmt, Call) or _is_sum(result.write))
+        is_wanted = is_tile_operation or _is_narrow(result, ledger)
+        if is_wanted and (idle_bytes is not None or _by_tma(result, build.whole(tile), body, ledger)):
+            detours[stmt] = _through(tile, result)
+            spare_bytes -= tile.size_bytes * (not is_free)
     return walk.rewrite_outside_parallel(body, detours.get), spare_bytes
 
 
-def store_by_tma(body: Block, ledger: Ledger) -> Block:
+def _through(tile: Buffer, result: _Result) -> Block:
+    span, extents = result.stmt.span, tile.shape
+    fill = ir.Store(tile, result.counters, result.value, span=span)
+    # The value is the last operand of a store and of an atomic alike.
+    operands = iter((*walk.exprs_of(result.write)[:-1], ir.Load(tile, result.counters)))
+    write = when(result.mask, (walk.map_exprs(result.write, lambda _: next(operands)),))
+    return tuple(ir.Parallel(result.counters, extents, body, span=span) for body in ((fill,), write))
+
+
+def store_by_tma(kernel: ir.Kernel, ledger: Ledger) -> Block:
+    body, varies = kernel.body, Uniformity(kernel).varies
     # A tile that the consumers never write is the producer's, who would refill it under the store.
     written = walk.written_roots(body)
     stores: dict[Stmt, Block] = {}
-    for copy in _result_copies(body):
-        far, tile = copy.region(0), copy.region(1)
-        if tile.buffer.scope == "shared" and tile.buffer in written and _can_store(far, tile, ledger):
-            ledger.notes.add(f"{tile.buffer.name} is stored by TMA", copy.span)
-            # The arena is laid out before the store's boxes are.
-            ledger.addresses.shared_alignments[tile.buffer] = SHARED_ALIGN_BYTES
-            origin = build.region(tile.buffer, tile.starts)
-            stores[copy] = (TileStore("tma_store", (origin,), far=far, span=copy.span),)
+    for result in _results(body):
+        stmt, source, adds = result.stmt, result.value, _is_sum(result.write)
+        if not (isinstance(source, ir.Load) and source.buffer.scope == "shared" and source.buffer in written):
+            continue
+        tile = box_along(source, result.counters)
+        found = tile and _by_tma(result, tile, body, ledger)
+        if not tile or not found or any(map(varies, (*found[0].starts, found[1]))):
+            continue
+        far, is_whole = found
+        ledger.notes.add(f"{tile.buffer.name} is {'added' if adds else 'stored'} by TMA", stmt.span)
+        # The arena is laid out before the store's boxes are.
+        ledger.addresses.shared_alignments[tile.buffer] = SHARED_ALIGN_BYTES
+        origin = build.region(tile.buffer, tile.starts)
+        store = TileStore("tma_store", (origin, *far.starts), far=far, adds=adds, span=stmt.span)
+        stores[stmt] = (store if is_whole == build.TRUE else If(is_whole, (store,), (stmt,), span=stmt.span),)
     return walk.rewrite_outside_parallel(body, stores.get)
 
 
@@ -94,18 +190,37 @@ class StoreIssuer:
 
     def _issue(self, store: TileStore, issuer: Expr, rows: tuple[Expr, int] | None = None) -> Stmt:
         assert store.far is not None
-        boxes = self._maps.boxes(store.far, store.tile, store.tile, arith.ZERO, rows)
-        stores = (Call("tma_store", (at, *to), {"map": number}, span=store.span) for number, at, to in boxes)
+        far = replace(store.far, starts=tuple(map(store.scalar, range(1, len(store.args)))))
+        boxes = self._maps.boxes(far, store.tile, store.tile, arith.ZERO, rows)
+        attrs = {"adds": True} if store.adds else {}
+        stores = (Call("tma_store", (at, *to), {"map": n, **attrs}, span=store.span) for n, at, to in boxes)
         return If(issuer, (*stores, Call("tma_store_commit", span=store.span)), span=store.span)
 
     def _wait(self, store: TileStore, issuer: Expr) -> Stmt:
-        return If(issuer, (Call("tma_store_wait", store.args, span=store.span),))
+        return If(issuer, (Call("tma_store_wait", store.args[:1], span=store.span),))
 
     def awaited_at_once(self, body: Block) -> Block:
-        def at_once(store: TileStore) -> Block:
-            return self._issue(store, self._first), self._wait(store, self._first)
+        """But one in a loop goes on until its tile is filled again, or the loop has ended."""
+        return tuple(piece for stmt in body for piece in self._awaited_by_the_end(stmt))
 
-        return walk.rewrite_outside_parallel(body, walk.only(TileStore, at_once))
+    def _awaited_by_the_end(self, outer: Stmt) -> Block:
+        everything = list(walk.statements((outer,)))
+        loops = (stmt for stmt in everything if isinstance(stmt, ir.For | ir.While))
+        repeated = {stmt.tile: stmt for stmt in walk.statements(loops) if isinstance(stmt, TileStore)}
+        # Only a loop of the whole block is sure to be reached by the thread that must wait before it.
+        shared = set(walk.statements(stmt for stmt in everything if isinstance(stmt, Share)))
+        odd = walk.roots(access for access in walk.writes((outer,)) if access.stmt not in shared)
+        waits = {tile: self._wait(store, self._first) for tile, store in repeated.items() if tile not in odd}
+
+        def rule(stmt: Stmt) -> Block | None:
+            if isinstance(stmt, TileStore):
+                return self._issue(stmt, self._first), *(self._wait(stmt, self._first),) * (
+                    stmt.tile not in waits
+                )
+            refilled = walk.roots(walk.writes((stmt,))) if isinstance(stmt, Share) else ()
+            return *(waits[tile] for tile in refilled if tile in waits), stmt
+
+        return *walk.rewrite_outside_parallel((outer,), rule), *waits.values()
 
     def overlapped(self, body: Block, repeats: bool) -> tuple[Block, Block, list[Buffer]]:
         """The body, with each store awaited only before its tile is written again.

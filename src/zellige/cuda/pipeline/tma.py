@@ -7,7 +7,10 @@ from collections.abc import Iterator
 
 from zellige import dtypes
 from zellige.cuda.isa import TensorMap
+from zellige.cuda.pipeline.im2col import first_patch
 from zellige.ir import Buffer, Const, Expr, Region, Var, arith, build
+from zellige.ir.addresses import ADDRESS_SPACE
+from zellige.ir.patches import Patches
 from zellige.layout.swizzle import PATTERN_ROWS
 from zellige.simt.ledger import Ledger
 
@@ -26,8 +29,9 @@ def why_not_tma(far: Region, tile: Region, ledger: Ledger) -> str | None:
         return f"it converts between {far.dtype} and {tile.dtype}"
     if tile != build.whole(tile.buffer) or len(shape) not in (1, 2) or tile.extents[-len(shape) :] != shape:
         return "it is no whole tile of one or two axes"
-    if tensor.base or tile.buffer.base or far.dtype.bits < 8 or len(tensor.shape) > _MOST_AXES:
-        return f"it goes through a view, packed elements or more than {_MOST_AXES} axes"
+    is_indirect = tensor.root is ADDRESS_SPACE or tile.buffer.base
+    if is_indirect or far.dtype.bits < 8 or len(tensor.shape) > _MOST_AXES:
+        return f"it goes through a pointer, a tile's view, packed elements or more than {_MOST_AXES} axes"
     if far.extents[-1] == 1 or tensor.strides[-1] != arith.ONE or set(far.steps) != {1}:
         return f"its rows are not contiguous in {tensor.name}"
     anywhere = [arith.ZERO if extent.hi <= 1 else Var("any") for extent in tensor.shape[:-1]]
@@ -61,7 +65,13 @@ class TensorMaps:
         self.maps: list[TensorMap] = []
 
     def boxes(
-        self, far: Region, tile: Buffer, home: Buffer, stage: Expr, band: tuple[Expr, int] | None = None
+        self,
+        far: Region,
+        tile: Buffer,
+        home: Buffer,
+        stage: Expr,
+        band: tuple[Expr, int] | None = None,
+        patches: Patches | None = None,
     ) -> Iterator[tuple[int, Region, tuple[Expr, ...]]]:
         """The map, the shared address and the tensor coordinates of each box.
 
@@ -77,7 +87,7 @@ class TensorMaps:
         height = math.gcd(height, rows)
         sizes = iter((height, width)[-len(far.tile_shape) :])
         box = tuple(1 if extent == 1 else next(sizes) for extent in far.extents)
-        tensor_map = TensorMap(far.buffer, box, swizzle.panel_bytes if swizzle else 0)
+        tensor_map = TensorMap(far.buffer, box, swizzle.panel_bytes if swizzle else 0, patches)
         if tensor_map not in self.maps:
             self.maps.append(tensor_map)
         for column in range(0, columns, width):
@@ -88,4 +98,6 @@ class TensorMaps:
                 address = build.region(
                     ledger.addresses.flat(home), (arith.mul_add(stage, tile.size, inside),)
                 )
-                yield self.maps.index(tensor_map), address, build.element_indices(far, corner)
+                place = build.element_indices(far, corner)
+                place = first_patch(far.buffer, patches, place) if patches else place
+                yield self.maps.index(tensor_map), address, place

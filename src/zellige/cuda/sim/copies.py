@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -17,15 +17,17 @@ from zellige.cuda.sim import findings, operands
 from zellige.cuda.sim.barriers import MBarrier
 from zellige.cuda.sim.expressions import Expressions
 from zellige.cuda.sim.groups import Group, varies
-from zellige.cuda.sim.memory import WORDS, Memory
+from zellige.cuda.sim.memory import WORDS
 from zellige.cuda.sim.operands import CompiledRegion, Instruction, Parts, Wait, scalar_operand
 from zellige.cuda.sim.ordering import Actors
-from zellige.interpreter.scalars import Array
+from zellige.interpreter.scalars import Array, from_bits
 from zellige.ir import Call
+from zellige.ir.patches import Patches
 
 if TYPE_CHECKING:
     from zellige.cuda.sim.machine import Machine
 
+Ints = Sequence[int]
 CHUNK_BYTES = 16
 _TMA_SHARED_ALIGN_BYTES = 128
 _MOST_TMA_AXES, _LONGEST_BOX = 5, 256
@@ -133,8 +135,7 @@ def _mbarrier_wait(expressions: Expressions, call: Call) -> Parts:
     return [Wait(is_over, lambda group: f"an mbarrier: {next(operand.barriers(group))[0]}")]
 
 
-def _why_not_encodable(tensor_map: TensorMap, memory: Memory) -> str | None:
-    address, shape, strides = memory.places[tensor_map.buffer][0] // 8, memory.shape, memory.strides
+def _why_not_encodable(tensor_map: TensorMap, address: int, shape: Ints, strides: Ints) -> str | None:
     bits, box = tensor_map.buffer.dtype.bits, tensor_map.box
     row_bytes = box[-1] * bits // 8
     if not 1 <= len(box) == len(shape) <= _MOST_TMA_AXES or not all(1 <= e <= _LONGEST_BOX for e in box):
@@ -148,6 +149,20 @@ def _why_not_encodable(tensor_map: TensorMap, memory: Memory) -> str | None:
     return None
 
 
+def _walk_pixels(patches: Patches, shape: Ints, corner: Ints, box: Ints) -> Array:
+    """The indices of an im2col box. Windows step through a bounding box, whose corners the map holds."""
+    (lower, upper), (n, h, w, c, *offsets), pixels = patches.corners, corner, []
+    assert lower <= min(h, w) and h < shape[1] + upper and w < shape[2] + upper, "the first must lie in it"
+    assert all(0 <= offset < _LONGEST_BOX for offset in offsets)
+    for _ in range(box[0]):
+        pixels.append((n, h + offsets[0], w + offsets[1]))
+        if (w := w + patches.stride) >= shape[2] + upper:
+            w, h = lower, h + patches.stride
+        if h >= shape[1] + upper:
+            h, n = lower, n + 1
+    return np.broadcast_arrays(*np.array(pixels).T[..., None, None, None], c + np.arange(box[3]))
+
+
 class _Box:
     """One thread's TMA copy: the chunks of shared memory, and the elements of the tensor in range."""
 
@@ -155,13 +170,14 @@ class _Box:
         machine, lane = group.machine, group.lanes[0]
         tensor_map = machine.plan.program.tensor_maps[call.attrs["map"]]
         self.tensor = tensor = tensor_map.buffer
-        self.memory, self.bits = machine.memories[tensor], tensor.dtype.bits
-        shape, strides = self.memory.shape, self.memory.strides
-        obstacle = _why_not_encodable(tensor_map, self.memory)
+        self.memory, self.bits = machine.memories[tensor.root], tensor.dtype.bits
+        sizes = [int(machine.plan.expressions.compile(e)(group)) for e in (*tensor.shape, *tensor.strides)]
+        shape, strides = sizes[: len(tensor.shape)], sizes[len(tensor.shape) :]
+        obstacle = _why_not_encodable(tensor_map, self.memory.places[tensor.root][0] // 8, shape, strides)
         if offset_bits // 8 % _TMA_SHARED_ALIGN_BYTES:
             obstacle = f"its shared address is not a multiple of {_TMA_SHARED_ALIGN_BYTES}"
-        elif corner[-1] * self.bits % 128:
-            obstacle = f"its innermost coordinate {corner[-1]} is not a multiple of {CHUNK_BYTES} bytes"
+        elif (innermost := corner[len(shape) - 1]) * self.bits % 128:
+            obstacle = f"its innermost coordinate {innermost} is not a multiple of {CHUNK_BYTES} bytes"
         elif any(not -(2**31) <= start < 2**31 or (start < 0 and call.op == "tma_store") for start in corner):
             obstacle = f"it starts at {corner}"
         if obstacle:
@@ -170,13 +186,13 @@ class _Box:
         self.size_bytes = math.prod(self.shape) * self.bits // 8
         addresses = offset_bits // 8 + np.arange(0, self.size_bytes, CHUNK_BYTES)
         self.chunks_bits = 8 * swizzled(addresses, tensor_map.swizzle_bytes)
-        axes = [
-            np.arange(max(start, 0), min(start + extent, size))
-            for start, extent, size in zip(corner, self.shape, shape, strict=True)
-        ]
-        self.is_empty = not all(map(len, axes))
-        self.inside = tuple(slice(max(-c, 0), max(-c, 0) + len(a)) for c, a in zip(corner, axes, strict=True))
-        indices = sum(axis * stride for axis, stride in zip(np.ix_(*axes), strides, strict=True))
+        if tensor_map.patches:
+            places = _walk_pixels(tensor_map.patches, shape, corner, self.shape)
+        else:
+            places = [start + steps for start, steps in zip(corner, np.indices(self.shape), strict=True)]
+        self.inside = np.all([(at >= 0) & (at < size) for at, size in zip(places, shape, strict=True)], 0)
+        self.is_empty = not self.inside.any()
+        indices = sum(at[self.inside] * stride for at, stride in zip(places, strides, strict=True))
         self.elements_bits = self.memory.offsets_bits(tensor, indices)
 
     def elements(self, chunks: Array) -> Array:
@@ -198,7 +214,8 @@ def _tma(expressions: Expressions, call: Call) -> Parts:
         actors = Actors(group.lanes, barrier.agent, True, True)
         chunks = np.zeros(len(box.chunks_bits), WORDS[128])
         if not box.is_empty:
-            box.elements(chunks)[...] = box.memory.read(box.tensor, box.elements_bits, box.bits, actors)[0]
+            words = box.memory.read(box.tensor, box.elements_bits, box.bits, actors)[0]
+            chunks.view(WORDS[box.bits]).reshape(box.shape)[box.inside] = words
         tile.write_memory(group, box.chunks_bits, 128, actors, chunks)
         machine.barriers.complete_bytes(barrier, group.lanes[0], box.size_bytes)
 
@@ -207,8 +224,13 @@ def _tma(expressions: Expressions, call: Call) -> Parts:
         actors = Actors(group.lanes, machine.clocks.first_tma_store + group.threads // WARP, True, True)
         chunks, undefined = tile.read_memory(group, box.chunks_bits, 128, actors)
         machine.tma_stores.last_issue[group.rows] = machine.clocks.now
-        if not box.is_empty:
-            marks = None if undefined is None else box.elements(undefined)
+        marks = None if undefined is None else box.elements(undefined)
+        if call.attrs.get("adds") and not box.is_empty:
+            if marks is not None:
+                findings.require_defined(machine, marks.any()[None], group.lanes, "is added to a tensor")
+            terms, add = from_bits(box.elements(chunks), box.tensor.dtype), Call("atomic", (), {"op": "add"})
+            box.memory.update(box.tensor, box.elements_bits, actors, add, terms)
+        elif not box.is_empty:
             box.memory.write(box.tensor, box.elements_bits, box.bits, actors, box.elements(chunks), marks)
 
     def run(group: Group) -> None:

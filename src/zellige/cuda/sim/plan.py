@@ -64,7 +64,8 @@ class Script:
         statements = list(walk.statements(program.body))
         calls = [stmt for stmt in statements if isinstance(stmt, Call)]
         accesses = walk.accesses(program.body)
-        stored = [program.tensor_maps[call.attrs["map"]].buffer for call in calls if call.op == "tma_store"]
+        mapped = [tensor_map.buffer for tensor_map in program.tensor_maps]
+        stored = [mapped[call.attrs["map"]].root for call in calls if call.op == "tma_store"]
         roots = dict.fromkeys([*(access.buffer.root for access in accesses), *stored])
         self.numbers = {root: number for number, root in enumerate(roots, 1)}
         self.locals = [root for root in roots if root.scope == "local"]
@@ -72,7 +73,7 @@ class Script:
         specs = map(walk.spec, calls)
         self.has_async_proxy = any(s.proxy == "async" or s.orders in ("phase", "proxies") for s in specs)
 
-        unit_bits = {tensor_map.buffer: tensor_map.buffer.dtype.bits for tensor_map in program.tensor_maps}
+        unit_bits = {view.root: min(v.dtype.bits for v in mapped if v.root is view.root) for view in mapped}
         for access in accesses:
             unit_bits[access.buffer.root] = min(_width_bits(access), unit_bits.get(access.buffer.root, 128))
         written = {*stored, *(access.buffer.root for access in accesses if access.is_write)}

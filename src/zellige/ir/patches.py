@@ -1,0 +1,32 @@
+"""The patch matrix of a convolution: a row for each output pixel, a column for each tap and channel."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from zellige.ir import arith, build
+from zellige.ir.expr import Expr
+
+
+class Patches(NamedTuple):
+    kernel: int
+    stride: int
+    dilation: int
+    pad: int
+
+    @property
+    def corners(self) -> tuple[int, int]:
+        """The first and the last start of a window along an axis, from the image's first and last pixel."""
+        return -self.pad, self.pad - self.dilation * (self.kernel - 1)
+
+    def indices(self, shape: tuple[Expr, ...], pixel: Expr, tap: Expr) -> tuple[Expr, ...]:
+        """Where an element lies in an NHWC image. Past the last tap, that is out of range."""
+        kernel, stride, dilation, pad = self
+        reach = self.corners[1] + pad - 1 + stride
+        rows, columns = (arith.floordiv(arith.add(size, reach), stride) for size in shape[1:3])
+        image, *places = arith.unravel(pixel, (1, rows, columns))
+        beyond, *offsets, channel = arith.unravel(tap, (1, kernel, kernel, shape[3]))
+        y, x = (
+            arith.add(arith.mul(places[n], stride), arith.mul(offsets[n], dilation), -pad) for n in (0, 1)
+        )
+        return build.select(build.compare("lt", beyond, 1), image, arith.lift(-1)), y, x, channel

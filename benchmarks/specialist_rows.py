@@ -1,0 +1,47 @@
+"""What the files `specialists_*.py` share. Each has `ROWS`: by name, functions that give a `Row`."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+from contest import DEVICE, check
+from torch.utils._pytree import tree_leaves
+
+Call = Callable[[], Any]
+
+
+def agree(ours, theirs):
+    for result, expected in zip(tree_leaves(ours), tree_leaves(theirs), strict=True):
+        check(result, expected)
+
+
+class Row(NamedTuple):
+    ours: Call
+    peer: str
+    prepare_peer: Callable[[], Call]
+    """Imports the specialist, and returns its call on the same inputs."""
+    flops: int = 0
+    bytes: int = 0
+    variants: dict[str, Call] | None = None
+    """Our call under other schedules, for `--vary`."""
+    compare: Callable[[Any, Any], None] = agree
+    """Raises unless our result is as good as theirs."""
+
+
+def ints(values):
+    return torch.tensor(values, device=DEVICE, dtype=torch.int32)
+
+
+def rescheduled(call, module, name, changes):
+    """Variants in which the function `module.name` gives its named tuple with other fields."""
+    choose = getattr(module, name)
+
+    def variant(fields):
+        def run():
+            with mock.patch.object(module, name, lambda *a, **k: choose(*a, **k)._replace(**fields)):
+                return call()
+
+        return run
+
+    return {" ".join(f"{key}={value}" for key, value in each.items()): variant(each) for each in changes}

@@ -59,7 +59,7 @@ class MockDriver:
 
     def __init__(self):
         self.gpus, self.status, self.formats = 1, 0, ()
-        self.launches, self.maps, self.modules, self.shared_limit = [], [], [], None
+        self.launches, self.maps, self.modules, self.settings = [], [], [], {}
         self._contexts = {}
         sizes, counts = POINTER(c_uint64), POINTER(c_uint)
         self.library = SimpleNamespace(
@@ -153,8 +153,7 @@ class MockDriver:
         return SUCCESS, bindings.CUdeviceptr(EMPTY_TENSORS), 16
 
     def cuFuncSetAttribute(self, function, attribute, value):
-        assert attribute.name == "CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES"
-        self.shared_limit = value
+        self.settings[attribute.name.removeprefix("CU_FUNC_ATTRIBUTE_")] = value
         return (SUCCESS,)
 
     def cuOccupancyMaxActiveBlocksPerMultiprocessor(self, function, threads, shared_bytes):
@@ -177,10 +176,12 @@ def mock(monkeypatch):
     return fake
 
 
-def loaded(body=(), arch="sm_90a", device_index=0, grid="direct", workers=0, shared_bytes=0, **fields):
+def loaded(
+    body=(), arch="sm_90a", device_index=0, grid="direct", workers=0, shared_bytes=0, merged=(), **fields
+):
     blocks, thread = hardware_blocks(), arith.counter("thread", 96)
     kernel = Kernel("probe", blocks, (arith.ONE,) * 3, thread, 96, tuple(body))
-    arguments, grid_map = kernel_arguments(kernel), GridMap(grid, workers)
+    arguments, grid_map = kernel_arguments(kernel), GridMap(grid, workers, merged)
     calls = tuple(stmt for stmt in body if isinstance(stmt, Call))
     program = CudaProgram("probe", arguments, grid_map, blocks, thread, 96, calls, {}, shared_bytes, **fields)
     backend = CudaBackend(arch)
@@ -200,7 +201,7 @@ def test_a_launch_passes_its_grid_stream_and_arguments(mock):
     loaded(uses(element, *scalars))(STREAM, 2, 3, 4, *values)
     (launch,) = mock.launches
     assert (launch.function, launch.stream, launch.values) == (FUNCTION, STREAM, values)
-    assert (launch.shape, launch.attributes, mock.shared_limit) == (([2, 3, 4], [96, 1, 1], 0), [], None)
+    assert (launch.shape, launch.attributes, mock.settings) == (([2, 3, 4], [96, 1, 1], 0), [], {})
 
 
 def test_the_grid_map_shapes_the_hardware_grid(mock):
@@ -213,7 +214,7 @@ def test_the_grid_map_shapes_the_hardware_grid(mock):
 
 def test_large_shared_memory_is_asked_for_or_refused(mock):
     loaded(shared_bytes=200_000)(0, 1, 1, 1)
-    assert mock.shared_limit == mock.launches[0].shape[2] == 200_000
+    assert mock.settings["MAX_DYNAMIC_SHARED_SIZE_BYTES"] == mock.launches[0].shape[2] == 200_000
     with pytest.raises(ResourceError, match=r"300000 bytes.*allows 232448"):
         loaded(shared_bytes=300_000)
 
@@ -222,6 +223,23 @@ def test_only_a_kernel_that_awaits_earlier_ones_may_overlap_them(mock):
     for arch in ("sm_90a", "sm_80"):
         loaded([Call("await_earlier_kernels")], arch)(0, 1, 1, 1)
     assert [launch.attributes for launch in mock.launches] == [[("PROGRAMMATIC_STREAM_SERIALIZATION", 1)], []]
+
+
+@pytest.mark.parametrize("size", [8, 16])
+def test_clusters_lie_along_x_and_large_ones_are_asked_for(mock, size):
+    loaded([Call("await_earlier_kernels")], grid="flat", cluster_size=size)(0, 4, 12, 1)
+    (launch,) = mock.launches
+    assert launch.attributes == [
+        ("CLUSTER_DIMENSION", (size, 1, 1)),
+        ("PROGRAMMATIC_STREAM_SERIALIZATION", 1),
+    ]
+    assert launch.shape[0] == [48, 1, 1]
+    assert mock.settings == ({"NON_PORTABLE_CLUSTER_SIZE_ALLOWED": 1} if size > 8 else {})
+
+
+def test_a_folded_cluster_is_launched_as_one_block(mock):
+    loaded(merged=(2, 3))(0, 4, 12, 1)
+    assert (mock.launches[0].shape[0], mock.launches[0].attributes) == ([2, 4, 1], [])
 
 
 def test_a_cooperative_launch_is_made_only_if_all_its_blocks_fit(mock):
@@ -286,9 +304,9 @@ def test_launches_become_a_graph_whose_edges_allow_overlap(mock, has_edge_data):
     number = uses(Var("n", dtypes.int32))
     plain, early = loaded(number), loaded([Call("await_earlier_kernels"), *number], shared_bytes=64)
     meeting = loaded([Call("await_earlier_kernels"), Call("grid_meeting"), *number])
-    kernels = early, early, plain, meeting, early
+    kernels = early, early, plain, meeting, early, loaded(number, cluster_size=2)
     graphs.Graph(lambda chain: [k(chain, 1, n, 1, -n) for n, k in enumerate(kernels, 1)], 0).launch(0)
-    assert attributes == [(4, "COOPERATIVE", 1)]
+    assert attributes == [(4, "COOPERATIVE", 1), (6, "CLUSTER_DIMENSION", (2, 1, 1))]
     assert nodes[:3] == [(FUNCTION, 1, 96, 64, -1), (FUNCTION, 2, 96, 64, -2), (FUNCTION, 3, 96, 0, -3)]
     programmatic = (
         bindings.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC,
@@ -299,6 +317,7 @@ def test_launches_become_a_graph_whose_edges_allow_overlap(mock, has_edge_data):
         (2, 3, 0, 0),
         (3, 4, 0, 0),
         (4, 5, 0, 0),
+        (5, 6, 0, 0),
     ]
     assert (calls, mock.launches) == (
         ["Create", "InstantiateWithFlags", "Destroy", "Launch", "ExecDestroy"],

@@ -237,13 +237,18 @@ def mask_outside(a, tile, block):
         (mask_outside, ProgramError, "0b110"),
     ],
 )
-def test_what_cannot_be_done_right_is_refused(body, kind, words):
+@pytest.mark.parametrize("target", ["interpreter", "cuda:sm_80", "cuda:sm_90a"])
+def test_what_cannot_be_done_right_is_refused(body, kind, words, target):
+    if (body, target) == (cluster_instructions_in_cuda, "cuda:sm_90a"):
+        pytest.skip("it has a real cluster")
     with refused(kind, words):
 
         @T.prim_func
         def program(a: T.Tensor((64,), "int32")):
             with T.ClusterKernel(2, cluster_dims=2) as block:
                 T.macro(body)(a, T.alloc_shared(32, "int32"), block)
+
+        zellige.compile(program, target=target)
 
 
 def test_a_grid_holds_whole_clusters():

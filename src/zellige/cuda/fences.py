@@ -18,7 +18,7 @@ def fence_asynchronous_reads(body: Block) -> Block:
             written = in_flight
         elif isinstance(stmt, Share) and stmt.is_async:
             return None
-        elif isinstance(stmt, Parallel | Store) or walk.is_call(stmt, "atomic"):
+        elif isinstance(stmt, Parallel | Store) or walk.is_call(stmt, "atomic", "remote_store"):
             written = walk.written_roots((stmt,))
         else:
             return None

@@ -21,7 +21,7 @@ _PROGRAMMATIC_EDGE = struct.pack("=3B5x", 1, 0, 1)
 """CUgraphEdgeData: from the port that `launch_dependents` triggers, to the whole of the next kernel."""
 _RELAXED_CAPTURE_MODE = 2
 
-COOPERATIVE, EARLY_START = 2, 6
+COOPERATIVE, CLUSTER_DIMENSION, EARLY_START = 2, 4, 6
 """CUlaunchAttributeIDs. The last is PROGRAMMATIC_STREAM_SERIALIZATION, which in a graph is a kind of edge."""
 
 

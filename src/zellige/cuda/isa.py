@@ -64,7 +64,8 @@ INSTRUCTIONS = {
     ),
     "mbarrier_arrive": CallSpec(
         "thread",
-        "(barrier): first adds attrs['expect_bytes'], if any, to the bytes it awaits.",
+        "(barrier, rank?): first adds attrs['expect_bytes'], if any, to the bytes it awaits. With a rank it "
+        "is that block's, and releases accesses to it if attrs['across_blocks'].",
         reads=(0,),
         orders="phase",
     ),
@@ -79,7 +80,8 @@ INSTRUCTIONS = {
     ),
     "mbarrier_wait": CallSpec(
         "thread",
-        "(barrier, parity): returns once the current phase's parity differs from it.",
+        "(barrier, parity): returns once the current phase's parity differs from it. It acquires from other "
+        "blocks if attrs['across_blocks'].",
         reads=(0,),
         blocks=True,
         orders="phase",
@@ -87,14 +89,16 @@ INSTRUCTIONS = {
     "fence_proxy_async": CallSpec(
         "thread",
         "(): orders this thread's earlier ordinary accesses to shared memory, mbarrier_init and finished "
-        "cp_async included, before TMA and wgmma accesses that are ordered after the fence.",
+        "cp_async included, before TMA and wgmma accesses that are ordered after the fence. With "
+        "attrs['across_blocks'], also those to other blocks' shared memory.",
         orders="proxies",
     ),
     "tma_load": CallSpec(
         "thread",
         "(address, barrier, *coordinates): copies the box of tensor_maps[attrs['map']] at the coordinates, "
         "outermost first, into shared memory, with zeros out of range. Completes the box's bytes on barrier. "
-        "If attrs['im2col'], the offsets of a tap's row and column follow the coordinates.",
+        "If attrs['im2col'], the offsets of a tap's row and column follow the coordinates. "
+        "With attrs['mask'], it lands at the same places in the blocks whose ranks are its bits.",
         reads=(1,),
         writes=(0,),
         proxy="async",
@@ -206,6 +210,7 @@ class CudaProgram(ThreadProgram):
 
     tensor_maps: tuple[TensorMap, ...] = ()
     min_blocks: int = 0
+    cluster_size: int = 1
     layouts: Mapping[Buffer, Layout] = field(default_factory=dict)
     stages: Mapping[Buffer, int] = field(default_factory=dict)
     alignments: tuple[tuple[int, int], ...] = ()

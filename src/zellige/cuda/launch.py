@@ -24,8 +24,9 @@ from typing import Any
 
 from zellige.cuda import driver
 from zellige.cuda.emit import EMPTY_TENSOR_BYTES, EMPTY_TENSORS, entry_name, passed_as
-from zellige.cuda.graphs import COOPERATIVE, EARLY_START, Chain
+from zellige.cuda.graphs import CLUSTER_DIMENSION, COOPERATIVE, EARLY_START, Chain
 from zellige.cuda.isa import CudaProgram
+from zellige.cuda.target import PORTABLE_CLUSTER_SIZE
 from zellige.dtypes import DType
 from zellige.errors import DeviceError, ResourceError
 from zellige.ir import Buffer, Kernel, Var, walk
@@ -71,7 +72,8 @@ def describe(kernel: Kernel, program: CudaProgram, may_start_early: bool) -> dic
         "entry": entry_name(program),
         "threads": program.threads,
         "shared_bytes": program.shared_bytes,
-        "grid": [program.grid.kind, program.grid.workers],
+        "grid": [program.grid.kind, program.grid.workers, list(program.grid.merged)],
+        "cluster_size": program.cluster_size,
         "parameters": "".join(_struct_code(passed_as(argument)) for argument in program.arguments),
         "tensor_maps": [
             {"buffer": buffers.index(m.buffer), "box": list(m.box), "swizzle_bytes": m.swizzle_bytes}
@@ -89,7 +91,9 @@ def _attributes(meta: Mapping[str, Any]) -> dict[int, bytes]:
     flag = struct.pack("=I60x", 1)
     if meta.get("is_cooperative"):
         return {COOPERATIVE: flag}
-    return {EARLY_START: flag} if meta.get("may_start_early") else {}
+    size = meta.get("cluster_size", 1)
+    cluster = {CLUSTER_DIMENSION: struct.pack("=3I52x", size, 1, 1)} if size > 1 else {}
+    return cluster | ({EARLY_START: flag} if meta.get("may_start_early") else {})
 
 
 @functools.cache
@@ -202,6 +206,9 @@ def _load_function(kernel: Kernel, binary: Binary, device_index: int) -> tuple[i
         if meta["shared_bytes"] > _SHARED_BYTES_WITHOUT_OPT_IN:
             limit = api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             driver.checked(api.cuFuncSetAttribute(function, limit, meta["shared_bytes"]), action)
+        if meta.get("cluster_size", 1) > PORTABLE_CLUSTER_SIZE:
+            allowance = api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+            driver.checked(api.cuFuncSetAttribute(function, allowance, 1), action)
         empty = 0
         if meta["tensor_maps"]:
             empty = int(driver.checked(api.cuModuleGetGlobal(module, EMPTY_TENSORS.encode()), action))
@@ -259,7 +266,7 @@ def load(kernel: Kernel, binary: Binary, device_index: int) -> Launch:
     if COOPERATIVE in wanted:
         most = _resident_blocks(handle, meta, device_index)
         code.line(f"if x * y * z > {most}: {code.refer(refuse_to_cooperate)}()")
-    if (grid := GridMap(*meta["grid"])).kind != "direct":
+    if (grid := GridMap(*meta["grid"])).kind != "direct" or grid.merged:
         code.line(f"x, y, z = {code.refer(grid.hardware_extents)}(x, y, z)")
     if grid.kind == "flat" or kernel.grid[0].hi > MOST_BLOCKS_X:
         code.line(f"if x > {MOST_BLOCKS_X}: {code.refer(refuse_grid)}(x)")

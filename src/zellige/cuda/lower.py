@@ -7,9 +7,11 @@ its share of every loop and fragment. `simt.program` describes "thread".
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
+from zellige.cuda import clusters
 from zellige.cuda.attempts import ATTEMPTS, Attempt, Lowering
 from zellige.cuda.code_size import require_compilable_size
 from zellige.cuda.crews import instructions, joining, splitting
@@ -47,6 +49,7 @@ from zellige.simt import (
 from zellige.simt.ledger import Ledger, Notes
 from zellige.simt.loops import Share
 
+_BY_HAND = "roles", "scheduling", "clusters"
 _AMPLE_SHARED_BYTES = 16 * 1024
 """Below this, shared memory hardly limits the number of blocks, so reusing it is not worth barriers."""
 
@@ -322,6 +325,7 @@ _PASSES = (
     _pass("flatten", _flatten, stage="thread"),
     _pass("join_crews", joining.join_crews, _has_crews, after="flatten", whole=True),
     _pass("bind_blocks", _bind_blocks, _is_plain, after="choose_grid"),
+    _pass("connect_blocks", clusters.connect_blocks, lambda s: s.kernel.cluster, after="bind_blocks"),
     _pass("check_size", lambda s: require_compilable_size(s.kernel.name, s.body)),
     _pass("remove_dead_lets", lambda s: walk.remove_dead_lets(s.body)),
     # A substitution would join the casts through float32 again.
@@ -342,26 +346,36 @@ def lower(
         start = Lowering(attempt, target, own, ledger, tma.TensorMaps(ledger), written, code, code.body)
         return _program(PASSES.run(start))
 
-    if "roles" in features_of(kernel) and _is_pipelined_anew(kernel):
-        notes.add("the compiler's own pipeline for T.Pipelined takes the place of the program's mbarriers")
-    elif "roles" in features_of(kernel):
-        try:
-            return run(Attempt(attempts[0].uses_wgmma, has_crews=True), kernel)
-        except Declined as declined:
-            span = next((span for span in declined.args[1:] if span and span in places(kernel)), kernel.span)
-            notes.add(f"the roles take turns: {declined.args[0]}", span)
-    code = without(kernel, "roles", "scheduling")
+    used = features_of(kernel)
+    try:
+        code = clusters.in_hardware(kernel, target) if "clusters" in used else kernel
+        if "roles" in features_of(code) and _is_pipelined_anew(kernel):
+            notes.add(
+                "the compiler's own pipeline for T.Pipelined takes the place of the program's mbarriers"
+            )
+            code = without(kernel, *_BY_HAND)
+        elif "roles" in features_of(code):
+            return run(Attempt(attempts[0].uses_wgmma, has_crews=True), code)
+        code = without(code, "scheduling")
+    except Declined as declined:
+        span = next((span for span in declined.args[1:] if span and span in places(kernel)), kernel.span)
+        outcomes = {"roles": "the roles take turns", "clusters": "the cluster is emulated"}
+        notes.add(f"{' and '.join(outcomes[f] for f in outcomes if f in used)}: {declined.args[0]}", span)
+        code = without(kernel, *_BY_HAND)
     for attempt in attempts:
         with contextlib.suppress(Declined):
-            return run(attempt, code)
+            program = run(attempt, code)
+            is_folded = code.blocks != kernel.blocks
+            return replace(program, grid=replace(program.grid, merged=kernel.cluster * is_folded))
     raise AssertionError("the last attempt must not decline")
 
 
 def _is_pipelined_anew(kernel: Kernel) -> bool:
     """Whether its roles can run in source order, and leave a loop that gets a producer and more stages."""
-    if any(isinstance(stmt, For) and stmt.stages for stmt in walk.statements(kernel.body)):
+    is_alone = not walk.calls(kernel.body, "remote_copy", "remote_store", "remote_arrive")
+    if is_alone and any(isinstance(stmt, For) and stmt.stages for stmt in walk.statements(kernel.body)):
         with contextlib.suppress(UnsupportedError):
-            body = without(kernel, "roles", "scheduling").body
+            body = without(kernel, *_BY_HAND).body
             return specialize.feeds_a_gemm(body) and not walk.holds(body, While)
     return False
 
@@ -380,6 +394,7 @@ def _program(s: Lowering) -> CudaProgram:
         shared_bytes=s.arena.size_bytes,
         tensor_maps=tuple(s.maps.maps),
         min_blocks=s.occupancy.blocks if s.occupancy else s.kernel.hints.get("min_blocks", 0),
+        cluster_size=math.prod(s.kernel.cluster),
         layouts=s.assignment.layouts,
         stages=s.ledger.addresses.stages,
         alignments=assumptions.alignments,

@@ -11,6 +11,7 @@ from zellige.ir.target import Target
 
 SHARED_BYTES_RESERVED_PER_BLOCK = 1024
 REGISTERS_PER_MULTIPROCESSOR = 65536
+PORTABLE_CLUSTER_SIZE = 8
 _H100_MULTIPROCESSORS = 132
 
 
@@ -34,10 +35,10 @@ _GENERATIONS = {
     87: _Generation(164, traits=("tegra",)),
     88: _Generation(100, traits=("tegra",)),
     89: _Generation(100, ("mma", "fp8"), traits=("fp8_mma",)),
-    90: _Generation(228, _HOPPER, ("setmaxnreg", "wgmma"), ("old_nvrtc",)),
-    100: _Generation(228, _HOPPER, ("setmaxnreg",), _BLACKWELL),
+    90: _Generation(228, _HOPPER, ("setmaxnreg", "wgmma", "wide_clusters"), ("old_nvrtc",)),
+    100: _Generation(228, _HOPPER, ("setmaxnreg", "wide_clusters"), _BLACKWELL),
     101: _Generation(228, _HOPPER, ("setmaxnreg",), (*_BLACKWELL, "tegra")),
-    103: _Generation(228, _HOPPER, ("setmaxnreg",), _BLACKWELL),
+    103: _Generation(228, _HOPPER, ("setmaxnreg", "wide_clusters"), _BLACKWELL),
     110: _Generation(228, _HOPPER, ("setmaxnreg",), (*_BLACKWELL, "tegra")),
     120: _Generation(100, _HOPPER, ("setmaxnreg",), (*_BLACKWELL, "fp8_mma")),
 }
@@ -46,6 +47,7 @@ _GENERATIONS = {
 "fp8_mma": an fp8 mma.sync is one instruction; elsewhere ptxas makes it of float16 ones.
 "distrusts_padding": NVRTC may delete a branch on a register that was never written.
 "old_nvrtc": it has TMA, and versions of NVRTC before 12.8 compile for it.
+"wide_clusters": a cluster may have 16 blocks, and a multicast is fast.
 "tegra": it shares machine code with no other GPU.
 """
 
@@ -87,7 +89,7 @@ def gpu(arch: str, multiprocessors: int | None = None, assembled_for: str | None
 
 def native_features(target: Target) -> frozenset[str]:
     """What lowering takes unemulated, of `ir.synchronisation.FEATURES`."""
-    by_hand = ("roles", "scheduling") if "tma" in target.features else ()
+    by_hand = ("roles", "scheduling", "clusters") if "tma" in target.features else ()
     return frozenset({"grid_barrier", "scan", "sparse_gemm", "warp_matrices", *by_hand})
 
 

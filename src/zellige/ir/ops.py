@@ -138,7 +138,7 @@ CALLS: dict[str, CallSpec] = {
         "tile",
         "(dst, src), with equal tile shapes, distinct storage and neither local. Casts to dst's dtype. "
         "If attrs['async'], dst may be used only after an async_wait that covers its group. "
-        "attrs['vector_width'] is a hint, as for Parallel.",
+        "attrs['vector_width'] is a hint, as for Parallel; so is attrs['mask'], of ranks that copy one tile.",
         reads=(1,),
         writes=(0,),
     ),

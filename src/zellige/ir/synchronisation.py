@@ -84,7 +84,9 @@ def _on_mbarrier(meaning: str, blocks: bool = False) -> CallSpec:
 
 
 _ROLES = {
-    "arrive": _on_mbarrier("(mbarrier): one arrival for each thread, or attrs['arrivals'] for them all."),
+    "arrive": _on_mbarrier(
+        "(mbarrier, rank?): one arrival for each thread, or attrs['arrivals'] for them all."
+    ),
     "await_phase": _on_mbarrier("(mbarrier, parity): waits for the end of the phase of that parity.", True),
     "named_arrive": CallSpec(
         "thread",
@@ -141,7 +143,12 @@ _CLUSTERS = {
     "remote_copy": CallSpec(
         "tile", "(dst, src, rank): copies from this block's shared memory to that block's.", (1,), (0,)
     ),
-    "remote_store": CallSpec("thread", "(element, value, rank): stores in that block.", writes=(0,)),
+    "remote_store": CallSpec(
+        "thread",
+        "(element, value, rank): stores in that block. Both may be aligned runs in shared memory.",
+        (1,),
+        (0,),
+    ),
 }
 MOST_SCANNED_TILES = 16
 _RESULTS, _SOURCES = (tuple(range(first, 2 * MOST_SCANNED_TILES, 2)) for first in (0, 1))

@@ -95,8 +95,8 @@ def run_traced(
             func = hints.with_attributes(func, now.attributes)
             verify(func)
             func = replace(func, body=walk.remove_dead_lets(func.body))
-            # Only a GPU has roles of its own. What the other fallbacks refuse runs nowhere.
-            legalise(func, features=("roles", "scheduling"))
+            # Only a GPU has roles and clusters. What the other fallbacks refuse runs nowhere.
+            legalise(func, features=("roles", "scheduling", "clusters"))
             return PrimFunc(func, tuple(outputs))
         except Retrace:
             rewind(start, name, span)

@@ -28,7 +28,8 @@ _SENDS = "remote_copy", "remote_store"
 def without_clusters(kernel: Kernel) -> Kernel:
     """If one block must run a whole cluster, the result has a grid of clusters."""
     cluster, has_roles = Cluster(kernel.blocks, kernel.cluster), "roles" in features_of(kernel)
-    body = walk.rewrite_statements(kernel.body, lambda stmt: _read_by_each(stmt, cluster))
+    ranks = BetweenRanks(kernel)
+    body = ranks.body
     foreign = [s for s in walk.statements(body) if isinstance(s, Call) and s.op.startswith("extern")]
     for call in foreign if cluster.size > 1 else ():
         if re.search(r"(?i)cluster|\bmapa\b|multicast", call.attrs["name"] + call.attrs["source"]):
@@ -37,16 +38,7 @@ def without_clusters(kernel: Kernel) -> Kernel:
                 call.span,
                 hint="exchange data with T.copy_cluster",
             )
-    uneven = _BetweenRanks(body, cluster).uneven_calls
-    for call in uneven:
-        if call.op == "cluster_uniform":
-            raise UnsupportedError(
-                "the blocks of the cluster may disagree on whether or where this tile is multicast",
-                call.span,
-                hint="let every block get here, and name the tile by block indices and values that all of "
-                "them share; or give each block a plain T.copy",
-            )
-    has_exchange = walk.calls(body, *_SENDS) or any(stmt.op == "remote_arrive" for stmt in uneven)
+    has_exchange = walk.calls(body, *_SENDS) or any(stmt.op == "remote_arrive" for stmt in ranks.uneven_calls)
     if not has_exchange and not _orders_global_memory(body):
         # Roles may come to the cluster's barrier on their own paths, so it is a named one for all of them.
         meeting = {"id": 0, "count": kernel.threads} if has_roles else {}
@@ -72,10 +64,14 @@ def _read_by_each(stmt: Stmt, cluster: Cluster) -> Block | None:
     return promise, Call("copy", (dst, replace(src, starts=starts)), span=stmt.span)
 
 
-class _BetweenRanks(Variation):
+class BetweenRanks(Variation):
+    """In `body`, where each block reads multicast tiles for itself. Refuses any on which they may differ."""
+
     own_scopes = "shared", "fragment", "local"
 
-    def __init__(self, body: Block, cluster: Cluster) -> None:
+    def __init__(self, kernel: Kernel) -> None:
+        cluster = Cluster(kernel.blocks, kernel.cluster)
+        self.body = body = walk.rewrite_statements(kernel.body, lambda stmt: _read_by_each(stmt, cluster))
         rank = arith.counter("rank", cluster.size)
         indices = tuple(arith.counter("cluster", block.hi + 1) for block in cluster.blocks)
         self._by_rank = walk.substitution(cluster.block_at(indices, rank))
@@ -83,6 +79,13 @@ class _BetweenRanks(Variation):
         # Other blocks may change these at any time.
         scopes = ("global", "shared") if walk.calls(body, *_SENDS) else ("global",)
         super().__init__(body, (rank, *(root for root in walk.written_roots(body) if root.scope in scopes)))
+        for call in walk.calls(self.uneven_calls, "cluster_uniform"):
+            raise UnsupportedError(
+                "the blocks of the cluster may disagree on whether or where this tile is multicast",
+                call.span,
+                hint="let every block get here, and name the tile by block indices and values that all of "
+                "them share; or give each block a plain T.copy",
+            )
 
     def varies(self, expr: Expr) -> bool:
         return super().varies(self._by_rank(expr))

@@ -136,7 +136,7 @@ def _emulated(func: Func, native: frozenset[str]) -> Func | None:
 
 
 def without(kernel: Kernel, *features: str) -> Kernel:
-    """`kernel` with these features emulated after all. None of them may change its launch."""
+    """`kernel` with these features emulated after all. Only clusters may change its grid."""
     lacking = features_of(kernel).intersection(features)
     return FALLBACKS.run(_Emulation(kernel, lacking, False)).kernel if lacking else kernel
 

@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from zellige.ir import Block, Buffer, For, Jump, Parallel, Scope, While, walk
+from zellige.ir.synchronisation import Mbarriers
 from zellige.simt.addresses import VECTOR_BITS, Addresses
 from zellige.simt.loops import async_loads, covered
 
@@ -97,7 +98,8 @@ def live_ranges(body: Block, lives: Lives, scope: Scope) -> dict[Buffer, tuple[i
     visit(body)
     for root in lives.early:
         extend(root, 0, 0)
-    for root in lives.permanent:
+    sent = walk.written_roots(walk.calls(body, "remote_store"))  # Other blocks keep their own pace.
+    for root in (*lives.permanent, *(b for b in ranges if b in sent or isinstance(b, Mbarriers))):
         extend(root, 0, _FOREVER)
     for root in _loaded_and_left(body).intersection(ranges):
         extend(root, _FOREVER, _FOREVER)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from zellige.ir import Block, Expr, For, If, Jump, Kernel, Let, Var, arith, build, walk
+from zellige.ir.synchronisation import Cluster
 from zellige.passes.panels import in_panels
 
 MOST_BLOCKS_X = 2**31 - 1
@@ -18,12 +21,16 @@ class GridMap:
 
     "direct" keeps the axes. "folded" lets a long y spill into z. "flat" numbers every block along x;
     with `workers`, at most that many blocks are launched and each runs several of the user's.
+    A cluster's blocks are neighbours along x. Where one block runs them all, `merged` has its extents.
     """
 
     kind: Literal["direct", "folded", "flat"]
     workers: int = 0
+    merged: Sequence[int] = ()
 
     def hardware_extents(self, x: int, y: int, z: int) -> tuple[int, int, int]:
+        if self.merged:
+            x, y, z = map(operator.floordiv, (x, y, z), (*self.merged, 1, 1))
         if self.kind == "flat":
             return min(x * y * z, self.workers) if self.workers else x * y * z, 1, 1
         if self.kind == "folded":
@@ -32,7 +39,7 @@ class GridMap:
 
 
 def choose_grid(kernel: Kernel, workers: int = 0) -> GridMap:
-    if workers or ("swizzle" in kernel.hints and len(kernel.grid) > 1):
+    if workers or kernel.cluster or ("swizzle" in kernel.hints and len(kernel.grid) > 1):
         return GridMap("flat", workers)
     if all(extent.hi <= MOST_BLOCKS_YZ for extent in kernel.grid[1:]):
         return GridMap("direct")
@@ -46,6 +53,15 @@ def hardware_blocks() -> tuple[Var, ...]:
 
 
 def _coordinates(kernel: Kernel, position: Expr) -> tuple[Expr, ...]:
+    if kernel.cluster:
+        cluster, grid = (
+            Cluster(kernel.blocks, kernel.cluster),
+            map(arith.floordiv, kernel.grid, kernel.cluster),
+        )
+        which = _coordinates(
+            replace(kernel, grid=tuple(grid), cluster=()), arith.floordiv(position, cluster.size)
+        )
+        return tuple(cluster.block_at(which, arith.floormod(position, cluster.size)).values())
     # Empty grids are never launched.
     extents = [arith.maximum(extent, 1) for extent in kernel.grid]
     if "swizzle" not in kernel.hints or len(extents) == 1:

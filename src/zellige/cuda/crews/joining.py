@@ -64,6 +64,14 @@ def _budgets(s: Lowering) -> list[int]:
     return []
 
 
+def initialisations(s: Lowering, body: Block) -> list[Call]:
+    return [
+        Call("mbarrier_init", (build.region(s.ledger.addresses.flat(barriers), (at,)),), {"count": count})
+        for barriers in mbarriers_of(body)
+        for at, count in enumerate(barriers.counts)
+    ]
+
+
 def join_crews(s: Lowering) -> Block:
     budgets, warp = _budgets(s), arith.counter("warp", s.kernel.threads // WARP)
     firsts = [0, *itertools.accumulate(crew.kernel.threads for crew in s.crews)]
@@ -91,10 +99,7 @@ def join_crews(s: Lowering) -> Block:
             arms, start = [], end
 
     setup = [Call("prefetch_tensor_map", attrs={"map": number}) for number in range(len(s.maps.maps))]
-    for barriers in mbarriers_of(s.body):
-        for at, count in enumerate(barriers.counts):
-            place = build.region(s.ledger.addresses.flat(barriers), (at,))
-            setup.append(Call("mbarrier_init", (place,), {"count": count}))
+    setup += initialisations(s, s.body)
     s.assignment = s.crews[0].assignment
     for crew in s.crews:
         s.assignment.layouts.update(crew.assignment.layouts)

@@ -75,7 +75,8 @@ def tma_loads(s: Lowering, copy: Call) -> Iterator[Call]:
         part = replace(far, starts=there, extents=(*far.extents[:-1], panel.extents[-1]))
         for number, inside, coordinates in s.maps.boxes(part, panel.buffer, tile.buffer, arith.ZERO):
             address = replace(inside, starts=(arith.add(start, *inside.starts),))
-            yield Call("tma_load", (address, copy.args[2], *coordinates), {"map": number}, span=copy.span)
+            attrs = {"map": number, "mask": copy.attrs.get("mask", 0)}
+            yield Call("tma_load", (address, copy.args[2], *coordinates), attrs, span=copy.span)
 
 
 def load_all_at_once(s: Lowering, block: Block) -> Block:

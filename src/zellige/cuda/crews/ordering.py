@@ -21,6 +21,8 @@ from zellige.simt.footprints import Footprint, single_thread
 from zellige.simt.loops import async_loads
 from zellige.simt.normalize import with_test_inside
 
+_ARRIVALS = "arrive", "cluster_arrive"
+
 
 def mbarriers_of(block: Block) -> list[Mbarriers]:
     return [buffer for buffer in walk.buffers(block) if isinstance(buffer, Mbarriers)]
@@ -101,7 +103,7 @@ def fence_proxies(body: Block, read: Collection[Buffer], filled: Collection[Buff
     def visit(block: Block, is_owed: bool) -> tuple[Block, bool]:
         result: list[Stmt] = []
         for stmt in block:
-            hands_over = walk.spec(stmt).orders in ("block", "named") or walk.is_call(stmt, "arrive")
+            hands_over = walk.spec(stmt).orders in ("block", "named") or walk.is_call(stmt, *_ARRIVALS)
             if is_owed and (hands_over or isinstance(stmt, Jump)):
                 result.append(Call("fence_proxy_async", span=stmt.span))
                 is_owed = False

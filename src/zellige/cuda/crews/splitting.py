@@ -76,7 +76,9 @@ class _Simplifier:
                 return (replace(stmt, attrs={}),)
             case Call("barrier" | "named_arrive" | "await_gemms") if threads != whole_warps(threads):
                 raise Declined("only a part of a warp gets to what needs all of it", stmt.span)
-            case Call(op) if op != "barrier" and walk.spec(stmt).level == "block":
+            case Call("arrive") if stmt.attrs:  # One arrival for them all.
+                return when(build.compare("eq", self.s.thread, min(threads)), (replace(stmt, attrs={}),))
+            case Call("block_any" | "grid_barrier"):
                 raise Declined("the whole block or grid votes or meets", stmt.span)
         return (stmt,)
 

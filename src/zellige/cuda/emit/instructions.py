@@ -152,6 +152,10 @@ def _mbarrier_init(out: Accesses, stmt: Call) -> None:
 def _mbarrier_arrive(out: Accesses, stmt: Call) -> None:
     operands = _Operands(out)
     barrier = operands.shared(stmt.region(0))
+    if stmt.args[1:]:
+        rank, scope = operands.integer(stmt.scalar(1)), ".release.cluster" * ("across_blocks" in stmt.attrs)
+        far = f".reg .b32 far; mapa.shared::cluster.u32 far, {barrier[1:-1]}, {rank};"
+        return operands.emit(f"{{ {far} mbarrier.arrive{scope}.shared::cluster.b64 _, [far]; }}")
     expected = stmt.attrs.get("expect_bytes", 0)
     suffix, count = (".expect_tx", f", {expected:d}") if expected else ("", "")
     operands.emit(f"mbarrier.arrive{suffix}.shared.b64 _, {barrier}{count};")
@@ -171,8 +175,9 @@ def _mbarrier_wait(out: Accesses, stmt: Call) -> None:
     operands = _Operands(out)
     barrier, parity = operands.shared(stmt.region(0)), operands.integer(stmt.scalar(1))
     wait = "try_wait" if "try_wait" in out.target.features else "test_wait"
+    scope = ".acquire.cluster" * ("across_blocks" in stmt.attrs)
     operands.emit(
-        f"{{ .reg .pred done; again: mbarrier.{wait}.parity.shared.b64 done, {barrier}, {parity}; "
+        f"{{ .reg .pred done; again: mbarrier.{wait}.parity{scope}.shared.b64 done, {barrier}, {parity}; "
         "@!done bra again; }"
     )
 
@@ -203,7 +208,14 @@ def _tma_load(out: Accesses, stmt: Call) -> None:
         offsets = (operands.input("h", f"(short){out.value(stmt.scalar(position))}") for position in (-1, -2))
         rank, mode, tail = rank - 2, ".im2col", f", {_vector(offsets)}"
     name = f"cp.async.bulk.tensor.{rank}d.shared::{space}.global{mode}.mbarrier::complete_tx::bytes"
+    if mask := stmt.attrs.get("mask"):
+        name = f"{name.replace('::cta', '::cluster')}.multicast::cluster"
+        tail += f", {operands.input('h', f'(unsigned short){mask:#x}')}"
     operands.emit(f"{name} {destination}, {_tensor_box(out, operands, stmt, 2)}, {barrier}{tail};")
+
+
+def _fence_proxy_async(out: Accesses, stmt: Call) -> None:
+    out.source.asm(f"fence.proxy.async.shared::{'cluster' if 'across_blocks' in stmt.attrs else 'cta'};")
 
 
 def _tma_store(out: Accesses, stmt: Call) -> None:
@@ -313,7 +325,10 @@ INSTRUCTIONS: dict[str, Printer] = {
     "mbarrier_expect": _on_mbarrier("mbarrier.expect_tx.relaxed.cta"),
     "cp_async_arrive": _on_mbarrier("cp.async.mbarrier.arrive"),
     "mbarrier_wait": _mbarrier_wait,
-    "fence_proxy_async": _fixed("fence.proxy.async.shared::cta;"),
+    "fence_proxy_async": _fence_proxy_async,
+    "cluster_arrive": _fixed("barrier.cluster.arrive.release;"),
+    "cluster_wait": _fixed("barrier.cluster.wait.acquire;"),
+    "remote_store": lambda out, stmt: out.send(stmt.region(0), stmt.args[1], stmt.scalar(2)),
     "prefetch_tensor_map": _prefetch_tensor_map,
     "tma_load": _tma_load,
     "tma_store": _tma_store,

@@ -207,6 +207,16 @@ class Accesses(Expressions):
         else:
             self.source.line(f"*{self.pointer(buffer, position)} = {bare(text)};")
 
+    def send(self, dst: Region, src: Region | Expr, rank: Expr) -> None:
+        """A store to the shared memory of the cluster's block with `rank`."""
+        body = 'void* far;\nasm("mapa.u64 %0, %1, %2;" : "=l"(far) : "l"(near), "r"(rank));\nreturn far;'
+        function = self.source.helper("in_block", "void*", "void* near, int rank", body)
+        far = call(function, self.pointer(dst.buffer, *dst.starts), self.as_type(rank, int32))
+        if isinstance(src, Expr):
+            return self.source.line(f"*({memory_type(dst.dtype)}*){far} = {bare(self.value(src))};")
+        vector = _VECTOR_TYPES[size_bytes(dst)]
+        self.source.line(f"*({vector}*){far} = *({vector}*){self.pointer(src.buffer, *src.starts)};")
+
     def _store_vector(self, dst: Region, words: Sequence[str]) -> None:
         """In PTX, because the compiler sometimes splits a store of a `uint4` into four."""
         scope = dst.buffer.scope

@@ -37,7 +37,7 @@ def plan_residence(s: Lowering, registers: Registers) -> Block:
         return stores.awaited_at_once(body)
     resident = target.multiprocessors * blocks_with(lasting)
     is_uneven = any(buffer.scope == "global" for buffer in walk.buffers(s.roles.producer))
-    is_alone = not walk.calls(body, "grid_meeting")
+    is_alone = not s.kernel.cluster and not walk.calls(body, "grid_meeting")
     if is_alone and not is_uneven and arith.product(s.kernel.grid).hi > resident:
         s.workers = resident
         s.ledger.notes.add(f"at most {resident} blocks are launched, and each takes tiles in turn")

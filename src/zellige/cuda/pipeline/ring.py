@@ -92,7 +92,11 @@ class Ring:
                 for number, address, corner in maps.boxes(
                     source, tile, self.copies[tile], stage, rows, patches
                 ):
-                    attrs = {"map": number, **({"im2col": True} if patches else {})}
+                    attrs = {
+                        "map": number,
+                        "mask": copy.attrs.get("mask", 0),
+                        **({"im2col": True} if patches else {}),
+                    }
                     loads.append(Call("tma_load", (address, full, *corner), attrs, span=copy.span))
         # Entries of a table, such as of pages, are fetched together and while the stage is still in use.
         reads = walk.certain_reads(expr for load in loads for expr in walk.exprs_of(load))

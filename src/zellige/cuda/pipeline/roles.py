@@ -62,7 +62,13 @@ def join_roles(s: Lowering) -> Block:
         *cursors(False),
         *walk.rewrite_statements(consumer, among_consumers),
     )
-    produce = (*budget(occupancy.producer_registers, False), If(is_producer, (*cursors(True), *producer)))
+    issue: Block = (If(is_producer, (*cursors(True), *producer)),)
+    if walk.calls(producer, "cluster_wait"):  # The idle threads come along to the cluster's barrier.
+        by_one = walk.only(
+            Call, lambda c: None if walk.spec(c).orders == "cluster" else (If(is_producer, (c,)),)
+        )
+        issue = (*cursors(True), *walk.rewrite_statements(producer, by_one))
+    produce = (*budget(occupancy.producer_registers, False), *issue)
     return (
         If(is_producer, (*prefetches, *setup, Call("fence_proxy_async"))),
         Call("barrier"),

@@ -12,6 +12,7 @@ def slice_for(
     body: Block, targets: Collection[Stmt], thread: Var, written: Sequence[Buffer], assumptions: Assumptions
 ) -> Block | None:
     """None if getting there takes the thread index, or anything that the block computes together."""
+    targets = {*targets, *walk.calls(body, "cluster_arrive", "cluster_wait")}  # Every thread counts there.
     needed: set[Stmt] = set()
     variables: set[Var] = set()
     sources: dict[Buffer, None] = {}

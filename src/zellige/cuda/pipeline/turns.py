@@ -47,7 +47,7 @@ def _issuing_part(body: Block) -> tuple[int, int] | None:
     """Where a trip issues all its gemms, if they stand together and other work follows them."""
     ops = [stmt.op if isinstance(stmt, Call) else None for stmt in body]
     may_stall = any(map(walk.escaping_jumps, body)) or any(map(is_barrier, walk.statements(body)))
-    if may_stall or "wgmma_fence" not in ops:
+    if may_stall or walk.calls(body, "cluster_wait") or "wgmma_fence" not in ops:
         return None
     start, stop = ops.index("wgmma_fence"), len(ops) - ops[::-1].index("wgmma_commit")
     inside = (stmt for stmt in body[start:stop] if not is_bookkeeping(stmt))

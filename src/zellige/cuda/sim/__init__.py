@@ -109,7 +109,7 @@ class SimulatorBackend:
     def load(self, kernel: Kernel, binary: Binary, device_index: int) -> Launch:
         assert isinstance(binary.lowered, CudaProgram)
         plan = Script(binary.lowered)
-        written = kernel if "roles" in features_of(kernel) else kernel.as_written
+        written = kernel if features_of(kernel) & {"roles", "clusters"} else kernel.as_written
         search = written and RaceSearch(without(written, *COMPUTATIONS))
 
         def launch(stream: int, grid_x: int, grid_y: int, grid_z: int, *arguments: Any) -> None:

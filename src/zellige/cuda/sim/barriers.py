@@ -9,7 +9,6 @@ import numpy as np
 
 from zellige.cuda.isa import NAMED_BARRIERS, WARP, WARPGROUP
 from zellige.cuda.sim.groups import Group
-from zellige.cuda.sim.ordering import MOST_MBARRIERS
 from zellige.cuda.target import REGISTERS_PER_MULTIPROCESSOR
 from zellige.errors import RaceError, Span
 from zellige.interpreter.scalars import Array
@@ -56,19 +55,22 @@ class MBarrier:
 class Barriers:
     def __init__(self, machine: Machine) -> None:
         self.machine, self.clocks = machine, machine.clocks
-        program, shape = machine.plan.program, (machine.block_count, machine.clocks.threads)
+        program, shape = machine.plan.program, (len(machine.coordinates), machine.width)
         self.changes = 0
         """Grows with whatever may end a wait."""
-        self.live = np.ones(shape, bool)
+        self.live: Array = machine.index_of.reshape(shape) < program.threads
         self.at_block_barrier = np.zeros(shape, bool)
         self.votes, self.verdicts = np.zeros(shape, bool), np.zeros(shape, bool)
         self.at_named_barrier = np.zeros(self.live.size, bool)
-        self.named: dict[int, _Named] = {}
-        self.mbarriers: dict[int, MBarrier] = {}
+        self.named: dict[tuple[int, int], _Named] = {}
+        self.mbarriers: dict[tuple[int, int], MBarrier] = {}
         self.arriving_queues: set[int] = set()
         start = REGISTERS_PER_MULTIPROCESSOR // (max(program.min_blocks, 1) * program.threads) // 8 * 8
         self.registers = np.full(self.clocks.warps, min(start, _REGISTER_COUNTS[-1]))
-        self.free_registers = 0
+        self.free_registers = [0] * machine.ranks
+        self.cluster_steps = np.zeros(self.live.size, int)
+        """For each lane, how many arrivals and waits at the cluster's barrier it has begun."""
+        self.cluster_clocks: dict[int, Array] = {}
 
     def retire(self, group: Group) -> None:
         self.live.flat[group.lanes] = False
@@ -98,7 +100,28 @@ class Barriers:
         if (complete := (waiting == self.live).all(1) & waiting.any(1)).any():
             self.verdicts[complete] = (self.votes & waiting)[complete].any(1, keepdims=True)
             waiting[complete] = False
-            self.clocks.join_blocks(complete)
+            if self.machine.ranks == 1:
+                return self.clocks.join_blocks(complete)
+            for lanes in np.arange(waiting.size).reshape(waiting.shape)[complete]:
+                self.clocks.acquire(np.unique(self.clocks.warp_of[lanes]), self.clocks.released_by(lanes))
+
+    def step_at_cluster(self, group: Group, waits: bool) -> None:
+        steps = self.cluster_steps[group.lanes]
+        if (bad := steps % 2 != waits).any():
+            raise self.machine.fault(
+                "arrivals and waits at a cluster's barrier must alternate", group.lanes[bad][0]
+            )
+        self.cluster_steps[group.lanes] += 1
+        self.changes += 1
+        for step in () if waits else np.unique(steps):
+            released = self.clocks.released_by(group.lanes[steps == step])
+            self.cluster_clocks[step // 2] = np.maximum(self.cluster_clocks.get(step // 2, 0), released)
+
+    def passed_cluster(self, group: Group) -> Array:
+        phases = (self.cluster_steps[self.live.ravel()].min() + 1) // 2
+        if (passed := self.cluster_steps[group.lanes] <= 2 * phases).any():
+            self.clocks.acquire(np.unique(group.warps[passed]), self.cluster_clocks[phases - 1])
+        return passed
 
     def passed_block(self, group: Group) -> Array:
         return ~self.at_block_barrier.reshape(-1)[group.rows]
@@ -112,7 +135,7 @@ class Barriers:
             lanes, number = group.lanes[inside], int(ids[inside][0])
             if not 0 <= number < NAMED_BARRIERS or count % WARP or (ids[inside] != number).any():
                 raise self.machine.fault(f"there is no named barrier {number} of {count} threads", lanes[0])
-            barrier = self.named.setdefault(number, _Named(count))
+            barrier = self.named.setdefault(key := (self.machine.home_of[lanes[0]], number), _Named(count))
             if barrier.count != count:
                 message = f"barrier {number} is used for {barrier.count} and for {count} threads at once"
                 raise self.machine.fault(message, lanes[0])
@@ -124,22 +147,22 @@ class Barriers:
                 woken = np.concatenate(list(barrier.sleepers.values()))
                 self.clocks.acquire(np.unique(self.clocks.warp_of[woken]), barrier.clock)
                 self.at_named_barrier[woken] = False
-                del self.named[number]
+                del self.named[key]
 
     def passed_named(self, group: Group) -> Array:
         return ~self.at_named_barrier[group.rows]
 
-    def initialise(self, offset: int, name: str, count: int, lane: int) -> None:
+    def initialise(self, place: tuple[int, int], name: str, count: int, lane: int) -> None:
         if not 1 <= count <= _MOST_MBARRIER_COUNT:
             raise self.machine.fault(f"the mbarrier {name} cannot expect {count} arrivals", lane)
-        old = self.mbarriers.get(offset)
+        old = self.mbarriers.get(place)
         agent = old.agent if old else self.clocks.first_mbarrier + len(self.mbarriers)
-        assert agent < self.clocks.first_mbarrier + MOST_MBARRIERS, "too many mbarriers to simulate"
-        self.mbarriers[offset] = MBarrier(name, agent, count, count, (lane, self.clocks.now))
+        assert agent < self.clocks.first_fenced, "too many mbarriers to simulate"
+        self.mbarriers[place] = MBarrier(name, agent, count, count, (lane, self.clocks.now))
 
-    def mbarrier(self, offset: int, name: str, lanes: Array, by_tma: bool = False) -> MBarrier:
-        """The mbarrier that lanes are about to use, whose initialisation they must know of."""
-        if (barrier := self.mbarriers.get(offset)) is None:
+    def mbarrier(self, place: tuple[int, int], name: str, lanes: Array, by_tma: bool = False) -> MBarrier:
+        """The one at a rank and an offset. Lanes that are about to use it must know of its initialisation."""
+        if (barrier := self.mbarriers.get(place)) is None:
             raise self.machine.fault(f"the mbarrier {name} is used before it is initialised", lanes[0])
         clocks, (author, time) = self.clocks, barrier.born
         early = clocks.known[clocks.warp_of[lanes], author + by_tma * clocks.first_fenced] < time
@@ -155,7 +178,10 @@ class Barriers:
         return RaceError(message, self.machine.stmt.span, notes=notes)
 
     def arrive(self, barrier: MBarrier, lanes: Array, expect_bytes: int) -> None:
-        self._require_current_phase(barrier, lanes)
+        # Blocks that release a stage to each other cannot know more than that the other is done with it.
+        self._require_current_phase(
+            barrier, lanes[self.machine.home_of[lanes] == barrier.born[0] // self.machine.width]
+        )
         if len(lanes) > barrier.pending:
             raise self._race(f"{len(lanes)} threads arrive, more than the phase expects", barrier, lanes[0])
         barrier.pending, barrier.last_arrival = barrier.pending - len(lanes), self.machine.stmt.span
@@ -202,13 +228,13 @@ class Barriers:
         for warpgroup in np.unique(group.threads // WARPGROUP):
             inside = group.threads // WARPGROUP == warpgroup
             warps = np.unique(group.warps[inside])
-            held = int(self.registers[warps[0]])
+            held, rank = int(self.registers[warps[0]]), warpgroup * WARPGROUP // self.machine.width
             if count != held and (count > held) != increase:
                 name = "setmaxnreg.inc" if increase else "setmaxnreg.dec"
                 message = f"{name} cannot go from {held} to {count} registers"
                 raise self.machine.fault(message, group.lanes[inside][0])
-            if count - held <= self.free_registers:
-                self.free_registers -= count - held
+            if count - held <= self.free_registers[rank]:
+                self.free_registers[rank] -= count - held
                 self.registers[warps], granted[inside] = count, True
                 self.changes += 1
         return granted

@@ -132,6 +132,12 @@ def _set_max_registers(expressions: Expressions, call: Call) -> Parts:
     return [WARPGROUP_CONVERGENCE, wait]
 
 
+def _cluster_barrier(expressions: Expressions, call: Call) -> Parts:
+    waits = call.op == "cluster_wait"
+    wait = Wait(lambda group: group.machine.barriers.passed_cluster(group), lambda _: "the whole cluster")
+    return [CONVERGENCE, lambda group: group.machine.barriers.step_at_cluster(group, waits), *[wait] * waits]
+
+
 def _grid_meeting(expressions: Expressions, call: Call) -> Parts:
     def arrive(group: Group) -> None:
         group.machine.barriers.changes += 1
@@ -147,6 +153,7 @@ INSTRUCTIONS: dict[str, Instruction] = {
     "barrier": _barrier,
     "barrier_arrive": _barrier_by_operand,
     "barrier_wait": _barrier_by_operand,
+    **dict.fromkeys(("cluster_arrive", "cluster_wait"), _cluster_barrier),
     "grid_meeting": _grid_meeting,
     "block_any": _block_any,
     "warp_barrier": _warp_barrier,

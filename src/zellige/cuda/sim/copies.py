@@ -72,17 +72,23 @@ def _fence_proxy_async(group: Group) -> None:
 
 
 class _MBarrierOperand(CompiledRegion):
-    def each(self, group: Group) -> Iterator[tuple[int, str, Array]]:
-        """The offset and name of each mbarrier that lanes name, and which lanes those are."""
+    def each(self, group: Group, ranks: Array = None) -> Iterator[tuple[tuple[int, int], str, Array]]:
+        """The place and name of each mbarrier that lanes name, and which lanes those are."""
         starts, machine = self.start(group), group.machine
+        ranks = machine.home_of[group.rows] if ranks is None else group.spread(ranks)
         for start in np.unique(starts).tolist() if varies(starts) else (starts,):
             offset = np.array([machine.shared.offsets_bits(self.buffer, start)])
             machine.shared.locate(self.buffer, offset, 64, group.lanes[:1], "use")
-            yield int(offset[0]), f"{self.buffer.name}[{start}]", group.spread(starts == start)
+            for rank in range(machine.ranks):
+                if (chosen := (starts == start) & (ranks == rank)).any():
+                    name = f"{self.buffer.name}[{start}]" + f" of rank {rank}" * (machine.ranks > 1)
+                    yield (rank, int(offset[0])), name, chosen
 
-    def barriers(self, group: Group, by_tma: bool = False) -> Iterator[tuple[MBarrier, Array]]:
-        for offset, name, chosen in self.each(group):
-            yield group.machine.barriers.mbarrier(offset, name, group.lanes[chosen], by_tma), chosen
+    def barriers(
+        self, group: Group, by_tma: bool = False, ranks: Array = None
+    ) -> Iterator[tuple[MBarrier, Array]]:
+        for place, name, chosen in self.each(group, ranks):
+            yield group.machine.barriers.mbarrier(place, name, group.lanes[chosen], by_tma), chosen
 
 
 def _mbarrier_init(expressions: Expressions, call: Call) -> Parts:
@@ -90,17 +96,18 @@ def _mbarrier_init(expressions: Expressions, call: Call) -> Parts:
 
     def run(group: Group) -> None:
         operand.write_memory(group, operand.offsets_bits(group), 64, group.actors, np.uint64(0))
-        for offset, name, chosen in operand.each(group):
-            group.machine.barriers.initialise(offset, name, call.attrs["count"], int(group.lanes[chosen][0]))
+        for place, name, chosen in operand.each(group):
+            group.machine.barriers.initialise(place, name, call.attrs["count"], int(group.lanes[chosen][0]))
 
     return [run]
 
 
 def _mbarrier_arrive(expressions: Expressions, call: Call) -> Parts:
     operand = _MBarrierOperand(expressions, call.region(0))
+    rank = scalar_operand(expressions, call, 1) if call.args[1:] else lambda group: None
 
     def run(group: Group) -> None:
-        for barrier, chosen in operand.barriers(group):
+        for barrier, chosen in operand.barriers(group, ranks=rank(group)):
             group.machine.barriers.arrive(barrier, group.lanes[chosen], call.attrs.get("expect_bytes", 0))
 
     return [run]
@@ -208,10 +215,10 @@ def _tma(expressions: Expressions, call: Call) -> Parts:
         starts = [int(group.spread(start(group))[0]) for start in corner]
         return _Box(group, call, int(tile.offsets_bits(group)[0]), starts)
 
-    def load(group: Group) -> None:
+    def load(group: Group, rank: int | None) -> None:
         assert signal is not None
-        machine, box, (barrier, _) = group.machine, box_of(group), next(signal.barriers(group, by_tma=True))
-        actors = Actors(group.lanes, barrier.agent, True, True)
+        machine, box, (barrier, _) = group.machine, box_of(group), next(signal.barriers(group, True, rank))
+        actors = Actors(group.lanes, barrier.agent, True, True, rank)
         chunks = np.zeros(len(box.chunks_bits), WORDS[128])
         if not box.is_empty:
             words = box.memory.read(box.tensor, box.elements_bits, box.bits, actors)[0]
@@ -235,7 +242,12 @@ def _tma(expressions: Expressions, call: Call) -> Parts:
 
     def run(group: Group) -> None:
         for lane in group.lanes:
-            (load if is_load else store)(group if group.size == 1 else group.where(group.lanes == lane))
+            one, mask = (
+                group if group.size == 1 else group.where(group.lanes == lane),
+                call.attrs.get("mask", 0),
+            )
+            for rank in [rank for rank in range(mask.bit_length()) if mask >> rank & 1] or (None,):
+                load(one, rank) if is_load else store(one)
 
     return [run]
 

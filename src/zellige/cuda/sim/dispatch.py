@@ -27,6 +27,8 @@ from zellige.runtime.backend import GridTooLarge
 
 _GPU, _MOST_BLOCKS, _MOST_THREADS = gpu("sm_90a"), 32, 2048
 """The last two are a multiprocessor's."""
+_OLD = 1 << 22
+"""Records start afresh at this time, a quarter of what a stamp can hold."""
 
 
 @dataclass
@@ -41,9 +43,17 @@ class Dispatcher:
     _ended: Machine | None = None
 
     def run(self) -> None:
-        program, batch, rivals = self.plan.program, self.plan.batch, Rivals(self.extents)
+        program, batch, rivals = (
+            self.plan.program,
+            self.plan.batch,
+            Rivals(self.extents, self.plan.program.cluster_size),
+        )
         fit = _GPU.shared_bytes_per_multiprocessor // (program.shared_bytes + SHARED_BYTES_RESERVED_PER_BLOCK)
-        resident = _GPU.multiprocessors * min(fit, _MOST_BLOCKS, _MOST_THREADS // program.threads)
+        resident = (
+            _GPU.multiprocessors
+            * min(fit, _MOST_BLOCKS, _MOST_THREADS // program.threads)
+            // program.cluster_size
+        )
         if rivals.count > resident and walk.calls(program.body, "grid_meeting"):
             raise GridTooLarge("a GPU cannot hold all the blocks that meet at T.sync_grid")
         waiting: list[Scheduler] = []
@@ -56,7 +66,9 @@ class Dispatcher:
 
     def _start(self, rivals: Rivals, numbers: Array) -> Scheduler:
         ended, self._ended = self._ended, None
-        tensors, time = (ended.tensors, ended.clocks.now) if ended else (self.tensors(), 0)
+        tensors, time = (
+            (ended.tensors, ended.clocks.now) if ended and ended.clocks.now < _OLD else (self.tensors(), 0)
+        )
         machine = Machine(self.plan, rivals, numbers, self.values, tensors, time, self.traffic)
         return Scheduler(machine, None if self.seed is None else self.seed + int(numbers[0]))
 

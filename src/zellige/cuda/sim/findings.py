@@ -62,7 +62,8 @@ def _happening(machine: Machine, time: int) -> tuple[Stmt, Buffer]:
 
 def _describe_event(machine: Machine, event: Event) -> str:
     stmt, buffer = _happening(machine, event.time)
-    who = f"{machine.clocks.describe_agent(event.agent)}thread {machine.clocks.thread_of[event.lane]}"
+    who = f"{machine.clocks.describe_agent(event.agent)}thread {machine.index_of[event.lane]}"
+    who += f" of {machine.describe_block(event.lane)}" * (machine.ranks > 1)
     where = f" at {stmt.span}: {stmt.span.text}".rstrip(": ") if stmt.span else ""
     return f"{who} {event.verb.replace(' it', f' {buffer.name}', 1)}{where}"
 
@@ -75,6 +76,7 @@ def race(machine: Machine, conflict: Conflict) -> RaceError:
         subject = f"{first.name} and {second.name}, which share memory"
     cause = "no barrier or wait lies between two accesses"
     hint = "put a barrier between them, after a wait if the first is asynchronous"
+    hint += "; between blocks, one of the cluster or an arrival from the other" * (machine.ranks > 1)
     if conflict.lacks_fence:
         cause = "no proxy fence lies between an ordinary access and an asynchronous one"
         hint = "each thread needs fence_proxy_async between its access and the barrier"

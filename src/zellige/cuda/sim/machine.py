@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from zellige.cuda.isa import WARPGROUP
 from zellige.cuda.sim.barriers import Barriers
 from zellige.cuda.sim.groups import Group
 from zellige.cuda.sim.memory import Memory, shared_memory
@@ -38,11 +39,17 @@ class Machine:
         """`numbers` are those of its blocks, and `start` is the time at which the last batch ended."""
         program = plan.program
         self.plan, self.rivals, self.numbers, self.traffic = plan, rivals, numbers, traffic
-        self.coordinates, self.block_count = rivals.coordinates(numbers), len(numbers)
+        self.block_count, self.ranks = len(numbers), program.cluster_size
+        self.width = program.threads if self.ranks == 1 else -(-program.threads // WARPGROUP) * WARPGROUP
+        """The lanes of a rank. Those past its threads never run."""
         self.stmt = Stmt()
         """The statement that is running."""
-        self.clocks = clocks = Clocks(self.block_count, program.threads, plan.has_async_proxy, start)
-        count = self.block_count * program.threads
+        self.clocks = clocks = Clocks(self.block_count, self.ranks * self.width, plan.has_async_proxy, start)
+        count = len(clocks.thread_of)
+        self.home_of, self.index_of = np.divmod(np.arange(count), self.width)
+        """For each lane, its own block among all in the batch, and its thread index there."""
+        self.coordinates = np.repeat(rivals.coordinates(numbers) * (self.ranks, 1, 1), self.ranks, 0)
+        self.coordinates[: self.ranks, 0] += np.arange(self.ranks)
         self.shared = shared_memory(self)
         self.tensors = tensors
         self.memories = {**tensors, **dict.fromkeys(program.shared_offsets, self.shared)}
@@ -58,9 +65,9 @@ class Machine:
         self.everyone = Group(self, np.arange(count), None, None)
         self.everyone.update(values)
         slots = plan.expressions.slots
-        self.everyone[slots[program.thread]] = clocks.thread_of
+        self.everyone[slots[program.thread]] = self.index_of
         for var, axis in zip(program.blocks, self.coordinates.T, strict=False):
-            self.everyone[slots[var]] = int(axis[0]) if (axis == axis[0]).all() else axis[clocks.block_of]
+            self.everyone[slots[var]] = int(axis[0]) if (axis == axis[0]).all() else axis[self.home_of]
 
     @cached_property
     def heard(self) -> Array:
@@ -79,10 +86,10 @@ class Machine:
             self.traffic.count(self.stmt.span, buffer, offsets_bits // 8, -(-bits // 8), warps, threads)
 
     def describe_block(self, lane: int) -> str:
-        return f"block ({', '.join(map(str, self.coordinates[self.clocks.block_of[lane]]))})"
+        return f"block ({', '.join(map(str, self.coordinates[self.home_of[lane]]))})"
 
     def describe(self, lane: int) -> str:
-        return f"{self.describe_block(lane)}, thread {self.clocks.thread_of[lane]}"
+        return f"{self.describe_block(lane)}, thread {self.index_of[lane]}"
 
     def fault(self, message: str, lane: int, hint: str | None = None) -> ExecutionError:
         return ExecutionError(message, self.stmt.span, notes=[f"in {self.describe(lane)}"], hint=hint)

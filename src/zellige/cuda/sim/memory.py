@@ -98,7 +98,7 @@ class Memory:
         return indices * buffer.dtype.bits + self.places[buffer.root][0]
 
     def locate(
-        self, buffer: Buffer, offsets: Array, bits: int, lanes: Array, verb: str
+        self, buffer: Buffer, offsets: Array, bits: int, lanes: Array, verb: str, ranks: Array = None
     ) -> tuple[Array, Extent]:
         """The rows of words at offsets in bits, and their extent."""
         machine = self.machine
@@ -111,8 +111,11 @@ class Memory:
         elif np.bitwise_or.reduce(offsets, None) % bits:
             bad, cause = offsets % bits != 0, f"is not aligned to its {bits // 8} bytes"
         else:
-            if self.block_bytes and machine.block_count > 1:
-                offsets = offsets + machine.clocks.block_of[lanes] * (8 * self.block_bytes)
+            if self.block_bytes and len(machine.coordinates) > 1:
+                own = machine.home_of[lanes[(0,) * (lanes.ndim - offsets.ndim)]]  # Warps that read alike.
+                offsets = offsets + (own if ranks is None else own - own % machine.ranks + ranks) * (
+                    8 * self.block_bytes
+                )
             return offsets >> bits.bit_length() - 1, extent
         bad, offsets, lanes = np.broadcast_arrays(bad, offsets, lanes)
         position = np.argmax(bad)
@@ -151,7 +154,7 @@ class Memory:
     ) -> None:
         assert self.shadow is not None
         machine = self.machine
-        rows, extent = self.locate(buffer, offsets, bits, actors.lanes, "write")
+        rows, extent = self.locate(buffer, offsets, bits, actors.lanes, "write", actors.ranks)
         machine.count_traffic(buffer, offsets, bits, actors)
         if self.undefined is not None:
             marks = np.zeros((), WORDS[bits]) if undefined is None else undefined
@@ -202,7 +205,7 @@ class Memory:
 def shared_memory(machine: Machine) -> Memory:
     plan, program = machine.plan, machine.plan.program
     block_bytes = round_up(max(program.shared_bytes, 1))
-    data = np.full(block_bytes * machine.block_count, GARBAGE, np.uint8)
+    data = np.full(block_bytes * len(machine.coordinates), GARBAGE, np.uint8)
     memory = Memory(data, plan.shared_unit_bits, block_bytes)
     assert memory.undefined is not None
     memory.undefined[:] = GARBAGE

@@ -5,6 +5,7 @@ its cp.async queue; its warp's wgmma queue or TMA stores; the TMA loads of an mb
 Each warp has a vector clock, which says up to what time it knows each agent's accesses to be over.
 A wait advances the entry of an asynchronous agent, so a missing wait is a race like any other.
 A second entry for each ordinary agent says how far a proxy fence has covered its accesses.
+A cluster counts as one block here, whose ranks have their threads one after another.
 """
 
 from __future__ import annotations
@@ -18,10 +19,10 @@ from zellige.cuda.isa import WARP
 from zellige.interpreter.scalars import Array
 
 # A stamp is the time, buffer, atomicity, lane and agent of a write, packed in that order.
-_LANE_SHIFT, _ATOMIC_SHIFT, _BUFFER_SHIFT, _TIME_SHIFT = 13, 27, 28, 37
+_LANE_SHIFT, _ATOMIC_SHIFT, _BUFFER_SHIFT, _TIME_SHIFT = 16, 30, 31, 39
 MOST_LANES = 1 << _ATOMIC_SHIFT - _LANE_SHIFT
 _AGENT_MASK, _BUFFER_MASK = (1 << _LANE_SHIFT) - 1, (1 << _TIME_SHIFT - _BUFFER_SHIFT) - 1
-MOST_MBARRIERS = 128
+_LEAST_MBARRIERS = 128
 
 Extent = tuple[int, int]
 
@@ -33,6 +34,8 @@ class Actors(NamedTuple):
     agents: Array
     is_async: bool = False
     needs_proxy_fence: bool = False
+    ranks: Array = None
+    """Whose shared memory they reach, if not their own."""
 
 
 class Event(NamedTuple):
@@ -58,7 +61,7 @@ class Clocks:
         self.first_wgmma = 2 * threads
         self.first_tma_store = self.first_wgmma + self.warps
         self.first_mbarrier = self.first_tma_store + self.warps
-        self.first_fenced = self.first_mbarrier + MOST_MBARRIERS
+        self.first_fenced = self.first_mbarrier + max(_LEAST_MBARRIERS, threads // 4)
         agents = self.first_fenced + self.first_wgmma if has_async_proxy else self.first_wgmma
         self.known = np.zeros((blocks * self.warps, agents), np.int32)
         self.has_async_proxy = has_async_proxy

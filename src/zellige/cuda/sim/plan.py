@@ -93,7 +93,7 @@ class Script:
         self._add_block(program.body, _Loop())
 
     def _batch_size(self, statements: list[Stmt], calls: list[Call]) -> int:
-        if self.has_async_proxy or any(map(_needs_block_alone, calls)):
+        if self.has_async_proxy or self.program.cluster_size > 1 or any(map(_needs_block_alone, calls)):
             return 1
         # A block may spin on what an earlier one writes.
         loops = [stmt for stmt in statements if isinstance(stmt, While)]

@@ -1,7 +1,7 @@
 """Races between the blocks of a launch, on its tensors.
 
-Each block counts as one actor. The grid's barrier orders all that came before it. An atomic with a memory
-order passes on what its block has done and heard of, to the blocks that read that element in the same way.
+Each block, or cluster, counts as one actor. The grid's barrier orders all that came before it. An atomic with
+a memory order passes on what its block has done and heard of, to those that read that element likewise.
 
 For each kind of access, a unit of a tensor remembers the first and the last block that made one, and when. Of
 those two, one is another than whoever comes next. So where only flags order blocks, and three or more touch
@@ -34,8 +34,12 @@ _TIME_BITS, _LAST_BLOCK = 32, 2**31 - 1
 
 
 class Rivals:
-    def __init__(self, extents: tuple[int, ...]) -> None:
-        self.extents, self.count = extents, math.prod(extents)
+    def __init__(self, extents: tuple[int, ...], cluster_size: int) -> None:
+        self.extents, self._noun = (
+            (extents[0] // cluster_size, *extents[1:]),
+            "cluster" if cluster_size > 1 else "block",
+        )
+        self.count = math.prod(self.extents)
         self._history = [Stmt()]
         self._records: dict[tuple[Buffer, str], Array] = {}
         """Two rows of a block's number above a time. In the second the number counts down from the last."""
@@ -121,7 +125,7 @@ class Rivals:
             span = self._history[time].span
             where = f" at {span}: {span.text}".rstrip(": ") if span else ""
             notes.append(
-                f"block ({', '.join(map(str, self.coordinates(number)))}) {verb} {buffer.name}{where}"
+                f"{self._noun} ({', '.join(map(str, self.coordinates(number)))}) {verb} {buffer.name}{where}"
             )
         return RaceError(
             f"a race on {buffer.name}: two blocks touch one element, and nothing orders them",

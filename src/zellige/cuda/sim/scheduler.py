@@ -62,7 +62,10 @@ class Scheduler:
         self.machine, self.steps = machine, machine.plan.steps
         self.random = None if seed is None else np.random.default_rng(seed)
         self.crews = machine.clocks.thread_of // WARPGROUP * (seed is not None)
-        crews = (np.flatnonzero(self.crews == crew) for crew in np.unique(self.crews))
+        crews = (
+            np.flatnonzero((self.crews == crew) & machine.barriers.live.ravel())
+            for crew in np.unique(self.crews)
+        )
         self.tasks = [_Task(machine.task_group(lanes), 0) for lanes in crews]
         self._state: object = None
 
@@ -156,6 +159,10 @@ class Scheduler:
             step, group = self.steps[task.position], task.group
             awaited = step.awaited(group) if step.awaited else "the end of a loop that changes nothing"
             where = f" at {step.stmt.span}" if step.stmt.span else ""
-            notes.append(f"threads {_ranges(group.threads[group.blocks == block])} wait{where} for {awaited}")
+            for home in np.unique(machine.home_of[group.lanes[group.blocks == block]]):
+                threads = _ranges(machine.index_of[group.lanes[machine.home_of[group.lanes] == home]])
+                notes.append(
+                    f"threads {threads}{f' of rank {home}' * (machine.ranks > 1)} wait{where} for {awaited}"
+                )
         span = self.steps[stuck[0].position].stmt.span
         return DeadlockError("no thread of the block can go on", span, notes=notes)

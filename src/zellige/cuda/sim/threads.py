@@ -128,6 +128,25 @@ def _move(expressions: Expressions, call: Call) -> Parts:
     return [load if is_load else store]
 
 
+def _remote_store(expressions: Expressions, call: Call) -> Parts:
+    (dst, *src), rank = (
+        operands.region_operands(expressions, call),
+        operands.scalar_operand(expressions, call, 2),
+    )
+    value = None if src else expressions.compile(call.scalar(1))
+
+    def run(group: Group) -> None:
+        if value:
+            words, undefined = scalars.bits_of(np.asarray(value(group))), group.take_undefined()
+            marks = None if undefined is None else filled(undefined, dst.bits)
+        else:
+            words, marks = src[0].read_memory(group, src[0].offsets_bits(group), dst.bits, group.actors)
+        actors = group.actors._replace(ranks=rank(group))
+        dst.write_memory(group, dst.offsets_bits(group), dst.bits, actors, words, marks)
+
+    return [run]
+
+
 def _atomic(expressions: Expressions, call: Call) -> Parts:
     (element,) = operands.region_operands(expressions, call)
     given = [operands.scalar_operand(expressions, call, n) for n in range(1, len(call.args))]
@@ -198,6 +217,7 @@ def _nothing(expressions: Expressions, call: Call) -> Parts:
 
 INSTRUCTIONS: dict[str, Instruction] = {
     "move": _move,
+    "remote_store": _remote_store,
     "atomic": _atomic,
     "atomic_add_run": _atomic_add_run,
     "print": _print,

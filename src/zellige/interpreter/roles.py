@@ -52,7 +52,7 @@ class RaceSearch:
                     return (Call("bulk_copy" if mbarrier else "copy", args, span=stmt.span),)
                 case Call("print" | "print_tile" | "cluster_uniform" | "await_gemms" | "set_registers"):
                     return ()
-                case Call("lagging_copy" | "expect_copies"):
+                case Call("lagging_copy" | "expect_copies" | "commit_gemms"):
                     return ()
             return None
 

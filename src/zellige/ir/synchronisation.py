@@ -121,6 +121,7 @@ _SCHEDULING = {
         writes=(0,),
         completed_by="await_gemms",
     ),
+    "commit_gemms": CallSpec("thread", "(): adds an empty group to those that await_gemms counts."),
     "await_gemms": CallSpec("thread", "(pending): waits until at most that many groups are unfinished."),
     "set_registers": CallSpec(
         "thread", "(count, grows): the role gives up or takes registers, to have that many.", is_hint=True

@@ -28,7 +28,7 @@ from zellige.language.hints import ignored_hint as _ignored_hint
 from zellige.language.hopper import (
     alloc_barrier, copy_cluster, cp_async_barrier_noinc, dec_max_nreg, inc_max_nreg, mbarrier_arrive,
     mbarrier_arrive_expect_tx, mbarrier_expect_tx, mbarrier_wait_parity, set_max_nreg, shuffle_elect,
-    tma_copy, wait_wgmma, warpgroup_wait, ws,
+    tma_copy, wait_wgmma, warpgroup_commit_batch, warpgroup_wait, ws,
 )  # fmt: skip
 from zellige.language.launch import (
     Kernel, get_block_binding, get_block_bindings, get_block_extent, get_block_extents, get_thread_binding,
@@ -148,7 +148,7 @@ pdl_sync = pdl_trigger = annotate_l2_hit_ratio = annotate_restrict_buffers = _ig
 disable_warp_group_reg_alloc = no_set_max_nreg = _ignored_hint
 annotate_producer_reg_dealloc = annotate_consumer_reg_alloc = _ignored_hint
 fence_proxy_async = tma_store_arrive = tma_store_wait = _ignored_hint
-warpgroup_arrive = warpgroup_commit_batch = warpgroup_fence_operand = _ignored_hint
+warpgroup_arrive = warpgroup_fence_operand = _ignored_hint
 
 __all__ = sorted(
     name for name, value in globals().items() if name[0] != "_" and not isinstance(value, _Module)

@@ -98,6 +98,7 @@ mbarrier_expect_tx = _for_hardware(
 )
 wait_wgmma = _for_hardware("await_gemms", lambda id=0: (id,))
 warpgroup_wait = _for_hardware("await_gemms", lambda num_mma=0: (num_mma,))
+warpgroup_commit_batch = _for_hardware("commit_gemms", lambda: ())
 set_max_nreg = _for_hardware("set_registers", lambda reg_count, is_inc=1: (reg_count, int(is_inc)))
 inc_max_nreg = _for_hardware("set_registers", lambda reg_count: (reg_count, 1))
 dec_max_nreg = _for_hardware("set_registers", lambda reg_count: (reg_count, 0))

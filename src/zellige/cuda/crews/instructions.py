@@ -19,6 +19,7 @@ from zellige.simt.loops import async_loads
 _RENAMED = {
     "arrive": "mbarrier_arrive",
     "await_phase": "mbarrier_wait",
+    "commit_gemms": "wgmma_commit",
     "expect_bytes": "mbarrier_expect",
     "expect_copies": "cp_async_arrive",
 }
@@ -31,10 +32,10 @@ def await_gemms(s: Lowering) -> Block:
     operands = _operands(flying)
     is_as_written = len(flying) == len(written) and operands == _operands(written)
     if not (flying and is_as_written and len(operands) <= MOST_AWAITED_OPERANDS):
-        without = walk.rewrite_statements(
-            s.body, lambda stmt: () if walk.is_call(stmt, "await_gemms") else None
+        own = "await_gemms", "commit_gemms"
+        return waits.place_waits(
+            walk.rewrite_statements(s.body, lambda x: () if walk.is_call(x, *own) else None)
         )
-        return waits.place_waits(without)
 
     def wait(pending: int, buffers: list[Buffer], stmt: Stmt) -> Call:
         boxes = tuple(map(waits.origin, dict.fromkeys(buffers)))

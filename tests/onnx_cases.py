@@ -13,7 +13,10 @@ import onnx
 
 from zellige import graph
 from zellige.errors import UnsupportedError
-from zellige.graph.onnx.importer import from_onnx
+from zellige.graph.arrays import NDArray
+
+MORE_EXACT = ("test_attention_4d_causal_fp16", "test_attention_4d_causal_fp16_expanded")
+"""These expect a softmax whose every step is rounded to float16. Two elements differ by two units."""
 
 
 def all_cases():
@@ -40,7 +43,7 @@ def _with_constants(model, inputs):
 
 def _compare(found, expected, case):
     found = found if isinstance(found, tuple) else (found,)
-    for ours, theirs in zip(map(np.asarray, found), map(_array, expected), strict=True):
+    for ours, theirs in zip((NDArray(x).numpy() for x in found), map(_array, expected), strict=True):
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
         if "float" not in theirs.dtype.name:
             np.testing.assert_array_equal(ours, theirs)
@@ -55,12 +58,12 @@ def outcome(case, target="cpu"):
     ((inputs, expected),), model, verdict = case.data_sets, case.model, "right"
     try:
         try:
-            module = from_onnx(model)
+            module = graph.from_onnx(model)
         except UnsupportedError as error:
             if "only at run time" not in error.message:
                 raise
             (model, inputs), verdict = _with_constants(model, inputs), "right with constants"
-            module = from_onnx(model)
+            module = graph.from_onnx(model)
     except UnsupportedError as error:
         named = [node.op_type for node in model.graph.node] + [repr(x.name) for x in model.graph.input]
         assert any(name in error.message for name in named), error

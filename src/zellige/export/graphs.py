@@ -23,7 +23,7 @@ from zellige.export.processors import Processor
 from zellige.export.programs import Decoder, Encoder
 from zellige.graph import dims, types
 from zellige.graph.lowering import arguments
-from zellige.graph.lowering.executable import Executable, Segment, Version, writes_of
+from zellige.graph.lowering.executable import Executable, Segment, writes_of
 from zellige.graph.lowering.launches import Address, Agenda, Array, Equipment, Launches, Site, Size
 from zellige.graph.lowering.plan import Placement
 from zellige.graph.lowering.routines import Condition, Routine, equal, remember, required
@@ -42,7 +42,7 @@ def _refuse(reason: str) -> ExportError:
     )
 
 
-def _only_segment(built: Executable, name: str) -> tuple[Function, Segment, Version]:
+def _only_segment(built: Executable, name: str) -> tuple[Function, Segment]:
     built[name]
     function = built.module[name]
     steps, _ = built.bodies[function.body]
@@ -56,12 +56,13 @@ def _only_segment(built: Executable, name: str) -> tuple[Function, Segment, Vers
         raise _refuse("it writes to its arguments, and the module calls it too")
     if steps[0].general is None:
         raise _refuse("some shape is known only once the arguments are")
-    return function, steps[0], steps[0].general
+    return function, steps[0]
 
 
 def usual_place(built: Executable, name: str) -> tuple[targets.TargetName, Device]:
     """Where the graph last ran, or else where it would."""
-    used = [placement for placement, _ in _only_segment(built, name)[2].routine]
+    versions = _only_segment(built, name)[1].generals.values()
+    used = [placement for version in versions if version for placement, _ in version.routine]
     if not used:
         device = targets.default_device(built.target)
         return built.target or targets.for_device(device), device
@@ -91,7 +92,8 @@ def _structure(result: Any) -> Any:
 def record(
     built: Executable, name: str, processor: Processor, device: Device, encoder: Encoder, blobs: Blobs
 ) -> dict[str, Any]:
-    function, segment, version = _only_segment(built, name)
+    function, segment = _only_segment(built, name)
+    version: Any = segment.general_for(str(processor.target).startswith("cpu"))
     source, plan = version.source, version.plan
     place = torch.device(str(Device(processor.device_type, device.ordinal)))
     runs = [run for run in version.routine if run[0].device.type == place.type]

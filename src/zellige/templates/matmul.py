@@ -27,24 +27,44 @@ def unchanged(total: Any, batch: tuple[Any, ...], row: Any, col: Any) -> Any:
 
 
 class Factor(NamedTuple):
-    """A factor, addressed by `outer` (the result's row or column) and `inner` (the summed axis)."""
+    """A factor, addressed by `outer` (the result's row or column) and `inner` (the summed axis).
+
+    With `panel`, its axes are (outer // panel, inner, outer % panel). With `row_axes`, that many axes
+    together are `outer`, and the others `inner`: the patches of an image, as strides into it.
+    """
 
     buffer: Any
     is_inner_last: bool
+    panel: int = 0
+    row_axes: int = 0
 
     def ordered(self, outer: Any, inner: Any) -> tuple[Any, Any]:
         return (outer, inner) if self.is_inner_last else (inner, outer)
 
     def at(self, batch: tuple[Any, ...], outer: Any, inner: Any) -> Any:
         """An element. A factor with fewer batch axes than the result repeats along the first ones."""
+        if self.panel:
+            return self.buffer[outer // self.panel, inner, outer % self.panel]
+        if axes := self.row_axes:
+            shape = self.buffer.shape
+            return self.buffer[(*unravel(outer, shape[:axes]), *unravel(inner, shape[axes:]))]
         own = batch[len(batch) + 2 - len(self.buffer.shape) :]
         return self.buffer[(*own, *self.ordered(outer, inner))]
+
+    def load(self, batch: tuple[Any, ...], outer: Any, inner: Any, tile: Any) -> None:
+        if not self.row_axes:
+            T.copy(self.at(batch, outer, inner), tile)
+            return
+        for i, k in T.Parallel(*tile.shape):
+            tile[i, k] = self.at(batch, outer + i, inner + k)
 
     def tile(self, outer: int, inner: int, dtype: Any = None) -> Any:
         return T.alloc_shared(self.ordered(outer, inner), dtype or self.buffer.dtype)
 
     @property
     def depth(self) -> Any:
+        if self.row_axes:
+            return math.prod(self.buffer.shape[self.row_axes :])
         return self.buffer.shape[-1 if self.is_inner_last else -2]
 
     @property
@@ -134,8 +154,8 @@ def _in_tiles(a: Factor, b: Factor, out: Any, tiles: Tiles, epilogue: Epilogue) 
         @T.macro
         def add(first: Any, count: Any) -> None:
             for step in T.Pipelined(count, num_stages=tiles.stages):
-                T.copy(a.at(batch, row0, (first_step + first + step) * tiles.depth), a_tile)
-                T.copy(b.at(batch, col0, (first_step + first + step) * tiles.depth), b_tile)
+                a.load(batch, row0, (first_step + first + step) * tiles.depth, a_tile)
+                b.load(batch, col0, (first_step + first + step) * tiles.depth, b_tile)
                 if tiles.in_halves:
                     _add_product_of_halves(left, right, acc, tiles.depth)
                 else:
@@ -203,9 +223,11 @@ def multiply(
     transpose_a: bool = False,
     transpose_b: bool = False,
     epilogue: Epilogue = unchanged,
+    panel: int = 0,
+    row_axes: int = 0,
 ) -> list[Grid]:
     """The grids that, run in order, give `out = epilogue(op(a) @ op(b))` on the last two axes."""
-    left, right = Factor(a, not transpose_a), Factor(b, transpose_b)
+    left, right = Factor(a, not transpose_a, 0, row_axes), Factor(b, transpose_b, panel)
     product: Callable[..., Grid] = _in_sweeps if isinstance(schedule, Sweep) else _in_tiles
     if schedule.splits == 1:
         return [product(left, right, out, schedule, epilogue)]

@@ -65,7 +65,7 @@ def lower_sequence(sequence: Any, operands: Any, given: Any) -> Any:
     return _convert(sequence.body, values)
 
 
-def decompose(function: Function) -> tuple[list[Tensor], list[Tensor]]:
+def decompose(function: Function, packs_weights: bool) -> tuple[list[Tensor], list[Tensor]]:
     """The results and the checks of a function from tensors to a tuple of tensors of known shapes."""
     checks = []
     values: dict[Any, Any] = {}
@@ -75,6 +75,9 @@ def decompose(function: Function) -> tuple[list[Tensor], list[Tensor]]:
             values[param] = t.Input((), type_.dims or (), type_.dtype, position)
             _label(values[param], param)
     for binding in function.body.bindings:
+        for x in getattr(binding.value, "args", ()) if packs_weights else ():
+            if isinstance(x, Constant) and x not in values:
+                values[x] = t.Weights((), x.array.shape, x.struct_info.dtype, x)
         values[binding.var] = found = _convert(binding.value, values)
         is_check = isinstance(binding.value, Call) and binding.value.op.is_check
         for each in found if isinstance(found, tuple) else [found]:

@@ -116,14 +116,20 @@ class Segment:
         )
         self.symbols = [symbol for symbol in dict.fromkeys(used) if symbol in known]
         self._for_sizes: dict[Any, Version] = {}
-        try:
-            self.general: Version | None = self._version(
-                dict.fromkeys(self.inputs), {s: s for s in self.symbols}
-            )
-        except specialise.NeedsSizes:
-            self.general = None
+        self.generals: dict[bool, Version | None] = {}
+        """The plans for all sizes that were asked for: the CPU's under True, and the others' under False."""
+        self.general = self.general_for(owner.expects_cpu)
 
-    def _version(self, inputs: dict[Var, Any], symbols: dict[Symbol, Any]) -> Version:
+    def general_for(self, is_cpu: bool) -> Version | None:
+        if is_cpu not in self.generals:
+            try:
+                symbols = {s: s for s in self.symbols}
+                self.generals[is_cpu] = self._version(dict.fromkeys(self.inputs), symbols, is_cpu)
+            except specialise.NeedsSizes:
+                self.generals[is_cpu] = None
+        return self.generals[is_cpu]
+
+    def _version(self, inputs: dict[Var, Any], symbols: dict[Symbol, Any], is_cpu: bool) -> Version:
         source = specialise.specialise(self.owner.module, self.bindings, inputs, symbols, self.outputs)
         function = fold_constants(source.function)
         if (rewritten := self.owner.rules(function)) is not function:
@@ -136,7 +142,7 @@ class Segment:
             source = source._replace(assumed=[*source.assumed, *again.assumed])
         extents = {d for binding in source.function.body.bindings for d in binding.var.struct_info.each_dim()}
         doubtful = [d for d in extents if not isinstance(d, int | Symbol)]
-        plan = Plan(function, self.writes)
+        plan = Plan(function, self.writes, packs_weights=is_cpu)
         conditions = [Condition(s.expr, _Unplanned, s.expr.lo, s.expr.hi) for s in plan.symbols]
         conditions += (equal(dims.unwrap(a), dims.unwrap(b), _Unplanned) for a, b in source.assumed)
         conditions += (Condition(dims.unwrap(extent), _Unplanned) for extent in doubtful)
@@ -145,15 +151,15 @@ class Segment:
     def prepare(
         self, sizes: dict[Symbol, int], values: Sequence[Any], placement: Placement
     ) -> tuple[Version, Launches]:
-        numbers = tuple(sizes.values())
-        key = numbers if self.general else (numbers, _signature(values))
-        if self.general and key not in self._for_sizes:
+        numbers, general = tuple(sizes.values()), self.general_for(is_cpu := placement.is_cpu)
+        key = is_cpu, numbers, None if general else _signature(values)
+        if general and key not in self._for_sizes:
             try:
-                return self.general, self.general.routine[placement, numbers]
+                return general, general.routine[placement, numbers]
             except _Unplanned:
                 pass
         if (version := self._for_sizes.get(key)) is None:
-            version = self._version(dict(zip(self.inputs, values, strict=True)), sizes)
+            version = self._version(dict(zip(self.inputs, values, strict=True)), sizes, is_cpu)
             remember(self._for_sizes, key, version)
         return version, version.routine[placement, ()]
 
@@ -233,6 +239,7 @@ class Executable:
         self.module, self.rules, self.cuda_graphs = module, rules, cuda_graphs
         self.bodies: dict[SeqExpr, _Body] = {}
         self._target = targets.parse(target)
+        self.expects_cpu = str(self._target or targets.for_device(targets.default_device())).startswith("cpu")
         self._runners: dict[Any, _Runner] = {}
         self._segments: dict[str, list[Segment]] = {}
         self._called = {n for _, f in module.items() for n in walk.descendants(f) if isinstance(n, GlobalVar)}

@@ -37,6 +37,8 @@ class Term(NamedTuple):
 class Product(NamedTuple):
     transpose_a: bool
     transpose_b: bool
+    panel: int
+    row_axes: int
 
 
 class Attention(NamedTuple):
@@ -194,7 +196,8 @@ def write(group: Group, is_flat: bool = False) -> tuple[Formula, list[Window]]:
         stores = [writer.term(*output) for output in (*group.side_outputs, (stored, group.index))]
         kind, shape = "pointwise", (stored.size,) if is_flat else _matrix_of(extents)
         if isinstance(anchor, t.Matmul):
-            kind, attr, shape = "matmul", Product(*group.transposed), anchor.shape
+            kind, shape, (flip_a, flip_b) = "matmul", anchor.shape, group.transposed
+            attr = Product(flip_a, flip_b, anchor.panel, anchor.row_axes)
         elif group.is_rowwise:
             kind = "columns" if group.is_across else "rows"
         elif isinstance(root, t.Update) and (attr := writer.scatter(root)):

@@ -124,7 +124,7 @@ class _Fuser:
         elif isinstance(x, t.Matmul):
             group.anchor = x
             for factor in x.inputs:
-                self.add_operand(group, factor, may_transpose=True)
+                self.add_operand(group, factor, may_transpose=not x.row_axes)
 
     def add_operand(self, group: Group, x: Tensor, may_transpose: bool) -> None:
         """Pass `x` as strides into its source if one of its rows is contiguous, else as a copy."""

@@ -66,12 +66,13 @@ def _step(group: Group, values: Mapping[Var, Any]) -> Step:
 class Plan:
     """The kernels for a function from tensors to a tuple of tensors, for all values of its symbols.
 
-    `writes` maps the positions of results to those of the inputs whose memory they take.
+    `writes` maps the positions of results to those of the inputs whose memory they take. A plan that
+    `packs_weights` is for the CPU alone.
     """
 
-    def __init__(self, function: Function, writes: Mapping[int, int]) -> None:
+    def __init__(self, function: Function, writes: Mapping[int, int], packs_weights: bool = False) -> None:
         self.function, self.symbols = function, function.params[-1].struct_info.dims
-        results, checks = decompose(function)
+        results, checks = decompose(function, packs_weights)
         self.writes, (self.results, tensors) = writes, overwrites.arrange(results, checks, writes)
         self.requirements = [
             Requirement.of(b.value) for b in function.body.bindings if op_name(b.value) == "assert_le"
@@ -156,7 +157,7 @@ class Placement:
 
     def __init__(self, target: str, device: torch.device) -> None:
         self.target, self.device = target, device
-        self.machine = machine_for(target, device.index or 0)
+        self.machine, self.is_cpu = machine_for(target, device.index or 0), target.startswith("cpu")
         self._kernels: dict[Any, JITKernel] = {}
         self._constants: dict[Constant, torch.Tensor] = {}
 
@@ -181,7 +182,8 @@ class Placement:
 
     def constant(self, constant: Constant) -> torch.Tensor:
         if constant not in self._constants:
-            self._constants[constant] = to_torch(constant.array).to(self.device)
+            data = to_torch(constant.array).to(self.device)
+            self._constants[constant] = data if isinstance(constant, Constant) else data.clone()  # Aligned.
         return self._constants[constant]
 
     def equip(self, plan: Plan, size: Size) -> Equipment:

@@ -186,8 +186,8 @@ class _Tracer:
             }
             return _Element(self, {s: product.index(i) for s, i in place.items()}, product.held).value(number)
 
-        flip_a, flip_b = formula.anchor
-        return matmul.multiply(self.arrays[0], self.arrays[1], out, schedule, flip_a, flip_b, epilogue)
+        (a, b), (flip_a, flip_b, panel, row_axes) = self.arrays[:2], formula.anchor
+        return matmul.multiply(a, b, out, schedule, flip_a, flip_b, epilogue, panel, row_axes)
 
     def attention(self, tiles: Any) -> list[Grid]:
         formula = self.formula

@@ -21,6 +21,8 @@ _LONGEST_CHAIN = 1024
 _FEW_ROWS = 64
 _ROW_MULTIPLE_BYTES = 32
 """Over the size of an element: a CPU's matrix units take narrow operands 16 rows at a time."""
+_TALLEST, _PANEL_DEPTH = 256, 128
+"""Of tiles with a packed factor. So deep a part of a panel stays in a first-level cache."""
 _MOST_SEAMS = 7
 _TRANSPOSED_COLUMNS = 32
 
@@ -118,6 +120,25 @@ def _evened(length: Dim, most: int, multiple: int) -> int:
     return align(ceil_div(length, ceil_div(length, most)), multiple)
 
 
+def _panel_schedule(formula: Formula, sizes: Mapping[Symbol, int], machine: Machine) -> Hashable:
+    """For a packed factor. A block takes one panel, and rows that leave little overhang."""
+    (panels, depth, width), rows = formula.arrays[1].shape, formula.arrays[-1].shape[0]
+    m = max(dims.substitute(rows, sizes), 1)
+    if m <= 4:
+        return matmul_schedules.Sweep(next_power_of_two(m), width, 1, terms=4)
+    tallest = min(_TALLEST, max(_rounded(rows, sizes) * panels // machine.workers, 32))
+    # All sizes are multiples of the rows' constant factor, such as the pixels of an image.
+    unit = math.gcd(*(dims.substitute(rows, dict.fromkeys(sizes, n)) for n in (2, 3, 5)), m)
+    if unit >= 32:
+        height = ceil_div(unit, ceil_div(unit, tallest))
+        height *= math.gcd(m // unit, next_power_of_two(tallest // height + 1) // 2)
+    else:
+        height = align(ceil_div(m, ceil_div(m, tallest)), 8 if m <= 32 else 16)
+    run = formula.arrays[0].shape[-1] if formula.anchor.row_axes else depth
+    steps = min(range(ceil_div(run, _PANEL_DEPTH), ceil_div(run, 32) + 1), key=lambda n: align(run, 16 * n))
+    return matmul_schedules.Tiles(height, width, ceil_div(run, steps))
+
+
 def _matmul_schedule(formula: Formula, sizes: Mapping[Symbol, int], machine: Machine) -> Hashable:
     first, last = formula.arrays[0], formula.arrays[-1]
     widths = [dtypes.parse(array.dtype).bytes for array in (first, last)]
@@ -149,7 +170,7 @@ def _attention_schedule(formula: Formula, sizes: Mapping[Symbol, int], machine: 
 def choose_schedule(formula: Formula, sizes: Mapping[Symbol, int], machine: Machine) -> Hashable:
     """The tiles for these sizes. Symbolic ones count only by their magnitude, so few kernels serve all."""
     if formula.kind == "matmul":
-        return _matmul_schedule(formula, sizes, machine)
+        return (_panel_schedule if formula.anchor.panel else _matmul_schedule)(formula, sizes, machine)
     if formula.kind == "attention":
         return _attention_schedule(formula, sizes, machine)
     if formula.kind == "pointwise":

@@ -33,6 +33,8 @@ class Tensor(_Fields):
         self.size: Dim = dims.product(self.shape)
         self.order = next(_order)
         self.origin: Any = None
+        self.keeps_layout = False
+        """Whether what is computed from a view of it is stored with the same axis last."""
 
     @property
     def overwrites(self) -> dict[int, Tensor]:
@@ -51,6 +53,10 @@ class Input(Tensor):
 
 class Data(Tensor):
     constant: Any
+
+
+class Weights(Data):
+    """A constant that the plan may lay out as it likes."""
 
 
 class Literal(Tensor):
@@ -105,7 +111,10 @@ class Gather(Tensor):
 
 
 class Matmul(Tensor):
-    """A factor may lack leading batch axes."""
+    """A factor may lack leading batch axes. `panel` and `row_axes` are as in `templates.matmul.Factor`."""
+
+    panel: int = 0
+    row_axes: int = 0
 
 
 class Attention(Tensor):
@@ -286,7 +295,23 @@ def literal(value: Any, shape: Sequence[Dim], dtype: str) -> Tensor:
 def apply(name: str, *inputs: Tensor, dtype: str | None = None, shape: Sequence[Dim] | None = None) -> Tensor:
     """A scalar function over broadcast inputs. Shape and dtype default to the first input's."""
     shape = inputs[0].shape if shape is None else shape
-    return Map([broadcast(x, shape) for x in inputs], tuple(shape), dtype or inputs[0].dtype, name)
+    inputs, dtype = tuple(broadcast(x, shape) for x in inputs), dtype or inputs[0].dtype
+    last = next((axis for axis in map(innermost_axis, inputs) if axis is not None), None)
+    if last is None or last == len(shape) - 1:
+        return Map(list(inputs), tuple(shape), dtype, name)
+    order = [*range(last), *range(last + 1, len(shape)), last]
+    result = Map([permute(x, order) for x in inputs], tuple(shape[a] for a in order), dtype, name)
+    result.keeps_layout = True
+    return permute(result, list(map(order.index, range(len(shape)))))
+
+
+def innermost_axis(x: Tensor) -> int | None:
+    """The axis of `x` that runs along memory, if it is a view of a tensor that keeps its layout."""
+    if not base_of(x).keeps_layout:
+        return None
+    first = place_in_base(x, (0,) * x.rank)
+    steps = ((a, tuple(int(a == b) for b in range(x.rank))) for a in range(x.rank) if x.shape[a] != 1)
+    return next((axis for axis, step in steps if place_in_base(x, step) == first + 1), None)
 
 
 def cast(x: Tensor, dtype: str) -> Tensor:

@@ -380,8 +380,7 @@ def _gemm(a, b, added=None, *, alpha, beta, transA, transB, broadcast=1):
 
 
 def _halves(totals: Sequence[Dim], auto_pad: str) -> list[Dim]:
-    before = [(total + (auto_pad != "SAME_UPPER")) // 2 for total in totals]
-    return [*before, *(total - n for total, n in zip(totals, before, strict=True))]
+    return [(n + odd) // 2 for odd in ((0, 1) if auto_pad == "SAME_UPPER" else (1, 0)) for n in totals]
 
 
 def _geometry(x: Expr, sizes: Sequence[int], strides: Any, pads: Any, dilations: Any, auto_pad: str) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -13,13 +14,14 @@ from zellige.graph import dims, types
 from zellige.graph.dims import Dim
 from zellige.graph.nodes import Call, Op
 from zellige.graph.ops import rules
-from zellige.graph.ops.deferred import t
+from zellige.graph.ops.deferred import packing, t
 from zellige.graph.ops.reductions import reduce
 from zellige.graph.ops.registry import call, offer, operator
 from zellige.graph.ops.rules import Mismatch, shaped, tensor
 from zellige.graph.ops.slices import joined
 from zellige.graph.types import StructInfo
 
+_MOST_TAPS = 64
 AXES = "DHW"
 """In layouts, the letters of a volume's axes. An image has the last two."""
 
@@ -64,6 +66,8 @@ def product(a: t.Tensor, b: t.Tensor, batch: Sequence[Dim], dtype: str) -> t.Ten
         a, b = t.cast(a, "float32"), t.cast(b, "float32")
     if dims.product(b.shape[:-2]) == 1:
         rows = dims.product((*batch, m))
+        if dtype == b.dtype and packing.can_pack(matrix := t.reshape(b, (b.shape[-2], n)), b.shape[-2]):
+            return packing.product(t.reshape(a, (rows, b.shape[-2])), 1, matrix)
         return t.Matmul([t.reshape(a, (rows, k)), t.reshape(b, (b.shape[-2], n))], (rows, n), dtype)
     a, b = (t.broadcast(x, (*batch[len(batch) + 2 - x.rank :], *x.shape[-2:])) for x in (a, b))
     return t.Matmul([a, b], (*batch, m, n), dtype)
@@ -145,27 +149,56 @@ def _numpy_conv(
     return np.einsum(f"NC{names}->{layouts['out_layout']}", result)
 
 
+def _patches(x: t.Tensor, attrs: Any, first: int, taps: Sequence[Dim], image: Sequence[Dim]) -> t.Tensor:
+    """The image's axes start at `first`. There they become the taps, and the positions follow all axes."""
+    rank, moves = len(taps), [{axis: 1} for axis in range(x.rank)]
+    for n, axis in enumerate(range(first, first + rank)):
+        margins = (t.literal(0, rules.with_axis(x.shape, axis, p), x.dtype) for p in attrs.padding[n::rank])
+        x = joined([next(margins), x, next(margins)], axis)
+        moves[axis] = {axis: attrs.dilation[n], x.rank + n: attrs.strides[n]}
+    shape = (*x.shape[:first], *taps, *x.shape[first + rank :], *image)
+    return t.affine(x, shape, [(0, move) for move in moves])
+
+
+def _sum_of_taps(patches: t.Tensor, filters: t.Tensor, taps: Sequence[int]) -> t.Tensor:
+    """Each channel by its own filter. The patches' last axes are the taps and the channels."""
+    terms, filters = [], t.reshape(filters, (*taps, patches.shape[-1]))
+    for tap in itertools.product(*map(range, taps)):
+        own = ({a: (n, 1, 1) for a, n in enumerate(tap, x.rank - 1 - len(tap))} for x in (patches, filters))
+        terms.append(t.apply("multiply", *map(t.window, (patches, filters), own)))
+    return functools.reduce(functools.partial(t.apply, "add"), terms)
+
+
 def _lower_conv(call: Call, x: t.Tensor, w: t.Tensor) -> t.Tensor:
     """A matrix product of the weights with the image's patches."""
     attrs, result, rank = call.attrs, call.struct_info, x.rank - 2
     names, groups = AXES[-rank:], attrs.groups
-    x = t.permute(x, [attrs.data_layout.index(name) for name in f"NC{names}"])
-    w = t.permute(w, [attrs.kernel_layout.index(name) for name in f"OI{names}"])
     batch, outputs, *image = (result.dims[attrs.out_layout.index(name)] for name in f"NC{names}")
-    moves = [{0: 1}, {1: 1}]
-    for axis in range(2, 2 + rank):
-        margins = (
-            t.literal(0, rules.with_axis(x.shape, axis, p), x.dtype) for p in attrs.padding[axis - 2 :: rank]
-        )
-        x = joined([next(margins), x, next(margins)], axis)
-        moves.append({axis: attrs.dilation[axis - 2], axis + rank: attrs.strides[axis - 2]})
-    patches = t.affine(x, (*x.shape[:2], *w.shape[2:], *image), [(0, move) for move in moves])
-    depth = dims.product(w.shape[1:])
-    filters = t.reshape(w, (groups, outputs // groups, depth))
+    inputs, *taps = (w.shape[attrs.kernel_layout.index(name)] for name in f"I{names}")
+    depth = dims.product((inputs, *taps))
+
+    def laid(x: t.Tensor, layout: str, wanted: str) -> t.Tensor:
+        return t.permute(x, list(map(layout.index, wanted)))
+
+    is_depthwise = (groups, inputs) == (outputs, 1) and groups > 1 and dims.bounds(depth)[1] <= _MOST_TAPS
+    if x.dtype == w.dtype == result.dtype and packing.can_pack(w, depth) and (groups == 1 or is_depthwise):
+        # With the channels last, a patch is a few runs of memory, which a kernel reads in place.
+        patches = _patches(laid(x, attrs.data_layout, f"N{names}C"), attrs, 1, taps, image)
+        patches = t.permute(patches, [0, *range(rank + 2, 2 * rank + 2), *range(1, rank + 2)])
+        filters = t.reshape(laid(w, attrs.kernel_layout, f"{names}IO"), (depth, outputs))
+        if is_depthwise:
+            flat = _sum_of_taps(patches, packing.in_panels(filters, outputs), taps)
+        else:
+            runs = patches.shape[:-2], dims.product(patches.shape[-2:])
+            patches = t.reshape(patches, (*runs[0], runs[1])) if attrs.dilation[-1] == 1 else patches
+            flat = packing.product(patches, rank + 1, filters)
+        t.base_of(flat).keeps_layout = True
+        return laid(t.reshape(flat, (batch, *image, outputs)), f"N{names}C", attrs.out_layout)
+    patches = _patches(laid(x, attrs.data_layout, f"NC{names}"), attrs, 2, taps, image)
+    filters = t.reshape(laid(w, attrs.kernel_layout, f"OI{names}"), (groups, outputs // groups, depth))
     columns = t.reshape(patches, (batch, groups, depth, dims.product(image)))
     flat = product(filters, columns, (batch, groups), result.dtype)
-    order = [f"NC{names}".index(name) for name in attrs.out_layout]
-    return t.permute(t.reshape(flat, (batch, outputs, *image)), order)
+    return laid(t.reshape(flat, (batch, outputs, *image)), f"NC{names}", attrs.out_layout)
 
 
 def _declare_convolution(rank: int) -> Callable[..., Call]:

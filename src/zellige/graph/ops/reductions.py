@@ -56,7 +56,7 @@ def reduce(name: str, x: t.Tensor, axes: Sequence[int] | None) -> t.Tensor:
     if length == 1:
         return t.reshape(x, result)
     varying = [axis for axis, extent in enumerate(x.shape) if extent != 1]
-    is_across = varying[-1] in kept
+    is_across = (t.innermost_axis(x) or varying[-1]) in kept
     rows = t.reshape(t.permute(x, kept + reduced), [*outer, length])
     is_long = isinstance(length, int) and length > _LONGEST_SERIAL_SUM
     are_few = dims.bounds(dims.product(outer))[1] < _FEW_ROWS

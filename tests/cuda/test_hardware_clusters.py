@@ -8,7 +8,9 @@ from language.harness import assert_same, distinct, run
 
 import zellige
 import zellige.language as T
+from zellige import graph
 from zellige.errors import DeadlockError, RaceError
+from zellige.graph import R
 from zellige.ir import walk
 
 HALF = torch.float16
@@ -253,3 +255,25 @@ def test_blocks_that_never_say_they_are_ready_load_for_themselves(gpu):
     a = distinct(4, 8, 32)
     assert_same(run(gpu, program, a), a.expand(2, 4, 8, 32))
     assert "tile is loaded by each block" in str(zellige.compile(program, target="cuda:sm_90a").explain())
+
+
+def test_a_graph_replays_cooperative_and_clustered_launches(backend):
+    @T.prim_func
+    def swapped_twice(a: T.Tensor((4, 64)), out: T.Tensor((4, 64))):
+        with T.ClusterKernel(4, cluster_dims=2, threads=64) as block:
+            mine, theirs = T.alloc_shared(64, "float32"), T.alloc_shared(64, "float32")
+            T.copy(a[block, :], mine)
+            T.copy_cluster(mine, theirs, dst_block=1 - T.block_rank_in_cluster())
+            T.cluster_sync()
+            T.copy(theirs, out[block, :])
+        with T.Kernel(4, threads=64) as block:
+            kept = out[block ^ 2, T.get_thread_binding()]
+            T.sync_grid()
+            out[block, T.get_thread_binding()] = kept
+
+    x, builder = graph.Var("x", R.Tensor((4, 64), "float32")), graph.BlockBuilder()
+    with builder.function("main", [x]):
+        builder.emit_func_output(builder.emit(R.call_tir(swapped_twice, -x, x.struct_info) * R.const(2.0)))
+    built, a = graph.build(builder.get()["main"]), distinct(4, 64).to(backend.device)
+    for _ in range(6 if backend.name == "cuda" else 1):
+        assert_same(built(a).cpu(), -2 * distinct(4, 64).flip(0))

@@ -168,6 +168,7 @@ def test_roles_are_followed_past_a_grid_barrier(arch, waits):
     kernel = zellige.compile(program, out_idx=-1, target=f"simulator:{arch}")
     if waits:
         assert_same(kernel(ROWS.clone()), ROWS.flip(0))
+        assert ("side by side" in str(kernel.explain())) == (arch == "sm_90a")
     else:
         with pytest.raises(RaceError, match="a race on row"):
             kernel(ROWS.clone())

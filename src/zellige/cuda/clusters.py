@@ -17,25 +17,10 @@ from dataclasses import replace
 from zellige.cuda.attempts import Lowering
 from zellige.cuda.crews import joining
 from zellige.cuda.target import PORTABLE_CLUSTER_SIZE
-from zellige.ir import (
-    Block,
-    Buffer,
-    Call,
-    Expr,
-    For,
-    If,
-    Kernel,
-    Stmt,
-    Var,
-    While,
-    arith,
-    blocks,
-    build,
-    sampling,
-    walk,
-)
-from zellige.ir.blocks import when
+from zellige.ir import Block, Buffer, Call, Expr, If, Kernel, Stmt, Var, arith, build, sampling, walk
+from zellige.ir.blocks import parallel, when
 from zellige.ir.passes import Declined
+from zellige.ir.stmt import For, While
 from zellige.ir.synchronisation import Cluster, features_of
 from zellige.ir.target import Target
 from zellige.passes.cluster_folding import BetweenRanks
@@ -135,7 +120,7 @@ def _send(copy: Call) -> Stmt:
         value = run if elems > 1 else build.cast(run.origin, dst.dtype)
         return Call("remote_store", (to, value, rank), span=copy.span)
 
-    return blocks.parallel((*rows, columns // elems), store, copy.span)
+    return parallel((*rows, columns // elems), store, copy.span)
 
 
 def connect_blocks(s: Lowering) -> Block:

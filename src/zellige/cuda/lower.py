@@ -70,10 +70,13 @@ def _meet_across_the_grid(s: Lowering) -> Block:
     def rule(stmt: Stmt) -> Block | None:
         if not walk.is_call(stmt, "grid_barrier"):
             return None
-        meeting = If(build.compare("eq", s.thread, 0), (replace(stmt, op="grid_meeting"),), span=stmt.span)
+        meeting = If(
+            build.compare("eq", s.kernel.thread, 0), (replace(stmt, op="grid_meeting"),), span=stmt.span
+        )
         return replace(stmt, op="barrier"), meeting, replace(stmt, op="barrier")
 
-    return walk.rewrite_outside_parallel(s.body, rule)
+    s.kernel = replace(s.kernel, body=walk.rewrite_outside_parallel(s.kernel.body, rule))
+    return s.kernel.body
 
 
 def _place_fragments(s: Lowering) -> Block:
@@ -275,10 +278,10 @@ _PASSES = (
     ),
     _pass("widen", _widen),
     _pass("keep_own_swizzles", lambda s: s.viewed.update(by_hand.permuted_tiles(s.body))),
+    _pass("meet_across_the_grid", _meet_across_the_grid, lambda s: walk.calls(s.body, "grid_barrier")),
     _pass("split_crews", splitting.split_crews, _has_crews),
     _pass("converge", _converge, after="widen"),
     _pass("place_fragments", _place_fragments),
-    _pass("meet_across_the_grid", _meet_across_the_grid, lambda s: walk.calls(s.body, "grid_barrier")),
     _pass("prepare_fills", _prepare_fills, _has_pipelines, after="place_fragments"),
     _pass("plan_gemms", _plan_gemms, after="place_fragments", stage="planned"),
     _pass("deepen_pipelines", _deepen_pipelines, lambda s: s.attempt.spends_spare_memory),

@@ -78,8 +78,8 @@ class _Simplifier:
                 raise Declined("only a part of a warp gets to what needs all of it", stmt.span)
             case Call("arrive") if stmt.attrs:  # One arrival for them all.
                 return when(build.compare("eq", self.s.thread, min(threads)), (replace(stmt, attrs={}),))
-            case Call("block_any" | "grid_barrier"):
-                raise Declined("the whole block or grid votes or meets", stmt.span)
+            case Call("block_any"):
+                raise Declined("the whole block votes", stmt.span)
         return (stmt,)
 
 

@@ -20,6 +20,8 @@ from zellige.runtime.backend import Caveats, Options
         ("int8", "int32", (True, False), 8, True),
         ("float32", "float32", (False, False), 24, False),
         ("bfloat16", "float32", (True, False), 8, False),
+        ("float8_e5m2", "float16", (False, True), 16, False),
+        ("tfloat32", "float32", (False, True), 8, False),
     ],
 )
 def test_the_steps_make_a_product(backend, dtype, wide, flips, columns, is_m_first):

@@ -110,7 +110,7 @@ def test_a_role_loads_matrices_that_another_has_copied(backend):
                 T.mbarrier_arrive(full)
             else:
                 T.mbarrier_wait_parity(full, 0)
-                T.ptx_ldmatrix(False, 1, T.access_ptr(tile[thread % 8, 8]), T.access_ptr(pair, "w"))
+                T.ptx_ldmatrix(T.bool(False), 1, T.access_ptr(tile[thread % 8, 8]), T.access_ptr(pair, "w"))
                 T.copy(pair, out[thread, :])
 
     x = distinct(8, 16, dtype=torch.int16)

@@ -23,9 +23,7 @@ _SHORT_NAMES |= {"e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2"}
 def _in_whole_warps(what: str) -> tracer.Tracer:
     now, count = tracer.in_kernel(what), tracer.open_launch(what).thread.hi + 1
     if now.in_parallel:
-        raise ProgramError(
-            f"{what} is the work of a warp, so it cannot be inside T.Parallel", hint="use T.serial"
-        )
+        raise ProgramError(f"{what} is a warp's work, so it cannot be in T.Parallel", hint="use T.serial")
     if count % WARP:
         raise ProgramError(f"{what} needs whole warps of {WARP} threads, but the block has {count}")
     return now
@@ -34,9 +32,7 @@ def _in_whole_warps(what: str) -> tracer.Tracer:
 def _address(what: str, place: Place | Tile, scope: str) -> Region:
     box = boxes.box_of(place.tile if isinstance(place, Place) else place, f"an operand of {what}")
     if box.buffer.scope != scope:
-        raise ProgramError(
-            f"{what} needs a buffer from T.alloc_{scope} here", notes=[arrays.describe(box.buffer)]
-        )
+        raise ProgramError(f"{what} needs a buffer from T.alloc_{scope}", notes=[arrays.describe(box.buffer)])
     return build.region(box.buffer, box.starts)
 
 
@@ -44,9 +40,8 @@ def _registers(what: str, place: Place | Tile, offset: Integer, count: int, dtyp
     """`count` elements of `dtype`, which start `offset` of the buffer's own elements after `place`."""
     start = _address(what, place, "local")
     buffer, size = start.buffer, start.buffer.size * start.dtype.bits // dtype.bits
-    first_bit = arith.mul(
-        arith.add(walk.offset(start.origin), arrays.fixed(offset, "offset")), start.dtype.bits
-    )
+    own = arith.add(walk.offset(start.origin), arrays.fixed(offset, "offset"))
+    first_bit = arith.mul(own, start.dtype.bits)
     first = arith.floordiv(first_bit, dtype.bits)
     if first.hi < 0 or max(first.lo, 0) + count > size:
         message = f"{what} needs {count} elements of {dtype} from position {first} of {buffer.name}"

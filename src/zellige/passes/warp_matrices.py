@@ -71,9 +71,8 @@ def _load_matrices(call: Call, thread: Var, varies: Callable[[Expr], bool]) -> B
         bits = walk.substitute(own_bits, {thread: arith.mul_add(arith.floordiv(thread, WARP), WARP, giver)})
     if arith.known_factor(own_bits) % 128:
         message = f"a row of T.ptx_ldmatrix starts at no multiple of 16 bytes in {row.buffer.name}"
-        steps.append(
-            Call("assert", (build.compare("eq", arith.floormod(bits, 128), 0),), {"message": message})
-        )
+        is_aligned = build.compare("eq", arith.floormod(bits, 128), 0)
+        steps.append(Call("assert", (is_aligned,), {"message": message}))
     first = arith.floordiv(arith.mul(registers.starts[0], registers.dtype.bits), 16)
     target = build.load(_in_halves(registers.buffer), arith.add(first, arith.mul_add(matrix, 2, side)))
     value = build.load(_in_halves(row.buffer), arith.add(arith.floordiv(bits, 16), along))
@@ -94,21 +93,19 @@ def _warp_gemm(call: Call, thread: Var) -> Block:
     def fetch(cell: Load, run: Region, register: Expr, holders: Expr) -> Block:
         value: Expr = element(run, arith.mul_add(register, word, within))
         if word == 1:
-            value = build.reinterpret(
-                build.op("bit_and", build.reinterpret(value, dtypes.uint32), _TFLOAT32_BITS), wide
-            )
+            cut = build.op("bit_and", build.reinterpret(value, dtypes.uint32), _TFLOAT32_BITS)
+            value = build.reinterpret(cut, wide)
         shuffle, got = _from_lane(build.cast(value, wide), arith.mul_add(holders, 4, holder))
         return shuffle, assign(cell, got)
 
     left_register = arith.mul_add(arith.mul_add(row, half.hi + 1, half), 2, lower)
     right_register = arith.mul_add(column, half.hi + 1, half)
     total = element(sums, arith.combine(((row, 4 * columns), (column, 4), (lower, 2), (odd, 1))))
+    add = assign(total, build.op("add", total, build.op("mul", left, right)))
     step = (
         *unrolled((row, lower), fetch(left, a, left_register, group)),
         *unrolled((column, odd), fetch(right, b, right_register, arith.mul_add(member, 2, odd))),
-        *unrolled(
-            (row, column, lower, odd), (assign(total, build.op("add", total, build.op("mul", left, right))),)
-        ),
+        *unrolled((row, column, lower, odd), (add,)),
     )
     return *before, *serial((holder,), unrolled((half, within), step)), *after
 

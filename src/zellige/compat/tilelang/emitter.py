@@ -12,7 +12,8 @@ import zellige.language as T
 from zellige.errors import ShapeError, UnsupportedError
 from zellige.ir import arith
 from zellige.ir.ops import WARP
-from zellige.language import boxes, warp_matrices
+from zellige.language import boxes
+from zellige.language.warp_matrices import multiply
 
 _ROWS = 16
 _WORD_BITS = 32
@@ -89,11 +90,8 @@ class TensorCoreIntrinEmitter:
             at = first + 4 * count * tile + 8 * block + across, first_k + 4 * word * half + along
             return source[(*[0] * (len(source.shape) - 2), *at[:: -1 if crosses else 1])]
 
-        if (
-            source.dtype == local.dtype
-            and local.dtype.bits * word == _WORD_BITS
-            and _suits_ldmatrix(source, crosses)
-        ):
+        is_a_move = source.dtype == local.dtype and local.dtype.bits * word == _WORD_BITS
+        if is_a_move and _suits_ldmatrix(source, crosses):
             for tile in T.unroll(tiles):
                 row = element(tile, lane // 8 % count, *((0, lane % 8) if crosses else (lane % 8, 0)))
                 T.ptx_ldmatrix(crosses, count, T.access_ptr(row), T.access_ptr(local[tile * count * word]))
@@ -122,9 +120,7 @@ class TensorCoreIntrinEmitter:
         tile = row * self.warp_cols + column
         offsets = row * self.local_size_a, column * self.local_size_b, tile * self.local_size_out
         operands = list(zip(buffers, offsets, (self.a_dtype, self.b_dtype, self.accum_dtype), strict=True))
-        warp_matrices.multiply(
-            "the emitter", operands, self.micro_size_k, rows, columns * self.micro_size_y // 8
-        )
+        multiply("the emitter", operands, self.micro_size_k, rows, columns * self.micro_size_y // 8)
 
     def stmatrix(self, C_local_buf: Any, C_buf: Any, pid_m: Any = None, pid_n: Any = None) -> None:
         """Store the sums in a matrix, or a matrix of tiles. `pid_m` and `pid_n` place the block's share."""

@@ -62,6 +62,5 @@ def _as_float16(run: Region, row_groups: int) -> tuple[Block, Region]:
     slot = arith.counter("slot", run.extents[0])
     step, half, group, side = arith.unravel(slot, (wide.size // (4 * row_groups), 2, row_groups, 2))
     narrow = element(run, arith.combine(((step, 4 * row_groups), (group, 4), (half, 2), (side, 1))))
-    return unrolled((slot,), (assign(build.load(wide, slot), build.cast(narrow, wide.dtype)),)), build.whole(
-        wide
-    )
+    widen = assign(build.load(wide, slot), build.cast(narrow, wide.dtype))
+    return unrolled((slot,), (widen,)), build.whole(wide)

@@ -42,9 +42,8 @@ def with_metadata(gemms: Planning, call: Call, grid: WarpGrid) -> tuple[Block, C
 
 
 def _piece(given: Matrix, row: Var, column: Var) -> Expr:
-    bits = min(given.dtype.bits, _PIECE.bits)
+    bits, parts = min(given.dtype.bits, _PIECE.bits), []
     word, zero = dtypes.unsigned(given.dtype.bits), build.const(0, _PIECE)
-    total = zero
     for shift in range(0, _PIECE.bits, bits):
         first_bit = arith.mul_add(column, _PIECE.bits, shift)
         at, within = arith.floordiv(first_bit, word.bits), arith.floormod(first_bit, word.bits)
@@ -55,10 +54,8 @@ def _piece(given: Matrix, row: Var, column: Var) -> Expr:
         is_blank = build.compare("eq", part, zero)
         filler = build.select(is_blank, build.const(_FIRST_HALVES % 2**bits, _PIECE), zero)
         part = build.op("bit_or", part, filler)
-        total = (
-            build.op("bit_or", total, build.op("shl", part, build.const(shift, _PIECE))) if shift else part
-        )
-    return total
+        parts.append(build.op("shl", part, build.const(shift, _PIECE)) if shift else part)
+    return build.op("bit_or", *parts) if len(parts) > 1 else parts[0]
 
 
 def metadata_operands(held: Issuing, call: Call, row: Var, step: Expr) -> tuple[Region, ...]:

@@ -34,7 +34,7 @@ def adder(request):
         (torch.ones(5), r"'b': expected shape \(n = 4,\), got \(5,\)\n  n is 4, from axis 0 of 'a'"),
         (torch.ones(8)[::2], r"'b': expected strides \(1,\), got \(2,\)"),
         (torch.ones(1).expand(4), r"'b': expected strides \(1,\), got \(0,\)"),
-        (torch.ones(4, device="meta"), "'b': expected device cpu or cuda, got meta"),
+        (torch.ones(4, device="meta"), "'b': expected device cpu or cuda or npu, got meta"),
         (torch.ones(4).to_sparse(), "'b': expected a dense tensor"),
         (None, "'b': expected a torch tensor, a NumPy array or a DLPack object, got None"),
         ([1.0] * 4, "'b': expected a torch tensor.* got list"),

@@ -9,12 +9,13 @@ import sys
 from argparse import Namespace
 from collections.abc import Callable
 from importlib import metadata
+from typing import Any
 
 import zellige
 from zellige.errors import ZelligeError
 from zellige.runtime import cache
 
-_PACKAGES = ("torch", "numpy", "ml_dtypes", "llvmlite", "cuda-bindings", "nvidia-cuda-nvrtc")
+_PACKAGES = ("torch", "numpy", "ml_dtypes", "llvmlite", "cuda-bindings", "nvidia-cuda-nvrtc", "ascendnpu-ir")
 
 
 def _cache_summary() -> str:
@@ -56,10 +57,10 @@ def _doubling_kernel(target: str) -> zellige.JITKernel:
     return zellige.compile(double, out_idx=-1, target=target)
 
 
-def _try_device(device: str) -> None:
+def _try_device(device: str, target: str = "") -> None:
     import torch
 
-    kernel = _doubling_kernel(device.partition(":")[0])
+    kernel = _doubling_kernel(target or device.partition(":")[0])
     x = torch.arange(256.0, device=device)
     assert torch.equal(kernel(x), x + x), "it gave wrong values"
 
@@ -89,6 +90,30 @@ def _gpus() -> str:
     return f"runs kernels on {', '.join(names)}"
 
 
+def _ascend_simulator() -> str:
+    _try_device("cpu", "simulator:ascend950")
+    return "Huawei's compiler accepts kernels, and they run on this processor"
+
+
+def _ascend_card() -> str:
+    from zellige import kernels
+    from zellige.runtime.arrays import torch_with_npu
+
+    torch = torch_with_npu()
+    _try_device("npu", "ascend")
+    x = torch.randn(1, 2, 100, 128, generator=torch.Generator().manual_seed(0)).half()
+    checks: dict[str, Callable[[Any], Any]] = {
+        "swiglu_forward": lambda x: kernels.quant.swiglu_forward(x[0, 0].float(), "fp32"),
+        "topk_gate": lambda x: kernels.moe.topk_gate(x[0, 0].float(), 4),
+        "gemm": lambda x: kernels.gemm(x[0, 0], x[0, 1].T),
+        "attention": lambda x: kernels.attention(x, x, x, causal=True),
+    }
+    for name, check in checks.items():
+        agrees = torch.allclose(check(x.to("npu")).cpu().float(), check(x).float(), rtol=1e-2, atol=1e-2)
+        assert agrees, f"{name} gave other values than on the CPU"
+    return f"runs kernels on {torch.npu.get_device_name()}; {', '.join(checks)} agree with the CPU"
+
+
 def _report(label: str, probe: Callable[[], str]) -> bool:
     try:
         text, works = probe(), True
@@ -107,5 +132,7 @@ def doctor(options: Namespace) -> int:
     has_cpu = _report("CPU", _cpu)
     _report("NVRTC", _nvrtc)
     has_gpu = _report("GPU", _gpus)
+    _report("Ascend simulator", _ascend_simulator)
+    has_npu = _report("Ascend card", _ascend_card)
     _report("cache", _cache_summary)
-    return 0 if has_cpu or has_gpu else 1
+    return 0 if has_cpu or has_gpu or has_npu else 1

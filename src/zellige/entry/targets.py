@@ -11,8 +11,9 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
 
+from zellige.ascend.target import CHIPS, Chip, chip
 from zellige.errors import ArgumentError, DeviceError
-from zellige.runtime.arrays import HOST, Device
+from zellige.runtime.arrays import HOST, Device, npu_count, torch_with_npu
 from zellige.runtime.backend import Backend
 
 DEFAULT_ARCH = "sm_90a"
@@ -41,6 +42,10 @@ def _interpreter(arch: str | None, ordinal: int) -> Backend:
 
 
 def _simulator(arch: str | None, ordinal: int) -> Backend:
+    if described := chip_of(TargetName("simulator", arch)):
+        from zellige.ascend.simulator import AscendSimulator
+
+        return AscendSimulator(described)
     from zellige.cuda.sim import SimulatorBackend
 
     return SimulatorBackend(arch or DEFAULT_ARCH)
@@ -60,18 +65,34 @@ def _cuda(arch: str | None, ordinal: int) -> Backend:
     return CudaBackend(arch or DEFAULT_ARCH)
 
 
+def _ascend(arch: str | None, ordinal: int) -> Backend:
+    from zellige.ascend.backend import AscendBackend
+
+    return AscendBackend(chip(arch, ordinal))
+
+
+def chip_of(chosen: TargetName, ordinal: int = 0) -> Chip | None:
+    """The Ascend chip that a target compiles for or simulates."""
+    if chosen.kind == "ascend" or (chosen.arch or "").startswith("ascend"):
+        return chip(chosen.arch and chosen.arch.removeprefix("ascend"), ordinal)
+    return None
+
+
 class _Registration(NamedTuple):
     device_type: str
-    takes_arch: bool
+    archs: str
+    """A pattern for the suffixes that it takes."""
     make: Callable[[str | None, int], Backend]
     install: str
 
 
+_GPUS = r"sm_\d{2,3}[af]?"
 _REGISTRY = {
-    "interpreter": _Registration("cpu", False, _interpreter, "pip install numpy ml_dtypes"),
-    "simulator": _Registration("cpu", True, _simulator, "pip install numpy ml_dtypes"),
-    "cpu": _Registration("cpu", False, _cpu, "pip install llvmlite"),
-    "cuda": _Registration("cuda", True, _cuda, "pip install 'cuda-bindings[all]' (the extra [cuda])"),
+    "interpreter": _Registration("cpu", "", _interpreter, "pip install numpy ml_dtypes"),
+    "simulator": _Registration("cpu", f"{_GPUS}|ascend(950|910b)", _simulator, "pip install numpy ml_dtypes"),
+    "cpu": _Registration("cpu", "", _cpu, "pip install llvmlite"),
+    "cuda": _Registration("cuda", _GPUS, _cuda, "pip install 'cuda-bindings[all]' (the extra [cuda])"),
+    "ascend": _Registration("npu", "|".join(CHIPS), _ascend, "pip install ascendnpu-ir (the extra [ascend])"),
 }
 _SYNONYMS = {"llvm": "cpu", "c": "cpu"}
 
@@ -84,12 +105,14 @@ def parse(spelling: object) -> TargetName | None:
         spelling = ":".join(str(spelling[key]) for key in ("kind", "arch") if key in spelling)
     if spelling == "auto":
         return None
-    match = re.fullmatch(r"\s*(\w+)(?:(?::|\s+--?arch=)(sm_\d{2,3}[af]?))?\s*", str(spelling))
+    match = re.fullmatch(r"\s*(\w+)(?:(?::|\s+--?arch=)(\w+))?\s*", str(spelling))
     kind, arch = (_SYNONYMS.get(match[1], match[1]), match[2]) if match else (None, None)
-    if kind is None or kind not in _REGISTRY or (arch and not _REGISTRY[kind].takes_arch):
+    if kind is None or kind not in _REGISTRY or (arch and not re.fullmatch(_REGISTRY[kind].archs, arch)):
         raise ArgumentError(
             f"{spelling!r} is not a target that Zellige knows",
             hint=f"use one of {', '.join(_REGISTRY)}; cuda and simulator take a suffix such as :sm_80",
+            notes=["Ascend's are ascend:950 or :910b, and simulator:ascend950 or :ascend910b"]
+            * ("ascend" in str(spelling)),
         )
     return TargetName(kind, arch)
 
@@ -148,12 +171,16 @@ def _preferred() -> TargetName | None:
 def for_device(device: Device) -> TargetName:
     """The target of a kernel that names none."""
     preferred = _preferred()
-    return preferred if preferred and preferred.device_type == device.type else TargetName(device.type)
+    if preferred and preferred.device_type == device.type:
+        return preferred
+    return TargetName("ascend" if device.type == "npu" else device.type)
 
 
 def default_device(named: TargetName | None = None) -> Device:
     """Where a kernel runs when no argument says: as its target needs, else on the best device present."""
     chosen = named or _preferred()
+    if chosen.device_type == "npu" if chosen else npu_count():
+        return Device("npu", torch_with_npu().npu.current_device() if npu_count() else 0)
     if cuda_means_cpu or (chosen.device_type == "cpu" if chosen else not gpu_count()):
         return HOST
     torch = sys.modules.get("torch")

@@ -19,12 +19,12 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils._pytree import tree_leaves
 
 import zellige
-from zellige.entry.targets import for_device
 from zellige.errors import ArgumentError
 from zellige.kernels._checks import LibraryArgumentError
-from zellige.kernels._tile_sizes import CPU, GPU, Tiler
-from zellige.runtime.arrays import HOST, Allocator, Device, torch_allocator
+from zellige.kernels._tile_sizes import CPU, GPU, Tiler, ascend_tiler
+from zellige.runtime.arrays import Allocator, Device, torch_allocator
 from zellige.runtime.autograd import refuse_tracers
+from zellige.templates.machines import Machine, machine_of
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -78,6 +78,10 @@ def _do_not_launch(*arguments: object) -> None:
     pass
 
 
+def _tiler_for(machine: Machine) -> Tiler:
+    return ascend_tiler(machine.ascend) if machine.ascend else GPU if machine.gpu else CPU
+
+
 def program(trace: Callable[..., Any]) -> Callable[..., Callable[..., None]]:
     """Turn `trace(tiler, *constants) -> prim_func` into a cached `lookup(tensor, *constants) -> kernel`.
 
@@ -90,7 +94,7 @@ def program(trace: Callable[..., Any]) -> Callable[..., Callable[..., None]]:
         run = rehearsal.get()
         if run and not run.launches:
             return _do_not_launch
-        key = GPU if like.is_cuda or for_device(HOST).kind == "simulator" else CPU, constants
+        key = GPU if like.is_cuda else _tiler_for(machine_of(like)), constants
         kernel = kernels.get(key)
         if kernel is None:
             made = trace(key[0], *constants)

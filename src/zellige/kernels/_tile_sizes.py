@@ -1,13 +1,15 @@
-"""Every tile size of the library, for GPUs and for CPUs.
+"""Every tile size of the library, for GPUs, CPUs and Ascend.
 
 A program asks for a kind of tile and says how much one GPU thread should hold. No choice depends on
 the number of tokens, so a new token count never compiles anything.
 """
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from zellige.ir.target import Target
 from zellige.kernels.utils import align, ceil_div, next_power_of_two
 
 WARP = 32
@@ -189,3 +191,9 @@ class CpuTiler:
 
 Tiler = GpuTiler | CpuTiler
 GPU, CPU = GpuTiler(), CpuTiler()
+
+
+@functools.cache
+def ascend_tiler(chip: Target) -> Tiler:
+    """A vector core's buffer holds every value in flight, and a second copy of those being loaded."""
+    return CpuTiler(_floor_power_of_two(chip.shared_bytes_per_block // 128))

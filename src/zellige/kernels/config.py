@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 
 import torch
 
+from zellige.ascend.target import chip
 from zellige.kernels._checks import LibraryArgumentError, one_of, positive, reject
+from zellige.runtime.arrays import npu_count
 
 _DEFAULT_FLOORS = {
     ("e4m3", False): 1e-4,
@@ -35,30 +37,35 @@ def reset_runtime_config() -> None:
 
 
 def is_ascend() -> bool:
-    return False
+    """Whether there is an Ascend card."""
+    return bool(npu_count())
 
 
 @functools.cache
 def get_device() -> str:
-    """'cuda' if there is a GPU, else 'cpu'."""
-    return "cuda" if torch.cuda.is_available() else "cpu"
+    """'npu' if there is an Ascend card, 'cuda' if there is a GPU, else 'cpu'."""
+    return "npu" if is_ascend() else "cuda" if torch.cuda.is_available() else "cpu"
 
 
 @functools.cache
 def get_device_num_sms() -> int:
-    """The multiprocessors of the current GPU or, without one, the processors of the machine."""
-    if get_device() == "cpu":
-        return os.cpu_count() or 1
-    return torch.cuda.get_device_properties().multi_processor_count
+    """The multiprocessors of the current GPU, an Ascend card's cube cores, or the machine's processors."""
+    if get_device() == "cuda":
+        return torch.cuda.get_device_properties().multi_processor_count
+    return chip(None).multiprocessors if is_ascend() else os.cpu_count() or 1
 
 
 def get_max_smem_per_sm() -> int:
     """The bytes of shared memory in a multiprocessor of the current GPU; 0 without a GPU."""
-    return 0 if get_device() == "cpu" else torch.cuda.get_device_properties().shared_memory_per_multiprocessor
+    return (
+        torch.cuda.get_device_properties().shared_memory_per_multiprocessor if get_device() == "cuda" else 0
+    )
 
 
 def get_max_ub_per_vector_core(use_simt: bool = True) -> int:
-    raise LibraryArgumentError("only Ascend devices have a unified buffer, and Zellige does not run on them")
+    if not is_ascend():
+        raise LibraryArgumentError("only Ascend devices have a unified buffer, and there is none here")
+    return chip(None).shared_bytes_per_block
 
 
 def get_num_sms() -> int:

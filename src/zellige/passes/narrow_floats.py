@@ -76,9 +76,9 @@ def _round_to_odd(value: Expr, target: DType) -> Expr:
         if max(-value.lo, value.hi) <= 1 << 24 or target.highest < 1 << 24:
             return build.cast(value, float32)
         if value.dtype.bits <= 32:
-            return build.cast(_keep_sticky(value, 24, 8), float32)
+            return build.cast(keep_sticky(value, 24, 8), float32)
         wide = build.cast(value, dtypes.int64) if value.dtype == dtypes.index else value
-        value = build.cast(_keep_sticky(wide, 53, 11), float64)
+        value = build.cast(keep_sticky(wide, 53, 11), float64)
     nearest = build.cast(value, float32)
     back = build.cast(nearest, float64)
     overshot = build.cast(op("lt", op("abs", value), op("abs", back)), uint32)
@@ -86,7 +86,7 @@ def _round_to_odd(value: Expr, target: DType) -> Expr:
     return build.reinterpret(op("bit_or", truncated, build.cast(op("ne", back, value), uint32)), float32)
 
 
-def _keep_sticky(value: Expr, exact_bits: int, dropped_bits: int) -> Expr:
+def keep_sticky(value: Expr, exact_bits: int, dropped_bits: int) -> Expr:
     """Fold the low bits of an integer too large for `exact_bits` into the bit above them."""
     low = (1 << dropped_bits) - 1
     sticky = op("bit_and", op("bit_or", value, op("add", op("bit_and", value, low), low)), ~low)

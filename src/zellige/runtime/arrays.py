@@ -6,6 +6,7 @@ Nothing here imports torch until a call needs a torch tensor or a CUDA stream.
 from __future__ import annotations
 
 import functools
+import importlib
 import math
 import operator
 import sys
@@ -210,6 +211,27 @@ def _cuda_stream_reader() -> Callable[[int], int]:
     return direct or (lambda ordinal: torch.cuda.current_stream(ordinal).cuda_stream)
 
 
+@functools.cache
+def npu_count() -> int:
+    """The Ascend cards that torch can use."""
+    try:
+        return int(importlib.import_module("torch_npu").npu.device_count())
+    except ImportError:
+        return 0
+
+
+def torch_with_npu() -> Any:
+    if not npu_count():
+        hint = "install the driver, CANN and torch_npu, or use the target 'simulator:ascend950'"
+        raise DeviceError("PyTorch finds no Ascend card", hint=hint)
+    return sys.modules["torch"]
+
+
+def _npu_stream_reader() -> Callable[[int], int]:
+    npu = torch_with_npu().npu
+    return lambda ordinal: npu.current_stream(ordinal).npu_stream
+
+
 Allocator = Callable[[tuple[int, ...], tuple[int, ...], Any], Any]
 """`allocate(shape, strides, dtype)` gives an uninitialised array; the dtype is that library's own."""
 
@@ -230,6 +252,7 @@ class DeviceKind(NamedTuple):
 DEVICE_KINDS = {
     "cpu": DeviceKind("CPU", lambda: 1, for_large=with_huge_pages),
     "cuda": DeviceKind("CUDA", lambda: torch_with_cuda().cuda.device_count(), _cuda_stream_reader),
+    "npu": DeviceKind("PrivateUse1", npu_count, _npu_stream_reader),
 }
 """By a backend's `device_type`."""
 

@@ -41,7 +41,7 @@ def shared_bytes(tiles: Tiles, size: int, value_size: int, element_bytes: int) -
 
 def most_keys(machine: Machine, element_bytes: int) -> int:
     """Up to how many keys the sums are accurate without runs."""
-    return 2**20 if machine.is_gpu and element_bytes <= 2 else 2**14
+    return 2**20 if (machine.gpu or machine.ascend) and element_bytes <= 2 else 2**14
 
 
 def _gpu_tiles(machine: Machine, rows: int, size: int, value_size: int, element_bytes: int) -> Tiles:
@@ -72,6 +72,10 @@ def choose(
     rows = max(queries, 1) * (group if packed else 1)
     if machine.is_gpu:
         tiles = _gpu_tiles(machine, rows, size, value_size, element_bytes)
+    elif machine.ascend:
+        # A vector core's buffer holds the scores, the result and a few values computed from each.
+        tall = machine.ascend.shared_bytes_per_block // (24 * max(padded(value_size), 128))
+        tiles = Tiles(min(max(next_power_of_two(rows), 32), next_power_of_two(tall + 1) // 2), 64)
     else:
         tiles = Tiles(min(max(next_power_of_two(rows), 4), 128), 128)
     blocks = key_heads * (1 if packed else group) * ceil_div(rows, tiles.rows)

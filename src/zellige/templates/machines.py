@@ -19,12 +19,13 @@ _ANY_GPU = Device("cuda")
 
 @dataclass(frozen=True, eq=False)
 class Machine:
-    """`gpu` is None for a CPU. Instances are interned."""
+    """`gpu` is None for a CPU and for Ascend, whose blocks have no threads either. Instances are interned."""
 
     gpu: Target | None
     workers: int
     allows_tf32: bool = False
     """Whether a product of float32 matrices may drop its factors' low bits, to use tensor cores."""
+    ascend: Target | None = None
 
     @property
     def is_gpu(self) -> bool:
@@ -45,6 +46,8 @@ class Machine:
 @functools.cache
 def machine_for(target: str, device_index: int = 0, allows_tf32: bool = False) -> Machine:
     """The machine behind a target such as "cpu", "cuda" or "simulator:sm_80"."""
+    if chip := "ascend" in target and targets.chip_of(targets.TargetName(*target.split(":")), device_index):
+        return Machine(None, chip.multiprocessors, ascend=chip)
     if not target.startswith(("cuda", "simulator")):
         return Machine(
             None, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -66,4 +69,6 @@ def _machine_behind(target: targets.TargetName, device_index: int) -> Machine:
 def machine_of(tensor: torch.Tensor) -> Machine:
     if tensor.is_cuda:
         return _machine_behind(targets.for_device(_ANY_GPU), tensor.get_device())
+    if tensor.device.type == "npu":
+        return _machine_behind(targets.for_device(Device("npu")), tensor.get_device())
     return _machine_behind(targets.for_device(HOST), 0)

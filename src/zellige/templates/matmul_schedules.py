@@ -239,6 +239,14 @@ def cpu_tiles(machine: Machine, problem: Problem) -> Tiles:
     return Tiles(rows, _even_parts(problem.n, cols, 32), _even_parts(problem.k, depth, 32))
 
 
+def cube_tiles(machine: Machine, problem: Problem) -> Tiles:
+    """Ascend's cube unit takes blocks of 16 by 16. The sums leave through a vector core's buffer."""
+    assert machine.ascend
+    side = next_power_of_two(math.isqrt(machine.ascend.shared_bytes_per_block // 16))
+    rows, cols = (min(side, align(extent, 32)) for extent in (problem.m, problem.n))
+    return Tiles(rows, cols, min(2 * ROW_BYTES // problem.in_bytes, align(max(problem.k, 1), 32)))
+
+
 def _cpu_sweep(machine: Machine, problem: Problem) -> Sweep:
     rows = min(next_power_of_two(problem.m), 4)
     if problem.transpose_b:
@@ -251,7 +259,7 @@ def deepest_sum(machine: Machine, in_bytes: int, schedule: Schedule) -> int:
     """The length of the summed axis up to which `schedule` is accurate without runs."""
     if isinstance(schedule, Sweep):
         return max(_LONGEST_CHAIN, _SHORT_CHAIN * schedule.depth) * schedule.splits
-    adds_many = machine.is_gpu and (in_bytes <= 2 or schedule.in_halves or schedule.in_tf32)
+    adds_many = (machine.gpu or machine.ascend) and (in_bytes <= 2 or schedule.in_halves or schedule.in_tf32)
     return _LONGEST_CHAIN * (_TERMS_OF_A_TENSOR_CORE if adds_many else 1) * schedule.splits
 
 
@@ -271,6 +279,8 @@ def choose(machine: Machine, *sizes: int) -> Schedule:
     problem = Problem(*sizes)  # type: ignore[arg-type]
     problem = problem._replace(m=max(problem.m, 1), n=max(problem.n, 1), batches=max(problem.batches, 1))
     with_runs = functools.partial(_with_runs, machine, problem)
+    if machine.ascend:
+        return with_runs(cube_tiles(machine, problem))
     if not machine.is_gpu:
         return with_runs(_cpu_sweep(machine, problem) if problem.m <= 4 else cpu_tiles(machine, problem))
     is_matvec = problem.m == 1 and problem.transpose_b and problem.k * problem.in_bytes >= 512

@@ -17,7 +17,7 @@ from zellige.kernels.utils import ceil_div
 from zellige.templates import matmul_schedules as schedules
 from zellige.templates.machines import Machine, machine_of
 from zellige.templates.matmul import first_row, store_tile
-from zellige.templates.matmul_schedules import ROW_BYTES, Problem, Tiles, cpu_tiles, estimate_us
+from zellige.templates.matmul_schedules import ROW_BYTES, Problem, Tiles, cpu_tiles, cube_tiles, estimate_us
 
 _PANEL_COLS = 128
 """A block's columns are multiplied this many at a time, so that the unscaled sums take few registers."""
@@ -41,7 +41,7 @@ def choose_scaled(machine: Machine, m: int, n: int, k: int, out_bytes: int, grou
     """`group` neighbours along K share their scales, so a step along K must divide it."""
     problem, depth = Problem(max(m, 1), max(n, 1), k, 1, out_bytes, True), math.gcd(group, ROW_BYTES)
     if not machine.is_gpu:
-        return Tiles(cpu_tiles(machine, problem).rows, _PANEL_COLS, depth)
+        return Tiles((cube_tiles if machine.ascend else cpu_tiles)(machine, problem).rows, _PANEL_COLS, depth)
     return min(
         scaled_candidates(machine, problem, depth), key=functools.partial(estimate_us, machine, problem)
     )

@@ -1,0 +1,196 @@
+"""The passes from tile IR to the form that the emitter takes, in their order.
+
+That form has no threads and no jumps. Its only calls are "matmul" and "accumulate", which
+is atomic on a tensor. A failed assertion sets its element of one more tensor, and the kernel goes on.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from zellige import dtypes, ir
+from zellige.ascend import loops, numbers, storage
+from zellige.ascend.target import Chip
+from zellige.cpu import threads, tiles
+from zellige.dtypes import float32, int32
+from zellige.errors import UnsupportedError
+from zellige.ir import arith, blocks, build, walk
+from zellige.ir.addresses import ADDRESS_SPACE
+from zellige.ir.ops import CALLS, CallSpec
+from zellige.ir.passes import Pass, PassList
+from zellige.ir.stages import verify_stage
+from zellige.passes.expand import nest
+from zellige.passes.overruns import refuse_overruns
+from zellige.passes.simplify import inline_integer_lets
+
+FAILURES = build.buffer("failures", int32, (1 << 20,), "global")
+"""One element for each of a kernel's assertions, in order."""
+_ATOMIC_OPERATIONS = "add", "min", "max"
+_ATOMIC_TYPES = "float32", "float16", "bfloat16", "int32", "int16", "int8"
+
+CALLS["matmul"] = CallSpec(
+    "thread",
+    "(total, left, right) -> (total plus the sum over k of left * right,), in a Parallel over (m, n, k).",
+)
+
+
+class Attempt(NamedTuple):
+    """How many iterations of a `Parallel` run at once, whether loads have a second buffer to run ahead in,
+    and whether `T.gemm` goes to the cube unit."""
+
+    most_lanes: int = 1 << 15
+    runs_ahead: bool = True
+    has_cube: bool = True
+
+
+ATTEMPTS = Attempt(), Attempt(runs_ahead=False), Attempt(1 << 11, runs_ahead=False, has_cube=False)
+"""The second needs less memory. The last also spares Huawei's compiler joining two kinds of core."""
+
+
+@dataclass(frozen=True)
+class Lowered:
+    source: ir.Kernel
+    kernel: ir.Kernel
+    chip: Chip
+    is_aliased: bool
+    attempt: Attempt
+
+    def may_overlap(self, a: walk.Access, b: walk.Access) -> bool:
+        may_alias = self.is_aliased and a.buffer.scope == b.buffer.scope == "global"
+        return may_alias or a.buffer.root is b.buffer.root
+
+
+def _refuse(s: Lowered) -> Lowered:
+    refuse_overruns(s.kernel)
+    for call in walk.calls(s.kernel.body, "print", "print_tile"):
+        raise UnsupportedError("a kernel cannot print on Ascend", call.span, hint="debug it on the CPU")
+    for at in (at for at in walk.accesses(s.kernel.body) if at.buffer.root is ADDRESS_SPACE):
+        raise UnsupportedError("a kernel cannot follow pointers on Ascend", at.stmt.span, hint="pass tensors")
+    return s
+
+
+def _record_failures(body: ir.Block) -> ir.Block:
+    sites = iter(range(FAILURES.size))
+
+    def record(call: ir.Call) -> ir.Block | None:
+        if call.op != "assert":
+            return None
+        failed = blocks.assign(build.load(FAILURES, next(sites)), build.const(1, int32), call.span)
+        return blocks.when(build.not_(call.scalar(0)), (failed,))
+
+    return walk.rewrite_statements(body, walk.only(ir.Call, record))
+
+
+def _gemm(call: ir.Call, s: Lowered) -> ir.Block | None:
+    """On the cube unit, with factors of a type that it takes; or else as a sum of outer products."""
+    if call.op != "gemm":
+        return None
+    c, a, b = map(call.region, range(3))
+    flips_a, flips_b = call.attrs.get("transpose_a"), call.attrs.get("transpose_b")
+    m, n, k = blocks.counters((*c.extents[-2:], a.extents[-2 if flips_a else -1]))
+    total = float32 if c.dtype.is_float and c.dtype.bits <= 32 else c.dtype
+
+    def element(box: ir.Region, *at: ir.Var) -> ir.Load:
+        return tiles.element_at(box, (*(arith.ZERO for _ in box.extents[2:]), *at))
+
+    def each(target: ir.Load, value: ir.Expr) -> ir.Parallel:
+        return tiles.parallel((m, n), blocks.assign(target, build.cast(value, target.dtype), call.span))
+
+    left = element(a, k, m) if flips_a else element(a, m, k)
+    right = element(b, n, k) if flips_b else element(b, k, n)
+    result = element(c, m, n)
+    cleared = blocks.when(call.scalar(3), (each(result, build.const(0, c.dtype)),))
+    if 0 in (*c.extents, *a.extents):
+        return () if 0 in c.extents else cleared
+    has_types = total == float32 or (a.dtype, b.dtype, total) == ("int8", "int8", "int32")
+    if not (s.attempt.has_cube and has_types and m.hi and n.hi and k.hi):
+        sums = build.load(build.buffer("sums", total, (m.hi + 1, n.hi + 1), "fragment"), m, n)
+        product = build.op("mul", build.cast(left, total), build.cast(right, total))
+        steps = blocks.counted(k, (each(sums, build.op("add", sums, product)),))
+        return *cleared, each(sums, result), steps, each(result, sums)
+    factor = dtypes.bfloat16 if max(a.dtype.bits, b.dtype.bits) <= 8 else float32
+    if a.dtype == b.dtype and (total == int32 or numbers.element_type(a.dtype, s.chip)[0] != "i"):
+        factor = a.dtype
+    operands = build.cast(result, total), build.cast(left, factor), build.cast(right, factor)
+    summed = ir.Var("summed", total)
+    body = ir.Call("matmul", operands, results=(summed,)), blocks.assign(result, build.cast(summed, c.dtype))
+    return *cleared, replace(tiles.parallel((m, n, k), *body), span=call.span)
+
+
+def _atomic(call: ir.Call) -> ir.Block | None:
+    if call.op != "atomic":
+        return None
+    op = call.attrs["op"]
+    if not _takes_turns(call):
+        return (replace(call, op="accumulate", attrs={"op": op}),)
+    lets, early = blocks.with_early_reads(call)
+    assert isinstance(early, ir.Call)
+    element, value = early.region(0).origin, early.scalar(1)
+    new = value if op in ("exchange", "load", "cas") else build.op(op, element, value)
+    if op == "cas":
+        bits = (build.reinterpret(x, dtypes.unsigned(x.dtype.bits)) for x in (element, early.scalar(2)))
+        new = build.select(build.compare("eq", *bits), value, element)
+    update = [blocks.assign(element, new, call.span)] * (op != "load")
+    return *lets, *(ir.Let(old, element) for old in call.results), *update
+
+
+def _takes_turns(atomic: ir.Call) -> bool:
+    """Whether it must be a load and a store, one iteration after another."""
+    op, box = atomic.attrs["op"], atomic.region(0)
+    if atomic.results or atomic.attrs.get("ordered") or op in ("exchange", "load", "cas"):
+        return True
+    if box.buffer.scope == "global":
+        return op not in _ATOMIC_OPERATIONS or box.dtype not in _ATOMIC_TYPES
+    return box.dtype.is_narrow_float
+
+
+def needs_one_core(kernel: ir.Kernel) -> bool:
+    """Whether it updates a tensor in a way that the chip cannot make atomic."""
+    atomics = walk.calls(kernel.body, "atomic")
+    return any(call.region(0).buffer.scope == "global" and _takes_turns(call) for call in atomics)
+
+
+def _in_turns(loop: ir.Parallel) -> ir.Block | None:
+    if not any(map(_takes_turns, walk.calls(loop.body, "atomic"))):
+        return None
+    lets, early = blocks.with_early_reads(loop)
+    return *lets, *nest(loop.vars, walk.exprs_of(early), loop.body, loop)
+
+
+def _loop_over_threads(s: Lowered) -> Lowered:
+    return replace(s, kernel=replace(s.kernel, body=threads.loop_over_threads(s.kernel, s.may_overlap)))
+
+
+def _body(rewrite: Callable[[ir.Block], ir.Block]) -> Callable[[Lowered], Lowered]:
+    return lambda s: replace(s, kernel=replace(s.kernel, body=rewrite(s.kernel.body)))
+
+
+def _each(kind: type, rule: Callable[..., ir.Block | None]) -> Callable[[Lowered], Lowered]:
+    return lambda s: _body(lambda b: walk.rewrite_statements(b, walk.only(kind, lambda at: rule(at, s))))(s)
+
+
+def _verify(s: Lowered, stage: str) -> None:
+    given = [*walk.free_vars((s.source,)), *s.kernel.blocks, *[s.kernel.thread] * (stage == "tile")]
+    verify_stage(s.kernel.body, stage, given, lambda stmt: True)
+
+
+_PASSES: tuple[Pass[Lowered], ...] = (
+    Pass("refuse", _refuse),
+    Pass("record_failures", _body(_record_failures)),
+    Pass("inline_integer_lets", _body(inline_integer_lets)),
+    Pass("loop_over_threads", _loop_over_threads, stage="loops"),
+    Pass("remove_jumps", _body(loops.remove_jumps)),
+    Pass("expand_tile_operations", _body(tiles.expand_tile_operations)),
+    Pass("expand_gemms", _each(ir.Call, _gemm), after=("expand_tile_operations",)),
+    Pass("take_turns", _each(ir.Parallel, lambda loop, _: _in_turns(loop)), after=("remove_jumps",)),
+    Pass("lower_atomics", _each(ir.Call, lambda call, _: _atomic(call)), after=("take_turns",)),
+    Pass("pack_float4", _body(storage.pack_float4)),
+    Pass("merge_views", _body(storage.merge_views)),
+    Pass("as_lanes", _each(ir.Parallel, lambda loop, s: loops.as_lanes(loop, s.attempt.most_lanes))),
+    Pass("remove_dead_lets", _body(walk.remove_dead_lets)),
+)
+PASSES = PassList("ascend", _PASSES, lambda s: s.kernel, _verify)
+
+
+def lower(kernel: ir.Kernel, chip: Chip, is_aliased: bool, attempt: Attempt) -> ir.Kernel:
+    return PASSES.run(Lowered(kernel, kernel, chip, is_aliased, attempt)).kernel

@@ -91,6 +91,29 @@ def test_pages_are_loaded_ahead(spelling, page, dtype):
     assert by_threads in notes(program, "simulator:sm_80")
 
 
+def test_a_corner_that_a_branch_or_a_variable_chooses_is_loaded_ahead(gpu):
+    @T.prim_func
+    def program(q: Half, k: T.Tensor((320, 64), "float16"), last: T.int32, out: T.Tensor((64, 64))):
+        with T.Kernel(1):
+            queries, keys = (T.alloc_shared((64, 64), "float16") for _ in range(2))
+            acc, first = T.alloc_fragment((64, 64), "float32"), T.alloc_var("int32", last * 32)
+            T.copy(q, queries)
+            T.clear(acc)
+            for step in T.Pipelined(3, num_stages=2):
+                if step == last:
+                    T.copy(k[0, 0], keys)
+                else:
+                    T.copy(k[first + step * 64, 0], keys)
+                T.gemm(queries, keys, acc)
+            T.copy(acc, out)
+
+    q, k = small_integers(64, 64, dtype="float16"), small_integers(320, 64, dtype="float16")
+    kernel = gpu.compile(program, out_idx=-1)
+    got = kernel(q.to(gpu.device), k.to(gpu.device), 2).cpu()
+    assert torch.equal(got, q.float() @ k.float().view(5, 64, 64)[:3].sum(0))
+    assert ("keys: loaded by TMA" if gpu.is_hopper else "keys: prefetched") in kernel.explain()
+
+
 def test_gathered_rows_leave_a_wgmma_in_flight():
     assert "wgmma.wait_group.sync.aligned 1" in source(paged("gather", 1))
 

@@ -35,7 +35,8 @@ def prepare_fills(body: ir.Block, written: list[ir.Buffer], facts: Assumptions, 
         def can_run_ahead(load: ir.Load) -> bool:
             is_tensor = load.dtype.bits >= 8 and load.buffer.root is not ADDRESS_SPACE
             is_new = is_tensor and not changing.isdisjoint(load.vars)
-            return is_new and all(facts.is_constant(buffer, written) for buffer in load.buffers)
+            read = (b for b in load.buffers if b.scope != "local" or b.root in walk.written_roots(loop.body))
+            return is_new and all(facts.is_constant(buffer, written) for buffer in read)
 
         def visit(stmt: ir.Stmt) -> ir.Block:
             work = expand_copy(stmt) if walk.is_call(stmt, "copy") and not stmt.attrs.get("async") else stmt
@@ -56,6 +57,18 @@ def prepare_fills(body: ir.Block, written: list[ir.Buffer], facts: Assumptions, 
     return walk.rewrite_outside_parallel(body, walk.only(ir.For, rule))
 
 
+def _as_one_copy(stmt: ir.Stmt) -> ir.Stmt:
+    """A branch that only chooses where in a tensor a tile comes from."""
+    match without_lets((stmt,)) if isinstance(stmt, ir.If) else ():
+        case (ir.If(test, (ir.Call("copy") as first,), (ir.Call("copy") as second,)),) if as_copy(first):
+            (tile, a), (same, b) = (map(copy.region, (0, 1)) for copy in (first, second))
+            is_safe = all(access.buffer.scope != "shared" for access in walk.reads((stmt,)))
+            if is_safe and (tile, a) == (same, replace(b, starts=a.starts)):
+                starts = tuple(build.select(test, *pair) for pair in zip(a.starts, b.starts, strict=True))
+                return replace(first, args=(tile, replace(a, starts=starts)))
+    return stmt
+
+
 def _is_band(stmt: ir.Stmt) -> bool:
     if not (walk.is_call(stmt, "copy") and as_copy(stmt)):
         return False
@@ -69,7 +82,7 @@ def _is_band(stmt: ir.Stmt) -> bool:
 def _join_bands(block: ir.Block) -> ir.Block:
     result: list[ir.Stmt] = []
     pending: dict[ir.Buffer, list[ir.Call]] = {}
-    for stmt in block:
+    for stmt in map(_as_one_copy, block):
         if isinstance(stmt, ir.Call) and _is_band(stmt):
             result.append(stmt)
             copies = pending.setdefault(stmt.region(0).buffer, [])

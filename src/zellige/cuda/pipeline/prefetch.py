@@ -52,12 +52,13 @@ def _pipeline(
     loop: For, uses: Counter[Buffer], written: Sequence[Buffer], spare_bytes: int, ledger: Ledger
 ) -> Block | None:
     lets: list[Let] = []
-    late: set[Var] = set()
+    late, changed = set[Var](), walk.written_roots(loop.body)
     loads: dict[Stmt, Buffer] = {}
 
     def is_early(stmt: Stmt) -> bool:
         """Whether the statement gives the same, however many trips ahead it runs."""
-        constant = (ledger.assumptions.is_constant(access.buffer, written) for access in walk.reads((stmt,)))
+        read = (root for root in walk.roots(walk.reads((stmt,))) if root.scope != "local" or root in changed)
+        constant = (ledger.assumptions.is_constant(root, written) for root in read)
         return late.isdisjoint(walk.free_vars((stmt,))) and all(constant)
 
     for position, stmt in enumerate(loop.body):

@@ -126,7 +126,7 @@ def _layer_norm() -> PatternMatchingRewriter:
 
 
 def _attention() -> PatternMatchingRewriter:
-    q, keys, v, bias, mask = (wildcard() for _ in range(5))
+    q, keys, v, bias, mask, blind = (wildcard() for _ in range(6))
     factor, filler, root, other_root, zero = (is_const() for _ in range(5))
     # Exporters scale both factors by the root of the scale, and give zeros to a query that sees no key.
     both_scaled = _op("matmul", _op("multiply", q, root), _op("multiply", keys, other_root))
@@ -138,7 +138,7 @@ def _attention() -> PatternMatchingRewriter:
     seen = _op("tril", _op("ones", wildcard()), wildcard())
     masked = _op("add", scaled, hidden | bias) | _op("where", seen | mask, scaled, filler) | scaled
     weights = _op("nn.softmax", _maybe("astype", masked))
-    guarded = _op("where", _op("isnan", weights), zero, weights)
+    guarded = _op("where", _op("isnan", weights) | blind, zero, weights)
 
     def replace(expr: Call, found: Found) -> Expr:
         operands = [found[q], found[keys], found[v]]
@@ -152,6 +152,9 @@ def _attention() -> PatternMatchingRewriter:
         scale = _scalar(found[factor]) if factor in found else 1.0
         factors = [_scalar(found[each]) for each in (root, other_root) if each in found]
         if None in factors or (zero in found and _scalar(found[zero]) != 0):
+            return expr
+        is_rounded = "in_float16" in found[weights].attrs  # ONNX's Attention asks for that precision.
+        if blind in found and (is_rounded or (found[blind].struct_info.dims or ())[-1:] != (1,)):
             return expr
         scale = scale and (1 / scale if divided in found else scale) * math.prod(factors)  # type: ignore[arg-type]
         narrowings = (
@@ -180,8 +183,10 @@ def _attention() -> PatternMatchingRewriter:
             heads = [R.expand_dims(x, 0) if len(scores) == 3 else x for x in operands]
             orders = [0, 2, 1, 3], [0, 3, 1, 2], [0, 2, 1, 3]
             query, key, value = map(R.permute_dims, heads, orders)
-            result = R.nn.attention(query, key, value, added, scale, causal, masked_is_nan=zero not in found)
+            is_nan = zero not in found or blind in found
+            result = R.nn.attention(query, key, value, added, scale, causal, masked_is_nan=is_nan)
             result = R.permute_dims(result, orders[0])
+            result = R.where(found[blind], found[zero], result) if blind in found else result
             return R.squeeze(result, 0) if len(scores) == 3 else result
 
         return _keeps_type(expr, fused)

@@ -51,12 +51,24 @@ class Factor(NamedTuple):
         own = batch[len(batch) + 2 - len(self.buffer.shape) :]
         return self.buffer[(*own, *self.ordered(outer, inner))]
 
-    def load(self, batch: tuple[Any, ...], outer: Any, inner: Any, tile: Any) -> None:
+    def loader(self, batch: tuple[Any, ...], outer: Any, tile: Any) -> Callable[[Any], None]:
+        """The function that fills `tile` from a place on the summed axis."""
         if not self.row_axes:
-            T.copy(self.at(batch, outer, inner), tile)
-            return
-        for i, k in T.Parallel(*tile.shape):
-            tile[i, k] = self.at(batch, outer + i, inner + k)
+            return lambda inner: T.copy(self.at(batch, outer, inner), tile)
+        extents, rest = self.buffer.shape[: self.row_axes], self.buffer.shape[self.row_axes :]
+        # Division by a size is too slow to repeat at every step.
+        is_slow = not all(isinstance(extent, int) for extent in extents[1:])
+        places = [T.alloc_shared(tile.shape[:1], T.int32) for _ in extents if is_slow]
+        for axis, kept in enumerate(places):
+            for i in T.Parallel(tile.shape[0]):
+                kept[i] = unravel(outer + i, extents)[axis]
+
+        def load(inner: Any) -> None:
+            for i, k in T.Parallel(*tile.shape):
+                row = [kept[i] for kept in places] or unravel(outer + i, extents)
+                tile[i, k] = self.buffer[(*row, *unravel(inner + k, rest))]
+
+        return load
 
     def tile(self, outer: int, inner: int, dtype: Any = None) -> Any:
         return T.alloc_shared(self.ordered(outer, inner), dtype or self.buffer.dtype)
@@ -149,13 +161,14 @@ def _in_tiles(a: Factor, b: Factor, out: Any, tiles: Tiles, epilogue: Epilogue) 
         )
         factors = a._replace(buffer=a_tile), b._replace(buffer=b_tile)
         left, right = factors[::-1] if tiles.swapped else factors
+        load_a = a.loader(batch, row0, a_tile)
         T.use_swizzle(_SWIZZLE_PANEL, enable=tiles.splits == 1 and tiles.rows > 64)
 
         @T.macro
         def add(first: Any, count: Any) -> None:
             for step in T.Pipelined(count, num_stages=tiles.stages):
-                a.load(batch, row0, (first_step + first + step) * tiles.depth, a_tile)
-                b.load(batch, col0, (first_step + first + step) * tiles.depth, b_tile)
+                load_a((first_step + first + step) * tiles.depth)
+                T.copy(b.at(batch, col0, (first_step + first + step) * tiles.depth), b_tile)
                 if tiles.in_halves:
                     _add_product_of_halves(left, right, acc, tiles.depth)
                 else:

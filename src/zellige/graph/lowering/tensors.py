@@ -365,7 +365,7 @@ def strided(x: Tensor) -> Window | None:
     """`x` as forward strides into the tensor below its views, if it can be."""
     own = index = counters(x.shape)
     base = x
-    while isinstance(view := base, View):
+    while isinstance(view := base, View) and isinstance(storage_of(view), View):
         if any(isinstance(i, dims.Symbolic) and i.expr.size > 64 for i in index):
             return None
         base, index = view.inputs[0], view.source_index(index)
@@ -377,4 +377,4 @@ def strided(x: Tensor) -> Window | None:
     found = tuple(strides[:0:-1])
     if flat != offset + dot(own, found) or any(dims.bounds(s)[0] < 0 or s == 0 for s in found):
         return None
-    return Window(base, x.shape, found, offset)
+    return Window(storage_of(base), x.shape, found, offset)

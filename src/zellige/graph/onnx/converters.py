@@ -215,7 +215,7 @@ def _dropout(x, ratio=None, training_mode: Numbers = (False,), *, seed=0, is_tes
 
 
 @converts("Reshape")
-def _reshape(x, shape: Sizes, *, allowzero=0):
+def _reshape(x, shape: Sizes, *, allowzero=0, node):
     wanted = [shape_of(x)[axis] if n == 0 and not allowzero else n for axis, n in enumerate(shape)]
     if -1 in wanted:
         # Equal factors cancel, so that a constant stays one, and a factor may be 0.
@@ -224,6 +224,12 @@ def _reshape(x, shape: Sizes, *, allowzero=0):
             have.remove(n) if n in have else rest.append(n)
         wanted[wanted.index(-1)] = dims.product(have) // -dims.product(rest)
     demand(all(dims.bounds(n)[1] >= 0 for n in wanted), f"{shape} is not a shape")
+    spread, old = node.sources.get(x), shape_of(x)
+    if op_name(spread) == "broadcast_to" and len(old) == 5 and isinstance(old[2], int):
+        # Heads that share their keys. As a repeat, attention reads those in place.
+        single, merged = (*old[:2], 1, *old[3:]), [old[0], old[1] * old[2], *old[3:]]
+        if shape_of(spread.args[0]) == single and wanted == merged:
+            return R.repeat(R.squeeze(spread.args[0], 2), old[2], 1)
     return c.reshape(x, wanted)
 
 
@@ -358,7 +364,8 @@ def _hardmax(x: Expr, axis: int) -> Expr:
 
 CONVERTERS |= dict(ArgMax=_search(R.argmax), ArgMin=_search(R.argmin))
 CONVERTERS |= dict(CumSum=_scan(R.cumsum), CumProd=_scan(R.cumprod))
-CONVERTERS |= dict(Softmax=_over_axis(R.nn.softmax), LogSoftmax=_over_axis(_log_softmax))
+converts("Softmax")(_over_axis(lambda x, axis: R.nn.softmax(x, axis, in_float16=dtype_of(x) == "float16")))
+converts("LogSoftmax")(_over_axis(_log_softmax))
 converts("Hardmax")(_over_axis(_hardmax))
 
 

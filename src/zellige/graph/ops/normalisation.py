@@ -11,16 +11,16 @@ import numpy as np
 from zellige.graph.nodes import Call
 from zellige.graph.ops import rules
 from zellige.graph.ops.deferred import t
-from zellige.graph.ops.elementwise import with_number
+from zellige.graph.ops.elementwise import number_like, with_number
 from zellige.graph.ops.reductions import centred, mean_of, numpy_max, numpy_mean, numpy_sum, reduce, wide
 from zellige.graph.ops.registry import call, operator
 from zellige.graph.ops.rules import Mismatch, tensor
 from zellige.graph.types import StructInfo
 
-_SMALL_EPSILON = 1e-6
+_SMALL_EPSILON, _MOST_FLOAT16 = 1e-6, 65504
 
 
-def _softmax_type(x: StructInfo, axis: int = -1) -> StructInfo:
+def _softmax_type(x: StructInfo, axis: int = -1, *, in_float16: bool = False) -> StructInfo:
     if rules.floating(x).ndim >= 0:
         rules.axis_of(axis, tensor(x).ndim)
     return x
@@ -41,15 +41,33 @@ def softmax_of(x: t.Tensor, axis: int, is_log: bool = False) -> t.Tensor:
     return t.apply("multiply", weights, t.apply("reciprocal", total))
 
 
+def _numpy_softmax(x: np.ndarray, axis: int, in_float16: bool = False) -> np.ndarray:
+    if not in_float16:
+        return np.exp(numpy_log_softmax(x, axis))
+    weights = np.exp((x - numpy_max(x, axis, True)).astype(np.float16))
+    total = numpy_sum(weights, axis, True)
+    return weights / np.where(total < _MOST_FLOAT16, total.astype(np.float16), total)
+
+
+def _lower_softmax(call: Call, x: t.Tensor) -> t.Tensor:
+    if not call.attrs.get("in_float16"):
+        return softmax_of(x, call.attrs.axis)
+
+    def rounded(y: t.Tensor) -> t.Tensor:
+        return wide(t.cast(y, "float16"))
+
+    shifted = rounded(t.apply("subtract", wide(x), reduce("max", wide(x), [call.attrs.axis])))
+    total = reduce("sum", weights := rounded(t.apply("exp", shifted)), [call.attrs.axis])
+    fits = t.apply("less", total, number_like(_MOST_FLOAT16, total), dtype="bool")
+    return t.apply("divide", weights, t.apply("where", fits, rounded(total), total, dtype="float32"))
+
+
 @operator(
-    "nn.softmax",
-    _softmax_type,
-    reference=lambda x, axis: np.exp(numpy_log_softmax(x, axis)),
-    lower=lambda call, x: softmax_of(x, call.attrs.axis),
-    spell_out=rules.spell_axes(),
+    "nn.softmax", _softmax_type, reference=_numpy_softmax, lower=_lower_softmax, spell_out=rules.spell_axes()
 )
-def softmax(data: Any, axis: int = -1) -> Call:
-    return call("nn.softmax", data, axis=rules.integer(axis))
+def softmax(data: Any, axis: int = -1, *, in_float16: bool = False) -> Call:
+    """With `in_float16` the steps are rounded to that, as ONNX defines them for such data."""
+    return call("nn.softmax", data, axis=rules.integer(axis), **{"in_float16": True} if in_float16 else {})
 
 
 @operator(

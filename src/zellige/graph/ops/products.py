@@ -189,8 +189,8 @@ def _lower_conv(call: Call, x: t.Tensor, w: t.Tensor) -> t.Tensor:
         if is_depthwise:
             flat = _sum_of_taps(patches, packing.in_panels(filters, outputs), taps)
         else:
-            runs = patches.shape[:-2], dims.product(patches.shape[-2:])
-            patches = t.reshape(patches, (*runs[0], runs[1])) if attrs.dilation[-1] == 1 else patches
+            runs = *patches.shape[:-2], dims.product(patches.shape[-2:])
+            patches = t.reshape(patches, runs) if attrs.dilation[-1] == 1 else patches
             flat = packing.product(patches, rank + 1, filters)
         t.base_of(flat).keeps_layout = True
         return laid(t.reshape(flat, (batch, *image, outputs)), f"N{names}C", attrs.out_layout)

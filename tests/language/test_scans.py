@@ -7,7 +7,10 @@ from language.harness import assert_same, distinct, refused, run
 import zellige
 import zellige.language as T
 from zellige import export
+from zellige.cuda.lower import lower
+from zellige.cuda.target import gpu
 from zellige.errors import ProgramError, ShapeError, UnsupportedError
+from zellige.runtime.backend import Caveats, Options
 
 
 def compose(earlier, later):
@@ -91,6 +94,16 @@ def test_a_scan_of_a_product_stays_in_registers():
     assert_same(kernel(a), (a.float() @ a.float()).cumsum(1))
     after_the_product = kernel.get_kernel_source().rpartition("wgmma_wait")[2]
     assert "shuffle(" in after_the_product and "barrier(" not in after_the_product
+
+
+@pytest.mark.parametrize(("shape", "dim", "most_bytes"), [((128, 128), 0, 4096), ((1, 8192), 1, 32)])
+def test_only_the_totals_of_warps_pass_through_shared_memory(shape, dim, most_bytes):
+    @T.prim_func
+    def program(x: T.Tensor(shape)):
+        with T.Kernel(1, threads=256):
+            T.cumsum(x, dim=dim)
+
+    assert lower(program.func.body[0], gpu("sm_90a"), Options(), Caveats()).shared_bytes <= most_bytes
 
 
 def test_the_operator_is_part_of_the_program_and_of_its_export(tmp_path):

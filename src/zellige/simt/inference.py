@@ -15,7 +15,7 @@ from zellige.layout.spread import Layout
 from zellige.simt.assumptions import Assumptions
 from zellige.simt.fitting import Loop, Placement, loop_layout
 from zellige.simt.ledger import Ledger
-from zellige.simt.loops import Reduction
+from zellige.simt.loops import Network, Reduction
 from zellige.simt.normalize import move_to_shared
 from zellige.simt.seeding import leading_access, seed_layout
 
@@ -120,10 +120,10 @@ class _Solver:
         pending = (use.fragment for use in loop.uses if use.fragment not in state.layouts)
         return any(self.producers.get(fragment, loop) is not loop for fragment in pending)
 
-    def _reduced_axes(self, loop: Loop) -> set[int]:
+    def _reduced_axes(self, loop: Loop) -> dict[int, bool]:
         """A reduction after the serial loop that holds `loop` is too rare to shape its layout."""
         return {
-            other.stmt.axis
+            other.stmt.axis: isinstance(other.stmt, Network)
             for other in self.loops
             if isinstance(other.stmt, Reduction) and other.shape == loop.shape and other.depth >= loop.depth
         }

@@ -52,7 +52,7 @@ class Scan(Wiring):
             parts, note = moved(totals, value, at), self.assignment((), moved(before, value, at), running)
         else:
             group = self.row_digits + [m.digit for m in self.major if m.place != "slot"]
-            parts = self.fetched([*counters, step], totals, [digit], at, group, self.thread)
+            parts = self.published(counters, totals, [digit], at, group, self.thread)
             note = blocks.when(build.compare("eq", at, value), self.assignment((), before, running))
         advance = self.assignment((), running, self._joined(running, parts, at))
         self.out += blocks.unrolled((*counters, step), (*note, *advance))

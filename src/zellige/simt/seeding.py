@@ -7,7 +7,7 @@ among the axes in whichever way a rough count of instructions favours.
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from zellige.ir import Parallel, arith, static, walk
 from zellige.layout.spread import Layout, ThreadDigit
@@ -48,9 +48,9 @@ def axis_order(loop: Parallel, access: walk.Access | None) -> tuple[list[int], l
 
 
 def seed_layout(
-    loop: Parallel, reduced: Collection[int], threads: int, lanes: int, assumptions: Assumptions
+    loop: Parallel, reduced: Mapping[int, bool], threads: int, lanes: int, assumptions: Assumptions
 ) -> Layout:
-    """`reduced` are the axes along which the loop's values will be folded."""
+    """`reduced` has the axes along which the values will be folded, and whether by a scan or a sort."""
     shape = [static(extent) for extent in loop.extents]
     access = leading_access(loop)
     order, strides = axis_order(loop, access)
@@ -90,10 +90,16 @@ def seed_layout(
         for shares in _shares([-(-e // run) for e, run in zip(extents, runs, strict=True)], threads)
     ]
     runs, shares = min(candidates, key=lambda candidate: cost(*candidate))
-    digits = [
-        ThreadDigit(axis, runs[position], shares[position], math.prod(shares[:position]))
-        for position, axis in enumerate(order)
-    ]
+    digits: list[ThreadDigit] = []
+    for position, (axis, run, share) in enumerate(zip(order, runs, shares, strict=True)):
+        # In a scan each warp takes one stretch of the axis, so that only its total goes to the others.
+        stride = math.prod(shares[:position])
+        near = math.gcd(share, lanes // math.gcd(lanes, stride)) if reduced.get(axis) else share
+        stretch = -(-shape[axis] // (run * share)) * run * near
+        digits += (
+            ThreadDigit(axis, run, near, stride),
+            ThreadDigit(axis, stretch, share // near, stride * near),
+        )
     layout = Layout.around(shape, digits, threads)
     assert layout is not None
     return layout

@@ -56,9 +56,7 @@ class Sort(Wiring):
 
         at = (*self.at[:-1], arith.combine((self._bit(mask), 1 << power) for power, mask in enumerate(run)))
         test = build.all_of((*tests, *build.bounds_checks(self.loop.results[0], at)))
-        self.transfer(
-            [*self.rows, self.slot], [Load(tile, at) for tile in self.loop.results], self.words, test
-        )
+        self.share([*self.rows, self.slot], [Load(tile, at) for tile in self.loop.results], self.words, test)
 
     def _bit(self, mask: int) -> Expr:
         holder = arith.mul_add(rank(self.far, self.thread), self.warp, arith.floormod(self.thread, self.warp))
@@ -83,11 +81,9 @@ class Sort(Wiring):
         exists = build.compare("lt", part, self.parts) if far_mask else build.TRUE
         if far_mask:
             group, like = self.row_digits + self.near, arith.xor(self.thread, lane_mask)
-            theirs = self.fetched(
-                counters, theirs, self.far, arith.minimum(part, self.parts - 1), group, like
-            )
+            part = arith.minimum(part, self.parts - 1)
+            theirs = self.published(counters, theirs, self.far, part, group, like)
         elif lane_mask:
             theirs = self.shuffled(counters, theirs, "xor", lane_mask)
-        self.words = self.kept(
-            counters, folds.chosen(build.all_of((exists, takes(mine, theirs))), theirs, mine)
-        )
+        is_taken = build.all_of((exists, takes(mine, theirs)))
+        self.words = self.kept(counters, folds.chosen(is_taken, theirs, mine))

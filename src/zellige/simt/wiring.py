@@ -82,8 +82,8 @@ class Wiring:
         self.out += self.assignment(counters, arrays := self.arrays(counters), values)
         return arrays
 
-    def transfer(self, counters: Counters, places: Sequence[Load], values: Values, test: Expr) -> None:
-        """To or from shared memory."""
+    def share(self, counters: Counters, places: Sequence[Load], values: Values, test: Expr) -> None:
+        """Store to shared memory where `test` holds."""
         extents, body = tuple(arith.lift(var.hi + 1) for var in counters), stores(self.call, places, values)
         self.out.append(Share(tuple(counters), extents, blocks.when(test, body), span=self.span))
 
@@ -96,22 +96,19 @@ class Wiring:
             self.out += blocks.unrolled(counters, (call, blocks.assign(array, other, self.span)))
         return arrays
 
-    def fetched(
+    def published(
         self, counters: Counters, values: Values, far: Digits, part: Expr, group: Digits, like: Expr
     ) -> list[Load]:
         """`values` on the thread whose rank in `far` is `part`, and whose `group` digits are as in `like`.
 
-        Threads that differ in no such digit must agree. `part` may have a counter that `values` lack.
+        Threads that differ in no such digit must agree.
         """
-        own = [var for var in counters if var not in part.vars]
-        at = (*map(arith.add, own), rank(far, self.thread), rank(group, self.thread))
-        sizes = [var.hi + 1 for var in own] + [math.prod(d.extent for d in digits) for digits in (far, group)]
+        at = (*map(arith.add, counters), rank(far, self.thread), rank(group, self.thread))
+        sizes = [var.hi + 1 for var in counters] + [math.prod(d.extent for d in ds) for ds in (far, group)]
         scratch = [build.buffer(x.buffer.name, x.dtype, sizes, "shared", span=self.span) for x in self.mine]
         self.scratch += scratch
-        self.transfer(own, [Load(s, at) for s in scratch], values, only_digits(far + group, self.thread))
-        theirs = [Load(s, (*at[:-2], part, rank(group, like))) for s in scratch]
-        self.transfer(counters, arrays := self.arrays(counters), theirs, build.TRUE)
-        return arrays
+        self.share(counters, [Load(s, at) for s in scratch], values, only_digits(far + group, self.thread))
+        return [Load(s, (*at[:-2], part, rank(group, like))) for s in scratch]
 
 
 def moved(elements: Sequence[Load], counter: Var, value: Expr) -> list[Load]:

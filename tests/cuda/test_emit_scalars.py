@@ -23,7 +23,7 @@ ON_BOTH = {"add", "sub", "mul", "neg", "abs", "min", "max", "truncmod"} | COMPAR
 ON_INTEGERS = {"floordiv", "floormod", "truncdiv", "shl", "shr", "popcount", "clz"}
 ON_INTEGERS |= {"bit_and", "bit_or", "bit_xor", "bit_not"}
 ON_BOOLEANS = {"and", "or", "not", "eq", "ne"}
-ON_FLOATS = set(SCALAR) - ON_INTEGERS - ON_BOOLEANS - {"select", "cast", "reinterpret", "pack"}
+ON_FLOATS = set(SCALAR) - ON_INTEGERS - ON_BOOLEANS - {"select", "cast", "reinterpret", "pack", "fma_pairs"}
 UNARY = (MATH - {"pow", "atan2"}) | {"neg", "abs", "sqrt", "floor", "ceil", "trunc", "round"}
 UNARY |= {"bit_not", "popcount", "clz", "not"}
 DTYPES = list(dtypes.ALL.values())
@@ -57,6 +57,11 @@ def operations(dtype, a, b, c):
             "xor": arith.xor(arith.minimum(x, y), small),
         }.items():
             yield f"index {name}", build.cast(value, dtypes.int64)
+    if dtype.is_float and dtype.bits == 16:
+        low, high = (build.cast(build.reinterpret(x, dtypes.uint16), dtypes.uint32) for x in (a, b))
+        shift, factors, terms = (build.const(n, dtypes.uint32) for n in (16, 0x4123BE01, 0x80003C00))
+        pair = build.op("bit_or", low, build.op("shl", high, shift))
+        yield "packed fma", Op("fma_pairs", (pair, factors, terms), dtypes.uint32, attr=str(dtype))
     if dtype == dtypes.float32:
         for packed in (d for d in DTYPES if d.is_narrow_float):
             for count in {32 // packed.bits, 2, 1}:

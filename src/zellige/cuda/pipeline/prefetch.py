@@ -78,7 +78,8 @@ def _pipeline(
         return None
     rest = tuple(stmt for stmt in loop.body if stmt not in loads)
     last = next((stmt for stmt in reversed(rest) if not is_bookkeeping(stmt)), None)
-    can_overlap = last is not None and is_wgmma(last) and last.region(1).buffer.scope == "shared"
+    operands = [last.region(side).buffer for side in (1, 2)] if last and is_wgmma(last) else []
+    can_overlap = bool(operands) and walk.written_roots(rest).isdisjoint(operands)
     overlaps = can_overlap and sum(tile.size_bytes for tile in loads.values()) <= spare_bytes
     lead = min(loop.stages - 1, loop.extent.hi)
     stages = lead + 1 + overlaps

@@ -221,3 +221,25 @@ def test_an_operand_in_registers_is_not_refilled_across_a_trip_in_flight():
     kernel = zellige.compile(program, out_idx=-1, target="simulator")
     assert kernel.get_kernel_source().count("wgmma_wait") == 3
     assert_same(kernel(LEFT), LEFT.float().view(4, 64, 64).sum((0, 2))[:, None].expand(64, 64))
+
+
+def test_bytes_of_a_plain_copy_are_not_awaited_and_the_blocks_own_fragments_keep_the_roles_apart():
+    @T.prim_func
+    def program(a: T.Tensor((2, 128)), out: T.Tensor((2, 128))):
+        with T.Kernel(1, threads=256):
+            rows, both = T.alloc_shared((2, 128), "float32"), T.alloc_fragment((2, 128), "float32")
+            full = T.alloc_barrier([128, 128])
+            with T.ws(0):
+                T.tma_copy(a[0, :], rows[0, :], barrier=full[0])
+                T.barrier_arrive(full[0])
+                T.copy(a[1, :], rows[1, :])
+                T.mbarrier_arrive_expect_tx(full[1], 4)
+            with T.ws(1):
+                T.barrier_wait(full[0], 0)
+                T.barrier_wait(full[1], 0)
+            T.copy(rows, both)
+            T.copy(both, out)
+
+    kernel = zellige.compile(program, out_idx=-1, target="simulator")
+    assert "side by side" in kernel.explain()
+    assert_same(kernel(distinct(2, 128)), distinct(2, 128))

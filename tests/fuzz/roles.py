@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from fuzz import programs
 from fuzz.writer import INPUT_BOUND, Loop, Writer
 
-_NOT_IN_A_ROLE = ("per_thread", "thread_code", "own_rows", "leave_early", "branch", "reducer")
+_NOT_IN_A_ROLE = ("per_thread", "thread_code", "own_rows", "leave_early", "branch")
 """The kinds of statement that count on all the block's threads."""
 
 

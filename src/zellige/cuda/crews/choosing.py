@@ -38,8 +38,16 @@ def choose_crews(body: Block, groups: Groups) -> tuple[list[Threads], dict[Buffe
     for fragment, who in holders.items():
         bits[who] += fragment.size * fragment.dtype.bits
     waiting = [who for stmt, who in placed if walk.is_call(stmt, "await_phase") or _meets_others(stmt, who)]
+    signals = [(stmt, who) for stmt, who in placed if walk.is_call(stmt, "arrive", "await_phase")]
+
+    def inner_wait(crew: Threads) -> Stmt | None:
+        """One that another part of the crew may have to end, which the crew's barriers would hold up."""
+        parts = [(stmt, who & crew) for stmt, who in signals if who & crew and not who >= crew]
+        arriving = {who for stmt, who in parts if stmt.op == "arrive"}
+        return next((s for s, who in parts if s.op != "arrive" and any(map(who.isdisjoint, arriving))), None)
+
     candidates = (
-        *(who for who, _ in bits.most_common()),
+        *(who for who, _ in bits.most_common() if who != everyone or not inner_wait(who)),
         *(who for _, who in work if who != everyone),
         *sorted(waiting, key=len),
     )
@@ -49,15 +57,8 @@ def choose_crews(body: Block, groups: Groups) -> tuple[list[Threads], dict[Buffe
             crew_of |= dict.fromkeys(who, who)
     crews = [frozenset(run) for _, run in itertools.groupby(sorted(everyone), crew_of.get)]
 
-    # Barriers are the whole crew's, so its parts could not wait for each other between them.
-    signals = [(stmt, who) for stmt, who in placed if walk.is_call(stmt, "arrive", "await_phase")]
-    for crew in crews:
-        parts = {(s.op, who & crew): s for s, who in signals if who & crew and not who >= crew}
-        for (op, some), (other_op, others) in itertools.permutations(parts, 2):
-            if (op, other_op) == ("await_phase", "arrive") and some.isdisjoint(others):
-                raise Declined(
-                    "threads that share a warp or a tile wait for each other", parts[op, some].span
-                )
+    for wait in filter(None, map(inner_wait, crews)):
+        raise Declined("threads that share a warp or a tile wait for each other", wait.span)
     return crews, holders
 
 

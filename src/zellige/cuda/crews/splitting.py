@@ -12,7 +12,7 @@ from zellige.cuda.attempts import Crew, Lowering
 from zellige.cuda.crews import loads, ordering
 from zellige.cuda.crews.choosing import choose_crews, fragments, is_crew_work, whole_warps
 from zellige.cuda.isa import NAMED_BARRIERS, WARP, WARPGROUP
-from zellige.ir import Block, Call, If, Role, Stmt, arith, build, walk
+from zellige.ir import Block, Call, If, Region, Role, Stmt, arith, build, walk
 from zellige.ir.blocks import when
 from zellige.ir.passes import Declined
 from zellige.passes.groups import Group, Groups, Threads
@@ -36,26 +36,25 @@ def split_crews(s: Lowering) -> Block:
     return body
 
 
+def _may_be_among(mbarrier: Region, others: list[Region]) -> bool:
+    (own,), places = mbarrier.starts, (box.starts[0] for box in others if box.buffer is mbarrier.buffer)
+    return any(place.lo <= own.hi and own.lo <= place.hi for place in places)
+
+
 class _Simplifier:
-    """Leaves only what the hardware does as it is written."""
+    """Leaves only what the hardware does. A copy expects its own bytes, unless the program does."""
 
     def __init__(self, s: Lowering) -> None:
         self.s = s
         self.expected = [call.region(0) for call in walk.calls(s.body, "expect_bytes")]
-        self.delivered = {call.region(2).buffer for call in walk.calls(s.body, "bulk_copy")}
-
-    def is_counted(self, copy: Call) -> bool:
-        """Whether the program says how many bytes the copy's mbarrier awaits."""
-        (own,) = (mbarrier := copy.region(2 if copy.op == "bulk_copy" else 0)).starts
-        places = (box.starts[0] for box in self.expected if box.buffer is mbarrier.buffer)
-        return any(place.lo <= own.hi and own.lo <= place.hi for place in places)
+        self.delivered = [call.region(2) for call in walk.calls(s.body, "bulk_copy")]
 
     def __call__(self, stmt: Stmt, group: Group) -> Block:
         threads, notes = group.threads, self.s.ledger.notes
         match stmt:
             case Call("bulk_copy") if obstacle := loads.why_not_bulk(self.s, stmt):
                 message = f"{stmt.region(0).buffer.name} is not loaded by TMA: {obstacle}"
-                if self.is_counted(stmt) or threads != whole_warps(threads):
+                if _may_be_among(stmt.region(2), self.expected) or threads != whole_warps(threads):
                     raise Declined(message, stmt.span)
                 notes.add(message, stmt.span)
                 return (replace(stmt, op="copy", args=stmt.args[:2]),)
@@ -64,12 +63,12 @@ class _Simplifier:
                 notes.add(f"{tile.buffer.name} is loaded by TMA", stmt.span)
                 size_bytes = arith.product((*tile.tile_shape, tile.dtype.bytes))
                 expect = Call("expect_bytes", (stmt.args[2], size_bytes), span=stmt.span)
-                steps = (stmt,) if self.is_counted(stmt) else (expect, stmt)
+                steps = (stmt,) if _may_be_among(stmt.region(2), self.expected) else (expect, stmt)
                 return when(build.compare("eq", self.s.thread, min(threads)), steps)
-            case Call("expect_bytes" | "deliver_bytes") if stmt.region(0).buffer not in self.delivered:
+            case Call("expect_bytes" | "deliver_bytes") if not _may_be_among(stmt.region(0), self.delivered):
                 return ()
             case Call("deliver_bytes"):
-                if self.is_counted(stmt):
+                if _may_be_among(stmt.region(0), self.expected):
                     raise Declined("the program counts the bytes of a copy that TMA cannot make", stmt.span)
                 return ()
             case Call("barrier") if stmt.attrs.get("count", 0) <= len(threads):

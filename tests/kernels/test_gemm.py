@@ -3,29 +3,15 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from gemm_checks import BF16, F16, F32, assert_lean, integers, seeded  # noqa: F401
 
 import zellige
-from zellige.cuda.backend import CudaBackend
-from zellige.ir import Kernel
 from zellige.kernels import fp8_gemm, gemm, quant
 from zellige.kernels._matmul.dense import trace_gemm
 from zellige.kernels._matmul.scaled import choose_scaled, trace_fp8_gemm
 from zellige.kernels.quant._formats import scale_layout
-from zellige.runtime.backend import Caveats, Options
 from zellige.templates.machines import Machine, machine_for
 from zellige.templates.matmul_schedules import Sweep, Tiles, choose
-
-BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
-def integers(*shape, dtype=BF16, device="cpu"):
-    """Small integers make every order of summation exact."""
-    return torch.randint(-3, 4, shape).to(device, dtype)
 
 
 def assert_exact(result, a, b):
@@ -202,12 +188,6 @@ def test_fp8_gemm_applies_each_blocks_scales(backend, m):
 )
 def test_fp8_gemm_takes_every_layout_of_scales(device, options):
     check_fp8(device, 130, 256, 640, **options)
-
-
-def assert_lean(program, arch="sm_90a"):
-    for kernel in (stmt for stmt in program.func.body if isinstance(stmt, Kernel)):
-        meta = CudaBackend(arch).compile(kernel, Options(), Caveats()).meta
-        assert (meta["stack_bytes"], meta["spill_bytes"], meta["warnings"]) == (0, 0, [])
 
 
 @pytest.mark.parametrize("m", [16, 100, 8192])

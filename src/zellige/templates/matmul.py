@@ -161,14 +161,14 @@ def _in_tiles(a: Factor, b: Factor, out: Any, tiles: Tiles, epilogue: Epilogue) 
         )
         factors = a._replace(buffer=a_tile), b._replace(buffer=b_tile)
         left, right = factors[::-1] if tiles.swapped else factors
-        load_a = a.loader(batch, row0, a_tile)
+        load_a, load_b = a.loader(batch, row0, a_tile), b.loader(batch, col0, b_tile)
         T.use_swizzle(_SWIZZLE_PANEL, enable=tiles.splits == 1 and tiles.rows > 64)
 
         @T.macro
         def add(first: Any, count: Any) -> None:
             for step in T.Pipelined(count, num_stages=tiles.stages):
                 load_a((first_step + first + step) * tiles.depth)
-                T.copy(b.at(batch, col0, (first_step + first + step) * tiles.depth), b_tile)
+                load_b((first_step + first + step) * tiles.depth)
                 if tiles.in_halves:
                     _add_product_of_halves(left, right, acc, tiles.depth)
                 else:
@@ -241,6 +241,13 @@ def multiply(
 ) -> list[Grid]:
     """The grids that, run in order, give `out = epilogue(op(a) @ op(b))` on the last two axes."""
     left, right = Factor(a, not transpose_a, 0, row_axes), Factor(b, transpose_b, panel)
+    return multiply_factors(left, right, out, schedule, epilogue)
+
+
+def multiply_factors(
+    left: Factor, right: Factor, out: Any, schedule: Schedule, epilogue: Epilogue
+) -> list[Grid]:
+    """`multiply`, for factors that may have their own ways to load a tile."""
     product: Callable[..., Grid] = _in_sweeps if isinstance(schedule, Sweep) else _in_tiles
     if schedule.splits == 1:
         return [product(left, right, out, schedule, epilogue)]

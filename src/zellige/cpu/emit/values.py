@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from zellige import dtypes
-from zellige.cpu import isa, maths
+from zellige.cpu import dots, isa, maths
 from zellige.cpu.emit import conversions, scalars
 from zellige.cpu.emit.function import TRUE, Function, Type, Value, constant, constants
 from zellige.cpu.target import Cpu
@@ -108,6 +108,12 @@ class Values:
             return self._choice(expr, mask)
         if name == "dot" and expr.attr:
             return scalars.dot(f, self.target, expr.attr, *(self.vector(arg, mask) for arg in expr.args))
+        if self.target.is_x86 and (operands := dots.as_dot(expr)):
+            words = self._operands(operands, mask)
+            widest = self.target.lanes if "avx512bw" in self.target.features else min(self.target.lanes, 8)
+            if (lanes := min(words[0].lanes, widest)) >= 4:
+                registers = zip(*(f.split(word, lanes) for word in words), strict=True)
+                return f.concatenate([scalars.dot(f, self.target, "dot_int16", *each) for each in registers])
         if name == "reinterpret":
             return conversions.reinterpret(f, self.value(source, mask), source.dtype, expr.dtype)
         if source.dtype.is_narrow_float and source.dtype.is_signed and name in ("neg", "abs", "copysign"):

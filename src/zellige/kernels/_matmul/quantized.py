@@ -99,7 +99,7 @@ def _open(b: Any, name: str) -> tuple[torch.Tensor, torch.Tensor, int, int, int,
     """The words, the scales, N, K, the bits of a weight and the size of a group."""
     if not isinstance(b, tuple | list) or len(b) != 3:
         reject(name, "what pack_weight gives", b)
-    words, scales, (n, k) = *b[:2], pair(b[2], f"{name}_shape")
+    words, scales, (n, k) = b[0], b[1], pair(b[2], f"{name}_shape")
     length, groups = shape_of(words, f"{name}_words", 3)[1], shape_of(scales, f"{name}_scales", 3)[1]
     dtype_among(scales.dtype, f"{name}_scales", MATRIX_FLOATS)
     if k not in (8 * length, 4 * length) or not k * groups or k % (groups * LEAST_GROUP):

@@ -1,7 +1,8 @@
 """Requests for memory ahead of its use, where the processor's own guesses come too late.
 
 While a microkernel computes, it fetches the tiles that the next trip of the enclosing loop will pack:
-this is what `T.Pipelined` means on a CPU. Any other loop fetches a fixed distance ahead of its loads.
+this is what `T.Pipelined` means on a CPU. The last trip fetches the memory of the epilogue. Any other loop
+fetches a fixed distance ahead of its loads.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ from dataclasses import replace
 from typing import NamedTuple, TypeGuard
 
 from zellige.cpu import isa
-from zellige.ir import Block, Call, Const, Expr, For, If, Load, Parallel, Stmt, Var, arith, build, walk
+from zellige.ir import Block, Call, Const, Expr, For, If, Load, Parallel, Stmt, Store, Var, arith, build, walk
 
 LINE_BYTES = 64
 _AHEAD_BYTES = 2048
@@ -31,9 +32,10 @@ def _request(element: Load, level: int, ahead_bytes: int = 0) -> Call:
     return Call("prefetch", (build.region(element.buffer, element.indices),), attrs)
 
 
-def _streamed_loads(loop: Parallel, unknown: set[Var]) -> list[Load]:
+def _streamed_loads(loop: Parallel, unknown: set[Var], with_stores: bool = False) -> list[Load]:
     """The loads of large tensors that walk along memory with the loop's last axis."""
     exprs = [expr for stmt in loop.body for expr in walk.exprs_of(stmt)]
+    exprs += [Load(s.buffer, s.indices) for s in loop.body if with_stores and isinstance(s, Store)]
     return [
         load
         for load in (walk.loads(*exprs) if loop.vars else ())
@@ -94,9 +96,9 @@ class _Tile(NamedTuple):
 
 def during_products(block: Block, outer: For | None = None) -> Block:
     result: list[Stmt] = []
-    for stmt in block:
+    for position, stmt in enumerate(block):
         if isinstance(stmt, For):
-            tiles = list(_next_tiles(stmt, outer))
+            tiles = [*_next_tiles(stmt, outer), *_epilogue_tiles(stmt, block[position + 1 :])]
             stmt = replace(stmt, body=during_products(stmt.body, stmt))
             # AMX is done with a patch too soon to hide the requests, which then only hold it up.
             is_quick = walk.calls(stmt.body, "multiply_tiles")
@@ -123,16 +125,26 @@ def _next_tiles(loop: For, outer: For | None) -> Iterator[_Tile]:
             byte = arith.counter("byte", size_bytes)
             kept = build.load(stmt.following.buffer, arith.add(start, byte))
             yield _Tile(kept, (byte,), (-(-size_bytes // LINE_BYTES),))
-        if not isinstance(copy, Parallel) or not all(isinstance(extent, Const) for extent in copy.extents):
-            continue
-        for load in _streamed_loads(copy, loaded.difference(copy.vars)):
-            later = walk.substitute(load, following)
-            if later != load and isinstance(later, Load) and len(load.buffers) == 1:
-                extents = zip(copy.vars, copy.extents, strict=True)
-                axes = {var: extent.hi for var, extent in extents if var in load.vars}
-                axes[copy.vars[-1]] = -(-axes[copy.vars[-1]] * load.dtype.bits // (8 * LINE_BYTES))
-                if all(axes.values()):
-                    yield _Tile(later, tuple(axes), tuple(axes.values()), is_needed)
+        for tile in _tiles_of(copy, loaded, is_needed):
+            later = walk.substitute(tile.load, following)
+            if later != tile.load and isinstance(later, Load):
+                yield tile._replace(load=later)
+
+
+def _epilogue_tiles(loop: For, later: Block) -> Iterator[_Tile]:
+    """What the statement after `loop` reads and writes is fetched during its last trip."""
+    is_last = build.compare("eq", arith.add(loop.var, 1), loop.extent)
+    return (tile for stmt in later[:1] for tile in _tiles_of(stmt, walk.all_bound_vars(later), is_last, True))
+
+
+def _tiles_of(loop: Stmt, bound: set[Var], is_needed: Expr, with_stores: bool = False) -> Iterator[_Tile]:
+    if not isinstance(loop, Parallel) or not all(isinstance(extent, Const) for extent in loop.extents):
+        return
+    for load in _streamed_loads(loop, bound.difference(loop.vars), with_stores):
+        axes = {var: n.hi for var, n in zip(loop.vars, loop.extents, strict=True) if var in load.vars}
+        axes[loop.vars[-1]] = -(-axes[loop.vars[-1]] * load.dtype.bits // (8 * LINE_BYTES))
+        if all(axes.values()) and len(load.buffers) == 1:
+            yield _Tile(load, tuple(axes), tuple(axes.values()), is_needed)
 
 
 def _patches(block: Block) -> int:

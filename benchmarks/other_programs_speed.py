@@ -37,6 +37,17 @@ PROGRAMS = {
     "dequantize_gemm/example_dequant_gemm_w4a8": "run_regression_perf()",
     "dequantize_gemm/example_dequant_gemm_fp4_hopper": "run_regression_perf()",
     "fusedmoe/example_fusedmoe_tilelang": "run_regression_perf(seq_len=2048)",
+    # Scheduled by hand.
+    "warp_specialize/example_warp_specialize_gemm_barrierpipe_stage2": (
+        "run_regression_perf(8192, 8192, 8192)"
+    ),
+    "warp_specialize/example_warp_specialize_gemm_softpipe_stage2": "run_regression_perf(8192, 8192, 8192)",
+    "warp_specialize/example_warp_specialize_flashmla": "main(batch=132, heads=128, kv_ctx=4096)",
+    "deepseek_mla/example_mla_decode_ws": "main(batch=66)",
+    "deepseek_v32/sparse_mla_fwd_pipelined": "run_regression_perf(S=1024)",
+    "deepseek_v32/sparse_mla_fwd_seesaw": "test_sparse_mla_fwd_pipelined(S=1024, check_correctness=False)",
+    "gemm/example_gemm_intrinsics": "run_regression_perf()",
+    "gemm_sp/example_gemm_sp": "main(8192, 8192, 8192)",
 }
 SIDES = "zellige", "tilelang"
 SAMPLED_ELEMENTS = 50_000

@@ -85,30 +85,68 @@ class Factor(NamedTuple):
         return T.int32 if "int" in dtype else T.float64 if dtype.bits == 64 else T.float32
 
 
-def first_row(number: Any, m: Any, tiles: Tiles) -> Any:
-    """The first of the rows that a tile loads."""
-    return T.max(T.min(number * tiles.rows, m - tiles.rows), 0) if tiles.shifted else number * tiles.rows
+class Band(NamedTuple):
+    """A block's rows from `first` on. It sums `depth` terms of the factors' matrices at `batch`.
+
+    Where tensors decide these, only `height` rows are stored, and all but `live` of them have sums of zero.
+    """
+
+    first: Any
+    depth: Any
+    batch: tuple[Any, ...]
+    live: Any = None
+    height: Any = None
+
+    def kept(self, total: Any, i: Any) -> Any:
+        return total if self.live is None else T.Select(i < self.live, total, 0)
+
+
+class Bands(NamedTuple):
+    """`find(number, batch)` gives each of `count` bands, for a batch of the result."""
+
+    count: Any
+    find: Callable[[Any, tuple[Any, ...]], Band]
+
+
+def even_bands(m: Any, depth: Any, schedule: Schedule) -> Bands:
+    def find(number: Any, batch: tuple[Any, ...]) -> Band:
+        first = number * schedule.rows
+        is_shifted = isinstance(schedule, Tiles) and schedule.shifted
+        return Band(T.max(T.min(first, m - schedule.rows), 0) if is_shifted else first, depth, batch)
+
+    return Bands(T.ceildiv(m, schedule.rows), find)
 
 
 @T.macro
 def store_tile(
-    panels: list[Any], out: Any, batch: Any, number: Any, col0: Any, tiles: Tiles, epilogue: Epilogue
+    panels: list[Any],
+    out: Any,
+    batch: Any,
+    number: Any,
+    band: Band,
+    col0: Any,
+    tiles: Tiles,
+    epilogue: Epilogue,
 ) -> None:
-    """`panels` are fragments that lie side by side in the `number`th tile from the top."""
-    row0 = first_row(number, out.shape[-2], tiles)
+    """`panels` are fragments that lie side by side in `band`, which is the `number`th from the top."""
+    row0 = band.first
+
+    def is_own(i: Any) -> Any:
+        return row0 + i >= number * tiles.rows if band.height is None else i < band.height
+
     out_tile = T.alloc_shared((tiles.rows, tiles.cols), out.dtype)
     for position, acc in enumerate(panels):
         first = position * tiles.cols // len(panels)
         for major, minor in T.Parallel(*acc.shape):
             i, j = (minor, first + major) if tiles.swapped else (major, first + minor)
-            result = epilogue(acc[major, minor], batch, row0 + i, col0 + j)
+            result = epilogue(band.kept(acc[major, minor], i), batch, row0 + i, col0 + j)
             if tiles.staged:
                 out_tile[i, j] = result
-            elif row0 + i >= number * tiles.rows:
+            elif is_own(i):
                 out[*batch, row0 + i, col0 + j] = result
-    if tiles.staged and tiles.shifted:
+    if tiles.staged and (tiles.shifted or band.height is not None):
         for i, j in T.Parallel(tiles.rows, tiles.cols):
-            if row0 + i >= number * tiles.rows:
+            if is_own(i):
                 out[*batch, row0 + i, col0 + j] = out_tile[i, j]
     elif tiles.staged:
         T.copy(out_tile, out[*batch, row0, col0])
@@ -145,15 +183,16 @@ def _add_product_of_halves(left: Factor, right: Factor, acc: Any, depth: int) ->
         acc[i, j] += T.Select(T.abs(part[i, j]) < T.infinity(T.float32), part[i, j], 0.0)
 
 
-def _in_tiles(a: Factor, b: Factor, out: Any, tiles: Tiles, epilogue: Epilogue) -> Grid:
-    *batches, m, n = out.shape
-    steps = T.ceildiv(a.depth, tiles.depth * tiles.splits)
+def _in_tiles(a: Factor, b: Factor, out: Any, tiles: Tiles, epilogue: Epilogue, bands: Bands) -> Grid:
+    *batches, _, n = out.shape
 
     @T.macro
     def body(col: Any, row: Any, plane: Any) -> None:
         batch = unravel(plane, batches)
+        band = bands.find(row, batch)
+        steps = T.ceildiv(band.depth, tiles.depth * tiles.splits)
         first_step = batch[0] * steps if tiles.splits > 1 else 0
-        row0, col0 = first_row(row, m, tiles), col * tiles.cols
+        row0, col0 = band.first, col * tiles.cols
         dtype = T.tfloat32 if tiles.in_tf32 else None
         a_tile, b_tile = a.tile(tiles.rows, tiles.depth, dtype), b.tile(tiles.cols, tiles.depth, dtype)
         acc = T.alloc_fragment(
@@ -161,7 +200,7 @@ def _in_tiles(a: Factor, b: Factor, out: Any, tiles: Tiles, epilogue: Epilogue) 
         )
         factors = a._replace(buffer=a_tile), b._replace(buffer=b_tile)
         left, right = factors[::-1] if tiles.swapped else factors
-        load_a, load_b = a.loader(batch, row0, a_tile), b.loader(batch, col0, b_tile)
+        load_a, load_b = a.loader(band.batch, row0, a_tile), b.loader(band.batch, col0, b_tile)
         T.use_swizzle(_SWIZZLE_PANEL, enable=tiles.splits == 1 and tiles.rows > 64)
 
         @T.macro
@@ -175,21 +214,22 @@ def _in_tiles(a: Factor, b: Factor, out: Any, tiles: Tiles, epilogue: Epilogue) 
                     T.gemm(left.buffer, right.buffer, acc, not left.is_inner_last, right.is_inner_last)
 
         sum_in_runs([acc], steps, tiles.run, add)
-        store_tile([acc], out, batch, row, col0, tiles, epilogue)
+        store_tile([acc], out, batch, row, band, col0, tiles, epilogue)
 
-    return Grid((T.ceildiv(n, tiles.cols), T.ceildiv(m, tiles.rows), math.prod(batches)), tiles.threads, body)
+    return Grid((T.ceildiv(n, tiles.cols), bands.count, math.prod(batches)), tiles.threads, body)
 
 
-def _in_sweeps(a: Factor, b: Factor, out: Any, sweep: Sweep, epilogue: Epilogue) -> Grid:
+def _in_sweeps(a: Factor, b: Factor, out: Any, sweep: Sweep, epilogue: Epilogue, bands: Bands) -> Grid:
     """For few rows: B streams through registers once, and each position in a step keeps its own sums."""
-    *batches, m, n = out.shape
-    steps, wide = T.ceildiv(a.depth, sweep.depth * sweep.terms * sweep.splits), a.accumulator
+    (*batches, _, n), wide = out.shape, a.accumulator
 
     @T.macro
     def body(row: Any, col: Any, plane: Any) -> None:
         batch = unravel(plane, batches)
+        band = bands.find(row, batch)
+        steps = T.ceildiv(band.depth, sweep.depth * sweep.terms * sweep.splits)
         first_step = batch[0] * steps if sweep.splits > 1 else 0
-        row0, col0, shape = row * sweep.rows, col * sweep.cols, b.ordered(sweep.cols, sweep.depth)
+        row0, col0, shape = band.first, col * sweep.cols, b.ordered(sweep.cols, sweep.depth)
         sums = [T.alloc_fragment(shape, wide) for _ in range(sweep.rows)]
 
         @T.macro
@@ -199,9 +239,9 @@ def _in_sweeps(a: Factor, b: Factor, out: Any, sweep: Sweep, epilogue: Epilogue)
                     j, k = b.ordered(major, minor)
                     start = (first_step + first + step) * sweep.terms * sweep.depth + k
                     inners = [start + term * sweep.depth for term in range(sweep.terms)]
-                    weights = [T.cast(b.at(batch, col0 + j, inner), wide) for inner in inners]
+                    weights = [T.cast(b.at(band.batch, col0 + j, inner), wide) for inner in inners]
                     for i, partial in enumerate(sums):
-                        values = [T.cast(a.at(batch, row0 + i, inner), wide) for inner in inners]
+                        values = [T.cast(a.at(band.batch, row0 + i, inner), wide) for inner in inners]
                         partial[major, minor] = sum(map(operator.mul, values, weights), partial[major, minor])
 
         sum_in_runs(sums, steps, sweep.run, add)
@@ -209,9 +249,11 @@ def _in_sweeps(a: Factor, b: Factor, out: Any, sweep: Sweep, epilogue: Epilogue)
             total = T.alloc_fragment((sweep.cols,), wide)
             T.reduce_sum(partial, total, dim=int(b.is_inner_last))
             for j in T.Parallel(sweep.cols):
-                out[*batch, row0 + i, col0 + j] = epilogue(total[j], batch, row0 + i, col0 + j)
+                if band.height is None or i < band.height:
+                    at = row0 + i, col0 + j
+                    out[*batch, *at] = epilogue(band.kept(total[j], i), batch, *at)
 
-    return Grid((T.ceildiv(m, sweep.rows), T.ceildiv(n, sweep.cols), math.prod(batches)), sweep.threads, body)
+    return Grid((bands.count, T.ceildiv(n, sweep.cols), math.prod(batches)), sweep.threads, body)
 
 
 def _add_splits(partials: Any, out: Any, epilogue: Epilogue) -> Grid:
@@ -245,12 +287,13 @@ def multiply(
 
 
 def multiply_factors(
-    left: Factor, right: Factor, out: Any, schedule: Schedule, epilogue: Epilogue
+    left: Factor, right: Factor, out: Any, schedule: Schedule, epilogue: Epilogue, bands: Bands | None = None
 ) -> list[Grid]:
-    """`multiply`, for factors that may have their own ways to load a tile."""
+    """`multiply`, for factors that may have their own ways to load a tile, and rows that tensors divide."""
+    bands = bands or even_bands(out.shape[-2], left.depth, schedule)
     product: Callable[..., Grid] = _in_sweeps if isinstance(schedule, Sweep) else _in_tiles
     if schedule.splits == 1:
-        return [product(left, right, out, schedule, epilogue)]
+        return [product(left, right, out, schedule, epilogue, bands)]
     # A second grid adds the splits in a fixed order, so the result is the same on every call.
     partials = T.alloc_global((schedule.splits, *out.shape), left.accumulator)
-    return [product(left, right, partials, schedule, unchanged), _add_splits(partials, out, epilogue)]
+    return [product(left, right, partials, schedule, unchanged, bands), _add_splits(partials, out, epilogue)]

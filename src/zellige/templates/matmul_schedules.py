@@ -22,6 +22,9 @@ class Tiles(NamedTuple):
     With `in_tf32`, it is taken as one.
     If `shifted`, the last tile loads some of its neighbour's rows again rather than zeros past the edge.
     `run` is the number of steps after which the sums move to float64, or 0.
+
+    Only products with block scales use the rest. With `staged_scales` these pass through shared memory.
+    The blocks of a `cluster`, (2, 1) across or (1, 2) down, get their common factor by one multicast load.
     """
 
     rows: int
@@ -36,6 +39,8 @@ class Tiles(NamedTuple):
     shifted: bool = False
     in_tf32: bool = False
     run: int = 0
+    staged_scales: bool = False
+    cluster: tuple[int, int] = (1, 1)
 
 
 class Sweep(NamedTuple):
@@ -234,6 +239,8 @@ def cpu_tiles(machine: Machine, problem: Problem) -> Tiles:
     rows = min(heights, key=lambda rows: ceil_div(problem.m, rows) * (rows + _CPU_PACKING_ROWS))
     # Few rows are bound by memory, which prefers long runs of B.
     cols, depth = (512, 64) if rows <= 64 and not problem.transpose_b else (320, 320)
+    if problem.in_bytes == 4:  # A panel of B then stays in the first-level cache.
+        depth = min(depth, 160)
     enough = ceil_div(machine.workers, problem.batches * ceil_div(problem.m, rows))
     cols = min(cols, max(align(ceil_div(problem.n, enough), 32), 64))
     return Tiles(rows, _even_parts(problem.n, cols, 32), _even_parts(problem.k, depth, 32))
@@ -263,7 +270,7 @@ def deepest_sum(machine: Machine, in_bytes: int, schedule: Schedule) -> int:
     return _LONGEST_CHAIN * (_TERMS_OF_A_TENSOR_CORE if adds_many else 1) * schedule.splits
 
 
-def _with_runs(machine: Machine, problem: Problem, schedule: Schedule) -> Schedule:
+def with_runs(machine: Machine, problem: Problem, schedule: Schedule) -> Schedule:
     if problem.k <= (deepest := deepest_sum(machine, problem.in_bytes, schedule)):
         return schedule
     if isinstance(schedule, Sweep):
@@ -278,15 +285,15 @@ def choose(machine: Machine, *sizes: int) -> Schedule:
     """The schedule for `Problem(*sizes)`."""
     problem = Problem(*sizes)  # type: ignore[arg-type]
     problem = problem._replace(m=max(problem.m, 1), n=max(problem.n, 1), batches=max(problem.batches, 1))
-    with_runs = functools.partial(_with_runs, machine, problem)
+    accurate = functools.partial(with_runs, machine, problem)
     if machine.ascend:
-        return with_runs(cube_tiles(machine, problem))
+        return accurate(cube_tiles(machine, problem))
     if not machine.is_gpu:
-        return with_runs(_cpu_sweep(machine, problem) if problem.m <= 4 else cpu_tiles(machine, problem))
+        return accurate(_cpu_sweep(machine, problem) if problem.m <= 4 else cpu_tiles(machine, problem))
     is_matvec = problem.m == 1 and problem.transpose_b and problem.k * problem.in_bytes >= 512
     if is_matvec or (problem.m <= 4 and problem.in_bytes > 2):
-        return with_runs(gpu_sweep(machine, problem))
-    every: Iterable[Any] = map(with_runs, candidates(machine, problem))
+        return accurate(gpu_sweep(machine, problem))
+    every: Iterable[Any] = map(accurate, candidates(machine, problem))
     # Runs triple the registers that the sums take.
     fitting = (tiles for tiles in every if not tiles.run or tiles.rows * tiles.cols <= 64 * tiles.threads)
     return min(fitting, key=functools.partial(estimate_us, machine, problem))

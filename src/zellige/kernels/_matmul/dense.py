@@ -10,6 +10,7 @@ import zellige.language as T
 from zellige.kernels._checks import MATRIX_FLOATS, dtype_among, one_of, reject, shape_of
 from zellige.kernels._dispatch import empty, only_allocates, operator, program
 from zellige.templates.grids import launch
+from zellige.templates.integers import next_power_of_two
 from zellige.templates.machines import machine_of
 from zellige.templates.matmul import Epilogue, multiply
 from zellige.templates.matmul_schedules import Schedule, choose
@@ -36,7 +37,7 @@ def bias_and_activation(bias: Any, activation: str | None) -> Epilogue:
     return epilogue
 
 
-def _matrices(name: str, shape: tuple[Any, ...], dtype: torch.dtype, has_unit_stride: bool) -> Any:
+def matrices(name: str, shape: tuple[Any, ...], dtype: torch.dtype, has_unit_stride: bool) -> Any:
     strides: list[Any] = [T.dynamic(f"{name}_stride{axis}", "int64") for axis in range(len(shape))]
     return T.StridedTensor(shape, (*strides[:-1], 1 if has_unit_stride else strides[-1]), T.dtype(dtype))
 
@@ -45,14 +46,18 @@ def trace_gemm(
     schedule: Schedule,
     dtype: torch.dtype,
     n: int,
-    k: int,
+    k: Any,
     a_layout: tuple[int, bool, bool] = (2, False, True),
     b_layout: tuple[int, bool, bool] = (2, True, True),
     bias_dtype: torch.dtype | None = None,
     activation: str | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Any:
-    """A layout is the rank, whether the matrices are transposed, and whether their last stride is 1."""
+    """A layout is the rank, whether the matrices are transposed, and whether their last stride is 1.
+
+    A `k` of None is given at run time.
+    """
+    k = T.dynamic("k") if k is None else k
     (a_rank, transpose_a, a_is_unit), (b_rank, transpose_b, b_is_unit) = a_layout, b_layout
     dtype_among(dtype, "a", MATRIX_FLOATS)
     check_epilogue(bias_dtype, activation, out_dtype or dtype)
@@ -62,9 +67,9 @@ def trace_gemm(
 
     @T.prim_func
     def gemm(
-        a: _matrices("a", a_shape, dtype, a_is_unit),
-        b: _matrices("b", b_shape, dtype, b_is_unit),
-        bias: _matrices("bias", (n,), bias_dtype or dtype, True),
+        a: matrices("a", a_shape, dtype, a_is_unit),
+        b: matrices("b", b_shape, dtype, b_is_unit),
+        bias: matrices("bias", (n,), bias_dtype or dtype, True),
         out: T.Tensor((*batches, m, n), T.dtype(out_dtype or dtype)),
     ) -> None:
         epilogue = bias_and_activation(bias if bias_dtype else None, activation)
@@ -78,12 +83,12 @@ def _gemm_program(tiler: object, *constants: Any) -> Any:
     return trace_gemm(*constants)
 
 
-def _along_memory(matrices: torch.Tensor, is_transposed: bool) -> tuple[torch.Tensor, tuple[int, bool, bool]]:
+def along_memory(x: torch.Tensor, is_transposed: bool) -> tuple[torch.Tensor, tuple[int, bool, bool]]:
     """A view whose last axis is contiguous if either of the last two is, and its layout."""
-    strides = matrices.stride()
+    strides = x.stride()
     if strides[-1] != 1 and strides[-2] == 1:
-        return matrices.mT, (len(strides), not is_transposed, True)
-    return matrices, (len(strides), is_transposed, bool(strides[-1] == 1))
+        return x.mT, (len(strides), not is_transposed, True)
+    return x, (len(strides), is_transposed, bool(strides[-1] == 1))
 
 
 def _broadcast_batches(
@@ -107,8 +112,9 @@ def gemm(
     activation: str | None = None,
     transpose_b: bool = False,
     out_dtype: torch.dtype | None = None,
+    sums_tokens: bool = False,
 ) -> torch.Tensor:
-    """`zellige.kernels.gemm`, without its gradient."""
+    """`zellige.kernels.gemm`, without its gradient. If it `sums_tokens`, K is not compiled in."""
     a_shape, b_shape = shape_of(a, "a"), shape_of(b, "b")
     if len(a_shape) < 2 or len(b_shape) < 2:
         reject(*(("a", "rank 2 or more", a) if len(a_shape) < 2 else ("b", "rank 2 or more", b)))
@@ -127,12 +133,15 @@ def gemm(
     if len(a_shape) > len(b_shape) == 2 and a.is_contiguous():
         m, batches = m * math.prod(batches), ()
         a, out = a.view(m, k), out.view(m, n)
-    (a, a_layout), (b, b_layout) = _along_memory(a, False), _along_memory(b, bool(transpose_b))
+    (a, a_layout), (b, b_layout) = along_memory(a, False), along_memory(b, bool(transpose_b))
     if only_allocates():
         return result
-    schedule = choose(machine_of(a), m, n, k, dtype.itemsize, out.itemsize, b_layout[1], math.prod(batches))
+    depth, fixed = (next_power_of_two(max(k, 64)), None) if sums_tokens else (k, k)
+    schedule = choose(
+        machine_of(a), m, n, depth, dtype.itemsize, out.itemsize, b_layout[1], math.prod(batches)
+    )
     bias_dtype = None if bias is None else bias.dtype
-    _gemm_program(a, schedule, dtype, n, k, a_layout, b_layout, bias_dtype, activation, out_dtype)(
+    _gemm_program(a, schedule, dtype, n, fixed, a_layout, b_layout, bias_dtype, activation, out_dtype)(
         a, b, bias, out
     )
     return result

@@ -9,7 +9,9 @@ from zellige.kernels._dispatch import apply, layer
 from zellige.kernels._matmul import dense
 
 
-def _summed_product(left: torch.Tensor, right: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+def _summed_product(
+    left: torch.Tensor, right: torch.Tensor, like: torch.Tensor, sums_tokens: bool
+) -> torch.Tensor:
     """`left @ right`, summed over the batch axes that `like` lacks. They join the depth of the product."""
     batches = torch.broadcast_shapes(left.shape[:-2], right.shape[:-2])
     rank, wanted = len(batches), (1,) * (len(batches) + 2 - like.dim()) + like.shape[:-2]
@@ -21,29 +23,42 @@ def _summed_product(left: torch.Tensor, right: torch.Tensor, like: torch.Tensor)
         moved = x.expand(*batches, -1, -1).permute(*kept, *summed, rank, rank + 1)
         return moved.reshape(*[batches[axis] for axis in kept], depth, x.shape[-1])
 
-    return gemm(deepened(left.mT).mT, deepened(right)).view(like.shape)
+    return _product(deepened(left.mT).mT, deepened(right), None, False, None, sums_tokens).view(like.shape)
 
 
 @layer
 class _Gemm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, a: Any, b: Any, bias: Any, transpose_b: bool, out_dtype: Any) -> torch.Tensor:
+    def forward(
+        ctx: Any, a: Any, b: Any, bias: Any, transpose_b: bool, out_dtype: Any, sums_tokens: bool
+    ) -> torch.Tensor:
         ctx.save_for_backward(a, b)
         ctx.transpose_b, ctx.bias_dtype = transpose_b, None if bias is None else bias.dtype
-        return dense.gemm(a, b, bias, None, transpose_b, out_dtype)
+        return dense.gemm(a, b, bias, None, transpose_b, out_dtype, sums_tokens)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         a, b = ctx.saved_tensors
         narrow, of_a, of_b, of_bias = grad.to(a.dtype), None, None, None
         if ctx.needs_input_grad[0]:
-            of_a = _summed_product(narrow, b if ctx.transpose_b else b.mT, a)
+            of_a = _summed_product(narrow, b if ctx.transpose_b else b.mT, a, False)
         if ctx.needs_input_grad[1]:
-            of_b = _summed_product(narrow.mT, a, b) if ctx.transpose_b else _summed_product(a.mT, narrow, b)
+            left, right = (narrow, a) if ctx.transpose_b else (a, narrow)
+            of_b = _summed_product(left.mT, right, b, True)
         if ctx.needs_input_grad[2]:
             rows = grad.flatten(0, -2)
-            of_bias = gemm(rows.new_ones(1, rows.shape[0]), rows, out_dtype=ctx.bias_dtype)[0]
-        return of_a, of_b, of_bias, None, None
+            of_bias = _product(rows.new_ones(1, rows.shape[0]), rows, None, False, ctx.bias_dtype, True)[0]
+        return of_a, of_b, of_bias, None, None, None
+
+
+def needs_gradient(*values: Any) -> bool:
+    return torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in values)
+
+
+def _product(a: Any, b: Any, bias: Any, *options: Any) -> torch.Tensor:
+    if needs_gradient(a, b, bias):
+        return apply("_Gemm", a, b, bias, *options)
+    return dense.gemm(a, b, bias, None, *options)
 
 
 def gemm(
@@ -60,8 +75,6 @@ def gemm(
     linear layer is. Batch axes broadcast. `activation` is "relu", "silu", "gelu", "gelu_tanh" or None;
     with one there is no gradient.
     """
-    if activation is None and torch.is_grad_enabled():
-        for tensor in (a, b, bias):
-            if getattr(tensor, "requires_grad", False):
-                return apply("_Gemm", a, b, bias, transpose_b, out_dtype)
+    if activation is None and needs_gradient(a, b, bias):
+        return apply("_Gemm", a, b, bias, transpose_b, out_dtype, False)
     return dense.gemm(a, b, bias, activation, transpose_b, out_dtype)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,12 +11,15 @@ from zellige.kernels._checks import MATRIX_FLOATS, dtype_among, pair, reject, sh
 from zellige.kernels._dispatch import empty, only_allocates, operator, program
 from zellige.kernels._macros import strided
 from zellige.kernels._matmul.dense import bias_and_activation, check_epilogue
+from zellige.kernels._matmul.grouped import routing_of
 from zellige.kernels.quant._formats import E4M3, ScaleLayout, block_of, layout_of
 from zellige.kernels.quant.types import QuantTensor
-from zellige.kernels.utils import ceil_div
+from zellige.kernels.utils import align, ceil_div
 from zellige.templates import matmul_schedules as schedules
+from zellige.templates.grids import launch
+from zellige.templates.grouped import Routing, expert_bands, typical_share
 from zellige.templates.machines import Machine, machine_of
-from zellige.templates.matmul import first_row, store_tile
+from zellige.templates.matmul import Bands, Epilogue, even_bands, store_tile, unchanged
 from zellige.templates.matmul_schedules import ROW_BYTES, Problem, Tiles, cpu_tiles, cube_tiles, estimate_us
 
 _PANEL_COLS = 128
@@ -37,14 +40,127 @@ def scaled_candidates(machine: Machine, problem: Problem, depth: int) -> list[Ti
 
 
 @functools.lru_cache(maxsize=4096)
-def choose_scaled(machine: Machine, m: int, n: int, k: int, out_bytes: int, group: int) -> Tiles:
+def choose_scaled(
+    machine: Machine, m: int, n: int, k: int, out_bytes: int, group: int, batches: int = 1
+) -> Tiles:
     """`group` neighbours along K share their scales, so a step along K must divide it."""
-    problem, depth = Problem(max(m, 1), max(n, 1), k, 1, out_bytes, True), math.gcd(group, ROW_BYTES)
+    problem, depth = Problem(max(m, 1), max(n, 1), k, 1, out_bytes, True, batches), math.gcd(group, ROW_BYTES)
     if not machine.is_gpu:
         return Tiles((cube_tiles if machine.ascend else cpu_tiles)(machine, problem).rows, _PANEL_COLS, depth)
     return min(
         scaled_candidates(machine, problem, depth), key=functools.partial(estimate_us, machine, problem)
     )
+
+
+class _Scaled(NamedTuple):
+    data: Any
+    sf: Any
+    layout: ScaleLayout
+    is_transposed: bool = False
+
+    def scale(self, row: Any, inner: Any, *batch: Any) -> Any:
+        if self.is_transposed:
+            return self.sf[inner // self.layout.block[1], row]
+        return self.layout.read(self.sf, row, inner, *batch)
+
+
+def _passes_transposed(tiles: Tiles, layout: ScaleLayout) -> bool:
+    """Bulk copies take runs along a tensor's last axis, so column-major scales are given with that last."""
+    return tiles.staged_scales and layout.col_major and (layout.block[0], layout.dtype) == (1, torch.float32)
+
+
+def _row_scales(tiles: Tiles, layout: ScaleLayout, m: Any, k: int) -> Any:
+    if _passes_transposed(tiles, layout):
+        return strided("a_sf", layout.shape(m, k)[::-1], T.float32)
+    return layout.declare("a_sf", m, k)
+
+
+def _in_scaled_tiles(
+    a: _Scaled, b: _Scaled, out: Any, tiles: Tiles, epilogue: Epilogue, bands: Bands
+) -> None:
+    a = a._replace(is_transposed=_passes_transposed(tiles, a.layout))
+    rows, depth, (n, k) = tiles.rows, tiles.depth, b.data.shape[-2:]
+    width = tiles.cols // ceil_div(tiles.cols, _PANEL_COLS)
+    offsets, side, steps = list(range(0, tiles.cols, width)), b.layout.block[0], ceil_div(k, depth)
+    # A panel starts at a multiple of `unit` in a block of B. Narrower than those, it touches two at most.
+    unit = math.gcd(width, side)
+    touched = 1 if unit == width else 2 if tiles.staged_scales and width <= side + unit else 0
+    places = [offset + second * side for second in range(touched or 1) for offset in offsets]
+
+    def ordered(of_rows: Any, of_columns: Any) -> tuple[Any, Any]:
+        return (of_columns, of_rows) if tiles.swapped else (of_rows, of_columns)
+
+    @T.macro
+    def body(col: Any, row: Any) -> None:
+        band = bands.find(row, ())
+        row0, col0 = band.first, col * tiles.cols
+        a_tile = T.alloc_shared((rows, depth), a.data.dtype)
+        b_tile = T.alloc_shared((tiles.cols, depth), b.data.dtype)
+        totals = [T.alloc_fragment(ordered(rows, width), T.float32) for _ in offsets]
+        unscaled = T.alloc_fragment(ordered(rows, width), T.float32)
+        a_scale, next_a_scale = (T.alloc_fragment((rows,), T.float32) for _ in range(2))
+        b_scale, next_b_scale = (T.alloc_local((len(places),), T.float32) for _ in range(2))
+        T.use_swizzle(8, enable=rows > 64)
+
+        @T.macro
+        def fetch_scales(inner: Any) -> None:
+            for i in T.Parallel(rows):
+                next_a_scale[i] = a.scale(row0 + i, inner)
+            for each, offset in enumerate(places):
+                next_b_scale[each] = b.scale(col0 + offset, inner, *band.batch)
+
+        for total in totals:
+            T.clear(total)
+        if tiles.staged_scales:
+            a_scales, b_scales = (
+                T.alloc_shared(rows, T.float32),
+                T.alloc_shared((len(places), steps), T.float32),
+            )
+            for each, offset in enumerate(places):
+                for step in T.Parallel(steps):
+                    b_scales[each, step] = b.scale(col0 + offset, step * depth, *band.batch)
+        else:
+            fetch_scales(0)
+        for step in T.Pipelined(T.ceildiv(band.depth, depth), num_stages=tiles.stages):
+            inner = step * depth
+            T.copy_cluster(a.data[row0, inner], a_tile, cluster_mask=0b11 * (tiles.cluster[0] > 1))
+            T.copy_cluster(
+                b.data[*band.batch, col0, inner], b_tile, cluster_mask=0b11 * (tiles.cluster[1] > 1)
+            )
+            if tiles.staged_scales:
+                for i in T.Parallel(rows):
+                    a_scales[i] = a.scale(row0 + i, inner)
+                T.copy(a_scales, a_scale)
+                for each in T.unroll(len(places)):
+                    b_scale[each] = b_scales[each, step]
+            for panel, (offset, total) in enumerate(zip(offsets, totals, strict=True)):
+                factors = ordered(a_tile, b_tile[offset : offset + width, :])
+                # Tensor cores add fp8 products with too few bits to carry a sum across steps.
+                T.gemm(
+                    *factors, unscaled, transpose_B=True, policy=T.GemmWarpPolicy.FullRow, clear_accum=True
+                )
+                if panel == 0 and not tiles.staged_scales:
+                    # Scales are fetched a step early, while the product runs.
+                    T.copy(next_a_scale, a_scale)
+                    for each in T.unroll(len(places)):
+                        b_scale[each] = next_b_scale[each]
+                    ahead = T.min(step + 1, steps - 1) * depth
+                    fetch_scales(ahead)
+                shared_scale, first = b_scale[panel], col0 + offset
+                for major, minor in T.Parallel(*total.shape):
+                    i, j = ordered(major, minor)
+                    scale = shared_scale if touched else b.scale(first + j, inner, *band.batch)
+                    if touched == 2:
+                        is_past = j // unit >= (side - first % side) // unit
+                        scale = T.Select(is_past, b_scale[panel + len(offsets)], scale)
+                    total[major, minor] += unscaled[major, minor] * (a_scale[i] * scale)
+        store_tile(totals, out, (), row, band, col0, tiles, epilogue)
+
+    grid = map(align, (ceil_div(n, tiles.cols), bands.count), tiles.cluster)
+    with T.Kernel(
+        *grid, threads=tiles.threads, cluster_dims=tiles.cluster if max(tiles.cluster) > 1 else None
+    ):
+        body(*T.get_block_bindings())
 
 
 def trace_fp8_gemm(
@@ -58,83 +174,65 @@ def trace_fp8_gemm(
     out_dtype: torch.dtype = torch.bfloat16,
 ) -> Any:
     check_epilogue(bias_dtype, activation, out_dtype)
-    m, rows, depth, width = T.dynamic("m"), tiles.rows, tiles.depth, min(tiles.cols, _PANEL_COLS)
-    offsets = list(range(0, tiles.cols, width))
-    panel_shares_scale = b_scales.block[0] % width == 0
-    steps, by_rows = ceil_div(k, depth), T.GemmWarpPolicy.FullRow
-
-    def ordered(of_rows: Any, of_columns: Any) -> tuple[Any, Any]:
-        return (of_columns, of_rows) if tiles.swapped else (of_rows, of_columns)
-
-    @T.macro
-    def fetch_scales(
-        a_sf: Any, b_sf: Any, row0: Any, col0: Any, inner: Any, of_rows: Any, of_panels: Any
-    ) -> None:
-        for i in T.Parallel(rows):
-            of_rows[i] = a_scales.read(a_sf, row0 + i, inner)
-        for panel, offset in enumerate(offsets):
-            of_panels[panel] = b_scales.read(b_sf, col0 + offset, inner)
+    m = T.dynamic("m")
 
     @T.prim_func
     def fp8_gemm(
         a: strided("a", (m, k), E4M3),
-        a_sf: a_scales.declare("a_sf", m, k),
+        a_sf: _row_scales(tiles, a_scales, m, k),
         b: strided("b", (n, k), E4M3),
         b_sf: b_scales.declare("b_sf", n, k),
         bias: T.Tensor((n,), T.dtype(bias_dtype or out_dtype)),
         out: T.Tensor((m, n), T.dtype(out_dtype)),
     ) -> None:
-        with T.Kernel(T.ceildiv(n, tiles.cols), T.ceildiv(m, rows), threads=tiles.threads) as (col, row):
-            row0, col0 = first_row(row, m, tiles), col * tiles.cols
-            a_tile = T.alloc_shared((rows, depth), a.dtype)
-            b_tile = T.alloc_shared((tiles.cols, depth), b.dtype)
-            totals = [T.alloc_fragment(ordered(rows, width), T.float32) for _ in offsets]
-            unscaled = T.alloc_fragment(ordered(rows, width), T.float32)
-            a_scale, next_a_scale = (T.alloc_fragment((rows,), T.float32) for _ in range(2))
-            b_scale, next_b_scale = (T.alloc_local((len(offsets),), T.float32) for _ in range(2))
-            T.use_swizzle(8, enable=rows > 64)
-            for total in totals:
-                T.clear(total)
-            fetch_scales(a_sf, b_sf, row0, col0, 0, next_a_scale, next_b_scale)
-            for step in T.Pipelined(steps, num_stages=tiles.stages):
-                inner = step * depth
-                T.copy(a[row0, inner], a_tile)
-                T.copy(b[col0, inner], b_tile)
-                for panel, (offset, total) in enumerate(zip(offsets, totals, strict=True)):
-                    factors = ordered(a_tile, b_tile[offset : offset + width, :])
-                    # Tensor cores add fp8 products with too few bits to carry a sum across steps.
-                    T.gemm(*factors, unscaled, transpose_B=True, policy=by_rows, clear_accum=True)
-                    if panel == 0:
-                        # Scales are fetched a step early, while the product runs.
-                        T.copy(next_a_scale, a_scale)
-                        for each in T.unroll(len(offsets)):
-                            b_scale[each] = next_b_scale[each]
-                        ahead = T.min(step + 1, steps - 1) * depth
-                        fetch_scales(a_sf, b_sf, row0, col0, ahead, next_a_scale, next_b_scale)
-                    shared_scale, first = b_scale[panel], col0 + offset
-                    for major, minor in T.Parallel(*total.shape):
-                        i, j = ordered(major, minor)
-                        scale = shared_scale if panel_shares_scale else b_scales.read(b_sf, first + j, inner)
-                        total[major, minor] += unscaled[major, minor] * (a_scale[i] * scale)
-            epilogue = bias_and_activation(bias if bias_dtype else None, activation)
-            store_tile(totals, out, (), row, col0, tiles, epilogue)
+        epilogue = bias_and_activation(bias if bias_dtype else None, activation)
+        factors = _Scaled(a, a_sf, a_scales), _Scaled(b, b_sf, b_scales)
+        _in_scaled_tiles(*factors, out, tiles, epilogue, even_bands(m, k, tiles))
 
     return fp8_gemm
 
 
+def trace_fp8_grouped_gemm(
+    tiles: Tiles,
+    shape: tuple[int, int, int],
+    a_scales: ScaleLayout,
+    b_scales: ScaleLayout,
+    alignment: int,
+    out_dtype: Any,
+) -> Any:
+    m, (experts, n, k) = T.dynamic("m"), shape
+
+    @T.prim_func
+    def fp8_grouped_gemm(
+        a: strided("a", (m, k), E4M3),
+        a_sf: _row_scales(tiles, a_scales, m, k),
+        b: strided("b", shape, E4M3),
+        b_sf: b_scales.declare("b_sf", n, k, experts),
+        psum_num_tokens_per_expert: T.Tensor((experts,), T.int32),
+        out: T.Tensor((m, n), T.dtype(out_dtype)),
+    ) -> None:
+        plan, bands = expert_bands(Routing(psum_num_tokens_per_expert, alignment, m), tiles.rows, k)
+        launch(plan)
+        _in_scaled_tiles(_Scaled(a, a_sf, a_scales), _Scaled(b, b_sf, b_scales), out, tiles, unchanged, bands)
+
+    return fp8_grouped_gemm
+
+
 @program
-def _fp8_gemm_program(tiler: object, *constants: Any) -> Any:
-    return trace_fp8_gemm(*constants)
+def _fp8_program(tiler: object, trace: Any, *constants: Any) -> Any:
+    return trace(*constants)
 
 
-def _open(x: Any, name: str, block_size: Any) -> tuple[torch.Tensor, torch.Tensor, ScaleLayout]:
+def _open(
+    x: Any, name: str, block_size: Any, rank: int = 2
+) -> tuple[torch.Tensor, torch.Tensor, ScaleLayout]:
     data, sf = pair(x, name)
-    shape_of(data, name, 2)
+    shape_of(data, name, rank)
     dtype_among(data.dtype, name, (E4M3,))
     block = block_of(block_size, f"{name}_block_size")
     if block[1] % _LEAST_GROUP:
         reject(f"{name}_block_size", f"a multiple of {_LEAST_GROUP} channels", block)
-    return data, sf, layout_of(sf, f"{name}_sf", block)
+    return data, sf, layout_of(sf, f"{name}_sf", block, rank)
 
 
 @operator()
@@ -164,6 +262,40 @@ def fp8_gemm(
         return out
     group = math.gcd(a_scales.block[1], b_scales.block[1])
     tiles = choose_scaled(machine_of(out), m, n, k, out_dtype.itemsize, group)
+    a_sf = a_sf.T if _passes_transposed(tiles, a_scales) else a_sf
     epilogue = None if bias is None else bias.dtype, activation, out_dtype
-    _fp8_gemm_program(out, tiles, n, k, a_scales, b_scales, *epilogue)(a_data, a_sf, b_data, b_sf, bias, out)
+    _fp8_program(out, trace_fp8_gemm, tiles, n, k, a_scales, b_scales, *epilogue)(
+        a_data, a_sf, b_data, b_sf, bias, out
+    )
+    return out
+
+
+@operator()
+def fp8_grouped_gemm(
+    a: QuantTensor,
+    b: QuantTensor,
+    psum_num_tokens_per_expert: torch.Tensor,
+    token_alignment: int | None = None,
+    a_block_size: tuple[int, int] = (1, 128),
+    b_block_size: tuple[int, int] = (128, 128),
+    out_dtype: torch.dtype = torch.bfloat16,
+) -> torch.Tensor:
+    """`grouped_gemm` for quantised rows `(M, K)` and weights `(experts, N, K)`, as `fp8_gemm` takes them."""
+    (a_data, a_sf, a_scales) = _open(a, "a", a_block_size)
+    (b_data, b_sf, b_scales) = _open(b, "b", b_block_size, 3)
+    (m, _), (experts, n, k) = a_data.shape, b_data.shape
+    alignment = routing_of(psum_num_tokens_per_expert, token_alignment)[1]
+    dtype_among(out_dtype, "out_dtype", MATRIX_FLOATS)
+    out = empty(a_data, (m, n), out_dtype)
+    if only_allocates():
+        return out
+    group = math.gcd(a_scales.block[1], b_scales.block[1])
+    machine, (rows, busy) = machine_of(out), typical_share(m, experts, alignment)
+    tiles = choose_scaled(machine, rows, n, k, out_dtype.itemsize, group, busy)
+    tiles = tiles._replace(shifted=False, staged_scales=machine.has_warpgroups and a_scales.col_major)
+    a_sf = a_sf.T if _passes_transposed(tiles, a_scales) else a_sf
+    constants = tiles, (experts, n, k), a_scales, b_scales, alignment, out_dtype
+    _fp8_program(out, trace_fp8_grouped_gemm, *constants)(
+        a_data, a_sf, b_data, b_sf, psum_num_tokens_per_expert, out
+    )
     return out

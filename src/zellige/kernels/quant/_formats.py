@@ -67,12 +67,12 @@ class ScaleLayout:
             return m // SCALES_PER_WORD, k, m % SCALES_PER_WORD
         return m, k // SCALES_PER_WORD, k % SCALES_PER_WORD
 
-    def read(self, sf: Any, row: Any, col: Any) -> Any:
+    def read(self, sf: Any, row: Any, col: Any, *batch: Any) -> Any:
         """The float32 scale of the element at `row` and `col`."""
         m, k = row // self.block[0], col // self.block[1]
         if self.packed_axis is None:
-            return T.float32(sf[m, k])
-        return power_of_two(bytes_of(sf)[self.place(m, k)])
+            return T.float32(sf[*batch, m, k])
+        return power_of_two(bytes_of(sf)[*batch, *self.place(m, k)])
 
 
 scale_layout = functools.cache(ScaleLayout)
@@ -106,11 +106,11 @@ def write_scale(
             bytes_of(sf)[*at, m, count // SCALES_PER_WORD, spare] = 0
 
 
-def layout_of(sf: Any, name: str, block: tuple[int, int]) -> ScaleLayout:
+def layout_of(sf: Any, name: str, block: tuple[int, int], rank: int = 2) -> ScaleLayout:
     """The layout that a given tensor of scales has."""
-    shape_of(sf, name, 2)
+    shape_of(sf, name, rank)
     dtype_among(sf.dtype, name, (torch.float32, E4M3, torch.int32))
-    down, across = sf.stride()
+    down, across = sf.stride()[-2:]
     return scale_layout(block, sf.dtype, bool(down == 1 and across != 1))
 
 

@@ -1,0 +1,170 @@
+"""`grouped_gemm` and `fp8_grouped_gemm` against a loop over the experts."""
+
+import random
+
+import pytest
+import torch
+from gemm_checks import BF16, F16, F32, assert_lean, integers, seeded  # noqa: F401
+
+import zellige
+from zellige.kernels import fp8_grouped_gemm, grouped_gemm, quant
+from zellige.kernels._matmul import scaled
+from zellige.kernels._matmul.grouped import trace_grouped_gemm
+from zellige.kernels.quant._formats import scale_layout
+from zellige.templates.grouped import choose_by_expert, choose_grouped
+from zellige.templates.machines import machine_for
+from zellige.templates.matmul_schedules import Problem, Tiles
+
+TARGETS = ["cpu", "simulator", pytest.param("cuda", marks=pytest.mark.gpu)]
+PLAIN = (2, False, True)
+
+
+def route(counts, alignment, tail=0):
+    """Each expert's rows, their ends, and a row count."""
+    spans, end = [], 0
+    for count in counts:
+        start = -(-end // alignment) * alignment
+        spans.append(slice(start, end := start + count))
+    return spans, torch.tensor([span.stop for span in spans], dtype=torch.int32), end + tail
+
+
+def by_loop(a, b, spans):
+    out = a.new_zeros(len(a), b.shape[2])
+    for span, weight in zip(spans, b, strict=True):
+        out[span] = a[span] @ weight
+    return out
+
+
+def padded_with_nan(x, spans):
+    padded = torch.full_like(x, torch.nan)
+    for span in spans:
+        padded[span] = x[span]
+    return padded
+
+
+def results(function, a, b, grad):
+    out = function(a.requires_grad_(), b.requires_grad_())
+    return out, *torch.autograd.grad(out, (a, b), grad)
+
+
+@pytest.mark.parametrize(
+    ("seed", "alignment", "most", "dtype"), [(0, 1, 150, BF16), (1, 8, 20, F16), (2, 1, 1, F32)]
+)
+@pytest.mark.parametrize("target", TARGETS)
+def test_random_routes_give_the_loops_values_and_gradients(target, seed, alignment, most, dtype):
+    pick, device = random.Random(seed), "cuda" if target == "cuda" else "cpu"
+    counts = pick.sample([0, 0, most, pick.randint(1, most)], 4)
+    (spans, ends, m), n, k = route(counts, alignment, pick.randint(0, 3)), *pick.sample([8, 24, 40], 2)
+    a, grad = (padded_with_nan(integers(m, width, dtype=dtype), spans) for width in (k, n))
+    b = integers(4, n, k, dtype=dtype).mT if seed % 2 == 0 else integers(4, k, n, dtype=dtype)
+    expected = results(lambda a, b: by_loop(a, b, spans), a.double(), b.double(), grad.double())
+    with zellige.target(target):
+        tensors = (x.to(device) for x in (a, b, grad))
+        got = results(lambda a, b: grouped_gemm(a, b, ends.to(device), alignment), *tensors)
+    assert all(torch.equal(x.cpu(), y.to(dtype)) for x, y in zip(got, expected, strict=True))
+
+
+def test_blocks_may_share_an_experts_sum(backend):
+    (spans, ends, m), tiles = route([0, 21, 3], 4, 2), Tiles(16, 64, 64, 2, splits=2, swapped=True)
+    a, b = integers(m, 136), integers(3, 136, 16)
+    kernel = backend.compile(
+        trace_grouped_gemm(tiles, BF16, (3, 4, 136, 16), (PLAIN, PLAIN), False, F32), out_idx=-1
+    )
+    out = kernel(*(x.to(backend.device) for x in (a, b, ends)))
+    assert torch.equal(out.cpu(), by_loop(a.float(), b.float(), spans))
+
+
+def test_it_has_second_derivatives_when_compiled_and_takes_the_librarys_alignment():
+    spans, ends, m = route([3, 0, 5], 128)
+    inputs = [integers(*shape, dtype=F32).requires_grad_() for shape in ((m, 8), (3, 8, 8))]
+
+    def derivatives(function):
+        first = torch.autograd.grad(function(*inputs).square().sum(), inputs, create_graph=True)
+        return first, torch.autograd.grad(sum(grad.square().sum() for grad in first), inputs)
+
+    def layer(a, b):
+        return grouped_gemm(a, b, ends, transpose_b=True)
+
+    expected = derivatives(lambda a, b: by_loop(a, b.mT, spans))
+    torch.testing.assert_close(derivatives(torch.compile(layer, backend="eager", fullgraph=True)), expected)
+    out = torch.compile(layer, backend="aot_eager", fullgraph=True, dynamic=True)(*inputs)
+    torch.testing.assert_close(torch.autograd.grad(out.square().sum(), inputs), expected[0])
+
+
+@pytest.mark.parametrize("ends", [[2, 1, 3], [-1, 2, 3], [1, 2, 5]])
+@pytest.mark.parametrize("target", ["cpu", "simulator"])
+def test_ends_that_fall_or_pass_the_rows_raise(target, ends):
+    with zellige.target(target), pytest.raises(zellige.errors.ExecutionError, match="experts' ends"):
+        grouped_gemm(torch.ones(4, 8), torch.ones(3, 8, 8), torch.tensor(ends, dtype=torch.int32), 1)
+
+
+def test_no_rows_give_a_gradient_of_zero_and_a_wrong_expert_count_is_named():
+    a, b, ends = torch.ones(0, 8), torch.ones(3, 8, 8), torch.zeros(3, dtype=torch.int32)
+    out, _, of_b = results(lambda a, b: grouped_gemm(a, b, ends, 1), a, b, a)
+    assert out.shape == (0, 8) and not of_b.any()
+    with pytest.raises(zellige.errors.ArgumentError, match="'b'"):
+        grouped_gemm(a, b[:2], ends, 1)
+
+
+def quantised(device, rows, weights, **layout):
+    """The pairs on `device`, and the values that they stand for."""
+    with zellige.target("cpu"):
+        a = quant.per_token_cast(rows * torch.rand(len(rows), 1), "e4m3", 128, **layout)
+        ramp = torch.linspace(0.2, 3, weights.shape[1])[:, None] * torch.linspace(4, 0.3, weights.shape[2])
+        each = [quant.per_block_cast(weight * ramp, "e4m3", (128, 128)) for weight in weights]
+        exact = (
+            quant.cast_back(a, "fp32", (1, 128)),
+            torch.stack([quant.cast_back(w, "fp32", (128, 128)) for w in each]),
+        )
+    a = tuple(torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=device).copy_(t) for t in a)
+    return a, tuple(torch.stack(parts).to(device) for parts in zip(*each, strict=True)), exact
+
+
+def assert_near(result, expected):
+    assert (result.cpu() - expected).norm() / expected.norm() < (1e-3 if result.is_cuda else 1e-5)
+
+
+@pytest.mark.parametrize(("alignment", "col_major"), [(1, False), (32, True)])
+@pytest.mark.parametrize("target", TARGETS)
+def test_fp8_rows_get_their_experts_scales(target, alignment, col_major):
+    (spans, ends, m), device = route([5, 0, 40], alignment, 3), "cuda" if target == "cuda" else "cpu"
+    rows, weights = padded_with_nan(torch.randn(m, 256), spans), torch.randn(3, 136, 256)
+    a, b, exact = quantised(device, rows, weights, use_tma_aligned_col_major_sf=col_major)
+    layer = (
+        torch.compile(fp8_grouped_gemm, backend="aot_eager", fullgraph=True)
+        if target == "cpu"
+        else fp8_grouped_gemm
+    )
+    with zellige.target(target):
+        assert_near(
+            layer(a, b, ends.to(device), alignment, out_dtype=F32), by_loop(exact[0], exact[1].mT, spans)
+        )
+
+
+@pytest.mark.parametrize(("cols", "cluster"), [(56, (2, 1)), (144, (1, 2))])
+@pytest.mark.parametrize("target", TARGETS[1:])
+def test_odd_widths_and_clusters_of_fp8_gemm(monkeypatch, target, cols, cluster):
+    device, tiles = (
+        "cuda" if target == "cuda" else "cpu",
+        Tiles(64, cols, 128, 2, staged_scales=True, cluster=cluster),
+    )
+    monkeypatch.setattr(scaled, "choose_scaled", lambda *_: tiles)
+    a, b, exact = quantised(
+        device, torch.randn(40, 384), torch.randn(1, 152, 384), use_tma_aligned_col_major_sf=True
+    )
+    with zellige.target(target):
+        assert_near(scaled.fp8_gemm(a, (b[0][0], b[1][0]), out_dtype=F32), exact[0] @ exact[1][0].T)
+
+
+def test_hopper_kernels_neither_spill_nor_serialise():
+    machine, sizes = machine_for("simulator:sm_90a"), (128, 1, 2048, 1536)
+    forward = choose_grouped(machine, Problem(32768, 1536, 2048, 2, 2, True, 128), 1)
+    source = assert_lean(trace_grouped_gemm(forward, BF16, sizes, (PLAIN, (3, True, True)), False, BF16))
+    assert "wgmma" in source and "bulk.tensor.2d.global.shared" in source
+    backward = choose_by_expert(machine, Problem(2048, 1536, 32768, 2, 2, False, 128))
+    assert "wgmma" in assert_lean(trace_grouped_gemm(backward, BF16, sizes, (PLAIN, PLAIN), True, BF16))
+    tiles = scaled.choose_scaled(machine, 4096, 4096, 7168, 2, 128, 8)._replace(staged_scales=True)
+    layouts = scale_layout((1, 128), F32, True), scale_layout((128, 128), F32, False)
+    assert "cp.async.c" not in assert_lean(
+        scaled.trace_fp8_grouped_gemm(tiles, (8, 4096, 7168), *layouts, 128, BF16)
+    )

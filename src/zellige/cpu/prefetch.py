@@ -18,6 +18,8 @@ from zellige.ir import Block, Call, Const, Expr, For, If, Load, Parallel, Stmt, 
 LINE_BYTES = 64
 _AHEAD_BYTES = 2048
 """About what a core streams in the time that one request to memory takes."""
+_LONE_AHEAD_BYTES = 8192
+"""For a serial loop that does nothing with memory but follow one stream, and so follows it faster."""
 _LONGEST_ROW_BYTES = 8192
 """Up to this length, a row is fetched while an earlier one is read."""
 _LEAST_TENSOR_BYTES = 1 << 18
@@ -53,12 +55,16 @@ def ahead_of_vector(loop: Parallel, width: int, enclosing: tuple[For, ...]) -> B
     counters = [(outer.var, outer.extent) for outer in enclosing]
     counters += zip(loop.vars, loop.extents, strict=True)
     requests: list[Stmt] = []
-    for load in _streamed_loads(loop, walk.all_bound_vars(loop.body)):
+    streams = _streamed_loads(loop, walk.all_bound_vars(loop.body))
+    is_lone = len(streams) == 1 and all(root.scope != "global" for root in walk.written_roots(loop.body))
+    for load in streams:
         offset, run = walk.offset(load), 1
         axes = [(var, extent.hi) for var, extent in counters if var in load.vars]
         while axes and arith.stride_along(offset, axes[-1][0]) == run:
             run *= axes.pop()[1]
         run_bytes, ahead_bytes = -(-run * load.dtype.bits // 8), _AHEAD_BYTES
+        if is_lone and run > loop.extents[-1].hi == width:
+            ahead_bytes = _LONE_AHEAD_BYTES
         later: Expr = load
         if axes and 0 < run_bytes <= _LONGEST_ROW_BYTES:
             row, rows = axes[-1]

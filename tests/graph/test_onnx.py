@@ -221,6 +221,12 @@ def test_an_index_out_of_range_is_an_error(node):
         graph.build(from_onnx(parsed(text)), "cpu")(floats(4), np.array([4]))
 
 
+def test_a_long_product_of_bytes_is_exact():
+    model = parsed("(uint8[n, 900] a, uint8[900, 3] b) => (int32[] y) { y = MatMulInteger(a, b) }")
+    a, b = (np.random.default_rng(0).integers(200, 256, shape, np.uint8) for shape in ((5, 900), (900, 3)))
+    assert_close(graph.build(from_onnx(model))(a, b), a.astype(np.int32) @ b)
+
+
 def weighted():
     model = parsed("(float[4] x) => (float[4] y) { y = Add(x, w) }")
     model.graph.initializer.append(onnx.numpy_helper.from_array(floats(4), "w"))

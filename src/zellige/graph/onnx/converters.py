@@ -540,4 +540,14 @@ def _quantize(x, scale, zero=None, *, axis=1):
     return like(R.clip(steps + like(_per_axis(x, zero, axis), steps), dtype.lowest, dtype.highest), zero)
 
 
-converts("MatMulInteger")(lambda a, b, p=None, q=None: R.matmul(_from_zero(a, p, -2), _from_zero(b, q, -1)))
+@converts("MatMulInteger")
+def _matmul_integer(a, b, a_zero=None, b_zero=None):
+    demand(min(len(shape_of(a)), len(shape_of(b))) > 1, "it takes matrices")
+    a, b, depth = _from_zero(a, a_zero, -2), _from_zero(b, b_zero, -1), rules.integer(shape_of(b)[-2])
+    rules.require_equal(shape_of(a)[-1], depth, "the contracted dimensions")
+
+    def part(first: int) -> Expr:  # In float32, which is fast, 256 products of 8-bit numbers sum exactly.
+        factors = (c.window(x, axis, first, min(256, depth - first)) for x, axis in ((a, -1), (b, -2)))
+        return like(CONVERTERS["MatMul"](*(c.cast(x, "float32") for x in factors)), a)
+
+    return functools.reduce(R.add, map(part, range(0, max(depth, 1), 256)))

@@ -284,13 +284,17 @@ class _Loop:
     def _outer(self, exprs: Iterable[Expr]) -> set[Expr]:
         """What `exprs` take from outside the loop and cannot be worked out: variables, and loads."""
         found: set[Expr] = set()
-        for expr in exprs:
+        pending, seen = list(exprs), set()
+        while pending:
+            if (expr := pending.pop()) in seen:  # A hash reaches its inputs by exponentially many paths.
+                continue
+            seen.add(expr)
             if isinstance(expr, Var) and expr in self.definitions:
-                found |= self._outer([self.definitions[expr]])
+                pending.append(self.definitions[expr])
             elif isinstance(expr, Var | Load):
                 found |= set() if self._varies(expr) or expr.dtype.is_float else {expr}
             else:
-                found |= self._outer(expr.args)
+                pending += expr.args
         return found
 
     def _points(self, touch: _Touch, guess: int, values: Iterable[Expr] = ()) -> tuple[Points, list[Any]]:

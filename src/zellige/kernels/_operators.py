@@ -19,7 +19,7 @@ from zellige.kernels._dispatch import LAYERS, OPERATORS, Rehearsal, as_library_e
 from zellige.runtime.autograd import run_unseen
 
 # Integers that a program takes at run time. A compiled graph specialises on all others.
-_RUN_TIME_INTEGERS = frozenset({"seqlen_offset", "ep_rank"})
+_RUN_TIME_INTEGERS = frozenset({"seqlen_offset", "ep_rank", "seed", "offset"})
 
 _library = torch.library.Library("zellige", "FRAGMENT")
 

@@ -1,0 +1,328 @@
+"""`linear_cross_entropy`: a model's last product and its loss, a chunk of tokens at a time.
+
+No logit is stored. Each tile of the product leaves `exp(logit - peak)`, with the peak and the sum of each
+of its rows. A second pass turns those into the logits' gradient, which two more products consume. So the
+forward pass already sums the gradients, in float32, and the backward pass only scales and rounds them.
+Without a reduction each token has its own scale, and the backward pass must take the chunks again.
+"""
+
+import math
+from typing import Any
+
+import torch
+
+import zellige
+import zellige.language as T
+from zellige.kernels._checks import MATRIX_FLOATS, dtype_among, not_empty, one_of, positive, reject, shape_of
+from zellige.kernels._dispatch import apply, empty, layer, only_allocates, operator, program
+from zellige.kernels._macros import column_sums, floats, strided, zeros
+from zellige.kernels._tile_sizes import Tile
+from zellige.runtime.autograd import run_unseen
+from zellige.templates.grids import launch
+from zellige.templates.integers import align, ceil_div
+from zellige.templates.machines import Machine, machine_of
+from zellige.templates.matmul import Factor, multiply
+from zellige.templates.matmul_schedules import ROW_BYTES, Problem, Tiles, choose, cpu_tiles
+
+_HEADROOM = 2.0**14
+"""Probabilities are stored this much larger, or most of a vocabulary's would vanish in float16."""
+_LOG2_E, _STRIP = math.log2(math.e), 1024
+
+
+def _tiles(machine: Machine, problem: Problem) -> Tiles:
+    """The widest tiles whose result has room in shared memory, where it leaves beside the next product."""
+    if not machine.is_gpu:
+        return cpu_tiles(machine, problem)
+    cols = (
+        128 if not machine.has_warpgroups or problem.in_bytes > 2 else 256 if problem.out_bytes == 2 else 192
+    )
+    return Tiles(128, cols, ROW_BYTES // problem.in_bytes, stages=2 + machine.has_warpgroups, threads=256)
+
+
+@T.macro
+def _product(a: Factor, b: Factor, row0: Any, col0: Any, tiles: Tiles) -> Any:
+    a_tile, b_tile = a.tile(tiles.rows, tiles.depth), b.tile(tiles.cols, tiles.depth)
+    sums = zeros(tiles.rows, tiles.cols)
+    for step in T.Pipelined(T.ceildiv(a.depth, tiles.depth), num_stages=tiles.stages):
+        T.copy(a.at((), row0, step * tiles.depth), a_tile)
+        T.copy(b.at((), col0, step * tiles.depth), b_tile)
+        T.gemm(a_tile, b_tile, sums, not a.is_inner_last, b.is_inner_last)
+    return sums
+
+
+@T.macro
+def _capped(logit: Any, cap: float) -> Any:
+    """`cap * tanh(logit / cap)`. A GPU's own tanh has only 11 bits."""
+    if cap <= 64:  # This is off by a rounding of `cap`.
+        return cap - 2 * cap / (T.exp2(logit * (2 * _LOG2_E / cap)) + 1)
+    growth = T.expm1(T.Select(logit > 10 * cap, 20.0, logit * (2 / cap)))
+    return cap * (growth / (growth + 2))
+
+
+@program
+def _chunk_program(
+    tiler: object,
+    machine: Machine,
+    sizes: tuple[int, int, int],
+    dtypes: tuple[Any, ...],
+    ignore_index: int,
+    cap: float | None,
+    has_scales: bool,
+    wants: tuple[bool, ...],
+) -> Any:
+    (chunk, vocabulary, hidden), (dtype, label_dtype, bias_dtype) = sizes, dtypes
+    m, pitch, size = T.dynamic("tokens"), align(vocabulary, 64), dtype.itemsize
+    tiles = _tiles(machine, Problem(chunk, pitch, hidden, size, size, True))
+    adding = _tiles(machine, Problem(vocabulary, hidden, chunk, size, 4, False))
+    parts, shape = ceil_div(pitch, tiles.cols), (tiles.rows, tiles.cols)
+
+    def slope(logit: Any) -> Any:
+        return T.max(1 - logit * logit * cap**-2, 0.0) if cap else 1
+
+    @T.prim_func
+    def linear_cross_entropy(
+        x: strided("x", (m, hidden), dtype),
+        weight: strided("weight", (vocabulary, hidden), dtype),
+        labels: T.Tensor((m,), label_dtype),
+        bias: T.Tensor((vocabulary,), bias_dtype or dtype),
+        scales: floats(m),
+        totals: floats(2),
+        losses: floats(m),
+        of_x: floats(m, hidden),
+        of_weight: floats(vocabulary, hidden),
+        of_bias: floats(vocabulary),
+    ) -> None:
+        peaks, sums = (T.alloc_global((m, parts), T.float32) for _ in range(2))
+        picked, of_logits = T.alloc_global((m,), T.float32), T.alloc_global((m * any(wants), pitch), dtype)
+
+        # Neighbouring blocks share a tile of the weight, which so leaves memory once.
+        with T.Kernel(T.ceildiv(m, tiles.rows), parts, threads=tiles.threads) as (band, part):
+            row0, col0 = band * tiles.rows, part * tiles.cols
+            chosen, stored = T.alloc_fragment(shape, T.float32), T.alloc_shared(shape, dtype)
+            peak, total, own = (T.alloc_fragment(tiles.rows, T.float32) for _ in range(3))
+            wanted = T.alloc_fragment(tiles.rows, T.int32)
+            T.copy(labels[row0], wanted)
+            offsets = T.alloc_shared(tiles.cols, T.float32)
+            if bias_dtype:
+                T.copy(bias[col0], offsets)
+            logits = _product(Factor(x, True), Factor(weight, True), row0, col0, tiles)
+            for i, j in T.Parallel(*shape):
+                raw = logits[i, j] + offsets[j] if bias_dtype else logits[i, j]
+                logit = _capped(raw, cap) if cap else raw
+                logits[i, j] = T.Select(col0 + j < vocabulary, logit, -math.inf)
+                chosen[i, j] = T.Select(wanted[i] - col0 == j, logits[i, j], 0.0)
+            T.reduce_sum(chosen, own, dim=1)
+            T.fill(peak, T.min_value(T.float32))
+            T.reduce_max(logits, peak, dim=1, clear=False)
+            for i, j in T.Parallel(*shape):
+                likelihood = T.exp2((logits[i, j] - peak[i]) * _LOG2_E)
+                if any(wants):
+                    stored[i, j] = likelihood * slope(logits[i, j])
+                logits[i, j] = likelihood
+            if any(wants):
+                T.copy(stored, of_logits[row0, col0])
+            T.reduce_sum(logits, total, dim=1)
+            for i in T.Parallel(tiles.rows):
+                peaks[row0 + i, part], sums[row0 + i, part] = peak[i], total[i]
+                if wanted[i] // tiles.cols == part:
+                    picked[row0 + i] = own[i]
+
+        with T.Kernel(m, threads=256) as row:
+            label = labels[row]
+            counts = label != ignore_index
+            T.device_assert(
+                not counts or 0 <= label < vocabulary, msg="linear_cross_entropy: a label is out of range"
+            )
+            shares, terms = T.alloc_shared(parts, T.float32), T.alloc_fragment(parts, T.float32)
+            peak, total = (T.alloc_fragment(1, T.float32) for _ in range(2))
+            T.reduce_max(peaks[row, :], peak)
+            for part in T.Parallel(parts):
+                shares[part] = T.exp(peaks[row, part] - peak[0])
+                terms[part] = shares[part] * sums[row, part]
+            T.reduce_sum(terms, total)
+            logit = picked[row] if counts else 0.0
+            loss = T.log(total[0]) + (peak[0] - logit)
+            losses[row] = T.Select(counts, loss, 0.0)
+            if any(wants):
+                scale = T.Select(counts, scales[row] / totals[1] if has_scales else 1.0, 0.0) * _HEADROOM
+                factor, of_label = scale / total[0], scale * T.expm1(-loss) * slope(logit)
+                for col0 in T.serial(0, pitch, 8 * _STRIP):
+                    for j in T.Parallel(min(8 * _STRIP, pitch)):
+                        share = shares[T.min((col0 + j) // tiles.cols, parts - 1)] * factor
+                        value = T.float32(of_logits[row, col0 + j]) * share
+                        of_logits[row, col0 + j] = T.Select(T.int32(label) == col0 + j, of_label, value)
+
+        if wants[0]:
+            launch(
+                *multiply(of_logits, weight, of_x, choose(machine, chunk, hidden, pitch, size, 4, False, 1))
+            )
+        if wants[1]:
+            grid = ceil_div(hidden, adding.cols), ceil_div(vocabulary, adding.rows)
+            with T.Kernel(*grid, threads=adding.threads) as (part, band):
+                row0, col0 = band * adding.rows, part * adding.cols
+                more = _product(Factor(of_logits, False), Factor(x, False), row0, col0, adding)
+                if machine.is_gpu:  # No other block adds here, but this way none waits for the old sums.
+                    T.atomic_add(of_weight[row0, col0], more)
+                else:
+                    for i, j in T.Parallel(*more.shape):
+                        of_weight[row0 + i, col0 + j] += more[i, j]
+        if wants[2]:
+            with T.Kernel(ceil_div(vocabulary, 128), threads=128) as part:
+                column = column_sums(
+                    Tile(32, 128, 1, 128), m, lambda i, j: T.float32(of_logits[i, part * 128 + j])
+                )
+                for j in T.Parallel(128):
+                    of_bias[part * 128 + j] += column[j]
+
+    return zellige.compile(
+        linear_cross_entropy, pass_configs={zellige.PassConfigKey.TL_ENABLE_FAST_MATH: True}
+    )
+
+
+@program
+def _totals_program(tiler: object, label_dtype: torch.dtype, ignore_index: int, reduction: str) -> Any:
+    """`totals` gets the reduced `values`, and the factor that the summed gradients will lack."""
+    m = T.dynamic("tokens")
+
+    @T.prim_func
+    def linear_cross_entropy(
+        values: floats(m), labels: T.Tensor((m,), label_dtype), totals: floats(2)
+    ) -> None:
+        with T.Kernel(1, threads=256):
+            lanes, both = T.alloc_fragment((2, _STRIP), T.float64), T.alloc_fragment(2, T.float64)
+            T.clear(lanes)
+            for first in T.serial(0, m, _STRIP):
+                for kind, j in T.Parallel(2, _STRIP):
+                    if first + j < m and labels[first + j] != ignore_index:
+                        value, old = T.float64(values[first + j]), lanes[kind, j]
+                        summed = old + T.Select(kind == 0, value, 1.0)
+                        lanes[kind, j] = T.max(old, T.abs(value)) if reduction == "none" else summed
+            (T.reduce_max if reduction == "none" else T.reduce_sum)(lanes, both, dim=1)
+            totals[0] = both[0] / both[1] if reduction == "mean" else both[0]
+            totals[1] = {"mean": 1 / T.max(both[1], 1), "sum": 1, "none": T.max(both[1], 2.0**-126)}[
+                reduction
+            ]
+
+    return linear_cross_entropy
+
+
+@program
+def _scaling_program(tiler: object, dtype: torch.dtype, has_grad: bool) -> Any:
+    n = T.dynamic("n", "int64")
+
+    @T.prim_func
+    def linear_cross_entropy(
+        sums: floats(n), totals: floats(2), grad: floats(), out: T.Tensor((n,), dtype)
+    ) -> None:
+        with T.Kernel(T.ceildiv(n, 4 * _STRIP), threads=256) as block:
+            factor = totals[1] * grad[()] if has_grad else totals[1]
+            for j in T.Parallel(4 * _STRIP):
+                out[block * 4 * _STRIP + j] = sums[block * 4 * _STRIP + j] / _HEADROOM * factor
+
+    return linear_cross_entropy
+
+
+@operator()
+def linear_cross_entropy_sums(
+    x: Any, weight: Any, labels: Any, bias: Any, scales: Any, options: Any, wants: tuple[bool, ...]
+) -> tuple[Any, ...]:
+    """The tokens' losses, their totals, and the unscaled gradients of `x`, `weight` and `bias` in `wants`."""
+    (tokens, hidden), vocabulary = x.shape, weight.shape[0]
+    ignore_index, reduction, cap, chunk = options
+    losses, totals = empty(x, (tokens,), torch.float32), empty(x, (2,), torch.float32)
+    of_x, *others = (
+        empty(x, tensor.shape, torch.float32) if wanted else None
+        for tensor, wanted in zip((x, weight, bias), wants, strict=True)
+    )
+    if not only_allocates():
+        # By default a chunk's logits take about as much memory as the weight.
+        sizes = chunk or min(align(max(hidden, 2**25 // vocabulary), 256), 4096), vocabulary, hidden
+        dtypes = x.dtype, labels.dtype, None if bias is None else bias.dtype
+        take = _chunk_program(x, machine_of(x), sizes, dtypes, ignore_index, cap, scales is not None, wants)
+        add_up = _totals_program(x, labels.dtype, ignore_index, reduction)
+        for sums in others:
+            if sums is not None:
+                sums.zero_()
+        if scales is not None:
+            add_up(scales, labels, totals)
+        for first in range(0, tokens, sizes[0]):
+            own = [t if t is None else t[first : first + sizes[0]] for t in (x, labels, scales, losses, of_x)]
+            take(own[0], weight, own[1], bias, own[2], totals, *own[3:], *others)
+        if scales is None:
+            add_up(losses, labels, totals)
+    return losses, totals, of_x, *others
+
+
+@operator()
+def linear_cross_entropy_gradient(sums: Any, totals: Any, grad: Any, dtype: torch.dtype) -> torch.Tensor:
+    out = empty(sums, sums.shape, dtype)
+    _scaling_program(sums, dtype, grad is not None)(sums.view(-1), totals, grad, out.view(-1))
+    return out
+
+
+@layer
+class _LinearCrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Any, weight: Any, bias: Any, labels: Any, options: Any, wants: Any) -> Any:
+        ctx.options, ctx.wants, ctx.is_reduced = options, wants, options[1] != "none"
+        now = wants if ctx.is_reduced else (False,) * 3
+        losses, totals, *sums = linear_cross_entropy_sums(x, weight, labels, bias, None, options, now)
+        ctx.save_for_backward(x, weight, bias, labels, totals, *sums)
+        return totals[0].clone() if ctx.is_reduced else losses
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        x, weight, bias, labels, *saved = ctx.saved_tensors
+
+        def gradients() -> list[torch.Tensor | None]:
+            again = x, weight, labels, bias, grad.contiguous(), ctx.options, ctx.wants
+            totals, *sums = saved if ctx.is_reduced else linear_cross_entropy_sums(*again)[1:]
+            scale = grad if ctx.is_reduced else None
+            return [
+                None if part is None else linear_cross_entropy_gradient(part, totals, scale, like.dtype)
+                for part, like in zip(sums, (x, weight, bias), strict=True)
+            ]
+
+        name = "the gradient of linear_cross_entropy"
+        return *run_unseen(name, gradients, (x, weight, bias, grad)), None, None, None
+
+
+def linear_cross_entropy(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    labels: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    softcap: float | None = None,
+    chunk_size: int | None = None,
+) -> torch.Tensor:
+    """The float32 cross-entropy of the logits `x @ weight.T + bias`, `chunk_size` tokens at a time.
+
+    `x` is `(..., H)`, `weight` is `(V, H)` and `labels` is `(...)`. With `softcap`, a logit `z` counts as
+    `softcap * tanh(z / softcap)`. `ignore_index` and `reduction` are torch's.
+    """
+    (vocabulary, hidden), shape = shape_of(weight, "weight", 2), shape_of(x, "x")
+    not_empty("weight", vocabulary, hidden)
+    dtype_among(x.dtype, "x", MATRIX_FLOATS)
+    if shape[-1:] != (hidden,):
+        reject("x", f"{hidden} columns, as weight has", x)
+    if shape_of(labels, "labels") != shape[:-1]:
+        reject("labels", f"shape {tuple(shape[:-1])}", labels)
+    dtype_among(labels.dtype, "labels", (torch.int32, torch.int64))
+    if bias is not None:
+        shape_of(bias, "bias", 1)
+        dtype_among(bias.dtype, "bias", MATRIX_FLOATS)
+    if not isinstance(ignore_index, int):
+        reject("ignore_index", "an integer", ignore_index)
+    one_of(reduction, "reduction", ("mean", "sum", "none"))
+    if softcap is not None and not (isinstance(softcap, int | float) and 0 < softcap < math.inf):
+        reject("softcap", "a positive number", softcap)
+    if chunk_size is not None:
+        positive(chunk_size, "chunk_size")
+    wants = tuple(torch.is_grad_enabled() and t is not None and t.requires_grad for t in (x, weight, bias))
+    x, weight = (t if t.stride(1) == 1 else t.contiguous() for t in (x.reshape(-1, hidden), weight))
+    options = ignore_index, reduction, softcap, chunk_size
+    loss = apply("_LinearCrossEntropy", x, weight, bias, labels.reshape(-1).contiguous(), options, wants)
+    return loss.view(labels.shape) if reduction == "none" else loss

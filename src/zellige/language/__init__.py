@@ -21,8 +21,8 @@ from zellige.language.foreign import (
 )  # fmt: skip
 from zellige.language.foreign import load_read_only as _load_read_only
 from zellige.language.hints import (
-    annotate_compile_flags, annotate_min_blocks_per_sm, annotate_pass_configs, annotate_safe_value,
-    func_attr, use_swizzle,
+    annotate_compile_flags, annotate_even_blocks, annotate_min_blocks_per_sm, annotate_pass_configs,
+    annotate_safe_value, func_attr, use_swizzle,
 )  # fmt: skip
 from zellige.language.hints import ignored_hint as _ignored_hint
 from zellige.language.hopper import (

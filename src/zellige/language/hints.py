@@ -35,6 +35,11 @@ def annotate_min_blocks_per_sm(count: int) -> None:
     tracer.open_launch("T.annotate_min_blocks_per_sm").hints["min_blocks"] = blocks
 
 
+def annotate_even_blocks(are_even: bool = True) -> None:
+    """Say whether blocks' work is equal or sorted, so that multiprocessors can take them in fixed turns."""
+    tracer.open_launch("T.annotate_even_blocks").hints["even_blocks"] = bool(are_even)
+
+
 def annotate_safe_value(safe_value_map: Mapping[Array, Number]) -> None:
     """From here to the end of the kernel, reads outside these global tensors give a value other than zero."""
     launch = tracer.open_launch("T.annotate_safe_value")

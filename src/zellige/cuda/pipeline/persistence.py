@@ -8,11 +8,18 @@ from __future__ import annotations
 
 from zellige.cuda.attempts import Lowering
 from zellige.cuda.pipeline.occupancy import Registers, blocks_that_fit, choose_occupancy
-from zellige.cuda.pipeline.stores import StoreIssuer, TileStore
+from zellige.cuda.pipeline.stores import StoreIssuer, store_in
 from zellige.ir import Block, arith, walk
 from zellige.ir.passes import Declined
 from zellige.simt.arena import Arena, Lives, allocate
 from zellige.simt.barriers import Hazards
+
+
+def is_even(s: Lowering) -> bool:
+    """Whether blocks that take tiles in turn will finish together. Work that tensors decide may not."""
+    assert s.roles
+    is_loaded = any(buffer.scope == "global" for buffer in walk.buffers(s.roles.producer))
+    return s.kernel.hints.get("even_blocks", not is_loaded)
 
 
 def plan_residence(s: Lowering, registers: Registers) -> Block:
@@ -21,7 +28,7 @@ def plan_residence(s: Lowering, registers: Registers) -> Block:
     body, target, transient, addresses = s.body, s.target, s.partitioner.transient, s.ledger.addresses
     mbarriers = [buffer for ring in s.roles.rings for buffer in (ring.full, ring.empty)]
     stages = [buffer for ring in s.roles.rings for buffer in ring.copies.values()]
-    tiles = [stmt.tile for stmt in body if isinstance(stmt, TileStore)]
+    tiles = [store.tile for store in map(store_in, body) if store]
     stores = StoreIssuer(s.kernel.thread, s.maps)
 
     def blocks_with(arena: Arena) -> int:
@@ -36,9 +43,8 @@ def plan_residence(s: Lowering, registers: Registers) -> Block:
         s.arena, s.hazards = tight, Hazards(mbarriers)
         return stores.awaited_at_once(body)
     resident = target.multiprocessors * blocks_with(lasting)
-    is_uneven = any(buffer.scope == "global" for buffer in walk.buffers(s.roles.producer))
     is_alone = not s.kernel.cluster and not walk.calls(body, "grid_meeting")
-    if is_alone and not is_uneven and arith.product(s.kernel.grid).hi > resident:
+    if is_alone and is_even(s) and arith.product(s.kernel.grid).hi > resident:
         s.workers = resident
         s.ledger.notes.add(f"at most {resident} blocks are launched, and each takes tiles in turn")
     body, s.after, by_warps = stores.overlapped(body, repeats=bool(s.workers))

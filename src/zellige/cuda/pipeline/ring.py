@@ -7,16 +7,18 @@ whose phase flips at each wrap. The cursors go on across loops and across a pers
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from zellige import dtypes
 from zellige.cuda.isa import WARP
 from zellige.cuda.pipeline.stages import staged
-from zellige.cuda.pipeline.tma import TensorMaps
+from zellige.cuda.pipeline.tma import MOST_BOX_EXTENT, TensorMaps
+from zellige.cuda.pipeline.transfers import limits_of, sources_of
 from zellige.errors import Span
 from zellige.ir import Block, Buffer, Call, Expr, If, Let, Load, Region, Stmt, Store, Var, arith, build, walk
-from zellige.ir.blocks import assign, unrolled
+from zellige.ir.blocks import assign, counted, unrolled
+from zellige.layout.swizzle import PATTERN_ROWS
 from zellige.simt.addresses import Addresses
 
 ALL_LANES = build.const(0xFFFFFFFF, dtypes.uint32)
@@ -77,29 +79,49 @@ class Ring:
             assign(self._slot, build.select(wraps, _int(0), build.op("add", self._slot, _int(1)))),
         )
 
+    def _loads(self, copy: Call, stage: Expr, maps: TensorMaps) -> Block:
+        tile, sources, span = copy.region(0).buffer, sources_of(copy), copy.span
+        full, patches = build.region(self.full, (stage,)), copy.attrs.get("patches")
+        attrs = {"mask": copy.attrs.get("mask", 0), **({"im2col": True} if patches else {})}
+        home, band = self.copies[tile], tile.static_shape[0] // len(sources)
+
+        def boxes(source: Region, rows: tuple[Expr, int] | None, is_read: Expr) -> Iterator[Stmt]:
+            for number, at, (*outer, column) in maps.boxes(source, tile, home, stage, rows, patches):
+                # TMA gives zeros for a box that lies before the tensor's first column.
+                column = build.select(is_read, column, arith.lift(-MOST_BOX_EXTENT))
+                yield Call("tma_load", (at, full, *outer, column), {"map": number, **attrs}, span=span)
+
+        bands = [(source, arith.lift(number * band)) for number, source in enumerate(sources)]
+        if not (limits := limits_of(copy)):
+            return tuple(
+                box for at, top in bands for box in boxes(at, (top, band) if bands[1:] else None, build.TRUE)
+            )
+        first, end = map(build.var_like, limits, ("first", "end"))
+
+        def limited(source: Region, top: Expr, height: int) -> Block:
+            """Rows that a limit runs through are loaded in smaller boxes, down to single rows."""
+            bottom = arith.add(top, height)
+            is_inside = build.all_of((build.compare("le", first, top), build.compare("le", bottom, end)))
+            is_outside = build.any_of((build.compare("le", end, top), build.compare("le", bottom, first)))
+            at_once = tuple(boxes(source, (top, height), is_inside))
+            if height == 1:
+                return at_once
+            less = PATTERN_ROWS if height > 2 * PATTERN_ROWS and height % PATTERN_ROWS == 0 else 1
+            part = arith.counter("part", height // less)
+            parts = counted(part, limited(source, arith.mul_add(part, less, top), less), "pipelined")
+            return (If(build.any_of((is_inside, is_outside)), at_once, (parts,), span=span),)
+
+        loads = (load for source, top in bands for load in limited(source, top, band))
+        return Let(first, limits[0], span=span), Let(end, limits[1], span=span), *loads
+
     def fill(self, copies: Sequence[Call], maps: TensorMaps) -> Block:
         """The producer's part of one use."""
         bind, stage = self.current_stage()
         span, full = copies[0].span, build.region(self.full, (stage,))
         total = sum(copy.region(0).buffer.size_bytes for copy in copies)
-        loads: list[Stmt] = []
-        for copy in copies:
-            tile, sources = copy.region(0).buffer, list(map(copy.region, range(1, len(copy.args))))
-            height = tile.static_shape[0] // len(sources)
-            for band, source in enumerate(sources):
-                rows = (arith.lift(band * height), height) if len(sources) > 1 else None
-                patches = copy.attrs.get("patches")
-                for number, address, corner in maps.boxes(
-                    source, tile, self.copies[tile], stage, rows, patches
-                ):
-                    attrs = {
-                        "map": number,
-                        "mask": copy.attrs.get("mask", 0),
-                        **({"im2col": True} if patches else {}),
-                    }
-                    loads.append(Call("tma_load", (address, full, *corner), attrs, span=copy.span))
+        loads = [load for copy in copies for load in self._loads(copy, stage, maps)]
         # Entries of a table, such as of pages, are fetched together and while the stage is still in use.
-        reads = walk.certain_reads(expr for load in loads for expr in walk.exprs_of(load))
+        reads = walk.certain_reads(expr for load in walk.statements(loads) for expr in walk.exprs_of(load))
         entries = [read for read in reads if isinstance(read, Load) and read.buffer.scope == "global"]
         names: dict[Expr, Var] = {entry: build.var_like(entry, entry.buffer.name) for entry in entries}
         return (

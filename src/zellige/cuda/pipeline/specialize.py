@@ -16,7 +16,7 @@ from zellige.cuda.pipeline.ring import Ring
 from zellige.cuda.pipeline.slicing import slice_for
 from zellige.cuda.pipeline.stages import in_stage
 from zellige.cuda.pipeline.tma import TensorMaps, why_not_tma
-from zellige.cuda.pipeline.transfers import as_copy, filling
+from zellige.cuda.pipeline.transfers import as_copy, filling, limits_of, sources_of
 from zellige.ir import Block, Buffer, Call, For, Let, Parallel, Stmt, Var, walk
 from zellige.simt.ledger import Ledger
 
@@ -112,8 +112,8 @@ def specialize(
         if own_uses != uses[sites[0].tile] or not all(site.readers for site in sites):
             return "it is also used away from its copies"
         for site in sites:
-            for source in map(site.copy.region, range(1, len(site.copy.args))):
-                if reason := why_not_tma(source, site.copy.region(0), ledger):
+            for source in sources_of(site.copy):
+                if reason := why_not_tma(source, site.copy.region(0), ledger, bool(limits_of(site.copy))):
                     return reason
             if any(map(walk.escaping_jumps, site.block[site.position : site.readers[-1] + 1])):
                 return "a jump can leave before its last use"

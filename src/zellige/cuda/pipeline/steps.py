@@ -58,7 +58,7 @@ def split_roles(s: Lowering) -> Block:
 
 def widen_stores(s: Lowering) -> Block:
     """A result may take the place of the stages, unless the block goes on to another tile."""
-    may_stay = s.roles and not any(buffer.scope == "global" for buffer in walk.buffers(s.roles.producer))
+    may_stay = s.roles and persistence.is_even(s)
     idle = 0 if may_stay else specialize.shared_bytes_as_written(s.body)
     one_more_stage = sum(tile.size_bytes for tile in specialize.pipelined_tiles(s.body))
     return stores.stage_results(s.body, s.pinned, spare_bytes(s) - one_more_stage, idle, s.ledger)[0]

@@ -42,6 +42,13 @@ class TileStore(Call):
         return self.region(0).buffer
 
 
+def store_in(stmt: Stmt) -> TileStore | None:
+    """The statement itself, or the store that it makes where a mask leaves the tile whole."""
+    store = stmt.then[0] if isinstance(stmt, If) and len(stmt.then) == 1 else stmt
+    is_alone = not isinstance(stmt, If) or not walk.holds(stmt.otherwise, TileStore)
+    return store if isinstance(store, TileStore) and is_alone else None
+
+
 class _Result(NamedTuple):
     """`stmt` writes or adds `value` to `target` where `mask` holds. The last counter runs along its rows."""
 
@@ -65,7 +72,8 @@ def _results(block: Block, loops: tuple[Stmt, ...] = ()) -> Iterator[_Result]:
         loop = expand_copy(stmt) if walk.is_call(stmt, "copy") else stmt
         if type(loop) is not ir.Parallel or not loop.is_static or len(walk.writes(loop.body)) != 1:
             continue
-        body, masks = without_lets(loop.body), list[Expr]()
+        only_zero = {var: arith.ZERO for var in loop.vars if not var.hi}
+        body, masks = walk.substituted(without_lets(loop.body), only_zero), list[Expr]()
         while len(body) == 1 and isinstance(branch := body[0], If) and not branch.otherwise:
             body, masks = branch.then, [*masks, *build.conjuncts(branch.condition)]
         match body:
@@ -231,9 +239,9 @@ class StoreIssuer:
         result: list[Stmt] = []
         last: dict[Expr, Stmt] = {}
         by_warps: list[Buffer] = []
-        for position, stmt in enumerate(body):
-            if not isinstance(stmt, TileStore) or stmt.tile in walk.written_roots(body[position:]):
-                result += self.awaited_at_once((stmt,))
+        for position, outer in enumerate(body):
+            if not (stmt := store_in(outer)) or stmt.tile in walk.written_roots(body[position:]):
+                result += self.awaited_at_once((outer,))
                 continue
             users = [i for i, earlier in enumerate(result) if stmt.tile in walk.buffers((earlier,))]
             rows = self._rows_of_warp(stmt.tile, [result[i] for i in users], body[position + 1 :])
@@ -242,7 +250,12 @@ class StoreIssuer:
             if repeats:
                 first_use = min(users, default=len(result))
                 result[first_use:first_use] = (self._wait(stmt, issuer), *meet)
-            result += (*meet, self._issue(stmt, issuer, rows))
+            issue = (*meet, self._issue(stmt, issuer, rows))
+            if isinstance(outer, If):
+                # Threads store a ragged tile themselves, and not only the rows that their warp wrote.
+                barrier = (Call("barrier", span=stmt.span),) if rows else ()
+                issue = (replace(outer, then=issue, otherwise=(*barrier, *outer.otherwise, *barrier)),)
+            result += issue
             last[issuer] = self._wait(stmt, issuer)
             by_warps += [stmt.tile] if rows else []
         return tuple(result), tuple(last.values()), by_warps

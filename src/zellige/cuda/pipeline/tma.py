@@ -17,12 +17,12 @@ from zellige.simt.ledger import Ledger
 ALIGN_BYTES = 16
 SHARED_ALIGN_BYTES = 128
 _MOST_AXES = 5
-_MOST_BOX_EXTENT = 256
+MOST_BOX_EXTENT = 256
 _MOST_EXTENT = 2**31 - 1
 _MOST_STRIDE_BYTES = 2**40
 
 
-def why_not_tma(far: Region, tile: Region, ledger: Ledger) -> str | None:
+def why_not_tma(far: Region, tile: Region, ledger: Ledger, by_rows: bool = False) -> str | None:
     """The first obstacle to moving `tile` from or to the global region `far`."""
     tensor, shape, size = far.buffer, tile.tile_shape, far.dtype.bytes
     if far.dtype != tile.dtype and {far.dtype, tile.dtype} != {dtypes.float32, dtypes.tfloat32}:
@@ -42,8 +42,9 @@ def why_not_tma(far: Region, tile: Region, ledger: Ledger) -> str | None:
     if is_too_long or not all(0 < stride < _MOST_STRIDE_BYTES for stride in strides):
         return f"an extent or a stride of {tensor.name} is out of its range"
     rows, columns = _box(tile.buffer, ledger)
+    rows = 1 if by_rows else rows
     if (
-        columns > _MOST_BOX_EXTENT
+        columns > MOST_BOX_EXTENT
         or columns * size % ALIGN_BYTES
         or rows * columns * size % SHARED_ALIGN_BYTES
     ):
@@ -55,7 +56,7 @@ def _box(tile: Buffer, ledger: Ledger) -> tuple[int, int]:
     *outer, columns = tile.static_shape
     rows, swizzle = math.prod(outer[-1:]), ledger.addresses.swizzles.get(tile)
     unit = PATTERN_ROWS if swizzle else 1
-    height = max(count for count in range(unit, _MOST_BOX_EXTENT + 1, unit) if rows % count == 0)
+    height = max(count for count in range(unit, MOST_BOX_EXTENT + 1, unit) if rows % count == 0)
     return height, swizzle.panel_elems(tile) if swizzle else columns
 
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import reduce
 
 from zellige import ir
 from zellige.cuda.pipeline.im2col import as_patches
 from zellige.ir import arith, build, walk
+from zellige.ir.facts import slack
 from zellige.layout.swizzle import PATTERN_ROWS
 from zellige.simt.loops import covers
 from zellige.simt.runs import plain_load
@@ -45,20 +47,49 @@ def as_copy(stmt: ir.Stmt) -> ir.Call | None:
     """The statement as a "copy" from a tensor into a shared tile.
 
     If that has several sources, each serves only its own band of the tile's rows, as a page of a cache does.
+    Two scalars may follow them: the first row that is copied, and the one after the last. The rest get zeros.
     """
     if walk.is_call(stmt, "copy"):
         is_load = (stmt.region(0).buffer.scope, stmt.region(1).buffer.scope) == ("shared", "global")
         return stmt if is_load and not stmt.attrs.get("async") else None
-    if not (store := filling(stmt)) or not (plain := plain_load(store.value)) or plain[1] != build.TRUE:
+    if not (store := filling(stmt)) or not (plain := plain_load(store.value)):
         return None
     counters = [index for index in store.indices if isinstance(index, ir.Var) and index.hi]
+    limits = () if plain[1] == build.TRUE else _row_limits(plain[1], counters)
+    if limits is None:
+        return None
     for count in range(1, _MOST_BANDS + 1) if 0 < len(counters) == len(walk.bound_vars(stmt)) else ():
         height, rest = divmod(counters[0].hi + 1, count)
         if count == 1 or (len(counters) == 2 and not rest and height % PATTERN_ROWS == 0):
             bands = [_band(plain[0], counters, number * height, height) for number in range(count)]
             if all(bands):
-                return ir.Call("copy", (build.whole(store.buffer), *filter(None, bands)), span=stmt.span)
-    return as_patches(stmt)
+                operands = build.whole(store.buffer), *filter(None, bands), *limits
+                return ir.Call("copy", operands, span=stmt.span)
+    return None if limits else as_patches(stmt)
+
+
+def sources_of(copy: ir.Call) -> list[ir.Region]:
+    return [operand for operand in copy.args[1:] if isinstance(operand, ir.Region)]
+
+
+def limits_of(copy: ir.Call) -> list[ir.Expr]:
+    return [operand for operand in copy.args if isinstance(operand, ir.Expr)]
+
+
+def _row_limits(mask: ir.Expr, counters: list[ir.Var]) -> tuple[ir.Expr, ir.Expr] | None:
+    """The first row and the end of those where `mask` holds, if it only compares the row with bounds."""
+    if len(counters) != 2 or counters[1] in mask.vars:
+        return None
+    row, firsts, ends = counters[0], list[ir.Expr](), list[ir.Expr]()
+    for margin in map(slack, build.conjuncts(mask)):
+        if margin is None or (stride := arith.stride_along(margin, row)) not in (1, -1):
+            return None
+        at_top = walk.substitute(margin, {row: arith.ZERO})
+        firsts += [arith.sub(0, at_top)] * (stride == 1)
+        ends += [arith.add(at_top, 1)] * (stride == -1)
+    top, bottom = arith.lift(0), arith.lift(row.hi + 1)
+    first, end = reduce(arith.maximum, firsts, top), reduce(arith.minimum, ends, bottom)
+    return arith.minimum(first, bottom), arith.maximum(end, top)
 
 
 def _band(source: ir.Load, counters: list[ir.Var], first: int, height: int) -> ir.Region | None:

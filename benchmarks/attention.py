@@ -12,7 +12,7 @@ from contest import DEVICE, GPU, check, compile_all, main, microseconds, race, r
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from zellige.kernels import attention
-from zellige.kernels._attention import compile_attention
+from zellige.kernels._attention.programs import Form, compile_attention
 from zellige.templates import attention_schedules as schedules
 from zellige.templates.machines import machine_for
 
@@ -58,7 +58,9 @@ def compare():
 
 
 def kernel_for(tiles, batch, heads, key_heads, queries, keys, size, causal):
-    return compile_attention(tiles, torch.bfloat16, (heads, key_heads), (size, size), size**-0.5, causal)
+    return compile_attention(
+        tiles, Form(torch.bfloat16, (heads, key_heads), (size, size), size**-0.5, causal)
+    )
 
 
 def field_for(batch, heads, key_heads, queries, keys, size, causal):
@@ -87,9 +89,10 @@ def sweep():
 
     def run(case, inputs, expected, tiles):
         kernel, out = kernel_for(tiles, *case), torch.full_like(expected, torch.nan)
-        kernel(*inputs[0], None, out)
+        rest = None, None, None, out, None, None
+        kernel(*inputs[0], *rest)
         check(out, expected)
-        return microseconds(lambda *tensors: kernel(*tensors, None, out), inputs, repeats=5)
+        return microseconds(lambda *tensors: kernel(*tensors, *rest), inputs, repeats=5)
 
     for case, field in fields.items():
         inputs, expected, baseline_us = prepare(*case)

@@ -7,7 +7,7 @@ import zellige
 from zellige.cuda.backend import CudaBackend
 from zellige.ir import Kernel
 from zellige.kernels import attention
-from zellige.kernels._attention import compile_attention
+from zellige.kernels._attention.programs import Form, compile_attention
 from zellige.runtime.backend import Caveats, Options
 from zellige.templates.attention_schedules import Tiles, choose
 from zellige.templates.machines import machine_for
@@ -54,7 +54,8 @@ def test_split_keys_and_packed_heads(backend, keys):
     q, k, v = inputs(backend.device, 2, (3, 1), (7, keys), dtype=F16)
     out = torch.full_like(q, torch.nan)
     tiles = Tiles(64, 64, 2, packed=True, workers=6)
-    compile_attention(tiles, F16, (3, 1), (64, 64), 0.125, True)(q, k, v, None, out)
+    kernel = compile_attention(tiles, Form(F16, (3, 1), (64, 64), 0.125, True))
+    kernel(q, k, v, None, None, None, out, None, None)
     assert_attends(out, q, k, v, causal=True)
 
 
@@ -98,6 +99,8 @@ def test_slices_of_one_projection_give_a_result_that_flattens(device):
         ({"v": torch.ones(1, 2, 5, 300)}, "'v': expected 1 to 256 channels"),
         ({"mask": torch.ones(3, 4)}, "'mask': expected a shape that broadcasts"),
         ({"scale": float("inf")}, "'scale'"),
+        ({"window": 0}, "'window'"),
+        ({"softcap": -1.0}, "'softcap'"),
     ],
 )
 def test_a_bad_argument_is_named(change, message):
@@ -118,7 +121,7 @@ def test_a_bad_argument_is_named(change, message):
 )
 def test_gpu_kernels_neither_spill_nor_serialise(arch, queries, size):
     tiles = choose(machine_for(f"simulator:{arch}"), 8, 4, queries, 4096, size, size, 2)
-    program = compile_attention(tiles, BF16, (32, 8), (size, size), 0.1, True).prim_func
+    program = compile_attention(tiles, Form(BF16, (32, 8), (size, size), 0.1, True)).prim_func
     for kernel in (stmt for stmt in program.func.body if isinstance(stmt, Kernel)):
         meta = CudaBackend(arch).compile(kernel, Options(fast_math=True), Caveats()).meta
         assert (meta["stack_bytes"], meta["spill_bytes"], meta["warnings"]) == (0, 0, [])

@@ -103,7 +103,10 @@ def test_gemm_has_a_gradient_when_compiled_and_in_mixed_dtypes(device):
 
 @pytest.mark.parametrize(
     "function",
-    [lambda x: kernels.gemm(x[0, 0], x[0, 1], activation="silu"), lambda x: kernels.attention(x, x, x)],
+    [
+        lambda x: kernels.gemm(x[0, 0], x[0, 1], activation="silu"),
+        lambda x: kernels.paged_attention(x, x, x, torch.zeros(1, 1).int(), torch.ones(1).int()),
+    ],
 )
 def test_other_products_refuse_in_both_modes(function):
     x = torch.ones(1, 2, 4, 4)

@@ -6,7 +6,7 @@ never compiles anything.
 
 # ruff: noqa: F403
 from zellige.kernels import config, engram, mhc, modeling, moe, quant, rand, testing, torch, transform, utils
-from zellige.kernels._attention import attention
+from zellige.kernels._attention.layers import attention, paged_attention, varlen_attention
 from zellige.kernels._cross_entropy import linear_cross_entropy
 from zellige.kernels._matmul.gradient import gemm
 from zellige.kernels._matmul.grouped import grouped_gemm

@@ -2,6 +2,7 @@
 
 A block keeps, for each query, the greatest score so far, the sum of the weights and the weighted sum
 of the values, and rescales both sums when the greatest score grows. A query that sees no key gives zeros.
+`scoring` says which keys it sees, and `sequences` where they lie.
 """
 
 import math
@@ -9,41 +10,24 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import zellige.language as T
-from zellige.templates.attention_schedules import Tiles, padded
-from zellige.templates.grids import Grid
+from zellige.templates.attention_schedules import LARGEST_HEAD, Tiles, padded
+from zellige.templates.grids import Grid, side_by_side
+from zellige.templates.integers import ceil_div, next_power_of_two
+from zellige.templates.scoring import Scoring, Survey
+from zellige.templates.sequences import Batch, Heads, Packed, Paged, Sequence, costliest_first
 
-Bias = Callable[[Any, Any, Any, Any], Any]
-"""`(batch, head, query, key) -> float32`, added to the scaled score. It may be asked past the edges."""
-
-_LOG2_E = math.log2(math.e)
+LOG2_E = math.log2(math.e)
 _MOST_SPLITS = 32
+_MOST_PAGED_SPLITS = 256
+_MOST_MERGED_TERMS = 32 * 256
+_SHARING_BLOCKS = 4
 _COARSE = 2.0**24
 """From here on, neighbouring float32 numbers are more than 1 apart."""
-
-
-class Heads(NamedTuple):
-    """A tensor with the axes (batch, head, position, channel), of which the middle two may be swapped."""
-
-    buffer: Any
-    positions_first: bool
-
-    def at(self, batch: Any, head: Any, position: Any, channel: Any) -> tuple[Any, ...]:
-        return (batch, position, head, channel) if self.positions_first else (batch, head, position, channel)
-
-    @property
-    def shape(self) -> tuple[Any, ...]:
-        return self.at(*self.buffer.shape)
-
-    def rows(self, batch: Any, head: Any, first: Any, tile: Any) -> Any:
-        """The region that fills `tile`."""
-        height, width = tile.shape
-        return self.buffer[self.at(batch, head, slice(first, first + height), slice(0, width))]
 
 
 class _Rows(NamedTuple):
     """Which queries a block's rows are. `pack` neighbouring rows hold one position of as many heads."""
 
-    batch: Any
     first_head: Any
     first_row: Any
     pack: int
@@ -53,6 +37,84 @@ class _Rows(NamedTuple):
 
     def position(self, row: Any) -> Any:
         return (self.first_row + row) // self.pack
+
+
+class _Share(NamedTuple):
+    """A block's work: a tile of rows, through one of the `splits` of its keys, whose sums go to `slot`."""
+
+    number: Any
+    head: Any
+    tile: Any
+    split: Any = 0
+    splits: Any = 1
+    slot: Any = 0
+
+
+class _Division(NamedTuple):
+    """The blocks, with the grids that plan them. A sequence fills up to `most` of the `slots`."""
+
+    plans: list[Grid]
+    extents: tuple[Any, ...]
+    share: Callable[..., _Share]
+    slots: tuple[Any, Any] = (0, 0)
+    """How many rows of slots there are, and their length."""
+    slots_of: Callable[[Any], tuple[Any, Any, Any]] = lambda number: (0, 0, 0)
+    """A sequence's row, its first slot and their count."""
+    most: int = _MOST_SPLITS
+
+
+def _steps(scoring: Scoring, sequence: Sequence, mine: _Rows, tiles: Tiles) -> tuple[Any, Any]:
+    """The first step at which a key is in reach of these rows, and the number of such steps."""
+    end = T.max(scoring.end(sequence, mine.position(tiles.rows - 1)), 0)
+    first = T.min(scoring.start(sequence, mine.position(0)), end) // tiles.keys
+    return first, T.Select(sequence.attends, T.max(T.ceildiv(end, tiles.keys) - first, 0), 0)
+
+
+def _divide(sequences: Batch, scoring: Scoring, tiles: Tiles, heads: int, group: int) -> _Division:
+    """The last queries see the most keys, so they start first."""
+    pack = group if tiles.packed else 1
+    heads //= pack
+    count, span, row_tiles = sequences.count, tiles.keys, T.ceildiv(sequences.queries * pack, tiles.rows)
+    if isinstance(sequences, Packed):
+        assert not tiles.workers, "packed sequences are not split"
+        parts = sequences.tiles("queries", tiles.rows, pack)
+
+        def cost(number: Any, tile: Any) -> Any:
+            """It is coarse enough that a few blocks which read the same keys run together."""
+            steps = _steps(scoring, sequences.at(number), _Rows(0, tile * tiles.rows, pack), tiles)[1]
+            return T.ceildiv(steps, max(_SHARING_BLOCKS * pack // group, 1))
+
+        def tile_of(head: Any, place: Any) -> _Share:
+            number, tile = locate(place)
+            return _Share(number, head, tile)
+
+        ordering, locate = costliest_first(parts, cost)
+        return _Division([*parts.grids, ordering], (heads, parts.most), tile_of)
+
+    plans = [sequences.checks(lambda s: scoring.start(s, 0))] if isinstance(sequences, Paged) else []
+    if isinstance(sequences, Paged) and tiles.workers:
+        most = min(next_power_of_two(max(tiles.workers // heads - 1, 2)), _MOST_PAGED_SPLITS)
+        wanted = tiles.workers // T.max(heads * row_tiles, 1)
+        parts = sequences.splits(lambda s: T.ceildiv(s.keys.length - scoring.start(s, 0), span), wanted, most)
+
+        def split_of(tile: Any, head: Any, slot: Any) -> _Share:
+            number, split = parts.locate(slot)
+            return _Share(number, head, tile, split, T.clamp(parts.span_of(number)[1], 1, most), slot)
+
+        extents, plan = (row_tiles, heads, parts.most), side_by_side(*parts.grids, *plans)
+        return _Division([plan], extents, split_of, (1, parts.most), lambda n: (0, *parts.span_of(n)), most)
+
+    splits = 1
+    if tiles.workers:
+        wanted = T.min(tiles.workers // T.max(count * heads, 1), T.ceildiv(sequences.keys, span))
+        splits = T.max(T.min(wanted, _MOST_SPLITS), 1)
+
+    def share(part: Any, head: Any, batch: Any) -> _Share:
+        tile, split = T.max(row_tiles - 1 - part // splits, 0), part % splits
+        return _Share(batch, head, tile, split, splits, split)
+
+    extents = row_tiles * splits, heads, count
+    return _Division(plans, extents, share, (count, splits), lambda number: (number, 0, splits))
 
 
 def _finite(peak: Any) -> Any:
@@ -73,32 +135,65 @@ def _reciprocal(total: Any, empty: Any) -> Any:
     return T.Select(total == 0, empty, 1 / total)
 
 
-def _combine(partials: Any, peaks: Any, totals: Any, out: Heads, factor: float, empty: Any) -> Grid:
+class _Results(NamedTuple):
+    """What becomes of a query's sums. Its scores times `factor` are exponents of 2."""
+
+    out: Heads
+    lse: Any
+    remainder: Any
+    gain: Callable[[Any], Any] | None
+    factor: float
+    empty: Any
+
+    def multiplier(self, total: Any, head: Any) -> Any:
+        return _reciprocal(total, self.empty) * (self.gain(head) if self.gain else 1)
+
+    @T.macro
+    def store_lse(self, at: tuple[Any, ...], peak: Any, total: Any) -> None:
+        if self.lse is not None:
+            base, rest = _finite(peak) * (self.factor / LOG2_E), T.log(total)
+            self.lse[at] = base + rest
+            if self.remainder is not None:
+                self.remainder[at] = T.Select(total == 0, 0.0, rest - ((base + rest) - base))
+
+
+def _combine(partials: Any, peaks: Any, totals: Any, results: _Results, division: _Division) -> Grid:
     """Merge the sums of the splits, each of which is relative to its own greatest score."""
-    batches, heads, queries, splits, size = partials.shape
+    (batches, heads, queries, size), out, most = results.out.shape, results.out, division.most
+    width = min(size, _MOST_MERGED_TERMS // most)
+    pieces, is_own_row = ceil_div(size, width), not division.plans
 
     @T.macro
     def body(position: Any, head: Any, batch: Any) -> None:
-        weights, shares = (T.alloc_fragment((_MOST_SPLITS,), T.float32) for _ in range(2))
+        weights, shares = (T.alloc_fragment((most,), T.float32) for _ in range(2))
         peak, total = (T.alloc_fragment((1,), T.float32) for _ in range(2))
-        terms = T.alloc_fragment((_MOST_SPLITS, size), T.float32)
-        result = T.alloc_fragment((size,), T.float32)
-        T.copy(partials[batch, head, position, 0, 0], terms)
-        for s in T.Parallel(_MOST_SPLITS):
-            weights[s] = peaks[batch, head, position, s] if s < splits else -T.infinity(T.float32)
-            shares[s] = totals[batch, head, position, s]
+        terms = T.alloc_fragment((most, width), T.float32)
+        result = T.alloc_fragment((width,), T.float32)
+        row, first, splits = division.slots_of(batch)
+        query, column = position // pieces, position % pieces * width
+        if is_own_row:
+            T.copy(partials[row, head, query, 0, column], terms)
+        else:
+            for s, j in T.Parallel(most, width):
+                terms[s, j] = partials[row, head, query, first + s, column + j] if s < splits else 0
+        for s in T.Parallel(most):
+            weights[s] = peaks[row, head, query, first + s] if s < splits else -T.infinity(T.float32)
+            shares[s] = totals[row, head, query, first + s] if is_own_row or s < splits else 0
         T.reduce_max(weights, peak, dim=0)
-        for s in T.Parallel(_MOST_SPLITS):
-            weights[s] = T.exp2((weights[s] - _finite(peak[0])) * factor)
+        for s in T.Parallel(most):
+            weights[s] = T.exp2((weights[s] - _finite(peak[0])) * results.factor)
             shares[s] *= weights[s]
         T.reduce_sum(shares, total, dim=0)
-        for s, j in T.Parallel(_MOST_SPLITS, size):
+        for s, j in T.Parallel(most, width):
             terms[s, j] *= weights[s]
         T.reduce_sum(terms, result, dim=0)
-        for j in T.Parallel(size):
-            out.buffer[out.at(batch, head, position, j)] = result[j] * _reciprocal(total[0], empty)
+        for j in T.Parallel(width):
+            merged = result[j] * results.multiplier(total[0], head)
+            out.buffer[out.at(batch, head, query, column + j)] = merged
+        if results.lse is not None and column == 0:
+            results.store_lse(out.at(batch, head, query), peak[0], total[0])
 
-    return Grid((queries, heads, batches), 128, body)
+    return Grid((queries * pieces, heads, batches), 128, body)
 
 
 @T.macro
@@ -130,60 +225,74 @@ def attend(
     result: Any,
     tiles: Tiles,
     *,
-    scale: float,
-    diagonal: Any = None,
-    bias: Bias | None = None,
     positions_first: bool = False,
     masked_is_nan: bool = False,
+    sequences: Batch | None = None,
+    lse: Any = None,
+    remainder: Any = None,
+    gain: Callable[[Any], Any] | None = None,
+    **rules: Any,
 ) -> list[Grid]:
-    """The grids that, run in order with fast maths on, give `result = softmax(scale · q kᵀ + bias) v`.
+    """The grids that, run in order with fast maths on, give `result = gain(head) · softmax(scores) v`.
 
-    Head counts and sizes are constants. With `diagonal`, query `i` sees the keys up to `i + diagonal`.
-    With `masked_is_nan`, a query whose keys are all hidden gives NaN, as a softmax does.
+    `rules` are the fields of a `Scoring`. Head counts and sizes are constants. Without `value`, the values
+    are the first channels of the keys. With `masked_is_nan`, a query whose keys are all hidden gives NaN, as
+    a softmax does. `lse` gets each query's log-sum-exp, and `remainder` what that loses to rounding.
     """
-    q, k, v, out = (Heads(tensor, positions_first) for tensor in (query, key, value, result))
-    empty = T.Select(k.shape[2] > 0, T.float32(math.nan), 0.0) if masked_is_nan else 0.0
-    (batches, heads, queries, size), (_, key_heads, keys, value_size) = q.shape, v.shape
-    rows, span, dtype, group = tiles.rows, tiles.keys, q.buffer.dtype, heads // key_heads
-    pack = group if tiles.packed else 1
-    row_tiles, splits = T.ceildiv(queries * pack, rows), 1
+    scoring, has_batch = Scoring(**rules), not sequences or sequences.has_batch
+    q, k, v, out = (Heads(tensor, positions_first, has_batch) for tensor in (query, key, value, result))
+    sequences = sequences or Batch(q.shape[0], q.shape[2], k.shape[2])
+    (_, heads, queries, size), value_size, scale = q.shape, out.shape[3], scoring.scale
+    rows, span, dtype, group = tiles.rows, tiles.keys, q.buffer.dtype, heads // k.shape[1]
+    pack, value_width = group if tiles.packed else 1, sequences.width(value_size, dtype.bytes)
+    width = sequences.width(size, dtype.bytes) if value is None else padded(size)
     # A positive scale keeps the order of the scores, so it can wait for the exponential's own factor.
-    scales_early = bias is not None or scale <= 0
-    factor = _LOG2_E if scales_early else _LOG2_E * scale
+    scales_early = scoring.bias is not None or scoring.modify is not None or scale <= 0
+    factor = LOG2_E if scales_early else LOG2_E * scale
     # A bias may be so large that only the difference can be multiplied; float32 asks for that accuracy too.
     subtracts_first = scales_early or dtype.bits > 16
     by_rows, masked = T.GemmWarpPolicy.FullRow, -T.infinity(T.float32)
+    empty = T.Select(sequences.keys > 0, T.float32(math.nan), 0.0) if masked_is_nan else 0.0
+    results = _Results(out, lse, remainder, gain, factor, empty)
+    division, survey = _divide(sequences, scoring, tiles, heads, group), None
     if tiles.workers:
-        wanted = T.min(tiles.workers // T.max(batches * (heads // pack), 1), T.ceildiv(keys, span))
-        splits = T.max(T.min(wanted, _MOST_SPLITS), 1)
-        partials = T.alloc_global((batches, heads, queries, splits, value_size), T.float32)
-        peaks, totals = (T.alloc_global((batches, heads, queries, splits), T.float32) for _ in range(2))
+        slots = division.slots[0], heads, queries, division.slots[1]
+        partials = T.alloc_global((*slots, value_size), T.float32)
+        peaks, totals = (T.alloc_global(slots, T.float32) for _ in range(2))
+    if scoring.skips is not None:
+
+        def place(head: Any, tile: Any, step: Any, i: Any, j: Any) -> tuple[Any, Any, Any]:
+            mine = _Rows(head * pack, tile * rows, pack)
+            return mine.head(i), mine.position(i), step * span + j
+
+        counts = T.ceildiv(queries * pack, rows), T.ceildiv(sequences.keys, span)
+        survey = Survey(scoring, sequences.at, (sequences.count, heads // pack, *counts), (rows, span), place)
 
     @T.macro
-    def body(part: Any, head: Any, batch: Any) -> None:
-        # The last queries see the most keys, so they start first.
-        mine = _Rows(batch, head * pack, T.max(row_tiles - 1 - part // splits, 0) * rows, pack)
-        split, key_head = part % splits, head * pack // group
-        q_tile = T.alloc_shared((rows, padded(size)), dtype)
-        k_tile = T.alloc_shared((span, padded(size)), dtype)
-        v_tile = T.alloc_shared((span, padded(value_size)), dtype)
+    def body(*block: Any) -> None:
+        if isinstance(sequences, Packed):
+            T.annotate_even_blocks()
+        share = division.share(*block)
+        sequence, mine = sequences.at(share.number), _Rows(share.head * pack, share.tile * rows, pack)
+        key_head, needed = share.head * pack // group, scoring.start(sequence, 0)
+        q_tile = T.alloc_shared((rows, width), dtype)
+        k_tile = T.alloc_shared((span, width), dtype)
+        v_tile = k_tile[:, :value_width] if value is None else T.alloc_shared((span, value_width), dtype)
         scores = T.alloc_fragment((rows, span), T.float32)
-        weights = T.alloc_fragment((rows, span), dtype)
-        acc = T.alloc_fragment((rows, padded(value_size)), T.float32)
+        # Two warpgroups share the channels of a wide head, and each needs all the weights.
+        weights = (T.alloc_shared if value_size > LARGEST_HEAD else T.alloc_fragment)((rows, span), dtype)
+        acc = T.alloc_fragment((rows, value_width), T.float32)
         peak, base, decay, total, partial = (T.alloc_fragment((rows,), T.float32) for _ in range(5))
 
-        seen_by_any, seen_by_all = keys, keys
-        if diagonal is not None:
-            seen_by_any = T.max(T.min(keys, mine.position(rows - 1) + diagonal + 1), 0)
-            seen_by_all = T.min(keys, mine.position(0) + diagonal + 1)
-        steps = T.ceildiv(seen_by_any, span)
-        first_step = steps * split // splits
+        seen_by_all = scoring.end(sequence, mine.position(0))
+        skipped, steps = (0, survey.count(*share[:3])) if survey else _steps(scoring, sequence, mine, tiles)
+        first_step = steps * share.split // share.splits
 
         if tiles.packed:
             for i, j in T.Parallel(*q_tile.shape):
-                q_tile[i, j] = q.buffer[q.at(batch, mine.head(i), mine.position(i), j)]
+                q_tile[i, j] = q.buffer[sequence.queries.at(q, mine.head(i), mine.position(i), j)]
         else:
-            T.copy(q.rows(batch, head, mine.first_row, q_tile), q_tile)
+            sequence.queries.load(q, share.head, mine.first_row, q_tile)
         T.clear(acc)
         T.clear(total)
         T.fill(peak, masked)
@@ -191,21 +300,27 @@ def attend(
         @T.macro
         def add(first: Any, count: Any) -> None:
             for step in T.Pipelined(count, num_stages=tiles.stages):
-                key0 = (first + step) * span
-                T.copy(k.rows(batch, key_head, key0, k_tile), k_tile)
+                chosen, is_masked = survey.step(first + step, *share[:3]) if survey else (first + step, True)
+                key0 = chosen * span
+
+                def at(i: Any, j: Any) -> tuple[Any, ...]:
+                    return share.number, mine.head(i), mine.position(i), key0 + j
+
+                sequence.keys.load(k, key_head, key0, k_tile, needed if value is None else None)
                 T.gemm(q_tile, k_tile, scores, transpose_B=True, policy=by_rows, clear_accum=True)
                 if scales_early:
                     for i, j in T.Parallel(rows, span):
                         scaled = scores[i, j] * scale
-                        scores[i, j] = (
-                            scaled
-                            if bias is None
-                            else scaled + bias(batch, mine.head(i), mine.position(i), key0 + j)
-                        )
-                if key0 + span > seen_by_all:
+                        score = scaled if scoring.modify is None else scoring.modify(scaled, *at(i, j))
+                        scores[i, j] = score if survey else scoring.masked(score, *at(i, j))
+                if (scoring.bias or scoring.visible) and (survey or not scales_early) and is_masked:
                     for i, j in T.Parallel(rows, span):
-                        seen = keys if diagonal is None else T.min(keys, mine.position(i) + diagonal + 1)
-                        scores[i, j] = T.Select(j < T.max(T.min(seen - key0, span), 0), scores[i, j], masked)
+                        scores[i, j] = scoring.masked(scores[i, j], *at(i, j))
+                if key0 + span > seen_by_all or key0 < scoring.start(sequence, mine.position(rows - 1)):
+                    for i, j in T.Parallel(rows, span):
+                        limits = (limit(sequence, mine.position(i)) for limit in (scoring.start, scoring.end))
+                        low, high = (T.max(T.min(limit - key0, span), 0) for limit in limits)
+                        scores[i, j] = T.Select(low <= j < high, scores[i, j], masked)
                 T.copy(peak, decay)
                 T.reduce_max(scores, peak, dim=1, clear=False)
                 for i in T.Parallel(rows):
@@ -220,41 +335,50 @@ def attend(
                 T.reduce_sum(scores, partial, dim=1)
                 for i in T.Parallel(rows):
                     total[i] = total[i] * decay[i] + partial[i]
+                if scoring.keep is not None:
+                    for i, j in T.Parallel(rows, span):
+                        scores[i, j] *= scoring.keep(*at(i, j))
                 T.copy(scores, weights)
                 for i, j in T.Parallel(*acc.shape):
                     acc[i, j] *= decay[i]
-                T.copy(v.rows(batch, key_head, key0, v_tile), v_tile)
+                if value is not None:
+                    sequence.keys.load(v, key_head, key0, v_tile, needed)
                 T.gemm(weights, v_tile, acc, policy=by_rows)
 
-        own_steps = steps * (split + 1) // splits - first_step
+        own_steps = steps * (share.split + 1) // share.splits - first_step
         if tiles.run:
-            _add_in_runs(add, first_step, own_steps, tiles.run, (acc, total, peak), factor)
+            _add_in_runs(add, skipped + first_step, own_steps, tiles.run, (acc, total, peak), factor)
         else:
-            add(first_step, own_steps)
+            add(skipped + first_step, own_steps)
 
         if tiles.workers:
+            row = division.slots_of(share.number)[0]
             for i, j in T.Parallel(*acc.shape):
-                partials[batch, mine.head(i), mine.position(i), split, j] = acc[i, j]
+                partials[row, mine.head(i), mine.position(i), share.slot, j] = acc[i, j]
             for i in T.Parallel(rows):
-                peaks[batch, mine.head(i), mine.position(i), split] = peak[i]
-                totals[batch, mine.head(i), mine.position(i), split] = total[i]
+                peaks[row, mine.head(i), mine.position(i), share.slot] = peak[i]
+                totals[row, mine.head(i), mine.position(i), share.slot] = total[i]
         else:
-            _normalise_and_store(acc, total, out, mine, empty)
+            _normalise_and_store(acc, total, peak, results, sequence, mine)
 
-    grid = Grid((row_tiles * splits, heads // pack, batches), tiles.threads, body)
-    return [grid, _combine(partials, peaks, totals, out, factor, empty)] if tiles.workers else [grid]
+    grids = [*division.plans, *(survey.grids if survey else ()), Grid(division.extents, tiles.threads, body)]
+    return [*grids, _combine(partials, peaks, totals, results, division)] if tiles.workers else grids
 
 
 @T.macro
-def _normalise_and_store(acc: Any, total: Any, out: Heads, mine: _Rows, empty: Any) -> None:
+def _normalise_and_store(
+    acc: Any, total: Any, peak: Any, results: _Results, sequence: Sequence, mine: _Rows
+) -> None:
+    out, queries = results.out, sequence.queries
     for i in T.Parallel(acc.shape[0]):
-        total[i] = _reciprocal(total[i], empty)
+        if results.lse is not None and mine.position(i) < queries.length:
+            results.store_lse(queries.at(out, mine.head(i), mine.position(i)), peak[i], total[i])
+        total[i] = results.multiplier(total[i], mine.head(i))
     for i, j in T.Parallel(*acc.shape):
         acc[i, j] *= total[i]
     if mine.pack > 1:
         for i, j in T.Parallel(*acc.shape):
-            out.buffer[out.at(mine.batch, mine.head(i), mine.position(i), j)] = acc[i, j]
+            if not queries.is_shared or mine.position(i) < queries.length:
+                out.buffer[queries.at(out, mine.head(i), mine.position(i), j)] = acc[i, j]
     else:
-        out_tile = T.alloc_shared(acc.shape, out.buffer.dtype)
-        T.copy(acc, out_tile)
-        T.copy(out_tile, out.rows(mine.batch, mine.first_head, mine.first_row, out_tile))
+        queries.store(out, mine.first_head, mine.first_row, acc)

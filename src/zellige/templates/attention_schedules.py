@@ -83,3 +83,62 @@ def choose(
     most = most_keys(machine, element_bytes)
     run = most // 16 // tiles.keys * (keys > most)
     return tiles._replace(packed=packed, workers=machine.workers * is_split, run=run)
+
+
+class GradientTiles(NamedTuple):
+    """A block takes `keys` keys through the queries, `rows` at a step.
+
+    Neighbouring blocks serve `together` key heads. If `in_order`, one block takes all the keys of a head,
+    tile after tile, so that the queries' sums have a fixed order. If it `stays`, a block goes on to other
+    tiles, which hides its start but can leave some with far more work.
+    """
+
+    rows: int
+    keys: int
+    stages: int = 0
+    threads: int = 128
+    together: int = 1
+    in_order: bool = False
+    stays: bool = False
+
+
+@functools.lru_cache(maxsize=4096)
+def choose_for_pages(
+    machine: Machine, shape: tuple[int, ...], shares_values: bool, cache_bytes: int
+) -> Tiles:
+    """`shape` is as for `choose`, with the keys that the table has room for."""
+    tiles, (_, group, queries, _, size, value_size, element_bytes) = choose(machine, *shape), shape
+    if not machine.is_gpu:
+        return tiles._replace(workers=machine.workers * (tiles.workers > 0))
+    if queries >= 64 and max(size, value_size) <= LARGEST_HEAD and cache_bytes == element_bytes:
+        return tiles._replace(workers=0)
+    # A step's tiles are small, so that two blocks share a multiprocessor and hide each other's start.
+    width, is_wide = padded(size) + padded(value_size) * (not shares_values), value_size > LARGEST_HEAD
+    for rows, keys, stages in ((64, 64, 2), (64, 32, 2), (32, 32, 2), (16, 32, 2), (16, 16, 2), (16, 16, 1)):
+        staged = keys * width * (stages * cache_bytes + element_bytes * (cache_bytes != element_bytes))
+        used = staged + rows * (padded(size) + keys) * element_bytes
+        if used <= machine.shared_bytes and rows <= (64 if element_bytes == 2 else 32 >> is_wide):
+            break
+    workers = machine.workers * (2 if 2 * used <= machine.shared_bytes else 1) * (queries < 64)
+    return Tiles(rows, keys, stages, 128 << is_wide, group > 1, workers, tiles.run * tiles.keys // keys)
+
+
+@functools.lru_cache(maxsize=4096)
+def choose_for_gradient(
+    machine: Machine, key_heads: int, size: int, value_size: int, element_bytes: int, in_order: bool
+) -> GradientTiles:
+    if not machine.is_gpu:
+        return GradientTiles(128, 128, in_order=True)
+    width = padded(size) + padded(value_size)
+
+    def fits(rows: int, keys: int, stages: int) -> bool:
+        operands = (keys + stages * rows) * width + 3 * rows * keys
+        return operands * element_bytes + 4 * rows * padded(size) <= machine.shared_bytes
+
+    # Registers hold the sums of the keys and values, and two tiles of scores.
+    options = [(128, 128, 2)] * (width <= 128 and machine.has_warpgroups) + [(64, 128, 2)] * (width <= 256)
+    options = [*options, (64, 64, 2), (64, 64, 1), (32, 64, 2)] * (element_bytes == 2)
+    shape = next(each for each in [*options, (32, 32, 2), (16, 32, 2), (16, 16, 1)] if fits(*each))
+    # More heads together even out the last wave; fewer keep their queries and sums in the L2 cache.
+    together = max(count for count in range(1, 9) if key_heads % count == 0)
+    return GradientTiles(*shape, 256, together, in_order)

@@ -23,6 +23,8 @@ _ROW_MULTIPLE_BYTES = 32
 """Over the size of an element: a CPU's matrix units take narrow operands 16 rows at a time."""
 _TALLEST, _PANEL_DEPTH = 256, 128
 """Of tiles with a packed factor. So deep a part of a panel stays in a first-level cache."""
+_KEPT_ELEMS = 2**19
+"""Of the left factor, a worker keeps this many from one panel to the next."""
 _MOST_SEAMS = 7
 _TRANSPOSED_COLUMNS = 32
 
@@ -126,7 +128,8 @@ def _panel_schedule(formula: Formula, sizes: Mapping[Symbol, int], machine: Mach
     m = max(dims.substitute(rows, sizes), 1)
     if m <= 4:
         return matmul_schedules.Sweep(next_power_of_two(m), width, 1, terms=4)
-    tallest = min(_TALLEST, max(_rounded(rows, sizes) * panels // machine.workers, 32))
+    shared_out = _rounded(rows, sizes) * panels // machine.workers
+    tallest = max(min(_TALLEST, shared_out, _KEPT_ELEMS // depth // 16 * 16), 32)
     # All sizes are multiples of the rows' constant factor, such as the pixels of an image.
     unit = math.gcd(*(dims.substitute(rows, dict.fromkeys(sizes, n)) for n in (2, 3, 5)), m)
     if unit >= 32:
@@ -164,7 +167,13 @@ def _attention_schedule(formula: Formula, sizes: Mapping[Symbol, int], machine: 
     tiles = attention_schedules.choose(machine, *shape, dtypes.parse(q.dtype).bytes)
     if machine.is_gpu or tiles.packed or tiles.workers:
         return tiles
-    return tiles._replace(rows=_evened(q.shape[1], tiles.rows, 4), keys=_evened(v.shape[1], tiles.keys, 16))
+
+    def evened(length: Dim, most: int, multiple: int) -> int:
+        if not isinstance(length, int) and queries > _FEW_ROWS:  # In steps so coarse that few kernels serve.
+            length, multiple = dims.substitute(length, sizes), 32
+        return _evened(length, most, multiple)
+
+    return tiles._replace(rows=evened(q.shape[1], tiles.rows, 4), keys=evened(v.shape[1], tiles.keys, 16))
 
 
 def choose_schedule(formula: Formula, sizes: Mapping[Symbol, int], machine: Machine) -> Hashable:

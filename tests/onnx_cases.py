@@ -15,9 +15,6 @@ from zellige import graph
 from zellige.errors import UnsupportedError
 from zellige.graph.arrays import NDArray
 
-MORE_EXACT = ("test_attention_4d_causal_fp16", "test_attention_4d_causal_fp16_expanded")
-"""These expect a softmax whose every step is rounded to float16. Two elements differ by two units."""
-
 
 def all_cases():
     from onnx.backend.test.loader import load_model_tests

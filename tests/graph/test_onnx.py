@@ -21,7 +21,7 @@ import zellige
 from zellige import graph
 from zellige.compat.tvm.relax.frontend import detach_params
 from zellige.compat.tvm.relax.frontend.onnx import from_onnx
-from zellige.errors import ExecutionError, UnsupportedError
+from zellige.errors import ArgumentError, ExecutionError, UnsupportedError
 from zellige.graph.onnx.converters import CONVERTERS
 
 
@@ -44,8 +44,7 @@ def floats(*shape):
 
 
 def test_a_sample_of_the_node_cases_is_right_or_refused_by_name():
-    cases = [case for case in onnx_cases.all_cases() if case.name not in onnx_cases.MORE_EXACT]
-    cases = random.Random(0).sample(sorted(cases, key=lambda case: case.name), 300)
+    cases = random.Random(0).sample(sorted(onnx_cases.all_cases(), key=lambda case: case.name), 300)
     verdicts = [onnx_cases.outcome(case, "cpu" if n < 12 else None) for n, case in enumerate(cases)]
     assert sum(verdict.startswith("right") for verdict in verdicts) > 200
 
@@ -170,6 +169,15 @@ SMALL = {
         a = Slice<starts = [1], ends = [-1], axes = [1]>(x)
         b = Pad<pads = [0, 1, 1, 0], value = 2.0>(a)
         y = Clip<max = 0.5>(b) }""", [(3, 5)]),
+    "sizes in floats": (17, """(float[n] x) => (float[] y) <float half = {0.5}, float two = {2}> {
+        size = Shape(x)
+        real = Cast<to = 1>(size)
+        a = Mul(real, half)
+        first = Cast<to = 7>(a)
+        b = Div(real, two)
+        c = Ceil(b)
+        end = Cast<to = 7>(c)
+        y = Slice(x, first, end) }""", [(7,)]),
     "either size may be 1": (17, "(float[n] a, float[m] b) => (float[] y) { y = Add(a, b) }", [(1,), (4,)]),
     "same padding on a dynamic axis": (17, """(float[1, 2, n] x, float[3, 2, 4] w) => (float[] y) {
         y = Conv<auto_pad = "SAME_LOWER", strides = [3]>(x, w) }""", [(1, 2, 10), (3, 2, 4)]),
@@ -219,6 +227,13 @@ def test_an_index_out_of_range_is_an_error(node):
     text = f"(float[4] x, int64[1] i) => (float[] y) <float[1] v = {{1}}> {{ y = {node} }}"
     with pytest.raises(ExecutionError, match="out of range"):
         graph.build(from_onnx(parsed(text)), "cpu")(floats(4), np.array([4]))
+
+
+@pytest.mark.parametrize("node", ["y = Pad(x, cuts)", "y, z = Split(x)"])
+def test_sizes_that_do_not_fit_an_operator_are_an_error(node):
+    module = from_onnx(parsed(f"(float[n] x) => (float[] y) <int64[2] cuts = {{-3, -1}}> {{ {node} }}"))
+    with pytest.raises(ArgumentError, match="the graph requires that"):
+        graph.build(module)(floats(3))
 
 
 def test_a_long_product_of_bytes_is_exact():

@@ -24,6 +24,7 @@ from zellige.graph import dims, types
 from zellige.graph import ops as R
 from zellige.graph.dims import Dim
 from zellige.graph.nodes import Expr, ShapeExpr, const
+from zellige.graph.onnx import folding
 from zellige.graph.ops import composing as c
 from zellige.graph.ops import image, rules
 from zellige.graph.ops.composing import demand, dtype_of, like, shape_of
@@ -93,7 +94,7 @@ def _variadic(function: Callable[[Expr, Expr], Expr]) -> Callable[..., Expr]:
     return lambda *operands: functools.reduce(function, _aligned(*operands))
 
 
-_SAME_NAMES = "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor IsNaN Log1p Round"
+_SAME_NAMES = "Abs Acos Acosh Asin Asinh Atan Atanh Cos Cosh Erf Exp Expm1 IsNaN Log1p Round"
 _SAME_NAMES += " Sigmoid Sign Sin Sinh Sqrt Tan Tanh"
 _UNARY = dict(Neg=R.negative, Not=R.logical_not, BitwiseNot=R.bitwise_not, Relu=R.nn.relu)
 _UNARY |= dict(Softplus=R.nn.softplus, Reciprocal=lambda x: like(1, x) / x, Identity=lambda x: x)
@@ -170,7 +171,27 @@ def _converted(x: Expr, dtype: str) -> Expr:
     return c.cast(x, dtype)
 
 
-converts("Cast")(lambda x, *, to: _converted(x, dtype_name(to)))
+def _rounded_sizes(x: Expr, node: Any, divide: Callable[[Expr, Expr], Expr]) -> Expr | None:
+    """A quotient of sizes that a model takes in floats, in integers, where that gives the same."""
+    if (name := op_name(source := node.sources.get(x))) not in ("multiply", "divide"):
+        return None
+    sizes, factors = map(folding.known, source.args)
+    if sizes is None or factors is None or factors.dtype.kind != "f" or sizes.dtype.kind != "O":
+        return None
+    unit = 1024 if name == "multiply" else 1
+    if np.any(factors * unit % 1) or np.any(factors <= 0):
+        return None
+    a, b = c.cast(source.args[0], "int64"), const(factors * unit, "int64")
+    return like(divide(a * b, like(unit, a)) if name == "multiply" else divide(a, b), x)
+
+
+@converts("Cast")
+def _cast(x, *, to, node):
+    return _converted(("int" in dtype_name(to) and _rounded_sizes(x, node, R.divide)) or x, dtype_name(to))
+
+
+converts("Floor")(lambda x, *, node: _rounded_sizes(x, node, R.floor_divide) or R.floor(x))
+converts("Ceil")(lambda x, *, node: _rounded_sizes(x, node, lambda a, b: -R.floor_divide(-a, b)) or R.ceil(x))
 converts("CastLike")(lambda x, other: _converted(x, dtype_of(other)))
 
 
@@ -275,19 +296,22 @@ def _slice(x, starts: Sizes, ends: Sizes, axes: Numbers = None, steps: Numbers =
 @converts("Split")
 def _split(x, split: Sizes = None, *, axis=0, num_outputs=None, node):
     length, count = shape_of(x)[c.axis_in(x, axis)], num_outputs or node.outputs
-    split = split or [part := dims.ceildiv(length, count)] * (count - 1) + [length - part * (count - 1)]
-    rules.require_equal(sum(split), length, "the lengths of the axis and of its parts")
-    demand(all(dims.bounds(n)[1] >= 0 for n in split), f"{length} elements do not split into {count}")
+    part = dims.ceildiv(length, count)
+    split = split or [part] * (count - 1) + [length - part * (count - 1) if num_outputs else part]
+    for slack in dict.fromkeys((*split, length - sum(split), sum(split) - length)):
+        node.require(slack, "that the parts of a Split make up its axis")
     return [c.window(x, axis, *part) for part in zip(itertools.accumulate([0, *split]), split, strict=False)]
 
 
 @converts("Pad")
-def _pad(x, pads: Sizes, value=None, axes: Numbers = None, *, mode):
+def _pad(x, pads: Sizes, value=None, axes: Numbers = None, *, mode, node):
     axes = rules.axes_of(axes, len(shape_of(x)))
     filler = 0 if value is None else c.reshape(like(value, x), ())
     demand(mode == "constant" or all(dims.bounds(n)[0] >= 0 for n in pads), "only a constant pad can cut")
     mode = {"edge": "replicate", "wrap": "circular"}.get(mode, mode)
     for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
+        if dims.bounds(before + after)[0] < 0:
+            node.require(shape_of(x)[axis] + before + after, "that a Pad cuts no more than there is")
         x = image.pad_axis(x, axis, dims.maximum(before, 0), dims.maximum(after, 0), mode, filler)
         x = c.padded(x, axis, dims.minimum(before, 0), dims.minimum(after, 0), 0)
     return x
@@ -295,7 +319,7 @@ def _pad(x, pads: Sizes, value=None, axes: Numbers = None, *, mode):
 
 @converts("Trilu")
 def _trilu(x, k: Sizes = (0,), *, upper):
-    return (R.triu if upper else R.tril)(x, k[0])
+    return (R.triu if upper else R.tril)(x, dims.maximum(dims.minimum(k[0], 2**62), -(2**62)))
 
 
 @converts("ScatterElements", "Scatter")

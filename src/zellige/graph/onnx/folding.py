@@ -49,6 +49,7 @@ def _quotient(a: Dim, b: Dim) -> Dim:
 _ON_SIZES: dict[Any, Callable[..., Any]] = {
     **dict(add=operator.add, subtract=operator.sub, multiply=operator.mul, negative=operator.neg),
     **dict(divide=_quotient, floor_mod=operator.mod, mod=lambda a, b: a - _quotient(a, b) * b),
+    "floor_divide": operator.floordiv,
     **dict(maximum=dims.maximum, minimum=dims.minimum, abs=lambda a: dims.maximum(a, -a)),
     **dict.fromkeys(("astype", "floor", "ceil"), lambda a: a),
     **dict(equal=_decided(operator.eq), less=_decided(operator.lt), less_equal=_decided(operator.le)),

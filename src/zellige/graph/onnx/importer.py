@@ -24,6 +24,7 @@ from zellige.graph.nodes import Constant, Expr, Function, If, Tuple, Var
 from zellige.graph.onnx import folding
 from zellige.graph.onnx.converters import CONVERTERS, dtype_name
 from zellige.graph.ops import composing as c
+from zellige.graph.ops.checks import assert_le
 from zellige.graph.ops.composing import demand
 from zellige.graph.ops.rules import Mismatch, shaped
 from zellige.graph.rewrite.cleanup import tidy
@@ -46,6 +47,14 @@ class Node(NamedTuple):
     inputs: Sequence[Any]
     outputs: int
     sources: Mapping[Expr, Expr]
+    scope: Blocks
+
+    def require(self, slack: Any, text: str) -> None:
+        """`slack` must not be negative: now, or else at each call."""
+        least, most = dims.bounds(slack)
+        demand(most >= 0, f"it requires {text}")
+        if least < 0:
+            self.scope.bind(assert_le(0, slack, text))
 
 
 def _tensor(proto: Any) -> Constant:
@@ -99,6 +108,7 @@ def _convert(converter: Any, node: Any, defaults: Mapping[str, Any], about: Node
             raise Mismatch(f"its attribute {each.name} is not supported")
     given |= {"node": about} if "node" in parameters else {}
     if any(each.kind is each.VAR_POSITIONAL for each in parameters.values()):
+        demand(all(node.input), "an input has no name")
         return converter(*about.inputs, **given)
     for (key, parameter), x in zip(parameters.items(), about.inputs, strict=False):
         if x is not None:
@@ -169,7 +179,7 @@ class _Importer(NamedTuple):
         if converter is None:
             function = onnx.FunctionProto.FromString(_body_of(schema, node, inputs, opset))
             return self.inline(function, node, inputs, defaults)
-        about = Node(schema.since_version, inputs, len(node.output), self.sources)
+        about = Node(schema.since_version, inputs, len(node.output), self.sources, self.scope)
         return _convert(converter, node, defaults, about)
 
     def inline(self, function: Any, node: Any, inputs: list[Any], defaults: dict[str, Any]) -> list[Expr]:
@@ -216,7 +226,8 @@ def _load(model: Any) -> Any:
         if not isinstance(model, onnx.ModelProto):
             # onnx refuses external data that lies outside the model's folder, or behind a link.
             model = onnx.load_from_string(model) if isinstance(model, bytes) else onnx.load(model, "protobuf")
-        demand(model.graph.output and model.opset_import, "it is damaged, and has no outputs or no opset")
+        names = [output.name for output in model.graph.output]
+        demand(names and all(names) and model.opset_import, "it is damaged, and lacks outputs or an opset")
     except (DecodeError, *_FAULTS) as error:
         raise GraphError(f"the ONNX model cannot be read: {error}", user_span()) from None
     return model

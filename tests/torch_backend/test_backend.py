@@ -117,15 +117,15 @@ def test_a_graph_may_have_hundreds_of_inputs():
 
 def test_the_report_names_what_torch_ran(device):
     def function(x):
-        return torch.linalg.cross(x.exp(), x).sort().values * 2
+        return torch.linalg.cross(x.exp(), x).median(1).values * 2
 
     x, runnable = torch.randn(5, 3, device=device), compiled(function)
     with report() as seen:
         torch.testing.assert_close(runnable(x), function(x))
         runnable(x)
-    (sort,) = (each for each in seen.fallbacks if each.operator == "aten::sort")
-    assert (sort.calls, sort.reason) == (2, "it has no lowering") and "test_backend.py:" in sort.source
-    assert 0 < seen.zellige_share < 1 and "%  aten::sort, 2 calls" in str(seen)
+    (median,) = (each for each in seen.fallbacks if each.operator == "aten::median.dim")
+    assert (median.calls, median.reason) == (2, "it has no lowering") and "test_backend.py:" in median.source
+    assert 0 < seen.zellige_share < 1 and "%  aten::median.dim, 2 calls" in str(seen)
 
 
 @torch.no_grad()

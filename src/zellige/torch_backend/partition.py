@@ -6,6 +6,7 @@ alias as they do in eager mode, and a view never costs a copy.
 
 A write to an input joins the run too. Nothing then moves past that run, and it reads nothing that might be
 the same memory under another name. Whether the inputs themselves overlap is tested at each call.
+A write to one of the run's own results only gives that a new expression, since nothing else has seen it.
 """
 
 from __future__ import annotations
@@ -92,6 +93,8 @@ class _Partition:
         self.views: set[Node] = set()
         """The views that graphs can make, and that torch has not made yet."""
         self._convertible: set[Node] = set()
+        self._imported: set[Node] = set()
+        """The other nodes that graphs compute, into new memory."""
         self._views_of: dict[Value, list[Value]] = defaultdict(list)
         self._inputs = {value for value in program.inputs if isinstance(value.example, torch.Tensor)}
         # Only plain memory that stays where it is can be tested for overlaps.
@@ -137,23 +140,32 @@ class _Partition:
     def _may_alias(self, value: Value) -> bool:
         """Whether torch may have made it in an input's memory."""
         maker = self._owner(value).producer
-        return maker is not None and (maker.is_view or maker.may_write)
+        return maker is not None and maker not in self._imported and (maker.is_view or maker.may_write)
 
     def _update(self, node: Node) -> None:
         target, *others = node.operands
         owner = self._owner(target)
-        is_ours = self._takes_writes and owner in self._inputs and owner.example.device == self.device
+        is_private = owner in self.run.computed
+        is_ours = (
+            self._takes_writes
+            and (is_private or owner in self._inputs)
+            and owner.example.device == self.device
+        )
         require(is_ours and self.order_of(owner) is not None, "it writes in place")
         for value in others:
             is_shifted = self._owner(value) is owner and layout_of(value.example) != layout_of(target.example)
             require(not is_shifted and not self._may_alias(value), "it may read what it writes")
-        if node.op is aten.copy_.default and self._owner(others[0]) is owner and owner in self.run.written:
+        is_written = is_private or owner in self.run.written
+        if node.op is aten.copy_.default and self._owner(others[0]) is owner and is_written:
             return  # `x[a:b] += y` ends by copying the slice to itself.
-        if any(self._may_alias(source.value) for source in self.run.sources.values()):
+        if not is_private and any(self._may_alias(source.value) for source in self.run.sources.values()):
             self._hand_to_torch([], True)
         importer, order = self.run.importer, self.order_of(owner) or []
         memory = updates.updated(importer, node, owner, permute(importer.expression(owner), order))
-        self.run.written[owner] = memory
+        if is_private:
+            self._has_written |= owner.example.dim() == 0  # It may have looked like a constant.
+        else:
+            self.run.written[owner] = memory
         importer.expressions[owner] = permute(memory, [order.index(axis) for axis in range(len(order))])
         for view in self._views_of[owner]:
             importer.expressions.pop(view, None)
@@ -183,6 +195,7 @@ class _Partition:
             self._convertible.add(node)
             self._views_of[self._owner(node.args[0])] += results
         else:
+            self._imported.add(node)
             self.run.computed.update(dict.fromkeys(results))
 
     def _hand_to_torch(self, values: list[Value], ends_run: bool) -> None:

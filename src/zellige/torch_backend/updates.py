@@ -1,8 +1,7 @@
-"""Writes in place to a program's inputs, as `R.update` of the memory that they lie in."""
+"""Writes in place, as `R.update` of the memory that they lie in."""
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ import torch
 from zellige.errors import ZelligeError
 from zellige.graph import ops as R
 from zellige.graph.aten import conversions as C
+from zellige.graph.aten import scatters
 from zellige.graph.aten.importer import Importer
 from zellige.graph.aten.program import Node, Program, Value, aten, map_values
 from zellige.graph.aten.rehearsal import objection_to
@@ -28,14 +28,12 @@ def is_update(node: Node) -> bool:
 
 
 def forward_targets(program: Program) -> None:
-    """An update of an input returns its target, so let what follows read the target itself."""
-    of_inputs, targets = set(program.inputs), dict[Value, Value]()
+    """An update returns its target, so let what follows read the target itself."""
+    targets = dict[Value, Value]()
     for node in program.nodes:
         if targets:
             node.args, node.kwargs = map_values((node.args, node.kwargs), lambda v: targets.get(v, v))
-        if node.is_view and node.args[0] in of_inputs:
-            of_inputs.update(node.results)
-        elif is_update(node) and node.args[0] in of_inputs:
+        if is_update(node):
             targets[node.result] = node.args[0]
     program.outputs = map_values(program.outputs, lambda v: targets.get(v, v))
 
@@ -48,24 +46,11 @@ def _indexed(importer: Importer, node: Node, shape: Any, strides: Any) -> tuple[
     """The values, strides, indices and lengths of `index_put_`, or of `index_copy_` as a case of it."""
     given, is_put = node.arguments, node.op is aten.index_put_.default
     C.require(not given.get("accumulate"), "it accumulates")
-    C.require(not torch.are_deterministic_algorithms_enabled(), "equal indices must give one result")
+    scatters.require_any_order()
     by_axis = enumerate(given["indices"]) if is_put else [(given["dim"] % len(shape), given["index"])]
-    chosen = {}
-    for axis, index in ((axis, importer.expression(index)) for axis, index in by_axis if index is not None):
-        C.require(C.dtype_of(index) in ("int32", "int64"), "it is indexed by a mask")
-        # The layers of a model write at the same positions, which are then checked once.
-        key = "checked", id(index), shape[axis], is_put
-        chosen[axis] = importer.shared.setdefault(key, R.check_indices(index, shape[axis], is_put))
-    axes, others = list(chosen), [axis for axis in range(len(shape)) if axis not in chosen]
-    # The indices' axes take the place of the indexed ones if those are neighbours, and else come first.
-    at = axes[0] if axes[-1] - axes[0] < len(axes) else 0
-    spread, before, after = C.shape_of(functools.reduce(R.add, chosen.values())), others[:at], others[at:]
-    extents = (*(shape[a] for a in before), *spread, *(shape[a] for a in after))
+    chosen = {axis: importer.expression(index) for axis, index in by_axis if index is not None}
     values = importer.expression(given["values" if is_put else "source"])
-    C.require(is_put or C.shape_of(values) == extents, "its source has another shape")
-    steps = [*(strides[a] for a in before), *[0] * len(spread), *(strides[a] for a in (*after, *axes))]
-    indices = [C.reshape(each, (*C.shape_of(each), *[1] * len(after))) for each in chosen.values()]
-    return C.broadcast(values, extents), steps, indices, [shape[a] for a in axes]
+    return scatters.placed(importer.shared, shape, strides, chosen, values, is_put)
 
 
 def updated(importer: Importer, node: Node, owner: Value, memory: Expr) -> Expr:

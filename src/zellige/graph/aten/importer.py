@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import is_nested_int
 from zellige import dtypes
 from zellige.errors import ZelligeError
 from zellige.graph import dims, walk
-from zellige.graph.aten import attention, movement, pointwise, products, reductions, windows  # noqa: F401
+from zellige.graph.aten import attention, pointwise, products, reductions, scatters, windows  # noqa: F401
 from zellige.graph.aten.conversions import CONVERTERS, Output, Unsupported, conformed, dtype_name, require
 from zellige.graph.aten.decompositions import decompositions_of
 from zellige.graph.aten.numbers import float_tensor

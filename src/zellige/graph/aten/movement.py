@@ -133,7 +133,7 @@ def _roll(target: Output, x: Expr, shifts: Sequence[Dim], axes: Sequence[int] = 
     return x
 
 
-def _checked(indices: Expr, length: Dim, may_be_negative: bool = False) -> Expr:
+def checked(indices: Expr, length: Dim, may_be_negative: bool = False) -> Expr:
     """Positions on an axis of `length`. One outside it stops the program, as it does in torch."""
     require(conversions.dtype_of(indices) in ("int32", "int64"), "it is indexed by a mask")
     return R.check_indices(indices, length, may_be_negative)
@@ -141,7 +141,7 @@ def _checked(indices: Expr, length: Dim, may_be_negative: bool = False) -> Expr:
 
 @converts("embedding")
 def _embedding(target: Output, table: Expr, indices: Expr, *for_gradients: Any) -> Expr:
-    return R.take(table, _checked(indices, shape_of(table)[0]), 0)
+    return R.take(table, checked(indices, shape_of(table)[0]), 0)
 
 
 @converts("one_hot")
@@ -152,18 +152,18 @@ def _one_hot(target: Output, labels: Expr, num_classes: Dim = -1) -> Expr:
 
 @converts("index_select")
 def _index_select(target: Output, x: Expr, dim: int, indices: Expr) -> Expr:
-    return R.take(x, _checked(indices, shape_of(x)[dim]), dim)
+    return R.take(x, checked(indices, shape_of(x)[dim]), dim)
 
 
 @converts("gather")
 def _gather(target: Output, x: Expr, dim: int, indices: Expr, sparse_grad: bool = False) -> Expr:
-    return R.gather_elements(x, _checked(indices, shape_of(x)[dim]), dim)
+    return R.gather_elements(x, checked(indices, shape_of(x)[dim]), dim)
 
 
 @converts("index.Tensor", "_unsafe_index.Tensor")
 def _index(target: Output, x: Expr, indices: Sequence[Expr | None]) -> Expr:
     shape, given = shape_of(x), {axis: index for axis, index in enumerate(indices) if index is not None}
-    chosen = [_checked(index, shape[a], True) for a, index in given.items()]
+    chosen = [checked(index, shape[a], True) for a, index in given.items()]
     axes, others = list(given), [axis for axis in range(len(shape)) if axis not in given]
     # The indices' axes take the place of the indexed ones if those are neighbours, and else come first.
     at = axes[0] if axes[-1] - axes[0] < len(axes) else 0
@@ -171,11 +171,3 @@ def _index(target: Output, x: Expr, indices: Sequence[Expr | None]) -> Expr:
     gathered = conversions.permute(x, others[:at] + axes + others[at:])
     table = reshape(gathered, [*rest[:at], dims.product(extents), *rest[at:]])
     return R.take(table, linear_index(chosen, extents), at)
-
-
-@converts("scatter.value")
-def _scatter_one_to_a_row(target: Output, x: Expr, dim: int, indices: Expr, value: Any) -> Expr:
-    rows = tuple(1 if axis == dim % len(target.shape) else n for axis, n in enumerate(target.shape))
-    require(shape_of(indices) == rows, "it scatters other than one element to each row")
-    chosen = _checked(indices, target.shape[dim])
-    return R.where(R.equal(conversions.positions(target.shape, dim), chosen), cast(value, target.dtype), x)

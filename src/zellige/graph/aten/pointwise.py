@@ -82,6 +82,9 @@ for _name, _function in {"and": R.logical_and, "or": R.logical_or, "xor": R.not_
     _convert = _binary(getattr(R, f"bitwise_{_name}"), _function)
     converts(f"bitwise_{_name}.Tensor", f"bitwise_{_name}.Scalar")(_convert)
     converts(f"logical_{_name}")(lambda target, a, b, function=_function: function(_truth(a), _truth(b)))
+for _name, _side in (("__lshift__", "left"), ("__rshift__", "right")):
+    _forms = f"bitwise_{_side}_shift.Tensor", f"bitwise_{_side}_shift.Tensor_Scalar"
+    converts(f"{_name}.Tensor", f"{_name}.Scalar", *_forms)(_binary(getattr(R, f"{_side}_shift")))
 
 converts("neg")(_unary(R.negative))
 converts("relu")(_unary(R.nn.relu))

@@ -35,6 +35,18 @@ converts("max.dim")(lambda target, x, dim, keepdim=False: [R.max(x, dim), R.argm
 converts("argmin")(lambda target, x, dim=None, keepdim=False: R.argmin(x, dim))
 converts("min.dim")(lambda target, x, dim, keepdim=False: [R.min(x, dim), R.argmin(x, dim)])
 converts("cumsum")(lambda target, x, dim, dtype=None: R.cumsum(cast(x, target.dtype), _axes(x, dim)))
+converts("cumprod")(lambda target, x, dim, dtype=None: R.cumprod(cast(x, target.dtype), _axes(x, dim)))
+
+
+@converts("topk")
+def _topk(target: Output, x: Expr, k: Any, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
+    found = R.topk(x, k, dim, largest=largest, dtype="int64")
+    return [found[0], found[1]]
+
+
+@converts("sort", "sort.stable")
+def _sort(target: Output, x: Expr, dim: int = -1, descending: bool = False, stable: Any = None) -> Any:
+    return _topk(target, x, -1, dim, descending)
 
 
 def _of_truths(function: Callable[..., Expr]) -> Callable[..., Expr]:

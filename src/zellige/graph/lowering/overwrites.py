@@ -1,7 +1,7 @@
 """Values never change, but memory may. This decides which tensors take the memory of another, and when.
 
 An `Update` or a `Kernel` overwrites some of its inputs with their next versions. Where a chain of versions
-leads from an input to the result that is to replace it, they all lie in that input. Any other version
+leads from an input to the result that is to replace it, they all lie in that input. Any other chain
 starts from a copy. Whatever reads a version is then ordered before what overwrites it.
 """
 
@@ -80,10 +80,16 @@ def arrange(
         ):
             owned[n] = t.apply("copy", x)
         taken.add(t.storage_of(owned[n]))
-    tensors = []
+    tensors, kept = [], in_inputs | set(map(t.base_of, owned))
     for x in t.reachable([*owned, *checks]):
-        copied = (slot for slot, version in x.overwrites.items() if version not in in_inputs)
-        tensors += [*(_replace_with_copy(x, slot) for slot in copied), x]
+        for slot, version in x.overwrites.items():
+            older = t.storage_of(x.inputs[slot])
+            # Filling a tensor part by part must not copy it for each part.
+            continues = isinstance(x, t.Update) and isinstance(older, t.Update) and older not in kept
+            if version not in in_inputs and (not continues or older in map(t.base_of, x.inputs[1:])):
+                tensors.append(_replace_with_copy(x, slot))
+            kept.add(older)
+        tensors.append(x)
     if any(x.overwrites for x in tensors):
         tensors = _readers_first(tensors)
         for order, x in enumerate(tensors):

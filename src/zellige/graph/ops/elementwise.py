@@ -201,6 +201,8 @@ mod = binary("mod", np.fmod, lambda a, b: (T.fmod if a.dtype.is_float else T.tru
 bitwise_and = binary("bitwise_and", np.bitwise_and, lambda a, b: T.bitwise_and(a, b), _whole)
 bitwise_or = binary("bitwise_or", np.bitwise_or, lambda a, b: T.bitwise_or(a, b), _whole)
 bitwise_xor = binary("bitwise_xor", np.bitwise_xor, lambda a, b: T.bitwise_xor(a, b), _whole)
+left_shift = binary("left_shift", np.left_shift, lambda a, b: T.shift_left(a, b), _whole)
+right_shift = binary("right_shift", np.right_shift, lambda a, b: T.shift_right(a, b), _whole)
 
 floor = unary("floor", np.floor, lambda x: T.floor(x), is_step=True)
 ceil = unary("ceil", np.ceil, lambda x: T.ceil(x), is_step=True)

@@ -81,21 +81,23 @@ def gather_nd(data: Any, indices: Any, batch_dims: int = 0) -> Expr:
     return take(*_slice_places(data, indices, batch_dims), 0)
 
 
-def _numpy_combine_rows(x: Any, places: Any, rows: Any, function: str) -> np.ndarray:
+def _numpy_combine_rows(x: Any, places: Any, rows: Any, function: str, in_order: bool) -> np.ndarray:
     getattr(np, function).at(result := x.copy(), numpy_check_indices(places, len(x), False), rows)
     return result
 
 
 def _lower_combine_rows(call: Call, x: Any, places: Any, rows: Any) -> Any:
-    program = row_kernels.combine_rows(x.dtype, e.SCALARS[call.attrs.function].compute)
+    function, in_order = call.attrs.function, call.attrs.in_order
+    is_atomic = not in_order and function == "add" and x.dtype in ("float32", "float64", "int32", "int64")
+    program = row_kernels.combine_rows(x.dtype, None if is_atomic else e.SCALARS[function].compute)
     places = t.cast(proofs.checked(places, x.shape[0], False, "an index is out of range"), "int64")
     return t.call_kernel(program, (x, places, rows), [(x.shape, x.dtype, None, 0)])[0]
 
 
-@operator("combine_rows", lambda x, *_, function: x, reference=_numpy_combine_rows, lower=_lower_combine_rows)
-def _combine_rows(x: Any, places: Any, rows: Any, function: str) -> Call:
-    """A matrix after `x[places[i]] = function(x[places[i]], rows[i])` for each `i` in turn."""
-    return call("combine_rows", x, places, rows, function=function)
+@operator("combine_rows", lambda x, *_, **how: x, reference=_numpy_combine_rows, lower=_lower_combine_rows)
+def combine_rows(x: Any, places: Any, rows: Any, function: str, in_order: bool = True) -> Call:
+    """A matrix after `x[places[i]] = function(x[places[i]], rows[i])` for each `i`, in turn if `in_order`."""
+    return call("combine_rows", x, places, rows, function=function, in_order=in_order)
 
 
 def _scattered(table: Expr, places: Expr, updates: Expr, reduction: str) -> Expr:
@@ -110,7 +112,7 @@ def _scattered(table: Expr, places: Expr, updates: Expr, reduction: str) -> Expr
         return update(table, rows, 0, (0, 1, width), [c.reshape(places, (count, 1))], [length])
     demand(reduction in _COMBINED and dtype_of(table) != "bool", f"it cannot reduce by {reduction!r}")
     matrix, places = c.wide(c.reshape(table, (length, width))), c.reshape(places, [count])
-    return c.like(_combine_rows(matrix, places, c.wide(rows), _COMBINED[reduction]), table)
+    return c.like(combine_rows(matrix, places, c.wide(rows), _COMBINED[reduction]), table)
 
 
 @composite("scatter_elements", 3)

@@ -15,6 +15,8 @@ from zellige.graph.ops.composing import composite, demand, dtype_of, shape_of
 from zellige.graph.ops.deferred import row_kernels, t
 from zellige.graph.ops.registry import call, operator
 
+_MOST_MERGES = 4
+
 
 def _as_rows(x: Expr, axis: int) -> tuple[Expr, Callable[[Expr], Expr]]:
     """A matrix with `axis` along its rows, and the function that undoes this."""
@@ -61,32 +63,47 @@ def prod(x: Any, axis: Any = None, keepdims: bool = False) -> Expr:
     return c.like(c.reshape(y, [n for a, n in enumerate(shape_of(y)) if keepdims or a not in axes]), x)
 
 
-def _numpy_sort(x: np.ndarray, descending: bool) -> tuple[np.ndarray, np.ndarray]:
+def _numpy_sort(x: np.ndarray, descending: bool, most: int | None) -> tuple[np.ndarray, np.ndarray]:
     order = np.argsort(x[:, ::-1] if descending else x, kind="stable")
-    order = x.shape[1] - 1 - order[:, ::-1] if descending else order
+    order = (x.shape[1] - 1 - order[:, ::-1] if descending else order)[:, :most]
     return np.take_along_axis(x, order, 1), order
 
 
 def _lower_sort(call: Call, x: Any) -> Any:
-    program = row_kernels.sort(x.dtype, call.attrs.descending, dims.bounds(x.shape[1])[1])
-    results = (x.shape, x.dtype), (x.shape, "int64", (0, x.shape[1] - 1))
-    return t.call_kernel(program, (x, None, None), results)
+    (rows, length), descending, most = x.shape, call.attrs.descending, call.attrs.most
+    width = row_kernels.sort_width(dims.bounds(length)[1])
+    tiles, kept = (length + width - 1) // width, min(most or width, width)
+
+    def results(*shape: Any) -> Any:
+        return (shape, x.dtype), (shape, "int64", (0, length - 1))
+
+    program = row_kernels.sort_tiles(x.dtype, descending, width, kept)
+    runs = t.call_kernel(program, (x, None, None), results(rows, tiles, kept))
+    found = tuple(t.reshape(each, (rows, tiles * kept)) for each in runs)
+    # Merging four runs at a time searches little more than two at a time, in half the launches.
+    for turn in range(turns := min((max(dims.bounds(tiles)[1] - 1, 0).bit_length() + 1) // 2, _MOST_MERGES)):
+        program = row_kernels.merge(x.dtype, descending, kept, turn, turns)
+        found = t.call_kernel(program, (*found, None, None), results(rows, tiles * kept))
+    return tuple(t.window(each, {1: (0, call.struct_info.fields[0].dims[1], 1)}) for each in found)
 
 
-def _sort_type(x: Any, descending: bool) -> types.StructInfo:
-    return types.TupleStructInfo([rules.number(x), x.with_dtype("int64")])
+def _sort_type(x: Any, descending: bool, most: int | None) -> types.StructInfo:
+    rows, length = rules.number(x).dims or ()
+    shape = rows, length if most is None else dims.minimum(length, most)
+    return types.TupleStructInfo([rules.shaped(shape, dtype) for dtype in (x.dtype, "int64")])
 
 
 @operator("sort_rows", _sort_type, reference=_numpy_sort, lower=_lower_sort)
-def _sort_rows(x: Any, descending: bool) -> Call:
-    """The sorted rows, and where their elements were. Equals keep their order, and NaN is the greatest."""
-    return call("sort_rows", x, descending=descending)
+def _sort_rows(x: Any, descending: bool, most: int | None) -> Call:
+    """The first `most` of each sorted row, and where they were. It is stable, and NaN is greatest."""
+    return call("sort_rows", x, descending=descending, most=most)
 
 
 def _first_in_order(x: Expr, axis: int, descending: bool, count: Any, dtype: str) -> tuple[Expr, Expr]:
     rows, restore = _as_rows(c.wide(x), axis)
+    found = _sort_rows(rows, bool(descending), count if isinstance(count, int) else None)
     count = shape_of(rows)[1] if count is None else count
-    values, order = (restore(c.window(y, 1, 0, count)) for y in _sort_rows(rows, bool(descending)))
+    values, order = (restore(c.window(y, 1, 0, count)) for y in found)
     return c.like(values, x), c.cast(order, dtype)
 
 

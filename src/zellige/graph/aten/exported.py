@@ -11,7 +11,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from zellige.errors import UnsupportedError
 from zellige.graph import dims
 from zellige.graph.arrays import to_numpy
-from zellige.graph.aten.conversions import Unsupported, require
+from zellige.graph.aten.conversions import Unsupported, conformed, require
 from zellige.graph.aten.guards import checks_of, guards_of, take_guards
 from zellige.graph.aten.importer import Importer, Sizes
 from zellige.graph.aten.program import Program, Value, aten, from_fx
@@ -34,10 +34,10 @@ def _functional(exported: torch.export.ExportedProgram) -> torch.export.Exported
         check = aten._assert_async
         result = exported.run_decompositions({check.default: lambda x: check.msg(x, "torch._assert_async")})
     for spec in result.graph_signature.output_specs:
-        if spec.kind != OutputKind.USER_OUTPUT:
+        if spec.kind not in (OutputKind.USER_OUTPUT, OutputKind.USER_INPUT_MUTATION):
             raise GraphError(
-                f"the program writes to {spec.target!r}, and a graph only returns values",
-                hint='return the new value, or use torch.compile(model, backend="zellige")',
+                f"the program writes to {spec.target!r}, and a graph writes only to its arguments",
+                hint='pass it to forward, or use torch.compile(model, backend="zellige")',
             )
     return result
 
@@ -68,6 +68,7 @@ def from_exported_program(exported: Any, *, keep_params_as_input: bool = False) 
 
     Dynamic dimensions become symbols, and their guards assertions. Weights become constants, or with
     `keep_params_as_input` the last parameters, in the order of `exported.graph_signature.parameters`.
+    Arguments that the program writes are written in place, and returned after its own results.
     """
     if not isinstance(exported, torch.export.ExportedProgram):
         raise GraphTypeError(
@@ -105,16 +106,21 @@ def from_exported_program(exported: Any, *, keep_params_as_input: bool = False) 
             for guard in recordings.guards[known:]:
                 raise Unsupported(f"its lowering is right only where {guard.expr}")
         what, span = "the program's results", None
-        results = [
-            importer.expression(each) if type(each) is Value else PrimValue(dims.public(sizes.dim(each)))
-            for each in program.outputs
-            if each is not None
-        ]
+        results, written = list[Expr](), dict[int, Expr]()
+        for each, spec in zip(program.outputs, exported.graph_signature.output_specs, strict=True):
+            if spec.kind == OutputKind.USER_INPUT_MUTATION:
+                at = [param.name for param in params].index(spec.target)
+                written[at] = conformed(importer.expression(each), params[at].struct_info)
+            elif type(each) is Value:
+                results.append(importer.expression(each))
+            elif each is not None:
+                results.append(PrimValue(dims.public(sizes.dim(each))))
     except Unsupported as obstacle:
         raise UnsupportedError(
             f"{what} cannot be imported: {obstacle}",
             span,
             hint='torch.compile(model, backend="zellige") leaves such operators to torch',
         ) from None
-    body = scope.finish(scope.bind(Tuple(results), is_output=True))
-    return IRModule({"main": Function(params, body, attrs={"global_symbol": "main"})})
+    body = scope.finish(scope.bind(Tuple([*results, *written.values()]), is_output=True))
+    writes = {"inplace_indices": [*[-1] * len(results), *written]} if written else {}
+    return IRModule({"main": Function(params, body, attrs={"global_symbol": "main", **writes})})

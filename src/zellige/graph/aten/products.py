@@ -6,7 +6,7 @@ from typing import Any
 
 from zellige.graph import ops as R
 from zellige.graph import types
-from zellige.graph.aten.conversions import Output, cast, converts, require, swap
+from zellige.graph.aten.conversions import Output, cast, converts, dtype_of, require, shape_of, swap
 from zellige.graph.nodes import Expr
 
 
@@ -27,6 +27,17 @@ def _add_matmul(target: Output, added: Expr, a: Expr, b: Expr, beta: Any = 1, al
         return product + added
     scaled = R.matmul(a, b, "float32") * cast(alpha, "float32")
     return scaled if beta == 0 else scaled + cast(added, "float32") * cast(beta, "float32")
+
+
+@converts("_grouped_mm")
+def _grouped(
+    target: Output, x: Expr, weights: Expr, offs: Any = None, bias: Any = None, out_dtype: Any = None
+) -> Expr:
+    require(bias is None and dtype_of(x) == target.dtype, "it has a bias, or another dtype than its operands")
+    if offs is None:
+        return _matmul(target, x, weights)
+    require((len(shape_of(x)), len(shape_of(weights))) == (2, 3), "its groups are not of rows")
+    return R.grouped_matmul(x, weights, offs)
 
 
 @converts("linear")

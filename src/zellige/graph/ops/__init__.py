@@ -8,13 +8,15 @@
 from typing import TYPE_CHECKING
 
 from zellige.graph.ops import calls, checks, creation, elementwise, inspection, nn, products, reductions
-from zellige.graph.ops import compounds, host, image, indexing, registry, sequences, shapes, slices, updates
+from zellige.graph.ops import compounds, experts, host, image, indexing, registry, sequences, shapes, slices
+from zellige.graph.ops import updates
 
 if TYPE_CHECKING:
     from zellige.graph.ops.calls import *
     from zellige.graph.ops.checks import *
     from zellige.graph.ops.creation import *
     from zellige.graph.ops.elementwise import *
+    from zellige.graph.ops.experts import *
     from zellige.graph.ops.inspection import *
     from zellige.graph.ops.products import *
     from zellige.graph.ops.reductions import *

@@ -67,6 +67,27 @@ def test_a_quantised_model_owns_its_weights(device, tmp_path):
     assert narrow[0].scales.equal(model[0].scales) and error(narrow(x.bfloat16()), expected) < 0.08
 
 
+@pytest.mark.parametrize(("format", "most"), [("int8", 0.02), ("int4", 0.2)])
+@torch.no_grad()
+def test_integer_weights_run_in_one_graph_with_a_write(device, tmp_path, format, most):
+    def step(cache, x):
+        cache[0] = model[:2](x)
+        return model[2](cache[0]) + 1
+
+    model, other = (small_model(device)[:3] for _ in range(2))
+    x, cache = torch.randn(2, 64, device=device), torch.zeros(2, 2, 96, device=device)
+    expected, original = model(x), weakref.ref(model[0].weight)
+    quantise(model, format)
+    assert original() is None and model[0].values.nbytes == 96 * 64 * int(format[3:]) // 8
+    with report() as seen:
+        found = torch.compile(step, backend="zellige", fullgraph=True)(cache, x) - 1
+    assert seen.zellige_share == 1 and len(seen.graphs) == 1
+    assert most / 20 < error(found, expected) < most and error(model(x), found) < 1e-3
+    safetensors.torch.save_model(model, tmp_path / "model.safetensors")
+    safetensors.torch.load_model(quantise(other, format), tmp_path / "model.safetensors")
+    assert torch.equal(other(x), model(x))
+
+
 def test_a_quantised_layer_refuses_gradients_and_a_new_weight():
     layer = quantise(nn.Linear(32, 8))
     with pytest.raises(RuntimeError, match="fp8_linear"):

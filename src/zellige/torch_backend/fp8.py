@@ -7,6 +7,7 @@ activations are quantised by graph operators, which fuse with whatever produces 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Container, Sequence
 from typing import Any
 
@@ -64,6 +65,11 @@ def _gemm(tiles: Any, n: int, k: int, side: int, has_bias: bool, dtype: torch.dt
     return as_expr(trace_fp8_gemm(tiles, n, k, of_rows, of_weight, dtype if has_bias else None, None, dtype))
 
 
+def rows_first_seen(example: torch.Tensor) -> int:
+    """Tiles are chosen for this many rows, and are right for any."""
+    return math.prod(getattr(getattr(size, "node", None), "hint", size) or 1 for size in example.shape[:-1])
+
+
 def _convert(target: Output, x: Expr, data: Expr, scales: Expr, bias: Expr | None, side: int) -> Expr:
     (n, k), m, example = shape_of(data), product(shape_of(x)[:-1]), target.node.args[0].example
     require(shape_of(x)[-1:] == (k,) and example.dtype in _FLOATS, "its input does not fit its weight")
@@ -73,10 +79,8 @@ def _convert(target: Output, x: Expr, data: Expr, scales: Expr, bias: Expr | Non
     peak = R.maximum(R.max(R.abs(groups), -1, True), cast(_LEAST_PEAK, "float32"))
     scale = peak / cast(highest, "float32")
     narrow = cast(R.clip(groups / scale, -highest, highest), "float8_e4m3fn")
-    # The tiles suit the number of rows that was seen first, and are right for any.
-    rows = product(getattr(getattr(size, "node", None), "hint", size) or 1 for size in example.shape[:-1])
     machine = machine_for(zellige.default_target(example.device.type), example.device.index or 0)
-    tiles = choose_scaled(machine, rows, n, k, example.dtype.itemsize, side)
+    tiles = choose_scaled(machine, rows_first_seen(example), n, k, example.dtype.itemsize, side)
     operands = [reshape(narrow, (m, k)), reshape(scale, (m, k // side)), data, scales]
     operands.append(conversions.filled((n,), 0, target.dtype) if bias is None else bias)
     kernel = _gemm(tiles, n, k, side, bias is not None, example.dtype)

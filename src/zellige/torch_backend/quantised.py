@@ -38,7 +38,9 @@ def packed_linear(
 
 packed_linear.register_fake(lambda x, words, scales, bias, n, k: x.new_empty((*x.shape[:-1], n)))
 refuse_lost_gradients(packed_linear)
-_gemm = functools.cache(lambda *constants: as_expr(trace_quantized_gemm(*constants)))
+_gemm = functools.lru_cache(maxsize=None, typed=True)(
+    lambda *constants: as_expr(trace_quantized_gemm(*constants))
+)
 
 
 def _convert(target: Output, x: Expr, words: Any, scales: Any, bias: Expr | None, n: int, k: int) -> Expr:

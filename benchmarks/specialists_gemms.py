@@ -72,7 +72,7 @@ def grouped_fp8_gemm(experts, rows, n, k):
     peer = partial(
         deep_gemm_call, "m_grouped_fp8_gemm_nt_contiguous", a, b, randn(m, n), ints(range(m)) // rows
     )
-    variants = rescheduled(ours, scaled, "choose_scaled", TALL_FP8)
+    variants = rescheduled(ours, scaled, "choose_scaled", [c for c in TALL_FP8 if c["cluster"][1] == 1])
     return Row(ours, "DeepGEMM", peer, 2 * m * n * k, m * k + b[0].nbytes + 2 * m * n, variants)
 
 

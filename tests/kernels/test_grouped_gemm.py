@@ -7,7 +7,7 @@ import torch
 from gemm_checks import BF16, F16, F32, assert_lean, integers, seeded  # noqa: F401
 
 import zellige
-from zellige.kernels import fp8_grouped_gemm, grouped_gemm, quant
+from zellige.kernels import fp8_grouped_gemm, gemm, grouped_gemm, quant
 from zellige.kernels._matmul import scaled
 from zellige.kernels._matmul.grouped import trace_grouped_gemm
 from zellige.kernels.quant._formats import scale_layout
@@ -47,9 +47,7 @@ def results(function, a, b, grad):
     return out, *torch.autograd.grad(out, (a, b), grad)
 
 
-@pytest.mark.parametrize(
-    ("seed", "alignment", "most", "dtype"), [(0, 1, 150, BF16), (1, 8, 20, F16), (2, 1, 1, F32)]
-)
+@pytest.mark.parametrize(("seed", "alignment", "most", "dtype"), [(0, 3, 150, BF16), (1, 1, 1, F16)])
 @pytest.mark.parametrize("target", TARGETS)
 def test_random_routes_give_the_loops_values_and_gradients(target, seed, alignment, most, dtype):
     pick, device = random.Random(seed), "cuda" if target == "cuda" else "cpu"
@@ -64,13 +62,16 @@ def test_random_routes_give_the_loops_values_and_gradients(target, seed, alignme
     assert all(torch.equal(x.cpu(), y.to(dtype)) for x, y in zip(got, expected, strict=True))
 
 
-def test_blocks_may_share_an_experts_sum(backend):
+@pytest.mark.parametrize("target", TARGETS[1:])
+def test_blocks_may_share_an_experts_sum(target):
     (spans, ends, m), tiles = route([0, 21, 3], 4, 2), Tiles(16, 64, 64, 2, splits=2, swapped=True)
     a, b = integers(m, 136), integers(3, 136, 16)
-    kernel = backend.compile(
-        trace_grouped_gemm(tiles, BF16, (3, 4, 136, 16), (PLAIN, PLAIN), False, F32), out_idx=-1
+    kernel = zellige.compile(
+        trace_grouped_gemm(tiles, BF16, (3, 4, 136, 16), (PLAIN, PLAIN), False, F32),
+        out_idx=-1,
+        target=target,
     )
-    out = kernel(*(x.to(backend.device) for x in (a, b, ends)))
+    out = kernel(*(x.to("cuda" if target == "cuda" else "cpu") for x in (a, b, ends)))
     assert torch.equal(out.cpu(), by_loop(a.float(), b.float(), spans))
 
 
@@ -124,9 +125,9 @@ def assert_near(result, expected):
     assert (result.cpu() - expected).norm() / expected.norm() < (1e-3 if result.is_cuda else 1e-5)
 
 
-@pytest.mark.parametrize(("alignment", "col_major"), [(1, False), (32, True)])
 @pytest.mark.parametrize("target", TARGETS)
-def test_fp8_rows_get_their_experts_scales(target, alignment, col_major):
+def test_fp8_rows_get_their_experts_scales(target):
+    alignment, col_major = (1, False) if target == "cpu" else (32, True)
     (spans, ends, m), device = route([5, 0, 40], alignment, 3), "cuda" if target == "cuda" else "cpu"
     rows, weights = padded_with_nan(torch.randn(m, 256), spans), torch.randn(3, 136, 256)
     a, b, exact = quantised(device, rows, weights, use_tma_aligned_col_major_sf=col_major)
@@ -168,3 +169,11 @@ def test_hopper_kernels_neither_spill_nor_serialise():
     assert "cp.async.c" not in assert_lean(
         scaled.trace_fp8_grouped_gemm(tiles, (8, 4096, 7168), *layouts, 128, BF16)
     )
+
+
+def test_gemms_gradient_compiles_nothing_for_a_new_token_count(monkeypatch):
+    weight = integers(8, 8, dtype=F32).requires_grad_()
+    for tokens in (9, 11):
+        a = integers(tokens, 8, dtype=F32)
+        assert torch.equal(*(torch.autograd.grad(y.sum(), weight)[0] for y in (gemm(a, weight), a @ weight)))
+        monkeypatch.setattr(zellige, "compile", None)

@@ -193,13 +193,9 @@ def trace_fp8_gemm(
 
 
 def trace_fp8_grouped_gemm(
-    tiles: Tiles,
-    shape: tuple[int, int, int],
-    a_scales: ScaleLayout,
-    b_scales: ScaleLayout,
-    alignment: int,
-    out_dtype: Any,
+    tiles: Tiles, shape: Any, a_scales: ScaleLayout, b_scales: ScaleLayout, alignment: int, out_dtype: Any
 ) -> Any:
+    assert tiles.cluster[1] == 1, "the blocks of a column may have different experts"
     m, (experts, n, k) = T.dynamic("m"), shape
 
     @T.prim_func
@@ -264,9 +260,8 @@ def fp8_gemm(
     tiles = choose_scaled(machine_of(out), m, n, k, out_dtype.itemsize, group)
     a_sf = a_sf.T if _passes_transposed(tiles, a_scales) else a_sf
     epilogue = None if bias is None else bias.dtype, activation, out_dtype
-    _fp8_program(out, trace_fp8_gemm, tiles, n, k, a_scales, b_scales, *epilogue)(
-        a_data, a_sf, b_data, b_sf, bias, out
-    )
+    kernel = _fp8_program(out, trace_fp8_gemm, tiles, n, k, a_scales, b_scales, *epilogue)
+    kernel(a_data, a_sf, b_data, b_sf, bias, out)
     return out
 
 
@@ -295,7 +290,6 @@ def fp8_grouped_gemm(
     tiles = tiles._replace(shifted=False, staged_scales=machine.has_warpgroups and a_scales.col_major)
     a_sf = a_sf.T if _passes_transposed(tiles, a_scales) else a_sf
     constants = tiles, (experts, n, k), a_scales, b_scales, alignment, out_dtype
-    _fp8_program(out, trace_fp8_grouped_gemm, *constants)(
-        a_data, a_sf, b_data, b_sf, psum_num_tokens_per_expert, out
-    )
+    kernel = _fp8_program(out, trace_fp8_grouped_gemm, *constants)
+    kernel(a_data, a_sf, b_data, b_sf, psum_num_tokens_per_expert, out)
     return out

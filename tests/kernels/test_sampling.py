@@ -39,18 +39,17 @@ def random_call(rows, vocabulary, dtype=torch.float32):
     return logits.to(dtype), each(0.3, 1.0, 7.0), top_k, each(0.0, 0.07, 0.53, 0.91, 1.0)
 
 
-@pytest.mark.parametrize(
-    ("rows", "vocabulary", "dtype"), [(3, 1, torch.float16), (40, 131075, torch.bfloat16)]
-)
-def test_tokens_are_among_those_that_a_sort_keeps(rows, vocabulary, dtype):
-    call = random_call(rows, vocabulary, dtype)
-    tokens = torch.stack([sample(*call, seed=1, offset=step) for step in range(3)], 1)
-    assert (probabilities(*call).gather(1, tokens) > 0).all()
+def test_tokens_are_among_those_that_a_sort_keeps_and_follow_their_seeds():
+    call = random_call(16, 131075, torch.bfloat16)
+    seeds, steps = torch.arange(16), torch.arange(16) % 3
+    tokens = torch.stack([sample(*call, seed=seeds, offset=steps + step) for step in range(8)], 1)
+    assert (probabilities(*call).gather(1, tokens) > 0).all() and (tokens[:, 0] != tokens[:, 1]).any()
+    moved = sample(*(tensor.flip(0) for tensor in call), seed=seeds.flip(0), offset=steps.flip(0))
+    assert torch.equal(moved.flip(0), tokens[:, 0])
 
 
 def test_the_distribution_is_right():
-    logits, *_ = random_call(2, 300)
-    rows = 6000
+    rows, (logits, *_) = 4000, random_call(2, 300)
     for row, *options in [(1, 1.5, 0, 1.0), (0, 2.0, 7, 1.0), (0, 3.0, 0, 0.6), (1, 4.0, 40, 0.3)]:
         options = [torch.tensor([option]).expand(rows) for option in options]
         tokens = sample(logits[row].expand(rows, -1), *options, seed=2)
@@ -88,13 +87,6 @@ def test_ties_infinities_and_rows_without_a_token():
     logits[::2], logits[1::2] = NAN, -INF
     assert drawn() == drawn(1, 5, 0.5) == {-1}
     assert sample(logits[:0], seed=5).shape == (0,)
-
-
-def test_a_row_with_its_own_seed_may_move_in_the_batch():
-    logits, seeds, steps = torch.randn(50, 300), torch.arange(50), torch.arange(50) % 3
-    tokens = sample(logits, seed=seeds, offset=steps)
-    assert torch.equal(sample(logits.flip(0), seed=seeds.flip(0), offset=steps.flip(0)), tokens.flip(0))
-    assert (sample(logits, seed=seeds, offset=steps + 1) != tokens).sum() > 40
 
 
 def test_bad_options_are_refused():

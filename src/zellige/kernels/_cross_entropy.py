@@ -26,16 +26,15 @@ from zellige.templates.matmul_schedules import ROW_BYTES, Problem, Tiles, choose
 
 _HEADROOM = 2.0**14
 """Probabilities are stored this much larger, or most of a vocabulary's would vanish in float16."""
-_LOG2_E, _STRIP = math.log2(math.e), 1024
+_LOG2_E, _STRIP, _COLUMNS = math.log2(math.e), 1024, Tile(32, 128, 1, 128)
 
 
 def _tiles(machine: Machine, problem: Problem) -> Tiles:
     """The widest tiles whose result has room in shared memory, where it leaves beside the next product."""
     if not machine.is_gpu:
         return cpu_tiles(machine, problem)
-    cols = (
-        128 if not machine.has_warpgroups or problem.in_bytes > 2 else 256 if problem.out_bytes == 2 else 192
-    )
+    is_wide = machine.has_warpgroups and problem.in_bytes == 2
+    cols = {2: 256, 4: 192}[problem.out_bytes] if is_wide else 128
     return Tiles(128, cols, ROW_BYTES // problem.in_bytes, stages=2 + machine.has_warpgroups, threads=256)
 
 
@@ -130,9 +129,8 @@ def _chunk_program(
         with T.Kernel(m, threads=256) as row:
             label = labels[row]
             counts = label != ignore_index
-            T.device_assert(
-                not counts or 0 <= label < vocabulary, msg="linear_cross_entropy: a label is out of range"
-            )
+            is_valid = not counts or 0 <= label < vocabulary
+            T.device_assert(is_valid, msg="linear_cross_entropy: a label is out of range")
             shares, terms = T.alloc_shared(parts, T.float32), T.alloc_fragment(parts, T.float32)
             peak, total = (T.alloc_fragment(1, T.float32) for _ in range(2))
             T.reduce_max(peaks[row, :], peak)
@@ -153,9 +151,8 @@ def _chunk_program(
                         of_logits[row, col0 + j] = T.Select(T.int32(label) == col0 + j, of_label, value)
 
         if wants[0]:
-            launch(
-                *multiply(of_logits, weight, of_x, choose(machine, chunk, hidden, pitch, size, 4, False, 1))
-            )
+            schedule = choose(machine, chunk, hidden, pitch, size, 4, False, 1)
+            launch(*multiply(of_logits, weight, of_x, schedule))
         if wants[1]:
             grid = ceil_div(hidden, adding.cols), ceil_div(vocabulary, adding.rows)
             with T.Kernel(*grid, threads=adding.threads) as (part, band):
@@ -167,27 +164,26 @@ def _chunk_program(
                     for i, j in T.Parallel(*more.shape):
                         of_weight[row0 + i, col0 + j] += more[i, j]
         if wants[2]:
-            with T.Kernel(ceil_div(vocabulary, 128), threads=128) as part:
-                column = column_sums(
-                    Tile(32, 128, 1, 128), m, lambda i, j: T.float32(of_logits[i, part * 128 + j])
-                )
-                for j in T.Parallel(128):
-                    of_bias[part * 128 + j] += column[j]
+            with T.Kernel(ceil_div(vocabulary, _COLUMNS.cols), threads=_COLUMNS.threads) as part:
+                col0 = part * _COLUMNS.cols
+                column = column_sums(_COLUMNS, m, lambda i, j: T.float32(of_logits[i, col0 + j]))
+                for j in T.Parallel(_COLUMNS.cols):
+                    of_bias[col0 + j] += column[j]
 
-    return zellige.compile(
-        linear_cross_entropy, pass_configs={zellige.PassConfigKey.TL_ENABLE_FAST_MATH: True}
-    )
+    fast_math = {zellige.PassConfigKey.TL_ENABLE_FAST_MATH: True}
+    return zellige.compile(linear_cross_entropy, pass_configs=fast_math)
 
 
 @program
 def _totals_program(tiler: object, label_dtype: torch.dtype, ignore_index: int, reduction: str) -> Any:
-    """`totals` gets the reduced `values`, and the factor that the summed gradients will lack."""
+    """`totals` gets the reduced `values`, and the factor that the summed gradients lack.
+
+    Without a reduction the values are the tokens' scales, and that factor is the largest.
+    """
     m = T.dynamic("tokens")
 
     @T.prim_func
-    def linear_cross_entropy(
-        values: floats(m), labels: T.Tensor((m,), label_dtype), totals: floats(2)
-    ) -> None:
+    def total_loss(values: floats(m), labels: T.Tensor((m,), label_dtype), totals: floats(2)) -> None:
         with T.Kernel(1, threads=256):
             lanes, both = T.alloc_fragment((2, _STRIP), T.float64), T.alloc_fragment(2, T.float64)
             T.clear(lanes)
@@ -198,12 +194,12 @@ def _totals_program(tiler: object, label_dtype: torch.dtype, ignore_index: int, 
                         summed = old + T.Select(kind == 0, value, 1.0)
                         lanes[kind, j] = T.max(old, T.abs(value)) if reduction == "none" else summed
             (T.reduce_max if reduction == "none" else T.reduce_sum)(lanes, both, dim=1)
-            totals[0] = both[0] / both[1] if reduction == "mean" else both[0]
-            totals[1] = {"mean": 1 / T.max(both[1], 1), "sum": 1, "none": T.max(both[1], 2.0**-126)}[
-                reduction
-            ]
+            if reduction == "mean":
+                totals[0], totals[1] = both[0] / both[1], 1 / T.max(both[1], 1)
+            else:
+                totals[0], totals[1] = both[0], 1 if reduction == "sum" else T.max(both[1], 2.0**-126)
 
-    return linear_cross_entropy
+    return total_loss
 
 
 @program
@@ -211,15 +207,13 @@ def _scaling_program(tiler: object, dtype: torch.dtype, has_grad: bool) -> Any:
     n = T.dynamic("n", "int64")
 
     @T.prim_func
-    def linear_cross_entropy(
-        sums: floats(n), totals: floats(2), grad: floats(), out: T.Tensor((n,), dtype)
-    ) -> None:
+    def scale_sums(sums: floats(n), totals: floats(2), grad: floats(), out: T.Tensor((n,), dtype)) -> None:
         with T.Kernel(T.ceildiv(n, 4 * _STRIP), threads=256) as block:
             factor = totals[1] * grad[()] if has_grad else totals[1]
             for j in T.Parallel(4 * _STRIP):
                 out[block * 4 * _STRIP + j] = sums[block * 4 * _STRIP + j] / _HEADROOM * factor
 
-    return linear_cross_entropy
+    return scale_sums
 
 
 @operator()
@@ -235,10 +229,11 @@ def linear_cross_entropy_sums(
         for tensor, wanted in zip((x, weight, bias), wants, strict=True)
     )
     if not only_allocates():
-        # By default a chunk's logits take about as much memory as the weight.
-        sizes = chunk or min(align(max(hidden, 2**25 // vocabulary), 256), 4096), vocabulary, hidden
+        # With fewer tokens, a GPU would take longer to add to the weight's gradient than to multiply.
+        machine = machine_of(x)
+        sizes = chunk or (2048 if machine.is_gpu else 512), vocabulary, hidden
         dtypes = x.dtype, labels.dtype, None if bias is None else bias.dtype
-        take = _chunk_program(x, machine_of(x), sizes, dtypes, ignore_index, cap, scales is not None, wants)
+        take = _chunk_program(x, machine, sizes, dtypes, ignore_index, cap, scales is not None, wants)
         add_up = _totals_program(x, labels.dtype, ignore_index, reduction)
         for sums in others:
             if sums is not None:

@@ -145,10 +145,9 @@ def _sample_program(tiler: Any, dtype: torch.dtype, vocabulary: int, has_own_see
             return peak[0]
 
         with T.Kernel(rows, groups // height, threads=max(threads // 2, 32)) as (row, part):
-            greatest = reduced(
-                T.reduce_max, T.float32, lambda i, j: logit(row, (part * height + i) * width + j)
-            )
-            T.copy(greatest, peaks[row, part * height])
+            first = part * height
+            greatest = reduced(T.reduce_max, T.float32, lambda i, j: logit(row, (first + i) * width + j))
+            T.copy(greatest, peaks[row, first])
 
         with T.Kernel(rows, groups // height, threads=threads) as (row, part):
             heat, k, *_ = options(row)
@@ -165,6 +164,7 @@ def _sample_program(tiler: Any, dtype: torch.dtype, vocabulary: int, has_own_see
             T.device_assert(heat >= 0 and 0 <= p <= 1, msg="sample: a temperature or a top_p is out of range")
             peak, steepness = peak_of(row), _steepness(heat)
             share, has_k = T.Select(heat == 0, 0.0, T.float32(p)), 0 < k < vocabulary
+            # The tokens whose ranks reach `floor` are in the draw, and lie in the `live` groups.
             live, live_count = T.alloc_shared(groups, T.int32), T.alloc_shared(1, T.int32)
             sums, inner = T.alloc_shared(groups, T.int64), T.alloc_shared(width, T.int64)
             group_floor, floor, limit = (T.alloc_var(T.int64, init=0) for _ in range(3))
@@ -222,12 +222,12 @@ def _sample_program(tiler: Any, dtype: torch.dtype, vocabulary: int, has_own_see
                     T.clear(sums)
                     for first in T.serial(0, live_count[0], height):
                         at = live_tokens(first)
-                        kept = reduced(T.reduce_sum, T.int64, lambda i, j: kept_weight(at(i, j)))  # noqa: B023
+                        kept = reduced(T.reduce_sum, T.int64, lambda i, j: kept_weight(at(i, j)))
                         for i in T.Parallel(height):
                             if first + i < live_count[0]:
                                 sums[live[first + i]] = kept[i]
                 group, within, total = _passing(sums, groups, random_below)
-                if total < limit:
+                if total < limit:  # Too little outranks the last token for top-p to cut it.
                     break
                 for j in T.Parallel(width):
                     inner[j] = kept_weight(group * width + j)
@@ -280,9 +280,7 @@ def sample(
     given = temperature, 0 if top_k is None else top_k, 1.0 if top_p is None else top_p, seed, offset
     options = [_checked(name, value, rows) for name, value in zip(_OPTIONS, given, strict=True)]
     kinds = [option.dtype if isinstance(option, torch.Tensor) else None for option in options]
-    tokens, has_own_seeds = (
-        empty(logits, (rows,), torch.int64),
-        isinstance(seed, torch.Tensor) and seed.dim() > 0,
-    )
+    has_own_seeds = isinstance(seed, torch.Tensor) and seed.dim() > 0
+    tokens = empty(logits, (rows,), torch.int64)
     _sample_program(logits, logits.dtype, vocabulary, has_own_seeds, *kinds)(logits, *options, tokens)
     return tokens

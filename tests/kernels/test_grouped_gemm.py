@@ -161,7 +161,7 @@ def test_hopper_kernels_neither_spill_nor_serialise():
     machine, sizes = machine_for("simulator:sm_90a"), (128, 1, 2048, 1536)
     forward = choose_grouped(machine, Problem(32768, 1536, 2048, 2, 2, True, 128), 1)
     source = assert_lean(trace_grouped_gemm(forward, BF16, sizes, (PLAIN, (3, True, True)), False, BF16))
-    assert "wgmma" in source and "bulk.tensor.2d.global.shared" in source
+    assert all(text in source for text in ("wgmma", "bulk.tensor.2d.global.shared", "worker"))
     backward = choose_by_expert(machine, Problem(2048, 1536, 32768, 2, 2, False, 128))
     assert "wgmma" in assert_lean(trace_grouped_gemm(backward, BF16, sizes, (PLAIN, PLAIN), True, BF16))
     tiles = scaled.choose_scaled(machine, 4096, 4096, 7168, 2, 128, 8)._replace(staged_scales=True)

@@ -65,6 +65,7 @@ def expert_bands(routing: Routing, rows: int, depth: Any) -> tuple[Grid, Bands]:
 
     @T.macro
     def find(number: Any, batch: tuple[Any, ...]) -> Band:
+        T.annotate_even_blocks()
         units, expert, live, height = table[number, 0], table[number, 1], table[number, 2], table[number, 3]
         first = units * unit  # So that the compiler knows how it is aligned.
         return Band(first, T.Select(live > 0, depth, 0), (expert,), live, height)

@@ -22,7 +22,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--chip", default="950")
     parser.add_argument("--only", default="")
-    parser.add_argument("--tokens", type=int, default=128)
+    parser.add_argument("--tokens", type=int, default=8)
     parser.add_argument("--hidden", type=int, default=7168)
     options = parser.parse_args()
     names, failures = [name for name in CALLS if re.search(options.only, name)], 0

@@ -7,7 +7,7 @@ import argparse
 import collections
 
 from fuzz.programs import generate
-from fuzz.running import Case, Failure
+from fuzz.running import Case, Failure, describe
 
 from zellige.errors import ResourceError, UnsupportedError
 
@@ -35,7 +35,10 @@ def main():
     parser.add_argument("--chip", default="950")
     options, counts = parser.parse_args(), collections.Counter()
     for seed in range(*options.seeds):
-        kind, detail = AscendCase(generate(seed)).outcome(f"simulator:ascend{options.chip}")
+        try:
+            kind, detail = AscendCase(generate(seed)).outcome(f"simulator:ascend{options.chip}")
+        except Exception as error:  # In the tracer or the interpreter.
+            kind, detail = describe(error)
         counts[kind] += 1
         print(seed, kind, detail, flush=True)
     print(dict(counts))

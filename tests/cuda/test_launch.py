@@ -123,6 +123,8 @@ class MockDriver:
 
     def _encode_patches(self, *arguments):
         *_, extents, _, lower, upper, channels, pixels, steps, _, swizzle, _, _ = arguments
+        if any(size + upper[0] <= lower[0] for size in extents[1:3]):
+            return 1
         self.maps.append((extents[:4], lower[:2], upper[:2], channels, pixels, steps[:4], swizzle))
         return 0
 
@@ -390,6 +392,33 @@ def test_maps_for_patches_and_for_sums_say_what_the_hardware_must_know(mock):
     CudaBackend("sm_90a").load(kernel, binary, 0)(0, 1, 1, 1, ADDRESS, ADDRESS)
     assert mock.maps[0] == ([64, 7, 9, 2], [-1, -1], [-3, -3], 32, 40, [1, 2, 2, 1], 2)
     assert mock.maps[1][0] == bindings.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_FLOAT32
+
+
+def test_an_empty_batch_of_images_has_a_map_for_patches(mock):
+    count = Var("count", dtypes.index, (0, 2**31 - 1))
+    image = build.buffer("image", dtypes.float16, (count, 9, 7, 64), "global")
+    patches = TensorMap(image, (40, 1, 1, 32), 64, Patches(3, 1, 1, 0))
+    mock.formats = "128s", "Q", "i"
+    store = Store(image, (arith.ZERO,) * 4, build.const(0, image.dtype))
+    loaded([store], tensor_maps=(patches,))(0, 1, 1, 1, 0, 0)
+    assert mock.maps[0][0] == [1, 7, 9, 1]
+
+
+@pytest.mark.parametrize(
+    ("gpu", "rows", "is_cleared"), [("sm_100a", 512, True), ("sm_100a", 513, False), ("sm_90a", 512, False)]
+)
+def test_blackwell_maps_of_small_tensors_lose_the_bit_that_drivers_set_wrongly(
+    mock, monkeypatch, gpu, rows, is_cleared
+):
+    monkeypatch.setattr(driver, "device_info", lambda _: driver.DeviceInfo("", gpu, 132, 232448, 233472))
+    data = Buffer(
+        "data", dtypes.float16, (arith.lift(rows), arith.lift(64)), (arith.lift(128), arith.ONE), "global"
+    )
+    mock.formats, mock.maps = ("128s", "Q"), [None] * 254  # The next map is filled with 255.
+    store = Store(data, (arith.ZERO,) * 2, build.const(0, data.dtype))
+    launch = loaded([store], gpu, tensor_maps=(TensorMap(data, (8, 64), 128),))
+    launch(0, 1, 1, 1, ADDRESS)
+    assert struct.unpack("16q", mock.launches[0].values[0]) == (-1, ~(is_cleared << 21), *[-1] * 14)
 
 
 def test_tensor_maps_follow_the_arguments_and_are_cached(mock):

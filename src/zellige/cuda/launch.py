@@ -26,7 +26,7 @@ from zellige.cuda import driver
 from zellige.cuda.emit import EMPTY_TENSOR_BYTES, EMPTY_TENSORS, entry_name, passed_as
 from zellige.cuda.graphs import CLUSTER_DIMENSION, COOPERATIVE, EARLY_START, Chain
 from zellige.cuda.isa import CudaProgram
-from zellige.cuda.target import PORTABLE_CLUSTER_SIZE
+from zellige.cuda.target import PORTABLE_CLUSTER_SIZE, version
 from zellige.dtypes import DType
 from zellige.errors import DeviceError, ResourceError
 from zellige.ir import Buffer, Kernel, Var, walk
@@ -47,6 +47,8 @@ _TENSOR_MAP_SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
 _L2_PROMOTION_128B = 2
 _TENSOR_MAP_STRIDE_ALIGN_BYTES = 16
 _CACHED_TENSOR_MAPS = 1024
+_BLACKWELL, _LARGE_TENSOR_BYTES, _LARGE_TENSOR_BIT = range(100, 130), 128 * 1024, 85
+"""Drivers may set this bit of a smaller tensor's map, and TMA then faults (known issues of driver 595.71)."""
 
 
 def _struct_code(dtype: DType) -> str:
@@ -120,6 +122,7 @@ def _tensor_map_encoder(
         struct.pack(f"={rank}I", *each) for each in (tiling["box"][::-1], [1] * rank)
     )
     encode_map = driver.library().cuTensorMapEncodeTiled
+    is_blackwell = version(driver.device_info(device_index).arch) in _BLACKWELL
     if "windows" in tiling:
         (*corners, step), (pixels, *_, channels) = tiling["windows"], tiling["box"]
         lower, upper = (struct.pack("=2i", corner, corner) for corner in corners)
@@ -130,14 +133,17 @@ def _tensor_map_encoder(
     def encode(address: int, *sizes: int) -> bytes:
         values = dict(zip(symbols, sizes, strict=True))
         extents = [extent(values) for extent in extents_of]
+        strides = [stride(values) for stride in strides_of]
         if min(extents) <= 0:
-            address, extents = empty_address, [1] * rank
+            # The driver refuses an image with no room for a window, so all its pixels share one address.
+            pixels = extents[1:3] if "windows" in tiling else [1] * rank
+            address, extents, strides = empty_address, [1, *pixels, 1][:rank], [0] * (rank - 1)
         # The stride of an axis with one element means nothing, but the driver checks it all the same.
         row_bytes = extents[0] * element_bytes
         row_bytes += -row_bytes % _TENSOR_MAP_STRIDE_ALIGN_BYTES
         strides_bytes = [
-            stride(values) * element_bytes if extent > 1 else row_bytes
-            for extent, stride in zip(extents[1:], strides_of, strict=True)
+            stride * element_bytes if extent > 1 else row_bytes
+            for extent, stride in zip(extents[1:], strides, strict=True)
         ]
         encoded = _aligned(_TENSOR_MAP_BYTES, _TENSOR_MAP_BYTES)
         with driver.on_device(device_index):
@@ -150,7 +156,10 @@ def _tensor_map_encoder(
         if status:
             layout = f"shape {extents[::-1]} and strides of {strides_bytes[::-1]} bytes"
             raise driver.failure(status, f"make a tensor map for {buffer.name!r}, with {layout}")
-        return encoded.raw
+        reach = sum((extent - 1) * step for extent, step in zip(extents[1:], strides_bytes, strict=True))
+        is_flawed = is_blackwell and extents[0] * element_bytes + reach < _LARGE_TENSOR_BYTES
+        bits = int.from_bytes(encoded.raw, "little") & ~(is_flawed << _LARGE_TENSOR_BIT)
+        return bits.to_bytes(_TENSOR_MAP_BYTES, "little")
 
     return encode
 

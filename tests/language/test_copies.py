@@ -293,18 +293,30 @@ def test_a_layout_on_a_global_tensor_permutes_its_storage(backend):
     assert_same(back, a)
 
 
-def test_im2col_gathers_patches_with_zero_padding(backend):
+@pytest.mark.parametrize("is_dynamic", [False, True])
+def test_im2col_gathers_patches_with_zero_padding(backend, is_dynamic):
+    settings = 3, 2, 1, 1
+
     @T.prim_func
-    def program(image: T.Tensor((2, 7, 6, 4)), out: T.Tensor((32, 48))):
+    def program(image: T.Tensor((2, 7, 6, 4)), given: T.Tensor((4,), "int32"), out: T.Tensor((32, 48))):
         with T.Kernel(2, 3, threads=32) as (row, column):
             tile = T.alloc_shared((16, 16), "float32")
-            T.im2col(image, tile, row, column, 3, 2, 1, 1)
+            T.im2col(image, tile, row, column, *([given[n] for n in range(4)] if is_dynamic else settings))
             T.copy(tile, out[row * 16, column * 16])
 
     image, expected = distinct(2, 7, 6, 4), torch.zeros(32, 48)
     patches = torch.nn.functional.unfold(image.permute(0, 3, 1, 2), 3, padding=1, stride=2)
     expected[:24, :36] = patches.view(2, 4, 9, 12).permute(0, 3, 2, 1).reshape(24, 36)
-    assert_same(run(backend, program, image), expected)
+    assert_same(run(backend, program, image, torch.tensor(settings).int()), expected)
+
+
+def test_im2col_refuses_a_stride_of_zero():
+    with pytest.raises(ShapeError, match="a kernel and a stride of at least 1"):
+
+        @T.prim_func
+        def program(image: T.Tensor((1, 4, 4, 2)), out: T.Tensor((4, 6))):
+            with T.Kernel(1, threads=32):
+                T.im2col(image, out, 0, 0, 3, 0, 1, 1)
 
 
 def test_im2col_pads_a_tile_that_lies_wholly_above_the_image(backend):

@@ -8,7 +8,7 @@ from typing import Any
 
 from zellige.errors import DTypeError, ProgramError, ShapeError, UnsupportedError
 from zellige.ir import Let, Var, arith, build
-from zellige.ir.patches import Patches
+from zellige.ir.patches import patch_indices
 from zellige.language import arrays, boxes, launch, loops, maths, threads, tracer, values
 from zellige.language.arrays import Array, Tile
 from zellige.language.foreign import Place
@@ -20,10 +20,10 @@ def im2col(
     col: Array,
     nhw_step: Integer,
     c_step: Integer,
-    kernel: int,
-    stride: int,
-    dilation: int,
-    pad: int,
+    kernel: Integer,
+    stride: Integer,
+    dilation: Integer,
+    pad: Integer,
     eviction_policy: str | None = None,
     annotations: Any = None,
 ) -> None:
@@ -33,8 +33,9 @@ def im2col(
     """
     if len(img.shape) != 4 or len(col.shape) != 2:
         raise ShapeError(f"T.im2col takes an NHWC image and a matrix, got {img!r} and {col!r}")
-    sizes = (values.to_constant(size, "a setting of T.im2col") for size in (kernel, stride, dilation, pad))
-    patches = Patches(*sizes)
+    settings = [values.to_index(size, "a setting of T.im2col") for size in (kernel, stride, dilation, pad)]
+    if min(size.hi for size in settings[:2]) < 1:
+        raise ShapeError(f"T.im2col needs a kernel and a stride of at least 1, got {kernel} and {stride}")
     for i, j in loops.Parallel(*col.shape):
         # With these two named, a backend can tell the loop for what it is.
         places = map(values.to_index, (nhw_step * col.shape[0] + i, c_step * col.shape[1] + j))
@@ -43,7 +44,9 @@ def im2col(
         )
         tracer.current().emit(pixel, tap)
         # A subscript would count the padding from the end.
-        col[i, j] = values.from_expr(img.load(patches.indices(tuple(img.extents), pixel.var, tap.var)))
+        col[i, j] = values.from_expr(
+            img.load(patch_indices(settings, tuple(img.extents), pixel.var, tap.var))
+        )
 
 
 def dp4a(A: Tile, B: Tile, C: Tile) -> None:

@@ -56,7 +56,10 @@ def sync_grid() -> None:
     """Wait for every block, and see what they have written."""
     now = tracer.in_kernel("T.sync_grid")
     if now.in_parallel:
-        raise UnsupportedError("T.sync_grid is inside T.Parallel, a loop whose course the host cannot know")
+        raise UnsupportedError(
+            "T.sync_grid is inside T.Parallel, a loop whose course the host cannot know",
+            hint="cut the loop in two, and put the barrier between the halves",
+        )
     now.emit_call("grid_barrier")
 
 

@@ -225,6 +225,20 @@ def test_ragged_results_write_only_their_rows(backend, way):
     assert torch.equal(out.cpu().float(), want[:200])
 
 
+def test_a_result_may_use_a_counter_that_has_one_value(backend):
+    @T.prim_func
+    def program(a: Half, out: Half):
+        with T.Kernel(1):
+            tile, acc = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            T.copy(a, tile)
+            T.gemm(tile, tile, acc, clear_accum=True)
+            for head, i, j in T.Parallel(1, 64, 64):
+                out[i, j] = acc[i, j] * (head + 2) + head
+
+    a = small_integers(64, 64, dtype="float16")
+    assert torch.equal(run(backend, program, a).cpu().float(), 2 * a.float() @ a.float())
+
+
 def test_ragged_results_are_written_widely():
     assert "stored by TMA" in notes(ragged("masked"))
     for way in ("masked", "scattered"):

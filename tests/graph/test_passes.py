@@ -269,7 +269,8 @@ def test_a_merged_function_is_given_to_one_kernel():
 
 
 def test_a_kernel_that_does_not_fit_is_refused():
-    swapped = tr.FuseOpsByPattern([NAMED])(function_of([(4,), (4,)], lambda x, y: R.sin(y) * R.exp(x)))
+    other = ("mine.product", is_op("relax.sin")(A) * is_op("relax.exp")(B))
+    swapped = tr.FuseOpsByPattern([other])(function_of([(4,), (4,)], lambda x, y: R.sin(y) * R.exp(x)))
     with pytest.raises(graph.RewriteError, match="changes what"):
         tr.CallKernels({"mine.product": exp_times_sin}, verify=True)(swapped)
     shared = function_of([(4,)], lambda x: ((inner := R.exp(x)) * R.sin(x), inner))

@@ -271,6 +271,10 @@ def check_well_formed(graph: IRModule | Function, checks_types: bool = False) ->
             for node in (parts := list(walk.descendants(function))):
                 if isinstance(node, nodes.GlobalVar) and node not in graph:
                     raise GraphError(f"{name} calls {node.name_hint!r}, which is not in the module")
+            for call in (x for x in parts if checks_types and type(x) is Call and type(x.op) is GlobalVar):
+                callee = graph.get_global_var(call.op.name)
+                if types.fits(found := callee(*call.args).ty, call.ty) is False:
+                    raise GraphError(f"{callee.name} returns {found}, not {call.ty}", call.span)
             for call in filter(lambda node: getattr(op_of(node), "fills_results", False), parts):
                 kernel = graph[call.args[0]] if isinstance(call.args[0], GlobalVar) else call.args[0]
                 if checks_types and isinstance(kernel, nodes.PrimFunc):

@@ -13,7 +13,8 @@ from zellige.errors import UnsupportedError
 from zellige.graph import analysis, walk
 from zellige.graph.errors import GraphError, GraphTypeError, user_span
 from zellige.graph.module import IRModule, as_module
-from zellige.graph.nodes import DataflowBlock, Function, SeqExpr
+from zellige.graph.nodes import DataflowBlock, Function, GlobalVar, SeqExpr
+from zellige.graph.visitors import Mutator
 
 _contexts: ContextVar[tuple[Any, ...]] = ContextVar("zellige.graph.pass_contexts", default=())
 
@@ -39,7 +40,10 @@ class PassContext:
         config: Mapping[str, Any] | None = None,
     ) -> None:
         self.opt_level, self.instruments, self.config = opt_level, list(instruments or ()), dict(config or {})
-        self.required_pass, self.disabled_pass = list(required_pass or ()), list(disabled_pass or ())
+        self.required_pass, self.disabled_pass = (
+            [names] if isinstance(names, str) else list(names or ())
+            for names in (required_pass, disabled_pass)
+        )
 
     @classmethod
     def current(cls) -> Self:
@@ -83,9 +87,27 @@ class Pass:
         if info.name not in context.required_pass and not all(context._notify("should_run", mod, info)):
             return mod
         context._notify("run_before_pass", mod, info)
-        result = _expect(IRModule, transform(mod), info.name)
+        result = _with_current_calls(_expect(IRModule, transform(mod), info.name), mod)
         context._notify("run_after_pass", result, info)
         return result
+
+
+class _Retyper(Mutator):
+    def __init__(self, changed: Mapping[str, Any]) -> None:
+        super().__init__()
+        self.changed = changed
+
+    def visit_global_var_(self, op: GlobalVar) -> GlobalVar:
+        return op if self.changed.get(op.name, op.ty) == op.ty else GlobalVar(op.name, self.changed[op.name])
+
+
+def _with_current_calls(mod: IRModule, before: IRModule) -> IRModule:
+    """Infers the callers of each function whose type has changed again, and then theirs."""
+    for _ in mod:
+        if not (changed := {n: f.ty for n, f in mod.items() if n in before and f.ty != before[n].ty}):
+            break
+        before, mod = mod, mod.map_functions(lambda function: _Retyper(changed).visit_expr(function))
+    return mod
 
 
 def _expect(kind: type, result: Any, name: str) -> Any:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from typing import Any
 
 import numpy as np
 
+from zellige.errors import ArgumentError
 from zellige.graph import walk
 from zellige.graph.module import IRModule
 from zellige.graph.nodes import Binding, Call, Constant, Function, SeqExpr, Tuple, TupleGetItem, Var
@@ -45,8 +47,10 @@ def fold_constants(function: Function) -> Function:
                 isinstance(value, Tuple | TupleGetItem)
                 or (isinstance(value, Call) and _is_worth_folding(value, known))
             ):
-                known[var] = result = reference.value(value, known)
-                is_view = isinstance(value, Call) and value.op.is_view
+                # An index out of range is an error only if it is reached, which a branch may never be.
+                with contextlib.suppress(ArgumentError):
+                    known[var] = reference.value(value, known)
+                result, is_view = known.get(var), isinstance(value, Call) and value.op.is_view
                 if isinstance(result, np.ndarray) and (not is_view or result.size == 1):
                     folded[var] = Constant(result, copy=False)
                     continue

@@ -9,7 +9,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from zellige.errors import UnsupportedError
+from zellige.errors import ArgumentError, UnsupportedError
 from zellige.graph import nodes, ops
 from zellige.graph.errors import user_span
 from zellige.graph.nn.effects import debug_func, print_
@@ -56,7 +56,6 @@ _offer(
     chunk=lambda x, chunks, dim=0: R.split(x, chunks, dim),
     concat=lambda x, dim: R.concat(x, dim),
     empty=lambda shape, dtype="float32": R.zeros(shape, dtype),
-    gelu=lambda x, approximate=None: R.nn.gelu_tanh(x) if approximate == "tanh" else R.nn.gelu(x),
     ones=lambda shape, dtype="float32": R.ones(shape, dtype),
     pad=lambda x, pad, mode="constant", value=0.0: R.nn.pad(x, pad, mode, value),
     permute=lambda x, axes: R.permute_dims(x, axes),
@@ -69,6 +68,13 @@ _offer(
     where=lambda condition, x1, x2: R.where(_converted(condition, "bool"), x1, x2),
     zeros=lambda shape, dtype="float32": R.zeros(shape, dtype),
 )
+
+
+@_recorded
+def gelu(x: Any, approximate: str | None = None) -> Any:
+    if approximate not in (None, "none", "tanh"):
+        raise ArgumentError(f"approximate: expected None or 'tanh', got {approximate!r}")
+    return R.nn.gelu_tanh(x) if approximate == "tanh" else R.nn.gelu(x)
 
 
 @_recorded

@@ -95,18 +95,21 @@ def whole_of(rebuilt: nodes.Tuple, values: Mapping[Any, Any]) -> Expr:
 Keeps = Callable[[Binding], bool]
 
 
-def _has_effect(binding: Binding) -> bool:
+def has_effect(binding: Binding, is_harmless: Callable[[Call], bool] = lambda call: False) -> bool:
+    """Whether a binding acts, checks or defines a symbol. A call of a function may, unless `is_harmless`."""
     value = binding.value
     if type(binding) is nodes.MatchCast:
-        return bool(types.bare_symbols(binding.struct_info))
-    calls = (value,) if type(value) is not nodes.If else walk.descendants(value)
-    return any(
-        type(node) is Call and (not node.is_pure or getattr(node.op, "is_check", False)) for node in calls
-    )
+        return bool(types.bare_symbols(binding.ty)) or not types.fits(nodes.type_of(value), binding.ty)
+    if type(value) is nodes.If:
+        inner = (*value.true_branch.bindings, *value.false_branch.bindings)
+        return any(has_effect(each, is_harmless) for each in inner)
+    if type(value) is not Call:
+        return False
+    return not value.is_pure or (value.op.is_check if type(value.op) is nodes.Op else not is_harmless(value))
 
 
 def drop_unused(
-    sequence: nodes.SeqExpr, outputs: set[Var] | None = None, keeps: Keeps = _has_effect
+    sequence: nodes.SeqExpr, outputs: set[Var] | None = None, keeps: Keeps = has_effect
 ) -> nodes.SeqExpr:
     """Delete the bindings that nothing needs or `keeps`. `outputs` collects what is read after its block."""
     live = set(walk.reads(sequence.body))
@@ -142,7 +145,7 @@ def _merge_neighbours(sequence: nodes.SeqExpr) -> nodes.SeqExpr:
 
 
 def tidy(
-    sequence: nodes.SeqExpr, hints: dict[Var, str] | None = None, keeps: Keeps = _has_effect
+    sequence: nodes.SeqExpr, hints: dict[Var, str] | None = None, keeps: Keeps = has_effect
 ) -> tuple[nodes.SeqExpr, dict[Var, Var]]:
     """Delete the unused, and make outputs of just the variables that outlive their dataflow block.
 

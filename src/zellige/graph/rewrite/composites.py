@@ -155,10 +155,20 @@ class Outliner:
         found = [var for var in members if first[var] is not None or var in self.returned or var is last]
         return sorted(found, key=lambda var: first[var] or len(self.place))
 
-    def outline(self, region: Region, group: Sequence[Var], hint: str, attrs: Mapping[str, Any]) -> None:
+    def outline(
+        self,
+        region: Region,
+        group: Sequence[Var],
+        hint: str,
+        attrs: Mapping[str, Any],
+        order: Sequence[Any] = (),
+    ) -> None:
+        """Those parameters that are in `order` come first, and the others as they are read."""
         members = {var: region.graph.values[var] for var in group}
         parts = [node for value in members.values() for node in walk.descendants(value)]
         args: list[Any] = [x for x in dict.fromkeys(parts) if isinstance(x, self.lifted) and x not in members]
+        rank = {each: n for n, each in enumerate(dict.fromkeys(order))}
+        args.sort(key=lambda arg: rank.get(arg, len(rank)))
         defined = {symbol for arg in args for symbol in types.bare_symbols(arg.struct_info)}
         used = [s for each in (*args, *members) for s in types.symbols_in(each.struct_info)]
         used += (symbol for node in parts for symbol in walk.symbols_used(node))
@@ -216,13 +226,14 @@ class _Fusion(Outliner):
                 and (self.rule.check is None or self.rule.check(context))
             ):
                 taken.update(members)
-                groups.append(context)
-        for context in reversed(groups):
+                # The pattern orders the parameters, so that each has one role however the graph is spelt.
+                groups.append((context, [matcher.sources[each] for each in matcher.found]))
+        for context, order in reversed(groups):
             attrs = {"Composite": self.rule.name, "Primitive": 1}
             attrs.update(self.rule.attrs_getter(context.annotated_expr) if self.rule.attrs_getter else {})
             ops = filter(None, map(op_of, context.matched_bindings.values()))
             hint = "_".join(["fused", *(op.name.replace(".", "_") for op in ops)])
-            self.outline(region, list(context.matched_bindings), hint, attrs)
+            self.outline(region, list(context.matched_bindings), hint, attrs, order)
 
 
 def _wrapped(composite: Function, codegen: str) -> Function:

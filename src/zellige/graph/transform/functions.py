@@ -12,7 +12,7 @@ from zellige.graph.errors import GraphError, GraphTypeError, user_span
 from zellige.graph.module import IRModule
 from zellige.graph.nodes import Call, Expr, Function, GlobalVar, SeqExpr, Var
 from zellige.graph.pipelines import ModulePass, Pass
-from zellige.graph.rewrite.cleanup import with_exact_outputs
+from zellige.graph.rewrite.cleanup import drop_unused, has_effect, with_exact_outputs
 from zellige.graph.rewrite.driver import normalised
 from zellige.graph.rewrite.inline import inline
 from zellige.graph.transform.bindings import canonical
@@ -118,6 +118,31 @@ def without_unreachable(mod: IRModule, droppable: Iterable[str]) -> IRModule:
     return IRModule({name: member for name, member in mod.items() if name in kept or not kept}, mod.attrs)
 
 
+def _is_proven(call: Call, callee: Function) -> bool:
+    """Whether the arguments' types leave nothing for the callee to check on entry."""
+    pairs: list[tuple[dims.Dim, dims.Dim]] = []
+    given, wanted = nodes.Tuple(call.args).ty, types.TupleStructInfo(callee.ty.params)
+    return bool(types.equations(given, wanted, pairs)) and not dims.solve(pairs, {})
+
+
+def _without_unused(mod: IRModule) -> IRModule:
+    """As `remove_all_unused`, but an unused call goes too if its callee checks nothing."""
+    callees: dict[Any, Any] = {v: f for n in mod for v, f in analysis.get_var2val(mod[n]).items()}
+    callees.update(mod.functions)
+    is_quiet: dict[Function, bool] = {}
+
+    def is_harmless(call: Call) -> bool:
+        if not isinstance(callee := callees.get(call.op), Function) or not _is_proven(call, callee):
+            return False
+        if callee not in is_quiet:
+            is_quiet[callee] = False  # What a recursive call finds.
+            is_quiet[callee] = not callee.checks_result and not any(map(keeps, callee.body.bindings))
+        return is_quiet[callee]
+
+    keeps = functools.partial(has_effect, is_harmless=is_harmless)
+    return mod.map_functions(lambda function: function.with_body(drop_unused(function.body, None, keeps)))
+
+
 def DeadCodeElimination(entry_functions: Iterable[str] | None = None) -> Pass:
     """Drops unused pure bindings, and the private functions that no public or entry function leads to."""
     entries = list(entry_functions or ())
@@ -125,7 +150,7 @@ def DeadCodeElimination(entry_functions: Iterable[str] | None = None) -> Pass:
     def eliminate(mod: IRModule) -> IRModule:
         kept = {mod.get_global_var(name).name for name in entries}
         droppable = [name for name in mod if name not in kept and not _is_entry(mod, name)]
-        return without_unreachable(mod.map_functions(analysis.remove_all_unused), droppable)
+        return without_unreachable(_without_unused(mod), droppable)
 
     return ModulePass("DeadCodeElimination", eliminate)
 
@@ -235,7 +260,12 @@ def RemoveUnusedParameters() -> Pass:
 
     def remove(mod: IRModule) -> IRModule:
         mod, changed, positions = mod.map_functions(normalised), {}, dict[str, list[int]]()
-        for name, f in _adjustable(mod).items():
+        adjustable = _adjustable(mod)
+        for call in (node for name in mod for node in walk.descendants(mod[name]) if isinstance(node, Call)):
+            name = call.op.name if isinstance(call.op, GlobalVar) else ""
+            if name in adjustable and not _is_proven(call, adjustable[name]):
+                del adjustable[name]  # Its parameters' types are checks.
+        for name, f in adjustable.items():
             if len(kept := positions.setdefault(name, needed(f))) < len(f.params):
                 changed[name] = Function([f.params[n] for n in kept], f.body, f.ret_ty, f.is_pure, f.attrs)
 

@@ -2,11 +2,12 @@
 
 python benchmarks/quantized_cpu.py
 
-Both read 160 MB, which exceeds the caches. They take turns, and a time is the least CPU time of nine.
+Both read 160 MB, which exceeds the caches. They take turns, and each figure is a median of 21, in CPU time.
 """
 
 import time
 from functools import partial
+from statistics import median
 
 import torch
 
@@ -32,12 +33,10 @@ def main():
         words, scales, shape = kernels.pack_weight(weight, fmt, group)
         size = words.nbytes + scales.nbytes
         weights = [(words.clone(), scales.clone(), shape) for _ in range(BYTES // size)]
-        times = [(seconds(partial(decode, x, weights)), seconds(plain.sum)) for _ in range(9)]
-        ours, theirs = map(min, zip(*times, strict=True))
-        rate, limit = size * len(weights) / ours / 1e9, BYTES / theirs / 1e9
-        print(
-            f"{fmt}, groups of {group:4}: {rate:5.1f} GB/s, torch.sum {limit:5.1f}, ratio {rate / limit:.2f}"
-        )
+        ours, gigabytes = partial(decode, x, weights), size * len(weights) / 1e9
+        rates = [(gigabytes / seconds(ours), BYTES / 1e9 / seconds(plain.sum)) for _ in range(21)]
+        rate, limit, ratio = map(median, (*zip(*rates, strict=True), [a / b for a, b in rates]))
+        print(f"{fmt}, groups of {group:4}: {rate:5.1f} GB/s, torch.sum {limit:5.1f}, ratio {ratio:.2f}")
 
 
 if __name__ == "__main__":

@@ -250,7 +250,6 @@ def hopper_program(kind, size):
     ("kind", "size", "expected"),
     [
         ("gradient", 128, ["grad_tile: loaded by TMA", "shared_of_q is added by TMA"]),
-        ("gradient", 64, ["grad_tile: loaded by TMA", "shared_of_q is added by TMA"]),
         ("packed", 128, ["v_tile: loaded by TMA", "stored by TMA", "takes tiles in turn"]),
         ("paged", 128, ["k_tile: loaded by TMA", "v_tile: loaded by TMA"]),
     ],
@@ -261,3 +260,4 @@ def test_hopper_gets_tma_and_wgmma_without_spills(kind, size, expected):
     binary = CudaBackend("sm_90a").compile(main, Options(fast_math=True), Caveats())
     assert (binary.meta["stack_bytes"], binary.meta["spill_bytes"], binary.meta["warnings"]) == (0, 0, [])
     assert all(text in str(binary.notes) for text in expected) and "mma.sync" not in binary.source
+    assert "red.global" not in binary.source

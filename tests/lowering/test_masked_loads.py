@@ -27,7 +27,8 @@ def limited(width=64, are_even=None):
                 for i, j in T.Parallel(64, width):
                     rows[i, j] = x[step * 64 + i, j] if first <= step * 64 + i < end else 0
                 T.gemm(rows, rows, acc, transpose_A=True)
-            T.copy(acc, out[block, :, :])
+            for zero, i, j in T.Parallel(1, width, width):
+                out[block, i, j] = acc[i, j] + zero
 
     return program
 

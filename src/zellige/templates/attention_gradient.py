@@ -140,7 +140,7 @@ def differentiate(
         T.clear(of_v)
         # From the last queries down, so that blocks which start together read the same ones.
         for turn in T.Pipelined(steps * group, num_stages=tiles.stages):
-            plain = T.ceildiv(end, rows) - 1 - turn // group, bool(scoring.bias or scoring.visible)
+            plain = T.max(T.ceildiv(end, rows) - 1 - turn // group, 0), bool(scoring.bias or scoring.visible)
             step, is_masked = survey.step(turn // group, number, key_head, tile) if survey else plain
             head, query0 = key_head * group + turn % group, step * rows
             sequence.queries.load(given.query, head, query0, q_tile, 0)

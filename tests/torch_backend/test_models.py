@@ -64,3 +64,8 @@ def test_the_example_adds_a_pattern_and_a_kernel_in_under_40_lines(capsys):
     runpy.run_path(str(EXAMPLE))
     assert "swiglu replaced 4 matches" in capsys.readouterr().out
     assert len(EXAMPLE.read_text().splitlines()) < 40
+
+
+def test_the_example_generates_eagers_tokens_compiled_and_exported(capsys):
+    runpy.run_path(str(EXAMPLE.with_name("generate.py")), run_name="__main__")
+    assert capsys.readouterr().out.count("A mosaic is made of a combination of different materials") == 2

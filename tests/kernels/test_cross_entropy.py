@@ -47,8 +47,6 @@ def check(call, scale=1.0, function=linear_cross_entropy, **options):
 
 
 def test_gradients_are_summed_over_chunks(backend):
-    if backend.name == "interpreter":
-        pytest.skip("the next test runs there")
     check(random_call((2, 35), dtype=BF16, device=backend.device), softcap=5.0, chunk_size=48)
 
 

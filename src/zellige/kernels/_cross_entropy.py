@@ -144,8 +144,8 @@ def _chunk_program(
             if any(wants):
                 scale = T.Select(counts, scales[row] / totals[1] if has_scales else 1.0, 0.0) * _HEADROOM
                 factor, of_label = scale / total[0], scale * T.expm1(-loss) * slope(logit)
-                for col0 in T.serial(0, pitch, 8 * _STRIP):
-                    for j in T.Parallel(min(8 * _STRIP, pitch)):
+                for col0 in T.serial(0, pitch, 4 * _STRIP):
+                    for j in T.Parallel(min(4 * _STRIP, pitch)):
                         share = shares[T.min((col0 + j) // tiles.cols, parts - 1)] * factor
                         value = T.float32(of_logits[row, col0 + j]) * share
                         of_logits[row, col0 + j] = T.Select(T.int32(label) == col0 + j, of_label, value)
@@ -184,7 +184,7 @@ def _totals_program(tiler: object, label_dtype: torch.dtype, ignore_index: int, 
 
     @T.prim_func
     def total_loss(values: floats(m), labels: T.Tensor((m,), label_dtype), totals: floats(2)) -> None:
-        with T.Kernel(1, threads=256):
+        with T.Kernel(1, threads=_STRIP):
             lanes, both = T.alloc_fragment((2, _STRIP), T.float64), T.alloc_fragment(2, T.float64)
             T.clear(lanes)
             for first in T.serial(0, m, _STRIP):
@@ -194,10 +194,11 @@ def _totals_program(tiler: object, label_dtype: torch.dtype, ignore_index: int, 
                         summed = old + T.Select(kind == 0, value, 1.0)
                         lanes[kind, j] = T.max(old, T.abs(value)) if reduction == "none" else summed
             (T.reduce_max if reduction == "none" else T.reduce_sum)(lanes, both, dim=1)
+            total, other = T.float32(both[0]), T.float32(both[1])
             if reduction == "mean":
-                totals[0], totals[1] = both[0] / both[1], 1 / T.max(both[1], 1)
+                totals[0], totals[1] = total / other, 1 / T.max(other, 1)
             else:
-                totals[0], totals[1] = both[0], 1 if reduction == "sum" else T.max(both[1], 2.0**-126)
+                totals[0], totals[1] = total, 1 if reduction == "sum" else T.max(other, 2.0**-126)
 
     return total_loss
 

@@ -106,3 +106,9 @@ def test_options_are_not_misread():
         assert "helper" in graph.Sequential([tr.DeadCodeElimination()])(module_of("return x"))
     with pytest.raises(ArgumentError, match="approximate"):
         nn.gelu(None, "Tanh")
+
+
+def test_a_variable_is_not_replaced_by_one_of_another_type():
+    function = function_of([(4,), (2,)], lambda x, y: R.shape_to_tensor(R.shape_of(R.exp(x))))
+    with pytest.raises(GraphError, match="cannot stand for"):
+        graph.DataflowBlockRewrite(function.body.blocks[0], function).replace_all_uses(*function.params)

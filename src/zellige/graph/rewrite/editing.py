@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from zellige.graph import analysis, walk
+from zellige.graph import analysis, types, walk
 from zellige.graph.builder import Blocks, Names
 from zellige.graph.errors import GraphError, user_span
 from zellige.graph.module import IRModule
@@ -37,6 +37,9 @@ class DataflowBlockRewrite:
     def replace_all_uses(self, old_var: Var, new_var: Var) -> None:
         if missing := {old_var, new_var} - set(analysis.all_vars(self._function)):
             raise GraphError(f"the function has no variable {missing.pop()}", user_span())
+        if types.fits(new_var.ty, old_var.ty) is False:
+            message = f"{new_var}, a {new_var.ty}, cannot stand for {old_var}, a {old_var.ty}"
+            raise GraphError(message, user_span(), hint="a graph.Mutator may change a type")
         result = walk.substitute(self._function.body.body, renamed := {old_var: new_var})
         self._edit(lambda b: walk.rebind(b, b.var, walk.substitute(b.value, renamed)), result)
 

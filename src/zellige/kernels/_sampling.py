@@ -105,26 +105,26 @@ def _sample_program(tiler: Any, dtype: torch.dtype, vocabulary: int, has_own_see
     groups = next_power_of_two(ceil_div(vocabulary, width))
     height = min(_TILE_ELEMENTS // width, groups)
     threads = max(height * width // 8, 32)
-    types = [
-        T.StridedTensor((rows,), (T.dynamic(f"{name}_stride"),), kind) if kind else number
-        for name, kind, number in zip(_OPTIONS, kinds, (T.float32, T.int64) * 2 + (T.int64,), strict=True)
-    ]
+
+    def option(name: str, number: Any) -> Any:
+        kind = kinds[list(_OPTIONS).index(name)]
+        return T.StridedTensor((rows,), (T.dynamic(f"{name}_stride"),), kind) if kind else number
 
     @T.prim_func
     def sample(
         logits: strided("logits", (rows, vocabulary), dtype),
-        temperature: types[0],  # type: ignore[index]
-        top_k: types[1],
-        top_p: types[2],
-        seed: types[3],
-        offset: types[4],
+        temperature: option("temperature", T.float32),
+        top_k: option("top_k", T.int64),
+        top_p: option("top_p", T.float32),
+        seed: option("seed", T.int64),
+        offset: option("offset", T.int64),
         tokens: T.Tensor((rows,), T.int64),
     ) -> None:
         peaks, weights = T.alloc_global((rows, groups), T.float32), T.alloc_global((rows, groups), T.int64)
 
         def options(row: Any) -> list[Any]:
             given = zip((temperature, top_k, top_p, seed, offset), kinds, strict=True)
-            return [option[row] if kind else option for option, kind in given]
+            return [value[row] if kind else value for value, kind in given]
 
         @T.macro
         def logit(row: Any, token: Any) -> Any:

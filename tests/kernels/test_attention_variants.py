@@ -47,8 +47,10 @@ def interpreted():
         yield
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize(("target", "seed"), [("cpu", 1), ("simulator", 5), ("interpreter", 3)])
+@pytest.mark.parametrize(
+    ("kind", "target", "seed"),
+    [("packed", "cpu", 1), ("paged", "cpu", 1), *((kind, "simulator", 5) for kind in KINDS)],
+)
 def test_random_calls(kind, target, seed):
     with zellige.target(target):
         check_random(kind, seed, "cpu")

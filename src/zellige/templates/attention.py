@@ -146,7 +146,8 @@ class _Results(NamedTuple):
     empty: Any
 
     def multiplier(self, total: Any, head: Any) -> Any:
-        return _reciprocal(total, self.empty) * (self.gain(head) if self.gain else 1)
+        reciprocal = _reciprocal(total, self.empty)
+        return reciprocal * self.gain(head) if self.gain else reciprocal
 
     @T.macro
     def store_lse(self, at: tuple[Any, ...], peak: Any, total: Any) -> None:
@@ -188,8 +189,8 @@ def _combine(partials: Any, peaks: Any, totals: Any, results: _Results, division
             terms[s, j] *= weights[s]
         T.reduce_sum(terms, result, dim=0)
         for j in T.Parallel(width):
-            merged = result[j] * results.multiplier(total[0], head)
-            out.buffer[out.at(batch, head, query, column + j)] = merged
+            at = out.at(batch, head, query, column + j)
+            out.buffer[at] = result[j] * results.multiplier(total[0], head)
         if results.lse is not None and column == 0:
             results.store_lse(out.at(batch, head, query), peak[0], total[0])
 

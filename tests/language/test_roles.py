@@ -226,3 +226,51 @@ def test_each_warp_may_have_an_mbarrier_and_a_copy_of_its_own(backend):
             out[warp * 32 + lane] = rows[2 - warp, lane]
 
     assert_same(run(backend, program, distinct(3, 32)), distinct(3, 32).flip(0).flatten())
+
+
+@pytest.mark.filterwarnings("ignore:.*take turns")
+def test_one_thread_of_a_role_waits_for_an_earlier_block(backend):
+    @T.prim_func
+    def program(flag: T.Tensor((1,), "int32"), out: T.Tensor((2, 64))):
+        with T.Kernel(2, threads=256) as block:
+            tile, full = T.alloc_shared(64, "float32"), T.alloc_barrier(128)
+            with T.ws(0):
+                T.fill(tile, block + 1)
+                T.barrier_arrive(full)
+            with T.ws(1):
+                T.barrier_wait(full, 0)
+                if T.get_thread_binding() == 130:
+                    while T.atomic_load(flag[0]) != block:
+                        pass
+                for i in T.Parallel(64):
+                    out[block, i] = tile[i] + (out[0, 63 - i] if block else 0)
+                if T.get_thread_binding() == 128:
+                    T.atomic_store(flag[0], block + 1)
+
+    out = backend.compile(program, out_idx=-1)(torch.zeros(1, dtype=torch.int32, device=backend.device))
+    assert out.tolist() == [[1] * 64, [3] * 64]
+
+
+@pytest.mark.parametrize(("jump", "expected"), [("break", 2), ("continue", 4)])
+@pytest.mark.filterwarnings("ignore:.*take turns")
+def test_a_roles_own_jump_skips_its_tile_work(backend, jump, expected):
+    @T.prim_func
+    def program(stops: T.Tensor((256,), "int32"), out: T.Tensor((64,))):
+        with T.Kernel(1, threads=256):
+            tile, full = T.alloc_shared(64, "float32"), T.alloc_barrier(128)
+            with T.ws(0):
+                T.clear(tile)
+                T.barrier_arrive(full)
+            with T.ws(1):
+                T.barrier_wait(full, 0)
+                for step in T.serial(5):
+                    if stops[T.get_thread_binding()] == step:
+                        if jump == "break":
+                            break
+                        continue
+                    for i in T.Parallel(64):
+                        tile[i] += 1
+                T.copy(tile, out)
+
+    stops = torch.full((256,), 2, dtype=torch.int32, device=backend.device)
+    assert backend.compile(program, out_idx=-1)(stops).tolist() == [expected] * 64

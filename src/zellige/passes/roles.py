@@ -204,7 +204,24 @@ class _Roles:
 
     def spread(self, block: Block, group: Group, role: Threads | None = None) -> Block:
         """`block` of `group`, written for the whole block to run. With a `role`, only its part of it."""
-        return tuple(made for stmt in block for made in self._spread(stmt, group, role))
+        result: list[Stmt] = []
+        for position, stmt in enumerate(block):
+            # The rest of the block would never take such a jump, so it stays out of all that the jump skips.
+            if group is not self.everyone and self._private_jumps(stmt):
+                return *result, _for_members(block[position:], group)
+            is_left_apart = "break" in self._jumps_within(stmt, group)
+            result += [_for_members((stmt,), group)] if is_left_apart else self._spread(stmt, group, role)
+        return tuple(result)
+
+    def _jumps_within(self, stmt: Stmt, group: Group) -> set[str]:
+        body = stmt.body if isinstance(stmt, For | While) and group is not self.everyone else ()
+        return {kind for each in body for kind in self._private_jumps(each)}
+
+    def _private_jumps(self, stmt: Stmt) -> frozenset[str]:
+        """The kinds of the jumps by which threads may leave `stmt` under conditions of their own."""
+        if not (kinds := walk.escaping_jumps(stmt)) or self._is_private(stmt):
+            return kinds
+        return kinds & {kind for arm in walk.blocks_of(stmt) for s in arm for kind in self._private_jumps(s)}
 
     def _spread(self, stmt: Stmt, group: Group, role: Threads | None) -> Iterator[Stmt]:
         if (arms := self.arms(stmt, group)) is not None:
@@ -214,12 +231,8 @@ class _Roles:
                     yield from self.spread(arm, inner, role)
             return
         is_private, is_everyone = self._is_private(stmt), group is self.everyone
-        if is_private and walk.calls((stmt,), *_SIGNALS):
-            raise UnsupportedError(
-                "an mbarrier is used under a value that may differ between the threads of a role",
-                stmt.span,
-                hint="derive its index, its parity and the conditions around it from values they share",
-            )
+        if is_private:
+            _refuse_signals((stmt,))
         match stmt:
             case Call("arrive"):
                 yield replace(stmt, attrs={"arrivals": len(group.threads), **stmt.attrs})
@@ -250,6 +263,8 @@ class _Roles:
             inner: list[list[Threads] | None] = []
             if (arms := self.arms(stmt, group)) is not None:
                 inner = [self._members(arm, some) or [some.threads] for some, arm in arms]
+            elif self._jumps_within(stmt, group):
+                return None
             elif isinstance(stmt, If | For) and not self._is_private(stmt) and _is_timeless(stmt):
                 inner = [self._members(nested, group) for nested in walk.blocks_of(stmt)]
             elif not (isinstance(stmt, Let) and _is_timeless(stmt)):
@@ -291,6 +306,21 @@ class _Roles:
 def _is_timeless(stmt: Stmt) -> bool:
     """Whether the statement's own operands are the same whenever a role gets to it."""
     return all(buffer.scope == "global" for expr in walk.exprs_of(stmt) for buffer in expr.buffers)
+
+
+def _for_members(block: Block, group: Group) -> Stmt:
+    _refuse_signals(block)
+    plain = walk.only(Role, lambda role: (If(role.condition, role.then, span=role.span),))
+    return If(group.condition, walk.rewrite_statements(block, plain), span=block[0].span)
+
+
+def _refuse_signals(private: Block) -> None:
+    if walk.calls(private, *_SIGNALS):
+        raise UnsupportedError(
+            "an mbarrier is used under a value that may differ between the threads of a role",
+            private[0].span,
+            hint="derive its index, its parity and the conditions around it from values they share",
+        )
 
 
 def _refuse_leaving(arm: Block) -> None:

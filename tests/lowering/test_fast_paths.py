@@ -239,6 +239,29 @@ def test_a_result_may_use_a_counter_that_has_one_value(backend):
     assert torch.equal(run(backend, program, a).cpu().float(), 2 * a.float() @ a.float())
 
 
+def test_a_flag_does_not_overtake_a_result(backend):
+    @T.prim_func
+    def program(a: T.Tensor((128, 64), "float16"), turn: T.Tensor((1,), "int32"), out: T.Tensor((64, 64))):
+        with T.Kernel(2) as block:
+            tile, acc = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            T.clear(acc)
+            for _ in T.Pipelined(2, num_stages=2):
+                T.copy(a[block * 64, 0], tile)
+                T.gemm(tile, tile, acc)
+            if T.get_thread_binding() == 0:
+                while T.atomic_load(turn[0]) != block:
+                    pass
+            T.copy(acc, out)
+            if T.get_thread_binding() == 0:
+                T.atomic_store(turn[0], block + 1)
+
+    a = small_integers(128, 64, dtype="float16")
+    assert torch.equal(
+        run(backend, program, a, torch.zeros(1).int()).cpu(), 2 * a[64:].float() @ a[64:].float()
+    )
+    assert "stored by TMA" not in notes(program)
+
+
 def test_ragged_results_are_written_widely():
     assert "stored by TMA" in notes(ragged("masked"))
     for way in ("masked", "scattered"):

@@ -99,6 +99,8 @@ def _by_tma(result: _Result, tile: Region, body: Block, ledger: Ledger) -> tuple
     uses = [access for access in walk.accesses(body) if access.buffer.root is far.buffer.root]
     if not (all(_is_sum(use.stmt) and use.extents for use in uses) or (len(uses) == 1 and not result.loops)):
         return None
+    if any(call.attrs.get("ordered") for call in walk.calls(body, "atomic")):  # A flag would overtake them.
+        return None
     tests = [build.compare("le", 0, start) for start in far.starts]
     for part in build.conjuncts(result.mask):
         margin = arith.ZERO if part.vars.isdisjoint(result.counters) else slack(part)

@@ -274,3 +274,26 @@ def test_a_roles_own_jump_skips_its_tile_work(backend, jump, expected):
 
     stops = torch.full((256,), 2, dtype=torch.int32, device=backend.device)
     assert backend.compile(program, out_idx=-1)(stops).tolist() == [expected] * 64
+
+
+@pytest.mark.filterwarnings("ignore:.*take turns")
+def test_a_role_does_no_tile_work_in_a_shared_loop_that_it_has_left(backend):
+    @T.prim_func
+    def program(stops: T.Tensor((256,), "int32"), out: T.Tensor((64,))):
+        with T.Kernel(1, threads=256):
+            tile, full = T.alloc_shared(64, "float32"), T.alloc_barrier(128)
+            with T.ws(1):
+                T.barrier_wait(full, 0)
+            with T.ws(0):
+                T.clear(tile)
+                T.barrier_arrive(full)
+            for step in T.serial(5):
+                if stops[T.get_thread_binding()] == step:
+                    break
+                with T.ws(1):
+                    for i in T.Parallel(64):
+                        tile[i] += 1
+            T.copy(tile, out)
+
+    stops = torch.tensor([4] * 128 + [2] * 128, dtype=torch.int32, device=backend.device)
+    assert backend.compile(program, out_idx=-1)(stops).tolist() == [2] * 64

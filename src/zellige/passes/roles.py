@@ -209,12 +209,15 @@ class _Roles:
             # The rest of the block would never take such a jump, so it stays out of all that the jump skips.
             if group is not self.everyone and self._private_jumps(stmt):
                 return *result, _for_members(block[position:], group)
-            is_left_apart = "break" in self._jumps_within(stmt, group)
+            jumps = self._jumps_within(stmt, group)
+            is_left_apart = "break" in jumps or (jumps and group is self.everyone)
             result += [_for_members((stmt,), group)] if is_left_apart else self._spread(stmt, group, role)
         return tuple(result)
 
     def _jumps_within(self, stmt: Stmt, group: Group) -> set[str]:
-        body = stmt.body if isinstance(stmt, For | While) and group is not self.everyone else ()
+        """A loop of the whole block that has signals must stay shared, since its roles take turns in it."""
+        is_shared = group is self.everyone and walk.calls((stmt,), *_SIGNALS)
+        body = stmt.body if isinstance(stmt, For | While) and not is_shared else ()
         return {kind for each in body for kind in self._private_jumps(each)}
 
     def _private_jumps(self, stmt: Stmt) -> frozenset[str]:
@@ -285,7 +288,8 @@ class _Roles:
                 continue
             result += self._interleaved(tuple(stretch))
             stretch.clear()
-            if isinstance(stmt, If | For | While) and not self._is_private(stmt):
+            is_apart = self._is_private(stmt) or self._jumps_within(stmt, self.everyone)
+            if isinstance(stmt, If | For | While) and not is_apart:
                 result.append(walk.map_blocks(stmt, self.in_turns))
             else:
                 result += self.spread((stmt,), self.everyone)

@@ -90,7 +90,10 @@ class Points:
         import numpy as np
 
         self._definitions = definitions
-        self._known: dict[Expr, Any] = {var: np.int64(value) for var, value in (given or {}).items()}
+        given = {leaf: value for leaf, value in (given or {}).items() if leaf is not UNKNOWN}
+        self._known: dict[Expr, Any] = {
+            leaf: (np.bool_ if leaf.dtype == "bool" else np.int64)(value) for leaf, value in given.items()
+        }
         self.holds: Any = np.True_
         """The points at which the loops and the conditions so far are entered."""
         self.is_certain = True
@@ -98,7 +101,7 @@ class Points:
         sizes = [
             var.hi + 1 if (limit := self.value(extent)) is None else int(limit) for var, extent in counters
         ]
-        self._known = {leaf: self._known[leaf] for leaf in given or ()}
+        self._known = {leaf: self._known[leaf] for leaf in given}
         longest = most
         while longest > 2 and math.prod(min(max(size, 1), longest) for size in sizes) > most:
             longest //= 2

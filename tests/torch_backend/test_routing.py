@@ -51,6 +51,12 @@ def test_long_rows_are_merged(device):
     in_one_graph(function, (with_ties(2, 2100, device=device), distinct))
 
 
+def test_a_gpu_merges_rows_without_a_race():
+    x = with_ties(1030, device="cpu")
+    with zellige.target("simulator"):
+        in_one_graph(lambda x: x.sort(stable=True), (x,))
+
+
 def test_rows_of_any_length_are_sorted(device):
     calls = [(with_ties(n, device=device),) for n in (5, 1024, 1025, 33000)]
     in_one_graph(lambda x: x.sort(stable=True), *calls, dynamic=True)
@@ -96,8 +102,9 @@ def test_an_invalid_index_is_refused(function):
             runnable(x, torch.tensor([0, index]))
 
 
-def test_rows_are_added_atomically_for_a_gpu(backend):
-    types = ((4, 3), "float32"), ((50,), "int64"), ((50, 3), "float32")
+@pytest.mark.parametrize("dtype", ["float32", "int64"])
+def test_rows_are_added_atomically_for_a_gpu(backend, dtype):
+    types = ((4, 3), dtype), ((50,), "int64"), ((50, 3), dtype)
     params = [graph.Var("x", R.Tensor(*each)) for each in types]
     body = graph.ops.indexing.combine_rows(*params, "add", in_order=False)
     built = graph.build(graph.Function(params, importer.body_of([body])))

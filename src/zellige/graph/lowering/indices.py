@@ -49,6 +49,8 @@ def _computed_range(name: str, ranges: list[Range]) -> Range | None:
             return a - d, b - c
         case "multiply", [(a, b), (c, d)] if _is_at_most(0, a) and _is_at_most(0, c):
             return a * c, b * d
+        case "floor_divide", [(a, b), (int(c), d)] if c == d and c > 0:
+            return a // c, b // c
         case "floor_mod", [_, (c, d)] if _is_at_most(1, c):
             return 0, d - 1
         case "maximum" | "minimum", [(a, b), (c, d)]:

@@ -57,12 +57,12 @@ def test_an_imported_model_can_take_its_weights_as_arguments():
 
 
 def test_an_operator_that_cannot_be_imported_is_named_with_its_line():
-    class Sorts(torch.nn.Module):
+    class Counts(torch.nn.Module):
         def forward(self, x):
-            return x.sort().values
+            return x.mode().values
 
-    with pytest.raises(NotImplementedError, match=r"(?s)aten::sort cannot be imported.*x\.sort\(\)"):
-        graph.from_exported_program(torch.export.export(Sorts(), (torch.ones(3),)))
+    with pytest.raises(NotImplementedError, match=r"(?s)aten::mode cannot be imported.*x\.mode\(\)"):
+        graph.from_exported_program(torch.export.export(Counts(), (torch.ones(3),)))
 
 
 def test_a_graph_with_a_users_kernel_that_never_ran_is_exported(tmp_path):

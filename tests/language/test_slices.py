@@ -187,7 +187,7 @@ def test_slices_keep_the_asynchronous_loads(end):
             T.copy(total, out[b * 64 : last, :])
 
     source = zellige.compile(program).get_kernel_source(target="cuda:sm_90a")
-    assert ("cp.async.cg" if end == "loaded" else "cp.async.bulk.tensor") in source
+    assert "cp.async.bulk.tensor" in source
 
 
 def test_dim_of_a_row_or_a_column_is_its_one_axis(backend):

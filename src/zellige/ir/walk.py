@@ -227,10 +227,14 @@ def certain_loads(stmt: Stmt) -> list[Load]:
 
 
 def _collect_reading(expr: Expr, seen: dict[Expr, None]) -> None:
-    if expr.buffers and expr not in seen:
-        for arg in expr.args:
-            _collect_reading(arg, seen)
-        seen[expr] = None
+    """Operands first. An expression may be deeper than Python's stack."""
+    pending = [(expr, False)]
+    while pending:
+        expr, has_operands_seen = pending.pop()
+        if has_operands_seen:
+            seen[expr] = None
+        elif expr.buffers and expr not in seen:
+            pending += [(expr, True), *[(arg, False) for arg in reversed(expr.args) if arg.buffers]]
 
 
 def rewriter(rule: Callable[[Expr], Expr | None], skip: Callable[[Expr], bool] | None = None) -> ExprRule:

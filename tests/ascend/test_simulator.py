@@ -147,6 +147,18 @@ def test_a_failed_assertion_names_its_line():
         kernel(torch.arange(64.0) - 1)
 
 
+@pytest.mark.parametrize("function", [lambda x: x, T.trunc])
+def test_arithmetic_in_float64_is_refused(function):
+    @T.prim_func
+    def widen(x: T.Tensor((8,)), out: T.Tensor((8,), T.int32)):
+        with T.Kernel(1):
+            for i in T.Parallel(8):
+                out[i] = T.cast(function(T.cast(x[i], T.float64) / 3), T.int32)
+
+    with pytest.raises(UnsupportedError, match="no float64"):
+        zellige.compile(widen, target="ascend:950")
+
+
 def test_what_cannot_be_lowered_is_refused_by_its_line():
     def program(dtype, size):
         @T.prim_func

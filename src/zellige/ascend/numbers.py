@@ -58,6 +58,7 @@ def _raw(name: str, *args: Expr, to: DType | None = None) -> Expr:
 def spelled(node: Op, chip: Chip) -> Expr:
     """The operands of `node` are no indices."""
     name, args, dtype = node.op, node.args, node.args[0].dtype
+    element_type(dtype, chip)  # Refuses float64, for which the formulas below are not written.
     if name == "cast" and dtype.is_integer and dtype.bits == 64 and node.dtype.is_narrow_float:
         # With no float64 to go through, shorten it to what float32 holds and rounds no further.
         short = functools.reduce(lambda value, bits: keep_sticky(value, *bits), _SHORTENINGS, args[0])

@@ -297,3 +297,32 @@ def test_a_role_does_no_tile_work_in_a_shared_loop_that_it_has_left(backend):
 
     stops = torch.tensor([4] * 128 + [2] * 128, dtype=torch.int32, device=backend.device)
     assert backend.compile(program, out_idx=-1)(stops).tolist() == [2] * 64
+
+
+@pytest.mark.filterwarnings("ignore:.*take turns")
+@pytest.mark.parametrize("jump", ["break", "continue"])
+def test_roles_that_take_turns_in_a_loop_must_jump_together(backend, jump):
+    @T.prim_func
+    def program(stops: T.Tensor((256,), "int32"), out: T.Tensor((64,))):
+        with T.Kernel(1, threads=256):
+            tile, full = T.alloc_shared(64, "float32"), T.alloc_barrier([128] * 5)
+            T.clear(tile)
+            for step in T.serial(5):
+                if stops[T.get_thread_binding()] == step:
+                    if jump == "break":
+                        break
+                    continue
+                with T.ws(0):
+                    T.barrier_arrive(full[step])
+                with T.ws(1):
+                    T.barrier_wait(full[step], 0)
+                    for i in T.Parallel(64):
+                        tile[i] += 1
+            T.copy(tile, out)
+
+    kernel = backend.compile(program, out_idx=-1)
+    together = torch.full((256,), 2, dtype=torch.int32, device=backend.device)
+    assert kernel(together).tolist() == [2 if jump == "break" else 4] * 64
+    if backend.device == "cpu":  # A failed assertion would end a GPU's context.
+        with pytest.raises(ExecutionError, match="only some threads jumped"):
+            kernel(torch.tensor([9] * 128 + [2] * 128, dtype=torch.int32))

@@ -11,6 +11,7 @@ coroutines that take turns, each running until it must wait.
 from __future__ import annotations
 
 import functools
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -18,6 +19,7 @@ from dataclasses import replace
 from zellige import dtypes
 from zellige.errors import UnsupportedError
 from zellige.ir import arith, build, walk
+from zellige.ir.blocks import assign
 from zellige.ir.expr import Buffer, Const, Expr, Load, Var
 from zellige.ir.ops import WARP
 from zellige.ir.stmt import Block, Call, For, If, Jump, Kernel, Let, Parallel, Role, Stmt, Store, While
@@ -28,6 +30,9 @@ from zellige.passes.groups import Group, Groups, Threads, is_on_thread_index, me
 
 _MOST_REHEARSED_STEPS = 20_000
 _SIGNALS = "arrive", "await_phase"
+_HASH_FACTOR = 0x9E3779B1
+"""Odd, so that multiplying by it loses no bits."""
+_APART = "only some threads jumped in a loop that roles share: give each role a loop of its own"
 _STUCK = "every thread is waiting at an mbarrier"
 
 
@@ -193,8 +198,23 @@ class _Roles:
         self.body, owned = groups.separate_variables(_with_plain_signals(body, groups))
         self.has_coroutines = False
         self.private = private_state(self.body, groups.thread, owned)
+        if (checked := self._checking_departures(self.body, groups.thread)) != self.body:
+            self.body, self.private = checked, private_state(checked, groups.thread, owned)
         # The whole block keeps these for their role, so that they can steer its tile operations.
         self.alike = owned - self.private
+
+    def _checking_departures(self, block: Block, thread: Var) -> Block:
+        """The whole block works for each role in a loop with signals, so no thread may jump there alone."""
+        result: list[Stmt] = []
+        for stmt in block:
+            if self.arms(stmt, self.everyone) is not None or not walk.calls((stmt,), *_SIGNALS):
+                result.append(stmt)
+                continue
+            body = stmt.body if isinstance(stmt, For | While) else ()
+            is_doubtful = any(self._private_jumps(each) & {"break", "continue"} for each in body)
+            stmt = walk.map_blocks(stmt, lambda inner: self._checking_departures(inner, thread))
+            result += _asserting_equal_paths(stmt, thread) if is_doubtful else [stmt]
+        return tuple(result)
 
     def _is_private(self, stmt: Stmt) -> bool:
         if isinstance(stmt, Parallel):
@@ -305,6 +325,29 @@ class _Roles:
         self.has_coroutines = True
         parts = [walk.remove_dead_lets(self.spread(stretch, self.everyone, role)) for role in roles]
         return coroutines.interleave(parts, _readiness, _STUCK, stretch[0].span)
+
+
+def _asserting_equal_paths(loop: Stmt, thread: Var) -> Block:
+    """Each thread hashes the trips that it begins and the jumps that it takes. They compare at the end."""
+    own, numbers = build.cell("trail", dtypes.uint32), itertools.count(1)
+    trails = build.buffer("trails", dtypes.uint32, (thread.hi + 1,), "shared")
+
+    def mark() -> Stmt:
+        mixed = build.op("mul", own, build.const(_HASH_FACTOR, dtypes.uint32))
+        return assign(own, build.op("add", mixed, build.const(next(numbers), dtypes.uint32)))
+
+    def marked(block: Block) -> Iterator[Stmt]:
+        for stmt in block:
+            yield from [mark()] if isinstance(stmt, Jump) else []
+            yield walk.map_blocks(stmt, marked) if isinstance(stmt, If) else stmt
+
+    agree = build.compare("eq", Load(trails, (arith.ZERO,)), own)
+    return (
+        assign(own, build.const(0, dtypes.uint32)),
+        walk.map_blocks(loop, lambda body: (mark(), *marked(body))),
+        Store(trails, (thread,), own),
+        Call("assert", (agree,), {"message": _APART, "terse": True}, span=loop.span),
+    )
 
 
 def _is_timeless(stmt: Stmt) -> bool:

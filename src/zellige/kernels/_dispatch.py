@@ -104,6 +104,12 @@ def program(trace: Callable[..., Any]) -> Callable[..., Callable[..., None]]:
     return lookup
 
 
+@program
+def compiled(tiler: Tiler, trace: Callable[..., Any], *constants: Any) -> Any:
+    """`compiled(tensor, trace, *constants)` is the lookup for a `trace` whose constants hold its tiles."""
+    return trace(*constants)
+
+
 def with_new_results(
     lookup: Callable[..., Any],
     like: torch.Tensor,

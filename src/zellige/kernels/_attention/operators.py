@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from zellige.kernels._attention import programs
-from zellige.kernels._attention.programs import Cache, Form, Mask, compiled
+from zellige.kernels._attention.programs import Cache, Form, Mask
 from zellige.kernels._checks import MATRIX_FLOATS, dtype_among, positive, reject, shape_of
-from zellige.kernels._dispatch import empty, only_allocates, operator
+from zellige.kernels._dispatch import compiled, empty, only_allocates, operator
 from zellige.templates.attention_schedules import LARGEST_HEAD, choose, choose_for_gradient, choose_for_pages
 from zellige.templates.machines import machine_of
 from zellige.templates.sequences import whole_lines

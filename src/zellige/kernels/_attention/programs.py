@@ -7,7 +7,6 @@ import torch
 import zellige
 import zellige.language as T
 from zellige.kernels._checks import MATRIX_FLOATS, dtype_among
-from zellige.kernels._dispatch import program
 from zellige.kernels._macros import strided
 from zellige.templates.attention import attend
 from zellige.templates.attention_gradient import Forward, differentiate
@@ -195,8 +194,3 @@ def compile_attention_backward(tiles: GradientTiles, form: Form, with_lse: bool 
         launch(*differentiate(tensors, gradients, tiles, **s.keywords(mask, sequences)))
 
     return zellige.compile(attention_backward, pass_configs=_FAST_MATH)
-
-
-@program
-def compiled(tiler: object, build: Any, *constants: Any) -> zellige.JITKernel:
-    return build(*constants)

@@ -8,7 +8,7 @@ import torch
 
 import zellige.language as T
 from zellige.kernels._checks import MATRIX_FLOATS, dtype_among, one_of, reject, shape_of
-from zellige.kernels._dispatch import empty, only_allocates, operator, program
+from zellige.kernels._dispatch import compiled, empty, only_allocates, operator
 from zellige.templates.grids import launch
 from zellige.templates.integers import next_power_of_two
 from zellige.templates.machines import machine_of
@@ -78,11 +78,6 @@ def trace_gemm(
     return gemm
 
 
-@program
-def _gemm_program(tiler: object, *constants: Any) -> Any:
-    return trace_gemm(*constants)
-
-
 def along_memory(x: torch.Tensor, is_transposed: bool) -> tuple[torch.Tensor, tuple[int, bool, bool]]:
     """A view whose last axis is contiguous if either of the last two is, and its layout."""
     strides = x.stride()
@@ -141,7 +136,7 @@ def gemm(
         machine_of(a), m, n, depth, dtype.itemsize, out.itemsize, b_layout[1], math.prod(batches)
     )
     bias_dtype = None if bias is None else bias.dtype
-    _gemm_program(a, schedule, dtype, n, fixed, a_layout, b_layout, bias_dtype, activation, out_dtype)(
+    compiled(a, trace_gemm, schedule, dtype, n, fixed, a_layout, b_layout, bias_dtype, activation, out_dtype)(
         a, b, bias, out
     )
     return result

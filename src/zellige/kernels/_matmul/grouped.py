@@ -7,7 +7,7 @@ import torch
 import zellige.language as T
 from zellige.kernels import config
 from zellige.kernels._checks import MATRIX_FLOATS, dtype_among, not_empty, positive, shape_of
-from zellige.kernels._dispatch import apply, empty, layer, only_allocates, operator, program
+from zellige.kernels._dispatch import apply, compiled, empty, layer, only_allocates, operator
 from zellige.kernels._matmul.dense import along_memory, matrices
 from zellige.kernels._matmul.gradient import needs_gradient
 from zellige.templates.grids import launch
@@ -54,11 +54,6 @@ def trace_grouped_gemm(
     return grouped_gemm
 
 
-@program
-def _grouped_program(tiler: object, *constants: Any) -> Any:
-    return trace_grouped_gemm(*constants)
-
-
 @operator()
 def grouped_product(
     a: Any, b: Any, psum: Any, alignment: int, sums_rows: bool, out_dtype: Any
@@ -75,7 +70,7 @@ def grouped_product(
     else:
         schedule = choose_grouped(machine, problem, alignment)
     constants = dtype, (experts, alignment, k, n), (a_layout, b_layout), sums_rows, out.dtype
-    _grouped_program(a, schedule, *constants)(a, b, psum, out)
+    compiled(a, trace_grouped_gemm, schedule, *constants)(a, b, psum, out)
     return out
 
 

@@ -6,7 +6,7 @@ import torch
 
 import zellige.language as T
 from zellige.kernels._checks import MATRIX_FLOATS, dtype_among, not_empty, one_of, pair, reject, shape_of
-from zellige.kernels._dispatch import empty, only_allocates, operator, program
+from zellige.kernels._dispatch import compiled, empty, only_allocates, operator, program
 from zellige.kernels._macros import strided
 from zellige.kernels._matmul.dense import bias_and_activation, check_epilogue
 from zellige.templates.grids import launch
@@ -147,11 +147,6 @@ def trace_quantized_gemm(
     return quantized_gemm
 
 
-@program
-def _quantized_gemm_program(tiler: object, *constants: Any) -> Any:
-    return trace_quantized_gemm(*constants)
-
-
 @operator()
 def quantized_gemm(
     a: torch.Tensor,
@@ -172,5 +167,7 @@ def quantized_gemm(
         return out
     schedule = choose_quantized(machine_of(a), m, n, k, a.itemsize, bits, group)
     constants = a.dtype, n, k, bits, group, scales.dtype, None if bias is None else bias.dtype
-    _quantized_gemm_program(a, schedule, *constants, activation, out_dtype)(a, words, scales, bias, out)
+    compiled(a, trace_quantized_gemm, schedule, *constants, activation, out_dtype)(
+        a, words, scales, bias, out
+    )
     return out

@@ -77,6 +77,12 @@ def to_torch(array: np.ndarray) -> Any:
         return torch.from_numpy(bits).view(dtype.as_torch())
 
 
+def as_torch(array: Any) -> Any:
+    """An array of any kind as a tensor, with no copy where there need be none."""
+    data = NDArray(array).data
+    return data if is_torch(data) else to_torch(data)
+
+
 class NDArray:
     """Wraps `data` without copying it."""
 

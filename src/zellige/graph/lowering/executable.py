@@ -13,7 +13,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from zellige import dtypes
@@ -21,7 +20,7 @@ from zellige.entry import targets
 from zellige.errors import ArgumentError
 from zellige.graph import dims, nodes, stock, types, walk
 from zellige.graph.analysis import check_well_formed
-from zellige.graph.arrays import NDArray, is_array, to_torch
+from zellige.graph.arrays import as_torch, is_array
 from zellige.graph.control import Environment, Interpreter
 from zellige.graph.dims import Symbol
 from zellige.graph.errors import GraphError
@@ -188,10 +187,7 @@ class _Runner(Interpreter):
         self._entries: dict[Any, Environment] = {}
 
     def adopt(self, array: Any) -> torch.Tensor:
-        data = NDArray(array).data
-        return (
-            (to_torch(data) if isinstance(data, np.ndarray) else data).to(self.placement.device).contiguous()
-        )
+        return as_torch(array).to(self.placement.device).contiguous()
 
     def allocate(self, shape: tuple[int, ...], dtype: str) -> torch.Tensor:
         return torch.empty(shape, dtype=dtypes.parse(dtype).as_torch(), device=self.placement.device)

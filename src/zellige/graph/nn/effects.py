@@ -8,7 +8,7 @@ from typing import Any
 from zellige import dtypes
 from zellige.errors import ArgumentError
 from zellige.graph import nodes, ops, types
-from zellige.graph.arrays import NDArray, is_torch, to_torch
+from zellige.graph.arrays import NDArray, as_torch
 from zellige.graph.builder import BlockBuilder
 from zellige.graph.errors import GraphError, GraphTypeError, user_span
 from zellige.graph.nn.tensors import Tensor, current, get_default_dtype, unwrap, wrap_nested
@@ -103,7 +103,7 @@ class _Rows:
         self._room = torch.empty(room.shape, dtype=dtypes.parse(room.dtype).as_torch())
 
     def append(self, rows: NDArray) -> _Rows:
-        new, end = (rows.data if is_torch(rows.data) else to_torch(rows.data)), self._count + rows.shape[0]
+        new, end = as_torch(rows), self._count + rows.shape[0]
         if end > len(self._room) or new.device != self._room.device:
             kept, self._room = self._room, new.new_empty((max(2 * end, len(self._room)), *new.shape[1:]))
             self._room[: self._count] = kept[: self._count]

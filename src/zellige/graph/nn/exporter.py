@@ -11,7 +11,7 @@ from typing import Any
 
 from zellige.errors import ArgumentError
 from zellige.graph import nodes, types
-from zellige.graph.arrays import NDArray, is_torch, map_arrays, to_torch
+from zellige.graph.arrays import as_torch
 from zellige.graph.builder import BlockBuilder
 from zellige.graph.errors import GraphTypeError
 from zellige.graph.module import IRModule
@@ -125,11 +125,8 @@ class Compiled:
                 f"these parameters have no data: {', '.join(missing)}", hint="set their .data"
             )
 
-        def on_device(array: NDArray) -> Any:
-            return (array.data.detach() if is_torch(array.data) else to_torch(array.data)).to(device)
-
         self._built, self._methods = built, dict(zip(spec.method_names, spec.method_specs, strict=True))
-        self.params = map_arrays([weight.data for _, weight in weights], on_device)
+        self.params = tuple(as_torch(weight.data).detach().to(device) for _, weight in weights)
         self.effects = built[INITIALISE]() if INITIALISE in built.module else ()
 
     def __getitem__(self, name: str) -> Callable[..., Any]:

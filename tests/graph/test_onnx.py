@@ -302,3 +302,22 @@ def test_the_manual_lists_the_operators():
     assert all(
         onnx.defs.get_schema(name).all_function_opset_versions for name in expanded if onnx.defs.has(name)
     )
+
+
+@pytest.mark.parametrize("spoilt", ["nothing", "query", "key", "value", "mask"])
+def test_fused_attention_zeroes_nan_weights_as_the_model_says(spoilt):
+    model = parsed("""
+        (float[2,3,16] q, float[2,16,5] k, float[2,5,16] v, float[2,3,5] mask) => (float[2,3,16] y)
+        <float zero = {0}> {
+        product = MatMul(q, k)  scores = Add(product, mask)  weights = Softmax(scores)
+        lost = IsNaN(weights)  kept = Where(lost, zero, weights)  y = MatMul(kept, v)
+    }""")
+    shapes = {"query": (2, 3, 16), "key": (2, 16, 5), "value": (2, 5, 16), "mask": (2, 3, 5)}
+    arrays = {name: floats(*shape) for name, shape in shapes.items()}
+    arrays["mask"][1, 2] = -np.inf
+    if spoilt in arrays:
+        arrays[spoilt][:, 1, 0] = np.nan
+    built = graph.build(graph.from_onnx(model), "cpu")
+    assert any("attention" in name for name in built.kernel_names())
+    want = in_onnx_runtime(model, [*arrays.values()])
+    np.testing.assert_allclose(built(*arrays.values()), want, atol=1e-4)

@@ -183,10 +183,13 @@ def _attention() -> PatternMatchingRewriter:
             heads = [R.expand_dims(x, 0) if len(scores) == 3 else x for x in operands]
             orders = [0, 2, 1, 3], [0, 3, 1, 2], [0, 2, 1, 3]
             query, key, value = map(R.permute_dims, heads, orders)
-            is_nan = zero not in found or blind in found
-            result = R.nn.attention(query, key, value, added, scale, causal, masked_is_nan=is_nan)
+            result = R.nn.attention(query, key, value, added, scale, causal, masked_is_nan=True)
             result = R.permute_dims(result, orders[0])
-            result = R.where(found[blind], found[zero], result) if blind in found else result
+            if blind in found:
+                result = R.where(found[blind], found[zero], result)
+            elif zero in found:  # One NaN score makes all of a query's weights NaN, and so all zero.
+                unweighted = R.sum(R.multiply(heads[2], found[zero]), -2, True)
+                result = R.where(R.isnan(result), unweighted, result)
             return R.squeeze(result, 0) if len(scores) == 3 else result
 
         return _keeps_type(expr, fused)

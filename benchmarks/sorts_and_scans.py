@@ -1,4 +1,4 @@
-"""Times `T.topk`, `T.sort`, `T.argmax` and `T.cumsum` on rows that fit a tile, beside PyTorch."""
+"""Times `T.topk`, `T.sort`, `T.argmax` and `T.cumsum` on rows that fit a tile, and compiled long sorts."""
 
 import torch
 from contest import DEVICE, GPU, hardware, microseconds, randn, rotation
@@ -62,6 +62,14 @@ def compare_topk(length, k, dtype):
     compare(f"{k} of {length}, {dtype}", length, lambda x: topk(x, k, dtype)[0], theirs, dtype)
 
 
+def compare_compiled(length, k):
+    def theirs(x):
+        return (x.sort(descending=True) if k == length else x.topk(k)).values
+
+    torch.compiler.reset()
+    compare(f"{k} of {length}, compiled", length, torch.compile(theirs, backend="zellige"), theirs)
+
+
 if __name__ == "__main__":
     print(f"{hardware()} ({DEVICE}): Zellige, the peer, and the ratio of their speeds")
     for length, k in [(256, 8), (4096, 64), (64, 64), (1024, 1024), (4096, 4096)]:
@@ -71,3 +79,5 @@ if __name__ == "__main__":
     for length in (32, 256, 4096):
         compare(f"argmax of {length}", length, argmax, lambda x: x.argmax(1))
         compare(f"cumsum of {length}", length, cumsum, lambda x: x.cumsum(1))
+    for length, k in [(32768, 32768), (150_000, 150_000), (150_000, 50), (150_000, 1000)]:
+        compare_compiled(length, k)

@@ -52,9 +52,24 @@ def test_long_rows_are_merged(device):
 
 
 def test_a_gpu_merges_rows_without_a_race():
-    x = with_ties(1030, device="cpu")
+    x, distinct = with_ties(1030, device="cpu"), torch.randperm(4200).int()
     with zellige.target("simulator"):
-        in_one_graph(lambda x: x.sort(stable=True), (x,))
+        in_one_graph(lambda x, distinct: (x.sort(stable=True), distinct.topk(2)), (x, distinct))
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int64, torch.float64])
+def test_the_first_of_long_rows_are_those_of_a_stable_sort(device, dtype):
+    info = (torch.finfo if dtype.is_floating_point else torch.iinfo)(dtype)
+    odd = [info.min, info.max, 0, 1, *[-0.0, -torch.nan, -torch.inf] * dtype.is_floating_point]
+    x = torch.tensor(odd, dtype=dtype)[torch.randint(len(odd), (11, 1500))]
+    x[1], x[2], x[3], x[4] = info.min, info.max, torch.arange(1500) // 6, x[4].sort().values
+    x, largest = x.to(device), dtype != torch.int64
+    built = graph.build(exported(lambda x: [x.topk(k, largest=largest) for k in (0, 70, 1500)], x))
+    found, expected = built(x), x.sort(descending=largest, stable=True)
+    for values, order in zip(found[::2], found[1::2], strict=True):
+        assert torch.equal(order, expected.indices[:, : order.shape[1]])
+        assert torch.equal(values.nan_to_num(), x.gather(1, order).nan_to_num())
+    assert [each.shape[1] for each in found[::2]] == [0, 70, 1500]
 
 
 def test_rows_of_any_length_are_sorted(device):

@@ -12,10 +12,8 @@ from zellige.graph.nodes import Call, Expr
 from zellige.graph.ops import composing as c
 from zellige.graph.ops import rules
 from zellige.graph.ops.composing import composite, demand, dtype_of, shape_of
-from zellige.graph.ops.deferred import row_kernels, t
+from zellige.graph.ops.deferred import row_kernels, sorting, t, tailored
 from zellige.graph.ops.registry import call, operator
-
-_MOST_MERGES = 4
 
 
 def _as_rows(x: Expr, axis: int) -> tuple[Expr, Callable[[Expr], Expr]]:
@@ -70,21 +68,10 @@ def _numpy_sort(x: np.ndarray, descending: bool, most: int | None) -> tuple[np.n
 
 
 def _lower_sort(call: Call, x: Any) -> Any:
-    (rows, length), descending, most = x.shape, call.attrs.descending, call.attrs.most
-    width = row_kernels.sort_width(dims.bounds(length)[1])
-    tiles, kept = (length + width - 1) // width, min(most or width, width)
-
-    def results(*shape: Any) -> Any:
-        return (shape, x.dtype), (shape, "int64", (0, length - 1))
-
-    program = row_kernels.sort_tiles(x.dtype, descending, width, kept)
-    runs = t.call_kernel(program, (x, None, None), results(rows, tiles, kept))
-    found = tuple(t.reshape(each, (rows, tiles * kept)) for each in runs)
-    # Merging four runs at a time searches little more than two at a time, in half the launches.
-    for turn in range(turns := min((max(dims.bounds(tiles)[1] - 1, 0).bit_length() + 1) // 2, _MOST_MERGES)):
-        program = row_kernels.merge(x.dtype, descending, kept, turn, turns)
-        found = t.call_kernel(program, (*found, None, None), results(rows, tiles * kept))
-    return tuple(t.window(each, {1: (0, call.struct_info.fields[0].dims[1], 1)}) for each in found)
+    length, shape = x.shape[1], call.struct_info.fields[0].dims
+    constants = x.dtype, call.attrs.descending, dims.bounds(length)[1], call.attrs.most
+    results = (shape, x.dtype), (shape, "int64", (0, length - 1))
+    return t.call_kernel(tailored.Tailored(sorting.sort_rows, 0, constants), (x, None, None), results)
 
 
 def _sort_type(x: Any, descending: bool, most: int | None) -> types.StructInfo:

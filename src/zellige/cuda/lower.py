@@ -19,7 +19,7 @@ from zellige.cuda.fences import fence_asynchronous_reads
 from zellige.cuda.gemm import by_hand, instruction, liveness, plan, rotation, sharing, waits, wgmma
 from zellige.cuda.isa import WARPGROUP, CudaProgram
 from zellige.cuda.moves import CudaMoves
-from zellige.cuda.pipeline import fills, occupancy, prefetch, roles, specialize, steps, stores, tables, tma
+from zellige.cuda.pipeline import ahead, occupancy, roles, specialize, steps, stores, tma
 from zellige.errors import ResourceError, UnsupportedError
 from zellige.ir import Block, Buffer, Call, For, If, Kernel, Parallel, Stmt, While, arith, build, walk
 from zellige.ir.facts import Facts
@@ -85,19 +85,6 @@ def _place_fragments(s: Lowering) -> Block:
     return body
 
 
-def _prepare_fills(s: Lowering) -> Block:
-    """A gemm's fragment gets no landing tile that would leave a block alone on its multiprocessor."""
-    facts, scopes = s.ledger.assumptions, ["shared", "fragment"] * s.attempt.specialises
-    body = tables.read_through(s.body, lambda buffer: facts.is_constant(buffer, s.written))
-    choices = [fills.prepare_fills(body, s.written, facts, lands) for lands in (scopes, scopes[:1])]
-    sizes = {choice: specialize.shared_bytes_as_written(choice, 2) for choice in choices}
-    return max(choices, key=lambda choice: min(occupancy.blocks_that_fit(sizes[choice], s.target), 2))
-
-
-def _prefetch_loads(s: Lowering) -> Block:
-    return prefetch.prefetch_loads(s.body, s.written, s.least_stages, steps.spare_bytes(s), s.ledger)
-
-
 def _plan_gemms(s: Lowering) -> Block:
     threads, blocks = s.kernel.threads, s.kernel.hints.get("min_blocks") or 1
     # With room for a producer, or for the blocks that the program wants on each multiprocessor.
@@ -119,26 +106,6 @@ def _swizzle(s: Lowering, buffers: Iterable[Buffer], limits: Mapping[Buffer, int
     for tile in (buffer for buffer in buffers if buffer.scope == "shared"):
         if swizzle := Swizzle.widest_for(tile, limits.get(tile, BANK_ROW_BYTES)):
             s.ledger.addresses.swizzles[tile] = swizzle
-
-
-def _deepen_pipelines(s: Lowering) -> None:
-    """A pipeline of one stage overlaps nothing, so it gets a second if there is room."""
-    if occupancy.blocks_that_fit(2 * specialize.shared_bytes_as_written(s.body), s.target):
-        s.least_stages = 2
-
-
-def _has_short_trips(s: Lowering) -> bool:
-    return s.attempt.spends_spare_memory and bool(walk.calls(s.body, "ldmatrix", "sparse_gemm"))
-
-
-def _load_further_ahead(s: Lowering) -> None:
-    """A trip of hand-driven or sparse products can end before the next one's cp.async does."""
-    loops = (stmt for stmt in walk.statements(s.body) if isinstance(stmt, For) and stmt.stages)
-    streamed = sum(tile.size_bytes for tile in walk.written_roots(loops) if tile.scope == "shared")
-    used = specialize.shared_bytes_as_written(s.body)
-    now, then = (occupancy.blocks_that_fit(used + more, s.target) for more in (0, 3 * streamed))
-    if then >= min(now, 2):
-        s.least_stages = 4
 
 
 def _infer_layouts(s: Lowering) -> Block:
@@ -282,12 +249,12 @@ _PASSES = (
     _pass("split_crews", splitting.split_crews, _has_crews),
     _pass("converge", _converge, after="widen"),
     _pass("place_fragments", _place_fragments),
-    _pass("prepare_fills", _prepare_fills, _has_pipelines, after="place_fragments"),
+    _pass("prepare_fills", ahead.prepare_fills, _has_pipelines, after="place_fragments"),
     _pass("plan_gemms", _plan_gemms, after="place_fragments", stage="planned"),
-    _pass("deepen_pipelines", _deepen_pipelines, lambda s: s.attempt.spends_spare_memory),
+    _pass("deepen_pipelines", ahead.deepen_pipelines, lambda s: s.attempt.spends_spare_memory),
     _pass("issue_by_hand", lambda s: by_hand.issue(s.body, s.target), after="deepen_pipelines"),
     _pass("specialize", steps.split_roles, steps.may_specialize, after="plan_gemms"),
-    _pass("load_further_ahead", _load_further_ahead, _has_short_trips, after="specialize"),
+    _pass("load_further_ahead", ahead.load_further_ahead, ahead.has_short_trips, after="specialize"),
     _pass("widen_stores", steps.widen_stores, lambda s: s.attempt.spends_spare_memory, after="specialize"),
     _pass("store_by_tma", lambda s: stores.store_by_tma(s.current, s.ledger), _has_roles),
     _pass("expand_tile_operations", lambda s: normalize.expand_tile_operations(s.body, s.thread)),
@@ -299,7 +266,7 @@ _PASSES = (
     ),
     _pass("rotate_loops", lambda s: rotation.rotate_loops(s.body), steps.may_rotate),
     _pass("split_interior", lambda s: interior.split_interior(s.body, Uniformity(s.current).varies)),
-    _pass("prefetch_loads", _prefetch_loads, _is_whole),
+    _pass("prefetch_loads", ahead.prefetch_loads, _is_whole),
     _pass("place_waits", lambda s: waits.place_waits(s.body), _is_whole, after="rotate_loops"),
     _pass("await_gemms", instructions.await_gemms, _is_crew),
     _pass("keep_operands_alive", lambda s: liveness.keep_operands_alive(s.body), after="place_waits"),
@@ -352,11 +319,11 @@ def lower(
     used = features_of(kernel)
     try:
         code = clusters.in_hardware(kernel, target) if "clusters" in used else kernel
-        if "roles" in features_of(code) and _is_pipelined_anew(kernel):
+        if "roles" in features_of(code) and (in_order := _pipelined_anew(kernel)):
             notes.add(
                 "the compiler's own pipeline for T.Pipelined takes the place of the program's mbarriers"
             )
-            code = without(kernel, *_BY_HAND)
+            code = in_order
         elif "roles" in features_of(code):
             return run(Attempt(attempts[0].uses_wgmma, has_crews=True), code)
         code = without(code, "scheduling")
@@ -373,14 +340,15 @@ def lower(
     raise AssertionError("the last attempt must not decline")
 
 
-def _is_pipelined_anew(kernel: Kernel) -> bool:
-    """Whether its roles can run in source order, and leave a loop that gets a producer and more stages."""
+def _pipelined_anew(kernel: Kernel) -> Kernel | None:
+    """With its roles in source order, if that leaves a loop that gets a producer and more stages."""
     is_alone = not walk.calls(kernel.body, "remote_copy", "remote_store", "remote_arrive")
     if is_alone and any(isinstance(stmt, For) and stmt.stages for stmt in walk.statements(kernel.body)):
         with contextlib.suppress(UnsupportedError):
-            body = without(kernel, *_BY_HAND).body
-            return specialize.feeds_a_gemm(body) and not walk.holds(body, While)
-    return False
+            code = without(kernel, *_BY_HAND)
+            if specialize.feeds_a_gemm(code.body) and not walk.holds(code.body, While):
+                return code
+    return None
 
 
 def _program(s: Lowering) -> CudaProgram:

@@ -1,0 +1,40 @@
+"""The passes that decide what a pipelined loop loads ahead, and how far, by TMA or by cp.async."""
+
+from __future__ import annotations
+
+from zellige.cuda.attempts import Lowering
+from zellige.cuda.pipeline import fills, occupancy, prefetch, specialize, steps, tables
+from zellige.ir import Block, For, walk
+
+
+def prepare_fills(s: Lowering) -> Block:
+    """A gemm's fragment gets no landing tile that would leave a block alone on its multiprocessor."""
+    facts, scopes = s.ledger.assumptions, ["shared", "fragment"] * s.attempt.specialises
+    body = tables.read_through(s.body, lambda buffer: facts.is_constant(buffer, s.written))
+    choices = [fills.prepare_fills(body, s.written, facts, lands) for lands in (scopes, scopes[:1])]
+    sizes = {choice: specialize.shared_bytes_as_written(choice, 2) for choice in choices}
+    return max(choices, key=lambda choice: min(occupancy.blocks_that_fit(sizes[choice], s.target), 2))
+
+
+def deepen_pipelines(s: Lowering) -> None:
+    """A pipeline of one stage overlaps nothing, so it gets a second if there is room."""
+    if occupancy.blocks_that_fit(2 * specialize.shared_bytes_as_written(s.body), s.target):
+        s.least_stages = 2
+
+
+def has_short_trips(s: Lowering) -> bool:
+    return s.attempt.spends_spare_memory and bool(walk.calls(s.body, "ldmatrix", "sparse_gemm"))
+
+
+def load_further_ahead(s: Lowering) -> None:
+    """A trip of hand-driven or sparse products can end before the next one's cp.async does."""
+    loops = (stmt for stmt in walk.statements(s.body) if isinstance(stmt, For) and stmt.stages)
+    streamed = sum(tile.size_bytes for tile in walk.written_roots(loops) if tile.scope == "shared")
+    used = specialize.shared_bytes_as_written(s.body)
+    now, then = (occupancy.blocks_that_fit(used + more, s.target) for more in (0, 3 * streamed))
+    if then >= min(now, 2):
+        s.least_stages = 4
+
+
+def prefetch_loads(s: Lowering) -> Block:
+    return prefetch.prefetch_loads(s.body, s.written, s.least_stages, steps.spare_bytes(s), s.ledger)

@@ -96,11 +96,16 @@ def test_do_not_specialize_shares_a_search_but_not_a_kernel(timed):
     assert tuned(7)(torch.ones(7)).tolist() == [2] * 7 and timed == BLOCKS
 
 
-@pytest.mark.parametrize("reference", [lambda x: 2 * x, None])
-def test_a_fast_but_wrong_candidate_loses(reference):
+def loses_or_stops_the_search(reference):
+    if reference is None:
+        return pytest.raises(TuningError, match=r"(?s)different results.*ref_prog")
+    return pytest.warns(ZelligeWarning, match="1 of the configurations")
+
+
+def test_a_fast_but_wrong_candidate_loses():
     configs = [{"block": 64, "factor": 2.5}, {"block": 32}, {"block": 128}]
     with pytest.warns(ZelligeWarning, match=r"(?s)1 of the configurations .* gave wrong results.*2\.5"):
-        assert tuned_scale(configs, ref_prog=reference)(100).config == {"block": 32}
+        assert tuned_scale(configs, ref_prog=lambda x: 2 * x)(100).config == {"block": 32}
 
 
 def test_a_candidate_that_fails_to_trace_is_skipped():
@@ -324,8 +329,8 @@ def test_only_a_near_miss_is_forgiven_when_every_candidate_has_one():
     assert tuned_shift([1, 1], ref_prog=torch.clone, max_mismatched_ratio=0.01)() == 0
 
 
-@pytest.mark.parametrize("shifts", [[1, 0], [1, 1, 0, 0], [1, 2, 3, 4, 5, 6, 7, 8, 9]])
-def test_without_a_reference_or_a_majority_nothing_is_chosen(shifts):
+@pytest.mark.parametrize("shifts", [[1, 0], [1, 1, 1, 0], [0, 0, 1], [1, 2, 3, 4, 5, 6, 7, 8, 9]])
+def test_without_a_reference_candidates_must_all_agree(shifts):
     with pytest.raises(TuningError, match=r"(?s)different results.*ref_prog"):
         tuned_shift(shifts)()
     assert tuned_shift(shifts, skip_check=True)() == 0
@@ -344,8 +349,8 @@ def test_a_stored_or_shared_choice_is_checked_on_new_values():
     shared = tuned_shift([1, 0, 0], do_not_specialize=["x"])
     assert shared(999) == 0
     for tuned in (tuned_shift([1, 0, 0]), shared):
-        with pytest.warns(ZelligeWarning, match="others agree"):
-            assert tuned() == 1
+        with loses_or_stops_the_search(None):
+            tuned()
 
 
 @pytest.mark.parametrize("reference", [lambda x, calls: (calls.add_(1), x)[1], None])
@@ -361,9 +366,9 @@ def test_an_argument_that_is_written_beside_a_result_counts_too(reference):
             calls[0] += 1 + (block == 64)
         return out
 
-    with pytest.warns(ZelligeWarning, match="1 of the configurations"):
+    with loses_or_stops_the_search(reference):
         counted(torch.ones(1), calls := torch.zeros(1, dtype=torch.int32))
-    assert calls == 1
+    assert calls == (reference is not None)
 
 
 def test_a_tuned_function_follows_what_its_closure_holds_now():
@@ -408,16 +413,16 @@ def test_a_lazy_kernel_is_checked_again_at_an_odder_size_or_count(size, count, r
     with set_autotune_inputs(first) if supply == "captured" else contextlib.nullcontext():
         kernel = tuned_doubling({"drops_the_rest": True}, ref_prog=reference, **keywords)
     assert torch.equal(kernel(*first), doubled(*first)) and kernel.config["block"] == 64
-    with pytest.warns(ZelligeWarning, match="1 of the configurations"):
+    with loses_or_stops_the_search(reference):
         assert torch.equal(kernel(x := torch.rand(size), count), doubled(x, count))
-    assert kernel.config == {"block": 32}
+        assert kernel.config == {"block": 32}
 
 
 @pytest.mark.parametrize("reference", [doubled, None])
 def test_a_warm_up_on_zeros_hides_no_mistake(reference, tmp_path):
     kernel, x = tuned_doubling({"factor": 3}, ref_prog=reference), torch.zeros(128)
-    with pytest.warns(ZelligeWarning, match="1 of the configurations"):
+    with loses_or_stops_the_search(reference):
         assert not kernel(x, 128).any() and not x.any()
-    zellige.export.save(kernel, tmp_path / "kernel")
-    for run in (kernel, zellige.export.load(tmp_path / "kernel")):
-        assert torch.equal(run(x + 1, 128), x + 2)
+        zellige.export.save(kernel, tmp_path / "kernel")
+        for run in (kernel, zellige.export.load(tmp_path / "kernel")):
+            assert torch.equal(run(x + 1, 128), x + 2)

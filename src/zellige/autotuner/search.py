@@ -225,7 +225,7 @@ class Search:
         self._attempt_all("checking", check)
         if not all(candidate.outcome.flaw for candidate in self._candidates):
             self._drop_wrong(lambda outcome: outcome.flaw and f"{outcome.flaw}, unlike in others")
-        self._side_with_the_majority()
+        self._require_agreement()
         if self._candidates[1:] and (varied := trials.varied(self.sample)):
             self._compare_on(varied)
         if wrong := [failure for failure in self._failures if isinstance(failure[1], WrongResult)]:
@@ -243,22 +243,19 @@ class Search:
                 candidate.outcome = Outcome(f"with random values for its constant inputs, {error}")
         if not all(candidate.outcome.flaw for candidate in self._candidates):
             self._drop_wrong(lambda outcome: outcome.flaw)
-            self._side_with_the_majority()
+            self._require_agreement()
 
-    def _side_with_the_majority(self) -> None:
-        """With no reference, the right results are those that more than half of the candidates agree on."""
+    def _require_agreement(self) -> None:
+        """With no reference nothing says which results are right: most candidates may share a mistake."""
         groups = collections.Counter(candidate.outcome.agreement for candidate in self._candidates)
-        ((usual, count),) = groups.most_common(1)
-        if count < len(self._candidates) and (usual is None or 2 * count <= len(self._candidates)):
+        if len(groups) > 1 or groups[None] > 1:
             examples = {c.outcome.agreement: c.config for c in reversed(self._candidates)}
             raise TuningError(
-                f"the configurations of {self._name} give different results, and none has a majority",
+                f"the configurations of {self._name} give different results",
                 calling_line(),
                 notes=[f"{config} is one of {groups[group]}" for group, config in examples.items()],
                 hint="pass ref_prog to tell which is right, or skip_check=True if they may differ",
             )
-        reason = f"{count} others agree on different results"
-        self._drop_wrong(lambda outcome: outcome.agreement != usual and reason)
 
     def _drop_wrong(self, reason: Callable[[Outcome], object]) -> None:
         for candidate in self._candidates:

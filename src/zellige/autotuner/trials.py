@@ -24,7 +24,7 @@ _ALL_ONES = 0xFF
 
 
 class WrongResult(AssertionError):
-    """A candidate ran, and its results are not those of the reference or of most other candidates."""
+    """A candidate ran, and its results are not those of the reference, or have a flaw that others lack."""
 
 
 class Outcome(NamedTuple):

@@ -1,5 +1,6 @@
 """Visitors, pipelines, the passes' edges, and composite functions that are given to tile kernels."""
 
+import contextlib
 import subprocess
 import sys
 
@@ -266,6 +267,50 @@ def test_a_merged_function_is_given_to_one_kernel():
     mine = tr.CallKernels({"mine": lambda f: exp_times_sin if len(f.params) == 2 else None})(merged)
     assert graph.build(mine).kernel_names() == ["exp_times_sin", "abs"]
     assert_same_values(function, mine, n=5)
+
+
+@TL.prim_func
+def exp_and_its_sin(x: TL.Tensor((4,)), first: TL.Tensor((4,)), second: TL.Tensor((4,))):
+    with TL.Kernel(1):
+        for i in TL.Parallel(4):
+            first[i], second[i] = TL.exp(x[i]), TL.sin(TL.exp(x[i]))
+
+
+@pytest.mark.parametrize(
+    ("body", "fits"),
+    [
+        (lambda x, y: R.exp(x) * R.sin(y), True),
+        (lambda x, y: R.sin(y) * R.exp(x), False),
+        (lambda x, y: R.exp(x) * R.exp(y), False),
+    ],
+)
+def test_a_merged_function_that_is_not_what_its_kernel_computes_is_refused(body, fits):
+    patterns = [
+        ("mine.exp", is_op("relax.exp")(A)),
+        ("mine.sin", is_op("relax.sin")(A)),
+        ("mine.times", A * B),
+    ]
+    function = function_of([("n",), ("n",)], body)
+    merged = tr.MergeCompositeFunctions()(tr.FuseOpsByPattern(patterns)(function))
+    with (
+        contextlib.nullcontext()
+        if fits
+        else pytest.raises(graph.RewriteError, match="exp_times_sin was tried")
+    ):
+        assert_same_values(function, tr.CallKernels({"mine": exp_times_sin})(merged), n=5)
+    assert "call_tir" in tr.CallKernels({"mine": exp_times_sin}, verify=False)(merged).script()
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_results_that_are_read_in_another_order_than_the_kernels_are_refused(step):
+    def body(x):
+        first, second = ((inner := R.exp(x)), R.sin(inner))[::step]
+        return R.negative(first) / R.abs(second)
+
+    function = function_of([(4,)], body)
+    fused = tr.FuseOpsByPattern([("mine", is_op("relax.sin")(is_op("relax.exp")(A)))])(function)
+    with contextlib.nullcontext() if step == 1 else pytest.raises(graph.RewriteError, match="in that order"):
+        assert_same_values(function, tr.CallKernels({"mine": exp_and_its_sin})(fused))
 
 
 def test_a_kernel_that_does_not_fit_is_refused():

@@ -6,7 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from zellige.graph import analysis, dims, nodes, types
+from zellige.errors import ZelligeError
+from zellige.graph import analysis, dims, nodes, types, verification
 from zellige.graph import ops as R
 from zellige.graph.builder import Blocks, Names
 from zellige.graph.dpl.matcher import Matcher
@@ -114,10 +115,19 @@ def _operands(function: Function, kernel: PrimFunc, rule: FusionPattern | None) 
     return [*operands, *(param for param in function.params if isinstance(param.ty, types.ShapeStructInfo))]
 
 
+def _verify_in_place_of(function: Function, replaced: Function, kernel: PrimFunc) -> None:
+    try:
+        verification.assert_same_results(function, replaced)
+    except ZelligeError as error:
+        error.notes += (f"{kernel.name} was tried in place of", *function.script().splitlines())
+        error.hint = "take the tensors in that order; verify=False skips this comparison"
+        raise
+
+
 class _KernelCaller(Mutator):
-    def __init__(self, kernels: Mapping[str, Any], rules: Mapping[str, FusionPattern]) -> None:
+    def __init__(self, kernels: Mapping[str, Any], rules: Mapping[str, FusionPattern], verifies: bool):
         super().__init__()
-        self.kernels, self.rules = kernels, rules
+        self.kernels, self.rules, self.verifies = kernels, rules, verifies
 
     def visit_function_(self, op: Function) -> Expr:
         name = op.attrs.get("Composite") or op.attrs.get("Codegen", "")
@@ -134,23 +144,30 @@ class _KernelCaller(Mutator):
         # A kernel that does not ask for the sizes reads them from its tensors.
         counted = len(tensors) + len(getattr(op.ret_ty, "fields", [None]))
         extra = sizes if len(kernel.program.func.params) > counted and sizes else None
-        return op.with_body(Blocks(Names()).finish(R.call_tir(kernel, tensors, op.ret_ty, extra)))
+        replaced = op.with_body(Blocks(Names()).finish(R.call_tir(kernel, tensors, op.ret_ty, extra)))
+        # No pattern orders these operands and results, but the way in which the graph happens to be spelt.
+        if self.verifies and ("Codegen" in op.attrs or isinstance(op.ret_ty, types.TupleStructInfo)):
+            _verify_in_place_of(op, replaced, kernel)
+        return replaced
 
 
-def CallKernels(kernels: Mapping[str, Any], patterns: Iterable[Any] = (), *, verify: bool = False) -> Pass:
+def CallKernels(
+    kernels: Mapping[str, Any], patterns: Iterable[Any] = (), *, verify: bool | None = None
+) -> Pass:
     """Replaces the body of each function whose `Composite` or `Codegen` is a key by a call of that kernel.
 
     In place of a tile program, a value may be a function that makes one from the graph function, or returns
-    None to decline. With `verify`, both versions run on random inputs and must agree.
+    None to decline. With `verify`, both versions run on random inputs and must agree. By default that is done
+    for the functions that have a `Codegen` or several results.
     """
     rules = {rule.name: rule for rule in map(fusion_pattern, patterns)}
 
     def call_kernels(mod: IRModule) -> IRModule:
-        result = mod.map_functions(lambda function: _KernelCaller(kernels, rules).visit_expr(function))
+        result = mod.map_functions(
+            lambda each: _KernelCaller(kernels, rules, verify is None).visit_expr(each)
+        )
         if verify:
-            from zellige.graph.verification import assert_same_results
-
-            assert_same_results(mod, result)
+            verification.assert_same_results(mod, result)
         return result
 
     return ModulePass("CallKernels", call_kernels)

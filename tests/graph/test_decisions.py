@@ -39,6 +39,11 @@ def by_matching(value):
         lambda x, n: {1: True}.get(n),
         lambda x, n: by_matching(n),
         lambda x, n: x.struct_info.shape == (4,),
+        lambda x, n: R.sum(x) in {0, 1},
+        lambda x, n: {True: 1}.get(x > ZERO),
+        lambda x, n: ZERO in {0},
+        lambda x, n: x.struct_info.shape in {(4,)},
+        lambda x, n: R.prim_value(n) in {3},
         lambda x, n: R.prim_value(n),
         lambda x, n: R.prim_value(n) == 3,
     ],
@@ -57,6 +62,7 @@ def test_python_cannot_decide_on_a_run_time_value_in_a_builder(decide):
         lambda x, n: x.dtype == "float32" and x.dtype != "int32",
         lambda x, n: x.struct_info.shape == (n,),
         lambda x, n: R.prim_value(3) == 3 and not R.prim_value(0),
+        lambda x, n: R.prim_value(3) in {3} and {(2, 3): True}.get(R.shape([2, 3])),
         lambda x, n: not R.tuple() and x.same_as(x) and {x: 1}[x],
     ],
 )
@@ -77,6 +83,19 @@ def test_a_script_looks_up_no_graph_value_among_numbers():
         @R.function
         def main(x: R.Tensor((), "int32")):
             return x if x in {0, 1} else -x
+
+
+def test_a_helper_of_a_script_looks_up_no_scalar_and_other_code_may_keep_its_node():
+    def sign_of(x):
+        return {0: x}.get(x, -x)
+
+    with pytest.raises(GraphError, match="known only at run time"):
+
+        @R.function
+        def main(x: R.Tensor((), "int32")):
+            return sign_of(x)
+
+    assert {ZERO: 1}[ZERO] == 1
 
 
 def test_a_callback_compares_nodes_but_decides_on_no_value():

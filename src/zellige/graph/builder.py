@@ -215,7 +215,8 @@ class BlockBuilder:
         self._begin_binding_block()
         token = in_builder.set(self)
         try:
-            yield
+            with nodes.checking_keys():
+                yield
         finally:
             in_builder.reset(token)
             self._open.pop()

@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass
 from numbers import Real
 from typing import Any, ClassVar, Literal
@@ -184,6 +186,36 @@ class Data(Expr):
         return True
 
 
+def _hash_unless_a_number(self: Data) -> int:
+    if is_writing() and user_asks() and _may_be_a_condition(self.struct_info):
+        raise undecidable(self, "compare it by R.equal; to keep the node in a dict or a set, use id(x)")
+    return Expr.__hash__(self)
+
+
+_writers, _writers_lock = list[None](), threading.Lock()
+
+
+@contextmanager
+def checking_keys() -> Iterator[None]:
+    """Refuses `x in {0, 1}` while a graph is written. At other times this hash would only slow the passes."""
+    with _writers_lock:
+        _writers.append(None)
+        Data.__hash__ = _hash_unless_a_number  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        with _writers_lock:
+            _writers.pop()
+            if not _writers:
+                Data.__hash__ = Expr.__hash__  # type: ignore[assignment]
+
+
+def _as_keys(*values: Any) -> tuple[Any, ...]:
+    if is_writing() and (symbolic := [each for each in values if isinstance(each, dims.Symbolic)]):
+        raise undecidable(f"the dimension {symbolic[0]}", _IN_THE_GRAPH)
+    return values
+
+
 def _may_be_a_condition(type_: StructInfo | None) -> bool:
     """Of any other value, as in `matches.get(pattern) or default`, only its presence can be asked."""
     if not isinstance(type_, TensorStructInfo):
@@ -300,7 +332,8 @@ class PrimValue(Expr):
         a, b = self.value, other.value if isinstance(other, PrimValue) else other
         return a == b if isinstance(a, Real) and isinstance(b, Real) else dims.equal_now(a, b)
 
-    __hash__ = Expr.__hash__
+    def __hash__(self) -> int:
+        return hash(*_as_keys(self.value)) if user_asks() else Expr.__hash__(self)
 
     def __bool__(self) -> bool:
         value: Any = self.value
@@ -332,7 +365,8 @@ class ShapeExpr(Expr):
             return self is other
         return len(self) == len(other) and all(map(dims.equal_now, self, map(dims.as_dim, other)))
 
-    __hash__ = Expr.__hash__
+    def __hash__(self) -> int:
+        return hash(_as_keys(*self.dims)) if user_asks() else Expr.__hash__(self)
 
     def __bool__(self) -> bool:
         return bool(self.dims) or not user_asks()

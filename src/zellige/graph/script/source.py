@@ -9,7 +9,7 @@ from typing import Any
 
 from zellige.errors import Span, ZelligeError
 from zellige.graph.errors import ScriptError, script_line
-from zellige.graph.nodes import PrimFunc
+from zellige.graph.nodes import PrimFunc, checking_keys
 from zellige.graph.script.evaluator import Evaluator
 
 
@@ -27,7 +27,8 @@ class Source:
         """Within the block, an error is reported at the line that `script_line` then holds."""
         token = script_line.set(Span(self.file, node.lineno))
         try:
-            yield
+            with checking_keys():
+                yield
         except ZelligeError as error:
             raise self._locate(error) from None
         except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:

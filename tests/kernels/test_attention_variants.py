@@ -150,6 +150,20 @@ def test_deterministic_gradients_use_no_atomics():
         assert ("atomic(" in programs.compile_attention_backward(tiles, form).prim_func.script()) != in_order
 
 
+def test_the_librarys_own_switch_asks_for_deterministic_gradients(interpreted, monkeypatch):
+    orders, choose = [], schedules.choose_for_gradient
+    monkeypatch.setattr(
+        "zellige.kernels._attention.operators.choose_for_gradient",
+        lambda *args: orders.append(args[-1]) or choose(*args),
+    )
+    kernels.use_deterministic_algorithms(True)
+    try:
+        check_batch(torch.randn(1, 1, 3, 8), *torch.randn(2, 1, 1, 4, 8), with_lse=False)
+    finally:
+        kernels.use_deterministic_algorithms(False)
+    assert orders == [True]
+
+
 @pytest.mark.parametrize(
     ("table", "lengths", "message"),
     [([0, 2], 5, "page"), ([-1, 0], 1, "page"), ([0, 1], 9, "length"), ([0, 1], -1, "length")],

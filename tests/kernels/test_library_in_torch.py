@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import zellige
 from zellige import kernels
+from zellige.errors import UnsupportedError
 from zellige.kernels import modeling, quant, transform
 from zellige.kernels.testing.numeric import assert_equal
 
@@ -105,7 +106,7 @@ def test_layers_have_the_gradients_of_autograd(device, name, compiles):
 
 
 def test_the_engram_gate_adds_to_a_main_gradient(device):
-    call = CALLS["modeling.engram.engram_gate"](Draw(device, tokens=5, hidden=64, image=True))
+    call = CALLS["modeling.engram.engram_gate"](Draw(device, tokens=5, hidden=64, image=False))
     ours, theirs = call.copy_of_args(), call.copy_of_args()
     for tensor in (*ours[:4], *theirs[:4]):
         tensor.requires_grad_()
@@ -117,6 +118,19 @@ def test_the_engram_gate_adds_to_a_main_gradient(device):
     assert_close((ours[2].main_grad - 1).bfloat16(), theirs[2].grad)
     for position in (0, 1, 3):
         assert_close(ours[position].grad, theirs[position].grad)
+
+
+def test_a_traced_gate_with_a_main_gradient_refuses_a_second_derivative(device):
+    call = CALLS["modeling.engram.engram_gate"](Draw(device, tokens=5, hidden=64, image=False))
+    args, gate = call.copy_of_args(), modeling.engram.engram_gate
+    args[0].requires_grad_()
+    args[2].requires_grad_().main_grad = torch.zeros(4, 64, device=device)
+    compiled = torch.compile(lambda *args: gate(*args), fullgraph=True, backend="eager")
+    (expected,), once = torch.autograd.grad(gate(*args).sum(), args[0]), args[2].main_grad.clone()
+    assert torch.equal(torch.autograd.grad(compiled(*args).sum(), args[0])[0], expected)
+    assert once.any() and torch.equal(args[2].main_grad, 2 * once)
+    with pytest.raises(UnsupportedError, match="second derivative"):
+        torch.autograd.grad(compiled(*args).sum(), args[0], create_graph=True)
 
 
 @pytest.mark.gpu

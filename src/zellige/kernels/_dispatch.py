@@ -19,7 +19,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils._pytree import tree_leaves
 
 import zellige
-from zellige.errors import ArgumentError
+from zellige.errors import ArgumentError, UnsupportedError
 from zellige.kernels._checks import LibraryArgumentError
 from zellige.kernels._tile_sizes import CPU, GPU, Tiler, ascend_tiler
 from zellige.runtime.arrays import Allocator, Device, torch_allocator
@@ -186,11 +186,28 @@ def apply(name: str, *args: Any, attribute: str | None = None) -> Any:
 
     Only that trace sees an `attribute` of an argument, though, so it is used if one has it.
     """
-    if is_dynamo_compiling() and not (attribute and any(hasattr(arg, attribute) for arg in args)):
-        from zellige.kernels import _operators
+    if not is_dynamo_compiling():
+        return LAYERS[name].apply(*args)
+    from zellige.kernels import _operators
 
-        return _operators.apply(name, *args)
-    return LAYERS[name].apply(*args)
+    if attribute and any(hasattr(arg, attribute) for arg in args):
+        return _operators.apply("_FirstDerivativeOnly", LAYERS[name].apply(*args))
+    return _operators.apply(name, *args)
+
+
+@layer
+class _FirstDerivativeOnly(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, result: torch.Tensor) -> torch.Tensor:
+        return result.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
+        if torch.is_grad_enabled():
+            raise UnsupportedError(
+                "this compiled layer has no second derivative", hint="drop create_graph=True"
+            )
+        return gradient
 
 
 def _refuse_odd_sizes(function_name: str, arguments: object) -> None:

@@ -109,7 +109,7 @@ def get_deterministic_algorithms() -> bool:
 
 
 def use_deterministic_algorithms(enabled: bool) -> None:
-    """Remembered only: every function is always deterministic."""
+    """Makes attention's gradient repeat bit for bit on a GPU. Every other function always does."""
     _settings.deterministic = bool(enabled)
 
 

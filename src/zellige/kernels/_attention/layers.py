@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from zellige.kernels import config
 from zellige.kernels._attention import operators
 from zellige.kernels._checks import shape_of
 from zellige.kernels._dispatch import apply, layer
@@ -29,7 +30,8 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, out_grad: Any, lse_grad: Any) -> tuple[torch.Tensor | None, ...]:
-        saved, in_order = ctx.saved_tensors, torch.are_deterministic_algorithms_enabled()
+        saved = ctx.saved_tensors
+        in_order = torch.are_deterministic_algorithms_enabled() or config.get_deterministic_algorithms()
         out_grad = torch.zeros_like(saved[6]) if out_grad is None else out_grad
         out_grad = out_grad if out_grad.stride(-1) == 1 else out_grad.contiguous()
         lse_grad = None if lse_grad is None else lse_grad.contiguous()

@@ -122,7 +122,7 @@ def a_tile_has_a_dynamic_size():
     @T.prim_func
     def program(x: T.Tensor((T.dynamic("n"),))):
         with T.Kernel(1):
-            T.copy(x, T.alloc_shared((x.shape[0],), "float32"))  # here
+            T.copy(x, T.alloc_fragment((x.shape[0],), "float32"))  # here
 
 
 @mistake("known only at run time", "T.exp")

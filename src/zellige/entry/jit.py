@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 from zellige.entry import keys, targets
 from zellige.entry.binding import ABSENT, binder
 from zellige.entry.kernel import JITKernel, accepts, compile, compiled_if_targeted, is_prim_func, uncompiled
+from zellige.entry.one_thread import refuse_repeated_atomics
 from zellige.entry.pass_configs import options_from
 from zellige.entry.staleness import Reach
 from zellige.errors import ArgumentError, ProgramError, Span, ZelligeWarning
@@ -90,7 +91,7 @@ class JITFunction:
             source_of(func)
         functools.update_wrapper(self, func)
         self.name: str = getattr(func, "__name__", type(func).__name__)
-        self.func, self.out_idx = func, out_idx
+        self.func, self.out_idx, self._spelling = func, out_idx, target
         self.signature = inspect.signature(func)
         self._target, self._options = targets.parse(target), options_from(pass_configs, compile_flags)
         self._pass_configs, self._compile_flags = dict(pass_configs or {}), compile_flags
@@ -159,6 +160,7 @@ class JITFunction:
         return code and Span(code.co_filename, code.co_firstlineno)
 
     def _kernel_from(self, prim_func: PrimFunc) -> JITKernel:
+        refuse_repeated_atomics(prim_func.func, self._spelling)
         return compiled_if_targeted(uncompiled(prim_func, self.out_idx, self._target, self._options))
 
     def _eager_arguments(self, args: tuple[Any, ...], named: Mapping[str, Any]) -> dict[str, Any]:
@@ -237,7 +239,7 @@ def compiled_together(
 
 
 def _text(prim_func: PrimFunc) -> Hashable:
-    return show(prim_func.func), tuple(prim_func.outputs)
+    return show(prim_func.func), tuple(prim_func.outputs), prim_func.resized
 
 
 def table_for(function: JITFunction, names: Iterable[str]) -> keys.Table[Any]:
@@ -252,6 +254,7 @@ def runtime_names(function: JITFunction) -> tuple[str, ...] | None:
 
 def variant(function: JITFunction, prim_func: PrimFunc, pass_configs: Mapping[Any, Any] | None) -> JITKernel:
     """A new kernel with the function's options and further `pass_configs`. Nothing is compiled yet."""
+    refuse_repeated_atomics(prim_func.func, function._spelling)
     options = options_from({**function._pass_configs, **(pass_configs or {})}, function._compile_flags)
     return uncompiled(prim_func, function.out_idx, function._target, options)
 

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 from zellige import dtypes
 from zellige.dtypes import DType
 from zellige.entry import targets
+from zellige.entry.one_thread import refuse_repeated_atomics
 from zellige.entry.pass_configs import options_from, with_annotations
 from zellige.entry.targets import TargetName
 from zellige.errors import ArgumentError, DeviceError
@@ -117,6 +118,7 @@ class JITKernel:
                 f"compile expected a T.prim_func, got {type(func).__name__}",
                 hint="decorate the function with @T.prim_func, or call the function that returns one",
             )
+        refuse_repeated_atomics(func.func, target)
         options = options_from(pass_configs, compile_flags)
         self._adopt(func, out_idx, targets.parse(target), options)
         compiled_if_targeted(self)
@@ -142,6 +144,7 @@ class JITKernel:
         self._launchers: dict[object, _Launchers] = {}
         self._loaded: dict[tuple[TargetName, Device], dict[Kernel, LoadedKernel]] = {}
         self._on_addresses: dict[tuple[TargetName, Device], Callable[..., Any]] = {}
+        self._resized: dict[tuple[int, ...], JITKernel] = {}
         self._latest: tuple[TargetName, Device] | None = None
         self.__call__ = opaque(lambda *args, **named: self._check_and_launch(args, named))
 
@@ -310,10 +313,24 @@ class JITKernel:
             }
         return self._loaded[target, device]
 
+    def _sized_for(self, args: Sequence[Any]) -> JITKernel:
+        """Shared tiles are planned at compile time, so each of their dynamic sizes gets its own kernel."""
+        if (resized := self.prim_func.resized) is None:
+            return self
+        values = self._signature.check(self._signature.arrange(tuple(args), {})).values
+        sizes = {var: values[var] for var in self.prim_func.sizes}
+        if (key := tuple(sizes.values())) not in self._resized:
+            program = replace(resized(sizes), resized=None)
+            out_idx = None if program.outputs else self.out_idx
+            self._resized[key] = uncompiled(program, out_idx, self._target, self._options)
+        return self._resized[key]
+
     def _check_and_launch(self, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
         signature = self._signature
         if named or len(args) != len(signature.inputs):
             args = signature.arrange(args, named)
+        if (sized := self._sized_for(args)) is not self:
+            return sized(*args)
         if "torch" not in sys.modules or (signature.tensors and not any(map(is_torch_tensor, args))):
             return self._launch(signature.check(args), args)
         autograd, name = _autograd(), signature.func.name
@@ -388,6 +405,7 @@ def device_for(kernel: JITKernel, args: Sequence[Any]) -> Device:
 
 def run_on_filled_memory(kernel: JITKernel, args: Sequence[Any], byte: int) -> Any:
     """Call `kernel` on private torch tensors, with `byte` all over the memory that the call allocates."""
+    kernel = kernel._sized_for(args)
     call = kernel._signature.check(tuple(args))
     target, device = kernel._place(call)
 
@@ -402,7 +420,13 @@ def run_on_filled_memory(kernel: JITKernel, args: Sequence[Any], byte: int) -> A
 
 def prepare(kernel: JITKernel, target: TargetName, device: Device) -> None:
     """Compile now, and not at the first call."""
-    kernel._compile(target, device)
+    if kernel.prim_func.resized is None:
+        kernel._compile(target, device)
+
+
+def loaded(kernel: JITKernel, device: Device) -> list[LoadedKernel]:
+    """Its launches, compiled and loaded now."""
+    return list(kernel._load(target_on(kernel, device), device).values())
 
 
 def bind_layouts(kernel: JITKernel, args: tuple[Any, ...]) -> tuple[Callable[..., Any], int]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from zellige import dtypes
 from zellige.errors import DTypeError, ProgramError, ShapeError
-from zellige.ir import Buffer, Const, Expr, If, Load, Stmt, Store, arith, build
+from zellige.ir import Buffer, Const, Expr, If, Load, Stmt, Store, arith, build, walk
 from zellige.language import scalars, tracer, types, values
 from zellige.language.scalars import Scalar
 from zellige.language.unknown import Traced
@@ -432,17 +432,25 @@ class Cell(Value):
     __iand__, __ior__, __ixor__ = map(_updating, ("bit_and", "bit_or", "bit_xor"))
 
 
+_STAND_IN_SIZE = 128
+"""For a dynamic size in a shared tile's shape, until a call has the program traced for its own."""
+
+
 def on_chip(name: str, shape: Any, dtype: Any, scope: Any) -> Array:
     """A new shared, fragment or local buffer. It takes the first name that it is assigned to."""
     now = tracer.current(f"T.alloc_{scope}")
     extents = shape_of(shape)
+    if scope == "shared":
+        symbols = [var for extent in extents for var in extent.vars if values.is_symbol(var)]
+        sizes = {var: arith.lift(now.lessons.sizes.setdefault(var, _STAND_IN_SIZE)) for var in symbols}
+        extents = tuple(map(walk.substitution(sizes), extents)) if sizes else extents
     for extent in extents:
         if not isinstance(extent, Const):
             raise ShapeError(
                 f"the shape of a {scope} buffer must be known at compile time, got {shape_text(extents)}",
                 hint="allocate a tile of fixed size and loop over the dynamic extent",
             )
-        if extent.value == 0:
+        if extent.value <= 0:
             raise ShapeError(f"a {scope} buffer needs at least one element, got {shape_text(extents)}")
     kind, stored = kind_for(dtype)
     buffer = build.buffer(name, stored, extents, scope, span=now.span())

@@ -184,6 +184,8 @@ class EagerProgram:
             program.run_traced(name, span, first, start)
         program.rewind(start, name, span)
         constants = {key: _size(key, survey, arguments) for key in survey.symbols}
+        # The program may keep `second`, which must not keep the tensors.
+        arguments = {**dict.fromkeys(arguments), **dict(fixed)}
 
         def second(now: Tracer) -> Interface:
             state = _Run(self.runtime_names, constants)

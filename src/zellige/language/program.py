@@ -7,13 +7,13 @@ import contextlib
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ParamSpec, TypeVar
 
 from zellige import dtypes
 from zellige.errors import ProgramError, Span, ZelligeError, calling_line
-from zellige.ir import Buffer, Func, Var, printer, walk
+from zellige.ir import Buffer, Call, Func, Var, build, printer, walk
 from zellige.ir.verify import verify
 from zellige.language import hints, parameters, rewrite, sources, tracer, unknown
 from zellige.language.frames import Frame
@@ -31,10 +31,14 @@ class PrimFunc:
     """A traced tile program, ready for `zellige.compile`.
 
     `outputs` are the positions of the parameters that `T.empty` made, in the order they are returned.
+    If dynamic sizes shape its shared tiles, `sizes` lists them. It holds for one value of each, and
+    `resized` traces it for others.
     """
 
     func: Func
     outputs: tuple[int, ...] = ()
+    sizes: tuple[Var, ...] = ()
+    resized: Callable[[Mapping[Var, int]], PrimFunc] | None = None
 
     @property
     def params(self) -> tuple[Buffer | Var, ...]:
@@ -76,14 +80,36 @@ def rewind(start: Snapshot, name: str, span: Span | None) -> None:
             )
 
 
+def _size_checks(sizes: Mapping[Var, int], span: Span | None) -> Iterator[Call]:
+    for var, size in sizes.items():
+        message = (
+            f"this code has shared tiles for {var.name} = {size} alone; only a kernel's call resizes them"
+        )
+        yield Call("assert", (build.compare("eq", var, size),), {"message": message}, span=span)
+
+
 def run_traced(
-    name: str, span: Span | None, body: Callable[[Tracer], Interface], start: Snapshot
+    name: str,
+    span: Span | None,
+    body: Callable[[Tracer], Interface],
+    start: Snapshot,
+    sizes: Mapping[Var, int] | None = None,
 ) -> PrimFunc:
     """Trace `body`, which returns the parameters and the positions of the outputs among them.
 
     `start` is the Python state that it reaches.
     """
-    lessons = Lessons()
+    lessons = Lessons(sizes=dict(sizes or {}))
+
+    def resized(others: Mapping[Var, int]) -> PrimFunc:
+        for slot in start.changed():
+            raise ProgramError(
+                f"{name} is traced again for each size of its shared tiles, but {slot.label!r} has changed",
+                span,
+                hint="make the program in a function that takes it as an argument",
+            )
+        return run_traced(name, span, body, start, others)
+
     while True:
         now = Tracer(name, lessons, start, sys._getframe())
         host, token = now.scope, tracer.active.set(now)
@@ -91,13 +117,19 @@ def run_traced(
             params, outputs = body(now)
             if now.refusal:
                 raise now.refusal
-            func = Func(name, tuple(params), now.close(host), tuple(now.scratch), span=span)
+            func = Func(
+                name,
+                tuple(params),
+                (*_size_checks(lessons.sizes, span), *now.close(host)),
+                tuple(now.scratch),
+                span=span,
+            )
             func = hints.with_attributes(func, now.attributes)
             verify(func)
             func = replace(func, body=walk.remove_dead_lets(func.body))
             # Only a GPU has roles and clusters. What the other fallbacks refuse runs nowhere.
             legalise(func, features=("roles", "scheduling", "clusters"))
-            return PrimFunc(func, tuple(outputs))
+            return PrimFunc(func, tuple(outputs), tuple(lessons.sizes), resized if lessons.sizes else None)
         except Retrace:
             rewind(start, name, span)
         except RecursionError:

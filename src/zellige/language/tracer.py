@@ -60,6 +60,8 @@ class Lessons:
     """The plain assignments that must store to such a cell."""
     unrolled: set[Span | None] = field(default_factory=set)
     """The loops that change Python's own state, so that Python must run each trip."""
+    sizes: dict[Var, int] = field(default_factory=dict)
+    """The dynamic sizes that shape a shared tile, with the values that this trace is for."""
 
 
 @dataclass(eq=False, slots=True)

@@ -357,6 +357,10 @@ def power(base: Any, exponent: Any) -> Value:
 _symbols: dict[tuple[str, DType], Value] = {}
 
 
+def is_symbol(var: Var) -> bool:
+    return any(each.scalar.exact is var for each in list(_symbols.values()))
+
+
 def symbol(name: str, dtype: DType) -> Value:
     """The dynamic size called `name`. Equal names give one symbol."""
     if (name, dtype) not in _symbols:

@@ -268,6 +268,34 @@ def test_ragged_results_are_written_widely():
         assert "out is written 16 bytes" in notes(ragged(way))
 
 
+def test_an_assertion_and_a_loaded_start_keep_the_fast_instructions(backend):
+    Tall = T.Tensor((128, 64), "float16")
+
+    @T.prim_func
+    def program(a: Tall, bounds: T.Tensor((2,), "int32"), out: Tall):
+        with T.Kernel(1):
+            tile, acc = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            start, end = bounds[0], bounds[1]
+            T.device_assert(start <= end, msg="the bounds fall")
+            T.clear(acc)
+            for step in T.Pipelined(2, num_stages=2):
+                T.copy(a[step * 64, 0], tile)
+                T.gemm(tile, tile, acc)
+            for i, j in T.Parallel(64, 64):
+                if start + i < end:
+                    out[start + i, j] = acc[i, j]
+
+    a, kernel = small_integers(128, 64, dtype="float16"), backend.compile(program)
+    product = sum(half @ half for half in a.float().split(64))
+    for start, end in ((3, 70), (3, 66)):
+        out, expected = torch.zeros_like(a, device=backend.device), torch.zeros_like(a)
+        kernel(a.to(backend.device), torch.tensor([start, end]).int().to(backend.device), out)
+        expected[start : min(end, start + 64)] = product[: end - start]
+        assert torch.equal(out.cpu(), expected)
+    assert "stored by TMA" in notes(program, HOPPER)
+    assert "C75" not in notes(program, HOPPER)
+
+
 def test_a_loaded_trip_count_leaves_wgmmas_asynchronous():
     assert "C75" not in notes(ragged("masked"), HOPPER)
 

@@ -296,6 +296,11 @@ _PASSES = (
     _pass("join_crews", joining.join_crews, _has_crews, after="flatten", whole=True),
     _pass("bind_blocks", _bind_blocks, _is_plain, after="choose_grid"),
     _pass("connect_blocks", clusters.connect_blocks, lambda s: s.kernel.cluster, after="bind_blocks"),
+    _pass(
+        "drop_messages",
+        lambda s: wgmma.without_messages(s.body, s.ledger.notes),
+        lambda s: walk.calls(s.body, "wgmma"),
+    ),
     _pass("check_size", lambda s: require_compilable_size(s.kernel.name, s.body)),
     _pass("remove_dead_lets", lambda s: walk.remove_dead_lets(s.body)),
     # A substitution would join the casts through float32 again.

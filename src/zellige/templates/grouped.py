@@ -108,7 +108,7 @@ def sum_by_expert(
         count = T.max(routing.end(batch[-1]) - first, 0)
         return Band(number * schedule.rows, count, (first, count))
 
-    # An assertion is a call, and ptxas serialises the wgmma of a kernel that has one.
+    # In a kernel with wgmma the assertion would lose its message.
     checks = Grid(routing.ends.shape, 32, routing.check)
     bands = Bands(T.ceildiv(out.shape[-2], schedule.rows), find)
     return [checks, *multiply_factors(_ExpertsRows(*a), _ExpertsRows(*b), out, schedule, epilogue, bands)]

@@ -14,6 +14,7 @@ from zellige.ir import Block, Buffer, Call, Expr, Region, arith, build, walk
 from zellige.ir.blocks import counted, unrolled
 from zellige.layout.swizzle import BANK_ROW_BYTES, CHUNK_BYTES, PATTERN_ROWS, Swizzle
 from zellige.simt.addresses import Addresses
+from zellige.simt.ledger import Notes
 
 _GROUP_ROWS = TILE_ROWS * WARPS_PER_GROUP
 _MOST_WGMMA_COLUMNS = 256
@@ -27,6 +28,18 @@ def registers_for_wgmma(body: Block) -> int:
     """ptxas refuses a wgmma that does not fit the registers of the launch, whatever setmaxnreg adds."""
     widths = (stmt.attrs.get("columns", 0) for stmt in walk.statements(body) if isinstance(stmt, Call))
     return max(widths, default=0) // 2 + _REGISTERS_BESIDE_WGMMA
+
+
+def without_messages(body: Block, notes: Notes) -> Block:
+    """Printing an assertion's message is a call, and ptxas serialises the wgmmas of a kernel that has one."""
+
+    def rule(call: Call) -> Block | None:
+        if call.op != "assert" or call.attrs.get("terse"):
+            return None
+        notes.add("this stops the kernel without its message, which would slow every wgmma", call.span)
+        return (replace(call, attrs={**call.attrs, "terse": True}),)
+
+    return walk.rewrite_statements(body, walk.only(Call, rule))
 
 
 def least_panels(body: Block) -> dict[Buffer, int]:

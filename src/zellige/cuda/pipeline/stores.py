@@ -90,6 +90,26 @@ def _results(block: Block, loops: tuple[Stmt, ...] = ()) -> Iterator[_Result]:
             yield _Result(stmt, loops, tuple(counters), mask, body[0], target, value)
 
 
+def _without_wrapping(mask: Expr) -> list[Expr]:
+    """Conditions that imply `mask`. Its sums of int32 are exact in them, and must not wrap round."""
+    in_range: list[Expr] = []
+
+    def exact(term: Expr) -> Expr:
+        if isinstance(term, ir.Op) and term.op in ("add", "sub"):
+            return (arith.add if term.op == "add" else arith.sub)(*map(exact, term.args))
+        return build.cast(term, dtypes.index)
+
+    def rule(expr: Expr) -> Expr | None:
+        match expr:
+            case ir.Op("cast", (ir.Op("add" | "sub", dtype=dtypes.int32) as total,), dtype=dtypes.index):
+                value = exact(total)
+                in_range.extend((build.compare("le", -(2**31), value), build.compare("lt", value, 2**31)))
+                return value
+        return None
+
+    return [*build.conjuncts(walk.rewriter(rule)(mask)), *in_range]
+
+
 def _by_tma(result: _Result, tile: Region, body: Block, ledger: Ledger) -> tuple[Region, Expr] | None:
     """The box that TMA can write from `tile`, and when: the mask must hold all over it."""
     far, adds = box_along(result.target, result.counters), _is_sum(result.write)
@@ -102,7 +122,7 @@ def _by_tma(result: _Result, tile: Region, body: Block, ledger: Ledger) -> tuple
     if any(call.attrs.get("ordered") for call in walk.calls(body, "atomic")):  # A flag would overtake them.
         return None
     tests = [build.compare("le", 0, start) for start in far.starts]
-    for part in build.conjuncts(result.mask):
+    for part in _without_wrapping(result.mask):
         margin = arith.ZERO if part.vars.isdisjoint(result.counters) else slack(part)
         strides = {var: margin and arith.stride_along(margin, var) for var in result.counters}
         if None in strides.values():

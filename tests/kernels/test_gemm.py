@@ -84,8 +84,11 @@ def test_batch_axes_broadcast(device, a_batch, b_batch):
 )
 def test_float32_keeps_its_accuracy_through_bias_and_activation(device, activation, reference):
     a, weight, bias = (torch.randn(shape, device=device) for shape in ((40, 96), (56, 96), (56,)))
-    expected = reference(F.linear(a.double(), weight.double(), bias.double())).float()
-    torch.testing.assert_close(gemm(a, weight.T, bias, activation), expected, rtol=1e-5, atol=2e-5)
+    expected = reference(F.linear(a.double(), weight.double(), bias.requires_grad_().double())).float()
+    torch.testing.assert_close(gemm(a, weight.T, bias.detach(), activation), expected, rtol=1e-5, atol=2e-5)
+    results, grad = (gemm(a, weight.T, bias, activation), expected), torch.randn_like(expected)
+    pairs = ((y, *torch.autograd.grad(y, bias, grad)) for y in results)
+    torch.testing.assert_close(*pairs, rtol=1e-5, atol=5e-5)
 
 
 @pytest.mark.parametrize("transpose_b", [False, True])

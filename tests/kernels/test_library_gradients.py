@@ -101,10 +101,20 @@ def test_gemm_has_a_gradient_when_compiled_and_in_mixed_dtypes(device):
     torch.testing.assert_close(*(torch.autograd.grad(y.sum(), a) for y in (square(a), a @ a)))
 
 
+def test_gemms_activation_has_a_first_derivative_only():
+    a = torch.randn(4, 4).bfloat16().requires_grad_()
+    layer = torch.compile(lambda a: kernels.gemm(a, a, None, "silu"), fullgraph=True, backend="aot_eager")
+    results = layer(a), torch.nn.functional.silu(a.float() @ a.float())
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), a) for y in results), rtol=0.02, atol=0.05)
+    (first,) = torch.autograd.grad(kernels.gemm(a, a, None, "silu").sum(), a, create_graph=True)
+    with pytest.raises(UnsupportedError, match="has no gradient"):
+        first.sum().backward()
+
+
 @pytest.mark.parametrize(
     "function",
     [
-        lambda x: kernels.gemm(x[0, 0], x[0, 1], activation="silu"),
+        lambda x: kernels.quantized_gemm(x.view(1, 32), kernels.pack_weight(torch.ones(4, 32), "int8", 32)),
         lambda x: kernels.paged_attention(x, x, x, torch.zeros(1, 1).int(), torch.ones(1).int()),
     ],
 )

@@ -9,12 +9,14 @@ import torch
 import zellige.language as T
 from zellige.kernels._checks import MATRIX_FLOATS, dtype_among, one_of, reject, shape_of
 from zellige.kernels._dispatch import compiled, empty, only_allocates, operator
+from zellige.kernels._macros import floats
 from zellige.templates.grids import launch
 from zellige.templates.integers import next_power_of_two
 from zellige.templates.machines import machine_of
 from zellige.templates.matmul import Epilogue, multiply
 from zellige.templates.matmul_schedules import Schedule, choose
 
+_STRIP = 2048
 _ACTIVATIONS: dict[str | None, Callable[[Any], Any]] = {
     None: lambda x: x,
     "relu": lambda x: T.Select(x < 0, 0.0, x),
@@ -22,6 +24,40 @@ _ACTIVATIONS: dict[str | None, Callable[[Any], Any]] = {
     "gelu": lambda x: 0.5 * x * (1 + T.erf(x * math.sqrt(0.5))),
     "gelu_tanh": lambda x: 0.5 * x * (1 + T.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))),
 }
+
+
+def _slope(activation: str, x: Any) -> Any:
+    if activation == "relu":
+        return T.Select(x <= 0, 0.0, 1.0)
+    if activation == "gelu":
+        return 0.5 * (1 + T.erf(x * math.sqrt(0.5))) + x * T.exp(-0.5 * x * x) / math.sqrt(2 * math.pi)
+    # The other two are `x * sigmoid(linear * x + cubic * x ** 3)`.
+    linear, cubic = (1, 0) if activation == "silu" else (math.sqrt(8 / math.pi), 0.044715)
+    gate = 1 / (1 + T.exp(-linear * (x + cubic * x * x * x)))
+    return gate + gate * (1 - gate) * x * linear * (1 + 3 * cubic * x * x)
+
+
+def _trace_activate(activation: str, dtype: torch.dtype, is_backward: bool) -> Any:
+    check_epilogue(None, activation, dtype)
+    n, out_dtype = T.dynamic("n", "int64"), T.float32 if is_backward else dtype
+
+    @T.prim_func
+    def activate(sums: floats(n), grad: T.Tensor((n,), dtype), out: T.Tensor((n,), out_dtype)) -> None:
+        with T.Kernel(T.ceildiv(n, _STRIP), threads=256) as block:
+            for i in T.Parallel(_STRIP):
+                x = sums[at := block * _STRIP + i]
+                out[at] = _slope(activation, x) * grad[at] if is_backward else _ACTIVATIONS[activation](x)
+
+    return activate
+
+
+@operator()
+def activate(sums: torch.Tensor, grad: Any, activation: str, dtype: torch.dtype) -> torch.Tensor:
+    """The activation of float32 `sums` in `dtype`; or, given that result's `grad`, their gradient."""
+    out = empty(sums, sums.shape, dtype if grad is None else sums.dtype)
+    kernel = compiled(sums, _trace_activate, activation, dtype, grad is not None)
+    kernel(sums.view(-1), grad if grad is None else grad.view(-1), out.view(-1))
+    return out
 
 
 def check_epilogue(bias_dtype: torch.dtype | None, activation: str | None, out_dtype: torch.dtype) -> None:

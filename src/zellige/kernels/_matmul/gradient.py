@@ -51,6 +51,19 @@ class _Gemm(torch.autograd.Function):
         return of_a, of_b, of_bias, None, None, None
 
 
+@layer
+class _Activation(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, sums: torch.Tensor, *options: Any) -> torch.Tensor:
+        ctx.save_for_backward(sums)
+        ctx.options = options
+        return dense.activate(sums, None, *options)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return dense.activate(ctx.saved_tensors[0], grad.contiguous(), *ctx.options), None, None
+
+
 def needs_gradient(*values: Any) -> bool:
     return torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in values)
 
@@ -72,9 +85,9 @@ def gemm(
     """`activation(a @ b + bias)`, summed in float32 and rounded once.
 
     `a` is `(..., M, K)` and `b` is `(..., K, N)`, or `(..., N, K)` with `transpose_b`, as the weight of a
-    linear layer is. Batch axes broadcast. `activation` is "relu", "silu", "gelu", "gelu_tanh" or None;
-    with one there is no gradient.
+    linear layer is. Batch axes broadcast. `activation` is "relu", "silu", "gelu", "gelu_tanh" or None.
     """
-    if activation is None and needs_gradient(a, b, bias):
-        return apply("_Gemm", a, b, bias, transpose_b, out_dtype, False)
-    return dense.gemm(a, b, bias, activation, transpose_b, out_dtype)
+    if not needs_gradient(a, b, bias):
+        return dense.gemm(a, b, bias, activation, transpose_b, out_dtype)
+    sums = apply("_Gemm", a, b, bias, transpose_b, out_dtype if activation is None else torch.float32, False)
+    return sums if activation is None else apply("_Activation", sums, activation, out_dtype or a.dtype)

@@ -267,7 +267,8 @@ def attend(
             return mine.head(i), mine.position(i), step * span + j
 
         counts = T.ceildiv(queries * pack, rows), T.ceildiv(sequences.keys, span)
-        survey = Survey(scoring, sequences.at, (sequences.count, heads // pack, *counts), (rows, span), place)
+        shape = sequences.count, heads // pack, *counts
+        survey = Survey(scoring, sequences.at, shape, (rows, span), place, 1 if pack > 1 else rows)
 
     @T.macro
     def body(*block: Any) -> None:

@@ -107,7 +107,7 @@ def differentiate(
 
         counts = sequences.count, key_heads, T.ceildiv(keys, span), T.ceildiv(queries, rows)
         height = rows * group if scoring.skips[1] else rows
-        survey = Survey(scoring, sequences.at, counts, (height, span), place)
+        survey = Survey(scoring, sequences.at, counts, (height, span), place, rows)
 
     def weight(product: Any, own: Any, i: Any, at: tuple[Any, ...], is_masked: bool) -> Any:
         score = product * scale if scoring.modify is None else scoring.modify(product * scale, *at)
@@ -115,6 +115,8 @@ def differentiate(
             score = scoring.masked(score, *at) if is_masked else score
             return T.exp2((score - own[_LSE, i] - own[_REMAINDER, i]) * LOG2_E)
         exponent = product * (scale * LOG2_E) if scoring.modify is None else score * LOG2_E
+        if is_masked and scoring.bias is None:  # A hidden score may be NaN, so it is replaced.
+            return T.exp2(scoring.masked(exponent - own[_LSE, i], *at))
         entry = scoring.masked(T.float32(0), *at) * LOG2_E if is_masked else None
         return T.exp2((exponent if entry is None else exponent + entry) - own[_LSE, i])
 
@@ -160,8 +162,8 @@ def differentiate(
                         share = T.Select(low <= i < high, share, 0.0)
                     if scoring.slope is not None:
                         weights[j, i] = share if scoring.keep is None else share * scoring.keep(*at)
-                    slope = 1 if scoring.slope is None else scoring.slope(scores[j, i] * scale, *at)
-                    scores[j, i] = share * slope
+                        share = T.Select(share == 0, 0.0, share * scoring.slope(scores[j, i] * scale, *at))
+                    scores[j, i] = share
 
             corners = (query0, key0 + span - 1), (query0 + rows - 1, key0)
             if is_masked or not T.all_of(*(scoring.is_in_reach(sequence, *corner) for corner in corners)):

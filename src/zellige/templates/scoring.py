@@ -1,5 +1,6 @@
 """How attention scores a query against a key, which keys a query sees, and which tiles can be skipped."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,6 +10,17 @@ from zellige.templates.sequences import THREADS, Sequence, for_each_with_sum, na
 
 _SOME_SEEN, _SOME_MASKED = 1, 2
 _SURVEYED_ROWS = 16
+LEAST_SURVEYED_KEYS = 512
+"""With fewer, the survey's two launches cost more than it can save."""
+
+
+class Blocks(NamedTuple):
+    """What a survey would find in each block of `rows` queries and `keys` keys."""
+
+    state: Callable[..., Any]
+    """At a place: 0 if its block is hidden, 1 if the mask leaves it alone, and else 3."""
+    rows: int
+    keys: int
 
 
 class Scoring(NamedTuple):
@@ -33,6 +45,8 @@ class Scoring(NamedTuple):
     skips: tuple[bool, bool] | None = None
     """Whether `visible` and `bias` differ between sequences, and between heads. If this is given, a survey
     finds the tiles that they hide, and those that they leave alone."""
+    blocks: Blocks | None = None
+    """With these, a survey looks at one score of each."""
 
     def end(self, sequence: Sequence, query: Any) -> Any:
         """The key after the last that the query may see. It can be negative."""
@@ -80,7 +94,7 @@ class Survey:
     """For each tile of queries or of keys, the steps along the other side at which some key is seen.
 
     `shape` counts sequences, heads, tiles and steps. `place(head, tile, step, i, j)` gives the head, the
-    query and the key of each of the `size` scores of a step.
+    query and the key of each of the `size` scores of a step. Each `run` of rows has neighbouring queries.
     """
 
     def __init__(
@@ -90,6 +104,7 @@ class Survey:
         shape: tuple[Any, ...],
         size: tuple[int, int],
         place: Callable[..., tuple[Any, Any, Any]],
+        run: int,
     ) -> None:
         assert scoring.skips is not None
         self._differs, (rows, columns), steps = scoring.skips, size, shape[3]
@@ -116,21 +131,34 @@ class Survey:
                 states[number, head, tile, step] = state[i]
 
         @T.macro
+        def look_up(number: Any, head: Any, tile: Any, step: Any) -> Any:
+            assert scoring.blocks
+            down, across = math.gcd(run, scoring.blocks.rows), math.gcd(columns, scoring.blocks.keys)
+            marks = T.alloc_var(T.int32)
+            for i, j in T.grid(rows // down, columns // across):
+                at = place(head, tile, step, i * down, j * across)
+                state = scoring.blocks.state(number, *at)
+                mark = T.Select(state == 0, _SOME_MASKED, state)
+                marks |= T.Select(scoring.is_in_reach(sequence_at(number), *at[1:]), mark, 0)
+            return marks
+
+        @T.macro
         def compact(tile: Any, head: Any, number: Any) -> None:
+            def state(step: Any) -> Any:
+                return (
+                    look_up(number, head, tile, step) if scoring.blocks else states[number, head, tile, step]
+                )
+
             @T.macro
             def record(step: Any, is_seen: Any, earlier: Any) -> None:
                 if is_seen != 0:
-                    self._steps[number, head, tile, earlier] = (
-                        2 * step + states[number, head, tile, step] // 2
-                    )
+                    self._steps[number, head, tile, earlier] = 2 * step + state(step) // 2
 
-            count = for_each_with_sum(steps, lambda step: states[number, head, tile, step] % 2, record)
+            count = for_each_with_sum(steps, lambda step: state(step) % 2, record)
             self._counts[number, head, tile] = count
 
-        self.grids = [
-            Grid((lists[2] * steps, *lists[1::-1]), THREADS, look),
-            Grid(lists[::-1], THREADS, compact),
-        ]
+        looking = [] if scoring.blocks else [Grid((lists[2] * steps, *lists[1::-1]), THREADS, look)]
+        self.grids = [*looking, Grid(lists[::-1], THREADS, compact)]
 
     def _list(self, number: Any, head: Any, tile: Any) -> tuple[Any, ...]:
         return number if self._differs[0] else 0, head if self._differs[1] else 0, tile

@@ -13,6 +13,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from zellige.errors import DTypeError
 from zellige.graph.aten.program import UNDECLARED_WRITERS
+from zellige.torch_backend import attention, flex  # noqa: F401
 
 _MISTRACED = frozenset({"multilabel_margin_loss", "istft"})
 """The tracers put other code in their place, which gives other values or lacks their checks."""
@@ -200,5 +201,5 @@ def mend(module: GraphModule) -> None:
         for node, name in nodes:
             function = getattr(torch.Tensor, name) if node.op == "call_method" else node.target
             node.op, node.target = "call_function", _mended(name, function)
-        if nodes:
+        if attention.keep_whole(each.graph) or nodes:
             each.recompile()

@@ -30,6 +30,8 @@ _DTYPES = frozenset(
     | {torch.float8_e4m3fn, torch.float16, torch.bfloat16, torch.float32, torch.float64}
 )
 _DEEPEST_DECOMPOSITION = 6
+EXPANDERS: dict[Any, Callable[[Importer, Node], Sequence[Any]]] = {}
+"""Converters of operators from outside ATen. They fetch the operands that they need."""
 
 
 @functools.cache
@@ -111,13 +113,13 @@ class Importer:
     def __init__(
         self, sizes: Sizes, recordings: Recordings, used: Container[Value], fetch: Callable[[Value], Expr]
     ) -> None:
-        self.sizes, self._recordings, self._used, self._fetch = sizes, recordings, used, fetch
+        self.sizes, self._recordings, self.used, self._fetch = sizes, recordings, used, fetch
         self.expressions: dict[Value, Expr] = {}
         self.shared: dict[Any, Any] = {}
 
     def add(self, node: Node) -> None:
         """Give its results their expressions, or raise `Unsupported`."""
-        self._add(node, self._used, 0)
+        self._add(node, self.used, 0)
         if objection := objection_to(node):
             for value in node.results:
                 self.expressions.pop(value, None)
@@ -134,6 +136,10 @@ class Importer:
             return self._inline(op, node, (True,), 0)[0]
         raise Unsupported("it has no lowering")
 
+    def traced(self, function: Callable[..., Any], args: Any, node: Node) -> Expr:
+        """What a torch function gives for values. It is a part of `node`."""
+        return self._inline(function, Node(function, args, {}, origin=node.origin), (True,), 0)[0]
+
     def _argument(self, leaf: Any, is_pointwise: bool) -> Any:
         if isinstance(leaf, torch.SymFloat) and leaf.node.expr.is_Number:
             return float(leaf.node.expr)
@@ -149,6 +155,8 @@ class Importer:
         wanted = tuple(value in used for value in results)
         if node.op in CONVERTERS:
             found = self._convert(node, results[0], wanted)
+        elif node.op in EXPANDERS:
+            found = EXPANDERS[node.op](self, node)
         else:
             found = self._decompose(node, wanted, depth)
         done = {}

@@ -40,8 +40,11 @@ def _varying_axes(x: Expr) -> dict[int, Dim]:
     return {axis - len(shape): extent for axis, extent in enumerate(shape) if extent != 1}
 
 
-def _number(x: Any) -> Any:
-    while op_name(x) in ("broadcast_to", "reshape"):
+def constant_of(x: Any) -> Any:
+    """The number in every element, or None."""
+    if op_name(x) == "astype":
+        return 1 if constant_of(x.args[0]) == 1 else None
+    while op_name(x) in ("broadcast_to", "reshape", "permute_dims"):
         x = x.args[0]
     return x.array.item() if isinstance(x, Constant) and x.array.size == 1 else None
 
@@ -50,7 +53,7 @@ def _linear(x: Any) -> _Linear | None:
     name = op_name(x)
     if dtype_of(x) != "int64":
         return None
-    if (number := _number(x)) is not None:
+    if (number := constant_of(x)) is not None:
         return _Linear({}, number)
     if name == "arange":
         return _Linear(dict.fromkeys(_varying_axes(x), int(x.args[2].value)), dims.as_dim(x.args[0]))
@@ -72,7 +75,7 @@ def _factors(mask: Any) -> Iterator[Expr]:
     if op_name(mask) in ("logical_and", "broadcast_to"):
         for operand in mask.args[: 2 if op_name(mask) == "logical_and" else 1]:
             yield from _factors(operand)
-    elif _number(mask) is not True:
+    elif constant_of(mask) is not True:
         yield mask
 
 
@@ -84,16 +87,16 @@ def _excess(factor: Any) -> _Linear | None:
     return a and b and _Linear({}, margin).plus(a, sign).plus(b, -sign)
 
 
-def _as_truths(mask: Any) -> Expr | None:
+def as_truths(mask: Any) -> Expr | None:
     """The mask itself, or the condition of a bias that is zero or minus infinity."""
-    if op_name(mask) == "where" and [_number(side) for side in mask.args[1:]] == [0, -math.inf]:
+    if op_name(mask) == "where" and [constant_of(side) for side in mask.args[1:]] == [0, -math.inf]:
         return mask.args[0]
     return mask if dtype_of(mask) == "bool" else None
 
 
 def split_mask(mask: Expr, queries: Dim, keys: Dim, known: dict[Any, Any]) -> tuple[Expr | None, str | None]:
     """A bias and a causal mask that together do what `mask` does. `known` lets layers share the bias."""
-    if (truths := _as_truths(mask)) is None:
+    if (truths := as_truths(mask)) is None:
         return mask, None
     causal, rest = None, []
     for factor in _factors(truths):

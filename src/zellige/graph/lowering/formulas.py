@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
+from zellige.errors import UnsupportedError
 from zellige.graph import dims
 from zellige.graph.dims import Dim, Symbol
 from zellige.graph.lowering import tensors as t
 from zellige.graph.lowering.fusion import Group
 from zellige.graph.lowering.tensors import Tensor, Window
+from zellige.graph.ops.scored import SCORING
 from zellige.graph.types import Dims
 
 ROW = Symbol("row", most=2**62)
@@ -42,12 +44,16 @@ class Product(NamedTuple):
 
 
 class Attention(NamedTuple):
-    """The terms give the bias at `place`."""
+    """As `tensors.Attention`. `stores` has a term, at `place`, for each role that scores."""
 
     scale: float
     diagonal: Dim | None
     masked_is_nan: bool
     place: Dims
+    roles: tuple[str, ...]
+    block: tuple[int, ...]
+    in_order: bool
+    has_statistics: bool
 
 
 class Scatter(NamedTuple):
@@ -149,7 +155,9 @@ class _Writer:
             return self.load(x, index)
         args = tuple(self.term(*read) for read in group.reads_of(x, index))
         match x:
-            case t.Matmul():
+            case t.Scores() if not isinstance(group.anchor, t.Attention) or index != group.index:
+                raise UnsupportedError("only elementwise operands of R.nn.attend may use its scores")
+            case t.Matmul() | t.Scores():
                 term = Term("anchor", x.dtype)
             case t.Literal():
                 # As text, since 0.0 equals -0.0, and NaN equals nothing.
@@ -188,9 +196,14 @@ def write(group: Group, is_flat: bool = False) -> tuple[Formula, list[Window]]:
     extents, rows = group.extents, dims.product(group.extents[:-1])
     attr: Product | Attention | Scatter | None = None
     if isinstance(anchor, t.Attention):
-        stores = [writer.term(bias, group.index) for bias in anchor.inputs[3:]]
-        kind, outputs = "attention", [Window.dense(root)]
-        attr = Attention(anchor.scale, anchor.diagonal, anchor.masked_is_nan, group.index)
+        given = zip(anchor.roles, anchor.inputs[3:], strict=True)
+        stores = [writer.term(x, group.index) for role, x in given if role in SCORING]
+        kind, outputs = (
+            "attention",
+            [t.strided(x) or Window.dense(x) for x in anchor.results] or [Window.dense(root)],
+        )
+        rare = anchor.roles, anchor.block, anchor.in_order, bool(anchor.results)
+        attr = Attention(anchor.scale, anchor.diagonal, anchor.masked_is_nan, group.index, *rare)
     else:
         stored, offset = (root.inputs[1], root.offset) if isinstance(root, t.Update) else (root, 0)
         stores = [writer.term(*output) for output in (*group.side_outputs, (stored, group.index))]

@@ -9,15 +9,18 @@ as a second result. Groups run in the order of their roots, so they form no cycl
 
 from __future__ import annotations
 
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from zellige.errors import ZelligeWarning
 from zellige.graph import dims
 from zellige.graph.dims import Dim
 from zellige.graph.lowering import tensors as t
 from zellige.graph.lowering.overwrites import overwriters
 from zellige.graph.lowering.tensors import Tensor, Window
 from zellige.graph.ops.elementwise import SCALARS
+from zellige.graph.ops.scored import SCORING
 from zellige.graph.types import Dims
 
 LONGEST_HELD_ROW = 16384
@@ -67,6 +70,12 @@ class Group:
         else:
             return False
         return True
+
+    def inlines(self, index: Dims) -> bool:
+        """Whether this is FlexAttention, which stores nothing that has an element for each score."""
+        if not isinstance(self.anchor, t.Attention) or not self.anchor.block:
+            return False
+        return {symbol for i in index for symbol in dims.symbols(i)} >= set(self.index[2:]) - {0}
 
     def reads_of(self, x: Tensor, index: Dims) -> Iterator[tuple[Tensor, Dims]]:
         """What the group reads to compute one element of its member `x`. A gather's table is left out."""
@@ -143,8 +152,13 @@ class _Fuser:
             group = Group(x, (batch, heads, queries, keys))
             for each in x.inputs[:3]:
                 self.add_operand(group, each, may_transpose=False)
-            for bias in x.inputs[3:]:
-                self.reads[bias][group, group.index] = None
+            for role, each in zip(x.roles, x.inputs[3:], strict=True):
+                if role in SCORING:
+                    self.reads[each][group, group.index] = None
+                elif "result" in role:
+                    self.add_operand(group, each, may_transpose=False)
+                else:
+                    group.operands.append(self.require(Window.dense(each), group))
             group.anchor = x
         elif isinstance(x, t.Kernel):
             group = Group(x, ())
@@ -169,6 +183,8 @@ class _Fuser:
             return True
         if isinstance(x, t.Attention | t.Update) or not all(self.reads_in_time(x, *read) for read in reads):
             return False
+        if isinstance(x, t.Map | t.Gather | t.Affine) and all(group.inlines(index) for group, index in reads):
+            return True
         sizes = (i.expr.size for _, index in reads for i in index if isinstance(i, dims.Symbolic))
         if (
             any(len(group.members) > _MOST_MEMBERS for group, _ in reads)
@@ -250,6 +266,11 @@ class _Fuser:
             reads = list(self.reads.pop(x, ()))
             if isinstance(x, t.Result) and (reads or x in self.needed_by):
                 self.needed_by[x.inputs[0]] = 0
+                if x.bounds and any(
+                    group.inlines(index) and 0 not in group.index[2:] for group, index in reads
+                ):
+                    text = "flex_attention stores an index for each score, to check it; clamp it to its range"
+                    warnings.warn(text, ZelligeWarning, 1)
             if isinstance(x, t.Given) or x.size == 0 or not (reads or x in self.needed_by):
                 continue
             if x not in self.needed_by and self.fits_in_readers(x, reads):

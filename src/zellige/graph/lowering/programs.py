@@ -12,13 +12,14 @@ import zellige.language as T
 from zellige import dtypes
 from zellige.graph import dims
 from zellige.graph.dims import Dim, Symbol
+from zellige.graph.lowering import attention
 from zellige.graph.lowering import tensors as t
 from zellige.graph.lowering.formulas import FLAT, ROW, Formula, Term
 from zellige.graph.lowering.schedules import Tile
 from zellige.graph.ops.elementwise import SCALARS
 from zellige.graph.types import widened
 from zellige.language import program, values
-from zellige.templates import attention, matmul
+from zellige.templates import matmul
 from zellige.templates.grids import Grid, launch
 from zellige.templates.long_sums import sum_in_runs
 
@@ -190,26 +191,17 @@ class _Tracer:
         return matmul.multiply(a, b, out, schedule, flip_a, flip_b, epilogue, panel, row_axes)
 
     def attention(self, tiles: Any) -> list[Grid]:
-        formula = self.formula
-        (q, k, v), (scale, diagonal, masked_is_nan, index) = self.arrays[:3], formula.anchor
+        formula, index = self.formula, self.formula.anchor.place
 
-        def bias(*position: Any) -> Any:
+        def term(number: int, score: Any, *position: Any) -> Any:
             place = {i: value for i, value in zip(index, position, strict=True) if isinstance(i, Symbol)}
             row = _Element(self, place, {}).index(t.flat_index(formula.counters[:-1], formula.extents[:-1]))
-            return _Element(self, {**place, ROW: row}, {}).argument(formula.stores[0]).astype("float32")
+            value = _Element(self, {**place, ROW: row}, dict.fromkeys(self.anchors, lambda: score)).argument(
+                number
+            )
+            return value if formula.terms[number].dtype == "bool" else value.astype("float32")
 
-        return attention.attend(
-            q,
-            k,
-            v,
-            self.arrays[-1],
-            tiles,
-            scale=scale,
-            diagonal=None if diagonal is None else self.size(diagonal),
-            bias=bias if formula.stores else None,
-            positions_first=True,
-            masked_is_nan=masked_is_nan,
-        )
+        return attention.grids(formula, self.arrays, tiles, self.size, term)
 
 
 def _sum_dtype(dtype: str) -> str:

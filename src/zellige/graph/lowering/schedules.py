@@ -100,7 +100,11 @@ def _row_tile(formula: Formula, machine: Machine) -> Tile:
 def may_approximate(formula: Formula, machine: Machine) -> bool:
     """Whether to use fast maths: in attention, and on a GPU where bfloat16 results hide its error."""
     if formula.kind == "attention":
-        return True
+        costly = {x.text for x in formula.terms if x.kind == "map" and SCALARS[x.text].is_costly}
+        loose = {name for name in costly if not SCALARS[name].is_accurate}
+        return "modified" not in formula.anchor.roles or loose <= (
+            {"tanh"} if formula.arrays[0].dtype != "float32" else set()
+        )
     stored = formula.arrays[-len(formula.stores) :]
     if not machine.is_gpu or any(array.dtype != "bfloat16" for array in stored):
         return False
@@ -163,6 +167,9 @@ def _attention_schedule(formula: Formula, sizes: Mapping[Symbol, int], machine: 
     q, v = formula.arrays[0], formula.arrays[2]
     batch, queries, heads, size = (_rounded(dim, sizes) for dim in q.shape)
     _, keys, key_heads, value_size = (_rounded(dim, sizes) for dim in v.shape)
+    if "result" in formula.anchor.roles:
+        widths = size, value_size, dtypes.parse(q.dtype).bytes
+        return attention_schedules.choose_for_gradient(machine, key_heads, *widths, formula.anchor.in_order)
     shape = batch * key_heads, heads // key_heads, queries, keys, size, value_size
     tiles = attention_schedules.choose(machine, *shape, dtypes.parse(q.dtype).bytes)
     if machine.is_gpu or tiles.packed or tiles.workers:
@@ -194,7 +201,7 @@ def length_limit(formula: Formula, schedule: Any, machine: Machine) -> tuple[Dim
         first = formula.arrays[0]
         length = first.shape[-2 if formula.anchor.transpose_a else -1]
         most = matmul_schedules.deepest_sum(machine, dtypes.parse(first.dtype).bytes, schedule)
-    elif formula.kind == "attention":
+    elif formula.kind == "attention" and "result" not in formula.anchor.roles:
         keys = formula.arrays[1]
         length, most = keys.shape[1], attention_schedules.most_keys(machine, dtypes.parse(keys.dtype).bytes)
     elif any(term.text == "sum" and widened(term.dtype) == "float32" for term in formula.terms):

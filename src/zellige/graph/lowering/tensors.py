@@ -118,11 +118,19 @@ class Matmul(Tensor):
 
 
 class Attention(Tensor):
-    """The inputs are the queries, the keys, the values and perhaps a bias."""
+    """The inputs are queries, keys, values and one for each role. With `results` it is an `R.nn.attend`."""
 
     scale: float
     diagonal: Dim | None
     masked_is_nan: bool
+    roles: tuple[str, ...]
+    block: tuple[int, ...] = ()
+    in_order: bool = False
+    results: Sequence[Tensor] = ()
+
+
+class Scores(Tensor):
+    """The scaled products inside the attention that reads them. They are never stored."""
 
 
 class Update(Tensor):
@@ -159,7 +167,7 @@ class Kernel(Tensor):
 
 
 class Result(Tensor):
-    """What its input, a `Kernel`, writes. `bounds` are the least and the greatest element, if known."""
+    """What its input, a `Kernel` or an `Attention`, writes. `bounds` hold its elements, if known."""
 
     bounds: tuple[Dim, Dim] | None = None
     slot: int | None = None
@@ -172,7 +180,7 @@ class Result(Tensor):
 
 View = Affine | Reshape
 Given = Input | Data | Result
-Generated = Literal | Position | Before
+Generated = Literal | Position | Before | Scores
 
 
 def call_kernel(program: Any, arguments: Sequence[Any], results: Iterable[Any]) -> tuple[Result, ...]:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from zellige.graph.ops import calls, checks, creation, elementwise, inspection, nn, products, reductions
 from zellige.graph.ops import compounds, experts, host, image, indexing, registry, sequences, shapes, slices
-from zellige.graph.ops import updates
+from zellige.graph.ops import scored, updates
 
 if TYPE_CHECKING:
     from zellige.graph.ops.calls import *

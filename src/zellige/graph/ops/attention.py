@@ -24,7 +24,7 @@ from zellige.graph.ops.shapes import repeated
 from zellige.graph.types import StructInfo
 
 
-def _attention_type(
+def attention_type(
     query: StructInfo,
     key: StructInfo,
     value: StructInfo,
@@ -87,7 +87,7 @@ def _lower_attention(call: Call, q: t.Tensor, k: t.Tensor, v: t.Tensor, *bias: t
     is_static = all(isinstance(extent, int) and extent > 0 for extent in (heads, key_heads, size, value_size))
     is_small = is_static and max(size, value_size) <= attention_schedules.LARGEST_HEAD
     if is_small and q.dtype in types.MATRIX_DTYPES:
-        attr = size**-0.5 if scale is None else scale, diagonal, masked_is_nan
+        attr = size**-0.5 if scale is None else scale, diagonal, masked_is_nan, ("bias",) * len(bias)
         return t.Attention([q, k, v, *biases], (batch, queries, heads, value_size), q.dtype, *attr)
     wide_dtype = wide(q).dtype
     q, k, v = (t.permute(repeated(x, heads // x.shape[2], 2), [0, 2, 1, 3]) for x in (q, k, v))
@@ -118,7 +118,7 @@ def _spell_scale(attrs: Mapping[str, Any], call: Call) -> dict[str, Any]:
 
 
 _declare = functools.partial(
-    operator, rule=_attention_type, reference=_numpy_attention, lower=_lower_attention, spell_out=_spell_scale
+    operator, rule=attention_type, reference=_numpy_attention, lower=_lower_attention, spell_out=_spell_scale
 )
 
 

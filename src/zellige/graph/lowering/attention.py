@@ -1,0 +1,63 @@
+"""The grids of an attention formula. Its terms become the functions of a `Scoring`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from zellige.graph import dims
+from zellige.graph.dims import Dim
+from zellige.graph.lowering.formulas import ROW, Formula
+from zellige.graph.ops.scored import LISTED, PARTIAL, SCORING
+from zellige.templates.attention import attend
+from zellige.templates.attention_gradient import Forward, differentiate
+from zellige.templates.grids import Grid
+from zellige.templates.scoring import LEAST_SURVEYED_KEYS, Blocks
+
+
+def _symbols_under(formula: Formula, numbers: Sequence[int]) -> Iterator[dims.Symbol]:
+    needed = set(numbers)
+    for number, term in reversed(list(enumerate(formula.terms))):
+        if number in needed:
+            needed.update(term.args)
+            yield from (symbol for dim in term.place for symbol in dims.symbols(dim))
+
+
+def grids(
+    formula: Formula, arrays: Sequence[Any], tiles: Any, size: Callable[[Dim], Any], term: Callable[..., Any]
+) -> list[Grid]:
+    """`term(number, score, *place)` gives a term's value."""
+    anchor, (q, k, v) = formula.anchor, arrays[:3]
+    terms = dict(zip((role for role in anchor.roles if role in SCORING), formula.stores, strict=True))
+    given = dict(zip((role for role in anchor.roles if role not in SCORING), arrays[3:], strict=False))
+    rules: dict[str, Any] = {"scale": anchor.scale, "positions_first": True}
+    rules["diagonal"] = None if anchor.diagonal is None else size(anchor.diagonal)
+    for role, number in terms.items():
+        no_score = () if role in ("modified", "slope") else (None,)
+        rules["modify" if role == "modified" else role] = functools.partial(term, number, *no_score)
+    if not anchor.has_statistics:
+        return attend(q, k, v, arrays[-1], tiles, masked_is_nan=anchor.masked_is_nan, **rules)
+
+    if (blocks := given.get("blocks")) is not None:
+        visible, differs = rules["visible"], [not isinstance(n, int) or n > 1 for n in blocks.shape[:2]]
+
+        def state(number: Any, head: Any, query: Any, key: Any) -> Any:
+            return blocks[
+                number * differs[0], head * differs[1], query // anchor.block[0], key // anchor.block[1]
+            ]
+
+        rules["visible"] = lambda *at: (
+            (state(*at) == LISTED) | (state(*at) == LISTED | PARTIAL) & visible(*at)
+        )
+        rules |= {"blocks": Blocks(state, *anchor.block), "skips": tuple(differs)}
+    elif masks := [terms[role] for role in ("bias", "visible") if role in terms]:
+        used = set(_symbols_under(formula, masks))
+        if dims.bounds(formula.arrays[1].shape[1])[1] >= LEAST_SURVEYED_KEYS:
+            rules["skips"] = tuple(i != 0 and (i in used or ROW in used) for i in anchor.place[:2])
+    if "result" not in given:
+        return attend(q, k, v, arrays[-3], tiles, lse=arrays[-2], remainder=arrays[-1], **rules)
+    tensors = Forward(q, k, v, given["result"], given["lse"], given.get("remainder"))
+    return differentiate(
+        tensors, Forward(*(*arrays[-3:], given["result_grad"], given.get("lse_grad"))), tiles, **rules
+    )

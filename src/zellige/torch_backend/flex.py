@@ -1,0 +1,118 @@
+"""FlexAttention's two operators as `R.nn.attend`.
+
+The user's functions of one score are mapped over all scores, as torch's own reference does. That gives
+elementwise graph operators, which the attention kernel computes tile by tile.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import warnings
+from typing import Any
+
+import torch
+from torch._higher_order_ops.flex_attention import flex_attention, flex_attention_backward
+
+from zellige.errors import ZelligeError, ZelligeWarning
+from zellige.graph import ops as R
+from zellige.graph.aten.conversions import Unsupported, cast, require, shape_of, swap
+from zellige.graph.aten.importer import EXPANDERS, Importer
+from zellige.graph.aten.masks import constant_of
+from zellige.graph.aten.program import Node, Value
+from zellige.graph.nodes import Expr
+from zellige.graph.ops.scored import LISTED, PARTIAL
+from zellige.torch_backend.attention import attend
+
+_WHOLE = 2**30
+"""The size of the one block of a call without a block mask."""
+
+
+def _at_every_place(function: Any, scores: torch.Tensor, *captured: Any) -> torch.Tensor:
+    """`function(score, batch, head, query, key, *captured)` in the shape of the scores."""
+    for axis in (3, 2, 1, 0):
+        function = torch.vmap(
+            function, (0, *(0 if n == axis else None for n in range(4)), *[None] * len(captured))
+        )
+    places = (torch.arange(extent, dtype=torch.int32, device=scores.device) for extent in scores.shape)
+    return function(scores, *places, *captured)
+
+
+def _block_states(
+    columns: Any, counts: Any, indices: Any, full_counts: Any, full_indices: Any
+) -> torch.Tensor:
+    def is_among(counts: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
+        slot, column = (
+            torch.arange(n, dtype=torch.int32, device=counts.device) for n in (indices.shape[3], columns)
+        )
+        return ((indices[..., None, :] == column[:, None]) & (slot < counts[..., None, None])).any(4)
+
+    states = is_among(counts, indices).int() * (LISTED | PARTIAL)
+    return states if full_counts is None else states.masked_fill(is_among(full_counts, full_indices), LISTED)
+
+
+def _attend(importer: Importer, node: Node, given: dict[str, Any], score_mod: Any, joint: Any) -> list[Expr]:
+    (q, k, *_), (*_, block_mask, scale, _, of_scores, of_mask) = node.args, node.args
+    (*block, mask_mod), shape = block_mask[-3:], (*q.example.shape[:3], k.example.shape[2])
+    attrs: dict[str, Any] = {"scale": float(scale), "block": tuple(map(int, block))}
+    with q.example.fake_mode:
+        scores = Value(q.example.new_empty(shape, dtype=torch.float32))
+    heads_last = (swap(importer.expression(x), 1, 2) for x in (q, k))
+    importer.expressions[scores] = plain = R.nn.attention_scores(*heads_last, attrs["scale"])
+
+    def mapped(function: Any, captured: Any) -> Expr:
+        return importer.traced(functools.partial(_at_every_place, function), (scores, *captured), node)
+
+    if (modified := mapped(score_mod.data, of_scores)) is not plain:
+        given["modified"] = modified
+        if joint is not None:
+
+            def slope(score: torch.Tensor, *rest: Any) -> torch.Tensor:
+                found = joint.data(score, *rest[:4], torch.ones_like(score), *rest[4:])[0]
+                return torch.zeros_like(score) if found is None else found
+
+            given["slope"] = None if constant_of(found := mapped(slope, of_scores)) == 1 else found
+    visible = mapped(lambda _, *rest: mask_mod.data(*rest), of_mask)
+    if min(attrs["block"]) < _WHOLE:
+        columns = (shape[3] + attrs["block"][1] - 1) // attrs["block"][1]
+        given |= {
+            "blocks": importer.traced(_block_states, (columns, *block_mask[2:6]), node),
+            "visible": visible,
+        }
+        pairs = zip(shape_of(given["blocks"])[:2], shape_of(plain), strict=False)
+        require(all(own in (1, whole) for own, whole in pairs), "its block mask has other batches or heads")
+    elif constant_of(visible) is not True:
+        given["visible"] = visible
+    return attend(importer, node, given, **attrs)
+
+
+def _forward(importer: Importer, node: Node) -> list[Any]:
+    result, lse, _ = _attend(importer, node, {}, node.args[3], None)
+    return [result, swap(lse, 1, 2) * cast(1 / math.log(2), "float32"), None][: len(node.result)]
+
+
+def _backward(importer: Importer, node: Node) -> list[Any]:
+    result, lse, grad, lse_grad = (x and importer.expression(x) for x in node.args[3:7])
+    given = {"result": result, "result_grad": grad or R.zeros_like(result)}
+    # Torch's logarithms have the base 2.
+    given["lse"] = swap(lse, 1, 2) * cast(math.log(2), "float32")
+    given["lse_grad"] = lse_grad and swap(lse_grad, 1, 2) * cast(1 / math.log(2), "float32")
+    return [*_attend(importer, node, given, *node.args[7:9]), None]
+
+
+def _or_warn(convert: Any, importer: Importer, node: Node) -> list[Any]:
+    try:
+        found = convert(importer, node)
+        unmet = (x is None and value in importer.used for x, value in zip(found, node.result, strict=True))
+        require(not any(unmet), "it gives its greatest scores, or the gradient of a captured tensor")
+    except (Unsupported, ZelligeError) as error:
+        reason = getattr(error, "message", str(error))
+        warnings.warn(
+            f"{node.name} stays with torch, which stores all its scores: {reason}", ZelligeWarning, 1
+        )
+        raise Unsupported(reason) from None
+    return found
+
+
+EXPANDERS[flex_attention] = functools.partial(_or_warn, _forward)
+EXPANDERS[flex_attention_backward] = functools.partial(_or_warn, _backward)

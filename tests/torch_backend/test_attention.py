@@ -1,0 +1,164 @@
+"""Attention with gradients, beside eager mode in float64."""
+
+import functools
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import flex_attention
+
+import zellige
+from zellige.errors import ZelligeWarning
+from zellige.graph.lowering.plan import Plan
+from zellige.torch_backend import attention, report
+
+
+def leaves(device, *shapes, dtype=torch.float32):
+    return [torch.randn(shape, device=device).to(dtype).requires_grad_() for shape in shapes]
+
+
+def results(function, inputs, *rest):
+    out = function(*inputs, *rest)
+    grad = torch.linspace(0, 999, out.numel(), device=out.device).sin().view(out.shape).bfloat16()
+    return [out, *torch.autograd.grad(out, inputs, grad.to(out.dtype))]
+
+
+def check(function, inputs, *rest, oracle=None, kept=(), **keywords):
+    with report() as found:
+        ours = results(torch.compile(function, backend="zellige", fullgraph=True, **keywords), inputs, *rest)
+    assert [each.operator for each in found.fallbacks] == list(kept), str(found)
+    wide = [x.detach().double().requires_grad_() for x in inputs]
+    rest = [x.double() if x.is_floating_point() else x for x in rest]
+    tolerance = 2e-5 if ours[0].dtype == torch.float32 else 2e-2
+    for x, y in zip(ours, results(oracle or function, wide, *rest), strict=True):
+        torch.testing.assert_close(x.double(), y, rtol=0, atol=tolerance * y.abs().max().item())
+    return found
+
+
+def attends(found):
+    calls = (binding.value for graph in found.graphs for binding in graph.body.bindings)
+    return [call for call in calls if getattr(getattr(call, "op", None), "name", "") == "relax.nn.attend"]
+
+
+def packed_documents(q, k, v, documents):
+    """As `transformers` writes it."""
+    at = torch.arange(q.shape[1], device=q.device)
+    mask = (at[None, :] <= at[:, None]) & (documents[:, None, :, None] == documents[:, None, None, :])
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    k, v = (x[:, :, None].expand(-1, -1, 2, -1, -1).reshape(q.shape) for x in (k, v))
+    return F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).reshape(*documents.shape, -1)
+
+
+def test_repeated_heads_and_a_causal_tensor_mask_reach_the_kernels(device):
+    dtype = torch.bfloat16 if device == "cuda" else torch.float32
+    inputs = leaves(device, (2, 530, 4, 16), (2, 530, 2, 16), (2, 530, 2, 16), dtype=dtype)
+    documents = torch.arange(530, device=device) // torch.tensor([[300], [999]], device=device)
+    forward, backward = attends(check(packed_documents, inputs, documents))
+    assert forward.args[1].struct_info.dims[2] == backward.args[1].struct_info.dims[2] == 2
+    assert forward.attrs.causal_mask == "TopLeft"
+
+
+def test_a_huge_added_mask_at_any_length(device):
+    def attend(q, k, v, mask):
+        return F.scaled_dot_product_attention(q, k, v, mask, scale=0.3, enable_gqa=True)
+
+    for queries, keys in ((9, 21), (12, 17)):
+        mask = torch.randn(queries, keys, device=device)
+        mask[0], mask[1], mask[2, 5:] = -math.inf, -1e30, -math.inf
+        shapes = (2, 4, queries, 8), (2, 2, keys, 8), (2, 2, keys, 6)
+        exact = lambda *args: attend(*(x.cpu() for x in args)).to(device)  # noqa: E731
+        check(attend, leaves(device, *shapes), mask, oracle=exact, dynamic=True)
+
+
+def test_the_operators_also_run_outside_a_graph():
+    def whole(q, k, v):
+        return attention._forward(q, k, v, None, None, 0.0, True, 8**-0.5, [0, 2, 1, 3])[0]
+
+    inputs = leaves("cpu", (1, 4, 5, 8), (1, 2, 7, 8), (1, 2, 7, 8))
+    usual = functools.partial(F.scaled_dot_product_attention, is_causal=True, enable_gqa=True)
+    torch.testing.assert_close(results(whole, inputs), results(usual, inputs))
+
+
+@pytest.mark.parametrize("target", ["simulator", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_dropout_is_fair_and_the_same_in_both_passes(target):
+    def attend(q, k, v):
+        with torch.autocast(q.device.type, torch.bfloat16):
+            return F.scaled_dot_product_attention(q, k, v, dropout_p=0.25)
+
+    device = "cuda" if target == "cuda" else "cpu"
+    q, k, v = inputs = leaves(device, *[(1, 2, 64, 64)] * 3)
+    with zellige.target(target):
+        compiled = torch.compile(attend, backend="zellige")
+        identity = torch.eye(64, device=device).expand_as(v).contiguous().requires_grad_()
+        other = compiled(q, k, identity) != 0
+        torch.manual_seed(1)
+        kept = compiled(q, k, identity) != 0
+        torch.manual_seed(1)
+        check(
+            attend,
+            inputs,
+            oracle=lambda q, k, v: (q @ k.mT / 8).softmax(3) * kept / 0.75 @ v,
+            kept=["aten::randint.low"],
+        )
+    assert abs(kept.float().mean() - 0.75) < 0.02
+    for shifted in (other, *(kept.roll(1, axis) for axis in (1, 2, 3))):
+        assert abs((kept & shifted).float().mean() - 0.75**2) < 0.025
+
+
+@pytest.fixture
+def flex(monkeypatch):
+    """Torch refuses gradients on the CPU, for want of a kernel."""
+    monkeypatch.setattr(flex_attention, "_validate_device", lambda *tensors: None)
+    return flex_attention.flex_attention
+
+
+def dense(q, k, v, scores_of, visible):
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    places = torch.meshgrid(
+        *(torch.arange(n, device=q.device) for n in (*q.shape[:3], k.shape[2])), indexing="ij"
+    )
+    scores = scores_of(q @ k.mT * q.shape[3] ** -0.5, *places).masked_fill(~visible(*places), -math.inf)
+    return scores.softmax(3) @ v + scores.logsumexp(3)[..., None]
+
+
+def test_flex_attention_fuses_both_functions_in_both_passes(device, flex):
+    documents, gains = torch.arange(150, device=device) // 70, torch.rand(4, device=device) + 0.5
+
+    def visible(b, h, q, k):
+        return (k <= q) & (q - k < 40 + 60 * (h % 2)) & (documents[q] == documents[k])
+
+    def scores_of(score, b, h, q, k):  # It is NaN where the key is hidden.
+        return torch.tanh(score * gains[h]) * (q - k + 1).log()
+
+    def attend(q, k, v):
+        out, rest = flex(
+            q, k, v, scores_of, mask, enable_gqa=True, return_aux=flex_attention.AuxRequest(lse=True)
+        )
+        return out + rest.lse[..., None].to(out.dtype)
+
+    mask = flex_attention.create_block_mask(visible, None, 4, 150, 150, device, BLOCK_SIZE=(32, 48))
+    dtype = torch.bfloat16 if device == "cuda" else torch.float32
+    inputs = leaves(device, (2, 4, 150, 16), (2, 2, 150, 16), (2, 2, 150, 16), dtype=dtype)
+    finite = lambda score, b, h, q, k: scores_of(score, b, h, q, k.minimum(q))  # noqa: E731
+    found = check(attend, inputs, oracle=lambda *qkv: dense(*qkv, finite, visible))
+    for graph in found.graphs:
+        assert all(x.base.size < 150 * 150 for step in Plan(graph, {}).steps for x in step.operands)
+
+
+def test_flex_attention_keeps_to_the_listed_blocks(device, flex):
+    counts, indices = (
+        torch.tensor([[[1, 2]]], device=device),
+        torch.tensor([[[[1, 0], [1, 0]]]], device=device),
+    )
+    mask = flex_attention.BlockMask.from_kv_blocks(counts.int(), indices.int(), BLOCK_SIZE=16)
+    q, k, v = torch.randn(3, 1, 2, 32, 16, device=device)
+    seen = torch.arange(32, device=device) >= 16
+    expected = F.scaled_dot_product_attention(q.double(), k.double(), v.double(), seen | seen[:, None])
+    torch.testing.assert_close(torch.compile(flex, backend="zellige")(q, k, v, None, mask), expected.float())
+
+
+def test_flex_attention_says_when_it_stores_the_scores(device, flex):
+    q, k, v = torch.randn(3, 1, 2, 8, 16, device=device)
+    with pytest.warns(ZelligeWarning, match="stores all its scores"):
+        torch.compile(lambda: flex(q, k, v, lambda score, *_: score.abs().lgamma()), backend="zellige")()

@@ -22,7 +22,7 @@ from zellige.export.container import Blobs, ExportError, blob
 from zellige.export.processors import Processor
 from zellige.export.programs import Decoder, Encoder
 from zellige.graph import dims, types
-from zellige.graph.lowering import arguments
+from zellige.graph.lowering import ahead, arguments
 from zellige.graph.lowering.executable import Executable, Segment, writes_of
 from zellige.graph.lowering.launches import Address, Agenda, Array, Equipment, Launches, Site, Size
 from zellige.graph.lowering.plan import Placement
@@ -102,7 +102,7 @@ def record(
     usual = tuple(min(_USUAL_SIZE, symbol.expr.hi) for symbol in segment.symbols)
     numbers: dict[JITKernel, int] = {}
     choices, limits = [], list[Any]()
-    for sizes in dict.fromkeys(sizes for _, sizes in runs) or [usual]:
+    for sizes in dict.fromkeys(sizes for _, sizes in runs) | ahead.span_of(plan, placement).ready or [usual]:
         values = dict(zip(segment.symbols, sizes, strict=True))
         chosen = (placement.kernel(step, values) for step in plan.site_steps)
         choices.append([sizes, [numbers.setdefault(kernel, len(numbers)) for kernel in chosen]])

@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from zellige.graph import nn, stock
     from zellige.graph.aten.exported import from_exported_program
     from zellige.graph.drawing import draw
+    from zellige.graph.lowering.ahead import compile_ahead
     from zellige.graph.lowering.executable import Executable, build
     from zellige.graph.reference import evaluate
     from zellige.graph.storage import load, save
@@ -71,6 +72,7 @@ __all__ = [
     "analysis",
     "assert_structural_equal",
     "build",
+    "compile_ahead",
     "dataflowblock_pass",
     "dpl",
     "draw",
@@ -98,6 +100,7 @@ __all__ = [
 _LAZY = {
     "build": "lowering.executable",
     "Executable": "lowering.executable",
+    "compile_ahead": "lowering.ahead",
     "draw": "drawing",
     "from_exported_program": "aten.exported",
     "from_onnx": "onnx.importer",

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 
-from zellige.ir import Buffer, Const, Kernel, Var, arith
+from zellige.ir import Buffer, Const, Expr, Kernel, Var, arith
 from zellige.runtime import cache, forks
 from zellige.runtime.arrays import ALLOCATION_ALIGN_BYTES
 from zellige.runtime.backend import Backend, Binary, Caveats, Launch, Options, kernel_arguments
@@ -27,20 +27,38 @@ class Binaries:
         self.kernel, self.backend, self.options = kernel, backend, options
         self.arguments = kernel_arguments(kernel)
         self.compiled: dict[Caveats, Binary] = {}
+        self._spares: list[Caveats] = []
         self._lock = threading.Lock()
 
     def get(self, caveats: Caveats) -> Binary:
         with forks.postponed(), self._lock:
             if caveats not in self.compiled:
+                for spare in self._spares:
+                    if spare.unaligned >= caveats.unaligned and not caveats.aliased:
+                        return self.compiled[spare]
                 binary = cache.compile_kernel(self.backend, self.kernel, self.options, caveats)
                 self.compiled[caveats] = binary
                 warn_of_cliffs(self.kernel, binary)
             return self.compiled[caveats]
 
+    def add_spares(self, moves: bool) -> None:
+        """Compile binaries that then serve in place of any others for misaligned strides, or addresses."""
+        assumed = self.get(Caveats()).alignments
+        strided = frozenset(p for p, size_bytes in assumed if _doubtful_strides(self.buffer(p), size_bytes))
+        for caveats in (Caveats(strided), Caveats(frozenset(p for p, _ in assumed if moves))):
+            self.get(caveats)
+            self._spares += [caveats] * (caveats in self.compiled)
+
     def buffer(self, position: int) -> Buffer:
         argument = self.arguments[position]
         assert isinstance(argument, Buffer)
         return argument
+
+
+def _doubtful_strides(buffer: Buffer, align_bytes: int) -> list[tuple[Expr, int]]:
+    """Those that may not be aligned, each with the number of elements that should divide it."""
+    elems = max(align_bytes * 8 // buffer.dtype.bits, 1)
+    return [(s, elems) for s in buffer.strides if not isinstance(s, Const) and arith.known_factor(s) % elems]
 
 
 def broken_assumptions(
@@ -55,10 +73,8 @@ def broken_assumptions(
         buffer = binaries.buffer(position)
         if buffer not in fresh or ALLOCATION_ALIGN_BYTES % align_bytes:
             tests.append((position, f"{code.name(buffer)} % {align_bytes}"))
-        align_elems = max(align_bytes * 8 // buffer.dtype.bits, 1)
-        for stride in buffer.strides:
-            if not isinstance(stride, Const) and arith.known_factor(stride) % align_elems:
-                tests.append((position, f"{code.expr(stride)} % {align_elems}"))
+        for stride, align_elems in _doubtful_strides(buffer, align_bytes):
+            tests.append((position, f"{code.expr(stride)} % {align_elems}"))
     for pair in binary.disjoint:
         a, b = map(binaries.buffer, pair)
         if a not in fresh and b not in fresh:

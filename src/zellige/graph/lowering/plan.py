@@ -14,7 +14,7 @@ from zellige.entry.kernel import JITKernel, uncompiled
 from zellige.graph import dims
 from zellige.graph.arrays import to_torch
 from zellige.graph.dims import Dim, Symbol
-from zellige.graph.lowering import formulas, memory, overwrites, programs, schedules
+from zellige.graph.lowering import ahead, formulas, memory, overwrites, programs, schedules
 from zellige.graph.lowering import tensors as t
 from zellige.graph.lowering.decompose import decompose
 from zellige.graph.lowering.formulas import Formula
@@ -192,4 +192,12 @@ class Placement:
     def equip(self, plan: Plan, size: Size) -> Equipment:
         sizes = {symbol: size(symbol.expr) for symbol in plan.symbols}
         constants = [self.constant(constant) for constant in plan.constants]
-        return Equipment(self.device, lambda site: self.kernel(plan.site_steps[site], sizes), constants)
+        marks = dict(zip(sizes, ahead.span_of(plan, self).stand_in(tuple(sizes.values())), strict=True))
+
+        def kernel_of(site: int) -> JITKernel:
+            step = plan.site_steps[site]
+            limit = marks != sizes and self.length_limit(step, marks)
+            is_too_long = limit and dims.substitute(limit[0], sizes) > limit[1]
+            return self.kernel(step, sizes if is_too_long else marks)
+
+        return Equipment(self.device, kernel_of, constants)

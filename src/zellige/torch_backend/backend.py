@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
@@ -12,16 +13,17 @@ from torch.fx.experimental.symbolic_shapes import guard_bool
 
 from zellige.errors import ArgumentError, ZelligeWarning
 from zellige.graph.aten.importer import Sizes
-from zellige.graph.aten.program import Program, Value, from_fx
+from zellige.graph.aten.program import Node, Program, Value, aten, from_fx
 from zellige.graph.aten.recording import Recordings
 from zellige.graph.dims import LARGEST_SYMBOL
 from zellige.torch_backend import reports, tracing
 from zellige.torch_backend.capture import capture
 from zellige.torch_backend.derivatives import refusing_second_derivatives
-from zellige.torch_backend.draws import keeping_draws, split_keeping_draws
 from zellige.torch_backend.execution import executor
+from zellige.torch_backend.losses import shorten_losses
 from zellige.torch_backend.options import Settings
 from zellige.torch_backend.partition import partition
+from zellige.torch_backend.saving import keeping_draws, split
 
 _MODES: dict[str | None, dict[str, Any]] = {
     **{mode: {} for mode in (None, "default", "lite", "reduce-overhead", "max-autotune")},
@@ -53,6 +55,34 @@ def _build(program: Program, recordings: Recordings, settings: Settings, paramet
             return executor(program, steps, sizes, settings)
 
 
+def _backward(graph: torch.fx.GraphModule, settings: Settings) -> Any:
+    """A large result that the loss does not use gets None for its gradient, and then no zeros are stored."""
+
+    @functools.cache
+    def built(absent: tuple[int, ...]) -> Any:
+        program = from_fx(graph)
+        for position in absent:
+            value, program.inputs[position] = program.inputs[position], Value(None)
+            x = value.example
+            empty = Node(
+                aten.empty_strided.default, (x.shape, x.stride()), dict(dtype=x.dtype, device=x.device)
+            )
+            value.producer = Node(aten.zero.default, (empty.produce(x).result,), {}, value)
+            program.nodes[:0] = empty, value.producer
+        return _build(program, Recordings.of(program), settings, ())
+
+    inputs = graph.graph.find_nodes(op="placeholder")
+    gradients = [position for position, node in enumerate(inputs) if node.name.startswith("tangents")]
+    if len(gradients) < 2 or from_fx(graph).symbol_sources():
+        built(())  # Only now does torch take guards on sizes.
+
+    def run(args: list[Any]) -> Any:
+        return built(tuple(position for position in gradients if args[position] is None))(args)
+
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run
+
+
 def _through_autograd(
     module: torch.fx.GraphModule, example_inputs: Sequence[Any], settings: Settings, keeps_writes: bool
 ) -> Any:
@@ -79,10 +109,12 @@ def _through_autograd(
         program = from_fx(graph)
         return _build(program, Recordings.of(program), settings, ())
 
+    shorten_losses(module)
     backend = aot_autograd(
         fw_compiler=for_training,
+        bw_compiler=lambda graph, inputs: _backward(graph, settings),
         inference_compiler=for_inference,
-        partition_fn=split_keeping_draws,
+        partition_fn=split,
         keep_inference_input_mutations=keeps_writes,
     )
     try:

@@ -7,8 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from zellige.graph.aten.program import usual_bytes
 from zellige.runtime.autograd import is_differentiated, run_unseen
+from zellige.torch_backend import saving
 
 
 class _Anchor(torch.autograd.Function):
@@ -53,6 +56,14 @@ def refusing_second_derivatives(compiled: Callable[..., Any]) -> Callable[..., A
         results = compiled(*args)
         if anchor.grad_fn and (node := _compiled_node((*results, *args), anchor.grad_fn._sequence_nr())):
             node.register_hook(functools.partial(_mark_gradients, anchor))
+            tensors = [x for x in (*results, *args) if isinstance(x, torch.Tensor)]
+            if any(
+                x.grad_fn is node and usual_bytes(x) >= saving.LARGE_BYTES
+                for x in results
+                if type(x) is torch.Tensor
+            ):
+                # A subclass's gradient must be there to be taken apart.
+                node.set_materialize_grads(any(map(is_traceable_wrapper_subclass, tensors)))
         return results
 
     return run

@@ -35,7 +35,7 @@ def _filling(value_at: int | None, value: int = 0) -> Any:
 
 
 converts("zeros", "zeros_like", "new_zeros", "zero")(_filling(None))
-converts("empty.memory_format", "empty_like", "new_empty")(_filling(None))
+converts("empty.memory_format", "empty_strided", "empty_like", "new_empty")(_filling(None))
 converts("ones", "ones_like", "new_ones")(_filling(None, 1))
 converts("scalar_tensor")(_filling(0))
 converts("full", "full_like", "fill.Scalar", "fill.Tensor")(_filling(1))

@@ -175,6 +175,15 @@ def size_key(size: Any) -> Hashable:
     return size
 
 
+def usual_size(size: Any) -> int:
+    """What a size was in the call that is being compiled. Only choices of speed may depend on it."""
+    return (size.node.hint or 0) if isinstance(size, torch.SymInt) else size
+
+
+def usual_bytes(tensor: torch.Tensor) -> int:
+    return usual_size(tensor.numel()) * tensor.element_size()
+
+
 def dense_order(tensor: torch.Tensor) -> list[int] | None:
     """The axes from the outermost in memory, if the tensor has neither gaps nor overlaps."""
     shape, strides = tensor.shape, tensor.stride()

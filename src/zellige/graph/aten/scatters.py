@@ -127,11 +127,12 @@ def _scatter(target: Output, x: Expr, dim: int, index: Expr, source: Any) -> Exp
         limits = (*shape_of(values)[axis : axis + 1], *[shape[axis]] * (axis != dim))
         require(all(dims.bounds(n - extent)[0] >= 0 for n in limits), "it may have too many indices")
         values = C.window(values, axis, 0, extent) if shape_of(values) else values
-    if target.node.op is torch.ops.aten.scatter_add.default:
+    adds = target.node.op is torch.ops.aten.scatter_add.default
+    if own == (*shape[:dim], 1, *shape[dim + 1 :]):  # This form fuses.
+        return R.where(R.equal(C.positions(shape, dim), chosen), x + values if adds else values, x)
+    if adds:
         places = linear_index([chosen if a == dim else C.positions(own, a) for a in range(len(own))], shape)
         return _added(target, reshape(x, (dims.product(shape), 1)), places, values)
-    if own == (*shape[:dim], 1, *shape[dim + 1 :]):  # This form fuses.
-        return R.where(R.equal(C.positions(shape, dim), chosen), values, x)
     if isinstance(source, Expr):
         require_any_order()
     steps = [*strides[:dim], 0, *strides[dim + 1 :], strides[dim]]

@@ -104,5 +104,9 @@ def taken(x: Tensor, indices: Tensor, axis: int, message: str) -> Tensor:
     length, (low, high) = x.shape[axis], _range(indices)
     if not (_is_at_most(-length, low) and _is_at_most(high, length - 1)):
         indices = checked(indices, length, True, message)
+    if (
+        isinstance(cast := t.storage_of(x), t.Map) and cast.function == "astype"
+    ):  # Convert only what is taken.
+        return t.cast(taken(t.reshape(cast.inputs[0], x.shape), indices, axis, message), x.dtype)
     shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
     return t.Gather([x, indices], shape, x.dtype, axis)

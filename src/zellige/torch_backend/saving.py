@@ -1,0 +1,102 @@
+"""Divides a step of training into a forward and a backward graph, and so decides what is saved between them.
+
+Torch's min-cut partitioner saves the fewest bytes from which cheap operators can compute the rest again.
+It is kept from two things that would set it apart from eager mode: dropping a random draw that nothing
+uses, which would change all later ones, and saving a tensor that the caller is free to write.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.utils.checkpoint import CheckpointPolicy
+
+from zellige.graph.aten.program import aten, usual_bytes
+
+LARGE_BYTES = 2**26
+"""From here on, a tensor's memory counts for more than a rare write to it, or than one more compilation."""
+
+
+def keeping_draws(keeps: bool) -> Any:
+    """A context. Under Dynamo, FX asks this setting of Inductor's whether a draw is an effect."""
+    from torch._inductor import config
+
+    return config.patch(fallback_random=keeps)
+
+
+def _has_unused_draws(module: GraphModule) -> bool:
+    used = {module.graph.output_node()}
+    for node in reversed(module.graph.nodes):
+        if node not in used:
+            if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+                return True
+        elif not isinstance(node.meta.get("val"), torch.SymInt):  # A size is known without the draw.
+            used.update(node.all_input_nodes)
+    return False
+
+
+def _memory(node: Any) -> int | None:
+    example: Any = node.meta.get("val") if isinstance(node, Node) else None
+    return example.untyped_storage()._cdata if getattr(example, "layout", None) == torch.strided else None
+
+
+def _share_casts(joint: GraphModule) -> None:
+    """Autocast converts a tensor anew for each layer that reads it, and each copy would be saved."""
+    returned, first = set(map(_memory, joint.graph.output_node().all_input_nodes)), dict[Any, Node]()
+    for node in joint.graph.find_nodes(op="call_function", target=aten._to_copy.default):
+        if _memory(node) not in returned and "recompute" not in node.meta:
+            key = node.args, str(node.kwargs), node.meta.get("partitioner_tag")
+            node.replace_all_uses_with(first.setdefault(key, node))
+
+
+def _spare_writable_tensors(joint: GraphModule, results: int, parameters: Container[int]) -> None:
+    """Nothing is computed again from an input or a result, unless eager mode saves that too."""
+    inputs = joint.graph.find_nodes(op="placeholder")
+    outputs: Any = joint.graph.output_node().args[0]
+    written = [node.args[0] for node in joint.graph.find_nodes(op="call_function", target=aten.copy_.default)]
+    exposed = {
+        memory
+        for position, node in enumerate((*inputs, *outputs[:results]))
+        if (memory := _memory(node))
+        and (position in parameters or usual_bytes(node.meta["val"]) < LARGE_BYTES)
+    }
+    readers = [node for node in joint.graph.nodes if node.op == "call_function" and not _is_view(node)]
+    for node in readers:
+        if node.meta.get("partitioner_tag") == "is_backward":
+            exposed.difference_update(map(_memory, node.all_input_nodes))
+    exposed.update(filter(None, map(_memory, written)))
+    for node in readers:
+        if _memory(node) and not exposed.isdisjoint(map(_memory, node.all_input_nodes)):
+            node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
+
+
+def _is_view(node: Node) -> bool:
+    return getattr(node.target, "is_view", False) or node.target is aten._unsafe_view.default
+
+
+def split(joint: GraphModule, *args: Any, **named: Any) -> tuple[GraphModule, GraphModule]:
+    """The forward and backward graphs."""
+    from torch._functorch import config, partitioners
+
+    if _has_unused_draws(joint):
+        with keeping_draws(True):
+            forward, backward = partitioners.default_partition(joint, *args, **named)
+    else:
+        # Autograd detaches the results that it saves, and the partitioner only sees through an alias.
+        for node in joint.graph.find_nodes(op="call_function", target=aten.detach.default):
+            if joint.graph.output_node() not in node.users:
+                with joint.graph.inserting_after(node):
+                    alias = joint.graph.call_function(aten.alias.default, node.args)
+                node.replace_all_uses_with(alias, propagate_meta=True)
+        _share_casts(joint)
+        _spare_writable_tensors(joint, named["num_fwd_outputs"], named["static_lifetime_input_indices"] or ())
+        # Its search for equal calls would also merge some draws, and operators of other libraries.
+        with keeping_draws(False), config.patch(cse=False):
+            forward, backward = partitioners.min_cut_rematerialization_partition(joint, *args, **named)
+    with keeping_draws(False):
+        backward.graph.eliminate_dead_code()  # It would repeat the forward graph's draws.
+    backward.recompile()
+    return forward, backward

@@ -18,6 +18,7 @@ from zellige.ir import Block, Buffer, Call, Expr, Load, Region, Stmt, Store, ari
 from zellige.ir.arith import Index
 
 Matrix = Callable[[Index, Index], Load]
+_LINE_WORDS = 16
 
 
 def matrix_of(box: Region) -> Matrix:
@@ -74,12 +75,16 @@ def _transpose(source: Buffer, result: Buffer, lanes: int) -> Stmt:
 def pack_a(plan: GemmPlan) -> tuple[Block, Matrix]:
     """The loops, and a function from a row and the number of a word to that word."""
     a, flip = plan.a, plan.product.dot == "dot_uint8_int8"
-    if plan.k and a.dtype == plan.product.word and not plan.product.dot and a.buffer.scope != "global":
+    # Lines that lie a power of two apart would evict each other, so those of a transposed A are padded.
+    is_crowded = plan.transpose_a and not plan.uses_matrix_tiles and plan.m % (4 * _LINE_WORDS) == 0
+    is_ready = a.dtype == plan.product.word and not plan.product.dot and a.buffer.scope != "global"
+    if plan.k and is_ready and not is_crowded:
         return (), (lambda row, number: matrix_of(a)(number, row)) if plan.transpose_a else matrix_of(a)
     if not plan.transpose_a or not plan.k:
         packed = _words_for(a, plan, plan.m, plan.words)
         return _pack_rows(a, arith.ZERO, packed, plan, flip), functools.partial(build.load, packed)
-    packed, at = _words_for(a, plan, plan.words, plan.m), blocks.counters((plan.words, plan.m))
+    packed = _words_for(a, plan, plan.words, plan.m + _LINE_WORDS * is_crowded)
+    at = blocks.counters((plan.words, plan.m))
     loop = parallel(at, Store(packed, at, _word_of_column(a, at[0], at[1], plan, flip)))
     if plan.uses_matrix_tiles:
         rows = _words_for(a, plan, plan.m, plan.words)

@@ -4,11 +4,12 @@
     python benchmarks/models.py --check    # real weights: results, greedy tokens, and the share of time
 
 On the CPU the models are float32, with their real weights. On a GPU they are bfloat16, with random ones.
-Each case is compiled in a process of its own.
+Each case is compiled in a process of its own. Training, without dropout, is timed only on the CPU.
 """
 
 import argparse
 import contextlib
+import functools
 import multiprocessing
 import os
 import statistics
@@ -22,7 +23,7 @@ NAMES = {
     "vit": "google/vit-base-patch16-224",
     "llama": "HuggingFaceTB/SmolLM2-135M-Instruct",
 }
-CASES = ("gpt2 prefill", "gpt2 decode", "bert", "vit", "llama prefill", "llama decode")
+CASES = ("gpt2 prefill", "gpt2 decode", "gpt2 train", "bert", "vit", "llama prefill", "llama decode")
 BACKENDS = ("zellige", "inductor")
 SMOL_LM = {
     **{"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "vocab_size": 49152},
@@ -62,13 +63,23 @@ def inputs_of(name, model, batch, length):
     return {"input_ids": ids, "attention_mask": mask}
 
 
+def train(inputs, runnable):
+    """Forward and backward. It returns the gradient of the first weight, which all the others lead to."""
+    import torch
+
+    runnable.zero_grad()
+    with torch.enable_grad():
+        runnable(**inputs, labels=inputs["input_ids"], use_cache=False).loss.backward()
+    return next(runnable.parameters()).grad
+
+
 def call_for(case, model):
     """A function from the model, compiled or not, to its first output."""
     name, _, phase = case.partition(" ")
     batch, length = (8, 512) if model.device.type == "cuda" else (2, 128)
     if phase != "decode":
         inputs = inputs_of(name, model, batch, length)
-        return lambda runnable: runnable(**inputs)[0]
+        return functools.partial(train, inputs) if phase == "train" else lambda run: run(**inputs)[0]
     inputs = inputs_of(name, model, 1, length + 1)
     cache = model(inputs["input_ids"][:, :-1]).past_key_values
     prefix = [(layer.keys, layer.values) for layer in cache.layers]
@@ -239,7 +250,8 @@ def main():
     parser.add_argument("--profile", action="store_true", help="list the slowest GPU kernels")
     parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
-    options.cases = [case for case in CASES if case.split()[0] in options.models]
+    cases = [case for case in CASES if options.device == "cpu" or "train" not in case]
+    options.cases = [case for case in cases if case.split()[0] in options.models]
     if options.check:
         for name in options.models:
             check(name, options.device)

@@ -63,9 +63,10 @@ def test_the_first_of_long_rows_are_those_of_a_stable_sort(device, dtype):
     odd = [info.min, info.max, 0, 1, *[-0.0, -torch.nan, -torch.inf] * dtype.is_floating_point]
     x = torch.tensor(odd, dtype=dtype)[torch.randint(len(odd), (11, 1500))]
     x[1], x[2], x[3], x[4] = info.min, info.max, torch.arange(1500) // 6, x[4].sort().values
-    x, largest = x.to(device), dtype != torch.int64
+    largest = dtype != torch.int64
     built = graph.build(exported(lambda x: [x.topk(k, largest=largest) for k in (0, 70, 1500)], x))
-    found, expected = built(x), x.sort(descending=largest, stable=True)
+    # On a GPU torch itself puts a NaN by its sign.
+    found, expected = [each.cpu() for each in built(x.to(device))], x.sort(descending=largest, stable=True)
     for values, order in zip(found[::2], found[1::2], strict=True):
         assert torch.equal(order, expected.indices[:, : order.shape[1]])
         assert torch.equal(values.nan_to_num(), x.gather(1, order).nan_to_num())

@@ -49,7 +49,7 @@ class Span:
         moves = any(arith.known_factor(offset) % _VECTOR_BYTES for offset in plan.agenda.offsets)
 
         def prepare(kernel: kernels.JITKernel) -> None:
-            for launch in kernel._load(kernels.target_on(kernel, device), device).values():
+            for launch in kernels.loaded(kernel, device):
                 launch.binaries.add_spares(moves)
 
         with ThreadPoolExecutor(4) as pool:

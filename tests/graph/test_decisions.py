@@ -63,6 +63,7 @@ def test_python_cannot_decide_on_a_run_time_value_in_a_builder(decide):
         lambda x, n: x.struct_info.shape == (n,),
         lambda x, n: R.prim_value(3) == 3 and not R.prim_value(0),
         lambda x, n: R.prim_value(3) in {3} and {(2, 3): True}.get(R.shape([2, 3])),
+        lambda x, n: {ZERO: x} and {key: x for key in [ZERO]},
         lambda x, n: not R.tuple() and x.same_as(x) and {x: 1}[x],
     ],
 )

@@ -6,6 +6,7 @@ value, which is known only at run time. So the answer depends on who asks, and o
 
 from __future__ import annotations
 
+import dis
 import sys
 from contextvars import ContextVar
 from typing import Any
@@ -29,6 +30,12 @@ def user_asks() -> bool:
     """Whether it is the user's code that led Python to the special method that calls this."""
     module = sys._getframe(2).f_globals.get("__name__", "")
     return not module.startswith("zellige.") or module in _RUN_THE_USERS_EXPRESSIONS
+
+
+def fills_a_dict() -> bool:
+    """Whether that code only stores under a key, as in the `{var: value}` that `bind_params` takes."""
+    frame = sys._getframe(2)
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]] in ("BUILD_MAP", "MAP_ADD", "STORE_SUBSCR")
 
 
 def undecidable(what: object, hint: str) -> GraphError:

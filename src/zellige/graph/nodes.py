@@ -20,7 +20,7 @@ from zellige import dtypes
 from zellige.errors import Span
 from zellige.graph import dims, types
 from zellige.graph.arrays import NDArray
-from zellige.graph.decisions import is_writing, undecidable, user_asks
+from zellige.graph.decisions import fills_a_dict, is_writing, undecidable, user_asks
 from zellige.graph.errors import GraphError, GraphTypeError, user_span
 from zellige.graph.types import ShapeStructInfo, StructInfo, TensorStructInfo, TupleStructInfo
 
@@ -187,7 +187,7 @@ class Data(Expr):
 
 
 def _hash_unless_a_number(self: Data) -> int:
-    if is_writing() and user_asks() and _may_be_a_condition(self.struct_info):
+    if is_writing() and user_asks() and _may_be_a_condition(self.struct_info) and not fills_a_dict():
         raise undecidable(self, "compare it by R.equal; to keep the node in a dict or a set, use id(x)")
     return Expr.__hash__(self)
 

@@ -13,7 +13,7 @@ from zellige import dtypes
 from zellige.dtypes import DType
 from zellige.entry import targets
 from zellige.entry.kernel import KernelParam
-from zellige.errors import ArgumentError
+from zellige.errors import ArgumentError, UnsupportedError
 from zellige.ir import Buffer, Const, Expr, Var, arith
 from zellige.runtime import host_code
 from zellige.runtime.signature import is_dense, is_packed
@@ -36,6 +36,8 @@ class TensorSupplyType(enum.Enum):
 
 
 def _values(shape: Sequence[int], dtype: DType, kind: TensorSupplyType, device: str) -> torch.Tensor:
+    if device.startswith("npu"):
+        raise UnsupportedError("the profiler makes no npu tensors", hint="use 'simulator:ascend950'")
     if kind is TensorSupplyType.Auto:
         kind = TensorSupplyType.Uniform if dtype.is_float and dtype.bits >= 16 else TensorSupplyType.Integer
     if dtype.bits == 4:

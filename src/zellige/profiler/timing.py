@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from zellige.entry import targets
-from zellige.errors import ArgumentError
+from zellige.errors import ArgumentError, UnsupportedError
 
 _SUMMARIES: dict[str, Callable[[list[float]], Any]] = {
     "min": min,
@@ -31,6 +31,8 @@ class Stopwatch:
     """Times calls on one device. `flush_mib` is how much is overwritten to empty a GPU's L2 cache."""
 
     def __init__(self, device: torch.device, flush_mib: int = 256) -> None:
+        if device.type == "npu":  # Nothing here would wait for its kernels.
+            raise UnsupportedError("the profiler cannot time an Ascend card", hint="use torch_npu's profiler")
         self._device = device
         is_gpu = device.type == "cuda"
         self._flush = torch.empty(flush_mib << 18, dtype=torch.int32, device=device) if is_gpu else None

@@ -38,7 +38,7 @@ class Call:
         args = self.copy_of_args()
         return self.defined(function(*args), args)
 
-    def check(self, function, reference=None):
+    def check(self, function, reference=None, close=None):
         """Compare the results and every argument afterwards."""
         (got, structure), (want, wanted) = (
             tree_flatten(self.outcome(f)) for f in (function, reference or self.reference)
@@ -50,7 +50,7 @@ class Call:
             elif self.exact or not theirs.is_floating_point():
                 assert_equal(ours, theirs, check_stride=False)
             else:
-                assert_close(ours, theirs)
+                (close or assert_close)(ours, theirs)
 
 
 def assert_close(got, want):

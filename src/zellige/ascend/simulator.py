@@ -21,7 +21,7 @@ from zellige.errors import DeviceError
 from zellige.ir import Kernel
 from zellige.runtime.backend import Binary, Caveats, Launch, Options
 
-_VERSION = 22
+_VERSION, _LANES = 22, 64
 _PASSES = """
     convert-elementwise-to-linalg empty-tensor-to-alloc-tensor
     one-shot-bufferize=allow-return-allocs-from-loops buffer-deallocation-pipeline
@@ -62,10 +62,27 @@ def _atomic_as_loop(store: re.Match[str]) -> str:
     )
 
 
+def _sum_in_lanes(reduction: re.Match[str]) -> str:
+    """A vector core sums a row in the lanes of a register. One chain of all its terms would err far more."""
+    result, name, rows, length, rest, last = reduction.groups()
+    axes = [f"d{axis}" for axis in range(rows.count("x") + 1)]
+    lanes = min(int(length), _LANES) if int(last) == len(axes) - 1 else length
+    kind, at, kinds = f"tensor<{rows}{lanes}xf32>", ", ".join(axes), ", ".join(['"reduction"'] * len(axes))
+    return (
+        f"{result}_zeros = arith.constant dense<-0.0> : {kind} {result}_lanes = linalg.generic "
+        f"{{indexing_maps = [affine_map<({at}) -> ({at})>, affine_map<({at}) -> ({at} mod {lanes})>], "
+        f"iterator_types = [{kinds}]}} ins({name} : tensor<{rows}{length}xf32>) outs({result}_zeros : {kind})"
+        " { ^body(%term: f32, %old: f32): %new = arith.addf %old, %term : f32 linalg.yield %new : f32 } "
+        f"-> {kind} {result} = linalg.reduce ins({result}_lanes : {kind}) {rest}"
+    )
+
+
 def for_llvm(text: str) -> str:
     """Huawei's dialect is that of MLIR 19, with the name of the chip and an atomic store."""
     text = re.sub(r"attributes \{hacc.target[^}]*\}", "", text)
     text = re.sub(r"(restrict writable : memref(<.*>))", r"\1 to tensor\2", text)
+    total = r"(%\w+) = linalg.reduce ins\((%\w+) : tensor<((?:\d+x)*)(\d+)xf32>\) (.*(\d)\] .*addf)"
+    text = re.sub(total, _sum_in_lanes, text)
     atomic = r"hivm.hir.store ins\((%\w+) : tensor<((?:[\d?]+x)+)(\w+)>\) (outs\(.*\)) atomic = <(\w+)>"
     return re.sub(atomic, _atomic_as_loop, text)
 

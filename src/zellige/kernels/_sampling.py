@@ -61,6 +61,12 @@ def _weight(logit: Any, peak: Any, steepness: Any) -> Any:
     return T.int64(series * T.reinterpret(T.reinterpret(whole, T.int32) << 23, T.float32))
 
 
+def _part_of(total: Any, fraction: Any) -> Any:
+    """`total * fraction // 2**62`, for int64 values of at most 2**62."""
+    (a, b), (c, d) = ((number >> 31, number & 2**31 - 1) for number in (total, fraction))
+    return a * c + (a * d + b * c + (b * d >> 31) >> 31)
+
+
 @T.macro
 def _passing(amounts: Any, size: int, target: Callable[[Any], Any]) -> tuple[Any, Any, Any]:
     """Where the running sum of `amounts` passes `target(total)`, how far into that amount, and the total."""
@@ -207,8 +213,7 @@ def _sample_program(tiler: Any, dtype: torch.dtype, vocabulary: int, has_own_see
             def random_below(total: Any) -> Any:
                 sequence = T.int64(0 if has_own_seeds else row) << 32 | T.int64(2 * draws)
                 high, low = (T.int64(T.random_bits(key, step, sequence + half)) for half in range(2))
-                fraction = T.float64(high << 21 | low >> 11) * 2.0**-53
-                return T.min(T.int64(fraction * T.float64(total)), total - 1)
+                return _part_of(total, high << 30 | low >> 2)
 
             if has_k:
                 group_floor = _floor_of_best(T.int32(T.min(k, groups)), each_group)
@@ -235,7 +240,7 @@ def _sample_program(tiler: Any, dtype: torch.dtype, vocabulary: int, has_own_see
                 if share >= 1:
                     break
                 if draws == 0:
-                    limit = T.max(T.int64(T.ceil(T.float64(share) * T.float64(total))), 1)
+                    limit = T.max(total - _part_of(total, 2**62 - T.int64(share * 2.0**62)), 1)
                 floor = _rank(logit(row, token), token) + 1
                 draws += 1
             tokens[row] = token

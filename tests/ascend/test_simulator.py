@@ -1,5 +1,7 @@
 """Programs that Huawei's compiler must accept, and whose MLIR must give the right values."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from fuzz.ascend import AscendCase
@@ -10,6 +12,7 @@ import zellige
 import zellige.language as T
 from zellige import kernels
 from zellige.errors import ArgumentError, ExecutionError, ResourceError, UnsupportedError
+from zellige.profiler.timing import Stopwatch
 
 SIMULATOR = "simulator:ascend950"
 
@@ -212,3 +215,63 @@ def test_gemm_and_attention_use_the_cube_unit(monkeypatch):
 def test_a_random_program_agrees_with_the_interpreter(kind):
     source = generate(4, left_out=("gemm", "pipeline"), first=kind)
     assert AscendCase(source).outcome() == ("agrees", ""), source
+
+
+def test_a_tensor_is_read_and_added_to_atomically():
+    @T.prim_func
+    def update(x: T.Tensor((2, 70)), sums: T.Tensor((2, 70))):
+        with T.Kernel(2) as row:
+            for i in T.Parallel(70):
+                before = sums[row, i]
+                T.atomic_add(sums[row, i], x[row, i])
+                x[row, i] = sums[row, i] * before
+
+    assert "one core" not in agrees(update, *torch.randint(9, (2, 2, 70)).float()).explain()
+
+
+def test_a_long_row_is_summed_in_lanes():
+    @T.prim_func
+    def total(x: T.Tensor((2, 7001)), sums: T.Tensor((2,))):
+        with T.Kernel(1):
+            T.reduce_sum(x, sums, dim=1)
+
+    x, sums = torch.full((2, 7001), 0.1), torch.zeros(2)
+    zellige.compile(total, target=SIMULATOR)(x, sums)
+    torch.testing.assert_close(sums.double(), x.double().sum(1), rtol=2e-6, atol=0)  # One chain errs by 6e-5.
+
+
+def here_and_on_the_cpu(function):
+    with zellige.target(SIMULATOR):
+        ours = function()
+    return ours, function()
+
+
+def test_narrow_weights_are_packed_to_int8():
+    weight = torch.randn(16, 32).bfloat16()
+    assert torch.equal(*here_and_on_the_cpu(lambda: kernels.pack_weight(weight, "int8", 32).words))
+
+
+def test_the_fused_loss_fits_and_needs_no_float64():
+    x, weight, labels = torch.randn(5, 64), torch.randn(300, 64), torch.randint(300, (5,))
+    with zellige.target(SIMULATOR):
+        loss = kernels.linear_cross_entropy(x, weight, labels)
+    torch.testing.assert_close(loss, torch.nn.functional.cross_entropy(x @ weight.T, labels))
+
+
+def test_the_tiles_of_attentions_gradient_fit():
+    q = torch.randn(1, 1, 20, 64, requires_grad=True)
+    out = kernels.attention(q, q, q)
+    gradients = here_and_on_the_cpu(lambda: torch.autograd.grad(out.sum(), q, retain_graph=True))
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
+
+
+def test_the_profiler_refuses_a_card():
+    @T.prim_func
+    def clear(x: T.Tensor((64,))):
+        with T.Kernel(1):
+            T.clear(x)
+
+    with pytest.raises(UnsupportedError, match="no npu tensors"):
+        zellige.compile(clear, target="ascend:950").run_once()
+    with pytest.raises(UnsupportedError, match="cannot time"):
+        Stopwatch(SimpleNamespace(type="npu"))

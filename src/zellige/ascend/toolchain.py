@@ -65,7 +65,8 @@ def compile_function(function: Function, chip: Chip, flags: list[str], span: Spa
         if (done.returncode and not stops_short) or _ERROR.search(log):
             raise _complaint(log, function, chip, span)
         lowered = (folder / _LOWERED).read_text()
-        assert "_infer_sync_block_lock_num" not in lowered, "a launch passes no lock"
+        if "_infer_sync_block_lock_num" in lowered:
+            raise UnsupportedError("Huawei's compiler wants a lock for an atomic", span, hint="use float32")
         workspace = re.search(r"_infer_workspace_shape_function\(.*\n.*constant (\d+)", lowered)
         code = (folder / "kernel.o").read_bytes() if done.returncode == 0 else b""
         return Compiled(code, int(workspace[1]) if workspace else 0)

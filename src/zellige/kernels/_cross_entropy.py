@@ -22,7 +22,7 @@ from zellige.templates.grids import launch
 from zellige.templates.integers import align, ceil_div
 from zellige.templates.machines import Machine, machine_of
 from zellige.templates.matmul import Factor, multiply
-from zellige.templates.matmul_schedules import ROW_BYTES, Problem, Tiles, choose, cpu_tiles
+from zellige.templates.matmul_schedules import ROW_BYTES, Problem, Tiles, choose, cpu_tiles, cube_tiles
 
 _HEADROOM = 2.0**14
 """Probabilities are stored this much larger, or most of a vocabulary's would vanish in float16."""
@@ -31,6 +31,8 @@ _LOG2_E, _STRIP, _COLUMNS = math.log2(math.e), 1024, Tile(32, 128, 1, 128)
 
 def _tiles(machine: Machine, problem: Problem) -> Tiles:
     """The widest tiles whose result has room in shared memory, where it leaves beside the next product."""
+    if machine.ascend:  # Several values are computed from each logit, so a plain product's rows are too many.
+        return cube_tiles(machine, problem._replace(m=min(problem.m, 64)))
     if not machine.is_gpu:
         return cpu_tiles(machine, problem)
     is_wide = machine.has_warpgroups and problem.in_bytes == 2
@@ -175,7 +177,7 @@ def _chunk_program(
 
 
 @program
-def _totals_program(tiler: object, label_dtype: torch.dtype, ignore_index: int, reduction: str) -> Any:
+def _totals_program(tiler: object, wide: Any, label_dtype: Any, ignore_index: int, reduction: str) -> Any:
     """`totals` gets the reduced `values`, and the factor that the summed gradients lack.
 
     Without a reduction the values are the tokens' scales, and that factor is the largest.
@@ -185,12 +187,12 @@ def _totals_program(tiler: object, label_dtype: torch.dtype, ignore_index: int, 
     @T.prim_func
     def total_loss(values: floats(m), labels: T.Tensor((m,), label_dtype), totals: floats(2)) -> None:
         with T.Kernel(1, threads=_STRIP):
-            lanes, both = T.alloc_fragment((2, _STRIP), T.float64), T.alloc_fragment(2, T.float64)
+            lanes, both = T.alloc_fragment((2, _STRIP), wide), T.alloc_fragment(2, wide)
             T.clear(lanes)
             for first in T.serial(0, m, _STRIP):
                 for kind, j in T.Parallel(2, _STRIP):
                     if first + j < m and labels[first + j] != ignore_index:
-                        value, old = T.float64(values[first + j]), lanes[kind, j]
+                        value, old = T.cast(values[first + j], wide), lanes[kind, j]
                         summed = old + T.Select(kind == 0, value, 1.0)
                         lanes[kind, j] = T.max(old, T.abs(value)) if reduction == "none" else summed
             (T.reduce_max if reduction == "none" else T.reduce_sum)(lanes, both, dim=1)
@@ -235,7 +237,8 @@ def linear_cross_entropy_sums(
         sizes = chunk or (2048 if machine.is_gpu else 512), vocabulary, hidden
         dtypes = x.dtype, labels.dtype, None if bias is None else bias.dtype
         take = _chunk_program(x, machine, sizes, dtypes, ignore_index, cap, scales is not None, wants)
-        add_up = _totals_program(x, labels.dtype, ignore_index, reduction)
+        wide = T.float32 if machine.ascend else T.float64  # Ascend has no float64.
+        add_up = _totals_program(x, wide, labels.dtype, ignore_index, reduction)
         for sums in others:
             if sums is not None:
                 sums.zero_()

@@ -128,7 +128,8 @@ def choose_for_gradient(
     machine: Machine, key_heads: int, size: int, value_size: int, element_bytes: int, in_order: bool
 ) -> GradientTiles:
     if not machine.is_gpu:
-        return GradientTiles(128, 128, in_order=True)
+        side = (64 if max(size, value_size) <= 64 else 32) if machine.ascend else 128
+        return GradientTiles(side, side, in_order=True)
     width = padded(size) + padded(value_size)
 
     def fits(rows: int, keys: int, stages: int) -> bool:

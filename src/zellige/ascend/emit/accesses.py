@@ -61,8 +61,8 @@ class Accesses(Expressions):
         super().__init__(chip)
         self.written, self.facts = written, Facts()
         self.tiles: dict[Buffer, Value] = {}
-        self.pointers: dict[tuple[Buffer, str], str] = {}
-        """The argument for each tensor, and for each other type of element that it is viewed as."""
+        self.pointers: dict[tuple[Buffer, str, bool], str] = {}
+        """By tensor and type of element. Atomics have their own, or the compiler locks them to a load."""
         self.looped: dict[str, None] = {}
         """The accesses that became loops."""
 
@@ -253,10 +253,10 @@ class Accesses(Expressions):
             steps.append((axis and arith.stride_along(index, axis)) or 1)
         return starts, sizes, steps
 
-    def _window(self, buffer: Buffer, box: Box) -> Memref:
+    def _window(self, buffer: Buffer, box: Box, is_atomic: bool = False) -> Memref:
         """A box in a tensor. One element has an axis of size 1."""
         element, shape = numbers.element_type(buffer.dtype, self.chip), shape_of(box.axes) or (1,)
-        pointer = self.pointers.setdefault((buffer.root, element), f"%tensor{len(self.pointers)}")
+        pointer = self.pointers.setdefault((buffer.root, element, is_atomic), f"%tensor{len(self.pointers)}")
         places, _, strides, _ = zip(*box.dimensions, strict=True) if box.dimensions else [()] * 4
         offset = self.index(arith.dot([*map(box.at_first, places)], strides))
         moves = ([arith.stride_along(place, axis) or 0 for place in places] for axis in box.axes)
@@ -304,7 +304,7 @@ class Accesses(Expressions):
         return tile._replace(axes=box.axes) if box.axes else self.extract(tile, (0,), (None,))
 
     def _write_tensor(self, buffer: Buffer, box: Box, tile: Value, op: str) -> None:
-        target = self._window(buffer, box)
+        target = self._window(buffer, box, bool(op))
         if not box.axes:
             tile = self.insert(tile, self.empty(tile.element, (1,)), (0,), (None,))
         part = self.extract(tile, [*map(self.size, box.firsts)] or [0], target.sizes)

@@ -51,7 +51,7 @@ def function(kernel: ir.Kernel, scalars: list[ir.Var], chip: Chip, is_aliased: b
         body.block(kernel.body)
 
     body.count(turn, turns, (), one_block)
-    pointers = [f"{name}: memref<?x{element}>" for (_, element), name in body.pointers.items()]
+    pointers = [f"{name}: memref<?x{element}>" for (_, element, _), name in body.pointers.items()]
     parameters = ["%lock: memref<?xi8>", "%workspace: memref<?xi8>", *pointers, *map(str, given + launch)]
     mode = "mix" if walk.calls(kernel.body, "matmul") else "aiv"
     head = [
@@ -61,7 +61,7 @@ def function(kernel: ir.Kernel, scalars: list[ir.Var], chip: Chip, is_aliased: b
     ]
     lines = [*head, *(text for text, _ in body.lines), "    return", "  }", "}", ""]
     spans = [None] * len(head) + [span for _, span in body.lines]
-    return Function("\n".join(lines), [root for root, _ in body.pointers], spans, [*body.looped])
+    return Function("\n".join(lines), [root for root, *_ in body.pointers], spans, [*body.looped])
 
 
 class _Statements(Accesses):

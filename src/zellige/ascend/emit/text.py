@@ -86,14 +86,23 @@ class Text:
             self.known[key] = self.pure(text, value.element, shape)
         return self.known[key]._replace(axes=axes)
 
+    def _transposed(self, value: Value, axes: Axes) -> Value:
+        """Huawei's compiler may fail to permute three axes of 16 bits, so those bits travel in 32."""
+        order, shape = listed([value.axes.index(axis) for axis in axes]), shape_of(axes)
+        if len(axes) < 3 or not value.element.endswith("16"):
+            return self.into_new(f"transpose permutation = {order}", value, shape, axes)
+        bits = self.pure(f"arith.bitcast {value} to $", "i16", value.shape)
+        wide = self._transposed(self.pure(f"arith.extui {bits} to $", "i32", value.shape, value.axes), axes)
+        bits = self.pure(f"arith.trunci {wide} to $", "i16", shape)
+        return self.pure(f"arith.bitcast {bits} to $", value.element, shape, axes)
+
     def spread(self, value: Value, axes: Axes) -> Value:
         """`value` with these axes, which include its own, in any order."""
         if not value.shape:
             return self.into_new("fill -> $", value, shape_of(axes), axes) if axes else value
         own = tuple(axis for axis in axes if axis in value.axes)
         if own != value.axes:
-            order = listed([value.axes.index(axis) for axis in own])
-            value = self.into_new(f"transpose permutation = {order}", value, shape_of(own), own)
+            value = self._transposed(value, own)
         if own == axes:
             return value
         added = listed([position for position, axis in enumerate(axes) if axis not in own])

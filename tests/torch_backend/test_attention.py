@@ -56,7 +56,7 @@ def test_repeated_heads_and_a_causal_tensor_mask_reach_the_kernels(device):
     documents = torch.arange(530, device=device) // torch.tensor([[300], [999]], device=device)
     forward, backward = attends(check(packed_documents, inputs, documents))
     assert forward.args[1].struct_info.dims[2] == backward.args[1].struct_info.dims[2] == 2
-    assert forward.attrs.causal_mask == "TopLeft"
+    assert forward.attrs.causal_mask == backward.attrs.causal_mask == "TopLeft"
 
 
 def test_a_huge_added_mask_at_any_length(device):

@@ -6,13 +6,13 @@ Torch would choose one of its own kernels, each with statistics of its own, or e
 from __future__ import annotations
 
 import math
+import operator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
 
 import zellige
@@ -181,30 +181,17 @@ def _mended(order: list[int], heads: Any, *args: Any, **kwargs: Any) -> Tensor:
     return F.scaled_dot_product_attention(*args, **kwargs) if result is None else result
 
 
-def _unrepeated(x: Node) -> Node | None:
-    """What `x` repeats, each head for several neighbours. It may have a third axis of length 1."""
-
-    def source(node: Any, *methods: Any) -> Any:
-        return node.args[0] if getattr(node, "target", None) in methods and node.args else None
-
-    if single := source(x, "repeat_interleave", torch.repeat_interleave):
-        is_even = type(x.kwargs.get("repeats", x.args[1:2] and x.args[1])) is int
-        return (
-            single
-            if is_even and x.kwargs.get("dim", x.args[-1]) in (1, -3) and len(x.args) + len(x.kwargs) == 3
-            else None
-        )
-    if not (single := source(source(x, "reshape", "flatten"), "expand")):
+def _unrepeated(x: Any) -> Any:
+    """The node whose heads `x` repeats, each for several neighbours. It may have a third axis of length 1."""
+    if x.target in ("repeat_interleave", torch.repeat_interleave) and x.args:
+        named = dict(zip(("repeats", "dim"), x.args[1:], strict=False)) | x.kwargs
+        return x.args[0] if type(named.get("repeats")) is int and named.get("dim") in (1, -3) else None
+    if x.target not in ("reshape", "flatten") or x.args[0].target != "expand":
         return None
-    first, middle, last = (each.meta["example_value"].shape for each in (single, x.args[0], x))
-    wanted = *last[:1], *middle[1:2], 1, *last[2:], *first[:2], *first[3:]
-    found = *first, *middle[:2], *middle[3:]
-    is_same = len(middle) == 5 and len(wanted) == len(found) == 9
-    return (
-        single
-        if is_same and all(statically_known_true(a == b) for a, b in zip(wanted, found, strict=True))
-        else None
-    )
+    first, middle, last = (each.meta["example_value"].shape for each in (x.args[0].args[0], x.args[0], x))
+    wanted = [*last[:1], *middle[1:2], 1, *last[2:], *first[:2], *first[3:]]
+    same = map(statically_known_true, map(operator.eq, wanted, [*first, *middle[:2], *middle[3:]]))
+    return x.args[0].args[0] if (len(first), len(middle), len(last)) == (5, 5, 4) and all(same) else None
 
 
 def keep_whole(graph: Any) -> bool:

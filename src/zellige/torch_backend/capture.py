@@ -66,6 +66,8 @@ class _Capture:
         return result
 
     def _append(self, node: Node) -> None:
+        if node.name.startswith("aten::_foreach") and node.may_write:  # AOTAutograd leaves one write to each.
+            raise Unrecordable
         for example in (value.example for value in node.results if value.example is not None):
             if not isinstance(example, torch.Tensor) or not set(free_symbols(example)) <= self._symbols:
                 raise Unrecordable

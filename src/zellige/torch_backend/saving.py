@@ -73,6 +73,20 @@ def _spare_writable_tensors(joint: GraphModule, results: int, parameters: Contai
             node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
 
 
+def _recompute_masks(joint: GraphModule) -> None:
+    """Attention's gradient then sees what its mask is made of, such as a causal part."""
+    calls = joint.graph.find_nodes(
+        op="call_function", target=torch.ops.zellige_graphs.attention_backward.default
+    )
+    nodes: Any = [call.args[3] for call in calls if call.args[3] is not None]
+    for node in nodes:
+        is_simple = torch.Tag.pointwise in getattr(node.target, "tags", ()) or _is_view(node)
+        is_simple |= getattr(node.target, "overloadpacket", None) in (aten.arange, aten.new_ones)
+        if is_simple and "recompute" not in node.meta and not node.meta["val"].is_floating_point():
+            node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
+            nodes += node.all_input_nodes
+
+
 def _is_view(node: Node) -> bool:
     return getattr(node.target, "is_view", False) or node.target is aten._unsafe_view.default
 
@@ -93,6 +107,7 @@ def split(joint: GraphModule, *args: Any, **named: Any) -> tuple[GraphModule, Gr
                 node.replace_all_uses_with(alias, propagate_meta=True)
         _share_casts(joint)
         _spare_writable_tensors(joint, named["num_fwd_outputs"], named["static_lifetime_input_indices"] or ())
+        _recompute_masks(joint)
         # Its search for equal calls would also merge some draws, and operators of other libraries.
         with keeping_draws(False), config.patch(cse=False):
             forward, backward = partitioners.min_cut_rematerialization_partition(joint, *args, **named)

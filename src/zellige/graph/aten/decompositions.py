@@ -6,6 +6,7 @@ Torch has most of them. It has none for the fused operators that `nn.Transformer
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -77,6 +78,20 @@ def _encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
     return x
 
 
+def _for_each(name: str, *args: Any, **kwargs: Any) -> list[Tensor]:
+    """A `_foreach` operator. Each of its lists has an item for each result."""
+    function = _SINGLE_FORMS.get(name) or getattr(aten, name)
+    count = next(len(arg) for arg in args if isinstance(arg, list))
+    return [function(*(x[n] if isinstance(x, list) else x for x in args), **kwargs) for n in range(count)]
+
+
+_SINGLE_FORMS: dict[str, Callable[..., Any]] = {
+    "addcmul": lambda x, a, b, value=1: torch.addcmul(x, a, b, value=value),
+    "addcdiv": lambda x, a, b, value=1: torch.addcdiv(x, a, b, value=value),
+    "maximum": torch.clamp_min,
+    "minimum": torch.clamp_max,
+    "norm": lambda x, order=2, dtype=None: torch.linalg.vector_norm(x, order, dtype=dtype),
+}
 _OURS: dict[Any, Callable[..., Any]] = {
     aten._native_multi_head_attention.default: _multi_head_attention,
     aten._transformer_encoder_layer_fwd.default: _encoder_layer,
@@ -95,6 +110,8 @@ def decompositions_of(node: Node) -> list[Callable[..., Any]]:
     op = node.op
     if op.overloadpacket in _ROUNDED_DIFFERENTLY:
         return []
+    if op._opname.startswith("_foreach_"):
+        return [functools.partial(_for_each, op._opname.removeprefix("_foreach_"))]
     is_composite = torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd")
     found = _OURS.get(op), op.decompose if is_composite else None
     from_table = None if _may_lose_checks(node) else decomposition_table.get(op)

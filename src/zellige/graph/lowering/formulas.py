@@ -22,7 +22,7 @@ FLAT = Symbol("flat", most=2**62)
 
 class Term(NamedTuple):
     """One scalar. `args` are the numbers of earlier terms, and "anchor" is the product's sum, or the
-    element that an update replaces.
+    element of `array` that an update replaces.
 
     `text` spells a literal, or names the function of a map or a reduction. `place` is the index of a load
     from `array`, that around a gather's axis, or two numbers that a position adds or "before" compares.
@@ -127,8 +127,9 @@ class _Writer:
     def load(self, x: Tensor, index: Dims) -> int:
         if x.size == 0:
             return self.add(Term("literal", x.dtype, (), repr(0)))
-        if (older := self.group.root.older) is not None and t.storage_of(x) is t.storage_of(older):
-            return self.add(Term("anchor", x.dtype))
+        for back, written in enumerate((self.group.root, *(y for y, _ in self.group.side_outputs[::-1])), 1):
+            if written.older is not None and t.storage_of(x) is t.storage_of(written.older):
+                return self.add(Term("anchor", x.dtype, array=-back))
         shape, (row, column) = _as_matrix(x.shape, index)
         is_in_order = x.size == dims.product(self.group.extents) and t.flat_index(index, x.shape) == self.flat
         self.reads_in_order &= is_in_order or x.size == 1
@@ -159,6 +160,8 @@ class _Writer:
                 raise UnsupportedError("only elementwise operands of R.nn.attend may use its scores")
             case t.Matmul() | t.Scores():
                 term = Term("anchor", x.dtype)
+            case t.Update():
+                return self.term(x.inputs[1], index)
             case t.Literal():
                 # As text, since 0.0 equals -0.0, and NaN equals nothing.
                 term = Term("literal", x.dtype, text=repr(x.value))

@@ -43,6 +43,8 @@ def _computed_range(name: str, ranges: list[Range]) -> Range | None:
     match name, ranges:
         case "astype" | "copy", [only]:
             return only
+        case "abs", [(a, b)]:
+            return 0, dims.maximum(-a, b)
         case "add", [(a, b), (c, d)]:
             return a + c, b + d
         case "subtract", [(a, b), (c, d)]:
@@ -94,6 +96,10 @@ def checked(indices: Tensor, length: Dim, from_end: bool, message: str) -> Tenso
     low, high = _range(indices)
     if _is_at_most(0, low) and _is_at_most(high, length - 1):
         return indices
+    if from_end and _is_at_most(-length, low) and _is_at_most(high, length - 1):
+        wide = t.cast(indices, "int64")
+        size = t.Position((), (), "int64", (), length)
+        return t.apply("floor_mod", wide, size)
     flat = t.reshape(indices, [indices.size])
     program = _program(flat.dtype, from_end and not flat.dtype.startswith("uint"), message)
     (places,) = t.call_kernel(program, (flat, None, length), [(flat.shape, "int64", (0, length - 1))])

@@ -18,9 +18,10 @@ from zellige.graph.lowering import ahead, formulas, memory, overwrites, programs
 from zellige.graph.lowering import tensors as t
 from zellige.graph.lowering.decompose import decompose
 from zellige.graph.lowering.formulas import Formula
-from zellige.graph.lowering.fusion import Group, fuse
+from zellige.graph.lowering.fusion import Group
 from zellige.graph.lowering.launches import Address, Agenda, Array, Equipment, Site, Size
 from zellige.graph.lowering.routines import Condition, Routine, required
+from zellige.graph.lowering.sweeps import fuse_with_sweeps
 from zellige.graph.lowering.tailored import Tailored
 from zellige.graph.lowering.tensors import Tensor, Window
 from zellige.graph.nodes import Call, Constant, Function, Var
@@ -82,7 +83,7 @@ class Plan:
             slacks = updates.slacks(x.size, x.offset, x.strides, x.extents)
             self.requirements += (Requirement(s, updates.OUTSIDE) for s in slacks if dims.bounds(s)[0] < 0)
         values = {binding.var: binding.value for binding in function.body.bindings}
-        self.steps = [_step(group, values) for group in fuse(tensors, [*self.results, *checks])]
+        self.steps = [_step(group, values) for group in fuse_with_sweeps(tensors, [*self.results, *checks])]
         self.constants: list[Constant] = []
         self.site_steps: list[Step] = []
         """One of the steps that each site of the agenda stands for."""

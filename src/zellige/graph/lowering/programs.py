@@ -119,8 +119,11 @@ class _Tracer:
 
     def store(self, element: _Element, place: tuple[Any, ...], may_collide: bool = False) -> None:
         """Store each result of a pointwise kernel."""
-        element.held = dict.fromkeys(self.anchors, lambda: self.arrays[-1][place])
-        for number, out in self.outputs:
+        olds = {self.formula.terms[number].array: number for number in self.anchors}
+        element.held = {number: lambda n=n: self.arrays[n][place] for n, number in olds.items()}
+        for back, (number, out) in enumerate(self.outputs, -len(self.outputs)):
+            if back < -1 and back in olds:  # A later result may need it.
+                element.known[olds[back]] = values.pin(element.value(olds[back]), "old")
             # Any value may stay, which an atomic tells a target that finds races.
             if may_collide and self.finds_races:
                 T.atomic_store(out[place], element.value(number), "relaxed")

@@ -195,6 +195,10 @@ class _Tracer:
 
     def attention(self, tiles: Any) -> list[Grid]:
         formula, index = self.formula, self.formula.anchor.place
+        # A load under a condition would be neither a vector nor shared between rows.
+        self.named |= {
+            n for n, x in enumerate(formula.terms) if x.array >= 0 and formula.anchor.has_statistics
+        }
 
         def term(number: int, score: Any, *position: Any) -> Any:
             place = {i: value for i, value in zip(index, position, strict=True) if isinstance(i, Symbol)}

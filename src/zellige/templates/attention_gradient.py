@@ -116,7 +116,7 @@ def differentiate(
             return T.exp2((score - own[_LSE, i] - own[_REMAINDER, i]) * LOG2_E)
         exponent = product * (scale * LOG2_E) if scoring.modify is None else score * LOG2_E
         if is_masked and scoring.bias is None:  # A hidden score may be NaN, so it is replaced.
-            return T.exp2(scoring.masked(exponent - own[_LSE, i], *at))
+            return T.exp2(scoring.masked(exponent, *at) - own[_LSE, i])
         entry = scoring.masked(T.float32(0), *at) * LOG2_E if is_masked else None
         return T.exp2((exponent if entry is None else exponent + entry) - own[_LSE, i])
 

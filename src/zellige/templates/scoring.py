@@ -169,5 +169,7 @@ class Survey:
 
     def step(self, turn: Any, *owner: Any) -> tuple[Any, Any]:
         """Their step at that turn, and whether the mask changes any of its scores."""
-        entry = natural(self._steps[(*self._list(*owner), turn)], "entry")
+        steps = self._steps.shape[3]  # Its bound keeps the mask's arithmetic in 32 bits, and unguarded.
+        most = 2 * steps - 1 if isinstance(steps, int) else 2**31 - 1
+        entry = natural(self._steps[(*self._list(*owner), turn)], "entry", most)
         return entry // 2, entry % 2 == 1

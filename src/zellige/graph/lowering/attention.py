@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import zellige.language as T
 from zellige.graph import dims
 from zellige.graph.dims import Dim
 from zellige.graph.lowering.formulas import ROW, Formula
@@ -47,9 +48,11 @@ def grids(
                 number * differs[0], head * differs[1], query // anchor.block[0], key // anchor.block[1]
             ]
 
-        rules["visible"] = lambda *at: (
-            (state(*at) == LISTED) | (state(*at) == LISTED | PARTIAL) & visible(*at)
-        )
+        def is_seen(*at: Any) -> Any:
+            """In integers, since `or` and `and` would become a branch for each score."""
+            return state(*at) & T.Select(visible(*at), LISTED, LISTED | PARTIAL) == LISTED
+
+        rules["visible"] = is_seen
         rules |= {"blocks": Blocks(state, *anchor.block), "skips": tuple(differs)}
     elif masks := [terms[role] for role in ("bias", "visible") if role in terms]:
         used = set(_symbols_under(formula, masks))

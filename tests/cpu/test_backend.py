@@ -161,15 +161,30 @@ def test_a_long_kernel_shares_functions_among_its_loops():
 
 def test_a_microkernel_in_a_function_of_its_own_can_prefetch():
     @T.prim_func
-    def long(a: T.Tensor((8, T.dynamic("k"))), c: T.Tensor((8, 8))):
+    def long(a: T.Tensor((9, T.dynamic("k"))), c: T.Tensor((9, 9))):
         with T.Kernel(1):
-            tile, total = T.alloc_shared((8, 8), "float32"), T.alloc_fragment((8, 8), "float32")
+            tile, total = T.alloc_shared((9, 9), "float32"), T.alloc_fragment((9, 9), "float32")
             T.clear(total)
             for step in T.Pipelined(3):
-                T.copy(a[0, 8 * step], tile)
+                T.copy(a[0, 9 * step], tile)
                 T.gemm(tile, tile, total)
                 for _ in list(range(25)):
                     T.copy(total, c)
 
-    check(long, small_integers((8, 24)), small_integers((8, 8)), on=[HOST])
+    check(long, small_integers((9, 27)), small_integers((9, 9)), on=[HOST])
     assert "prefetch" in binary_of(long).source.partition("@block(")[0]
+
+
+def test_the_copies_of_a_product_of_few_rows_fetch_ahead():
+    @T.prim_func
+    def few(b: T.Tensor((T.dynamic("k"), 16)), c: T.Tensor((2, 16))):
+        with T.Kernel(1):
+            tile, total = T.alloc_shared((16, 16), "float32"), T.alloc_fragment((2, 16), "float32")
+            T.clear(total)
+            for step in T.Pipelined(3):
+                T.copy(b[16 * step, 0], tile)
+                T.gemm(tile[:2, :], tile, total)
+            T.copy(total, c)
+
+    check(few, small_integers((48, 16)), small_integers((2, 16)), on=[HOST])
+    assert "prefetch" in binary_of(few).source

@@ -23,6 +23,7 @@ def assert_exact(result, a, b):
     [
         (1, 200, 520, BF16, True),
         (3, 72, 264, F32, False),
+        (7, 40, 24, F32, False),
         (70, 136, 200, F16, False),
         (33, 37, 51, BF16, True),
     ],

@@ -28,6 +28,7 @@ class Lowered:
     kernel: Kernel
     target: Cpu
     aliased: bool
+    streams: bool
     operations: int = 0
     """Roughly how many scalar operations one block does."""
     notes: list[str] = field(default_factory=list)
@@ -76,13 +77,22 @@ _PASSES: tuple[Pass[Lowered], ...] = (
     Pass("fuse", _body(lambda s: fusion.fuse(s.body, s.may_overlap)), after=("expand_gemms",)),
     Pass("count_operations", lambda s: replace(s, operations=estimated_operations(s.body))),
     Pass("keep_packed_operands", _keep_packed, after=("fuse",)),
-    Pass("prefetch", _body(lambda s: prefetch.during_products(s.body)), after=("keep_packed_operands",)),
+    Pass(
+        "prefetch",
+        _body(lambda s: prefetch.during_products(s.body)),
+        when=lambda s: not s.streams,
+        after=("keep_packed_operands",),
+    ),
     Pass("read_in_runs", _body(lambda s: runs.read_in_runs(s.body, s.target.lanes, s.may_overlap))),
     Pass("join_stores", _body(lambda s: interleave.join_interleaved_stores(s.body, s.may_overlap))),
-    Pass("vectorize", _body(lambda s: vectorize.vectorize(s.body, s.target, s.notes)), stage="vector"),
+    Pass(
+        "vectorize",
+        _body(lambda s: vectorize.vectorize(s.body, s.target, s.notes, s.streams)),
+        stage="vector",
+    ),
 )
 PASSES = PassList("cpu", _PASSES, lambda s: s.kernel, _verify)
 
 
 def lower(kernel: Kernel, target: Cpu, aliased: bool) -> Lowered:
-    return PASSES.run(Lowered(kernel, kernel, target, aliased))
+    return PASSES.run(Lowered(kernel, kernel, target, aliased, prefetch.is_streaming(kernel.body)))

@@ -1,8 +1,8 @@
 """Requests for memory ahead of its use, where the processor's own guesses come too late.
 
 While a microkernel computes, it fetches the tiles that the next trip of the enclosing loop will pack:
-this is what `T.Pipelined` means on a CPU. The last trip fetches the memory of the epilogue. Any other loop
-fetches a fixed distance ahead of its loads.
+this is what `T.Pipelined` means on a CPU. The last trip fetches the memory of the epilogue. In a kernel with
+no such products, each loop fetches a fixed distance ahead of its loads.
 """
 
 from __future__ import annotations
@@ -26,6 +26,7 @@ _LEAST_TENSOR_BYTES = 1 << 18
 """A smaller tensor is likely to be in a cache already."""
 _MOST_LINES_AT_ONCE = 8
 _LINES_TOGETHER = 4
+_FEW_ROWS = 8
 _LEAST_STEPS_BETWEEN_REQUESTS = 8
 
 
@@ -98,6 +99,11 @@ class _Tile(NamedTuple):
         requests = tuple(_request(element, 2, line * LINE_BYTES) for line in range(together))
         is_due = build.all_of((self.is_needed, build.compare("lt", group, math.prod(shape))))
         return For(step, arith.lift(share), (If(is_due, requests),))
+
+
+def is_streaming(body: Block) -> bool:
+    """Whether a kernel has no gemm that takes long enough to hide the loads of its operands."""
+    return all(gemm.region(0).extents[-2] <= _FEW_ROWS for gemm in walk.calls(body, "gemm"))
 
 
 def during_products(block: Block, outer: For | None = None) -> Block:

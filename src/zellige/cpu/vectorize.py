@@ -21,9 +21,7 @@ from zellige.ir.printer import show
 from zellige.passes.simplify import nest_early_jumps
 
 
-def vectorize(body: ir.Block, target: Cpu, notes: list[str]) -> ir.Block:
-    prefetches = not walk.holds(body, isa.Products)
-
+def vectorize(body: ir.Block, target: Cpu, notes: list[str], prefetches: bool) -> ir.Block:
     def lower(original: ir.Parallel, enclosing: tuple[ir.For, ...]) -> ir.Block:
         # Extents are evaluated once.
         lets = [ir.Let(build.var_like(e, "extent"), e) for e in original.extents if e.buffers]

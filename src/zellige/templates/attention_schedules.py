@@ -77,7 +77,8 @@ def choose(
         tall = machine.ascend.shared_bytes_per_block // (24 * max(padded(value_size), 128))
         tiles = Tiles(min(max(next_power_of_two(rows), 32), next_power_of_two(tall + 1) // 2), 64)
     else:
-        tiles = Tiles(min(max(next_power_of_two(rows), 4), 128), 128)
+        # Few rows wait for memory, which stays busy only if keys, values and arithmetic take short turns.
+        tiles = Tiles(min(next_power_of_two(rows), 128), 128 if rows > 8 else 16)
     blocks = key_heads * (1 if packed else group) * ceil_div(rows, tiles.rows)
     is_split = 2 * blocks <= machine.workers and keys >= 4 * tiles.keys and rows <= tiles.rows
     most = most_keys(machine, element_bytes)

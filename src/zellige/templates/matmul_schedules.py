@@ -255,11 +255,11 @@ def cube_tiles(machine: Machine, problem: Problem) -> Tiles:
 
 
 def _cpu_sweep(machine: Machine, problem: Problem) -> Sweep:
-    rows = min(next_power_of_two(problem.m), 4)
+    rows = next_power_of_two(problem.m)
     if problem.transpose_b:
-        return Sweep(rows, 4, 16, terms=math.gcd(ceil_div(problem.k, 16), 8))
+        return Sweep(min(rows, 4), 4, 16, terms=math.gcd(ceil_div(problem.k, 16), 8))
     most_cols = min(1024, align(ceil_div(problem.n, machine.workers), 32))
-    return Sweep(rows, _even_parts(problem.n, most_cols, 32), 1, terms=8 if rows == 1 else 4)
+    return Sweep(rows, _even_parts(problem.n, most_cols, 32), 1, terms={1: 8, 8: 2}.get(rows, 4))
 
 
 def deepest_sum(machine: Machine, in_bytes: int, schedule: Schedule) -> int:
@@ -289,7 +289,8 @@ def choose(machine: Machine, *sizes: int) -> Schedule:
     if machine.ascend:
         return accurate(cube_tiles(machine, problem))
     if not machine.is_gpu:
-        return accurate(_cpu_sweep(machine, problem) if problem.m <= 4 else cpu_tiles(machine, problem))
+        is_few = problem.m <= (8 if problem.in_bytes > 2 else 4)
+        return accurate((_cpu_sweep if is_few else cpu_tiles)(machine, problem))
     is_matvec = problem.m == 1 and problem.transpose_b and problem.k * problem.in_bytes >= 512
     if is_matvec or (problem.m <= 4 and problem.in_bytes > 2):
         return accurate(gpu_sweep(machine, problem))

@@ -21,6 +21,7 @@ from zellige.torch_backend.capture import capture
 from zellige.torch_backend.derivatives import refusing_second_derivatives
 from zellige.torch_backend.execution import executor
 from zellige.torch_backend.losses import shorten_losses
+from zellige.torch_backend.operators import write_in_place
 from zellige.torch_backend.options import Settings
 from zellige.torch_backend.partition import partition
 from zellige.torch_backend.saving import keeping_draws, split
@@ -40,8 +41,15 @@ def _bound_integer_arguments(sizes: Sizes) -> None:
             guard_bool(value.example <= LARGEST_SYMBOL)
 
 
-def _build(program: Program, recordings: Recordings, settings: Settings, parameters: Container[Value]) -> Any:
+def _build(
+    program: Program,
+    recordings: Recordings,
+    settings: Settings,
+    parameters: Container[Value],
+    is_backward: bool = False,
+) -> Any:
     settings.substitute_kernels(program)
+    write_in_place(program)
     if settings.fp8:
         from zellige.torch_backend.fp8 import quantise_linear_layers
 
@@ -52,7 +60,7 @@ def _build(program: Program, recordings: Recordings, settings: Settings, paramet
         steps = partition(program, sizes, recordings)
         # A decomposition may fix a symbol's value, and what was imported before it then has stale types.
         if program.symbol_sources().keys() == sizes.sources.keys():
-            return executor(program, steps, sizes, settings)
+            return executor(program, steps, sizes, settings, is_backward)
 
 
 def _backward(graph: torch.fx.GraphModule, settings: Settings) -> Any:
@@ -69,7 +77,7 @@ def _backward(graph: torch.fx.GraphModule, settings: Settings) -> Any:
             )
             value.producer = Node(aten.zero.default, (empty.produce(x).result,), {}, value)
             program.nodes[:0] = empty, value.producer
-        return _build(program, Recordings.of(program), settings, ())
+        return _build(program, Recordings.of(program), settings, (), is_backward=True)
 
     inputs = graph.graph.find_nodes(op="placeholder")
     gradients = [position for position, node in enumerate(inputs) if node.name.startswith("tangents")]

@@ -22,6 +22,7 @@ from zellige.graph.lowering.overlaps import Writable
 from zellige.graph.lowering.plan import Placement, Plan
 from zellige.graph.lowering.routines import Condition, equal
 from zellige.graph.lowering.specialise import specialise_again
+from zellige.graph.lowering.stages import Stages
 from zellige.graph.module import IRModule
 from zellige.graph.nodes import Function, Var
 from zellige.graph.types import ShapeStructInfo
@@ -82,7 +83,9 @@ def _false_rule(a: ir.Expr, b: ir.Expr, size: Size) -> Exception:
 
 
 class _BuiltGraph:
-    def __init__(self, graph: Graph, sizes: Sizes, device: torch.device, settings: Settings) -> None:
+    def __init__(
+        self, graph: Graph, sizes: Sizes, device: torch.device, settings: Settings, is_backward: bool
+    ) -> None:
         symbols, most = list(sizes.symbols.values()), dtypes.int64.highest
         conditions = [Condition(s.expr, _too_large, -math.inf, s.expr.hi) for s in symbols]
         conditions += (Condition(dims.unwrap(dim), _overflow, -most, most) for dim in sizes.unbounded)
@@ -92,9 +95,15 @@ class _BuiltGraph:
             function, _, _, assumed = specialise_again(IRModule(), self.function)
             conditions += (equal(dims.unwrap(a), dims.unwrap(b), _false_rule) for a, b in assumed)
         writes = dict(enumerate(graph.writes, len(graph.outputs)))
-        self.routine = Plan(function, writes).routine(conditions, settings.cuda_graphs)
         self.placement = functools.partial(_placement, zellige.default_target(device.type), device)
-        self.products = graph.float32_products if self.placement(False).machine.is_gpu else ()
+        is_gpu = self.placement(False).machine.is_gpu
+        plan = Plan(function, writes, False, is_gpu)
+        # On a CPU, fresh memory would fault page by page.
+        if is_backward and is_gpu and not writes:
+            self.routine: Any = Stages(plan, sizes.usual, conditions, settings.cuda_graphs)
+        else:
+            self.routine = plan.routine(conditions, settings.cuda_graphs)
+        self.products = graph.float32_products if is_gpu else ()
 
 
 class _Writer:
@@ -161,7 +170,7 @@ class _Writer:
             return f"{self.code.refer(_scalar_on)}({self.code.refer(self.device)}, {text})"
         return f"{text}{'' if order == sorted(order) else f'.permute({order})'}.contiguous()"
 
-    def graph(self, step: Graph, built: _BuiltGraph) -> None:
+    def graph(self, step: Graph, built: _BuiltGraph, dying: list[str]) -> None:
         code, arguments = self.code, map(self._dense, step.inputs)
         place = code.refer(built.placement(False))
         if built.products:
@@ -172,7 +181,11 @@ class _Writer:
             timed = functools.partial(reports.timed, device=self.device, kind=None, graph=built.function)
             call = f"{code.refer(timed)}({call})"
         names = [*(code.name(value) for value, _ in step.outputs), *"_" * len(step.writes)]
-        code.line(f"[{', '.join(names)}] = {call}([{', '.join(arguments)}])")
+        given = f"[{', '.join(arguments)}]"
+        if isinstance(built.routine, Stages):  # Only that list may hold what it can free.
+            code.line(f"given = {given}; del [{', '.join(dying)}]")
+            given, dying[:] = "given", ()
+        code.line(f"[{', '.join(names)}] = {call}({given})")
         for value, order in step.outputs:
             if order != sorted(order):
                 axes = [order.index(axis) for axis in range(len(order))]
@@ -217,20 +230,20 @@ class _Writer:
                     if value in addressed or (is_custom and value in used):
                         self.check(step.node, value)
             else:
-                self.graph(step, built[number])
-            if number in dying and number < len(steps) - 1:
+                self.graph(step, built[number], dying.get(number, []))
+            if dying.get(number) and number < len(steps) - 1:
                 self.code.line(f"del {', '.join(dying[number])}")
         self.code.line(f"return {self.spell(tuple(self.program.outputs))}")
         return self.code.finish("args")
 
 
 def executor(
-    program: Program, steps: Sequence[Graph | Kept], sizes: Sizes, settings: Settings
+    program: Program, steps: Sequence[Graph | Kept], sizes: Sizes, settings: Settings, is_backward: bool
 ) -> Callable[[list[Any]], Any]:
     """A function of the list of inputs. It empties the list, so that each is freed after its last use."""
     device = main_device(program)
     built = {
-        n: _BuiltGraph(step, sizes, device, settings)
+        n: _BuiltGraph(step, sizes, device, settings, is_backward)
         for n, step in enumerate(steps)
         if isinstance(step, Graph)
     }

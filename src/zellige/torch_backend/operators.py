@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ import zellige
 from zellige.entry.jit import JITFunction, runtime_names
 from zellige.entry.kernel import JITKernel, is_prim_func, signature_of
 from zellige.errors import ArgumentError, UnsupportedError, ZelligeError, calling_line
-from zellige.graph.aten.program import Node
+from zellige.graph.aten.program import Node, Program, values_in
 from zellige.ir import Buffer, Var
 from zellige.runtime.arrays import HOST, ArrayView, dense_strides
 from zellige.runtime.autograd import is_differentiated, run_unseen
@@ -44,6 +45,28 @@ def only_reads(node: Node) -> bool:
     """Whether it is one of our own calls, whose schemas follow from their kernels, and writes nothing."""
     is_pure = isinstance(node.op, torch._ops.OpOverload) and not node.op._schema.is_mutable
     return isinstance(node.op, KernelCall) or (is_pure and runs_tile_kernels(node))
+
+
+def write_in_place(program: Program) -> None:
+    """AOTAutograd gives our operators copies to write. What nothing else reads needs no copy."""
+    from torch._higher_order_ops.auto_functionalize import (
+        auto_functionalized_v2,
+        auto_functionalized_v2_dense,
+    )
+
+    uses = Counter(values_in([program.outputs, *(node.operands for node in program.nodes)]))
+    for node in program.nodes:
+        if node.op is auto_functionalized_v2 and getattr(op := node.args[0], "namespace", "") == "zellige":
+            makers = [
+                base.producer if base and uses[base] == 1 else None for base in node.kwargs["_all_bases"]
+            ]
+            shared = tuple(
+                n for n, maker in enumerate(makers) if not maker or maker.is_view or maker.may_write
+            )
+            node.op, node.args = KernelCall(auto_functionalized_v2_dense, op.name()), (op, shared)
+            for maker in makers:
+                if maker and "empty" in maker.name:  # A graph would fill it.
+                    maker.op = KernelCall(maker.op, maker.name)
 
 
 def as_kernel(kernel: Any) -> JITKernel:

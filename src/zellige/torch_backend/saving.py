@@ -43,6 +43,17 @@ def _memory(node: Any) -> int | None:
     return example.untyped_storage()._cdata if getattr(example, "layout", None) == torch.strided else None
 
 
+def _respell_views(joint: GraphModule) -> None:
+    """The partitioner sees through only some views. Autograd detaches each result that it saves."""
+    for node in joint.graph.nodes:
+        if node.target is aten.detach.default and joint.graph.output_node() not in node.users:
+            node.target = aten.alias.default
+        elif node.target is aten.transpose.int and (axes := list(range(node.meta["val"].dim()))):
+            x, first, second = node.args
+            axes[first], axes[second] = axes[second], axes[first]
+            node.target, node.args = aten.permute.default, (x, axes)
+
+
 def _share_casts(joint: GraphModule) -> None:
     """Autocast converts a tensor anew for each layer that reads it, and each copy would be saved."""
     returned, first = set(map(_memory, joint.graph.output_node().all_input_nodes)), dict[Any, Node]()
@@ -68,6 +79,9 @@ def _spare_writable_tensors(joint: GraphModule, results: int, parameters: Contai
         if node.meta.get("partitioner_tag") == "is_backward":
             exposed.difference_update(map(_memory, node.all_input_nodes))
     exposed.update(filter(None, map(_memory, written)))
+    for node in joint.graph.find_nodes(op="call_function", target=aten._unsafe_view.default):
+        # Autograd would not see a write to this in its source.
+        node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
     for node in readers:
         if _memory(node) and not exposed.isdisjoint(map(_memory, node.all_input_nodes)):
             node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
@@ -99,17 +113,13 @@ def split(joint: GraphModule, *args: Any, **named: Any) -> tuple[GraphModule, Gr
         with keeping_draws(True):
             forward, backward = partitioners.default_partition(joint, *args, **named)
     else:
-        # Autograd detaches the results that it saves, and the partitioner only sees through an alias.
-        for node in joint.graph.find_nodes(op="call_function", target=aten.detach.default):
-            if joint.graph.output_node() not in node.users:
-                with joint.graph.inserting_after(node):
-                    alias = joint.graph.call_function(aten.alias.default, node.args)
-                node.replace_all_uses_with(alias, propagate_meta=True)
+        _respell_views(joint)
         _share_casts(joint)
         _spare_writable_tensors(joint, named["num_fwd_outputs"], named["static_lifetime_input_indices"] or ())
         _recompute_masks(joint)
         # Its search for equal calls would also merge some draws, and operators of other libraries.
-        with keeping_draws(False), config.patch(cse=False):
+        # A saved view may have gaps, and graphs take dense tensors.
+        with keeping_draws(False), config.patch(cse=False, recompute_views=True):
             forward, backward = partitioners.min_cut_rematerialization_partition(joint, *args, **named)
     with keeping_draws(False):
         backward.graph.eliminate_dead_code()  # It would repeat the forward graph's draws.

@@ -52,6 +52,8 @@ class Sizes:
         """The symbols that are no input's extent, and so may be any number."""
         self.unbounded: set[Dim] = set()
         """Products of extents that might not fit 64 bits."""
+        self.usual: dict[Symbol, int] = {}
+        """The symbols' values in the call that is being compiled."""
         self._known: dict[Any, Dim] = {}
         for symbol, (value, how, axis) in self.sources.items():
             size = getattr(value.example, how)(axis) if how else value.example
@@ -61,6 +63,7 @@ class Sizes:
             # An integer argument may be negative or huge, which no dimension is.
             if least >= 0 and (size.node.hint or 0) <= dims.LARGEST_SYMBOL:
                 self.symbols[symbol] = _symbol(str(symbol), min(int(least), 1))
+                self.usual[self.symbols[symbol]] = size.node.hint or 0
 
     def number(self, size: torch.SymFloat) -> Expr:
         return float_tensor(size.node.expr, self._convert)

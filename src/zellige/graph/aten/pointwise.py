@@ -120,6 +120,9 @@ def _gelu(target: Output, x: Expr, approximate: str = "none") -> Expr:
 def _add(target: Output, a: Any, b: Any, alpha: Any = 1) -> Expr:
     a, b, factor = _promoted(target, a, b, alpha)
     b = b if alpha == 1 else b * factor
+    for table, rows in ((a, b), (b, a)):
+        if (sparse := target.shared.get(("added to", id(rows)))) and table.struct_info == rows.struct_info:
+            return sparse[1](table)
     return R.logical_or(a, b) if target.dtype == "bool" else a + b
 
 

@@ -8,6 +8,7 @@ from zellige.graph import ops as R
 from zellige.graph import types
 from zellige.graph.aten.conversions import Output, cast, converts, dtype_of, require, shape_of, swap
 from zellige.graph.nodes import Expr
+from zellige.graph.ops.experts import grouped_sums
 
 
 def require_matrix_dtype(target: Output) -> None:
@@ -36,6 +37,8 @@ def _grouped(
     require(bias is None and dtype_of(x) == target.dtype, "it has a bias, or another dtype than its operands")
     if offs is None:
         return _matmul(target, x, weights)
+    if len(shape_of(x)) == len(shape_of(weights)) == 2:
+        return grouped_sums(swap(x, 0, 1), weights, offs)
     require((len(shape_of(x)), len(shape_of(weights))) == (2, 3), "its groups are not of rows")
     return R.grouped_matmul(x, weights, offs)
 

@@ -17,7 +17,7 @@ from zellige.graph.aten.movement import checked
 from zellige.graph.dims import Dim
 from zellige.graph.nodes import Expr
 from zellige.graph.ops.composing import wide
-from zellige.graph.ops.indexing import combine_rows, linear_index
+from zellige.graph.ops.indexing import add_rows, combine_rows, linear_index
 
 _MOST_COMPARISONS = 2**16
 """Up to here a histogram is one kernel, which compares every element with every bin."""
@@ -59,16 +59,38 @@ def placed(shared: Any, shape: Any, strides: Any, given: dict[int, Expr], values
     return values, steps, indices, [shape[a] for a in given]
 
 
-def _added(target: Output, table: Expr, places: Expr, rows: Expr) -> Expr:
-    """As in torch, a CPU adds in order and a GPU atomically."""
-    in_order = target.node.results[0].example.is_cpu
+def _added(target: Output, table: Expr, places: Expr, rows: Expr, may_vary: bool = True) -> Expr:
+    """As in torch, a CPU adds in order. A GPU adds atomically if the sums `may_vary`, and else sorts."""
+    in_order, width = target.node.results[0].example.is_cpu, shape_of(table)[1]
     require(dtype_of(table) != "bool", "it adds truths")
+    count = dims.product(shape_of(places))
+    places, rows = reshape(places, [count]), reshape(rows, (count, width))
+    if not in_order and not may_vary and types.is_float(dtype_of(table)):
+        return add_rows(table, places, rows)
     if not in_order:
         require_any_order()
         require(dtype_of(table) not in ("uint8", "int8", "int16"), "it adds narrow integers")
-    count = dims.product(shape_of(places))
-    rows = reshape(wide(rows), (count, shape_of(table)[1]))
-    return combine_rows(wide(table), reshape(places, [count]), rows, "add", in_order)
+    return combine_rows(wide(table), places, wide(rows), "add", in_order)
+
+
+@converts("embedding_dense_backward")
+def _embedding_gradient(
+    target: Output, rows: Expr, indices: Expr, length: Dim, padding: Dim, is_scaled: bool
+) -> Expr:
+    require(not is_scaled and 0 not in target.shape, "it divides by counts, or is empty")
+    places = checked(indices, length)
+    if padding != -1:
+        rows = R.where(
+            R.expand_dims(R.equal(places, cast(padding, "int64")), -1), cast(0, target.dtype), rows
+        )
+
+    def added_to(table: Expr) -> Expr:
+        return cast(_added(target, table, places, rows, False), target.dtype)
+
+    # A tied weight has another gradient, to which `add` puts these rows, and no table of zeros is made.
+    gradient = added_to(C.filled(target.shape, 0, target.dtype))
+    target.shared["added to", id(gradient)] = gradient, added_to
+    return gradient
 
 
 def _put(target: Output, x: Expr, given: dict[int, Expr], values: Expr, is_put: bool, adds: bool) -> Expr:
@@ -84,7 +106,9 @@ def _put(target: Output, x: Expr, given: dict[int, Expr], values: Expr, is_put: 
     rows = C.permute(values, [*range(len(before), end), *range(len(before)), *range(end, rank)])
     width = dims.product([shape[a] for a in (*before, *after)])
     table = reshape(C.permute(x, order), (dims.product(lengths), width))
-    sums = reshape(_added(target, table, linear_index(chosen, lengths), rows), [shape[a] for a in order])
+    sums = reshape(
+        _added(target, table, linear_index(chosen, lengths), rows, not is_put), [shape[a] for a in order]
+    )
     return C.permute(sums, [order.index(axis) for axis in range(len(shape))])
 
 
@@ -96,9 +120,6 @@ def _index_put(target: Output, x: Expr, indices: Any, values: Expr, accumulate: 
         end = axis + len(shape_of(mask))
         require(shape_of(mask) == target.shape[axis:end], "its mask has another shape")
         return R.where(reshape(mask, (*shape_of(mask), *[1] * len(target.shape[end:]))), values, x)
-    # On a GPU torch sorts the indices, and so gives the same sums every time.
-    is_exact = target.node.result.example.is_cpu or not types.is_float(target.dtype)
-    require(not accumulate or is_exact, "it accumulates")
     return _put(target, x, given, values, True, accumulate)
 
 

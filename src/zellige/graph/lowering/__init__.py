@@ -7,6 +7,7 @@ specialise   a segment with calls inlined and every shape known, at least as sym
 folding      operators on constants, computed now
 decompose    a function as a few primitives (`tensors`): views, maps, reductions, products
 indices      proofs and checks that indices are in range
+padding      aligned rows for the large factors of a GPU's products
 overwrites   which tensors take another's memory, and an order in which that is safe
 fusion       which tensors are stored, and so which kernel computes what
 formulas     each kernel as plain data
@@ -14,6 +15,7 @@ schedules    the tiles for that data, on a given machine
 programs     a tile program for that data
 memory       one arena for the tensors between kernels
 plan         the kernels in order, with the place of each operand
+stages       a backward pass's plan in parts, between which memory is freed
 routines     the checks and the memory of sizes, on the way to their launches
 launches     a plan at given sizes, replayed as a CUDA graph where that can be
 """

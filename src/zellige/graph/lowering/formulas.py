@@ -26,9 +26,10 @@ class Term(NamedTuple):
 
     `text` spells a literal, or names the function of a map or a reduction. `place` is the index of a load
     from `array`, that around a gather's axis, or two numbers that a position adds or "before" compares.
+    A tally sums its argument down runs of rows, whose length is its `place`.
     """
 
-    kind: Literal["literal", "position", "before", "load", "gather", "map", "reduce", "anchor"]
+    kind: Literal["literal", "position", "before", "load", "gather", "map", "reduce", "tally", "anchor"]
     dtype: str
     args: tuple[int, ...] = ()
     text: str = ""
@@ -86,6 +87,11 @@ class Formula(NamedTuple):
     stores: tuple[int, ...]
     anchor: Any = None
     """The `Product` or the `Attention` of those two kinds, or a pointwise kernel's `Scatter`, if any."""
+
+    @property
+    def tallied_rows(self) -> Any:
+        """How many rows a block must take, or 0."""
+        return next((term.place[0] for term in self.terms if term.kind == "tally"), 0)
 
     @property
     def domain(self) -> Dims:
@@ -210,6 +216,12 @@ def write(group: Group, is_flat: bool = False) -> tuple[Formula, list[Window]]:
     else:
         stored, offset = (root.inputs[1], root.offset) if isinstance(root, t.Update) else (root, 0)
         stores = [writer.term(*output) for output in (*group.side_outputs, (stored, group.index))]
+        stores[:0] = (
+            writer.add(
+                Term("tally", x.dtype, (writer.term(x.inputs[0], index),), place=x.inputs[0].shape[-1:])
+            )
+            for x, index in group.tallies
+        )
         kind, shape = "pointwise", (stored.size,) if is_flat else _matrix_of(extents)
         if isinstance(anchor, t.Matmul):
             kind, shape, (flip_a, flip_b) = "matmul", anchor.shape, group.transposed
@@ -224,6 +236,7 @@ def write(group: Group, is_flat: bool = False) -> tuple[Formula, list[Window]]:
         outputs = [
             Window.dense(x, (rows,) if group.is_rowwise and x.size == rows else shape) for x in written
         ]
+        outputs[:0] = (Window.dense(x, (x.size // shape[-1], shape[-1])) for x, _ in group.tallies)
         outputs[-1] = outputs[-1]._replace(offset=offset)
     operands = writer.operands + outputs
     arrays = tuple(Array(each.shape, each.strides, each.base.dtype) for each in operands)

@@ -4,14 +4,16 @@ Each stored tensor is the root of a `Group`, which computes its inputs in place 
 pays. Tensors are visited from the results backwards, so every read of one, with its index, is known
 when its turn comes. A group may take in one matrix product, read element for element, or any number
 of reductions along its rows. A tensor that must be stored may leave from the first group that reads it,
-as a second result. Groups run in the order of their roots, so they form no cycle.
+as a second result. Two groups that go through the same large tensor become one, at the earlier one's time.
+Groups run in the order of their roots, so they form no cycle.
 """
 
 from __future__ import annotations
 
+import itertools
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 from zellige.errors import ZelligeWarning
 from zellige.graph import dims
@@ -25,6 +27,8 @@ from zellige.graph.types import Dims
 
 LONGEST_HELD_ROW = 16384
 _MOST_MEMBERS = 120
+_WORTH_SHARING, _LARGE_PRODUCT = 2**19, 2**22
+_WIDEST_TALLY, _LONGEST_RUN, _FEWEST_PARTS = 4096, 1024, 64
 _MOST_INDEX_NODES = 80
 _MOST_REPEATED_COST, _MOST_REPEATS = 6, 4
 _COSTLY, _NEVER_REPEATED = 8, 1000
@@ -45,6 +49,48 @@ class Group:
         self.is_rowwise = self.is_across = False
         self.side_outputs: list[tuple[Tensor, Dims]] = []
         """Tensors with a value for each row or for each element, which are stored on the way."""
+        self.tallies: list[tuple[Tensor, Dims]] = []
+        """Sums down equal runs of its rows, a run to each block, with the index of their terms."""
+        self.ready = -1
+        """When the last tensor that it is known to load is stored."""
+
+    @property
+    def run(self) -> int:
+        """How many rows each of its sums takes, if they could be another group's tallies."""
+        if not (self.is_across and isinstance(self.root, t.Reduce) and len(self.extents) == 3):
+            return 0
+        (parts, width, run), is_sum = (
+            self.extents,
+            (self.root.function, self.root.dtype) == ("sum", "float32"),
+        )
+        is_short = isinstance(run, int) and run <= _LONGEST_RUN and dims.bounds(parts)[1] >= _FEWEST_PARTS
+        is_narrow = isinstance(width, int) and width <= _WIDEST_TALLY
+        is_alone = not self.side_outputs and sum(isinstance(x, t.Reduce) for x in self.members) == 1
+        return int(run) if is_sum and is_short and is_narrow and is_alone else 0
+
+    def takes_elements(self) -> bool:
+        """Whether it can store more for each element. A longer row would be computed again in each sweep."""
+        if self.anchor is not None or self.is_across or not self.extents:
+            return False
+        return not self.is_rowwise or (isinstance(n := self.extents[-1], int) and n <= LONGEST_HELD_ROW)
+
+    def place_of(self, guest: Group) -> dict[Dim, Dim] | None:
+        """The guest's counters in terms of its own, if it can do the guest's work on its way."""
+        if guest.anchor is not None or not self.takes_elements():
+            return None
+        rows, place = dims.product(self.extents[:-1]), None
+        if run := guest.run:
+            row, runs = (
+                t.flat_index(self.counters[:-1], self.extents[:-1]),
+                (x.inputs[0] for x, _ in self.tallies),
+            )
+            is_masked = rows % run == 0 or (isinstance(x := guest.root, t.Reduce) and x.length == rows)
+            fits = guest.extents[:2] == (dims.ceildiv(rows, run), self.extents[-1]) and is_masked
+            if fits and all(x.shape[-1] == run for x in runs):
+                place = row // run, self.counters[-1], row % run
+        elif not guest.is_rowwise and dims.product(guest.extents) == dims.product(self.extents):
+            place = t.reindex(self.counters, self.extents, guest.extents)
+        return place and dict(zip(guest.counters, place, strict=True))
 
     def covers(self, x: Tensor, index: Dims, axes: int) -> bool:
         """Whether `index` visits each element of `x` once, in order, as the first `axes` counters run."""
@@ -89,14 +135,40 @@ class Group:
             yield x.inputs[1], index[x.axis : x.axis + x.inputs[1].rank]
 
 
-def _costs(tensors: Sequence[Tensor]) -> tuple[dict[Tensor, int], set[Tensor]]:
+def _is_broadcast(x: Tensor) -> bool:
+    return isinstance(x, t.Affine) and any(
+        n != 1 and not any(weights[axis] for _, weights in x.axes) for axis, n in enumerate(x.shape)
+    )
+
+
+def _is_residual(x: Tensor) -> bool:
+    """A GPU's tensor cores would idle while an epilogue loads so large a term. A norm adds it for less."""
+    is_large = isinstance(x, t.Map) and x.function == "add" and dims.bounds(x.size)[0] >= _LARGE_PRODUCT
+    return is_large and not any(_is_broadcast(each) or isinstance(each, t.Generated) for each in x.inputs)
+
+
+def _is_transposition(x: Tensor) -> bool:
+    index = t.counters(x.shape)
+    return (
+        isinstance(x, t.Affine)
+        and x.inputs[0].shape == (*x.shape[:-2], x.shape[-1], x.shape[-2])
+        and x.source_index(index) == (*index[:-2], index[-1], index[-2])
+    )
+
+
+def _costs(
+    tensors: Sequence[Tensor], stored: Container[Tensor], is_gpu: bool
+) -> tuple[dict[Tensor, int], set[Tensor]]:
     """The work to compute one element from memory, and the tensors that come from a reduction."""
     costs: dict[Tensor, int] = {}
     reduced: set[Tensor] = set()
     for x in tensors:
         if isinstance(x, t.Map | t.View):
             own = 0 if not isinstance(x, t.Map) else _COSTLY if SCALARS[x.function].is_costly else 1
-            costs[x] = min(own + sum(costs[each] for each in x.inputs), _NEVER_REPEATED)
+            parts = (1 if each in stored and each not in reduced else costs[each] for each in x.inputs)
+            costs[x] = min(own + sum(parts), _COSTLY if is_gpu and _is_residual(x) else _NEVER_REPEATED)
+            if _is_broadcast(x) and costs[x] >= _COSTLY and x.inputs[0] not in reduced:
+                costs[x] = 1  # What is costly is stored before it is repeated.
             if not reduced.isdisjoint(x.inputs):
                 reduced.add(x)
         elif isinstance(x, t.Reduce):
@@ -108,12 +180,13 @@ def _costs(tensors: Sequence[Tensor]) -> tuple[dict[Tensor, int], set[Tensor]]:
 
 
 class _Fuser:
-    def __init__(self, tensors: Sequence[Tensor], results: Sequence[Tensor]) -> None:
+    def __init__(self, tensors: Sequence[Tensor], results: Sequence[Tensor], is_gpu: bool) -> None:
         self.tensors, self.overwriters = tensors, overwriters(tensors)
-        self.costs, self.reduced = _costs(self.tensors)
         self.reads: dict[Tensor, dict[tuple[Group, Dims], None]] = defaultdict(dict)
         self.needed_by: dict[Tensor, float] = dict.fromkeys(map(t.storage_of, results), float("inf"))
         """For each tensor that must be in memory, when the first kernel that is given it runs."""
+        self.costs, self.reduced = _costs(self.tensors, self.needed_by, is_gpu)
+        self.is_gpu = is_gpu
         self.groups: list[Group] = []
 
     def require(self, operand: Window, group: Group) -> Window:
@@ -127,8 +200,10 @@ class _Fuser:
         if isinstance(x, t.Gather):
             self.require(Window.dense(x.inputs[0]), group)
         elif isinstance(x, t.Reduce):
-            group.is_across = x.is_across and (
-                group.is_across or len(group.members) == 1 or x.size == group.root.size
+            group.is_across = (
+                x.is_across
+                and not group.tallies
+                and (group.is_across or len(group.members) == 1 or x.size == group.root.size)
             )
         elif isinstance(x, t.Matmul):
             group.anchor = x
@@ -138,7 +213,9 @@ class _Fuser:
     def add_operand(self, group: Group, x: Tensor, may_transpose: bool) -> None:
         """Pass `x` as strides into its source if one of its rows is contiguous, else as a copy."""
         operand, is_transposed = t.strided(x), False
-        if operand is not None and operand.strides[-1] != 1:
+        if operand is None and may_transpose and _is_transposition(x):
+            operand, is_transposed = Window.dense(x.inputs[0]), True  # Other products may want that copy too.
+        elif operand is not None and operand.strides[-1] != 1:
             base, shape, strides, offset = operand
             is_transposed = may_transpose and strides[-2] == 1
             swapped = ((*each[:-2], each[-1], each[-2]) for each in (shape, strides))
@@ -210,7 +287,14 @@ class _Fuser:
         return (
             not is_repeated
             or self.costs[x] < _COSTLY
-            or (x in self.reduced and group.counters[-1] not in used)
+            or (
+                (
+                    x in self.reduced
+                    or group.is_rowwise
+                    or (group.root in self.reduced and group.anchor is None)
+                )
+                and group.counters[-1] not in used
+            )
         )
 
     def reads_in_time(self, x: Tensor, group: Group, index: Dims) -> bool:
@@ -230,13 +314,11 @@ class _Fuser:
 
     def stores_every_element(self, x: Tensor, group: Group, index: Dims) -> bool:
         """Whether `group` should store all of `x`. Neither may lose a product or a reduction by that."""
-        if group.anchor is not None or self.costs[x] >= _NEVER_REPEATED or not group.extents:
-            return False
-        if group.is_rowwise:  # A longer row would be computed again in each sweep.
-            suits = not group.is_across and isinstance(n := group.extents[-1], int) and n <= LONGEST_HELD_ROW
+        if x in self.reduced:  # The group will take its reductions in.
+            suits = all(isinstance(n, int) and n <= LONGEST_HELD_ROW for n in group.extents[-1:])
         else:
-            suits = self.costs[group.root] < _NEVER_REPEATED
-        return suits and group.covers(x, index, len(group.extents))
+            suits = max(self.costs[x], self.costs[group.root] * (not group.is_rowwise)) < _NEVER_REPEATED
+        return suits and group.takes_elements() and group.covers(x, index, len(group.extents))
 
     def becomes_side_output(self, x: Tensor, reads: Sequence[tuple[Group, Dims]]) -> bool:
         if not isinstance(x, t.Map | t.Reduce) or not reads:
@@ -251,36 +333,90 @@ class _Fuser:
             or not self.reads_in_time(x, group, index)
         ):
             return False
-        if not (
-            group.take_rows(x, index, length)
-            if x in self.reduced
-            else self.stores_every_element(x, group, index)
-        ):
+        is_per_row = x in self.reduced and group.take_rows(x, index, length)
+        if not is_per_row and (length is not None or not self.stores_every_element(x, group, index)):
             return False
         group.side_outputs.append((x, index))
         self.absorb(group, x, index)
         return True
 
+    def merge(self, host: Group, guest: Group, x: Tensor) -> bool:
+        """Give the host the guest's work, if both go through `x` in the same order."""
+        first, last = sorted((host, guest), key=lambda group: group.root.order)
+        is_epilogue = host.root not in self.reduced and self.costs[host.root] >= _NEVER_REPEATED
+        if (
+            last.ready >= first.root.order
+            or any(isinstance(member, t.Gather) for member in last.members)
+            or len(host.members) + len(guest.members) > _MOST_MEMBERS
+            or (guest.run and is_epilogue and not (host.is_rowwise or host.side_outputs or self.is_gpu))
+            or (place := host.place_of(guest)) is None
+        ):
+            return False
+
+        def moved(index: Dims) -> Dims:
+            return tuple(dims.as_dim(dims.substitute(i, place)) for i in index)
+
+        own = [index for group, index in self.reads[x] if group is host] + [host.index] * (x is host.root)
+        theirs = [moved(index) for group, index in self.reads[x] if group is guest]
+        if len({*own, *theirs}) > 1 or not host.covers(x, own[0], len(host.extents)):
+            return False
+        for reads in self.reads.values():
+            for read in [read for read in reads if read[0] is guest]:
+                del reads[read]
+                reads[host, moved(read[1])] = None
+        if guest.run:
+            host.tallies.append((guest.root, moved((*guest.index, guest.counters[-1]))))
+            host.is_rowwise = True
+        else:
+            host.side_outputs += (
+                (y, moved(index)) for y, index in (*guest.side_outputs, (guest.root, guest.index))
+            )
+        host.members |= guest.members
+        host.root.order, host.ready = first.root.order, max(host.ready, guest.ready)
+        self.groups.remove(guest)
+        return True
+
+    def merge_readers(self, x: Tensor, *others: Group) -> None:
+        if dims.bounds(x.size)[1] >= _WORTH_SHARING:
+            groups = [*others, *dict.fromkeys(group for group, _ in self.reads[x] if group.anchor is None)]
+            for host, guest in itertools.permutations(groups[:_MOST_REPEATS], 2):
+                if (
+                    host in self.groups
+                    and guest in self.groups
+                    and (not others or (host in others and guest.run))
+                ):
+                    self.merge(host, guest, x)
+
     def run(self) -> list[Group]:
         for x in reversed(self.tensors):
-            reads = list(self.reads.pop(x, ()))
-            if isinstance(x, t.Result) and (reads or x in self.needed_by):
-                self.needed_by[x.inputs[0]] = 0
-                if x.bounds and any(
-                    group.inlines(index) and 0 not in group.index[2:] for group, index in reads
-                ):
-                    text = "flex_attention stores an index for each score, to check it; clamp it to its range"
-                    warnings.warn(text, ZelligeWarning, 1)
-            if isinstance(x, t.Given) or x.size == 0 or not (reads or x in self.needed_by):
-                continue
-            if x not in self.needed_by and self.fits_in_readers(x, reads):
-                for group, index in reads:
-                    self.absorb(group, x, index)
-            elif not self.becomes_side_output(x, reads):
-                self.start_group(x)
-        return self.groups[::-1]
+            self.merge_readers(x)
+            reads = list(self.reads[x])
+            if (time := self.visit(x, reads)) is not None:
+                for group, _ in self.reads[x]:
+                    group.ready = max(group.ready, -1 if x in group.members else time)
+            del self.reads[x]
+        return sorted(self.groups, key=lambda group: group.root.order)
+
+    def visit(self, x: Tensor, reads: Sequence[tuple[Group, Dims]]) -> int | None:
+        """Decide who computes `x`. If its readers load it, returns when it is stored."""
+        if isinstance(x, t.Result) and (reads or x in self.needed_by):
+            self.needed_by[x.inputs[0]] = 0
+            if x.bounds and any(group.inlines(index) and 0 not in group.index[2:] for group, index in reads):
+                text = "flex_attention stores an index for each score, to check it; clamp it to its range"
+                warnings.warn(text, ZelligeWarning, 1)
+        if isinstance(x, t.Given) or x.size == 0 or not (reads or x in self.needed_by):
+            return x.order
+        if x not in self.needed_by and self.fits_in_readers(x, reads):
+            for group, index in reads:
+                self.absorb(group, x, index)
+            return None
+        if self.becomes_side_output(x, reads):
+            return min(group.root.order for group, _ in reads)
+        self.start_group(x)
+        self.merge_readers(x, self.groups[-1])
+        return x.order
 
 
-def fuse(tensors: Sequence[Tensor], results: Sequence[Tensor]) -> list[Group]:
+def fuse(tensors: Sequence[Tensor], results: Sequence[Tensor], is_gpu: bool) -> list[Group]:
     """The kernels that compute the results, in order. `tensors` are all those needed, in order."""
-    return _Fuser(tensors, results).run()
+    return _Fuser(tensors, results, is_gpu).run()

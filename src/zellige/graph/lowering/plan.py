@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ from zellige.graph.lowering.decompose import decompose
 from zellige.graph.lowering.formulas import Formula
 from zellige.graph.lowering.fusion import Group
 from zellige.graph.lowering.launches import Address, Agenda, Array, Equipment, Site, Size
+from zellige.graph.lowering.padding import pad_factors
 from zellige.graph.lowering.routines import Condition, Routine, required
 from zellige.graph.lowering.sweeps import fuse_with_sweeps
 from zellige.graph.lowering.tailored import Tailored
@@ -72,9 +74,13 @@ class Plan:
     `packs_weights` is for the CPU alone.
     """
 
-    def __init__(self, function: Function, writes: Mapping[int, int], packs_weights: bool = False) -> None:
+    def __init__(
+        self, function: Function, writes: Mapping[int, int], packs_weights: bool = False, is_gpu: bool = False
+    ) -> None:
         self.function, self.symbols = function, function.params[-1].struct_info.dims
         results, checks = decompose(function, packs_weights)
+        if is_gpu:
+            pad_factors([*results, *checks])
         self.writes, (self.results, tensors) = writes, overwrites.arrange(results, checks, writes)
         self.requirements = [
             Requirement.of(b.value) for b in function.body.bindings if op_name(b.value) == "assert_le"
@@ -83,7 +89,8 @@ class Plan:
             slacks = updates.slacks(x.size, x.offset, x.strides, x.extents)
             self.requirements += (Requirement(s, updates.OUTSIDE) for s in slacks if dims.bounds(s)[0] < 0)
         values = {binding.var: binding.value for binding in function.body.bindings}
-        self.steps = [_step(group, values) for group in fuse_with_sweeps(tensors, [*self.results, *checks])]
+        groups = fuse_with_sweeps(tensors, [*self.results, *checks], is_gpu)
+        self.steps = [_step(group, values) for group in groups]
         self.constants: list[Constant] = []
         self.site_steps: list[Step] = []
         """One of the steps that each site of the agenda stands for."""
@@ -95,15 +102,23 @@ class Plan:
         symbols = [symbol.expr for symbol in self.symbols]
         return Routine(self.agenda, symbols, conditions, lambda at, size: at.equip(self, size), uses_graphs)
 
-    def _lay_out(self) -> Agenda:
-        inputs = len(self.function.params) - 1
+    def part(self, steps: list[Step], given: Sequence[Tensor], results: list[Tensor]) -> Plan:
+        """The plan of some of its steps, whose inputs are `given`."""
+        part = copy.copy(self)
+        part.steps, part.results, part.constants, part.site_steps = steps, results, [], []
+        part.agenda = part._lay_out(given)
+        return part
+
+    def _lay_out(self, given: Sequence[Tensor] | None = None) -> Agenda:
+        inputs = len(self.function.params) - 1 if given is None else len(given)
         fresh = [x for position, x in enumerate(self.results) if position not in self.writes]
         sources = {overwrites.home(x): inputs + position for position, x in enumerate(fresh)}
+        sources |= {x: position for position, x in enumerate(given or ())}
         lifetimes: dict[Tensor, memory.Lifetime] = {}
         for number, step in enumerate(self.steps):
             for base in (overwrites.home(operand.base) for operand in step.operands):
                 if isinstance(base, t.Input):
-                    sources[base] = base.position
+                    sources.setdefault(base, base.position)
                 elif isinstance(base, t.Data) and base not in sources:
                     sources[base] = inputs + len(fresh) + len(self.constants)
                     self.constants.append(base.constant)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -164,8 +165,24 @@ class _Tracer:
         return [Grid((T.ceildiv(domain[0], tile.rows) * across,), tile.threads, tiled)]
 
     def rows(self, tile: Tile) -> list[Grid]:
-        blocks = T.ceildiv(self.size(dims.product(self.formula.extents[:-1])), tile.rows)
-        return [Grid((blocks,), tile.threads, lambda block: _RowBlock(self, tile, block * tile.rows).trace())]
+        terms, height = self.formula.terms, self.formula.tallied_rows or tile.rows
+        tallies = [
+            (terms[number].args[0], out) for number, out in self.outputs if terms[number].kind == "tally"
+        ]
+
+        def body(block: Any) -> None:
+            sums = [(number, T.alloc_fragment((tile.rows, tile.cols), T.float32)) for number, _ in tallies]
+            for _, partial in sums:
+                T.clear(partial)
+            for step in T.serial(height // tile.rows) if sums else [0]:
+                _RowBlock(self, tile, block * height + step * tile.rows).trace(sums)
+            for (_, partial), (_, out) in zip(sums, tallies, strict=True):
+                T.reduce_sum(partial, total := T.alloc_fragment((tile.cols,), T.float32), dim=0)
+                T.copy(total, out[block, 0])
+
+        return [
+            Grid((T.ceildiv(self.size(dims.product(self.formula.extents[:-1])), height),), tile.threads, body)
+        ]
 
     columns = rows
 
@@ -259,11 +276,13 @@ class _RowBlock:
                 stack += self.terms[number].args
         return inside, border
 
-    def trace(self) -> None:
-        terms, outputs = self.terms, self.tracer.outputs
+    def trace(self, sums: Sequence[tuple[int, Any]]) -> None:
+        """`sums` are terms, each with a fragment to which it is added."""
+        terms = self.terms
+        outputs = [(number, out) for number, out in self.tracer.outputs if terms[number].kind != "tally"]
         sweeps = {n: term.args for n, term in enumerate(terms) if term.kind == "reduce"}
-        if whole := [(number, out) for number, out in outputs if len(out.shape) == 2]:
-            sweeps[len(terms)] = tuple(number for number, _ in whole)
+        if (whole := [(number, out) for number, out in outputs if len(out.shape) == 2]) or sums:
+            sweeps[len(terms)] = tuple(number for number, _ in (*whole, *sums))
         computed_in: dict[int, int] = {}
         needed_again: set[int] = set()
         for sweep, roots in sweeps.items():
@@ -275,10 +294,16 @@ class _RowBlock:
                 if not self.varies[number] and terms[number].args and number not in self.per_row:
                     self.hoist(number)
             kept = [n for n in sorted(needed_again) if computed_in.get(n) == sweep]
-            if sweep < len(terms):
+            if sweep in self.per_row:
+                continue
+            if (total := self.sum_of_exponentials(sweep)) is not None:
+                self.reduce_online(sweep, total)
+            elif sweep < len(terms):
                 self.reduce(sweep, kept)
             else:
-                for i, _, column, element in self.sweep(0, self.steps):
+                for i, j, column, element in self.sweep(0, self.steps):
+                    for number, partial in sums:
+                        partial[i, j] += element.argument(number)
                     for number, out in whole:
                         out[self.first_row + i, column] = element.value(number)
         if stored := [(number, out) for number, out in outputs if len(out.shape) == 1]:
@@ -313,6 +338,42 @@ class _RowBlock:
         for i in T.Parallel(self.tile.rows):
             result[i] = self.row(i).argument(number)
         self.per_row[number] = result
+
+    def sum_of_exponentials(self, peak: int) -> int | None:
+        """The term `sum(exp(x - peak))`, if `peak` is the greatest `x` of a row that would be read twice."""
+        numbers = {(term.text, term.args, term.dtype): number for number, term in enumerate(self.terms)}
+        if (
+            self.is_whole
+            or not self.tile.is_online
+            or peak == len(self.terms)
+            or self.terms[peak].text != "max"
+        ):
+            return None
+        found = numbers.get(("subtract", (*self.terms[peak].args, peak), "float32"))
+        return numbers.get(("sum", (numbers.get(("exp", (found,), "float32")),), "float32"))  # type: ignore[arg-type]
+
+    def reduce_online(self, peak: int, total: int) -> None:
+        """Both in one sweep. Each place of the tile keeps a sum beside its own greatest element so far."""
+        peaks, sums = self.fragment("float32"), self.fragment("float32")
+        top, whole = (T.alloc_fragment((self.tile.rows,), T.float32) for _ in range(2))
+        T.fill(peaks, T.min_value(T.float32))
+        T.clear(sums)
+        for i, j, column, element in self.sweep(0, self.steps):
+            x = element.argument(self.terms[peak].args[0])
+            x = values.pin(T.Select(column < self.length, x, -math.inf), "t")
+            rise = values.pin(x - peaks[i, j], "rise")
+            share = values.pin(T.exp2(T.abs(rise) * -math.log2(math.e)), "share")
+            sums[i, j] = T.Select(rise > 0, sums[i, j] * share + 1, sums[i, j] + share)
+            peaks[i, j] = T.max(peaks[i, j], x)
+        for i, j in T.Parallel(
+            *peaks.shape
+        ):  # A sum of zero has met only minus infinity, and one of NaN a NaN.
+            peaks[i, j] = T.Select(sums[i, j] > 0, peaks[i, j], sums[i, j] - math.inf)
+        T.reduce_max(peaks, top, dim=1, nan_propagate=True)
+        for i, j in T.Parallel(*peaks.shape):
+            sums[i, j] *= T.exp(peaks[i, j] - top[i])
+        T.reduce_sum(sums, whole, dim=1)
+        self.per_row |= {peak: top, total: whole}
 
     def reduce(self, number: int, kept: Sequence[int]) -> None:
         _, dtype, (source,), name, *_ = self.terms[number]

@@ -37,6 +37,8 @@ class Tile(NamedTuple):
     """Columns that split the tile into loops of their own, in which no element has to choose."""
     run: int = 0
     """The number of steps along a row after which its sums move to float64, or 0."""
+    is_online: bool = False
+    """Whether a softmax finds a row's greatest element and its sum in one sweep."""
 
 
 def _rows_for(area: int, cols: int, rows: Dim) -> int:
@@ -84,14 +86,27 @@ def _pointwise_tile(formula: Formula, machine: Machine) -> Tile:
 def _row_tile(formula: Formula, machine: Machine) -> Tile:
     rows, length = dims.product(formula.extents[:-1]), formula.extents[-1]
     most = max(dims.bounds(length)[1], 1)
+    if formula.kind == "columns" and machine.is_gpu:
+        # Threads take 16 bytes each of up to 256 results. Few results get narrow tiles, which are more.
+        results = dims.bounds(rows)[1]
+        height = _rows_for(min(max(results // (2 * machine.workers), 8), 256), 1, rows)
+        cols = min(next_power_of_two(most), 4096 // height)
+        height = max(height, _rows_for(1024, cols, rows))
+        return Tile(height, cols, 256 if height * cols > 2048 else 128)
     if formula.kind == "columns":
-        return Tile(_rows_for(32 if machine.is_gpu else 256, 1, rows), min(32 if machine.is_gpu else 4, most))
+        return Tile(_rows_for(256, 1, rows), min(4, most))
     if not isinstance(length, int) or length > LONGEST_HELD_ROW:
         cols = 1024 if isinstance(length, int) else 256
     elif machine.is_gpu:
         cols = next_power_of_two(most) if most < 256 else align(most, 256)
     else:
         cols = most
+    if run := formula.tallied_rows:
+        height = math.gcd(run, _rows_for(2048, cols, rows))
+        return Tile(height, cols, min(align(height * cols // 8, 32), 512) if machine.is_gpu else 128)
+    is_softmax = {"max", "exp", "sum"} <= {term.text for term in formula.terms}
+    if machine.is_gpu and is_softmax and isinstance(length, int) and length > LONGEST_HELD_ROW:
+        return Tile(1, 2048, 256, is_online=True)
     if machine.is_gpu and isinstance(length, int) and 256 < cols <= 1024 and dims.bounds(rows)[1] >= 512:
         return Tile(4, cols)  # A warp to each row needs no barrier.
     return Tile(_rows_for(1024, cols, rows), cols, 128 if cols <= 2048 else 256)
@@ -192,7 +207,11 @@ def choose_schedule(formula: Formula, sizes: Mapping[Symbol, int], machine: Mach
     if formula.kind == "pointwise":
         return _pointwise_tile(formula, machine)
     limit = length_limit(formula, tile := _row_tile(formula, machine), machine)
-    return tile._replace(run=_LONGEST_CHAIN) if limit and _rounded(limit[0], sizes) > limit[1] else tile
+    return (
+        tile._replace(run=_LONGEST_CHAIN, is_online=False)
+        if limit and _rounded(limit[0], sizes) > limit[1]
+        else tile
+    )
 
 
 def length_limit(formula: Formula, schedule: Any, machine: Machine) -> tuple[Dim, int] | None:

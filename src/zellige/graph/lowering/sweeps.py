@@ -33,7 +33,7 @@ def _reads(update: Tensor) -> list[tuple[Tensor, Dims]]:
     return found
 
 
-def fuse_with_sweeps(tensors: Sequence[Tensor], results: Sequence[Tensor]) -> list[Group]:
+def fuse_with_sweeps(tensors: Sequence[Tensor], results: Sequence[Tensor], is_gpu: bool) -> list[Group]:
     """As `fuse`."""
     writers, used = overwriters(tensors), {source for x in tensors for source in x.inputs}
     whole = (x for x in results if isinstance(x, t.Update) and x not in used and isinstance(x.older, t.Input))
@@ -47,7 +47,7 @@ def fuse_with_sweeps(tensors: Sequence[Tensor], results: Sequence[Tensor]) -> li
             if writer in reads and writer.size == 1 and x.size != 1:
                 continue
             if writer not in reads or writer.shape != x.shape or index != t.counters(x.shape):
-                return fuse(tensors, results)
+                return fuse(tensors, results, is_gpu)
             if families[writer] is not families[x]:
                 joined = families[writer] + families[x]
                 families.update(dict.fromkeys(joined, joined))
@@ -64,4 +64,4 @@ def fuse_with_sweeps(tensors: Sequence[Tensor], results: Sequence[Tensor]) -> li
                 y: None for y, _ in reads[x] if isinstance(y, t.Map | t.View | t.Generated)
             }
             needed += (y for y, _ in reads[x] if y not in group.members)
-    return [*fuse(tensors, needed), *sorted(sweeps, key=lambda group: group.root.size == 1)]
+    return [*fuse(tensors, needed, is_gpu), *sorted(sweeps, key=lambda group: group.root.size == 1)]

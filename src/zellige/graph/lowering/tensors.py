@@ -102,6 +102,8 @@ class Reduce(Tensor):
 
     function: str
     is_across: bool
+    length: Dim | None = None
+    """If its first axis numbers the runs of a longer one, the length of that. The last run is padded."""
 
 
 class Gather(Tensor):

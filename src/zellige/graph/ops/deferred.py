@@ -6,7 +6,17 @@ So a lowering can stand beside its type rule, and a program that only rewrites g
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["T", "attention_schedules", "indices", "packing", "row_kernels", "sorting", "t", "tailored"]
+__all__ = [
+    "T",
+    "attention_schedules",
+    "indices",
+    "packing",
+    "row_kernels",
+    "run_sums",
+    "sorting",
+    "t",
+    "tailored",
+]
 
 
 class _Deferred:
@@ -21,7 +31,7 @@ class _Deferred:
 
 if TYPE_CHECKING:
     import zellige.language as T
-    from zellige.graph.lowering import indices, packing, row_kernels, sorting, tailored
+    from zellige.graph.lowering import indices, packing, row_kernels, run_sums, sorting, tailored
     from zellige.graph.lowering import tensors as t
     from zellige.templates import attention_schedules
 else:
@@ -29,6 +39,7 @@ else:
     indices = _Deferred("zellige.graph.lowering.indices")
     packing = _Deferred("zellige.graph.lowering.packing")
     row_kernels = _Deferred("zellige.graph.lowering.row_kernels")
+    run_sums = _Deferred("zellige.graph.lowering.run_sums")
     sorting = _Deferred("zellige.graph.lowering.sorting")
     tailored = _Deferred("zellige.graph.lowering.tailored")
     t = _Deferred("zellige.graph.lowering.tensors")

@@ -11,7 +11,7 @@ from zellige.graph import types
 from zellige.graph.nodes import Call
 from zellige.graph.ops import rules
 from zellige.graph.ops.composing import demand
-from zellige.graph.ops.deferred import t, tailored
+from zellige.graph.ops.deferred import run_sums, t, tailored
 from zellige.graph.ops.products import transposed
 from zellige.graph.ops.registry import call, operator
 
@@ -46,3 +46,27 @@ def _lower_grouped(call: Call, x: Any, weights: Any, ends: Any) -> Any:
 def grouped_matmul(x: Any, weights: Any, ends: Any) -> Call:
     """`x[ends[e - 1] : ends[e]] @ weights[e]` for each `e`, one below the other, and then zeros."""
     return call("grouped_matmul", x, weights, ends)
+
+
+def _sums_type(a: Any, b: Any, ends: Any) -> types.StructInfo:
+    (m, k), (rows, n), (experts,) = (rules.tensor(each).dims or () for each in (a, b, ends))
+    demand(all(type(size) is int and size for size in (experts, k, n)), "only the rows may vary or be none")
+    demand(rules.common_dtype(a, b) in types.MATRIX_DTYPES and ends.dtype == "int32", "it has other dtypes")
+    rules.require_equal(m, rows, "the numbers of rows")
+    return rules.shaped((experts, k, n), a.dtype)
+
+
+def _numpy_sums(a: np.ndarray, b: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    parts = (np.split(x.astype(np.float64), ends)[:-1] for x in (a, b))
+    return np.stack([left.T @ right for left, right in zip(*parts, strict=True)])
+
+
+def _lower_sums(call: Call, a: Any, b: Any, ends: Any) -> Any:
+    program = tailored.Tailored(run_sums.grouped_sums, a.shape[0], (*call.struct_info.dims, a.dtype))
+    return t.call_kernel(program, (a, b, ends, None), [(call.struct_info.dims, a.dtype)])[0]
+
+
+@operator("grouped_sums", _sums_type, reference=_numpy_sums, lower=_lower_sums)
+def grouped_sums(a: Any, b: Any, ends: Any) -> Call:
+    """`a[rows].T @ b[rows]` for the rows of each expert: the gradient of `grouped_matmul`'s weights."""
+    return call("grouped_sums", a, b, ends)

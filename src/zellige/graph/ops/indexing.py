@@ -19,7 +19,7 @@ from zellige.graph.ops.checks import check_indices, numpy_check_indices
 from zellige.graph.ops.composing import composite, demand, dtype_of, shape_of
 from zellige.graph.ops.creation import arange
 from zellige.graph.ops.deferred import indices as proofs
-from zellige.graph.ops.deferred import row_kernels, t
+from zellige.graph.ops.deferred import row_kernels, run_sums, sorting, t, tailored
 from zellige.graph.ops.registry import call, operator
 from zellige.graph.ops.shapes import expand_dims
 from zellige.graph.ops.slices import concat, take
@@ -98,6 +98,33 @@ def _lower_combine_rows(call: Call, x: Any, places: Any, rows: Any) -> Any:
 def combine_rows(x: Any, places: Any, rows: Any, function: str, in_order: bool = True) -> Call:
     """A matrix after `x[places[i]] = function(x[places[i]], rows[i])` for each `i`, in turn if `in_order`."""
     return call("combine_rows", x, places, rows, function=function, in_order=in_order)
+
+
+def _add_rows_type(x: Any, places: Any, rows: Any) -> Any:
+    (length, width), (count,), given = (rules.tensor(each).dims or () for each in (x, places, rows))
+    demand(given == (count, width) and rules.common_dtype(x, rules.floating(rows)), "the rows do not fit")
+    demand(type(width) is int and width and dims.bounds(length)[1] < 2**31, "its width varies, or it is huge")
+    return x
+
+
+def _lower_add_rows(call: Call, x: Any, places: Any, rows: Any) -> Any:
+    shape, places = (1, places.size), proofs.checked(places, x.shape[0], False, "an index is out of range")
+    sort = tailored.Tailored(sorting.sort_rows, 0, ("int32", False, dims.bounds(places.size)[1], None))
+    keys = t.reshape(t.cast(places, "int32"), shape)
+    found = t.call_kernel(sort, (keys, None, None), [(shape, "int32"), (shape, "int64")])
+    arguments = x, *(t.reshape(each, places.shape) for each in found), rows
+    return t.call_kernel(run_sums.add_rows(x.dtype, x.shape[1]), arguments, [(x.shape, x.dtype, None, 0)])[0]
+
+
+@operator(
+    "add_rows",
+    _add_rows_type,
+    reference=lambda *args: _numpy_combine_rows(*args, "add", True),
+    lower=_lower_add_rows,
+)
+def add_rows(x: Any, places: Any, rows: Any) -> Call:
+    """A matrix after `x[places[i]] += rows[i]` for each `i`. It sorts, so its sums never vary."""
+    return call("add_rows", x, places, rows)
 
 
 def _scattered(table: Expr, places: Expr, updates: Expr, reduction: str) -> Expr:

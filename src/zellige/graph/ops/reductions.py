@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -13,6 +14,7 @@ from zellige import dtypes
 from zellige.graph import dims, types
 from zellige.graph.nodes import Call
 from zellige.graph.ops import rules
+from zellige.graph.ops.creation import before
 from zellige.graph.ops.deferred import t
 from zellige.graph.ops.elementwise import number_like, with_number
 from zellige.graph.ops.registry import call, operator
@@ -23,6 +25,7 @@ Axis = int | Iterable[int] | None
 
 _LONGEST_SERIAL_SUM = 32768
 _FEW_ROWS, _MOST_PARTS = 256, 512
+_MANY_COLUMNS, _LONG_COLUMN = 16384, 512
 _SMALL_FACTORS = 720720 * 16
 """A multiple of 256 and of every number up to 16: its gcd with a length gives counts of equal parts."""
 
@@ -47,6 +50,32 @@ def wide(x: t.Tensor) -> t.Tensor:
     return t.cast(x, types.widened(x.dtype))
 
 
+def _run_across(length: dims.Dim, results: dims.Dim) -> int:
+    """How much of a strided axis one block should take, or 0 if there are blocks enough with all of it."""
+    if (
+        not isinstance(results, int)
+        or not 0 < results <= _MANY_COLUMNS
+        or dims.bounds(length)[1] < _LONG_COLUMN
+    ):
+        return 0
+    share = length // _MOST_PARTS if isinstance(length, int) else 32
+    return 1 << builtins.min(builtins.max(share, 4096 // results, 8), 1024).bit_length() - 1
+
+
+def _in_runs(name: str, rows: t.Tensor, run: int, dtype: str) -> t.Tensor:
+    """First each run of the last axis, which `fusion` may leave to a kernel that has the terms anyway."""
+    (length, width), kind = (rows.shape[-1], dims.product(rows.shape[:-1])), dtypes.parse(dtype)
+    matrix, parts = t.permute(t.reshape(rows, (width, length)), (1, 0)), dims.ceildiv(length, run)
+    if length % run != 0:
+        ends = (-math.inf, math.inf) if kind.is_float else (kind.lowest, kind.highest)
+        neutral = t.literal({"sum": 0, "max": ends[0], "min": ends[1]}[name], (parts * run, width), dtype)
+        longer = t.window(matrix, {0: (0, parts * run, 1)})
+        matrix = t.apply("choose", before(longer.shape, {0: 1}, length), longer, neutral, dtype=dtype)
+    terms = t.permute(t.reshape(matrix, (parts, run, width)), (0, 2, 1))
+    partial = t.Reduce([terms], (parts, width), types.widened(dtype), name, True, length)
+    return t.Reduce([t.permute(partial, (1, 0))], (width,), dtype, name, True)
+
+
 def reduce(name: str, x: t.Tensor, axes: Sequence[int] | None) -> t.Tensor:
     """A reduction that keeps its axes, with length 1."""
     reduced = sorted(rules.axes_of(axes, x.rank))
@@ -58,6 +87,8 @@ def reduce(name: str, x: t.Tensor, axes: Sequence[int] | None) -> t.Tensor:
     varying = [axis for axis, extent in enumerate(x.shape) if extent != 1]
     is_across = (t.innermost_axis(x) or varying[-1]) in kept
     rows = t.reshape(t.permute(x, kept + reduced), [*outer, length])
+    if is_across and (run := _run_across(length, dims.product(outer))) and x.dtype != "bool":
+        return t.reshape(_in_runs(name, rows, run, x.dtype), result)
     is_long = isinstance(length, int) and length > _LONGEST_SERIAL_SUM
     are_few = dims.bounds(dims.product(outer))[1] < _FEW_ROWS
     if is_long and are_few and (common := math.gcd(length, _SMALL_FACTORS)) > 1:

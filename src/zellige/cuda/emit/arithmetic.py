@@ -52,6 +52,13 @@ def quick_division(source: Source, x: str, y: str) -> str:
     return call(source.helper("quick_div", "float", "float x, float y", body), x, y)
 
 
+def with_bits(source: Source, dtype: DType, *operands: str) -> str:
+    """`x & mask | bits`. Left to join the two by itself, ptxas loads one of the constants anew for each use."""
+    body = 'asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(x) : "r"(mask), "r"(bits));\nreturn x;'
+    helper = source.helper("with_bits", "unsigned", "unsigned x, unsigned mask, unsigned bits", body)
+    return f"({c_type(dtype)}){call(helper, *operands)}"
+
+
 def float_operation(source: Source, name: str, dtype: DType, operands: Sequence[str], fast_math: bool) -> str:
     is_single = dtype.bits == 32
     if fast_math and is_single and (fast := _fast_float32(source, name, operands)):

@@ -169,6 +169,10 @@ class Expressions:
             return self._index_comparison(name, *args)
         if expr.dtype.kind == "index":
             return self._index_operation(expr)
+        match expr:
+            case Op("bit_or", (Op("bit_and", (x, Const() as mask)), bits)) if not (bits.vars or bits.buffers):
+                if expr.dtype.bits == 32:
+                    return arithmetic.with_bits(self.source, expr.dtype, *map(self.value, (x, mask, bits)))
         operands = [self.value(arg) for arg in args]
         if name in COMPARISONS:
             return enclose(f" {arithmetic.INFIX[name]} ".join(operands))

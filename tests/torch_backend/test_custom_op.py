@@ -56,6 +56,29 @@ def test_the_backward_kernel_gives_the_gradient(device):
     torch.testing.assert_close(x.grad, 1.5 * x**2)
 
 
+@zellige.jit
+def cube_gradient_from_result(x, alpha: T.float32, result, incoming):
+    rows, width = T.dynamic("rows"), T.const("width")
+    x: T.Tensor((rows, width), T.float32)
+    result: T.Tensor((rows, width), T.float32)
+    incoming: T.Tensor((rows, width), T.float32)
+    out = T.empty((rows, width), T.float32)
+    with T.Kernel(rows, threads=32) as row:
+        for j in T.Parallel(width):
+            out[row, j] = 3 * result[row, j] / x[row, j] * incoming[row, j]
+    return out
+
+
+def test_the_backward_can_use_the_results(device):
+    x = torch.rand(5, 8, device=device).add(1).requires_grad_()
+    example = {"example": (x.detach(), 1.0), "keeps_results": True}
+    operator = custom_op(f"zellige_tests::kept_{device}", cube, cube_gradient_from_result, **example)
+    torch.compile(operator, backend="zellige")(x, 0.5).sum().backward()
+    torch.testing.assert_close(x.grad, 1.5 * x**2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        operator(x, 0.5).mul_(2).sum().backward()
+
+
 def test_a_strided_tensor_is_written_in_place(device):
     x = torch.zeros(6, device=device)
     increment_op(x[::2], 2)

@@ -13,7 +13,7 @@ def test_adamw_takes_one_kernel_for_each_shape(device, monkeypatch):
     monkeypatch.setattr(Plan, "__init__", lambda self, *args: (make(self, *args), plans.append(self))[0])
     ours = [torch.randn(shape, device=device, requires_grad=True) for shape in [(33, 40), (7,)] * 2]
     theirs = copy.deepcopy(ours)
-    compiled, eager = (torch.optim.AdamW(each, 0.1, foreach=True) for each in (ours, theirs))
+    compiled, eager = (torch.optim.AdamW(each, 0.1) for each in (ours, theirs))
     step = torch.compile(compiled.step, backend="zellige")
     for _ in range(3):
         for a, b in zip(ours, theirs, strict=True):

@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import zellige
@@ -31,6 +32,18 @@ def data_parallel_step(model, x):
     assert report.zellige_share == 1, str(report)
 
 
+def fully_sharded_step(model, x):
+    alone, mesh = copy.deepcopy(model), init_device_mesh("cpu", (2,))
+    model.compile(backend="zellige")
+    fully_shard(model, mesh=mesh)
+    with zellige.torch_backend.report() as report:
+        for runnable, batch in ((alone, x), (model, x.chunk(2)[dist.get_rank()])):
+            runnable(batch).square().mean().backward()
+            torch.optim.SGD(runnable.parameters(), 0.5).step()
+    torch.testing.assert_close([p.full_tensor() for p in model.parameters()], list(alone.parameters()))
+    assert len(report.graphs) == 2 and report.zellige_share == 1, str(report)
+
+
 @torch.no_grad()
 def tensor_parallel_mlp(model, x):
     expected = model(x)
@@ -47,7 +60,7 @@ def tensor_parallel_mlp(model, x):
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     torch.manual_seed(0)
-    for check in (data_parallel_step, tensor_parallel_mlp):
+    for check in (data_parallel_step, fully_sharded_step, tensor_parallel_mlp):
         check(Mlp(), torch.randn(12, 16))
     dist.barrier()  # Neither may close its connections, or exit, while gloo is still at work.
     dist.destroy_process_group()

@@ -7,6 +7,7 @@ elements of one tile operation or the iterations of one `T.Parallel`.
 from __future__ import annotations
 
 import functools
+import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ _MOST_POINTS = 1 << 14
 _MOST_REMEMBERED = 4096
 
 
+@functools.lru_cache(maxsize=256)  # Each pair of a kernel's buffers asks.
 def span_bytes(buffer: Buffer) -> Expr:
     """The distance from a buffer's first byte to the one after its last, if it is not empty."""
     last = arith.dot([arith.sub(extent, 1) for extent in buffer.shape], buffer.strides)

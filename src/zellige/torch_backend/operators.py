@@ -168,11 +168,13 @@ def _schema(signature: Signature) -> str:
     return f"({params}) -> {results if len(signature.outputs) == 1 else f'({results})'}"
 
 
-def _register_backward(operator: Any, name: str, signature: Signature, backward: Callable[..., Any]) -> None:
-    is_tensor = [isinstance(param, Buffer) for param in signature.inputs]
+def _register_backward(operator: Any, name: str, signature: Signature, backward: Any, results: int) -> None:
+    """`backward` takes that many results after the inputs."""
+    is_tensor = [isinstance(param, Buffer) for param in signature.inputs] + [True] * results
     has_gradient = [isinstance(param, Buffer) and param.dtype.is_float for param in signature.inputs]
 
     def remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        inputs += (output if isinstance(output, tuple) else (output,))[:results]
         ctx.save_for_backward(*(arg for arg, kept in zip(inputs, is_tensor, strict=True) if kept))
         ctx.scalars = [arg for arg, kept in zip(inputs, is_tensor, strict=True) if not kept]
 
@@ -229,12 +231,19 @@ class _WithFloatScalars(torch.library.CustomOpDef):
         return self._opoverload(*args, **named)
 
 
-def custom_op(name: str, kernel: Any, backward: Any = None, *, example: Sequence[Any] | None = None) -> Any:
+def custom_op(
+    name: str,
+    kernel: Any,
+    backward: Any = None,
+    *,
+    example: Sequence[Any] | None = None,
+    keeps_results: bool = False,
+) -> Any:
     """Register `kernel` as the torch operator `name`, such as "mylib::rms_norm", and return it.
 
-    `backward` is a kernel or a function. It takes the inputs, then the gradient of each floating-point
-    result, and returns the gradient of each floating-point input. `example`, the arguments of one call,
-    is needed for a function under `@zellige.jit` that takes sizes or dtypes from its tensors.
+    `backward` is a kernel or a function. It takes the inputs, with `keeps_results` the results, and then
+    the gradient of each floating-point result. It returns that of each floating-point input. `example`, the
+    arguments of one call, is needed under `@zellige.jit` if sizes or dtypes come from tensors.
     """
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z_]\w*::[A-Za-z_]\w*", name, re.ASCII):
         raise ArgumentError(f"an operator's name has the form 'library::operator', got {name!r}")
@@ -266,8 +275,12 @@ def custom_op(name: str, kernel: Any, backward: Any = None, *, example: Sequence
         if example is not None:
             results = source.fake(*example)
             results = results if isinstance(results, tuple) else (results,)
-            example = (*example, *(result for result in results if result.is_floating_point()))
+            example = (
+                *example,
+                *results * keeps_results,
+                *(result for result in results if result.is_floating_point()),
+            )
         backward = custom_op(f"{name}_backward", backward, example=example)
     if backward is not None:
-        _register_backward(operator, name, signature, backward)
+        _register_backward(operator, name, signature, backward, len(signature.outputs) * keeps_results)
     return operator

@@ -80,6 +80,7 @@ def _loss(function: Callable[..., Any], input: torch.Tensor, target: Any, *args:
 
 
 _MENDS: dict[str, Callable[..., Any]] = {
+    "fma": lambda _, a, b, c: a * b + c,  # Dynamo writes `addcmul_` with this operator of Inductor's.
     "one_hot": _one_hot,
     "quantile": _quantile,
     "nanquantile": _quantile,
@@ -96,7 +97,7 @@ def _name_of(node: Node) -> str:
         return str(node.target)
     is_torchs = node.op == "call_function" and str(getattr(node.target, "__module__", "")).startswith("torch")
     if isinstance(node.target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
-        is_torchs = str(node.target).startswith("aten.")
+        is_torchs = str(node.target).startswith(("aten.", "prims."))
     return getattr(node.target, "__name__", "").partition(".")[0] if is_torchs else ""
 
 

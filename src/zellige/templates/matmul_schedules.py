@@ -158,6 +158,10 @@ def _shapes(machine: Machine, problem: Problem) -> Iterator[Tiles]:
     else:
         # Each warp gets 64 by 64 results, and the stages are small enough for a second block.
         yield Tiles(128, 128, depth // 2, staged=True)
+    is_deep = not problem.transpose_b and problem.k >= 4 * max(problem.m, problem.n)
+    if machine.has_warpgroups and problem.in_bytes == 2 and is_deep and min(problem.m, problem.n) >= 384:
+        # A weight's gradient has few tiles. One more shape helps them to fill their last wave.
+        yield Tiles(192, 192, depth, threads=384)
     for rows, cols in sizes:
         deep = depth * (2 if rows + cols <= 128 and problem.k > 4 * depth else 1)
         yield Tiles(rows, cols, deep, threads=256 if rows == 128 else 128, staged=True)

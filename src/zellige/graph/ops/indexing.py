@@ -119,7 +119,7 @@ def _lower_add_rows(call: Call, x: Any, places: Any, rows: Any) -> Any:
 @operator(
     "add_rows",
     _add_rows_type,
-    reference=lambda *args: _numpy_combine_rows(*args, "add", True),
+    reference=functools.partial(_numpy_combine_rows, function="add", in_order=True),
     lower=_lower_add_rows,
 )
 def add_rows(x: Any, places: Any, rows: Any) -> Call:

@@ -82,6 +82,27 @@ def test_activations_of_any_size_and_nan_stay_in_their_rows(device):
     assert quantized_gemm(a[:0].to(device), packed).shape == (0, 24)
 
 
+@pytest.mark.parametrize(("m", "bits", "group"), [(1, 4, 128), (7, 8, 32)])
+def test_outliers_and_infinities_leave_the_other_activations_whole(device, m, bits, group):
+    weight, a = representable(40, 256, bits, group), torch.randn(m, 256)
+    weight[:, 130] = weight[:, 64:128:2] = 0
+    a[-1, 130], a[0, 64:128:2] = 1e6, -1e30
+    packed = packed_on(device, weight, f"int{bits}", group)
+    assert_near(quantized_gemm(a.to(device), packed), a.double() @ weight.double().T, 1e-4)
+    a[-1, :32], a[-1, 5] = 0, torch.inf
+    result = quantized_gemm(a.to(device), packed).cpu()
+    torch.testing.assert_close(result[-1], weight[:, 5] * torch.inf, equal_nan=True)
+    assert result[:-1].isfinite().all()
+
+
+def test_a_scale_need_not_fit_float16_activations(backend):
+    weight, a = representable(16, 64, 8, 64) * 2.0**-20, (torch.eye(70, 64) * 1024).to(F16)
+    result = quantized_gemm(
+        a.to(backend.device), packed_on(backend.device, weight, "int8", 64), out_dtype=F32
+    )
+    assert torch.equal(result.cpu(), a.float() @ weight.to(F16).float().T)
+
+
 def test_it_runs_under_torch_compile_and_has_no_gradient():
     def layer(a, weight):
         return quantized_gemm(a, pack_weight(weight, "int8")) + 1

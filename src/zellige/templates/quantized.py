@@ -60,7 +60,12 @@ class Weights(NamedTuple):
             whole = (field(4, 4) - 8) * 16 + field(0, 4)
         else:
             whole = field(0, self.bits) - (1 << self.bits - 1)
-        return whole * T.cast(_entry(self.scales, col, inner // self.group), self.dtype)
+        scale = _entry(self.scales, col, inner // self.group)
+        if (
+            self.dtype == T.float16 != scale.dtype
+        ):  # A scale may be too small for float16, and the weight not.
+            return T.float16(T.float32(whole) * T.float32(scale))
+        return whole * T.cast(scale, self.dtype)
 
 
 class _Unpacked(Factor):
@@ -78,22 +83,56 @@ class _Unpacked(Factor):
         return load
 
 
-def _round_inputs(a: Any, inputs: Any, units: Any, span: int) -> Grid:
-    """`a` as int16. For each `span` of a row, `units` gets the value of a step and the sum of the steps."""
+def _round_inputs(a: Any, inputs: Any, units: Any, wide: Any, span: int) -> Grid:
+    """`a` as int16. For each `span` of a row, `units` gets the value of a step and the sum of the steps.
+
+    A span is *wide* if over a quarter of its nonzero values would keep fewer bits than bfloat16 has, as
+    beside an outlier or an infinity. It counts as zeros. A row of `wide` gets their count and numbers.
+    """
 
     @T.macro
-    def body(number: Any, row: Any) -> None:
-        values = T.alloc_fragment((span,), T.float32)
-        peak, total = (T.alloc_fragment((1,), T.float32) for _ in range(2))
-        T.copy(a[row, number * span : (number + 1) * span], values)
-        T.reduce_absmax(values, peak, dim=0)
-        for k in T.Parallel(span):
-            values[k] = T.round(T.Select(values[k] == 0, 0.0, values[k] / peak[0]) * _LARGEST_INPUT)
-            inputs[row, number * span + k] = T.int16(values[k])
-        T.reduce_sum(values, total, dim=0)  # A NaN or an infinity lives on in this sum.
-        units[row, number, 0], units[row, number, 1] = peak[0] / _LARGEST_INPUT, total[0]
+    def body(row: Any) -> None:
+        values, votes = (T.alloc_fragment((span,), T.float32) for _ in range(2))
+        peak, total, verdict = (T.alloc_fragment((1,), T.float32) for _ in range(3))
+        wide[row, 0] = 0
+        for number in T.serial(a.shape[1] // span):
+            T.copy(a[row, number * span : (number + 1) * span], values)
+            T.reduce_absmax(values, peak, dim=0)
+            for k in T.Parallel(span):
+                exact = T.Select(values[k] == 0, 0.0, values[k] / peak[0]) * _LARGEST_INPUT
+                is_kept = T.abs(T.round(exact) - exact) < T.abs(exact) * 2**-8
+                votes[k] = T.Select(values[k] == 0, 0.0, T.Select(is_kept, -1.0, 3.0))
+                values[k] = T.round(exact)
+                inputs[row, number * span + k] = T.int16(values[k])
+            T.reduce_sum(values, total, dim=0)  # A NaN lives on in this sum.
+            T.reduce_sum(votes, verdict, dim=0)
+            units[row, number, 0] = T.Select(verdict[0] > 0, 0.0, peak[0] / _LARGEST_INPUT)
+            units[row, number, 1] = T.Select(verdict[0] > 0, 0.0, total[0])
+            if verdict[0] > 0:
+                wide[row, 0] += 1
+                wide[row, wide[row, 0]] = number
 
-    return Grid((a.shape[1] // span, a.shape[0]), LEAST_GROUP, body)
+    return Grid((a.shape[0],), LEAST_GROUP, body)
+
+
+@T.macro
+def _wide_products(a: Any, b: Weights, wide: Any, row0: Any, panel0: Any, sweep: Sweep) -> Any:
+    """What the wide spans add to a patch of results, in float32."""
+    length, half = sweep.depth * b.bits // 32, 1 << b.bits - 1
+    sums = T.alloc_fragment((sweep.rows, sweep.cols // PANEL, PANEL), T.float32)
+    T.clear(sums)
+    for i in T.serial(sweep.rows):
+        for entry, p, offset in T.grid(wide[row0 + i, 0], sweep.cols // PANEL, length):
+            word = wide[row0 + i, entry + 1] * length + offset
+            first = 2 * (word // _TURNS * (_TURNS * 16 // b.bits) + word % _TURNS)
+            for j in T.Parallel(PANEL):
+                terms = (
+                    T.float32((b.words[panel0 + p, word, j] >> shift & 2 * half - 1) - half)
+                    * T.float32(a[row0 + i, first + shift % 16 // b.bits * 2 * _TURNS + shift // 16])
+                    for shift in range(0, 32, b.bits)
+                )
+                sums[i, p, j] += sum(terms) * T.float32(b.scales[panel0 + p, first // b.group, j])
+    return sums
 
 
 def _dot(word: Any, pairs: Any, row: Any, first: Any, bits: int) -> Any:
@@ -111,6 +150,7 @@ def _in_integers(a: Any, b: Weights, out: Any, sweep: Sweep, epilogue: Epilogue)
     """For few rows on a CPU. 16 bits keep the activations more exactly than bfloat16 does."""
     (m, k), n, span = a.shape, out.shape[1], sweep.depth
     inputs, units = T.alloc_global((m, k), T.int16), T.alloc_global((m, k // span, 2), T.float32)
+    wide = T.alloc_global((m, k // span + 1), T.int32)
     panels, length = sweep.cols // PANEL, span * b.bits // 32
     patch = [(i, p) for p in range(panels) for i in range(sweep.rows)]
 
@@ -133,12 +173,13 @@ def _in_integers(a: Any, b: Weights, out: Any, sweep: Sweep, epilogue: Epilogue)
                     scale = T.float32(b.scales[col * panels + p, number * span // b.group, j])
                     steps = T.float32(dots[i, p, j]) - units[rows[i], number, 1] * (1 << b.bits - 1)
                     sums[i, p, j] += steps * scale * units[rows[i], number, 0]
+        rest = _wide_products(a, b, wide, rows[0], col * panels, sweep)
         for i, j in T.Parallel(sweep.rows, sweep.cols):
             at = row * sweep.rows + i, col * sweep.cols + j
-            out[at] = epilogue(sums[i, j // PANEL, j % PANEL], (), *at)
+            out[at] = epilogue(sums[i, j // PANEL, j % PANEL] + rest[i, j // PANEL, j % PANEL], (), *at)
 
     products = Grid((T.ceildiv(m, sweep.rows), T.ceildiv(n, sweep.cols)), sweep.threads, body)
-    return [_round_inputs(a, inputs, units, span), products]
+    return [_round_inputs(a, inputs, units, wide, span), products]
 
 
 def multiply_quantized(

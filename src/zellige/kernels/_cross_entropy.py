@@ -219,7 +219,7 @@ def _scaling_program(tiler: object, dtype: torch.dtype, has_grad: bool) -> Any:
     return scale_sums
 
 
-@operator()
+@operator(serves="linear_cross_entropy")
 def linear_cross_entropy_sums(
     x: Any, weight: Any, labels: Any, bias: Any, scales: Any, options: Any, wants: tuple[bool, ...]
 ) -> tuple[Any, ...]:

@@ -144,11 +144,11 @@ class Operator(NamedTuple):
 OPERATORS: dict[str, Operator] = {}
 
 
-def operator(*writes: str, only_if: str | None = None) -> Callable[[Function], Function]:
-    """Declare a public function, and the arguments that it writes to."""
+def operator(*writes: str, only_if: str | None = None, serves: str = "") -> Callable[[Function], Function]:
+    """Declare a public function, or one that `serves` it, and the arguments that it writes to."""
 
     def decorate(function: Any) -> Any:
-        name = function.__name__
+        name = serves or function.__name__
 
         def call(*args: Any, **named: Any) -> Any:
             if is_dynamo_compiling() or _len_torch_dispatch_stack():

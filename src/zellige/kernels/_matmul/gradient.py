@@ -26,20 +26,28 @@ def _summed_product(
     return _product(deepened(left.mT).mT, deepened(right), None, False, None, sums_tokens).view(like.shape)
 
 
+def in_common_dtype(a: Any, b: Any, grad: Any, out_dtype: torch.dtype) -> tuple[torch.Tensor, ...]:
+    """The factors of a backward pass. float16 lacks the range for the gradient of another `out_dtype`."""
+    dtype = torch.float32 if a.dtype == torch.float16 != out_dtype else a.dtype
+    return a.to(dtype), b.to(dtype), grad.to(dtype)
+
+
 @layer
 class _Gemm(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, a: Any, b: Any, bias: Any, transpose_b: bool, out_dtype: Any, sums_tokens: bool
+        ctx: Any, a: Any, b: Any, bias: Any, transpose_b: bool, out_dtype: Any, sums_tokens: bool, wide: bool
     ) -> torch.Tensor:
+        """If `wide`, the result stays in float32, for an activation that rounds it to `out_dtype`."""
         ctx.save_for_backward(a, b)
+        ctx.out_dtype = out_dtype or a.dtype
         ctx.transpose_b, ctx.bias_dtype = transpose_b, None if bias is None else bias.dtype
-        return dense.gemm(a, b, bias, None, transpose_b, out_dtype, sums_tokens)
+        return dense.gemm(a, b, bias, None, transpose_b, torch.float32 if wide else out_dtype, sums_tokens)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        a, b = ctx.saved_tensors
-        narrow, of_a, of_b, of_bias = grad.to(a.dtype), None, None, None
+        (a, b), of_a, of_b, of_bias = ctx.saved_tensors, None, None, None
+        a, b, narrow = in_common_dtype(a, b, grad, ctx.out_dtype)
         if ctx.needs_input_grad[0]:
             of_a = _summed_product(narrow, b if ctx.transpose_b else b.mT, a, False)
         if ctx.needs_input_grad[1]:
@@ -48,7 +56,7 @@ class _Gemm(torch.autograd.Function):
         if ctx.needs_input_grad[2]:
             rows = grad.flatten(0, -2)
             of_bias = _product(rows.new_ones(1, rows.shape[0]), rows, None, False, ctx.bias_dtype, True)[0]
-        return of_a, of_b, of_bias, None, None, None
+        return of_a, of_b, of_bias, None, None, None, None
 
 
 @layer
@@ -70,7 +78,7 @@ def needs_gradient(*values: Any) -> bool:
 
 def _product(a: Any, b: Any, bias: Any, *options: Any) -> torch.Tensor:
     if needs_gradient(a, b, bias):
-        return apply("_Gemm", a, b, bias, *options)
+        return apply("_Gemm", a, b, bias, *options, False)
     return dense.gemm(a, b, bias, None, *options)
 
 
@@ -89,5 +97,5 @@ def gemm(
     """
     if not needs_gradient(a, b, bias):
         return dense.gemm(a, b, bias, activation, transpose_b, out_dtype)
-    sums = apply("_Gemm", a, b, bias, transpose_b, out_dtype if activation is None else torch.float32, False)
+    sums = apply("_Gemm", a, b, bias, transpose_b, out_dtype, False, activation is not None)
     return sums if activation is None else apply("_Activation", sums, activation, out_dtype or a.dtype)

@@ -9,7 +9,7 @@ from zellige.kernels import config
 from zellige.kernels._checks import MATRIX_FLOATS, dtype_among, not_empty, positive, shape_of
 from zellige.kernels._dispatch import apply, compiled, empty, layer, only_allocates, operator
 from zellige.kernels._matmul.dense import along_memory, matrices
-from zellige.kernels._matmul.gradient import needs_gradient
+from zellige.kernels._matmul.gradient import in_common_dtype, needs_gradient
 from zellige.templates.grids import launch
 from zellige.templates.grouped import (
     Routing,
@@ -54,7 +54,7 @@ def trace_grouped_gemm(
     return grouped_gemm
 
 
-@operator()
+@operator(serves="grouped_gemm")
 def grouped_product(
     a: Any, b: Any, psum: Any, alignment: int, sums_rows: bool, out_dtype: Any
 ) -> torch.Tensor:
@@ -89,7 +89,7 @@ class _GroupedGemm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         a, b, psum = ctx.saved_tensors
-        grad, of_a, of_b = grad.to(a.dtype), None, None
+        (a, b, grad), of_a, of_b = in_common_dtype(a, b, grad, grad.dtype), None, None
 
         def product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
             return _product(left, right, psum, ctx.alignment, right.dim() == 2, None)

@@ -73,7 +73,7 @@ def _pack_program(tiler: object, dtype: Any, scale_dtype: Any, n: int, k: int, b
     return pack_weight
 
 
-@operator()
+@operator(serves="pack_weight")
 def pack_words(weight: torch.Tensor, fmt: str, group_size: int) -> tuple[torch.Tensor, torch.Tensor]:
     n, k = weight.shape
     not_empty("weight", n, k)

@@ -44,6 +44,7 @@ from zellige.simt import (
     interior,
     normalize,
     partition,
+    short_loops,
     widening,
 )
 from zellige.simt.ledger import Ledger, Notes
@@ -249,6 +250,8 @@ _PASSES = (
     _pass("split_crews", splitting.split_crews, _has_crews),
     _pass("converge", _converge, after="widen"),
     _pass("place_fragments", _place_fragments),
+    _pass("join_short_loops", lambda s: short_loops.join_short_loops(s.body, s.ledger)),
+    _pass("pipeline_plain_loops", ahead.pipeline_plain_loops, lambda s: s.attempt.spends_spare_memory),
     _pass("prepare_fills", ahead.prepare_fills, _has_pipelines, after="place_fragments"),
     _pass("plan_gemms", _plan_gemms, after="place_fragments", stage="planned"),
     _pass("deepen_pipelines", ahead.deepen_pipelines, lambda s: s.attempt.spends_spare_memory),

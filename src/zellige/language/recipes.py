@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -203,15 +204,23 @@ def tvm_thread_allreduce(
         raise ProgramError("T.tvm_thread_allreduce needs `with T.attr(T.comm_reducer(...), ...)` around it")
     if int(count) != 1 or values.to_condition(condition) != build.TRUE or not set(named) <= set(positions):
         raise UnsupportedError("T.tvm_thread_allreduce takes one value, no condition, and whole thread axes")
-    staged = arrays.on_chip("staged", state.thread_extents[::-1], values.scalar(value).dtype, "shared")
+    result, total = boxes.run_from(out, 1, "T.tvm_thread_allreduce"), values.pin(Value(values.scalar(value)))
+    # Neighbours along the first axis that share a warp meet by shuffles.
+    is_in_warps = positions[0] in named and math.prod(state.thread_extents) % threads.WARP == 0
+    near = math.gcd(state.thread_extents[0], threads.WARP) if is_in_warps else 1
+    for power in reversed(range(near.bit_length() - 1)):
+        other = threads.shfl_xor(total, 1 << power)
+        total = values.pin(maths.cast(state.combiner(total, other), total.dtype))
+    if named == positions[:1] and near == state.thread_extents[0]:
+        return now.emit(result.store((), values.scalar(threads.shfl_sync(total, 0, near)).expr))
+    staged = arrays.on_chip("staged", state.thread_extents[::-1], total.dtype, "shared")
     mine = list(launch.get_thread_bindings())
-    staged[mine[::-1]] = value
+    staged[mine[::-1]] = total
     for axis in (axis for axis, position in enumerate(positions) if position in named):
-        extent = state.thread_extents[axis]
-        for reach in (1 << power for power in reversed(range((extent - 1).bit_length()))):
-            other = [*mine[:axis], mine[axis] + reach, *mine[axis + 1 :]]
+        extent, least = state.thread_extents[axis], 1 if axis else near
+        for reach in (1 << p for p in reversed(range(least.bit_length() - 1, (extent - 1).bit_length()))):
+            partner = [*mine[:axis], mine[axis] + reach, *mine[axis + 1 :]]
             with now.only_if(values.to_condition(mine[axis] < min(reach, extent - reach))):
-                staged[mine[::-1]] = state.combiner(staged[mine[::-1]], staged[other[::-1]])
+                staged[mine[::-1]] = state.combiner(staged[mine[::-1]], staged[partner[::-1]])
     first = [0 if position in named else own for position, own in zip(positions, mine, strict=True)]
-    result = boxes.run_from(out, 1, "T.tvm_thread_allreduce")
-    now.emit(result.store((), values.scalar(staged[first[::-1]]).expr))
+    return now.emit(result.store((), values.scalar(staged[first[::-1]]).expr))

@@ -8,13 +8,14 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from zellige import ir
-from zellige.ir import arith, build, walk
+from zellige.ir import build, walk
 from zellige.ir.blocks import assign, unrolled, when
 from zellige.ir.facts import Facts
 from zellige.passes.uniformity import Uniformity
 from zellige.simt.addresses import Addresses
 from zellige.simt.ledger import Ledger
-from zellige.simt.loops import MOST_LANES, Share
+from zellige.simt.loops import Share
+from zellige.simt.short_loops import as_share
 from zellige.simt.vectorize import Moves, Surroundings, vectorize
 
 _MOST_UNROLLED_TRIPS = 256
@@ -36,7 +37,7 @@ def flatten(
             if not _can_distribute(stmt, private):
                 return unrolled(stmt.vars, stmt.body)
             return vectorize(stmt, Surroundings(ledger, moves, thread, known, private, is_uniform))
-        if isinstance(stmt, ir.For) and (share := _as_share(stmt, ledger)):
+        if isinstance(stmt, ir.For) and (share := as_share(stmt, ledger)):
             return vectorize(share, Surroundings(ledger, moves, thread, known, (), None))
         return None
 
@@ -54,34 +55,6 @@ def _can_distribute(share: Share, private: set[ir.Buffer]) -> bool:
     accesses = [a for a in walk.accesses(share.body) if a.buffer.scope == "local" and a.buffer not in private]
     written = {access.buffer.root for access in accesses if access.is_write}
     return all(len({a.stmt for a in accesses if a.buffer.root is root}) == 1 for root in written)
-
-
-def _as_share(loop: ir.For, ledger: Ledger) -> Share | None:
-    """A thread's own short loop over memory, if its iterations are independent."""
-    if loop.kind not in ("vectorized", "unroll") or not isinstance(loop.extent, ir.Const):
-        return None
-    lanes = math.gcd(loop.extent.lo, MOST_LANES)
-    if lanes == 1 or loop.extent.lo != loop.var.hi + 1:
-        return None
-    if not all(isinstance(stmt, ir.Let | ir.Store | ir.If) for stmt in walk.statements(loop.body)):
-        return None
-    accesses = walk.accesses(loop.body)
-    if not any(access.buffer.in_memory for access in accesses):
-        return None
-    inner = {stmt.var for stmt in walk.statements(loop.body) if isinstance(stmt, ir.Let)}
-    writes = [access for access in accesses if access.is_write]
-    for write in writes:
-        plain = (i for i in write.indices if not i.buffers and inner.isdisjoint(i.vars))
-        moves = (arith.stride_along(i, loop.var) for i in plain)
-        others = (a for a in accesses if a.buffer.root is write.buffer.root)
-        if not any(moves) or any((a.buffer, a.indices) != (write.buffer, write.indices) for a in others):
-            return None
-    in_global = [access.buffer for access in accesses if access.buffer.scope == "global"]
-    for written in (write.buffer for write in writes if write.buffer.scope == "global"):
-        strangers = (other for other in in_global if other.root is not written.root)
-        if any(ledger.assumptions.may_overlap(written, other) for other in strangers):
-            return None
-    return Share((loop.var,), (loop.extent,), loop.body, lanes=lanes, span=loop.span)
 
 
 class _Flattener:

@@ -87,8 +87,8 @@ class _Solver:
             old_cost = state.conflict_cost()
             for loop in self._seeds([loop for loop in free if not self._awaits_reduction(loop, state)]):
                 trial = Assignment(dict(state.layouts), dict(state.placements))
-                reduced = self._reduced_axes(loop)
-                layout = seed_layout(loop.stmt, reduced, self.threads, self.lanes, self.assumptions)
+                reduced, walked = self._reduced_axes(loop), self._walked_axes(loop)
+                layout = seed_layout(loop.stmt, reduced, walked, self.threads, self.lanes, self.assumptions)
                 self._place(trial, Placement(loop, layout, self.thread))
                 self._spread(trial)
                 cost = trial.conflict_cost()
@@ -126,6 +126,16 @@ class _Solver:
             other.stmt.axis: isinstance(other.stmt, Network)
             for other in self.loops
             if isinstance(other.stmt, Reduction) and other.shape == loop.shape and other.depth >= loop.depth
+        }
+
+    def _walked_axes(self, loop: Loop) -> set[int]:
+        """Those along which a serial loop steps through a fragment of the same shape."""
+        return {
+            axis
+            for other in (self.loops if loop.uses else ())
+            for use in other.uses
+            for axis, index in enumerate(use.indices)
+            if use.fragment.static_shape == loop.shape and index.vars and index.vars <= other.unrollable
         }
 
     def _spread(self, state: Assignment) -> None:

@@ -7,7 +7,7 @@ among the axes in whichever way a rough count of instructions favours.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from zellige.ir import Parallel, arith, static, walk
 from zellige.layout.spread import Layout, ThreadDigit
@@ -48,9 +48,17 @@ def axis_order(loop: Parallel, access: walk.Access | None) -> tuple[list[int], l
 
 
 def seed_layout(
-    loop: Parallel, reduced: Mapping[int, bool], threads: int, lanes: int, assumptions: Assumptions
+    loop: Parallel,
+    reduced: Mapping[int, bool],
+    walked: Collection[int],
+    threads: int,
+    lanes: int,
+    assumptions: Assumptions,
 ) -> Layout:
-    """`reduced` has the axes along which the values will be folded, and whether by a scan or a sort."""
+    """`reduced` has the axes along which the values will be folded, and whether by a scan or a sort.
+
+    A serial loop walks along those in `walked`, so each thread should hold them whole.
+    """
     shape = [static(extent) for extent in loop.extents]
     access = leading_access(loop)
     order, strides = axis_order(loop, access)
@@ -76,6 +84,8 @@ def seed_layout(
         covered = [min(e, run * share) for e, run, share in zip(extents, runs, shares, strict=True)]
         total *= _scatter_penalty(extents[: max(dense, 1)], covered, bits)
         for position, axis in enumerate(order):
+            if axis in walked and shares[position] > 1:
+                total += _PER_BARRIER + 2 * math.prod(slots) * _PER_ACCESS
             if axis in reduced:
                 kept, share = math.prod(slots) // slots[position], shares[position]
                 total += kept * (_PER_REDUCED_VALUE + _PER_SHUFFLE * math.log2(share))

@@ -60,6 +60,14 @@ def _is_exact_in(value: Expr, dtype: DType) -> bool:
     return isinstance(value, Op) and value.op == "cast" and value.args[0].dtype == dtype
 
 
+def _halves(value: Op, dtype: DType) -> list[Expr]:
+    """The operands of a float32 sum, difference or product, if both are widened from the 16-bit `dtype`."""
+    are_narrow = all(_is_exact_in(x, dtype) and getattr(x, "op", "cast") == "cast" for x in value.args)
+    if value.op not in ("add", "sub", "mul") or not are_narrow:
+        return []
+    return [build.cast(x, dtype) if isinstance(x, Const) else x.args[0] for x in value.args]
+
+
 def reach(term: Term) -> int:
     atom, coefficient = term
     return max(-atom.lo, atom.hi, 1) * abs(coefficient)
@@ -313,6 +321,8 @@ class Expressions:
         old = held_as(operand)
         if new.is_narrow_float:
             assert old == float32
+            if isinstance(operand, Op) and (halves := _halves(operand, new)):
+                return formats.half_operation(self.source, operand.op, new, [*map(self.value, halves)])
             return self.encode(self.value(operand), new)
         if old.is_narrow_float:
             assert new == float32

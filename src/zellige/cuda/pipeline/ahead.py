@@ -2,9 +2,22 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from zellige.cuda.attempts import Lowering
 from zellige.cuda.pipeline import fills, occupancy, prefetch, specialize, steps, tables
 from zellige.ir import Block, For, walk
+
+
+def pipeline_plain_loops(s: Lowering) -> Block:
+    """A `T.Pipelined` loop without stages that loads tiles for a gemm gets one; two, if there is room."""
+
+    def rule(loop: For) -> Block | None:
+        staged = replace(loop, stages=1)
+        is_plain = loop.kind == "pipelined" and not loop.stages
+        return (staged,) if is_plain and specialize.feeds_a_gemm((staged,)) else None
+
+    return walk.rewrite_outside_parallel(s.body, walk.only(For, rule))
 
 
 def prepare_fills(s: Lowering) -> Block:

@@ -1,0 +1,60 @@
+"""A thread's own short loops, such as `T.vectorized` and `T.atomic_addx4`, as the lanes of vectors."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from zellige import ir
+from zellige.ir import arith, walk
+from zellige.simt.ledger import Ledger
+from zellige.simt.loops import MOST_LANES, Share
+
+
+def _has_lanes(stmt: ir.Stmt) -> bool:
+    if walk.is_call(stmt, "atomic"):
+        return stmt.attrs == {"op": "add"} and not stmt.results
+    return isinstance(stmt, ir.Let | ir.Store | ir.If)
+
+
+def as_share(loop: ir.For, ledger: Ledger) -> Share | None:
+    """A thread's own short loop over memory or packed registers, if its iterations are independent."""
+    if loop.kind not in ("vectorized", "unroll") or not isinstance(loop.extent, ir.Const):
+        return None
+    lanes = math.gcd(loop.extent.lo, MOST_LANES)
+    if lanes == 1 or loop.extent.lo != loop.var.hi + 1:
+        return None
+    if not all(map(_has_lanes, walk.statements(loop.body))):
+        return None
+    accesses = walk.accesses(loop.body)
+    if not any(access.buffer.in_memory or access.buffer.dtype.bits == 16 for access in accesses):
+        return None
+    inner = {stmt.var for stmt in walk.statements(loop.body) if isinstance(stmt, ir.Let)}
+    writes = [access for access in accesses if access.is_write]
+    for write in writes:
+        plain = (i for i in write.indices if not i.buffers and inner.isdisjoint(i.vars))
+        moves = (arith.stride_along(i, loop.var) for i in plain)
+        others = (a for a in accesses if a.buffer.root is write.buffer.root)
+        if not any(moves) or any((a.buffer, a.indices) != (write.buffer, write.indices) for a in others):
+            return None
+    in_global = [access.buffer for access in accesses if access.buffer.scope == "global"]
+    for written in (write.buffer for write in writes if write.buffer.scope == "global"):
+        strangers = (other for other in in_global if other.root is not written.root)
+        if any(ledger.assumptions.may_overlap(written, other) for other in strangers):
+            return None
+    return Share((loop.var,), (loop.extent,), loop.body, lanes=lanes, span=loop.span)
+
+
+def join_short_loops(block: ir.Block, ledger: Ledger) -> ir.Block:
+    """A short loop over memory that is all of a `Parallel`'s body becomes its last axis."""
+
+    def rule(loop: ir.Parallel) -> ir.Block | None:
+        match loop.body:
+            case (*lets, ir.For() as inner) if all(isinstance(stmt, ir.Let) for stmt in lets):
+                is_in_memory = all(buffer.in_memory for buffer in walk.buffers(loop.body))
+                if is_in_memory and (lanes := as_share(replace(inner, body=(*lets, *inner.body)), ledger)):
+                    axes, extents = loop.vars + lanes.vars, loop.extents + lanes.extents
+                    return (replace(loop, vars=axes, extents=extents, body=lanes.body),)
+        return None
+
+    return walk.rewrite_outside_parallel(block, walk.only(ir.Parallel, rule))

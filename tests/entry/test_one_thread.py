@@ -5,7 +5,6 @@ import torch
 
 import zellige
 import zellige.language as T
-from zellige.errors import UnsupportedError
 
 
 def counting(threads=128, where="anywhere"):
@@ -23,10 +22,26 @@ def counting(threads=128, where="anywhere"):
 
 
 @pytest.mark.parametrize("target", ["c", "llvm", {"kind": "llvm"}])
-def test_an_update_that_every_thread_would_repeat_is_refused(target):
-    for make in (lambda: zellige.compile(counting(), target=target), zellige.jit(counting, target=target)):
-        with pytest.raises(UnsupportedError, match="threads=1"):
-            make()
+def test_a_block_makes_an_update_once(target):
+    for kernel in (zellige.compile(counting(), target=target), zellige.jit(counting, target=target)()):
+        kernel(total := torch.zeros(1, dtype=torch.int32))
+        assert total == 6
+
+
+def test_a_thread_multiplies_its_own_arrays(backend):
+    @T.prim_func
+    def product(a: T.Tensor((32, 3, 2)), b: T.Tensor((4, 3)), out: T.Tensor((32, 2, 4))):
+        with T.Kernel(1, threads=32):
+            left, right, total = (T.alloc_local(shape, "float32") for shape in ((3, 2), (4, 3), (2, 4)))
+            T.copy(a[T.get_thread_binding(), :, :], left)
+            T.copy(b, right)
+            T.fill(total, 7)
+            for step in T.serial(3):
+                T.gemm(left, right, total, True, True, clear_accum=step == 1)
+            T.copy(total, out[T.get_thread_binding(), :, :])
+
+    a, b = (torch.randint(9, shape, device=backend.device).float() for shape in ((32, 3, 2), (4, 3)))
+    assert torch.equal(backend.compile(product, out_idx=-1)(a, b), 2 * a.mT @ b.T)
 
 
 @pytest.mark.parametrize("args", [(1,), (128, "in parallel"), (128, "on one thread")])

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from zellige.entry import keys, targets
 from zellige.entry.binding import ABSENT, binder
 from zellige.entry.kernel import JITKernel, accepts, compile, compiled_if_targeted, is_prim_func, uncompiled
-from zellige.entry.one_thread import refuse_repeated_atomics
+from zellige.entry.one_thread import with_threads_of
 from zellige.entry.pass_configs import options_from
 from zellige.entry.staleness import Reach
 from zellige.errors import ArgumentError, ProgramError, Span, ZelligeWarning
@@ -160,7 +160,7 @@ class JITFunction:
         return code and Span(code.co_filename, code.co_firstlineno)
 
     def _kernel_from(self, prim_func: PrimFunc) -> JITKernel:
-        refuse_repeated_atomics(prim_func.func, self._spelling)
+        prim_func = with_threads_of(self._spelling, prim_func)
         return compiled_if_targeted(uncompiled(prim_func, self.out_idx, self._target, self._options))
 
     def _eager_arguments(self, args: tuple[Any, ...], named: Mapping[str, Any]) -> dict[str, Any]:
@@ -254,9 +254,9 @@ def runtime_names(function: JITFunction) -> tuple[str, ...] | None:
 
 def variant(function: JITFunction, prim_func: PrimFunc, pass_configs: Mapping[Any, Any] | None) -> JITKernel:
     """A new kernel with the function's options and further `pass_configs`. Nothing is compiled yet."""
-    refuse_repeated_atomics(prim_func.func, function._spelling)
     options = options_from({**function._pass_configs, **(pass_configs or {})}, function._compile_flags)
-    return uncompiled(prim_func, function.out_idx, function._target, options)
+    program = with_threads_of(function._spelling, prim_func)
+    return uncompiled(program, function.out_idx, function._target, options)
 
 
 def jit(

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 from zellige import dtypes
 from zellige.dtypes import DType
 from zellige.entry import targets
-from zellige.entry.one_thread import refuse_repeated_atomics
+from zellige.entry.one_thread import with_threads_of
 from zellige.entry.pass_configs import options_from, with_annotations
 from zellige.entry.targets import TargetName
 from zellige.errors import ArgumentError, DeviceError
@@ -118,9 +118,8 @@ class JITKernel:
                 f"compile expected a T.prim_func, got {type(func).__name__}",
                 hint="decorate the function with @T.prim_func, or call the function that returns one",
             )
-        refuse_repeated_atomics(func.func, target)
         options = options_from(pass_configs, compile_flags)
-        self._adopt(func, out_idx, targets.parse(target), options)
+        self._adopt(with_threads_of(target, func), out_idx, targets.parse(target), options)
         compiled_if_targeted(self)
 
     def _adopt(

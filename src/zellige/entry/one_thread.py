@@ -1,25 +1,29 @@
 """TileLang's targets "c" and "llvm" give a block one thread, and ours as many as any other target does."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
-from zellige.errors import UnsupportedError
-from zellige.ir import Block, Func, Kernel, Parallel, Var, walk
+from zellige.ir import Block, Kernel, arith, walk
+
+if TYPE_CHECKING:
+    from zellige.language.program import PrimFunc
 
 
-def refuse_repeated_atomics(func: Func, target: object) -> None:
-    def check(block: Block, thread: Var) -> None:
-        for stmt in block:
-            if walk.is_call(stmt, "atomic") and stmt.attrs["op"] in ("add", "bit_xor"):
-                raise UnsupportedError(
-                    f"every thread makes this update, but TileLang's target {target!r} has just one",
-                    stmt.span,
-                    hint='give T.Kernel threads=1, or name the target "cpu" to count every thread',
-                )
-            if not isinstance(stmt, Parallel) and all(thread not in e.vars for e in walk.exprs_of(stmt)):
-                for inner in walk.blocks_of(stmt):
-                    check(inner, thread)
+def _with_one_thread(kernel: Kernel) -> Block | None:
+    work = (stmt for stmt in walk.statements(kernel.body) if not walk.is_call(stmt, "barrier"))
+    if kernel.thread in walk.free_vars(kernel.body) or {"warp", "block"} & {walk.spec(s).level for s in work}:
+        return None
+    return (replace(kernel, thread=arith.counter(kernel.thread.name, 1), threads=1),)
 
-    if str(target.get("kind") if isinstance(target, Mapping) else target).strip() in ("c", "llvm"):
-        for kernel in walk.statements(func.body):
-            if isinstance(kernel, Kernel) and kernel.threads > 1:
-                check(kernel.body, kernel.thread)
+
+def with_threads_of(target: object, program: PrimFunc) -> PrimFunc:
+    """On those targets a kernel that never tells its threads apart has one, so an atomic counts once."""
+    if str(target.get("kind") if isinstance(target, Mapping) else target).strip() not in ("c", "llvm"):
+        return program
+    body = walk.rewrite_statements(program.func.body, walk.only(Kernel, _with_one_thread))
+    resized = program.resized
+    again = None if resized is None else lambda sizes: with_threads_of(target, resized(sizes))
+    return replace(program, func=replace(program.func, body=body), resized=again)

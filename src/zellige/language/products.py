@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +14,7 @@ from zellige.ir.synchronisation import METADATA_BITS, sparse_group
 from zellige.language import arrays, boxes, copies, tracer, values
 from zellige.language.arrays import Array, Tile
 from zellige.language.values import Value
+from zellige.passes.expand import gemm_on_each_thread
 
 
 class GemmWarpPolicy(enum.IntEnum):
@@ -31,10 +32,11 @@ class GemmWarpPolicy(enum.IntEnum):
         return cls.FullRow if n_warp == 1 else cls.FullCol
 
 
+_BLOCK_SCOPES = ("shared", "fragment")
 _POLICIES = ("square", "rows", "columns")
 
 
-def _matrix(tile: Tile, role: str) -> Region:
+def _matrix(tile: Tile, role: str, scopes: Sequence[str] = _BLOCK_SCOPES) -> Region:
     if tracer.in_kernel("T.gemm").in_parallel:
         raise ProgramError("T.gemm is the work of a whole block, so it cannot be inside T.Parallel")
     what = f"the operand {role} of T.gemm"
@@ -43,7 +45,7 @@ def _matrix(tile: Tile, role: str) -> Region:
         packed, box = box, copies.temporary(box, "int8", "shared")
         copies.move(packed, box)
     region, notes = box.region(what), [arrays.describe(box.buffer)]
-    if box.buffer.scope not in ("shared", "fragment"):
+    if box.buffer.scope not in scopes:
         raise ProgramError(
             f"{what} must be in shared memory or a fragment", notes=notes, hint="T.copy it there first"
         )
@@ -74,8 +76,13 @@ def gemm(
 
     `transpose_A` says that A is stored as (K, M), and `transpose_B` that B is stored as (N, K).
     """
-    call = _product(_matrix(A, "A"), B, C, transpose_A, transpose_B, policy, clear_accum)
-    boxes.emit_for_block("T.gemm", replace(call, op="async_gemm") if wg_wait == -1 else call)
+    is_local = all(isinstance(tile, Array) and tile.buffer.scope == "local" for tile in (A, B, C))
+    a = _matrix(A, "A", ("local",) if is_local else _BLOCK_SCOPES)
+    call = _product(a, B, C, transpose_A, transpose_B, policy, clear_accum)
+    if is_local:
+        tracer.current().emit(*gemm_on_each_thread(call))
+    else:
+        boxes.emit_for_block("T.gemm", replace(call, op="async_gemm") if wg_wait == -1 else call)
 
 
 def wgmma_gemm(A: Tile, B: Tile, C: Array, *args: Any, **named: Any) -> None:
@@ -96,7 +103,8 @@ def _product(
     sparsity: int = 1,
 ) -> Call:
     """`a` holds one in `sparsity` of the elements of each row."""
-    now, b, c = tracer.current(), _matrix(B, "B"), _matrix(C, "C")
+    scopes = ("local",) if a.buffer.scope == "local" else _BLOCK_SCOPES
+    now, b, c = tracer.current(), _matrix(B, "B", scopes), _matrix(C, "C", scopes)
     notes = [arrays.describe(region.buffer) for region in (a, b, c)]
     m, k = a.extents[-2:][:: -1 if transpose_A else 1]
     k *= sparsity

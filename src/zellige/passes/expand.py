@@ -41,6 +41,24 @@ def expand_copy(copy: Call) -> Parallel:
     return copy_loop(copy.region(0), copy.region(1), copy.span, copy.attrs.get("vector_width"))
 
 
+def _element(matrix: Region, is_transposed: bool, *at: Expr) -> Load:
+    offsets = (*(arith.ZERO for _ in matrix.starts[2:]), *at[:: -1 if is_transposed else 1])
+    moves = map(arith.mul, offsets, matrix.steps)
+    return build.load(matrix.buffer, *map(arith.add, matrix.starts, moves))
+
+
+def gemm_on_each_thread(gemm: Call) -> Block:
+    """The product of a thread's own arrays, as TileLang's programs for the CPU have it."""
+    c, a, b = map(gemm.region, range(3))
+    i, j, k = blocks.counters((*c.extents[-2:], a.extents[-2 if gemm.attrs["transpose_a"] else -1]))
+    total = _element(c, False, i, j)
+    factors = _element(a, gemm.attrs["transpose_a"], i, k), _element(b, gemm.attrs["transpose_b"], k, j)
+    product = build.op("mul", *(build.cast(factor, c.dtype) for factor in factors))
+    clear = blocks.serial((i, j), (blocks.assign(total, build.const(0, c.dtype), gemm.span),))
+    add = blocks.assign(total, build.op("add", total, product), gemm.span)
+    return (*blocks.when(gemm.scalar(3), clear), *blocks.serial((i, k, j), (add,)))
+
+
 def expand_sparse_gemm(gemm: Call) -> tuple[Parallel, Call]:
     """Spreads A out in shared memory, which saves traffic but no arithmetic."""
     kept, positions, attrs = gemm.region(1), gemm.region(4), gemm.attrs
@@ -48,14 +66,9 @@ def expand_sparse_gemm(gemm: Call) -> tuple[Parallel, Call]:
     rows, half_k = kept.extents[-2:][:: -1 if attrs["transpose_a"] else 1]
     dense = build.buffer("dense", kept.dtype, (rows, 2 * half_k), "shared", span=gemm.span)
 
-    def element(matrix: Region, is_transposed: bool, *at: Expr) -> Expr:
-        offsets = (*(arith.ZERO for _ in matrix.starts[2:]), *at[:: -1 if is_transposed else 1])
-        moves = map(arith.mul, offsets, matrix.steps)
-        return build.load(matrix.buffer, *map(arith.add, matrix.starts, moves))
-
     def spread(at: tuple[Var, ...]) -> Stmt:
         number, quarter = arith.floordiv(at[1], group), arith.mul(arith.floormod(at[1], group), 4 // group)
-        word = element(positions, attrs["transpose_e"], at[0], arith.floordiv(number, per_word))
+        word = _element(positions, attrs["transpose_e"], at[0], arith.floordiv(number, per_word))
         word = build.cast(word, dtypes.int32) if word.dtype.bits < 32 else word
         value = build.const(0, dtypes.float32 if kept.dtype == dtypes.tfloat32 else kept.dtype)
         for slot in range(group // 2):
@@ -66,7 +79,7 @@ def expand_sparse_gemm(gemm: Call) -> tuple[Parallel, Call]:
             else:
                 field = build.op("bit_and", field, build.const(3, word.dtype))
             column = arith.add(arith.mul(number, group // 2), slot)
-            stored = element(kept, attrs["transpose_a"], at[0], column)
+            stored = _element(kept, attrs["transpose_a"], at[0], column)
             is_here = build.compare("eq", field, build.cast(quarter, field.dtype))
             value = build.select(is_here, build.cast(stored, value.dtype), value)
         return Store(dense, at, build.cast(value, dense.dtype), span=gemm.span)

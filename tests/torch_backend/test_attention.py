@@ -159,6 +159,6 @@ def test_flex_attention_keeps_to_the_listed_blocks(device, flex):
 
 
 def test_flex_attention_says_when_it_stores_the_scores(device, flex):
-    q, k, v = torch.randn(3, 1, 2, 8, 16, device=device)
+    q, k, v = torch.randn(3, 1, 2, 8, 16, device=device, dtype=torch.float64)
     with pytest.warns(ZelligeWarning, match="stores all its scores"):
-        torch.compile(lambda: flex(q, k, v, lambda score, *_: score.abs().lgamma()), backend="zellige")()
+        torch.compile(flex, backend="zellige")(q, k, v)

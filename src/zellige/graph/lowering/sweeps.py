@@ -15,8 +15,9 @@ from zellige.graph.lowering.overwrites import overwriters
 from zellige.graph.lowering.tensors import Tensor
 from zellige.graph.types import Dims
 
-_MOST_READS, _MOST_MEMBERS = 200, 400
-"""Of one update, and of one kernel. The second bounds the time to compile it."""
+_MOST_READS = 200
+_MOST_ARRAYS = 30
+"""Of one kernel. Its launcher tests each pair of them for an overlap."""
 
 
 def _reads(update: Tensor) -> list[tuple[Tensor, Dims]]:
@@ -52,16 +53,16 @@ def fuse_with_sweeps(tensors: Sequence[Tensor], results: Sequence[Tensor], is_gp
                 joined = families[writer] + families[x]
                 families.update(dict.fromkeys(joined, joined))
     latest: dict[Dims, Group] = {}
-    sweeps, needed = [], [x for x in results if x not in reads]
+    arrays: dict[Group, set[Tensor]] = {}
     for family in dict.fromkeys(map(tuple, families.values())):
-        group = latest.get(family[0].shape)
-        if group is None or len(group.members) > _MOST_MEMBERS:
-            sweeps.append(group := Group(family[0], family[0].shape))
-            latest[family[0].shape], group.anchor = group, group.root
+        group = latest.get(shape := family[0].shape)
+        if group is None or len(arrays[group]) >= _MOST_ARRAYS:
+            latest[shape] = group = Group(family[0], shape)
+            group.anchor, arrays[group] = group.root, set()
         for x in family:
+            inside = [y for y, _ in reads[x] if isinstance(y, t.Map | t.View | t.Generated)]
+            group.members |= dict.fromkeys((x, *inside))
             group.side_outputs += [(x, group.index)] * (x is not group.root)
-            group.members |= {x: None} | {
-                y: None for y, _ in reads[x] if isinstance(y, t.Map | t.View | t.Generated)
-            }
-            needed += (y for y, _ in reads[x] if y not in group.members)
-    return [*fuse(tensors, needed, is_gpu), *sorted(sweeps, key=lambda group: group.root.size == 1)]
+            arrays[group] |= {x.inputs[0], *(y for y, _ in reads[x])}.difference(inside)
+    needed = [x for x in results if x not in reads] + [x for each in arrays.values() for x in each]
+    return [*fuse(tensors, needed, is_gpu), *sorted(arrays, key=lambda group: group.root.size == 1)]

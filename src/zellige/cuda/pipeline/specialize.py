@@ -17,7 +17,7 @@ from zellige.cuda.pipeline.slicing import slice_for
 from zellige.cuda.pipeline.stages import in_stage
 from zellige.cuda.pipeline.tma import TensorMaps, why_not_tma
 from zellige.cuda.pipeline.transfers import as_copy, filling, limits_of, sources_of
-from zellige.ir import Block, Buffer, Call, For, Let, Parallel, Stmt, Var, walk
+from zellige.ir import Block, Buffer, Call, For, Kernel, Let, Parallel, Stmt, Var, walk
 from zellige.simt.ledger import Ledger
 
 _MOST_USEFUL_STAGES = 6
@@ -26,12 +26,16 @@ _MOST_USEFUL_STAGES = 6
 
 @dataclass(frozen=True)
 class Roles:
-    """`copies` is the producer while its loads are still tile copies."""
+    """`copies` is the producer while its loads are still tile copies.
+
+    If it `is_even`, blocks that take tiles in turn will finish together. Work that tensors decide may not.
+    """
 
     producer: Block
     consumer: Block
     rings: tuple[Ring, ...]
     copies: Block
+    is_even: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,9 +101,10 @@ def feeds_a_gemm(body: Block) -> bool:
 
 
 def specialize(
-    body: Block, thread: Var, written: Sequence[Buffer], spare_bytes: int, maps: TensorMaps, ledger: Ledger
+    kernel: Kernel, written: Sequence[Buffer], spare_bytes: int, maps: TensorMaps, ledger: Ledger
 ) -> Roles | None:
     """None unless a pipelined loop with a gemm gains from it. `spare_bytes` may go to extra stages."""
+    body, thread = kernel.body, kernel.thread
     uses = walk.root_uses(body)
     by_tile: dict[Buffer, list[_Site]] = defaultdict(list)
     for site in _sites(body, None):
@@ -137,7 +142,12 @@ def specialize(
     assert producer is not None
     streamed = sum(sites[0].tile.size_bytes for sites in chosen if any(map(_feeds_gemm, sites)))
     streamed += sum(t.size_bytes for t in pipelined_tiles(body) if by_tile.get(t) not in chosen)
-    uses_of_rings = list(_rings(chosen, spare_bytes // streamed, ledger))
+    read = (expr.buffers for stmt in walk.statements(producer) for expr in walk.exprs_of(stmt))
+    is_even = kernel.hints.get("even_blocks", all(b.scope != "global" for each in read for b in each))
+    # With a second stage for what a block loads once, the producer starts the next turn before this one ends.
+    once = sum(sites[0].tile.size_bytes for sites in chosen if not any(site.loop for site in sites))
+    is_doubled = is_even and once <= spare_bytes
+    uses_of_rings = list(_rings(chosen, (spare_bytes - once * is_doubled) // streamed, is_doubled, ledger))
     fills: dict[Stmt, Block] = dict.fromkeys(copies, ())
     fills |= {sites[-1].copy: ring.fill([site.copy for site in sites], maps) for ring, sites in uses_of_rings}
     rings = tuple(dict.fromkeys(ring for ring, _ in uses_of_rings))
@@ -148,18 +158,20 @@ def specialize(
             f"{names}: loaded by TMA from a producer warp, in {depth}", next(iter(ring.copies)).span
         )
     consumer = _consume(body, uses_of_rings, thread)
-    return Roles(walk.rewrite_statements(producer, fills.get), consumer, rings, copies=producer)
+    return Roles(walk.rewrite_statements(producer, fills.get), consumer, rings, producer, is_even)
 
 
 def _feeds_gemm(site: _Site) -> bool:
     return site.loop is not None and any(map(is_gemm, walk.statements(site.loop.body)))
 
 
-def _rings(chosen: list[list[_Site]], extra_stages: int, ledger: Ledger) -> Iterator[_RingUse]:
+def _rings(
+    chosen: list[list[_Site]], extra_stages: int, is_doubled: bool, ledger: Ledger
+) -> Iterator[_RingUse]:
     """Each use of a ring, with the copies that fill it. Tiles that come and go together share one."""
 
     def depth(site: _Site) -> int:
-        extra = extra_stages if _feeds_gemm(site) else 0
+        extra = extra_stages if _feeds_gemm(site) else is_doubled and not site.loop
         return max(site.stages, min(site.stages + extra, _MOST_USEFUL_STAGES))
 
     groups: list[list[_Site]] = []

@@ -9,6 +9,7 @@ block, which shares registers between them (`occupancy`). Any GPU with the featu
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from zellige.cuda.attempts import Lowering
 from zellige.cuda.isa import WARPGROUP
@@ -52,13 +53,13 @@ def spare_bytes(s: Lowering) -> int:
 
 def split_roles(s: Lowering) -> Block:
     body, spare = stores.stage_results(s.body, s.pinned, spare_bytes(s), None, s.ledger)
-    s.roles = specialize.specialize(body, s.kernel.thread, s.written, spare, s.maps, s.ledger)
+    s.roles = specialize.specialize(replace(s.kernel, body=body), s.written, spare, s.maps, s.ledger)
     return s.roles.consumer if s.roles else s.body
 
 
 def widen_stores(s: Lowering) -> Block:
     """A result may take the place of the stages, unless the block goes on to another tile."""
-    may_stay = s.roles and persistence.is_even(s)
+    may_stay = s.roles and s.roles.is_even
     idle = 0 if may_stay else specialize.shared_bytes_as_written(s.body)
     one_more_stage = sum(tile.size_bytes for tile in specialize.pipelined_tiles(s.body))
     return stores.stage_results(s.body, s.pinned, spare_bytes(s) - one_more_stage, idle, s.ledger)[0]

@@ -86,15 +86,15 @@ def paged_inputs(device, lengths, queries, page, heads, sizes, dtype, cache_dtyp
     entries = max(lengths) // page + 2
     table = torch.randperm(len(lengths) * entries, dtype=torch.int32).view(-1, entries)
     whole = [
-        torch.randn(len(lengths), entries * page, heads[1], size).to(cache_dtype or dtype).float()
+        [torch.randn(length, heads[1], size).to(cache_dtype or dtype).float() for length in lengths]
         for size in sizes
     ]
-    caches = [torch.full((table.numel(), page, heads[1], size), torch.nan) for size in sizes]
+    caches = [torch.full((table.numel(), page, heads[1], size), torch.nan, device=device) for size in sizes]
     for number, length in enumerate(lengths):
         first = max(length - queries - window + 1, 0) if window else 0
         positions = torch.arange(first, length)
         for cache, tokens in zip(caches, whole, strict=True):
-            cache[table[number, positions // page], positions % page] = tokens[number, first:length]
+            cache[table[number, positions // page], positions % page] = tokens[number][first:].to(device)
         table[number, : first // page] = table[number, -(-length // page) :] = -1
     q = torch.randn(len(lengths), queries, heads[0], sizes[0]).to(dtype)
     tensors = q, *(cache.to(cache_dtype or dtype) for cache in caches), table, torch.tensor(lengths).int()
@@ -106,20 +106,19 @@ def check_paged(device, lengths, *shape, cache_dtype=None, shares=False, scales=
         device, lengths, *shape, cache_dtype, options.get("window")
     )
     if shares:
-        v, values = k[..., : v.shape[-1]], keys[..., : v.shape[-1]]
+        v, values = k[..., : v.shape[-1]], [x[..., : v.shape[-1]] for x in keys]
     k_scale, v_scale = (each.to(device) if torch.is_tensor(each) else each for each in scales)
     options = {"causal": True, **options}
     got = kernels.paged_attention(
         q, k, v, *rest, k_scale=k_scale, v_scale=v_scale, return_lse=True, **options
     )
     keys, values = (
-        x * torch.as_tensor(s or 1 if not torch.is_tensor(s) else s)[..., None]
-        for x, s in zip((keys, values), scales, strict=True)
+        [x * torch.as_tensor(s or 1 if not torch.is_tensor(s) else s)[..., None] for x in each]
+        for each, s in zip((keys, values), scales, strict=True)
     )
-    for number, length in enumerate(lengths):
-        own = q[number].cpu(), keys[number, :length], values[number, :length]
-        want = reference(*(x.transpose(0, 1) for x in own), **options)
-        assert_close([x[number].transpose(0, 1).cpu() for x in got], want, q.dtype)
+    for number, own in enumerate(zip(q, keys, values, strict=True)):
+        want = reference(*(x.to(device).transpose(0, 1) for x in own), **options)
+        assert_close([x[number].transpose(0, 1) for x in got], want, q.dtype)
 
 
 def check_random(kind, seed, device):

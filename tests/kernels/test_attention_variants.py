@@ -25,7 +25,7 @@ from zellige import kernels
 from zellige.cuda.backend import CudaBackend
 from zellige.errors import ArgumentError, ExecutionError, UnsupportedError
 from zellige.ir import Kernel
-from zellige.kernels._attention import programs
+from zellige.kernels._attention import operators, programs
 from zellige.runtime.backend import Caveats, Options
 from zellige.templates import attention_schedules as schedules
 from zellige.templates.attention import attend
@@ -69,6 +69,7 @@ def test_many_waves_of_blocks_on_a_gpu(size):
     lengths = [1500, 1, 700, 0, 129, 1024]
     check_packed("cuda", lengths, lengths, (16, 4), (size, size), BF16, causal=True)
     check_paged("cuda", [5000, 1, 0, *range(30, 900, 23)], 1, 16, (32, 8), (size, size), BF16)
+    check_paged("cuda", [9000, 200], 1, 16, (32, 8), (size, size), BF16)
     check_batch(*torch.randn(3, 2, 16, 1100, size, device="cuda", dtype=BF16), causal=True)
 
 
@@ -109,6 +110,12 @@ def test_latent_heads_share_their_cache(interpreted):
     check_paged(
         "cpu", [150, 3], 2, 1, (2, 1), (576, 512), BF16, cache_dtype=FP8, shares=True, scales=(0.5, 2)
     )
+
+
+def test_one_long_sequence_among_short_ones_is_merged_in_several_turns(interpreted, monkeypatch):
+    tiles = schedules.Tiles(4, 16, packed=True, workers=16, is_planned=True, merged=4)
+    monkeypatch.setattr(operators, "choose_for_pages", lambda *_: tiles)
+    check_paged("cpu", [3, 400, 0, 70], 1, 4, (2, 1), (8, 8), F32)
 
 
 def test_more_sequences_than_a_plan_takes_at_once():
@@ -257,7 +264,7 @@ def hopper_program(kind, size):
     if kind == "packed":
         tiles = schedules.choose(machine, 80, 4, 1024, 4096, size, size, 2)
         return programs.compile_attention(tiles, form._replace(layout=kind))
-    tiles = schedules.choose_for_pages(machine, (8, 4, 1, 4096, size, size, 2), False, 2)
+    tiles = schedules.choose_for_pages(machine, 1, (8, 4, 1, 4096, size, size, 2), False, 2)
     cache = programs.Cache(16, (BF16, BF16))
     return programs.compile_paged_attention(tiles, form._replace(layout=kind, cache=cache))
 
@@ -266,7 +273,7 @@ def hopper_program(kind, size):
     ("kind", "size", "expected"),
     [
         ("gradient", 128, ["grad_tile: loaded by TMA", "shared_of_q is added by TMA"]),
-        ("packed", 128, ["v_tile: loaded by TMA", "stored by TMA", "takes tiles in turn"]),
+        ("packed", 128, ["q_tile: loaded by TMA from a producer warp, in 2", "stored by TMA", "in turn"]),
         ("paged", 128, ["k_tile: loaded by TMA", "v_tile: loaded by TMA"]),
     ],
 )

@@ -10,15 +10,13 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import zellige.language as T
-from zellige.templates.attention_schedules import LARGEST_HEAD, Tiles, padded
+from zellige.templates.attention_schedules import LARGEST_HEAD, MOST_SPLITS, Tiles, padded
 from zellige.templates.grids import Grid, side_by_side
-from zellige.templates.integers import ceil_div, next_power_of_two
+from zellige.templates.integers import ceil_div
 from zellige.templates.scoring import Scoring, Survey
 from zellige.templates.sequences import Batch, Heads, Packed, Paged, Sequence, costliest_first
 
 LOG2_E = math.log2(math.e)
-_MOST_SPLITS = 32
-_MOST_PAGED_SPLITS = 256
 _MOST_MERGED_TERMS = 32 * 256
 _SHARING_BLOCKS = 4
 _COARSE = 2.0**24
@@ -51,7 +49,7 @@ class _Share(NamedTuple):
 
 
 class _Division(NamedTuple):
-    """The blocks, with the grids that plan them. A sequence fills up to `most` of the `slots`."""
+    """The blocks, with the grids that plan them. Each split fills one of the `slots`."""
 
     plans: list[Grid]
     extents: tuple[Any, ...]
@@ -60,7 +58,6 @@ class _Division(NamedTuple):
     """How many rows of slots there are, and their length."""
     slots_of: Callable[[Any], tuple[Any, Any, Any]] = lambda number: (0, 0, 0)
     """A sequence's row, its first slot and their count."""
-    most: int = _MOST_SPLITS
 
 
 def _steps(scoring: Scoring, sequence: Sequence, mine: _Rows, tiles: Tiles) -> tuple[Any, Any]:
@@ -92,22 +89,20 @@ def _divide(sequences: Batch, scoring: Scoring, tiles: Tiles, heads: int, group:
         return _Division([*parts.grids, ordering], (heads, parts.most), tile_of)
 
     plans = [sequences.checks(lambda s: scoring.start(s, 0))] if isinstance(sequences, Paged) else []
-    if isinstance(sequences, Paged) and tiles.workers:
-        most = min(next_power_of_two(max(tiles.workers // heads - 1, 2)), _MOST_PAGED_SPLITS)
-        wanted = tiles.workers // T.max(heads * row_tiles, 1)
-        parts = sequences.splits(lambda s: T.ceildiv(s.keys.length - scoring.start(s, 0), span), wanted, most)
+    wanted = tiles.workers // T.max(heads * row_tiles, 1)
+    if isinstance(sequences, Paged) and tiles.is_planned:
+        parts = sequences.splits(lambda s: T.ceildiv(s.keys.length - scoring.start(s, 0), span), wanted)
 
         def split_of(tile: Any, head: Any, slot: Any) -> _Share:
             number, split = parts.locate(slot)
-            return _Share(number, head, tile, split, T.clamp(parts.span_of(number)[1], 1, most), slot)
+            return _Share(number, head, tile, split, T.clamp(parts.span_of(number)[1], 1, MOST_SPLITS), slot)
 
         extents, plan = (row_tiles, heads, parts.most), side_by_side(*parts.grids, *plans)
-        return _Division([plan], extents, split_of, (1, parts.most), lambda n: (0, *parts.span_of(n)), most)
+        return _Division([plan], extents, split_of, (1, parts.most), lambda n: (0, *parts.span_of(n)))
 
     splits = 1
     if tiles.workers:
-        wanted = T.min(tiles.workers // T.max(count * heads, 1), T.ceildiv(sequences.keys, span))
-        splits = T.max(T.min(wanted, _MOST_SPLITS), 1)
+        splits = T.clamp(T.min(wanted // T.max(count, 1), T.ceildiv(sequences.keys, span)), 1, tiles.merged)
 
     def share(part: Any, head: Any, batch: Any) -> _Share:
         tile, split = T.max(row_tiles - 1 - part // splits, 0), part % splits
@@ -158,43 +153,50 @@ class _Results(NamedTuple):
                 self.remainder[at] = T.Select(total == 0, 0.0, rest - ((base + rest) - base))
 
 
-def _combine(partials: Any, peaks: Any, totals: Any, results: _Results, division: _Division) -> Grid:
+def _combine(sums: tuple[Any, Any, Any], results: _Results, division: _Division, tiles: Tiles) -> Grid:
     """Merge the sums of the splits, each of which is relative to its own greatest score."""
-    (batches, heads, queries, size), out, most = results.out.shape, results.out, division.most
-    width = min(size, _MOST_MERGED_TERMS // most)
-    pieces, is_own_row = ceil_div(size, width), not division.plans
+    (batches, heads, queries, size), out, height = results.out.shape, results.out, tiles.merged
+    (partials, peaks, totals), width = sums, min(size, _MOST_MERGED_TERMS // height)
+    pieces = ceil_div(size, width)
 
     @T.macro
     def body(position: Any, head: Any, batch: Any) -> None:
-        weights, shares = (T.alloc_fragment((most,), T.float32) for _ in range(2))
+        weights, shares = (T.alloc_fragment((height,), T.float32) for _ in range(2))
         peak, total = (T.alloc_fragment((1,), T.float32) for _ in range(2))
-        terms = T.alloc_fragment((most, width), T.float32)
+        terms = T.alloc_fragment((height, width), T.float32)
         result = T.alloc_fragment((width,), T.float32)
         row, first, splits = division.slots_of(batch)
         query, column = position // pieces, position % pieces * width
-        if is_own_row:
-            T.copy(partials[row, head, query, 0, column], terms)
-        else:
-            for s, j in T.Parallel(most, width):
-                terms[s, j] = partials[row, head, query, first + s, column + j] if s < splits else 0
-        for s in T.Parallel(most):
-            weights[s] = peaks[row, head, query, first + s] if s < splits else -T.infinity(T.float32)
-            shares[s] = totals[row, head, query, first + s] if is_own_row or s < splits else 0
-        T.reduce_max(weights, peak, dim=0)
-        for s in T.Parallel(most):
-            weights[s] = T.exp2((weights[s] - _finite(peak[0])) * results.factor)
-            shares[s] *= weights[s]
-        T.reduce_sum(shares, total, dim=0)
-        for s, j in T.Parallel(most, width):
-            terms[s, j] *= weights[s]
-        T.reduce_sum(terms, result, dim=0)
+        T.fill(peak, -T.infinity(T.float32))
+        T.clear(total)
+        T.clear(result)
+        for done in T.serial(0, splits if tiles.is_planned else 1, height):
+            T.copy(partials[row, head, query, first + done, column], terms)
+            for s in T.Parallel(height):
+                at = row, head, query, first + done + s
+                weights[s] = T.Select(done + s < splits, peaks[at], -T.infinity(T.float32))
+                shares[s] = totals[at]
+            earlier = peak[0]
+            T.reduce_max(weights, peak, dim=0, clear=False)
+            decay = T.exp2((earlier - _finite(peak[0])) * results.factor)
+            for s in T.Parallel(height):
+                weights[s] = T.exp2((weights[s] - _finite(peak[0])) * results.factor)
+                shares[s] = T.Select(done + s < splits, shares[s] * weights[s], 0.0)
+            for s, j in T.Parallel(height, width):
+                terms[s, j] = T.Select(done + s < splits, terms[s, j] * weights[s], 0.0)
+            total[0] *= decay
+            for j in T.Parallel(width):
+                result[j] *= decay
+            T.reduce_sum(shares, total, dim=0, clear=False)
+            T.reduce_sum(terms, result, dim=0, clear=False)
         for j in T.Parallel(width):
-            at = out.at(batch, head, query, column + j)
-            out.buffer[at] = result[j] * results.multiplier(total[0], head)
+            out.buffer[out.at(batch, head, query, column + j)] = result[j] * results.multiplier(
+                total[0], head
+            )
         if results.lse is not None and column == 0:
             results.store_lse(out.at(batch, head, query), peak[0], total[0])
 
-    return Grid((queries * pieces, heads, batches), 128, body)
+    return Grid((queries * pieces, heads, batches), 128 if height * width > 512 else 32, body)
 
 
 @T.macro
@@ -364,7 +366,7 @@ def attend(
             _normalise_and_store(acc, total, peak, results, sequence, mine)
 
     grids = [*division.plans, *(survey.grids if survey else ()), Grid(division.extents, tiles.threads, body)]
-    return [*grids, _combine(partials, peaks, totals, results, division)] if tiles.workers else grids
+    return [*grids, _combine((partials, peaks, totals), results, division, tiles)] if tiles.workers else grids
 
 
 @T.macro

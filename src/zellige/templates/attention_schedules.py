@@ -7,13 +7,17 @@ from zellige.templates.integers import align, ceil_div, next_power_of_two
 from zellige.templates.machines import Machine
 
 LARGEST_HEAD = 256
+MOST_SPLITS = 256
+_STEPS_OF_A_PLAN = 8
+"""A block takes about as long for these as a launch that plans, and the loads that follow it."""
 
 
 class Tiles(NamedTuple):
     """A block takes `rows` queries through the keys, `keys` at a step.
 
     If `packed`, its rows are the queries of all the heads that share a key head, so that few queries
-    read the keys once. With `workers`, the keys are split until there are about that many blocks.
+    read the keys once. With `workers`, the keys are split until there are about that many blocks:
+    evenly, or by the sequences' lengths if it `is_planned`. Then `merged` splits are added up at a time.
     `run` is the number of steps after which the sums move to float64, or 0.
     """
 
@@ -24,6 +28,8 @@ class Tiles(NamedTuple):
     packed: bool = False
     workers: int = 0
     run: int = 0
+    is_planned: bool = False
+    merged: int = 32
 
 
 def padded(size: int) -> int:
@@ -105,12 +111,12 @@ class GradientTiles(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def choose_for_pages(
-    machine: Machine, shape: tuple[int, ...], shares_values: bool, cache_bytes: int
+    machine: Machine, sequences: int, shape: tuple[int, ...], shares_values: bool, cache_bytes: int
 ) -> Tiles:
     """`shape` is as for `choose`, with the keys that the table has room for."""
-    tiles, (_, group, queries, _, size, value_size, element_bytes) = choose(machine, *shape), shape
+    tiles, (key_heads, group, queries, room, size, value_size, element_bytes) = choose(machine, *shape), shape
     if not machine.is_gpu:
-        return tiles._replace(workers=machine.workers * (tiles.workers > 0))
+        return tiles._replace(is_planned=tiles.workers > 0)
     if queries >= 64 and max(size, value_size) <= LARGEST_HEAD and cache_bytes == element_bytes:
         return tiles._replace(workers=0)
     # A step's tiles are small, so that two blocks share a multiprocessor and hide each other's start.
@@ -121,7 +127,14 @@ def choose_for_pages(
         if used <= machine.shared_bytes and rows <= (64 if element_bytes == 2 else 32 >> is_wide):
             break
     workers = machine.workers * (2 if 2 * used <= machine.shared_bytes else 1) * (queries < 64)
-    return Tiles(rows, keys, stages, 128 << is_wide, group > 1, workers, tiles.run * tiles.keys // keys)
+    tiles = Tiles(rows, keys, stages, 128 << is_wide, group > 1, workers, tiles.run * tiles.keys // keys)
+    # Without a plan, the longest sequence may be left with only its own blocks. A third of all fill the bus.
+    splits = workers // max(key_heads * ceil_div(group * queries, rows), 1)
+    is_planned = workers > 0 and sequences > 3 and room > _STEPS_OF_A_PLAN * keys * max(splits, 1)
+    if splits < 2 and not is_planned:
+        return tiles._replace(workers=0)
+    merged = 4 if splits <= 4 else min(next_power_of_two(max(splits // 2 + 1, 32)), MOST_SPLITS)
+    return tiles._replace(is_planned=is_planned, merged=merged)
 
 
 @functools.lru_cache(maxsize=4096)

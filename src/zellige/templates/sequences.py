@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import zellige.language as T
 from zellige.ir import Let, arith, build
 from zellige.language import scalars, tracer, values
-from zellige.templates.attention_schedules import padded
+from zellige.templates.attention_schedules import MOST_SPLITS, padded
 from zellige.templates.grids import Grid
 from zellige.templates.integers import align
 
@@ -229,8 +229,9 @@ class Batch:
         each = T.ceildiv(getattr(self, side) * pack, height)
 
         def locate(place: Any) -> tuple[Any, Any]:
-            number = natural(T.int32(place) // T.int32(each), "sequence", _MOST_PARTS)
-            return number, natural(place - number * each, "part", _MOST_PARTS)
+            most = [max(n - 1, 0) if isinstance(n, int) else _MOST_PARTS for n in (self.count, each)]
+            number = natural(T.int32(place) // T.int32(each), "sequence", most[0])
+            return number, natural(place - number * each, "part", most[1])
 
         return Parts([], self.count * each, locate, lambda number: (number * each, each))
 
@@ -292,8 +293,8 @@ class Paged(Batch):
 
         return Grid((self._table.shape[1] // THREADS + 1, self.count), THREADS, body)
 
-    def splits(self, steps_of: Callable[[Sequence], Any], wanted: Any, most: int) -> Parts:
-        """About `wanted` parts in all, of which each sequence has a share by its steps, from 1 to `most`."""
+    def splits(self, steps_of: Callable[[Sequence], Any], wanted: Any) -> Parts:
+        """About `wanted` parts in all, of which each sequence has a share by its steps, and at least one."""
 
         @T.macro
         def counter() -> Callable[[Any], Any]:
@@ -307,7 +308,7 @@ class Paged(Batch):
 
             def share(number: Any) -> Any:
                 steps = steps_of(self.at(number))
-                return T.clamp(T.min(T.int32(steps * rate), steps // 2), 1, most)
+                return T.clamp(T.min(T.int32(steps * rate), steps // 2), 1, MOST_SPLITS)
 
             return share
 

@@ -150,8 +150,9 @@ def paged_attention(
     shares_values = is_same and form.sizes[1] <= form.sizes[0]
     counts = tuple(0 if scale is None else len(scale) for scale in scales)
     cache, room = Cache(page, (k.dtype, v.dtype), counts, shares_values), _magnitude(entries * page)
-    shape = _magnitude(len(q)) * key_heads, heads // key_heads, q.shape[1], room, *_widths(form)
-    tiles = choose_for_pages(machine_of(q), shape, shares_values, min(k.itemsize, v.itemsize))
+    batch = _magnitude(q.shape[0])
+    shape = batch * key_heads, heads // key_heads, q.shape[1], room, *_widths(form)
+    tiles = choose_for_pages(machine_of(q), batch, shape, shares_values, min(k.itemsize, v.itemsize))
     kernel = compiled(q, programs.compile_paged_attention, tiles, form._replace(cache=cache), with_lse)
     kernel(q, k, v, page_table, lengths, *scales, out, lse)
     return out, lse

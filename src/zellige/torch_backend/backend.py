@@ -12,6 +12,7 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.symbolic_shapes import guard_bool
 
 from zellige.errors import ArgumentError, ZelligeWarning
+from zellige.graph.aten.complexes import split_complex
 from zellige.graph.aten.importer import Sizes
 from zellige.graph.aten.program import Node, Program, Value, aten, from_fx
 from zellige.graph.aten.recording import Recordings
@@ -50,6 +51,7 @@ def _build(
 ) -> Any:
     settings.substitute_kernels(program)
     write_in_place(program)
+    split_complex(program, recordings)
     if settings.fp8:
         from zellige.torch_backend.fp8 import quantise_linear_layers
 

@@ -121,7 +121,7 @@ def put_columns(x, y, at):
     ("function", "kernels"),
     [
         (assign_a_slice, 1), (assign_with_steps, 1), (add_to_a_slice, 1), (scale_all, 1), (read_before, 3),
-        (keep_the_old, 3), (swap, 1), (shift, 2), (centre, 2), (multiply_before, 3), (put_at_pairs, 4),
+        (keep_the_old, 3), (swap, 1), (shift, 2), (centre, 2), (multiply_before, 3), (put_at_pairs, 3),
         (put_columns, 3),
     ],
 )  # fmt: skip

@@ -179,8 +179,9 @@ INSTRUCTIONS = {
     "await_earlier_kernels": CallSpec(
         "thread",
         "(): waits until the stream's earlier kernels have finished and their writes are visible, then lets "
-        "the next one start. It comes before any global access.",
+        "the next one start. It comes before any global access, but to settled tensors.",
     ),
+    "release_next_kernel": CallSpec("thread", "(): lets the next kernel start, once every block has."),
 }
 CALLS.update(INSTRUCTIONS)
 

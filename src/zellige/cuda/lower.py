@@ -15,6 +15,7 @@ from zellige.cuda import clusters
 from zellige.cuda.attempts import ATTEMPTS, Attempt, Lowering
 from zellige.cuda.code_size import require_compilable_size
 from zellige.cuda.crews import instructions, joining, splitting
+from zellige.cuda.early_start import mark_streams, start_early
 from zellige.cuda.fences import fence_asynchronous_reads
 from zellige.cuda.gemm import by_hand, instruction, liveness, plan, rotation, sharing, waits, wgmma
 from zellige.cuda.isa import WARPGROUP, CudaProgram
@@ -298,6 +299,8 @@ _PASSES = (
     _pass("flatten", _flatten, stage="thread"),
     _pass("join_crews", joining.join_crews, _has_crews, after="flatten", whole=True),
     _pass("bind_blocks", _bind_blocks, _is_plain, after="choose_grid"),
+    _pass("mark_streams", mark_streams, lambda s: "streamed" in s.kernel.hints, after="flatten"),
+    _pass("start_early", start_early, lambda s: "settled" in s.kernel.hints, after="bind_blocks"),
     _pass("connect_blocks", clusters.connect_blocks, lambda s: s.kernel.cluster, after="bind_blocks"),
     _pass(
         "drop_messages",

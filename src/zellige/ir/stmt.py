@@ -136,6 +136,8 @@ class Kernel(Stmt):
     `hints` change speed only: "swizzle" is `(panel_size, "row" | "column")`, and "min_blocks" the
     number of blocks that should fit on one multiprocessor. "automatic_barriers" overrides the option
     that turns them off: the program's own barriers assume other threads than will do the work.
+    "settled" names tensors that no kernel which may still be running writes, and "streamed" those that
+    are read once.
     `cluster` has a cluster's extent on each axis, if it holds more than one block.
     """
 

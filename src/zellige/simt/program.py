@@ -24,7 +24,8 @@ from zellige.simt.grid import GridMap
 CALLS["move"] = CallSpec(
     "thread",
     "(dst, src): one access of 1, 2, 4, 8 or 16 bytes between registers and shared or global memory. The "
-    "regions have one dtype and extent, and each starts at a multiple of that size.",
+    "regions have one dtype and extent, and each starts at a multiple of that size. With "
+    "attrs['is_last_use'], caches drop the source first.",
     reads=(1,),
     writes=(0,),
 )

@@ -112,6 +112,19 @@ def _divide(sequences: Batch, scoring: Scoring, tiles: Tiles, heads: int, group:
     return _Division(plans, extents, share, (count, splits), lambda number: (number, 0, splits))
 
 
+class _Turned(NamedTuple):
+    """A fragment that holds the transpose of the tile that it stands for."""
+
+    held: Any
+    shape: tuple[int, int]
+
+    def __getitem__(self, at: Any) -> Any:
+        return self.held[at[::-1]]
+
+    def __setitem__(self, at: Any, value: Any) -> None:
+        self.held[at[::-1]] = value
+
+
 def _finite(peak: Any) -> Any:
     """What to subtract from the scores. Before the first visible key, anything finite will do."""
     return T.Select(peak == -T.infinity(T.float32), 0.0, peak)
@@ -254,7 +267,7 @@ def attend(
     factor = LOG2_E if scales_early else LOG2_E * scale
     # A bias may be so large that only the difference can be multiplied; float32 asks for that accuracy too.
     subtracts_first = scales_early or dtype.bits > 16
-    by_rows, masked = T.GemmWarpPolicy.FullRow, -T.infinity(T.float32)
+    by_rows, masked, swapped = T.GemmWarpPolicy.FullRow, -T.infinity(T.float32), tiles.swapped
     empty = T.Select(sequences.keys > 0, T.float32(math.nan), 0.0) if masked_is_nan else 0.0
     results = _Results(out, lse, remainder, gain, factor, empty)
     division, survey = _divide(sequences, scoring, tiles, heads, group), None
@@ -272,6 +285,10 @@ def attend(
         shape = sequences.count, heads // pack, *counts
         survey = Survey(scoring, sequences.at, shape, (rows, span), place, 1 if pack > 1 else rows)
 
+    def sums_of(columns: int) -> tuple[Any, Any]:
+        held = T.alloc_fragment((columns, rows) if swapped else (rows, columns), T.float32)
+        return held, _Turned(held, (rows, columns)) if swapped else held
+
     @T.macro
     def body(*block: Any) -> None:
         if isinstance(sequences, Packed):
@@ -282,10 +299,12 @@ def attend(
         q_tile = T.alloc_shared((rows, width), dtype)
         k_tile = T.alloc_shared((span, width), dtype)
         v_tile = k_tile[:, :value_width] if value is None else T.alloc_shared((span, value_width), dtype)
-        scores = T.alloc_fragment((rows, span), T.float32)
+        own_scores, scores = sums_of(span)
         # Two warpgroups share the channels of a wide head, and each needs all the weights.
-        weights = (T.alloc_shared if value_size > LARGEST_HEAD else T.alloc_fragment)((rows, span), dtype)
-        acc = T.alloc_fragment((rows, value_width), T.float32)
+        weights = (T.alloc_shared if value_size > LARGEST_HEAD or swapped else T.alloc_fragment)(
+            (rows, span), dtype
+        )
+        own_acc, acc = sums_of(value_width)
         peak, base, decay, total, partial = (T.alloc_fragment((rows,), T.float32) for _ in range(5))
 
         seen_by_all = scoring.end(sequence, mine.position(0))
@@ -297,7 +316,7 @@ def attend(
                 q_tile[i, j] = q.buffer[sequence.queries.at(q, mine.head(i), mine.position(i), j)]
         else:
             sequence.queries.load(q, share.head, mine.first_row, q_tile)
-        T.clear(acc)
+        T.clear(own_acc)
         T.clear(total)
         T.fill(peak, masked)
 
@@ -311,7 +330,8 @@ def attend(
                     return share.number, mine.head(i), mine.position(i), key0 + j
 
                 sequence.keys.load(k, key_head, key0, k_tile, needed if value is None else None)
-                T.gemm(q_tile, k_tile, scores, transpose_B=True, policy=by_rows, clear_accum=True)
+                factors = (k_tile, q_tile) if swapped else (q_tile, k_tile)
+                T.gemm(*factors, own_scores, transpose_B=True, policy=by_rows, clear_accum=True)
                 if scales_early:
                     for i, j in T.Parallel(rows, span):
                         scaled = scores[i, j] * scale
@@ -326,7 +346,7 @@ def attend(
                         low, high = (T.max(T.min(limit - key0, span), 0) for limit in limits)
                         scores[i, j] = T.Select(low <= j < high, scores[i, j], masked)
                 T.copy(peak, decay)
-                T.reduce_max(scores, peak, dim=1, clear=False)
+                T.reduce_max(own_scores, peak, dim=int(not swapped), clear=False)
                 for i in T.Parallel(rows):
                     base[i] = _finite(peak[i])
                     decay[i] = T.exp2((decay[i] - base[i]) * factor)
@@ -336,18 +356,23 @@ def attend(
                     else:
                         own = _row_factor(base[i], factor)
                         scores[i, j] = T.exp2(scores[i, j] * own - base[i] * own)
-                T.reduce_sum(scores, partial, dim=1)
+                T.reduce_sum(own_scores, partial, dim=int(not swapped))
                 for i in T.Parallel(rows):
                     total[i] = total[i] * decay[i] + partial[i]
                 if scoring.keep is not None:
                     for i, j in T.Parallel(rows, span):
                         scores[i, j] *= scoring.keep(*at(i, j))
-                T.copy(scores, weights)
+                if swapped:
+                    for i, j in T.Parallel(rows, span):
+                        weights[i, j] = scores[i, j]
+                else:
+                    T.copy(scores, weights)
                 for i, j in T.Parallel(*acc.shape):
                     acc[i, j] *= decay[i]
                 if value is not None:
                     sequence.keys.load(v, key_head, key0, v_tile, needed)
-                T.gemm(weights, v_tile, acc, policy=by_rows)
+                factors = (v_tile, weights) if swapped else (weights, v_tile)
+                T.gemm(*factors, own_acc, swapped, swapped, policy=by_rows)
 
         own_steps = steps * (share.split + 1) // share.splits - first_step
         if tiles.run:
@@ -380,7 +405,7 @@ def _normalise_and_store(
         total[i] = results.multiplier(total[i], mine.head(i))
     for i, j in T.Parallel(*acc.shape):
         acc[i, j] *= total[i]
-    if mine.pack > 1:
+    if mine.pack > 1 or isinstance(acc, _Turned):
         for i, j in T.Parallel(*acc.shape):
             if not queries.is_shared or mine.position(i) < queries.length:
                 out.buffer[queries.at(out, mine.head(i), mine.position(i), j)] = acc[i, j]

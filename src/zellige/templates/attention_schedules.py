@@ -18,7 +18,8 @@ class Tiles(NamedTuple):
     If `packed`, its rows are the queries of all the heads that share a key head, so that few queries
     read the keys once. With `workers`, the keys are split until there are about that many blocks:
     evenly, or by the sequences' lengths if it `is_planned`. Then `merged` splits are added up at a time.
-    `run` is the number of steps after which the sums move to float64, or 0.
+    `run` is the number of steps after which the sums move to float64, or 0. If `swapped`, both products are
+    transposed, which puts few rows where the matrix instructions can be narrow.
     """
 
     rows: int
@@ -30,6 +31,7 @@ class Tiles(NamedTuple):
     run: int = 0
     is_planned: bool = False
     merged: int = 32
+    swapped: bool = False
 
 
 def padded(size: int) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import zellige.language as T
+from zellige.language import tracer
 
 
 class Grid(NamedTuple):
@@ -23,10 +24,11 @@ def unravel(flat: Any, extents: Sequence[Any]) -> tuple[Any, ...]:
     return (flat, *reversed(indices)) if extents else ()
 
 
-def launch(*grids: Grid) -> None:
-    """One kernel for each grid, in order."""
+def launch(*grids: Grid, **hints: Any) -> None:
+    """One kernel for each grid, in order. `hints` are those of `ir.Kernel`."""
     for grid in grids:
         with T.Kernel(*grid.extents, threads=grid.threads):
+            tracer.open_launch("a grid").hints.update(hints)
             grid.body(*T.get_block_bindings())
 
 

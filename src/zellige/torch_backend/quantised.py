@@ -9,20 +9,20 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
 
-import zellige
+from zellige import dtypes, graph
 from zellige.errors import ArgumentError
 from zellige.graph import ops as R
 from zellige.graph.aten import conversions
-from zellige.graph.aten.conversions import Output, dtype_of, require, reshape, shape_of
-from zellige.graph.dims import product
-from zellige.graph.nodes import Expr, as_expr
-from zellige.graph.types import MATRIX_DTYPES, TensorStructInfo
+from zellige.graph.aten.conversions import Output, dtype_of, require
+from zellige.graph.aten.products import linear
+from zellige.graph.nodes import Expr, Function, Var
+from zellige.graph.types import TensorStructInfo
 from zellige.kernels import PackedWeight, pack_weight, quantized_gemm
-from zellige.kernels._matmul.quantized import trace_quantized_gemm
-from zellige.templates.machines import machine_for
-from zellige.templates.quantized import LEAST_GROUP, choose_quantized
-from zellige.torch_backend.fp8 import block_side, fp8_linear, quantised_weight, rows_first_seen
+from zellige.kernels._checks import MATRIX_FLOATS
+from zellige.templates.quantized import LEAST_GROUP, PANEL
+from zellige.torch_backend.fp8 import block_side, fp8_linear, quantised_weight
 from zellige.torch_backend.operators import refuse_lost_gradients
 
 _FORMATS = ("fp8", "int8", "int4")
@@ -38,34 +38,64 @@ def packed_linear(
 
 packed_linear.register_fake(lambda x, words, scales, bias, n, k: x.new_empty((*x.shape[:-1], n)))
 refuse_lost_gradients(packed_linear)
-_gemm = functools.lru_cache(maxsize=None, typed=True)(
-    lambda *constants: as_expr(trace_quantized_gemm(*constants))
-)
 
 
 def _convert(target: Output, x: Expr, words: Any, scales: Any, bias: Expr | None, n: int, k: int) -> Expr:
-    example, m = target.node.args[0].example, product(shape_of(x)[:-1])
-    require(
-        all(type(size) is int for each in (words, scales) for size in shape_of(each)), "its weight may grow"
-    )
-    require(shape_of(x)[-1:] == (k,) and target.dtype in MATRIX_DTYPES, "its input does not fit its weight")
     require(bias is None or dtype_of(bias) == target.dtype, "its bias has another dtype")
-    dtype, layout = example.dtype, (32 * words.struct_info.dims[1] // k, k // scales.struct_info.dims[1])
-    machine = machine_for(zellige.default_target(example.device.type), example.device.index or 0)
-    tiles = choose_quantized(machine, rows_first_seen(example), n, k, dtype.itemsize, *layout)
-    kernel = _gemm(
-        tiles, dtype, n, k, *layout, target.node.args[2].example.dtype, None if bias is None else dtype
-    )
-    operands = (
-        reshape(x, (m, k)),
-        words,
-        scales,
-        conversions.filled((n,), 0, target.dtype) if bias is None else bias,
-    )
-    return R.call_tir(kernel, operands, TensorStructInfo((m, n), target.dtype))
+    return linear(target, x, R.unpack_weight(words, scales, n, k, target.dtype), bias)
 
 
 conversions.CONVERTERS[torch.ops.zellige.packed_linear.default] = _convert
+
+
+@functools.cache
+def _unpacker(words: torch.Size, scales: torch.Size, dtype: torch.dtype, k: int) -> Any:
+    name = dtypes.parse(dtype)
+    params = [Var("words", TensorStructInfo(words, "int32")), Var("scales", TensorStructInfo(scales, name))]
+    return graph.build(Function(params, R.unpack_weight(*params, words[0] * PANEL, k, name)))
+
+
+@torch.library.custom_op("zellige::unpacked", mutates_args=())
+def unpacked(words: torch.Tensor, scales: torch.Tensor, k: int) -> torch.Tensor:
+    return _unpacker(words.shape, scales.shape, scales.dtype, k)(words, scales)
+
+
+unpacked.register_fake(lambda words, scales, k: scales.new_empty((len(words) * PANEL, k)))
+conversions.CONVERTERS[torch.ops.zellige.unpacked.default] = lambda target, words, scales, k: R.unpack_weight(
+    words, scales, *target.shape, target.dtype
+)
+
+
+class _PackedExperts(nn.Module):
+    """A parametrisation of one matrix for each expert. Compiled products read its parts as they are."""
+
+    def __init__(self, format: str, group_size: int, is_transposed: bool) -> None:
+        super().__init__()
+        self.format, self.group_size, self.axes = (
+            format,
+            group_size,
+            (0, 2, 1) if is_transposed else (0, 1, 2),
+        )
+
+    def right_inverse(self, weights: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        self.shape = tuple((weights := weights.permute(self.axes)).shape)
+        group_size = math.gcd(self.group_size, self.shape[2])
+        words, scales, _ = pack_weight(weights.flatten(0, 1).contiguous(), self.format, group_size)
+        return words, scales.to(weights.dtype)
+
+    def forward(self, words: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+        return unpacked(words, scales, self.shape[2]).view(self.shape).permute(self.axes)
+
+
+def _quantise_experts(layer: nn.Module, format: str, group_size: int) -> None:
+    is_transposed = getattr(layer, "is_transposed", False) is True
+    for name, weights in list(layer.named_parameters(recurse=False)):
+        if weights.ndim == 3 and weights.dtype in MATRIX_FLOATS and not hasattr(layer, "kernel_size"):
+            experts, n, k = (weights.mT if is_transposed else weights).shape
+            if experts > 1 and n * k and not (n % PANEL or k % LEAST_GROUP):
+                setattr(layer, name, nn.Parameter(weights.detach(), requires_grad=False))
+                packing = _PackedExperts(format, group_size, is_transposed)
+                parametrize.register_parametrization(layer, name, packing, unsafe=True)
 
 
 class QuantisedLinear(nn.Module):
@@ -105,12 +135,12 @@ class QuantisedLinear(nn.Module):
 
     def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> Any:
         """`half()` and its like convert only floats, so the buffers pass through as bytes."""
-        dtypes = {name: getattr(self, name).dtype for name in self._buffers}
-        self._buffers.update({name: getattr(self, name).view(torch.uint8) for name in dtypes})
+        kinds = {name: getattr(self, name).dtype for name in self._buffers}
+        self._buffers.update({name: getattr(self, name).view(torch.uint8) for name in kinds})
         try:
             return super()._apply(fn, recurse)
         finally:
-            self._buffers.update({name: getattr(self, name).view(dtype) for name, dtype in dtypes.items()})
+            self._buffers.update({name: getattr(self, name).view(dtype) for name, dtype in kinds.items()})
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         if (weight := state_dict.pop(f"{prefix}weight", None)) is not None:
@@ -141,14 +171,12 @@ def quantise(
     converted: dict[int, nn.Module] = {}
     for name in list(layers):
         layer = layers.pop(name)  # So that each weight is freed as soon as it is converted.
-        if (
-            type(layer) is not nn.Linear
-            or name in skipped
-            or layer._forward_hooks
-            or layer._forward_pre_hooks
-        ):
+        if name in skipped or layer._forward_hooks or layer._forward_pre_hooks:
             continue
-        if side := block_side(layer.weight.shape, layer.weight.dtype):
+        if type(layer) is not nn.Linear:
+            if format != "fp8" and not isinstance(layer, QuantisedLinear | parametrize.ParametrizationList):
+                _quantise_experts(layer, format, group_size)
+        elif side := block_side(layer.weight.shape, layer.weight.dtype):
             if id(layer) not in converted:
                 side = side if format == "fp8" else math.gcd(group_size, layer.in_features)
                 converted[id(layer)] = QuantisedLinear(layer, format, side)

@@ -184,7 +184,7 @@ def _extern(out: Accesses, stmt: Call) -> None:
 
 
 CALLS: dict[str, Printer] = {
-    "move": lambda out, stmt: out.move(stmt.region(0), stmt.region(1)),
+    "move": lambda out, stmt: out.move(stmt.region(0), stmt.region(1), **stmt.attrs),
     "atomic": _atomic,
     "barrier": _barrier,
     "block_any": _intrinsic("__syncthreads_or"),

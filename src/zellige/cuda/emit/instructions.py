@@ -312,6 +312,11 @@ def _await_earlier_kernels(out: Accesses, stmt: Call) -> None:
             out.source.asm("griddepcontrol.launch_dependents;")
 
 
+def _release_next_kernel(out: Accesses, stmt: Call) -> None:
+    if "early_launch" in out.target.features:
+        out.source.asm("griddepcontrol.launch_dependents;")
+
+
 INSTRUCTIONS: dict[str, Printer] = {
     "cp_async": _cp_async,
     "async_commit": _fixed("cp.async.commit_group;"),
@@ -347,4 +352,5 @@ INSTRUCTIONS: dict[str, Printer] = {
         f"{out.source.helper('meet', 'void', '', _GRID_MEETING)}();"
     ),
     "await_earlier_kernels": _await_earlier_kernels,
+    "release_next_kernel": _release_next_kernel,
 }

@@ -23,6 +23,10 @@ ARENA_ADDRESS = "zl_arena_address"
 ARENA_ALIGN_BYTES = 1024
 """The widest swizzle repeats after eight rows of 128 bytes, counted from address zero."""
 
+_LAST_USE = """uint4 v;
+asm volatile("ld.global.cs.v4.u32 {%0, %1, %2, %3}, [%4];"
+    : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(__cvta_generic_to_global(&at)) : "memory");
+return v;"""
 _VECTOR_TYPES = {1: "unsigned char", 2: "unsigned short", 4: "unsigned", 8: "uint2", 16: "uint4"}
 
 _STORE_NIBBLE = """\
@@ -227,7 +231,7 @@ class Accesses(Expressions):
         inputs = [address, *(f'"r"({word})' for word in words)]
         self.source.asm(f"st.{scope}.v{len(words)}.b32 [%0], {{{slots}}};", (), inputs)
 
-    def move(self, dst: Region, src: Region) -> None:
+    def move(self, dst: Region, src: Region, is_last_use: bool = False) -> None:
         """One access between registers and memory."""
         source, size = self.source, size_bytes(dst)
         registers, memory = (dst, src) if dst.buffer.scope == "local" else (src, dst)
@@ -250,6 +254,8 @@ class Accesses(Expressions):
         elif size == 4:
             source.line(f"{words[0]} = {from_bits(target, held)};")
         else:
+            if is_last_use and size == 16:
+                target = f"{source.helper('last_use', vector, 'uint4& at', _LAST_USE)}({target})"
             loaded = source.constant(vector, target, "loaded")
             parts = zip(words, "xyzw", strict=False)
             source.line(" ".join(f"{word} = {from_bits(f'{loaded}.{c}', held)};" for word, c in parts))

@@ -224,6 +224,7 @@ INSTRUCTIONS: dict[str, Instruction] = {
     "assert": _check,
     "assume": _check,
     "await_earlier_kernels": _nothing,  # Launches run one after another here.
+    "release_next_kernel": _nothing,
     "prefetch_tensor_map": _nothing,
     "keep_alive": _nothing,
     "fix_arena": _nothing,

@@ -11,7 +11,9 @@ padding      aligned rows for the large factors of a GPU's products
 overwrites   which tensors take another's memory, and an order in which that is safe
 fusion       which tensors are stored, and so which kernel computes what
 formulas     each kernel as plain data
+gaps         which kernels share a launch, and what each reads before the last has ended
 schedules    the tiles for that data, on a given machine
+products     which template multiplies, for products that are not plain
 programs     a tile program for that data
 memory       one arena for the tensors between kernels
 plan         the kernels in order, with the place of each operand

@@ -13,8 +13,25 @@ from zellige.graph.lowering.formulas import ROW, Formula
 from zellige.graph.ops.scored import LISTED, PARTIAL, SCORING
 from zellige.templates.attention import attend
 from zellige.templates.attention_gradient import Forward, differentiate
+from zellige.templates.attention_schedules import padded
 from zellige.templates.grids import Grid
 from zellige.templates.scoring import LEAST_SURVEYED_KEYS, Blocks
+from zellige.templates.sequences import Batch, Stretch, natural
+
+
+class _Filled(Batch):
+    """A mask hides each sequence's keys from `lengths[number, 0, 0, 0]` on. One length may serve all."""
+
+    def __init__(self, q: Any, k: Any, lengths: Any) -> None:
+        super().__init__(q.shape[0], q.shape[1], k.shape[1])
+        self.lengths = lengths
+
+    def width(self, size: int, element_bytes: int) -> int:
+        return padded(size)
+
+    def at(self, number: Any) -> Any:
+        length = natural(self.lengths[number % self.lengths.shape[0], 0, 0, 0], "length", self.keys)
+        return super().at(number)._replace(keys=Stretch(number, 0, length))
 
 
 def _symbols_under(formula: Formula, numbers: Sequence[int]) -> Iterator[dims.Symbol]:
@@ -37,6 +54,8 @@ def grids(
     for role, number in terms.items():
         no_score = () if role in ("modified", "slope") else (None,)
         rules["modify" if role == "modified" else role] = functools.partial(term, number, *no_score)
+    if "filled" in given:
+        rules["sequences"] = _Filled(q, k, given["filled"])
     if not anchor.has_statistics:
         return attend(q, k, v, arrays[-1], tiles, masked_is_nan=anchor.masked_is_nan, **rules)
 

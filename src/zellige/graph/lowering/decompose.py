@@ -83,6 +83,6 @@ def decompose(function: Function, packs_weights: bool) -> tuple[list[Tensor], li
         for each in found if isinstance(found, tuple) else [found]:
             if isinstance(each, Tensor):
                 _label(each, binding.var)
-                if is_check and isinstance(t.storage_of(each), t.Result):
+                if is_check and isinstance(t.storage_of(each), t.Check):
                     checks.append(each)
     return list(_convert(function.body.body, values)), checks

@@ -141,7 +141,7 @@ class Segment:
             source = source._replace(assumed=[*source.assumed, *again.assumed])
         extents = {d for binding in source.function.body.bindings for d in binding.var.struct_info.each_dim()}
         doubtful = [d for d in extents if not isinstance(d, int | Symbol)]
-        plan = Plan(function, self.writes, packs_weights=is_cpu)
+        plan = Plan(function, self.writes, packs_weights=is_cpu, is_gpu=not is_cpu)
         conditions = [Condition(s.expr, _Unplanned, s.expr.lo, s.expr.hi) for s in plan.symbols]
         conditions += (equal(dims.unwrap(a), dims.unwrap(b), _Unplanned) for a, b in source.assumed)
         conditions += (Condition(dims.unwrap(extent), _Unplanned) for extent in doubtful)

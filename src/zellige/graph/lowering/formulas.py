@@ -26,10 +26,13 @@ class Term(NamedTuple):
 
     `text` spells a literal, or names the function of a map or a reduction. `place` is the index of a load
     from `array`, that around a gather's axis, or two numbers that a position adds or "before" compares.
-    A tally sums its argument down runs of rows, whose length is its `place`.
+    A tally sums its argument down runs of rows, whose length is its `place`. A check has its message,
+    its axis's length, and what it adds to a negative index.
     """
 
-    kind: Literal["literal", "position", "before", "load", "gather", "map", "reduce", "tally", "anchor"]
+    kind: Literal[
+        "literal", "position", "before", "load", "gather", "map", "reduce", "tally", "check", "anchor"
+    ]
     dtype: str
     args: tuple[int, ...] = ()
     text: str = ""
@@ -42,6 +45,8 @@ class Product(NamedTuple):
     transpose_b: bool
     panel: int
     row_axes: int
+    bits: int
+    routing: str
 
 
 class Attention(NamedTuple):
@@ -75,7 +80,7 @@ class Formula(NamedTuple):
     """A kernel that takes `symbols` and then `arrays`: the anchor's operands, the loads, then the stores.
 
     `kind` is "pointwise", "rows", "columns", "matmul" or "attention". `stores` holds a term for each of
-    the last arrays, the root's last of all.
+    the last arrays, the root's last of all. "together" has formulas as its anchor, and all their arrays.
     """
 
     kind: str
@@ -87,6 +92,8 @@ class Formula(NamedTuple):
     stores: tuple[int, ...]
     anchor: Any = None
     """The `Product` or the `Attention` of those two kinds, or a pointwise kernel's `Scatter`, if any."""
+    settled: tuple[int, ...] | None = None
+    """If it starts early, the arrays that it may read before it waits for the kernels before it."""
 
     @property
     def tallied_rows(self) -> Any:
@@ -177,6 +184,8 @@ class _Writer:
                 term = Term("before", x.dtype, place=(t.dot(index, x.weights), x.limit))
             case t.Map() | t.Reduce():
                 term = Term("map" if isinstance(x, t.Map) else "reduce", x.dtype, args, x.function)
+            case t.Check():
+                term = Term("check", x.dtype, args, x.message, (x.length, x.length * x.from_end))
             case t.Gather():
                 table, axis, after = x.inputs[0], x.axis, x.axis + x.inputs[1].rank
                 outer, inner = table.shape[:axis], table.shape[axis + 1 :]
@@ -224,12 +233,14 @@ def write(group: Group, is_flat: bool = False) -> tuple[Formula, list[Window]]:
         )
         kind, shape = "pointwise", (stored.size,) if is_flat else _matrix_of(extents)
         if isinstance(anchor, t.Matmul):
-            kind, shape, (flip_a, flip_b) = "matmul", anchor.shape, group.transposed
-            attr = Product(flip_a, flip_b, anchor.panel, anchor.row_axes)
+            kind, shape, (flip_a, flip_b, *_) = "matmul", anchor.shape, (*group.transposed, True)
+            attr = Product(flip_a, flip_b, anchor.panel, anchor.row_axes, anchor.bits, anchor.routing)
         elif group.is_rowwise:
             kind = "columns" if group.is_across else "rows"
         elif isinstance(root, t.Update) and (attr := writer.scatter(root)):
             shape = (t.dot([extent - 1 for extent in root.extents], root.strides) + 1,)
+        elif isinstance(root, t.Check):  # A scatter computes nothing past the edges.
+            attr, shape = Scatter(writer.flat, (), ()), (root.size,)
         elif writer.reads_in_order and not is_flat:
             return write(group, is_flat=True)
         written = [*(x for x, _ in group.side_outputs), root]

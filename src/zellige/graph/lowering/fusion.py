@@ -43,7 +43,7 @@ class Group:
         self.counters = tuple(i for i in self.index if not isinstance(i, int))
         self.members: dict[Tensor, None] = {}
         self.anchor: Tensor | None = None
-        """The product, attention, update or user's kernel that the rest is built around."""
+        """The product, attention, update, check or user's kernel that the rest is built around."""
         self.operands: list[Window] = []
         self.transposed: list[bool] = []
         self.is_rowwise = self.is_across = False
@@ -127,7 +127,7 @@ class Group:
         """What the group reads to compute one element of its member `x`. A gather's table is left out."""
         if isinstance(x, t.View):
             yield x.inputs[0], x.source_index(index)
-        elif isinstance(x, t.Map):
+        elif isinstance(x, t.Map | t.Check):
             yield from ((each, index) for each in x.inputs)
         elif isinstance(x, t.Reduce):
             yield x.inputs[0], (*index, self.counters[-1])
@@ -207,8 +207,9 @@ class _Fuser:
             )
         elif isinstance(x, t.Matmul):
             group.anchor = x
-            for factor in x.inputs:
-                self.add_operand(group, factor, may_transpose=not x.row_axes)
+            for factor in x.inputs[: 1 if x.bits else 2]:
+                self.add_operand(group, factor, may_transpose=not (x.row_axes or x.bits))
+            group.operands += (self.require(Window.dense(y), group) for y in x.inputs[len(group.operands) :])
 
     def add_operand(self, group: Group, x: Tensor, may_transpose: bool) -> None:
         """Pass `x` as strides into its source if one of its rows is contiguous, else as a copy."""
@@ -252,13 +253,16 @@ class _Fuser:
                 group.extents += x.inputs[0].shape[-1:]
                 group.counters += (t.counter("column", group.extents[-1]),)
                 group.is_rowwise = True
+            group.anchor = x if isinstance(x, t.Check) else None
             self.absorb(group, x, group.index)
         self.groups.append(group)
 
     def fits_in_readers(self, x: Tensor, reads: Sequence[tuple[Group, Dims]]) -> bool:
         if isinstance(x, t.Reshape | t.Generated):
             return True
-        if isinstance(x, t.Attention | t.Update) or not all(self.reads_in_time(x, *read) for read in reads):
+        if isinstance(x, t.Attention | t.Update | t.Check):
+            return False
+        if not all(self.reads_in_time(x, *read) for read in reads):
             return False
         if isinstance(x, t.Map | t.Gather | t.Affine) and all(group.inlines(index) for group, index in reads):
             return True

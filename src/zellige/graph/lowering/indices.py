@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-from typing import Any
-
-import zellige.language as T
 from zellige import dtypes
 from zellige.graph import dims
 from zellige.graph.dims import Dim
@@ -14,25 +10,7 @@ from zellige.graph.lowering.tensors import Tensor
 
 Range = tuple[Dim, Dim]
 
-_BLOCK = 512
 _DEEPEST_PROOF = 10
-
-
-@functools.cache
-def _program(dtype: str, from_end: bool, message: str) -> Any:
-    count = T.dynamic("count")
-
-    @T.prim_func
-    def check_indices(given: T.Tensor((count,), dtype), out: T.Tensor((count,), "int64"), length: T.int64):  # type: ignore[no-untyped-def, valid-type]
-        with T.Kernel(T.ceildiv(count, _BLOCK), threads=128) as block:
-            for i in T.Parallel(_BLOCK):
-                if block * _BLOCK + i < count:
-                    index = T.int64(given[block * _BLOCK + i])
-                    place = T.Select(index < 0, index + length, index) if from_end else index
-                    T.device_assert((place >= 0) & (place < length), message)
-                    out[block * _BLOCK + i] = place
-
-    return check_indices
 
 
 def _is_at_most(a: Dim, b: Dim) -> bool:
@@ -73,6 +51,8 @@ def _range(x: Tensor, depth: int = 0) -> Range:
             return _range(x.inputs[0], depth + 1)
         case t.Result():
             return x.bounds or whole
+        case t.Check():
+            return 0, x.length - 1
         case t.Literal(value=int()):
             found = int(x.value), int(x.value)
         case t.Data() if x.size:
@@ -100,10 +80,8 @@ def checked(indices: Tensor, length: Dim, from_end: bool, message: str) -> Tenso
         wide = t.cast(indices, "int64")
         size = t.Position((), (), "int64", (), length)
         return t.apply("floor_mod", wide, size)
-    flat = t.reshape(indices, [indices.size])
-    program = _program(flat.dtype, from_end and not flat.dtype.startswith("uint"), message)
-    (places,) = t.call_kernel(program, (flat, None, length), [(flat.shape, "int64", (0, length - 1))])
-    return t.reshape(places, indices.shape)
+    from_end = from_end and not indices.dtype.startswith("uint")
+    return t.Check([indices], indices.shape, "int64", length, from_end, message)
 
 
 def taken(x: Tensor, indices: Tensor, axis: int, message: str) -> Tensor:

@@ -20,6 +20,7 @@ from zellige.graph.lowering import tensors as t
 from zellige.graph.lowering.decompose import decompose
 from zellige.graph.lowering.formulas import Formula
 from zellige.graph.lowering.fusion import Group
+from zellige.graph.lowering.gaps import close_gaps
 from zellige.graph.lowering.launches import Address, Agenda, Array, Equipment, Site, Size
 from zellige.graph.lowering.padding import pad_factors
 from zellige.graph.lowering.routines import Condition, Routine, required
@@ -64,6 +65,7 @@ def _step(group: Group, values: Mapping[Var, Any]) -> Step:
     calls = [values[var] for var in computing if isinstance(values.get(var), Call)]
     names = list(dict.fromkeys(re.sub(r".*\.", "", str(op_name(call))) for call in calls))
     names = ["attention"] if isinstance(group.root, t.Attention) else names
+    names = ["check_indices"] if isinstance(group.root, t.Check) else names
     return Step("_".join(names[:_MOST_NAMED_OPS]) or "copy", *formulas.write(group), variables, group.root)
 
 
@@ -91,6 +93,7 @@ class Plan:
         values = {binding.var: binding.value for binding in function.body.bindings}
         groups = fuse_with_sweeps(tensors, [*self.results, *checks], is_gpu)
         self.steps = [_step(group, values) for group in groups]
+        self.steps = close_gaps(self.steps, set(writes.values())) if is_gpu else self.steps
         self.constants: list[Constant] = []
         self.site_steps: list[Step] = []
         """One of the steps that each site of the agenda stands for."""

@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import Any
 
 import zellige.language as T
 from zellige import dtypes
 from zellige.graph import dims
 from zellige.graph.dims import Dim, Symbol
-from zellige.graph.lowering import attention
+from zellige.graph.lowering import attention, products
 from zellige.graph.lowering import tensors as t
 from zellige.graph.lowering.formulas import FLAT, ROW, Formula, Term
 from zellige.graph.lowering.schedules import Tile
 from zellige.graph.ops.elementwise import SCALARS
 from zellige.graph.types import widened
 from zellige.language import program, values
-from zellige.templates import matmul
-from zellige.templates.grids import Grid, launch
+from zellige.templates.grids import Grid, launch, side_by_side
 from zellige.templates.long_sums import sum_in_runs
 
 _DEEPEST_EXPRESSION = 6
@@ -79,6 +79,12 @@ class _Element:
                 return T.int64(self.index(sum(term.place))).astype(term.dtype)
             case "before":
                 return T.bool(self.index(term.place[0]) < self.index(term.place[1]))
+            case "check":
+                given = values.pin(self.value(term.args[0]).astype("int64"), "given")
+                length, wrap = map(self.index, term.place)
+                place = values.pin(T.Select(given < 0, given + wrap, given), "place")
+                T.device_assert((place >= 0) & (place < length), term.text)
+                return place
             case "gather":
                 table, (outer, inner) = arrays[term.array], map(self.index, term.place)
                 chosen = values.pin(self.value(term.args[0]).astype("int64"), "chosen")
@@ -186,9 +192,16 @@ class _Tracer:
 
     columns = rows
 
+    def together(self, schedules: Sequence[Any]) -> list[Grid]:
+        arrays, members = iter(self.arrays), []
+        for formula, schedule in zip(self.formula.anchor, schedules, strict=True):
+            tracer = _Tracer(formula, {}, list(islice(arrays, len(formula.arrays))), self.finds_races)
+            members.append(getattr(tracer, formula.kind)(schedule))
+        return [functools.reduce(side_by_side, grids) for grids in zip(*members, strict=True)]
+
     def matmul(self, schedule: Any) -> list[Grid]:
         formula = self.formula
-        ((number, out),) = self.outputs
+        (number,) = formula.stores
         shape = formula.arrays[-1].shape
         own = tuple(Symbol("p", most=2**62) for _ in shape)
         keeps_columns = formula.extents[-1:] == shape[-1:]
@@ -207,8 +220,7 @@ class _Tracer:
             }
             return _Element(self, {s: product.index(i) for s, i in place.items()}, product.held).value(number)
 
-        (a, b), (flip_a, flip_b, panel, row_axes) = self.arrays[:2], formula.anchor
-        return matmul.multiply(a, b, out, schedule, flip_a, flip_b, epilogue, panel, row_axes)
+        return products.multiply(formula.anchor, self.arrays, schedule, epilogue)
 
     def attention(self, tiles: Any) -> list[Grid]:
         formula, index = self.formula, self.formula.anchor.place
@@ -423,7 +435,10 @@ def trace(formula: Formula, schedule: Any, finds_races: bool, name: str) -> Any:
         for n, array in enumerate(formula.arrays)
     }
 
+    hints = {} if formula.settled is None else {"settled": tuple(f"array{n}" for n in formula.settled)}
+
     def body(*params: Any) -> None:
-        launch(*getattr(_Tracer(formula, sizes, params[len(sizes) :], finds_races), formula.kind)(schedule))
+        tracer = _Tracer(formula, sizes, params[len(sizes) :], finds_races)
+        launch(*getattr(tracer, formula.kind)(schedule), **hints)
 
     return program.trace(name, {**scalars, **arrays}, body)

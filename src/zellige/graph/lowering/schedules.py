@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from zellige import dtypes
 from zellige.graph import dims
 from zellige.graph.dims import Dim, Symbol
+from zellige.graph.lowering import products
 from zellige.graph.lowering.formulas import Formula
 from zellige.graph.lowering.fusion import LONGEST_HELD_ROW
 from zellige.graph.ops.elementwise import SCALARS
@@ -120,6 +121,8 @@ def may_approximate(formula: Formula, machine: Machine) -> bool:
         return "modified" not in formula.anchor.roles or loose <= (
             {"tanh"} if formula.arrays[0].dtype != "float32" else set()
         )
+    if formula.kind == "together":
+        return all(may_approximate(each, machine) for each in formula.anchor)
     stored = formula.arrays[-len(formula.stores) :]
     if not machine.is_gpu or any(array.dtype != "bfloat16" for array in stored):
         return False
@@ -170,6 +173,8 @@ def _matmul_schedule(formula: Formula, sizes: Mapping[Symbol, int], machine: Mac
         # A CPU computes a tile's overhang at full cost, and has few heights to choose from.
         m = dims.substitute(last.shape[-2], sizes)
     depth = _rounded(first.shape[-2 if formula.anchor.transpose_a else -1], sizes)
+    if special := products.choose(formula, machine, m, *widths):
+        return special
     tiles = matmul_schedules.choose(
         machine, m, n, depth, *widths, formula.anchor.transpose_b, math.prod(batches)
     )
@@ -187,6 +192,11 @@ def _attention_schedule(formula: Formula, sizes: Mapping[Symbol, int], machine: 
         return attention_schedules.choose_for_gradient(machine, key_heads, *widths, formula.anchor.in_order)
     shape = batch * key_heads, heads // key_heads, queries, keys, size, value_size
     tiles = attention_schedules.choose(machine, *shape, dtypes.parse(q.dtype).bytes)
+    rows = max(next_power_of_two(queries * (shape[1] if tiles.packed else 1)), 8)
+    is_narrow = machine.has_warpgroups and q.dtype != "float32" and rows <= 16 and value_size % 64 == 0
+    if is_narrow and not (tiles.run or formula.anchor.has_statistics):
+        keys = 64 if tiles.workers else max(tiles.keys, 64)
+        return tiles._replace(rows=rows, keys=keys, workers=2 * tiles.workers, swapped=True)
     if machine.is_gpu or tiles.packed or tiles.workers:
         return tiles
 
@@ -198,8 +208,20 @@ def _attention_schedule(formula: Formula, sizes: Mapping[Symbol, int], machine: 
     return tiles._replace(rows=evened(q.shape[1], tiles.rows, 4), keys=evened(v.shape[1], tiles.keys, 16))
 
 
+def _common_schedules(formulas: Sequence[Formula], machine: Machine) -> tuple[Any, ...]:
+    """For one launch. Products get the tiles of one that has all their columns."""
+    if formulas[0].kind == "matmul":
+        *operands, out = formulas[0].arrays
+        wide = out._replace(shape=(*out.shape[:-1], sum(each.arrays[-1].shape[-1] for each in formulas)))
+        return (choose_schedule(formulas[0]._replace(arrays=(*operands, wide)), {}, machine),) * len(formulas)
+    tiles: list[Any] = [choose_schedule(formula, {}, machine) for formula in formulas]
+    return tuple(tile._replace(threads=max(each.threads for each in tiles)) for tile in tiles)
+
+
 def choose_schedule(formula: Formula, sizes: Mapping[Symbol, int], machine: Machine) -> Hashable:
     """The tiles for these sizes. Symbolic ones count only by their magnitude, so few kernels serve all."""
+    if formula.kind == "together":
+        return _common_schedules(formula.anchor, machine)
     if formula.kind == "matmul":
         return (_panel_schedule if formula.anchor.panel else _matmul_schedule)(formula, sizes, machine)
     if formula.kind == "attention":
@@ -219,6 +241,8 @@ def length_limit(formula: Formula, schedule: Any, machine: Machine) -> tuple[Dim
     if formula.kind == "matmul":
         first = formula.arrays[0]
         length = first.shape[-2 if formula.anchor.transpose_a else -1]
+        if isinstance(length, int):  # The schedule was chosen for it.
+            return None
         most = matmul_schedules.deepest_sum(machine, dtypes.parse(first.dtype).bytes, schedule)
     elif formula.kind == "attention" and "result" not in formula.anchor.roles:
         keys = formula.arrays[1]

@@ -35,6 +35,8 @@ class Tensor(_Fields):
         self.origin: Any = None
         self.keeps_layout = False
         """Whether what is computed from a view of it is stored with the same axis last."""
+        self.derived: dict[str, Tensor] = {}
+        """What lowerings have computed from it, so that the layers of a model share that."""
 
     @property
     def overwrites(self) -> dict[int, Tensor]:
@@ -97,6 +99,13 @@ class Map(Tensor):
     function: str
 
 
+class Unpacked(Map):
+    """A copy of the matrix that `words` and `scales` stand for. A product reads those instead."""
+
+    words: Tensor
+    scales: Tensor
+
+
 class Reduce(Tensor):
     """The "sum", "max" or "min" over the input's last axis, which is strided if `is_across`."""
 
@@ -112,11 +121,25 @@ class Gather(Tensor):
     axis: int
 
 
+class Check(Tensor):
+    """Its input as positions on an axis of `length`. One outside it stops the program with `message`."""
+
+    length: Dim
+    from_end: bool
+    message: str
+
+
 class Matmul(Tensor):
-    """A factor may lack leading batch axes. `panel` and `row_axes` are as in `templates.matmul.Factor`."""
+    """A factor may lack leading batch axes. `panel` and `row_axes` are as in `templates.matmul.Factor`.
+
+    With `bits`, the right factor is the words and the scales of `templates.quantized`. With a `routing`, it
+    is a matrix for each expert, and a last input has their "ends" among the rows, or the rows' "picks".
+    """
 
     panel: int = 0
     row_axes: int = 0
+    bits: int = 0
+    routing: str = ""
 
 
 class Attention(Tensor):

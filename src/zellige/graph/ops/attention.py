@@ -23,6 +23,8 @@ from zellige.graph.ops.rules import Mismatch, shaped
 from zellige.graph.ops.shapes import repeated
 from zellige.graph.types import StructInfo
 
+_FEW_QUERIES, _FEW_KEYS = 16, 128
+
 
 def attention_type(
     query: StructInfo,
@@ -78,6 +80,16 @@ def _numpy_attention(
     return (weights.astype(np.float64) @ v).swapaxes(1, 2)
 
 
+def _filled(bias: t.Tensor) -> t.Tensor:
+    """For each sequence, the key after the last that `bias` does not hide."""
+    if "filled" not in bias.derived:
+        x = t.reshape(bias, (1,) * (4 - bias.rank) + bias.shape)
+        is_seen = t.apply("not_equal", x, number_like(-math.inf, x), dtype="bool")
+        ends = t.Position((), x.shape, "int32", (0, 0, 0, 1), 1)
+        bias.derived["filled"] = reduce("max", t.apply("multiply", ends, t.cast(is_seen, "int32")), [1, 2, 3])
+    return bias.derived["filled"]
+
+
 def _lower_attention(call: Call, q: t.Tensor, k: t.Tensor, v: t.Tensor, *bias: t.Tensor) -> t.Tensor:
     scale, causal_mask = call.attrs.scale, call.attrs.causal_mask
     masked_is_nan = call.attrs.get("masked_is_nan", False)
@@ -87,7 +99,16 @@ def _lower_attention(call: Call, q: t.Tensor, k: t.Tensor, v: t.Tensor, *bias: t
     is_static = all(isinstance(extent, int) and extent > 0 for extent in (heads, key_heads, size, value_size))
     is_small = is_static and max(size, value_size) <= attention_schedules.LARGEST_HEAD
     if is_small and q.dtype in types.MATRIX_DTYPES:
-        attr = size**-0.5 if scale is None else scale, diagonal, masked_is_nan, ("bias",) * len(bias)
+        # A mask for few queries is short, and hides the part of a cache that is not filled yet.
+        is_mask = bias and bias[0].shape[-1:] == (keys,) and bias[0].shape[-3:-2] in ((), (1,))
+        if is_mask and dims.bounds(queries)[1] <= _FEW_QUERIES and isinstance(keys, int) and keys > _FEW_KEYS:
+            biases.append(_filled(bias[0]))
+        attr = (
+            size**-0.5 if scale is None else scale,
+            diagonal,
+            masked_is_nan,
+            ("bias", "filled")[: len(biases)],
+        )
         return t.Attention([q, k, v, *biases], (batch, queries, heads, value_size), q.dtype, *attr)
     wide_dtype = wide(q).dtype
     q, k, v = (t.permute(repeated(x, heads // x.shape[2], 2), [0, 2, 1, 3]) for x in (q, k, v))

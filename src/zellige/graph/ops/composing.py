@@ -48,8 +48,11 @@ def _as_constant(value: Any) -> Expr:
     return ShapeExpr(value) if isinstance(value, ShapeTuple) else Tuple(map(_as_constant, value))
 
 
-def composite(name: str, operands: int = 1, spell: Callable[..., Any] = dict) -> Callable[..., Any]:
-    """Declare an operator by its body, of `operands` and then attributes. `spell` gives those one form."""
+def composite(name: str, operands: int = 1, spell: Any = dict, then: Any = None) -> Callable[..., Any]:
+    """Declare an operator by its body, of `operands` and then attributes. `spell` gives those one form.
+
+    `then(result, *operands)` may put another primitive in the place of the body's.
+    """
 
     def declare(body: Callable[..., Any]) -> Callable[..., Call]:
         signature = inspect.signature(body)
@@ -76,7 +79,8 @@ def composite(name: str, operands: int = 1, spell: Callable[..., Any] = dict) ->
             from zellige.graph.lowering.decompose import lower_sequence
 
             with dims.assumptions():  # The type rule has met the same ones, and the build checks those.
-                return lower_sequence(expand(node.args, node.attrs), node.args, values)
+                found = lower_sequence(expand(node.args, node.attrs), node.args, values)
+            return then(found, *values) if then else found
 
         @functools.wraps(body)
         def make_call(*args: Any, **named: Any) -> Call:

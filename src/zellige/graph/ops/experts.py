@@ -1,4 +1,4 @@
-"""The product of a mixture of experts."""
+"""The product of a mixture of experts, and weights in int4 or int8."""
 
 from __future__ import annotations
 
@@ -8,11 +8,13 @@ import numpy as np
 
 from zellige.errors import ArgumentError
 from zellige.graph import types
-from zellige.graph.nodes import Call
+from zellige.graph.nodes import Call, Expr
+from zellige.graph.ops import composing as c
+from zellige.graph.ops import elementwise as e
 from zellige.graph.ops import rules
-from zellige.graph.ops.composing import demand
+from zellige.graph.ops.composing import composite, demand
 from zellige.graph.ops.deferred import run_sums, t, tailored
-from zellige.graph.ops.products import transposed
+from zellige.graph.ops.products import matrix_product
 from zellige.graph.ops.registry import call, operator
 
 
@@ -36,10 +38,7 @@ def _numpy_grouped(x: np.ndarray, weights: np.ndarray, ends: np.ndarray) -> np.n
 
 
 def _lower_grouped(call: Call, x: Any, weights: Any, ends: Any) -> Any:
-    is_flipped = not isinstance(t.storage_of(flipped := transposed(weights)), t.View)
-    program = tailored.Tailored(tailored.grouped_matmul, x.shape[0], (*weights.shape, x.dtype, is_flipped))
-    arguments = x, flipped if is_flipped else weights, ends, None
-    return t.call_kernel(program, arguments, [(call.struct_info.dims, x.dtype)])[0]
+    return matrix_product(x, weights, x.dtype, "ends", ends)
 
 
 @operator("grouped_matmul", _grouped_type, reference=_numpy_grouped, lower=_lower_grouped)
@@ -70,3 +69,23 @@ def _lower_sums(call: Call, a: Any, b: Any, ends: Any) -> Any:
 def grouped_sums(a: Any, b: Any, ends: Any) -> Call:
     """`a[rows].T @ b[rows]` for the rows of each expert: the gradient of `grouped_matmul`'s weights."""
     return call("grouped_sums", a, b, ends)
+
+
+@composite("unpack_weight", 2, then=lambda x, *parts: t.Unpacked([x], x.shape, x.dtype, "copy", *parts))
+def unpack_weight(words: Any, scales: Any, n: int, k: int, dtype: Any = "float32") -> Expr:
+    """The weight `(n, k)` that `zellige.kernels.pack_weight` packed. A product with it reads the words."""
+    sizes: Any = (*c.shape_of(words), *c.shape_of(scales), n := rules.integer(n), k := rules.integer(k))
+    demand(
+        len(sizes) == 8 and all(type(size) is int and size > 0 for size in sizes), "expected constant sizes"
+    )
+    panels, length, groups = -(-n // 16), sizes[1], sizes[4]
+    fits = sizes[:6] == (panels, length, 16, panels, groups, 16) and k in (4 * length, 8 * length)
+    demand(fits and k % (32 * groups) == 0 and c.dtype_of(words) == "int32", "it is no packed weight")
+    bits = 32 * length // k
+    shape = panels, 16, length // 4, 16 // bits, 4, 2
+    shifts = c.positions(shape, 3) * c.cast(bits, "int64") + c.positions(shape, 5) * c.cast(16, "int64")
+    fields = e.right_shift(c.reshape(c.swap(words, 1, 2), (*shape[:3], 1, 4, 1)), c.like(shifts, words))
+    steps = e.bitwise_and(fields, c.like(2**bits - 1, words)) - c.like(2 ** (bits - 1), words)
+    factors = c.cast(c.reshape(c.swap(scales, 1, 2), (panels * 16, groups, 1)), "float32")
+    whole = c.like(c.reshape(steps, (panels * 16, groups, k // groups)), factors) * factors
+    return c.cast(c.window(c.reshape(whole, (panels * 16, k)), 0, 0, n), dtype)

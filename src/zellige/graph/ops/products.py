@@ -14,7 +14,8 @@ from zellige.graph import dims, types
 from zellige.graph.dims import Dim
 from zellige.graph.nodes import Call, Op
 from zellige.graph.ops import rules
-from zellige.graph.ops.deferred import packing, t
+from zellige.graph.ops.checks import OUT_OF_RANGE
+from zellige.graph.ops.deferred import indices, packing, t
 from zellige.graph.ops.reductions import reduce
 from zellige.graph.ops.registry import call, offer, operator
 from zellige.graph.ops.rules import Mismatch, shaped, tensor
@@ -52,12 +53,33 @@ def transposed(x: t.Tensor) -> t.Tensor:
     return t.permute(x, [*range(x.rank - 2), x.rank - 1, x.rank - 2])
 
 
+def matrix_product(a: t.Tensor, b: t.Tensor, dtype: str, routing: str = "", *route: t.Tensor) -> t.Tensor:
+    """A matrix times a matrix, or with a `routing` one of several. Packed weights stay packed."""
+    weights, (*_, k, n), bits, right = t.storage_of(transposed(b)), b.shape, 0, [b]
+    if isinstance(weights, t.Unpacked) and weights.shape[1] == k and not (routing and n % 16):
+        bits, right = 32 * weights.words.shape[1] // k, [weights.words, weights.scales]
+    return t.Matmul([a, *right, *route], (a.shape[0], n), dtype, bits=bits, routing=routing)
+
+
+def _picked_product(a: t.Tensor, b: t.Tensor, dtype: str) -> t.Tensor | None:
+    """`a @ b` for batches of one row, if `b` is matrices that were taken from a stack. None is copied."""
+    for turn in (lambda x: x, transposed):
+        taken = t.storage_of(turn(b))
+        is_taken = isinstance(taken, t.Gather) and (taken.axis, taken.shape) == (0, turn(b).shape)
+        if is_taken and a.shape[:-1] == (b.shape[0], 1) and b.rank == taken.inputs[0].rank == 3:
+            stack, picks = taken.inputs
+            if all(isinstance(extent, int) for extent in stack.shape):
+                picks = indices.checked(picks, stack.shape[0], True, OUT_OF_RANGE)
+                return matrix_product(t.reshape(a, a.shape[::2]), turn(stack), dtype, "picks", picks)
+    return None
+
+
 def product(a: t.Tensor, b: t.Tensor, batch: Sequence[Dim], dtype: str) -> t.Tensor:
     """`a @ b` for operands of two or more axes, whose batch axes broadcast to `batch`."""
     (m, k), n = a.shape[-2:], b.shape[-1]
     a, b = (t.cast(x, "bfloat16") if x.dtype.startswith("float8") else x for x in (a, b))
     is_narrower = all(dtypes.parse(x.dtype).bits <= 32 and types.is_float(x.dtype) for x in (a, b))
-    if k == 0 or not is_narrower or dtype not in types.MATRIX_DTYPES:
+    if k in (0, 1) or not is_narrower or dtype not in types.MATRIX_DTYPES:
         wide = types.widened(dtype)
         rows = t.reshape(t.cast(a, wide), (*a.shape[:-1], 1, k))
         columns = t.reshape(transposed(t.cast(b, wide)), (*b.shape[:-2], 1, n, k))
@@ -68,7 +90,9 @@ def product(a: t.Tensor, b: t.Tensor, batch: Sequence[Dim], dtype: str) -> t.Ten
         rows = dims.product((*batch, m))
         if dtype == b.dtype and packing.can_pack(matrix := t.reshape(b, (b.shape[-2], n)), b.shape[-2]):
             return packing.product(t.reshape(a, (rows, b.shape[-2])), 1, matrix)
-        return t.Matmul([t.reshape(a, (rows, k)), t.reshape(b, (b.shape[-2], n))], (rows, n), dtype)
+        return matrix_product(t.reshape(a, (rows, k)), t.reshape(b, (b.shape[-2], n)), dtype)
+    if picked := _picked_product(a, b, dtype) or _picked_product(transposed(b), transposed(a), dtype):
+        return t.reshape(picked, (*batch, m, n))
     a, b = (t.broadcast(x, (*batch[len(batch) + 2 - x.rank :], *x.shape[-2:])) for x in (a, b))
     return t.Matmul([a, b], (*batch, m, n), dtype)
 

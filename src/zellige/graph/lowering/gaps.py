@@ -1,0 +1,98 @@
+"""Closes the gaps between the kernels of a GPU's plan that streams weights past a few rows.
+
+Each launch costs over a microsecond, in which no weight moves. So short kernels that do not depend on each
+other share a launch, as do products of the same rows. And each kernel starts while those before it still run,
+and reads what the plan never writes, such as its weights, before it waits for them.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Sequence
+from typing import TYPE_CHECKING
+
+from zellige.graph.lowering import tensors as t
+from zellige.graph.lowering.formulas import Formula
+from zellige.graph.lowering.overwrites import home
+
+if TYPE_CHECKING:
+    from zellige.graph.lowering.plan import Step
+
+_FEW_ROWS, _FEW_ELEMENTS, _MOST_MEMBERS = 64, 2**17, 16
+_LEAST_STREAMED_ELEMS = 2**12
+
+
+def _streams_weights(step: Step) -> bool:
+    if not step.formula or step.formula.symbols or step.formula.kind != "matmul":
+        return False
+    rows, weights = math.prod(step.operands[-1].shape[:-1]), step.operands[1].base
+    return (
+        rows <= _FEW_ROWS and isinstance(weights, t.Input | t.Data) and weights.size >= _LEAST_STREAMED_ELEMS
+    )
+
+
+def _company(step: Step) -> Hashable:
+    """What the steps that may share a launch have in common, or None."""
+    if not (formula := step.formula) or formula.symbols or formula.kind == "attention":
+        return None
+    if formula.kind != "matmul":
+        return "short" if math.prod(formula.extents) <= _FEW_ELEMENTS else None
+    out = formula.arrays[-1]
+    return (step.operands[0], formula.anchor, out.shape[:-1], out.dtype) if _streams_weights(step) else None
+
+
+def _joined(members: Sequence[Step]) -> Step:
+    if len(members) == 1:
+        return members[0]
+    operands = [operand for step in members for operand in step.operands]
+    formulas = tuple(step.formula for step in members if step.formula)
+    arrays = tuple(array for formula in formulas for array in formula.arrays)
+    return members[0]._replace(
+        name="_and_".join(list(dict.fromkeys(step.name for step in members))[:3]),
+        formula=Formula("together", (), arrays, (), (), (), (), formulas),
+        operands=operands,
+        variables=[var for step in members for var in step.variables],
+    )
+
+
+def _share_launches(steps: Sequence[Step]) -> list[list[Step]]:
+    """Each step joins the first launch that it can, after those whose memory it reads or writes."""
+    launches: list[list[Step]] = []
+    open_to: dict[Hashable, list[int]] = defaultdict(list)
+    last_use, last_write = (defaultdict[t.Tensor, int](lambda: -1) for _ in range(2))
+    made: set[t.Tensor] = set()
+    for step in steps:
+        versions = {*(operand.base for operand in step.operands), *step.root.overwrites.values()}
+        used = set(map(home, versions))
+        written = {home(x) for x in versions - made if not isinstance(x, t.Input | t.Data)}
+        made |= versions
+        after = max([*(last_write[x] for x in used), *(last_use[x] for x in written)])
+        company = _company(step)
+        fitting = (n for n in open_to[company] if n > after and len(launches[n]) < _MOST_MEMBERS)
+        if (number := next(fitting, len(launches))) == len(launches):
+            launches.append([])
+            open_to[company] += [number] * (company is not None)
+        launches[number].append(step)
+        last_use.update((x, max(last_use[x], number)) for x in used)
+        last_write.update(dict.fromkeys(written, number))
+    return launches
+
+
+def close_gaps(steps: list[Step], written_inputs: Collection[int]) -> list[Step]:
+    if not any(map(_streams_weights, steps)):
+        return steps
+    launches = _share_launches(steps)
+    steps = list(map(_joined, launches))
+    # These always run. The first and the last wait at once, which keeps other work out of the overlap.
+    static = [(n, step.formula) for n, step in enumerate(steps) if step.formula and not step.formula.symbols]
+    for n, formula in static[1:-1]:
+        if _streams_weights(launches[n][0]):
+            homes = (home(operand.base) for operand in steps[n].operands)
+            settled = (
+                number
+                for number, x in enumerate(homes)
+                if isinstance(x, t.Data) or (isinstance(x, t.Input) and x.position not in written_inputs)
+            )
+            steps[n] = steps[n]._replace(formula=formula._replace(settled=tuple(settled)))
+    return steps

@@ -56,14 +56,10 @@ def refusing_second_derivatives(compiled: Callable[..., Any]) -> Callable[..., A
         results = compiled(*args)
         if anchor.grad_fn and (node := _compiled_node((*results, *args), anchor.grad_fn._sequence_nr())):
             node.register_hook(functools.partial(_mark_gradients, anchor))
-            tensors = [x for x in (*results, *args) if isinstance(x, torch.Tensor)]
-            if any(
-                x.grad_fn is node and usual_bytes(x) >= saving.LARGE_BYTES
-                for x in results
-                if type(x) is torch.Tensor
-            ):
-                # A subclass's gradient must be there to be taken apart.
-                node.set_materialize_grads(any(map(is_traceable_wrapper_subclass, tensors)))
+            if any(type(x) is torch.Tensor and usual_bytes(x) >= saving.LARGE_BYTES for x in results):
+                # Compiled autograd, and a subclass's gradient, need the zeros.
+                has_subclass = any(map(is_traceable_wrapper_subclass, (*results, *args)))
+                node.set_materialize_grads(has_subclass or torch._dynamo.config.compiled_autograd)
         return results
 
     return run

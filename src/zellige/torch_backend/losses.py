@@ -47,11 +47,12 @@ def _cross_entropy(input: Any, target: Any, *others: Any, **options: Any) -> tor
     return (total if reduction in ("none", "sum") else total / counts.sum()).to(usual.dtype)
 
 
-def _linear_cross_entropy(dtypes: Any, x: Any, weight: Any, bias: Any, target: Any, **options: Any) -> Any:
+def _linear_cross_entropy(target: Any, dtypes: Any, *operands: Any, **options: Any) -> Any:
     from zellige.kernels import linear_cross_entropy
 
-    x, weight, bias = (each if each is None else each.to(dtypes[0]) for each in (x, weight, bias))
-    return linear_cross_entropy(x.reshape(-1, x.shape[-1]), weight, target, bias, **options).to(dtypes[1])
+    x, weight, *bias = (each.to(dtypes[0]) for each in operands if each is not None)
+    options = {name: options[name] for name in ("ignore_index", "reduction") if name in options}
+    return linear_cross_entropy(x.reshape(-1, x.shape[-1]), weight, target, *bias, **options).to(dtypes[1])
 
 
 def _example(node: Any) -> Any:
@@ -60,56 +61,29 @@ def _example(node: Any) -> Any:
 
 def _last_layer(loss: Node) -> Any:
     """The linear layer whose logits only this loss reads, if chunks of them would take much less memory."""
-    node: Any = loss.args[0] if len(loss.args) == 2 else None
-    if node is None or not _is_plain(*map(_example, loss.args), **loss.kwargs):
+    is_usual = len(loss.args) == len(loss.all_input_nodes) == 2 and _example(loss).requires_grad
+    if not is_usual or _example(loss).dim() or not _is_plain(*map(_example, loss.args), **loss.kwargs):
         return None
-    if loss.kwargs.get("reduction", "mean") not in ("mean", "sum") or any(
-        isinstance(x, Node) for x in loss.kwargs.values()
-    ):
-        return None
-    while len(node.users) == 1 and node.op == "call_method" and node.target in _KEEPS_ELEMENTS:
+    node: Any = loss.args[0]
+    tokens, classes = _example(node).shape
+    while len(node.users) == 1 and node.target in _KEEPS_ELEMENTS:
         old, new = _example(node.args[0]), _example(node)
-        if (
-            new.dtype not in (old.dtype, torch.float32)
-            or new.device != old.device
-            or (node.target == "view" and new.dtype != old.dtype)
-        ):
+        if new.dtype not in (old.dtype, torch.float32) or new.device != old.device:
             return None
         node = node.args[0]
     if node.target is not F.linear or len(node.users) > 1 or node.kwargs:
         return None
-    logits, operands = _example(node), [_example(each) for each in node.args if each is not None]
-    (tokens, classes), weight = _example(loss.args[0]).shape, operands[1]
-    is_plain = (
-        all(type(x) is FakeTensor and not x._version for x in (logits, *operands)) and weight.dim() == 2
-    )
-    if (
-        not is_plain
-        or logits.dtype not in (torch.float16, torch.bfloat16)
-        or (len(operands) > 2 and operands[2].dim() != 1)
-    ):
-        return None
-    is_constant = all(type(n) is int for n in (classes, *weight.shape)) and classes == len(weight)
-    pays = is_constant and usual_size(tokens) >= 2 * weight.shape[1] + _CHUNK_TOKENS
-    return node if pays and usual_bytes(logits) >= saving.LARGE_BYTES else None
+    logits, x, weight, *bias = (_example(each) for each in (node, *node.args) if each is not None)
+    is_unwritten = all(type(each) is FakeTensor and not each._version for each in (logits, x, weight, *bias))
+    is_constant = all(type(size) is int for size in (classes, *weight.shape))
+    fits = is_constant and weight.shape[:-1] == (classes,) and all(each.shape == (classes,) for each in bias)
+    pays = fits and logits.element_size() == 2 and usual_size(tokens) >= 2 * weight.shape[1] + _CHUNK_TOKENS
+    return node if is_unwritten and pays and usual_bytes(logits) >= saving.LARGE_BYTES else None
 
 
 def shorten_losses(module: GraphModule) -> None:
     for node in module.graph.find_nodes(op="call_function", target=F.cross_entropy):
-        with module.graph.inserting_after(node):
-            if layer := _last_layer(node):
-                dtypes, (x, weight, bias) = (
-                    (_example(layer).dtype, _example(node).dtype),
-                    (*layer.args, None)[:3],
-                )
-                options = {
-                    name: node.kwargs[name] for name in ("ignore_index", "reduction") if name in node.kwargs
-                }
-                short = module.graph.call_function(
-                    _linear_cross_entropy, (dtypes, x, weight, bias, node.args[1]), options
-                )
-            else:
-                short = module.graph.call_function(_cross_entropy, node.args, node.kwargs)
-        node.replace_all_uses_with(short, propagate_meta=True)
-        module.graph.erase_node(node)
+        if layer := _last_layer(node):
+            node.args = node.args[1], (_example(layer).dtype, _example(node).dtype), *layer.args
+        node.target = _linear_cross_entropy if layer else _cross_entropy
     module.recompile()

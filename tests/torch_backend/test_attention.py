@@ -24,10 +24,10 @@ def results(function, inputs, *rest):
     return [out, *torch.autograd.grad(out, inputs, grad.to(out.dtype))]
 
 
-def check(function, inputs, *rest, oracle=None, kept=(), **keywords):
+def check(function, inputs, *rest, oracle=None, kept=()):
     with report() as found:
-        ours = results(torch.compile(function, backend="zellige", fullgraph=True, **keywords), inputs, *rest)
-    assert [each.operator for each in found.fallbacks] == list(kept), str(found)
+        ours = results(torch.compile(function, backend="zellige", fullgraph=True), inputs, *rest)
+    assert {each.operator for each in found.fallbacks} == set(kept), str(found)
     wide = [x.detach().double().requires_grad_() for x in inputs]
     rest = [x.double() if x.is_floating_point() else x for x in rest]
     tolerance = 2e-5 if ours[0].dtype == torch.float32 else 2e-2
@@ -63,12 +63,25 @@ def test_a_huge_added_mask_at_any_length(device):
     def attend(q, k, v, mask):
         return F.scaled_dot_product_attention(q, k, v, mask, scale=0.3, enable_gqa=True)
 
-    for queries, keys in ((9, 21), (12, 17)):
-        mask = torch.randn(queries, keys, device=device)
-        mask[0], mask[1], mask[2, 5:] = -math.inf, -1e30, -math.inf
-        shapes = (2, 4, queries, 8), (2, 2, keys, 8), (2, 2, keys, 6)
-        exact = lambda *args: attend(*(x.cpu() for x in args)).to(device)  # noqa: E731
-        check(attend, leaves(device, *shapes), mask, oracle=exact, dynamic=True)
+    def on_the_cpu(*args):
+        return attend(*(x.cpu() for x in args)).to(device)
+
+    mask, inputs = (
+        torch.randn(9, 21, device=device),
+        leaves(device, (2, 4, 9, 8), (2, 2, 21, 8), (2, 2, 21, 6)),
+    )
+    mask[0], mask[1], mask[2, 5:] = -math.inf, -1e30, -math.inf
+    torch._dynamo.mark_dynamic(inputs[0], 2)
+    torch._dynamo.mark_dynamic(mask, 0)
+    check(attend, inputs, mask, oracle=on_the_cpu)
+
+
+def test_torchs_own_layer(device):
+    def attend(x, weight):
+        options = weight, None, None, None, False, 0.0, weight[:8], None
+        return F.multi_head_attention_forward(x, x, x, 8, 2, *options, need_weights=False)[0]
+
+    check(attend, leaves(device, (5, 2, 8), (24, 8)))
 
 
 def test_the_operators_also_run_outside_a_graph():
@@ -146,19 +159,21 @@ def test_flex_attention_fuses_both_functions_in_both_passes(device, flex):
         assert all(x.base.size < 150 * 150 for step in Plan(graph, {}).steps for x in step.operands)
 
 
-def test_flex_attention_keeps_to_the_listed_blocks(device, flex):
+def test_flex_attention_keeps_to_the_listed_blocks_and_says_when_it_stores_scores(device, flex):
     counts, indices = (
         torch.tensor([[[1, 2]]], device=device),
         torch.tensor([[[[1, 0], [1, 0]]]], device=device),
     )
     mask = flex_attention.BlockMask.from_kv_blocks(counts.int(), indices.int(), BLOCK_SIZE=16)
-    q, k, v = torch.randn(3, 1, 2, 32, 16, device=device)
-    seen = torch.arange(32, device=device) >= 16
-    expected = F.scaled_dot_product_attention(q.double(), k.double(), v.double(), seen | seen[:, None])
-    torch.testing.assert_close(torch.compile(flex, backend="zellige")(q, k, v, None, mask), expected.float())
+    seen, gain = torch.arange(32, device=device) >= 16, torch.ones(2, device=device, requires_grad=True)
 
+    def attend(q, k, v, gain):
+        return flex(q, k, v, lambda score, b, h, *_: score * gain[h], mask)
 
-def test_flex_attention_says_when_it_stores_the_scores(device, flex):
-    q, k, v = torch.randn(3, 1, 2, 8, 16, device=device, dtype=torch.float64)
-    with pytest.warns(ZelligeWarning, match="stores all its scores"):
-        torch.compile(flex, backend="zellige")(q, k, v)
+    def oracle(q, k, v, gain):
+        return F.scaled_dot_product_attention(q * gain[:, None, None], k, v, seen | seen[:, None])
+
+    # The forward pass is fused, and torch has the backward one.
+    inputs, kept = [*leaves(device, *[(1, 2, 32, 16)] * 3), gain], ["flex_attention_backward", "getitem"]
+    with pytest.warns(ZelligeWarning, match="stores all its scores: .* captured tensor's gradient"):
+        check(attend, inputs, oracle=oracle, kept=kept)

@@ -7,7 +7,6 @@ elements of one tile operation or the iterations of one `T.Parallel`.
 from __future__ import annotations
 
 import functools
-import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple

@@ -5,8 +5,10 @@ Torch would choose one of its own kernels, each with statistics of its own, or e
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
+import types
 from typing import Any
 
 import torch
@@ -171,14 +173,18 @@ def _attention(
 
 
 def _mended(order: list[int], heads: Any, *args: Any, **kwargs: Any) -> Tensor:
-    """`heads` are the keys and values before a model repeated them, or None."""
-    own = (
-        args
-        if heads is None
-        else (args[0], *(x.flatten(1, 2) if x.dim() == 5 else x for x in heads), *args[3:])
-    )
-    result = _attention(order, *own, **kwargs)
+    """`heads` are the keys and values before a model repeated them, if it did."""
+    own = [x.flatten(1, 2) if x.dim() == 5 else x for x in heads]
+    result = _attention(order, *args[:1], *own, *args[1 + len(own) :], **kwargs)
     return F.scaled_dot_product_attention(*args, **kwargs) if result is None else result
+
+
+def _mended_layer(*args: Any, **kwargs: Any) -> Any:
+    """What `nn.MultiheadAttention` calls. Dynamo does not look inside it."""
+    usual, ours = F.multi_head_attention_forward, functools.partial(_mended, [0, 2, 1, 3], ())
+    # A tracer's own mode would lead back to the usual function.
+    names = usual.__globals__ | {"scaled_dot_product_attention": ours, "has_torch_function": lambda _: False}
+    return types.FunctionType(usual.__code__, names, argdefs=usual.__defaults__)(*args, **kwargs)
 
 
 def _unrepeated(x: Any) -> Any:
@@ -203,6 +209,9 @@ def keep_whole(graph: Any) -> bool:
         both: Any = (*heads, *node.args[1:3])
         unwritten = (x and not x.meta["example_value"]._version for x in both)
         order = None if example.is_nested else program.dense_order(example)
-        node.args = order or [0, 1, 2, 3], heads if heads[1:] and all(unwritten) else None, *node.args
+        node.args = order or [0, 1, 2, 3], heads if heads[1:] and all(unwritten) else (), *node.args
         node.target = _mended
-    return bool(calls)
+    layers = graph.find_nodes(op="call_function", target=F.multi_head_attention_forward)
+    for node in (layers := [node for node in layers if node.meta["example_value"][0].requires_grad]):
+        node.target = _mended_layer
+    return bool(calls or layers)

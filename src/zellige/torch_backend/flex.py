@@ -38,17 +38,16 @@ def _at_every_place(function: Any, scores: torch.Tensor, *captured: Any) -> torc
     return function(scores, *places, *captured)
 
 
-def _block_states(
-    columns: Any, counts: Any, indices: Any, full_counts: Any, full_indices: Any
-) -> torch.Tensor:
+def _block_states(keys: Any, width: int, *lists: Any) -> torch.Tensor:
+    """`lists` are the counts and the indices of each row's partial blocks, and then of its full ones."""
+
     def is_among(counts: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
-        slot, column = (
-            torch.arange(n, dtype=torch.int32, device=counts.device) for n in (indices.shape[3], columns)
-        )
+        lengths = indices.shape[3], (keys + width - 1) // width
+        slot, column = (torch.arange(n, dtype=torch.int32, device=counts.device) for n in lengths)
         return ((indices[..., None, :] == column[:, None]) & (slot < counts[..., None, None])).any(4)
 
-    states = is_among(counts, indices).int() * (LISTED | PARTIAL)
-    return states if full_counts is None else states.masked_fill(is_among(full_counts, full_indices), LISTED)
+    states = is_among(*lists[:2]).int() * (LISTED | PARTIAL)
+    return states if lists[2] is None else states.masked_fill(is_among(*lists[2:]), LISTED)
 
 
 def _attend(importer: Importer, node: Node, given: dict[str, Any], score_mod: Any, joint: Any) -> list[Expr]:
@@ -74,11 +73,10 @@ def _attend(importer: Importer, node: Node, given: dict[str, Any], score_mod: An
             given["slope"] = None if constant_of(found := mapped(slope, of_scores)) == 1 else found
     visible = mapped(lambda _, *rest: mask_mod.data(*rest), of_mask)
     if min(attrs["block"]) < _WHOLE:
-        columns = (shape[3] + attrs["block"][1] - 1) // attrs["block"][1]
-        given |= {
-            "blocks": importer.traced(_block_states, (columns, *block_mask[2:6]), node),
-            "visible": visible,
-        }
+        given["blocks"] = importer.traced(
+            _block_states, (shape[3], attrs["block"][1], *block_mask[2:6]), node
+        )
+        given["visible"] = visible
         pairs = zip(shape_of(given["blocks"])[:2], shape_of(plain), strict=False)
         require(all(own in (1, whole) for own, whole in pairs), "its block mask has other batches or heads")
     elif constant_of(visible) is not True:
@@ -88,7 +86,7 @@ def _attend(importer: Importer, node: Node, given: dict[str, Any], score_mod: An
 
 def _forward(importer: Importer, node: Node) -> list[Any]:
     result, lse, _ = _attend(importer, node, {}, node.args[3], None)
-    return [result, swap(lse, 1, 2) * cast(1 / math.log(2), "float32"), None][: len(node.result)]
+    return [result, swap(lse, 1, 2) * cast(1 / math.log(2), "float32")]
 
 
 def _backward(importer: Importer, node: Node) -> list[Any]:
@@ -97,21 +95,33 @@ def _backward(importer: Importer, node: Node) -> list[Any]:
     # Torch's logarithms have the base 2.
     given["lse"] = swap(lse, 1, 2) * cast(math.log(2), "float32")
     given["lse_grad"] = lse_grad and swap(lse_grad, 1, 2) * cast(1 / math.log(2), "float32")
-    return [*_attend(importer, node, given, *node.args[7:9]), None]
+    return _attend(importer, node, given, *node.args[7:9])
+
+
+def _in_torch(op: Any, *args: Any) -> Any:
+    """Torch's reference ignores the lists of blocks, and the other pass may not."""
+    *first, block_mask, scale, options, of_scores, of_mask = args
+    rows, columns, mask_mod = block_mask[-3:]
+    states = _block_states(args[1].shape[2], columns, *block_mask[2:6])
+
+    def visible(b: Any, h: Any, q: Any, k: Any, *captured: Any) -> Any:
+        state = states[b % states.shape[0], h % states.shape[1], q // rows, k // columns]
+        return (state == LISTED) | (state != 0) & mask_mod(b, h, q, k, *captured)
+
+    return op(*first, (*block_mask[:-1], visible), scale, options, of_scores, of_mask)
 
 
 def _or_warn(convert: Any, importer: Importer, node: Node) -> list[Any]:
     try:
-        found = convert(importer, node)
-        unmet = (x is None and value in importer.used for x, value in zip(found, node.result, strict=True))
-        require(not any(unmet), "it gives its greatest scores, or the gradient of a captured tensor")
+        reason = "its greatest scores, or a captured tensor's gradient, are used"
+        require(node.result[-1] not in importer.used, reason)
+        return [*convert(importer, node), None]
     except (Unsupported, ZelligeError) as error:
-        reason = getattr(error, "message", str(error))
-        warnings.warn(
-            f"{node.name} stays with torch, which stores all its scores: {reason}", ZelligeWarning, 1
-        )
-        raise Unsupported(reason) from None
-    return found
+        reason, name = getattr(error, "message", str(error)), node.name
+    warnings.warn(f"{name} stays with torch, which stores all its scores: {reason}", ZelligeWarning, 1)
+    node.op = functools.partial(_in_torch, node.op)
+    node.op.__name__ = name
+    raise Unsupported(reason)
 
 
 EXPANDERS[flex_attention] = functools.partial(_or_warn, _forward)

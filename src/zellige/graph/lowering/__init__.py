@@ -10,6 +10,7 @@ indices      proofs and checks that indices are in range
 padding      aligned rows for the large factors of a GPU's products
 overwrites   which tensors take another's memory, and an order in which that is safe
 fusion       which tensors are stored, and so which kernel computes what
+sweeps       updates of whole inputs, many to a kernel
 formulas     each kernel as plain data
 gaps         which kernels share a launch, and what each reads before the last has ended
 schedules    the tiles for that data, on a given machine

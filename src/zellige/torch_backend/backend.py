@@ -73,10 +73,8 @@ def _backward(graph: torch.fx.GraphModule, settings: Settings) -> Any:
         program = from_fx(graph)
         for position in absent:
             value, program.inputs[position] = program.inputs[position], Value(None)
-            x = value.example
-            empty = Node(
-                aten.empty_strided.default, (x.shape, x.stride()), dict(dtype=x.dtype, device=x.device)
-            )
+            x, place = value.example, {"dtype": value.example.dtype, "device": value.example.device}
+            empty = Node(aten.empty_strided.default, (x.shape, x.stride()), place)
             value.producer = Node(aten.zero.default, (empty.produce(x).result,), {}, value)
             program.nodes[:0] = empty, value.producer
         return _build(program, Recordings.of(program), settings, (), is_backward=True)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.autograd import forward_ad
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
@@ -50,6 +51,8 @@ def _cross_entropy(input: Any, target: Any, *others: Any, **options: Any) -> tor
 def _linear_cross_entropy(target: Any, dtypes: Any, *operands: Any, **options: Any) -> Any:
     from zellige.kernels import linear_cross_entropy
 
+    if forward_ad._current_level >= 0:  # Torch then runs the graph, and a kernel would drop the tangents.
+        return F.cross_entropy(F.linear(*operands).flatten(0, -2), target, **options).to(dtypes[1])
     x, weight, *bias = (each.to(dtypes[0]) for each in operands if each is not None)
     options = {name: options[name] for name in ("ignore_index", "reduction") if name in options}
     return linear_cross_entropy(x.reshape(-1, x.shape[-1]), weight, target, *bias, **options).to(dtypes[1])

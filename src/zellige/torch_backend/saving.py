@@ -14,7 +14,7 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
-from zellige.graph.aten.program import aten, usual_bytes
+from zellige.graph.aten.program import SYMBOLIC, aten, usual_bytes
 
 LARGE_BYTES = 2**26
 """From here on, a tensor's memory counts for more than a rare write to it, or than one more compilation."""
@@ -68,12 +68,8 @@ def _spare_writable_tensors(joint: GraphModule, results: int, parameters: Contai
     inputs = joint.graph.find_nodes(op="placeholder")
     outputs: Any = joint.graph.output_node().args[0]
     written = [node.args[0] for node in joint.graph.find_nodes(op="call_function", target=aten.copy_.default)]
-    exposed = {
-        memory
-        for position, node in enumerate((*inputs, *outputs[:results]))
-        if (memory := _memory(node))
-        and (position in parameters or usual_bytes(node.meta["val"]) < LARGE_BYTES)
-    }
+    tensors = [(n, node) for n, node in enumerate((*inputs, *outputs[:results])) if _memory(node)]
+    exposed = {_memory(x) for n, x in tensors if n in parameters or usual_bytes(x.meta["val"]) < LARGE_BYTES}
     readers = [node for node in joint.graph.nodes if node.op == "call_function" and not _is_view(node)]
     for node in readers:
         if node.meta.get("partitioner_tag") == "is_backward":
@@ -83,7 +79,8 @@ def _spare_writable_tensors(joint: GraphModule, results: int, parameters: Contai
         # Autograd would not see a write to this in its source.
         node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
     for node in readers:
-        if _memory(node) and not exposed.isdisjoint(map(_memory, node.all_input_nodes)):
+        is_size = isinstance(node.meta.get("val"), SYMBOLIC)
+        if not is_size and not exposed.isdisjoint(map(_memory, node.all_input_nodes)):
             node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
 
 

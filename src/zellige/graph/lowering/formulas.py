@@ -225,12 +225,9 @@ def write(group: Group, is_flat: bool = False) -> tuple[Formula, list[Window]]:
     else:
         stored, offset = (root.inputs[1], root.offset) if isinstance(root, t.Update) else (root, 0)
         stores = [writer.term(*output) for output in (*group.side_outputs, (stored, group.index))]
-        stores[:0] = (
-            writer.add(
-                Term("tally", x.dtype, (writer.term(x.inputs[0], index),), place=x.inputs[0].shape[-1:])
-            )
-            for x, index in group.tallies
-        )
+        for x, index in reversed(group.tallies):
+            tally = Term("tally", x.dtype, (writer.term(x.inputs[0], index),), place=x.inputs[0].shape[-1:])
+            stores.insert(0, writer.add(tally))
         kind, shape = "pointwise", (stored.size,) if is_flat else _matrix_of(extents)
         if isinstance(anchor, t.Matmul):
             kind, shape, (flip_a, flip_b, *_) = "matmul", anchor.shape, (*group.transposed, True)

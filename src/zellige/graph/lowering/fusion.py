@@ -59,12 +59,9 @@ class Group:
         """How many rows each of its sums takes, if they could be another group's tallies."""
         if not (self.is_across and isinstance(self.root, t.Reduce) and len(self.extents) == 3):
             return 0
-        (parts, width, run), is_sum = (
-            self.extents,
-            (self.root.function, self.root.dtype) == ("sum", "float32"),
-        )
+        (parts, width, run), is_sum = self.extents, self.root.function == "sum"
         is_short = isinstance(run, int) and run <= _LONGEST_RUN and dims.bounds(parts)[1] >= _FEWEST_PARTS
-        is_narrow = isinstance(width, int) and width <= _WIDEST_TALLY
+        is_narrow = isinstance(width, int) and width <= _WIDEST_TALLY and self.root.dtype == "float32"
         is_alone = not self.side_outputs and sum(isinstance(x, t.Reduce) for x in self.members) == 1
         return int(run) if is_sum and is_short and is_narrow and is_alone else 0
 
@@ -80,13 +77,10 @@ class Group:
             return None
         rows, place = dims.product(self.extents[:-1]), None
         if run := guest.run:
-            row, runs = (
-                t.flat_index(self.counters[:-1], self.extents[:-1]),
-                (x.inputs[0] for x, _ in self.tallies),
-            )
+            row = t.flat_index(self.counters[:-1], self.extents[:-1])
             is_masked = rows % run == 0 or (isinstance(x := guest.root, t.Reduce) and x.length == rows)
             fits = guest.extents[:2] == (dims.ceildiv(rows, run), self.extents[-1]) and is_masked
-            if fits and all(x.shape[-1] == run for x in runs):
+            if fits and all(x.inputs[0].shape[-1] == run for x, _ in self.tallies):
                 place = row // run, self.counters[-1], row % run
         elif not guest.is_rowwise and dims.product(guest.extents) == dims.product(self.extents):
             place = t.reindex(self.counters, self.extents, guest.extents)
@@ -200,11 +194,8 @@ class _Fuser:
         if isinstance(x, t.Gather):
             self.require(Window.dense(x.inputs[0]), group)
         elif isinstance(x, t.Reduce):
-            group.is_across = (
-                x.is_across
-                and not group.tallies
-                and (group.is_across or len(group.members) == 1 or x.size == group.root.size)
-            )
+            may_turn = group.is_across or len(group.members) == 1 or x.size == group.root.size
+            group.is_across = x.is_across and may_turn and not group.tallies
         elif isinstance(x, t.Matmul):
             group.anchor = x
             for factor in x.inputs[: 1 if x.bits else 2]:
@@ -288,18 +279,8 @@ class _Fuser:
             )
         used = {symbol for i in index for symbol in dims.symbols(i)}
         is_repeated = not used.issuperset(group.counters)
-        return (
-            not is_repeated
-            or self.costs[x] < _COSTLY
-            or (
-                (
-                    x in self.reduced
-                    or group.is_rowwise
-                    or (group.root in self.reduced and group.anchor is None)
-                )
-                and group.counters[-1] not in used
-            )
-        )
+        has_rows = group.is_rowwise or x in self.reduced or (group.root in self.reduced and not group.anchor)
+        return not is_repeated or self.costs[x] < _COSTLY or (has_rows and group.counters[-1] not in used)
 
     def reads_in_time(self, x: Tensor, group: Group, index: Dims) -> bool:
         """Whether the memory that `x` reads still holds its operands when `group` computes it."""
@@ -372,23 +353,20 @@ class _Fuser:
             host.tallies.append((guest.root, moved((*guest.index, guest.counters[-1]))))
             host.is_rowwise = True
         else:
-            host.side_outputs += (
-                (y, moved(index)) for y, index in (*guest.side_outputs, (guest.root, guest.index))
-            )
+            stored = *guest.side_outputs, (guest.root, guest.index)
+            host.side_outputs += ((y, moved(index)) for y, index in stored)
         host.members |= guest.members
         host.root.order, host.ready = first.root.order, max(host.ready, guest.ready)
         self.groups.remove(guest)
         return True
 
     def merge_readers(self, x: Tensor, *others: Group) -> None:
+        """The group that stores `x`, if it is among `others`, takes only tallies."""
         if dims.bounds(x.size)[1] >= _WORTH_SHARING:
             groups = [*others, *dict.fromkeys(group for group, _ in self.reads[x] if group.anchor is None)]
             for host, guest in itertools.permutations(groups[:_MOST_REPEATS], 2):
-                if (
-                    host in self.groups
-                    and guest in self.groups
-                    and (not others or (host in others and guest.run))
-                ):
+                may_join = not others or (host in others and guest.run)
+                if may_join and host in self.groups and guest in self.groups:
                     self.merge(host, guest, x)
 
     def run(self) -> list[Group]:

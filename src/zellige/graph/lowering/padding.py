@@ -13,8 +13,8 @@ from zellige.graph.ops.products import transposed
 from zellige.templates.integers import align
 
 _VECTOR_BYTES, _LINE_BYTES = 16, 128
-_LEAST_ELEMS, _LEAST_USES = 2**18, 128
-"""Of a factor, and of each of its elements, at which a copy pays. What computes the factor fuses with it."""
+_LEAST_ELEMS, _LEAST_SIDE = 2**18, 128
+"""Of a factor, and of the product, at which a copy pays. What computes the factor fuses with it."""
 
 
 def _padded(x: Tensor, uses: Dim, copies: dict[Window, Tensor]) -> Tensor:
@@ -22,17 +22,11 @@ def _padded(x: Tensor, uses: Dim, copies: dict[Window, Tensor]) -> Tensor:
         return x
     if window.strides[-1] != 1:
         rows = transposed(x)
-        return (
-            x if window.strides[-2] != 1 or (new := _padded(rows, uses, copies)) is rows else transposed(new)
-        )
+        padded = _padded(rows, uses, copies) if window.strides[-2] == 1 else rows
+        return x if padded is rows else transposed(padded)
     size_bytes, length = int(dtypes.parse(x.dtype).bytes), x.shape[-1]
     is_aligned = all(n * size_bytes % _VECTOR_BYTES == 0 for n in (*window.strides[:-1], window.offset))
-    if (
-        is_aligned
-        or not isinstance(length, int)
-        or length < _LINE_BYTES
-        or dims.bounds(uses)[0] < _LEAST_USES
-    ):
+    if is_aligned or not isinstance(length, int) or min(length, dims.bounds(uses)[0]) < _LEAST_SIDE:
         return x
     if window not in copies:
         longer = t.window(x, {x.rank - 1: (0, align(length, _LINE_BYTES // size_bytes), 1)})
@@ -46,10 +40,8 @@ def pad_factors(results: Sequence[Tensor]) -> None:
     ordered: dict[Tensor, None] = {}
     for x in t.reachable(results):
         if isinstance(x, t.Matmul):
-            old, x.inputs = (
-                x.inputs,
-                [*map(_padded, x.inputs[:2], x.shape[:-3:-1], [copies] * 2), *x.inputs[2:]],
-            )
+            old, (a, b, *others), (m, n) = x.inputs, x.inputs, x.shape[-2:]
+            x.inputs = [_padded(a, n, copies), _padded(b, m, copies), *others]
             ordered |= dict.fromkeys(t.reachable(x.inputs) if list(old) != x.inputs else ())
         ordered[x] = None
     for order, x in enumerate(ordered if copies else ()):

@@ -172,9 +172,8 @@ class _Tracer:
 
     def rows(self, tile: Tile) -> list[Grid]:
         terms, height = self.formula.terms, self.formula.tallied_rows or tile.rows
-        tallies = [
-            (terms[number].args[0], out) for number, out in self.outputs if terms[number].kind == "tally"
-        ]
+        tallies = [(terms[n].args[0], out) for n, out in self.outputs if terms[n].kind == "tally"]
+        blocks = T.ceildiv(self.size(dims.product(self.formula.extents[:-1])), height)
 
         def body(block: Any) -> None:
             sums = [(number, T.alloc_fragment((tile.rows, tile.cols), T.float32)) for number, _ in tallies]
@@ -186,9 +185,7 @@ class _Tracer:
                 T.reduce_sum(partial, total := T.alloc_fragment((tile.cols,), T.float32), dim=0)
                 T.copy(total, out[block, 0])
 
-        return [
-            Grid((T.ceildiv(self.size(dims.product(self.formula.extents[:-1])), height),), tile.threads, body)
-        ]
+        return [Grid((blocks,), tile.threads, body)]
 
     columns = rows
 
@@ -353,16 +350,11 @@ class _RowBlock:
 
     def sum_of_exponentials(self, peak: int) -> int | None:
         """The term `sum(exp(x - peak))`, if `peak` is the greatest `x` of a row that would be read twice."""
-        numbers = {(term.text, term.args, term.dtype): number for number, term in enumerate(self.terms)}
-        if (
-            self.is_whole
-            or not self.tile.is_online
-            or peak == len(self.terms)
-            or self.terms[peak].text != "max"
-        ):
+        if self.is_whole or not self.tile.is_online or peak == len(self.terms):
             return None
-        found = numbers.get(("subtract", (*self.terms[peak].args, peak), "float32"))
-        return numbers.get(("sum", (numbers.get(("exp", (found,), "float32")),), "float32"))  # type: ignore[arg-type]
+        numbers: Any = {(x.text, *x.args): n for n, x in enumerate(self.terms) if x.dtype == "float32"}
+        shifted = numbers.get(("subtract", *self.terms[peak].args, peak))
+        return numbers.get(("sum", numbers.get(("exp", shifted)))) if self.terms[peak].text == "max" else None
 
     def reduce_online(self, peak: int, total: int) -> None:
         """Both in one sweep. Each place of the tile keeps a sum beside its own greatest element so far."""

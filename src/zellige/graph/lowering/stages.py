@@ -39,10 +39,8 @@ class Stages(dict[Any, Callable[[list[torch.Tensor]], list[torch.Tensor]]]):
         used = [list(dict.fromkeys(home(x.base) for x in step.operands)) for step in plan.steps]
         last = {x: number for number, each in enumerate(used) for x in each}
         first = {x: number for number, each in reversed(list(enumerate(used))) for x in each}
-        self._inputs, self._results = (
-            [x for x in last if isinstance(x, t.Input)],
-            list(map(home, plan.results)),
-        )
+        self._inputs = [x for x in last if isinstance(x, t.Input)]
+        self._results = list(map(home, plan.results))
         shown = dict(zip(self._results, plan.results, strict=True))
         end, turnover = len(used), [0] * (len(used) + 1)
         for x, number in (*((x, last[x]) for x in self._inputs), *((x, first.get(x, end)) for x in shown)):
@@ -61,9 +59,8 @@ class Stages(dict[Any, Callable[[list[torch.Tensor]], list[torch.Tensor]]]):
             self._stages.append(_Stage(part.routine(conditions, uses_graphs), given, made, freed))
 
     def __missing__(self, key: Any) -> Any:
-        return remember(
-            self, key, functools.partial(self._run, [stage.routine[key] for stage in self._stages])
-        )
+        launches = [stage.routine[key] for stage in self._stages]
+        return remember(self, key, functools.partial(self._run, launches))
 
     def _run(self, launches: Sequence[Any], inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         held: dict[Tensor, torch.Tensor] = {x: inputs[x.position] for x in self._inputs}

@@ -6,17 +6,8 @@ So a lowering can stand beside its type rule, and a program that only rewrites g
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__all__ = [
-    "T",
-    "attention_schedules",
-    "indices",
-    "packing",
-    "row_kernels",
-    "run_sums",
-    "sorting",
-    "t",
-    "tailored",
-]
+__all__ = ["T", "attention_schedules", "indices", "packing", "row_kernels"]
+__all__ += ["run_sums", "sorting", "t", "tailored"]
 
 
 class _Deferred:

@@ -52,11 +52,8 @@ def wide(x: t.Tensor) -> t.Tensor:
 
 def _run_across(length: dims.Dim, results: dims.Dim) -> int:
     """How much of a strided axis one block should take, or 0 if there are blocks enough with all of it."""
-    if (
-        not isinstance(results, int)
-        or not 0 < results <= _MANY_COLUMNS
-        or dims.bounds(length)[1] < _LONG_COLUMN
-    ):
+    is_long = dims.bounds(length)[1] >= _LONG_COLUMN
+    if not (is_long and isinstance(results, int) and 0 < results <= _MANY_COLUMNS):
         return 0
     share = length // _MOST_PARTS if isinstance(length, int) else 32
     return 1 << builtins.min(builtins.max(share, 4096 // results, 8), 1024).bit_length() - 1

@@ -104,6 +104,7 @@ def sum_by_expert(
 
     @T.macro
     def find(number: Any, batch: tuple[Any, ...]) -> Band:
+        T.annotate_even_blocks()  # Neighbouring blocks have the same expert.
         first = routing.start(batch[-1])
         count = T.max(routing.end(batch[-1]) - first, 0)
         return Band(number * schedule.rows, count, (first, count))

@@ -136,9 +136,12 @@ def _is_broadcast(x: Tensor) -> bool:
 
 
 def _is_residual(x: Tensor) -> bool:
-    """A GPU's tensor cores would idle while an epilogue loads so large a term. A norm adds it for less."""
+    """Whether it adds a large tensor to a wider one. On a GPU a norm does that for less than an epilogue."""
     is_large = isinstance(x, t.Map) and x.function == "add" and dims.bounds(x.size)[0] >= _LARGE_PRODUCT
-    return is_large and not any(_is_broadcast(each) or isinstance(each, t.Generated) for each in x.inputs)
+    terms = [
+        each for each in x.inputs if is_large and not (_is_broadcast(each) or isinstance(each, t.Generated))
+    ]
+    return len(terms) == 2 and any(getattr(t.storage_of(each), "function", "") == "astype" for each in terms)
 
 
 def _is_transposition(x: Tensor) -> bool:

@@ -61,6 +61,26 @@ def test_a_producer_warp_multicasts_its_tiles(gpu, shape):
     assert source_of(matmul(*shape)).count(".multicast::cluster") == 1 + bool(shape[2])
 
 
+def test_pairs_that_share_only_loads_take_tiles_in_turn(gpu):
+    bands = 4 * 132 if gpu.device == "cuda" else 6
+
+    @T.prim_func
+    def program(a: T.Tensor((64 * bands, 128), "float16"), out: T.Tensor((64 * bands, 128))):
+        with T.ClusterKernel(2, bands, cluster_dims=(2, 1)) as (bx, by):
+            left, right = T.alloc_shared((64, 64), "float16"), T.alloc_shared((64, 64), "float16")
+            total = T.alloc_fragment((64, 64), "float32")
+            T.clear(total)
+            for step in T.Pipelined(2, num_stages=2):
+                T.copy_cluster(a[64 * by, 64 * step], left, cluster_mask=0b11)
+                T.copy(a[64 * step, 64 * bx], right)
+                T.gemm(left, right, total)
+            T.copy(total, out[64 * by, 64 * bx])
+
+    a = torch.randint(-3, 4, (64 * bands, 128)).half()
+    assert_same(run(gpu, program, a), a.float() @ a[:128].float())
+    assert "takes tiles in turn" in str(zellige.compile(program).explain(target=gpu.name))
+
+
 @pytest.mark.parametrize("arch", ["sm_80", "sm_120"])
 def test_other_gpus_load_for_each_block(arch):
     a, b = factors(2)

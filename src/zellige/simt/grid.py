@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -95,7 +96,9 @@ def bind_blocks(kernel: Kernel, grid: GridMap, hardware: tuple[Var, ...], body: 
     worker, position = arith.counter("worker", grid.workers), arith.counter("position", total)
     turn = arith.counter("turn", turns := arith.ceildiv(total, grid.workers))
     forwards = build.compare("eq", arith.floormod(turn, 2), 0)
-    seat = build.select(forwards, worker, arith.sub(grid.workers - 1, worker))
+    size = math.prod(kernel.cluster)  # A block keeps its rank.
+    opposite = arith.add(arith.sub(grid.workers - size, worker), arith.mul(arith.floormod(worker, size), 2))
+    seat = build.select(forwards, worker, opposite)
     place = arith.mul_add(turn, grid.workers, seat)
     one_block = (Let(position, place), *bound(_coordinates(kernel, position)))
     each_turn = For(turn, turns, (If(build.compare("lt", place, total), one_block),))

@@ -6,20 +6,22 @@ space. That is worth it unless the extra shared memory leaves room for fewer blo
 
 from __future__ import annotations
 
+import math
+
 from zellige.cuda.attempts import Lowering
 from zellige.cuda.pipeline.occupancy import Registers, blocks_that_fit, choose_occupancy
 from zellige.cuda.pipeline.stores import StoreIssuer, store_in
-from zellige.ir import Block, arith, walk
+from zellige.ir import Block, Kernel, arith, walk
 from zellige.ir.passes import Declined
 from zellige.simt.arena import Arena, Lives, allocate
 from zellige.simt.barriers import Hazards
 
 
-def is_even(s: Lowering) -> bool:
-    """Whether blocks that take tiles in turn will finish together. Work that tensors decide may not."""
-    assert s.roles
-    is_loaded = any(buffer.scope == "global" for buffer in walk.buffers(s.roles.producer))
-    return s.kernel.hints.get("even_blocks", not is_loaded)
+def _works_alone(kernel: Kernel, resident: int) -> bool:
+    """A pair of blocks that share only their loads does too. Larger clusters leave multiprocessors over."""
+    meetings = ("cluster_wait", "remote_store", "arrive", "mbarrier_arrive") if kernel.cluster else ()
+    fits = math.prod(kernel.cluster) <= math.gcd(resident, 2)
+    return fits and not walk.calls(kernel.body, "grid_meeting", *meetings)
 
 
 def plan_residence(s: Lowering, registers: Registers) -> Block:
@@ -43,8 +45,7 @@ def plan_residence(s: Lowering, registers: Registers) -> Block:
         s.arena, s.hazards = tight, Hazards(mbarriers)
         return stores.awaited_at_once(body)
     resident = target.multiprocessors * blocks_with(lasting)
-    is_alone = not s.kernel.cluster and not walk.calls(body, "grid_meeting")
-    if is_alone and is_even(s) and arith.product(s.kernel.grid).hi > resident:
+    if _works_alone(s.kernel, resident) and s.roles.is_even and arith.product(s.kernel.grid).hi > resident:
         s.workers = resident
         s.ledger.notes.add(f"at most {resident} blocks are launched, and each takes tiles in turn")
     body, s.after, by_warps = stores.overlapped(body, repeats=bool(s.workers))

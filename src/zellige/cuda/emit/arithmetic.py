@@ -53,7 +53,7 @@ def quick_division(source: Source, x: str, y: str) -> str:
 
 
 def with_bits(source: Source, dtype: DType, *operands: str) -> str:
-    """`x & mask | bits`. Left to join the two by itself, ptxas loads one of the constants anew for each use."""
+    """`x & mask | bits`. Where ptxas joins the two itself, it loads a constant anew for each use."""
     body = 'asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(x) : "r"(mask), "r"(bits));\nreturn x;'
     helper = source.helper("with_bits", "unsigned", "unsigned x, unsigned mask, unsigned bits", body)
     return f"({c_type(dtype)}){call(helper, *operands)}"

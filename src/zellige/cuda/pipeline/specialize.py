@@ -188,12 +188,13 @@ def _rings(
 
 
 def _go_together(first: _Site, second: _Site) -> bool:
+    """So do tiles that are unpacked for a gemm and its other operand: their fence then runs beside it."""
     between = first.block[first.position + 1 : second.position]
-    return (
-        first.block is second.block
-        and all(isinstance(stmt, Let) for stmt in between)
-        and (first.readers[0], first.readers[-1]) == (second.readers[0], second.readers[-1])
-    )
+    if first.block is not second.block or not all(isinstance(stmt, Let) for stmt in between):
+        return False
+    spans = {(site.readers[0], site.readers[-1]) for site in (first, second)}
+    before_the_last = first.block[min(spans)[0] : max(first.readers + second.readers)]
+    return len(spans) == 1 or (bool(first.loop) and not any(map(is_gemm, walk.statements(before_the_last))))
 
 
 def _consume(block: Block, uses: list[_RingUse], thread: Var) -> Block:

@@ -9,16 +9,8 @@ from specialist_rows import Row, ints, rescheduled
 from zellige import kernels
 from zellige.kernels._matmul import grouped, quantized, scaled
 
-TALL_FP8 = [
-    {"staged_scales": True, "cols": cols, "stages": stages, "staged": staged, "cluster": cluster}
-    for cols, stages, staged in ((256, 3, True), (256, 4, False), (192, 4, True), (128, 5, True))
-    for cluster in ((1, 1), (2, 1), (1, 2))
-]
-SHORT_FP8 = [
-    {"staged_scales": True, "cols": cols, "stages": stages, "cluster": cluster}
-    for cols, stages in ((64, 12), (56, 12), (32, 8))
-    for cluster in ((1, 1), (2, 1))
-]
+TALL_FP8 = [{"scaled_together": 2}, {"stages": 4, "staged": False}, {"cols": 128, "stages": 5}]
+SHORT_FP8 = [{"scaled_together": 2}, {"cols": 32}, {"cols": 128}]
 TALL_GROUPED = [
     {"stages": 4, "staged": False},
     {"cols": 192, "stages": 4},
@@ -72,7 +64,7 @@ def grouped_fp8_gemm(experts, rows, n, k):
     peer = partial(
         deep_gemm_call, "m_grouped_fp8_gemm_nt_contiguous", a, b, randn(m, n), ints(range(m)) // rows
     )
-    variants = rescheduled(ours, scaled, "choose_scaled", [c for c in TALL_FP8 if c["cluster"][1] == 1])
+    variants = rescheduled(ours, scaled, "choose_scaled", TALL_FP8)
     return Row(ours, "DeepGEMM", peer, 2 * m * n * k, m * k + b[0].nbytes + 2 * m * n, variants)
 
 

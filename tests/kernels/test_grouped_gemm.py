@@ -142,21 +142,6 @@ def test_fp8_rows_get_their_experts_scales(target):
         )
 
 
-@pytest.mark.parametrize(("cols", "cluster"), [(56, (2, 1)), (144, (1, 2))])
-@pytest.mark.parametrize("target", TARGETS[1:])
-def test_odd_widths_and_clusters_of_fp8_gemm(monkeypatch, target, cols, cluster):
-    device, tiles = (
-        "cuda" if target == "cuda" else "cpu",
-        Tiles(64, cols, 128, 2, staged_scales=True, cluster=cluster),
-    )
-    monkeypatch.setattr(scaled, "choose_scaled", lambda *_: tiles)
-    a, b, exact = quantised(
-        device, torch.randn(40, 384), torch.randn(1, 152, 384), use_tma_aligned_col_major_sf=True
-    )
-    with zellige.target(target):
-        assert_near(scaled.fp8_gemm(a, (b[0][0], b[1][0]), out_dtype=F32), exact[0] @ exact[1][0].T)
-
-
 def test_hopper_kernels_neither_spill_nor_serialise():
     machine, sizes = machine_for("simulator:sm_90a"), (128, 1, 2048, 1536)
     forward = choose_grouped(machine, Problem(32768, 1536, 2048, 2, 2, True, 128), 1)
@@ -164,7 +149,7 @@ def test_hopper_kernels_neither_spill_nor_serialise():
     assert all(text in source for text in ("wgmma", "bulk.tensor.2d.global.shared", "worker"))
     backward = choose_by_expert(machine, Problem(2048, 1536, 32768, 2, 2, False, 128))
     assert "wgmma" in assert_lean(trace_grouped_gemm(backward, BF16, sizes, (PLAIN, PLAIN), True, BF16))
-    tiles = scaled.choose_scaled(machine, 4096, 4096, 7168, 2, 128, 8)._replace(staged_scales=True)
+    tiles = scaled.choose_scaled(machine, 4096, 4096, 7168, 2, 128, 8)
     layouts = scale_layout((1, 128), F32, True), scale_layout((128, 128), F32, False)
     assert "cp.async.c" not in assert_lean(
         scaled.trace_fp8_grouped_gemm(tiles, (8, 4096, 7168), *layouts, 128, BF16)

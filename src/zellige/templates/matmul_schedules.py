@@ -22,9 +22,7 @@ class Tiles(NamedTuple):
     With `in_tf32`, it is taken as one.
     If `shifted`, the last tile loads some of its neighbour's rows again rather than zeros past the edge.
     `run` is the number of steps after which the sums move to float64, or 0.
-
-    Only products with block scales use the rest. With `staged_scales` these pass through shared memory.
-    The blocks of a `cluster`, (2, 1) across or (1, 2) down, get their common factor by one multicast load.
+    A product with block scales loads those of its rows for `scaled_together` steps at once.
     """
 
     rows: int
@@ -39,8 +37,7 @@ class Tiles(NamedTuple):
     shifted: bool = False
     in_tf32: bool = False
     run: int = 0
-    staged_scales: bool = False
-    cluster: tuple[int, int] = (1, 1)
+    scaled_together: int = 0
 
 
 class Sweep(NamedTuple):
@@ -75,6 +72,8 @@ class Problem(NamedTuple):
 
 ROW_BYTES = 128
 """The widest tile row that one swizzle pattern covers."""
+MOST_LISTED_STEPS = 1024
+"""For so many steps, a product with block scales may keep two scales of B each in shared memory."""
 _MOST_STAGES = 8
 _FEW_ROWS = (8, 16, 32, 48, 64, 96)
 _WARP = 32
@@ -103,7 +102,8 @@ _OVERLAP = 2.7
 
 def fitted(machine: Machine, problem: Problem, tiles: Tiles, most_stages: int = _MOST_STAGES) -> Tiles | None:
     """`tiles` with as many stages as shared memory holds, or None if it holds too few."""
-    stage_bytes = (tiles.rows + tiles.cols) * tiles.depth * problem.in_bytes
+    scale_bytes = 4 * tiles.rows * tiles.scaled_together
+    stage_bytes = (tiles.rows + tiles.cols) * tiles.depth * problem.in_bytes + scale_bytes
     out_bytes = tiles.rows * tiles.cols * (problem.out_bytes if tiles.splits == 1 else 4)
     # Only there does a block load its next tiles while the result leaves. Elsewhere both use the same memory.
     beside_bytes = out_bytes * tiles.staged * machine.has_warpgroups
@@ -112,6 +112,7 @@ def fitted(machine: Machine, problem: Problem, tiles: Tiles, most_stages: int = 
     if out_bytes > machine.shared_bytes:
         tiles = tiles._replace(staged=False)
     beside_bytes += 2 * max(tiles.rows, tiles.cols) * tiles.depth * problem.in_bytes * tiles.in_halves
+    beside_bytes += 8 * min(problem.k // tiles.depth, MOST_LISTED_STEPS) * (scale_bytes > 0)
     stages = (machine.shared_bytes - beside_bytes) // stage_bytes
     return tiles._replace(stages=min(stages, most_stages)) if stages >= 2 else None
 

@@ -14,7 +14,7 @@ from zellige.kernels._matmul.dense import bias_and_activation, check_epilogue
 from zellige.kernels._matmul.grouped import routing_of
 from zellige.kernels.quant._formats import E4M3, ScaleLayout, block_of, layout_of
 from zellige.kernels.quant.types import QuantTensor
-from zellige.kernels.utils import align, ceil_div
+from zellige.kernels.utils import ceil_div
 from zellige.templates import matmul_schedules as schedules
 from zellige.templates.grids import launch
 from zellige.templates.grouped import Routing, expert_bands, typical_share
@@ -35,7 +35,9 @@ def scaled_candidates(machine: Machine, problem: Problem, depth: int) -> list[Ti
     if problem.m <= _MOST_SWAPPED_ROWS:
         shapes += [tiles._replace(threads=2 * tiles.cols) for tiles in schedules.few_rows(problem.m, depth)]
     shapes = schedules.with_shifts(machine, problem.m, shapes)
-    most_stages = 12 if machine.has_warpgroups else 3
+    # Reading a stage with ordinary loads costs a fence, so with a producer four steps share one of scales.
+    most_stages, together = (8, 4) if machine.has_warpgroups else (3, 1)
+    shapes = [shape._replace(scaled_together=together) for shape in shapes]
     return [tiles for shape in shapes if (tiles := schedules.fitted(machine, problem, shape, most_stages))]
 
 
@@ -46,7 +48,8 @@ def choose_scaled(
     """`group` neighbours along K share their scales, so a step along K must divide it."""
     problem, depth = Problem(max(m, 1), max(n, 1), k, 1, out_bytes, True, batches), math.gcd(group, ROW_BYTES)
     if not machine.is_gpu:
-        return Tiles((cube_tiles if machine.ascend else cpu_tiles)(machine, problem).rows, _PANEL_COLS, depth)
+        rows = (cube_tiles if machine.ascend else cpu_tiles)(machine, problem).rows
+        return Tiles(rows, _PANEL_COLS, depth, scaled_together=1)
     return min(
         scaled_candidates(machine, problem, depth), key=functools.partial(estimate_us, machine, problem)
     )
@@ -66,7 +69,8 @@ class _Scaled(NamedTuple):
 
 def _passes_transposed(tiles: Tiles, layout: ScaleLayout) -> bool:
     """Bulk copies take runs along a tensor's last axis, so column-major scales are given with that last."""
-    return tiles.staged_scales and layout.col_major and (layout.block[0], layout.dtype) == (1, torch.float32)
+    is_plain = (layout.block[0], layout.dtype) == (1, torch.float32)
+    return tiles.scaled_together > 1 and layout.col_major and is_plain
 
 
 def _row_scales(tiles: Tiles, layout: ScaleLayout, m: Any, k: int) -> Any:
@@ -79,16 +83,16 @@ def _in_scaled_tiles(
     a: _Scaled, b: _Scaled, out: Any, tiles: Tiles, epilogue: Epilogue, bands: Bands
 ) -> None:
     a = a._replace(is_transposed=_passes_transposed(tiles, a.layout))
-    rows, depth, (n, k) = tiles.rows, tiles.depth, b.data.shape[-2:]
-    width = tiles.cols // ceil_div(tiles.cols, _PANEL_COLS)
-    offsets, side, steps = list(range(0, tiles.cols, width)), b.layout.block[0], ceil_div(k, depth)
-    # A panel starts at a multiple of `unit` in a block of B. Narrower than those, it touches two at most.
-    unit = math.gcd(width, side)
-    touched = 1 if unit == width else 2 if tiles.staged_scales and width <= side + unit else 0
-    places = [offset + second * side for second in range(touched or 1) for offset in offsets]
+    rows, depth, together, (n, k) = tiles.rows, tiles.depth, tiles.scaled_together, b.data.shape[-2:]
+    width, steps = min(tiles.cols, _PANEL_COLS), ceil_div(k, depth)
+    offsets = list(range(0, tiles.cols, width))
+    is_listed = b.layout.block[0] % width == 0 and steps <= schedules.MOST_LISTED_STEPS
 
     def ordered(of_rows: Any, of_columns: Any) -> tuple[Any, Any]:
         return (of_columns, of_rows) if tiles.swapped else (of_rows, of_columns)
+
+    def as_stored(row: Any, step: Any) -> tuple[Any, Any]:
+        return (step, row) if a.layout.col_major else (row, step)
 
     @T.macro
     def body(col: Any, row: Any) -> None:
@@ -96,70 +100,48 @@ def _in_scaled_tiles(
         row0, col0 = band.first, col * tiles.cols
         a_tile = T.alloc_shared((rows, depth), a.data.dtype)
         b_tile = T.alloc_shared((tiles.cols, depth), b.data.dtype)
+        a_scales = T.alloc_shared(as_stored(rows, together), T.float32)
+        b_scales = T.alloc_shared((len(offsets), steps), T.float32)
         totals = [T.alloc_fragment(ordered(rows, width), T.float32) for _ in offsets]
         unscaled = T.alloc_fragment(ordered(rows, width), T.float32)
-        a_scale, next_a_scale = (T.alloc_fragment((rows,), T.float32) for _ in range(2))
-        b_scale, next_b_scale = (T.alloc_local((len(places),), T.float32) for _ in range(2))
+        a_scale, b_scale = T.alloc_fragment(rows, T.float32), T.alloc_local((len(offsets),), T.float32)
         T.use_swizzle(8, enable=rows > 64)
 
         @T.macro
-        def fetch_scales(inner: Any) -> None:
+        def add(step: Any, part: Any) -> None:
             for i in T.Parallel(rows):
-                next_a_scale[i] = a.scale(row0 + i, inner)
-            for each, offset in enumerate(places):
-                next_b_scale[each] = b.scale(col0 + offset, inner, *band.batch)
-
-        for total in totals:
-            T.clear(total)
-        if tiles.staged_scales:
-            a_scales, b_scales = (
-                T.alloc_shared(rows, T.float32),
-                T.alloc_shared((len(places), steps), T.float32),
-            )
-            for each, offset in enumerate(places):
-                for step in T.Parallel(steps):
-                    b_scales[each, step] = b.scale(col0 + offset, step * depth, *band.batch)
-        else:
-            fetch_scales(0)
-        for step in T.Pipelined(T.ceildiv(band.depth, depth), num_stages=tiles.stages):
-            inner = step * depth
-            T.copy_cluster(a.data[row0, inner], a_tile, cluster_mask=0b11 * (tiles.cluster[0] > 1))
-            T.copy_cluster(
-                b.data[*band.batch, col0, inner], b_tile, cluster_mask=0b11 * (tiles.cluster[1] > 1)
-            )
-            if tiles.staged_scales:
-                for i in T.Parallel(rows):
-                    a_scales[i] = a.scale(row0 + i, inner)
-                T.copy(a_scales, a_scale)
-                for each in T.unroll(len(places)):
-                    b_scale[each] = b_scales[each, step]
+                a_scale[i] = a_scales[as_stored(i, part)]
+            for panel in range(len(offsets) * is_listed):
+                b_scale[panel] = b_scales[panel, step]
+            T.copy(a.data[row0, step * depth], a_tile)
+            T.copy(b.data[*band.batch, col0, step * depth], b_tile)
             for panel, (offset, total) in enumerate(zip(offsets, totals, strict=True)):
                 factors = ordered(a_tile, b_tile[offset : offset + width, :])
                 # Tensor cores add fp8 products with too few bits to carry a sum across steps.
                 T.gemm(
                     *factors, unscaled, transpose_B=True, policy=T.GemmWarpPolicy.FullRow, clear_accum=True
                 )
-                if panel == 0 and not tiles.staged_scales:
-                    # Scales are fetched a step early, while the product runs.
-                    T.copy(next_a_scale, a_scale)
-                    for each in T.unroll(len(places)):
-                        b_scale[each] = next_b_scale[each]
-                    ahead = T.min(step + 1, steps - 1) * depth
-                    fetch_scales(ahead)
-                shared_scale, first = b_scale[panel], col0 + offset
+                listed = b_scale[panel] if is_listed else None
                 for major, minor in T.Parallel(*total.shape):
                     i, j = ordered(major, minor)
-                    scale = shared_scale if touched else b.scale(first + j, inner, *band.batch)
-                    if touched == 2:
-                        is_past = j // unit >= (side - first % side) // unit
-                        scale = T.Select(is_past, b_scale[panel + len(offsets)], scale)
+                    scale = listed if is_listed else b.scale(col0 + offset + j, step * depth, *band.batch)
                     total[major, minor] += unscaled[major, minor] * (a_scale[i] * scale)
+
+        for panel, offset in enumerate(offsets):
+            T.clear(totals[panel])
+            if is_listed:
+                for step in T.Parallel(steps):
+                    b_scales[panel, step] = b.scale(col0 + offset, step * depth, *band.batch)
+        for trip in T.Pipelined(T.ceildiv(band.depth, depth * together), num_stages=tiles.stages):
+            for major, minor in T.Parallel(*a_scales.shape):
+                i, part = as_stored(major, minor)
+                a_scales[major, minor] = a.scale(row0 + i, (trip * together + part) * depth)
+            for part in T.unroll(together) if together > 1 else [0]:
+                if steps % together == 0 or trip * together + part < steps:
+                    add(trip * together + part, part)
         store_tile(totals, out, (), row, band, col0, tiles, epilogue)
 
-    grid = map(align, (ceil_div(n, tiles.cols), bands.count), tiles.cluster)
-    with T.Kernel(
-        *grid, threads=tiles.threads, cluster_dims=tiles.cluster if max(tiles.cluster) > 1 else None
-    ):
+    with T.Kernel(ceil_div(n, tiles.cols), bands.count, threads=tiles.threads):
         body(*T.get_block_bindings())
 
 
@@ -195,7 +177,6 @@ def trace_fp8_gemm(
 def trace_fp8_grouped_gemm(
     tiles: Tiles, shape: Any, a_scales: ScaleLayout, b_scales: ScaleLayout, alignment: int, out_dtype: Any
 ) -> Any:
-    assert tiles.cluster[1] == 1, "the blocks of a column may have different experts"
     m, (experts, n, k) = T.dynamic("m"), shape
 
     @T.prim_func
@@ -286,8 +267,7 @@ def fp8_grouped_gemm(
         return out
     group = math.gcd(a_scales.block[1], b_scales.block[1])
     machine, (rows, busy) = machine_of(out), typical_share(m, experts, alignment)
-    tiles = choose_scaled(machine, rows, n, k, out_dtype.itemsize, group, busy)
-    tiles = tiles._replace(shifted=False, staged_scales=machine.has_warpgroups and a_scales.col_major)
+    tiles = choose_scaled(machine, rows, n, k, out_dtype.itemsize, group, busy)._replace(shifted=False)
     a_sf = a_sf.T if _passes_transposed(tiles, a_scales) else a_sf
     constants = tiles, (experts, n, k), a_scales, b_scales, alignment, out_dtype
     kernel = _fp8_program(out, trace_fp8_grouped_gemm, *constants)

@@ -63,6 +63,15 @@ def test_random_routes_give_the_loops_values_and_gradients(target, seed, alignme
 
 
 @pytest.mark.parametrize("target", TARGETS[1:])
+def test_fewer_rows_than_experts_find_their_own(target):
+    (spans, ends, m), device = route([0, 2, 0, 0, 1], 1, 1), "cuda" if target == "cuda" else "cpu"
+    a, b = padded_with_nan(integers(m, 264), spans), integers(5, 11, 264)
+    with zellige.target(target):
+        out = grouped_gemm(a.to(device), b.to(device), ends.to(device), 1, True, F32)
+    assert torch.equal(out.cpu(), by_loop(a.float(), b.float().mT, spans))
+
+
+@pytest.mark.parametrize("target", TARGETS[1:])
 def test_blocks_may_share_an_experts_sum(target):
     (spans, ends, m), tiles = route([0, 21, 3], 4, 2), Tiles(16, 64, 64, 2, splits=2, swapped=True)
     a, b = integers(m, 136), integers(3, 136, 16)

@@ -133,3 +133,4 @@ def test_hopper_streams_the_weights_by_tma_and_converts_none(m, bits):
     schedule = choose_quantized(machine_for("simulator:sm_90a"), m, 28672, 4096, 2, bits, 128)
     source = assert_lean(trace_quantized_gemm(schedule, BF16, 28672, 4096, bits, 128))
     assert "wgmma" in source and "cp.async.c" not in source and "(float)" not in source
+    assert "b_words_view_phase" not in source  # They share the activations' ring.

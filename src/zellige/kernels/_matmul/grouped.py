@@ -19,8 +19,9 @@ from zellige.templates.grouped import (
     sum_by_expert,
 )
 from zellige.templates.machines import machine_of
-from zellige.templates.matmul import Factor
+from zellige.templates.matmul import Factor, unchanged
 from zellige.templates.matmul_schedules import Problem, Schedule
+from zellige.templates.matvec import Held, choose_held, expert_of, multiply_held
 
 
 def routing_of(psum: Any, alignment: int | None) -> tuple[int, int]:
@@ -33,7 +34,7 @@ def routing_of(psum: Any, alignment: int | None) -> tuple[int, int]:
 
 
 def trace_grouped_gemm(
-    schedule: Schedule, dtype: Any, sizes: tuple[int, ...], layouts: Any, sums_rows: bool, out_dtype: Any
+    schedule: Any, dtype: Any, sizes: tuple[int, ...], layouts: Any, sums_rows: bool, out_dtype: Any
 ) -> Any:
     """`sizes` are the experts, the alignment, and the columns of `a` and `b`. Layouts are `gemm`'s."""
     m, (experts, alignment, k, n) = T.dynamic("m"), sizes
@@ -49,7 +50,10 @@ def trace_grouped_gemm(
     ) -> None:
         factors = Factor(a, a_is_flipped == sums_rows), Factor(b, b_is_flipped)
         routing = Routing(psum_num_tokens_per_expert, alignment, m)
-        launch(*(sum_by_expert if sums_rows else multiply_grouped)(*factors, routing, out, schedule))
+        if isinstance(schedule, Held):
+            launch(multiply_held(*factors, out, schedule, unchanged, lambda row, _: expert_of(routing, row)))
+        else:
+            launch(*(sum_by_expert if sums_rows else multiply_grouped)(*factors, routing, out, schedule))
 
     return grouped_gemm
 
@@ -66,9 +70,11 @@ def grouped_product(
     (a, a_layout), (b, b_layout) = along_memory(a, False), along_memory(b, False)
     machine, problem = machine_of(a), Problem(m, n, k, dtype.itemsize, out.itemsize, b_layout[1], experts)
     if sums_rows:
-        schedule = choose_by_expert(machine, problem._replace(m=k, k=m))
+        schedule: Schedule | Held = choose_by_expert(machine, problem._replace(m=k, k=m))
     else:
-        schedule = choose_grouped(machine, problem, alignment)
+        is_by_row = machine.is_gpu and 0 < m <= experts and alignment == 1 and all(b_layout)
+        held = is_by_row and choose_held(k, dtype.itemsize, 0)
+        schedule = held or choose_grouped(machine, problem, alignment)
     constants = dtype, (experts, alignment, k, n), (a_layout, b_layout), sums_rows, out.dtype
     compiled(a, trace_grouped_gemm, schedule, *constants)(a, b, psum, out)
     return out

@@ -12,7 +12,9 @@ from zellige.kernels._matmul.dense import bias_and_activation, check_epilogue
 from zellige.templates.grids import launch
 from zellige.templates.integers import ceil_div
 from zellige.templates.machines import machine_of
+from zellige.templates.matmul import Band, Factor
 from zellige.templates.matmul_schedules import Schedule
+from zellige.templates.matvec import Held, choose_held, multiply_held
 from zellige.templates.quantized import (
     LEAST_GROUP,
     PANEL,
@@ -117,7 +119,7 @@ def unpack_weight(packed: PackedWeight) -> torch.Tensor:
 
 
 def trace_quantized_gemm(
-    schedule: Schedule,
+    schedule: Schedule | Held,
     dtype: torch.dtype,
     n: int,
     k: int,
@@ -140,9 +142,11 @@ def trace_quantized_gemm(
         out: T.Tensor((m, n), T.dtype(out_dtype or dtype)),
     ) -> None:
         epilogue = bias_and_activation(bias if bias_dtype else None, activation)
-        launch(
-            *multiply_quantized(a, Weights(b_words, b_scales, bits, group, a.dtype), out, schedule, epilogue)
-        )
+        b = Weights(b_words, b_scales, bits, group, a.dtype)
+        if isinstance(schedule, Held):
+            launch(multiply_held(Factor(a, True), b, out, schedule, epilogue, lambda i, _: Band(i, k, ())))
+        else:
+            launch(*multiply_quantized(a, b, out, schedule, epilogue))
 
     return quantized_gemm
 
@@ -165,7 +169,9 @@ def quantized_gemm(
     out = empty(a, (m, n), out_dtype or a.dtype)
     if only_allocates():
         return out
-    schedule = choose_quantized(machine_of(a), m, n, k, a.itemsize, bits, group)
+    machine = machine_of(a)
+    held = m == 1 and machine.is_gpu and choose_held(k, a.itemsize, bits)
+    schedule = held or choose_quantized(machine, m, n, k, a.itemsize, bits, group)
     constants = a.dtype, n, k, bits, group, scales.dtype, None if bias is None else bias.dtype
     compiled(a, trace_quantized_gemm, schedule, *constants, activation, out_dtype)(
         a, words, scales, bias, out

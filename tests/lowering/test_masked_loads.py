@@ -48,3 +48,22 @@ def test_rows_outside_the_limits_are_zeros(backend):
 def test_whole_lines_are_loaded_by_tma(width, are_even, by_tma, stays):
     notes = str(zellige.compile(limited(width, are_even)).explain(target="simulator:sm_90a"))
     assert ("rows: loaded by TMA" in notes, "takes tiles in turn" in notes) == (by_tma, stays)
+
+
+def pairs_of_bytes(dtype):
+    rows = T.dynamic("rows")
+
+    @T.prim_func
+    def program(x: T.Tensor((rows, 64), dtype), out: T.Tensor((16, 64))):
+        with T.Kernel(1):
+            for i, j in T.Parallel(16, 64, coalesced_width=2):
+                out[i, j] = T.float32(x[i, j])
+
+    return program
+
+
+@pytest.mark.parametrize("dtype", ["int8", "float8_e4m3fn"])
+def test_pairs_of_bytes_past_the_last_row_are_zeros(backend, dtype):
+    x = small_integers(11, 64, dtype="float32").to(getattr(torch, dtype))
+    got = backend.compile(pairs_of_bytes(dtype), out_idx=-1)(x.to(backend.device))
+    assert torch.equal(got.cpu(), torch.cat([x.float(), torch.zeros(5, 64)]))

@@ -383,7 +383,14 @@ class _Chunk:
         self._note(f"{buffer.name} is {'written' if is_store else 'read'}", far)
         move = ir.Call("move", (far, near) if is_store else (near, far), span=self.span)
         guard, is_even = self._guard(element, mask, split)
-        if is_even:
+        if is_even and not is_store and guard != build.TRUE and (split.width, buffer.dtype.bits) == (2, 8):
+            # Straight into half a register, each guarded load would wait for the one before.
+            alone = build.cell(buffer.name, dtypes.uint16)
+            near = build.region(self.ledger.addresses.flat(alone.buffer, buffer.dtype), (0,), (2,))
+            fetch = when(guard, (replace(move, args=(near, far)),))
+            keep = assign(as_word(cell, split, alone.dtype, self.ledger), alone)
+            body = assign(alone, build.const(0, alone.dtype)), *fetch, keep
+        elif is_even:
             blank = () if is_store or guard == build.TRUE else self._clear(cell, split)
             body = (*blank, *when(guard, (move,)))
         else:

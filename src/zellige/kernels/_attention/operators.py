@@ -46,7 +46,7 @@ def _form(layout: Any, tensors: dict[str, Any], causal: Any, scale: Any, window:
 
 
 def _open_mask(mask: Any, q: torch.Tensor, k: torch.Tensor) -> torch.Tensor:
-    shape, full = shape_of(mask, "mask", 1, 2, 3, 4), (*q.shape[:3], k.shape[2])
+    shape, full = shape_of(mask, "mask", 0, 1, 2, 3, 4), (*q.shape[:3], k.shape[2])
     if any(extent not in (1, wanted) for extent, wanted in zip(shape[::-1], full[::-1], strict=False)):
         reject("mask", f"a shape that broadcasts to {full}", mask)
     return mask[(None,) * (4 - len(shape))] if len(shape) < 4 else mask
@@ -57,7 +57,8 @@ def _with_mask(form: Form, mask: torch.Tensor | None, k: torch.Tensor) -> Form:
         return form
     repeats = tuple(extent == 1 for extent in mask.shape)
     is_surveyed = k.shape[2] >= _LEAST_SURVEYED_KEYS and not machine_of(k).ascend
-    return form._replace(mask=Mask(mask.dtype, repeats, mask.stride(3) == 1, is_surveyed))
+    has_dense_rows = mask.stride(2) == k.shape[2] and not repeats[3]
+    return form._replace(mask=Mask(mask.dtype, repeats, mask.stride(3) == 1, is_surveyed, has_dense_rows))
 
 
 def _like(x: torch.Tensor, channels: int) -> torch.Tensor:

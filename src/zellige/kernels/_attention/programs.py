@@ -23,6 +23,8 @@ class Mask(NamedTuple):
     repeats: tuple[bool, ...] = (True,) * 4
     has_unit_stride: bool = True
     is_surveyed: bool = False
+    has_dense_rows: bool = False
+    """Then aligned rows have no ragged end, and are loaded without branches."""
 
 
 class Cache(NamedTuple):
@@ -84,9 +86,10 @@ class _Signature:
         return T.Tensor(self._axes(self.batch, self.form.heads[0], self.queries), T.float32)
 
     def mask(self) -> Any:
-        dtype, repeats, has_unit_stride, _ = self.mask_form
+        dtype, repeats, has_unit_stride, _, has_dense_rows = self.mask_form
         full = self.batch, self.form.heads[0], self.queries, self.keys
         strides: list[Any] = [T.dynamic(f"mask_stride{axis}", "int64") for axis in range(4)]
+        strides[2] = self.keys if has_dense_rows else strides[2]
         shape = [1 if repeat else extent for extent, repeat in zip(full, repeats, strict=True)]
         return T.StridedTensor(shape, [*strides[:3], 1 if has_unit_stride else strides[3]], T.dtype(dtype))
 
@@ -94,7 +97,7 @@ class _Signature:
         return T.Tensor((self.batch,), T.int32)
 
     def keywords(self, mask: Any, sequences: Batch | None) -> dict[str, Any]:
-        form, (dtype, repeats, _, is_surveyed) = self.form, self.mask_form
+        form, (dtype, repeats, _, is_surveyed, _) = self.form, self.mask_form
         own = 0 if sequences else self.keys - self.queries
         rules: dict[str, Any] = {"scale": form.scale, "sequences": sequences}
         rules["positions_first"] = form.layout != "batch"

@@ -37,7 +37,7 @@ def paged_decode(batch, length, dtype=torch.bfloat16):
 
     changes = [{"workers": workers} for workers in (132, 528, 1056)]
     changes += [{"keys": 32, "stages": 4}, {"keys": 128, "workers": 132}, {"stages": 6, "workers": 132}]
-    changes += [{"rows": 16, "stages": 3}, {"rows": 16, "keys": 128, "stages": 3, "workers": 132}]
+    changes += [{"rows": 16, "stages": 3}, {"rows": 8, "swapped": True}, {"is_planned": True}]
     variants = rescheduled(ours, operators, "choose_for_pages", changes)
     return Row(ours, "FlashInfer", peer, 4 * batch * length * HEADS * SIZE, cache.nbytes, variants)
 

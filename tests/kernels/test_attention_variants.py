@@ -64,13 +64,24 @@ def test_random_calls_on_a_gpu(kind, seed):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("size", [64, 128])
-def test_many_waves_of_blocks_on_a_gpu(size):
-    lengths = [1500, 1, 700, 0, 129, 1024]
-    check_packed("cuda", lengths, lengths, (16, 4), (size, size), BF16, causal=True)
-    check_paged("cuda", [5000, 1, 0, *range(30, 900, 23)], 1, 16, (32, 8), (size, size), BF16)
-    check_paged("cuda", [9000, 200], 1, 16, (32, 8), (size, size), BF16)
-    check_batch(*torch.randn(3, 2, 16, 1100, size, device="cuda", dtype=BF16), causal=True)
+def test_many_waves_of_blocks_on_a_gpu(kind, size):
+    if kind == "packed":
+        lengths = [1500, 1, 700, 0, 129, 1024]
+        check_packed("cuda", lengths, lengths, (16, 4), (size, size), BF16, causal=True)
+    elif kind == "paged":
+        for lengths in ([5000, 1, 0, *range(30, 900, 23)], [9000, 200]):
+            check_paged("cuda", lengths, 1, 16, (32, 8), (size, size), BF16)
+    else:
+        check_batch(*torch.randn(3, 2, 16, 1100, size, device="cuda", dtype=BF16), causal=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("keys", [600, 601])
+def test_a_boolean_mask_with_ragged_tiles_on_a_gpu(keys):
+    q, k, v = (torch.randn(2, 2, length, 64, device="cuda", dtype=BF16) for length in (200, keys, keys))
+    check_batch(q, k, v, mask=torch.rand(2, 1, 200, keys, device="cuda") < 0.5)
 
 
 @pytest.mark.gpu
@@ -142,6 +153,15 @@ def test_tiles_that_a_mask_hides_are_not_read(interpreted, dtype):
     got = kernels.attention(q, k, v.masked_fill(is_unread, torch.nan), mask)
     want = reference(q, k, v, mask)[0]
     assert_close(*([out, *torch.autograd.grad(out.sum(), (q, k, v))] for out in (got, want)), F32)
+
+
+@pytest.mark.parametrize("shape", [(), (5, 70)])
+def test_a_mask_has_no_axes_or_dense_rows_that_end_within_a_tile(shape):
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(1, 1, length, 32, dtype=F16) for length in (5, 70, 70))
+    mask = torch.rand(shape) < 0.6
+    with zellige.target("simulator"):
+        assert_close([kernels.attention(q, k, v, mask)], reference(q, k, v, mask)[:1], F16)
 
 
 def test_a_query_that_a_finite_mask_hides_wholly_has_a_gradient(interpreted):

@@ -11,7 +11,7 @@ from zellige.templates.machines import Machine
 from zellige.templates.matmul import Band, Bands, Epilogue, Factor, multiply_factors, unchanged
 from zellige.templates.matmul_schedules import Problem, Schedule, Tiles, choose, with_runs
 
-_PLANNED_TOGETHER = 128
+_PLANNED_TOGETHER = _PADDED_TOGETHER = 128
 
 
 class Routing(NamedTuple):
@@ -97,22 +97,55 @@ class _ExpertsRows(Factor):
         return load
 
 
+class _WholeTiles(Factor):
+    def at(self, batch: tuple[Any, ...], outer: Any, inner: Any) -> Any:
+        return super().at((), outer, batch[0] + inner)
+
+
 def sum_by_expert(
     a: Factor, b: Factor, routing: Routing, out: Any, schedule: Schedule, epilogue: Epilogue = unchanged
 ) -> list[Grid]:
     """The grids for `out[e] = epilogue(a[:, rows of e] @ b[rows of e])`: the gradient of the weights."""
+    # A tile that ends within an expert's rows takes TMA many small boxes, so those rows are padded once.
+    pads = (
+        isinstance(schedule, Tiles) and schedule.stages and schedule.splits == 1 and a.buffer.dtype.bits == 16
+    )
+    unit, (experts,), widths = schedule.depth if pads else 1, routing.ends.shape, out.shape[-2:]
+
+    def rows_of(expert: Any) -> tuple[Any, Any]:
+        return (first := routing.start(expert)), T.max(routing.end(expert) - first, 0)
 
     @T.macro
     def find(number: Any, batch: tuple[Any, ...]) -> Band:
         T.annotate_even_blocks()  # Neighbouring blocks have the same expert.
-        first = routing.start(batch[-1])
-        count = T.max(routing.end(batch[-1]) - first, 0)
-        return Band(number * schedule.rows, count, (first, count))
+        first, count = rows_of(batch[-1])
+        return Band(number * schedule.rows, count // unit * unit, (first, count))
 
-    # In a kernel with wgmma the assertion would lose its message.
-    checks = Grid(routing.ends.shape, 32, routing.check)
-    bands = Bands(T.ceildiv(out.shape[-2], schedule.rows), find)
-    return [checks, *multiply_factors(_ExpertsRows(*a), _ExpertsRows(*b), out, schedule, epilogue, bands)]
+    pairs = zip((a, b), widths, strict=True) if pads else ()
+    rests = tuple(
+        x._replace(buffer=T.alloc_global((experts, *x.ordered(n, unit)), x.buffer.dtype)) for x, n in pairs
+    )
+
+    @T.macro
+    def prepare(expert: Any, part: Any) -> None:
+        routing.check(expert)  # In a kernel with wgmma the assertion would lose its message.
+        first, count = rows_of(expert)
+        for whole, rest in zip((a, b), rests, strict=False):
+            for major, minor in T.Parallel(*rest.ordered(_PADDED_TOGETHER, unit)):
+                j, k = rest.ordered(major, minor)
+                outer, done = part * _PADDED_TOGETHER + j, count // unit * unit
+                value = _ExpertsRows(*whole).at((first + done, count - done), outer, k)
+                rest.buffer[expert, *rest.ordered(outer, k)] = value
+
+    parts = max(ceil_div(max(widths), _PADDED_TOGETHER), 1) if pads else 1
+    bands, kind = (
+        Bands(T.ceildiv(widths[0], schedule.rows), find, rests),
+        _WholeTiles if pads else _ExpertsRows,
+    )
+    return [
+        Grid((experts, parts), 128, prepare),
+        *multiply_factors(kind(*a), kind(*b), out, schedule, epilogue, bands),
+    ]
 
 
 def typical_share(m: int, experts: int, alignment: int) -> tuple[int, int]:

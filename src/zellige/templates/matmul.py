@@ -106,6 +106,8 @@ class Bands(NamedTuple):
 
     count: Any
     find: Callable[[Any, tuple[Any, ...]], Band]
+    rests: tuple[Factor, ...] = ()
+    """Two more factors, one tile deep and with the result's batches, whose product is added."""
 
 
 def even_bands(m: Any, depth: Any, schedule: Schedule) -> Bands:
@@ -200,20 +202,22 @@ def _in_tiles(a: Factor, b: Factor, out: Any, tiles: Tiles, epilogue: Epilogue, 
         )
         factors = a._replace(buffer=a_tile), b._replace(buffer=b_tile)
         left, right = factors[::-1] if tiles.swapped else factors
-        load_a, load_b = a.loader(band.batch, row0, a_tile), b.loader(band.batch, col0, b_tile)
+        loads = a.loader(band.batch, row0, a_tile), b.loader(band.batch, col0, b_tile)
         T.use_swizzle(_SWIZZLE_PANEL, enable=tiles.splits == 1 and tiles.rows > 64)
 
         @T.macro
-        def add(first: Any, count: Any) -> None:
+        def add(first: Any, count: Any, loads: Any = loads) -> None:
             for step in T.Pipelined(count, num_stages=tiles.stages):
-                load_a((first_step + first + step) * tiles.depth)
-                load_b((first_step + first + step) * tiles.depth)
+                for load in loads:
+                    load((first_step + first + step) * tiles.depth)
                 if tiles.in_halves:
                     _add_product_of_halves(left, right, acc, tiles.depth)
                 else:
                     T.gemm(left.buffer, right.buffer, acc, not left.is_inner_last, right.is_inner_last)
 
         sum_in_runs([acc], steps, tiles.run, add)
+        if rests := bands.rests:
+            add(0, 1, (rests[0].loader(batch, row0, a_tile), rests[1].loader(batch, col0, b_tile)))
         store_tile([acc], out, batch, row, band, col0, tiles, epilogue)
 
     return Grid((T.ceildiv(n, tiles.cols), bands.count, math.prod(batches)), tiles.threads, body)

@@ -56,9 +56,6 @@ def grids(
         rules["modify" if role == "modified" else role] = functools.partial(term, number, *no_score)
     if "filled" in given:
         rules["sequences"] = _Filled(q, k, given["filled"])
-    if not anchor.has_statistics:
-        return attend(q, k, v, arrays[-1], tiles, masked_is_nan=anchor.masked_is_nan, **rules)
-
     if (blocks := given.get("blocks")) is not None:
         visible, differs = rules["visible"], [not isinstance(n, int) or n > 1 for n in blocks.shape[:2]]
 
@@ -73,10 +70,12 @@ def grids(
 
         rules["visible"] = is_seen
         rules |= {"blocks": Blocks(state, *anchor.block), "skips": tuple(differs)}
-    elif masks := [terms[role] for role in ("bias", "visible") if role in terms]:
-        used = set(_symbols_under(formula, masks))
+    elif "visible" in terms or ("bias" in terms and anchor.has_statistics):
+        used = set(_symbols_under(formula, [terms[role] for role in ("bias", "visible") if role in terms]))
         if dims.bounds(formula.arrays[1].shape[1])[1] >= LEAST_SURVEYED_KEYS:
             rules["skips"] = tuple(i != 0 and (i in used or ROW in used) for i in anchor.place[:2])
+    if not anchor.has_statistics:
+        return attend(q, k, v, arrays[-1], tiles, masked_is_nan=anchor.masked_is_nan, **rules)
     if "result" not in given:
         return attend(q, k, v, arrays[-3], tiles, lse=arrays[-2], remainder=arrays[-1], **rules)
     tensors = Forward(q, k, v, given["result"], given["lse"], given.get("remainder"))

@@ -23,7 +23,7 @@ from zellige.graph.ops.rules import Mismatch, shaped
 from zellige.graph.ops.shapes import repeated
 from zellige.graph.types import StructInfo
 
-_FEW_QUERIES, _FEW_KEYS = 16, 128
+_FEW_QUERIES, _FEW_KEYS, _MANY_POSITIONS = 16, 128, 512
 
 
 def attention_type(
@@ -90,6 +90,14 @@ def _filled(bias: t.Tensor) -> t.Tensor:
     return bias.derived["filled"]
 
 
+def _condition_of(bias: t.Tensor) -> t.Tensor | None:
+    """Where a large bias of zeros and minus infinities is zero. The kernel skips the tiles that it hides."""
+    is_large = bias.rank > 1 and all(dims.bounds(extent)[1] >= _MANY_POSITIONS for extent in bias.shape[-2:])
+    sides = [side.value for side in bias.inputs if isinstance(side, t.Literal)]
+    is_choice = isinstance(bias, t.Map) and bias.function == "where" and sides == [0, -math.inf]
+    return bias.inputs[0] if is_large and is_choice and not isinstance(bias.inputs[0], t.Literal) else None
+
+
 def _lower_attention(call: Call, q: t.Tensor, k: t.Tensor, v: t.Tensor, *bias: t.Tensor) -> t.Tensor:
     scale, causal_mask = call.attrs.scale, call.attrs.causal_mask
     masked_is_nan = call.attrs.get("masked_is_nan", False)
@@ -103,12 +111,10 @@ def _lower_attention(call: Call, q: t.Tensor, k: t.Tensor, v: t.Tensor, *bias: t
         is_mask = bias and bias[0].shape[-1:] == (keys,) and bias[0].shape[-3:-2] in ((), (1,))
         if is_mask and dims.bounds(queries)[1] <= _FEW_QUERIES and isinstance(keys, int) and keys > _FEW_KEYS:
             biases.append(_filled(bias[0]))
-        attr = (
-            size**-0.5 if scale is None else scale,
-            diagonal,
-            masked_is_nan,
-            ("bias", "filled")[: len(biases)],
-        )
+        roles = ("bias", "filled")[: len(biases)]
+        if bias and (visible := _condition_of(bias[0])):
+            biases, roles = [t.broadcast(visible, biases[0].shape)], ("visible",)
+        attr = size**-0.5 if scale is None else scale, diagonal, masked_is_nan, roles
         return t.Attention([q, k, v, *biases], (batch, queries, heads, value_size), q.dtype, *attr)
     wide_dtype = wide(q).dtype
     q, k, v = (t.permute(repeated(x, heads // x.shape[2], 2), [0, 2, 1, 3]) for x in (q, k, v))

@@ -8,7 +8,7 @@ from typing import Any
 
 from zellige import dtypes
 from zellige.errors import ProgramError, UnsupportedError
-from zellige.ir import Call, Expr, Var, arith
+from zellige.ir import Call, Expr, Var, arith, build
 from zellige.ir.ops import WARP
 from zellige.language import arrays, loops, maths, tracer, values
 from zellige.language.families import named
@@ -28,28 +28,33 @@ def _mask(mask: Integer | None) -> Expr:
     return values.to_expr(_EVERY_LANE if mask is None else mask, dtypes.uint32)
 
 
-def _named_barrier(barrier_id: int | None, arrive_count: int) -> dict[str, int]:
-    number = values.to_constant(barrier_id or 0, "barrier_id")
+def _at_named_barrier(op: str, barrier_id: Integer | None, arrive_count: int) -> None:
+    """An id that is chosen at run time, as by a warpgroup's number, gets a branch for each of its values."""
+    now, number = tracer.current(), values.to_index(0 if barrier_id is None else barrier_id, "barrier_id")
     count = values.to_constant(arrive_count, "arrive_count")
-    if not 0 <= number < _NAMED_BARRIERS or count <= 0 or count % WARP:
+    if number.lo < 0 or number.hi >= _NAMED_BARRIERS or count <= 0 or count % WARP:
         raise ProgramError(
             f"a named barrier has an id below {_NAMED_BARRIERS} and counts whole warps, "
             f"got id {barrier_id} and count {arrive_count}"
         )
-    return {"id": number, "count": count}
+    for each in range(number.lo, number.hi + 1):
+        with now.only_if(build.compare("eq", number, each)):
+            now.emit_call(op, id=each, count=count)
 
 
-def sync_threads(barrier_id: int | None = None, arrive_count: int | None = None) -> None:
+def sync_threads(barrier_id: Integer | None = None, arrive_count: int | None = None) -> None:
     """Wait for the block, or for `arrive_count` threads at a named barrier. Hazards need no such call."""
     now = tracer.in_kernel("T.sync_threads")
-    attrs = {} if arrive_count is None else _named_barrier(barrier_id, arrive_count)
-    now.emit_call("barrier", **attrs)
+    if arrive_count is None:
+        now.emit_call("barrier")
+    else:
+        _at_named_barrier("barrier", barrier_id, arrive_count)
 
 
-def named_barrier_arrive(barrier_id: int, thread_count: int) -> None:
+def named_barrier_arrive(barrier_id: Integer, thread_count: int) -> None:
     """Count as arrived at the barrier where others wait in `T.sync_threads(barrier_id, thread_count)`."""
     tracer.open_launch("T.named_barrier_arrive").has_roles = True
-    tracer.current().emit_call("named_arrive", **_named_barrier(barrier_id, thread_count))
+    _at_named_barrier("named_arrive", barrier_id, thread_count)
 
 
 def sync_grid() -> None:

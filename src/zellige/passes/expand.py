@@ -68,7 +68,7 @@ def expand_sparse_gemm(gemm: Call) -> tuple[Parallel, Call]:
 
     def spread(at: tuple[Var, ...]) -> Stmt:
         number, quarter = arith.floordiv(at[1], group), arith.mul(arith.floormod(at[1], group), 4 // group)
-        word = _element(positions, attrs["transpose_e"], at[0], arith.floordiv(number, per_word))
+        word: Expr = _element(positions, attrs["transpose_e"], at[0], arith.floordiv(number, per_word))
         word = build.cast(word, dtypes.int32) if word.dtype.bits < 32 else word
         value = build.const(0, dtypes.float32 if kept.dtype == dtypes.tfloat32 else kept.dtype)
         for slot in range(group // 2):

@@ -1,20 +1,24 @@
 """The updates of reducers, which are traced as atomics on a fragment.
 
 Each update in a parallel loop gets a fragment with a place for every iteration, which is reduced after
-the loop. So the sum is taken in a fixed order, by the same code as `T.reduce_sum`.
+the loop; if it is small, only after the serial loops round that. So the sum is taken in a fixed order,
+by the same code as `T.reduce_sum`.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import replace
 
 from zellige import dtypes
 from zellige.errors import ProgramError, Span
-from zellige.ir import Block, Buffer, Call, Load, Parallel, Stmt, Store, Var, arith, blocks, build, walk
+from zellige.ir import Block, Buffer, Call, For, Load, Parallel, Stmt, Store, Var, arith, blocks, build, walk
 from zellige.passes.declarations import Declarations
+from zellige.passes.groups import is_on_thread_index
 
 _MOST_PARTIAL_ELEMS = 1 << 14
+_MOST_LASTING_REGISTERS = 32
 
 
 def expand_reducers(body: Block, launch: Declarations) -> Block:
@@ -28,18 +32,32 @@ def expand_reducers(body: Block, launch: Declarations) -> Block:
                     hint="read the fragment that T.finalize_reducer writes",
                 )
 
+    return _expand(body, launch, {})
+
+
+_Around = tuple[list[Stmt], list[Stmt]]
+"""The statements to put before a loop, and after it."""
+
+
+def _expand(block: Block, launch: Declarations, outer: dict[Buffer, _Around]) -> Block:
+    """`outer` has, for a reducer, the outermost serial loop round `block` that only updates it."""
+    result: list[Stmt] = []
+    for stmt in block:
+        around: _Around = [], []
+        inner = {} if isinstance(stmt, Parallel) or is_on_thread_index(stmt, launch.thread) else outer
+        if isinstance(stmt, For):
+            read = walk.roots(a for a in walk.accesses((stmt,)) if not walk.is_call(a.stmt, "atomic"))
+            inner = {reducer: around for reducer in launch.reducers if reducer not in read} | outer
+        stmt = walk.map_blocks(stmt, functools.partial(_expand, launch=launch, outer=inner))
+        if isinstance(stmt, Parallel) and stmt.is_static:
+            stmt = _expand_loop(stmt, launch, around, outer)
+        result += (*around[0], stmt, *around[1])
+    return tuple(result)
+
+
+def _expand_loop(loop: Parallel, launch: Declarations, own: _Around, outer: dict[Buffer, _Around]) -> Stmt:
     def rule(stmt: Stmt) -> Block | None:
-        return _expand_loop(stmt, reducers) if isinstance(stmt, Parallel) and stmt.is_static else None
-
-    return walk.rewrite_statements(body, rule)
-
-
-def _expand_loop(loop: Parallel, reducers: dict[Buffer, bool]) -> Block:
-    before: list[Stmt] = []
-    after: list[Stmt] = []
-
-    def rule(stmt: Stmt) -> Block | None:
-        if not (walk.is_call(stmt, "atomic") and stmt.region(0).buffer in reducers):
+        if not (walk.is_call(stmt, "atomic") and stmt.region(0).buffer in launch.reducers):
             return None
         reducer, indices, op = stmt.region(0).buffer, stmt.region(0).starts, stmt.attrs["op"]
         # An index that is neither a counter nor a constant gets a leading axis of its own.
@@ -52,7 +70,10 @@ def _expand_loop(loop: Parallel, reducers: dict[Buffer, bool]) -> Block:
         dtype = dtypes.float32 if reducer.dtype.is_narrow_float else reducer.dtype
         partial = build.buffer(f"{reducer.name}_terms", dtype, shape, "fragment", span=span)
         term = build.cast(stmt.scalar(1), dtype)
-        if extra or stmt not in loop.body:
+        is_small = partial.size <= _MOST_LASTING_REGISTERS * (launch.thread.hi + 1)
+        lasts = reducer in outer and (is_small or bool(extra))
+        before, after = outer[reducer] if lasts else own
+        if extra or lasts or stmt not in loop.body:
             identity = build.reduction_identity(op, dtype)
             before.append(blocks.parallel(shape, lambda c: Store(partial, c, identity, span=span), span))
             term = build.op(op, Load(partial, at), term)
@@ -74,8 +95,7 @@ def _expand_loop(loop: Parallel, reducers: dict[Buffer, bool]) -> Block:
     def visit(block: Block) -> Block:
         return tuple(made for stmt in block for made in rule(stmt) or (walk.map_blocks(stmt, visit),))
 
-    expanded = replace(loop, body=visit(loop.body))
-    return (*before, expanded, *after)
+    return replace(loop, body=visit(loop.body))
 
 
 def _fold(tile: Buffer, kept: list[int], op: str, into: list[Stmt], span: Span | None) -> Buffer:

@@ -128,9 +128,9 @@ class Partitioner:
                 )
             else:
                 conditions.insert(0, primary)
-        counters, lanes = _iteration_order(placed, slots)
+        counters, lanes, halved = _iteration_order(placed, slots)
         extents = tuple(arith.lift(counter.hi + 1) for counter in counters)
-        body = when(build.all_of(conditions), body)
+        body = walk.substituted(when(build.all_of(conditions), body), halved)
         return Share(
             counters, extents, body, lanes=lanes, is_async=isinstance(stmt, AsyncLoad), span=stmt.span
         )
@@ -146,8 +146,11 @@ def _overwrites(loop: Loop, fragment: Buffer) -> bool:
     return not is_read and fragment in covered(loop.stmt)
 
 
-def _iteration_order(placed: Placement, slots: list[Expr]) -> tuple[tuple[Var, ...], int]:
-    """The slot counters, those that step through neighbouring elements last, and the length of their run."""
+def _iteration_order(placed: Placement, slots: list[Expr]) -> tuple[tuple[Var, ...], int, dict[Var, Expr]]:
+    """The slot counters, those that step through neighbouring elements last, and the length of their run.
+
+    A counter that does not step evenly through registers is replaced by two; the dictionary says how.
+    """
     stmt = placed.loop.stmt
     access = leading_access(stmt)
     order, _ = axis_order(stmt, access)
@@ -160,7 +163,13 @@ def _iteration_order(placed: Placement, slots: list[Expr]) -> tuple[tuple[Var, .
         if lowest[axis].hi + 1 < placed.loop.shape[axis]:
             break
     rest = [counter for _, _, counter in placed.slot_counters if counter not in run]
+    halved: dict[Var, Expr] = {}
     if slots and access and access.buffer.scope == "shared":
+        for counter in [each for each in rest if each.hi % 2 and arith.stride_along(slots[0], each) is None]:
+            high, low = arith.counter(counter.name, counter.hi // 2 + 1), arith.counter(counter.name, 2)
+            halved[counter] = arith.mul_add(high, 2, low)
+            rest[rest.index(counter) : rest.index(counter) + 1] = high, low
+        slot = walk.substitute(slots[0], halved)
         # One instruction may move several vectors, to neighbouring registers.
-        rest.sort(key=lambda counter: -(arith.stride_along(slots[0], counter) or 0))
-    return (*rest, *run), math.gcd(math.prod(counter.hi + 1 for counter in run), MOST_LANES)
+        rest.sort(key=lambda counter: -(arith.stride_along(slot, counter) or 0))
+    return (*rest, *run), math.gcd(math.prod(counter.hi + 1 for counter in run), MOST_LANES), halved

@@ -17,6 +17,18 @@ def _has_lanes(stmt: ir.Stmt) -> bool:
     return isinstance(stmt, ir.Let | ir.Store | ir.If)
 
 
+def _never_meet(a: walk.Access, b: walk.Access, lane: ir.Var, unknown: set[ir.Var]) -> bool:
+    """Whether no two lanes reach one element, one by each access."""
+
+    def are_apart(i: ir.Expr, j: ir.Expr) -> bool:
+        stride, gap = arith.stride_along(i, lane), arith.sub(i, j)
+        if not stride or i.buffers or not unknown.isdisjoint(i.vars) or not isinstance(gap, ir.Const):
+            return False
+        return gap.lo % stride != 0 or not 0 < abs(gap.lo // stride) <= lane.hi
+
+    return a.buffer is b.buffer and any(map(are_apart, a.indices, b.indices))
+
+
 def as_share(loop: ir.For, ledger: Ledger) -> Share | None:
     """A thread's own short loop over memory or packed registers, if its iterations are independent."""
     if loop.kind not in ("vectorized", "unroll") or not isinstance(loop.extent, ir.Const):
@@ -24,6 +36,7 @@ def as_share(loop: ir.For, ledger: Ledger) -> Share | None:
     lanes = math.gcd(loop.extent.lo, MOST_LANES)
     if lanes == 1 or loop.extent.lo != loop.var.hi + 1:
         return None
+    loop = replace(loop, body=tuple(stmt for stmt in loop.body if not walk.spec(stmt).is_hint))
     if not all(map(_has_lanes, walk.statements(loop.body))):
         return None
     accesses = walk.accesses(loop.body)
@@ -32,10 +45,8 @@ def as_share(loop: ir.For, ledger: Ledger) -> Share | None:
     inner = {stmt.var for stmt in walk.statements(loop.body) if isinstance(stmt, ir.Let)}
     writes = [access for access in accesses if access.is_write]
     for write in writes:
-        plain = (i for i in write.indices if not i.buffers and inner.isdisjoint(i.vars))
-        moves = (arith.stride_along(i, loop.var) for i in plain)
-        others = (a for a in accesses if a.buffer.root is write.buffer.root)
-        if not any(moves) or any((a.buffer, a.indices) != (write.buffer, write.indices) for a in others):
+        others = (other for other in accesses if other.buffer.root is write.buffer.root)
+        if not all(_never_meet(write, other, loop.var, inner) for other in others):
             return None
     in_global = [access.buffer for access in accesses if access.buffer.scope == "global"]
     for written in (write.buffer for write in writes if write.buffer.scope == "global"):

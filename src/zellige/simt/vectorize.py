@@ -35,6 +35,7 @@ _CHUNK_ELEMS, _CHUNK_VECTORS = 64, 8
 _MOST_FETCHED_ELEMS = 1024
 """For all the loads of a chunk together. More would only spill, and make NVRTC slow."""
 _MOST_INLINED_NODES = 48
+_FOLDED = "add", "min", "max", "bit_or"
 _Values = dict[ir.Var, ir.Expr]
 
 
@@ -199,7 +200,7 @@ class _Chunk:
 
     def _call(self, call: ir.Call, mask: ir.Expr, values: _Values) -> None:
         staged = walk.map_exprs(call, lambda e: self._stage(walk.substitute(e, values), mask, freeze=False))
-        if isinstance(staged, ir.Call) and self._add_by_runs(staged, mask):
+        if isinstance(staged, ir.Call) and (self._add_by_runs(staged, mask) or self._fold(staged, mask)):
             return
         saves = []
         for var in call.results:
@@ -224,6 +225,23 @@ class _Chunk:
         self._note(f"{target.buffer.name} is added to", runs[0])
         self._assign(cell, self._harmless(call.scalar(1), mask), build.TRUE, self.everywhere)
         self.out += unrolled((self.vector, split.part), when(guard, (replace(add, span=self.span),)))
+        return True
+
+    def _fold(self, call: ir.Call, mask: ir.Expr) -> bool:
+        """Atomic updates that the chunk makes to one element are combined in a register first."""
+        if call.op != "atomic" or call.results or call.attrs not in [{"op": op} for op in _FOLDED]:
+            return False
+        kept, op, term = self._counters(call.region(0).origin, mask), call.attrs["op"], call.scalar(1)
+        if self.lane in kept or not (folded := [var for var in self.everywhere if var not in kept]):
+            return False
+        dtype = dtypes.float32 if term.dtype.is_narrow_float else term.dtype
+        total = self._array("total", dtype, kept)
+        steps = (
+            assign(total, build.reduction_identity(op, dtype)),
+            *unrolled(folded, (assign(total, build.op(op, total, build.cast(term, dtype))),)),
+            replace(call, args=(call.args[0], build.cast(total, term.dtype))),
+        )
+        self.out += unrolled(kept, when(mask, steps))
         return True
 
     def _harmless(self, value: ir.Expr, mask: ir.Expr) -> ir.Expr:

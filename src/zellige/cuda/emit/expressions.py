@@ -105,6 +105,10 @@ class Expressions:
         """A narrow float, decoded, if there is a better way than through `load`."""
         return None
 
+    def half(self, operand: Expr) -> str:
+        """The code of a 16-bit float, for an instruction that can take either half of a register."""
+        return self.value(operand)
+
     def begin(self, *roots: Expr) -> None:
         """Start a statement that evaluates `roots`."""
         self._shared, self._bound = _used_twice(roots), {}
@@ -322,7 +326,7 @@ class Expressions:
         if new.is_narrow_float:
             assert old == float32
             if isinstance(operand, Op) and (halves := _halves(operand, new)):
-                return formats.half_operation(self.source, operand.op, new, [*map(self.value, halves)])
+                return formats.half_operation(self.source, operand.op, new, [*map(self.half, halves)])
             return self.encode(self.value(operand), new)
         if old.is_narrow_float:
             assert new == float32

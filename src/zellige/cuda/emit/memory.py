@@ -178,6 +178,17 @@ class Accesses(Expressions):
             return enclose(f"{element} != 0")
         return f"(unsigned){element}" if dtype.is_narrow_float else element
 
+    def half(self, operand: Expr) -> str:
+        if not isinstance(operand, Load) or self._registers.get(operand.buffer.root) in (None, operand.dtype):
+            return self.value(operand)
+        word = self._read_bits(operand.buffer, arith.floordiv(operand.indices[0], 2), WORD_BITS)
+        body = (
+            'unsigned short low, high;\nasm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(pair));\n'
+            "return is_high ? high : low;"
+        )
+        function = self.source.helper("half_of", "unsigned", "unsigned pair, int is_high", body)
+        return call(function, word, self.as_type(arith.floormod(operand.indices[0], 2), int32))
+
     def load_as_float(self, load: Load) -> str | None:
         buffer, (position,), dtype = load.buffer, load.indices, load.dtype
         if self._registers.get(buffer.root, dtype) == dtype:

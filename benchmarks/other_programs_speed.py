@@ -37,6 +37,27 @@ PROGRAMS = {
     "dequantize_gemm/example_dequant_gemm_w4a8": "run_regression_perf()",
     "dequantize_gemm/example_dequant_gemm_fp4_hopper": "run_regression_perf()",
     "fusedmoe/example_fusedmoe_tilelang": "run_regression_perf(seq_len=2048)",
+    "attention_sink/example_gqa_sink_bwd_bhsd": "run_regression_perf(1, 64, 4096, 128, 8)",
+    "blocksparse_attention/example_tilelang_sparse_gqa_decode_varlen_indice": "run_regression_perf()",
+    "cast/example_group_per_split_token_cast_to_fp8": "run_regression_perf()",
+    "cast/example_per_token_cast_to_fp8": "run_regression_perf()",
+    "convolution/example_convolution": "run_regression_perf([])",
+    "deepseek_mhc/example_mhc_post": "run_regression_perf()",
+    "deepseek_mhc/example_mhc_pre": "run_regression_perf()",
+    "deepseek_v32/fp8_lighting_indexer": "run_regression_perf()",
+    "deepseek_v32/sparse_mla_bwd": "run_regression_perf(S=1024)",
+    "deepseek_v32/sparse_mla_fwd": "run_regression_perf(S=1024)",
+    "dequantize_gemm/example_dequant_gemm_bf16_mxfp4_hopper": "run_regression_perf()",
+    "dequantize_gemm/example_dequant_gemv_fp16xint4": "run_regression_perf()",
+    "flash_attention/example_gqa_bwd_tma_reduce_varlen": "run_regression_perf()",
+    "flash_attention/example_mha_fwd_varlen": "run_regression_perf()",
+    "flash_decoding/example_gqa_decode": "run_regression_perf(batch=16)",
+    "gemm_fp8/example_tilelang_gemm_fp8_2xAcc": "run_regression_perf()",
+    "grouped_gemm/example_grouped_gemm_fwd": (
+        "run_tilelang_grouped_gemm([1000, 3000, 500, 2048], 4096, 4096, 128, 128, 64, False, 3, 256, True)"
+    ),
+    "hadamard_transform/example_hadamard": "main()",
+    "linear_attention/example_retention_fwd": "main()",
     # Scheduled by hand.
     "warp_specialize/example_warp_specialize_gemm_barrierpipe_stage2": (
         "run_regression_perf(8192, 8192, 8192)"
@@ -92,6 +113,7 @@ def function_to_time(side, path, call):
     importlib.import_module("tilelang.profiler").do_bench = intercept
     importlib.import_module("tilelang").JITKernel.get_profiler = lambda kernel, *a, **k: Profiler(kernel)
     sys.path.insert(0, str(path.parent))
+    sys.argv = [str(path)]
     names = vars(importlib.import_module(path.stem)) | {"timed": timed, "timed_backward": timed_backward}
     torch.manual_seed(0)
     try:
@@ -176,12 +198,13 @@ def main():
         verdict = "" if error < MOST_ERROR else ", WHICH IS TOO MUCH"
         ratios += [] if verdict else [theirs / ours]
         print(
-            f"{name}: {ours:.3f} against {theirs:.3f} ms, {theirs / ours:.2f}x; "
+            f"{name}: {ours:.4f} against {theirs:.4f} ms, {theirs / ours:.2f}x; "
             f"results differ by {error:.0e}{verdict}",
             flush=True,
         )
     if ratios:
-        print(f"geometric mean of {len(ratios)} speeds: {statistics.geometric_mean(ratios):.2f}x")
+        mean, median = statistics.geometric_mean(ratios), statistics.median(ratios)
+        print(f"{len(ratios)} ratios: geomean {mean:.2f}, median {median:.2f}, worst {min(ratios):.2f}")
     for process in processes:
         process.kill()
     return len(ratios) < len(names)

@@ -124,3 +124,92 @@ def test_a_fragment_that_a_serial_loop_steps_through_stays_in_registers(backend)
     x = small_integers(4, 512, dtype=torch.float16)
     assert torch.equal(run(backend, program, x), torch.arange(4.0) @ x.float())
     assert "x is read 8 bytes at a time" in notes(program) and "__shared__" not in source(program)
+
+
+@pytest.mark.parametrize("gap", [4, 3])
+def test_a_short_loop_may_write_two_runs_of_one_tensor(backend, gap):
+    @T.prim_func
+    def program(x: T.Tensor((128, 4)), out: T.Tensor((128, 8))):
+        with T.Kernel(1):
+            T.clear(out)
+            row = T.get_thread_binding()
+            for j in T.vectorized(4):
+                T.assume(row < 128)
+                out[row, j] = x[row, j]
+                out[row, gap + j] = -x[row, j]
+
+    x, want = small_integers(128, 4), torch.zeros(128, 8)
+    for j in range(4):
+        want[:, j], want[:, gap + j] = x[:, j], -x[:, j]
+    assert torch.equal(run(backend, program, x), want)
+    assert ("x is read 16 bytes at a time" in notes(program)) == (gap == 4)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int32"])
+def test_a_thread_combines_its_updates_of_one_element(backend, dtype):
+    @T.prim_func
+    def program(x: T.Tensor((24, 64), dtype), out: T.Tensor((2, 3), dtype)):
+        with T.Kernel(1):
+            T.fill(out, -5)
+            for i, j in T.Parallel(24, 64):
+                if i != 9:
+                    T.atomic_add(out[0, i // 8], x[i, j])
+                    T.atomic_max(out[1, i // 8], x[i, j] - 3)
+
+    x = small_integers(24, 64, dtype=dtype)
+    counted = x.index_fill(0, torch.tensor(9), 0).view(3, -1)
+    want = torch.stack([counted.sum(1) - 5, counted.amax(1) - 3]).to(x.dtype)
+    assert torch.equal(run(backend, program, x), want) and "total" in source(program)
+
+
+@pytest.mark.parametrize("is_read_each_trip", [False, True])
+def test_a_reducer_crosses_threads_only_when_it_is_read(backend, is_read_each_trip):
+    @T.prim_func
+    def program(x: T.Tensor((5, 2, 256)), out: T.Tensor((5, 2))):
+        with T.Kernel(1):
+            sums = T.alloc_reducer(2, "float32")
+            T.clear(out)
+            T.reducer_init(sums, 1)
+            for step in T.Pipelined(5):
+                if step == 4:
+                    break
+                for row in T.serial(2):
+                    for j in T.Parallel(256):
+                        T.reducer_update(sums[row], x[step, row, j])
+                if is_read_each_trip:
+                    T.finalize_reducer(sums, out[step, :])
+            T.finalize_reducer(sums, out[4, :])
+
+    x = small_integers(5, 2, 256)
+    totals = x[:4].sum(2).cumsum(0) + 1
+    assert torch.equal(run(backend, program, x), torch.cat([totals * is_read_each_trip, totals[3:]]))
+    in_loop = source(program).partition("for (int step")[2].partition("\n  }\n")[0]
+    assert ("shfl" in in_loop) == is_read_each_trip
+
+
+def test_each_warpgroup_may_pick_its_named_barrier(backend):
+    @T.prim_func
+    def program(x: T.Tensor((256,)), out: T.Tensor((256,))):
+        with T.Kernel(1, threads=256):
+            tile, i = T.alloc_shared(256, "float32"), T.get_thread_binding()
+            tile[i] = x[i]
+            T.sync_threads(i // 128 + 1, 128)
+            out[i] = tile[i ^ 127]
+
+    x = torch.arange(256.0)
+    assert torch.equal(run(backend, program, x), x.view(2, 128).flip(1).flatten())
+
+
+def test_a_loop_that_only_reads_keeps_several_trips_in_flight(backend):
+    @T.prim_func
+    def program(x: T.Tensor((19, 128, 2), "float16"), out: T.Tensor((128,), "float16")):
+        with T.Kernel(1):
+            i, pair, total = T.get_thread_binding(), T.alloc_local(2, "float16"), T.alloc_var("float16")
+            for row in T.serial(19):
+                T.copy(x[row, i, :], pair)
+                total += pair[0] * pair[1]
+            out[i] = total
+
+    x = small_integers(19, 128, 2, dtype="float16")
+    assert torch.equal(run(backend, program, x), x.prod(2).sum(0))
+    assert "#pragma unroll 8" in source(program) and "(128, 1)" in source(program)

@@ -8,10 +8,10 @@ from zellige.cuda.emit.formats import c_type, held_as
 from zellige.cuda.emit.instructions import INSTRUCTIONS
 from zellige.cuda.emit.memory import Accesses
 from zellige.cuda.emit.source import bare
+from zellige.cuda.emit.unrolling import pragma_for
 from zellige.ir import Block, Call, Const, Expr, For, If, Jump, Let, Region, Stmt, Store, While
 
 _PRINTERS = {**CALLS, **INSTRUCTIONS}
-_PRAGMAS = {"unroll": "#pragma unroll", "vectorized": "#pragma unroll", "pipelined": "#pragma unroll 1"}
 
 
 def print_block(out: Accesses, block: Block) -> None:
@@ -61,7 +61,7 @@ def _for(out: Accesses, loop: For) -> None:
     source, extent = out.source, _alone(out, loop.extent)
     if loop.extent.args:
         extent = source.constant(c_type(held_as(loop.extent)), extent, f"{loop.var.name}_end")
-    if pragma := _PRAGMAS.get(loop.kind):
+    if pragma := pragma_for(loop):
         source.line(pragma)
     out.loops.append(loop.var)
     name = out.bind(loop.var)

@@ -1,0 +1,34 @@
+"""How far NVRTC is told to unroll a loop."""
+
+from __future__ import annotations
+
+import math
+
+from zellige.ir import Block, Const, For, Let, Stmt, Store, walk
+
+_PRAGMAS = {"unroll": "#pragma unroll", "vectorized": "#pragma unroll", "pipelined": "#pragma unroll 1"}
+_TRIPS_IN_FLIGHT, _MOST_STREAMING_STATEMENTS = 8, 32
+
+
+def pragma_for(loop: For) -> str | None:
+    return f"#pragma unroll {_TRIPS_IN_FLIGHT}" if only_streams(loop) else _PRAGMAS.get(loop.kind)
+
+
+def only_streams(loop: Stmt) -> bool:
+    """Whether a short trip reads tensors and writes none. NVRTC would unroll too few to hide the latency."""
+    if not (isinstance(loop, For) and loop.kind == "serial" and isinstance(loop.extent, Const)):
+        return False
+    if _size(loop.body) > _MOST_STREAMING_STATEMENTS:
+        return False
+    return {each.is_write for each in walk.accesses(loop.body) if each.buffer.scope == "global"} == {False}
+
+
+def _size(block: Block) -> float:
+    """The statements that unrolling leaves; infinite if a load cannot pass one of them."""
+    total = 0.0
+    for stmt in block:
+        if isinstance(stmt, For) and stmt.kind in ("unroll", "vectorized"):
+            total += stmt.extent.hi * _size(stmt.body)
+        else:
+            total += 1 if isinstance(stmt, Let | Store) or walk.is_call(stmt, "move", "extern") else math.inf
+    return total

@@ -93,6 +93,24 @@ def test_only_what_the_plan_never_writes_is_read_before_the_wait():
     assert early[:3] == [[], [], [1]]
 
 
+NORMED = [(100, torch.float32), (576, torch.bfloat16), (2048, torch.bfloat16), (5120, torch.float16)]
+
+
+@pytest.mark.parametrize(("target", "k", "dtype"), on(("simulator", 200, torch.float32), gpu=NORMED))
+def test_a_norm_is_the_prologue_of_its_products(target, k, dtype, plans):
+    tensors = torch.randn(1, k), torch.randn(k), torch.randn(k), torch.randn(k, k) / k**0.5
+    x, gain, bias, weight = tensors = [each.to(dtype) for each in tensors]
+
+    def body(x, gain, bias, weight):
+        normed = R.nn.layer_norm(x := R.tanh(x), gain, bias, -1)
+        return R.linear(R.linear(normed, weight, bias), weight) + normed + x
+
+    normed = F.layer_norm(x := x.float().tanh(), (k,), gain.float(), bias.float())
+    expected = (normed @ weight.float().T + bias) @ weight.float().T + normed + x
+    assert (run(target, body, *tensors) - expected).norm() < 0.01 * expected.norm()
+    assert [step.formula.kind for step in plans[0].steps] == ["together", "matmul"]
+
+
 LENGTHS = [(k, dtype) for k in (256, 1000, 4104, 14336, 40000) for dtype in (torch.bfloat16, torch.float32)]
 
 

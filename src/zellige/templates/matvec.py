@@ -51,8 +51,8 @@ def _held(length: int, dtype: Any, element: Callable[[Any], Any]) -> Any:
     return registers
 
 
-def _dense_sums(row: Callable[[Any], Any], b: Factor, batch: Any, first: Any, held: Held) -> Any:
-    """A shared tile, whose rows add up to the results."""
+def _dense_sums(prepare: Callable[[], Any], b: Factor, batch: Any, first: Any, held: Held) -> Any:
+    """A shared tile, whose rows add up to the results. `prepare()` gives the function for an input."""
     dtype, thread = b.buffer.dtype, T.get_thread_binding()
     length, partials = _VECTOR_BYTES // dtype.bytes, T.alloc_shared((held.cols, held.threads), T.float32)
     starts = [(run * held.threads + thread) * length for run in range(held.runs)]
@@ -60,6 +60,7 @@ def _dense_sums(row: Callable[[Any], Any], b: Factor, batch: Any, first: Any, he
         [_held(length, dtype, lambda i: b.at(batch, first + j, start + i)) for start in starts]
         for j in range(held.cols)
     ]
+    row = prepare()
     inputs, sums = [_held(length, dtype, lambda i: row(start + i)) for start in starts], _zeros(held.cols)
     for j, weights in enumerate(columns):
         for x, w in zip(inputs, weights, strict=True):
@@ -70,7 +71,7 @@ def _dense_sums(row: Callable[[Any], Any], b: Factor, batch: Any, first: Any, he
     return partials
 
 
-def _packed_sums(row: Callable[[Any], Any], b: Weights, panel: Any, held: Held) -> Any:
+def _packed_sums(prepare: Callable[[], Any], b: Weights, panel: Any, held: Held) -> Any:
     """As `_dense_sums`, on tensor cores. Four words of a column are a run, and a chunk has eight.
 
     The right operand has a column for each run's inputs. A warp's vectors hold two runs, in the rows 0 to 3
@@ -104,7 +105,7 @@ def _packed_sums(row: Callable[[Any], Any], b: Weights, panel: Any, held: Held) 
                 "float32", "m16n8k16", "row", "col", dtype, dtype, "float32", left, 0, right, 0, sums, at
             )
 
-    loaded, sums = [load(first) for first in firsts[:_HELD_CHUNKS]], _zeros(4)
+    loaded, row, sums = [load(first) for first in firsts[:_HELD_CHUNKS]], prepare(), _zeros(4)
     for number, first in enumerate(firsts):
         (scales, *vectors), dots = loaded[number], _zeros(12)
         starts = ((first + own) * span + 2 * word + 8 * n for n in range(span // 8))
@@ -144,9 +145,18 @@ def expert_of(routing: Routing, row: Any) -> Band:
 
 
 def multiply_held(
-    a: Factor, b: Factor | Weights, out: Any, held: Held, epilogue: Epilogue, find: Callable[..., Band]
+    a: Factor,
+    b: Factor | Weights,
+    out: Any,
+    held: Held,
+    epilogue: Epilogue,
+    find: Callable[..., Band],
+    ahead: Callable[..., tuple[Factor, Epilogue]] | None = None,
 ) -> Grid:
-    """`out = epilogue(a @ b)`. `find(row, batch)` gives the band of each row, whose batch is that of `b`."""
+    """`out = epilogue(a @ b)`. `find(row, batch)` gives the band of each row, whose batch is that of `b`.
+
+    `ahead(batch, row, first column)` works while the weights arrive, and gives another `a` and `epilogue`.
+    """
     (*batches, m, n), (cols, _, threads) = out.shape, held
 
     def body(col: Any, row: Any, plane: Any) -> None:
@@ -155,15 +165,20 @@ def multiply_held(
         hints = tracer.open_launch("a product").hints
         hints["streamed"] = (*hints.get("streamed", ()), b[0].buffer.name)
         band = find(row, batch)
+        finish = epilogue
+
+        def prepare() -> Callable[[Any], Any]:
+            nonlocal finish
+            left, finish = ahead(batch, row, first) if ahead else (a, epilogue)
+            return lambda k: T.if_then_else(k < a.depth, left.at(batch, row, k), 0)
+
         if isinstance(b, Weights):
-            partials = _packed_sums(
-                lambda k: a.at(batch, row, k), b, col + sum(band.batch) * n // PANEL, held
-            )
+            partials = _packed_sums(prepare, b, col + sum(band.batch) * n // PANEL, held)
         else:
-            partials = _dense_sums(lambda k: a.at(batch, row, k), b, band.batch, first, held)
+            partials = _dense_sums(prepare, b, band.batch, first, held)
         total = T.alloc_fragment((cols,), T.float32)
         T.reduce_sum(partials, total, dim=1)
         for j in T.Parallel(cols):
-            out[*batch, row, first + j] = epilogue(band.kept(total[j], 0), batch, row, first + j)
+            out[*batch, row, first + j] = finish(band.kept(total[j], 0), batch, row, first + j)
 
     return Grid((T.ceildiv(n, cols), m, math.prod(batches)), threads, body)

@@ -1,8 +1,8 @@
 """Closes the gaps between the kernels of a GPU's plan that streams weights past a few rows.
 
 Each launch costs over a microsecond, in which no weight moves. So short kernels that do not depend on each
-other share a launch, as do products of the same rows. And each kernel starts while those before it still run,
-and reads what the plan never writes, such as its weights, before it waits for them.
+other share a launch, as do products of the same rows, and the norm of their one row. And each product starts
+while the kernels before it still run, and reads what the plan never writes before it waits for them.
 """
 
 from __future__ import annotations
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 _FEW_ROWS, _FEW_ELEMENTS, _MOST_MEMBERS = 64, 2**17, 16
 _LEAST_STREAMED_ELEMS = 2**12
+_MOST_REPEATED = 2**15
+"""Of a product's columns, and four times a row's elements: beyond it a prologue costs more than a launch."""
 
 
 def _streams_weights(step: Step) -> bool:
@@ -79,15 +81,32 @@ def _share_launches(steps: Sequence[Step]) -> list[list[Step]]:
     return launches
 
 
+def _is_prologue(before: Sequence[Step], products: Sequence[Step]) -> bool:
+    """Whether `before` is a norm of the one row that `products` multiply, which each block can repeat."""
+    row, norm, product = before[0].operands[-1], before[0].formula, products[0].formula
+    if not (norm and product and len(before) == 1 and _company(before[0]) and _streams_weights(products[0])):
+        return False
+    stored = {operand.base for operand in before[0].operands[-len(norm.stores) :]}
+    return (
+        (norm.kind, row.shape) == ("rows", (1, *norm.extents))
+        and (row, product.anchor.routing, product.anchor.bits) == (products[0].operands[0], "", 0)
+        and max(row.shape[1] * 4, *(step.operands[-1].shape[-1] for step in products)) <= _MOST_REPEATED
+        and all(operand.base not in stored for step in products for operand in step.operands[1:])
+    )
+
+
 def close_gaps(steps: list[Step], written_inputs: Collection[int]) -> list[Step]:
     if not any(map(_streams_weights, steps)):
         return steps
     launches = _share_launches(steps)
+    for n in reversed(range(1, len(launches))):
+        if _is_prologue(launches[n - 1], launches[n]):
+            launches[n - 1] += launches.pop(n)
     steps = list(map(_joined, launches))
     # These always run. The first and the last wait at once, which keeps other work out of the overlap.
     static = [(n, step.formula) for n, step in enumerate(steps) if step.formula and not step.formula.symbols]
     for n, formula in static[1:-1]:
-        if _streams_weights(launches[n][0]):
+        if _streams_weights(launches[n][-1]):
             homes = (home(operand.base) for operand in steps[n].operands)
             settled = (
                 number

@@ -41,7 +41,9 @@ def choose(formula: Formula, machine: Machine, m: int, in_bytes: int, out_bytes:
     return quantized.choose_quantized(machine, rows, n * busy, k, in_bytes, bits, k // arrays[2].shape[1])
 
 
-def multiply(product: Product, arrays: Sequence[Any], schedule: Any, epilogue: Epilogue) -> list[Grid]:
+def multiply(
+    product: Product, arrays: Sequence[Any], schedule: Any, epilogue: Epilogue, ahead: Any
+) -> list[Grid]:
     (a, b, *rest), out, (flip_a, flip_b, panel, row_axes, bits, routing) = arrays, arrays[-1], product
     left, m, route = Factor(a, not flip_a, 0, row_axes), out.shape[-2], rest[bool(bits)]
     right: Any = Factor(b, flip_b, panel)
@@ -54,7 +56,7 @@ def multiply(product: Product, arrays: Sequence[Any], schedule: Any, epilogue: E
         return Band(row, left.depth, (natural(route[row], "pick"),) if routing else batch, None, 1)
 
     if isinstance(schedule, matvec.Held):
-        return [matvec.multiply_held(left, right, out, schedule, epilogue, find)]
+        return [matvec.multiply_held(left, right, out, schedule, epilogue, find, ahead)]
     if bits and not routing:
         return quantized.multiply_quantized(a, right, out, schedule, epilogue)
     right = _Stacked(right, schedule.swapped, panel=out.shape[-1]) if bits else right

@@ -23,6 +23,8 @@ from zellige.graph.types import widened
 from zellige.language import program, values
 from zellige.templates.grids import Grid, launch, side_by_side
 from zellige.templates.long_sums import sum_in_runs
+from zellige.templates.matmul import Factor
+from zellige.templates.matvec import Held
 
 _DEEPEST_EXPRESSION = 6
 
@@ -190,34 +192,61 @@ class _Tracer:
     columns = rows
 
     def together(self, schedules: Sequence[Any]) -> list[Grid]:
-        arrays, members = iter(self.arrays), []
-        for formula, schedule in zip(self.formula.anchor, schedules, strict=True):
-            tracer = _Tracer(formula, {}, list(islice(arrays, len(formula.arrays))), self.finds_races)
-            members.append(getattr(tracer, formula.kind)(schedule))
-        return [functools.reduce(side_by_side, grids) for grids in zip(*members, strict=True)]
+        arrays, formulas = iter(self.arrays), self.formula.anchor
+        tracers = [_Tracer(f, {}, list(islice(arrays, len(f.arrays))), self.finds_races) for f in formulas]
+        members = list(zip(tracers, schedules, strict=True))
+        (first, tile), *rest = members
+        if (formulas[0].kind, formulas[-1].kind) != ("rows", "matmul"):
+            grids = [getattr(tracer, tracer.formula.kind)(schedule) for tracer, schedule in members]
+        elif isinstance(schedules[-1], Held):
+            grids = [
+                first.rows(tile),
+                *(each.matmul(held, lambda: first.own_row(tile)) for each, held in rest),
+            ]
+        else:
+            return [grid for tracer, each in members for grid in getattr(tracer, tracer.formula.kind)(each)]
+        return [functools.reduce(side_by_side, each) for each in zip(*grids, strict=True)]
 
-    def matmul(self, schedule: Any) -> list[Grid]:
+    def own_row(self, tile: Tile) -> Any:
+        """The one row that is its root, computed again in this block's shared memory."""
+        row = T.alloc_shared((1, tile.cols), self.arrays[-1].dtype)
+        alone = self.formula._replace(stores=self.formula.stores[-1:])
+        _RowBlock(_Tracer(alone, {}, [*self.arrays[:-1], row], self.finds_races), tile, 0).trace(())
+        return row
+
+    def matmul(self, schedule: Any, prologue: Callable[[], Any] | None = None) -> list[Grid]:
         formula = self.formula
-        (number,) = formula.stores
-        shape = formula.arrays[-1].shape
+        (number,), (anchor,), shape = formula.stores, self.anchors, formula.arrays[-1].shape
         own = tuple(Symbol("p", most=2**62) for _ in shape)
-        keeps_columns = formula.extents[-1:] == shape[-1:]
-        (anchor,) = self.anchors
 
-        def epilogue(total: Any, batch: tuple[Any, ...], row: Any, col: Any) -> Any:
-            product = _Element(self, dict(zip(own, (*batch, row, col), strict=True)), {anchor: lambda: total})
-            if keeps_columns:
-                return self.at(product.index(t.flat_index(own[:-1], shape[:-1])), col, product.held).value(
-                    number
-                )
+        def at(held: Mapping[int, Any], batch: tuple[Any, ...], row: Any, col: Any) -> _Element:
+            product = _Element(self, dict(zip(own, (*batch, row, col), strict=True)), {})
+            if formula.extents[-1:] == shape[-1:]:
+                return self.at(product.index(t.flat_index(own[:-1], shape[:-1])), col, held)
             index = t.reindex(own, shape, formula.extents)
             place = {
                 ROW: t.flat_index(index[:-1], formula.extents[:-1]),
                 **dict(zip(formula.counters, index, strict=True)),
             }
-            return _Element(self, {s: product.index(i) for s, i in place.items()}, product.held).value(number)
+            return _Element(self, {s: product.index(i) for s, i in place.items()}, held)
 
-        return products.multiply(formula.anchor, self.arrays, schedule, epilogue)
+        def epilogue(total: Any, *place: Any, loaded: Sequence[tuple[int, Any]] = ()) -> Any:
+            held = {n: lambda value=value: value for n, value in (*loaded, (anchor, total))}
+            return at(held, *place).value(number)
+
+        def ahead(batch: tuple[Any, ...], row: Any, first: Any) -> tuple[Factor, Any]:
+            loads = ((n, term.dtype) for n, term in enumerate(formula.terms) if term.kind == "load")
+            tiles = {n: T.alloc_fragment((schedule.cols,), dtype) for n, dtype in loads}
+            for n, tile in tiles.items():
+                for j in T.Parallel(schedule.cols):
+                    tile[j] = at({}, batch, row, first + j).value(n)
+
+            def finish(total: Any, *place: Any) -> Any:
+                return epilogue(total, *place, loaded=[(n, x[place[2] - first]) for n, x in tiles.items()])
+
+            return Factor(prologue() if prologue else self.arrays[0], not formula.anchor.transpose_a), finish
+
+        return products.multiply(formula.anchor, self.arrays, schedule, epilogue, ahead)
 
     def attention(self, tiles: Any) -> list[Grid]:
         formula, index = self.formula, self.formula.anchor.place

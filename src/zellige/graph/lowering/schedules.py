@@ -210,6 +210,10 @@ def _attention_schedule(formula: Formula, sizes: Mapping[Symbol, int], machine: 
 
 def _common_schedules(formulas: Sequence[Formula], machine: Machine) -> tuple[Any, ...]:
     """For one launch. Products get the tiles of one that has all their columns."""
+    if (formulas[0].kind, formulas[-1].kind) == ("rows", "matmul"):
+        tile: Any = choose_schedule(formulas[0], {}, machine)
+        rest = _common_schedules(formulas[1:], machine)
+        return tile._replace(threads=rest[0].threads), *rest
     if formulas[0].kind == "matmul":
         *operands, out = formulas[0].arrays
         wide = out._replace(shape=(*out.shape[:-1], sum(each.arrays[-1].shape[-1] for each in formulas)))

@@ -68,7 +68,9 @@ def grids(
             """In integers, since `or` and `and` would become a branch for each score."""
             return state(*at) & T.Select(visible(*at), LISTED, LISTED | PARTIAL) == LISTED
 
-        rules["visible"] = is_seen
+        # The forward pass masks only in partial blocks, if each of its tiles lies in one.
+        if "result" in given or tiles.packed or anchor.block[0] % tiles.rows or anchor.block[1] % tiles.keys:
+            rules["visible"] = is_seen
         rules |= {"blocks": Blocks(state, *anchor.block), "skips": tuple(differs)}
     elif "visible" in terms or ("bias" in terms and anchor.has_statistics):
         used = set(_symbols_under(formula, [terms[role] for role in ("bias", "visible") if role in terms]))

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from zellige.graph import dims
 from zellige.graph.lowering import tensors as t
 from zellige.graph.lowering.fusion import Group, fuse
 from zellige.graph.lowering.overwrites import overwriters
@@ -18,6 +19,8 @@ from zellige.graph.types import Dims
 _MOST_READS = 200
 _MOST_ARRAYS = 30
 """Of one kernel. Its launcher tests each pair of them for an overlap."""
+_LARGE = 2**20
+"""So many elements hide a launch, and a shorter kernel moves them faster."""
 
 
 def _reads(update: Tensor) -> list[tuple[Tensor, Dims]]:
@@ -56,7 +59,7 @@ def fuse_with_sweeps(tensors: Sequence[Tensor], results: Sequence[Tensor], is_gp
     arrays: dict[Group, set[Tensor]] = {}
     for family in dict.fromkeys(map(tuple, families.values())):
         group = latest.get(shape := family[0].shape)
-        if group is None or len(arrays[group]) >= _MOST_ARRAYS:
+        if group is None or len(arrays[group]) >= _MOST_ARRAYS or dims.bounds(group.root.size)[0] >= _LARGE:
             latest[shape] = group = Group(family[0], shape)
             group.anchor, arrays[group] = group.root, set()
         for x in family:

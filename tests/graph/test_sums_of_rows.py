@@ -9,7 +9,7 @@ from zellige.graph import R
 from zellige.graph.lowering import schedules
 
 
-@pytest.mark.parametrize("shape", [(1030, 20), (2, 600, 3)])
+@pytest.mark.parametrize("shape", [(1030, 20), (2, 600, 3), (2, 32771, 1)])
 def test_a_last_run_of_rows_may_be_short(backend, shape):
     x = -torch.randint(1, 9, shape, device=backend.device).float()
     built = graph.build(

@@ -23,11 +23,8 @@ from zellige.graph.types import StructInfo
 
 Axis = int | Iterable[int] | None
 
-_LONGEST_SERIAL_SUM = 32768
-_FEW_ROWS, _MOST_PARTS = 256, 512
-_MANY_COLUMNS, _LONG_COLUMN = 16384, 512
-_SMALL_FACTORS = 720720 * 16
-"""A multiple of 256 and of every number up to 16: its gcd with a length gives counts of equal parts."""
+_LONG_ROW, _FEW_ROWS, _RUN = 32768, 256, 4096
+_LONG_COLUMN, _MANY_COLUMNS, _MOST_PARTS = 512, 16384, 512
 
 
 def _reduced_type(
@@ -50,27 +47,35 @@ def wide(x: t.Tensor) -> t.Tensor:
     return t.cast(x, types.widened(x.dtype))
 
 
-def _run_across(length: dims.Dim, results: dims.Dim) -> int:
-    """How much of a strided axis one block should take, or 0 if there are blocks enough with all of it."""
-    is_long = dims.bounds(length)[1] >= _LONG_COLUMN
-    if not (is_long and isinstance(results, int) and 0 < results <= _MANY_COLUMNS):
+def _run_length(length: dims.Dim, results: dims.Dim, is_across: bool, axes: int, inner: dims.Dim) -> int:
+    """How many terms one block should take, or 0 for all. They lie along `axes`, `inner` of them together."""
+    if not isinstance(results, int) or not results:
+        return 0
+    if not is_across:  # One axis of any length may be a softmax's, which is best left in one kernel.
+        is_long = length > _LONG_ROW if isinstance(length, int) else axes > 1
+        if not is_long or results >= _FEW_ROWS * (4 if axes > 1 else 1):
+            return 0
+        sizes = sorted(range(_RUN // 4, _RUN * 4), key=lambda n: abs(n - _RUN)) * isinstance(inner, int)
+        return next((n for n in sizes if inner % n == 0 or (n % inner == 0 and length % n == 0)), _RUN)
+    if dims.bounds(length)[1] < _LONG_COLUMN or results > _MANY_COLUMNS:
         return 0
     share = length // _MOST_PARTS if isinstance(length, int) else 32
-    return 1 << builtins.min(builtins.max(share, 4096 // results, 8), 1024).bit_length() - 1
+    return 1 << builtins.min(builtins.max(share, _RUN // results, 8), 1024).bit_length() - 1
 
 
-def _in_runs(name: str, rows: t.Tensor, run: int, dtype: str) -> t.Tensor:
+def _in_runs(name: str, rows: t.Tensor, run: int, dtype: str, is_across: bool) -> t.Tensor:
     """First each run of the last axis, which `fusion` may leave to a kernel that has the terms anyway."""
-    (length, width), kind = (rows.shape[-1], dims.product(rows.shape[:-1])), dtypes.parse(dtype)
-    matrix, parts = t.permute(t.reshape(rows, (width, length)), (1, 0)), dims.ceildiv(length, run)
+    length, count, kind = rows.shape[-1], dims.product(rows.shape[:-1]), dtypes.parse(dtype)
+    rows, parts = t.reshape(rows, (count, length)), dims.ceildiv(length, run)
     if length % run != 0:
         ends = (-math.inf, math.inf) if kind.is_float else (kind.lowest, kind.highest)
-        neutral = t.literal({"sum": 0, "max": ends[0], "min": ends[1]}[name], (parts * run, width), dtype)
-        longer = t.window(matrix, {0: (0, parts * run, 1)})
-        matrix = t.apply("choose", before(longer.shape, {0: 1}, length), longer, neutral, dtype=dtype)
-    terms = t.permute(t.reshape(matrix, (parts, run, width)), (0, 2, 1))
-    partial = t.Reduce([terms], (parts, width), types.widened(dtype), name, True, length)
-    return t.Reduce([t.permute(partial, (1, 0))], (width,), dtype, name, True)
+        rows = t.window(rows, {1: (0, parts * run, 1)})
+        neutral = number_like({"sum": 0, "max": ends[0], "min": ends[1]}[name], rows)
+        rows = t.apply("choose", before(rows.shape, {1: 1}, length), rows, neutral, dtype=dtype)
+    order = (1, 0) if is_across else (0, 1)
+    terms = t.permute(t.reshape(rows, (count, parts, run)), (*order, 2))
+    partial = t.Reduce([terms], terms.shape[:2], types.widened(dtype), name, is_across, length)
+    return t.Reduce([t.permute(partial, order)], (count,), dtype, name, is_across)
 
 
 def reduce(name: str, x: t.Tensor, axes: Sequence[int] | None) -> t.Tensor:
@@ -84,16 +89,10 @@ def reduce(name: str, x: t.Tensor, axes: Sequence[int] | None) -> t.Tensor:
     varying = [axis for axis, extent in enumerate(x.shape) if extent != 1]
     is_across = (t.innermost_axis(x) or varying[-1]) in kept
     rows = t.reshape(t.permute(x, kept + reduced), [*outer, length])
-    if is_across and (run := _run_across(length, dims.product(outer))) and x.dtype != "bool":
-        return t.reshape(_in_runs(name, rows, run, x.dtype), result)
-    is_long = isinstance(length, int) and length > _LONGEST_SERIAL_SUM
-    are_few = dims.bounds(dims.product(outer))[1] < _FEW_ROWS
-    if is_long and are_few and (common := math.gcd(length, _SMALL_FACTORS)) > 1:
-        # Few long rows would leave most workers idle, so reduce parts of each first.
-        parts = next(p for p in range(_MOST_PARTS, 0, -1) if common % p == 0)
-        partial = t.reshape(rows, [*outer, parts, length // parts])
-        rows = t.Reduce([partial], (*outer, parts), wide(x).dtype, name, False)
-        is_across = False
+    inner = dims.product(x.shape[builtins.max(set(varying) & set(kept), default=-1) + 1 :])
+    run = _run_length(length, dims.product(outer), is_across, len(set(varying) - set(kept)), inner)
+    if run and x.dtype != "bool":
+        return t.reshape(_in_runs(name, rows, run, x.dtype, is_across), result)
     return t.reshape(t.Reduce([rows], tuple(outer), x.dtype, name, is_across), result)
 
 

@@ -45,3 +45,16 @@ def test_updates_read_what_the_others_replace(device):
             torch.compile(function, backend="zellige")(*ours)
         torch.testing.assert_close(ours, theirs)
         assert not found.fallbacks, str(found)
+
+
+def test_items_that_share_memory_are_written_in_turn():
+    def function(a, b, c):
+        torch._foreach_add_([b, c], [a, b], alpha=2)
+        torch._foreach_mul_([a, a], [3, 5])
+        torch._foreach_copy_([b[0], b[1]], [b[1], b[0]])
+        torch._foreach_mul_([c[0, 0], a], c[0, 0])
+
+    ours = [torch.randn(2, 3) for _ in range(3)]
+    function(*(theirs := copy.deepcopy(ours)))
+    torch.compile(function, backend="zellige", fullgraph=True)(*ours)
+    torch.testing.assert_close(ours, theirs)

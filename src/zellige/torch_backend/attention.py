@@ -206,10 +206,13 @@ def keep_whole(graph: Any) -> bool:
     calls = [node for node in calls if getattr(node.meta.get("example_value"), "requires_grad", False)]
     for node in calls:
         example, heads = node.meta["example_value"], tuple(map(_unrepeated, node.args[1:3]))
-        both: Any = (*heads, *node.args[1:3])
-        unwritten = (x and not x.meta["example_value"]._version for x in both)
+        both: Any = [x and x.meta["example_value"] for x in (*heads, *node.args[1:3])]
+        alike = (
+            x is not None and not x._version and x.requires_grad == both[n % 2].requires_grad
+            for n, x in enumerate(both)
+        )
         order = None if example.is_nested else program.dense_order(example)
-        node.args = order or [0, 1, 2, 3], heads if heads[1:] and all(unwritten) else (), *node.args
+        node.args = order or [0, 1, 2, 3], heads if heads[1:] and all(alike) else (), *node.args
         node.target = _mended
     layers = graph.find_nodes(op="call_function", target=F.multi_head_attention_forward)
     for node in (layers := [node for node in layers if node.meta["example_value"][0].requires_grad]):

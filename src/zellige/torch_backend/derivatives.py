@@ -55,6 +55,8 @@ def refusing_second_derivatives(compiled: Callable[..., Any]) -> Callable[..., A
             anchor = _Anchor.apply(*sources)
         results = compiled(*args)
         if anchor.grad_fn and (node := _compiled_node((*results, *args), anchor.grad_fn._sequence_nr())):
+            # No saved tensor is overwritten, so any call may retain its graph.
+            node._forward_cls.metadata.bw_donated_idxs = []
             node.register_hook(functools.partial(_mark_gradients, anchor))
             if any(type(x) is torch.Tensor and usual_bytes(x) >= saving.LARGE_BYTES for x in results):
                 # Compiled autograd, and a subclass's gradient, need the zeros.

@@ -67,6 +67,8 @@ def _last_layer(loss: Node) -> Any:
     is_usual = len(loss.args) == len(loss.all_input_nodes) == 2 and _example(loss).requires_grad
     if not is_usual or _example(loss).dim() or not _is_plain(*map(_example, loss.args), **loss.kwargs):
         return None
+    if any(getattr(node.target, "__name__", "") == "_get_data_attr" for node in loss.graph.nodes):
+        return None  # A write through `.data` would leave no trace.
     node: Any = loss.args[0]
     tokens, classes = _example(node).shape
     while len(node.users) == 1 and node.target in _KEEPS_ELEMENTS:

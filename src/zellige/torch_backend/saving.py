@@ -7,11 +7,14 @@ uses, which would change all later ones, and saving a tensor that the caller is 
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Container
 from typing import Any
+from unittest import mock
 
 import torch
-from torch.fx import GraphModule, Node
+from torch._prims import rng_prims
+from torch.fx import GraphModule, Node, map_arg
 from torch.utils.checkpoint import CheckpointPolicy
 
 from zellige.graph.aten.program import SYMBOLIC, aten, usual_bytes
@@ -98,6 +101,30 @@ def _recompute_masks(joint: GraphModule) -> None:
             nodes += node.all_input_nodes
 
 
+def _save_draws(joint: GraphModule) -> None:
+    """Under a memory budget most would be drawn anew. Another library's operator may draw too."""
+    for node in joint.graph.nodes:
+        is_foreign = not getattr(node.target, "namespace", "aten").startswith(("aten", "prims", "zellige"))
+        if is_foreign or torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+            node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
+
+
+def _choose_saved(choose: Any, graph: Any, nodes: Any, memory_budget: float = 1) -> list[Node]:
+    """Torch would compute again even what must be saved at a budget of 0, and near 0 would save tuples."""
+    saved = choose(graph, nodes, max(memory_budget, 1e-9))
+    return [
+        x for node in saved for x in (node.users if type(node.meta.get("val")) in (tuple, list) else [node])
+    ]
+
+
+def _describe_repeated_draws(backward: GraphModule) -> None:
+    """Torch leaves out the example of a draw that a checkpoint repeats."""
+    for node in backward.graph.find_nodes(op="call_function", target=rng_prims.run_with_rng_state):
+        (_, draw, *args), named = map_arg((node.args, node.kwargs), lambda each: each.meta.get("val"))
+        with torch._guards.detect_fake_mode():  # type: ignore[union-attr]
+            node.meta["val"] = draw(*args, **named)
+
+
 def _is_view(node: Node) -> bool:
     return getattr(node.target, "is_view", False) or node.target is aten._unsafe_view.default
 
@@ -106,19 +133,23 @@ def split(joint: GraphModule, *args: Any, **named: Any) -> tuple[GraphModule, Gr
     """The forward and backward graphs."""
     from torch._functorch import config, partitioners
 
-    if _has_unused_draws(joint):
-        with keeping_draws(True):
-            forward, backward = partitioners.default_partition(joint, *args, **named)
+    if keeps := _has_unused_draws(joint):
+        divide: Any = partitioners.default_partition
     else:
+        divide = partitioners.min_cut_rematerialization_partition
         _respell_views(joint)
         _share_casts(joint)
         _spare_writable_tensors(joint, named["num_fwd_outputs"], named["static_lifetime_input_indices"] or ())
         _recompute_masks(joint)
-        # Its search for equal calls would also merge some draws, and operators of other libraries.
-        # A saved view may have gaps, and graphs take dense tensors.
-        with keeping_draws(False), config.patch(cse=False, recompute_views=True):
-            forward, backward = partitioners.min_cut_rematerialization_partition(joint, *args, **named)
+        _save_draws(joint)
+    choose = functools.partial(_choose_saved, partitioners.choose_saved_values_set)
+    # Its search for equal calls would also merge some draws, and operators of other libraries.
+    # A saved view may have gaps, and graphs take dense tensors. Nor do they take generators.
+    settings = config.patch(cse=False, recompute_views=True, graphsafe_rng_functionalization=False)
+    with keeping_draws(keeps), settings, mock.patch.object(partitioners, "choose_saved_values_set", choose):
+        forward, backward = divide(joint, *args, **named)
     with keeping_draws(False):
         backward.graph.eliminate_dead_code()  # It would repeat the forward graph's draws.
+    _describe_repeated_draws(backward)
     backward.recompile()
     return forward, backward

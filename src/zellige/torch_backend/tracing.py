@@ -53,8 +53,10 @@ def _dropout(
     function: Callable[..., Any], input: torch.Tensor, p: Any = 0.5, *args: Any, **kwargs: Any
 ) -> Any:
     """Traced, it returns a copy where it has nothing to drop, and a write to that would miss the input."""
-    result = function(input, p, *args, **kwargs)
     is_training = args[0] if args else kwargs.get("training", kwargs.get("train", True))
+    if is_training and type(p) in (int, float) and p == 1:  # Eager mode draws nothing for this.
+        return input.mul_(0) if any(args[1:]) or kwargs.get("inplace") else input * 0
+    result = function(input, p, *args, **kwargs)
     return result if is_training and (isinstance(p, torch.SymFloat) or p != 0) else input
 
 
@@ -79,7 +81,21 @@ def _loss(function: Callable[..., Any], input: torch.Tensor, target: Any, *args:
     return result.to(like.dtype) if like.is_floating_point() else result
 
 
+def _in_turn(function: Callable[..., Any], written: Any, *args: Any, **kwargs: Any) -> Any:
+    """Traced, a `_foreach` operator reads all items before it writes any, also where they share memory."""
+    given: Any = written, *args, *kwargs.values()
+    turns = {_storage_of(x): n for n, x in enumerate(written)}
+    lists = (x if isinstance(x, list | tuple) else [x] * len(written) for x in given)
+    if all(turns.get(_storage_of(x), n) == n for each in lists for n, x in enumerate(each)):
+        return function(written, *args, **kwargs)
+    for n in range(len(written)):
+        own = [x[n : n + 1] if isinstance(x, list | tuple) or getattr(x, "ndim", False) else x for x in given]
+        function(*own[: 1 + len(args)], **dict(zip(kwargs, own[1 + len(args) :], strict=True)))
+    return written
+
+
 _MENDS: dict[str, Callable[..., Any]] = {
+    **{name: _in_turn for name in dir(torch) if name.startswith("_foreach_") and name.endswith("_")},
     "fma": lambda _, a, b, c: a * b + c,  # Dynamo writes `addcmul_` with this operator of Inductor's.
     "one_hot": _one_hot,
     "quantile": _quantile,

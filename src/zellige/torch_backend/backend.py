@@ -32,6 +32,7 @@ _MODES: dict[str | None, dict[str, Any]] = {
     "max-autotune-no-cudagraphs": {"cuda_graphs": False},
 }
 """Inductor's modes, as options. Tiles come from a model of the machine, so there is nothing to tune."""
+_TAKE_POSITIONS = frozenset({"add", "sub", "rsub", "mul", "eq", "ne", "lt", "le", "gt", "ge"})
 
 
 def _bound_integer_arguments(sizes: Sizes) -> None:
@@ -40,6 +41,26 @@ def _bound_integer_arguments(sizes: Sizes) -> None:
         value, how, _ = sizes.sources[symbol]
         if how is None and not value.example.node.shape_env.frozen:
             guard_bool(value.example <= LARGEST_SYMBOL)
+
+
+def _pass_integers_as_tensors(program: Program, sizes: Sizes) -> None:
+    """A position that Python counts may be negative, so it is no size. As a tensor it changes no launch."""
+    tensors: dict[Any, Value] = {}
+    for node in program.nodes:
+        if node.may_write or node.op._opname not in _TAKE_POSITIONS or len(node.args) != 2:
+            continue
+        x, n = node.args
+        if isinstance(n, torch.SymInt) and type(x) is Value and x.example.dtype == torch.int64:
+            is_size = n.node.expr.free_symbols <= sizes.symbols.keys()
+            if (
+                not (is_size or n.node.shape_env.frozen)
+                and guard_bool(n < 2**63)
+                and guard_bool(n >= -(2**63))
+            ):
+                with x.example.fake_mode:
+                    tensor = Value(torch.empty((), dtype=torch.int64, device=x.example.device), data=n)
+                node.op = node.op.overloadpacket.Tensor
+                node.args = x, tensors.setdefault((n.node.expr, x.example.device), tensor)
 
 
 def _build(
@@ -59,6 +80,7 @@ def _build(
     while True:
         sizes = Sizes(program)
         _bound_integer_arguments(sizes)
+        _pass_integers_as_tensors(program, sizes)
         steps = partition(program, sizes, recordings)
         # A decomposition may fix a symbol's value, and what was imported before it then has stale types.
         if program.symbol_sources().keys() == sizes.sources.keys():

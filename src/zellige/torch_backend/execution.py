@@ -119,6 +119,9 @@ class _Writer:
 
     def spell(self, tree: Any) -> str:
         code = self.code
+        if type(tree) is Value and isinstance(tree.data, torch.SymInt):
+            full = functools.partial(torch.full, (), dtype=torch.int64, device=tree.example.device)
+            return f"{code.refer(full)}({self.spell(tree.data)})"
         if type(tree) is Value:
             return code.name(tree) if tree.data is None else code.refer(tree.data)
         if isinstance(tree, SYMBOLIC):

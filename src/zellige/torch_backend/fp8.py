@@ -39,17 +39,22 @@ def block_side(shape: Sequence[Any], dtype: torch.dtype) -> int:
     return next((side for side in _BLOCK_SIDES if fits and shape[1] % side == 0), 0)
 
 
+def _castable(x: torch.Tensor) -> torch.Tensor:
+    """The library's casts take no float16."""
+    return (x.float() if x.dtype == torch.float16 else x).contiguous()
+
+
 def quantised_weight(weight: torch.Tensor, is_transposed: bool, side: int) -> Any:
     """The data and scales. Nothing is kept: torch sees only some of the ways in which a weight changes."""
     matrix = weight.detach().T if is_transposed else weight.detach()
-    return quant.per_block_cast(matrix.contiguous(), "e4m3", (side, side))
+    return quant.per_block_cast(_castable(matrix), "e4m3", (side, side))
 
 
 @torch.library.custom_op("zellige::fp8_linear", mutates_args=())
 def fp8_linear(
     x: torch.Tensor, data: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor | None, side: int
 ) -> torch.Tensor:
-    rows = quant.per_token_cast(x.reshape(-1, x.shape[-1]).contiguous(), "e4m3", side)
+    rows = quant.per_token_cast(_castable(x.reshape(-1, x.shape[-1])), "e4m3", side)
     result = fp8_gemm(rows, (data, scales), bias, None, (1, side), (side, side), x.dtype)
     return result.view(*x.shape[:-1], data.shape[0])
 

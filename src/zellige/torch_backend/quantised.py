@@ -154,7 +154,7 @@ def quantise(
 ) -> nn.Module:
     """Replace the `nn.Linear` layers of `model` by ones that hold only quantised weights, and return it.
 
-    `skip` names layers to leave alone, as `model.named_modules()` does. So are those with hooks, and
+    `skip` names modules to leave alone, as `model.named_modules()` does. So are layers with hooks, and
     those whose input width is no multiple of 32. If `model` is itself a layer, the result is a new one.
     In "int8" and "int4", `group_size` weights share a scale, or as many as divide that and a layer's width.
     """
@@ -171,7 +171,8 @@ def quantise(
     converted: dict[int, nn.Module] = {}
     for name in list(layers):
         layer = layers.pop(name)  # So that each weight is freed as soon as it is converted.
-        if name in skipped or layer._forward_hooks or layer._forward_pre_hooks:
+        is_skipped = any(f"{name}.".startswith(f"{each}.") for each in skipped)
+        if is_skipped or layer._forward_hooks or layer._forward_pre_hooks:
             continue
         if type(layer) is not nn.Linear:
             if format != "fp8" and not isinstance(layer, QuantisedLinear | parametrize.ParametrizationList):

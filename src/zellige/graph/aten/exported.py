@@ -11,6 +11,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from zellige.errors import UnsupportedError
 from zellige.graph import dims
 from zellige.graph.arrays import to_numpy
+from zellige.graph.aten.complexes import split_complex
 from zellige.graph.aten.conversions import Unsupported, conformed, require
 from zellige.graph.aten.guards import checks_of, guards_of, take_guards
 from zellige.graph.aten.importer import Importer, Sizes
@@ -84,7 +85,7 @@ def from_exported_program(exported: Any, *, keep_params_as_input: bool = False) 
         require(isinstance(value.data, torch.Tensor), "it takes something other than tensors")
         return Constant(to_numpy(value.data.cpu().contiguous()))
 
-    recordings = Recordings.of(program)
+    split_complex(program, recordings := Recordings.of(program))
     scope = Blocks(Names(), is_dataflow=True)
     what, span = "the program's inputs", None
     try:

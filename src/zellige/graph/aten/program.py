@@ -5,6 +5,7 @@ Sizes that follow from the inputs' shapes are no nodes here. They stand in the a
 
 from __future__ import annotations
 
+import math
 import operator
 import re
 from collections.abc import Callable, Hashable, Iterator
@@ -33,7 +34,7 @@ UNDECLARED_WRITERS = frozenset({
 
 @dataclass(eq=False, slots=True)
 class Value:
-    """`example` is a fake tensor, or whatever else the tracer saw. Only a constant has `data`."""
+    """`example` is a fake tensor, or whatever else the tracer saw. Only a constant or a number has `data`."""
 
     example: Any
     producer: Node | None = None
@@ -184,6 +185,12 @@ def usual_bytes(tensor: torch.Tensor) -> int:
     return usual_size(tensor.numel()) * tensor.element_size()
 
 
+def _is_step(stride: Any, step: Any, extents: list[Any]) -> bool:
+    """Torch's strides take each of the `extents` inside them for at least 1."""
+    padded = (torch.sym_max(1, extent) for extent in extents)
+    return statically_known_true(stride == step) or statically_known_true(stride == math.prod(padded))
+
+
 def dense_order(tensor: torch.Tensor) -> list[int] | None:
     """The axes from the outermost in memory, if the tensor has neither gaps nor overlaps."""
     shape, strides = tensor.shape, tensor.stride()
@@ -192,7 +199,7 @@ def dense_order(tensor: torch.Tensor) -> list[int] | None:
     units = [axis for axis, size in enumerate(shape) if size_key(size) == 1]
     left, order, step = [axis for axis in range(len(shape)) if axis not in units], list[int](), 1
     while left:
-        fitting = (a for a in reversed(left) if statically_known_true(strides[a] == step))
+        fitting = (a for a in reversed(left) if _is_step(strides[a], step, [shape[n] for n in order]))
         if (axis := next(fitting, None)) is None:
             return None
         left.remove(axis)

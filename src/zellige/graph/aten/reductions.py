@@ -40,8 +40,8 @@ converts("cumprod")(lambda target, x, dim, dtype=None: R.cumprod(cast(x, target.
 
 @converts("topk")
 def _topk(target: Output, x: Expr, k: Any, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
-    found = R.topk(x, k, dim, largest=largest, dtype="int64")
-    return [found[0], found[1]]
+    found = R.topk(cast(x, "int32") if target.dtype == "bool" else x, k, dim, largest=largest, dtype="int64")
+    return [cast(found[0], target.dtype), found[1]]
 
 
 @converts("sort", "sort.stable")

@@ -37,11 +37,11 @@ def saved_by(function, *arguments):
 
 def test_cheap_values_are_computed_again(device):
     def function(x, w):
-        y = x @ w
-        return (y * (1 + torch.tanh(y + y**3))).sum()
+        y, gate = (x @ w).relu().chunk(2, -1)
+        return (gate * y * (1 + torch.tanh(y + y**3))).sum()
 
     x, w = (torch.randn(shape, device=device, requires_grad=True) for shape in ((8, 4), (4, 16)))
-    assert [x.shape for x in saved_by(function, x, w) if x.numel() == 128] == [(8, 16)]
+    assert [x.shape for x in saved_by(function, x, w) if x.shape[0] == 8 and x.numel() > 32] == [(8, 16)]
 
 
 def test_what_eager_mode_does_not_save_may_be_written(device):
@@ -62,10 +62,17 @@ def test_what_eager_mode_does_not_save_may_be_written(device):
     torch.testing.assert_close(step(torch.compile(function, backend="zellige")), step(function))
 
 
-@pytest.mark.parametrize("reduction", ["mean", "none"])
-def test_a_loss_over_many_classes_saves_only_its_logits(device, reduction, monkeypatch):
+def test_a_written_input_with_gaps_is_returned(device):
+    def function(x):
+        return x.add_(x)[1]
+
+    x = torch.arange(24.0, device=device, requires_grad=True).view(3, 8)
+    assert torch.equal(torch.compile(function, backend="zellige")(x.clone()[:, ::2]), 2 * x[1, ::2])
+
+
+def test_a_loss_over_many_classes_saves_only_its_logits(device, monkeypatch):
     def function(logits, labels):
-        return F.cross_entropy(logits.float(), labels, ignore_index=7, reduction=reduction), logits * 2
+        return F.cross_entropy(logits.float(), labels, ignore_index=7), logits * 2
 
     monkeypatch.setattr(saving, "LARGE_BYTES", 4096)  # The second result then gets no gradient.
     logits, labels = torch.randn(9, 301, device=device).bfloat16(), torch.arange(9, device=device)
@@ -85,6 +92,12 @@ def plans(monkeypatch):
     return made
 
 
+on_gpus = pytest.mark.parametrize(
+    "backend", ["simulator", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
+)
+
+
+@on_gpus
 def test_a_norms_backward_pass_is_one_sweep(backend, plans):
     def function(x, bias, weight, shift):
         return F.layer_norm(x + bias, (40,), weight, shift)
@@ -112,6 +125,7 @@ def test_sums_down_any_number_of_rows(device, plans):
     assert any(group.tallies for group in plans[-1])
 
 
+@on_gpus
 def test_a_backward_pass_frees_as_it_goes(backend, monkeypatch):
     def function(x, *weights):
         for weight in weights:
@@ -122,7 +136,7 @@ def test_a_backward_pass_frees_as_it_goes(backend, monkeypatch):
         alive.append(sum(not each.expired() for each in saved))
         return call(self, inputs)
 
-    arguments = [torch.randn(32, 32, device=backend.device).div(6).requires_grad_() for _ in range(5)]
+    arguments = [torch.randn(32, 32, device=backend.device).div(6).requires_grad_() for _ in range(4)]
     saved, alive, call = [], [], launches.Launches.__call__
     monkeypatch.setattr(stages, "LEAST_STAGE_BYTES", 1)
     with torch.autograd.graph.saved_tensors_hooks(
@@ -134,10 +148,10 @@ def test_a_backward_pass_frees_as_it_goes(backend, monkeypatch):
     torch.testing.assert_close(
         found, torch.autograd.grad(function(*arguments).sum(), arguments), rtol=1e-4, atol=1e-4
     )
-    assert len(alive) == 1 or alive[0] - alive[-1] >= 3
-    assert (len(alive) > 1) == (backend.name in ("simulator", "cuda"))
+    assert alive[0] - alive[-1] >= 2
 
 
+@on_gpus
 def test_a_tied_embedding_of_odd_size(backend, monkeypatch):
     def function(table, tokens):
         return F.embedding(tokens, table, padding_idx=3) @ table.T

@@ -8,6 +8,7 @@ uses, which would change all later ones, and saving a tensor that the caller is 
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Container
 from typing import Any
 from unittest import mock
@@ -19,6 +20,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from zellige.graph.aten.program import SYMBOLIC, aten, usual_bytes
 
+_SPLITS = aten.split.Tensor, aten.split_with_sizes.default
 LARGE_BYTES = 2**26
 """From here on, a tensor's memory counts for more than a rare write to it, or than one more compilation."""
 
@@ -55,6 +57,11 @@ def _respell_views(joint: GraphModule) -> None:
             x, first, second = node.args
             axes[first], axes[second] = axes[second], axes[first]
             node.target, node.args = aten.permute.default, (x, axes)
+        elif node.target is operator.getitem and (split := node.args[0]).target in _SPLITS:
+            x, _, axis, *_ = *split.args, split.kwargs.get("dim", 0)
+            sizes = [part.shape[axis] for part in split.meta["val"][: node.args[1] + 1]]
+            if all(type(size) is int for size in sizes):
+                node.target, node.args = aten.slice.Tensor, (x, axis, sum(sizes[:-1]), sum(sizes))
 
 
 def _share_casts(joint: GraphModule) -> None:

@@ -12,7 +12,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from zellige.errors import DTypeError
-from zellige.graph.aten.program import UNDECLARED_WRITERS
+from zellige.graph.aten.program import UNDECLARED_WRITERS, dense_order
 from zellige.torch_backend import attention, flex  # noqa: F401
 
 _MISTRACED = frozenset({"multilabel_margin_loss", "istft"})
@@ -197,8 +197,10 @@ def why_not_autograd(module: GraphModule, names: set[str], returned: list[torch.
         return "it writes what needs gradients into a detached tensor"  # They would reach its source too.
     if _SPLITS & names and any(x.requires_grad and x._version for x in returned):
         return "it returns a part of an input that it wrote"  # It would come back as a copy.
-    inputs = (node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder"))
+    inputs: Any = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
     storages = [_storage_of(x) for x in inputs]
+    if any(x._version for x in returned) and any(_storage_of(x) and dense_order(x) is None for x in inputs):
+        return "it returns an input that it wrote, and one has gaps"  # It would view them as dense.
     if any(x._version and storages.count(_storage_of(x)) > 1 for x in returned):
         return "it returns one of several inputs that share written memory"  # It would view the wrong one.
     return None

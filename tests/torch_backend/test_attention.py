@@ -177,3 +177,19 @@ def test_flex_attention_keeps_to_the_listed_blocks_and_says_when_it_stores_score
     inputs, kept = [*leaves(device, *[(1, 2, 32, 16)] * 3), gain], ["flex_attention_backward", "getitem"]
     with pytest.warns(ZelligeWarning, match="stores all its scores: .* captured tensor's gradient"):
         check(attend, inputs, oracle=oracle, kept=kept)
+
+
+def test_flex_attention_computes_with_positions(device, flex):
+    def visible(b, h, q, k):
+        return q // 8 >= k // 8
+
+    def scores_of(score, b, h, q, k):
+        score = score - (k - q) ** 2 * torch.exp2(-(h + 7))
+        return score + (k - q) // 3 % 2 + torch.div(k - q, 16, rounding_mode="trunc")
+
+    mask = flex_attention.create_block_mask(visible, None, None, 40, 40, device)
+    q, k, v = torch.randn(3, 1, 1, 40, 16, device=device)
+    with report() as found:
+        result = torch.compile(flex, backend="zellige", fullgraph=True)(q, k, v, scores_of, mask)
+    assert not found.fallbacks, str(found)
+    torch.testing.assert_close(result, flex(q, k, v, scores_of, mask), rtol=1e-4, atol=1e-4)

@@ -138,6 +138,7 @@ converts("rsub.Tensor", "rsub.Scalar")(lambda target, a, b, alpha=1: _subtract(t
 def _whole_division(target: Output, function: Callable[[Expr, Expr], Expr], a: Any, b: Any) -> Expr:
     # Torch raises on a division by zero, and on floats these have rounding rules of their own.
     require(not types.is_float(target.dtype), "it divides floats with rounding")
+    b = b.array.item() if isinstance(b, Constant) and not b.array.ndim else b  # `vmap` wraps numbers.
     require(isinstance(b, int) and b > 0, "its divisor may be zero")
     return function(*_promoted(target, a, b))
 
@@ -156,11 +157,16 @@ converts("remainder.Scalar")(lambda target, a, b: _whole_division(target, R.floo
 @converts("pow.Tensor_Scalar", "pow.Tensor_Tensor", "pow.Scalar")
 def _power(target: Output, base: Any, exponent: Any) -> Expr:
     x, y = _promoted(target, base, exponent)
+    if not types.is_float(target.dtype) and type(exponent) is int and exponent == 2:
+        return x * x
     if isinstance(exponent, int | float) and exponent in (0.5, -0.5, 1, -1, -2):
         require(types.is_float(target.dtype), "it raises integers to a power")
         root = {0.5: R.sqrt, -0.5: R.rsqrt, -2: R.square}.get(exponent, lambda same: same)(x)
         return cast(1, dtype_of(x)) / root if exponent in (-1, -2) else root
     return R.power(x, y)
+
+
+converts("exp2")(lambda target, x: _power(target, 2.0, x))
 
 
 @converts("clamp", "clamp.Tensor", "hardtanh")

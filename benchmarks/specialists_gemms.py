@@ -19,7 +19,6 @@ TALL_GROUPED = [
     {"rows": 144, "cols": 256, "stages": 3, "swapped": True},
     {"rows": 96, "cols": 256, "stages": 4, "swapped": True},
 ]
-SHORT_GROUPED = [{"cols": 4}, {"cols": 8}, {"cols": 4, "depth": 1024, "threads": 128}]
 FEW_QUANTIZED = [
     {"depth": 256},
     {"splits": 2},
@@ -85,7 +84,7 @@ def routed(tokens, experts=128, chosen=8, n=1536, k=2048):
 def grouped_gemm(tokens, **sizes):
     a, b, ends, flops, size = routed(tokens, **sizes)
     ours = partial(kernels.grouped_gemm, a, b.mT, ends, 1)
-    variants = rescheduled(ours, grouped, "choose_grouped", TALL_GROUPED if tokens > 1 else SHORT_GROUPED)
+    variants = rescheduled(ours, grouped, "choose_grouped", TALL_GROUPED * (tokens > 1))
     return Row(ours, "torch", lambda: partial(torch._grouped_mm, a, b.mT, ends), flops, size, variants)
 
 
@@ -111,7 +110,7 @@ def int4_gemm(m, n=28672, k=4096, group=128):
         return partial(torch._weight_int4pack_mm, a, packed, group, with_zeros)
 
     ours = partial(kernels.quantized_gemm, a, b)
-    variants = rescheduled(ours, quantized, "choose_quantized", FEW_QUANTIZED)
+    variants = rescheduled(ours, quantized, "choose_quantized", FEW_QUANTIZED * (m > 1))
     return Row(ours, "torch", peer, 2 * m * n * k, b.words.nbytes + b.scales.nbytes, variants)
 
 

@@ -204,7 +204,8 @@ def choose_quantized(
         rows = min(next_power_of_two(m), 4)
         return Sweep(rows, PANEL * (1 if m <= 4 else 2), math.gcd(group, _LONGEST_SPAN))
     rows = min(max(next_power_of_two(m), 8), 32 if in_bytes > 2 else 256 if machine.has_warpgroups else 64)
-    cols, depth = (64, 1024 // (in_bytes * bits)) if rows <= 32 else (128, 64)
+    cols, depth = (64, 1024 // (in_bytes * bits)) if rows * bits <= 256 else (128, 64)
     blocks = ceil_div(m, rows) * ceil_div(n, cols)
-    splits = max(min(next_power_of_two(ceil_div(2 * machine.workers, blocks)), k // (8 * depth), 8), 1)
+    enough = machine.workers * (2 if rows <= 32 else 1)  # The parts of many rows are dear to add.
+    splits = max(min(next_power_of_two(ceil_div(enough, blocks)), k // (8 * depth), 8), 1)
     return Tiles(rows, cols, depth, 4, 2 * cols, splits, swapped=True, staged=rows > 16)

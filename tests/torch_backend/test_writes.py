@@ -131,7 +131,8 @@ def test_writes_keep_their_order_among_reads(device, plans, function, kernels, i
         return x, torch.randn(6, 9), torch.tensor([5, 0, 2])
 
     assert not compare(function, make, device).fallbacks
-    assert [len(plan.steps) for plan in plans] == [kernels]
+    # One kernel can swap only tensors that lie in the same order.
+    assert [len(plan.steps) for plan in plans] == [3 if function is swap and is_transposed else kernels]
 
 
 def test_a_whole_input_is_written_in_the_order_of_its_memory(device, plans):

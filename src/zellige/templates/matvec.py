@@ -161,7 +161,8 @@ def multiply_held(
 
     def body(col: Any, row: Any, plane: Any) -> None:
         batch, first = unravel(plane, batches), col * cols
-        T.annotate_min_blocks_per_sm(max(_LEAST_RESIDENT // threads, 1))
+        is_wide = isinstance(b, Factor) and cols * held.runs > _VECTORS
+        T.annotate_min_blocks_per_sm(max((_LEAST_RESIDENT >> is_wide) // threads, 1))
         hints = tracer.open_launch("a product").hints
         hints["streamed"] = (*hints.get("streamed", ()), b[0].buffer.name)
         band = find(row, batch)

@@ -178,6 +178,10 @@ def _matmul_schedule(formula: Formula, sizes: Mapping[Symbol, int], machine: Mac
     tiles = matmul_schedules.choose(
         machine, m, n, depth, *widths, formula.anchor.transpose_b, math.prod(batches)
     )
+    if formula.settled is not None and getattr(tiles, "swapped", False) and tiles.splits == 1 and m <= 32:
+        # Within a step, weights that only a few multiprocessors stream cost more than a second kernel.
+        spare = machine.workers // (math.prod(batches) * ceil_div(n, tiles.cols))
+        return tiles._replace(splits=max(min(spare, depth // (4 * tiles.depth), 8), 1))
     if not is_tall_on_cpu:
         return tiles
     return tiles._replace(rows=_evened(last.shape[-2], tiles.rows, _ROW_MULTIPLE_BYTES // widths[0]))
@@ -225,7 +229,7 @@ def _common_schedules(formulas: Sequence[Formula], machine: Machine) -> tuple[An
 def choose_schedule(formula: Formula, sizes: Mapping[Symbol, int], machine: Machine) -> Hashable:
     """The tiles for these sizes. Symbolic ones count only by their magnitude, so few kernels serve all."""
     if formula.kind == "together":
-        return _common_schedules(formula.anchor, machine)
+        return _common_schedules([x._replace(settled=formula.settled) for x in formula.anchor], machine)
     if formula.kind == "matmul":
         return (_panel_schedule if formula.anchor.panel else _matmul_schedule)(formula, sizes, machine)
     if formula.kind == "attention":

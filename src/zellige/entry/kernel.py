@@ -18,6 +18,7 @@ from zellige.entry.pass_configs import options_from, with_annotations
 from zellige.entry.targets import TargetName
 from zellige.errors import ArgumentError, DeviceError
 from zellige.ir import Buffer, Const, Expr, Func, Kernel, walk
+from zellige.ir.passes import is_watched
 from zellige.ir.printer import show
 from zellige.runtime import launcher
 from zellige.runtime.arrays import Device, is_torch_tensor, torch_allocator
@@ -299,7 +300,14 @@ class JITKernel:
             backend, func = targets.backend_for(*key), self._legalised(target, device).func
             fresh = [Binaries(kernel, backend, self._options) for kernel in launches(func)]
             self._binaries.setdefault(key, fresh)
-        for binaries in self._binaries[key]:
+        pending = [binaries for binaries in self._binaries[key] if Caveats() not in binaries.compiled]
+        if len(pending) > 1 and target.device_type == "cuda" and not is_watched():
+            from concurrent.futures import ThreadPoolExecutor
+
+            # NVRTC releases the interpreter's lock, so a program takes little longer than its largest kernel.
+            with ThreadPoolExecutor(4, "zellige-compile") as pool:
+                list(pool.map(lambda binaries: binaries.get(Caveats()), pending))
+        for binaries in pending:
             binaries.get(Caveats())
         return self._binaries[key]
 

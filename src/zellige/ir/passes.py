@@ -66,6 +66,11 @@ def recording(patterns: str = "*") -> Iterator[list[Record]]:
         del _recordings[key]
 
 
+def is_watched() -> bool:
+    """Whether passes are dumped, timed or recorded, so that their order shows."""
+    return bool(_recordings or os.environ.get("ZELLIGE_DUMP") or os.environ.get("ZELLIGE_TIME_PASSES"))
+
+
 def _matches(name: str, patterns: str) -> bool:
     names = name, name.partition(".")[2]
     return patterns == "1" or any(fnmatchcase(n, p) for p in patterns.split(",") for n in names)

@@ -23,6 +23,7 @@ import zellige
 import zellige.language as T
 from zellige import kernels
 from zellige.cuda.backend import CudaBackend
+from zellige.cuda.lower import lower
 from zellige.errors import ArgumentError, ExecutionError, UnsupportedError
 from zellige.ir import Kernel
 from zellige.kernels._attention import operators, programs
@@ -115,6 +116,16 @@ x, one = torch.ones(1, 1, 1, 64, device="cuda").half(), torch.ones(1, 1, device=
 kernels.paged_attention(x, x, x, one, one[0]); torch.cuda.synchronize()"""
     ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
     assert ended.returncode and "a page is out of range" in ended.stdout + ended.stderr
+
+
+@pytest.mark.parametrize(("arch", "dtype"), [("sm_90a", BF16), ("sm_86", F32)])
+def test_latent_heads_in_an_fp8_cache_fit_shared_memory(arch, dtype):
+    machine, cache = machine_for(f"simulator:{arch}"), programs.Cache(64, (FP8, FP8), shares_values=True)
+    tiles = schedules.choose_for_pages(machine, 1, (1, 128, 1, 4096, 576, 512, dtype.itemsize), True, 1)
+    form = programs.Form(dtype, (128, 1), (576, 512), 0.1, layout="paged", cache=cache)
+    body = programs.compile_paged_attention(tiles, form).prim_func.func.body
+    main = [stmt for stmt in body if isinstance(stmt, Kernel)][1]
+    assert lower(main, machine.gpu, Options(), Caveats()).shared_bytes <= machine.gpu.shared_bytes_per_block
 
 
 def test_latent_heads_share_their_cache(interpreted):

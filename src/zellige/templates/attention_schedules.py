@@ -59,9 +59,8 @@ def _gpu_tiles(machine: Machine, rows: int, size: int, value_size: int, element_
     options += [Tiles(64, keys, 2), Tiles(64, 64, 2), Tiles(64, 32, 2)] * (element_bytes == 2)
     options += [Tiles(64, 32, 2, 256)] * (rows > 32 and element_bytes > 2) + [Tiles(32, 32, 2)] * (rows > 16)
     options += [Tiles(16, 32, 2), Tiles(16, 16, 1)]
-    return next(
-        t for t in options if shared_bytes(t, size, value_size, element_bytes) <= machine.shared_bytes
-    )
+    fitting = (t for t in options if shared_bytes(t, size, value_size, element_bytes) <= machine.shared_bytes)
+    return next(fitting, options[-1])
 
 
 @functools.lru_cache(maxsize=4096)
@@ -122,9 +121,10 @@ def choose_for_pages(
     if queries >= 64 and max(size, value_size) <= LARGEST_HEAD and cache_bytes == element_bytes:
         return tiles._replace(workers=0)
     # A step's tiles are small, so that two blocks share a multiprocessor and hide each other's start.
-    width, is_wide = padded(size) + padded(value_size) * (not shares_values), value_size > LARGEST_HEAD
+    widths, is_wide = (padded(size), padded(value_size) * (not shares_values)), value_size > LARGEST_HEAD
+    cached_bytes = sum(align(width * cache_bytes, 128) for width in widths)  # Rows land in whole lines.
     for rows, keys, stages in ((64, 64, 2), (64, 32, 2), (32, 32, 2), (16, 32, 2), (16, 16, 2), (16, 16, 1)):
-        staged = keys * width * (stages * cache_bytes + element_bytes * (cache_bytes != element_bytes))
+        staged = keys * (stages * cached_bytes + sum(widths) * element_bytes * (cache_bytes != element_bytes))
         used = staged + rows * (padded(size) + keys) * element_bytes
         if used <= machine.shared_bytes and rows <= (64 if element_bytes == 2 else 32 >> is_wide):
             break

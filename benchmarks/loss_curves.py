@@ -58,7 +58,6 @@ if __name__ == "__main__":
             ours = torch.tensor([*losses(data, dropout, "zellige")])
         print(f"dropout {dropout}: eager falls from {eager[0]:.4f} to {eager[-10:].mean():.4f}")
         for name, curve in (("eager again", again), ("zellige", ours)):
-            print(
-                f"  {name:12} ends at {curve[-10:].mean():.4f}, at most {(curve - eager).abs().max():.4f} away"
-            )
+            distance = (curve - eager).abs().max()
+            print(f"  {name:12} ends at {curve[-10:].mean():.4f}, at most {distance:.4f} away")
         print(f"  with torch: {[each.operator for each in report.fallbacks]}", flush=True)

@@ -58,7 +58,7 @@ def _respell_views(joint: GraphModule) -> None:
             axes[first], axes[second] = axes[second], axes[first]
             node.target, node.args = aten.permute.default, (x, axes)
         elif node.target is operator.getitem and (split := node.args[0]).target in _SPLITS:
-            x, _, axis, *_ = *split.args, split.kwargs.get("dim", 0)
+            x, axis = split.args[0], split.args[2] if len(split.args) > 2 else split.kwargs.get("dim", 0)
             sizes = [part.shape[axis] for part in split.meta["val"][: node.args[1] + 1]]
             if all(type(size) is int for size in sizes):
                 node.target, node.args = aten.slice.Tensor, (x, axis, sum(sizes[:-1]), sum(sizes))

@@ -203,6 +203,37 @@ def test_quantised_experts_stay_packed(target, rows, is_transposed, plans):
     assert [step.formula.anchor.bits for step in plans[-1].steps] == [8]
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_write_to_quantised_experts_raises(mode):
+    model = zellige.torch_backend.quantise(Experts(False), "int8")
+    writes = (
+        lambda w: w.mul_(2),
+        lambda w: w[1].zero_(),
+        lambda w: w.data.fill_(1),
+        lambda w: w.__setitem__(0, 1),
+        lambda w: setattr(w, "data", torch.zeros_like(w)),
+    )
+    with mode():
+        for write in writes:
+            with pytest.raises(zellige.errors.ArgumentError, match="written in place"):
+                write(model.weights)
+        with pytest.raises(Exception, match="written in place"):
+            torch.compile(lambda: model.weights[1].mul_(2).sum(), backend="zellige")()
+        assert not model.weights.clone().zero_().any()
+    model.weights = torch.ones(8, 64, 64).bfloat16()
+    assert model.weights.eq(1).all()
+
+
+@torch.no_grad()
+def test_quantise_takes_no_other_parameter_for_experts_and_suits_torchs_encoder():
+    encoder = torch.nn.TransformerEncoderLayer(32, 2, 32, batch_first=True).eval()
+    model, x = torch.nn.ModuleList([torch.nn.Bilinear(16, 32, 4), encoder]), torch.randn(1, 3, 32)
+    weight, expected = model[0].weight, encoder(x)
+    zellige.torch_backend.quantise(model, "int8")
+    assert model[0].weight is weight
+    assert 0 < (encoder(x) - expected).norm() < 0.02 * expected.norm()
+
+
 def test_a_complex_rotation_is_one_graph(device):
     def rotate(x, angles):
         turns = torch.polar(torch.ones_like(angles), angles) * 0.5

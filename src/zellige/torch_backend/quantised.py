@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.utils import parametrize
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from zellige import dtypes, graph
 from zellige.errors import ArgumentError
@@ -66,16 +67,34 @@ conversions.CONVERTERS[torch.ops.zellige.unpacked.default] = lambda target, word
 )
 
 
+class _ReadOnly(torch.Tensor):
+    """Unpacked weights, and their views. A write to them could not reach the packed ones."""
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            own = [x for x in tree_leaves((args, kwargs)) if isinstance(x, cls)]
+            before = [(x._version, x.untyped_storage()) for x in own]
+            result = function(*args, **kwargs or {})
+            if before != [(x._version, x.untyped_storage()) for x in own]:
+                raise ArgumentError(
+                    "quantised experts cannot be written in place", hint="assign the whole weight"
+                )
+
+            def guarded(x: torch.Tensor) -> torch.Tensor:
+                is_view = x.layout == torch.strided and any(x.untyped_storage() is old for _, old in before)
+                return x.as_subclass(cls) if is_view else x
+
+            return tree_map_only(torch.Tensor, guarded, result)
+
+
 class _PackedExperts(nn.Module):
     """A parametrisation of one matrix for each expert. Compiled products read its parts as they are."""
 
     def __init__(self, format: str, group_size: int, is_transposed: bool) -> None:
         super().__init__()
-        self.format, self.group_size, self.axes = (
-            format,
-            group_size,
-            (0, 2, 1) if is_transposed else (0, 1, 2),
-        )
+        self.format, self.group_size = format, group_size
+        self.axes = (0, 2, 1) if is_transposed else (0, 1, 2)
 
     def right_inverse(self, weights: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         self.shape = tuple((weights := weights.permute(self.axes)).shape)
@@ -84,13 +103,19 @@ class _PackedExperts(nn.Module):
         return words, scales.to(weights.dtype)
 
     def forward(self, words: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-        return unpacked(words, scales, self.shape[2]).view(self.shape).permute(self.axes)
+        if torch.compiler.is_compiling():
+            return unpacked(words, scales, self.shape[2]).view(self.shape).permute(self.axes)
+        with torch.inference_mode(False):  # An inference tensor has no version to watch.
+            whole = unpacked(words, scales, self.shape[2])
+            return whole.view(self.shape).permute(self.axes).as_subclass(_ReadOnly)
 
 
 def _quantise_experts(layer: nn.Module, format: str, group_size: int) -> None:
     is_transposed = getattr(layer, "is_transposed", False) is True
     for name, weights in list(layer.named_parameters(recurse=False)):
-        if weights.ndim == 3 and weights.dtype in MATRIX_FLOATS and not hasattr(layer, "kernel_size"):
+        is_named = "expert" in f"{type(layer).__name__} {name}".lower()
+        is_counted = weights.shape[:1] == (getattr(layer, "num_experts", None),)
+        if weights.ndim == 3 and weights.dtype in MATRIX_FLOATS and (is_named or is_counted):
             experts, n, k = (weights.mT if is_transposed else weights).shape
             if experts > 1 and n * k and not (n % PANEL or k % LEAST_GROUP):
                 setattr(layer, name, nn.Parameter(weights.detach(), requires_grad=False))
@@ -174,7 +199,10 @@ def quantise(
         is_skipped = any(f"{name}.".startswith(f"{each}.") for each in skipped)
         if is_skipped or layer._forward_hooks or layer._forward_pre_hooks:
             continue
-        if type(layer) is not nn.Linear:
+        if isinstance(layer, nn.TransformerEncoderLayer | nn.TransformerEncoder):
+            # This turns off their fast paths, which read the linear layers' weights.
+            vars(layer).update(activation_relu_or_gelu=0, use_nested_tensor=False)
+        elif type(layer) is not nn.Linear:
             if format != "fp8" and not isinstance(layer, QuantisedLinear | parametrize.ParametrizationList):
                 _quantise_experts(layer, format, group_size)
         elif side := block_side(layer.weight.shape, layer.weight.dtype):

@@ -179,6 +179,31 @@ def test_flex_attention_keeps_to_the_listed_blocks_and_says_when_it_stores_score
         check(attend, inputs, oracle=oracle, kept=kept)
 
 
+@pytest.mark.parametrize("has_blocks", [False, True])
+def test_flex_attention_where_all_of_a_querys_scores_are_huge(device, flex, has_blocks):
+    fills = torch.zeros(2, 150, device=device)
+    fills[1, 40:45] = torch.tensor([torch.finfo(torch.float32).min, -1e30, -1e9, -1e4, 1e30])
+    fills[0, 149] = -1e30
+
+    def visible(b, h, q, k):
+        return k <= q if has_blocks else k >= 0
+
+    def scores_of(score, b, h, q, k):
+        return torch.where(fills[h, q] == 0, score, fills[h, q])
+
+    def oracle(q, k, v):
+        at = torch.arange(150, device=device)
+        scores = (q @ k.mT / 4).where(fills[..., None] == 0, 0)
+        return scores.masked_fill(~visible(0, 0, at[:, None], at), -math.inf).softmax(3) @ v
+
+    mask = flex_attention.create_block_mask(visible, None, None, 150, 150, device, 32) if has_blocks else None
+    dtype = torch.bfloat16 if device == "cuda" and has_blocks else torch.float32
+    inputs = leaves(device, (1, 2, 150, 16), (1, 1, 150, 16), (1, 1, 150, 16), dtype=dtype)
+    found = check(lambda *qkv: flex(*qkv, scores_of, mask, enable_gqa=True), inputs, oracle=oracle)
+    for graph in found.graphs:
+        assert all(x.base.size < 150 * 150 for step in Plan(graph, {}).steps for x in step.operands)
+
+
 def test_flex_attention_computes_with_positions(device, flex):
     def visible(b, h, q, k):
         return q // 8 >= k // 8

@@ -12,7 +12,11 @@ import warnings
 from typing import Any
 
 import torch
-from torch._higher_order_ops.flex_attention import flex_attention, flex_attention_backward
+from torch._higher_order_ops.flex_attention import (
+    _math_attention_inner,
+    flex_attention,
+    flex_attention_backward,
+)
 
 from zellige.errors import ZelligeError, ZelligeWarning
 from zellige.graph import ops as R
@@ -21,6 +25,7 @@ from zellige.graph.aten.importer import EXPANDERS, Importer
 from zellige.graph.aten.masks import constant_of
 from zellige.graph.aten.program import Node, Value
 from zellige.graph.nodes import Expr
+from zellige.graph.ops.registry import op_name
 from zellige.graph.ops.scored import LISTED, PARTIAL
 from zellige.torch_backend.attention import attend
 
@@ -48,6 +53,19 @@ def _block_states(keys: Any, width: int, *lists: Any) -> torch.Tensor:
 
     states = is_among(*lists[:2]).int() * (LISTED | PARTIAL)
     return states if lists[2] is None else states.masked_fill(is_among(*lists[2:]), LISTED)
+
+
+def _bound(x: Any) -> float:
+    """What no element's size exceeds. A soft cap has a finite one."""
+    if (name := op_name(x)) in ("multiply", "broadcast_to", "reshape", "permute_dims"):
+        return math.prod(map(_bound, x.args[: 2 if name == "multiply" else 1]))
+    return 1 if name == "tanh" else abs(constant_of(x) or math.inf)
+
+
+def _rows_with(lse: torch.Tensor, limit: float, height: int, count: Any) -> torch.Tensor:
+    """Which rows of blocks have a log-sum-exp of this size. One of -inf may have overflowed in the base 2."""
+    query, row = (torch.arange(n, dtype=torch.int32, device=lse.device) for n in (lse.shape[2], count))
+    return ((lse.abs() >= limit)[:, :, None] & (query // height == row[:, None])).any(3, keepdim=True)
 
 
 def _attend(importer: Importer, node: Node, given: dict[str, Any], score_mod: Any, joint: Any) -> list[Expr]:
@@ -81,6 +99,18 @@ def _attend(importer: Importer, node: Node, given: dict[str, Any], score_mod: An
         require(all(own in (1, whole) for own, whole in pairs), "its block mask has other batches or heads")
     elif constant_of(visible) is not True:
         given["visible"] = visible
+    limit = 64.0 if q.example.dtype == torch.float32 else 1024.0
+    if "result" in given and "modified" in given and _bound(modified) >= limit:
+        # Torch hands over one float32 for a query, in which a huge score leaves no room for the logarithm
+        # of the sum. The forward pass finds both parts again, in the rows of blocks that need them.
+        args = node.args[4], limit, attrs["block"][0], block_mask[2].example.shape[2]
+        rows = importer.traced(_rows_with, args, node)
+        is_coarse = R.abs(swap(importer.expression(node.args[4]), 1, 2)) >= cast(limit, "float32")
+        states = R.where(rows, given.get("blocks", cast(LISTED | PARTIAL, "int32")), cast(0, "int32"))
+        again = {"modified": modified, "visible": visible, "blocks": states}
+        _, lse, remainder = attend(importer, node, again, **attrs)
+        given["lse"] = R.where(is_coarse, lse, given["lse"])
+        given["remainder"] = R.where(is_coarse, remainder, cast(0.0, "float32"))
     return attend(importer, node, given, **attrs)
 
 
@@ -108,7 +138,14 @@ def _in_torch(op: Any, *args: Any) -> Any:
         state = states[b % states.shape[0], h % states.shape[1], q // rows, k // columns]
         return (state == LISTED) | (state != 0) & mask_mod(b, h, q, k, *captured)
 
-    return op(*first, (*block_mask[:-1], visible), scale, options, of_scores, of_mask)
+    rest = (*block_mask[:-1], visible), scale, options, of_scores, of_mask
+    if op is flex_attention_backward:  # Without each query's greatest score, its log-sum-exp is accurate.
+        k, v = (x.repeat_interleave(first[0].shape[1] // x.shape[1], 1) for x in first[1:3])
+        scores = _math_attention_inner(first[0], k, v, score_mod := first[7], *rest)[1]
+        peak = scores.amax(3).nan_to_num(neginf=0)
+        first[4] = (scores - peak[..., None]).logsumexp(3) / math.log(2)
+        first[7] = lambda score, *at: score_mod(score, *at) - peak[at[0], at[1], at[2]]
+    return op(*first, *rest)
 
 
 def _or_warn(convert: Any, importer: Importer, node: Node) -> list[Any]:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from zellige.errors import ZelligeError
-from zellige.graph import analysis, dims, nodes, types, verification
+from zellige.graph import analysis, dims, nodes, types
 from zellige.graph import ops as R
 from zellige.graph.builder import Blocks, Names
 from zellige.graph.dpl.matcher import Matcher
@@ -115,9 +115,15 @@ def _operands(function: Function, kernel: PrimFunc, rule: FusionPattern | None) 
     return [*operands, *(param for param in function.params if isinstance(param.ty, types.ShapeStructInfo))]
 
 
+def _assert_same_results(before: Function | IRModule, after: Function | IRModule) -> None:
+    from zellige.graph import verification  # It loads the interpreter, which rewriting does not need.
+
+    verification.assert_same_results(before, after)
+
+
 def _verify_in_place_of(function: Function, replaced: Function, kernel: PrimFunc) -> None:
     try:
-        verification.assert_same_results(function, replaced)
+        _assert_same_results(function, replaced)
     except ZelligeError as error:
         error.notes += (f"{kernel.name} was tried in place of", *function.script().splitlines())
         error.hint = "take the tensors in that order; verify=False skips this comparison"
@@ -167,7 +173,7 @@ def CallKernels(
             lambda each: _KernelCaller(kernels, rules, verify is None).visit_expr(each)
         )
         if verify:
-            verification.assert_same_results(mod, result)
+            _assert_same_results(mod, result)
         return result
 
     return ModulePass("CallKernels", call_kernels)

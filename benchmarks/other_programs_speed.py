@@ -2,8 +2,8 @@
 
     python benchmarks/other_programs_speed.py CHECKOUT [--only TEXT ...]
 
-CHECKOUT is tile-ai/tilelang at commit a35008a42. Each example gets a process for each compiler. All of
-them compile at once, and then take turns on the GPU. The example's call of `do_bench` is intercepted, so
+CHECKOUT is tile-ai/tilelang at commit a35008a42. Each example gets a process for each compiler. A batch of
+them compiles at once, and then takes turns on the GPU. The example's call of `do_bench` is intercepted, so
 both sides have the same seeded inputs and the same clock, and their results are compared.
 """
 
@@ -73,6 +73,8 @@ PROGRAMS = {
 SIDES = "zellige", "tilelang"
 SAMPLED_ELEMENTS = 50_000
 MOST_ERROR = 1e-2
+AT_ONCE = 12
+"""Programs. All of them together would not fit in a GPU's memory."""
 
 
 class Intercepted(BaseException):
@@ -166,17 +168,17 @@ def answer(pipe, deadline):
 
 
 def relative_error(ours, theirs):
+    def error(a, b):
+        """Equal infinities, such as masked logits, count as equal."""
+        a, b = (x.masked_fill((a == b) & a.isinf(), 0) for x in (a, b))
+        return (a - b).norm() / b.norm().clamp(min=1e-30)
+
     pairs = [(torch.from_numpy(a), torch.from_numpy(b)) for a, b in zip(ours, theirs, strict=True)]
-    return torch.stack([(a - b).norm() / b.norm().clamp(min=1e-30) for a, b in pairs]).max().item()
+    return torch.stack([error(*pair) for pair in pairs]).max().item()
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("checkout", type=Path)
-    parser.add_argument("--only", nargs="*", default=[""], help="parts of paths")
-    parser.add_argument("--limit", type=float, default=300, help="seconds for all compiling")
-    options = parser.parse_args()
-    names = [name for name in PROGRAMS if any(text in name for text in options.only)]
+def ratios_of(names, options):
+    """For each program that runs and agrees, TileLang's time divided by ours."""
     pipes, processes = {name: [] for name in names}, []
     for name in names:
         for side in SIDES:
@@ -202,11 +204,23 @@ def main():
             f"results differ by {error:.0e}{verdict}",
             flush=True,
         )
-    if ratios:
-        mean, median = statistics.geometric_mean(ratios), statistics.median(ratios)
-        print(f"{len(ratios)} ratios: geomean {mean:.2f}, median {median:.2f}, worst {min(ratios):.2f}")
     for process in processes:
         process.kill()
+        process.join()
+    return ratios
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("checkout", type=Path)
+    parser.add_argument("--only", nargs="*", default=[""], help="parts of paths")
+    parser.add_argument("--limit", type=float, default=300, help="seconds for each batch to compile")
+    options = parser.parse_args()
+    names = [name for name in PROGRAMS if any(text in name for text in options.only)]
+    batches = (names[first : first + AT_ONCE] for first in range(0, len(names), AT_ONCE))
+    if ratios := [ratio for batch in batches for ratio in ratios_of(batch, options)]:
+        mean, median = statistics.geometric_mean(ratios), statistics.median(ratios)
+        print(f"{len(ratios)} ratios: geomean {mean:.2f}, median {median:.2f}, worst {min(ratios):.2f}")
     return len(ratios) < len(names)
 
 

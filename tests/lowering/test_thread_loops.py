@@ -213,3 +213,14 @@ def test_a_loop_that_only_reads_keeps_several_trips_in_flight(backend):
     x = small_integers(19, 128, 2, dtype="float16")
     assert torch.equal(run(backend, program, x), x.prod(2).sum(0))
     assert "#pragma unroll 8" in source(program) and "(128, 1)" in source(program)
+
+
+def test_a_long_run_of_random_draws_is_not_unrolled(backend):
+    @T.prim_func
+    def program(out: T.Tensor((128,))):
+        with T.Kernel(1, threads=1):
+            for i in T.Parallel(128):
+                out[i] = T.random_uniform(7, i)
+
+    want = zellige.compile(program, out_idx=-1, target="interpreter")()
+    assert torch.equal(run(backend, program), want) and "chunk < 32" in source(program)

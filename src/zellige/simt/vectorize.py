@@ -26,7 +26,7 @@ from zellige.ir.ops import LAZY
 from zellige.passes.narrow_floats import through_float32
 from zellige.simt.addresses import WORD_BITS
 from zellige.simt.ledger import Ledger
-from zellige.simt.loops import Share
+from zellige.simt.loops import MOST_LANES, Share
 from zellige.simt.runs import Split, as_word, is_run, plain_load, run_guard, run_region, widest_run
 from zellige.simt.unpacking import in_pairs, load_enclosing
 
@@ -35,6 +35,7 @@ _CHUNK_ELEMS, _CHUNK_VECTORS = 64, 8
 _MOST_FETCHED_ELEMS = 1024
 """For all the loads of a chunk together. More would only spill, and make NVRTC slow."""
 _MOST_INLINED_NODES = 48
+_MOST_UNROLLED_NODES, _COSTLY_LANES = 100, 4
 _FOLDED = "add", "min", "max", "bit_or"
 _Values = dict[ir.Var, ir.Expr]
 
@@ -70,12 +71,14 @@ class Surroundings:
 def vectorize(share: Share, around: Surroundings) -> ir.Block:
     """The result still has to be flattened; only its moves are on flat buffers already."""
     shape = [var.hi + 1 for var in share.vars]
-    vectors = math.prod(shape) // share.lanes
     touched = walk.buffers(share.body)
     in_memory = any(buffer.in_memory for buffer in touched)
     if not in_memory and all(buffer.dtype.bits >= WORD_BITS for buffer in touched):
         return unrolled(share.vars, share.body)
-    per_chunk = _vectors_per_chunk(vectors, share)
+    if is_costly := _is_costly_to_unroll(share):
+        share = replace(share, lanes=_COSTLY_LANES)
+    vectors = math.prod(shape) // share.lanes
+    per_chunk = 1 if is_costly else _vectors_per_chunk(vectors, share)
     chunk, vector = arith.counter("chunk", vectors // per_chunk), arith.counter("vector", per_chunk)
     lane = arith.counter("lane", share.lanes)
     slot = arith.combine(((chunk, per_chunk * share.lanes), (vector, share.lanes), (lane, 1)))
@@ -85,6 +88,14 @@ def vectorize(share: Share, around: Surroundings) -> ir.Block:
         return body
     in_registers = any(b.scope in ("fragment", "local") and b not in around.private for b in touched)
     return (counted(chunk, body, "unroll" if in_registers else "serial"),)
+
+
+def _is_costly_to_unroll(share: Share) -> bool:
+    """Whether a thread has a long run of long formulas, such as random draws. NVRTC would take minutes."""
+    if share.lanes < MOST_LANES:
+        return False
+    roots = (expr for stmt in walk.statements(share.body) for expr in walk.exprs_of(stmt))
+    return sum(1 for _ in walk.subexprs(*roots)) > _MOST_UNROLLED_NODES
 
 
 def _vectors_per_chunk(vectors: int, share: Share) -> int:

@@ -201,3 +201,11 @@ def test_a_write_that_no_alias_sees_is_fused(device):
         return y.relu_()[1:], torch.zeros_like(x).masked_fill_(x > 0, 2).view(-1).mul_(3)
 
     matches_eager_in_our_kernels(function, (torch.randn(2, 3, 4, device=device), torch.eye(4, device=device)))
+
+
+def test_operands_that_torch_takes_and_our_operator_refuses():
+    def function(x, mean, variance):
+        return F.batch_norm(x, mean, variance, weight=x, eps=0.1)
+
+    args = torch.randn(1, 4), torch.randn(4), torch.rand(4)
+    torch.testing.assert_close(torch.compile(function, backend="zellige")(*args), function(*args))

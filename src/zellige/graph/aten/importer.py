@@ -23,6 +23,7 @@ from zellige.graph.aten.rehearsal import objection_to
 from zellige.graph.builder import Blocks, Names
 from zellige.graph.dims import Dim, Symbol
 from zellige.graph.nodes import DataflowVar, Expr, SeqExpr, Tuple, Var
+from zellige.graph.ops.rules import Mismatch
 from zellige.graph.types import TensorStructInfo
 
 _DTYPES = frozenset(
@@ -178,7 +179,7 @@ class Importer:
         target = Output(node, type_.dims or (), type_.dtype, wanted, self.shared)
         try:
             found = CONVERTERS[node.op](target, *args, **kwargs)
-        except (ZelligeError, TypeError, IndexError, ZeroDivisionError, OverflowError) as error:
+        except (ZelligeError, Mismatch, TypeError, IndexError, ZeroDivisionError, OverflowError) as error:
             # Ranks of 0, unprovable shapes and rare keywords end here, and torch computes them.
             raise Unsupported(f"it has unusual arguments ({getattr(error, 'message', error)})") from None
         return found if isinstance(found, list) else [found]

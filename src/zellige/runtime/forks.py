@@ -9,6 +9,7 @@ from __future__ import annotations
 import _imp
 import contextlib
 import functools
+import inspect
 import os
 import sys
 import threading
@@ -54,6 +55,9 @@ def _holds_a_lock_for_us(frame: FrameType | None) -> bool:
         if module.startswith("llvmlite.binding") or (is_locked and _is_ours(module)):
             return True
         frame = frame.f_back
+        # The thread runs on meanwhile. A generator that has yielded has lost its callers, so look again.
+        if frame is None and code.co_flags & inspect.CO_GENERATOR:
+            return True
     return False
 
 

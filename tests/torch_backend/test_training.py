@@ -74,7 +74,7 @@ def test_a_loss_over_many_classes_saves_only_its_logits(device, monkeypatch):
     def function(logits, labels):
         return F.cross_entropy(logits.float(), labels, ignore_index=7), logits * 2
 
-    monkeypatch.setattr(saving, "LARGE_BYTES", 4096)  # The second result then gets no gradient.
+    monkeypatch.setattr(saving, "LARGE_BYTES", 4096)
     logits, labels = torch.randn(9, 301, device=device).bfloat16(), torch.arange(9, device=device)
     logits[1] += 1000
     logits[2, 100:] = -torch.inf

@@ -14,10 +14,10 @@ from torch.fx.experimental.symbolic_shapes import guard_bool
 from zellige.errors import ArgumentError, ZelligeWarning
 from zellige.graph.aten.complexes import split_complex
 from zellige.graph.aten.importer import Sizes
-from zellige.graph.aten.program import Node, Program, Value, aten, from_fx
+from zellige.graph.aten.program import Program, Value, from_fx
 from zellige.graph.aten.recording import Recordings
 from zellige.graph.dims import LARGEST_SYMBOL
-from zellige.torch_backend import reports, tracing
+from zellige.torch_backend import reports, tracing, unused
 from zellige.torch_backend.capture import capture
 from zellige.torch_backend.derivatives import refusing_second_derivatives
 from zellige.torch_backend.execution import executor
@@ -88,21 +88,15 @@ def _build(
 
 
 def _backward(graph: torch.fx.GraphModule, settings: Settings) -> Any:
-    """A large result that the loss does not use gets None for its gradient, and then no zeros are stored."""
+    """One is built for each set of results that the loss does not use."""
+    names = [node.name for node in graph.graph.find_nodes(op="placeholder")]
+    gradients = [n for n, name in enumerate(names) if name.startswith("tangents") and "token" not in name]
 
     @functools.cache
     def built(absent: tuple[int, ...]) -> Any:
-        program = from_fx(graph)
-        for position in absent:
-            value, program.inputs[position] = program.inputs[position], Value(None)
-            x, place = value.example, {"dtype": value.example.dtype, "device": value.example.device}
-            empty = Node(aten.empty_strided.default, (x.shape, x.stride()), place)
-            value.producer = Node(aten.zero.default, (empty.produce(x).result,), {}, value)
-            program.nodes[:0] = empty, value.producer
+        unused.leave_out(program := from_fx(graph), gradients, absent)
         return _build(program, Recordings.of(program), settings, (), is_backward=True)
 
-    inputs = graph.graph.find_nodes(op="placeholder")
-    gradients = [position for position, node in enumerate(inputs) if node.name.startswith("tangents")]
     if len(gradients) < 2 or from_fx(graph).symbol_sources():
         built(())  # Only now does torch take guards on sizes.
 
@@ -140,6 +134,7 @@ def _through_autograd(
         return _build(program, Recordings.of(program), settings, ())
 
     shorten_losses(module)
+    unused.tie_derivatives(module)
     backend = aot_autograd(
         fw_compiler=for_training,
         bw_compiler=lambda graph, inputs: _backward(graph, settings),

@@ -7,11 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from zellige.graph.aten.program import usual_bytes
 from zellige.runtime.autograd import is_differentiated, run_unseen
-from zellige.torch_backend import saving
 
 
 class _Anchor(torch.autograd.Function):
@@ -58,10 +55,7 @@ def refusing_second_derivatives(compiled: Callable[..., Any]) -> Callable[..., A
             # No saved tensor is overwritten, so any call may retain its graph.
             node._forward_cls.metadata.bw_donated_idxs = []
             node.register_hook(functools.partial(_mark_gradients, anchor))
-            if any(type(x) is torch.Tensor and usual_bytes(x) >= saving.LARGE_BYTES for x in results):
-                # Compiled autograd, and a subclass's gradient, need the zeros.
-                has_subclass = any(map(is_traceable_wrapper_subclass, (*results, *args)))
-                node.set_materialize_grads(has_subclass or torch._dynamo.config.compiled_autograd)
+            node.set_materialize_grads(False)  # See unused.py.
         return results
 
     return run

@@ -22,7 +22,7 @@ from zellige.graph.aten.program import SYMBOLIC, aten, usual_bytes
 
 _SPLITS = aten.split.Tensor, aten.split_with_sizes.default
 LARGE_BYTES = 2**26
-"""From here on, a tensor's memory counts for more than a rare write to it, or than one more compilation."""
+"""From here on, a tensor's memory counts for more than a rare write to it."""
 
 
 def keeping_draws(keeps: bool) -> Any:

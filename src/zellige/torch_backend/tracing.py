@@ -10,10 +10,12 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from zellige.errors import DTypeError
 from zellige.graph.aten.program import UNDECLARED_WRITERS, dense_order
 from zellige.torch_backend import attention, flex  # noqa: F401
+from zellige.torch_backend.unused import differentiated_results
 
 _MISTRACED = frozenset({"multilabel_margin_loss", "istft"})
 """The tracers put other code in their place, which gives other values or lacks their checks."""
@@ -198,6 +200,11 @@ def why_not_autograd(module: GraphModule, names: set[str], returned: list[torch.
     if _SPLITS & names and any(x.requires_grad and x._version for x in returned):
         return "it returns a part of an input that it wrote"  # It would come back as a copy.
     inputs: Any = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
+    if len(differentiated_results(module)) > 1:  # In these two cases an unused one would get zeros.
+        if any(is_traceable_wrapper_subclass(node.meta.get("example_value")) for node in module.graph.nodes):
+            return "it differentiates several results through a tensor subclass"
+        if torch._dynamo.config.compiled_autograd:
+            return "it differentiates several results under compiled autograd"
     storages = [_storage_of(x) for x in inputs]
     if any(x._version for x in returned) and any(_storage_of(x) and dense_order(x) is None for x in inputs):
         return "it returns an input that it wrote, and one has gaps"  # It would view them as dense.

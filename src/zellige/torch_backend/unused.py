@@ -1,0 +1,89 @@
+"""Results that the loss does not use. As in eager mode, what only they depend on gets no gradient.
+
+AOTAutograd would give them zeros, and zero times an infinite derivative is NaN. Here they get None, and the
+backward graph is built without whatever follows from those alone. That is exact for torch's own derivatives,
+which are linear. One written in Python need not be, so it is *tied*: it runs whole, or not at all.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch._subclasses.functional_tensor import FunctionalTensor
+
+from zellige.graph.aten.program import Node, Program, Value, aten, map_values
+
+
+@torch.library.custom_op("zellige_graphs::tie", mutates_args=())
+def _tie(value: torch.Tensor, gradients: Sequence[torch.Tensor]) -> torch.Tensor:
+    return value.clone()
+
+
+_tie.register_fake(lambda value, _: value.new_empty_strided(value.shape, value.stride()))
+
+
+def _tied(values: Sequence[Any], gradients: Sequence[Any] | None = None) -> tuple[Any, ...]:
+    given = [x for x in gradients or values if x is not None]
+    return tuple(_tie(x, given) if type(x) is FunctionalTensor and given else x for x in values)
+
+
+def _tie_derivatives(*tensors: Any) -> None:
+    pending = [x.grad_fn for x in tensors if type(x) is FunctionalTensor]
+    seen = {None, *pending}
+    for step in filter(None, pending):
+        if isinstance(step, torch.autograd.function.BackwardCFunction):
+            step.register_prehook(_tied)
+            step.register_hook(_tied)
+        pending += (earlier := dict.fromkeys(each for each, _ in step.next_functions if each not in seen))
+        seen.update(earlier)
+
+
+def differentiated_results(module: torch.fx.GraphModule) -> list[torch.fx.Node]:
+    """The results and written inputs of Dynamo's graph that may be given a gradient."""
+    inputs = module.graph.find_nodes(op="placeholder")
+    written = [node for node in inputs if getattr(node.meta.get("example_value"), "_version", 0)]
+    nodes = dict.fromkeys((*module.graph.output_node().all_input_nodes, *written))
+    return [node for node in nodes if getattr(node.meta.get("example_value"), "requires_grad", False)]
+
+
+def tie_derivatives(module: torch.fx.GraphModule) -> None:
+    if len(results := differentiated_results(module)) > 1:
+        with module.graph.inserting_before(module.graph.output_node()):
+            module.graph.call_function(_tie_derivatives, tuple(results))
+        module.recompile()
+
+
+def leave_out(program: Program, gradients: Collection[int], absent: Collection[int]) -> None:
+    """Make the backward `program` take None for the `absent` ones of the inputs `gradients`."""
+    unused = {program.inputs[position] for position in absent}
+    used = {program.inputs[position] for position in gradients} - unused
+    nodes: list[Node] = []
+    renamed: dict[Value, Value] = {}
+
+    def operand(value: Value) -> Value:
+        if value in unused and value not in renamed:
+            with value.example.fake_mode:
+                x = torch.empty_like(value.example)
+            place = {"dtype": x.dtype, "device": x.device}
+            empty = Node(aten.empty_strided.default, (x.shape, x.stride()), place).produce(x)
+            nodes.extend((empty, Node(aten.zero.default, (empty.result,), {}).produce(x)))
+            renamed[value] = nodes[-1].result
+        return renamed.get(value, value)
+
+    for node in program.nodes:
+        if not used.isdisjoint(node.operands):
+            used.update(node.results)
+        elif not unused.isdisjoint(node.operands):
+            unused.update(node.results)
+            continue
+        if node.op is torch.ops.zellige_graphs.tie.default:
+            renamed[node.result] = operand(node.args[0])
+        else:
+            node.args, node.kwargs = map_values((node.args, node.kwargs), operand)
+            nodes.append(node)
+    program.nodes = nodes
+    program.outputs = map_values(program.outputs, lambda x: None if x in unused else operand(x))
+    for position in absent:
+        program.inputs[position] = Value(None)

@@ -1,0 +1,66 @@
+"""A result that the loss does not use has no gradient, which is not one of zero."""
+
+import itertools
+
+import pytest
+import torch
+
+from zellige.torch_backend import report
+
+
+class Biased(torch.autograd.Function):
+    """Its derivative is not linear, and one part ignores the gradients."""
+
+    @staticmethod
+    def forward(ctx, a, b, c):
+        return a * 2, b + c
+
+    @staticmethod
+    def backward(ctx, first, second):
+        return first * 2, second + 1, torch.ones(4, device=first.device)
+
+
+def singular(x, y, z):
+    shared = x * y
+    return shared.sum(), (shared * z).sqrt(), torch.cat((y, z.log()))
+
+
+def custom(x, y, z):
+    return *Biased.apply(x, y, z), x.exp()
+
+
+def written(x, y, z):
+    z.mul_(x.sqrt())
+    return (y * x,)
+
+
+def parts(x, y, z):
+    first, second = (x * y).chunk(2)
+    return first + 1, second.sqrt(), z.sqrt()
+
+
+@pytest.mark.parametrize(
+    ("function", "dynamic"),
+    [(singular, False), (singular, True), (custom, False), (written, False), (parts, False)],
+)
+def test_every_choice_of_results_gives_eager_gradients(device, function, dynamic):
+    def gradients(function, chosen):
+        leaves = [torch.arange(4.0, device=device).requires_grad_() for _ in range(3)]
+        results = function(*leaves[:2], last := leaves[2] * 1)
+        sum(x.sum() for x in itertools.compress((*results, last), chosen)).backward()
+        return [x.grad for x in leaves]
+
+    compiled = torch.compile(function, backend="zellige", fullgraph=True, dynamic=dynamic)
+    for chosen in ((1, 0, 0), (0, 1, 0), (0, 0, 1), (1, 0, 1))[: 2 if function is written else None]:
+        with report() as seen:
+            found = gradients(compiled, chosen)
+        torch.testing.assert_close(found, gradients(function, chosen), equal_nan=True)
+        assert seen.zellige_share == 1, str(seen)
+
+
+def test_so_it_is_with_a_tensor_subclass():
+    values = torch.zeros(5, 2, requires_grad=True)
+    jagged = torch.nested.nested_tensor_from_jagged(values, torch.tensor([0, 2, 5]))
+    used, _ = torch.compile(lambda x: (x * 2, x.sqrt()), backend="zellige")(jagged)
+    used.values().sum().backward()
+    assert values.grad.eq(2).all()

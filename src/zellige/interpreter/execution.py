@@ -38,7 +38,7 @@ class _ParallelPlan:
 
 @dataclass
 class Loop:
-    broke: Mask = False
+    left: Mask = False
     continued: Mask = False
 
 
@@ -140,7 +140,7 @@ class Program:
                     mask = self._repeat(lanes, stmt, mask)
                 case Jump():
                     if stmt.kind == "break":
-                        loop.broke = either(loop.broke, mask)
+                        loop.left = either(loop.left, mask)
                     elif stmt.kind == "continue":
                         loop.continued = either(loop.continued, mask)
                     mask = False
@@ -153,7 +153,7 @@ class Program:
         return mask
 
     def _repeat(self, lanes: Lanes, stmt: For | While, mask: Mask) -> Mask:
-        loop, finished, watched = Loop(), False, False
+        loop, watched = Loop(), False
         if isinstance(stmt, For):
             extent = lanes.defined(stmt.extent, mask, "decides how often a loop runs")
         for trip in itertools.count():
@@ -169,12 +169,11 @@ class Program:
                     if lanes.blocks.is_idle and np.array_equal(watched, mask):
                         raise _endless(lanes, stmt, mask)
                     lanes.blocks.is_idle = False
-            finished = either(finished, both(mask, ~goes_on))
+            loop.left, loop.continued = either(loop.left, both(mask, ~goes_on)), False
             mask = either(self.run(lanes, stmt.body, both(mask, goes_on), loop), loop.continued)
-            loop.continued = False
             if mask is False:
                 break
-        return either(finished, loop.broke)
+        return loop.left
 
     def _parallel(self, threads: Lanes, stmt: Parallel, mask: Mask) -> None:
         plan, rank = self.plans[stmt], len(stmt.vars)

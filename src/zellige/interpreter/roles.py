@@ -114,9 +114,7 @@ class _ClusterRun:
 
     def runs_to_a_grid_barrier(self) -> bool:
         waiting, self.at_grid_barrier = self.waiting, list[Warp]()
-        while ready := [steps for steps, may_go_on in waiting.items() if may_go_on()] or self._forgive(
-            waiting
-        ):
+        while ready := self._ready() or self._forgive():
             for steps in ready:
                 del waiting[steps]
                 with contextlib.suppress(StopIteration):
@@ -125,12 +123,15 @@ class _ClusterRun:
             join(self.at_grid_barrier)
         return bool(self.at_grid_barrier)
 
-    def _forgive(self, waiting: Mapping[_Steps, Callable[[], object]]) -> list[_Steps]:
+    def _ready(self) -> list[_Steps]:
+        return [steps for steps, may_go_on in self.waiting.items() if may_go_on()]
+
+    def _forgive(self) -> list[_Steps]:
         """Bytes that were expected of a copy which names no mbarrier have come with the arrivals."""
         for barrier in self.barriers.values():
             for number in range(barrier.ended(), barrier.filling):
                 barrier.phases[number].owed_bytes = 0
-        return [steps for steps, may_go_on in waiting.items() if may_go_on()]
+        return self._ready()
 
     def _group(self, warp: Warp, mask: Mask) -> tuple[Warp, ...]:
         return tuple(other for other in self.warps[warp.rank] if both(mask, other.own) is not False)
@@ -189,12 +190,12 @@ class _ClusterRun:
             return after, jumps, {var: warp.lanes.values[var] for var in getattr(stmt, "results", ())}
 
         after, jumps, results = yield from self._together(warp, mask, work)
-        loop.broke, loop.continued = either(loop.broke, jumps.broke), either(loop.continued, jumps.continued)
+        loop.left, loop.continued = either(loop.left, jumps.left), either(loop.continued, jumps.continued)
         warp.lanes.values.update(results)
         return after
 
     def _repeat(self, warp: Warp, stmt: For | While, entered: Mask) -> _Steps:
-        loop, mask, finished, blocks = Loop(), entered, False, warp.lanes.blocks
+        loop, mask, blocks = Loop(), entered, warp.lanes.blocks
         if isinstance(stmt, For):
             extent, _ = yield from self._value(warp, stmt, stmt.extent, mask)
         for trip in itertools.count():
@@ -206,11 +207,11 @@ class _ClusterRun:
                     if trip and blocks.is_idle:
                         raise ExecutionError("this loop never ends", stmt.span)
                     blocks.is_idle = True
-            finished = either(finished, both(mask, ~goes_on))
+            loop.left = either(loop.left, both(mask, ~goes_on))
             mask = yield from self._block(warp, stmt.body, both(mask, goes_on), loop)
             mask, loop.continued = either(mask, loop.continued), False
             if both(mask, warp.own) is False:
-                return both(either(finished, loop.broke), warp.own) is not False and entered
+                return both(loop.left, warp.own) is not False and entered
 
     def _barrier(self, key: object, count: int) -> Barrier:
         return self.barriers.get(key) or self.barriers.setdefault(key, Barrier(count))

@@ -34,8 +34,8 @@ def with_early_reads(stmt: Stmt) -> tuple[list[Let], Stmt]:
     return lets, walk.map_exprs(stmt, bind)
 
 
-def counters(shape: Sequence[int]) -> tuple[Var, ...]:
-    return tuple(arith.counter("ijklmn"[axis % 6], extent) for axis, extent in enumerate(shape))
+def counters(shape: Sequence[arith.Index], names: str = "ijklmn") -> tuple[Var, ...]:
+    return tuple(arith.counter(names[axis % len(names)], extent) for axis, extent in enumerate(shape))
 
 
 def parallel(shape: Sequence[int], body: Callable[[tuple[Var, ...]], Stmt], span: Span | None) -> Parallel:

@@ -74,20 +74,19 @@ def cast(value: Expr, dtype: DType) -> Expr:
         return value
     if isinstance(value, Const):
         return const(value.value, dtype)
+    if isinstance(value, Op) and value.op == "cast" and _keeps(value.args[0], value.dtype):
+        return cast(value.args[0], dtype)
     if value.dtype.is_float:
-        if isinstance(value, Op) and value.op == "cast" and _widens(value.args[0].dtype, value.dtype):
-            return cast(value.args[0], dtype)
         return Op("cast", (value,), dtype)
-    if isinstance(value, Op) and value.op == "cast" and value.dtype.is_integer:
-        source = value.args[0]
-        if not source.dtype.is_float and fits(source, value.dtype):
-            return cast(source, dtype)
     exact = dtype.is_integer and fits(value, dtype)
     return Op("cast", (value,), dtype, (value.lo, value.hi) if exact else None)
 
 
-def _widens(source: DType, target: DType) -> bool:
-    return source.is_float and source.bits < target.bits and target.bits >= 32
+def _keeps(value: Expr, dtype: DType) -> bool:
+    """Whether a cast to `dtype` can be left out ahead of another cast."""
+    if value.dtype.is_float:
+        return dtype.is_float and dtype.bits > value.dtype.bits and dtype.bits >= 32
+    return dtype.is_integer and fits(value, dtype)
 
 
 def reinterpret(value: Expr, dtype: DType) -> Expr:
@@ -177,36 +176,22 @@ def _truncdiv(a: int, b: int) -> int:
 
 
 _INDEX: dict[str, Callable[..., Expr]] = {
-    "add": arith.add,
-    "sub": arith.sub,
-    "mul": arith.mul,
+    **{name: getattr(arith, name) for name in ("add", "sub", "mul", "floordiv", "floormod")},
+    **{"min": arith.minimum, "max": arith.maximum, "bit_xor": arith.xor},
     "neg": lambda a: arith.mul(a, -1),
     "abs": lambda a: arith.maximum(a, arith.mul(a, -1)),
-    "floordiv": arith.floordiv,
-    "floormod": arith.floormod,
-    "min": arith.minimum,
-    "max": arith.maximum,
-    "bit_xor": arith.xor,
 }
 INDEX_OPS = frozenset(_INDEX)
 """The arithmetic that `op` takes on indices."""
 
 FOLD: dict[str, Callable[..., Any]] = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
-    "neg": operator.neg,
-    "abs": abs,
-    "min": min,
-    "max": max,
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "abs")},
+    **{"bit_and": operator.and_, "bit_or": operator.or_, "bit_xor": operator.xor, "bit_not": operator.invert},
+    **{"min": min, "max": max},
     "floordiv": lambda a, b: a // b if b else 0,
     "floormod": lambda a, b: a % b if b else 0,
     "truncdiv": lambda a, b: _truncdiv(a, b) if b else 0,
     "truncmod": lambda a, b: a - b * _truncdiv(a, b) if b else 0,
-    "bit_and": operator.and_,
-    "bit_or": operator.or_,
-    "bit_xor": operator.xor,
-    "bit_not": operator.invert,
     "shl": lambda a, b: a << (b if 0 <= b < 64 else 64),
     "shr": lambda a, b: a >> (b if 0 <= b < 64 else 64),
 }
@@ -230,15 +215,10 @@ def op(name: str, *args: Expr) -> Expr:
     """Any operation of `ops.SCALAR` whose result dtype follows from its operands."""
     if name in COMPARISONS:
         return compare(name, *args)
-    match name:
-        case "select":
-            return select(*args)
-        case "and":
-            return all_of(args)
-        case "or":
-            return any_of(args)
-        case "not":
-            return not_(*args)
+    if name in ("and", "or"):
+        return all_of(args) if name == "and" else any_of(args)
+    if name in ("select", "not"):
+        return select(*args) if name == "select" else not_(*args)
     dtype = args[0].dtype
     assert name in SCALAR and all(arg.dtype == dtype for arg in args), f"{name} of {[a.dtype for a in args]}"
     if dtype == index:
@@ -330,9 +310,11 @@ def element_indices(box: Region, coordinates: Sequence[Index]) -> tuple[Expr, ..
     )
 
 
+def in_range(position: Index, extent: Index) -> tuple[Expr, Expr]:
+    return compare("le", 0, position), compare("lt", position, extent)
+
+
 def bounds_checks(source: Buffer, indices: Sequence[Expr]) -> list[Expr]:
     """The conditions under which `indices` are in range, less those that always hold."""
-    checks = []
-    for position, extent in zip(indices, source.shape, strict=True):
-        checks += [compare("le", 0, position), compare("lt", position, extent)]
+    checks = (check for axis in zip(indices, source.shape, strict=True) for check in in_range(*axis))
     return [check for check in checks if check != TRUE]

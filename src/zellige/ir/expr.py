@@ -18,6 +18,7 @@ from zellige.errors import Span
 
 _NOTHING: frozenset[Any] = frozenset()
 _serial = itertools.count()
+Bounds = tuple[int, int]
 
 
 class Expr:
@@ -25,7 +26,7 @@ class Expr:
 
     `lo` and `hi` bound an integer or boolean value, inclusively, wherever the expression is
     evaluated. `vars` and `buffers` are what it mentions and loads from; being sets, they must not
-    decide any order. `size` counts its nodes as a tree. `key` gives a deterministic order.
+    decide any order. `size` counts its nodes as a tree. `key` identifies it, in a deterministic order.
     """
 
     __slots__ = ("_hash", "args", "buffers", "dtype", "hi", "key", "lo", "size", "vars")
@@ -40,7 +41,7 @@ class Expr:
     key: tuple[Any, ...]
     _hash: int
 
-    def _adopt(self, dtype: DType, args: tuple[Expr, ...], bounds: tuple[int, int] | None) -> None:
+    def _adopt(self, dtype: DType, args: tuple[Expr, ...], bounds: Bounds | None) -> None:
         self.dtype, self.args = dtype, args
         self.lo, self.hi = bounds or ((0, 0) if dtype.kind == "float" else (dtype.lowest, dtype.highest))
         variables, buffers, size = _NOTHING, _NOTHING, 1
@@ -56,12 +57,9 @@ class Expr:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return self is other or (
-            isinstance(other, Expr) and self._hash == other._hash and self._same_fields(other)
-        )
-
-    def _same_fields(self, other: Expr) -> bool:
-        return False
+        if self is other:
+            return True
+        return isinstance(other, Expr) and self._hash == other._hash and self.key == other.key
 
     def __repr__(self) -> str:
         from zellige.ir.printer import show
@@ -82,16 +80,13 @@ class Const(Expr):
         self.key = (0, str(dtype), value.hex() if is_float else value)
         self._hash = hash(self.key)
 
-    def _same_fields(self, other: Expr) -> bool:
-        return self.key == other.key
-
 
 class Var(Expr):
     """A name bound once: by a `Let`, a loop, a kernel, a call's result or the function's signature."""
 
     __slots__ = ("name",)
 
-    def __init__(self, name: str, dtype: DType = dtypes.index, bounds: tuple[int, int] | None = None) -> None:
+    def __init__(self, name: str, dtype: DType = dtypes.index, bounds: Bounds | None = None) -> None:
         self.name = name
         self._adopt(dtype, (), bounds)
         self.key = (1, next(_serial))
@@ -110,20 +105,13 @@ class Op(Expr):
         op: str,
         args: tuple[Expr, ...],
         dtype: DType,
-        bounds: tuple[int, int] | None = None,
+        bounds: Bounds | None = None,
         attr: str | None = None,
     ) -> None:
         self.op, self.attr = op, attr
         self._adopt(dtype, args, bounds)
         self.key = (2, tuple(arg.key for arg in args), op, str(dtype), attr or "")
         self._hash = hash((op, args, dtype, attr))
-
-    def _same_fields(self, other: Expr) -> bool:
-        return (
-            isinstance(other, Op)
-            and (self.op, self.dtype, self.attr) == (other.op, other.dtype, other.attr)
-            and self.args == other.args
-        )
 
 
 class Sum(Expr):
@@ -141,9 +129,6 @@ class Sum(Expr):
         self._adopt(dtypes.index, tuple(atom for atom, _ in terms), (lo, hi))
         self.key = (3, tuple((atom.key, coefficient) for atom, coefficient in terms), offset)
         self._hash = hash((terms, offset))
-
-    def _same_fields(self, other: Expr) -> bool:
-        return isinstance(other, Sum) and self.offset == other.offset and self.terms == other.terms
 
 
 class Load(Expr):
@@ -165,9 +150,6 @@ class Load(Expr):
     @property
     def indices(self) -> tuple[Expr, ...]:
         return self.args
-
-    def _same_fields(self, other: Expr) -> bool:
-        return isinstance(other, Load) and self.buffer is other.buffer and self.args == other.args
 
 
 Scope = Literal["global", "shared", "fragment", "local"]

@@ -65,12 +65,11 @@ class Definitions(dict[Var, Expr]):
 
     def behind(self, exprs: Iterable[Expr]) -> list[Expr]:
         """`exprs`, and the values of the names that they use at any remove."""
-        found = dict.fromkeys(exprs)
-        for expr in (pending := list(found)):
-            values = [self[var] for var in expr.vars if var in self and self[var] not in found]
-            found.update(dict.fromkeys(values))
-            pending += values
-        return list(found)
+        return walk.reached(exprs, lambda expr: (self[var] for var in expr.vars if var in self))
+
+    def operands(self, expr: Expr) -> Sequence[Expr]:
+        """What `expr` is computed from, which for a name is its value."""
+        return (self[expr],) if isinstance(expr, Var) and expr in self else expr.args
 
     def inputs(self, exprs: Iterable[Expr]) -> set[Var]:
         """The variables that `exprs` depend on, other than those of `Let`s."""
@@ -147,10 +146,8 @@ class Points:
             result = _OPERATORS[expr.op](*args)
         if expr.dtype == "bool":
             return result != 0
-        wraps = expr.dtype != index and (
-            result.min() < expr.dtype.lowest or result.max() > expr.dtype.highest
-        )
-        return None if wraps else result
+        fits = expr.dtype == index or expr.dtype.lowest <= result.min() <= result.max() <= expr.dtype.highest
+        return result if fits else None
 
     def columns(self, *values: Any) -> Any:
         """A row for each point that holds, and a column for each of `values`."""

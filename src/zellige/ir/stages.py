@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Iterable
 from zellige.ir import walk
 from zellige.ir.expr import Var
 from zellige.ir.stmt import Block, Call, For, Jump, Stmt, While
-from zellige.ir.verify import check_types
+from zellige.ir.verify import check_types, scoped
 
 
 def verify_stage(
@@ -26,31 +26,15 @@ def verify_stage(
     The backend gives the calls in `extended` more operands or attributes than their entries name.
     """
     issued = {stmt.op for stmt in walk.statements(body) if isinstance(stmt, Call)}
-
-    def check(block: Block, outer: Iterable[Var], in_loop: bool) -> None:
-        visible = set(outer)
-        for stmt in block:
-            for node in (stmt, *(access.buffer for access in walk.own_accesses(stmt))):
-                assert stage in getattr(node, "admitted_in", (stage,)), f"it cannot hold {node}"
-            assert is_lowered(stmt), f"it still holds {stmt}"
-            assert all(e.vars <= visible for e in walk.exprs_of(stmt)), f"a variable is unbound in {stmt}"
-            assert in_loop or not isinstance(stmt, Jump) or stmt.kind == "exit", f"no loop holds a {stmt}"
-            if not isinstance(stmt, Call):
-                check_types(stmt)
-            elif stmt.op not in extended:
-                _check_call(stmt, issued)
-            for inner in walk.blocks_of(stmt):
-                check(inner, (*visible, *walk.bound_vars(stmt)), in_loop or isinstance(stmt, For | While))
-            if not walk.blocks_of(stmt):
-                visible.update(walk.bound_vars(stmt))
-
-    check(body, given, False)
-
-
-def _check_call(call: Call, issued: Collection[str]) -> None:
-    spec = walk.spec(call)
-    assert len(call.args) in spec.operands, f"the wrong number of operands in {call}"
-    assert spec.attrs.issuperset(call.attrs), f"an unknown attribute in {call}"
-    # A program may leave its own copies unawaited. The compiler's, on the async proxy, must not be.
-    if spec.proxy == "async" and not hasattr(call, "admitted_in"):
-        assert spec.completed_by in (None, *issued), f"nothing waits for {call}"
+    for stmt, visible, path in scoped(body, given):
+        for node in (stmt, *(access.buffer for access in walk.own_accesses(stmt))):
+            assert stage in getattr(node, "admitted_in", (stage,)), f"it cannot hold {node}"
+        assert is_lowered(stmt), f"it still holds {stmt}"
+        assert all(e.vars <= visible for e in walk.exprs_of(stmt)), f"a variable is unbound in {stmt}"
+        if isinstance(stmt, Jump) and stmt.kind != "exit":
+            assert any(isinstance(outer, For | While) for outer in path), f"no loop holds a {stmt}"
+        if not walk.is_call(stmt, *extended):
+            check_types(stmt)
+            # A program may leave its own copies unawaited. The compiler's, on the async proxy, must not be.
+            if walk.spec(stmt).proxy == "async" and not hasattr(stmt, "admitted_in"):
+                assert walk.spec(stmt).completed_by in (None, *issued), f"nothing waits for {stmt}"

@@ -5,8 +5,10 @@ What a user can get wrong is a diagnostic with the statement's span; the rest ar
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
+
 from zellige.dtypes import bool_, index
-from zellige.errors import ProgramError
+from zellige.errors import ProgramError, Span
 from zellige.ir import walk
 from zellige.ir.addresses import ADDRESS_SPACE
 from zellige.ir.expr import Buffer, Region, Var
@@ -15,37 +17,30 @@ from zellige.ir.stmt import Block, Call, For, Func, If, Jump, Kernel, Let, Paral
 from zellige.ir.synchronisation import Mbarriers
 
 
-class _Verifier:
-    def __init__(self, func: Func) -> None:
-        self.tensors = {ADDRESS_SPACE, *func.params, *func.scratch}
-        self.bound = {var for stmt in walk.statements(func.body) for var in walk.bound_vars(stmt)}
-        self.owners: dict[Buffer, Stmt] = {}
-        for tensor in (*func.params, *func.scratch):
-            if isinstance(tensor, Buffer) and any(
-                e.vars & self.bound for e in (*tensor.shape, *tensor.strides)
-            ):
-                raise ProgramError(
-                    f"the shape of {tensor.name} depends on a value that is computed at run time", tensor.span
-                )
+def scoped(block: Block, outer: Iterable[Var], path: Block = ()) -> Iterator[tuple[Stmt, set[Var], Block]]:
+    """Every statement at any depth, with the variables that it can see and the statements around it."""
+    visible = set(outer)
+    for stmt in block:
+        yield stmt, visible, path
+        for inner in walk.blocks_of(stmt):
+            yield from scoped(inner, (*visible, *walk.bound_vars(stmt)), (*path, stmt))
+        if not walk.blocks_of(stmt):
+            visible.update(walk.bound_vars(stmt))
 
-    def block(self, block: Block, outer: frozenset[Var], path: tuple[Stmt, ...]) -> None:
-        visible = set(outer)
-        for stmt in block:
-            self.statement(stmt, visible, path)
-            if blocks := walk.blocks_of(stmt):
-                inner = frozenset((*visible, *walk.bound_vars(stmt)))
-                for nested in blocks:
-                    self.block(nested, inner, (*path, stmt))
-            else:
-                visible.update(walk.bound_vars(stmt))
 
-    def statement(self, stmt: Stmt, visible: set[Var], path: tuple[Stmt, ...]) -> None:
+def verify(func: Func) -> None:
+    bound, tensors = walk.all_bound_vars(func.body), (ADDRESS_SPACE, *func.params, *func.scratch)
+    for tensor in tensors:
+        if isinstance(tensor, Buffer) and any(e.vars & bound for e in (*tensor.shape, *tensor.strides)):
+            message = f"the shape of {tensor.name} depends on a value that is computed at run time"
+            raise ProgramError(message, tensor.span)
+    owners: dict[Buffer, Stmt] = {tensor: func for tensor in tensors if isinstance(tensor, Buffer)}
+    for stmt, visible, path in scoped(func.body, ()):
         kernel = next((outer for outer in path if isinstance(outer, Kernel)), None)
         touched = [stmt.buffer] if isinstance(stmt, Store) else []
-        if isinstance(stmt, Call):
-            touched += [arg.buffer for arg in stmt.args if isinstance(arg, Region)]
+        touched += [arg.buffer for arg in getattr(stmt, "args", ()) if isinstance(arg, Region)]
         for expr in walk.exprs_of(stmt):
-            if lost := (expr.vars & self.bound) - visible:
+            if lost := (expr.vars & bound) - visible:
                 raise ProgramError(
                     f"{min(var.name for var in lost)!r} is used after the loop or branch that defines it",
                     stmt.span,
@@ -53,30 +48,24 @@ class _Verifier:
                 )
             touched += sorted(expr.buffers, key=lambda buffer: buffer.serial)
         for buffer in touched:
-            self.access(buffer.root, stmt, kernel)
-        if kernel is None:
-            is_assert = walk.is_call(stmt, "assert")
-            if not (is_assert or isinstance(stmt, Kernel | If | For)):
-                raise ProgramError("this statement is outside any T.Kernel", stmt.span)
+            _check_owner(buffer.root, stmt.span, kernel, owners)
+        if kernel is None and not (walk.is_call(stmt, "assert") or isinstance(stmt, Kernel | If | For)):
+            raise ProgramError("this statement is outside any T.Kernel", stmt.span)
         check_types(stmt)
+        assert walk.spec(stmt).orders != "phase" or isinstance(touched[0], Mbarriers), stmt
         _check_nesting(stmt, path)
 
-    def access(self, root: Buffer, stmt: Stmt, kernel: Stmt | None) -> None:
-        if kernel is None:
-            raise ProgramError(
-                f"{root.name} is accessed outside any T.Kernel",
-                stmt.span,
-                hint="the host cannot read tensors; move this into the kernel, or pass a scalar",
-            )
-        if root.scope == "global":
-            if root not in self.tensors:
-                raise ProgramError(f"the tensor {root.name} belongs to another program", stmt.span)
-        elif self.owners.setdefault(root, kernel) is not kernel:
-            raise ProgramError(
-                f"the {root.scope} buffer {root.name} is used by two kernels, but lasts for one",
-                stmt.span,
-                hint="allocate it in each kernel, or pass data on through T.alloc_global",
-            )
+
+def _check_owner(root: Buffer, span: Span | None, kernel: Stmt | None, owners: dict[Buffer, Stmt]) -> None:
+    if kernel is None:
+        hint = "the host cannot read tensors; move this into the kernel, or pass a scalar"
+        raise ProgramError(f"{root.name} is accessed outside any T.Kernel", span, hint=hint)
+    if root.scope == "global" and root not in owners:
+        raise ProgramError(f"the tensor {root.name} belongs to another program", span)
+    if root.scope != "global" and owners.setdefault(root, kernel) is not kernel:
+        message = f"the {root.scope} buffer {root.name} is used by two kernels, but lasts for one"
+        hint = "allocate it in each kernel, or pass data on through T.alloc_global"
+        raise ProgramError(message, span, hint=hint)
 
 
 def check_types(stmt: Stmt) -> None:
@@ -92,8 +81,8 @@ def check_types(stmt: Stmt) -> None:
             assert all(extent.dtype == index for extent in walk.exprs_of(stmt)), stmt
         case Call(op):
             spec = CALLS[op]
-            assert len(stmt.args) in spec.operands and spec.attrs.issuperset(stmt.attrs), stmt
-            assert spec.orders != "phase" or isinstance(stmt.region(0).buffer, Mbarriers), stmt
+            assert len(stmt.args) in spec.operands, f"the wrong number of operands in {stmt}"
+            assert spec.attrs.issuperset(stmt.attrs), f"an unknown attribute in {stmt}"
 
 
 def _check_nesting(stmt: Stmt, path: tuple[Stmt, ...]) -> None:
@@ -102,9 +91,8 @@ def _check_nesting(stmt: Stmt, path: tuple[Stmt, ...]) -> None:
         assert not in_parallel, stmt
     elif isinstance(stmt, Role):
         threads = {outer.thread for outer in path if isinstance(outer, Kernel)}
-        assert stmt.condition.vars == threads and not (
-            stmt.condition.buffers or stmt.otherwise or in_parallel
-        )
+        assert stmt.condition.vars == threads and not stmt.condition.buffers, stmt
+        assert not (stmt.otherwise or in_parallel), stmt
     elif isinstance(stmt, Call) and in_parallel and CALLS[stmt.op].level in ("tile", "block"):
         raise ProgramError(
             f"a {stmt.op.replace('_', ' ')} needs the whole block, so it cannot be inside T.Parallel",
@@ -114,10 +102,6 @@ def _check_nesting(stmt: Stmt, path: tuple[Stmt, ...]) -> None:
     elif isinstance(stmt, Jump):
         loops = [outer for outer in path if isinstance(outer, For | While | Parallel | Kernel)]
         assert not in_parallel if stmt.kind == "exit" else isinstance(loops[-1], For | While), stmt
-
-
-def verify(func: Func) -> None:
-    _Verifier(func).block(func.body, frozenset(), ())
 
 
 def verify_launches(host: Block) -> None:

@@ -112,6 +112,17 @@ def rewrite_outside_parallel(block: Block, rule: StmtRule) -> Block:
     return rewrite_statements(block, rule, into_parallel=False)
 
 
+def expand_calls(block: Block, rule: Callable[[Call], Iterable[Stmt]], *ops: str) -> Block:
+    """Replace each call of these operations by what `rule` makes of it."""
+    return rewrite_statements(block, lambda stmt: rule(stmt) if is_call(stmt, *ops) else None)
+
+
+def replaced(block: Block, new: Mapping[Stmt, Block]) -> Block:
+    """`block` with each key of `new`, at any depth, giving way to its value."""
+    parts = (new[s] if s in new else (map_blocks(s, lambda inner: replaced(inner, new)),) for s in block)
+    return tuple(stmt for part in parts for stmt in part)
+
+
 def exprs_of(stmt: Stmt) -> tuple[Expr, ...]:
     """The expressions that `stmt` itself evaluates, without those of its blocks."""
     match stmt:
@@ -187,27 +198,33 @@ def var_uses(block: Iterable[Stmt]) -> Counter[Var]:
     return Counter(var for stmt in statements(block) for expr in exprs_of(stmt) for var in expr.vars)
 
 
-def subexprs(*roots: Expr) -> Iterator[Expr]:
-    """Each distinct subexpression once, operands before their users."""
-    seen: set[Expr] = set()
-
-    def visit(expr: Expr) -> Iterator[Expr]:
-        if expr not in seen:
-            seen.add(expr)
-            for arg in expr.args:
-                yield from visit(arg)
-            yield expr
-
-    for root in roots:
-        yield from visit(root)
+def subexprs(*roots: Expr, only_reading: bool = False) -> list[Expr]:
+    """Each distinct subexpression once, operands before their users. They may nest beyond Python's stack."""
+    seen: dict[Expr, None] = {}
+    pending = [(root, False) for root in reversed(roots) if root.buffers or not only_reading]
+    while pending:
+        expr, has_operands_seen = pending.pop()
+        if has_operands_seen:
+            seen[expr] = None
+        elif expr not in seen:
+            pending.append((expr, True))
+            pending += [(arg, False) for arg in reversed(expr.args) if arg.buffers or not only_reading]
+    return list(seen)
 
 
 def loads(*roots: Expr) -> list[Load]:
     """In the order of `subexprs`."""
-    seen: dict[Expr, None] = {}
-    for root in roots:
-        _collect_reading(root, seen)
-    return [expr for expr in seen if isinstance(expr, Load)]
+    return [expr for expr in subexprs(*roots, only_reading=True) if isinstance(expr, Load)]
+
+
+def reached(roots: Iterable[Expr], step: Callable[[Expr], Iterable[Expr]]) -> list[Expr]:
+    """`roots`, and all that `step` leads to from them. Each comes once, however many paths reach it."""
+    found = dict.fromkeys(roots)
+    for expr in (order := list(found)):
+        fresh = dict.fromkeys(other for other in step(expr) if other not in found)
+        found |= fresh
+        order += fresh
+    return order
 
 
 def certain_reads(roots: Iterable[Expr]) -> list[Expr]:
@@ -224,17 +241,6 @@ def certain_reads(roots: Iterable[Expr]) -> list[Expr]:
 
 def certain_loads(stmt: Stmt) -> list[Load]:
     return [expr for expr in certain_reads(exprs_of(stmt)) if isinstance(expr, Load)]
-
-
-def _collect_reading(expr: Expr, seen: dict[Expr, None]) -> None:
-    """Operands first. An expression may be deeper than Python's stack."""
-    pending = [(expr, False)]
-    while pending:
-        expr, has_operands_seen = pending.pop()
-        if has_operands_seen:
-            seen[expr] = None
-        elif expr.buffers and expr not in seen:
-            pending += [(expr, True), *[(arg, False) for arg in reversed(expr.args) if arg.buffers]]
 
 
 def rewriter(rule: Callable[[Expr], Expr | None], skip: Callable[[Expr], bool] | None = None) -> ExprRule:

@@ -27,7 +27,7 @@ from zellige.language.origins import is_ours
 from zellige.language.snapshots import Snapshot
 from zellige.language.watches import Watch
 from zellige.passes import declarations
-from zellige.passes.nested_loops import flattened
+from zellige.passes.simplify import flattened
 
 if TYPE_CHECKING:
     from zellige.language.branches import Branch

@@ -12,6 +12,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 from zellige.errors import UnsupportedError
 from zellige.ir import arith, blocks, build, walk
@@ -23,6 +24,7 @@ from zellige.passes.coroutines import Memo
 from zellige.passes.uniformity import Variation
 
 _SENDS = "remote_copy", "remote_store"
+_FOREIGN = "extern", "extern_reading"
 
 
 def without_clusters(kernel: Kernel) -> Kernel:
@@ -30,7 +32,7 @@ def without_clusters(kernel: Kernel) -> Kernel:
     cluster, has_roles = Cluster(kernel.blocks, kernel.cluster), "roles" in features_of(kernel)
     ranks = BetweenRanks(kernel)
     body = ranks.body
-    foreign = [s for s in walk.statements(body) if isinstance(s, Call) and s.op.startswith("extern")]
+    foreign = walk.calls(body, *_FOREIGN)
     for call in foreign if cluster.size > 1 else ():
         if re.search(r"(?i)cluster|\bmapa\b|multicast", call.attrs["name"] + call.attrs["source"]):
             raise UnsupportedError(
@@ -55,13 +57,11 @@ def without_clusters(kernel: Kernel) -> Kernel:
     return _Folding(kernel, cluster).run(body)
 
 
-def _read_by_each(stmt: Stmt, cluster: Cluster) -> Block | None:
-    if not walk.is_call(stmt, "multicast"):
-        return None
-    dst, src = stmt.region(0), stmt.region(1)
-    firsts, starts = cluster.multicast_source(src.starts, stmt.attrs["mask"])
-    promise = Call("cluster_uniform", (*firsts, *dst.starts), span=stmt.span)
-    return promise, Call("copy", (dst, replace(src, starts=starts)), span=stmt.span)
+def _read_by_each(cluster: Cluster, multicast: Call) -> Block:
+    dst, src = multicast.region(0), multicast.region(1)
+    firsts, starts = cluster.multicast_source(src.starts, multicast.attrs["mask"])
+    promise = Call("cluster_uniform", (*firsts, *dst.starts), span=multicast.span)
+    return promise, Call("copy", (dst, replace(src, starts=starts)), span=multicast.span)
 
 
 class BetweenRanks(Variation):
@@ -71,7 +71,7 @@ class BetweenRanks(Variation):
 
     def __init__(self, kernel: Kernel) -> None:
         cluster = Cluster(kernel.blocks, kernel.cluster)
-        self.body = body = walk.rewrite_statements(kernel.body, lambda stmt: _read_by_each(stmt, cluster))
+        self.body = body = walk.expand_calls(kernel.body, partial(_read_by_each, cluster), "multicast")
         rank = arith.counter("rank", cluster.size)
         indices = tuple(arith.counter("cluster", block.hi + 1) for block in cluster.blocks)
         self._by_rank = walk.substitution(cluster.block_at(indices, rank))
@@ -93,19 +93,16 @@ class BetweenRanks(Variation):
     def differs(self, stmt: Stmt) -> bool:
         if walk.is_call(stmt, "remote_arrive"):  # Each block can work out whom its peers address.
             return any(map(self.varies, (*stmt.region(0).starts, self._as_first(stmt.scalar(1)))))
-        is_foreign = isinstance(stmt, Call) and stmt.op.startswith("extern")
         touches = any(access.buffer.root in self.differing for access in walk.own_accesses(stmt))
-        return is_foreign or touches or super().differs(stmt)
+        return walk.is_call(stmt, *_FOREIGN) or touches or super().differs(stmt)
 
 
 def _orders_global_memory(body: Block) -> bool:
     """Whether a tensor that the kernel writes is touched on both sides of a meeting of blocks."""
     written = {root for root in walk.written_roots(body) if root.scope == "global"}
-    if walk.calls(body, "remote_arrive"):
-        # The roles of a block do not run in source order. Only what one statement alone writes is safe.
-        touched = [access.buffer.root for access in walk.accesses(body)]
-        if any(touched.count(root) > 1 for root in written):
-            return True
+    # The roles of a block do not run in source order. Only what one statement alone writes is safe.
+    if walk.calls(body, "remote_arrive") and any(walk.root_uses(body)[root] > 1 for root in written):
+        return True
 
     def in_time(block: Block) -> Iterator[Stmt]:
         for stmt in block:
@@ -150,7 +147,7 @@ class _Folding:
         self.copies: dict[tuple[Buffer, int], Buffer] = {}
 
     def run(self, body: Block) -> Kernel:
-        addressed = walk.rewrite_statements(body, self._for_each_addressee)
+        addressed = walk.expand_calls(body, self._for_each_addressee, "remote_arrive", *_SENDS)
         bodies = [self._of_rank(addressed, rank) for rank in range(self.cluster.size)]
         folded = roles.serialise(bodies, self.kernel.thread)
         return replace(self.kernel, body=folded).with_automatic_barriers()
@@ -163,9 +160,7 @@ class _Folding:
             self.copies.update(((copy, other), copy) for other in range(self.cluster.size))
         return self.copies[buffer, rank]
 
-    def _for_each_addressee(self, stmt: Stmt) -> Block | None:
-        if not walk.is_call(stmt, "remote_arrive", *_SENDS):
-            return None
+    def _for_each_addressee(self, stmt: Call) -> Block:
         # A block's threads see what other threads have written to a tensor only after a barrier.
         result: list[Stmt] = [Call("barrier", span=stmt.span)] if stmt.op == "remote_arrive" else []
         for rank in range(self.cluster.size):

@@ -9,7 +9,7 @@ Each block is cut at its waits into numbered states. One loop then offers every 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from zellige import dtypes
@@ -23,10 +23,7 @@ class Memo:
     """A local cell that keeps the value of a variable beyond its scope."""
 
     def __init__(self, var: Var) -> None:
-        held = var.dtype
-        if held == dtypes.index:
-            held = dtypes.int32 if build.fits(var, dtypes.int32) else dtypes.int64
-        self.cell = build.cell(var.name, held)
+        self.cell = build.cell(var.name, build.stored_dtype(var))
         self.value = build.cast(self.cell, var.dtype)
 
     def store(self, value: Expr | int) -> Stmt:
@@ -100,18 +97,16 @@ class _Machine:
                 self._block(body, {"break": after, "continue": top})
                 self._jump(top, after)
 
-    def turn(self, has_moved: Memo) -> Block:
+    def turn(self, has_moved: Memo) -> Iterator[Stmt]:
         numbers = {state: arith.lift(number) for number, state in enumerate(self.states)}
-        return tuple(self._offer(state, numbers, has_moved) for state in self.states)
-
-    def _offer(self, state: _State, numbers: dict[_State, Expr], has_moved: Memo) -> Stmt:
-        targets = (numbers[target] if target else arith.lift(_FINISHED) for target in state.successors)
-        steps = (*state.body, self.position.store(build.select(state.test, *targets)), has_moved.store(1))
-        body = steps if state.guard == build.TRUE else (If(state.guard, steps),)
-        recalled = {var: build.var_like(var, var.name) for var in walk.free_vars(body) if var in self.memos}
-        lets = (Let(fresh, self.memos[var].value) for var, fresh in recalled.items())
-        is_here = build.compare("eq", self.position.value, numbers[state])
-        return If(is_here, (*lets, *walk.substituted(body, recalled)))
+        for state, number in numbers.items():
+            targets = (numbers[target] if target else arith.lift(_FINISHED) for target in state.successors)
+            steps = *state.body, self.position.store(build.select(state.test, *targets)), has_moved.store(1)
+            body = steps if state.guard == build.TRUE else (If(state.guard, steps),)
+            recalled = {v: build.var_like(v, v.name) for v in walk.free_vars(body) if v in self.memos}
+            lets = (Let(fresh, self.memos[var].value) for var, fresh in recalled.items())
+            is_here = build.compare("eq", self.position.value, number)
+            yield If(is_here, (*lets, *walk.substituted(body, recalled)))
 
 
 def interleave(

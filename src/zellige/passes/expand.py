@@ -22,10 +22,15 @@ def nest(
     return body
 
 
-def on_each_element(store: Store, counters: tuple[Var, ...], like: Buffer, last: Any = "serial") -> Block:
+def serially(loop: Parallel) -> Block:
+    """`loop` as each thread would run all of it."""
+    return nest(loop.vars, loop.extents, loop.body, loop)
+
+
+def on_each_element(store: Store, counters: tuple[Var, ...], like: Buffer) -> Block:
     """`store` over the shape of `like`: on every thread if that is local, else once for the block."""
     if like.scope == "local":
-        return nest(counters, like.shape, (store,), store, last)
+        return nest(counters, like.shape, (store,), store)
     return (Parallel(counters, like.shape, (store,), span=store.span),)
 
 

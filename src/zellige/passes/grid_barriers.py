@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
 from zellige.errors import UnsupportedError
-from zellige.ir import arith, build, walk
-from zellige.ir.expr import Buffer, Expr, Load
+from zellige.ir import arith, blocks, build, walk
+from zellige.ir.expr import Buffer, Load
 from zellige.ir.stmt import Block, Call, For, If, Kernel, Let, Stmt, Store
 from zellige.passes.coroutines import Memo
 from zellige.passes.expand import on_each_element
@@ -24,8 +24,7 @@ def launches(kernel: Kernel, is_in_a_loop: bool) -> tuple[Block, tuple[Buffer, .
     """The host's statements for `kernel`, and the scratch tensors that they need."""
     cutter = _Cutter(kernel)
     host = cutter.cut(kernel.body, ())
-    recalled = {access.buffer for access in walk.accesses(host) if not access.is_write}
-    dead = cutter.cells - recalled
+    dead = cutter.cells - {access.buffer for access in walk.reads(host)}
     host = walk.rewrite_statements(host, lambda s: () if isinstance(s, Store) and s.buffer in dead else None)
     return _with_state_carried(host, kernel, is_in_a_loop)
 
@@ -96,24 +95,18 @@ class _Stash:
         self.buffer, self.kernel, self.is_per_thread = buffer, kernel, differs_by_thread
         self.tensor = build.buffer(f"{buffer.name}_kept", buffer.dtype, (*extents, *buffer.shape), "global")
 
-    def _each(self, make: Callable[[Load, Load], tuple[Load, Expr]]) -> Block:
-        """For each element, the store that `make` picks from the element and from its place here."""
-        at = tuple(arith.counter("i", extent) for extent in self.buffer.shape)
-        target, value = make(Load(self.buffer, at), Load(self.tensor, (*self.owner, *at)))
-        store = Store(target.buffer, target.indices, value, span=self.kernel.span)
-        return on_each_element(store, at, self.buffer)
-
-    def clear(self) -> Block:
-        return self._each(lambda element, _: (element, build.const(0, element.dtype)))
-
-    def restore(self) -> Block:
-        return self._each(lambda element, place: (element, place))
+    def restore(self, is_first: bool) -> Block:
+        """The first launch has nothing to restore, but defines all of the buffer, since all is saved."""
+        at, zero = blocks.counters(self.buffer.shape, "i"), build.const(0, self.buffer.dtype)
+        value = zero if is_first else Load(self.tensor, (*self.owner, *at))
+        return on_each_element(Store(self.buffer, at, value, span=self.kernel.span), at, self.buffer)
 
     def save(self) -> Block:
-        block = self._each(lambda element, place: (place, element))
-        if self.buffer.scope == "local" and not self.is_per_thread:
-            return (If(build.compare("eq", self.kernel.thread, 0), block),)
-        return block
+        at = blocks.counters(self.buffer.shape, "i")
+        store = Store(self.tensor, (*self.owner, *at), Load(self.buffer, at), span=self.kernel.span)
+        block = on_each_element(store, at, self.buffer)
+        is_repeated = self.buffer.scope == "local" and not self.is_per_thread
+        return (If(build.compare("eq", self.kernel.thread, 0), block),) if is_repeated else block
 
 
 def _runs(host: Block, is_repeated: bool = False) -> Iterator[Kernel]:
@@ -128,7 +121,7 @@ def _runs(host: Block, is_repeated: bool = False) -> Iterator[Kernel]:
 
 def _with_state_carried(host: Block, whole: Kernel, is_in_a_loop: bool) -> tuple[Block, tuple[Buffer, ...]]:
     def on_chip(kernel: Kernel) -> list[Buffer]:
-        return list(dict.fromkeys(b.root for b in walk.buffers(kernel.body) if b.scope != "global"))
+        return [root for root in walk.roots(walk.accesses(kernel.body)) if root.scope != "global"]
 
     runs = list(_runs(host))
     everything = tuple(stmt for kernel in runs for stmt in kernel.body)
@@ -137,29 +130,23 @@ def _with_state_carried(host: Block, whole: Kernel, is_in_a_loop: bool) -> tuple
     stashes = {root: _Stash(root, whole, root in private) for root, count in uses.items() if count > 1}
     if stashes and is_in_a_loop and any(extent.vars for extent in whole.grid):
         name = next(iter(stashes)).name
-        raise UnsupportedError(
-            f"{name} lasts across T.sync_grid in a kernel that a loop launches on dynamic grids",
-            whole.span,
-            hint="keep it in a tensor",
-        )
+        message = f"{name} lasts across T.sync_grid in a kernel that a loop launches on dynamic grids"
+        raise UnsupportedError(message, whole.span, hint="keep it in a tensor")
 
-    def carrying(stmt: Stmt) -> Block:
-        if not isinstance(stmt, Kernel):
-            return (walk.map_blocks(stmt, lambda inner: [made for s in inner for made in carrying(s)]),)
-        # The first launch defines all of each buffer, since all of it is saved.
+    def carrying(stmt: Kernel) -> Block:
         is_first = stmt is runs[0]
         used = list(stashes) if is_first else [root for root in on_chip(stmt) if root in stashes]
         if not used:
             return (stmt,) if stmt.body or is_first else ()
         written = walk.written_roots(stmt.body)
-        before = [s for root in used for s in (stashes[root].clear if is_first else stashes[root].restore)()]
+        before = [s for root in used for s in stashes[root].restore(is_first)]
         kept = [root for root in used if (is_first or root in written) and stmt is not runs[-1]]
         after = [s for root in kept for s in stashes[root].save()]
         fence = Call("barrier", span=stmt.span)
         body = _with_own_buffers((*before, fence, *stmt.body, *((fence, *after) if after else ())))
         return (replace(stmt, body=body).with_automatic_barriers(),)
 
-    carried = tuple(made for stmt in host for made in carrying(stmt))
+    carried = walk.replaced(host, {kernel: carrying(kernel) for kernel in dict.fromkeys(runs)})
     return carried, tuple(stash.tensor for stash in stashes.values())
 
 

@@ -34,19 +34,17 @@ class Groups:
         table = sampling.tabulated(condition, self.thread)
         return frozenset(number for number in self.everyone.threads if table[number] == 1)
 
-    def _sides(self, branch: If, group: Group) -> tuple[Group, Group]:
+    def _sides(self, branch: If, group: Group) -> Iterator[tuple[Group, Block]]:
         chosen, test = self._holds_on(branch.condition), branch.condition
-        return (
-            Group(group.threads & chosen, build.all_of((group.condition, test))),
-            Group(group.threads - chosen, build.all_of((group.condition, build.not_(test)))),
-        )
+        yield Group(group.threads & chosen, build.all_of((group.condition, test))), branch.then
+        others = build.all_of((group.condition, build.not_(test)))
+        yield Group(group.threads - chosen, others), branch.otherwise
 
     def arms(self, stmt: Stmt, group: Group) -> list[tuple[Group, Block]] | None:
         """For a branch on the thread index alone, who takes which arm."""
         if not is_on_thread_index(stmt, self.thread):
             return None
-        sides = zip(self._sides(stmt, group), (stmt.then, stmt.otherwise), strict=True)
-        return [(some, arm) for some, arm in sides if some.threads and arm]
+        return [(some, arm) for some, arm in self._sides(stmt, group) if some.threads and arm]
 
     def statements(self, block: Block, group: Group) -> Iterator[tuple[Stmt, Group]]:
         """Every statement at any depth, with the threads that may get to it."""
@@ -58,17 +56,15 @@ class Groups:
 
     def rewrite(self, block: Block, group: Group, rule: Callable[[Stmt, Group], Block]) -> Block:
         """Replace each statement, innermost first, by what `rule` makes of it and of its threads."""
-
-        def with_new_blocks(stmt: Stmt) -> Stmt:
-            if not is_on_thread_index(stmt, self.thread):
-                return walk.map_blocks(stmt, lambda inner: self.rewrite(inner, group, rule))
-            then, otherwise = (
-                self.rewrite(arm, some, rule) if some.threads else ()
-                for some, arm in zip(self._sides(stmt, group), (stmt.then, stmt.otherwise), strict=True)
-            )
-            return replace(stmt, then=then, otherwise=otherwise)
-
-        return tuple(made for stmt in block for made in rule(with_new_blocks(stmt), group))
+        result: list[Stmt] = []
+        for stmt in block:
+            if is_on_thread_index(stmt, self.thread):
+                sides = self._sides(stmt, group)
+                then, otherwise = (self.rewrite(arm, who, rule) if who.threads else () for who, arm in sides)
+                result += rule(replace(stmt, then=then, otherwise=otherwise), group)
+            else:
+                result += rule(walk.map_blocks(stmt, lambda inner: self.rewrite(inner, group, rule)), group)
+        return tuple(result)
 
     def separate_variables(self, body: Block) -> tuple[Block, set[Buffer]]:
         """Give each group its own copy of the local buffers that it keeps to itself, and list the copies.

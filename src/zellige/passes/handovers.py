@@ -27,8 +27,7 @@ def order_last_writes(body: Block, launch: Declarations) -> Block:
 
     steps = list(outside_loops(body, groups.everyone))
     written = [walk.written_roots((stmt,)) for stmt, _ in steps]
-    before: defaultdict[Stmt, list[Stmt]] = defaultdict(list)
-    after: defaultdict[Stmt, list[Stmt]] = defaultdict(list)
+    before, after = defaultdict[Stmt, list[Stmt]](list), defaultdict[Stmt, list[Stmt]](list)
     for tile in walk.roots(walk.writes(body)):
         places = [place for place, roots in enumerate(written) if tile in roots]
         if tile.scope != "shared" or isinstance(tile, Mbarriers) or len({steps[p][1] for p in places}) != 1:
@@ -43,20 +42,9 @@ def order_last_writes(body: Block, launch: Declarations) -> Block:
         for read in firsts:
             warn(f"no barrier orders this after another role's write of {tile.name}; one is added", read.span)
             before[read].append(Call("await_phase", (done, arith.ZERO), span=read.span))
-
-    def visit(block: Block) -> Iterator[Stmt]:
-        for stmt in block:
-            yield from (
-                *before[stmt],
-                walk.map_blocks(stmt, visit) if isinstance(stmt, Role) else stmt,
-                *after[stmt],
-            )
-
-    return tuple(visit(body)) if before else body
+    return walk.replaced(body, {stmt: (*before[stmt], stmt, *after[stmt]) for stmt in (*before, *after)})
 
 
 def _signals(stmt: Stmt) -> bool:
-    is_wait = walk.is_call(stmt, "await_phase")
-    return walk.is_call(stmt, "bulk_copy", "multicast") or (
-        walk.spec(stmt).orders is not None and not is_wait
-    )
+    orders = walk.spec(stmt).orders is not None and not walk.is_call(stmt, "await_phase")
+    return orders or walk.is_call(stmt, "bulk_copy", "multicast")

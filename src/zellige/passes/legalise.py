@@ -42,30 +42,23 @@ def _fallback(feature: str, emulate: Callable[[Kernel], Kernel], *after: str) ->
     )
 
 
-def _expanding(op: str, expansion: Callable[[Call], Block]) -> Callable[[Kernel], Kernel]:
+def _expanding(expansion: Callable[[Call], Block], *ops: str) -> Callable[[Kernel], Kernel]:
     def run(kernel: Kernel) -> Kernel:
-        body = walk.rewrite_statements(kernel.body, lambda s: expansion(s) if walk.is_call(s, op) else None)
-        return replace(kernel, body=body).with_automatic_barriers()
+        return replace(kernel, body=walk.expand_calls(kernel.body, expansion, *ops)).with_automatic_barriers()
 
     return run
-
-
-def _without_scans(kernel: Kernel) -> Kernel:
-    return _expanding("sort", networks.expand)(_expanding("scan", networks.expand)(kernel))
 
 
 def _finished_at_once(kernel: Kernel) -> Kernel:
     """With every copy and gemm synchronous, there is nothing to count or to wait for."""
 
-    def rule(stmt: Stmt) -> Block | None:
-        match stmt:
-            case Call("bulk_copy"):
-                return (replace(stmt, op="copy", args=stmt.args[:2]),)
-            case Call("async_gemm"):
-                return (replace(stmt, op="gemm"),)
-        return () if walk.is_call(stmt, *FEATURES["scheduling"]) else None
+    def rule(call: Call) -> Block:
+        if call.op == "bulk_copy":
+            return (replace(call, op="copy", args=call.args[:2]),)
+        return (replace(call, op="gemm"),) if call.op == "async_gemm" else ()
 
-    return replace(kernel, body=walk.remove_dead_lets(walk.rewrite_statements(kernel.body, rule)))
+    body = walk.expand_calls(kernel.body, rule, *FEATURES["scheduling"])
+    return replace(kernel, body=walk.remove_dead_lets(body))
 
 
 def _cut(state: _Emulation) -> _Emulation:
@@ -76,8 +69,8 @@ def _cut(state: _Emulation) -> _Emulation:
 FALLBACKS: PassList[_Emulation] = PassList(
     "legalise",
     (
-        _fallback("scan", _without_scans),
-        _fallback("sparse_gemm", _expanding("sparse_gemm", expand.expand_sparse_gemm)),
+        _fallback("scan", _expanding(networks.expand, "scan", "sort")),
+        _fallback("sparse_gemm", _expanding(expand.expand_sparse_gemm, "sparse_gemm")),
         _fallback("warp_matrices", warp_matrices.without_warp_matrices),
         Pass(
             "keep_as_written",
@@ -121,10 +114,9 @@ def _emulated(func: Func, native: frozenset[str]) -> Func | None:
                 repeats = is_in_a_loop or isinstance(stmt, For)
                 yield walk.map_blocks(stmt, lambda inner, repeats=repeats: visit(inner, repeats))  # type: ignore[misc]
             elif "grid_barrier" in (used := features_of(stmt)) & native:
-                ways = (
-                    emulate(stmt, used - have, is_in_a_loop) for have in (native, native - {"grid_barrier"})
-                )
-                yield Cooperative(build.TRUE, *ways, span=stmt.span)
+                whole = emulate(stmt, used - native, is_in_a_loop)
+                cut = emulate(stmt, used - native | {"grid_barrier"}, is_in_a_loop)
+                yield Cooperative(build.TRUE, whole, cut, span=stmt.span)
             else:
                 yield from emulate(stmt, used - native, is_in_a_loop) if used - native else (stmt,)
 
@@ -145,6 +137,4 @@ def _numbered(host: Block) -> Block:
     """Each launch has a name of its own: that of the first, with a number."""
     stem = next(stmt.name for stmt in walk.statements(host) if isinstance(stmt, Kernel))
     names = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(1)))
-    return walk.rewrite_statements(
-        host, lambda stmt: (replace(stmt, name=next(names)),) if isinstance(stmt, Kernel) else None
-    )
+    return walk.rewrite_statements(host, walk.only(Kernel, lambda each: (replace(each, name=next(names)),)))

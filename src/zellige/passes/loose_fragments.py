@@ -1,15 +1,22 @@
-"""Fragments that work in TileLang only because there they are each thread's registers, and no tile."""
+"""What works in TileLang only because there a fragment is each thread's registers, and no tile.
+
+`T.Parallel` promises independent iterations on any thread. With a stated layout a program may lean
+on more: that an iteration sees the registers of a known thread. `obey_layouts` spells that out.
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
+from zellige.errors import UnsupportedError
 from zellige.ir import arith, build, walk
 from zellige.ir.expr import Buffer, Var
-from zellige.ir.stmt import Block, Call, Parallel, Stmt, Store
+from zellige.ir.stmt import Block, Call, If, Parallel, Store
 from zellige.passes.declarations import Declarations, warn
-from zellige.passes.expand import nest
+from zellige.passes.expand import nest, serially
 from zellige.passes.groups import Group, Groups, mentions, private_state
 
 
@@ -36,11 +43,9 @@ def grow_fragments(body: Block, launch: Declarations) -> Block:
 def clip_loops(body: Block, launch: Declarations) -> Block:
     """End a parallel loop where the fragments that it stores to end. TileLang lays it out by them."""
 
-    def rule(loop: Stmt) -> Block | None:
-        if not isinstance(loop, Parallel) or any(isinstance(s, Call) for s in walk.statements(loop.body)):
-            return None
+    def rule(loop: Parallel) -> Block | None:
         stores = [stmt for stmt in walk.statements(loop.body) if isinstance(stmt, Store)]
-        if not any(store.buffer.scope == "fragment" for store in stores):
+        if not any(store.buffer.scope == "fragment" for store in stores) or walk.holds(loop.body, Call):
             return None
 
         def reach(store: Store, var: Var) -> int:
@@ -56,7 +61,7 @@ def clip_loops(body: Block, launch: Declarations) -> Block:
         extents = tuple(arith.lift(var.hi + 1) for var in counters)
         return (replace(loop, vars=counters, extents=extents, body=walk.substituted(loop.body, shorter)),)
 
-    return walk.rewrite_statements(body, rule)
+    return walk.rewrite_statements(body, walk.only(Parallel, rule))
 
 
 def localise_fragments(body: Block, launch: Declarations) -> Block:
@@ -77,7 +82,7 @@ def localise_fragments(body: Block, launch: Declarations) -> Block:
 
 
 def _stores_to_a_fragment(block: Block) -> bool:
-    nested = (inner for stmt in block if not isinstance(stmt, Parallel) for inner in walk.blocks_of(stmt))
+    nested = (inner for stmt in block for inner in walk.serial_blocks_of(stmt))
     here = any(isinstance(stmt, Store) and stmt.buffer.scope == "fragment" for stmt in block)
     return here or any(map(_stores_to_a_fragment, nested))
 
@@ -111,9 +116,58 @@ def _can_be_local(fragment: Buffer, body: Block) -> bool:
 def _as_local(fragment: Buffer, body: Block) -> Block:
     local = build.buffer(fragment.name, fragment.dtype, fragment.shape, "local", span=fragment.span)
 
-    def on_every_thread(stmt: Stmt) -> Block | None:
-        if isinstance(stmt, Parallel) and fragment in walk.written_roots(stmt.body):
-            return nest(stmt.vars, stmt.extents, stmt.body, stmt)
-        return None
+    def on_every_thread(loop: Parallel) -> Block | None:
+        return serially(loop) if fragment in walk.written_roots(loop.body) else None
 
-    return walk.with_buffers(walk.rewrite_statements(body, on_every_thread), {fragment: local})
+    body = walk.rewrite_statements(body, walk.only(Parallel, on_every_thread))
+    return walk.with_buffers(body, {fragment: local})
+
+
+def obey_layouts(body: Block, launch: Declarations) -> Block:
+    private = private_state(body, launch.thread)
+    uses = walk.root_uses(body)
+
+    def rule(loop: Parallel) -> Block | None:
+        outlives = [root for root, count in walk.root_uses(loop.body).items() if count < uses[root]]
+        if not loop.is_static or private.isdisjoint((*walk.free_vars((loop,)), *outlives)):
+            return None
+        layout = _layout_of(loop, launch)
+        return _on_stated_threads(loop, layout, launch) if layout else None
+
+    return walk.rewrite_statements(body, walk.only(Parallel, rule))
+
+
+def _layout_of(loop: Parallel, launch: Declarations) -> Any:
+    """The loop's own layout, else that of a fragment which it indexes by exactly its counters."""
+    if loop.vars[0] in launch.layouts:
+        return launch.layouts[loop.vars[0]]
+    counters = tuple(var if var.hi else arith.ZERO for var in loop.vars)
+    for access in walk.accesses(loop.body):
+        if access.buffer in launch.layouts and tuple(arith.add(i) for i in access.indices) == counters:
+            return launch.layouts[access.buffer]
+    return None
+
+
+def _on_stated_threads(loop: Parallel, layout: Any, launch: Declarations) -> Block:
+    if layout.replicate > 1 and walk.holds(loop.body, Call):
+        raise UnsupportedError(
+            "this loop has a replicated layout, uses a thread's own values and has effects", loop.span
+        )
+    threads, shape = launch.thread.hi + 1, [extent.lo for extent in loop.extents]
+    total = math.prod(shape)
+    flat = arith.counter("flat", total)
+    owner = layout.thread_of(arith.unravel(flat, shape), arith.ZERO)
+    runs = (run for run in range(1, min(total, 64) + 1) if layout.replicate == 1)
+    run = next((r for r in runs if owner == arith.floormod(arith.floordiv(flat, r), threads)), None)
+    if run is not None:
+        # Threads take turns of `run` iterations, so each can go straight to its own.
+        extents = arith.ceildiv(total, run * threads), arith.lift(run)
+        turn, step = map(arith.counter, ("turn", "step"), extents)
+        number = arith.combine(((turn, run * threads), (launch.thread, run), (step, 1)))
+        at = walk.substitution(dict(zip(loop.vars, arith.unravel(number, shape), strict=True)))
+        guarded = If(build.compare("lt", number, total), walk.map_all_exprs(loop.body, at), span=loop.span)
+        return nest((turn, step), extents, (guarded,), loop)
+    replica = arith.counter("replica", layout.replicate)
+    is_mine = build.compare("eq", layout.thread_of(loop.vars, replica), launch.thread)
+    sizes = (*loop.extents, arith.lift(layout.replicate))
+    return nest((*loop.vars, replica), sizes, (If(is_mine, loop.body, span=loop.span),), loop)

@@ -109,6 +109,5 @@ def _sort(call: Call, scope: Scope) -> Block:
         pairs, columns = columns // 2, -(-columns // 2)
         steps += compare(height - 1, pairs, columns) + merge(levels - 1, pairs, True) * (height > 1)
     at = blocks.counters(results[0].extents)
-    return steps + loop(
-        call, scope, at, stores(call, elements(results, at), elements(old, (*at, arith.ZERO)))
-    )
+    greatest = elements(old, (*at, arith.ZERO))
+    return steps + loop(call, scope, at, stores(call, elements(results, at), greatest))

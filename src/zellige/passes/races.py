@@ -7,15 +7,15 @@ each counts. Any other meeting whose outcome depends on the order is refused, wh
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple, NoReturn
 
 from zellige.errors import ProgramError
-from zellige.ir import arith, build, sampling, walk
+from zellige.ir import arith, blocks, build, sampling, walk
 from zellige.ir.expr import Buffer, Const, Expr, Load, Op, Var
 from zellige.ir.sampling import Counter, Definitions, Path, Points
-from zellige.ir.stmt import Block, Call, For, If, Let, Parallel, Stmt, Store
+from zellige.ir.stmt import Block, Call, For, Let, Parallel, Stmt, Store
 from zellige.passes.declarations import Declarations
 
 _IDEMPOTENT = ("min", "max", "bit_and", "bit_or")
@@ -48,21 +48,19 @@ def self_update(store: Store) -> tuple[str, Expr] | None:
 def settle_races(body: Block, launch: Declarations) -> Block:
     definitions = Definitions(body)
 
-    def rule(loop: Stmt) -> Block | None:
-        if not isinstance(loop, Parallel):
-            return None
+    def rule(loop: Parallel) -> Block | None:
         joined = _with_reads_in_their_updates(loop)
         settled = _Loop(joined, definitions).settled()
         return None if settled is joined else (settled,)
 
-    return walk.rewrite_statements(body, rule)
+    return walk.rewrite_statements(body, walk.only(Parallel, rule))
 
 
 def _with_reads_in_their_updates(loop: Parallel) -> Parallel:
     """`old = x[k]; x[k] = old + 1` as one statement, if nothing else uses `old`."""
     everything = list(walk.statements((loop,)))
     uses = walk.var_uses((loop,))
-    joined: dict[Stmt, Stmt] = {}
+    joined: dict[Stmt, Block] = {}
     for block in (block for stmt in everything for block in walk.blocks_of(stmt)):
         named: dict[Expr, Let] = {}
         for stmt in block:
@@ -71,9 +69,9 @@ def _with_reads_in_their_updates(loop: Parallel) -> Parallel:
                 continue
             let = named.get(Load(stmt.buffer, stmt.indices)) if isinstance(stmt, Store) else None
             if let and uses[let.var] == 1 and any(let.var in expr.vars for expr in walk.exprs_of(stmt)):
-                joined[stmt] = walk.map_exprs(stmt, walk.substitution({let.var: let.value}))
+                joined[stmt] = walk.substituted((stmt,), {let.var: let.value})
             named.clear()
-    return replace(loop, body=walk.remove_dead_lets(_replaced(loop.body, joined))) if joined else loop
+    return replace(loop, body=walk.remove_dead_lets(walk.replaced(loop.body, joined))) if joined else loop
 
 
 def as_atomic(store: Store) -> Call | None:
@@ -87,11 +85,11 @@ def as_atomic(store: Store) -> Call | None:
 def share_between_blocks(body: Block, launch: Declarations) -> Block:
     """Make an update of a tensor atomic if several blocks may make it to one element."""
     definitions, thread = Definitions(body), launch.thread
-    everything, blocks = list(walk.statements(body)), {var for var in launch.blocks if var.hi}
+    everything, axes = list(walk.statements(body)), {var for var in launch.blocks if var.hi}
     lanes = {var for loop in everything if isinstance(loop, Parallel) for var in loop.vars}
     results = {var for call in everything if isinstance(call, Call) for var in call.results}
-    atomics: dict[Stmt, Stmt] = {}
-    for store, path in sampling.paths(body) if blocks else ():
+    atomics: dict[Stmt, Block] = {}
+    for store, path in sampling.paths(body) if axes else ():
         if not (isinstance(store, Store) and store.buffer.scope == "global" and (call := as_atomic(store))):
             continue
         deciding = definitions.inputs(_deciding(store.indices, path))
@@ -99,15 +97,15 @@ def share_between_blocks(body: Block, launch: Declarations) -> Block:
         tables = {buffer.scope for expr in definitions.behind(store.indices) for buffer in expr.buffers}
         if "local" in tables or results & definitions.inputs(store.indices):
             continue
-        if blocks <= deciding and not _blocks_may_meet(store, path, body, launch):
+        if axes <= deciding and not _blocks_may_meet(store, path, body, launch):
             continue
         in_parallel = any(isinstance(step, Counter) and step.var in lanes for step in path)
         is_spread = any(arith.stride_along(index, thread) for index in store.indices)
         if in_parallel or is_spread or _picks_one_thread(_conditions(path), thread):
-            atomics[store] = call
+            atomics[store] = (call,)
         elif deciding.isdisjoint((thread, sampling.UNKNOWN)):
-            atomics[store] = If(build.compare("eq", thread, 0), (call,), span=store.span)
-    body = _replaced(body, atomics) if atomics else body
+            atomics[store] = blocks.when(build.compare("eq", thread, 0), (call,))
+    body = walk.replaced(body, atomics) if atomics else body
     # With the result of an atomic, blocks may take turns.
     if not any(walk.is_call(stmt, "atomic") and walk.bound_vars(stmt) for stmt in everything):
         for block in (var for var, extent in zip(launch.blocks, launch.grid, strict=True) if extent.lo > 1):
@@ -172,10 +170,6 @@ def _picks_one_thread(conditions: list[Expr], thread: Var) -> bool:
     return not thread.hi or (own != build.TRUE and sum(sampling.tabulated(own, thread)) == 1)
 
 
-def _replaced(block: Block, new: Mapping[Stmt, Stmt]) -> Block:
-    return tuple(new.get(s) or walk.map_blocks(s, lambda inner: _replaced(inner, new)) for s in block)
-
-
 class _Touch(NamedTuple):
     access: walk.Access
     path: Path
@@ -197,7 +191,7 @@ class _Loop:
         ]
 
     def settled(self) -> Parallel:
-        atomics: dict[Stmt, Call] = {}
+        atomics: dict[Stmt, Block] = {}
         for write in (touch for touch in self.touches if touch.access.is_write and self.lanes):
             stmt, buffer = write.access.stmt, write.access.buffer
             others = [t for t in self.touches if t.access.buffer.root is buffer.root and t is not write]
@@ -209,7 +203,7 @@ class _Loop:
                     continue
                 if all(self._passes_on(write, other, guess) for guess in _GUESSES):
                     self._refuse(other, f"reads an element of {buffer.name} that another one writes")
-        return replace(self.loop, body=_replaced(self.loop.body, atomics)) if atomics else self.loop
+        return replace(self.loop, body=walk.replaced(self.loop.body, atomics)) if atomics else self.loop
 
     def _refuse(self, touch: _Touch, problem: str) -> NoReturn:
         raise ProgramError(
@@ -218,7 +212,7 @@ class _Loop:
             hint="write to another buffer, or use T.serial, a T.reduce_* operation, T.cumsum or T.atomic_add",
         )
 
-    def _shared_store(self, store: Store, write: _Touch, others: list[_Touch]) -> dict[Stmt, Call]:
+    def _shared_store(self, store: Store, write: _Touch, others: list[_Touch]) -> dict[Stmt, Block]:
         """The atomic, if any, that replaces a store which several iterations may make to one element."""
         if isinstance(store.value, Const):
             return {}
@@ -234,7 +228,7 @@ class _Loop:
         if update and (atomic := as_atomic(store)):
             reads = [t for t in reads if not self._updates(t, update[0])]
             if not reads:
-                return {store: atomic}
+                return {store: (atomic,)}
         early = [read for read in reads if update or read.order <= write.order]
         if is_certain and early:
             self._refuse(early[0], f"reads an element of {store.buffer.name} that others change as well")
@@ -245,9 +239,8 @@ class _Loop:
 
     def _updates(self, touch: _Touch, op: str) -> bool:
         store = touch.access.stmt
-        if not isinstance(store, Store) or store.buffer is not touch.access.buffer:
-            return False
-        return (self_update(store) or ("",))[0] == op
+        update = isinstance(store, Store) and store.buffer is touch.access.buffer and self_update(store)
+        return bool(update and update[0] == op)
 
     def _varies(self, expr: Expr) -> bool:
         """Whether it may differ between iterations."""
@@ -283,19 +276,9 @@ class _Loop:
 
     def _outer(self, exprs: Iterable[Expr]) -> set[Expr]:
         """What `exprs` take from outside the loop and cannot be worked out: variables, and loads."""
-        found: set[Expr] = set()
-        pending, seen = list(exprs), set()
-        while pending:
-            if (expr := pending.pop()) in seen:  # A hash reaches its inputs by exponentially many paths.
-                continue
-            seen.add(expr)
-            if isinstance(expr, Var) and expr in self.definitions:
-                pending.append(self.definitions[expr])
-            elif isinstance(expr, Var | Load):
-                found |= set() if self._varies(expr) or expr.dtype.is_float else {expr}
-            else:
-                pending += expr.args
-        return found
+        parts = walk.reached(exprs, lambda e: () if isinstance(e, Load) else self.definitions.operands(e))
+        leaves = (e for e in parts if isinstance(e, Var | Load) and e not in self.definitions)
+        return {leaf for leaf in leaves if not (self._varies(leaf) or leaf.dtype.is_float)}
 
     def _points(self, touch: _Touch, guess: int, values: Iterable[Expr] = ()) -> tuple[Points, list[Any]]:
         """The iterations that may get to the access, and the value of each counter in them."""
@@ -315,7 +298,7 @@ class _Loop:
         known = [axis for axis in place if axis is not None]
         for axis in known:
             points.holds = points.holds & (axis >= 0)
-        marks = [mark for value in values for mark in self._marks(value, points)] if values else []
+        marks = [mark for value in values for mark in self._marks(value, points)]
         rows = points.columns(0, *known, *lanes, *(mark for mark in marks if mark is not None))
         places, iterations = 1 + len(known), 1 + len(known) + len(lanes)
         if sampling.count_distinct(rows[:, :iterations]) == sampling.count_distinct(rows[:, :places]):
@@ -329,20 +312,14 @@ class _Loop:
 
     def _marks(self, value: Expr, points: Points) -> list[Any]:
         """Numbers that decide `value` in each iteration, with None for a part that is unknown."""
-        marks, pending, seen = [], [value], set()
-        for expr in pending:
-            if expr in seen or not self._varies(expr):
-                continue
-            seen.add(expr)
-            if (known := points.value(expr)) is not None:
-                marks.append(known)
-            elif isinstance(expr, Var) and expr in self.definitions:
-                pending.append(self.definitions[expr])
-            elif isinstance(expr, Var) or (isinstance(expr, Load) and expr.buffer.scope == "local"):
-                marks.append(None)
-            else:
-                pending += expr.args
-        return marks
+
+        def decides(expr: Expr) -> bool:
+            is_state = isinstance(expr, Var) or (isinstance(expr, Load) and expr.buffer.scope == "local")
+            return points.value(expr) is not None or (is_state and expr not in self.definitions)
+
+        operands = self.definitions.operands
+        parts = walk.reached([value], lambda e: operands(e) if self._varies(e) and not decides(e) else ())
+        return [points.value(part) for part in parts if self._varies(part) and decides(part)]
 
     def _passes_on(self, write: _Touch, read: _Touch, guess: int) -> bool:
         """Whether an iteration is sure to read what another writes, and it does not write itself."""

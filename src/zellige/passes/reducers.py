@@ -23,15 +23,11 @@ _MOST_LASTING_REGISTERS = 32
 
 def expand_reducers(body: Block, launch: Declarations) -> Block:
     body, reducers = walk.remove_dead_lets(body), launch.reducers
-    for stmt in walk.statements(body):
-        for load in walk.loads(*walk.exprs_of(stmt)):
-            if reducers.get(load.buffer) is False:
-                raise ProgramError(
-                    f"{load.buffer.name} is a reducer, so it cannot be read",
-                    stmt.span,
-                    hint="read the fragment that T.finalize_reducer writes",
-                )
-
+    for read in walk.reads(body):
+        if read.extents is None and reducers.get(read.buffer) is False:
+            message = f"{read.buffer.name} is a reducer, so it cannot be read"
+            hint = "read the fragment that T.finalize_reducer writes"
+            raise ProgramError(message, read.stmt.span, hint=hint)
     return _expand(body, launch, {})
 
 
@@ -56,16 +52,14 @@ def _expand(block: Block, launch: Declarations, outer: dict[Buffer, _Around]) ->
 
 
 def _expand_loop(loop: Parallel, launch: Declarations, own: _Around, outer: dict[Buffer, _Around]) -> Stmt:
-    def rule(stmt: Stmt) -> Block | None:
-        if not (walk.is_call(stmt, "atomic") and stmt.region(0).buffer in launch.reducers):
-            return None
+    def rule(stmt: Call) -> Block:
         reducer, indices, op = stmt.region(0).buffer, stmt.region(0).starts, stmt.attrs["op"]
         # An index that is neither a counter nor a constant gets a leading axis of its own.
         extra = [axis for axis, i in enumerate(indices) if i.lo != i.hi and i not in loop.vars]
         at = (*(indices[axis] for axis in extra), *loop.vars)
         shape = (*(reducer.shape[axis].lo for axis in extra), *(extent.lo for extent in loop.extents))
         if extra and math.prod(shape) > _MOST_PARTIAL_ELEMS:
-            return None
+            return (stmt,)
         span = stmt.span
         dtype = dtypes.float32 if reducer.dtype.is_narrow_float else reducer.dtype
         partial = build.buffer(f"{reducer.name}_terms", dtype, shape, "fragment", span=span)
@@ -92,10 +86,8 @@ def _expand_loop(loop: Parallel, launch: Declarations, own: _Around, outer: dict
         after.append(blocks.parallel(totals.static_shape, merge, span))
         return (Store(partial, at, term, span=span),)
 
-    def visit(block: Block) -> Block:
-        return tuple(made for stmt in block for made in rule(stmt) or (walk.map_blocks(stmt, visit),))
-
-    return replace(loop, body=visit(loop.body))
+    updates = (call for call in walk.calls(loop.body, "atomic") if call.region(0).buffer in launch.reducers)
+    return replace(loop, body=walk.replaced(loop.body, {update: rule(update) for update in updates}))
 
 
 def _fold(tile: Buffer, kept: list[int], op: str, into: list[Stmt], span: Span | None) -> Buffer:

@@ -87,8 +87,7 @@ def serialise(bodies: Sequence[Block], thread: Var) -> Block:
     mbarriers = dict.fromkeys(signal.region(0).buffer for signal in signals)
     tallies = {each: build.buffer("arrivals", dtypes.int32, each.shape, "local") for each in mbarriers}
     if _Rehearsal().passes(whole, {}):
-        unsignalled = walk.rewrite_statements(whole, lambda s: () if walk.is_call(s, *_SIGNALS) else None)
-        return walk.with_buffers(unsignalled, tallies)
+        return walk.with_buffers(walk.expand_calls(whole, lambda signal: (), *_SIGNALS), tallies)
     in_turns, *others = (part.in_turns(part.body) for part in parts)
     if others:
         if any(part.has_coroutines for part in parts):
@@ -100,7 +99,7 @@ def serialise(bodies: Sequence[Block], thread: Var) -> Block:
         in_turns = coroutines.interleave(in_order, _readiness, _STUCK, signals[0].span)
     zero = build.const(0, dtypes.int32)
     zeros = [Store(tally, (arith.lift(i),), zero) for tally in tallies.values() for i in range(tally.size)]
-    return (*zeros, *walk.with_buffers(walk.rewrite_statements(in_turns, _as_arithmetic), tallies))
+    return (*zeros, *walk.with_buffers(walk.expand_calls(in_turns, _as_arithmetic, *_SIGNALS), tallies))
 
 
 def _readiness(stmt: Stmt) -> Expr | None:
@@ -110,9 +109,7 @@ def _readiness(stmt: Stmt) -> Expr | None:
     return build.compare("ne", open_phase(*_mbarrier(stmt)), stmt.scalar(1))
 
 
-def _as_arithmetic(stmt: Stmt) -> Block | None:
-    if not walk.is_call(stmt, *_SIGNALS):
-        return None
+def _as_arithmetic(stmt: Call) -> Block:
     if (is_ready := _readiness(stmt)) is not None:
         return (Call("assert", (is_ready,), {"message": _STUCK, "terse": True}, span=stmt.span),)
     barriers, position = _mbarrier(stmt)
@@ -141,7 +138,7 @@ class _Rehearsal:
         match stmt:
             case If(_, then, otherwise):
                 return self.passes(then if first else otherwise, known)
-            case For(var, _, body) if not any(isinstance(inner, Jump) for inner in walk.statements(body)):
+            case For(var, _, body) if not walk.holds(body, Jump):
                 return all(self.passes(body, {**known, var: arith.lift(trip)}) for trip in range(first))
             case Call() if 0 <= first < (barriers := _mbarrier(stmt)[0]).size:
                 if stmt.op == "await_phase":
@@ -281,22 +278,17 @@ class _Roles:
 
     def _members(self, block: Block, group: Group) -> list[Threads] | None:
         """The sets of threads that work in `block`; None if they all do something together there."""
-        found: list[Threads] = []
+        found: list[list[Threads] | None] = []
         for stmt in block:
-            inner: list[list[Threads] | None] = []
             if (arms := self.arms(stmt, group)) is not None:
-                inner = [self._members(arm, some) or [some.threads] for some, arm in arms]
-            elif self._jumps_within(stmt, group):
+                found += [self._members(arm, some) or [some.threads] for some, arm in arms]
+            elif self._jumps_within(stmt, group) or not _is_timeless(stmt):
                 return None
-            elif isinstance(stmt, If | For) and not self._is_private(stmt) and _is_timeless(stmt):
-                inner = [self._members(nested, group) for nested in walk.blocks_of(stmt)]
-            elif not (isinstance(stmt, Let) and _is_timeless(stmt)):
+            elif isinstance(stmt, If | For) and not self._is_private(stmt):
+                found += [self._members(nested, group) for nested in walk.blocks_of(stmt)]
+            elif not isinstance(stmt, Let):
                 return None
-            for sets in inner:
-                if sets is None:
-                    return None
-                found += sets
-        return found
+        return None if None in found else [threads for sets in found for threads in sets or ()]
 
     def in_turns(self, block: Block) -> Block:
         """`block`, with each stretch in which the roles go their own ways written as coroutines."""
@@ -371,10 +363,6 @@ def _refuse_signals(private: Block) -> None:
 
 
 def _refuse_leaving(arm: Block) -> None:
-    for stmt in arm:
-        if walk.escaping_jumps(stmt):
-            raise UnsupportedError(
-                "a role leaves a loop or a kernel that it shares with other roles",
-                stmt.span,
-                hint="give each role a loop of its own",
-            )
+    for stmt in filter(walk.escaping_jumps, arm):
+        message = "a role leaves a loop or a kernel that it shares with other roles"
+        raise UnsupportedError(message, stmt.span, hint="give each role a loop of its own")

@@ -16,7 +16,7 @@ from zellige.ir import Block, Kernel, build, walk
 from zellige.ir.passes import Pass, PassList
 from zellige.ir.synchronisation import Mbarriers
 from zellige.ir.verify import verify_launches
-from zellige.passes import loose_fragments, ownership, races, reducers, roles, signs, streams, suspects
+from zellige.passes import loose_fragments, races, reducers, roles, signs, streams, suspects
 from zellige.passes.declarations import Declarations
 from zellige.passes.handovers import order_last_writes
 from zellige.passes.thread_values import settle_operations, settle_stores
@@ -79,7 +79,7 @@ SETTLING: PassList[Draft] = PassList(
         _step(loose_fragments.clip_loops, "grow_fragments"),
         _step(loose_fragments.localise_fragments, "clip_loops"),
         _step(races.settle_races, "count_from_the_end"),
-        _step(ownership.obey_layouts, "settle_races", when=lambda draft: draft.declared.layouts),
+        _step(loose_fragments.obey_layouts, "settle_races", when=lambda draft: draft.declared.layouts),
         _step(settle_stores, "localise_fragments", "obey_layouts"),
         _step(races.share_between_blocks, "settle_stores"),
         _step(reducers.expand_reducers, "settle_races", when=lambda draft: draft.declared.reducers),

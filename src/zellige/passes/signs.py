@@ -37,8 +37,7 @@ def count_from_the_end(body: Block, launch: Declarations) -> Block:
             then = tuple(visit(inner, holds) for inner in stmt.then)
             return replace(stmt, then=then, otherwise=tuple(visit(inner, fails) for inner in stmt.otherwise))
         if isinstance(stmt, For | Parallel):
-            for var, extent in zip(walk.bound_vars(stmt), walk.exprs_of(stmt), strict=True):
-                facts = facts.inside_loop(var, extent)
+            facts = facts.inside_loops(walk.bound_vars(stmt), walk.exprs_of(stmt))
         if walk.blocks_of(stmt):
             return walk.map_blocks(stmt, lambda block: (visit(inner, facts) for inner in block))
         is_tile = walk.is_shared_work(stmt)

@@ -53,7 +53,7 @@ def share_out_streams(body: Block, launch: Declarations) -> Block:
     """Start the stream of each parallel iteration that draws, and drop the streams that nothing reads."""
     streams: Streams = launch.random
     body = walk.rewrite_statements(body, lambda stmt: _on_the_threads_stream(stmt, streams))
-    read = {access.buffer for access in walk.accesses(body) if not access.is_write}
+    read = {access.buffer for access in walk.reads(body)}
     threads_draw = streams.of_thread.seed in read
     unused = set(() if threads_draw else streams.of_thread)
     if streams.of_iteration.seed not in read:

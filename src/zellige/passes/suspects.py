@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 
 from zellige.errors import ProgramError
-from zellige.ir import arith, build, walk
+from zellige.ir import blocks, build, walk
 from zellige.ir.expr import Buffer, Region, Var
 from zellige.ir.stmt import Block, Call, For, If, Stmt, Store, While
 from zellige.ir.synchronisation import Mbarriers
@@ -52,7 +52,7 @@ def _start(root: Buffer, reader: Stmt, outermost: Stmt) -> Block:
         hint = "T.clear it, or pass clear_accum=True" if is_gemm else "fill it first"
         raise ProgramError(problem, reader.span, hint=hint)
     warn(f"{problem}, so it starts from the identity of {op}, though not in TileLang", reader.span)
-    counters = tuple(arith.counter("i", extent) for extent in root.shape)
+    counters = blocks.counters(root.shape, "i")
     fill = Store(root, counters, build.reduction_identity(op, root.dtype), span=reader.span)
     return on_each_element(fill, counters, root)
 

@@ -22,7 +22,7 @@ from zellige.ir.sampling import Definitions, tabulated
 from zellige.ir.stmt import Block, Call, For, If, Let, Parallel, Stmt, Store, While
 from zellige.passes import races
 from zellige.passes.declarations import Declarations
-from zellige.passes.expand import nest
+from zellige.passes.expand import serially
 from zellige.passes.groups import Threads
 
 
@@ -99,16 +99,13 @@ class _Kernel:
 
     def leaves(self, exprs: Iterable[Expr], through_names: bool = True) -> list[Expr]:
         """The functions of the thread index that `exprs` are made from."""
-        found, seen = [], set()
-        for expr in (pending := list(exprs)):
-            if expr.vars and expr not in seen:
-                seen.add(expr)
-                if self.is_by_thread(expr):
-                    found.append(expr)
-                else:
-                    value = self.definitions.get(expr) if through_names and isinstance(expr, Var) else None
-                    pending += [value] if value else self.parts(expr)
-        return found
+
+        def step(expr: Expr) -> Sequence[Expr]:
+            if not expr.vars or self.is_by_thread(expr):
+                return ()
+            return self.definitions.operands(expr) if through_names and not expr.args else self.parts(expr)
+
+        return [expr for expr in walk.reached(exprs, step) if self.is_by_thread(expr)]
 
     def sides(self, condition: Expr, group: Threads) -> tuple[Threads, Threads]:
         """The threads that may take each arm."""
@@ -243,7 +240,7 @@ def _least(a: _Locals, b: _Locals) -> _Locals:
 
 def settle_operations(body: Block, launch: Declarations) -> Block:
     """Give each tile operation to the block, or to each thread."""
-    body = walk.rewrite_statements(body, lambda s: on_every_thread(s) if isinstance(s, Parallel) else None)
+    body = walk.rewrite_statements(body, walk.only(Parallel, on_every_thread))
     kernel = _Kernel(body, launch.thread)
 
     def rule(stmt: Stmt, group: Threads) -> Block | None:
@@ -251,7 +248,7 @@ def settle_operations(body: Block, launch: Declarations) -> Block:
             return (stmt,)
         if not isinstance(stmt, Operation):
             return None
-        for_block = walk.rewrite_statements(stmt.then, lambda s: s.then if isinstance(s, Operation) else None)
+        for_block = walk.rewrite_statements(stmt.then, walk.only(Operation, lambda inner: inner.then))
         reads_local = any(isinstance(e, Load) and e.buffer.scope == "local" for e in stmt.inputs)
         adds_local = reads_local and stmt.repeats
         if len(group) == 1 < len(kernel.everyone) and (adds_local or (stmt.is_single and stmt.repeats)):
@@ -316,9 +313,8 @@ def on_every_thread(loop: Parallel) -> Block | None:
     writes = [access for access in touched if access.is_write]
     if any(a.buffer.scope != "local" for a in writes) or any(a.buffer.scope == "fragment" for a in touched):
         return None
-    if any(arith.stride_along(i, var) for access in writes for i in access.indices for var in loop.vars):
-        return nest(loop.vars, loop.extents, loop.body, loop)
-    return None
+    moves = any(arith.stride_along(i, var) for access in writes for i in access.indices for var in loop.vars)
+    return serially(loop) if moves else None
 
 
 def settle_stores(body: Block, launch: Declarations) -> Block:

@@ -56,7 +56,8 @@ class Variation:
             if differs:
                 self.differing.update(walk.bound_vars(stmt))
             if (differs or divergent) and isinstance(stmt, Store | Call):
-                self.differing.update(b.root for b in _written_by(stmt) if b.scope in self.own_scopes)
+                written = (stmt.buffer,) if isinstance(stmt, Store) else walk.written_roots((stmt,))
+                self.differing.update(b.root for b in written if b.scope in self.own_scopes)
                 if isinstance(stmt, Call):
                     self.uneven_calls[stmt] = None
             if blocks := walk.blocks_of(stmt):
@@ -64,10 +65,6 @@ class Variation:
                 for inner in blocks:
                     self._visit(inner, inside)
                 divergent = divergent or bool(self._divergent_jumps(stmt))
-
-
-def _written_by(stmt: Store | Call) -> Iterable[Buffer]:
-    return (stmt.buffer,) if isinstance(stmt, Store) else walk.written_roots((stmt,))
 
 
 class Uniformity(Variation):

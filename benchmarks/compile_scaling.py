@@ -10,6 +10,7 @@ import time
 
 import zellige
 import zellige.language as T
+from zellige.bench.clocks import once
 from zellige.errors import ResourceError
 
 Tile = T.Tensor((64, 64), "float32")
@@ -99,13 +100,16 @@ def measure(make, count, target):
     """Processor seconds for one compilation, the process's peak megabytes, and any refusal."""
     zellige.disable_cache()
     zellige.compile(gemms(2), target=target)
-    start = time.process_time()
-    try:
-        zellige.compile(make(count), target=target)
-        outcome = ""
-    except ResourceError as error:
-        outcome = error.message
-    return time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024, outcome
+
+    def refusal():
+        try:
+            zellige.compile(make(count), target=target)
+        except ResourceError as error:
+            return error.message
+        return ""
+
+    outcome, seconds = once(refusal, time.process_time)
+    return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024, outcome
 
 
 def in_a_new_process(*arguments):

@@ -1,18 +1,18 @@
 """FlexAttention under `torch.compile`, beside Inductor's. On the CPU torch has only its forward pass.
 
-python benchmarks/flex_attention.py [NAME ...]
+The clock is `flushed`, and the two results must agree.
 """
 
 import functools
-import sys
 
 import torch
 import torch._functorch.config
-from contest import DEVICE, GPU, check, hardware, randn
+from harness import CLOCKS, DEVICE, GPU, OURS, Case, Entry, Rules, randn
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-from zellige.bench.measure import milliseconds
+from zellige.bench.comparison import check
 
+RULES = Rules()
 # Batch, query heads, key heads, tokens, channels.
 SHAPES = [(4, 16, 16, 4096, 64), (2, 32, 8, 8192, 128)] if GPU else [(1, 4, 2, 1024, 64)]
 
@@ -45,19 +45,20 @@ def passes(name, shape, backend):
     forward = functools.partial(compiled, *inputs, score_mod, mask, enable_gqa=heads != key_heads)
     result, grad = forward(), randn(batch, heads, tokens, size)
     backward = functools.partial(torch.autograd.grad, result, inputs, grad, retain_graph=True)
-    return {"forward": lambda: [forward()], "backward": backward} if GPU else {"forward": lambda: [forward()]}
+    return {"forward": forward, "backward": backward} if GPU else {"forward": forward}
 
 
-if __name__ == "__main__":
+def entries(title, name, shape):
     torch._functorch.config.donated_buffer = False  # It rules out a second backward pass.
-    print(hardware())
+    sides = {side: passes(name, shape, side.lower()) for side in (OURS, "Inductor")}
+    for direction in sides[OURS]:
+        check(*(calls[direction]() for calls in sides.values()))
+        for side, calls in sides.items():
+            yield Entry(f"{title} @ {direction}", side, functools.partial(CLOCKS.flushed, calls[direction]))
+
+
+def cases(options):
     for shape in SHAPES:
-        for name in sys.argv[1:] or variants(1, 1, 1):
-            torch.compiler.reset()
-            ours, theirs = (passes(name, shape, backend) for backend in ("zellige", "inductor"))
-            for side in ours:
-                for pair in zip(ours[side](), theirs[side](), strict=True):
-                    check(*pair)
-                ms, peer_ms = milliseconds({"ours": ours[side], "theirs": theirs[side]}, DEVICE).values()
-                title = f"{name} {side} {'x'.join(map(str, shape))}"
-                print(f"{title:40} {ms:8.3f} ms  Inductor {peer_ms:8.3f} ms {peer_ms / ms:6.2f}x", flush=True)
+        for name in ("causal", "window", "documents", "alibi", "softcap"):
+            title = "{} {}x{}/{}x{}x{}".format(name, *shape)
+            yield Case(title, [functools.partial(entries, title, name, shape)])

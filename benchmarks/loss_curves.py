@@ -10,9 +10,10 @@ import argparse
 
 import torch
 import transformers
-from contest import DEVICE, hardware
+from harness import DEVICE
 
 import zellige
+from zellige.bench.comparison import hardware
 
 VOCABULARY, BATCH, TOKENS = 64, 8, 64
 
@@ -50,7 +51,7 @@ if __name__ == "__main__":
     parser.add_argument("--dropout", type=float, nargs="+", default=[0.1, 0])
     options = parser.parse_args()
     transformers.logging.set_verbosity_error()
-    print(hardware())
+    print(hardware(DEVICE))
     data = batches(options.steps)
     for dropout in options.dropout:
         eager, again = (torch.tensor([*losses(data, dropout, seed=seed)]) for seed in (1, 2))

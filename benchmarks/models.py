@@ -1,22 +1,22 @@
 """Four Hugging Face models under `torch.compile`: Zellige beside Inductor and eager mode.
 
-    python benchmarks/models.py            # the speed, and the first call's time with empty caches
-    python benchmarks/models.py --check    # real weights: results, greedy tokens, and the share of time
+As a suite it has random weights, float32 on the CPU and bfloat16 on a GPU. The clock is `called`, and first
+calls start from empty caches. Training, without dropout, is timed only on the CPU.
 
-On the CPU the models are float32, with their real weights. On a GPU they are bfloat16, with random ones.
-Each case is compiled in a process of its own. Training, without dropout, is timed only on the CPU.
+    python benchmarks/models.py [NAME ...]    # real weights: results, greedy tokens, and the share of time
 """
 
-import argparse
-import contextlib
 import functools
-import multiprocessing
-import os
-import statistics
-import tempfile
-import threading
-import time
+import sys
 
+import torch
+import transformers as hf
+from harness import CLOCKS, DEVICE, GPU, OURS, Case, Entry, Rules
+
+import zellige
+from zellige.bench import clocks, comparison
+
+RULES = Rules(["transformers"], cold=True, turns=1)
 NAMES = {
     "gpt2": "openai-community/gpt2",
     "bert": "google-bert/bert-base-uncased",
@@ -24,7 +24,6 @@ NAMES = {
     "llama": "HuggingFaceTB/SmolLM2-135M-Instruct",
 }
 CASES = ("gpt2 prefill", "gpt2 decode", "gpt2 train", "bert", "vit", "llama prefill", "llama decode")
-BACKENDS = ("zellige", "inductor")
 SMOL_LM = {
     **{"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "vocab_size": 49152},
     **{"num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": True},
@@ -32,9 +31,6 @@ SMOL_LM = {
 
 
 def load(name, device, has_real_weights):
-    import torch
-    import transformers as hf
-
     hf.logging.set_verbosity_error()
     hf.logging.disable_progress_bar()
     kind, config = {
@@ -53,8 +49,6 @@ def load(name, device, has_real_weights):
 
 def inputs_of(name, model, batch, length):
     """Every second sequence ends in padding."""
-    import torch
-
     if name == "vit":
         return {"pixel_values": torch.randn(batch, 3, 224, 224, dtype=model.dtype, device=model.device)}
     ids = torch.randint(1000, 20000, (batch, length), device=model.device)
@@ -65,8 +59,6 @@ def inputs_of(name, model, batch, length):
 
 def train(inputs, runnable):
     """Forward and backward. It returns the gradient of the first weight, which all the others lead to."""
-    import torch
-
     runnable.zero_grad()
     with torch.enable_grad():
         runnable(**inputs, labels=inputs["input_ids"], use_cache=False).loss.backward()
@@ -93,122 +85,24 @@ def call_for(case, model):
     return step
 
 
-def least_ms(calls, device, rounds):
-    """The calls take turns, so that a busy machine slows them alike."""
-    import torch
-
-    wait, repeats = (torch.cuda.synchronize, 4) if device == "cuda" else (lambda: None, 1)
-    times = {name: [] for name in calls}
-    for _ in range(rounds + 1):
-        for name, call in calls.items():
-            wait()
-            start = time.perf_counter()
-            for _ in range(repeats):
-                call()
-            wait()
-            times[name].append((time.perf_counter() - start) * 1e3 / repeats)
-    return {name: min(each[1:]) for name, each in times.items()}
+def entries(case, side):
+    model = load(case.split()[0], DEVICE, has_real_weights=False)
+    call = call_for(case, model)
+    expected, compiled = call(model), functools.partial(call, torch.compile(model, backend=side.lower()))
+    found, seconds = clocks.once(compiled)
+    comparison.check(found, expected, 0.1 if GPU else 1e-3)
+    yield Entry(case, side, functools.partial(CLOCKS.called, compiled, 4), {"first_call_s": seconds})
+    if side != OURS:
+        yield Entry(case, "eager", functools.partial(CLOCKS.called, lambda: call(model), 4))
 
 
-def captured(call):
-    import torch
-
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        call()
-    return graph.replay
-
-
-def slowest_kernels(call):
-    import torch
-
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        call()
-        torch.cuda.synchronize()
-    events = sorted(profile.key_averages(), key=lambda event: -event.device_time_total)[:8]
-    return "; ".join(f"{e.key[:36]} {e.count}x{e.device_time_total / e.count:.1f}us" for e in events)
-
-
-def describe(row):
-    return ", ".join(f"{key} {value:.3g}" for key, value in row.items())
-
-
-def measure(case, backend, options, all_compiled, turn, results):
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        for variable in ("ZELLIGE_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
-            os.environ[variable] = os.path.join(folder, variable)
-        tempfile.tempdir = folder  # Inductor keeps its precompiled headers there.
-        import torch
-
-        try:
-            model = load(case.split()[0], options.device, options.device == "cpu" and not options.random)
-            call = call_for(case, model)
-            expected = call(model).float()
-            compiled = torch.compile(
-                model, backend=backend, options={"cuda_graphs": False} if backend == "zellige" else None
-            )
-            start = time.perf_counter()
-            found = call(compiled).float()
-            row = {"error": float((found - expected).norm() / expected.norm())}
-            row["first call"] = time.perf_counter() - start
-            print(f"{case}, {backend}: compiled in {row['first call']:.1f} s", flush=True)
-        finally:
-            with contextlib.suppress(threading.BrokenBarrierError):
-                all_compiled.wait(options.patience)
-        with turn:
-            calls = {"compiled": lambda: call(compiled)}
-            if options.device == "cuda":
-                calls["graph"] = captured(calls["compiled"])
-            if options.device == "cpu" or backend == "zellige":
-                calls["eager"] = lambda: call(model)
-            results[case, backend] = row | least_ms(calls, options.device, options.rounds)
-            print(f"{case}, {backend}: {describe(results[case, backend])}", flush=True)
-            if options.profile:
-                print(f"{case}, {backend}: {slowest_kernels(calls['compiled'])}", flush=True)
-
-
-def compare(options):
-    context = multiprocessing.get_context("spawn")
-    jobs = [(case, backend) for case in options.cases for backend in options.backends]
-    with context.Manager() as manager:
-        results, turn = manager.dict(), context.Lock()
-        for batch in [jobs] if options.together else [[job] for job in jobs]:
-            barrier = context.Barrier(len(batch))
-            workers = [
-                context.Process(target=measure, args=(*job, options, barrier, turn, results)) for job in batch
-            ]
-            for worker in workers:
-                worker.start()
-            for worker in workers:
-                worker.join()
-        show(dict(results), options.cases)
-
-
-def show(results, cases):
-    ratios = {}
-    for case in cases:
-        ours, theirs = (results.get((case, backend), {}) for backend in BACKENDS)
-        if ours:
-            ratios.setdefault("speed against eager", []).append(ours["eager"] / ours["compiled"])
-        titles = {"compiled": "speed against Inductor", "graph": "the same, both as CUDA graphs"}
-        for key, title in titles.items():
-            if key in ours and key in theirs:
-                ratios.setdefault(title, []).append(theirs[key] / ours[key])
-        if ours and theirs:
-            ratios.setdefault("first call over Inductor's", []).append(
-                ours["first call"] / theirs["first call"]
-            )
-    print("Calls are in ms, first calls in s, and errors relative to eager's result.")
-    for title, each in ratios.items():
-        print(f"{title}: {statistics.geometric_mean(each):.2f} ({' '.join(f'{r:.2f}' for r in each)})")
+def cases(options):
+    for case in CASES:
+        if not (GPU and "train" in case):
+            yield Case(case, [functools.partial(entries, case, side) for side in (OURS, "Inductor")])
 
 
 def check(name, device):
-    import torch
-    import transformers
-
-    import zellige
-
     torch.compiler.reset()
     model = load(name, device, True)
     compiled = torch.compile(model, backend="zellige")
@@ -224,7 +118,7 @@ def check(name, device):
         )
         assert report.zellige_share >= 0.95
     if model.can_generate():
-        tokenizer = transformers.AutoTokenizer.from_pretrained(NAMES[name], padding_side="left")
+        tokenizer = hf.AutoTokenizer.from_pretrained(NAMES[name], padding_side="left")
         tokenizer.pad_token = tokenizer.eos_token
         texts = ["The capital of France is", "A compiler is a program that turns source code into"]
         prompts = tokenizer(texts, return_tensors="pt", padding=True).to(device)
@@ -236,28 +130,6 @@ def check(name, device):
         print(f"{name}: the same {found.shape[1] - prompts.input_ids.shape[1]} greedy tokens;{report}")
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
-    parser.add_argument("--models", nargs="+", choices=NAMES, default=list(NAMES))
-    parser.add_argument("--backends", nargs="+", choices=BACKENDS, default=BACKENDS)
-    parser.add_argument("--check", action="store_true", help="compare results instead of speeds")
-    parser.add_argument("--random", action="store_true", help="random weights on the CPU too")
-    parser.add_argument(
-        "--together", action="store_true", help="compile all cases at once; time them in turn"
-    )
-    parser.add_argument("--patience", type=float, help="seconds to wait for the others before timing")
-    parser.add_argument("--profile", action="store_true", help="list the slowest GPU kernels")
-    parser.add_argument("--rounds", type=int, default=7)
-    options = parser.parse_args()
-    cases = [case for case in CASES if options.device == "cpu" or "train" not in case]
-    options.cases = [case for case in cases if case.split()[0] in options.models]
-    if options.check:
-        for name in options.models:
-            check(name, options.device)
-    else:
-        compare(options)
-
-
 if __name__ == "__main__":
-    main()
+    for name in sys.argv[1:] or NAMES:
+        check(name, DEVICE)

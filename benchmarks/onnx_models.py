@@ -1,24 +1,33 @@
 """ONNX models with dynamic axes on the CPU: Zellige beside ONNX Runtime, at equal threads.
 
-    python benchmarks/onnx_models.py --threads 1
-    python benchmarks/onnx_models.py --tvm VENV/bin/python    # an interpreter with apache-tvm and onnx
-
-The models have random weights, and are exported once into --folder. The sides take turns, and the least time
-of each counts. With one thread that is CPU time, which a busy machine disturbs less.
+The models have random weights, and are exported once into the temporary folder. `--tvm` adds TVM, untuned.
 """
 
-import argparse
 import os
-import statistics
 import subprocess
-import sys
 import tempfile
 import time
 import warnings
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
+import torch
+from harness import OURS, Case, Entry, Rules, scratch
 
+from zellige import graph
+from zellige.bench.clocks import fastest
+
+RULES = Rules(["onnxruntime"])
+IN_TVM = """
+import sys, timeit, numpy, onnx, tvm
+from tvm.relax.frontend.onnx import from_onnx
+target = tvm.target.Target({"kind": "llvm", "mcpu": tvm.target.codegen.llvm_get_system_cpu()})
+main = tvm.relax.VirtualMachine(tvm.compile(from_onnx(onnx.load(sys.argv[1])), target), tvm.cpu())["main"]
+arrays = [tvm.runtime.tensor(x) for x in numpy.load(sys.argv[2]).values()]
+print(min(timeit.repeat(lambda: main(*arrays), number=1, repeat=2)) * 1e3)
+"""
 LAYERS, HEADS, HEAD = 12, 12, 64
 CACHE = [f"{part}_{layer}" for layer in range(LAYERS) for part in ("key", "value")]
 CASES = {
@@ -43,7 +52,6 @@ def inputs_of(name, batch, length=0, past=0):
 
 
 def export(name, path):
-    import torch
     import transformers as hf
 
     class Plain(torch.nn.Module):
@@ -79,94 +87,33 @@ def export(name, path):
         )
 
 
-def least_ms(calls, rounds, threads):
-    clock, best = time.thread_time if threads == 1 else time.perf_counter, [float("inf")] * len(calls)
-    for _ in range(rounds):
-        for side, call in enumerate(calls):
-            time.sleep(0.2 * (threads > 1))  # The other side's workers spin for a while.
-            for _ in range(2):
-                start = clock()
-                call()
-                best[side] = min(best[side], (clock() - start) * 1e3)
-    return best
+def after_a_rest(call):
+    time.sleep(0.2)  # The other side's workers spin for a while.
+    return fastest(call)
 
 
-def time_in_tvm(name, path, threads):
-    """Runs in TVM's own interpreter, and prints a time for each case. TVM is not tuned."""
-    import onnx
-    import tvm
-    from tvm.relax.frontend.onnx import from_onnx
-
-    machine = tvm.relax.VirtualMachine(tvm.compile(from_onnx(onnx.load(path)), host_target(tvm)), tvm.cpu())
-    for sizes in CASES[name].values():
-        arrays = [tvm.runtime.tensor(x) for x in inputs_of(name, *sizes).values()]
-        print(least_ms([lambda arrays=arrays: machine["main"](*arrays)], 1, threads)[0])
-
-
-def host_target(tvm):
-    return tvm.target.Target({"kind": "llvm", "mcpu": tvm.target.codegen.llvm_get_system_cpu()})
-
-
-def tvm_column(name, path, options):
-    command = [options.tvm, __file__, "--in-tvm", "--models", name, "--folder", path.parent]
-    settings = {**os.environ, "TVM_NUM_THREADS": str(options.threads), "PYTHONPATH": ""}
-    done = subprocess.run(
-        [*command, f"--threads={options.threads}"], env=settings, capture_output=True, text=True
-    )
-    if done.returncode:
-        print(f"TVM fails on {name}: {(done.stderr.strip() or 'it was killed').splitlines()[-1][:200]}")
-    return [] if done.returncode else list(map(float, done.stdout.split()[-len(CASES[name]) :]))
-
-
-def compare(name, path, options):
-    import onnxruntime
-    import torch
-
-    from zellige import graph
-
-    torch.set_num_threads(options.threads)
+def entries(name, tvm):
+    path, threads = Path(tempfile.gettempdir(), f"zellige-{name}.onnx"), torch.get_num_threads()
+    if not path.exists():
+        export(name, draft := path.with_suffix(".tmp"))
+        draft.replace(path)
     settings = onnxruntime.SessionOptions()
-    settings.intra_op_num_threads, settings.log_severity_level = options.threads, 3
+    settings.intra_op_num_threads, settings.log_severity_level = threads, 3
     session = onnxruntime.InferenceSession(path, settings, ["CPUExecutionProvider"])
-    start = time.process_time()
     built = graph.build(graph.from_onnx(path), "cpu")
-    print(f"{name}: imported and planned in {time.process_time() - start:.1f} s", flush=True)
-    in_tvm, ratios = iter(tvm_column(name, path, options) if options.tvm else ()), []
     for label, sizes in CASES[name].items():
-        feed = inputs_of(name, *sizes)
-        calls = [lambda feed=feed: built(*feed.values()), lambda feed=feed: session.run(None, feed)]
-        found, expected = (call() for call in calls)
+        row, feed = f"{name}, {label}", inputs_of(name, *sizes)
+        calls = {OURS: partial(built, *feed.values()), "ONNX Runtime": partial(session.run, None, feed)}
+        found, expected = (call() for call in calls.values())
         for ours, theirs in zip(found if isinstance(found, tuple) else [found], expected, strict=True):
             np.testing.assert_allclose(ours, theirs, 0, 1e-4 * np.abs(theirs).max())
-        ours, theirs = least_ms(calls, options.rounds, options.threads)
-        ratios.append(theirs / ours)
-        tvm = "" if (ms := next(in_tvm, None)) is None else f"   TVM {ms:8.1f} ms {theirs / ms:.3f}x"
-        print(f"  {label:18} ONNX Runtime {theirs:7.1f} ms   Zellige {ours:7.1f} ms {ratios[-1]:.2f}x{tvm}")
-    return statistics.geometric_mean(ratios)
+        yield from (Entry(row, side, partial(after_a_rest, call)) for side, call in calls.items())
+        if tvm:
+            np.savez(inputs := scratch(f"{row}.npz"), **feed)
+            variables = os.environ | {"TVM_NUM_THREADS": str(threads), "PYTHONPATH": ""}
+            run = partial(subprocess.check_output, [tvm, "-c", IN_TVM, path, inputs], env=variables)
+            yield Entry(row, "TVM", lambda run=run: float(run().split()[-1]))
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--models", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--folder", type=Path, default=Path(tempfile.gettempdir(), "zellige-onnx-models"))
-    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--tvm", metavar="PYTHON")
-    parser.add_argument("--in-tvm", action="store_true", help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    paths = {name: options.folder / f"{name}.onnx" for name in options.models}
-    if options.in_tvm:
-        return time_in_tvm(*paths.popitem(), options.threads)
-    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-options.threads :])
-    options.folder.mkdir(exist_ok=True)
-    for name, path in paths.items():
-        if not path.exists():
-            export(name, path)
-    ratios = [compare(name, path, options) for name, path in paths.items()]
-    print(
-        f"geometric mean at {options.threads} threads: {statistics.geometric_mean(ratios):.2f}x ONNX Runtime"
-    )
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+def cases(options):
+    return [Case(name, [partial(entries, name, options.tvm)]) for name in CASES]

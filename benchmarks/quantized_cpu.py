@@ -1,43 +1,31 @@
-"""How fast `quantized_gemm` streams its weights for one token on one CPU thread, beside a plain sum.
+"""How fast `quantized_gemm` streams its weights for one token on the CPU, beside a sum of as many bytes.
 
-python benchmarks/quantized_cpu.py
-
-Both read 160 MB, which exceeds the caches. They take turns, and each figure is a median of 21, in CPU time.
+Both read about 160 MB, which exceeds the caches.
 """
 
-import time
 from functools import partial
-from statistics import median
 
 import torch
+from harness import OURS, Case, Entry, Rules
 
 from zellige import kernels
+from zellige.bench.clocks import fastest
+from zellige.bench.comparison import check
 
+RULES = Rules(pooled=True, turns=4)
 N, K, BYTES = 8192, 2048, 160_000_000
 
 
-def seconds(call):
-    start = time.thread_time()
-    call()
-    return time.thread_time() - start
+def entries(title, fmt, group):
+    x, packed = torch.randn(1, K), kernels.pack_weight(torch.randn(N, K), fmt, group)
+    check(kernels.quantized_gemm(x, packed), x @ kernels.unpack_weight(packed).float().T)
+    words, scales, shape = packed
+    size = words.nbytes + scales.nbytes
+    weights = [(words.clone(), scales.clone(), shape) for _ in range(BYTES // size)]
+    yield Entry(title, OURS, partial(fastest, lambda: [kernels.quantized_gemm(x, each) for each in weights]))
+    yield Entry(title, "torch.sum", partial(fastest, torch.ones(size * len(weights) // 4).sum))
 
 
-def decode(x, weights):
-    return [kernels.quantized_gemm(x, weight) for weight in weights]
-
-
-def main():
-    torch.set_num_threads(1)
-    x, weight, plain = torch.randn(1, K), torch.randn(N, K), torch.ones(BYTES // 4)
+def cases(options):
     for fmt, group in (("int4", 32), ("int4", 128), ("int8", 32), ("int8", K)):
-        words, scales, shape = kernels.pack_weight(weight, fmt, group)
-        size = words.nbytes + scales.nbytes
-        weights = [(words.clone(), scales.clone(), shape) for _ in range(BYTES // size)]
-        ours, gigabytes = partial(decode, x, weights), size * len(weights) / 1e9
-        rates = [(gigabytes / seconds(ours), BYTES / 1e9 / seconds(plain.sum)) for _ in range(21)]
-        rate, limit, ratio = map(median, (*zip(*rates, strict=True), [a / b for a, b in rates]))
-        print(f"{fmt}, groups of {group:4}: {rate:5.1f} GB/s, torch.sum {limit:5.1f}, ratio {ratio:.2f}")
-
-
-if __name__ == "__main__":
-    main()
+        yield Case(title := f"{fmt}, groups of {group}", [partial(entries, title, fmt, group)])

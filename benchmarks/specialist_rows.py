@@ -5,15 +5,11 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
-from contest import DEVICE, check
-from torch.utils._pytree import tree_leaves
+from harness import DEVICE
+
+from zellige.bench.comparison import check
 
 Call = Callable[[], Any]
-
-
-def agree(ours, theirs):
-    for result, expected in zip(tree_leaves(ours), tree_leaves(theirs), strict=True):
-        check(result, expected)
 
 
 class Row(NamedTuple):
@@ -22,10 +18,11 @@ class Row(NamedTuple):
     prepare_peer: Callable[[], Call]
     """Imports the specialist, and returns its call on the same inputs."""
     flops: int = 0
+    """For the floor. Those of fp8 count half."""
     bytes: int = 0
     variants: dict[str, Call] | None = None
     """Our call under other schedules, for `--vary`."""
-    compare: Callable[[Any, Any], None] = agree
+    compare: Callable[[Any, Any], Any] = check
     """Raises unless our result is as good as theirs."""
 
 

@@ -4,7 +4,7 @@ import itertools
 from functools import partial
 
 import torch
-from contest import DEVICE, GPU, randn
+from harness import DEVICE, GPU, randn
 from specialist_rows import Row, ints, rescheduled
 from torch.nn.attention import SDPBackend, sdpa_kernel
 

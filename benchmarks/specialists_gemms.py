@@ -3,7 +3,7 @@
 from functools import partial
 
 import torch
-from contest import DEVICE, randn
+from harness import DEVICE, randn
 from specialist_rows import Row, ints, rescheduled
 
 from zellige import kernels
@@ -50,7 +50,7 @@ def fp8_gemm(m, n, k):
     a, b = fp8_rows(m, k), fp8_weight(n, k)
     ours, peer = partial(kernels.fp8_gemm, a, b), partial(deep_gemm_call, "fp8_gemm_nt", a, b, randn(m, n))
     variants = rescheduled(ours, scaled, "choose_scaled", TALL_FP8 if m > 128 else SHORT_FP8)
-    return Row(ours, "DeepGEMM", peer, 2 * m * n * k, m * k + n * k + 2 * m * n, variants)
+    return Row(ours, "DeepGEMM", peer, m * n * k, m * k + n * k + 2 * m * n, variants)
 
 
 def grouped_fp8_gemm(experts, rows, n, k):
@@ -64,7 +64,7 @@ def grouped_fp8_gemm(experts, rows, n, k):
         deep_gemm_call, "m_grouped_fp8_gemm_nt_contiguous", a, b, randn(m, n), ints(range(m)) // rows
     )
     variants = rescheduled(ours, scaled, "choose_scaled", TALL_FP8)
-    return Row(ours, "DeepGEMM", peer, 2 * m * n * k, m * k + b[0].nbytes + 2 * m * n, variants)
+    return Row(ours, "DeepGEMM", peer, m * n * k, m * k + b[0].nbytes + 2 * m * n, variants)
 
 
 def routed(tokens, experts=128, chosen=8, n=1536, k=2048):
@@ -85,7 +85,7 @@ def grouped_gemm(tokens, **sizes):
     a, b, ends, flops, size = routed(tokens, **sizes)
     ours = partial(kernels.grouped_gemm, a, b.mT, ends, 1)
     variants = rescheduled(ours, grouped, "choose_grouped", TALL_GROUPED * (tokens > 1))
-    return Row(ours, "torch", lambda: partial(torch._grouped_mm, a, b.mT, ends), flops, size, variants)
+    return Row(ours, "PyTorch", lambda: partial(torch._grouped_mm, a, b.mT, ends), flops, size, variants)
 
 
 def grouped_gemm_backward(tokens, **sizes):
@@ -96,7 +96,7 @@ def grouped_gemm_backward(tokens, **sizes):
         return partial(torch.autograd.grad, product(a, b.mT, ends), inputs, grad, retain_graph=True)
 
     ours = backward(partial(kernels.grouped_gemm, token_alignment=1))
-    return Row(ours, "torch", partial(backward, torch._grouped_mm), 2 * flops, 2 * size)
+    return Row(ours, "PyTorch", partial(backward, torch._grouped_mm), 2 * flops, 2 * size)
 
 
 def int4_gemm(m, n=28672, k=4096, group=128):
@@ -111,7 +111,7 @@ def int4_gemm(m, n=28672, k=4096, group=128):
 
     ours = partial(kernels.quantized_gemm, a, b)
     variants = rescheduled(ours, quantized, "choose_quantized", FEW_QUANTIZED * (m > 1))
-    return Row(ours, "torch", peer, 2 * m * n * k, b.words.nbytes + b.scales.nbytes, variants)
+    return Row(ours, "PyTorch", peer, 2 * m * n * k, b.words.nbytes + b.scales.nbytes, variants)
 
 
 ROWS = {

@@ -4,7 +4,7 @@ from functools import partial
 from unittest import mock
 
 import torch
-from contest import DEVICE
+from harness import DEVICE
 from specialist_rows import Row
 
 from zellige import kernels
@@ -47,10 +47,6 @@ def linear_cross_entropy(tokens=8192, hidden=2048):
         loss = LigerFusedLinearCrossEntropyLoss()
         return lambda: torch.autograd.grad(loss(*inputs[::-1], labels), inputs)
 
-    def compare(results, expected):
-        for result, wanted in zip(results, expected, strict=True):
-            assert (result.float() - wanted.float()).norm() < 0.02 * wanted.float().norm()
-
     def with_tiles(**fields):
         """Other tiles for the weight's gradient, in a program that has a cache of its own."""
         choose = _cross_entropy._tiles
@@ -64,9 +60,7 @@ def linear_cross_entropy(tokens=8192, hidden=2048):
     variants = {f"chunk_size={size}": partial(ours, chunk_size=size) for size in (1024, 4096)}
     for fields in ({"cols": 128}, {"cols": 256}, {"depth": 32}, {"rows": 192, "cols": 128, "threads": 384}):
         variants[str(fields)] = with_tiles(**fields)
-    return Row(
-        ours, "Liger", prepare_peer, 6 * tokens * hidden * VOCABULARY, 2 * weight.nbytes, variants, compare
-    )
+    return Row(ours, "Liger", prepare_peer, 6 * tokens * hidden * VOCABULARY, 2 * weight.nbytes, variants)
 
 
 ROWS = {

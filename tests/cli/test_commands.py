@@ -154,7 +154,7 @@ def test_bench_prints_and_draws_each_contestant(capsys, device, tmp_path):
 
 
 def test_bench_fails_on_a_wrong_result(capsys, monkeypatch):
-    monkeypatch.setattr("zellige.bench.rows._restore", lambda data, scales: data.bfloat16())
+    monkeypatch.setattr("zellige.bench.rows.restore", lambda data, scales: data.bfloat16())
     assert cli.main(["bench", "--only", "from fp8", "--peers"]) == 1
     assert "Zellige failed: its relative error is" in capsys.readouterr().out
 

@@ -18,16 +18,16 @@ _PEERS = ("torch", "compile", "tilelang", "tile_kernels")
 
 
 def _demo(options: argparse.Namespace) -> int:
-    from zellige.bench import demo
+    from zellige.bench import comparison
 
-    return demo.run(options.device or targets.default_device().type)
+    return comparison.run(options.device or targets.default_device().type, ["torch"], count=3)
 
 
 def _bench(options: argparse.Namespace) -> int:
     from zellige.bench import comparison
 
     device = options.device or targets.default_device().type
-    return comparison.run(device, options.only, options.peers, options.svg)
+    return comparison.run(device, options.peers, options.only, options.svg)
 
 
 def _parser() -> argparse.ArgumentParser:

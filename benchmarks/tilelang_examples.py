@@ -1,24 +1,23 @@
-"""Times TileLang's own examples at large sizes, on Zellige and on the installed TileLang, in one run.
+"""TileLang's own examples at large sizes, on Zellige and on the installed TileLang.
 
-    python benchmarks/other_programs_speed.py CHECKOUT [--only TEXT ...]
-
-CHECKOUT is tile-ai/tilelang at commit a35008a42. Each example gets a process for each compiler. A batch of
-them compiles at once, and then takes turns on the GPU. The example's call of `do_bench` is intercepted, so
-both sides have the same seeded inputs and the same clock, and their results are compared.
+`--tilelang` names a checkout of tile-ai/tilelang at commit a35008a42. Each example gets a process for each
+compiler. Its call of `do_bench` is intercepted, so both sides have the same seeded inputs and the same
+clock, `flushed`. Their results must agree.
 """
 
-import argparse
 import importlib
-import multiprocessing
 import os
-import statistics
 import sys
-import time
+from functools import partial
 from pathlib import Path
 
 import torch
+from harness import CLOCKS, OURS, Case, Entry, Rules
 
-PROGRAMS = {
+from zellige import compat
+
+RULES = Rules(["tilelang"], per_core=3)
+PLAIN = {
     "gemm/example_gemm": (
         "timed(matmul.compile(M=4096, N=4096, K=4096, block_M=128, block_N=128, block_K=32))"
     ),
@@ -58,7 +57,8 @@ PROGRAMS = {
     ),
     "hadamard_transform/example_hadamard": "main()",
     "linear_attention/example_retention_fwd": "main()",
-    # Scheduled by hand.
+}
+BY_HAND = {
     "warp_specialize/example_warp_specialize_gemm_barrierpipe_stage2": (
         "run_regression_perf(8192, 8192, 8192)"
     ),
@@ -70,11 +70,7 @@ PROGRAMS = {
     "gemm/example_gemm_intrinsics": "run_regression_perf()",
     "gemm_sp/example_gemm_sp": "main(8192, 8192, 8192)",
 }
-SIDES = "zellige", "tilelang"
 SAMPLED_ELEMENTS = 50_000
-MOST_ERROR = 1e-2
-AT_ONCE = 12
-"""Programs. All of them together would not fit in a GPU's memory."""
 
 
 class Intercepted(BaseException):
@@ -108,9 +104,7 @@ class Profiler:
 
 
 def function_to_time(side, path, call):
-    if side == "zellige":
-        from zellige import compat
-
+    if side == OURS:
         compat.install()
     importlib.import_module("tilelang.profiler").do_bench = intercept
     importlib.import_module("tilelang").JITKernel.get_profiler = lambda kernel, *a, **k: Profiler(kernel)
@@ -137,92 +131,17 @@ def sampled_results(function):
     return [x[:: x.numel() // SAMPLED_ELEMENTS | 1].double().cpu().numpy() for x in tensors]
 
 
-def median_ms(function, repeats=20):
-    cache_filler = torch.empty(256 << 20, dtype=torch.uint8, device="cuda")
-    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(3 + repeats)]
-    for start, end in events:
-        cache_filler.zero_()
-        start.record()
-        function()
-        end.record()
-    torch.cuda.synchronize()
-    return statistics.median(start.elapsed_time(end) for start, end in events[3:])
-
-
-def serve(side, path, call, pipe):
+def entries(row, side, path, call):
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-    try:
-        function = function_to_time(side, path, call)
-        pipe.send(sampled_results(function))
-        while pipe.recv():
-            pipe.send(median_ms(function))
-    except Exception as error:
-        pipe.send(f"{side}: {type(error).__name__}: {' '.join(str(error).split())[:300]}")
+    function = function_to_time(side, path, call)
+    yield Entry(row, side, partial(CLOCKS.flushed, function), sample=sampled_results(function))
 
 
-def answer(pipe, deadline):
-    try:
-        return pipe.recv() if pipe.poll(max(deadline - time.monotonic(), 0)) else "out of time"
-    except EOFError:
-        return "the process died"
-
-
-def relative_error(ours, theirs):
-    def error(a, b):
-        """Equal infinities, such as masked logits, count as equal."""
-        a, b = (x.masked_fill((a == b) & a.isinf(), 0) for x in (a, b))
-        return (a - b).norm() / b.norm().clamp(min=1e-30)
-
-    pairs = [(torch.from_numpy(a), torch.from_numpy(b)) for a, b in zip(ours, theirs, strict=True)]
-    return torch.stack([error(*pair) for pair in pairs]).max().item()
-
-
-def ratios_of(names, options):
-    """For each program that runs and agrees, TileLang's time divided by ours."""
-    pipes, processes = {name: [] for name in names}, []
-    for name in names:
-        for side in SIDES:
-            near, far = multiprocessing.Pipe()
-            arguments = side, options.checkout.resolve() / f"examples/{name}.py", PROGRAMS[name], far
-            processes.append(multiprocessing.get_context("fork").Process(target=serve, args=arguments))
-            processes[-1].start()
-            far.close()
-            pipes[name].append(near)
-    deadline, ratios = time.monotonic() + options.limit, []
-    results = {name: [answer(pipe, deadline) for pipe in pipes[name]] for name in names}
-    for name in names:
-        if failures := [result for result in results[name] if isinstance(result, str)]:
-            print(f"{name}: FAILED {'; '.join(failures)}", flush=True)
-            continue
-        rounds = [[pipe.send(True) or pipe.recv() for pipe in pipes[name]] for _ in range(2)]
-        ours, theirs = map(min, zip(*rounds, strict=True))
-        error = relative_error(*results[name])
-        verdict = "" if error < MOST_ERROR else ", WHICH IS TOO MUCH"
-        ratios += [] if verdict else [theirs / ours]
-        print(
-            f"{name}: {ours:.4f} against {theirs:.4f} ms, {theirs / ours:.2f}x; "
-            f"results differ by {error:.0e}{verdict}",
-            flush=True,
-        )
-    for process in processes:
-        process.kill()
-        process.join()
-    return ratios
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("checkout", type=Path)
-    parser.add_argument("--only", nargs="*", default=[""], help="parts of paths")
-    parser.add_argument("--limit", type=float, default=300, help="seconds for each batch to compile")
-    options = parser.parse_args()
-    names = [name for name in PROGRAMS if any(text in name for text in options.only)]
-    batches = (names[first : first + AT_ONCE] for first in range(0, len(names), AT_ONCE))
-    if ratios := [ratio for batch in batches for ratio in ratios_of(batch, options)]:
-        mean, median = statistics.geometric_mean(ratios), statistics.median(ratios)
-        print(f"{len(ratios)} ratios: geomean {mean:.2f}, median {median:.2f}, worst {min(ratios):.2f}")
-    return len(ratios) < len(names)
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+def cases(options):
+    if not options.tilelang:
+        sys.exit("tilelang_examples needs --tilelang CHECKOUT")
+    for name, call in (BY_HAND | PLAIN).items():
+        row = f"{'by hand' if name in BY_HAND else 'plain'}: {Path(name).name.removeprefix('example_')}"
+        path = options.tilelang.resolve() / f"examples/{name}.py"
+        sides = [OURS] if options.alone else [OURS, "TileLang"]
+        yield Case(row, [partial(entries, row, side, path, call) for side in sides], gib=2.9)

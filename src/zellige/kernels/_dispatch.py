@@ -24,7 +24,7 @@ from zellige.kernels._checks import LibraryArgumentError
 from zellige.kernels._tile_sizes import CPU, GPU, Tiler, ascend_tiler
 from zellige.runtime.arrays import Allocator, Device, torch_allocator
 from zellige.runtime.autograd import refuse_tracers
-from zellige.templates.machines import Machine, machine_of
+from zellige.templates.machines import machine_of
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -78,7 +78,10 @@ def _do_not_launch(*arguments: object) -> None:
     pass
 
 
-def _tiler_for(machine: Machine) -> Tiler:
+def tiler_of(tensor: torch.Tensor) -> Tiler:
+    if tensor.is_cuda:
+        return GPU
+    machine = machine_of(tensor)
     return ascend_tiler(machine.ascend) if machine.ascend else GPU if machine.gpu else CPU
 
 
@@ -94,7 +97,7 @@ def program(trace: Callable[..., Any]) -> Callable[..., Callable[..., None]]:
         run = rehearsal.get()
         if run and not run.launches:
             return _do_not_launch
-        key = GPU if like.is_cuda else _tiler_for(machine_of(like)), constants
+        key = GPU if like.is_cuda else tiler_of(like), constants
         kernel = kernels.get(key)
         if kernel is None:
             made = trace(key[0], *constants)
@@ -108,29 +111,6 @@ def program(trace: Callable[..., Any]) -> Callable[..., Callable[..., None]]:
 def compiled(tiler: Tiler, trace: Callable[..., Any], *constants: Any) -> Any:
     """`compiled(tensor, trace, *constants)` is the lookup for a `trace` whose constants hold its tiles."""
     return trace(*constants)
-
-
-def with_new_results(
-    lookup: Callable[..., Any],
-    like: torch.Tensor,
-    constants: tuple[Any, ...],
-    inputs: tuple[Any, ...],
-    *results: Any,
-) -> Any:
-    """Launch a program whose last parameters are new tensors, given as `(shape, dtype)`, and return them.
-
-    An eager call leaves them to the launcher, which need not check what it has allocated itself.
-    """
-    if not rehearsal.get():
-        return _allocating(lookup(like, *constants), len(results))(*inputs)
-    tensors = tuple(empty(like, shape, dtype) for shape, dtype in results)
-    lookup(like, *constants)(*inputs, *tensors)
-    return tensors if len(tensors) > 1 else tensors[0]
-
-
-@functools.cache
-def _allocating(kernel: zellige.JITKernel, count: int) -> zellige.JITKernel:
-    return zellige.compile(kernel.prim_func, out_idx=range(-count, 0))
 
 
 class Operator(NamedTuple):

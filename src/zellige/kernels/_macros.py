@@ -27,6 +27,11 @@ def strided(name: str, shape: Sequence[Any], dtype: Any) -> Any:
     return T.StridedTensor(tuple(shape), (*strides, 1), dtype)
 
 
+def like(tensor: Any) -> Any:
+    """A new contiguous tensor of the same shape and dtype."""
+    return T.alloc_global(tensor.shape, tensor.dtype)
+
+
 def leading_axes(rank: int) -> tuple[Any, ...]:
     """Symbols for axes that together count the tokens."""
     return tuple(T.dynamic(f"axis{axis}", "int64") for axis in range(rank))

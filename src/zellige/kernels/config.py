@@ -27,13 +27,13 @@ class _Settings:
     floors: dict[tuple[str, bool], float] = field(default_factory=_DEFAULT_FLOORS.copy)
 
 
-_settings = _Settings()
+settings = _Settings()
 
 
 def reset_runtime_config() -> None:
     """Restore every default."""
-    global _settings
-    _settings = _Settings()
+    global settings
+    settings = _Settings()
 
 
 def is_ascend() -> bool:
@@ -70,7 +70,7 @@ def get_max_ub_per_vector_core(use_simt: bool = True) -> int:
 
 def get_num_sms() -> int:
     """How many workers share a sum over tokens. Other work uses the whole device."""
-    return _settings.num_sms or get_device_num_sms()
+    return settings.num_sms or get_device_num_sms()
 
 
 get_num_ai_cores = get_num_cube_cores = get_num_sms
@@ -82,48 +82,48 @@ def get_num_vec_cores() -> int:
 
 def set_num_sms(num_sms: int) -> None:
     positive(num_sms, "num_sms", get_device_num_sms())
-    _settings.num_sms = num_sms
+    settings.num_sms = num_sms
 
 
 def get_token_alignment() -> int:
     """Each expert's rows start at a multiple of this."""
-    return _settings.token_alignment
+    return settings.token_alignment
 
 
 def set_token_alignment(token_alignment: int) -> None:
     positive(token_alignment, "token_alignment")
-    _settings.token_alignment = token_alignment
+    settings.token_alignment = token_alignment
 
 
 def get_pdl() -> bool:
-    return _settings.pdl
+    return settings.pdl
 
 
 def set_pdl(use_pdl: bool) -> None:
     """Remembered only: launches are always ordinary ones."""
-    _settings.pdl = use_pdl
+    settings.pdl = use_pdl
 
 
 def get_deterministic_algorithms() -> bool:
-    return _settings.deterministic
+    return settings.deterministic
 
 
 def use_deterministic_algorithms(enabled: bool) -> None:
     """Makes attention's gradient repeat bit for bit on a GPU. Every other function always does."""
-    _settings.deterministic = bool(enabled)
+    settings.deterministic = bool(enabled)
 
 
 def get_amax_clamp_for_quant(fmt: str, use_e4m3_sf: bool) -> float:
     """The least magnitude that the scale of a block is computed from."""
     one_of(fmt, "fmt", ("e4m3", "e2m1"))
-    return _settings.floors[fmt, bool(use_e4m3_sf)]
+    return settings.floors[fmt, bool(use_e4m3_sf)]
 
 
 def set_amax_clamp_for_quant(fmt: str, use_e4m3_sf: bool, clamp_min_value: float) -> None:
     one_of(fmt, "fmt", ("e4m3", "e2m1"))
     if not isinstance(clamp_min_value, int | float) or not clamp_min_value >= 0:
         reject("clamp_min_value", "a number that is not negative", clamp_min_value)
-    _settings.floors[fmt, bool(use_e4m3_sf)] = float(clamp_min_value)
+    settings.floors[fmt, bool(use_e4m3_sf)] = float(clamp_min_value)
 
 
 __all__ = [name for name in dir() if name.startswith(("get_", "is_", "reset_", "set_", "use_"))]

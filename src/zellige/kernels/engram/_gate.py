@@ -8,260 +8,181 @@ import torch
 import zellige.language as T
 from zellige.kernels import _macros as macros
 from zellige.kernels import config
-from zellige.kernels._checks import not_empty, reject, shape_of
-from zellige.kernels._dispatch import empty, operator, program, with_new_results
-from zellige.kernels._macros import PartialSums, fill, floats, halves, strided, total, zeros
-from zellige.kernels._tile_sizes import VECTOR, Tiler
+from zellige.kernels._checks import reject
+from zellige.kernels._macros import PartialSums, fill, floats, halves, like, strided, total, zeros
+from zellige.kernels._tile_functions import (
+    HIDDEN,
+    STREAMS,
+    TOKEN_MASK,
+    TOKENS,
+    fixed,
+    machine,
+    tile_function,
+    tiler,
+)
+from zellige.kernels._tile_sizes import VECTOR
 from zellige.kernels.utils import next_power_of_two
-from zellige.templates.machines import Machine, machine_of
+
+_WEIGHT, _FUSED, _SAVED = halves(STREAMS, HIDDEN), floats(STREAMS, HIDDEN), floats(TOKENS, STREAMS)
 
 
-@program
-def _fuse_program(tiler: Tiler, streams: int, hidden: int) -> Any:
-    not_empty("weight_hidden", streams, hidden)
-    tile = tiler.stream(hidden, 8)
-    weights: Any = halves(streams, hidden)
-
-    @T.prim_func
-    def fused_weight(weight_hidden: weights, weight_embed: weights, out: floats(streams, hidden)) -> None:
-        macros.write_each(tile, out, lambda *at: T.float32(weight_hidden[at]) * T.float32(weight_embed[at]))
-
-    return fused_weight
-
-
-@operator()
-def fused_weight(weight_hidden: torch.Tensor, weight_embed: torch.Tensor) -> torch.Tensor:
+@tile_function()
+def fused_weight(weight_hidden: _WEIGHT, weight_embed: _WEIGHT) -> torch.Tensor:
     """The float32 product of the two norms' weights."""
-    shape = shape_of(weight_hidden, "weight_hidden", 2)
-    inputs = weight_hidden, weight_embed
-    return with_new_results(_fuse_program, weight_hidden, shape, inputs, (shape, torch.float32))
+    tile, out = tiler().stream(weight_hidden.shape[1], 8), T.alloc_global(weight_hidden.shape, T.float32)
+    macros.write_each(tile, out, lambda *at: T.float32(weight_hidden[at]) * T.float32(weight_embed[at]))
+    return out
 
 
-@program
-def _forward_program(
-    tiler: Tiler, streams: int, hidden: int, saves: bool, has_mask: bool, inplace: bool
-) -> Any:
-    not_empty("hidden_states", streams, hidden)
-    tokens, tile = T.dynamic("tokens"), tiler.whole_rows(hidden, 16)
-
-    @T.prim_func
-    def engram_gate_forward(
-        hidden_states: strided("hidden_states", (tokens, streams, hidden), T.bfloat16),
-        kv: strided("kv", (tokens, streams + 1, hidden), T.bfloat16),
-        weight_fused: floats(streams, hidden),
-        eps: T.float32,
-        clamp_value: T.float32,
-        image_token_mask: T.Tensor((tokens,), T.bool),
-        output: halves(tokens, streams, hidden),
-        saved: [floats(tokens, streams)] * 4,
-    ) -> None:
-        with T.Kernel(tile.down(tokens) * streams, threads=tile.threads) as block:
-            row0, s = block // streams * tile.rows, block % streams
-            x, k = (T.alloc_fragment(tile.shape, T.bfloat16) for _ in "xk")
-            dots, x_squares, k_squares = (zeros(tile.rows) for _ in "dxk")
-            for chunk in T.serial(tile.chunks):
-                col0 = chunk * tile.cols
-                fill(x, lambda i, j: hidden_states[row0 + i, s, col0 + j])
-                fill(k, lambda i, j: kv[row0 + i, s, col0 + j])
-                terms = [T.alloc_fragment(tile.shape, T.float32) for _ in "dxk"]
-                for i, j in T.Parallel(*tile.shape, coalesced_width=VECTOR):
-                    own, key = T.float32(x[i, j]), T.float32(k[i, j])
-                    terms[0][i, j] = own * weight_fused[s, col0 + j] * key
-                    terms[1][i, j] = own * own
-                    terms[2][i, j] = key * key
-                for fragment, sums in zip(terms, (dots, x_squares, k_squares), strict=True):
-                    T.reduce_sum(fragment, sums, dim=1, clear=False)
-            gates = T.alloc_fragment((tile.rows,), T.float32)
-            for i in T.Parallel(tile.rows):
-                rstd_x, rstd_k = T.rsqrt(x_squares[i] / hidden + eps), T.rsqrt(k_squares[i] / hidden + eps)
-                z = dots[i] * rstd_x * rstd_k * hidden**-0.5
-                gates[i] = macros.sigmoid(T.copysign(T.sqrt(T.max(T.abs(z), clamp_value)), z))
-                for tensor, value in zip(saved * saves, (dots[i], gates[i], rstd_x, rstd_k), strict=False):
-                    tensor[row0 + i, s] = value
-            for chunk in T.serial(tile.chunks):
-                for i, j in T.Parallel(*tile.shape):
-                    row, col = row0 + i, chunk * tile.cols + j
-                    own = T.float32(x[i, j] if tile.chunks == 1 else hidden_states[row, s, col])
-                    gated = own + gates[i] * T.float32(kv[row, streams, col])
-                    result = T.Select(image_token_mask[row], own, gated) if has_mask else gated
-                    (hidden_states if inplace else output)[row, s, col] = result
-
-    return engram_gate_forward
-
-
-@operator("hidden_states", only_if="inplace")
+@tile_function("hidden_states", only_if="inplace")
 def engram_gate_fwd(
-    hidden_states: torch.Tensor,
-    kv: torch.Tensor,
-    weight_fused: torch.Tensor,
-    eps: float,
-    clamp_value: float,
+    hidden_states: strided("hidden_states", (TOKENS, STREAMS, HIDDEN), T.bfloat16),
+    kv: strided("kv", (TOKENS, STREAMS + 1, HIDDEN), T.bfloat16),
+    weight_fused: _FUSED,
+    eps: T.float32,
+    clamp_value: T.float32,
     save_for_backward: bool = True,
-    image_token_mask: torch.Tensor | None = None,
+    image_token_mask: TOKEN_MASK = None,
     inplace: bool = False,
 ) -> tuple[Any, ...]:
     """`(output, dot, gate_score, rstd_x, rstd_k)`; the last four are None without `save_for_backward`."""
-    saves, mask = save_for_backward, image_token_mask
-    tokens, streams, hidden = shape = shape_of(hidden_states, "hidden_states", 3)
-    if inplace and saves:
-        reject("save_for_backward", "False, since inplace overwrites what the backward pass needs", saves)
-    output = None if inplace else empty(hidden_states, shape, torch.bfloat16)
-    saved = [empty(hidden_states, (tokens, streams), torch.float32) if saves else None for _ in range(4)]
-    kernel = _forward_program(hidden_states, streams, hidden, bool(saves), mask is not None, bool(inplace))
-    kernel(hidden_states, kv, weight_fused, eps, clamp_value, mask, output, *saved)
-    return hidden_states if inplace else output, *saved
+    if inplace and save_for_backward:
+        reject("save_for_backward", "False, since inplace overwrites what the backward pass needs", True)
+    streams, hidden = weight_fused.shape
+    tile, output = tiler().whole_rows(hidden, 16), hidden_states if inplace else like(hidden_states)
+    saved = [T.alloc_global((TOKENS, streams), T.float32) for _ in range(4) if save_for_backward]
+    with T.Kernel(tile.down(TOKENS) * streams, threads=tile.threads) as block:
+        row0, s = block // streams * tile.rows, block % streams
+        x, k = (T.alloc_fragment(tile.shape, T.bfloat16) for _ in "xk")
+        dots, x_squares, k_squares = (zeros(tile.rows) for _ in "dxk")
+        for chunk in T.serial(tile.chunks):
+            col0 = chunk * tile.cols
+            fill(x, lambda i, j: hidden_states[row0 + i, s, col0 + j])
+            fill(k, lambda i, j: kv[row0 + i, s, col0 + j])
+            terms = [T.alloc_fragment(tile.shape, T.float32) for _ in "dxk"]
+            for i, j in T.Parallel(*tile.shape, coalesced_width=VECTOR):
+                own, key = T.float32(x[i, j]), T.float32(k[i, j])
+                terms[0][i, j] = own * weight_fused[s, col0 + j] * key
+                terms[1][i, j] = own * own
+                terms[2][i, j] = key * key
+            for fragment, sums in zip(terms, (dots, x_squares, k_squares), strict=True):
+                T.reduce_sum(fragment, sums, dim=1, clear=False)
+        gates = T.alloc_fragment((tile.rows,), T.float32)
+        for i in T.Parallel(tile.rows):
+            rstd_x, rstd_k = T.rsqrt(x_squares[i] / hidden + eps), T.rsqrt(k_squares[i] / hidden + eps)
+            z = dots[i] * rstd_x * rstd_k * hidden**-0.5
+            gates[i] = macros.sigmoid(T.copysign(T.sqrt(T.max(T.abs(z), clamp_value)), z))
+            for tensor, value in zip(saved, (dots[i], gates[i], rstd_x, rstd_k), strict=False):
+                tensor[row0 + i, s] = value
+        for chunk in T.serial(tile.chunks):
+            for i, j in T.Parallel(*tile.shape):
+                row, col = row0 + i, chunk * tile.cols + j
+                own = T.float32(x[i, j] if tile.chunks == 1 else hidden_states[row, s, col])
+                gated = own + gates[i] * T.float32(kv[row, streams, col])
+                result = gated if image_token_mask is None else T.Select(image_token_mask[row], own, gated)
+                output[row, s, col] = result
+    return output, *(saved or [None] * 4)
 
 
-@program
-def _backward_program(
-    tiler: Tiler, machine: Machine, streams: int, hidden: int, workers: int, has_mask: bool
-) -> Any:
-    not_empty("hidden_states", streams, hidden)
-    tokens, each = T.dynamic("tokens"), list(range(streams))
-    tile = tiler.whole_rows(hidden, VECTOR, threads=min(max(4 * next_power_of_two(hidden), 128), 1024))
+@tile_function(per_machine=True)
+def engram_gate_bwd(
+    grad_out: halves(TOKENS, STREAMS, HIDDEN),
+    hidden_states: halves(TOKENS, STREAMS, HIDDEN),
+    kv: halves(TOKENS, STREAMS + 1, HIDDEN),
+    weight_fused: _FUSED,
+    dot: _SAVED,
+    gate_score: _SAVED,
+    rstd_x: _SAVED,
+    rstd_k: _SAVED,
+    clamp_value: T.float32,
+    image_token_mask: TOKEN_MASK = None,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """`(grad_x, grad_kv, grad_w_partial)`. The last is for `grad_w_reduce`."""
+    (streams, hidden), workers = weight_fused.shape, config.get_num_sms()
+    grad_x, grad_kv, each = like(hidden_states), like(kv), list(range(streams))
+    grad_w_partial = T.alloc_global((workers, streams, hidden), T.float32)
+    tile = tiler().whole_rows(hidden, VECTOR, threads=min(max(4 * next_power_of_two(hidden), 128), 1024))
     # The sums of all streams would spill from the registers, so as many as fit stay in shared memory.
     # The factors and one reduction's scratch need room there too.
     in_shared = 0
-    if machine.is_gpu and tile.chunks == 1:
-        room = machine.shared_bytes // T.float32.bytes - 3 * tile.rows * streams
+    if machine().is_gpu and tile.chunks == 1:
+        room = machine().shared_bytes // T.float32.bytes - 3 * tile.rows * streams
         in_shared = room // math.prod(tile.shape) - 1
     # If room is left, `grad_out` waits there for the second pass, since the cache loses some of it.
     stages = in_shared >= 1.5 * streams
-    saved: Any = floats(tokens, streams)
 
-    @T.prim_func
-    def engram_gate_backward(
-        hidden_states: halves(tokens, streams, hidden),
-        grad_out: halves(tokens, streams, hidden),
-        kv: halves(tokens, streams + 1, hidden),
-        weight_fused: floats(streams, hidden),
-        dot: saved,
-        gate_score: saved,
-        rstd_x: saved,
-        rstd_k: saved,
-        clamp_value: T.float32,
-        image_token_mask: T.Tensor((tokens,), T.bool),
-        grad_x: halves(tokens, streams, hidden),
-        grad_kv: halves(tokens, streams + 1, hidden),
-        grad_w_partial: floats(workers, streams, hidden),
-    ) -> None:
-        def if_text(row: Any, value: Any) -> Any:
-            """What is saved for an image token may be anything."""
-            return T.Select(image_token_mask[row], 0.0, value) if has_mask else value
+    def if_text(row: Any, value: Any) -> Any:
+        """What is saved for an image token may be anything."""
+        return value if image_token_mask is None else T.Select(image_token_mask[row], 0.0, value)
 
-        @T.macro
-        def pull(row0: Any, staged: list[Any]) -> list[Any]:
-            """Write the value's gradient, and return each stream's sums of `grad_out * value`."""
-            pulls = [zeros(tile.rows) for _ in each]
-            for chunk in T.serial(tile.chunks):
-                terms = [T.alloc_fragment(tile.shape, T.float32) for _ in each]
-                for i, j in T.Parallel(*tile.shape, coalesced_width=VECTOR):
-                    row, col = row0 + i, chunk * tile.cols + j
-                    grads = [T.float32(grad_out[row, s, col]) for s in each]
-                    v = T.float32(kv[row, streams, col])
-                    gated = [grads[s] * gate_score[row, s] for s in each]
-                    grad_kv[row, streams, col] = if_text(row, total(gated))
-                    for s in each:
-                        terms[s][i, j] = grads[s] * v
-                        if stages:
-                            staged[s][i, j] = grad_out[row, s, col]
+    @T.macro
+    def pull(row0: Any, staged: list[Any]) -> list[Any]:
+        """Write the value's gradient, and return each stream's sums of `grad_out * value`."""
+        pulls = [zeros(tile.rows) for _ in each]
+        for chunk in T.serial(tile.chunks):
+            terms = [T.alloc_fragment(tile.shape, T.float32) for _ in each]
+            for i, j in T.Parallel(*tile.shape, coalesced_width=VECTOR):
+                row, col = row0 + i, chunk * tile.cols + j
+                grads = [T.float32(grad_out[row, s, col]) for s in each]
+                v = T.float32(kv[row, streams, col])
+                gated = [grads[s] * gate_score[row, s] for s in each]
+                grad_kv[row, streams, col] = if_text(row, total(gated))
                 for s in each:
-                    T.reduce_sum(terms[s], pulls[s], dim=1, clear=False)
-            return pulls
+                    terms[s][i, j] = grads[s] * v
+                    if stages:
+                        staged[s][i, j] = grad_out[row, s, col]
+            for s in each:
+                T.reduce_sum(terms[s], pulls[s], dim=1, clear=False)
+        return pulls
 
-        with T.Kernel(workers, threads=tile.threads) as worker:
-            grad_w = [PartialSums(tile, grad_w_partial, worker, s, in_shared=s < in_shared) for s in each]
-            slopes, by_x, by_k = (T.alloc_shared((tile.rows, streams), T.float32) for _ in "sxk")
-            staged = [T.alloc_shared(tile.shape, T.bfloat16) for _ in each if stages]
-            for step in T.serial(tile.steps(tokens, worker, workers)):
-                row0 = tile.first_row(step, worker, workers)
-                for i, s in T.Parallel(tile.rows, streams):
-                    at: Any = row0 + i, s
-                    gate, size, c = gate_score[at], T.abs(dot[at]), hidden**-0.5 * rstd_x[at] * rstd_k[at]
-                    is_flat = size * c < clamp_value or row0 + i >= tokens
-                    slopes[i, s] = T.Select(
-                        is_flat, 0.0, gate * (1 - gate) * 0.5 * T.rsqrt(T.quick_div(size, c))
-                    )
-                    for factors, rstd in ((by_x, rstd_x), (by_k, rstd_k)):
-                        factors[i, s] = dot[at] * rstd[at] * rstd[at] * (1 / hidden)
-                for s, pulls in enumerate(pull(row0, staged)):
-                    for chunk in T.serial(tile.chunks):
-                        for i, j in T.Parallel(*tile.shape, coalesced_width=VECTOR):
-                            row, col, e = row0 + i, chunk * tile.cols + j, pulls[i] * slopes[i, s]
-                            x, k = T.float32(hidden_states[row, s, col]), T.float32(kv[row, s, col])
-                            grad = T.float32(staged[s][i, j] if stages else grad_out[row, s, col])
-                            w = weight_fused[s, col]
-                            grad_x[row, s, col] = grad + if_text(row, e * (k * w - x * by_x[i, s]))
-                            grad_kv[row, s, col] = if_text(row, e * (x * w - k * by_k[i, s]))
-                            grad_w[s].terms[i, j] += if_text(row, e * x * k)
-                        grad_w[s].end_chunk(chunk * tile.cols)
-            for sums in grad_w:
-                sums.finish()
-
-    return engram_gate_backward
-
-
-@operator()
-def engram_gate_bwd(
-    grad_out: torch.Tensor,
-    hidden_states: torch.Tensor,
-    kv: torch.Tensor,
-    weight_fused: torch.Tensor,
-    dot: torch.Tensor,
-    gate_score: torch.Tensor,
-    rstd_x: torch.Tensor,
-    rstd_k: torch.Tensor,
-    clamp_value: float,
-    image_token_mask: torch.Tensor | None = None,
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """`(grad_x, grad_kv, grad_w_partial)`. The last is for `grad_w_reduce`."""
-    tokens, streams, hidden = shape = shape_of(hidden_states, "hidden_states", 3)
-    workers, saved = config.get_num_sms(), (dot, gate_score, rstd_x, rstd_k)
-    constants = machine_of(hidden_states), streams, hidden, workers, image_token_mask is not None
-    inputs = hidden_states, grad_out, kv, weight_fused, *saved, clamp_value, image_token_mask
-    grads = (shape, torch.bfloat16), ((tokens, streams + 1, hidden), torch.bfloat16)
-    partial = (workers, streams, hidden), torch.float32
-    return with_new_results(_backward_program, hidden_states, constants, inputs, *grads, partial)
+    with T.Kernel(workers, threads=tile.threads) as worker:
+        grad_w = [PartialSums(tile, grad_w_partial, worker, s, in_shared=s < in_shared) for s in each]
+        slopes, by_x, by_k = (T.alloc_shared((tile.rows, streams), T.float32) for _ in "sxk")
+        staged = [T.alloc_shared(tile.shape, T.bfloat16) for _ in each if stages]
+        for step in T.serial(tile.steps(TOKENS, worker, workers)):
+            row0 = tile.first_row(step, worker, workers)
+            for i, s in T.Parallel(tile.rows, streams):
+                at: Any = row0 + i, s
+                gate, size, c = gate_score[at], T.abs(dot[at]), hidden**-0.5 * rstd_x[at] * rstd_k[at]
+                is_flat = size * c < clamp_value or row0 + i >= TOKENS
+                slopes[i, s] = T.Select(is_flat, 0.0, gate * (1 - gate) * 0.5 * T.rsqrt(T.quick_div(size, c)))
+                for factors, rstd in ((by_x, rstd_x), (by_k, rstd_k)):
+                    factors[i, s] = dot[at] * rstd[at] * rstd[at] * (1 / hidden)
+            for s, pulls in enumerate(pull(row0, staged)):
+                for chunk in T.serial(tile.chunks):
+                    for i, j in T.Parallel(*tile.shape, coalesced_width=VECTOR):
+                        row, col, e = row0 + i, chunk * tile.cols + j, pulls[i] * slopes[i, s]
+                        x, k = T.float32(hidden_states[row, s, col]), T.float32(kv[row, s, col])
+                        grad = T.float32(staged[s][i, j] if stages else grad_out[row, s, col])
+                        w = weight_fused[s, col]
+                        grad_x[row, s, col] = grad + if_text(row, e * (k * w - x * by_x[i, s]))
+                        grad_kv[row, s, col] = if_text(row, e * (x * w - k * by_k[i, s]))
+                        grad_w[s].terms[i, j] += if_text(row, e * x * k)
+                    grad_w[s].end_chunk(chunk * tile.cols)
+        for sums in grad_w:
+            sums.finish()
+    return grad_x, grad_kv, grad_w_partial
 
 
-@program
-def _reduce_program(tiler: Tiler, workers: int, streams: int, hidden: int) -> Any:
-    not_empty("grad_w_partial", streams, hidden)
-    tile = tiler.columns(streams * hidden, workers)
-    weights: Any = halves(streams, hidden)
-    grads: Any = floats(streams, hidden)
-
-    @T.prim_func
-    def grad_w_reduce(
-        grad_w_partial: floats(workers, streams, hidden),
-        weight_hidden: weights,
-        weight_embed: weights,
-        grad_weight_hidden: grads,
-        grad_weight_embed: grads,
-    ) -> None:
-        with T.Kernel(T.ceildiv(hidden, tile.cols), streams, threads=tile.threads) as (block, s):
-            col0 = block * tile.cols
-            # These are read first, so that nothing is waited for after the sums.
-            operands = grad_weight_hidden, grad_weight_embed, weight_hidden, weight_embed
-            held = [T.alloc_fragment((tile.cols,), operand.dtype) for operand in operands]
-            for operand, fragment in zip(operands, held, strict=True):
-                T.copy(operand[s, col0], fragment)
-            sums = macros.column_sums(tile, workers, lambda row, j: grad_w_partial[row, s, col0 + j])
-            for j in T.Parallel(tile.cols):
-                grad_weight_hidden[s, col0 + j] = held[0][j] + sums[j] * T.float32(held[3][j])
-                grad_weight_embed[s, col0 + j] = held[1][j] + sums[j] * T.float32(held[2][j])
-
-    return grad_w_reduce
-
-
-@operator("grad_weight_hidden", "grad_weight_embed")
+@tile_function("grad_weight_hidden", "grad_weight_embed")
 def grad_w_reduce(
-    grad_w_partial: torch.Tensor,
-    weight_hidden: torch.Tensor,
-    weight_embed: torch.Tensor,
-    grad_weight_hidden: torch.Tensor,
-    grad_weight_embed: torch.Tensor,
+    grad_w_partial: floats(fixed("parts", least=0), STREAMS, HIDDEN),
+    weight_hidden: _WEIGHT,
+    weight_embed: _WEIGHT,
+    grad_weight_hidden: _FUSED,
+    grad_weight_embed: _FUSED,
 ) -> None:
     """Sum the partial gradients of the fused weight, and add each factor's share to its float32 gradient."""
-    kernel = _reduce_program(grad_w_partial, *shape_of(grad_w_partial, "grad_w_partial", 3))
-    kernel(grad_w_partial, weight_hidden, weight_embed, grad_weight_hidden, grad_weight_embed)
+    workers, streams, hidden = grad_w_partial.shape
+    tile = tiler().columns(streams * hidden, workers)
+    with T.Kernel(T.ceildiv(hidden, tile.cols), streams, threads=tile.threads) as (block, s):
+        col0 = block * tile.cols
+        # These are read first, so that nothing is waited for after the sums.
+        operands = grad_weight_hidden, grad_weight_embed, weight_hidden, weight_embed
+        held = [T.alloc_fragment((tile.cols,), operand.dtype) for operand in operands]
+        for operand, fragment in zip(operands, held, strict=True):
+            T.copy(operand[s, col0], fragment)
+        sums = macros.column_sums(tile, workers, lambda row, j: grad_w_partial[row, s, col0 + j])
+        for j in T.Parallel(tile.cols):
+            grad_weight_hidden[s, col0 + j] = held[0][j] + sums[j] * T.float32(held[3][j])
+            grad_weight_embed[s, col0 + j] = held[1][j] + sums[j] * T.float32(held[2][j])

@@ -7,12 +7,15 @@ import torch
 import zellige.language as T
 from zellige.kernels import _macros as macros
 from zellige.kernels import config
-from zellige.kernels._checks import dtype_among, not_empty, reject, shape_of
-from zellige.kernels._dispatch import empty, operator, program, with_new_results
+from zellige.kernels._checks import dtype_among, reject, shape_of
+from zellige.kernels._dispatch import empty, operator, program
 from zellige.kernels._macros import by_token, floats, strided
+from zellige.kernels._tile_functions import WIDTH, tile_function, tiler
 from zellige.kernels._tile_sizes import Tile, Tiler
 
 _WORKERS_PER_SM = 3
+_ROWS = T.dynamic("rows")
+_MATRIX = strided("matrix", (_ROWS, WIDTH), T.float32)
 
 
 @program
@@ -93,110 +96,60 @@ def _normalize_rows(
     return norms, scales
 
 
-@program
-def _step_program(tiler: Tiler, width: int, workers: int) -> Any:
-    not_empty("matrix", width)
-    rows, tile = T.dynamic("rows"), tiler.whole_rows(width, 16, threads=256)
-
-    @T.prim_func
-    def sinkhorn_step(
-        matrix: strided("matrix", (rows, width), T.float32),
-        row_scale: floats(rows),
-        col_scale: floats(width),
-        eps: T.float32,
-        row_norm: floats(rows),
-        partial: floats(workers, width),
-    ) -> None:
-        with T.Kernel(workers, threads=tile.threads) as worker:
-            column = macros.PartialSums(tile, partial, worker)
-
-            @T.macro
-            def add_square(i: Any, j: Any, col0: Any, value: Any) -> None:
-                column.terms[i, j] += value * value
-
-            for step in T.serial(tile.steps(rows, worker, workers)):
-                row0, operands = tile.first_row(step, worker, workers), (matrix, row_scale, col_scale)
-                norms, scales = _normalize_rows(tile, row0, operands, eps, 1.0, add_square, column.end_chunk)
-                T.copy(norms, row_norm[row0])
-                T.copy(scales, row_scale[row0])
-            column.finish()
-
-    return sinkhorn_step
-
-
-@operator("row_scale")
+@tile_function("row_scale")
 def engram_sinkhorn_step(
-    matrix: torch.Tensor, row_scale: torch.Tensor, col_scale: torch.Tensor, eps: float
+    matrix: _MATRIX, row_scale: floats(_ROWS), col_scale: floats(WIDTH), eps: T.float32
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Divide `row_scale` by each scaled row's norm. Returns the norms, and partial squared column norms."""
-    rows, width = shape_of(matrix, "matrix", 2)
-    workers = _WORKERS_PER_SM * config.get_num_sms()
-    results = ((rows,), torch.float32), ((workers, width), torch.float32)
-    inputs = matrix, row_scale, col_scale, eps
-    return with_new_results(_step_program, matrix, (width, workers), inputs, *results)
+    workers, width = _WORKERS_PER_SM * config.get_num_sms(), matrix.shape[1]
+    row_norm, partial = macros.like(row_scale), T.alloc_global((workers, width), T.float32)
+    tile = tiler().whole_rows(width, 16, threads=256)
+    with T.Kernel(workers, threads=tile.threads) as worker:
+        column = macros.PartialSums(tile, partial, worker)
+
+        @T.macro
+        def add_square(i: Any, j: Any, col0: Any, value: Any) -> None:
+            column.terms[i, j] += value * value
+
+        for step in T.serial(tile.steps(_ROWS, worker, workers)):
+            row0, operands = tile.first_row(step, worker, workers), (matrix, row_scale, col_scale)
+            norms, scales = _normalize_rows(tile, row0, operands, eps, 1.0, add_square, column.end_chunk)
+            T.copy(norms, row_norm[row0])
+            T.copy(scales, row_scale[row0])
+        column.finish()
+    return row_norm, partial
 
 
-@program
-def _step_reduce_program(tiler: Tiler, width: int) -> Any:
-    not_empty("col_sumsq_partial", width)
-    workers, tile = T.dynamic("workers"), tiler.columns(width, _WORKERS_PER_SM * config.get_num_sms())
-
-    @T.prim_func
-    def sinkhorn_step_reduce(col_sumsq_partial: floats(workers, width), col_sumsq: floats(width)) -> None:
-        with T.Kernel(tile.chunks, threads=tile.threads) as block:
-            col0 = block * tile.cols
-            sums = macros.column_sums(tile, workers, lambda row, j: col_sumsq_partial[row, col0 + j])
-            T.copy(sums, col_sumsq[col0])
-
-    return sinkhorn_step_reduce
-
-
-@operator("col_sumsq")
-def engram_sinkhorn_step_reduce(col_sumsq_partial: torch.Tensor, col_sumsq: torch.Tensor) -> None:
+@tile_function("col_sumsq")
+def engram_sinkhorn_step_reduce(
+    col_sumsq_partial: floats(T.dynamic("workers"), WIDTH), col_sumsq: floats(WIDTH)
+) -> None:
     """Overwrite `col_sumsq` with the sum of the partials, taken in a fixed order."""
-    _, width = shape_of(col_sumsq_partial, "col_sumsq_partial", 2)
-    _step_reduce_program(col_sumsq_partial, width)(col_sumsq_partial, col_sumsq)
+    workers, width = col_sumsq_partial.shape
+    tile = tiler().columns(width, _WORKERS_PER_SM * config.get_num_sms())
+    with T.Kernel(tile.chunks, threads=tile.threads) as block:
+        col0 = block * tile.cols
+        sums = macros.column_sums(tile, workers, lambda row, j: col_sumsq_partial[row, col0 + j])
+        T.copy(sums, col_sumsq[col0])
 
 
-@program
-def _finalize_program(tiler: Tiler, width: int) -> Any:
-    not_empty("matrix", width)
-    rows, tile = T.dynamic("rows"), tiler.whole_rows(width, 16)
-
-    @T.prim_func
-    def sinkhorn_finalize(
-        matrix: strided("matrix", (rows, width), T.float32),
-        row_scale: floats(rows),
-        col_scale: floats(width),
-        eps: T.float32,
-        alpha: T.float32,
-        out: floats(rows, width),
-    ) -> None:
-        with T.Kernel(tile.down(rows), threads=tile.threads) as block:
-            row0 = block * tile.rows
-
-            @T.macro
-            def store(i: Any, j: Any, col0: Any, value: Any) -> None:
-                out[row0 + i, col0 + j] = value
-
-            _normalize_rows(tile, row0, (matrix, row_scale, col_scale), eps, alpha, store)
-
-    return sinkhorn_finalize
-
-
-@operator("out")
+@tile_function("out")
 def engram_sinkhorn_finalize(
-    matrix: torch.Tensor,
-    row_scale: torch.Tensor,
-    col_scale: torch.Tensor,
-    eps: float,
-    alpha: float,
-    out: torch.Tensor | None = None,
+    matrix: _MATRIX,
+    row_scale: floats(_ROWS),
+    col_scale: floats(WIDTH),
+    eps: T.float32,
+    alpha: T.float32,
+    out: floats(_ROWS, WIDTH) = None,
 ) -> torch.Tensor:
     """The scaled matrix, with each row brought to the norm `alpha`."""
-    shape = shape_of(matrix, "matrix", 2)
-    inputs = matrix, row_scale, col_scale, eps, alpha
-    if out is None:
-        return with_new_results(_finalize_program, matrix, (shape[1],), inputs, (shape, torch.float32))
-    _finalize_program(matrix, shape[1])(*inputs, out)
+    tile, out = tiler().whole_rows(matrix.shape[1], 16), macros.like(matrix) if out is None else out
+    with T.Kernel(tile.down(_ROWS), threads=tile.threads) as block:
+        row0 = block * tile.rows
+
+        @T.macro
+        def store(i: Any, j: Any, col0: Any, value: Any) -> None:
+            out[row0 + i, col0 + j] = value
+
+        _normalize_rows(tile, row0, (matrix, row_scale, col_scale), eps, alpha, store)
     return out

@@ -8,92 +8,64 @@ import torch
 
 import zellige.language as T
 from zellige.kernels import _macros as macros
-from zellige.kernels._checks import positive, reject, shape_of
-from zellige.kernels._dispatch import empty, operator, program
+from zellige.kernels._checks import not_empty, reject, shape_of
+from zellige.kernels._dispatch import operator, program
 from zellige.kernels._macros import by_token, floats, halves
+from zellige.kernels._tile_functions import STREAMS, TOKENS, tile_function, tiler
 from zellige.kernels._tile_sizes import Tiler
-from zellige.kernels.mhc._mixes import SECTIONS, activate, mix_count
-from zellige.kernels.mhc._projection import sum_of_splits
+from zellige.kernels.mhc._mixes import MIXES, SECTIONS, activate
+from zellige.kernels.mhc._projection import SPLITS, sum_of_splits
 from zellige.kernels.mhc._sinkhorn import balance, softmax
-from zellige.kernels.mhc._streams import after_layer, column_of, store_column, streams_and_hidden, weigh
+from zellige.kernels.mhc._streams import MIX, NARROW, WIDE, after_layer, column_of, store_column, weigh
 
 _LAYERS_PER_LAUNCH = 8
 
 
-@program
-def _fused_program(tiler: Tiler, streams: int, hidden: int, splits: int, repeat: int) -> Any:
-    tokens, mixes = T.dynamic("tokens"), mix_count(streams)
-    few, wide = tiler.tokens(streams * streams, 2), tiler.stream(hidden, 16)
-
-    @T.prim_func
-    def pre_big_fuse(
-        residual: halves(tokens, streams, hidden),
-        gemm_out_mul: floats(splits, tokens, mixes),
-        gemm_out_sqrsum: floats(splits, tokens),
-        mhc_scale: floats(SECTIONS),
-        mhc_base: floats(mixes),
-        pre_mix: floats(tokens, streams),
-        post_mix: floats(tokens, streams),
-        comb_mix: floats(tokens, streams * streams),
-        layer_input: halves(tokens, hidden),
-        rms_eps: T.float32,
-        mhc_pre_eps: T.float32,
-        mhc_sinkhorn_eps: T.float32,
-        mhc_post_mult_value: T.float32,
-    ) -> None:
-        def logit(row: Any, section: int, c: Any) -> Any:
-            factor = T.rsqrt(sum_of_splits(gemm_out_sqrsum, row) / (streams * hidden) + rms_eps)
-            return sum_of_splits(gemm_out_mul, row, c) * factor * mhc_scale[section] + mhc_base[c]
-
-        def mix(row: Any, section: int, s: Any) -> Any:
-            z = logit(row, section, section * streams + s)
-            return activate(section, z, mhc_pre_eps, mhc_post_mult_value)
-
-        macros.write_each(tiler.tokens(streams, 2), pre_mix, lambda row, s: mix(row, 0, s))
-        # The first blocks run Sinkhorn's long chain of steps, while the others stream through memory.
-        with T.Kernel(few.down(tokens) + wide.count(tokens), threads=wide.threads) as block:
-            if block < few.down(tokens):
-                row0 = block * few.rows
-                for i, s in T.Parallel(few.rows, streams):
-                    post_mix[row0 + i, s] = mix(row0 + i, 1, s)
-                first = softmax(streams, few.rows, lambda t, a, b: logit(row0 + t, 2, (2 + a) * streams + b))
-                matrix = balance(first, repeat, mhc_sinkhorn_eps)
-                for a, b, t in T.Parallel(*matrix.shape):
-                    comb_mix[row0 + t, a * streams + b] = matrix[a, b, t]
-            else:
-                row0, col0 = wide.origin(block - few.down(tokens))
-                for i, j in T.Parallel(*wide.shape):
-                    row, col = row0 + i, col0 + j
-                    layer_input[row, col] = weigh(pre_mix, row, column_of(residual, row, col))
-
-    return pre_big_fuse
-
-
-@operator("post_mix", "comb_mix", "layer_input")
+@tile_function("post_mix", "comb_mix", "layer_input")
 def mhc_pre_big_fuse_fwd(
-    gemm_out_mul: torch.Tensor,
-    gemm_out_sqrsum: torch.Tensor,
-    mhc_scale: torch.Tensor,
-    mhc_base: torch.Tensor,
-    residual: torch.Tensor,
-    post_mix: torch.Tensor,
-    comb_mix: torch.Tensor,
-    layer_input: torch.Tensor,
-    rms_eps: float,
-    mhc_pre_eps: float,
-    mhc_sinkhorn_eps: float,
-    mhc_post_mult_value: float,
+    gemm_out_mul: floats(SPLITS, TOKENS, MIXES),
+    gemm_out_sqrsum: floats(SPLITS, TOKENS),
+    mhc_scale: floats(SECTIONS),
+    mhc_base: floats(MIXES),
+    residual: WIDE,
+    post_mix: MIX,
+    comb_mix: floats(TOKENS, STREAMS * STREAMS),
+    layer_input: NARROW,
+    rms_eps: T.float32,
+    mhc_pre_eps: T.float32,
+    mhc_sinkhorn_eps: T.float32,
+    mhc_post_mult_value: T.float32,
     sinkhorn_repeat: int,
     n_splits: int = 16,
 ) -> None:
     """Everything before a layer: reduce the partials, split the mixes, run Sinkhorn, apply the first mix."""
-    streams, hidden = streams_and_hidden(residual, "residual", 3)
-    positive(sinkhorn_repeat, "sinkhorn_repeat")
-    positive(n_splits, "n_splits")
-    outs = empty(residual, (residual.shape[0], streams), torch.float32), post_mix, comb_mix, layer_input
-    numbers = rms_eps, mhc_pre_eps, mhc_sinkhorn_eps, mhc_post_mult_value
-    kernel = _fused_program(residual, streams, hidden, n_splits, sinkhorn_repeat)
-    kernel(residual, gemm_out_mul, gemm_out_sqrsum, mhc_scale, mhc_base, *outs, *numbers)
+    (_, streams, hidden), pre_mix = residual.shape, macros.like(post_mix)
+    few, wide = tiler().tokens(streams * streams, 2), tiler().stream(hidden, 16)
+
+    def logit(row: Any, section: int, c: Any) -> Any:
+        factor = T.rsqrt(sum_of_splits(gemm_out_sqrsum, row) / (streams * hidden) + rms_eps)
+        return sum_of_splits(gemm_out_mul, row, c) * factor * mhc_scale[section] + mhc_base[c]
+
+    def mix(row: Any, section: int, s: Any) -> Any:
+        z = logit(row, section, section * streams + s)
+        return activate(section, z, mhc_pre_eps, mhc_post_mult_value)
+
+    macros.write_each(tiler().tokens(streams, 2), pre_mix, lambda row, s: mix(row, 0, s))
+    # The first blocks run Sinkhorn's long chain of steps, while the others stream through memory.
+    with T.Kernel(few.down(TOKENS) + wide.count(TOKENS), threads=wide.threads) as block:
+        if block < few.down(TOKENS):
+            row0 = block * few.rows
+            for i, s in T.Parallel(few.rows, streams):
+                post_mix[row0 + i, s] = mix(row0 + i, 1, s)
+            first = softmax(streams, few.rows, lambda t, a, b: logit(row0 + t, 2, (2 + a) * streams + b))
+            matrix = balance(first, sinkhorn_repeat, mhc_sinkhorn_eps)
+            for a, b, t in T.Parallel(*matrix.shape):
+                comb_mix[row0 + t, a * streams + b] = matrix[a, b, t]
+        else:
+            row0, col0 = wide.origin(block - few.down(TOKENS))
+            for i, j in T.Parallel(*wide.shape):
+                row, col = row0 + i, col0 + j
+                layer_input[row, col] = weigh(pre_mix, row, column_of(residual, row, col))
 
 
 @program
@@ -158,7 +130,8 @@ def mhc_multilayer_recompute(
     residual = initial_residual
     if len(shape_of(residual, "initial_residual")) < 2:
         reject("initial_residual", "a shape (..., streams, hidden)", residual)
-    streams, hidden = streams_and_hidden(residual, "initial_residual")
+    streams, hidden = residual.shape[-2:]
+    not_empty("initial_residual", streams, hidden)
     if not isinstance(pre_mix_list, tuple | list) or not pre_mix_list:
         reject("pre_mix_list", "a list of at least one tensor", pre_mix_list)
     lead, pres = residual.shape[:-2], len(pre_mix_list)

@@ -5,14 +5,11 @@ Fragments are (row, column, token), so that a CPU's vectors run along the tokens
 
 from typing import Any
 
-import torch
-
 import zellige.language as T
-from zellige.kernels._checks import not_empty, positive, shape_of
-from zellige.kernels._dispatch import operator, program
 from zellige.kernels._macros import Expression, floats
-from zellige.kernels._tile_sizes import Tiler
+from zellige.kernels._tile_functions import STREAMS, TOKENS, tile_function, tiler
 
+_MATRICES = floats(TOKENS, STREAMS, STREAMS)
 _HISTORY_FLOATS = 8192
 """What a block of the backward pass keeps in shared memory, if it holds more than one token."""
 
@@ -65,32 +62,19 @@ def balance(start: Any, repeat: int, eps: Any, history: Any = None) -> Any:
     return matrix
 
 
-@program
-def _forward_program(tiler: Tiler, streams: int, repeat: int) -> Any:
-    not_empty("comb_res_mix", streams)
-    tokens, tile = T.dynamic("tokens"), tiler.tokens(streams * streams, 8)
-    matrices: Any = floats(tokens, streams, streams)
-
-    @T.prim_func
-    def sinkhorn(comb_res_mix: matrices, comb_res_mix_out: matrices, eps: T.float32) -> None:
-        with T.Kernel(tile.down(tokens), threads=tile.threads) as block:
-            row0 = block * tile.rows
-            start = softmax(streams, tile.rows, lambda t, a, b: comb_res_mix[row0 + t, a, b])
-            matrix = balance(start, repeat, eps)
-            for a, b, t in T.Parallel(*matrix.shape):
-                comb_res_mix_out[row0 + t, a, b] = matrix[a, b, t]
-
-    return sinkhorn
-
-
-@operator("comb_res_mix_out")
+@tile_function("comb_res_mix_out")
 def mhc_sinkhorn_fwd(
-    comb_res_mix: torch.Tensor, comb_res_mix_out: torch.Tensor, repeat: int, eps: float
+    comb_res_mix: _MATRICES, comb_res_mix_out: _MATRICES, repeat: int, eps: T.float32
 ) -> None:
     """Make each token's matrix of logits nearly doubly stochastic, in `repeat` rounds."""
-    positive(repeat, "repeat")
-    kernel = _forward_program(comb_res_mix, shape_of(comb_res_mix, "comb_res_mix", 3)[1], repeat)
-    kernel(comb_res_mix, comb_res_mix_out, eps)
+    streams = comb_res_mix.shape[1]
+    tile = tiler().tokens(streams * streams, 8)
+    with T.Kernel(tile.down(TOKENS), threads=tile.threads) as block:
+        row0 = block * tile.rows
+        start = softmax(streams, tile.rows, lambda t, a, b: comb_res_mix[row0 + t, a, b])
+        matrix = balance(start, repeat, eps)
+        for a, b, t in T.Parallel(*matrix.shape):
+            comb_res_mix_out[row0 + t, a, b] = matrix[a, b, t]
 
 
 @T.macro
@@ -113,38 +97,26 @@ def _undo(grad: Any, matrix: Any, axis: int, history: Any, step: Any) -> None:
     _update(matrix, axis, lambda own, line: matrix[own] * divisors[line])
 
 
-@program
-def _backward_program(tiler: Tiler, streams: int, repeat: int) -> Any:
-    not_empty("x", streams)
-    tokens, tile, steps = T.dynamic("tokens"), tiler.tokens(streams * streams, 2), 2 * repeat - 1
-    while tile.rows > 1 and steps * streams * tile.rows > _HISTORY_FLOATS:
-        tile = tile._replace(rows=tile.rows // 2)
-    matrices: Any = floats(tokens, streams, streams)
-
-    @T.prim_func
-    def sinkhorn_backward(x: matrices, grad_output: matrices, grad_input: matrices, eps: T.float32) -> None:
-        with T.Kernel(tile.down(tokens), threads=tile.threads) as block:
-            row0 = block * tile.rows
-            history = T.alloc_shared((steps, streams, tile.rows), T.float32)
-            start = softmax(streams, tile.rows, lambda t, a, b: x[row0 + t, a, b])
-            grad = T.alloc_fragment(start.shape, T.float32)
-            _update(grad, 0, lambda own, line: grad_output[row0 + own[2], own[0], own[1]])
-            matrix = balance(start, repeat, eps, history)
-            for turn in T.serial(repeat - 1):
-                _undo(grad, matrix, 0, history, steps - 1 - 2 * turn)
-                _undo(grad, matrix, 1, history, steps - 2 - 2 * turn)
-            _undo(grad, matrix, 0, history, 0)
-            dots = _project(grad, start, 1)
-            for a, b, t in T.Parallel(*grad.shape):
-                grad_input[row0 + t, a, b] = (grad[a, b, t] - dots[a, t]) * start[a, b, t]
-
-    return sinkhorn_backward
-
-
-@operator("grad_input")
+@tile_function("grad_input")
 def mhc_sinkhorn_bwd(
-    grad_output: torch.Tensor, x: torch.Tensor, grad_input: torch.Tensor, repeat: int, eps: float
+    grad_output: _MATRICES, x: _MATRICES, grad_input: _MATRICES, repeat: int, eps: T.float32
 ) -> None:
     """Write the gradient of `x`, the input of `mhc_sinkhorn_fwd`, through all the rounds."""
-    positive(repeat, "repeat")
-    _backward_program(x, shape_of(x, "x", 3)[1], repeat)(x, grad_output, grad_input, eps)
+    streams, steps = x.shape[1], 2 * repeat - 1
+    tile = tiler().tokens(streams * streams, 2)
+    while tile.rows > 1 and steps * streams * tile.rows > _HISTORY_FLOATS:
+        tile = tile._replace(rows=tile.rows // 2)
+    with T.Kernel(tile.down(TOKENS), threads=tile.threads) as block:
+        row0 = block * tile.rows
+        history = T.alloc_shared((steps, streams, tile.rows), T.float32)
+        start = softmax(streams, tile.rows, lambda t, a, b: x[row0 + t, a, b])
+        grad = T.alloc_fragment(start.shape, T.float32)
+        _update(grad, 0, lambda own, line: grad_output[row0 + own[2], own[0], own[1]])
+        matrix = balance(start, repeat, eps, history)
+        for turn in T.serial(repeat - 1):
+            _undo(grad, matrix, 0, history, steps - 1 - 2 * turn)
+            _undo(grad, matrix, 1, history, steps - 2 - 2 * turn)
+        _undo(grad, matrix, 0, history, 0)
+        dots = _project(grad, start, 1)
+        for a, b, t in T.Parallel(*grad.shape):
+            grad_input[row0 + t, a, b] = (grad[a, b, t] - dots[a, t]) * start[a, b, t]

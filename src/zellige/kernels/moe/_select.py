@@ -6,10 +6,9 @@ from typing import Any
 import torch
 
 import zellige.language as T
-from zellige.kernels._checks import not_empty, positive, shape_of
-from zellige.kernels._dispatch import empty, operator, program
-from zellige.kernels._macros import strided
-from zellige.kernels._tile_sizes import Tiler
+from zellige.kernels._checks import positive
+from zellige.kernels._macros import like, strided
+from zellige.kernels._tile_functions import TOKENS, WIDTH, tile_function, tiler
 from zellige.kernels.utils import next_power_of_two
 
 TINY = 1e-20
@@ -60,68 +59,39 @@ def assert_finite(values: Any, message: str) -> None:
         T.device_assert(sums[i] == 0, msg=message)
 
 
-@program
-def _topk_program(tiler: Tiler, experts: int, count: int) -> Any:
-    positive(count, "num_topk", experts)
-    tokens, tile = T.dynamic("tokens"), tiler.experts(experts)
-
-    @T.prim_func
-    def topk_gate(
-        scores: strided("scores", (tokens, experts), T.float32), topk_idx: T.Tensor((tokens, count), T.int64)
-    ) -> None:
-        with T.Kernel(tile.down(tokens), threads=tile.threads) as block:
-            row0 = block * tile.rows
-            left = T.alloc_fragment(tile.shape, T.float32)
-            T.copy(scores[row0, 0], left)
-            assert_finite(left, "topk_gate: a score is not finite")
-            for i, e in T.Parallel(*tile.shape):
-                left[i, e] = T.Select(e < experts, left[i, e], TAKEN)
-
-            @T.macro
-            def record(i: Any, slot: Any, expert: Any) -> None:
-                topk_idx[row0 + i, slot] = expert
-
-            select(left, count, record)
-
-    return topk_gate
-
-
-@operator()
-def topk_gate(scores: torch.Tensor, num_topk: int) -> torch.Tensor:
+@tile_function()
+def topk_gate(scores: strided("scores", (TOKENS, WIDTH), T.float32), num_topk: int) -> torch.Tensor:
     """The indices of each row's highest scores, best first. Ties go to the smaller index."""
-    tokens, experts = shape_of(scores, "scores", 2)
-    positive(num_topk, "num_topk")
-    topk_idx = empty(scores, (tokens, num_topk), torch.int64)
-    _topk_program(scores, experts, num_topk)(scores, topk_idx)
+    positive(num_topk, "num_topk", experts := scores.shape[1])
+    tile, topk_idx = tiler().experts(experts), T.alloc_global((TOKENS, num_topk), T.int64)
+    with T.Kernel(tile.down(TOKENS), threads=tile.threads) as block:
+        row0 = block * tile.rows
+        left = T.alloc_fragment(tile.shape, T.float32)
+        T.copy(scores[row0, 0], left)
+        assert_finite(left, "topk_gate: a score is not finite")
+        for i, e in T.Parallel(*tile.shape):
+            left[i, e] = T.Select(e < experts, left[i, e], TAKEN)
+
+        @T.macro
+        def record(i: Any, slot: Any, expert: Any) -> None:
+            topk_idx[row0 + i, slot] = expert
+
+        select(left, num_topk, record)
     return topk_idx
 
 
-@program
-def _normalize_program(tiler: Tiler, count: int) -> Any:
-    not_empty("topk_weights", count)
-    tokens, tile, slots = T.dynamic("tokens"), tiler.tokens(count, 2), list(range(count))
-
-    @T.prim_func
-    def normalize_weight(
-        topk_weights: strided("topk_weights", (tokens, count), T.float32),
-        denominators: T.Tensor((tokens,), T.float32),
-        normalized: T.Tensor((tokens, count), T.float32),
-    ) -> None:
-        with T.Kernel(tile.down(tokens), threads=tile.threads) as block:
-            row0, sums = block * tile.rows, T.alloc_fragment((tile.rows,), T.float32)
-            for i in T.Parallel(tile.rows):
-                sums[i] = denominator([topk_weights[row0 + i, slot] for slot in slots])
-            for i, slot in T.Parallel(*tile.shape):
-                normalized[row0 + i, slot] = topk_weights[row0 + i, slot] / sums[i]
-            T.copy(sums, denominators[row0])
-
-    return normalize_weight
-
-
-@operator()
-def normalize_weight(topk_weights: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+@tile_function()
+def normalize_weight(
+    topk_weights: strided("topk_weights", (TOKENS, WIDTH), T.float32),
+) -> tuple[torch.Tensor, torch.Tensor]:
     """`(denominator, topk_weights / denominator)`, where the denominator is a row's sum plus 1e-20."""
-    tokens, count = shape = shape_of(topk_weights, "topk_weights", 2)
-    results = empty(topk_weights, (tokens,), torch.float32), empty(topk_weights, shape, torch.float32)
-    _normalize_program(topk_weights, count)(topk_weights, *results)
-    return results
+    denominators, normalized = T.alloc_global((TOKENS,), T.float32), like(topk_weights)
+    tile, slots = tiler().tokens(topk_weights.shape[1], 2), list(range(topk_weights.shape[1]))
+    with T.Kernel(tile.down(TOKENS), threads=tile.threads) as block:
+        row0, sums = block * tile.rows, T.alloc_fragment((tile.rows,), T.float32)
+        for i in T.Parallel(tile.rows):
+            sums[i] = denominator([topk_weights[row0 + i, slot] for slot in slots])
+        for i, slot in T.Parallel(*tile.shape):
+            normalized[row0 + i, slot] = topk_weights[row0 + i, slot] / sums[i]
+        T.copy(sums, denominators[row0])
+    return denominators, normalized

@@ -84,7 +84,7 @@ class DType(str):
         return np.dtype({"index": "int64", "tfloat32": "float32"}.get(self, str(self)))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _by_name, (str(self),)
+        return by_name, (str(self),)
 
 
 bool_ = DType.define("bool", "bool", 8)
@@ -123,7 +123,7 @@ _ALIASES = {
 }
 
 
-def _by_name(name: str) -> DType:
+def by_name(name: str) -> DType:
     return index if name == index else ALL[name]
 
 

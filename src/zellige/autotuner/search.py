@@ -223,8 +223,7 @@ class Search:
             _log.info("%s: %s takes %.4g ms", self._name, candidate.config, candidate.latency)
 
         self._attempt_all("checking", check)
-        if not all(candidate.outcome.flaw for candidate in self._candidates):
-            self._drop_wrong(lambda outcome: outcome.flaw and f"{outcome.flaw}, unlike in others")
+        self._drop_flawed(", unlike in others")
         self._require_agreement()
         if self._candidates[1:] and (varied := trials.varied(self.sample)):
             self._compare_on(varied)
@@ -241,8 +240,7 @@ class Search:
                 candidate.outcome = Outcome(None, varied.run(candidate.kernel).agreement)
             except Exception as error:
                 candidate.outcome = Outcome(f"with random values for its constant inputs, {error}")
-        if not all(candidate.outcome.flaw for candidate in self._candidates):
-            self._drop_wrong(lambda outcome: outcome.flaw)
+        if self._drop_flawed(""):
             self._require_agreement()
 
     def _require_agreement(self) -> None:
@@ -257,11 +255,13 @@ class Search:
                 hint="pass ref_prog to tell which is right, or skip_check=True if they may differ",
             )
 
-    def _drop_wrong(self, reason: Callable[[Outcome], object]) -> None:
-        for candidate in self._candidates:
-            if text := reason(candidate.outcome):
-                self._drop(candidate.config, WrongResult(text))
-        self._candidates = [candidate for candidate in self._candidates if not reason(candidate.outcome)]
+    def _drop_flawed(self, remark: str) -> bool:
+        """Unless all have a flaw. Returns whether some have none."""
+        if sound := [candidate for candidate in self._candidates if not candidate.outcome.flaw]:
+            for candidate in filter(lambda each: each.outcome.flaw, self._candidates):
+                self._drop(candidate.config, WrongResult(f"{candidate.outcome.flaw}{remark}"))
+            self._candidates = sound
+        return bool(sound)
 
     def _drop(self, config: dict[str, Any], error: Exception) -> None:
         _log.info("%s: skipped %s: %s", self._name, config, error)

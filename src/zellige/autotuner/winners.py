@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
+from zellige.entry.jit import Specialisations
 from zellige.entry.kernel import JITKernel, accepts, signature_of
 from zellige.errors import ArgumentError
 from zellige.ir import Buffer
 from zellige.runtime.dynamo import opaque
 
-_MOST_REMEMBERED_SHAPES = 1024
 _LARGEST_SIZE = 2**31 - 1
 """A larger integer is a seed or an address."""
 
@@ -39,16 +39,16 @@ def _is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
-class Winners:
+class Winners(Specialisations):
     """The winners for one set of compile-time arguments.
 
     Each power of two of the sizes that are named in `by_magnitude` has winners of its own.
     """
 
     def __init__(self, checks: bool, by_magnitude: Sequence[str]) -> None:
+        super().__init__()
         self._checks, self._by_magnitude = checks, by_magnitude
         self._checked: list[tuple[JITKernel, list[int], list[int]]] = []
-        self._by_shapes: dict[Hashable, JITKernel] = {}
         self._locks: dict[int, threading.RLock] = {}
 
     def add(self, kernel: JITKernel, inputs: Sequence[Any]) -> None:
@@ -97,27 +97,14 @@ class Winners:
         with self._lock():
             return self.checked_for(args) or build()
 
-    def run(self, args: Sequence[Any], build: Callable[..., JITKernel], *details: Any) -> Any:
-        """Call the kernel for `args`; `build(*details)` tunes if there is none."""
-        shapes = tuple(
+    def _shapes_of(self, args: tuple[Any, ...]) -> Hashable:
+        return tuple(
             [(a & -a, (a - 1).bit_length()) if type(a) is int else getattr(a, "shape", None) for a in args]
         )
-        try:
-            guess = self._by_shapes.get(shapes)
-        except TypeError:
-            return self.find(args, lambda: build(*details))(*args)
-        if guess is not None:
-            try:
-                return guess(*args)
-            except ArgumentError:
-                if accepts(guess, tuple(args)):
-                    raise
-        kernel = self.find(args, lambda: build(*details))
-        if len(self._by_shapes) >= _MOST_REMEMBERED_SHAPES:
-            self._by_shapes.clear()
+
+    def _remember(self, shapes: Hashable, kernel: JITKernel) -> None:
         if not _is_capturing():
-            self._by_shapes[shapes] = kernel
-        return kernel(*args)
+            super()._remember(shapes, kernel)
 
     def _lock(self) -> threading.RLock:
         # A forked child has its own lock, since the thread that held the parent's is gone.

@@ -48,25 +48,28 @@ class Specialisations:
 
     def run(self, args: tuple[Any, ...], build: Callable[..., JITKernel], *details: Any) -> Any:
         """Call the kernel that takes `args`; `build(*details)` makes it if there is none."""
-        if len(self._kernels) == 1:
-            shapes: Hashable = None
-            guess: JITKernel | None = self._kernels[0]
-        else:
-            shapes = tuple([getattr(arg, "shape", None) for arg in args])
-            try:
-                guess = self._by_shapes.get(shapes)
-            except TypeError:
-                return self.find(args, lambda: build(*details))(*args)
+        shapes = None if len(self._kernels) == 1 else self._shapes_of(args)
+        try:
+            guess = self._by_shapes.get(shapes)
+        except TypeError:
+            return self.find(args, lambda: build(*details))(*args)
         if guess is not None:
             try:
                 return guess(*args)
             except ArgumentError:
                 if accepts(guess, args):
                     raise
+        kernel = self.find(args, lambda: build(*details))
+        self._remember(shapes, kernel)
+        return kernel(*args)
+
+    def _shapes_of(self, args: tuple[Any, ...]) -> Hashable:
+        return tuple([getattr(arg, "shape", None) for arg in args])
+
+    def _remember(self, shapes: Hashable, kernel: JITKernel) -> None:
         if len(self._by_shapes) >= _MOST_REMEMBERED_SHAPES:
             self._by_shapes.clear()
-        kernel = self._by_shapes[shapes] = self.find(args, lambda: build(*details))
-        return kernel(*args)
+        self._by_shapes[shapes] = kernel
 
 
 class JITFunction:
@@ -93,11 +96,11 @@ class JITFunction:
         self.name: str = getattr(func, "__name__", type(func).__name__)
         self.func, self.out_idx, self._spelling = func, out_idx, target
         self.signature = inspect.signature(func)
-        self._target, self._options = targets.parse(target), options_from(pass_configs, compile_flags)
+        self._target = targets.parse(target)
+        options_from(pass_configs, compile_flags)  # A mistake in them raises at once.
         self._pass_configs, self._compile_flags = dict(pass_configs or {}), compile_flags
         self._built: dict[Hashable, JITKernel] = {}
-        self._eager = EagerProgram(func) if is_eager(func) else None
-        eager = self._eager
+        self._eager = eager = EagerProgram(func) if is_eager(func) else None
         self._reach = Reach(self.name, lambda: [func, eager.annotations_in_body] if eager else [func])
         if self._eager and out_idx is not None:
             raise ArgumentError(
@@ -137,9 +140,7 @@ class JITFunction:
             return self(*args, **named)
         prim_func = self.get_tir(*args, **named)
         key = _text(prim_func)
-        if key not in self._built:
-            self._built.setdefault(key, self._kernel_from(prim_func))
-        return self._built[key]
+        return self._built.get(key) or self._built.setdefault(key, self._kernel_from(prim_func))
 
     def get_kernel_source(self, /, *args: Any, **named: Any) -> str:
         return self.compile(*args, **named).get_kernel_source()
@@ -160,8 +161,7 @@ class JITFunction:
         return code and Span(code.co_filename, code.co_firstlineno)
 
     def _kernel_from(self, prim_func: PrimFunc) -> JITKernel:
-        prim_func = with_threads_of(self._spelling, prim_func)
-        return compiled_if_targeted(uncompiled(prim_func, self.out_idx, self._target, self._options))
+        return compiled_if_targeted(variant(self, prim_func, None))
 
     def _eager_arguments(self, args: tuple[Any, ...], named: Mapping[str, Any]) -> dict[str, Any]:
         parameters = self.signature.parameters

@@ -190,9 +190,8 @@ class StoredGraph:
         self._launches: dict[Any, Launches] = {}
 
     def __repr__(self) -> str:
-        return (
-            f"<StoredGraph {self._signature.func.name}({', '.join(p.name for p in self._signature.inputs)})>"
-        )
+        func = self._signature.func
+        return f"<StoredGraph {func.name}({', '.join(param.name for param in func.params)})>"
 
     def _prepare(self, tensors: Sequence[torch.Tensor]) -> Launches:
         _, values, found = self._signature.check(self._signature.arrange(tuple(tensors), {}))

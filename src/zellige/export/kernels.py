@@ -14,13 +14,15 @@ from zellige.entry.targets import TargetName
 from zellige.export.container import Blobs, ExportError, blob
 from zellige.export.processors import Processor
 from zellige.export.programs import Decoder, Encoder
-from zellige.ir import Buffer, Kernel
+from zellige.ir import Kernel
 from zellige.language.program import PrimFunc
 from zellige.passes.legalise import legalise
 from zellige.runtime.arrays import Device
 from zellige.runtime.backend import Backend, Binary, Caveats, Options
 from zellige.runtime.signature import Signature
 from zellige.runtime.variants import Binaries
+
+_ENCODED = "alignments", "disjoint", "notes"
 
 
 class _StoredBinaries(Binaries):
@@ -62,10 +64,7 @@ class StoredKernel(JITKernel):
 def _variants(kernel: Kernel, backend: Backend, options: Options) -> list[Binary]:
     binaries = Binaries(kernel, backend, options)
     best = binaries.get(Caveats())
-    if not best.alignments and not best.disjoint:
-        return [best]
-    buffers = frozenset(p for p, argument in enumerate(binaries.arguments) if isinstance(argument, Buffer))
-    return [best, binaries.get(Caveats(buffers, aliased=True))]
+    return [best, binaries.get(Caveats.every(kernel))] if best.alignments or best.disjoint else [best]
 
 
 def record(
@@ -80,9 +79,7 @@ def record(
         binaries = [_variants(launch, backend, options) for launch in launches(func)]
 
     def describe(binary: Binary) -> dict[str, Any]:
-        assumptions = {
-            name: encoder.encode(getattr(binary, name)) for name in ("alignments", "disjoint", "notes")
-        }
+        assumptions = {name: encoder.encode(getattr(binary, name)) for name in _ENCODED}
         places = {"code": blobs.add(binary.code), "source": blobs.add(binary.source.encode())}
         return {**places, "meta": dict(binary.meta), **assumptions}
 
@@ -100,7 +97,7 @@ def restore(
 ) -> StoredKernel:
     def binary(fields: dict[str, Any]) -> Binary:
         code, source = (bytes(blob(payload, fields[name])) for name in ("code", "source"))
-        assumptions = (decoder.decode(fields[name]) for name in ("alignments", "disjoint", "notes"))
+        assumptions = (decoder.decode(fields[name]) for name in _ENCODED)
         return Binary(code, source.decode(), fields["meta"], *assumptions)
 
     program = PrimFunc(decoder.decode(stored["program"]), tuple(stored["outputs"]))

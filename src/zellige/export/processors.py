@@ -16,6 +16,13 @@ _V4 = (*_V3, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl")
 _X86_LEVELS = {"cpu:x86-64-v2": _V2, "cpu:x86-64-v3": _V3, "cpu:x86-64-v4": _V4}
 
 
+def _arch_of(ordinal: int) -> str | None:
+    """Of this machine's GPU with that number, if there is one."""
+    from zellige.cuda import driver
+
+    return driver.device_info(ordinal).arch if ordinal < targets.gpu_count() else None
+
+
 @dataclass(frozen=True)
 class Processor:
     """`name` is a GPU's architecture, or LLVM's name of a CPU."""
@@ -33,11 +40,7 @@ class Processor:
             return Processor("cpu", name, "x86_64-unknown-linux-gnu", _X86_LEVELS[spelling])
         target = targets.parse(spelling) or usual
         if target.kind == "cuda":
-            from zellige.cuda import driver
-
-            is_present = device.ordinal < targets.gpu_count()
-            local = driver.device_info(device.ordinal).arch if is_present else targets.DEFAULT_ARCH
-            return Processor("cuda", target.arch or local)
+            return Processor("cuda", target.arch or _arch_of(device.ordinal) or targets.DEFAULT_ARCH)
         if target.kind != "cpu":
             raise ExportError(
                 f"the target {str(target)!r} makes no machine code to export",
@@ -54,14 +57,8 @@ class Processor:
 
     def backend(self, device: Device) -> Backend:
         if self.device_type == "cuda":
-            from zellige.cuda import driver
-
-            is_local = device.ordinal < targets.gpu_count() and (
-                driver.device_info(device.ordinal).arch == self.name
-            )
-            return targets.backend_for(
-                targets.TargetName("cuda") if is_local else self.target, device.ordinal
-            )
+            chosen = targets.TargetName("cuda") if _arch_of(device.ordinal) == self.name else self.target
+            return targets.backend_for(chosen, device.ordinal)
         from zellige.cpu import Cpu, CpuBackend
 
         return CpuBackend(Cpu(self.triple, self.name, frozenset(self.features)))
@@ -74,9 +71,8 @@ class Processor:
             ordinals = range(targets.gpu_count()) if ordinal is None else [ordinal]
             present = [driver.device_info(each).arch for each in ordinals]
             if not any(target.runs_on(self.name, arch) for arch in present):
-                found = (
-                    f"the GPU here is {' or '.join(dict.fromkeys(present))}" if present else "there is no GPU"
-                )
+                kinds = " or ".join(dict.fromkeys(present))
+                found = f"the GPU here is {kinds}" if present else "there is no GPU"
                 suited = f"cuda:{present[0]}" if present else "cpu"
                 raise DeviceError(
                     f"{what} was exported for cuda:{self.name}, and {found}",

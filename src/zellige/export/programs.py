@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from zellige import dtypes, ir
@@ -16,43 +16,30 @@ from zellige.errors import Span
 from zellige.export.container import ExportError
 from zellige.ir.synchronisation import Cooperative, Mbarriers
 
-_RECORDS: dict[str, Any] = {
-    kind.__name__: kind
-    for kind in (
-        *(ir.Call, ir.For, ir.Func, ir.If, ir.Jump, ir.Kernel, ir.Let, ir.Parallel, ir.Region, ir.Store),
-        *(ir.While, ir.Role, Cooperative, Span),
-    )
+_RECORDS: list[Any] = [ir.Call, ir.For, ir.Func, ir.If, ir.Jump, ir.Kernel, ir.Let, ir.Parallel, ir.Region]
+_RECORDS += ir.Store, ir.While, ir.Role, Cooperative, Span
+_FIELDS: dict[Any, Sequence[str]] = {
+    # No compiler reads what a kernel emulates.
+    **{kind: [f.name for f in dataclasses.fields(kind) if f.name != "as_written"] for kind in _RECORDS},
+    ir.Buffer: ("name", "dtype", "shape", "strides", "scope", "base", "span"),
+    ir.Const: ("value", "dtype"),
+    ir.Load: ("buffer", "indices"),
+    ir.Op: ("op", "args", "dtype", "attr"),
+    ir.Sum: ("terms", "offset"),
+    Mbarriers: ("name", "counts", "span"),
 }
-_CONSTRUCTORS = _RECORDS | {
-    kind.__name__: kind for kind in (ir.Buffer, ir.Const, ir.Load, ir.Op, ir.Sum, Mbarriers)
-}
+_CONSTRUCTORS = {kind.__name__: kind for kind in _FIELDS}
 
 
 def _fields(node: Any) -> tuple[str, dict[str, Any]]:
-    def named(*names: str) -> dict[str, Any]:
-        return {name: getattr(node, name) for name in names}
-
-    match node:
-        case ir.Const():
-            return "Const", named("value", "dtype")
-        case ir.Op():
-            bounds = None if node.dtype.is_float else (node.lo, node.hi)
-            return "Op", {**named("op", "args", "dtype", "attr"), "bounds": bounds}
-        case ir.Sum():
-            return "Sum", named("terms", "offset")
-        case ir.Load():
-            return "Load", named("buffer", "indices")
-        case Span():  # The folders would tell of the machine that made the file.
-            return "Span", {**named("line", "caller"), "file": os.path.basename(node.file)}
-        case ir.Kernel():  # No compiler reads what it emulates.
-            return "Kernel", named(*(f.name for f in dataclasses.fields(node) if f.name != "as_written"))
-        case Mbarriers():
-            return "Mbarriers", named("name", "counts", "span")
-        case ir.Buffer():
-            return "Buffer", named("name", "dtype", "shape", "strides", "scope", "base", "span")
-    if _RECORDS.get(type(node).__name__) is not type(node):
-        raise ExportError(f"a program that holds a {type(node).__name__} cannot be exported")
-    return type(node).__name__, named(*(field.name for field in dataclasses.fields(node)))
+    if (kind := type(node)) not in _FIELDS:
+        raise ExportError(f"a program that holds a {kind.__name__} cannot be exported")
+    fields = {name: getattr(node, name) for name in _FIELDS[kind]}
+    if kind is ir.Op:
+        fields["bounds"] = None if node.dtype.is_float else (node.lo, node.hi)
+    if kind is Span:  # The folders would tell of the machine that made the file.
+        fields["file"] = os.path.basename(node.file)
+    return kind.__name__, fields
 
 
 class Encoder:
@@ -94,7 +81,7 @@ class Decoder:
     def __init__(self, table: Mapping[str, Any]) -> None:
         self._nodes: dict[int, Any] = {}
         for number, name, dtype, low, high in table["variables"]:
-            self._nodes[number] = ir.Var(name, _dtype(dtype), (low, high))
+            self._nodes[number] = ir.Var(name, dtypes.by_name(dtype), (low, high))
         for number, row in enumerate(table["nodes"]):
             if row is not None:
                 self._nodes[number] = _CONSTRUCTORS[row[0]](**self.decode(row[1]))
@@ -106,13 +93,9 @@ class Decoder:
             case ["tuple", *items]:
                 return tuple(map(self.decode, items))
             case ["dtype", name]:
-                return _dtype(name)
+                return dtypes.by_name(name)
             case ["float", text]:
                 return float.fromhex(text)
             case dict():
                 return {key: self.decode(item) for key, item in data.items()}
         return data
-
-
-def _dtype(name: str) -> dtypes.DType:
-    return dtypes.index if name == dtypes.index else dtypes.parse(name)

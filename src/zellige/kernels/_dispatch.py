@@ -6,7 +6,6 @@ launch. A `Rehearsal` is how it steers the two runs.
 """
 
 import functools
-import math
 import re
 import types
 from collections.abc import Callable
@@ -22,7 +21,7 @@ import zellige
 from zellige.errors import ArgumentError, UnsupportedError
 from zellige.kernels._checks import LibraryArgumentError
 from zellige.kernels._tile_sizes import CPU, GPU, Tiler, ascend_tiler
-from zellige.runtime.arrays import Allocator, Device, torch_allocator
+from zellige.runtime.arrays import Allocator, Device, dense_strides, torch_allocator
 from zellige.runtime.autograd import refuse_tracers
 from zellige.templates.machines import machine_of
 
@@ -47,9 +46,7 @@ def _allocator(device: torch.device) -> Allocator:
     return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
-@functools.lru_cache(maxsize=4096)
-def _dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(math.prod(max(extent, 1) for extent in shape[axis + 1 :]) for axis in range(len(shape)))
+_dense_strides = functools.lru_cache(maxsize=4096)(dense_strides)
 
 
 def empty(

@@ -21,10 +21,10 @@ def halves(*shape: Any) -> Any:
     return T.Tensor(shape, T.bfloat16)
 
 
-def strided(name: str, shape: Sequence[Any], dtype: Any) -> Any:
-    """The annotation of a tensor whose last stride is 1 and whose others are free."""
-    strides = [T.dynamic(f"{name}_stride{axis}", "int64") for axis in range(len(shape) - 1)]
-    return T.StridedTensor(tuple(shape), (*strides, 1), dtype)
+def strided(name: str, shape: Sequence[Any], dtype: Any, has_unit_stride: bool = True) -> Any:
+    """The annotation of a tensor whose strides are free, but for the last if it `has_unit_stride`."""
+    *outer, last = (T.dynamic(f"{name}_stride{axis}", "int64") for axis in range(len(shape)))
+    return T.StridedTensor(tuple(shape), (*outer, 1 if has_unit_stride else last), dtype)
 
 
 def like(tensor: Any) -> Any:

@@ -189,7 +189,7 @@ def _view_of_dlpack(value: Any, name: str) -> ArrayView:
 
 
 def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    return tuple(math.prod(max(extent, 1) for extent in shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def torch_with_cuda() -> Any:

@@ -64,10 +64,8 @@ class Caveats:
 
     @staticmethod
     def every(kernel: Kernel) -> Caveats:
-        arguments = enumerate(kernel_arguments(kernel))
-        return Caveats(
-            frozenset(p for p, argument in arguments if isinstance(argument, Buffer)), aliased=True
-        )
+        buffers = (p for p, argument in enumerate(kernel_arguments(kernel)) if isinstance(argument, Buffer))
+        return Caveats(frozenset(buffers), aliased=True)
 
 
 @dataclass(frozen=True)

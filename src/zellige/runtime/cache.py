@@ -14,6 +14,7 @@ import hashlib
 import json
 import os
 import re
+from glob import glob
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,22 +27,9 @@ FORMAT_VERSION = 1
 LINE_INFO = "--generate-line-info"
 """The one compile flag with which a binary, and so its key, holds source positions."""
 
-_NOT_THE_COMPILER = frozenset(
-    {
-        "__pycache__",
-        "autotuner",
-        "bench",
-        "cli",
-        "compat",
-        "explain",
-        "graph",
-        "kernels",
-        "language",
-        "profiler",
-        "templates",
-        "torch_backend",
-    }
-)
+_MAKERS = {"graph", "kernels", "language", "templates"}
+_USERS = {"autotuner", "bench", "cli", "compat", "explain", "profiler", "torch_backend"}
+_NOT_THE_COMPILER = {"__pycache__", *_MAKERS, *_USERS}
 """These only make IR or use binaries, and the IR is in the key."""
 
 _KINDS = ("kernels", "tuning")
@@ -89,17 +77,10 @@ class Entry(NamedTuple):
     path: Path
 
 
-def _listing(path: Path) -> list[Path]:
-    try:
-        return list(path.iterdir())
-    except OSError:
-        return []
-
-
 def entries() -> list[Entry]:
     """Our own files, drafts of killed writers included, the least recently used first."""
     found = []
-    for path in (path for kind in _KINDS for path in _listing(folder() / kind)):
+    for path in (folder() / name for kind in _KINDS for name in glob(f"{kind}/*", root_dir=folder())):
         if _ENTRY_NAME.fullmatch(path.name):
             with contextlib.suppress(OSError):
                 status = path.stat()

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import numbers
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from zellige.errors import ArgumentError, ProgramError, UnsupportedError
@@ -80,9 +80,8 @@ def _solve(slot: Slot, var: Var) -> Binding | None:
         return Binding(var, slot, arith.ONE, arith.ZERO)
     offset = walk.substitute(slot.expr, {var: arith.ZERO})
     factor = arith.sub(walk.substitute(slot.expr, {var: arith.ONE}), offset)
-    return (
-        Binding(var, slot, factor, offset) if arith.add(arith.mul(factor, var), offset) == slot.expr else None
-    )
+    is_linear = arith.add(arith.mul(factor, var), offset) == slot.expr
+    return Binding(var, slot, factor, offset) if is_linear else None
 
 
 def _plan_bindings(slots: Sequence[Slot], given: Iterable[Var]) -> list[Binding]:
@@ -135,9 +134,7 @@ class Signature:
         self.written = {access.buffer.root for access in accesses if access.is_write}
         self.read = {access.buffer.root for access in accesses if not access.is_write}
         self.slots = {buffer: list(_slots(buffer)) for buffer in self.tensors}
-        self.evaluator: Callable[[Expr], Callable[[dict[Var, Any]], Any]] = functools.cache(
-            host_code.evaluator
-        )
+        self.evaluator = functools.cache(host_code.evaluator)
         self._plans: dict[tuple[Slot, ...], list[Binding]] = {}
 
         declared = [*self.allocated, *(buffer for buffer in self.tensors if buffer in self.touched)]
@@ -202,16 +199,14 @@ class Signature:
             values[binding.var] = self._bind(binding, views[binding.slot.buffer], values)
         for var in self.needed:
             if var not in values:
-                absent = next(b for b in self.tensors if b not in views and self._mentions(b, var))
+                unseen = (slot for b in self.tensors if b not in views for slot in self.slots[b])
+                absent = next(slot.buffer for slot in unseen if var in slot.expr.vars)
                 raise ArgumentError(
                     f"argument {absent.name!r}: expected a tensor, which decides {var.name!r}, got None"
                 )
         for buffer, view in views.items():
             self._check_layout(buffer, view, values, plan)
         return Call(views, values, device)
-
-    def _mentions(self, buffer: Buffer, var: Var) -> bool:
-        return any(var in slot.expr.vars for slot in self.slots[buffer])
 
     def _check_kind(self, buffer: Buffer, view: ArrayView) -> None:
         problem = hint = None

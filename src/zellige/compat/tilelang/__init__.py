@@ -95,24 +95,13 @@ _MODULES: dict[str, dict[str, str]] = {
 """For each module, where its names live."""
 
 _ALIASED = (".language", ".tvm", "tilelang.env")
-_REFUSED_ON_USE = (
-    "tilelang.ascend",
-    "tilelang.carver",
-    "tilelang.cuda.intrinsics",
-    "tilelang.cuda.language.intrinsics",
-    "tilelang.engine.callback",
-    "tilelang.engine.lower",
-    "tilelang.intrinsics",
-    "tilelang.layout",
-    "tilelang.rocm",
-    "tilelang.tools",
-    *(f"tvm.{name}" for name in ("ir.DummyGlobalInfo", "ir.VDevice", "script.ir_builder", "te", "topi")),
-    *(f"tvm.relax.{name}" for name in ("analysis.has_reshape_pattern", "backend.contrib", "backend.cuda")),
-    "tilelang.utils.language",
-    "tvm.tirx.expr",
-    "tvm.tir.stmt_functor",
-    "tvm.tirx.stmt_functor",
-)
+_SELDOM_TAKEN = {
+    "tilelang": "ascend carver cuda.intrinsics cuda.language.intrinsics engine.callback engine.lower "
+    "intrinsics layout rocm tools utils.language",
+    "tvm": "ir.DummyGlobalInfo ir.VDevice relax.analysis.has_reshape_pattern relax.backend.contrib "
+    "relax.backend.cuda script.ir_builder te tir.stmt_functor tirx.expr tirx.stmt_functor topi",
+}
+_REFUSED_ON_USE = [f"{root}.{name}" for root, names in _SELDOM_TAKEN.items() for name in names.split()]
 """Programs import from these for paths that they seldom take, so only a call is an error."""
 
 

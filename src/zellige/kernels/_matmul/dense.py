@@ -9,7 +9,7 @@ import torch
 import zellige.language as T
 from zellige.kernels._checks import MATRIX_FLOATS, dtype_among, one_of, reject, shape_of
 from zellige.kernels._dispatch import compiled, empty, only_allocates, operator
-from zellige.kernels._macros import floats
+from zellige.kernels._macros import floats, strided
 from zellige.templates.grids import launch
 from zellige.templates.integers import next_power_of_two
 from zellige.templates.machines import machine_of
@@ -73,11 +73,6 @@ def bias_and_activation(bias: Any, activation: str | None) -> Epilogue:
     return epilogue
 
 
-def matrices(name: str, shape: tuple[Any, ...], dtype: torch.dtype, has_unit_stride: bool) -> Any:
-    strides: list[Any] = [T.dynamic(f"{name}_stride{axis}", "int64") for axis in range(len(shape))]
-    return T.StridedTensor(shape, (*strides[:-1], 1 if has_unit_stride else strides[-1]), T.dtype(dtype))
-
-
 def trace_gemm(
     schedule: Schedule,
     dtype: torch.dtype,
@@ -103,9 +98,9 @@ def trace_gemm(
 
     @T.prim_func
     def gemm(
-        a: matrices("a", a_shape, dtype, a_is_unit),
-        b: matrices("b", b_shape, dtype, b_is_unit),
-        bias: matrices("bias", (n,), bias_dtype or dtype, True),
+        a: strided("a", a_shape, dtype, a_is_unit),
+        b: strided("b", b_shape, dtype, b_is_unit),
+        bias: strided("bias", (n,), bias_dtype or dtype),
         out: T.Tensor((*batches, m, n), T.dtype(out_dtype or dtype)),
     ) -> None:
         epilogue = bias_and_activation(bias if bias_dtype else None, activation)
@@ -168,11 +163,8 @@ def gemm(
     if only_allocates():
         return result
     depth, fixed = (next_power_of_two(max(k, 64)), None) if sums_tokens else (k, k)
-    schedule = choose(
-        machine_of(a), m, n, depth, dtype.itemsize, out.itemsize, b_layout[1], math.prod(batches)
-    )
-    bias_dtype = None if bias is None else bias.dtype
-    compiled(a, trace_gemm, schedule, dtype, n, fixed, a_layout, b_layout, bias_dtype, activation, out_dtype)(
-        a, b, bias, out
-    )
+    machine, bias_dtype = machine_of(a), None if bias is None else bias.dtype
+    schedule = choose(machine, m, n, depth, dtype.itemsize, out.itemsize, b_layout[1], math.prod(batches))
+    epilogue = bias_dtype, activation, out_dtype
+    compiled(a, trace_gemm, schedule, dtype, n, fixed, a_layout, b_layout, *epilogue)(a, b, bias, out)
     return result

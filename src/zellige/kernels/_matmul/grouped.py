@@ -8,16 +8,11 @@ import zellige.language as T
 from zellige.kernels import config
 from zellige.kernels._checks import MATRIX_FLOATS, dtype_among, not_empty, positive, shape_of
 from zellige.kernels._dispatch import apply, compiled, empty, layer, only_allocates, operator
-from zellige.kernels._matmul.dense import along_memory, matrices
+from zellige.kernels._macros import strided
+from zellige.kernels._matmul.dense import along_memory
 from zellige.kernels._matmul.gradient import in_common_dtype, needs_gradient
+from zellige.templates import grouped
 from zellige.templates.grids import launch
-from zellige.templates.grouped import (
-    Routing,
-    choose_by_expert,
-    choose_grouped,
-    multiply_grouped,
-    sum_by_expert,
-)
 from zellige.templates.machines import machine_of
 from zellige.templates.matmul import Factor, unchanged
 from zellige.templates.matmul_schedules import Problem, Schedule
@@ -43,17 +38,18 @@ def trace_grouped_gemm(
 
     @T.prim_func
     def grouped_gemm(
-        a: matrices("a", (k, m) if a_is_flipped else (m, k), dtype, a_is_unit),
-        b: matrices("b", (*batch, *((n, depth) if b_is_flipped else (depth, n))), dtype, b_is_unit),
+        a: strided("a", (k, m) if a_is_flipped else (m, k), dtype, a_is_unit),
+        b: strided("b", (*batch, *((n, depth) if b_is_flipped else (depth, n))), dtype, b_is_unit),
         psum_num_tokens_per_expert: T.Tensor((experts,), T.int32),
         out: T.Tensor((experts, k, n) if sums_rows else (m, n), T.dtype(out_dtype)),
     ) -> None:
         factors = Factor(a, a_is_flipped == sums_rows), Factor(b, b_is_flipped)
-        routing = Routing(psum_num_tokens_per_expert, alignment, m)
+        routing = grouped.Routing(psum_num_tokens_per_expert, alignment, m)
         if isinstance(schedule, Held):
             launch(multiply_held(*factors, out, schedule, unchanged, lambda row, _: expert_of(routing, row)))
         else:
-            launch(*(sum_by_expert if sums_rows else multiply_grouped)(*factors, routing, out, schedule))
+            template = grouped.sum_by_expert if sums_rows else grouped.multiply_grouped
+            launch(*template(*factors, routing, out, schedule))
 
     return grouped_gemm
 
@@ -70,11 +66,11 @@ def grouped_product(
     (a, a_layout), (b, b_layout) = along_memory(a, False), along_memory(b, False)
     machine, problem = machine_of(a), Problem(m, n, k, dtype.itemsize, out.itemsize, b_layout[1], experts)
     if sums_rows:
-        schedule: Schedule | Held = choose_by_expert(machine, problem._replace(m=k, k=m))
+        schedule: Schedule | Held = grouped.choose_by_expert(machine, problem._replace(m=k, k=m))
     else:
         is_by_row = machine.is_gpu and 0 < m <= experts and alignment == 1 and all(b_layout)
         held = is_by_row and choose_held(k, dtype.itemsize, 0)
-        schedule = held or choose_grouped(machine, problem, alignment)
+        schedule = held or grouped.choose_grouped(machine, problem, alignment)
     constants = dtype, (experts, alignment, k, n), (a_layout, b_layout), sums_rows, out.dtype
     compiled(a, trace_grouped_gemm, schedule, *constants)(a, b, psum, out)
     return out

@@ -8,7 +8,7 @@ import torch
 
 import zellige.language as T
 from zellige.kernels._checks import MATRIX_FLOATS, dtype_among, pair, reject, shape_of
-from zellige.kernels._dispatch import empty, only_allocates, operator, program
+from zellige.kernels._dispatch import compiled, empty, only_allocates, operator
 from zellige.kernels._macros import strided
 from zellige.kernels._matmul.dense import bias_and_activation, check_epilogue
 from zellige.kernels._matmul.grouped import routing_of
@@ -50,9 +50,7 @@ def choose_scaled(
     if not machine.is_gpu:
         rows = (cube_tiles if machine.ascend else cpu_tiles)(machine, problem).rows
         return Tiles(rows, _PANEL_COLS, depth, scaled_together=1)
-    return min(
-        scaled_candidates(machine, problem, depth), key=functools.partial(estimate_us, machine, problem)
-    )
+    return min(scaled_candidates(machine, problem, depth), key=lambda t: estimate_us(machine, problem, t))
 
 
 class _Scaled(NamedTuple):
@@ -195,11 +193,6 @@ def trace_fp8_grouped_gemm(
     return fp8_grouped_gemm
 
 
-@program
-def _fp8_program(tiler: object, trace: Any, *constants: Any) -> Any:
-    return trace(*constants)
-
-
 def _open(
     x: Any, name: str, block_size: Any, rank: int = 2
 ) -> tuple[torch.Tensor, torch.Tensor, ScaleLayout]:
@@ -241,7 +234,7 @@ def fp8_gemm(
     tiles = choose_scaled(machine_of(out), m, n, k, out_dtype.itemsize, group)
     a_sf = a_sf.T if _passes_transposed(tiles, a_scales) else a_sf
     epilogue = None if bias is None else bias.dtype, activation, out_dtype
-    kernel = _fp8_program(out, trace_fp8_gemm, tiles, n, k, a_scales, b_scales, *epilogue)
+    kernel = compiled(out, trace_fp8_gemm, tiles, n, k, a_scales, b_scales, *epilogue)
     kernel(a_data, a_sf, b_data, b_sf, bias, out)
     return out
 
@@ -270,6 +263,6 @@ def fp8_grouped_gemm(
     tiles = choose_scaled(machine, rows, n, k, out_dtype.itemsize, group, busy)._replace(shifted=False)
     a_sf = a_sf.T if _passes_transposed(tiles, a_scales) else a_sf
     constants = tiles, (experts, n, k), a_scales, b_scales, alignment, out_dtype
-    kernel = _fp8_program(out, trace_fp8_grouped_gemm, *constants)
+    kernel = compiled(out, trace_fp8_grouped_gemm, *constants)
     kernel(a_data, a_sf, b_data, b_sf, psum_num_tokens_per_expert, out)
     return out

@@ -1,7 +1,7 @@
 """RMSNorm, forward and backward, with an optional residual and an optional quantised result."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -19,14 +19,6 @@ from zellige.kernels.utils import align, ceil_div
 _MEGA_TILE_ROWS, _MEGA_LANES = 128, 32
 
 
-class _Present(NamedTuple):
-    batch: bool
-    weight: bool
-    residual: bool
-    out_bf16: bool
-    rstd: bool
-
-
 def _mega_row(token: Any, block_m: int) -> Any:
     """The storage row of a token's scales in `mega_moe_sf`."""
     i = token % block_m
@@ -41,8 +33,8 @@ def _forward_program(
 ) -> Any:
     dtype_among(dtype, "x")
     not_empty("x", hidden)
-    has = _Present(*present)
-    tokens, batch = T.dynamic("tokens"), (T.dynamic("batch"),) * has.batch
+    has_batch, has_weight, has_residual, has_out_bf16, has_rstd = present
+    tokens, batch = T.dynamic("tokens"), (T.dynamic("batch"),) * has_batch
     shape = (*batch, tokens, hidden)
     group = form.scales.block[1] if form else 1
     tile = tiler.whole_rows(hidden, 32 if form and dtype is torch.bfloat16 else 16, group)
@@ -62,13 +54,13 @@ def _forward_program(
         mega_moe_sf: strided("mega_moe_sf", (T.dynamic("mega_words"), T.dynamic("mega_rows")), T.int32),
     ) -> None:
         with T.Kernel(tile.down(tokens), *(batch or (1,)), threads=tile.threads) as (block, sequence):
-            row0, at = block * tile.rows, (sequence,) * has.batch
+            row0, at = block * tile.rows, (sequence,) * has_batch
             z = T.alloc_fragment(tile.shape, dtype)
             squares = zeros(tile.rows)
             for chunk in T.serial(tile.chunks):
                 for i, j in T.Parallel(*tile.shape):
                     place = (*at, row0 + i, chunk * tile.cols + j)
-                    if has.residual:
+                    if has_residual:
                         z[i, j] = T.float32(x[place]) + T.float32(residual[place])
                         residual_out[place] = z[i, j]
                     else:
@@ -77,17 +69,17 @@ def _forward_program(
             factors = T.alloc_fragment((tile.rows,), T.float32)
             for i in T.Parallel(tile.rows):
                 factors[i] = T.rsqrt(squares[i] / hidden + eps)
-                if has.rstd:
+                if has_rstd:
                     rstd[*at, row0 + i] = factors[i]
             for chunk in T.serial(tile.chunks):
                 col0 = chunk * tile.cols
                 if tile.chunks > 1:
-                    fill(z, lambda i, j: (residual_out if has.residual else x)[*at, row0 + i, col0 + j])
+                    fill(z, lambda i, j: (residual_out if has_residual else x)[*at, row0 + i, col0 + j])
                 y = T.alloc_fragment(tile.shape, dtype)
                 for i, j in T.Parallel(*tile.shape):
-                    gain = T.float32(weight[col0 + j]) * out_scale if has.weight else out_scale
+                    gain = T.float32(weight[col0 + j]) * out_scale if has_weight else out_scale
                     y[i, j] = T.float32(z[i, j]) * factors[i] * gain
-                    if has.out_bf16 or not form:
+                    if has_out_bf16 or not form:
                         (out_bf16 if form else out)[*at, row0 + i, col0 + j] = y[i, j]
                 if form:
                     scales = quantize(T.reshape(y, grouped(tile, group)), form, out, out_sf, at, row0, col0)

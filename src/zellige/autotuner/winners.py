@@ -12,7 +12,6 @@ import torch
 from zellige.entry.jit import Specialisations
 from zellige.entry.kernel import JITKernel, accepts, signature_of
 from zellige.errors import ArgumentError
-from zellige.ir import Buffer
 from zellige.runtime.dynamo import opaque
 
 _LARGEST_SIZE = 2**31 - 1
@@ -70,12 +69,10 @@ class Winners(Specialisations):
 
     def tells_apart(self, kernel: JITKernel) -> bool:
         """Whether some call of `kernel` could need another check."""
-        return bool(self._checks or self._by_magnitude) and any(
-            any(extent.vars for extent in param.shape)
-            if isinstance(param, Buffer)
-            else not param.dtype.is_float
-            for param in signature_of(kernel).inputs
-        )
+        signature = signature_of(kernel)
+        has_sizes = any(extent.vars for tensor in signature.tensors for extent in tensor.shape)
+        has_integers = any(not scalar.dtype.is_float for scalar in signature.scalars)
+        return bool(self._checks or self._by_magnitude) and (has_sizes or has_integers)
 
     def latest(self, build: Callable[[], JITKernel]) -> JITKernel:
         with self._lock():

@@ -8,7 +8,7 @@ never compiles anything.
 from zellige.kernels import config, engram, mhc, modeling, moe, quant, rand, testing, torch, transform, utils
 from zellige.kernels._attention.layers import attention, paged_attention, varlen_attention
 from zellige.kernels._cross_entropy import linear_cross_entropy
-from zellige.kernels._matmul.gradient import gemm
+from zellige.kernels._matmul.dense import gemm
 from zellige.kernels._matmul.grouped import grouped_gemm
 from zellige.kernels._matmul.quantized import PackedWeight, pack_weight, quantized_gemm, unpack_weight
 from zellige.kernels._matmul.scaled import fp8_gemm, fp8_grouped_gemm

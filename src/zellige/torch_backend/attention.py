@@ -59,10 +59,8 @@ def _like(x: Tensor, order: list[int]) -> Tensor:
     "zellige_graphs::attention", mutates_args=(), schema=f"({_ARGUMENTS}, int[] order) -> {_THREE}"
 )
 def _forward(q: Any, k: Any, v: Any, *options: Any) -> Any:
-    (_, _, values, scores, keep), (out, lse, rest) = (
-        _in_torch(q, k, v, *options[:-1]),
-        _results(q, k, v, *options),
-    )
+    _, _, values, scores, keep = _in_torch(q, k, v, *options[:-1])
+    out, lse, rest = _results(q, k, v, *options)
     exact = scores.double().logsumexp(3).mT
     out.copy_(torch._safe_softmax(scores, 3) * keep @ values)
     return out, lse.copy_(exact), rest.copy_((exact - lse).nan_to_num())
@@ -110,10 +108,8 @@ _forward.register_autograd(_differentiate, setup_context=_remember)
 def attend(importer: Importer, node: program.Node, given: dict[str, Any], **attrs: Any) -> list[Expr]:
     """`R.nn.attend` for a node that starts with queries, keys and values. Those have their heads first."""
     given = {role: swap(x, 1, 2) if "result" in role else x for role, x in given.items() if x is not None}
-    qkv, order = (
-        (swap(importer.expression(x), 1, 2) for x in node.args[:3]),
-        program.dense_order(node.result[0].example),
-    )
+    qkv = [swap(importer.expression(x), 1, 2) for x in node.args[:3]]
+    order = program.dense_order(node.result[0].example)
     attrs["heads_first"] = bool(order and order.index(1) < order.index(2))
     attrs["in_order"] = "result" in given and torch.are_deterministic_algorithms_enabled()
     found = R.nn.attend(*qkv, *given.values(), roles=given, **attrs)

@@ -23,6 +23,12 @@ KEPT_WHOLE = {
     torch.nn.functional.linear: aten.linear.default,
     torch.nn.functional.scaled_dot_product_attention: aten.scaled_dot_product_attention.default,
 }
+_RESULTS = torch.Tensor, tuple, list, int, torch.dtype, torch.device
+_OF_AUTOGRAD = "requires_grad_", "backward"
+
+
+def _wants_gradient(example: Any) -> bool:
+    return isinstance(example, torch.Tensor) and example.requires_grad and torch.is_grad_enabled()
 
 
 @functools.cache
@@ -47,17 +53,9 @@ class _Capture:
             node.target is torch._C._set_grad_enabled and args == (False,) and not torch.is_grad_enabled()
         ):
             return None
-        is_store = node.target is operator.setitem
-        if isinstance(node.target, torch._ops.HigherOrderOperator) or node.target in (
-            "requires_grad_",
-            "backward",
-        ):
-            raise Unrecordable
-        if not is_store and not isinstance(
-            example, torch.Tensor | tuple | list | int | torch.dtype | torch.device
-        ):
-            raise Unrecordable
-        if isinstance(example, torch.Tensor) and example.requires_grad and torch.is_grad_enabled():
+        is_higher = isinstance(node.target, torch._ops.HigherOrderOperator)
+        is_known = node.target is operator.setitem or isinstance(example, _RESULTS)
+        if is_higher or node.target in _OF_AUTOGRAD or not is_known or _wants_gradient(example):
             raise Unrecordable
         function = _method(node.target) if isinstance(node.target, str) else node.target
         nodes, result = self.recordings.call(function, args, kwargs, node.meta.get("stack_trace"))
@@ -77,11 +75,9 @@ class _Capture:
 def _is_plain(example: Any) -> bool:
     if type(example) is not FakeTensor:
         return isinstance(example, torch.SymInt)
-    wants_gradient = example.requires_grad and torch.is_grad_enabled()
-    is_lazy = (
-        example.is_conj() or example.is_neg() or torch._C._functorch.is_functorch_wrapped_tensor(example)
-    )
-    return example.layout == torch.strided and not wants_gradient and not is_lazy
+    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(example)
+    is_lazy = example.is_conj() or example.is_neg() or is_wrapped
+    return example.layout == torch.strided and not _wants_gradient(example) and not is_lazy
 
 
 def capture(module: torch.fx.GraphModule) -> tuple[Program, Recordings] | None:
@@ -89,11 +85,8 @@ def capture(module: torch.fx.GraphModule) -> tuple[Program, Recordings] | None:
     placeholders = module.graph.find_nodes(op="placeholder")
     program = Program([Value(node.meta.get("example_value"), name=node.name) for node in placeholders])
     tensors = [value.example for value in program.inputs if isinstance(value.example, FakeTensor)]
-    if (
-        not tensors
-        or torch._C._is_any_autocast_enabled()
-        or not all(_is_plain(v.example) for v in program.inputs)
-    ):
+    are_plain = all(_is_plain(value.example) for value in program.inputs)
+    if not tensors or torch._C._is_any_autocast_enabled() or not are_plain:
         return None
     # Running an operator whose result has a size from data would leave a stray symbol behind.
     if any(node.meta.get("unbacked_bindings") for node in module.graph.nodes):

@@ -115,7 +115,7 @@ class _Writer:
         for symbol, (value, how, axis) in sizes.sources.items():
             self._scalars[symbol] = name = self.code.name(symbol)
             self.code.line(f"{name} = {self.code.name(value)}{f'.{how}({axis})' if how else ''}")
-        self.code.line(f"sizes = ({''.join(f'{self._scalars[symbol]}, ' for symbol in sizes.symbols)})")
+        self.code.line(f"sizes = {as_tuple([self._scalars[symbol] for symbol in sizes.symbols])}")
 
     def spell(self, tree: Any) -> str:
         code = self.code
@@ -127,9 +127,8 @@ class _Writer:
         if isinstance(tree, SYMBOLIC):
             return self._scalar(size_key(tree))
         if isinstance(tree, tuple | list):
-            return ("({})" if isinstance(tree, tuple) else "[{}]").format(
-                "".join(f"{self.spell(x)}, " for x in tree)
-            )
+            items = [*map(self.spell, tree)]
+            return as_tuple(items) if isinstance(tree, tuple) else f"[{', '.join(items)}]"
         if isinstance(tree, dict):
             return f"{{{', '.join(f'{code.refer(key)}: {self.spell(item)}' for key, item in tree.items())}}}"
         return repr(tree) if tree is None or type(tree) in (int, bool) else code.refer(tree)
@@ -212,12 +211,10 @@ class _Writer:
         self.code.line("args.clear()")
         last_step: dict[Value, int] = {}
         for number, step in enumerate(steps):
-            touched = (
-                (*step.node.operands, *step.node.results)
-                if isinstance(step, Kept)
-                else [x.value for x in step.inputs]
-            )
-            last_step.update(dict.fromkeys(touched, number))
+            if isinstance(step, Kept):
+                last_step.update(dict.fromkeys((*step.node.operands, *step.node.results), number))
+            else:
+                last_step.update((operand.value, number) for operand in step.inputs)
         last_step.update(dict.fromkeys(values_in(self.program.outputs), len(steps)))
         dying: dict[int, list[str]] = {}
         for value, number in last_step.items():
@@ -245,11 +242,8 @@ def executor(
 ) -> Callable[[list[Any]], Any]:
     """A function of the list of inputs. It empties the list, so that each is freed after its last use."""
     device = main_device(program)
-    built = {
-        n: _BuiltGraph(step, sizes, device, settings, is_backward)
-        for n, step in enumerate(steps)
-        if isinstance(step, Graph)
-    }
+    graphs = {n: step for n, step in enumerate(steps) if isinstance(step, Graph)}
+    built = {n: _BuiltGraph(graph, sizes, device, settings, is_backward) for n, graph in graphs.items()}
     plain = _Writer(program, sizes, False).write(steps, built)
     timed = functools.cache(lambda: _Writer(program, sizes, True).write(steps, built))
 

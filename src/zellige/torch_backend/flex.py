@@ -36,9 +36,8 @@ _WHOLE = 2**30
 def _at_every_place(function: Any, scores: torch.Tensor, *captured: Any) -> torch.Tensor:
     """`function(score, batch, head, query, key, *captured)` in the shape of the scores."""
     for axis in (3, 2, 1, 0):
-        function = torch.vmap(
-            function, (0, *(0 if n == axis else None for n in range(4)), *[None] * len(captured))
-        )
+        mapped_axes = 0, *(0 if n == axis else None for n in range(4)), *[None] * len(captured)
+        function = torch.vmap(function, mapped_axes)
     places = (torch.arange(extent, dtype=torch.int32, device=scores.device) for extent in scores.shape)
     return function(scores, *places, *captured)
 
@@ -91,10 +90,8 @@ def _attend(importer: Importer, node: Node, given: dict[str, Any], score_mod: An
             given["slope"] = None if constant_of(found := mapped(slope, of_scores)) == 1 else found
     visible = mapped(lambda _, *rest: mask_mod.data(*rest), of_mask)
     if min(attrs["block"]) < _WHOLE:
-        given["blocks"] = importer.traced(
-            _block_states, (shape[3], attrs["block"][1], *block_mask[2:6]), node
-        )
-        given["visible"] = visible
+        lists = shape[3], attrs["block"][1], *block_mask[2:6]
+        given["blocks"], given["visible"] = importer.traced(_block_states, lists, node), visible
         pairs = zip(shape_of(given["blocks"])[:2], shape_of(plain), strict=False)
         require(all(own in (1, whole) for own, whole in pairs), "its block mask has other batches or heads")
     elif constant_of(visible) is not True:

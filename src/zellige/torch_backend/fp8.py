@@ -18,7 +18,7 @@ from zellige import dtypes
 from zellige.graph import ops as R
 from zellige.graph.aten import conversions
 from zellige.graph.aten.conversions import Output, cast, dtype_of, require, reshape, shape_of
-from zellige.graph.aten.program import Node, Program, Value, aten
+from zellige.graph.aten.program import Node, Program, Value, aten, usual_size
 from zellige.graph.dims import product
 from zellige.graph.nodes import Expr, as_expr
 from zellige.graph.types import TensorStructInfo
@@ -70,11 +70,6 @@ def _gemm(tiles: Any, n: int, k: int, side: int, has_bias: bool, dtype: torch.dt
     return as_expr(trace_fp8_gemm(tiles, n, k, of_rows, of_weight, dtype if has_bias else None, None, dtype))
 
 
-def rows_first_seen(example: torch.Tensor) -> int:
-    """Tiles are chosen for this many rows, and are right for any."""
-    return math.prod(getattr(getattr(size, "node", None), "hint", size) or 1 for size in example.shape[:-1])
-
-
 def _convert(target: Output, x: Expr, data: Expr, scales: Expr, bias: Expr | None, side: int) -> Expr:
     (n, k), m, example = shape_of(data), product(shape_of(x)[:-1]), target.node.args[0].example
     require(shape_of(x)[-1:] == (k,) and example.dtype in _FLOATS, "its input does not fit its weight")
@@ -85,7 +80,8 @@ def _convert(target: Output, x: Expr, data: Expr, scales: Expr, bias: Expr | Non
     scale = peak / cast(highest, "float32")
     narrow = cast(R.clip(groups / scale, -highest, highest), "float8_e4m3fn")
     machine = machine_for(zellige.default_target(example.device.type), example.device.index or 0)
-    tiles = choose_scaled(machine, rows_first_seen(example), n, k, example.dtype.itemsize, side)
+    rows = math.prod(usual_size(size) or 1 for size in example.shape[:-1])  # The tiles are right for any.
+    tiles = choose_scaled(machine, rows, n, k, example.dtype.itemsize, side)
     operands = [reshape(narrow, (m, k)), reshape(scale, (m, k // side)), data, scales]
     operands.append(conversions.filled((n,), 0, target.dtype) if bias is None else bias)
     kernel = _gemm(tiles, n, k, side, bias is not None, example.dtype)
@@ -123,10 +119,8 @@ def quantise_linear_layers(program: Program, parameters: Container[Value]) -> No
             side = block_side(shape, like.dtype)
             if side and (bias is None or bias.example.shape == shape[:1]):
                 with like.fake_mode:
-                    data = torch.empty(shape, dtype=torch.float8_e4m3fn, device=like.device)
-                    scales = torch.empty(
-                        [-(-size // side) for size in shape], dtype=torch.float32, device=like.device
-                    )
+                    data = like.new_empty(shape, dtype=torch.float8_e4m3fn)
+                    scales = like.new_empty([-(-size // side) for size in shape], dtype=torch.float32)
                 nodes.append(Node(_QUANTISE, (weight, is_transposed, side), {}).produce([data, scales]))
                 node.op, node.args = _LINEAR, (x, *nodes[-1].result, bias, side)
         nodes.append(node)

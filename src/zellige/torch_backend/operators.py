@@ -15,7 +15,7 @@ import zellige
 from zellige.entry.jit import JITFunction, runtime_names
 from zellige.entry.kernel import JITKernel, is_prim_func, signature_of
 from zellige.errors import ArgumentError, UnsupportedError, ZelligeError, calling_line
-from zellige.graph.aten.program import Node, Program, values_in
+from zellige.graph.aten.program import Node, Program, usual_size, values_in
 from zellige.ir import Buffer, Var
 from zellige.runtime.arrays import HOST, ArrayView, dense_strides
 from zellige.runtime.autograd import is_differentiated, run_unseen
@@ -36,9 +36,8 @@ class KernelCall:
 
 
 def runs_tile_kernels(node: Node) -> bool:
-    return (
-        isinstance(node.op, KernelCall) or node.name in _TILE_OPERATORS or node.name.startswith("zellige::")
-    )
+    is_ours = node.name in _TILE_OPERATORS or node.name.startswith("zellige::")
+    return is_ours or isinstance(node.op, KernelCall)
 
 
 def only_reads(node: Node) -> bool:
@@ -57,12 +56,9 @@ def write_in_place(program: Program) -> None:
     uses = Counter(values_in([program.outputs, *(node.operands for node in program.nodes)]))
     for node in program.nodes:
         if node.op is auto_functionalized_v2 and getattr(op := node.args[0], "namespace", "") == "zellige":
-            makers = [
-                base.producer if base and uses[base] == 1 else None for base in node.kwargs["_all_bases"]
-            ]
-            shared = tuple(
-                n for n, maker in enumerate(makers) if not maker or maker.is_view or maker.may_write
-            )
+            bases = node.kwargs["_all_bases"]
+            makers = [base.producer if base and uses[base] == 1 else None for base in bases]
+            shared = tuple(n for n, each in enumerate(makers) if not each or each.is_view or each.may_write)
             node.op, node.args = KernelCall(auto_functionalized_v2_dense, op.name()), (op, shared)
             for maker in makers:
                 if maker and "empty" in maker.name:  # A graph would fill it.
@@ -84,9 +80,8 @@ class _Source:
     """Where an operator's kernels come from. An eager function has one for each set of static sizes."""
 
     def __init__(self, kernel: Any, example: Sequence[Any] | None) -> None:
-        self._eager = (
-            kernel if isinstance(kernel, JITFunction) and runtime_names(kernel) is not None else None
-        )
+        is_eager = isinstance(kernel, JITFunction) and runtime_names(kernel) is not None
+        self._eager: JITFunction | None = kernel if is_eager else None
         if self._eager is None:
             self._first = as_kernel(kernel)
         else:
@@ -130,9 +125,8 @@ class _Source:
             values[var] = (seen - signature.evaluator(offset)(values)) // signature.evaluator(factor)(values)
         results, device = [], given[signature.tensors[0]].device
         for buffer in signature.outputs:
-            shape, strides = (
-                [signature.evaluator(e)(values) for e in each] for each in (buffer.shape, buffer.strides)
-            )
+            shape = [signature.evaluator(extent)(values) for extent in buffer.shape]
+            strides = [signature.evaluator(stride)(values) for stride in buffer.strides]
             if is_packed(buffer):
                 shape, strides = [*shape[:-1], (shape[-1] + 1) // 2], [*(s // 2 for s in strides[:-1]), 1]
             results.append(torch.empty_strided(shape, strides, dtype=buffer.dtype.as_torch(), device=device))
@@ -145,10 +139,7 @@ class _Source:
             if not isinstance(param, Buffer) or arg.dim() != len(param.shape):
                 return arg if not isinstance(arg, torch.SymInt) else 1
             extents = zip(param.shape, arg.shape, strict=True)
-            shape = [
-                size.node.hint if e.vars and isinstance(size, torch.SymInt) else int(size)
-                for e, size in extents
-            ]
+            shape = [usual_size(size) if extent.vars else int(size) for extent, size in extents]
             sizes, dtype = tuple(size or 1 for size in shape), str(arg.dtype).removeprefix("torch.")
             return ArrayView(0, dtype, sizes, dense_strides(sizes), HOST, True, True, None)
 
@@ -275,11 +266,7 @@ def custom_op(
         if example is not None:
             results = source.fake(*example)
             results = results if isinstance(results, tuple) else (results,)
-            example = (
-                *example,
-                *results * keeps_results,
-                *(result for result in results if result.is_floating_point()),
-            )
+            example = *example, *results * keeps_results, *filter(torch.is_floating_point, results)
         backward = custom_op(f"{name}_backward", backward, example=example)
     if backward is not None:
         _register_backward(operator, name, signature, backward, len(signature.outputs) * keeps_results)

@@ -79,9 +79,7 @@ def _float32_products(run: Run, body: SeqExpr) -> tuple[str, ...]:
     calls = [binding.value for binding in body.bindings if op_name(binding.value) in ("matmul", "nn.conv2d")]
     if not any(dtype_of(call.args[0]) == "float32" for call in calls):
         return ()
-    convolves = any(
-        value.producer and value.producer.op is aten.convolution.default for value in run.computed
-    )
+    convolves = any(v.producer and v.producer.op is aten.convolution.default for v in run.computed)
     return ("matmul", "conv") if convolves else ("matmul",)
 
 
@@ -99,9 +97,9 @@ class _Partition:
         self._views_of: dict[Value, list[Value]] = defaultdict(list)
         self._inputs = {value for value in program.inputs if isinstance(value.example, torch.Tensor)}
         # Only plain memory that stays where it is can be tested for overlaps.
-        self._takes_writes = all(
-            v.example.layout == torch.strided and not v.example.is_nested for v in self._inputs
-        ) and not any(torch.Tag.inplace_view in getattr(node.op, "tags", ()) for node in program.nodes)
+        is_plain = all(v.example.layout == torch.strided and not v.example.is_nested for v in self._inputs)
+        moves = any(torch.Tag.inplace_view in getattr(node.op, "tags", ()) for node in program.nodes)
+        self._takes_writes = is_plain and not moves
         self._has_written = False
         self._orders: dict[int, list[int] | None] = {}
         self.run = self._new_run()
@@ -118,8 +116,7 @@ class _Partition:
         return self.device.type != "cpu" and value.example.is_cpu and value.example.dim() == 0
 
     def _fetch(self, value: Value) -> Expr:
-        if value.producer in self._convertible:
-            assert value.producer is not None
+        if value.producer and value.producer in self._convertible:
             self.run.importer.add(value.producer)
             return self.run.importer.expressions[value]
         type_ = self.sizes.type_of(value.example)
@@ -147,12 +144,8 @@ class _Partition:
         target, *others = node.operands
         owner = self._owner(target)
         is_private = owner in self.run.computed
-        is_ours = (
-            self._takes_writes
-            and (is_private or owner in self._inputs)
-            and owner.example.device == self.device
-        )
-        require(is_ours and self.order_of(owner) is not None, "it writes in place")
+        is_ours = (is_private or owner in self._inputs) and owner.example.device == self.device
+        require(self._takes_writes and is_ours and self.order_of(owner) is not None, "it writes in place")
         for value in others:
             is_shifted = self._owner(value) is owner and layout_of(value.example) != layout_of(target.example)
             require(not is_shifted and not self._may_alias(value), "it may read what it writes")
@@ -207,8 +200,7 @@ class _Partition:
         views: list[Kept] = []
         for value in values:
             chain = []
-            while value.producer in self.views:
-                assert value.producer is not None
+            while value.producer and value.producer in self.views:
                 self.views.remove(value.producer)
                 chain.append(Kept(value.producer, None))
                 value = value.producer.args[0]

@@ -19,12 +19,8 @@ from zellige.torch_backend.unused import differentiated_results
 
 _MISTRACED = frozenset({"multilabel_margin_loss", "istft"})
 """The tracers put other code in their place, which gives other values or lacks their checks."""
-_HIDDEN_WRITERS = UNDECLARED_WRITERS - {
-    "batch_norm",
-    "native_batch_norm",
-    "cudnn_batch_norm",
-    "instance_norm",
-}
+_NORMS = {"batch_norm", "native_batch_norm", "cudnn_batch_norm", "instance_norm"}
+_HIDDEN_WRITERS = UNDECLARED_WRITERS - _NORMS
 """AOTAutograd does not know that these write."""
 _UPDATES = (
     *("add_", "sub_", "mul_", "div_", "pow_", "floor_divide_", "remainder_", "fmod_", "clamp_"),

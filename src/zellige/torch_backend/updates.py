@@ -11,7 +11,7 @@ from zellige.graph import ops as R
 from zellige.graph.aten import conversions as C
 from zellige.graph.aten import scatters
 from zellige.graph.aten.importer import Importer
-from zellige.graph.aten.program import Node, Program, Value, aten, map_values
+from zellige.graph.aten.program import Node, Program, Value, aten, map_values, usual_size
 from zellige.graph.aten.rehearsal import objection_to
 from zellige.graph.aten.writes import out_of_place
 from zellige.graph.nodes import Expr
@@ -36,10 +36,6 @@ def forward_targets(program: Program) -> None:
         if is_update(node):
             targets[node.result] = node.args[0]
     program.outputs = map_values(program.outputs, lambda v: targets.get(v, v))
-
-
-def _as_first_seen(size: Any) -> int:
-    return size.node.hint or 0 if isinstance(size, torch.SymInt) else size
 
 
 def _indexed(importer: Importer, node: Node, shape: Any, strides: Any) -> tuple[Any, ...]:
@@ -68,7 +64,7 @@ def updated(importer: Importer, node: Node, owner: Value, memory: Expr) -> Expr:
             values = C.cast(importer.result_of(out_of_place(node.op), node), C.dtype_of(memory))
             C.require(C.shape_of(values) == shape, "its operands are larger than its target")
             # In the order of memory, so that neighbouring threads store neighbouring elements.
-            order = sorted(range(len(shape)), key=lambda axis: -_as_first_seen(target.stride(axis)))
+            order = sorted(range(len(shape)), key=lambda axis: -usual_size(target.stride(axis)))
             values, places = C.permute(values, order), [[strides[axis] for axis in order]]
         result = R.update(memory, values, offset, *places)
         assert result.struct_info == memory.struct_info  # Types are lazy, and a mismatch must raise here.

@@ -9,8 +9,7 @@ from zellige.kernels import config
 from zellige.kernels._checks import MATRIX_FLOATS, dtype_among, not_empty, positive, shape_of
 from zellige.kernels._dispatch import apply, compiled, empty, layer, only_allocates, operator
 from zellige.kernels._macros import strided
-from zellige.kernels._matmul.dense import along_memory
-from zellige.kernels._matmul.gradient import in_common_dtype, needs_gradient
+from zellige.kernels._matmul.dense import along_memory, in_common_dtype, needs_gradient
 from zellige.templates import grouped
 from zellige.templates.grids import launch
 from zellige.templates.machines import machine_of

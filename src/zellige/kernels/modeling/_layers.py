@@ -86,18 +86,11 @@ def _rotated(x: torch.Tensor, cache: torch.Tensor, *options: Any) -> torch.Tenso
 @layer
 class _Rotary(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        x: torch.Tensor,
-        cache: torch.Tensor,
-        positions: torch.Tensor | None,
-        interleaved: bool,
-        conjugate: bool,
-        offset: int,
-    ) -> torch.Tensor:
+    def forward(ctx: Any, x: torch.Tensor, cache: torch.Tensor, *options: Any) -> torch.Tensor:
+        positions, interleaved, conjugate, offset = options
         ctx.save_for_backward(cache, positions)
         ctx.inverse = interleaved, not conjugate, offset
-        return _rotated(x, cache, positions, interleaved, conjugate, offset)
+        return _rotated(x, cache, *options)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:

@@ -1,6 +1,6 @@
 """The router of a mixture of experts, forward and backward."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -8,6 +8,7 @@ import zellige.language as T
 from zellige.kernels._checks import not_empty, one_of, pair, positive, reject, shape_of, together
 from zellige.kernels._dispatch import empty, operator, program
 from zellige.kernels._macros import add_row_sums, fill, scramble, strided, total, zeros
+from zellige.kernels._tile_functions import TOKENS
 from zellige.kernels._tile_sizes import Tiler
 from zellige.kernels.moe._select import TAKEN, TINY, assert_finite, denominator, select
 
@@ -19,21 +20,6 @@ _BAD_INDEX = "moe_topk_gate_backward: an index is out of range"
 _BAD_COUNT = (
     "moe_topk_gate_forward: a chosen expert's logical_count is not from 1 to the width of to_physical_map"
 )
-
-
-class _Present(NamedTuple):
-    """Which optional arguments are given, in the order of the program's parameters."""
-
-    mask: bool
-    bias: bool
-    image: bool
-    image_mask: bool
-    fixed: bool
-    physical: bool
-    counts: bool
-    unmapped: bool
-    random: bool
-    scores: bool
 
 
 @T.macro
@@ -69,38 +55,40 @@ def _draw_distinct(chosen: Any, i: Any, pool: Any, rank: Any, token: Any) -> Non
 
 @program
 def _forward_program(tiler: Tiler, experts: int, count: int, shared: int, *present: bool) -> Any:
+    """`present` says which optional tensors are given, in the order of the program's parameters."""
     positive(count, "num_topk", experts)
-    has, width = _Present(*present), count + shared
-    tokens, tile, slots = T.dynamic("tokens"), tiler.experts(experts), list(range(count))
+    has_mask, has_bias, has_image, _, has_fixed = present[:5]
+    has_physical, _, has_unmapped, has_random, has_scores = present[5:]
+    tile, slots, width = tiler.experts(experts), list(range(count)), count + shared
 
     @T.prim_func
     def moe_topk_gate_forward(
-        logits: strided("logits", (tokens, experts), T.float32),
+        logits: strided("logits", (TOKENS, experts), T.float32),
         routed_scaling_factor: T.float32,
         ep_rank: T.int32,
-        mask: T.Tensor((tokens,), T.bool),
+        mask: T.Tensor((TOKENS,), T.bool),
         bias: T.Tensor((experts,), T.float32),
         image_bias: T.Tensor((experts,), T.float32),
-        image_token_mask: T.Tensor((tokens,), T.bool),
-        fix_routing_mask: T.Tensor((tokens,), T.bool),
+        image_token_mask: T.Tensor((TOKENS,), T.bool),
+        fix_routing_mask: T.Tensor((TOKENS,), T.bool),
         to_physical_map: T.Tensor((experts + shared, T.dynamic("copies")), T.int32),
         logical_count: T.Tensor((experts + shared,), T.int32),
-        unmapped_topk_idx: strided("unmapped_topk_idx", (tokens, count), T.int64),
-        force_random: T.Tensor((tokens,), T.bool),
-        scores: strided("scores", (tokens, experts), T.float32),
-        out: [strided(f"out{k}", (tokens, width), dtype) for k, dtype in enumerate((T.int64, T.float32))],
+        unmapped_topk_idx: strided("unmapped_topk_idx", (TOKENS, count), T.int64),
+        force_random: T.Tensor((TOKENS,), T.bool),
+        scores: strided("scores", (TOKENS, experts), T.float32),
+        out: [strided(f"out{k}", (TOKENS, width), dtype) for k, dtype in enumerate((T.int64, T.float32))],
     ) -> None:
         def is_live(row: Any) -> Any:
-            return mask[row] if has.mask else True
+            return mask[row] if has_mask else True
 
         def is_random(row: Any) -> Any:
-            return is_live(row) & force_random[row] if has.random else False
+            return is_live(row) & force_random[row] if has_random else False
 
         def if_routed(row: Any, value: Any, otherwise: Any) -> Any:
-            value = T.Select(force_random[row], otherwise, value) if has.random else value
-            return T.Select(mask[row], value, otherwise) if has.mask else value
+            value = T.Select(force_random[row], otherwise, value) if has_random else value
+            return T.Select(mask[row], value, otherwise) if has_mask else value
 
-        with T.Kernel(tile.down(tokens), threads=tile.threads) as block:
+        with T.Kernel(tile.down(TOKENS), threads=tile.threads) as block:
             row0 = block * tile.rows
             ranks = T.alloc_fragment(tile.shape, T.float32)
             chosen = T.alloc_shared((tile.rows, width), T.int32)
@@ -109,10 +97,10 @@ def _forward_program(tiler: Tiler, experts: int, count: int, shared: int, *prese
             assert_finite(ranks, "moe_topk_gate_forward: a logit is not finite")
             for i, e in T.Parallel(*tile.shape):
                 score = _score(ranks[i, e])
-                if has.scores:
+                if has_scores:
                     scores[row0 + i, e] = if_routed(row0 + i, score, 0.0)
-                offset = bias[e] if has.bias else 0.0
-                if has.image:
+                offset = bias[e] if has_bias else 0.0
+                if has_image:
                     offset = T.Select(image_token_mask[row0 + i], image_bias[e], offset)
                 ranks[i, e] = T.Select(e < experts, score + offset, TAKEN)
 
@@ -122,18 +110,18 @@ def _forward_program(tiler: Tiler, experts: int, count: int, shared: int, *prese
 
             select(ranks, count, record)
             for i, slot in T.Parallel(tile.rows, count):
-                if has.fixed and fix_routing_mask[row0 + i]:
+                if has_fixed and fix_routing_mask[row0 + i]:
                     chosen[i, slot] = unmapped_topk_idx[row0 + i, slot]
                     is_valid = if_routed(row0 + i, 0 <= unmapped_topk_idx[row0 + i, slot] < experts, True)
                     T.device_assert(is_valid, msg="moe_topk_gate_forward: a fixed expert is out of range")
                 picked[i, slot] = _score(logits[row0 + i, chosen[i, slot]])
-                if has.unmapped:
+                if has_unmapped:
                     unmapped_topk_idx[row0 + i, slot] = if_routed(row0 + i, chosen[i, slot], -1)
-            if has.random:
+            if has_random:
                 for i in T.Parallel(tile.rows):
                     if is_random(row0 + i):
-                        pool = T.alloc_var(T.int32, 0 if has.physical else experts + shared)
-                        if has.physical:
+                        pool = T.alloc_var(T.int32, 0 if has_physical else experts + shared)
+                        if has_physical:
                             for e in T.serial(experts + shared):
                                 pool += logical_count[e]
                         T.device_assert(pool >= width, msg=_TOO_FEW)
@@ -142,8 +130,8 @@ def _forward_program(tiler: Tiler, experts: int, count: int, shared: int, *prese
                 row, own = row0 + i, T.min(slot, count - 1)
                 share = picked[i, own] / denominator([picked[i, k] for k in slots]) * routed_scaling_factor
                 expert = T.Select(slot < count, chosen[i, own], experts + slot - count)
-                if has.physical:
-                    is_valid = row >= tokens or 0 < logical_count[expert] <= to_physical_map.shape[1]
+                if has_physical:
+                    is_valid = row >= TOKENS or 0 < logical_count[expert] <= to_physical_map.shape[1]
                     T.device_assert(if_routed(row, is_valid, True), msg=_BAD_COUNT)
                     copy = (T.int64(row) * _COPY_STEP + ep_rank) % logical_count[expert]
                     expert = to_physical_map[expert, copy]
@@ -154,7 +142,7 @@ def _forward_program(tiler: Tiler, experts: int, count: int, shared: int, *prese
                     out[1][row, slot] = (
                         T.float32((_random_bits(ep_rank, row, width + slot) >> 8) + 1) * 2.0**-24
                     )
-            for table in [bias] * has.bias + [image_bias] * has.image:
+            for table in [bias] * has_bias + [image_bias] * has_image:
                 if block == 0:
                     for e in T.Parallel(experts):
                         T.device_assert(not T.isnan(table[e]), msg="moe_topk_gate_forward: a bias is NaN")
@@ -212,21 +200,20 @@ moe_topk_gate = moe_topk_gate_forward
 def _backward_program(tiler: Tiler, experts: int, count: int, has_auxiliary: bool) -> Any:
     not_empty("scores", experts)
     not_empty("topk_idx", count)
-    tokens, sequences = T.dynamic("tokens"), T.dynamic("sequences")
-    tile, slots = tiler.experts(experts), list(range(count))
+    sequences, tile, slots = T.dynamic("sequences"), tiler.experts(experts), list(range(count))
 
     @T.prim_func
     def moe_topk_gate_backward(
-        scores: strided("scores", (tokens, experts), T.float32),
-        topk_idx: strided("topk_idx", (tokens, count), T.int64),
-        topk_weights: strided("topk_weights", (tokens, count), T.float32),
-        grad_topk_weights: strided("grad_topk_weights", (tokens, count), T.float32),
+        scores: strided("scores", (TOKENS, experts), T.float32),
+        topk_idx: strided("topk_idx", (TOKENS, count), T.int64),
+        topk_weights: strided("topk_weights", (TOKENS, count), T.float32),
+        grad_topk_weights: strided("grad_topk_weights", (TOKENS, count), T.float32),
         routed_scaling_factor: T.float32,
-        mask: T.Tensor((tokens,), T.bool),
+        mask: T.Tensor((TOKENS,), T.bool),
         grad_scores_sum: T.Tensor((sequences, experts), T.float32),
-        out: strided("out", (tokens, experts), T.float32),
+        out: strided("out", (TOKENS, experts), T.float32),
     ) -> None:
-        with T.Kernel(tile.down(tokens), threads=tile.threads) as block:
+        with T.Kernel(tile.down(TOKENS), threads=tile.threads) as block:
             row0 = block * tile.rows
             chosen = T.alloc_shared((tile.rows, count), T.int32)
             picked, grads, pulls = (T.alloc_shared((tile.rows, count), T.float32) for _ in range(3))
@@ -242,7 +229,7 @@ def _backward_program(tiler: Tiler, experts: int, count: int, has_auxiliary: boo
             if has_auxiliary:
                 u, h = (T.alloc_fragment(tile.shape, T.float32) for _ in range(2))
                 T.copy(scores[row0, 0], u)
-                fill(h, lambda i, e: grad_scores_sum[(row0 + i) // (tokens // sequences), e])
+                fill(h, lambda i, e: grad_scores_sum[(row0 + i) // (TOKENS // sequences), e])
                 inverses, means = zeros(tile.rows), zeros(tile.rows)
                 add_row_sums(inverses, tile.cols, lambda i, e: u[i, e])
                 add_row_sums(means, tile.cols, lambda i, e: h[i, e] * u[i, e])

@@ -103,8 +103,7 @@ def _cast_back_program(
 
 def _cast_back(x: QuantTensor, fmt: str, block: tuple[int, int], x_special_fmt: None) -> torch.Tensor:
     one_of(fmt, "fmt", ("bf16", "fp32"))
-    if x_special_fmt is not None:
-        reject("x_special_fmt", "None", x_special_fmt)
+    one_of(x_special_fmt, "x_special_fmt", (None,))
     data, sf, layout, tokens, hidden = formats.open_quantized(x, block)
     dtype = str_to_dtype(fmt)
     out = empty(data, (tokens, hidden), dtype)

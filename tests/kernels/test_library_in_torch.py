@@ -61,6 +61,19 @@ def test_one_graph_serves_every_token_count_and_offset(device):
             assert_equal(got, want)
 
 
+def test_one_graph_allocates_the_results_of_a_tile_function_for_every_token_count(device):
+    def route(scores):
+        return *kernels.moe.normalize_weight(scores), kernels.moe.topk_gate(scores, 2)
+
+    compiled = torch.compile(route, fullgraph=True, dynamic=True, backend="aot_eager")
+    for tokens in (5, 9):
+        scores = Draw(device).positive(tokens, 12)
+        with torch.compiler.set_stance("default" if tokens == 5 else "fail_on_recompile"):
+            results = compiled(scores)
+        for got, want in zip(results, route(scores), strict=True):
+            assert_equal(got, want)
+
+
 def test_a_compiled_call_still_names_a_bad_argument():
     compiled = torch.compile(
         lambda x, w: quant.norm_forward(x, w, 1e-6)[0], fullgraph=True, backend="aot_eager"

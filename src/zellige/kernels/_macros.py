@@ -28,7 +28,7 @@ def strided(name: str, shape: Sequence[Any], dtype: Any, has_unit_stride: bool =
 
 
 def like(tensor: Any) -> Any:
-    """A new contiguous tensor of the same shape and dtype."""
+    """A new contiguous tensor with the shape and dtype of another, or of an annotation."""
     return T.alloc_global(tensor.shape, tensor.dtype)
 
 

@@ -10,7 +10,7 @@ The body is traced once for each value of what is compiled in:
   tensor that has all such sizes. That tensor's device picks the tiles.
 - The other `int` and `bool` parameters, and which of the tensors that default to None are given.
 
-What the body makes with `T.alloc_global` and returns, each call allocates and returns. A parameter of
+What the body allocates in global memory and returns, each call allocates and returns. A parameter of
 type `object` is ignored.
 """
 
@@ -27,7 +27,7 @@ import torch
 import zellige
 import zellige.language as T
 from zellige import dtypes
-from zellige.ir import Expr, Var, arith, walk
+from zellige.ir import Buffer, Expr, Var, arith, walk
 from zellige.kernels import config
 from zellige.kernels._checks import not_empty, positive, shape_of
 from zellige.kernels._dispatch import empty, operator, rehearsal, tiler_of
@@ -52,7 +52,7 @@ def count(name: str) -> Any:
 
 
 TOKENS, STREAMS, HIDDEN, WIDTH = T.dynamic("tokens"), fixed("streams"), fixed("hidden"), fixed("width")
-TOKEN_MASK = T.Tensor((TOKENS,), T.bool)
+TOKEN_MASK: Any = T.Tensor((TOKENS,), T.bool)
 
 
 def tiler() -> Tiler:
@@ -141,11 +141,11 @@ def _caller(prim_func: program.PrimFunc, results: int, pick: Callable[[Any], Any
     params: Any = prim_func.params
 
     def allocate(operands: tuple[Any, ...]) -> list[torch.Tensor]:
-        sizes, like = dict[Any, Any](), None
-        for param, operand in reversed([*zip(params, operands, strict=False)]):
-            if not isinstance(param, Var) and operand is not None:
-                like, shape = operand, shape_of(operand, param.name, len(param.shape))
-                sizes.update(zip(param.shape, shape, strict=True))
+        given = {p: x for p, x in zip(params, operands, strict=False) if isinstance(x, torch.Tensor)}
+        sizes, like = dict[Any, Any](), next(iter(given.values()))
+        for param, tensor in reversed(given.items()):
+            if isinstance(param, Buffer):
+                sizes.update(zip(param.shape, shape_of(tensor, param.name, len(param.shape)), strict=True))
         return [
             empty(like, tuple(evaluator(extent)(sizes) for extent in param.shape), param.dtype.as_torch())
             for param in params[len(operands) :]

@@ -23,13 +23,15 @@ from zellige.kernels._tile_functions import (
 from zellige.kernels._tile_sizes import VECTOR
 from zellige.kernels.utils import next_power_of_two
 
-_WEIGHT, _FUSED, _SAVED = halves(STREAMS, HIDDEN), floats(STREAMS, HIDDEN), floats(TOKENS, STREAMS)
+_WEIGHT: Any = halves(STREAMS, HIDDEN)
+_FUSED: Any = floats(STREAMS, HIDDEN)
+_SAVED: Any = floats(TOKENS, STREAMS)
 
 
 @tile_function()
 def fused_weight(weight_hidden: _WEIGHT, weight_embed: _WEIGHT) -> torch.Tensor:
     """The float32 product of the two norms' weights."""
-    tile, out = tiler().stream(weight_hidden.shape[1], 8), T.alloc_global(weight_hidden.shape, T.float32)
+    tile, out = tiler().stream(weight_hidden.shape[1], 8), like(floats(*weight_hidden.shape))
     macros.write_each(tile, out, lambda *at: T.float32(weight_hidden[at]) * T.float32(weight_embed[at]))
     return out
 
@@ -50,7 +52,7 @@ def engram_gate_fwd(
         reject("save_for_backward", "False, since inplace overwrites what the backward pass needs", True)
     streams, hidden = weight_fused.shape
     tile, output = tiler().whole_rows(hidden, 16), hidden_states if inplace else like(hidden_states)
-    saved = [T.alloc_global((TOKENS, streams), T.float32) for _ in range(4) if save_for_backward]
+    saved = [like(floats(TOKENS, streams)) for _ in range(4) if save_for_backward]
     with T.Kernel(tile.down(TOKENS) * streams, threads=tile.threads) as block:
         row0, s = block // streams * tile.rows, block % streams
         x, k = (T.alloc_fragment(tile.shape, T.bfloat16) for _ in "xk")
@@ -100,7 +102,7 @@ def engram_gate_bwd(
     """`(grad_x, grad_kv, grad_w_partial)`. The last is for `grad_w_reduce`."""
     (streams, hidden), workers = weight_fused.shape, config.get_num_sms()
     grad_x, grad_kv, each = like(hidden_states), like(kv), list(range(streams))
-    grad_w_partial = T.alloc_global((workers, streams, hidden), T.float32)
+    grad_w_partial = like(floats(workers, streams, hidden))
     tile = tiler().whole_rows(hidden, VECTOR, threads=min(max(4 * next_power_of_two(hidden), 128), 1024))
     # The sums of all streams would spill from the registers, so as many as fit stay in shared memory.
     # The factors and one reduction's scratch need room there too.

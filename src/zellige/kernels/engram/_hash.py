@@ -3,6 +3,7 @@
 import torch
 
 import zellige.language as T
+from zellige.kernels._macros import like
 from zellige.kernels._tile_functions import TOKEN_MASK, TOKENS, fixed, tile_function, tiler
 
 _LAYERS, _ORDERS, _TABLES = T.dynamic("layers"), fixed("orders"), fixed("tables")
@@ -19,7 +20,7 @@ def engram_hash(
     """For each layer and token, one row in each table of each n-gram length; -1 for image tokens."""
     (layers, orders, tables), cols = vocab_sizes.shape, offsets.shape[1]
     tile, places = tiler().tokens(cols, 2), list(range(1, orders + 1))
-    out = T.alloc_global((layers, TOKENS, cols), T.int32)
+    out = like(T.Tensor((layers, TOKENS, cols), T.int32))
     with T.Kernel(tile.down(TOKENS), layers, threads=tile.threads) as (block, layer):
         for i, c in T.Parallel(*tile.shape):
             row = block * tile.rows + i

@@ -15,7 +15,7 @@ from zellige.kernels._tile_sizes import Tile, Tiler
 
 _WORKERS_PER_SM = 3
 _ROWS = T.dynamic("rows")
-_MATRIX = strided("matrix", (_ROWS, WIDTH), T.float32)
+_MATRIX: Any = strided("matrix", (_ROWS, WIDTH), T.float32)
 
 
 @program
@@ -102,7 +102,7 @@ def engram_sinkhorn_step(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Divide `row_scale` by each scaled row's norm. Returns the norms, and partial squared column norms."""
     workers, width = _WORKERS_PER_SM * config.get_num_sms(), matrix.shape[1]
-    row_norm, partial = macros.like(row_scale), T.alloc_global((workers, width), T.float32)
+    row_norm, partial = macros.like(row_scale), macros.like(floats(workers, width))
     tile = tiler().whole_rows(width, 16, threads=256)
     with T.Kernel(workers, threads=tile.threads) as worker:
         column = macros.PartialSums(tile, partial, worker)

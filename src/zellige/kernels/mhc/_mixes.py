@@ -10,7 +10,7 @@ from zellige.kernels._tile_sizes import Tile
 
 SECTIONS = 3
 MIXES = STREAMS * (STREAMS + 2)
-_WORKERS = count("num_sms")
+_WORKERS: Any = count("num_sms")
 
 
 def _sections(streams: int) -> list[tuple[int, int, int]]:

@@ -7,7 +7,8 @@ from zellige.kernels._macros import column_sums, floats, write_each, zeros
 from zellige.kernels._tile_functions import TOKENS, WIDTH, count, fixed, tile_function, tiler
 
 SPLITS, _GROUPS, _MIXES = fixed("n_splits"), fixed("groups"), fixed("mixes")
-_ANY_FN, _FN = floats(T.dynamic("rows"), WIDTH), floats(fixed("height", least=0), WIDTH)
+_ANY_FN: Any = floats(T.dynamic("rows"), WIDTH)
+_FN: Any = floats(fixed("height", least=0), WIDTH)
 
 
 @tile_function("out_fn")

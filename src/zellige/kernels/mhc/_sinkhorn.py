@@ -9,7 +9,7 @@ import zellige.language as T
 from zellige.kernels._macros import Expression, floats
 from zellige.kernels._tile_functions import STREAMS, TOKENS, tile_function, tiler
 
-_MATRICES = floats(TOKENS, STREAMS, STREAMS)
+_MATRICES: Any = floats(TOKENS, STREAMS, STREAMS)
 _HISTORY_FLOATS = 8192
 """What a block of the backward pass keeps in shared memory, if it holds more than one token."""
 

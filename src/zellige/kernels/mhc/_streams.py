@@ -14,11 +14,15 @@ from zellige.kernels import _macros as macros
 from zellige.kernels._macros import by_token, floats, halves, like, total
 from zellige.kernels._tile_functions import HIDDEN, STREAMS, TOKENS, tile_function, tiler
 
-NARROW, WIDE, MIX = halves(TOKENS, HIDDEN), halves(TOKENS, STREAMS, HIDDEN), floats(TOKENS, STREAMS)
+NARROW: Any = halves(TOKENS, HIDDEN)
+WIDE: Any = halves(TOKENS, STREAMS, HIDDEN)
+MIX: Any = floats(TOKENS, STREAMS)
 # The steps after a layer count tokens on two axes.
 _LEAD = macros.leading_axes(2)
-_OUTPUT, _RESIDUAL = halves(*_LEAD, HIDDEN), halves(*_LEAD, STREAMS, HIDDEN)
-_POSTS, _COMBS = floats(*_LEAD, STREAMS, 1), floats(*_LEAD, STREAMS, STREAMS)
+_OUTPUT: Any = halves(*_LEAD, HIDDEN)
+_RESIDUAL: Any = halves(*_LEAD, STREAMS, HIDDEN)
+_POSTS: Any = floats(*_LEAD, STREAMS, 1)
+_COMBS: Any = floats(*_LEAD, STREAMS, STREAMS)
 
 
 def column_of(x: Any, row: Any, col: Any) -> list[Any]:

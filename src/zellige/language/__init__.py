@@ -8,18 +8,14 @@ from zellige.language.atomics import (
     atomic_add, atomic_addx2, atomic_addx4, atomic_cas, atomic_load, atomic_max, atomic_min, atomic_or,
     atomic_store,
 )  # fmt: skip
-from zellige.language.branches import Else, If, Then
 from zellige.language.checks import assume, device_assert, evaluate, print
-from zellige.language.clusters import (
-    block_rank_in_cluster, cluster_arrive, cluster_sync, cluster_wait, get_cluster_dims, get_cluster_extent,
-    get_cluster_extents, get_cluster_id, get_cluster_ids, get_cluster_size,
-)  # fmt: skip
 from zellige.language.copies import async_copy, clear, copy, fill, ptx_commit_group, ptx_wait_group, transpose
 from zellige.language.eager import const, empty
 from zellige.language.foreign import (
     access_ptr, address_of, call_extern, import_source, make_tensor, tvm_access_ptr,
 )  # fmt: skip
 from zellige.language.foreign import load_read_only as _load_read_only
+from zellige.language.frames import Else, If, Then
 from zellige.language.hints import (
     annotate_compile_flags, annotate_even_blocks, annotate_min_blocks_per_sm, annotate_pass_configs,
     annotate_safe_value, func_attr, use_swizzle,
@@ -31,8 +27,9 @@ from zellige.language.hopper import (
     tma_copy, wait_wgmma, warpgroup_commit_batch, warpgroup_wait, ws,
 )  # fmt: skip
 from zellige.language.launch import (
-    Kernel, get_block_binding, get_block_bindings, get_block_extent, get_block_extents, get_thread_binding,
-    get_thread_bindings, get_thread_extent, get_thread_extents,
+    Kernel, block_rank_in_cluster, get_block_binding, get_block_bindings, get_block_extent, get_block_extents,
+    get_cluster_dims, get_cluster_extent, get_cluster_extents, get_cluster_id, get_cluster_ids,
+    get_cluster_size, get_thread_binding, get_thread_bindings, get_thread_extent, get_thread_extents,
 )  # fmt: skip
 from zellige.language.layouts import Fragment, annotate_layout
 from zellige.language.layouts import StatedLayout as Layout
@@ -64,18 +61,18 @@ from zellige.language.recipes import (
     PersistentTileScheduler, attr, comm_reducer, dp4a, im2col, let, ptx_cp_async, thread_binding,
     tvm_thread_allreduce, tvm_warp_shuffle, tvm_warp_shuffle_down, tvm_warp_shuffle_up,
 )  # fmt: skip
-from zellige.language.reducers import alloc_reducer, finalize_reducer, reducer_init, reducer_update
 from zellige.language.reductions import (
-    all_of, any_of, reduce, reduce_absmax, reduce_abssum, reduce_bitand, reduce_bitor, reduce_bitxor,
-    reduce_max, reduce_min, reduce_sum,
+    all_of, alloc_reducer, any_of, finalize_reducer, reduce, reduce_absmax, reduce_abssum, reduce_bitand,
+    reduce_bitor, reduce_bitxor, reduce_max, reduce_min, reduce_sum, reducer_init, reducer_update,
 )  # fmt: skip
 from zellige.language.scans import associative_scan, cummax, cumsum
 from zellige.language.sorting import argmax, argmin, sort, topk
 from zellige.language.threads import (
-    activemask, all_sync, any_sync, ballot_sync, get_lane_idx, get_warp_group_idx, get_warp_idx,
-    match_all_sync, match_any_sync, named_barrier_arrive, shfl_down, shfl_sync, shfl_up, shfl_xor, sync_grid,
-    sync_threads, sync_warp, syncthreads_and, syncthreads_count, syncthreads_or, tvm_storage_sync,
-    warp_reduce_bitand, warp_reduce_bitor, warp_reduce_max, warp_reduce_min, warp_reduce_sum,
+    activemask, all_sync, any_sync, ballot_sync, cluster_arrive, cluster_sync, cluster_wait, get_lane_idx,
+    get_warp_group_idx, get_warp_idx, match_all_sync, match_any_sync, named_barrier_arrive, shfl_down,
+    shfl_sync, shfl_up, shfl_xor, sync_grid, sync_threads, sync_warp, syncthreads_and, syncthreads_count,
+    syncthreads_or, tvm_storage_sync, warp_reduce_bitand, warp_reduce_bitor, warp_reduce_max, warp_reduce_min,
+    warp_reduce_sum,
 )  # fmt: skip
 from zellige.language.types import (
     bfloat16, dtype, float4_e2m1fn, float8_e4m3fn, float8_e5m2, float8_e8m0fnu, float16, float32, float64,

@@ -116,14 +116,9 @@ class Array(_NoScalar):
         write = Store(self.buffer, self.place(indices), stored, span=tracer.current().span())
         return self.in_window(indices, write)
 
-    def within(self, windows: tuple[Window, ...]) -> Array:
-        narrowed = copy.copy(self)
-        narrowed.windows = windows
-        return narrowed
-
     def is_in_window(self, indices: Sequence[Expr]) -> Expr:
         return build.all_of(
-            _is_inside((arith.mul(extent or 1, step),), (arith.sub(index, start),))
+            build.all_of(build.in_range(arith.sub(index, start), arith.mul(extent or 1, step)))
             for index, (start, extent, step), size in zip(indices, self.windows, self.extents, strict=False)
             if (start, extent) != (arith.ZERO, size)
         )
@@ -172,11 +167,8 @@ class Array(_NoScalar):
 
     def _parts(self, key: Any) -> tuple[Any, ...]:
         parts = tuple(key) if isinstance(key, tuple | list) else (key,)
-        for position, part in enumerate(parts):
-            if part is Ellipsis:
-                whole = (slice(None),) * (self.ndim - len(parts) + 1)
-                parts = (*parts[:position], *whole, *parts[position + 1 :])
-                break
+        if (gap := next((n for n, part in enumerate(parts) if part is Ellipsis), None)) is not None:
+            parts = (*parts[:gap], *(slice(None),) * (self.ndim - len(parts) + 1), *parts[gap + 1 :])
         if len(parts) != self.ndim:
             raise ShapeError(
                 f"{self.name} has {self.ndim} axes, but {len(parts)} indices were given",
@@ -282,10 +274,7 @@ def fixed(value: Any, name: str) -> Expr:
 
 
 def _is_inside(shape: Sequence[Expr], indices: Sequence[Expr]) -> Expr:
-    pairs = zip(indices, shape, strict=True)
-    return build.all_of(
-        test for i, size in pairs for test in (build.compare("le", 0, i), build.compare("lt", i, size))
-    )
+    return build.all_of(test for axis in zip(indices, shape, strict=True) for test in build.in_range(*axis))
 
 
 def dropped_unless_inside(
@@ -372,7 +361,9 @@ class Slice(_NoScalar):
             if (skipped, room) != (arith.ZERO, extent or arith.ONE):
                 first = arith.add(start, arith.mul(skipped, step))
                 common[axis] = Window(first, arith.sub(room, skipped), step)
-        return self.array.within(tuple(common))
+        array = copy.copy(self.array)
+        array.windows = tuple(common)
+        return array
 
 
 Tile = Array | Slice | Value

@@ -11,8 +11,7 @@ from zellige.ir import Call, Expr, Stmt, Var, arith, build, walk
 from zellige.language import arrays, boxes, copies, tracer, values
 from zellige.language.arrays import Array, Slice, Tile
 from zellige.language.boxes import Box
-from zellige.language.families import named
-from zellige.language.values import Number, Value
+from zellige.language.values import Number, Value, named
 from zellige.language.vectors import Vector
 
 _ORDERS = (None, "relaxed", "consume", "acquire", "release", "acq_rel", "seq_cst")

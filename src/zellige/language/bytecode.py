@@ -60,9 +60,9 @@ def _steps(code: CodeType) -> Iterator[tuple[str, Any]]:
 
 @functools.lru_cache(maxsize=4096)
 def asks_is_true(code: CodeType) -> bool:
-    """Whether it, or code within it, holds `is True` or `is False`."""
-    pairs = (pair for each in nested(code) for pair in itertools.pairwise(_steps(each)))
-    return any(a == "LOAD_CONST" and type(value) is bool and b == "IS_OP" for (a, value), (b, _) in pairs)
+    """Whether the code itself has `is True` or `is False`, as a `case True:` does too."""
+    pairs = itertools.pairwise(_steps(code))
+    return any(type(constant) is bool and operation == "IS_OP" for (_, constant), (operation, _) in pairs)
 
 
 def _uses(before: tuple[str, Any], name: str, after: list[tuple[str, Any]]) -> Uses:
@@ -104,13 +104,6 @@ def mentions(code: CodeType) -> Mentions:
                 found.attributes.update(words)
                 found.imports.update([text] * evaluates)
     return found
-
-
-@functools.lru_cache(maxsize=1024)
-def asks_if_it_is_a_bool(code: CodeType) -> bool:
-    """Whether the code has `is True` or `is False`, as a `case True:` does too."""
-    pairs = itertools.pairwise(_steps(code))
-    return any(type(constant) is bool and operation == "IS_OP" for (_, constant), (operation, _) in pairs)
 
 
 def _texts(constants: tuple[Any, ...]) -> Iterator[str]:
@@ -195,10 +188,8 @@ class Flow:
     def tests_a_literal(self, place: int) -> bool:
         """Whether `place` is the `in` of something like `x in {1, 2}`."""
         position = self._at(place)
-        return [step.opname for step in self.steps[position - 1 : position + 1]] == [
-            "LOAD_CONST",
-            "CONTAINS_OP",
-        ]
+        before, step = self.steps[position - 1], self.steps[position]
+        return (before.opname, step.opname) == ("LOAD_CONST", "CONTAINS_OP")
 
 
 def _extent(step: dis.Instruction) -> tuple[tuple[int, int], tuple[int, int]]:

@@ -35,6 +35,10 @@ def assign(identifier: str, value: ast.expr) -> ast.stmt:
     return ast.Assign([name(identifier, store=True)], value)
 
 
+def lambda_of(body: ast.expr, *names: str) -> ast.expr:
+    return ast.Lambda(ast.arguments([], [ast.arg(name) for name in names], None, [], [], None, []), body)
+
+
 def comparison(left: ast.expr, op: ast.cmpop, right: ast.expr) -> ast.expr:
     if type(op) not in _COMPARISONS:
         return ast.Compare(left, [op], [right])
@@ -107,8 +111,8 @@ class Checker(ast.NodeTransformer):
         kinds = ast.Tuple([copy.deepcopy(each.type) or name("Exception") for each in swallowing], ast.Load())
         self.generic_visit(node)
         if swallowing:
-            thunk = ast.Lambda(ast.arguments([], [], None, [], [], None, []), kinds)
-            node.body = [place(ast.With([ast.withitem(call(IDENTITY, "Handled", thunk))], node.body), node)]
+            guard = ast.withitem(call(IDENTITY, "Handled", lambda_of(kinds)))
+            node.body = [place(ast.With([guard], node.body), node)]
         return node
 
     def visit_JoinedStr(self, node: ast.JoinedStr) -> ast.expr:

@@ -1,4 +1,7 @@
-"""What reaches outside the program: tables of addresses, and functions written in CUDA C++."""
+"""What reaches outside the program: tables of addresses, and functions of C and of CUDA C++.
+
+The common ones among those functions are built from the language's own, so that every backend runs them.
+"""
 
 from __future__ import annotations
 
@@ -10,11 +13,13 @@ from zellige import dtypes
 from zellige.errors import DTypeError, ProgramError, ShapeError, UnsupportedError
 from zellige.ir import Buffer, Call, Expr, Region, Var, arith, build
 from zellige.ir.addresses import ADDRESS_SPACE, FIRST_ADDRESS
-from zellige.ir.ops import MOST_EXTERN_OPERANDS
-from zellige.language import arrays, boxes, intrinsics, maths, memory, tracer, values
+from zellige.ir.ops import MATH, MOST_EXTERN_OPERANDS
+from zellige.language import arrays, boxes, maths, memory, threads, tracer, values
 from zellige.language.arrays import Array, Tile
 from zellige.language.parameters import Handle, Tensor
 from zellige.language.values import Integer, Value
+
+_Function = Callable[..., Any]
 
 
 class _Addressed(Array):
@@ -133,7 +138,7 @@ def call_extern(*parts: Any, dtype: Any = None) -> Any:
         raise ProgramError(f"{func_name!r} is not the name of a function")
     source = "\n".join(now.require_kernel("T.call_extern").sources)
     declared = re.search(rf"(\bvoid\s+)?\b{re.escape(func_name.partition('<')[0])}\s*\(([^)]*)\)", source)
-    if not declared and (portable := intrinsics.portable(func_name)):
+    if not declared and (portable := _portable(func_name)):
         result = portable(*args)
         return result if result is None else maths.cast(result, dtype)
     if len(args) > MOST_EXTERN_OPERANDS:
@@ -147,3 +152,77 @@ def call_extern(*parts: Any, dtype: Any = None) -> Any:
     attrs = {"name": func_name, "source": source}
     now.emit(Call(op, tuple(map(_operand, args)), attrs, results, span=now.span()))
     return values.from_expr(results[0]) if results else None
+
+
+def _on(dtype: str, function: _Function) -> _Function:
+    """`function`, with its arguments converted as C converts them for a parameter of `dtype`."""
+    return lambda *args: function(*(maths.cast(arg, dtype) for arg in args))
+
+
+def _converting(source: str, target: str, convert: _Function = maths.cast) -> _Function:
+    return _on(source, lambda x: convert(x, target))
+
+
+def _towards_zero(x: Value, dtype: str) -> Value:
+    nearest = values.pin(maths.cast(x, dtype), "nearest")
+    went_outwards = maths.abs(maths.cast(nearest, x.dtype)) > maths.abs(x)
+    bits = maths.reinterpret(nearest, "uint16") - maths.cast(went_outwards, "uint16")
+    return maths.reinterpret(bits, dtype)
+
+
+def _mask_first(function: _Function) -> _Function:
+    """CUDA's order of arguments, in which the lanes' mask leads."""
+    return lambda mask, *args: function(*args, mask=mask)
+
+
+_MATHS: dict[str, _Function] = {
+    **{name: getattr(maths, name) for name in (*MATH, "sqrt", "floor", "ceil", "trunc", "copysign", "fmod")},
+    **{"fabs": maths.abs, "fmin": maths.min, "fmax": maths.max, "fma": maths.ieee_fmaf, "rint": maths.round},
+    **{"fdivide": maths.ieee_fdiv},
+}
+_ROUNDINGS: dict[str, _Function] = {"": maths.cast, "_rn": maths.cast, "_rz": _towards_zero}
+
+
+_INTRINSICS: dict[str, _Function] = {
+    "__fadd_rn": _on("float32", maths.ieee_add),
+    "__fsub_rn": _on("float32", maths.ieee_sub),
+    "__fmul_rn": _on("float32", maths.ieee_mul),
+    "__fmaf_rn": _on("float32", maths.ieee_fmaf),
+    "__popc": _on("uint32", maths.popcount),
+    "__popcll": _on("uint64", maths.popcount),
+    "__clz": _on("int32", maths.clz),
+    "__clzll": _on("int64", maths.clz),
+    "__ffs": _on("int32", maths.find_first_set),
+    "__ffsll": _on("int64", maths.find_first_set),
+    "__float_as_int": _converting("float32", "int32", maths.reinterpret),
+    "__float_as_uint": _converting("float32", "uint32", maths.reinterpret),
+    "__int_as_float": _converting("int32", "float32", maths.reinterpret),
+    "__uint_as_float": _converting("uint32", "float32", maths.reinterpret),
+    "__half2float": _converting("float16", "float32"),
+    "__bfloat162float": _converting("bfloat16", "float32"),
+    **{
+        f"__float2{name}{suffix}": _converting("float32", dtype, convert)
+        for name, dtype in (("half", "float16"), ("bfloat16", "bfloat16"))
+        for suffix, convert in _ROUNDINGS.items()
+    },
+    "__shfl_sync": _mask_first(threads.shfl_sync),
+    "__shfl_xor_sync": _mask_first(threads.shfl_xor),
+    "__shfl_up_sync": _mask_first(threads.shfl_up),
+    "__shfl_down_sync": _mask_first(threads.shfl_down),
+    "__ballot_sync": _mask_first(threads.ballot_sync),
+    "__any_sync": _mask_first(threads.any_sync),
+    "__all_sync": _mask_first(threads.all_sync),
+    "__match_any_sync": _mask_first(threads.match_any_sync),
+    "__syncwarp": threads.sync_warp,
+    "__syncthreads": threads.sync_threads,
+}
+
+
+def _portable(name: str) -> _Function | None:
+    """The function of that name, if every backend can run it."""
+    stem = name.removeprefix("__")
+    if stem in _MATHS:
+        return _on("float64", _MATHS[stem])
+    if stem.removesuffix("f") in _MATHS:
+        return _on("float32", _MATHS[stem.removesuffix("f")])
+    return _INTRINSICS.get(name)

@@ -7,14 +7,14 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from zellige import ir
 from zellige.dtypes import bool_
 from zellige.errors import ProgramError, ShapeError, UnsupportedError
-from zellige.ir import Block, Const, Expr, If, Jump, Let, Store, While, arith, build, walk
-from zellige.language import arrays, launch, loops, scalars, types, values
-from zellige.language.branches import Branch
+from zellige.ir import Block, Const, Expr, Jump, Let, Store, While, arith, build, walk
+from zellige.language import arrays, launch, loops, scalars, tracer, types, values
 from zellige.language.names import Names
-from zellige.language.origins import is_ours
 from zellige.language.scalars import Operand, Scalar
+from zellige.language.sources import is_ours
 from zellige.language.tracer import Nesting, Tracer
 from zellige.language.values import Value
 
@@ -29,18 +29,31 @@ def _decided(condition: Any) -> bool | Expr:
     return bool(expr.value) if isinstance(expr, Const) else expr
 
 
-class _PythonBranch:
-    def __init__(self, holds: bool) -> None:
-        self.holds = holds
+class Branch:
+    """An `if`, which runs in Python if its condition is a bool. Call `then`, perhaps `otherwise`, `close`."""
+
+    def __init__(self, now: Tracer, condition: bool | Expr) -> None:
+        self.tracer, self.condition = now, condition
+        self.arms: list[Block] = []
 
     def then(self) -> bool:
-        return self.holds
+        if isinstance(self.condition, Expr):
+            self.scope = self.first = self.tracer.open("branch")
+        return self.condition is not False
 
     def otherwise(self) -> bool:
-        return not self.holds
+        if isinstance(self.condition, Expr):
+            self.arms.append(self.tracer.close(self.scope))
+            self.scope = self.first.otherwise = self.tracer.open("branch")
+        return self.condition is not True
 
     def close(self) -> None:
-        pass
+        if isinstance(self.condition, Expr):
+            self.arms.append(self.tracer.close(self.scope))
+            if isinstance(self.condition, Const):
+                self.tracer.emit(*(*self.arms, ())[0 if self.condition.value else 1])
+            else:
+                self.tracer.emit(ir.If(self.condition, *self.arms, span=self.first.span))
 
 
 class _Repetition:
@@ -77,9 +90,8 @@ class _Repetition:
 
     def otherwise(self) -> None:
         if self.body is not self.outside:
-            raise UnsupportedError(
-                "a run-time loop cannot have an `else`", hint="set a T.alloc_var as a flag"
-            )
+            hint = "set a T.alloc_var as a flag"
+            raise UnsupportedError("a run-time loop cannot have an `else`", hint=hint)
 
 
 class Frame(Names):
@@ -95,22 +107,19 @@ class Frame(Names):
         return items
 
     def annotated(self, annotation: Callable[[], Any], value: Any) -> Any:
+        dtype = None
         if isinstance(value, Value) and not isinstance(value, arrays.Cell):
-            try:
+            with contextlib.suppress(NameError):
                 dtype = annotation()
-            except NameError:
-                return value
-            return dtype(value) if isinstance(dtype, types.dtype) else value
-        return value
+        return dtype(value) if isinstance(dtype, types.dtype) else value
 
     def declare(self, name: str, annotation: Callable[[], Any], value: Any) -> Any:
         if self.tracer.eager is None:
             return value
         return self._bind(name, self.tracer.eager.declare(name, annotation(), value), False)
 
-    def branch(self, condition: Any) -> _PythonBranch | Branch:
-        holds = _decided(condition)
-        return _PythonBranch(holds) if isinstance(holds, bool) else Branch(self.tracer, holds)
+    def branch(self, condition: Any) -> Branch:
+        return Branch(self.tracer, _decided(condition))
 
     def counting(self, function: Any) -> Any:
         return loops.serial if function is range else function
@@ -141,7 +150,7 @@ class Frame(Names):
         now.require_kernel("a run-time `while`")
         test = build.TRUE if isinstance(holds, bool) else holds
         if any(getattr(part, "lets", True) for part in scope.parts):
-            now.emit(If(build.not_(test), (Jump("break", span=scope.span),), span=scope.span))
+            now.emit(ir.If(build.not_(test), (Jump("break", span=scope.span),), span=scope.span))
             test = build.TRUE
         yield
         now.emit(While(test, now.close(scope), span=scope.span))
@@ -245,10 +254,42 @@ class Frame(Names):
                     yield Store(buffer, (arith.ZERO,), scalars.convert(x, buffer.dtype).expr, span=span)
 
             arms = [(*block, *stores(x)) for block, x in (then, otherwise)]
-            self.tracer.emit(If(condition, *arms, span=span))
+            self.tracer.emit(ir.If(condition, *arms, span=span))
             return Value(cells[0].scalar._replace(wide=cells[1].scalar if chosen.wide else None))
         if dtype == bool_ and otherwise[1] is False:
             return values.from_expr(build.all_of((condition, scalars.truth(then[1]))))
         if dtype == bool_ and then[1] is True:
             return values.from_expr(build.any_of((condition, scalars.truth(otherwise[1]))))
         return Value(chosen)
+
+
+@contextlib.contextmanager
+def If(condition: Any) -> Iterator[None]:
+    """An `if` that needs no `@T.macro`. It holds `with T.Then():`, and perhaps `with T.Else():`."""
+    now = tracer.current("T.If")
+    branch = Branch(now, values.to_condition(condition))
+    branch.then()
+    now.open_ifs.append(branch)
+    yield
+    now.open_ifs.pop().close()
+
+
+def _innermost_if(what: str) -> Branch:
+    now = tracer.current(what)
+    if not now.open_ifs or now.open_ifs[-1].first is not now.scope:
+        raise ProgramError(f"{what} must stand directly in a `with T.If(...)`, and T.Else last")
+    return now.open_ifs[-1]
+
+
+@contextlib.contextmanager
+def Then() -> Iterator[None]:
+    """What the `T.If` around it runs when its condition holds."""
+    _innermost_if("T.Then")
+    yield
+
+
+@contextlib.contextmanager
+def Else() -> Iterator[None]:
+    """What the `T.If` around it runs when its condition does not hold."""
+    _innermost_if("T.Else").otherwise()
+    yield

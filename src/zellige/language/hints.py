@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from zellige.errors import ProgramError, UnsupportedError
-from zellige.ir import Func, Kernel, Stmt, walk
+from zellige.ir import Func, Kernel, walk
 from zellige.language import tracer, values
 from zellige.language.arrays import Array
 from zellige.language.values import Number
@@ -99,12 +99,10 @@ def with_attributes(func: Func, attributes: Iterable[tuple[str, Any]]) -> Func:
 
 
 def _with_hint(func: Func, name: str, items: tuple[Any, ...]) -> Func:
-    def extend(stmt: Stmt) -> list[Stmt] | None:
-        if not isinstance(stmt, Kernel):
-            return None
-        return [replace(stmt, hints={**stmt.hints, name: (*stmt.hints.get(name, ()), *items)})]
+    def extend(kernel: Kernel) -> list[Kernel]:
+        return [replace(kernel, hints={**kernel.hints, name: (*kernel.hints.get(name, ()), *items)})]
 
-    return replace(func, body=walk.rewrite_statements(func.body, extend))
+    return replace(func, body=walk.rewrite_statements(func.body, walk.only(Kernel, extend)))
 
 
 def ignored_hint(*args: Any, **named: Any) -> None:

@@ -1,6 +1,7 @@
-"""Warp specialisation that a program writes out: roles, mbarriers and asynchronous operations.
+"""Warp specialisation that a program writes out: roles, mbarriers, and the copies that signal them.
 
-They are traced as they stand. `passes.legalise` emulates them for a backend that lacks them.
+Some of those go between the blocks of a cluster. All are traced as they stand.
+`passes.legalise` emulates them for a backend that lacks them.
 """
 
 from __future__ import annotations
@@ -10,9 +11,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from zellige.errors import DTypeError, ProgramError
-from zellige.ir import Expr, Region, arith, build
+from zellige.ir import Block, Call, Expr, Region, Stmt, Store, arith, build, walk
 from zellige.ir.synchronisation import Mbarriers
-from zellige.language import arrays, boxes, clusters, copies, tracer, values
+from zellige.language import arrays, boxes, copies, tracer, values
 from zellige.language.arrays import Tile
 from zellige.language.values import Integer, Value
 
@@ -59,7 +60,7 @@ def mbarrier_arrive(mbarrier: Any, cta_id: Integer | None = None) -> None:
     if cta_id is None:
         _signal("arrive", mbarrier, what)
     else:
-        _signal("remote_arrive", mbarrier, what, clusters.checked_rank(cta_id, what))
+        _signal("remote_arrive", mbarrier, what, _checked_rank(cta_id, what))
 
 
 def mbarrier_arrive_expect_tx(mbarrier: Any, tx: Integer) -> None:
@@ -142,10 +143,10 @@ def tma_copy(
     if leader_scope_threads is not None and not cluster_mask:
         source, target = boxes.pair(src, dst, "T.tma_copy")
         with now.only_if(values.to_condition(shuffle_elect(leader_scope_threads))):
-            clusters.load_by_elements(source, target, signalled, alone=True)
+            _load_by_elements(source, target, signalled, alone=True)
     elif cluster_mask or signalled:
         copies.check_annotations(annotations)
-        clusters.load(src, dst, signalled, cluster_mask)
+        _load(src, dst, signalled, cluster_mask)
     else:
         copies.copy(src, dst, annotations=annotations)
 
@@ -166,11 +167,84 @@ def copy_cluster(
     if cluster_mask and (dst_block is not None or remote_barrier is not None):
         raise ProgramError("T.copy_cluster takes cluster_mask, or dst_block and remote_barrier, but not both")
     if cluster_mask:
-        clusters.load(src, dst, None, cluster_mask)
+        _load(src, dst, None, cluster_mask)
     elif dst_block is None:
         copies.copy(src, dst, annotations=annotations)
     else:
-        rank = clusters.checked_rank(dst_block, "T.copy_cluster")
-        clusters.send(src, dst, rank)
+        rank = _checked_rank(dst_block, "T.copy_cluster")
+        _send(src, dst, rank)
         if remote_barrier is not None:
             _signal("remote_arrive", remote_barrier, "T.copy_cluster", rank, arrivals=1)
+
+
+def _checked_rank(rank: Integer, what: str) -> Expr:
+    """The rank of a block of this cluster. One that may be outside it is tested at run time."""
+    now, size = tracer.current(what), tracer.open_launch(what).cluster.size
+    number = values.to_index(values.pin(rank, "rank"), "a block's rank")
+    message = f"{what} names a block outside its cluster of {size}"
+    if number.hi < 0 or number.lo >= size:
+        raise ProgramError(f"{message}: {number}", hint="check cluster_dims of T.ClusterKernel")
+    now.emit_check(build.all_of(build.in_range(number, size)), message)
+    return number
+
+
+def _pair(src: Tile, dst: Tile, scope: str, what: str) -> tuple[boxes.Box, boxes.Box]:
+    tracer.on_threads(what)
+    source, target = boxes.pair(src, dst, what)
+    copies.require_into_shared(source, target, scope, what)
+    return source, target
+
+
+def _load(src: Tile, dst: Tile, mbarrier: Region | None, mask: int | None) -> None:
+    """A copy that signals `mbarrier`. The blocks in `mask` get the tile that the first of them names."""
+    what = "a copy with cluster_mask" if mask else "T.copy"
+    now, state = tracer.current(what), tracer.open_launch(what)
+    bits, size = values.to_constant(mask or 0, "cluster_mask"), state.cluster.size
+    if mask and not 0 < bits < 1 << size:
+        raise ProgramError(f"cluster_mask={bits:#b} does not pick blocks of a cluster of {size}")
+    source, target = _pair(src, dst, "global", what) if mask else boxes.pair(src, dst, what)
+    is_bulk = (source.buffer.scope, target.buffer.scope) == ("global", "shared")
+    is_bulk &= not (mbarrier and state.thread in mbarrier.starts[0].vars)
+
+    def emit(alone: bool) -> None:
+        if is_bulk and not alone and copies.are_plain(source, target):
+            operands = target.region(what), source.region(what), *([mbarrier] if mbarrier else [])
+            op, attrs = ("multicast", {"mask": bits}) if mask else ("bulk_copy", {})
+            now.emit_call(op, *operands, **attrs)
+            return
+        starts = source.starts
+        if mask:
+            firsts, starts = state.cluster.multicast_source(starts, bits)
+            tracer.on_threads(what).emit_call("cluster_uniform", *firsts, *source.extents, *target.starts)
+        _load_by_elements(source._replace(starts=starts), target, mbarrier, alone)
+
+    if all(extent.hi > 0 for extent in source.extents):
+        boxes.operate("T.copy", target, [source], emit)
+
+
+def _load_by_elements(source: boxes.Box, target: boxes.Box, mbarrier: Region | None, alone: bool) -> None:
+    now = tracer.current()
+    copies.move(source, target, per_thread=alone)
+    if mbarrier and not now.in_parallel:
+        size_bytes = arith.floordiv(arith.product([*target.tile_shape, target.buffer.dtype.bits]), 8)
+        now.emit_call("deliver_bytes", mbarrier, size_bytes, once=not alone)
+
+
+def _send(src: Tile, dst: Tile, rank: Expr) -> None:
+    """Copy from this block's shared memory into that of the block with `rank`, which may be itself."""
+    now, (source, target) = tracer.current(), _pair(src, dst, "shared", "a copy with dst_block")
+
+    def as_remote(local: Store) -> Block:
+        element = build.region(local.buffer, local.indices)
+        return (Call("remote_store", (element, local.value, rank), span=local.span),)
+
+    def store(at: Sequence[Expr]) -> Stmt:
+        return walk.rewrite_statements((target.store(at, source.load(at)),), walk.only(Store, as_remote))[0]
+
+    def emit(alone: bool) -> None:
+        if not alone and copies.are_plain(source, target):
+            now.emit_call("remote_copy", *(box.region("T.copy_cluster") for box in (target, source)), rank)
+        else:
+            boxes.for_each(source.tile_shape, store, alone)
+
+    boxes.operate("T.copy_cluster", target, [source, rank], emit)

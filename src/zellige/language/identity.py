@@ -11,7 +11,7 @@ from typing import Any
 from zellige.dtypes import bool_
 from zellige.errors import ProgramError, UnsupportedError, ZelligeError
 from zellige.ir import build
-from zellige.language import bytecode, origins, rewrite, slots, snapshots, sources, tracer, values
+from zellige.language import bytecode, rewrite, slots, snapshots, sources, tracer, values
 from zellige.language.unknown import Traced
 from zellige.language.values import Value
 
@@ -40,7 +40,7 @@ def callee(function: Any) -> Any:
     if isinstance(function, type) and function.__module__ != "builtins":
         members = (member for base in function.__mro__[:-1] for member in vars(base).values())
         return _unless_given_a_flag(function, (getattr(member, "fget", member) for member in members))
-    if type(function) is not FunctionType or origins.package_of(function.__code__.co_filename):
+    if type(function) is not FunctionType or sources.package_of(function.__code__.co_filename):
         return function
     if (now := tracer.active.get()) is None or sources.source_of(function).owners is not None:
         return function
@@ -55,7 +55,8 @@ def callee(function: Any) -> Any:
 def _unless_given_a_flag(function: Any, parts: Iterable[Any]) -> Any:
     """Python itself calls constructors and properties, so their `is True` sees a stand-in, and fails."""
     codes = (part.__code__ for part in parts if type(part) is FunctionType)
-    asking = [c.co_name for c in codes if not origins.package_of(c.co_filename) and bytecode.asks_is_true(c)]
+    own = (code for code in codes if not sources.package_of(code.co_filename))
+    asking = [code.co_name for code in own if any(map(bytecode.asks_is_true, bytecode.nested(code)))]
 
     def call(*args: Any, **named: Any) -> Any:
         given = _parts([*args, *named.values()], _DEEPEST_PATTERN)

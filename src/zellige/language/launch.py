@@ -1,4 +1,4 @@
-"""`T.Kernel`, and the indices of blocks and threads."""
+"""`T.Kernel`, and the indices of clusters, blocks and threads."""
 
 from __future__ import annotations
 
@@ -167,3 +167,38 @@ def get_block_extents() -> tuple[Integer, ...]:
 def get_block_extent(dim: int = 0) -> Integer:
     """The number of blocks along one axis of the grid."""
     return (*get_block_extents(), 1, 1)[_axis(dim)]
+
+
+def block_rank_in_cluster() -> Value:
+    """This block's number within its cluster, with x counting fastest."""
+    return values.counting(tracer.open_launch("T.block_rank_in_cluster").cluster.rank)
+
+
+def get_cluster_dims() -> tuple[int, ...]:
+    """The number of blocks in a cluster along x, y and z."""
+    return (*tracer.open_launch("T.get_cluster_dims").cluster.dims, 1, 1)[:3]
+
+
+def get_cluster_size() -> int:
+    """The number of blocks in a cluster."""
+    return tracer.open_launch("T.get_cluster_size").cluster.size
+
+
+def get_cluster_id(dim: int = 0) -> Integer:
+    """The index of this block's cluster along one axis of the grid."""
+    return get_block_binding(dim) // get_cluster_dims()[dim]
+
+
+def get_cluster_ids() -> tuple[Integer, ...]:
+    """The position of this block's cluster in the grid."""
+    return tuple(map(get_cluster_id, range(len(get_block_bindings()))))
+
+
+def get_cluster_extent(dim: int = 0) -> Integer:
+    """The number of clusters along one axis of the grid."""
+    return get_block_extent(dim) // get_cluster_dims()[dim]
+
+
+def get_cluster_extents() -> tuple[Integer, ...]:
+    """The number of clusters along x, y and z."""
+    return tuple(map(get_cluster_extent, range(3)))

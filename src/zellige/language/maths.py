@@ -12,9 +12,8 @@ from zellige import dtypes
 from zellige.errors import ArgumentError, DTypeError, UnsupportedError
 from zellige.ir import Call, Expr, Op, Var, arith, build
 from zellige.language import scalars, tracer, types, values
-from zellige.language.families import named
 from zellige.language.unknown import Traced
-from zellige.language.values import Integer, Number, Value
+from zellige.language.values import Integer, Number, Value, named
 
 _HUGE = 2.0**28
 """From here on, adding 1 to a square changes nothing, even in float64."""
@@ -43,9 +42,9 @@ def _rounded(x: Value, dtype: Any) -> Value:
     return Value(scalars.convert(x.scalar, dtype))
 
 
-def _of_a_float(name: str, doc: str) -> Callable[[Number], Value]:
+def _of_a_float(name: str, doc: str, apply: Callable[..., Any] = _apply) -> Callable[[Number], Value]:
     def function(x: Number) -> Value:
-        return _apply(name, x)
+        return apply(name, x)
 
     return named(name, doc, function)
 
@@ -70,56 +69,34 @@ atan = _of_a_float("atan", "The inverse tangent.")
 sinh = _of_a_float("sinh", "The hyperbolic sine.")
 cosh = _of_a_float("cosh", "The hyperbolic cosine.")
 tanh = _of_a_float("tanh", "The hyperbolic tangent.")
+floor = _of_a_float("floor", "The greatest whole number that is not above `x`, as a float.", _to_whole)
+ceil = _of_a_float("ceil", "The least whole number that is not below `x`, as a float.", _to_whole)
+trunc = _of_a_float("trunc", "`x` without its fraction, as a float.", _to_whole)
 
 
-def _of_two_floats(name: str, op: str, doc: str) -> Callable[[Number, Number], Value]:
-    def function(a: Number, b: Number) -> Value:
-        return _apply(op, a, b)
-
-    return named(name, doc, function)
-
-
-atan2 = _of_two_floats("atan2", "atan2", "The angle of the point whose y is `a` and whose x is `b`.")
-copysign = _of_two_floats("copysign", "copysign", "The magnitude of `a` with the sign of `b`.")
-fmod = _of_two_floats("fmod", "truncmod", "The float remainder with the sign of `a`.")
-
-
-def _operator(name: str, op: str, doc: str) -> Callable[[Integer, Integer], Any]:
-    def function(a: Integer, b: Integer) -> Any:
-        return _binary(op, a, b)
+def _of_two(name: str, op: str, doc: str, apply: Callable[..., Any] = _binary) -> Callable[..., Any]:
+    def function(a: Number, b: Number) -> Any:
+        return apply(op, a, b)
 
     return named(name, doc, function)
 
 
-floordiv = _operator("floordiv", "floordiv", "`a // b`: the quotient rounded down.")
-floormod = _operator("floormod", "floormod", "`a % b`: the remainder with the sign of `b`.")
-truncdiv = _operator("truncdiv", "truncdiv", "The quotient rounded towards zero, as in C.")
-bitwise_and = _operator("bitwise_and", "bit_and", "`a & b`.")
-bitwise_or = _operator("bitwise_or", "bit_or", "`a | b`.")
-bitwise_xor = _operator("bitwise_xor", "bit_xor", "`a ^ b`.")
-shift_right = _operator("shift_right", "shr", "`a >> b`.")
-
-
-def truncmod(a: Number, b: Number) -> Any:
-    """The remainder with the sign of `a`, as in C."""
-    return _binary("truncmod", a, b)
+atan2 = _of_two("atan2", "atan2", "The angle of the point whose y is `a` and whose x is `b`.", _apply)
+copysign = _of_two("copysign", "copysign", "The magnitude of `a` with the sign of `b`.", _apply)
+fmod = _of_two("fmod", "truncmod", "The float remainder with the sign of `a`.", _apply)
+floordiv = _of_two("floordiv", "floordiv", "`a // b`: the quotient rounded down.")
+floormod = _of_two("floormod", "floormod", "`a % b`: the remainder with the sign of `b`.")
+truncdiv = _of_two("truncdiv", "truncdiv", "The quotient rounded towards zero, as in C.")
+truncmod = _of_two("truncmod", "truncmod", "The remainder with the sign of `a`, as in C.")
+bitwise_and = _of_two("bitwise_and", "bit_and", "`a & b`.")
+bitwise_or = _of_two("bitwise_or", "bit_or", "`a | b`.")
+bitwise_xor = _of_two("bitwise_xor", "bit_xor", "`a ^ b`.")
+shift_right = _of_two("shift_right", "shr", "`a >> b`.")
 
 
 def shift_left(a: Integer, b: Integer) -> Any:
     """`a << b`."""
     return a << b if type(a) is int and type(b) is int and 0 <= b < 64 else _binary("shl", a, b)
-
-
-def _rounding(name: str, doc: str) -> Callable[[Number], Any]:
-    def function(x: Number) -> Any:
-        return _to_whole(name, x)
-
-    return named(name, doc, function)
-
-
-floor = _rounding("floor", "The greatest whole number that is not above `x`, as a float.")
-ceil = _rounding("ceil", "The least whole number that is not below `x`, as a float.")
-trunc = _rounding("trunc", "`x` without its fraction, as a float.")
 
 
 def cast(value: Number, dtype: Any, round: str | None = None, sat: bool = True, rbits: Any = None) -> Value:
@@ -276,10 +253,8 @@ def _rounded_alone(op: str, mode: str, *args: Number) -> Value:
         # No wider float is there to tell the error, so this takes CUDA's own instruction.
         name = "fma" if op == "fma" else f"d{op.removeprefix('ieee_')}"
         now, result = tracer.in_kernel("a rounding mode of float64"), Var("rounded", dtypes.float64)
-        operands, attrs = (
-            tuple(values.scalar(x).expr for x in wide),
-            {"name": f"__{name}_{mode}", "source": ""},
-        )
+        operands = tuple(values.scalar(x).expr for x in wide)
+        attrs = {"name": f"__{name}_{mode}", "source": ""}
         now.emit(Call("extern_reading", operands, attrs, (result,), span=now.span()))
         return values.from_expr(result)
     return _towards(mode, *_in_float64(op, mode, *wide))
@@ -378,9 +353,8 @@ def find_nth_set(mask: Integer, base: Integer, offset: Integer) -> Value:
         )
     bits, below = values.pin(cast(mask, dtypes.uint32) >> base << base, "bits"), cast(0, dtypes.uint32)
     for width in (16, 8, 4, 2, 1):
-        below = values.pin(
-            below + if_then_else(popcount(bits << 32 - width - below) < offset, width, 0), "below"
-        )
+        is_further = popcount(bits << 32 - width - below) < offset
+        below = values.pin(below + if_then_else(is_further, width, 0), "below")
     return if_then_else(popcount(bits) < offset, max_value(dtypes.uint32), below)
 
 

@@ -117,13 +117,8 @@ def run_traced(
             params, outputs = body(now)
             if now.refusal:
                 raise now.refusal
-            func = Func(
-                name,
-                tuple(params),
-                (*_size_checks(lessons.sizes, span), *now.close(host)),
-                tuple(now.scratch),
-                span=span,
-            )
+            statements = (*_size_checks(lessons.sizes, span), *now.close(host))
+            func = Func(name, tuple(params), statements, tuple(now.scratch), span=span)
             func = hints.with_attributes(func, now.attributes)
             verify(func)
             func = replace(func, body=walk.remove_dead_lets(func.body))

@@ -25,7 +25,7 @@ from typing import Any
 
 from zellige.errors import Span, UnsupportedError
 from zellige.language import bytecode, sources
-from zellige.language.checked import IDENTITY, Checker, assign, call, comparison, name, place
+from zellige.language.checked import IDENTITY, Checker, assign, call, comparison, lambda_of, name, place
 from zellige.language.tracer import too_deep
 
 _FRAME_CLASS = "_zellige_Frame"
@@ -44,10 +44,6 @@ def own_nodes(node: ast.AST) -> Iterator[ast.AST]:
         yield (child := pending.pop())
         if not isinstance(child, _SEPARATE_SCOPES):
             pending += ast.iter_child_nodes(child)
-
-
-def _lambda(body: ast.expr, *names: str) -> ast.expr:
-    return ast.Lambda(ast.arguments([], [ast.arg(name) for name in names], None, [], [], None, []), body)
 
 
 def _is_sequence_use(node: ast.AST, key: str) -> bool:
@@ -73,16 +69,14 @@ class _Rewriter(Checker):
         self.count += 1
         return f"_zellige_{self.count}"
 
+    def through_frame(self, method: str, key: str, *args: ast.expr | str) -> ast.stmt:
+        return assign(key, call(self.frame, method, key, *args))
+
     def bind(self, target: ast.expr, value: ast.expr, method: str = "assign") -> list[ast.stmt]:
         if isinstance(target, ast.Name):
             if target.id in self.outer:
-                return [
-                    assign(
-                        target.id,
-                        call(self.frame, "assign_outer", target.id, _lambda(name(target.id)), value),
-                    )
-                ]
-            return [assign(target.id, call(self.frame, method, target.id, value))]
+                return [self.through_frame("assign_outer", target.id, lambda_of(name(target.id)), value)]
+            return [self.through_frame(method, target.id, value)]
         if not isinstance(target, ast.Tuple | ast.List):
             return [ast.Assign([self.item(target)], value)]
         slots: list[ast.expr] = []
@@ -141,16 +135,16 @@ class _Rewriter(Checker):
             return self.bind(node.target, result)[0]
         key, operation = node.target.id, _IN_PLACE[type(node.op)]
         old = call(self.frame, "read", key, name(key))
-        return assign(key, call(self.frame, "update", key, operation, old, self.visit(node.value)))
+        return self.through_frame("update", key, operation, old, self.visit(node.value))
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> list[ast.stmt]:
-        annotation = _lambda(self.visit(node.annotation))
+        annotation = lambda_of(self.visit(node.annotation))
         if node.value is not None:
             return self.bind(node.target, call(self.frame, "annotated", annotation, self.copied(node.value)))
         key = getattr(node.target, "id", "")
         if not any(parameter.arg == key for parameter in self.parameters):
             return [ast.Pass()]
-        return [assign(key, call(self.frame, "declare", key, annotation, name(key)))]
+        return [self.through_frame("declare", key, annotation, name(key))]
 
     def visit_NamedExpr(self, node: ast.NamedExpr) -> ast.expr:
         key, node.value = node.target.id, self.copied(node.value)
@@ -224,17 +218,15 @@ class _Rewriter(Checker):
 
     def visit_Assert(self, node: ast.Assert) -> ast.stmt:
         text = ast.unparse(node.test)
-        message = _lambda(self.visit(node.msg) if node.msg else ast.Constant(text))
+        message = lambda_of(self.visit(node.msg) if node.msg else ast.Constant(text))
         return ast.Expr(call(self.frame, "check", self.visit(node.test), message))
 
     def deferred(self, node: ast.expr) -> ast.expr:
-        for inner in ast.walk(node):
-            if isinstance(inner, ast.NamedExpr):
-                message = ":= cannot stand in a part of an expression that may be skipped or repeated"
-                raise UnsupportedError(
-                    message, Span(self.code.co_filename, inner.lineno), hint="assign it beforehand"
-                )
-        return _lambda(self.visit(node))
+        for inner in (part for part in ast.walk(node) if isinstance(part, ast.NamedExpr)):
+            message = ":= cannot stand in a part of an expression that may be skipped or repeated"
+            span = Span(self.code.co_filename, inner.lineno)
+            raise UnsupportedError(message, span, hint="assign it beforehand")
+        return lambda_of(self.visit(node))
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
         first, *rest = node.values
@@ -242,9 +234,8 @@ class _Rewriter(Checker):
         return call(self.frame, "connect", is_and, self.visit(first), *map(self.deferred, rest))
 
     def visit_IfExp(self, node: ast.IfExp) -> ast.expr:
-        return call(
-            self.frame, "choose", self.visit(node.test), *map(self.deferred, (node.body, node.orelse))
-        )
+        arms = map(self.deferred, (node.body, node.orelse))
+        return call(self.frame, "choose", self.visit(node.test), *arms)
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
         if isinstance(node.op, ast.Not):
@@ -256,24 +247,19 @@ class _Rewriter(Checker):
             return super().visit_Compare(node)
         links: list[ast.expr] = []
         for op, right in zip(node.ops, node.comparators, strict=True):
-            links += _lambda(comparison(name("a"), op, name("b")), "a", "b"), self.deferred(right)
+            links += lambda_of(comparison(name("a"), op, name("b")), "a", "b"), self.deferred(right)
         return call(self.frame, "chain", self.visit(node.left), *links)
 
-    def function(self, node: ast.FunctionDef) -> ast.FunctionDef:
+    def function(self, node: ast.FunctionDef) -> None:
         prologue = [assign(self.frame, ast.Call(name(_FRAME_CLASS), [], []))]
         for parameter in self.parameters:
-            is_ref = parameter.annotation is not None and ast.unparse(parameter.annotation).strip(
-                "'"
-            ).endswith("Ref")
-            method = "reference" if is_ref else "target"
-            prologue.append(
-                assign(parameter.arg, call(self.frame, method, parameter.arg, name(parameter.arg)))
-            )
+            annotation = ast.unparse(parameter.annotation) if parameter.annotation else ""
+            method = "reference" if annotation.strip("'").endswith("Ref") else "target"
+            prologue.append(self.through_frame(method, parameter.arg, name(parameter.arg)))
         for stmt in prologue:
             stmt.lineno = stmt.end_lineno = node.lineno
             stmt.col_offset = stmt.end_col_offset = node.col_offset
         node.body = [*prologue, *self.block(node.body)]
-        return node
 
 
 _rewritten: dict[tuple[int, bool, tuple[str, ...]], CodeType] = {}

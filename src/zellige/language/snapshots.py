@@ -24,12 +24,13 @@ import sys
 import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView
+from functools import partial
 from typing import Any
 
 from zellige.language import bytecode, slots
 from zellige.language.bytecode import ANY_USE, OUTLINE, WHOLE, Uses
-from zellige.language.origins import is_ours, package_of, package_of_module
 from zellige.language.slots import ABSENT, CONTENTS, Slot
+from zellige.language.sources import is_ours, package_of, package_of_module
 
 CACHED: Any = type(functools.cache(id))
 _ATOMS = frozenset({int, float, bool, complex, str, bytes, range, type(None), object, types.CodeType})
@@ -127,34 +128,27 @@ class Snapshot:
         else:
             for use in (use for use in uses if self._is_new(owner, name, use)):
                 if use == OUTLINE:
-                    self._watch(label, value, CONTENTS, functools.partial(slots.outline, read))
+                    self._watch(label, value, CONTENTS, partial(slots.outline, read))
                 else:
-                    read_item = functools.partial(slots.item_of, read, *use)
                     part = f"{label}[{use[0]!r}]"
-                    self._meet(part, self._watch(part, value, use[0], read_item))
+                    self._meet(part, self._watch(part, value, use[0], partial(slots.item_of, read, *use)))
 
     def _environment(self, uses: Uses) -> None:
         variables = os.environ._data  # type: ignore[attr-defined]
-        restore = functools.partial(slots.restore_environment, dict(variables))
+        restore = partial(slots.restore_environment, dict(variables))
         for use in (use for use in uses if self._is_new(variables, use)):
             if isinstance(use, tuple):
-                read = functools.partial(variables.get, os.environ.encodekey(str(use[0])))
+                read = partial(variables.get, os.environ.encodekey(str(use[0])))
                 self._watch(f"os.environ[{use[0]!r}]", variables, use, read, restore)
             else:
-                self._watch(
-                    "os.environ", variables, use, functools.partial(slots.contents, variables), restore
-                )
+                self._watch("os.environ", variables, use, partial(slots.contents, variables), restore)
 
     def _item(self, label: str, owner: Any, items: Any, name: Any, uses: Uses) -> None:
-        write = functools.partial(
-            slots.set_attribute if isinstance(owner, type) else slots.set_item, owner, name
-        )
-        self._variable(label, owner, name, uses, functools.partial(items.get, name, ABSENT), write)
+        write = partial(slots.set_attribute if isinstance(owner, type) else slots.set_item, owner, name)
+        self._variable(label, owner, name, uses, partial(items.get, name, ABSENT), write)
 
     def _field(self, label: str, owner: Any, name: str, uses: Uses) -> None:
-        read, write = (
-            functools.partial(access, owner, name) for access in (slots.attribute, slots.set_attribute)
-        )
+        read, write = partial(slots.attribute, owner, name), partial(slots.set_attribute, owner, name)
         self._variable(label, owner, name, uses, read, write)
 
     def _code(self, code: types.CodeType, names: dict[str, Any]) -> None:
@@ -176,14 +170,13 @@ class Snapshot:
             self._count(label, items, items)
         for name in list(items) if takes_all else items.keys() & self._attributes.keys():
             uses = ANY_USE if takes_all else self._attributes[name]
-            value = items[name]
-            part = f"{label}.{name}"
+            value, part = items[name], f"{label}.{name}"
             if str(name).startswith("__"):
                 continue
-            if is_library:
-                self._environment(uses) if value is os.environ or value is os.getenv else self._meet(
-                    part, value
-                )
+            if is_library and (value is os.environ or value is os.getenv):
+                self._environment(uses)
+            elif is_library:
+                self._meet(part, value)
             elif isinstance(value, types.MemberDescriptorType) and not isinstance(owner, type):
                 self._field(part, owner, name, uses)
             else:
@@ -192,8 +185,8 @@ class Snapshot:
     def _count(self, label: str, owner: Any, items: Mapping[str, Any], cached: Any = None) -> None:
         """Watch for new attributes, but for `cached` properties whose values cannot change."""
         self._is_new(owner, CONTENTS)
-        count = functools.partial(slots.count_uncached, items, cached) if cached else items.__len__
-        write = functools.partial(slots.keep_first, owner, items)
+        count = partial(slots.count_uncached, items, cached) if cached else items.__len__
+        write = partial(slots.keep_first, owner, items)
         self._watch(f"the attributes of {label}", owner, CONTENTS, count, write)
 
     def _visit(self, label: str, value: Any) -> None:
@@ -221,9 +214,7 @@ class Snapshot:
             self._environment(ANY_USE)
         elif isinstance(value, CACHED):  # Its results may be objects that the program goes on to change.
             kept = [item for item in gc.get_referents(value) if item is not vars(value)]
-            results = (
-                result for item in kept for result in (item.values() if type(item) is dict else [item])
-            )
+            results = (each for item in kept for each in (item.values() if type(item) is dict else [item]))
             self._meet(label, value.__wrapped__, *results)
         elif isinstance(value, weakref.ref):
             self._meet(label, value())
@@ -234,7 +225,7 @@ class Snapshot:
         elif kind.__module__.startswith("zellige") and not self._follows(kind):
             self._meet(label, getattr(value, "__dict__", {}).get("__wrapped__"))
         elif reader := slots.reader_of(value):
-            self._meet(label, self._watch(label, value, CONTENTS, functools.partial(reader, value)))
+            self._meet(label, self._watch(label, value, CONTENTS, partial(reader, value)))
         else:
             self._collection(label, value)
             self._meet(label, value.default_factory if kind is collections.defaultdict else None)
@@ -250,7 +241,7 @@ class Snapshot:
         self._meet(label, function.__defaults__, function.__kwdefaults__)
         self._namespaces.append((label, attributes, attributes))
         # IPython's autoreload swaps the code of a function that stays.
-        self._watch(label, function, "__code__", functools.partial(getattr, function, "__code__"))
+        self._watch(label, function, "__code__", partial(getattr, function, "__code__"))
         cells = bytecode.mentions(code).cells
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             if not name.startswith("_zellige_"):
@@ -259,7 +250,7 @@ class Snapshot:
     def _torch_settings(self, torch: Any) -> None:
         for name, read in _TORCH_SETTINGS.items():
             if name in self._attributes:
-                self._watch(f"torch's {name}", torch, name, functools.partial(read, torch))
+                self._watch(f"torch's {name}", torch, name, partial(read, torch))
         if any(name.startswith("rand") for name in self._attributes):
             self._visit("torch's random numbers", torch.default_generator)
 
@@ -267,17 +258,16 @@ class Snapshot:
         if isinstance(value, tuple | frozenset):
             items: Iterable[Any] = value
         elif isinstance(value, dict) and len(value) <= _MOST_KEYS_WATCHED_APART:
-            keys = functools.partial(tuple, value)
-            items = self._watch(label, value, CONTENTS, keys, functools.partial(slots.reorder, value))
+            items = self._watch(label, value, CONTENTS, partial(tuple, value), partial(slots.reorder, value))
             for key in items:
                 self._item(f"{label}[{key!r}]", value, value, key, ANY_USE)
         elif isinstance(value, list | dict | set | collections.deque | types.MappingProxyType):
-            read, write = (functools.partial(access, value) for access in (slots.contents, slots.refill))
+            read, write = partial(slots.contents, value), partial(slots.refill, value)
             items = self._watch(label, value, CONTENTS, read, write)
         elif isinstance(value, Iterator) and not self._follows(type(value)):
             if isinstance(value, types.GeneratorType) and value.gi_running:
                 return  # It is one of the frames that opened the scope.
-            self._watch(label, value, CONTENTS, functools.partial(slots.progress, value))
+            self._watch(label, value, CONTENTS, partial(slots.progress, value))
             items = [item for item in gc.get_referents(value) if not isinstance(item, type)]
         else:
             return
@@ -310,11 +300,8 @@ class Snapshot:
         if slot.key[1] != CONTENTS or slot.key[0] not in self.defaults or self.names_any_attribute:
             return False
         items, defaults, before = self.defaults[slot.key[0]]
-        return (
-            "__getattr__" not in defaults
-            and items.keys() >= before
-            and defaults.isdisjoint(items.keys() - before)
-        )
+        is_only_added = items.keys() >= before and defaults.isdisjoint(items.keys() - before)
+        return is_only_added and "__getattr__" not in defaults
 
 
 def _is_written_out(member: Any) -> bool:

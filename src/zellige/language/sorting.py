@@ -13,12 +13,9 @@ from zellige.ir import Call, Expr, Scope, arith, blocks, build
 from zellige.language import arrays, boxes, reductions, tracer, values
 from zellige.language.arrays import Tile
 from zellige.passes import networks
+from zellige.passes.narrow_floats import op
 
 Result = Tile | None
-
-
-def _with(name: str, word: Expr, number: int) -> Expr:
-    return build.op(name, word, build.const(number, word.dtype))
 
 
 class _Code:
@@ -48,27 +45,27 @@ class _Code:
 
     def encode(self, element: Expr, position: Expr, nan_is_least: bool) -> list[Expr]:
         bits = build.reinterpret(element := build.cast(element, self.dtype), self.key)
-        is_zero = _with("eq", bits, self.sign) if self.dtype.is_float and self.tail_bits else build.FALSE
+        is_zero = op("eq", bits, self.sign) if self.dtype.is_float and self.tail_bits else build.FALSE
         if self.dtype.is_float:
             nan = -1 if nan_is_least else self.sign - 1
             bits = self._where(build.compare("ne", element, element), nan, self._where(is_zero, 0, bits))
-        key = build.op("bit_xor", bits, self._mask(_with("lt", bits, self.sign)))
-        head = _with("shl", build.cast(key, self.words[0]), self.shift)
+        key = build.op("bit_xor", bits, self._mask(op("lt", bits, self.sign)))
+        head = op("shl", build.cast(key, self.words[0]), self.shift)
         tail = arith.mul_add(arith.sub(self.last, position), 2, build.cast(is_zero, dtypes.index))
         tail = build.cast(tail if self.tail_bits else arith.ZERO, self.words[-1])
         return [head, tail] if self.words[1:] else [build.op("bit_or", head, tail)]
 
     def element(self, *words: Expr) -> Expr:
-        key = build.cast(_with("shr", words[0], self.shift), self.key)
-        is_positive = build.not_(_with("lt", _with("bit_xor", key, self.flip), self.sign))
+        key = build.cast(op("shr", words[0], self.shift), self.key)
+        is_positive = build.not_(op("lt", op("bit_xor", key, self.flip), self.sign))
         bits = build.op("bit_xor", key, self._mask(is_positive))
         if self.dtype.is_float and self.tail_bits:
-            bits = self._where(_with("eq", _with("bit_and", words[-1], 1), 1), self.sign, bits)
+            bits = self._where(op("eq", op("bit_and", words[-1], 1), 1), self.sign, bits)
         return build.reinterpret(bits, self.dtype)
 
     def position(self, *words: Expr) -> Expr:
-        tail = _with("bit_and", build.cast(words[-1], uint32), (1 << self.tail_bits) - 1)
-        return build.op("sub", build.const(self.last, uint32), _with("shr", tail, 1))
+        tail = op("bit_and", build.cast(words[-1], uint32), (1 << self.tail_bits) - 1)
+        return build.op("sub", build.const(self.last, uint32), op("shr", tail, 1))
 
 
 def _select(

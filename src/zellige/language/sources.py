@@ -1,4 +1,7 @@
-"""The text that a function was compiled from, though its file may have been edited or reloaded since."""
+"""Where code comes from: whose it is, and the text that it was compiled from.
+
+That text is kept, since its file may have been edited or reloaded since.
+"""
 
 from __future__ import annotations
 import __future__
@@ -8,6 +11,9 @@ import functools
 import inspect
 import linecache
 import os
+import re
+import sys
+import sysconfig
 import time
 import warnings
 import weakref
@@ -21,6 +27,9 @@ from zellige.language import bytecode
 
 _PROCESS_START = time.time() - time.process_time()
 _MOST_VERSIONS = 8
+_ZELLIGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_SETTINGS = os.path.join(_ZELLIGE, "kernels", "config.py")
+_STANDARD = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
 
 
 @dataclass(eq=False)
@@ -104,3 +113,23 @@ def definition(function: Callable[..., Any]) -> ast.FunctionDef:
         span,
         hint="define it with `def`, in a file or a notebook cell",
     )
+
+
+@functools.cache
+def package_of(file: str) -> str | None:
+    """The library that a file belongs to, or None for the user's own."""
+    if file.startswith(_ZELLIGE):
+        return None if file == _SETTINGS else "zellige"
+    installed = re.search(r"(?:site|dist)-packages[/\\](\w+)", file)
+    return installed[1] if installed else "python" if file.startswith(_STANDARD) else None
+
+
+def package_of_module(module: Any) -> str | None:
+    if getattr(module, "__name__", None) in sys.builtin_module_names:
+        return "python"
+    return package_of(getattr(module, "__dict__", {}).get("__file__") or "")
+
+
+def is_ours(file: str) -> bool:
+    """Whether the file is Zellige's or Python's, whose code is known to keep to the tracer's rules."""
+    return package_of(file) in ("zellige", "python")

@@ -11,8 +11,7 @@ from zellige.errors import ProgramError, UnsupportedError
 from zellige.ir import Call, Expr, Var, arith, build
 from zellige.ir.ops import WARP
 from zellige.language import arrays, loops, maths, tracer, values
-from zellige.language.families import named
-from zellige.language.values import Integer, Number, Value
+from zellige.language.values import Integer, Number, Value, named
 
 _EVERY_LANE = 0xFFFFFFFF
 _NAMED_BARRIERS = 16
@@ -55,6 +54,22 @@ def named_barrier_arrive(barrier_id: Integer, thread_count: int) -> None:
     """Count as arrived at the barrier where others wait in `T.sync_threads(barrier_id, thread_count)`."""
     tracer.open_launch("T.named_barrier_arrive").has_roles = True
     _at_named_barrier("named_arrive", barrier_id, thread_count)
+
+
+def cluster_arrive() -> None:
+    """The first half of `T.cluster_sync`."""
+    tracer.on_threads("T.cluster_arrive").emit_call("cluster_arrive")
+
+
+def cluster_wait() -> None:
+    """Wait until every thread of the cluster has passed its `T.cluster_arrive`."""
+    tracer.on_threads("T.cluster_wait").emit_call("cluster_wait")
+
+
+def cluster_sync() -> None:
+    """Wait for every thread of the cluster, and see what they have written."""
+    tracer.on_threads("T.cluster_sync").emit_call("cluster_arrive")
+    cluster_wait()
 
 
 def sync_grid() -> None:

@@ -23,14 +23,14 @@ from zellige import dtypes, ir
 from zellige.errors import ProgramError, ResourceError, Span, ZelligeError
 from zellige.ir import Block, Buffer, Call, Expr, If, Jump, Let, Stmt, Var, build, walk
 from zellige.ir.synchronisation import Cluster
-from zellige.language.origins import is_ours
 from zellige.language.snapshots import Snapshot
+from zellige.language.sources import is_ours
 from zellige.language.watches import Watch
 from zellige.passes import declarations
 from zellige.passes.simplify import flattened
 
 if TYPE_CHECKING:
-    from zellige.language.branches import Branch
+    from zellige.language.frames import Branch
 
 ScopeKind = Literal["host", "kernel", "branch", "loop", "parallel", "expression"]
 
@@ -180,9 +180,8 @@ class Tracer:
 
     def require_kernel(self, what: str) -> Launch:
         if self.launch is None:
-            raise ProgramError(
-                f"{what} is outside any T.Kernel", hint="move it into a `with T.Kernel(...)` block"
-            )
+            hint = "move it into a `with T.Kernel(...)` block"
+            raise ProgramError(f"{what} is outside any T.Kernel", hint=hint)
         return self.launch
 
     def emit(self, *statements: Stmt) -> None:
@@ -229,11 +228,8 @@ class Tracer:
         self.scope = Nesting(kind, self.scope, self.epoch, self.span(), may_not_run=may_not_run, depth=depth)
         if depth > _DEEPEST_NESTING:
             raise too_deep(self.scope.span)
-        frames = [
-            frame
-            for frame in self._frames()
-            if not is_ours(frame.f_code.co_filename) and frame.f_code.co_flags & inspect.CO_OPTIMIZED
-        ]
+        theirs = (frame for frame in self._frames() if not is_ours(frame.f_code.co_filename))
+        frames = [frame for frame in theirs if frame.f_code.co_flags & inspect.CO_OPTIMIZED]
         if frames and kind != "kernel":
             self.scope.watch = Watch(frames, self._has_ended)
         return self.scope
@@ -315,8 +311,7 @@ active: ContextVar[Tracer | None] = ContextVar("zellige_tracer", default=None)
 
 
 def current(what: str = "this operation") -> Tracer:
-    tracer = active.get()
-    if tracer is None:
+    if (tracer := active.get()) is None:
         raise ProgramError(
             f"{what} is used outside a tile program",
             hint="call it from a function under @T.prim_func, or from the body of a @jit kernel",
@@ -353,5 +348,5 @@ def uncatchable(error: ZelligeError) -> ZelligeError:
     return error
 
 
-def warn(message: str, span: Span | None = None) -> None:
-    declarations.warn(message, span or current().span())
+def warn(message: str) -> None:
+    declarations.warn(message, current().span())

@@ -6,7 +6,7 @@ import numbers
 import sys
 from collections.abc import Callable
 from types import CodeType
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar
 
 from zellige import dtypes
 from zellige.dtypes import DType, index
@@ -14,8 +14,8 @@ from zellige.errors import DTypeError, ProgramError, calling_line
 from zellige.ir import Const, Expr, Var, arith, build
 from zellige.language import bytecode, scalars, tracer, types
 from zellige.language.checked import IDENTITY
-from zellige.language.origins import is_ours
 from zellige.language.scalars import Operand, Scalar
+from zellige.language.sources import is_ours
 from zellige.language.tracer import Site
 from zellige.language.unknown import Traced
 
@@ -38,7 +38,7 @@ class Element(NamedTuple):
 def _refuse_unchecked_identity(code: CodeType) -> None:
     """Python calls some functions by itself, such as properties, so `identity` cannot check them."""
     is_checked = IDENTITY in code.co_freevars or is_ours(code.co_filename)
-    if not is_checked and bytecode.asks_if_it_is_a_bool(code) and tracer.active.get():
+    if not is_checked and bytecode.asks_is_true(code) and tracer.active.get():
         raise ProgramError(
             f"{code.co_name} makes a run-time condition, which its `is True` or `is False` would never match",
             hint="use the condition itself, or decorate the function with @T.macro",
@@ -186,13 +186,9 @@ class Value(Traced):
         # Outside a trace it is a T.dynamic size, which may be the key of a cache of programs.
         caller = sys._getframe(1)
         if tracer.active.get() or bytecode.flow_of(caller.f_code).tests_a_literal(caller.f_lasti):
-            raise tracer.uncatchable(
-                ProgramError(
-                    f"{self!r} is known only at run time, so Python cannot look it up in a set or a dict",
-                    calling_line(),
-                    hint="compare it with ==, or keep the table in a buffer",
-                )
-            )
+            message = f"{self!r} is known only at run time, so Python cannot look it up in a set or a dict"
+            hint = "compare it with ==, or keep the table in a buffer"
+            raise tracer.uncatchable(ProgramError(message, calling_line(), hint=hint))
         return id(self) >> 4
 
     __add__, __radd__ = _both_ways("add")
@@ -225,18 +221,19 @@ class Value(Traced):
     def __neg__(self) -> Value:
         return Value(scalars.negate(self.scalar))
 
-    def __pos__(self) -> Value:
-        return Value(self.scalar)
-
     def __abs__(self) -> Value:
         return Value(scalars.absolute(self.scalar))
 
     def __invert__(self) -> Value:
         return Value(scalars.invert(self.scalar))
 
+    def __pos__(self) -> Value:
+        return Value(self.scalar)
+
 
 Number = Value | int | float
 Integer = Value | int
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def is_scalar(value: object) -> bool:
@@ -369,3 +366,9 @@ def symbol(name: str, dtype: DType) -> Value:
         var.key = (1, -1, name, str(dtype))
         _symbols.setdefault((name, dtype), counting(var, dtype))
     return _symbols[name, dtype]
+
+
+def named(name: str, doc: str, function: Function) -> Function:
+    """`function` as if it were defined under that name, for `help` and for the errors of a wrong call."""
+    function.__name__, function.__qualname__, function.__doc__ = name, name, doc
+    return function

@@ -14,17 +14,14 @@ from types import FrameType
 from typing import Any
 
 from zellige.language import bytecode
-from zellige.language.origins import is_ours
 from zellige.language.slots import ABSENT, Slot, same
 from zellige.language.snapshots import Snapshot
+from zellige.language.sources import is_ours
 
 
-def _trackers(variables: Iterable[tuple[str, Any]]) -> list[Any]:
-    return [value for name, value in variables if name.startswith("_zellige_frame")]
-
-
-def _is_tracked(trackers: list[Any], name: str, value: Any) -> bool:
-    return any(tracker.tracks(name, value) for tracker in trackers)
+def _tracked(variables: Iterable[tuple[str, Any]], trackers: list[Any]) -> set[str]:
+    """The names whose every assignment one of the `trackers`, which are `Names`, has seen."""
+    return {name for name, value in variables if any(tracker.tracks(name, value) for tracker in trackers)}
 
 
 class Watch:
@@ -40,18 +37,14 @@ class Watch:
         self._trackers = []
         for frame in frames:
             variables = dict(frame.f_locals)
-            trackers = _trackers(variables.items())
+            trackers = [value for name, value in variables.items() if name.startswith("_zellige_frame")]
             own = {name: value for name, value in variables.items() if not name.startswith("_zellige_")}
-            self._frames.append((frame, frame.f_lasti, own, trackers, self._tracked(trackers, own.items())))
+            self._frames.append((frame, frame.f_lasti, own, trackers, _tracked(own.items(), trackers)))
             self._trackers += trackers
             roots += own.items()
         self._snapshot = Snapshot(roots, ((frame.f_code, frame.f_globals) for frame in frames))
         cells = ((slot.label, slot.old) for slot in self._snapshot.slots if slot.key[1] == "cell_contents")
-        self._tracked_cells = self._tracked(self._trackers, cells)
-
-    @staticmethod
-    def _tracked(trackers: list[Any], variables: Iterable[tuple[str, Any]]) -> set[str]:
-        return {name for name, value in variables if _is_tracked(trackers, name, value)}
+        self._tracked_cells = _tracked(cells, self._trackers)
 
     def adopt(self, snapshot: Snapshot) -> None:
         self._snapshot.slots += snapshot.slots
@@ -62,20 +55,18 @@ class Watch:
             code, now = frame.f_code, frame.f_locals
             for name, old in before.items():
                 new = now.get(name, ABSENT)
-                if new is old or (name in tracked and _is_tracked(trackers, name, new)):
+                if new is old or (name in tracked and _tracked([(name, new)], trackers)):
                     continue
                 places = (start, frame.f_lasti) if repeats else (frame.f_lasti,)
-                if self._matters(old, new) and (
-                    name in code.co_freevars
-                    or any(bytecode.flow_of(code).may_read(name, place) for place in places)
-                ):
+                is_read = (bytecode.flow_of(code).may_read(name, place) for place in places)
+                if self._matters(old, new) and (name in code.co_freevars or any(is_read)):
                     return name
         return next((slot.label for slot in self._snapshot.changed() if self._counts(slot)), None)
 
     def _counts(self, slot: Slot) -> bool:
         new = slot.read()
         if slot.key[1] == "cell_contents":
-            is_tracked = slot.label in self._tracked_cells and _is_tracked(self._trackers, slot.label, new)
+            is_tracked = slot.label in self._tracked_cells and _tracked([(slot.label, new)], self._trackers)
             if is_tracked or slot.old is ABSENT:
                 return False
         return self._matters(slot.old, new) and not self._snapshot.is_harmless_addition(slot)

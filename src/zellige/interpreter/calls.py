@@ -226,20 +226,18 @@ def _ballot(threads: Lanes, call: Call, mask: Mask) -> None:
     threads.values[call.results[0]] = Value(word)
 
 
-def _already_in_order(lanes: Lanes, call: Call, mask: Mask) -> None:
-    """Threads in lockstep never have anything to wait for."""
-
-
 _CALLS: dict[str, Callable[[Lanes, Call, Mask], None]] = {
     **{"copy": _copy, "reduce": _reduce, "gemm": _gemm, "print_tile": _print_tile, "print": _print},
     **{"assert": _check, "assume": _check, "atomic": _atomic},
     **{"block_any": _block_any, "shuffle": _shuffle, "ballot": _ballot},
     **{"bulk_copy": _copy, "remote_copy": _remote, "remote_store": _remote},  # For `roles` alone.
-    **dict.fromkeys(("barrier", "warp_barrier", "async_commit", "async_wait"), _already_in_order),
 }
+_WAITS = "barrier", "warp_barrier", "async_commit", "async_wait"
+"""Threads in lockstep never have anything to wait for."""
 
 
 def run_call(lanes: Lanes, call: Call, mask: Mask) -> None:
-    if call.op not in _CALLS:
+    if call.op in _CALLS:
+        _CALLS[call.op](lanes, call, mask)
+    elif call.op not in _WAITS:
         raise UnsupportedError(f"the interpreter cannot run the operation {call.op!r}", call.span)
-    _CALLS[call.op](lanes, call, mask)

@@ -12,12 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from zellige.errors import DeadlockError, Span
-from zellige.interpreter import calls, scalars
+from zellige.errors import DeadlockError
+from zellige.interpreter import calls, scalars, stops
 from zellige.interpreter.lanes import Blocks, Lanes, Mask, Place, Value, both, either
 from zellige.interpreter.memory import Storage, byte_range, host_bytes
 from zellige.interpreter.scalars import Array
-from zellige.interpreter.stops import breakpoints
 from zellige.ir import Block, Buffer, Call, For, If, Jump, Kernel, Let, Parallel, Store, Var, While, walk
 from zellige.runtime.backend import kernel_arguments
 
@@ -105,7 +104,7 @@ class Program:
             kernel, values, tensors = self.kernel, host.values, host.places
             thread = np.arange(kernel.threads)[None]
             values[kernel.thread] = Value(thread)
-            batch = 1 if breakpoints.get() else self.batch
+            batch = 1 if stops.breakpoints.get() else self.batch
             for first in range(0, math.prod(grid), batch):
                 numbers = np.arange(first, min(first + batch, math.prod(grid)))
                 axes = np.unravel_index(numbers, tuple(grid), order="F")[: len(kernel.blocks)]
@@ -113,8 +112,8 @@ class Program:
                 shape, places = (len(numbers), kernel.threads), self.on_chip(len(numbers))
                 blocks = Blocks(np.stack(axes, axis=1), self.sources, buffers=self.buffers)
                 threads = Lanes(blocks, shape, dict(values), tensors | places, {"thread": thread})
-                if breakpoints.get():
-                    blocks.watch = functools.partial(_visit_breakpoints, threads)
+                if stops.breakpoints.get():
+                    blocks.watch = functools.partial(stops.visit, threads)
                 self.run(threads, kernel.body, True, Loop())
 
     def run(self, lanes: Lanes, block: Block, mask: Mask, loop: Loop) -> Mask:
@@ -233,11 +232,6 @@ class Program:
             private = {root: self.allocate(root, threads.shape) for root in self.plans[stmt].private_locals}
             lanes = replace(threads, labels=labels, places=threads.places | private)
             self.run(lanes, stmt.body, both(mask, number < total), Loop())
-
-
-def _visit_breakpoints(threads: Lanes, span: Span | None, lanes: Lanes, mask: Mask) -> None:
-    for point in breakpoints.get():
-        point.visit(span, threads, lanes, mask)
 
 
 def _plan(loop: Parallel, uses: collections.Counter[Buffer]) -> _ParallelPlan:

@@ -86,13 +86,15 @@ class Breakpoint:
         in_file = self.file is None or path.endswith(os.sep + self.file.removeprefix(os.sep))
         return (span.line == self.line and in_file) or self.covers(span.caller)
 
-    def visit(self, span: Span | None, threads: Lanes, lanes: Lanes, mask: Mask) -> None:
-        """A line may have become several statements, and only the first of them stops."""
-        if span and self.covers(span) and not self.covers(lanes.blocks.span):
-            stop = Stop(span, threads, lanes, mask)
-            if self.block in (None, stop.block):
-                self.hits += 1
-                self.action(stop)
-
 
 breakpoints: ContextVar[tuple[Breakpoint, ...]] = ContextVar("zellige.breakpoints", default=())
+
+
+def visit(threads: Lanes, span: Span | None, lanes: Lanes, mask: Mask) -> None:
+    """A line may have become several statements, and only the first of them stops."""
+    for point in breakpoints.get():
+        if span and point.covers(span) and not point.covers(lanes.blocks.span):
+            stop = Stop(span, threads, lanes, mask)
+            if point.block in (None, stop.block):
+                point.hits += 1
+                point.action(stop)

@@ -9,6 +9,7 @@ that each expression carries. With `t` in [0, 128) and `v` in [0, 8):
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 
@@ -71,7 +72,7 @@ def combine(weighted: Iterable[tuple[Index, int]]) -> Expr:
     return from_terms(sorted((term for term in merged.items() if term[1]), key=lambda t: t[0].key), offset)
 
 
-def _by_constant(expr: Expr, op: str) -> tuple[Expr, int] | None:
+def by_constant(expr: Expr, op: str) -> tuple[Expr, int] | None:
     """`(x, c)` if `expr` is `x op c` for a positive constant `c`."""
     if isinstance(expr, Op) and expr.op == op and isinstance(expr.args[1], Const) and expr.args[1].lo > 0:
         return expr.args[0], expr.args[1].lo
@@ -81,13 +82,13 @@ def _by_constant(expr: Expr, op: str) -> tuple[Expr, int] | None:
 def _rejoin_digits(merged: dict[Expr, int], offset: int) -> Expr | None:
     """Apply `x % c + c · (x // c) = x` or `x % c + c · (x // c % a) = x % (a · c)`, if either fits."""
     for low, weight in merged.items():
-        if not weight or not (remainder := _by_constant(low, "floormod")):
+        if not weight or not (remainder := by_constant(low, "floormod")):
             continue
         x, c = remainder
         for high, high_weight in merged.items():
             if high_weight != weight * c or not isinstance(high, Op):
                 continue
-            quotient, digit = floordiv(x, c), _by_constant(high, "floormod")
+            quotient, digit = floordiv(x, c), by_constant(high, "floormod")
             if high == quotient:
                 whole = x
             elif digit and digit[0] == quotient:
@@ -147,10 +148,8 @@ def mul_add(a: Index, b: Index, c: Index) -> Expr:
 
 
 def product(values: Iterable[Index]) -> Expr:
-    result: Expr = ONE
-    for value in values:
-        result = mul(result, value)
-    return result
+    start: Expr = ONE
+    return functools.reduce(mul, values, start)
 
 
 def _divide_out(value: Index, divisor: int) -> tuple[Expr, Expr]:
@@ -208,9 +207,9 @@ def floordiv(a: Index, b: Index) -> Expr:
         return add(quotient, rest.lo // c)
     if split := _split_low_digits(rest, c):
         return add(quotient, floordiv(split[1], c // split[0]))
-    if inner := _by_constant(rest, "floordiv"):
+    if inner := by_constant(rest, "floordiv"):
         return add(quotient, floordiv(inner[0], inner[1] * c))
-    if (inner := _by_constant(rest, "floormod")) and inner[1] % c == 0:
+    if (inner := by_constant(rest, "floormod")) and inner[1] % c == 0:
         return add(quotient, floormod(floordiv(inner[0], c), inner[1] // c))
     return add(quotient, Op("floordiv", (rest, lift(c)), index, (rest.lo // c, rest.hi // c)))
 
@@ -233,7 +232,7 @@ def floormod(a: Index, b: Index) -> Expr:
     if split := _split_low_digits(rest, c):
         factor, high, low = split
         return combine(((floormod(high, c // factor), factor), (low, 1)))
-    if (inner := _by_constant(rest, "floormod")) and inner[1] % c == 0:
+    if (inner := by_constant(rest, "floormod")) and inner[1] % c == 0:
         return floormod(inner[0], c)
     return Op("floormod", (rest, lift(c)), index, (0, c - 1))
 

@@ -14,9 +14,8 @@ from typing import Any
 from zellige import dtypes
 from zellige.dtypes import DType, bool_, index
 from zellige.errors import Span
-from zellige.ir import arith
+from zellige.ir import Buffer, Const, Expr, Load, Op, Region, Scope, Sum, Var, arith
 from zellige.ir.arith import Index
-from zellige.ir.expr import Buffer, Const, Expr, Load, Op, Region, Scope, Sum, Var
 from zellige.ir.ops import COMPARISONS, SCALAR
 
 TRUE, FALSE = Const(True, bool_), Const(False, bool_)

@@ -11,8 +11,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from zellige.dtypes import index
-from zellige.ir import arith, build
-from zellige.ir.expr import Const, Expr, Op, Var
+from zellige.ir import Const, Expr, Op, Var, arith, build
 
 _MOST_STEPS = 4
 

@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from zellige import dtypes
-from zellige.ir import build, walk
-from zellige.ir.expr import Expr
-from zellige.ir.stmt import Call
+from zellige.ir import Call, Expr, build, walk
 
 
 def magnitude(value: Expr) -> Expr:

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from zellige.ir import arith, build
-from zellige.ir.expr import Expr
+from zellige.ir import Expr, arith, build
 
 
 class Patches(NamedTuple):

@@ -8,9 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable
 
-from zellige.ir import walk
-from zellige.ir.expr import Var
-from zellige.ir.stmt import Block, Call, For, Jump, Stmt, While
+from zellige.ir import Block, Call, For, Jump, Stmt, Var, While, walk
 from zellige.ir.verify import check_types, scoped
 
 

@@ -9,10 +9,8 @@ import math
 
 from zellige import dtypes
 from zellige.errors import Span
-from zellige.ir import arith, build, walk
-from zellige.ir.expr import Buffer, Expr, Var
+from zellige.ir import Buffer, Call, Expr, If, Kernel, Role, Var, arith, build, walk
 from zellige.ir.ops import CALLS, CallSpec
-from zellige.ir.stmt import Call, If, Kernel, Role
 
 METADATA_BITS = 4
 """For each group of a sparse matrix: two fields of two bits, the positions of the quarters that are kept."""

@@ -4,6 +4,7 @@
 from types import ModuleType as _Module
 from typing import Any as _Any
 
+from zellige.language import foreign, hints, maths, types, unknown, values, vectors
 from zellige.language.atomics import (
     atomic_add, atomic_addx2, atomic_addx4, atomic_cas, atomic_load, atomic_max, atomic_min, atomic_or,
     atomic_store,
@@ -14,13 +15,11 @@ from zellige.language.eager import const, empty
 from zellige.language.foreign import (
     access_ptr, address_of, call_extern, import_source, make_tensor, tvm_access_ptr,
 )  # fmt: skip
-from zellige.language.foreign import load_read_only as _load_read_only
 from zellige.language.frames import Else, If, Then
 from zellige.language.hints import (
     annotate_compile_flags, annotate_even_blocks, annotate_min_blocks_per_sm, annotate_pass_configs,
     annotate_safe_value, func_attr, use_swizzle,
 )  # fmt: skip
-from zellige.language.hints import ignored_hint as _ignored_hint
 from zellige.language.hopper import (
     alloc_barrier, copy_cluster, cp_async_barrier_noinc, dec_max_nreg, inc_max_nreg, mbarrier_arrive,
     mbarrier_arrive_expect_tx, mbarrier_expect_tx, mbarrier_wait_parity, set_max_nreg, shuffle_elect,
@@ -44,8 +43,6 @@ from zellige.language.maths import (
     log10, max, max_value, min, min_value, popcount, pow, quick_div, reinterpret, round, rsqrt, shift_left,
     shift_right, sigmoid, sin, sinh, sqrt, tan, tanh, trunc, truncdiv, truncmod,
 )  # fmt: skip
-from zellige.language.maths import find_first_set as _find_first_set
-from zellige.language.maths import find_nth_set as _find_nth_set
 from zellige.language.memory import (
     alloc_buffer, alloc_fragment, alloc_global, alloc_local, alloc_shared, alloc_var, reshape, view,
 )  # fmt: skip
@@ -78,13 +75,7 @@ from zellige.language.types import (
     bfloat16, dtype, float4_e2m1fn, float8_e4m3fn, float8_e5m2, float8_e8m0fnu, float16, float32, float64,
     int4, int8, int16, int32, int64, ptr, tfloat32, uint8, uint16, uint32, uint64,
 )  # fmt: skip
-from zellige.language.types import bool_ as _bool
-from zellige.language.types import vector_type as _vector_type
-from zellige.language.unknown import missing_name as _missing_name
-from zellige.language.values import Value as _Value
 from zellige.language.vectors import Broadcast, Ramp, abs2, add2, extract_lane, fma2, max2, min2, mul2, sub2
-from zellige.language.vectors import wide_load as _wide_load
-from zellige.language.vectors import wide_store as _wide_store
 from zellige.language.warp_matrices import ptx_ldmatrix, ptx_mma
 
 # Other spellings that TileLang programs use.
@@ -116,8 +107,8 @@ int = int32
 uint = uint32
 long = int64
 short = int16
-bool = _bool
-PrimExpr = Var = _Value
+bool = types.bool_
+PrimExpr = Var = values.Value
 DataType = type_annotation = dtype
 handle = ptr
 match_buffer = make_tensor_from_addr = make_tensor
@@ -132,20 +123,20 @@ FloorDiv = floordiv
 FloorMod = floormod
 Min = min
 Max = max
-__ldg = _load_read_only
-__ffs, __fns = _find_first_set, _find_nth_set
+__ldg = foreign.load_read_only
+__ffs, __fns = maths.find_first_set, maths.find_nth_set
 __exp, __exp10, __log, __log2, __log10, __sin, __cos, __tan = exp, exp10, log, log2, log10, sin, cos, tan
 
-ldg32, ldg64, ldg128, ldg256 = map(_wide_load, (32, 64, 128, 256))
-stg32, stg64, stg128, stg256 = map(_wide_store, (32, 64, 128, 256))
+ldg32, ldg64, ldg128, ldg256 = map(vectors.wide_load, (32, 64, 128, 256))
+stg32, stg64, stg128, stg256 = map(vectors.wide_store, (32, 64, 128, 256))
 lds32, lds64, lds128 = ldg32, ldg64, ldg128
 sts32, sts64, sts128 = stg32, stg64, stg128
 
-pdl_sync = pdl_trigger = annotate_l2_hit_ratio = annotate_restrict_buffers = _ignored_hint
-disable_warp_group_reg_alloc = no_set_max_nreg = _ignored_hint
-annotate_producer_reg_dealloc = annotate_consumer_reg_alloc = _ignored_hint
-fence_proxy_async = tma_store_arrive = tma_store_wait = _ignored_hint
-warpgroup_arrive = warpgroup_fence_operand = _ignored_hint
+pdl_sync = pdl_trigger = annotate_l2_hit_ratio = annotate_restrict_buffers = hints.ignored_hint
+disable_warp_group_reg_alloc = no_set_max_nreg = hints.ignored_hint
+annotate_producer_reg_dealloc = annotate_consumer_reg_alloc = hints.ignored_hint
+fence_proxy_async = tma_store_arrive = tma_store_wait = hints.ignored_hint
+warpgroup_arrive = warpgroup_fence_operand = hints.ignored_hint
 
 __all__ = sorted(
     name for name, value in globals().items() if name[0] != "_" and not isinstance(value, _Module)
@@ -153,6 +144,6 @@ __all__ = sorted(
 
 
 def __getattr__(name: str) -> _Any:
-    if (vector := _vector_type(name)) is not None:
+    if (vector := types.vector_type(name)) is not None:
         return vector
-    raise _missing_name(name, __all__)
+    raise unknown.missing_name(name, __all__)

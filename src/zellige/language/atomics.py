@@ -14,7 +14,7 @@ from zellige.language.boxes import Box
 from zellige.language.values import Number, Value, named
 from zellige.language.vectors import Vector
 
-_ORDERS = (None, "relaxed", "consume", "acquire", "release", "acq_rel", "seq_cst")
+_ORDERS = ("relaxed", "consume", "acquire", "release", "acq_rel", "seq_cst")
 
 
 def _attrs(op: str, order: str | None) -> dict[str, Any]:
@@ -34,15 +34,12 @@ def _update(
 
 def _check(target: Box, op: str, order: str | None, what: str) -> None:
     buffer = target.buffer
-    if order not in _ORDERS:
-        raise ProgramError(
-            f"{order!r} is no memory order", hint=f"use one of {', '.join(map(str, _ORDERS[1:]))}"
-        )
+    if order not in (None, *_ORDERS):
+        raise ProgramError(f"{order!r} is no memory order", hint=f"use one of {', '.join(_ORDERS)}")
     if buffer.scope not in ("shared", "global"):
         raise ProgramError(f"{what} needs shared or global memory", notes=[arrays.describe(buffer)])
-    if buffer.dtype.bits < (8 if op == "exchange" else 16) or (
-        op.startswith("bit") and buffer.dtype.is_float
-    ):
+    is_too_narrow = buffer.dtype.bits < (8 if op == "exchange" else 16)
+    if is_too_narrow or (op.startswith("bit") and buffer.dtype.is_float):
         raise DTypeError(f"{what} does not take {buffer.dtype}", notes=[arrays.describe(buffer)])
 
 

@@ -19,7 +19,6 @@ from typing import Any, NoReturn
 from zellige import dtypes
 from zellige.dtypes import DType
 from zellige.errors import ProgramError
-from zellige.ir import Var
 from zellige.language import arrays, scalars, tracer, values
 from zellige.language.arrays import Array, Cell, Slice
 from zellige.language.slots import same
@@ -157,9 +156,8 @@ class Names:
         """Bind a parameter, or the target of `with`. It never stores to a cell of that name."""
         if isinstance(value, Value) and not isinstance(value, Cell):
             fresh = self.tracer.unnamed.intersection(value.scalar.expr.vars)
-            if len(fresh) == 1 and isinstance(var := fresh.pop(), Var):
-                var.name = name
-                self.tracer.unnamed.remove(var)
+            if len(fresh) == 1:
+                self.tracer.give_name(fresh.pop(), name)
         return self._bind(name, self.copy(value), False)
 
     def item(self, name: str, value: Any) -> Any:
@@ -183,7 +181,7 @@ class Names:
                 old.write(value)
                 return old
         if _is_run_time(self.tracer.scope, self.entry):
-            self._fail(name, f"{name!r} belongs to another function, but is assigned at run time")
+            self._fail(name, "belongs to another function, but is assigned at run time")
         return values.pin(value)
 
     def holder(self, held: Any) -> Any:
@@ -227,13 +225,13 @@ class Names:
             value.promotion = key
         if isinstance(value, Cell) and not value.is_named:
             value.is_named = True
-            self._name(value.element.array, name)
+            now.give_name(value.element.array.buffer, name)
         elif isinstance(value, Value):
             value = values.pin(value.read() if isinstance(value, Cell) else value, name)
         elif isinstance(value, VectorCell) and value.is_named:
             value = Vector(value.lanes)
         elif isinstance(array := arrays.scalars_of(value), Array):
-            self._name(array, name)
+            now.give_name(array.buffer, name)
             if isinstance(value, VectorCell):
                 value.is_named = True
         previous = self._bindings.get(name)
@@ -253,11 +251,6 @@ class Names:
                 if outer.last_read >= later[-1].epoch:
                     self._carried(name, outer, later[-1], binding)
         return value
-
-    def _name(self, array: Array, name: str) -> None:
-        if array.buffer in self.tracer.unnamed:
-            self.tracer.unnamed.remove(array.buffer)
-            array.buffer.name = name
 
     def _after_its_scope(self, name: str, latest: _Binding) -> _Binding:
         candidates = []
@@ -280,10 +273,7 @@ class Names:
                 return candidates[-1]
         if candidates and candidates[-1].scope.is_open:
             self._try_promotion(name, candidates[-1], candidates[:-1])
-        self._fail(
-            name,
-            f"{name!r} is read after the run-time loop or branch in which line {first.key[1]} assigns it",
-        )
+        self._fail(name, f"is read after the run-time loop or branch in which line {first.key[1]} assigns it")
 
     def _carried(self, name: str, outer: _Binding, loop: Nesting, inner: _Binding) -> NoReturn:
         if outer.last_read >= loop.epoch and not inner.is_update and _is_refreshed(inner, outer):
@@ -291,11 +281,8 @@ class Names:
                 f"later trips read this {name!r}, as in Python; in TileLang it would end with its branch"
             )
         self._try_promotion(name, outer, [inner])
-        self._fail(
-            name,
-            f"{name!r} is read in a run-time loop in which line {inner.key[1]} assigns it, "
-            "so it would have to carry a value from one trip to the next",
-        )
+        problem = f"is read in a run-time loop in which line {inner.key[1]} assigns it"
+        self._fail(name, f"{problem}, so it would have to carry a value from one trip to the next")
 
     def _try_promotion(self, name: str, origin: _Binding, updates: list[_Binding]) -> None:
         can_store = all(binding.is_update or _is_refreshed(binding, origin) for binding in updates)
@@ -331,11 +318,9 @@ class Names:
                 hint="give it its first value inside the kernel",
             )
 
-    def _fail(self, name: str, message: str) -> NoReturn:
-        raise ProgramError(
-            message,
-            hint=f"declare `{name} = T.alloc_var(dtype)` before that scope, or use another name in it",
-        )
+    def _fail(self, name: str, problem: str) -> NoReturn:
+        hint = f"declare `{name} = T.alloc_var(dtype)` before that scope, or use another name in it"
+        raise ProgramError(f"{name!r} {problem}", hint=hint)
 
 
 def _dtype_of(value: Any) -> DType:

@@ -78,7 +78,7 @@ def gemm(
     """
     is_local = all(isinstance(tile, Array) and tile.buffer.scope == "local" for tile in (A, B, C))
     a = _matrix(A, "A", ("local",) if is_local else _BLOCK_SCOPES)
-    call = _product(a, B, C, transpose_A, transpose_B, policy, clear_accum)
+    call = _product(a, B, C, transpose_A, transpose_B, policy, clear_accum, sparsity=1)
     if is_local:
         tracer.current().emit(*gemm_on_each_thread(call))
     else:
@@ -93,14 +93,7 @@ def wgmma_gemm(A: Tile, B: Tile, C: Array, *args: Any, **named: Any) -> None:
 
 
 def _product(
-    a: Region,
-    B: Tile,
-    C: Tile,
-    transpose_A: bool,
-    transpose_B: bool,
-    policy: Any,
-    clear: Any,
-    sparsity: int = 1,
+    a: Region, B: Tile, C: Tile, transpose_A: bool, transpose_B: bool, policy: Any, clear: Any, sparsity: int
 ) -> Call:
     """`a` holds one in `sparsity` of the elements of each row."""
     scopes = ("local",) if a.buffer.scope == "local" else _BLOCK_SCOPES

@@ -39,15 +39,11 @@ def im2col(
         raise ShapeError(f"T.im2col needs a kernel and a stride of at least 1, got {kernel} and {stride}")
     for i, j in loops.Parallel(*col.shape):
         # With these two named, a backend can tell the loop for what it is.
-        places = map(values.to_index, (nhw_step * col.shape[0] + i, c_step * col.shape[1] + j))
-        pixel, tap = (
-            Let(build.var_like(at, name), at) for at, name in zip(places, ("pixel", "tap"), strict=True)
-        )
-        tracer.current().emit(pixel, tap)
+        row, column = map(values.to_index, (nhw_step * col.shape[0] + i, c_step * col.shape[1] + j))
+        pixel, tap = build.var_like(row, "pixel"), build.var_like(column, "tap")
+        tracer.current().emit(Let(pixel, row), Let(tap, column))
         # A subscript would count the padding from the end.
-        col[i, j] = values.from_expr(
-            img.load(patch_indices(settings, tuple(img.extents), pixel.var, tap.var))
-        )
+        col[i, j] = values.from_expr(img.load(patch_indices(settings, img.extents, pixel, tap)))
 
 
 def dp4a(A: Tile, B: Tile, C: Tile) -> None:

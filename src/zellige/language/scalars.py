@@ -419,9 +419,9 @@ def compare(name: str, left: Operand, right: Operand) -> Scalar:
     if dtype == bool_ and name in ("lt", "le"):
         dtype = int32
     a, b = convert(left, dtype), convert(right, dtype)
-    if dtype.kind == "int" and dtype.bits >= 32:
-        return typed(build.compare(name, meant(a), meant(b)))
-    if all(_in_range(side) and _is_algebra(side) for side in (a, b)):
+    if (dtype.kind == "int" and dtype.bits >= 32) or all(
+        _in_range(side) and _is_algebra(side) for side in (a, b)
+    ):
         return typed(build.compare(name, meant(a), meant(b)))
     test = build.compare(name, a.expr, b.expr)
     if dtype.kind == "uint" and name in ("lt", "le"):  # A negative number is below every unsigned one.

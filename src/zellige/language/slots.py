@@ -25,6 +25,7 @@ CONTENTS = "its contents"
 """In the key of a slot that stands for a whole container, iterator or array."""
 
 _MOST_COMPARED_ELEMENTS = 4096
+_RAW_MEMORY = bytearray, memoryview, array.array, ctypes.Array, ctypes.Structure, ctypes._SimpleCData
 _steps_taken = collections.Counter[int]()
 
 
@@ -128,9 +129,7 @@ def progress(iterator: Any) -> tuple[Any, ...]:
 def reader_of(value: Any) -> Callable[[Any], Any] | None:
     """What shows the state of a library's object, for those that have one a program could use."""
     numpy, torch = sys.modules.get("numpy"), sys.modules.get("torch")
-    if isinstance(
-        value, bytearray | memoryview | array.array | ctypes.Array | ctypes.Structure | ctypes._SimpleCData
-    ):
+    if isinstance(value, _RAW_MEMORY):
         return bytes
     if isinstance(value, queue.SimpleQueue):
         return queue.SimpleQueue.qsize
@@ -162,9 +161,8 @@ def restore_environment(variables: dict[Any, Any], old: Any) -> None:
 def count_uncached(items: Mapping[str, Any], cached: set[str]) -> int:
     changeable = list | dict | set | Iterator
     fixed = (item for name, item in items.items() if name in cached and not isinstance(item, changeable))
-    return len(items) - sum(
-        getattr(type(item), "is_constant", None) is None or item.is_constant for item in fixed
-    )
+    settled = (getattr(type(item), "is_constant", None) is None or item.is_constant for item in fixed)
+    return len(items) - sum(settled)
 
 
 def keep_first(owner: Any, items: Mapping[str, Any], count: int) -> None:

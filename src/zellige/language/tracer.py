@@ -73,7 +73,7 @@ class Site:
     lets: list[Let] = field(default_factory=list)
 
     def bind(self, expr: Expr, name: str, span: Span | None) -> Var:
-        var = Var(name, expr.dtype, (expr.lo, expr.hi))
+        var = build.var_like(expr, name)
         self.lets.append(Let(var, expr, span=span))
         current().count_statements(1)
         return var
@@ -233,6 +233,11 @@ class Tracer:
         if frames and kind != "kernel":
             self.scope.watch = Watch(frames, self._has_ended)
         return self.scope
+
+    def give_name(self, node: Buffer | Var, name: str) -> None:
+        if node in self.unnamed:
+            self.unnamed.remove(node)
+            node.name = name
 
     def adopt(self, label: str, value: Any) -> None:
         """Watch an object that outlasts every open scope, though it may have been made only now."""

@@ -19,7 +19,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from zellige.ir import Const, Expr, Op, Var, arith, build
+from zellige.ir import Expr, Var, arith, build
 
 
 class Digit(NamedTuple):
@@ -46,11 +46,8 @@ def digit_value(number: Expr, stride: int, extent: int) -> Expr:
 
 def as_digit(atom: Expr) -> tuple[Var, int, int] | None:
     """`(var, stride, extent)` if `atom` is `var // stride % extent`."""
-    stride, extent = 1, 0
-    if isinstance(atom, Op) and atom.op == "floormod" and isinstance(atom.args[1], Const):
-        atom, extent = atom.args[0], atom.args[1].lo
-    if isinstance(atom, Op) and atom.op == "floordiv" and isinstance(atom.args[1], Const):
-        atom, stride = atom.args[0], atom.args[1].lo
+    atom, extent = arith.by_constant(atom, "floormod") or (atom, 0)
+    atom, stride = arith.by_constant(atom, "floordiv") or (atom, 1)
     if not isinstance(atom, Var) or atom.lo < 0:
         return None
     return atom, stride, extent or atom.hi // stride + 1

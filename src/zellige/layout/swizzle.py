@@ -43,13 +43,8 @@ class Swizzle:
     def row_start(self, buffer: Buffer, indices: Sequence[Expr]) -> Expr:
         """The offset of the panel row that holds the element."""
         panel = self.panel_elems(buffer)
-        return arith.combine(
-            (
-                (arith.dot(indices[:-2], buffer.strides[:-2]), 1),
-                (arith.floordiv(indices[-1], panel), buffer.static_shape[-2] * panel),
-                (indices[-2], panel),
-            )
-        )
+        outer, number = arith.dot(indices[:-2], buffer.strides[:-2]), arith.floordiv(indices[-1], panel)
+        return arith.combine(((outer, 1), (number, buffer.static_shape[-2] * panel), (indices[-2], panel)))
 
     def unpermuted_offset(self, buffer: Buffer, indices: Sequence[Expr]) -> Expr:
         """What an instruction that applies the XOR itself takes as the element's offset."""

@@ -12,9 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 from zellige.errors import UnsupportedError
-from zellige.ir import arith, build, walk
-from zellige.ir.expr import Buffer, Var
-from zellige.ir.stmt import Block, Call, If, Parallel, Store
+from zellige.ir import Block, Buffer, Call, If, Parallel, Store, Var, arith, build, walk
 from zellige.passes.declarations import Declarations, warn
 from zellige.passes.expand import nest, serially
 from zellige.passes.groups import Group, Groups, mentions, private_state

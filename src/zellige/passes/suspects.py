@@ -8,9 +8,7 @@ from __future__ import annotations
 import functools
 
 from zellige.errors import ProgramError
-from zellige.ir import blocks, build, walk
-from zellige.ir.expr import Buffer, Region, Var
-from zellige.ir.stmt import Block, Call, For, If, Stmt, Store, While
+from zellige.ir import Block, Buffer, Call, For, If, Region, Stmt, Store, Var, While, blocks, build, walk
 from zellige.ir.synchronisation import Mbarriers
 from zellige.passes import races
 from zellige.passes.declarations import Declarations, warn

@@ -95,6 +95,29 @@ def test_outliers_and_infinities_leave_the_other_activations_whole(device, m, bi
     assert result[:-1].isfinite().all()
 
 
+@pytest.mark.parametrize(("m", "bits", "group"), [(1, 4, 128), (7, 8, 32)])
+def test_every_result_on_a_cpu_is_as_accurate_as_with_bfloat16_activations(m, bits, group):
+    sparse = representable(40, 256, bits, group) * (torch.rand(40, 256) < 0.02)
+    lone = torch.full((m, 256), 1e6)
+    lone[:, :40:33] = 1
+    for weight in (torch.eye(40, 256), sparse, representable(40, 256, bits, group)):
+        packed = pack_weight(weight, f"int{bits}", group)
+        exact = unpack_weight(packed).double().T
+        for a in (
+            lone,
+            *(torch.randn(m, 256) * (torch.randn(m, 256) * spread).exp() for spread in (0, 3, 15)),
+        ):
+            error = quantized_gemm(a, packed) - a.double() @ exact
+            assert (error.abs() <= 2**-8 * (a.double().abs() @ exact.abs())).all()
+
+
+@pytest.mark.parametrize(("dtype", "sizes"), [(F16, [1e-6, 2e-5, 6e4]), (F32, [1e-39, 1e-37, 3.4e38])])
+def test_packing_keeps_the_least_and_the_greatest_weights(device, dtype, sizes):
+    weight = (torch.linspace(-1, 0.9, 32) * torch.tensor(sizes)[:, None]).to(dtype)
+    error = unpack_weight(pack_weight(weight.to(device), "int8", 32)).cpu() - weight
+    assert (error.abs().amax(1) <= torch.tensor(sizes) * torch.tensor([0.05, 0.005, 0.005])).all()
+
+
 def test_a_scale_need_not_fit_float16_activations(backend):
     weight, a = representable(16, 64, 8, 64) * 2.0**-20, (torch.eye(70, 64) * 1024).to(F16)
     result = quantized_gemm(

@@ -89,6 +89,12 @@ def test_ties_infinities_and_rows_without_a_token():
     assert sample(logits[:0], seed=5).shape == (0,)
 
 
+def test_a_huge_temperature_brings_back_logits_whose_difference_overflows():
+    logits = torch.tensor([[3e38, -3e38] + [-INF] * 298]).expand(4000, -1)
+    share = sample(logits, 3e38, seed=1).float().mean()
+    assert abs(share - (logits[0] / 3e38).softmax(0)[1]) < 0.02
+
+
 def test_bad_options_are_refused():
     logits = torch.randn(2, 300)
     for name, value in [("temperature", -1), ("top_p", NAN), ("top_k", 2.5), ("top_p", torch.ones(3))]:

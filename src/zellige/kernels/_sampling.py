@@ -46,13 +46,14 @@ def _rank(logit: Any, token: Any) -> Any:
 
 
 def _steepness(temperature: Any) -> Any:
-    return T.ieee_fdiv(math.log2(math.e), T.abs(T.float32(temperature)))
+    return T.ieee_fdiv(2 * math.log2(math.e), T.abs(T.float32(temperature)))
 
 
 @T.macro
 def _weight(logit: Any, peak: Any, steepness: Any) -> Any:
-    """`2**(40 + (logit - peak) * steepness)`, from operations that every target rounds alike."""
-    power = T.Select(logit == peak, 0.0, T.max(T.ieee_mul(T.ieee_sub(logit, peak), steepness), -64.0))
+    """`2**(40 + (logit - peak) / 2 * steepness)`, from operations that every target rounds alike."""
+    gap = T.ieee_fmaf(logit, 0.5, T.ieee_mul(peak, -0.5))  # The whole difference could overflow.
+    power = T.Select(logit == peak, 0.0, T.max(T.ieee_mul(gap, steepness), -64.0))
     # This sum rounds to a whole number, whose low bits are the result's exponent.
     rounder = 1.5 * 2**23 + 127 + _WEIGHT_BITS
     whole = T.ieee_add(power, rounder)

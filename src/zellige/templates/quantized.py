@@ -25,6 +25,7 @@ _LARGEST_INPUT = 2**15 - 1
 _LONGEST_SPAN = 128
 """This many products of int16 and uint8 fit an int32."""
 _MOST_SWEPT_ROWS = 64
+_TOLERANCE = 2**-9
 
 
 def place(pair: Any, bits: int) -> tuple[Any, Any]:
@@ -83,56 +84,72 @@ class _Unpacked(Factor):
         return load
 
 
-def _round_inputs(a: Any, inputs: Any, units: Any, wide: Any, span: int) -> Grid:
-    """`a` as int16. For each `span` of a row, `units` gets the value of a step and the sum of the steps.
+class _Rounded(NamedTuple):
+    """Activations as int16 `steps`, with the `rests` that those miss.
 
-    A span is *wide* if over a quarter of its nonzero values would keep fewer bits than bfloat16 has, as
-    beside an outlier or an infinity. It counts as zeros. A row of `wide` gets their count and numbers.
+    The others have an entry for each span of a row: the value of a step, the sum of the steps, and the sum of
+    what the rests have beyond `_TOLERANCE` of their activations. A last entry of `losses` has the row's.
     """
+
+    steps: Any
+    rests: Any
+    units: Any
+    totals: Any
+    losses: Any
+
+
+def _round_inputs(a: Any, rounded: _Rounded, span: int) -> Grid:
+    count = a.shape[1] // span
 
     @T.macro
     def body(row: Any) -> None:
-        values, votes = (T.alloc_fragment((span,), T.float32) for _ in range(2))
-        peak, total, verdict = (T.alloc_fragment((1,), T.float32) for _ in range(3))
-        wide[row, 0] = 0
-        for number in T.serial(a.shape[1] // span):
+        values, losses = (T.alloc_fragment((span,), T.float32) for _ in range(2))
+        peak, total, loss = (T.alloc_fragment((1,), T.float32) for _ in range(3))
+        rounded.losses[row, count] = 0
+        for number in T.serial(count):
             T.copy(a[row, number * span : (number + 1) * span], values)
             T.reduce_absmax(values, peak, dim=0)
+            unit = T.Select(T.isinf(peak[0]), 0.0, peak[0] / (_LARGEST_INPUT + 1))
             for k in T.Parallel(span):
-                exact = T.Select(values[k] == 0, 0.0, values[k] / peak[0]) * _LARGEST_INPUT
-                is_kept = T.abs(T.round(exact) - exact) < T.abs(exact) * 2**-8
-                votes[k] = T.Select(values[k] == 0, 0.0, T.Select(is_kept, -1.0, 3.0))
-                values[k] = T.round(exact)
-                inputs[row, number * span + k] = T.int16(values[k])
-            T.reduce_sum(values, total, dim=0)  # A NaN lives on in this sum.
-            T.reduce_sum(votes, verdict, dim=0)
-            units[row, number, 0] = T.Select(verdict[0] > 0, 0.0, peak[0] / _LARGEST_INPUT)
-            units[row, number, 1] = T.Select(verdict[0] > 0, 0.0, total[0])
-            if verdict[0] > 0:
-                wide[row, 0] += 1
-                wide[row, wide[row, 0]] = number
+                steps = T.Select(unit > 0, T.round(values[k] / unit), 0.0)
+                steps = T.clamp(steps, -_LARGEST_INPUT, _LARGEST_INPUT)
+                rest = values[k] - steps * unit
+                excess = T.abs(rest) - T.abs(values[k]) * _TOLERANCE
+                losses[k], values[k] = T.Select(excess < 0, 0.0, excess), steps  # NaN stays.
+                rounded.steps[row, number * span + k] = T.int16(steps)
+                rounded.rests[row, number * span + k] = rest
+            T.reduce_sum(values, total, dim=0)
+            T.reduce_sum(losses, loss, dim=0)
+            rounded.units[row, number], rounded.totals[row, number] = unit, total[0]
+            rounded.losses[row, number] = loss[0]
+            rounded.losses[row, count] += loss[0]
 
     return Grid((a.shape[0],), LEAST_GROUP, body)
 
 
 @T.macro
-def _wide_products(a: Any, b: Weights, wide: Any, row0: Any, panel0: Any, sweep: Sweep) -> Any:
-    """What the wide spans add to a patch of results, in float32."""
-    length, half = sweep.depth * b.bits // 32, 1 << b.bits - 1
-    sums = T.alloc_fragment((sweep.rows, sweep.cols // PANEL, PANEL), T.float32)
-    T.clear(sums)
-    for i in T.serial(sweep.rows):
-        for entry, p, offset in T.grid(wide[row0 + i, 0], sweep.cols // PANEL, length):
-            word = wide[row0 + i, entry + 1] * length + offset
-            first = 2 * (word // _TURNS * (_TURNS * 16 // b.bits) + word % _TURNS)
-            for j in T.Parallel(PANEL):
-                terms = (
-                    T.float32((b.words[panel0 + p, word, j] >> shift & 2 * half - 1) - half)
-                    * T.float32(a[row0 + i, first + shift % 16 // b.bits * 2 * _TURNS + shift // 16])
-                    for shift in range(0, 32, b.bits)
-                )
-                sums[i, p, j] += sum(terms) * T.float32(b.scales[panel0 + p, first // b.group, j])
-    return sums
+def _add_rests(rests: Any, b: Weights, row: Any, panel: Any, words: Any, sums: Any) -> None:
+    """The products of some `words` of a panel, in float32."""
+    half = 1 << b.bits - 1
+    for word in T.serial(*words):
+        first = 2 * (word // _TURNS * (_TURNS * 16 // b.bits) + word % _TURNS)
+        for j in T.Parallel(PANEL):
+            terms = (
+                T.float32((b.words[panel, word, j] >> shift & 2 * half - 1) - half)
+                * rests[row, first + shift % 16 // b.bits * 2 * _TURNS + shift // 16]
+                for shift in range(0, 32, b.bits)
+            )
+            sums[j] += sum(terms) * T.float32(b.scales[panel, first // b.group, j])
+
+
+@T.macro
+def _exceeds(risk: Callable[[Any], Any], size: Callable[[Any], Any]) -> Any:
+    """Whether any column of a panel has more of the first than of the second, or NaN."""
+    verdicts, verdict = T.alloc_fragment((PANEL,), T.int32), T.alloc_fragment((1,), T.int32)
+    for j in T.Parallel(PANEL):
+        verdicts[j] = T.Select(risk(j) <= size(j), 0, 1)
+    T.reduce_max(verdicts, verdict, dim=0)
+    return verdict[0] > 0
 
 
 def _dot(word: Any, pairs: Any, row: Any, first: Any, bits: int) -> Any:
@@ -147,39 +164,65 @@ def _dot(word: Any, pairs: Any, row: Any, first: Any, bits: int) -> Any:
 
 
 def _in_integers(a: Any, b: Weights, out: Any, sweep: Sweep, epilogue: Epilogue) -> list[Grid]:
-    """For few rows on a CPU. 16 bits keep the activations more exactly than bfloat16 does."""
-    (m, k), n, span = a.shape, out.shape[1], sweep.depth
-    inputs, units = T.alloc_global((m, k), T.int16), T.alloc_global((m, k // span, 2), T.float32)
-    wide = T.alloc_global((m, k // span + 1), T.int32)
-    panels, length = sweep.cols // PANEL, span * b.bits // 32
+    """For few rows on a CPU. No result is off by more than 2**-8 of `Σ |a · b|`, as if `a` were bfloat16.
+
+    Half of that is each activation's tolerance. What the losses may add is a result's *risk*, and its *size*,
+    the sum of its spans' magnitudes, is at most `Σ |a · b|`. Where the risk exceeds the other half, as when
+    an outlier meets a small weight, the riskiest spans add their rests.
+    """
+    (m, k), n, span, half = a.shape, out.shape[1], sweep.depth, 1 << b.bits - 1
+    count, panels, length = k // span, sweep.cols // PANEL, span * b.bits // 32
+    widths, dtypes = (k, k, count, count, count + 1), (T.int16, T.float32, T.float32, T.int32, T.float32)
+    rounded = _Rounded(*(T.alloc_global((m, w), dtype) for w, dtype in zip(widths, dtypes, strict=True)))
+    steps, rests, units, totals, losses = rounded
     patch = [(i, p) for p in range(panels) for i in range(sweep.rows)]
 
     @T.macro
     def body(row: Any, col: Any) -> None:
-        pairs, rows = T.view(inputs, (m, k // 2), T.int32), [row * sweep.rows + i for i in range(sweep.rows)]
-        sums, dots = (T.alloc_fragment((sweep.rows, panels, PANEL), kind) for kind in (T.float32, T.int32))
-        T.clear(sums)
-        for number in T.serial(k // span):
-            T.clear(dots)
+        pairs, row0, panel0 = T.view(steps, (m, k // 2), T.int32), row * sweep.rows, col * panels
+        dots = T.alloc_fragment((sweep.rows, panels, PANEL), T.int32)
+        sums, sizes = (T.alloc_fragment(dots.shape, T.float32) for _ in range(2))
+        largest = T.alloc_fragment((panels, PANEL), T.float32)
+
+        def scale(number: Any, p: Any, j: Any) -> Any:
+            return T.float32(b.scales[panel0 + p, number * span // b.group, j])
+
+        for each in (sums, sizes, largest):
+            T.clear(each)
+        for number in T.serial(count):
+            for j in T.Parallel(PANEL):
+                for i, p in patch:
+                    dots[i, p, j] = totals[row0 + i, number] * -half
             for word in T.serial(number * length, (number + 1) * length):
                 first = word // _TURNS * (_TURNS * 16 // b.bits) + word % _TURNS
                 for j in T.Parallel(PANEL):
                     for i, p in patch:
-                        dots[i, p, j] += _dot(
-                            b.words[col * panels + p, word, j], pairs, rows[i], first, b.bits
-                        )
+                        dots[i, p, j] += _dot(b.words[panel0 + p, word, j], pairs, row0 + i, first, b.bits)
             for j in T.Parallel(PANEL):
                 for i, p in patch:
-                    scale = T.float32(b.scales[col * panels + p, number * span // b.group, j])
-                    steps = T.float32(dots[i, p, j]) - units[rows[i], number, 1] * (1 << b.bits - 1)
-                    sums[i, p, j] += steps * scale * units[rows[i], number, 0]
-        rest = _wide_products(a, b, wide, rows[0], col * panels, sweep)
+                    part = T.float32(dots[i, p, j]) * (scale(number, p, j) * units[row0 + i, number])
+                    sums[i, p, j] += part
+                    sizes[i, p, j] += T.abs(part)
+                for p in list(range(panels)):
+                    largest[p, j] = T.max(largest[p, j], T.abs(scale(number, p, j)))
+        for i, p in T.grid(sweep.rows, panels):
+
+            def allowed(j: Any) -> Any:
+                return sizes[i, p, j] * (_TOLERANCE / half)
+
+            if _exceeds(lambda j: largest[p, j] * losses[row0 + i, count], allowed):
+                for number in T.serial(count):
+                    if _exceeds(
+                        lambda j: T.abs(scale(number, p, j)) * losses[row0 + i, number] * count, allowed
+                    ):
+                        words = number * length, (number + 1) * length
+                        _add_rests(rests, b, row0 + i, panel0 + p, words, sums[i, p, :])
         for i, j in T.Parallel(sweep.rows, sweep.cols):
-            at = row * sweep.rows + i, col * sweep.cols + j
-            out[at] = epilogue(sums[i, j // PANEL, j % PANEL] + rest[i, j // PANEL, j % PANEL], (), *at)
+            at = row0 + i, col * sweep.cols + j
+            out[at] = epilogue(sums[i, j // PANEL, j % PANEL], (), *at)
 
     products = Grid((T.ceildiv(m, sweep.rows), T.ceildiv(n, sweep.cols)), sweep.threads, body)
-    return [_round_inputs(a, inputs, units, wide, span), products]
+    return [_round_inputs(a, rounded, span), products]
 
 
 def multiply_quantized(

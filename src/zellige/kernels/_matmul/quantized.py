@@ -41,7 +41,8 @@ def _in_panels(n: int, length: int) -> tuple[int, int, int]:
 
 @program
 def _pack_program(tiler: object, dtype: Any, scale_dtype: Any, n: int, k: int, bits: int, group: int) -> Any:
-    half, fields = 1 << bits - 1, 16 // bits
+    half, fields, limits = 1 << bits - 1, 16 // bits, torch.finfo(scale_dtype)
+    least, most = limits.tiny * limits.eps, limits.max / half
 
     @T.prim_func
     def pack_weight(
@@ -60,8 +61,10 @@ def _pack_program(tiler: object, dtype: Any, scale_dtype: Any, n: int, k: int, b
                 values[i] *= 0.0
             T.reduce_sum(values, poison, dim=0)
             # The weight of the greatest magnitude gets the code -half, which has no opposite.
-            peak = T.Select(high[0] > -low[0], high[0], low[0])
-            scales[row // PANEL, number, row % PANEL] = peak / -half + poison[0]
+            size = T.max(high[0], -low[0]) / half
+            # A subnormal scale has so few bits that rounding it down would clip the group, or leave zeros.
+            size = T.Select(size < limits.tiny, T.ceil(size / least) * least, T.min(size, most))
+            scales[row // PANEL, number, row % PANEL] = T.Select(high[0] > -low[0], -size, size) + poison[0]
         with T.Kernel(k // LEAST_GROUP, words.shape[0], threads=64) as (number, panel):
             for word, j in T.Parallel(bits, PANEL):
                 row, scale = panel * PANEL + j, T.float32(scales[panel, number * LEAST_GROUP // group, j])

@@ -21,7 +21,8 @@ import torch
 from zellige.bench.clocks import Clocks
 from zellige.bench.records import OURS, Record
 
-GPU = torch.cuda.device_count() > 0  # Unlike `is_available`, it leaves CUDA unstarted.
+GPU = os.path.exists("/dev/nvidiactl") and os.environ.get("CUDA_VISIBLE_DEVICES") != ""
+"""Asking the driver, even through NVML, would leave CUDA unusable in forks."""
 DEVICE = "cuda" if GPU else "cpu"
 CLOCKS = Clocks(DEVICE)
 CORES = len(os.sched_getaffinity(0))

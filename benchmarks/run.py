@@ -9,9 +9,9 @@ It uses the GPU if there is one; CUDA_VISIBLE_DEVICES= hides it. Peers are found
 import os
 
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "4")
-os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # So that importing a package does not start CUDA.
 
 import argparse
+import faulthandler
 import importlib.metadata
 import math
 import re
@@ -94,10 +94,14 @@ def main():
     add("--tilelang", type=Path, metavar="CHECKOUT", help="for TileLang's examples")
     add("--tvm", metavar="PYTHON", help="an interpreter that has apache-tvm")
     options = parser.parse_args()
+    faulthandler.enable()
     if options.save == stored and (options.alone or options.vary or options.small):
         parser.error("the manual's rows are measured without --alone, --vary and --small")
     git = f"git -C {shlex.quote(str(HERE))} rev-parse --short HEAD 2>/dev/null"
     options.commit = options.commit or subprocess.getoutput(git) or "an unknown commit"
+    # Packages ask for a GPU as they are imported, and torch must answer without the driver.
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+    torch.cuda._device_count_nvml = lambda: int(harness.GPU)
     with ProcessPoolExecutor(1, harness.FORK) as pool:
         found = pool.submit(machine).result()
     return any([run_suite(name, options, *found) for name in options.suites])

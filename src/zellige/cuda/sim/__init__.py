@@ -14,15 +14,12 @@ import numpy as np
 
 from zellige.cuda.isa import CudaProgram
 from zellige.cuda.sim.dispatch import Dispatcher
-from zellige.cuda.sim.memory import Memory
 from zellige.cuda.sim.plan import Script
 from zellige.cuda.sim.traffic import Traffic
 from zellige.cuda.target import gpu, native_features
-from zellige.dtypes import index
 from zellige.errors import UnsupportedError
-from zellige.interpreter import scalars
 from zellige.interpreter.roles import RaceSearch
-from zellige.ir import Buffer, Expr, Kernel, Var, arith, static, walk
+from zellige.ir import Kernel
 from zellige.ir.addresses import ADDRESS_SPACE
 from zellige.ir.printer import show
 from zellige.ir.synchronisation import features_of
@@ -33,34 +30,6 @@ __all__ = ["SimulatorBackend", "Traffic", "simulate"]
 
 _MULTIPROCESSORS = 2
 """So few that even a small grid makes a persistent kernel loop."""
-
-
-def _launch(
-    plan: Script, grid: Sequence[int], arguments: Sequence[Any], traffic: Traffic | None, seed: int | None
-) -> None:
-    program = plan.program
-    bound = list(zip(program.arguments, arguments, strict=True))
-    sizes = {var: int(x) for var, x in bound if isinstance(var, Var) and var.dtype == index}
-    numbers = {var: scalars.argument(x, var.dtype) for var, x in bound if isinstance(var, Var)} | sizes
-    values = {plan.expressions.slots[var]: value for var, value in numbers.items()}
-    fold = walk.substitution({var: arith.lift(size) for var, size in sizes.items()})
-
-    def folded(exprs: tuple[Expr, ...]) -> list[int]:
-        return [static(fold(expr)) for expr in exprs]
-
-    def tensors() -> dict[Buffer, Memory]:
-        return {
-            root: Memory.of_tensor(
-                root, x, folded(root.shape), folded(root.strides), plan.tensor_unit_bits.get(root)
-            )
-            for root, x in bound
-            if isinstance(root, Buffer)
-        }
-
-    with scalars.quietly():
-        Dispatcher(
-            plan, program.grid.hardware_extents(*(*grid, 1, 1)[:3]), values, tensors, traffic, seed
-        ).run()
 
 
 def simulate(
@@ -77,7 +46,7 @@ def simulate(
     `traffic` is filled with counts of memory transactions. A `seed` runs warpgroups in a random order.
     """
     addresses = [x.ctypes.data if isinstance(x, np.ndarray) else x for x in arguments]
-    _launch(Script(program), grid, addresses, traffic, seed)
+    Dispatcher(Script(program), grid, addresses, traffic, seed).run()
 
 
 class SimulatorBackend:
@@ -115,6 +84,6 @@ class SimulatorBackend:
         def launch(stream: int, grid_x: int, grid_y: int, grid_z: int, *arguments: Any) -> None:
             if search:
                 search.run(dict(zip(kernel_arguments(kernel), arguments, strict=True)))
-            _launch(plan, (grid_x, grid_y, grid_z), arguments, None, self.seed)
+            Dispatcher(plan, (grid_x, grid_y, grid_z), arguments, None, self.seed).run()
 
         return launch

@@ -1,4 +1,4 @@
-"""Everything that threads wait at: the block's barrier, named barriers, mbarriers and the register pool."""
+"""Where threads meet: the barriers of a block, cluster and grid, named ones, and the register pool."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ import numpy as np
 
 from zellige.cuda.isa import NAMED_BARRIERS, WARP, WARPGROUP
 from zellige.cuda.sim.groups import Group
+from zellige.cuda.sim.operands import Instruction, Operands, Wait
 from zellige.cuda.target import REGISTERS_PER_MULTIPROCESSOR
-from zellige.errors import RaceError, Span
 from zellige.interpreter.scalars import Array
+from zellige.ir import walk
 
 if TYPE_CHECKING:
     from zellige.cuda.sim.machine import Machine
 
-_MOST_MBARRIER_COUNT = 2**20 - 1
 _REGISTER_COUNTS = range(24, 257, 8)
 
 
@@ -28,30 +28,6 @@ class _Named:
     clock: Array = 0
 
 
-@dataclass
-class MBarrier:
-    name: str
-    agent: int
-    count: int
-    pending: int
-    born: tuple[int, int]
-    """The thread that initialised it, and when."""
-    awaited_bytes: int = 0
-    phase: int = 0
-    completed_at: int = 0
-    gathered: Array = 0
-    """The clock of the arrivals so far."""
-    published: Array = 0
-    """The clock of the last complete phase."""
-    last_load: int = 0
-    last_arrival: Span | None = None
-
-    def __str__(self) -> str:
-        lack = f"{self.pending} arrivals and {self.awaited_bytes} bytes"
-        last = f"; the last arrival was at {self.last_arrival}" if self.last_arrival else ""
-        return f"{self.name} is in phase {self.phase} and lacks {lack}{last}"
-
-
 class Barriers:
     def __init__(self, machine: Machine) -> None:
         self.machine, self.clocks = machine, machine.clocks
@@ -61,10 +37,8 @@ class Barriers:
         self.live: Array = machine.index_of.reshape(shape) < program.threads
         self.at_block_barrier = np.zeros(shape, bool)
         self.votes, self.verdicts = np.zeros(shape, bool), np.zeros(shape, bool)
-        self.at_named_barrier = np.zeros(self.live.size, bool)
+        self.at_named_barrier: Array = np.zeros(self.live.size, bool)
         self.named: dict[tuple[int, int], _Named] = {}
-        self.mbarriers: dict[tuple[int, int], MBarrier] = {}
-        self.arriving_queues: set[int] = set()
         start = REGISTERS_PER_MULTIPROCESSOR // (max(program.min_blocks, 1) * program.threads) // 8 * 8
         self.registers = np.full(self.clocks.warps, min(start, _REGISTER_COUNTS[-1]))
         self.free_registers = [0] * machine.ranks
@@ -74,27 +48,9 @@ class Barriers:
 
     def retire(self, group: Group) -> None:
         self.live.flat[group.lanes] = False
-        self._open_block_barriers()
+        self.open_block_barriers()
 
-    def converged(self, group: Group, members: Array = None) -> Array:
-        """Whether the group holds the live lanes of each lane's warp, or those in its mask `members`."""
-        if group.has_whole_warps:
-            return True
-        clocks, absent = self.clocks, self.live.flatten()
-        absent[group.rows] = False
-        bits = np.bincount(clocks.warp_of, absent << clocks.thread_of % WARP).astype(np.uint32)[group.warps]
-        return (bits if members is None else bits & members) == 0
-
-    def warpgroups_converged(self, group: Group) -> Array:
-        warpgroups = group.threads // WARPGROUP
-        return np.bincount(warpgroups)[warpgroups] == WARPGROUP
-
-    def arrive_at_block(self, group: Group, votes: Array = False) -> None:
-        self.at_block_barrier.reshape(-1)[group.rows] = True
-        self.votes.reshape(-1)[group.rows] = votes
-        self._open_block_barriers()
-
-    def _open_block_barriers(self) -> None:
+    def open_block_barriers(self) -> None:
         self.changes += 1
         waiting = self.at_block_barrier
         if (complete := (waiting == self.live).all(1) & waiting.any(1)).any():
@@ -105,136 +61,135 @@ class Barriers:
             for lanes in np.arange(waiting.size).reshape(waiting.shape)[complete]:
                 self.clocks.acquire(np.unique(self.clocks.warp_of[lanes]), self.clocks.released_by(lanes))
 
-    def step_at_cluster(self, group: Group, waits: bool) -> None:
-        steps = self.cluster_steps[group.lanes]
-        if (bad := steps % 2 != waits).any():
-            raise self.machine.fault(
-                "arrivals and waits at a cluster's barrier must alternate", group.lanes[bad][0]
-            )
-        self.cluster_steps[group.lanes] += 1
-        self.changes += 1
-        for step in () if waits else np.unique(steps):
-            released = self.clocks.released_by(group.lanes[steps == step])
-            self.cluster_clocks[step // 2] = np.maximum(self.cluster_clocks.get(step // 2, 0), released)
 
-    def passed_cluster(self, group: Group) -> Array:
-        phases = (self.cluster_steps[self.live.ravel()].min() + 1) // 2
-        if (passed := self.cluster_steps[group.lanes] <= 2 * phases).any():
-            self.clocks.acquire(np.unique(group.warps[passed]), self.cluster_clocks[phases - 1])
-        return passed
+def converged(op: Operands, group: Group, members: Array = None) -> Array:
+    """Whether the group holds the live lanes of each lane's warp, or those in its mask `members`."""
+    if group.has_whole_warps:
+        return True
+    clocks, absent = group.machine.clocks, group.machine.barriers.live.flatten()
+    absent[group.rows] = False
+    bits = np.bincount(clocks.warp_of, absent << clocks.thread_of % WARP).astype(np.uint32)[group.warps]
+    return (bits if members is None else bits & members) == 0
 
-    def passed_block(self, group: Group) -> Array:
-        return ~self.at_block_barrier.reshape(-1)[group.rows]
 
-    def arrive_at_named(self, group: Group, ids: Array, count: int, waits: bool) -> None:
-        """Hardware counts a whole warp for each that arrives."""
-        ids, self.at_named_barrier[group.rows] = group.spread(ids), waits
-        self.changes += 1
-        for warp in group.distinct_warps:
-            inside = group.warps == warp
-            lanes, number = group.lanes[inside], int(ids[inside][0])
-            if not 0 <= number < NAMED_BARRIERS or count % WARP or (ids[inside] != number).any():
-                raise self.machine.fault(f"there is no named barrier {number} of {count} threads", lanes[0])
-            barrier = self.named.setdefault(key := (self.machine.home_of[lanes[0]], number), _Named(count))
-            if barrier.count != count:
-                message = f"barrier {number} is used for {barrier.count} and for {count} threads at once"
-                raise self.machine.fault(message, lanes[0])
-            if warp in barrier.sleepers:
-                raise self.machine.fault(f"a warp arrives twice in one round of barrier {number}", lanes[0])
-            barrier.sleepers[warp] = lanes if waits else lanes[:0]
-            barrier.clock = np.maximum(barrier.clock, self.clocks.released_by(lanes))
-            if WARP * len(barrier.sleepers) == count:
-                woken = np.concatenate(list(barrier.sleepers.values()))
-                self.clocks.acquire(np.unique(self.clocks.warp_of[woken]), barrier.clock)
-                self.at_named_barrier[woken] = False
-                del self.named[key]
+def _warpgroups_converged(op: Operands, group: Group) -> Array:
+    warpgroups = group.threads // WARPGROUP
+    return np.bincount(warpgroups)[warpgroups] == WARPGROUP
 
-    def passed_named(self, group: Group) -> Array:
-        return ~self.at_named_barrier[group.rows]
 
-    def initialise(self, place: tuple[int, int], name: str, count: int, lane: int) -> None:
-        if not 1 <= count <= _MOST_MBARRIER_COUNT:
-            raise self.machine.fault(f"the mbarrier {name} cannot expect {count} arrivals", lane)
-        old = self.mbarriers.get(place)
-        agent = old.agent if old else self.clocks.first_mbarrier + len(self.mbarriers)
-        assert agent < self.clocks.first_fenced, "too many mbarriers to simulate"
-        self.mbarriers[place] = MBarrier(name, agent, count, count, (lane, self.clocks.now))
+CONVERGENCE = Wait(converged, lambda *_: "the rest of their warp")
+WARPGROUP_CONVERGENCE = Wait(_warpgroups_converged, lambda *_: "the rest of their warpgroup")
 
-    def mbarrier(self, place: tuple[int, int], name: str, lanes: Array, by_tma: bool = False) -> MBarrier:
-        """The one at a rank and an offset. Lanes that are about to use it must know of its initialisation."""
-        if (barrier := self.mbarriers.get(place)) is None:
-            raise self.machine.fault(f"the mbarrier {name} is used before it is initialised", lanes[0])
-        clocks, (author, time) = self.clocks, barrier.born
-        early = clocks.known[clocks.warp_of[lanes], author + by_tma * clocks.first_fenced] < time
-        if (early := early if by_tma else early & (lanes != author)).any():
-            lack = "proxy fence" if by_tma else "barrier"
-            cause = f"no {lack} lies between its initialisation and its use"
-            raise self._race(cause, barrier, lanes[early][0])
-        return barrier
 
-    def _race(self, cause: str, barrier: MBarrier, lane: int) -> RaceError:
-        notes = [f"in {self.machine.describe(lane)}", str(barrier)]
-        message = f"a race on the mbarrier {barrier.name}: {cause}"
-        return RaceError(message, self.machine.stmt.span, notes=notes)
+def _arrive_at_block(op: Operands, group: Group) -> None:
+    barriers = group.machine.barriers
+    barriers.votes.reshape(-1)[group.rows] = op.scalar(group, 0) if op.values else False
+    barriers.at_block_barrier.reshape(-1)[group.rows] = True
+    barriers.open_block_barriers()
 
-    def arrive(self, barrier: MBarrier, lanes: Array, expect_bytes: int) -> None:
-        # Blocks that release a stage to each other cannot know more than that the other is done with it.
-        self._require_current_phase(
-            barrier, lanes[self.machine.home_of[lanes] == barrier.born[0] // self.machine.width]
-        )
-        if len(lanes) > barrier.pending:
-            raise self._race(f"{len(lanes)} threads arrive, more than the phase expects", barrier, lanes[0])
-        barrier.pending, barrier.last_arrival = barrier.pending - len(lanes), self.machine.stmt.span
-        barrier.awaited_bytes += expect_bytes * len(lanes)
-        barrier.gathered = np.maximum(barrier.gathered, self.clocks.released_by(lanes))
-        self._advance(barrier)
 
-    def expect(self, barrier: MBarrier, lanes: Array, size_bytes: int, copies: bool) -> None:
-        """The phase awaits more bytes, or the lanes' `copies` by cp.async."""
-        self._require_current_phase(barrier, lanes)
-        barrier.awaited_bytes += size_bytes
-        if copies:
-            finished = np.zeros_like(self.clocks.known[0])
-            finished[queues := self.clocks.first_cp_async + self.clocks.thread_of[lanes]] = self.clocks.now
-            self.arriving_queues.update(queues.tolist())
-            barrier.gathered = np.maximum(barrier.gathered, finished)
-        self._advance(barrier)
+def _passed_block(op: Operands, group: Group) -> Array:
+    return ~group.machine.barriers.at_block_barrier.reshape(-1)[group.rows]
 
-    def complete_bytes(self, barrier: MBarrier, lane: int, size_bytes: int) -> None:
-        self._require_current_phase(barrier, np.array([lane]))
-        barrier.awaited_bytes -= size_bytes
-        barrier.last_load = self.clocks.now
-        self._advance(barrier)
 
-    def _require_current_phase(self, barrier: MBarrier, lanes: Array) -> None:
-        """An arrival that does not know of the last phase's end might have counted for that phase."""
-        early = self.clocks.known[self.clocks.warp_of[lanes], barrier.agent] < barrier.completed_at
-        if early.any():
-            cause = "nothing makes this wait for the end of its last phase"
-            raise self._race(cause, barrier, lanes[early][0])
+def _collect_verdict(op: Operands, group: Group) -> None:
+    op.give(group, group.machine.barriers.verdicts.flat[group.lanes])
 
-    def _advance(self, barrier: MBarrier) -> None:
-        if not barrier.pending and not barrier.awaited_bytes:
-            barrier.phase, barrier.pending = barrier.phase + 1, barrier.count
-            barrier.published = barrier.gathered.copy()
-            barrier.published[barrier.agent] = barrier.completed_at = self.clocks.tick()
-            self.changes += 1
 
-    def set_registers(self, group: Group, count: int, increase: bool) -> Array:
-        """Returns which lanes got their registers."""
-        granted = np.zeros(group.size, bool)
-        if count not in _REGISTER_COUNTS or not self.machine.plan.program.min_blocks:
-            raise self.machine.fault(f"setmaxnreg cannot set {count} registers here", group.lanes[0])
-        for warpgroup in np.unique(group.threads // WARPGROUP):
-            inside = group.threads // WARPGROUP == warpgroup
-            warps = np.unique(group.warps[inside])
-            held, rank = int(self.registers[warps[0]]), warpgroup * WARPGROUP // self.machine.width
-            if count != held and (count > held) != increase:
-                name = "setmaxnreg.inc" if increase else "setmaxnreg.dec"
-                message = f"{name} cannot go from {held} to {count} registers"
-                raise self.machine.fault(message, group.lanes[inside][0])
-            if count - held <= self.free_registers[rank]:
-                self.free_registers[rank] -= count - held
-                self.registers[warps], granted[inside] = count, True
-                self.changes += 1
-        return granted
+def _step_at_cluster(op: Operands, group: Group) -> None:
+    machine, barriers, waits = group.machine, group.machine.barriers, op.call.op == "cluster_wait"
+    steps = barriers.cluster_steps[group.lanes]
+    if (bad := steps % 2 != waits).any():
+        raise machine.fault("arrivals and waits at a cluster's barrier must alternate", group.lanes[bad][0])
+    barriers.cluster_steps[group.lanes] += 1
+    barriers.changes += 1
+    for step in () if waits else np.unique(steps):
+        released = machine.clocks.released_by(group.lanes[steps == step])
+        barriers.cluster_clocks[step // 2] = np.maximum(barriers.cluster_clocks.get(step // 2, 0), released)
+
+
+def _passed_cluster(op: Operands, group: Group) -> Array:
+    barriers = group.machine.barriers
+    phases = (barriers.cluster_steps[barriers.live.ravel()].min() + 1) // 2
+    if (passed := barriers.cluster_steps[group.lanes] <= 2 * phases).any():
+        barriers.clocks.acquire(np.unique(group.warps[passed]), barriers.cluster_clocks[phases - 1])
+    return passed
+
+
+def _arrive_at_grid(op: Operands, group: Group) -> None:
+    group.machine.barriers.changes += 1
+    group.machine.rivals.arrive(group.machine.numbers[group.blocks])
+
+
+def _passed_grid(op: Operands, group: Group) -> Array:
+    return group.machine.rivals.have_met(group.machine.numbers[group.blocks])
+
+
+def _names(op: Operands, group: Group) -> Array:
+    return group.spread(op.scalar(group, 0) if op.values else op.attrs["id"])
+
+
+def _arrive_at_named(op: Operands, group: Group) -> None:
+    """Hardware counts a whole warp for each that arrives."""
+    machine, barriers, clocks = group.machine, group.machine.barriers, group.machine.clocks
+    ids, count, waits = _names(op, group), op.attrs["count"], walk.spec(op.call).blocks
+    barriers.at_named_barrier[group.rows] = waits
+    barriers.changes += 1
+    for warp in group.distinct_warps:
+        inside = group.warps == warp
+        lanes, number = group.lanes[inside], int(ids[inside][0])
+        if not 0 <= number < NAMED_BARRIERS or count % WARP or (ids[inside] != number).any():
+            raise machine.fault(f"there is no named barrier {number} of {count} threads", lanes[0])
+        barrier = barriers.named.setdefault(key := (machine.home_of[lanes[0]], number), _Named(count))
+        if barrier.count != count:
+            message = f"barrier {number} is used for {barrier.count} and for {count} threads at once"
+            raise machine.fault(message, lanes[0])
+        if warp in barrier.sleepers:
+            raise machine.fault(f"a warp arrives twice in one round of barrier {number}", lanes[0])
+        barrier.sleepers[warp] = lanes if waits else lanes[:0]
+        barrier.clock = np.maximum(barrier.clock, clocks.released_by(lanes))
+        if WARP * len(barrier.sleepers) == count:
+            woken = np.concatenate(list(barrier.sleepers.values()))
+            clocks.acquire(np.unique(clocks.warp_of[woken]), barrier.clock)
+            barriers.at_named_barrier[woken] = False
+            del barriers.named[key]
+
+
+def _set_registers(op: Operands, group: Group) -> Array:
+    """Returns which lanes got their registers."""
+    machine, barriers, granted = group.machine, group.machine.barriers, np.zeros(group.size, bool)
+    count, increase = op.attrs["count"], op.attrs["increase"]
+    if count not in _REGISTER_COUNTS or not machine.plan.program.min_blocks:
+        raise machine.fault(f"setmaxnreg cannot set {count} registers here", group.lanes[0])
+    for warpgroup in np.unique(group.threads // WARPGROUP):
+        inside = group.threads // WARPGROUP == warpgroup
+        warps = np.unique(group.warps[inside])
+        held, rank = int(barriers.registers[warps[0]]), warpgroup * WARPGROUP // machine.width
+        if count != held and (count > held) != increase:
+            name = "setmaxnreg.inc" if increase else "setmaxnreg.dec"
+            raise machine.fault(f"{name} cannot go from {held} to {count} registers", group.lanes[inside][0])
+        if count - held <= barriers.free_registers[rank]:
+            barriers.free_registers[rank] -= count - held
+            barriers.registers[warps], granted[inside] = count, True
+            barriers.changes += 1
+    return granted
+
+
+_BLOCK = Wait(_passed_block, lambda *_: "the whole block")
+_NAMED = Wait(
+    lambda op, group: ~group.machine.barriers.at_named_barrier[group.rows],
+    lambda op, group: f"{op.attrs['count']} threads at barrier {_names(op, group)[0]}",
+)
+_POOL = Wait(
+    _set_registers, lambda op, _: f"{op.attrs['count']} registers each, which the block's pool does not hold"
+)
+INSTRUCTIONS: dict[str, Instruction] = {
+    "barrier": [CONVERGENCE, _arrive_at_block, _BLOCK],
+    "block_any": [CONVERGENCE, _arrive_at_block, _BLOCK, _collect_verdict],
+    "barrier_arrive": [CONVERGENCE, _arrive_at_named],
+    "barrier_wait": [CONVERGENCE, _arrive_at_named, _NAMED],
+    "cluster_arrive": [CONVERGENCE, _step_at_cluster],
+    "cluster_wait": [CONVERGENCE, _step_at_cluster, Wait(_passed_cluster, lambda *_: "the whole cluster")],
+    "grid_meeting": [_arrive_at_grid, Wait(_passed_grid, lambda *_: "the other blocks")],
+    "set_max_registers": [WARPGROUP_CONVERGENCE, _POOL],
+}

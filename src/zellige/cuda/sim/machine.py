@@ -11,9 +11,9 @@ import numpy as np
 from zellige.cuda.isa import WARPGROUP
 from zellige.cuda.sim.barriers import Barriers
 from zellige.cuda.sim.groups import Group
+from zellige.cuda.sim.mbarriers import MBarrier
 from zellige.cuda.sim.memory import Memory, shared_memory
 from zellige.cuda.sim.ordering import Actors, Clocks
-from zellige.cuda.sim.queues import CommitGroups
 from zellige.cuda.sim.registers import RegisterFile
 from zellige.cuda.sim.rivals import Rivals
 from zellige.cuda.sim.traffic import Traffic
@@ -23,6 +23,8 @@ from zellige.ir import Buffer, Stmt
 
 if TYPE_CHECKING:
     from zellige.cuda.sim.plan import Script
+_DEPTH = 16
+"""The commits remembered. A wait that leaves this many pending is taken to wait for none."""
 
 
 class Machine:
@@ -57,6 +59,9 @@ class Machine:
             memory.attach(self)
         self.registers = {root: RegisterFile(root, count, root in plan.wgmma_roots) for root in plan.locals}
         self.barriers: Barriers = Barriers(self)
+        self.mbarriers: dict[tuple[int, int], MBarrier] = {}
+        self.arriving_queues: set[int] = set()
+        """The agents whose cp.asyncs have arrived at an mbarrier."""
         self.cp_asyncs: CommitGroups = CommitGroups(count)
         self.wgmmas: CommitGroups = CommitGroups(count)
         self.tma_stores: CommitGroups = CommitGroups(count)
@@ -96,3 +101,26 @@ class Machine:
 
     def note_undefined(self, buffer: Buffer) -> None:
         self.undefined_reads.setdefault(buffer.root, self.stmt)
+
+
+class CommitGroups:
+    """The groups that cp.async, wgmma or TMA stores complete in.
+
+    For each lane it has the times of its latest commits, and of its last TMA store that is not awaited.
+    """
+
+    def __init__(self, lanes: int) -> None:
+        self.commits = np.zeros((_DEPTH, lanes), np.int32)
+        self.last_issue = np.zeros(lanes, np.int32)
+
+    def commit(self, group: Group) -> None:
+        self.commits[1:, group.rows] = self.commits[:-1, group.rows]
+        self.commits[0, group.rows] = group.machine.clocks.now
+
+    def wait(self, group: Group, pending: int, agents: Array) -> None:
+        """Let the lanes know that all but their latest `pending` groups are complete."""
+        if pending < _DEPTH:
+            times = self.commits[pending, group.rows]
+            # Lanes of a warp may share an agent, and the last of them to be assigned wins.
+            order = np.argsort(times, kind="stable")
+            group.machine.clocks.learn(group.warps[order], agents[order], times[order])

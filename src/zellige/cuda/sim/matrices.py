@@ -7,18 +7,16 @@ lane `4 * g + t` of a warp holds the t-th 32 bits of row `g` of a matrix of 8 ro
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 
 import numpy as np
 
 from zellige import dtypes
 from zellige.cuda.isa import WARP, WARPGROUP
-from zellige.cuda.sim.collectives import CONVERGENCE, WARPGROUP_CONVERGENCE, require_whole_warps
+from zellige.cuda.sim.barriers import CONVERGENCE, WARPGROUP_CONVERGENCE
 from zellige.cuda.sim.copies import CHUNK_BYTES, swizzled
-from zellige.cuda.sim.expressions import Expressions
 from zellige.cuda.sim.groups import Group
-from zellige.cuda.sim.memory import WORDS, as_bytes, as_words, filled
-from zellige.cuda.sim.operands import CompiledRegion, Instruction, Parts, region_operands, scalar_operand
+from zellige.cuda.sim.memory import WORDS, Marked, arranged, as_bytes, filled
+from zellige.cuda.sim.operands import CompiledRegion, Instruction, Operands
 from zellige.cuda.sim.ordering import Actors
 from zellige.dtypes import DType
 from zellige.interpreter.scalars import Array, numpy_type
@@ -30,85 +28,82 @@ _SWIZZLE_BYTES = (0, 128, 64, 32)
 _DESCRIPTOR_FIELDS = 0x3FFF << 16 | 0x3FFF << 32 | 3 << 62
 _TFLOAT32_BITS = np.uint32(0xFFFFE000)
 
-Matrix = tuple[Array, Array]
-"""Elements as unsigned words, and their undefined bits or None."""
+
+def _require_whole_warps(op: Operands, group: Group) -> None:
+    if not group.has_whole_warps:
+        lane = group.lanes[np.argmax(np.bincount(group.warps)[group.warps] != WARP)]
+        raise group.machine.fault(f"{op.call.op} needs all {WARP} threads of a warp", lane)
 
 
-def _both(arrange: Callable[[Array], Array], pair: Matrix) -> Matrix:
-    return arrange(pair[0]), None if pair[1] is None else arrange(pair[1])
-
-
-def _matrix_move(expressions: Expressions, call: Call) -> Parts:
-    is_load, transposes = call.op == "ldmatrix", call.attrs.get("transpose", False)
-    first, second = region_operands(expressions, call)
-    registers, address = (first, second) if is_load else (second, first)
+def _matrix_rows(
+    address: CompiledRegion, registers: CompiledRegion, group: Group
+) -> tuple[int, Array, Actors]:
+    """The number of matrices, their rows' offsets, and who gives those: lanes 8 * m to 8 * m + 7 for m."""
     count = registers.bits // 32
-    assert count in (1, 2, 4), f"{call} moves {registers.bits} bits a thread"
+    assert count in (1, 2, 4), f"{group.machine.stmt} moves {registers.bits} bits a thread"
+    giving = slice(None) if count == 4 else group.threads % WARP < 8 * count
+    return count, address.offsets_bits(group)[giving], Actors(group.lanes[giving], group.threads[giving])
+
+
+def _ldmatrix(op: Operands, group: Group) -> None:
+    (registers, address), clocks = op.regions, group.machine.clocks
+    count, offsets, actors = _matrix_rows(address, registers, group)
 
     def to_registers(rows: Array) -> Array:
         matrices = as_bytes(rows).view(np.uint16).reshape(-1, count, 8, 8)
-        matrices = matrices.swapaxes(2, 3) if transposes else matrices
+        matrices = matrices.swapaxes(2, 3) if op.attrs.get("transpose") else matrices
         by_lane = matrices.reshape(-1, count, WARP, 2).swapaxes(1, 2)
         return np.ascontiguousarray(by_lane).reshape(-1, 2 * count).view(np.uint8)
 
-    def to_rows(data: Array) -> Array:
+    # No lane has its registers before the whole warp has come and read, so this orders the lanes.
+    clocks.learn(group.warps, group.threads, clocks.now)
+    rows = address.read_memory(group, offsets, 128, actors)
+    clocks.known[group.warps, group.threads] = clocks.now
+    registers.write_registers(group, *arranged(to_registers, rows))
+
+
+def _stmatrix(op: Operands, group: Group) -> None:
+    """Each lane writes its own registers, in no order with the others."""
+    (address, registers), machine, bits = op.regions, group.machine, 16 if op.attrs.get("transpose") else 32
+    count, offsets, giving = _matrix_rows(address, registers, group)
+    machine.shared.locate(address.buffer, offsets, 128, giving.lanes, "write")
+    machine.count_traffic(address.buffer, offsets, 128, giving)
+
+    def pieces(data: Array) -> Array:
         matrices = data.view(np.uint16).reshape(-1, WARP, count, 2).swapaxes(1, 2).reshape(-1, count, 8, 8)
-        matrices = matrices.swapaxes(2, 3) if transposes else matrices
-        return as_words(np.ascontiguousarray(matrices).reshape(-1, 8).view(np.uint8))
+        matrices = matrices.swapaxes(2, 3) if op.attrs.get("transpose") else matrices
+        return np.ascontiguousarray(matrices).reshape(len(offsets), 8).view(WORDS[bits])
 
-    def rows_of(group: Group) -> tuple[Array, Actors]:
-        """Lanes 8 * m to 8 * m + 7 give the rows of matrix m."""
-        require_whole_warps(group, call.op)
-        giving = slice(None) if count == 4 else group.threads % WARP < 8 * count
-        return address.offsets_bits(group)[giving], Actors(group.lanes[giving], group.threads[giving])
-
-    def load(group: Group) -> None:
-        # No lane has its registers before the whole warp has come and read, so this orders the lanes.
-        clocks, (offsets, actors) = group.machine.clocks, rows_of(group)
-        clocks.learn(group.warps, group.threads, clocks.now)
-        rows = address.read_memory(group, offsets, 128, actors)
-        clocks.known[group.warps, group.threads] = clocks.now
-        registers.write_registers(group, *_both(to_registers, rows))
-
-    def store(group: Group) -> None:
-        """Each lane writes its own registers, in no order with the others."""
-        machine, (offsets, giving) = group.machine, rows_of(group)
-        machine.shared.locate(address.buffer, offsets, 128, giving.lanes, "write")
-        machine.count_traffic(address.buffer, offsets, 128, giving)
-        bits = 16 if transposes else 32
-
-        def pieces(data: Array) -> Array:
-            return to_rows(data).view(WORDS[bits]).reshape(len(offsets), -1)
-
-        lanes = pieces(np.repeat(group.lanes.astype(np.uint16), 2 * count)).astype(np.int64) & 0xFFFF
-        writers = Actors(lanes, machine.clocks.thread_of[lanes])
-        places = offsets[:, None] + np.arange(0, 128, bits)
-        address.write_memory(group, places, bits, writers, *_both(pieces, registers.read_registers(group)))
-
-    return [CONVERGENCE, load if is_load else store]
-
-
-def _a_matrix(operand: CompiledRegion, data: Array) -> Array:
-    """(warp, 16, K): registers 0 to 3 hold the top left, bottom left, top right and bottom right."""
-    elements = data.view(WORDS[operand.dtype.bits]).reshape(
-        len(data) // WARP, 8, 4, operand.bits // 64, 2, -1
+    lanes = pieces(np.repeat(group.lanes.astype(np.uint16), 2 * count)).astype(np.int64) & 0xFFFF
+    writers, places = (
+        Actors(lanes, machine.clocks.thread_of[lanes]),
+        offsets[:, None] + np.arange(0, 128, bits),
     )
-    return elements.transpose(0, 4, 1, 3, 2, 5).reshape(len(elements), 16, -1)
+    address.write_memory(group, places, bits, writers, *arranged(pieces, registers.read_registers(group)))
 
 
-def _b_matrix(operand: CompiledRegion, data: Array) -> Array:
-    """(warp, 8, K): each register holds the next 16 bytes of K."""
-    elements = data.view(WORDS[operand.dtype.bits]).reshape(len(data) // WARP, 8, 4, operand.bits // 32, -1)
-    return elements.transpose(0, 1, 3, 2, 4).reshape(len(elements), 8, -1)
+def _fragment(operand: CompiledRegion, group: Group, by_wgmma: bool, *registers: int) -> Marked:
+    """Each warp's matrix. `registers` is the shape of a lane's elements: its parts of a row, of the row 8
+    below if there is one, and the neighbours within each part."""
+
+    def by_rows(data: Array) -> Array:
+        elements = data.view(WORDS[operand.dtype.bits]).reshape(len(data) // WARP, 8, 4, *registers)
+        return elements.transpose(0, 4, 1, 3, 2, 5).reshape(len(elements), 8 * registers[1], -1)
+
+    return arranged(by_rows, operand.read_registers(group, by_wgmma))
 
 
-def _c_matrix(operand: CompiledRegion, data: Array) -> Array:
+def _a_matrix(operand: CompiledRegion, group: Group, by_wgmma: bool = False) -> Marked:
+    """(warp, 16, K): registers 0 to 3 hold the top left, bottom left, top right and bottom right."""
+    return _fragment(operand, group, by_wgmma, operand.bits // 64, 2, -1)
+
+
+def _c_matrix(operand: CompiledRegion, group: Group, by_wgmma: bool = False) -> Marked:
     """(warp, 16, N): for each 8 columns, two of row g and then two of row g + 8."""
-    elements = data.view(WORDS[operand.dtype.bits]).reshape(len(data) // WARP, 8, 4, -1, 2, 2)
-    return elements.transpose(0, 4, 1, 3, 2, 5).reshape(len(elements), 16, -1)
+    return _fragment(operand, group, by_wgmma, -1, 2, 2)
 
 
-def _spread_out(kept: Matrix, dtype: DType, metadata: CompiledRegion, group: Group, by_wgmma: bool) -> Matrix:
+def _spread_out(kept: Marked, dtype: DType, metadata: CompiledRegion, group: Group, by_wgmma: bool) -> Marked:
     """The dense rows of a sparse matrix. A group of four places, or two of 32 bits, has 4 bits of metadata.
 
     With 8-bit elements, lanes `4 * g` and `4 * g + 2` describe row g, and the odd lanes row g + 8. Otherwise
@@ -123,14 +118,14 @@ def _spread_out(kept: Matrix, dtype: DType, metadata: CompiledRegion, group: Gro
             by_row = nibbles[:, :, :2].reshape(-1, 8, 2, 2, 4).transpose(0, 3, 1, 2, 4)
         return by_row.reshape(*kept[0].shape[:2], -1)
 
-    field, undefined = _both(fields, metadata.read_registers(group, by_wgmma))
+    field, undefined = arranged(fields, metadata.read_registers(group, by_wgmma))
     is_unknown = np.zeros(field.shape, bool) if undefined is None else undefined != 0
     is_valid = np.isin(field, (0b0100, 0b1110)) if dtype.bits == 32 else field & 3 != field >> 2
     if (is_wrong := ~is_valid & ~is_unknown).any():
-        message = (
-            f"{metadata.buffer.name} holds the bits {field[is_wrong][0]:04b}, which are no sparse metadata"
+        lane, bits = group.lanes[np.argmax(is_wrong.any(2)) // 16 * WARP], f"{field[is_wrong][0]:04b}"
+        raise group.machine.fault(
+            f"{metadata.buffer.name} holds the bits {bits}, which are no sparse metadata", lane
         )
-        raise group.machine.fault(message, group.lanes[np.argmax(is_wrong.any(2)) // 16 * WARP])
     places = (field[..., None] >> 1 & 1) if dtype.bits == 32 else np.stack((field & 3, field >> 2), -1)
     dense = np.zeros((*field.shape, 2 * places.shape[-1]), kept[0].dtype)
     np.put_along_axis(dense, places, kept[0].reshape(places.shape), -1)
@@ -152,7 +147,7 @@ def _values(words: Array, dtype: DType) -> Array:
     return (words & _TFLOAT32_BITS).view(np.float32) if dtype.bits == 32 else _value_table(dtype).take(words)
 
 
-def _multiply(a: Matrix, b: Matrix, c: Matrix, keep: Array, types: tuple[DType, DType, DType]) -> Matrix:
+def _multiply(a: Marked, b: Marked, c: Marked, keep: Array, types: tuple[DType, DType, DType]) -> Marked:
     """`c * keep + a @ b.T` on stacks of matrices. Sums of 32 products of 8-bit integers fit in float32."""
     product = _values(a[0], types[0]) @ _values(b[0], types[1]).swapaxes(1, 2)
     old = c[0].reshape(product.shape).view(numpy_type(types[2]))
@@ -175,120 +170,104 @@ def _types(call: Call) -> tuple[DType, DType, DType]:
     return a, b, c
 
 
-def _mma(expressions: Expressions, call: Call) -> Parts:
-    c, a, b, *metadata = region_operands(expressions, call)
-    types, shapes = _types(call), ((128, 128),) if metadata else ((128, 64), (64, 32))
-    assert c.count == 4 and (a.bits, b.bits) in shapes, f"{call} has the wrong number of registers"
-
-    def run(group: Group) -> None:
-        require_whole_warps(group, "mma")
-        left = _both(functools.partial(_a_matrix, a), a.read_registers(group))
-        left = _spread_out(left, a.dtype, metadata[0], group, False) if metadata else left
-        right = _both(functools.partial(_b_matrix, b), b.read_registers(group))
-        old = _both(functools.partial(_c_matrix, c), c.read_registers(group))
-        c.write_registers(group, *_both(_c_registers, _multiply(left, right, old, np.True_, types)))
-
-    return [CONVERGENCE, run]
+def _mma(op: Operands, group: Group) -> None:
+    c, a, b, *metadata = op.regions
+    types, shapes = _types(op.call), ((128, 128),) if metadata else ((128, 64), (64, 32))
+    assert c.count == 4 and (a.bits, b.bits) in shapes, f"{op.call} has the wrong number of registers"
+    left = _a_matrix(a, group)
+    left = _spread_out(left, a.dtype, metadata[0], group, False) if metadata else left
+    right = _fragment(b, group, False, b.bits // 32, 1, -1)  # Each register holds the next 16 bytes of K.
+    c.write_registers(
+        group, *arranged(_c_registers, _multiply(left, right, _c_matrix(c, group), np.True_, types))
+    )
 
 
-class _Descriptor:
-    """A wgmma operand of `rows` by `depth` bytes in shared memory, as the 16-byte chunks that hold it.
+@functools.cache
+def _chunks(descriptor: int, is_transposed: bool, rows: int, depth: int) -> Array:
+    """The offsets of the 16-byte chunks that hold a wgmma operand of `rows` by `depth` bytes, unswizzled.
 
     A core matrix is 8 chunks, one swizzle span apart. With K contiguous, core matrices are a stride
     offset apart along the rows. With rows contiguous, they are that far apart along K, and spans are a
     leading offset apart along the rows. Without a swizzle, the leading offset is the step along K.
     """
-
-    def __init__(
-        self, operand: CompiledRegion, bits: int, is_transposed: bool, rows: int, depth: int
-    ) -> None:
-        assert not bits & ~_DESCRIPTOR_FIELDS, f"the descriptor {bits:#x} has an address or a base offset"
-        assert operand.dtype.bits == 16 or not is_transposed, "only 16-bit operands can be transposed"
-        self.operand, self.is_transposed, self.rows = operand, is_transposed, rows
-        leading, stride = (CHUNK_BYTES * (bits >> shift & 0x3FFF) for shift in (16, 32))
-        self.swizzle_bytes = span = _SWIZZLE_BYTES[bits >> 62]
-        if not is_transposed:
-            assert not 0 < span < depth, f"{depth} bytes along K do not fit a swizzle of {span}"
-            row, k = np.ogrid[:rows, : depth // CHUNK_BYTES]
-            row_step, k_step = (span, CHUNK_BYTES) if span else (CHUNK_BYTES, leading)
-            offsets = row // 8 * stride + row % 8 * row_step + k * k_step
-        elif span:
-            k, byte = np.ogrid[: depth // 2, : 2 * rows : CHUNK_BYTES]
-            offsets = k // 8 * stride + k % 8 * span + byte // span * leading + byte % span
-        else:
-            k, chunk = np.ogrid[: depth // 2, : rows // 8]
-            offsets = k // 8 * leading + k % 8 * CHUNK_BYTES + chunk * stride
-        self.offsets = offsets
-
-    def _arrange(self, chunks: Array) -> Array:
-        elements = chunks.view(WORDS[self.operand.dtype.bits])
-        if self.is_transposed:
-            return elements.reshape(len(chunks), -1, self.rows).swapaxes(1, 2)
-        return elements.reshape(len(chunks), self.rows, -1)
-
-    def read(self, group: Group, is_split: bool) -> Matrix:
-        """(warpgroup, rows, K). Each warp reads all of it, or if `is_split` its own 16 rows."""
-        starts = self.operand.offsets_bits(group).reshape(-1, WARPGROUP) // 8
-        if (differs := starts != starts[:, :1]).any():
-            message = f"the threads of a warpgroup give wgmma different parts of {self.operand.buffer.name}"
-            raise group.machine.fault(message, group.lanes[np.argmax(differs)])
-        offsets = 8 * swizzled(starts[:, :1, None] + self.offsets, self.swizzle_bytes)
-        lanes = group.lanes[::WARP].reshape(-1, _WARPS_PER_WARPGROUP)
-        if is_split:
-            lanes = np.repeat(lanes, offsets.shape[1 + self.is_transposed] // _WARPS_PER_WARPGROUP, 1)
-            lanes = np.expand_dims(lanes, 1 if self.is_transposed else 2)
-        else:
-            lanes = lanes.T[:, :, None, None]
-        actors = Actors(lanes, group.machine.clocks.first_wgmma + lanes // WARP, True, True)
-        return _both(self._arrange, self.operand.read_memory(group, offsets, 128, actors))
+    assert not descriptor & ~_DESCRIPTOR_FIELDS, f"{descriptor:#x} has an address or a base offset"
+    leading, stride = (CHUNK_BYTES * (descriptor >> shift & 0x3FFF) for shift in (16, 32))
+    span = _SWIZZLE_BYTES[descriptor >> 62]
+    if not is_transposed:
+        assert not 0 < span < depth, f"{depth} bytes along K do not fit a swizzle of {span}"
+        row, k = np.ogrid[:rows, : depth // CHUNK_BYTES]
+        row_step, k_step = (span, CHUNK_BYTES) if span else (CHUNK_BYTES, leading)
+        return row // 8 * stride + row % 8 * row_step + k * k_step
+    if span:
+        k, byte = np.ogrid[: depth // 2, : 2 * rows : CHUNK_BYTES]
+        return k // 8 * stride + k % 8 * span + byte // span * leading + byte % span
+    k, chunk = np.ogrid[: depth // 2, : rows // 8]
+    return k // 8 * leading + k % 8 * CHUNK_BYTES + chunk * stride
 
 
-def _wgmma(expressions: Expressions, call: Call) -> Parts:
-    c, a, b, *metadata = region_operands(expressions, call)
-    accumulate, types, columns = scalar_operand(expressions, call, 3), _types(call), 2 * c.count
+def _from_shared(op: Operands, group: Group, name: str, rows: int, depth: int) -> Marked:
+    """The operand "a" or "b" as (warpgroup, rows, K). Each warp reads its own 16 rows of a, and all of b."""
+    operand, descriptor = op.regions["cab".index(name)], op.attrs[f"{name}_descriptor"]
+    is_transposed = op.attrs.get(f"transpose_{name}", False)
+    assert operand.dtype.bits == 16 or not is_transposed, "only 16-bit operands can be transposed"
+    starts = operand.offsets_bits(group).reshape(-1, WARPGROUP) // 8
+    if (differs := starts != starts[:, :1]).any():
+        message = f"the threads of a warpgroup give wgmma different parts of {operand.buffer.name}"
+        raise group.machine.fault(message, group.lanes[np.argmax(differs)])
+    addresses = starts[:, :1, None] + _chunks(descriptor, is_transposed, rows, depth)
+    offsets = 8 * swizzled(addresses, _SWIZZLE_BYTES[descriptor >> 62])
+    lanes = group.lanes[::WARP].reshape(-1, _WARPS_PER_WARPGROUP)
+    if name == "a":
+        lanes = np.repeat(lanes, offsets.shape[1 + is_transposed] // _WARPS_PER_WARPGROUP, 1)
+        lanes = np.expand_dims(lanes, 1 if is_transposed else 2)
+    else:
+        lanes = lanes.T[:, :, None, None]
+
+    def by_rows(chunks: Array) -> Array:
+        elements = chunks.view(WORDS[operand.dtype.bits])
+        if is_transposed:
+            return elements.reshape(len(chunks), -1, rows).swapaxes(1, 2)
+        return elements.reshape(len(chunks), rows, -1)
+
+    actors = Actors(lanes, group.machine.clocks.first_wgmma + lanes // WARP, True, True)
+    return arranged(by_rows, operand.read_memory(group, offsets, 128, actors))
+
+
+def _wgmma(op: Operands, group: Group) -> None:
+    (c, a, _, *metadata), machine = op.regions, group.machine
+    types, columns, is_a_shared = _types(op.call), 2 * c.count, a.buffer.scope == "shared"
     is_valid = columns % (16 if columns > 24 and not a.dtype.is_float else 8) == 0 and 8 <= columns <= 256
     assert is_valid, f"there is no wgmma of {a.dtype} with N = {columns}"
-    assert a.buffer.scope == "shared" or a.bits == 128, f"{call} needs four registers of a"
-
-    def descriptor(operand: CompiledRegion, name: str, rows: int, depth: int) -> _Descriptor:
-        is_transposed = call.attrs.get(f"transpose_{name}", False)
-        return _Descriptor(operand, call.attrs[f"{name}_descriptor"], is_transposed, rows, depth)
-
-    left = descriptor(a, "a", _WGMMA_ROWS, 32) if a.buffer.scope == "shared" else None
-    right = descriptor(b, "b", columns, 64 if metadata else 32)
-
-    def stacked(data: Array) -> Array:
-        return _a_matrix(a, data).reshape(len(data) // WARPGROUP, _WGMMA_ROWS, -1)
-
-    def run(group: Group) -> None:
-        machine = group.machine
-        keep = group.spread(accumulate(group))[::WARPGROUP, None, None].astype(bool)
-        rows = left.read(group, True) if left else _both(stacked, a.read_registers(group, True))
-        rows = _spread_out(rows, a.dtype, metadata[0], group, True) if metadata else rows
-        old = _both(functools.partial(_c_matrix, c), c.read_registers(group, True))
-        total = _multiply(rows, right.read(group, False), old, keep, types)
-        c.write_registers(group, *_both(_c_registers, total), by_wgmma=True)
-        for operand in (c, *metadata) if left else (c, a, *metadata):
-            first = int(group.spread(operand.start(group))[0])
-            file = machine.registers[operand.buffer.root]
-            file.claim(group, operand.buffer, first, operand.count, machine.clocks.now)
-
-    return [WARPGROUP_CONVERGENCE, run]
+    assert is_a_shared or a.bits == 128, f"{op.call} needs four registers of a"
+    keep = group.spread(op.scalar(group, 3))[::WARPGROUP, None, None].astype(bool)
+    if is_a_shared:
+        left = _from_shared(op, group, "a", _WGMMA_ROWS, 32)
+    else:
+        left = arranged(lambda rows: rows.reshape(len(keep), _WGMMA_ROWS, -1), _a_matrix(a, group, True))
+    left = _spread_out(left, a.dtype, metadata[0], group, True) if metadata else left
+    old, right = _c_matrix(c, group, True), _from_shared(op, group, "b", columns, 64 if metadata else 32)
+    c.write_registers(group, *arranged(_c_registers, _multiply(left, right, old, keep, types)), by_wgmma=True)
+    for operand in (c, *metadata) if is_a_shared else (c, a, *metadata):
+        first, file = int(group.spread(operand.start(group))[0]), machine.registers[operand.buffer.root]
+        file.claim(group, operand.buffer, first, operand.count, machine.clocks.now)
 
 
-def _wgmma_fence(group: Group) -> None:
+def _wgmma_fence(op: Operands, group: Group) -> None:
     for file in group.machine.registers.values():
         file.fence(group)
 
 
-def _wgmma_wait(call: Call, group: Group) -> None:
+def _wgmma_wait(op: Operands, group: Group) -> None:
     machine = group.machine
-    machine.wgmmas.wait(group, call.attrs["pending"], machine.clocks.first_wgmma + group.threads // WARP)
+    machine.wgmmas.wait(group, op.attrs["pending"], machine.clocks.first_wgmma + group.threads // WARP)
 
 
 INSTRUCTIONS: dict[str, Instruction] = {
-    **{"ldmatrix": _matrix_move, "stmatrix": _matrix_move, "mma": _mma, "wgmma": _wgmma},
-    "wgmma_fence": lambda expressions, call: [CONVERGENCE, _wgmma_fence],
-    "wgmma_commit": lambda expressions, call: [CONVERGENCE, lambda group: group.machine.wgmmas.commit(group)],
-    "wgmma_wait": lambda expressions, call: [CONVERGENCE, functools.partial(_wgmma_wait, call)],
+    "ldmatrix": [CONVERGENCE, _require_whole_warps, _ldmatrix],
+    "stmatrix": [CONVERGENCE, _require_whole_warps, _stmatrix],
+    "mma": [CONVERGENCE, _require_whole_warps, _mma],
+    "wgmma": [WARPGROUP_CONVERGENCE, _wgmma],
+    "wgmma_fence": [CONVERGENCE, _wgmma_fence],
+    "wgmma_commit": [CONVERGENCE, lambda op, group: group.machine.wgmmas.commit(group)],
+    "wgmma_wait": [CONVERGENCE, _wgmma_wait],
 }

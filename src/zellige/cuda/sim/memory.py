@@ -6,6 +6,7 @@ which the bits that hold no defined value are set.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -25,6 +26,13 @@ WIDEST_ACCESS_BYTES = 16
 WORDS = {4: np.dtype("u1"), 128: np.dtype("V16"), **{8 * n: np.dtype(f"u{n}") for n in (1, 2, 4, 8)}}
 GARBAGE = 0xFF
 """The bytes of memory that was never written: NaN as a float, and -1 as an index."""
+ATOMIC_ADD = Call("atomic", (), {"op": "add"})
+Marked = tuple[Array, Array]
+"""Words or bytes, and their undefined bits or None."""
+
+
+def arranged(arrange: Callable[[Array], Array], pair: Marked) -> Marked:
+    return arrange(pair[0]), None if pair[1] is None else arrange(pair[1])
 
 
 def round_up(size_bytes: int) -> int:
@@ -73,8 +81,6 @@ class Memory:
         self.undefined = np.zeros_like(data) if block_bytes else None
         self.places: dict[Buffer, tuple[int, int, int]] = {}
         """For each root, the bit at which its element 0 lies, its first bit and its end."""
-        self.shape: list[int] = []
-        self.strides: list[int] = []
 
     @classmethod
     def of_tensor(
@@ -84,7 +90,7 @@ class Memory:
         # Starting at an aligned address makes offsets as aligned as the addresses that they stand for.
         base = (address + lowest) // WIDEST_ACCESS_BYTES * WIDEST_ACCESS_BYTES
         memory = cls(host_bytes(base, round_up(address + end - base) if end else 0), unit_bits)
-        origin, memory.shape, memory.strides = address - base, shape, strides
+        origin = address - base
         memory.places[root] = 8 * origin, 8 * (origin + lowest), 8 * (origin + end)
         return memory
 
@@ -113,16 +119,15 @@ class Memory:
         else:
             if self.block_bytes and len(machine.coordinates) > 1:
                 own = machine.home_of[lanes[(0,) * (lanes.ndim - offsets.ndim)]]  # Warps that read alike.
-                offsets = offsets + (own if ranks is None else own - own % machine.ranks + ranks) * (
-                    8 * self.block_bytes
-                )
+                block = own if ranks is None else own - own % machine.ranks + ranks
+                offsets = offsets + block * (8 * self.block_bytes)
             return offsets >> bits.bit_length() - 1, extent
         bad, offsets, lanes = np.broadcast_arrays(bad, offsets, lanes)
         position = np.argmax(bad)
         element = (offsets.flat[position] - origin) // buffer.dtype.bits
         raise machine.fault(f"the {verb} of {buffer.name}[{element}] {cause}", lanes.flat[position])
 
-    def read(self, buffer: Buffer, offsets: Array, bits: int, actors: Actors) -> tuple[Array, Array]:
+    def read(self, buffer: Buffer, offsets: Array, bits: int, actors: Actors) -> Marked:
         """The words at offsets in bits, and their undefined bits if there are any."""
         machine = self.machine
         rows, extent = self.locate(buffer, offsets, bits, actors.lanes, "read")
@@ -179,9 +184,7 @@ class Memory:
                 survived |= as_bytes(undefined).any(-1)
             self.shadow.require_agreement(rows, width, actors, ~survived)
 
-    def update(
-        self, buffer: Buffer, offsets: Array, actors: Actors, call: Call, *values: Array
-    ) -> tuple[Array, Array]:
+    def update(self, buffer: Buffer, offsets: Array, actors: Actors, call: Call, *values: Array) -> Marked:
         """An atomic operation. Returns the old values, and the lanes on which they are undefined, if any."""
         assert self.shadow is not None
         machine, dtype, op = self.machine, buffer.dtype, call.attrs["op"]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from zellige.cuda.sim import findings
@@ -10,20 +10,9 @@ from zellige.cuda.sim.expressions import Evaluate, Expressions
 from zellige.cuda.sim.groups import Group
 from zellige.cuda.sim.ordering import Actors
 from zellige.interpreter.scalars import Array
-from zellige.ir import Call, Region
+from zellige.ir import Call, Expr, Region
 
 Action = Callable[[Group], None]
-
-
-class Wait(NamedTuple):
-    """`is_over` says which lanes may go on, and is asked again of the others."""
-
-    is_over: Callable[[Group], Array]
-    awaited: Callable[[Group], str]
-
-
-Parts = list[Action | Wait]
-Instruction = Callable[[Expressions, Call], Parts]
 
 
 def defined(evaluate: Evaluate, use: str) -> Evaluate:
@@ -36,10 +25,6 @@ def defined(evaluate: Evaluate, use: str) -> Evaluate:
     return checked
 
 
-def scalar_operand(expressions: Expressions, call: Call, position: int) -> Evaluate:
-    return defined(expressions.compile(call.scalar(position)), f"is an operand of {call.op}")
-
-
 class CompiledRegion:
     """A region of thread IR: an address, or a run of registers."""
 
@@ -50,8 +35,9 @@ class CompiledRegion:
         self.start = defined(expressions.compile(start), f"chooses an element of {box.buffer.name}")
 
     def offsets_bits(self, group: Group) -> Array:
-        memory = group.machine.memories[self.buffer.root]
-        return memory.offsets_bits(self.buffer, group.spread(self.start(group)))
+        return group.machine.memories[self.buffer.root].offsets_bits(
+            self.buffer, group.spread(self.start(group))
+        )
 
     def read_memory(self, group: Group, offsets: Array, bits: int, actors: Actors) -> tuple[Array, Array]:
         return group.machine.memories[self.buffer.root].read(self.buffer, offsets, bits, actors)
@@ -70,5 +56,38 @@ class CompiledRegion:
         file.write(group, self.buffer, self.start(group), data, undefined, by_wgmma)
 
 
-def region_operands(expressions: Expressions, call: Call) -> list[CompiledRegion]:
-    return [CompiledRegion(expressions, arg) for arg in call.args if isinstance(arg, Region)]
+class Operands:
+    """A call, with its operands compiled and its results bound."""
+
+    def __init__(self, expressions: Expressions, call: Call) -> None:
+        self.call, self.attrs = call, call.attrs
+        self.regions = [CompiledRegion(expressions, arg) for arg in call.args if isinstance(arg, Region)]
+        self.values = {n: expressions.compile(x) for n, x in enumerate(call.args) if isinstance(x, Expr)}
+        """The scalar operands by position, which may be undefined."""
+        reads_shared = any(box.buffer.scope == "shared" for box in self.regions)
+        is_suspect = reads_shared or call.op in ("shuffle", "warp_reduce")
+        self._results = [slot for var in call.results for slot in expressions.bind(var, is_suspect)]
+
+    def scalar(self, group: Group, position: int) -> Array:
+        """An operand that must be defined."""
+        value = self.values[position](group)
+        if group.undefined is not None:
+            findings.require_defined(
+                group.machine, group.take_undefined(), group.lanes, f"is an operand of {self.call.op}"
+            )
+        return value
+
+    def give(self, group: Group, value: Array, undefined: Array = None) -> None:
+        """Set the call's result, if it has one."""
+        group.update(zip(self._results, (value, undefined), strict=False))
+
+
+class Wait(NamedTuple):
+    """`is_over` says which lanes may go on, and is asked again of the others. `awaited` words a deadlock."""
+
+    is_over: Callable[[Operands, Group], Array]
+    awaited: Callable[[Operands, Group], str]
+
+
+Instruction = Sequence[Callable[[Operands, Group], None] | Wait]
+"""What the threads that issue it do and wait for, in order."""

@@ -9,21 +9,23 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
 from zellige import dtypes
 from zellige.cuda.isa import CudaProgram
-from zellige.cuda.sim import collectives, copies, matrices, threads
+from zellige.cuda.sim import barriers, collectives, copies, matrices, mbarriers, threads
 from zellige.cuda.sim.expressions import Evaluate, Expressions
 from zellige.cuda.sim.groups import Group, varies
-from zellige.cuda.sim.operands import Action, Parts, Wait, defined
+from zellige.cuda.sim.operands import Action, Instruction, Operands, Wait, defined
 from zellige.cuda.sim.scheduler import EXIT, Step
 from zellige.errors import UnsupportedError
 from zellige.interpreter.scalars import Array
 from zellige.ir import Block, Buffer, Call, Expr, For, If, Jump, Let, Stmt, Store, While, walk
 
-_INSTRUCTIONS = threads.INSTRUCTIONS | collectives.INSTRUCTIONS | copies.INSTRUCTIONS | matrices.INSTRUCTIONS
+_MODELS = threads, barriers, collectives, mbarriers, copies, matrices
+_INSTRUCTIONS = {name: steps for model in _MODELS for name, steps in model.INSTRUCTIONS.items()}
 # Enough to spread NumPy's cost for each call, while the shadow of shared memory stays at 8 MiB.
 _LANES_PER_BATCH, _SHARED_UNITS_PER_BATCH = 1 << 13, 1 << 20
 
@@ -52,6 +54,12 @@ def _width_bits(access: walk.Access) -> int:
     if spec.address_bits and access.buffer.scope == "shared":
         return dtype.bits if dtype == dtypes.uint64 else spec.address_bits  # An mbarrier is one element.
     return min(dtype.bits * access.extents[-1], 128)
+
+
+def _instruction(call: Call) -> Instruction:
+    if call.op not in _INSTRUCTIONS:
+        raise UnsupportedError(f"the simulator cannot run the operation {call.op!r}", call.span)
+    return _INSTRUCTIONS["barrier_wait" if call.op == "barrier" and "id" in call.attrs else call.op]
 
 
 def _never(group: Group) -> bool:
@@ -132,12 +140,11 @@ class Script:
     def _add_suspending(self, stmt: Stmt, loop: _Loop) -> None:
         match stmt:
             case Call():
-                for part in self._instruction(stmt):
+                instruction, op = _instruction(stmt), Operands(self.expressions, stmt)
+                for part in instruction:
+                    step = self._add(stmt, partial(part.is_over if isinstance(part, Wait) else part, op))
                     if isinstance(part, Wait):
-                        step = self._add(stmt, part.is_over)
-                        step.otherwise, step.awaited = len(self.steps) - 1, part.awaited
-                    else:
-                        self._add(stmt, part)
+                        step.otherwise, step.awaited = len(self.steps) - 1, partial(part.awaited, op)
             case Jump(kind):
                 step = self._add(stmt, _never)
                 step.otherwise = EXIT
@@ -199,11 +206,6 @@ class Script:
         use = "decides a branch" if isinstance(stmt, If) else "decides how often a loop runs"
         return defined(evaluate, use)
 
-    def _instruction(self, call: Call) -> Parts:
-        if call.op not in _INSTRUCTIONS:
-            raise UnsupportedError(f"the simulator cannot run the operation {call.op!r}", call.span)
-        return _INSTRUCTIONS[call.op](self.expressions, call)
-
     def _sequence(self, block: Block) -> Action:
         actions = [(stmt, action) for stmt in block if (action := self._action(stmt))]
 
@@ -225,9 +227,11 @@ class Script:
             case For():
                 return self._loop(stmt)
             case Call():
-                (action,) = self._instruction(stmt)
+                if not (instruction := _instruction(stmt)):
+                    return None
+                (action,) = instruction
                 assert not isinstance(action, Wait)
-                return action
+                return partial(action, Operands(self.expressions, stmt))
         raise AssertionError(f"thread IR cannot hold a {type(stmt).__name__}")
 
     def _branch(self, stmt: If) -> Action:

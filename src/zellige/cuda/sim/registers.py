@@ -7,7 +7,7 @@ import numpy as np
 from zellige.cuda.isa import WARP
 from zellige.cuda.sim import findings
 from zellige.cuda.sim.groups import Group, varies
-from zellige.cuda.sim.memory import GARBAGE, WORDS, filled, round_up
+from zellige.cuda.sim.memory import GARBAGE, WORDS, Marked, filled, round_up
 from zellige.interpreter.scalars import Array, bits_of, from_bits, numpy_type
 from zellige.ir import Buffer
 
@@ -130,9 +130,7 @@ class RegisterFile:
         group.plain_registers.pop(self, None)
         return rows, columns
 
-    def read(
-        self, group: Group, buffer: Buffer, first: Array, count: int, by_wgmma: bool
-    ) -> tuple[Array, Array]:
+    def read(self, group: Group, buffer: Buffer, first: Array, count: int, by_wgmma: bool) -> Marked:
         """The bytes of `count` elements on each lane, and their undefined bits if there are any."""
         key = self._span(group, buffer, first, count, by_wgmma)
         undefined = self.undefined[key]

@@ -35,10 +35,8 @@ _TIME_BITS, _LAST_BLOCK = 32, 2**31 - 1
 
 class Rivals:
     def __init__(self, extents: tuple[int, ...], cluster_size: int) -> None:
-        self.extents, self._noun = (
-            (extents[0] // cluster_size, *extents[1:]),
-            "cluster" if cluster_size > 1 else "block",
-        )
+        self.extents = (extents[0] // cluster_size, *extents[1:])
+        self._noun = "cluster" if cluster_size > 1 else "block"
         self.count = math.prod(self.extents)
         self._history = [Stmt()]
         self._records: dict[tuple[Buffer, str], Array] = {}
@@ -75,10 +73,8 @@ class Rivals:
         self.touch(memory, buffer, rows, width, lanes, _LOADS if is_load else _UPDATES)
         if call.results and (updates := self._records.get((buffer.root, _UPDATES))) is not None:
             units = rows[:, None] * width + np.arange(width)
-            updates[1, units] = 0
-            updates[0, units] = (
-                0 if is_load else machine.numbers[blocks, None] << _TIME_BITS | len(self._history) - 1
-            )
+            own = machine.numbers[blocks, None] << _TIME_BITS | len(self._history) - 1
+            updates[0, units], updates[1, units] = 0 if is_load else own, 0
 
     def touch(
         self,
@@ -124,9 +120,8 @@ class Rivals:
         for number, verb, time in accesses:
             span = self._history[time].span
             where = f" at {span}: {span.text}".rstrip(": ") if span else ""
-            notes.append(
-                f"{self._noun} ({', '.join(map(str, self.coordinates(number)))}) {verb} {buffer.name}{where}"
-            )
+            place = ", ".join(map(str, self.coordinates(number)))
+            notes.append(f"{self._noun} ({place}) {verb} {buffer.name}{where}")
         return RaceError(
             f"a race on {buffer.name}: two blocks touch one element, and nothing orders them",
             span,

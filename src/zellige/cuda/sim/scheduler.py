@@ -62,10 +62,8 @@ class Scheduler:
         self.machine, self.steps = machine, machine.plan.steps
         self.random = None if seed is None else np.random.default_rng(seed)
         self.crews = machine.clocks.thread_of // WARPGROUP * (seed is not None)
-        crews = (
-            np.flatnonzero((self.crews == crew) & machine.barriers.live.ravel())
-            for crew in np.unique(self.crews)
-        )
+        live = machine.barriers.live.ravel()
+        crews = (np.flatnonzero((self.crews == crew) & live) for crew in np.unique(self.crews))
         self.tasks = [_Task(machine.task_group(lanes), 0) for lanes in crews]
         self._state: object = None
 

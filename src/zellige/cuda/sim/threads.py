@@ -5,15 +5,15 @@ from __future__ import annotations
 import numpy as np
 
 from zellige import dtypes
-from zellige.cuda.sim import operands
 from zellige.cuda.sim.expressions import Evaluate, Expressions
+from zellige.cuda.sim.findings import require_defined
 from zellige.cuda.sim.groups import Group
-from zellige.cuda.sim.memory import WORDS, as_bytes, as_words, filled
-from zellige.cuda.sim.operands import Action, CompiledRegion, Instruction, Parts, Wait
+from zellige.cuda.sim.memory import ATOMIC_ADD, WORDS, arranged, as_bytes, as_words, filled
+from zellige.cuda.sim.operands import Action, CompiledRegion, Instruction, Operands, defined
 from zellige.interpreter import scalars
 from zellige.interpreter.calls import interleave
 from zellige.interpreter.scalars import Array
-from zellige.ir import Call, Let, Load, Op, Store, arith, build
+from zellige.ir import Let, Load, Op, Store, arith, build
 
 
 def loader(node: Load, index: Evaluate) -> Evaluate:
@@ -95,7 +95,7 @@ def store(expressions: Expressions, stmt: Store) -> Action:
     (position,), value = stmt.indices, expressions.compile(stmt.value)
     index = expressions.compile(position)
     if expressions.may_be_undefined(position):
-        index = operands.defined(index, f"chooses which element of {buffer.name} is written")
+        index = defined(index, f"chooses which element of {buffer.name} is written")
 
     def to_registers(group: Group) -> None:
         group.machine.registers[root].store(group, buffer, index(group), value(group), group.take_undefined())
@@ -103,129 +103,83 @@ def store(expressions: Expressions, stmt: Store) -> Action:
     def to_memory(group: Group) -> None:
         memory = group.machine.memories[root]
         offsets = memory.offsets_bits(buffer, group.spread(index(group)))
-        words, undefined = scalars.bits_of(np.asarray(value(group))), group.take_undefined()
-        marks = None if undefined is None else filled(undefined, bits)
-        memory.write(buffer, offsets, bits, group.actors, words, marks)
+        memory.write(buffer, offsets, bits, group.actors, *_words(value, group, bits))
 
     return to_registers if buffer.scope == "local" else to_memory
 
 
-def _move(expressions: Expressions, call: Call) -> Parts:
-    dst, src = operands.region_operands(expressions, call)
+def _words(value: Evaluate, group: Group, bits: int) -> tuple[Array, Array]:
+    """A value as memory holds it, and its undefined bits if there are any."""
+    words, undefined = scalars.bits_of(np.asarray(value(group))), group.take_undefined()
+    return words, None if undefined is None else filled(undefined, bits)
+
+
+def _move(op: Operands, group: Group) -> None:
+    dst, src = op.regions
     bits, is_load = dst.bits, dst.buffer.scope == "local"
-    assert bits == src.bits and bits in WORDS and bits >= 8, f"{call} is not one access"
-    assert is_load != (src.buffer.scope == "local"), f"{call} needs registers on one side"
-
-    def load(group: Group) -> None:
-        words, undefined = src.read_memory(group, src.offsets_bits(group), bits, group.actors)
-        dst.write_registers(group, as_bytes(words), None if undefined is None else as_bytes(undefined))
-
-    def store(group: Group) -> None:
-        data, undefined = src.read_registers(group)
-        marks = None if undefined is None else as_words(undefined)
-        dst.write_memory(group, dst.offsets_bits(group), bits, group.actors, as_words(data), marks)
-
-    return [load if is_load else store]
+    assert bits == src.bits and bits in WORDS and bits >= 8, f"{op.call} is not one access"
+    assert is_load != (src.buffer.scope == "local"), f"{op.call} needs registers on one side"
+    if is_load:
+        words = src.read_memory(group, src.offsets_bits(group), bits, group.actors)
+        dst.write_registers(group, *arranged(as_bytes, words))
+    else:
+        words = arranged(as_words, src.read_registers(group))
+        dst.write_memory(group, dst.offsets_bits(group), bits, group.actors, *words)
 
 
-def _remote_store(expressions: Expressions, call: Call) -> Parts:
-    (dst, *src), rank = (
-        operands.region_operands(expressions, call),
-        operands.scalar_operand(expressions, call, 2),
-    )
-    value = None if src else expressions.compile(call.scalar(1))
-
-    def run(group: Group) -> None:
-        if value:
-            words, undefined = scalars.bits_of(np.asarray(value(group))), group.take_undefined()
-            marks = None if undefined is None else filled(undefined, dst.bits)
-        else:
-            words, marks = src[0].read_memory(group, src[0].offsets_bits(group), dst.bits, group.actors)
-        actors = group.actors._replace(ranks=rank(group))
-        dst.write_memory(group, dst.offsets_bits(group), dst.bits, actors, words, marks)
-
-    return [run]
+def _remote_store(op: Operands, group: Group) -> None:
+    dst, *src = op.regions
+    if src:
+        words = src[0].read_memory(group, src[0].offsets_bits(group), dst.bits, group.actors)
+    else:
+        words = _words(op.values[1], group, dst.bits)
+    actors = group.actors._replace(ranks=op.scalar(group, 2))
+    dst.write_memory(group, dst.offsets_bits(group), dst.bits, actors, *words)
 
 
-def _atomic(expressions: Expressions, call: Call) -> Parts:
-    (element,) = operands.region_operands(expressions, call)
-    given = [operands.scalar_operand(expressions, call, n) for n in range(1, len(call.args))]
-    is_shared = element.buffer.scope == "shared"
-    results = [expressions.bind(var, is_shared) for var in call.results]
-
-    def run(group: Group) -> None:
-        offsets, values = element.offsets_bits(group), [group.spread(value(group)) for value in given]
-        memory = group.machine.memories[element.buffer.root]
-        outcome = memory.update(element.buffer, offsets, group.actors, call, *values)
-        for slots in results:
-            group.update(zip(slots, outcome, strict=False))
-
-    return [run]
+def _atomic(op: Operands, group: Group) -> None:
+    (element,) = op.regions
+    offsets, values = element.offsets_bits(group), [group.spread(op.scalar(group, n)) for n in op.values]
+    memory = group.machine.memories[element.buffer.root]
+    op.give(group, *memory.update(element.buffer, offsets, group.actors, op.call, *values))
 
 
-def _atomic_add_run(expressions: Expressions, call: Call) -> Parts:
-    target, registers = call.region(0), call.region(1)
-    run = CompiledRegion(expressions, target)
-
-    actions = []
-    for element in range(target.extents[0]):
-        place = build.region(target.buffer, (arith.add(target.starts[0], element),))
-        value = build.load(registers.buffer, arith.add(registers.starts[0], element))
-        actions += _atomic(expressions, Call("atomic", (place, value), {"op": "add"}, span=call.span))
-
-    def add_all(group: Group) -> None:
-        misaligned = run.offsets_bits(group) % run.bits != 0
-        if misaligned.any():
-            raise group.machine.fault("a vector atomic is misaligned", group.lanes[np.argmax(misaligned)])
-        for action in actions:
-            assert not isinstance(action, Wait)
-            action(group)
-
-    return [add_all]
+def _atomic_add_run(op: Operands, group: Group) -> None:
+    (run, terms), machine = op.regions, group.machine
+    offsets, memory = run.offsets_bits(group), machine.memories[run.buffer.root]
+    if (misaligned := offsets % run.bits != 0).any():
+        raise machine.fault("a vector atomic is misaligned", group.lanes[np.argmax(misaligned)])
+    for element in range(run.count):
+        term = machine.registers[terms.buffer.root].load(group, terms.buffer, terms.start(group) + element)
+        require_defined(machine, group.take_undefined(), group.lanes, "is an operand of atomic")
+        memory.update(run.buffer, offsets + element * run.dtype.bits, group.actors, ATOMIC_ADD, term)
 
 
-def _print(expressions: Expressions, call: Call) -> Parts:
-    values = [expressions.compile(call.scalar(position)) for position in range(len(call.args))]
-
-    def run(group: Group) -> None:
-        columns = [(group.spread(value(group)), group.take_undefined()) for value in values]
-        for lane in range(group.size):
-            texts = [
-                "undefined" if marks is not None and marks[lane] else scalars.format_value(column[lane])
-                for column, marks in columns
-            ]
-            print(interleave(call.attrs["texts"], texts))
-
-    return [run]
+def _print(op: Operands, group: Group) -> None:
+    columns = [(group.spread(value(group)), group.take_undefined()) for value in op.values.values()]
+    for lane in range(group.size):
+        texts = [
+            "undefined" if marks is not None and marks[lane] else scalars.format_value(column[lane])
+            for column, marks in columns
+        ]
+        print(interleave(op.attrs["texts"], texts))
 
 
-def _check(expressions: Expressions, call: Call) -> Parts:
-    condition = operands.scalar_operand(expressions, call, 0)
-    message = "an assertion failed" if call.op == "assert" else "a condition given to T.assume is false"
-    message += f": {text}" if (text := call.attrs.get("message")) else ""
-
-    def run(group: Group) -> None:
-        if not np.all(holds := condition(group)):
-            raise group.machine.fault(message, group.lanes[np.argmin(holds)])
-
-    return [run]
-
-
-def _nothing(expressions: Expressions, call: Call) -> Parts:
-    return [lambda group: None]
+def _check(op: Operands, group: Group) -> None:
+    if not np.all(holds := op.scalar(group, 0)):
+        cause = "an assertion failed" if op.call.op == "assert" else "a condition given to T.assume is false"
+        detail = f": {text}" if (text := op.attrs.get("message")) else ""
+        raise group.machine.fault(cause + detail, group.lanes[np.argmin(holds)])
 
 
 INSTRUCTIONS: dict[str, Instruction] = {
-    "move": _move,
-    "remote_store": _remote_store,
-    "atomic": _atomic,
-    "atomic_add_run": _atomic_add_run,
-    "print": _print,
-    "assert": _check,
-    "assume": _check,
-    "await_earlier_kernels": _nothing,  # Launches run one after another here.
-    "release_next_kernel": _nothing,
-    "prefetch_tensor_map": _nothing,
-    "keep_alive": _nothing,
-    "fix_arena": _nothing,
+    "move": [_move],
+    "remote_store": [_remote_store],
+    "atomic": [_atomic],
+    "atomic_add_run": [_atomic_add_run],
+    "print": [_print],
+    **dict.fromkeys(("assert", "assume"), (_check,)),
+    # Launches run one after another here.
+    **dict.fromkeys(("await_earlier_kernels", "release_next_kernel"), ()),
+    **dict.fromkeys(("prefetch_tensor_map", "keep_alive", "fix_arena"), ()),
 }

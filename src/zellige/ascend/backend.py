@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from ctypes import c_float, c_int64
-from itertools import combinations
 from typing import Any
 
 from zellige.ascend import acl, toolchain
@@ -10,7 +9,7 @@ from zellige.ascend.emit import statements
 from zellige.ascend.lower import ATTEMPTS, FAILURES, lower, needs_one_core
 from zellige.ascend.target import Chip
 from zellige.errors import DeviceError, ExecutionError, ResourceError, UnsupportedError
-from zellige.ir import Buffer, Kernel, Var, walk
+from zellige.ir import Kernel, Var, walk
 from zellige.runtime.backend import Binary, Caveats, Launch, Options, kernel_arguments, refuse_cuda_calls
 
 
@@ -32,7 +31,7 @@ class AscendBackend:
             if attempt is not ATTEMPTS[-1] and any(isinstance(error, UnsupportedError) for error in errors):
                 continue
             lowered = lower(kernel, self.chip, caveats.aliased, attempt)
-            function = statements.function(lowered, scalars, self.chip, caveats.aliased)
+            function = statements.function(lowered.kernel, scalars, self.chip, caveats.aliased)
             # The compiler orders two accesses only if they go through one pointer.
             may_overlap = caveats.aliased or any(function.tensors.count(tensor) > 1 for tensor in written)
             flags = [f"--enable-auto-multi-buffer={attempt.runs_ahead}"]
@@ -51,15 +50,12 @@ class AscendBackend:
             "uses_cube": uses_cube,
             "workspace_bytes": compiled.workspace_bytes,
         }
-        buffers = [position for position, argument in enumerate(arguments) if isinstance(argument, Buffer)]
-        pairs = () if caveats.aliased else combinations(buffers, 2)
-        disjoint = tuple((a, b) for a, b in pairs if arguments[a] in written or arguments[b] in written)
         notes = [*(f"an attempt failed: {error.message}" for error in errors), *function.notes]
         if walk.calls(kernel.body, "gemm"):
             notes.append(f"T.gemm runs on the {'cube unit' if uses_cube else 'far slower vector unit'}")
         if is_alone:
             notes.append("one core runs all blocks, since the chip lacks one of their atomic operations")
-        return Binary(compiled.code, function.text, meta, disjoint=disjoint, notes=tuple(notes))
+        return Binary(compiled.code, function.text, meta, disjoint=lowered.disjoint(), notes=tuple(notes))
 
     def load(self, kernel: Kernel, binary: Binary, device_index: int) -> Launch:
         if not binary.code:

@@ -6,15 +6,16 @@ is atomic on a tensor. A failed assertion sets its element of one more tensor, a
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from zellige import dtypes, ir
 from zellige.ascend import loops, numbers, storage
 from zellige.ascend.target import Chip
 from zellige.cpu import threads, tiles
+from zellige.cpu.lower import TaskLowering
 from zellige.dtypes import float32, int32
 from zellige.errors import UnsupportedError
-from zellige.ir import arith, blocks, build, walk
+from zellige.ir import blocks, build, folds, walk
 from zellige.ir.addresses import ADDRESS_SPACE
 from zellige.ir.ops import CALLS, CallSpec
 from zellige.ir.passes import Pass, PassList
@@ -47,17 +48,10 @@ ATTEMPTS = Attempt(), Attempt(runs_ahead=False), Attempt(1 << 11, runs_ahead=Fal
 """The second needs less memory. The last also spares Huawei's compiler joining two kinds of core."""
 
 
-@dataclass(frozen=True)
-class Lowered:
-    source: ir.Kernel
-    kernel: ir.Kernel
+@dataclass
+class Lowered(TaskLowering):
     chip: Chip
-    is_aliased: bool
     attempt: Attempt
-
-    def may_overlap(self, a: walk.Access, b: walk.Access) -> bool:
-        may_alias = self.is_aliased and a.buffer.scope == b.buffer.scope == "global"
-        return may_alias or a.buffer.root is b.buffer.root
 
 
 def _refuse(s: Lowered) -> Lowered:
@@ -90,15 +84,12 @@ def _gemm(call: ir.Call, s: Lowered) -> ir.Block | None:
     m, n, k = blocks.counters((*c.extents[-2:], a.extents[-2 if flips_a else -1]))
     total = float32 if c.dtype.is_float and c.dtype.bits <= 32 else c.dtype
 
-    def element(box: ir.Region, *at: ir.Var) -> ir.Load:
-        return tiles.element_at(box, (*(arith.ZERO for _ in box.extents[2:]), *at))
-
     def each(target: ir.Load, value: ir.Expr) -> ir.Parallel:
         return tiles.parallel((m, n), blocks.assign(target, build.cast(value, target.dtype), call.span))
 
-    left = element(a, k, m) if flips_a else element(a, m, k)
-    right = element(b, n, k) if flips_b else element(b, k, n)
-    result = element(c, m, n)
+    left = tiles.element_at(a, k, m) if flips_a else tiles.element_at(a, m, k)
+    right = tiles.element_at(b, n, k) if flips_b else tiles.element_at(b, k, n)
+    result = tiles.element_at(c, m, n)
     cleared = blocks.when(call.scalar(3), (each(result, build.const(0, c.dtype)),))
     if 0 in (*c.extents, *a.extents):
         return () if 0 in c.extents else cleared
@@ -126,11 +117,9 @@ def _atomic(call: ir.Call) -> ir.Block | None:
     lets, early = blocks.with_early_reads(call)
     assert isinstance(early, ir.Call)
     element, value = early.region(0).origin, early.scalar(1)
-    new = value if op in ("exchange", "load", "cas") else build.op(op, element, value)
-    if op == "cas":
-        bits = (build.reinterpret(x, dtypes.unsigned(x.dtype.bits)) for x in (element, early.scalar(2)))
-        new = build.select(build.compare("eq", *bits), value, element)
-    update = [blocks.assign(element, new, call.span)] * (op != "load")
+    update = (
+        () if op == "load" else (blocks.assign(element, folds.updated(early, element, value), call.span),)
+    )
     return *lets, *(ir.Let(old, element) for old in call.results), *update
 
 
@@ -157,40 +146,35 @@ def _in_turns(loop: ir.Parallel) -> ir.Block | None:
     return *lets, *nest(loop.vars, walk.exprs_of(early), loop.body, loop)
 
 
-def _loop_over_threads(s: Lowered) -> Lowered:
-    return replace(s, kernel=replace(s.kernel, body=threads.loop_over_threads(s.kernel, s.may_overlap)))
+def _pass(name: str, step: Callable[[Lowered], ir.Block], **order: Any) -> Pass[Lowered]:
+    return Pass(name, lambda s: replace(s, kernel=replace(s.kernel, body=step(s))), **order)
 
 
-def _body(rewrite: Callable[[ir.Block], ir.Block]) -> Callable[[Lowered], Lowered]:
-    return lambda s: replace(s, kernel=replace(s.kernel, body=rewrite(s.kernel.body)))
-
-
-def _each(kind: type, rule: Callable[..., ir.Block | None]) -> Callable[[Lowered], Lowered]:
-    return lambda s: _body(lambda b: walk.rewrite_statements(b, walk.only(kind, lambda at: rule(at, s))))(s)
+def _each(kind: type, rule: Callable[..., ir.Block | None]) -> Callable[[Lowered], ir.Block]:
+    return lambda s: walk.rewrite_statements(s.body, walk.only(kind, lambda stmt: rule(stmt, s)))
 
 
 def _verify(s: Lowered, stage: str) -> None:
-    given = [*walk.free_vars((s.source,)), *s.kernel.blocks, *[s.kernel.thread] * (stage == "tile")]
-    verify_stage(s.kernel.body, stage, given, lambda stmt: True)
+    verify_stage(s.body, stage, s.bound_outside(stage), lambda stmt: True)
 
 
 _PASSES: tuple[Pass[Lowered], ...] = (
     Pass("refuse", _refuse),
-    Pass("record_failures", _body(_record_failures)),
-    Pass("inline_integer_lets", _body(inline_integer_lets)),
-    Pass("loop_over_threads", _loop_over_threads, stage="loops"),
-    Pass("remove_jumps", _body(loops.remove_jumps)),
-    Pass("expand_tile_operations", _body(tiles.expand_tile_operations)),
-    Pass("expand_gemms", _each(ir.Call, _gemm), after=("expand_tile_operations",)),
-    Pass("take_turns", _each(ir.Parallel, lambda loop, _: _in_turns(loop)), after=("remove_jumps",)),
-    Pass("lower_atomics", _each(ir.Call, lambda call, _: _atomic(call)), after=("take_turns",)),
-    Pass("pack_float4", _body(storage.pack_float4)),
-    Pass("merge_views", _body(storage.merge_views)),
-    Pass("as_lanes", _each(ir.Parallel, lambda loop, s: loops.as_lanes(loop, s.attempt.most_lanes))),
-    Pass("remove_dead_lets", _body(walk.remove_dead_lets)),
+    _pass("record_failures", lambda s: _record_failures(s.body)),
+    _pass("inline_integer_lets", lambda s: inline_integer_lets(s.body)),
+    _pass("loop_over_threads", lambda s: threads.loop_over_threads(s.kernel, s.may_overlap), stage="loops"),
+    _pass("remove_jumps", lambda s: loops.remove_jumps(s.body)),
+    _pass("expand_tile_operations", lambda s: tiles.expand_tile_operations(s.body)),
+    _pass("expand_gemms", _each(ir.Call, _gemm), after=("expand_tile_operations",)),
+    _pass("take_turns", _each(ir.Parallel, lambda loop, _: _in_turns(loop)), after=("remove_jumps",)),
+    _pass("lower_atomics", _each(ir.Call, lambda call, _: _atomic(call)), after=("take_turns",)),
+    _pass("pack_float4", lambda s: storage.pack_float4(s.body)),
+    _pass("merge_views", lambda s: storage.merge_views(s.body)),
+    _pass("as_lanes", _each(ir.Parallel, lambda loop, s: loops.as_lanes(loop, s.attempt.most_lanes))),
+    _pass("remove_dead_lets", lambda s: walk.remove_dead_lets(s.body)),
 )
 PASSES = PassList("ascend", _PASSES, lambda s: s.kernel, _verify)
 
 
-def lower(kernel: ir.Kernel, chip: Chip, is_aliased: bool, attempt: Attempt) -> ir.Kernel:
-    return PASSES.run(Lowered(kernel, kernel, chip, is_aliased, attempt)).kernel
+def lower(kernel: ir.Kernel, chip: Chip, aliased: bool, attempt: Attempt) -> Lowered:
+    return PASSES.run(Lowered(kernel, kernel, aliased, chip, attempt))

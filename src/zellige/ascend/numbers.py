@@ -117,10 +117,9 @@ def _shift(a: Expr, count: Expr, is_left: bool) -> Expr:
         return select(is_small, _raw("arith.shli", a, safe), zero)
     # Huawei's compiler turns a logical shift of 64 bits into the arithmetic one.
     kept = op("bit_not", op("shl", const(-2, a.dtype), op("sub", const(bits - 1, a.dtype), safe)))
-    shifted = (
-        op("bit_and", _raw("arith.shrsi", a, safe), kept) if bits == 64 else _raw("arith.shrui", a, safe)
-    )
-    return select(is_small, shifted, zero)
+    if bits == 64:
+        return select(is_small, op("bit_and", _raw("arith.shrsi", a, safe), kept), zero)
+    return select(is_small, _raw("arith.shrui", a, safe), zero)
 
 
 def _divided(a: Expr, b: Expr, floors: bool) -> tuple[Expr, Expr]:
@@ -133,10 +132,8 @@ def _divided(a: Expr, b: Expr, floors: bool) -> tuple[Expr, Expr]:
     quotient, rest = _raw("arith.div?i", a, safe), _raw("arith.rem?i", a, safe)
     if floors and min(a.lo, b.lo) < 0:
         is_high = build.all_of((op("ne", rest, 0), op("lt", op("bit_xor", rest, b), 0)))
-        quotient, rest = (
-            op("sub", quotient, cast(is_high, a.dtype)),
-            select(is_high, op("add", rest, b), rest),
-        )
+        quotient = op("sub", quotient, cast(is_high, a.dtype))
+        rest = select(is_high, op("add", rest, b), rest)
     return select(by_zero, zero, select(negates, op("neg", a), quotient)), rest
 
 

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import ctypes
-import itertools
 import re
 import sys
 
-from zellige.cpu import native, toolchain, workers
+from zellige.cpu import toolchain, workers
 from zellige.cpu.emit import entry
 from zellige.cpu.emit.module import Module
 from zellige.cpu.lower import lower
 from zellige.cpu.reports import Site, with_reports
 from zellige.cpu.target import Cpu
 from zellige.errors import DeviceError, ResourceError
-from zellige.ir import Buffer, Kernel, walk
+from zellige.ir import Kernel
 from zellige.runtime.backend import Binary, Caveats, Launch, Options, kernel_arguments, refuse_cuda_calls
 
 _OPERATIONS_WORTH_THREADS = 200_000
@@ -54,24 +53,15 @@ class CpuBackend:
         arguments = kernel_arguments(kernel)
         lowered = lower(kernel, self.target, caveats.aliased)
         module = Module(lowered.kernel, arguments, self.target, options.fast_math, caveats.aliased)
-        # Output comes block by block.
-        prints = any(site.kind == "print" for site in lowered.sites)
-        most_inline = (
-            sys.maxsize if prints else max(_OPERATIONS_WORTH_THREADS // max(lowered.operations, 1), 1)
-        )
-        source = module.source(most_inline, any(site.kind == "waiting" for site in lowered.sites))
+        kinds, most_inline = {site.kind for site in lowered.sites}, sys.maxsize
+        if "print" not in kinds:  # Output comes block by block.
+            most_inline = max(_OPERATIONS_WORTH_THREADS // max(lowered.operations, 1), 1)
+        source = module.source(most_inline, "waiting" in kinds)
         if not options.fuses_products:
             source = re.sub(r"= (fadd|fsub|fmul) contract ", r"= \1 ", source)
-        written = walk.written_roots(kernel.body)
-        buffers = [position for position, argument in enumerate(arguments) if isinstance(argument, Buffer)]
-        pairs = itertools.combinations(buffers, 2) if not caveats.aliased else ()
-        return Binary(
-            toolchain.object_code(source, self.target),
-            source,
-            meta={"scratch_bytes": module.scratch_bytes, "sites": list(map(list, lowered.sites))},
-            disjoint=tuple((a, b) for a, b in pairs if arguments[a] in written or arguments[b] in written),
-            notes=tuple(lowered.notes),
-        )
+        meta = {"scratch_bytes": module.scratch_bytes, "sites": list(map(list, lowered.sites))}
+        code = toolchain.object_code(source, self.target)
+        return Binary(code, source, meta, disjoint=lowered.disjoint(), notes=tuple(lowered.notes))
 
     def load(self, kernel: Kernel, binary: Binary, device_index: int) -> Launch:
         host = Cpu.host()
@@ -88,7 +78,7 @@ class CpuBackend:
                 hint="use smaller tiles",
             )
 
-        python = {name: native.address_of(name) for name in entry.PYTHON_FUNCTIONS}
+        python = {name: toolchain.python_address(name) for name in entry.PYTHON_FUNCTIONS}
         library = toolchain.link(binary.code, [entry.ENTRY_POINT], python)
         method = _MethodDefinition(b"launch", library[entry.ENTRY_POINT], _FASTCALL, None)
         context = entry.Context(workers.team, out_of_memory, None, (library, method))

@@ -116,12 +116,11 @@ class _Checker:
             if all(buffer.scope == "global" for buffer in expr.buffers) or (expr, reached) in seen:
                 return
             seen.add((expr, reached))
-            cases: list[ir.Expr] = [build.TRUE] * len(expr.args)
-            if isinstance(expr, ir.Op) and expr.op in LAZY:
-                test = build.not_(expr.args[0]) if expr.op == "or" else expr.args[0]
-                cases[1:] = test, build.not_(test)
-            for arg, case in zip(expr.args, cases, strict=False):
-                yield from loads(arg, reached if case is build.TRUE else build.all_of((reached, case)))
+            is_lazy = isinstance(expr, ir.Op) and expr.op in LAZY
+            for arg in expr.args[:1] if is_lazy else expr.args:
+                yield from loads(arg, reached)
+            for arm, case in build.arms(expr, expr.args[0]) if isinstance(expr, ir.Op) and is_lazy else ():
+                yield from loads(arm, build.all_of((reached, case)))
             if isinstance(expr, ir.Load):
                 yield from element(expr.buffer, expr.indices, reached)
 

@@ -57,9 +57,6 @@ class _Fuser:
         self.uses = collections.Counter(access.buffer.root for access in accesses)
         self.global_writes = [a for a in accesses if a.is_write and a.buffer.scope == "global"]
 
-    def _conflicts(self, first: ir.Stmt, second: ir.Stmt) -> list[tuple[Access, Access]]:
-        return list(self._clashing(self.effects(first).accesses, self.effects(second).accesses))
-
     def _clashing(self, first: list[Access], second: list[Access]) -> Iterator[tuple[Access, Access]]:
         pairs = itertools.product(first, second)
         return ((a, b) for a, b in pairs if (a.is_write or b.is_write) and self.may_overlap(a, b))
@@ -136,11 +133,12 @@ class _Fuser:
         a, b = self.effects(first), self.effects(second)
         if a.is_ordered or b.is_ordered or any(extent.buffers for extent in first.extents):
             return None
-        if not any(x.is_write and x.buffer.scope != "global" for x, _ in self._conflicts(first, second)):
+        conflicts = list(self._clashing(a.accesses, b.accesses))
+        if not any(x.is_write and x.buffer.scope != "global" for x, _ in conflicts):
             return None
         rename = walk.substitution(dict(zip(second.vars, first.vars, strict=True)))
         shifting = (a.bound | b.bound).difference(first.vars)
-        for x, y in self._conflicts(first, second):
+        for x, y in conflicts:
             if not stays_in_lane(x, y._replace(indices=tuple(map(rename, y.indices))), first.vars, shifting):
                 return None
         return replace(first, body=(*first.body, *walk.map_all_exprs(second.body, rename)))

@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 from dataclasses import dataclass
 
-from zellige.ir import Block, Buffer, Const, Expr, For, If, Op, Parallel, Region, Stmt, Sum, Var, arith, walk
+from zellige.ir import Block, Buffer, Expr, For, If, Op, Parallel, Region, Stmt, Var, arith, walk
 from zellige.ir.ops import CALLS, CallSpec
 from zellige.passes.dependence import tabulate
 
@@ -84,8 +84,9 @@ def is_vector(loop: Parallel) -> bool:
     )
 
 
-def written_locals(block: Block) -> set[Buffer]:
-    return {root for root in walk.written_roots(block) if root.scope == "local"}
+def written_locals(block: Block) -> list[Buffer]:
+    """In a vector, each lane has its own copy of these."""
+    return [root for root in walk.roots(walk.writes(block)) if root.scope == "local"]
 
 
 def counts_runs(stmt: Stmt) -> bool:
@@ -127,11 +128,8 @@ class Lasting(Buffer):
 
 def lane_pattern(value: Expr, lane: Var, varying: frozenset[Var]) -> tuple[Expr, tuple[int, ...]] | None:
     """An index as a part that all lanes share and a constant for each lane, if it has that form."""
-    width = lane.hi + 1
-    if isinstance(value, Const):
-        return value, (0,) * width
-    terms, offset = (value.terms, value.offset) if isinstance(value, Sum) else (((value, 1),), 0)
-    shared, offsets = [], [0] * width
+    terms, offset = arith.linear(value)
+    shared, offsets = [], [0] * (lane.hi + 1)
     for atom, coefficient in terms:
         if varying.isdisjoint(atom.vars) and not any(b.scope == "local" for b in atom.buffers):
             shared.append((atom, coefficient))

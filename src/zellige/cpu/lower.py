@@ -5,8 +5,10 @@ The stage "loops" has no threads and no tile operation but the backend's own; `c
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from zellige.cpu import fusion, gemm, interleave, isa, prefetch, runs, threads, tiles, vectorize
 from zellige.cpu.checks import insert_checks
@@ -15,24 +17,21 @@ from zellige.cpu.gemm.keeping import keep_packed_operands
 from zellige.cpu.reports import Site
 from zellige.cpu.target import Cpu
 from zellige.cpu.vector_plans import estimated_operations
-from zellige.ir import Block, Kernel, Parallel, Stmt, walk
+from zellige.ir import Block, Buffer, Kernel, Parallel, Stmt, Var, walk
 from zellige.ir.passes import Pass, PassList
 from zellige.ir.stages import verify_stage
 from zellige.passes.overruns import refuse_overruns
 from zellige.passes.simplify import inline_integer_lets
+from zellige.runtime.backend import kernel_arguments
 
 
-@dataclass(frozen=True)
-class Lowered:
+@dataclass
+class TaskLowering:
+    """What the passes share in a backend that runs each block as one task. They rewrite `kernel`."""
+
     source: Kernel
     kernel: Kernel
-    target: Cpu
     aliased: bool
-    streams: bool
-    operations: int = 0
-    """Roughly how many scalar operations one block does."""
-    notes: list[str] = field(default_factory=list)
-    sites: list[Site] = field(default_factory=list)
 
     @property
     def body(self) -> Block:
@@ -42,9 +41,30 @@ class Lowered:
         may_alias = self.aliased and a.buffer.scope == b.buffer.scope == "global"
         return may_alias or a.buffer.root is b.buffer.root
 
+    def disjoint(self) -> tuple[tuple[int, int], ...]:
+        """The pairs of arguments that `may_overlap` takes to lie apart, for the launcher to check."""
+        written, arguments = walk.written_roots(self.source.body), kernel_arguments(self.source)
+        buffers = [position for position, argument in enumerate(arguments) if isinstance(argument, Buffer)]
+        pairs = () if self.aliased else itertools.combinations(buffers, 2)
+        return tuple((a, b) for a, b in pairs if arguments[a] in written or arguments[b] in written)
 
-def _body(rewrite: Callable[[Lowered], Block]) -> Callable[[Lowered], Lowered]:
-    return lambda s: replace(s, kernel=replace(s.kernel, body=rewrite(s)))
+    def bound_outside(self, stage: str) -> list[Var]:
+        thread = [self.kernel.thread] * (stage == "tile")
+        return [*walk.free_vars((self.source,)), *self.kernel.blocks, *thread]
+
+
+@dataclass
+class Lowered(TaskLowering):
+    target: Cpu
+    streams: bool
+    operations: int = 0
+    """Roughly how many scalar operations one block does."""
+    notes: list[str] = field(default_factory=list)
+    sites: list[Site] = field(default_factory=list)
+
+
+def _pass(name: str, step: Callable[[Lowered], Block], **order: Any) -> Pass[Lowered]:
+    return Pass(name, lambda s: replace(s, kernel=replace(s.kernel, body=step(s))), **order)
 
 
 def _insert_checks(s: Lowered) -> Block:
@@ -63,36 +83,31 @@ def _verify(s: Lowered, stage: str) -> None:
             return stage != "vector" or isa.is_vector(stmt)
         return stage == "tile" or walk.spec(stmt).level != "tile" or walk.is_call(stmt, *isa.INSTRUCTIONS)
 
-    given = [*walk.free_vars((s.source,)), *s.kernel.blocks, *[s.kernel.thread] * (stage == "tile")]
-    verify_stage(s.body, stage, given, is_lowered, extended=("assert", "print", "print_tile"))
+    verify_stage(s.body, stage, s.bound_outside(stage), is_lowered, ("assert", "print", "print_tile"))
 
 
 _PASSES: tuple[Pass[Lowered], ...] = (
-    Pass("insert_checks", _body(_insert_checks)),
-    Pass("inline_integer_lets", _body(lambda s: inline_integer_lets(s.body))),
-    Pass("loop_over_threads", _body(lambda s: threads.loop_over_threads(s.kernel, s.may_overlap))),
-    Pass("expand_tile_operations", _body(lambda s: tiles.expand_tile_operations(s.body))),
-    Pass("deepen_products", _body(lambda s: deepen_products(s.body, s.target))),
-    Pass("expand_gemms", _body(lambda s: gemm.expand_gemms(s.body, s.target, s.notes)), stage="loops"),
-    Pass("fuse", _body(lambda s: fusion.fuse(s.body, s.may_overlap)), after=("expand_gemms",)),
+    _pass("insert_checks", _insert_checks),
+    _pass("inline_integer_lets", lambda s: inline_integer_lets(s.body)),
+    _pass("loop_over_threads", lambda s: threads.loop_over_threads(s.kernel, s.may_overlap)),
+    _pass("expand_tile_operations", lambda s: tiles.expand_tile_operations(s.body)),
+    _pass("deepen_products", lambda s: deepen_products(s.body, s.target)),
+    _pass("expand_gemms", lambda s: gemm.expand_gemms(s.body, s.target, s.notes), stage="loops"),
+    _pass("fuse", lambda s: fusion.fuse(s.body, s.may_overlap), after=("expand_gemms",)),
     Pass("count_operations", lambda s: replace(s, operations=estimated_operations(s.body))),
     Pass("keep_packed_operands", _keep_packed, after=("fuse",)),
-    Pass(
+    _pass(
         "prefetch",
-        _body(lambda s: prefetch.during_products(s.body)),
+        lambda s: prefetch.during_products(s.body),
         when=lambda s: not s.streams,
         after=("keep_packed_operands",),
     ),
-    Pass("read_in_runs", _body(lambda s: runs.read_in_runs(s.body, s.target.lanes, s.may_overlap))),
-    Pass("join_stores", _body(lambda s: interleave.join_interleaved_stores(s.body, s.may_overlap))),
-    Pass(
-        "vectorize",
-        _body(lambda s: vectorize.vectorize(s.body, s.target, s.notes, s.streams)),
-        stage="vector",
-    ),
+    _pass("read_in_runs", lambda s: runs.read_in_runs(s.body, s.target.lanes, s.may_overlap)),
+    _pass("join_stores", lambda s: interleave.join_interleaved_stores(s.body, s.may_overlap)),
+    _pass("vectorize", lambda s: vectorize.vectorize(s.body, s.target, s.notes, s.streams), stage="vector"),
 )
 PASSES = PassList("cpu", _PASSES, lambda s: s.kernel, _verify)
 
 
 def lower(kernel: Kernel, target: Cpu, aliased: bool) -> Lowered:
-    return PASSES.run(Lowered(kernel, kernel, target, aliased, prefetch.is_streaming(kernel.body)))
+    return PASSES.run(Lowered(kernel, kernel, aliased, target, prefetch.is_streaming(kernel.body)))

@@ -7,13 +7,15 @@ each. The function returns whether the launch has failed.
 from __future__ import annotations
 
 import ctypes
+import functools
 import struct
 import threading
 import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from zellige.cpu import native
+from zellige.cpu import toolchain
+from zellige.cpu.emit.function import I32, I64, NULL, PTR, VOID, Function, Value
 from zellige.dtypes import DType
 from zellige.errors import DeadlockError, ExecutionError
 from zellige.ir import Call, Kernel, Stmt, walk
@@ -23,57 +25,33 @@ MOST_SECONDS_WAITING = 10.0
 WORKER_STARTS, WORKER_STOPS = -1, -3
 """In place of a site's number. Adding 2 gives the change in the number of workers."""
 
-_REPORT = """
-@receive = external global i8
-@errors = external global i8
-@workers = external global i64
-@format = private constant [3 x i8] c"LN\\00"
 
-define i64 @report(i64 %site, ptr %values) {
-  %is_event = icmp slt i64 %site, 0
-  br i1 %is_event, label %count, label %call
-count:
-  %change = add i64 %site, 2
-  atomicrmw add ptr @workers, i64 %change seq_cst
-  ret i64 0
-call:
-  %type = alloca ptr
-  %error = alloca ptr
-  %traceback = alloca ptr
-  %state = call i32 @PyGILState_Ensure()
-  %at = call ptr @PyLong_FromVoidPtr(ptr %values)
-  %result = call ptr (ptr, ptr, ...) @PyObject_CallFunction(ptr @receive, ptr @format, i64 %site, ptr %at)
-  %has_raised = icmp eq ptr %result, null
-  br i1 %has_raised, label %keep, label %leave
-keep:
-  call void @PyErr_Fetch(ptr %type, ptr %error, ptr %traceback)
-  call void @PyErr_NormalizeException(ptr %type, ptr %error, ptr %traceback)
-  %kind = load ptr, ptr %type
-  %raised = load ptr, ptr %error
-  %frames = load ptr, ptr %traceback
-  call i32 @PyList_Append(ptr @errors, ptr %raised)
-  call void @Py_DecRef(ptr %kind)
-  call void @Py_DecRef(ptr %raised)
-  call void @Py_DecRef(ptr %frames)
-  br label %leave
-leave:
-  call void @Py_DecRef(ptr %result)
-  %failures = call i64 @PyList_Size(ptr @errors)
-  call void @PyGILState_Release(i32 %state)
-  ret i64 %failures
-}
-
-declare i32 @PyGILState_Ensure()
-declare void @PyGILState_Release(i32)
-declare ptr @PyLong_FromVoidPtr(ptr)
-declare ptr @PyObject_CallFunction(ptr, ptr, ...)
-declare void @PyErr_Fetch(ptr, ptr, ptr)
-declare void @PyErr_NormalizeException(ptr, ptr, ptr)
-declare i32 @PyList_Append(ptr, ptr)
-declare i64 @PyList_Size(ptr)
-declare void @Py_DecRef(ptr)
-"""
-"""Calls `receive(site, values)`, and appends whatever that raises to `errors`."""
+@functools.cache
+def _report_source() -> str:
+    """A function that calls `receive(site, values)`, and appends whatever that raises to `errors`."""
+    variadic = [
+        '@format = private constant [3 x i8] c"LN\\00"',
+        "declare ptr @PyObject_CallFunction(ptr, ptr, ...)",
+    ]
+    f, site, errors = Function(dict.fromkeys(variadic)), Value(I64, "%site"), Value(PTR, "@errors")
+    with f.when(f.compare("slt", site, 0)):
+        f.compute(I64, f"atomicrmw add ptr @workers, {f.binary('add', site, 2)} seq_cst")
+        f.end_with("ret i64 0")
+    state, at = f.call("PyGILState_Ensure", I32), f.call("PyLong_FromVoidPtr", PTR, Value(PTR, "%values"))
+    operands = f"ptr @receive, ptr @format, {site}, {at}"
+    result = f.compute(PTR, f"call ptr (ptr, ptr, ...) @PyObject_CallFunction({operands})")
+    with f.when(f.compare("eq", result, NULL)):
+        slots = [f.slot(8) for _ in ("type", "error", "traceback")]
+        f.call("PyErr_Fetch", VOID, *slots)
+        f.call("PyErr_NormalizeException", VOID, *slots)
+        f.call("PyList_Append", I32, errors, f.load(PTR, slots[1]))
+        for slot in slots:
+            f.call("Py_DecRef", VOID, f.load(PTR, slot))
+    f.call("Py_DecRef", VOID, result)
+    failures = f.call("PyList_Size", I64, errors)
+    f.call("PyGILState_Release", VOID, state)
+    f.do(f"ret {failures}")
+    return f.define("i64 @report(i64 %site, ptr %values)") + "\n".join(f.declarations)
 
 
 class Site(NamedTuple):
@@ -116,15 +94,8 @@ class _Receiver:
         """When it was, how many workers there were, and which of them have since waited too long."""
         self._callback = self._receive
         objects = {"receive": id(self._callback), "errors": id(self.errors)}
-        self._code = native.load(_REPORT, **objects, workers=ctypes.addressof(self._workers))
+        self._code = toolchain.load_glue(_report_source(), **objects, workers=ctypes.addressof(self._workers))
         self.address = self._code["report"]
-
-    def _receive(self, number: int, address: int) -> None:
-        site = self.sites[number]
-        if site.kind == "print":
-            _print(self.statements[site.statement], address)
-        else:
-            self._check(site, self.statements[site.statement], address)
 
     def _is_stuck(self, is_new_wait: bool) -> bool:
         """Whether every worker has only waited, for long. One that still works may yet end the waits."""
@@ -136,7 +107,11 @@ class _Receiver:
             overdue.add(threading.get_ident())
         return len(overdue) >= max(workers, 1)
 
-    def _check(self, site: Site, stmt: Stmt, address: int) -> None:
+    def _receive(self, number: int, address: int) -> None:
+        site = self.sites[number]
+        stmt = self.statements[site.statement]
+        if site.kind == "print":
+            return _print(stmt, address)
         block = _read(address, "q" * len(self.kernel.blocks))
         rest, notes = address + 8 * len(block), [f"in block ({', '.join(block)})"]
         if site.kind == "range":

@@ -17,7 +17,6 @@ from zellige import dtypes, ir
 from zellige.cpu import collectives, hazards, isa
 from zellige.ir import arith, build, walk
 from zellige.ir.blocks import assign
-from zellige.ir.walk import Access
 from zellige.passes import lockstep
 from zellige.passes.simplify import nest_early_jumps
 from zellige.passes.uniformity import Uniformity
@@ -33,8 +32,8 @@ def loop_over_threads(kernel: ir.Kernel, may_overlap: walk.Overlap) -> ir.Block:
         count = arith.product(loop.extents).hi
         flat = arith.counter("iteration", count)
         digits = dict(zip(loop.vars, arith.unravel(flat, loop.extents), strict=True))
-        body = walk.substituted(loop.body, digits)
-        return _as_loops(replace(kernel, thread=flat, threads=count, body=body), _same_storage)
+        inner = replace(kernel, thread=flat, threads=count, body=walk.substituted(loop.body, digits))
+        return _as_loops(inner, lambda a, b: a.buffer.root is b.buffer.root)
 
     body = walk.rewrite_statements(kernel.body, walk.only(ir.Parallel, iterations_as_threads))
     kernel = replace(kernel, body=body)
@@ -42,10 +41,6 @@ def loop_over_threads(kernel: ir.Kernel, may_overlap: walk.Overlap) -> ir.Block:
         return kernel.body
     body = nest_early_jumps(collectives.exchange_through_memory(kernel), "exit")
     return _as_loops(replace(kernel, body=body), may_overlap)
-
-
-def _same_storage(a: Access, b: Access) -> bool:
-    return a.buffer.root is b.buffer.root
 
 
 def _as_loops(kernel: ir.Kernel, may_overlap: walk.Overlap) -> ir.Block:
@@ -103,7 +98,7 @@ class _Splitter:
             if run:
                 threads = (arith.lift(self.kernel.threads),)
                 self.regions.append(_Region((self.thread,), threads, tuple(run), repeats=repeats))
-                self.per_thread |= isa.written_locals(tuple(run))
+                self.per_thread.update(isa.written_locals(tuple(run)))
                 result.append(self.regions[-1])
                 run.clear()
 
@@ -178,17 +173,13 @@ class _Splitter:
         first = {var: build.cast(build.load(array, 0), var.dtype) for var, array in saved.items()}
         on_first = walk.substitution({**first, self.thread: arith.ZERO})
 
-        def outside_regions(block: ir.Block) -> ir.Block:
-            return of_thread(walk.map_all_exprs(block, on_first), arith.ZERO)
-
         def visit(stmt: ir.Stmt) -> ir.Stmt:
             if isinstance(stmt, _Region):
                 return finish(stmt)
-            if not isinstance(stmt, ir.If | ir.For | ir.While):
-                return outside_regions((stmt,))[0]
+            own = stmt if isinstance(stmt, ir.Parallel) else walk.map_blocks(stmt, lambda _: ())
+            (header,) = of_thread(walk.map_all_exprs((own,), on_first), arith.ZERO)
             inners = iter(walk.blocks_of(stmt))
-            (header,) = outside_regions((walk.map_blocks(stmt, lambda _: ()),))
-            return walk.map_blocks(header, lambda _: map(visit, next(inners)))
+            return walk.map_serial_blocks(header, lambda _: map(visit, next(inners)))
 
         return tuple(map(visit, body))
 

@@ -14,10 +14,10 @@ def parallel(counters: Sequence[ir.Var], *body: ir.Stmt) -> ir.Parallel:
     return ir.Parallel(tuple(counters), tuple(arith.lift(var.hi + 1) for var in counters), body)
 
 
-def element_at(box: ir.Region, coordinates: Sequence[ir.Expr]) -> ir.Load:
-    """The element at `coordinates`, which run over all the axes of the region."""
-    moves = zip(box.starts, coordinates, box.steps, strict=True)
-    return ir.Load(box.buffer, tuple(arith.combine(((start, 1), (at, step))) for start, at, step in moves))
+def element_at(box: ir.Region, *at: arith.Index) -> ir.Load:
+    """The element at these coordinates on the region's last axes."""
+    moves = zip(box.starts, (*[0] * (len(box.starts) - len(at)), *at), box.steps, strict=True)
+    return ir.Load(box.buffer, tuple(arith.combine(((start, 1), (n, step))) for start, n, step in moves))
 
 
 def expand_tile_operations(body: ir.Block) -> ir.Block:
@@ -61,7 +61,7 @@ def _reduce(call: ir.Call) -> ir.Block:
         stmts.append(copy_loop(totals, dst, call.span))
     if src.extents[axis]:
         counters = blocks.counters(src.extents)
-        value = folds.term(call, element_at(src, counters), dtype)
+        value = folds.term(call, element_at(src, *counters), dtype)
         kept = [var for position, var in enumerate(counters) if position != axis and var.hi]
         total = build.region(totals.buffer, build.element_indices(totals, kept))
         attrs = {"op": name, "abs": bool(call.attrs.get("abs")) and src.dtype.is_float}
@@ -73,5 +73,5 @@ def _reduce(call: ir.Call) -> ir.Block:
 
 def _print(call: ir.Call) -> ir.Block:
     counters = blocks.counters(call.region(0).extents)
-    element = element_at(call.region(0), counters)
+    element = element_at(call.region(0), *counters)
     return blocks.serial(counters, (ir.Call("print", (*element.indices, element), call.attrs),))

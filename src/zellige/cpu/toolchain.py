@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import itertools
+import re
 import sys
 import threading
 from collections.abc import Iterable, Iterator, Mapping
@@ -93,3 +95,23 @@ def link(code: bytes, symbols: Iterable[str], imports: Mapping[str, int]) -> llv
         library.import_symbol(name, address)
     with forks.postponed(), _lock:
         return library.link(_linker(), f"kernel{next(_library_numbers)}")
+
+
+_host_object_code = functools.cache(lambda source: object_code(source, Cpu.host()))
+
+
+def python_address(function: str) -> int:
+    return ctypes.cast(getattr(ctypes.pythonapi, function), ctypes.c_void_p).value or 0
+
+
+def load_glue(source: str, **addresses: int) -> llvm.ResourceTracker:
+    """A fresh copy of code between kernels and Python, given the addresses of the globals that it uses.
+
+    It must be machine code. Python runs a pending signal's handler as soon as any function starts, before
+    its first `try`. In a ctypes callback, Ctrl-C would so be swallowed, and the callback's work with it.
+    Only CPython's stable ABI is used.
+    """
+    source += "".join(f"\n@{name} = external global i8" for name in addresses)
+    python = {name: python_address(name) for name in re.findall(r"declare \S+ @(Py\w+)", source)}
+    exported = re.findall(r"define (?!internal)\S+ @(\w+)", source)
+    return link(_host_object_code(source), exported, python | addresses)

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 from zellige.cpu import isa
 from zellige.cpu.emit.memory import MOST_SHUFFLED_VECTORS
@@ -25,8 +26,7 @@ _ASSUMED_TRIPS = 256
 _MATH_COST, _ROUNDING_COST, _LANE_ACCESS_COST, _TRANSPOSED_ACCESS_COST, _FOLD_COST = 16, 8, 4, 6, 24
 
 
-@dataclass(frozen=True)
-class VectorPlan:
+class VectorPlan(NamedTuple):
     """The last axis of `loop` is cut into vectors."""
 
     loop: Parallel
@@ -109,7 +109,7 @@ def choose_plan(loop: Parallel, target: Cpu) -> tuple[VectorPlan | None, str]:
             obstacle = reason
             continue
         for width in _widths(arranged, operations, target):
-            cost, is_ideal = _cost_per_iteration(VectorPlan(arranged, width), operations, target)
+            cost, is_ideal = _cost_per_iteration(arranged, width, operations, target)
             if is_ideal:
                 return VectorPlan(arranged, width), ""
             if cost < least:
@@ -130,9 +130,8 @@ def _widths(loop: Parallel, operations: int, target: Cpu) -> list[int]:
     return [width for width in (widest, widest // 2, widest // 4) if width >= narrowest]
 
 
-def _cost_per_iteration(plan: VectorPlan, operations: int, target: Cpu) -> tuple[float, bool]:
+def _cost_per_iteration(loop: Parallel, width: int, operations: int, target: Cpu) -> tuple[float, bool]:
     """Also whether all lanes are used and every access is to a run of elements or to one."""
-    loop, width = plan.loop, plan.width
     var, extent, lane = loop.vars[-1], loop.extents[-1], isa.lane_of(width)
     chunk = arith.counter("chunk", arith.ceildiv(extent, width))
     cut = walk.substitution({var: arith.mul_add(chunk, width, lane)})

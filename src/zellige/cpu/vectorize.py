@@ -18,6 +18,7 @@ from zellige.errors import Located
 from zellige.ir import arith, build, walk
 from zellige.ir.blocks import assign
 from zellige.ir.printer import show
+from zellige.passes.expand import nest
 from zellige.passes.simplify import nest_early_jumps
 
 
@@ -53,24 +54,17 @@ def _without_early_jumps(body: ir.Block) -> ir.Block:
     return walk.rewrite_statements(nest_early_jumps(body, "exit"), rule)
 
 
-def _serial_loops(variables: tuple[ir.Var, ...], extents: tuple[ir.Expr, ...], body: ir.Block) -> ir.Block:
-    for var, extent in reversed(list(zip(variables, extents, strict=True))):
-        body = (ir.For(var, extent, body),)
-    return body
+def _scalar_loops(loop: ir.Parallel) -> ir.Block:
+    in_place = walk.only(ir.Call, lambda call: (_in_place(call),) if call.op == "accumulate" else None)
+    body = walk.rewrite_statements(loop.body, in_place)
+    if any(map(walk.escaping_jumps, body)):
+        body = (isa.Exitable(arith.counter("once", 1), arith.ONE, body),)
+    return nest(loop.vars, loop.extents, body, loop)
 
 
 def _in_place(accumulate: ir.Call) -> ir.Store:
     total = accumulate.region(0).origin
     return assign(total, build.op(accumulate.attrs["op"], total, accumulate.scalar(1)))
-
-
-def _scalar_loops(loop: ir.Parallel) -> ir.Block:
-    body = walk.rewrite_statements(
-        loop.body, lambda s: (_in_place(s),) if walk.is_call(s, "accumulate") else None
-    )
-    if any(map(walk.escaping_jumps, body)):
-        body = (isa.Exitable(arith.counter("once", 1), arith.ONE, body),)
-    return _serial_loops(loop.vars, loop.extents, body)
 
 
 def _vector_loops(plan: VectorPlan, requests: ir.Block) -> ir.Parallel:
@@ -105,7 +99,7 @@ def _vector_loops(plan: VectorPlan, requests: ir.Block) -> ir.Parallel:
     if rest.hi > 0:
         in_tail = build.all_of((build.compare("lt", 0, extent), build.compare("lt", lane, rest)))
         row.append(ir.If(in_tail, at(arith.mul(chunks, width))))
-    return isa.vector(width, _serial_loops(loop.vars[:-1], loop.extents[:-1], (*row, *after)))
+    return isa.vector(width, nest(loop.vars[:-1], loop.extents[:-1], (*row, *after), loop))
 
 
 def _split_xor(expr: ir.Expr, lane: ir.Var) -> ir.Expr:

@@ -15,76 +15,15 @@ import sys
 import threading
 from pathlib import Path
 
-from zellige.cpu import native
+from zellige.cpu import toolchain
+from zellige.cpu.emit.function import I32, I64, NULL, PTR, TRUE, VOID, Function, Value, constant
 
 _FORKED_WITHOUT_EXEC = 0x40
 """A flag of Linux processes."""
 _MOST_POOL_THREADS = 1024
 
-_POOL = """
-; A helper is six words: the next helper, whether it is busy, two locks, and a function with its job.
-@first = external global ptr
-
-define void @serve(ptr %helper) {
-  br label %again
-again:
-  %go = call ptr @word(ptr %helper, i64 2)
-  call i32 @PyThread_acquire_lock(ptr %go, i32 1)
-  %work = call ptr @word(ptr %helper, i64 4)
-  %job = call ptr @word(ptr %helper, i64 5)
-  call void %work(ptr %job)
-  %done = call ptr @word(ptr %helper, i64 3)
-  call void @PyThread_release_lock(ptr %done)
-  br label %again
-}
-
-define void @start(ptr %work, ptr %job, i32 %threads, i32 %flags) {
-  call void @enlist(ptr @first, ptr %work, ptr %job, i32 %threads)
-  ret void
-}
-
-; Workers claim blocks until none is left, so helpers that serve another launch are not missed.
-define internal void @enlist(ptr %previous, ptr %work, ptr %job, i32 %threads) {
-  %helper = call ptr @word(ptr %previous, i64 0)
-  %exists = icmp ne ptr %helper, null
-  %is_wanted = icmp sgt i32 %threads, 1
-  %goes_on = and i1 %exists, %is_wanted
-  br i1 %goes_on, label %claim, label %join_in
-claim:
-  %busy_at = getelementptr ptr, ptr %helper, i64 1
-  %busy = atomicrmw xchg ptr %busy_at, i64 1 seq_cst
-  %was_busy = trunc i64 %busy to i1
-  br i1 %was_busy, label %pass_over, label %wake
-wake:
-  %work_at = getelementptr ptr, ptr %helper, i64 4
-  %job_at = getelementptr ptr, ptr %helper, i64 5
-  store ptr %work, ptr %work_at
-  store ptr %job, ptr %job_at
-  %go = call ptr @word(ptr %helper, i64 2)
-  call void @PyThread_release_lock(ptr %go)
-  %rest = sub i32 %threads, 1
-  call void @enlist(ptr %helper, ptr %work, ptr %job, i32 %rest)
-  %done = call ptr @word(ptr %helper, i64 3)
-  call i32 @PyThread_acquire_lock(ptr %done, i32 1)
-  store atomic i64 0, ptr %busy_at seq_cst, align 8
-  ret void
-pass_over:
-  call void @enlist(ptr %helper, ptr %work, ptr %job, i32 %threads)
-  ret void
-join_in:
-  call void %work(ptr %job)
-  ret void
-}
-
-define internal ptr @word(ptr %helper, i64 %position) {
-  %at = getelementptr ptr, ptr %helper, i64 %position
-  %value = load atomic ptr, ptr %at acquire, align 8
-  ret ptr %value
-}
-
-declare i32 @PyThread_acquire_lock(ptr, i32)
-declare void @PyThread_release_lock(ptr)
-"""
+_NEXT, _IS_BUSY, _GO, _DONE, _WORK, _JOB = range(6)
+"""The words of a helper. Two are locks, and the last two are a function with its job."""
 
 _new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
 _acquire = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(
@@ -92,12 +31,49 @@ _acquire = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(
 )
 
 
+def _word(f: Function, helper: Value, position: int) -> Value:
+    return f.compute(PTR, f"load atomic ptr, {f.advance(helper, 'ptr', position)} acquire, align 8")
+
+
+@functools.cache
+def _pool_source() -> str:
+    """`serve` is a helper's life. `start` wakes the idle ones from `first` on, works too, and awaits them."""
+    f, helper = Function({}), Value(PTR, "%helper")
+    with f.loop(TRUE, lambda state: state):
+        f.call("PyThread_acquire_lock", I32, _word(f, helper, _GO), constant(I32, 1))
+        f.do(f"call void {_word(f, helper, _WORK).text}({_word(f, helper, _JOB)})")
+        f.call("PyThread_release_lock", VOID, _word(f, helper, _DONE))
+    f.do("unreachable")
+    serve, f = f.define("void @serve(ptr %helper)"), Function(f.declarations)
+    helper, threads = _word(f, Value(PTR, "%previous"), _NEXT), Value(I32, "%threads")
+    with f.when(f.binary("or", f.compare("eq", helper, NULL), f.compare("sle", threads, 1))):
+        f.do("call void %work(ptr %job)")
+        f.end_with("ret void")
+    flag = f.advance(helper, "ptr", _IS_BUSY)
+    # Workers claim blocks until none is left, so helpers that serve another launch are not missed.
+    with f.when(f.compare("ne", f.compute(I64, f"atomicrmw xchg {flag}, i64 1 seq_cst"), 0)):
+        f.do(f"call void @enlist({helper}, ptr %work, ptr %job, {threads})")
+        f.end_with("ret void")
+    f.store(Value(PTR, "%work"), f.advance(helper, "ptr", _WORK))
+    f.store(Value(PTR, "%job"), f.advance(helper, "ptr", _JOB))
+    f.call("PyThread_release_lock", VOID, _word(f, helper, _GO))
+    f.do(f"call void @enlist({helper}, ptr %work, ptr %job, {f.binary('sub', threads, 1)})")
+    f.call("PyThread_acquire_lock", I32, _word(f, helper, _DONE), constant(I32, 1))
+    f.do(f"store atomic i64 0, {flag} seq_cst, align 8")
+    f.do("ret void")
+    task = "ptr %work, ptr %job, i32 %threads"
+    start = f"define void @start({task}, i32 %flags) {{ call void @enlist(ptr @first, {task}) ret void }}"
+    return "\n".join(
+        [serve, f.define(f"internal void @enlist(ptr %previous, {task})"), start, *f.declarations]
+    )
+
+
 class _Pool:
     """Threads that sleep in machine code. No signal ends the wait for them: their job is on a stack."""
 
     def __init__(self) -> None:
         self._first, self._growing, self._size = ctypes.c_void_p(), threading.RLock(), 0
-        self._code = native.load(_POOL, first=ctypes.addressof(self._first))
+        self._code = toolchain.load_glue(_pool_source(), first=ctypes.addressof(self._first))
         self._start = self._code["start"]
 
     def with_threads(self, count: int) -> int:
@@ -106,7 +82,7 @@ class _Pool:
         with self._growing, contextlib.suppress(RuntimeError):
             while self._size < min(count, _MOST_POOL_THREADS) - 1:
                 helper = (ctypes.c_void_p * 6)(self._first, None, _new_lock(), _new_lock())
-                for lock in helper[2:4]:
+                for lock in (helper[_GO], helper[_DONE]):
                     _acquire(lock, 1)
                 threading.Thread(target=self._serve, args=(helper,), name="zellige", daemon=True).start()
                 self._first.value = ctypes.addressof(helper)

@@ -12,7 +12,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from zellige.cpu.emit.function import I32, I64, PTR, VOID, Function, Type, Value, constant, zero
+from zellige.cpu.emit.function import I32, I64, NULL, PTR, VOID, Function, Type, Value, constant, zero
 
 ENTRY_POINT = "launch"
 _CALLED = """
@@ -61,7 +61,7 @@ class Job(NamedTuple):
 
 def define_entry_point(f: Function, types: Sequence[Type], most_inline_blocks: int) -> str:
     """A grid of up to `most_inline_blocks` runs on the calling thread alone."""
-    job, null = Job.at(f, f.slot(8 * (len(types) + 2 * _WORDS_PER_LINE)), len(types)), Value(PTR, "null")
+    job = Job.at(f, f.slot(8 * (len(types) + 2 * _WORDS_PER_LINE)), len(types))
 
     def item(sequence: Value, position: int) -> Value:
         return f.call("PyTuple_GetItem", PTR, sequence, constant(I64, position))
@@ -77,18 +77,18 @@ def define_entry_point(f: Function, types: Sequence[Type], most_inline_blocks: i
             f.end_with(f"ret {result()}")
 
     # Returning null without an exception makes Python raise SystemError.
-    return_if(f.compare("ne", Value(I64, "%count"), len(types)), lambda: null)
+    return_if(f.compare("ne", Value(I64, "%count"), len(types)), lambda: NULL)
     for position, kind in enumerate(types):
         number = f.load(PTR, f.advance(Value(PTR, "%arguments"), "ptr", position))
         value = f.call("PyFloat_AsDouble", kind, number) if kind.element == "double" else integer(number)
         f.store(value, f.advance(job.start, "i64", position))
-    return_if(f.compare("ne", f.call("PyErr_Occurred", PTR), null), lambda: null)
+    return_if(f.compare("ne", f.call("PyErr_Occurred", PTR), NULL), lambda: NULL)
     for field, first in ((job.workers, 1), (job.next_block, 0), (job.is_out_of_memory, 0)):
         f.store(constant(I64, first), field)
 
     def ask_for_team() -> Value:
         team = f.call("PyObject_CallNoArgs", PTR, from_context("team"))
-        return_if(f.compare("eq", team, null), lambda: null)
+        return_if(f.compare("eq", team, NULL), lambda: NULL)
         starter, workers = (integer(item(team, position)) for position in range(2))
         f.call("Py_DecRef", VOID, team)
         f.store(workers, job.workers)

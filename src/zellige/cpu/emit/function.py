@@ -82,7 +82,7 @@ def in_pairs(parts: Sequence[Value]) -> Iterable[tuple[Value, Value]]:
     return zip(parts[::2], [*parts[1::2], parts[-1]], strict=False)
 
 
-TRUE = constant(I1, 1)
+TRUE, NULL = constant(I1, 1), Value(PTR, "null")
 _Arm = Callable[[], Value | None]
 
 

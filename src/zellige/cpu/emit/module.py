@@ -8,8 +8,8 @@ from zellige import dtypes
 from zellige.cpu.emit import amx, entry, scalars
 from zellige.cpu.emit.function import I1, I8, I64, PTR, VOID, Function, Type, Value, constant, zero
 from zellige.cpu.emit.memory import ZEROS_BYTES
-from zellige.cpu.emit.statements import SLACK_BYTES, Statements, bytes_of_copies, lane_copies
-from zellige.cpu.isa import Lasting
+from zellige.cpu.emit.statements import SLACK_BYTES, Statements, bytes_of_copies
+from zellige.cpu.isa import Lasting, written_locals
 from zellige.cpu.reports import WORKER_STARTS, WORKER_STOPS
 from zellige.cpu.target import Cpu
 from zellige.ir import Buffer, For, Jump, Kernel, Parallel, Stmt, Var, build, walk
@@ -39,7 +39,7 @@ class Module:
         """From the text of each function that holds one loop to its name."""
 
         self.vectors = [stmt for stmt in walk.statements(kernel.body) if isinstance(stmt, Parallel)]
-        copies = {root: bytes_of_copies(root, loop) for loop in self.vectors for root in lane_copies(loop)}
+        copies = {b: bytes_of_copies(b, loop) for loop in self.vectors for b in written_locals(loop.body)}
         on_chip = dict.fromkeys(b.root for b in walk.buffers(kernel.body) if b.scope != "global")
         self.offsets: dict[Buffer, int] = {}
         self.scratch_bytes = 0
@@ -167,10 +167,8 @@ class Module:
                 rest = f.binary("udiv", rest, grid[axis])
             with f.counting(first, end):
                 block = [f.load(I64, cell) for cell in cells]
-                operands = ", ".join(
-                    map(str, (fields[entry.REPORT], *block, *fields[entry.ARGUMENTS :], *tiles))
-                )
-                with f.when(f.binary("xor", f.compute(I1, f"call i1 @block({operands})"), 1)):
+                operands = map(str, (fields[entry.REPORT], *block, *fields[entry.ARGUMENTS :], *tiles))
+                with f.when(f.binary("xor", f.compute(I1, f"call i1 @block({', '.join(operands)})"), 1)):
                     stop_all_workers()
                 carry = constant(I64, 1)
                 for axis in axes:

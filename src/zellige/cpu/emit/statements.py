@@ -9,17 +9,12 @@ from zellige.cpu.emit import amx, scalars
 from zellige.cpu.emit.function import I1, I8, I64, TRUE, VOID, Function, Value, constant, zero
 from zellige.cpu.emit.memory import Accesses
 from zellige.cpu.emit.values import Mask
-from zellige.cpu.isa import Exitable, Run
+from zellige.cpu.isa import Exitable, Run, written_locals
 from zellige.cpu.target import Cpu
-from zellige.ir import build, walk
+from zellige.ir import build
 
 SLACK_BYTES = 512
 """Room after each tile, which the unused lanes of a vector may read and write back."""
-
-
-def lane_copies(loop: ir.Parallel) -> list[ir.Buffer]:
-    """The local buffers of which each lane of a vector has its own."""
-    return [root for root in walk.roots(walk.writes(loop.body)) if root.scope == "local"]
 
 
 def bytes_of_copies(root: ir.Buffer, loop: ir.Parallel) -> int:
@@ -73,7 +68,7 @@ class Statements(Accesses):
             case ir.Jump(kind):
                 self.f.end_with(f"br label %{self._jumps[kind]}")
             case ir.Parallel((lane,), _, body):
-                private = lane_copies(stmt)
+                private = written_locals(body)
                 for root in (root for root in private if root not in self.bases):
                     self.put_on_stack(root, bytes_of_copies(root, stmt))
                 with self.on_lanes(lane, frozenset(private)):

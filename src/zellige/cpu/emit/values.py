@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from zellige import dtypes
-from zellige.cpu import dots, isa, maths
-from zellige.cpu.emit import conversions, scalars
+from zellige.cpu import isa, maths
+from zellige.cpu.emit import conversions, scalars, x86
 from zellige.cpu.emit.function import TRUE, Function, Type, Value, constant, constants
 from zellige.cpu.target import Cpu
 from zellige.dtypes import DType, float32, index
@@ -108,7 +108,7 @@ class Values:
             return self._choice(expr, mask)
         if name == "dot" and expr.attr:
             return scalars.dot(f, self.target, expr.attr, *(self.vector(arg, mask) for arg in expr.args))
-        if self.target.is_x86 and (operands := dots.as_dot(expr)):
+        if self.target.is_x86 and (operands := x86.as_dot(expr)):
             words = self._operands(operands, mask)
             widest = self.target.lanes if "avx512bw" in self.target.features else min(self.target.lanes, 8)
             if (lanes := min(words[0].lanes, widest)) >= 4:

@@ -7,7 +7,8 @@ import functools
 from zellige import dtypes
 from zellige.cpu.emit.function import I32, Function, Type, Value, constant, in_pairs
 from zellige.cpu.target import Cpu
-from zellige.dtypes import DType
+from zellige.dtypes import DType, int16, int32
+from zellige.ir import Const, Expr, Op, build
 
 _CURRENT_ROUNDING = constant(I32, 4)
 _MANTISSA_BITS, _BIAS = dtypes.float32.mantissa_bits, 127
@@ -72,3 +73,39 @@ def encode_small_float(f: Function, value: Value, dtype: DType) -> Value:
     quads = f.bitcast(f.binary("or", codes, signs), Type("i32", 8))
     in_order = f.shuffle(quads, None, (quad // 2 + quad % 2 * 4 for quad in range(value.lanes // 4)))
     return f.bitcast(in_order, value.type.of("i8"))
+
+
+def _field(value: Expr) -> tuple[Expr, int, int] | None:
+    """`(word, shift, mask)` for `word >> shift & mask`."""
+    match value:
+        case Op("bit_and", (Op("shr", (word, Const(shift))), Const(mask))):
+            return word, int(shift), int(mask)
+        case Op("bit_and", (word, Const(mask))):
+            return word, 0, int(mask)
+    return None
+
+
+def _word_of(low: Expr, high: Expr) -> Expr | None:
+    """The int32 whose halves, as int16, are two values: the halves of a word, or fields 16 bits apart."""
+    match high:
+        case Op("shr", (word, Const(16))) if low == build.cast(build.cast(word, int16), int32):
+            return word
+    if field := _field(low):
+        word, shift, mask = field
+        if _field(high) == (word, shift + 16, mask) and 0 <= mask <= int16.highest and shift >= 0:
+            moved = build.op("shr", word, build.const(shift, int32))
+            return build.op("bit_and", moved, build.const(mask * 0x10001, int32))
+    return None
+
+
+def as_dot(value: Expr) -> tuple[Expr, Expr, Expr] | None:
+    """The operands of a "dot_int16" for `a0 * b0 + a1 * b1`, alone or after a sum, if factors share words."""
+    match value:
+        case Op("add", (Op("mul", low), Op("mul", high))) if value.dtype == int32:
+            total: Expr = build.const(0, int32)
+        case Op("add", (Op("add", (total, Op("mul", low))), Op("mul", high))) if value.dtype == int32:
+            pass
+        case _:
+            return None
+    a, b = map(_word_of, low, high)
+    return (total, a, b) if a and b else None

@@ -21,14 +21,9 @@ Matrix = Callable[[Index, Index], Load]
 _LINE_WORDS = 16
 
 
-def matrix_of(box: Region) -> Matrix:
-    leading = [arith.ZERO] * (len(box.extents) - 2)
-    return lambda row, column: element_at(box, (*leading, arith.lift(row), arith.lift(column)))
-
-
 def _padded(box: Region, row: Index, column: Index, dtype: DType) -> Expr:
     limits = build.compare("lt", row, box.extents[-2]), build.compare("lt", column, box.extents[-1])
-    value = build.cast(matrix_of(box)(row, column), dtype)
+    value = build.cast(element_at(box, row, column), dtype)
     return build.select(build.all_of(limits), value, build.const(0, dtype))
 
 
@@ -79,7 +74,7 @@ def pack_a(plan: GemmPlan) -> tuple[Block, Matrix]:
     is_crowded = plan.transpose_a and not plan.uses_matrix_tiles and plan.m % (4 * _LINE_WORDS) == 0
     is_ready = a.dtype == plan.product.word and not plan.product.dot and a.buffer.scope != "global"
     if plan.k and is_ready and not is_crowded:
-        return (), (lambda row, number: matrix_of(a)(number, row)) if plan.transpose_a else matrix_of(a)
+        return (), lambda *at: element_at(a, *at[:: -1 if plan.transpose_a else 1])
     if not plan.transpose_a or not plan.k:
         packed = _words_for(a, plan, plan.m, plan.words)
         return _pack_rows(a, arith.ZERO, packed, plan, flip), functools.partial(build.load, packed)

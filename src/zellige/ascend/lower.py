@@ -117,9 +117,7 @@ def _atomic(call: ir.Call) -> ir.Block | None:
     lets, early = blocks.with_early_reads(call)
     assert isinstance(early, ir.Call)
     element, value = early.region(0).origin, early.scalar(1)
-    update = (
-        () if op == "load" else (blocks.assign(element, folds.updated(early, element, value), call.span),)
-    )
+    update = [blocks.assign(element, folds.updated(early, element, value), call.span)] if op != "load" else []
     return *lets, *(ir.Let(old, element) for old in call.results), *update
 
 

@@ -79,9 +79,7 @@ def vector(width: int, body: Block) -> Parallel:
 
 
 def is_vector(loop: Parallel) -> bool:
-    return (
-        len(loop.vars) == 1 and loop.vars[0].name == "lane" and loop.vars[0] is lane_of(loop.vars[0].hi + 1)
-    )
+    return [var.name for var in loop.vars] == ["lane"] and loop.vars[0] is lane_of(loop.vars[0].hi + 1)
 
 
 def written_locals(block: Block) -> list[Buffer]:

@@ -29,11 +29,9 @@ WORKER_STARTS, WORKER_STOPS = -1, -3
 @functools.cache
 def _report_source() -> str:
     """A function that calls `receive(site, values)`, and appends whatever that raises to `errors`."""
-    variadic = [
-        '@format = private constant [3 x i8] c"LN\\00"',
-        "declare ptr @PyObject_CallFunction(ptr, ptr, ...)",
-    ]
-    f, site, errors = Function(dict.fromkeys(variadic)), Value(I64, "%site"), Value(PTR, "@errors")
+    f = Function({"declare ptr @PyObject_CallFunction(ptr, ptr, ...)": None})
+    f.declarations['@format = private constant [3 x i8] c"LN\\00"'] = None
+    site, errors = Value(I64, "%site"), Value(PTR, "@errors")
     with f.when(f.compare("slt", site, 0)):
         f.compute(I64, f"atomicrmw add ptr @workers, {f.binary('add', site, 2)} seq_cst")
         f.end_with("ret i64 0")

@@ -63,9 +63,8 @@ def _pool_source() -> str:
     f.do("ret void")
     task = "ptr %work, ptr %job, i32 %threads"
     start = f"define void @start({task}, i32 %flags) {{ call void @enlist(ptr @first, {task}) ret void }}"
-    return "\n".join(
-        [serve, f.define(f"internal void @enlist(ptr %previous, {task})"), start, *f.declarations]
-    )
+    enlist = f.define(f"internal void @enlist(ptr %previous, {task})")
+    return "\n".join([serve, enlist, start, *f.declarations])
 
 
 class _Pool:

@@ -20,10 +20,8 @@ def find_cliffs(kernel: Kernel, notes: tuple[str, ...], used: Resources) -> Iter
             remedy = "give both tiles one type (T.copy converts), and the block a multiple of 32 threads"
             yield gemm.span, f"{scalar[gemm.span]}. For tensor cores, {remedy}"
     for note in (note for note in notes if note.startswith("the roles take turns")):
-        yield (
-            getattr(note, "span", None),
-            f"{note}. That is slow; docs/gpu.md lists what they need to overlap",
-        )
+        remedy = "docs/gpu.md lists what they need to overlap"
+        yield getattr(note, "span", None), f"{note}. That is slow; {remedy}"
     if used.spill_bytes >= _HEAVY_SPILL_BYTES:
         held = (buffer for buffer in walk.buffers(kernel.body) if not buffer.in_memory)
         largest = max(

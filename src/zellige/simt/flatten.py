@@ -140,11 +140,8 @@ class _Flattener:
 
 def _indexes_registers(loop: ir.For, body: ir.Block) -> bool:
     """Registers have no addresses, so such a loop is unrolled."""
-    if (
-        loop.kind == "unroll"
-        or not isinstance(loop.extent, ir.Const)
-        or loop.extent.lo > _MOST_UNROLLED_TRIPS
-    ):
+    is_short = isinstance(loop.extent, ir.Const) and loop.extent.lo <= _MOST_UNROLLED_TRIPS
+    if loop.kind == "unroll" or not is_short:
         return False
     derived = {loop.var}
     for stmt in walk.statements(body):

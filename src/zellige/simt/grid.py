@@ -48,20 +48,14 @@ def choose_grid(kernel: Kernel, workers: int = 0) -> GridMap:
 
 
 def hardware_blocks() -> tuple[Var, ...]:
-    return tuple(
-        map(arith.counter, ("block_x", "block_y", "block_z"), (MOST_BLOCKS_X, MOST_BLOCKS_YZ, MOST_BLOCKS_YZ))
-    )
+    return tuple(arith.counter(f"block_{a}", MOST_BLOCKS_X if a == "x" else MOST_BLOCKS_YZ) for a in "xyz")
 
 
 def _coordinates(kernel: Kernel, position: Expr) -> tuple[Expr, ...]:
     if kernel.cluster:
-        cluster, grid = (
-            Cluster(kernel.blocks, kernel.cluster),
-            map(arith.floordiv, kernel.grid, kernel.cluster),
-        )
-        which = _coordinates(
-            replace(kernel, grid=tuple(grid), cluster=()), arith.floordiv(position, cluster.size)
-        )
+        cluster = Cluster(kernel.blocks, kernel.cluster)
+        clusters = replace(kernel, grid=tuple(map(arith.floordiv, kernel.grid, kernel.cluster)), cluster=())
+        which = _coordinates(clusters, arith.floordiv(position, cluster.size))
         return tuple(cluster.block_at(which, arith.floormod(position, cluster.size)).values())
     # Empty grids are never launched.
     extents = [arith.maximum(extent, 1) for extent in kernel.grid]

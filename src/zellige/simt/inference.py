@@ -83,21 +83,17 @@ class _Solver:
     def solve(self, state: Assignment) -> Assignment:
         self._spread(state)
         while free := [loop for loop in self.loops if loop.stmt not in state.placements]:
-            best: tuple[int, Assignment] | None = None
-            old_cost = state.conflict_cost()
+            trials, old_cost = [], state.conflict_cost()
             for loop in self._seeds([loop for loop in free if not self._awaits_reduction(loop, state)]):
                 trial = Assignment(dict(state.layouts), dict(state.placements))
                 reduced, walked = self._reduced_axes(loop), self._walked_axes(loop)
                 layout = seed_layout(loop.stmt, reduced, walked, self.threads, self.lanes, self.assumptions)
                 self._place(trial, Placement(loop, layout, self.thread))
                 self._spread(trial)
-                cost = trial.conflict_cost()
-                if best is None or cost < best[0]:
-                    best = cost, trial
-                if cost == old_cost:
+                trials.append((trial.conflict_cost(), trial))
+                if trials[-1][0] == old_cost:
                     break
-            assert best is not None
-            state = best[1]
+            _, state = min(trials, key=lambda each: each[0])
         return state
 
     def _seeds(self, free: list[Loop]) -> list[Loop]:

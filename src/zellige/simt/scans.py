@@ -43,10 +43,8 @@ class Scan(Wiring):
         counters, (_, digit, value) = self.counters(self.major), self.level
         step = arith.counter("step", digit.extent)
         at = arith.sub(step.hi, step) if self.is_reversed else step
-        before, running = (
-            self.arrays(self.counters([self.level, *self.major])),
-            self.kept(counters, self.zeros),
-        )
+        before = self.arrays(self.counters([self.level, *self.major]))
+        running = self.kept(counters, self.zeros)
         if self.level.place == "slot":
             assert isinstance(value, Var)
             parts, note = moved(totals, value, at), self.assignment((), moved(before, value, at), running)

@@ -35,10 +35,8 @@ class Sort(Wiring):
         self.out += self.assignment(self.slots, places, self.mine)
 
         lanes = [mask for digit in self.near for mask in _masks(size * digit.stride, digit.extent)]
-        bits, levels = (
-            _masks(1, size) + lanes + _masks(size * self.warp, self.parts),
-            (count - 1).bit_length(),
-        )
+        bits = _masks(1, size) + lanes + _masks(size * self.warp, self.parts)
+        levels = (count - 1).bit_length()
         run, tests = bits[:levels], [self.layout.is_primary(self.thread)]
         for level, top in enumerate(run):
             self._merge(top, run[:level])

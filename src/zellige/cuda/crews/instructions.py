@@ -32,10 +32,10 @@ def await_gemms(s: Lowering) -> Block:
     operands = _operands(flying)
     is_as_written = len(flying) == len(written) and operands == _operands(written)
     if not (flying and is_as_written and len(operands) <= MOST_AWAITED_OPERANDS):
-        own = "await_gemms", "commit_gemms"
-        return waits.place_waits(
-            walk.rewrite_statements(s.body, lambda x: () if walk.is_call(x, *own) else None)
+        body = walk.rewrite_statements(
+            s.body, lambda x: () if walk.is_call(x, "await_gemms", "commit_gemms") else None
         )
+        return waits.place_waits(body)
 
     def wait(pending: int, buffers: list[Buffer], stmt: Stmt) -> Call:
         boxes = tuple(map(waits.origin, dict.fromkeys(buffers)))

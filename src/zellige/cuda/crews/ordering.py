@@ -70,12 +70,8 @@ class Placer(barriers.Placer):
             # A thread that lagged behind the others' arrivals could miss the phase that it waits for.
             watched = self._mbarriers if walk.is_call(stmt, "await_phase") else []
             return (), tuple(Footprint(each, False, owner=owner) for each in watched)
-        if (
-            only is None
-            and not is_role
-            and not is_on_thread_index(stmt, self.thread)
-            and walk.calls((stmt,), "bulk_copy")
-        ):
+        is_chosen = only is not None or is_role or is_on_thread_index(stmt, self.thread)
+        if not is_chosen and walk.calls((stmt,), "bulk_copy"):
             raise Declined("the thread that starts a TMA copy may not get there", stmt.span)
         owner, kind = (None, "roles") if is_role else (owner, None)
         anything = tuple(Footprint(root, True, None, owner, kind) for root in self._written)

@@ -34,9 +34,9 @@ def _inherited(block: Block, filled: set[Buffer]) -> dict[Buffer, None]:
             filled = filled | covered(stmt)
         elif is_wgmma(stmt):
             factors = (box.buffer for box in stmt.args[1:] if isinstance(box, Region))
-            found |= {
-                factor: None for factor in factors if factor.scope == "fragment" and factor not in filled
-            }
+            found |= dict.fromkeys(
+                each for each in factors if each.scope == "fragment" and each not in filled
+            )
         else:
             for inner in walk.blocks_of(stmt):
                 found |= _inherited(inner, filled)

@@ -45,11 +45,8 @@ class Matrix:
 
 def matrices(call: Call) -> tuple[Matrix, Matrix, Matrix]:
     """C as (M, N), A as (M, K) and B as (N, K)."""
-    return (
-        Matrix(call.region(0)),
-        Matrix(call.region(1), bool(call.attrs.get("transpose_a"))),
-        Matrix(call.region(2), not call.attrs.get("transpose_b")),
-    )
+    (c, a, b), given = map(call.region, range(3)), call.attrs.get
+    return Matrix(c), Matrix(a, bool(given("transpose_a"))), Matrix(b, not given("transpose_b"))
 
 
 def is_gemm(stmt: Stmt) -> TypeGuard[Call]:

@@ -73,10 +73,9 @@ def _is_band(stmt: ir.Stmt) -> bool:
     if not (walk.is_call(stmt, "copy") and as_copy(stmt)):
         return False
     part, reads = stmt.region(0), walk.loads(*walk.exprs_of(stmt))
-    is_wide = (
-        part.extents[1:] == part.buffer.static_shape[1:] and part.steps == (1, 1) and not part.buffer.base
-    )
-    return is_wide and part != build.whole(part.buffer) and all(r.buffer.scope != "shared" for r in reads)
+    is_wide = part.extents[1:] == part.buffer.static_shape[1:] and part.steps == (1, 1)
+    is_part = not part.buffer.base and part != build.whole(part.buffer)
+    return is_wide and is_part and all(read.buffer.scope != "shared" for read in reads)
 
 
 def _join_bands(block: ir.Block) -> ir.Block:

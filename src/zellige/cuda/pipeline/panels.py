@@ -5,22 +5,18 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from zellige.ir import Block, Expr, Kernel, Let, Var, walk
+from zellige.cuda.pipeline.transfers import without_lets
+from zellige.ir import Block, Kernel, walk
 
 
 def with_square_waves(kernel: Kernel, producer: Block, resident_blocks: int) -> Kernel:
     """Widen the swizzle's panels until blocks that run together load as much by rows as by columns."""
     if len(kernel.grid) < 2:
         return kernel
-    values: dict[Var, Expr] = {}
     loads = {kernel.blocks[0]: 0, kernel.blocks[1]: 0}
-    for stmt in walk.statements(producer):
-        if isinstance(stmt, Let):
-            values[stmt.var] = walk.substitute(stmt.value, values)
-        elif walk.is_call(stmt, "copy"):
-            used = frozenset[Var]().union(*(walk.substitute(e, values).vars for e in walk.exprs_of(stmt)))
-            if len(axes := used.intersection(loads)) == 1:
-                loads[next(iter(axes))] += stmt.region(0).buffer.size_bytes
+    for copy in walk.calls(without_lets(producer), "copy"):
+        if len(axes := walk.var_uses((copy,)).keys() & loads) == 1:
+            loads[axes.pop()] += copy.region(0).buffer.size_bytes
     per_column, per_row = loads.values()
     if not per_column or not per_row:
         return kernel

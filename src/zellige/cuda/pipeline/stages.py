@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from zellige.ir import Block, Buffer, Call, Expr, Load, Region, Stmt, Store, build, walk
+from zellige.ir import Block, Buffer, Call, Expr, Load, Region, build, walk
 from zellige.simt.addresses import Addresses
 
 
@@ -19,28 +19,17 @@ def staged(tile: Buffer, stages: int, addresses: Addresses) -> Buffer:
 def in_stage(block: Block, copies: dict[Buffer, Buffer], stage: Expr) -> Block:
     """`block`, using that stage's copy of each tile."""
 
-    def move_load(expr: Expr) -> Expr | None:
-        if isinstance(expr, Load) and expr.buffer in copies:
-            return Load(copies[expr.buffer], (stage, *expr.indices))
-        return None
+    def move_element(element: Load) -> Load | None:
+        return Load(copies[element.buffer], (stage, *element.indices)) if element.buffer in copies else None
 
     def move_region(box: Region) -> Region:
         if box.buffer not in copies:
             return box
         return Region(copies[box.buffer], (stage, *box.starts), (1, *box.extents), (1, *box.steps))
 
-    on_loads = walk.rewriter(move_load, skip=lambda expr: expr.buffers.isdisjoint(copies))
+    def move_regions(call: Call) -> Block:
+        if call.op == "reduce" and call.region(1).buffer in copies and call.attrs["axis"] >= 0:
+            call = replace(call, attrs={**call.attrs, "axis": call.attrs["axis"] + 1})
+        return (walk.map_regions(call, move_region),)
 
-    def rule(original: Stmt) -> Block | None:
-        if all(access.buffer not in copies for access in walk.own_accesses(original)):
-            return None
-        stmt = walk.map_exprs(original, on_loads)
-        if isinstance(stmt, Store) and stmt.buffer in copies:
-            stmt = replace(stmt, buffer=copies[stmt.buffer], indices=(stage, *stmt.indices))
-        elif isinstance(stmt, Call):
-            if stmt.op == "reduce" and stmt.region(1).buffer in copies and stmt.attrs["axis"] >= 0:
-                stmt = replace(stmt, attrs={**stmt.attrs, "axis": stmt.attrs["axis"] + 1})
-            stmt = walk.map_regions(stmt, move_region)
-        return (stmt,)
-
-    return walk.rewrite_statements(block, rule)
+    return walk.redirect(walk.rewrite_statements(block, walk.only(Call, move_regions)), move_element)

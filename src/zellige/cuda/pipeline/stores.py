@@ -244,9 +244,8 @@ class StoreIssuer:
 
         def rule(stmt: Stmt) -> Block | None:
             if isinstance(stmt, TileStore):
-                return self._issue(stmt, self._first), *(self._wait(stmt, self._first),) * (
-                    stmt.tile not in waits
-                )
+                wait = () if stmt.tile in waits else (self._wait(stmt, self._first),)
+                return self._issue(stmt, self._first), *wait
             refilled = walk.roots(walk.writes((stmt,))) if isinstance(stmt, Share) else ()
             return *(waits[tile] for tile in refilled if tile in waits), stmt
 

@@ -42,12 +42,8 @@ def why_not_tma(far: Region, tile: Region, ledger: Ledger, by_rows: bool = False
     if is_too_long or not all(0 < stride < _MOST_STRIDE_BYTES for stride in strides):
         return f"an extent or a stride of {tensor.name} is out of its range"
     rows, columns = _box(tile.buffer, ledger)
-    rows = 1 if by_rows else rows
-    if (
-        columns > MOST_BOX_EXTENT
-        or columns * size % ALIGN_BYTES
-        or rows * columns * size % SHARED_ALIGN_BYTES
-    ):
+    box_bytes = (1 if by_rows else rows) * columns * size
+    if columns > MOST_BOX_EXTENT or columns * size % ALIGN_BYTES or box_bytes % SHARED_ALIGN_BYTES:
         return f"the tile does not divide into boxes of a multiple of {SHARED_ALIGN_BYTES} bytes"
     return None
 
@@ -96,9 +92,7 @@ class TensorMaps:
                 corner = (arith.add(first_row, row), arith.lift(column))[-len(far.tile_shape) :]
                 at = build.element_indices(build.whole(tile), corner)
                 inside = swizzle.unpermuted_offset(tile, at) if swizzle else arith.dot(at, tile.strides)
-                address = build.region(
-                    ledger.addresses.flat(home), (arith.mul_add(stage, tile.size, inside),)
-                )
+                address = build.region(ledger.addresses.flat(home), [arith.mul_add(stage, tile.size, inside)])
                 place = build.element_indices(far, corner)
                 place = first_patch(far.buffer, patches, place) if patches else place
                 yield self.maps.index(tensor_map), address, place

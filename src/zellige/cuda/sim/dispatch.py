@@ -6,7 +6,7 @@ loop on a flag, stays while later ones start, up to as many as an H100 could hol
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -51,17 +51,9 @@ class Dispatcher:
         self._fold = walk.substitution({var: arith.lift(size) for var, size in sizes.items()})
         self._ended: Machine | None = None
 
-    def _tensors(self) -> Iterator[tuple[Buffer, Memory]]:
-        """Batches that run side by side need their own records of accesses."""
-        for root, address in self.bound:
-            if isinstance(root, Buffer):
-                shape, strides = (
-                    [static(self._fold(e)) for e in each] for each in (root.shape, root.strides)
-                )
-                yield (
-                    root,
-                    Memory.of_tensor(root, address, shape, strides, self.plan.tensor_unit_bits.get(root)),
-                )
+    def _memory(self, root: Buffer, address: int) -> Memory:
+        shape, strides = ([static(self._fold(e)) for e in each] for each in (root.shape, root.strides))
+        return Memory.of_tensor(root, address, shape, strides, self.plan.tensor_unit_bits.get(root))
 
     def run(self) -> None:
         program, batch, count = self.plan.program, self.plan.batch, self.rivals.count
@@ -80,8 +72,10 @@ class Dispatcher:
 
     def _start(self, numbers: Array) -> Scheduler:
         ended, self._ended = self._ended, None
-        last = ended if ended and ended.clocks.now < _OLD else None
-        tensors, time = (last.tensors, last.clocks.now) if last else (dict(self._tensors()), 0)
+        if ended and ended.clocks.now < _OLD:
+            tensors, time = ended.tensors, ended.clocks.now
+        else:  # Batches that run side by side need their own records of accesses.
+            tensors, time = {b: self._memory(b, at) for b, at in self.bound if isinstance(b, Buffer)}, 0
         machine = Machine(self.plan, self.rivals, numbers, self.values, tensors, time, self.traffic)
         return Scheduler(machine, None if self.seed is None else self.seed + int(numbers[0]))
 

@@ -75,10 +75,8 @@ def _stmatrix(op: Operands, group: Group) -> None:
         return np.ascontiguousarray(matrices).reshape(len(offsets), 8).view(WORDS[bits])
 
     lanes = pieces(np.repeat(group.lanes.astype(np.uint16), 2 * count)).astype(np.int64) & 0xFFFF
-    writers, places = (
-        Actors(lanes, machine.clocks.thread_of[lanes]),
-        offsets[:, None] + np.arange(0, 128, bits),
-    )
+    writers = Actors(lanes, machine.clocks.thread_of[lanes])
+    places = offsets[:, None] + np.arange(0, 128, bits)
     address.write_memory(group, places, bits, writers, *arranged(pieces, registers.read_registers(group)))
 
 
@@ -177,9 +175,8 @@ def _mma(op: Operands, group: Group) -> None:
     left = _a_matrix(a, group)
     left = _spread_out(left, a.dtype, metadata[0], group, False) if metadata else left
     right = _fragment(b, group, False, b.bits // 32, 1, -1)  # Each register holds the next 16 bytes of K.
-    c.write_registers(
-        group, *arranged(_c_registers, _multiply(left, right, _c_matrix(c, group), np.True_, types))
-    )
+    total = _multiply(left, right, _c_matrix(c, group), np.True_, types)
+    c.write_registers(group, *arranged(_c_registers, total))
 
 
 @functools.cache

@@ -35,9 +35,8 @@ class CompiledRegion:
         self.start = defined(expressions.compile(start), f"chooses an element of {box.buffer.name}")
 
     def offsets_bits(self, group: Group) -> Array:
-        return group.machine.memories[self.buffer.root].offsets_bits(
-            self.buffer, group.spread(self.start(group))
-        )
+        memory = group.machine.memories[self.buffer.root]
+        return memory.offsets_bits(self.buffer, group.spread(self.start(group)))
 
     def read_memory(self, group: Group, offsets: Array, bits: int, actors: Actors) -> tuple[Array, Array]:
         return group.machine.memories[self.buffer.root].read(self.buffer, offsets, bits, actors)
@@ -64,18 +63,14 @@ class Operands:
         self.regions = [CompiledRegion(expressions, arg) for arg in call.args if isinstance(arg, Region)]
         self.values = {n: expressions.compile(x) for n, x in enumerate(call.args) if isinstance(x, Expr)}
         """The scalar operands by position, which may be undefined."""
+        self._defined = {n: defined(value, f"is an operand of {call.op}") for n, value in self.values.items()}
         reads_shared = any(box.buffer.scope == "shared" for box in self.regions)
         is_suspect = reads_shared or call.op in ("shuffle", "warp_reduce")
         self._results = [slot for var in call.results for slot in expressions.bind(var, is_suspect)]
 
     def scalar(self, group: Group, position: int) -> Array:
         """An operand that must be defined."""
-        value = self.values[position](group)
-        if group.undefined is not None:
-            findings.require_defined(
-                group.machine, group.take_undefined(), group.lanes, f"is an operand of {self.call.op}"
-            )
-        return value
+        return self._defined[position](group)
 
     def give(self, group: Group, value: Array, undefined: Array = None) -> None:
         """Set the call's result, if it has one."""

@@ -235,10 +235,8 @@ class Shadow:
         """Count the reads that an agent made for a lane, up to a time, as ones that the lane makes now."""
         clocks, own = self.clocks, Actors(lane, self.clocks.thread_of[lane], needs_proxy_fence=True)
         for position, read in enumerate(self.reads):
-            is_its = read.actors.is_async and np.all(
-                (read.actors.agents == agent) & (read.actors.lanes == lane)
-            )
-            if is_its and read.time <= until:
+            by = read.actors
+            if by.is_async and np.all((by.agents == agent) & (by.lanes == lane)) and read.time <= until:
                 now = clocks.tick(clocks.history[read.time - clocks.start])
                 self.reads[position] = read._replace(actors=own, time=now)
 

@@ -66,13 +66,11 @@ def _refuse(s: Lowered) -> Lowered:
 def _record_failures(body: ir.Block) -> ir.Block:
     sites = iter(range(FAILURES.size))
 
-    def record(call: ir.Call) -> ir.Block | None:
-        if call.op != "assert":
-            return None
+    def record(call: ir.Call) -> ir.Block:
         failed = blocks.assign(build.load(FAILURES, next(sites)), build.const(1, int32), call.span)
         return blocks.when(build.not_(call.scalar(0)), (failed,))
 
-    return walk.rewrite_statements(body, walk.only(ir.Call, record))
+    return walk.expand_calls(body, record, "assert")
 
 
 def _gemm(call: ir.Call, s: Lowered) -> ir.Block | None:
@@ -108,9 +106,7 @@ def _gemm(call: ir.Call, s: Lowered) -> ir.Block | None:
     return *cleared, replace(tiles.parallel((m, n, k), *body), span=call.span)
 
 
-def _atomic(call: ir.Call) -> ir.Block | None:
-    if call.op != "atomic":
-        return None
+def _atomic(call: ir.Call) -> ir.Block:
     op = call.attrs["op"]
     if not _takes_turns(call):
         return (replace(call, op="accumulate", attrs={"op": op}),)
@@ -165,7 +161,7 @@ _PASSES: tuple[Pass[Lowered], ...] = (
     _pass("expand_tile_operations", lambda s: tiles.expand_tile_operations(s.body)),
     _pass("expand_gemms", _each(ir.Call, _gemm), after=("expand_tile_operations",)),
     _pass("take_turns", _each(ir.Parallel, lambda loop, _: _in_turns(loop)), after=("remove_jumps",)),
-    _pass("lower_atomics", _each(ir.Call, lambda call, _: _atomic(call)), after=("take_turns",)),
+    _pass("lower_atomics", lambda s: walk.expand_calls(s.body, _atomic, "atomic"), after=("take_turns",)),
     _pass("pack_float4", lambda s: storage.pack_float4(s.body)),
     _pass("merge_views", lambda s: storage.merge_views(s.body)),
     _pass("as_lanes", _each(ir.Parallel, lambda loop, s: loops.as_lanes(loop, s.attempt.most_lanes))),

@@ -25,12 +25,10 @@ def expand_tile_operations(body: ir.Block) -> ir.Block:
 
     expansions = {"copy": lambda call: (expand_copy(call),), "reduce": _reduce, "print_tile": _print}
 
-    def expand(call: ir.Call) -> ir.Block | None:
-        if call.op not in expansions:
-            return None
+    def expand(call: ir.Call) -> ir.Block:
         return () if 0 in call.region(0).extents else expansions[call.op](call)
 
-    return walk.rewrite_statements(walk.rewrite_statements(body, walk.only(ir.Call, expand)), drop_unit_axes)
+    return walk.rewrite_statements(walk.expand_calls(body, expand, *expansions), drop_unit_axes)
 
 
 def drop_unit_axes(stmt: ir.Stmt) -> ir.Block | None:

@@ -55,8 +55,7 @@ def _without_early_jumps(body: ir.Block) -> ir.Block:
 
 
 def _scalar_loops(loop: ir.Parallel) -> ir.Block:
-    in_place = walk.only(ir.Call, lambda call: (_in_place(call),) if call.op == "accumulate" else None)
-    body = walk.rewrite_statements(loop.body, in_place)
+    body = walk.expand_calls(loop.body, lambda call: (_in_place(call),), "accumulate")
     if any(map(walk.escaping_jumps, body)):
         body = (isa.Exitable(arith.counter("once", 1), arith.ONE, body),)
     return nest(loop.vars, loop.extents, body, loop)
@@ -73,9 +72,7 @@ def _vector_loops(plan: VectorPlan, requests: ir.Block) -> ir.Parallel:
     before: list[ir.Stmt] = []
     after: list[ir.Stmt] = []
 
-    def keep_total_in_lanes(stmt: ir.Stmt) -> ir.Block | None:
-        if not walk.is_call(stmt, "accumulate"):
-            return None
+    def keep_total_in_lanes(stmt: ir.Call) -> ir.Block:
         if step_of_total(stmt, var) != 0:
             return (_in_place(stmt),)
         start, step, finish = _running_total(stmt)
@@ -83,7 +80,7 @@ def _vector_loops(plan: VectorPlan, requests: ir.Block) -> ir.Parallel:
         after.extend(finish)
         return step
 
-    body = walk.rewrite_statements(loop.body, keep_total_in_lanes)
+    body = walk.expand_calls(loop.body, keep_total_in_lanes, "accumulate")
 
     def at(first: ir.Expr) -> ir.Block:
         split = walk.substitution({var: arith.add(first, lane)})

@@ -17,11 +17,11 @@ _State = Var | Buffer
 def awaited_buffers(loop: While) -> list[Buffer] | None:
     """The buffers that decide when `loop` ends, or None if it computes."""
     sources: dict[_State, set[_State]] = collections.defaultdict(set)
-    deciding = _inputs(loop)
+    deciding = walk.inputs(loop)
 
     def visit(block: Block, control: set[_State]) -> None:
         for stmt in block:
-            inputs = control | _inputs(stmt)
+            inputs = control | walk.inputs(stmt)
             if isinstance(stmt, Jump) or walk.is_call(stmt, "assert"):
                 deciding.update(inputs)
             for var in walk.bound_vars(stmt):
@@ -32,22 +32,12 @@ def awaited_buffers(loop: While) -> list[Buffer] | None:
                 visit(inner, inputs)
 
     visit(loop.body, set())
-    reached: dict[_State, set[_State]] = {}
-    pending = list(deciding)
-    while pending:
-        if (state := pending.pop()) not in reached:
-            reached[state] = sources[state]
-            pending += sources[state]
+    reached = {state: sources[state] for state in walk.reached(deciding, sources.__getitem__)}
     try:
         graphlib.TopologicalSorter(reached).prepare()
     except graphlib.CycleError:
         return None
     return [state for state in reached if isinstance(state, Buffer)]
-
-
-def _inputs(stmt: Stmt) -> set[_State]:
-    variables = (var for expr in walk.exprs_of(stmt) for var in expr.vars)
-    return {*variables, *(access.buffer.root for access in walk.own_accesses(stmt) if not access.is_write)}
 
 
 def _settles(stmt: Stmt) -> bool:

@@ -16,6 +16,7 @@ from zellige.ir.stmt import Block, Call, For, Func, If, Jump, Kernel, Let, Paral
 ExprRule = Callable[[Expr], Expr]
 StmtRule = Callable[[Stmt], Iterable[Stmt] | None]
 _Kind = TypeVar("_Kind", bound=Stmt)
+_Node = TypeVar("_Node")
 _NO_CALL = CallSpec("thread", "()")
 
 
@@ -217,7 +218,13 @@ def loads(*roots: Expr) -> list[Load]:
     return [expr for expr in subexprs(*roots, only_reading=True) if isinstance(expr, Load)]
 
 
-def reached(roots: Iterable[Expr], step: Callable[[Expr], Iterable[Expr]]) -> list[Expr]:
+def inputs(stmt: Stmt) -> set[Var | Buffer]:
+    """The variables and the storage that `stmt` itself reads."""
+    variables = (var for expr in exprs_of(stmt) for var in expr.vars)
+    return {*variables, *(access.buffer.root for access in own_accesses(stmt) if not access.is_write)}
+
+
+def reached(roots: Iterable[_Node], step: Callable[[_Node], Iterable[_Node]]) -> list[_Node]:
     """`roots`, and all that `step` leads to from them. Each comes once, however many paths reach it."""
     found = dict.fromkeys(roots)
     for expr in (order := list(found)):

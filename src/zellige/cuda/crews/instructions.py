@@ -32,10 +32,7 @@ def await_gemms(s: Lowering) -> Block:
     operands = _operands(flying)
     is_as_written = len(flying) == len(written) and operands == _operands(written)
     if not (flying and is_as_written and len(operands) <= MOST_AWAITED_OPERANDS):
-        body = walk.rewrite_statements(
-            s.body, lambda x: () if walk.is_call(x, "await_gemms", "commit_gemms") else None
-        )
-        return waits.place_waits(body)
+        return waits.place_waits(walk.expand_calls(s.body, lambda _: (), "await_gemms", "commit_gemms"))
 
     def wait(pending: int, buffers: list[Buffer], stmt: Stmt) -> Call:
         boxes = tuple(map(waits.origin, dict.fromkeys(buffers)))

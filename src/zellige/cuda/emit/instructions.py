@@ -9,7 +9,7 @@ from zellige.cuda import nvrtc
 from zellige.cuda.emit.calls import Printer
 from zellige.cuda.emit.formats import INT_MAX, INT_MIN, PTX_NAMES, fits_int, to_bits
 from zellige.cuda.emit.memory import ARENA_ADDRESS, Accesses, size_bytes, word_count
-from zellige.cuda.emit.source import bare
+from zellige.cuda.emit.source import bare, call
 from zellige.cuda.target import SHARED_BYTES_RESERVED_PER_BLOCK
 from zellige.dtypes import DType, int32
 from zellige.ir import Call, Const, Expr, Region, arith
@@ -19,7 +19,7 @@ _ARENA_START = f"({ARENA_ADDRESS} & 0x3ffff)"
 """The bits of the address that a matrix descriptor holds."""
 _DESCRIPTOR_UNIT_BYTES = 16
 
-_GRID_MEETING = """\
+_MEET = """\
 unsigned long long workspace;
 asm("{ .reg .b32 low, high; mov.u32 high, %%envreg1; mov.u32 low, %%envreg2; mov.b64 %0, {low, high}; }"
     : "=l"(workspace));
@@ -83,9 +83,15 @@ def _vector(operands: Iterable[str]) -> str:
     return f"{{{', '.join(operands)}}}"
 
 
-def _fixed(template: str) -> Printer:
-    """An instruction without operands. The template may name integer attributes."""
-    return lambda out, stmt: out.source.asm(template.format_map(stmt.attrs))
+def _template(text: str) -> Printer:
+    """It may name integer attributes, and by their positions the operands: integers and shared addresses."""
+
+    def printer(out: Accesses, stmt: Call) -> None:
+        operands, named = _Operands(out), stmt.args if "{0}" in text else ()
+        given = (operands.integer(x) if isinstance(x, Expr) else operands.shared(x) for x in named)
+        operands.emit(text.format(*given, **stmt.attrs))
+
+    return printer
 
 
 def _cp_async(out: Accesses, stmt: Call) -> None:
@@ -107,21 +113,14 @@ def _atomic_add_run(out: Accesses, stmt: Call) -> None:
     operands.emit(f"red.global.add{rounding}{width}.{PTX_NAMES[target.dtype]}{pair} [{address}], {values};")
 
 
-def _matrix_shape(stmt: Call, registers: Region) -> str:
+def _matrix_move(out: Accesses, stmt: Call) -> None:
+    operands, first, second = _Operands(out), stmt.region(0), stmt.region(1)
+    if stmt.op == "ldmatrix":
+        count, sides = word_count(first), (operands.written(first, "="), operands.shared(second))
+    else:
+        count, sides = word_count(second), (operands.shared(first), operands.read(second))
     transpose = ".trans" if stmt.attrs.get("transpose") else ""
-    return f"sync.aligned.m8n8.x{word_count(registers)}{transpose}.shared.b16"
-
-
-def _ldmatrix(out: Accesses, stmt: Call) -> None:
-    operands, registers = _Operands(out), stmt.region(0)
-    written = operands.written(registers, "=")
-    operands.emit(f"ldmatrix.{_matrix_shape(stmt, registers)} {written}, {operands.shared(stmt.region(1))};")
-
-
-def _stmatrix(out: Accesses, stmt: Call) -> None:
-    operands, registers = _Operands(out), stmt.region(1)
-    address = operands.shared(stmt.region(0))
-    operands.emit(f"stmatrix.{_matrix_shape(stmt, registers)} {address}, {operands.read(registers)};")
+    operands.emit(f"{stmt.op}.sync.aligned.m8n8.x{count}{transpose}.shared.b16 {', '.join(sides)};")
 
 
 def _types(stmt: Call) -> str:
@@ -144,11 +143,6 @@ def _mma(out: Accesses, stmt: Call) -> None:
     operands.emit(f"{name} {c}, {a}, {b}, {c}{metadata};", memory=False)
 
 
-def _mbarrier_init(out: Accesses, stmt: Call) -> None:
-    operands = _Operands(out)
-    operands.emit(f"mbarrier.init.shared.b64 {operands.shared(stmt.region(0))}, {stmt.attrs['count']:d};")
-
-
 def _mbarrier_arrive(out: Accesses, stmt: Call) -> None:
     operands = _Operands(out)
     barrier = operands.shared(stmt.region(0))
@@ -159,16 +153,6 @@ def _mbarrier_arrive(out: Accesses, stmt: Call) -> None:
     expected = stmt.attrs.get("expect_bytes", 0)
     suffix, count = (".expect_tx", f", {expected:d}") if expected else ("", "")
     operands.emit(f"mbarrier.arrive{suffix}.shared.b64 _, {barrier}{count};")
-
-
-def _on_mbarrier(name: str) -> Printer:
-    def printer(out: Accesses, stmt: Call) -> None:
-        operands = _Operands(out)
-        barrier = operands.shared(stmt.region(0))
-        counts = (operands.integer(stmt.scalar(position)) for position in range(1, len(stmt.args)))
-        operands.emit(f"{name}.shared::cta.b64 {', '.join((barrier, *counts))};")
-
-    return printer
 
 
 def _mbarrier_wait(out: Accesses, stmt: Call) -> None:
@@ -294,14 +278,6 @@ def _set_max_registers(out: Accesses, stmt: Call) -> None:
     out.source.asm(f"setmaxnreg.{direction}.sync.aligned.u32 {stmt.attrs['count']:d};", memory=False)
 
 
-def _named_barrier(action: str) -> Printer:
-    def printer(out: Accesses, stmt: Call) -> None:
-        operands = _Operands(out)
-        operands.emit(f"bar.{action} {operands.integer(stmt.scalar(0))}, {stmt.attrs['count']:d};")
-
-    return printer
-
-
 def _await_earlier_kernels(out: Accesses, stmt: Call) -> None:
     # Elsewhere a kernel starts only once the earlier ones have finished.
     if "early_launch" in out.target.features:
@@ -319,38 +295,36 @@ def _release_next_kernel(out: Accesses, stmt: Call) -> None:
 
 INSTRUCTIONS: dict[str, Printer] = {
     "cp_async": _cp_async,
-    "async_commit": _fixed("cp.async.commit_group;"),
-    "async_wait": _fixed("cp.async.wait_group {pending:d};"),
+    "async_commit": _template("cp.async.commit_group;"),
+    "async_wait": _template("cp.async.wait_group {pending:d};"),
     "atomic_add_run": _atomic_add_run,
-    "ldmatrix": _ldmatrix,
-    "stmatrix": _stmatrix,
+    "ldmatrix": _matrix_move,
+    "stmatrix": _matrix_move,
     "mma": _mma,
-    "mbarrier_init": _mbarrier_init,
+    "mbarrier_init": _template("mbarrier.init.shared.b64 {0}, {count:d};"),
     "mbarrier_arrive": _mbarrier_arrive,
-    "mbarrier_expect": _on_mbarrier("mbarrier.expect_tx.relaxed.cta"),
-    "cp_async_arrive": _on_mbarrier("cp.async.mbarrier.arrive"),
+    "mbarrier_expect": _template("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 {0}, {1};"),
+    "cp_async_arrive": _template("cp.async.mbarrier.arrive.shared::cta.b64 {0};"),
     "mbarrier_wait": _mbarrier_wait,
     "fence_proxy_async": _fence_proxy_async,
-    "cluster_arrive": _fixed("barrier.cluster.arrive.release;"),
-    "cluster_wait": _fixed("barrier.cluster.wait.acquire;"),
+    "cluster_arrive": _template("barrier.cluster.arrive.release;"),
+    "cluster_wait": _template("barrier.cluster.wait.acquire;"),
     "remote_store": lambda out, stmt: out.send(stmt.region(0), stmt.args[1], stmt.scalar(2)),
     "prefetch_tensor_map": _prefetch_tensor_map,
     "tma_load": _tma_load,
     "tma_store": _tma_store,
-    "tma_store_commit": _fixed("cp.async.bulk.commit_group;"),
-    "tma_store_wait": _fixed("cp.async.bulk.wait_group.read 0;"),
+    "tma_store_commit": _template("cp.async.bulk.commit_group;"),
+    "tma_store_wait": _template("cp.async.bulk.wait_group.read 0;"),
     "wgmma_fence": _wgmma_fence,
     "wgmma": _wgmma,
-    "wgmma_commit": _fixed("wgmma.commit_group.sync.aligned;"),
+    "wgmma_commit": _template("wgmma.commit_group.sync.aligned;"),
     "wgmma_wait": _wgmma_wait,
     "fix_arena": _fix_arena,
     "keep_alive": _keep_alive,
     "set_max_registers": _set_max_registers,
-    "barrier_arrive": _named_barrier("arrive"),
-    "barrier_wait": _named_barrier("sync"),
-    "grid_meeting": lambda out, _: out.source.line(
-        f"{out.source.helper('meet', 'void', '', _GRID_MEETING)}();"
-    ),
+    "barrier_arrive": _template("bar.arrive {0}, {count:d};"),
+    "barrier_wait": _template("bar.sync {0}, {count:d};"),
+    "grid_meeting": lambda out, _: out.source.line(call(out.source.helper("meet", "void", "", _MEET)) + ";"),
     "await_earlier_kernels": _await_earlier_kernels,
     "release_next_kernel": _release_next_kernel,
 }

@@ -33,13 +33,12 @@ def registers_for_wgmma(body: Block) -> int:
 def without_messages(body: Block, notes: Notes) -> Block:
     """Printing an assertion's message is a call, and ptxas serialises the wgmmas of a kernel that has one."""
 
-    def rule(call: Call) -> Block | None:
-        if call.op != "assert" or call.attrs.get("terse"):
-            return None
-        notes.add("this stops the kernel without its message, which would slow every wgmma", call.span)
+    def terse(call: Call) -> Block:
+        if not call.attrs.get("terse"):
+            notes.add("this stops the kernel without its message, which would slow every wgmma", call.span)
         return (replace(call, attrs={**call.attrs, "terse": True}),)
 
-    return walk.rewrite_statements(body, walk.only(Call, rule))
+    return walk.expand_calls(body, terse, "assert")
 
 
 def least_panels(body: Block) -> dict[Buffer, int]:

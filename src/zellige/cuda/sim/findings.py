@@ -20,21 +20,13 @@ _MOST_NAMED_SOURCES = 3
 def _origins(body: Block, user: Stmt) -> set[Buffer | Var]:
     """The buffers and variables from which values can flow into a statement."""
 
-    def inputs(stmt: Stmt) -> set[Buffer | Var]:
-        read = (access.buffer.root for access in walk.own_accesses(stmt) if not access.is_write)
-        return {*read, *(var for expr in walk.exprs_of(stmt) for var in expr.vars)}
-
     flows: dict[Buffer | Var, set[Buffer | Var]] = {}
     for stmt in walk.statements(body):
         written = (access.buffer.root for access in walk.own_accesses(stmt) if access.is_write)
         outputs: list[Buffer | Var] = [*written, *walk.bound_vars(stmt)]
         for output in outputs:
-            flows.setdefault(output, set()).update(inputs(stmt))
-    found, fresh = set[Buffer | Var](), inputs(user)
-    while fresh:
-        found |= fresh
-        fresh = {source for node in fresh for source in flows.get(node, ())} - found
-    return found
+            flows.setdefault(output, set()).update(walk.inputs(stmt))
+    return set(walk.reached(walk.inputs(user), lambda node: flows.get(node, ())))
 
 
 def require_defined(machine: Machine, undefined: Array, lanes: Array, use: str) -> None:

@@ -15,7 +15,7 @@ import zellige.language as T
 from zellige import graph
 from zellige.errors import ArgumentError, UnsupportedError
 from zellige.graph import I, R, stock
-from zellige.graph.allocation import collector_paused
+from zellige.graph.builder import collector_paused
 from zellige.graph.dpl import is_op, wildcard
 from zellige.graph.lowering import memory, programs
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from zellige.graph import nodes, types, walk
 from zellige.graph.dims import Symbol
-from zellige.graph.errors import GraphError, user_span
+from zellige.graph.errors import GraphError
 from zellige.graph.module import IRModule
 from zellige.graph.nodes import Binding, Call, Expr, Function, GlobalVar, Var
 from zellige.graph.ops.registry import op_of
@@ -78,16 +78,21 @@ def udchain(dfb: nodes.BindingBlock) -> dict[Var, list[Var]]:
     return users
 
 
-def dependencies(bindings: Sequence[Binding]) -> dict[Var, list[Var]]:
-    """For each binding, the variables that it reads, and the casts among these that define its symbols."""
+def symbol_definers(bindings: Sequence[Binding]) -> dict[Var, list[Var]]:
+    """For each binding after a cast, the earlier casts that define its symbols."""
     found, definers = {}, dict[Symbol, Var]()
     for binding in bindings:
-        used = (s for node in walk.descendants(binding) for s in walk.symbols_used(node)) if definers else ()
-        casts = [definers[symbol] for symbol in used if symbol in definers]
-        found[binding.var] = list(dict.fromkeys([*walk.reads(binding.value), *casts]))
-        for symbol in types.bare_symbols(getattr(binding, "struct_info", None)):
+        if definers:
+            found[binding.var] = [definers[s] for s in walk.symbols_below(binding) if s in definers]
+        for symbol in types.bare_symbols(binding.ty) if isinstance(binding, nodes.MatchCast) else ():
             definers.setdefault(symbol, binding.var)
     return found
+
+
+def dependencies(bindings: Sequence[Binding]) -> dict[Var, list[Var]]:
+    """For each binding, the variables that it reads, and the casts among these that define its symbols."""
+    casts = symbol_definers(bindings)
+    return {b.var: list(dict.fromkeys([*walk.reads(b.value), *casts.get(b.var, ())])) for b in bindings}
 
 
 def computable_at_compile_time(func: Function) -> list[Var]:
@@ -95,8 +100,7 @@ def computable_at_compile_time(func: Function) -> list[Var]:
     known: dict[Any, None] = dict.fromkeys(func.params[func.attrs.get("num_input", len(func.params)) :])
     sizes = {symbol for weight in known for symbol in types.bare_symbols(weight.struct_info)}
     for binding in func.body.bindings:
-        used = {symbol for node in walk.descendants(binding) for symbol in walk.symbols_used(node)}
-        is_fixed = used <= sizes and all(var in known for var in walk.reads(binding.value))
+        is_fixed = sizes >= {*walk.symbols_below(binding)} and known.keys() >= {*walk.reads(binding.value)}
         if is_fixed and not walk.why_not_dataflow(binding.value):
             known[binding.var] = None
     return list(known)
@@ -138,23 +142,21 @@ def remove_all_unused(func: Any) -> Any:
     return func.with_body(drop_unused(func.body)) if isinstance(func, Function) else drop_unused(func)
 
 
+def _fault(problem: str, where: Any = None, hint: str | None = None) -> GraphError:
+    return GraphError(problem, getattr(where, "span", None), hint=hint)
+
+
 class _Checker:
+    """Each method that defines variables or symbols lists them in `added`, for its scope to remove."""
+
     def __init__(self, checks_types: bool) -> None:
         self.checks_types = checks_types
         self.bound: set[Var] = set()
         self.visible: set[Var | Symbol] = set()
 
-    def fail(self, problem: str, where: Any = None) -> GraphError:
-        hint = (
-            "list a variable in R.output to use it after its block"
-            if "dataflow variable" in problem
-            else None
-        )
-        return GraphError(problem, getattr(where, "span", None) or user_span(), hint=hint)
-
     def define(self, var: Var, added: list[Var | Symbol]) -> None:
         if var in self.bound or var.struct_info is None:
-            raise self.fail(f"the variable {var} {'is bound twice' if var in self.bound else 'has no type'}")
+            raise _fault(f"the variable {var} {'is bound twice' if var in self.bound else 'has no type'}")
         self.bound.add(var)
         self.visible.add(var)
         added.append(var)
@@ -164,20 +166,18 @@ class _Checker:
         self.visible.update(new)
         added += new
 
-    def use_symbols(self, symbols: Iterable[Symbol], where: Any = None) -> None:
-        for symbol in symbols:
+    def use_symbols(self, node: Any, where: Any = None) -> None:
+        for symbol in walk.symbols_used(node):
             if symbol not in self.visible:
-                raise self.fail(
-                    f"the symbol {symbol} is no whole dimension of a parameter or an earlier R.match_cast",
-                    where,
-                )
+                definers = "a parameter or an earlier R.match_cast"
+                raise _fault(f"the symbol {symbol} is no whole dimension of {definers}", where)
 
     def function(self, function: Function) -> None:
         added: list[Var | Symbol] = []
         for param in function.params:
             self.define(param, added)
             self.define_symbols(param.struct_info, added)
-        self.use_symbols(walk.symbols_used(function))
+        self.use_symbols(function)
         self.sequence(function.body, function.is_pure and not function.attrs.get("relax.force_pure"))
         self.visible.difference_update(added)
 
@@ -193,44 +193,43 @@ class _Checker:
     def binding(self, binding: Binding, in_dataflow: bool, is_pure: bool, added: list[Var | Symbol]) -> None:
         var, value = binding.var, binding.value
         if isinstance(var, nodes.DataflowVar) and not in_dataflow:
-            raise self.fail(f"{var} is a DataflowVar outside any dataflow block", value)
-        if (obstacle := walk.why_not_dataflow(value)) and (
-            in_dataflow or (is_pure and isinstance(value, Call))
-        ):
+            raise _fault(f"{var} is a DataflowVar outside any dataflow block", value)
+        if (in_dataflow or (is_pure and type(value) is Call)) and (obstacle := walk.why_not_dataflow(value)):
             place = "a dataflow block" if in_dataflow else "a function without pure=False"
-            raise self.fail(f"{place} cannot hold {obstacle}", value)
+            raise _fault(f"{place} cannot hold {obstacle}", value)
         if isinstance(value, Function):
             self.define(var, added)
-            self.function(value)
-            return
+            return self.function(value)
         if isinstance(value, nodes.If):
             self.operand(value.cond, None)
             self.sequence(value.true_branch, is_pure)
             self.sequence(value.false_branch, is_pure)
         else:
-            self.use_symbols(walk.symbols_used(value), value)
-            for operand in walk.operands(value) if isinstance(value, Call | nodes.TupleGetItem) else (value,):
+            self.use_symbols(value, value)
+            for operand in walk.operands(value) or (value,):
                 self.operand(operand, value)
         if isinstance(binding, nodes.MatchCast):
             self.define_symbols(binding.struct_info, added)
         if not isinstance(var.struct_info, types.FuncStructInfo):
-            self.use_symbols(walk.symbols_used(binding), value)
+            self.use_symbols(binding, value)
         self.define(var, added)
         if self.checks_types and types.fits(nodes.type_of(value), var.struct_info) is False:
-            raise self.fail(f"{var} is declared as {var.struct_info}, but is {value.struct_info}", value)
+            raise _fault(f"{var} is declared as {var.struct_info}, but is {value.struct_info}", value)
 
     def operand(self, operand: Expr, user: Any) -> None:
         if isinstance(operand, Var):
             if operand not in self.visible:
-                kind = "dataflow variable" if isinstance(operand, nodes.DataflowVar) else "variable"
-                raise self.fail(f"the {kind} {operand} is used where it is not defined", user)
+                is_local = isinstance(operand, nodes.DataflowVar)
+                hint = "list a variable in R.output to use it after its block" if is_local else None
+                what = f"the {'dataflow ' * is_local}variable {operand}"
+                raise _fault(f"{what} is used where it is not defined", user, hint)
         elif isinstance(operand, nodes.Tuple):
             for field in operand.fields:
                 self.operand(field, user)
         elif isinstance(operand, Call | nodes.TupleGetItem | nodes.If | nodes.SeqExpr):
-            raise self.fail(f"{operand} is nested in another expression instead of being bound", user)
+            raise _fault(f"{operand} is nested in another expression instead of being bound", user)
         else:
-            self.use_symbols(walk.symbols_used(operand), user)
+            self.use_symbols(operand, user)
 
 
 def _buffers(kernel: Any) -> list[tuple[Sequence[Any], str] | None]:
@@ -238,13 +237,13 @@ def _buffers(kernel: Any) -> list[tuple[Sequence[Any], str] | None]:
     if kernel.program is not None:
         shapes = [(getattr(param, "shape", None), str(param.dtype)) for param in kernel.program.func.params]
         return [shape and ([d.lo if d.lo == d.hi else None for d in shape], dtype) for shape, dtype in shapes]
-    found, literal = list[Any](), (ast.Constant, ast.List, ast.Tuple)
+    found = list[Any]()
     for param in ast.parse(f"def _{kernel.source or '(): ...'}").body[0].args.args:  # type: ignore[attr-defined]
         match param.annotation:
-            case ast.Call(ast.Attribute(attr="Buffer"), [shape, ast.Constant(dtype)]) if (
-                type(shape) in literal
-            ):
-                found.append(([getattr(d, "value", None) for d in getattr(shape, "elts", [shape])], dtype))
+            case ast.Call(ast.Attribute(attr="Buffer"), [ast.Constant(length), ast.Constant(dtype)]):
+                found.append(([length], dtype))
+            case ast.Call(ast.Attribute(attr="Buffer"), [ast.List(ns) | ast.Tuple(ns), ast.Constant(dtype)]):
+                found.append(([getattr(extent, "value", None) for extent in ns], dtype))
             case _:
                 found.append(None)
     return found
@@ -263,21 +262,19 @@ def _check_kernel_call(call: Call, kernel: Any) -> None:
 def check_well_formed(graph: IRModule | Function, checks_types: bool = False) -> None:
     """Raise a `GraphError` for the first rule of the IR that `graph` breaks."""
     if isinstance(graph, Function):
-        _Checker(checks_types).function(graph)
-        return
-    for name, function in graph.items():
-        if isinstance(function, Function):
-            _Checker(checks_types).function(function)
-            for node in (parts := list(walk.descendants(function))):
-                if isinstance(node, nodes.GlobalVar) and node not in graph:
-                    raise GraphError(f"{name} calls {node.name_hint!r}, which is not in the module")
-            for call in (x for x in parts if checks_types and type(x) is Call and type(x.op) is GlobalVar):
-                callee = graph.get_global_var(call.op.name)
-                if types.fits(found := callee(*call.args).ty, call.ty) is False:
-                    raise GraphError(f"{callee.name} returns {found}, not {call.ty}", call.span)
-            for call in filter(lambda node: getattr(op_of(node), "fills_results", False), parts):
+        return _Checker(checks_types).function(graph)
+    for name, function in graph.graph_functions().items():
+        _Checker(checks_types).function(function)
+        for callee in all_global_vars(function):
+            if callee not in graph:
+                raise GraphError(f"{name} calls {callee.name!r}, which is not in the module")
+        for call in walk.descendants(function) if checks_types else ():
+            if type(call) is Call and type(call.op) is GlobalVar:
+                if types.fits(found := graph.get_global_var(call.op.name)(*call.args).ty, call.ty) is False:
+                    raise GraphError(f"{call.op.name} returns {found}, not {call.ty}", call.span)
+            elif getattr(op_of(call), "fills_results", False):
                 kernel = graph[call.args[0]] if isinstance(call.args[0], GlobalVar) else call.args[0]
-                if checks_types and isinstance(kernel, nodes.PrimFunc):
+                if isinstance(kernel, nodes.PrimFunc):
                     _check_kernel_call(call, kernel)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -62,7 +63,6 @@ def to_numpy(tensor: Any) -> np.ndarray:
 
 def to_torch(array: np.ndarray) -> Any:
     """A tensor on the array's memory, or on a copy where torch cannot describe that. Do not write to it."""
-    import warnings
 
     import torch
 
@@ -89,8 +89,7 @@ class NDArray:
     __slots__ = ("data",)
 
     def __init__(self, data: Any) -> None:
-        if isinstance(data, NDArray):
-            data = data.data
+        data = data.data if isinstance(data, NDArray) else data
         self.data: Any = data if is_torch(data) else np.asarray(data)
 
     @property
@@ -103,9 +102,8 @@ class NDArray:
 
     @property
     def device(self) -> Device:
-        return (
-            Device("cuda", self.data.device.index) if getattr(self.data, "is_cuda", False) else Device("cpu")
-        )
+        is_cuda = getattr(self.data, "is_cuda", False)
+        return Device("cuda", self.data.device.index) if is_cuda else Device("cpu")
 
     def numpy(self, copy: bool = True) -> np.ndarray:
         array = to_numpy(self.data) if is_torch(self.data) else self.data

@@ -6,16 +6,16 @@ right, innermost first, and a node that is reached twice is bound once.
 
 from __future__ import annotations
 
+import gc
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from zellige.errors import UnsupportedError
 from zellige.graph import nodes, types, walk
 from zellige.graph.analysis import check_well_formed
-from zellige.graph.decisions import in_builder
+from zellige.graph.decisions import checking_keys, in_builder
 from zellige.graph.errors import BuilderError, GraphError, GraphTypeError, user_span
 from zellige.graph.module import IRModule
 from zellige.graph.nodes import Binding, Call, Expr, Function, Var
@@ -24,13 +24,22 @@ _NEEDS_BINDING = frozenset({Call, nodes.TupleGetItem, nodes.If, Function, nodes.
 _NOT_LEAF = _NEEDS_BINDING | {nodes.Tuple}
 
 
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Nodes form no cycles, and scanning them again and again would make a linear pass superlinear."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def _is_leaf(expr: Any) -> bool:
     """Whether `expr` is a leaf or a tuple of plain leaves."""
-    return (
-        _NOT_LEAF.isdisjoint(map(type, expr.fields))
-        if type(expr) is nodes.Tuple
-        else type(expr) not in _NOT_LEAF
-    )
+    kind = type(expr)
+    return _NOT_LEAF.isdisjoint(map(type, expr.fields)) if kind is nodes.Tuple else kind not in _NOT_LEAF
 
 
 class Names:
@@ -45,14 +54,14 @@ class Names:
 
 def check_cast(found: types.StructInfo, wanted: types.StructInfo) -> None:
     if types.fits(found, wanted) is False:
-        raise GraphTypeError(f"R.match_cast: a value of type {found} is never {wanted}", user_span())
+        raise GraphTypeError(f"R.match_cast: a value of type {found} is never {wanted}")
 
 
 class Blocks:
     """The blocks of one `SeqExpr`, as they grow."""
 
-    def __init__(self, names: Callable[[bool], str], is_dataflow: bool = False) -> None:
-        self.names, self.is_dataflow = names, is_dataflow
+    def __init__(self, names: Callable[[bool], str] | None = None, is_dataflow: bool = False) -> None:
+        self.names, self.is_dataflow = names or Names(), is_dataflow
         self.bindings: list[Binding] = []
         self.leaves: dict[Expr, Expr] = {}
         """The leaf that stands for each node bound so far."""
@@ -76,7 +85,7 @@ class Blocks:
 
     def add(self, binding: Binding, is_new_here: bool = True) -> Var:
         if self.is_dataflow and is_new_here and (obstacle := walk.why_not_dataflow(binding.value)):
-            raise GraphError(f"a dataflow block cannot hold {obstacle}", user_span())
+            raise GraphError(f"a dataflow block cannot hold {obstacle}")
         if binding.var._type is None:
             binding.var._type = getattr(binding, "struct_info", None) or nodes.type_of(binding.value)
         if type(binding) is nodes.VarBinding:
@@ -153,21 +162,13 @@ def _outlives_block(leaf: Expr) -> bool:
     return not any(isinstance(var, nodes.DataflowVar) for var in walk.reads(leaf))
 
 
-@dataclass
-class _OpenFunction:
-    name: str
-    params: Any
-    attrs: dict[str, Any]
-    is_pure: bool
-    is_finished: bool = False
-
-
 class BlockBuilder:
     """Builds the functions of a module, one binding at a time."""
 
     def __init__(self, mod: IRModule | None = None) -> None:
         self._module = mod.clone() if mod is not None else IRModule()
-        self._open: list[_OpenFunction] = []
+        self._open: list[tuple[str, Any, bool, dict[str, Any]]] = []
+        """The name, the parameters, the purity and the attributes of each open function."""
         self._scopes: list[Blocks] = []
         self._names, self._values = Names(), dict[Var, Expr]()
 
@@ -180,7 +181,7 @@ class BlockBuilder:
     def _scope(self) -> Blocks:
         if not self._scopes:
             hint = "emit inside `with bb.function(...)`, before emit_func_output"
-            raise BuilderError("no function is open", user_span(), hint=hint)
+            raise BuilderError("no function is open", hint=hint)
         return self._scopes[-1]
 
     # A `Mutator`'s override for a block calls these three, whose names are TVM's.
@@ -210,18 +211,18 @@ class BlockBuilder:
         private: bool = False,
     ) -> Iterator[None]:
         all_attrs = {**({} if private else {"global_symbol": name}), **(attrs or {})}
-        self._open.append(opened := _OpenFunction(name, params, all_attrs, pure))
+        self._open.append((name, params, pure, all_attrs))
         outer, self._scopes = self._scopes, []
         self._begin_binding_block()
         token = in_builder.set(self)
         try:
-            with nodes.checking_keys():
+            with checking_keys(nodes.Data):
                 yield
         finally:
             in_builder.reset(token)
             self._open.pop()
-            self._scopes = outer
-        if not opened.is_finished:
+            unfinished, self._scopes = self._scopes, outer
+        if unfinished:
             raise BuilderError(f"the function {name!r} has no result", hint="end it with emit_func_output")
 
     @contextmanager
@@ -251,7 +252,7 @@ class BlockBuilder:
     def emit_output(self, output: Any, name_hint: str = "") -> Var:
         """Bind `output` to a variable that is visible after the dataflow block."""
         if not self._scope.is_dataflow:
-            raise BuilderError("emit_output belongs inside `with bb.dataflow()`", user_span())
+            raise BuilderError("emit_output belongs inside `with bb.dataflow()`")
         return self._scope.bind(nodes.as_expr(output), name_hint, is_output=True)
 
     def match_cast(self, value: Any, struct_info: Any, name_hint: str = "") -> Var:
@@ -265,17 +266,15 @@ class BlockBuilder:
 
     def emit_func_output(self, output: Any, params: Var | Iterable[Var] | None = None) -> nodes.GlobalVar:
         """Finish the open function, which returns `output`, and add it to the module."""
-        scope, opened = self._scope, self._open[-1]
-        given = opened.params if params is None else params
-        if (params is None) == (opened.params is None):
+        scope, (name, declared, is_pure, attrs) = self._scope, self._open[-1]
+        if (params is None) == (declared is None):
             hint = "give it either to bb.function or to emit_func_output"
-            raise BuilderError(f"{opened.name!r} needs one list of parameters", user_span(), hint=hint)
+            raise BuilderError(f"{name!r} needs one list of parameters", hint=hint)
+        given = declared if params is None else params
         given = [given] if isinstance(given, Var) else given
-        function = Function(given, scope.finish(output), None, opened.is_pure, opened.attrs)
-        check_well_formed(function)
-        opened.is_finished, self._scopes = True, []
-        self._module[opened.name] = function
-        return self._module.get_global_var(opened.name)
+        check_well_formed(function := Function(given, scope.finish(output), None, is_pure, attrs))
+        self._module[name], self._scopes = function, []
+        return self._module.get_global_var(name)
 
     def normalize(self, expr: Any) -> Any:
         """`expr` with its type inferred. Inside a function, nested calls are bound there."""
@@ -283,7 +282,7 @@ class BlockBuilder:
         if self._scopes:
             result = self._scope.flatten(expr)
         else:
-            scope = Blocks(Names())
+            scope = Blocks()
             result = scope.finish(expr) if isinstance(expr, nodes.SeqExpr) else scope.flatten(expr)
             if scope.bindings:
                 result = scope.finish(result)

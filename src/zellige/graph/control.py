@@ -48,19 +48,15 @@ def _as_declared(value: Any, wanted: types.StructInfo) -> Any:
     if isinstance(wanted, types.TupleStructInfo) and isinstance(value, tuple | list):
         return (*map(_as_declared, value, wanted.fields), *value[len(wanted.fields) :])
     if isinstance(wanted, types.PrimStructInfo) and isinstance(value, numbers.Real):
-        return (
-            float(value) if types.is_float(wanted.dtype) else bool(value) if wanted.dtype == "bool" else value
-        )
+        is_float, is_truth = types.is_float(wanted.dtype), wanted.dtype == "bool"
+        return float(value) if is_float else bool(value) if is_truth else value
     return value
 
 
 def _relaxed(wanted: types.StructInfo, found: types.StructInfo) -> types.StructInfo:
-    if (
-        isinstance(wanted, types.PrimStructInfo)
-        and isinstance(found, types.PrimStructInfo)
-        and wanted.value is None
-    ):
-        return found if types.is_float(wanted.dtype) == types.is_float(found.dtype) else wanted
+    if isinstance(wanted, types.PrimStructInfo) and isinstance(found, types.PrimStructInfo):
+        is_alike = wanted.value is None and types.is_float(wanted.dtype) == types.is_float(found.dtype)
+        return found if is_alike else wanted
     return found if type(wanted) is type(found) is types.FuncStructInfo else wanted
 
 
@@ -75,9 +71,8 @@ def conform(entries: Iterable[tuple[str, Any, types.StructInfo]], environment: E
             raise ArgumentError(f"{what}: expected {wanted}, got the dtype {value.dtype}") from None
         pairs: list[tuple[dims.Dim, dims.Dim]] = []
         if not types.equations(found, _relaxed(wanted, found), pairs):
-            raise ArgumentError(
-                f"{what}: expected {wanted}, got {found if found != types.OBJECT else repr(value)}"
-            )
+            shown = repr(value) if found == types.OBJECT else found
+            raise ArgumentError(f"{what}: expected {wanted}, got {shown}")
         for dim, size in pairs:
             if isinstance(dim, dims.Symbol) and dim not in environment:
                 if not 0 <= size <= dims.LARGEST_SYMBOL:
@@ -137,10 +132,8 @@ class Interpreter:
 
     def is_trusted(self, binding: Binding) -> bool:
         """Whether the variable's type is inferred rather than merely declared."""
-        value = binding.value
-        return not getattr(value, "sinfo_args", ()) and bool(
-            types.fits(value.struct_info, binding.var.struct_info)
-        )
+        is_inferred = not getattr(binding.value, "sinfo_args", ())
+        return is_inferred and bool(types.fits(binding.value.struct_info, binding.var.struct_info))
 
     def value(self, expr: Any, environment: Environment) -> Any:
         match expr:
@@ -169,12 +162,10 @@ class Interpreter:
             case nodes.GlobalVar():
                 member = self.member(expr)
                 return Closure(member, {}) if isinstance(member, Function) else member
-            case nodes.ExternFunc() if expr.global_symbol not in EXTERNAL_FUNCTIONS:
-                raise GraphError(
-                    f"no function is registered as {expr.global_symbol!r}", hint="use register_func"
-                )
-            case nodes.ExternFunc():
-                return EXTERNAL_FUNCTIONS[expr.global_symbol]
+            case nodes.ExternFunc(global_symbol=name):
+                if name not in EXTERNAL_FUNCTIONS:
+                    raise GraphError(f"no function is registered as {name!r}", hint="use register_func")
+                return EXTERNAL_FUNCTIONS[name]
         return expr
 
     def constant(self, constant: nodes.Constant) -> Any:

@@ -8,17 +8,19 @@ from __future__ import annotations
 
 import dis
 import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-from zellige.graph.errors import GraphError, GraphTypeError, ScriptError, script_line, user_span
+from zellige.graph.errors import GraphError, GraphTypeError, ScriptError, script_line
 
 in_builder: ContextVar[Any] = ContextVar("zellige.graph.in_builder", default=None)
 """The `BlockBuilder` that has a function open."""
 
-_RUN_THE_USERS_EXPRESSIONS = frozenset(
-    f"zellige.graph.script.{name}" for name in ("conditions", "evaluator", "tir")
-)
+_RUN_THE_USERS_EXPRESSIONS = frozenset({"zellige.graph.script.evaluator", "zellige.graph.script.tir"})
+_writers, _writers_lock = 0, threading.Lock()
 
 
 def is_writing() -> bool:
@@ -32,7 +34,7 @@ def user_asks() -> bool:
     return not module.startswith("zellige.") or module in _RUN_THE_USERS_EXPRESSIONS
 
 
-def fills_a_dict() -> bool:
+def _fills_a_dict() -> bool:
     """Whether that code only stores under a key, as in the `{var: value}` that `bind_params` takes."""
     frame = sys._getframe(2)
     return dis.opname[frame.f_code.co_code[frame.f_lasti]] in ("BUILD_MAP", "MAP_ADD", "STORE_SUBSCR")
@@ -40,4 +42,28 @@ def fills_a_dict() -> bool:
 
 def undecidable(what: object, hint: str) -> GraphError:
     kind = GraphTypeError if script_line.get() is None else ScriptError
-    return kind(f"{what} is known only at run time, so Python cannot decide on it", user_span(), hint=hint)
+    return kind(f"{what} is known only at run time, so Python cannot decide on it", hint=hint)
+
+
+def _hash_unless_a_number(value: Any) -> int:
+    if is_writing() and user_asks() and value.ty and value.ty.may_be_a_condition and not _fills_a_dict():
+        raise undecidable(value, "compare it by R.equal; to keep the node in a dict or a set, use id(x)")
+    return object.__hash__(value)
+
+
+@contextmanager
+def checking_keys(values: Any) -> Iterator[None]:
+    """Refuses `x in {0, 1}` for the class `values`, while a graph is written.
+
+    At other times this hash would only slow the passes.
+    """
+    global _writers
+    with _writers_lock:
+        _writers += 1
+        values.__hash__ = _hash_unless_a_number
+    try:
+        yield
+    finally:
+        with _writers_lock:
+            _writers -= 1
+            values.__hash__ = _hash_unless_a_number if _writers else object.__hash__

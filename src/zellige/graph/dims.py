@@ -69,9 +69,8 @@ class IntImm(PrimExpr, int):
 
 
 def _undecidable(dim: Dim) -> GraphError:
-    return undecidable(
-        f"the dimension {dim}", 'use T.min or T.max, or pass the choice as an R.Prim("bool") parameter'
-    )
+    hint = 'use T.min or T.max, or pass the choice as an R.Prim("bool") parameter'
+    return undecidable(f"the dimension {dim}", hint)
 
 
 def _ordering(holds: Callable[[int, int], bool]) -> Callable[[Any, Any], Any]:
@@ -159,6 +158,13 @@ class Symbol(Symbolic):
         return self.name
 
 
+class Symbols(dict[str, Symbol]):
+    """Symbols by name, each made when it is first named."""
+
+    def __missing__(self, name: str) -> Symbol:
+        return self.setdefault(name, Symbol(name))
+
+
 Dim = Any
 """An `int` or a `Symbolic`."""
 
@@ -216,10 +222,7 @@ def ceildiv(a: Dim, b: Dim) -> Dim:
 
 
 def product(values: Iterable[Dim]) -> Dim:
-    result = 1
-    for value in values:
-        result = result * value
-    return as_dim(result)
+    return as_dim(math.prod(values))
 
 
 def bounds(dim: Dim) -> tuple[int, int]:
@@ -294,10 +297,7 @@ def solve(equations: Iterable[tuple[Dim, Dim]], known: dict[Symbol, Dim]) -> tup
     for wanted, found in pairs:
         if isinstance(wanted, Symbol):
             known.setdefault(wanted, found)
-    for wanted, found in pairs:
-        if not compare(substitute(wanted, known), found):
-            return wanted, found
-    return None
+    return next((pair for pair in pairs if not compare(substitute(pair[0], known), pair[1])), None)
 
 
 def show(dim: Dim, name_of: Callable[[Symbol], str] = lambda symbol: symbol.name) -> str:

@@ -13,12 +13,11 @@ from zellige.graph import dims, types, walk
 from zellige.graph.dpl import DFPattern, PatternContext
 from zellige.graph.dpl.matcher import Matcher
 from zellige.graph.dpl.scattered import is_root
-from zellige.graph.dpl.search import Search, UseDef
+from zellige.graph.dpl.search import Search, UseDef, all_regions
 from zellige.graph.errors import GraphTypeError
 from zellige.graph.module import IRModule, as_module
 from zellige.graph.nodes import Binding, Call, Function, GlobalVar, If, MatchCast, TupleGetItem, Var
 from zellige.graph.ops.registry import op_name
-from zellige.graph.regions import all_regions
 from zellige.graph.rewrite.composites import FusionPattern, matched_variables
 
 _MOST_NOTEBOOK_VALUES = 400
@@ -66,23 +65,16 @@ def _value_label(binding: Binding) -> str:
     return f"item {value.index}" if isinstance(value, TupleGetItem) else type(value).__name__.lower()
 
 
-def _all_bindings(function: Function) -> list[Binding]:
+def _all_bindings(bindings: Sequence[Binding]) -> Iterator[Binding]:
     """Every binding, with those of a branch ahead of their `if`."""
-
-    def within(bindings: Sequence[Binding]) -> Iterator[Binding]:
-        for binding in bindings:
-            if isinstance(binding.value, If):
-                yield from within(binding.value.true_branch.bindings + binding.value.false_branch.bindings)
-            yield binding
-
-    return list(within(function.body.bindings))
+    for binding in bindings:
+        if isinstance(binding.value, If):
+            yield from _all_bindings(binding.value.true_branch.bindings + binding.value.false_branch.bindings)
+        yield binding
 
 
-def _sources(binding: Binding) -> list[Var]:
-    value = binding.value
-    parts = (
-        (value.cond, value.true_branch.body, value.false_branch.body) if isinstance(value, If) else (value,)
-    )
+def _sources(value: Any) -> list[Var]:
+    parts = (value.cond, value.true_branch.body, value.false_branch.body) if type(value) is If else [value]
     return list(dict.fromkeys(var for part in parts for var in walk.reads(part)))
 
 
@@ -102,31 +94,21 @@ def _layers(function: Function, sources: dict[Var, list[Var]]) -> list[list[Var]
     return [layers[level] for level in sorted(layers)]
 
 
-def _panel(
-    title: str, function: Function, groups: Sequence[Group], top: float
-) -> tuple[list[str], float, float]:
+def _panel(title: str, function: Function, groups: list[Group], top: float) -> tuple[list[str], float, float]:
     """The elements for one function, their width, and the height at which they end."""
-    bindings = _all_bindings(function)
-    sources = {binding.var: _sources(binding) for binding in bindings}
-    labels = {
-        param: param.name
-        for param in function.params
-        if isinstance(param.struct_info, types.TensorStructInfo)
-        or any(param in read for read in sources.values())
-    }
+    bindings = list(_all_bindings(function.body.bindings))
+    sources = {binding.var: _sources(binding.value) for binding in bindings}
+    read = {var for each in sources.values() for var in each}
+    labels = {p: p.name for p in function.params if p in read or isinstance(p.ty, types.TensorStructInfo)}
     labels.update({binding.var: f"{binding.var.name} = {_value_label(binding)}" for binding in bindings})
     lines = {var: (_clipped(label), _clipped(_type_label(var.struct_info))) for var, label in labels.items()}
     fills = {var: _COLOURS[n % len(_COLOURS)] for n, (_, members) in enumerate(groups) for var in members}
     elements = [_text(_GAP_PX, top + _LINE_PX, title, 'font-weight="bold"')]
     for number, (name, _) in enumerate(groups):
-        y = top + _LINE_PX * (number + 2)
-        swatch = (
-            f'x="{_GAP_PX}" y="{y - 11:.0f}" width="12" height="12" fill="{_COLOURS[number % len(_COLOURS)]}"'
-        )
-        elements += (
-            f'<rect class="group" {swatch} stroke="#555"/>',
-            _text(2 * _GAP_PX + 4, y, _clipped(name), ""),
-        )
+        y, colour = top + _LINE_PX * (number + 2), _COLOURS[number % len(_COLOURS)]
+        swatch = f'x="{_GAP_PX}" y="{y - 11:.0f}" width="12" height="12" fill="{colour}"'
+        elements.append(f'<rect class="group" {swatch} stroke="#555"/>')
+        elements.append(_text(2 * _GAP_PX + 4, y, _clipped(name), ""))
     y, width = top + _LINE_PX * (len(groups) + 2), _LONGEST_LABEL * _CHARACTER_PX + 3 * _GAP_PX
     places: dict[Var, tuple[float, float]] = {}
     edges, returned = [], walk.reads(function.body.body)
@@ -141,10 +123,8 @@ def _panel(
             box = f'x="{x - half:.0f}" y="{y:.0f}" width="{2 * half:.0f}" height="{_BOX_HEIGHT_PX}"'
             look = f'rx="{6 if var in sources else 18}" fill="{fills.get(var, "#f6f6f6")}" stroke="#444"'
             elements.append(f'<rect class="value" {box} {look} stroke-width="{1 + (var in returned)}"/>')
-            elements += (
-                _text(x, y + 15, lines[var][0]),
-                _text(x, y + 31, lines[var][1], 'text-anchor="middle" fill="#555"'),
-            )
+            elements.append(_text(x, y + 15, lines[var][0]))
+            elements.append(_text(x, y + 31, lines[var][1], 'text-anchor="middle" fill="#555"'))
             for start_x, start_y in (places[source] for source in sources.get(var, ()) if source in places):
                 start_y += _BOX_HEIGHT_PX
                 middle = (start_y + y) / 2
@@ -160,9 +140,8 @@ def _matches(pattern: Any, function: Function) -> Iterator[Group]:
         for each in getattr(pattern, "patterns", pattern):
             yield from _matches(each, function)
         return
-    name, pattern = (
-        (pattern.name, pattern.pattern) if isinstance(pattern, FusionPattern) else ("match", pattern)
-    )
+    is_named = isinstance(pattern, FusionPattern)
+    name, pattern = (pattern.name, pattern.pattern) if is_named else ("match", pattern)
     if not isinstance(pattern, PatternContext | DFPattern):
         raise GraphTypeError(f"expected patterns to mark, got {type(pattern).__name__}")
     for region in all_regions(function):
@@ -181,11 +160,9 @@ def _matches(pattern: Any, function: Function) -> Iterator[Group]:
 
 def _marked(function: Function, module: IRModule, pattern: Any) -> list[Group]:
     groups: list[Group] = []
-    for binding in _all_bindings(function):
+    for binding in _all_bindings(function.body.bindings):
         callee = getattr(binding.value, "op", None)
-        attrs = (
-            getattr(module[callee], "attrs", {}) if isinstance(callee, GlobalVar) and callee in module else {}
-        )
+        attrs = getattr(module[callee], "attrs", {}) if type(callee) is GlobalVar and callee in module else {}
         if name := attrs.get("Composite") or attrs.get("Codegen"):
             groups.append((f"fused: {name}", [binding.var]))
     for name, members in _matches(pattern, function) if pattern is not None else ():
@@ -194,21 +171,21 @@ def _marked(function: Function, module: IRModule, pattern: Any) -> list[Group]:
     return groups
 
 
+def _panels(graph: Any, matches: Any = None) -> list[tuple[str, Function, list[Group]]]:
+    if hasattr(graph, "fused_groups"):
+        return [("kernels", function, groups) for function, groups in graph.fused_groups()]
+    module = as_module(graph)
+    return [(name, each, _marked(each, module, matches)) for name, each in module.graph_functions().items()]
+
+
 def draw(graph: Any, matches: Any = None) -> Drawing:
     """Draw a function, a module or a build.
 
     `matches` is a pattern, a `PatternContext`, a rewriter, a `FusionPattern` or a list of them, whose
     matches are coloured. In a build, each kernel's values have a colour.
     """
-    if hasattr(graph, "fused_groups"):
-        panels = [("kernels", function, groups) for function, groups in graph.fused_groups()]
-    else:
-        module = as_module(graph)
-        panels = [
-            (name, f, _marked(f, module, matches)) for name, f in module.items() if isinstance(f, Function)
-        ]
     elements, width, height = [], 0.0, 0.0
-    for panel in panels:
+    for panel in _panels(graph, matches):
         more, panel_width, height = _panel(*panel, height)
         elements += more
         width = max(width, panel_width)
@@ -219,9 +196,5 @@ def draw(graph: Any, matches: Any = None) -> Drawing:
 
 def notebook_svg(graph: Any) -> str | None:
     """The picture that a notebook shows by itself, unless it would be too large to read."""
-    if hasattr(graph, "fused_groups"):
-        functions = [function for function, _ in graph.fused_groups()]
-    else:
-        functions = [function for _, function in as_module(graph).items() if isinstance(function, Function)]
-    count = sum(len(function.body.bindings) for function in functions)
-    return draw(graph).svg if functions and count <= _MOST_NOTEBOOK_VALUES else None
+    counts = [len(function.body.bindings) for _, function, _ in _panels(graph)]
+    return draw(graph).svg if counts and sum(counts) <= _MOST_NOTEBOOK_VALUES else None

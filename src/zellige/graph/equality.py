@@ -16,6 +16,7 @@ from zellige.graph.nodes import Binding, Call, Expr, Function, Var
 _NUMBERED_SYMBOLS: list[Symbol] = []
 _SMALL_CONSTANT = 4096
 _PLAIN = int, str, type(None)
+_MADE_OF_PARTS = nodes.Tuple, nodes.TupleGetItem, nodes.BindingBlock, nodes.SeqExpr, nodes.If
 
 
 def attr_key(value: Any) -> Hashable:
@@ -69,11 +70,6 @@ class _Flattener:
         self.numbers[var] = next(self.counter)
         self.tokens += type(var), self.type(var.struct_info)
 
-    def add(self, root: Any) -> None:
-        stack = [root]
-        while stack:
-            stack += reversed(self.visit(stack.pop()))
-
     def visit(self, node: Any) -> Any:
         """Record the node itself and return its children."""
         tokens = self.tokens
@@ -95,38 +91,23 @@ class _Flattener:
                 self.define_symbols(types.bare_symbols(node.value.struct_info))
             self.define(node.var)
             return (node.value,)
-        elif isinstance(node, nodes.Tuple | nodes.TupleGetItem):
-            tokens += type(node), len(node.fields) if isinstance(node, nodes.Tuple) else node.index
-            return walk.operands(node)
+        elif isinstance(node, _MADE_OF_PARTS):
+            parts = (*node.blocks, node.body) if type(node) is nodes.SeqExpr else walk.children(node)
+            tokens += type(node), len(parts), getattr(node, "index", None)
+            return parts
         elif isinstance(node, nodes.ShapeExpr | nodes.PrimValue) and tuple(node.struct_info.each_dim()):
             tokens += type(node), self.type(node.struct_info)
-        else:
-            return self.visit_rare(node)
-        return ()
-
-    def visit_rare(self, node: Any) -> Any:
-        tokens = self.tokens
-        if isinstance(node, nodes.BindingBlock):
-            tokens += type(node), len(node.bindings)
-            return node.bindings
-        if isinstance(node, nodes.SeqExpr):
-            tokens += nodes.SeqExpr, len(node.blocks)
-            return (*node.blocks, node.body)
-        if isinstance(node, nodes.If):
-            tokens.append(nodes.If)
-            return node.cond, node.true_branch, node.false_branch
-        if isinstance(node, Function):
-            for param in node.params:
-                self.define_symbols(types.bare_symbols(param.struct_info))
+        elif isinstance(node, Function):
+            self.define_symbols(symbol for param in node.params for symbol in types.bare_symbols(param.ty))
             tokens += Function, len(node.params), node.is_pure, attr_key(node.attrs)
             for param in node.params:
                 self.define(param)
             tokens.append(self.type(node.ret_struct_info))
             return (node.body,)
-        if isinstance(node, list | tuple):
+        elif isinstance(node, list | tuple):
             tokens += list, len(node)
             return node
-        if isinstance(node, IRModule):
+        elif isinstance(node, IRModule):
             functions = tuple((name, structural_key(node[name], self.map_free_vars)) for name in sorted(node))
             tokens += IRModule, attr_key(node.attrs), functions
         elif isinstance(node, types.StructInfo):
@@ -140,8 +121,9 @@ class _Flattener:
 
 def structural_key(node: Any, map_free_vars: bool = False, reads_arrays: bool = True) -> tuple[Hashable, ...]:
     """A value that is equal for structurally equal nodes."""
-    flattener = _Flattener(map_free_vars, reads_arrays)
-    flattener.add(node)
+    flattener, stack = _Flattener(map_free_vars, reads_arrays), [node]
+    while stack:
+        stack += reversed(flattener.visit(stack.pop()))
     return tuple(flattener.tokens)
 
 
@@ -158,9 +140,7 @@ def assert_structural_equal(lhs: Any, rhs: Any, map_free_vars: bool = False) -> 
     """Raise a `ValueError` that shows the difference, unless the nodes are structurally equal."""
     if structural_equal(lhs, rhs, map_free_vars):
         return
-    left, right = (
-        (x.script() if isinstance(x, nodes.Printable) else repr(x)).splitlines() for x in (lhs, rhs)
-    )
+    left, right = (repr(side).splitlines() for side in (lhs, rhs))
     changes = list(itertools.islice(difflib.unified_diff(left, right, "lhs", "rhs", lineterm="", n=1), 60))
     same_text = ["they print alike, so they differ in a constant's data, a free variable or a symbol"]
     raise GraphError("the two are not structurally equal", notes=changes or same_text)

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import sys
 from contextvars import ContextVar
+from typing import Any
 
 from zellige.errors import Span, ZelligeError
 
 
 class GraphError(ZelligeError, ValueError):
     """A graph, a pattern or a saved module breaks a rule."""
+
+    def __init__(self, message: str, span: Span | None = None, **details: Any) -> None:
+        super().__init__(message, span or user_span(), **details)
 
 
 class GraphTypeError(GraphError, TypeError):

@@ -19,8 +19,7 @@ class IRModule(Printable):
     def __init__(self, functions: Mapping[Any, Any] | None = None, attrs: Mapping[str, Any] | None = None):
         self._functions: dict[str, Any] = {}
         self.attrs = dict(attrs or {})
-        for key, function in (functions or {}).items():
-            self[key] = function
+        self.update(functions or {})
 
     @staticmethod
     def from_expr(expr: Expr, functions: Mapping[Any, Any] | None = None) -> IRModule:
@@ -41,9 +40,8 @@ class IRModule(Printable):
     def __setitem__(self, key: str | GlobalVar, function: Any) -> None:
         node = function if isinstance(function, Function | PrimFunc) else PrimFunc.of(function)
         if node is None:
-            raise GraphTypeError(
-                f"{_name(key)!r} must be an R.function or a T.prim_func, not {type(function).__name__}"
-            )
+            found = type(function).__name__
+            raise GraphTypeError(f"{_name(key)!r} must be an R.function or a T.prim_func, not {found}")
         self._functions[_name(key)] = node
 
     update_func = __setitem__
@@ -99,6 +97,9 @@ class IRModule(Printable):
             name = f"{hint}{separator}{suffix}"
         return name + ending
 
+    def graph_functions(self) -> dict[str, Function]:
+        return {name: member for name, member in self.items() if isinstance(member, Function)}
+
     def map_functions(self, change: Callable[[Function], Function]) -> IRModule:
         """A copy with each graph function changed."""
         return IRModule({n: change(f) if isinstance(f, Function) else f for n, f in self.items()}, self.attrs)
@@ -115,8 +116,8 @@ def as_module(graph: Any) -> IRModule:
 
 def entry_of(module: IRModule) -> str:
     """The function to run when none is named: `main`, else the only public one, else the only one."""
-    functions = [name for name, function in module.items() if isinstance(function, Function)]
-    public = [name for name in functions if "global_symbol" in module[name].attrs]
+    functions = list(module.graph_functions())
+    public = list(filter(module.is_public, functions))
     for candidates in (["main"] * ("main" in functions), public, functions):
         if len(candidates) == 1:
             return candidates[0]

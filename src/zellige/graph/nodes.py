@@ -5,13 +5,13 @@ A constructor only builds a node. The type of a call is inferred when it is firs
 
 from __future__ import annotations
 
+import difflib
 import functools
 import hashlib
-import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass
 from numbers import Real
+from operator import attrgetter
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -20,7 +20,7 @@ from zellige import dtypes
 from zellige.errors import Span
 from zellige.graph import dims, types
 from zellige.graph.arrays import NDArray
-from zellige.graph.decisions import fills_a_dict, is_writing, undecidable, user_asks
+from zellige.graph.decisions import is_writing, undecidable, user_asks
 from zellige.graph.errors import GraphError, GraphTypeError, user_span
 from zellige.graph.types import ShapeStructInfo, StructInfo, TensorStructInfo, TupleStructInfo
 
@@ -89,11 +89,8 @@ _SEQUENCES, _NUMBERS = (tuple, list), (int, float, dims.PrimExpr, np.integer)
 def _operator(name: str, swapped: bool = False) -> Callable[[Any, Any], Call]:
     def apply(self: Expr, other: Any) -> Call:
         if not isinstance(other, Expr):
-            raise GraphTypeError(
-                f"R.{name} takes two graph expressions, got {other!r}",
-                user_span(),
-                hint="write a number as R.const(value, dtype)",
-            )
+            hint = "write a number as R.const(value, dtype)"
+            raise GraphTypeError(f"R.{name} takes two graph expressions, got {other!r}", hint=hint)
         return Call(Op.get(f"relax.{name}"), (other, self) if swapped else (self, other))
 
     return apply
@@ -139,7 +136,7 @@ class Expr(Printable):
     def __iter__(self) -> Iterator[Any]:
         type_ = self.struct_info
         if not isinstance(type_, TupleStructInfo):
-            raise GraphTypeError(f"only a tuple can be unpacked, not {type_}", user_span())
+            raise GraphTypeError(f"only a tuple can be unpacked, not {type_}")
         return (self[index] for index in range(len(type_.fields)))
 
     def __call__(self, *args: Any) -> Call:
@@ -150,7 +147,7 @@ class Expr(Printable):
 
     @property
     def dtype(self) -> Any:
-        from zellige.graph.ops.inspection import DTypeOf
+        from zellige.graph.ops.host import DTypeOf
 
         return DTypeOf(self)
 
@@ -181,33 +178,9 @@ class Data(Expr):
     __hash__ = Expr.__hash__
 
     def __bool__(self) -> bool:
-        if user_asks() and (is_writing() or _may_be_a_condition(self.struct_info)):
+        if user_asks() and (is_writing() or (self.ty and self.ty.may_be_a_condition)):
             raise undecidable(self, _IN_THE_GRAPH)
         return True
-
-
-def _hash_unless_a_number(self: Data) -> int:
-    if is_writing() and user_asks() and _may_be_a_condition(self.struct_info) and not fills_a_dict():
-        raise undecidable(self, "compare it by R.equal; to keep the node in a dict or a set, use id(x)")
-    return Expr.__hash__(self)
-
-
-_writers, _writers_lock = list[None](), threading.Lock()
-
-
-@contextmanager
-def checking_keys() -> Iterator[None]:
-    """Refuses `x in {0, 1}` while a graph is written. At other times this hash would only slow the passes."""
-    with _writers_lock:
-        _writers.append(None)
-        Data.__hash__ = _hash_unless_a_number  # type: ignore[assignment]
-    try:
-        yield
-    finally:
-        with _writers_lock:
-            _writers.pop()
-            if not _writers:
-                Data.__hash__ = Expr.__hash__  # type: ignore[assignment]
 
 
 def _as_keys(*values: Any) -> tuple[Any, ...]:
@@ -216,19 +189,20 @@ def _as_keys(*values: Any) -> tuple[Any, ...]:
     return values
 
 
-def _may_be_a_condition(type_: StructInfo | None) -> bool:
-    """Of any other value, as in `matches.get(pattern) or default`, only its presence can be asked."""
-    if not isinstance(type_, TensorStructInfo):
-        return isinstance(type_, types.PrimStructInfo)
-    return type_.dtype == "bool" or type_.ndim == 0 or set(type_.dims or ()) == {1}
-
-
 def type_of(expr: Expr) -> StructInfo:
     """The type of an expression that must have one."""
     type_ = expr._type or expr.struct_info
     if type_ is None:
         raise GraphTypeError(f"the variable {expr} has no type", hint="create it as Var(name, R.Tensor(...))")
     return type_
+
+
+def known_type(expr: Any) -> Any:
+    """The type, or None for an expression that has none or is wrongly typed."""
+    try:
+        return getattr(expr, "struct_info", None)
+    except GraphTypeError:
+        return None
 
 
 class Var(Data):
@@ -282,9 +256,8 @@ class Constant(Data):
 
     def __init__(self, data: Any, copy: bool = True) -> None:
         """Without `copy`, the caller promises never to change `data`."""
-        self.array: np.ndarray = np.array(
-            NDArray(data).numpy(copy=False), order="C", copy=copy or None
-        ).view()
+        values = NDArray(data).numpy(copy=False)
+        self.array: np.ndarray = np.array(values, order="C", copy=copy or None).view()
         self.array.flags.writeable = False
         self._type = TensorStructInfo(self.array.shape, self.array.dtype)
         self._digest: bytes | None = None
@@ -316,14 +289,12 @@ class PrimValue(Expr):
     __slots__ = ("value",)
 
     def __init__(self, value: Any) -> None:
-        if type(value) is int or type(value) is dims.IntImm:
-            self._type = _integer_type(value)
-            self.value = self._type.value
-        elif isinstance(value, bool | float):
-            self.value = value
+        if isinstance(value, bool | float):
+            self.value: Any = value
             self._type = types.PrimStructInfo("bool" if isinstance(value, bool) else "float64")
         else:
-            self._type = types.PrimStructInfo(value=value)
+            is_constant = type(value) is int or type(value) is dims.IntImm
+            self._type = _integer_type(value) if is_constant else types.PrimStructInfo(value=value)
             self.value = self._type.value
 
     def __eq__(self, other: object) -> bool:
@@ -336,8 +307,7 @@ class PrimValue(Expr):
         return hash(*_as_keys(self.value)) if user_asks() else Expr.__hash__(self)
 
     def __bool__(self) -> bool:
-        value: Any = self.value
-        return not user_asks() or value > 0 or value < 0
+        return not user_asks() or self.value > 0 or self.value < 0
 
 
 class ShapeExpr(Expr):
@@ -416,9 +386,8 @@ class PrimFunc(Expr):
         program = getattr(kernel, "prim_func", kernel)
         if not type(program).__module__.startswith("zellige.language") or not hasattr(program, "func"):
             return None
-        return PrimFunc(
-            program.func.name, hashlib.sha256(program.script().encode()).hexdigest()[:16], program
-        )
+        digest = hashlib.sha256(program.script().encode()).hexdigest()[:16]
+        return PrimFunc(program.func.name, digest, program)
 
 
 @dataclass(eq=False, repr=False)
@@ -455,9 +424,7 @@ class Op(Expr):
     """Whether its callee is given new arrays of the declared types to fill."""
 
     registry: ClassVar[dict[str, Op]] = {}
-
-    def __post_init__(self) -> None:
-        self._type = types.OBJECT
+    _type = types.OBJECT
 
     @property
     def is_on_host(self) -> bool:
@@ -467,14 +434,8 @@ class Op(Expr):
     @staticmethod
     def get(name: str) -> Op:
         if name not in Op.registry:
-            import difflib
-
-            close = difflib.get_close_matches(name, Op.registry, n=1)
-            raise GraphError(
-                f"there is no operator {name!r}",
-                user_span(),
-                hint=(close and f"did you mean {close[0]!r}?") or None,
-            )
+            hints = (f"did you mean {close!r}?" for close in difflib.get_close_matches(name, Op.registry))
+            raise GraphError(f"there is no operator {name!r}", hint=next(hints, None))
         return Op.registry[name]
 
     @property
@@ -494,15 +455,13 @@ def as_expr(value: Any) -> Expr:
         return StringImm(value)
     if (kernel := PrimFunc.of(value)) is not None:
         return kernel
-    raise GraphTypeError(
-        f"expected a graph expression, got {type(value).__name__}",
-        user_span(),
-        hint="write an array as R.const(array)" if hasattr(value, "shape") else None,
-    )
+    hint = "write an array as R.const(array)" if hasattr(value, "shape") else None
+    raise GraphTypeError(f"expected a graph expression, got {type(value).__name__}", hint=hint)
 
 
 class Call(Data):
     __slots__ = ("args", "attrs", "op", "sinfo_args", "span")
+    ty_args = property(attrgetter("sinfo_args"))
 
     def __init__(
         self,
@@ -524,14 +483,8 @@ class Call(Data):
         self._type = None
 
     @property
-    def ty_args(self) -> tuple[StructInfo, ...]:
-        return self.sinfo_args
-
-    @property
     def is_pure(self) -> bool:
-        if isinstance(self.op, Op):
-            return self.op.is_pure
-        return getattr(self.op.struct_info, "purity", False)
+        return self.op.is_pure if isinstance(self.op, Op) else getattr(self.op.struct_info, "purity", False)
 
     def _infer(self) -> StructInfo:
         from zellige.graph.ops.registry import infer_call
@@ -567,9 +520,8 @@ class TupleGetItem(Data):
 
     def __init__(self, tuple_value: Any, index: int) -> None:
         if not isinstance(index, int | np.integer):
-            raise GraphTypeError(
-                f"a tuple's index is an integer, not {index!r}", hint="slice a tensor with R.strided_slice"
-            )
+            hint = "slice a tensor with R.strided_slice"
+            raise GraphTypeError(f"a tuple's index is an integer, not {index!r}", hint=hint)
         self.tuple_value, self.index, self._type = as_expr(tuple_value), int(index), None
         if self.index < 0:
             self.index += len(self._fields(self.index))
@@ -601,14 +553,11 @@ class MatchCast(Binding):
     """Checks `value` against `struct_info` at run time, and defines the symbols that are new in it."""
 
     __slots__ = ("struct_info",)
+    ty = property(attrgetter("struct_info"))
 
     def __init__(self, var: Var, value: Any, struct_info: Any) -> None:
         super().__init__(var, value)
         self.struct_info = types.as_type(struct_info)
-
-    @property
-    def ty(self) -> StructInfo:
-        return self.struct_info
 
 
 class BindingBlock(Printable):
@@ -655,10 +604,9 @@ class If(Data):
 
     def _infer(self) -> StructInfo:
         cond = type_of(self.cond)
-        scalar = isinstance(cond, types.PrimStructInfo) or (
-            isinstance(cond, TensorStructInfo) and all(dim == 1 for dim in cond.dims or ())
-        )
-        if cond != types.OBJECT and not (scalar and getattr(cond, "dtype", "") in ("bool", "")):
+        is_single = isinstance(cond, TensorStructInfo) and all(dim == 1 for dim in cond.dims or ())
+        is_scalar = is_single or isinstance(cond, types.PrimStructInfo)
+        if cond != types.OBJECT and not (is_scalar and getattr(cond, "dtype", "") in ("bool", "")):
             raise GraphTypeError(f"`if` takes one bool, got {cond}")
         return types.common_type(type_of(self.true_branch), type_of(self.false_branch))
 
@@ -667,6 +615,7 @@ class Function(Expr):
     """A function. It is public when it has the attribute `global_symbol`."""
 
     __slots__ = ("attrs", "body", "checks_result", "is_pure", "params", "ret_struct_info")
+    ret_ty = property(attrgetter("ret_struct_info"))
 
     def __init__(
         self,
@@ -692,10 +641,6 @@ class Function(Expr):
         # TVM's own programs annotate a tuple as R.Tensor, which says nothing about it.
         self.checks_result = not is_proven and type(inferred) in (type(declared), types.ObjectStructInfo)
         self._type = types.FuncStructInfo(param_types, self.ret_struct_info, self.is_pure)
-
-    @property
-    def ret_ty(self) -> StructInfo:
-        return self.ret_struct_info
 
     def with_body(self, body: SeqExpr) -> Function:
         return Function(self.params, body, self.ret_struct_info, self.is_pure, self.attrs)
@@ -735,15 +680,12 @@ def const(value: Any, dtype: Any = None) -> Constant:
     if not name and not is_array:
         name = {"f": "float32", "i": "int32"}.get(array.dtype.kind, "")
     if array.dtype.kind in "OUS":
-        raise GraphTypeError(f"R.const takes numbers, got {value!r}", user_span())
+        raise GraphTypeError(f"R.const takes numbers, got {value!r}")
     if not name:
         return Constant(array)
     wanted = dtypes.parse(name)
-    if (
-        wanted.is_integer
-        and array.size
-        and not wanted.lowest <= array.min().item() <= array.max().item() <= wanted.highest
-    ):
-        raise GraphTypeError(f"R.const: {value!r} does not fit {name}", user_span())
+    extremes = (array.min().item(), array.max().item()) if wanted.is_integer and array.size else ()
+    if not all(wanted.lowest <= each <= wanted.highest for each in extremes):
+        raise GraphTypeError(f"R.const: {value!r} does not fit {name}")
     with np.errstate(over="ignore"):
         return Constant(array.astype(wanted.as_numpy(), copy=False))

@@ -40,10 +40,8 @@ class PassContext:
         config: Mapping[str, Any] | None = None,
     ) -> None:
         self.opt_level, self.instruments, self.config = opt_level, list(instruments or ()), dict(config or {})
-        self.required_pass, self.disabled_pass = (
-            [names] if isinstance(names, str) else list(names or ())
-            for names in (required_pass, disabled_pass)
-        )
+        lists = ([x] if isinstance(x, str) else list(x or ()) for x in (required_pass, disabled_pass))
+        self.required_pass, self.disabled_pass = lists
 
     @classmethod
     def current(cls) -> Self:
@@ -112,8 +110,7 @@ def _with_current_calls(mod: IRModule, before: IRModule) -> IRModule:
 
 def _expect(kind: type, result: Any, name: str) -> Any:
     if not isinstance(result, kind):
-        message = f"the pass {name} must return its {kind.__name__}, not {type(result).__name__}"
-        raise GraphTypeError(message, user_span())
+        raise GraphTypeError(f"the pass {name} must return its {kind.__name__}, not {type(result).__name__}")
     return result
 
 
@@ -223,7 +220,7 @@ def ApplyPassToFunction(
     def apply(mod: IRModule) -> IRModule:
         chosen = [name for name in mod if re.fullmatch(func_name_regex, name)]
         if not chosen and error_if_no_function_matches_regex:
-            raise GraphError(f"no function matches {func_name_regex!r}; there are {list(mod)}", user_span())
+            raise GraphError(f"no function matches {func_name_regex!r}; there are {list(mod)}")
         # No pass deletes a public function or changes its signature, so the old callers stay right.
         private = [name for name in mod if isinstance(mod[name], Function) and not mod.is_public(name)]
         exposed = mod.clone()

@@ -114,11 +114,8 @@ def _layer_norm() -> PatternMatchingRewriter:
 
     def replace(expr: Call, found: Found) -> Expr:
         epsilon = normal.epsilon_of(found)
-        if (
-            epsilon is None
-            or not _over_last_axis(found[mean])
-            or not all(_is_row(found[w], found[x]) for w in (gamma, beta))
-        ):
+        are_rows = all(_is_row(found[weight], found[x]) for weight in (gamma, beta))
+        if epsilon is None or not _over_last_axis(found[mean]) or not are_rows:
             return expr
         return _keeps_type(expr, lambda: R.nn.layer_norm(found[x], found[gamma], found[beta], -1, epsilon))
 
@@ -143,11 +140,9 @@ def _attention() -> PatternMatchingRewriter:
     def replace(expr: Call, found: Found) -> Expr:
         operands = [found[q], found[keys], found[v]]
         shapes, scores = [x.struct_info.dims for x in operands], found[product].struct_info.dims
-        if (
-            None in (*shapes, scores)
-            or len(scores) not in (3, 4)
-            or any(s[:-2] != scores[:-2] for s in shapes)
-        ):
+        if None in (*shapes, scores) or len(scores) not in (3, 4):
+            return expr
+        if any(shape[:-2] != scores[:-2] for shape in shapes):
             return expr
         scale = _scalar(found[factor]) if factor in found else 1.0
         factors = [_scalar(found[each]) for each in (root, other_root) if each in found]
@@ -157,19 +152,11 @@ def _attention() -> PatternMatchingRewriter:
         if blind in found and (is_rounded or (found[blind].struct_info.dims or ())[-1:] != (1,)):
             return expr
         scale = scale and (1 / scale if divided in found else scale) * math.prod(factors)  # type: ignore[arg-type]
-        narrowings = (
-            x
-            for x in found.values()
-            if op_name(x) == "astype" and x.attrs.dtype not in ("float32", expr.struct_info.dtype)
-        )
-        if (
-            not scale
-            or not math.isfinite(scale)
-            or any(True for _ in narrowings)
-            or found[weights].attrs.axis not in (-1, len(scores) - 1)
-            or found[weights].struct_info.dims != scores
-            or (filler in found and _scalar(found[filler]) != -math.inf)
-        ):
+        casts = {each.attrs.dtype for each in found.values() if op_name(each) == "astype"}
+        if not scale or not math.isfinite(scale) or casts - {"float32", expr.struct_info.dtype}:
+            return expr
+        is_over_keys = found[weights].attrs.axis in (-1, len(scores) - 1) and found[weights].ty.dims == scores
+        if not is_over_keys or (filler in found and _scalar(found[filler]) != -math.inf):
             return expr
         causal, added = None, None
         if triangle := found.get(hidden) or found.get(seen):
@@ -208,12 +195,8 @@ def _shared_key_heads() -> PatternMatchingRewriter:
         shared = []
         for source, repeated, move in zip(sources, repeats, moves, strict=True):
             order = permutation(found[move].attrs.axes, 4) if move in found else [0, 1, 2, 3]
-            attrs = found[repeated].attrs
-            if (
-                attrs.axis is None
-                or attrs.axis % 4 != order[2]
-                or attrs.repeats != found[repeats[0]].attrs.repeats
-            ):
+            attrs, count = found[repeated].attrs, found[repeats[0]].attrs.repeats
+            if attrs.axis is None or attrs.axis % 4 != order[2] or attrs.repeats != count:
                 return expr
             shared.append(R.permute_dims(found[source], order) if move in found else found[source])
         return Call(expr.op, (expr.args[0], *shared, *expr.args[3:]), expr.attrs)
@@ -251,9 +234,8 @@ def _parallel_matmuls(count: int, has_bias: bool) -> PatternMatchingRewriter:
             weights.append(weight := found[branch.weight])
             if weight.array.ndim != 2:
                 return {}
-            is_transposed = branch.transposed in found and permutation(
-                found[branch.transposed].attrs.axes, 2
-            ) == [1, 0]
+            move = found.get(branch.transposed)
+            is_transposed = move is not None and permutation(move.attrs.axes, 2) == [1, 0]
             layouts.add((is_transposed, weight.struct_info.dtype, found[branch.product].attrs.out_dtype))
             biases += [found[branch.bias]] if has_bias else []
         if len(layouts) > 1:
@@ -285,8 +267,7 @@ def _swiglu() -> DFPattern:
 
 
 def _matmul_bias_activation() -> DFPattern:
-    product = _op("matmul", wildcard(), wildcard())
-    biased = _op("add", product, wildcard())
+    biased = _op("add", product := _op("matmul", wildcard(), wildcard()), wildcard())
     names = "nn.relu", "nn.gelu", "nn.gelu_tanh", "nn.silu", "sigmoid", "tanh"
     return reduce(or_, (_op(name, biased | product) for name in names)) | biased
 

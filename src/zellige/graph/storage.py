@@ -75,25 +75,18 @@ def load(path: str | os.PathLike[str], kernels: Mapping[str, Any] | None = None)
             if metadata.get("format") != FORMAT:
                 raise GraphError(f"{path} is a safetensors file, but holds no Zellige graph")
             if metadata.get("version") != str(VERSION):
-                raise GraphError(
-                    f"{path} has format version {metadata.get('version')}; this Zellige reads {VERSION}",
-                    hint="upgrade Zellige",
-                )
+                message = f"{path} has format version {metadata.get('version')}; this Zellige reads {VERSION}"
+                raise GraphError(message, hint="upgrade Zellige")
             names = metadata.get("dtypes", "")
             arrays = [file.get_tensor(str(i)) for i in range(len(names.split()))]
     except SafetensorError as error:
-        raise GraphError(
-            f"{path} is truncated or is no saved graph: {error}", hint="read script text with from_source"
-        ) from None
+        hint = "read script text with from_source"
+        raise GraphError(f"{path} is truncated or is no saved graph: {error}", hint=hint) from None
     script = metadata.get("script", "")
     if metadata.get("sha256") != _checksum(script, names, arrays):
         raise GraphError(f"{path} was altered after it was saved: its checksum does not match")
-    constants = [
-        Constant(a.view(dtypes.parse(n).as_numpy()), copy=False)
-        for a, n in zip(arrays, names.split(), strict=True)
-    ]
+    typed = (x.view(dtypes.parse(name).as_numpy()) for x, name in zip(arrays, names.split(), strict=True))
+    predefined = {"metadata": {CONSTANTS: [Constant(array, copy=False) for array in typed]}}
     for pattern, replacement in _EARLIER_SPELLINGS.items():
         script = re.sub(pattern, replacement, script)
-    return as_module(
-        from_source(script, {"metadata": {CONSTANTS: constants}}, kernels=kernels, filename=f"<{path}>")
-    )
+    return as_module(from_source(script, predefined, kernels=kernels, filename=f"<{path}>"))

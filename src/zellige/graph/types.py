@@ -51,6 +51,8 @@ class StructInfo:
 
     __slots__ = ("_hash", "_key")
     _key: tuple[Any, ...]
+    may_be_a_condition = False
+    """Of any other value, as in `matches.get(pattern) or default`, Python can only ask the presence."""
 
     def _identify(self, *key: Any) -> None:
         self._key, self._hash = key, hash(key)
@@ -131,6 +133,10 @@ class TensorStructInfo(_Shaped):
 
         return None if self.dims is None else ShapeExpr(self.dims)
 
+    @property
+    def may_be_a_condition(self) -> bool:  # type: ignore[override]
+        return self.dtype == "bool" or self.ndim == 0 or set(self.dims or ()) == {1}
+
     def with_dtype(self, dtype: str) -> TensorStructInfo:
         return self if dtype == self.dtype else TensorStructInfo(self.dims, dtype, ndim=self.ndim)
 
@@ -175,6 +181,7 @@ class PrimStructInfo(StructInfo):
     """A scalar outside any tensor. An integer's `value` may be known as a dimension."""
 
     __slots__ = ("dtype", "value")
+    may_be_a_condition = True
 
     def __init__(self, dtype: Any = None, value: Dim | None = None) -> None:
         if isinstance(dtype, dims.PrimExpr):
@@ -203,9 +210,8 @@ class TupleStructInfo(StructInfo):
         self._depth: int = 1 + max((field._depth for field in inner), default=0)
         self._leaves: int = len(self.fields) + sum(field._leaves for field in inner)
         if self._depth > MOST_TUPLE_DEPTH or self._leaves > MOST_TUPLE_LEAVES:
-            raise GraphTypeError(
-                f"a tuple nests at most {MOST_TUPLE_DEPTH} deep, with at most {MOST_TUPLE_LEAVES:,} values"
-            )
+            limits = f"{MOST_TUPLE_DEPTH} deep, with at most {MOST_TUPLE_LEAVES:,} values"
+            raise GraphTypeError(f"a tuple nests at most {limits}")
 
     def each_dim(self) -> Iterable[Dim]:
         return [dim for field in self.fields for dim in field.each_dim()]
@@ -214,9 +220,7 @@ class TupleStructInfo(StructInfo):
         return TupleStructInfo(field.map_dims(change) for field in self.fields)
 
     def text(self, show: ShowDim) -> str:
-        return (
-            f"R.Tuple({', '.join(field.text(show) for field in self.fields)})" if self.fields else "R.Tuple"
-        )
+        return f"R.Tuple({', '.join(each.text(show) for each in self.fields)})" if self.fields else "R.Tuple"
 
 
 class FuncStructInfo(StructInfo):
@@ -257,11 +261,6 @@ OBJECT = ObjectStructInfo()
 VOID = TupleStructInfo(())
 
 
-def _all_of(verdicts: Iterable[bool | None]) -> bool | None:
-    seen = set(verdicts)
-    return False if False in seen else None if None in seen else True
-
-
 def _part_fits(found: Any, wanted: Any, unknown: Any) -> bool | None:
     return True if wanted == unknown else None if found == unknown else found == wanted
 
@@ -294,7 +293,7 @@ def fits(
         verdicts += (fits(a, b, same) for a, b in zip(found.fields, wanted.fields, strict=False))
     elif isinstance(found, FuncStructInfo) and isinstance(wanted, FuncStructInfo):
         verdicts.append(found == wanted or (wanted.params is None and found.purity >= wanted.purity) or None)
-    return _all_of(verdicts)
+    return False if False in verdicts else None if None in verdicts else True
 
 
 def equations(found: StructInfo, wanted: StructInfo, into: list[tuple[Dim, Dim]]) -> bool | None:

@@ -29,9 +29,8 @@ def _random_value(type_: Any, rng: np.random.Generator, trial: int, integers: tu
     if isinstance(type_, types.PrimStructInfo):
         return type_.value if type_.value is not None else bool(trial % 2) if type_.dtype == "bool" else 2
     if getattr(type_, "dims", None) is None:
-        raise RewriteError(
-            f"verify=True cannot make up a value of type {type_}", hint="give the parameter a shape"
-        )
+        hint = "give the parameter a shape"
+        raise RewriteError(f"verify=True cannot make up a value of type {type_}", hint=hint)
     if isinstance(type_, types.ShapeStructInfo):
         return ShapeTuple(type_.dims or ())
     dtype = dtypes.parse(type_.dtype or "float32")
@@ -69,12 +68,10 @@ def _differences(before: Any, after: Any, path: str) -> Iterator[str]:
         dtype, is_wrong = dtypes.parse(before.dtype), np.asarray(before != after)
         if dtype.is_float:
             old, new = before.astype(np.float64), after.astype(np.float64)
-            finite = np.abs(old[np.isfinite(old)])
+            typical = finite.mean() if (finite := np.abs(old[np.isfinite(old)])).size else 0
             # Sums may be taken in another order, so the error scales with the typical value too.
             tolerance = min(2.0 ** (-0.55 * dtype.mantissa_bits), 0.2)
-            is_wrong = ~np.isclose(
-                new, old, tolerance, tolerance * (finite.mean() if finite.size else 0), True
-            )
+            is_wrong = ~np.isclose(new, old, tolerance, tolerance * typical, equal_nan=True)
         if is_wrong.any():
             first = tuple(map(int, np.argwhere(is_wrong)[0]))
             example = f"at {list(first)} it was {before[first]} and is {after[first]}"
@@ -84,8 +81,8 @@ def _differences(before: Any, after: Any, path: str) -> Iterator[str]:
 def assert_same_results(before: Any, after: Any) -> None:
     """Raise `RewriteError` unless each function that changed gives the same results, up to rounding."""
     old_module, new_module = as_module(before), as_module(after)
-    for name, function in old_module.items():
-        if not isinstance(function, Function) or function is new_module[name]:
+    for name, function in old_module.graph_functions().items():
+        if function is new_module[name]:
             continue
         compared, refusal = 0, None
         for integers, trial in itertools.product(_INTEGERS, range(len(_SIZES))):
@@ -96,16 +93,13 @@ def assert_same_results(before: Any, after: Any) -> None:
                 refusal = error
                 continue
             try:
-                found = list(
-                    _differences(expected, Reference(new_module).call(new_module[name], inputs), "result")
-                )
+                result = Reference(new_module).call(new_module[name], inputs)
+                found = list(_differences(expected, result, "result"))
             except ValueError as error:
                 found = [f"it now fails: {error}"]
             if found:
-                where = f" with {sizes}" * bool(sizes)
-                raise RewriteError(
-                    f"the rewrite changes what {name} computes, on random inputs{where}", notes=found
-                )
+                inputs_text = "random inputs" + f" with {sizes}" * bool(sizes)
+                raise RewriteError(f"the rewrite changes what {name} computes, on {inputs_text}", notes=found)
             if (compared := compared + 1) == _TRIALS:
                 break
         if not compared:

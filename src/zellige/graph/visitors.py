@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import re
 from collections.abc import MutableMapping
 from typing import Any
 
@@ -11,26 +13,23 @@ from zellige.graph.dims import Dim, Symbol
 from zellige.graph.module import IRModule
 from zellige.graph.nodes import Binding, Call, Expr, Function, SeqExpr, Var
 
-_METHODS: dict[type, str] = {
-    nodes.BindingBlock: "binding_block", Call: "call", nodes.Constant: "constant",
-    nodes.DataTypeImm: "data_type_imm", nodes.DataflowBlock: "dataflow_block",
-    nodes.DataflowVar: "dataflow_var", nodes.ExternFunc: "extern_func", Function: "function",
-    nodes.GlobalVar: "global_var", nodes.If: "if", nodes.MatchCast: "match_cast", nodes.Op: "op",
-    nodes.PrimFunc: "prim_func", nodes.PrimValue: "prim_value", SeqExpr: "seq_expr",
-    nodes.ShapeExpr: "shape_expr", nodes.StringImm: "string_imm", nodes.Tuple: "tuple",
-    nodes.TupleGetItem: "tuple_getitem", Var: "var", nodes.VarBinding: "var_binding",
-}  # fmt: skip
+
+@functools.cache
+def _method(kind: str) -> str:
+    """How the method for a kind of node is named: `visit_seq_expr_` for `SeqExpr`."""
+    words = re.findall("[A-Z][a-z]*", kind.replace("GetItem", "Getitem"))
+    return f"visit_{'_'.join(words).lower()}_"
 
 
 class _Walker:
     def visit_expr(self, expr: Any) -> Any:
-        return getattr(self, f"visit_{_METHODS[type(expr)]}_")(expr)
+        return getattr(self, _method(type(expr).__name__))(expr)
 
     visit_binding = visit_binding_block = visit_expr
 
     def visit_var_def(self, var: Var) -> Any:
         """Visit a variable where it is bound. `visit_var_` is for where it is read."""
-        return getattr(self, f"visit_{_METHODS[type(var)]}_def_")(var)
+        return getattr(self, f"{_method(type(var).__name__)}def_")(var)
 
     def _leaf(self, op: Any, /) -> Any:
         return op
@@ -94,7 +93,7 @@ class Mutator(_Walker):
 
     def visit_expr_post_order(self, expr: Expr) -> Any:
         """The node with its parts visited, whatever overrides its own method."""
-        return getattr(Mutator, f"visit_{_METHODS[type(expr)]}_")(self, expr)
+        return getattr(Mutator, _method(type(expr).__name__))(self, expr)
 
     def visit_with_new_scope(self, expr: Expr) -> SeqExpr:
         return self.visit_expr(expr if isinstance(expr, SeqExpr) else SeqExpr((), expr))

@@ -86,11 +86,9 @@ def why_not_dataflow(value: Expr) -> str | None:
 def rebind(binding: Binding, var: Var, value: Expr) -> Binding:
     if var is binding.var and value is binding.value:
         return binding
-    return (
-        nodes.MatchCast(var, value, binding.struct_info)
-        if isinstance(binding, nodes.MatchCast)
-        else nodes.VarBinding(var, value)
-    )
+    if isinstance(binding, nodes.MatchCast):
+        return nodes.MatchCast(var, value, binding.struct_info)
+    return nodes.VarBinding(var, value)
 
 
 def map_scopes(value: Any, change: Callable[[nodes.SeqExpr], nodes.SeqExpr]) -> Any:
@@ -105,13 +103,17 @@ def map_scopes(value: Any, change: Callable[[nodes.SeqExpr], nodes.SeqExpr]) -> 
     return value
 
 
+def map_bindings(sequence: nodes.SeqExpr, change: Callable[[Binding], Binding]) -> nodes.SeqExpr:
+    return nodes.SeqExpr((type(b)(map(change, b.bindings)) for b in sequence.blocks), sequence.body)
+
+
 def map_sequences(sequence: nodes.SeqExpr, change: Callable[[nodes.SeqExpr], nodes.SeqExpr]) -> nodes.SeqExpr:
     """The sequence changed, after those in its branches and functions."""
 
     def nested(binding: Binding) -> Binding:
         return rebind(binding, binding.var, map_scopes(binding.value, lambda s: map_sequences(s, change)))
 
-    return change(nodes.SeqExpr((type(b)(map(nested, b.bindings)) for b in sequence.blocks), sequence.body))
+    return change(map_bindings(sequence, nested))
 
 
 def substitute(expr: Any, values: Mapping[Any, Any]) -> Any:
@@ -120,13 +122,8 @@ def substitute(expr: Any, values: Mapping[Any, Any]) -> Any:
     if kind not in _COMPOUND:
         return values.get(expr, expr)
     if kind is nodes.SeqExpr:
-        blocks = [
-            type(block)(
-                rebind(b, values.get(b.var, b.var), substitute(b.value, values)) for b in block.bindings
-            )
-            for block in expr.blocks
-        ]
-        return nodes.SeqExpr(blocks, substitute(expr.body, values))
+        new = map_bindings(expr, lambda b: rebind(b, values.get(b.var, b.var), substitute(b.value, values)))
+        return nodes.SeqExpr(new.blocks, substitute(expr.body, values))
     if kind is nodes.If:
         return nodes.If(*(substitute(part, values) for part in children(expr)))
     if kind is Function:
@@ -155,15 +152,18 @@ def instantiate(expr: Any, values: Mapping[Any, Any], symbols: Mapping[Symbol, D
         return nodes.Tuple(instantiate(field, values, symbols) for field in expr.fields)
     if kind is nodes.TupleGetItem:
         whole = instantiate(expr.tuple_value, values, symbols)
-        return (
-            whole.fields[expr.index] if type(whole) is nodes.Tuple else nodes.TupleGetItem(whole, expr.index)
-        )
+        return whole[expr.index] if type(whole) is nodes.Tuple else nodes.TupleGetItem(whole, expr.index)
     if kind is nodes.ShapeExpr:
         return nodes.ShapeExpr(substitute_attr(expr.dims, symbols))
     if kind is nodes.PrimValue:
         return nodes.PrimValue(substitute_attr(expr.value, symbols))
     assert kind not in _SCOPES
     return values.get(expr, expr)
+
+
+def symbols_below(root: Any) -> list[Symbol]:
+    """The symbols that are mentioned at or below `root`, in program order."""
+    return list(dict.fromkeys(symbol for node in descendants(root) for symbol in symbols_used(node)))
 
 
 def symbols_used(node: Any) -> Iterator[Symbol]:

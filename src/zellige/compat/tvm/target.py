@@ -11,9 +11,8 @@ class TargetName(str):
     def __new__(cls, target: Any, host: Any = None) -> "TargetName":
         name = str(target["kind"] if isinstance(target, dict) else target).strip()
         kind = name.partition(" ")[0]
-        return super().__new__(
-            cls, "cuda" if kind.startswith("nvidia/") else kind if kind == "llvm" else name
-        )
+        plain = "cuda" if kind.startswith("nvidia/") else kind if kind == "llvm" else name
+        return super().__new__(cls, plain)
 
     def __enter__(self) -> "TargetName":
         return self

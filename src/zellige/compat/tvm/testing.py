@@ -17,10 +17,7 @@ def parameter(
     """A fixture that runs each test once for each value."""
     import pytest
 
-    @pytest.fixture(
-        params=list(by_dict.values()) if by_dict else values,
-        ids=list(by_dict) if by_dict else list(ids or ()) or None,
-    )
+    @pytest.fixture(params=[*by_dict.values()] if by_dict else values, ids=[*(by_dict or ids or ())] or None)
     def each_value(request: Any) -> Any:
         return request.param
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from zellige.graph import ops as R
-from zellige.graph.aten.conversions import Output, converts, require, reshape, shape_of, swap
+from zellige.graph.aten.conversions import Output, Results, converts, require, reshape, shape_of, swap
 from zellige.graph.aten.masks import split_mask
 from zellige.graph.aten.products import require_matrix_dtype
 from zellige.graph.nodes import Call, Expr
@@ -51,15 +51,13 @@ def _attention(
     return swap(R.nn.attention(q, k, v, attn_mask, scale, causal), 1, 2)
 
 
-def _only_first(target: Output, result: Expr) -> list[Expr | None]:
+def _only_first(target: Output, result: Expr) -> Results:
     require(not any(target.wanted[1:]), "torch's backward needs its statistics")
     return [result, *[None] * (len(target.wanted) - 1)]
 
 
 @converts("_scaled_dot_product_flash_attention_for_cpu", "_scaled_dot_product_flash_attention")
-def _flash_attention(
-    target: Output, q: Expr, k: Expr, v: Expr, *rest: Any, **named: Any
-) -> list[Expr | None]:
+def _flash_attention(target: Output, q: Expr, k: Expr, v: Expr, *rest: Any, **named: Any) -> Results:
     dropout, is_causal, *_ = *rest, 0, False
     result = _attention(target, q, k, v, named.get("attn_mask"), dropout, bool(is_causal), named.get("scale"))
     # On a GPU this kernel aligns the diagonal with the last key, and on the CPU with the first.
@@ -69,6 +67,6 @@ def _flash_attention(
 
 
 @converts("_scaled_dot_product_efficient_attention", "_scaled_dot_product_cudnn_attention")
-def _biased_attention(target: Output, *args: Any, scale: float | None = None) -> list[Expr | None]:
+def _biased_attention(target: Output, *args: Any, scale: float | None = None) -> Results:
     q, k, v, bias, _, dropout, is_causal, *_ = *args, 0, False
     return _only_first(target, _attention(target, q, k, v, bias, dropout, bool(is_causal), scale))

@@ -16,21 +16,13 @@ from zellige.graph import dims, types
 from zellige.graph.aten.program import Node, aten
 from zellige.graph.dims import Dim
 from zellige.graph.nodes import Expr
-from zellige.graph.ops import composing
-from zellige.graph.ops.composing import (
-    broadcast,
-    dtype_of,
-    permute,
-    positions,
-    reshape,
-    shape_of,
-    swap,
-    window,
-)
+from zellige.graph.ops import composing, not_equal
+from zellige.graph.ops.composing import broadcast, dtype_of, permute, reshape, shape_of, swap, window
 
-__all__ = ["broadcast", "dtype_of", "permute", "positions", "reshape", "shape_of", "swap", "window"]
+__all__ = ["broadcast", "dtype_of", "permute", "reshape", "shape_of", "swap", "window"]
 
 Converter = TypeVar("Converter", bound=Callable[..., Any])
+Results = list[Expr | None]
 
 CONVERTERS: dict[Any, Callable[..., Any]] = {}
 _WRAPPED_FROM = {"uint8": "int64", "int8": "int32", "int16": "int32"}
@@ -79,6 +71,10 @@ def cast(x: Any, dtype: str) -> Expr:
     if isinstance(x, Expr) and dtype in _WRAPPED_FROM and types.is_float(dtype_of(x)):
         x = x.astype(_WRAPPED_FROM[dtype])
     return composing.cast(x, dtype)
+
+
+def truth(x: Expr) -> Expr:
+    return x if dtype_of(x) == "bool" else not_equal(x, cast(0, dtype_of(x)))
 
 
 def conformed(expr: Expr, type_: types.TensorStructInfo) -> Expr:

@@ -17,7 +17,7 @@ from zellige.graph.aten.guards import checks_of, guards_of, take_guards
 from zellige.graph.aten.importer import Importer, Sizes
 from zellige.graph.aten.program import Program, Value, aten, from_fx
 from zellige.graph.aten.recording import Recordings
-from zellige.graph.builder import Blocks, Names
+from zellige.graph.builder import Blocks
 from zellige.graph.errors import GraphError, GraphTypeError
 from zellige.graph.module import IRModule
 from zellige.graph.nodes import Constant, Expr, Function, PrimValue, Tuple, Var
@@ -29,17 +29,15 @@ _KEPT_IN_TYPES_AND_RANGES = (
 
 
 def _functional(exported: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", FutureWarning)  # Torch warns about its own calls.
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # Torch warns about its own calls.
         # Torch drops an assertion as dead code unless it has a message.
         check = aten._assert_async
         result = exported.run_decompositions({check.default: lambda x: check.msg(x, "torch._assert_async")})
     for spec in result.graph_signature.output_specs:
         if spec.kind not in (OutputKind.USER_OUTPUT, OutputKind.USER_INPUT_MUTATION):
-            raise GraphError(
-                f"the program writes to {spec.target!r}, and a graph writes only to its arguments",
-                hint='pass it to forward, or use torch.compile(model, backend="zellige")',
-            )
+            message = f"the program writes to {spec.target!r}, and a graph writes only to its arguments"
+            hint = 'pass it to forward, or use torch.compile(model, backend="zellige")'
+            raise GraphError(message, hint=hint)
     return result
 
 
@@ -72,10 +70,8 @@ def from_exported_program(exported: Any, *, keep_params_as_input: bool = False) 
     Arguments that the program writes are written in place, and returned after its own results.
     """
     if not isinstance(exported, torch.export.ExportedProgram):
-        raise GraphTypeError(
-            f"expected an ExportedProgram, got {type(exported).__name__}",
-            hint="pass torch.export.export(model, example_inputs)",
-        )
+        hint = "pass torch.export.export(model, example_inputs)"
+        raise GraphTypeError(f"expected an ExportedProgram, got {type(exported).__name__}", hint=hint)
     guards, exported = guards_of(exported), _functional(exported)
     program = from_fx(exported.graph_module)
     program.nodes = [node for node in program.nodes if node.name not in _KEPT_IN_TYPES_AND_RANGES]
@@ -86,7 +82,7 @@ def from_exported_program(exported: Any, *, keep_params_as_input: bool = False) 
         return Constant(to_numpy(value.data.cpu().contiguous()))
 
     split_complex(program, recordings := Recordings.of(program))
-    scope = Blocks(Names(), is_dataflow=True)
+    scope = Blocks(is_dataflow=True)
     what, span = "the program's inputs", None
     try:
         bound, params = _bind_inputs(exported, program, sizes, keep_params_as_input)
@@ -117,11 +113,8 @@ def from_exported_program(exported: Any, *, keep_params_as_input: bool = False) 
             elif each is not None:
                 results.append(PrimValue(dims.public(sizes.dim(each))))
     except Unsupported as obstacle:
-        raise UnsupportedError(
-            f"{what} cannot be imported: {obstacle}",
-            span,
-            hint='torch.compile(model, backend="zellige") leaves such operators to torch',
-        ) from None
+        hint = 'torch.compile(model, backend="zellige") leaves such operators to torch'
+        raise UnsupportedError(f"{what} cannot be imported: {obstacle}", span, hint=hint) from None
     body = scope.finish(scope.bind(Tuple([*results, *written.values()]), is_output=True))
     writes = {"inplace_indices": [*[-1] * len(results), *written]} if written else {}
     return IRModule({"main": Function(params, body, attrs={"global_symbol": "main", **writes})})

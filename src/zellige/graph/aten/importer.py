@@ -20,7 +20,7 @@ from zellige.graph.aten.numbers import float_tensor
 from zellige.graph.aten.program import SYMBOLIC, Node, Program, Value, map_leaves, size_key
 from zellige.graph.aten.recording import Recordings
 from zellige.graph.aten.rehearsal import objection_to
-from zellige.graph.builder import Blocks, Names
+from zellige.graph.builder import Blocks
 from zellige.graph.dims import Dim, Symbol
 from zellige.graph.nodes import DataflowVar, Expr, SeqExpr, Tuple, Var
 from zellige.graph.ops.rules import Mismatch
@@ -198,8 +198,8 @@ class Importer:
         raise Unsupported("it has no lowering")
 
     def _inline(
-        self, function: Callable[..., Any], node: Node, wanted: tuple[bool, ...], depth: int
-    ) -> Sequence[Any]:
+        self, function: Callable[..., Any], node: Node, wanted: Sequence[bool], depth: int
+    ) -> list[Any]:
         nodes, result = self._recordings.call(function, node.args, node.kwargs, node.origin)
         results = list(result) if isinstance(result, tuple | list) else [result]
         outputs = [value if is_wanted else None for value, is_wanted in zip(results, wanted, strict=True)]
@@ -212,7 +212,7 @@ class Importer:
 
 def body_of(results: Iterable[Expr]) -> SeqExpr:
     """One dataflow block that returns the tuple of `results`."""
-    scope = Blocks(Names(), is_dataflow=True)
+    scope = Blocks(is_dataflow=True)
     return scope.finish(scope.bind(Tuple(results), is_output=True))
 
 

@@ -13,7 +13,7 @@ from zellige.graph.aten import conversions
 from zellige.graph.aten.conversions import Output, cast, converts, require, reshape, shape_of, window
 from zellige.graph.dims import Dim
 from zellige.graph.nodes import Expr
-from zellige.graph.ops.composing import join, padded
+from zellige.graph.ops.composing import join, padded, positions
 from zellige.graph.ops.indexing import linear_index
 
 converts("view", "_unsafe_view", "_reshape_alias", "view_copy")(lambda target, x, *sizes: x)
@@ -88,8 +88,6 @@ def _split(target: Output, x: Expr, size: Dim, dim: int = 0) -> list[Expr]:
 
 
 converts("unbind.int")(lambda target, x, dim=0: _split(target, x, 1, dim))
-
-
 converts("cat")(lambda target, parts, dim=0: join([cast(part, target.dtype) for part in parts], dim))
 converts("stack")(lambda target, parts, dim=0: R.stack([cast(part, target.dtype) for part in parts], dim))
 
@@ -147,7 +145,7 @@ def _embedding(target: Output, table: Expr, indices: Expr, *for_gradients: Any) 
 @converts("one_hot")
 def _one_hot(target: Output, labels: Expr, num_classes: Dim = -1) -> Expr:
     chosen = R.expand_dims(R.check_indices(labels, target.shape[-1], message="a class is out of range"), -1)
-    return R.equal(chosen, conversions.positions(target.shape, -1))
+    return R.equal(chosen, positions(target.shape, -1))
 
 
 @converts("index_select")
@@ -160,14 +158,19 @@ def _gather(target: Output, x: Expr, dim: int, indices: Expr, sparse_grad: bool 
     return R.gather_elements(x, checked(indices, shape_of(x)[dim]), dim)
 
 
+def around(indexed: Sequence[int], rank: int) -> tuple[list[int], list[int]]:
+    """The other axes, as they stand before and after those of the indices."""
+    # The indices' axes take the place of the indexed ones if those are neighbours, and else come first.
+    at = indexed[0] if indexed[-1] - indexed[0] < len(indexed) else 0
+    others = [axis for axis in range(rank) if axis not in indexed]
+    return others[:at], others[at:]
+
+
 @converts("index.Tensor", "_unsafe_index.Tensor")
 def _index(target: Output, x: Expr, indices: Sequence[Expr | None]) -> Expr:
     shape, given = shape_of(x), {axis: index for axis, index in enumerate(indices) if index is not None}
     chosen = [checked(index, shape[a], True) for a, index in given.items()]
-    axes, others = list(given), [axis for axis in range(len(shape)) if axis not in given]
-    # The indices' axes take the place of the indexed ones if those are neighbours, and else come first.
-    at = axes[0] if axes[-1] - axes[0] < len(axes) else 0
-    extents, rest = [shape[axis] for axis in axes], [shape[axis] for axis in others]
-    gathered = conversions.permute(x, others[:at] + axes + others[at:])
-    table = reshape(gathered, [*rest[:at], dims.product(extents), *rest[at:]])
-    return R.take(table, linear_index(chosen, extents), at)
+    before, after = around(list(given), len(shape))
+    head, extents, tail = ([shape[axis] for axis in axes] for axes in (before, given, after))
+    table = reshape(conversions.permute(x, [*before, *given, *after]), [*head, dims.product(extents), *tail])
+    return R.take(table, linear_index(chosen, extents), len(before))

@@ -12,7 +12,7 @@ from zellige import dtypes
 from zellige.graph import ops as R
 from zellige.graph import types
 from zellige.graph.aten import conversions
-from zellige.graph.aten.conversions import CONVERTERS, Output, cast, converts, dtype_of, require
+from zellige.graph.aten.conversions import CONVERTERS, Output, cast, converts, dtype_of, require, truth
 from zellige.graph.aten.program import Value
 from zellige.graph.nodes import Constant, Expr, const
 from zellige.graph.types import widened
@@ -68,10 +68,6 @@ def _rounding(function: Callable[[Expr], Expr]) -> Callable[..., Expr]:
     return lambda target, x: function(x) if types.is_float(target.dtype) else x
 
 
-def _truth(x: Expr) -> Expr:
-    return x if dtype_of(x) == "bool" else R.not_equal(x, cast(0, dtype_of(x)))
-
-
 for _name in _SAME_NAMES.split():
     converts(_name)(_unary(getattr(R, _name)))
 for _name in ("ceil", "floor", "round", "trunc"):
@@ -81,7 +77,7 @@ for _name, _function in _COMPARISONS.items():
 for _name, _function in {"and": R.logical_and, "or": R.logical_or, "xor": R.not_equal}.items():
     _convert = _binary(getattr(R, f"bitwise_{_name}"), _function)
     converts(f"bitwise_{_name}.Tensor", f"bitwise_{_name}.Scalar")(_convert)
-    converts(f"logical_{_name}")(lambda target, a, b, function=_function: function(_truth(a), _truth(b)))
+    converts(f"logical_{_name}")(lambda target, a, b, function=_function: function(truth(a), truth(b)))
 for _name, _side in (("__lshift__", "left"), ("__rshift__", "right")):
     _forms = f"bitwise_{_side}_shift.Tensor", f"bitwise_{_side}_shift.Tensor_Scalar"
     converts(f"{_name}.Tensor", f"{_name}.Scalar", *_forms)(_binary(getattr(R, f"{_side}_shift")))
@@ -90,7 +86,7 @@ converts("neg")(_unary(R.negative))
 converts("relu")(_unary(R.nn.relu))
 converts("silu")(_unary(R.nn.silu))
 converts("reciprocal")(_unary(lambda x: cast(1, dtype_of(x)) / x))
-converts("logical_not")(lambda target, x: R.logical_not(_truth(x)))
+converts("logical_not")(lambda target, x: R.logical_not(truth(x)))
 converts("isnan")(lambda target, x: R.isnan(x))
 converts("bitwise_not")(_unary(R.bitwise_not))
 converts("mul.Tensor", "mul.Scalar")(_binary(R.multiply, R.logical_and))
@@ -180,7 +176,7 @@ def _clamp(target: Output, x: Expr, *limits: Any) -> Expr:
 
 @converts("where.self", "where.ScalarSelf", "where.ScalarOther", "where.Scalar")
 def _where(target: Output, condition: Expr, a: Any, b: Any) -> Expr:
-    return R.where(_truth(condition), cast(a, target.dtype), cast(b, target.dtype))
+    return R.where(truth(condition), cast(a, target.dtype), cast(b, target.dtype))
 
 
 @converts("masked_fill.Scalar", "masked_fill.Tensor")
@@ -196,15 +192,15 @@ def _masked_fill(target: Output, x: Expr, mask: Expr, value: Any) -> Expr:
 
 @converts("binary_cross_entropy")
 def _binary_cross_entropy(
-    target: Output, x: Expr, truth: Expr, weight: Expr | None = None, reduction: int = _MEAN
+    target: Output, x: Expr, label: Expr, weight: Expr | None = None, reduction: int = _MEAN
 ) -> Expr:
     wide = widened(target.dtype)
-    x, truth, zero, one, floor = (cast(each, wide) for each in (x, truth, 0, 1, _LEAST_LOGARITHM))
-    is_valid = R.logical_and(R.minimum(x, truth) >= zero, R.maximum(x, truth) <= one)
+    x, label, zero, one, floor = (cast(each, wide) for each in (x, label, 0, 1, _LEAST_LOGARITHM))
+    is_valid = R.logical_and(R.minimum(x, label) >= zero, R.maximum(x, label) <= one)
     # As an index, 0 is the only valid one. Adding it keeps the check in the graph.
     flag = cast(R.logical_not(is_valid), "int64")
     x += cast(R.check_indices(flag, 1, message="a probability is not between 0 and 1"), wide)
-    loss = (truth - one) * R.maximum(R.log1p(-x), floor) - truth * R.maximum(R.log(x), floor)
+    loss = (label - one) * R.maximum(R.log1p(-x), floor) - label * R.maximum(R.log(x), floor)
     loss = loss if weight is None else loss * cast(weight, wide)
     return (R.mean if reduction == _MEAN else R.sum)(loss) if reduction else loss
 
@@ -213,7 +209,7 @@ def _binary_cross_entropy(
 def _same_elements(target: Output, x: Any, **layout: Any) -> Expr:
     require(not layout.get("pin_memory"), "it pins memory")
     x = x if isinstance(x, Expr) else cast(x, target.dtype)  # vmap converts plain numbers too.
-    return _truth(x) if target.dtype == "bool" else x
+    return truth(x) if target.dtype == "bool" else x
 
 
 CONVERTERS[torch.ops.prims.convert_element_type.default] = lambda target, x, dtype: _same_elements(target, x)

@@ -19,11 +19,7 @@ from zellige.errors import Span
 
 aten = torch.ops.aten
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-_UNDECLARED_VIEWS = (
-    aten._unsafe_view.default,
-    aten.unsafe_split.Tensor,
-    aten.unsafe_split_with_sizes.default,
-)
+_UNDECLARED_VIEWS = aten._unsafe_view.default, aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default
 UNDECLARED_WRITERS = frozenset({
     "batch_norm", "_batch_norm_impl_index", "native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm",
     "batch_norm_update_stats", "batch_norm_gather_stats", "batch_norm_gather_stats_with_counts",
@@ -105,9 +101,9 @@ class Node:
     @property
     def has_effects(self) -> bool:
         """Whether it must run even if nothing uses its result."""
-        return (
-            self.may_write or not self.op._schema.returns or torch.Tag.nondeterministic_seeded in self.op.tags
-        )
+        if self.may_write or not self.op._schema.returns:
+            return True
+        return torch.Tag.nondeterministic_seeded in self.op.tags
 
 
 @dataclass

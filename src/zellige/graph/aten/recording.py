@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
@@ -67,12 +67,6 @@ class _Recorder(TorchDispatchMode):
         return result
 
 
-class _Recording(NamedTuple):
-    inputs: list[Value]
-    nodes: list[Node]
-    result: Any
-
-
 def layout_of(tensor: torch.Tensor) -> Hashable:
     sizes = (*tensor.shape, *tensor.stride(), tensor.storage_offset())
     return tensor.dtype, tensor.device, *map(program.size_key, sizes)
@@ -83,7 +77,7 @@ class Recordings:
 
     def __init__(self, fake_mode: Any, kept_whole: dict[Any, Any] | None = None) -> None:
         self._fake_mode, self._kept_whole = fake_mode, kept_whole or {}
-        self._recordings: dict[Hashable, _Recording] = {}
+        self._recordings: dict[Hashable, Program] = {}
         self._layouts: dict[int, tuple[Hashable, torch.Tensor]] = {}
 
     @staticmethod
@@ -117,7 +111,7 @@ class Recordings:
             renamed.update((value, Value(value.example, new)) for value in old.results)
             new.result = rename(old.result)
             nodes.append(new)
-        return nodes, rename(recording.result)
+        return nodes, rename(recording.outputs[0])
 
     def _key(self, tree: Any, inputs: list[Value]) -> Any:
         if type(tree) is Value:
@@ -134,9 +128,7 @@ class Recordings:
         kind: Any = type(tree)
         return kind, tree.hex() if isinstance(tree, float) else program.size_key(tree)
 
-    def _record(
-        self, function: Callable[..., Any], args: Any, kwargs: Any, inputs: list[Value]
-    ) -> _Recording:
+    def _record(self, function: Callable[..., Any], args: Any, kwargs: Any, inputs: list[Value]) -> Program:
         is_symbolic = self._fake_mode.shape_env is not None and bool(self._fake_mode.shape_env.var_to_range)
         dispatcher = enable_python_dispatcher() if is_symbolic else contextlib.nullcontext()
         with self._fake_mode, dispatcher, torch.no_grad():
@@ -150,4 +142,4 @@ class Recordings:
             else:
                 with recorder:
                     result = function(*args, **kwargs)
-        return _Recording(inputs, recorder.nodes, map_leaves(result, recorder.value_of))
+        return Program(inputs, recorder.nodes, [map_leaves(result, recorder.value_of)])

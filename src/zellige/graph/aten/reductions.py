@@ -9,7 +9,7 @@ import numpy as np
 
 from zellige.graph import dims
 from zellige.graph import ops as R
-from zellige.graph.aten.conversions import Output, cast, converts, dtype_of, require, reshape, shape_of
+from zellige.graph.aten.conversions import Output, cast, converts, dtype_of, require, reshape, shape_of, truth
 from zellige.graph.nodes import Expr
 from zellige.graph.ops.compounds import batch_normalised, moments, standardised
 from zellige.graph.types import widened
@@ -52,8 +52,7 @@ def _sort(target: Output, x: Expr, dim: int = -1, descending: bool = False, stab
 def _of_truths(function: Callable[..., Expr]) -> Callable[..., Expr]:
     def convert(target: Output, x: Expr, dim: Any = None, keepdim: bool = False) -> Expr:
         require(dim not in ([], ()) and 0 not in shape_of(x), "it reduces nothing")
-        truths = cast(R.not_equal(x, cast(0, dtype_of(x))) if dtype_of(x) != "bool" else x, "int32")
-        return function(truths, _axes(x, dim)) > cast(0, "int32")
+        return function(cast(truth(x), "int32"), _axes(x, dim)) > cast(0, "int32")
 
     return convert
 

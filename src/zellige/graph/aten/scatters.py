@@ -13,10 +13,10 @@ from zellige.graph import dims, types
 from zellige.graph import ops as R
 from zellige.graph.aten import conversions as C
 from zellige.graph.aten.conversions import Output, cast, converts, dtype_of, require, reshape, shape_of
-from zellige.graph.aten.movement import checked
+from zellige.graph.aten.movement import around, checked
 from zellige.graph.dims import Dim
 from zellige.graph.nodes import Expr
-from zellige.graph.ops.composing import wide
+from zellige.graph.ops.composing import positions, wide
 from zellige.graph.ops.indexing import add_rows, combine_rows, linear_index
 
 _MOST_COMPARISONS = 2**16
@@ -38,10 +38,7 @@ def _spread(shared: Any, shape: Any, given: dict[int, Expr], values: Expr, is_pu
         shared.setdefault(("checked", id(index), shape[axis], is_put), checked(index, shape[axis], is_put))
         for axis, index in given.items()
     ]
-    axes, others = list(given), [axis for axis in range(len(shape)) if axis not in given]
-    # The indices' axes take the place of the indexed ones if those are neighbours, and else come first.
-    at = axes[0] if axes[-1] - axes[0] < len(axes) else 0
-    spread, before, after = shape_of(functools.reduce(R.add, chosen)), others[:at], others[at:]
+    spread, (before, after) = shape_of(functools.reduce(R.add, chosen)), around(list(given), len(shape))
     extents = (*(shape[a] for a in before), *spread, *(shape[a] for a in after))
     require(is_put or shape_of(values) == extents, "its source has another shape")
     return [C.broadcast(each, spread) for each in chosen], before, after, C.broadcast(values, extents)
@@ -80,9 +77,8 @@ def _embedding_gradient(
     require(not is_scaled and 0 not in target.shape, "it divides by counts, or is empty")
     places = checked(indices, length)
     if padding != -1:
-        rows = R.where(
-            R.expand_dims(R.equal(places, cast(padding, "int64")), -1), cast(0, target.dtype), rows
-        )
+        is_padding = R.expand_dims(R.equal(places, cast(padding, "int64")), -1)
+        rows = R.where(is_padding, cast(0, target.dtype), rows)
 
     def added_to(table: Expr) -> Expr:
         return cast(_added(target, table, places, rows, False), target.dtype)
@@ -106,10 +102,8 @@ def _put(target: Output, x: Expr, given: dict[int, Expr], values: Expr, is_put: 
     rows = C.permute(values, [*range(len(before), end), *range(len(before)), *range(end, rank)])
     width = dims.product([shape[a] for a in (*before, *after)])
     table = reshape(C.permute(x, order), (dims.product(lengths), width))
-    sums = reshape(
-        _added(target, table, linear_index(chosen, lengths), rows, not is_put), [shape[a] for a in order]
-    )
-    return C.permute(sums, [order.index(axis) for axis in range(len(shape))])
+    sums = _added(target, table, linear_index(chosen, lengths), rows, not is_put)
+    return C.permute(reshape(sums, [shape[a] for a in order]), [order.index(a) for a in range(len(shape))])
 
 
 @converts("index_put", "_unsafe_index_put")
@@ -150,9 +144,9 @@ def _scatter(target: Output, x: Expr, dim: int, index: Expr, source: Any) -> Exp
         values = C.window(values, axis, 0, extent) if shape_of(values) else values
     adds = target.node.op is torch.ops.aten.scatter_add.default
     if own == (*shape[:dim], 1, *shape[dim + 1 :]):  # This form fuses.
-        return R.where(R.equal(C.positions(shape, dim), chosen), x + values if adds else values, x)
+        return R.where(R.equal(positions(shape, dim), chosen), x + values if adds else values, x)
     if adds:
-        places = linear_index([chosen if a == dim else C.positions(own, a) for a in range(len(own))], shape)
+        places = linear_index([chosen if a == dim else positions(own, a) for a in range(len(own))], shape)
         return _added(target, reshape(x, (dims.product(shape), 1)), places, values)
     if isinstance(source, Expr):
         require_any_order()
@@ -172,5 +166,5 @@ def _histogram(target: Output, x: Expr, bins: int = 100, min: Any = 0, max: Any 
     places = R.maximum(R.minimum(found, cast(bins - 1, "int64")), cast(0, "int64"))
     counts = R.logical_and(x >= low, x <= high)
     if dims.bounds(count * bins)[1] <= _MOST_COMPARISONS:
-        return R.sum(cast(R.logical_and(R.equal(C.positions((bins, 1), 0), places), counts), "int32"), 1)
+        return R.sum(cast(R.logical_and(R.equal(positions((bins, 1), 0), places), counts), "int32"), 1)
     return _added(target, C.filled((bins, 1), 0, "int64"), places, cast(counts, "int64"))

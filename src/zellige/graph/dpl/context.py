@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from zellige.graph.errors import GraphError, GraphTypeError, user_span
+from zellige.graph.errors import GraphError, GraphTypeError
 from zellige.graph.nodes import BindingBlock, Var
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ class PatternContext:
     @staticmethod
     def current() -> PatternContext:
         if not _open.get():
-            raise GraphError("no PatternContext is open", user_span())
+            raise GraphError("no PatternContext is open")
         return _open.get()[-1]
 
     @staticmethod
@@ -58,8 +58,8 @@ class PatternContext:
         from zellige.graph.dpl.search import Search
 
         if not isinstance(dfb, BindingBlock):
-            message = f"match_dfb takes a block, got {type(dfb).__name__}"
-            raise GraphTypeError(message, user_span(), hint="pass function.body.blocks[0]")
+            hint = "pass function.body.blocks[0]"
+            raise GraphTypeError(f"match_dfb takes a block, got {type(dfb).__name__}", hint=hint)
         return next(Search(self, dfb.bindings).matches(), None)
 
     def explain(self, graph: Any) -> str:

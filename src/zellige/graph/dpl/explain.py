@@ -10,10 +10,9 @@ from zellige.graph.dpl.context import PatternContext
 from zellige.graph.dpl.matcher import Matcher
 from zellige.graph.dpl.printer import describe
 from zellige.graph.dpl.scattered import is_root
-from zellige.graph.dpl.search import Search, UseDef
+from zellige.graph.dpl.search import Search, UseDef, all_regions
 from zellige.graph.errors import GraphTypeError
 from zellige.graph.nodes import Binding, Op, Var
-from zellige.graph.regions import all_regions
 
 
 class _Furthest(Matcher):
@@ -64,11 +63,8 @@ class _FurthestSearch(Search):
         reason, detail = why(), 10**6
         if not reason and var is None:
             step = self.steps[len(placed)]
-            origin = (
-                f"no other reader of {placed[step.anchor]}"
-                if step.anchor and step.path == (True,)
-                else "no variable"
-            )
+            anchor = step.anchor if step.path == (True,) else None
+            origin = f"no other reader of {placed[anchor]}" if anchor else "no variable"
             reason, detail = f"{origin} is left for {describe(pattern)}", 1
         elif not reason and var is not None:
             matcher = _Furthest(self.values)
@@ -100,8 +96,7 @@ def explain(pattern: Any, graph: Any) -> str:
     if isinstance(pattern, p.DFPattern):
         return _explain_expression(pattern, graph)
     if isinstance(pattern, p.PatternSeq) or not hasattr(pattern, "patterns"):
-        raise GraphTypeError(
-            f"expected a pattern, a PatternContext or a rewriter, got {type(pattern).__name__}",
-            hint="the pattern comes before the graph; for `a >> b`, pass the context that it was made in",
-        )
+        message = f"expected a pattern, a PatternContext or a rewriter, got {type(pattern).__name__}"
+        hint = "the pattern comes before the graph; for `a >> b`, pass the context that it was made in"
+        raise GraphTypeError(message, hint=hint)
     return "\n".join(explain(each, graph) for each in pattern.patterns)

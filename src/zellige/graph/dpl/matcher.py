@@ -14,7 +14,6 @@ from zellige.graph import dims, nodes, types
 from zellige.graph.dims import Dim, Symbol
 from zellige.graph.dpl import patterns as p
 from zellige.graph.equality import attr_key, structural_equal
-from zellige.graph.errors import GraphTypeError
 from zellige.graph.nodes import Call, Expr, Function, Var
 from zellige.graph.ops.registry import call, op_name
 
@@ -26,13 +25,6 @@ class Checked(p.DFPattern):
 
     def __init__(self, pattern: p.DFPattern, objection: Callable[[Any, list[tuple[Dim, Dim]]], str | None]):
         self.pattern, self.objection = pattern, objection
-
-
-def _known_type(expr: Expr) -> Any:
-    try:
-        return expr.struct_info
-    except GraphTypeError:
-        return None
 
 
 def same_dims(found: Sequence[Dim] | None, wanted: Sequence[Dim]) -> bool:
@@ -66,12 +58,8 @@ class Matcher:
         known: dict[Symbol, Dim] = {}
         if self.equations and (clash := dims.solve(self.equations, known)):
             wanted, found = clash
-            value = dims.substitute(wanted, known)
-            self.fail(
-                pattern,
-                expr,
-                lambda: f"the dimension {wanted} is {value} here, and {found} is not provably that",
-            )
+            why = f"the dimension {wanted} is {dims.substitute(wanted, known)} here"
+            self.fail(pattern, expr, lambda: f"{why}, and {found} is not provably that")
             return False
         return True
 
@@ -87,18 +75,14 @@ class Matcher:
             if found[pattern] is node or found[pattern] == node:
                 yield
             else:
-                self.fail(
-                    pattern,
-                    source,
-                    lambda: f"this pattern is used twice, and matched {self.sources[pattern]} before",
-                )
+                first = self.sources[pattern]
+                self.fail(pattern, source, lambda: f"this pattern is used twice, and matched {first} before")
             return
         found[pattern], self.sources[pattern] = node, source
-        kind = type(pattern)
-        if kind is not p.WildcardPattern:
-            yield from _METHODS[kind](self, pattern, node, source)
-        else:
+        if type(pattern) is p.WildcardPattern:
             yield
+        else:
+            yield from _METHODS[type(pattern)](self, pattern, node, source)
         del found[pattern]
 
     def all_ways(self, patterns: Sequence[p.DFPattern], values: Sequence[Any], start: int = 0) -> Ways:
@@ -119,45 +103,37 @@ class Matcher:
             self.fail(pattern, source, lambda: "it is not a call")
             return
         name = op_name(node)
-        forms = [node]
-        if name in ("multiply", "divide") and self.reassociates:
-            forms += self._reassociated(node, name)
-        for form in forms:
+        is_regrouped = self.reassociates and name in ("multiply", "divide")
+        for form in [node, *self._reassociated(node)] if is_regrouped else [node]:
             for _ in self.ways(pattern.op, form.op):
                 count, wanted = len(form.args), len(pattern.args)
                 if count < wanted or (count > wanted and not pattern.varg_default_wildcard):
                     self.fail(pattern, source, lambda: f"it has {count} arguments, not {wanted}")  # noqa: B023
-                    continue
-                yield from (
-                    self.all_ways(pattern.args, form.args) if form is node else self._regrouped(pattern, form)
-                )
-                if form is node and name and node.op.is_commutative and form.args[0] is not form.args[1]:
-                    yield from self.all_ways(pattern.args, form.args[::-1])
+                elif form is not node:
+                    yield from self._regrouped(pattern, form)
+                else:
+                    yield from self.all_ways(pattern.args, form.args)
+                    if name and node.op.is_commutative and form.args[0] is not form.args[1]:
+                        yield from self.all_ways(pattern.args, form.args[::-1])
 
-    def _reassociated(self, node: Call, name: str) -> list[Call]:
+    def _reassociated(self, node: Call) -> Iterator[Call]:
         """`a * (b / c)` as `(a * b) / c`, or the reverse. Integer division would round differently."""
-        if not types.is_float(getattr(_known_type(node), "dtype", "")):
-            return []
-        if name == "divide":
-            inner = self.jump(node.args[0])
-            if op_name(inner) != "multiply":
-                return []
-            pairs = inner.args, inner.args[::-1]
-            return [call("multiply", a, call("divide", b, node.args[1])) for a, b in pairs]
-        return [
-            call("divide", call("multiply", a, inner.args[0]), inner.args[1])
-            for a, b in (node.args, node.args[::-1])
-            if op_name(inner := self.jump(b)) == "divide"
-        ]
+        if not types.is_float(getattr(nodes.known_type(node), "dtype", "")):
+            return
+        if op_name(node) == "multiply":
+            for a, b in node.args, node.args[::-1]:
+                if op_name(inner := self.jump(b)) == "divide":
+                    yield call("divide", call("multiply", a, inner.args[0]), inner.args[1])
+        elif op_name(inner := self.jump(node.args[0])) == "multiply":
+            for a, b in inner.args, inner.args[::-1]:
+                yield call("multiply", a, call("divide", b, node.args[1]))
 
     def _regrouped(self, pattern: p.CallPattern, form: Call) -> Ways:
         """Only a pattern that spells out both operators may match a regrouped form."""
         for args in [form.args, form.args[::-1]][: 1 + (op_name(form) == "multiply")]:
-            spelt_out = all(
-                isinstance(a, p.CallPattern) or type(b) is not Call
-                for a, b in zip(pattern.args, args, strict=False)
-            )
-            if spelt_out and len(pattern.args) == 2:
+            pairs = zip(pattern.args, args, strict=False)
+            is_spelt_out = all(isinstance(a, p.CallPattern) or type(b) is not Call for a, b in pairs)
+            if is_spelt_out and len(pattern.args) == 2:
                 yield from self.all_ways(pattern.args, args)
 
     def match_tuple(self, pattern: Any, node: Any, source: Any) -> Ways:
@@ -197,9 +173,7 @@ class Matcher:
 
     def match_not(self, pattern: p.NotPattern, node: Any, source: Any) -> Ways:
         trial = Matcher(self.var2val, self.reassociates)
-        trial.found = dict(self.found)
-        trial.sources = dict(self.sources)
-        trial.equations = list(self.equations)
+        trial.found, trial.sources, trial.equations = {**self.found}, {**self.sources}, [*self.equations]
         if any(trial.solves(pattern, source) for _ in trial.ways(pattern.reject, source)):
             self.fail(pattern, source, lambda: "it matches what is rejected")
         else:
@@ -221,12 +195,12 @@ class Matcher:
         if isinstance(pattern, p.AttrPattern):
             attrs = getattr(node, "attrs", {})
             for key, wanted in pattern.attrs.items():
-                if key not in attrs or _plain_attr(key, attrs[key]) != _plain_attr(key, wanted):
-                    return lambda: (
-                        f"its {key} is {attrs[key]!r}" if key in attrs else f"it has no attribute {key}"
-                    )
+                if key not in attrs:
+                    return lambda: f"it has no attribute {key}"
+                if _plain_attr(key, attrs[key]) != _plain_attr(key, wanted):
+                    return lambda: f"its {key} is {attrs[key]!r}"
             return None
-        type_ = _known_type(source)
+        type_ = nodes.known_type(source)
         is_tensor = isinstance(type_, types.TensorStructInfo)
         if isinstance(pattern, p.DataTypePattern):
             holds = is_tensor and type_.dtype == pattern.dtype
@@ -238,30 +212,23 @@ class Matcher:
 
 
 _LEAF_TESTS: dict[type, Callable[[Any, Any], bool]] = {
-    p.ConstantPattern: lambda pattern, node: type(node) is nodes.Constant,
-    p.VarPattern: lambda pattern, node: isinstance(node, Var) and pattern.name in ("", node.name),
-    p.DataflowVarPattern: lambda pattern, node: (
-        type(node) is nodes.DataflowVar and pattern.name in ("", node.name)
+    p.ConstantPattern: lambda leaf, node: type(node) is nodes.Constant,
+    p.VarPattern: lambda leaf, node: isinstance(node, Var) and leaf.name in ("", node.name),
+    p.DataflowVarPattern: lambda leaf, node: type(node) is nodes.DataflowVar and leaf.name in ("", node.name),
+    p.GlobalVarPattern: lambda leaf, node: type(node) is nodes.GlobalVar and leaf.name in node.name,
+    p.ExternFuncPattern: lambda leaf, node: (
+        type(node) is nodes.ExternFunc and leaf.global_symbol in ("", node.global_symbol)
     ),
-    p.GlobalVarPattern: lambda pattern, node: type(node) is nodes.GlobalVar and pattern.name in node.name,
-    p.ExternFuncPattern: lambda pattern, node: (
-        type(node) is nodes.ExternFunc and pattern.global_symbol in ("", node.global_symbol)
+    p.ExprPattern: lambda leaf, node: (
+        node is leaf.expr
+        or (type(node) is type(leaf.expr) is not nodes.Op and structural_equal(node, leaf.expr))
     ),
-    p.ExprPattern: lambda pattern, node: (
-        node is pattern.expr
-        or (type(node) is type(pattern.expr) is not nodes.Op and structural_equal(node, pattern.expr))
-    ),
-    p.PrimArrPattern: lambda pattern, node: (
-        type(node) is nodes.ShapeExpr and same_dims(node.dims, pattern.fields)
-    ),
+    p.PrimArrPattern: lambda leaf, node: type(node) is nodes.ShapeExpr and same_dims(node.dims, leaf.fields),
 }
-
+_REFINED = Checked, p.AttrPattern, p.DataTypePattern, p.ShapePattern, p.StructInfoPattern
 _METHODS: dict[type, Callable[..., Ways]] = {
     **dict.fromkeys(_LEAF_TESTS, Matcher.match_leaf),
-    **dict.fromkeys(
-        (Checked, p.AttrPattern, p.DataTypePattern, p.ShapePattern, p.StructInfoPattern),
-        Matcher.match_refined,
-    ),
+    **dict.fromkeys(_REFINED, Matcher.match_refined),
     p.CallPattern: Matcher.match_call,
     p.TuplePattern: Matcher.match_tuple,
     p.UnorderedTuplePattern: Matcher.match_tuple,

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from zellige.graph import dims, types
 from zellige.graph.dpl.context import Edge, PatternContext
-from zellige.graph.errors import GraphTypeError, user_span
+from zellige.graph.errors import GraphTypeError
 from zellige.graph.nodes import Expr, Op, Var, as_expr, freeze_attr
 
 __all__ = [
@@ -26,11 +26,8 @@ __all__ = [
 
 def _pattern(value: Any) -> DFPattern:
     if not isinstance(value, DFPattern):
-        raise GraphTypeError(
-            f"expected a pattern, got {type(value).__name__}",
-            user_span(),
-            hint="match one given expression with is_expr(...)" if isinstance(value, Expr) else None,
-        )
+        hint = "match one given expression with is_expr(...)" if isinstance(value, Expr) else None
+        raise GraphTypeError(f"expected a pattern, got {type(value).__name__}", hint=hint)
     return value
 
 
@@ -83,6 +80,10 @@ def _link(left: Any, right: Any, index: int, is_exclusive: bool) -> PatternSeq:
     return joined
 
 
+def _operator(name: str) -> Callable[[DFPattern, DFPattern], CallPattern]:
+    return lambda left, right: is_op(f"relax.{name}")(left, right)
+
+
 class DFPattern(_Linkable):
     """The base of all patterns."""
 
@@ -121,17 +122,7 @@ class DFPattern(_Linkable):
     def __invert__(self) -> NotPattern:
         return NotPattern(self)
 
-    def __add__(self, other: DFPattern) -> CallPattern:
-        return is_op("relax.add")(self, other)
-
-    def __sub__(self, other: DFPattern) -> CallPattern:
-        return is_op("relax.subtract")(self, other)
-
-    def __mul__(self, other: DFPattern) -> CallPattern:
-        return is_op("relax.multiply")(self, other)
-
-    def __truediv__(self, other: DFPattern) -> CallPattern:
-        return is_op("relax.divide")(self, other)
+    __add__, __sub__, __mul__, __truediv__ = map(_operator, ("add", "subtract", "multiply", "divide"))
 
     def has_attr(self, attrs: Mapping[str, Any]) -> AttrPattern:
         return AttrPattern(self, attrs)

@@ -16,9 +16,8 @@ def parts_of(pattern: Any) -> list[tuple[p.DFPattern, int]]:
     found, seen = [(pattern, 0)], {pattern}
     for each, depth in found:
         below = [(each.pattern, depth)] if hasattr(each, "pattern") else []
-        operands = (
-            [each.tuple] if hasattr(each, "tuple") else getattr(each, "args", getattr(each, "fields", ()))
-        )
+        listed = getattr(each, "args", getattr(each, "fields", ()))
+        operands = [each.tuple] if hasattr(each, "tuple") else listed
         below += ((operand, depth + 1) for operand in operands)
         found += (pair for pair in below if pair[0] not in seen)
         seen.update(part for part, _ in below)

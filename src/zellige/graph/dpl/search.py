@@ -1,4 +1,4 @@
-"""Matching a graph pattern against a run of bindings.
+"""Matching a graph pattern against a region: a run of bindings that a match can lie in.
 
 Patterns are placed one by one: each root, then what hangs from it, depth first. A root that is joined
 to a placed pattern looks only along the edges between them, so a match costs the same in any size of
@@ -7,6 +7,7 @@ graph. The search is a generator: after `retire`, it resumes where it was.
 
 from __future__ import annotations
 
+import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
@@ -16,9 +17,30 @@ from zellige.graph import dims, walk
 from zellige.graph.dpl.context import Edge, PatternContext
 from zellige.graph.dpl.matcher import Matcher, required_ops, same_dims
 from zellige.graph.dpl.patterns import DFPattern, WildcardPattern
-from zellige.graph.nodes import Binding, Expr, Var, VarBinding
+from zellige.graph.module import IRModule, as_module
+from zellige.graph.nodes import Binding, BindingBlock, DataflowBlock, Expr, Function, SeqExpr, Var, VarBinding
 
 _NOT_UNWINDING = 1 << 30
+
+
+def regions_of(block: BindingBlock) -> Iterator[tuple[Sequence[Binding], bool]]:
+    """The block in pieces, each with whether it is a region. Impure calls and `If`s lie between regions."""
+    if isinstance(block, DataflowBlock):
+        yield block.bindings, True
+        return
+    for is_region, run in itertools.groupby(block.bindings, lambda b: not walk.why_not_dataflow(b.value)):
+        yield list(run), is_region
+
+
+def all_regions(graph: IRModule | Function | BindingBlock) -> Iterator[Sequence[Binding]]:
+    """Every run of bindings that a match can lie in."""
+    if isinstance(graph, BindingBlock):
+        yield graph.bindings
+        return
+    for function in as_module(graph).graph_functions().values():
+        for node in walk.descendants(function):
+            for block in node.blocks if isinstance(node, SeqExpr) else ():
+                yield from (bindings for bindings, is_region in regions_of(block) if is_region)
 
 
 class UseDef:
@@ -80,10 +102,9 @@ def _plan(edges: Sequence[Edge]) -> list[_Step]:
     def place(pattern: DFPattern, anchor: DFPattern | None, path: tuple[bool, ...]) -> None:
         placed = {*steps, pattern}
         closing = [e for e in edges if pattern in (e.source, e.user) and {e.source, e.user} <= placed]
-        steps[pattern] = _Step(
-            pattern, anchor, path, closing, required_ops(pattern), len(set(outgoing.get(pattern, ())))
-        )
-        for user in outgoing.get(pattern, ()):
+        users = outgoing.get(pattern, ())
+        steps[pattern] = _Step(pattern, anchor, path, closing, required_ops(pattern), len(set(users)))
+        for user in users:
             if user not in steps:
                 place(user, pattern, (True,))
 
@@ -140,9 +161,7 @@ class Search:
         if step.path == (True,):
             return self._live_users(*reached)
         for to_users in step.path:
-            hops = (
-                map(self._live_users, reached) if to_users else (self.graph.reads.get(v, ()) for v in reached)
-            )
+            hops = (self._live_users(var) if to_users else self.graph.reads.get(var, ()) for var in reached)
             reached = {var for hop in hops for var in hop}
         return sorted((var for var in reached if var in self._first_use), key=self._first_use.__getitem__)
 

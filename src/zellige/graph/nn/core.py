@@ -112,7 +112,8 @@ class Mutator:
 
     def visit(self, name: str, node: Any) -> Any:
         for key, part in _children(node) if isinstance(node, Module) else ():
-            kind = next(kind for cls, kind in _KINDS.items() if isinstance(part, cls))
+            kinds = (cls.__name__.lower() for cls in _VISITED if isinstance(part, cls))
+            kind = next(kinds, "param")
             _parts(node)[key] = getattr(self, f"visit_{kind}")(f"{name}.{key}" if name else str(key), part)
         return node
 
@@ -122,10 +123,4 @@ class Mutator:
     visit_modulelist = visit_moduledict = visit_effect = visit_param = visit_module
 
 
-_KINDS = {
-    ModuleList: "modulelist",
-    ModuleDict: "moduledict",
-    Module: "module",
-    Effect: "effect",
-    object: "param",
-}
+_VISITED = ModuleList, ModuleDict, Module, Effect

@@ -53,11 +53,8 @@ class IOEffect(Effect):
 def debug_func(name: str, *args: Any) -> None:
     """Call the registered function `name` with the caller's file and line, and then `args`."""
     if current().io is None:
-        raise GraphError("this model is not being debugged", user_span(), hint="export it with debug=True")
-    span = user_span()
-    current().io._advance(
-        "nn.debug", nodes.ExternFunc(name), f"{span.file}:{span.line}" if span else "", *args
-    )
+        raise GraphError("this model is not being debugged", hint="export it with debug=True")
+    current().io._advance("nn.debug", nodes.ExternFunc(name), str(user_span() or ""), *args)
 
 
 def print_(tensor: Tensor) -> None:
@@ -82,15 +79,14 @@ class KVCache(Effect):
     def append(self, new_element: Tensor) -> None:
         if (new_element.dtype, new_element.shape[1:]) != (self.dtype, self.unit_shape):
             problem = f"the cache holds rows of {self.dtype}{self.unit_shape}, and got {new_element}"
-            raise GraphTypeError(problem, user_span())
+            raise GraphTypeError(problem)
         self._advance("nn.cache.append", new_element)
 
     def view(self, seq_len: Any) -> Tensor:
         """The first `seq_len` rows."""
         rows = types.TensorStructInfo([seq_len, *self.unit_shape], self.dtype)
-        return wrap_nested(
-            ops.call_pure_packed("nn.cache.view", self.state, seq_len, sinfo_args=rows), "rows"
-        )
+        call = ops.call_pure_packed("nn.cache.view", self.state, seq_len, sinfo_args=rows)
+        return wrap_nested(call, "rows")
 
 
 class _Rows:
@@ -112,9 +108,8 @@ class _Rows:
 
     def view(self, count: int) -> Any:
         if count > self._count:
-            raise ArgumentError(
-                f"the cache {self._name!r} holds {self._count} rows, and was asked for {count}"
-            )
+            holding = f"the cache {self._name!r} holds {self._count} rows"
+            raise ArgumentError(f"{holding}, and was asked for {count}")
         return self._room[:count]
 
 

@@ -13,11 +13,12 @@ from zellige.errors import ArgumentError
 from zellige.graph import nodes, types
 from zellige.graph.arrays import as_torch
 from zellige.graph.builder import BlockBuilder
+from zellige.graph.dims import Symbols
 from zellige.graph.errors import GraphTypeError
 from zellige.graph.module import IRModule
 from zellige.graph.nn import spec as specs
 from zellige.graph.nn.effects import Effect, IOEffect
-from zellige.graph.nn.tensors import Parameter, Recording, Symbols, Tensor, recording, unwrap
+from zellige.graph.nn.tensors import Parameter, Recording, Tensor, recording, tensor_type, unwrap
 
 INITIALISE = "_initialize_effect"
 
@@ -30,7 +31,7 @@ def _declared(name: str, spec: Any, symbols: Symbols) -> types.StructInfo:
         return types.ShapeStructInfo([symbols[name]])
     match spec:
         case specs.Tensor():
-            return symbols.type_of(spec.shape, spec.dtype)
+            return tensor_type(spec.shape, spec.dtype, symbols)
         case specs.Object():
             return types.OBJECT
         case tuple() | list():
@@ -62,10 +63,10 @@ def _record(
     builder: BlockBuilder, name: str, spec: specs.MethodSpec, weights: Weights, effects: Effects
 ) -> None:
     sizes, weight_sizes = Symbols(), Symbols()
-    pairs = [*zip(spec.arg_names, spec.arg_specs, strict=True)]
+    pairs = zip(spec.arg_names, spec.arg_specs, strict=True)
     inputs = [nodes.Var(label, _declared(label, each, sizes)) for label, each in pairs]
     weight_vars = [
-        nodes.Var(label.replace(".", "_"), weight_sizes.type_of(weight.declared_shape, weight.dtype))
+        nodes.Var(label.replace(".", "_"), tensor_type(weight.declared_shape, weight.dtype, weight_sizes))
         for label, weight in weights
     ]
     effects = () if spec.effect_mode == "none" else effects
@@ -83,9 +84,8 @@ def _record(
             by_weight = {id(weight): var for (_, weight), var in zip(weights, found, strict=False)}
             token = recording.set(Recording(builder, by_weight, io))
             try:
-                args = {
-                    var.name: _argument(builder, var, s) for var, (_, s) in zip(inputs, pairs, strict=True)
-                }
+                given = zip(inputs, spec.arg_specs, strict=True)
+                args = {var.name: _argument(builder, var, each) for var, each in given}
                 if (result := unwrap(spec.method(**args))) is None:
                     raise GraphTypeError(f"{name} returns nothing", hint="return a tensor, or () for none")
             finally:
@@ -120,10 +120,8 @@ class Compiled:
     """What `Module.jit` returns: `compiled["forward"](x)` takes and gives torch tensors."""
 
     def __init__(self, built: Any, spec: specs.ModuleSpec, weights: Weights, device: str) -> None:
-        if missing := [name for name, weight in weights if weight.data is None]:
-            raise ArgumentError(
-                f"these parameters have no data: {', '.join(missing)}", hint="set their .data"
-            )
+        if missing := ", ".join(name for name, weight in weights if weight.data is None):
+            raise ArgumentError(f"these parameters have no data: {missing}", hint="set their .data")
 
         self._built, self._methods = built, dict(zip(spec.method_names, spec.method_specs, strict=True))
         self.params = tuple(as_torch(weight.data).detach().to(device) for _, weight in weights)
@@ -134,9 +132,8 @@ class Compiled:
 
         def call(*args: Any) -> Any:
             if len(args) != len(spec.arg_names):
-                raise ArgumentError(
-                    f"{name} takes ({', '.join(spec.arg_names)}), and got {len(args)} arguments"
-                )
+                names = ", ".join(spec.arg_names)
+                raise ArgumentError(f"{name} takes ({names}), and got {len(args)} arguments")
             given = [*_as_declared(args, spec.arg_specs)]
             for values, mode in ((self.effects, spec.effect_mode), (self.params, spec.param_mode)):
                 given += {"plain": values, "packed": [values], "none": ()}[mode]

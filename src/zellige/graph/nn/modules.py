@@ -101,9 +101,8 @@ class ConvTranspose1D(Conv1D):
         self, in_channels: int, out_channels: int, kernel_size: int, stride: int = 1, padding: int = 0,
         output_padding: int = 0, dilation: int = 1, groups: int = 1, bias: bool = True, dtype: Any = None,
     ) -> None:  # fmt: skip
-        super().__init__(
-            in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias, dtype
-        )
+        steps = stride, padding, dilation, groups
+        super().__init__(in_channels, out_channels, kernel_size, *steps, bias, dtype)
         self.output_padding = output_padding
         self.weight = Parameter((in_channels, out_channels // groups, kernel_size), dtype)
 

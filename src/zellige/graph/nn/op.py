@@ -79,8 +79,7 @@ def gelu(x: Any, approximate: str | None = None) -> Any:
 
 @_recorded
 def full(shape: Sequence[Any], fill_value: Any, dtype: str = "float32") -> Any:
-    value = fill_value if isinstance(fill_value, nodes.Expr) else nodes.const(fill_value, dtype)
-    return R.full(shape, value, dtype)
+    return R.full(shape, fill_value, dtype)
 
 
 def _biased(result: Any, bias: Any, layout: str) -> Any:

@@ -13,7 +13,7 @@ from zellige.graph import dims, nodes, ops, types
 from zellige.graph.arrays import NDArray
 from zellige.graph.builder import BlockBuilder
 from zellige.graph.decisions import undecidable
-from zellige.graph.errors import GraphError, GraphTypeError, user_span
+from zellige.graph.errors import GraphError, GraphTypeError
 
 _default_dtype = "float32"
 
@@ -41,18 +41,13 @@ recording: ContextVar[Recording | None] = ContextVar("zellige.graph.nn.recording
 def current() -> Recording:
     if (found := recording.get()) is None:
         hint = "call the model through its export_tvm or jit"
-        raise GraphError("an operator of nn is recorded, and computes nothing", user_span(), hint=hint)
+        raise GraphError("an operator of nn is recorded, and computes nothing", hint=hint)
     return found
 
 
-class Symbols(dict[str, dims.Symbol]):
+def tensor_type(shape: Iterable[Any], dtype: Any, symbols: dims.Symbols) -> types.TensorStructInfo:
     """Equal names in shapes stand for one size."""
-
-    def __missing__(self, name: str) -> dims.Symbol:
-        return self.setdefault(name, dims.Symbol(name))
-
-    def type_of(self, shape: Iterable[Any], dtype: Any) -> types.TensorStructInfo:
-        return types.TensorStructInfo([self[dim] if isinstance(dim, str) else dim for dim in shape], dtype)
+    return types.TensorStructInfo([symbols[dim] if isinstance(dim, str) else dim for dim in shape], dtype)
 
 
 def unwrap(value: Any) -> Any:
@@ -86,7 +81,7 @@ def _method(name: str, is_swapped: bool = False) -> Callable[..., Any]:
         if isinstance(other, Real):
             if not types.is_float(self.dtype) and not float(other).is_integer():
                 hint = "convert the tensor with astype"
-                raise GraphTypeError(f"{other} is no value of {self.dtype}", user_span(), hint=hint)
+                raise GraphTypeError(f"{other} is no value of {self.dtype}", hint=hint)
             other = Tensor.from_scalar(other, self.dtype)
         operands = unwrap((other, self) if is_swapped else (self, other))
         return wrap_nested(getattr(ops, name)(*operands), name)
@@ -99,7 +94,7 @@ class Tensor(Object):
 
     def __init__(self, *, _expr: nodes.Expr) -> None:
         if getattr(_expr.struct_info, "dims", None) is None:
-            raise GraphTypeError(f"expected a tensor with a shape, got {_expr.struct_info}", user_span())
+            raise GraphTypeError(f"expected a tensor with a shape, got {_expr.struct_info}")
         super().__init__(_expr=_expr)
 
     @staticmethod
@@ -112,7 +107,7 @@ class Tensor(Object):
 
     @staticmethod
     def placeholder(shape: Sequence[Any], dtype: str, name: str = "tensor") -> Tensor:
-        return Tensor(_expr=nodes.Var(name, Symbols().type_of(shape, dtype)))
+        return Tensor(_expr=nodes.Var(name, tensor_type(shape, dtype, dims.Symbols())))
 
     @property
     def shape(self) -> list[Any]:
@@ -179,7 +174,7 @@ class Parameter(Tensor):
             return self._value
         if id(self) not in found.weights:
             hint = "keep it in an attribute, a ModuleList or a ModuleDict, and make it in __init__"
-            raise GraphError("this parameter is no part of the model being exported", user_span(), hint=hint)
+            raise GraphError("this parameter is no part of the model being exported", hint=hint)
         return found.weights[id(self)]
 
     def __bool__(self) -> bool:
@@ -201,4 +196,4 @@ class Parameter(Tensor):
         if dtype is not None:
             if self._data is not None and dtype != self.dtype:
                 raise ArgumentError(f"{self} has data already", hint="change dtypes before loading weights")
-            self._value = nodes.Var("param", Symbols().type_of(self.declared_shape, dtype))
+            self._value = nodes.Var("param", tensor_type(self.declared_shape, dtype, dims.Symbols()))

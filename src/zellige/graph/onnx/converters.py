@@ -27,9 +27,10 @@ from zellige.graph.nodes import Expr, ShapeExpr, const
 from zellige.graph.onnx import folding
 from zellige.graph.ops import composing as c
 from zellige.graph.ops import image, rules
-from zellige.graph.ops.composing import demand, dtype_of, like, shape_of
+from zellige.graph.ops.composing import dtype_of, like, shape_of
 from zellige.graph.ops.compounds import standardised
 from zellige.graph.ops.registry import op_name
+from zellige.graph.ops.rules import demand
 
 Numbers = Any
 """Constants."""

@@ -17,7 +17,7 @@ from onnx.checker import ValidationError
 from zellige import dtypes
 from zellige.errors import UnsupportedError, ZelligeError
 from zellige.graph import dims, types
-from zellige.graph.builder import Blocks, Names
+from zellige.graph.builder import Blocks
 from zellige.graph.errors import GraphError, GraphTypeError, user_span
 from zellige.graph.module import IRModule
 from zellige.graph.nodes import Constant, Expr, Function, If, Tuple, Var
@@ -25,8 +25,7 @@ from zellige.graph.onnx import folding
 from zellige.graph.onnx.converters import CONVERTERS, dtype_name
 from zellige.graph.ops import composing as c
 from zellige.graph.ops.checks import assert_le
-from zellige.graph.ops.composing import demand
-from zellige.graph.ops.rules import Mismatch, shaped
+from zellige.graph.ops.rules import Mismatch, demand, shaped
 from zellige.graph.rewrite.cleanup import tidy
 
 NEWEST_OPSET = 29
@@ -63,7 +62,7 @@ def _tensor(proto: Any) -> Constant:
         dtype_name(proto.data_type)
         return Constant(onnx.numpy_helper.to_array(proto), copy=False)
     except _FAULTS as error:
-        raise GraphError(f"the ONNX tensor {proto.name!r} cannot be read: {error}", user_span()) from None
+        raise GraphError(f"the ONNX tensor {proto.name!r} cannot be read: {error}") from None
 
 
 def _attribute(proto: Any) -> Any:
@@ -131,12 +130,9 @@ class _Importer(NamedTuple):
                 self.node(node, values)
             except _FAULTS as error:
                 name = f"{node.domain}.{node.op_type}".lstrip(".") + (node.name and f" (at {node.name!r})")
-                raise UnsupportedError(
-                    f"the ONNX operator {name} cannot be imported: {getattr(error, 'message', error)}",
-                    user_span(),
-                    notes=getattr(error, "notes", ()),
-                    hint="docs/onnx.md lists the operators and their limits",
-                ) from None
+                message = f"the ONNX operator {name} cannot be imported: {getattr(error, 'message', error)}"
+                hint, notes = "docs/onnx.md lists the operators and their limits", getattr(error, "notes", ())
+                raise UnsupportedError(message, user_span(), hint=hint, notes=notes) from None
         return [_look_up(name, values) for name in outputs]
 
     def node(self, node: Any, values: Values) -> None:
@@ -215,7 +211,7 @@ class _Importer(NamedTuple):
 def _look_up(name: str, values: Values) -> Any:
     """None for an optional value that is left out."""
     if name and name not in values:
-        raise GraphError(f"the ONNX model is damaged: {name!r} is used but not defined", user_span())
+        raise GraphError(f"the ONNX model is damaged: {name!r} is used but not defined")
     return values[name] if name else None
 
 
@@ -229,7 +225,7 @@ def _load(model: Any) -> Any:
         names = [output.name for output in model.graph.output]
         demand(names and all(names) and model.opset_import, "it is damaged, and lacks outputs or an opset")
     except (DecodeError, *_FAULTS) as error:
-        raise GraphError(f"the ONNX model cannot be read: {error}", user_span()) from None
+        raise GraphError(f"the ONNX model cannot be read: {error}") from None
     return model
 
 
@@ -271,7 +267,7 @@ def from_onnx(
     values: dict[str, Any] = {tensor.name: _tensor(tensor) for tensor in graph.initializer}
     inputs = {value.name: value for value in graph.input if value.name not in values}
     for name in {*shapes, *given} - {*inputs, *values}:
-        raise GraphError(f"the model has no input {name!r}", user_span(), hint=f"it has {', '.join(inputs)}")
+        raise GraphError(f"the model has no input {name!r}", hint=f"it has {', '.join(inputs)}")
     for name, value in inputs.items():
         dtype = given.get(name) if given or value.type.tensor_type.elem_type else dtype_dict
         params[name] = Var(spelt(name), _input_type(value, shapes.get(name), dtype, symbols))
@@ -282,7 +278,7 @@ def from_onnx(
         params |= {name: Var(spelt(name), values[name].struct_info) for name in kept}
         attrs["params"] = [values[name] for name in kept]
     functions = {(each.domain, each.name, each.overload): each for each in model.functions}
-    scope = Blocks(Names(), is_dataflow=True)
+    scope = Blocks(is_dataflow=True)
     importer = _Importer(scope, functions, {**_opsets(model), **({"": opset} if opset else {})}, {}, {})
     results = importer.nodes(graph.node, values | params, [output.name for output in graph.output])
     body = scope.finish(scope.bind(Tuple(results) if results[1:] else results[0], is_output=True))

@@ -7,9 +7,8 @@
 
 from typing import TYPE_CHECKING
 
-from zellige.graph.ops import calls, checks, creation, elementwise, inspection, nn, products, reductions
-from zellige.graph.ops import compounds, experts, host, image, indexing, registry, sequences, shapes, slices
-from zellige.graph.ops import scored, updates
+from zellige.graph.ops import calls, checks, compounds, creation, elementwise, experts, host, image, indexing
+from zellige.graph.ops import nn, products, reductions, registry, scored, sequences, shapes, slices, updates
 
 if TYPE_CHECKING:
     from zellige.graph.ops.calls import *
@@ -17,7 +16,7 @@ if TYPE_CHECKING:
     from zellige.graph.ops.creation import *
     from zellige.graph.ops.elementwise import *
     from zellige.graph.ops.experts import *
-    from zellige.graph.ops.inspection import *
+    from zellige.graph.ops.host import *
     from zellige.graph.ops.products import *
     from zellige.graph.ops.reductions import *
     from zellige.graph.ops.shapes import *

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -19,7 +18,7 @@ from zellige.graph.ops.normalisation import numpy_log_softmax, softmax_of
 from zellige.graph.ops.products import product, transposed
 from zellige.graph.ops.reductions import numpy_max, reduce, wide
 from zellige.graph.ops.registry import call, operator
-from zellige.graph.ops.rules import Mismatch, shaped
+from zellige.graph.ops.rules import Mismatch, demand, shaped
 from zellige.graph.ops.shapes import repeated
 from zellige.graph.types import StructInfo
 
@@ -40,10 +39,10 @@ def attention_type(
 ) -> StructInfo:
     q, k, v = map(rules.floating, (query, key, value))
     dtype = rules.common_dtype(q, k, v)
-    if causal_mask not in (None, "TopLeft", "BottomRight") or window_size is not None:
-        raise Mismatch('causal_mask is None, "TopLeft" or "BottomRight", and window_size is None')
-    if {q.ndim, k.ndim, v.ndim} - {4, -1} or (bias is not None and rules.floating(bias).ndim > 4):
-        raise Mismatch("expected tensors of shape (batch, sequence, heads, dim)")
+    is_known = causal_mask in (None, "TopLeft", "BottomRight") and window_size is None
+    demand(is_known, 'causal_mask is None, "TopLeft" or "BottomRight", and window_size is None')
+    have_ranks = {q.ndim, k.ndim, v.ndim} <= {4, -1} and (bias is None or rules.floating(bias).ndim <= 4)
+    demand(have_ranks, "expected tensors of shape (batch, sequence, heads, dim)")
     if q.dims is None or k.dims is None or v.dims is None:
         return shaped(None, dtype, 4)
     rules.require_equal(q.dims[0], k.dims[0], "the batch sizes")
@@ -58,24 +57,15 @@ def attention_type(
     return shaped((*q.dims[:3], v.dims[3]), dtype)
 
 
-def _numpy_attention(
-    q: np.ndarray,
-    k: np.ndarray,
-    v: np.ndarray,
-    bias: Any = 0,
-    *,
-    scale: Any,
-    causal_mask: Any,
-    window_size: None,
-    masked_is_nan: bool = False,
-) -> np.ndarray:
+def _numpy_attention(q: np.ndarray, k: np.ndarray, v: np.ndarray, bias: Any = 0, **attrs: Any) -> np.ndarray:
+    scale, causal_mask = attrs["scale"], attrs["causal_mask"]
     k, v = (np.repeat(x, q.shape[2] // k.shape[2], 2).swapaxes(1, 2) for x in (k, v))
     scores = q.swapaxes(1, 2) @ k.swapaxes(2, 3) * (q.shape[3] ** -0.5 if scale is None else scale) + bias
     if causal_mask:
         queries, keys = scores.shape[2:]
         is_seen = np.tri(queries, keys, (keys - queries) * (causal_mask != "TopLeft"), bool)
         scores = np.where(is_seen, scores, -np.inf)
-    gives_zeros = (numpy_max(scores, -1, True) == -np.inf) & (not masked_is_nan)
+    gives_zeros = (numpy_max(scores, -1, True) == -np.inf) & (not attrs.get("masked_is_nan"))
     weights = np.where(gives_zeros, 0, np.exp(numpy_log_softmax(scores, -1)))
     return (weights.astype(np.float64) @ v).swapaxes(1, 2)
 
@@ -130,9 +120,8 @@ def _lower_attention(call: Call, q: t.Tensor, k: t.Tensor, v: t.Tensor, *bias: t
     if not masked_is_nan:
         peak = reduce("max", scores, [3])
         sees_none = t.apply("equal", peak, number_like(-math.inf, peak), dtype="bool")
-        weights = t.apply(
-            "where", sees_none, number_like(0, scores), weights, dtype=wide_dtype, shape=scores.shape
-        )
+        zeros = number_like(0, scores)
+        weights = t.apply("where", sees_none, zeros, weights, dtype=wide_dtype, shape=scores.shape)
     heads_first = product(t.cast(weights, v.dtype), v, (batch, heads), v.dtype)
     return t.permute(t.reshape(heads_first, (batch, heads, queries, value_size)), [0, 2, 1, 3])
 
@@ -144,13 +133,8 @@ def _spell_scale(attrs: Mapping[str, Any], call: Call) -> dict[str, Any]:
     return {}
 
 
-_declare = functools.partial(
-    operator, rule=attention_type, reference=_numpy_attention, lower=_lower_attention, spell_out=_spell_scale
-)
-
-
-@_declare("nn.attention")
-@_declare("nn.attention_bias")
+@operator("nn.attention", attention_type, _numpy_attention, _lower_attention, spell_out=_spell_scale)
+@operator("nn.attention_bias", attention_type, _numpy_attention, _lower_attention, spell_out=_spell_scale)
 def attention(
     query: Any,
     key: Any,

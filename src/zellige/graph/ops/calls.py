@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import builtins
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,13 +12,13 @@ from zellige.errors import UnsupportedError
 from zellige.graph import types
 from zellige.graph.arrays import NDArray, map_arrays
 from zellige.graph.dims import Dim
-from zellige.graph.errors import GraphError, GraphTypeError, user_span
+from zellige.graph.errors import GraphError, GraphTypeError
 from zellige.graph.nodes import Call, Expr, ExternFunc, Op, PrimFunc, Tuple, as_expr
 from zellige.graph.ops import rules
 from zellige.graph.ops.deferred import t
-from zellige.graph.ops.registry import call, declared_type, offer, operator
+from zellige.graph.ops.registry import declared_type, offer, operator
 from zellige.graph.ops.rules import Mismatch, tensor
-from zellige.graph.types import VOID, StructInfo, TupleStructInfo
+from zellige.graph.types import StructInfo, TupleStructInfo
 from zellige.ir import walk
 
 EXTERNAL_FUNCTIONS: dict[str, Callable[..., Any]] = {}
@@ -51,7 +50,7 @@ def _declared(annotation: Any) -> list[StructInfo]:
 
 def _destination_passing(name: str, func: Any, args: Any, result: Any, *extra: Expr) -> Call:
     if result is None:
-        raise GraphTypeError(f"R.{name} needs the type of its result", user_span())
+        raise GraphTypeError(f"R.{name} needs the type of its result")
     inputs = as_expr(args)
     if not isinstance(inputs, Tuple):
         inputs = Tuple(inputs if isinstance(inputs.struct_info, TupleStructInfo) else [inputs])
@@ -80,17 +79,11 @@ def _tile_program(kernel: Any, call: Call) -> Any:
     if not isinstance(kernel, PrimFunc):
         raise GraphError(f"R.call_tir takes a kernel, not {kernel}", call.span)
     if kernel.source is not None:
-        raise UnsupportedError(
-            f"{kernel.name} is written in TVM's loop language, which Zellige cannot compile",
-            call.span,
-            hint="write it as a tile program, with zellige.language",
-        )
+        message = f"{kernel.name} is written in TVM's loop language, which Zellige cannot compile"
+        raise UnsupportedError(message, call.span, hint="write it as a tile program, with zellige.language")
     if kernel.program is None:
-        raise GraphError(
-            f"the kernel {kernel.name!r} is only named in this graph",
-            call.span,
-            hint=f"pass kernels={{{kernel.name!r}: ...}} to load or from_source",
-        )
+        hint = f"pass kernels={{{kernel.name!r}: ...}} to load or from_source"
+        raise GraphError(f"the kernel {kernel.name!r} is only named in this graph", call.span, hint=hint)
     return kernel.program
 
 
@@ -115,20 +108,16 @@ def _lower_kernel(call: Call, kernel: Any, inputs: Sequence[Any], sizes: Sequenc
     program, declared, sources = _tile_program(kernel, call), call.struct_info, _in_place(call)
     arguments = (*inputs, *[None] * sources.count(-1), *sizes)
     if len(program.params) != len(arguments) or program.outputs:
-        raise GraphTypeError(
-            f"R.call_tir: {program.func.name} has {len(program.params)} parameters, but is given "
-            f"{len(inputs)} arguments, {sources.count(-1)} results and {len(sizes)} sizes",
-            call.span,
-            hint="a kernel takes its results as parameters, after its inputs",
-        )
+        given = f"{len(inputs)} arguments, {sources.count(-1)} results and {len(sizes)} sizes"
+        message = f"{program.func.name} has {len(program.params)} parameters, but is given {given}"
+        hint = "a kernel takes its results as parameters, after its inputs"
+        raise GraphTypeError(f"R.call_tir: {message}", call.span, hint=hint)
     written = walk.written_roots(program.func.body)
     for position, param in enumerate(program.func.params[: len(inputs)]):
         if param in written and position not in sources:
-            raise GraphTypeError(
-                f"R.call_tir: {program.func.name} writes to its argument {param.name!r}",
-                call.span,
-                hint="graph values never change; write to a result, or name it in R.call_tir_inplace",
-            )
+            message = f"R.call_tir: {program.func.name} writes to its argument {param.name!r}"
+            hint = "graph values never change; write to a result, or name it in R.call_tir_inplace"
+            raise GraphTypeError(message, call.span, hint=hint)
     slots = (None if n < 0 else sum(isinstance(x, t.Tensor) for x in inputs[:n]) for n in sources)
     results = zip(getattr(declared, "fields", [declared]), slots, strict=True)
     found = t.call_kernel(program, arguments, ((each.dims, each.dtype, None, slot) for each, slot in results))
@@ -151,12 +140,11 @@ def _partly_in_place(
     func: StructInfo, args: Any, *sizes: StructInfo, declared: Any, inplace_indices: Any
 ) -> StructInfo:
     result = _allocating(func, args, declared=declared)
-    if len(inplace_indices) != len(fields := getattr(result, "fields", [result])):
-        raise Mismatch("expected one of inplace_indices for each result")
+    fields = getattr(result, "fields", [result])
+    rules.demand(len(inplace_indices) == len(fields), "expected one of inplace_indices for each result")
     for source, field in zip(inplace_indices, fields, strict=True):
-        if source != -1 and (
-            source < 0 or args.fields[source : source + 1] != (field,) or inplace_indices.count(source) > 1
-        ):
+        is_alike = source >= 0 and args.fields[source : source + 1] == (field,)
+        if source != -1 and not (is_alike and inplace_indices.count(source) == 1):
             raise Mismatch(f"the result {field} needs an argument of its own, of that type")
     return result
 
@@ -198,32 +186,11 @@ def call_packed(func: Any, *args: Any, sinfo_args: Any = None, ty_args: Any = No
 offer("call_packed", call_packed)  # The function itself is the callee of such a call, so it has no operator.
 
 
-@operator(
-    "call_pure_packed",
-    lambda *args, declared=(): declared_type(declared),
-    run=lambda host, call, environment, function, *args: host.invoke(function, args, call),
-)
+def _run_pure(host: Any, call: Call, environment: Any, function: Any, *args: Any) -> Any:
+    return host.invoke(function, args, call)
+
+
+@operator("call_pure_packed", lambda *args, declared=(): declared_type(declared), run=_run_pure)
 def call_pure_packed(func: Any, *args: Any, sinfo_args: Any = None, ty_args: Any = None) -> Call:
     declared = _declared(sinfo_args or ty_args)
     return Call(Op.get("relax.call_pure_packed"), (_callee(func), *args), None, declared)
-
-
-@operator("null_value", lambda: types.OBJECT, run=lambda host, call, environment: None)
-def null_value() -> Call:
-    return call("null_value")
-
-
-def _run_print(host: Any, call: Call, environment: Any, *args: Any) -> tuple[()]:
-    template, values = call.attrs.format, map_arrays(args, lambda array: NDArray(array).numpy())
-    pieces = template.split("{}")
-    if not template or len(pieces) != len(values) + 1:
-        builtins.print(*[template] * bool(template), *values)
-    else:
-        builtins.print("".join(f"{piece}{value}" for piece, value in zip(pieces, (*values, ""), strict=True)))
-    return ()
-
-
-@operator("print", lambda *values, format: VOID, defaults={"format": ""}, run=_run_print, is_pure=False)
-def print(*values: Any, format: Any = "") -> Call:
-    """Print the values, each in place of a `{}` of `format`."""
-    return call("print", *values, format=getattr(format, "value", format))

@@ -14,7 +14,6 @@ from zellige.graph.nodes import Call
 from zellige.graph.ops import rules
 from zellige.graph.ops.deferred import indices
 from zellige.graph.ops.registry import call, operator
-from zellige.graph.ops.rules import Mismatch
 from zellige.graph.types import VOID, StructInfo
 
 OUT_OF_RANGE = "an index is out of range"
@@ -38,15 +37,13 @@ class Requirement(NamedTuple):
 
 def unmet(text: str, sizes: Mapping[str, int]) -> ArgumentError:
     got = ", ".join(f"{name} = {size}" for name, size in sizes.items())
-    return ArgumentError(
-        f"the graph requires {text}{f'; got {got}' * bool(got)}",
-        hint="it is right only for such sizes; export or write it again for the others",
-    )
+    hint = "it is right only for such sizes; export or write it again for the others"
+    return ArgumentError(f"the graph requires {text}{f'; got {got}' * bool(got)}", hint=hint)
 
 
 def _assert_le_type(a: StructInfo, b: StructInfo, message: str = "") -> StructInfo:
     if rules.prim_dim(a) is None or rules.prim_dim(b) is None:
-        raise Mismatch("expected integers or symbolic dimensions")
+        raise rules.Mismatch("expected integers or symbolic dimensions")
     return VOID
 
 
@@ -62,7 +59,7 @@ def assert_le(a: Any, b: Any, message: str = "") -> Call:
     return call("assert_le", a, b, message=str(message))
 
 
-def _check_indices_type(
+def _checked_type(
     indices: StructInfo, length: StructInfo, from_end: bool = False, message: str = OUT_OF_RANGE
 ) -> StructInfo:
     rules.prim_dim(length)
@@ -79,14 +76,11 @@ def numpy_check_indices(
     return indices.astype(np.int64) % max(length, 1)
 
 
-@operator(
-    "check_indices",
-    _check_indices_type,
-    reference=numpy_check_indices,
-    lower=lambda call, given, length: indices.checked(given, length, **call.attrs),
-    is_exact=True,
-    is_check=True,
-)
+def _lower_check(call: Call, given: Any, length: Dim) -> Any:
+    return indices.checked(given, length, **call.attrs)
+
+
+@operator("check_indices", _checked_type, numpy_check_indices, _lower_check, is_exact=True, is_check=True)
 def check_indices(indices: Any, length: Any, from_end: bool = False, message: str = OUT_OF_RANGE) -> Call:
     """The indices in int64, if all are from 0 to `length - 1`. With `from_end`, -1 becomes the last."""
     return call("check_indices", indices, length, from_end=bool(from_end), message=str(message))

@@ -58,9 +58,9 @@ def composite(name: str, operands: int = 1, spell: Any = dict, then: Any = None)
         signature = inspect.signature(body)
 
         def expand(args: Sequence[Expr], attrs: Any) -> Any:
-            from zellige.graph.builder import Blocks, Names
+            from zellige.graph.builder import Blocks
 
-            return Blocks(Names()).finish(as_expr(body(*args, **attrs)))
+            return Blocks().finish(as_expr(body(*args, **attrs)))
 
         def rule(*given: types.StructInfo, **attrs: Any) -> types.StructInfo:
             invented: list[Dim] = []
@@ -93,11 +93,6 @@ def composite(name: str, operands: int = 1, spell: Any = dict, then: Any = None)
         return operator(name, rule, reference=reference, lower=lower)(make_call)
 
     return declare
-
-
-def demand(condition: object, reason: str) -> None:
-    if not condition:
-        raise rules.Mismatch(reason)
 
 
 def shape_of(x: Expr) -> tuple[Dim, ...]:

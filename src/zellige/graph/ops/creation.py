@@ -15,7 +15,7 @@ from zellige.graph.ops import rules
 from zellige.graph.ops.deferred import t
 from zellige.graph.ops.elementwise import number_like
 from zellige.graph.ops.registry import call, operator
-from zellige.graph.ops.rules import Mismatch, shaped, tensor
+from zellige.graph.ops.rules import demand, shaped, tensor
 from zellige.graph.types import StructInfo
 
 
@@ -23,32 +23,29 @@ def _filled_type(shape: StructInfo, dtype: str) -> StructInfo:
     return shaped(rules.shape(shape).dims, dtype, rules.shape(shape).ndim)
 
 
-def _lower_filled(value: int) -> Callable[..., t.Tensor]:
-    return lambda call, shape: t.literal(value, shape, call.attrs.dtype)
+def _filler(name: str, value: int) -> Callable[..., Call]:
+    def make_call(shape: Any, dtype: Any) -> Call:
+        return call(name, rules.as_shape(shape), dtype=types.dtype_name(dtype))
+
+    def lower(call: Call, shape: Sequence[Dim]) -> t.Tensor:
+        return t.literal(value, shape, call.attrs.dtype)
+
+    return operator(name, _filled_type, lambda shape, dtype: np.full(shape, float(value)), lower)(make_call)
 
 
-@operator("zeros", _filled_type, reference=lambda shape, dtype: np.zeros(shape), lower=_lower_filled(0))
-def zeros(shape: Any, dtype: Any) -> Call:
-    return call("zeros", rules.as_shape(shape), dtype=types.dtype_name(dtype))
-
-
-@operator("ones", _filled_type, reference=lambda shape, dtype: np.ones(shape), lower=_lower_filled(1))
-def ones(shape: Any, dtype: Any) -> Call:
-    return call("ones", rules.as_shape(shape), dtype=types.dtype_name(dtype))
+zeros, ones = _filler("zeros", 0), _filler("ones", 1)
 
 
 def _full_type(shape: StructInfo, value: StructInfo, dtype: str = "void") -> StructInfo:
-    if tensor(value).ndim > 0:
-        raise Mismatch("the fill value must be a tensor of rank 0")
+    demand(tensor(value).ndim <= 0, "the fill value must be a tensor of rank 0")
     return _filled_type(shape, types.dtype_name(dtype) or tensor(value).dtype)
 
 
-@operator(
-    "full",
-    _full_type,
-    reference=lambda shape, value, dtype: np.full(shape, value),
-    lower=lambda call, shape, value: t.broadcast(t.cast(value, call.struct_info.dtype), shape),
-)
+def _lower_full(call: Call, shape: Sequence[Dim], value: t.Tensor) -> t.Tensor:
+    return t.broadcast(t.cast(value, call.struct_info.dtype), shape)
+
+
+@operator("full", _full_type, reference=lambda shape, value, dtype: np.full(shape, value), lower=_lower_full)
 def full(shape: Any, fill_value: Any, dtype: Any = None) -> Call:
     value = fill_value if isinstance(fill_value, Expr) else const(fill_value, dtype)
     return call("full", rules.as_shape(shape), value, dtype=types.dtype_name(dtype) or "void")
@@ -56,9 +53,8 @@ def full(shape: Any, fill_value: Any, dtype: Any = None) -> Call:
 
 def _arange_type(start: StructInfo, end: StructInfo, step: StructInfo, dtype: str = "int64") -> StructInfo:
     first, last = rules.prim_dim(start), rules.prim_dim(end)
-    return shaped(
-        None if first is None or last is None else [rules.count(first, last, rules.step(step))], dtype, 1
-    )
+    shape = None if first is None or last is None else [rules.count(first, last, rules.step(step))]
+    return shaped(shape, dtype, 1)
 
 
 def _lower_arange(call: Call, start: Dim, end: Dim, step: int) -> t.Tensor:
@@ -67,10 +63,8 @@ def _lower_arange(call: Call, start: Dim, end: Dim, step: int) -> t.Tensor:
 
 @operator("arange", _arange_type, reference=lambda *limits, dtype: np.arange(*limits), lower=_lower_arange)
 def arange(start: Any, end: Any = None, step: Any = 1, dtype: Any = None) -> Call:
-    limits: list[Any] = [
-        x.value if isinstance(x, PrimValue) else x for x in ((0, start) if end is None else (start, end))
-    ]
-    limits.append(step.value if isinstance(step, PrimValue) else step)
+    given = (0, start, step) if end is None else (start, end, step)
+    limits: list[Any] = [limit.value if isinstance(limit, PrimValue) else limit for limit in given]
     if any(isinstance(limit, float) for limit in limits):
         # The length is no function of the operands' types, so count with integers and scale.
         name, (first, last, stride) = types.dtype_name(dtype) or "float32", limits
@@ -81,8 +75,7 @@ def arange(start: Any, end: Any = None, step: Any = 1, dtype: Any = None) -> Cal
 
 def _triangle_type(x: StructInfo, k: StructInfo) -> StructInfo:
     rules.prim_dim(k)
-    if tensor(x).ndim in (0, 1):
-        raise Mismatch("expected at least two axes")
+    demand(tensor(x).ndim not in (0, 1), "expected at least two axes")
     return x
 
 

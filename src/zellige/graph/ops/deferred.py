@@ -26,12 +26,7 @@ if TYPE_CHECKING:
     from zellige.graph.lowering import tensors as t
     from zellige.templates import attention_schedules
 else:
-    T = _Deferred("zellige.language")
-    indices = _Deferred("zellige.graph.lowering.indices")
-    packing = _Deferred("zellige.graph.lowering.packing")
-    row_kernels = _Deferred("zellige.graph.lowering.row_kernels")
-    run_sums = _Deferred("zellige.graph.lowering.run_sums")
-    sorting = _Deferred("zellige.graph.lowering.sorting")
-    tailored = _Deferred("zellige.graph.lowering.tailored")
-    t = _Deferred("zellige.graph.lowering.tensors")
+    T, t = _Deferred("zellige.language"), _Deferred("zellige.graph.lowering.tensors")
     attention_schedules = _Deferred("zellige.templates.attention_schedules")
+    for _name in "indices", "packing", "row_kernels", "run_sums", "sorting", "tailored":
+        globals()[_name] = _Deferred(f"zellige.graph.lowering.{_name}")

@@ -15,10 +15,11 @@ from zellige.graph.nodes import Call
 from zellige.graph.ops import rules
 from zellige.graph.ops.deferred import T, t
 from zellige.graph.ops.registry import call, operator
-from zellige.graph.ops.rules import Mismatch, shaped, tensor
+from zellige.graph.ops.rules import demand, shaped, tensor
 from zellige.graph.types import PrimStructInfo, StructInfo, TensorStructInfo
 
 Check = Callable[[StructInfo], TensorStructInfo]
+Compute = Callable[..., Any]
 
 
 class Scalar(NamedTuple):
@@ -46,27 +47,26 @@ SCALARS = {
 }
 
 
-def _mapped(name: str, compute: Callable[..., Any], **traits: bool) -> Callable[..., t.Tensor]:
-    """The lowering to a `Map` of a new scalar function."""
-    SCALARS.setdefault(name, Scalar(compute, **traits))
-    return lambda call, *args: t.apply(name, *args, dtype=call.struct_info.dtype, shape=call.struct_info.dims)
+def _declare(name: str, rule: Any, reference: Any, compute: Any, **traits: Any) -> Callable[..., Any]:
+    """As `operator`, for one that becomes a `Map` of `compute`. `traits` are a `Scalar`'s or an `Op`'s."""
+
+    def lower(call: Call, *args: t.Tensor) -> t.Tensor:
+        return t.apply(name, *args, dtype=call.struct_info.dtype, shape=call.struct_info.dims)
+
+    scalar_traits = {key: traits.pop(key) for key in Scalar._fields if key in traits}
+    SCALARS.setdefault(name, Scalar(compute, **scalar_traits))
+    return operator(name, rule, reference, lower, **traits)
 
 
 def unary(
-    name: str,
-    reference: Callable[..., Any],
-    compute: Callable[..., Any],
-    check: Check = rules.floating,
-    gradient: Callable[..., Any] | None = None,
-    **traits: bool,
+    name: str, reference: Compute, compute: Compute, check: Check = rules.floating, **traits: Any
 ) -> Callable[[Any], Call]:
-    """Declare an operator from its function in NumPy and in the tile language. `traits` are a `Scalar`'s."""
+    """Declare an operator from its function in NumPy and in the tile language."""
 
     def make_call(x: Any) -> Call:
         return call(name, x)
 
-    lower = _mapped(name, compute, **traits)
-    return operator(name, check, reference=reference, lower=lower, gradient=gradient)(make_call)
+    return _declare(name, check, reference, compute, **traits)(make_call)
 
 
 def _broadcast_all(dtype: str, *operands: TensorStructInfo) -> TensorStructInfo:
@@ -81,15 +81,13 @@ def _broadcast_all(dtype: str, *operands: TensorStructInfo) -> TensorStructInfo:
 
 
 def _whole(type_: StructInfo) -> TensorStructInfo:
-    if tensor(type_).dtype and "int" not in tensor(type_).dtype:
-        raise Mismatch(f"expected integers, got {tensor(type_).dtype}")
-    return tensor(type_)
+    demand(not (x := tensor(type_)).dtype or "int" in x.dtype, f"expected integers, got {x.dtype}")
+    return x
 
 
 def _truth(type_: StructInfo) -> TensorStructInfo:
-    if tensor(type_).dtype not in ("bool", ""):
-        raise Mismatch(f"expected a bool tensor, got {tensor(type_).dtype}")
-    return tensor(type_)
+    demand((x := tensor(type_)).dtype in ("bool", ""), f"expected a bool tensor, got {x.dtype}")
+    return x
 
 
 @functools.cache
@@ -104,27 +102,21 @@ def _binary_type(check: Check, result_dtype: str) -> Callable[..., StructInfo]:
 
 def binary(
     name: str,
-    reference: Callable[..., Any],
-    compute: Callable[..., Any],
+    reference: Compute,
+    compute: Compute,
     check: Check = rules.number,
-    result_dtype: str = "",
-    gradient: Callable[..., Any] | None = None,
-    is_commutative: bool = False,
-    **traits: bool,
+    dtype: str = "",
+    **traits: Any,
 ) -> Callable[[Any, Any], Call]:
-    """As `unary`, for two operands of one dtype."""
+    """As `unary`, for two operands of one dtype. The result has theirs, or else `dtype`."""
 
     def make_call(x1: Any, x2: Any) -> Call:
         return call(name, x1, x2)
 
-    rule, lower = _binary_type(check, result_dtype), _mapped(name, compute, **traits)
-    declare = operator(
-        name, rule, reference=reference, lower=lower, gradient=gradient, is_commutative=is_commutative
-    )
-    return declare(make_call)
+    return _declare(name, _binary_type(check, dtype), reference, compute, **traits)(make_call)
 
 
-_comparison = functools.partial(binary, check=tensor, result_dtype="bool", is_step=True)
+_comparison = functools.partial(binary, check=tensor, dtype="bool", is_step=True)
 
 
 def _numpy_divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -204,31 +196,24 @@ bitwise_xor = binary("bitwise_xor", np.bitwise_xor, lambda a, b: T.bitwise_xor(a
 left_shift = binary("left_shift", np.left_shift, lambda a, b: T.shift_left(a, b), _whole)
 right_shift = binary("right_shift", np.right_shift, lambda a, b: T.shift_right(a, b), _whole)
 
-floor = unary("floor", np.floor, lambda x: T.floor(x), is_step=True)
-ceil = unary("ceil", np.ceil, lambda x: T.ceil(x), is_step=True)
-round = unary("round", np.rint, lambda x: T.round(x), is_step=True)
-trunc = unary("trunc", np.trunc, lambda x: T.trunc(x), is_step=True)
 
-exp = unary("exp", np.exp, lambda x: T.exp(x), is_costly=True, is_accurate=True)
-sqrt = unary("sqrt", np.sqrt, lambda x: T.sqrt(x), is_costly=True, is_accurate=True)
+def _named_alike(names: str, **traits: Any) -> list[Callable[[Any], Call]]:
+    """Declare functions of floats that have one name here, in NumPy and in the tile language."""
+
+    def declare(name: str) -> Callable[[Any], Call]:
+        return unary(name, getattr(np, name), lambda x: getattr(T, name)(x), **traits)
+
+    return list(map(declare, names.split()))
+
+
+floor, ceil, round, trunc = _named_alike("floor ceil round trunc", is_step=True)
+exp, sqrt = _named_alike("exp sqrt", is_costly=True, is_accurate=True)
+expm1, log, log1p = _named_alike("expm1 log log1p", is_costly=True)
+sin, cos, tan, asin, acos, atan = _named_alike("sin cos tan asin acos atan", is_costly=True)
+sinh, cosh, tanh, asinh, acosh, atanh = _named_alike("sinh cosh tanh asinh acosh atanh", is_costly=True)
 rsqrt = unary("rsqrt", lambda x: 1 / np.sqrt(x), lambda x: T.rsqrt(x), is_costly=True, is_accurate=True)
 erf = unary("erf", numpy_erf, lambda x: T.erf(x), is_costly=True, is_accurate=True)
 sigmoid = unary("sigmoid", numpy_sigmoid, lambda x: 1 / (1 + T.exp(-x)), is_costly=True, is_accurate=True)
-expm1 = unary("expm1", np.expm1, lambda x: T.expm1(x), is_costly=True)
-log = unary("log", np.log, lambda x: T.log(x), is_costly=True)
-log1p = unary("log1p", np.log1p, lambda x: T.log1p(x), is_costly=True)
-sin = unary("sin", np.sin, lambda x: T.sin(x), is_costly=True)
-cos = unary("cos", np.cos, lambda x: T.cos(x), is_costly=True)
-tan = unary("tan", np.tan, lambda x: T.tan(x), is_costly=True)
-asin = unary("asin", np.asin, lambda x: T.asin(x), is_costly=True)
-acos = unary("acos", np.acos, lambda x: T.acos(x), is_costly=True)
-atan = unary("atan", np.atan, lambda x: T.atan(x), is_costly=True)
-sinh = unary("sinh", np.sinh, lambda x: T.sinh(x), is_costly=True)
-cosh = unary("cosh", np.cosh, lambda x: T.cosh(x), is_costly=True)
-tanh = unary("tanh", np.tanh, lambda x: T.tanh(x), is_costly=True)
-asinh = unary("asinh", np.asinh, lambda x: T.asinh(x), is_costly=True)
-acosh = unary("acosh", np.acosh, lambda x: T.acosh(x), is_costly=True)
-atanh = unary("atanh", np.atanh, lambda x: T.atanh(x), is_costly=True)
 
 
 def _where_type(condition: StructInfo, x1: StructInfo, x2: StructInfo) -> StructInfo:
@@ -236,19 +221,13 @@ def _where_type(condition: StructInfo, x1: StructInfo, x2: StructInfo) -> Struct
     return _broadcast_all(rules.common_dtype(a, b), _truth(condition), a, b)
 
 
-@operator(
-    "where",
-    _where_type,
-    reference=np.where,
-    lower=_mapped("where", lambda *args: T.Select(*args), is_accurate=True),
-)
+@_declare("where", _where_type, np.where, lambda *args: T.Select(*args), is_accurate=True)
 def where(condition: Any, x1: Any, x2: Any) -> Call:
     return call("where", condition, x1, x2)
 
 
 def _astype_type(x: StructInfo, dtype: str) -> StructInfo:
-    if not dtype:
-        raise Mismatch("the dtype must be given")
+    demand(dtype, "the dtype must be given")
     return tensor(x).with_dtype(dtype)
 
 
@@ -273,8 +252,8 @@ def with_number(name: str, x: t.Tensor, value: Any) -> t.Tensor:
 
 
 def _clip_type(x: StructInfo, low: StructInfo, high: StructInfo) -> StructInfo:
-    if not isinstance(low, PrimStructInfo) or not isinstance(high, PrimStructInfo):
-        raise Mismatch("the limits must be numbers; for tensors use R.minimum and R.maximum")
+    are_numbers = type(low) is type(high) is PrimStructInfo
+    demand(are_numbers, "the limits must be numbers; for tensors use R.minimum and R.maximum")
     return rules.number(x)
 
 

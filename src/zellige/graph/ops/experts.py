@@ -12,10 +12,11 @@ from zellige.graph.nodes import Call, Expr
 from zellige.graph.ops import composing as c
 from zellige.graph.ops import elementwise as e
 from zellige.graph.ops import rules
-from zellige.graph.ops.composing import composite, demand
+from zellige.graph.ops.composing import composite
 from zellige.graph.ops.deferred import run_sums, t, tailored
 from zellige.graph.ops.products import matrix_product
 from zellige.graph.ops.registry import call, operator
+from zellige.graph.ops.rules import demand
 
 
 def _grouped_type(x: Any, weights: Any, ends: Any) -> types.StructInfo:
@@ -75,9 +76,8 @@ def grouped_sums(a: Any, b: Any, ends: Any) -> Call:
 def unpack_weight(words: Any, scales: Any, n: int, k: int, dtype: Any = "float32") -> Expr:
     """The weight `(n, k)` that `zellige.kernels.pack_weight` packed. A product with it reads the words."""
     sizes: Any = (*c.shape_of(words), *c.shape_of(scales), n := rules.integer(n), k := rules.integer(k))
-    demand(
-        len(sizes) == 8 and all(type(size) is int and size > 0 for size in sizes), "expected constant sizes"
-    )
+    are_constant = all(type(size) is int and size > 0 for size in sizes)
+    demand(len(sizes) == 8 and are_constant, "expected constant sizes")
     panels, length, groups = -(-n // 16), sizes[1], sizes[4]
     fits = sizes[:6] == (panels, length, 16, panels, groups, 16) and k in (4 * length, 8 * length)
     demand(fits and k % (32 * groups) == 0 and c.dtype_of(words) == "int32", "it is no packed weight")

@@ -14,10 +14,11 @@ from zellige.graph.nodes import Expr
 from zellige.graph.ops import composing as c
 from zellige.graph.ops import elementwise as e
 from zellige.graph.ops import reductions, rules
-from zellige.graph.ops.composing import composite, demand, dtype_of, like, shape_of
+from zellige.graph.ops.composing import composite, dtype_of, like, shape_of
 from zellige.graph.ops.creation import arange
 from zellige.graph.ops.products import AXES, matmul, spell_window
 from zellige.graph.ops.registry import offer_in
+from zellige.graph.ops.rules import demand
 from zellige.graph.ops.slices import take
 
 _MOST_TAPS = 25

@@ -16,11 +16,12 @@ from zellige.graph.ops import composing as c
 from zellige.graph.ops import elementwise as e
 from zellige.graph.ops import rules
 from zellige.graph.ops.checks import check_indices, numpy_check_indices
-from zellige.graph.ops.composing import composite, demand, dtype_of, shape_of
+from zellige.graph.ops.composing import composite, dtype_of, shape_of
 from zellige.graph.ops.creation import arange
 from zellige.graph.ops.deferred import indices as proofs
 from zellige.graph.ops.deferred import row_kernels, run_sums, sorting, t, tailored
 from zellige.graph.ops.registry import call, operator
+from zellige.graph.ops.rules import demand
 from zellige.graph.ops.shapes import expand_dims
 from zellige.graph.ops.slices import concat, take
 from zellige.graph.ops.updates import update
@@ -81,7 +82,7 @@ def gather_nd(data: Any, indices: Any, batch_dims: int = 0) -> Expr:
     return take(*_slice_places(data, indices, batch_dims), 0)
 
 
-def _numpy_combine_rows(x: Any, places: Any, rows: Any, function: str, in_order: bool) -> np.ndarray:
+def _numpy_combine_rows(x: Any, places: Any, rows: Any, function: str = "add", **order: bool) -> np.ndarray:
     getattr(np, function).at(result := x.copy(), numpy_check_indices(places, len(x), False), rows)
     return result
 
@@ -116,12 +117,7 @@ def _lower_add_rows(call: Call, x: Any, places: Any, rows: Any) -> Any:
     return t.call_kernel(run_sums.add_rows(x.dtype, x.shape[1]), arguments, [(x.shape, x.dtype, None, 0)])[0]
 
 
-@operator(
-    "add_rows",
-    _add_rows_type,
-    reference=functools.partial(_numpy_combine_rows, function="add", in_order=True),
-    lower=_lower_add_rows,
-)
+@operator("add_rows", _add_rows_type, _numpy_combine_rows, _lower_add_rows)
 def add_rows(x: Any, places: Any, rows: Any) -> Call:
     """A matrix after `x[places[i]] += rows[i]` for each `i`. It sorts, so its sums never vary."""
     return call("add_rows", x, places, rows)

@@ -62,21 +62,20 @@ def _lower_softmax(call: Call, x: t.Tensor) -> t.Tensor:
     return t.apply("divide", weights, t.apply("where", fits, rounded(total), total, dtype="float32"))
 
 
-@operator(
-    "nn.softmax", _softmax_type, reference=_numpy_softmax, lower=_lower_softmax, spell_out=rules.spell_axes()
-)
+def _lower_log_softmax(call: Call, x: t.Tensor) -> t.Tensor:
+    return softmax_of(x, call.attrs.axis, is_log=True)
+
+
+_softmax = functools.partial(operator, rule=_softmax_type, spell_out=rules.spell_axes())
+
+
+@_softmax("nn.softmax", reference=_numpy_softmax, lower=_lower_softmax)
 def softmax(data: Any, axis: int = -1, *, in_float16: bool = False) -> Call:
     """With `in_float16` the steps are rounded to that, as ONNX defines them for such data."""
     return call("nn.softmax", data, axis=rules.integer(axis), **{"in_float16": True} if in_float16 else {})
 
 
-@operator(
-    "nn.log_softmax",
-    _softmax_type,
-    reference=numpy_log_softmax,
-    lower=lambda call, x: softmax_of(x, call.attrs.axis, is_log=True),
-    spell_out=rules.spell_axes(),
-)
+@_softmax("nn.log_softmax", reference=numpy_log_softmax, lower=_lower_log_softmax)
 def log_softmax(data: Any, axis: int = -1) -> Call:
     return call("nn.log_softmax", data, axis=rules.integer(axis))
 
@@ -149,10 +148,5 @@ def layer_norm(
     center: bool = True,
     scale: bool = True,
 ) -> Call:
-    attrs = {
-        "axes": rules.integers(axes),
-        "epsilon": float(epsilon),
-        "center": bool(center),
-        "scale": bool(scale),
-    }
-    return call("nn.layer_norm", data, gamma, beta, **attrs)
+    attrs = {"axes": rules.integers(axes), "epsilon": float(epsilon)}
+    return call("nn.layer_norm", data, gamma, beta, **attrs, center=bool(center), scale=bool(scale))

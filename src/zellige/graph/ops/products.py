@@ -18,7 +18,7 @@ from zellige.graph.ops.checks import OUT_OF_RANGE
 from zellige.graph.ops.deferred import indices, packing, t
 from zellige.graph.ops.reductions import reduce
 from zellige.graph.ops.registry import call, offer, operator
-from zellige.graph.ops.rules import Mismatch, shaped, tensor
+from zellige.graph.ops.rules import Mismatch, demand, shaped, tensor
 from zellige.graph.ops.slices import joined
 from zellige.graph.types import StructInfo
 
@@ -30,8 +30,7 @@ AXES = "DHW"
 def _matmul_type(x1: StructInfo, x2: StructInfo, out_dtype: str = "void") -> StructInfo:
     a, b = tensor(x1), tensor(x2)
     dtype = types.dtype_name(out_dtype) or rules.common_dtype(a, b)
-    if 0 in (a.ndim, b.ndim) or dtype == "bool":
-        raise Mismatch("expected numeric tensors of at least one axis")
+    demand(0 not in (a.ndim, b.ndim) and dtype != "bool", "expected numeric tensors of at least one axis")
     if -1 in (a.ndim, b.ndim):
         return shaped(None, dtype)
     ndim = max(a.ndim, b.ndim, 2) - (a.ndim == 1) - (b.ndim == 1)
@@ -141,8 +140,8 @@ def _conv_type(rank: int, data: StructInfo, weight: StructInfo, **attrs: Any) ->
     strides, padding, dilation, groups = map(attrs.__getitem__, ("strides", "padding", "dilation", "groups"))
     if not len(strides) == len(dilation) == rank == len(padding) / 2 or min(*strides, *dilation, groups) < 1:
         raise Mismatch(f"strides and dilation are {rank} positive numbers; padding is up to {2 * rank}")
-    if min(dims.bounds(amount)[0] for amount in padding) < 0:
-        raise Mismatch("padding cannot be negative; cut the image with R.strided_slice")
+    least = min(dims.bounds(amount)[0] for amount in padding)
+    demand(least >= 0, "padding cannot be negative; cut the image with R.strided_slice")
     if x.dims is None or w.dims is None:
         return shaped(None, dtype, rank + 2)
     image = dict(zip(attrs["data_layout"], x.dims, strict=True))

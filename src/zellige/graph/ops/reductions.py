@@ -16,7 +16,7 @@ from zellige.graph.nodes import Call
 from zellige.graph.ops import rules
 from zellige.graph.ops.creation import before
 from zellige.graph.ops.deferred import t
-from zellige.graph.ops.elementwise import number_like, with_number
+from zellige.graph.ops.elementwise import Check, number_like, with_number
 from zellige.graph.ops.registry import call, operator
 from zellige.graph.ops.rules import Mismatch, shaped, tensor
 from zellige.graph.types import StructInfo
@@ -27,19 +27,16 @@ _LONG_ROW, _FEW_ROWS, _RUN = 32768, 256, 4096
 _LONG_COLUMN, _MANY_COLUMNS, _MOST_PARTS = 512, 16384, 512
 
 
-def _reduced_type(
-    x: StructInfo, axis: tuple[int, ...] | None = None, keepdims: bool = False
-) -> types.TensorStructInfo:
+def _reduced_type(x: StructInfo, axis: Axis = None, keepdims: bool = False) -> types.TensorStructInfo:
     source = tensor(x)
     if source.ndim < 0:
         return shaped(() if axis is None and not keepdims else None, source.dtype)
-    reduced = rules.axes_of(axis, source.ndim)
+    reduced = rules.axes_of(rules.integers(axis), source.ndim)
     if source.dims is None and len(reduced) < source.ndim:
         return shaped(None, source.dtype, source.ndim - len(reduced) * (not keepdims))
     shape = source.dims or (1,) * source.ndim
-    return shaped(
-        [1 if a in reduced else d for a, d in enumerate(shape) if keepdims or a not in reduced], source.dtype
-    )
+    kept = [1 if a in reduced else d for a, d in enumerate(shape) if keepdims or a not in reduced]
+    return shaped(kept, source.dtype)
 
 
 def wide(x: t.Tensor) -> t.Tensor:
@@ -96,14 +93,18 @@ def reduce(name: str, x: t.Tensor, axes: Sequence[int] | None) -> t.Tensor:
     return t.reshape(t.Reduce([rows], tuple(outer), x.dtype, name, is_across), result)
 
 
-def _reduction(name: str, rule: Callable[..., StructInfo], reference: Any, lower: Any) -> Callable[..., Call]:
-    """Declare a reduction whose lowering takes the operand and the axes."""
+def _reduction(name: str, check: Check, reference: Any, lower: Any = None) -> Callable[..., Call]:
+    """Declare a reduction. Its lowering takes the operand and the axes, and by default is one primitive."""
+    lower = lower or functools.partial(reduce, name)
 
+    def rule(x: StructInfo, axis: Axis = None, keepdims: bool = False) -> StructInfo:
+        return _reduced_type(check(x), axis, keepdims)
+
+    @operator(name, rule, reference, lambda call, x: lower(x, call.attrs.axis), spell_out=rules.spell_axes())
     def make_call(x: Any, axis: Axis = None, keepdims: bool = False) -> Call:
         return call(name, x, axis=rules.integers(axis), keepdims=bool(keepdims))
 
-    fields = {"lower": lambda call, x: lower(x, call.attrs.axis), "spell_out": rules.spell_axes()}
-    return operator(name, rule, reference=reference, **fields)(make_call)
+    return make_call
 
 
 def _numpy_extreme(function: Callable[..., np.ndarray], sign: int) -> Callable[..., np.ndarray]:
@@ -115,24 +116,8 @@ def _numpy_extreme(function: Callable[..., np.ndarray], sign: int) -> Callable[.
     return reduce
 
 
-numpy_max = _numpy_extreme(np.max, -1)
-max = _reduction("max", _reduced_type, numpy_max, functools.partial(reduce, "max"))
-min = _reduction("min", _reduced_type, _numpy_extreme(np.min, 1), functools.partial(reduce, "min"))
-
-
-def _sum_type(x: StructInfo, axis: tuple[int, ...] | None = None, keepdims: bool = False) -> StructInfo:
-    return _reduced_type(rules.number(x), axis, keepdims)
-
-
 def numpy_sum(x: np.ndarray, axis: Any, keepdims: bool) -> Any:
     return np.sum(x, axis, np.float64 if x.dtype.kind == "f" else None, keepdims=keepdims)
-
-
-sum = _reduction("sum", _sum_type, numpy_sum, functools.partial(reduce, "sum"))
-
-
-def _mean_type(x: StructInfo, axis: tuple[int, ...] | None = None, keepdims: bool = False) -> StructInfo:
-    return _reduced_type(rules.floating(x), axis, keepdims)
 
 
 def numpy_mean(x: np.ndarray, axis: Any, keepdims: bool = True) -> Any:
@@ -149,10 +134,14 @@ def centred(x: t.Tensor, axes: Sequence[int] | None) -> t.Tensor:
     return t.apply("subtract", x, mean_of(x, axes))
 
 
-mean = _reduction("mean", _mean_type, numpy_mean, mean_of)
+numpy_max = _numpy_extreme(np.max, -1)
+max = _reduction("max", tensor, numpy_max)
+min = _reduction("min", tensor, _numpy_extreme(np.min, 1))
+sum = _reduction("sum", rules.number, numpy_sum)
+mean = _reduction("mean", rules.floating, numpy_mean, mean_of)
 variance = _reduction(
     "variance",
-    _mean_type,
+    rules.floating,
     lambda x, axis, keepdims: numpy_mean((x - numpy_mean(x, axis)) ** 2, axis, keepdims),
     lambda x, axes: mean_of(t.apply("square", centred(wide(x), axes)), axes),
 )
@@ -163,7 +152,7 @@ def _argmax_type(x: StructInfo, axis: int | None = None, keepdims: bool = False)
     for position in () if shape is None else rules.axes_of(rules.integers(axis), len(shape)):
         if not dims.may_equal(dims.minimum(shape[position], 1), 1):  # type: ignore[index]
             raise Mismatch(f"axis {position} is empty, so no element is the greatest")
-    return _reduced_type(x, rules.integers(axis), keepdims).with_dtype("int64")
+    return _reduced_type(x, axis, keepdims).with_dtype("int64")
 
 
 def _lower_argmax(call: Call, x: t.Tensor) -> t.Tensor:
@@ -176,12 +165,6 @@ def _lower_argmax(call: Call, x: t.Tensor) -> t.Tensor:
     return reduce("min", t.apply("where", is_best, position, beyond, dtype="int64"), [axis])
 
 
-@operator(
-    "argmax",
-    _argmax_type,
-    reference=np.argmax,
-    lower=_lower_argmax,
-    spell_out=rules.spell_axes(rules.only_axis),
-)
+@operator("argmax", _argmax_type, np.argmax, _lower_argmax, spell_out=rules.spell_axes(rules.only_axis))
 def argmax(x: Any, axis: int | None = None, keepdims: bool = False) -> Call:
     return call("argmax", x, axis=rules.integer_or_none(axis), keepdims=bool(keepdims))

@@ -32,11 +32,14 @@ _offered: dict[str, dict[str, Any]] = defaultdict(dict)
 _namespaces: dict[str, list[dict[str, Any]]] = defaultdict(list)
 
 
-def operator(name: str, rule: Callable[..., StructInfo], **fields: Any) -> Callable[[MakeCall], MakeCall]:
+def operator(
+    name: str, rule: Callable[..., StructInfo], reference: Any = None, lower: Any = None, **fields: Any
+) -> Callable[[MakeCall], MakeCall]:
     """Declare the operator `relax.<name>`, whose calls the decorated function makes."""
+    fields.setdefault("defaults", _defaults(rule))
 
     def declare(make_call: MakeCall) -> MakeCall:
-        op = Op(f"relax.{name}", rule, **{"defaults": _defaults(rule), **fields})
+        op = Op(f"relax.{name}", rule, reference=reference, lower=lower, **fields)
         offer(name, make_call)
         make_call.__name__ = make_call.__qualname__ = name.rpartition(".")[2]
         Op.registry[op.name] = op
@@ -47,12 +50,8 @@ def operator(name: str, rule: Callable[..., StructInfo], **fields: Any) -> Calla
 
 @functools.cache
 def _defaults(rule: Callable[..., StructInfo]) -> dict[str, Any]:
-    parameters = inspect.signature(rule).parameters.values()
-    return {
-        p.name: p.default
-        for p in parameters
-        if p.kind is p.POSITIONAL_OR_KEYWORD and p.default is not p.empty
-    }
+    ordinary = (p for p in inspect.signature(rule).parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD)
+    return {p.name: p.default for p in ordinary if p.default is not p.empty}
 
 
 def offer(name: str, member: Any) -> None:
@@ -132,9 +131,8 @@ def infer_call(node: Call) -> StructInfo:
     except (Mismatch, GraphTypeError) as error:
         name = f"R.{op_name(node)}" if type(op) is Op else getattr(op, "name_hint", "call")
         described = [*map(str, args), *(f"{key}={value!r}" for key, value in node.attrs.items())]
-        raise GraphTypeError(
-            f"{name}: {getattr(error, 'message', error)}", node.span, notes=[f"given {', '.join(described)}"]
-        ) from None
+        message = f"{name}: {getattr(error, 'message', error)}"
+        raise GraphTypeError(message, node.span, notes=[f"given {', '.join(described)}"]) from None
 
 
 def _check_signature(function: Callable[..., Any], args: Sequence[Any], attrs: Any) -> None:

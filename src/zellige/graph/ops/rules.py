@@ -14,9 +14,16 @@ from zellige.graph.errors import GraphTypeError
 from zellige.graph.nodes import Call, Expr, ShapeExpr
 from zellige.graph.types import Dims, PrimStructInfo, ShapeStructInfo, StructInfo, TensorStructInfo
 
+AxesOf = Callable[[TensorStructInfo], Iterable[int] | None]
+
 
 class Mismatch(Exception):
     """Why a rule refuses its operands."""
+
+
+def demand(condition: object, reason: str) -> None:
+    if not condition:
+        raise Mismatch(reason)
 
 
 def tensor(type_: StructInfo) -> TensorStructInfo:
@@ -27,21 +34,18 @@ def tensor(type_: StructInfo) -> TensorStructInfo:
 
 def floating(type_: StructInfo) -> TensorStructInfo:
     x = tensor(type_)
-    if x.dtype and not types.is_float(x.dtype):
-        raise Mismatch(f"expected a floating-point tensor, got {x.dtype}")
+    demand(not x.dtype or types.is_float(x.dtype), f"expected a floating-point tensor, got {x.dtype}")
     return x
 
 
 def number(type_: StructInfo) -> TensorStructInfo:
-    if tensor(type_).dtype == "bool":
-        raise Mismatch("expected numbers, got bool; convert it with R.astype")
+    demand(tensor(type_).dtype != "bool", "expected numbers, got bool; convert it with R.astype")
     return tensor(type_)
 
 
 def index(type_: StructInfo) -> TensorStructInfo:
     x = tensor(type_)
-    if x.dtype and "int" not in x.dtype:
-        raise Mismatch(f"the indices must be integers, not {x.dtype}")
+    demand(not x.dtype or "int" in x.dtype, f"the indices must be integers, not {x.dtype}")
     return x
 
 
@@ -102,16 +106,14 @@ def with_axis(shape: Dims, axis: int, *new: Dim) -> Dims:
 
 
 def axis_of(axis: int, ndim: int) -> int:
-    if not -ndim <= axis < ndim:
-        raise Mismatch(f"a tensor of rank {ndim} has no axis {axis}")
+    demand(-ndim <= axis < ndim, f"a tensor of rank {ndim} has no axis {axis}")
     return axis % ndim
 
 
 def axes_of(axes: Iterable[int] | None, ndim: int) -> list[int]:
     """The axes counted from the front, in their order; all of them for None."""
     resolved = list(range(ndim)) if axes is None else [axis_of(axis, ndim) for axis in axes]
-    if len(set(resolved)) != len(resolved):
-        raise Mismatch(f"the axes {resolved} repeat")
+    demand(len(set(resolved)) == len(resolved), f"the axes {resolved} repeat")
     return resolved
 
 
@@ -167,10 +169,7 @@ def only_axis(x: TensorStructInfo) -> Iterable[int] | None:
 
 
 def spell_axes(
-    for_none: Callable[[TensorStructInfo], Iterable[int] | None] = every_axis,
-    *,
-    is_ordered: bool = False,
-    of_result: bool = False,
+    for_none: AxesOf = every_axis, *, is_ordered: bool = False, of_result: bool = False
 ) -> Callable[[Mapping[str, Any], Call], dict[str, Any]]:
     """An `Op.spell_out` that counts `axis` or `axes` from the front of the first operand or the result."""
 

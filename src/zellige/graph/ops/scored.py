@@ -13,9 +13,9 @@ from zellige.graph import types
 from zellige.graph.nodes import Call
 from zellige.graph.ops import rules
 from zellige.graph.ops.attention import attention_type
-from zellige.graph.ops.composing import demand
 from zellige.graph.ops.deferred import attention_schedules, t
 from zellige.graph.ops.registry import call, operator
+from zellige.graph.ops.rules import demand
 
 SCORING = ("modified", "slope", "bias", "visible", "keep")
 """These broadcast to (batch, heads, queries, keys), and mean what they do in `templates.scoring`. The first
@@ -74,9 +74,8 @@ def _numpy_attend(q: Any, k: Any, v: Any, *operands: Any, roles: Any, scale: flo
 def _lower_attend(call: Call, q: t.Tensor, k: t.Tensor, v: t.Tensor, *operands: t.Tensor) -> Any:
     attrs, (batch, queries, heads, _), keys = call.attrs, q.shape, k.shape[1]
     given = dict(zip(attrs.roles, operands, strict=True))
-    given |= {
-        role: t.broadcast(given[role], (batch, heads, queries, keys)) for role in given if role in SCORING
-    }
+    scores = batch, heads, queries, keys
+    given |= {role: t.broadcast(given[role], scores) for role in given if role in SCORING}
     diagonal = attrs.causal_mask and (0 if attrs.causal_mask == "TopLeft" else keys - queries)
     fields = attrs.scale, diagonal, False, attrs.roles, attrs.block, attrs.in_order
     whole = t.Attention([q, k, v, *given.values()], (batch, queries, heads, v.shape[3]), q.dtype, *fields)

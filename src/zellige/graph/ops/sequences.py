@@ -11,9 +11,10 @@ from zellige.graph import dims, types
 from zellige.graph.nodes import Call, Expr
 from zellige.graph.ops import composing as c
 from zellige.graph.ops import rules
-from zellige.graph.ops.composing import composite, demand, dtype_of, shape_of
+from zellige.graph.ops.composing import composite, dtype_of, shape_of
 from zellige.graph.ops.deferred import row_kernels, sorting, t, tailored
 from zellige.graph.ops.registry import call, operator
+from zellige.graph.ops.rules import demand
 
 
 def _as_rows(x: Expr, axis: int) -> tuple[Expr, Callable[[Expr], Expr]]:

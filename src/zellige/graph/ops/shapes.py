@@ -10,28 +10,19 @@ import numpy as np
 
 from zellige.graph import dims, types
 from zellige.graph.dims import Dim
-from zellige.graph.errors import GraphTypeError
-from zellige.graph.nodes import Call, ShapeExpr, Tuple
+from zellige.graph.nodes import Call, ShapeExpr, Tuple, known_type
 from zellige.graph.ops import rules
 from zellige.graph.ops.deferred import t
 from zellige.graph.ops.registry import call, operator
-from zellige.graph.ops.rules import Mismatch, shaped, tensor
+from zellige.graph.ops.rules import Mismatch, demand, shaped, tensor
 from zellige.graph.types import ShapeStructInfo, StructInfo, TensorStructInfo
 
 _view = functools.partial(operator, lower=lambda call, x, *shape: x, is_exact=True, is_view=True)
 """Unless a view reorders the elements, its result's type says all that a build needs."""
 
 
-def _known_dims(x: Any) -> types.Dims | None:
-    try:
-        return getattr(getattr(x, "struct_info", None), "dims", None)
-    except GraphTypeError:
-        return None
-
-
-def _fill_in_unknown(x: Any, shape: list[Dim]) -> list[Dim]:
+def _fill_in_unknown(known: types.Dims | None, shape: list[Dim]) -> list[Dim]:
     """Resolve a -1 now if the operand's shape is known, so that patterns see the whole shape."""
-    known = _known_dims(x)
     if known is None or shape.count(-1) != 1 or 0 in shape:
         return shape
     rest, total = dims.product(dim for dim in shape if dim != -1), dims.product(known)
@@ -46,8 +37,7 @@ def _reshape_type(x: StructInfo, shape: StructInfo) -> StructInfo:
     if source.dims is not None:
         total = dims.product(source.dims)
         if -1 in target:
-            if target.count(-1) > 1 or 0 in target:
-                raise Mismatch("a -1 cannot stand beside another -1 or a 0")
+            demand(target.count(-1) == 1 and 0 not in target, "a -1 cannot stand beside another -1 or a 0")
             rest = dims.product(dim for dim in target if dim != -1)
             target = tuple(total // rest if dim == -1 else dim for dim in target)
         rules.require_equal(total, dims.product(target), "the numbers of elements")
@@ -58,10 +48,12 @@ def _reshape_type(x: StructInfo, shape: StructInfo) -> StructInfo:
 def reshape(x: Any, shape: Any) -> Call:
     """A 0 in a plain list stands for that dimension of `x`, unless `x` is empty."""
     target: Any = rules.as_shape(shape)
-    if target is not shape and 0 in target.dims and 0 not in (known := _known_dims(x) or (0,)):
-        target = ShapeExpr(known[a] if n == 0 and a < len(known) else n for a, n in enumerate(target.dims))
-    if isinstance(target, ShapeExpr) and -1 in target.dims:
-        target = ShapeExpr(_fill_in_unknown(x, list(target.dims)))
+    if isinstance(target, ShapeExpr) and (0 in target.dims or -1 in target.dims):
+        known = getattr(known_type(x), "dims", None)
+        if target is not shape and known and 0 not in known:
+            extents = (known[a] if n == 0 and a < len(known) else n for a, n in enumerate(target.dims))
+            target = ShapeExpr(extents)
+        target = ShapeExpr(_fill_in_unknown(known, list(target.dims))) if -1 in target.dims else target
     return call("reshape", x, target)
 
 
@@ -138,27 +130,20 @@ def permute_dims(x: Any, axes: Iterable[int] | None = None) -> Call:
 
 def _broadcast_to_type(x: StructInfo, shape: StructInfo) -> StructInfo:
     source, target = tensor(x), rules.shape(shape)
-    if 0 <= target.ndim < source.ndim:
-        raise Mismatch("the shape has fewer axes than the tensor")
+    demand(not 0 <= target.ndim < source.ndim, "the shape has fewer axes than the tensor")
     if pair := rules.misfit(source.dims, target.dims):
         raise Mismatch(f"a dimension of {pair[0]} does not broadcast to {pair[1]}")
     return shaped(target.dims, source.dtype, target.ndim)
 
 
-@operator(
-    "broadcast_to",
-    _broadcast_to_type,
-    reference=np.broadcast_to,
-    lower=lambda call, x, shape: t.broadcast(x, shape),
-)
+@operator("broadcast_to", _broadcast_to_type, np.broadcast_to, lambda call, x, shape: t.broadcast(x, shape))
 def broadcast_to(x: Any, shape: Any) -> Call:
     return call("broadcast_to", x, rules.as_shape(shape))
 
 
 def _repeat_type(x: StructInfo, repeats: int, axis: int | None = None) -> StructInfo:
     source = tensor(x)
-    if repeats < 0:
-        raise Mismatch("repeats cannot be negative")
+    demand(repeats >= 0, "repeats cannot be negative")
     if source.dims is None:
         return shaped(None, source.dtype, 1 if axis is None else source.ndim)
     if axis is None:

@@ -11,14 +11,14 @@ import numpy as np
 from zellige.errors import ArgumentError
 from zellige.graph import dims
 from zellige.graph.dims import Dim
-from zellige.graph.errors import GraphTypeError, user_span
+from zellige.graph.errors import GraphTypeError
 from zellige.graph.nodes import Call, Expr, PrimValue, Tuple, const
 from zellige.graph.ops import rules
 from zellige.graph.ops.checks import OUT_OF_RANGE, numpy_check_indices
 from zellige.graph.ops.creation import before
 from zellige.graph.ops.deferred import indices, t
 from zellige.graph.ops.registry import call, operator
-from zellige.graph.ops.rules import Mismatch, shaped, tensor
+from zellige.graph.ops.rules import Mismatch, demand, shaped, tensor
 from zellige.graph.ops.shapes import flatten
 from zellige.graph.types import Dims, StructInfo, TupleStructInfo
 
@@ -30,8 +30,7 @@ def _concat_type(tensors: StructInfo, axis: int = 0) -> StructInfo:
         raise Mismatch("expected a tuple of one or more tensors")
     parts = [tensor(field) for field in tensors.fields]
     dtype, ranks = rules.common_dtype(*parts), {part.ndim for part in parts} - {-1}
-    if len(ranks) > 1:
-        raise Mismatch("the ranks differ")
+    demand(len(ranks) <= 1, "the ranks differ")
     shapes = [part.dims for part in parts if part.dims is not None]
     if len(shapes) < len(parts):
         return shaped(None, dtype, max(ranks, default=-1))
@@ -100,8 +99,7 @@ def _split_bounds(sections: Any, length: Dim) -> list[tuple[Dim, Dim]]:
 def _split_type(x: StructInfo, indices_or_sections: Any, axis: int = 0) -> StructInfo:
     source = tensor(x)
     count = indices_or_sections if isinstance(indices_or_sections, int) else len(indices_or_sections) + 1
-    if not 0 < count <= _MOST_SECTIONS:
-        raise Mismatch(f"a split has from 1 to {_MOST_SECTIONS} parts")
+    demand(0 < count <= _MOST_SECTIONS, f"a split has from 1 to {_MOST_SECTIONS} parts")
     fields = [source] * count
     if source.dims is not None:
         axis = rules.axis_of(axis, source.ndim)
@@ -123,19 +121,10 @@ def _lower_split(call: Call, x: t.Tensor) -> Any:
     return windows if windows[1:] else x
 
 
-@operator(
-    "split",
-    _split_type,
-    reference=_numpy_split,
-    lower=_lower_split,
-    spell_out=rules.spell_axes(),
-    is_exact=True,
-)
+@operator("split", _split_type, _numpy_split, _lower_split, spell_out=rules.spell_axes(), is_exact=True)
 def split(x: Any, indices_or_sections: Any, axis: int = 0) -> Call:
-    if isinstance(indices_or_sections, Iterable) and not isinstance(indices_or_sections, PrimValue):
-        sections: Any = tuple(map(dims.as_dim, indices_or_sections))
-    else:
-        sections = rules.integer(indices_or_sections)
+    is_listed = isinstance(given := indices_or_sections, Iterable) and not isinstance(given, PrimValue)
+    sections = tuple(map(dims.as_dim, given)) if is_listed else rules.integer(given)
     return call("split", x, indices_or_sections=sections, axis=rules.integer(axis))
 
 
@@ -169,10 +158,8 @@ def _slice_type(
     assume_inbound: bool = False,
 ) -> StructInfo:
     source, lists = tensor(x), (axes, begin, end, *[strides] * (strides is not None))
-    if (
-        source.dims is None
-        or (plan := _slice_plan(source.dims, *lists, assume_inbound=assume_inbound)) is None
-    ):
+    plan = None if source.dims is None else _slice_plan(source.dims, *lists, assume_inbound=assume_inbound)
+    if source.dims is None or plan is None:
         return shaped(None, source.dtype, source.ndim)
     for axis, (first, count, step) in plan.items() if assume_inbound else ():
         overhang = first + (count - 1) * step + 1 - source.dims[axis]
@@ -202,22 +189,19 @@ def strided_slice(
 ) -> Call:
     lists = [axes, begin, end] + [strides] * (strides is not None)
     if not all(isinstance(each, Iterable) for each in lists):
-        raise GraphTypeError("R.strided_slice: axes, begin, end and strides are lists", user_span())
+        raise GraphTypeError("R.strided_slice: axes, begin, end and strides are lists")
     tuples = [each if isinstance(each, Expr) else Tuple(each) for each in lists]
     return call("strided_slice", x, *tuples, assume_inbound=bool(assume_inbound))
 
 
 def _take_type(x: StructInfo, indices: StructInfo, axis: int | None = None) -> StructInfo:
     source, index = tensor(x), rules.index(indices)
-    if axis is None and source.ndim not in (1, -1):
-        raise Mismatch("a tensor of several axes needs `axis`")
+    demand(axis is not None or source.ndim in (1, -1), "a tensor of several axes needs `axis`")
     if source.dims is None or index.dims is None:
-        return shaped(
-            None, source.dtype, -1 if min(source.ndim, index.ndim) < 0 else source.ndim + index.ndim - 1
-        )
-    return shaped(
-        rules.with_axis(source.dims, rules.axis_of(axis or 0, source.ndim), *index.dims), source.dtype
-    )
+        ndim = -1 if min(source.ndim, index.ndim) < 0 else source.ndim + index.ndim - 1
+        return shaped(None, source.dtype, ndim)
+    axis = rules.axis_of(axis or 0, source.ndim)
+    return shaped(rules.with_axis(source.dims, axis, *index.dims), source.dtype)
 
 
 def _numpy_take(x: np.ndarray, indices: np.ndarray, axis: int | None) -> np.ndarray:
@@ -228,14 +212,9 @@ def _lower_take(call: Call, x: t.Tensor, places: t.Tensor) -> t.Tensor:
     return indices.taken(x, places, (call.attrs.axis or 0) % x.rank, OUT_OF_RANGE)
 
 
-@operator(
-    "take", _take_type, reference=_numpy_take, lower=_lower_take, spell_out=rules.spell_axes(), is_exact=True
-)
+@operator("take", _take_type, _numpy_take, _lower_take, spell_out=rules.spell_axes(), is_exact=True)
 def take(x: Any, indices: Any, axis: int | None = None, mode: str = "fast") -> Call:
     if mode != "fast":
-        raise GraphTypeError(
-            f'R.take has only mode="fast", not {mode!r}', user_span(), hint="use R.clip first"
-        )
-    if isinstance(indices, int):
-        indices = const(indices, "int64")
+        raise GraphTypeError(f'R.take has only mode="fast", not {mode!r}', hint="use R.clip first")
+    indices = const(indices, "int64") if isinstance(indices, int) else indices
     return call("take", x, indices, axis=rules.integer_or_none(axis))

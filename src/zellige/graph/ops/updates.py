@@ -32,8 +32,8 @@ def _update_type(
     x: StructInfo, values: StructInfo, offset: StructInfo, strides: Any, indices: Any, lengths: Any
 ) -> StructInfo:
     rules.prim_dim(offset)
-    if any(isinstance(stride, int) and stride < 0 for stride in rules.shape(strides).dims or ()):
-        raise rules.Mismatch("a stride cannot be negative")
+    constants = [stride for stride in rules.shape(strides).dims or () if isinstance(stride, int)]
+    rules.demand(min(constants, default=0) >= 0, "a stride cannot be negative")
     rules.common_dtype(rules.tensor(x), new := rules.tensor(values))
     if rules.shape(lengths).ndim != len(indices.fields):
         raise rules.Mismatch("expected a length for each tensor of indices")
@@ -58,9 +58,8 @@ def _numpy_update(x: Any, values: Any, offset: int, strides: Any, indices: Any, 
 def _lower_update(
     call: Call, x: Any, values: Any, offset: Dim, strides: Any, indices: Any, lengths: Any
 ) -> Any:
-    chosen = (
-        proofs.checked(*each, False, checks.OUT_OF_RANGE) for each in zip(indices, lengths, strict=True)
-    )
+    pairs = zip(indices, lengths, strict=True)
+    chosen = (proofs.checked(index, length, False, checks.OUT_OF_RANGE) for index, length in pairs)
     inputs = [x, values, *(t.broadcast(each, values.shape) for each in chosen)]
     return x if values.size == 0 else t.Update(inputs, x.shape, x.dtype, offset, strides, lengths)
 

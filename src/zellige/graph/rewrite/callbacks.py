@@ -38,25 +38,20 @@ class GraphRule:
             variables = list(match.values())
             answer = self.callback(match, view) or {}
             if not isinstance(answer, Mapping):
-                raise RewriteError(
-                    f"the callback must return a dict from variables to expressions, not {answer!r}"
-                )
-            changes = {
-                var: new for var, new in answer.items() if new is not var and new is not values.get(var)
-            }
+                expected = "a dict from variables to expressions"
+                raise RewriteError(f"the callback must return {expected}, not {answer!r}")
+            changes = {v: new for v, new in answer.items() if new is not v and new is not values.get(v)}
             if changes and region.offer(changes, variables):
                 search.retire(changes)
             else:
                 declined.add(key)
 
 
-def _alternatives(
-    pattern: p.DFPattern, above: tuple[Any, ...] = ()
-) -> Iterator[tuple[p.DFPattern, tuple[Any, ...]]]:
+def _alternatives(pattern: p.DFPattern, *above: p.OrPattern) -> Iterator[tuple[p.DFPattern, tuple[Any, ...]]]:
     """The branches of a top-level `|`, each with the `OrPattern`s above it."""
     if isinstance(pattern, p.OrPattern):
-        yield from _alternatives(pattern.left, (*above, pattern))
-        yield from _alternatives(pattern.right, (*above, pattern))
+        yield from _alternatives(pattern.left, *above, pattern)
+        yield from _alternatives(pattern.right, *above, pattern)
     else:
         yield pattern, above
 
@@ -71,7 +66,6 @@ class CallRule:
             for branch, above in branches:
                 if (found := matcher.first(branch, var)) is None:
                     continue
-                sources = [(node, matcher.sources[each]) for each, node in found.items()]
                 if (key := (self, branch, *found.values())) in region.session.declined:
                     continue
                 answer = self.callback(value, {**found, **dict.fromkeys(above, value)})
@@ -79,8 +73,7 @@ class CallRule:
                     region.session.declined.add(key)
                     continue
                 # A matched value that is used again stays the binding that it is.
-                known = {
-                    node: s for node, s in sources if isinstance(s, Var) and node is not s and s is not var
-                }
+                sources = ((node, matcher.sources[each]) for each, node in found.items())
+                known = {node: s for node, s in sources if isinstance(s, Var) and s not in (node, var)}
                 if region.offer({var: answer}, [var, *known.values()], known):
                     break

@@ -16,12 +16,8 @@ def value_key(value: Any) -> Hashable:
         return value
     if kind is Call:
         attrs = attr_key(value.attrs) if value.attrs else ()
-        return (
-            value.op if type(value.op) is nodes.Op else leaf_key(value.op),
-            attrs,
-            value.sinfo_args,
-            *map(value_key, value.args),
-        )
+        callee = value.op if type(value.op) is nodes.Op else leaf_key(value.op)
+        return callee, attrs, value.sinfo_args, *map(value_key, value.args)
     if kind is nodes.Tuple:
         return nodes.Tuple, *map(value_key, value.fields)
     if kind is nodes.TupleGetItem:

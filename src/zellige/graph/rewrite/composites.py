@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from zellige.graph import nodes, types, walk
-from zellige.graph.builder import Blocks, Names
+from zellige.graph.builder import Blocks
 from zellige.graph.dpl import patterns as p
 from zellige.graph.dpl.matcher import Matcher
 from zellige.graph.equality import structural_key
-from zellige.graph.errors import GraphTypeError, user_span
+from zellige.graph.errors import GraphTypeError
 from zellige.graph.module import IRModule, as_module
 from zellige.graph.nodes import Binding, Expr, Function, Var
 from zellige.graph.ops.registry import op_of
@@ -49,11 +49,8 @@ class FusionPattern:
 def fusion_pattern(given: Any) -> FusionPattern:
     rule = FusionPattern(*given) if isinstance(given, tuple | list) and 2 <= len(given) <= 5 else given
     if not isinstance(rule, FusionPattern) or not isinstance(rule.pattern, p.DFPattern):
-        raise GraphTypeError(
-            f"FuseOpsByPattern takes named patterns, got {given!r}",
-            user_span(),
-            hint='write FuseOpsByPattern([("name", pattern)])',
-        )
+        hint = 'write FuseOpsByPattern([("name", pattern)])'
+        raise GraphTypeError(f"FuseOpsByPattern takes named patterns, got {given!r}", hint=hint)
     return rule
 
 
@@ -156,12 +153,7 @@ class Outliner:
         return sorted(found, key=lambda var: first[var] or len(self.place))
 
     def outline(
-        self,
-        region: Region,
-        group: Sequence[Var],
-        hint: str,
-        attrs: Mapping[str, Any],
-        order: Sequence[Any] = (),
+        self, region: Region, group: Sequence[Var], hint: str, attrs: Mapping[str, Any], *order: Expr
     ) -> None:
         """Those parameters that are in `order` come first, and the others as they are read."""
         members = {var: region.graph.values[var] for var in group}
@@ -178,9 +170,9 @@ class Outliner:
         if self.wraps:
             function = _wrapped(function.without_attr("Primitive"), attrs["Composite"].partition(".")[0])
         codegen, key = function.attrs.get("Codegen"), structural_key(function)
-        callee = self.added.get(key) or nodes.GlobalVar(
-            self.module.unused_name(hint, "", f"_{codegen}" if codegen else ""), function.struct_info
-        )
+        if (callee := self.added.get(key)) is None:
+            name = self.module.unused_name(hint, "", f"_{codegen}" if codegen else "")
+            callee = nodes.GlobalVar(name, function.struct_info)
         call = callee(*args)
         if region.offer({var: call[i] if outputs[1:] else call for i, var in enumerate(outputs)}, ()):
             self.moved |= members.keys() - outputs
@@ -192,7 +184,7 @@ class Outliner:
 
     def function(self, members: Any, args: Sequence[Any], outputs: Sequence[Var], attrs: Any) -> Function:
         copies = {arg: Var(getattr(arg, "name_hint", "param"), arg.struct_info) for arg in args}
-        params, scope, lasting = list(copies.values()), Blocks(Names(), "Composite" in attrs), set(outputs)
+        params, scope, lasting = list(copies.values()), Blocks(is_dataflow="Composite" in attrs), set(outputs)
         for var, value in members.items():
             copies[var] = scope.new_var(var.struct_info, is_output=var in lasting)
             scope.add(nodes.VarBinding(copies[var], self.adapted(value, scope, copies)))
@@ -217,14 +209,9 @@ class _Fusion(Outliner):
                 for name, each in (self.rule.annotation_patterns or {}).items()
                 if each in matcher.found
             }
-            context = PatternCheckContext(
-                values[var], annotated, {v: values[v] for v in members}, self.users, bound_to
-            )
-            if (
-                members
-                and taken.isdisjoint(members)
-                and (self.rule.check is None or self.rule.check(context))
-            ):
+            bindings = {member: values[member] for member in members}
+            context = PatternCheckContext(values[var], annotated, bindings, self.users, bound_to)
+            if members and taken.isdisjoint(members) and (not self.rule.check or self.rule.check(context)):
                 taken.update(members)
                 # The pattern orders the parameters, so that each has one role however the graph is spelt.
                 groups.append((context, [matcher.sources[each] for each in matcher.found]))
@@ -233,11 +220,11 @@ class _Fusion(Outliner):
             attrs.update(self.rule.attrs_getter(context.annotated_expr) if self.rule.attrs_getter else {})
             ops = filter(None, map(op_of, context.matched_bindings.values()))
             hint = "_".join(["fused", *(op.name.replace(".", "_") for op in ops)])
-            self.outline(region, list(context.matched_bindings), hint, attrs, order)
+            self.outline(region, list(context.matched_bindings), hint, attrs, *order)
 
 
 def _wrapped(composite: Function, codegen: str) -> Function:
     params = [Var(param.name_hint, param.struct_info) for param in composite.params]
-    scope = Blocks(Names())
+    scope = Blocks()
     result = scope.bind(scope.bind(composite, "local_func")(*params), "output")
     return Function(params, scope.finish(result), attrs={"Codegen": codegen})

@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 
 from zellige.graph import nodes, walk
-from zellige.graph.allocation import collector_paused
-from zellige.graph.builder import Blocks, Names
+from zellige.graph.builder import Blocks, collector_paused
+from zellige.graph.dpl.search import regions_of
 from zellige.graph.equality import structural_key
 from zellige.graph.errors import GraphTypeError, RewriteError
 from zellige.graph.nodes import Binding, Call, Function, Var
-from zellige.graph.regions import regions_of
 from zellige.graph.rewrite.cleanup import clean
 from zellige.graph.rewrite.region import Region, Session
 
@@ -42,10 +41,8 @@ class Round:
             return sequence
         if result is not None:
             new = next(b for b in reversed(rewritten[-1].bindings) if b.var is result.var)
-            is_leaf = isinstance(new, nodes.VarBinding) and not isinstance(
-                new.value, Call | nodes.TupleGetItem | nodes.If | Function
-            )
-            body = new.value if is_leaf else new.var
+            needs_name = isinstance(new.value, Call | nodes.TupleGetItem | nodes.If | Function)
+            body = new.var if needs_name or isinstance(new, nodes.MatchCast) else new.value
         return nodes.SeqExpr(rewritten, body)
 
     def block(self, block: nodes.BindingBlock) -> nodes.BindingBlock:
@@ -75,18 +72,14 @@ class Round:
 
 def normalised(function: Function) -> Function:
     if not isinstance(function, Function):
-        raise GraphTypeError(
-            f"expected an R.function, got {type(function).__name__}",
-            hint='pass one function, as in mod["main"]',
-        )
-    return function.with_body(Blocks(Names()).finish(function.body))
+        hint = 'pass one function, as in mod["main"]'
+        raise GraphTypeError(f"expected an R.function, got {type(function).__name__}", hint=hint)
+    return function.with_body(Blocks().finish(function.body))
 
 
 def _diverges(why: str) -> RewriteError:
-    return RewriteError(
-        f"the rewrite does not converge: {why}",
-        hint="make the callback decline what it has produced; raise max_rounds if it is only slow to settle",
-    )
+    hint = "make the callback decline what it has produced; raise max_rounds if it is only slow to settle"
+    return RewriteError(f"the rewrite does not converge: {why}", hint=hint)
 
 
 @collector_paused()

@@ -7,7 +7,7 @@ from typing import Any
 
 from zellige.graph import analysis, types, walk
 from zellige.graph.builder import Blocks, Names
-from zellige.graph.errors import GraphError, user_span
+from zellige.graph.errors import GraphError
 from zellige.graph.module import IRModule
 from zellige.graph.nodes import Binding, BindingBlock, DataflowBlock, Function, SeqExpr, Var, as_expr
 
@@ -19,7 +19,7 @@ class DataflowBlockRewrite:
         self._original = self._function = root_fn
         self._blocks, self._names = list(root_fn.body.blocks), Names()
         if dfb not in self._blocks:
-            raise GraphError("the block must be one of root_fn.body.blocks", user_span())
+            raise GraphError("the block must be one of root_fn.body.blocks")
         self._index = self._blocks.index(dfb)
 
     def _edit(self, change: Callable[[Binding], Binding | None], result: Any = None) -> None:
@@ -36,20 +36,20 @@ class DataflowBlockRewrite:
 
     def replace_all_uses(self, old_var: Var, new_var: Var) -> None:
         if missing := {old_var, new_var} - set(analysis.all_vars(self._function)):
-            raise GraphError(f"the function has no variable {missing.pop()}", user_span())
+            raise GraphError(f"the function has no variable {missing.pop()}")
         if types.fits(new_var.ty, old_var.ty) is False:
             message = f"{new_var}, a {new_var.ty}, cannot stand for {old_var}, a {old_var.ty}"
-            raise GraphError(message, user_span(), hint="a graph.Mutator may change a type")
+            raise GraphError(message, hint="a graph.Mutator may change a type")
         result = walk.substitute(self._function.body.body, renamed := {old_var: new_var})
         self._edit(lambda b: walk.rebind(b, b.var, walk.substitute(b.value, renamed)), result)
 
     def remove_unused(self, var: Var, allow_undef: bool = False) -> None:
         if var in set(walk.reads(self._function)):
-            raise GraphError(f"{var} cannot be removed: it is still read", user_span())
+            raise GraphError(f"{var} cannot be removed: it is still read")
         if any(binding.var is var for binding in self._function.body.bindings):
             self._edit(lambda binding: None if binding.var is var else binding)
         elif not allow_undef:
-            raise GraphError(f"the function does not bind {var}", user_span())
+            raise GraphError(f"the function does not bind {var}")
 
     def remove_all_unused(self) -> None:
         kept = {binding.var: binding for binding in analysis.remove_all_unused(self._function.body).bindings}

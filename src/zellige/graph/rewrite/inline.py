@@ -9,8 +9,8 @@ from zellige.graph import dims, types, walk
 from zellige.graph.builder import Blocks
 from zellige.graph.dims import Dim, Symbol
 from zellige.graph.errors import GraphError
-from zellige.graph.nodes import Call, Expr, Function, If, MatchCast, SeqExpr, Tuple, VarBinding, type_of
-from zellige.graph.ops.inspection import dtype_part
+from zellige.graph.nodes import Expr, Function, If, MatchCast, SeqExpr, Tuple, VarBinding, type_of
+from zellige.graph.ops.host import dtype_part
 from zellige.graph.ops.registry import op_name
 
 
@@ -45,16 +45,13 @@ class Inliner:
 
     def sequence(self, sequence: SeqExpr) -> Expr:
         for binding in sequence.bindings:
-            value, hint = self.value(binding.value), binding.var.name_hint
+            value, hint, declared = self.value(binding.value), binding.var.name_hint, binding.var.struct_info
             if isinstance(binding, MatchCast):
                 value = self.conform(value, binding.struct_info, hint)
-            elif type(value) is If or type(value) is Call or walk.operands(value):
-                value = self.scope.bind(value, hint)
-            declared = binding.var.struct_info
-            if not isinstance(binding, MatchCast) and (
-                type_of(value) == types.OBJECT or types.fits(type_of(binding.value), declared) is None
-            ):
-                value = self.conform(value, declared, hint)
+            else:
+                value = self.scope.bind(value, hint) if type(value) is If or walk.operands(value) else value
+                if type_of(value) == types.OBJECT or types.fits(type_of(binding.value), declared) is None:
+                    value = self.conform(value, declared, hint)
             self.values[binding.var] = value
         return self.value(sequence.body)
 

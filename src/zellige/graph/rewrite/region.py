@@ -11,7 +11,7 @@ from typing import Any
 
 from zellige.errors import ZelligeWarning
 from zellige.graph import nodes, types, walk
-from zellige.graph.analysis import free_vars
+from zellige.graph.analysis import free_vars, symbol_definers
 from zellige.graph.builder import Blocks, Names
 from zellige.graph.dpl.matcher import required_ops
 from zellige.graph.dpl.patterns import DFPattern
@@ -70,10 +70,7 @@ class Region:
                 yield var, value
 
     def offer(
-        self,
-        replacements: Mapping[Any, Any],
-        matched: Iterable[Any],
-        known: Mapping[Expr, Expr] | None = None,
+        self, replacements: Mapping[Any, Any], matched: Iterable[Any], known: Mapping[Expr, Expr] = {}
     ) -> bool:
         """Accept all the replacements of one match, or none if they would form a cycle.
 
@@ -82,19 +79,16 @@ class Region:
         position = self.position
         for var in replacements:
             if var not in position:
-                raise RewriteError(
-                    f"{var} cannot be replaced: it is not bound in the matched block",
-                    hint="the callback's keys are variables, such as matchings[pattern]",
-                )
+                hint = "the callback's keys are variables, such as matchings[pattern]"
+                message = f"{var} cannot be replaced: it is not bound in the matched block"
+                raise RewriteError(message, hint=hint)
         if any(var in self.replaced for var in replacements):
             return False
         scope = Blocks(lambda is_dataflow: "", self.is_dataflow)
-        scope.leaves.update(known or ())
+        scope.leaves.update(known)
         try:
-            new = [
-                self._typed(var, replacements[var], scope)
-                for var in sorted(replacements, key=position.__getitem__)
-            ]
+            in_order = sorted(replacements, key=position.__getitem__)
+            new = [self._typed(var, replacements[var], scope) for var in in_order]
         except (RewriteError, GraphTypeError) as error:
             if self.session.made.isdisjoint(matched):
                 raise
@@ -123,10 +117,8 @@ class Region:
         new, old = nodes.type_of(value), var.struct_info
         verdict = types.fits(new, old)
         if verdict is False:
-            raise RewriteError(
-                f"the replacement for {var} has another {_difference(new, old)}: {new} instead of {old}",
-                getattr(value, "span", None),
-            )
+            message = f"the replacement for {var} has another {_difference(new, old)}: {new} instead of {old}"
+            raise RewriteError(message, getattr(value, "span", None))
         was = self.bindings[self.position[var]]
         if verdict and not isinstance(was, nodes.MatchCast):
             return nodes.VarBinding(var, value)
@@ -138,10 +130,9 @@ class Region:
         checks: set[Var] = set()
         for binding in (*helpers, *new):
             value = binding.value
-            if walk.why_not_dataflow(value) and not getattr(value, "is_pure", not self.is_dataflow):
-                raise RewriteError(
-                    f"a replacement cannot hold {walk.why_not_dataflow(value)}", getattr(value, "span", None)
-                )
+            obstacle = walk.why_not_dataflow(value)
+            if obstacle and not getattr(value, "is_pure", not self.is_dataflow):
+                raise RewriteError(f"a replacement cannot hold {obstacle}", getattr(value, "span", None))
             found = set(checks)
             for var in free_vars(value) if isinstance(value, nodes.If | Function) else walk.reads(value):
                 if var in self.position:
@@ -178,10 +169,7 @@ class Region:
 
     def rewritten(self) -> list[Binding]:
         """The bindings with the replacements in place. One that needs a later binding waits for it."""
-        definers: dict[Any, Var] = {}
-        for cast in (binding for binding in self.bindings if isinstance(binding, nodes.MatchCast)):
-            for symbol in types.bare_symbols(cast.struct_info):
-                definers.setdefault(symbol, cast.var)
+        casts = symbol_definers(self.bindings)
         result: list[Binding] = []
         done: set[Var] = set()
         waiters: dict[Var, list[int]] = {}
@@ -189,18 +177,12 @@ class Region:
         position = self.position
         for index, binding in enumerate(self.bindings):
             var = binding.var
-            if waiters or var in self.replaced:
-                needed = {each for each in self._reads(var) if each in position and each not in done}
-                if definers:
-                    symbols = (s for node in walk.descendants(binding) for s in walk.symbols_used(node))
-                    needed.update(
-                        d for s in symbols if (d := definers.get(s)) and d not in done and position[d] < index
-                    )
-                if needed:
-                    missing[index] = len(needed)
-                    for each in needed:
-                        waiters.setdefault(each, []).append(index)
-                    continue
+            reads = (*self._reads(var), *casts.get(var, ())) if waiters or var in self.replaced else ()
+            if reads and (needed := {each for each in reads if each in position} - done):
+                missing[index] = len(needed)
+                for each in needed:
+                    waiters.setdefault(each, []).append(index)
+                continue
             ready = [index]
             while ready:
                 emitted = self.bindings[heapq.heappop(ready)]
@@ -227,9 +209,8 @@ class Region:
                 helpers.append(helper)
         for helper in reversed(helpers):
             # Numbering follows the final order. Nothing has seen these variables yet.
-            helper.var.name_hint = helper.var.name_hint or self.session.names(
-                isinstance(helper.var, nodes.DataflowVar)
-            )
+            is_local = isinstance(helper.var, nodes.DataflowVar)
+            helper.var.name_hint = helper.var.name_hint or self.session.names(is_local)
             done.add(helper.var)
             self.session.made.add(helper.var)
             result.append(helper)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any, Protocol
+from typing import Any
 
 from zellige.graph.dpl import patterns as p
 from zellige.graph.dpl.context import PatternContext
@@ -14,16 +14,11 @@ from zellige.graph.nodes import Expr, Function
 from zellige.graph.pipelines import Pass
 from zellige.graph.rewrite.callbacks import CallCallback, CallRule, GraphCallback, GraphRule
 from zellige.graph.rewrite.driver import rewrite
-from zellige.graph.rewrite.example_rule import ExampleRule
+from zellige.graph.rewrite.examples import ExampleRule
 from zellige.graph.rewrite.region import Region
 
-
-class _Rule(Protocol):
-    @property
-    def pattern(self) -> p.DFPattern | PatternContext: ...
-
-    def collect(self, region: Region, module: IRModule | None, renames: dict[Any, Any]) -> None:
-        """Offer replacements to the region. `renames` records what the rule added to `module`."""
+_Rule = CallRule | GraphRule | ExampleRule
+"""A rule's `collect` offers replacements to a region. `renames` records what it has added to `module`."""
 
 
 class PatternMatchingRewriter(Pass):
@@ -35,18 +30,12 @@ class PatternMatchingRewriter(Pass):
     @classmethod
     def from_pattern(cls, pattern: p.DFPattern | PatternContext, func: Any) -> PatternMatchingRewriter:
         """The rule of `rewrite_call`, or for a `PatternContext` that of `rewrite_bindings`."""
-        if (
-            not isinstance(pattern, p.DFPattern | PatternContext)
-            or not callable(func)
-            or isinstance(func, Expr)
-        ):
-            raise GraphTypeError(
-                "expected a pattern and then a callback, "
-                f"got {type(pattern).__name__} and {type(func).__name__}"
-            )
-        return cls(
-            [GraphRule(pattern, func) if isinstance(pattern, PatternContext) else CallRule(pattern, func)]
-        )
+        is_callback = callable(func) and not isinstance(func, Expr)
+        if not isinstance(pattern, p.DFPattern | PatternContext) or not is_callback:
+            got = f"{type(pattern).__name__} and {type(func).__name__}"
+            raise GraphTypeError(f"expected a pattern and then a callback, got {got}")
+        rule = CallRule(pattern, func) if isinstance(pattern, p.DFPattern) else GraphRule(pattern, func)
+        return cls([rule])
 
     @classmethod
     def from_module(cls, mod: IRModule) -> PatternMatchingRewriter:
@@ -84,13 +73,12 @@ class PatternMatchingRewriter(Pass):
             for rule in self._rules:
                 rule.collect(region, result, renames[rule])
 
-        if result is None:
-            after: Any = rewrite(mod, collect, tries_result, *limits)
-        else:
-            after = result
-            for name, function in mod.items():
-                if isinstance(function, Function):
-                    result[name] = rewrite(function, collect, tries_result, *limits)
+        def rewritten(function: Function) -> Function:
+            return rewrite(function, collect, tries_result, *limits)
+
+        if result is not None:
+            result.update({name: rewritten(each) for name, each in mod.graph_functions().items()})
+        after = rewritten(mod) if result is None else result
         if verify:
             from zellige.graph.verification import assert_same_results
 
@@ -111,9 +99,8 @@ def rewrite_call(
     Returning the value itself declines.
     """
     if isinstance(pattern, PatternContext):
-        raise GraphTypeError(
-            "rewrite_call takes one pattern", hint="give a PatternContext to rewrite_bindings"
-        )
+        hint = "give a PatternContext to rewrite_bindings"
+        raise GraphTypeError("rewrite_call takes one pattern", hint=hint)
     return PatternMatchingRewriter.from_pattern(pattern, rewriter)(func, verify=verify, max_rounds=max_rounds)
 
 
@@ -130,7 +117,6 @@ def rewrite_bindings(
     It returns `{variable: expression}`. An empty dict declines.
     """
     if isinstance(ctx, p.DFPattern):
-        raise GraphTypeError(
-            "rewrite_bindings takes a PatternContext", hint="give one pattern to rewrite_call"
-        )
+        hint = "give one pattern to rewrite_call"
+        raise GraphTypeError("rewrite_bindings takes a PatternContext", hint=hint)
     return PatternMatchingRewriter.from_pattern(ctx, rewriter)(func, verify=verify, max_rounds=max_rounds)

@@ -1,28 +1,39 @@
-"""The definitions of a script: functions that are read on demand, TVM's kernels, and modules of both."""
+"""The definitions of a script: functions that are read on demand, TVM's kernels, and modules of both.
+
+A decorator finds its definition's source, and the names that this can see.
+"""
 
 from __future__ import annotations
 
 import ast
+import builtins
+import contextlib
 import copy
+import dataclasses
 import functools
 import hashlib
+import inspect
+import linecache
 from collections import ChainMap
 from collections.abc import Mapping
-from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 from zellige.errors import Span
 from zellige.graph.analysis import check_well_formed
 from zellige.graph.builder import Names
-from zellige.graph.errors import script_line
+from zellige.graph.dims import Symbols
+from zellige.graph.errors import ScriptError, script_line
 from zellige.graph.module import IRModule
 from zellige.graph.nodes import Function, GlobalVar, PrimFunc
-from zellige.graph.script.evaluator import Namespace, Symbols, current_symbols
+from zellige.graph.script.evaluator import Namespace, current_symbols
 from zellige.graph.script.parser import FunctionParser
 from zellige.graph.script.source import Source
 
+MODULE_ATTRS = "__module_attrs__"
 
-@dataclass(frozen=True)
+
+@dataclasses.dataclass(frozen=True)
 class Definition:
     """An `@R.function` that is not read yet."""
 
@@ -81,8 +92,7 @@ class _Members(Namespace):
             self._underway.remove(name)
         return GlobalVar(name, member.struct_info)
 
-    def __getitem__(self, name: str) -> GlobalVar:
-        return self.__getattr__(name)
+    __getitem__ = __getattr__
 
 
 def parse_module(class_name: str, members: Mapping[str, Any], attrs: Mapping[str, Any] | None) -> IRModule:
@@ -91,3 +101,61 @@ def parse_module(class_name: str, members: Mapping[str, Any], attrs: Mapping[str
     for name in members:
         namespace[name]
     return IRModule(namespace._members, attrs)
+
+
+def definition_of(function: Any) -> ast.FunctionDef:
+    """The syntax tree of a Python function, with the line numbers of its file."""
+    try:
+        lines, first_line = inspect.getsourcelines(function)
+    except (OSError, TypeError):
+        name = getattr(function, "__name__", function)
+        hint = "define it in a file or a notebook cell, or pass its text to from_source"
+        raise ScriptError(f"the source of {name!r} cannot be read", hint=hint) from None
+    # Dedenting would break multi-line strings and comments at the margin, so open a block instead.
+    is_indented = lines[0][0].isspace()
+    tree: Any = ast.parse("if 1:\n" * is_indented + "".join(lines)).body[0]
+    return ast.increment_lineno(tree.body[0] if is_indented else tree, first_line - 1 - is_indented)
+
+
+def _is_class_body(frame: FrameType) -> bool:
+    return not frame.f_code.co_flags & inspect.CO_OPTIMIZED and "__qualname__" in frame.f_locals
+
+
+def _visible_names(function: Any, frame: FrameType) -> Mapping[str, Any]:
+    cells = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):
+            cells[name] = cell.cell_contents
+    # A name that only an annotation uses is in no closure.
+    frames = [frame, frame.f_back] if _is_class_body(frame) and frame.f_back else [frame]
+    scopes = [dict(each.f_locals) for each in frames if each.f_locals is not each.f_globals]
+    if _is_class_body(frame):
+        scopes[0] = {name: value for name, value in scopes[0].items() if not _is_member(value)}
+    return ChainMap(cells, *scopes, function.__globals__, vars(builtins))
+
+
+def _is_member(value: Any) -> bool:
+    return isinstance(value, Definition | Function | PrimFunc)
+
+
+def decorated_function(python_function: Any, frame: FrameType, options: Mapping[str, Any]) -> Any:
+    if python_function is None:
+        return lambda decorated: decorated_function(decorated, frame, options)
+    tree = definition_of(python_function)
+    source = Source(python_function.__code__.co_filename, is_trusted=True)
+    definition = Definition(tree, source, _visible_names(python_function, frame), options)
+    # The functions of a module may name each other, so they wait for the decorator of their class.
+    header = linecache.getline(frame.f_code.co_filename, frame.f_code.co_firstlineno, frame.f_globals)
+    return definition if _is_class_body(frame) and header.lstrip().startswith("@") else definition.parse()
+
+
+def decorated_module(cls: type, check_well_formed: bool = True) -> IRModule:
+    members = {}
+    for name, value in vars(cls).items():
+        if isinstance(value, Definition) and not check_well_formed:
+            value = dataclasses.replace(value, options={**value.options, "check_well_formed": False})
+        if member := value if _is_member(value) else PrimFunc.of(value):
+            members[member.options.get("name", name) if isinstance(member, Definition) else name] = member
+        elif inspect.isfunction(value):
+            raise ScriptError(f"{cls.__name__}.{name} needs @R.function or @T.prim_func")
+    return parse_module(cls.__name__, members, vars(cls).get(MODULE_ATTRS))

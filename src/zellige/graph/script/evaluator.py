@@ -8,18 +8,20 @@ function is the user's own code, so it may also use anything that Python can see
 from __future__ import annotations
 
 import ast
+import copy
+import difflib
 import operator
 from collections.abc import Callable, Mapping, MutableMapping
 from contextvars import ContextVar
+from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
 from zellige.graph import dims, types
+from zellige.graph.dims import Symbols
 from zellige.graph.errors import ScriptError
-from zellige.graph.nodes import Expr, PrimFunc, PrimValue
-from zellige.graph.ops.host import compare
-from zellige.graph.ops.inspection import DTypeOf
-from zellige.graph.script import conditions
+from zellige.graph.nodes import Data, Expr, PrimFunc, PrimValue
+from zellige.graph.ops.host import DTypeOf, compare
 
 MOST_DEPTH = 100
 _MOST_NAMED_ITEMS = 100_000
@@ -56,18 +58,12 @@ class Namespace:
         return {member: self.__dict__[member] for member in self.__dict__["__all__"]}[name]
 
 
+@dataclass
 class Unavailable:
     """Stands for a name that must not be read, and says why."""
 
-    def __init__(self, reason: str, hint: str | None = None) -> None:
-        self.reason, self.hint = reason, hint
-
-
-class Symbols(dict[str, dims.Symbol]):
-    """The symbols of one function, each made when it is first named."""
-
-    def __missing__(self, name: str) -> dims.Symbol:
-        return self.setdefault(name, dims.Symbol(name))
+    reason: str
+    hint: str
 
 
 current_symbols: ContextVar[Symbols | None] = ContextVar("zellige.graph.symbols", default=None)
@@ -88,12 +84,34 @@ def read_dim(value: Any) -> dims.Dim:
     except (SyntaxError, RecursionError, MemoryError, ValueError):
         raise ScriptError(f"{value[:80]!r} is not a dimension") from None
     prefixes = {id(node.value) for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
-    names = {
-        node.id: tir if id(node) in prefixes else symbols[node.id]
-        for node in ast.walk(tree)
-        if isinstance(node, ast.Name)
-    }
+    used = (node for node in ast.walk(tree) if isinstance(node, ast.Name))
+    names = {node.id: tir if id(node) in prefixes else symbols[node.id] for node in used}
     return dims.as_dim(Evaluator(names, is_trusted=False).value(tree))
+
+
+def is_true(value: Any) -> bool:
+    """`bool(value)`, asked on the user's behalf."""
+    return bool(value)
+
+
+def _is_in(item: Any, container: Any) -> bool:
+    """A set or a dict would go by a graph value's hash, and never compare it with its numbers."""
+    return operator.contains(list(container) if isinstance(item, Data) else container, item)
+
+
+class _Membership(ast.NodeTransformer):
+    def visit_Compare(self, node: ast.Compare) -> ast.AST:
+        match self.generic_visit(node):
+            case ast.Compare(ops=[ast.In() | ast.NotIn() as op], comparators=[container]):
+                test = ast.Call(ast.Name("<in>", ast.Load()), [node.left, container], [])
+                return test if isinstance(op, ast.In) else ast.UnaryOp(ast.Not(), test)
+        return node
+
+
+def _run_in_python(node: ast.expr, names: Mapping[str, Any]) -> Any:
+    """The value of an expression of the user's own code."""
+    tree = ast.fix_missing_locations(_Membership().visit(ast.Expression(copy.deepcopy(node))))
+    return eval(compile(tree, "<script>", "eval"), {**names, "<in>": _is_in})
 
 
 class Evaluator:
@@ -131,9 +149,7 @@ class Evaluator:
         if not self.is_trusted:
             raise ScriptError(f"script text cannot hold this kind of expression ({kind.__name__})")
         used = {name.id for name in ast.walk(node) if isinstance(name, ast.Name)}
-        return conditions.run_in_python(
-            node, {name: self.look_up(name) for name in used if name in self.names}
-        )
+        return _run_in_python(node, {name: self.look_up(name) for name in used if name in self.names})
 
     def condition(self, node: Any, depth: int = 0) -> Any:
         """As `value`, but a comparison of dimensions that only their values decide is left to the run."""
@@ -165,9 +181,8 @@ class Evaluator:
         """A Python value that is about to get a name. Names would let a short text build a vast list."""
         items = [value]
         for item in () if self.is_trusted else items:
-            items += (
-                item.values() if isinstance(item, dict) else item if isinstance(item, list | tuple) else ()
-            )
+            if isinstance(item, dict | list | tuple):
+                items += item.values() if isinstance(item, dict) else item
             if len(items) > _MOST_NAMED_ITEMS:
                 raise ScriptError(f"a named list holds at most {_MOST_NAMED_ITEMS:,} items")
         return value
@@ -184,20 +199,17 @@ class Evaluator:
         return value
 
     def attribute(self, owner: Any, name: str) -> Any:
-        if isinstance(owner, ModuleType | Namespace) and name not in getattr(owner, "__all__", ()):
+        is_namespace = isinstance(owner, ModuleType | Namespace)
+        if is_namespace and name not in getattr(owner, "__all__", ()):
             is_ours = isinstance(owner, Namespace) or owner.__name__.startswith("zellige.graph")
             if is_ours or not self.is_trusted:
-                import difflib
-
                 names = getattr(owner, "__all__", ())
                 close = [f"{n}.{name}" for n in names if name in getattr(getattr(owner, n), "__all__", ())]
                 close = close or difflib.get_close_matches(name, names, n=1)
                 hint = f"did you mean {close[0]!r}?" if close else None
                 why = ": it is out of scope for Zellige" * (name in _TVMS_OWN)
                 raise ScriptError(f"there is no {name!r} here{why}", hint=hint)
-        elif not (self.is_trusted or isinstance(owner, ModuleType | Namespace)) and not (
-            isinstance(owner, _HAVE_FIELDS) and name in _FIELDS
-        ):
+        elif not (self.is_trusted or is_namespace or (isinstance(owner, _HAVE_FIELDS) and name in _FIELDS)):
             raise ScriptError(f"script text cannot read the attribute {name!r} of a {type(owner).__name__}")
         return owner[name] if isinstance(owner, Namespace) else getattr(owner, name)
 

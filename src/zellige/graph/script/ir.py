@@ -11,16 +11,17 @@ from typing import Any
 import numpy as np
 
 from zellige import dtypes
-from zellige.graph.errors import ScriptError, user_span
+from zellige.graph.errors import ScriptError
 from zellige.graph.nodes import Constant
-from zellige.graph.script import decorators
+from zellige.graph.script import definitions
 
 __all__ = ["array", "ir_module", "module_attrs"]
 
 
 def ir_module(mod: Any = None, **options: Any) -> Any:
     """Read a class of `@R.function`s and kernels as an `IRModule`."""
-    read = functools.partial(decorators.module, check_well_formed=options.get("check_well_formed", True))
+    is_checked = options.get("check_well_formed", True)
+    read = functools.partial(definitions.decorated_module, check_well_formed=is_checked)
     return read if mod is None else read(mod)
 
 
@@ -28,8 +29,8 @@ def module_attrs(attrs: Mapping[str, Any]) -> None:
     """As a statement of a module's class, set its attributes."""
     frame = sys._getframe(1)
     if "__qualname__" not in frame.f_locals:
-        raise ScriptError("I.module_attrs belongs in the body of an @I.ir_module class", user_span())
-    frame.f_locals[decorators.MODULE_ATTRS] = dict(attrs)
+        raise ScriptError("I.module_attrs belongs in the body of an @I.ir_module class")
+    frame.f_locals[definitions.MODULE_ATTRS] = dict(attrs)
 
 
 def array(dtype: str, shape: tuple[int, ...], data: str) -> Constant:

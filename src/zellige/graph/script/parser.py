@@ -14,8 +14,7 @@ from zellige.graph.errors import GraphTypeError, ScriptError, script_line
 from zellige.graph.nodes import Call, Expr, Function, Var
 from zellige.graph.script import relax as R
 from zellige.graph.script import tir
-from zellige.graph.script.conditions import is_true
-from zellige.graph.script.evaluator import Evaluator, Unavailable, read_dim
+from zellige.graph.script.evaluator import Evaluator, Unavailable, is_true, read_dim
 from zellige.graph.script.source import Source
 
 _OPTIONS = frozenset({"pure", "private", "name", "check_well_formed"})
@@ -38,8 +37,6 @@ def _assigned_names(statement: ast.stmt) -> list[str]:
         return [statement.name]
     if isinstance(statement, ast.AnnAssign | ast.Assign):
         target = statement.target if isinstance(statement, ast.AnnAssign) else statement.targets[0]
-        if isinstance(target, ast.Name):
-            return [target.id]
         return [node.id for node in ast.walk(target) if isinstance(node, ast.Name)]
     return []
 
@@ -90,9 +87,8 @@ class FunctionParser:
 
     def signature(self, tree: ast.FunctionDef, options: Mapping[str, Any]) -> types.FuncStructInfo:
         params = [param.struct_info for param in self.parameters(tree)]
-        return types.FuncStructInfo(
-            params, tree.returns and self.annotation(tree.returns), options.get("pure", True)
-        )
+        declared = tree.returns and self.annotation(tree.returns)
+        return types.FuncStructInfo(params, declared, options.get("pure", True))
 
     def function(self, tree: ast.FunctionDef, options: Mapping[str, Any]) -> Function:
         if unknown := sorted(set(options) - _OPTIONS):
@@ -150,9 +146,8 @@ class FunctionParser:
                 case ast.Return():
                     raise ScriptError("`return` must be the function's last statement, outside every block")
                 case _:
-                    raise ScriptError(
-                        f"a graph function cannot hold this statement ({type(statement).__name__})"
-                    )
+                    kind = type(statement).__name__
+                    raise ScriptError(f"a graph function cannot hold this statement ({kind})")
 
     def calls(self, node: ast.expr, function: Any) -> bool:
         return isinstance(node, ast.Call) and self.value(node.func) is function
@@ -242,9 +237,8 @@ class FunctionParser:
             return
         if not statement.orelse:
             raise ScriptError("an `if` on a graph value needs an `else`")
-        (name, then), (other, otherwise) = (
-            self.nested().branch(b) for b in (statement.body, statement.orelse)
-        )
+        name, then = self.nested().branch(statement.body)
+        other, otherwise = self.nested().branch(statement.orelse)
         self.at(statement)
         if name != other:
             raise ScriptError(f"both branches must end by assigning one name, not {name!r} and {other!r}")

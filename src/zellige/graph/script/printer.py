@@ -100,11 +100,7 @@ class Printer:
             case Call():
                 return self.call(expr)
             case nodes.Tuple():
-                return (
-                    _parenthesised([self.expr(field) for field in expr.fields])
-                    if expr.fields
-                    else "R.tuple()"
-                )
+                return _parenthesised([*map(self.expr, expr.fields)]) if expr.fields else "R.tuple()"
             case nodes.TupleGetItem():
                 whole = self.expr(expr.tuple_value)
                 is_inline = isinstance(expr.tuple_value, nodes.Tuple)
@@ -135,10 +131,9 @@ class Printer:
         return f"<{type(expr).__name__}>"
 
     def call(self, call: Call) -> str:
-        args = list(call.args)
-        callee = "R.call_packed" if isinstance(call.op, nodes.ExternFunc) else self.expr(call.op)
-        if isinstance(call.op, nodes.ExternFunc):
-            args.insert(0, call.op)
+        is_packed = isinstance(call.op, nodes.ExternFunc)
+        callee = "R.call_packed" if is_packed else self.expr(call.op)
+        args = walk.operands(call) if is_packed else call.args
         parts = [self.expr(arg) for arg in args]
         if callee.endswith("_packed") and isinstance(args[0], nodes.ExternFunc):
             parts[0] = _quote(args[0].global_symbol)
@@ -170,18 +165,12 @@ class Printer:
             self.write(depth, f"{name}{annotation} = {text}")
 
     def conditional(self, choice: nodes.If, name: str, depth: int) -> None:
-        for header, branch in (
-            (f"if {self.expr(choice.cond)}:", choice.true_branch),
-            ("else:", choice.false_branch),
-        ):
+        headers = f"if {self.expr(choice.cond)}:", "else:"
+        for header, branch in zip(headers, (choice.true_branch, choice.false_branch), strict=True):
             self.write(depth, header)
-            last = branch.blocks[-1] if branch.blocks else None
-            ends_in_result = (
-                type(last) is nodes.BindingBlock
-                and last.bindings[-1].var is branch.body
-                and not isinstance(last.bindings[-1].value, Function)
-            )
-            if ends_in_result:
+            is_plain = branch.blocks and type(branch.blocks[-1]) is nodes.BindingBlock
+            last = branch.blocks[-1].bindings[-1] if is_plain else None
+            if ends_in_result := last and last.var is branch.body and not isinstance(last.value, Function):
                 self.names.given[branch.body] = name
             for block in branch.blocks:
                 self.block(block, depth + 1)

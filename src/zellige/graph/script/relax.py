@@ -11,10 +11,10 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from zellige.graph import nodes, types
-from zellige.graph.errors import ScriptError, user_span
+from zellige.graph.errors import ScriptError
 from zellige.graph.nodes import ExternFunc, ShapeExpr, TupleGetItem, const
 from zellige.graph.ops.registry import offer_in
-from zellige.graph.script import decorators
+from zellige.graph.script import definitions
 from zellige.graph.script.evaluator import Namespace, read_dim
 
 if typing.TYPE_CHECKING:
@@ -50,9 +50,9 @@ def Tensor(shape: _Any = None, dtype: _Any = None, vdevice: None = None, ndim: i
     if isinstance(shape, builtins.str) and dtype is None:
         shape, dtype = None, shape
     if not isinstance(ndim, int):
-        raise ScriptError(f"R.Tensor: ndim is an integer, not {ndim!r}", user_span())
+        raise ScriptError(f"R.Tensor: ndim is an integer, not {ndim!r}")
     if isinstance(shape, builtins.str) or not (shape is None or isinstance(shape, Iterable)):
-        raise ScriptError(f"R.Tensor: a shape is a tuple or a list, not {shape!r}", user_span())
+        raise ScriptError(f"R.Tensor: a shape is a tuple or a list, not {shape!r}")
     return types.TensorStructInfo(_dims(shape), dtype, ndim=ndim)
 
 
@@ -130,7 +130,7 @@ def match_cast(value: _Any, struct_info: _Any) -> Cast:
 
 
 def _misplaced(name: builtins.str, place: builtins.str) -> ScriptError:
-    return ScriptError(f"R.{name} belongs {place}", user_span())
+    return ScriptError(f"R.{name} belongs {place}")
 
 
 def dataflow() -> _Any:
@@ -147,12 +147,12 @@ def func_attr(attrs: Mapping[builtins.str, _Any]) -> None:
 
 def function(f: _Any = None, pure: bool = True, private: bool = False, **options: _Any) -> _Any:
     """Read the source of a Python function as a graph function. Its body is never run."""
-    return decorators.function(f, sys._getframe(1), {"pure": pure, "private": private, **options})
+    return definitions.decorated_function(f, sys._getframe(1), {"pure": pure, "private": private, **options})
 
 
 def rewriter(rules: _Any) -> _Any:
     """Make a rewriter from a class or a module that has the functions `pattern` and `replacement`."""
     from zellige.graph.rewrite.rules import PatternMatchingRewriter
 
-    module = decorators.module(rules) if isinstance(rules, type) else rules
+    module = definitions.decorated_module(rules) if isinstance(rules, type) else rules
     return PatternMatchingRewriter.from_module(module)

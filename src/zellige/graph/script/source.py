@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from zellige.errors import Span, ZelligeError
+from zellige.graph.decisions import checking_keys
 from zellige.graph.errors import ScriptError, script_line
-from zellige.graph.nodes import PrimFunc, checking_keys
+from zellige.graph.nodes import Data, PrimFunc
 from zellige.graph.script.evaluator import Evaluator
 
 
@@ -27,7 +28,7 @@ class Source:
         """Within the block, an error is reported at the line that `script_line` then holds."""
         token = script_line.set(Span(self.file, node.lineno))
         try:
-            with checking_keys():
+            with checking_keys(Data):
                 yield
         except ZelligeError as error:
             raise self._locate(error) from None

@@ -10,7 +10,7 @@ from typing import Any
 
 from zellige.errors import Span
 from zellige.graph import dims
-from zellige.graph.allocation import collector_paused
+from zellige.graph.builder import collector_paused
 from zellige.graph.errors import ScriptError
 from zellige.graph.nodes import PrimFunc
 from zellige.graph.script import ir, relax, tir
@@ -72,9 +72,8 @@ def _import(statement: ast.Import | ast.ImportFrom, names: dict[str, Any], sourc
         if module not in _IMPORTS:
             raise ScriptError(f"script text cannot import {module}", hint="R, T, I and tvm are predefined")
         if isinstance(statement, ast.ImportFrom):
-            names[alias.asname or alias.name] = source.evaluator(names).attribute(
-                _IMPORTS[module], alias.name
-            )
+            member = source.evaluator(names).attribute(_IMPORTS[module], alias.name)
+            names[alias.asname or alias.name] = member
         elif alias.asname:
             names[alias.asname] = _IMPORTS[module]
 

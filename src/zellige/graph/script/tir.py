@@ -77,8 +77,7 @@ Buffer = handle = _Ignored()
 
 def prim_func(func: Any = None, private: Any = False, **options: Any) -> Any:
     """Keep a function in TVM's loop language as text. Patterns can match calls to it; it cannot be built."""
-    from zellige.graph.script.decorators import definition_of
-    from zellige.graph.script.definitions import opaque_function
+    from zellige.graph.script.definitions import definition_of, opaque_function
 
     def keep(function: Any) -> Any:
         return opaque_function(definition_of(function), private)

@@ -1,5 +1,6 @@
 """The passes. Each of these names makes one, which maps a module to a changed copy. See docs/passes.md."""
 
+# ruff: noqa: F401
 from zellige.graph.pipelines import ApplyPassToFunction
 from zellige.graph.rewrite.composites import FuseOpsByPattern
 from zellige.graph.transform.bindings import (
@@ -16,11 +17,4 @@ from zellige.graph.transform.matmuls import (
     ReorderTakeAfterMatmul,
 )  # fmt: skip
 
-__all__ = [
-    "AdjustMatmulOrder", "ApplyPassToFunction", "BindParams", "BindSymbolicVars", "CallKernels",
-    "CanonicalizeBindings", "CombineParallelMatmul", "ConvertToDataflow", "DeadCodeElimination",
-    "EliminateCommonSubexpr", "ExpandMatmulOfSum", "FoldConstant", "FuseOpsByPattern",
-    "InlinePrivateFunctions", "MergeCompositeFunctions", "Normalize", "RemoveUnusedOutputs",
-    "RemoveUnusedParameters", "ReorderPermuteDimsAfterConcat", "ReorderTakeAfterMatmul", "ToNonDataflow",
-    "TopologicalSort",
-]  # fmt: skip
+__all__ = [name for name in dir() if name[0].isupper()]

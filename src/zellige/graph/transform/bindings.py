@@ -12,7 +12,7 @@ import numpy as np
 from zellige.errors import ZelligeError
 from zellige.graph import dims, nodes, types, walk
 from zellige.graph.analysis import dependencies, remove_all_unused
-from zellige.graph.errors import GraphError, user_span
+from zellige.graph.errors import GraphError
 from zellige.graph.module import IRModule
 from zellige.graph.nodes import Binding, Call, Constant, DataflowBlock, DataflowVar, Function, SeqExpr, Var
 from zellige.graph.ops.registry import op_of
@@ -216,7 +216,7 @@ def _in_order(edges: Sequence[Any], starts: Sequence[Var], is_depth_first: bool)
 def TopologicalSort(order: str = "depth-first", direction: str = "from-inputs") -> Pass:
     """Orders each dataflow block "depth-first" or "breadth-first", "from-inputs" or "from-outputs"."""
     if order not in ("depth-first", "breadth-first") or direction not in ("from-inputs", "from-outputs"):
-        raise GraphError(f"cannot sort {order!r} {direction!r}", user_span(), hint=TopologicalSort.__doc__)
+        raise GraphError(f"cannot sort {order!r} {direction!r}", hint=TopologicalSort.__doc__)
 
     step = 1 if direction == "from-inputs" else -1
 

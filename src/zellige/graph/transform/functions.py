@@ -8,7 +8,7 @@ from typing import Any
 
 from zellige.graph import analysis, dims, nodes, types, walk
 from zellige.graph.arrays import is_array
-from zellige.graph.errors import GraphError, GraphTypeError, user_span
+from zellige.graph.errors import GraphError, GraphTypeError
 from zellige.graph.module import IRModule
 from zellige.graph.nodes import Call, Expr, Function, GlobalVar, SeqExpr, Var
 from zellige.graph.pipelines import ModulePass, Pass
@@ -28,9 +28,9 @@ def _resolved(given: Mapping[Any, Any], candidates: Sequence[Any], kind: str) ->
     for key, value in given.items():
         if len(meant := named.get(key, [])) != 1:
             message = f"the function has {len(meant) or 'no'} {kind}{'s' * bool(meant)} {str(key)!r}"
-            raise GraphError(message, user_span(), notes=[f"it has {[each.name for each in candidates]}"])
+            raise GraphError(message, notes=[f"it has {[each.name for each in candidates]}"])
         if meant[0] in found:
-            raise GraphError(f"the {kind} {key} is given twice", user_span())
+            raise GraphError(f"the {kind} {key} is given twice")
         found[meant[0]] = value
     return found
 
@@ -39,7 +39,7 @@ def _substituted(function: Function, values: Mapping[Var, Expr], symbols: Mappin
     for symbol, dim in symbols.items():
         (least, most), (low, high) = dims.bounds(symbol), dims.bounds(dim)
         if high < least or low > most:
-            raise GraphTypeError(f"the symbol {symbol} is from {least} to {most}, not {dim}", user_span())
+            raise GraphTypeError(f"the symbol {symbol} is from {least} to {most}, not {dim}")
     mutator = Mutator()
     mutator.symbol_remap.update(symbols)
     mutator.var_remap.update(values)
@@ -49,7 +49,7 @@ def _substituted(function: Function, values: Mapping[Var, Expr], symbols: Mappin
         attrs["num_input"] = sum(param not in values for param in function.params[: attrs["num_input"]])
     if written := attrs.get("inplace_indices"):
         if any(n >= 0 and function.params[n] in values for n in written):
-            raise GraphError("a parameter that the function writes to cannot be bound", user_span())
+            raise GraphError("a parameter that the function writes to cannot be bound")
         attrs["inplace_indices"] = [kept.index(function.params[n]) if n >= 0 else n for n in written]
     body = normalised(function).body
     result = mutator.visit_expr(Function(kept, body, function.ret_struct_info, function.is_pure, attrs))
@@ -65,11 +65,10 @@ def bind_params(function: Function, given: Mapping[Any, Any]) -> Function:
             value = nodes.const(value, None if is_array(value) else param.ty.dtype)
         values[param] = value = nodes.as_expr(value)
         if not types.equations(value.ty, param.ty, pairs):
-            raise GraphTypeError(f"the parameter {param} is {param.ty}, not {value.ty}", user_span())
+            raise GraphTypeError(f"the parameter {param} is {param.ty}, not {value.ty}")
     symbols: dict[dims.Symbol, dims.Dim] = {}
     if clash := dims.solve(pairs, symbols):
-        message = f"the dimension {clash[0]} of the bound parameters is not provably {clash[1]}"
-        raise GraphTypeError(message, user_span())
+        raise GraphTypeError(f"the dimension {clash[0]} of the bound parameters is not provably {clash[1]}")
     return _substituted(function, values, symbols)
 
 
@@ -99,7 +98,7 @@ def BindSymbolicVars(binding_map: Mapping[Any, Any], func_name: str | None = Non
             if mine := {key: value for key, value in binding_map.items() if key in keys}:
                 mod[name], unused = bind_symbolic_vars(mod[name], mine), unused - keys
         if unused:
-            raise GraphError(f"no function has the symbols {sorted(map(str, unused))}", user_span())
+            raise GraphError(f"no function has the symbols {sorted(map(str, unused))}")
         return mod
 
     return ModulePass("BindSymbolicVars", bind)
@@ -163,7 +162,7 @@ class _Inliner(Mutator):
 
     def _inlined(self, name: str) -> Function:
         if name in self.underway:
-            raise GraphError(f"{name} calls itself, and so cannot be inlined", user_span())
+            raise GraphError(f"{name} calls itself, and so cannot be inlined")
         self.underway.add(name)
         return self.visit_expr(normalised(self.callees[name]))
 
@@ -193,7 +192,7 @@ class _Inliner(Mutator):
 def inline_functions(function: Function, given: Mapping[Any, Function]) -> Function:
     callees = {getattr(key, "name", key): callee for key, callee in given.items()}
     if len(callees) < len(given):
-        raise GraphError("a function to inline is given twice, by name and by its GlobalVar", user_span())
+        raise GraphError("a function to inline is given twice, by name and by its GlobalVar")
     return _Inliner(callees, insists=True).function(function)
 
 
@@ -203,7 +202,7 @@ nodes.TRANSFORMS.update({each.__name__: each for each in (bind_params, bind_symb
 def _helpers(mod: IRModule) -> dict[str, Function]:
     """The private graph functions that some function names."""
     called = {var.name for _, member in mod.items() for var in analysis.all_global_vars(member)}
-    return {n: f for n, f in mod.items() if n in called and isinstance(f, Function) and not _is_entry(mod, n)}
+    return {n: f for n, f in mod.graph_functions().items() if n in called and not _is_entry(mod, n)}
 
 
 def InlinePrivateFunctions() -> Pass:
@@ -250,7 +249,7 @@ def RemoveUnusedParameters() -> Pass:
     def needed(function: Function) -> list[int]:
         read = set(walk.reads(function))
         kept = [param for param in function.params if param in read]
-        used = {symbol for node in walk.descendants(function.body) for symbol in walk.symbols_used(node)}
+        used = set(walk.symbols_below(function.body))
         missing = used.union(types.symbols_in(function.ret_ty), *(types.symbols_in(p.ty) for p in kept))
         while missing := missing.difference(*(types.bare_symbols(param.ty) for param in kept)):
             definers = [p for p in function.params if not missing.isdisjoint(types.bare_symbols(p.ty))]

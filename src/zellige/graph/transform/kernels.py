@@ -9,9 +9,9 @@ from typing import Any
 from zellige.errors import ZelligeError
 from zellige.graph import analysis, dims, nodes, types
 from zellige.graph import ops as R
-from zellige.graph.builder import Blocks, Names
+from zellige.graph.builder import Blocks
 from zellige.graph.dpl.matcher import Matcher
-from zellige.graph.errors import GraphError, GraphTypeError, user_span
+from zellige.graph.errors import GraphError, GraphTypeError
 from zellige.graph.module import IRModule
 from zellige.graph.nodes import Call, Expr, Function, GlobalVar, PrimFunc, Var
 from zellige.graph.pipelines import ModulePass, Pass
@@ -106,12 +106,9 @@ def _operands(function: Function, kernel: PrimFunc, rule: FusionPattern | None) 
     found = matcher.first(rule.pattern, function.body.body) or {}
     operands = [found.get(annotations[name]) for name in names]
     if not all(isinstance(each, Var | nodes.Constant) for each in operands):
-        raise GraphError(
-            f"{kernel.name} cannot stand for this match of {rule.name!r}: it must have one result, "
-            f"and {', '.join(names)} must be its inputs",
-            user_span(),
-            hint="refuse such matches in the pattern's `check`, or give a function that returns None",
-        )
+        needs = f"it must have one result, and {', '.join(names)} must be its inputs"
+        hint = "refuse such matches in the pattern's `check`, or give a function that returns None"
+        raise GraphError(f"{kernel.name} cannot stand for this match of {rule.name!r}: {needs}", hint=hint)
     return [*operands, *(param for param in function.params if isinstance(param.ty, types.ShapeStructInfo))]
 
 
@@ -143,14 +140,14 @@ class _KernelCaller(Mutator):
         if given is None:
             return super().visit_function_(op)
         if (kernel := PrimFunc.of(given)) is None:
-            raise GraphTypeError(f"expected a T.prim_func for {name!r}, got {given!r}", user_span())
+            raise GraphTypeError(f"expected a T.prim_func for {name!r}, got {given!r}")
         operands = _operands(op, kernel, self.rules.get(name) or get_pattern(name))
         sizes = [dim for x in operands if isinstance(x.ty, types.ShapeStructInfo) for dim in x.ty.each_dim()]
         tensors = [each for each in operands if not isinstance(each.ty, types.ShapeStructInfo)]
         # A kernel that does not ask for the sizes reads them from its tensors.
         counted = len(tensors) + len(getattr(op.ret_ty, "fields", [None]))
         extra = sizes if len(kernel.program.func.params) > counted and sizes else None
-        replaced = op.with_body(Blocks(Names()).finish(R.call_tir(kernel, tensors, op.ret_ty, extra)))
+        replaced = op.with_body(Blocks().finish(R.call_tir(kernel, tensors, op.ret_ty, extra)))
         # No pattern orders these operands and results, but the way in which the graph happens to be spelt.
         if self.verifies and ("Codegen" in op.attrs or isinstance(op.ret_ty, types.TupleStructInfo)):
             _verify_in_place_of(op, replaced, kernel)
@@ -169,9 +166,7 @@ def CallKernels(
     rules = {rule.name: rule for rule in map(fusion_pattern, patterns)}
 
     def call_kernels(mod: IRModule) -> IRModule:
-        result = mod.map_functions(
-            lambda each: _KernelCaller(kernels, rules, verify is None).visit_expr(each)
-        )
+        result = mod.map_functions(lambda f: _KernelCaller(kernels, rules, verify is None).visit_expr(f))
         if verify:
             _assert_same_results(mod, result)
         return result

@@ -11,9 +11,7 @@ from zellige.graph.module import entry_of
 class Library(Executable):
     def export_library(self, file_name: str | os.PathLike[str], *, workspace_dir: Any = None) -> None:
         """`zellige.export.save` of every public function. The file is no shared library."""
-        public = [
-            name for name, member in self.module.items() if "global_symbol" in getattr(member, "attrs", ())
-        ]
+        public = list(filter(self.module.is_public, self.module.graph_functions()))
         export.save(self, file_name, functions=public or [entry_of(self.module)])
 
     def jit(self) -> Self:

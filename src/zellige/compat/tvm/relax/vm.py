@@ -71,9 +71,8 @@ class VirtualMachine:
         from zellige.profiler.timing import Stopwatch
 
         if f_preproc:
-            raise UnsupportedError(
-                f"there is no {f_preproc!r}", hint="zellige.profiler.do_bench flushes caches"
-            )
+            hint = "zellige.profiler.do_bench flushes caches"
+            raise UnsupportedError(f"there is no {f_preproc!r}", hint=hint)
         function = self.invoke_stateful if func_name == "invoke_stateful" else self[func_name]
 
         def evaluate(*args: Any) -> BenchmarkResult:

@@ -40,13 +40,10 @@ def from_exported_program(
 
 def from_fx(model: torch.nn.Module, input_info: Sequence[tuple[Sequence[Any], Any]], **options: Any) -> Any:
     """`input_info` has each input's shape and dtype. Unlike an export's, a lone result is not a tuple."""
-    examples = tuple(
-        torch.zeros([*map(int, n)], dtype=dtypes.parse(dtype).as_torch()) for n, dtype in input_info
-    )
-    exported = torch.export.export(model, examples)
-    options["unwrap_unit_return_tuple"] = (
-        options.get("unwrap_unit_return_tuple") or exported.call_spec.out_spec.is_leaf()
-    )
+    zeros = (torch.zeros([*map(int, n)], dtype=dtypes.parse(dtype).as_torch()) for n, dtype in input_info)
+    exported = torch.export.export(model, tuple(zeros))
+    if exported.call_spec.out_spec.is_leaf():
+        options["unwrap_unit_return_tuple"] = True
     return from_exported_program(exported, **options)
 
 

@@ -13,8 +13,7 @@ from contextlib import contextmanager
 from typing import Any, NoReturn
 
 from zellige.errors import UnsupportedError
-from zellige.graph import nodes, types, walk
-from zellige.graph.analysis import check_well_formed
+from zellige.graph import analysis, nodes, types, walk
 from zellige.graph.decisions import checking_keys, in_builder
 from zellige.graph.errors import BuilderError, GraphError, GraphTypeError, user_span
 from zellige.graph.module import IRModule
@@ -272,7 +271,7 @@ class BlockBuilder:
             raise BuilderError(f"{name!r} needs one list of parameters", hint=hint)
         given = declared if params is None else params
         given = [given] if isinstance(given, Var) else given
-        check_well_formed(function := Function(given, scope.finish(output), None, is_pure, attrs))
+        analysis.check_well_formed(function := Function(given, scope.finish(output), None, is_pure, attrs))
         self._module[name], self._scopes = function, []
         return self._module.get_global_var(name)
 

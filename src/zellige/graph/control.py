@@ -17,8 +17,7 @@ from zellige.graph.arrays import NDArray, ShapeTuple, is_array, map_arrays
 from zellige.graph.errors import GraphError
 from zellige.graph.module import IRModule
 from zellige.graph.nodes import Binding, Call, Function, Var
-from zellige.graph.ops.calls import EXTERNAL_FUNCTIONS
-from zellige.graph.ops.registry import op_of
+from zellige.graph.ops import calls, registry
 
 Environment = dict[Any, Any]
 """The values of variables and of symbols."""
@@ -163,9 +162,9 @@ class Interpreter:
                 member = self.member(expr)
                 return Closure(member, {}) if isinstance(member, Function) else member
             case nodes.ExternFunc(global_symbol=name):
-                if name not in EXTERNAL_FUNCTIONS:
+                if name not in calls.EXTERNAL_FUNCTIONS:
                     raise GraphError(f"no function is registered as {name!r}", hint="use register_func")
-                return EXTERNAL_FUNCTIONS[name]
+                return calls.EXTERNAL_FUNCTIONS[name]
         return expr
 
     def constant(self, constant: nodes.Constant) -> Any:
@@ -177,7 +176,7 @@ class Interpreter:
         return self.module[name]
 
     def apply(self, call: Call, environment: Environment) -> Any:
-        op = op_of(call)
+        op = registry.op_of(call)
         if op is not None and not op.is_on_host:
             return self.operator(call, environment)
         args = [self.value(arg, environment) for arg in call.args]

@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from zellige.graph import dims, types, walk
-from zellige.graph.dpl import DFPattern, PatternContext
+from zellige.graph.dpl import DFPattern, PatternContext, scattered
 from zellige.graph.dpl.matcher import Matcher
-from zellige.graph.dpl.scattered import is_root
 from zellige.graph.dpl.search import Search, UseDef, all_regions
 from zellige.graph.errors import GraphTypeError
 from zellige.graph.module import IRModule, as_module
@@ -154,7 +153,7 @@ def _matches(pattern: Any, function: Function) -> Iterator[Group]:
             uses = UseDef(region)
             values, matcher = uses.values, Matcher(uses.values)
             for var in reversed(values):
-                if is_root(pattern, var, uses, matcher):
+                if scattered.is_root(pattern, var, uses, matcher):
                     yield name, list(matched_variables(matcher, values) or [var])
 
 

@@ -10,11 +10,10 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple, Self
 
 from zellige.errors import UnsupportedError
-from zellige.graph import analysis, walk
+from zellige.graph import analysis, visitors, walk
 from zellige.graph.errors import GraphError, GraphTypeError, user_span
 from zellige.graph.module import IRModule, as_module
 from zellige.graph.nodes import DataflowBlock, Function, GlobalVar, SeqExpr
-from zellige.graph.visitors import Mutator
 
 _contexts: ContextVar[tuple[Any, ...]] = ContextVar("zellige.graph.pass_contexts", default=())
 
@@ -90,7 +89,7 @@ class Pass:
         return result
 
 
-class _Retyper(Mutator):
+class _Retyper(visitors.Mutator):
     def __init__(self, changed: Mapping[str, Any]) -> None:
         super().__init__()
         self.changed = changed

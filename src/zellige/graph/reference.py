@@ -12,11 +12,9 @@ import numpy as np
 
 from zellige import dtypes
 from zellige.errors import UnsupportedError
-from zellige.graph import types, walk
+from zellige.graph import control, nodes, types, walk
 from zellige.graph.arrays import NDArray, is_array, map_arrays
-from zellige.graph.control import Environment, Interpreter
 from zellige.graph.module import as_module, entry_of
-from zellige.graph.nodes import Call
 from zellige.graph.ops.registry import op_name
 from zellige.interpreter import scalars
 
@@ -35,14 +33,14 @@ def _rounded(result: Any, type_: Any, operands: Sequence[Any]) -> Any:
     return np.asarray(scalars.cast(np.asarray(result), dtypes.parse(type_.dtype or next(given, "bool"))))
 
 
-class Reference(Interpreter):
+class Reference(control.Interpreter):
     def adopt(self, array: Any) -> Array:
         return NDArray(array).numpy(copy=False)
 
     def allocate(self, shape: tuple[int, ...], dtype: str) -> Array:
         return np.zeros(shape, dtypes.parse(dtype).as_numpy())
 
-    def operator(self, call: Call, environment: Environment) -> Any:
+    def operator(self, call: nodes.Call, environment: control.Environment) -> Any:
         op, args = call.op, [self.value(arg, environment) for arg in call.args]
         if op.run is not None:
             return op.run(self, call, environment, *args)

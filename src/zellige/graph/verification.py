@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 
 from zellige import dtypes
-from zellige.graph import dims, types
+from zellige.graph import dims, reference, types
 from zellige.graph.arrays import ShapeTuple, is_array
 from zellige.graph.errors import RewriteError
 from zellige.graph.module import as_module
 from zellige.graph.nodes import Function, MatchCast
-from zellige.graph.reference import Reference
 
 _SIZES = ((3, 5, 7, 11, 2, 13), (16, 8, 24, 32), (128,), (4,), (1,))
 """Values for the symbols: distinct ones first, then others for graphs that need multiples or equal sizes."""
@@ -88,12 +87,12 @@ def assert_same_results(before: Any, after: Any) -> None:
         for integers, trial in itertools.product(_INTEGERS, range(len(_SIZES))):
             inputs, sizes = _random_inputs(function, trial, integers)
             try:
-                expected = Reference(old_module).call(function, inputs)
+                expected = reference.Reference(old_module).call(function, inputs)
             except ValueError as error:
                 refusal = error
                 continue
             try:
-                result = Reference(new_module).call(new_module[name], inputs)
+                result = reference.Reference(new_module).call(new_module[name], inputs)
                 found = list(_differences(expected, result, "result"))
             except ValueError as error:
                 found = [f"it now fails: {error}"]

@@ -7,8 +7,7 @@ import re
 from collections.abc import MutableMapping
 from typing import Any
 
-from zellige.graph import nodes, types, walk
-from zellige.graph.builder import BlockBuilder, Blocks, check_cast
+from zellige.graph import builder, nodes, types, walk
 from zellige.graph.dims import Dim, Symbol
 from zellige.graph.module import IRModule
 from zellige.graph.nodes import Binding, Call, Expr, Function, SeqExpr, Var
@@ -82,7 +81,7 @@ class Mutator(_Walker):
     """
 
     def __init__(self, mod: IRModule | None = None) -> None:
-        self.builder_ = BlockBuilder(mod)
+        self.builder_ = builder.BlockBuilder(mod)
         self.var_remap: dict[Var, Expr] = {}
         self.symbol_remap: MutableMapping[Symbol, Dim] = {}
 
@@ -166,7 +165,7 @@ class Mutator(_Walker):
         last = self.builder_._end_block()
         if body is op.body and not last.bindings and walk.are_same(blocks, op.blocks):
             return op
-        return Blocks(self.builder_._names).finish(SeqExpr([*blocks, last], body))
+        return builder.Blocks(self.builder_._names).finish(SeqExpr([*blocks, last], body))
 
     def visit_binding_block_(self, block: nodes.BindingBlock) -> nodes.BindingBlock:
         self.builder_._begin_binding_block(isinstance(block, nodes.DataflowBlock))
@@ -192,6 +191,6 @@ class Mutator(_Walker):
     def visit_match_cast_(self, binding: nodes.MatchCast) -> None:
         value = self.builder_._scope.leaf(self.visit_expr(binding.value))
         var, wanted = self.visit_var_def(binding.var), self._type(binding.struct_info)
-        check_cast(nodes.type_of(value), wanted)
+        builder.check_cast(nodes.type_of(value), wanted)
         is_same = var is binding.var and value is binding.value and wanted == binding.struct_info
         self.builder_.emit_normalized(binding if is_same else nodes.MatchCast(var, value, wanted))

@@ -5,9 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from zellige.graph import ops as R
+from zellige.graph.aten import masks, products
 from zellige.graph.aten.conversions import Output, Results, converts, require, reshape, shape_of, swap
-from zellige.graph.aten.masks import split_mask
-from zellige.graph.aten.products import require_matrix_dtype
 from zellige.graph.nodes import Call, Expr
 from zellige.graph.ops.registry import op_name
 
@@ -36,7 +35,7 @@ def _attention(
     enable_gqa: bool = False,
 ) -> Expr:
     require(dropout_p == 0, "it drops weights at random")
-    require_matrix_dtype(target)
+    products.require_matrix_dtype(target)
     ranks = {len(shape_of(x)) for x in (query, key, value)}
     require(len(ranks) == 1 and max(ranks) <= 4, "its operands have more than four axes, or unlike numbers")
     query, key, value = (reshape(x, (1,) * (4 - max(ranks)) + shape_of(x)) for x in (query, key, value))
@@ -47,7 +46,7 @@ def _attention(
     causal = "TopLeft" if is_causal else None
     if attn_mask is not None:
         require(not is_causal, "it has two masks")
-        attn_mask, causal = split_mask(attn_mask, shape_of(q)[1], shape_of(k)[1], target.shared)
+        attn_mask, causal = masks.split_mask(attn_mask, shape_of(q)[1], shape_of(k)[1], target.shared)
     return swap(R.nn.attention(q, k, v, attn_mask, scale, causal), 1, 2)
 
 

@@ -9,19 +9,15 @@ import torch
 from torch.export.graph_signature import InputKind, OutputKind
 
 from zellige.errors import UnsupportedError
-from zellige.graph import dims
-from zellige.graph.arrays import to_numpy
-from zellige.graph.aten.complexes import split_complex
+from zellige.graph import arrays, builder, dims, types
+from zellige.graph.aten import complexes, recording
 from zellige.graph.aten.conversions import Unsupported, conformed, require
 from zellige.graph.aten.guards import checks_of, guards_of, take_guards
 from zellige.graph.aten.importer import Importer, Sizes
 from zellige.graph.aten.program import Program, Value, aten, from_fx
-from zellige.graph.aten.recording import Recordings
-from zellige.graph.builder import Blocks
 from zellige.graph.errors import GraphError, GraphTypeError
 from zellige.graph.module import IRModule
 from zellige.graph.nodes import Constant, Expr, Function, PrimValue, Tuple, Var
-from zellige.graph.types import PrimStructInfo
 
 _KEPT_IN_TYPES_AND_RANGES = (
     "aten::_assert_tensor_metadata", "aten::sym_constrain_range", "aten::sym_constrain_range_for_size",
@@ -50,7 +46,7 @@ def _bind_inputs(
     for value, spec in zip(program.inputs, exported.graph_signature.input_specs, strict=True):
         is_given = spec.kind == InputKind.USER_INPUT
         if isinstance(value.example, torch.SymInt):
-            params.append(Var(value.name, PrimStructInfo(value=sizes.dim(value.example))))
+            params.append(Var(value.name, types.PrimStructInfo(value=sizes.dim(value.example))))
         elif is_given and not isinstance(value.example, torch.Tensor):
             continue
         elif is_given or (keeps_weights and spec.kind == InputKind.PARAMETER):
@@ -58,7 +54,7 @@ def _bind_inputs(
             (params if is_given else weights).append(param)
         else:
             sizes.type_of(value.example)
-            bound[value] = Constant(to_numpy(stored[spec.target].detach().cpu().contiguous()))
+            bound[value] = Constant(arrays.to_numpy(stored[spec.target].detach().cpu().contiguous()))
     return bound, params + weights
 
 
@@ -79,10 +75,10 @@ def from_exported_program(exported: Any, *, keep_params_as_input: bool = False) 
 
     def fetch(value: Value) -> Expr:
         require(isinstance(value.data, torch.Tensor), "it takes something other than tensors")
-        return Constant(to_numpy(value.data.cpu().contiguous()))
+        return Constant(arrays.to_numpy(value.data.cpu().contiguous()))
 
-    split_complex(program, recordings := Recordings.of(program))
-    scope = Blocks(is_dataflow=True)
+    complexes.split_complex(program, recordings := recording.Recordings.of(program))
+    scope = builder.Blocks(is_dataflow=True)
     what, span = "the program's inputs", None
     try:
         bound, params = _bind_inputs(exported, program, sizes, keep_params_as_input)

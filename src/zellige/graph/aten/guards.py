@@ -20,13 +20,12 @@ from torch.export.graph_signature import InputKind
 from torch.utils import _pytree
 from torch.utils._sympy.printers import PythonPrinter
 
-from zellige.graph import dims
+from zellige.graph import dims, nodes
 from zellige.graph import ops as R
 from zellige.graph.aten.conversions import Unsupported, cast, require
 from zellige.graph.aten.importer import Importer, Sizes
 from zellige.graph.aten.program import Node, Program, aten
 from zellige.graph.dims import Dim
-from zellige.graph.nodes import Call
 
 _NEED_AN_ELEMENT = frozenset(f"aten::{name}" for name in ("amax", "amin", "max", "min", "max.dim", "min.dim"))
 _ARITHMETIC = {
@@ -156,7 +155,7 @@ def guards_of(exported: Any) -> list[str]:
     return texts
 
 
-def take_guards(exported: Any, original: Sequence[str], program: Program, sizes: Sizes) -> list[Call]:
+def take_guards(exported: Any, original: Sequence[str], program: Program, sizes: Sizes) -> list[nodes.Call]:
     """The assertions that stand for the guards. The nodes that they replace leave `program`.
 
     `original` are the guards from before the decomposition, which loses those of a loaded program.
@@ -180,7 +179,7 @@ def take_guards(exported: Any, original: Sequence[str], program: Program, sizes:
     return assertions
 
 
-def checks_of(node: Node, importer: Importer) -> Iterator[Call]:
+def checks_of(node: Node, importer: Importer) -> Iterator[nodes.Call]:
     """What torch checks when it runs `node`, and its converter does not."""
     if node.op is aten._assert_async.msg:
         fails = R.logical_not(cast(importer.expression(node.args[0]), "bool"))

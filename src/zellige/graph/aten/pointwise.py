@@ -15,7 +15,6 @@ from zellige.graph.aten import conversions
 from zellige.graph.aten.conversions import CONVERTERS, Output, cast, converts, dtype_of, require, truth
 from zellige.graph.aten.program import Value
 from zellige.graph.nodes import Constant, Expr, const
-from zellige.graph.types import widened
 
 _SAME_NAMES = "abs acos asin atan cos cosh erf exp expm1 log log1p rsqrt sigmoid sin sinh sqrt tan tanh"
 _COMPARISONS = dict(eq=R.equal, ne=R.not_equal, lt=R.less, le=R.less_equal, gt=R.greater, ge=R.greater_equal)
@@ -25,7 +24,7 @@ _LEAST_LOGARITHM = -100
 
 def _working_dtype(dtype: str, *operands: Any) -> str:
     """Torch does not round a number, or a wider tensor of rank 0, to a narrow float before it is used."""
-    if widened(dtype) == dtype:
+    if types.widened(dtype) == dtype:
         return dtype
 
     def is_exact(x: Any) -> bool:
@@ -194,7 +193,7 @@ def _masked_fill(target: Output, x: Expr, mask: Expr, value: Any) -> Expr:
 def _binary_cross_entropy(
     target: Output, x: Expr, label: Expr, weight: Expr | None = None, reduction: int = _MEAN
 ) -> Expr:
-    wide = widened(target.dtype)
+    wide = types.widened(target.dtype)
     x, label, zero, one, floor = (cast(each, wide) for each in (x, label, 0, 1, _LEAST_LOGARITHM))
     is_valid = R.logical_and(R.minimum(x, label) >= zero, R.maximum(x, label) <= one)
     # As an index, 0 is the only valid one. Adding it keeps the check in the graph.

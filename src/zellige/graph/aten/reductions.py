@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from zellige.graph import dims
+from zellige.graph import dims, types
 from zellige.graph import ops as R
 from zellige.graph.aten.conversions import Output, cast, converts, dtype_of, require, reshape, shape_of, truth
 from zellige.graph.nodes import Expr
 from zellige.graph.ops.compounds import batch_normalised, moments, standardised
-from zellige.graph.types import widened
 
 
 def _axes(x: Expr, dim: Any) -> Any:
@@ -65,7 +64,7 @@ converts("all", "all.dim", "all.dims")(_of_truths(R.min))
 def _var_mean(
     target: Output, x: Expr, dim: Any = None, correction: Any = None, keepdim: bool = False
 ) -> list[Expr]:
-    wide, axes, shape = widened(target.dtype), _axes(x, dim), shape_of(x)
+    wide, axes, shape = types.widened(target.dtype), _axes(x, dim), shape_of(x)
     x, count = cast(x, wide), dims.product(shape if axes is None else [shape[axis] for axis in axes])
     mean = moments(x, axes)[1]
     lost = cast(1 if correction is None else correction, wide)
@@ -100,7 +99,7 @@ def _layer_norm(target: Output, x: Expr, shape: Any, weight: Any, bias: Any, eps
 def _rms_norm(
     target: Output, x: Expr, shape: Any, weight: Expr | None = None, eps: float | None = None
 ) -> Expr:
-    x = cast(x, widened(target.dtype))
+    x = cast(x, types.widened(target.dtype))
     shift = cast(np.finfo(dtype_of(x)).eps.item() if eps is None else eps, dtype_of(x))
     scale = R.rsqrt(R.mean(R.square(x), range(-len(shape), 0), True) + shift)
     return _scaled_and_shifted(x * scale, weight, None)

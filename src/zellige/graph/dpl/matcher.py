@@ -10,10 +10,9 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from zellige.graph import dims, nodes, types
+from zellige.graph import dims, equality, nodes, types
 from zellige.graph.dims import Dim, Symbol
 from zellige.graph.dpl import patterns as p
-from zellige.graph.equality import attr_key, structural_equal
 from zellige.graph.nodes import Call, Expr, Function, Var
 from zellige.graph.ops.registry import call, op_name
 
@@ -32,7 +31,7 @@ def same_dims(found: Sequence[Dim] | None, wanted: Sequence[Dim]) -> bool:
 
 
 def _plain_attr(key: str, value: Any) -> Any:
-    return types.dtype_name(value) if key.endswith("dtype") else attr_key(value)
+    return types.dtype_name(value) if key.endswith("dtype") else equality.attr_key(value)
 
 
 class Matcher:
@@ -221,7 +220,7 @@ _LEAF_TESTS: dict[type, Callable[[Any, Any], bool]] = {
     ),
     p.ExprPattern: lambda leaf, node: (
         node is leaf.expr
-        or (type(node) is type(leaf.expr) is not nodes.Op and structural_equal(node, leaf.expr))
+        or (type(node) is type(leaf.expr) is not nodes.Op and equality.structural_equal(node, leaf.expr))
     ),
     p.PrimArrPattern: lambda leaf, node: type(node) is nodes.ShapeExpr and same_dims(node.dims, leaf.fields),
 }

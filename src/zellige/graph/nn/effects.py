@@ -7,8 +7,7 @@ from typing import Any
 
 from zellige import dtypes
 from zellige.errors import ArgumentError
-from zellige.graph import nodes, ops, types
-from zellige.graph.arrays import NDArray, as_torch
+from zellige.graph import arrays, nodes, ops, types
 from zellige.graph.builder import BlockBuilder
 from zellige.graph.errors import GraphError, GraphTypeError, user_span
 from zellige.graph.nn.tensors import Tensor, current, get_default_dtype, unwrap, wrap_nested
@@ -92,14 +91,14 @@ class KVCache(Effect):
 class _Rows:
     """A `KVCache` at run time. It grows in place, so a caller may keep passing the same object."""
 
-    def __init__(self, room: NDArray, name: str) -> None:
+    def __init__(self, room: arrays.NDArray, name: str) -> None:
         import torch
 
         self._name, self._count = name, 0
         self._room = torch.empty(room.shape, dtype=dtypes.parse(room.dtype).as_torch())
 
-    def append(self, rows: NDArray) -> _Rows:
-        new, end = as_torch(rows), self._count + rows.shape[0]
+    def append(self, rows: arrays.NDArray) -> _Rows:
+        new, end = arrays.as_torch(rows), self._count + rows.shape[0]
         if end > len(self._room) or new.device != self._room.device:
             kept, self._room = self._room, new.new_empty((max(2 * end, len(self._room)), *new.shape[1:]))
             self._room[: self._count] = kept[: self._count]

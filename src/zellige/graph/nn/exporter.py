@@ -10,10 +10,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from zellige.errors import ArgumentError
-from zellige.graph import nodes, types
-from zellige.graph.arrays import as_torch
+from zellige.graph import arrays, dims, nodes, types
 from zellige.graph.builder import BlockBuilder
-from zellige.graph.dims import Symbols
 from zellige.graph.errors import GraphTypeError
 from zellige.graph.module import IRModule
 from zellige.graph.nn import spec as specs
@@ -26,7 +24,7 @@ Weights = Sequence[tuple[str, Parameter]]
 Effects = Sequence[tuple[str, Effect]]
 
 
-def _declared(name: str, spec: Any, symbols: Symbols) -> types.StructInfo:
+def _declared(name: str, spec: Any, symbols: dims.Symbols) -> types.StructInfo:
     if specs.is_int(spec):
         return types.ShapeStructInfo([symbols[name]])
     match spec:
@@ -62,7 +60,7 @@ def _passed(builder: BlockBuilder, each: list[nodes.Var], mode: str, name: str) 
 def _record(
     builder: BlockBuilder, name: str, spec: specs.MethodSpec, weights: Weights, effects: Effects
 ) -> None:
-    sizes, weight_sizes = Symbols(), Symbols()
+    sizes, weight_sizes = dims.Symbols(), dims.Symbols()
     pairs = zip(spec.arg_names, spec.arg_specs, strict=True)
     inputs = [nodes.Var(label, _declared(label, each, sizes)) for label, each in pairs]
     weight_vars = [
@@ -124,7 +122,7 @@ class Compiled:
             raise ArgumentError(f"these parameters have no data: {missing}", hint="set their .data")
 
         self._built, self._methods = built, dict(zip(spec.method_names, spec.method_specs, strict=True))
-        self.params = tuple(as_torch(weight.data).detach().to(device) for _, weight in weights)
+        self.params = tuple(arrays.as_torch(weight.data).detach().to(device) for _, weight in weights)
         self.effects = built[INITIALISE]() if INITIALISE in built.module else ()
 
     def __getitem__(self, name: str) -> Callable[..., Any]:

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 
 from zellige import dtypes
 from zellige.errors import ArgumentError
-from zellige.graph import dims, nodes, ops, types
-from zellige.graph.arrays import NDArray
+from zellige.graph import arrays, dims, nodes, ops, types
 from zellige.graph.builder import BlockBuilder
 from zellige.graph.decisions import undecidable
 from zellige.graph.errors import GraphError, GraphTypeError
@@ -165,7 +164,7 @@ class Parameter(Tensor):
 
     def __init__(self, shape: Sequence[Any], dtype: str | None = None) -> None:
         self.declared_shape, self.attrs = tuple(shape), dict[str, Any]()
-        self._data: NDArray | None = None
+        self._data: arrays.NDArray | None = None
         self.to(dtype or _default_dtype)
 
     @property
@@ -182,12 +181,12 @@ class Parameter(Tensor):
         return True
 
     @property
-    def data(self) -> NDArray | None:
+    def data(self) -> arrays.NDArray | None:
         return self._data
 
     @data.setter
     def data(self, data: Any) -> None:
-        array = None if data is None else NDArray(data)
+        array = None if data is None else arrays.NDArray(data)
         if array and types.fits(types.TensorStructInfo(array.shape, array.dtype), self._value.ty) is False:
             raise ArgumentError(f"expected data for {self}, got {array.dtype} of shape {array.shape}")
         self._data = array

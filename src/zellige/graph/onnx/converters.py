@@ -26,9 +26,8 @@ from zellige.graph.dims import Dim
 from zellige.graph.nodes import Expr, ShapeExpr, const
 from zellige.graph.onnx import folding
 from zellige.graph.ops import composing as c
-from zellige.graph.ops import image, rules
+from zellige.graph.ops import compounds, image, rules
 from zellige.graph.ops.composing import dtype_of, like, shape_of
-from zellige.graph.ops.compounds import standardised
 from zellige.graph.ops.registry import op_name
 from zellige.graph.ops.rules import demand
 
@@ -521,7 +520,7 @@ def _layer_norm(x, scale, bias=None, *, axis, epsilon, node):
     axes = range(c.axis_in(x, axis), len(shape_of(x)))
     if node.outputs == 1 and all(w is None or shape_of(w) == shape_of(x)[axis:] for w in (scale, bias)):
         return R.nn.layer_norm(x, scale, scale if bias is None else bias, axes, epsilon, bias is not None)
-    normal, *statistics = standardised(x, axes, epsilon)
+    normal, *statistics = compounds.standardised(x, axes, epsilon)
     y = R.multiply(*_aligned(like(normal, x), scale))
     return y if bias is None else R.add(*_aligned(y, bias)), *(c.cast(each, "float32") for each in statistics)
 

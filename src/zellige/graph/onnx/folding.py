@@ -13,14 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from zellige.graph import dims, types
+from zellige.graph import dims, reference, types
 from zellige.graph import ops as R
 from zellige.graph.dims import Dim
 from zellige.graph.module import IRModule
 from zellige.graph.nodes import Call, Constant, Expr, ShapeExpr, Var
 from zellige.graph.ops import composing as c
 from zellige.graph.ops.registry import op_name
-from zellige.graph.reference import Reference
 
 _MOST_NEW_ELEMENTS, _MOST_SIZES = 1024, 64
 
@@ -89,7 +88,7 @@ def _settled(result: Any, dtype: str) -> Any:
     return array
 
 
-class _Folder(Reference):
+class _Folder(reference.Reference):
     def value(self, expr: Any, environment: Any) -> Any:
         if isinstance(expr, Var):
             raise _Unknown

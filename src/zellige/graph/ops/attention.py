@@ -8,35 +8,29 @@ from typing import Any
 
 import numpy as np
 
-from zellige.graph import dims, types
-from zellige.graph.nodes import Call
-from zellige.graph.ops import rules
-from zellige.graph.ops.creation import triangle
+from zellige.graph import dims, nodes, types
+from zellige.graph.ops import creation, normalisation, products, rules, shapes
 from zellige.graph.ops.deferred import attention_schedules, t
 from zellige.graph.ops.elementwise import number_like
-from zellige.graph.ops.normalisation import numpy_log_softmax, softmax_of
-from zellige.graph.ops.products import product, transposed
 from zellige.graph.ops.reductions import numpy_max, reduce, wide
 from zellige.graph.ops.registry import call, operator
 from zellige.graph.ops.rules import Mismatch, demand, shaped
-from zellige.graph.ops.shapes import repeated
-from zellige.graph.types import StructInfo
 
 _FEW_QUERIES, _FEW_KEYS, _MANY_POSITIONS = 16, 128, 512
 
 
 def attention_type(
-    query: StructInfo,
-    key: StructInfo,
-    value: StructInfo,
-    bias: StructInfo | None = None,
+    query: types.StructInfo,
+    key: types.StructInfo,
+    value: types.StructInfo,
+    bias: types.StructInfo | None = None,
     /,
     scale: float | None = None,
     causal_mask: str | None = None,
     window_size: None = None,
     *,
     masked_is_nan: bool = False,
-) -> StructInfo:
+) -> types.StructInfo:
     q, k, v = map(rules.floating, (query, key, value))
     dtype = rules.common_dtype(q, k, v)
     is_known = causal_mask in (None, "TopLeft", "BottomRight") and window_size is None
@@ -66,7 +60,7 @@ def _numpy_attention(q: np.ndarray, k: np.ndarray, v: np.ndarray, bias: Any = 0,
         is_seen = np.tri(queries, keys, (keys - queries) * (causal_mask != "TopLeft"), bool)
         scores = np.where(is_seen, scores, -np.inf)
     gives_zeros = (numpy_max(scores, -1, True) == -np.inf) & (not attrs.get("masked_is_nan"))
-    weights = np.where(gives_zeros, 0, np.exp(numpy_log_softmax(scores, -1)))
+    weights = np.where(gives_zeros, 0, np.exp(normalisation.numpy_log_softmax(scores, -1)))
     return (weights.astype(np.float64) @ v).swapaxes(1, 2)
 
 
@@ -88,7 +82,7 @@ def _condition_of(bias: t.Tensor) -> t.Tensor | None:
     return bias.inputs[0] if is_large and is_choice and not isinstance(bias.inputs[0], t.Literal) else None
 
 
-def _lower_attention(call: Call, q: t.Tensor, k: t.Tensor, v: t.Tensor, *bias: t.Tensor) -> t.Tensor:
+def _lower_attention(call: nodes.Call, q: t.Tensor, k: t.Tensor, v: t.Tensor, *bias: t.Tensor) -> t.Tensor:
     scale, causal_mask = call.attrs.scale, call.attrs.causal_mask
     masked_is_nan = call.attrs.get("masked_is_nan", False)
     (batch, queries, heads, size), (_, keys, key_heads, value_size) = q.shape, v.shape
@@ -107,26 +101,26 @@ def _lower_attention(call: Call, q: t.Tensor, k: t.Tensor, v: t.Tensor, *bias: t
         attr = size**-0.5 if scale is None else scale, diagonal, masked_is_nan, roles
         return t.Attention([q, k, v, *biases], (batch, queries, heads, value_size), q.dtype, *attr)
     wide_dtype = wide(q).dtype
-    q, k, v = (t.permute(repeated(x, heads // x.shape[2], 2), [0, 2, 1, 3]) for x in (q, k, v))
-    scores = product(q, transposed(k), (batch, heads), wide_dtype)
+    q, k, v = (t.permute(shapes.repeated(x, heads // x.shape[2], 2), [0, 2, 1, 3]) for x in (q, k, v))
+    scores = products.product(q, products.transposed(k), (batch, heads), wide_dtype)
     scores = t.reshape(scores, (batch, heads, queries, keys))
     factor = t.apply("rsqrt", number_like(size, scores)) if scale is None else number_like(scale, scores)
     scores = t.apply("multiply", scores, factor)
     for each in biases:
         scores = t.apply("add", scores, t.cast(each, wide_dtype))
     if diagonal is not None:
-        scores = triangle(scores, diagonal, True, -math.inf)
-    weights = softmax_of(scores, 3)
+        scores = creation.triangle(scores, diagonal, True, -math.inf)
+    weights = normalisation.softmax_of(scores, 3)
     if not masked_is_nan:
         peak = reduce("max", scores, [3])
         sees_none = t.apply("equal", peak, number_like(-math.inf, peak), dtype="bool")
         zeros = number_like(0, scores)
         weights = t.apply("where", sees_none, zeros, weights, dtype=wide_dtype, shape=scores.shape)
-    heads_first = product(t.cast(weights, v.dtype), v, (batch, heads), v.dtype)
+    heads_first = products.product(t.cast(weights, v.dtype), v, (batch, heads), v.dtype)
     return t.permute(t.reshape(heads_first, (batch, heads, queries, value_size)), [0, 2, 1, 3])
 
 
-def _spell_scale(attrs: Mapping[str, Any], call: Call) -> dict[str, Any]:
+def _spell_scale(attrs: Mapping[str, Any], call: nodes.Call) -> dict[str, Any]:
     shape = getattr(call.args[0].struct_info, "dims", None)
     if attrs["scale"] is None and shape and isinstance(shape[3], int):
         return {"scale": 1 / math.sqrt(shape[3])}
@@ -145,7 +139,7 @@ def attention(
     window_size: None = None,
     *,
     masked_is_nan: bool = False,
-) -> Call:
+) -> nodes.Call:
     """Scaled dot-product attention on (batch, sequence, heads, dim).
 
     `key` and `value` may have fewer heads, each shared by a group of neighbouring query heads.

@@ -17,7 +17,6 @@ from zellige.graph.nodes import Call, Expr, ExternFunc, Op, PrimFunc, Tuple, as_
 from zellige.graph.ops import rules
 from zellige.graph.ops.deferred import t
 from zellige.graph.ops.registry import declared_type, offer, operator
-from zellige.graph.ops.rules import Mismatch, tensor
 from zellige.graph.types import StructInfo, TupleStructInfo
 from zellige.ir import walk
 
@@ -61,8 +60,8 @@ def _destination_passing(name: str, func: Any, args: Any, result: Any, *extra: E
 def _allocating(func: StructInfo, args: StructInfo, *sizes: StructInfo, declared: Any) -> StructInfo:
     result = declared_type(declared)
     for each in result.fields if isinstance(result, TupleStructInfo) else [result]:
-        if tensor(each).dims is None:
-            raise Mismatch(f"the result {each} needs a shape, to be allocated")
+        if rules.tensor(each).dims is None:
+            raise rules.Mismatch(f"the result {each} needs a shape, to be allocated")
     return result
 
 
@@ -145,7 +144,7 @@ def _partly_in_place(
     for source, field in zip(inplace_indices, fields, strict=True):
         is_alike = source >= 0 and args.fields[source : source + 1] == (field,)
         if source != -1 and not (is_alike and inplace_indices.count(source) == 1):
-            raise Mismatch(f"the result {field} needs an argument of its own, of that type")
+            raise rules.Mismatch(f"the result {field} needs an argument of its own, of that type")
     return result
 
 

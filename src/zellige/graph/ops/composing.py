@@ -16,14 +16,11 @@ from typing import Any
 
 import numpy as np
 
-from zellige.graph import dims, types
-from zellige.graph.arrays import ShapeTuple
+from zellige.graph import arrays, dims, types
 from zellige.graph.dims import Dim
 from zellige.graph.nodes import Call, Constant, Expr, Function, ShapeExpr, Tuple, Var, as_expr, const
-from zellige.graph.ops import rules, shapes
-from zellige.graph.ops.creation import arange
+from zellige.graph.ops import creation, rules, shapes, slices
 from zellige.graph.ops.registry import call, op_name, operator
-from zellige.graph.ops.slices import concat, strided_slice
 
 
 class _Undeclared(Exception):
@@ -45,7 +42,7 @@ def _stand_in(type_: Any, invented: list[Dim]) -> Expr:
 def _as_constant(value: Any) -> Expr:
     if isinstance(value, np.ndarray):
         return Constant(value, copy=False)
-    return ShapeExpr(value) if isinstance(value, ShapeTuple) else Tuple(map(_as_constant, value))
+    return ShapeExpr(value) if isinstance(value, arrays.ShapeTuple) else Tuple(map(_as_constant, value))
 
 
 def composite(name: str, operands: int = 1, spell: Any = dict, then: Any = None) -> Callable[..., Any]:
@@ -117,7 +114,7 @@ def cast(x: Any, dtype: str) -> Expr:
     """A tensor, a dimension or a number as a tensor of `dtype`."""
     if isinstance(x, dims.Symbolic):
         size: Dim = x
-        x = shapes.reshape(arange(size, size + 1), ())
+        x = shapes.reshape(creation.arange(size, size + 1), ())
     if isinstance(x, Expr):
         return x if dtype_of(x) == dtype else x.astype(dtype)
     return _scalar(repr(x), x, dtype)
@@ -159,7 +156,7 @@ def window(x: Expr, axis: int, first: Dim, length: Dim, step: int = 1) -> Expr:
     """`length` elements from `first`, which lie within the axis."""
     if first == 0 and step == 1 and length == shape_of(x)[axis]:
         return x
-    return strided_slice(x, [axis], [first], [first + length * step], [step], assume_inbound=True)
+    return slices.strided_slice(x, [axis], [first], [first + length * step], [step], assume_inbound=True)
 
 
 def along(vector: Expr, axis: int, rank: int) -> Expr:
@@ -169,7 +166,7 @@ def along(vector: Expr, axis: int, rank: int) -> Expr:
 
 def positions(shape: Sequence[Dim], axis: int) -> Expr:
     """Each element's index along `axis`, in a form that broadcasts to `shape`."""
-    return along(arange(shape[axis]), axis, len(shape))
+    return along(creation.arange(shape[axis]), axis, len(shape))
 
 
 def filled(shape: Sequence[Dim], value: Any, dtype: str) -> Expr:
@@ -178,7 +175,7 @@ def filled(shape: Sequence[Dim], value: Any, dtype: str) -> Expr:
 
 def join(parts: Sequence[Expr], axis: int) -> Expr:
     kept = [part for part in parts if 0 not in shape_of(part)] or parts[:1]
-    return concat(kept, axis) if kept[1:] else kept[0]
+    return slices.concat(kept, axis) if kept[1:] else kept[0]
 
 
 def padded(x: Expr, axis: int, before: Dim, after: Dim, value: Any) -> Expr:
@@ -188,4 +185,4 @@ def padded(x: Expr, axis: int, before: Dim, after: Dim, value: Any) -> Expr:
     kept = window(x, axis, front - before, shape[axis] - (front - before) - (back - after))
     first, last = (filled(rules.with_axis(shape, axis, n), value, dtype_of(x)) for n in (front, back))
     parts = [part for part in (first, kept, last) if shape_of(part)[axis] != 0]
-    return concat(parts, axis) if parts[1:] else (*parts, kept)[0]
+    return slices.concat(parts, axis) if parts[1:] else (*parts, kept)[0]

@@ -11,13 +11,10 @@ from zellige import dtypes
 from zellige.graph import dims, types
 from zellige.graph.nodes import Expr
 from zellige.graph.ops import composing as c
+from zellige.graph.ops import creation, products, reductions, rules, slices
 from zellige.graph.ops import elementwise as e
-from zellige.graph.ops import reductions, rules
 from zellige.graph.ops.composing import composite, dtype_of, like, shape_of
-from zellige.graph.ops.creation import arange
-from zellige.graph.ops.products import matmul
 from zellige.graph.ops.rules import demand
-from zellige.graph.ops.slices import take
 
 
 def _complement(x: Expr) -> Expr:
@@ -46,7 +43,7 @@ def _leaky(x: Expr, slope: Expr) -> Expr:
 
 @composite("shape_to_tensor")
 def shape_to_tensor(expr: Any) -> Expr:
-    return c.join([c.filled([1], extent, "int64") for extent in expr.dims] or [arange(0)], 0)
+    return c.join([c.filled([1], extent, "int64") for extent in expr.dims] or [creation.arange(0)], 0)
 
 
 @composite("nn.softplus")
@@ -138,8 +135,8 @@ class _Labelled:
             order = [axis for axis in range(len(letters)) if axis not in pair]
             *outer, length, other = shape_of(x := c.permute(x, [*order, *pair]))
             rules.require_equal(length, other, f"the lengths of {letter!r}")
-            diagonal = arange(length) * c.cast(length + 1, "int64")
-            x = take(c.reshape(x, (*outer, length * length)), diagonal, -1)
+            diagonal = creation.arange(length) * c.cast(length + 1, "int64")
+            x = slices.take(c.reshape(x, (*outer, length * length)), diagonal, -1)
             letters = "".join(letters[axis] for axis in order) + letter
         self.x, self.letters, self.sizes = x, letters, dict(zip(letters, shape_of(x), strict=True))
 
@@ -157,7 +154,7 @@ class _Labelled:
         rows, columns = ([n for n in x.letters if n in needed and n not in shared] for x in (self, other))
         for letter in summed:
             rules.require_equal(self.sizes[letter], other.sizes[letter], f"the lengths of {letter!r}")
-        y = matmul(self.arranged(*batch, rows, summed), other.arranged(*batch, summed, columns))
+        y = products.matmul(self.arranged(*batch, rows, summed), other.arranged(*batch, summed, columns))
         demand(shape_of(y) is not None, "the lengths of equal letters must be equal")
         shape = (*shape_of(y)[:-2], *map(self.sizes.get, rows), *map(other.sizes.get, columns))
         return _Labelled(c.reshape(y, shape), "".join(batch + rows + columns))

@@ -11,9 +11,8 @@ import numpy as np
 from zellige.graph import types
 from zellige.graph.dims import Dim
 from zellige.graph.nodes import Call, Expr, PrimValue, const
-from zellige.graph.ops import rules
+from zellige.graph.ops import elementwise, rules
 from zellige.graph.ops.deferred import t
-from zellige.graph.ops.elementwise import number_like
 from zellige.graph.ops.registry import call, operator
 from zellige.graph.ops.rules import demand, shaped, tensor
 from zellige.graph.types import StructInfo
@@ -86,7 +85,7 @@ def before(shape: Sequence[Dim], weights: dict[int, int], limit: Dim) -> t.Tenso
 def triangle(x: t.Tensor, k: Dim, is_lower: bool, filler: Any = 0) -> t.Tensor:
     sign = 1 if is_lower else -1
     is_kept = before(x.shape, {x.rank - 1: sign, x.rank - 2: -sign}, sign * k + 1)
-    return t.apply("where", is_kept, x, number_like(filler, x), dtype=x.dtype)
+    return t.apply("where", is_kept, x, elementwise.number_like(filler, x), dtype=x.dtype)
 
 
 @operator("tril", _triangle_type, reference=np.tril, lower=lambda call, x, k: triangle(x, k, True))

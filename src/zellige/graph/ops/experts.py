@@ -11,10 +11,8 @@ from zellige.graph import types
 from zellige.graph.nodes import Call, Expr
 from zellige.graph.ops import composing as c
 from zellige.graph.ops import elementwise as e
-from zellige.graph.ops import rules
-from zellige.graph.ops.composing import composite
+from zellige.graph.ops import products, rules
 from zellige.graph.ops.deferred import run_sums, t, tailored
-from zellige.graph.ops.products import matrix_product
 from zellige.graph.ops.registry import call, operator
 from zellige.graph.ops.rules import demand
 
@@ -39,7 +37,7 @@ def _numpy_grouped(x: np.ndarray, weights: np.ndarray, ends: np.ndarray) -> np.n
 
 
 def _lower_grouped(call: Call, x: Any, weights: Any, ends: Any) -> Any:
-    return matrix_product(x, weights, x.dtype, "ends", ends)
+    return products.matrix_product(x, weights, x.dtype, "ends", ends)
 
 
 @operator("grouped_matmul", _grouped_type, reference=_numpy_grouped, lower=_lower_grouped)
@@ -72,7 +70,7 @@ def grouped_sums(a: Any, b: Any, ends: Any) -> Call:
     return call("grouped_sums", a, b, ends)
 
 
-@composite("unpack_weight", 2, then=lambda x, *parts: t.Unpacked([x], x.shape, x.dtype, "copy", *parts))
+@c.composite("unpack_weight", 2, then=lambda x, *parts: t.Unpacked([x], x.shape, x.dtype, "copy", *parts))
 def unpack_weight(words: Any, scales: Any, n: int, k: int, dtype: Any = "float32") -> Expr:
     """The weight `(n, k)` that `zellige.kernels.pack_weight` packed. A product with it reads the words."""
     sizes: Any = (*c.shape_of(words), *c.shape_of(scales), n := rules.integer(n), k := rules.integer(k))

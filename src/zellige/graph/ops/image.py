@@ -13,11 +13,10 @@ from zellige.graph.dims import Dim
 from zellige.graph.nodes import Expr
 from zellige.graph.ops import composing as c
 from zellige.graph.ops import elementwise as e
-from zellige.graph.ops import reductions, rules
+from zellige.graph.ops import reductions, registry, rules
 from zellige.graph.ops.composing import composite, dtype_of, like, shape_of
 from zellige.graph.ops.creation import arange
 from zellige.graph.ops.products import AXES, matmul, spell_window
-from zellige.graph.ops.registry import offer_in
 from zellige.graph.ops.rules import demand
 from zellige.graph.ops.slices import take
 
@@ -284,4 +283,4 @@ def resize2d(
     return c.cast(x, types.dtype_name(out_dtype) or dtype_of(data))
 
 
-offer_in(globals(), "image")
+registry.offer_in(globals(), "image")

@@ -12,17 +12,14 @@ import numpy as np
 from zellige.graph import dims
 from zellige.graph.dims import Dim
 from zellige.graph.nodes import Call, Expr
+from zellige.graph.ops import checks, creation, rules, shapes
 from zellige.graph.ops import composing as c
 from zellige.graph.ops import elementwise as e
-from zellige.graph.ops import rules
-from zellige.graph.ops.checks import check_indices, numpy_check_indices
 from zellige.graph.ops.composing import composite, dtype_of, shape_of
-from zellige.graph.ops.creation import arange
 from zellige.graph.ops.deferred import indices as proofs
 from zellige.graph.ops.deferred import row_kernels, run_sums, sorting, t, tailored
 from zellige.graph.ops.registry import call, operator
 from zellige.graph.ops.rules import demand
-from zellige.graph.ops.shapes import expand_dims
 from zellige.graph.ops.slices import concat, take
 from zellige.graph.ops.updates import update
 
@@ -31,7 +28,7 @@ _COMBINED = {"add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"
 
 @composite("flip")
 def flip(data: Any, axis: int) -> Expr:
-    return take(data, arange(shape_of(data)[c.axis_in(data, axis)] - 1, -1, -1), axis)
+    return take(data, creation.arange(shape_of(data)[c.axis_in(data, axis)] - 1, -1, -1), axis)
 
 
 @composite("tile")
@@ -44,7 +41,7 @@ def tile(data: Any, repeats: Any) -> Expr:
 
 @composite("stack")
 def stack(tensors: Any, axis: int = 0) -> Expr:
-    return concat([expand_dims(x, axis) for x in tensors], axis)
+    return concat([shapes.expand_dims(x, axis) for x in tensors], axis)
 
 
 def linear_index(indices: Sequence[Expr], extents: Sequence[Dim]) -> Expr:
@@ -56,7 +53,7 @@ def _element_places(data: Expr, indices: Expr, axis: int) -> Expr:
     shape, own, axis = shape_of(data), shape_of(indices), c.axis_in(data, axis)
     demand(len(own) == len(shape), "the indices must have the rank of the data")
     along = [c.positions(own, a) if a != axis else indices for a in range(len(own))]
-    return linear_index([check_indices(i, shape[a], a == axis) for a, i in enumerate(along)], shape)
+    return linear_index([checks.check_indices(i, shape[a], a == axis) for a, i in enumerate(along)], shape)
 
 
 @composite("gather_elements", 2)
@@ -72,7 +69,7 @@ def _slice_places(data: Expr, indices: Expr, batch_dims: int = 0) -> tuple[Expr,
     for axis in range(batch_dims):
         rules.require_equal(shape[axis], own[axis], "the batch sizes")
     parts = [c.reshape(c.window(indices, -1, n, 1), own) for n in range(depth)]
-    chosen = [check_indices(part, n, True) for part, n in zip(parts, shape[batch_dims:], strict=False)]
+    chosen = [checks.check_indices(part, n, True) for part, n in zip(parts, shape[batch_dims:], strict=False)]
     places = linear_index([*(c.positions(own, axis) for axis in range(batch_dims)), *chosen], shape[:used])
     return c.reshape(data, (dims.product(shape[:used]), *shape[used:])), places
 
@@ -83,7 +80,7 @@ def gather_nd(data: Any, indices: Any, batch_dims: int = 0) -> Expr:
 
 
 def _numpy_combine_rows(x: Any, places: Any, rows: Any, function: str = "add", **order: bool) -> np.ndarray:
-    getattr(np, function).at(result := x.copy(), numpy_check_indices(places, len(x), False), rows)
+    getattr(np, function).at(result := x.copy(), checks.numpy_check_indices(places, len(x), False), rows)
     return result
 
 

@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from zellige.graph.nodes import Call
-from zellige.graph.ops import rules
+from zellige.graph.ops import elementwise, rules
 from zellige.graph.ops.deferred import t
-from zellige.graph.ops.elementwise import number_like, with_number
 from zellige.graph.ops.reductions import centred, mean_of, numpy_max, numpy_mean, numpy_sum, reduce, wide
 from zellige.graph.ops.registry import call, operator
 from zellige.graph.ops.rules import Mismatch, tensor
@@ -58,7 +57,7 @@ def _lower_softmax(call: Call, x: t.Tensor) -> t.Tensor:
 
     shifted = rounded(t.apply("subtract", wide(x), reduce("max", wide(x), [call.attrs.axis])))
     total = reduce("sum", weights := rounded(t.apply("exp", shifted)), [call.attrs.axis])
-    fits = t.apply("less", total, number_like(_MOST_FLOAT16, total), dtype="bool")
+    fits = t.apply("less", total, elementwise.number_like(_MOST_FLOAT16, total), dtype="bool")
     return t.apply("divide", weights, t.apply("where", fits, rounded(total), total, dtype="float32"))
 
 
@@ -108,7 +107,7 @@ def _along(weight: t.Tensor, axes: Sequence[int], like: t.Tensor) -> t.Tensor:
 
 
 def _normalised(x: t.Tensor, axes: Sequence[int], epsilon: float) -> t.Tensor:
-    power = with_number("add", mean_of(t.apply("square", x), axes), epsilon)
+    power = elementwise.with_number("add", mean_of(t.apply("square", x), axes), epsilon)
     return t.apply("multiply", x, t.apply("rsqrt", power))
 
 

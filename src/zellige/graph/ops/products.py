@@ -13,21 +13,18 @@ from zellige import dtypes
 from zellige.graph import dims, types
 from zellige.graph.dims import Dim
 from zellige.graph.nodes import Call, Op
-from zellige.graph.ops import rules
-from zellige.graph.ops.checks import OUT_OF_RANGE
+from zellige.graph.ops import checks, rules, slices
 from zellige.graph.ops.deferred import indices, packing, t
 from zellige.graph.ops.reductions import reduce
 from zellige.graph.ops.registry import call, offer, operator
 from zellige.graph.ops.rules import Mismatch, demand, shaped, tensor
-from zellige.graph.ops.slices import joined
-from zellige.graph.types import StructInfo
 
 _MOST_TAPS = 64
 AXES = "DHW"
 """In layouts, the letters of a volume's axes. An image has the last two."""
 
 
-def _matmul_type(x1: StructInfo, x2: StructInfo, out_dtype: str = "void") -> StructInfo:
+def _matmul_type(x1: types.StructInfo, x2: types.StructInfo, out_dtype: str = "void") -> types.StructInfo:
     a, b = tensor(x1), tensor(x2)
     dtype = types.dtype_name(out_dtype) or rules.common_dtype(a, b)
     demand(0 not in (a.ndim, b.ndim) and dtype != "bool", "expected numeric tensors of at least one axis")
@@ -68,7 +65,7 @@ def _picked_product(a: t.Tensor, b: t.Tensor, dtype: str) -> t.Tensor | None:
         if is_taken and a.shape[:-1] == (b.shape[0], 1) and b.rank == taken.inputs[0].rank == 3:
             stack, picks = taken.inputs
             if all(isinstance(extent, int) for extent in stack.shape):
-                picks = indices.checked(picks, stack.shape[0], True, OUT_OF_RANGE)
+                picks = indices.checked(picks, stack.shape[0], True, checks.OUT_OF_RANGE)
                 return matrix_product(t.reshape(a, a.shape[::2]), turn(stack), dtype, "picks", picks)
     return None
 
@@ -131,7 +128,7 @@ def spell_window(rank: int, attrs: dict[str, Any]) -> dict[str, Any]:
     return {**attrs, "out_layout": attrs["out_layout"] or attrs.get("layout") or attrs["data_layout"]}
 
 
-def _conv_type(rank: int, data: StructInfo, weight: StructInfo, **attrs: Any) -> StructInfo:
+def _conv_type(rank: int, data: types.StructInfo, weight: types.StructInfo, **attrs: Any) -> types.StructInfo:
     x, w, names = tensor(data), tensor(weight), AXES[-rank:]
     dtype = types.dtype_name(attrs["out_dtype"]) or rules.common_dtype(x, w)
     layouts = [sorted(attrs[name]) for name in ("data_layout", "out_layout", "kernel_layout")]
@@ -177,7 +174,7 @@ def _patches(x: t.Tensor, attrs: Any, first: int, taps: Sequence[Dim], image: Se
     rank, moves = len(taps), [{axis: 1} for axis in range(x.rank)]
     for n, axis in enumerate(range(first, first + rank)):
         margins = (t.literal(0, rules.with_axis(x.shape, axis, p), x.dtype) for p in attrs.padding[n::rank])
-        x = joined([next(margins), x, next(margins)], axis)
+        x = slices.joined([next(margins), x, next(margins)], axis)
         moves[axis] = {axis: attrs.dilation[n], x.rank + n: attrs.strides[n]}
     shape = (*x.shape[:first], *taps, *x.shape[first + rank :], *image)
     return t.affine(x, shape, [(0, move) for move in moves])

@@ -13,13 +13,10 @@ import numpy as np
 from zellige import dtypes
 from zellige.graph import dims, types
 from zellige.graph.nodes import Call
-from zellige.graph.ops import rules
-from zellige.graph.ops.creation import before
+from zellige.graph.ops import creation, rules
 from zellige.graph.ops.deferred import t
 from zellige.graph.ops.elementwise import Check, number_like, with_number
 from zellige.graph.ops.registry import call, operator
-from zellige.graph.ops.rules import Mismatch, shaped, tensor
-from zellige.graph.types import StructInfo
 
 Axis = int | Iterable[int] | None
 
@@ -27,16 +24,16 @@ _LONG_ROW, _FEW_ROWS, _RUN = 32768, 256, 4096
 _LONG_COLUMN, _MANY_COLUMNS, _MOST_PARTS = 512, 16384, 512
 
 
-def _reduced_type(x: StructInfo, axis: Axis = None, keepdims: bool = False) -> types.TensorStructInfo:
-    source = tensor(x)
+def _reduced_type(x: types.StructInfo, axis: Axis = None, keepdims: bool = False) -> types.TensorStructInfo:
+    source = rules.tensor(x)
     if source.ndim < 0:
-        return shaped(() if axis is None and not keepdims else None, source.dtype)
+        return rules.shaped(() if axis is None and not keepdims else None, source.dtype)
     reduced = rules.axes_of(rules.integers(axis), source.ndim)
     if source.dims is None and len(reduced) < source.ndim:
-        return shaped(None, source.dtype, source.ndim - len(reduced) * (not keepdims))
+        return rules.shaped(None, source.dtype, source.ndim - len(reduced) * (not keepdims))
     shape = source.dims or (1,) * source.ndim
     kept = [1 if a in reduced else d for a, d in enumerate(shape) if keepdims or a not in reduced]
-    return shaped(kept, source.dtype)
+    return rules.shaped(kept, source.dtype)
 
 
 def wide(x: t.Tensor) -> t.Tensor:
@@ -68,7 +65,7 @@ def _in_runs(name: str, rows: t.Tensor, run: int, dtype: str, is_across: bool) -
         ends = (-math.inf, math.inf) if kind.is_float else (kind.lowest, kind.highest)
         rows = t.window(rows, {1: (0, parts * run, 1)})
         neutral = number_like({"sum": 0, "max": ends[0], "min": ends[1]}[name], rows)
-        rows = t.apply("choose", before(rows.shape, {1: 1}, length), rows, neutral, dtype=dtype)
+        rows = t.apply("choose", creation.before(rows.shape, {1: 1}, length), rows, neutral, dtype=dtype)
     order = (1, 0) if is_across else (0, 1)
     terms = t.permute(t.reshape(rows, (count, parts, run)), (*order, 2))
     partial = t.Reduce([terms], terms.shape[:2], types.widened(dtype), name, is_across, length)
@@ -97,7 +94,7 @@ def _reduction(name: str, check: Check, reference: Any, lower: Any = None) -> Ca
     """Declare a reduction. Its lowering takes the operand and the axes, and by default is one primitive."""
     lower = lower or functools.partial(reduce, name)
 
-    def rule(x: StructInfo, axis: Axis = None, keepdims: bool = False) -> StructInfo:
+    def rule(x: types.StructInfo, axis: Axis = None, keepdims: bool = False) -> types.StructInfo:
         return _reduced_type(check(x), axis, keepdims)
 
     @operator(name, rule, reference, lambda call, x: lower(x, call.attrs.axis), spell_out=rules.spell_axes())
@@ -135,8 +132,8 @@ def centred(x: t.Tensor, axes: Sequence[int] | None) -> t.Tensor:
 
 
 numpy_max = _numpy_extreme(np.max, -1)
-max = _reduction("max", tensor, numpy_max)
-min = _reduction("min", tensor, _numpy_extreme(np.min, 1))
+max = _reduction("max", rules.tensor, numpy_max)
+min = _reduction("min", rules.tensor, _numpy_extreme(np.min, 1))
 sum = _reduction("sum", rules.number, numpy_sum)
 mean = _reduction("mean", rules.floating, numpy_mean, mean_of)
 variance = _reduction(
@@ -147,11 +144,11 @@ variance = _reduction(
 )
 
 
-def _argmax_type(x: StructInfo, axis: int | None = None, keepdims: bool = False) -> StructInfo:
-    shape = tensor(x).dims
+def _argmax_type(x: types.StructInfo, axis: int | None = None, keepdims: bool = False) -> types.StructInfo:
+    shape = rules.tensor(x).dims
     for position in () if shape is None else rules.axes_of(rules.integers(axis), len(shape)):
         if not dims.may_equal(dims.minimum(shape[position], 1), 1):  # type: ignore[index]
-            raise Mismatch(f"axis {position} is empty, so no element is the greatest")
+            raise rules.Mismatch(f"axis {position} is empty, so no element is the greatest")
     return _reduced_type(x, axis, keepdims).with_dtype("int64")
 
 

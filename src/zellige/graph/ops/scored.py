@@ -9,10 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from zellige.graph import types
-from zellige.graph.nodes import Call
-from zellige.graph.ops import rules
-from zellige.graph.ops.attention import attention_type
+from zellige.graph import nodes, types
+from zellige.graph.ops import attention, rules
 from zellige.graph.ops.deferred import attention_schedules, t
 from zellige.graph.ops.registry import call, operator
 from zellige.graph.ops.rules import demand
@@ -28,7 +26,7 @@ listed, and "visible" applies to it only if it is partial."""
 
 
 def _attend_type(q: Any, k: Any, v: Any, *operands: Any, roles: Any, causal_mask: Any, **_: Any) -> Any:
-    out: Any = attention_type(q, k, v, causal_mask=causal_mask)
+    out: Any = attention.attention_type(q, k, v, causal_mask=causal_mask)
     demand(out.dims and out.dtype in types.MATRIX_DTYPES, "expected declared shapes, of 16 or 32 bits")
     demand(all(type(n) is int and n for x in (q, v) for n in x.dims[2:]), "expected constant heads")
     demand(max(q.dims[3], v.dims[3]) <= attention_schedules.LARGEST_HEAD, "the heads are too large")
@@ -71,7 +69,7 @@ def _numpy_attend(q: Any, k: Any, v: Any, *operands: Any, roles: Any, scale: flo
     return np.einsum("bhqk,bkhd->bqhd", of_scores, k), of_k, of_v
 
 
-def _lower_attend(call: Call, q: t.Tensor, k: t.Tensor, v: t.Tensor, *operands: t.Tensor) -> Any:
+def _lower_attend(call: nodes.Call, q: t.Tensor, k: t.Tensor, v: t.Tensor, *operands: t.Tensor) -> Any:
     attrs, (batch, queries, heads, _), keys = call.attrs, q.shape, k.shape[1]
     given = dict(zip(attrs.roles, operands, strict=True))
     scores = batch, heads, queries, keys
@@ -97,7 +95,7 @@ def attend(
     block: Any = (),
     heads_first: bool = False,
     in_order: bool = False,
-) -> Call:
+) -> nodes.Call:
     """The result, its log-sum-exp and what that loses to rounding; or, given a "result", three gradients.
 
     `block` has the queries and keys of a block. With `heads_first`, results lie in memory as (batch, heads,
@@ -113,6 +111,6 @@ def attend(
     reference=_numpy_scores,
     lower=lambda call, q, k: t.Scores((), call.struct_info.dims, "float32"),
 )
-def attention_scores(query: Any, key: Any, scale: float) -> Call:
+def attention_scores(query: Any, key: Any, scale: float) -> nodes.Call:
     """The scaled products of the `attend` with these arguments, for its elementwise operands alone."""
     return call("nn.attention_scores", query, key, scale=float(scale))

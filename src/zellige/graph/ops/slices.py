@@ -13,9 +13,7 @@ from zellige.graph import dims
 from zellige.graph.dims import Dim
 from zellige.graph.errors import GraphTypeError
 from zellige.graph.nodes import Call, Expr, PrimValue, Tuple, const
-from zellige.graph.ops import rules
-from zellige.graph.ops.checks import OUT_OF_RANGE, numpy_check_indices
-from zellige.graph.ops.creation import before
+from zellige.graph.ops import checks, creation, rules
 from zellige.graph.ops.deferred import indices, t
 from zellige.graph.ops.registry import call, operator
 from zellige.graph.ops.rules import Mismatch, demand, shaped, tensor
@@ -52,7 +50,7 @@ def joined(parts: Sequence[t.Tensor], axis: int) -> t.Tensor:
     length = cut + right.shape[axis]
     # Each side is stretched over the whole result, and read only where it lies.
     sides = t.window(left, {axis: (0, length, 1)}), t.window(right, {axis: (-cut, length, 1)})
-    return t.apply("choose", before(sides[0].shape, {axis: 1}, cut), *sides, dtype=left.dtype)
+    return t.apply("choose", creation.before(sides[0].shape, {axis: 1}, cut), *sides, dtype=left.dtype)
 
 
 @operator(
@@ -205,11 +203,11 @@ def _take_type(x: StructInfo, indices: StructInfo, axis: int | None = None) -> S
 
 
 def _numpy_take(x: np.ndarray, indices: np.ndarray, axis: int | None) -> np.ndarray:
-    return np.take(x, numpy_check_indices(indices, x.shape[axis or 0], True), axis or 0)
+    return np.take(x, checks.numpy_check_indices(indices, x.shape[axis or 0], True), axis or 0)
 
 
 def _lower_take(call: Call, x: t.Tensor, places: t.Tensor) -> t.Tensor:
-    return indices.taken(x, places, (call.attrs.axis or 0) % x.rank, OUT_OF_RANGE)
+    return indices.taken(x, places, (call.attrs.axis or 0) % x.rank, checks.OUT_OF_RANGE)
 
 
 @operator("take", _take_type, _numpy_take, _lower_take, spell_out=rules.spell_axes(), is_exact=True)

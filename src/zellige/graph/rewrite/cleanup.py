@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
-from zellige.graph import nodes, types, walk
-from zellige.graph.equality import attr_key, leaf_key
+from zellige.graph import equality, nodes, types, walk
 from zellige.graph.nodes import Binding, Call, Expr, Function, Var
 
 
@@ -15,14 +14,14 @@ def value_key(value: Any) -> Hashable:
     if kind is nodes.DataflowVar or kind is Var:
         return value
     if kind is Call:
-        attrs = attr_key(value.attrs) if value.attrs else ()
-        callee = value.op if type(value.op) is nodes.Op else leaf_key(value.op)
+        attrs = equality.attr_key(value.attrs) if value.attrs else ()
+        callee = value.op if type(value.op) is nodes.Op else equality.leaf_key(value.op)
         return callee, attrs, value.sinfo_args, *map(value_key, value.args)
     if kind is nodes.Tuple:
         return nodes.Tuple, *map(value_key, value.fields)
     if kind is nodes.TupleGetItem:
         return nodes.TupleGetItem, value_key(value.tuple_value), value.index
-    return leaf_key(value)
+    return equality.leaf_key(value)
 
 
 class _Folder:

@@ -7,18 +7,15 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from zellige.graph import nodes, types, walk
+from zellige.graph import equality, nodes, pipelines, types, walk
 from zellige.graph.builder import Blocks
 from zellige.graph.dpl import patterns as p
 from zellige.graph.dpl.matcher import Matcher
-from zellige.graph.equality import structural_key
 from zellige.graph.errors import GraphTypeError
 from zellige.graph.module import IRModule, as_module
 from zellige.graph.nodes import Binding, Expr, Function, Var
 from zellige.graph.ops.registry import op_of
-from zellige.graph.pipelines import Pass
-from zellige.graph.rewrite.cleanup import tidy
-from zellige.graph.rewrite.driver import Round, normalised
+from zellige.graph.rewrite import cleanup, driver
 from zellige.graph.rewrite.region import Region, Session
 
 _STRUCTURAL = (p.CallPattern, p.TupleGetItemPattern, p.TuplePattern, p.UnorderedTuplePattern)
@@ -86,7 +83,7 @@ def matched_variables(matcher: Matcher, region_values: Mapping[Var, Expr]) -> se
     return inside
 
 
-class FuseOpsByPattern(Pass):
+class FuseOpsByPattern(pipelines.Pass):
     """Move each match into a private function with the attributes `Composite` and `Primitive`.
 
     Earlier patterns win. Unless `bind_constants`, constants become parameters. `annotate_codegen`
@@ -131,7 +128,7 @@ class Outliner:
         raise NotImplementedError
 
     def apply(self, function: Function) -> Function:
-        flat, self.moved, self.returned = normalised(function), set[Var](), set[Var]()
+        flat, self.moved, self.returned = driver.normalised(function), set[Var](), set[Var]()
         self.users, self.place = defaultdict[Var, list[Var]](list), dict[Var, int]()
         for node in walk.descendants(flat):
             if isinstance(node, nodes.SeqExpr):
@@ -140,10 +137,10 @@ class Outliner:
                 self.place[node.var] = len(self.place)
                 for var in dict.fromkeys(walk.reads(getattr(node.value, "cond", node.value))):
                     self.users[var].append(node.var)
-        body = Round(self.collect, Session()).function(flat)
+        body = driver.Round(self.collect, Session()).function(flat)
         if body is flat.body:
             return function
-        return flat.with_body(tidy(body, None, lambda binding: binding.var not in self.moved)[0])
+        return flat.with_body(cleanup.tidy(body, None, lambda binding: binding.var not in self.moved)[0])
 
     def outputs(self, members: Mapping[Var, Expr]) -> list[Var]:
         """The last member and those that others read, in the order of their first readers."""
@@ -169,7 +166,7 @@ class Outliner:
         function = self.function(members, args, outputs := self.outputs(members), attrs)
         if self.wraps:
             function = _wrapped(function.without_attr("Primitive"), attrs["Composite"].partition(".")[0])
-        codegen, key = function.attrs.get("Codegen"), structural_key(function)
+        codegen, key = function.attrs.get("Codegen"), equality.structural_key(function)
         if (callee := self.added.get(key)) is None:
             name = self.module.unused_name(hint, "", f"_{codegen}" if codegen else "")
             callee = nodes.GlobalVar(name, function.struct_info)

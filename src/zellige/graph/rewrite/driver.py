@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 
-from zellige.graph import nodes, walk
-from zellige.graph.builder import Blocks, collector_paused
+from zellige.graph import builder, equality, nodes, walk
 from zellige.graph.dpl.search import regions_of
-from zellige.graph.equality import structural_key
 from zellige.graph.errors import GraphTypeError, RewriteError
 from zellige.graph.nodes import Binding, Call, Function, Var
 from zellige.graph.rewrite.cleanup import clean
@@ -74,7 +72,7 @@ def normalised(function: Function) -> Function:
     if not isinstance(function, Function):
         hint = 'pass one function, as in mod["main"]'
         raise GraphTypeError(f"expected an R.function, got {type(function).__name__}", hint=hint)
-    return function.with_body(Blocks().finish(function.body))
+    return function.with_body(builder.Blocks().finish(function.body))
 
 
 def _diverges(why: str) -> RewriteError:
@@ -82,7 +80,7 @@ def _diverges(why: str) -> RewriteError:
     return RewriteError(f"the rewrite does not converge: {why}", hint=hint)
 
 
-@collector_paused()
+@builder.collector_paused()
 def rewrite(
     function: Function, collect: Collect, tries_result: bool, max_rounds: int | None, stop_after: int | None
 ) -> Function:
@@ -106,7 +104,7 @@ def rewrite(
         if rounds == stop_after:
             return current
         if rounds > 1:
-            key = structural_key(current, reads_arrays=False)
+            key = equality.structural_key(current, reads_arrays=False)
             if key == latest:
                 return current
             if (earlier := seen.setdefault(hash(key), rounds)) != rounds:

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from zellige.graph import analysis, types, walk
-from zellige.graph.builder import Blocks, Names
+from zellige.graph import analysis, builder, types, walk
 from zellige.graph.errors import GraphError
 from zellige.graph.module import IRModule
 from zellige.graph.nodes import Binding, BindingBlock, DataflowBlock, Function, SeqExpr, Var, as_expr
@@ -17,7 +16,7 @@ class DataflowBlockRewrite:
 
     def __init__(self, dfb: DataflowBlock, root_fn: Function) -> None:
         self._original = self._function = root_fn
-        self._blocks, self._names = list(root_fn.body.blocks), Names()
+        self._blocks, self._names = list(root_fn.body.blocks), builder.Names()
         if dfb not in self._blocks:
             raise GraphError("the block must be one of root_fn.body.blocks")
         self._index = self._blocks.index(dfb)
@@ -29,7 +28,7 @@ class DataflowBlockRewrite:
 
     def add(self, expr: Any, name: str | None = None, is_dfvar: bool = False) -> None:
         """Bind `expr` at the end of the block."""
-        scope = Blocks(self._names, is_dataflow=True)
+        scope = builder.Blocks(self._names, is_dataflow=True)
         scope.bind(as_expr(expr), name or "", is_output=not is_dfvar)
         self._blocks[self._index] = DataflowBlock([*self.mutated_dfb().bindings, *scope.bindings])
         self._edit(lambda binding: binding)

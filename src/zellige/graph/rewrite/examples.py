@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from zellige.graph import nodes, types, walk
+from zellige.graph import equality, nodes, types, walk
 from zellige.graph.dims import Dim, Symbolic
 from zellige.graph.dpl import patterns as p
 from zellige.graph.dpl.matcher import Checked, Matcher
 from zellige.graph.dpl.scattered import Scattered, parts_of
-from zellige.graph.equality import attr_key, structural_equal
 from zellige.graph.errors import GraphError, GraphTypeError, RewriteError
 from zellige.graph.module import IRModule
 from zellige.graph.nodes import Call, Expr, Function, GlobalVar, SeqExpr, Tuple, TupleGetItem, Var
@@ -32,7 +31,7 @@ def _same_attr(wanted: Any, found: Any, equations: Equations) -> bool:
     if isinstance(wanted, Symbolic) and isinstance(found, int | Symbolic):
         equations.append((wanted, found))
         return True
-    return attr_key(wanted) == attr_key(found)
+    return equality.attr_key(wanted) == equality.attr_key(found)
 
 
 def _slice_lists(example: Call, rank: int) -> tuple[Any, ...]:
@@ -104,7 +103,7 @@ class ExampleRule:
             if not isinstance(module[name], Function):
                 raise GraphTypeError(f"a rewriter's {name!r} must be an @R.function, not a kernel")
         example, self.replacement = module["pattern"], module["replacement"]
-        if not structural_equal(Function(example.params, ()), Function(self.replacement.params, ())):
+        if not equality.structural_equal(Function(example.params, ()), Function(self.replacement.params, ())):
             notes = [f"{name} takes {list(module[name].struct_info.params)}" for name in _BOTH]
             raise GraphError("a rewriter's pattern and replacement must have the same signature", notes=notes)
         self.helpers = {name: member for name, member in module.items() if name not in _BOTH}

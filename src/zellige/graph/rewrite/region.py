@@ -13,9 +13,7 @@ from zellige.errors import ZelligeWarning
 from zellige.graph import nodes, types, walk
 from zellige.graph.analysis import free_vars, symbol_definers
 from zellige.graph.builder import Blocks, Names
-from zellige.graph.dpl.matcher import required_ops
-from zellige.graph.dpl.patterns import DFPattern
-from zellige.graph.dpl.search import UseDef
+from zellige.graph.dpl import matcher, patterns, search
 from zellige.graph.errors import GraphTypeError, RewriteError
 from zellige.graph.nodes import Binding, Expr, Function, Var
 
@@ -54,16 +52,16 @@ class Region:
         """Whether some replacement makes a binding before this position need one at or after it."""
 
     @cached_property
-    def graph(self) -> UseDef:
-        return UseDef(self.bindings)
+    def graph(self) -> search.UseDef:
+        return search.UseDef(self.bindings)
 
     @cached_property
     def position(self) -> dict[Var, int]:
         return {binding.var: index for index, binding in enumerate(self.bindings)}
 
-    def candidates(self, pattern: DFPattern) -> Iterator[tuple[Var, Expr]]:
+    def candidates(self, pattern: patterns.DFPattern) -> Iterator[tuple[Var, Expr]]:
         """The bindings that are still there and call an operator that `pattern` may start with."""
-        ops = required_ops(pattern)
+        ops = matcher.required_ops(pattern)
         for var, value in self.graph.values.items():
             is_open = var not in self.replaced and not isinstance(value, Var)
             if is_open and (not ops or getattr(value, "op", None) in ops):

@@ -5,23 +5,21 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+from zellige.graph import nodes, pipelines
 from zellige.graph.dpl import patterns as p
 from zellige.graph.dpl.context import PatternContext
 from zellige.graph.dpl.explain import explain
 from zellige.graph.errors import GraphTypeError
 from zellige.graph.module import IRModule
-from zellige.graph.nodes import Expr, Function
-from zellige.graph.pipelines import Pass
+from zellige.graph.rewrite import driver, examples
 from zellige.graph.rewrite.callbacks import CallCallback, CallRule, GraphCallback, GraphRule
-from zellige.graph.rewrite.driver import rewrite
-from zellige.graph.rewrite.examples import ExampleRule
 from zellige.graph.rewrite.region import Region
 
-_Rule = CallRule | GraphRule | ExampleRule
+_Rule = CallRule | GraphRule | examples.ExampleRule
 """A rule's `collect` offers replacements to a region. `renames` records what it has added to `module`."""
 
 
-class PatternMatchingRewriter(Pass):
+class PatternMatchingRewriter(pipelines.Pass):
     """Rewrite rules, callable on a function or a module. In `r1 | r2`, `r1` has priority."""
 
     def __init__(self, rules: Iterable[_Rule]) -> None:
@@ -30,7 +28,7 @@ class PatternMatchingRewriter(Pass):
     @classmethod
     def from_pattern(cls, pattern: p.DFPattern | PatternContext, func: Any) -> PatternMatchingRewriter:
         """The rule of `rewrite_call`, or for a `PatternContext` that of `rewrite_bindings`."""
-        is_callback = callable(func) and not isinstance(func, Expr)
+        is_callback = callable(func) and not isinstance(func, nodes.Expr)
         if not isinstance(pattern, p.DFPattern | PatternContext) or not is_callback:
             got = f"{type(pattern).__name__} and {type(func).__name__}"
             raise GraphTypeError(f"expected a pattern and then a callback, got {got}")
@@ -40,7 +38,7 @@ class PatternMatchingRewriter(Pass):
     @classmethod
     def from_module(cls, mod: IRModule) -> PatternMatchingRewriter:
         """The rule that turns what the module's `pattern` computes into its `replacement`."""
-        return cls([ExampleRule(mod)])
+        return cls([examples.ExampleRule(mod)])
 
     @property
     def patterns(self) -> list[Any]:
@@ -73,8 +71,8 @@ class PatternMatchingRewriter(Pass):
             for rule in self._rules:
                 rule.collect(region, result, renames[rule])
 
-        def rewritten(function: Function) -> Function:
-            return rewrite(function, collect, tries_result, *limits)
+        def rewritten(function: nodes.Function) -> nodes.Function:
+            return driver.rewrite(function, collect, tries_result, *limits)
 
         if result is not None:
             result.update({name: rewritten(each) for name, each in mod.graph_functions().items()})

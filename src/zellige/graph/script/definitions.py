@@ -20,9 +20,8 @@ from types import FrameType
 from typing import Any
 
 from zellige.errors import Span
+from zellige.graph import builder, dims
 from zellige.graph.analysis import check_well_formed
-from zellige.graph.builder import Names
-from zellige.graph.dims import Symbols
 from zellige.graph.errors import ScriptError, script_line
 from zellige.graph.module import IRModule
 from zellige.graph.nodes import Function, GlobalVar, PrimFunc
@@ -52,10 +51,10 @@ class Definition:
 
     def parse(self, extra_names: Mapping[str, Any] | None = None, only_signature: bool = False) -> Any:
         names = ChainMap({}, dict(extra_names or {}), self.names)  # type: ignore[arg-type]
-        token = current_symbols.set(Symbols())
+        token = current_symbols.set(dims.Symbols())
         try:
             with self.source.reading(self.tree):
-                parser = FunctionParser(self.source, names, Names())
+                parser = FunctionParser(self.source, names, builder.Names())
                 if only_signature:
                     return parser.signature(self.tree, self.options)
                 function = parser.function(self.tree, self.options)

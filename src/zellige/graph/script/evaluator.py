@@ -18,7 +18,6 @@ from types import ModuleType
 from typing import Any
 
 from zellige.graph import dims, types
-from zellige.graph.dims import Symbols
 from zellige.graph.errors import ScriptError
 from zellige.graph.nodes import Data, Expr, PrimFunc, PrimValue
 from zellige.graph.ops.host import DTypeOf, compare
@@ -66,7 +65,7 @@ class Unavailable:
     hint: str
 
 
-current_symbols: ContextVar[Symbols | None] = ContextVar("zellige.graph.symbols", default=None)
+current_symbols: ContextVar[dims.Symbols | None] = ContextVar("zellige.graph.symbols", default=None)
 
 
 def read_dim(value: Any) -> dims.Dim:
@@ -76,7 +75,7 @@ def read_dim(value: Any) -> dims.Dim:
     from zellige.graph.script import tir
 
     known = current_symbols.get()
-    symbols = Symbols() if known is None else known
+    symbols = dims.Symbols() if known is None else known
     if value.isidentifier():
         return symbols[value]
     try:
@@ -191,7 +190,7 @@ class Evaluator:
         try:
             value = self.names[name]
         except KeyError:
-            if name not in (symbols := current_symbols.get() or Symbols()):
+            if name not in (symbols := current_symbols.get() or dims.Symbols()):
                 raise ScriptError(f"the name {name!r} is not defined") from None
             value = symbols[name]
         if type(value) is Unavailable:

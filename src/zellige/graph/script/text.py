@@ -9,14 +9,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from zellige.errors import Span
-from zellige.graph import dims
-from zellige.graph.builder import collector_paused
+from zellige.graph import builder, dims
 from zellige.graph.errors import ScriptError
 from zellige.graph.nodes import PrimFunc
-from zellige.graph.script import ir, relax, tir
+from zellige.graph.script import ir, parser, relax, tir
 from zellige.graph.script.definitions import Definition, opaque_function, parse_module
 from zellige.graph.script.evaluator import MOST_DEPTH, Namespace
-from zellige.graph.script.parser import decorator_of
 from zellige.graph.script.source import Source
 
 MOST_CHARACTERS = 32 * 2**20
@@ -79,7 +77,7 @@ def _import(statement: ast.Import | ast.ImportFrom, names: dict[str, Any], sourc
 
 
 def _definition(tree: ast.FunctionDef, names: dict[str, Any], source: Source) -> tuple[str, Any]:
-    decorator, options = decorator_of(tree, source.evaluator(names))
+    decorator, options = parser.decorator_of(tree, source.evaluator(names))
     if decorator is relax.function:
         return options.get("name", tree.name), Definition(tree, source, names, options)
     if decorator is tir.prim_func:
@@ -89,7 +87,7 @@ def _definition(tree: ast.FunctionDef, names: dict[str, Any], source: Source) ->
 
 def _module(tree: ast.ClassDef, names: dict[str, Any], source: Source) -> Any:
     evaluator = source.evaluator(names)
-    if decorator_of(tree, evaluator)[0] is not ir.ir_module:
+    if parser.decorator_of(tree, evaluator)[0] is not ir.ir_module:
         raise ScriptError(f"the class {tree.name} needs @I.ir_module")
     members: dict[str, Any] = {}
     attrs = None
@@ -122,7 +120,7 @@ def _kernel_node(name: str, kernel: Any) -> PrimFunc:
     return node
 
 
-@collector_paused()
+@builder.collector_paused()
 def from_source(
     source: str | bytes,
     extra_vars: Mapping[str, Any] | None = None,

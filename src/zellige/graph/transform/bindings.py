@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from zellige.errors import ZelligeError
-from zellige.graph import dims, nodes, types, walk
+from zellige.graph import dims, nodes, types, visitors, walk
 from zellige.graph.analysis import dependencies, remove_all_unused
 from zellige.graph.errors import GraphError
 from zellige.graph.module import IRModule
@@ -19,7 +19,6 @@ from zellige.graph.ops.registry import op_of
 from zellige.graph.pipelines import FunctionPass, Pass
 from zellige.graph.rewrite.cleanup import value_key, whole_of, with_exact_outputs
 from zellige.graph.rewrite.driver import normalised
-from zellige.graph.visitors import Mutator
 
 
 def Normalize() -> Pass:
@@ -27,7 +26,7 @@ def Normalize() -> Pass:
     return FunctionPass("Normalize", normalised)
 
 
-class _Canonicaliser(Mutator):
+class _Canonicaliser(visitors.Mutator):
     def __init__(self) -> None:
         super().__init__()
         self.defined, self.symbol_remap = ChainMap[dims.Symbol, dims.Dim](), ChainMap()
@@ -82,7 +81,7 @@ def CanonicalizeBindings() -> Pass:
     return FunctionPass("CanonicalizeBindings", canonical)
 
 
-class _Merger(Mutator):
+class _Merger(visitors.Mutator):
     def __init__(self, call_only: bool) -> None:
         super().__init__()
         self.kinds = Call if call_only else (Call, nodes.Tuple, nodes.TupleGetItem, Var)
@@ -132,7 +131,7 @@ def EliminateCommonSubexpr(call_only: bool = False) -> Pass:
     return FunctionPass("EliminateCommonSubexpr", lambda f: _Merger(call_only).visit_expr(normalised(f)))
 
 
-class _Folder(Mutator):
+class _Folder(visitors.Mutator):
     def visit_var_(self, op: Var) -> nodes.Expr:
         var: Any = super().visit_var_(op)
         return value if _is_fixed(value := self.lookup_binding(var)) else var  # type: ignore[return-value]

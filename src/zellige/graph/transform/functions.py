@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from zellige.graph import analysis, dims, nodes, types, walk
+from zellige.graph import analysis, dims, nodes, types, visitors, walk
 from zellige.graph.arrays import is_array
 from zellige.graph.errors import GraphError, GraphTypeError
 from zellige.graph.module import IRModule
@@ -16,7 +16,6 @@ from zellige.graph.rewrite.cleanup import drop_unused, has_effect, with_exact_ou
 from zellige.graph.rewrite.driver import normalised
 from zellige.graph.rewrite.inline import inline
 from zellige.graph.transform.bindings import canonical
-from zellige.graph.visitors import Mutator
 
 
 def _resolved(given: Mapping[Any, Any], candidates: Sequence[Any], kind: str) -> dict[Any, Any]:
@@ -40,7 +39,7 @@ def _substituted(function: Function, values: Mapping[Var, Expr], symbols: Mappin
         (least, most), (low, high) = dims.bounds(symbol), dims.bounds(dim)
         if high < least or low > most:
             raise GraphTypeError(f"the symbol {symbol} is from {least} to {most}, not {dim}")
-    mutator = Mutator()
+    mutator = visitors.Mutator()
     mutator.symbol_remap.update(symbols)
     mutator.var_remap.update(values)
     kept = [param for param in function.params if param not in values]
@@ -154,7 +153,7 @@ def DeadCodeElimination(entry_functions: Iterable[str] | None = None) -> Pass:
     return ModulePass("DeadCodeElimination", eliminate)
 
 
-class _Inliner(Mutator):
+class _Inliner(visitors.Mutator):
     def __init__(self, callees: Mapping[str, Function], insists: bool) -> None:
         super().__init__()
         self.callees, self.insists, self.underway = callees, insists, set[str]()
@@ -229,7 +228,7 @@ def _adjustable(mod: IRModule) -> dict[str, Function]:
     return {name: f for name, f in _helpers(mod).items() if name not in passed and fixed.isdisjoint(f.attrs)}
 
 
-class _Callers(Mutator):
+class _Callers(visitors.Mutator):
     """Gives each call of a changed function to `adapt(new_callee, call)`."""
 
     def __init__(self, changed: Mapping[str, Function], adapt: Callable[[GlobalVar, Call], Any]) -> None:

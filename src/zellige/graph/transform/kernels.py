@@ -7,9 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from zellige.errors import ZelligeError
-from zellige.graph import analysis, dims, nodes, types
+from zellige.graph import analysis, builder, dims, nodes, types, visitors
 from zellige.graph import ops as R
-from zellige.graph.builder import Blocks
 from zellige.graph.dpl.matcher import Matcher
 from zellige.graph.errors import GraphError, GraphTypeError
 from zellige.graph.module import IRModule
@@ -18,7 +17,6 @@ from zellige.graph.pipelines import ModulePass, Pass
 from zellige.graph.rewrite.composites import FusionPattern, Outliner, entries_of, fusion_pattern, get_pattern
 from zellige.graph.rewrite.region import Region
 from zellige.graph.transform.functions import bind_symbolic_vars, without_unreachable
-from zellige.graph.visitors import Mutator
 from zellige.ir.walk import written_roots
 
 
@@ -69,7 +67,7 @@ class _Merger(Outliner):
             if names:
                 self.outline(region, group, hint, {"Codegen": labels[group[0]]})
 
-    def adapted(self, value: Any, scope: Blocks, copies: dict[Any, Any]) -> Any:
+    def adapted(self, value: Any, scope: builder.Blocks, copies: dict[Any, Any]) -> Any:
         if isinstance(value, Call) and value.op not in copies:
             composite = self.module[value.op].without_attr("Primitive").without_attr("global_symbol")
             # Nested, it would take its symbols for those of the function around it.
@@ -127,7 +125,7 @@ def _verify_in_place_of(function: Function, replaced: Function, kernel: PrimFunc
         raise
 
 
-class _KernelCaller(Mutator):
+class _KernelCaller(visitors.Mutator):
     def __init__(self, kernels: Mapping[str, Any], rules: Mapping[str, FusionPattern], verifies: bool):
         super().__init__()
         self.kernels, self.rules, self.verifies = kernels, rules, verifies
@@ -147,7 +145,7 @@ class _KernelCaller(Mutator):
         # A kernel that does not ask for the sizes reads them from its tensors.
         counted = len(tensors) + len(getattr(op.ret_ty, "fields", [None]))
         extra = sizes if len(kernel.program.func.params) > counted and sizes else None
-        replaced = op.with_body(Blocks().finish(R.call_tir(kernel, tensors, op.ret_ty, extra)))
+        replaced = op.with_body(builder.Blocks().finish(R.call_tir(kernel, tensors, op.ret_ty, extra)))
         # No pattern orders these operands and results, but the way in which the graph happens to be spelt.
         if self.verifies and ("Codegen" in op.attrs or isinstance(op.ret_ty, types.TupleStructInfo)):
             _verify_in_place_of(op, replaced, kernel)

@@ -32,7 +32,7 @@ PRIVATE_MEMBERS = {
     "Executable": "fused_groups",
     "Fragment": "thread_of",
     "Function": "with_body",
-    "IRModule": "unused_name",
+    "IRModule": "graph_functions unused_name",
     "Kernel": "bound_to_one_index",
     "PatternContext": "record",
     "Symbol": "expr",

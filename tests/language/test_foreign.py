@@ -37,6 +37,39 @@ def test_tensors_are_reached_through_a_table_of_addresses(backend):
         assert_same(target.cpu(), expected)
 
 
+@T.prim_func
+def double_each(table: T.Tensor((4, 2), T.ptr), size: T.int32):
+    with T.Kernel(4, threads=32) as which:
+        source = T.make_tensor(table[which, 0], (256,), "float16")
+        target = T.make_tensor(table[which, 1], (size,), "float16")
+        tile = T.alloc_shared(256, "float16")
+        T.async_copy(source[0], tile)
+        T.ptx_wait_group(0)
+        for i in T.Parallel(256):
+            target[i] = tile[i] * 2
+
+
+@pytest.mark.parametrize("size", [256, 43])
+def test_an_address_need_not_be_aligned(backend, size):
+    if backend.name == "simulator":
+        code = zellige.compile(double_each, target="cuda:sm_90a").get_kernel_source()
+        assert "cp.async.cg" in code and "st.global.v4" in code
+        return
+    x, out = (
+        t.to(backend.device) for t in (distinct(4, 272, dtype=torch.float16), torch.zeros(4, 272).half())
+    )
+    pairs = [
+        (x[i, a : a + size], out[i, b : b + size])
+        for i, (a, b) in enumerate([(0, 8), (1, 0), (8, 3), (4, 4)])
+    ]
+    table = torch.tensor([[t.data_ptr() for t in pair] for pair in pairs], device=backend.device)
+    backend.compile(double_each)(table, size)
+    for source, target in pairs:
+        assert torch.equal(target, source * 2)
+        target.zero_()
+    assert not out.any()
+
+
 def test_a_pointer_parameter_is_declared_in_the_body(backend):
     @T.prim_func
     def program(source: T.ptr, target: T.handle, rows: T.int32):

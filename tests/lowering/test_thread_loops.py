@@ -88,7 +88,8 @@ def test_single_16_bit_values_need_no_conversion(backend, dtype):
     bits = torch.randint(-(2**15), 2**15, (3, 1024), generator=torch.Generator().manual_seed(1))
     x = bits.short().view(T.dtype(dtype).as_torch())
     x[:, :8], x[:, -8:], x[1, :4] = 0.0, -0.0, -0.0
-    got, want = run(backend, program, x), (x[0] * x[1] - x[2]) * 3 + x[2].flip(0)
+    unfused = backend.compile(program, out_idx=-1, compile_flags=["--fmad=false"])
+    got, want = unfused(x.to(backend.device)).cpu(), (x[0] * x[1] - x[2]) * 3 + x[2].flip(0)
     assert torch.equal(got.isnan(), want.isnan())
     assert torch.equal(got.view(torch.int16)[~want.isnan()], want.view(torch.int16)[~want.isnan()])
     assert "cvt" not in source(program).replace("__cvta", "")
@@ -223,4 +224,29 @@ def test_a_long_run_of_random_draws_is_not_unrolled(backend):
                 out[i] = T.random_uniform(7, i)
 
     want = zellige.compile(program, out_idx=-1, target="interpreter")()
-    assert torch.equal(run(backend, program), want) and "chunk < 32" in source(program)
+    assert torch.equal(run(backend, program), want) and "chunk < 8" in source(program)
+
+
+@pytest.mark.parametrize("spelling", ["plain", "rounded", "--fmad=false"])
+def test_a_product_of_halves_fuses_with_a_sum_only_where_it_may(backend, spelling):
+    @T.prim_func
+    def program(a: T.Tensor((2,), "float16"), out: T.Tensor((1,), "float16")):
+        with T.Kernel(1, threads=1):
+            wide = T.float32(a[0]) * T.float32(a[0])
+            out[0] = (T.float16(wide) if spelling == "rounded" else a[0] * a[0]) + a[1]
+
+    flags = [spelling] * spelling.startswith("-")
+    a = torch.tensor([1 + 2**-10, -1 - 2**-9], dtype=torch.float16, device=backend.device)
+    fuses = spelling == "plain" and backend.name in ("cuda", "simulator")
+    assert backend.compile(program, out_idx=-1, compile_flags=flags)(a).item() == 2**-20 * fuses
+
+
+def test_a_butterfly_adds_or_subtracts(backend):
+    @T.prim_func
+    def program(a: T.Tensor((64,)), out: T.Tensor((64,))):
+        with T.Kernel(1, threads=64):
+            i = T.get_thread_binding()
+            out[i] = T.if_then_else(i % 2 == 0, a[i] + a[i ^ 1], a[i ^ 1] - a[i])
+
+    even, odd = (a := small_integers(64, dtype=torch.float32)).view(32, 2).T
+    assert torch.equal(run(backend, program, a), torch.stack((even + odd, even - odd), 1).flatten())

@@ -34,6 +34,8 @@ class Attempt:
     """Reductions exchange one value at a time, and idle tiles lend their space. Nothing needs less."""
     has_crews: bool = False
     """The program's own roles run side by side."""
+    forks: bool = False
+    """The program has no roles, and the arms of its branches stand in for them."""
 
 
 ATTEMPTS = (

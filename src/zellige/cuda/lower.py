@@ -11,10 +11,10 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from zellige.cuda import clusters
+from zellige.cuda import clusters, peepholes
 from zellige.cuda.attempts import ATTEMPTS, Attempt, Lowering
 from zellige.cuda.code_size import require_compilable_size
-from zellige.cuda.crews import instructions, joining, splitting
+from zellige.cuda.crews import forking, instructions, joining, splitting
 from zellige.cuda.early_start import mark_streams, start_early
 from zellige.cuda.fences import fence_asynchronous_reads
 from zellige.cuda.gemm import by_hand, instruction, liveness, plan, rotation, sharing, waits, wgmma
@@ -23,6 +23,7 @@ from zellige.cuda.moves import CudaMoves
 from zellige.cuda.pipeline import ahead, occupancy, roles, specialize, steps, stores, tma
 from zellige.errors import ResourceError, UnsupportedError
 from zellige.ir import Block, Buffer, Call, For, If, Kernel, Parallel, Stmt, While, arith, build, walk
+from zellige.ir.addresses import ADDRESS_SPACE
 from zellige.ir.facts import Facts
 from zellige.ir.passes import Declined, Pass, PassList
 from zellige.ir.stages import verify_stage
@@ -41,6 +42,7 @@ from zellige.simt import (
     barriers,
     flatten,
     grid,
+    indirection,
     inference,
     interior,
     normalize,
@@ -248,6 +250,7 @@ _PASSES = (
     _pass("widen", _widen),
     _pass("keep_own_swizzles", lambda s: s.viewed.update(by_hand.permuted_tiles(s.body))),
     _pass("meet_across_the_grid", _meet_across_the_grid, lambda s: walk.calls(s.body, "grid_barrier")),
+    _pass("fork", forking.fork, lambda s: s.attempt.forks),
     _pass("split_crews", splitting.split_crews, _has_crews),
     _pass("converge", _converge, after="widen"),
     _pass("place_fragments", _place_fragments),
@@ -270,7 +273,12 @@ _PASSES = (
     ),
     _pass("rotate_loops", lambda s: rotation.rotate_loops(s.body), steps.may_rotate),
     _pass("split_interior", lambda s: interior.split_interior(s.body, Uniformity(s.current).varies)),
-    _pass("prefetch_loads", ahead.prefetch_loads, _is_whole),
+    _pass(
+        "split_aligned",
+        lambda s: indirection.split_aligned(s.body, Uniformity(s.current).varies),
+        lambda s: ADDRESS_SPACE in s.ledger.assumptions.arguments,
+    ),
+    _pass("prefetch_loads", ahead.prefetch_loads, lambda s: _is_whole(s) or s.attempt.forks),
     _pass("place_waits", lambda s: waits.place_waits(s.body), _is_whole, after="rotate_loops"),
     _pass("await_gemms", instructions.await_gemms, _is_crew),
     _pass("keep_operands_alive", lambda s: liveness.keep_operands_alive(s.body), after="place_waits"),
@@ -309,6 +317,7 @@ _PASSES = (
     ),
     _pass("check_size", lambda s: require_compilable_size(s.kernel.name, s.body)),
     _pass("remove_dead_lets", lambda s: walk.remove_dead_lets(s.body)),
+    _pass("shorten_arithmetic", lambda s: peepholes.shorten_arithmetic(s.body, s.options.fuses_products)),
     # A substitution would join the casts through float32 again.
     _pass("compute_in_float32", lambda s: narrow_floats.compute_in_float32(s.body), after="bind_blocks"),
 )
@@ -343,6 +352,8 @@ def lower(
         outcomes = {"roles": "the roles take turns", "clusters": "the cluster is emulated"}
         notes.add(f"{' and '.join(outcomes[f] for f in outcomes if f in used)}: {declined.args[0]}", span)
         code = without(kernel, *_BY_HAND)
+    if not used.intersection((*_BY_HAND, "grid_barrier")) and forking.may_fork(code):
+        attempts = Attempt(attempts[0].uses_wgmma, has_crews=True, forks=True), *attempts
     for attempt in attempts:
         with contextlib.suppress(Declined):
             program = run(attempt, code)

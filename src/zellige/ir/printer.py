@@ -127,8 +127,8 @@ class _Printer:
                 return f"while {self.expr(condition)}:"
             case For(var, extent, _, kind, stages):
                 return f"for {self.names[var]} in {kind}({self.expr(extent)}{f', {stages=}' * bool(stages)}):"
-            case Parallel(variables, extents, _, width):
-                hint = f", {width=}" * bool(width)
+            case Parallel(variables, extents, _, width, is_async):
+                hint = f", {width=}" * bool(width) + ", async" * is_async
                 return f"for {self.exprs(variables)} in parallel({self.exprs(extents)}{hint}):"
             case Jump(kind):
                 return kind

@@ -96,12 +96,14 @@ class Parallel(Stmt):
 
     The body holds no tile operation and no other `Parallel`, and no jump leaves it.
     `vector_width` is the user's hint of how many neighbouring iterations one thread should take.
+    If it `is_async`, its stores to shared memory need to be complete only after an `async_wait`.
     """
 
     vars: tuple[Var, ...]
     extents: tuple[Expr, ...]
     body: Block
     vector_width: int | None = None
+    is_async: bool = False
 
     @property
     def is_static(self) -> bool:

@@ -262,7 +262,9 @@ def emit_for_block(what: str, call: Call) -> None:
     tracer.current().emit(Operation(build.TRUE, (call,), (), what, walk.exprs_of(call), span=call.span))
 
 
-def for_each(shape: Sequence[Expr], body: Callable[[Sequence[Expr]], Stmt], per_thread: bool) -> None:
+def for_each(
+    shape: Sequence[Expr], body: Callable[[Sequence[Expr]], Stmt], per_thread: bool, is_async: bool = False
+) -> None:
     """Emit `body` for every coordinate: once for the block, or in a serial loop on each thread."""
     now = tracer.current()
     if any(extent.hi <= 0 for extent in shape):
@@ -272,6 +274,6 @@ def for_each(shape: Sequence[Expr], body: Callable[[Sequence[Expr]], Stmt], per_
     if per_thread:
         now.emit(*nest(counters, shape, (stmt,), stmt, "vectorized"))
     elif shape:
-        now.emit_parallel(Parallel(counters, tuple(shape), (stmt,), span=stmt.span))
+        now.emit_parallel(Parallel(counters, tuple(shape), (stmt,), is_async=is_async, span=stmt.span))
     else:
         now.emit_parallel(Parallel((arith.counter("i", 1),), (arith.ONE,), (stmt,), span=stmt.span))

@@ -97,7 +97,7 @@ def move(source: Box, target: Box, is_async: bool = False, per_thread: bool | No
         regions = target.region("T.copy"), source.region("T.copy")
         now.emit(Call("copy", regions, {"async": True} if is_async else {}, span=now.span()))
     else:
-        boxes.for_each(source.tile_shape, lambda at: target.store(at, source.load(at)), per_thread)
+        boxes.for_each(source.tile_shape, lambda at: target.store(at, source.load(at)), per_thread, is_async)
 
 
 def are_plain(source: Box, target: Box) -> bool:

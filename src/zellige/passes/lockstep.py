@@ -2,10 +2,10 @@
 
 All threads then walk the same path, each with a mask that says whether it is really there:
 
-    if tx < 48:              taken = tx < 48
+    if tx < n:               taken = tx < n
         s[tx] = a[tx]        if taken: s[tx] = a[tx]
         barrier()            barrier()
-        b[tx] = s[47 - tx]   if taken: b[tx] = s[47 - tx]
+        b[tx] = s[n - tx]    if taken: b[tx] = s[n - tx]
 
 A loop goes on while any thread is in it, and a jump clears flags that the masks read.
 """
@@ -24,7 +24,9 @@ from zellige.ir.blocks import assign, when
 from zellige.ir.build import FALSE, TRUE
 from zellige.ir.expr import Buffer, Expr, Load, Var
 from zellige.ir.ops import CALLS
+from zellige.ir.sampling import tabulated
 from zellige.ir.stmt import Block, Call, For, If, Jump, Kernel, Let, Parallel, Stmt, Store, While
+from zellige.passes.groups import is_on_thread_index
 from zellige.passes.uniformity import Uniformity
 
 
@@ -60,9 +62,11 @@ class _Place:
     in_loop: Load | None = None
     in_trip: Load | None = None
 
-    def narrowed(self, condition: Expr) -> _Place:
+    def narrowed(self, condition: Expr, thread: Var | None = None) -> _Place:
         parts = dict.fromkeys((*build.conjuncts(self.mask), condition))
-        return replace(self, mask=build.all_of(parts), occupied=False)
+        mask = build.all_of(parts)
+        is_fixed = thread is not None and mask.vars == {thread} and not mask.buffers
+        return replace(self, mask=mask, occupied=is_fixed and any(tabulated(mask, *mask.vars)))
 
 
 def _harmless(value: Expr, mask: Expr) -> Expr:
@@ -175,11 +179,12 @@ class _Rewriter:
             arms = self.lower(branch.then, place), self.lower(branch.otherwise, place)
             unchanged = arms == (branch.then, branch.otherwise)
             return (branch if unchanged else If(branch.condition, *arms, span=branch.span),)
-        taken = Var("taken", bool_)
+        thread, var = self.kernel.thread, Var("taken", bool_)
+        taken = branch.condition if is_on_thread_index(branch, thread) else var
         return (
-            Let(taken, _harmless(branch.condition, place.mask), span=branch.span),
-            *self.lower(branch.then, place.narrowed(taken)),
-            *self.lower(branch.otherwise, place.narrowed(build.not_(taken))),
+            *[Let(var, _harmless(branch.condition, place.mask), span=branch.span)] * (taken is var),
+            *self.lower(branch.then, place.narrowed(taken, thread)),
+            *self.lower(branch.otherwise, place.narrowed(build.not_(taken), thread)),
         )
 
     def _lower_loop(self, loop: For | While, place: _Place) -> Block:

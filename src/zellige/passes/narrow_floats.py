@@ -69,6 +69,13 @@ def op(name: str, value: Expr, *others: Expr | float) -> Expr:
     return build.op(name, value, *(x if isinstance(x, Expr) else build.const(x, value.dtype) for x in others))
 
 
+def as_fma(name: str, a: Expr, b: Expr) -> tuple[Expr, Expr, Expr]:
+    """The operands of an fma that gives the very bits of a sum, a difference or a product."""
+    if name == "mul":
+        return a, b, build.const(-0.0, a.dtype)
+    return b, build.const(1 if name == "add" else -1, a.dtype), a
+
+
 def _round_to_odd(value: Expr, target: DType) -> Expr:
     """A float32 that rounds to `target` as `value` does: what it drops sticks in its lowest bit."""
     if not value.dtype.is_float:

@@ -27,13 +27,6 @@ class Network(Reduction):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class AsyncLoad(Parallel):
-    """Its stores to shared memory need to be complete only after an `async_wait`."""
-
-    admitted_in = ("planned",)
-
-
-@dataclass(frozen=True, eq=False, repr=False)
 class Share(Parallel):
     """One thread's share of a `Parallel`: every thread runs all of these iterations, in any order.
 
@@ -42,7 +35,6 @@ class Share(Parallel):
 
     admitted_in = ("partitioned",)
     lanes: int = 1
-    is_async: bool = False
 
 
 def covers(store: Store, loop: Parallel) -> bool:

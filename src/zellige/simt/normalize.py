@@ -10,7 +10,7 @@ from zellige.ir.blocks import counters, parallel, when
 from zellige.passes import networks
 from zellige.passes.expand import copy_loop, expand_copy
 from zellige.passes.uniformity import Uniformity
-from zellige.simt.loops import AsyncLoad, Network, Reduction
+from zellige.simt.loops import Network, Reduction
 
 _MOST_REPLICATED_ELEMS = 16
 _DYNAMIC_ELEMS_PER_THREAD = 8
@@ -70,11 +70,8 @@ def expand_tile_operations(block: ir.Block, thread: ir.Var) -> ir.Block:
 
     def rule(stmt: ir.Stmt) -> ir.Block | None:
         match stmt:
-            case ir.Call("copy") if stmt.attrs.get("async"):
-                loop = expand_copy(stmt)
-                return (AsyncLoad(loop.vars, loop.extents, loop.body, span=loop.span),)
             case ir.Call("copy"):
-                return (expand_copy(stmt),)
+                return (replace(expand_copy(stmt), is_async=bool(stmt.attrs.get("async"))),)
             case ir.Call("reduce"):
                 return _expand_reduce(stmt)
             case ir.Call("scan" | "sort"):

@@ -13,7 +13,7 @@ from zellige.simt.exchange import finish_reduction
 from zellige.simt.fitting import Loop, Placement
 from zellige.simt.inference import Assignment
 from zellige.simt.ledger import Notes
-from zellige.simt.loops import MOST_LANES, AsyncLoad, Network, Reduction, Share, covered
+from zellige.simt.loops import MOST_LANES, Network, Reduction, Share, covered
 from zellige.simt.scans import Scan
 from zellige.simt.seeding import axis_order, leading_access
 from zellige.simt.sorts import Sort
@@ -131,9 +131,7 @@ class Partitioner:
         counters, lanes, halved = _iteration_order(placed, slots)
         extents = tuple(arith.lift(counter.hi + 1) for counter in counters)
         body = walk.substituted(when(build.all_of(conditions), body), halved)
-        return Share(
-            counters, extents, body, lanes=lanes, is_async=isinstance(stmt, AsyncLoad), span=stmt.span
-        )
+        return Share(counters, extents, body, lanes=lanes, is_async=stmt.is_async, span=stmt.span)
 
 
 def _has_effect(stmt: Stmt) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from zellige import dtypes, ir
 from zellige.ir import arith, build, walk
 from zellige.ir.blocks import assign
-from zellige.passes.narrow_floats import op
+from zellige.passes.narrow_floats import as_fma, op
 from zellige.simt.addresses import VECTOR_BITS, WORD_BITS, register_array
 from zellige.simt.ledger import Ledger
 from zellige.simt.runs import Split, as_word
@@ -66,11 +66,8 @@ def in_pairs(value: ir.Expr, split: Split, as_pair: Callable[[ir.Expr], ir.Expr 
     if code and build.round_float(offset - base, dtype) == offset - base:
         codes = _joined(split.at(0)(code), split.at(1)(code))
         return fma(op("bit_or", codes, operand(base)), operand(1), operand(offset - base))
-    match value:
-        case ir.Op("add" | "sub" as name, (a, b)):
-            return fma(operand(b), operand(1 if name == "add" else -1), operand(a))
-        case ir.Op("mul", (a, b)):
-            return fma(operand(a), operand(b), operand(-0.0))
+    if isinstance(value, ir.Op) and value.op in ("add", "sub", "mul"):
+        return fma(*map(operand, as_fma(value.op, *value.args)))
     return None
 
 

@@ -26,7 +26,7 @@ from zellige.ir.ops import LAZY
 from zellige.passes.narrow_floats import through_float32
 from zellige.simt.addresses import WORD_BITS
 from zellige.simt.ledger import Ledger
-from zellige.simt.loops import MOST_LANES, Share
+from zellige.simt.loops import Share
 from zellige.simt.runs import Split, as_word, is_run, plain_load, run_guard, run_region, widest_run
 from zellige.simt.unpacking import in_pairs, load_enclosing
 
@@ -35,7 +35,8 @@ _CHUNK_ELEMS, _CHUNK_VECTORS = 64, 8
 _MOST_FETCHED_ELEMS = 1024
 """For all the loads of a chunk together. More would only spill, and make NVRTC slow."""
 _MOST_INLINED_NODES = 48
-_MOST_UNROLLED_NODES, _COSTLY_LANES = 100, 4
+_MOST_UNROLLED_NODES = 6400
+"""For a whole chunk. NVRTC would take minutes over a long run of long formulas, such as random draws."""
 _FOLDED = "add", "min", "max", "bit_or"
 _Values = dict[ir.Var, ir.Expr]
 
@@ -75,10 +76,8 @@ def vectorize(share: Share, around: Surroundings) -> ir.Block:
     in_memory = any(buffer.in_memory for buffer in touched)
     if not in_memory and all(buffer.dtype.bits >= WORD_BITS for buffer in touched):
         return unrolled(share.vars, share.body)
-    if is_costly := _is_costly_to_unroll(share):
-        share = replace(share, lanes=_COSTLY_LANES)
-    vectors = math.prod(shape) // share.lanes
-    per_chunk = 1 if is_costly else _vectors_per_chunk(vectors, share)
+    per_chunk, lanes = _chunk_shape(math.prod(shape), share)
+    share, vectors = replace(share, lanes=lanes), math.prod(shape) // lanes
     chunk, vector = arith.counter("chunk", vectors // per_chunk), arith.counter("vector", per_chunk)
     lane = arith.counter("lane", share.lanes)
     slot = arith.combine(((chunk, per_chunk * share.lanes), (vector, share.lanes), (lane, 1)))
@@ -90,22 +89,18 @@ def vectorize(share: Share, around: Surroundings) -> ir.Block:
     return (counted(chunk, body, "unroll" if in_registers else "serial"),)
 
 
-def _is_costly_to_unroll(share: Share) -> bool:
-    """Whether a thread has a long run of long formulas, such as random draws. NVRTC would take minutes."""
-    if share.lanes < MOST_LANES:
-        return False
+def _chunk_shape(slots: int, share: Share) -> tuple[int, int]:
+    """The vectors of a chunk, and the lanes of each."""
     roots = (expr for stmt in walk.statements(share.body) for expr in walk.exprs_of(stmt))
-    return sum(1 for _ in walk.subexprs(*roots)) > _MOST_UNROLLED_NODES
-
-
-def _vectors_per_chunk(vectors: int, share: Share) -> int:
+    most = _MOST_UNROLLED_NODES // sum((1 for _ in walk.subexprs(*roots)), 1) or 1
+    lanes = min(share.lanes, 1 << most.bit_length() - 1)
     moving = (a for a in walk.reads(share.body) if any(i.vars.intersection(share.vars) for i in a.indices))
     fetches = {(access.buffer, access.indices) for access in moving if access.buffer.in_memory}
-    wanted = max(min(_CHUNK_VECTORS, _CHUNK_ELEMS // share.lanes), 2)
-    if len(fetches) * wanted * share.lanes > _MOST_FETCHED_ELEMS:
-        return 1
-    divisors = [count for count in range(1, 2 * wanted) if vectors % count == 0]
-    return min(divisors, key=lambda count: abs(math.log(count / wanted)))
+    wanted = min(max(min(_CHUNK_VECTORS, _CHUNK_ELEMS // lanes), 2), most // lanes)
+    if len(fetches) * wanted * lanes > _MOST_FETCHED_ELEMS:
+        return 1, lanes
+    divisors = [count for count in range(1, 2 * wanted) if slots // lanes % count == 0]
+    return min(divisors, key=lambda count: abs(math.log(count / wanted))), lanes
 
 
 def _certain_loads(root: ir.Expr) -> set[ir.Expr]:

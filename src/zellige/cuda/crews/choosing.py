@@ -37,7 +37,7 @@ def choose_crews(body: Block, groups: Groups) -> tuple[list[Threads], dict[Buffe
     bits = Counter[Threads]()
     for fragment, who in holders.items():
         bits[who] += fragment.size * fragment.dtype.bits
-    waiting = [who for stmt, who in placed if walk.is_call(stmt, "await_phase") or _meets_others(stmt, who)]
+    waiting = [who for stmt, who in placed if walk.is_call(stmt, "await_phase") or meets_others(stmt, who)]
     signals = [(stmt, who) for stmt, who in placed if walk.is_call(stmt, "arrive", "await_phase")]
 
     def inner_wait(crew: Threads) -> Stmt | None:
@@ -62,5 +62,5 @@ def choose_crews(body: Block, groups: Groups) -> tuple[list[Threads], dict[Buffe
     return crews, holders
 
 
-def _meets_others(stmt: Stmt, threads: Threads) -> bool:
+def meets_others(stmt: Stmt, threads: Threads) -> bool:
     return walk.is_call(stmt, "barrier") and stmt.attrs.get("count", 0) > len(threads)

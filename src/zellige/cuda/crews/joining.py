@@ -32,6 +32,8 @@ def allocate(s: Lowering) -> None:
 def _budgets(s: Lowering) -> list[int]:
     """The registers of each warpgroup's threads, or nothing if all keep theirs. Sets the occupancy."""
     threads, hinted = s.kernel.threads, s.kernel.hints.get("min_blocks")
+    if s.attempt.forks:
+        return []
     s.occupancy = occupancy.Occupancy(hinted or 1)
     if threads % WARPGROUP or "setmaxnreg" not in s.target.features or not s.attempt.uses_wgmma:
         return []
@@ -91,8 +93,7 @@ def join_crews(s: Lowering) -> Block:
         who = f"threads {first} to {end - 1} run side by side with the others"
         s.ledger.notes.add(who + (f", with {budgets[first // WARPGROUP]} registers" if budgets else ""))
         if end % WARPGROUP == 0 or end == s.kernel.threads:
-            assert s.occupancy
-            given = occupancy.registers_at_launch(s.kernel.threads, s.occupancy.blocks)
+            given = occupancy.registers_at_launch(s.kernel.threads, s.occupancy.blocks if s.occupancy else 1)
             count = min(budgets[start // WARPGROUP : end // WARPGROUP], default=given)
             change = Call("set_max_registers", attrs={"count": count, "increase": count > given})
             units.append((end, (*[change] * (count != given), *chain(arms))))
@@ -108,4 +109,9 @@ def join_crews(s: Lowering) -> Block:
     fix = [Call("fix_arena")] * ("wgmma" in ops and ops.isdisjoint(("extern", "extern_reading")))
     s.crews = ()
     ready = (*when(build.compare("eq", s.thread, 0), (*setup, Call("fence_proxy_async"))), Call("barrier"))
-    return (*fix, *ready, *bind_uniformly(warp, arith.floordiv(s.thread, WARP)), *chain(units))
+    return (
+        *fix,
+        *ready * bool(setup or s.kernel.cluster),
+        *bind_uniformly(warp, arith.floordiv(s.thread, WARP)),
+        *chain(units),
+    )

@@ -106,7 +106,7 @@ def let_copies_lag(block: Block, may_lag: bool) -> Block:
     for stmt in block:
         if is_marked and may_lag and isinstance(stmt, For) and isinstance(stmt.extent, Const):
             lanes = math.gcd(stmt.extent.lo, MOST_LANES)
-            result.append(Share((stmt.var,), (stmt.extent,), stmt.body, None, lanes, True, span=stmt.span))
+            result.append(Share((stmt.var,), (stmt.extent,), stmt.body, None, True, lanes, span=stmt.span))
         elif not walk.is_call(stmt, "lagging_copy"):
             result.append(walk.map_serial_blocks(stmt, lambda inner: let_copies_lag(inner, may_lag)))
         is_marked = walk.is_call(stmt, "lagging_copy") or (is_marked and isinstance(stmt, Let))

@@ -163,7 +163,8 @@ class _Splitter:
         own = arith.counter(s.thread.name, len(threads))
         body = self.groups.rewrite(body, Group(threads, build.TRUE), rule)
         body = walk.remove_dead_lets(walk.substituted(body, {s.thread: arith.add(own, first)}))
-        kernel = replace(s.kernel, thread=own, threads=len(threads), body=loads.load_all_at_once(s, body))
+        body = body if s.attempt.forks else loads.load_all_at_once(s, body)
+        kernel = replace(s.kernel, thread=own, threads=len(threads), body=body)
         options = replace(s.options, wgmma=s.options.wgmma and first % WARPGROUP == 0)
         part = Lowering(s.attempt, s.target, options, s.ledger, s.maps, s.written, kernel, kernel.body)
         part.viewed, part.panel_limits = s.viewed, s.panel_limits

@@ -15,7 +15,6 @@ from zellige.cuda.emit.instructions import tensor_map_name
 from zellige.cuda.emit.memory import Accesses
 from zellige.cuda.emit.source import Source, string_literal
 from zellige.cuda.emit.statements import print_block
-from zellige.cuda.emit.unrolling import only_streams
 from zellige.cuda.isa import CudaProgram
 from zellige.dtypes import DType, float32, uint64
 from zellige.errors import Located
@@ -91,7 +90,7 @@ def emit_lines(program: CudaProgram, target: Target, options: Options) -> list[s
         empty = f"__device__ __align__(128) unsigned char {EMPTY_TENSORS}[{maps * EMPTY_TENSOR_BYTES}];"
         parts.append(f"{_TENSOR_MAP}\n{empty}")
     # Left to itself, ptxas saves registers for more blocks rather than keep a loop's loads in flight.
-    blocks = program.min_blocks or int(any(map(only_streams, walk.statements(program.body))))
+    blocks = program.min_blocks or int(out.has_streaming_loop)
     bounds = f"{program.threads}, {blocks}" if blocks else program.threads
     signature = ",".join(f"\n    {parameter}" for parameter in parameters)
     attributes = f"__launch_bounds__({bounds})"

@@ -93,6 +93,7 @@ class Expressions:
         """The counters of the enclosing loops, outermost first."""
         self.unrolled: set[Var] = set()
         """The variables that unrolling turns into constants."""
+        self.has_streaming_loop = False
         self._depths: dict[Var, int] = {}
         self._shared: set[Expr] = set()
         self._certain: set[Expr] = set()
@@ -185,6 +186,8 @@ class Expressions:
             case Op("bit_or", (Op("bit_and", (x, Const() as mask)), bits)) if not (bits.vars or bits.buffers):
                 if expr.dtype.bits == 32:
                     return arithmetic.with_bits(self.source, expr.dtype, *map(self.value, (x, mask, bits)))
+            case Op("fma") if expr.attr == "halves":
+                return formats.fma_halves(self.source, expr.dtype, [*map(self.half, args)])
         operands = [self.value(arg) for arg in args]
         if name in COMPARISONS:
             return enclose(f" {arithmetic.INFIX[name]} ".join(operands))
@@ -326,7 +329,8 @@ class Expressions:
         if new.is_narrow_float:
             assert old == float32
             if isinstance(operand, Op) and (halves := _halves(operand, new)):
-                return formats.half_operation(self.source, operand.op, new, [*map(self.half, halves)])
+                codes = map(self.half, narrow_floats.as_fma(operand.op, *halves))
+                return formats.fma_halves(self.source, new, [*codes])
             return self.encode(self.value(operand), new)
         if old.is_narrow_float:
             assert new == float32

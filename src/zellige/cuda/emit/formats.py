@@ -168,14 +168,11 @@ def fma_pairs(source: Source, dtype: DType, words: Sequence[str]) -> str:
     return call(source.helper(f"fma_{ptx}", "unsigned", "unsigned a, unsigned b, unsigned c", body), *words)
 
 
-def half_operation(source: Source, name: str, dtype: DType, codes: Sequence[str]) -> str:
-    """A sum, difference or product of two 16-bit floats. Before Hopper only fma takes bfloat16."""
-    one, sign = 0x3F80 if dtype == dtypes.bfloat16 else 0x3C00, 0x8000
-    x, y, z = {"add": ("b", one, "a"), "sub": ("b", one | sign, "a"), "mul": ("a", "b", sign)}[name]
-    inputs = ", ".join(f'"h"((unsigned short){each})' for each in (x, y, z))
-    ptx = PTX_NAMES[dtype]
-    body = f'unsigned short c;\nasm("fma.rn.{ptx} %0, %1, %2, %3;" : "=h"(c) : {inputs});\nreturn c;'
-    return call(source.helper(f"{name}_{ptx}", "unsigned", "unsigned a, unsigned b", body), *codes)
+def fma_halves(source: Source, dtype: DType, codes: Sequence[str]) -> str:
+    """It serves for sums and products too: before Hopper only fma takes bfloat16."""
+    ptx, inputs = PTX_NAMES[dtype], ", ".join(f'"h"((unsigned short){name})' for name in "abc")
+    body = f'unsigned short d;\nasm("fma.rn.{ptx} %0, %1, %2, %3;" : "=h"(d) : {inputs});\nreturn d;'
+    return call(source.helper(f"fma_{ptx}", "unsigned", "unsigned a, unsigned b, unsigned c", body), *codes)
 
 
 def decode_half(source: Source, bits: str) -> str:

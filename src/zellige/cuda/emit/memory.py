@@ -178,27 +178,29 @@ class Accesses(Expressions):
             return enclose(f"{element} != 0")
         return f"(unsigned){element}" if dtype.is_narrow_float else element
 
+    def _pair(self, load: Load) -> tuple[str, str]:
+        """The word that holds a 16-bit element, and whether that is its high half."""
+        word = self._read_bits(load.buffer, arith.floordiv(load.indices[0], 2), WORD_BITS)
+        return word, self.as_type(arith.floormod(load.indices[0], 2), int32)
+
     def half(self, operand: Expr) -> str:
         if not isinstance(operand, Load) or self._registers.get(operand.buffer.root) in (None, operand.dtype):
             return self.value(operand)
-        word = self._read_bits(operand.buffer, arith.floordiv(operand.indices[0], 2), WORD_BITS)
         body = (
             'unsigned short low, high;\nasm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(pair));\n'
             "return is_high ? high : low;"
         )
         function = self.source.helper("half_of", "unsigned", "unsigned pair, int is_high", body)
-        return call(function, word, self.as_type(arith.floormod(operand.indices[0], 2), int32))
+        return call(function, *self._pair(operand))
 
     def load_as_float(self, load: Load) -> str | None:
         buffer, (position,), dtype = load.buffer, load.indices, load.dtype
         if self._registers.get(buffer.root, dtype) == dtype:
             return None
         if dtype == dtypes.bfloat16:
-            word = self._read_bits(buffer, arith.floordiv(position, 2), WORD_BITS)
-            is_high = self.as_type(arith.floormod(position, 2), int32)
             body = "return __uint_as_float(is_high ? pair & 0xffff0000u : pair << 16);"
             function = self.source.helper("from_bf16x2", "float", "unsigned pair, int is_high", body)
-            return call(function, word, is_high)
+            return call(function, *self._pair(load))
         if dtype in formats.FP8 and "fp8" in self.target.features:
             # Neighbours repeat this conversion, so the compiler merges the two.
             codes = self._read_bits(buffer, arith.floordiv(position, 2), 16)

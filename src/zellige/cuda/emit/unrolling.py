@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import math
 
-from zellige.ir import Block, Const, For, Let, Stmt, Store, walk
+from zellige.ir import Block, Const, For, Let, Store, walk
 
 _PRAGMAS = {"unroll": "#pragma unroll", "vectorized": "#pragma unroll", "pipelined": "#pragma unroll 1"}
-_TRIPS_IN_FLIGHT, _MOST_STREAMING_STATEMENTS = 8, 32
+STREAMING, _MOST_STREAMING_STATEMENTS = "#pragma unroll 8", 32
 
 
 def pragma_for(loop: For) -> str | None:
-    return f"#pragma unroll {_TRIPS_IN_FLIGHT}" if only_streams(loop) else _PRAGMAS.get(loop.kind)
+    return STREAMING if _only_streams(loop) else _PRAGMAS.get(loop.kind)
 
 
-def only_streams(loop: Stmt) -> bool:
+def _only_streams(loop: For) -> bool:
     """Whether a short trip reads tensors and writes none. NVRTC would unroll too few to hide the latency."""
-    if not (isinstance(loop, For) and loop.kind == "serial" and isinstance(loop.extent, Const)):
+    if not (loop.kind == "serial" and isinstance(loop.extent, Const)):
         return False
     if _size(loop.body) > _MOST_STREAMING_STATEMENTS:
         return False

@@ -23,7 +23,6 @@ from zellige.cuda.pipeline.transfers import filling
 from zellige.ir import Block, Buffer, Call, Expr, For, Let, Parallel, Stmt, Var, arith, build, walk
 from zellige.ir.blocks import unrolled, when
 from zellige.simt.ledger import Ledger
-from zellige.simt.loops import AsyncLoad
 
 
 def prefetch_loads(
@@ -41,7 +40,8 @@ def prefetch_loads(
         stages = loop.stages and max(loop.stages, least_stages)
         if stages < 2 or loop.extent.hi < 2 or loop.extent.buffers:
             return None
-        if walk.holds(loop.body, AsyncLoad) or any(map(walk.escaping_jumps, loop.body)):
+        is_fed = any(isinstance(s, Parallel) and s.is_async for s in walk.statements(loop.body))
+        if is_fed or any(map(walk.escaping_jumps, loop.body)):
             return None
         return _pipeline(replace(loop, stages=stages), uses, written, spare_bytes, ledger)
 
@@ -91,7 +91,11 @@ def _pipeline(
         values = {loop.var: trip}
         for let in lets:
             values[let.var] = walk.substitute(let.value, values)
-        ahead = (AsyncLoad(s.vars, s.extents, s.body, span=s.span) for s in loads if isinstance(s, Parallel))
+        ahead = (
+            Parallel(s.vars, s.extents, s.body, None, True, span=s.span)
+            for s in loads
+            if isinstance(s, Parallel)
+        )
         moved = in_stage(walk.substituted(ahead, values), copies, arith.floormod(trip, stages))
         return (*when(build.compare("lt", trip, loop.extent), moved), Call("async_commit", span=loop.span))
 

@@ -1,0 +1,59 @@
+"""Finds roles in a plain kernel: the arms of a branch on the thread index that share no data.
+
+In lockstep the whole block would run one arm and then the other. Side by side they mean the same.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+
+from zellige.cuda.attempts import Lowering
+from zellige.cuda.crews.choosing import is_crew_work, meets_others, whole_warps
+from zellige.ir import Block, Call, Kernel, Role, Stmt, walk
+from zellige.ir.passes import Declined
+from zellige.passes.groups import Group, Groups
+
+
+def may_fork(kernel: Kernel) -> bool:
+    """Whether all tile work lies with separate groups of warps. A crew would be slow at the block's own."""
+    groups = Groups(kernel.thread)
+    placed = [(stmt, group.threads) for stmt, group in groups.statements(kernel.body, groups.everyone)]
+    teams = {who for stmt, who in placed if is_crew_work(stmt)}
+    are_apart = all(a.isdisjoint(b) for a, b in itertools.combinations(teams, 2))
+    are_warps = len(teams) > 1 and all(team == whole_warps(team) for team in teams)
+    return are_warps and are_apart and not any(itertools.starmap(meets_others, placed))
+
+
+def fork(s: Lowering) -> Block:
+    """Nothing orders one role before the next, so each branch follows a barrier unless it needs none."""
+    groups = Groups(s.kernel.thread)
+
+    def meet(a: Block, b: Block) -> bool:
+        touched = ([each for each in walk.accesses(arm) if each.buffer.in_memory] for arm in (a, b))
+        pairs = {
+            (x.buffer.root, y.buffer.root) for x, y in itertools.product(*touched) if x.is_write or y.is_write
+        }
+        may_overlap = s.ledger.assumptions.may_overlap
+        return any(may_overlap(x, y) if x.scope == y.scope == "global" else x is y for x, y in pairs)
+
+    def visit(block: Block, group: Group) -> Iterator[Stmt]:
+        running: list[tuple[Group, Block]] = []
+        for stmt in block:
+            arms = groups.arms(stmt, group)
+            if not arms or not any(map(is_crew_work, walk.statements((stmt,)))):
+                running = []
+                yield walk.map_serial_blocks(stmt, lambda inner: visit(inner, group))
+                continue
+            if walk.escaping_jumps(stmt) or (len(arms) > 1 and meet(*walk.blocks_of(stmt))):
+                raise Declined("one arm of the branch depends on the other", stmt.span)
+            others = ((a, b) for some, a in running for new, b in arms if some.threads != new.threads)
+            if not running or any(itertools.starmap(meet, others)):
+                running = []
+                yield Call("barrier", span=stmt.span)
+            running += arms
+            yield from (Role(some.condition, tuple(visit(arm, some)), span=stmt.span) for some, arm in arms)
+
+    return tuple(
+        itertools.dropwhile(lambda stmt: walk.is_call(stmt, "barrier"), visit(s.body, groups.everyone))
+    )

@@ -33,7 +33,7 @@ from zellige.kernels._checks import not_empty, positive, shape_of
 from zellige.kernels._dispatch import empty, operator, rehearsal, tiler_of
 from zellige.kernels._tile_sizes import Tiler
 from zellige.language import program, values
-from zellige.runtime.host_code import HostCode, as_tuple, evaluator
+from zellige.runtime.host_code import HostCode, evaluator
 from zellige.templates.machines import Machine, machine_of
 
 _least: dict[Expr, int] = {}
@@ -98,14 +98,13 @@ class _TileFunction:
             *(name if kind is int else f"bool({name})" for name, kind in self.options.items()),
             *(f"{name} is not None" for name in self.optional),
         ]
-        run = f"{code.refer(functools.cache(self.trace))}({', '.join(key)})"
-        code.line(f"return {run}({as_tuple([*self.operands])})")
+        callers = f"{code.refer(functools.cache(self.trace))}({', '.join(key)})"
+        code.line(f"return {callers}[{code.refer(rehearsal.get)}() is not None]({', '.join(self.operands)})")
         function = code.finish(", ".join(self.parameters))
         function.__defaults__ = self.body.__defaults__
         return functools.wraps(self.body)(function)
 
-    def trace(self, tiles: Tiler, place: Machine | None, num_sms: int | None, *facts: int) -> Any:
-        """A function of the tuple of operands."""
+    def trace(self, tiles: Tiler, place: Machine | None, num_sms: int | None, *facts: int) -> tuple[Any, Any]:
         known = dict(zip((*self.sizes, *self.options, *self.optional), facts, strict=True))
         not_empty(self.like.name, *(known[name] for name, var in self.sizes.items() if _least[var]))
         sizes = {var: arith.lift(known[name]) for name, var in self.symbols.items()}
@@ -131,35 +130,37 @@ class _TileFunction:
         new = tuple(buffer for buffer in func.scratch if buffer in returned)
         scratch = tuple(buffer for buffer in func.scratch if buffer not in new)
         whole = program.PrimFunc(replace(func, params=func.params + new, scratch=scratch))
-        return _caller(whole, len(new), itemgetter(*map([None, *whole.params].index, returned)))
+        return _callers(whole, len(new), [*map([None, *whole.params].index, returned)])
 
 
-def _caller(prim_func: program.PrimFunc, results: int, pick: Callable[[Any], Any]) -> Callable[..., Any]:
-    """The last parameters are new tensors. `pick` chooses what to return, among None and the parameters."""
+def _callers(prim_func: program.PrimFunc, results: int, places: list[int]) -> tuple[Any, Any]:
+    """Functions of the operands, for an eager call and for a `Rehearsal`.
+
+    The last parameters are new tensors. What a call returns has `places` among None and the parameters.
+    """
+    params: Any = prim_func.params
+    pick, first = itemgetter(*places), len(params) - results
+    # The launcher need not check what it has allocated itself.
     allocating = zellige.compile(prim_func, out_idx=range(-results, 0))
     plain = functools.cache(lambda: zellige.compile(prim_func))
-    params: Any = prim_func.params
 
-    def allocate(operands: tuple[Any, ...]) -> list[torch.Tensor]:
+    def eager(*operands: Any) -> Any:
+        new = allocating(*operands)
+        return pick((None, *operands, *new) if results > 1 else (None, *operands, new))
+
+    def rehearsed(*operands: Any) -> Any:
+        if (run := rehearsal.get()) and run.launches:
+            return plain()(*operands, *run.allocations)
         given = {p: x for p, x in zip(params, operands, strict=False) if isinstance(x, torch.Tensor)}
         sizes, like = dict[Any, Any](), next(iter(given.values()))
         for param, tensor in reversed(given.items()):
             if isinstance(param, Buffer):
                 sizes.update(zip(param.shape, shape_of(tensor, param.name, len(param.shape)), strict=True))
-        return [
-            empty(like, tuple(evaluator(extent)(sizes) for extent in param.shape), param.dtype.as_torch())
-            for param in params[len(operands) :]
-        ]
+        forms = [(tuple(evaluator(e)(sizes) for e in p.shape), p.dtype.as_torch()) for p in params[first:]]
+        return pick((None, *operands, *(empty(like, *form) for form in forms)))
 
-    def call(operands: tuple[Any, ...]) -> Any:
-        if not (run := rehearsal.get()):  # The launcher need not check what it has allocated itself.
-            new = allocating(*operands)
-            return pick((None, *operands, *new) if results > 1 else (None, *operands, new))
-        if not run.launches:
-            return pick((None, *operands, *allocate(operands)))
-        return plain()(*operands, *run.allocations)
-
-    return call
+    returns_only_results = places == ([*range(first + 1, len(params) + 1)] or [0])
+    return allocating if returns_only_results else eager, rehearsed
 
 
 def tile_function(

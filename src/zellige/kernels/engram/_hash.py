@@ -20,7 +20,7 @@ def engram_hash(
     """For each layer and token, one row in each table of each n-gram length; -1 for image tokens."""
     (layers, orders, tables), cols = vocab_sizes.shape, offsets.shape[1]
     tile, places = tiler().tokens(cols, 2), list(range(1, orders + 1))
-    out = like(T.Tensor((layers, TOKENS, cols), T.int32))
+    out, mask = like(T.Tensor((layers, TOKENS, cols), T.int32)), image_token_mask
     with T.Kernel(tile.down(TOKENS), layers, threads=tile.threads) as (block, layer):
         for i, c in T.Parallel(*tile.shape):
             row = block * tile.rows + i
@@ -29,9 +29,7 @@ def engram_hash(
                 product = T.int64(ngram_token_ids[row, place]) * multipliers[layer, place]
                 mixed = mixed ^ T.Select(c >= (place - 1) * tables, product, 0)
             slot = T.int32(mixed % T.int64(vocab_sizes[layer, c // tables, c % tables])) + offsets[layer, c]
-            out[layer, row, c] = (
-                slot if image_token_mask is None else T.Select(image_token_mask[row], -1, slot)
-            )
+            out[layer, row, c] = slot if mask is None else T.Select(mask[row], -1, slot)
         if block == 0:
             for c in T.Parallel(cols):
                 size, first = T.int64(vocab_sizes[layer, c // tables, c % tables]), offsets[layer, c]

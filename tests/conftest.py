@@ -1,5 +1,6 @@
 """Fixtures for every test: a private disk cache, and the backends and devices to run on."""
 
+import gc
 import os
 from dataclasses import dataclass
 
@@ -14,6 +15,12 @@ def pytest_configure(config):
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     os.environ.setdefault("ZELLIGE_VERIFY", "1")
     config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU, and is skipped without one")
+
+
+def pytest_collection_finish():
+    # The collector would spend a sixth of the run in walking torch's modules and the tests themselves.
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def pytest_runtest_setup(item):

@@ -1,15 +1,19 @@
-"""Lets a kernel with the hint "settled" run beside those before it, until it needs what they may write."""
+"""Lets a kernel run beside those before it, until it needs what they may write."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from zellige.cuda.attempts import Lowering
-from zellige.ir import Block, Call, If, Jump, Stmt, walk
+from zellige.ir import Block, Call, Const, Expr, For, If, Jump, Let, Region, Stmt, Var, build, walk
+
+_SMALL_GRID_THREADS = 512
+"""For each multiprocessor. Beside a larger grid, the blocks of one that starts early are spread unevenly."""
 
 
 def start_early(s: Lowering) -> Block:
-    """The next kernel is released at once, and the wait moves down past the loads of settled tensors."""
+    """With the hint "settled", the next kernel is released at once, and the wait moves past such loads."""
     at = next(n for n, stmt in enumerate(s.body) if walk.is_call(stmt, "await_earlier_kernels"))
 
     def must_wait(stmt: Stmt) -> bool:
@@ -26,6 +30,35 @@ def start_early(s: Lowering) -> Block:
         return *block, s.body[at]
 
     return Call("release_next_kernel"), *s.body[:at], *with_wait(s.body[at + 1 :])
+
+
+def prefetch_while_waiting(s: Lowering) -> Block:
+    """L2 is coherent, so a small grid fetches its first operands there while they may still change."""
+    fitting = s.target.shared_bytes_per_block // (2 * max(s.arena.size_bytes, 1))
+    each = max(min(_SMALL_GRID_THREADS // s.kernel.threads, fitting), 1)
+    attrs, unknown = {"most_blocks": each * s.target.multiprocessors}, set[Var]()
+
+    def is_known(*exprs: Expr) -> bool:
+        return not walk.loads(*exprs) and all(unknown.isdisjoint(expr.vars) for expr in exprs)
+
+    def ahead(block: Block) -> Iterator[Stmt]:
+        for stmt in block:
+            match stmt:
+                case Let(_, value) if is_known(value):
+                    yield stmt
+                case If(expr) | For(_, Const() as expr, _, "unroll") if is_known(expr):
+                    if walk.calls((kept := walk.map_blocks(stmt, ahead),), "prefetch_to_l2"):
+                        yield kept
+                case Call("move", (_, Region() as source)) if source.buffer.scope == "global":
+                    if is_known(*source.starts):
+                        yield Call("prefetch_to_l2", (source,), attrs)
+                case _:
+                    unknown.update(walk.bound_vars(stmt))
+            if walk.escaping_jumps(stmt) or walk.calls((stmt,), "barrier", "assert"):
+                return
+
+    wait, *rest = s.body
+    return *ahead((If(build.TRUE, tuple(rest)),)), replace(wait, attrs=attrs), *rest
 
 
 def mark_streams(s: Lowering) -> Block:

@@ -105,6 +105,9 @@ INSTRUCTIONS = {
         completed_by="mbarrier_wait",
         address_bits=128,
     ),
+    "prefetch_to_l2": CallSpec(
+        "thread", "(global): in a grid of at most attrs['most_blocks'], a hint to L2.", is_hint=True
+    ),
     "prefetch_tensor_map": CallSpec(
         "thread", "(): a hint that tensor_maps[attrs['map']] is needed soon.", is_hint=True
     ),
@@ -179,7 +182,8 @@ INSTRUCTIONS = {
     "await_earlier_kernels": CallSpec(
         "thread",
         "(): waits until the stream's earlier kernels have finished and their writes are visible, then lets "
-        "the next one start. It comes before any global access, but to settled tensors.",
+        "the next one start, unless the grid exceeds attrs['most_blocks'] or else the multiprocessors. It "
+        "comes before any global access, but to settled tensors.",
     ),
     "release_next_kernel": CallSpec("thread", "(): lets the next kernel start, once every block has."),
 }

@@ -15,7 +15,7 @@ from zellige.cuda import clusters, peepholes
 from zellige.cuda.attempts import ATTEMPTS, Attempt, Lowering
 from zellige.cuda.code_size import require_compilable_size
 from zellige.cuda.crews import forking, instructions, joining, splitting
-from zellige.cuda.early_start import mark_streams, start_early
+from zellige.cuda.early_start import mark_streams, prefetch_while_waiting, start_early
 from zellige.cuda.fences import fence_asynchronous_reads
 from zellige.cuda.gemm import by_hand, instruction, liveness, plan, rotation, sharing, waits, wgmma
 from zellige.cuda.isa import WARPGROUP, CudaProgram
@@ -175,6 +175,10 @@ def _bind_blocks(s: Lowering) -> Block:
     return Call("await_earlier_kernels"), *roles.with_warpgroup(body, s.warpgroup, s.thread)
 
 
+def _waits_first(s: Lowering) -> bool:
+    return "early_launch" in s.target.features and walk.is_call(s.body[0], "await_earlier_kernels")
+
+
 def _verify(s: Lowering, stage: str) -> None:
     def is_lowered(stmt: Stmt) -> bool:
         if stage == "thread":
@@ -309,6 +313,7 @@ _PASSES = (
     _pass("bind_blocks", _bind_blocks, _is_plain, after="choose_grid"),
     _pass("mark_streams", mark_streams, lambda s: "streamed" in s.kernel.hints, after="flatten"),
     _pass("start_early", start_early, lambda s: "settled" in s.kernel.hints, after="bind_blocks"),
+    _pass("prefetch_while_waiting", prefetch_while_waiting, _waits_first, after="start_early"),
     _pass("connect_blocks", clusters.connect_blocks, lambda s: s.kernel.cluster, after="bind_blocks"),
     _pass(
         "drop_messages",

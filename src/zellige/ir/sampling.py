@@ -21,7 +21,7 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     **{"and": operator.and_, "or": operator.or_, "not": lambda a: a == 0, "cast": lambda a: a + 0},
     **{"bit_and": operator.and_, "bit_or": operator.or_, "bit_xor": operator.xor},
     **{"shl": operator.lshift, "shr": operator.rshift},
-    "floordiv": lambda a, b: a // (b + (b == 0)),
+    "floordiv": lambda a, b: a // (b + (b == 0)) * (b != 0),
     "floormod": lambda a, b: a % (b + (b == 0)),
     "min": lambda a, b: b + (a - b) * (a < b),
     "max": lambda a, b: b + (a - b) * (a > b),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 
 from zellige import dtypes
 from zellige.cuda import nvrtc
@@ -278,13 +279,22 @@ def _set_max_registers(out: Accesses, stmt: Call) -> None:
     out.source.asm(f"setmaxnreg.{direction}.sync.aligned.u32 {stmt.attrs['count']:d};", memory=False)
 
 
+def _in_small_grid(out: Accesses, stmt: Call) -> AbstractContextManager[None]:
+    most = stmt.attrs.get("most_blocks", out.target.multiprocessors)
+    return out.source.block(f"if (gridDim.x * gridDim.y * gridDim.z <= {most})")
+
+
+def _prefetch(out: Accesses, stmt: Call) -> None:
+    with _in_small_grid(out, stmt):
+        out.source.asm("prefetch.global.L2 [%0];", (), [f'"l"({out.global_address(stmt.region(0))})'])
+
+
 def _await_earlier_kernels(out: Accesses, stmt: Call) -> None:
     # Elsewhere a kernel starts only once the earlier ones have finished.
     if "early_launch" in out.target.features:
         # In this order: the next kernel may read, before it waits, what kernels before this one wrote.
         out.source.asm("griddepcontrol.wait;")
-        # Behind a larger grid, an early start was measured to cost more than it saves.
-        with out.source.block(f"if (gridDim.x * gridDim.y * gridDim.z <= {out.target.multiprocessors})"):
+        with _in_small_grid(out, stmt):
             out.source.asm("griddepcontrol.launch_dependents;")
 
 
@@ -310,6 +320,7 @@ INSTRUCTIONS: dict[str, Printer] = {
     "cluster_arrive": _template("barrier.cluster.arrive.release;"),
     "cluster_wait": _template("barrier.cluster.wait.acquire;"),
     "remote_store": lambda out, stmt: out.send(stmt.region(0), stmt.args[1], stmt.scalar(2)),
+    "prefetch_to_l2": _prefetch,
     "prefetch_tensor_map": _prefetch_tensor_map,
     "tma_load": _tma_load,
     "tma_store": _tma_store,

@@ -181,5 +181,5 @@ INSTRUCTIONS: dict[str, Instruction] = {
     **dict.fromkeys(("assert", "assume"), (_check,)),
     # Launches run one after another here.
     **dict.fromkeys(("await_earlier_kernels", "release_next_kernel"), ()),
-    **dict.fromkeys(("prefetch_tensor_map", "keep_alive", "fix_arena"), ()),
+    **dict.fromkeys(("prefetch_to_l2", "prefetch_tensor_map", "keep_alive", "fix_arena"), ()),
 }

@@ -57,8 +57,8 @@ def prefetch_while_waiting(s: Lowering) -> Block:
             if walk.escaping_jumps(stmt) or walk.calls((stmt,), "barrier", "assert"):
                 return
 
-    wait, *rest = s.body
-    return *ahead((If(build.TRUE, tuple(rest)),)), replace(wait, attrs=attrs), *rest
+    scoped = If(build.TRUE, s.body[1:])  # Its variables are bound a second time.
+    return *ahead((scoped,)), Call("await_earlier_kernels", attrs=attrs), *s.body[1:]
 
 
 def mark_streams(s: Lowering) -> Block:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from zellige.cuda.attempts import Lowering
-from zellige.cuda.pipeline import fills, occupancy, prefetch, specialize, steps, tables
+from zellige.cuda.pipeline import fills, occupancy, prefetch, specialize, steps
 from zellige.ir import Block, For, walk
 
 
@@ -23,7 +23,7 @@ def pipeline_plain_loops(s: Lowering) -> Block:
 def prepare_fills(s: Lowering) -> Block:
     """A gemm's fragment gets no landing tile that would leave a block alone on its multiprocessor."""
     facts, scopes = s.ledger.assumptions, ["shared", "fragment"] * s.attempt.specialises
-    body = tables.read_through(s.body, lambda buffer: facts.is_constant(buffer, s.written))
+    body = fills.read_through(s.body, lambda buffer: facts.is_constant(buffer, s.written))
     choices = [fills.prepare_fills(body, s.written, facts, lands) for lands in (scopes, scopes[:1])]
     sizes = {choice: specialize.shared_bytes_as_written(choice, 2) for choice in choices}
     return max(choices, key=lambda choice: min(occupancy.blocks_that_fit(sizes[choice], s.target), 2))

@@ -8,17 +8,20 @@ before their first read of it and give it back after the last.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from zellige.cuda.gemm.operands import is_gemm
 from zellige.cuda.pipeline.ring import Ring
-from zellige.cuda.pipeline.slicing import slice_for
 from zellige.cuda.pipeline.stages import in_stage
-from zellige.cuda.pipeline.tma import TensorMaps, why_not_tma
+from zellige.cuda.pipeline.tma import why_not_tma
 from zellige.cuda.pipeline.transfers import as_copy, filling, limits_of, sources_of
-from zellige.ir import Block, Buffer, Call, For, Kernel, Let, Parallel, Stmt, Var, walk
+from zellige.ir import Block, Buffer, Call, For, Jump, Let, Parallel, Stmt, Store, Var, While, walk
 from zellige.simt.ledger import Ledger
+
+if TYPE_CHECKING:
+    from zellige.cuda.attempts import Lowering
 
 _MOST_USEFUL_STAGES = 6
 """Spare memory deepens a ring only so far: by then the loads' latency is hidden."""
@@ -100,12 +103,9 @@ def feeds_a_gemm(body: Block) -> bool:
     return any(map(_feeds_gemm, _sites(body, None)))
 
 
-def specialize(
-    kernel: Kernel, written: Sequence[Buffer], spare_bytes: int, maps: TensorMaps, ledger: Ledger
-) -> Roles | None:
+def specialize(s: Lowering, body: Block, spare_bytes: int) -> Roles | None:
     """None unless a pipelined loop with a gemm gains from it. `spare_bytes` may go to extra stages."""
-    body, thread = kernel.body, kernel.thread
-    uses = walk.root_uses(body)
+    uses, ledger = walk.root_uses(body), s.ledger
     by_tile: dict[Buffer, list[_Site]] = defaultdict(list)
     for site in _sites(body, None):
         by_tile[site.tile].append(site)
@@ -122,9 +122,9 @@ def specialize(
                     return reason
             if any(map(walk.escaping_jumps, site.block[site.position : site.readers[-1] + 1])):
                 return "a jump can leave before its last use"
-            if not ledger.assumptions.is_constant(site.copy.region(1).buffer, written):
+            if not ledger.assumptions.is_constant(site.copy.region(1).buffer, s.written):
                 return "the kernel may write its source"
-        if slice_for(with_copies, {site.copy for site in sites}, thread, written, ledger.assumptions) is None:
+        if _slice_for(with_copies, {site.copy for site in sites}, s) is None:
             return "its copy depends on what the block computes"
         return None
 
@@ -138,26 +138,25 @@ def specialize(
         return None
 
     copies = [site.copy for sites in chosen for site in sites]
-    producer = slice_for(with_copies, set(copies), thread, written, ledger.assumptions)
+    producer = _slice_for(with_copies, set(copies), s)
     assert producer is not None
     streamed = sum(sites[0].tile.size_bytes for sites in chosen if any(map(_feeds_gemm, sites)))
     streamed += sum(t.size_bytes for t in pipelined_tiles(body) if by_tile.get(t) not in chosen)
     read = (expr.buffers for stmt in walk.statements(producer) for expr in walk.exprs_of(stmt))
-    is_even = kernel.hints.get("even_blocks", all(b.scope != "global" for each in read for b in each))
+    is_even = s.kernel.hints.get("even_blocks", all(b.scope != "global" for each in read for b in each))
     # With a second stage for what a block loads once, the producer starts the next turn before this one ends.
     once = sum(sites[0].tile.size_bytes for sites in chosen if not any(site.loop for site in sites))
     is_doubled = is_even and once <= spare_bytes
-    uses_of_rings = list(_rings(chosen, (spare_bytes - once * is_doubled) // streamed, is_doubled, ledger))
+    ring_uses = list(_rings(chosen, (spare_bytes - once * is_doubled) // streamed, is_doubled, ledger))
     fills: dict[Stmt, Block] = dict.fromkeys(copies, ())
-    fills |= {sites[-1].copy: ring.fill([site.copy for site in sites], maps) for ring, sites in uses_of_rings}
-    rings = tuple(dict.fromkeys(ring for ring, _ in uses_of_rings))
+    fills |= {sites[-1].copy: ring.fill([each.copy for each in sites], s.maps) for ring, sites in ring_uses}
+    rings = tuple(dict.fromkeys(ring for ring, _ in ring_uses))
     for ring in rings:
         names = ", ".join(tile.name for tile in ring.copies)
         depth = f"{ring.stages} stage{'s' * (ring.stages > 1)}"
-        ledger.notes.add(
-            f"{names}: loaded by TMA from a producer warp, in {depth}", next(iter(ring.copies)).span
-        )
-    consumer = _consume(body, uses_of_rings, thread)
+        span = next(iter(ring.copies)).span
+        ledger.notes.add(f"{names}: loaded by TMA from a producer warp, in {depth}", span)
+    consumer = _consume(body, ring_uses, s.kernel.thread)
     return Roles(walk.rewrite_statements(producer, fills.get), consumer, rings, producer, is_even)
 
 
@@ -213,3 +212,47 @@ def _consume(block: Block, uses: list[_RingUse], thread: Var) -> Block:
         pieces[readers[0]] = (*bind, ring.acquire(stage, span), *pieces[readers[0]])
         pieces[readers[-1]] += ring.release(thread, alone, span)
     return tuple(stmt for piece in pieces for stmt in piece)
+
+
+def _slice_for(body: Block, targets: Collection[Stmt], s: Lowering) -> Block | None:
+    """The part of `body` that a lone thread must run to reach `targets` with their operands.
+
+    None if getting there takes the thread index, or anything that the block computes together.
+    """
+    targets = {*targets, *walk.calls(body, "cluster_arrive", "cluster_wait")}  # Every thread counts there.
+    needed: set[Stmt] = set()
+    variables: set[Var] = set()
+    sources: dict[Buffer, None] = {}
+
+    def mark(block: Block, in_needed_loop: bool) -> bool:
+        found = False
+        for stmt in block:
+            is_loop = isinstance(stmt, For | While)
+            inside = [mark(b, stmt in needed if is_loop else in_needed_loop) for b in walk.blocks_of(stmt)]
+            if (
+                any(inside)
+                or stmt in targets
+                or not variables.isdisjoint(walk.bound_vars(stmt))
+                or (isinstance(stmt, Store) and stmt.buffer.scope == "local" and stmt.buffer.root in sources)
+                or (isinstance(stmt, Jump) and in_needed_loop)
+            ):
+                found = True
+                needed.add(stmt)
+                for expr in walk.exprs_of(stmt):
+                    variables.update(expr.vars)
+                    sources.update(dict.fromkeys(load.buffer.root for load in walk.loads(expr)))
+        return found
+
+    known = -1
+    while known != len(needed):
+        known = len(needed)
+        mark(body, False)
+    if s.kernel.thread in variables or any(isinstance(x, Parallel | Call) for x in needed - {*targets}):
+        return None
+    if not all(b.scope == "local" or s.ledger.assumptions.is_constant(b, s.written) for b in sources):
+        return None
+
+    def keep(block: Block) -> Block:
+        return tuple(walk.map_blocks(stmt, keep) for stmt in block if stmt in needed)
+
+    return keep(body)

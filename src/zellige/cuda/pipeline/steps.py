@@ -9,7 +9,6 @@ block, which shares registers between them (`occupancy`). Any GPU with the featu
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 from zellige.cuda.attempts import Lowering
 from zellige.cuda.isa import WARPGROUP
@@ -53,7 +52,7 @@ def spare_bytes(s: Lowering) -> int:
 
 def split_roles(s: Lowering) -> Block:
     body, spare = stores.stage_results(s.body, s.pinned, spare_bytes(s), None, s.ledger)
-    s.roles = specialize.specialize(replace(s.kernel, body=body), s.written, spare, s.maps, s.ledger)
+    s.roles = specialize.specialize(s, body, spare)
     return s.roles.consumer if s.roles else s.body
 
 

@@ -76,8 +76,8 @@ class Dispatcher:
             tensors, time = ended.tensors, ended.clocks.now
         else:  # Batches that run side by side need their own records of accesses.
             tensors, time = {b: self._memory(b, at) for b, at in self.bound if isinstance(b, Buffer)}, 0
-        machine = Machine(self.plan, self.rivals, numbers, self.values, tensors, time, self.traffic)
-        return Scheduler(machine, None if self.seed is None else self.seed + int(numbers[0]))
+        seed = None if self.seed is None else self.seed + int(numbers[0])
+        return Scheduler(Machine(self, numbers, tensors, time), seed)
 
     def _resume(self, scheduler: Scheduler, waiting: list[Scheduler]) -> bool:
         machine = scheduler.machine

@@ -15,32 +15,23 @@ from zellige.cuda.sim.mbarriers import MBarrier
 from zellige.cuda.sim.memory import Memory, shared_memory
 from zellige.cuda.sim.ordering import Actors, Clocks
 from zellige.cuda.sim.registers import RegisterFile
-from zellige.cuda.sim.rivals import Rivals
-from zellige.cuda.sim.traffic import Traffic
 from zellige.errors import ExecutionError
 from zellige.interpreter.scalars import Array
 from zellige.ir import Buffer, Stmt
 
 if TYPE_CHECKING:
-    from zellige.cuda.sim.plan import Script
+    from zellige.cuda.sim.dispatch import Dispatcher
 _DEPTH = 16
 """The commits remembered. A wait that leaves this many pending is taken to wait for none."""
 
 
 class Machine:
     def __init__(
-        self,
-        plan: Script,
-        rivals: Rivals,
-        numbers: Array,
-        values: Mapping[int, Array],
-        tensors: Mapping[Buffer, Memory],
-        start: int,
-        traffic: Traffic | None,
+        self, launch: Dispatcher, numbers: Array, tensors: Mapping[Buffer, Memory], start: int
     ) -> None:
         """`numbers` are those of its blocks, and `start` is the time at which the last batch ended."""
-        program = plan.program
-        self.plan, self.rivals, self.numbers, self.traffic = plan, rivals, numbers, traffic
+        plan, rivals, program = launch.plan, launch.rivals, launch.plan.program
+        self.plan, self.rivals, self.numbers, self.traffic = plan, rivals, numbers, launch.traffic
         self.block_count, self.ranks = len(numbers), program.cluster_size
         self.width = program.threads if self.ranks == 1 else -(-program.threads // WARPGROUP) * WARPGROUP
         """The lanes of a rank. Those past its threads never run."""
@@ -68,7 +59,7 @@ class Machine:
         self.undefined_reads: dict[Buffer, Stmt] = {}
 
         self.everyone = Group(self, np.arange(count), None, None)
-        self.everyone.update(values)
+        self.everyone.update(launch.values)
         slots = plan.expressions.slots
         self.everyone[slots[program.thread]] = self.index_of
         for var, axis in zip(program.blocks, self.coordinates.T, strict=False):

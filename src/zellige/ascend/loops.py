@@ -3,8 +3,7 @@
 from dataclasses import replace
 
 from zellige import dtypes, ir
-from zellige.cpu.isa import written_locals
-from zellige.cpu.tiles import parallel
+from zellige.cpu import isa, tiles
 from zellige.ir import arith, build, walk
 from zellige.ir.blocks import assign, when, with_early_reads
 from zellige.passes.expand import nest
@@ -80,12 +79,12 @@ def as_lanes(loop: ir.Parallel, most_lanes: int) -> ir.Block:
         inside.append(build.compare("lt", values[var], extent))
     lanes, body = _split_counters(lanes, when(build.all_of(inside), walk.substituted(loop.body, values)))
     shape = [lane.hi + 1 for lane in lanes]
-    own = {b: build.buffer(b.name, b.dtype, (*shape, *b.shape), "fragment") for b in written_locals(body)}
+    own = {b: build.buffer(b.name, b.dtype, (*shape, *b.shape), "fragment") for b in isa.written_locals(body)}
 
     def own_part(at: ir.Load) -> ir.Load | None:
         return build.load(own[at.buffer], *lanes, *at.indices) if at.buffer in own else None
 
-    whole = replace(parallel(lanes, *walk.redirect(body, own_part)), span=loop.span)
+    whole = replace(tiles.parallel(lanes, *walk.redirect(body, own_part)), span=loop.span)
     return *lets, *nest(list(strips), list(strips.values()), (whole,), loop)
 
 

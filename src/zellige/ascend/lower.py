@@ -13,18 +13,13 @@ from zellige.ascend import loops, numbers, storage
 from zellige.ascend.target import Chip
 from zellige.cpu import threads, tiles
 from zellige.cpu.lower import TaskLowering
-from zellige.dtypes import float32, int32
 from zellige.errors import UnsupportedError
-from zellige.ir import blocks, build, folds, walk
-from zellige.ir.addresses import ADDRESS_SPACE
+from zellige.ir import addresses, blocks, build, folds, stages, walk
 from zellige.ir.ops import CALLS, CallSpec
 from zellige.ir.passes import Pass, PassList
-from zellige.ir.stages import verify_stage
-from zellige.passes.expand import nest
-from zellige.passes.overruns import refuse_overruns
-from zellige.passes.simplify import inline_integer_lets
+from zellige.passes import expand, overruns, simplify
 
-FAILURES = build.buffer("failures", int32, (1 << 20,), "global")
+FAILURES = build.buffer("failures", dtypes.int32, (1 << 20,), "global")
 """One element for each of a kernel's assertions, in order."""
 _ATOMIC_OPERATIONS = "add", "min", "max"
 _ATOMIC_TYPES = "float32", "float16", "bfloat16", "int32", "int16", "int8"
@@ -55,10 +50,10 @@ class Lowered(TaskLowering):
 
 
 def _refuse(s: Lowered) -> Lowered:
-    refuse_overruns(s.kernel)
+    overruns.refuse_overruns(s.kernel)
     for call in walk.calls(s.kernel.body, "print", "print_tile"):
         raise UnsupportedError("a kernel cannot print on Ascend", call.span, hint="debug it on the CPU")
-    for at in (at for at in walk.accesses(s.kernel.body) if at.buffer.root is ADDRESS_SPACE):
+    for at in (at for at in walk.accesses(s.kernel.body) if at.buffer.root is addresses.ADDRESS_SPACE):
         raise UnsupportedError("a kernel cannot follow pointers on Ascend", at.stmt.span, hint="pass tensors")
     return s
 
@@ -67,7 +62,7 @@ def _record_failures(body: ir.Block) -> ir.Block:
     sites = iter(range(FAILURES.size))
 
     def record(call: ir.Call) -> ir.Block:
-        failed = blocks.assign(build.load(FAILURES, next(sites)), build.const(1, int32), call.span)
+        failed = blocks.assign(build.load(FAILURES, next(sites)), build.const(1, dtypes.int32), call.span)
         return blocks.when(build.not_(call.scalar(0)), (failed,))
 
     return walk.expand_calls(body, record, "assert")
@@ -80,7 +75,7 @@ def _gemm(call: ir.Call, s: Lowered) -> ir.Block | None:
     c, a, b = map(call.region, range(3))
     flips_a, flips_b = call.attrs.get("transpose_a"), call.attrs.get("transpose_b")
     m, n, k = blocks.counters((*c.extents[-2:], a.extents[-2 if flips_a else -1]))
-    total = float32 if c.dtype.is_float and c.dtype.bits <= 32 else c.dtype
+    total = dtypes.float32 if c.dtype.is_float and c.dtype.bits <= 32 else c.dtype
 
     def each(target: ir.Load, value: ir.Expr) -> ir.Parallel:
         return tiles.parallel((m, n), blocks.assign(target, build.cast(value, target.dtype), call.span))
@@ -91,14 +86,14 @@ def _gemm(call: ir.Call, s: Lowered) -> ir.Block | None:
     cleared = blocks.when(call.scalar(3), (each(result, build.const(0, c.dtype)),))
     if 0 in (*c.extents, *a.extents):
         return () if 0 in c.extents else cleared
-    has_types = total == float32 or (a.dtype, b.dtype, total) == ("int8", "int8", "int32")
+    has_types = total == dtypes.float32 or (a.dtype, b.dtype, total) == ("int8", "int8", "int32")
     if not (s.attempt.has_cube and has_types and m.hi and n.hi and k.hi):
         sums = build.load(build.buffer("sums", total, (m.hi + 1, n.hi + 1), "fragment"), m, n)
         product = build.op("mul", build.cast(left, total), build.cast(right, total))
         steps = blocks.counted(k, (each(sums, build.op("add", sums, product)),))
         return *cleared, each(sums, result), steps, each(result, sums)
-    factor = dtypes.bfloat16 if max(a.dtype.bits, b.dtype.bits) <= 8 else float32
-    if a.dtype == b.dtype and (total == int32 or numbers.element_type(a.dtype, s.chip)[0] != "i"):
+    factor = dtypes.bfloat16 if max(a.dtype.bits, b.dtype.bits) <= 8 else dtypes.float32
+    if a.dtype == b.dtype and (total == dtypes.int32 or numbers.element_type(a.dtype, s.chip)[0] != "i"):
         factor = a.dtype
     operands = build.cast(result, total), build.cast(left, factor), build.cast(right, factor)
     summed = ir.Var("summed", total)
@@ -137,7 +132,7 @@ def _in_turns(loop: ir.Parallel) -> ir.Block | None:
     if not any(map(_takes_turns, walk.calls(loop.body, "atomic"))):
         return None
     lets, early = blocks.with_early_reads(loop)
-    return *lets, *nest(loop.vars, walk.exprs_of(early), loop.body, loop)
+    return *lets, *expand.nest(loop.vars, walk.exprs_of(early), loop.body, loop)
 
 
 def _pass(name: str, step: Callable[[Lowered], ir.Block], **order: Any) -> Pass[Lowered]:
@@ -149,13 +144,13 @@ def _each(kind: type, rule: Callable[..., ir.Block | None]) -> Callable[[Lowered
 
 
 def _verify(s: Lowered, stage: str) -> None:
-    verify_stage(s.body, stage, s.bound_outside(stage), lambda stmt: True)
+    stages.verify_stage(s.body, stage, s.bound_outside(stage), lambda stmt: True)
 
 
 _PASSES: tuple[Pass[Lowered], ...] = (
     Pass("refuse", _refuse),
     _pass("record_failures", lambda s: _record_failures(s.body)),
-    _pass("inline_integer_lets", lambda s: inline_integer_lets(s.body)),
+    _pass("inline_integer_lets", lambda s: simplify.inline_integer_lets(s.body)),
     _pass("loop_over_threads", lambda s: threads.loop_over_threads(s.kernel, s.may_overlap), stage="loops"),
     _pass("remove_jumps", lambda s: loops.remove_jumps(s.body)),
     _pass("expand_tile_operations", lambda s: tiles.expand_tile_operations(s.body)),

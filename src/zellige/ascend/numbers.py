@@ -12,9 +12,8 @@ from zellige import dtypes
 from zellige.ascend.target import Chip
 from zellige.dtypes import DType, bool_, float32, int32, int64, uint8, uint32
 from zellige.errors import UnsupportedError
-from zellige.ir import Const, Expr, Op, build
+from zellige.ir import Const, Expr, Op, build, ops
 from zellige.ir.build import cast, const, reinterpret, select
-from zellige.ir.ops import COMPARISONS
 from zellige.passes.narrow_floats import decode, encode, keep_sticky, op, through_float32
 
 _FLOAT_TYPES = {"float32": "f32", "tfloat32": "f32", "float16": "f16", "bfloat16": "bf16"}
@@ -72,7 +71,7 @@ def spelled(node: Op, chip: Chip) -> Expr:
             return cast(cast(args[0], uint8) if dtype == bool_ else reinterpret(args[0], uint8), node.dtype)
         bits = op("bit_and", args[0], 15) if node.dtype.bits == 4 else args[0]
         return _raw("arith.bitcast", bits, to=node.dtype)
-    if name in COMPARISONS:
+    if name in ops.COMPARISONS:
         ordered = ("u" if name == "ne" else "o") if dtype.is_float else "?" * (name[0] == "l")
         return _raw(f"arith.cmp{'f' if dtype.is_float else 'i'} {ordered}{name},", *args, to=bool_)
     if direct := instruction(name, dtype):

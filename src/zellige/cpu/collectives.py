@@ -9,8 +9,7 @@ from dataclasses import replace
 from zellige import dtypes, ir
 from zellige.cpu.hazards import holds_collective
 from zellige.dtypes import index, int32, uint32
-from zellige.ir import arith, build, walk
-from zellige.ir.blocks import assign
+from zellige.ir import arith, blocks, build, walk
 from zellige.ir.ops import WARP
 from zellige.passes.uniformity import Uniformity
 
@@ -82,7 +81,7 @@ def _in_rounds(loop: ir.Parallel, kernel: ir.Kernel, everyone: bool) -> ir.Block
         ticket, total = (ir.Var(name, int32, (0, kernel.threads)) for name in ("turn", "workers"))
         counting = build.region(count.buffer, (0,)), build.const(1, int32)
         setup = (
-            assign(count, build.const(0, int32)),
+            blocks.assign(count, build.const(0, int32)),
             ir.Call("atomic", counting, {"op": "add"}, (ticket,)),
             ir.Let(total, count),
         )

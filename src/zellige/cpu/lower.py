@@ -10,18 +10,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from zellige.cpu import fusion, gemm, interleave, isa, prefetch, runs, threads, tiles, vectorize
-from zellige.cpu.checks import insert_checks
-from zellige.cpu.gemm.deepening import deepen_products
-from zellige.cpu.gemm.keeping import keep_packed_operands
+from zellige.cpu import checks, fusion, gemm, interleave, isa, prefetch, runs, threads, tiles, vectorize
+from zellige.cpu.gemm import deepening, keeping
 from zellige.cpu.reports import Site
 from zellige.cpu.target import Cpu
 from zellige.cpu.vector_plans import estimated_operations
-from zellige.ir import Block, Buffer, Kernel, Parallel, Stmt, Var, walk
+from zellige.ir import Block, Buffer, Kernel, Parallel, Stmt, Var, stages, walk
 from zellige.ir.passes import Pass, PassList
-from zellige.ir.stages import verify_stage
-from zellige.passes.overruns import refuse_overruns
-from zellige.passes.simplify import inline_integer_lets
+from zellige.passes import overruns, simplify
 from zellige.runtime.backend import kernel_arguments
 
 
@@ -68,13 +64,13 @@ def _pass(name: str, step: Callable[[Lowered], Block], **order: Any) -> Pass[Low
 
 
 def _insert_checks(s: Lowered) -> Block:
-    refuse_overruns(s.kernel)
-    body, s.sites[:] = insert_checks(s.kernel)
+    overruns.refuse_overruns(s.kernel)
+    body, s.sites[:] = checks.insert_checks(s.kernel)
     return body
 
 
 def _keep_packed(s: Lowered) -> Lowered:
-    return replace(s, kernel=keep_packed_operands(s.kernel, s.may_overlap, s.notes))
+    return replace(s, kernel=keeping.keep_packed_operands(s.kernel, s.may_overlap, s.notes))
 
 
 def _verify(s: Lowered, stage: str) -> None:
@@ -83,15 +79,15 @@ def _verify(s: Lowered, stage: str) -> None:
             return stage != "vector" or isa.is_vector(stmt)
         return stage == "tile" or walk.spec(stmt).level != "tile" or walk.is_call(stmt, *isa.INSTRUCTIONS)
 
-    verify_stage(s.body, stage, s.bound_outside(stage), is_lowered, ("assert", "print", "print_tile"))
+    stages.verify_stage(s.body, stage, s.bound_outside(stage), is_lowered, ("assert", "print", "print_tile"))
 
 
 _PASSES: tuple[Pass[Lowered], ...] = (
     _pass("insert_checks", _insert_checks),
-    _pass("inline_integer_lets", lambda s: inline_integer_lets(s.body)),
+    _pass("inline_integer_lets", lambda s: simplify.inline_integer_lets(s.body)),
     _pass("loop_over_threads", lambda s: threads.loop_over_threads(s.kernel, s.may_overlap)),
     _pass("expand_tile_operations", lambda s: tiles.expand_tile_operations(s.body)),
-    _pass("deepen_products", lambda s: deepen_products(s.body, s.target)),
+    _pass("deepen_products", lambda s: deepening.deepen_products(s.body, s.target)),
     _pass("expand_gemms", lambda s: gemm.expand_gemms(s.body, s.target, s.notes), stage="loops"),
     _pass("fuse", lambda s: fusion.fuse(s.body, s.may_overlap), after=("expand_gemms",)),
     Pass("count_operations", lambda s: replace(s, operations=estimated_operations(s.body))),

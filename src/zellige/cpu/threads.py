@@ -15,10 +15,8 @@ from dataclasses import dataclass, field, replace
 
 from zellige import dtypes, ir
 from zellige.cpu import collectives, hazards, isa
-from zellige.ir import arith, build, walk
-from zellige.ir.blocks import assign
-from zellige.passes import lockstep
-from zellige.passes.simplify import nest_early_jumps
+from zellige.ir import arith, blocks, build, walk
+from zellige.passes import lockstep, simplify
 from zellige.passes.uniformity import Uniformity
 
 
@@ -39,7 +37,7 @@ def loop_over_threads(kernel: ir.Kernel, may_overlap: walk.Overlap) -> ir.Block:
     kernel = replace(kernel, body=body)
     if not _tells_threads_apart(kernel.body, kernel.thread):
         return kernel.body
-    body = nest_early_jumps(collectives.exchange_through_memory(kernel), "exit")
+    body = simplify.nest_early_jumps(collectives.exchange_through_memory(kernel), "exit")
     return _as_loops(replace(kernel, body=body), may_overlap)
 
 
@@ -110,8 +108,8 @@ class _Splitter:
                 break
             if walk.is_call(stmt, "block_any"):
                 vote = build.load(build.buffer("vote", dtypes.bool_, (1,), "shared"), 0)
-                result.append(assign(vote, build.FALSE))
-                run.append(ir.If(stmt.scalar(0), (assign(vote, build.TRUE),)))
+                result.append(blocks.assign(vote, build.FALSE))
+                run.append(ir.If(stmt.scalar(0), (blocks.assign(vote, build.TRUE),)))
                 close_run()
                 result.append(ir.Let(stmt.results[0], vote))
             elif collective[position] or jumps:

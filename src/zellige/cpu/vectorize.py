@@ -15,8 +15,7 @@ from zellige.cpu import isa, prefetch
 from zellige.cpu.target import Cpu
 from zellige.cpu.vector_plans import VectorPlan, choose_plan, step_of_total
 from zellige.errors import Located
-from zellige.ir import arith, build, walk
-from zellige.ir.blocks import assign
+from zellige.ir import arith, blocks, build, walk
 from zellige.ir.printer import show
 from zellige.passes.expand import nest
 from zellige.passes.simplify import nest_early_jumps
@@ -63,7 +62,7 @@ def _scalar_loops(loop: ir.Parallel) -> ir.Block:
 
 def _in_place(accumulate: ir.Call) -> ir.Store:
     total = accumulate.region(0).origin
-    return assign(total, build.op(accumulate.attrs["op"], total, accumulate.scalar(1)))
+    return blocks.assign(total, build.op(accumulate.attrs["op"], total, accumulate.scalar(1)))
 
 
 def _vector_loops(plan: VectorPlan, requests: ir.Block) -> ir.Parallel:
@@ -121,7 +120,7 @@ def _running_total(accumulate: ir.Call) -> tuple[ir.Block, ir.Block, ir.Block]:
 
     def cell(first: ir.Expr) -> tuple[ir.Load, ir.Store]:
         load = build.cell("running", dtype)
-        return load, assign(load, first)
+        return load, blocks.assign(load, first)
 
     def folded(how: str, lanes: ir.Load) -> ir.Call:
         return ir.Call("fold_lanes", (lanes,), {"op": how}, (ir.Var("folded", dtype),))

@@ -5,11 +5,10 @@ from __future__ import annotations
 import contextlib
 from dataclasses import asdict, replace
 
-from zellige.cuda import driver, launch, nvrtc
+from zellige.cuda import driver, launch, nvrtc, target
 from zellige.cuda.cliffs import find_cliffs
 from zellige.cuda.emit import emit
 from zellige.cuda.isa import CudaProgram
-from zellige.cuda.target import REGISTERS_PER_MULTIPROCESSOR, gpu, native_features, runs_on, version
 from zellige.errors import ArgumentError, DeviceError, ProgramError
 from zellige.ir import Call, Kernel, walk
 from zellige.runtime.backend import Binary, Caveats, Launch, Options
@@ -24,8 +23,8 @@ class CudaBackend:
     def __init__(
         self, arch: str, multiprocessors: int | None = None, assembled_for: str | None = None
     ) -> None:
-        self.target = gpu(arch, multiprocessors, assembled_for)
-        self.features = native_features(self.target)
+        self.target = target.gpu(arch, multiprocessors, assembled_for)
+        self.features = target.native_features(self.target)
 
     @classmethod
     def for_device(cls, index: int) -> CudaBackend:
@@ -85,7 +84,7 @@ class CudaBackend:
             ) from None
         if "set_max_registers" in calls:
             # A warpgroup that asks for registers which the block was never given waits for ever.
-            pool = REGISTERS_PER_MULTIPROCESSOR // (program.min_blocks * program.threads) // 8 * 8
+            pool = target.REGISTERS_PER_MULTIPROCESSOR // (program.min_blocks * program.threads) // 8 * 8
             ignored = any("setmaxnreg" in warning for warning in resources.warnings)
             assert ignored or resources.registers >= min(pool, 248), f"{resources} for a pool of {pool}"
         may_start_early = "await_earlier_kernels" in calls and "early_launch" in self.target.features
@@ -107,8 +106,8 @@ class CudaBackend:
 
     def load(self, kernel: Kernel, binary: Binary, device_index: int) -> Launch:
         info, built_for = driver.device_info(device_index), binary.meta["arch"]
-        if not runs_on(built_for, info.arch):
-            if version(built_for) > version(info.arch) or not built_for[-1].isdigit():
+        if not target.runs_on(built_for, info.arch):
+            if target.version(built_for) > target.version(info.arch) or not built_for[-1].isdigit():
                 raise DeviceError(
                     f"a kernel for {built_for} cannot run on GPU {device_index}, which is {info.arch}",
                     hint='use the target "cuda", which follows the device',

@@ -22,11 +22,10 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from zellige.cuda import driver
+from zellige.cuda import driver, target
 from zellige.cuda.emit import EMPTY_TENSOR_BYTES, EMPTY_TENSORS, entry_name, passed_as
 from zellige.cuda.graphs import CLUSTER_DIMENSION, COOPERATIVE, EARLY_START, Chain
 from zellige.cuda.isa import CudaProgram
-from zellige.cuda.target import PORTABLE_CLUSTER_SIZE, version
 from zellige.dtypes import DType
 from zellige.errors import DeviceError, ResourceError
 from zellige.ir import Buffer, Kernel, Var, walk
@@ -122,7 +121,7 @@ def _tensor_map_encoder(
         struct.pack(f"={rank}I", *each) for each in (tiling["box"][::-1], [1] * rank)
     )
     encode_map = driver.library().cuTensorMapEncodeTiled
-    is_blackwell = version(driver.device_info(device_index).arch) in _BLACKWELL
+    is_blackwell = target.version(driver.device_info(device_index).arch) in _BLACKWELL
     if "windows" in tiling:
         (*corners, step), (pixels, *_, channels) = tiling["windows"], tiling["box"]
         lower, upper = (struct.pack("=2i", corner, corner) for corner in corners)
@@ -215,7 +214,7 @@ def _load_function(kernel: Kernel, binary: Binary, device_index: int) -> tuple[i
         if meta["shared_bytes"] > _SHARED_BYTES_WITHOUT_OPT_IN:
             limit = api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             driver.checked(api.cuFuncSetAttribute(function, limit, meta["shared_bytes"]), action)
-        if meta.get("cluster_size", 1) > PORTABLE_CLUSTER_SIZE:
+        if meta.get("cluster_size", 1) > target.PORTABLE_CLUSTER_SIZE:
             allowance = api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
             driver.checked(api.cuFuncSetAttribute(function, allowance, 1), action)
         empty = 0

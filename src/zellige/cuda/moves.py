@@ -6,8 +6,7 @@ import math
 
 from zellige import dtypes
 from zellige.cuda.isa import WARP
-from zellige.ir import Block, Call, Expr, Load, Region, Var, arith, build, walk
-from zellige.ir.blocks import unrolled
+from zellige.ir import Block, Call, Expr, Load, Region, Var, arith, blocks, build, walk
 from zellige.ir.target import Target
 from zellige.layout.spread import digit_value
 from zellige.simt.addresses import VECTOR_BITS, WORD_BITS
@@ -69,4 +68,4 @@ class CudaMoves:
         name, operands = ("stmatrix", (address, words)) if is_store else ("ldmatrix", (words, address))
         verb = "written" if is_store else "read"
         ledger.notes.add(f"{shared.buffer.name} is {verb} by {name}", shared.buffer.span)
-        return unrolled((batch,), (Call(name, operands, {"transpose": not is_plain}),))
+        return blocks.unrolled((batch,), (Call(name, operands, {"transpose": not is_plain}),))

@@ -6,8 +6,7 @@ import math
 from collections.abc import Iterator
 
 from zellige import dtypes
-from zellige.ir import Block, Buffer, Call, Expr, Load, Stmt, Store, Var, arith, build
-from zellige.ir.blocks import counted, unrolled, when
+from zellige.ir import Block, Buffer, Call, Expr, Load, Stmt, Store, Var, arith, blocks, build
 from zellige.ir.stmt import LoopKind
 from zellige.layout.spread import Layout, ThreadDigit, only_digits
 from zellige.simt.loops import Reduction, Share
@@ -35,16 +34,16 @@ def finish_reduction(
 
     def across_lanes(lanes: int, stride: int) -> Iterator[Stmt]:
         if lanes == warp and (at_once := _whole_warp(loop, mine, warp_mask(thread, warp))):
-            yield from unrolled((slot,), (at_once[0], assign(at_once[1])))
+            yield from blocks.unrolled((slot,), (at_once[0], assign(at_once[1])))
             return
         for step in range(lanes.bit_length() - 1):
             other, distance = Var("other", partial.dtype), build.const(stride << step, dtypes.int32)
             arguments = (mine, distance, warp_mask(thread, warp))
             shuffle = Call("shuffle", arguments, {"mode": "xor", "width": warp}, (other,), span=span)
-            yield from unrolled((slot,), (shuffle, assign(combine(loop.op, mine, other))))
+            yield from blocks.unrolled((slot,), (shuffle, assign(combine(loop.op, mine, other))))
 
     identity, has_whole_warps = build.reduction_identity(loop.op, partial.dtype), False
-    start = unrolled((slot,), (assign(identity),))
+    start = blocks.unrolled((slot,), (assign(identity),))
     finish: list[Stmt] = []
     far: list[ThreadDigit] = []
     for digit in layout.thread_digits:
@@ -66,15 +65,15 @@ def finish_reduction(
     publish = Store(scratch, (row, group, rank(far, thread)), mine, span=span)
     fold = assign(combine(loop.op, mine, Load(scratch, (row, group, arith.add(part, 1)))))
     kind: LoopKind = "unroll" if shape[2] <= _MOST_UNROLLED_READS else "serial"
-    gather: Block = assign(Load(scratch, (row, group, arith.ZERO))), counted(part, (fold,), kind)
+    gather: Block = assign(Load(scratch, (row, group, arith.ZERO))), blocks.counted(part, (fold,), kind)
     by_lanes = has_whole_warps and shape[2] > _MOST_READS_BESIDE_SHUFFLES
     if by_lanes:
         lane = arith.floormod(thread, warp)
         own = Load(scratch, (row, group, arith.minimum(lane, shape[2] - 1)))
         gather = (assign(build.select(build.compare("lt", lane, shape[2]), own, identity)),)
-    steps = when(only_digits((*kept, *far), thread), (publish,)), gather
+    steps = blocks.when(only_digits((*kept, *far), thread), (publish,)), gather
     if one_by_one:
-        finish += unrolled((slot,), (Share((), (), body, span=span) for body in steps))
+        finish += blocks.unrolled((slot,), (Share((), (), body, span=span) for body in steps))
     else:
         finish += (Share((slot,), (arith.lift(partial.size),), body, span=span) for body in steps)
     if by_lanes:

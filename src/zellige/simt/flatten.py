@@ -8,8 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from zellige import ir
-from zellige.ir import build, walk
-from zellige.ir.blocks import assign, unrolled, when
+from zellige.ir import blocks, build, walk
 from zellige.ir.facts import Facts
 from zellige.passes.uniformity import Uniformity
 from zellige.simt.addresses import Addresses
@@ -35,7 +34,7 @@ def flatten(
         if isinstance(stmt, Share):
             private = _private_locals(stmt, uses)
             if not _can_distribute(stmt, private):
-                return unrolled(stmt.vars, stmt.body)
+                return blocks.unrolled(stmt.vars, stmt.body)
             return vectorize(stmt, Surroundings(ledger, moves, thread, known, private, is_uniform))
         if isinstance(stmt, ir.For) and (share := as_share(stmt, ledger)):
             return vectorize(share, Surroundings(ledger, moves, thread, known, (), None))
@@ -92,8 +91,8 @@ class _Flattener:
                 return (ir.While(flat(condition), self.block(body, facts.given(condition)), span=stmt.span),)
             case ir.Store(buffer, indices, value):
                 at = tuple(map(flat, indices))
-                store = assign(self._element(buffer, at), flat(value), stmt.span)
-                return when(self._guard(buffer, at, facts), (store,))
+                store = blocks.assign(self._element(buffer, at), flat(value), stmt.span)
+                return blocks.when(self._guard(buffer, at, facts), (store,))
             case ir.Call():
                 return self._call(stmt, flat, facts)
         return (walk.map_exprs(stmt, flat),)
@@ -105,13 +104,13 @@ class _Flattener:
         guard = build.all_of(self._guard(box.buffer, box.starts, facts) for box in boxes)
         call = walk.map_regions(call, self._region)
         if guard == build.TRUE or not call.results:
-            return when(guard, (call,))
+            return blocks.when(guard, (call,))
         (result,) = call.results
         cell = build.load(self.addresses.flat(build.cell(result.name, result.dtype).buffer), 0)
         inner = ir.Var(result.name, result.dtype)
         return (
-            assign(cell, build.const(0, result.dtype)),
-            *when(guard, (replace(call, results=(inner,)), assign(cell, inner))),
+            blocks.assign(cell, build.const(0, result.dtype)),
+            *blocks.when(guard, (replace(call, results=(inner,)), blocks.assign(cell, inner))),
             ir.Let(result, cell),
         )
 

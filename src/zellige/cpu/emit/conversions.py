@@ -6,9 +6,8 @@ import functools
 from typing import TYPE_CHECKING
 
 from zellige import dtypes
-from zellige.cpu.emit import x86
+from zellige.cpu.emit import scalars, x86
 from zellige.cpu.emit.function import Function, Type, Value, constant
-from zellige.cpu.emit.scalars import element_of
 from zellige.dtypes import DType, float32, uint32
 from zellige.ir import Const
 from zellige.passes import narrow_floats
@@ -19,7 +18,7 @@ if TYPE_CHECKING:
 
 @functools.lru_cache(maxsize=4096)
 def literal(node: Const) -> Value:
-    kind = Type(element_of(node.dtype))
+    kind = Type(scalars.element_of(node.dtype))
     if not node.dtype.is_narrow_float:
         return constant(kind, node.value)
     import numpy as np
@@ -34,7 +33,7 @@ def reinterpret(f: Function, value: Value, source: DType, target: DType) -> Valu
         return f.compare("ne", value, 0)
     if target.bits == 4:
         return f.binary("and", value, 0xF)
-    return f.bitcast(value, value.type.of(element_of(target)))
+    return f.bitcast(value, value.type.of(scalars.element_of(target)))
 
 
 def change_sign(f: Function, name: str, dtype: DType, value: Value, model: Value | None = None) -> Value:
@@ -77,7 +76,7 @@ def narrow(values: Values, value: Value, dtype: DType) -> Value:
 
     def any_value() -> Value:
         code = values.formula(narrow_floats.encode, [(float32, value)], dtype)
-        return f.resize(code, element_of(dtype), False)
+        return f.resize(code, scalars.element_of(dtype), False)
 
     if dtype.bits > 8 or not dtype.is_signed or not x86.fills_registers(values.target, value):
         return any_value()

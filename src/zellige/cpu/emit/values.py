@@ -12,9 +12,7 @@ from zellige.cpu.emit import conversions, scalars, x86
 from zellige.cpu.emit.function import TRUE, Function, Type, Value, constant, constants
 from zellige.cpu.target import Cpu
 from zellige.dtypes import DType, float32, index
-from zellige.ir import Buffer, Const, Expr, Load, Op, Sum, Var, arith, build
-from zellige.ir.facts import slack
-from zellige.ir.ops import LAZY
+from zellige.ir import Buffer, Const, Expr, Load, Op, Sum, Var, arith, build, facts, ops
 from zellige.passes import narrow_floats
 
 Mask = tuple[Expr, ...]
@@ -104,7 +102,7 @@ class Values:
             return self._sum(expr, mask)
         assert isinstance(expr, Op), f"{expr} is not bound"
         f, name, source = self.f, expr.op, expr.args[0]
-        if name in LAZY:
+        if name in ops.LAZY:
             return self._choice(expr, mask)
         if name == "dot" and expr.attr:
             return scalars.dot(f, self.target, expr.attr, *(self.vector(arg, mask) for arg in expr.args))
@@ -190,7 +188,7 @@ class Values:
                     return f.binary("ashr", x, b.lo.bit_length() - 1)
                 return f.binary("and", x, b.lo - 1)
             return scalars.divide(f, expr.op, a.lo < 0, x, y, may_be_zero=False)
-        margin = slack(expr) if self.varies(expr) and not _fits_int32(a, b) else None
+        margin = facts.slack(expr) if self.varies(expr) and not _fits_int32(a, b) else None
         if margin is not None and (pattern := self.pattern(margin)) and max(map(abs, pattern[1])) < 1 << 30:
             # Clamping the shared part keeps the comparison in 32-bit lanes.
             shared = arith.clamp(pattern[0], -(1 << 30), 1 << 30)
@@ -218,7 +216,7 @@ class Values:
         """Whether the conditions hold on every lane."""
         f, result = self.f, TRUE
         for condition in conditions:
-            margin = slack(condition) if self.varies(condition) else None
+            margin = facts.slack(condition) if self.varies(condition) else None
             if margin is not None and (pattern := self.pattern(margin)):
                 holds = self.value(build.compare("le", -min(pattern[1]), pattern[0]))
             else:

@@ -6,10 +6,9 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from zellige.cpu import isa
+from zellige.cpu import isa, tiles
 from zellige.cpu.gemm.packing import Matrix
 from zellige.cpu.gemm.plan import GemmPlan
-from zellige.cpu.tiles import element_at
 from zellige.dtypes import int32
 from zellige.ir import Block, Call, Expr, For, If, Let, Load, Region, Stmt, Store, Var, arith, build
 from zellige.ir.blocks import assign, counted
@@ -67,7 +66,7 @@ class Panel:
             step.append(a_word := Let(Var("a", product.word), self.a(row, number)))
             for j, offset in enumerate(offsets):
                 total, column = build.load(totals, i, j), arith.add(self.first, offset)
-                element, inside = element_at(plan.c, row, column), build.compare("lt", column, plan.n)
+                element, inside = tiles.element_at(plan.c, row, column), build.compare("lt", column, plan.n)
                 keeps = build.all_of((inside, build.not_(self.clear)))
                 old = build.select(keeps, build.cast(element, product.total), build.const(0, product.total))
                 start.append(Store(totals, total.indices, build.op("sub", old, biases[j]) if biases else old))
@@ -81,7 +80,7 @@ class Panel:
             return build.region(corner.buffer, corner.indices, (1,) * (len(corner.indices) - 2) + extents)
 
         words = self.plan.words
-        c = box(element_at(self.plan.c, top, self.first), rows, self.columns)
+        c = box(tiles.element_at(self.plan.c, top, self.first), rows, self.columns)
         operands = c, box(self.a(top, 0), rows, words), box(self.b(0, 0), words, self.columns), self.clear
         return (isa.Products(arith.counter("once", 1), arith.ONE, (Call("multiply_tiles", operands),)),)
 

@@ -13,8 +13,7 @@ from zellige.ir import Block, Buffer, Call, For, Region, Stmt, While, arith, wal
 from zellige.ir.passes import Declined
 from zellige.passes.lockstep import converge
 from zellige.passes.uniformity import Uniformity
-from zellige.simt.barriers import is_barrier
-from zellige.simt.loops import async_loads
+from zellige.simt import barriers, loops
 
 _RENAMED = {
     "arrive": "mbarrier_arrive",
@@ -74,7 +73,7 @@ def order_accesses(s: Lowering) -> Block:
     whole = s.crew.whole
     placer = ordering.Placer(s.current, whole.body, whole.arena, s.ledger.assumptions)
     kernel = replace(s.kernel, body=placer.block(s.body, ())[0])
-    kernel = converge(kernel, is_barrier) if placer.placed_under_divergence else kernel
+    kernel = converge(kernel, barriers.is_barrier) if placer.placed_under_divergence else kernel
     for vote in walk.calls(kernel.body, "block_any"):
         raise Declined("the threads of a role may get to tile work or a barrier apart", vote.span)
     s.uniformity = Uniformity(kernel)
@@ -89,7 +88,7 @@ def fence_proxies(whole: Lowering) -> None:
     unfenced = {
         call.region(0).buffer
         for crew in whole.crews
-        if not walk.written_roots(async_loads(crew.body)).isdisjoint((*read, *filled))
+        if not walk.written_roots(loops.async_loads(crew.body)).isdisjoint((*read, *filled))
         for call in walk.calls(crew.body, "expect_copies")
     }
 
@@ -107,7 +106,7 @@ def issue_signals(s: Lowering) -> Block:
         match stmt:
             case Call("bulk_copy"):
                 return tuple(loads.tma_loads(s, stmt))
-            case Call("barrier") if is_barrier(stmt):
+            case Call("barrier") if barriers.is_barrier(stmt):
                 return (replace(stmt, attrs=s.crew.barrier),)
             case Call("named_arrive", _, attrs):
                 number = arith.lift(attrs["id"])

@@ -13,13 +13,11 @@ from zellige.ir import Block, Buffer, Call, For, If, Jump, Kernel, Parallel, Rol
 from zellige.ir.passes import Declined
 from zellige.ir.synchronisation import Mbarriers
 from zellige.passes.groups import is_on_thread_index
-from zellige.simt import barriers
+from zellige.simt import barriers, loops, normalize
 from zellige.simt.arena import Arena
 from zellige.simt.assumptions import Assumptions
 from zellige.simt.barriers import Pending
 from zellige.simt.footprints import Footprint, single_thread
-from zellige.simt.loops import async_loads
-from zellige.simt.normalize import with_test_inside
 
 _ARRIVALS = "arrive", "cluster_arrive"
 
@@ -49,7 +47,7 @@ class Placer(barriers.Placer):
             if isinstance(stmt, Role) or walk.is_call(stmt, "bulk_copy"):
                 result.append(stmt)
             else:
-                placed, pending = super().block((with_test_inside(stmt),), pending)
+                placed, pending = super().block((normalize.with_test_inside(stmt),), pending)
                 result += placed
             if walk.is_call(stmt, "barrier") and not self._divergent:
                 pending = ()
@@ -85,7 +83,7 @@ class Placer(barriers.Placer):
 
 def fence_proxies(body: Block, read: Collection[Buffer], filled: Collection[Buffer]) -> Block:
     """Fence ordinary accesses before the next signal or barrier, if wgmma reads or TMA fills their tile."""
-    late = walk.written_roots(async_loads(body))
+    late = walk.written_roots(loops.async_loads(body))
 
     def needs_a_fence(stmt: Stmt) -> bool:
         if walk.is_call(stmt, "async_wait"):

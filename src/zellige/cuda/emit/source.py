@@ -7,8 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from zellige.errors import Located, Span
-from zellige.ir import Buffer, Var
-from zellige.ir.ops import MATH
+from zellige.ir import Buffer, Var, ops
 from zellige.ir.printer import Names
 
 _KEYWORDS = """
@@ -22,7 +21,7 @@ _KEYWORDS = """
 """
 _BUILT_IN = "threadIdx blockIdx gridDim min max printf uint2 uint4 make_uint2 make_uint4"
 _LIBRARY = "fma fmod fabs fmin fmax copysign sqrt floor ceil trunc rint"
-_FUNCTIONS = [name + suffix for name in (*MATH, *_LIBRARY.split()) for suffix in ("", "f")]
+_FUNCTIONS = [name + suffix for name in (*ops.MATH, *_LIBRARY.split()) for suffix in ("", "f")]
 _RESERVED = frozenset((*_KEYWORDS.split(), *_BUILT_IN.split(), *_FUNCTIONS))
 _MAY_BE_TAKEN = re.compile(r"zl_|cuda|atomic|[A-Z][A-Z0-9_]{3}")
 """Our own helpers, CUDA's functions, and whatever looks like a macro."""

@@ -6,8 +6,7 @@ from dataclasses import replace
 
 from zellige import dtypes
 from zellige.cuda.gemm.instruction import ACCUMULATORS_PER_TILE, FP8, sum_dtype
-from zellige.ir import Block, Buffer, Call, Expr, Op, Region, arith, build, walk
-from zellige.ir.blocks import assign, unrolled
+from zellige.ir import Block, Buffer, Call, Expr, Op, Region, arith, blocks, build, walk
 from zellige.ir.sampling import Definitions
 from zellige.ir.target import Target
 from zellige.passes.warp_matrices import at_line_of, element, in_dtype, tile_counts
@@ -53,7 +52,7 @@ def _product(call: Call, target: Target) -> Block:
         tile(a, arith.mul_add(row, steps, step), depth // 2),
         tile(b, arith.mul_add(column, steps, step), depth // 4),
     )
-    return *widening, *before, *unrolled((step, row, column), (Call("mma", operands),)), *after
+    return *widening, *before, *blocks.unrolled((step, row, column), (Call("mma", operands),)), *after
 
 
 def _as_float16(run: Region, row_groups: int) -> tuple[Block, Region]:
@@ -62,5 +61,5 @@ def _as_float16(run: Region, row_groups: int) -> tuple[Block, Region]:
     slot = arith.counter("slot", run.extents[0])
     step, half, group, side = arith.unravel(slot, (wide.size // (4 * row_groups), 2, row_groups, 2))
     narrow = element(run, arith.combine(((step, 4 * row_groups), (group, 4), (half, 2), (side, 1))))
-    widen = assign(build.load(wide, slot), build.cast(narrow, wide.dtype))
-    return unrolled((slot,), (widen,)), build.whole(wide)
+    widen = blocks.assign(build.load(wide, slot), build.cast(narrow, wide.dtype))
+    return blocks.unrolled((slot,), (widen,)), build.whole(wide)

@@ -6,8 +6,7 @@ import math
 
 from zellige.cuda.gemm.instruction import Instruction, Planning, clear, fill
 from zellige.cuda.gemm.operands import Matrix, matrices
-from zellige.ir import Block, Buffer, Call, Expr, For, Load, Stmt, Var, arith, build
-from zellige.ir.blocks import unrolled
+from zellige.ir import Block, Buffer, Call, Expr, For, Load, Stmt, Var, arith, blocks, build
 from zellige.layout.spread import Layout, ThreadDigit
 
 _VECTOR = 4
@@ -55,7 +54,7 @@ def _loops(gemms: Planning, call: Call) -> Block:
         old = Load(c.buffer, at)
         return build.op("fma", x, y, old) if c.dtype.is_float else build.op("add", old, build.op("mul", x, y))
 
-    body = (*fetches, *unrolled((inner,), (fill(c.buffer, accumulated, span),)))
+    body = (*fetches, *blocks.unrolled((inner,), (fill(c.buffer, accumulated, span),)))
     return (*cleared, *before, For(step, arith.lift(k // size), body, span=span))
 
 

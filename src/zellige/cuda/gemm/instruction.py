@@ -11,8 +11,7 @@ from zellige.cuda.gemm.layouts import WarpGrid, depth
 from zellige.cuda.gemm.operands import Matrix, matrices
 from zellige.dtypes import DType
 from zellige.errors import Span
-from zellige.ir import Block, Buffer, Call, Expr, Region, Stmt, Store, Var, arith, build
-from zellige.ir.blocks import parallel, when
+from zellige.ir import Block, Buffer, Call, Expr, Region, Stmt, Store, Var, arith, blocks, build
 from zellige.ir.synchronisation import TENSOR_CORE_FAMILIES
 from zellige.ir.target import Target
 from zellige.layout.spread import Layout
@@ -129,9 +128,9 @@ def fill(fragment: Buffer, element: Callable[..., Expr], span: Span | None) -> S
     def store(at: tuple[Var, ...]) -> Stmt:
         return Store(fragment, at, build.cast(element(*at), fragment.dtype), span=span)
 
-    return parallel(fragment.static_shape, store, span)
+    return blocks.parallel(fragment.static_shape, store, span)
 
 
 def clear(call: Call) -> Block:
     c = call.region(0).buffer
-    return when(call.scalar(3), (fill(c, lambda *_: build.const(0, c.dtype), call.span),))
+    return blocks.when(call.scalar(3), (fill(c, lambda *_: build.const(0, c.dtype), call.span),))

@@ -9,8 +9,7 @@ from zellige.cuda.gemm import sparse
 from zellige.cuda.gemm.instruction import ACCUMULATORS_PER_TILE, FP8, Instruction, Issuing, Planning, clear
 from zellige.cuda.gemm.layouts import WarpGrid, depth
 from zellige.cuda.gemm.operands import Matrix, matrices, sparsity
-from zellige.ir import Block, Call, Stmt, arith, build
-from zellige.ir.blocks import counted, unrolled
+from zellige.ir import Block, Call, Stmt, arith, blocks, build
 
 
 def _warp_grid(gemms: Planning, m: int, n: int, policy: str | None) -> WarpGrid:
@@ -54,8 +53,8 @@ def _layouts(gemms: Planning, call: Call) -> Block:
     metadata = (*call.args[4:], step) if fetch_metadata else ()
     inside.append(Call(call.op, (call.args[0], *boxes, build.FALSE, *metadata), attrs, span=call.span))
     if gemms.is_long and not before and "fragment" not in (a.buffer.scope, b.buffer.scope):
-        return *clear(call), counted(step, inside, "pipelined")
-    return (*clear(call), *before, *unrolled((step,), inside))
+        return *clear(call), blocks.counted(step, inside, "pipelined")
+    return (*clear(call), *before, *blocks.unrolled((step,), inside))
 
 
 def _multiplies_fp8(gemms: Planning, a: Matrix, b: Matrix) -> bool:
@@ -76,7 +75,7 @@ def _issue(held: Issuing, call: Call) -> Block:
         held.tile(b, 2, column, arith.ZERO, sparsity(call)),
         *sparse.metadata_operands(held, call, row, call.scalar(-1)),
     )
-    return unrolled((row, column), (Call("mma", operands, span=call.span),))
+    return blocks.unrolled((row, column), (Call("mma", operands, span=call.span),))
 
 
 MMA = Instruction("mma", "mma.sync", _why_not, _layouts, _issue)

@@ -7,8 +7,7 @@ from dataclasses import replace
 from zellige.cuda.gemm import fma, mma, wgmma
 from zellige.cuda.gemm.instruction import MOST_UNROLLED_GEMMS, Instruction, Issuing, Planning, fill, sum_dtype
 from zellige.cuda.gemm.operands import Matrix, is_gemm, matrices
-from zellige.ir import Block, Call, Region, Stmt, Var, build, walk
-from zellige.ir.blocks import assign, parallel, when
+from zellige.ir import Block, Call, Region, Stmt, Var, blocks, build, walk
 from zellige.passes.expand import expand_sparse_gemm
 from zellige.simt.ledger import Notes
 
@@ -57,11 +56,11 @@ def _through_own_accumulator(call: Call, c: Matrix, gemms: Planning, notes: Note
     own = build.buffer(c.buffer.name, sum_dtype(c.dtype), c.shape, "fragment", span=call.span)
 
     def store_back(at: tuple[Var, ...]) -> Stmt:
-        return assign(c.at(*at), build.cast(build.load(own, *at), c.dtype), call.span)
+        return blocks.assign(c.at(*at), build.cast(build.load(own, *at), c.dtype), call.span)
 
-    fetch = when(build.not_(call.scalar(3)), (fill(own, c.at, call.span),))
+    fetch = blocks.when(build.not_(call.scalar(3)), (fill(own, c.at, call.span),))
     product = _plan(replace(call, args=(build.whole(own), *call.args[1:])), gemms, notes)
-    return (*fetch, *product, parallel(c.shape, store_back, call.span))
+    return (*fetch, *product, blocks.parallel(c.shape, store_back, call.span))
 
 
 def issue_gemms(body: Block, held: Issuing) -> Block:

@@ -14,8 +14,7 @@ from dataclasses import replace
 
 from zellige.cuda.gemm.waits import is_wgmma
 from zellige.cuda.pipeline.ring import is_bookkeeping
-from zellige.ir import Block, Expr, For, Let, Stmt, Var, arith, build, walk
-from zellige.ir.blocks import when
+from zellige.ir import Block, Expr, For, Let, Stmt, Var, arith, blocks, build, walk
 
 
 def rotate_loops(body: Block) -> Block:
@@ -45,7 +44,7 @@ def _rotate(loop: For) -> Block | None:
         replace(loop, var=trip, extent=trips, body=steady),
         *_copy(last, {loop.var: trips}),
     )
-    return when(build.compare("lt", 0, loop.extent), whole)
+    return blocks.when(build.compare("lt", 0, loop.extent), whole)
 
 
 def _commute(a: Block, b: Block) -> bool:

@@ -11,8 +11,7 @@ from typing import TypeGuard
 
 from zellige import ir
 from zellige.cuda.pipeline.ring import Release
-from zellige.ir import build, walk
-from zellige.ir.blocks import when
+from zellige.ir import blocks, build, walk
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -34,7 +33,7 @@ class _InFlight:
     def wait(self, pending: int, was_issued: ir.Expr = build.TRUE) -> ir.Block:
         operands = tuple(map(origin, self.buffers))
         call = ir.Call("wgmma_wait", operands, {"pending": pending}, span=self.gemm.span)
-        return call, *when(was_issued, self.releases)
+        return call, *blocks.when(was_issued, self.releases)
 
     def is_disturbed_by(self, stmt: ir.Stmt) -> bool:
         c, *operands = self.buffers
@@ -114,4 +113,4 @@ def _in_loop(loop: ir.For) -> ir.Block:
         return (replace(loop, body=(*body, *left.wait(0))),)
     body, _ = _place(loop.body, left, build.compare("lt", 0, loop.var))
     # It also does so if the way round an empty loop, which may clear the accumulator, leads to the wait.
-    return when(build.compare("lt", 0, loop.extent), (replace(loop, body=body), *left.wait(0)))
+    return blocks.when(build.compare("lt", 0, loop.extent), (replace(loop, body=body), *left.wait(0)))

@@ -14,9 +14,8 @@ from dataclasses import replace
 from zellige import ir
 from zellige.cuda.pipeline.tma import ALIGN_BYTES
 from zellige.cuda.pipeline.transfers import as_copy, filling, without_lets
-from zellige.ir import arith, build, walk
+from zellige.ir import arith, blocks, build, walk
 from zellige.ir.addresses import ADDRESS_SPACE
-from zellige.ir.blocks import parallel
 from zellige.passes.expand import expand_copy
 from zellige.simt.addresses import WORD_BITS
 from zellige.simt.assumptions import Assumptions
@@ -135,7 +134,7 @@ def _gather(copy: ir.Call, band: ir.Var, count: int) -> ir.Stmt | None:
         value = walk.substitute(ir.Load(source.buffer, indices), {band: arith.floordiv(at[0], height)})
         return ir.Store(tile, at, build.cast(value, tile.dtype), span=copy.span)
 
-    return parallel(tile.static_shape, store, copy.span)
+    return blocks.parallel(tile.static_shape, store, copy.span)
 
 
 def _with_landings(loop: ir.Parallel, can_land: Callable[[ir.Load], bool], facts: Assumptions) -> ir.Block:
@@ -162,7 +161,7 @@ def _with_landings(loop: ir.Parallel, can_land: Callable[[ir.Load], bool], facts
         def fetch(own: tuple[ir.Var, ...]) -> ir.Stmt:
             return ir.Store(tile, own, walk.substitute(load, dict(zip(at, own, strict=True))), span=loop.span)
 
-        fills[load] = tile, parallel(tile.static_shape, fetch, loop.span)
+        fills[load] = tile, blocks.parallel(tile.static_shape, fetch, loop.span)
         return ir.Load(tile, at)
 
     body = (walk.map_exprs(store, walk.rewriter(land)),)

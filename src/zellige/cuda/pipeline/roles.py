@@ -9,8 +9,7 @@ from zellige.cuda.attempts import Lowering
 from zellige.cuda.isa import WARP, WARPGROUP
 from zellige.cuda.pipeline.ring import ALL_LANES
 from zellige.ir import Block, Call, Expr, If, Let, Stmt, Var, arith, build, walk
-from zellige.simt.barriers import is_barrier
-from zellige.simt.grid import bind_blocks
+from zellige.simt import barriers, grid
 
 _CONSUMER_BARRIER = 1
 """The named barrier 0 is the whole block's."""
@@ -36,13 +35,13 @@ def join_roles(s: Lowering) -> Block:
     rings, occupancy, consumers = s.roles.rings, s.occupancy, s.kernel.threads
     s.thread = thread = arith.counter("thread", consumers + occupancy.producer_threads)
     s.own_vars.append(thread)
-    producer, consumer = (bind_blocks(s.kernel, s.grid, s.blocks, b) for b in (s.roles.producer, s.body))
+    producer, consumer = (grid.bind_blocks(s.kernel, s.grid, s.blocks, b) for b in (s.roles.producer, s.body))
     consumer = with_warpgroup((*s.before, *consumer, *s.after), s.warpgroup, s.kernel.thread)
     s.before = s.after = ()
 
     def among_consumers(stmt: Stmt) -> Block | None:
         attrs = {"id": _CONSUMER_BARRIER, "count": consumers}
-        return (replace(stmt, attrs=attrs),) if isinstance(stmt, Call) and is_barrier(stmt) else None
+        return (replace(stmt, attrs=attrs),) if isinstance(stmt, Call) and barriers.is_barrier(stmt) else None
 
     def budget(count: int, increase: bool) -> Block:
         return (Call("set_max_registers", attrs={"count": count, "increase": increase}),) if count else ()

@@ -16,8 +16,7 @@ from zellige.cuda.pipeline import occupancy, panels, persistence, specialize, st
 from zellige.ir import Block, Buffer, Jump, walk
 from zellige.ir.passes import Declined
 from zellige.layout.spread import Layout
-from zellige.simt.addresses import WORD_BITS
-from zellige.simt.barriers import is_barrier
+from zellige.simt import addresses, barriers
 
 _MOST_THREADS = 1024
 _REGISTERS_BESIDE_FRAGMENTS = 48
@@ -26,7 +25,7 @@ _REGISTERS_BESIDE_FRAGMENTS = 48
 
 def _registers(s: Lowering, layouts: Mapping[Buffer, Layout]) -> occupancy.Registers:
     bits = sum(layout.slots * fragment.dtype.bits for fragment, layout in layouts.items())
-    return occupancy.Registers(bits // WORD_BITS + _REGISTERS_BESIDE_FRAGMENTS, s.least_registers)
+    return occupancy.Registers(bits // addresses.WORD_BITS + _REGISTERS_BESIDE_FRAGMENTS, s.least_registers)
 
 
 def may_specialize(s: Lowering) -> bool:
@@ -36,7 +35,7 @@ def may_specialize(s: Lowering) -> bool:
         return False
     counts_threads = any(
         (isinstance(stmt, Jump) and stmt.kind == "exit")
-        or (walk.spec(stmt).orders == "block" and not is_barrier(stmt))
+        or (walk.spec(stmt).orders == "block" and not barriers.is_barrier(stmt))
         for stmt in walk.statements(s.kernel.body)
     )
     has_room = threads % s.target.lanes == 0 and threads + WARPGROUP <= _MOST_THREADS

@@ -8,12 +8,9 @@ from typing import NamedTuple
 
 from zellige import dtypes, ir
 from zellige.cuda.isa import WARP
-from zellige.cuda.pipeline.ring import ALL_LANES
+from zellige.cuda.pipeline import ring, transfers
 from zellige.cuda.pipeline.tma import ALIGN_BYTES, SHARED_ALIGN_BYTES, TensorMaps, why_not_tma
-from zellige.cuda.pipeline.transfers import box_along, without_lets
-from zellige.ir import Block, Buffer, Call, Expr, If, Region, Stmt, Var, arith, build, walk
-from zellige.ir.blocks import when
-from zellige.ir.facts import slack
+from zellige.ir import Block, Buffer, Call, Expr, If, Region, Stmt, Var, arith, blocks, build, facts, walk
 from zellige.layout.swizzle import PATTERN_ROWS, Swizzle
 from zellige.passes.expand import expand_copy
 from zellige.passes.uniformity import Uniformity
@@ -73,7 +70,7 @@ def _results(block: Block, loops: tuple[Stmt, ...] = ()) -> Iterator[_Result]:
         if type(loop) is not ir.Parallel or not loop.is_static or len(walk.writes(loop.body)) != 1:
             continue
         only_zero = {var: arith.ZERO for var in loop.vars if not var.hi}
-        body, masks = walk.substituted(without_lets(loop.body), only_zero), list[Expr]()
+        body, masks = walk.substituted(transfers.without_lets(loop.body), only_zero), list[Expr]()
         while len(body) == 1 and isinstance(branch := body[0], If) and not branch.otherwise:
             body, masks = branch.then, [*masks, *build.conjuncts(branch.condition)]
         match body:
@@ -112,7 +109,7 @@ def _without_wrapping(mask: Expr) -> list[Expr]:
 
 def _by_tma(result: _Result, tile: Region, body: Block, ledger: Ledger) -> tuple[Region, Expr] | None:
     """The box that TMA can write from `tile`, and when: the mask must hold all over it."""
-    far, adds = box_along(result.target, result.counters), _is_sum(result.write)
+    far, adds = transfers.box_along(result.target, result.counters), _is_sum(result.write)
     if not far or why_not_tma(far, tile, ledger) or (adds and far.dtype not in _SUMMED_BY_TMA):
         return None
     # TMA stores have no order, so they serve only tensors that a block writes once, or only adds to.
@@ -123,7 +120,7 @@ def _by_tma(result: _Result, tile: Region, body: Block, ledger: Ledger) -> tuple
         return None
     tests = [build.compare("le", 0, start) for start in far.starts]
     for part in _without_wrapping(result.mask):
-        margin = arith.ZERO if part.vars.isdisjoint(result.counters) else slack(part)
+        margin = arith.ZERO if part.vars.isdisjoint(result.counters) else facts.slack(part)
         strides = {var: margin and arith.stride_along(margin, var) for var in result.counters}
         if None in strides.values():
             return None
@@ -186,7 +183,7 @@ def _through(tile: Buffer, result: _Result) -> Block:
     fill = ir.Store(tile, result.counters, result.value, span=span)
     # The value is the last operand of a store and of an atomic alike.
     operands = iter((*walk.exprs_of(result.write)[:-1], ir.Load(tile, result.counters)))
-    write = when(result.mask, (walk.map_exprs(result.write, lambda _: next(operands)),))
+    write = blocks.when(result.mask, (walk.map_exprs(result.write, lambda _: next(operands)),))
     return tuple(ir.Parallel(result.counters, extents, body, span=span) for body in ((fill,), write))
 
 
@@ -199,7 +196,7 @@ def store_by_tma(kernel: ir.Kernel, ledger: Ledger) -> Block:
         stmt, source, adds = result.stmt, result.value, _is_sum(result.write)
         if not (isinstance(source, ir.Load) and source.buffer.scope == "shared" and source.buffer in written):
             continue
-        tile = box_along(source, result.counters)
+        tile = transfers.box_along(source, result.counters)
         found = tile and _by_tma(result, tile, body, ledger)
         if not tile or not found or any(map(varies, (*found[0].starts, found[1]))):
             continue
@@ -267,7 +264,7 @@ class StoreIssuer:
             users = [i for i, earlier in enumerate(result) if stmt.tile in walk.buffers((earlier,))]
             rows = self._rows_of_warp(stmt.tile, [result[i] for i in users], body[position + 1 :])
             issuer = build.compare("eq", arith.floormod(self._thread, WARP), 0) if rows else self._first
-            meet = (Call("warp_barrier", (ALL_LANES,), span=stmt.span),) if rows else ()
+            meet = (Call("warp_barrier", (ring.ALL_LANES,), span=stmt.span),) if rows else ()
             if repeats:
                 first_use = min(users, default=len(result))
                 result[first_use:first_use] = (self._wait(stmt, issuer), *meet)

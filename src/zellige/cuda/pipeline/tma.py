@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from zellige import dtypes
 from zellige.cuda.isa import TensorMap
 from zellige.cuda.pipeline.im2col import first_patch
-from zellige.ir import Buffer, Const, Expr, Region, Var, arith, build
-from zellige.ir.addresses import ADDRESS_SPACE
+from zellige.ir import Buffer, Const, Expr, Region, Var, addresses, arith, build
 from zellige.ir.patches import Patches
 from zellige.layout.swizzle import PATTERN_ROWS
 from zellige.simt.ledger import Ledger
@@ -29,7 +28,7 @@ def why_not_tma(far: Region, tile: Region, ledger: Ledger, by_rows: bool = False
         return f"it converts between {far.dtype} and {tile.dtype}"
     if tile != build.whole(tile.buffer) or len(shape) not in (1, 2) or tile.extents[-len(shape) :] != shape:
         return "it is no whole tile of one or two axes"
-    is_indirect = tensor.root is ADDRESS_SPACE or tile.buffer.base
+    is_indirect = tensor.root is addresses.ADDRESS_SPACE or tile.buffer.base
     if is_indirect or far.dtype.bits < 8 or len(tensor.shape) > _MOST_AXES:
         return f"it goes through a pointer, a tile's view, packed elements or more than {_MOST_AXES} axes"
     if far.extents[-1] == 1 or tensor.strides[-1] != arith.ONE or set(far.steps) != {1}:

@@ -7,11 +7,9 @@ from functools import reduce
 
 from zellige import ir
 from zellige.cuda.pipeline.im2col import as_patches
-from zellige.ir import arith, build, walk
-from zellige.ir.facts import slack
+from zellige.ir import arith, build, facts, walk
 from zellige.layout.swizzle import PATTERN_ROWS
-from zellige.simt.loops import covers
-from zellige.simt.runs import plain_load
+from zellige.simt import loops, runs
 
 _MOST_BANDS = 8
 """The producer holds the address of each in a register, and has few."""
@@ -39,8 +37,8 @@ def filling(stmt: ir.Stmt) -> ir.Store | None:
     """The store of a loop that only fills a shared tile, with elements of a tensor or with zeros."""
     if type(stmt) is not ir.Parallel or not (store := walk.sole_store(without_lets(stmt.body))):
         return None
-    is_whole = store.buffer.scope == "shared" and store.buffer.base is None and covers(store, stmt)
-    return store if is_whole and plain_load(store.value) else None
+    is_whole = store.buffer.scope == "shared" and store.buffer.base is None and loops.covers(store, stmt)
+    return store if is_whole and runs.plain_load(store.value) else None
 
 
 def as_copy(stmt: ir.Stmt) -> ir.Call | None:
@@ -52,7 +50,7 @@ def as_copy(stmt: ir.Stmt) -> ir.Call | None:
     if walk.is_call(stmt, "copy"):
         is_load = (stmt.region(0).buffer.scope, stmt.region(1).buffer.scope) == ("shared", "global")
         return stmt if is_load and not stmt.attrs.get("async") else None
-    if not (store := filling(stmt)) or not (plain := plain_load(store.value)):
+    if not (store := filling(stmt)) or not (plain := runs.plain_load(store.value)):
         return None
     counters = [index for index in store.indices if isinstance(index, ir.Var) and index.hi]
     limits = () if plain[1] == build.TRUE else _row_limits(plain[1], counters)
@@ -81,7 +79,7 @@ def _row_limits(mask: ir.Expr, counters: list[ir.Var]) -> tuple[ir.Expr, ir.Expr
     if len(counters) != 2 or counters[1] in mask.vars:
         return None
     row, firsts, ends = counters[0], list[ir.Expr](), list[ir.Expr]()
-    for margin in map(slack, build.conjuncts(mask)):
+    for margin in map(facts.slack, build.conjuncts(mask)):
         if margin is None or (stride := arith.stride_along(margin, row)) not in (1, -1):
             return None
         at_top = walk.substitute(margin, {row: arith.ZERO})

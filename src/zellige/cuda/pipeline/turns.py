@@ -11,8 +11,7 @@ from dataclasses import replace
 
 from zellige.cuda.isa import WARPGROUP
 from zellige.cuda.pipeline.ring import is_bookkeeping
-from zellige.ir import Block, Call, Expr, For, Parallel, Stmt, Var, arith, build, walk
-from zellige.ir.blocks import when
+from zellige.ir import Block, Call, Expr, For, Parallel, Stmt, Var, arith, blocks, build, walk
 from zellige.simt.barriers import is_barrier
 
 _FIRST_BARRIER = 2
@@ -38,8 +37,8 @@ def take_turns(body: Block, warpgroup: Var) -> tuple[Block, Block, Block]:
     turning = walk.rewrite_outside_parallel(body, walk.only(For, rule))
     if groups == 1 or take not in walk.statements(turning):
         return (), body, ()
-    start = when(build.compare("eq", warpgroup, groups - 1), (token("barrier_arrive", arith.ZERO),))
-    finish = when(build.compare("eq", warpgroup, 0), (token("barrier_wait", arith.ZERO),))
+    start = blocks.when(build.compare("eq", warpgroup, groups - 1), (token("barrier_arrive", arith.ZERO),))
+    finish = blocks.when(build.compare("eq", warpgroup, 0), (token("barrier_wait", arith.ZERO),))
     return start, turning, finish
 
 

@@ -13,10 +13,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from zellige.cuda.isa import WARP, TensorMap
-from zellige.cuda.sim import findings
+from zellige.cuda.sim import findings, mbarriers, memory
 from zellige.cuda.sim.groups import Group
-from zellige.cuda.sim.mbarriers import named_by
-from zellige.cuda.sim.memory import ATOMIC_ADD, WORDS
 from zellige.cuda.sim.operands import Instruction, Operands
 from zellige.cuda.sim.ordering import Actors
 from zellige.interpreter.scalars import Array, from_bits
@@ -43,7 +41,7 @@ def _cp_async(op: Operands, group: Group) -> None:
     def actors(issuers: Group) -> Actors:
         return Actors(issuers.lanes, issuers.threads + group.machine.clocks.first_cp_async, True)
 
-    words, reads = np.zeros(group.size, WORDS[bits]), group.spread(op.scalar(group, 2))
+    words, reads = np.zeros(group.size, memory.WORDS[bits]), group.spread(op.scalar(group, 2))
     if reads.any():
         readers = group if reads.all() else group.where(reads)
         words[reads] = src.read_memory(readers, src.offsets_bits(readers), bits, actors(readers))[0]
@@ -128,7 +126,7 @@ class _Box:
         self.elements_bits = self.memory.offsets_bits(tensor, indices)
 
     def elements(self, chunks: Array) -> Array:
-        return chunks.view(WORDS[self.bits]).reshape(self.shape)[self.inside]
+        return chunks.view(memory.WORDS[self.bits]).reshape(self.shape)[self.inside]
 
 
 def _one_by_one(group: Group) -> list[Group]:
@@ -139,12 +137,12 @@ def _tma_load(op: Operands, issuers: Group) -> None:
     mask = op.attrs.get("mask", 0)
     ranks = [rank for rank in range(mask.bit_length()) if mask >> rank & 1]
     for group, rank in itertools.product(_one_by_one(issuers), ranks or (None,)):
-        box, (barrier, _) = _Box(op, group), next(named_by(op, group, rank))
+        box, (barrier, _) = _Box(op, group), next(mbarriers.named_by(op, group, rank))
         actors = Actors(group.lanes, barrier.agent, True, True, rank)
-        chunks = np.zeros(len(box.chunks_bits), WORDS[128])
+        chunks = np.zeros(len(box.chunks_bits), memory.WORDS[128])
         if not box.is_empty:
             words = box.memory.read(box.tensor, box.elements_bits, box.bits, actors)[0]
-            chunks.view(WORDS[box.bits]).reshape(box.shape)[box.inside] = words
+            chunks.view(memory.WORDS[box.bits]).reshape(box.shape)[box.inside] = words
         op.regions[0].write_memory(group, box.chunks_bits, 128, actors, chunks)
         barrier.require_current_phase(group, group.lanes)
         barrier.last_load = group.machine.clocks.now
@@ -162,7 +160,7 @@ def _tma_store(op: Operands, issuers: Group) -> None:
             if marks is not None:
                 findings.require_defined(machine, marks.any()[None], group.lanes, "is added to a tensor")
             terms = from_bits(box.elements(chunks), box.tensor.dtype)
-            box.memory.update(box.tensor, box.elements_bits, actors, ATOMIC_ADD, terms)
+            box.memory.update(box.tensor, box.elements_bits, actors, memory.ATOMIC_ADD, terms)
         elif not box.is_empty:
             box.memory.write(box.tensor, box.elements_bits, box.bits, actors, box.elements(chunks), marks)
 

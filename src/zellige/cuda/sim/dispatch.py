@@ -11,8 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from zellige.cuda.sim import findings
-from zellige.cuda.sim.copies import require_copies_finished
+from zellige.cuda.sim import copies, findings
 from zellige.cuda.sim.machine import Machine
 from zellige.cuda.sim.memory import Memory
 from zellige.cuda.sim.ordering import Conflict
@@ -88,7 +87,7 @@ class Dispatcher:
         except Conflict as conflict:
             raise findings.race(machine, conflict) from None
         if not scheduler.tasks:
-            require_copies_finished(machine)
+            copies.require_copies_finished(machine)
             waiting.remove(scheduler)
             self._ended = machine
         return went_on

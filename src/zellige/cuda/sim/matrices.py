@@ -12,8 +12,7 @@ import numpy as np
 
 from zellige import dtypes
 from zellige.cuda.isa import WARP, WARPGROUP
-from zellige.cuda.sim.barriers import CONVERGENCE, WARPGROUP_CONVERGENCE
-from zellige.cuda.sim.copies import CHUNK_BYTES, swizzled
+from zellige.cuda.sim import barriers, copies
 from zellige.cuda.sim.groups import Group
 from zellige.cuda.sim.memory import WORDS, Marked, arranged, as_bytes, filled
 from zellige.cuda.sim.operands import CompiledRegion, Instruction, Operands
@@ -188,18 +187,18 @@ def _chunks(descriptor: int, is_transposed: bool, rows: int, depth: int) -> Arra
     leading offset apart along the rows. Without a swizzle, the leading offset is the step along K.
     """
     assert not descriptor & ~_DESCRIPTOR_FIELDS, f"{descriptor:#x} has an address or a base offset"
-    leading, stride = (CHUNK_BYTES * (descriptor >> shift & 0x3FFF) for shift in (16, 32))
+    leading, stride = (copies.CHUNK_BYTES * (descriptor >> shift & 0x3FFF) for shift in (16, 32))
     span = _SWIZZLE_BYTES[descriptor >> 62]
     if not is_transposed:
         assert not 0 < span < depth, f"{depth} bytes along K do not fit a swizzle of {span}"
-        row, k = np.ogrid[:rows, : depth // CHUNK_BYTES]
-        row_step, k_step = (span, CHUNK_BYTES) if span else (CHUNK_BYTES, leading)
+        row, k = np.ogrid[:rows, : depth // copies.CHUNK_BYTES]
+        row_step, k_step = (span, copies.CHUNK_BYTES) if span else (copies.CHUNK_BYTES, leading)
         return row // 8 * stride + row % 8 * row_step + k * k_step
     if span:
-        k, byte = np.ogrid[: depth // 2, : 2 * rows : CHUNK_BYTES]
+        k, byte = np.ogrid[: depth // 2, : 2 * rows : copies.CHUNK_BYTES]
         return k // 8 * stride + k % 8 * span + byte // span * leading + byte % span
     k, chunk = np.ogrid[: depth // 2, : rows // 8]
-    return k // 8 * leading + k % 8 * CHUNK_BYTES + chunk * stride
+    return k // 8 * leading + k % 8 * copies.CHUNK_BYTES + chunk * stride
 
 
 def _from_shared(op: Operands, group: Group, name: str, rows: int, depth: int) -> Marked:
@@ -212,7 +211,7 @@ def _from_shared(op: Operands, group: Group, name: str, rows: int, depth: int) -
         message = f"the threads of a warpgroup give wgmma different parts of {operand.buffer.name}"
         raise group.machine.fault(message, group.lanes[np.argmax(differs)])
     addresses = starts[:, :1, None] + _chunks(descriptor, is_transposed, rows, depth)
-    offsets = 8 * swizzled(addresses, _SWIZZLE_BYTES[descriptor >> 62])
+    offsets = 8 * copies.swizzled(addresses, _SWIZZLE_BYTES[descriptor >> 62])
     lanes = group.lanes[::WARP].reshape(-1, _WARPS_PER_WARPGROUP)
     if name == "a":
         lanes = np.repeat(lanes, offsets.shape[1 + is_transposed] // _WARPS_PER_WARPGROUP, 1)
@@ -260,11 +259,11 @@ def _wgmma_wait(op: Operands, group: Group) -> None:
 
 
 INSTRUCTIONS: dict[str, Instruction] = {
-    "ldmatrix": [CONVERGENCE, _require_whole_warps, _ldmatrix],
-    "stmatrix": [CONVERGENCE, _require_whole_warps, _stmatrix],
-    "mma": [CONVERGENCE, _require_whole_warps, _mma],
-    "wgmma": [WARPGROUP_CONVERGENCE, _wgmma],
-    "wgmma_fence": [CONVERGENCE, _wgmma_fence],
-    "wgmma_commit": [CONVERGENCE, lambda op, group: group.machine.wgmmas.commit(group)],
-    "wgmma_wait": [CONVERGENCE, _wgmma_wait],
+    "ldmatrix": [barriers.CONVERGENCE, _require_whole_warps, _ldmatrix],
+    "stmatrix": [barriers.CONVERGENCE, _require_whole_warps, _stmatrix],
+    "mma": [barriers.CONVERGENCE, _require_whole_warps, _mma],
+    "wgmma": [barriers.WARPGROUP_CONVERGENCE, _wgmma],
+    "wgmma_fence": [barriers.CONVERGENCE, _wgmma_fence],
+    "wgmma_commit": [barriers.CONVERGENCE, lambda op, group: group.machine.wgmmas.commit(group)],
+    "wgmma_wait": [barriers.CONVERGENCE, _wgmma_wait],
 }

@@ -10,8 +10,7 @@ from zellige.cuda.sim.findings import require_defined
 from zellige.cuda.sim.groups import Group
 from zellige.cuda.sim.memory import ATOMIC_ADD, WORDS, arranged, as_bytes, as_words, filled
 from zellige.cuda.sim.operands import Action, CompiledRegion, Instruction, Operands, defined
-from zellige.interpreter import scalars
-from zellige.interpreter.calls import interleave
+from zellige.interpreter import calls, scalars
 from zellige.interpreter.scalars import Array
 from zellige.ir import Let, Load, Op, Store, arith, build
 
@@ -162,7 +161,7 @@ def _print(op: Operands, group: Group) -> None:
             "undefined" if marks is not None and marks[lane] else scalars.format_value(column[lane])
             for column, marks in columns
         ]
-        print(interleave(op.attrs["texts"], texts))
+        print(calls.interleave(op.attrs["texts"], texts))
 
 
 def _check(op: Operands, group: Group) -> None:

@@ -1,7 +1,5 @@
 """Compiles a kernel to object code, and loads that as a Python function."""
 
-from __future__ import annotations
-
 import ctypes
 import re
 import sys

@@ -1,7 +1,5 @@
 """Warp exchanges, and the `Parallel` loops that depend on threads, as plain thread-level code."""
 
-from __future__ import annotations
-
 import collections
 import functools
 from dataclasses import replace

@@ -4,8 +4,6 @@ Loops of one shape that pass values element by element become one loop, a tile t
 tensor for one loop is read from the tensor, and stores that nothing reads any more are dropped.
 """
 
-from __future__ import annotations
-
 import collections
 import functools
 import itertools

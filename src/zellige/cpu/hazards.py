@@ -1,7 +1,5 @@
 """Barriers wherever running one thread after another would differ from running them in lockstep."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterable
 

@@ -1,7 +1,5 @@
 """Stores that fill memory together, such as `x[2 * j]` and `x[2 * j + 1]`, as one store of whole vectors."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from zellige.cpu import isa

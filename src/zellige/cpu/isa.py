@@ -5,8 +5,6 @@ vector. Its body has no `While` and no `Jump`, and its loops have the same exten
 A local buffer that it writes has one copy for each lane. All other statements run once per block.
 """
 
-from __future__ import annotations
-
 import functools
 from dataclasses import dataclass
 

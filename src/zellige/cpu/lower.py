@@ -3,8 +3,6 @@
 The stage "loops" has no threads and no tile operation but the backend's own; `cpu.isa` describes "vector".
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace

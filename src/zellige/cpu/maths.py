@@ -4,8 +4,6 @@ Each reduces its argument to a short interval and evaluates a near-minimax polyn
 are within three units in the last place. Functions without a formula here come from the C library.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable, Sequence

@@ -5,8 +5,6 @@ this is what `T.Pipelined` means on a CPU. The last trip fetches the memory of t
 no such products, each loop fetches a fixed distance ahead of its loads.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from dataclasses import replace

@@ -4,8 +4,6 @@ Generated code calls a function with the number of a `Site` and the address of s
 each. The function returns whether the launch has failed.
 """
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import struct

@@ -9,8 +9,6 @@ The emitter reads each lane's run as one vector and transposes in registers. A l
 tile has this form once a few steps of one axis are made serial.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from zellige import dtypes, ir

@@ -8,8 +8,6 @@ Afterwards a statement outside any `Parallel` runs once per block, and an `exit`
 that iteration. A program that does not tell its threads apart gains no loop.
 """
 
-from __future__ import annotations
-
 import functools
 from dataclasses import dataclass, field, replace
 

@@ -1,7 +1,5 @@
 """Copies, reductions and printed tiles as loops."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from zellige import dtypes, ir

@@ -1,7 +1,5 @@
 """LLVM assembly to object code, and object code into this process."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import functools

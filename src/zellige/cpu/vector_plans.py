@@ -3,8 +3,6 @@
 A body whose lanes would have to loop apart, or take turns, stays scalar.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from dataclasses import replace

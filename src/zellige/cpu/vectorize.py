@@ -4,8 +4,6 @@ One axis is cut into vectors, `j = width * chunk + lane`, and index algebra then
 access is: `x[i, j]` a run of elements, `scale[i, j // 128]` one element for all lanes.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterator
 from dataclasses import replace

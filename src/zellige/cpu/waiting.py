@@ -4,8 +4,6 @@ A loop computes if a value that decides its end feeds itself, as `i` does in `i 
 those values settle within a few trips. After that only someone else can end it, by writing to a tensor.
 """
 
-from __future__ import annotations
-
 import collections
 import graphlib
 

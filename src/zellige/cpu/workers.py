@@ -5,8 +5,6 @@ Where torch has loaded an OpenMP runtime we use that one: its threads spin after
 and would compete with threads of our own. Elsewhere a pool of our own stands in for it.
 """
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import functools

@@ -1,7 +1,5 @@
 """The PTX and the SASS of a binary. Neither needs a GPU."""
 
-from __future__ import annotations
-
 import subprocess
 import tempfile
 from pathlib import Path

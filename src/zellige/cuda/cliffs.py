@@ -1,7 +1,5 @@
 """Finds what makes a kernel several times slower than it could be, for `runtime.cliffs` to report."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from zellige.cuda.nvrtc import Resources

@@ -7,8 +7,6 @@ them, and makes one load of those that TMA was given with that hint.
 The hardware's clusters lie along x, whatever the program's shape: `simt.grid` numbers the blocks so.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections import defaultdict

@@ -1,7 +1,5 @@
 """Refuses a kernel that NVRTC would take many minutes over: its time grows faster than the code does."""
 
-from __future__ import annotations
-
 from zellige.errors import ResourceError
 from zellige.ir import Block, Const, For, Stmt, walk
 

@@ -1,7 +1,5 @@
 """The CUDA driver, through `cuda-bindings`: devices, their primary contexts, and errors."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import sys

@@ -1,7 +1,5 @@
 """Orders ordinary writes to shared memory before the wgmmas and TMA stores that read it."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from zellige.ir import Block, Call, For, Jump, Parallel, Stmt, Store, walk

@@ -4,8 +4,6 @@ Nothing is captured, so no stream, allocator or random generator of anyone else'
 A `Chain` is passed to launch functions in place of a stream, and they append their kernels to it.
 """
 
-from __future__ import annotations
-
 import os
 import struct
 import weakref

@@ -13,8 +13,6 @@ Nothing here waits for the device or allocates on it, so launches can be capture
 Given a `Chain` for its stream, a launch becomes a node of that graph instead.
 """
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import struct

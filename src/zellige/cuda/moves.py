@@ -1,7 +1,5 @@
 """ldmatrix, stmatrix, cp.async and vector atomics, offered to the vectoriser."""
 
-from __future__ import annotations
-
 import math
 
 from zellige import dtypes

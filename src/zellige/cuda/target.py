@@ -1,7 +1,5 @@
 """What each NVIDIA architecture offers. A new one needs one entry in `_GENERATIONS`."""
 
-from __future__ import annotations
-
 import re
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """From the indices of a buffer to an offset in its flat storage."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from zellige.dtypes import DType

@@ -1,7 +1,5 @@
 """Places shared buffers in the block's one arena, reusing space where their lives do not meet."""
 
-from __future__ import annotations
-
 import itertools
 from collections import Counter
 from collections.abc import Collection, Mapping

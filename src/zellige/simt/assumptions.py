@@ -1,7 +1,5 @@
 """What one variant of a kernel assumes about its arguments, for the launcher to check."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from zellige.ir import Buffer, Const, Expr, Kernel, Var, arith, walk

@@ -3,8 +3,6 @@
 If each takes eight rows, neighbouring threads are eight rows apart, where the usual pattern repeats.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from zellige.ir import Block, arith, walk

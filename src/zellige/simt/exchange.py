@@ -1,7 +1,5 @@
 """The part of a reduction that crosses threads: shuffles within a warp, then shared memory."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 

@@ -1,7 +1,5 @@
 """How the layout of a loop and the layouts of the fragments that it touches follow from each other."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """The last step to thread IR: vectors, guards on global accesses, and flat addresses."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Callable

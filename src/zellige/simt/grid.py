@@ -1,7 +1,5 @@
 """From the user's grid to the hardware's, whose y and z axes are short."""
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Sequence

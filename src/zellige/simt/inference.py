@@ -5,8 +5,6 @@ they run out, one loop is seeded and they spread again. A fragment that does not
 reached through shared memory there, so inference never fails.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 

@@ -7,8 +7,6 @@
 Only loops inside a serial loop are worth the larger code.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from zellige.ir import Block, Const, Expr, For, If, Let, Op, Parallel, Stmt, Var, While, arith, build, walk

@@ -1,7 +1,5 @@
 """What the passes of one attempt at lowering record beside the IR."""
 
-from __future__ import annotations
-
 from zellige.errors import Located, Span
 from zellige.ir import Kernel
 from zellige.runtime.backend import Caveats

@@ -12,8 +12,6 @@ It has the nodes of tile IR, with these differences:
 - A float4 store to shared or global memory changes its half of the byte atomically.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 

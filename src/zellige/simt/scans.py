@@ -4,8 +4,6 @@ After a digit, each element has its prefix among those that share its higher dig
 of those groups go on to the next. The operator needs no identity, and never has its operands exchanged.
 """
 
-from __future__ import annotations
-
 from zellige.ir import Expr, Load, Var, arith, blocks, build, folds
 from zellige.simt.wiring import Values, Wiring, moved
 

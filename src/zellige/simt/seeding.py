@@ -4,8 +4,6 @@ Each thread takes up to 16 bytes of the loop's widest memory access, and the thr
 among the axes in whichever way a rough count of instructions favours.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 

@@ -8,8 +8,6 @@ two runs keep their greater half. Every comparison puts the greater word first, 
 and threads up to the next power of two need not exist.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 

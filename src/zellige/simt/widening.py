@@ -3,8 +3,6 @@
 A program that never looks at its threads means the same with any number of them.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from zellige.ir import Call, Kernel, Parallel, arith, walk

@@ -4,8 +4,6 @@ Each digit of the axis says where two that differ in it are: in one thread's slo
 which shuffle, or further apart, where they pass through shared memory.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple

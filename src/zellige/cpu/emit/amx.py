@@ -1,7 +1,5 @@
 """Intel's matrix tiles. All eight have one shape: four hold C, two A and two B."""
 
-from __future__ import annotations
-
 import itertools
 from typing import NamedTuple
 

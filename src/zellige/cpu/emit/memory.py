@@ -5,8 +5,6 @@ otherwise a masked instruction or a loop over the lanes. Any other access is a g
 A load that must not happen reads a page of zeros instead, so it needs no branch.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 

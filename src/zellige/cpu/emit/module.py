@@ -1,7 +1,5 @@
 """A whole module: the function for one block, the loop in which a worker claims blocks, the entry point."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from zellige import dtypes

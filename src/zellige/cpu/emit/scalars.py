@@ -4,8 +4,6 @@ A narrow float is the integer that holds its code. An index is an i64, or in a v
 bounds allow. No instruction traps or yields poison, whatever an unused lane holds.
 """
 
-from __future__ import annotations
-
 from zellige import dtypes
 from zellige.cpu.emit import x86
 from zellige.cpu.emit.function import Function, Type, Value, constant, is_literal, zero

@@ -1,7 +1,5 @@
 """The body of the function that runs one block."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from zellige import dtypes, ir

@@ -1,7 +1,5 @@
 """Expressions. One that is the same on every lane becomes a scalar, and any other a vector."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

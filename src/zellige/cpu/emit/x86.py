@@ -1,7 +1,5 @@
 """x86 instructions that LLVM does not reliably find by itself."""
 
-from __future__ import annotations
-
 import functools
 
 from zellige import dtypes

@@ -1,7 +1,5 @@
 """`gemm` as loops that pack its operands, and a microkernel that keeps a patch of C in registers."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterator
 from dataclasses import replace

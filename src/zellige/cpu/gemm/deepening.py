@@ -4,8 +4,6 @@ A patch of C is loaded and stored once for each `gemm`. With AMX that takes long
 of a tile as shallow as a GPU likes them, so several trips fill one deeper pair of tiles.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from zellige.cpu.gemm.plan import GemmPlan

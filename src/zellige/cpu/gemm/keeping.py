@@ -10,8 +10,6 @@ a tile gets a slot for each trip of its loop, with a tag that says which block i
 Columns have slots for only a few neighbours, so the grid is walked in panels of that width.
 """
 
-from __future__ import annotations
-
 import collections
 from collections.abc import Iterator
 from dataclasses import dataclass, replace

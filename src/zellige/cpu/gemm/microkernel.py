@@ -1,7 +1,5 @@
 """The loops that multiply all of A by one panel of B, a patch of C at a time."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -5,8 +5,6 @@ K that a dot instruction takes. B is cut into panels as wide as a patch, each of
 The loops are ordinary `Parallel` loops, so they fuse with whatever fills the tiles.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 

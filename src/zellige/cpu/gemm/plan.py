@@ -1,7 +1,5 @@
 """The instruction that a `gemm` gets, and the patch of C that one microkernel computes."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from zellige import dtypes

@@ -1,7 +1,5 @@
 """A crew's waits, barriers and signals, as instructions."""
 
-from __future__ import annotations
-
 import itertools
 from dataclasses import replace
 

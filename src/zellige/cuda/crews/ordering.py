@@ -4,8 +4,6 @@ Threads that run a statement together get barriers as anywhere else, and a signa
 for all. So they meet before some arrive, and after some have waited. Nothing else orders two roles.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """Scalar operations on floats and fixed-width integers, as C++ without undefined behaviour."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """The calls of thread IR that every GPU has: atomics, barriers, warp exchanges and printing."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from zellige import dtypes

@@ -1,7 +1,5 @@
 """The instructions of `zellige.cuda.isa`, as inline PTX."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 

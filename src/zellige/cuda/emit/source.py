@@ -1,7 +1,5 @@
 """A CUDA source file under construction: its lines, its names and the helpers that it needs."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """The matrix instructions that a program drives by hand, as ldmatrix and mma.sync."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from zellige import dtypes

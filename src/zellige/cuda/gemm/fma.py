@@ -1,7 +1,5 @@
 """A gemm as register-blocked multiply-adds, for any dtypes, sizes and thread count."""
 
-from __future__ import annotations
-
 import math
 
 from zellige.cuda.gemm.instruction import Instruction, Planning, clear, fill

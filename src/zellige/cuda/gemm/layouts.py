@@ -3,8 +3,6 @@
 Both work on 16 rows a warp, in tiles 8 columns wide and 32 bytes deep, and agree on the accumulator.
 """
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from zellige.cuda.isa import WARP

@@ -5,8 +5,6 @@ mbarrier wait is one), and the next trip then multiplies other data. An ordinary
 prevents that, and costs the loop nothing.
 """
 
-from __future__ import annotations
-
 from zellige.cuda.gemm.waits import is_wgmma, origin
 from zellige.ir import Block, Buffer, Call, For, Parallel, Region, Stmt, While, walk
 from zellige.simt.loops import covered

@@ -1,7 +1,5 @@
 """mma.sync: each warp multiplies small tiles that it holds in registers. Edges are padded."""
 
-from __future__ import annotations
-
 import math
 
 from zellige import dtypes

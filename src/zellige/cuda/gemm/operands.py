@@ -1,7 +1,5 @@
 """The three matrices of a "gemm" call."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import TypeGuard
 

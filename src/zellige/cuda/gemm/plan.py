@@ -1,7 +1,5 @@
 """Gives each "gemm" the first instruction that suits it, and later writes that instruction out."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from zellige.cuda.gemm import fma, mma, wgmma

@@ -8,8 +8,6 @@
 In attention, the softmax of one tile then runs while the tensor cores weigh the values of the one before.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from zellige.cuda.gemm.waits import is_wgmma

@@ -1,7 +1,5 @@
 """Lets neighbouring wgmmas share one fence."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from zellige.cuda.pipeline.ring import Release, is_bookkeeping

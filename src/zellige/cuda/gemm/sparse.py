@@ -7,8 +7,6 @@ pieces of 16 bits here. Of the four lanes that hold rows `g` and `g + 8`,
     with wider ones, lane t has piece `t % 2` of row `g`, and above it that of row `g + 8`.
 """
 
-from __future__ import annotations
-
 import functools
 from dataclasses import replace
 

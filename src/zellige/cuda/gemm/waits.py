@@ -4,8 +4,6 @@ One gemm is left in flight, across the end of a loop's body too. The stages that
 back to the producer only after its wait.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from typing import TypeGuard
 

@@ -1,7 +1,5 @@
 """wgmma: four warps multiply 64 rows at once, asynchronously and straight from shared memory."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 

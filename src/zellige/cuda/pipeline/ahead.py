@@ -1,7 +1,5 @@
 """The passes that decide what a pipelined loop loads ahead, and how far, by TMA or by cp.async."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from zellige.cuda.attempts import Lowering

@@ -4,8 +4,6 @@ Copies that each fill a band of a tile become one loop. Work that converts or un
 a landing tile, which the pipeline fills, and reads that instead of the tensor.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable

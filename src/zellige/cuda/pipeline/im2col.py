@@ -1,7 +1,5 @@
 """The loop of `T.im2col` as a copy in TMA's im2col mode, which walks from pixel to pixel by itself."""
 
-from __future__ import annotations
-
 import math
 
 from zellige import ir

@@ -1,7 +1,5 @@
 """How a warp-specialised block shares a multiprocessor's registers and shared memory."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from zellige.cuda.isa import WARP, WARPGROUP

@@ -1,7 +1,5 @@
 """The order of a gemm's blocks that keeps the most of its operands in the L2 cache."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 

@@ -4,8 +4,6 @@ Such a block loads its next tile while it stores the last, so its stages and res
 space. That is worth it unless the extra shared memory leaves room for fewer blocks.
 """
 
-from __future__ import annotations
-
 import math
 
 from zellige.cuda.attempts import Lowering

@@ -5,8 +5,6 @@ consumer warp arrives after its last read. Both sides step through the stages wi
 whose phase flips at each wrap. The cursors go on across loops and across a persistent block's tiles.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Puts the producer and the consumers of a warp-specialised kernel into one block."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from zellige import dtypes

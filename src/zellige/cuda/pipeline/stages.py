@@ -1,7 +1,5 @@
 """A shared tile with one copy for each stage of a pipeline."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from zellige.ir import Block, Buffer, Call, Expr, Load, Region, build, walk

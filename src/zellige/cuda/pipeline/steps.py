@@ -6,8 +6,6 @@ threads become its consumers, and store results by TMA (`stores`). Blocks may st
 block, which shares registers between them (`occupancy`). Any GPU with the feature "tma" goes this way.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from zellige.cuda.attempts import Lowering

@@ -1,7 +1,5 @@
 """Sends results out through shared tiles: by TMA, which goes on while the block does, or in wide stores."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple

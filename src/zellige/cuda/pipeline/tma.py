@@ -1,7 +1,5 @@
 """Copies between a global tensor and a whole shared tile by the tensor memory accelerator."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 

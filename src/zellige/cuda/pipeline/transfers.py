@@ -1,7 +1,5 @@
 """Sees copies of boxes in `Parallel` loops, so that TMA serves a program however it spells them."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import reduce
 

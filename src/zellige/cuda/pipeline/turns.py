@@ -5,8 +5,6 @@ cores idle. So a token goes round them, through named barriers, and a warpgroup 
 issues a trip's gemms.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from zellige.cuda.isa import WARPGROUP

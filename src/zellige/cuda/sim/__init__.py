@@ -5,8 +5,6 @@ that reach a tensor or steer the program, missing waits and fences, and deadlock
 emulated cannot race here, so the interpreter first searches the kernel as it was written.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

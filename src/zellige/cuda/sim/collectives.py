@@ -1,7 +1,5 @@
 """What the lanes of a warp do together: their barrier, votes and exchanges."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from zellige.cuda.isa import WARP

@@ -4,8 +4,6 @@ They start in order, a batch at a time. A batch that waits for other blocks, at 
 loop on a flag, stays while later ones start, up to as many as an H100 could hold.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -5,8 +5,6 @@ arguments is computed once for a batch. Using an undefined value is recorded in 
 for the statement to pass on or to refuse.
 """
 
-from __future__ import annotations
-
 import collections
 import itertools
 import operator

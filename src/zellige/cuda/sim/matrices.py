@@ -4,8 +4,6 @@ Nothing here comes from `zellige.layout`, or one mistake would pass on both side
 lane `4 * g + t` of a warp holds the t-th 32 bits of row `g` of a matrix of 8 rows by 16 bytes.
 """
 
-from __future__ import annotations
-
 import functools
 
 import numpy as np

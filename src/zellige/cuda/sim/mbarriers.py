@@ -1,7 +1,5 @@
 """Mbarriers: their phases, what a wait at one orders, and the races on the mbarrier itself."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """What instructions are made of: actions, waits and compiled operands."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 

@@ -8,8 +8,6 @@ A second entry for each ordinary agent says how far a proxy fence has covered it
 A cluster counts as one block here, whose ranks have their threads one after another.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, NamedTuple
 

@@ -4,8 +4,6 @@ A statement in which no lane can wait or jump out becomes one function. The othe
 between which the scheduler can split, merge and suspend lanes.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Local buffers: a row of bytes for each lane, with a record of which bits are undefined."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from zellige.cuda.isa import WARP

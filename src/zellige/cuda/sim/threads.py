@@ -1,7 +1,5 @@
 """What a thread does by itself: loads, stores, moves, atomics, printing and assertions."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from zellige import dtypes

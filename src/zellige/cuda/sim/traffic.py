@@ -1,7 +1,5 @@
 """Counts of shared-memory wavefronts and global sectors, which show a lost vector or swizzle."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 import numpy as np

@@ -201,19 +201,20 @@ def test_each_warpgroup_may_pick_its_named_barrier(backend):
     assert torch.equal(run(backend, program, x), x.view(2, 128).flip(1).flatten())
 
 
-def test_a_loop_that_only_reads_keeps_several_trips_in_flight(backend):
+@pytest.mark.parametrize(("rows", "in_flight"), [(19, 19), (43, 8)])
+def test_a_loop_that_only_reads_keeps_several_trips_in_flight(backend, rows, in_flight):
     @T.prim_func
-    def program(x: T.Tensor((19, 128, 2), "float16"), out: T.Tensor((128,), "float16")):
+    def program(x: T.Tensor((rows, 128, 2), "float16"), out: T.Tensor((128,), "float16")):
         with T.Kernel(1):
             i, pair, total = T.get_thread_binding(), T.alloc_local(2, "float16"), T.alloc_var("float16")
-            for row in T.serial(19):
+            for row in T.serial(rows):
                 T.copy(x[row, i, :], pair)
                 total += pair[0] * pair[1]
             out[i] = total
 
-    x = small_integers(19, 128, 2, dtype="float16")
+    x = small_integers(rows, 128, 2, dtype="float16")
     assert torch.equal(run(backend, program, x), x.prod(2).sum(0))
-    assert "#pragma unroll 8" in source(program) and "(128, 1)" in source(program)
+    assert f"#pragma unroll {in_flight}" in source(program) and "(128, 1)" in source(program)
 
 
 def test_a_long_run_of_random_draws_is_not_unrolled(backend):

@@ -40,7 +40,7 @@ def as_share(loop: ir.For, ledger: Ledger) -> Share | None:
     if not all(map(_has_lanes, walk.statements(loop.body))):
         return None
     accesses = walk.accesses(loop.body)
-    if not any(access.buffer.in_memory or access.buffer.dtype.bits == 16 for access in accesses):
+    if not any(access.buffer.in_memory or access.buffer.dtype.bits <= 16 for access in accesses):
         return None
     inner = {stmt.var for stmt in walk.statements(loop.body) if isinstance(stmt, ir.Let)}
     writes = [access for access in accesses if access.is_write]

@@ -8,7 +8,7 @@ from zellige.cuda.emit.formats import c_type, held_as
 from zellige.cuda.emit.instructions import INSTRUCTIONS
 from zellige.cuda.emit.memory import Accesses
 from zellige.cuda.emit.source import bare
-from zellige.cuda.emit.unrolling import STREAMING, pragma_for
+from zellige.cuda.emit.unrolling import pragma_for
 from zellige.ir import Block, Call, Const, Expr, For, If, Jump, Let, Region, Stmt, Store, While
 
 _PRINTERS = {**CALLS, **INSTRUCTIONS}
@@ -63,7 +63,7 @@ def _for(out: Accesses, loop: For) -> None:
         extent = source.constant(c_type(held_as(loop.extent)), extent, f"{loop.var.name}_end")
     if pragma := pragma_for(loop):
         source.line(pragma)
-        out.has_streaming_loop |= pragma == STREAMING
+        out.has_streaming_loop |= loop.kind == "serial"  # No other serial loop gets a pragma.
     out.loops.append(loop.var)
     name = out.bind(loop.var)
     if loop.kind in ("unroll", "vectorized") and isinstance(loop.extent, Const):

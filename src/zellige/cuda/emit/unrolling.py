@@ -7,11 +7,18 @@ import math
 from zellige.ir import Block, Const, For, Let, Store, walk
 
 _PRAGMAS = {"unroll": "#pragma unroll", "vectorized": "#pragma unroll", "pipelined": "#pragma unroll 1"}
-STREAMING, _MOST_STREAMING_STATEMENTS = "#pragma unroll 8", 32
+_TRIPS_IN_FLIGHT, _MOST_STREAMING_STATEMENTS = 8, 32
 
 
 def pragma_for(loop: For) -> str | None:
-    return STREAMING if _only_streams(loop) else _PRAGMAS.get(loop.kind)
+    if not _only_streams(loop):
+        return _PRAGMAS.get(loop.kind)
+    trips = loop.extent.hi
+    all_fit = (
+        trips <= 4 * _TRIPS_IN_FLIGHT
+        and trips * _size(loop.body) <= _TRIPS_IN_FLIGHT * _MOST_STREAMING_STATEMENTS
+    )
+    return f"#pragma unroll {max(trips * all_fit, _TRIPS_IN_FLIGHT)}"
 
 
 def _only_streams(loop: For) -> bool:

@@ -49,4 +49,5 @@ def test_only_independent_warps_run_side_by_side(kind):
     kernel, target = zellige.compile(two_jobs(kind)), "simulator:sm_90a"
     notes = str(kernel.explain(target=target))
     assert ("side by side" in notes) == (kind == "independent") and "tile: prefetched" in notes
-    assert "block_any" not in kernel.get_kernel_source(target=target)
+    assert "block_any" not in (code := kernel.get_kernel_source(target=target))
+    assert "async_wait(pending=1)" in code  # Both stages are in flight.

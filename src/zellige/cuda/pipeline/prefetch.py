@@ -8,6 +8,7 @@
 
 A group is committed on every trip, even an empty one, so that the count to wait for is constant.
 Given a stage more than it loads ahead, a trip leaves the last one's alone, so that a wgmma may still read it.
+A loop without products mostly waits for memory, so it refills a stage right after its last use.
 """
 
 from __future__ import annotations
@@ -81,8 +82,9 @@ def _pipeline(
     operands = [last.region(side).buffer for side in (1, 2)] if last and is_wgmma(last) else []
     can_overlap = bool(operands) and walk.written_roots(rest).isdisjoint(operands)
     overlaps = can_overlap and sum(tile.size_bytes for tile in loads.values()) <= spare_bytes
-    lead = min(loop.stages - 1, loop.extent.hi)
-    stages = lead + 1 + overlaps
+    refills = not walk.calls(rest, "gemm", "sparse_gemm", "mma")
+    lead = min(loop.stages - 1 + refills, loop.extent.hi)
+    stages = lead + 1 - refills + overlaps
     copies = {tile: staged(tile, stages, ledger.addresses) for tile in loads.values()}
     names = ", ".join(tile.name for tile in copies)
     ledger.notes.add(f"{names}: prefetched through {stages} stages", loop.span)
@@ -100,11 +102,12 @@ def _pipeline(
         return (*when(build.compare("lt", trip, loop.extent), moved), Call("async_commit", span=loop.span))
 
     first = arith.counter("ahead", lead)
-    top: Block = (
-        Call("async_wait", attrs={"pending": lead - 1}, span=loop.span),
-        Call("barrier", span=loop.span),
-        *issue(arith.add(loop.var, lead)),
-    )
-    top = (Lookahead(build.TRUE, top),) if overlaps else top
-    body = *top, *in_stage(rest, copies, arith.floormod(loop.var, stages))
+    wait = Call("async_wait", attrs={"pending": lead - 1}, span=loop.span)
+    fetch = Call("barrier", span=loop.span), *issue(arith.add(loop.var, lead))
+    work = in_stage(rest, copies, arith.floormod(loop.var, stages))
+    if refills:
+        end = max((i + 1 for i, s in enumerate(rest) if copies.keys() & walk.buffers((s,))), default=0)
+        body = wait, Call("barrier", span=loop.span), *work[:end], *fetch, *work[end:]
+    else:
+        body = (Lookahead(build.TRUE, (wait, *fetch)), *work) if overlaps else (wait, *fetch, *work)
     return (*unrolled((first,), issue(first)), replace(loop, body=body))

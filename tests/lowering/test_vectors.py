@@ -91,3 +91,18 @@ def test_a_program_that_counts_its_threads_keeps_them(gpu):
     threads = torch.zeros(1, dtype=torch.int32, device=gpu.device)
     gpu.compile(count)(torch.ones(8192, device=gpu.device), threads)
     assert threads.item() == 32
+
+
+def test_a_promised_multiple_leaves_no_ragged_vectors(backend):
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def program(x: T.Tensor((n,), "float16"), out: T.Tensor((n,), "float16")):
+        with T.Kernel(T.ceildiv(n, 256), threads=32) as block:
+            T.assume(n % 8 == 0)
+            for i in T.Parallel(256):
+                out[block * 256 + i] = x[block * 256 + i]
+
+    x = torch.arange(264).half().to(backend.device)
+    assert torch.equal(backend.compile(program, out_idx=-1)(x), x)
+    assert "else" not in zellige.compile(program).get_kernel_source(target="simulator:sm_90a")

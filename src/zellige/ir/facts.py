@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from zellige.dtypes import index
-from zellige.ir import Const, Expr, Op, Var, arith, build
+from zellige.ir import Const, Expr, Op, Var, arith, build, walk
 
 _MOST_STEPS = 4
 
@@ -41,9 +41,19 @@ def _definition(atom: Expr) -> Iterator[Expr]:
 @dataclass(frozen=True, slots=True)
 class Facts:
     non_negative: tuple[Expr, ...] = ()
+    multiples: tuple[tuple[Var, Expr], ...] = ()
+    """For a variable with `n % c == 0`, the spelling `c * (n // c)`, which the inequalities use."""
+
+    def spelt(self, expr: Expr) -> Expr:
+        return walk.substitute(expr, dict(self.multiples)) if self.multiples else expr
 
     def given(self, condition: Expr) -> Facts:
         """These facts and `condition`. Parts that read memory are left out, since memory changes."""
+        match self.spelt(condition):
+            case Op("eq", (Op("floormod", (Var() as var, Const() as c)), Const(0))) if var.dtype == index:
+                multiple = arith.mul(arith.floordiv(var, c), c)
+                known = (walk.substitute(fact, {var: multiple}) for fact in self.non_negative)
+                return Facts((*known,), (*self.multiples, (var, multiple)))
         learnt = []
         for part in build.conjuncts(condition):
             if part.buffers:
@@ -52,7 +62,7 @@ class Facts:
                 learnt += [arith.sub(*part.args), arith.sub(*part.args[::-1])]
             elif (margin := slack(part)) is not None:
                 learnt.append(margin)
-        return Facts((*self.non_negative, *learnt)) if learnt else self
+        return Facts((*self.non_negative, *map(self.spelt, learnt)), self.multiples) if learnt else self
 
     def inside_loop(self, var: Var, extent: Expr) -> Facts:
         return self.given(build.compare("lt", var, extent))
@@ -72,7 +82,7 @@ class Facts:
             case Op("or", (a, b)):
                 return self.proves(a) or self.proves(b)
         margin = slack(condition)
-        return margin is not None and self._is_non_negative(margin, _MOST_STEPS)
+        return margin is not None and self._is_non_negative(self.spelt(margin), _MOST_STEPS)
 
     def unproved(self, conditions: list[Expr]) -> list[Expr]:
         return [condition for condition in conditions if not self.proves(condition)]

@@ -71,7 +71,7 @@ def run_guard(
     for condition in facts.unproved(conditions):
         elements: range | tuple[int, ...] = (0,)
         if split.lane in condition.vars:
-            aligned = ledger.assumptions.as_aligned(buffer, condition, split.width)
+            aligned = ledger.assumptions.as_aligned(buffer, facts.spelt(condition), split.width)
             margin = slack(split.at(split.element)(aligned))
             if margin is None or split.element in arith.floordiv(margin, split.width).vars:
                 is_even = False

@@ -351,3 +351,10 @@ def test_text_cannot_repeat_a_parameter_or_a_keyword(rest, message):
 def test_a_symbol_declared_atop_the_text_keeps_its_name():
     function = from_source("rows = T.int64()\n@R.function\ndef f(x: R.Tensor((rows,))):\n  return x")
     assert 'R.Tensor(("rows",))' in function.script()
+
+
+def test_an_error_with_no_line_of_its_own_names_the_callers():
+    with pytest.raises(graph.GraphTypeError, match="has no type") as caught:
+        graph.BlockBuilder().normalize(graph.Var("x"))
+    assert caught.value.span.file == __file__
+    assert "normalize" in caught.value.span.text

@@ -265,10 +265,10 @@ def check_well_formed(graph: IRModule | Function, checks_types: bool = False) ->
         return _Checker(checks_types).function(graph)
     for name, function in graph.graph_functions().items():
         _Checker(checks_types).function(function)
-        for callee in all_global_vars(function):
-            if callee not in graph:
-                raise GraphError(f"{name} calls {callee.name!r}, which is not in the module")
-        for call in walk.descendants(function) if checks_types else ():
+        for node in (parts := list(walk.descendants(function))):
+            if isinstance(node, GlobalVar) and node not in graph:
+                raise GraphError(f"{name} calls {node.name!r}, which is not in the module")
+        for call in parts if checks_types else ():
             if type(call) is Call and type(call.op) is GlobalVar:
                 if types.fits(found := graph.get_global_var(call.op.name)(*call.args).ty, call.ty) is False:
                     raise GraphError(f"{call.op.name} returns {found}, not {call.ty}", call.span)

@@ -37,7 +37,8 @@ def _assigned_names(statement: ast.stmt) -> list[str]:
         return [statement.name]
     if isinstance(statement, ast.AnnAssign | ast.Assign):
         target = statement.target if isinstance(statement, ast.AnnAssign) else statement.targets[0]
-        return [node.id for node in ast.walk(target) if isinstance(node, ast.Name)]
+        parts = [target] if isinstance(target, ast.Name) else ast.walk(target)  # A walk is slow.
+        return [node.id for node in parts if isinstance(node, ast.Name)]
     return []
 
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from zellige.cuda.pipeline.occupancy import Occupancy
+from zellige.cuda.emit.formats import WORD_BITS
+from zellige.cuda.pipeline.occupancy import Occupancy, Registers
 from zellige.cuda.pipeline.specialize import Roles
 from zellige.cuda.pipeline.tma import TensorMaps
 from zellige.ir import Block, Buffer, Kernel, Var
@@ -19,6 +21,9 @@ from zellige.simt.grid import GridMap
 from zellige.simt.inference import Assignment
 from zellige.simt.ledger import Ledger
 from zellige.simt.partition import Partitioner
+
+_REGISTERS_BESIDE_FRAGMENTS = 48
+"""An allowance for addresses, counters and temporaries."""
 
 
 @dataclass(frozen=True)
@@ -111,3 +116,7 @@ class Lowering:
     @property
     def current(self) -> Kernel:
         return replace(self.kernel, body=self.body)
+
+    def registers_for(self, layouts: Mapping[Buffer, Layout]) -> Registers:
+        bits = sum(layout.slots * fragment.dtype.bits for fragment, layout in layouts.items())
+        return Registers(bits // WORD_BITS + _REGISTERS_BESIDE_FRAGMENTS, self.least_registers)

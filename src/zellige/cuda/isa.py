@@ -5,8 +5,6 @@ all the registers that the instruction names, in the order of the PTX manual; a 
 holds several narrow elements, the first lowest. An mbarrier is an element of a shared uint64 buffer.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 

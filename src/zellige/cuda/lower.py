@@ -4,35 +4,30 @@ After "tile" come three stages. In "planned" each gemm has its instruction. In "
 its share of every loop and fragment. `simt.program` describes "thread".
 """
 
-from __future__ import annotations
-
 import contextlib
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from operator import attrgetter
 
-from zellige.cuda import clusters, peepholes
+from zellige.cuda import clusters, code_size, early_start, peepholes
 from zellige.cuda.attempts import ATTEMPTS, Attempt, Lowering
-from zellige.cuda.code_size import require_compilable_size
 from zellige.cuda.crews import forking, instructions, joining, splitting
-from zellige.cuda.early_start import mark_streams, prefetch_while_waiting, start_early
 from zellige.cuda.fences import fence_asynchronous_reads
 from zellige.cuda.gemm import by_hand, instruction, liveness, plan, rotation, sharing, waits, wgmma
 from zellige.cuda.isa import WARPGROUP, CudaProgram
 from zellige.cuda.moves import CudaMoves
-from zellige.cuda.pipeline import ahead, occupancy, roles, specialize, steps, stores, tma
+from zellige.cuda.pipeline import ahead, occupancy, residence, roles, specialize, steps, stores, tma, turns
 from zellige.errors import ResourceError, UnsupportedError
-from zellige.ir import Block, Buffer, Call, For, If, Kernel, Parallel, Stmt, While, arith, build, walk
+from zellige.ir import Block, Buffer, Call, For, If, Kernel, Parallel, Stmt, While, arith, build, stages, walk
 from zellige.ir.addresses import ADDRESS_SPACE
 from zellige.ir.facts import Facts
 from zellige.ir.passes import Declined, Pass, PassList
-from zellige.ir.stages import verify_stage
 from zellige.ir.synchronisation import features_of
 from zellige.ir.target import Target
 from zellige.layout.spread import Layout
 from zellige.layout.swizzle import BANK_ROW_BYTES, Swizzle
-from zellige.passes import lockstep, narrow_floats, overruns
-from zellige.passes.legalise import without
+from zellige.passes import legalise, lockstep, narrow_floats, overruns
 from zellige.passes.uniformity import Uniformity
 from zellige.runtime.backend import Caveats, Options
 from zellige.runtime.cliffs import places
@@ -60,9 +55,8 @@ _AMPLE_SHARED_BYTES = 16 * 1024
 
 def _converge(s: Lowering) -> Block:
     def needs_all(stmt: Stmt) -> bool:
-        return (walk.is_shared_work(stmt) or barriers.is_barrier(stmt)) and not walk.is_call(
-            stmt, "bulk_copy"
-        )
+        is_shared = walk.is_shared_work(stmt) and not walk.is_call(stmt, "bulk_copy")
+        return is_shared or barriers.is_barrier(stmt)
 
     s.kernel = lockstep.converge(s.kernel, needs_all)
     s.thread, s.warpgroup = s.kernel.thread, arith.counter("warpgroup", s.kernel.threads // WARPGROUP)
@@ -71,15 +65,11 @@ def _converge(s: Lowering) -> Block:
 
 
 def _meet_across_the_grid(s: Lowering) -> Block:
-    def rule(stmt: Stmt) -> Block | None:
-        if not walk.is_call(stmt, "grid_barrier"):
-            return None
-        meeting = If(
-            build.compare("eq", s.kernel.thread, 0), (replace(stmt, op="grid_meeting"),), span=stmt.span
-        )
-        return replace(stmt, op="barrier"), meeting, replace(stmt, op="barrier")
+    def meet(call: Call) -> Block:
+        is_first, barrier = build.compare("eq", s.kernel.thread, 0), replace(call, op="barrier")
+        return barrier, If(is_first, (replace(call, op="grid_meeting"),), span=call.span), replace(barrier)
 
-    s.kernel = replace(s.kernel, body=walk.rewrite_outside_parallel(s.kernel.body, rule))
+    s.kernel = replace(s.kernel, body=walk.expand_calls(s.kernel.body, meet, "grid_barrier"))
     return s.kernel.body
 
 
@@ -134,9 +124,8 @@ def _issue_gemms(s: Lowering) -> Block:
 def _allocate(s: Lowering) -> None:
     is_automatic, allowed = s.options.automatic_barriers, s.target.shared_bytes_per_block
     lives = arena.Lives(s.partitioner.transient, renewed=s.renewed)
-    s.arena = arena.allocate(
-        s.body, lives, s.ledger.addresses, _AMPLE_SHARED_BYTES if is_automatic else allowed
-    )
+    ample_bytes = _AMPLE_SHARED_BYTES if is_automatic else allowed
+    s.arena = arena.allocate(s.body, lives, s.ledger.addresses, ample_bytes)
     if s.arena.size_bytes > allowed and not s.attempt.saves_scratch:
         raise Declined("the shared buffers do not fit")
     if s.arena.size_bytes > allowed:
@@ -192,7 +181,7 @@ def _verify(s: Lowering, stage: str) -> None:
     given = (*walk.free_vars((s.kernel,)), *walk.bound_vars(s.kernel), *s.own_vars)
     body = () if s.crews else (*s.before, *s.body, *s.after)
     unawaited = ("bulk_copy", "tma_load", "wgmma") if s.attempt.has_crews else ()  # Waits are the program's.
-    verify_stage(body, stage, given, is_lowered, extended=("gemm", "sparse_gemm", *unawaited))
+    stages.verify_stage(body, stage, given, is_lowered, extended=("gemm", "sparse_gemm", *unawaited))
 
 
 def _pass(
@@ -217,16 +206,8 @@ def _pass(
     return Pass(name, run, when and (lambda s: any(map(when, parts(s)))), (after,) if after else (), stage)
 
 
-def _has_roles(s: Lowering) -> bool:
-    return s.roles is not None
-
-
 def _is_plain(s: Lowering) -> bool:
     return s.roles is None and s.crew is None
-
-
-def _is_crew(s: Lowering) -> bool:
-    return s.crew is not None
 
 
 def _is_whole(s: Lowering) -> bool:
@@ -237,14 +218,12 @@ def _has_pipelines(s: Lowering) -> bool:
     return s.crew is None and any(isinstance(stmt, For) and stmt.stages for stmt in walk.statements(s.body))
 
 
-def _has_crews(s: Lowering) -> bool:
-    return s.attempt.has_crews
-
-
 def _widen(s: Lowering) -> None:
     s.kernel = widening.with_enough_threads(s.kernel)
 
 
+_has_roles, _is_crew, _has_crews = attrgetter("roles"), attrgetter("crew"), attrgetter("attempt.has_crews")
+_may_spend = attrgetter("attempt.spends_spare_memory")
 _PASSES = (
     _pass(
         "refuse_overruns",
@@ -259,14 +238,14 @@ _PASSES = (
     _pass("converge", _converge, after="widen"),
     _pass("place_fragments", _place_fragments),
     _pass("join_short_loops", lambda s: short_loops.join_short_loops(s.body, s.ledger)),
-    _pass("pipeline_plain_loops", ahead.pipeline_plain_loops, lambda s: s.attempt.spends_spare_memory),
+    _pass("pipeline_plain_loops", ahead.pipeline_plain_loops, _may_spend),
     _pass("prepare_fills", ahead.prepare_fills, _has_pipelines, after="place_fragments"),
     _pass("plan_gemms", _plan_gemms, after="place_fragments", stage="planned"),
-    _pass("deepen_pipelines", ahead.deepen_pipelines, lambda s: s.attempt.spends_spare_memory),
+    _pass("deepen_pipelines", ahead.deepen_pipelines, _may_spend),
     _pass("issue_by_hand", lambda s: by_hand.issue(s.body, s.target), after="deepen_pipelines"),
     _pass("specialize", steps.split_roles, steps.may_specialize, after="plan_gemms"),
     _pass("load_further_ahead", ahead.load_further_ahead, ahead.has_short_trips, after="specialize"),
-    _pass("widen_stores", steps.widen_stores, lambda s: s.attempt.spends_spare_memory, after="specialize"),
+    _pass("widen_stores", steps.widen_stores, _may_spend, after="specialize"),
     _pass("store_by_tma", lambda s: stores.store_by_tma(s.current, s.ledger), _has_roles),
     _pass("expand_tile_operations", lambda s: normalize.expand_tile_operations(s.body, s.thread)),
     _pass("fix_extents", lambda s: normalize.fix_extents(s.body, s.kernel.threads)),
@@ -300,27 +279,27 @@ _PASSES = (
     _pass("fence_proxies", instructions.fence_proxies, _has_crews, after="order_accesses", whole=True),
     _pass("issue_signals", instructions.issue_signals, _is_crew, after="fence_proxies"),
     _pass("allocate", _allocate, _is_plain),
-    _pass("plan_residence", steps.plan_residence, _has_roles, after="fence_asynchronous_reads"),
+    _pass("plan_residence", residence.plan_residence, _has_roles, after="fence_asynchronous_reads"),
     # Buffers that share space need barriers between them.
     _pass("insert_barriers", _insert_barriers, _is_whole, after="plan_residence"),
-    _pass("choose_occupancy", steps.choose_occupancy, _has_roles),
-    _pass("take_turns", steps.take_turns, _has_roles, after="insert_barriers"),
+    _pass("choose_occupancy", residence.choose_occupancy, _has_roles),
+    _pass("take_turns", turns.take_turns, _has_roles, after="insert_barriers"),
     _pass("choose_grid", _choose_grid, after="choose_occupancy", whole=True),
     _pass("join_roles", roles.join_roles, _has_roles, after="choose_grid"),
     _pass("fit_swizzles", lambda s: banks.fit_swizzles(s.everything, s.ledger.addresses), whole=True),
     _pass("flatten", _flatten, stage="thread"),
     _pass("join_crews", joining.join_crews, _has_crews, after="flatten", whole=True),
     _pass("bind_blocks", _bind_blocks, _is_plain, after="choose_grid"),
-    _pass("mark_streams", mark_streams, lambda s: "streamed" in s.kernel.hints, after="flatten"),
-    _pass("start_early", start_early, lambda s: "settled" in s.kernel.hints, after="bind_blocks"),
-    _pass("prefetch_while_waiting", prefetch_while_waiting, _waits_first, after="start_early"),
+    _pass("mark_streams", early_start.mark_streams, lambda s: "streamed" in s.kernel.hints, after="flatten"),
+    _pass("start_early", early_start.start_early, lambda s: "settled" in s.kernel.hints, after="bind_blocks"),
+    _pass("prefetch_while_waiting", early_start.prefetch_while_waiting, _waits_first, after="start_early"),
     _pass("connect_blocks", clusters.connect_blocks, lambda s: s.kernel.cluster, after="bind_blocks"),
     _pass(
         "drop_messages",
         lambda s: wgmma.without_messages(s.body, s.ledger.notes),
         lambda s: walk.calls(s.body, "wgmma"),
     ),
-    _pass("check_size", lambda s: require_compilable_size(s.kernel.name, s.body)),
+    _pass("check_size", lambda s: code_size.require_compilable_size(s.kernel.name, s.body)),
     _pass("remove_dead_lets", lambda s: walk.remove_dead_lets(s.body)),
     _pass("shorten_arithmetic", lambda s: peepholes.shorten_arithmetic(s.body, s.options.fuses_products)),
     # A substitution would join the casts through float32 again.
@@ -351,12 +330,12 @@ def lower(
             code = in_order
         elif "roles" in features_of(code):
             return run(Attempt(attempts[0].uses_wgmma, has_crews=True), code)
-        code = without(code, "scheduling")
+        code = legalise.without(code, "scheduling")
     except Declined as declined:
         span = next((span for span in declined.args[1:] if span and span in places(kernel)), kernel.span)
         outcomes = {"roles": "the roles take turns", "clusters": "the cluster is emulated"}
         notes.add(f"{' and '.join(outcomes[f] for f in outcomes if f in used)}: {declined.args[0]}", span)
-        code = without(kernel, *_BY_HAND)
+        code = legalise.without(kernel, *_BY_HAND)
     if not used.intersection((*_BY_HAND, "grid_barrier")) and forking.may_fork(code):
         attempts = Attempt(attempts[0].uses_wgmma, has_crews=True, forks=True), *attempts
     for attempt in attempts:
@@ -372,7 +351,7 @@ def _pipelined_anew(kernel: Kernel) -> Kernel | None:
     is_alone = not walk.calls(kernel.body, "remote_copy", "remote_store", "remote_arrive")
     if is_alone and any(isinstance(stmt, For) and stmt.stages for stmt in walk.statements(kernel.body)):
         with contextlib.suppress(UnsupportedError):
-            code = without(kernel, *_BY_HAND)
+            code = legalise.without(kernel, *_BY_HAND)
             if specialize.feeds_a_gemm(code.body) and not walk.holds(code.body, While):
                 return code
     return None

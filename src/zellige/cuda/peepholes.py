@@ -1,7 +1,5 @@
 """Arithmetic in fewer instructions, where NVRTC would not find them in the code that we print."""
 
-from __future__ import annotations
-
 from zellige import dtypes
 from zellige.ir import Block, Expr, Op, build, walk
 

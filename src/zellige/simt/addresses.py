@@ -43,6 +43,11 @@ class Addresses:
             return swizzle.offset(buffer, indices)
         return arith.dot(indices, buffer.strides)
 
+    def unpermuted_offset(self, buffer: Buffer, indices: Sequence[Expr]) -> Expr:
+        """For an instruction that applies the swizzle by itself."""
+        swizzle = self.swizzles.get(buffer)
+        return swizzle.unpermuted_offset(buffer, indices) if swizzle else arith.dot(indices, buffer.strides)
+
 
 def register_array(name: str, dtype: DType, size: int, span: Span | None = None) -> Buffer:
     """A local buffer of whole registers, so that it can be viewed as words."""

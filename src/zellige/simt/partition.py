@@ -77,10 +77,8 @@ class Partitioner:
             if any(use.is_write and use.fragment is fragment for use in loop.uses):
                 after += self._copy(fragment, copy, loop.stmt.span)
         if isinstance(loop.stmt, Network):
-            tiles, kind = (
-                walk.roots(walk.writes(loop.stmt.body)),
-                Scan if loop.stmt.call.op == "scan" else Sort,
-            )
+            tiles = walk.roots(walk.writes(loop.stmt.body))
+            kind = Scan if loop.stmt.call.op == "scan" else Sort
             arrays = [*map(self.registers, tiles)]
             wiring = kind(loop.stmt, self._layouts[tiles[0]], arrays, self._thread, self._lanes)
             before += wiring.assignment(wiring.slots, wiring.mine, wiring.zeros)  # For the padding.

@@ -1,7 +1,5 @@
 """Cuts a block into crews, and says which of them holds each fragment."""
 
-from __future__ import annotations
-
 import itertools
 from collections import Counter
 

@@ -3,8 +3,6 @@
 In lockstep the whole block would run one arm and then the other. Side by side they mean the same.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator
 

@@ -1,20 +1,16 @@
 """Shares out a block's memory and registers among its crews, and puts them into one body."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
 
 from zellige.cuda.attempts import Lowering
 from zellige.cuda.crews.ordering import mbarriers_of
 from zellige.cuda.isa import WARP, WARPGROUP
-from zellige.cuda.pipeline import occupancy
-from zellige.cuda.pipeline.roles import bind_uniformly, with_warpgroup
+from zellige.cuda.pipeline import occupancy, roles
 from zellige.ir import Block, Call, If, Let, arith, build, walk
 from zellige.ir.blocks import when
 from zellige.ir.passes import Declined
-from zellige.simt import arena
-from zellige.simt.addresses import WORD_BITS
+from zellige.simt import addresses, arena
 
 _BUDGETS = range(24, 257, 8)
 """What setmaxnreg takes."""
@@ -44,7 +40,7 @@ def _budgets(s: Lowering) -> list[int]:
         bits += sum(
             8 * b.size_bytes for b in walk.buffers(part.kernel.body) if b.scope == "local" and b.size > 4
         )
-        own = _LEAN_REGISTERS + bits // WORD_BITS
+        own = _LEAN_REGISTERS + bits // addresses.WORD_BITS
         for group in {t // WARPGROUP for t in range(part.crew.first, part.crew.first + part.kernel.threads)}:
             stated[group], wanted[group] = max(stated[group], part.crew.registers), max(wanted[group], own)
     if any(stated):
@@ -89,7 +85,7 @@ def join_crews(s: Lowering) -> Block:
     start = 0
     for crew, first, end in zip(s.crews, firsts, firsts[1:], strict=False):
         own = Let(crew.thread, arith.sub(s.thread, first))
-        arms.append((end, (own, *with_warpgroup(crew.body, crew.warpgroup, crew.thread))))
+        arms.append((end, (own, *roles.with_warpgroup(crew.body, crew.warpgroup, crew.thread))))
         who = f"threads {first} to {end - 1} run side by side with the others"
         s.ledger.notes.add(who + (f", with {budgets[first // WARPGROUP]} registers" if budgets else ""))
         if end % WARPGROUP == 0 or end == s.kernel.threads:
@@ -112,6 +108,6 @@ def join_crews(s: Lowering) -> Block:
     return (
         *fix,
         *ready * bool(setup or s.kernel.cluster),
-        *bind_uniformly(warp, arith.floordiv(s.thread, WARP)),
+        *roles.bind_uniformly(warp, arith.floordiv(s.thread, WARP)),
         *chain(units),
     )

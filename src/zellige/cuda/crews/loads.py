@@ -1,7 +1,5 @@
 """Copies into shared memory that go on while their role does: by TMA, and by cp.async."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterator
@@ -18,9 +16,8 @@ _LONGEST_BOX = 256
 
 def tiles_in_plain_rows(body: Block) -> set[Buffer]:
     """The tiles to leave unswizzled: those with views, and those that TMA fills a row at a time."""
-    rows = {
-        copy.region(0).buffer for copy in walk.calls(body, "bulk_copy") if len(copy.region(0).tile_shape) == 1
-    }
+    filled = (copy.region(0) for copy in walk.calls(body, "bulk_copy"))
+    rows = {tile.buffer for tile in filled if len(tile.tile_shape) == 1}
     rows.difference_update(walk.buffers(walk.calls(body, "gemm", "async_gemm")))
     return rows | {buffer.root for buffer in walk.buffers(body) if buffer.base}
 
@@ -69,9 +66,7 @@ def tma_loads(s: Lowering, copy: Call) -> Iterator[Call]:
     panel = _panel(s, tile, swizzle)
     for column in range(0, tile.extents[-1], panel.extents[-1]):
         near, there = ((*box.starts[:-1], arith.add(box.starts[-1], column)) for box in (tile, far))
-        start = (
-            swizzle.unpermuted_offset(tile.buffer, near) if swizzle else arith.dot(near, tile.buffer.strides)
-        )
+        start = s.ledger.addresses.unpermuted_offset(tile.buffer, near)
         part = replace(far, starts=there, extents=(*far.extents[:-1], panel.extents[-1]))
         for number, inside, coordinates in s.maps.boxes(part, panel.buffer, tile.buffer, arith.ZERO):
             address = replace(inside, starts=(arith.add(start, *inside.starts),))

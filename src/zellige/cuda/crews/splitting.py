@@ -4,8 +4,6 @@ Where several crews reach a statement, each runs its threads' part, and one of t
 Barriers between those crews order it with everything else.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from zellige.cuda.attempts import Crew, Lowering
@@ -16,8 +14,7 @@ from zellige.ir import Block, Call, If, Region, Role, Stmt, arith, build, walk
 from zellige.ir.blocks import when
 from zellige.ir.passes import Declined
 from zellige.passes.groups import Group, Groups, Threads
-from zellige.simt import arena
-from zellige.simt.barriers import is_barrier
+from zellige.simt import arena, barriers
 
 
 def split_crews(s: Lowering) -> Block:
@@ -108,7 +105,7 @@ class _Splitter:
             if isinstance(stmt, Role):
                 arms = self.groups.arms(stmt, group) or ()
                 return replace(stmt, then=tuple(x for some, arm in arms for x in self.ordered(arm, some)))
-            if diverges and any(is_crew_work(x) or is_barrier(x) for x in walk.statements((stmt,))):
+            if diverges and any(is_crew_work(x) or barriers.is_barrier(x) for x in walk.statements((stmt,))):
                 raise Declined("the threads of several roles may get to tile work apart", stmt.span)
             return walk.map_serial_blocks(stmt, lambda inner: tuple(map(visit, inner)))
 
@@ -127,7 +124,7 @@ class _Splitter:
     def assigned(self, stmt: Stmt, group: Group) -> Block:
         """A barrier of several crews gets its name, and their tile work goes to one of them."""
         crews, thread = self._spanned(group.threads), self.s.thread
-        if len(crews) < 2 or not (is_barrier(stmt) or is_crew_work(stmt)):
+        if len(crews) < 2 or not (barriers.is_barrier(stmt) or is_crew_work(stmt)):
             return (stmt,)
         if self.parting or sum(map(len, crews)) != len(group.threads):
             raise Declined("threads that work together may not all be there", (self.parting or stmt).span)

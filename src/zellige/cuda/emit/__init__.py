@@ -5,8 +5,6 @@ is and how values sit in registers. The kernel's parameters are its tensor maps,
 Narrow floats must be only moved and converted, as `compute_in_float32` leaves them.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 

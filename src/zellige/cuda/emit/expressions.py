@@ -5,8 +5,6 @@ loads is never computed unless the statement would have evaluated it. Index arit
 where the bounds allow; sums and products wrap alike at any width, so only the result has to fit.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,8 +14,7 @@ from zellige.cuda.emit import arithmetic, formats
 from zellige.cuda.emit.formats import INT_MAX, c_type, fits_int, held_as, integer_literal
 from zellige.cuda.emit.source import Source, bare, call, enclose
 from zellige.dtypes import DType, float32, int32, int64, uint32
-from zellige.ir import Const, Expr, Load, Op, Sum, Var, arith, build, walk
-from zellige.ir.ops import COMPARISONS, LAZY
+from zellige.ir import Const, Expr, Load, Op, Sum, Var, arith, build, ops, walk
 from zellige.ir.target import Target
 from zellige.passes import narrow_floats
 
@@ -172,13 +169,13 @@ class Expressions:
             return enclose(" + ".join([f"(long long){parts[0]}", *parts[1:]]))
         assert isinstance(expr, Op)
         name, args = expr.op, expr.args
-        if name in LAZY:
+        if name in ops.LAZY:
             return self._lazy(expr)
         if name == "cast":
             return self._cast(args[0], held_as(expr))
         if name == "pack":
             return self._pack(args, dtypes.parse(expr.attr))
-        if name in COMPARISONS and args[0].dtype.kind == "index":
+        if name in ops.COMPARISONS and args[0].dtype.kind == "index":
             return self._index_comparison(name, *args)
         if expr.dtype.kind == "index":
             return self._index_operation(expr)
@@ -189,7 +186,7 @@ class Expressions:
             case Op("fma") if expr.attr == "halves":
                 return formats.fma_halves(self.source, expr.dtype, [*map(self.half, args)])
         operands = [self.value(arg) for arg in args]
-        if name in COMPARISONS:
+        if name in ops.COMPARISONS:
             return enclose(f" {arithmetic.INFIX[name]} ".join(operands))
         if name == "fma_pairs":
             return formats.fma_pairs(self.source, dtypes.parse(expr.attr), operands)

@@ -4,8 +4,6 @@ A narrow float is an `unsigned` with its code in the low bits and zeros above. A
 if its bounds allow, else a `long long`.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

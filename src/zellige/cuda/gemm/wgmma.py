@@ -151,9 +151,8 @@ def _issue(held: Issuing, call: Call) -> Block:
 
 
 def _address(operand: Matrix, row: Expr, k: Expr, addresses: Addresses) -> Region:
-    buffer = operand.buffer
-    offset = addresses.swizzles[buffer].unpermuted_offset(buffer, operand.at(row, k).indices)
-    return build.region(addresses.flat(buffer), (offset,))
+    offset = addresses.unpermuted_offset(operand.buffer, operand.at(row, k).indices)
+    return build.region(addresses.flat(operand.buffer), (offset,))
 
 
 def _descriptor(operand: Matrix, addresses: Addresses) -> int:

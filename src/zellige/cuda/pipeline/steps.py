@@ -1,29 +1,18 @@
-"""The Hopper path: the passes of a kernel with a producer warp, in the order of `cuda.lower.PASSES`.
+"""The Hopper path: the first passes of a kernel with a producer warp, and a map of the rest.
 
 One thread runs ahead and loads tiles by TMA into rings of stages (`specialize`, `ring`, `tma`). The user's
 threads become its consumers, and store results by TMA (`stores`). Blocks may stay to take several tiles
-(`persistence`), and warpgroups take `turns` at the tensor cores. At the end both `roles` join in one
+(`residence`), and warpgroups take `turns` at the tensor cores. At the end both `roles` join in one
 block, which shares registers between them (`occupancy`). Any GPU with the feature "tma" goes this way.
 """
 
-from collections.abc import Mapping
-
 from zellige.cuda.attempts import Lowering
 from zellige.cuda.isa import WARPGROUP
-from zellige.cuda.pipeline import occupancy, panels, persistence, specialize, stores, turns
-from zellige.ir import Block, Buffer, Jump, walk
-from zellige.ir.passes import Declined
-from zellige.layout.spread import Layout
-from zellige.simt import addresses, barriers
+from zellige.cuda.pipeline import occupancy, specialize, stores
+from zellige.ir import Block, Jump, walk
+from zellige.simt import barriers
 
 _MOST_THREADS = 1024
-_REGISTERS_BESIDE_FRAGMENTS = 48
-"""An allowance for addresses, counters and temporaries."""
-
-
-def _registers(s: Lowering, layouts: Mapping[Buffer, Layout]) -> occupancy.Registers:
-    bits = sum(layout.slots * fragment.dtype.bits for fragment, layout in layouts.items())
-    return occupancy.Registers(bits // addresses.WORD_BITS + _REGISTERS_BESIDE_FRAGMENTS, s.least_registers)
 
 
 def may_specialize(s: Lowering) -> bool:
@@ -44,7 +33,7 @@ def spare_bytes(s: Lowering) -> int:
     if not s.attempt.spends_spare_memory:
         return 0
     used = specialize.shared_bytes_as_written(s.body)
-    return occupancy.spare_shared_bytes(s.kernel.threads, _registers(s, s.pinned), used, s.target)
+    return occupancy.spare_shared_bytes(s.kernel.threads, s.registers_for(s.pinned), used, s.target)
 
 
 def split_roles(s: Lowering) -> Block:
@@ -63,24 +52,4 @@ def widen_stores(s: Lowering) -> Block:
 
 def may_rotate(s: Lowering) -> bool:
     """A rotated loop keeps the fragments of two gemms alive at once."""
-    return bool(s.roles) and _registers(s, s.pinned).wanted <= occupancy.most_registers(s.kernel.threads)
-
-
-def plan_residence(s: Lowering) -> Block:
-    return persistence.plan_residence(s, _registers(s, s.assignment.layouts))
-
-
-def choose_occupancy(s: Lowering) -> None:
-    assert s.roles
-    if walk.calls(s.body, "block_any"):
-        raise Declined("a vote of the block would wait for the producer too")
-    registers = _registers(s, s.assignment.layouts)
-    s.occupancy = occupancy.choose_occupancy(s.kernel.threads, registers, s.arena.size_bytes, s.target)
-    resident = s.target.multiprocessors * s.occupancy.blocks
-    s.kernel = panels.with_square_waves(s.kernel, s.roles.copies, resident)
-
-
-def take_turns(s: Lowering) -> Block:
-    s.before, body, after = turns.take_turns(s.body, s.warpgroup)
-    s.after = (*after, *s.after)
-    return body
+    return bool(s.roles) and s.registers_for(s.pinned).wanted <= occupancy.most_registers(s.kernel.threads)

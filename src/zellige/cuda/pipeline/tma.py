@@ -88,7 +88,7 @@ class TensorMaps:
             for row in range(0, rows, height):
                 corner = (arith.add(first_row, row), arith.lift(column))[-len(far.tile_shape) :]
                 at = build.element_indices(build.whole(tile), corner)
-                inside = swizzle.unpermuted_offset(tile, at) if swizzle else arith.dot(at, tile.strides)
+                inside = ledger.addresses.unpermuted_offset(tile, at)
                 address = build.region(ledger.addresses.flat(home), [arith.mul_add(stage, tile.size, inside)])
                 place = build.element_indices(far, corner)
                 place = first_patch(far.buffer, patches, place) if patches else place

@@ -7,18 +7,20 @@ issues a trip's gemms.
 
 from dataclasses import replace
 
+from zellige.cuda.attempts import Lowering
 from zellige.cuda.isa import WARPGROUP
 from zellige.cuda.pipeline.ring import is_bookkeeping
-from zellige.ir import Block, Call, Expr, For, Parallel, Stmt, Var, arith, blocks, build, walk
+from zellige.ir import Block, Call, Expr, For, Parallel, Stmt, arith, build, walk
+from zellige.ir.blocks import when
 from zellige.simt.barriers import is_barrier
 
 _FIRST_BARRIER = 2
 """0 is the block's and 1 the consumers'."""
 
 
-def take_turns(body: Block, warpgroup: Var) -> tuple[Block, Block, Block]:
-    """What must come before the body's first run, the body, and what must follow its last run."""
-    groups = warpgroup.hi + 1
+def take_turns(s: Lowering) -> Block:
+    """The token starts before the body's first run, and is taken in after its last."""
+    warpgroup, groups = s.warpgroup, s.warpgroup.hi + 1
 
     def token(op: str, holder: Expr) -> Stmt:
         return Call(op, (arith.add(holder, _FIRST_BARRIER),), {"count": 2 * WARPGROUP})
@@ -32,12 +34,12 @@ def take_turns(body: Block, warpgroup: Var) -> tuple[Block, Block, Block]:
         (start, stop), block = issue, loop.body
         return (replace(loop, body=(*block[:start], take, *block[start:stop], hand_on, *block[stop:])),)
 
-    turning = walk.rewrite_outside_parallel(body, walk.only(For, rule))
+    turning = walk.rewrite_outside_parallel(s.body, walk.only(For, rule))
     if groups == 1 or take not in walk.statements(turning):
-        return (), body, ()
-    start = blocks.when(build.compare("eq", warpgroup, groups - 1), (token("barrier_arrive", arith.ZERO),))
-    finish = blocks.when(build.compare("eq", warpgroup, 0), (token("barrier_wait", arith.ZERO),))
-    return start, turning, finish
+        return s.body
+    s.before = when(build.compare("eq", warpgroup, groups - 1), (token("barrier_arrive", arith.ZERO),))
+    s.after = *when(build.compare("eq", warpgroup, 0), (token("barrier_wait", arith.ZERO),)), *s.after
+    return turning
 
 
 def _issuing_part(body: Block) -> tuple[int, int] | None:

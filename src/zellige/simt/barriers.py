@@ -4,14 +4,11 @@ It walks the program with the accesses made since the last barrier, and puts a b
 statement that could meet one of them from another thread, one of the two being a write.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 
 from zellige import ir
 from zellige.ir import blocks, build, walk
-from zellige.ir.blocks import when
 from zellige.passes.lockstep import converge
 from zellige.passes.uniformity import Uniformity
 from zellige.simt.arena import Arena
@@ -70,7 +67,7 @@ def store_once(kernel: ir.Kernel) -> ir.Kernel:
         for stmt in block:
             is_store = isinstance(stmt, ir.Store) and stmt.buffer.in_memory
             if is_store and not any(map(uniformity.varies, walk.exprs_of(stmt))):
-                result += when(first, (stmt,))
+                result += blocks.when(first, (stmt,))
             elif isinstance(stmt, ir.Parallel) or uniformity.diverges(stmt):
                 result.append(stmt)
             else:

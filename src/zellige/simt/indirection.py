@@ -8,12 +8,9 @@
 The launcher never sees these addresses, so it cannot check their alignment as it does an argument's.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
-from zellige.ir import Block, Expr, For, If, Load, Op, Parallel, Stmt, Store, arith, build, walk
-from zellige.ir.addresses import ADDRESS_SPACE
+from zellige.ir import Block, Expr, For, If, Load, Op, Parallel, Stmt, Store, addresses, arith, build, walk
 from zellige.ir.blocks import assign, when
 from zellige.simt.addresses import VECTOR_BITS
 
@@ -45,12 +42,12 @@ def _split(loop: Stmt, varies: Callable[[Expr], bool]) -> Stmt:
         return inside, Load(element.buffer, (position,))
 
     def load(expr: Expr) -> Expr | None:
-        if isinstance(expr, Load) and expr.buffer.root is ADDRESS_SPACE:
+        if isinstance(expr, Load) and expr.buffer.root is addresses.ADDRESS_SPACE:
             return build.select(*aligned(expr), build.const(0, expr.dtype))
         return None
 
     def store(stmt: Store) -> Block | None:
-        if stmt.buffer.root is not ADDRESS_SPACE:
+        if stmt.buffer.root is not addresses.ADDRESS_SPACE:
             return None
         inside, element = aligned(Load(stmt.buffer, stmt.indices))
         return when(inside, (assign(element, stmt.value, stmt.span),))

@@ -1,7 +1,5 @@
 """The kinds of `Parallel` that thread lowering passes between its steps."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from zellige.ir import Block, Buffer, Call, Parallel, Store, Var, walk

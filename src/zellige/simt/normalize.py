@@ -1,14 +1,10 @@
 """Reduces tile IR to one tile-level construct: `Parallel` loops of constant extent."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from zellige import dtypes, ir
 from zellige.ir import arith, blocks, build, folds, walk
-from zellige.ir.blocks import counters, parallel, when
-from zellige.passes import networks
-from zellige.passes.expand import copy_loop, expand_copy
+from zellige.passes import expand, networks
 from zellige.passes.uniformity import Uniformity
 from zellige.simt.loops import Network, Reduction
 
@@ -71,7 +67,7 @@ def expand_tile_operations(block: ir.Block, thread: ir.Var) -> ir.Block:
     def rule(stmt: ir.Stmt) -> ir.Block | None:
         match stmt:
             case ir.Call("copy"):
-                return (replace(expand_copy(stmt), is_async=bool(stmt.attrs.get("async"))),)
+                return (replace(expand.expand_copy(stmt), is_async=bool(stmt.attrs.get("async"))),)
             case ir.Call("reduce"):
                 return _expand_reduce(stmt)
             case ir.Call("scan" | "sort"):
@@ -98,7 +94,7 @@ def _expand_reduce(call: ir.Call) -> ir.Block:
     kept_shape = tuple(extent for a, extent in enumerate(src.extents) if a != axis and extent != 1) or (1,)
     partial = build.buffer(f"{dst.buffer.name}_partial", dtype, kept_shape, "fragment", span=span)
 
-    variables = counters(src.extents)
+    variables = blocks.counters(src.extents)
     kept = tuple(v for a, v in enumerate(variables) if a != axis and v.hi) or (arith.ZERO,)
     element = ir.Load(src.buffer, build.element_indices(src, [v for v in variables if v.hi]))
     value = folds.term(call, element, dtype)
@@ -117,7 +113,7 @@ def _expand_reduce(call: ir.Call) -> ir.Block:
             total = combine(op, build.cast(ir.Load(dst.buffer, target), dtype), total)
         return ir.Store(dst.buffer, target, build.cast(total, dst.dtype), span=span)
 
-    return gather, parallel(kept_shape, finish, span)
+    return gather, blocks.parallel(kept_shape, finish, span)
 
 
 def _expand_network(call: ir.Call, threads: int) -> ir.Block:
@@ -126,7 +122,7 @@ def _expand_network(call: ir.Call, threads: int) -> ir.Block:
     work = networks.workspace(call, "fragment", shape)
     if not is_sort and sum(tile.size for tile in work) > _MOST_SCANNED_REGISTERS * threads:
         return networks.expand(call)
-    found, at = networks.workspace(call, "shared", end) if is_sort else [], counters(shape)
+    found, at = networks.workspace(call, "shared", end) if is_sort else [], blocks.counters(shape)
     body = networks.stores(call, networks.elements(work, at), networks.elements(sources, at))
     axis = call.attrs.get("axis", len(shape) - 1)
     loop = Network(at, work[0].shape, body, axis=axis, call=call, results=tuple(found), span=call.span)
@@ -144,13 +140,13 @@ def combine(op: str, a: ir.Expr, b: ir.Expr) -> ir.Expr:
 def _expand_print(call: ir.Call, thread: ir.Var) -> ir.Block:
     src = call.region(0)
     staged = build.buffer(src.buffer.name, src.dtype, src.tile_shape or (1,), "shared", span=call.span)
-    at = counters(staged.static_shape)
+    at = blocks.counters(staged.static_shape)
     indices = build.element_indices(src, at)
     prefix = f"{call.attrs['message']} " if call.attrs.get("message") else ""
     texts = (f"{prefix}{src.buffer.name}[", *[", "] * (len(indices) - 1), "] = ", "")
     line = ir.Call("print", (*indices, ir.Load(staged, at)), {"texts": texts}, span=call.span)
-    lines = when(build.compare("eq", thread, 0), blocks.serial(at, (line,)))
-    return copy_loop(build.whole(staged), src, call.span), *lines
+    lines = blocks.when(build.compare("eq", thread, 0), blocks.serial(at, (line,)))
+    return expand.copy_loop(build.whole(staged), src, call.span), *lines
 
 
 def _without_fragment_views(block: ir.Block) -> ir.Block:
@@ -198,7 +194,7 @@ def _in_constant_pieces(loop: ir.Parallel, threads: int) -> ir.Block:
             values[var] = arith.mul_add(outer[0][0], size, inner[0])
         conditions.append(build.compare("lt", values[var], extent))
         room = max(room // size, 1)
-    body = when(build.all_of(conditions), walk.substituted(loop.body, values))
+    body = blocks.when(build.all_of(conditions), walk.substituted(loop.body, values))
     extents = tuple(arith.lift(var.hi + 1) for var in inner)
     result: ir.Block = (replace(loop, vars=tuple(inner), extents=extents, body=body),)
     for var, pieces in reversed(outer):

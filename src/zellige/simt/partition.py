@@ -1,21 +1,17 @@
 """Gives each thread its share of every `Parallel` loop, and turns fragments into its registers."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from dataclasses import replace
 
 from zellige.errors import Span
-from zellige.ir import Block, Buffer, Expr, Load, Parallel, Stmt, Store, Var, arith, build, walk
-from zellige.ir.blocks import parallel, when
-from zellige.simt.exchange import finish_reduction
+from zellige.ir import Block, Buffer, Expr, Load, Parallel, Stmt, Store, Var, arith, blocks, build, walk
+from zellige.simt import exchange, seeding
 from zellige.simt.fitting import Loop, Placement
 from zellige.simt.inference import Assignment
 from zellige.simt.ledger import Notes
 from zellige.simt.loops import MOST_LANES, Network, Reduction, Share, covered
 from zellige.simt.scans import Scan
-from zellige.simt.seeding import axis_order, leading_access
 from zellige.simt.sorts import Sort
 
 
@@ -87,7 +83,7 @@ class Partitioner:
             self.transient.update(wiring.scratch)
         elif isinstance(loop.stmt, Reduction):
             partial = self.registers(loop.uses[0].fragment)
-            start, finish, scratch = finish_reduction(
+            start, finish, scratch = exchange.finish_reduction(
                 loop.stmt, placed.layout, partial, self._thread, self._lanes, self._saves_scratch
             )
             self.transient.update(scratch)
@@ -97,7 +93,7 @@ class Partitioner:
 
     def _copy(self, dst: Buffer, src: Buffer, span: Span | None) -> Block:
         layout = self._layouts[dst if dst.scope == "fragment" else src]
-        stmt = parallel(layout.shape, lambda at: Store(dst, at, Load(src, at), span=span), span)
+        stmt = blocks.parallel(layout.shape, lambda at: Store(dst, at, Load(src, at), span=span), span)
         return (self._share(Placement(Loop(stmt, frozenset(), 0), layout, self._thread), {}),)
 
     def _share(self, placed: Placement, staged: dict[Buffer, Buffer]) -> Share:
@@ -122,13 +118,13 @@ class Partitioner:
             primary = placed.layout.is_primary(self._thread)
             if any(use.is_write and use.fragment not in staged for use in loop.uses):
                 body = walk.rewrite_statements(
-                    body, lambda s: when(primary, (s,)) if _has_effect(s) else None
+                    body, lambda s: blocks.when(primary, (s,)) if _has_effect(s) else None
                 )
             else:
                 conditions.insert(0, primary)
         counters, lanes, halved = _iteration_order(placed, slots)
         extents = tuple(arith.lift(counter.hi + 1) for counter in counters)
-        body = walk.substituted(when(build.all_of(conditions), body), halved)
+        body = walk.substituted(blocks.when(build.all_of(conditions), body), halved)
         return Share(counters, extents, body, lanes=lanes, is_async=stmt.is_async, span=stmt.span)
 
 
@@ -148,8 +144,8 @@ def _iteration_order(placed: Placement, slots: list[Expr]) -> tuple[tuple[Var, .
     A counter that does not step evenly through registers is replaced by two; the dictionary says how.
     """
     stmt = placed.loop.stmt
-    access = leading_access(stmt)
-    order, _ = axis_order(stmt, access)
+    access = seeding.leading_access(stmt)
+    order, _ = seeding.axis_order(stmt, access)
     lowest = {axis: counter for axis, weight, counter in placed.slot_counters if weight == 1}
     run: list[Var] = []
     for axis in itertools.dropwhile(lambda axis: axis not in lowest, order):

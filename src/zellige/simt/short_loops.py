@@ -1,7 +1,5 @@
 """A thread's own short loops, such as `T.vectorized` and `T.atomic_addx4`, as the lanes of vectors."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 

@@ -1,12 +1,9 @@
 """Quantised weights, a word at a time: wide loads of scattered fields, and arithmetic on pairs of halves."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from zellige import dtypes, ir
-from zellige.ir import arith, build, walk
-from zellige.ir.blocks import assign
+from zellige.ir import arith, blocks, build, walk
 from zellige.passes.narrow_floats import as_fma, op
 from zellige.simt.addresses import VECTOR_BITS, WORD_BITS, register_array
 from zellige.simt.ledger import Ledger
@@ -44,7 +41,7 @@ def load_enclosing(shared: ir.Load, cell: ir.Load, vector: ir.Var, split: Split,
             return ()
         word = build.load(addresses.flat(held, dtypes.uint32), which)
         value = build.cast(op("shr", word, build.cast(arith.floormod(bit, WORD_BITS), word.dtype)), field)
-        body.append(walk.map_exprs(assign(target, build.reinterpret(value, target.dtype)), step))
+        body.append(walk.map_exprs(blocks.assign(target, build.reinterpret(value, target.dtype)), step))
     return tuple(body)
 
 

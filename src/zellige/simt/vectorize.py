@@ -10,8 +10,6 @@ chunk before the next one does, so all its loads are in flight together:
 A value that differs within the chunk becomes a register array, and such a branch becomes a mask.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
@@ -19,10 +17,9 @@ from typing import Protocol
 
 from zellige import dtypes, ir
 from zellige.errors import Span
-from zellige.ir import arith, build, walk
+from zellige.ir import arith, build, ops, walk
 from zellige.ir.blocks import assign, counted, unrolled, when
 from zellige.ir.facts import Facts
-from zellige.ir.ops import LAZY
 from zellige.passes.narrow_floats import through_float32
 from zellige.simt.addresses import WORD_BITS
 from zellige.simt.ledger import Ledger
@@ -289,7 +286,7 @@ class _Chunk:
                 changes = freeze and expr.buffer.root in self.written
                 return self._keep(expr.buffer.name, element, mask) if changes else element
             is_eager = all(arg.buffers <= self.frozen for arg in expr.args[1:])
-            if is_eager or not isinstance(expr, ir.Op) or expr.op not in LAZY:
+            if is_eager or not isinstance(expr, ir.Op) or expr.op not in ops.LAZY:
                 return build.with_args(expr, tuple(visit(arg, mask, freeze) for arg in expr.args))
             test = visit(expr.args[0], mask, freeze)
             arms = [visit(arm, build.all_of((mask, case)), freeze) for arm, case in build.arms(expr, test)]

@@ -1,7 +1,5 @@
 """How far NVRTC is told to unroll a loop."""
 
-from __future__ import annotations
-
 import math
 
 from zellige.ir import Block, Const, For, Let, Store, walk

@@ -11,16 +11,13 @@ Given a stage more than it loads ahead, a trip leaves the last one's alone, so t
 A loop without products mostly waits for memory, so it refills a stage right after its last use.
 """
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
 from zellige.cuda.gemm.waits import Lookahead, is_wgmma
-from zellige.cuda.pipeline.ring import is_bookkeeping
+from zellige.cuda.pipeline import ring, transfers
 from zellige.cuda.pipeline.stages import in_stage, staged
-from zellige.cuda.pipeline.transfers import filling
 from zellige.ir import Block, Buffer, Call, Expr, For, Let, Parallel, Stmt, Var, arith, build, walk
 from zellige.ir.blocks import unrolled, when
 from zellige.simt.ledger import Ledger
@@ -67,7 +64,7 @@ def _pipeline(
             lets.append(stmt)
         elif not isinstance(stmt, Parallel):
             late.update(walk.bound_vars(stmt))
-        elif store := filling(stmt):
+        elif store := transfers.filling(stmt):
             tile = store.buffer
             later = [a for a in walk.accesses(loop.body[position + 1 :]) if a.buffer.root is tile]
             if len(later) + 1 == uses[tile] and all(a.buffer is tile for a in later) and is_early(stmt):
@@ -78,7 +75,7 @@ def _pipeline(
     if not loads:
         return None
     rest = tuple(stmt for stmt in loop.body if stmt not in loads)
-    last = next((stmt for stmt in reversed(rest) if not is_bookkeeping(stmt)), None)
+    last = next((stmt for stmt in reversed(rest) if not ring.is_bookkeeping(stmt)), None)
     operands = [last.region(side).buffer for side in (1, 2)] if last and is_wgmma(last) else []
     can_overlap = bool(operands) and walk.written_roots(rest).isdisjoint(operands)
     overlaps = can_overlap and sum(tile.size_bytes for tile in loads.values()) <= spare_bytes

@@ -8,9 +8,8 @@ import math
 from dataclasses import replace
 
 from zellige.cuda.attempts import Lowering
-from zellige.cuda.pipeline import occupancy
+from zellige.cuda.pipeline import occupancy, transfers
 from zellige.cuda.pipeline.stores import StoreIssuer, store_in
-from zellige.cuda.pipeline.transfers import without_lets
 from zellige.ir import Block, Kernel, arith, walk
 from zellige.ir.passes import Declined
 from zellige.simt.arena import Arena, Lives, allocate
@@ -71,7 +70,7 @@ def _with_square_waves(kernel: Kernel, producer: Block, resident_blocks: int) ->
     if len(kernel.grid) < 2:
         return kernel
     loads = {kernel.blocks[0]: 0, kernel.blocks[1]: 0}
-    for copy in walk.calls(without_lets(producer), "copy"):
+    for copy in walk.calls(transfers.without_lets(producer), "copy"):
         if len(axes := walk.var_uses((copy,)).keys() & loads) == 1:
             loads[axes.pop()] += copy.region(0).buffer.size_bytes
     per_column, per_row = loads.values()

@@ -10,8 +10,7 @@ from dataclasses import replace
 from zellige.cuda.attempts import Lowering
 from zellige.cuda.isa import WARPGROUP
 from zellige.cuda.pipeline.ring import is_bookkeeping
-from zellige.ir import Block, Call, Expr, For, Parallel, Stmt, arith, build, walk
-from zellige.ir.blocks import when
+from zellige.ir import Block, Call, Expr, For, Parallel, Stmt, arith, blocks, build, walk
 from zellige.simt.barriers import is_barrier
 
 _FIRST_BARRIER = 2
@@ -37,8 +36,8 @@ def take_turns(s: Lowering) -> Block:
     turning = walk.rewrite_outside_parallel(s.body, walk.only(For, rule))
     if groups == 1 or take not in walk.statements(turning):
         return s.body
-    s.before = when(build.compare("eq", warpgroup, groups - 1), (token("barrier_arrive", arith.ZERO),))
-    s.after = *when(build.compare("eq", warpgroup, 0), (token("barrier_wait", arith.ZERO),)), *s.after
+    s.before = blocks.when(build.compare("eq", warpgroup, groups - 1), (token("barrier_arrive", arith.ZERO),))
+    s.after = *blocks.when(build.compare("eq", warpgroup, 0), (token("barrier_wait", arith.ZERO),)), *s.after
     return turning
 
 

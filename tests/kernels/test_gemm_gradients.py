@@ -24,6 +24,12 @@ def test_the_gradient_of_a_float32_result_need_not_fit_float16(device, name):
         torch.testing.assert_close(found, expected, rtol=2e-3, atol=1e-3 * size * grad_size + 2**-24)
 
 
+def test_gelu_has_a_slope_at_huge_sums(device):
+    a = torch.tensor([[1e20], [-1e20]], device=device, requires_grad=True)
+    gemm(a, torch.ones(1, 1, device=device), activation="gelu_tanh").sum().backward()
+    assert a.grad.tolist() == [[1], [0]]
+
+
 def test_an_error_names_the_function_that_was_called():
     with pytest.raises(zellige.errors.ArgumentError, match=r"^grouped_gemm: argument 'b'"):
         grouped_gemm(torch.ones(8, 8), torch.ones(1, 8, 8).half(), torch.tensor([8]).int(), 1)

@@ -177,3 +177,18 @@ def test_misuse_is_refused(body, kind, words):
         def program(a: T.Tensor((8,))):
             with T.Kernel(1):
                 T.macro(body)(a)
+
+
+def test_the_negative_lanes_of_a_ramp_count_from_the_end(backend):
+    @T.prim_func
+    def program(x: T.Tensor((8,)), rows: T.Tensor((4, 4)), out: T.Tensor((4, 8))):
+        with T.Kernel(1, threads=1):
+            T.clear(out)
+            for t in T.serial(4):
+                rows[t, T.Ramp(0, 1, 4)] = x[T.Ramp(t - 3, 1, 4)]
+                out[t, T.Ramp(t - 2, 2, 4)] = x[T.Ramp(0, 1, 4)]
+
+    x, t = torch.arange(1.0, 9), torch.arange(4)
+    rows, out = backend.compile(program, out_idx=[1, 2])(x.to(backend.device))
+    assert torch.equal(rows.cpu(), x[t[:, None] - 3 + t])
+    assert torch.equal(out.cpu(), torch.zeros(4, 8).index_put((t[:, None], t[:, None] - 2 + 2 * t), x[:4]))

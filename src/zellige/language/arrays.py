@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from zellige import dtypes
@@ -31,6 +32,13 @@ class Window(NamedTuple):
     start: Expr
     extent: Expr | None
     step: int = 1
+
+
+@dataclass
+class SignedRamp:
+    """A `T.Ramp` that may start below 0. As in TileLang, each negative lane counts from the end."""
+
+    indices: list[Expr]
 
 
 def describe(buffer: Buffer) -> str:
@@ -95,12 +103,22 @@ class Array(_NoScalar):
 
     def __getitem__(self, key: Any) -> Any:
         parts = self._parts(key)
+        if lanes := self._lanes(parts):
+            from zellige.language.vectors import Vector
+
+            return Vector([self[lane] for lane in lanes])
         if any(isinstance(part, slice) for part in parts):
             return Slice(self, self.axes_of(parts))
         return Value(scalars.typed(self.load(self.indices_of(parts))), Element(self, parts))
 
     def __setitem__(self, key: Any, value: Any) -> None:
         parts = self._parts(key)
+        if lanes := self._lanes(parts):
+            from zellige.language.vectors import Vector, lanes_of
+
+            for lane, each in zip(lanes, Vector(lanes_of(value, len(lanes))).lanes, strict=True):
+                self[lane] = each
+            return
         if any(isinstance(part, slice) for part in parts):
             from zellige.language.copies import assign_slice
 
@@ -110,6 +128,14 @@ class Array(_NoScalar):
         indices = self.indices_of(parts)
         check_fits(self.buffer, indices)
         now.emit(self.store(indices, value))
+
+    def _lanes(self, parts: tuple[Any, ...]) -> list[tuple[Any, ...]]:
+        """The indices of each lane, if a part is a `SignedRamp`."""
+        for axis, part in enumerate(parts):
+            if isinstance(part, SignedRamp):
+                places = (values.from_index(_as_in_python(i, self.extents[axis])) for i in part.indices)
+                return [(*parts[:axis], place, *parts[axis + 1 :]) for place in places]
+        return []
 
     def store(self, indices: tuple[Expr, ...], value: Any) -> Stmt:
         stored = self.to_stored(value)

@@ -20,7 +20,7 @@ from zellige.language.unknown import Traced
 from zellige.language.values import Integer, Number, Value
 
 
-def _lanes_of(given: Any, count: int | None = None) -> Sequence[Any]:
+def lanes_of(given: Any, count: int | None = None) -> Sequence[Any]:
     """The lanes of a vector or of a slice along one axis. A scalar stands for `count` equal ones."""
     if isinstance(given, Slice) and len(given.shape) == 1:
         length = values.to_constant(given.shape[0], "the length of a slice that is used as a vector")
@@ -33,8 +33,8 @@ def _lanes_of(given: Any, count: int | None = None) -> Sequence[Any]:
 
 
 def lanewise(function: Callable[..., Any], *operands: Any) -> Vector:
-    count = max(len(_lanes_of(operand)) for operand in operands)
-    columns = ([x] * count if values.is_scalar(x) else _lanes_of(x, count) for x in operands)
+    count = max(len(lanes_of(operand)) for operand in operands)
+    columns = ([x] * count if values.is_scalar(x) else lanes_of(x, count) for x in operands)
     return Vector(tuple(map(function, *columns)))
 
 
@@ -94,7 +94,7 @@ class VectorArray(Traced):
         return (*parts, slice(None))
 
     def __getitem__(self, key: Any) -> Vector:
-        return Vector(_lanes_of(self.scalars[self._lanes(key)]))
+        return Vector(lanes_of(self.scalars[self._lanes(key)]))
 
     def __setitem__(self, key: Any, value: Any) -> None:
         assign(self.scalars[self._lanes(key)], pack(self.dtype, value))
@@ -113,7 +113,7 @@ class VectorCell(Vector):
 
     @property
     def lanes(self) -> tuple[Value, ...]:  # type: ignore[override]
-        return tuple(_lanes_of(self.scalars[:]))
+        return tuple(lanes_of(self.scalars[:]))
 
     def write(self, value: Any) -> None:
         assign(self.scalars[:], pack(self.dtype, value))
@@ -127,7 +127,7 @@ def _vector_type(spelling: Any) -> VectorType:
 
 def pack(dtype: VectorType, *parts: Any) -> Vector:
     """A vector from a scalar for each lane, from one for all, or from another vector."""
-    lanes = _lanes_of(parts[0], dtype.lanes) if len(parts) == 1 else parts
+    lanes = lanes_of(parts[0], dtype.lanes) if len(parts) == 1 else parts
     if len(lanes) != dtype.lanes:
         raise DTypeError(f"T.{dtype} takes one value or {dtype.lanes}, got {len(parts)}")
     return Vector([maths.cast(lane, dtype.element) for lane in lanes])
@@ -142,7 +142,7 @@ def assign(destination: Slice, vector: Vector) -> None:
 
 def reinterpret(given: Any, spelling: Any) -> Any:
     """`T.reinterpret` where either side has lanes. The first lane holds the lowest bits."""
-    lanes, dtype = _lanes_of(given), types.vector_type(spelling) or types.dtype(spelling)
+    lanes, dtype = lanes_of(given), types.vector_type(spelling) or types.dtype(spelling)
     element = dtype.element if isinstance(dtype, VectorType) else dtype
     old, new = lanes[0].dtype.bits, element.bits
     if old * len(lanes) != dtype.bits:
@@ -160,7 +160,7 @@ def reinterpret(given: Any, spelling: Any) -> Any:
 
 def extract_lane(vector: Vector, lane: Integer) -> Value:
     """One scalar of a vector."""
-    lanes, position = _lanes_of(vector), values.to_index(lane, "a lane")
+    lanes, position = lanes_of(vector), values.to_index(lane, "a lane")
     position = arrays.from_the_end(position, arith.lift(len(lanes)))
     if position.hi < 0 or position.lo >= len(lanes):
         raise ShapeError(f"{vector!r} has no lane {lane!r}")
@@ -172,11 +172,13 @@ def extract_lane(vector: Vector, lane: Integer) -> Value:
 
 def Broadcast(value: Number, lanes: int) -> Vector:
     """A vector with `value` in every lane."""
-    return Vector(_lanes_of(value, values.to_constant(lanes, "the number of lanes")))
+    return Vector(lanes_of(value, values.to_constant(lanes, "the number of lanes")))
 
 
-def Ramp(base: Integer, stride: int, lanes: int) -> slice:
-    """As a subscript, the slice of `lanes` elements from `base`."""
+def Ramp(base: Integer, stride: int, lanes: int) -> Any:
+    """As a subscript, `lanes` elements from `base`. Each that is negative counts from the end."""
+    if (first := arrays.fixed(base, "base")).lo < 0:
+        return arrays.SignedRamp([arith.add(first, lane * stride) for lane in range(lanes)])
     return slice(base, base + stride * lanes, stride)
 
 
@@ -221,7 +223,7 @@ def wide_load(bits: int) -> Callable[..., Any]:
         if pred is not None:
             copies.clear(words)
         _move_bits(src, words, True, pred, f"a load of {bits} bits")
-        return Vector(_lanes_of(words[:])) if bits > 32 else +words[0]
+        return Vector(lanes_of(words[:])) if bits > 32 else +words[0]
 
     return load
 
@@ -232,7 +234,7 @@ def wide_store(bits: int) -> Callable[..., None]:
     def store(dst: Tile, value: Any, pred: Any = None) -> None:
         """Write the bits of `value` from an element on, if `pred` holds."""
         words = arrays.on_chip("words", bits // 32, dtypes.uint32, "local")
-        assign(words[:], Vector(_lanes_of(reinterpret(value, dtype))))
+        assign(words[:], Vector(lanes_of(reinterpret(value, dtype))))
         _move_bits(dst, words, False, pred, f"a store of {bits} bits")
 
     return store

@@ -37,7 +37,7 @@ def _slope(activation: str, x: Any) -> Any:
     # The other two are `x * sigmoid(linear * x + cubic * x ** 3)`.
     linear, cubic = (1, 0) if activation == "silu" else (math.sqrt(8 / math.pi), 0.044715)
     gate = 1 / (1 + T.exp(-linear * (x + cubic * x * x * x)))
-    return gate + gate * (1 - gate) * x * linear * (1 + 3 * cubic * x * x)
+    return gate + gate * (1 - gate) * x * linear * (1 + T.min(3 * cubic * x * x, 1e30))  # Not 0 * inf.
 
 
 def _trace_activate(activation: str, dtype: torch.dtype, is_backward: bool) -> Any:

@@ -21,7 +21,7 @@ HEADLINES = [  # The work, its peer, the device, the suite, and the rows.
     ("[The library](docs/kernels/speed.md)", "TileKernels", "gpu", "library", "@ (training|decoding)"),
     ("[`gemm`](docs/kernels/matmul.md#speed)", "cuBLAS", "gpu", "gemm", ""),
     ("[`attention`](docs/kernels/attention.md#speed)", "cuDNN", "gpu", "attention", ""),
-    ("[Serving and training](docs/speed.md#other-figures)", "FlashInfer, DeepGEMM and others", "gpu", "specialists", ""),
+    ("[Serving and training](docs/speed.md#other-figures)", "FlashInfer and others", "gpu", "specialists", ""),
     ("[TileLang's examples](docs/migrating.md#speed)", "TileLang", "gpu", "tilelang_examples", ""),
     ("[Whole models, inference](docs/models.md#decoding)", "Inductor", "gpu", "workloads", "decode|prefill"),
     ("[Whole models, training](docs/training.md#speed)", "Inductor", "gpu", "workloads", "train"),
@@ -123,12 +123,21 @@ def headline():
         figures = statistics.median(speeds), statistics.geometric_mean(speeds), speeds[0]
         lines.append(
             {"Work": title, "Beside": peer, "Rows": str(len(records))}
-            | {name: f"{x:.2f}" for name, x in zip(("Median", "Geometric mean", "Worst"), figures, strict=True)}
-            | {"Behind by 3% or more": "; ".join(behind[:3] + [f"{len(behind) - 3} more"] * (len(behind) > 3))}
+            | {
+                name: f"{x:.2f}"
+                for name, x in zip(("Median", "Geometric mean", "Worst"), figures, strict=True)
+            }
+            | {
+                "Behind by 3% or more": "; ".join(
+                    behind[:3] + [f"{len(behind) - 3} more"] * (len(behind) > 3)
+                )
+            }
         )
 
     def first_calls(suite, peer):
-        pairs = [[r.sides.get(side, {}).get("first_call_s") for side in (OURS, peer)] for r in load("gpu", suite)]
+        pairs = [
+            [r.sides.get(side, {}).get("first_call_s") for side in (OURS, peer)] for r in load("gpu", suite)
+        ]
         return (f"{min(each):.2g} to {max(each):.2g} s" for each in zip(*filter(all, pairs), strict=True))
 
     return (
@@ -138,9 +147,13 @@ def headline():
 
 
 def chart():
-    records = [record for suite, only in CHARTED.items() for record in load("gpu", suite, only) if record.floor_ms]
+    records = [
+        record for suite, only in CHARTED.items() for record in load("gpu", suite, only) if record.floor_ms
+    ]
     title = f"Speed as a share of the hardware's limit: {', '.join(unique(r.setup[0] for r in records))}"
-    legend = "The limit is the time of a plain copy of as many bytes, or of the arithmetic at cuBLAS's best rate."
+    legend = (
+        "The limit is the time of a plain copy of as many bytes, or of the arithmetic at cuBLAS's best rate."
+    )
     return as_svg(title, legend, records)
 
 

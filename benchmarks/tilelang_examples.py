@@ -55,7 +55,9 @@ PLAIN = {
     "grouped_gemm/example_grouped_gemm_fwd": (
         "run_tilelang_grouped_gemm([1000, 3000, 500, 2048], 4096, 4096, 128, 128, 64, False, 3, 256, True)"
     ),
-    "hadamard_transform/example_hadamard": "main()",
+    "hadamard_transform/example_hadamard": (
+        "timed_on(hadamard, torch.randn(64, 32768).cuda(), 32768, T.float32)"
+    ),
     "linear_attention/example_retention_fwd": "main()",
 }
 BY_HAND = {
@@ -91,6 +93,10 @@ def timed(kernel):
     intercept(lambda: kernel(*inputs))
 
 
+def timed_on(function, *args):
+    intercept(lambda: function(*args))
+
+
 def timed_backward(attention, shape, *settings):
     *inputs, gradient = (torch.randn(shape, device="cuda").half().requires_grad_() for _ in range(4))
     output = attention(*inputs, *settings)
@@ -110,7 +116,9 @@ def function_to_time(side, path, call):
     importlib.import_module("tilelang").JITKernel.get_profiler = lambda kernel, *a, **k: Profiler(kernel)
     sys.path.insert(0, str(path.parent))
     sys.argv = [str(path)]
-    names = vars(importlib.import_module(path.stem)) | {"timed": timed, "timed_backward": timed_backward}
+    names = vars(importlib.import_module(path.stem)) | {
+        f.__name__: f for f in (timed, timed_on, timed_backward)
+    }
     torch.manual_seed(0)
     try:
         eval(call, names)

@@ -1,6 +1,6 @@
 """Runs other people's TileLang programs unchanged, each in a process of its own.
 
-    python benchmarks/other_programs.py CHECKOUT PROGRAMS.tsv [--jobs 8] [--only TEXT ...]
+    python benchmarks/other_programs.py CHECKOUT [PROGRAMS.tsv] [--jobs 8] [--only TEXT ...]
 
 PROGRAMS.tsv has a header and the columns `path` (within CHECKOUT) and `call`, an expression that is
 evaluated in the imported file and raises if the program is wrong.
@@ -67,7 +67,7 @@ def run_all(rows, options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("checkout", type=Path)
-    parser.add_argument("programs", type=Path)
+    parser.add_argument("programs", type=Path, nargs="?", default=Path(__file__).with_suffix(".tsv"))
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--limit", type=float, default=120, help="seconds for each program")
     parser.add_argument("--only", nargs="*", default=[""], help="parts of paths")

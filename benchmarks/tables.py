@@ -21,11 +21,14 @@ HEADLINES = [  # The work, its peer, the device, the suite, and the rows.
     ("[The library](docs/kernels/speed.md)", "TileKernels", "gpu", "library", "@ (training|decoding)"),
     ("[`gemm`](docs/kernels/matmul.md#speed)", "cuBLAS", "gpu", "gemm", ""),
     ("[`attention`](docs/kernels/attention.md#speed)", "cuDNN", "gpu", "attention", ""),
-    ("[Serving and training](docs/speed.md#other-figures)", "FlashInfer and others", "gpu", "specialists", ""),
+    ("[Serving, training](docs/speed.md#other-figures)", "FlashInfer and others", "gpu", "specialists", ""),
     ("[TileLang's examples](docs/migrating.md#speed)", "TileLang", "gpu", "tilelang_examples", ""),
     ("[Whole models, inference](docs/models.md#decoding)", "Inductor", "gpu", "workloads", "decode|prefill"),
     ("[Whole models, training](docs/training.md#speed)", "Inductor", "gpu", "workloads", "train"),
+    ("[FlexAttention](docs/training.md#speed)", "Inductor", "gpu", "flex_attention", ""),
+    ("[tf32 products](docs/models.md#quantised-weights)", "cuBLAS", "gpu", "precision", "tf32"),
     ("[Single kernels on a CPU](docs/speed.md#cpu)", "PyTorch", "cpu", "yardstick", ""),
+    ("[The library on a CPU](docs/kernels/speed.md#cpu)", "`torch.compile`", "cpu", "library", ""),
     ("[ONNX models on a CPU](docs/onnx.md#speed)", "ONNX Runtime", "cpu", "onnx_models", ""),
 ]  # fmt: skip
 CHARTED = {
@@ -95,7 +98,9 @@ def table(records):
         if record.floor_ms:
             line["Share of the limit"] = f"{record.floor_ms / ours.get('replay_ms', ours['ms']):.0%}"
         for key in (key for key in EXTRAS if key in ours):
-            line[EXTRAS[key]] = " / ".join(number(each[key]) for each in record.sides.values() if key in each)
+            line[EXTRAS[key]] = " / ".join(
+                f"{each[key]:.3g}" for each in record.sides.values() if key in each
+            )
     return markdown(list(lines.values()))
 
 
@@ -108,7 +113,8 @@ def section(device, arguments):
     records = load(device, suite, rest[rest.index("--only") + 1] if "--only" in rest else "")
     columns = {}
     for record in records:
-        columns.setdefault(record.name.partition(" @ ")[2], []).append(record)
+        title, _, column = record.name.partition(" @ ")
+        columns.setdefault(column, []).append(record._replace(name=title))
     summaries = [f"- {column}: {summary(each)}" for column, each in columns.items()]
     parts = [f"`python benchmarks/run.py {arguments}` ({setups(records)}):", table(records)]
     return "\n\n".join([*parts, "\n".join(summaries) if len(columns) > 1 else summary(records)])

@@ -84,7 +84,7 @@ _CPU_ROWS = (8, 16, 32, 48, 64, 96, 128, 192, 256)
 _CPU_PACKING_ROWS = 24
 """Packing a tile of B takes about as long as multiplying it by this many rows."""
 
-# Fitted to `benchmarks/gemm.py --sweep` on an H100. Other GPUs differ in scale more than in proportion.
+# Fitted to `benchmarks/run.py gemm --vary` on an H100. Other GPUs differ in scale more than in proportion.
 _MEMORY_BYTES_PER_US = 2.85e6
 _CACHE_BYTES_PER_US = 1.7e7
 _BLOCK_BYTES_PER_US = 2.15e5

@@ -79,10 +79,10 @@ def test_many_waves_of_blocks_on_a_gpu(kind, size):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("keys", [600, 601])
-def test_a_boolean_mask_with_ragged_tiles_on_a_gpu(keys):
+@pytest.mark.parametrize(("keys", "dtype"), [(600, torch.bool), (601, torch.bool), (601, BF16), (600, F32)])
+def test_a_mask_with_ragged_tiles_on_a_gpu(keys, dtype):
     q, k, v = (torch.randn(2, 2, length, 64, device="cuda", dtype=BF16) for length in (200, keys, keys))
-    check_batch(q, k, v, mask=torch.rand(2, 1, 200, keys, device="cuda") < 0.5)
+    check_batch(q, k, v, mask=torch.randn(2, 1, 200, keys, device="cuda").relu().to(dtype))
 
 
 @pytest.mark.gpu

@@ -99,3 +99,30 @@ def test_attention_takes_scores_of_any_finite_size(backend, dtype):
         want = F.scaled_dot_product_attention(*(x.double() for x in inputs))
         got = kernels.attention(*(x.to(backend.device) for x in inputs))
         torch.testing.assert_close(got.cpu().double(), want, atol=2e-2, rtol=2e-2)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_attention_takes_values_of_any_finite_size(backend, dtype):
+    generator = torch.Generator().manual_seed(1)
+    q, k, v = (torch.rand(1, 2, length, 8, generator=generator) for length in (9, 150, 150))
+    # The second case's scores are huge and equal.
+    for queries, keys, size in ((q, k, 3e38), (q * 1e18, k * 0 + 1e18, -3e38), (q, k, 1e-30)):
+        inputs = [x.to(dtype) for x in (queries, keys, v * size)]
+        want = F.scaled_dot_product_attention(*(x.double() for x in inputs))
+        got = kernels.attention(*(x.to(backend.device) for x in inputs))
+        torch.testing.assert_close(got.cpu().double(), want, atol=0, rtol=1e-2)
+
+
+def test_split_keys_add_up_to_the_largest_values(device):
+    q, k = torch.zeros(1, 1, 1, 8, device=device), torch.zeros(1, 1, 20000, 8, device=device)
+    out, lse = kernels.attention(q, k, k + 3e38, return_lse=True)
+    torch.testing.assert_close((out, lse), (q + 3e38, (q[..., 0] + 20000).log()), atol=0, rtol=1e-3)
+
+
+def test_attention_has_a_gradient_where_one_huge_score_decides(device):
+    generator = torch.Generator().manual_seed(1)
+    q, k, v, grad = torch.randn(4, 1, 2, 9, 8, generator=generator).to(device)
+    for size in (1e6, 1e12):
+        functions = kernels.attention, lambda q, k, v: (q @ k.mT).softmax(3) @ v
+        got, want = (torch.autograd.grad(f(q * size, k, v.requires_grad_()), v, grad) for f in functions)
+        torch.testing.assert_close(got, want)

@@ -79,7 +79,7 @@ def _passing(amounts: Any, size: int, target: Callable[[Any], Any]) -> tuple[Any
     for i in T.Parallel(size):
         if ends[i] - amounts[i] <= goal < ends[i]:
             found[0], found[1] = i, goal - (ends[i] - amounts[i])
-    return T.int32(found[0]), found[1], total
+    return T.int32(found[0]) % size, found[1], total
 
 
 @T.macro
@@ -172,6 +172,7 @@ def _sample_program(tiler: Any, dtype: torch.dtype, vocabulary: int, has_own_see
             peak, steepness = peak_of(row), _steepness(heat)
             share, has_k = T.Select(heat == 0, 0.0, T.float32(p)), 0 < k < vocabulary
             # The tokens whose ranks reach `floor` are in the draw, and lie in the `live` groups.
+            # Each `% groups` only proves an index in range, which is cheaper than its test.
             live, live_count = T.alloc_shared(groups, T.int32), T.alloc_shared(1, T.int32)
             sums, inner = T.alloc_shared(groups, T.int64), T.alloc_shared(width, T.int64)
             group_floor, floor, limit = (T.alloc_var(T.int64, init=0) for _ in range(3))
@@ -186,7 +187,7 @@ def _sample_program(tiler: Any, dtype: torch.dtype, vocabulary: int, has_own_see
             def live_tokens(first: Any) -> Callable[[Any, Any], Any]:
                 numbers = T.alloc_fragment(height, T.int32)
                 for i in T.Parallel(height):
-                    numbers[i] = live[T.min(first + i, live_count[0] - 1)]
+                    numbers[i] = live[T.min(first + i, live_count[0] - 1) % groups]
                 return lambda i, j: numbers[i] % groups * width + j
 
             @T.macro
@@ -194,7 +195,7 @@ def _sample_program(tiler: Any, dtype: torch.dtype, vocabulary: int, has_own_see
                 live_count[0] = 0
                 for group in T.Parallel(groups):
                     if _rank(peaks[row, group], group * width) >= T.max(group_floor, floor):
-                        live[T.atomic_add(live_count[0], 1, return_prev=True)] = group
+                        live[T.atomic_add(live_count[0], 1, return_prev=True) % groups] = group
 
             @T.macro
             def each_group(visit: Any) -> None:
@@ -231,7 +232,7 @@ def _sample_program(tiler: Any, dtype: torch.dtype, vocabulary: int, has_own_see
                         kept = reduced(T.reduce_sum, T.int64, lambda i, j: kept_weight(at(i, j)))
                         for i in T.Parallel(height):
                             if first + i < live_count[0]:
-                                sums[live[first + i]] = kept[i]
+                                sums[live[(first + i) % groups] % groups] = kept[i]
                 group, within, total = _passing(sums, groups, random_below)
                 if total < limit:  # Too little outranks the last token for top-p to cut it.
                     break

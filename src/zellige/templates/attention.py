@@ -2,6 +2,7 @@
 
 A block keeps, for each query, the greatest score so far, the sum of the weights and the weighted sum
 of the values, and rescales both sums when the greatest score grows. A query that sees no key gives zeros.
+Weights are about as small as a softmax's, so that the sum of the values cannot overflow.
 `scoring` says which keys it sees, and `sequences` where they lie.
 """
 
@@ -135,32 +136,32 @@ def _row_factor(base: Any, factor: float) -> Any:
 
     The rounding error of `base * f` scales all of a row's weights, and overflows once scores are coarse.
     A power of two has no such error, and changes the weights about as much as those scores' own rounding.
+    It keeps `base * f` below 2**27, where a sum with the headroom is off by at most 4.
     """
-    return T.Select(T.abs(base) * factor < _COARSE, factor, 2.0 ** math.floor(math.log2(factor)))
-
-
-def _reciprocal(total: Any, empty: Any) -> Any:
-    return T.Select(total == 0, empty, 1 / total)
+    exponent = T.min(math.floor(math.log2(factor)) + 127, 280 - (T.reinterpret(base, T.int32) >> 23 & 255))
+    return T.Select(T.abs(base) < _COARSE / factor, factor, T.reinterpret(exponent << 23, T.float32))
 
 
 class _Results(NamedTuple):
-    """What becomes of a query's sums. Its scores times `factor` are exponents of 2."""
+    """What becomes of a query's sums. Its scores times `factor`, less `headroom()`, are exponents of 2."""
 
     out: Heads
     lse: Any
     remainder: Any
     gain: Callable[[Any], Any] | None
     factor: float
+    headroom: Callable[[], Any]
     empty: Any
 
     def multiplier(self, total: Any, head: Any) -> Any:
-        reciprocal = _reciprocal(total, self.empty)
+        reciprocal = T.Select(total == 0, self.empty, 1 / total)
         return reciprocal * self.gain(head) if self.gain else reciprocal
 
     @T.macro
     def store_lse(self, at: tuple[Any, ...], peak: Any, total: Any) -> None:
         if self.lse is not None:
-            base, rest = _finite(peak) * (self.factor / LOG2_E), T.log(total)
+            base = T.ieee_mul(_finite(peak), self.factor / LOG2_E)
+            rest = T.log(total * T.exp2(self.headroom()))
             self.lse[at] = base + rest
             if self.remainder is not None:
                 self.remainder[at] = T.Select(total == 0, 0.0, rest - ((base + rest) - base))
@@ -203,9 +204,8 @@ def _combine(sums: tuple[Any, Any, Any], results: _Results, division: _Division,
             T.reduce_sum(shares, total, dim=0, clear=False)
             T.reduce_sum(terms, result, dim=0, clear=False)
         for j in T.Parallel(width):
-            out.buffer[out.at(batch, head, query, column + j)] = result[j] * results.multiplier(
-                total[0], head
-            )
+            at = out.at(batch, head, query, column + j)
+            out.buffer[at] = result[j] * results.multiplier(total[0], head)
         if results.lse is not None and column == 0:
             results.store_lse(out.at(batch, head, query), peak[0], total[0])
 
@@ -265,11 +265,17 @@ def attend(
     # A positive scale keeps the order of the scores, so it can wait for the exponential's own factor.
     scales_early = scoring.bias is not None or scoring.modify is not None or scale <= 0
     factor = LOG2_E if scales_early else LOG2_E * scale
-    # A bias may be so large that only the difference can be multiplied; float32 asks for that accuracy too.
-    subtracts_first = scales_early or dtype.bits > 16
+    # A bias may be so large that only the difference can be multiplied.
+    subtracts_first = scales_early or not tiles.is_fused
     by_rows, masked, swapped = T.GemmWarpPolicy.FullRow, -T.infinity(T.float32), tiles.swapped
     empty = T.Select(sequences.keys > 0, T.float32(math.nan), 0.0) if masked_is_nan else 0.0
-    results = _Results(out, lse, remainder, gain, factor, empty)
+
+    def headroom() -> Any:
+        """A whole number, so that the greatest weight is exact. float16 cannot overflow float32."""
+        bits = T.ceil(T.log2(T.float32(sequences.keys) + 1)) + (1 if subtracts_first else 4)
+        return T.float32(0) if dtype == T.float16 else bits
+
+    results = _Results(out, lse, remainder, gain, factor, headroom, empty)
     division, survey = _divide(sequences, scoring, tiles, heads, group), None
     if tiles.workers:
         slots = division.slots[0], heads, queries, division.slots[1]
@@ -301,11 +307,11 @@ def attend(
         v_tile = k_tile[:, :value_width] if value is None else T.alloc_shared((span, value_width), dtype)
         own_scores, scores = sums_of(span)
         # Two warpgroups share the channels of a wide head, and each needs all the weights.
-        weights = (T.alloc_shared if value_size > LARGEST_HEAD or swapped else T.alloc_fragment)(
-            (rows, span), dtype
-        )
+        allocate = T.alloc_shared if value_size > LARGEST_HEAD or swapped else T.alloc_fragment
+        weights = allocate((rows, span), dtype)
         own_acc, acc = sums_of(value_width)
-        peak, base, decay, total, partial = (T.alloc_fragment((rows,), T.float32) for _ in range(5))
+        peak, base, own, decay, total, partial = (T.alloc_fragment((rows,), T.float32) for _ in range(6))
+        spare = headroom()
 
         seen_by_all = scoring.end(sequence, mine.position(0))
         skipped, steps = (0, survey.count(*share[:3])) if survey else _steps(scoring, sequence, mine, tiles)
@@ -334,8 +340,7 @@ def attend(
                 T.gemm(*factors, own_scores, transpose_B=True, policy=by_rows, clear_accum=True)
                 if scales_early:
                     for i, j in T.Parallel(rows, span):
-                        scaled = scores[i, j] * scale
-                        score = scaled if scoring.modify is None else scoring.modify(scaled, *at(i, j))
+                        score = scoring.modified(scores[i, j], tiles.is_fused, *at(i, j))
                         scores[i, j] = score if survey else scoring.masked(score, *at(i, j))
                 if (scoring.bias or scoring.visible) and (survey or not scales_early) and is_masked:
                     for i, j in T.Parallel(rows, span):
@@ -350,12 +355,14 @@ def attend(
                 for i in T.Parallel(rows):
                     base[i] = _finite(peak[i])
                     decay[i] = T.exp2((decay[i] - base[i]) * factor)
+                    if not subtracts_first:
+                        own[i] = _row_factor(base[i], factor)
+                        base[i] = base[i] * own[i] + spare
                 for i, j in T.Parallel(rows, span):
                     if subtracts_first:
-                        scores[i, j] = T.exp2((scores[i, j] - base[i]) * factor)
+                        scores[i, j] = T.exp2((scores[i, j] - base[i]) * factor - spare)
                     else:
-                        own = _row_factor(base[i], factor)
-                        scores[i, j] = T.exp2(scores[i, j] * own - base[i] * own)
+                        scores[i, j] = T.exp2(scores[i, j] * own[i] - base[i])
                 T.reduce_sum(own_scores, partial, dim=int(not swapped))
                 for i in T.Parallel(rows):
                     total[i] = total[i] * decay[i] + partial[i]

@@ -31,7 +31,7 @@ class Forward(NamedTuple):
 
 def _prepare(given: Forward, grads: Forward, batch: Batch, tiles: Parts, statistics: Any, sums: Any) -> Grid:
     """Clear the sums, and lay out what each query contributes to all its scores, in whole tiles."""
-    _, heads, _, rows = statistics.shape
+    (_, heads, _, rows), is_exact = statistics.shape, statistics.shape[2] > _REMAINDER
 
     @T.macro
     def body(head: Any, place: Any) -> None:
@@ -48,11 +48,12 @@ def _prepare(given: Forward, grads: Forward, batch: Batch, tiles: Parts, statist
             lse, is_real = given.lse.buffer[at], first + i < queries.length
             # A query that saw no key must get weights of zero again.
             lse = T.Select(is_real and lse != -T.infinity(T.float32), lse, T.infinity(T.float32))
-            statistics[place, head, _LSE, i] = lse if given.remainder else lse * LOG2_E
+            statistics[place, head, _LSE, i] = lse if is_exact else lse * LOG2_E
             own = delta[i] - grads.lse.buffer[at] if grads.lse else delta[i]
             statistics[place, head, _DELTA, i] = T.Select(is_real, own, 0.0)
-            if given.remainder:
-                statistics[place, head, _REMAINDER, i] = T.Select(is_real, given.remainder.buffer[at], 0.0)
+            if is_exact:
+                remainder = given.remainder.buffer[at] if given.remainder and is_real else 0.0
+                statistics[place, head, _REMAINDER, i] = remainder
         T.clear(sums[place, head, :, :])
 
     return Grid((heads, tiles.most), THREADS, body)
@@ -95,7 +96,8 @@ def differentiate(
     rows, span, dtype, group = tiles.rows, tiles.keys, tensors.query.dtype, heads // key_heads
     width, value_width = (sequences.width(each, dtype.bytes) for each in (size, value_size))
     query_tiles, key_tiles = sequences.tiles("queries", rows), sequences.tiles("keys", span)
-    statistics = T.alloc_global((query_tiles.most, heads, 3 if given.remainder else 2, rows), T.float32)
+    is_exact = given.remainder or not tiles.is_fused
+    statistics = T.alloc_global((query_tiles.most, heads, 3 if is_exact else 2, rows), T.float32)
     sums = T.alloc_global((query_tiles.most, heads, rows, width), T.float32)
     by_rows, scale, survey = T.GemmWarpPolicy.FullRow, scoring.scale, None
     # A warp holds 16 keys. Where there are more warps, they share rows, through shared memory.
@@ -110,8 +112,8 @@ def differentiate(
         survey = Survey(scoring, sequences.at, counts, (height, span), place, rows)
 
     def weight(product: Any, own: Any, i: Any, at: tuple[Any, ...], is_masked: bool) -> Any:
-        score = product * scale if scoring.modify is None else scoring.modify(product * scale, *at)
-        if given.remainder:
+        score = scoring.modified(product, tiles.is_fused, *at)
+        if is_exact:
             score = scoring.masked(score, *at) if is_masked else score
             return T.exp2((score - own[_LSE, i] - own[_REMAINDER, i]) * LOG2_E)
         exponent = product * (scale * LOG2_E) if scoring.modify is None else score * LOG2_E
@@ -162,7 +164,8 @@ def differentiate(
                         share = T.Select(low <= i < high, share, 0.0)
                     if scoring.slope is not None:
                         weights[j, i] = share if scoring.keep is None else share * scoring.keep(*at)
-                        share = T.Select(share == 0, 0.0, share * scoring.slope(scores[j, i] * scale, *at))
+                        sloped = share * scoring.slope(scores[j, i] * scale, *at)
+                        share = T.Select(share == 0, 0.0, sloped)
                     scores[j, i] = share
 
             corners = (query0, key0 + span - 1), (query0 + rows - 1, key0)

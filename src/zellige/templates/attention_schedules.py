@@ -19,7 +19,8 @@ class Tiles(NamedTuple):
     read the keys once. With `workers`, the keys are split until there are about that many blocks:
     evenly, or by the sequences' lengths if it `is_planned`. Then `merged` splits are added up at a time.
     `run` is the number of steps after which the sums move to float64, or 0. If `swapped`, both products are
-    transposed, which puts few rows where the matrix instructions can be narrow.
+    transposed, which puts few rows where the matrix instructions can be narrow. If `is_fused`, a single
+    instruction scales a score and subtracts from it, which 16-bit tensor cores need to stay busy.
     """
 
     rows: int
@@ -32,6 +33,7 @@ class Tiles(NamedTuple):
     is_planned: bool = False
     merged: int = 32
     swapped: bool = False
+    is_fused: bool = False
 
 
 def padded(size: int) -> int:
@@ -60,7 +62,7 @@ def _gpu_tiles(machine: Machine, rows: int, size: int, value_size: int, element_
     options += [Tiles(64, 32, 2, 256)] * (rows > 32 and element_bytes > 2) + [Tiles(32, 32, 2)] * (rows > 16)
     options += [Tiles(16, 32, 2), Tiles(16, 16, 1)]
     fitting = (t for t in options if shared_bytes(t, size, value_size, element_bytes) <= machine.shared_bytes)
-    return next(fitting, options[-1])
+    return next(fitting, options[-1])._replace(is_fused=element_bytes == 2)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -98,7 +100,7 @@ class GradientTiles(NamedTuple):
 
     Neighbouring blocks serve `together` key heads. If `in_order`, one block takes all the keys of a head,
     tile after tile, so that the queries' sums have a fixed order. If it `stays`, a block goes on to other
-    tiles, which hides its start but can leave some with far more work.
+    tiles, which hides its start but can leave some with far more work. `is_fused` is as in `Tiles`.
     """
 
     rows: int
@@ -108,6 +110,7 @@ class GradientTiles(NamedTuple):
     together: int = 1
     in_order: bool = False
     stays: bool = False
+    is_fused: bool = False
 
 
 @functools.lru_cache(maxsize=4096)
@@ -129,7 +132,8 @@ def choose_for_pages(
         if used <= machine.shared_bytes and rows <= (64 if element_bytes == 2 else 32 >> is_wide):
             break
     workers = machine.workers * (2 if 2 * used <= machine.shared_bytes else 1) * (queries < 64)
-    tiles = Tiles(rows, keys, stages, 128 << is_wide, group > 1, workers, tiles.run * tiles.keys // keys)
+    run = tiles.run * tiles.keys // keys
+    tiles = Tiles(rows, keys, stages, 128 << is_wide, group > 1, workers, run, is_fused=tiles.is_fused)
     # Without a plan, the longest sequence may be left with only its own blocks. A third of all fill the bus.
     splits = workers // max(key_heads * ceil_div(group * queries, rows), 1)
     is_planned = workers > 0 and sequences > 3 and room > _STEPS_OF_A_PLAN * keys * max(splits, 1)
@@ -158,4 +162,4 @@ def choose_for_gradient(
     shape = next(each for each in [*options, (32, 32, 2), (16, 32, 2), (16, 16, 1)] if fits(*each))
     # More heads together even out the last wave; fewer keep their queries and sums in the L2 cache.
     together = max(count for count in range(1, 9) if key_heads % count == 0)
-    return GradientTiles(*shape, 256, together, in_order)
+    return GradientTiles(*shape, 256, together, in_order, is_fused=element_bytes == 2)

@@ -1,5 +1,6 @@
 """How attention scores a query against a key, which keys a query sees, and which tiles can be skipped."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -67,11 +68,14 @@ class Scoring(NamedTuple):
         limits = self.start(sequence, query) <= key, key < self.end(sequence, query)
         return T.all_of(*limits, query < sequence.queries.length)
 
+    def modified(self, product: Any, is_fused: bool, *place: Any) -> Any:
+        """Unless `is_fused`, both passes round a score alike, which huge ones need."""
+        scaled = product * self.scale if is_fused else T.ieee_mul(product, self.scale)
+        return scaled if self.modify is None else self.modify(scaled, *place)
+
     def masked(self, score: Any, *place: Any) -> Any:
         score = score if self.bias is None else score + self.bias(*place)
-        return (
-            score if self.visible is None else T.Select(self.visible(*place), score, -T.infinity(T.float32))
-        )
+        return T.Select(self.visible(*place), score, -T.infinity(T.float32)) if self.visible else score
 
 
 def soft_cap(limit: float, is_exact: bool) -> dict[str, Callable[..., Any]]:
@@ -131,8 +135,9 @@ class Survey:
                 states[number, head, tile, step] = state[i]
 
         @T.macro
-        def look_up(number: Any, head: Any, tile: Any, step: Any) -> Any:
-            assert scoring.blocks
+        def state_of(number: Any, head: Any, tile: Any, step: Any) -> Any:
+            if scoring.blocks is None:
+                return states[number, head, tile, step]
             down, across = math.gcd(run, scoring.blocks.rows), math.gcd(columns, scoring.blocks.keys)
             marks = T.alloc_var(T.int32)
             for i, j in T.grid(rows // down, columns // across):
@@ -144,10 +149,7 @@ class Survey:
 
         @T.macro
         def compact(tile: Any, head: Any, number: Any) -> None:
-            def state(step: Any) -> Any:
-                return (
-                    look_up(number, head, tile, step) if scoring.blocks else states[number, head, tile, step]
-                )
+            state = functools.partial(state_of, number, head, tile)
 
             @T.macro
             def record(step: Any, is_seen: Any, earlier: Any) -> None:

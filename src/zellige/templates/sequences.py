@@ -166,12 +166,8 @@ def _list_parts(count: Any, most: Any, counter: Callable[[], Callable[[Any], Any
             for i in _each_thread():
                 assign(total + chunk * THREADS + i, count, 0)
 
-    return Parts(
-        [Grid((1,), THREADS, body)],
-        most,
-        _rows_of(owners, "sequence", "part"),
-        _rows_of(spans, "first_part", "parts"),
-    )
+    lookups = _rows_of(owners, "sequence", "part"), _rows_of(spans, "first_part", "parts")
+    return Parts([Grid((1,), THREADS, body)], most, *lookups)
 
 
 def costliest_first(parts: Parts, cost: Callable[[Any, Any], Any]) -> tuple[Grid, Callable[[Any], Any]]:

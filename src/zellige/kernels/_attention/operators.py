@@ -11,12 +11,11 @@ from zellige.kernels._checks import MATRIX_FLOATS, dtype_among, positive, reject
 from zellige.kernels._dispatch import compiled, empty, only_allocates, operator
 from zellige.templates.attention_schedules import LARGEST_HEAD, choose, choose_for_gradient, choose_for_pages
 from zellige.templates.machines import machine_of
+from zellige.templates.scoring import LEAST_SURVEYED_KEYS
 from zellige.templates.sequences import whole_lines
 
 _LARGEST_CACHED_HEAD = 576
 _WIDEST_WINDOW = 2**30
-_LEAST_SURVEYED_KEYS = 512
-"""With fewer, the survey's two launches cost more than it can save."""
 _FP8 = torch.float8_e4m3fn, torch.float8_e5m2
 
 
@@ -56,9 +55,11 @@ def _with_mask(form: Form, mask: torch.Tensor | None, k: torch.Tensor) -> Form:
     if mask is None:
         return form
     repeats = tuple(extent == 1 for extent in mask.shape)
-    is_surveyed = k.shape[2] >= _LEAST_SURVEYED_KEYS and not machine_of(k).ascend
+    is_surveyed = k.shape[2] >= LEAST_SURVEYED_KEYS and not machine_of(k).ascend
     has_dense_rows = mask.stride(2) == k.shape[2] and not repeats[3]
-    return form._replace(mask=Mask(mask.dtype, repeats, mask.stride(3) == 1, is_surveyed, has_dense_rows))
+    # A kernel that loads pairs would be compiled in vain for odd rows.
+    has_pairs = mask.stride(3) == 1 and (k.shape[2] % 2 == 0 or all(repeats[:3]))
+    return form._replace(mask=Mask(mask.dtype, repeats, has_pairs, is_surveyed, has_dense_rows))
 
 
 def _like(x: torch.Tensor, channels: int) -> torch.Tensor:

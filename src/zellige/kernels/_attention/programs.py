@@ -70,10 +70,8 @@ class _Signature:
 
     def by_query(self, name: str, side: int) -> Any:
         """`side` is 0 for the channels of keys, and 1 for those of values."""
-        form = self.form
-        return strided(
-            name, (*self._axes(self.batch, form.heads[0], self.queries), form.sizes[side]), form.dtype
-        )
+        axes = self._axes(self.batch, self.form.heads[0], self.queries)
+        return strided(name, (*axes, self.form.sizes[side]), self.form.dtype)
 
     def by_key(self, name: str, side: int) -> Any:
         form, cache = self.form, self.form.cache

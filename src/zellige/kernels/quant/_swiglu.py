@@ -107,7 +107,10 @@ def _forward_program(
     form = result if isinstance(result, Format) else None
     tokens = T.dynamic("tokens")
     group = form.scales.block[1] if form else 1
-    tile = route.fit(tiler.stream(hidden, 8 if route.experts is None and not counts else 16, group))
+    is_plain = route.experts is None and not counts
+    tile = route.fit(tiler.stream(hidden, 8 if is_plain else 16, group))
+    if form and is_plain:  # Every thread works out its group's scale, so it should have two vectors of it.
+        tile = tile._replace(threads=tile.threads // 2)
     shape = grouped(tile, group if form else tile.cols)
 
     @T.prim_func

@@ -17,7 +17,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 from zellige.graph.aten.program import SYMBOLIC, Node, Value, map_leaves
 from zellige.graph.dims import LARGEST_SYMBOL
 
-_TINY = 2
+_TINY, _ALIGNED = 2, 16
+"""Some kernels want rows of whole vectors."""
 _NOT_TRIED = ("arange", "_scaled_dot_product")
 """A range cannot be made tiny, and torch picks a kernel for attention only after checking its arguments."""
 _objections: dict[str, str | None] = {}
@@ -36,17 +37,17 @@ def _declared_types(op: Any) -> dict[str, str]:
     return {each.name: re.findall(rf"([^\s(]+) {each.name}[,=)]", schema)[0] for each in op._schema.arguments}
 
 
-def _stand_ins(node: Node, is_tiny: bool) -> dict[str, Any]:
+def _stand_ins(node: Node, largest: int | None) -> dict[str, Any]:
     def plain(leaf: Any, is_size: bool) -> Any:
         if type(leaf) is Value:
             x = leaf.example
             if not isinstance(x, torch.Tensor):
                 return plain(x, is_size)
             return _Zeros([plain(n, True) for n in x.shape], x.dtype, plain(x.device, False))
-        if isinstance(leaf, torch.device) and is_tiny:
+        if isinstance(leaf, torch.device) and largest:
             return torch.device("cpu")
         leaf = leaf.node.hint if isinstance(leaf, SYMBOLIC) else leaf
-        return min(leaf, _TINY) if is_tiny and is_size and type(leaf) is int else leaf
+        return min(leaf, largest) if largest and is_size and type(leaf) is int else leaf
 
     def stand_in(given: Any, type_: str) -> Any:
         if isinstance(given, torch.SymInt) and "Scalar" in type_:
@@ -80,4 +81,5 @@ def objection_to(node: Node) -> str | None:
         return None
     if "backward" in node.op._opname:  # These trust their shapes, and their forward calls have been tried.
         return None
-    return _try(node.op, _stand_ins(node, True)) and _try(node.op, _stand_ins(node, False))
+    fails_small = all(_try(node.op, _stand_ins(node, largest)) for largest in (_TINY, _ALIGNED))
+    return _try(node.op, _stand_ins(node, None)) if fails_small else None

@@ -25,7 +25,6 @@ from zellige.graph.lowering.launches import Address, Agenda, Array, Equipment, S
 from zellige.graph.lowering.padding import pad_factors
 from zellige.graph.lowering.routines import Condition, Routine, required
 from zellige.graph.lowering.sweeps import fuse_with_sweeps
-from zellige.graph.lowering.tailored import Tailored
 from zellige.graph.lowering.tensors import Tensor, Window
 from zellige.graph.nodes import Call, Constant, Function, Var
 from zellige.graph.ops import updates
@@ -55,7 +54,7 @@ def _step(group: Group, values: Mapping[Var, Any]) -> Step:
     if isinstance(group.root, t.Kernel):
         program, results = group.root.program, group.root.results
         return Step(
-            program.trace.__name__ if isinstance(program, Tailored) else program.func.name,
+            program.trace.__name__ if isinstance(program, t.Tailored) else program.func.name,
             None,
             [*group.operands, *(Window.dense(x) for x in results if x.older is None)],
             variables,
@@ -186,7 +185,7 @@ class Placement:
         formula = step.formula
         schedule = formula and schedules.choose_schedule(formula, sizes, self.machine)
         key: Any = (formula, type(schedule), schedule) if formula else step.root.program
-        if isinstance(key, Tailored):
+        if isinstance(key, t.Tailored):
             key = key.trace(self.machine, dims.substitute(key.rows, sizes), *key.constants)
         if key not in self._kernels:
             finds_races = self.target.startswith(("interpreter", "simulator"))

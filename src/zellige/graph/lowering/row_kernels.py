@@ -1,4 +1,4 @@
-"""The tile programs of operators that go through a row in order, which no formula can say."""
+"""The tile programs of operators that go in order, which no formula can say: scans, and sums of runs."""
 
 # mypy: disable-error-code="no-untyped-def, valid-type, index"
 
@@ -9,10 +9,17 @@ from collections.abc import Callable
 from typing import Any
 
 import zellige.language as T
-from zellige.graph import types
-from zellige.templates.integers import next_power_of_two
+from zellige import dtypes
+from zellige.graph.types import is_float, widened
+from zellige.templates.grids import launch
+from zellige.templates.grouped import Routing, choose_by_expert, sum_by_expert
+from zellige.templates.integers import align, next_power_of_two
+from zellige.templates.machines import Machine
+from zellige.templates.matmul import Factor
+from zellige.templates.matmul_schedules import Problem, Schedule
 
 _TILE_ELEMS, _WIDEST_SCAN, _THREADS = 512, 256, 128
+_CHUNK, _WIDEST, _RUN = 64, 2048, 8
 
 
 @functools.cache
@@ -20,7 +27,7 @@ def scan(dtype: str, is_product: bool, longest: int) -> Any:
     width = min(next_power_of_two(max(longest, 4)), _WIDEST_SCAN)
     rows, length = T.dynamic("rows"), T.dynamic("length")
     # A long row's total would lose each tile's low bits.
-    height, total = _TILE_ELEMS // width, "float64" if types.is_float(dtype) else dtype
+    height, total = _TILE_ELEMS // width, "float64" if is_float(dtype) else dtype
     # A part of a product may overflow where no prefix does.
     combine, within = ((lambda a, b: a * b), total) if is_product else ((lambda a, b: a + b), dtype)
 
@@ -62,3 +69,60 @@ def combine_rows(dtype: str, combine: Callable[[Any, Any], Any] | None) -> Any:
                         x[at[i], place] = combine(x[at[i], place], new[i, place])
 
     return combine_rows
+
+
+@functools.cache
+def add_rows(dtype: str, width: int) -> Any:
+    """A block takes all the rows of one place. Chunks of rows with one place are summed beforehand."""
+    n, count, wide, cols = T.dynamic("n"), T.dynamic("count"), widened(dtype), min(align(width, 32), _WIDEST)
+    across, threads, Rows = T.ceildiv(width, cols), align(cols // _RUN, 32), T.Tensor((count, width), dtype)
+    Places, Order = T.Tensor((count,), "int32"), T.Tensor((count,), "int64")
+
+    @T.prim_func
+    def add_sorted_rows(x: T.Tensor((n, width), dtype), places: Places, order: Order, rows: Rows):
+        chunks = T.alloc_global((count // _CHUNK + 1, width), wide)
+
+        def add(sums: Any, source: Any, row: Any, part: Any) -> None:
+            for j in T.Parallel(cols):
+                sums[j] += T.cast(source[row, part * cols + j], wide)
+
+        with T.Kernel(count // _CHUNK + 1, across, threads=threads) as (chunk, part):
+            sums, first = T.alloc_fragment((cols,), wide), chunk * _CHUNK
+            if first + _CHUNK <= count and places[first] == places[first + _CHUNK - 1]:
+                T.clear(sums)
+                for i in T.serial(_CHUNK):
+                    add(sums, rows, order[first + i], part)
+                T.copy(sums, chunks[chunk, part * cols])
+
+        with T.Kernel(count, across, threads=threads) as (first, part):
+            sums, place, i = T.alloc_fragment((cols,), wide), places[first], T.alloc_var("int32", first)
+            if first == 0 or places[T.max(first - 1, 0)] != place:
+                T.copy(x[place, part * cols], sums)
+                while i < count and places[T.min(i, count - 1)] == place:
+                    last = i + (_CHUNK - 1)
+                    if i % _CHUNK == 0 and last < count and places[T.min(last, count - 1)] == place:
+                        add(sums, chunks, i // _CHUNK, part)
+                        i += _CHUNK
+                    else:
+                        add(sums, rows, order[i], part)
+                        i += 1
+                T.copy(sums, x[place, part * cols])
+
+    return add_sorted_rows
+
+
+@functools.lru_cache(maxsize=None, typed=True)
+def _by_expert(schedule: Schedule, experts: int, k: int, n: int, dtype: str) -> Any:
+    m, Ends, Out = T.dynamic("m"), T.Tensor((experts,), "int32"), T.Tensor((experts, k, n), dtype)
+
+    @T.prim_func
+    def grouped_sums(a: T.Tensor((m, k), dtype), b: T.Tensor((m, n), dtype), ends: Ends, out: Out):
+        launch(*sum_by_expert(Factor(a, False), Factor(b, False), Routing(ends, 1, m), out, schedule))
+
+    return grouped_sums
+
+
+def grouped_sums(machine: Machine, m: int, experts: int, k: int, n: int, dtype: str) -> Any:
+    size_bytes = int(dtypes.parse(dtype).bytes)
+    schedule = choose_by_expert(machine, Problem(k, n, m, size_bytes, size_bytes, False, experts))
+    return _by_expert(schedule, experts, k, n, dtype)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, dataclass_transform
 
@@ -177,6 +177,14 @@ class Update(Tensor):
     def extents(self) -> Dims:
         """What the strides step through."""
         return (*self.inputs[1].shape, *self.lengths)
+
+
+class Tailored(NamedTuple):
+    """The program `trace(machine, rows, *constants)`, traced once those are known. It suits any `rows`."""
+
+    trace: Callable[..., Any]
+    rows: Dim
+    constants: tuple[Any, ...]
 
 
 class Kernel(Tensor):

@@ -12,7 +12,7 @@ from zellige.graph.nodes import Call, Expr
 from zellige.graph.ops import composing as c
 from zellige.graph.ops import elementwise as e
 from zellige.graph.ops import products, rules
-from zellige.graph.ops.deferred import run_sums, t, tailored
+from zellige.graph.ops.deferred import row_kernels, t
 from zellige.graph.ops.registry import call, operator
 from zellige.graph.ops.rules import demand
 
@@ -60,7 +60,7 @@ def _numpy_sums(a: np.ndarray, b: np.ndarray, ends: np.ndarray) -> np.ndarray:
 
 
 def _lower_sums(call: Call, a: Any, b: Any, ends: Any) -> Any:
-    program = tailored.Tailored(run_sums.grouped_sums, a.shape[0], (*call.struct_info.dims, a.dtype))
+    program = t.Tailored(row_kernels.grouped_sums, a.shape[0], (*call.struct_info.dims, a.dtype))
     return t.call_kernel(program, (a, b, ends, None), [(call.struct_info.dims, a.dtype)])[0]
 
 

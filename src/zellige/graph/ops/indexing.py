@@ -17,7 +17,7 @@ from zellige.graph.ops import composing as c
 from zellige.graph.ops import elementwise as e
 from zellige.graph.ops.composing import composite, dtype_of, shape_of
 from zellige.graph.ops.deferred import indices as proofs
-from zellige.graph.ops.deferred import row_kernels, run_sums, sorting, t, tailored
+from zellige.graph.ops.deferred import row_kernels, sorting, t
 from zellige.graph.ops.registry import call, operator
 from zellige.graph.ops.rules import demand
 from zellige.graph.ops.slices import concat, take
@@ -107,11 +107,13 @@ def _add_rows_type(x: Any, places: Any, rows: Any) -> Any:
 
 def _lower_add_rows(call: Call, x: Any, places: Any, rows: Any) -> Any:
     shape, places = (1, places.size), proofs.checked(places, x.shape[0], False, "an index is out of range")
-    sort = tailored.Tailored(sorting.sort_rows, 0, ("int32", False, dims.bounds(places.size)[1], None))
+    sort = t.Tailored(sorting.sort_rows, 0, ("int32", False, dims.bounds(places.size)[1], None))
     keys = t.reshape(t.cast(places, "int32"), shape)
     found = t.call_kernel(sort, (keys, None, None), [(shape, "int32"), (shape, "int64")])
     arguments = x, *(t.reshape(each, places.shape) for each in found), rows
-    return t.call_kernel(run_sums.add_rows(x.dtype, x.shape[1]), arguments, [(x.shape, x.dtype, None, 0)])[0]
+    return t.call_kernel(row_kernels.add_rows(x.dtype, x.shape[1]), arguments, [(x.shape, x.dtype, None, 0)])[
+        0
+    ]
 
 
 @operator("add_rows", _add_rows_type, _numpy_combine_rows, _lower_add_rows)

@@ -12,7 +12,7 @@ from zellige.graph.nodes import Call, Expr
 from zellige.graph.ops import composing as c
 from zellige.graph.ops import rules
 from zellige.graph.ops.composing import composite, dtype_of, shape_of
-from zellige.graph.ops.deferred import row_kernels, sorting, t, tailored
+from zellige.graph.ops.deferred import row_kernels, sorting, t
 from zellige.graph.ops.registry import call, operator
 from zellige.graph.ops.rules import demand
 
@@ -72,7 +72,7 @@ def _lower_sort(call: Call, x: Any) -> Any:
     length, shape = x.shape[1], call.struct_info.fields[0].dims
     constants = x.dtype, call.attrs.descending, dims.bounds(length)[1], call.attrs.most
     results = (shape, x.dtype), (shape, "int64", (0, length - 1))
-    return t.call_kernel(tailored.Tailored(sorting.sort_rows, 0, constants), (x, None, None), results)
+    return t.call_kernel(t.Tailored(sorting.sort_rows, 0, constants), (x, None, None), results)
 
 
 def _sort_type(x: Any, descending: bool, most: int | None) -> types.StructInfo:

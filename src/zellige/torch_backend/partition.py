@@ -17,7 +17,6 @@ from typing import NamedTuple
 
 import torch
 
-from zellige.errors import ArgumentError
 from zellige.graph.aten import conversions
 from zellige.graph.aten.conversions import Unsupported, cast, dtype_of, permute, require
 from zellige.graph.aten.importer import Importer, Sizes, body_of, parameters_of
@@ -165,10 +164,6 @@ class _Partition:
             importer.expressions.pop(view, None)
 
     def _import(self, node: Node) -> None:
-        if not node.is_foreign and node.op._schema.is_mutable and node.operands:
-            maker = self._owner(next(values_in((node.kwargs.get("out"), node.operands)))).producer
-            if maker and maker.name == "zellige::unpacked":
-                raise ArgumentError("quantised experts cannot be written in place", node.span)
         if updates.is_update(node):
             return self._update(node)
         if self.run.written and any(map(self._may_alias, node.operands)):

@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch._dynamo.comptime import comptime
 from torch.nn.utils import parametrize
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from zellige import dtypes, graph
-from zellige.errors import ArgumentError
+from zellige.errors import ArgumentError, UnsupportedError
 from zellige.graph import ops as R
 from zellige.graph.aten import conversions
 from zellige.graph.aten.conversions import Output, dtype_of, require
@@ -68,24 +69,54 @@ conversions.CONVERTERS[torch.ops.zellige.unpacked.default] = lambda target, word
 
 
 class _ReadOnly(torch.Tensor):
-    """Unpacked weights, and their views. A write to them could not reach the packed ones."""
+    """Unpacked weights, and their views. A write could not reach the packed ones, so it shows no memory."""
+
+    whole: torch.Tensor
+
+    @torch.compiler.disable
+    def __new__(cls, x: torch.Tensor) -> Any:
+        self = cls._make_wrapper_subclass(cls, x.shape, x.stride(), dtype=x.dtype, device=x.device)
+        self.whole = x
+        return self
+
+    def _refuse(self, *_: Any, **__: Any) -> Any:
+        raise UnsupportedError(
+            "quantised experts cannot be written in place, or share their memory",
+            hint="read a .clone() of them, or assign the whole weight",
+        )
+
+    numpy = __dlpack__ = apply_ = map_ = map2_ = _refuse
+    data = property(torch.Tensor.detach, _refuse)
+
+    def tolist(self) -> Any:
+        return self.whole.tolist()
 
     @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
-            own = [x for x in tree_leaves((args, kwargs)) if isinstance(x, cls)]
-            before = [(x._version, x.untyped_storage()) for x in own]
-            result = function(*args, **kwargs or {})
-            if before != [(x._version, x.untyped_storage()) for x in own]:
-                raise ArgumentError(
-                    "quantised experts cannot be written in place", hint="assign the whole weight"
-                )
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        schema, kwargs = op._schema.arguments, kwargs or {}
+        given = dict(zip((each.name for each in schema), args, strict=False)) | kwargs
+        written = [given.get(each.name) for each in schema if each.is_write]
+        tree_map_only(cls, cls._refuse, args if op.overloadpacket is torch.ops.aten.set_ else written)
+        args, kwargs = tree_map_only(cls, lambda x: x.whole, (args, kwargs))
 
-            def guarded(x: torch.Tensor) -> torch.Tensor:
-                is_view = x.layout == torch.strided and any(x.untyped_storage() is old for _, old in before)
-                return x.as_subclass(cls) if is_view else x
+        def guarded(x: torch.Tensor) -> torch.Tensor:
+            return cls(x) if op.is_view and x.untyped_storage() is args[0].untyped_storage() else x
 
-            return tree_map_only(torch.Tensor, guarded, result)
+        return tree_map_only(torch.Tensor, guarded, op(*args, **kwargs))
+
+
+def _keep_within_graph(context: Any) -> None:
+    """Dynamo leaves to eager mode a frame that writes to the tensor `whole`, or lets it out of its graph."""
+    storage = context.get_local("whole").as_fake().untyped_storage()
+
+    def check(module: torch.fx.GraphModule) -> None:
+        for node in module.graph.nodes:
+            x: Any = node.meta.get("example_value")
+            is_alias = getattr(x, "layout", None) == torch.strided and x.untyped_storage() is storage
+            if is_alias and (x._version or any(user.op == "output" for user in node.users)):
+                raise torch._dynamo.exc.SkipFrame("quantised experts are written, or leave the graph")
+
+    context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output.add_graph_finalizer(check)
 
 
 class _PackedExperts(nn.Module):
@@ -103,11 +134,9 @@ class _PackedExperts(nn.Module):
         return words, scales.to(weights.dtype)
 
     def forward(self, words: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-        if torch.compiler.is_compiling():
-            return unpacked(words, scales, self.shape[2]).view(self.shape).permute(self.axes)
-        with torch.inference_mode(False):  # An inference tensor has no version to watch.
-            whole = unpacked(words, scales, self.shape[2])
-            return whole.view(self.shape).permute(self.axes).as_subclass(_ReadOnly)
+        whole = unpacked(words, scales, self.shape[2]).view(self.shape).permute(self.axes)
+        comptime(_keep_within_graph)
+        return whole if torch.compiler.is_compiling() else _ReadOnly(whole)
 
 
 def _quantise_experts(layer: nn.Module, format: str, group_size: int) -> None:

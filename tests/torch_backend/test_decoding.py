@@ -1,5 +1,8 @@
 """Few rows: shared launches, early starts, held weights, experts and the filled part of a cache."""
 
+import functools
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,7 +11,7 @@ import zellige
 from zellige import graph
 from zellige.graph import R
 from zellige.graph.lowering.plan import Placement, Plan
-from zellige.kernels import pack_weight, unpack_weight
+from zellige.kernels import pack_weight, quantized_gemm, unpack_weight
 
 GPU = pytest.mark.gpu
 
@@ -88,7 +91,7 @@ def test_only_what_the_plan_never_writes_is_read_before_the_wait():
     place, early = Placement("cuda:sm_90a", torch.device("cpu")), []
     for step in (step for step in plan.steps if step.formula.kind == "matmul"):
         source = place.kernel(step, {}).get_kernel_source().partition("__global__")[2].partition(") {")[2]
-        before = source.partition("griddepcontrol.wait")[0]
+        before = re.sub(r".*prefetch.global.*", "", source.partition("griddepcontrol.wait")[0])
         early.append([n for n in range(3) if f"array{n} +" in before])
     assert early[:3] == [[], [], [1]]
 
@@ -109,6 +112,32 @@ def test_a_norm_is_the_prologue_of_its_products(target, k, dtype, plans):
     expected = (normed @ weight.float().T + bias) @ weight.float().T + normed + x
     assert (run(target, body, *tensors) - expected).norm() < 0.01 * expected.norm()
     assert [step.formula.kind for step in plans[0].steps] == ["together", "matmul"]
+
+
+GATED = [(k, dtype, None) for k in (64, 2048, 7168) for dtype in (torch.bfloat16, torch.float32)]
+
+
+@pytest.mark.parametrize(
+    ("target", "k", "dtype", "format"),
+    on(("simulator", 256, torch.float16, None), gpu=[*GATED, (4096, torch.bfloat16, "int4")]),
+)
+@torch.no_grad()
+def test_a_product_runs_in_the_blocks_of_its_gate(target, k, dtype, format, plans):
+    with torch.device(device_of(target)):
+        width = 5003 if target == "cuda" else 21
+        layers = torch.nn.ModuleList([torch.nn.RMSNorm(k), *(torch.nn.Linear(k, width) for _ in range(2))])
+        x, layers = torch.randn(1, k).to(dtype), layers.to(dtype)
+    norm, gate, up = zellige.torch_backend.quantise(layers, format) if format else layers
+
+    def gated(x, turned):
+        opened = gate(x := norm(x))
+        return F.silu(opened.flip(1) if turned else opened) * up(x), opened
+
+    for turned in (False, True):  # The second needs the columns of other blocks.
+        with zellige.target(target):
+            found = torch.compile(gated, backend="zellige")(x, turned)
+        torch.testing.assert_close(found, gated(x, turned), rtol=0.03, atol=0.03)
+        assert len(plans[-1].steps) == 1 + turned
 
 
 LENGTHS = [(k, dtype) for k in (256, 1000, 4104, 14336, 40000) for dtype in (torch.bfloat16, torch.float32)]
@@ -135,6 +164,22 @@ def test_a_product_reads_packed_weights(target, m, k, format):
 
     found, expected = run(target, body, x, *packed[:2]), x.float() @ unpack_weight(packed).T
     assert (found - expected).norm() < 0.004 * expected.norm()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("target", "bits"), on(("simulator", 4), ("simulator", 8)))
+def test_one_row_meets_exact_weights_beside_outliers_and_infinities(target, bits, dtype):
+    codes = torch.randint(-(2 ** (bits - 1)), 2 ** (bits - 1), (16, 64))
+    codes[:, ::32], codes[:, 1:32:3], codes[:3, 5] = -(2 ** (bits - 1)), 0, torch.tensor([-1, 0, 1])
+    weight, largest = codes / 2**12, torch.finfo(dtype).max
+    packed = pack_weight(weight.to(device_of(target)), f"int{bits}", 32)
+    rows = integers(3, 64, dtype=dtype)
+    rows[0, 1:32:3], rows[1], rows[2, 5] = largest, largest, torch.inf
+    for row in rows.split(1):
+        with zellige.target(target):
+            found = quantized_gemm(row.to(device_of(target)), packed, out_dtype=torch.float32).cpu()
+        expected = (row.double() * weight).sum(1)[None].float()
+        torch.testing.assert_close(found, expected, rtol=1e-6, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("format", ["int4", "int8"])
@@ -203,22 +248,46 @@ def test_quantised_experts_stay_packed(target, rows, is_transposed, plans):
     assert [step.formula.anchor.bits for step in plans[-1].steps] == [8]
 
 
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@torch.no_grad()
+def test_quantised_weights_stay_packed_in_an_exported_file(device, plans, tmp_path):
+    class Model(Experts):
+        def forward(self, x, ends):
+            return super().forward(self.first(x), ends)
+
+    with torch.device(device):
+        model, args = Model(False), (torch.randn(1, 64).bfloat16(), torch.ones(8).int())
+        model.first = torch.nn.Linear(64, 64, bias=False).bfloat16()
+    state = zellige.torch_backend.quantise(model, "int4").state_dict()
+    built = graph.build(graph.from_exported_program(torch.export.export(model, args)))
+    built(*args)
+    assert sum(each.array.nbytes for each in plans[-1].constants) == sum(x.nbytes for x in state.values())
+    zellige.export.save(built, tmp_path / "model.zellige")
+    (found,) = zellige.export.load(tmp_path / "model.zellige")(*args)
+    torch.testing.assert_close(found, model(*args), rtol=0.03, atol=0.03)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 def test_a_write_to_quantised_experts_raises(mode):
     model = zellige.torch_backend.quantise(Experts(False), "int8")
+    refused = functools.partial(pytest.raises, zellige.errors.UnsupportedError, match="written in place")
     writes = (
         lambda w: w.mul_(2),
         lambda w: w[1].zero_(),
         lambda w: w.data.fill_(1),
+        lambda w: w.__iadd__(1),
+        lambda w: w.detach().numpy().fill(1),
+        lambda w: torch.from_dlpack(w).zero_(),
         lambda w: w.__setitem__(0, 1),
         lambda w: setattr(w, "data", torch.zeros_like(w)),
     )
     with mode():
         for write in writes:
-            with pytest.raises(zellige.errors.ArgumentError, match="written in place"):
+            with refused():
                 write(model.weights)
-        with pytest.raises(Exception, match="written in place"):
-            torch.compile(lambda: model.weights[1].mul_(2).sum(), backend="zellige")()
+        with refused():
+            torch.compile(lambda: model.weights.data[1].mul_(2).sum(), backend="zellige")()
+        with refused():
+            torch.compile(lambda: model.weights[1], backend="zellige")().zero_()
         assert not model.weights.clone().zero_().any()
     model.weights = torch.ones(8, 64, 64).bfloat16()
     assert model.weights.eq(1).all()

@@ -10,6 +10,7 @@ from zellige.ir import Block, Call, Const, Expr, For, If, Jump, Let, Region, Stm
 
 _SMALL_GRID_THREADS = 512
 """For each multiprocessor. Beside a larger grid, the blocks of one that starts early are spread unevenly."""
+_FEW_SHARED_BYTES = 8192
 
 
 def start_early(s: Lowering) -> Block:
@@ -59,6 +60,16 @@ def prefetch_while_waiting(s: Lowering) -> Block:
 
     scoped = If(build.TRUE, s.body[1:])  # Its variables are bound a second time.
     return *ahead((scoped,)), Call("await_earlier_kernels", attrs=attrs), *s.body[1:]
+
+
+def release_late(s: Lowering) -> Block:
+    """Shared memory goes back to L1 only when a multiprocessor is idle, and loads in flight need L1."""
+
+    def rule(call: Call) -> Block | None:
+        return (replace(call, attrs={"most_blocks": 0}),) if call.op == "await_earlier_kernels" else None
+
+    is_large = s.arena.size_bytes > _FEW_SHARED_BYTES
+    return walk.rewrite_statements(s.body, walk.only(Call, rule)) if is_large else s.body
 
 
 def mark_streams(s: Lowering) -> Block:

@@ -139,7 +139,7 @@ class Kernel(Stmt):
     number of blocks that should fit on one multiprocessor. "automatic_barriers" overrides the option
     that turns them off: the program's own barriers assume other threads than will do the work.
     "settled" names tensors that no kernel which may still be running writes, and "streamed" those that
-    are read once.
+    are read once. With "precedes_streams", the next kernels may have many loads in flight.
     `cluster` has a cluster's extent on each axis, if it holds more than one block.
     """
 

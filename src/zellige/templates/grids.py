@@ -32,6 +32,16 @@ def launch(*grids: Grid, **hints: Any) -> None:
             grid.body(*T.get_block_bindings())
 
 
+def in_turn(first: Grid, second: Grid) -> Grid:
+    """One grid whose blocks do the work of both. The second may use what its own block wrote."""
+
+    def body(*block: Any) -> None:
+        first.body(*block)
+        second.body(*block)
+
+    return first._replace(body=body)
+
+
 def side_by_side(first: Grid, second: Grid) -> Grid:
     """One grid with the blocks of both. They run in no order, so neither may use what the other writes."""
     assert first.threads == second.threads, f"blocks of {first.threads} and of {second.threads} threads"

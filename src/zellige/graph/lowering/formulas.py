@@ -94,6 +94,8 @@ class Formula(NamedTuple):
     """The `Product` or the `Attention` of those two kinds, or a pointwise kernel's `Scatter`, if any."""
     settled: tuple[int, ...] | None = None
     """If it starts early, the arrays that it may read before it waits for the kernels before it."""
+    borrowed: int = 0
+    """Where its terms count one more array: the result of the formula before it in its launch."""
 
     @property
     def tallied_rows(self) -> Any:

@@ -1,8 +1,9 @@
 """Closes the gaps between the kernels of a GPU's plan that streams weights past a few rows.
 
 Each launch costs over a microsecond, in which no weight moves. So short kernels that do not depend on each
-other share a launch, as do products of the same rows, and the norm of their one row. And each product starts
-while the kernels before it still run, and reads what the plan never writes before it waits for them.
+other share a launch, as do products of the same rows, the norm of their one row, and a product with its gate.
+And each product starts while the kernels before it still run, and reads what the plan never writes before it
+waits for them.
 """
 
 from __future__ import annotations
@@ -89,10 +90,24 @@ def _is_prologue(before: Sequence[Step], products: Sequence[Step]) -> bool:
     stored = {operand.base for operand in before[0].operands[-len(norm.stores) :]}
     return (
         (norm.kind, row.shape) == ("rows", (1, *norm.extents))
-        and (row, product.anchor.routing, product.anchor.bits) == (products[0].operands[0], "", 0)
+        and (row, product.anchor.routing) == (products[0].operands[0], "")
         and max(row.shape[1] * 4, *(step.operands[-1].shape[-1] for step in products)) <= _MOST_REPEATED
         and all(operand.base not in stored for step in products for operand in step.operands[1:])
     )
+
+
+def _gated(gate: Step, step: Step) -> Step | None:
+    """`step` for the blocks of `gate`, if both multiply one row, and it reads only its column of that."""
+    if not (step.formula and _streams_weights(step) and _company(step) == _company(gate)):
+        return None
+    formula, out = step.formula, gate.operands[-1]
+    n, *others = [n for n, operand in enumerate(step.operands) if operand.base is out.base] or [0]
+    places = [(term.kind, term.place) for term in formula.terms if term.array == n]
+    is_alike = step.operands[n] == out and out.shape == step.operands[-1].shape
+    if others or not is_alike or places != [("load", (0, *formula.counters))]:
+        return None
+    arrays, operands = ((*each[:n], *each[n + 1 :]) for each in (formula.arrays, step.operands))
+    return step._replace(formula=formula._replace(arrays=arrays, borrowed=n), operands=operands)
 
 
 def close_gaps(steps: list[Step], written_inputs: Collection[int]) -> list[Step]:
@@ -100,7 +115,9 @@ def close_gaps(steps: list[Step], written_inputs: Collection[int]) -> list[Step]
         return steps
     launches = _share_launches(steps)
     for n in reversed(range(1, len(launches))):
-        if _is_prologue(launches[n - 1], launches[n]):
+        if len(pair := launches[n - 1] + launches[n]) == 2 and (gated := _gated(*pair)):
+            launches[n - 1 : n + 1] = [[pair[0], gated]]
+        elif _is_prologue(launches[n - 1], launches[n]):
             launches[n - 1] += launches.pop(n)
     steps = list(map(_joined, launches))
     # These always run. The first and the last wait at once, which keeps other work out of the overlap.

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+from zellige.graph import dims
 from zellige.graph.lowering.formulas import Formula, Product
 from zellige.templates import grouped, matvec, quantized
 from zellige.templates.grids import Grid
@@ -31,8 +32,9 @@ def choose(formula: Formula, machine: Machine, m: int, in_bytes: int, out_bytes:
     is_by_row = m == 1 or routing == "picks" or (routing and m <= max(experts // 4, 2))
     may_hold = machine.is_gpu and is_by_row and flip_b and isinstance(k, int)
     if may_hold and (held := matvec.choose_held(k, in_bytes, bits)):
-        # Twice the columns halve the work that a prologue repeats.
-        return held._replace(cols=8) if held.runs == 2 and not (bits or routing) else held
+        return (
+            held if bits or routing else matvec.widened(held, dims.bounds(n)[1], k, in_bytes, machine.workers)
+        )
     problem = Problem(m, n, k, in_bytes, out_bytes, flip_b and not bits, experts)
     if not bits:
         return grouped.choose_grouped(machine, problem, 1) if routing else None

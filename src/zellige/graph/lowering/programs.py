@@ -21,7 +21,7 @@ from zellige.graph.lowering.schedules import Tile
 from zellige.graph.ops.elementwise import SCALARS
 from zellige.graph.types import widened
 from zellige.language import program, values
-from zellige.templates.grids import Grid, launch, side_by_side
+from zellige.templates.grids import Grid, in_turn, launch, side_by_side
 from zellige.templates.long_sums import sum_in_runs
 from zellige.templates.matmul import Factor
 from zellige.templates.matvec import Held
@@ -30,14 +30,11 @@ _DEEPEST_EXPRESSION = 6
 
 
 def _literal(text: str, dtype: str) -> Any:
-    if dtypes.parse(dtype).is_float:
-        return T.cast(T.float64(float(text == "True" if text in ("True", "False") else text)), dtype)
-    number = (
-        text == "True"
-        if text in ("True", "False")
-        else int(text if text.lstrip("-").isdigit() else float(text))
-    )
-    return T.dtype(dtype)(min(max(number, dtypes.parse(dtype).lowest), dtypes.parse(dtype).highest))
+    text, kind = {"True": "1", "False": "0"}.get(text, text), T.dtype(dtype)
+    if kind.is_float:
+        return T.cast(T.float64(float(text)), dtype)
+    number = int(text if text.lstrip("-").isdigit() else float(text))
+    return kind(min(max(number, kind.lowest), kind.highest))
 
 
 class _Element:
@@ -192,19 +189,23 @@ class _Tracer:
     columns = rows
 
     def together(self, schedules: Sequence[Any]) -> list[Grid]:
-        arrays, formulas = iter(self.arrays), self.formula.anchor
-        tracers = [_Tracer(f, {}, list(islice(arrays, len(f.arrays))), self.finds_races) for f in formulas]
-        members = list(zip(tracers, schedules, strict=True))
-        (first, tile), *rest = members
-        if (formulas[0].kind, formulas[-1].kind) != ("rows", "matmul"):
-            grids = [getattr(tracer, tracer.formula.kind)(schedule) for tracer, schedule in members]
-        elif isinstance(schedules[-1], Held):
-            grids = [
-                first.rows(tile),
-                *(each.matmul(held, lambda: first.own_row(tile)) for each, held in rest),
-            ]
-        else:
-            return [grid for tracer, each in members for grid in getattr(tracer, tracer.formula.kind)(each)]
+        arrays, formulas, tracers = iter(self.arrays), self.formula.anchor, list[_Tracer]()
+        for formula in formulas:
+            own = list(islice(arrays, len(formula.arrays)))
+            if formula.borrowed:
+                own.insert(formula.borrowed, tracers[-1].arrays[-1])
+            tracers.append(_Tracer(formula, {}, own, self.finds_races))
+        members, is_gated = list(zip(tracers, schedules, strict=True)), formulas[-1].borrowed
+        has_norm = (formulas[0].kind, formulas[-1].kind) == ("rows", "matmul")
+        grids = [getattr(tracer, tracer.formula.kind)(schedule) for tracer, schedule in members]
+        if (has_norm or is_gated) and not isinstance(schedules[-1], Held):
+            return [grid for each in grids for grid in each]
+        if has_norm:
+            row: Any = functools.partial(tracers[0].own_row, schedules[0])
+            row = functools.cache(row) if is_gated else row  # One block does both products.
+            grids[1:] = (tracer.matmul(held, row) for tracer, held in members[1:])
+        if is_gated:
+            grids[-2:] = [list(map(in_turn, *grids[-2:]))]
         return [functools.reduce(side_by_side, each) for each in zip(*grids, strict=True)]
 
     def own_row(self, tile: Tile) -> Any:
@@ -271,15 +272,9 @@ def _sum_dtype(dtype: str) -> str:
 
 
 def _identity(name: str, dtype: str) -> Any:
-    if name == "sum":
-        return _literal("0", _sum_dtype(dtype))
-    return (
-        _literal("-inf" if name == "max" else "inf", _sum_dtype(dtype))
-        if "float" in dtype
-        else (
-            T.dtype(_sum_dtype(dtype))(getattr(dtypes.parse(dtype), "lowest" if name == "max" else "highest"))
-        )
-    )
+    kind = dtypes.parse(dtype)
+    least, most = (-math.inf, math.inf) if kind.is_float else (kind.lowest, kind.highest)
+    return _literal(repr({"sum": 0, "max": least, "min": most}[name]), _sum_dtype(dtype))
 
 
 class _RowBlock:
@@ -299,6 +294,8 @@ class _RowBlock:
         for term in self.terms:
             own = any(formula.counters[-1] in dims.symbols(dim) for dim in term.place)
             self.varies.append(term.kind != "reduce" and (own or any(self.varies[arg] for arg in term.args)))
+        loads = (n for n, term in enumerate(self.terms) if term.kind == "load" and self.varies[n])
+        self.early = list(loads) if tile.loads_first and self.is_whole else []
         self.per_row: dict[int, Any] = {}
         self.per_element: dict[int, Any] = {}
 
@@ -321,8 +318,7 @@ class _RowBlock:
         sweeps = {n: term.args for n, term in enumerate(terms) if term.kind == "reduce"}
         if (whole := [(number, out) for number, out in outputs if len(out.shape) == 2]) or sums:
             sweeps[len(terms)] = tuple(number for number, _ in (*whole, *sums))
-        computed_in: dict[int, int] = {}
-        needed_again: set[int] = set()
+        computed_in, needed_again = dict.fromkeys(self.early, min(sweeps, default=0)), set(self.early)
         for sweep, roots in sweeps.items():
             inside, border = self.cone(roots, computed_in if self.is_whole else ())
             computed_in.update(dict.fromkeys(inside, sweep))
@@ -412,7 +408,8 @@ class _RowBlock:
         _, dtype, (source,), name, *_ = self.terms[number]
         wide, identity = _sum_dtype(dtype), _identity(name, dtype)
         partial, result = self.fragment(wide), T.alloc_fragment((self.tile.rows,), wide)
-        tiles = {n: self.fragment(widened(self.terms[n].dtype)) for n in kept}
+        stored_as = {n: self.terms[n].dtype for n in self.early}
+        tiles = {n: self.fragment(stored_as.get(n) or widened(self.terms[n].dtype)) for n in kept}
         is_ragged = not isinstance(self.length, int) or self.length % self.tile.cols or not self.length
         combine = SCALARS[{"sum": "add", "max": "maximum", "min": "minimum"}[name]].compute
 
@@ -420,7 +417,7 @@ class _RowBlock:
             for i, j, column, element in self.sweep(first, count):
                 place = self.ordered(i, j)
                 for n, tile in tiles.items():
-                    tile[place] = element.argument(n)
+                    tile[place] = element.argument(n).astype(tile.dtype)
                 value = element.argument(source).astype(wide)
                 value = T.Select(column < self.length, value, identity) if is_ragged else value
                 partial[place] = value if self.is_whole else combine(partial[place], values.pin(value, "t"))
@@ -456,7 +453,11 @@ def trace(formula: Formula, schedule: Any, finds_races: bool, name: str) -> Any:
         for n, array in enumerate(formula.arrays)
     }
 
-    hints = {} if formula.settled is None else {"settled": tuple(f"array{n}" for n in formula.settled)}
+    hints: dict[str, Any] = {}
+    if formula.settled is not None:
+        hints["settled"] = tuple(f"array{n}" for n in formula.settled)
+    elif formula.kind == "attention" and getattr(schedule, "workers", None):  # Split keys: it decodes.
+        hints["precedes_streams"] = True
 
     def body(*params: Any) -> None:
         tracer = _Tracer(formula, sizes, params[len(sizes) :], finds_races)

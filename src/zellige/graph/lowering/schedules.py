@@ -17,6 +17,7 @@ from zellige.graph.types import widened
 from zellige.templates import attention_schedules, matmul_schedules
 from zellige.templates.integers import align, ceil_div, next_power_of_two
 from zellige.templates.machines import Machine
+from zellige.templates.matvec import Held
 
 _LONGEST_CHAIN = 1024
 _FEW_ROWS = 64
@@ -40,6 +41,8 @@ class Tile(NamedTuple):
     """The number of steps along a row after which its sums move to float64, or 0."""
     is_online: bool = False
     """Whether a softmax finds a row's greatest element and its sum in one sweep."""
+    loads_first: bool = False
+    """Whether the first sweep loads all that later ones read, so that they wait for no memory."""
 
 
 def _rows_for(area: int, cols: int, rows: Dim) -> int:
@@ -217,7 +220,10 @@ def _common_schedules(formulas: Sequence[Formula], machine: Machine) -> tuple[An
     if (formulas[0].kind, formulas[-1].kind) == ("rows", "matmul"):
         tile: Any = choose_schedule(formulas[0], {}, machine)
         rest = _common_schedules(formulas[1:], machine)
-        return tile._replace(threads=rest[0].threads), *rest
+        rest = tuple(x._replace(is_wide=True) if isinstance(x, Held) and x.runs > 1 else x for x in rest)
+        return tile._replace(threads=rest[0].threads, loads_first=True), *rest
+    if formulas[-1].borrowed:
+        return (choose_schedule(formulas[0], {}, machine),) * 2
     if formulas[0].kind == "matmul":
         *operands, out = formulas[0].arrays
         wide = out._replace(shape=(*out.shape[:-1], sum(each.arrays[-1].shape[-1] for each in formulas)))

@@ -15,7 +15,7 @@ from zellige.cpu.target import Cpu
 from zellige.cpu.vector_plans import estimated_operations
 from zellige.ir import Block, Buffer, Kernel, Parallel, Stmt, Var, stages, walk
 from zellige.ir.passes import Pass, PassList
-from zellige.passes import overruns, simplify
+from zellige.passes import simplify
 from zellige.runtime.backend import kernel_arguments
 
 
@@ -62,7 +62,6 @@ def _pass(name: str, step: Callable[[Lowered], Block], **order: Any) -> Pass[Low
 
 
 def _insert_checks(s: Lowered) -> Block:
-    overruns.refuse_overruns(s.kernel)
     body, s.sites[:] = checks.insert_checks(s.kernel)
     return body
 

@@ -27,7 +27,8 @@ from zellige.ir.synchronisation import features_of
 from zellige.ir.target import Target
 from zellige.layout.spread import Layout
 from zellige.layout.swizzle import BANK_ROW_BYTES, Swizzle
-from zellige.passes import legalise, lockstep, narrow_floats, overruns
+from zellige.passes import legalise, lockstep, narrow_floats
+from zellige.passes.range_checks import RangeChecker
 from zellige.passes.uniformity import Uniformity
 from zellige.runtime.backend import Caveats, Options
 from zellige.runtime.cliffs import places
@@ -218,6 +219,11 @@ def _has_pipelines(s: Lowering) -> bool:
     return s.crew is None and any(isinstance(stmt, For) and stmt.stages for stmt in walk.statements(s.body))
 
 
+def _check_ranges(s: Lowering) -> Block:
+    s.kernel = RangeChecker(s.kernel).checked()
+    return s.kernel.body
+
+
 def _widen(s: Lowering) -> None:
     s.kernel = widening.with_enough_threads(s.kernel)
 
@@ -225,11 +231,7 @@ def _widen(s: Lowering) -> None:
 _has_roles, _is_crew, _has_crews = attrgetter("roles"), attrgetter("crew"), attrgetter("attempt.has_crews")
 _may_spend = attrgetter("attempt.spends_spare_memory")
 _PASSES = (
-    _pass(
-        "refuse_overruns",
-        lambda s: overruns.refuse_overruns(s.kernel),
-        lambda s: s.attempt is ATTEMPTS[0] or s.attempt.has_crews,
-    ),
+    _pass("check_ranges", _check_ranges),
     _pass("widen", _widen),
     _pass("keep_own_swizzles", lambda s: s.viewed.update(by_hand.permuted_tiles(s.body))),
     _pass("meet_across_the_grid", _meet_across_the_grid, lambda s: walk.calls(s.body, "grid_barrier")),

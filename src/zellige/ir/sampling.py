@@ -1,6 +1,6 @@
 """Index arithmetic worked out for many values of its counters at once, to find a fault's witness.
 
-A witness proves a fault. Finding none proves nothing, since a long loop is sampled at its two ends only.
+A witness proves a fault. Finding none proves little, since a long loop is sampled at its two ends only.
 """
 
 from __future__ import annotations
@@ -97,6 +97,8 @@ class Points:
         """The points at which the loops and the conditions so far are entered."""
         self.is_certain = True
         """Whether all of those could be worked out."""
+        self.is_whole = True
+        """Whether no value of a counter is left out."""
         sizes = [
             var.hi + 1 if (limit := self.value(extent)) is None else int(limit) for var, extent in counters
         ]
@@ -107,7 +109,7 @@ class Points:
         for axis, (var, extent) in enumerate(counters):
             limit = self.value(extent)
             count = max(1 if limit is None else int(limit.max()), 1)
-            half = longest // 2
+            half, self.is_whole = longest // 2, self.is_whole and limit is not None and count <= longest
             ends = np.arange(count) if count <= longest else np.r_[:half, count - half : count]
             self._known[var] = ends.reshape(-1, *(1,) * axis)
             self.holds = self.holds & (self._known[var] < (count if limit is None else limit))

@@ -1,16 +1,22 @@
-"""Refuses a loop that is sure to run past the end of an on-chip buffer, which a GPU does not guard."""
+"""Refuses a loop that is sure to run past the end of an on-chip buffer."""
 
 from __future__ import annotations
+
+from collections.abc import Iterator
 
 from zellige.errors import ShapeError
 from zellige.ir import Buffer, Call, Expr, Kernel, Region, Stmt, Store, arith, sampling, walk
 from zellige.ir.sampling import Counter, Definitions, Path, Points
 
 
+def kernel_paths(kernel: Kernel) -> Iterator[tuple[Stmt, Path]]:
+    launch = (*map(Counter, kernel.blocks, kernel.grid), Counter(kernel.thread, arith.lift(kernel.threads)))
+    return sampling.paths(kernel.body, launch)
+
+
 def refuse_overruns(kernel: Kernel) -> None:
     definitions = Definitions(kernel.body)
-    launch = (*map(Counter, kernel.blocks, kernel.grid), Counter(kernel.thread, arith.lift(kernel.threads)))
-    for stmt, path in sampling.paths(kernel.body, launch):
+    for stmt, path in kernel_paths(kernel):
         for buffer, indices in _elements(stmt):
             for axis, (index, size) in enumerate(zip(indices, buffer.shape, strict=True)):
                 if buffer.scope == "global" or (index.lo >= 0 and index.hi < size.lo):
@@ -30,10 +36,15 @@ def _elements(stmt: Stmt) -> list[tuple[Buffer, tuple[Expr, ...]]]:
         found.append((stmt.buffer, stmt.indices))
     for box in stmt.args if isinstance(stmt, Call) else ():
         if isinstance(box, Region) and 0 not in box.extents:
-            moves = zip(box.starts, box.extents, box.steps, strict=True)
-            last = tuple(arith.add(start, (extent - 1) * step) for start, extent, step in moves)
-            found += [(box.buffer, box.starts), (box.buffer, last)]
+            found += [(box.buffer, corner) for corner in corners(box)]
     return found
+
+
+def corners(box: Region) -> list[tuple[Expr, ...]]:
+    """The indices of its first element, and of its last if that is another."""
+    moves = zip(box.starts, box.extents, box.steps, strict=True)
+    last = tuple(arith.add(start, (extent - 1) * step) for start, extent, step in moves)
+    return list(dict.fromkeys((box.starts, last)))
 
 
 def _outside(index: Expr, size: int, path: Path, definitions: Definitions) -> int | None:

@@ -10,11 +10,11 @@ from collections.abc import Mapping, Sequence
 
 from zellige import dtypes
 from zellige.cuda.emit import formats
-from zellige.cuda.emit.expressions import Expressions
+from zellige.cuda.emit.expressions import Expressions, atoms
 from zellige.cuda.emit.formats import WORD_BITS, c_type, from_bits, memory_type, to_bits
 from zellige.cuda.emit.source import Source, bare, call, enclose
 from zellige.dtypes import DType, int32, uint32
-from zellige.ir import Buffer, Expr, Load, Region, arith, walk
+from zellige.ir import Buffer, Expr, Load, Op, Region, arith, build, walk
 from zellige.ir.target import Target
 from zellige.ir.walk import Access
 
@@ -27,6 +27,9 @@ _LAST_USE = """uint4 v;
 asm volatile("ld.global.cs.v4.u32 {%0, %1, %2, %3}, [%4];"
     : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(__cvta_generic_to_global(&at)) : "memory");
 return v;"""
+_LOAD_IF = """asm volatile("{{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.u{bits} %0, [%1]; }}"
+    : "+{letter}"(value) : "l"(__cvta_generic_to_global(at)), "r"(wanted) : "memory");
+return value;"""
 _VECTOR_TYPES = {1: "unsigned char", 2: "unsigned short", 4: "unsigned", 8: "uint2", 16: "uint4"}
 
 _STORE_NIBBLE = """\
@@ -60,10 +63,12 @@ class Accesses(Expressions):
         self._shared_offsets = shared_offsets
         self._registers: dict[Buffer, DType] = {}
         self.arena_start: int | None = None
+        self.has_wgmma = False
 
     def declare(self, accesses: Sequence[Access]) -> None:
         """Declare the on-chip buffers."""
         source = self.source
+        self.has_wgmma = any(walk.is_call(access.stmt, "wgmma") for access in accesses)
         by_root: dict[Buffer, list[Access]] = {}
         for access in accesses:
             by_root.setdefault(access.buffer.root, []).append(access)
@@ -243,6 +248,33 @@ class Accesses(Expressions):
         slots = ", ".join(f"%{position + 1}" for position in range(len(words)))
         inputs = [address, *(f'"r"({word})' for word in words)]
         self.source.asm(f"st.{scope}.v{len(words)}.b32 [%0], {{{slots}}};", (), inputs)
+
+    def predicates(self, guard: Expr, src: Region) -> bool:
+        """Whether this is one of many narrow loads with a guard each, as of a mask. Among a gemm's
+        accumulators, their branches would double NVRTC's time."""
+        is_own = not guard.buffers and bool(guard.vars & self.unrolled & {*self.loops[-1:]})
+        return self.has_wgmma and is_own and src.buffer.scope == "global" and 1 <= size_bytes(src) <= 8
+
+    def _load_if(self, guard: Expr, src: Region, otherwise: str) -> str:
+        bits = 8 * size_bytes(src)
+        kind, letter = ("unsigned", "r") if bits <= WORD_BITS else ("unsigned long long", "l")
+        body = _LOAD_IF.format(bits=bits, letter=letter)
+        load = self.source.helper(f"load{bits}_if", kind, f"int wanted, void* at, {kind} value", body)
+        wanted = " & ".join(map(self.value, build.conjuncts(guard)))
+        return call(load, wanted, self.pointer(src.buffer, *src.starts), otherwise)
+
+    def move_if(self, guard: Expr, dst: Region, src: Region) -> None:
+        self.begin(guard, *atoms(src.starts[0]))
+        bits, field = 8 * size_bytes(dst), arith.floordiv(dst.starts[0], dst.extents[0])
+        old = self._read_bits(dst.buffer, field, bits)
+        self._write_bits(dst.buffer, field, bits, self._load_if(guard, src, old))
+
+    def _lazy(self, node: Op) -> str:
+        match node.op, node.args:
+            case "select", (guard, Load(tensor, at), zero) if zero == build.const(0, node.dtype):
+                if node.dtype.bits <= 16 and self.predicates(guard, src := build.region(tensor, at, (1,))):
+                    return from_bits(self._load_if(guard, src, "0"), node.dtype)
+        return super()._lazy(node)
 
     def move(self, dst: Region, src: Region, is_last_use: bool = False) -> None:
         """One access between registers and memory."""

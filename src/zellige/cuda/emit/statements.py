@@ -38,6 +38,8 @@ def _statement(out: Accesses, stmt: Stmt) -> None:
         case Store(buffer, (position,), value):
             out.begin(*atoms(position), value)
             out.store(buffer, position, out.value(value))
+        case If(guard, (Call("move") as move,), ()) if out.predicates(guard, move.region(1)):
+            out.move_if(guard, move.region(0), move.region(1))
         case If(condition, then, otherwise):
             with source.block(f"if ({bare(_alone(out, condition))})"):
                 print_block(out, then)

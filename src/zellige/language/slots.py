@@ -15,6 +15,7 @@ import queue
 import random
 import sys
 import types
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sized
 from typing import Any, NamedTuple
 
@@ -120,7 +121,8 @@ def progress(iterator: Any) -> tuple[Any, ...]:
         frame = iterator.gi_frame
         return () if frame is None else (frame.f_lasti, *frame.f_locals.values())
     if type(iterator).__module__ == "itertools":
-        with contextlib.suppress(TypeError):  # Most show their place only to pickle.
+        # Most show their place only to pickle, which Python 3.12 deprecates.
+        with contextlib.suppress(TypeError), warnings.catch_warnings(action="ignore"):
             return _places(iterator.__reduce__()[1:]), repr(iterator), operator.length_hint(iterator, -1)
     shown = operator.length_hint(iterator, -1), repr(iterator), str(getattr(iterator, "index", ""))
     return (*shown, _steps_taken[id(iterator)])

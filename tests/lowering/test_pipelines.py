@@ -213,3 +213,49 @@ def test_too_much_shared_memory_is_refused_with_the_figures(arch):
     assert ("101,376" if arch == "sm_89" else "232,448") in text
     assert "b_tile: 196,608 bytes" in text
     assert "tile_programs.py" in text
+
+
+@pytest.mark.parametrize("kind", ["pipelined", "serial"])
+@pytest.mark.parametrize("target", ["own row", "next row", "own row, first"])
+def test_a_tensor_that_the_loop_writes_is_read_ahead_only_where_no_write_precedes(backend, kind, target):
+    shift, is_first = target == "next row", "first" in target
+
+    @T.prim_func
+    def program(x: T.Tensor((7, 512)), out: T.Tensor((6, 512))):
+        with T.Kernel(1):
+            tile = T.alloc_shared(512, "float32") if kind == "pipelined" else T.alloc_fragment(512, "float32")
+            for k in T.Pipelined(6, num_stages=2) if kind == "pipelined" else T.serial(6):
+                if is_first:
+                    T.fill(x[k, :], 3)
+                T.copy(x[k, :], tile)
+                for i in T.Parallel(512):
+                    x[k + shift, i] = tile[i] + 1
+                    out[k, i] = x[k, i]
+
+    x = torch.arange(7 * 512.0).view(7, 512)
+    want, out = x.clone(), torch.zeros(6, 512)
+    for k in range(6):
+        want[k + shift] = (3 if is_first else want[k]) + 1
+        out[k] = want[k]
+    kernel = backend.compile(program, out_idx=-1)
+    assert torch.equal(kernel(x := x.to(backend.device)).cpu(), out) and torch.equal(x.cpu(), want)
+    code = zellige.compile(program).get_kernel_source(target="simulator:sm_90a")
+    assert ("cp_async" in code or "batch" in code) == (target == "own row")
+
+
+def test_a_thread_s_own_asynchronous_copy_stays_asynchronous(backend):
+    @T.prim_func
+    def program(x: T.Tensor((512,)), out: T.Tensor((512,))):
+        with T.Kernel(1):
+            tile, at = T.alloc_shared(512, "float32"), T.get_thread_binding() * 4
+            T.ptx_cp_async(tile[at], x[at], 4, at < 500)
+            T.ptx_commit_group()
+            T.ptx_wait_group(0)
+            for i in T.Parallel(512):
+                out[i] = tile[511 - i]
+
+    x = torch.arange(512.0)
+    assert torch.equal(
+        backend.compile(program, out_idx=-1)(x.to(backend.device)).cpu(), (x * (x < 500)).flip(0)
+    )
+    assert "cp_async" in zellige.compile(program).get_kernel_source(target="simulator:sm_90a")

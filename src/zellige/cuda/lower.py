@@ -23,7 +23,7 @@ from zellige.ir import Block, Buffer, Call, For, If, Kernel, Parallel, Stmt, Whi
 from zellige.ir.addresses import ADDRESS_SPACE
 from zellige.ir.facts import Facts
 from zellige.ir.passes import Declined, Pass, PassList
-from zellige.ir.synchronisation import features_of
+from zellige.ir.synchronisation import FEATURES, features_of
 from zellige.ir.target import Target
 from zellige.layout.spread import Layout
 from zellige.layout.swizzle import BANK_ROW_BYTES, Swizzle
@@ -41,6 +41,7 @@ from zellige.simt import (
     indirection,
     inference,
     interior,
+    lookahead,
     normalize,
     partition,
     short_loops,
@@ -50,7 +51,7 @@ from zellige.simt.ledger import Ledger, Notes
 from zellige.simt.loops import Share
 
 _BY_HAND = "roles", "scheduling", "clusters"
-_AMPLE_SHARED_BYTES = 16 * 1024
+_AMPLE_SHARED_BYTES, _AMPLE_BYTES_PER_THREAD = 16 * 1024, 128
 """Below this, shared memory hardly limits the number of blocks, so reusing it is not worth barriers."""
 
 
@@ -125,7 +126,11 @@ def _issue_gemms(s: Lowering) -> Block:
 def _allocate(s: Lowering) -> None:
     is_automatic, allowed = s.options.automatic_barriers, s.target.shared_bytes_per_block
     lives = arena.Lives(s.partitioner.transient, renewed=s.renewed)
-    ample_bytes = _AMPLE_SHARED_BYTES if is_automatic else allowed
+    ample_bytes = (
+        min(_AMPLE_SHARED_BYTES, _AMPLE_BYTES_PER_THREAD * max(s.kernel.threads, 64))
+        if is_automatic
+        else allowed
+    )
     s.arena = arena.allocate(s.body, lives, s.ledger.addresses, ample_bytes)
     if s.arena.size_bytes > allowed and not s.attempt.saves_scratch:
         raise Declined("the shared buffers do not fit")
@@ -271,7 +276,12 @@ _PASSES = (
     _pass("partition", _partition, after="infer_layouts", stage="partitioned"),
     _pass("issue_gemms", _issue_gemms, after="partition"),
     _pass("share_fences", lambda s: sharing.share_fences(s.body), _is_whole, after="issue_gemms"),
-    _pass("let_copies_lag", instructions.let_copies_lag, _is_crew, after="partition"),
+    _pass(
+        "let_copies_lag",
+        instructions.let_copies_lag,
+        lambda s: walk.calls(s.body, "lagging_copy"),
+        after="partition",
+    ),
     _pass("store_once", lambda s: barriers.store_once(s.current).body),
     _pass(
         "fence_asynchronous_reads", lambda s: fence_asynchronous_reads(s.body), _is_whole, after="issue_gemms"
@@ -289,6 +299,12 @@ _PASSES = (
     _pass("choose_grid", _choose_grid, after="choose_occupancy", whole=True),
     _pass("join_roles", roles.join_roles, _has_roles, after="choose_grid"),
     _pass("fit_swizzles", lambda s: banks.fit_swizzles(s.everything, s.ledger.addresses), whole=True),
+    _pass(
+        "load_ahead",
+        lambda s: lookahead.load_ahead(s.body, s.ledger.assumptions),
+        _is_plain,
+        after="insert_barriers",
+    ),
     _pass("flatten", _flatten, stage="thread"),
     _pass("join_crews", joining.join_crews, _has_crews, after="flatten", whole=True),
     _pass("bind_blocks", _bind_blocks, _is_plain, after="choose_grid"),
@@ -332,7 +348,8 @@ def lower(
             code = in_order
         elif "roles" in features_of(code):
             return run(Attempt(attempts[0].uses_wgmma, has_crews=True), code)
-        code = legalise.without(code, "scheduling")
+        if any(call.op != "lagging_copy" for call in walk.calls(code.body, *FEATURES["scheduling"])):
+            code = legalise.without(code, "scheduling")
     except Declined as declined:
         span = next((span for span in declined.args[1:] if span and span in places(kernel)), kernel.span)
         outcomes = {"roles": "the roles take turns", "clusters": "the cluster is emulated"}

@@ -1,7 +1,7 @@
 """Arithmetic in fewer instructions, where NVRTC would not find them in the code that we print."""
 
 from zellige import dtypes
-from zellige.ir import Block, Expr, Op, build, walk
+from zellige.ir import Block, Expr, Let, Op, Stmt, Var, build, walk
 
 
 def shorten_arithmetic(block: Block, fuses_products: bool) -> Block:
@@ -16,4 +16,28 @@ def shorten_arithmetic(block: Block, fuses_products: bool) -> Block:
                     return build.op("add", a, build.select(test, b, build.op("neg", b)))
         return None
 
+    exprs = walk.subexprs(*(expr for stmt in walk.statements(block) for expr in walk.exprs_of(stmt)))
+    block = _divide_once(block) if any(map(_is_slow_division, exprs)) else block
     return walk.map_all_exprs(block, walk.rewriter(rule))
+
+
+def _is_slow_division(node: Expr) -> bool:
+    is_division = isinstance(node, Op) and node.op in ("floordiv", "floormod") and not node.buffers
+    return is_division and bool(node.args[1].vars) and min(arg.lo for arg in node.args) < 0
+
+
+def _divide_once(block: Block) -> Block:
+    """Moves signed divisions by a variable out of loops and branches. NVRTC would keep every copy."""
+    result: list[Stmt] = []
+    names: dict[Expr, Var] = {}
+
+    def name(node: Expr) -> Expr | None:
+        if node not in names and _is_slow_division(node) and inside.isdisjoint(node.vars):
+            result.append(Let(names.setdefault(node, build.var_like(node, "quotient")), node))
+        return names.get(node)
+
+    for stmt in block:
+        inside = walk.all_bound_vars((stmt,))
+        (renamed,) = walk.map_all_exprs((stmt,), walk.rewriter(name))
+        result.append(walk.map_blocks(renamed, _divide_once))
+    return tuple(result)

@@ -3,15 +3,31 @@
     for i in Parallel(512):                  if p % 8 == 0:
         s[i] = memory[p + i if ok else -1]       for i in Parallel(512):
                                                      s[i] = memory[p // 8 * 8 + i] if ok else 0
-                                             else: the loop as it was
+                                             else: likewise, with p
 
 The launcher never sees these addresses, so it cannot check their alignment as it does an argument's.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 
-from zellige.ir import Block, Expr, For, If, Load, Op, Parallel, Stmt, Store, addresses, arith, build, walk
-from zellige.ir.blocks import assign, when
+from zellige.ir import (
+    Block,
+    Const,
+    Expr,
+    For,
+    If,
+    Load,
+    Op,
+    Parallel,
+    Stmt,
+    Store,
+    addresses,
+    arith,
+    build,
+    walk,
+)
+from zellige.ir.blocks import when
 from zellige.simt.addresses import VECTOR_BITS
 
 
@@ -27,31 +43,38 @@ def split_aligned(block: Block, varies: Callable[[Expr], bool]) -> Block:
 def _split(loop: Stmt, varies: Callable[[Expr], bool]) -> Stmt:
     inner, tests = walk.all_bound_vars((loop,)), list[Expr]()
 
-    def aligned(element: Load) -> tuple[Expr, Load]:
-        """When the element is in its tensor, and the element."""
-        inside, (position,), elems = build.all_of(()), element.indices, VECTOR_BITS // element.dtype.bits
-        match position:
-            case Op("select", (test, place, outside)) if outside.hi < 0:
-                inside, position = test, place
+    def aligned(element: Load) -> Load | None:
+        if element.buffer.root is not addresses.ADDRESS_SPACE:
+            return None
+        (position,), elems = element.indices, VECTOR_BITS // element.dtype.bits
         odd = (term for term in arith.linear(position)[0] if term[1] % elems and not term[0].buffers)
         base = arith.from_terms(
             term for term in odd if inner.isdisjoint(term[0].vars) and not varies(term[0])
         )
         tests.append(build.compare("eq", arith.floormod(base, elems), 0))
-        position = arith.combine(((position, 1), (base, -1), (arith.floordiv(base, elems), elems)))
-        return inside, Load(element.buffer, (position,))
+        return Load(
+            element.buffer,
+            (arith.add(arith.sub(position, base), arith.mul(arith.floordiv(base, elems), elems)),),
+        )
 
-    def load(expr: Expr) -> Expr | None:
-        if isinstance(expr, Load) and expr.buffer.root is addresses.ADDRESS_SPACE:
-            return build.select(*aligned(expr), build.const(0, expr.dtype))
-        return None
+    guarded = walk.rewrite_statements(walk.map_all_exprs((loop,), walk.rewriter(_guard_load)), _guard_store)
+    fast, test = walk.redirect(guarded, aligned), build.all_of(dict.fromkeys(tests))
+    return loop if test == build.TRUE else If(test, fast, guarded, span=loop.span)
 
-    def store(stmt: Store) -> Block | None:
-        if stmt.buffer.root is not addresses.ADDRESS_SPACE:
-            return None
-        inside, element = aligned(Load(stmt.buffer, stmt.indices))
-        return when(inside, (assign(element, stmt.value, stmt.span),))
 
-    fast = walk.rewrite_statements(walk.map_all_exprs((loop,), walk.rewriter(load)), walk.only(Store, store))
-    test = build.all_of(dict.fromkeys(tests))
-    return loop if test == build.TRUE else If(test, fast, (loop,), span=loop.span)
+def _guard_load(expr: Expr) -> Expr | None:
+    match expr:
+        case Load(buffer, (Op("select", (test, place, Const(-1))),)) if (
+            buffer.root is addresses.ADDRESS_SPACE
+        ):
+            return build.select(test, Load(buffer, (place,)), build.const(0, expr.dtype))
+    return None
+
+
+def _guard_store(stmt: Stmt) -> Block | None:
+    match stmt:
+        case Store(buffer, (Op("select", (test, place, Const(-1))),)) if (
+            buffer.root is addresses.ADDRESS_SPACE
+        ):
+            return when(test, (replace(stmt, indices=(place,)),))
+    return None

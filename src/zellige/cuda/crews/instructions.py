@@ -61,8 +61,8 @@ def _operands(gemms: list[Call]) -> list[Buffer]:
 
 def let_copies_lag(s: Lowering) -> Block:
     """Only where the program awaits them. The waits that `load_all_at_once` adds do not count."""
-    assert s.crew
-    is_awaited = walk.calls(s.body, "expect_copies") or s.crew.counts_copies
+    counts_copies = s.crew.counts_copies if s.crew else walk.calls(s.kernel.body, "async_wait")
+    is_awaited = walk.calls(s.body, "expect_copies") or counts_copies
     return loads.let_copies_lag(s.body, bool(is_awaited))
 
 

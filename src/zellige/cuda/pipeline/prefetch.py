@@ -21,6 +21,7 @@ from zellige.cuda.pipeline.stages import in_stage, staged
 from zellige.ir import Block, Buffer, Call, Expr, For, Let, Parallel, Stmt, Var, arith, build, walk
 from zellige.ir.blocks import unrolled, when
 from zellige.simt.ledger import Ledger
+from zellige.simt.lookahead import can_read_ahead
 
 
 def prefetch_loads(
@@ -55,8 +56,11 @@ def _pipeline(
 
     def is_early(stmt: Stmt) -> bool:
         """Whether the statement gives the same, however many trips ahead it runs."""
-        read = (root for root in walk.roots(walk.reads((stmt,))) if root.scope != "local" or root in changed)
-        constant = (ledger.assumptions.is_constant(root, written) for root in read)
+        reads = (a for a in walk.reads((stmt,)) if a.buffer.scope != "local" or a.buffer.root in changed)
+        facts = ledger.assumptions
+        constant = (
+            facts.is_constant(a.buffer.root, written) or can_read_ahead(a, a.stmt, loop, facts) for a in reads
+        )
         return late.isdisjoint(walk.free_vars((stmt,))) and all(constant)
 
     for position, stmt in enumerate(loop.body):

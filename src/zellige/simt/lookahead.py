@@ -1,0 +1,85 @@
+"""Starts the loads of several trips before the first one's stores, which ptxas lets no load pass.
+
+    for k in range(7):            for k in range(7): ahead[k] = w[k]
+        out[k] = f(w[k])          for k in range(7): out[k] = f(ahead[k])
+
+Loads by the read-only path could pass them, but are undefined while an earlier kernel may still write.
+"""
+
+from dataclasses import replace
+
+from zellige.ir import Block, Call, Const, Expr, For, Load, Stmt, While, arith, blocks, build, walk
+from zellige.ir.addresses import ADDRESS_SPACE
+from zellige.simt.assumptions import Assumptions
+from zellige.simt.footprints import Footprint, Interval
+from zellige.simt.loops import Share
+
+_MOST_BITS_AHEAD, _MOST_TRIPS_AHEAD = 64 * 32, 32
+
+
+def can_read_ahead(element: Load | walk.Access, reader: Stmt, loop: For, assumptions: Assumptions) -> bool:
+    """Whether nothing in the loop changes an element before its statement `reader` reads it."""
+
+    def reach(access: Load | walk.Access) -> Footprint:
+        box = (Interval(index, 0, 0).loosened(lambda atom: atom is not loop.var) for index in access.indices)
+        return Footprint(access.buffer, False, tuple(box))
+
+    everything, root = list(walk.statements(loop.body)), element.buffer.root
+    ops = {s.op for s in everything if isinstance(s, Call) and walk.spec(s).level != "tile"}
+    if ops - {"barrier", "shuffle", "assume"} or walk.holds(loop.body, While):
+        return False  # It may wait for another block's writes.
+    writes, earlier = walk.writes(loop.body), everything[: everything.index(reader)]
+    own = [write for write in writes if write.buffer.root is root]
+    if any(
+        w.extents or w.stmt in earlier or not reach(w).trips_ago(loop.var).is_apart_from(reach(element))
+        for w in own
+    ):
+        return False
+    return assumptions.is_constant(root, [other for other in walk.roots(writes) if other is not root])
+
+
+def load_ahead(block: Block, assumptions: Assumptions) -> Block:
+    def rule(loop: For) -> Block | None:
+        is_fixed = loop.kind in ("serial", "unroll") and isinstance(loop.extent, Const)
+        is_straight = is_fixed and not any(map(walk.escaping_jumps, loop.body))
+        stores = is_straight and any(root.scope == "global" for root in walk.written_roots(loop.body))
+        return _in_batches(loop, assumptions) if stores and not walk.calls(loop.body, "barrier") else None
+
+    return walk.rewrite_outside_parallel(block, walk.only(For, rule))
+
+
+def _in_batches(loop: For, assumptions: Assumptions) -> Block | None:
+    homes: dict[Load, For | Share] = {}
+    early: dict[Stmt, list[Load]] = {}
+    for inner in loop.body:
+        if isinstance(inner, Share) or (isinstance(inner, For) and inner.kind == "vectorized"):
+            late = walk.all_bound_vars(loop.body).difference(walk.bound_vars(inner))
+            barred = {ADDRESS_SPACE, *(() if isinstance(inner, Share) else walk.written_roots(inner.body))}
+            for stmt, load in ((s, x) for s in inner.body for x in walk.certain_loads(s)):
+                is_plain = (
+                    loop.var in load.vars and late.isdisjoint(load.vars) and not walk.loads(*load.indices)
+                )
+                if (
+                    is_plain
+                    and load.buffer.root not in barred
+                    and can_read_ahead(load, stmt, loop, assumptions)
+                ):
+                    homes.setdefault(load, inner)
+                    early.setdefault(stmt, []).extend([load] * (homes[load] is inner))
+    shapes = {load: [var.hi + 1 for var in walk.bound_vars(inner)] for load, inner in homes.items()}
+    bits = sum(load.dtype.bits * arith.product(shape).hi for load, shape in shapes.items())
+    fitting = range(2, min(_MOST_BITS_AHEAD // bits, _MOST_TRIPS_AHEAD) + 1) if bits else ()
+    if not (count := max((n for n in fitting if loop.extent.hi % n == 0), default=0)):
+        return None
+    batch, trip = arith.counter("batch", loop.extent.hi // count), arith.counter(loop.var.name, count)
+    arrays = {
+        load: build.buffer(load.buffer.name, load.dtype, (count, *shapes[load]), "local") for load in homes
+    }
+    held = {load: Load(arrays[load], (trip, *walk.bound_vars(inner))) for load, inner in homes.items()}
+    fetch = [replace(inner, body=(blocks.assign(held[load], load),)) for load, inner in homes.items()]
+    served = {
+        s: (walk.map_exprs(s, walk.rewriter(dict[Expr, Expr]((x, held[x]) for x in own).get)),)
+        for s, own in early.items()
+    }
+    halves = [blocks.counted(trip, half, "unroll") for half in (fetch, walk.replaced(loop.body, served))]
+    return blocks.serial((batch,), walk.substituted(halves, {loop.var: arith.mul_add(batch, count, trip)}))

@@ -70,6 +70,31 @@ def test_an_address_need_not_be_aligned(backend, size):
     assert not out.any()
 
 
+def test_a_gemm_through_addresses_is_pipelined(backend):
+    @T.prim_func
+    def program(table: T.Tensor((2,), T.ptr), out: T.Tensor((64, 64))):
+        with T.Kernel(1):
+            sources = [T.make_tensor(table[side], (60, 256), "float16") for side in (0, 1)]
+            a, b = (T.alloc_shared((64, 64), "float16") for _ in range(2))
+            acc = T.alloc_fragment((64, 64), "float32")
+            T.clear(acc)
+            for k in T.Pipelined(4, num_stages=2):
+                T.copy(sources[0][0, k * 64], a)
+                T.copy(sources[1][0, k * 64], b)
+                T.gemm(a, b, acc, transpose_B=True)
+            T.copy(acc, out)
+
+    if backend.name == "simulator":
+        assert "a, b: prefetched" in str(zellige.compile(program).explain(target="cuda:sm_90a"))
+        return
+    memory = (torch.arange(2 * 60 * 256 + 1) % 7 - 3).half().to(backend.device)
+    a, b = memory[: 60 * 256].view(60, 256), memory[-60 * 256 :].view(60, 256)
+    out = backend.compile(program, out_idx=-1)(
+        torch.tensor([a.data_ptr(), b.data_ptr()], device=backend.device)
+    )
+    assert torch.equal(out, torch.nn.functional.pad(a.float() @ b.float().T, (0, 4, 0, 4)))
+
+
 def test_a_pointer_parameter_is_declared_in_the_body(backend):
     @T.prim_func
     def program(source: T.ptr, target: T.handle, rows: T.int32):

@@ -251,3 +251,28 @@ def test_a_butterfly_adds_or_subtracts(backend):
 
     even, odd = (a := small_integers(64, dtype=torch.float32)).view(32, 2).T
     assert torch.equal(run(backend, program, a), torch.stack((even + odd, even - odd), 1).flatten())
+
+
+@pytest.mark.parametrize("reads", ["own", "mirrored", "one for each warp"])
+def test_a_fragment_stays_in_registers_if_each_thread_touches_its_own_element(backend, reads):
+    @T.prim_func
+    def program(x: T.Tensor((4, 32), "int32"), out: T.Tensor((128,), "int32")):
+        with T.Kernel(1):
+            i, tile, sums = (
+                T.get_thread_binding(),
+                T.alloc_fragment((4, 32), "int32"),
+                T.alloc_fragment(4, "int32"),
+            )
+            tile[i // 32, i % 32] = x[i // 32, i % 32] + 1
+            T.reduce_sum(tile, sums, dim=1)
+            place = 127 - i if reads == "mirrored" else i
+            value = sums[i // 32] if "warp" in reads else tile[place // 32, place % 32] - 1
+            out[i] = 0
+            out[value % 128] = 1 + value
+
+    x = torch.randperm(128, generator=torch.Generator().manual_seed(0)).int().view(4, 32)
+    values = (x + 1).sum(1).int() if "warp" in reads else x.flatten()
+    assert torch.equal(
+        run(backend, program, x), torch.zeros(128).int().index_put((values % 128,), 1 + values)
+    )
+    assert ("__shared__" in source(program)) == (reads == "mirrored")

@@ -25,7 +25,6 @@ from zellige.ir.facts import Facts
 from zellige.ir.passes import Declined, Pass, PassList
 from zellige.ir.synchronisation import FEATURES, features_of
 from zellige.ir.target import Target
-from zellige.layout.spread import Layout
 from zellige.layout.swizzle import BANK_ROW_BYTES, Swizzle
 from zellige.passes import legalise, lockstep, narrow_floats
 from zellige.passes.range_checks import RangeChecker
@@ -76,8 +75,7 @@ def _meet_across_the_grid(s: Lowering) -> Block:
 
 
 def _place_fragments(s: Lowering) -> Block:
-    body, replicated = normalize.place_fragments(s.kernel)
-    s.pinned = {fragment: Layout.replicated(fragment.static_shape) for fragment in replicated}
+    body, s.pinned = normalize.place_fragments(s.kernel)
     return body
 
 
@@ -220,6 +218,10 @@ def _is_whole(s: Lowering) -> bool:
     return s.crew is None
 
 
+def _follows_addresses(s: Lowering) -> bool:
+    return ADDRESS_SPACE in s.ledger.assumptions.arguments
+
+
 def _has_pipelines(s: Lowering) -> bool:
     return s.crew is None and any(isinstance(stmt, For) and stmt.stages for stmt in walk.statements(s.body))
 
@@ -263,12 +265,9 @@ _PASSES = (
     ),
     _pass("rotate_loops", lambda s: rotation.rotate_loops(s.body), steps.may_rotate),
     _pass("split_interior", lambda s: interior.split_interior(s.body, Uniformity(s.current).varies)),
-    _pass(
-        "split_aligned",
-        lambda s: indirection.split_aligned(s.body, Uniformity(s.current).varies),
-        lambda s: ADDRESS_SPACE in s.ledger.assumptions.arguments,
-    ),
+    _pass("guard_accesses", lambda s: indirection.guard_accesses(s.body), _follows_addresses),
     _pass("prefetch_loads", ahead.prefetch_loads, lambda s: _is_whole(s) or s.attempt.forks),
+    _pass("split_aligned", lambda s: indirection.split_aligned(s.current), _follows_addresses),
     _pass("place_waits", lambda s: waits.place_waits(s.body), _is_whole, after="rotate_loops"),
     _pass("await_gemms", instructions.await_gemms, _is_crew),
     _pass("keep_operands_alive", lambda s: liveness.keep_operands_alive(s.body), after="place_waits"),

@@ -180,6 +180,9 @@ _MATHS: dict[str, _Function] = {
     **{"fabs": maths.abs, "fmin": maths.min, "fmax": maths.max, "fma": maths.ieee_fmaf, "rint": maths.round},
     **{"fdivide": maths.ieee_fdiv},
 }
+_APPROXIMATE = {f"{op}f": op for op in ("exp", "exp10", "log", "log2", "log10", "sin", "cos")} | {
+    "fdividef": "div"
+}
 _ROUNDINGS: dict[str, _Function] = {"": maths.cast, "_rn": maths.cast, "_rz": _towards_zero}
 
 
@@ -221,6 +224,8 @@ _INTRINSICS: dict[str, _Function] = {
 def _portable(name: str) -> _Function | None:
     """The function of that name, if every backend can run it."""
     stem = name.removeprefix("__")
+    if stem in _APPROXIMATE and stem != name:
+        return _on("float32", maths.approximately(_APPROXIMATE[stem]))
     if stem in _MATHS:
         return _on("float64", _MATHS[stem])
     if stem.removesuffix("f") in _MATHS:

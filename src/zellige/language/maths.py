@@ -299,6 +299,15 @@ def ieee_fmaf(x: Number, y: Number, z: Number, rounding_mode: str = "rn") -> Val
     return _rounded_alone("fma", rounding_mode, x, y, z)
 
 
+def approximately(op: str) -> Callable[..., Value]:
+    """An operation on float32 values that a GPU computes as under fast maths."""
+
+    def node(*args: Expr) -> Expr:
+        return Op(op, args, dtypes.float32, attr="fast")
+
+    return lambda *args: Value(scalars.on_floats(node, *map(values.operand, args)))
+
+
 def quick_div(x: Number, y: Number) -> Value:
     """`x / y` without a GPU's branch to its slow path.
 

@@ -17,34 +17,56 @@ from zellige.ir import (
     Expr,
     For,
     If,
+    Kernel,
     Load,
     Op,
     Parallel,
     Stmt,
     Store,
-    addresses,
     arith,
     build,
     walk,
 )
+from zellige.ir.addresses import ADDRESS_SPACE
 from zellige.ir.blocks import when
+from zellige.passes.uniformity import Uniformity
 from zellige.simt.addresses import VECTOR_BITS
 
 
-def split_aligned(block: Block, varies: Callable[[Expr], bool]) -> Block:
+def guard_accesses(block: Block) -> Block:
+    """The test of a tensor's bounds moves from the index to the access, as it is for any other tensor."""
+
+    def load(expr: Expr) -> Expr | None:
+        match expr:
+            case Load(buffer, (Op("select", (test, place, Const(-1))),)) if buffer.root is ADDRESS_SPACE:
+                return build.select(test, Load(buffer, (place,)), build.const(0, expr.dtype))
+        return None
+
+    def store(stmt: Stmt) -> Block | None:
+        match stmt:
+            case Store(buffer, (Op("select", (test, place, Const(-1))),)) if buffer.root is ADDRESS_SPACE:
+                return when(test, (replace(stmt, indices=(place,)),))
+        return None
+
+    return walk.rewrite_statements(walk.map_all_exprs(block, walk.rewriter(load)), store)
+
+
+def split_aligned(kernel: Kernel) -> Block:
+    varies = Uniformity(kernel).varies
+
     def visit(stmt: Stmt) -> Stmt:
         if type(stmt) is Parallel or (isinstance(stmt, For) and stmt.kind == "vectorized"):
             return _split(stmt, varies)
-        return walk.map_serial_blocks(stmt, lambda inner: split_aligned(inner, varies))
+        return walk.map_serial_blocks(stmt, lambda inner: map(visit, inner))
 
-    return tuple(map(visit, block))
+    return tuple(map(visit, kernel.body))
 
 
 def _split(loop: Stmt, varies: Callable[[Expr], bool]) -> Stmt:
     inner, tests = walk.all_bound_vars((loop,)), list[Expr]()
 
     def aligned(element: Load) -> Load | None:
-        if element.buffer.root is not addresses.ADDRESS_SPACE:
+        if element.buffer.root is not ADDRESS_SPACE:
             return None
         (position,), elems = element.indices, VECTOR_BITS // element.dtype.bits
         odd = (term for term in arith.linear(position)[0] if term[1] % elems and not term[0].buffers)
@@ -57,24 +79,5 @@ def _split(loop: Stmt, varies: Callable[[Expr], bool]) -> Stmt:
             (arith.add(arith.sub(position, base), arith.mul(arith.floordiv(base, elems), elems)),),
         )
 
-    guarded = walk.rewrite_statements(walk.map_all_exprs((loop,), walk.rewriter(_guard_load)), _guard_store)
-    fast, test = walk.redirect(guarded, aligned), build.all_of(dict.fromkeys(tests))
-    return loop if test == build.TRUE else If(test, fast, guarded, span=loop.span)
-
-
-def _guard_load(expr: Expr) -> Expr | None:
-    match expr:
-        case Load(buffer, (Op("select", (test, place, Const(-1))),)) if (
-            buffer.root is addresses.ADDRESS_SPACE
-        ):
-            return build.select(test, Load(buffer, (place,)), build.const(0, expr.dtype))
-    return None
-
-
-def _guard_store(stmt: Stmt) -> Block | None:
-    match stmt:
-        case Store(buffer, (Op("select", (test, place, Const(-1))),)) if (
-            buffer.root is addresses.ADDRESS_SPACE
-        ):
-            return when(test, (replace(stmt, indices=(place,)),))
-    return None
+    fast, test = walk.redirect((loop,), aligned), build.all_of(dict.fromkeys(tests))
+    return loop if test == build.TRUE else If(test, fast, (loop,), span=loop.span)

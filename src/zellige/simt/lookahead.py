@@ -6,9 +6,11 @@
 Loads by the read-only path could pass them, but are undefined while an earlier kernel may still write.
 """
 
+import math
+from collections.abc import Iterator
 from dataclasses import replace
 
-from zellige.ir import Block, Call, Const, Expr, For, Load, Stmt, While, arith, blocks, build, walk
+from zellige.ir import Block, Call, Const, Expr, For, If, Load, Stmt, While, arith, blocks, build, walk
 from zellige.ir.addresses import ADDRESS_SPACE
 from zellige.simt.assumptions import Assumptions
 from zellige.simt.footprints import Footprint, Interval
@@ -48,38 +50,37 @@ def load_ahead(block: Block, assumptions: Assumptions) -> Block:
     return walk.rewrite_outside_parallel(block, walk.only(For, rule))
 
 
+def _vector_loops(block: Block, test: Expr = build.TRUE) -> Iterator[tuple[For | Share, Expr]]:
+    """Each with the condition under which it runs."""
+    for stmt in block:
+        if isinstance(stmt, If) and not stmt.condition.buffers:
+            yield from _vector_loops(stmt.then, build.all_of((test, stmt.condition)))
+        elif isinstance(stmt, Share) or (isinstance(stmt, For) and stmt.kind == "vectorized"):
+            yield stmt, test
+
+
 def _in_batches(loop: For, assumptions: Assumptions) -> Block | None:
-    homes: dict[Load, For | Share] = {}
-    early: dict[Stmt, list[Load]] = {}
-    for inner in loop.body:
-        if isinstance(inner, Share) or (isinstance(inner, For) and inner.kind == "vectorized"):
-            late = walk.all_bound_vars(loop.body).difference(walk.bound_vars(inner))
-            barred = {ADDRESS_SPACE, *(() if isinstance(inner, Share) else walk.written_roots(inner.body))}
-            for stmt, load in ((s, x) for s in inner.body for x in walk.certain_loads(s)):
-                is_plain = (
-                    loop.var in load.vars and late.isdisjoint(load.vars) and not walk.loads(*load.indices)
-                )
-                if (
-                    is_plain
-                    and load.buffer.root not in barred
-                    and can_read_ahead(load, stmt, loop, assumptions)
-                ):
-                    homes.setdefault(load, inner)
-                    early.setdefault(stmt, []).extend([load] * (homes[load] is inner))
-    shapes = {load: [var.hi + 1 for var in walk.bound_vars(inner)] for load, inner in homes.items()}
-    bits = sum(load.dtype.bits * arith.product(shape).hi for load, shape in shapes.items())
+    found: list[tuple[For | Share, Expr, Load, list[Stmt]]] = []
+    for inner, test in _vector_loops(loop.body):
+        late = walk.all_bound_vars(loop.body).difference(walk.bound_vars(inner))
+        barred = {ADDRESS_SPACE, *(() if isinstance(inner, Share) else walk.written_roots(inner.body))}
+        for load in dict.fromkeys(load for stmt in inner.body for load in walk.certain_loads(stmt)):
+            readers = [stmt for stmt in inner.body if load in walk.certain_loads(stmt)]
+            is_plain = late.isdisjoint(load.vars | test.vars) and not walk.loads(*load.indices)
+            if is_plain and loop.var in load.vars and load.buffer.root not in barred:
+                found += [(inner, test, load, readers)] * can_read_ahead(load, readers[-1], loop, assumptions)
+    shapes = [[var.hi + 1 for var in walk.bound_vars(inner)] for inner, *_ in found]
+    bits = sum(each[2].dtype.bits * math.prod(shape) for each, shape in zip(found, shapes, strict=True))
     fitting = range(2, min(_MOST_BITS_AHEAD // bits, _MOST_TRIPS_AHEAD) + 1) if bits else ()
     if not (count := max((n for n in fitting if loop.extent.hi % n == 0), default=0)):
         return None
     batch, trip = arith.counter("batch", loop.extent.hi // count), arith.counter(loop.var.name, count)
-    arrays = {
-        load: build.buffer(load.buffer.name, load.dtype, (count, *shapes[load]), "local") for load in homes
-    }
-    held = {load: Load(arrays[load], (trip, *walk.bound_vars(inner))) for load, inner in homes.items()}
-    fetch = [replace(inner, body=(blocks.assign(held[load], load),)) for load, inner in homes.items()]
-    served = {
-        s: (walk.map_exprs(s, walk.rewriter(dict[Expr, Expr]((x, held[x]) for x in own).get)),)
-        for s, own in early.items()
-    }
-    halves = [blocks.counted(trip, half, "unroll") for half in (fetch, walk.replaced(loop.body, served))]
+    fetches, served = list[Stmt](), dict[Stmt, Block]()
+    for (inner, test, load, readers), shape in zip(found, shapes, strict=True):
+        array = build.buffer(load.buffer.name, load.dtype, (count, *shape), "local")
+        held = Load(array, (trip, *walk.bound_vars(inner)))
+        fetches += blocks.when(test, (replace(inner, body=(blocks.assign(held, load),)),))
+        serve = walk.rewriter(dict[Expr, Expr]({load: held}).get)
+        served |= {stmt: (walk.map_exprs(served.get(stmt, (stmt,))[0], serve),) for stmt in readers}
+    halves = [blocks.counted(trip, half, "unroll") for half in (fetches, walk.replaced(loop.body, served))]
     return blocks.serial((batch,), walk.substituted(halves, {loop.var: arith.mul_add(batch, count, trip)}))

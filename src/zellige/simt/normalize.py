@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from zellige import dtypes, ir
 from zellige.ir import arith, blocks, build, folds, walk
+from zellige.layout.spread import Layout, thread_digits_in
 from zellige.passes import expand, networks
 from zellige.passes.uniformity import Uniformity
 from zellige.simt.loops import Network, Reduction
@@ -29,14 +30,16 @@ def move_to_shared(block: ir.Block, roots: set[ir.Buffer]) -> ir.Block:
     return walk.redirect(block, lambda e: ir.Load(twin(e.buffer), e.args) if e.buffer.root in roots else None)
 
 
-def place_fragments(kernel: ir.Kernel) -> tuple[ir.Block, list[ir.Buffer]]:
-    """Settle the fragments that no layout can spread. Also returns those that every thread holds whole.
+def place_fragments(kernel: ir.Kernel) -> tuple[ir.Block, dict[ir.Buffer, Layout]]:
+    """Settle the fragments that no layout can spread. Also returns the layouts that this fixes.
 
     Code outside `Parallel` and the tile operations may touch any element on any thread. A small
-    fragment that all threads change alike is replicated, and any other moves to shared memory.
+    fragment that all threads change alike is replicated. If each thread touches one element, it holds that.
+    Any other moves to shared memory.
     """
     uniformity = Uniformity(kernel)
-    everywhere: dict[ir.Buffer, None] = {}
+    loose: dict[ir.Buffer, list[walk.Access]] = {}
+    uneven: set[ir.Buffer] = set()
     shared = {b.root for b in walk.buffers(kernel.body) if b.scope == "fragment" and b.dtype != b.root.dtype}
 
     def visit(block: ir.Block, divergent: bool) -> None:
@@ -46,10 +49,10 @@ def place_fragments(kernel: ir.Kernel) -> tuple[ir.Block, list[ir.Buffer]]:
                 root = access.buffer.root
                 if root.scope != "fragment" or (is_tile_op and access.extents is not None):
                     continue
-                everywhere[root] = None
+                loose.setdefault(root, []).append(access)
                 differs = divergent or any(map(uniformity.varies, walk.exprs_of(stmt)))
                 if root.size > _MOST_REPLICATED_ELEMS or (access.is_write and differs):
-                    shared.add(root)
+                    uneven.add(root)
             for inner in walk.serial_blocks_of(stmt):
                 visit(inner, divergent or uniformity.diverges(stmt))
 
@@ -57,8 +60,22 @@ def place_fragments(kernel: ir.Kernel) -> tuple[ir.Block, list[ir.Buffer]]:
     for access in walk.accesses(kernel.body):
         if access.buffer.scope == "fragment" and walk.is_call(access.stmt, "atomic"):
             shared.update(box.buffer.root for box in access.stmt.args[:1] if isinstance(box, ir.Region))
-    shared = {root for root in shared if root.scope == "fragment"}
-    return move_to_shared(kernel.body, shared), [root for root in everywhere if root not in shared]
+    multiplied = walk.roots(walk.accesses(walk.calls(kernel.body, "gemm", "sparse_gemm")))
+    pinned = {root: Layout.replicated(root.static_shape) for root in loose if root not in uneven | shared}
+    for root in (root for root in loose if root not in shared and root not in multiplied):
+        pinned |= {root: own} if (own := _one_for_each(root, loose[root], kernel.thread)) else {}
+    shared = {root for root in shared | uneven if root.scope == "fragment" and root not in pinned}
+    return move_to_shared(kernel.body, shared), pinned
+
+
+def _one_for_each(fragment: ir.Buffer, accesses: list[walk.Access], thread: ir.Var) -> Layout | None:
+    digits = thread_digits_in(accesses[0].indices, thread)
+    if not digits or any(a.buffer is not fragment or a.extents for a in accesses):
+        return None
+    layout = Layout.around(fragment.static_shape, digits, thread.hi + 1)
+    if not layout or layout.slots > 1 or any(layout.slot_of(a.indices, thread) is None for a in accesses):
+        return None
+    return None if layout.distinct_threads <= thread.hi and any(a.is_write for a in accesses) else layout
 
 
 def expand_tile_operations(block: ir.Block, thread: ir.Var) -> ir.Block:

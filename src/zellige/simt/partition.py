@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from zellige.errors import Span
 from zellige.ir import Block, Buffer, Expr, Load, Parallel, Stmt, Store, Var, arith, blocks, build, walk
+from zellige.ir.expr import Scope
 from zellige.simt import exchange, seeding
 from zellige.simt.fitting import Loop, Placement
 from zellige.simt.inference import Assignment
@@ -17,6 +18,7 @@ from zellige.simt.sorts import Sort
 
 class Partitioner:
     """Register arrays keep the scope "fragment", so that a replicated value still counts as uniform.
+    Those that threads read outside `Parallel`, each its own element, become "local".
 
     `transient` collects the shared buffers made here, whose contents never outlast their few statements.
     """
@@ -27,14 +29,14 @@ class Partitioner:
         self._layouts, self._placements = assignment.layouts, assignment.placements
         self._thread, self._lanes, self._notes, self._saves_scratch = thread, lanes, notes, saves_scratch
         self._registers: dict[Buffer, Buffer] = {}
+        self._own: set[Buffer] = set()
         self.transient: set[Buffer] = set()
 
     def registers(self, fragment: Buffer) -> Buffer:
         if fragment not in self._registers:
             name, shape = fragment.name, (self._layouts[fragment].slots,)
-            self._registers[fragment] = build.buffer(
-                name, fragment.dtype, shape, "fragment", span=fragment.span
-            )
+            scope: Scope = "local" if fragment in self._own else "fragment"
+            self._registers[fragment] = build.buffer(name, fragment.dtype, shape, scope, span=fragment.span)
         return self._registers[fragment]
 
     def run(self, body: Block) -> Block:
@@ -45,13 +47,17 @@ class Partitioner:
                 return (self._with_replicated_registers(stmt),)
             return None
 
+        outside = walk.accesses(walk.rewrite_outside_parallel(body, walk.only(Parallel, lambda _: ())))
+        held = {a.buffer for a in outside if a.buffer in self._layouts and a.extents is None}
+        self._own = {fragment for fragment in held if self._layouts[fragment].distinct_threads > 1}
         return walk.rewrite_outside_parallel(body, rule)
 
     def _with_replicated_registers(self, stmt: Stmt) -> Stmt:
         def to_register(element: Expr) -> Load | None:
             if not isinstance(element, Load) or element.buffer not in self._layouts:
                 return None
-            return build.load(self.registers(element.buffer), walk.offset(element))
+            slot = arith.ZERO if element.buffer in self._own else walk.offset(element)
+            return build.load(self.registers(element.buffer), slot)
 
         stmt = walk.map_exprs(stmt, walk.rewriter(to_register))
         if isinstance(stmt, Store) and (target := to_register(Load(stmt.buffer, stmt.indices))):

@@ -88,8 +88,12 @@ def vectorize(share: Share, around: Surroundings) -> ir.Block:
 
 def _chunk_shape(slots: int, share: Share) -> tuple[int, int]:
     """The vectors of a chunk, and the lanes of each."""
-    roots = (expr for stmt in walk.statements(share.body) for expr in walk.exprs_of(stmt))
-    most = _MOST_UNROLLED_NODES // sum((1 for _ in walk.subexprs(*roots)), 1) or 1
+    nodes = list(walk.subexprs(*(e for stmt in walk.statements(share.body) for e in walk.exprs_of(stmt))))
+    most, touched = _MOST_UNROLLED_NODES // (len(nodes) + 1) or 1, walk.buffers(share.body)
+    divides = any(isinstance(node, ir.Op) and node.op == "div" and not node.attr for node in nodes)
+    if divides and len(list(walk.statements(share.body))) > 2 and not any(b.in_memory for b in touched):
+        # A division is a branch, across which ptxas would keep the values of all the lanes.
+        most = min(most, WORD_BITS // min(buffer.dtype.bits for buffer in touched))
     lanes = min(share.lanes, 1 << most.bit_length() - 1)
     moving = (a for a in walk.reads(share.body) if any(i.vars.intersection(share.vars) for i in a.indices))
     fetches = {(access.buffer, access.indices) for access in moving if access.buffer.in_memory}

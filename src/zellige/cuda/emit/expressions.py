@@ -198,7 +198,8 @@ class Expressions:
             assert not expr.dtype.is_narrow_float
             if expr.attr == "quick" and not self.fast_math:
                 return arithmetic.quick_division(self.source, *operands)
-            return arithmetic.float_operation(self.source, name, expr.dtype, operands, self.fast_math)
+            is_fast = self.fast_math or expr.attr == "fast"
+            return arithmetic.float_operation(self.source, name, expr.dtype, operands, is_fast)
         return arithmetic.integer_operation(self.source, expr, operands)
 
     # Indices

@@ -63,6 +63,16 @@ def test_random_routes_give_the_loops_values_and_gradients(target, seed, alignme
 
 
 @pytest.mark.parametrize("target", TARGETS[1:])
+def test_float32_weights_get_their_gradient_from_tensor_cores(target):
+    (spans, ends, m), device = route([40, 0, 7], 1, 2), "cuda" if target == "cuda" else "cpu"
+    a, b = (padded_with_nan(integers(m, 64, dtype=F32), spans) for _ in range(2))
+    tiles = Tiles(64, 64, 32, 2, swapped=True, in_halves=True)
+    program = trace_grouped_gemm(tiles, F32, (3, 1, 64, 64), (PLAIN, PLAIN), True, F32)
+    got = zellige.compile(program, out_idx=-1, target=target)(a.to(device), b.to(device), ends.to(device))
+    assert torch.equal(got.cpu(), torch.stack([a[rows].T @ b[rows] for rows in spans]))
+
+
+@pytest.mark.parametrize("target", TARGETS[1:])
 def test_fewer_rows_than_experts_find_their_own(target):
     (spans, ends, m), device = route([0, 2, 0, 0, 1], 1, 1), "cuda" if target == "cuda" else "cpu"
     a, b = padded_with_nan(integers(m, 264), spans), integers(5, 11, 264)

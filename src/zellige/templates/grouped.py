@@ -1,14 +1,13 @@
 """Products whose rows are sorted by expert. Only the device knows how many each expert has."""
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import zellige.language as T
 from zellige.templates.grids import Grid
 from zellige.templates.integers import align, ceil_div, next_power_of_two
 from zellige.templates.machines import Machine
-from zellige.templates.matmul import Band, Bands, Epilogue, Factor, multiply_factors, unchanged
+from zellige.templates.matmul import Band, Bands, Computed, Epilogue, Factor, multiply_factors, unchanged
 from zellige.templates.matmul_schedules import Problem, Schedule, Tiles, choose, with_runs
 
 _PLANNED_TOGETHER = _PADDED_TOGETHER = 128
@@ -81,20 +80,12 @@ def multiply_grouped(
     return [plan, *multiply_factors(a, b, out, schedule, epilogue, bands)]
 
 
-class _ExpertsRows(Factor):
+class _ExpertsRows(Computed):
     """A factor that is summed over one expert's rows. Its batch is their first and their count."""
 
     def at(self, batch: tuple[Any, ...], outer: Any, inner: Any) -> Any:
         first, count = batch
         return T.if_then_else(inner < count, super().at((), outer, first + inner), 0)
-
-    def loader(self, batch: tuple[Any, ...], outer: Any, tile: Any) -> Callable[[Any], None]:
-        def load(inner: Any) -> None:
-            for major, minor in T.Parallel(*tile.shape):
-                j, k = self.ordered(major, minor)
-                tile[major, minor] = self.at(batch, outer + j, inner + k)
-
-        return load
 
 
 class _WholeTiles(Factor):
@@ -107,9 +98,8 @@ def sum_by_expert(
 ) -> list[Grid]:
     """The grids for `out[e] = epilogue(a[:, rows of e] @ b[rows of e])`: the gradient of the weights."""
     # A tile that ends within an expert's rows takes TMA many small boxes, so those rows are padded once.
-    pads = (
-        isinstance(schedule, Tiles) and schedule.stages and schedule.splits == 1 and a.buffer.dtype.bits == 16
-    )
+    is_pipelined = isinstance(schedule, Tiles) and schedule.stages
+    pads = is_pipelined and schedule.splits == 1 and a.buffer.dtype.bits == 16
     unit, (experts,), widths = schedule.depth if pads else 1, routing.ends.shape, out.shape[-2:]
 
     def rows_of(expert: Any) -> tuple[Any, Any]:
@@ -138,14 +128,10 @@ def sum_by_expert(
                 rest.buffer[expert, *rest.ordered(outer, k)] = value
 
     parts = max(ceil_div(max(widths), _PADDED_TOGETHER), 1) if pads else 1
-    bands, kind = (
-        Bands(T.ceildiv(widths[0], schedule.rows), find, rests),
-        _WholeTiles if pads else _ExpertsRows,
-    )
-    return [
-        Grid((experts, parts), 128, prepare),
-        *multiply_factors(kind(*a), kind(*b), out, schedule, epilogue, bands),
-    ]
+    kind = _WholeTiles if pads else _ExpertsRows
+    bands = Bands(T.ceildiv(widths[0], schedule.rows), find, rests)
+    products = multiply_factors(kind(*a), kind(*b), out, schedule, epilogue, bands)
+    return [Grid((experts, parts), 128, prepare), *products]
 
 
 def typical_share(m: int, experts: int, alignment: int) -> tuple[int, int]:

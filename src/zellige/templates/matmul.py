@@ -85,6 +85,18 @@ class Factor(NamedTuple):
         return T.int32 if "int" in dtype else T.float64 if dtype.bits == 64 else T.float32
 
 
+class Computed(Factor):
+    """A factor whose `at` does more than address, so that its tiles are filled element by element."""
+
+    def loader(self, batch: tuple[Any, ...], outer: Any, tile: Any) -> Callable[[Any], None]:
+        def load(inner: Any) -> None:
+            for major, minor in T.Parallel(*tile.shape):
+                j, k = self.ordered(major, minor)
+                tile[major, minor] = self.at(batch, outer + j, inner + k)
+
+        return load
+
+
 class Band(NamedTuple):
     """A block's rows from `first` on. It sums `depth` terms of the factors' matrices at `batch`.
 
@@ -200,7 +212,7 @@ def _in_tiles(a: Factor, b: Factor, out: Any, tiles: Tiles, epilogue: Epilogue, 
         acc = T.alloc_fragment(
             (tiles.cols, tiles.rows) if tiles.swapped else (tiles.rows, tiles.cols), a.accumulator
         )
-        factors = a._replace(buffer=a_tile), b._replace(buffer=b_tile)
+        factors = Factor(a_tile, a.is_inner_last), Factor(b_tile, b.is_inner_last)
         left, right = factors[::-1] if tiles.swapped else factors
         loads = a.loader(band.batch, row0, a_tile), b.loader(band.batch, col0, b_tile)
         T.use_swizzle(_SWIZZLE_PANEL, enable=tiles.splits == 1 and tiles.rows > 64)

@@ -15,7 +15,7 @@ import zellige.language as T
 from zellige.templates.grids import Grid
 from zellige.templates.integers import ceil_div, next_power_of_two
 from zellige.templates.machines import Machine
-from zellige.templates.matmul import Epilogue, Factor, multiply_factors, unchanged
+from zellige.templates.matmul import Computed, Epilogue, Factor, multiply_factors, unchanged
 from zellige.templates.matmul_schedules import Problem, Schedule, Sweep, Tiles, cpu_tiles, cube_tiles
 
 PANEL = 16
@@ -62,26 +62,19 @@ class Weights(NamedTuple):
         else:
             whole = field(0, self.bits) - (1 << self.bits - 1)
         scale = _entry(self.scales, col, inner // self.group)
-        if (
-            self.dtype == T.float16 != scale.dtype
-        ):  # A scale may be too small for float16, and the weight not.
+        if self.dtype == T.float16 != scale.dtype:  # Such a scale may be too small, and the weight not.
             return T.float16(T.float32(whole) * T.float32(scale))
         return whole * T.cast(scale, self.dtype)
 
 
-class _Unpacked(Factor):
+class _Unpacked(Computed):
     """The factor of `Weights`. Its tiles are unpacked into registers."""
 
     def tile(self, outer: int, inner: int, dtype: Any = None) -> Any:
         return T.alloc_fragment(self.ordered(outer, inner), self.buffer.dtype)
 
-    def loader(self, batch: tuple[Any, ...], outer: Any, tile: Any) -> Callable[[Any], None]:
-        def load(inner: Any) -> None:
-            for major, minor in T.Parallel(*tile.shape):
-                j, k = self.ordered(major, minor)
-                tile[major, minor] = self.buffer.value(outer + j, inner + k)
-
-        return load
+    def at(self, batch: tuple[Any, ...], outer: Any, inner: Any) -> Any:
+        return self.buffer.value(outer, inner)
 
 
 class _Rounded(NamedTuple):

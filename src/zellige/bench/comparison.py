@@ -21,9 +21,10 @@ from zellige.errors import ArgumentError
 from zellige.profiler.results import as_list
 from zellige.runtime.arrays import torch_with_cuda
 
+_LIMIT = "The limit is the best of all sides and a plain copy of as many bytes, or {}."
 _LIMITS = {
-    "cuda": "The limit is a plain copy of as many bytes, or the tensor cores at their top clock.",
-    "cpu": "The limit is a plain copy of as many bytes, or PyTorch's best float32 matmul rate.",
+    "cuda": _LIMIT.format("the tensor cores' peak"),
+    "cpu": _LIMIT.format("PyTorch's best matmul rate"),
 }
 _FLOPS_PER_MULTIPROCESSOR_CLOCK = {80: 2048, 90: 4096, 100: 8192, 103: 8192}
 """Dense bfloat16 with float32 sums, by compute capability. Other GPUs have 1024."""
@@ -79,7 +80,8 @@ def _race(row: Row, device: str, peers: Sequence[str]) -> Record | None:
             print(f"{row.name}: {side} failed: {str(failure).strip().partition(chr(10))[0]}")
             if side == OURS:
                 return None
-    record = Record(row.name, sides, _floor_ms(row.flops, [*args, *want], device))
+    floor_ms = min(_floor_ms(row.flops, [*args, *want], device), *(each["ms"] for each in sides.values()))
+    record = Record(row.name, sides, floor_ms)
     speed, first_s = f"speed {record.speed:.2f}, " if record.speed else "", sides[OURS]["first_call_s"]
     print(f"{row.name}: {speed}first call {first_s:.2f} s, limit {duration(record.floor_ms)}")
     for side, figures in sides.items():

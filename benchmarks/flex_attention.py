@@ -1,6 +1,7 @@
 """FlexAttention under `torch.compile`, beside Inductor's. On the CPU torch has only its forward pass.
 
-The clock is `flushed`, and the two results must agree.
+The clock is `flushed`, by reading, which takes long enough to hide the host's work on either side.
+The two results must agree.
 """
 
 import functools
@@ -54,7 +55,8 @@ def entries(title, name, shape):
     for direction in sides[OURS]:
         check(*(calls[direction]() for calls in sides.values()))
         for side, calls in sides.items():
-            yield Entry(f"{title} @ {direction}", side, functools.partial(CLOCKS.flushed, calls[direction]))
+            clock = functools.partial(CLOCKS.flushed, calls[direction], by_reading=True)
+            yield Entry(f"{title} @ {direction}", side, clock)
 
 
 def cases(options):

@@ -56,7 +56,7 @@ def describe(record):
 
 
 def run_suite(name, options, hardware_name, gib):
-    """Returns the number of cases that failed. Only the rows of the others are saved."""
+    """Returns the number of cases that failed. A row that lost a side to a failure is not saved."""
     start, suite = time.monotonic(), importlib.import_module(name)
     cases = [case for case in suite.cases(options) if re.search(options.only, case.name)]
     if not cases:
@@ -69,8 +69,9 @@ def run_suite(name, options, hardware_name, gib):
         for line in [*map(describe, records), *(f"{case.name} FAILED: {text}" for text in failures)]:
             print(line, flush=True)
         measured, failed = measured + records, failed + bool(failures)
-        if options.save and not failures:
-            tables.store(options.save, name, [record._replace(setup=setup) for record in records])
+        if options.save:
+            whole = [record._replace(setup=setup) for record in records if record.speed or not failures]
+            tables.store(options.save, name, whole)
     print(f"{name}: {summary(measured)} {failed} failed; {time.monotonic() - start:.0f} s.\n", flush=True)
     return failed
 

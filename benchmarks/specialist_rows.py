@@ -32,10 +32,10 @@ def ints(values):
 
 def rescheduled(call, module, name, changes):
     """Variants in which the function `module.name` gives its named tuple with other fields."""
-    choose = getattr(module, name)
 
     def variant(fields):
         def run():
+            choose = getattr(module, name)
             with mock.patch.object(module, name, lambda *a, **k: choose(*a, **k)._replace(**fields)):
                 return call()
 

@@ -7,7 +7,8 @@ from harness import DEVICE, randn
 from specialist_rows import Row, ints, rescheduled
 
 from zellige import kernels
-from zellige.kernels._matmul import grouped, quantized, scaled
+from zellige.kernels._matmul import quantized, scaled
+from zellige.templates import grouped
 
 TALL_FP8 = [{"scaled_together": 2}, {"stages": 4, "staged": False}, {"cols": 128, "stages": 5}]
 SHORT_FP8 = [{"scaled_together": 2}, {"cols": 32}, {"cols": 128}]

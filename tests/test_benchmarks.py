@@ -4,6 +4,7 @@ import importlib
 import os
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -25,6 +26,13 @@ def record(name, ours_ms, *theirs_ms):
 
 def test_the_manual_shows_the_stored_rows(script):
     assert [path.name for path in script("tables").outdated()] == [], "run python benchmarks/tables.py"
+
+
+@pytest.mark.parametrize("suite", ["attention", "gemm", "library", "specialists"])
+def test_suites_that_reach_into_the_library_load_and_list_their_cases(script, suite):
+    cases = [case.name for case in script(suite).cases(SimpleNamespace(vary=False))]
+    rows = [row.name for row in script("tables").load("gpu", suite)]
+    assert set(cases) & {name for row in rows for name in (row, row.partition(" @ ")[0])}
 
 
 def test_a_summary_is_beside_the_fastest_peer_and_shows_what_a_mean_hides():

@@ -16,6 +16,7 @@ from zellige.graph.aten.complexes import split_complex
 from zellige.graph.aten.importer import Sizes
 from zellige.graph.aten.program import Program, Value, from_fx
 from zellige.graph.aten.recording import Recordings
+from zellige.graph.builder import collector_paused
 from zellige.graph.dims import LARGEST_SYMBOL
 from zellige.torch_backend import reports, tracing, unused
 from zellige.torch_backend.capture import capture
@@ -63,6 +64,7 @@ def _pass_integers_as_tensors(program: Program, sizes: Sizes) -> None:
                 node.args = x, tensors.setdefault((n.node.expr, x.example.device), tensor)
 
 
+@collector_paused()
 def _build(
     program: Program,
     recordings: Recordings,

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from zellige import ir
+from zellige.graph.builder import collector_paused
 from zellige.graph.lowering.launches import Agenda, Equipment, Launches, Size
 from zellige.graph.ops.checks import unmet
 from zellige.runtime import host_code
@@ -63,6 +64,7 @@ class Routine(dict[tuple[Any, tuple[int, ...]], Launches]):
         self._agenda, self._symbols, self._conditions = agenda, symbols, conditions
         self._equip, self._uses_graphs = equip, uses_graphs
 
+    @collector_paused()
     def __missing__(self, key: tuple[Any, tuple[int, ...]]) -> Launches:
         place, sizes = key[0], dict(zip(self._symbols, key[1], strict=True))
         size = functools.cache(lambda expr: _evaluator(expr)(sizes) if expr.vars else expr.lo)

@@ -64,3 +64,38 @@ def test_so_it_is_with_a_tensor_subclass():
     used, _ = torch.compile(lambda x: (x * 2, x.sqrt()), backend="zellige")(jagged)
     used.values().sum().backward()
     assert values.grad.eq(2).all()
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
+def hooked(x):
+    (view := x.view(-1)).register_hook(lambda gradient: -gradient)
+    return (view,)
+
+
+def beside_a_stale_part(x):
+    part, _ = (whole := x * 1).chunk(2)
+    return whole.neg_(), part
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: (Reversed.apply(y := x * 1), y),
+        lambda x: (Reversed.apply(x)[:],),
+        hooked,
+        beside_a_stale_part,
+    ],
+)
+def test_a_result_that_shares_memory_keeps_its_own_derivative(function):
+    x = torch.ones(4, requires_grad=True)
+    torch.compile(function, backend="zellige")(x)[0].sum().backward()
+    assert x.grad.eq(-1).all()

@@ -184,6 +184,29 @@ def _narrows_in_place(node: Node) -> bool:
     )
 
 
+def _is_viewed_through_a_function(x: Any) -> bool:
+    """Whether an `autograd.Function` that returns its input lies between a view and its base."""
+    try:
+        step = x.grad_fn if x._base is not None and x._base.requires_grad else None
+    except RuntimeError:  # A write to its base has left it no derivative.
+        return False
+    while step is not None and step is not x._base.grad_fn:
+        if isinstance(step, torch.autograd.function.BackwardCFunction):
+            return True
+        step = step.next_functions[0][0] if step.next_functions else None
+    return False
+
+
+def _returns_a_view_with_its_own_derivative(module: GraphModule, returned: list[torch.Tensor]) -> bool:
+    """AOTAutograd makes a result that shares memory anew from its base, without what lay between them."""
+    nodes = (node for each in _graphs_in(module) for node in each.graph.nodes)
+    hooked = {_storage_of(_examples_of(node)[0]) for node in nodes if _name_of(node) == "register_hook"}
+    results = [node.meta["example_value"] for node in differentiated_results(module)]
+    storages = [_storage_of(x) for x in (*results, *returned)]
+    shared = (x for x in results if storages.count(_storage_of(x)) > 1)
+    return any(_storage_of(x) in hooked or _is_viewed_through_a_function(x) for x in shared)
+
+
 def why_not_autograd(module: GraphModule, names: set[str], returned: list[torch.Tensor]) -> str | None:
     """What AOTAutograd would get wrong in a graph that calls `names`, and returns these inputs."""
     if writers := _HIDDEN_WRITERS & names:
@@ -195,6 +218,8 @@ def why_not_autograd(module: GraphModule, names: set[str], returned: list[torch.
         return "it writes what needs gradients into a detached tensor"  # They would reach its source too.
     if _SPLITS & names and any(x.requires_grad and x._version for x in returned):
         return "it returns a part of an input that it wrote"  # It would come back as a copy.
+    if _returns_a_view_with_its_own_derivative(module, returned):
+        return "it returns a view whose gradient a hook or an autograd.Function changes"
     inputs: Any = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
     if len(differentiated_results(module)) > 1:  # In these two cases an unused one would get zeros.
         if any(is_traceable_wrapper_subclass(node.meta.get("example_value")) for node in module.graph.nodes):

@@ -15,6 +15,7 @@ def two_jobs(kind):
             scales, tile = T.alloc_shared(4, "float32"), T.alloc_shared(256, "float32")
             rows, totals = T.alloc_fragment((4, 32), "float32"), T.alloc_fragment(4, "float32")
             border = 48 if kind == "part of a warp" else 32
+            T.fill(sums, 0)
             for trip in T.serial(2):
                 if T.get_thread_binding() < border:
                     for i in T.Parallel(4):

@@ -17,7 +17,18 @@ from zellige.cuda.fences import fence_asynchronous_reads
 from zellige.cuda.gemm import by_hand, instruction, liveness, plan, rotation, sharing, waits, wgmma
 from zellige.cuda.isa import WARPGROUP, CudaProgram
 from zellige.cuda.moves import CudaMoves
-from zellige.cuda.pipeline import ahead, occupancy, residence, roles, specialize, steps, stores, tma, turns
+from zellige.cuda.pipeline import (
+    ahead,
+    occupancy,
+    residence,
+    roles,
+    specialize,
+    steps,
+    stores,
+    tma,
+    transfers,
+    turns,
+)
 from zellige.errors import ResourceError, UnsupportedError
 from zellige.ir import Block, Buffer, Call, For, If, Kernel, Parallel, Stmt, While, arith, build, stages, walk
 from zellige.ir.addresses import ADDRESS_SPACE
@@ -378,6 +389,9 @@ def _pipelined_anew(kernel: Kernel) -> Kernel | None:
 
 def _program(s: Lowering) -> CudaProgram:
     assumptions = s.ledger.assumptions
+    # Left to itself, ptxas saves registers and fills such tiles one after the other.
+    fills = [c for c in s.kernel.body if walk.is_call(c, "copy") and transfers.as_copy(c)]
+    only_fills = len(fills) > 1 and not walk.calls(s.kernel.body, "gemm")
     return CudaProgram(
         name=s.kernel.name,
         arguments=assumptions.arguments,
@@ -389,7 +403,7 @@ def _program(s: Lowering) -> CudaProgram:
         shared_offsets=s.arena.offsets,
         shared_bytes=s.arena.size_bytes,
         tensor_maps=tuple(s.maps.maps),
-        min_blocks=s.occupancy.blocks if s.occupancy else s.kernel.hints.get("min_blocks", 0),
+        min_blocks=s.occupancy.blocks if s.occupancy else s.kernel.hints.get("min_blocks", int(only_fills)),
         cluster_size=math.prod(s.kernel.cluster),
         layouts=s.assignment.layouts,
         stages=s.ledger.addresses.stages,

@@ -11,6 +11,7 @@ The launcher never sees these addresses, so it cannot check their alignment as i
 from collections.abc import Callable
 from dataclasses import replace
 
+from zellige import dtypes
 from zellige.ir import (
     Block,
     Const,
@@ -69,15 +70,23 @@ def _split(loop: Stmt, varies: Callable[[Expr], bool]) -> Stmt:
         if element.buffer.root is not ADDRESS_SPACE:
             return None
         (position,), elems = element.indices, VECTOR_BITS // element.dtype.bits
-        odd = (term for term in arith.linear(position)[0] if term[1] % elems and not term[0].buffers)
-        base = arith.from_terms(
-            term for term in odd if inner.isdisjoint(term[0].vars) and not varies(term[0])
+        terms = arith.linear(position)[0]
+        fixed = [t for t in terms if inner.isdisjoint(t[0].vars) and not t[0].buffers and not varies(t[0])]
+        base, moving = (
+            arith.from_terms(t for t in fixed if t[1] % elems),
+            arith.from_terms(t for t in terms if t not in fixed),
         )
         tests.append(build.compare("eq", arith.floormod(base, elems), 0))
-        return Load(
-            element.buffer,
-            (arith.add(arith.sub(position, base), arith.mul(arith.floordiv(base, elems), elems)),),
-        )
+        position = arith.combine(((position, 1), (base, -1), (arith.floordiv(base, elems), elems)))
+        if build.fits(moving, dtypes.uint32):  # Then no element needs a test of its own for a null pointer.
+            ends = (arith.add(arith.sub(position, moving), end) for end in (moving.lo, moving.hi))
+            tests.extend(check for end in ends for check in build.bounds_checks(element.buffer, (end,)))
+        return Load(element.buffer, (position,))
 
     fast, test = walk.redirect((loop,), aligned), build.all_of(dict.fromkeys(tests))
-    return loop if test == build.TRUE else If(test, fast, (loop,), span=loop.span)
+    slow = loop
+    if isinstance(loop, Parallel) and loop.vars[1:] and all(each.in_memory for each in walk.buffers((loop,))):
+        # A row at a time, so that the rare form does not set the kernel's count of registers.
+        row = replace(loop, vars=loop.vars[1:], extents=loop.extents[1:])
+        slow = For(loop.vars[0], loop.extents[0], (row,), "pipelined", span=loop.span)
+    return loop if test == build.TRUE else If(test, fast, (slow,), span=loop.span)

@@ -4,19 +4,49 @@ In lockstep the whole block would run one arm and then the other. Side by side t
 """
 
 import itertools
+import math
 from collections.abc import Iterator
 
 from zellige.cuda.attempts import Lowering
 from zellige.cuda.crews.choosing import is_crew_work, meets_others, whole_warps
-from zellige.ir import Block, Call, Kernel, Role, Stmt, walk
+from zellige.cuda.isa import WARP
+from zellige.ir import Block, Call, For, Kernel, Parallel, Role, Stmt, Store, arith, build, walk
+from zellige.ir.blocks import when
 from zellige.ir.passes import Declined
-from zellige.passes.groups import Group, Groups
+from zellige.passes.groups import Group, Groups, is_on_thread_index
+from zellige.passes.uniformity import Uniformity
+
+
+def _with_chores_on_one_warp(kernel: Kernel) -> Block:
+    """The first warp takes the block's tile work that has no more than an element for each of its lanes."""
+
+    def is_chore(stmt: Stmt) -> bool:
+        inside, touched = list(walk.statements((stmt,))), walk.accesses((stmt,))
+        sizes = [arith.product(s.extents).hi for s in inside if isinstance(s, Parallel)]
+        sizes += (
+            math.prod(each.extents or ())
+            for each in touched
+            if each.extents or each.buffer.scope == "fragment"
+        )
+        is_tile_work = all(
+            isinstance(s, Parallel | Store | For) or walk.spec(s).level == "tile" for s in inside
+        )
+        is_own = any(map(uniformity.varies, walk.free_vars((stmt,)))) or any(
+            each.buffer.scope == "local" for each in touched
+        )
+        return is_tile_work and not is_own and 0 < max(sizes, default=0) <= WARP
+
+    if not any(is_on_thread_index(stmt, kernel.thread) for stmt in walk.statements(kernel.body)):
+        return kernel.body
+    uniformity, first = Uniformity(kernel), build.compare("lt", kernel.thread, WARP)
+    runs = itertools.groupby(kernel.body, is_chore)
+    return tuple(stmt for are_chores, run in runs for stmt in (when(first, run) if are_chores else run))
 
 
 def may_fork(kernel: Kernel) -> bool:
     """Whether all tile work lies with separate groups of warps. A crew would be slow at the block's own."""
-    groups = Groups(kernel.thread)
-    placed = [(stmt, group.threads) for stmt, group in groups.statements(kernel.body, groups.everyone)]
+    groups, body = Groups(kernel.thread), _with_chores_on_one_warp(kernel)
+    placed = [(stmt, group.threads) for stmt, group in groups.statements(body, groups.everyone)]
     teams = {who for stmt, who in placed if is_crew_work(stmt)}
     are_apart = all(a.isdisjoint(b) for a, b in itertools.combinations(teams, 2))
     are_warps = len(teams) > 1 and all(team == whole_warps(team) for team in teams)
@@ -52,6 +82,5 @@ def fork(s: Lowering) -> Block:
             running += arms
             yield from (Role(some.condition, tuple(visit(arm, some)), span=stmt.span) for some, arm in arms)
 
-    return tuple(
-        itertools.dropwhile(lambda stmt: walk.is_call(stmt, "barrier"), visit(s.body, groups.everyone))
-    )
+    body = visit(_with_chores_on_one_warp(s.current), groups.everyone)
+    return tuple(itertools.dropwhile(lambda stmt: walk.is_call(stmt, "barrier"), body))

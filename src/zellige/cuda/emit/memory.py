@@ -15,6 +15,7 @@ from zellige.cuda.emit.formats import WORD_BITS, c_type, from_bits, memory_type,
 from zellige.cuda.emit.source import Source, bare, call, enclose
 from zellige.dtypes import DType, int32, uint32
 from zellige.ir import Buffer, Expr, Load, Op, Region, arith, build, walk
+from zellige.ir.facts import slack
 from zellige.ir.target import Target
 from zellige.ir.walk import Access
 
@@ -252,8 +253,11 @@ class Accesses(Expressions):
     def predicates(self, guard: Expr, src: Region) -> bool:
         """Whether this is one of many narrow loads with a guard each, as of a mask. Among a gemm's
         accumulators, their branches would double NVRTC's time."""
-        is_own = not guard.buffers and bool(guard.vars & self.unrolled & {*self.loops[-1:]})
-        return self.has_wgmma and is_own and src.buffer.scope == "global" and 1 <= size_bytes(src) <= 8
+        if not (self.has_wgmma and src.buffer.scope == "global" and 1 <= size_bytes(src) <= 8):
+            return False
+        margins = (margin for margin in map(slack, build.conjuncts(guard)) if margin is not None)
+        moving = {atom for margin in margins for atom in atoms(margin)}
+        return not guard.buffers and bool(moving & self.unrolled & {*self.loops[-1:]})
 
     def _load_if(self, guard: Expr, src: Region, otherwise: str) -> str:
         bits = 8 * size_bytes(src)

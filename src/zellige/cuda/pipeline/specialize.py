@@ -7,6 +7,7 @@ before their first read of it and give it back after the last.
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -68,14 +69,14 @@ _RingUse = tuple[Ring, list[_Site]]
 
 
 def _sites(block: Block, loop: For | None) -> Iterator[_Site]:
-    touched = [{(a.buffer.root, a.is_write) for a in walk.accesses((stmt,))} for stmt in block]
+    touched = functools.cache(lambda n: {(a.buffer.root, a.is_write) for a in walk.accesses((block[n],))})
     for position, stmt in enumerate(block):
         if copy := as_copy(stmt):
             tile, readers = copy.region(0).buffer, []
             for later in range(position + 1, len(block)):
-                if (tile, True) in touched[later]:
+                if (tile, True) in touched(later):
                     break
-                if (tile, False) in touched[later]:
+                if (tile, False) in touched(later):
                     readers.append(later)
             yield _Site(copy, block, position, tuple(readers), loop)
         elif not isinstance(stmt, Parallel):

@@ -116,6 +116,7 @@ class Case:
             except Exception as error:
                 return {"results": _raised(error)}
             tensors = [*inputs, *results]
+            used = tensors[:: 1 + number] if self.mode == "backward" else tensors  # The rest get no gradient.
             storages = [x.untyped_storage().data_ptr() if x.numel() else None for x in tensors]
             seen = {
                 "results": [x.detach().clone() for x in results],
@@ -124,7 +125,7 @@ class Case:
                 "versions": {p for p, old in enumerate(versions) if old not in (None, _version(inputs[p]))},
             }
             try:
-                return seen | {"derivatives": _derivatives(self.mode, tensors, leaves)}
+                return seen | {"derivatives": _derivatives(self.mode, used, leaves)}
             except Exception as error:
                 return seen | {"derivatives": _raised(error)}
 

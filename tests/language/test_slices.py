@@ -156,6 +156,37 @@ def test_an_index_that_its_loop_or_branch_makes_negative_counts_from_the_end(bac
     assert_same(run(backend, program, a, -2, Out(blank((2, 5)))), torch.stack((a, a[-2].expand(5))))
 
 
+def test_a_conditional_expression_makes_an_index_negative_as_a_branch_does(backend):
+    @T.prim_func
+    def program(a: T.Tensor(8), out: T.Tensor((2, 8))):
+        with T.Kernel(1, threads=32):
+            for i in T.Parallel(8):
+                out[0, i] = a[i - 2] if i < 2 else -a[i - 2]
+                out[1, i] = a[i - 2] if i < 4 else 0
+
+    a, expected = distinct(8), torch.zeros(2, 8)
+    expected[0, :2], expected[0, 2:], expected[1, 2:4] = a[-2:], -a[:6], a[:2]
+    assert_same(run(backend, program, a), expected)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint32"])
+def test_bounds_in_a_type_that_wraps_keep_their_meaning(backend, dtype):
+    @T.prim_func
+    def program(a: T.Tensor(16), counts: T.Tensor(1, dtype), out: T.Tensor((4, 4))):
+        with T.Kernel(1, threads=32):
+            n = counts[0]
+            T.copy(a[-n:], out[0, :])
+            T.copy(a[-2 * n : -n], out[1, :])
+            T.cumsum(a[n * 4 : (n + 1) * 4], out[2, :])
+            out[3, T.Ramp(0, 1, 4)] = a[T.Ramp(-18, 1, 4)]
+
+    a, counts = torch.arange(1.0, 17), torch.tensor([3]).to(getattr(torch, dtype))
+    expected = torch.tensor(
+        [[14.0, 15, 16, SENTINEL], [11, 12, 13, SENTINEL], [13, 27, 42, 58], [0, 0, 1, 2]]
+    )
+    assert_same(run(backend, program, a, counts), expected)
+
+
 @pytest.mark.parametrize("blocks", [1, 2])
 def test_a_halo_is_padded_however_many_blocks_there_are(backend, blocks):
     @T.prim_func

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from zellige import dtypes
 from zellige.errors import DTypeError, ProgramError, ShapeError
-from zellige.ir import Buffer, Const, Expr, If, Load, Stmt, Store, arith, build, walk
+from zellige.ir import Buffer, Const, Expr, If, Load, Op, Stmt, Store, arith, build, walk
 from zellige.language import scalars, tracer, types, values
 from zellige.language.scalars import Scalar
 from zellige.language.unknown import Traced
@@ -133,8 +133,9 @@ class Array(_NoScalar):
         """The indices of each lane, if a part is a `SignedRamp`."""
         for axis, part in enumerate(parts):
             if isinstance(part, SignedRamp):
-                places = (values.from_index(_as_in_python(i, self.extents[axis])) for i in part.indices)
-                return [(*parts[:axis], place, *parts[axis + 1 :]) for place in places]
+                # The subscript sees to a lane that is certainly negative, and the end must count only once.
+                places = (i if i.hi < 0 else _as_in_python(i, self.extents[axis]) for i in part.indices)
+                return [(*parts[:axis], values.from_index(place), *parts[axis + 1 :]) for place in places]
         return []
 
     def store(self, indices: tuple[Expr, ...], value: Any) -> Stmt:
@@ -252,6 +253,13 @@ def slice_axis(part: Any, size: Any, name: str) -> Axis:
     start = 0 if part.start is None else +part.start
     stop = size if part.stop is None else part.stop
     first, last, end = (values.to_index(x, f"a bound of a slice of {name}") for x in (start, stop, size))
+    # Bounds in a type that wraps, such as uint32, still mean a count from the end, or a constant length.
+    if _is_minus_a_count(exact := _unwrapped(first), False) and exact != first:
+        start, first = values.from_index(exact), exact
+    if _is_minus_a_count(exact := _unwrapped(last), False):
+        last = exact
+    elif isinstance(length := arith.sub(exact, _unwrapped(first)), Const):
+        last = arith.add(first, length)
     # As in Python, [-n:] and [:-n] for a count n. Ahead of any other stop, -n is the start of a halo.
     stops_short = part.stop is not None and _is_minus_a_count(last, part.start is None)
     may_start_late = part.stop is None or stops_short or last.hi < 0
@@ -276,6 +284,16 @@ def slice_axis(part: Any, size: Any, name: str) -> Axis:
     if extent.hi < 0:
         raise ShapeError(f"the slice {part.start!r}:{stop!r} of {name} ends before it starts")
     return Axis(start, values.from_index(extent), step, shift)
+
+
+def _unwrapped(bound: Expr) -> Expr:
+    """An index whose sums and products are those of whole numbers, and not of their own type."""
+    match bound:
+        case Op("cast", (Op("add" | "sub" | "mul" as name, terms) as whole,)) if whole.dtype.is_integer:
+            signed = dtypes.parse(f"int{whole.dtype.bits}")
+            typed = (build.cast(term, signed) if isinstance(term, Const) else term for term in terms)
+            return build.op(name, *(_unwrapped(build.cast(term, dtypes.index)) for term in typed))
+    return bound
 
 
 def _is_minus_a_count(bound: Expr, is_the_only_one: bool) -> bool:

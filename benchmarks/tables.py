@@ -23,6 +23,7 @@ HEADLINES = [  # The work, its peer, the device, the suite, and the rows.
     ("[`attention`](docs/kernels/attention.md#speed)", "cuDNN", "gpu", "attention", ""),
     ("[Serving, training](docs/speed.md#other-figures)", "FlashInfer and others", "gpu", "specialists", ""),
     ("[TileLang's examples](docs/migrating.md#speed)", "TileLang", "gpu", "tilelang_examples", ""),
+    ("[TileKernels' own kernels](docs/migrating.md#speed)", "TileLang", "gpu", "tilekernels", ""),
     ("[Whole models, inference](docs/models.md#decoding)", "Inductor", "gpu", "workloads", "decode|prefill"),
     ("[Whole models, training](docs/training.md#speed)", "Inductor", "gpu", "workloads", "train"),
     ("[FlexAttention](docs/training.md#speed)", "Inductor", "gpu", "flex_attention", ""),

@@ -115,11 +115,12 @@ def test_a_norm_is_the_prologue_of_its_products(target, k, dtype, plans):
 
 
 GATED = [(k, dtype, None) for k in (64, 2048, 7168) for dtype in (torch.bfloat16, torch.float32)]
+GATED_PACKED = [(4096, torch.bfloat16, "int4"), (2304, torch.float16, "int8")]
 
 
 @pytest.mark.parametrize(
     ("target", "k", "dtype", "format"),
-    on(("simulator", 256, torch.float16, None), gpu=[*GATED, (4096, torch.bfloat16, "int4")]),
+    on(("simulator", 256, torch.float16, None), gpu=[*GATED, *GATED_PACKED]),
 )
 @torch.no_grad()
 def test_a_product_runs_in_the_blocks_of_its_gate(target, k, dtype, format, plans):

@@ -38,6 +38,11 @@ class Held(NamedTuple):
     threads: int
     is_wide: bool = False
 
+    def with_prologue(self) -> "Held":
+        """A prologue needs registers, and a second resident block to keep memory busy meanwhile."""
+        parts = ceil_div(self.threads, _MOST_THREADS // 2)
+        return Held(self.cols, self.runs * parts, align(self.threads // parts, _WARP), self.runs > 1)
+
 
 def choose_held(k: int, element_bytes: int, bits: int, most_threads: int = _MOST_THREADS) -> Held | None:
     """None if the row is too long for a block's registers, or too short for a warp. `bits` may be 0."""

@@ -220,7 +220,7 @@ def _common_schedules(formulas: Sequence[Formula], machine: Machine) -> tuple[An
     if (formulas[0].kind, formulas[-1].kind) == ("rows", "matmul"):
         tile: Any = choose_schedule(formulas[0], {}, machine)
         rest = _common_schedules(formulas[1:], machine)
-        rest = tuple(x._replace(is_wide=True) if isinstance(x, Held) and x.runs > 1 else x for x in rest)
+        rest = tuple(x.with_prologue() if isinstance(x, Held) else x for x in rest)
         return tile._replace(threads=rest[0].threads, loads_first=True), *rest
     if formulas[-1].borrowed:
         return (choose_schedule(formulas[0], {}, machine),) * 2

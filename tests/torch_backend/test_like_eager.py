@@ -318,3 +318,21 @@ def test_inductors_modes_are_taken_and_others_named():
         assert compiled(lambda x: x + 1, mode=mode)(torch.ones(1)).item() == 2
     with pytest.raises(Exception, match="no mode 'fastest'"):
         compiled(lambda x: x + 2, mode="fastest")(torch.ones(1))
+
+
+def test_a_row_of_a_transposed_input_that_was_written_is_returned():
+    def function(x):
+        return x.tril_()[len(x) - 2]
+
+    x = torch.arange(12.0).view(4, 3).requires_grad_()
+    found = torch.compile(function, backend="zellige", dynamic=True)(x.clone().t())
+    assert torch.equal(found, function(x.clone().t()))
+
+
+@pytest.mark.parametrize("axes", [(1, 0), (0, 2, 1), (0, 3, 1, 2), (0, 1, 3, 2)])
+def test_a_batch_norms_result_has_eager_strides(axes):
+    def function(x):
+        return torch.nn.functional.batch_norm(x, None, None, training=True)
+
+    x = torch.randn((2, 3, 4, 5)[: len(axes)]).permute(axes)
+    torch.testing.assert_close(torch.compile(function, backend="zellige")(x), function(x), check_stride=True)

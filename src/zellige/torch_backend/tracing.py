@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from torch._prims_common import suggest_memory_format
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
@@ -79,6 +80,12 @@ def _loss(function: Callable[..., Any], input: torch.Tensor, target: Any, *args:
     return result.to(like.dtype) if like.is_floating_point() else result
 
 
+def _batch_norm(function: Callable[..., Any], input: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Traced, its result has the input's order in memory, which the CPU's keeps only for channels last."""
+    layout = suggest_memory_format(input)
+    return function(input.contiguous(memory_format=layout) if input.is_cpu else input, *args, **kwargs)
+
+
 def _in_turn(function: Callable[..., Any], written: Any, *args: Any, **kwargs: Any) -> Any:
     """Traced, a `_foreach` operator reads all items before it writes any, also where they share memory."""
     given: Any = written, *args, *kwargs.values()
@@ -100,6 +107,7 @@ _MENDS: dict[str, Callable[..., Any]] = {
     "nanquantile": _quantile,
     "dropout": _dropout,
     **dict.fromkeys(("huber_loss", "soft_margin_loss", "binary_cross_entropy_with_logits"), _loss),
+    **dict.fromkeys(("batch_norm", "native_batch_norm"), _batch_norm),
     "multi_margin_loss": _multi_margin_loss,
     **dict.fromkeys(("hardshrink", "softshrink"), _on_floats),
 }
@@ -227,8 +235,9 @@ def why_not_autograd(module: GraphModule, names: set[str], returned: list[torch.
         if torch._dynamo.config.compiled_autograd:
             return "it differentiates several results under compiled autograd"
     storages = [_storage_of(x) for x in inputs]
-    if any(x._version for x in returned) and any(_storage_of(x) and dense_order(x) is None for x in inputs):
-        return "it returns an input that it wrote, and one has gaps"  # It would view them as dense.
+    orders = (dense_order(x) for x in inputs if _storage_of(x) and x._version)
+    if any(x._version for x in returned) and any(axes is None or axes != sorted(axes) for axes in orders):
+        return "it returns an input that it wrote, and one is not contiguous"  # It would view them as such.
     if any(x._version and storages.count(_storage_of(x)) > 1 for x in returned):
         return "it returns one of several inputs that share written memory"  # It would view the wrong one.
     return None

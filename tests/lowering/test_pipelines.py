@@ -237,8 +237,8 @@ def test_a_tensor_that_the_loop_writes_is_read_ahead_only_where_no_write_precede
     for k in range(6):
         want[k + shift] = (3 if is_first else want[k]) + 1
         out[k] = want[k]
-    kernel = backend.compile(program, out_idx=-1)
-    assert torch.equal(kernel(x := x.to(backend.device)).cpu(), out) and torch.equal(x.cpu(), want)
+    kernel, x = backend.compile(program, out_idx=-1), x.to(backend.device)
+    assert torch.equal(kernel(x).cpu(), out) and torch.equal(x.cpu(), want)
     code = zellige.compile(program).get_kernel_source(target="simulator:sm_90a")
     assert ("cp_async" in code or "batch" in code) == (target == "own row")
 

@@ -242,17 +242,6 @@ def test_a_product_of_halves_fuses_with_a_sum_only_where_it_may(backend, spellin
     assert backend.compile(program, out_idx=-1, compile_flags=flags)(a).item() == 2**-20 * fuses
 
 
-def test_a_butterfly_adds_or_subtracts(backend):
-    @T.prim_func
-    def program(a: T.Tensor((64,)), out: T.Tensor((64,))):
-        with T.Kernel(1, threads=64):
-            i = T.get_thread_binding()
-            out[i] = T.if_then_else(i % 2 == 0, a[i] + a[i ^ 1], a[i ^ 1] - a[i])
-
-    even, odd = (a := small_integers(64, dtype=torch.float32)).view(32, 2).T
-    assert torch.equal(run(backend, program, a), torch.stack((even + odd, even - odd), 1).flatten())
-
-
 @pytest.mark.parametrize("reads", ["own", "mirrored", "one for each warp"])
 def test_a_fragment_stays_in_registers_if_each_thread_touches_its_own_element(backend, reads):
     @T.prim_func

@@ -11,9 +11,6 @@ def shorten_arithmetic(block: Block, fuses_products: bool) -> Block:
                 # After `compute_in_float32` this would look like a rounding that the program asks for.
                 if expr.dtype in (dtypes.float16, dtypes.bfloat16):
                     return Op("fma", (*factors, term), expr.dtype, attr="halves")
-            case Op("select", (test, Op("add", terms), Op("sub", (a, b)))) if terms in ((a, b), (b, a)):
-                if expr.dtype in (dtypes.float32, dtypes.float64):
-                    return build.op("add", a, build.select(test, b, build.op("neg", b)))
         return None
 
     exprs = walk.subexprs(*(expr for stmt in walk.statements(block) for expr in walk.exprs_of(stmt)))

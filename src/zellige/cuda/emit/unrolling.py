@@ -9,6 +9,8 @@ _TRIPS_IN_FLIGHT, _MOST_STREAMING_STATEMENTS = 8, 32
 
 
 def pragma_for(loop: For) -> str | None:
+    if loop.kind == "pipelined" and loop.extent.hi == 1:
+        return None  # NVRTC would drop the loop, and apply its pragma to the one inside.
     if not _only_streams(loop):
         return _PRAGMAS.get(loop.kind)
     trips = loop.extent.hi

@@ -23,6 +23,7 @@ from zellige.ir.printer import show
 from zellige.runtime import launcher
 from zellige.runtime.arrays import Device, is_torch_tensor, torch_allocator
 from zellige.runtime.backend import Caveats, Options
+from zellige.runtime.collector import collector_paused
 from zellige.runtime.dynamo import opaque
 from zellige.runtime.signature import Call, Signature
 from zellige.runtime.variants import Binaries, LoadedKernel
@@ -294,6 +295,7 @@ class JITKernel:
             self._signatures[func] = Signature(func, self.out_idx)
         return self._signatures[func]
 
+    @collector_paused()
     def _compile(self, target: TargetName, device: Device) -> list[Binaries]:
         key = target, device.ordinal
         if key not in self._binaries:

@@ -6,7 +6,6 @@ right, innermost first, and a node that is reached twice is bound once.
 
 from __future__ import annotations
 
-import gc
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -21,18 +20,6 @@ from zellige.graph.nodes import Binding, Call, Expr, Function, Var
 
 _NEEDS_BINDING = frozenset({Call, nodes.TupleGetItem, nodes.If, Function, nodes.SeqExpr})
 _NOT_LEAF = _NEEDS_BINDING | {nodes.Tuple}
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """Nodes form no cycles, and scanning them again and again would make a linear pass superlinear."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _is_leaf(expr: Any) -> bool:

@@ -16,8 +16,8 @@ from zellige.graph.aten.complexes import split_complex
 from zellige.graph.aten.importer import Sizes
 from zellige.graph.aten.program import Program, Value, from_fx
 from zellige.graph.aten.recording import Recordings
-from zellige.graph.builder import collector_paused
 from zellige.graph.dims import LARGEST_SYMBOL
+from zellige.runtime.collector import collector_paused
 from zellige.torch_backend import reports, tracing, unused
 from zellige.torch_backend.capture import capture
 from zellige.torch_backend.derivatives import refusing_second_derivatives

@@ -11,10 +11,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from zellige import ir
-from zellige.graph.builder import collector_paused
 from zellige.graph.lowering.launches import Agenda, Equipment, Launches, Size
 from zellige.graph.ops.checks import unmet
 from zellige.runtime import host_code
+from zellige.runtime.collector import collector_paused
 
 _MOST_REMEMBERED_SHAPES = 256
 _evaluator = functools.lru_cache(maxsize=8192)(host_code.evaluator)

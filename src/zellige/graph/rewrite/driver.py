@@ -10,6 +10,7 @@ from zellige.graph.errors import GraphTypeError, RewriteError
 from zellige.graph.nodes import Binding, Call, Function, Var
 from zellige.graph.rewrite.cleanup import clean
 from zellige.graph.rewrite.region import Region, Session
+from zellige.runtime.collector import collector_paused
 
 Collect = Callable[[Region], None]
 """Finds the matches in a region and offers their replacements to it."""
@@ -80,7 +81,7 @@ def _diverges(why: str) -> RewriteError:
     return RewriteError(f"the rewrite does not converge: {why}", hint=hint)
 
 
-@builder.collector_paused()
+@collector_paused()
 def rewrite(
     function: Function, collect: Collect, tries_result: bool, max_rounds: int | None, stop_after: int | None
 ) -> Function:

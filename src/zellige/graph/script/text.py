@@ -9,13 +9,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from zellige.errors import Span
-from zellige.graph import builder, dims
+from zellige.graph import dims
 from zellige.graph.errors import ScriptError
 from zellige.graph.nodes import PrimFunc
 from zellige.graph.script import ir, parser, relax, tir
 from zellige.graph.script.definitions import Definition, opaque_function, parse_module
 from zellige.graph.script.evaluator import MOST_DEPTH, Namespace
 from zellige.graph.script.source import Source
+from zellige.runtime.collector import collector_paused
 
 MOST_CHARACTERS = 32 * 2**20
 
@@ -120,7 +121,7 @@ def _kernel_node(name: str, kernel: Any) -> PrimFunc:
     return node
 
 
-@builder.collector_paused()
+@collector_paused()
 def from_source(
     source: str | bytes,
     extra_vars: Mapping[str, Any] | None = None,

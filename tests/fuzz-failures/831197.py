@@ -1,9 +1,13 @@
-MODE, DYNAMIC, CALLS = 'backward', False, [(3, 3), (3, 3)]
+MODE, DYNAMIC, CALLS = "backward", False, [(3, 3), (3, 3)]
 SEED = 308751
+
+
 def arguments(draw, n):
     a = draw(n, 4)
     b, c = draw(4), draw(n, 4, dtype=torch.uint8)
     return a, b, c, draw.indices(), *draw.statistics()
+
+
 def program(a, b, c, at, mean, variance, k):
     n, device, out = a.shape[0], a.device, []
     v0 = torch.batch_norm_update_stats(b.detach().reshape(-1, 4), mean, variance, 0.5)[0]
@@ -16,6 +20,8 @@ def program(a, b, c, at, mean, variance, k):
     out.append(v2)
     out.append(v6)
     return out
+
+
 # torch's own tracer refuses it
 # TorchRuntimeError: RuntimeError when making fake tensor call
 #   Explanation: Dynamo failed to run FX node with fake tensors: call_function <built-in method native_batch_norm of type object at 0x7fb4362cea40>(*(FakeTensor(..., size=(1, 4)), None, None, FakeTensor(..., size=(4,)), FakeTensor(..., size=(4,)), True, 0.5, 0.1), **{}): got ZeroDivisionError('float division by zero')

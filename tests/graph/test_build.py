@@ -15,9 +15,9 @@ import zellige.language as T
 from zellige import graph
 from zellige.errors import ArgumentError, UnsupportedError
 from zellige.graph import I, R, stock
-from zellige.graph.builder import collector_paused
 from zellige.graph.dpl import is_op, wildcard
 from zellige.graph.lowering import memory, programs
+from zellige.runtime.collector import collector_paused
 
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "decoder_layer.py"))
 

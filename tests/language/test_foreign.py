@@ -185,3 +185,15 @@ def test_common_cuda_intrinsics_run_on_every_backend(backend):
     assert_same(halves, [2048, -2050, 65504, -torch.inf, 2**-24, 0, 3, 0] * 4)
     lanes = torch.arange(32)
     assert_same(out, torch.stack((6 + (lanes % 5 < 2), lanes ^ 3, a.view(torch.int32))))
+
+
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
+def test_a_copy_to_an_address_in_its_source_reads_first(backend):
+    @T.prim_func
+    def shift(table: T.Tensor((1,), T.ptr), x: T.Tensor((1000,))):
+        with T.Kernel(1):
+            T.copy(x[0:996], T.make_tensor(table[0], (1000,))[4:1000])
+
+    x = torch.arange(1000.0, device=backend.device)
+    backend.compile(shift)(torch.tensor([x.data_ptr()], device=backend.device), x)
+    assert torch.equal(x[4:].cpu(), torch.arange(996.0))

@@ -10,6 +10,7 @@ from typing import Any
 from zellige import dtypes
 from zellige.errors import ProgramError, ShapeError, UnsupportedError
 from zellige.ir import Call, arith, build
+from zellige.ir.addresses import ADDRESS_SPACE
 from zellige.language import arrays, boxes, tracer, values
 from zellige.language.arrays import Int4Array, Slice, Tile
 from zellige.language.boxes import Box
@@ -109,9 +110,13 @@ def are_plain(source: Box, target: Box) -> bool:
 
 def apart_from(target: Box, source: Box, per_thread: bool, scope: str = "fragment") -> Box:
     """`source`, or a copy of it if a write to `target` could change it."""
-    if source.buffer.root is not target.buffer.root or _are_disjoint(source, target):
+    roots = {source.buffer.root, target.buffer.root}
+    is_small = math.prod(extent.hi for extent in source.extents) <= _MOST_STAGED_ELEMS
+    # No launcher can see whether an address lies in an argument.
+    may_point_there = is_small and ADDRESS_SPACE in roots and all(root.scope == "global" for root in roots)
+    if (len(roots) > 1 and not may_point_there) or _are_disjoint(source, target):
         return source
-    if math.prod(extent.hi for extent in source.extents) > _MOST_STAGED_ELEMS and not source.is_static:
+    if not (is_small or source.is_static):
         raise UnsupportedError(
             f"an operation from one part of {source.buffer.name} to another needs extents that are constant",
             hint="go through a tile of fixed size, in a loop",

@@ -30,3 +30,13 @@ def test_a_chain_of_small_kernels_reads_what_each_wrote(device):
         kernel(x, ones, rows, y)
         kernel(y, ones, rows, x)
     assert x.eq(1000).all()
+
+
+def test_a_thread_with_many_operands_prefetches_none():
+    @T.prim_func
+    def copy(x: T.Tensor((8192,)), out: T.Tensor((8192,))):
+        with T.Kernel(1, threads=128):
+            T.copy(x, tile := T.alloc_fragment((8192,), T.float32))
+            T.copy(tile, out)
+
+    assert "prefetch" not in zellige.compile(copy).get_kernel_source(target="cuda:sm_90a")

@@ -50,3 +50,24 @@ def test_an_index_that_short_loops_keep_in_range_is_not_tested(rounds, is_tested
     assert (
         "out of range" in zellige.compile(butterflies).get_kernel_source(target="cuda:sm_90a")
     ) == is_tested
+
+
+@pytest.mark.parametrize(
+    "backend", ["simulator", "cpu", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
+)
+def test_a_store_that_keeps_the_old_value_may_lie_past_the_end(backend):
+    @T.prim_func
+    def first_two(x: T.Tensor((4,)), out: T.Tensor((2,), "uint8")):
+        with T.Kernel(1, threads=32):
+            places, count = T.alloc_local((2,), T.uint8), T.alloc_var(T.uint8, 0)
+            T.clear(places)
+            for i in T.unroll(4):
+                places[count] = T.if_then_else(x[i] != 0, i, places[count])
+                count = T.if_then_else(x[i] != 0, count + 1, count)
+            out[0], out[1] = places[0], places[1]
+
+    kernel = backend.compile(first_two, out_idx=-1)
+    assert kernel(torch.tensor([0.0, 5, 7, 0], device=backend.device)).tolist() == [1, 2]
+    if backend.name != "cuda":
+        with pytest.raises(zellige.errors.ExecutionError, match="places"):
+            kernel(torch.ones(4))

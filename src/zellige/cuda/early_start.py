@@ -10,6 +10,8 @@ from zellige.ir import Block, Call, Const, Expr, For, If, Jump, Let, Region, Stm
 
 _SMALL_GRID_THREADS = 512
 """For each multiprocessor. Beside a larger grid, the blocks of one that starts early are spread unevenly."""
+_MOST_PREFETCHES = 8
+"""For each thread. Where no kernel is still running, each only repeats a request."""
 _FEW_SHARED_BYTES = 8192
 
 
@@ -59,7 +61,17 @@ def prefetch_while_waiting(s: Lowering) -> Block:
                 return
 
     scoped = If(build.TRUE, s.body[1:])  # Its variables are bound a second time.
-    return *ahead((scoped,)), Call("await_earlier_kernels", attrs=attrs), *s.body[1:]
+    early = tuple(ahead((scoped,)))
+    early = early if _prefetches(early) <= _MOST_PREFETCHES else ()
+    return *early, Call("await_earlier_kernels", attrs=attrs), *s.body[1:]
+
+
+def _prefetches(block: Block) -> int:
+    return sum(
+        isinstance(stmt, Call)
+        + (stmt.extent.hi if isinstance(stmt, For) else 1) * sum(map(_prefetches, walk.blocks_of(stmt)))
+        for stmt in block
+    )
 
 
 def release_late(s: Lowering) -> Block:

@@ -14,6 +14,18 @@ from zellige.passes.overruns import corners, kernel_paths, refuse_overruns
 from zellige.passes.simplify import is_worth_inlining
 
 
+def _as_conditional(store: ir.Store) -> ir.If | None:
+    """`a[k] = x if test else a[k]` may leave the element alone, and `k` may then lie past the end."""
+    value, old = store.value, ir.Load(store.buffer, store.indices)
+    value = value.args[0] if isinstance(value, ir.Op) and value.op == "cast" else value
+    if store.buffer.scope == "local" and isinstance(value, ir.Op) and value.op == "select":
+        arms = [(build.cast(arm, old.dtype), case) for arm, case in build.arms(value, value.args[0])]
+        for (new, case), (other, _) in (arms, arms[::-1]):
+            if other == old:
+                return ir.If(case, (replace(store, value=new),), span=store.span)
+    return None
+
+
 class RangeChecker:
     def __init__(self, kernel: ir.Kernel) -> None:
         self.kernel = kernel
@@ -47,6 +59,10 @@ class RangeChecker:
         return facts.given(self.resolve(condition))
 
     def statement(self, stmt: ir.Stmt, facts: Facts) -> ir.Block:
+        if isinstance(stmt, ir.Store) and (branch := _as_conditional(stmt)):
+            needed = build.bounds_checks(stmt.buffer, stmt.indices)
+            if not all(facts.proves(self.resolve(check)) for check in needed):
+                return *self._range_checks(stmt, facts, branch), branch
         checks = tuple(self._range_checks(stmt, facts))
         match stmt:
             case ir.If(condition, then, otherwise):
@@ -87,8 +103,8 @@ class RangeChecker:
                 return False
         return True
 
-    def _range_checks(self, stmt: ir.Stmt, facts: Facts) -> Iterator[ir.Call]:
-        """Those of an index's own loads come before the index is used."""
+    def _range_checks(self, stmt: ir.Stmt, facts: Facts, branch: ir.If | None = None) -> Iterator[ir.Call]:
+        """Those of an index's own loads come before the index is used. A `branch` takes a store's place."""
         seen: set[tuple[ir.Expr, ir.Expr]] = set()
 
         def element(buffer: ir.Buffer, indices: Sequence[ir.Expr], reached: ir.Expr) -> Iterator[ir.Call]:
@@ -113,10 +129,12 @@ class RangeChecker:
             if isinstance(expr, ir.Load):
                 yield from element(expr.buffer, expr.indices, reached)
 
-        for expr in walk.exprs_of(stmt):
-            yield from loads(expr, build.TRUE)
+        own, reached = (branch.then[0], branch.condition) if branch else (stmt, build.TRUE)
+        yield from loads(reached, build.TRUE)
+        for expr in walk.exprs_of(own):
+            yield from loads(expr, reached)
         if isinstance(stmt, ir.Store):
-            yield from element(stmt.buffer, stmt.indices, build.TRUE)
+            yield from element(stmt.buffer, stmt.indices, reached)
         for box in stmt.args if isinstance(stmt, ir.Call) else ():
             if isinstance(box, ir.Region) and 0 not in box.extents:
                 for corner in corners(box):

@@ -20,6 +20,20 @@ class Biased(torch.autograd.Function):
         return first * 2, second + 1, torch.ones(4, device=first.device)
 
 
+class OnlyFirst(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, a, b):
+        return a + b
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, None
+
+
+def withheld(x, y, z):
+    return OnlyFirst.apply(x, Biased.apply(x, y, z)[1] * 2), y.sin(), z.cos()
+
+
 def singular(x, y, z):
     shared = x * y
     return shared.sum(), (shared * z).sqrt(), torch.cat((y, z.log()))
@@ -41,7 +55,14 @@ def parts(x, y, z):
 
 @pytest.mark.parametrize(
     ("function", "dynamic"),
-    [(singular, False), (singular, True), (custom, False), (written, False), (parts, False)],
+    [
+        (singular, False),
+        (singular, True),
+        (custom, False),
+        (withheld, False),
+        (written, False),
+        (parts, False),
+    ],
 )
 def test_every_choice_of_results_gives_eager_gradients(device, function, dynamic):
     def gradients(function, chosen):

@@ -7,7 +7,8 @@ which are linear. One written in Python need not be, so it is *tied*: it runs wh
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+import functools
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -24,20 +25,39 @@ def _tie(value: torch.Tensor, gradients: Sequence[torch.Tensor]) -> torch.Tensor
 _tie.register_fake(lambda value, _: value.new_empty_strided(value.shape, value.stride()))
 
 
-def _tied(values: Sequence[Any], gradients: Sequence[Any] | None = None) -> tuple[Any, ...]:
-    given = [x for x in gradients or values if x is not None]
-    return tuple(_tie(x, given) if type(x) is FunctionalTensor and given else x for x in values)
+def _written_in_python(steps: Iterable[Any]) -> list[Any]:
+    """Those among these steps of a backward pass, and all that follow them."""
+    found = list(dict.fromkeys(filter(None, steps)))
+    seen = {None, *found}
+    for step in found:
+        found += (later := dict.fromkeys(each for each, _ in step.next_functions if each not in seen))
+        seen.update(later)
+    return [step for step in found if isinstance(step, torch.autograd.function.BackwardCFunction)]
 
 
 def _tie_derivatives(*tensors: Any) -> None:
-    pending = [x.grad_fn for x in tensors if type(x) is FunctionalTensor]
-    seen = {None, *pending}
-    for step in filter(None, pending):
-        if isinstance(step, torch.autograd.function.BackwardCFunction):
-            step.register_prehook(_tied)
-            step.register_hook(_tied)
-        pending += (earlier := dict.fromkeys(each for each, _ in step.next_functions if each not in seen))
-        seen.update(earlier)
+    steps = _written_in_python(x.grad_fn for x in tensors if type(x) is FunctionalTensor)
+    causes: dict[Any, list[torch.Tensor]] = {step: [] for step in steps}
+
+    def tied(step: Any, values: Sequence[Any]) -> tuple[Any, ...]:
+        return tuple(
+            _tie(x, causes[step]) if type(x) is FunctionalTensor and causes[step] else x for x in values
+        )
+
+    def before(step: Any, gradients: Sequence[Any]) -> tuple[Any, ...]:
+        causes[step] += (x for x in gradients if x is not None)
+        return tied(step, gradients)
+
+    def after(step: Any, results: Sequence[Any], _: Any) -> tuple[Any, ...]:
+        # Eager mode runs the later steps even where it gives them None.
+        edges = zip(step.next_functions, results, strict=False)
+        for later in _written_in_python(edge for (edge, _), result in edges if result is None):
+            causes[later] += causes[step]
+        return tied(step, results)
+
+    for step in steps:
+        step.register_prehook(functools.partial(before, step))
+        step.register_hook(functools.partial(after, step))
 
 
 def differentiated_results(module: torch.fx.GraphModule) -> list[torch.fx.Node]:

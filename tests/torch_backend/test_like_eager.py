@@ -336,3 +336,25 @@ def test_a_batch_norms_result_has_eager_strides(axes):
 
     x = torch.randn((2, 3, 4, 5)[: len(axes)]).permute(axes)
     torch.testing.assert_close(torch.compile(function, backend="zellige")(x), function(x), check_stride=True)
+
+
+def test_a_part_of_an_input_that_a_list_operator_wrote_is_a_view():
+    def function(x):
+        part = x.unbind(-1)[0]
+        torch._foreach_add_([x], 1)
+        return part
+
+    x = torch.ones(3, 4, requires_grad=True).clone()
+    assert torch.compile(function, backend="zellige")(x).data_ptr() == x.data_ptr()
+
+
+def test_the_backward_pass_sees_a_write_through_data():
+    def function(x):
+        y = x * 2
+        result = y.sin()
+        y.data.add_(1)
+        return result.sum()
+
+    x = torch.arange(4.0, requires_grad=True)
+    found = torch.autograd.grad(torch.compile(function, backend="zellige")(x), x)
+    torch.testing.assert_close(found, torch.autograd.grad(function(x), x))

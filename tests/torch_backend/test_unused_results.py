@@ -53,6 +53,15 @@ def parts(x, y, z):
     return first + 1, second.sqrt(), z.sqrt()
 
 
+def constant(x, y, z):
+    return y**0 + x, x.floor() + y, z**0
+
+
+def written_in_a_list(x, y, z):
+    torch._foreach_mul_([z], [x.sqrt()])
+    return (y * x,)
+
+
 @pytest.mark.parametrize(
     ("function", "dynamic"),
     [
@@ -62,6 +71,8 @@ def parts(x, y, z):
         (withheld, False),
         (written, False),
         (parts, False),
+        (constant, False),
+        (written_in_a_list, False),
     ],
 )
 def test_every_choice_of_results_gives_eager_gradients(device, function, dynamic):
@@ -72,11 +83,31 @@ def test_every_choice_of_results_gives_eager_gradients(device, function, dynamic
         return [x.grad for x in leaves]
 
     compiled = torch.compile(function, backend="zellige", fullgraph=True, dynamic=dynamic)
-    for chosen in ((1, 0, 0), (0, 1, 0), (0, 0, 1), (1, 0, 1))[: 2 if function is written else None]:
+    for chosen in ((1, 0, 0), (0, 1, 0), (0, 0, 1), (1, 0, 1))[
+        : 2 if "written" in function.__name__ else None
+    ]:
         with report() as seen:
             found = gradients(compiled, chosen)
         torch.testing.assert_close(found, gradients(function, chosen), equal_nan=True)
         assert seen.zellige_share == 1, str(seen)
+
+
+class SeesNone(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, a, b):
+        ctx.set_materialize_grads(False)
+        return a * 2, b * 3
+
+    @staticmethod
+    def backward(ctx, first, second):
+        return first * (7 if second is None else 2), None if second is None else second + 1
+
+
+def test_a_function_that_asks_for_none_gets_it():
+    x, y = (torch.ones(4, requires_grad=True) for _ in range(2))
+    compiled = torch.compile(lambda x, y: SeesNone.apply(x * 1, y), backend="zellige")
+    compiled(x, y)[0].sum().backward()
+    assert x.grad.eq(7).all() and y.grad is None
 
 
 def test_so_it_is_with_a_tensor_subclass():

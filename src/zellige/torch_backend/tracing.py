@@ -215,13 +215,18 @@ def _returns_a_view_with_its_own_derivative(module: GraphModule, returned: list[
     return any(_storage_of(x) in hooked or _is_viewed_through_a_function(x) for x in shared)
 
 
+def _is_written(example: torch.Tensor) -> bool:
+    return example._version > 0
+
+
+def sees_missing_gradients(names: set[str]) -> bool:
+    """Whether an `autograd.Function` may have asked for None as a gradient. Dynamo traces it with tensors."""
+    traced = getattr(torch._guards.TracingContext.try_get(), "traced_code", ())
+    return "autograd_function_apply" in names and any("materialize_grads" in code.co_names for code in traced)
+
+
 def why_not_autograd(module: GraphModule, names: set[str], returned: list[torch.Tensor]) -> str | None:
     """What AOTAutograd would get wrong in a graph that calls `names`, and returns these inputs."""
-    writes_lists = any(_MENDS.get(name) is _in_turn for name in names)  # Those raise no example's version.
-
-    def is_written(x: torch.Tensor) -> bool:
-        return writes_lists or x._version > 0
-
     if writers := _HIDDEN_WRITERS & names:
         return f"{min(writers)} writes in place"
     if any(map(_narrows_in_place, module.graph.nodes)):
@@ -230,9 +235,9 @@ def why_not_autograd(module: GraphModule, names: set[str], returned: list[torch.
     if any(getattr(node.meta.get("example_value"), "grad_fn", None) for node in detached):
         return "it writes what needs gradients into a detached tensor"  # They would reach its source too.
     hidden = (node.meta["example_value"] for node in module.graph.nodes if _name_of(node) == "_get_data_attr")
-    if differentiated_results(module) and any(map(is_written, hidden)):
+    if differentiated_results(module) and any(map(_is_written, hidden)):
         return "it writes through .data"  # Eager mode's backward pass would read the new values.
-    if _SPLITS & names and any(x.requires_grad and is_written(x) for x in returned):
+    if _SPLITS & names and any(x.requires_grad and _is_written(x) for x in returned):
         return "it returns a part of an input that it wrote"  # It would come back as a copy.
     if _returns_a_view_with_its_own_derivative(module, returned):
         return "it returns a view whose gradient a hook or an autograd.Function changes"
@@ -243,10 +248,10 @@ def why_not_autograd(module: GraphModule, names: set[str], returned: list[torch.
         if torch._dynamo.config.compiled_autograd:
             return "it differentiates several results under compiled autograd"
     storages = [_storage_of(x) for x in inputs]
-    orders = (dense_order(x) for x in inputs if _storage_of(x) and is_written(x))
-    if any(map(is_written, returned)) and any(axes is None or axes != sorted(axes) for axes in orders):
+    orders = (dense_order(x) for x in inputs if _storage_of(x) and _is_written(x))
+    if any(map(_is_written, returned)) and any(axes is None or axes != sorted(axes) for axes in orders):
         return "it returns an input that it wrote, and one is not contiguous"  # It would view them as such.
-    if any(is_written(x) and storages.count(_storage_of(x)) > 1 for x in returned):
+    if any(_is_written(x) and storages.count(_storage_of(x)) > 1 for x in returned):
         return "it returns one of several inputs that share written memory"  # It would view the wrong one.
     return None
 
@@ -265,5 +270,7 @@ def mend(module: GraphModule) -> None:
         for node, name in nodes:
             function = getattr(torch.Tensor, name) if node.op == "call_method" else node.target
             node.op, node.target = "call_function", _mended(name, function)
+            if _MENDS[name] is _in_turn:  # Fake tensors do not count the writes of list operators.
+                torch.autograd.graph.increment_version(_examples_of(node)[0])
         if attention.keep_whole(each.graph) or nodes:
             each.recompile()

@@ -2,7 +2,8 @@
 
 AOTAutograd would give them zeros, and zero times an infinite derivative is NaN. Here they get None, and the
 backward graph is built without whatever follows from those alone. That is exact for torch's own derivatives,
-which are linear. One written in Python need not be, so it is *tied*: it runs whole, or not at all.
+which are linear. One written in Python need not be, and a constant one follows from nothing. Those are
+*tied* to their gradients: they run whole, or not at all.
 """
 
 from __future__ import annotations
@@ -12,9 +13,11 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import torch
-from torch._subclasses.functional_tensor import FunctionalTensor
+from torch._subclasses.functional_tensor import FunctionalTensor, mb_unwrap_functional_tensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 
 from zellige.graph.aten.program import Node, Program, Value, aten, map_values
+from zellige.ir.walk import reached
 
 
 @torch.library.custom_op("zellige_graphs::tie", mutates_args=())
@@ -25,35 +28,46 @@ def _tie(value: torch.Tensor, gradients: Sequence[torch.Tensor]) -> torch.Tensor
 _tie.register_fake(lambda value, _: value.new_empty_strided(value.shape, value.stride()))
 
 
-def _written_in_python(steps: Iterable[Any]) -> list[Any]:
-    """Those among these steps of a backward pass, and all that follow them."""
-    found = list(dict.fromkeys(filter(None, steps)))
-    seen = {None, *found}
-    for step in found:
-        found += (later := dict.fromkeys(each for each, _ in step.next_functions if each not in seen))
-        seen.update(later)
-    return [step for step in found if isinstance(step, torch.autograd.function.BackwardCFunction)]
+def _with_later_steps(steps: Iterable[Any]) -> list[Any]:
+    return reached(filter(None, steps), lambda step: (later for later, _ in step.next_functions if later))
+
+
+def _is_python(step: Any) -> bool:
+    return isinstance(step, torch.autograd.function.BackwardCFunction)
+
+
+def _traced_nodes(tensors: Iterable[Any]) -> set[torch.fx.Node]:
+    tracer = getattr(get_proxy_mode(), "tracer", None)
+    plain = (mb_unwrap_functional_tensor(x) for x in tensors if type(x) is FunctionalTensor)
+    return {slot.proxy.node for x in plain if tracer and (slot := get_proxy_slot(x, tracer, None))}
+
+
+def _ignores(result: Any, gradients: Sequence[Any]) -> bool:
+    """Whether a derivative is a constant, such as the zeros of `x ** 0`."""
+    if not (given := _traced_nodes(gradients)):
+        return False
+    first = min(given)  # Nothing that was traced before it can depend on it.
+    sources = reached(_traced_nodes([result]), lambda node: node.all_input_nodes if node > first else ())
+    return given.isdisjoint(sources)
 
 
 def _tie_derivatives(*tensors: Any) -> None:
-    steps = _written_in_python(x.grad_fn for x in tensors if type(x) is FunctionalTensor)
+    steps = _with_later_steps(x.grad_fn for x in tensors if type(x) is FunctionalTensor)
     causes: dict[Any, list[torch.Tensor]] = {step: [] for step in steps}
 
-    def tied(step: Any, values: Sequence[Any]) -> tuple[Any, ...]:
-        return tuple(
-            _tie(x, causes[step]) if type(x) is FunctionalTensor and causes[step] else x for x in values
-        )
+    def tied(step: Any, x: Any) -> Any:
+        return _tie(x, causes[step]) if type(x) is FunctionalTensor and causes[step] else x
 
-    def before(step: Any, gradients: Sequence[Any]) -> tuple[Any, ...]:
+    def before(step: Any, gradients: Sequence[Any]) -> tuple[Any, ...] | None:
         causes[step] += (x for x in gradients if x is not None)
-        return tied(step, gradients)
+        return tuple(tied(step, x) for x in gradients) if _is_python(step) else None
 
-    def after(step: Any, results: Sequence[Any], _: Any) -> tuple[Any, ...]:
+    def after(step: Any, results: Sequence[Any], gradients: Sequence[Any]) -> tuple[Any, ...]:
         # Eager mode runs the later steps even where it gives them None.
         edges = zip(step.next_functions, results, strict=False)
-        for later in _written_in_python(edge for (edge, _), result in edges if result is None):
+        for later in filter(_is_python, _with_later_steps(edge for (edge, _), x in edges if x is None)):
             causes[later] += causes[step]
-        return tied(step, results)
+        return tuple(tied(step, x) if _is_python(step) or _ignores(x, gradients) else x for x in results)
 
     for step in steps:
         step.register_prehook(functools.partial(before, step))

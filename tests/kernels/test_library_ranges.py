@@ -106,8 +106,9 @@ def test_attention_takes_values_of_any_finite_size(backend, dtype):
     generator = torch.Generator().manual_seed(1)
     q, k, v = (torch.rand(1, 2, length, 8, generator=generator) for length in (9, 150, 150))
     # The second case's scores are huge and equal.
-    for queries, keys, size in ((q, k, 3e38), (q * 1e18, k * 0 + 1e18, -3e38), (q, k, 1e-30)):
-        inputs = [x.to(dtype) for x in (queries, keys, v * size)]
+    cases = [(q, k, 3e38), (q * 1e18, k * 0 + 1e18, -3e38), (q, k, 1e-35), (q * 30, k, 2e-37)]
+    for queries, keys, size in (*cases, (q, k, torch.tensor([3e38, 2e-37] * 4))):
+        inputs = [x.to(dtype) for x in (queries, keys, (v + 0.1) * size)]
         want = F.scaled_dot_product_attention(*(x.double() for x in inputs))
         got = kernels.attention(*(x.to(backend.device) for x in inputs))
         torch.testing.assert_close(got.cpu().double(), want, atol=0, rtol=1e-2)
@@ -117,6 +118,26 @@ def test_split_keys_add_up_to_the_largest_values(device):
     q, k = torch.zeros(1, 1, 1, 8, device=device), torch.zeros(1, 1, 20000, 8, device=device)
     out, lse = kernels.attention(q, k, k + 3e38, return_lse=True)
     torch.testing.assert_close((out, lse), (q + 3e38, (q[..., 0] + 20000).log()), atol=0, rtol=1e-3)
+
+
+def test_split_keys_keep_the_smallest_values(device):
+    q, k = (torch.zeros(1, 1, length, 8, dtype=torch.bfloat16, device=device) for length in (1, 20000))
+    sizes = torch.tensor([1e-36, 1, 3e38, -1e-36] * 2).to(q)
+    torch.testing.assert_close(kernels.attention(q, k, k + sizes), q + sizes, atol=0, rtol=1e-2)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("rows", [1, 3])
+def test_quantized_gemm_takes_numbers_of_any_finite_size(device, rows, dtype):
+    a, weight = torch.ones(rows, 128), torch.ones(16, 128)
+    weight[:, 0], weight[1], weight[2, 0] = 0, -1e30, 2**-4
+    weight[3, 1:], weight[4], weight[5] = 1e30, 1e-3, 1e-30
+    packed = kernels.pack_weight(weight.to(device), "int8")
+    for first, others in ((3e38, 1), (-3e38, 1e-3), (1e-35, 1e-35)):
+        a[:, 0], a[:, 1:] = first, others
+        x = a.to(device, dtype)
+        want = (x.double() @ kernels.unpack_weight(packed).double().T).to(dtype)
+        torch.testing.assert_close(kernels.quantized_gemm(x, packed), want, atol=1e-40, rtol=1e-2)
 
 
 def test_attention_has_a_gradient_where_one_huge_score_decides(device):

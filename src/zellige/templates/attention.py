@@ -3,9 +3,11 @@
 A block keeps, for each query, the greatest score so far, the sum of the weights and the weighted sum
 of the values, and rescales both sums when the greatest score grows. A query that sees no key gives zeros.
 Weights are about as small as a softmax's, so that the sum of the values cannot overflow.
+A CPU would flush their products with tiny values to zero, so it tries larger ones first.
 `scoring` says which keys it sees, and `sequences` where they lie.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -22,6 +24,8 @@ _MOST_MERGED_TERMS = 32 * 256
 _SHARING_BLOCKS = 4
 _COARSE = 2.0**24
 """From here on, neighbouring float32 numbers are more than 1 apart."""
+_LIFT = 32.0
+"""With weights up to 2 to this power, only negligible products with a normal number are subnormal."""
 
 
 class _Rows(NamedTuple):
@@ -131,6 +135,10 @@ def _finite(peak: Any) -> Any:
     return T.Select(peak == -T.infinity(T.float32), 0.0, peak)
 
 
+def _ratio(part: Any, whole: Any) -> Any:
+    return T.Select(whole == 0, 0.0, part / whole)
+
+
 def _row_factor(base: Any, factor: float) -> Any:
     """The `f` of `exp2(score * f - base * f)`, which is one fused instruction for each score.
 
@@ -177,8 +185,8 @@ def _combine(sums: tuple[Any, Any, Any], results: _Results, division: _Division,
     def body(position: Any, head: Any, batch: Any) -> None:
         weights, shares = (T.alloc_fragment((height,), T.float32) for _ in range(2))
         peak, total = (T.alloc_fragment((1,), T.float32) for _ in range(2))
-        terms = T.alloc_fragment((height, width), T.float32)
-        result = T.alloc_fragment((width,), T.float32)
+        terms = T.alloc_fragment((height, width), partials.dtype)
+        result = T.alloc_fragment((width,), partials.dtype)
         row, first, splits = division.slots_of(batch)
         query, column = position // pieces, position % pieces * width
         T.fill(peak, -T.infinity(T.float32))
@@ -234,6 +242,27 @@ def _add_in_runs(add: Any, first: Any, steps: Any, run: int, sums: tuple[Any, ..
     T.copy(wide_total, total)
 
 
+@T.macro
+def _add_in_range(add_all: Any, spares: tuple[Any, Any], acc: Any, total: Any, divisor: Any) -> None:
+    """`acc / divisor` gets the means. Those that overflow with the first spare are added with the second."""
+    means, columns, whole = (T.alloc_fragment(shape, T.float32) for shape in (acc.shape, acc.shape[1:], (1,)))
+    for attempt in T.serial(2):
+        spare = T.Select(attempt == 0, *spares)
+        add_all(spare)
+        for i in T.Parallel(*total.shape):
+            divisor[i], total[i] = total[i], total[i] * T.exp2(spare)
+        T.reduce_sum(acc, columns, dim=0)
+        T.reduce_sum(columns, whole, dim=0)
+        if attempt == 0 and T.isfinite(whole[0]):
+            break
+        for i, j in T.Parallel(*acc.shape):
+            if attempt == 0 or not T.isfinite(means[i, j]):
+                means[i, j] = _ratio(acc[i, j], divisor[i])
+            acc[i, j] = means[i, j]
+        for i in T.Parallel(*total.shape):
+            divisor[i] = divisor[i] != 0
+
+
 def attend(
     query: Any,
     key: Any,
@@ -275,11 +304,12 @@ def attend(
         bits = T.ceil(T.log2(T.float32(sequences.keys) + 1)) + (1 if subtracts_first else 4)
         return T.float32(0) if dtype == T.float16 else bits
 
-    results = _Results(out, lse, remainder, gain, factor, headroom, empty)
+    retries = tiles.retries and dtype != T.float16
+    results = _Results(out, lse, remainder, gain, factor, (lambda: 0.0) if retries else headroom, empty)
     division, survey = _divide(sequences, scoring, tiles, heads, group), None
     if tiles.workers:
         slots = division.slots[0], heads, queries, division.slots[1]
-        partials = T.alloc_global((*slots, value_size), T.float32)
+        partials = T.alloc_global((*slots, value_size), T.float64 if retries else T.float32)
         peaks, totals = (T.alloc_global(slots, T.float32) for _ in range(2))
     if scoring.skips is not None:
 
@@ -322,12 +352,9 @@ def attend(
                 q_tile[i, j] = q.buffer[sequence.queries.at(q, mine.head(i), mine.position(i), j)]
         else:
             sequence.queries.load(q, share.head, mine.first_row, q_tile)
-        T.clear(own_acc)
-        T.clear(total)
-        T.fill(peak, masked)
 
         @T.macro
-        def add(first: Any, count: Any) -> None:
+        def add(spare: Any, first: Any, count: Any) -> None:
             for step in T.Pipelined(count, num_stages=tiles.stages):
                 chosen, is_masked = survey.step(first + step, *share[:3]) if survey else (first + step, True)
                 key0 = chosen * span
@@ -381,21 +408,34 @@ def attend(
                 factors = (v_tile, weights) if swapped else (weights, v_tile)
                 T.gemm(*factors, own_acc, swapped, swapped, policy=by_rows)
 
-        own_steps = steps * (share.split + 1) // share.splits - first_step
-        if tiles.run:
-            _add_in_runs(add, skipped + first_step, own_steps, tiles.run, (acc, total, peak), factor)
+        @T.macro
+        def add_all(spare: Any) -> None:
+            T.clear(own_acc)
+            T.clear(total)
+            T.fill(peak, masked)
+            own_steps = steps * (share.split + 1) // share.splits - first_step
+            start, add_run = skipped + first_step, functools.partial(add, spare)
+            if tiles.run:
+                _add_in_runs(add_run, start, own_steps, tiles.run, (acc, total, peak), factor)
+            else:
+                add_run(start, own_steps)
+
+        divisor = T.alloc_fragment((rows,), T.float32) if retries else total
+        if retries:
+            _add_in_range(add_all, (-_LIFT if dtype == T.bfloat16 else 0.0, spare), acc, total, divisor)
         else:
-            add(skipped + first_step, own_steps)
+            add_all(spare)
 
         if tiles.workers:
             row = division.slots_of(share.number)[0]
             for i, j in T.Parallel(*acc.shape):
-                partials[row, mine.head(i), mine.position(i), share.slot, j] = acc[i, j]
+                at = row, mine.head(i), mine.position(i), share.slot, j
+                partials[at] = acc[i, j] * T.float64(_ratio(total[i], divisor[i])) if retries else acc[i, j]
             for i in T.Parallel(rows):
                 peaks[row, mine.head(i), mine.position(i), share.slot] = peak[i]
                 totals[row, mine.head(i), mine.position(i), share.slot] = total[i]
         else:
-            _normalise_and_store(acc, total, peak, results, sequence, mine)
+            _normalise_and_store(acc, total, divisor, peak, results, sequence, mine)
 
     grids = [*division.plans, *(survey.grids if survey else ()), Grid(division.extents, tiles.threads, body)]
     return [*grids, _combine((partials, peaks, totals), results, division, tiles)] if tiles.workers else grids
@@ -403,13 +443,13 @@ def attend(
 
 @T.macro
 def _normalise_and_store(
-    acc: Any, total: Any, peak: Any, results: _Results, sequence: Sequence, mine: _Rows
+    acc: Any, total: Any, divisor: Any, peak: Any, results: _Results, sequence: Sequence, mine: _Rows
 ) -> None:
     out, queries = results.out, sequence.queries
     for i in T.Parallel(acc.shape[0]):
         if results.lse is not None and mine.position(i) < queries.length:
             results.store_lse(queries.at(out, mine.head(i), mine.position(i)), peak[i], total[i])
-        total[i] = results.multiplier(total[i], mine.head(i))
+        total[i] = results.multiplier(divisor[i], mine.head(i))
     for i, j in T.Parallel(*acc.shape):
         acc[i, j] *= total[i]
     if mine.pack > 1 or isinstance(acc, _Turned):

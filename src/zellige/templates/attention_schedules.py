@@ -21,6 +21,7 @@ class Tiles(NamedTuple):
     `run` is the number of steps after which the sums move to float64, or 0. If `swapped`, both products are
     transposed, which puts few rows where the matrix instructions can be narrow. If `is_fused`, a single
     instruction scales a score and subtracts from it, which 16-bit tensor cores need to stay busy.
+    A block that `retries` leaves room for huge values only after its sums have overflowed.
     """
 
     rows: int
@@ -34,6 +35,7 @@ class Tiles(NamedTuple):
     merged: int = 32
     swapped: bool = False
     is_fused: bool = False
+    retries: bool = False
 
 
 def padded(size: int) -> int:
@@ -87,7 +89,7 @@ def choose(
         tiles = Tiles(min(max(next_power_of_two(rows), 32), next_power_of_two(tall + 1) // 2), 64)
     else:
         # Few rows wait for memory, which stays busy only if keys, values and arithmetic take short turns.
-        tiles = Tiles(min(next_power_of_two(rows), 128), 128 if rows > 8 else 16)
+        tiles = Tiles(min(next_power_of_two(rows), 128), 128 if rows > 8 else 16, retries=True)
     blocks = key_heads * (1 if packed else group) * ceil_div(rows, tiles.rows)
     is_split = 2 * blocks <= machine.workers and keys >= 4 * tiles.keys and rows <= tiles.rows
     most = most_keys(machine, element_bytes)

@@ -121,18 +121,19 @@ def _round_inputs(a: Any, rounded: _Rounded, span: int) -> Grid:
 
 
 @T.macro
-def _add_rests(rests: Any, b: Weights, row: Any, panel: Any, words: Any, sums: Any) -> None:
+def _add_floats(a: Any, b: Weights, row: Any, panel: Any, words: Any, sums: Any) -> None:
     """The products of some `words` of a panel, in float32."""
     half = 1 << b.bits - 1
     for word in T.serial(*words):
         first = 2 * (word // _TURNS * (_TURNS * 16 // b.bits) + word % _TURNS)
         for j in T.Parallel(PANEL):
+            scale = T.float32(b.scales[panel, first // b.group, j])
             terms = (
-                T.float32((b.words[panel, word, j] >> shift & 2 * half - 1) - half)
-                * rests[row, first + shift % 16 // b.bits * 2 * _TURNS + shift // 16]
+                (T.float32((b.words[panel, word, j] >> shift & 2 * half - 1) - half) * scale)
+                * T.float32(a[row, first + shift % 16 // b.bits * 2 * _TURNS + shift // 16])
                 for shift in range(0, 32, b.bits)
             )
-            sums[j] += sum(terms) * T.float32(b.scales[panel, first // b.group, j])
+            sums[j] += sum(terms)
 
 
 @T.macro
@@ -161,7 +162,7 @@ def _in_integers(a: Any, b: Weights, out: Any, sweep: Sweep, epilogue: Epilogue)
 
     Half of that is each activation's tolerance. What the losses may add is a result's *risk*, and its *size*,
     the sum of its spans' magnitudes, is at most `Σ |a · b|`. Where the risk exceeds the other half, as when
-    an outlier meets a small weight, the riskiest spans add their rests.
+    an outlier meets a small weight, the riskiest spans add their rests. A size that overflows starts again.
     """
     (m, k), n, span, half = a.shape, out.shape[1], sweep.depth, 1 << b.bits - 1
     count, panels, length = k // span, sweep.cols // PANEL, span * b.bits // 32
@@ -193,7 +194,7 @@ def _in_integers(a: Any, b: Weights, out: Any, sweep: Sweep, epilogue: Epilogue)
                         dots[i, p, j] += _dot(b.words[panel0 + p, word, j], pairs, row0 + i, first, b.bits)
             for j in T.Parallel(PANEL):
                 for i, p in patch:
-                    part = T.float32(dots[i, p, j]) * (scale(number, p, j) * units[row0 + i, number])
+                    part = T.float32(dots[i, p, j]) * scale(number, p, j) * units[row0 + i, number]
                     sums[i, p, j] += part
                     sizes[i, p, j] += T.abs(part)
                 for p in list(range(panels)):
@@ -203,13 +204,16 @@ def _in_integers(a: Any, b: Weights, out: Any, sweep: Sweep, epilogue: Epilogue)
             def allowed(j: Any) -> Any:
                 return sizes[i, p, j] * (_TOLERANCE / half)
 
-            if _exceeds(lambda j: largest[p, j] * losses[row0 + i, count], allowed):
+            if _exceeds(lambda j: sizes[i, p, j], lambda j: T.max_value(T.float32)):
+                T.clear(sums[i, p, :])
+                _add_floats(a, b, row0 + i, panel0 + p, (0, count * length), sums[i, p, :])
+            elif _exceeds(lambda j: largest[p, j] * losses[row0 + i, count], allowed):
                 for number in T.serial(count):
                     if _exceeds(
                         lambda j: T.abs(scale(number, p, j)) * losses[row0 + i, number] * count, allowed
                     ):
                         words = number * length, (number + 1) * length
-                        _add_rests(rests, b, row0 + i, panel0 + p, words, sums[i, p, :])
+                        _add_floats(rests, b, row0 + i, panel0 + p, words, sums[i, p, :])
         for i, j in T.Parallel(sweep.rows, sweep.cols):
             at = row0 + i, col * sweep.cols + j
             out[at] = epilogue(sums[i, j // PANEL, j % PANEL], (), *at)

@@ -15,6 +15,15 @@ _MOST_PREFETCHES = 8
 _FEW_SHARED_BYTES = 8192
 
 
+def await_earlier(s: Lowering, most_blocks: int) -> Call:
+    """The wait, after which a grid of at most `most_blocks` releases the next kernel.
+
+    Shared memory goes back to L1 only when a multiprocessor is idle, and loads in flight need L1.
+    """
+    is_late = "precedes_streams" in s.kernel.hints and s.arena.size_bytes > _FEW_SHARED_BYTES
+    return Call("await_earlier_kernels", attrs={"most_blocks": 0 if is_late else most_blocks})
+
+
 def start_early(s: Lowering) -> Block:
     """With the hint "settled", the next kernel is released at once, and the wait moves past such loads."""
     at = next(n for n, stmt in enumerate(s.body) if walk.is_call(stmt, "await_earlier_kernels"))
@@ -63,7 +72,7 @@ def prefetch_while_waiting(s: Lowering) -> Block:
     scoped = If(build.TRUE, s.body[1:])  # Its variables are bound a second time.
     early = tuple(ahead((scoped,)))
     early = early if _prefetches(early) <= _MOST_PREFETCHES else ()
-    return *early, Call("await_earlier_kernels", attrs=attrs), *s.body[1:]
+    return *early, await_earlier(s, attrs["most_blocks"]), *s.body[1:]
 
 
 def _prefetches(block: Block) -> int:
@@ -72,16 +81,6 @@ def _prefetches(block: Block) -> int:
         + (stmt.extent.hi if isinstance(stmt, For) else 1) * sum(map(_prefetches, walk.blocks_of(stmt)))
         for stmt in block
     )
-
-
-def release_late(s: Lowering) -> Block:
-    """Shared memory goes back to L1 only when a multiprocessor is idle, and loads in flight need L1."""
-
-    def rule(call: Call) -> Block | None:
-        return (replace(call, attrs={"most_blocks": 0}),) if call.op == "await_earlier_kernels" else None
-
-    is_large = s.arena.size_bytes > _FEW_SHARED_BYTES
-    return walk.rewrite_statements(s.body, walk.only(Call, rule)) if is_large else s.body
 
 
 def mark_streams(s: Lowering) -> Block:

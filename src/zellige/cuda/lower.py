@@ -321,7 +321,6 @@ _PASSES = (
     _pass("mark_streams", early_start.mark_streams, lambda s: "streamed" in s.kernel.hints, after="flatten"),
     _pass("start_early", early_start.start_early, lambda s: "settled" in s.kernel.hints, after="bind_blocks"),
     _pass("prefetch_while_waiting", early_start.prefetch_while_waiting, _waits_first, after="start_early"),
-    _pass("release_late", early_start.release_late, lambda s: "precedes_streams" in s.kernel.hints),
     _pass("connect_blocks", clusters.connect_blocks, lambda s: s.kernel.cluster, after="bind_blocks"),
     _pass(
         "drop_messages",

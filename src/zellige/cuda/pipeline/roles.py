@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from zellige import dtypes
 from zellige.cuda.attempts import Lowering
+from zellige.cuda.early_start import await_earlier
 from zellige.cuda.isa import WARP, WARPGROUP
 from zellige.cuda.pipeline.ring import ALL_LANES
 from zellige.ir import Block, Call, Expr, If, Let, Stmt, Var, arith, build, walk
@@ -69,7 +70,7 @@ def join_roles(s: Lowering) -> Block:
     return (
         If(is_producer, (*prefetches, *setup, Call("fence_proxy_async"))),
         Call("barrier"),
-        Call("await_earlier_kernels"),
+        await_earlier(s, s.target.multiprocessors),
         *bind_uniformly(warp, arith.floordiv(thread, WARP)),
         If(build.compare("lt", warp, consumers // WARP), consume, produce),
     )

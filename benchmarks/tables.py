@@ -15,7 +15,12 @@ from pathlib import Path
 from zellige.bench.records import OURS, Record, as_svg, summary
 
 ROOT = Path(__file__).parent.parent
-EXTRAS = {"first_call_s": "First call, s", "gib": "Memory, GiB", "error": "Error"}
+EXTRAS = {
+    "first_call_s": "First call, s",
+    "gib": "Memory, GiB",
+    "error": "Error",
+    "left_to_torch": "Left to torch",
+}
 HEADLINES = [  # The work, its peer, the device, the suite, and the rows.
     ("[Single kernels](docs/speed.md#gpu)", "the faster of TileLang and PyTorch", "gpu", "yardstick", ""),
     ("[The library](docs/kernels/speed.md)", "TileKernels", "gpu", "library", "@ (training|decoding)"),

@@ -294,6 +294,24 @@ def test_a_write_to_quantised_experts_raises(mode):
     assert model.weights.eq(1).all()
 
 
+@pytest.mark.parametrize("write", [lambda w: w.data[1].zero_(), lambda w: torch._foreach_zero_([w])])
+def test_a_traced_forward_cannot_write_its_quantised_experts(write):
+    class WrittenExperts(Experts):
+        def scaled(self, x):
+            write(self.weights)
+            return x * self.weights.sum()
+
+        def forward(self, x):
+            return torch.utils.checkpoint.checkpoint(self.scaled, x, use_reentrant=False)
+
+    model = zellige.torch_backend.quantise(WrittenExperts(False), "int8")
+    x = torch.ones(1, requires_grad=True)
+    with pytest.raises(zellige.errors.UnsupportedError, match="written in place"):
+        torch.export.export(model, (x,), strict=False)
+    with pytest.raises(zellige.errors.UnsupportedError, match="written in place"):
+        torch.compile(model, backend="zellige")(x)
+
+
 @torch.no_grad()
 def test_quantise_takes_no_other_parameter_for_experts_and_suits_torchs_encoder():
     encoder = torch.nn.TransformerEncoderLayer(32, 2, 32, batch_first=True).eval()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -11,7 +12,8 @@ import torch
 from torch import nn
 from torch._dynamo.comptime import comptime
 from torch.nn.utils import parametrize
-from torch.utils._pytree import tree_map_only
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from zellige import dtypes, graph
 from zellige.errors import ArgumentError, UnsupportedError
@@ -68,6 +70,25 @@ conversions.CONVERTERS[torch.ops.zellige.unpacked.default] = lambda target, word
 )
 
 
+def _refuse(*_: Any, **__: Any) -> Any:
+    raise UnsupportedError(
+        "quantised experts cannot be written in place, or share their memory",
+        hint="read a .clone() of them, or assign the whole weight",
+    )
+
+
+def _holds(tree: Any, storage: torch.UntypedStorage) -> bool:
+    dense = (x for x in tree_leaves(tree) if isinstance(x, torch.Tensor) and x.layout == torch.strided)
+    return any(x.untyped_storage() is storage for x in dense)
+
+
+def _written(op: Any, args: Any, kwargs: Any) -> Any:
+    schema = op._schema.arguments
+    given = dict(zip((each.name for each in schema), args, strict=False)) | kwargs
+    written = [given.get(each.name) for each in schema if each.is_write]
+    return args if op.overloadpacket is torch.ops.aten.set_ else written
+
+
 class _ReadOnly(torch.Tensor):
     """Unpacked weights, and their views. A write could not reach the packed ones, so it shows no memory."""
 
@@ -79,12 +100,6 @@ class _ReadOnly(torch.Tensor):
         self.whole = x
         return self
 
-    def _refuse(self, *_: Any, **__: Any) -> Any:
-        raise UnsupportedError(
-            "quantised experts cannot be written in place, or share their memory",
-            hint="read a .clone() of them, or assign the whole weight",
-        )
-
     numpy = __dlpack__ = apply_ = map_ = map2_ = _refuse
     data = property(torch.Tensor.detach, _refuse)
 
@@ -93,10 +108,7 @@ class _ReadOnly(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        schema, kwargs = op._schema.arguments, kwargs or {}
-        given = dict(zip((each.name for each in schema), args, strict=False)) | kwargs
-        written = [given.get(each.name) for each in schema if each.is_write]
-        tree_map_only(cls, cls._refuse, args if op.overloadpacket is torch.ops.aten.set_ else written)
+        tree_map_only(cls, _refuse, _written(op, args, kwargs := kwargs or {}))
         args, kwargs = tree_map_only(cls, lambda x: x.whole, (args, kwargs))
 
         def guarded(x: torch.Tensor) -> torch.Tensor:
@@ -105,15 +117,41 @@ class _ReadOnly(torch.Tensor):
         return tree_map_only(torch.Tensor, guarded, op(*args, **kwargs))
 
 
+class _Exported(_ReadOnly):
+    """`torch.export` records a call before it is dispatched, and must see the tensors that it made."""
+
+    _is_view = _refuse  # It asks this of one that `forward` returns.
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        storages = [x.whole.untyped_storage() for x in tree_leaves((args, kwargs)) if isinstance(x, cls)]
+
+        def is_ours(tree: Any) -> bool:
+            return any(_holds(tree, storage) for storage in storages)
+
+        class Watch(TorchDispatchMode):
+            def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+                return _refuse() if is_ours(_written(op, args, kwargs or {})) else op(*args, **kwargs or {})
+
+        args, kwargs = tree_map_only(cls, lambda x: x.whole, (args, kwargs or {}))
+        with Watch():
+            result = function(*args, **kwargs)
+        return tree_map_only(torch.Tensor, lambda x: cls(x) if is_ours(x) else x, result)
+
+
 def _keep_within_graph(context: Any) -> None:
     """Dynamo leaves to eager mode a frame that writes to the tensor `whole`, or lets it out of its graph."""
     storage = context.get_local("whole").as_fake().untyped_storage()
 
     def check(module: torch.fx.GraphModule) -> None:
-        for node in module.graph.nodes:
+        graphs = (each.graph for each in module.modules() if isinstance(each, torch.fx.GraphModule))
+        for node in (node for each in graphs for node in each.nodes):
             x: Any = node.meta.get("example_value")
-            is_alias = getattr(x, "layout", None) == torch.strided and x.untyped_storage() is storage
-            if is_alias and (x._version or any(user.op == "output" for user in node.users)):
+            is_written = isinstance(x, torch.Tensor) and _holds(x, storage) and x._version
+            # A writer of lists, such as `_foreach_zero_`, raises no version.
+            takes = node.op == "output" or re.search(r"[^_]_(\.|$)", getattr(node.target, "__name__", ""))
+            first = torch.fx.map_arg(node.args[:1] or node.kwargs, lambda n: n.meta.get("example_value"))
+            if is_written or (takes and _holds(first, storage)):
                 raise torch._dynamo.exc.SkipFrame("quantised experts are written, or leave the graph")
 
     context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output.add_graph_finalizer(check)
@@ -136,7 +174,9 @@ class _PackedExperts(nn.Module):
     def forward(self, words: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
         whole = unpacked(words, scales, self.shape[2]).view(self.shape).permute(self.axes)
         comptime(_keep_within_graph)
-        return whole if torch.compiler.is_compiling() else _ReadOnly(whole)
+        if torch.compiler.is_dynamo_compiling():
+            return whole
+        return _Exported(whole) if torch.compiler.is_compiling() else _ReadOnly(whole)
 
 
 def _quantise_experts(layer: nn.Module, format: str, group_size: int) -> None:

@@ -18,12 +18,24 @@ StmtRule = Callable[[Stmt], Iterable[Stmt] | None]
 _Kind = TypeVar("_Kind", bound=Stmt)
 _Node = TypeVar("_Node")
 _NO_CALL = CallSpec("thread", "()")
+_HasBody = For | While | Parallel | Kernel | Func
+
+
+def _remembered(function: Callable[[Stmt], _Node]) -> Callable[[Stmt], _Node]:
+    """Statements never change, so each keeps the answer."""
+    name = function.__name__
+
+    def ask(stmt: Stmt) -> _Node:
+        known: dict[str, _Node] = stmt.__dict__
+        return known[name] if name in known else known.setdefault(name, function(stmt))
+
+    return ask
 
 
 def blocks_of(stmt: Stmt) -> tuple[Block, ...]:
     if isinstance(stmt, If):
         return stmt.then, stmt.otherwise
-    return (stmt.body,) if isinstance(stmt, For | While | Parallel | Kernel | Func) else ()
+    return (stmt.body,) if isinstance(stmt, _HasBody) else ()
 
 
 def serial_blocks_of(stmt: Stmt) -> tuple[Block, ...]:
@@ -34,7 +46,7 @@ def map_blocks(stmt: Stmt, rule: Callable[[Block], Iterable[Stmt]]) -> Stmt:
     """`stmt` with `rule` applied to each block directly inside it."""
     if isinstance(stmt, If):
         return replace(stmt, then=tuple(rule(stmt.then)), otherwise=tuple(rule(stmt.otherwise)))
-    if isinstance(stmt, For | While | Parallel | Kernel | Func):
+    if isinstance(stmt, _HasBody):
         return replace(stmt, body=tuple(rule(stmt.body)))
     return stmt
 
@@ -76,6 +88,7 @@ def sole_store(block: Block) -> Store | None:
     return store if isinstance(store, Store) and all(isinstance(stmt, Let) for stmt in lets) else None
 
 
+@_remembered
 def escaping_jumps(stmt: Stmt) -> frozenset[str]:
     """The kinds of the jumps that leave `stmt`."""
     if isinstance(stmt, Jump):
@@ -330,9 +343,14 @@ Overlap = Callable[[Access, Access], bool]
 """Whether two accesses may touch the same memory."""
 
 
+@_remembered
+def _own_loads(stmt: Stmt) -> list[Load]:
+    return loads(*exprs_of(stmt))
+
+
 def own_accesses(stmt: Stmt) -> list[Access]:
     """What `stmt` itself touches, reads first."""
-    found = [Access(load.buffer, load.indices, False, stmt) for load in loads(*exprs_of(stmt))]
+    found = [Access(load.buffer, load.indices, False, stmt) for load in _own_loads(stmt)]
     if isinstance(stmt, Store):
         found.append(Access(stmt.buffer, stmt.indices, True, stmt))
     elif isinstance(stmt, Call):

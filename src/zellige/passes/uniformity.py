@@ -45,7 +45,7 @@ class Variation:
 
     def _divergent_jumps(self, stmt: Stmt) -> frozenset[str]:
         """The kinds of the jumps by which only some of those who enter `stmt` may leave it."""
-        if not isinstance(stmt, If | For | While):
+        if not walk.escaping_jumps(stmt) or not isinstance(stmt, If | For | While):
             return frozenset()
         kinds = frozenset[str]().union(*(self._divergent_jumps(s) for b in walk.blocks_of(stmt) for s in b))
         return walk.escaping_jumps(stmt) if kinds or self.varies(walk.exprs_of(stmt)[0]) else kinds

@@ -111,6 +111,8 @@ def _compile_together(chosen: Sequence[JITKernel], device: Device) -> None:
     """NVRTC and LLVM release the interpreter's lock, so one kernel is lowered while others are assembled."""
     pending = [kernel for kernel in dict.fromkeys(chosen) if not kernels.has_run(kernel)]
     if len(pending) > 1:
+        # The longest first, so that none is assembled alone at the end.
+        pending.sort(key=lambda k: -sum(1 for _ in ir.walk.statements(k.prim_func.func.body)))
         with ThreadPoolExecutor(min(len(pending), os.cpu_count() or 1, 4)) as pool:
             list(pool.map(lambda k: kernels.prepare(k, kernels.target_on(k, device), device), pending))
 

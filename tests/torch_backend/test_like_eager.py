@@ -136,6 +136,17 @@ def test_a_view_is_of_the_right_one_of_two_inputs_that_overlap():
     assert found.tolist() == [6] and found.data_ptr() == x[1, 1].data_ptr()
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_list_operator_runs_beside_a_write_to_inputs_that_overlap(dynamic):
+    def function(x, row, counts):
+        torch._foreach_add_([counts], 1)
+        x[x > 5] = 2
+        return row * 2
+
+    ours, theirs = ((x := torch.arange(24.0).view(3, 8)[:, ::2], x[0], torch.zeros(3)) for _ in range(2))
+    assert_close((compiled(function, dynamic=dynamic)(*ours), ours), (function(*theirs), theirs))
+
+
 @pytest.mark.parametrize("loss", [F.huber_loss, F.soft_margin_loss, F.binary_cross_entropy_with_logits])
 def test_a_loss_of_two_dtypes_has_the_one_of_eager_mode(loss):
     wide = torch.tensor([0.25, 0.5, 1])

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from torch._C._dynamo.guards import compute_overlapping_tensors
 from torch._prims_common import suggest_memory_format
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false
@@ -225,6 +226,20 @@ def sees_missing_gradients(names: set[str]) -> bool:
     return "autograd_function_apply" in names and any("materialize_grads" in code.co_names for code in traced)
 
 
+def _why_not_shared(inputs: list[torch.Tensor], returned: list[torch.Tensor]) -> str | None:
+    """AOTAutograd merges inputs that share written memory, and then mistakes one for another."""
+    groups: dict[Any, list[torch.Tensor]] = {}
+    for x in inputs:
+        groups.setdefault(_storage_of(x), []).append(x)
+    for storage, group in groups.items():
+        if len(group) > 1 and any(map(_is_written, group)):
+            if storage in map(_storage_of, returned):
+                return "it returns one of several inputs that share written memory"
+            if compute_overlapping_tensors(group, symbolic=True):
+                return "an input that it writes overlaps another"
+    return None
+
+
 def why_not_autograd(module: GraphModule, names: set[str], returned: list[torch.Tensor]) -> str | None:
     """What AOTAutograd would get wrong in a graph that calls `names`, and returns these inputs."""
     if writers := _HIDDEN_WRITERS & names:
@@ -247,13 +262,10 @@ def why_not_autograd(module: GraphModule, names: set[str], returned: list[torch.
             return "it differentiates several results through a tensor subclass"
         if torch._dynamo.config.compiled_autograd:
             return "it differentiates several results under compiled autograd"
-    storages = [_storage_of(x) for x in inputs]
     orders = (dense_order(x) for x in inputs if _storage_of(x) and _is_written(x))
     if any(map(_is_written, returned)) and any(axes is None or axes != sorted(axes) for axes in orders):
         return "it returns an input that it wrote, and one is not contiguous"  # It would view them as such.
-    if any(_is_written(x) and storages.count(_storage_of(x)) > 1 for x in returned):
-        return "it returns one of several inputs that share written memory"  # It would view the wrong one.
-    return None
+    return _why_not_shared([x for x in inputs if _storage_of(x)], returned)
 
 
 @functools.cache

@@ -308,6 +308,14 @@ def approximately(op: str) -> Callable[..., Value]:
     return lambda *args: Value(scalars.on_floats(node, *map(values.operand, args)))
 
 
+def in_whole_range(result: Value) -> Value:
+    """Keeps a quotient or a root right for huge and subnormal operands, also under fast maths."""
+    match result.scalar.expr:
+        case Op("div" | "sqrt" | "rsqrt" as name, args) if result.dtype == dtypes.float32:
+            return values.from_expr(Op(name, args, dtypes.float32, attr="whole"))
+    return result
+
+
 def quick_div(x: Number, y: Number) -> Value:
     """`x / y` without a GPU's branch to its slow path.
 

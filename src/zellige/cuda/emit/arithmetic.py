@@ -40,6 +40,13 @@ def _fast_float32(source: Source, name: str, operands: Sequence[str]) -> str | N
     return None
 
 
+def in_whole_range(source: Source, name: str, operands: Sequence[str]) -> str:
+    """The approximate instructions that scale an operand first, if its size asks for that."""
+    instruction = "div.full.f32 %0, %0, %1;" if name == "div" else f"{name}.approx.f32 %0, %1;"
+    body = f'asm("{instruction}" : "+f"(x) : "f"(y));\nreturn x;'
+    return call(source.helper(f"whole_{name}", "float", "float x, float y", body), operands[0], operands[-1])
+
+
 def quick_division(source: Source, x: str, y: str) -> str:
     """One correction of an approximate quotient. It is NaN at infinities, where the first guess is right."""
     body = (

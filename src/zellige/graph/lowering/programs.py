@@ -20,7 +20,7 @@ from zellige.graph.lowering.formulas import FLAT, ROW, Formula, Term
 from zellige.graph.lowering.schedules import Tile
 from zellige.graph.ops.elementwise import SCALARS
 from zellige.graph.types import widened
-from zellige.language import program, values
+from zellige.language import maths, program, values
 from zellige.templates.grids import Grid, in_turn, launch, side_by_side
 from zellige.templates.long_sums import sum_in_runs
 from zellige.templates.matmul import Factor
@@ -92,6 +92,8 @@ class _Element:
             return self.value(term.args[1 if condition.value else 2])
         scalar = SCALARS[term.text]
         result = scalar.compute(*(self.argument(arg, scalar.is_step) for arg in term.args))
+        if term.text in ("divide", "reciprocal", "sqrt", "rsqrt"):
+            result = maths.in_whole_range(result)
         return T.cast(result, term.dtype if term.text == "astype" else widened(term.dtype))
 
 

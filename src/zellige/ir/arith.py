@@ -13,7 +13,7 @@ import functools
 import math
 from collections.abc import Iterable, Sequence
 
-from zellige.dtypes import index
+from zellige.dtypes import index, int64
 from zellige.ir.expr import Const, Expr, Op, Sum, Var
 
 Index = Expr | int
@@ -32,9 +32,23 @@ def lift(value: Index) -> Expr:
     return value
 
 
+def is_data(value: Expr) -> bool:
+    return bool(value.buffers) or any(var.is_data for var in value.vars)
+
+
+def may_wrap(value: Expr) -> bool:
+    """Whether data can take an index past the 64 bits that compute it. Sizes alone never do."""
+    return value.dtype == index and (value.lo < int64.lowest or value.hi > int64.highest) and is_data(value)
+
+
+def _as_computed(value: Expr) -> Expr:
+    """For a use that depends on an index's size, and not only on its low bits."""
+    return Op("cast", (Op("cast", (value,), int64),), index) if may_wrap(value) else value
+
+
 def counter(name: str, extent: Index) -> Var:
     """A new variable that takes the values from 0 up to `extent`."""
-    return Var(name, index, (0, max(lift(extent).hi - 1, 0)))
+    return Var(name, index, (0, max(_as_computed(lift(extent)).hi - 1, 0)))
 
 
 def linear(value: Index) -> tuple[Terms, int]:
@@ -196,6 +210,7 @@ def floordiv(a: Index, b: Index) -> Expr:
         quotient, rest = _divide_out_symbol(a, divisor)
         if rest.lo >= 0 and (rest.hi == 0 or rest.hi < divisor.lo):
             return quotient
+        rest = _as_computed(rest)
         reach = max(-rest.lo, rest.hi)
         bounds = (min(rest.lo, 0), max(rest.hi, 0)) if divisor.lo >= 0 else (-reach, reach)
         return add(quotient, Op("floordiv", (rest, divisor), index, bounds))
@@ -211,6 +226,7 @@ def floordiv(a: Index, b: Index) -> Expr:
         return add(quotient, floordiv(inner[0], inner[1] * c))
     if (inner := by_constant(rest, "floormod")) and inner[1] % c == 0:
         return add(quotient, floormod(floordiv(inner[0], c), inner[1] // c))
+    rest = _as_computed(rest)
     return add(quotient, Op("floordiv", (rest, lift(c)), index, (rest.lo // c, rest.hi // c)))
 
 
@@ -247,7 +263,7 @@ def _extreme(op: str, a: Index, b: Index) -> Expr:
     gap = sub(y, x)
     if gap.lo >= 0 or gap.hi <= 0:
         return x if (gap.lo >= 0) == (op == "min") else y
-    choose = min if op == "min" else max
+    x, y, choose = _as_computed(x), _as_computed(y), min if op == "min" else max
     return Op(op, (x, y), index, (choose(x.lo, y.lo), choose(x.hi, y.hi)))
 
 

@@ -161,7 +161,7 @@ def compare(name: str, left: Index, right: Index) -> Expr:
     lo, hi = b.lo - a.hi, b.hi - a.lo
     if a.dtype == index:
         gap = arith.sub(b, a)
-        lo, hi = gap.lo, gap.hi
+        lo, hi = (-1, 1) if arith.may_wrap(gap) else (gap.lo, gap.hi)
     if name in ("eq", "ne"):
         if lo > 0 or hi < 0 or lo == hi:
             return const((lo == hi == 0) == (name == "eq"), bool_)
@@ -287,7 +287,9 @@ def cell(name: str, dtype: DType) -> Load:
 
 def var_like(value: Expr, name: str) -> Var:
     """A new variable with the dtype and the bounds of `value`."""
-    return Var(name, value.dtype, (value.lo, value.hi))
+    var = Var(name, value.dtype, (value.lo, value.hi))
+    var.is_data = arith.is_data(value)
+    return var
 
 
 def region(source: Buffer, starts: Sequence[Index], extents: Sequence[int] | None = None) -> Region:

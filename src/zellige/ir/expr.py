@@ -84,11 +84,12 @@ class Const(Expr):
 class Var(Expr):
     """A name bound once: by a `Let`, a loop, a kernel, a call's result or the function's signature."""
 
-    __slots__ = ("name",)
+    __slots__ = ("is_data", "name")
 
     def __init__(self, name: str, dtype: DType = dtypes.index, bounds: Bounds | None = None) -> None:
-        self.name = name
         self._adopt(dtype, (), bounds)
+        self.name, self.is_data = name, dtype != dtypes.index or self.lo < 0
+        """Whether it may really reach its bounds, as a size or a counter does not."""
         self.key = (1, next(_serial))
         self._hash = hash(self.key)
         self.vars = frozenset((self,))

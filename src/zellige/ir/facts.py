@@ -48,7 +48,7 @@ class Facts:
         return walk.substitute(expr, dict(self.multiples)) if self.multiples else expr
 
     def given(self, condition: Expr) -> Facts:
-        """These facts and `condition`. Parts that read memory are left out, since memory changes."""
+        """These facts and `condition`. Parts that read memory, which changes, or may wrap are left out."""
         match self.spelt(condition):
             case Op("eq", (Op("floormod", (Var() as var, Const() as c)), Const(0))) if var.dtype == index:
                 multiple = arith.mul(arith.floordiv(var, c), c)
@@ -56,7 +56,7 @@ class Facts:
                 return Facts((*known,), (*self.multiples, (var, multiple)))
         learnt = []
         for part in build.conjuncts(condition):
-            if part.buffers:
+            if part.buffers or any(map(arith.may_wrap, part.args)):
                 continue
             if isinstance(part, Op) and part.op == "eq" and part.args[0].dtype == index:
                 learnt += [arith.sub(*part.args), arith.sub(*part.args[::-1])]
@@ -81,8 +81,12 @@ class Facts:
                 return self.proves(a) and self.proves(b)
             case Op("or", (a, b)):
                 return self.proves(a) or self.proves(b)
-        margin = slack(condition)
-        return margin is not None and self._is_non_negative(self.spelt(margin), _MOST_STEPS)
+        if (margin := slack(condition)) is None:
+            return False
+        # The test that is left for the other end of a range counts on an index that has not wrapped.
+        wide = list(filter(arith.may_wrap, condition.args))
+        room = (*(arith.sub(x, index.lowest) for x in wide), *(arith.sub(index.highest, x) for x in wide))
+        return all(self._is_non_negative(self.spelt(goal), _MOST_STEPS) for goal in (margin, *room))
 
     def unproved(self, conditions: list[Expr]) -> list[Expr]:
         return [condition for condition in conditions if not self.proves(condition)]

@@ -165,6 +165,9 @@ class Expressions:
         if isinstance(expr, Sum):
             if fits_int(expr):
                 return self.int_sum(expr.terms, expr.offset)
+            if arith.may_wrap(expr):  # C++ assumes that signed arithmetic does not.
+                parts = self.summands(expr.terms, expr.offset, "(unsigned long long)")
+                return f"(long long)((unsigned long long){' + '.join(parts)})"
             parts = self.summands(expr.terms, expr.offset)
             return enclose(" + ".join([f"(long long){parts[0]}", *parts[1:]]))
         assert isinstance(expr, Op)
@@ -198,6 +201,8 @@ class Expressions:
             assert not expr.dtype.is_narrow_float
             if expr.attr == "quick" and not self.fast_math:
                 return arithmetic.quick_division(self.source, *operands)
+            if expr.attr == "whole" and self.fast_math:
+                return arithmetic.in_whole_range(self.source, name, operands)
             is_fast = self.fast_math or expr.attr == "fast"
             return arithmetic.float_operation(self.source, name, expr.dtype, operands, is_fast)
         return arithmetic.integer_operation(self.source, expr, operands)
@@ -213,11 +218,12 @@ class Expressions:
         wrapped = [(text and f"(unsigned){text}", dtypes.wrap(c, int32)) for text, c in parts]
         return f"(int){_signed_sum(wrapped, 'u')}"
 
-    def summands(self, terms: Sequence[Term], offset: int = 0) -> list[str]:
+    def summands(self, terms: Sequence[Term], offset: int = 0, cast: str = "") -> list[str]:
         """A sum of any size, as operands to add one by one to a pointer or a `long long`.
 
         Those that change least often come first, so that loops share the partial sums, and last comes
-        what unrolling makes a constant. Small terms that change together are added in 32 bits.
+        what unrolling makes a constant. Small terms that change together are added in 32 bits, and the
+        others get the `cast`.
         """
 
         def level(term: Term) -> int:
@@ -233,7 +239,7 @@ class Expressions:
                     room -= reach(term)
                     small.append(term)
                 else:
-                    large.append((self.as_type(term[0], int64), dtypes.wrap(term[1], int64)))
+                    large.append((cast + self.as_type(term[0], int64), dtypes.wrap(term[1], int64)))
             parts += [_signed_sum(large, "ll")] if large else []
             parts += [self.int_sum(small[::-1])] if small else []
         if offset or not parts:
@@ -246,7 +252,11 @@ class Expressions:
             terms, offset = arith.linear(arith.sub(a, b))
             constant = arith.from_terms((term for term in terms if self._unrolls_away(term[0])), offset)
             rest = arith.from_terms((atom, -c) for atom, c in terms if not self._unrolls_away(atom))
-            if build.fits(constant, int32) and build.fits(rest, int64):
+            if (
+                build.fits(constant, int32)
+                and build.fits(rest, int64)
+                and not any(map(arith.may_wrap, (a, b)))
+            ):
                 a, b = constant, rest
         common = int32 if fits_int(a) and fits_int(b) else int64
         return enclose(f"{self.as_type(a, common)} {arithmetic.INFIX[name]} {self.as_type(b, common)}")
@@ -269,6 +279,8 @@ class Expressions:
             text = arithmetic.divide(self.source, name, common, node.args, operands)
         elif name in ("min", "max"):
             text = call(name, *operands)
+        elif arith.may_wrap(node):
+            text = f"(long long)((unsigned long long){operands[0]} {arithmetic.INFIX[name]} {operands[1]})"
         else:
             text = enclose(f" {arithmetic.INFIX[name]} ".join(operands))
         return text if common == held else f"({c_type(held)}){text}"

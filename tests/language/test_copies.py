@@ -372,3 +372,15 @@ def test_a_transpose_exchanges_the_last_two_axes_even_if_one_has_a_single_elemen
             T.transpose(a, out)
 
     assert_same(run(backend, program, distinct(3, 3, 1)), distinct(3, 3, 1).mT)
+
+
+def test_a_copy_within_a_tensor_may_have_any_length(backend):
+    @T.prim_func
+    def slide(x: T.Tensor((1500,)), start: T.int32, to: T.int32, count: T.int32):
+        with T.Kernel(1):
+            T.copy(x[start : start + count], x[to : to + count])
+
+    for start, to, count in ((0, 3, 1400), (5, 1, 1200), (0, 700, 700), (9, 8, 0)):
+        want = (x := distinct(1500)).clone()
+        want[to : to + count] = x[start : start + count]
+        assert_same(run(backend, slide, Out(x), start, to, count), want)

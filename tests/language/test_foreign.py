@@ -197,3 +197,51 @@ def test_a_copy_to_an_address_in_its_source_reads_first(backend):
     x = torch.arange(1000.0, device=backend.device)
     backend.compile(shift)(torch.tensor([x.data_ptr()], device=backend.device), x)
     assert torch.equal(x[4:].cpu(), torch.arange(996.0))
+
+
+def _moves(kind, shape, strides, operation=T.copy):
+    """`table` has the addresses of both sides. `kind` says which of them is the parameter instead."""
+
+    @T.prim_func
+    def program(table: T.Tensor((2,), T.ptr), x: T.Tensor(shape, "int32")):
+        with T.Kernel(1):
+            source = x if kind == "from" else T.make_tensor(table[0], shape, "int32")
+            operation(source, x if kind == "to" else T.make_tensor(table[1], shape, "int32", strides))
+
+    return program
+
+
+ADDRESSED = pytest.mark.parametrize(
+    "backend", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
+)
+
+
+@ADDRESSED
+@pytest.mark.parametrize(
+    ("kind", "shape", "strides"),
+    [("from", (70, 99), (101, 1)), ("to", (5000,), (1,)), ("made", (2**20,), (1,))],
+)
+def test_a_large_copy_reads_first_wherever_it_points(backend, kind, shape, strides):
+    kernel, size = backend.compile(_moves(kind, shape, strides)), torch.Size(shape).numel()
+    for shift in (-size, -700, -150, 0, 1, 700, size - 1, size):
+        memory = torch.arange(4 * size, dtype=torch.int32, device=backend.device)
+        source, want = memory[size : 2 * size].view(shape), memory.clone()
+        target = memory.as_strided(shape, strides, size + shift)
+        want.as_strided(shape, strides, size + shift).copy_(source)
+        table = torch.tensor([source.data_ptr(), target.data_ptr()], device=backend.device)
+        kernel(table, target if kind == "to" else source)
+        assert torch.equal(memory, want), shift
+
+
+@pytest.mark.parametrize(("operation", "strides"), [(T.copy, (1, 80)), (T.transpose, (80, 1))])
+def test_a_large_overlap_with_no_safe_order_raises(operation, strides):
+    kernel, x = zellige.compile(_moves("from", (80, 80), strides, operation)), distinct(2, 80, 80).int()
+    kernel(torch.tensor([0, x[1].data_ptr()]), x[0])
+    assert torch.equal(x[1], x[0].T)
+    with pytest.raises(zellige.errors.ExecutionError, match="overlap"):
+        kernel(torch.tensor([0, x.data_ptr()]), x[0])
+
+
+def test_a_copy_of_any_size_compiles_for_a_gpu():
+    code = zellige.compile(_moves("made", (2**20,), (1,)), target="cuda:sm_90a").get_kernel_source()
+    assert "st.global.v4" in code and len(code) < 20000

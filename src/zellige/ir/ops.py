@@ -175,6 +175,7 @@ CALLS: dict[str, CallSpec] = {
         has_effect=True,
     ),
     "assume": CallSpec("thread", "(condition): the user promises that it holds.", is_hint=True),
+    "address": CallSpec("thread", "(tensor) -> (the address of its first byte,). On the host only."),
     "atomic": CallSpec(
         "thread",
         "(element, value, expected?) -> (old,) or (): combines one shared or global element with value by "

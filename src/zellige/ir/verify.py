@@ -36,6 +36,8 @@ def verify(func: Func) -> None:
             raise ProgramError(message, tensor.span)
     owners: dict[Buffer, Stmt] = {tensor: func for tensor in tensors if isinstance(tensor, Buffer)}
     for stmt, visible, path in scoped(func.body, ()):
+        if walk.is_call(stmt, "address"):
+            continue
         kernel = next((outer for outer in path if isinstance(outer, Kernel)), None)
         touched = [stmt.buffer] if isinstance(stmt, Store) else []
         touched += [arg.buffer for arg in getattr(stmt, "args", ()) if isinstance(arg, Region)]

@@ -65,6 +65,8 @@ class Array(_NoScalar):
     """A tensor or an on-chip buffer. Subscripts give an element or, with a colon, a slice."""
 
     is_variable = False
+    origin: Expr = arith.ZERO
+    """How many elements into its buffer it starts."""
     windows: tuple[Window, ...] = ()
     """If it was reached through a slice, that slice. Outside it, reads give zero and writes are dropped."""
 

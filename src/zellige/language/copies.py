@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import functools
-import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from zellige import dtypes
 from zellige.errors import ProgramError, ShapeError, UnsupportedError
-from zellige.ir import Call, arith, build
-from zellige.ir.addresses import ADDRESS_SPACE
-from zellige.language import arrays, boxes, tracer, values
+from zellige.ir import Call, Expr, For, If, Stmt, arith, build
+from zellige.language import arrays, boxes, overlapping, tracer, values
 from zellige.language.arrays import Int4Array, Slice, Tile
 from zellige.language.boxes import Box
 from zellige.language.values import Number
 
-_MOST_STAGED_ELEMS = 4096
+_PIECE_ELEMS = 512
 
 
 def copy(
@@ -87,18 +85,49 @@ def ptx_wait_group(pending: int) -> None:
 
 def move(source: Box, target: Box, is_async: bool = False, per_thread: bool | None = None) -> None:
     """Copy between boxes of one tile shape. The operands decide who does it, unless `per_thread` says."""
-    now = tracer.current()
     if any(extent.hi <= 0 for extent in source.extents):
         return
     if per_thread is None:
         boxes.operate("T.copy", target, [source], lambda alone: move(source, target, is_async, alone))
-        return
-    source = apart_from(target, source, per_thread)
+    elif overlapping.needs_a_test(source, target):
+        _move_as_tested(source, target, per_thread)
+    else:
+        _move_apart(apart_from(target, source, per_thread), target, is_async, per_thread)
+
+
+def _move_apart(source: Box, target: Box, is_async: bool, per_thread: bool) -> None:
+    now = tracer.current()
     if are_plain(source, target) and not per_thread and source.buffer.root is not target.buffer.root:
         regions = target.region("T.copy"), source.region("T.copy")
         now.emit(Call("copy", regions, {"async": True} if is_async else {}, span=now.span()))
     else:
         boxes.for_each(source.tile_shape, lambda at: target.store(at, source.load(at)), per_thread, is_async)
+
+
+def _move_as_tested(source: Box, target: Box, per_thread: bool) -> None:
+    """As `memmove` does. Where the two overlap, pieces go through a tile, in a safe order."""
+    now, (are_apart, forwards, backwards) = tracer.current(), overlapping.safe_orders(source, target)
+    size = arith.product(shape := [arith.maximum(extent, 0) for extent in source.tile_shape])
+    if are_apart != build.FALSE:
+        with now.only_if(are_apart):
+            _move_apart(source, target, False, per_thread)
+    turn = arith.counter("turn", count := arith.ceildiv(size, _PIECE_ELEMS))
+    first = arith.mul(build.select(forwards, turn, arith.sub(count, arith.add(turn, 1))), _PIECE_ELEMS)
+    piece = arrays.on_chip("piece", [_PIECE_ELEMS], source.array.dtype, "local" if per_thread else "fragment")
+
+    def read(at: Sequence[Expr]) -> Stmt:
+        return piece.store(tuple(at), source.load(arith.unravel(arith.add(first, *at), shape)))
+
+    def write(at: Sequence[Expr]) -> Stmt:
+        store = target.store(arith.unravel(flat := arith.add(first, *at), shape), piece.load(tuple(at)))
+        return If(build.compare("lt", flat, size), (store,), span=store.span)
+
+    with now.only_if(build.not_(are_apart)):
+        loop = now.open("loop")
+        now.emit_check(build.any_of((forwards, backwards)), overlapping.REFUSAL)
+        for step in (read, write):
+            boxes.for_each(piece.extents, step, per_thread)
+        now.emit(For(turn, count, now.close(loop), span=loop.span))
 
 
 def are_plain(source: Box, target: Box) -> bool:
@@ -110,30 +139,15 @@ def are_plain(source: Box, target: Box) -> bool:
 
 def apart_from(target: Box, source: Box, per_thread: bool, scope: str = "fragment") -> Box:
     """`source`, or a copy of it if a write to `target` could change it."""
-    roots = {source.buffer.root, target.buffer.root}
-    is_small = math.prod(extent.hi for extent in source.extents) <= _MOST_STAGED_ELEMS
-    # No launcher can see whether an address lies in an argument.
-    may_point_there = is_small and ADDRESS_SPACE in roots and all(root.scope == "global" for root in roots)
-    if (len(roots) > 1 and not may_point_there) or _are_disjoint(source, target):
+    if overlapping.needs_a_test(source, target):
+        tracer.current().emit_check(overlapping.safe_orders(source, target)[0], overlapping.REFUSAL)
         return source
-    if not (is_small or source.is_static):
-        raise UnsupportedError(
-            f"an operation from one part of {source.buffer.name} to another needs extents that are constant",
-            hint="go through a tile of fixed size, in a loop",
-        )
+    if not overlapping.may_overlap(source, target):
+        return source
     middle = temporary(source, source.array.dtype, "local" if per_thread else scope)
     middle = middle.resized(middle.axes, source.tile_shape) if not source.is_static else middle
     move(source, middle, per_thread=per_thread)
     return middle
-
-
-def _are_disjoint(a: Box, b: Box) -> bool:
-    def ends_before(first: Box, second: Box, axis: int) -> bool:
-        end = arith.combine(((first.starts[axis], 1), (arith.sub(first.extents[axis], 1), first.steps[axis])))
-        return arith.sub(second.starts[axis], end).lo > 0
-
-    axes = range(len(a.starts)) if a.buffer is b.buffer else ()
-    return any(ends_before(a, b, axis) or ends_before(b, a, axis) for axis in axes)
 
 
 def temporary(like: Box, dtype: Any, scope: str) -> Box:

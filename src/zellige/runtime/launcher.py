@@ -150,6 +150,8 @@ class _Generator:
                 case For(var, extent, body):
                     with code.block(f"for {code.name(var)} in range({code.expr(extent)}):"):
                         self.host_block(body)
+                case Call("address"):
+                    code.line(f"{code.name(stmt.results[0])} = {code.name(stmt.region(0).buffer)}")
                 case Call("assert" | "assume"):
                     failure = f"{code.refer(_fail_assertion)}({code.refer(stmt)})"
                     code.line(f"if not {code.expr(stmt.scalar(0))}: {failure}")

@@ -150,6 +150,20 @@ def test_a_failed_assertion_names_its_line():
         kernel(torch.arange(64.0) - 1)
 
 
+def test_an_index_past_an_on_chip_buffer_raises():
+    @T.prim_func
+    def pick(x: T.Tensor((64,)), at: T.int32, out: T.Tensor((1,))):
+        with T.Kernel(1, threads=1):
+            tile = T.alloc_shared((64,), T.float32)
+            T.copy(x, tile)
+            out[0] = tile[at]
+
+    kernel = zellige.compile(pick, out_idx=-1, target=SIMULATOR)
+    assert kernel(torch.arange(64.0), 63) == 63
+    with pytest.raises(ExecutionError, match="an index of tile is out of range"):
+        kernel(torch.arange(64.0), 64)
+
+
 @pytest.mark.parametrize("function", [lambda x: x, T.trunc])
 def test_arithmetic_in_float64_is_refused(function):
     @T.prim_func

@@ -10,6 +10,7 @@ from zellige.ascend.lower import ATTEMPTS, FAILURES, lower, needs_one_core
 from zellige.ascend.target import Chip
 from zellige.errors import DeviceError, ExecutionError, ResourceError, UnsupportedError
 from zellige.ir import Kernel, Var, walk
+from zellige.passes.range_checks import RangeChecker
 from zellige.runtime.backend import Binary, Caveats, Launch, Options, kernel_arguments, refuse_cuda_calls
 
 
@@ -23,6 +24,7 @@ class AscendBackend:
 
     def compile(self, kernel: Kernel, options: Options, caveats: Caveats) -> Binary:
         refuse_cuda_calls(kernel)
+        kernel = RangeChecker(kernel).checked()
         arguments = kernel_arguments(kernel)
         scalars = [argument for argument in arguments if isinstance(argument, Var)]
         written = walk.written_roots(kernel.body)
@@ -68,7 +70,8 @@ class AscendBackend:
         tensor it allocates and passes for an address of None."""
         variables = ((n, var) for n, var in enumerate(kernel_arguments(kernel)) if isinstance(var, Var))
         scalars = [(n, c_float if var.dtype.is_float else c_int64) for n, var in variables]
-        asserted = walk.calls(kernel.body, "assert") if None in binary.meta["tensors"] else []
+        has_flags = None in binary.meta["tensors"]
+        asserted = walk.calls(RangeChecker(kernel).checked().body, "assert") if has_flags else []
 
         def launch(stream: int, x: int, y: int, z: int, *arguments: Any) -> None:
             addresses = [None if n is None else arguments[n] for n in binary.meta["tensors"]]

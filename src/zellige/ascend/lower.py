@@ -17,7 +17,7 @@ from zellige.errors import UnsupportedError
 from zellige.ir import addresses, blocks, build, folds, stages, walk
 from zellige.ir.ops import CALLS, CallSpec
 from zellige.ir.passes import Pass, PassList
-from zellige.passes import expand, overruns, simplify
+from zellige.passes import expand, simplify
 
 FAILURES = build.buffer("failures", dtypes.int32, (1 << 20,), "global")
 """One element for each of a kernel's assertions, in order."""
@@ -50,7 +50,6 @@ class Lowered(TaskLowering):
 
 
 def _refuse(s: Lowered) -> Lowered:
-    overruns.refuse_overruns(s.kernel)
     for call in walk.calls(s.kernel.body, "print", "print_tile"):
         raise UnsupportedError("a kernel cannot print on Ascend", call.span, hint="debug it on the CPU")
     for at in (at for at in walk.accesses(s.kernel.body) if at.buffer.root is addresses.ADDRESS_SPACE):

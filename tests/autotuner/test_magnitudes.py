@@ -8,7 +8,7 @@ import zellige
 import zellige.language as T
 from zellige.autotuner import search, winners
 from zellige.autotuner.trials import Trials
-from zellige.errors import ArgumentError
+from zellige.errors import ArgumentError, TuningError
 
 BLOCKS = [{"block": block} for block in (16, 256)]
 
@@ -67,11 +67,13 @@ def test_a_lazy_kernel_changes_winners_between_calls(searched):
     assert searched == [16, 300] and kernel.config == {"block": 256}
 
 
-def test_a_capture_takes_the_winner_of_its_magnitude_or_else_any(searched, monkeypatch):
+def test_a_capture_takes_the_winner_of_its_magnitude_or_else_one_that_was_checked(searched, monkeypatch):
     double = eager(by_magnitude="n")
     double(torch.ones(16)), double(torch.ones(256))
     monkeypatch.setattr(winners, "_is_capturing", lambda: True)
-    assert [double.compile(torch.ones(n)).config["block"] for n in (13, 64)] == [16, 256]
+    assert [double.compile(torch.ones(n)).config["block"] for n in (16, 256, 0)] == [16, 256, 256]
+    with pytest.raises(TuningError, match="once before the capture"):
+        double(torch.ones(13))
     assert searched == [16, 256]
 
 

@@ -85,7 +85,9 @@ def test_weights_are_passed_in_the_order_of_their_names(mode):
     table, first, bias, second, shift = weights = tuple(w.values())
     want = F.linear(table[ids], first, bias).relu() @ second.T + shift
     torch.testing.assert_close(graph.build(module)(ids, *(weights if mode == "plain" else [weights])), want)
-    torch.testing.assert_close(model.jit(spec)["forward"](ids), want)
+    torch.testing.assert_close((forward := model.jit(spec)["forward"])(ids), want)
+    model.load_state_dict({names[-1]: shift + 1}, strict=False)
+    torch.testing.assert_close(forward(ids), want + 1)
 
 
 class Remembers(nn.Module):

@@ -11,7 +11,7 @@ import torch
 
 from zellige.entry.jit import Specialisations
 from zellige.entry.kernel import JITKernel, accepts, signature_of
-from zellige.errors import ArgumentError
+from zellige.errors import ArgumentError, TuningError
 from zellige.runtime.dynamo import opaque
 
 _LARGEST_SIZE = 2**31 - 1
@@ -82,12 +82,14 @@ class Winners(Specialisations):
         return next((kernel for kernel, _ in self._peers(args)), None)
 
     def checked_for(self, args: Sequence[Any]) -> JITKernel | None:
-        # A check or a search waits for the device, which would end a capture.
-        if _is_capturing():
-            others = (kernel for kernel, *_ in reversed(self._checked) if accepts(kernel, tuple(args)))
-            return self.favourite(args) or next(others, None)
-        sizes, trusts = _sizes_of(args), not self._checks
-        return next((k for k, old in self._peers(args) if trusts or all(map(_vouches_for, old, sizes))), None)
+        sizes, trusts, winners = _sizes_of(args), not self._checks, list(self._peers(args))
+        if _is_capturing():  # A check or a search waits for the device, which would end the capture.
+            winners += [(k, old) for k, old, _ in reversed(self._checked) if accepts(k, tuple(args))]
+        found = next((k for k, old in winners if trusts or all(map(_vouches_for, old, sizes))), None)
+        if found is None and _is_capturing():
+            message = "no tuned kernel has been checked at these sizes, and a CUDA graph is being captured"
+            raise TuningError(message, hint="make the same call once before the capture")
+        return found
 
     def find(self, args: Sequence[Any], build: Callable[[], JITKernel]) -> JITKernel:
         """`build` tunes for `args`, and adds the winner."""

@@ -6,6 +6,7 @@ it returns the pair of its result and the next state, and `_initialize_effect` g
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -122,8 +123,13 @@ class Compiled:
             raise ArgumentError(f"these parameters have no data: {missing}", hint="set their .data")
 
         self._built, self._methods = built, dict(zip(spec.method_names, spec.method_specs, strict=True))
-        self.params = tuple(arrays.as_torch(weight.data).detach().to(device) for _, weight in weights)
+        self._weights = weights
+        self._placed = functools.lru_cache(len(weights))(lambda x: arrays.as_torch(x).detach().to(device))
         self.effects = built[INITIALISE]() if INITIALISE in built.module else ()
+
+    @property
+    def params(self) -> tuple[Any, ...]:
+        return tuple(self._placed(weight.data) for _, weight in self._weights)
 
     def __getitem__(self, name: str) -> Callable[..., Any]:
         function, spec = self._built[name], self._methods[name]

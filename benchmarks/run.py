@@ -11,6 +11,7 @@ import os
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "4")
 
 import argparse
+import compileall
 import faulthandler
 import importlib.metadata
 import math
@@ -26,6 +27,7 @@ import harness
 import tables
 import torch
 
+import zellige
 from zellige.bench.comparison import hardware
 from zellige.bench.records import OURS, duration, summary
 
@@ -100,6 +102,8 @@ def main():
         parser.error("the manual's rows are measured without --alone, --vary and --small")
     git = f"git -C {shlex.quote(str(HERE))} rev-parse --short HEAD 2>/dev/null"
     options.commit = options.commit or subprocess.getoutput(git) or "an unknown commit"
+    # pip has done this for the peers. A checkout would do it within its first calls, for a second or more.
+    compileall.compile_dir(Path(zellige.__file__).parent, quiet=2, workers=0)
     # Packages ask for a GPU as they are imported, and torch must answer without the driver.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     torch.cuda._device_count_nvml = lambda: int(harness.GPU)

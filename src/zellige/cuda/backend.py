@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import threading
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 
 from zellige.cuda import driver, launch, nvrtc, target
@@ -11,8 +13,25 @@ from zellige.cuda.emit import emit
 from zellige.cuda.isa import CudaProgram
 from zellige.errors import ArgumentError, DeviceError, ProgramError
 from zellige.ir import Call, Kernel, walk
+from zellige.runtime import forks
 from zellige.runtime.backend import Binary, Caveats, Launch, Options
 from zellige.runtime.cliffs import places
+
+_lowering = threading.Lock()
+_MOST_WAIT_SECONDS = 2
+"""One kernel that takes very long to lower must not make a tuner give up on the others."""
+
+
+@contextlib.contextmanager
+def _in_turn() -> Iterator[None]:
+    """Threads that shared the interpreter would all reach NVRTC late. In turn, each overlaps the next."""
+    with forks.postponed():
+        has_turn = _lowering.acquire(timeout=_MOST_WAIT_SECONDS)
+        try:
+            yield
+        finally:
+            if has_turn:
+                _lowering.release()
 
 
 class CudaBackend:
@@ -37,13 +56,18 @@ class CudaBackend:
         return f"cuda {self.target.arch} x{self.target.multiprocessors} nvrtc {major}.{minor}"
 
     def compile(self, kernel: Kernel, options: Options, caveats: Caveats) -> Binary:
-        from zellige.cuda.attempts import SPILLABLE
+        from zellige.cuda.attempts import ATTEMPTS, SPILLABLE, Attempt
         from zellige.cuda.lower import lower
 
+        def attempt(attempts: Sequence[Attempt]) -> Binary:
+            with _in_turn():
+                program = lower(kernel, self.target, options, caveats, attempts)
+            return self.assemble(kernel, program, options)
+
         with contextlib.suppress(nvrtc.RegisterError):
-            return self.assemble(kernel, lower(kernel, self.target, options, caveats), options)
+            return attempt(ATTEMPTS)
         try:
-            binary = self.assemble(kernel, lower(kernel, self.target, options, caveats, SPILLABLE), options)
+            binary = attempt(SPILLABLE)
         except nvrtc.RegisterError as error:
             error.span = kernel.span
             raise

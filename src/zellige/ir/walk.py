@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from types import UnionType
 from typing import NamedTuple, TypeGuard, TypeVar
 
@@ -263,36 +263,33 @@ def certain_loads(stmt: Stmt) -> list[Load]:
     return [expr for expr in certain_reads(exprs_of(stmt)) if isinstance(expr, Load)]
 
 
-def rewriter(rule: Callable[[Expr], Expr | None], skip: Callable[[Expr], bool] | None = None) -> ExprRule:
-    """A memoised function that applies `rule` bottom-up; None keeps a node. `skip` prunes subtrees."""
-    done: dict[Expr, Expr] = {}
+@dataclass(slots=True)
+class _Rewriting:
+    """A closure that called itself would be a cycle, which keeps its memo until the collector runs."""
 
-    def visit(expr: Expr) -> Expr:
-        if skip is not None and skip(expr):
+    rule: Callable[[Expr], Expr | None]
+    skip: Callable[[Expr], bool] | None
+    done: dict[Expr, Expr]
+
+    def visit(self, expr: Expr) -> Expr:
+        if self.skip is not None and self.skip(expr):
             return expr
-        result = done.get(expr)
+        result = self.done.get(expr)
         if result is None:
-            args = tuple(map(visit, expr.args))
+            args = tuple(map(self.visit, expr.args))
             rebuilt = expr if args == expr.args else build.with_args(expr, args)
-            result = done[expr] = rule(rebuilt) or rebuilt
+            result = self.done[expr] = self.rule(rebuilt) or rebuilt
         return result
 
-    return visit
+
+def rewriter(rule: Callable[[Expr], Expr | None], skip: Callable[[Expr], bool] | None = None) -> ExprRule:
+    """A memoised function that applies `rule` bottom-up; None keeps a node. `skip` prunes subtrees."""
+    return _Rewriting(rule, skip, {}).visit
 
 
 def substitution(values: Mapping[Var, Expr]) -> ExprRule:
     """A function that replaces variables, all at once."""
-    done: dict[Expr, Expr] = dict(values.items())
-
-    def visit(expr: Expr) -> Expr:
-        if expr.vars.isdisjoint(values):
-            return expr
-        result = done.get(expr)
-        if result is None:
-            result = done[expr] = build.with_args(expr, tuple(map(visit, expr.args)))
-        return result
-
-    return visit
+    return _Rewriting(lambda _: None, lambda expr: expr.vars.isdisjoint(values), dict(values.items())).visit
 
 
 def substitute(expr: Expr, values: Mapping[Var, Expr]) -> Expr:

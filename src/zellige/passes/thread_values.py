@@ -145,25 +145,22 @@ class _Flow:
     def place(self, stmt: Stmt) -> _Place:
         return self.places.get(stmt) or _Place({}, _Kind.ALIKE, True)
 
-    def kind(self, exprs: Iterable[Expr], state: _Locals) -> _Kind:
-        known: dict[Expr, _Kind] = {}
+    def kind(self, exprs: Iterable[Expr], state: _Locals, known: dict[Expr, _Kind] | None = None) -> _Kind:
+        kind, known = _Kind.ALIKE, {} if known is None else known
+        for expr in exprs:
+            if expr.vars or expr.buffers:
+                if expr not in known:
+                    known[expr] = self._kind_of(expr, state, known)
+                kind = max(kind, known[expr])
+        return kind
 
-        def visit(expr: Expr) -> _Kind:
-            if not expr.vars and not expr.buffers:
-                return _Kind.ALIKE
-            if expr not in known:
-                known[expr] = self._kind_of(expr, state, visit)
-            return known[expr]
-
-        return max(map(visit, exprs), default=_Kind.ALIKE)
-
-    def _kind_of(self, expr: Expr, state: _Locals, visit: Callable[[Expr], _Kind]) -> _Kind:
+    def _kind_of(self, expr: Expr, state: _Locals, known: dict[Expr, _Kind]) -> _Kind:
         kernel = self.kernel
         if kernel.is_by_thread(expr):
             return _Kind.OWN if kernel.count([expr], self.group) > 1 else _Kind.ALIKE
         if isinstance(expr, Var):
             return self.vars.get(expr, _Kind.ALIKE)
-        kind = max(map(visit, kernel.parts(expr)), default=_Kind.ALIKE)
+        kind = self.kind(kernel.parts(expr), state, known)
         if isinstance(expr, Load) and expr.buffer.scope == "local":
             return max(kind, state.get(expr.buffer.root, _Kind.ALIKE))
         is_exchange = isinstance(expr, Load) and expr.buffer.scope != "global" and not self._in_parallel

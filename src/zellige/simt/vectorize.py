@@ -270,6 +270,8 @@ class _Chunk:
 
     def _stage(self, root: ir.Expr, root_mask: ir.Expr, freeze: bool) -> ir.Expr:
         """`root` with its loads from memory done. If `freeze`, later statements cannot change its value."""
+        if root.buffers <= self.frozen:
+            return root
         done: dict[tuple[ir.Expr, ir.Expr, bool], ir.Expr] = {}
         certain = _certain_loads(root)
 

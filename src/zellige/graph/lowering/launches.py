@@ -113,7 +113,7 @@ def _compile_together(chosen: Sequence[JITKernel], device: Device) -> None:
     if len(pending) > 1:
         # The longest first, so that none is assembled alone at the end.
         pending.sort(key=lambda k: -sum(1 for _ in ir.walk.statements(k.prim_func.func.body)))
-        with ThreadPoolExecutor(min(len(pending), os.cpu_count() or 1, 4)) as pool:
+        with ThreadPoolExecutor(min(len(pending), os.cpu_count() or 1, 8)) as pool:
             list(pool.map(lambda k: kernels.prepare(k, kernels.target_on(k, device), device), pending))
 
 

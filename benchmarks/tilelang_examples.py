@@ -109,9 +109,22 @@ class Profiler:
         self.assert_allclose = lambda *args, **named: None
 
 
+def with_producers_own_barrier(source, target):
+    """TileLang 0.1.15 gives the producer of sparse_mla_fwd_pipelined a consumer's named barrier.
+
+    Warps of the two then release each other, and now and then the kernel hangs. Only the number changes.
+    """
+    consumers, start, producer = source.rpartition("warpgroup_reg_dealloc")
+    return consumers + start + producer.replace("__sync_thread_partial(3,", "__sync_thread_partial(5,")
+
+
 def function_to_time(side, path, call):
     if side == OURS:
         compat.install()
+    elif path.stem == "sparse_mla_fwd_pipelined":
+        peer = importlib.import_module("tilelang")
+        peer.disable_cache()
+        peer.register_cuda_postproc(with_producers_own_barrier)
     importlib.import_module("tilelang.profiler").do_bench = intercept
     importlib.import_module("tilelang").JITKernel.get_profiler = lambda kernel, *a, **k: Profiler(kernel)
     sys.path.insert(0, str(path.parent))

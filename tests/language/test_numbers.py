@@ -10,6 +10,7 @@ import pytest
 import torch
 from language.harness import Out, assert_same, distinct, refused, run
 
+import zellige
 import zellige.language as T
 from zellige.errors import DTypeError
 from zellige.language.program import trace
@@ -298,6 +299,31 @@ def test_dp4a_adds_four_products(backend):
 
     a = distinct(2, 32, 4, dtype=torch.int8)
     assert_same(run(backend, program, a, Out(torch.ones(32, dtype=torch.int32))), 1 + a.long().prod(0).sum(1))
+
+
+@pytest.mark.parametrize(("left", "right"), [("int8", "int8"), ("uint8", "int8"), ("int8", "uint8")])
+def test_dp4a_takes_whole_words_on_the_chip(backend, left, right):
+    @T.prim_func
+    def program(a: T.Tensor((32, 8), left), b: T.Tensor((32, 12), right), out: T.Tensor((32, 2), "int32")):
+        with T.Kernel(1, threads=32):
+            thread, own, tile = (
+                T.get_thread_binding(),
+                T.alloc_local(8, left),
+                T.alloc_shared((32, 12), right),
+            )
+            T.copy(b, tile)
+            for k in T.vectorized(8):
+                own[k] = a[thread, k]
+            for k in T.unroll(2):
+                T.dp4a(own[4 * k], tile[thread, 4 * k], out[thread, 0])
+            T.dp4a(own[1], tile[thread, 8], out[thread, 1])
+
+    a, b = (torch.randint(256, (32, n)).to(getattr(torch, dtype)) for n, dtype in ((8, left), (12, right)))
+    sums = (a.long() * b[:, :8]).sum(1), (a[:, 1:5].long() * b[:, 8:]).sum(1)
+    assert_same(
+        run(backend, program, a, b, Out(torch.ones(32, 2, dtype=torch.int32))), 1 + torch.stack(sums, 1)
+    )
+    assert zellige.compile(program).get_kernel_source(target="cuda").count("zl_dot_") == 2
 
 
 @pytest.mark.parametrize(

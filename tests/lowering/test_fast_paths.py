@@ -414,6 +414,21 @@ def test_a_choice_loads_its_operand_once(backend):
     assert len(re.findall(r"= .*\(x \+", source(program))) == 1
 
 
+def test_threads_that_read_rows_far_apart_have_no_bank_conflicts(backend):
+    @T.prim_func
+    def program(x: T.Tensor((64, 32)), out: T.Tensor((64, 32))):
+        with T.Kernel(1, threads=64):
+            thread, tile = T.get_thread_binding(), T.alloc_shared((64, 32), "float32")
+            T.copy(x, tile)
+            for j in T.vectorized(32):
+                out[thread, j] = tile[thread % 8 * 8 + thread // 8, j]
+
+    x = torch.randn(64, 32)
+    assert torch.equal(run(backend, program, x).cpu(), x.view(8, 8, 32).transpose(0, 1).reshape(64, 32))
+    if backend.name == "simulator":
+        assert "bank conflicts," not in backend.compile(program, out_idx=-1).explain(x)
+
+
 @pytest.mark.parametrize("way", ["loop", "T.transpose"])
 def test_a_transpose_has_no_bank_conflicts(backend, way):
     @T.prim_func

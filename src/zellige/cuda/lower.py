@@ -54,6 +54,7 @@ from zellige.simt import (
     lookahead,
     normalize,
     partition,
+    promotion,
     short_loops,
     widening,
 )
@@ -113,6 +114,18 @@ def _swizzle(s: Lowering, buffers: Iterable[Buffer], limits: Mapping[Buffer, int
             s.ledger.addresses.swizzles[tile] = swizzle
 
 
+def _may_promote(s: Lowering) -> bool:
+    """Gemms and roles have plans of their own for the registers."""
+    return (_is_whole(s) or s.attempt.forks) and not walk.calls(s.kernel.body, "gemm", "sparse_gemm")
+
+
+def _promote_tiles(s: Lowering) -> Block:
+    whole = s.crew.whole if s.crew else s
+    others = walk.root_uses(stmt for crew in whole.crews if crew is not s for stmt in crew.body)
+    registers = occupancy.registers_at_launch(whole.kernel.threads, s.kernel.hints.get("min_blocks") or 2)
+    return promotion.promote_tiles(s.body, others, s.kernel.threads, registers, s.ledger.notes)
+
+
 def _infer_layouts(s: Lowering) -> Block:
     body, s.assignment = inference.infer_layouts(s.body, s.pinned, s.thread, s.target.lanes, s.ledger)
     return body
@@ -134,13 +147,19 @@ def _issue_gemms(s: Lowering) -> Block:
 
 def _allocate(s: Lowering) -> None:
     is_automatic, allowed = s.options.automatic_barriers, s.target.shared_bytes_per_block
-    lives = arena.Lives(s.partitioner.transient, renewed=s.renewed)
     ample_bytes = (
         min(_AMPLE_SHARED_BYTES, _AMPLE_BYTES_PER_THREAD * max(s.kernel.threads, 64))
         if is_automatic
         else allowed
     )
-    s.arena = arena.allocate(s.body, lives, s.ledger.addresses, ample_bytes)
+    lives = arena.Lives(s.partitioner.transient)
+    s.arena, tight = (
+        arena.allocate(s.body, each, s.ledger.addresses, ample_bytes)
+        for each in (lives, replace(lives, renewed=s.renewed))
+    )
+    now, then = (occupancy.blocks_that_fit(each.size_bytes, s.target) for each in (s.arena, tight))
+    if s.attempt.saves_scratch or (0 < now < then and now * s.kernel.threads < widening.BUSY_THREADS):
+        s.arena = tight
     if s.arena.size_bytes > allowed and not s.attempt.saves_scratch:
         raise Declined("the shared buffers do not fit")
     if s.arena.size_bytes > allowed:
@@ -243,7 +262,7 @@ def _check_ranges(s: Lowering) -> Block:
 
 
 def _widen(s: Lowering) -> None:
-    s.kernel = widening.with_enough_threads(s.kernel)
+    s.kernel = widening.with_enough_threads(s.kernel, s.target.shared_bytes_per_multiprocessor)
 
 
 _has_roles, _is_crew, _has_crews = attrgetter("roles"), attrgetter("crew"), attrgetter("attempt.has_crews")
@@ -269,15 +288,12 @@ _PASSES = (
     _pass("store_by_tma", lambda s: stores.store_by_tma(s.current, s.ledger), _has_roles),
     _pass("expand_tile_operations", lambda s: normalize.expand_tile_operations(s.body, s.thread)),
     _pass("fix_extents", lambda s: normalize.fix_extents(s.body, s.kernel.threads)),
-    _pass(
-        "renew_tiles",
-        lambda s: s.renewed.update(arena.renewed_tiles(s.body)),
-        lambda s: s.attempt.saves_scratch,
-    ),
+    _pass("renew_tiles", lambda s: s.renewed.update(arena.renewed_tiles(s.body)), _is_plain),
     _pass("rotate_loops", lambda s: rotation.rotate_loops(s.body), steps.may_rotate),
     _pass("split_interior", lambda s: interior.split_interior(s.body, Uniformity(s.current).varies)),
     _pass("guard_accesses", lambda s: indirection.guard_accesses(s.body), _follows_addresses),
     _pass("prefetch_loads", ahead.prefetch_loads, lambda s: _is_whole(s) or s.attempt.forks),
+    _pass("promote_tiles", _promote_tiles, _may_promote, after="prefetch_loads"),
     _pass("split_aligned", lambda s: indirection.split_aligned(s.current), _follows_addresses),
     _pass("place_waits", lambda s: waits.place_waits(s.body), _is_whole, after="rotate_loops"),
     _pass("await_gemms", instructions.await_gemms, _is_crew),
@@ -308,7 +324,7 @@ _PASSES = (
     _pass("take_turns", turns.take_turns, _has_roles, after="insert_barriers"),
     _pass("choose_grid", _choose_grid, after="choose_occupancy", whole=True),
     _pass("join_roles", roles.join_roles, _has_roles, after="choose_grid"),
-    _pass("fit_swizzles", lambda s: banks.fit_swizzles(s.everything, s.ledger.addresses), whole=True),
+    _pass("fit_swizzles", lambda s: banks.fit_swizzles(s.everything, s.thread, s.ledger), whole=True),
     _pass(
         "load_ahead",
         lambda s: lookahead.load_ahead(s.body, s.ledger.assumptions),
@@ -329,7 +345,7 @@ _PASSES = (
     ),
     _pass("check_size", lambda s: code_size.require_compilable_size(s.kernel.name, s.body)),
     _pass("remove_dead_lets", lambda s: walk.remove_dead_lets(s.body)),
-    _pass("shorten_arithmetic", lambda s: peepholes.shorten_arithmetic(s.body, s.options.fuses_products)),
+    _pass("shorten_arithmetic", lambda s: peepholes.shorten_arithmetic(s.body, s.options, s.ledger)),
     # A substitution would join the casts through float32 again.
     _pass("compute_in_float32", lambda s: narrow_floats.compute_in_float32(s.body), after="bind_blocks"),
 )
@@ -391,6 +407,7 @@ def _program(s: Lowering) -> CudaProgram:
     # Left to itself, ptxas saves registers and fills such tiles one after the other.
     fills = [c for c in s.kernel.body if walk.is_call(c, "copy") and transfers.as_copy(c)]
     only_fills = len(fills) > 1 and not walk.calls(s.kernel.body, "gemm")
+    least = s.kernel.hints.get("min_blocks", int(only_fills or ahead.gathers_freely(s)))
     return CudaProgram(
         name=s.kernel.name,
         arguments=assumptions.arguments,
@@ -402,7 +419,7 @@ def _program(s: Lowering) -> CudaProgram:
         shared_offsets=s.arena.offsets,
         shared_bytes=s.arena.size_bytes,
         tensor_maps=tuple(s.maps.maps),
-        min_blocks=s.occupancy.blocks if s.occupancy else s.kernel.hints.get("min_blocks", int(only_fills)),
+        min_blocks=s.occupancy.blocks if s.occupancy else least,
         cluster_size=math.prod(s.kernel.cluster),
         layouts=s.assignment.layouts,
         stages=s.ledger.addresses.stages,

@@ -1,13 +1,17 @@
 """Arithmetic in fewer instructions, where NVRTC would not find them in the code that we print."""
 
 from zellige import dtypes
-from zellige.ir import Block, Expr, Let, Op, Stmt, Var, build, walk
+from zellige.ir import Block, Expr, Let, Load, Op, Stmt, Var, arith, build, walk
+from zellige.runtime.backend import Options
+from zellige.simt.ledger import Ledger
 
 
-def shorten_arithmetic(block: Block, fuses_products: bool) -> Block:
+def shorten_arithmetic(block: Block, options: Options, ledger: Ledger) -> Block:
     def rule(expr: Expr) -> Expr | None:
         match expr:
-            case Op("add", (Op("mul", factors), term) | (term, Op("mul", factors))) if fuses_products:
+            case Op("add") if expr.dtype == dtypes.int32:
+                return _as_dot_of_bytes(expr, ledger)
+            case Op("add", (Op("mul", factors), term) | (term, Op("mul", factors))) if options.fuses_products:
                 # After `compute_in_float32` this would look like a rounding that the program asks for.
                 if expr.dtype in (dtypes.float16, dtypes.bfloat16):
                     return Op("fma", (*factors, term), expr.dtype, attr="halves")
@@ -16,6 +20,26 @@ def shorten_arithmetic(block: Block, fuses_products: bool) -> Block:
     exprs = walk.subexprs(*(expr for stmt in walk.statements(block) for expr in walk.exprs_of(stmt)))
     block = _divide_once(block) if any(map(_is_slow_division, exprs)) else block
     return walk.map_all_exprs(block, walk.rewriter(rule))
+
+
+def _as_dot_of_bytes(total: Expr, ledger: Ledger) -> Expr | None:
+    """Four products of the bytes of two words on the chip, as from `T.dp4a`. NVRTC would repack them."""
+    pairs: list[tuple[Load, Load]] = []
+    for _ in range(4):
+        match total:
+            case Op("add", (total, Op("mul", (Op("cast", (Load() as a,)), Op("cast", (Load() as b,)))))):
+                pairs.insert(0, (a, b))
+            case _:
+                return None
+    words = []
+    for run in zip(*pairs, strict=True):
+        buffer, (start,) = run[0].buffer, run[0].indices
+        is_run = run == tuple(Load(buffer, (arith.add(start, n),)) for n in range(4))
+        is_aligned = buffer.scope != "global" and arith.known_factor(start) % 4 == 0
+        if not (is_run and is_aligned and buffer.dtype in (dtypes.int8, dtypes.uint8)):
+            return None
+        words.append(Load(ledger.addresses.flat(buffer, dtypes.uint32), (arith.floordiv(start, 4),)))
+    return Op("dot_bytes", (*words, total), dtypes.int32, attr=f"{a.dtype} {b.dtype}")
 
 
 def _is_slow_division(node: Expr) -> bool:

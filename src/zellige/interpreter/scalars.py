@@ -228,6 +228,12 @@ def _fma_pairs(dtype: DType, *words: Array) -> Array:
     return pack(tuple(a.astype(float) * b.astype(float) + c.astype(float) for a, b, c in halves), dtype)
 
 
+def _dot_bytes(left: DType, right: DType, a: Array, b: Array, c: Array) -> Array:
+    for shift in range(0, 32, 8):
+        c = c + cast(cast(a >> shift, left), dtypes.int32) * cast(cast(b >> shift, right), dtypes.int32)
+    return c
+
+
 def function_of(node: Op) -> Function:
     """The function from the values of a node's operands to its own. It evaluates nothing lazily."""
     dtype = node.dtype
@@ -243,6 +249,8 @@ def function_of(node: Op) -> Function:
             return lambda *args: pack(args, packed)
         case "fma_pairs":
             return functools.partial(_fma_pairs, dtypes.parse(node.attr))
+        case "dot_bytes":
+            return functools.partial(_dot_bytes, *map(dtypes.parse, str(node.attr).split()))
     return operation(node.op, node.args[0].dtype)
 
 

@@ -62,6 +62,7 @@ SCALAR: dict[str, str] = {
     "reinterpret": "The same bits as the node's dtype. float4 pairs with the low half of a uint8.",
     "pack": "Thread IR only. Casts float32 operands to the dtype `attr`; a uint32 holds them, first lowest.",
     "fma_pairs": "Thread IR only. An fma of each half of three uint32, as the 16-bit floats `attr`.",
+    "dot_bytes": "Thread IR only. c plus the products of the bytes of a and b, whose dtypes are `attr`.",
     **dict.fromkeys(sorted(MATH), "As in C."),
 }
 """The operations of `Op`. Operands share one dtype, which is the result's unless the entry implies another.

@@ -104,6 +104,14 @@ def live_ranges(body: Block, lives: Lives, scope: Scope) -> dict[Buffer, tuple[i
     return ranges
 
 
+def peak_bytes(body: Block, scope: Scope, copies: Mapping[Buffer, int] | None = None) -> int:
+    """The most of `scope` that is in use at once. `copies` has the buffers that count several times."""
+    ranges = live_ranges(body, Lives(), scope)
+    sizes = {root: root.size_bytes * (copies or {}).get(root, 1) for root in ranges}
+    live = (sum(sizes[r] for r, (a, b) in ranges.items() if a <= now <= b) for now, _ in ranges.values())
+    return max(live, default=0)
+
+
 def _loaded_and_left(body: Block) -> set[Buffer]:
     """The targets of asynchronous loads that no read follows, so nothing says when those have landed."""
     left: set[Buffer] = set()

@@ -14,7 +14,7 @@ from zellige.simt.assumptions import Assumptions
 from zellige.simt.fitting import Loop, Placement, loop_layout
 from zellige.simt.ledger import Ledger
 from zellige.simt.loops import Network, Reduction
-from zellige.simt.normalize import move_to_shared
+from zellige.simt.normalize import with_scope
 from zellige.simt.seeding import leading_access, seed_layout
 
 _MOST_SEEDS_TRIED = 4
@@ -53,7 +53,7 @@ def infer_layouts(
         for fragment in sorted(homeless, key=lambda fragment: fragment.serial):
             note = f"{fragment.name} is kept in shared memory: its users need different threads to hold it"
             ledger.notes.add(note, fragment.span)
-        body = move_to_shared(body, homeless)
+        body = with_scope("shared", body, homeless)
 
 
 def _better_in_shared(loops: list[Loop], assignment: Assignment) -> set[Buffer]:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from zellige import dtypes, ir
 from zellige.ir import arith, blocks, build, folds, walk
+from zellige.ir.expr import Scope
 from zellige.layout.spread import Layout, thread_digits_in
 from zellige.passes import expand, networks
 from zellige.passes.uniformity import Uniformity
@@ -14,15 +15,15 @@ _DYNAMIC_ELEMS_PER_THREAD = 8
 _MOST_SCANNED_REGISTERS = 256
 
 
-def move_to_shared(block: ir.Block, roots: set[ir.Buffer]) -> ir.Block:
-    """`block` with these fragments, and their views, kept in shared memory."""
+def with_scope(scope: Scope, block: ir.Block, roots: set[ir.Buffer]) -> ir.Block:
+    """`block` with these buffers, and their views, kept in `scope`."""
     moved: dict[ir.Buffer, ir.Buffer] = {}
 
     def twin(buffer: ir.Buffer) -> ir.Buffer:
         if buffer not in moved:
             base = buffer.base and twin(buffer.base)
             moved[buffer] = buffer.twin(buffer.name, base)
-            moved[buffer].scope = "shared"
+            moved[buffer].scope = scope
         return moved[buffer]
 
     if not roots:
@@ -65,7 +66,7 @@ def place_fragments(kernel: ir.Kernel) -> tuple[ir.Block, dict[ir.Buffer, Layout
     for root in (root for root in loose if root not in shared and root not in multiplied):
         pinned |= {root: own} if (own := _one_for_each(root, loose[root], kernel.thread)) else {}
     shared = {root for root in shared | uneven if root.scope == "fragment" and root not in pinned}
-    return move_to_shared(kernel.body, shared), pinned
+    return with_scope("shared", kernel.body, shared), pinned
 
 
 def _one_for_each(fragment: ir.Buffer, accesses: list[walk.Access], thread: ir.Var) -> Layout | None:

@@ -1,30 +1,39 @@
-"""Gives a block more threads than it asks for, where its fragments would not fit their registers.
+"""Gives a block more threads than it asks for, where its fragments would not fit their registers,
+or where its shared tiles would leave too few warps for gemms of float32.
 
 A program that never looks at its threads means the same with any number of them.
 """
 
 from dataclasses import replace
 
+from zellige import dtypes
 from zellige.ir import Call, Kernel, Parallel, arith, walk
 from zellige.simt.addresses import WORD_BITS
-from zellige.simt.arena import Lives, live_ranges
+from zellige.simt.arena import peak_bytes
 
 _MOST_FRAGMENT_REGISTERS = 208
 """Of a thread's 255, which leaves some for addresses and temporaries."""
-_MOST_THREADS_WITH_ALL_REGISTERS = 256
+MOST_THREADS_WITH_ALL_REGISTERS = 256
 """More would have fewer each: a multiprocessor has 256 * 256."""
+BUSY_THREADS = 512
+"""With fewer, a multiprocessor has too few warps to run while others wait."""
+_LEAST_SUMS = 16
+"""With fewer for each thread, a gemm of multiply-adds mostly loads its operands."""
 
 
-def with_enough_threads(kernel: Kernel) -> Kernel:
-    if 2 * kernel.threads > _MOST_THREADS_WITH_ALL_REGISTERS:
+def with_enough_threads(kernel: Kernel, shared_bytes: int) -> Kernel:
+    """`shared_bytes` is what a multiprocessor has."""
+    if 2 * kernel.threads > MOST_THREADS_WITH_ALL_REGISTERS:
         return kernel
-    ranges = live_ranges(kernel.body, Lives(), "fragment")
-    live_bits = (
-        sum(root.size * root.dtype.bits for root, (first, last) in ranges.items() if first <= moment <= last)
-        for moment, _ in ranges.values()
-    )
-    registers, threads = max(live_bits, default=0) // WORD_BITS, kernel.threads
-    while registers > _MOST_FRAGMENT_REGISTERS * threads and 2 * threads <= _MOST_THREADS_WITH_ALL_REGISTERS:
+    registers, threads = peak_bytes(kernel.body, "fragment") * 8 // WORD_BITS, kernel.threads
+    gemms = walk.calls(kernel.body, "gemm")
+    are_plain = all(gemm.region(1).dtype == dtypes.float32 for gemm in gemms)
+    sums = max((gemm.region(0).buffer.size for gemm in gemms if are_plain), default=0)
+    blocks = sums and shared_bytes // max(peak_bytes(kernel.body, "shared"), 1)
+    while 2 * threads <= MOST_THREADS_WITH_ALL_REGISTERS and (
+        registers > _MOST_FRAGMENT_REGISTERS * threads
+        or (blocks * threads < BUSY_THREADS and sums >= _LEAST_SUMS * 2 * threads)
+    ):
         threads *= 2
     if threads == kernel.threads or _depends_on_threads(kernel):
         return kernel

@@ -57,6 +57,13 @@ def quick_division(source: Source, x: str, y: str) -> str:
     return call(source.helper("quick_div", "float", "float x, float y", body), x, y)
 
 
+def dot_bytes(source: Source, factors: Sequence[str], operands: Sequence[str]) -> str:
+    kinds = ["u32" if dtype == "uint8" else "s32" for dtype in factors]
+    body = f'asm("dp4a.{".".join(kinds)} %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));\nreturn c;'
+    function = source.helper("_".join(["dot", *kinds]), "int", "unsigned a, unsigned b, int c", body)
+    return call(function, *operands)
+
+
 def with_bits(source: Source, dtype: DType, *operands: str) -> str:
     """`x & mask | bits`. Where ptxas joins the two itself, it loads a constant anew for each use."""
     body = 'asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(x) : "r"(mask), "r"(bits));\nreturn x;'

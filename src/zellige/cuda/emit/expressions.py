@@ -186,6 +186,8 @@ class Expressions:
             case Op("bit_or", (Op("bit_and", (x, Const() as mask)), bits)) if not (bits.vars or bits.buffers):
                 if expr.dtype.bits == 32:
                     return arithmetic.with_bits(self.source, expr.dtype, *map(self.value, (x, mask, bits)))
+            case Op("dot_bytes"):
+                return arithmetic.dot_bytes(self.source, str(expr.attr).split(), [*map(self.value, args)])
             case Op("fma") if expr.attr == "halves":
                 return formats.fma_halves(self.source, expr.dtype, [*map(self.half, args)])
         operands = [self.value(arg) for arg in args]

@@ -20,15 +20,25 @@ def _accumulator(c: Matrix, a: Matrix, b: Matrix, threads: int) -> Layout:
 
     splits = [(threads // across, across) for across in range(threads, 0, -1) if threads % across == 0]
     down, across = min(splits, key=lambda shares: (math.prod(block(shares)), sum(block(shares))))
-    digits = ThreadDigit(0, runs[0], down, across), ThreadDigit(1, runs[1], across, 1)
-    layout = Layout.around(c.shape, digits, threads)
+    # Each four lanes form a square: wide loads cost half where pairs of those lanes read the same address.
+    side = math.gcd(down, across, 2)
+    digits = (
+        ThreadDigit(0, runs[0], side, side),
+        ThreadDigit(0, runs[0] * side, down // side, across * side),
+        ThreadDigit(1, runs[1], side, 1),
+        ThreadDigit(1, runs[1] * side, across // side, side * side),
+    )
+    layout = Layout.around(c.shape, [digit for digit in digits if digit.extent > 1], threads)
     assert layout is not None
     return layout
 
 
 def _loops(gemms: Planning, call: Call) -> Block:
     (c, a, b), span = matrices(call), call.span
-    gemms.pinned.setdefault(c.buffer, _accumulator(c, a, b, gemms.threads))
+    # Runs for transposed operands can leave threads idle, where an earlier result's layout does not.
+    earlier = (layout for layout in gemms.pinned.values() if layout.shape == c.shape)
+    best = min((_accumulator(c, a, b, gemms.threads), *earlier), key=lambda layout: layout.slots)
+    gemms.pinned.setdefault(c.buffer, best)
     cleared = clear(call)
     k = a.shape[1]
     size = math.gcd(k, _VECTOR)

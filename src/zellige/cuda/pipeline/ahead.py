@@ -4,7 +4,9 @@ from dataclasses import replace
 
 from zellige.cuda.attempts import Lowering
 from zellige.cuda.pipeline import fills, occupancy, prefetch, specialize, steps
-from zellige.ir import Block, For, walk
+from zellige.ir import Block, For, arith, walk
+from zellige.simt.arena import peak_bytes
+from zellige.simt.widening import MOST_THREADS_WITH_ALL_REGISTERS
 
 
 def pipeline_plain_loops(s: Lowering) -> Block:
@@ -48,4 +50,20 @@ def load_further_ahead(s: Lowering) -> None:
 
 
 def prefetch_loads(s: Lowering) -> Block:
-    return prefetch.prefetch_loads(s.body, s.written, s.least_stages, steps.spare_bytes(s), s.ledger)
+    """Another block fills the gaps between wgmmas better than the extra stage that would crowd it out."""
+    stages = {tile: max(count, s.least_stages) for tile, count in specialize.pipelined_tiles(s.body).items()}
+    has_company = (
+        not s.roles
+        and arith.product(s.kernel.grid).hi > s.target.multiprocessors
+        and occupancy.blocks_that_fit(peak_bytes(s.body, "shared", stages), s.target) > 1
+        and s.registers_for(s.pinned).wanted <= occupancy.registers_at_launch(s.kernel.threads, 2)
+    )
+    spare_bytes = 0 if has_company else steps.spare_bytes(s)
+    return prefetch.prefetch_loads(s.body, s.written, s.least_stages, spare_bytes, s.ledger)
+
+
+def gathers_freely(s: Lowering) -> bool:
+    """Whether cp.async needs row numbers, which ptxas would load in turn to save registers that are free."""
+    sources = (copy.region(1).starts[0] for copy in walk.calls(s.body, "cp_async"))
+    threads = s.target.shared_bytes_per_multiprocessor // max(s.arena.size_bytes, 1) * s.kernel.threads
+    return threads <= MOST_THREADS_WITH_ALL_REGISTERS and any(start.buffers for start in sources)

@@ -1,0 +1,47 @@
+"""Keeps a shared tile in registers, where none of its elements has to pass between threads."""
+
+from collections import Counter
+from collections.abc import Collection
+
+from zellige.ir import Block, Buffer, Parallel, walk
+from zellige.simt.arena import peak_bytes
+from zellige.simt.ledger import Notes
+from zellige.simt.loops import Network
+from zellige.simt.normalize import with_scope
+from zellige.simt.seeding import axis_order
+
+_MOST_REGISTERS, _REGISTERS_BESIDE_FRAGMENTS = 128, 24
+
+
+def promote_tiles(body: Block, kept: Collection[Buffer], threads: int, registers: int, notes: Notes) -> Block:
+    """The tiles in `kept` stay. All do, if a thread would then need more than its `registers`."""
+    loops = [stmt for stmt in walk.statements(body) if isinstance(stmt, Parallel)]
+    swept = Counter(buffer for loop in filter(_goes_along_rows, loops) for buffer in _swept(loop))
+    results = (tile for loop in loops if isinstance(loop, Network) for tile in loop.results)
+    private = (root for root, count in walk.root_uses(body).items() if swept[root] == count)
+    tiles = {root for root in private if root.scope == "shared" and root.size >= threads} - {*kept, *results}
+    moved = with_scope("fragment", body, tiles)
+    room_bytes = 4 * threads * min(registers - _REGISTERS_BESIDE_FRAGMENTS, _MOST_REGISTERS)
+    if not tiles or peak_bytes(moved, "fragment") > room_bytes:
+        return body
+    for tile in sorted(tiles, key=lambda tile: tile.serial):
+        notes.add(f"{tile.name} is kept in registers: no threads exchange its elements", tile.span)
+    return moved
+
+
+def _goes_along_rows(loop: Parallel) -> bool:
+    """Whether its last axis is the fastest in all the memory that it moves through, unlike a transpose's."""
+    found = (axis_order(loop, access) for access in walk.accesses(loop.body) if access.buffer.in_memory)
+    return all(order[0] == max(order) or strides[max(order)] == 0 for order, strides in found if order)
+
+
+def _swept(loop: Parallel) -> list[Buffer]:
+    """The buffer of each access that has the loop's shape, and takes its counters as they are."""
+    axes = [(var, size) for var, size in zip(loop.vars, loop.extents, strict=True) if size.hi > 1]
+    return [
+        access.buffer
+        for access in walk.accesses(loop.body)
+        if not access.extents and not loop.is_async
+        if axes
+        == [(i, size) for i, size in zip(access.indices, access.buffer.shape, strict=True) if size.hi > 1]
+    ]

@@ -55,6 +55,18 @@ def test_a_new_process_without_compilers_gives_the_same_bits(device, tmp_path):
     assert torch.equal(run_in_new_process(tmp_path / "kernel", *inputs, 0.1), expected)
 
 
+def test_a_kernel_that_follows_addresses_is_exported(device, tmp_path):
+    @T.prim_func
+    def gather(table: T.Tensor((2,), T.ptr), out: T.Tensor((2, 8192), "float32")):
+        with T.Kernel(2, threads=128) as row:
+            T.copy(T.make_tensor(table[row], (8192,), "float32"), out[row, :])
+
+    export.save(zellige.compile(gather, out_idx=-1), tmp_path / "gather", target=device)
+    rows = torch.randn(2, 8192, device=device)
+    table = torch.tensor([rows[1].data_ptr(), rows[0].data_ptr()], device=device)
+    assert torch.equal(export.load(tmp_path / "gather")(table), rows.flip(0))
+
+
 def test_unaligned_and_overlapping_arguments_need_no_compiler(device, tmp_path, monkeypatch):
     export.save(zellige.compile(add()), tmp_path / "add", target=device)
     monkeypatch.delattr("zellige.runtime.cache.compile_kernel")

@@ -14,6 +14,7 @@ from typing import Any
 from zellige import dtypes, ir
 from zellige.errors import Span
 from zellige.export.container import ExportError
+from zellige.ir.addresses import ADDRESS_SPACE
 from zellige.ir.synchronisation import Cooperative, Mbarriers
 
 _RECORDS: list[Any] = [ir.Call, ir.For, ir.Func, ir.If, ir.Jump, ir.Kernel, ir.Let, ir.Parallel, ir.Region]
@@ -40,6 +41,11 @@ def _fields(node: Any) -> tuple[str, dict[str, Any]]:
     if kind is Span:  # The folders would tell of the machine that made the file.
         fields["file"] = os.path.basename(node.file)
     return kind.__name__, fields
+
+
+def _is_address_space(node: Any) -> bool:
+    """The runtime knows it by identity. No other buffer is as large."""
+    return type(node) is ir.Buffer and node.base is None and node.shape == ADDRESS_SPACE.shape
 
 
 class Encoder:
@@ -84,7 +90,8 @@ class Decoder:
             self._nodes[number] = ir.Var(name, dtypes.by_name(dtype), (low, high))
         for number, row in enumerate(table["nodes"]):
             if row is not None:
-                self._nodes[number] = _CONSTRUCTORS[row[0]](**self.decode(row[1]))
+                node = _CONSTRUCTORS[row[0]](**self.decode(row[1]))
+                self._nodes[number] = ADDRESS_SPACE if _is_address_space(node) else node
 
     def decode(self, data: Any) -> Any:
         match data:

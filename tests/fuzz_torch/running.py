@@ -49,6 +49,11 @@ class _Draw:
         return self.integers(-2, 3, 4).float(), self.integers(1, 4, 4).float()
 
 
+def _apart(x):
+    is_shared = x._base is not None and 0 not in x.stride()
+    return x.new_empty_strided(x.shape, x.stride()).copy_(x) if is_shared else x
+
+
 def _loss(tensors):
     followed = [x.float() for x in tensors if x.requires_grad]
     weights = (torch.arange(x.numel(), device=x.device).view(x.shape) % 3 + 1 for x in followed)
@@ -100,6 +105,8 @@ class Case:
         with _CONTEXTS.get(self.mode, torch.enable_grad)():
             draw = _Draw(self.scope["SEED"] + number, self.mode, device, number > 0)
             tensors = self.scope["arguments"](draw, n)
+            if number == 0 and self.scope["SEED"] % 2:  # They may then share memory only in the later call.
+                tensors = [_apart(x) for x in tensors]
             torch.manual_seed(number)
             yield tensors, k, draw.leaves
 

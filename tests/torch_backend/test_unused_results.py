@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from zellige.torch_backend import report
 
@@ -57,6 +58,10 @@ def constant(x, y, z):
     return y**0 + x, x.floor() + y, z**0
 
 
+def reentrant(x, y, z):
+    return *checkpoint(lambda a, b: (a.sin(), b.cos()), x, y, use_reentrant=True), z.exp()
+
+
 def written_in_a_list(x, y, z):
     torch._foreach_mul_([z], [x.sqrt()])
     return (y * x,)
@@ -72,6 +77,7 @@ def written_in_a_list(x, y, z):
         (written, False),
         (parts, False),
         (constant, False),
+        (reentrant, False),
         (written_in_a_list, False),
     ],
 )

@@ -173,6 +173,25 @@ def test_arguments_that_overlap_only_later_stay_right(device):
     assert "overlaps another" in str(compare(step, lambda: make(7), device))
 
 
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x: x.add_(10),
+        lambda x: torch._foreach_add_([x], 10),
+        lambda x: F.batch_norm(torch.full((2, 4), 10.0), x, torch.ones(4), training=True, momentum=1.0),
+    ],
+)
+def test_so_they_do_in_a_graph_with_gradients(write):
+    def step(x, y, weight):
+        write(x)
+        return y * weight
+
+    compiled, weight = torch.compile(step, backend="zellige"), torch.ones(4, requires_grad=True)
+    compiled(torch.zeros(4), torch.zeros(4), weight)
+    memory = torch.zeros(6)
+    assert compiled(memory[:4], memory[2:], weight).tolist() == [10, 10, 0, 0]
+
+
 def test_a_view_that_torch_made_sees_the_write(device):
     def step(x):
         diagonal = x.diagonal()

@@ -21,7 +21,7 @@ from zellige.runtime.collector import collector_paused
 from zellige.torch_backend import reports, tracing, unused
 from zellige.torch_backend.capture import capture
 from zellige.torch_backend.derivatives import refusing_second_derivatives
-from zellige.torch_backend.execution import executor
+from zellige.torch_backend.execution import NOT_WRITABLE, executor
 from zellige.torch_backend.losses import shorten_losses
 from zellige.torch_backend.operators import write_in_place
 from zellige.torch_backend.options import Settings
@@ -176,8 +176,12 @@ def _compile(module: torch.fx.GraphModule, example_inputs: Sequence[Any], settin
     if (captured := capture(module)) is None:
         if reason := tracing.why_not_autograd(module, names, returned):
             return _in_torch(module, reason)
+        are_apart, overlapping = tracing.writes_apart(module), _in_torch(module, NOT_WRITABLE)
+        if not are_apart(example_inputs):
+            return overlapping
         # If it keeps a write in the graph, AOTAutograd may return that input in another result's place.
-        return _through_autograd(module, example_inputs, settings, keeps_writes=not returned)
+        compiled = _through_autograd(module, example_inputs, settings, keeps_writes=not returned)
+        return lambda *args: compiled(*args) if are_apart(args) else overlapping(*args)
     program, recordings = captured
     pairs = zip(program.inputs, example_inputs, strict=True)
     run = _build(

@@ -33,6 +33,8 @@ from zellige.torch_backend.operators import runs_tile_kernels
 from zellige.torch_backend.options import Settings
 from zellige.torch_backend.partition import Dense, Graph, Kept, main_device
 
+NOT_WRITABLE = "a written argument overlaps another, or is an inference tensor"
+
 
 @functools.cache
 def _placement(target: str, device: torch.device, allows_tf32: bool) -> Placement:
@@ -200,8 +202,7 @@ class _Writer:
             return
         tensors = [value for value in program.inputs if isinstance(value.example, torch.Tensor)]
         writable = Writable({position for position, value in enumerate(tensors) if value in written})
-        reason = "a written argument overlaps another, or is an inference tensor"
-        kept = [Kept(node, None if node.is_view else reason) for node in program.nodes]
+        kept = [Kept(node, None if node.is_view else NOT_WRITABLE) for node in program.nodes]
         in_torch = functools.cache(lambda: _Writer(program, sizes, self.is_timed).write(kept, {}))
         test = f"{code.refer(writable)}({self.spell(tensors)}, {as_tuple(list(self._scalars.values()))})"
         code.line(f"if not {test}: return {code.refer(in_torch)}()(args)")

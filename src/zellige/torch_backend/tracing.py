@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
-from torch._C._dynamo.guards import compute_overlapping_tensors
 from torch._prims_common import suggest_memory_format
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from zellige.errors import DTypeError
 from zellige.graph.aten.program import UNDECLARED_WRITERS, dense_order
+from zellige.graph.lowering.overlaps import Writable
 from zellige.torch_backend import attention, flex  # noqa: F401
 from zellige.torch_backend.unused import differentiated_results
 
@@ -226,18 +227,16 @@ def sees_missing_gradients(names: set[str]) -> bool:
     return "autograd_function_apply" in names and any("materialize_grads" in code.co_names for code in traced)
 
 
-def _why_not_shared(inputs: list[torch.Tensor], returned: list[torch.Tensor]) -> str | None:
-    """AOTAutograd merges inputs that share written memory, and then mistakes one for another."""
-    groups: dict[Any, list[torch.Tensor]] = {}
-    for x in inputs:
-        groups.setdefault(_storage_of(x), []).append(x)
-    for storage, group in groups.items():
-        if len(group) > 1 and any(map(_is_written, group)):
-            if storage in map(_storage_of, returned):
-                return "it returns one of several inputs that share written memory"
-            if compute_overlapping_tensors(group, symbolic=True):
-                return "an input that it writes overlaps another"
-    return None
+def writes_apart(module: GraphModule) -> Callable[[Sequence[Any]], bool]:
+    """A test that no written argument overlaps another. AOTAutograd looks only at those of the first call."""
+    inputs: Any = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
+    sizes = [n for n, x in enumerate(inputs) if isinstance(x, torch.SymInt)]
+    plain = (n for n, x in enumerate(inputs) if type(x) is FakeTensor and x.layout == torch.strided)
+    tensors = [n for n in plain if not torch._C._functorch.is_functorch_wrapped_tensor(inputs[n])]
+    if not (written := {place for place, n in enumerate(tensors) if _is_written(inputs[n])}):
+        return lambda _: True
+    writable = Writable(written)
+    return lambda args: writable([args[n] for n in tensors], str([args[n] for n in sizes]))
 
 
 def why_not_autograd(module: GraphModule, names: set[str], returned: list[torch.Tensor]) -> str | None:
@@ -265,7 +264,10 @@ def why_not_autograd(module: GraphModule, names: set[str], returned: list[torch.
     orders = (dense_order(x) for x in inputs if _storage_of(x) and _is_written(x))
     if any(map(_is_written, returned)) and any(axes is None or axes != sorted(axes) for axes in orders):
         return "it returns an input that it wrote, and one is not contiguous"  # It would view them as such.
-    return _why_not_shared([x for x in inputs if _storage_of(x)], returned)
+    storages = [_storage_of(x) for x in inputs]
+    if any(_is_written(x) and storages.count(_storage_of(x)) > 1 for x in returned):
+        return "it returns one of several inputs that share written memory"  # It would view the wrong one.
+    return None
 
 
 @functools.cache
@@ -276,13 +278,23 @@ def _mended(name: str, function: Any) -> Callable[..., Any]:
     return mended
 
 
+def _count_writes(node: Node) -> None:
+    """Fake tensors do not count those of list operators, nor those to a norm's running statistics."""
+    if _MENDS.get(name := _name_of(node)) is _in_turn:
+        torch.autograd.graph.increment_version(_examples_of(node)[0])
+    elif name in _NORMS:
+        operands: Any = (x.meta.get("example_value") for x in node.all_input_nodes)
+        vectors = (x for x in operands if getattr(x, "ndim", 0) == 1)
+        torch.autograd.graph.increment_version([x for x in vectors if not x.requires_grad])
+
+
 def mend(module: GraphModule) -> None:
     for each in _graphs_in(module):
+        for node in each.graph.nodes:
+            _count_writes(node)
         nodes = [(node, name) for node in each.graph.nodes if (name := _name_of(node)) in _MENDS]
         for node, name in nodes:
             function = getattr(torch.Tensor, name) if node.op == "call_method" else node.target
             node.op, node.target = "call_function", _mended(name, function)
-            if _MENDS[name] is _in_turn:  # Fake tensors do not count the writes of list operators.
-                torch.autograd.graph.increment_version(_examples_of(node)[0])
         if attention.keep_whole(each.graph) or nodes:
             each.recompile()

@@ -82,7 +82,33 @@ def differentiated_results(module: torch.fx.GraphModule) -> list[torch.fx.Node]:
     return [node for node in nodes if getattr(node.meta.get("example_value"), "requires_grad", False)]
 
 
+class _Together(torch.autograd.Function):
+    """If one result has a gradient, the others get zeros."""
+
+    @staticmethod
+    def forward(ctx: Any, *results: torch.Tensor) -> Any:
+        return tuple(x.clone() for x in results)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
+        return gradients
+
+
+def _reentrant_checkpoint(*args: Any, **kwargs: Any) -> list[Any]:
+    """It is an `autograd.Function` in eager mode, which Dynamo leaves out."""
+    results = list(torch.ops.higher_order.tag_activation_checkpoint(*args, **kwargs))
+    if len(places := [n for n, x in enumerate(results) if getattr(x, "requires_grad", False)]) > 1:
+        for n, x in zip(places, _Together.apply(*(results[n] for n in places)), strict=True):
+            results[n] = x
+    return results
+
+
 def tie_derivatives(module: torch.fx.GraphModule) -> None:
+    checkpoint = torch.ops.higher_order.tag_activation_checkpoint
+    for node in module.graph.find_nodes(op="call_function", target=checkpoint):
+        if node.kwargs.get("use_reentrant") is not False:
+            node.target = _reentrant_checkpoint
+            module.recompile()
     if len(results := differentiated_results(module)) > 1:
         with module.graph.inserting_before(module.graph.output_node()):
             module.graph.call_function(_tie_derivatives, tuple(results))

@@ -14,6 +14,7 @@ import argparse
 import compileall
 import faulthandler
 import importlib.metadata
+import importlib.util
 import math
 import re
 import shlex
@@ -27,12 +28,12 @@ import harness
 import tables
 import torch
 
-import zellige
 from zellige.bench.comparison import hardware
 from zellige.bench.records import OURS, duration, summary
 
 HERE = Path(__file__).parent
 SUITES = sorted(path.stem for path in HERE.glob("*.py") if "\nRULES = " in path.read_text("utf-8"))
+COMPILERS = "zellige", "torch", "triton", "sympy", "tilelang", "tvm_ffi", "tile_kernels"
 
 
 def machine():
@@ -102,8 +103,9 @@ def main():
         parser.error("the manual's rows are measured without --alone, --vary and --small")
     git = f"git -C {shlex.quote(str(HERE))} rev-parse --short HEAD 2>/dev/null"
     options.commit = options.commit or subprocess.getoutput(git) or "an unknown commit"
-    # pip has done this for the peers. A checkout would do it within its first calls, for a second or more.
-    compileall.compile_dir(Path(zellige.__file__).parent, quiet=2, workers=0)
+    # Without pip's bytecode, as in a checkout or after uv, a side would make it within its first calls.
+    for spec in filter(None, map(importlib.util.find_spec, COMPILERS)):
+        compileall.compile_dir(Path(spec.origin).parent, quiet=2, workers=0)
     # Packages ask for a GPU as they are imported, and torch must answer without the driver.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     torch.cuda._device_count_nvml = lambda: int(harness.GPU)

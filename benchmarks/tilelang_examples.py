@@ -112,7 +112,7 @@ class Profiler:
 def with_producers_own_barrier(source, target):
     """TileLang 0.1.15 gives the producer of sparse_mla_fwd_pipelined a consumer's named barrier.
 
-    Warps of the two then release each other, and now and then the kernel hangs. Only the number changes.
+    Warps of the two can then release each other, and leave the rest waiting. Only the number changes.
     """
     consumers, start, producer = source.rpartition("warpgroup_reg_dealloc")
     return consumers + start + producer.replace("__sync_thread_partial(3,", "__sync_thread_partial(5,")

@@ -17,8 +17,8 @@ MOST_THREADS_WITH_ALL_REGISTERS = 256
 """More would have fewer each: a multiprocessor has 256 * 256."""
 BUSY_THREADS = 512
 """With fewer, a multiprocessor has too few warps to run while others wait."""
-_LEAST_SUMS = 16
-"""With fewer for each thread, a gemm of multiply-adds mostly loads its operands."""
+_LEAST_SUMS, _MOST_FOR_SUMS = 16, 128
+"""With fewer sums for each thread, multiply-adds mostly load operands. Four warps reach every scheduler."""
 
 
 def with_enough_threads(kernel: Kernel, shared_bytes: int) -> Kernel:
@@ -32,7 +32,7 @@ def with_enough_threads(kernel: Kernel, shared_bytes: int) -> Kernel:
     blocks = sums and shared_bytes // max(peak_bytes(kernel.body, "shared"), 1)
     while 2 * threads <= MOST_THREADS_WITH_ALL_REGISTERS and (
         registers > _MOST_FRAGMENT_REGISTERS * threads
-        or (blocks * threads < BUSY_THREADS and sums >= _LEAST_SUMS * 2 * threads)
+        or (blocks * threads < BUSY_THREADS and 2 * threads <= min(sums // _LEAST_SUMS, _MOST_FOR_SUMS))
     ):
         threads *= 2
     if threads == kernel.threads or _depends_on_threads(kernel):

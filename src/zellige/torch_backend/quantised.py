@@ -77,11 +77,6 @@ def _refuse(*_: Any, **__: Any) -> Any:
     )
 
 
-def _holds(tree: Any, storage: torch.UntypedStorage) -> bool:
-    dense = (x for x in tree_leaves(tree) if isinstance(x, torch.Tensor) and x.layout == torch.strided)
-    return any(x.untyped_storage() is storage for x in dense)
-
-
 def _written(op: Any, args: Any, kwargs: Any) -> Any:
     schema = op._schema.arguments
     given = dict(zip((each.name for each in schema), args, strict=False)) | kwargs
@@ -127,7 +122,8 @@ class _Exported(_ReadOnly):
         storages = [x.whole.untyped_storage() for x in tree_leaves((args, kwargs)) if isinstance(x, cls)]
 
         def is_ours(tree: Any) -> bool:
-            return any(_holds(tree, storage) for storage in storages)
+            dense = (x for x in tree_leaves(tree) if getattr(x, "layout", None) == torch.strided)
+            return any(x.untyped_storage() is storage for x in dense for storage in storages)
 
         class Watch(TorchDispatchMode):
             def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -143,15 +139,17 @@ def _keep_within_graph(context: Any) -> None:
     """Dynamo leaves to eager mode a frame that writes to the tensor `whole`, or lets it out of its graph."""
     storage = context.get_local("whole").as_fake().untyped_storage()
 
+    def takes(user: torch.fx.Node, node: torch.fx.Node) -> bool:
+        """A writer of lists, such as `_foreach_zero_`, raises no version."""
+        writes = re.search(r"[^_]_(\.|$)", getattr(user.target, "__name__", ""))
+        return user.op == "output" or bool(writes and node in tree_leaves(user.args[:1] or user.kwargs))
+
     def check(module: torch.fx.GraphModule) -> None:
         graphs = (each.graph for each in module.modules() if isinstance(each, torch.fx.GraphModule))
         for node in (node for each in graphs for node in each.nodes):
             x: Any = node.meta.get("example_value")
-            is_written = isinstance(x, torch.Tensor) and _holds(x, storage) and x._version
-            # A writer of lists, such as `_foreach_zero_`, raises no version.
-            takes = node.op == "output" or re.search(r"[^_]_(\.|$)", getattr(node.target, "__name__", ""))
-            first = torch.fx.map_arg(node.args[:1] or node.kwargs, lambda n: n.meta.get("example_value"))
-            if is_written or (takes and _holds(first, storage)):
+            is_alias = getattr(x, "layout", None) == torch.strided and x.untyped_storage() is storage
+            if is_alias and (x._version or any(takes(user, node) for user in node.users)):
                 raise torch._dynamo.exc.SkipFrame("quantised experts are written, or leave the graph")
 
     context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output.add_graph_finalizer(check)

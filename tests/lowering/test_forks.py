@@ -1,5 +1,7 @@
 """Branches on the thread index in a plain kernel: independent arms run side by side, with no vote."""
 
+import re
+
 import pytest
 import torch
 from tile_programs import small_integers
@@ -51,4 +53,4 @@ def test_only_independent_warps_run_side_by_side(kind):
     notes = str(kernel.explain(target=target))
     assert ("side by side" in notes) == (kind == "independent") and "tile: prefetched" in notes
     assert "block_any" not in (code := kernel.get_kernel_source(target=target))
-    assert "async_wait(pending=1)" in code  # Both stages are in flight.
+    assert re.search(r"async_wait\(pending=[1-3]", code)  # Several stages are in flight.

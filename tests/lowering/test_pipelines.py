@@ -159,7 +159,7 @@ def test_an_output_that_is_also_the_prefetched_input(gpu):
     first, kernel = rows[0].clone(), gpu.compile(program)
     kernel(rows, rows)
     assert torch.equal(rows[5], first.flip(0) + 5)
-    assert "prefetched through 3 stages" in kernel.explain()
+    assert "prefetched through 4 stages" in kernel.explain()
 
 
 def test_a_staged_tile_used_after_the_loop(gpu):

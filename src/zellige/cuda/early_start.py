@@ -7,6 +7,8 @@ from dataclasses import replace
 
 from zellige.cuda.attempts import Lowering
 from zellige.ir import Block, Call, Const, Expr, For, If, Jump, Let, Region, Stmt, Var, build, walk
+from zellige.ir.blocks import when
+from zellige.ir.sampling import Definitions
 
 _SMALL_GRID_THREADS = 512
 """For each multiprocessor. Beside a larger grid, the blocks of one that starts early are spread unevenly."""
@@ -49,6 +51,7 @@ def prefetch_while_waiting(s: Lowering) -> Block:
     fitting = s.target.shared_bytes_per_block // (2 * max(s.arena.size_bytes, 1))
     each = max(min(_SMALL_GRID_THREADS // s.kernel.threads, fitting), 1)
     attrs, unknown = {"most_blocks": each * s.target.multiprocessors}, set[Var]()
+    definitions = Definitions(s.body)
 
     def is_known(*exprs: Expr) -> bool:
         return not walk.loads(*exprs) and all(unknown.isdisjoint(expr.vars) for expr in exprs)
@@ -63,7 +66,10 @@ def prefetch_while_waiting(s: Lowering) -> Block:
                         yield kept
                 case Call("move", (_, Region() as source)) if source.buffer.scope == "global":
                     if is_known(*source.starts):
-                        yield Call("prefetch_to_l2", (source,), attrs)
+                        # Prefetches pass L1 by, so those of many blocks would queue for one line of L2.
+                        used = {var for expr in definitions.behind(source.starts) for var in expr.vars}
+                        firsts = (build.compare("eq", var, 0) for var in s.kernel.blocks if var not in used)
+                        yield from when(build.all_of(firsts), (Call("prefetch_to_l2", (source,), attrs),))
                 case _:
                     unknown.update(walk.bound_vars(stmt))
             if walk.escaping_jumps(stmt) or walk.calls((stmt,), "barrier", "assert"):

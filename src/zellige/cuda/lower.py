@@ -26,7 +26,6 @@ from zellige.cuda.pipeline import (
     steps,
     stores,
     tma,
-    transfers,
     turns,
 )
 from zellige.errors import ResourceError, UnsupportedError
@@ -48,10 +47,10 @@ from zellige.simt import (
     barriers,
     flatten,
     grid,
+    hoisting,
     indirection,
     inference,
     interior,
-    lookahead,
     normalize,
     partition,
     promotion,
@@ -127,7 +126,9 @@ def _promote_tiles(s: Lowering) -> Block:
 
 
 def _infer_layouts(s: Lowering) -> Block:
-    body, s.assignment = inference.infer_layouts(s.body, s.pinned, s.thread, s.target.lanes, s.ledger)
+    body, s.assignment = inference.infer_layouts(
+        s.body, s.pinned, s.written, s.thread, s.target.lanes, s.ledger
+    )
     return body
 
 
@@ -252,6 +253,10 @@ def _follows_addresses(s: Lowering) -> bool:
     return ADDRESS_SPACE in s.ledger.assumptions.arguments
 
 
+def _may_hoist(s: Lowering) -> bool:
+    return (_is_plain(s) or s.attempt.forks) and ahead.only_streams(s) and not _follows_addresses(s)
+
+
 def _has_pipelines(s: Lowering) -> bool:
     return s.crew is None and any(isinstance(stmt, For) and stmt.stages for stmt in walk.statements(s.body))
 
@@ -325,13 +330,11 @@ _PASSES = (
     _pass("choose_grid", _choose_grid, after="choose_occupancy", whole=True),
     _pass("join_roles", roles.join_roles, _has_roles, after="choose_grid"),
     _pass("fit_swizzles", lambda s: banks.fit_swizzles(s.everything, s.thread, s.ledger), whole=True),
-    _pass(
-        "load_ahead",
-        lambda s: lookahead.load_ahead(s.body, s.ledger.assumptions),
-        _is_plain,
-        after="insert_barriers",
-    ),
+    _pass("load_ahead", ahead.load_ahead, _is_plain, after="insert_barriers"),
     _pass("flatten", _flatten, stage="thread"),
+    _pass(
+        "hoist_loads", lambda s: hoisting.hoist_loads(s.current, s.written, s.ledger.assumptions), _may_hoist
+    ),
     _pass("join_crews", joining.join_crews, _has_crews, after="flatten", whole=True),
     _pass("bind_blocks", _bind_blocks, _is_plain, after="choose_grid"),
     _pass("mark_streams", early_start.mark_streams, lambda s: "streamed" in s.kernel.hints, after="flatten"),
@@ -404,10 +407,7 @@ def _pipelined_anew(kernel: Kernel) -> Kernel | None:
 
 def _program(s: Lowering) -> CudaProgram:
     assumptions = s.ledger.assumptions
-    # Left to itself, ptxas saves registers and fills such tiles one after the other.
-    fills = [c for c in s.kernel.body if walk.is_call(c, "copy") and transfers.as_copy(c)]
-    only_fills = len(fills) > 1 and not walk.calls(s.kernel.body, "gemm")
-    least = s.kernel.hints.get("min_blocks", int(only_fills or ahead.gathers_freely(s)))
+    least = s.kernel.hints.get("min_blocks", int(ahead.wants_registers(s)))
     return CudaProgram(
         name=s.kernel.name,
         arguments=assumptions.arguments,

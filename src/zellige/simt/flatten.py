@@ -91,6 +91,9 @@ class _Flattener:
                 at = tuple(map(flat, indices))
                 store = blocks.assign(self._element(buffer, at), flat(value), stmt.span)
                 return blocks.when(self._guard(buffer, at, facts), (store,))
+            case ir.Call("atomic", (ir.Region() as box, ir.Expr() as term)) if not box.buffer.in_memory:
+                total = build.op(stmt.attrs["op"], box.origin, term)
+                return self._statement(blocks.assign(box.origin, total, stmt.span), facts)
             case ir.Call():
                 return self._call(stmt, flat, facts)
         return (walk.map_exprs(stmt, flat),)

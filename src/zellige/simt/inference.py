@@ -5,16 +5,17 @@ they run out, one loop is seeded and they spread again. A fragment that does not
 reached through shared memory there, so inference never fails.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from zellige.ir import Block, Buffer, Const, For, Parallel, Var, While, walk
+from zellige.ir import Block, Buffer, Const, Expr, For, Load, Op, Parallel, Var, While, arith, walk
 from zellige.layout.spread import Layout
 from zellige.simt.assumptions import Assumptions
 from zellige.simt.fitting import Loop, Placement, loop_layout
 from zellige.simt.ledger import Ledger
-from zellige.simt.loops import Network, Reduction
+from zellige.simt.loops import Network, Reduction, covered
 from zellige.simt.normalize import with_scope
+from zellige.simt.runs import plain_load
 from zellige.simt.seeding import leading_access, seed_layout
 
 _MOST_SEEDS_TRIED = 4
@@ -41,12 +42,21 @@ def _loops(block: Block, unrollable: frozenset[Var] = frozenset(), depth: int = 
 
 
 def infer_layouts(
-    body: Block, pinned: Mapping[Buffer, Layout], thread: Var, lanes: int, ledger: Ledger
+    body: Block,
+    pinned: Mapping[Buffer, Layout],
+    written: Sequence[Buffer],
+    thread: Var,
+    lanes: int,
+    ledger: Ledger,
 ) -> tuple[Block, Assignment]:
-    """The body, in which some fragments may have moved to shared memory for good, and the layouts."""
+    """The body, in which some fragments may have gone or moved to shared memory, and the layouts."""
+    facts = ledger.assumptions
     while True:
         loops = sorted(_loops(body), key=lambda loop: -loop.size)
-        assignment = _Solver(loops, thread, lanes, ledger.assumptions).solve(Assignment(dict(pinned)))
+        assignment = _Solver(loops, thread, lanes, facts).solve(Assignment(dict(pinned)))
+        if direct := _sliced_at_source(body, loops, assignment, lambda b: facts.is_constant(b, written)):
+            body = direct
+            continue
         homeless = _better_in_shared(loops, assignment) - set(pinned)
         if not homeless:
             return body, assignment
@@ -56,15 +66,38 @@ def infer_layouts(
         body = with_scope("shared", body, homeless)
 
 
+def _sliced_at_source(
+    body: Block, loops: list[Loop], assignment: Assignment, is_constant: Callable[[Buffer], bool]
+) -> Block | None:
+    """The body without a copy of a tensor that would be staged only so that loops can take slices of it."""
+    staged = {f for placed in assignment.placements.values() for f in placed.conflicts(assignment.layouts)}
+    for copy in (stmt for stmt in body if isinstance(stmt, Parallel) and covered(stmt) & staged):
+        if not (store := walk.sole_store(copy.body)) or {*copy.vars} & store.value.vars - {*store.indices}:
+            continue
+        value, sources = store.value, dict[Expr, Expr]()
+        for loop in (loop for loop in loops if loop.stmt.vars and not loop.depth):
+            for tile, at, _ in loop.uses:
+                if tile is store.buffer and arith.stride_along(at[-1], loop.stmt.vars[-1]) == 1:
+                    place = {v: i for v, i in zip(store.indices, at, strict=True) if isinstance(v, Var)}
+                    sources[Load(tile, at)] = walk.substitute(value, place)
+        rest = walk.map_all_exprs((stmt for stmt in body if stmt is not copy), walk.rewriter(sources.get))
+        is_copy = plain_load(value.args[0] if isinstance(value, Op) and value.op == "cast" else value)
+        if is_copy and not walk.root_uses(rest)[store.buffer.root] and all(map(is_constant, value.buffers)):
+            return rest
+    return None
+
+
 def _better_in_shared(loops: list[Loop], assignment: Assignment) -> set[Buffer]:
-    """Fragments with no layout, and those that a serial loop would stage again and again."""
+    """Fragments with no layout, and those that atomics or a serial loop would stage again and again."""
     shallowest: dict[Buffer, int] = {}
     for loop in loops:
         for use in loop.uses:
             shallowest[use.fragment] = min(shallowest.get(use.fragment, loop.depth), loop.depth)
     found = {fragment for fragment in shallowest if fragment not in assignment.layouts}
     for placed in assignment.placements.values():
-        found.update(f for f in placed.conflicts(assignment.layouts) if placed.loop.depth > shallowest[f])
+        updated = walk.written_roots(walk.calls(placed.loop.stmt.body, "atomic"))
+        conflicts = placed.conflicts(assignment.layouts)
+        found.update(f for f in conflicts if placed.loop.depth > shallowest[f] or f in updated)
     return found.difference(*map(_partials, loops))
 
 

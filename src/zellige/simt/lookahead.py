@@ -16,7 +16,7 @@ from zellige.simt.assumptions import Assumptions
 from zellige.simt.footprints import Footprint, Interval
 from zellige.simt.loops import Share
 
-_MOST_BITS_AHEAD, _MOST_TRIPS_AHEAD = 64 * 32, 32
+_MOST_TRIPS_AHEAD = 32
 
 
 def can_read_ahead(element: Load | walk.Access, reader: Stmt, loop: For, assumptions: Assumptions) -> bool:
@@ -40,12 +40,13 @@ def can_read_ahead(element: Load | walk.Access, reader: Stmt, loop: For, assumpt
     return assumptions.is_constant(root, [other for other in walk.roots(writes) if other is not root])
 
 
-def load_ahead(block: Block, assumptions: Assumptions) -> Block:
+def load_ahead(block: Block, most_bits: int, assumptions: Assumptions) -> Block:
     def rule(loop: For) -> Block | None:
         is_fixed = loop.kind in ("serial", "unroll") and isinstance(loop.extent, Const)
         is_straight = is_fixed and not any(map(walk.escaping_jumps, loop.body))
         stores = is_straight and any(root.scope == "global" for root in walk.written_roots(loop.body))
-        return _in_batches(loop, assumptions) if stores and not walk.calls(loop.body, "barrier") else None
+        is_wanted = stores and not walk.calls(loop.body, "barrier")
+        return _in_batches(loop, most_bits, assumptions) if is_wanted else None
 
     return walk.rewrite_outside_parallel(block, walk.only(For, rule))
 
@@ -59,7 +60,7 @@ def _vector_loops(block: Block, test: Expr = build.TRUE) -> Iterator[tuple[For |
             yield stmt, test
 
 
-def _in_batches(loop: For, assumptions: Assumptions) -> Block | None:
+def _in_batches(loop: For, most_bits: int, assumptions: Assumptions) -> Block | None:
     found: list[tuple[For | Share, Expr, Load, list[Stmt]]] = []
     for inner, test in _vector_loops(loop.body):
         late = walk.all_bound_vars(loop.body).difference(walk.bound_vars(inner))
@@ -71,7 +72,7 @@ def _in_batches(loop: For, assumptions: Assumptions) -> Block | None:
                 found += [(inner, test, load, readers)] * can_read_ahead(load, readers[-1], loop, assumptions)
     shapes = [[var.hi + 1 for var in walk.bound_vars(inner)] for inner, *_ in found]
     bits = sum(each[2].dtype.bits * math.prod(shape) for each, shape in zip(found, shapes, strict=True))
-    fitting = range(2, min(_MOST_BITS_AHEAD // bits, _MOST_TRIPS_AHEAD) + 1) if bits else ()
+    fitting = range(2, min(most_bits // bits, _MOST_TRIPS_AHEAD) + 1) if bits else ()
     if not (count := max((n for n in fitting if loop.extent.hi % n == 0), default=0)):
         return None
     batch, trip = arith.counter("batch", loop.extent.hi // count), arith.counter(loop.var.name, count)

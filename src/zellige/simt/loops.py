@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
-from zellige.ir import Block, Buffer, Call, Parallel, Store, Var, walk
+from zellige.ir import Block, Buffer, Call, Parallel, Stmt, Store, Var, walk
 
 MOST_LANES = 32
+_UPDATES = [{"op": op} for op in ("add", "min", "max", "bit_or")]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -50,3 +51,8 @@ def covered(loop: Parallel) -> set[Buffer]:
 
 def async_loads(block: Block) -> list[Share]:
     return [stmt for stmt in walk.statements(block) if isinstance(stmt, Share) and stmt.is_async]
+
+
+def is_update(stmt: Stmt) -> bool:
+    """Whether it is an atomic of which a thread can gather several in a register."""
+    return walk.is_call(stmt, "atomic") and not stmt.results and stmt.attrs in _UPDATES

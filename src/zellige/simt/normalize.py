@@ -8,7 +8,7 @@ from zellige.ir.expr import Scope
 from zellige.layout.spread import Layout, thread_digits_in
 from zellige.passes import expand, networks
 from zellige.passes.uniformity import Uniformity
-from zellige.simt.loops import Network, Reduction
+from zellige.simt.loops import Network, Reduction, is_update
 
 _MOST_REPLICATED_ELEMS = 16
 _DYNAMIC_ELEMS_PER_THREAD = 8
@@ -58,10 +58,11 @@ def place_fragments(kernel: ir.Kernel) -> tuple[ir.Block, dict[ir.Buffer, Layout
                 visit(inner, divergent or uniformity.diverges(stmt))
 
     visit(kernel.body, False)
-    for access in walk.accesses(kernel.body):
-        if access.buffer.scope == "fragment" and walk.is_call(access.stmt, "atomic"):
-            shared.update(box.buffer.root for box in access.stmt.args[:1] if isinstance(box, ir.Region))
     multiplied = walk.roots(walk.accesses(walk.calls(kernel.body, "gemm", "sparse_gemm")))
+    for call in walk.calls(kernel.body, "atomic"):
+        target = call.region(0).buffer  # Inference may find that only its holder updates each element.
+        if not is_update(call) or target.base or target in (*loose, *multiplied):
+            shared.add(target.root)
     pinned = {root: Layout.replicated(root.static_shape) for root in loose if root not in uneven | shared}
     for root in (root for root in loose if root not in shared and root not in multiplied):
         pinned |= {root: own} if (own := _one_for_each(root, loose[root], kernel.thread)) else {}

@@ -135,7 +135,9 @@ class Partitioner:
 
 
 def _has_effect(stmt: Stmt) -> bool:
-    return stmt.buffer.in_memory if isinstance(stmt, Store) else walk.spec(stmt).has_effect
+    if isinstance(stmt, Store) or walk.is_call(stmt, "atomic"):
+        return walk.writes((stmt,))[0].buffer.in_memory
+    return walk.spec(stmt).has_effect
 
 
 def _overwrites(loop: Loop, fragment: Buffer) -> bool:

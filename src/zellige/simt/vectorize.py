@@ -23,7 +23,7 @@ from zellige.ir.facts import Facts
 from zellige.passes.narrow_floats import through_float32
 from zellige.simt.addresses import WORD_BITS
 from zellige.simt.ledger import Ledger
-from zellige.simt.loops import Share
+from zellige.simt.loops import Share, is_update
 from zellige.simt.runs import Split, as_word, is_run, plain_load, run_guard, run_region, widest_run
 from zellige.simt.unpacking import in_pairs, load_enclosing
 
@@ -34,7 +34,6 @@ _MOST_FETCHED_ELEMS = 1024
 _MOST_INLINED_NODES = 48
 _MOST_UNROLLED_NODES = 6400
 """For a whole chunk. NVRTC would take minutes over a long run of long formulas, such as random draws."""
-_FOLDED = "add", "min", "max", "bit_or"
 _Values = dict[ir.Var, ir.Expr]
 
 
@@ -236,7 +235,7 @@ class _Chunk:
 
     def _fold(self, call: ir.Call, mask: ir.Expr) -> bool:
         """Atomic updates that the chunk makes to one element are combined in a register first."""
-        if call.op != "atomic" or call.results or call.attrs not in [{"op": op} for op in _FOLDED]:
+        if not is_update(call):
             return False
         kept, op, term = self._counters(call.region(0).origin, mask), call.attrs["op"], call.scalar(1)
         if self.lane in kept or not (folded := [var for var in self.everywhere if var not in kept]):

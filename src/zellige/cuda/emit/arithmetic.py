@@ -113,6 +113,8 @@ def divide(source: Source, name: str, dtype: DType, args: Sequence[Expr], operan
         result += f" + (a % b != 0 && (a ^ b) < 0 ? {'-1' if is_quotient else 'b'} : 0)"
     fallback = f"b ? -({unsigned})a : 0" if is_quotient else "0"
     body = f"if (b == 0 || b == -1) return {fallback};\nreturn {result};"
+    if dtype.bits == 64 and not is_quotient:  # Its call is slow enough without a branch around it.
+        body = f"b = b == 0 || b == -1 ? 1 : b;\nreturn {result};"
     return call(source.helper(f"{name}_{dtype}", held, f"{held} a, {held} b", body), x, y)
 
 

@@ -1,12 +1,54 @@
-"""The passes that decide what a pipelined loop loads ahead, and how far, by TMA or by cp.async."""
+"""The passes that decide what a loop loads ahead, and how far: by TMA, by cp.async or into registers."""
 
+import math
 from dataclasses import replace
 
 from zellige.cuda.attempts import Lowering
-from zellige.cuda.pipeline import fills, occupancy, prefetch, specialize, steps
+from zellige.cuda.pipeline import fills, occupancy, prefetch, specialize, steps, transfers
 from zellige.ir import Block, For, arith, walk
+from zellige.simt import hoisting, lookahead
+from zellige.simt.addresses import WORD_BITS
 from zellige.simt.arena import peak_bytes
 from zellige.simt.widening import MOST_THREADS_WITH_ALL_REGISTERS
+
+_AMPLE_REGISTERS, _MANY_LOADED_REGISTERS = 128, 32
+_LEAST_REGISTERS_AHEAD, _MOST_REGISTERS_FOR_DATA = 64, 192
+_SQUEEZED_THREADS = 256
+"""ptxas leaves a block of this size hardly room for its loads. A smaller one may lose by getting more."""
+
+
+def only_streams(s: Lowering) -> bool:
+    """Kernels with products, and those that start beside the one before, have schedules of their own."""
+    has_products = walk.calls(s.kernel.body, "gemm", "sparse_gemm", "warp_gemm")
+    return not has_products and "settled" not in s.kernel.hints
+
+
+def _blocks_for_each(s: Lowering) -> int:
+    """The most that the grid has for one multiprocessor."""
+    return max(-(-math.prod(extent.hi for extent in s.kernel.grid) // s.target.multiprocessors), 1)
+
+
+def wants_registers(s: Lowering) -> bool:
+    """Left to itself, ptxas makes room for more blocks by issuing a thread's loads one after the other."""
+    fills = [c for c in s.kernel.body if walk.is_call(c, "copy") and transfers.as_copy(c)]
+    if (len(fills) > 1 and not walk.calls(s.kernel.body, "gemm")) or _gathers_freely(s):
+        return True
+    if not only_streams(s):
+        return False
+    blocks = min(_blocks_for_each(s), s.target.shared_bytes_per_multiprocessor // max(s.arena.size_bytes, 1))
+    loops = (stmt for stmt in walk.statements(s.body) if isinstance(stmt, For))
+    has_many = any(_MANY_LOADED_REGISTERS <= hoisting.fetched_registers(loop) < math.inf for loop in loops)
+    if has_many and s.kernel.threads >= _SQUEEZED_THREADS:
+        return True
+    return occupancy.registers_at_launch(s.kernel.threads, blocks) >= _AMPLE_REGISTERS
+
+
+def load_ahead(s: Lowering) -> Block:
+    """Registers that no other block could use hold more loads."""
+    free = min(occupancy.registers_at_launch(s.kernel.threads, _blocks_for_each(s)), _MOST_REGISTERS_FOR_DATA)
+    free -= sum(b.size_bytes * 8 for b in walk.buffers(s.body) if not b.in_memory) // WORD_BITS
+    registers = max(free * only_streams(s), _LEAST_REGISTERS_AHEAD)
+    return lookahead.load_ahead(s.body, registers * WORD_BITS, s.ledger.assumptions)
 
 
 def pipeline_plain_loops(s: Lowering) -> Block:
@@ -30,9 +72,15 @@ def prepare_fills(s: Lowering) -> Block:
 
 
 def deepen_pipelines(s: Lowering) -> None:
-    """A pipeline of one stage overlaps nothing, so it gets a second if there is room."""
+    """A pipeline of one stage overlaps nothing, so it gets a second if there is room.
+
+    A block that is alone on its multiprocessor has only its own loads in flight, and gets up to four.
+    """
     if occupancy.blocks_that_fit(2 * specialize.shared_bytes_as_written(s.body), s.target):
         s.least_stages = 2
+    for stages in (3, 4) if only_streams(s) and _blocks_for_each(s) == 1 else ():
+        if occupancy.blocks_that_fit(specialize.shared_bytes_as_written(s.body, stages), s.target):
+            s.least_stages = stages
 
 
 def has_short_trips(s: Lowering) -> bool:
@@ -62,7 +110,7 @@ def prefetch_loads(s: Lowering) -> Block:
     return prefetch.prefetch_loads(s.body, s.written, s.least_stages, spare_bytes, s.ledger)
 
 
-def gathers_freely(s: Lowering) -> bool:
+def _gathers_freely(s: Lowering) -> bool:
     """Whether cp.async needs row numbers, which ptxas would load in turn to save registers that are free."""
     sources = (copy.region(1).starts[0] for copy in walk.calls(s.body, "cp_async"))
     threads = s.target.shared_bytes_per_multiprocessor // max(s.arena.size_bytes, 1) * s.kernel.threads

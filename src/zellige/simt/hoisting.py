@@ -1,0 +1,106 @@
+"""Starts a block's small loads first, so that they wait for memory together.
+
+ptxas moves no load past a barrier, a branch or a store, and a short kernel would wait once for each.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from zellige import ir
+from zellige.ir import Block, Buffer, Call, Const, For, If, Let, Stmt, Store, arith, build, walk
+from zellige.simt.addresses import WORD_BITS, register_array
+from zellige.simt.assumptions import Assumptions
+from zellige.simt.runs import plain_load
+
+_MOST_REGISTERS = 16
+_COST_IF_CACHED = 4
+"""What every block reads is soon in a cache, and worth fewer registers."""
+_PASSED = "barrier", "shuffle", "warp_reduce", "move", "cp_async", "async_commit", "async_wait"
+"""Any other call may wait for another block's writes."""
+
+
+def hoist_loads(kernel: ir.Kernel, written: Sequence[Buffer], assumptions: Assumptions) -> Block:
+    """Takes and gives flat thread IR. `written` are the buffers that any of the block's threads write."""
+    result, stretch = list[Stmt](), list[Stmt]()
+    for stmt in kernel.body:
+        calls = (inner.op for inner in walk.statements((stmt,)) if isinstance(inner, Call))
+        if walk.escaping_jumps(stmt) or walk.holds((stmt,), ir.While) or set(calls).difference(_PASSED):
+            result += *_loads_first(stretch, kernel.blocks, written, assumptions), stmt
+            stretch = []
+        else:
+            stretch.append(stmt)
+    return *result, *_loads_first(stretch, kernel.blocks, written, assumptions)
+
+
+def fetched_registers(stmt: Stmt) -> float:
+    """Infinite unless it only copies from memory to registers, or clears registers."""
+    match stmt:
+        case For(_, Const(trips), body, "unroll"):
+            return trips * sum(map(fetched_registers, body))
+        case If(_, then, otherwise):
+            return sum(map(fetched_registers, then + otherwise))
+        case Call("move") if (box := stmt.region(0)).buffer.scope == "local":
+            return -(-box.extents[0] * box.dtype.bits // WORD_BITS)
+        case Store(buffer, _, value) if buffer.scope == "local" and plain_load(value):
+            return -(-value.dtype.bits // WORD_BITS)
+        case Store(buffer, _, Const()) if buffer.scope == "local":
+            return 0
+    return math.inf
+
+
+def _with_loads_apart(loop: For) -> Block | None:
+    """A short loop that gathers what it loads, as one loop that loads and one that gathers."""
+    match loop:
+        case For(var, Const(1), body) if not any(map(walk.escaping_jumps, body)):
+            return (If(build.TRUE, walk.substituted(body, {var: arith.ZERO}), span=loop.span),)
+        case For(var, Const(trips), (Store() as fetch, Store() as use), "serial") if plain_load(fetch.value):
+            sources = {buffer.scope for buffer in fetch.value.buffers}
+            if 1 < trips <= _MOST_REGISTERS and sources.isdisjoint((fetch.buffer.scope, use.buffer.scope)):
+                array = register_array(fetch.buffer.name, fetch.value.dtype, int(trips))
+                gather = replace(fetch, value=ir.Load(array, (var,))), use
+                halves = (replace(fetch, buffer=array, indices=(var,)),), gather
+                return tuple(replace(loop, body=half, kind="unroll") for half in halves)
+    return None
+
+
+def _loads_first(
+    stretch: Sequence[Stmt], blocks: Sequence[ir.Var], written: Sequence[Buffer], assumptions: Assumptions
+) -> Sequence[Stmt]:
+    whole = walk.rewrite_statements(stretch, walk.only(For, _with_loads_apart))
+    # Registers that are only ever cleared stay where they are.
+    targets = walk.written_roots(s for s in walk.statements(whole) if 0 < fetched_registers(s) < math.inf)
+    passed, changed, unknown, spent = set[Buffer](), list[Buffer](), set[ir.Var](), list[float]()
+
+    def can_pass(stmt: Stmt) -> bool:
+        if walk.written_roots((stmt,)) - (targets - passed) or unknown.intersection(walk.free_vars((stmt,))):
+            return False
+        return all(assumptions.is_constant(read.buffer, changed) for read in walk.reads((stmt,)))
+
+    def split(block: Block) -> tuple[Block, Block]:
+        early, late = list[Stmt](), list[Stmt]()
+        for stmt in block:
+            is_known = not any(expr.buffers or unknown & expr.vars for expr in walk.exprs_of(stmt))
+            has_waited = any(root in targets or root.scope == "global" for root in (*passed, *changed))
+            if (cost := fetched_registers(stmt)) < math.inf:
+                cost *= has_waited * (1 if set(blocks) & set(walk.free_vars((stmt,))) else _COST_IF_CACHED)
+            if sum(spent) + cost <= _MOST_REGISTERS and can_pass(stmt):
+                early.append(stmt)
+                spent.append(cost)
+            elif isinstance(stmt, Let) and is_known:
+                early.append(stmt)
+                late.append(stmt)
+            elif isinstance(stmt, If) and is_known and (has_waited or stmt.condition == build.TRUE):
+                for half, *arms in zip((early, late), split(stmt.then), split(stmt.otherwise), strict=True):
+                    half.append(If(stmt.condition, *arms, span=stmt.span))
+            else:
+                late.append(stmt)
+                passed.update(walk.root_uses((stmt,)))
+                unknown.update(walk.bound_vars(stmt))
+                # The others at a barrier of some of the threads run other code.
+                is_met = any("count" in barrier.attrs for barrier in walk.calls((stmt,), "barrier"))
+                changed.extend(written if is_met else walk.roots(walk.writes((stmt,))))
+        return tuple(early), tuple(late)
+
+    early, late = split(whole)
+    return (If(build.TRUE, early), *late) if sum(spent) else stretch  # Both bind the variables.

@@ -1,0 +1,141 @@
+"""A kernel of a few microseconds should wait for memory once, and pass few barriers."""
+
+import pytest
+import torch
+from tile_programs import small_integers
+
+import zellige
+import zellige.language as T
+
+
+def run(backend, program, *inputs):
+    return backend.compile(program, out_idx=-1)(*(x.to(backend.device) for x in inputs)).cpu()
+
+
+def source(program):
+    return zellige.compile(program).get_kernel_source(target="cuda:sm_90a")
+
+
+def scaled_by_total(overwrites):
+    @T.prim_func
+    def program(x: T.Tensor((2, 100)), w: T.Tensor((2, 100)), out: T.Tensor((2, 100))):
+        with T.Kernel(2) as row:
+            values, total = T.alloc_fragment((100,), T.float32), T.alloc_fragment((1,), T.float32)
+            T.copy(x[row, :], values)
+            T.reduce_sum(values, total)
+            if overwrites:
+                T.copy(values, w[row, :])
+            for i in T.Parallel(100):
+                out[row, i] = w[row, 99 - i] * total[0]
+
+    return program
+
+
+@pytest.mark.parametrize("overwrites", [False, True])
+def test_a_load_passes_a_barrier_but_no_store_to_its_tensor(backend, overwrites):
+    x, w = small_integers(2, 2, 100, dtype=torch.float32)
+    expected = (x if overwrites else w).flip(1) * x.sum(1, keepdim=True)
+    assert torch.equal(run(backend, scaled_by_total(overwrites), x, w), expected)
+    assert ("(*(w + " in source(scaled_by_total(overwrites)).partition("__syncthreads")[2]) == overwrites
+
+
+def test_a_load_passes_no_store_to_an_argument_that_shares_its_memory(backend):
+    @T.prim_func
+    def program(a: T.Tensor((128,)), b: T.Tensor((128,)), out: T.Tensor((128,))):
+        with T.Kernel(1):
+            T.fill(a, 3)
+            for i in T.Parallel(128):
+                out[i] = b[127 - i]
+
+    both = torch.zeros(128, device=backend.device)
+    assert backend.compile(program, out_idx=-1)(both, both).eq(3).all()
+
+
+def test_a_load_waits_for_a_flag():
+    @T.prim_func
+    def program(flag: T.Tensor((1,), "int32"), x: T.Tensor((128,)), out: T.Tensor((128,))):
+        with T.Kernel(1):
+            while T.atomic_load(flag[0], memory_order="acquire") == 0:
+                pass
+            T.copy(x, out)
+
+    assert "(x + " not in source(program).partition("griddepcontrol.wait")[2].partition("while")[0]
+
+
+@pytest.mark.parametrize("way", ["sliced", "tensor changes", "tile changes"])
+def test_slices_of_a_loaded_tile_are_read_from_its_tensor(backend, way):
+    @T.prim_func
+    def program(x: T.Tensor((40, 24), "float16"), out: T.Tensor((40, 4))):
+        with T.Kernel(2) as block:
+            T.copy(x[block * 32, 0], tile := T.alloc_fragment((32, 24), T.float32))
+            if way != "sliced":
+                T.fill(tile[:, 20:] if way == "tile changes" else x[block * 32 : block * 32 + 32, :], 0)
+            for i, j in T.Parallel(32, 4):
+                out[block * 32 + i, j] = tile[i, j] * tile[i, j + 4] + tile[i, j + 20]
+
+    x = small_integers(40, 24, dtype=torch.float16)
+    expected = x[:, :4].float() * x[:, 4:8] + x[:, 20:] * (way != "tile changes")
+    assert torch.equal(run(backend, program, x), expected)
+    assert ("__shared__" in source(program)) == (way != "sliced")
+
+
+def test_the_terms_of_a_short_sum_are_loaded_first(backend):
+    @T.prim_func
+    def program(scales: T.Tensor((2,)), x: T.Tensor((5, 2, 24)), out: T.Tensor((2, 24))):
+        with T.Kernel(2, threads=32) as row:
+            scale, total = T.rsqrt(scales[row]), T.alloc_fragment((24,), T.float32)
+            for j in T.Parallel(24):
+                total[j] = 0
+                for part in T.serial(5):
+                    total[j] += x[part, row, j]
+                out[row, j] = total[j] * scale
+
+    x = small_integers(5, 2, 24, dtype=torch.float32)
+    torch.testing.assert_close(run(backend, program, torch.full((2,), 4.0), x), x.sum(0) / 2)
+    assert "(x + " not in source(program).partition("rsqrtf")[2]
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+@pytest.mark.parametrize(("rows", "bins"), [(8, 64), (8, 4)])
+def test_updates_of_a_fragment_need_no_atomics_where_one_thread_makes_them(backend, dtype, rows, bins):
+    lanes = 16 // T.dtype(dtype).bytes
+
+    @T.prim_func
+    def program(x: T.Tensor((rows, bins * lanes), dtype), out: T.Tensor((bins,), dtype)):
+        with T.Kernel(1, threads=64):
+            T.fill(most := T.alloc_fragment((bins,), dtype), 1)
+            for i, j in T.Parallel(rows, bins * lanes):
+                most[j // lanes] = T.max(most[j // lanes], T.abs(x[i, j]))
+            T.copy(most, out)
+
+    x = torch.randn(rows, bins * lanes).to(getattr(torch, dtype))
+    x[0, 0] = torch.nan
+    expected = x.nan_to_num().abs().view(rows, bins, lanes).amax((0, 2)).clamp(min=1)
+    assert torch.equal(run(backend, program, x), expected)
+    assert ("atomic" in source(program)) == (bins == 4)
+
+
+@pytest.mark.parametrize(("blocks", "is_alone"), [(100, True), (100_000, False)])
+def test_a_small_grid_spends_spare_memory_and_registers_on_loads(blocks, is_alone):
+    @T.prim_func
+    def program(x: T.Tensor((blocks, 8, 512)), out: T.Tensor((blocks, 8, 512))):
+        with T.Kernel(blocks) as block:
+            tile = T.alloc_shared((512,), T.float32)
+            for row in T.Pipelined(8, num_stages=2):
+                T.copy(x[block, row, :], tile)
+                for i in T.Parallel(512):
+                    out[block, row, i] = tile[511 - i]
+
+    assert f"cp.async.wait_group {3 if is_alone else 1}" in source(program)
+    assert ("__launch_bounds__(128, 1)" in source(program)) == is_alone
+
+
+def test_only_the_first_block_prefetches_what_all_of_them_read():
+    @T.prim_func
+    def program(x: T.Tensor((8, 512)), w: T.Tensor((512,)), out: T.Tensor((8, 512))):
+        with T.Kernel(8) as row:
+            for i in T.Parallel(512):
+                out[row, i] = x[row, i] * w[i]
+
+    by_all, _, by_first = source(program).partition("griddepcontrol.wait")[0].partition("if (row == 0)")
+    assert "(x + " in by_all and "(w + " in by_first and "(w + " not in by_all

@@ -23,7 +23,8 @@ ON_BOTH = {"add", "sub", "mul", "neg", "abs", "min", "max", "truncmod"} | COMPAR
 ON_INTEGERS = {"floordiv", "floormod", "truncdiv", "shl", "shr", "popcount", "clz"}
 ON_INTEGERS |= {"bit_and", "bit_or", "bit_xor", "bit_not"}
 ON_BOOLEANS = {"and", "or", "not", "eq", "ne"}
-ON_FLOATS = set(SCALAR) - ON_INTEGERS - ON_BOOLEANS - {"select", "cast", "reinterpret", "pack", "fma_pairs"}
+ON_FLOATS = set(SCALAR) - ON_INTEGERS - ON_BOOLEANS - {"select", "cast", "reinterpret", "pack"}
+ON_FLOATS -= {"fma_pairs", "dot_bytes"}
 UNARY = (MATH - {"pow", "atan2"}) | {"neg", "abs", "sqrt", "floor", "ceil", "trunc", "round"}
 UNARY |= {"bit_not", "popcount", "clz", "not"}
 DTYPES = list(dtypes.ALL.values())
@@ -62,6 +63,10 @@ def operations(dtype, a, b, c):
         shift, factors, terms = (build.const(n, dtypes.uint32) for n in (16, 0x4123BE01, 0x80003C00))
         pair = build.op("bit_or", low, build.op("shl", high, shift))
         yield "packed fma", Op("fma_pairs", (pair, factors, terms), dtypes.uint32, attr=str(dtype))
+    if dtype == dtypes.uint32:
+        total = build.reinterpret(c, dtypes.int32)
+        for factors in ("int8 int8", "uint8 int8", "uint8 uint8"):
+            yield f"dot of {factors}", Op("dot_bytes", (a, b, total), dtypes.int32, attr=factors)
     if dtype == dtypes.float32:
         for packed in (d for d in DTYPES if d.is_narrow_float):
             for count in {32 // packed.bits, 2, 1}:

@@ -51,15 +51,41 @@ def test_a_load_passes_no_store_to_an_argument_that_shares_its_memory(backend):
     assert backend.compile(program, out_idx=-1)(both, both).eq(3).all()
 
 
+@pytest.mark.parametrize("between", ["atomic", "assertion", "return"])
+def test_a_load_passes_no_barrier_that_orders_an_earlier_write(backend, between):
+    @T.prim_func
+    def program(x: T.Tensor((256,)), n: T.int32, out: T.Tensor((128,))):
+        with T.Kernel(1):
+            T.fill(tile := T.alloc_fragment((128,), T.float32), 1)
+            if between == "atomic":
+                T.atomic_add(x[n], tile)
+            else:
+                T.copy(tile, x[n])
+            if between == "assertion":
+                T.device_assert(n > 0)
+            if between == "return" and n > 5:
+                T.thread_return()
+            T.copy(x[128], tile)
+            for i in T.Parallel(128):
+                x[i] = x[i + 128]
+            T.copy(tile, out)
+
+    found = backend.compile(program, out_idx=-1)(torch.zeros(256, device=backend.device), 3)
+    assert found.tolist() == [1] * 3 + [0] * 125
+
+
 def test_a_load_waits_for_a_flag():
     @T.prim_func
     def program(flag: T.Tensor((1,), "int32"), x: T.Tensor((128,)), out: T.Tensor((128,))):
         with T.Kernel(1):
             while T.atomic_load(flag[0], memory_order="acquire") == 0:
                 pass
+            T.sync_threads()
+            out[0] = 0
             T.copy(x, out)
 
-    assert "(x + " not in source(program).partition("griddepcontrol.wait")[2].partition("while")[0]
+    before = source(program).partition("griddepcontrol.wait")[2].partition("while")
+    assert "(x + " not in before[0] + before[2].partition("__syncthreads")[0]
 
 
 @pytest.mark.parametrize("way", ["sliced", "tensor changes", "tile changes"])

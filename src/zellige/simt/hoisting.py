@@ -17,20 +17,25 @@ _MOST_REGISTERS = 16
 _COST_IF_CACHED = 4
 """What every block reads is soon in a cache, and worth fewer registers."""
 _PASSED = "barrier", "shuffle", "warp_reduce", "move", "cp_async", "async_commit", "async_wait"
-"""Any other call may wait for another block's writes."""
 
 
 def hoist_loads(kernel: ir.Kernel, written: Sequence[Buffer], assumptions: Assumptions) -> Block:
     """Takes and gives flat thread IR. `written` are the buffers that any of the block's threads write."""
     result, stretch = list[Stmt](), list[Stmt]()
-    for stmt in kernel.body:
-        calls = (inner.op for inner in walk.statements((stmt,)) if isinstance(inner, Call))
-        if walk.escaping_jumps(stmt) or walk.holds((stmt,), ir.While) or set(calls).difference(_PASSED):
-            result += *_loads_first(stretch, kernel.blocks, written, assumptions), stmt
-            stretch = []
+
+    def hoisted() -> Sequence[Stmt]:
+        return _loads_first(stretch, result, kernel.blocks, written, assumptions)
+
+    for position, stmt in enumerate(kernel.body):
+        calls = {inner.op for inner in walk.statements((stmt,)) if isinstance(inner, Call)}
+        if walk.holds((stmt,), ir.While) or calls.difference(_PASSED, ["assert"]):
+            # It may wait for another block, and any later barrier may tell the other threads so.
+            return *result, *hoisted(), *kernel.body[position:]
+        if walk.escaping_jumps(stmt) or "assert" in calls:
+            result, stretch = [*result, *hoisted(), stmt], []
         else:
             stretch.append(stmt)
-    return *result, *_loads_first(stretch, kernel.blocks, written, assumptions)
+    return *result, *hoisted()
 
 
 def fetched_registers(stmt: Stmt) -> float:
@@ -65,17 +70,22 @@ def _with_loads_apart(loop: For) -> Block | None:
 
 
 def _loads_first(
-    stretch: Sequence[Stmt], blocks: Sequence[ir.Var], written: Sequence[Buffer], assumptions: Assumptions
+    stretch: Sequence[Stmt],
+    earlier: Sequence[Stmt],
+    blocks: Sequence[ir.Var],
+    written: Sequence[Buffer],
+    assumptions: Assumptions,
 ) -> Sequence[Stmt]:
     whole = walk.rewrite_statements(stretch, walk.only(For, _with_loads_apart))
     # Registers that are only ever cleared stay where they are.
     targets = walk.written_roots(s for s in walk.statements(whole) if 0 < fetched_registers(s) < math.inf)
     passed, changed, unknown, spent = set[Buffer](), list[Buffer](), set[ir.Var](), list[float]()
+    before = walk.roots(walk.writes(earlier))  # The barrier that orders those may lie in this stretch.
 
     def can_pass(stmt: Stmt) -> bool:
         if walk.written_roots((stmt,)) - (targets - passed) or unknown.intersection(walk.free_vars((stmt,))):
             return False
-        return all(assumptions.is_constant(read.buffer, changed) for read in walk.reads((stmt,)))
+        return all(assumptions.is_constant(x.buffer, (*before, *changed)) for x in walk.reads((stmt,)))
 
     def split(block: Block) -> tuple[Block, Block]:
         early, late = list[Stmt](), list[Stmt]()

@@ -166,10 +166,10 @@ def test_a_layer_refuses_a_setting_that_is_being_learnt():
 
 
 def test_a_rotation_has_second_derivatives_but_none_for_its_cache():
-    x, cache = torch.randn(1, 3, 2, 8, requires_grad=True), torch.randn(3, 8)
+    x, cache = torch.randint(-3, 4, (1, 3, 2, 8)).float().requires_grad_(), torch.randint(-4, 5, (3, 8)) / 2
     got = derivatives(lambda x: modeling.rotary_embedding(x, cache), [x])
     want = derivatives(lambda x: kernels.torch.rotary_embedding_ref(x, *cache.chunk(2, 1)), [x])
-    torch.testing.assert_close(got, want)
+    torch.testing.assert_close(got, want, rtol=0, atol=0)
     rotated = modeling.rotary_embedding(x, cache.requires_grad_())
     with pytest.raises(UnsupportedError, match="has no gradient"):
         rotated.sum().backward()

@@ -369,3 +369,21 @@ def test_the_backward_pass_sees_a_write_through_data():
     x = torch.arange(4.0, requires_grad=True)
     found = torch.autograd.grad(torch.compile(function, backend="zellige")(x), x)
     torch.testing.assert_close(found, torch.autograd.grad(function(x), x))
+
+
+@pytest.mark.parametrize("same", [lambda x: x, lambda x: F.dropout(x, training=False)])
+def test_a_written_input_keeps_its_gaps(same):
+    def function(x):
+        (x := same(x)).fill_(0.5).contiguous().mul_(3)
+        return x + 1
+
+    assert compiled(function)(torch.ones(8, requires_grad=True).clone()[::2]).eq(1.5).all()
+
+
+def test_a_tensor_passed_as_out_keeps_its_strides():
+    def function(x, out):
+        torch._foreach_add_([torch.add(x, 1, out=out)], 1)
+        (y := out.relu()).flatten().zero_()
+        return y
+
+    assert not compiled(function)(torch.ones(3, 4).T, out := torch.ones(4, 3)).any() and out.eq(3).all()

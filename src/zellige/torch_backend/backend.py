@@ -135,6 +135,7 @@ def _through_autograd(
         program = from_fx(graph)
         return _build(program, Recordings.of(program), settings, ())
 
+    tracing.keep_strides(module)
     shorten_losses(module)
     unused.tie_derivatives(module)
     backend = aot_autograd(

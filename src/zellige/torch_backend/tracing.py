@@ -261,8 +261,10 @@ def why_not_autograd(module: GraphModule, names: set[str], returned: list[torch.
             return "it differentiates several results through a tensor subclass"
         if torch._dynamo.config.compiled_autograd:
             return "it differentiates several results under compiled autograd"
-    orders = (dense_order(x) for x in inputs if _storage_of(x) and _is_written(x))
-    if any(map(_is_written, returned)) and any(axes is None or axes != sorted(axes) for axes in orders):
+    orders: Any = [dense_order(x) for x in inputs if _storage_of(x) and _is_written(x)]
+    if None in orders:
+        return "it writes an input that has gaps"  # Later calls would take it for contiguous.
+    if any(map(_is_written, returned)) and any(axes != sorted(axes) for axes in orders):
         return "it returns an input that it wrote, and one is not contiguous"  # It would view them as such.
     storages = [_storage_of(x) for x in inputs]
     if any(_is_written(x) and storages.count(_storage_of(x)) > 1 for x in returned):
@@ -279,9 +281,11 @@ def _mended(name: str, function: Any) -> Callable[..., Any]:
 
 
 def _count_writes(node: Node) -> None:
-    """Fake tensors do not count those of list operators, nor those to a norm's running statistics."""
+    """Fake tensors miss those of list operators, to running statistics, and through an idle dropout."""
     if _MENDS.get(name := _name_of(node)) is _in_turn:
         torch.autograd.graph.increment_version(_examples_of(node)[0])
+    elif name == "dropout" and _is_written(node.meta["example_value"]):
+        torch.autograd.graph.increment_version(_examples_of(node)[:1])
     elif name in _NORMS:
         operands: Any = (x.meta.get("example_value") for x in node.all_input_nodes)
         vectors = (x for x in operands if getattr(x, "ndim", 0) == 1)
@@ -290,11 +294,33 @@ def _count_writes(node: Node) -> None:
 
 def mend(module: GraphModule) -> None:
     for each in _graphs_in(module):
-        for node in each.graph.nodes:
+        for node in reversed(each.graph.nodes):
             _count_writes(node)
         nodes = [(node, name) for node in each.graph.nodes if (name := _name_of(node)) in _MENDS]
         for node, name in nodes:
             function = getattr(torch.Tensor, name) if node.op == "call_method" else node.target
             node.op, node.target = "call_function", _mended(name, function)
         if attention.keep_whole(each.graph) or nodes:
+            each.recompile()
+
+
+@functools.cache
+def _through_a_copy(function: Any) -> Callable[..., Any]:
+    def copied(*args: Any, out: torch.Tensor, **kwargs: Any) -> Any:
+        return out.copy_(function(*args, out=torch.empty_like(out), **kwargs))
+
+    return copied
+
+
+def keep_strides(module: GraphModule) -> None:
+    """AOTAutograd gives the tensor that is passed as `out=` the strides of the operands."""
+    for each in _graphs_in(module):
+        nodes = [
+            x
+            for x in each.graph.nodes
+            if x.op == "call_function" and _name_of(x) and isinstance(x.kwargs.get("out"), Node)
+        ]
+        for node in nodes:
+            node.target = _through_a_copy(node.target)
+        if nodes:
             each.recompile()

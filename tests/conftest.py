@@ -28,6 +28,13 @@ def pytest_runtest_setup(item):
         pytest.skip("no GPU")
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    import torch  # Not before OpenMP's settings are made.
+
+    torch.manual_seed(0)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     # Workers of one xdist run share the parent of their temporary folders, and so one cache.

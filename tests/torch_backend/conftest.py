@@ -4,5 +4,4 @@ import torch
 
 @pytest.fixture(autouse=True)
 def fresh_dynamo():
-    torch.manual_seed(0)
     torch.compiler.reset()

@@ -7,7 +7,7 @@ import torch
 
 import zellige
 from zellige import compat
-from zellige.compat.tilelang import _MODULES
+from zellige.compat.aliases import TABLES
 from zellige.errors import ArgumentError, UnsupportedError
 
 
@@ -47,12 +47,13 @@ def test_importing_submodules_by_alias_rebinds_nothing():
     assert vars(quant) == before
 
 
-@pytest.mark.parametrize("alias", _MODULES)
+@pytest.mark.parametrize("alias", TABLES)
 def test_every_listed_name_exists(alias):
     compat.install()
     namespace = {}
     exec(f"from {alias} import *", namespace)
-    assert namespace.keys() >= {name for names in _MODULES[alias].values() for name in names.split()}
+    listed = {entry.partition("=")[0] for entries in TABLES[alias].values() for entry in entries.split()}
+    assert namespace.keys() >= listed - {"*", "__file__", "__version__"}
 
 
 def test_helpers_are_reached_without_importing_their_modules():

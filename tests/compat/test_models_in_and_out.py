@@ -4,11 +4,13 @@ import numpy as np
 import pytest
 import torch
 
-from zellige.compat import tvm
-from zellige.compat.tvm import relax
-from zellige.compat.tvm.relax.frontend import detach_params, nn
-from zellige.compat.tvm.relax.frontend.torch import from_exported_program, from_fx
+from zellige.compat.aliases import stand_in
 from zellige.export import ExportError
+
+tvm = stand_in("tvm")
+relax = tvm.relax
+detach_params, nn = relax.frontend.detach_params, relax.frontend.nn
+from_exported_program, from_fx = relax.frontend.torch.from_exported_program, relax.frontend.torch.from_fx
 
 
 def network():

@@ -19,9 +19,9 @@ from torch import nn
 
 import zellige
 from zellige import graph
-from zellige.compat.tvm.relax.frontend import detach_params
-from zellige.compat.tvm.relax.frontend.onnx import from_onnx
+from zellige.compat.tvm.graphs import detach_params
 from zellige.errors import ArgumentError, ExecutionError, UnsupportedError
+from zellige.graph import from_onnx
 from zellige.graph.onnx.converters import CONVERTERS
 
 

@@ -10,7 +10,7 @@ from graph_programs import assert_close, function_of, on_device, operator_names,
 
 import zellige.language as TL
 from zellige import graph
-from zellige.compat import tvm
+from zellige.compat.aliases import stand_in
 from zellige.errors import ExecutionError, UnsupportedError
 from zellige.graph import GraphError, I, R, T, analysis
 from zellige.graph import transform as tr
@@ -364,6 +364,7 @@ def test_a_script_branches_and_asserts_on_a_dimension():
 
 
 def test_tvms_passes_run_or_are_left_to_the_build_or_are_refused():
+    tvm = stand_in("tvm")
     relax = tvm.relax
     relax.register_pipeline("tests.infer")(relax.transform.DecomposeOpsForInference)
     function = function_of([(3, 2), (2,)], lambda x, w: R.nn.batch_norm(x, w, w, w, w * w, 1)[0])

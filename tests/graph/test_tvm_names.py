@@ -6,7 +6,9 @@ import sys
 import numpy as np
 import pytest
 
-from zellige.compat import tvm
+from zellige.compat.aliases import stand_in
+
+tvm = stand_in("tvm")
 
 PROGRAM = """
 from tvm import relax, relay, {tir}

@@ -1,82 +1,132 @@
-"""An import hook under which `tile_kernels.quant` is the very module `zellige.kernels.quant`."""
+"""An import hook, under which another package's module is one of ours, or a table of names that we have.
 
-from __future__ import annotations
+`tile_kernels.quant` is the very module `zellige.kernels.quant`. A table says where each name of a module
+lives: `{"zellige.graph": "IRModule TVMError=GraphError"}` gives two names, of which the second is renamed.
+"*" is all that a home exports, and the home "" lists submodules that `import *` brings in.
+"""
 
+import functools
 import importlib
 import importlib.util
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn, Self
 
-from zellige.compat import tilelang
-from zellige.errors import ArgumentError, ZelligeError
+from zellige.compat import tilelang, tvm
+from zellige.errors import ArgumentError, UnsupportedError, ZelligeError
 
 NAMES = ("tilelang", "tile_kernels", "tvm")
 """The packages that Zellige can stand in for."""
 
 _COMPANIONS = {"tvm": ("tvm_ffi",)}
+TABLES = tilelang.MODULES | tvm.MODULES
 
-_ROOTS = {
-    "tilelang.language": "zellige.language",
-    "tilelang.cuda.language": "zellige.language",
-    "tilelang.env": "zellige.compat.tilelang.environment",
-    "tilelang.tvm": "zellige.compat.tvm",
-    "tile_kernels": "zellige.kernels",
-    "tvm": "zellige.compat.tvm",
-    "tvm.relax.dpl.pattern": "zellige.graph.dpl.patterns",
-    "tvm.relax.frontend.nn": "zellige.graph.nn",
-    "tvm.relax.op": "zellige.graph.ops",
-    "tvm.script.ir": "zellige.graph.script.ir",
-    "tvm.script.relax": "zellige.graph.script.relax",
-    "tvm.script.tir": "zellige.graph.script.tir",
-    "tvm.script.tirx": "zellige.graph.script.tir",
-    "tvm.tirx": "zellige.compat.tvm.tir",
-    "tvm_ffi": "zellige.compat.tvm_ffi",
-}
-"""Aliases and the modules that they stand for, submodules included. The longest prefix wins."""
 _SECOND_NAMES = {
-    "dlight": "s_tir.dlight tir.transform s_tir.transform",
-    "error": "_ffi _ffi.base base",
-    "ir": "ir.base ir.expr ir.module ir.op",
-    "ir.transform": "instrument ir.instrument relax.ir relax.ir.instrument transform",
-    "relax": "relax.binding_rewrite relax.block_builder relax.expr relax.expr_functor relax.pipeline "
-    "relax.struct_info relax.ty relax.type",
-    "relax.backend": "relax.backend.pattern_registry",
-    "relax.transform": "relax.transform.transform",
-    "script": "script.parser",
-    "tir": "s_tir tir.expr tir.function",
+    "zellige.language": "tilelang.language tilelang.cuda.language",
+    "zellige.kernels": "tile_kernels",
+    "zellige.graph.dpl.patterns": "tvm.relax.dpl.pattern",
+    "zellige.graph.nn": "tvm.relax.frontend.nn",
+    "zellige.graph.ops": "tvm.relax.op",
+    "zellige.graph.script.ir": "tvm.script.ir",
+    "zellige.graph.script.relax": "tvm.script.relax",
+    "zellige.graph.script.tir": "tvm.script.tir tvm.script.tirx",
+    "tilelang.env": "tilelang.env.env",  # It is both a module and an object in that.
+    "tvm": "tilelang.tvm tvm.relax.dpl.tvm",
+    "tvm.dlight": "tvm.tir.dlight tvm.tir.transform",
+    "tvm.error": "tvm._ffi tvm._ffi.base tvm.base",
+    "tvm.ir": "tvm.ir.base tvm.ir.expr tvm.ir.module tvm.ir.op",
+    "tvm.ir.transform": "tvm.instrument tvm.ir.instrument tvm.relax.ir tvm.relax.ir.instrument tvm.transform",
+    "tvm.relax": "tvm.relax.binding_rewrite tvm.relax.block_builder tvm.relax.expr tvm.relax.expr_functor "
+    "tvm.relax.pipeline tvm.relax.struct_info tvm.relax.ty tvm.relax.type",
+    "tvm.relax.backend": "tvm.relax.backend.pattern_registry",
+    "tvm.relax.transform": "tvm.relax.transform.transform",
+    "tvm.script": "tvm.script.parser",
+    "tvm.tir": "tvm.s_tir tvm.tir.expr tvm.tir.function tvm.tirx",
 }
-"""TVM spreads over several modules what each of these holds."""
-for _real, _names in _SECOND_NAMES.items():
-    _ROOTS |= {f"tvm.{name}": f"zellige.compat.tvm.{_real}" for name in _names.split()}
+_FIRST_NAMES = {second: first for first, names in _SECOND_NAMES.items() for second in names.split()}
+"""Aliases and the modules that they stand for, submodules included. The longest prefix wins."""
+
+_SELDOM_TAKEN = {
+    "tilelang": "ascend carver cuda.intrinsics cuda.language.intrinsics engine.callback engine.lower "
+    "intrinsics layout rocm tools utils.language",
+    "tvm": "ir.DummyGlobalInfo ir.VDevice relax.analysis.has_reshape_pattern relax.backend.contrib "
+    "relax.backend.cuda script.ir_builder te tir.stmt_functor tirx.expr tirx.stmt_functor topi",
+}
+_REFUSED_ON_USE = [f"{root}.{name}" for root, names in _SELDOM_TAKEN.items() for name in names.split()]
+"""Programs import from these for paths that they seldom take, so only a call is an error."""
 
 
 class _AlreadyImported(ZelligeError, ImportError):
     """The real package is loaded, and half of a program would go on using it."""
 
 
-def missing_names(module: str) -> Callable[[str], Any]:
-    """A `__getattr__` for the alias `module`, which finds its submodules or says why a name is not there."""
-
-    def find(name: str) -> Any:
-        if name == "__path__":  # Python imports submodules only from a package.
-            return []
-        if (inner := f"{module}.{name}") in _ROOTS:
-            return importlib.import_module(_ROOTS[inner])
-        return tilelang.refuse(inner)
-
-    return find
+def _out_of_scope(name: str) -> str:
+    return f"{name} is out of scope for Zellige, which stands in for {name.partition('.')[0]} here"
 
 
-def _real_name(alias: str) -> str | None:
-    prefixes = [root for root in _ROOTS if f"{alias}.".startswith(f"{root}.")]
-    if not prefixes or tilelang.provides(alias):
-        return None
-    prefix = max(prefixes, key=len)
-    return _ROOTS[prefix] + alias.removeprefix(prefix)
+class _OutOfScope:
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, name: str) -> Self:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return type(self)(f"{self._name}.{name}")
+
+    def __call__(self, *args: Any, **named: Any) -> NoReturn:
+        raise UnsupportedError(_out_of_scope(self._name))
+
+    def __mro_entries__(self, bases: object) -> NoReturn:
+        self()
+
+
+def _prefixes(alias: str, among: Iterable[str]) -> list[str]:
+    return [prefix for prefix in among if f"{alias}.".startswith(f"{prefix}.")]
+
+
+def _has_table(alias: str) -> bool:
+    return alias in TABLES or bool(_prefixes(alias, _REFUSED_ON_USE))
+
+
+def _first_name(alias: str) -> str:
+    while not _has_table(alias) and (prefix := max(_prefixes(alias, _FIRST_NAMES), key=len, default=None)):
+        alias = _FIRST_NAMES[prefix] + alias.removeprefix(prefix)
+    return alias
+
+
+def stand_in(alias: str) -> Any:
+    """The module that `import alias` gives under the hook."""
+    name = _first_name(alias)
+    return _from_table(name) if _has_table(name) else importlib.import_module(name)
+
+
+@functools.cache
+def _from_table(alias: str) -> ModuleType:
+    """Each name is imported when it is first read."""
+    module, homes = importlib.util.module_from_spec(ModuleSpec(alias, _hook, is_package=True)), {}
+    for home, listed in TABLES.get(alias, {}).items():
+        for entry in importlib.import_module(home).__all__ if listed == "*" else listed.split():
+            homes[entry.partition("=")[0]] = home, entry.rpartition("=")[2]
+
+    def look_up(name: str) -> Any:
+        inner, (home, ours) = f"{alias}.{name}", homes.get(name, ("", ""))
+        if home:
+            value = getattr(importlib.import_module(home), ours)
+        elif inner in _FIRST_NAMES or any(_prefixes(each, [inner]) for each in TABLES):
+            value = stand_in(inner)
+        elif _has_table(inner) and not name.startswith("_"):
+            value = _OutOfScope(inner)
+        else:
+            raise AttributeError(_out_of_scope(inner))
+        setattr(module, name, value)
+        return value
+
+    names = sorted(name for name in homes if not name.startswith("__"))
+    vars(module).update(__getattr__=look_up, __all__=names, __dir__=lambda: names)
+    return module
 
 
 class _Aliases(MetaPathFinder, Loader):
@@ -88,23 +138,22 @@ class _Aliases(MetaPathFinder, Loader):
     ) -> ModuleSpec | None:
         if alias.partition(".")[0] not in self.roots:
             return None
-        real = _real_name(alias)
-        if tilelang.provides(alias) or (real and (real in sys.modules or importlib.util.find_spec(real))):
+        name = _first_name(alias)
+        is_ours = name.startswith("zellige.") and (name in sys.modules or importlib.util.find_spec(name))
+        if is_ours or _has_table(name):
             return ModuleSpec(alias, self, is_package=True)
-        if "." not in alias:
-            return None
         # With no `name`, the error survives `from package import module` and keeps its words.
-        raise ModuleNotFoundError(tilelang.out_of_scope(alias))
+        raise ModuleNotFoundError(_out_of_scope(alias))
 
     def exec_module(self, module: ModuleType) -> None:
         alias = module.__name__
-        if (real := _real_name(alias)) is None:
-            tilelang.fill(module)
-            return
-        sys.modules[alias] = importlib.import_module(real)
+        real = sys.modules[alias] = stand_in(alias)
         # Importing a submodule binds its name in the package, where a function may have that name.
+        if alias == "tilelang":
+            sys.modules["tilelang.jit"] = stand_in("tilelang.jit")
         for name, loaded in list(sys.modules.items()):
-            if name.startswith(f"{real}.") and _real_name(inner := alias + name.removeprefix(real)) == name:
+            inner = alias + name.removeprefix(real.__name__)
+            if name.startswith(f"{real.__name__}.") and _first_name(inner) == name:
                 sys.modules.setdefault(inner, loaded)
 
 

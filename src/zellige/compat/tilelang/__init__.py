@@ -1,16 +1,8 @@
-"""The modules of TileLang 0.1.15 beside its language, each made of names that Zellige has elsewhere."""
-
-from __future__ import annotations
-
-import importlib
-import sys
-from types import ModuleType
-from typing import Any, NoReturn
+"""The modules of TileLang 0.1.15 beside its language. `compat.aliases` says how this is read."""
 
 from zellige import dtypes
-from zellige.errors import UnsupportedError
 
-_VERSION = "0.1.15"
+__version__ = "0.1.15"
 
 _HELPERS = "zellige.compat.tilelang.helpers"
 _DEVICES = "zellige.compat.tilelang.devices"
@@ -34,8 +26,9 @@ _LAYOUTS = {
 }
 _TARGETS = {_DEVICES: "determine_target"}
 
-_MODULES: dict[str, dict[str, str]] = {
+MODULES: dict[str, dict[str, str]] = {
     "tilelang": {
+        __name__: "__file__ __version__",
         "zellige": "JITKernel PassConfigKey TensorSupplyType autotune compile disable_cache enable_cache jit",
         "zellige.profiler": "Profiler",
         "zellige.language": "Fragment Layout",
@@ -66,6 +59,11 @@ _MODULES: dict[str, dict[str, str]] = {
     "tilelang.intrinsics.mma_macro_generator": _INTRINSICS,
     "tilelang.engine": {"zellige.entry.kernel": "KernelParam"},
     "tilelang.engine.param": {"zellige.entry.kernel": "KernelParam"},
+    "tilelang.env": {
+        "": "env",
+        "zellige.compat.tilelang.environment": "CUDA_HOME TILELANG_CACHE_DIR",
+        "zellige.runtime.cache": "disable_cache enable_cache is_cache_enabled",
+    },
     "tilelang.jit": {"zellige": "JITKernel compile jit", _HELPERS: "JITImpl par_compile"},
     "tilelang.language.dtypes": {
         "zellige.language": " ".join(("dtype", "float", "float8_e4m3", *dtypes.ALL)),
@@ -92,74 +90,3 @@ _MODULES: dict[str, dict[str, str]] = {
     "tilelang.utils.target": _TARGETS,
     "tilelang.utils.tensor": _TENSORS,
 }
-"""For each module, where its names live."""
-
-_ALIASED = (".language", ".tvm", "tilelang.env")
-_SELDOM_TAKEN = {
-    "tilelang": "ascend carver cuda.intrinsics cuda.language.intrinsics engine.callback engine.lower "
-    "intrinsics layout rocm tools utils.language",
-    "tvm": "ir.DummyGlobalInfo ir.VDevice relax.analysis.has_reshape_pattern relax.backend.contrib "
-    "relax.backend.cuda script.ir_builder te tir.stmt_functor tirx.expr tirx.stmt_functor topi",
-}
-_REFUSED_ON_USE = [f"{root}.{name}" for root, names in _SELDOM_TAKEN.items() for name in names.split()]
-"""Programs import from these for paths that they seldom take, so only a call is an error."""
-
-
-def out_of_scope(name: str) -> str:
-    return f"{name} is out of scope for Zellige, which stands in for {name.partition('.')[0]} here"
-
-
-class _OutOfScope:
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    def __getattr__(self, name: str) -> _OutOfScope:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return _OutOfScope(f"{self._name}.{name}")
-
-    def __call__(self, *args: Any, **named: Any) -> NoReturn:
-        raise UnsupportedError(out_of_scope(self._name))
-
-    def __mro_entries__(self, bases: object) -> NoReturn:
-        self()
-
-
-def _is_refused_on_use(alias: str) -> bool:
-    return any(f"{alias}.".startswith(f"{prefix}.") for prefix in _REFUSED_ON_USE)
-
-
-def refuse(alias: str) -> Any:
-    """Raise `AttributeError`, unless programs import the name for paths that they seldom take."""
-    if not _is_refused_on_use(alias):
-        raise AttributeError(out_of_scope(alias))
-    return _OutOfScope(alias)
-
-
-def provides(alias: str) -> bool:
-    return alias in _MODULES or _is_refused_on_use(alias)
-
-
-def fill(module: ModuleType) -> None:
-    """Give the empty `module` its names. Each is imported when it is first read."""
-    alias = module.__name__
-    homes = {name: home for home, names in _MODULES.get(alias, {}).items() for name in names.split()}
-
-    def look_up(name: str) -> Any:
-        inner = f"{alias}.{name}"
-        if name in homes:
-            value = getattr(importlib.import_module(homes[name]), name)
-        elif name.startswith("_"):
-            raise AttributeError(out_of_scope(inner))
-        elif inner in _MODULES or inner in _REFUSED_ON_USE or inner.endswith(_ALIASED):
-            value = importlib.import_module(inner)
-        else:
-            value = refuse(inner)
-        setattr(module, name, value)
-        return value
-
-    vars(module).update(__getattr__=look_up, __all__=sorted(homes), __dir__=lambda: sorted(homes))
-    if alias == "tilelang":
-        vars(module).update(__version__=_VERSION, __file__=__file__)
-        # Once loaded, the module `tilelang.jit` no longer takes the decorator's place when it is imported.
-        fill(sys.modules.setdefault("tilelang.jit", ModuleType("tilelang.jit")))

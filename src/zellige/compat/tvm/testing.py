@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from zellige.compat.aliases import missing_names
 from zellige.graph.equality import assert_structural_equal
 
 
@@ -32,12 +31,6 @@ class CompareBeforeAfter:
         assert_structural_equal(transform(self.Before), self.Expected)
 
 
-def requires_package(*packages: str) -> Any:
-    from zellige.compat.tilelang import marks
-
-    return marks.requires_package(*packages)
-
-
 def main() -> None:
     """Run the calling file with pytest."""
     import pytest
@@ -48,6 +41,3 @@ def main() -> None:
 def assert_allclose(actual: Any, desired: Any, rtol: float = 1e-7, atol: float = 1e-7) -> None:
     np.testing.assert_equal(np.shape(actual), np.shape(desired))
     np.testing.assert_allclose(np.asarray(actual), np.asarray(desired), rtol, atol)
-
-
-__getattr__ = missing_names("tvm.testing")

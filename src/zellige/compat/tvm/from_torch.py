@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from zellige import dtypes, graph
-from zellige.compat.aliases import missing_names
 from zellige.errors import UnsupportedError, calling_line
 from zellige.graph import nodes
 
@@ -45,6 +44,3 @@ def from_fx(model: torch.nn.Module, input_info: Sequence[tuple[Sequence[Any], An
     if exported.call_spec.out_spec.is_leaf():
         options["unwrap_unit_return_tuple"] = True
     return from_exported_program(exported, **options)
-
-
-__getattr__ = missing_names("tvm.relax.frontend.torch")

@@ -120,6 +120,18 @@ def test_split_keys_add_up_to_the_largest_values(device):
     torch.testing.assert_close((out, lse), (q + 3e38, (q[..., 0] + 20000).log()), atol=0, rtol=1e-3)
 
 
+@pytest.mark.parametrize(("queries", "first_score"), [(1, 0), (130, 0), (130, 13)])
+def test_many_keys_keep_the_smallest_and_the_largest_values(device, queries, first_score):
+    generator = torch.Generator().manual_seed(1)
+    q, k = torch.ones(1, 1, queries, 8), torch.randn(1, 1, 40000, 8, generator=generator) / 3
+    k[:, :, 0] = first_score / 8
+    v = (torch.rand(k.shape, generator=generator) + 1) * torch.tensor([1.2e-38, 1e-37, 1, 1.6e38] * 2)
+    q, k, v = (x.bfloat16() for x in (q, k, v))
+    want = (q[:, :, :1].double() @ k.double().mT).softmax(3) @ v.double()
+    got = kernels.attention(q.to(device), k.to(device), v.to(device), scale=1.0)
+    torch.testing.assert_close(got.cpu().double(), want.expand_as(got), atol=0, rtol=1e-2)
+
+
 def test_split_keys_keep_the_smallest_values(device):
     q, k = (torch.zeros(1, 1, length, 8, dtype=torch.bfloat16, device=device) for length in (1, 20000))
     sizes = torch.tensor([1e-36, 1, 3e38, -1e-36] * 2).to(q)

@@ -2,12 +2,12 @@
 
 A block keeps, for each query, the greatest score so far, the sum of the weights and the weighted sum
 of the values, and rescales both sums when the greatest score grows. A query that sees no key gives zeros.
-Weights are about as small as a softmax's, so that the sum of the values cannot overflow.
-A CPU would flush their products with tiny values to zero, so it tries larger ones first.
+Each query's weights are divided by 2 to the power of its `spare`, which keeps their sum just below 1. So the
+other sum stays as large as the values: it neither overflows nor sinks among the subnormal numbers.
+A CPU would flush the products of such weights with tiny values to zero, so it tries larger ones first.
 `scoring` says which keys it sees, and `sequences` where they lie.
 """
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -144,21 +144,28 @@ def _row_factor(base: Any, factor: float) -> Any:
 
     The rounding error of `base * f` scales all of a row's weights, and overflows once scores are coarse.
     A power of two has no such error, and changes the weights about as much as those scores' own rounding.
-    It keeps `base * f` below 2**27, where a sum with the headroom is off by at most 4.
+    It keeps `base * f` below 2**27, where a sum with the spare is off by less than 8.
     """
     exponent = T.min(math.floor(math.log2(factor)) + 127, 280 - (T.reinterpret(base, T.int32) >> 23 & 255))
     return T.Select(T.abs(base) < _COARSE / factor, factor, T.reinterpret(exponent << 23, T.float32))
 
 
+def _next_spare(so_far: Any, most_added: Any) -> Any:
+    """From the logarithms of two sums, a spare that leaves them 15 and 1 sixteenths at most.
+
+    It is a whole number, so that the greatest weight is exact.
+    """
+    return T.ceil(T.max(T.max(so_far + 0.11, most_added + 4), 0.0))
+
+
 class _Results(NamedTuple):
-    """What becomes of a query's sums. Its scores times `factor`, less `headroom()`, are exponents of 2."""
+    """What becomes of a query's sums. Its scores times `factor` are exponents of 2."""
 
     out: Heads
     lse: Any
     remainder: Any
     gain: Callable[[Any], Any] | None
     factor: float
-    headroom: Callable[[], Any]
     empty: Any
 
     def multiplier(self, total: Any, head: Any) -> Any:
@@ -169,14 +176,14 @@ class _Results(NamedTuple):
     def store_lse(self, at: tuple[Any, ...], peak: Any, total: Any) -> None:
         if self.lse is not None:
             base = T.ieee_mul(_finite(peak), self.factor / LOG2_E)
-            rest = T.log(total * T.exp2(self.headroom()))
+            rest = T.log(total)
             self.lse[at] = base + rest
             if self.remainder is not None:
                 self.remainder[at] = T.Select(total == 0, 0.0, rest - ((base + rest) - base))
 
 
 def _combine(sums: tuple[Any, Any, Any], results: _Results, division: _Division, tiles: Tiles) -> Grid:
-    """Merge the sums of the splits, each of which is relative to its own greatest score."""
+    """Merge the means of the splits. The total of each is relative to its own greatest score."""
     (batches, heads, queries, size), out, height = results.out.shape, results.out, tiles.merged
     (partials, peaks, totals), width = sums, min(size, _MOST_MERGED_TERMS // height)
     pieces = ceil_div(size, width)
@@ -185,8 +192,8 @@ def _combine(sums: tuple[Any, Any, Any], results: _Results, division: _Division,
     def body(position: Any, head: Any, batch: Any) -> None:
         weights, shares = (T.alloc_fragment((height,), T.float32) for _ in range(2))
         peak, total = (T.alloc_fragment((1,), T.float32) for _ in range(2))
-        terms = T.alloc_fragment((height, width), partials.dtype)
-        result = T.alloc_fragment((width,), partials.dtype)
+        terms = T.alloc_fragment((height, width), T.float32)
+        result = T.alloc_fragment((width,), T.float32)
         row, first, splits = division.slots_of(batch)
         query, column = position // pieces, position % pieces * width
         T.fill(peak, -T.infinity(T.float32))
@@ -200,20 +207,20 @@ def _combine(sums: tuple[Any, Any, Any], results: _Results, division: _Division,
                 shares[s] = totals[at]
             earlier = peak[0]
             T.reduce_max(weights, peak, dim=0, clear=False)
-            decay = T.exp2((earlier - _finite(peak[0])) * results.factor)
+            kept = total[0] * T.exp2((earlier - _finite(peak[0])) * results.factor)
             for s in T.Parallel(height):
-                weights[s] = T.exp2((weights[s] - _finite(peak[0])) * results.factor)
-                shares[s] = T.Select(done + s < splits, shares[s] * weights[s], 0.0)
-            for s, j in T.Parallel(height, width):
-                terms[s, j] = T.Select(done + s < splits, terms[s, j] * weights[s], 0.0)
-            total[0] *= decay
-            for j in T.Parallel(width):
-                result[j] *= decay
+                weight = T.exp2((weights[s] - _finite(peak[0])) * results.factor)
+                shares[s] = T.Select(done + s < splits, shares[s] * weight, 0.0)
+            total[0] = kept
             T.reduce_sum(shares, total, dim=0, clear=False)
+            for s, j in T.Parallel(height, width):
+                terms[s, j] = T.Select(done + s < splits, terms[s, j] * _ratio(shares[s], total[0]), 0.0)
+            for j in T.Parallel(width):
+                result[j] *= _ratio(kept, total[0])
             T.reduce_sum(terms, result, dim=0, clear=False)
         for j in T.Parallel(width):
             at = out.at(batch, head, query, column + j)
-            out.buffer[at] = result[j] * results.multiplier(total[0], head)
+            out.buffer[at] = result[j] * results.multiplier(T.float32(total[0] != 0), head)
         if results.lse is not None and column == 0:
             results.store_lse(out.at(batch, head, query), peak[0], total[0])
 
@@ -223,34 +230,35 @@ def _combine(sums: tuple[Any, Any, Any], results: _Results, division: _Division,
 @T.macro
 def _add_in_runs(add: Any, first: Any, steps: Any, run: int, sums: tuple[Any, ...], factor: float) -> None:
     """After each run the sums move to float64 ones, which are relative to the greatest score then."""
-    acc, total, peak = sums
+    acc, total, peak, spare = sums
     wide_acc, wide_total = (T.alloc_fragment(each.shape, T.float64) for each in (acc, total))
-    old_peak, decay = (T.alloc_fragment(peak.shape, T.float32) for _ in range(2))
+    old_peak, decay, unit = (T.alloc_fragment(peak.shape, T.float32) for _ in range(3))
     T.clear(wide_acc)
     T.clear(wide_total)
     for number in T.serial(T.ceildiv(steps, run)):
         T.copy(peak, old_peak)
         add(first + number * run, T.min(run, steps - number * run))
         for i in T.Parallel(*peak.shape):
-            decay[i] = T.exp2((old_peak[i] - _finite(peak[i])) * factor)
-            wide_total[i] = wide_total[i] * T.float64(decay[i]) + T.float64(total[i])
+            decay[i], unit[i] = T.exp2((old_peak[i] - _finite(peak[i])) * factor), T.exp2(spare[i])
+            wide_total[i] = wide_total[i] * T.float64(decay[i]) + T.float64(total[i] * unit[i])
             total[i] = 0
         for i, j in T.Parallel(*acc.shape):
-            wide_acc[i, j] = wide_acc[i, j] * T.float64(decay[i]) + T.float64(acc[i, j])
+            wide_acc[i, j] = wide_acc[i, j] * T.float64(decay[i]) + T.float64(acc[i, j]) * T.float64(unit[i])
             acc[i, j] = 0
-    T.copy(wide_acc, acc)
-    T.copy(wide_total, total)
+    for i in T.Parallel(*peak.shape):
+        spare[i] = _next_spare(T.log2(T.float32(wide_total[i])), 0.0)
+        unit[i] = T.exp2(-spare[i])
+        total[i] = T.float32(wide_total[i]) * unit[i]
+    for i, j in T.Parallel(*acc.shape):
+        acc[i, j] = wide_acc[i, j] * T.float64(unit[i])
 
 
 @T.macro
-def _add_in_range(add_all: Any, spares: tuple[Any, Any], acc: Any, total: Any, divisor: Any) -> None:
+def _add_in_range(add_all: Any, spares: tuple[Any, Any], acc: Any, divisor: Any) -> None:
     """`acc / divisor` gets the means. Those that overflow with the first spare are added with the second."""
     means, columns, whole = (T.alloc_fragment(shape, T.float32) for shape in (acc.shape, acc.shape[1:], (1,)))
     for attempt in T.serial(2):
-        spare = T.Select(attempt == 0, *spares)
-        add_all(spare)
-        for i in T.Parallel(*total.shape):
-            divisor[i], total[i] = total[i], total[i] * T.exp2(spare)
+        add_all(T.Select(attempt == 0, *spares))
         T.reduce_sum(acc, columns, dim=0)
         T.reduce_sum(columns, whole, dim=0)
         if attempt == 0 and T.isfinite(whole[0]):
@@ -259,7 +267,7 @@ def _add_in_range(add_all: Any, spares: tuple[Any, Any], acc: Any, total: Any, d
             if attempt == 0 or not T.isfinite(means[i, j]):
                 means[i, j] = _ratio(acc[i, j], divisor[i])
             acc[i, j] = means[i, j]
-        for i in T.Parallel(*total.shape):
+        for i in T.Parallel(*divisor.shape):
             divisor[i] = divisor[i] != 0
 
 
@@ -298,18 +306,13 @@ def attend(
     subtracts_first = scales_early or not tiles.is_fused
     by_rows, masked, swapped = T.GemmWarpPolicy.FullRow, -T.infinity(T.float32), tiles.swapped
     empty = T.Select(sequences.keys > 0, T.float32(math.nan), 0.0) if masked_is_nan else 0.0
-
-    def headroom() -> Any:
-        """A whole number, so that the greatest weight is exact. float16 cannot overflow float32."""
-        bits = T.ceil(T.log2(T.float32(sequences.keys) + 1)) + (1 if subtracts_first else 4)
-        return T.float32(0) if dtype == T.float16 else bits
-
-    retries = tiles.retries and dtype != T.float16
-    results = _Results(out, lse, remainder, gain, factor, (lambda: 0.0) if retries else headroom, empty)
+    # float16 can neither overflow float32 nor be subnormal in it.
+    retries, adapts = (dtype != T.float16 and each for each in (tiles.retries, not tiles.retries))
+    results = _Results(out, lse, remainder, gain, factor, empty)
     division, survey = _divide(sequences, scoring, tiles, heads, group), None
     if tiles.workers:
         slots = division.slots[0], heads, queries, division.slots[1]
-        partials = T.alloc_global((*slots, value_size), T.float64 if retries else T.float32)
+        partials = T.alloc_global((*slots, value_size), T.float32)
         peaks, totals = (T.alloc_global(slots, T.float32) for _ in range(2))
     if scoring.skips is not None:
 
@@ -340,8 +343,8 @@ def attend(
         allocate = T.alloc_shared if value_size > LARGEST_HEAD or swapped else T.alloc_fragment
         weights = allocate((rows, span), dtype)
         own_acc, acc = sums_of(value_width)
-        peak, base, own, decay, total, partial = (T.alloc_fragment((rows,), T.float32) for _ in range(6))
-        spare = headroom()
+        peak, top, base, own, decay, spare = (T.alloc_fragment((rows,), T.float32) for _ in range(6))
+        total, partial, whole = (T.alloc_fragment((rows,), T.float32) for _ in range(3))
 
         seen_by_all = scoring.end(sequence, mine.position(0))
         skipped, steps = (0, survey.count(*share[:3])) if survey else _steps(scoring, sequence, mine, tiles)
@@ -354,7 +357,7 @@ def attend(
             sequence.queries.load(q, share.head, mine.first_row, q_tile)
 
         @T.macro
-        def add(spare: Any, first: Any, count: Any) -> None:
+        def add(first: Any, count: Any) -> None:
             for step in T.Pipelined(count, num_stages=tiles.stages):
                 chosen, is_masked = survey.step(first + step, *share[:3]) if survey else (first + step, True)
                 key0 = chosen * span
@@ -377,17 +380,22 @@ def attend(
                         limits = (limit(sequence, mine.position(i)) for limit in (scoring.start, scoring.end))
                         low, high = (T.max(T.min(limit - key0, span), 0) for limit in limits)
                         scores[i, j] = T.Select(low <= j < high, scores[i, j], masked)
-                T.copy(peak, decay)
-                T.reduce_max(own_scores, peak, dim=int(not swapped), clear=False)
+                T.reduce_max(own_scores, top, dim=int(not swapped))
                 for i in T.Parallel(rows):
-                    base[i] = _finite(peak[i])
-                    decay[i] = T.exp2((decay[i] - base[i]) * factor)
-                    if not subtracts_first:
-                        own[i] = _row_factor(base[i], factor)
-                        base[i] = base[i] * own[i] + spare
+                    earlier, peak[i] = peak[i], T.max(peak[i], top[i])
+                    greatest = _finite(peak[i])
+                    own[i] = factor if subtracts_first else _row_factor(greatest, factor)
+                    drop, wanted = (earlier - greatest) * factor, spare[i]
+                    if adapts:
+                        most_added = (top[i] - greatest) * own[i] + math.log2(span)
+                        wanted = _next_spare(T.log2(total[i]) + spare[i] + drop, most_added)
+                    base[i] = greatest if subtracts_first else T.ieee_fmaf(greatest, own[i], wanted, "ru")
+                    if adapts and not subtracts_first:
+                        wanted = T.ieee_fmaf(-greatest, own[i], base[i])
+                    decay[i], spare[i] = T.exp2(drop + (spare[i] - wanted) if adapts else drop), wanted
                 for i, j in T.Parallel(rows, span):
                     if subtracts_first:
-                        scores[i, j] = T.exp2((scores[i, j] - base[i]) * factor - spare)
+                        scores[i, j] = T.exp2((scores[i, j] - base[i]) * factor - spare[i])
                     else:
                         scores[i, j] = T.exp2(scores[i, j] * own[i] - base[i])
                 T.reduce_sum(own_scores, partial, dim=int(not swapped))
@@ -409,33 +417,35 @@ def attend(
                 T.gemm(*factors, own_acc, swapped, swapped, policy=by_rows)
 
         @T.macro
-        def add_all(spare: Any) -> None:
+        def add_all(first_spare: Any) -> None:
             T.clear(own_acc)
             T.clear(total)
             T.fill(peak, masked)
-            own_steps = steps * (share.split + 1) // share.splits - first_step
-            start, add_run = skipped + first_step, functools.partial(add, spare)
+            T.fill(spare, first_spare)
+            start, count = skipped + first_step, steps * (share.split + 1) // share.splits - first_step
             if tiles.run:
-                _add_in_runs(add_run, start, own_steps, tiles.run, (acc, total, peak), factor)
+                _add_in_runs(add, start, count, tiles.run, (acc, total, peak, spare), factor)
             else:
-                add_run(start, own_steps)
+                add(start, count)
+            for i in T.Parallel(rows):
+                whole[i] = total[i] * T.exp2(spare[i])
 
-        divisor = T.alloc_fragment((rows,), T.float32) if retries else total
         if retries:
-            _add_in_range(add_all, (-_LIFT if dtype == T.bfloat16 else 0.0, spare), acc, total, divisor)
+            roomy = _next_spare(T.log2(T.float32(sequences.keys)), 0.0)
+            _add_in_range(add_all, (-_LIFT if dtype == T.bfloat16 else 0.0, roomy), acc, total)
         else:
-            add_all(spare)
+            add_all(0.0)
 
         if tiles.workers:
             row = division.slots_of(share.number)[0]
-            for i, j in T.Parallel(*acc.shape):
-                at = row, mine.head(i), mine.position(i), share.slot, j
-                partials[at] = acc[i, j] * T.float64(_ratio(total[i], divisor[i])) if retries else acc[i, j]
             for i in T.Parallel(rows):
                 peaks[row, mine.head(i), mine.position(i), share.slot] = peak[i]
-                totals[row, mine.head(i), mine.position(i), share.slot] = total[i]
+                totals[row, mine.head(i), mine.position(i), share.slot] = whole[i]
+                total[i] = _ratio(1.0, total[i])
+            for i, j in T.Parallel(*acc.shape):
+                partials[row, mine.head(i), mine.position(i), share.slot, j] = acc[i, j] * total[i]
         else:
-            _normalise_and_store(acc, total, divisor, peak, results, sequence, mine)
+            _normalise_and_store(acc, whole, total, peak, results, sequence, mine)
 
     grids = [*division.plans, *(survey.grids if survey else ()), Grid(division.extents, tiles.threads, body)]
     return [*grids, _combine((partials, peaks, totals), results, division, tiles)] if tiles.workers else grids

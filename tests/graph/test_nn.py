@@ -90,6 +90,27 @@ def test_weights_are_passed_in_the_order_of_their_names(mode):
     torch.testing.assert_close(forward(ids), want + 1)
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: setattr(model[0], "weight", nn.Parameter([2])),
+        lambda model: setattr(model[0], "epsilon", 1.0),
+        lambda model: model.__setitem__(1, nn.SiLU()),
+        lambda model: model.append(nn.ReLU()),
+    ],
+)
+def test_a_built_model_follows_its_weights_and_refuses_other_changes(device, change):
+    model, x = nn.ModuleList([nn.RMSNorm(2, -1, bias=False), nn.ReLU()]), torch.ones(1, 2, device=device)
+    model.load_state_dict({"0.weight": torch.ones(2)})
+    forward = model.jit({"forward": {"x": nn.spec.Tensor((1, 2), "float32")}}, device)["forward"]
+    for gain in (2.0, 3.0):
+        model[0].weight.data.copyfrom(torch.full((2,), gain))
+        torch.testing.assert_close(forward(x), x * gain, atol=1e-4, rtol=0)
+    change(model)
+    with pytest.raises(graph.GraphError, match="call jit again"):
+        forward(x)
+
+
 class Remembers(nn.Module):
     def __init__(self):
         self.keys, self.values = nn.KVCache(2, [3]), nn.KVCache(2, [3])

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections import UserDict, UserList
 from collections.abc import Iterator, Mapping
+from types import FunctionType
 from typing import Any
 
 from zellige.errors import ArgumentError
+from zellige.graph.errors import GraphError
 from zellige.graph.module import IRModule
 from zellige.graph.nn import exporter
 from zellige.graph.nn.effects import Effect, IOEffect
@@ -15,6 +17,8 @@ from zellige.graph.nn.tensors import Parameter, Tensor, get_default_dtype, set_d
 from zellige.graph.pipelines import get_pipeline
 
 __all__ = ["Tensor", "get_default_dtype", "set_default_dtype", "wrap_nested"]
+
+_SETTINGS = int, float, str, tuple, FunctionType
 
 
 def _parts(module: Module) -> Any:
@@ -34,6 +38,14 @@ def _find(module: Module, kind: type, prefix: str = "") -> Iterator[tuple[str, A
             yield f"{prefix}{key}", part
         elif isinstance(part, Module):
             yield from _find(part, kind, f"{prefix}{key}.")
+
+
+def _outline(part: Any) -> Any:
+    """What a build depends on: the layers, their numbers and functions, and which parameters they hold."""
+    if not isinstance(part, Module):
+        return id(part)
+    settings = {key: repr(x) for key, x in vars(part).items() if isinstance(x, _SETTINGS)}
+    return type(part), settings, {key: _outline(child) for key, child in _children(part)}
 
 
 class Module:
@@ -88,7 +100,14 @@ class Module:
             raise ArgumentError(f"out_format: expected 'torch', got {out_format!r}")
         module, weights = self.export_tvm(spec := ModuleSpec.from_raw(spec, self), debug)
         passes = pipeline if callable(pipeline) else get_pipeline(pipeline or "default")
-        return exporter.Compiled(build(passes(module)), spec, weights, str(device))
+        exported = _outline(self)
+
+        def check() -> None:
+            if _outline(self) != exported:
+                problem = "a layer, parameter or attribute of the model has changed since it was built"
+                raise GraphError(problem, hint="call jit again; to change only weights, use load_state_dict")
+
+        return exporter.Compiled(build(passes(module)), spec, weights, str(device), check)
 
 
 class ModuleList(Module, UserList[Any]):

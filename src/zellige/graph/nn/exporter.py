@@ -6,12 +6,11 @@ it returns the pair of its result and the next state, and `_initialize_effect` g
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from zellige.errors import ArgumentError
-from zellige.graph import arrays, dims, nodes, types
+from zellige.graph import dims, nodes, types
 from zellige.graph.builder import BlockBuilder
 from zellige.graph.errors import GraphTypeError
 from zellige.graph.module import IRModule
@@ -118,18 +117,20 @@ def _as_declared(arg: Any, spec: Any) -> Any:
 class Compiled:
     """What `Module.jit` returns: `compiled["forward"](x)` takes and gives torch tensors."""
 
-    def __init__(self, built: Any, spec: specs.ModuleSpec, weights: Weights, device: str) -> None:
+    def __init__(
+        self, built: Any, spec: specs.ModuleSpec, weights: Weights, device: str, check: Callable[[], None]
+    ) -> None:
         if missing := ", ".join(name for name, weight in weights if weight.data is None):
             raise ArgumentError(f"these parameters have no data: {missing}", hint="set their .data")
 
         self._built, self._methods = built, dict(zip(spec.method_names, spec.method_specs, strict=True))
-        self._weights = weights
-        self._placed = functools.lru_cache(len(weights))(lambda x: arrays.as_torch(x).detach().to(device))
+        self._weights, self._device, self._check_model = weights, device, check
         self.effects = built[INITIALISE]() if INITIALISE in built.module else ()
 
     @property
     def params(self) -> tuple[Any, ...]:
-        return tuple(self._placed(weight.data) for _, weight in self._weights)
+        self._check_model()
+        return tuple(weight.moved_to(self._device) for _, weight in self._weights)
 
     def __getitem__(self, name: str) -> Callable[..., Any]:
         function, spec = self._built[name], self._methods[name]

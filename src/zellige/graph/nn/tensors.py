@@ -191,6 +191,12 @@ class Parameter(Tensor):
             raise ArgumentError(f"expected data for {self}, got {array.dtype} of shape {array.shape}")
         self._data = array
 
+    def moved_to(self, device: str) -> Any:
+        """The data as a torch tensor. It stays on the device, so that a write to it reaches later calls."""
+        assert self._data is not None
+        self._data.data = arrays.as_torch(self._data).detach().to(device)
+        return self._data.data
+
     def to(self, dtype: str | None = None) -> None:
         if dtype is not None:
             if self._data is not None and dtype != self.dtype:

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch._functorch import config
 from torch.utils.checkpoint import checkpoint
 
-from zellige.torch_backend import losses, saving
+from zellige.torch_backend import losses, report, saving
 
 
 def steps_like_eager(function, *examples):
@@ -82,3 +82,16 @@ def test_the_loss_reads_the_weight_that_its_layer_had(monkeypatch):
     arguments = x, weight.detach().clone().requires_grad_(), torch.arange(40)
     found = torch.compile(function, backend="zellige", fullgraph=True)(*arguments)
     torch.testing.assert_close(found, function(x, weight, torch.arange(40)))
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_a_checkpoint_that_is_left_to_torch_drops_the_same_elements_again(device, use_reentrant):
+    def step(x, count):
+        count.add_(1)  # It has gaps.
+        return checkpoint(F.dropout, x * 1, use_reentrant=use_reentrant)
+
+    x = torch.ones(256, device=device, requires_grad=True)
+    with report() as seen:
+        y = torch.compile(step, backend="zellige")(x, torch.zeros(4, device=device)[::2])
+    y.sum().backward()
+    assert torch.equal(x.grad, y) and "a whole graph" in str(seen)

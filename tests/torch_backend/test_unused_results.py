@@ -124,6 +124,39 @@ def test_so_it_is_with_a_tensor_subclass():
     assert values.grad.eq(2).all()
 
 
+class Noisy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, y):
+        ctx.save_for_backward(y)
+        return x * y
+
+    @staticmethod
+    def backward(ctx, gradient):
+        first, second, third = (torch.rand_like(*ctx.saved_tensors) for _ in range(3))
+        return (gradient * second).sin() + first.sum(), third
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: (Noisy.apply(x, x) * torch.rand_like(x),),
+        lambda x: (Noisy.apply(x, x), Noisy.apply(x * 2, x)),
+        lambda x: (Noisy.apply(x, x.detach()),),
+        lambda x: (torch.rand_like(x), Noisy.apply(x, x))[1:],
+        lambda x: (Noisy.apply(checkpoint(lambda y: y.sin().exp(), x, use_reentrant=False), x),),
+    ],
+)
+def test_a_derivative_draws_as_in_eager_mode(device, function):
+    def outcome(function):
+        torch.manual_seed(0)
+        x = torch.ones(4, device=device, requires_grad=True)
+        result, between = function(x)[0], torch.rand_like(x)
+        result.sum().backward()
+        return x.grad, between, torch.rand_like(x)
+
+    torch.testing.assert_close(outcome(torch.compile(function, backend="zellige")), outcome(function))
+
+
 class Reversed(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):

@@ -170,6 +170,7 @@ def _compile(module: torch.fx.GraphModule, example_inputs: Sequence[Any], settin
     names = tracing.names_called(module)
     if tracing.sees_missing_gradients(names):  # Dynamo then compiles what this function calls, by itself.
         raise torch._dynamo.exc.SkipFrame("it calls an autograd.Function that uses set_materialize_grads")
+    tracing.mend_checkpoints(module)
     if reason := tracing.why_not_traced(module, names):
         return _in_torch(module, reason)
     returned = tracing.returned_inputs(module)

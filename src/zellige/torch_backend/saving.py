@@ -1,8 +1,8 @@
 """Divides a step of training into a forward and a backward graph, and so decides what is saved between them.
 
 Torch's min-cut partitioner saves the fewest bytes from which cheap operators can compute the rest again.
-It is kept from two things that would set it apart from eager mode: dropping a random draw that nothing
-uses, which would change all later ones, and saving a tensor that the caller is free to write.
+It is kept from two things that would set it apart from eager mode: dropping or moving a random draw,
+which would change the others, and saving a tensor that the caller is free to write.
 """
 
 from __future__ import annotations
@@ -32,11 +32,16 @@ def keeping_draws(keeps: bool) -> Any:
     return config.patch(fallback_random=keeps)
 
 
+def _is_draw(node: Node) -> bool:
+    is_seeded = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    return is_seeded and "_backward" not in str(node.target)  # Those repeat a draw from its seed.
+
+
 def _has_unused_draws(module: GraphModule) -> bool:
     used = {module.graph.output_node()}
     for node in reversed(module.graph.nodes):
         if node not in used:
-            if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+            if _is_draw(node):
                 return True
         elif not isinstance(node.meta.get("val"), torch.SymInt):  # A size is known without the draw.
             used.update(node.all_input_nodes)
@@ -112,7 +117,7 @@ def _save_draws(joint: GraphModule) -> None:
     """Under a memory budget most would be drawn anew. Another library's operator may draw too."""
     for node in joint.graph.nodes:
         is_foreign = not getattr(node.target, "namespace", "aten").startswith(("aten", "prims", "zellige"))
-        if is_foreign or torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+        if is_foreign or _is_draw(node):
             node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
 
 
@@ -140,6 +145,8 @@ def split(joint: GraphModule, *args: Any, **named: Any) -> tuple[GraphModule, Gr
     """The forward and backward graphs."""
     from torch._functorch import config, partitioners
 
+    if any(_is_draw(x) and x.meta.get("partitioner_tag") != "is_forward" for x in joint.graph.nodes):
+        raise RuntimeError("a derivative draws random numbers")  # Both partitioners move such draws.
     if keeps := _has_unused_draws(joint):
         divide: Any = partitioners.default_partition
     else:

@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from zellige.errors import DTypeError
 from zellige.graph.aten.program import UNDECLARED_WRITERS, dense_order
 from zellige.graph.lowering.overlaps import Writable
-from zellige.torch_backend import attention, flex  # noqa: F401
+from zellige.torch_backend import attention, checkpoints, flex  # noqa: F401
 from zellige.torch_backend.unused import differentiated_results
 
 _MISTRACED = frozenset({"multilabel_margin_loss", "istft"})
@@ -273,11 +273,21 @@ def why_not_autograd(module: GraphModule, names: set[str], returned: list[torch.
 
 
 @functools.cache
-def _mended(name: str, function: Any) -> Callable[..., Any]:
+def _mended(mend: Callable[..., Any], function: Any) -> Callable[..., Any]:
     def mended(*args: Any, **kwargs: Any) -> Any:
-        return _MENDS[name](function, *args, **kwargs)
+        return mend(function, *args, **kwargs)
 
     return mended
+
+
+def _mend_calls(module: GraphModule, mend_of: Callable[[Node], Callable[..., Any] | None]) -> None:
+    for each in _graphs_in(module):
+        mends = {node: found for node in each.graph.nodes if (found := mend_of(node))}
+        for node, found in mends.items():
+            function = getattr(torch.Tensor, node.target) if node.op == "call_method" else node.target
+            node.op, node.target = "call_function", _mended(found, function)
+        if mends:
+            each.recompile()
 
 
 def _count_writes(node: Node) -> None:
@@ -296,31 +306,22 @@ def mend(module: GraphModule) -> None:
     for each in _graphs_in(module):
         for node in reversed(each.graph.nodes):
             _count_writes(node)
-        nodes = [(node, name) for node in each.graph.nodes if (name := _name_of(node)) in _MENDS]
-        for node, name in nodes:
-            function = getattr(torch.Tensor, name) if node.op == "call_method" else node.target
-            node.op, node.target = "call_function", _mended(name, function)
-        if attention.keep_whole(each.graph) or nodes:
+        if attention.keep_whole(each.graph):
             each.recompile()
+    _mend_calls(module, lambda node: _MENDS.get(_name_of(node)))
 
 
-@functools.cache
-def _through_a_copy(function: Any) -> Callable[..., Any]:
-    def copied(*args: Any, out: torch.Tensor, **kwargs: Any) -> Any:
-        return out.copy_(function(*args, out=torch.empty_like(out), **kwargs))
+def mend_checkpoints(module: GraphModule) -> None:
+    checkpoint = torch.ops.higher_order.tag_activation_checkpoint
+    _mend_calls(module, lambda node: checkpoints.mended if node.target is checkpoint else None)
 
-    return copied
+
+def _through_a_copy(function: Callable[..., Any], *args: Any, out: torch.Tensor, **kwargs: Any) -> Any:
+    return out.copy_(function(*args, out=torch.empty_like(out), **kwargs))
 
 
 def keep_strides(module: GraphModule) -> None:
     """AOTAutograd gives the tensor that is passed as `out=` the strides of the operands."""
-    for each in _graphs_in(module):
-        nodes = [
-            x
-            for x in each.graph.nodes
-            if x.op == "call_function" and _name_of(x) and isinstance(x.kwargs.get("out"), Node)
-        ]
-        for node in nodes:
-            node.target = _through_a_copy(node.target)
-        if nodes:
-            each.recompile()
+    _mend_calls(
+        module, lambda x: _through_a_copy if _name_of(x) and type(x.kwargs.get("out")) is Node else None
+    )

@@ -58,11 +58,13 @@ def _tie_derivatives(*tensors: Any) -> None:
     def tied(step: Any, x: Any) -> Any:
         return _tie(x, causes[step]) if type(x) is FunctionalTensor and causes[step] else x
 
-    def before(step: Any, gradients: Sequence[Any]) -> tuple[Any, ...] | None:
+    def before(step: Any, gradients: Sequence[Any]) -> tuple[Any, ...]:
         causes[step] += (x for x in gradients if x is not None)
-        return tuple(tied(step, x) for x in gradients) if _is_python(step) else None
+        return tuple(tied(step, x) for x in gradients)
 
     def after(step: Any, results: Sequence[Any], gradients: Sequence[Any]) -> tuple[Any, ...]:
+        if not _is_python(step):
+            causes[step] += (x for x in gradients if x is not None)
         # Eager mode runs the later steps even where it gives them None.
         edges = zip(step.next_functions, results, strict=False)
         for later in filter(_is_python, _with_later_steps(edge for (edge, _), x in edges if x is None)):
@@ -70,8 +72,9 @@ def _tie_derivatives(*tensors: Any) -> None:
         return tuple(tied(step, x) if _is_python(step) or _ignores(x, gradients) else x for x in results)
 
     for step in steps:
-        step.register_prehook(functools.partial(before, step))
         step.register_hook(functools.partial(after, step))
+        if _is_python(step):
+            step.register_prehook(functools.partial(before, step))
 
 
 def differentiated_results(module: torch.fx.GraphModule) -> list[torch.fx.Node]:
@@ -82,33 +85,7 @@ def differentiated_results(module: torch.fx.GraphModule) -> list[torch.fx.Node]:
     return [node for node in nodes if getattr(node.meta.get("example_value"), "requires_grad", False)]
 
 
-class _Together(torch.autograd.Function):
-    """If one result has a gradient, the others get zeros."""
-
-    @staticmethod
-    def forward(ctx: Any, *results: torch.Tensor) -> Any:
-        return tuple(x.clone() for x in results)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
-        return gradients
-
-
-def _reentrant_checkpoint(*args: Any, **kwargs: Any) -> list[Any]:
-    """It is an `autograd.Function` in eager mode, which Dynamo leaves out."""
-    results = list(torch.ops.higher_order.tag_activation_checkpoint(*args, **kwargs))
-    if len(places := [n for n, x in enumerate(results) if getattr(x, "requires_grad", False)]) > 1:
-        for n, x in zip(places, _Together.apply(*(results[n] for n in places)), strict=True):
-            results[n] = x
-    return results
-
-
 def tie_derivatives(module: torch.fx.GraphModule) -> None:
-    checkpoint = torch.ops.higher_order.tag_activation_checkpoint
-    for node in module.graph.find_nodes(op="call_function", target=checkpoint):
-        if node.kwargs.get("use_reentrant") is not False:
-            node.target = _reentrant_checkpoint
-            module.recompile()
     if len(results := differentiated_results(module)) > 1:
         with module.graph.inserting_before(module.graph.output_node()):
             module.graph.call_function(_tie_derivatives, tuple(results))

@@ -12,6 +12,7 @@ from zellige.graph import analysis, dpl, transform
 from zellige.graph.builder import BlockBuilder
 from zellige.graph.dims import Symbol
 from zellige.graph.dpl.explain import explain
+from zellige.graph.drawing import draw, notebook_svg
 from zellige.graph.equality import assert_structural_equal, structural_equal
 from zellige.graph.errors import GraphError, GraphTypeError, RewriteError, ScriptError
 from zellige.graph.module import IRModule
@@ -31,16 +32,15 @@ from zellige.graph.script import ir as I
 from zellige.graph.script import relax as R
 from zellige.graph.script import tir as T
 from zellige.graph.script.printer import to_script
+from zellige.graph.storage import load, save
 from zellige.graph.visitors import Mutator, Visitor
 
 if TYPE_CHECKING:
     from zellige.graph import nn, stock
     from zellige.graph.aten.exported import from_exported_program
-    from zellige.graph.drawing import draw
     from zellige.graph.lowering.ahead import compile_ahead
     from zellige.graph.lowering.executable import Executable, build
     from zellige.graph.reference import evaluate
-    from zellige.graph.storage import load, save
 
 __all__ = [
     "BlockBuilder", "Call", "Constant", "DataflowBlockRewrite", "DataflowVar", "Executable", "Expr",
@@ -57,22 +57,11 @@ _LAZY = {
     "build": "lowering.executable",
     "Executable": "lowering.executable",
     "compile_ahead": "lowering.ahead",
-    "draw": "drawing",
     "from_exported_program": "aten.exported",
     "from_onnx": "onnx.importer",
     "evaluate": "reference",
-    "load": "storage",
-    "save": "storage",
 }
-
-
-def _notebook_svg(graph: Any) -> str | None:
-    from zellige.graph.drawing import notebook_svg
-
-    return notebook_svg(graph)
-
-
-RENDERERS["script"], RENDERERS["svg"] = to_script, _notebook_svg
+RENDERERS["script"], RENDERERS["svg"] = to_script, notebook_svg
 
 
 def __getattr__(name: str) -> Any:

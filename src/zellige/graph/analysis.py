@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import itertools
 import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -69,13 +70,26 @@ def post_order_visit(expr: Expr, fvisit: Callable[[Expr], object]) -> None:
         fvisit(expr)
 
 
+class UseDef:
+    """Who reads what in a run of bindings."""
+
+    def __init__(self, bindings: Sequence[Binding]) -> None:
+        self.values: dict[Var, Any] = {b.var: b.value for b in bindings if type(b) is nodes.VarBinding}
+        self.reads = {binding.var: walk.reads(binding.value) for binding in bindings}
+        self.position = dict(zip(self.reads, itertools.count()))
+        self.users: dict[Var, list[Var]] = {}
+        """In binding order. Its keys are the variables that are read, in order of first use."""
+        for var, read in self.reads.items():
+            for each in read:
+                if each not in self.users:
+                    self.users[each] = [var]
+                elif self.users[each][-1] is not var:
+                    self.users[each].append(var)
+
+
 def udchain(dfb: nodes.BindingBlock) -> dict[Var, list[Var]]:
     """For each variable that a block binds or reads, the variables whose bindings read it."""
-    users: dict[Var, list[Var]] = {binding.var: [] for binding in dfb.bindings}
-    for binding in dfb.bindings:
-        for var in dict.fromkeys(walk.reads(binding.value)):
-            users.setdefault(var, []).append(binding.var)
-    return users
+    return {binding.var: list[Var]() for binding in dfb.bindings} | UseDef(dfb.bindings).users
 
 
 def symbol_definers(bindings: Sequence[Binding]) -> dict[Var, list[Var]]:

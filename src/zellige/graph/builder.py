@@ -13,10 +13,10 @@ from typing import Any, NoReturn
 
 from zellige.errors import UnsupportedError
 from zellige.graph import analysis, nodes, types, walk
-from zellige.graph.decisions import checking_keys, in_builder
+from zellige.graph.decisions import in_builder, writing
 from zellige.graph.errors import BuilderError, GraphError, GraphTypeError, user_span
 from zellige.graph.module import IRModule
-from zellige.graph.nodes import Binding, Call, Expr, Function, Var
+from zellige.graph.nodes import Binding, BindingBlock, Call, Expr, Function, Var
 
 _NEEDS_BINDING = frozenset({Call, nodes.TupleGetItem, nodes.If, Function, nodes.SeqExpr})
 _NOT_LEAF = _NEEDS_BINDING | {nodes.Tuple}
@@ -52,13 +52,11 @@ class Blocks:
         self.leaves: dict[Expr, Expr] = {}
         """The leaf that stands for each node bound so far."""
         self.values: dict[Var, Expr] = {}
-        self._blocks: list[nodes.BindingBlock] = []
+        self._blocks: list[BindingBlock] = []
 
     def begin_block(self, is_dataflow: bool) -> None:
         if self.bindings:
-            kind = nodes.DataflowBlock if self.is_dataflow else nodes.BindingBlock
-            earlier = self._blocks.pop().bindings if self._blocks and type(self._blocks[-1]) is kind else ()
-            self._blocks.append(kind([*earlier, *self.bindings]))
+            self._blocks.append((nodes.DataflowBlock if self.is_dataflow else BindingBlock)(self.bindings))
         if self.is_dataflow:
             self.leaves = {node: leaf for node, leaf in self.leaves.items() if _outlives_block(leaf)}
         self.bindings, self.is_dataflow = [], is_dataflow
@@ -67,7 +65,7 @@ class Blocks:
         self.begin_block(False)
         result = self.leaf(nodes.as_expr(body))
         self.begin_block(False)
-        return nodes.SeqExpr(self._blocks, result)
+        return nodes.SeqExpr(walk.joined(self._blocks), result)
 
     def add(self, binding: Binding, is_new_here: bool = True) -> Var:
         if self.is_dataflow and is_new_here and (obstacle := walk.why_not_dataflow(binding.value)):
@@ -125,7 +123,7 @@ class Blocks:
         operands = walk.operands(expr)
         for operand in operands:
             if type(operand) in _NOT_LEAF and not _is_leaf(operand):
-                return walk.with_operands(expr, [self.leaf(each) for each in operands])
+                return walk.with_children(expr, [self.leaf(each) for each in operands])
         return expr
 
     def _nested(self, sequence: nodes.SeqExpr) -> nodes.SeqExpr:
@@ -153,8 +151,8 @@ class BlockBuilder:
 
     def __init__(self, mod: IRModule | None = None) -> None:
         self._module = mod.clone() if mod is not None else IRModule()
-        self._open: list[tuple[str, Any, bool, dict[str, Any]]] = []
-        """The name, the parameters, the purity and the attributes of each open function."""
+        self._open: tuple[str, Any, bool, dict[str, Any]] = "", None, True, {}
+        """The name, the parameters, the purity and the attributes of the innermost open function."""
         self._scopes: list[Blocks] = []
         self._names, self._values = Names(), dict[Var, Expr]()
 
@@ -178,11 +176,11 @@ class BlockBuilder:
     def _begin_dataflow_block(self) -> None:
         self._begin_binding_block(True)
 
-    def _end_block(self) -> nodes.BindingBlock:
+    def _end_block(self) -> BindingBlock:
         scope = self._scopes.pop()
-        kind = nodes.DataflowBlock if scope.is_dataflow else nodes.BindingBlock
+        kind = nodes.DataflowBlock if scope.is_dataflow else BindingBlock
         sequence = scope.finish(())
-        if kind is nodes.BindingBlock:  # The dataflow blocks of an emitted sequence dissolve in it.
+        if kind is BindingBlock:  # The dataflow blocks of an emitted sequence dissolve in it.
             local = {v: Var(v.name, v.struct_info) for b in sequence.blocks for v in walk.local_vars(b)}
             sequence = walk.substitute(sequence, local) if local else sequence
         return kind(sequence.bindings)
@@ -196,18 +194,14 @@ class BlockBuilder:
         pure: bool = True,
         private: bool = False,
     ) -> Iterator[None]:
-        all_attrs = {**({} if private else {"global_symbol": name}), **(attrs or {})}
-        self._open.append((name, params, pure, all_attrs))
-        outer, self._scopes = self._scopes, []
+        outer, symbol = (self._open, self._scopes), {} if private else {"global_symbol": name}
+        self._open, self._scopes = (name, params, pure, {**symbol, **(attrs or {})}), []
         self._begin_binding_block()
-        token = in_builder.set(self)
         try:
-            with checking_keys(nodes.Data):
+            with writing(in_builder, self, nodes.Data):
                 yield
         finally:
-            in_builder.reset(token)
-            self._open.pop()
-            unfinished, self._scopes = self._scopes, outer
+            unfinished, (self._open, self._scopes) = self._scopes, outer
         if unfinished:
             raise BuilderError(f"the function {name!r} has no result", hint="end it with emit_func_output")
 
@@ -252,7 +246,7 @@ class BlockBuilder:
 
     def emit_func_output(self, output: Any, params: Var | Iterable[Var] | None = None) -> nodes.GlobalVar:
         """Finish the open function, which returns `output`, and add it to the module."""
-        scope, (name, declared, is_pure, attrs) = self._scope, self._open[-1]
+        scope, (name, declared, is_pure, attrs) = self._scope, self._open
         if (params is None) == (declared is None):
             hint = "give it either to bb.function or to emit_func_output"
             raise BuilderError(f"{name!r} needs one list of parameters", hint=hint)
@@ -277,8 +271,7 @@ class BlockBuilder:
 
     def add_func(self, func: Any, func_name: str) -> nodes.GlobalVar:
         """Add a function or a kernel to the module, under a free name that is close to `func_name`."""
-        name = self._module.unused_name(func_name)
-        self._module[name] = func
+        self._module[name := self._module.unused_name(func_name)] = func
         return self._module.get_global_var(name)
 
     def update_func(self, gv: nodes.GlobalVar, updated_func: Any) -> None:

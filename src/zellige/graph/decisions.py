@@ -52,18 +52,20 @@ def _hash_unless_a_number(value: Any) -> int:
 
 
 @contextmanager
-def checking_keys(values: Any) -> Iterator[None]:
-    """Refuses `x in {0, 1}` for the class `values`, while a graph is written.
+def writing(state: ContextVar[Any], value: Any, values: Any) -> Iterator[None]:
+    """Sets `in_builder` or `script_line`, and meanwhile refuses `x in {0, 1}` for the class `values`.
 
     At other times this hash would only slow the passes.
     """
     global _writers
+    token = state.set(value)
     with _writers_lock:
         _writers += 1
         values.__hash__ = _hash_unless_a_number
     try:
         yield
     finally:
+        state.reset(token)
         with _writers_lock:
             _writers -= 1
             values.__hash__ = _hash_unless_a_number if _writers else object.__hash__

@@ -24,20 +24,9 @@ LARGEST_SYMBOL = 2**31 - 1
 _MOST_NODES = 2000
 
 
-class PrimExpr:
-    """An integer expression. Arithmetic on it folds."""
+def _arithmetic(fold: Callable[[int, int], int], name: str) -> tuple[Callable[[Any, Any], Any], ...]:
+    """An operator's method, and its reflected one."""
 
-    __slots__ = ()
-    dtype = "int64"
-
-    def astype(self, dtype: str) -> Any:
-        """Dimensions are exact, so their width changes nothing."""
-        if not dtypes.parse(dtype).is_integer:
-            raise GraphTypeError(f"the dimension {self} is an integer and cannot become {dtype}")
-        return self
-
-
-def _arithmetic(fold: Callable[[int, int], int], name: str) -> Callable[[Any, Any], Any]:
     @functools.lru_cache(maxsize=4096)
     def symbolic(a: Any, b: Any) -> Any:
         return wrap(build.op(name, unwrap(a), unwrap(b)))
@@ -45,11 +34,31 @@ def _arithmetic(fold: Callable[[int, int], int], name: str) -> Callable[[Any, An
     def apply(a: Any, b: Any) -> Any:
         if isinstance(a, int) and isinstance(b, int):
             return IntImm("int64", fold(int(a), int(b)))
-        if not isinstance(a, (int, Symbolic)) or not isinstance(b, (int, Symbolic)):
-            return NotImplemented
-        return symbolic(a, b)
+        are_dims = isinstance(a, (int, Symbolic)) and isinstance(b, (int, Symbolic))
+        return symbolic(a, b) if are_dims else NotImplemented
 
-    return apply
+    return apply, lambda a, b: apply(b, a)
+
+
+class PrimExpr:
+    """An integer expression. Arithmetic on it folds."""
+
+    __slots__ = ()
+    dtype = "int64"
+    __add__, __radd__ = _arithmetic(operator.add, "add")
+    __sub__, __rsub__ = _arithmetic(operator.sub, "sub")
+    __mul__, __rmul__ = _arithmetic(operator.mul, "mul")
+    __floordiv__, __rfloordiv__ = _arithmetic(operator.floordiv, "floordiv")
+    __mod__, __rmod__ = _arithmetic(operator.mod, "floormod")
+
+    def __neg__(self) -> Any:
+        return 0 - self
+
+    def astype(self, dtype: str) -> Any:
+        """Dimensions are exact, so their width changes nothing."""
+        if not dtypes.parse(dtype).is_integer:
+            raise GraphTypeError(f"the dimension {self} is an integer and cannot become {dtype}")
+        return self
 
 
 class IntImm(PrimExpr, int):
@@ -77,7 +86,7 @@ def _ordering(holds: Callable[[int, int], bool]) -> Callable[[Any, Any], Any]:
     def decide(a: Symbolic, b: Any) -> Any:
         if not isinstance(b, int | Symbolic):
             return NotImplemented
-        at_least, at_most = (holds(bound, 0) for bound in bounds(a - b))  # type: ignore[operator]
+        at_least, at_most = (holds(bound, 0) for bound in bounds(a - b))
         if at_least != at_most:
             raise _undecidable(a)
         return at_least
@@ -137,6 +146,7 @@ class Symbol(Symbolic):
     """A size that is known only at run time. Symbols compare by identity; the name is a hint."""
 
     __slots__ = ("name",)
+    name_hint = property(operator.attrgetter("name"))
 
     def __init__(
         self,
@@ -153,10 +163,6 @@ class Symbol(Symbolic):
         self.expr = variable = _SymbolVar(name, dtypes.index, (least, most))
         variable.symbol = self
 
-    @property
-    def name_hint(self) -> str:
-        return self.name
-
 
 class Symbols(dict[str, Symbol]):
     """Symbols by name, each made when it is first named."""
@@ -167,17 +173,6 @@ class Symbols(dict[str, Symbol]):
 
 Dim = Any
 """An `int` or a `Symbolic`."""
-
-
-def _install_operators() -> None:
-    for name in "add", "sub", "mul", "floordiv", "mod":
-        apply = _arithmetic(getattr(operator, name), "floormod" if name == "mod" else name)
-        setattr(PrimExpr, f"__{name}__", apply)
-        setattr(PrimExpr, f"__r{name}__", lambda a, b, apply=apply: apply(b, a))
-    setattr(PrimExpr, "__neg__", lambda a: 0 - a)  # noqa: B010
-
-
-_install_operators()
 
 
 def unwrap(dim: Dim) -> ir.Expr:

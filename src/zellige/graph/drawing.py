@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from zellige.graph import dims, types, walk
 from zellige.graph.dpl import DFPattern, PatternContext, scattered
 from zellige.graph.dpl.matcher import Matcher
-from zellige.graph.dpl.search import Search, UseDef, all_regions
+from zellige.graph.dpl.search import Search, all_regions
 from zellige.graph.errors import GraphTypeError
 from zellige.graph.module import IRModule, as_module
 from zellige.graph.nodes import Binding, Call, Function, GlobalVar, If, MatchCast, TupleGetItem, Var
@@ -150,11 +150,10 @@ def _matches(pattern: Any, function: Function) -> Iterator[Group]:
                 search.retire(var for each, var in match.items() if each in users)
                 yield name, list(match.values())
         else:
-            uses = UseDef(region)
-            values, matcher = uses.values, Matcher(uses.values)
-            for var in reversed(values):
-                if scattered.is_root(pattern, var, uses, matcher):
-                    yield name, list(matched_variables(matcher, values) or [var])
+            matcher = Matcher(region.values)
+            for var in reversed(region.values):
+                if scattered.is_root(pattern, var, region, matcher):
+                    yield name, list(matched_variables(matcher) or [var])
 
 
 def _marked(function: Function, module: IRModule, pattern: Any) -> list[Group]:

@@ -13,7 +13,7 @@ from zellige.graph.errors import GraphError
 from zellige.graph.module import IRModule
 from zellige.graph.nodes import Binding, Call, Expr, Function, Var
 
-_NUMBERED_SYMBOLS: list[Symbol] = []
+_NUMBERED_SYMBOLS = dims.Symbols()
 _SMALL_CONSTANT = 4096
 _PLAIN = int, str, type(None)
 _MADE_OF_PARTS = nodes.Tuple, nodes.TupleGetItem, nodes.BindingBlock, nodes.SeqExpr, nodes.If
@@ -56,14 +56,11 @@ class _Flattener:
     def define_symbols(self, symbols: Any) -> None:
         for symbol in symbols:
             if symbol not in self.symbols:
-                while len(_NUMBERED_SYMBOLS) <= len(self.symbols):
-                    _NUMBERED_SYMBOLS.append(Symbol("s"))
-                self.symbols[symbol] = _NUMBERED_SYMBOLS[len(self.symbols)]
+                self.symbols[symbol] = _NUMBERED_SYMBOLS[f"s{len(self.symbols)}"]
 
     def type(self, type_: types.StructInfo | None) -> Hashable:
         if self.map_free_vars:
-            self.define_symbols(types.bare_symbols(type_))
-            self.define_symbols(types.symbols_in(type_))
+            self.define_symbols([*types.bare_symbols(type_), *types.symbols_in(type_)])
         return type_ and types.substitute(type_, self.symbols)
 
     def define(self, var: Var) -> None:
@@ -80,7 +77,7 @@ class _Flattener:
         elif isinstance(node, nodes.Op | nodes.GlobalVar):
             tokens.append(node)
         elif isinstance(node, Call):
-            attrs = {name: walk.substitute_attr(value, self.symbols) for name, value in node.attrs.items()}
+            attrs = walk.substitute_attr(node.attrs, self.symbols)
             tokens += Call, len(node.args), attr_key(attrs), tuple(map(self.type, node.sinfo_args))
             return walk.operands(node)
         elif isinstance(node, Binding):
@@ -92,8 +89,7 @@ class _Flattener:
             self.define(node.var)
             return (node.value,)
         elif isinstance(node, _MADE_OF_PARTS):
-            parts = (*node.blocks, node.body) if type(node) is nodes.SeqExpr else walk.children(node)
-            tokens += type(node), len(parts), getattr(node, "index", None)
+            tokens += type(node), len(parts := walk.children(node)), getattr(node, "index", None)
             return parts
         elif isinstance(node, nodes.ShapeExpr | nodes.PrimValue) and tuple(node.struct_info.each_dim()):
             tokens += type(node), self.type(node.struct_info)

@@ -209,6 +209,7 @@ class Var(Data):
     """A name bound once. `name_hint` is only for printing."""
 
     __slots__ = ("name_hint",)
+    name = property(attrgetter("name_hint"))
 
     def __init__(self, name_hint: str, struct_info: Any = None, *, ty: Any = None) -> None:
         given = struct_info or ty
@@ -218,10 +219,6 @@ class Var(Data):
     def vid(self) -> Var:
         """TVM's key for a variable in `set_var_remap`."""
         return self
-
-    @property
-    def name(self) -> str:
-        return self.name_hint
 
 
 class DataflowVar(Var):
@@ -234,13 +231,10 @@ class GlobalVar(Expr):
     """A function of the module, by name."""
 
     __slots__ = ("name_hint",)
+    name = property(attrgetter("name_hint"))
 
     def __init__(self, name_hint: str, struct_info: StructInfo | None = None) -> None:
         self.name_hint, self._type = name_hint, struct_info or types.FuncStructInfo()
-
-    @property
-    def name(self) -> str:
-        return self.name_hint
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, GlobalVar) and other.name_hint == self.name_hint
@@ -310,7 +304,26 @@ class PrimValue(Expr):
         return not user_asks() or self.value > 0 or self.value < 0
 
 
-class ShapeExpr(Expr):
+class _Listed(Expr):
+    """An expression that Python can index and unpack."""
+
+    __slots__ = ()
+    _items: Any
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._items[index]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._items)
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __bool__(self) -> bool:
+        return bool(self._items) or not user_asks()
+
+
+class ShapeExpr(_Listed):
     __slots__ = ("dims",)
 
     def __init__(self, values: Iterable[Any]) -> None:
@@ -321,14 +334,7 @@ class ShapeExpr(Expr):
     def values(self) -> types.Dims:
         return tuple(map(dims.public, self.dims))
 
-    def __getitem__(self, index: Any) -> Any:
-        return self.values[index]
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self.values)
-
-    def __len__(self) -> int:
-        return len(self.dims)
+    _items = values
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, ShapeExpr | tuple | list) or not user_asks():
@@ -337,9 +343,6 @@ class ShapeExpr(Expr):
 
     def __hash__(self) -> int:
         return hash(_as_keys(*self.dims)) if user_asks() else Expr.__hash__(self)
-
-    def __bool__(self) -> bool:
-        return bool(self.dims) or not user_asks()
 
 
 class StringImm(Expr):
@@ -492,8 +495,9 @@ class Call(Data):
         return infer_call(self)
 
 
-class Tuple(Expr):
+class Tuple(_Listed):
     __slots__ = ("fields",)
+    _items = property(attrgetter("fields"))
 
     def __init__(self, fields: Iterable[Any]) -> None:
         self.fields: tuple[Any, ...] = tuple(map(as_expr, fields))
@@ -501,18 +505,6 @@ class Tuple(Expr):
 
     def _infer(self) -> StructInfo:
         return _tuple_type(tuple(map(type_of, self.fields)))
-
-    def __getitem__(self, index: Any) -> Any:
-        return self.fields[index]
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self.fields)
-
-    def __len__(self) -> int:
-        return len(self.fields)
-
-    def __bool__(self) -> bool:
-        return bool(self.fields) or not user_asks()
 
 
 class TupleGetItem(Data):

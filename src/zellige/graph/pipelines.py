@@ -7,14 +7,17 @@ import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any, NamedTuple, Self
+from typing import Any, Concatenate, NamedTuple, ParamSpec, Self
 
 from zellige.errors import UnsupportedError
 from zellige.graph import analysis, visitors, walk
 from zellige.graph.errors import GraphError, GraphTypeError, user_span
 from zellige.graph.module import IRModule, as_module
-from zellige.graph.nodes import DataflowBlock, Function, GlobalVar, SeqExpr
+from zellige.graph.nodes import DataflowBlock, Function, GlobalVar
 
+Transform = Callable[[Any], Any]
+Names = Sequence[str] | None
+_Options = ParamSpec("_Options")
 _contexts: ContextVar[tuple[Any, ...]] = ContextVar("zellige.graph.pass_contexts", default=())
 
 
@@ -77,7 +80,7 @@ class Pass:
     def _transform(self, mod: Any) -> Any:
         raise NotImplementedError
 
-    def _run(self, transform: Callable[[Any], Any], mod: Any) -> Any:
+    def _run(self, transform: Transform, mod: Any) -> Any:
         if not isinstance(mod, IRModule):  # Such as the pieces of a function that a build gives to its rules.
             return transform(mod)
         context, info = PassContext.current(), self.info
@@ -113,7 +116,7 @@ def _expect(kind: type, result: Any, name: str) -> Any:
     return result
 
 
-def _info(opt_level: int | None, name: str, required: Sequence[str] | None) -> PassInfo:
+def _info(opt_level: int | None, name: str, required: Names) -> PassInfo:
     if required:
         message = f"the pass {name} cannot require others by name"
         raise UnsupportedError(message, user_span(), hint=f"put {required[0]} before it in a Sequential")
@@ -124,11 +127,7 @@ class Sequential(Pass):
     """Runs passes in order. Any function from a module to a module is a pass here."""
 
     def __init__(
-        self,
-        passes: Iterable[Callable[[Any], Any]] = (),
-        opt_level: int = 0,
-        name: str = "",
-        required: Sequence[str] | None = None,
+        self, passes: Iterable[Transform] = (), opt_level: int = 0, name: str = "", required: Names = None
     ) -> None:
         self.passes, self.info = list(passes), _info(opt_level, name or "sequential", required)
 
@@ -142,54 +141,51 @@ class Sequential(Pass):
 class ModulePass(Pass):
     """`change` is given a copy of the module, which it may alter."""
 
-    def __init__(self, name: str, change: Callable[[IRModule], IRModule]) -> None:
+    def __init__(self, name: str, change: Transform) -> None:
         self.info, self._change = PassInfo(0, name), change
+
+    @classmethod
+    def maker(cls, change: Callable[Concatenate[Any, _Options], Any]) -> Callable[_Options, Pass]:
+        """Decorates `Name(graph, *options)`, so that `Name(*options)` makes the pass."""
+        signature = inspect.Signature(list(inspect.signature(change).parameters.values())[1:])
+
+        @functools.wraps(change)
+        def make(*args: _Options.args, **named: _Options.kwargs) -> Pass:
+            signature.bind(*args, **named)
+            return cls(change.__name__, lambda graph: change(graph, *args, **named))
+
+        make.__signature__ = signature  # type: ignore[attr-defined]
+        return make
 
     def _transform(self, mod: Any) -> Any:
         return self._change(as_module(mod).clone())
 
 
-class FunctionPass(Pass):
+class FunctionPass(ModulePass):
     """Changes each graph function of a module, or the one function that it is given."""
-
-    def __init__(self, name: str, change: Callable[[Function], Function]) -> None:
-        self.info, self._change = PassInfo(0, name), change
 
     def _transform(self, mod: Any) -> Any:
         return self._change(mod) if isinstance(mod, Function) else as_module(mod).map_functions(self._change)
 
 
-def _on_module(change: Any, mod: Any, name: str) -> Any:
-    return change(as_module(mod).clone(), PassContext.current())
+def _apply_to_each(kind: type, change: Any, mod: Any, name: str) -> Any:
+    """Runs a user's `change` on the module, or on each of its functions or dataflow blocks."""
+    if kind is IRModule:
+        return change(as_module(mod).clone(), PassContext.current())
 
+    def checked(part: Any) -> Any:
+        return _expect(kind, change(part, as_module(mod), PassContext.current()), name)
 
-def _on_functions(change: Any, mod: Any, name: str) -> Any:
-    def checked(function: Function) -> Function:
-        return _expect(Function, change(function, as_module(mod), PassContext.current()), name)
-
-    return FunctionPass(name, checked)._transform(mod)
-
-
-def _on_blocks(change: Any, mod: Any, name: str) -> Any:
-    def on_block(block: Any) -> Any:
-        if not isinstance(block, DataflowBlock):
-            return block
-        return _expect(DataflowBlock, change(block, as_module(mod), PassContext.current()), name)
-
-    def on_function(function: Function) -> Function:
-        body = walk.map_sequences(function.body, lambda each: SeqExpr(map(on_block, each.blocks), each.body))
-        analysis.check_well_formed(function := function.with_body(body))
+    def on_blocks(function: Function) -> Function:
+        analysis.check_well_formed(function := walk.map_all(function, kind, checked))
         return function
 
-    return FunctionPass(name, on_function)._transform(mod)
+    return FunctionPass(name, checked if kind is Function else on_blocks)._transform(mod)
 
 
-def _decorator(method: str, apply: Callable[[Any, Any, str], Any]) -> Callable[..., Any]:
+def _decorator(method: str, kind: type) -> Callable[..., Any]:
     def declare(
-        pass_func: Any = None,
-        opt_level: int | None = None,
-        name: str | None = None,
-        required: Sequence[str] | None = None,
+        pass_func: Any = None, opt_level: int | None = None, name: str | None = None, required: Names = None
     ) -> Any:
         """Make a pass of a function, or a class of passes of a class."""
         if pass_func is None:
@@ -197,7 +193,7 @@ def _decorator(method: str, apply: Callable[[Any, Any, str], Any]) -> Callable[.
         info, is_class = _info(opt_level, name or pass_func.__name__, required), inspect.isclass(pass_func)
 
         def transform(self: Any, mod: Any) -> Any:
-            return apply(getattr(self, method) if is_class else pass_func, mod, info.name)
+            return _apply_to_each(kind, getattr(self, method) if is_class else pass_func, mod, info.name)
 
         members = {"info": info, "_transform": transform, "__doc__": pass_func.__doc__}
         made = type(pass_func.__name__, (pass_func,) * is_class + (Pass,), members)
@@ -206,31 +202,28 @@ def _decorator(method: str, apply: Callable[[Any, Any, str], Any]) -> Callable[.
     return declare
 
 
-module_pass = _decorator("transform_module", _on_module)
-function_pass = _decorator("transform_function", _on_functions)
-dataflowblock_pass = _decorator("transform_dataflowblock", _on_blocks)
+module_pass = _decorator("transform_module", IRModule)
+function_pass = _decorator("transform_function", Function)
+dataflowblock_pass = _decorator("transform_dataflowblock", DataflowBlock)
 
 
+@ModulePass.maker
 def ApplyPassToFunction(
-    transform: Callable[[Any], Any], func_name_regex: str, error_if_no_function_matches_regex: bool = False
-) -> Pass:
+    mod: Any, transform: Transform, func_name_regex: str, error_if_no_function_matches_regex: bool = False
+) -> IRModule:
     """Runs `transform`, but changes only the functions whose whole name matches."""
-
-    def apply(mod: IRModule) -> IRModule:
-        chosen = [name for name in mod if re.fullmatch(func_name_regex, name)]
-        if not chosen and error_if_no_function_matches_regex:
-            raise GraphError(f"no function matches {func_name_regex!r}; there are {list(mod)}")
-        # No pass deletes a public function or changes its signature, so the old callers stay right.
-        private = [name for name in mod if isinstance(mod[name], Function) and not mod.is_public(name)]
-        exposed = mod.clone()
-        exposed.update({name: mod[name].with_attr("global_symbol", name) for name in private})
-        after = transform(exposed)
-        for name in analysis.reachable(after, [name for name in chosen if name in after]):
-            if name in chosen or name not in mod:
-                mod[name] = after[name].without_attr("global_symbol") if name in private else after[name]
-        return mod
-
-    return ModulePass("ApplyPassToFunction", apply)
+    chosen = [name for name in mod if re.fullmatch(func_name_regex, name)]
+    if not chosen and error_if_no_function_matches_regex:
+        raise GraphError(f"no function matches {func_name_regex!r}; there are {list(mod)}")
+    # No pass deletes a public function or changes its signature, so the old callers stay right.
+    private = [name for name in mod if isinstance(mod[name], Function) and not mod.is_public(name)]
+    exposed = mod.clone()
+    exposed.update({name: mod[name].with_attr("global_symbol", name) for name in private})
+    after = transform(exposed)
+    for name in analysis.reachable(after, [name for name in chosen if name in after]):
+        if name in chosen or name not in mod:
+            mod[name] = after[name].without_attr("global_symbol") if name in private else after[name]
+    return mod
 
 
 # These names are TVM's, for pipelines that only lower a graph, as the build does.

@@ -46,7 +46,7 @@ class Reference(control.Interpreter):
             return op.run(self, call, environment, *args)
         if op.reference is None:
             raise UnsupportedError(f"R.{op_name(call)} has a type, but cannot be run", call.span)
-        attrs = {key: walk.substitute_attr(value, environment) for key, value in call.attrs.items()}
+        attrs = walk.substitute_attr(call.attrs, environment)
         if op.is_exact:
             return map_arrays(op.reference(*args, **attrs), np.asarray)
         with np.errstate(all="ignore"):

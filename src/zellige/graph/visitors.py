@@ -134,21 +134,17 @@ class Mutator(_Walker):
 
     visit_prim_value_ = visit_shape_expr_
 
-    def visit_tuple_(self, op: Any) -> Expr:
-        return walk.with_operands(op, [self.visit_expr(part) for part in walk.operands(op)])
+    def visit_tuple_(self, op: Any) -> Any:
+        return walk.with_children(op, [self.visit_expr(part) for part in walk.children(op)])
 
-    visit_tuple_getitem_ = visit_tuple_
+    visit_tuple_getitem_ = visit_if_ = visit_tuple_
 
     def visit_call_(self, op: Call) -> Any:
-        call: Any = Mutator.visit_tuple_(self, op)
+        call = Mutator.visit_tuple_(self, op)
         if not any(symbol in self.symbol_remap for symbol in walk.symbols_used(op)):
             return call
-        attrs = {name: walk.substitute_attr(value, self.symbol_remap) for name, value in op.attrs.items()}
-        return Call(call.op, call.args, attrs, [self._type(each) for each in op.sinfo_args], op.span)
-
-    def visit_if_(self, op: nodes.If) -> Expr:
-        parts = [self.visit_expr(part) for part in walk.children(op)]
-        return op if walk.are_same(parts, walk.children(op)) else nodes.If(*parts)
+        attrs = walk.substitute_attr(op.attrs, self.symbol_remap)
+        return Call(call.op, call.args, attrs, map(self._type, op.sinfo_args), op.span)
 
     def visit_function_(self, op: Function) -> Expr:
         params = [self.visit_var_def(param) for param in op.params]
@@ -171,8 +167,7 @@ class Mutator(_Walker):
         self.builder_._begin_binding_block(isinstance(block, nodes.DataflowBlock))
         for binding in block.bindings:
             self.visit_binding(binding)
-        new = self.builder_._end_block()
-        return block if walk.are_same(new.bindings, block.bindings) else new
+        return walk.with_children(block, self.builder_._end_block().bindings)
 
     visit_dataflow_block_ = visit_binding_block_
 

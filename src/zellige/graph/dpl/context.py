@@ -5,6 +5,7 @@ from __future__ import annotations
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from zellige.graph.analysis import UseDef
 from zellige.graph.errors import GraphError, GraphTypeError
 from zellige.graph.nodes import BindingBlock, Var
 
@@ -24,7 +25,15 @@ class Edge(NamedTuple):
 _open: ContextVar[tuple[PatternContext, ...]] = ContextVar("zellige.graph.contexts", default=())
 
 
-class PatternContext:
+class Explainable:
+    def explain(self, graph: Any) -> str:
+        """Where the pattern matches in a function or module, or the nearest candidate and why it fails."""
+        from zellige.graph.dpl.explain import explain
+
+        return explain(self, graph)
+
+
+class PatternContext(Explainable):
     """A graph pattern: the edges made inside `with PatternContext() as ctx`.
 
     With `incremental`, it starts from a copy of the enclosing context's edges.
@@ -60,10 +69,4 @@ class PatternContext:
         if not isinstance(dfb, BindingBlock):
             hint = "pass function.body.blocks[0]"
             raise GraphTypeError(f"match_dfb takes a block, got {type(dfb).__name__}", hint=hint)
-        return next(Search(self, dfb.bindings).matches(), None)
-
-    def explain(self, graph: Any) -> str:
-        """Where the pattern matches in a function or module, or the nearest candidate and why it fails."""
-        from zellige.graph.dpl.explain import explain
-
-        return explain(self, graph)
+        return next(Search(self, UseDef(dfb.bindings)).matches(), None)

@@ -8,11 +8,10 @@ from typing import Any
 from zellige.graph.dpl import patterns as p
 from zellige.graph.dpl.context import PatternContext
 from zellige.graph.dpl.matcher import Matcher
-from zellige.graph.dpl.printer import describe
 from zellige.graph.dpl.scattered import is_root
-from zellige.graph.dpl.search import Search, UseDef, all_regions
+from zellige.graph.dpl.search import Search, all_regions
 from zellige.graph.errors import GraphTypeError
-from zellige.graph.nodes import Binding, Op, Var
+from zellige.graph.nodes import Op, Var
 
 
 class _Furthest(Matcher):
@@ -27,29 +26,22 @@ class _Furthest(Matcher):
         self.progress = progress
         if isinstance(expr, Op):
             call = next(c for c in reversed(self.found) if isinstance(c, p.CallPattern))
-            self.reason = f"{self.sources[call]} calls {expr}, not {describe(pattern)}"
+            self.reason = f"{self.sources[call]} calls {expr}, not {pattern}"
         else:
-            self.reason = f"{expr} does not match {describe(pattern)}: {why()}"
-
-
-def _where(binding: Binding) -> str:
-    span = getattr(binding.value, "span", None)
-    return f"{binding.var} = {binding.value}" + (f"  ({span})" if span else "")
+            self.reason = f"{expr} does not match {pattern}: {why()}"
 
 
 def _explain_expression(pattern: p.DFPattern, graph: Any) -> str:
     matched, best = [], (-1, "the graph has no bindings")
     for region in all_regions(graph):
-        uses = UseDef(region)
-        for binding in (binding for binding in region if binding.var in uses.values):
-            matcher = _Furthest(uses.values)
-            if is_root(pattern, binding.var, uses, matcher):
-                matched.append(binding)
+        for var, value in region.values.items():
+            matcher, span = _Furthest(region.values), getattr(value, "span", None)
+            where = f"{var} = {value}" + (f"  ({span})" if span else "")
+            if is_root(pattern, var, region, matcher):
+                matched.append(where)
             elif matcher.progress > best[0]:
-                best = matcher.progress, f"nearest: {_where(binding)}\n  failed: {matcher.reason}"
-    if matched:
-        return "\n  ".join([f"{describe(pattern)} matches", *map(_where, matched)])
-    return f"{describe(pattern)} does not match\n  {best[1]}"
+                best = matcher.progress, f"nearest: {where}\n  failed: {matcher.reason}"
+    return f"{pattern} " + "\n  ".join(["matches", *matched] if matched else ["does not match", best[1]])
 
 
 class _FurthestSearch(Search):
@@ -65,14 +57,14 @@ class _FurthestSearch(Search):
             step = self.steps[len(placed)]
             anchor = step.anchor if step.path == (True,) else None
             origin = f"no other reader of {placed[anchor]}" if anchor else "no variable"
-            reason, detail = f"{origin} is left for {describe(pattern)}", 1
+            reason, detail = f"{origin} is left for {pattern}", 1
         elif not reason and var is not None:
             matcher = _Furthest(self.values)
             matcher.first(pattern, var)
             reason, detail = matcher.reason, matcher.progress
         if (len(placed), detail) > self.progress:
             self.progress, self.reason = (len(placed), detail), reason
-            self.nearest = ", ".join(f"{describe(each)} = {v}" for each, v in placed.items())
+            self.nearest = ", ".join(f"{each} = {v}" for each, v in placed.items())
 
 
 def _explain_context(context: PatternContext, graph: Any) -> str:
@@ -80,7 +72,7 @@ def _explain_context(context: PatternContext, graph: Any) -> str:
     for region in all_regions(graph):
         search = _FurthestSearch(context, region)
         if match := next(search.matches(), None):
-            return "\n  ".join(["the pattern matches", *(f"{describe(k)} = {v}" for k, v in match.items())])
+            return "\n  ".join(["the pattern matches", *(f"{k} = {v}" for k, v in match.items())])
         if search.progress > best[0]:
             best = search.progress, f"nearest: {search.nearest or 'nothing'}\n  failed: {search.reason}"
     return f"the pattern does not match\n  {best[1]}"

@@ -1,12 +1,11 @@
 """Matching one expression pattern, with full backtracking.
 
-Each `match_*` method is a generator that yields once for every way to match, with `found` holding
-that way's bindings, and leaves `found` as it was when it is exhausted.
+A generator of `Ways` yields once for every way to match, with `found` holding that way's bindings,
+and leaves `found` as it was when it is exhausted.
 """
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -54,13 +53,10 @@ class Matcher:
         return None
 
     def solves(self, pattern: p.DFPattern, expr: Any) -> bool:
-        known: dict[Symbol, Dim] = {}
-        if self.equations and (clash := dims.solve(self.equations, known)):
-            wanted, found = clash
-            why = f"the dimension {wanted} is {dims.substitute(wanted, known)} here"
-            self.fail(pattern, expr, lambda: f"{why}, and {found} is not provably that")
-            return False
-        return True
+        if clash := self.equations and dims.solve(self.equations, known := dict[Symbol, Dim]()):
+            why = f"the dimension {clash[0]} is {dims.substitute(clash[0], known)} here"
+            self.fail(pattern, expr, lambda: f"{why}, and {clash[1]} is not provably that")
+        return not clash
 
     def jump(self, expr: Any) -> Any:
         while isinstance(expr, Var) and expr in self.var2val:
@@ -78,29 +74,43 @@ class Matcher:
                 self.fail(pattern, source, lambda: f"this pattern is used twice, and matched {first} before")
             return
         found[pattern], self.sources[pattern] = node, source
-        if type(pattern) is p.WildcardPattern:
-            yield
-        else:
-            yield from _METHODS[type(pattern)](self, pattern, node, source)
+        match pattern:
+            case p.WildcardPattern():
+                yield
+            case _ if (test := _LEAF_TESTS.get(type(pattern))) and test(pattern, node):
+                yield
+            case p.CallPattern() if type(node) is Call:
+                yield from self._call(pattern, node, source)
+            case p.OrPattern():
+                yield from self.ways(pattern.left, source)
+                yield from self.ways(pattern.right, source)
+            case p.AndPattern():
+                yield from self._all((pattern.left, pattern.right), (source, source))
+            case p.NotPattern() if not self._could_match(pattern.reject, source):
+                yield
+            case p.Fields() if type(node) is nodes.Tuple and len(node) == len(pattern):
+                in_turn = self._all if isinstance(pattern, p.TuplePattern) else self._any_order
+                yield from in_turn(pattern.fields, node.fields)
+            case p.TupleGetItemPattern(index=n) if type(node) is nodes.TupleGetItem and n in (-1, node.index):
+                yield from self.ways(pattern.tuple, node.tuple_value)
+            case p.FunctionPattern() if type(node) is Function and pattern.arity in (None, len(node.params)):
+                body = node.body if node.body.bindings and not self.var2val else node.body.body
+                for _ in self._all(pattern.params or (), node.params):
+                    yield from self.ways(pattern.body, body)
+            case _ if hasattr(pattern, "pattern"):
+                yield from self._refined(pattern, node, source)
+            case _:
+                self.fail(pattern, source, lambda: _unlike(pattern, node))
         del found[pattern]
 
-    def all_ways(self, patterns: Sequence[p.DFPattern], values: Sequence[Any], start: int = 0) -> Ways:
+    def _all(self, patterns: Sequence[p.DFPattern], values: Sequence[Any], start: int = 0) -> Ways:
         if start == len(patterns):
             yield
             return
         for _ in self.ways(patterns[start], values[start]):
-            yield from self.all_ways(patterns, values, start + 1)
+            yield from self._all(patterns, values, start + 1)
 
-    def match_leaf(self, pattern: Any, node: Any, source: Any) -> Ways:
-        if _LEAF_TESTS[type(pattern)](pattern, node):
-            yield
-        else:
-            self.fail(pattern, source, lambda: f"it is {node}")
-
-    def match_call(self, pattern: p.CallPattern, node: Any, source: Any) -> Ways:
-        if type(node) is not Call:
-            self.fail(pattern, source, lambda: "it is not a call")
-            return
+    def _call(self, pattern: p.CallPattern, node: Call, source: Any) -> Ways:
         name = op_name(node)
         is_regrouped = self.reassociates and name in ("multiply", "divide")
         for form in [node, *self._reassociated(node)] if is_regrouped else [node]:
@@ -111,9 +121,9 @@ class Matcher:
                 elif form is not node:
                     yield from self._regrouped(pattern, form)
                 else:
-                    yield from self.all_ways(pattern.args, form.args)
+                    yield from self._all(pattern.args, form.args)
                     if name and node.op.is_commutative and form.args[0] is not form.args[1]:
-                        yield from self.all_ways(pattern.args, form.args[::-1])
+                        yield from self._all(pattern.args, form.args[::-1])
 
     def _reassociated(self, node: Call) -> Iterator[Call]:
         """`a * (b / c)` as `(a * b) / c`, or the reverse. Integer division would round differently."""
@@ -133,15 +143,7 @@ class Matcher:
             pairs = zip(pattern.args, args, strict=False)
             is_spelt_out = all(isinstance(a, p.CallPattern) or type(b) is not Call for a, b in pairs)
             if is_spelt_out and len(pattern.args) == 2:
-                yield from self.all_ways(pattern.args, args)
-
-    def match_tuple(self, pattern: Any, node: Any, source: Any) -> Ways:
-        if type(node) is not nodes.Tuple or len(node.fields) != len(pattern.fields):
-            self.fail(pattern, source, lambda: f"it is not a tuple of {len(pattern.fields)}")
-        elif isinstance(pattern, p.TuplePattern):
-            yield from self.all_ways(pattern.fields, node.fields)
-        else:
-            yield from self._any_order(pattern.fields, node.fields)
+                yield from self._all(pattern.args, args)
 
     def _any_order(self, patterns: Sequence[p.DFPattern], values: Sequence[Any]) -> Ways:
         if not patterns:
@@ -150,35 +152,12 @@ class Matcher:
             for _ in self.ways(patterns[0], node):
                 yield from self._any_order(patterns[1:], (*values[:position], *values[position + 1 :]))
 
-    def match_item(self, pattern: p.TupleGetItemPattern, node: Any, source: Any) -> Ways:
-        if type(node) is nodes.TupleGetItem and pattern.index in (-1, node.index):
-            yield from self.ways(pattern.tuple, node.tuple_value)
-        else:
-            self.fail(pattern, source, lambda: f"it is {node}")
-
-    def match_function(self, pattern: p.FunctionPattern, node: Any, source: Any) -> Ways:
-        if type(node) is Function and (pattern.params is None or len(pattern.params) == len(node.params)):
-            body: nodes.SeqExpr = node.body
-            for _ in self.all_ways(pattern.params or (), node.params):
-                yield from self.ways(pattern.body, body if body.bindings and not self.var2val else body.body)
-        else:
-            self.fail(pattern, source, lambda: "it is not such a function")
-
-    def match_or(self, pattern: p.OrPattern, node: Any, source: Any) -> Ways:
-        return itertools.chain(self.ways(pattern.left, source), self.ways(pattern.right, source))
-
-    def match_and(self, pattern: p.AndPattern, node: Any, source: Any) -> Ways:
-        return self.all_ways((pattern.left, pattern.right), (source, source))
-
-    def match_not(self, pattern: p.NotPattern, node: Any, source: Any) -> Ways:
+    def _could_match(self, pattern: p.DFPattern, source: Any) -> bool:
         trial = Matcher(self.var2val, self.reassociates)
         trial.found, trial.sources, trial.equations = {**self.found}, {**self.sources}, [*self.equations]
-        if any(trial.solves(pattern, source) for _ in trial.ways(pattern.reject, source)):
-            self.fail(pattern, source, lambda: "it matches what is rejected")
-        else:
-            yield
+        return any(trial.solves(pattern, source) for _ in trial.ways(pattern, source))
 
-    def match_refined(self, pattern: Any, node: Any, source: Any) -> Ways:
+    def _refined(self, pattern: Any, node: Any, source: Any) -> Ways:
         for _ in self.ways(pattern.pattern, source):
             count = len(self.equations)
             if (why := self._objection(pattern, node, source)) is None:
@@ -224,19 +203,15 @@ _LEAF_TESTS: dict[type, Callable[[Any, Any], bool]] = {
     ),
     p.PrimArrPattern: lambda leaf, node: type(node) is nodes.ShapeExpr and same_dims(node.dims, leaf.fields),
 }
-_REFINED = Checked, p.AttrPattern, p.DataTypePattern, p.ShapePattern, p.StructInfoPattern
-_METHODS: dict[type, Callable[..., Ways]] = {
-    **dict.fromkeys(_LEAF_TESTS, Matcher.match_leaf),
-    **dict.fromkeys(_REFINED, Matcher.match_refined),
-    p.CallPattern: Matcher.match_call,
-    p.TuplePattern: Matcher.match_tuple,
-    p.UnorderedTuplePattern: Matcher.match_tuple,
-    p.TupleGetItemPattern: Matcher.match_item,
-    p.FunctionPattern: Matcher.match_function,
-    p.OrPattern: Matcher.match_or,
-    p.AndPattern: Matcher.match_and,
-    p.NotPattern: Matcher.match_not,
-}
+
+
+def _unlike(pattern: p.DFPattern, node: Any) -> str:
+    if isinstance(pattern, p.Fields):
+        return f"it is not a tuple of {len(pattern)}"
+    if isinstance(pattern, p.NotPattern):
+        return "it matches what is rejected"
+    kinds = {p.CallPattern: "not a call", p.FunctionPattern: "not such a function"}
+    return f"it is {kinds.get(type(pattern), node)}"
 
 
 def required_ops(pattern: Any) -> frozenset[nodes.Op] | None:

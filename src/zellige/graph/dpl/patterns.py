@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from zellige.graph import dims, types
-from zellige.graph.dpl.context import Edge, PatternContext
+from zellige.graph.dpl.context import Edge, Explainable, PatternContext
 from zellige.graph.errors import GraphTypeError
 from zellige.graph.nodes import Expr, Op, Var, as_expr, freeze_attr
 
@@ -22,6 +22,9 @@ __all__ = [
     "is_shape", "is_tuple", "is_tuple_get_item", "is_var", "make_fused_bias_activation_pattern",
     "only_used_by", "reject", "used_by", "wildcard",
 ]  # fmt: skip
+
+Values = Mapping[Var, Expr]
+_MOST_SHOWN_DEPTH = 4
 
 
 def _pattern(value: Any) -> DFPattern:
@@ -84,26 +87,18 @@ def _operator(name: str) -> Callable[[DFPattern, DFPattern], CallPattern]:
     return lambda left, right: is_op(f"relax.{name}")(left, right)
 
 
-class DFPattern(_Linkable):
+class DFPattern(_Linkable, Explainable):
     """The base of all patterns."""
 
-    def match(self, expr: Any, var2val: Mapping[Var, Expr] | None = None) -> bool:
+    def match(self, expr: Any, var2val: Values | None = None) -> bool:
         """Whether `expr` matches. With `var2val`, a bound variable stands for its value."""
         return self.extract_matched_expr(expr, var2val) is not None
 
-    def extract_matched_expr(
-        self, expr: Any, var2val: Mapping[Var, Expr] | None = None
-    ) -> dict[DFPattern, Any] | None:
+    def extract_matched_expr(self, expr: Any, var2val: Values | None = None) -> dict[DFPattern, Any] | None:
         """The node that each pattern matched, or None."""
         from zellige.graph.dpl.matcher import Matcher
 
         return Matcher(var2val or {}).first(self, as_expr(expr))
-
-    def explain(self, graph: Any) -> str:
-        """Where the pattern matches in a function or module, or the nearest candidate and why it fails."""
-        from zellige.graph.dpl.explain import explain
-
-        return explain(self, graph)
 
     def __call__(
         self, *args: DFPattern, varg_default_wildcard: bool = False, add_constraint: bool = True
@@ -149,9 +144,7 @@ class DFPattern(_Linkable):
         return copy.copy(self)
 
     def __repr__(self) -> str:
-        from zellige.graph.dpl.printer import describe
-
-        return describe(self)
+        return _describe(self)
 
 
 class WildcardPattern(DFPattern):
@@ -197,9 +190,10 @@ class CallPattern(DFPattern):
 class FunctionPattern(DFPattern):
     def __init__(self, params: Iterable[DFPattern] | None, body: DFPattern) -> None:
         self.params, self.body = None if params is None else tuple(map(_pattern, params)), _pattern(body)
+        self.arity = None if self.params is None else len(self.params)
 
 
-class _Fields(DFPattern):
+class Fields(DFPattern):
     def __init__(self, fields: Iterable[DFPattern]) -> None:
         self.fields = tuple(map(_pattern, fields))
 
@@ -210,14 +204,14 @@ class _Fields(DFPattern):
         return True
 
 
-class TuplePattern(_Fields):
+class TuplePattern(Fields):
     def __getitem__(self, index: int | None) -> TupleGetItemPattern:
         if index is not None and not -len(self) <= index < len(self):
             raise IndexError(f"a pattern of {len(self)} fields has no item {index}")
         return TupleGetItemPattern(self, None if index is None else index % len(self))
 
 
-class UnorderedTuplePattern(_Fields):
+class UnorderedTuplePattern(Fields):
     pass
 
 
@@ -267,9 +261,6 @@ class PrimArrPattern(DFPattern):
     def __getitem__(self, index: int) -> dims.Dim:
         return self.fields[index]
 
-    def __iter__(self) -> Iterator[dims.Dim]:
-        return iter(self.fields)
-
 
 class StructInfoPattern(DFPattern):
     """A value of a subtype. The symbols of `struct_info` bind consistently over the whole match."""
@@ -295,8 +286,16 @@ class SameShapeConstraint:
         PatternContext.record(self)
 
 
+is_expr, is_shape, is_tuple_get_item = ExprPattern, PrimArrPattern, TupleGetItemPattern
+used_by, only_used_by = _Linkable.used_by, _Linkable.only_used_by
+
+
 def wildcard() -> WildcardPattern:
     return WildcardPattern()
+
+
+def is_const() -> ConstantPattern:
+    return ConstantPattern()
 
 
 def is_var(name: str = "") -> VarPattern:
@@ -312,28 +311,12 @@ def is_gv(name: str = "") -> GlobalVarPattern:
     return GlobalVarPattern(name)
 
 
-def is_const() -> ConstantPattern:
-    return ConstantPattern()
-
-
-def is_expr(expr: Any) -> ExprPattern:
-    return ExprPattern(expr)
-
-
 def is_op(op_name: str) -> ExprPattern:
     return ExprPattern(Op.get(op_name))
 
 
 def is_tuple(fields: Iterable[DFPattern], unordered: bool = False) -> Any:
     return (UnorderedTuplePattern if unordered else TuplePattern)(fields)
-
-
-def is_tuple_get_item(tuple_value: DFPattern, index: int | None = None) -> TupleGetItemPattern:
-    return TupleGetItemPattern(tuple_value, index)
-
-
-def is_shape(shape: Iterable[Any]) -> PrimArrPattern:
-    return PrimArrPattern(shape)
 
 
 def _destination_passing(op: str, callee: DFPattern, args: Any, *extra: DFPattern) -> CallPattern:
@@ -373,9 +356,6 @@ def has_type(ttype: Any, pattern: DFPattern | None = None) -> TypePattern:
     return TypePattern(pattern or wildcard(), ttype)
 
 
-used_by, only_used_by = _Linkable.used_by, _Linkable.only_used_by
-
-
 def dup(*patterns: Any) -> tuple[Any, ...]:
     return tuple(pattern.dup() for pattern in patterns)
 
@@ -388,3 +368,53 @@ def make_fused_bias_activation_pattern(
     if with_bias:
         pattern += wildcard()
     return is_op(activation)(pattern) if activation else pattern
+
+
+def _describe(pattern: Any, depth: int = 0) -> str:
+    """A pattern as short text, in which `*` is a wildcard."""
+
+    def each(patterns: Iterable[Any]) -> str:
+        return ", ".join(_describe(inner, depth + 1) for inner in patterns)
+
+    if depth > _MOST_SHOWN_DEPTH:
+        return "..."
+    inner = _describe(pattern.pattern, depth) if hasattr(pattern, "pattern") else ""
+    match pattern:
+        case WildcardPattern():
+            return "*"
+        case ConstantPattern():
+            return "is_const()"
+        case VarPattern() | GlobalVarPattern():
+            kind = {GlobalVarPattern: "gv", DataflowVarPattern: "dfv"}.get(type(pattern), "var")
+            return f"is_{kind}({repr(pattern.name) * bool(pattern.name)})"
+        case ExternFuncPattern():
+            return f"ExternFunc({pattern.global_symbol!r})"
+        case ExprPattern():
+            return str(pattern.expr)
+        case CallPattern():
+            more = ", ..." * pattern.varg_default_wildcard
+            return f"{_describe(pattern.op, depth)}({each(pattern.args)}{more})"
+        case FunctionPattern():
+            return f"function({each(pattern.params or ())}): {each([pattern.body])}"
+        case TuplePattern():
+            return f"({each(pattern.fields)})"
+        case UnorderedTuplePattern():
+            return f"{{{each(pattern.fields)}}}"
+        case TupleGetItemPattern():
+            return f"{each([pattern.tuple])}[{'*' if pattern.index < 0 else pattern.index}]"
+        case OrPattern() | AndPattern():
+            sign = "|" if isinstance(pattern, OrPattern) else "&"
+            return f"({each([pattern.left])} {sign} {each([pattern.right])})"
+        case NotPattern():
+            return f"~{each([pattern.reject])}"
+        case PrimArrPattern():
+            return f"is_shape({pattern.fields})"
+        case DataTypePattern():
+            return f"{inner}.has_dtype({pattern.dtype!r})"
+        case ShapePattern():
+            return f"{inner}.has_shape({pattern.shape})"
+        case StructInfoPattern():
+            return f"{inner}.has_struct_info({pattern.struct_info})"
+        case AttrPattern():
+            return f"{inner}.has_attr({pattern.attrs})"
+    return inner

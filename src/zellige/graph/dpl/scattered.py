@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any
 
+from zellige.graph.analysis import UseDef
 from zellige.graph.dpl import patterns as p
 from zellige.graph.dpl.matcher import Matcher
-from zellige.graph.dpl.search import UseDef
 from zellige.graph.nodes import Var
 
 

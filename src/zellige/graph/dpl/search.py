@@ -8,62 +8,35 @@ graph. The search is a generator: after `retire`, it resumes where it was.
 from __future__ import annotations
 
 import itertools
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from zellige.graph import dims, walk
+from zellige.graph.analysis import UseDef
 from zellige.graph.dpl.context import Edge, PatternContext
 from zellige.graph.dpl.matcher import Matcher, required_ops, same_dims
 from zellige.graph.dpl.patterns import DFPattern, WildcardPattern
 from zellige.graph.module import IRModule, as_module
-from zellige.graph.nodes import Binding, BindingBlock, DataflowBlock, Expr, Function, SeqExpr, Var, VarBinding
+from zellige.graph.nodes import Binding, BindingBlock, DataflowBlock, Function, Var
 
 _NOT_UNWINDING = 1 << 30
 
 
-def regions_of(block: BindingBlock) -> Iterator[tuple[Sequence[Binding], bool]]:
+def regions_of(block: BindingBlock) -> list[tuple[Sequence[Binding], bool]]:
     """The block in pieces, each with whether it is a region. Impure calls and `If`s lie between regions."""
     if isinstance(block, DataflowBlock):
-        yield block.bindings, True
-        return
-    for is_region, run in itertools.groupby(block.bindings, lambda b: not walk.why_not_dataflow(b.value)):
-        yield list(run), is_region
+        return [(block.bindings, True)]
+    runs = itertools.groupby(block.bindings, lambda binding: not walk.why_not_dataflow(binding.value))
+    return [(list(run), is_region) for is_region, run in runs]
 
 
-def all_regions(graph: IRModule | Function | BindingBlock) -> Iterator[Sequence[Binding]]:
+def all_regions(graph: IRModule | Function | BindingBlock) -> list[UseDef]:
     """Every run of bindings that a match can lie in."""
     if isinstance(graph, BindingBlock):
-        yield graph.bindings
-        return
-    for function in as_module(graph).graph_functions().values():
-        for node in walk.descendants(function):
-            for block in node.blocks if isinstance(node, SeqExpr) else ():
-                yield from (bindings for bindings, is_region in regions_of(block) if is_region)
-
-
-class UseDef:
-    """Who reads what in a run of bindings."""
-
-    def __init__(self, bindings: Sequence[Binding]) -> None:
-        self.values: dict[Var, Expr] = {b.var: b.value for b in bindings if type(b) is VarBinding}
-        self.reads: dict[Var, list[Var]] = {}
-        self.users: dict[Var, list[Var]] = {}
-        """In binding order. Its keys are the variables that are read, in order of first use."""
-        users = self.users
-        for binding in bindings:
-            var = binding.var
-            self.reads[var] = read = walk.reads(binding.value)
-            for each in read:
-                if each not in users:
-                    users[each] = [var]
-                elif users[each][-1] is not var:
-                    users[each].append(var)
-
-    @cached_property
-    def position(self) -> dict[Var, int]:
-        return {var: index for index, var in enumerate(self.reads)}
+        return [UseDef(graph.bindings)]
+    nodes = (node for each in as_module(graph).graph_functions().values() for node in walk.descendants(each))
+    pieces = (piece for node in nodes if isinstance(node, BindingBlock) for piece in regions_of(node))
+    return [UseDef(bindings) for bindings, is_region in pieces if is_region]
 
 
 class _Step(NamedTuple):
@@ -90,13 +63,12 @@ def _plan(edges: Sequence[Edge]) -> list[_Step]:
     steps: dict[DFPattern, _Step] = {}
 
     def nearest_placed(root: DFPattern) -> tuple[DFPattern | None, tuple[bool, ...]]:
-        queue, seen = deque[tuple[DFPattern, tuple[bool, ...]]]([(root, ())]), {root}
-        while queue:
-            pattern, path = queue.popleft()
+        queue: list[tuple[DFPattern, tuple[bool, ...]]] = [(root, ())]
+        for pattern, path in queue:
             if pattern in steps:
                 return pattern, path
+            seen = dict(queue)
             queue += ((other, (hop, *path)) for other, hop in neighbours[pattern] if other not in seen)
-            seen.update(other for other, _ in neighbours[pattern])
         return None, ()
 
     def place(pattern: DFPattern, anchor: DFPattern | None, path: tuple[bool, ...]) -> None:
@@ -118,15 +90,13 @@ def _plan(edges: Sequence[Edge]) -> list[_Step]:
 class Search:
     looks_ahead = True
 
-    def __init__(self, context: PatternContext, bindings: Sequence[Binding]) -> None:
-        self.steps, self.constraints = _plan(context.edges), context.constraints
-        self.graph = UseDef(bindings)
-        self.values = dict(self.graph.values)
+    def __init__(self, context: PatternContext, graph: UseDef) -> None:
+        self.steps, self.constraints, self.graph = _plan(context.edges), context.constraints, graph
+        self.values = dict(graph.values)
         """The values of the bindings that are not retired."""
         self.matcher = Matcher(self.values)
         self.placed: dict[DFPattern, Var] = {}
-        self._taken: set[Var] = set()
-        self._retired: set[Var] = set()
+        self._taken, self._retired = set[Var](), set[Var]()
         self._first_use = {var: rank for rank, var in enumerate(self.graph.users)}
         self._first_live_user: dict[Var, int] = {}
         self._verdicts: dict[tuple[DFPattern, Var], list[Any] | None] = {}

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 from zellige.graph import equality, nodes, types, walk
-from zellige.graph.nodes import Binding, Call, Expr, Function, Var
+from zellige.graph.nodes import Binding, Call, Expr, Function, SeqExpr, Var
+
+Keeps = Callable[[Binding], bool]
+Hints = Mapping[Var, str] | None
+Renamed = dict[Var, Var]
 
 
 def value_key(value: Any) -> Hashable:
@@ -32,50 +37,40 @@ class _Folder:
         self.has_items = False
         self.output_hints: dict[Var, str] = {}
 
-    def sequence(self, sequence: nodes.SeqExpr) -> nodes.SeqExpr:
-        blocks = [type(block)(self.block(block)) for block in sequence.blocks]
-        return nodes.SeqExpr(blocks, self.value(sequence.body))
-
-    def block(self, block: nodes.BindingBlock) -> list[Binding]:
+    def block(self, block: nodes.BindingBlock) -> nodes.BindingBlock:
         kept = []
         seen: dict[Hashable, Var] = {}
         for binding in block.bindings:
             var, value = binding.var, self.value(binding.value)
-            if type(binding) is nodes.MatchCast:
-                if not types.fits(nodes.type_of(value), binding.struct_info):
-                    kept.append(walk.rebind(binding, var, value))
-                    continue
+            if type(binding) is nodes.MatchCast and types.fits(nodes.type_of(value), binding.struct_info):
                 binding = nodes.VarBinding(var, value)
             if walk.why_not_dataflow(value):
                 seen.clear()
-                kept.append(walk.rebind(binding, var, value))
-                continue
-            same = value if isinstance(value, Var) else seen.setdefault(value_key(value), var)
-            if same is not var and types.fits(same.struct_info, var.struct_info):
-                self.aliases[var] = same
-                if type(same) is nodes.DataflowVar and type(var) is Var:
-                    self.output_hints.setdefault(same, var.name_hint)
-                continue
-            if type(value) is nodes.Tuple or type(value) is nodes.TupleGetItem:
-                self.values[var] = value
-                self.has_items |= type(value) is nodes.TupleGetItem
+            elif type(binding) is not nodes.MatchCast:
+                same = value if isinstance(value, Var) else seen.setdefault(value_key(value), var)
+                if same is not var and types.fits(same.struct_info, var.struct_info):
+                    self.aliases[var] = same
+                    if type(same) is nodes.DataflowVar and type(var) is Var:
+                        self.output_hints.setdefault(same, var.name_hint)
+                    continue
+                if type(value) is nodes.Tuple or type(value) is nodes.TupleGetItem:
+                    self.values[var] = value
+                    self.has_items |= type(value) is nodes.TupleGetItem
             kept.append(walk.rebind(binding, var, value))
-        return kept
+        return type(block)(kept)
 
     def value(self, value: Any) -> Any:
         if isinstance(value, Var):
             return self.aliases.get(value, value)
-        if type(value) is Call and not self.aliases and not self.has_items:
+        if type(value) is nodes.Op or (type(value) is Call and not self.aliases and not self.has_items):
             return value
-        if operands := walk.operands(value):
-            value = walk.with_operands(value, [self.value(operand) for operand in operands])
-            if type(value) is nodes.TupleGetItem:
-                whole = self.values.get(value.tuple_value, value.tuple_value)
-                return whole.fields[value.index] if type(whole) is nodes.Tuple else value
-            return whole_of(value, self.values) if type(value) is nodes.Tuple else value
-        if type(value) is nodes.If:
-            value = nodes.If(self.value(value.cond), value.true_branch, value.false_branch)
-        return walk.map_scopes(value, self.sequence)
+        if isinstance(value, nodes.BindingBlock):
+            return self.block(value)
+        value = walk.with_children(value, [self.value(part) for part in walk.children(value)])
+        if type(value) is nodes.TupleGetItem:
+            whole = self.values.get(value.tuple_value, value.tuple_value)
+            return whole.fields[value.index] if type(whole) is nodes.Tuple else value
+        return whole_of(value, self.values) if type(value) is nodes.Tuple else value
 
 
 def whole_of(rebuilt: nodes.Tuple, values: Mapping[Any, Any]) -> Expr:
@@ -85,9 +80,6 @@ def whole_of(rebuilt: nodes.Tuple, values: Mapping[Any, Any]) -> Expr:
         return rebuilt
     whole, *others = {item.tuple_value for item in items}  # type: ignore[union-attr]
     return whole if not others and len(getattr(whole.struct_info, "fields", ())) == len(items) else rebuilt
-
-
-Keeps = Callable[[Binding], bool]
 
 
 def has_effect(binding: Binding, is_harmless: Callable[[Call], bool] = lambda call: False) -> bool:
@@ -103,70 +95,49 @@ def has_effect(binding: Binding, is_harmless: Callable[[Call], bool] = lambda ca
     return not value.is_pure or (value.op.is_check if type(value.op) is nodes.Op else not is_harmless(value))
 
 
-def drop_unused(
-    sequence: nodes.SeqExpr, outputs: set[Var] | None = None, keeps: Keeps = has_effect
-) -> nodes.SeqExpr:
-    """Delete the bindings that nothing needs or `keeps`. `outputs` collects what is read after its block."""
+def drop_unused(sequence: SeqExpr, keeps: Keeps = has_effect) -> SeqExpr:
+    """Delete the bindings that nothing needs or `keeps`."""
     live = set(walk.reads(sequence.body))
     blocks: list[nodes.BindingBlock] = []
     for block in reversed(sequence.blocks):
-        if outputs is not None:
-            outputs.update(binding.var for binding in block.bindings if binding.var in live)
         kept: list[Binding] = []
         for binding in reversed(block.bindings):
             if binding.var in live or keeps(binding):
-                value = walk.map_scopes(binding.value, lambda inner: drop_unused(inner, outputs, keeps))
+                value = walk.map_scopes(binding.value, lambda inner: drop_unused(inner, keeps))
                 live.update(walk.reads(value))
                 kept.append(walk.rebind(binding, binding.var, value))
         if kept:
             blocks.append(type(block)(reversed(kept)))
-    return nodes.SeqExpr(blocks[::-1], sequence.body)
+    return SeqExpr(blocks[::-1], sequence.body)
 
 
-def _sequences(sequence: nodes.SeqExpr) -> list[nodes.SeqExpr]:
-    found = [sequence]
-    for each in found:
-        for binding in each.bindings:
-            walk.map_scopes(binding.value, lambda inner: found.append(inner) or inner)  # type: ignore[func-returns-value]
-    return found
-
-
-def _merge_neighbours(sequence: nodes.SeqExpr) -> nodes.SeqExpr:
-    blocks: list[nodes.BindingBlock] = []
-    for block in sequence.blocks:
-        earlier = blocks.pop().bindings if blocks and type(blocks[-1]) is type(block) else ()
-        blocks.append(type(block)([*earlier, *block.bindings]))
-    return nodes.SeqExpr(blocks, sequence.body)
-
-
-def tidy(
-    sequence: nodes.SeqExpr, hints: dict[Var, str] | None = None, keeps: Keeps = has_effect
-) -> tuple[nodes.SeqExpr, dict[Var, Var]]:
+def tidy(sequence: SeqExpr, hints: Hints = None, keeps: Keeps = has_effect) -> tuple[SeqExpr, Renamed]:
     """Delete the unused, and make outputs of just the variables that outlive their dataflow block.
 
     Also returns the new variable for each one whose kind changed.
     """
-    outputs: set[Var] = set()
-    sequence = drop_unused(sequence, outputs, keeps)
-    pairs = (zip(each.blocks, each.blocks[1:], strict=False) for each in _sequences(sequence))
-    if any(type(a) is type(b) for neighbours in pairs for a, b in neighbours):
-        return tidy(walk.map_sequences(sequence, _merge_neighbours), hints, keeps)
-    renamed: dict[Var, Var] = {}
-    for block in (block for each in _sequences(sequence) for block in each.blocks):
-        for binding in block.bindings:
-            var = binding.var
-            kind = nodes.DataflowVar if type(block) is nodes.DataflowBlock and var not in outputs else Var
-            if type(var) is not kind:
-                renamed[var] = kind((hints or {}).get(var, var.name_hint), var.struct_info)
+    renamed: Renamed = {}
+
+    def join(sequence: SeqExpr) -> SeqExpr:
+        blocks, outputs = walk.joined(sequence.blocks), set[Var]()
+        for block, following in reversed(list(itertools.pairwise([*blocks, sequence.body]))):
+            outputs.update(walk.reads(following))
+            for var in (binding.var for binding in block.bindings):
+                kind = nodes.DataflowVar if type(block) is nodes.DataflowBlock and var not in outputs else Var
+                if type(var) is not kind:
+                    renamed[var] = kind((hints or {}).get(var, var.name_hint), var.struct_info)
+        return SeqExpr(blocks, sequence.body)
+
+    sequence = walk.map_all(drop_unused(sequence, keeps), SeqExpr, join)
     return (walk.substitute(sequence, renamed) if renamed else sequence), renamed
 
 
-def with_exact_outputs(function: Function, hints: dict[Var, str] | None = None) -> Function:
+def with_exact_outputs(function: Function, hints: Hints = None) -> Function:
     """As `tidy`, but every binding stays."""
     return function.with_body(tidy(function.body, hints, lambda binding: True)[0])
 
 
-def clean(sequence: nodes.SeqExpr) -> tuple[nodes.SeqExpr, dict[Var, Var]]:
+def clean(sequence: SeqExpr) -> tuple[SeqExpr, Renamed]:
     """Fold aliases, redundant casts and known tuples, merge equal pure values of a block, then `tidy`."""
     folder = _Folder()
-    return tidy(folder.sequence(sequence), folder.output_hints)
+    return tidy(folder.value(sequence), folder.output_hints)

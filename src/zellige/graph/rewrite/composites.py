@@ -18,7 +18,7 @@ from zellige.graph.ops.registry import op_of
 from zellige.graph.rewrite import cleanup, driver
 from zellige.graph.rewrite.region import Region, Session
 
-_STRUCTURAL = (p.CallPattern, p.TupleGetItemPattern, p.TuplePattern, p.UnorderedTuplePattern)
+_STRUCTURAL = (p.CallPattern, p.TupleGetItemPattern, p.Fields)
 
 
 @dataclass(frozen=True)
@@ -72,14 +72,14 @@ def get_patterns_with_prefix(prefix: str) -> list[FusionPattern]:
     return [rule for name, rule in reversed(_registry.items()) if name.startswith(prefix)]
 
 
-def matched_variables(matcher: Matcher, region_values: Mapping[Var, Expr]) -> set[Var]:
+def matched_variables(matcher: Matcher) -> set[Var]:
     """The bindings that the latest match looked inside, with the aliases that led to them."""
     inside = set()
     for pattern in matcher.found:
         source = matcher.sources[pattern]
-        while isinstance(pattern, _STRUCTURAL) and isinstance(source, Var) and source in region_values:
+        while isinstance(pattern, _STRUCTURAL) and isinstance(source, Var) and source in matcher.var2val:
             inside.add(source)
-            source = region_values[source]
+            source = matcher.var2val[source]
     return inside
 
 
@@ -137,10 +137,10 @@ class Outliner:
                 self.place[node.var] = len(self.place)
                 for var in dict.fromkeys(walk.reads(getattr(node.value, "cond", node.value))):
                     self.users[var].append(node.var)
-        body = driver.Round(self.collect, Session()).function(flat)
+        body = driver.Round(self.collect, Session(), flat.params).sequence(flat.body)
         if body is flat.body:
             return function
-        return flat.with_body(cleanup.tidy(body, None, lambda binding: binding.var not in self.moved)[0])
+        return flat.with_body(cleanup.tidy(body, keeps=lambda binding: binding.var not in self.moved)[0])
 
     def outputs(self, members: Mapping[Var, Expr]) -> list[Var]:
         """The last member and those that others read, in the order of their first readers."""
@@ -153,7 +153,7 @@ class Outliner:
         self, region: Region, group: Sequence[Var], hint: str, attrs: Mapping[str, Any], *order: Expr
     ) -> None:
         """Those parameters that are in `order` come first, and the others as they are read."""
-        members = {var: region.graph.values[var] for var in group}
+        members = {var: region.values[var] for var in group}
         parts = [node for value in members.values() for node in walk.descendants(value)]
         args: list[Any] = [x for x in dict.fromkeys(parts) if isinstance(x, self.lifted) and x not in members]
         rank = {each: n for n, each in enumerate(dict.fromkeys(order))}
@@ -193,14 +193,14 @@ class _Fusion(Outliner):
     rule: FusionPattern
 
     def collect(self, region: Region) -> None:
-        values = region.graph.values
+        values = region.values
         matcher, taken, groups = Matcher(values, reassociates=False), set[Var](), []
         bound_to = {value: var for var, value in values.items()}
         # Going backwards lets the largest match claim a binding before a part of it does.
         for var in reversed(values):
             if var in taken or isinstance(values[var], Var) or matcher.first(self.rule.pattern, var) is None:
                 continue
-            members = sorted(matched_variables(matcher, values), key=region.position.__getitem__)
+            members = sorted(matched_variables(matcher), key=region.position.__getitem__)
             annotated = {
                 name: matcher.found[each] if isinstance(each, _STRUCTURAL) else matcher.sources[each]
                 for name, each in (self.rule.annotation_patterns or {}).items()

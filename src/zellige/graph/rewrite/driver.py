@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 
 from zellige.graph import builder, equality, nodes, walk
 from zellige.graph.dpl.search import regions_of
@@ -21,10 +21,9 @@ _MOST_BINDING_VISITS = 300_000
 class Round:
     """One visit to every region of a function."""
 
-    def __init__(self, collect: Collect, session: Session, tries_result: bool = False) -> None:
+    def __init__(self, collect: Collect, session: Session, params: Iterable[Var], tries_result: bool = False):
         self.collect, self.session, self.tries_result = collect, session, tries_result
-        self.visible: set[Var] = set()
-        self.size = 0
+        self.visible, self.size = set(params), 0
 
     def sequence(self, sequence: nodes.SeqExpr) -> nodes.SeqExpr:
         """The sequence itself if nothing in it was replaced."""
@@ -36,7 +35,7 @@ class Round:
             blocks.append(type(last)([*last.bindings, result]))
         rewritten = [self.block(block) for block in blocks]
         self.visible.difference_update(binding.var for block in rewritten for binding in block.bindings)
-        if all(new is old for new, old in zip(rewritten, blocks, strict=True)):
+        if walk.are_same(rewritten, blocks):
             return sequence
         if result is not None:
             new = next(b for b in reversed(rewritten[-1].bindings) if b.var is result.var)
@@ -55,7 +54,7 @@ class Round:
                 piece = region.rewritten() if region.replaced else piece
             bindings += piece
         self.visible.difference_update(walk.local_vars(block))
-        return block if tuple(bindings) == block.bindings else type(block)(bindings)
+        return walk.with_children(block, bindings)
 
     def scopes(self, binding: Binding) -> Binding:
         self.visible.add(binding.var)
@@ -63,10 +62,6 @@ class Round:
             return binding
         self.visible.update(getattr(binding.value, "params", ()))
         return walk.rebind(binding, binding.var, walk.map_scopes(binding.value, self.sequence))
-
-    def function(self, function: Function) -> nodes.SeqExpr:
-        self.visible.update(function.params)
-        return self.sequence(function.body)
 
 
 def normalised(function: Function) -> Function:
@@ -91,8 +86,8 @@ def rewrite(
     seen: dict[int, int] = {}
     rounds = most_bindings = 0
     while True:
-        visit = Round(collect, session, tries_result)
-        body = visit.function(current)
+        visit = Round(collect, session, current.params, tries_result)
+        body = visit.sequence(current.body)
         if body is current.body:
             return current if rounds else function
         if not rounds:

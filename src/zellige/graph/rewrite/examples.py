@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from zellige.graph import equality, nodes, types, walk
+from zellige.graph import analysis, builder, equality, nodes, types, walk
 from zellige.graph.dims import Dim, Symbolic
 from zellige.graph.dpl import patterns as p
 from zellige.graph.dpl.matcher import Checked, Matcher
@@ -17,12 +17,6 @@ from zellige.graph.rewrite.inline import inline
 from zellige.graph.rewrite.region import Region
 
 Equations = list[tuple[Dim, Dim]]
-
-
-def _resolved_attrs(attrs: Any, call: Call) -> dict[str, Any]:
-    """`attrs` with negative axes and defaults spelt out, for the operands of `call`."""
-    spell_out = getattr(call.op, "spell_out", None)
-    return {**attrs, **(spell_out(attrs, call) if spell_out else {})}
 
 
 def _same_attr(wanted: Any, found: Any, equations: Equations) -> bool:
@@ -49,7 +43,9 @@ def _has_literal_slice(example: Call) -> bool:
 
 
 def _call_objection(example: Call, found: Call, equations: Equations) -> str | None:
-    wanted_attrs, found_attrs = (_resolved_attrs(call.attrs, found) for call in (example, found))
+    # Negative axes and defaults are spelt out, for the operands that were found.
+    spell_out: Any = getattr(found.op, "spell_out", None) or (lambda attrs, call: {})
+    wanted_attrs, found_attrs = ({**each.attrs, **spell_out(each.attrs, found)} for each in (example, found))
     for key in wanted_attrs:
         if not _same_attr(wanted_attrs[key], found_attrs.get(key), equations):
             return f"its {key} is {found.attrs.get(key)!r}, not {example.attrs[key]!r}"
@@ -106,8 +102,9 @@ class ExampleRule:
         if not equality.structural_equal(Function(example.params, ()), Function(self.replacement.params, ())):
             notes = [f"{name} takes {list(module[name].struct_info.params)}" for name in _BOTH]
             raise GraphError("a rewriter's pattern and replacement must have the same signature", notes=notes)
-        self.helpers = {name: member for name, member in module.items() if name not in _BOTH}
-        for name in filter(module.is_public, self.helpers):
+        helpers = [name for name in module if name not in _BOTH]
+        self.helpers = {n: module[n] for n in helpers if n in analysis.reachable(module, ["replacement"])}
+        for name in filter(module.is_public, helpers):
             raise GraphError(f"the rewriter's function {name!r} is publicly exposed", hint="add private=True")
         self.params, self.whole = patterns_of(example)
         is_tuple = isinstance(self.whole, p.TuplePattern) and self.whole.fields
@@ -118,10 +115,10 @@ class ExampleRule:
                 raise GraphError(f"a rewriter's pattern must use all its parameters, but ignores {param}")
 
     def collect(self, region: Region, module: IRModule | None, renames: dict[Any, Any]) -> None:
-        matcher = Matcher(region.graph.values, reassociates=False)
+        matcher = Matcher(region.values, reassociates=False)
         if isinstance(self.pattern, Scattered):
             for var, _ in region.candidates(self.pattern.fields[0]):
-                for variables in self.pattern.matches(region.graph, matcher, var, region.replaced):
+                for variables in self.pattern.matches(region, matcher, var, region.replaced):
                     if self._fire(region, matcher, variables, module, renames):
                         break
         for var, value in region.candidates(self.whole):
@@ -133,8 +130,7 @@ class ExampleRule:
     def _fire(
         self, region: Region, matcher: Matcher, target: Any, module: IRModule | None, renames: dict[Any, Any]
     ) -> bool:
-        additions = {} if renames else self._additions(module)
-        names = renames or {GlobalVar(old): new for old, (new, _) in additions.items()}
+        names = renames or self._stand_ins(module)
         args = [matcher.sources[param] for param in self.params]
         result = inline(self.replacement, args, names)
         if isinstance(target, list):
@@ -148,27 +144,16 @@ class ExampleRule:
         matched = [matcher.sources[pattern] for pattern in matcher.found]
         if not region.offer(changes, matched):
             return False
+        if module is not None and not renames:
+            module.update({new: walk.substitute(self.helpers[old.name], names) for old, new in names.items()})
         renames.update(names)
-        for new, helper in additions.values():
-            if module is not None and isinstance(new, GlobalVar):
-                module[new] = walk.substitute(helper, names)
         return True
 
-    def _additions(self, module: IRModule | None) -> dict[str, tuple[Expr, Any]]:
-        """What stands for each helper that the replacement needs, and the helper."""
-        additions: dict[str, tuple[Expr, Any]] = {}
-        reserved = module.clone() if module is not None else None
-        callers = [self.replacement]
-        for caller in callers:
-            for node in walk.descendants(caller):
-                if isinstance(node, GlobalVar) and node.name in self.helpers and node.name not in additions:
-                    helper = stand_in = self.helpers[node.name]
-                    if reserved is not None:
-                        stand_in = GlobalVar(reserved.unused_name(node.name), helper.struct_info)
-                        reserved[stand_in] = helper
-                    elif isinstance(helper, Function):
-                        message = f"the replacement calls {node.name!r}, so the rewriter needs an IRModule"
-                        raise RewriteError(message)
-                    additions[node.name] = stand_in, helper
-                    callers.append(helper)
-        return additions
+    def _stand_ins(self, module: IRModule | None) -> dict[GlobalVar, Any]:
+        """What stands for each helper: a free name of the module, or without one the kernel itself."""
+        if module is None:
+            for name in (name for name, helper in self.helpers.items() if isinstance(helper, Function)):
+                raise RewriteError(f"the replacement calls {name!r}, so the rewriter needs an IRModule")
+            return {GlobalVar(name): kernel for name, kernel in self.helpers.items()}
+        reserved = builder.BlockBuilder(module)
+        return {GlobalVar(name): reserved.add_func(helper, name) for name, helper in self.helpers.items()}

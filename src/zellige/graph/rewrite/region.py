@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import heapq
 import warnings
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 from zellige.errors import ZelligeWarning
-from zellige.graph import nodes, types, walk
-from zellige.graph.analysis import free_vars, symbol_definers
+from zellige.graph import analysis, nodes, types, walk
 from zellige.graph.builder import Blocks, Names
-from zellige.graph.dpl import matcher, patterns, search
+from zellige.graph.dpl import matcher, patterns
 from zellige.graph.errors import GraphTypeError, RewriteError
 from zellige.graph.nodes import Binding, Expr, Function, Var
 
@@ -39,30 +37,21 @@ def _difference(new: types.StructInfo, old: types.StructInfo) -> str:
     return " and ".join(part for part in differs if differs[part])
 
 
-class Region:
-    def __init__(
-        self, bindings: Sequence[Binding], is_dataflow: bool, visible: Container[Var], session: Session
-    ):
+class Region(analysis.UseDef):
+    def __init__(self, bindings: Sequence[Binding], is_dataflow: bool, visible: set[Var], session: Session):
+        super().__init__(bindings)
         self.bindings, self.is_dataflow, self.visible, self.session = bindings, is_dataflow, visible, session
         self.replaced: dict[Var, Binding] = {}
         self._helpers: dict[Var, list[Binding]] = {}
         """For a replaced variable, the new bindings of its match that may have to come before it."""
-        self._needs: dict[Var, set[Var]] = {}
+        self._needs = dict[Var, Iterable[Var]](self.reads)
         self._climbable = bytearray(len(bindings))
         """Whether some replacement makes a binding before this position need one at or after it."""
-
-    @cached_property
-    def graph(self) -> search.UseDef:
-        return search.UseDef(self.bindings)
-
-    @cached_property
-    def position(self) -> dict[Var, int]:
-        return {binding.var: index for index, binding in enumerate(self.bindings)}
 
     def candidates(self, pattern: patterns.DFPattern) -> Iterator[tuple[Var, Expr]]:
         """The bindings that are still there and call an operator that `pattern` may start with."""
         ops = matcher.required_ops(pattern)
-        for var, value in self.graph.values.items():
+        for var, value in self.values.items():
             is_open = var not in self.replaced and not isinstance(value, Var)
             if is_open and (not ops or getattr(value, "op", None) in ops):
                 yield var, value
@@ -132,7 +121,9 @@ class Region:
             if obstacle and not getattr(value, "is_pure", not self.is_dataflow):
                 raise RewriteError(f"a replacement cannot hold {obstacle}", getattr(value, "span", None))
             found = set(checks)
-            for var in free_vars(value) if isinstance(value, nodes.If | Function) else walk.reads(value):
+            for var in (
+                analysis.free_vars(value) if isinstance(value, nodes.If | Function) else walk.reads(value)
+            ):
                 if var in self.position:
                     found.add(var)
                 elif var in needs:
@@ -144,10 +135,6 @@ class Region:
                 checks = found
         return {binding.var: needs[binding.var] for binding in new}
 
-    def _reads(self, var: Var) -> Iterable[Var]:
-        needs = self._needs.get(var)
-        return walk.reads(self.bindings[self.position[var]].value) if needs is None else needs
-
     def _forms_cycle(self, needs: Mapping[Var, set[Var]]) -> bool:
         position = self.position
         floor = self._climbable.rfind(0, 0, min(position[var] for var in needs) + 1)
@@ -158,7 +145,7 @@ class Region:
                 each = stack.pop()
                 if each not in seen and position.get(each, -1) >= floor:
                     seen.add(each)
-                    stack += () if each in needs else self._reads(each)
+                    stack += () if each in needs else self._needs[each]
             reaches[var] = seen & needs.keys()
         while free := [var for var, others in reaches.items() if others.isdisjoint(reaches)]:
             for var in free:
@@ -167,50 +154,34 @@ class Region:
 
     def rewritten(self) -> list[Binding]:
         """The bindings with the replacements in place. One that needs a later binding waits for it."""
-        casts = symbol_definers(self.bindings)
-        result: list[Binding] = []
-        done: set[Var] = set()
-        waiters: dict[Var, list[int]] = {}
-        missing: dict[int, int] = {}
-        position = self.position
-        for index, binding in enumerate(self.bindings):
-            var = binding.var
-            reads = (*self._reads(var), *casts.get(var, ())) if waiters or var in self.replaced else ()
-            if reads and (needed := {each for each in reads if each in position} - done):
-                missing[index] = len(needed)
-                for each in needed:
-                    waiters.setdefault(each, []).append(index)
+        casts, position = analysis.symbol_definers(self.bindings), self.position
+        result, done, waiters = list[Binding](), set[Var](), dict[Var, list[int]]()
+        ready = list(position.values())
+        while ready:
+            var = self.bindings[index := heapq.heappop(ready)].var
+            reads = (*self._needs[var], *casts.get(var, ())) if waiters or var in self.replaced else ()
+            if missing := reads and (position.keys() & reads) - done - {var}:
+                waiters.setdefault(max(missing, key=position.__getitem__), []).append(index)
                 continue
-            ready = [index]
-            while ready:
-                emitted = self.bindings[heapq.heappop(ready)]
-                self._emit(emitted, result, done)
-                for waiter in waiters.pop(emitted.var, ()):
-                    missing[waiter] -= 1
-                    if not missing[waiter]:
-                        heapq.heappush(ready, waiter)
+            result += self._with_helpers(var, done) if var in self.replaced else [self.bindings[index]]
+            done.add(var)
+            for waiter in waiters.pop(var, ()):
+                heapq.heappush(ready, waiter)
         if waiters:
             raise RewriteError("a replacement needs a value whose type depends on the replaced R.match_cast")
         return result
 
-    def _emit(self, binding: Binding, result: list[Binding], done: set[Var]) -> None:
-        var = binding.var
-        done.add(var)
-        if var not in self.replaced:
-            result.append(binding)
-            return
-        binding = self.replaced[var]
-        wanted, helpers = set(walk.reads(binding.value)), []
+    def _with_helpers(self, var: Var, done: set[Var]) -> list[Binding]:
+        """The new binding of `var`, after those that it needs and that are not `done`."""
+        found, wanted = [self.replaced[var]], set(walk.reads(self.replaced[var].value))
         for helper in reversed(self._helpers[var]):
             if helper.var not in done and (helper.var in wanted or isinstance(helper, nodes.MatchCast)):
                 wanted.update(walk.reads(helper.value))
-                helpers.append(helper)
-        for helper in reversed(helpers):
-            # Numbering follows the final order. Nothing has seen these variables yet.
-            is_local = isinstance(helper.var, nodes.DataflowVar)
-            helper.var.name_hint = helper.var.name_hint or self.session.names(is_local)
-            done.add(helper.var)
-            self.session.made.add(helper.var)
-            result.append(helper)
-        self.session.made.add(var)
-        result.append(binding)
+                found.append(helper)
+        for new in (binding.var for binding in reversed(found)):
+            # Numbering follows the final order. Nothing has seen the helpers' variables yet.
+            if new is not var and not new.name_hint:
+                new.name_hint = self.session.names(isinstance(new, nodes.DataflowVar))
+            done.add(new)
+            self.session.made.add(new)
+        return found[::-1]

@@ -19,15 +19,12 @@ from collections.abc import Mapping
 from types import FrameType
 from typing import Any
 
-from zellige.errors import Span
 from zellige.graph import builder, dims
-from zellige.graph.analysis import check_well_formed
-from zellige.graph.errors import ScriptError, script_line
+from zellige.graph.errors import ScriptError
 from zellige.graph.module import IRModule
 from zellige.graph.nodes import Function, GlobalVar, PrimFunc
-from zellige.graph.script.evaluator import Namespace, current_symbols
+from zellige.graph.script.evaluator import Evaluator, Namespace, current_symbols
 from zellige.graph.script.parser import FunctionParser
-from zellige.graph.script.source import Source
 
 MODULE_ATTRS = "__module_attrs__"
 
@@ -37,8 +34,7 @@ class Definition:
     """An `@R.function` that is not read yet."""
 
     tree: ast.FunctionDef
-    source: Source
-    names: Mapping[str, Any]
+    evaluator: Evaluator
     options: Mapping[str, Any]
 
     @functools.cached_property
@@ -49,19 +45,12 @@ class Definition:
         """Its class has a decorator, which turned out not to make a module."""
         return self._alone
 
-    def parse(self, extra_names: Mapping[str, Any] | None = None, only_signature: bool = False) -> Any:
-        names = ChainMap({}, dict(extra_names or {}), self.names)  # type: ignore[arg-type]
+    def parse(self, extra_names: Mapping[str, Any] = {}, only_signature: bool = False) -> Any:
+        parser = FunctionParser(self.evaluator.nested(**extra_names), builder.Names())
         token = current_symbols.set(dims.Symbols())
         try:
-            with self.source.reading(self.tree):
-                parser = FunctionParser(self.source, names, builder.Names())
-                if only_signature:
-                    return parser.signature(self.tree, self.options)
-                function = parser.function(self.tree, self.options)
-                if self.options.get("check_well_formed", True):
-                    script_line.set(Span(self.source.file, self.tree.lineno))
-                    check_well_formed(function)
-                return function
+            with self.evaluator.reading(self.tree):
+                return (parser.signature if only_signature else parser.function)(self.tree, self.options)
         finally:
             current_symbols.reset(token)
 
@@ -120,7 +109,7 @@ def _is_class_body(frame: FrameType) -> bool:
     return not frame.f_code.co_flags & inspect.CO_OPTIMIZED and "__qualname__" in frame.f_locals
 
 
-def _visible_names(function: Any, frame: FrameType) -> Mapping[str, Any]:
+def _visible_names(function: Any, frame: FrameType) -> ChainMap[str, Any]:
     cells = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):
@@ -140,9 +129,9 @@ def _is_member(value: Any) -> bool:
 def decorated_function(python_function: Any, frame: FrameType, options: Mapping[str, Any]) -> Any:
     if python_function is None:
         return lambda decorated: decorated_function(decorated, frame, options)
-    tree = definition_of(python_function)
-    source = Source(python_function.__code__.co_filename, is_trusted=True)
-    definition = Definition(tree, source, _visible_names(python_function, frame), options)
+    tree, names = definition_of(python_function), _visible_names(python_function, frame)
+    evaluator = Evaluator(names, python_function.__code__.co_filename, is_trusted=True)
+    definition = Definition(tree, evaluator, options)
     # The functions of a module may name each other, so they wait for the decorator of their class.
     header = linecache.getline(frame.f_code.co_filename, frame.f_code.co_firstlineno, frame.f_globals)
     return definition if _is_class_body(frame) and header.lstrip().startswith("@") else definition.parse()

@@ -11,14 +11,17 @@ import ast
 import copy
 import difflib
 import operator
-from collections.abc import Callable, Mapping, MutableMapping
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from types import ModuleType
 from typing import Any
 
-from zellige.graph import dims, types
-from zellige.graph.errors import ScriptError
+from zellige.errors import Span, ZelligeError
+from zellige.graph import decisions, dims, types
+from zellige.graph.errors import ScriptError, script_line
 from zellige.graph.nodes import Data, Expr, PrimFunc, PrimValue
 from zellige.graph.ops.host import DTypeOf, compare
 
@@ -40,6 +43,7 @@ _BINARY: dict[type, Callable[[Any, Any], Any]] = {
     ast.Eq: operator.eq,
     ast.NotEq: operator.ne,
 }
+_PYTHONS_ERRORS = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, RecursionError)
 _ARITHMETIC = (int, float, dims.Symbolic, Expr)
 _DECORATORS = frozenset({"function", "ir_module", "prim_func", "rewriter"})
 _TVMS_OWN = frozenset({"alloc_storage", "alloc_tensor", "builtin", "dist", "emit_te", "vm"})
@@ -85,7 +89,7 @@ def read_dim(value: Any) -> dims.Dim:
     prefixes = {id(node.value) for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
     used = (node for node in ast.walk(tree) if isinstance(node, ast.Name))
     names = {node.id: tir if id(node) in prefixes else symbols[node.id] for node in used}
-    return dims.as_dim(Evaluator(names, is_trusted=False).value(tree))
+    return dims.as_dim(Evaluator(ChainMap(names)).value(tree))
 
 
 def is_true(value: Any) -> bool:
@@ -113,11 +117,53 @@ def _run_in_python(node: ast.expr, names: Mapping[str, Any]) -> Any:
     return eval(compile(tree, "<script>", "eval"), {**names, "<in>": _is_in})
 
 
+@dataclass
 class Evaluator:
-    def __init__(
-        self, names: MutableMapping[str, Any], is_trusted: bool, kernels: Mapping[str, PrimFunc] | None = None
-    ) -> None:
-        self.names, self.is_trusted, self.kernels = names, is_trusted, kernels or {}
+    """The names that a script sees, and where it comes from. `lines` is given for text, which has no file."""
+
+    names: ChainMap[str, Any]
+    file: str = ""
+    is_trusted: bool = False
+    lines: Sequence[str] = ()
+    kernels: Mapping[str, PrimFunc] = field(default_factory=dict)
+
+    def nested(self, /, **names: Any) -> Evaluator:
+        return replace(self, names=self.names.new_child(names))
+
+    def at(self, node: Any) -> None:
+        script_line.set(Span(self.file, node.lineno))
+
+    @contextmanager
+    def reading(self, node: Any) -> Iterator[None]:
+        """Within the block, an error is reported at the line that `at` was last given."""
+        with decisions.writing(script_line, Span(self.file, node.lineno), Data):
+            try:
+                yield
+            except ZelligeError as error:
+                raise self._locate(error) from None
+            except _PYTHONS_ERRORS as error:
+                raise self._locate(ScriptError(f"{type(error).__name__}: {error}")) from error
+
+    def _locate(self, error: ZelligeError) -> ZelligeError:
+        span = error.span = error.span or script_line.get()
+        if span and span.file == self.file and span.line <= len(self.lines):
+            quote = f"  {self.lines[span.line - 1].strip()[:200]}"
+            error.notes = (quote, *(note for note in error.notes if note != quote))
+        return error
+
+    def calls(self, node: ast.expr, function: Any) -> bool:
+        return isinstance(node, ast.Call) and self.value(node.func) is function
+
+    def decorator_of(self, tree: Any) -> tuple[Any, dict[str, Any]]:
+        """The one decorator of a definition, and its keywords."""
+        if len(tree.decorator_list) != 1:
+            raise ScriptError(f"{tree.name} needs one decorator, such as @R.function or @I.ir_module")
+        (node,) = tree.decorator_list
+        if not isinstance(node, ast.Call):
+            return self.value(node), {}
+        if node.args:
+            raise ScriptError("a decorator takes keywords only")
+        return self.value(node.func), {str(k.arg): self.value(k.value) for k in node.keywords}
 
     def value(self, node: Any, depth: int = 0) -> Any:
         kind = type(node)

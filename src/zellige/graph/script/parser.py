@@ -3,33 +3,18 @@
 from __future__ import annotations
 
 import ast
-from collections import ChainMap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from zellige.errors import Span
-from zellige.graph import dims, nodes, types
+from zellige.graph import analysis, dims, nodes, types
 from zellige.graph.builder import Blocks, Names
-from zellige.graph.errors import GraphTypeError, ScriptError, script_line
+from zellige.graph.errors import GraphTypeError, ScriptError
 from zellige.graph.nodes import Call, Expr, Function, Var
 from zellige.graph.script import relax as R
 from zellige.graph.script import tir
 from zellige.graph.script.evaluator import Evaluator, Unavailable, is_true, read_dim
-from zellige.graph.script.source import Source
 
 _OPTIONS = frozenset({"pure", "private", "name", "check_well_formed"})
-
-
-def decorator_of(tree: Any, evaluator: Evaluator) -> tuple[Any, dict[str, Any]]:
-    """The one decorator of a definition, and its keywords."""
-    if len(tree.decorator_list) != 1:
-        raise ScriptError(f"{tree.name} needs one decorator, such as @R.function or @I.ir_module")
-    (node,) = tree.decorator_list
-    if not isinstance(node, ast.Call):
-        return evaluator.value(node), {}
-    if node.args:
-        raise ScriptError("a decorator takes keywords only")
-    return evaluator.value(node.func), {str(k.arg): evaluator.value(k.value) for k in node.keywords}
 
 
 def _assigned_names(statement: ast.stmt) -> list[str]:
@@ -49,22 +34,17 @@ def _is_graph_value(value: Any) -> bool:
 
 
 class FunctionParser:
-    def __init__(self, source: Source, names: ChainMap[str, Any], hints: Names, is_nested: bool = False):
+    def __init__(self, evaluator: Evaluator, hints: Names, is_nested: bool = False) -> None:
+        self.evaluator, self.names, self.hints, self.scope = evaluator, evaluator.names, hints, Blocks(hints)
+        self.value, self.calls, self.at = evaluator.value, evaluator.calls, evaluator.at
         self.is_nested, self.is_checked = is_nested, True
-        self.source, self.names, self.hints = source, names, hints
-        self.evaluator = source.evaluator(names)
-        self.value: Callable[[Any], Any] = self.evaluator.value
-        self.scope = Blocks(hints)
         self.attrs: dict[str, Any] = {}
         self.declared: dict[str, types.StructInfo] = {}
         self.outputs: set[str] = set()
         """The names that the statement being read binds as outputs of its dataflow block."""
 
     def nested(self) -> FunctionParser:
-        return FunctionParser(self.source, self.names.new_child(), self.hints, True)
-
-    def at(self, node: Any) -> None:
-        script_line.set(Span(self.source.file, node.lineno))
+        return FunctionParser(self.evaluator.nested(), self.hints, True)
 
     def annotation(self, node: Any) -> types.StructInfo:
         value = self.value(node)
@@ -118,7 +98,11 @@ class FunctionParser:
                 raise ScriptError(f"{tree.name} must end with `return`")
         if options.get("private") and "global_symbol" in self.attrs and not self.is_nested:
             raise ScriptError(f"the private function {tree.name} cannot have a global_symbol")
-        return Function(params, body, declared, options.get("pure", True), self.attrs)
+        function = Function(params, body, declared, options.get("pure", True), self.attrs)
+        if self.is_checked and not self.is_nested:
+            self.at(tree)
+            analysis.check_well_formed(function)
+        return function
 
     def statements(self, statements: Sequence[ast.stmt]) -> None:
         for statement in statements:
@@ -149,9 +133,6 @@ class FunctionParser:
                 case _:
                     kind = type(statement).__name__
                     raise ScriptError(f"a graph function cannot hold this statement ({kind})")
-
-    def calls(self, node: ast.expr, function: Any) -> bool:
-        return isinstance(node, ast.Call) and self.value(node.func) is function
 
     def right_side(self, node: Any) -> Any:
         if type(node) is ast.Call and not node.args and not node.keywords:
@@ -267,11 +248,10 @@ class FunctionParser:
         return result.name_hint, self.scope.finish(result)
 
     def inner_function(self, tree: ast.FunctionDef) -> None:
-        decorator, options = decorator_of(tree, self.evaluator)
+        decorator, options = self.evaluator.decorator_of(tree)
         if decorator is not R.function:
             raise ScriptError(f"the nested function {tree.name} needs @R.function")
-        options = {**options, "private": True}
-        inner = self.nested()
+        inner, options = self.nested(), {**options, "private": True}
         if any(isinstance(node, ast.Name) and node.id == tree.name for node in ast.walk(tree)):
             var = self.scope.new_var(inner.signature(tree, options), tree.name, tree.name in self.outputs)
             self.names[tree.name] = var

@@ -7,7 +7,7 @@ import json
 import keyword
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from zellige.graph import dims, nodes, types, walk
@@ -147,6 +147,29 @@ class Printer:
             parts.append(f"sinfo_args={_parenthesised([self.type(each) for each in call.sinfo_args])}")
         return f"{callee}({', '.join(parts)})"
 
+    def statements(self, parts: Iterable[Any], depth: int) -> None:
+        for node in parts:
+            match node:
+                case Binding():
+                    self.binding(node, depth)
+                case nodes.DataflowBlock():
+                    self.write(depth, "with R.dataflow():")
+                    self.statements(node.bindings, depth + 1)
+                    outputs = (b.var for b in node.bindings if not isinstance(b.var, nodes.DataflowVar))
+                    self.write(depth + 1, f"R.output({', '.join(map(self.names, outputs))})")
+                case nodes.BindingBlock() | nodes.SeqExpr():
+                    self.statements(walk.children(node), depth)
+                case nodes.If():
+                    self.conditional(node, "result", depth)
+                case Function():
+                    self.function(node, node.attrs.get("global_symbol", "main"), depth)
+                case nodes.PrimFunc(source=str()):
+                    self.kernel(node, node.name, depth)
+                case IRModule():
+                    self.whole_module(node)
+                case _:
+                    self.write(depth, self.expr(node))
+
     def binding(self, binding: Binding, depth: int) -> None:
         var, value = binding.var, binding.value
         if isinstance(value, Function):
@@ -172,20 +195,9 @@ class Printer:
             last = branch.blocks[-1].bindings[-1] if is_plain else None
             if ends_in_result := last and last.var is branch.body and not isinstance(last.value, Function):
                 self.names.given[branch.body] = name
-            for block in branch.blocks:
-                self.block(block, depth + 1)
+            self.statements(branch.blocks, depth + 1)
             if not ends_in_result:
                 self.write(depth + 1, f"{name} = {self.expr(branch.body)}")
-
-    def block(self, block: nodes.BindingBlock, depth: int) -> None:
-        is_dataflow = isinstance(block, nodes.DataflowBlock)
-        if is_dataflow:
-            self.write(depth, "with R.dataflow():")
-        for binding in block.bindings:
-            self.binding(binding, depth + is_dataflow)
-        if is_dataflow:
-            outputs = (self.names(b.var) for b in block.bindings if not isinstance(b.var, nodes.DataflowVar))
-            self.write(depth + 1, f"R.output({', '.join(outputs)})")
 
     def header(self, decorator: str, options: list[str], name: str, depth: int) -> str:
         """Write the decorator, and return an identifier for the definition."""
@@ -210,8 +222,7 @@ class Printer:
             self.write(depth + 1, f"R.func_attr({self.literal(attrs)})")
         if self.module is not None and any(isinstance(node, nodes.GlobalVar) for node in parts):
             self.write(depth + 1, "cls = Module")
-        for block in function.body.blocks:
-            self.block(block, depth + 1)
+        self.statements(function.body.blocks, depth + 1)
         self.write(depth + 1, f"return {self.expr(function.body.body)}")
 
     def kernel(self, kernel: nodes.PrimFunc, name: str, depth: int) -> None:
@@ -235,20 +246,14 @@ class Printer:
         for position, (name, member) in enumerate(members):
             self.lines += [""] * bool(position)
             self.names, self._type_texts = _Names(), {}
-            if isinstance(member, Function):
-                self.function(member, name, 1)
-            else:
-                self.kernel(member, name, 1)
+            (self.function if isinstance(member, Function) else self.kernel)(member, name, 1)
         if not members:
             self.write(1, "pass")
 
     def text(self, node: Any, show_meta: bool = False) -> str:
-        if isinstance(node, IRModule):
-            self.whole_module(node)
-        elif isinstance(node, Function):
-            self.function(node, node.attrs.get("global_symbol", "main"), 0)
-        else:
-            return self.fragment(node)
+        self.statements([node], 0)
+        if not isinstance(node, IRModule | Function):
+            return "\n".join(self.lines)
         if show_meta and self.constants:
             self.prefixes.add("I")
             arrays = ", ".join(map(_array_text, self.constants))
@@ -257,23 +262,6 @@ class Printer:
             self.lines += "", "# Metadata omitted. Use show_meta=True in script() method to show it."
         used = [pair for pair in (("ir", "I"), ("tir", "T"), ("relax", "R")) if pair[1] in self.prefixes]
         return "\n".join([*(f"# from tvm.script import {a} as {b}" for a, b in used), "", *self.lines])
-
-    def fragment(self, node: Any) -> str:
-        if isinstance(node, Binding):
-            self.binding(node, 0)
-        elif isinstance(node, nodes.If):
-            self.conditional(node, "result", 0)
-        elif isinstance(node, nodes.PrimFunc) and node.source is not None:
-            self.kernel(node, node.name, 0)
-        elif isinstance(node, nodes.BindingBlock):
-            self.block(node, 0)
-        elif isinstance(node, nodes.SeqExpr):
-            for block in node.blocks:
-                self.block(block, 0)
-            self.write(0, self.expr(node.body))
-        else:
-            return self.expr(node)
-        return "\n".join(self.lines)
 
 
 def _array_text(constant: nodes.Constant) -> str:

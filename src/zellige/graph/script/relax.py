@@ -129,20 +129,16 @@ def match_cast(value: _Any, struct_info: _Any) -> Cast:
     return Cast(nodes.as_expr(value), types.as_type(struct_info))
 
 
-def _misplaced(name: builtins.str, place: builtins.str) -> ScriptError:
-    return ScriptError(f"R.{name} belongs {place}")
-
-
 def dataflow() -> _Any:
-    raise _misplaced("dataflow()", "in a `with` statement of an @R.function")
+    raise ScriptError("R.dataflow() belongs in a `with` statement of an @R.function")
 
 
 def output(*variables: _Any) -> None:
-    raise _misplaced("output", "at the end of a `with R.dataflow()` block")
+    raise ScriptError("R.output belongs at the end of a `with R.dataflow()` block")
 
 
 def func_attr(attrs: Mapping[builtins.str, _Any]) -> None:
-    raise _misplaced("func_attr", "in the body of an @R.function, as a statement")
+    raise ScriptError("R.func_attr belongs in the body of an @R.function, as a statement")
 
 
 def function(f: _Any = None, pure: bool = True, private: bool = False, **options: _Any) -> _Any:

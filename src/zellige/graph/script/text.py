@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import re
 import warnings
+from collections import ChainMap
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,10 +13,9 @@ from zellige.errors import Span
 from zellige.graph import dims
 from zellige.graph.errors import ScriptError
 from zellige.graph.nodes import PrimFunc
-from zellige.graph.script import ir, parser, relax, tir
+from zellige.graph.script import ir, relax, tir
 from zellige.graph.script.definitions import Definition, opaque_function, parse_module
-from zellige.graph.script.evaluator import MOST_DEPTH, Namespace
-from zellige.graph.script.source import Source
+from zellige.graph.script.evaluator import MOST_DEPTH, Evaluator, Namespace
 from zellige.runtime.collector import collector_paused
 
 MOST_CHARACTERS = 32 * 2**20
@@ -27,6 +27,7 @@ _IMPORTS = {
     "typing": Namespace("typing", TypeVar=lambda name: dims.Symbol(str(name))),
     "zellige.graph": Namespace("zellige.graph", R=relax, I=ir, T=tir),
 }
+_PREDEFINED = dict(R=relax, T=tir, I=ir, tvm=_IMPORTS["tvm"], TypeVar=_IMPORTS["typing"]["TypeVar"])
 _BYTE_ORDER_MARKS = {b"\xff\xfe": "utf-16", b"\xfe\xff": "utf-16"}
 
 
@@ -65,47 +66,41 @@ def _syntax_tree(text: str, file: str) -> list[ast.stmt]:
     return tree.body[0].body + tree.body[1:]
 
 
-def _import(statement: ast.Import | ast.ImportFrom, names: dict[str, Any], source: Source) -> None:
+def _import(statement: ast.Import | ast.ImportFrom, evaluator: Evaluator) -> None:
     for alias in statement.names:
         module = statement.module if isinstance(statement, ast.ImportFrom) else alias.name
         if module not in _IMPORTS:
             raise ScriptError(f"script text cannot import {module}", hint="R, T, I and tvm are predefined")
         if isinstance(statement, ast.ImportFrom):
-            member = source.evaluator(names).attribute(_IMPORTS[module], alias.name)
-            names[alias.asname or alias.name] = member
+            evaluator.names[alias.asname or alias.name] = evaluator.attribute(_IMPORTS[module], alias.name)
         elif alias.asname:
-            names[alias.asname] = _IMPORTS[module]
+            evaluator.names[alias.asname] = _IMPORTS[module]
 
 
-def _definition(tree: ast.FunctionDef, names: dict[str, Any], source: Source) -> tuple[str, Any]:
-    decorator, options = parser.decorator_of(tree, source.evaluator(names))
+def _definition(tree: ast.FunctionDef, evaluator: Evaluator) -> tuple[str, Any]:
+    decorator, options = evaluator.decorator_of(tree)
     if decorator is relax.function:
-        return options.get("name", tree.name), Definition(tree, source, names, options)
+        return options.get("name", tree.name), Definition(tree, evaluator, options)
     if decorator is tir.prim_func:
         return options.get("name", tree.name), opaque_function(tree, options.get("private", False))
     raise ScriptError(f"{tree.name} needs @R.function or @T.prim_func")
 
 
-def _module(tree: ast.ClassDef, names: dict[str, Any], source: Source) -> Any:
-    evaluator = source.evaluator(names)
-    if parser.decorator_of(tree, evaluator)[0] is not ir.ir_module:
+def _module(tree: ast.ClassDef, evaluator: Evaluator) -> Any:
+    if evaluator.decorator_of(tree)[0] is not ir.ir_module:
         raise ScriptError(f"the class {tree.name} needs @I.ir_module")
     members: dict[str, Any] = {}
     attrs = None
     for statement in tree.body:
-        with source.reading(statement):
+        with evaluator.reading(statement):
             match statement:
                 case ast.FunctionDef():
-                    name, members[name] = _definition(statement, names, source)
-                case ast.Assign(targets=[ast.Name(id=name)], value=ast.Call(func=callee) as call) if (
-                    evaluator.value(callee) is relax.kernel
-                ):
+                    name, members[name] = _definition(statement, evaluator)
+                case ast.Assign([ast.Name(name)], ast.Call() as call) if evaluator.calls(call, relax.kernel):
                     given = {keyword.arg: keyword.value for keyword in call.keywords}
                     key = str(evaluator.value(given["member"])) if "member" in given else name
                     members[key] = evaluator.value(call)
-                case ast.Expr(value=ast.Call(func=callee, args=[mapping])) if (
-                    evaluator.value(callee) is ir.module_attrs
-                ):
+                case ast.Expr(ast.Call(args=[mapping]) as call) if evaluator.calls(call, ir.module_attrs):
                     attrs = dict(evaluator.value(mapping))
                 case ast.Expr(value=ast.Constant()) | ast.Pass():
                     pass
@@ -136,24 +131,22 @@ def from_source(
     """
     text = _decode(source, filename)
     nodes = {name: _kernel_node(name, kernel) for name, kernel in (kernels or {}).items()}
-    origin = Source(filename, False, text.split("\n"), nodes)
-    names = {"R": relax, "T": tir, "I": ir, "tvm": _IMPORTS["tvm"], "TypeVar": _IMPORTS["typing"]["TypeVar"]}
-    names.update(extra_vars or {})
+    names = ChainMap({**_PREDEFINED, **(extra_vars or {})})
+    evaluator = Evaluator(names, filename, lines=text.split("\n"), kernels=nodes)
     result = None
     for statement in _syntax_tree(text, filename):
-        with origin.reading(statement):
+        with evaluator.reading(statement):
             match statement:
                 case ast.FunctionDef():
-                    found = _definition(statement, names, origin)[1]
+                    found = _definition(statement, evaluator)[1]
                     result = found.parse() if isinstance(found, Definition) else found
                 case ast.ClassDef():
-                    result = _module(statement, names, origin)
+                    result = _module(statement, evaluator)
                 case ast.Assign(targets=[ast.Name(id=name)]):
-                    evaluator = origin.evaluator(names)
                     value = evaluator.named(evaluator.value(statement.value))
                     names[name] = dims.Symbol(name) if tir.declares_symbol(value) else value
                 case ast.Import() | ast.ImportFrom():
-                    _import(statement, names, origin)
+                    _import(statement, evaluator)
                 case ast.Expr(value=ast.Constant()):
                     pass
                 case _:

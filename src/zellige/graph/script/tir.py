@@ -79,7 +79,6 @@ def prim_func(func: Any = None, private: Any = False, **options: Any) -> Any:
     """Keep a function in TVM's loop language as text. Patterns can match calls to it; it cannot be built."""
     from zellige.graph.script.definitions import definition_of, opaque_function
 
-    def keep(function: Any) -> Any:
-        return opaque_function(definition_of(function), private)
-
-    return keep if func is None else keep(func)
+    if func is None:
+        return lambda decorated: prim_func(decorated, private)
+    return opaque_function(definition_of(func), private)

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import itertools
 from collections import ChainMap, Counter, defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from zellige.errors import ZelligeError
-from zellige.graph import dims, nodes, types, visitors, walk
-from zellige.graph.analysis import dependencies, remove_all_unused
+from zellige.graph import analysis, dims, nodes, types, visitors, walk
+from zellige.graph.dpl.search import regions_of
 from zellige.graph.errors import GraphError
 from zellige.graph.module import IRModule
 from zellige.graph.nodes import Binding, Call, Constant, DataflowBlock, DataflowVar, Function, SeqExpr, Var
@@ -167,36 +166,32 @@ def _is_fixed(value: Any) -> bool:
     return isinstance(value, Constant) or (is_sizes and not any(walk.symbols_used(value)))
 
 
-def FoldConstant() -> Pass:
+@FunctionPass.maker
+def FoldConstant(function: Function) -> Function:
     """Computes the operators on constants whose results are no larger than their operands."""
-    return FunctionPass("FoldConstant", lambda f: remove_all_unused(_Folder().visit_expr(canonical(f))))
+    return analysis.remove_all_unused(_Folder().visit_expr(canonical(function)))
 
 
-def _regrouping(name: str, blocks_of: Callable[[SeqExpr], Any]) -> Pass:
-    def regroup(function: Function) -> Function:
-        body = walk.map_sequences(normalised(function).body, lambda each: SeqExpr(blocks_of(each), each.body))
-        return with_exact_outputs(function.with_body(body))
-
-    return FunctionPass(name, regroup)
-
-
-def ConvertToDataflow(min_size: int = 2) -> Pass:
+@FunctionPass.maker
+def ConvertToDataflow(function: Function, min_size: int = 2) -> Function:
     """Puts each run of at least `min_size` pure bindings, or beside a dataflow block, into one."""
 
-    def blocks_of(sequence: SeqExpr) -> Iterator[nodes.BindingBlock]:
+    def regrouped(sequence: SeqExpr) -> SeqExpr:
         inside = {b for block in sequence.blocks if type(block) is DataflowBlock for b in block.bindings}
-        runs = itertools.groupby(sequence.bindings, lambda binding: not walk.why_not_dataflow(binding.value))
-        for is_pure, group in runs:
-            run = list(group)
+        blocks = []
+        for run, is_pure in regions_of(nodes.BindingBlock(sequence.bindings)):
             is_dataflow = is_pure and (len(run) >= min_size or not inside.isdisjoint(run))
-            yield (DataflowBlock if is_dataflow else nodes.BindingBlock)(run)
+            blocks.append((DataflowBlock if is_dataflow else nodes.BindingBlock)(run))
+        return SeqExpr(blocks, sequence.body)
 
-    return _regrouping("ConvertToDataflow", blocks_of)
+    return with_exact_outputs(walk.map_all(normalised(function), SeqExpr, regrouped))
 
 
-def ToNonDataflow() -> Pass:
+@FunctionPass.maker
+def ToNonDataflow(function: Function) -> Function:
     """Dissolves the dataflow blocks."""
-    return _regrouping("ToNonDataflow", lambda sequence: [nodes.BindingBlock(sequence.bindings)])
+    plain = walk.map_all(normalised(function), DataflowBlock, lambda b: nodes.BindingBlock(b.bindings))
+    return with_exact_outputs(plain)
 
 
 def _in_order(edges: Sequence[Any], starts: Sequence[Var], is_depth_first: bool) -> Iterator[Var]:
@@ -216,11 +211,10 @@ def TopologicalSort(order: str = "depth-first", direction: str = "from-inputs") 
     """Orders each dataflow block "depth-first" or "breadth-first", "from-inputs" or "from-outputs"."""
     if order not in ("depth-first", "breadth-first") or direction not in ("from-inputs", "from-outputs"):
         raise GraphError(f"cannot sort {order!r} {direction!r}", hint=TopologicalSort.__doc__)
-
     step = 1 if direction == "from-inputs" else -1
 
     def sorted_block(block: nodes.BindingBlock, rank: dict[Var, int]) -> nodes.BindingBlock:
-        by_var, needs = {binding.var: binding for binding in block.bindings}, dependencies(block.bindings)
+        by_var, needs = {b.var: b for b in block.bindings}, analysis.dependencies(block.bindings)
         # A function that calls itself does not wait for itself.
         edges = [(each, var)[::step] for var in needs for each in needs[var] if each is not var]
         inputs = {each for needed in needs.values() for each in needed} - by_var.keys()
@@ -232,11 +226,6 @@ def TopologicalSort(order: str = "depth-first", direction: str = "from-inputs") 
 
     def sort(function: Function) -> Function:
         rank = {var: n for n, var in enumerate(dict.fromkeys([*function.params, *walk.reads(function)]))}
-
-        def sorted_sequence(sequence: SeqExpr) -> SeqExpr:
-            blocks = (sorted_block(b, rank) if type(b) is DataflowBlock else b for b in sequence.blocks)
-            return SeqExpr(blocks, sequence.body)
-
-        return function.with_body(walk.map_sequences(function.body, sorted_sequence))
+        return walk.map_all(function, DataflowBlock, lambda block: sorted_block(block, rank))
 
     return FunctionPass("TopologicalSort", lambda function: sort(normalised(function)))

@@ -11,7 +11,7 @@ from zellige.graph.arrays import is_array
 from zellige.graph.errors import GraphError, GraphTypeError
 from zellige.graph.module import IRModule
 from zellige.graph.nodes import Call, Expr, Function, GlobalVar, SeqExpr, Var
-from zellige.graph.pipelines import ModulePass, Pass
+from zellige.graph.pipelines import ModulePass
 from zellige.graph.rewrite.cleanup import drop_unused, has_effect, with_exact_outputs
 from zellige.graph.rewrite.driver import normalised
 from zellige.graph.rewrite.inline import inline
@@ -76,35 +76,26 @@ def bind_symbolic_vars(function: Function, given: Mapping[Any, Any]) -> Function
     return _substituted(function, {}, {symbol: dims.as_dim(value) for symbol, value in values.items()})
 
 
-def BindParams(func_name: str, params: Mapping[Any, Any]) -> Pass:
+@ModulePass.maker
+def BindParams(mod: IRModule, func_name: str, params: Mapping[Any, Any]) -> IRModule:
     """Makes constants of a function's parameters, which are given by name or as variables."""
-
-    def bind(mod: IRModule) -> IRModule:
-        return _updated(mod, {func_name: bind_params(mod[func_name], params)})
-
-    return ModulePass("BindParams", bind)
+    mod[func_name] = bind_params(mod[func_name], params)
+    return mod
 
 
-def BindSymbolicVars(binding_map: Mapping[Any, Any], func_name: str | None = None) -> Pass:
+@ModulePass.maker
+def BindSymbolicVars(mod: IRModule, binding_map: Mapping[Any, Any], func_name: str | None = None) -> IRModule:
     """Gives values to symbols, in the function `func_name` or in all that have them."""
-
-    def bind(mod: IRModule) -> IRModule:
-        unused = set(binding_map)
-        for name in [func_name] if func_name else list(mod):
-            symbols = analysis.defined_symbolic_vars(mod[name]) if isinstance(mod[name], Function) else []
-            # A private function's symbols follow from each call's arguments, whatever their names.
-            keys = {*symbols, *(each.name for each in symbols if func_name or _is_entry(mod, name))}
-            if mine := {key: value for key, value in binding_map.items() if key in keys}:
-                mod[name], unused = bind_symbolic_vars(mod[name], mine), unused - keys
-        if unused:
-            raise GraphError(f"no function has the symbols {sorted(map(str, unused))}")
-        return mod
-
-    return ModulePass("BindSymbolicVars", bind)
-
-
-def _updated(mod: IRModule, members: Mapping[str, Any]) -> IRModule:
-    return IRModule({**dict(mod.items()), **members}, mod.attrs)
+    unused = set(binding_map)
+    for name in [func_name] if func_name else list(mod):
+        symbols = analysis.defined_symbolic_vars(mod[name]) if isinstance(mod[name], Function) else []
+        # A private function's symbols follow from each call's arguments, whatever their names.
+        keys = {*symbols, *(each.name for each in symbols if func_name or _is_entry(mod, name))}
+        if mine := {key: value for key, value in binding_map.items() if key in keys}:
+            mod[name], unused = bind_symbolic_vars(mod[name], mine), unused - keys
+    if unused:
+        raise GraphError(f"no function has the symbols {sorted(map(str, unused))}")
+    return mod
 
 
 def _is_entry(mod: IRModule, name: str) -> bool:
@@ -123,13 +114,16 @@ def _is_proven(call: Call, callee: Function) -> bool:
     return bool(types.equations(given, wanted, pairs)) and not dims.solve(pairs, {})
 
 
-def _without_unused(mod: IRModule) -> IRModule:
-    """As `remove_all_unused`, but an unused call goes too if its callee checks nothing."""
+@ModulePass.maker
+def DeadCodeElimination(mod: IRModule, entry_functions: Sequence[str] | None = None) -> IRModule:
+    """Drops unused pure bindings, and the private functions that no public or entry function leads to."""
+    entries = {mod.get_global_var(name).name for name in entry_functions or ()}
     callees: dict[Any, Any] = {v: f for n in mod for v, f in analysis.get_var2val(mod[n]).items()}
     callees.update(mod.functions)
     is_quiet: dict[Function, bool] = {}
 
     def is_harmless(call: Call) -> bool:
+        """An unused call goes too, if its callee checks nothing."""
         if not isinstance(callee := callees.get(call.op), Function) or not _is_proven(call, callee):
             return False
         if callee not in is_quiet:
@@ -138,19 +132,8 @@ def _without_unused(mod: IRModule) -> IRModule:
         return is_quiet[callee]
 
     keeps = functools.partial(has_effect, is_harmless=is_harmless)
-    return mod.map_functions(lambda function: function.with_body(drop_unused(function.body, None, keeps)))
-
-
-def DeadCodeElimination(entry_functions: Iterable[str] | None = None) -> Pass:
-    """Drops unused pure bindings, and the private functions that no public or entry function leads to."""
-    entries = list(entry_functions or ())
-
-    def eliminate(mod: IRModule) -> IRModule:
-        kept = {mod.get_global_var(name).name for name in entries}
-        droppable = [name for name in mod if name not in kept and not _is_entry(mod, name)]
-        return without_unreachable(_without_unused(mod), droppable)
-
-    return ModulePass("DeadCodeElimination", eliminate)
+    mod = mod.map_functions(lambda function: function.with_body(drop_unused(function.body, keeps)))
+    return without_unreachable(mod, [n for n in mod if n not in entries and not _is_entry(mod, n)])
 
 
 class _Inliner(visitors.Mutator):
@@ -204,15 +187,12 @@ def _helpers(mod: IRModule) -> dict[str, Function]:
     return {n: f for n, f in mod.graph_functions().items() if n in called and not _is_entry(mod, n)}
 
 
-def InlinePrivateFunctions() -> Pass:
+@ModulePass.maker
+def InlinePrivateFunctions(mod: IRModule) -> IRModule:
     """Copies private functions into their callers, unless they are recursive."""
-
-    def inline_all(mod: IRModule) -> IRModule:
-        recursive = {var.name for group in analysis.detect_recursion(mod) for var in group}
-        callees = {name: function for name, function in _helpers(mod).items() if name not in recursive}
-        return without_unreachable(mod.map_functions(_Inliner(callees, insists=False).function), callees)
-
-    return ModulePass("InlinePrivateFunctions", inline_all)
+    recursive = {var.name for group in analysis.detect_recursion(mod) for var in group}
+    callees = {name: function for name, function in _helpers(mod).items() if name not in recursive}
+    return without_unreachable(mod.map_functions(_Inliner(callees, insists=False).function), callees)
 
 
 def _adjustable(mod: IRModule) -> dict[str, Function]:
@@ -242,37 +222,36 @@ class _Callers(visitors.Mutator):
         return call
 
 
-def RemoveUnusedParameters() -> Pass:
+def _needed_params(function: Function) -> list[int]:
+    read = set(walk.reads(function))
+    kept = [param for param in function.params if param in read]
+    used = set(walk.symbols_below(function.body))
+    missing = used.union(types.symbols_in(function.ret_ty), *(types.symbols_in(p.ty) for p in kept))
+    while missing := missing.difference(*(types.bare_symbols(param.ty) for param in kept)):
+        definers = [p for p in function.params if not missing.isdisjoint(types.bare_symbols(p.ty))]
+        kept += definers[:1]
+        missing = missing.union(types.symbols_in(kept[-1].ty)) if definers else set()
+    return [position for position, param in enumerate(function.params) if param in kept]
+
+
+@ModulePass.maker
+def RemoveUnusedParameters(mod: IRModule) -> IRModule:
     """Drops the parameters of private functions that are not read, and define no symbol that is needed."""
+    mod, changed, positions = mod.map_functions(normalised), {}, dict[str, list[int]]()
+    adjustable = _adjustable(mod)
+    for call in (node for name in mod for node in walk.descendants(mod[name]) if isinstance(node, Call)):
+        name = call.op.name if isinstance(call.op, GlobalVar) else ""
+        if name in adjustable and not _is_proven(call, adjustable[name]):
+            del adjustable[name]  # Its parameters' types are checks.
+    for name, f in adjustable.items():
+        if len(kept := positions.setdefault(name, _needed_params(f))) < len(f.params):
+            changed[name] = Function([f.params[n] for n in kept], f.body, f.ret_ty, f.is_pure, f.attrs)
 
-    def needed(function: Function) -> list[int]:
-        read = set(walk.reads(function))
-        kept = [param for param in function.params if param in read]
-        used = set(walk.symbols_below(function.body))
-        missing = used.union(types.symbols_in(function.ret_ty), *(types.symbols_in(p.ty) for p in kept))
-        while missing := missing.difference(*(types.bare_symbols(param.ty) for param in kept)):
-            definers = [p for p in function.params if not missing.isdisjoint(types.bare_symbols(p.ty))]
-            kept += definers[:1]
-            missing = missing.union(types.symbols_in(kept[-1].ty)) if definers else set()
-        return [position for position, param in enumerate(function.params) if param in kept]
+    def adapt(callee: GlobalVar, call: Call) -> Call:
+        return Call(callee, [call.args[n] for n in positions[callee.name]], None, [], call.span)
 
-    def remove(mod: IRModule) -> IRModule:
-        mod, changed, positions = mod.map_functions(normalised), {}, dict[str, list[int]]()
-        adjustable = _adjustable(mod)
-        for call in (node for name in mod for node in walk.descendants(mod[name]) if isinstance(node, Call)):
-            name = call.op.name if isinstance(call.op, GlobalVar) else ""
-            if name in adjustable and not _is_proven(call, adjustable[name]):
-                del adjustable[name]  # Its parameters' types are checks.
-        for name, f in adjustable.items():
-            if len(kept := positions.setdefault(name, needed(f))) < len(f.params):
-                changed[name] = Function([f.params[n] for n in kept], f.body, f.ret_ty, f.is_pure, f.attrs)
-
-        def adapt(callee: GlobalVar, call: Call) -> Call:
-            return Call(callee, [call.args[n] for n in positions[callee.name]], None, [], call.span)
-
-        return _updated(mod, changed).map_functions(_Callers(changed, adapt).visit_expr)
-
-    return ModulePass("RemoveUnusedParameters", remove)
+    mod.update(changed)
+    return mod.map_functions(_Callers(changed, adapt).visit_expr)
 
 
 def _items_read(mod: IRModule) -> dict[str, set[Any]]:
@@ -287,31 +266,29 @@ def _items_read(mod: IRModule) -> dict[str, set[Any]]:
     return found
 
 
-def RemoveUnusedOutputs() -> Pass:
+@ModulePass.maker
+def RemoveUnusedOutputs(mod: IRModule) -> IRModule:
     """Drops the results of private functions that no caller reads."""
+    mod, changed = mod.map_functions(canonical), {}
+    kept = {name: sorted(items) for name, items in _items_read(mod).items() if None not in items}
+    for name, f in _adjustable(mod).items():
+        whole: Any = analysis.get_var2val(f).get(f.body.body, f.body.body)
+        is_known = isinstance(whole, nodes.Tuple) and not f.checks_result
+        if is_known and name in kept and len(kept[name]) < len(whole):
+            results = [whole[index] for index in kept[name]]
+            body = SeqExpr(f.body.blocks, results if results[1:] else results[0])
+            changed[name] = Function(f.params, body, None, f.is_pure, f.attrs)
 
-    def remove(mod: IRModule) -> IRModule:
-        mod, changed = mod.map_functions(canonical), {}
-        kept = {name: sorted(items) for name, items in _items_read(mod).items() if None not in items}
-        for name, f in _adjustable(mod).items():
-            whole: Any = analysis.get_var2val(f).get(f.body.body, f.body.body)
-            is_known = isinstance(whole, nodes.Tuple) and not f.checks_result
-            if is_known and name in kept and len(kept[name]) < len(whole):
-                results = [whole[index] for index in kept[name]]
-                body = SeqExpr(f.body.blocks, results if results[1:] else results[0])
-                changed[name] = Function(f.params, body, None, f.is_pure, f.attrs)
+    def adapt(callee: GlobalVar, call: Call) -> nodes.Tuple:
+        # The old result is rebuilt with gaps that nothing reads, and the clean-up takes it apart again.
+        new, indices = Call(callee, call.args, None, [], call.span), kept[callee.name]
+        items = {old: new[n] if indices[1:] else new for n, old in enumerate(indices)}
+        return nodes.Tuple(items.get(index, ()) for index in range(indices[-1] + 1))
 
-        def adapt(callee: GlobalVar, call: Call) -> nodes.Tuple:
-            # The old result is rebuilt with gaps that nothing reads, and the clean-up takes it apart again.
-            new, indices = Call(callee, call.args, None, [], call.span), kept[callee.name]
-            items = {old: new[n] if indices[1:] else new for n, old in enumerate(indices)}
-            return nodes.Tuple(items.get(index, ()) for index in range(indices[-1] + 1))
+    def update(function: Function) -> Function:
+        new = _Callers(changed, adapt).visit_expr(function)
+        is_same = new is function and function not in changed.values()
+        return function if is_same else with_exact_outputs(analysis.remove_all_unused(canonical(new)))
 
-        def update(function: Function) -> Function:
-            new = _Callers(changed, adapt).visit_expr(function)
-            is_same = new is function and function not in changed.values()
-            return function if is_same else with_exact_outputs(analysis.remove_all_unused(canonical(new)))
-
-        return _updated(mod, changed).map_functions(update)
-
-    return ModulePass("RemoveUnusedOutputs", remove)
+    mod.update(changed)
+    return mod.map_functions(update)

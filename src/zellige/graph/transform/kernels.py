@@ -52,8 +52,7 @@ def _groups(needs: Mapping[Var, Sequence[Var]], labels: Mapping[Var, str]) -> li
 
 class _Merger(Outliner):
     def collect(self, region: Region) -> None:
-        values: dict[Var, Any] = region.graph.values
-        labels: dict[Var, str] = {}
+        values, labels = region.values, dict[Var, str]()
         for var, value in values.items():
             callee = self.module[value.op] if isinstance(getattr(value, "op", None), GlobalVar) else None
             source = getattr(value, "tuple_value", value)
@@ -77,20 +76,17 @@ class _Merger(Outliner):
         return super().adapted(value, scope, copies)
 
 
-def MergeCompositeFunctions() -> Pass:
+@ModulePass.maker
+def MergeCompositeFunctions(mod: IRModule) -> IRModule:
     """Joins neighbouring calls of composite functions whose names agree up to the first dot.
 
     Each group becomes a public function that has this prefix as its `Codegen`, and holds the composites.
     """
-
-    def merge(mod: IRModule) -> IRModule:
-        merger = _Merger(mod)
-        composites = [n for n in mod if "Composite" in getattr(mod[n], "attrs", ()) and not mod.is_public(n)]
-        for name in entries_of(mod):
-            mod[name] = merger.apply(mod[name])
-        return without_unreachable(mod, composites)
-
-    return ModulePass("MergeCompositeFunctions", merge)
+    merger = _Merger(mod)
+    composites = [n for n in mod if "Composite" in getattr(mod[n], "attrs", ()) and not mod.is_public(n)]
+    for name in entries_of(mod):
+        mod[name] = merger.apply(mod[name])
+    return without_unreachable(mod, composites)
 
 
 def _operands(function: Function, kernel: PrimFunc, rule: FusionPattern | None) -> list[Any]:
@@ -116,15 +112,6 @@ def _assert_same_results(before: Function | IRModule, after: Function | IRModule
     verification.assert_same_results(before, after)
 
 
-def _verify_in_place_of(function: Function, replaced: Function, kernel: PrimFunc) -> None:
-    try:
-        _assert_same_results(function, replaced)
-    except ZelligeError as error:
-        error.notes += (f"{kernel.name} was tried in place of", *function.script().splitlines())
-        error.hint = "take the tensors in that order; verify=False skips this comparison"
-        raise
-
-
 class _KernelCaller(visitors.Mutator):
     def __init__(self, kernels: Mapping[str, Any], rules: Mapping[str, FusionPattern], verifies: bool):
         super().__init__()
@@ -148,7 +135,12 @@ class _KernelCaller(visitors.Mutator):
         replaced = op.with_body(builder.Blocks().finish(R.call_tir(kernel, tensors, op.ret_ty, extra)))
         # No pattern orders these operands and results, but the way in which the graph happens to be spelt.
         if self.verifies and ("Codegen" in op.attrs or isinstance(op.ret_ty, types.TupleStructInfo)):
-            _verify_in_place_of(op, replaced, kernel)
+            try:
+                _assert_same_results(op, replaced)
+            except ZelligeError as error:
+                error.notes += (f"{kernel.name} was tried in place of", *op.script().splitlines())
+                error.hint = "take the tensors in that order; verify=False skips this comparison"
+                raise
         return replaced
 
 

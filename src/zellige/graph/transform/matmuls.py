@@ -17,7 +17,7 @@ from zellige.graph import ops as R
 from zellige.graph.dpl import DFPattern, PatternContext, is_op, is_tuple, wildcard
 from zellige.graph.nodes import Call, Expr, Function, Var
 from zellige.graph.ops.shapes import permutation
-from zellige.graph.pipelines import FunctionPass, Pass
+from zellige.graph.pipelines import FunctionPass
 from zellige.graph.rewrite.rules import PatternMatchingRewriter
 
 Found = Mapping[DFPattern, Any]
@@ -28,12 +28,8 @@ _ROUNDS = 8
 _MOST_JOINED = 16
 
 
-def _rewriting(name: str, pattern: Any, callback_for: Callable[[Function], Any]) -> Pass:
-    def rewrite(function: Function) -> Function:
-        rule = PatternMatchingRewriter.from_pattern(pattern, callback_for(function))
-        return rule(function, stop_after=_ROUNDS)
-
-    return FunctionPass(name, rewrite)
+def _rewritten(function: Function, pattern: Any, callback: Any) -> Function:
+    return PatternMatchingRewriter.from_pattern(pattern, callback)(function, stop_after=_ROUNDS)
 
 
 def _weights_of(function: Function) -> Callable[..., bool]:
@@ -46,12 +42,13 @@ def _have_shapes(*values: Any) -> bool:
     return all(value.ty.dims is not None for value in values)
 
 
-def ExpandMatmulOfSum() -> Pass:
+@FunctionPass.maker
+def ExpandMatmulOfSum(function: Function) -> Function:
     """`x @ (a + b)` becomes `x @ a + x @ b`, unless the sum can be precomputed. So does a transposed sum."""
     x, a, b = wildcard(), wildcard(), wildcard()
-    moved = permute_dims(a + b)
+    moved, is_weight = permute_dims(a + b), _weights_of(function)
 
-    def expand(is_weight: Any, expr: Call, found: Found) -> Expr:
+    def expand(expr: Call, found: Found) -> Expr:
         terms = [found[a], found[b]]
         # A term that is broadcast is no factor by itself, and a sum in a narrower dtype may wrap.
         if is_weight(*terms) or not _have_shapes(*terms) or terms[0].ty.dims != terms[1].ty.dims:
@@ -61,8 +58,7 @@ def ExpandMatmulOfSum() -> Pass:
         terms = [R.permute_dims(term, found[moved].attrs.axes) if moved in found else term for term in terms]
         return R.add(*(R.matmul(found[x], term, expr.attrs.out_dtype) for term in terms))
 
-    pattern = matmul(x, moved | a + b)
-    return _rewriting("ExpandMatmulOfSum", pattern, lambda f: functools.partial(expand, _weights_of(f)))
+    return _rewritten(function, matmul(x, moved | a + b), expand)
 
 
 def _is_cheaper(new: list[Call], old: list[Call], limits: Mapping[str, int]) -> bool:
@@ -83,7 +79,8 @@ def _is_cheaper(new: list[Call], old: list[Call], limits: Mapping[str, int]) -> 
     return min(savings) >= 0 and max(savings) > 0
 
 
-def AdjustMatmulOrder() -> Pass:
+@FunctionPass.maker
+def AdjustMatmulOrder(function: Function) -> Function:
     """Chooses between `(a @ b) @ c` and `a @ (b @ c)`: a product of weights first, or else the cheaper.
 
     The function's attribute `tir_var_upper_bound` may limit its symbols, by name.
@@ -92,8 +89,9 @@ def AdjustMatmulOrder() -> Pass:
     inner = matmul(p, q)
     moved = permute_dims(inner)
     inner_first = matmul(moved | inner, outer)
+    is_weight, limits = _weights_of(function), function.attrs.get("tir_var_upper_bound", {})
 
-    def adjust(is_weight: Any, limits: Mapping[str, int], expr: Call, found: Found) -> Expr:
+    def adjust(expr: Call, found: Found) -> Expr:
         pair, is_left = [found[p], found[q]], inner_first in found
         if not _have_shapes(expr, found[inner], found[outer], *pair) or is_weight(*pair):
             return expr
@@ -114,13 +112,11 @@ def AdjustMatmulOrder() -> Pass:
             return expr
         return new if joins_weights or _is_cheaper([first, new], [found[inner], expr], limits) else expr
 
-    def callback_for(f: Function) -> Any:
-        return functools.partial(adjust, _weights_of(f), f.attrs.get("tir_var_upper_bound", {}))
-
-    return _rewriting("AdjustMatmulOrder", inner_first | matmul(outer, moved | inner), callback_for)
+    return _rewritten(function, inner_first | matmul(outer, moved | inner), adjust)
 
 
-def ReorderPermuteDimsAfterConcat() -> Pass:
+@FunctionPass.maker
+def ReorderPermuteDimsAfterConcat(function: Function) -> Function:
     """A concatenation of equal transposes becomes the transpose of a concatenation."""
     sources = [wildcard() for _ in range(_MOST_JOINED)]
     moves = [permute_dims(source) for source in sources]
@@ -134,10 +130,11 @@ def ReorderPermuteDimsAfterConcat() -> Pass:
         joined = R.concat([part.args[0] for part in parts], permutation(axes, rank)[expr.attrs.axis])
         return R.permute_dims(joined, axes)
 
-    return _rewriting("ReorderPermuteDimsAfterConcat", is_op("relax.concat")(tuples), lambda f: reorder)
+    return _rewritten(function, is_op("relax.concat")(tuples), reorder)
 
 
-def ReorderTakeAfterMatmul() -> Pass:
+@FunctionPass.maker
+def ReorderTakeAfterMatmul(function: Function) -> Function:
     """Multiplies by a whole table of weights and then takes from the result, which copies no weights."""
     x, table, indices = wildcard(), wildcard(), wildcard()
     taken = is_op("relax.take")(table, indices)
@@ -157,7 +154,7 @@ def ReorderTakeAfterMatmul() -> Pass:
         products = R.reshape(R.matmul(rows, flat, out_dtype), [*rows.ty.dims[:2], count, width])
         return R.einsum([R.take(products, chosen, 2)], "ijik->ijk")
 
-    return _rewriting("ReorderTakeAfterMatmul", matmul(x, taken), lambda f: reorder)
+    return _rewritten(function, matmul(x, taken), reorder)
 
 
 class _Siblings:
@@ -208,7 +205,8 @@ def _combined(block: _Siblings, products: list[Var], check: Any) -> dict[Var, Ex
     return {end: parts[index] for index, end in enumerate(ends)}
 
 
-def CombineParallelMatmul(check: Callable[..., bool] | None = None) -> Pass:
+@FunctionPass.maker
+def CombineParallelMatmul(function: Function, check: Callable[..., bool] | None = None) -> Function:
     """Products with one left factor become one, as do the biases and the activation that all of them have.
 
     `check(x, weights, biases, values)` may refuse a group.
@@ -216,15 +214,11 @@ def CombineParallelMatmul(check: Callable[..., bool] | None = None) -> Pass:
     with PatternContext() as context:
         x = wildcard()
         x.used_by(product := matmul(x, wildcard(), add_constraint=False), 0)
+    block = _Siblings({})
 
-    def callback_for(function: Function) -> Any:
-        latest = [_Siblings({})]
+    def combine(variables: Found, values: Mapping[Var, Any]) -> dict[Var, Expr]:
+        nonlocal block
+        block = block if block.values is values else _Siblings(values)
+        return _combined(block, group, check) if (group := block.groups.get(variables[product])) else {}
 
-        def combine(variables: Found, values: Mapping[Var, Any]) -> dict[Var, Expr]:
-            block = latest[0] = latest[0] if latest[0].values is values else _Siblings(values)
-            group = block.groups.get(variables[product])
-            return _combined(block, group, check) if group else {}
-
-        return combine
-
-    return _rewriting("CombineParallelMatmul", context, callback_for)
+    return _rewritten(function, context, combine)

@@ -130,7 +130,7 @@ def simulated(monkeypatch):
     monkeypatch.setattr(dispatch, "_GPU", gpu("sm_90a", multiprocessors=2))
     monkeypatch.setattr(dispatch, "_MOST_BLOCKS", 2)
     monkeypatch.setattr(
-        dispatch.Dispatcher, "run", lambda self: usual(self) or names.append(self.plan.program.name)
+        dispatch.Dispatcher, "run", lambda run, seed: usual(run, seed) or names.append(run.plan.program.name)
     )
     return names
 

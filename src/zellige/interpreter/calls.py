@@ -166,17 +166,20 @@ def interleave(texts: tuple[str, ...], values: list[str]) -> str:
 def _check(lanes: Lanes, call: Call, mask: Mask) -> None:
     holds = lanes.defined(call.scalar(0), mask, "decides whether an assertion holds")
     if (failing := both(mask, ~holds)) is not False:
-        message = "an assertion failed" if call.op == "assert" else "a condition given to T.assume is false"
-        detail = f": {text}" if (text := call.attrs.get("message")) else ""
-        where = lanes.describe(lanes.first(failing))
-        raise ExecutionError(message + detail, call.span, notes=[f"in {where}"])
+        raise ExecutionError(failure(call), call.span, notes=[f"in {lanes.describe(lanes.first(failing))}"])
+
+
+def failure(check: Call) -> str:
+    """What an "assert" or an "assume" says if its condition is false."""
+    cause = "an assertion failed" if check.op == "assert" else "a condition given to T.assume is false"
+    return f"{cause}: {text}" if (text := check.attrs.get("message")) else cause
 
 
 def _atomic(lanes: Lanes, call: Call, mask: Mask) -> None:
     buffer, value = call.region(0).buffer, lanes.evaluate(call.scalar(1), mask)
     storage, op = lanes.places[buffer.root].storage, call.attrs["op"]
     indices = [lanes.evaluate(start, mask) for start in call.region(0).starts]
-    offsets, mask = lanes.destination(buffer, indices, value, mask)
+    offsets, mask = lanes.target(buffer, indices, value, mask)
     if lanes.blocks.touch:
         lanes.blocks.touch(lanes, buffer, offsets, mask, "updates")
         if call.attrs.get("ordered"):

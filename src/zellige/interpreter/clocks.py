@@ -128,9 +128,6 @@ class Accesses:
             block = ", ".join(map(str, group[0].lanes.blocks.coordinates[0]))
             where = f" at {span}: {span.text}".rstrip(": ") if span else ""
             notes.append(f"the role of threads {threads} in block ({block}) {verb} {buffer.name}{where}")
-        return RaceError(
-            f"a race on {buffer.name}: no wait orders two accesses, of two roles or of a copy in flight",
-            span,
-            notes=notes,
-            hint="arrive at a barrier after the one, and wait for that phase before the other",
-        )
+        message = f"a race on {buffer.name}: no wait orders two accesses, of two roles or of a copy in flight"
+        hint = "arrive at a barrier after the one, and wait for that phase before the other"
+        return RaceError(message, span, notes=notes, hint=hint)

@@ -26,19 +26,28 @@ _TRIPS_BETWEEN_PROGRESS_CHECKS = 256
 _SLOT_ALIGN_BYTES = 8
 
 
-@dataclass(frozen=True)
 class _ParallelPlan:
-    outer_vars: list[Var]
-    roots: list[Buffer]
-    private_locals: set[Buffer]
-    in_rounds: bool
-    """Whether iterations take turns on the threads, because they share state or exchange values."""
+    def __init__(self, loop: Parallel, uses: collections.Counter[Buffer]) -> None:
+        inner_uses = walk.root_uses(loop.body)
+        written = {root for root in walk.written_roots(loop.body) if root.scope == "local"}
+        self.outer_vars, self.roots = walk.free_vars((loop,)), list(inner_uses)
+        self.private_locals = {root for root in written if inner_uses[root] == uses[root]}
+        exchanges = any(walk.spec(stmt).level != "thread" for stmt in walk.statements(loop.body))
+        self.in_rounds = exchanges or self.private_locals != written
+        """Whether iterations take turns on the threads, because they share state or exchange values."""
 
 
 @dataclass
 class Loop:
     left: Mask = False
     continued: Mask = False
+
+
+def may_spin(body: Block) -> bool:
+    """Whether a block may wait in a loop for what another block writes."""
+    written = {root for root in walk.written_roots(body) if root.scope == "global"}
+    loops = (stmt for stmt in walk.statements(body) if isinstance(stmt, While))
+    return not written.isdisjoint(walk.roots(walk.reads(loops)))
 
 
 class Program:
@@ -59,31 +68,25 @@ class Program:
             self.marks[root] = len(self.sources)
             origin = f", allocated at {root.span}," if root.span else ""
             self.sources.append(f"it comes from an uninitialised element of {root.name}{origin}".rstrip(","))
-        uses = collections.Counter(access.buffer.root for access in accesses)
-        statements = list(walk.statements(kernel.body))
-        self.plans = {stmt: _plan(stmt, uses) for stmt in statements if isinstance(stmt, Parallel)}
-        self.batch = self._batch_size(statements, accesses)
+        uses, loops = walk.root_uses(kernel.body), walk.statements(kernel.body)
+        self.plans = {loop: _ParallelPlan(loop, uses) for loop in loops if isinstance(loop, Parallel)}
+        self.batch = self._batch_size(accesses)
 
-    def _batch_size(self, statements: list[Any], accesses: list[walk.Access]) -> int:
-        # Output should come block by block, and a block may spin on what an earlier one writes.
-        written = {root for root in walk.written_roots(self.kernel.body) if root.scope == "global"}
-        in_whiles = walk.accesses(stmt for stmt in statements if isinstance(stmt, While))
-        may_spin = any(not access.is_write and access.buffer.root in written for access in in_whiles)
-        if may_spin or walk.calls(self.kernel.body, "print", "print_tile"):
+    def _batch_size(self, accesses: list[walk.Access]) -> int:
+        # Output should come block by block.
+        if may_spin(self.kernel.body) or walk.calls(self.kernel.body, "print", "print_tile"):
             return 1
-        lanes = max(
-            self.kernel.threads,
-            *(math.prod(access.extents or ()) for access in accesses),
-            *(math.prod(min(extent.hi, 4096) for extent in loop.extents) for loop in self.plans),
-            1,
-        )
+        tiles = (math.prod(access.extents or ()) for access in accesses)
+        loops = (math.prod(min(extent.hi, 4096) for extent in loop.extents) for loop in self.plans)
+        lanes = max(self.kernel.threads, *tiles, *loops, 1)
         on_chip = sum(root.size_bytes * (lanes if root.scope == "local" else 1) for root in self.marks)
         return max(1, min(_LANES_PER_BATCH // lanes, _ON_CHIP_BYTES_PER_BATCH // max(on_chip, 1)))
 
     def allocate(self, root: Buffer, copies: tuple[int, ...]) -> Place:
         slot_bytes = -(-root.size_bytes // _SLOT_ALIGN_BYTES) * _SLOT_ALIGN_BYTES
         count = math.prod(copies)
-        storage = Storage.uninitialised(slot_bytes * count, self.unit_bits[root], self.marks[root])
+        marks = np.full(8 * slot_bytes * count // self.unit_bits[root], self.marks[root], np.uint16)
+        storage = Storage(np.zeros(slot_bytes * count, np.uint8), marks, self.unit_bits[root])
         return Place(storage, np.arange(count).reshape(copies) * (8 * slot_bytes))
 
     def on_chip(self, blocks: int) -> dict[Buffer, Place]:
@@ -95,7 +98,10 @@ class Program:
         """One lane, which has the scalars and the tensors of a launch."""
         values = {v: Value(scalars.argument(x, v.dtype)) for v, x in arguments.items() if isinstance(v, Var)}
         host = Lanes(Blocks(np.zeros((1, 0)), self.sources), (1, 1), values, {})
-        host.places = {b: _tensor(host, b, x) for b, x in arguments.items() if isinstance(b, Buffer)}
+        for root in (node for node in arguments if isinstance(node, Buffer)):
+            lowest, end = byte_range(root.dtype, host.sizes(root.shape), host.sizes(root.strides))
+            storage = Storage(host_bytes(arguments[root] + lowest, end - lowest))
+            host.places[root] = Place(storage, np.int64(-8 * lowest))
         return host
 
     def launch(self, grid: Sequence[int], arguments: Sequence[Any]) -> None:
@@ -152,27 +158,23 @@ class Program:
         return mask
 
     def _repeat(self, lanes: Lanes, stmt: For | While, mask: Mask) -> Mask:
-        loop, watched = Loop(), False
-        if isinstance(stmt, For):
-            extent = lanes.defined(stmt.extent, mask, "decides how often a loop runs")
+        loop, watched, blocks, use = Loop(), False, lanes.blocks, "decides how often a loop runs"
+        extent: Array = lanes.defined(stmt.extent, mask, use) if isinstance(stmt, For) else None
         for trip in itertools.count():
-            lanes.blocks.span = stmt.span
+            blocks.span = stmt.span
             if isinstance(stmt, For):
-                lanes.values[stmt.var] = Value(np.int64(trip))
-                goes_on = extent > trip
+                lanes.values[stmt.var], goes_on = Value(np.int64(trip)), extent > trip
             else:
-                goes_on = lanes.defined(stmt.condition, mask, "decides how often a loop runs")
-                if trip % _TRIPS_BETWEEN_PROGRESS_CHECKS == _TRIPS_BETWEEN_PROGRESS_CHECKS - 2:
-                    lanes.blocks.is_idle, watched = True, mask
-                elif trip % _TRIPS_BETWEEN_PROGRESS_CHECKS == _TRIPS_BETWEEN_PROGRESS_CHECKS - 1:
-                    if lanes.blocks.is_idle and np.array_equal(watched, mask):
-                        raise _endless(lanes, stmt, mask)
-                    lanes.blocks.is_idle = False
+                goes_on = lanes.defined(stmt.condition, mask, use)
+                trips_to_check = -(trip + 1) % _TRIPS_BETWEEN_PROGRESS_CHECKS
+                if trips_to_check == 0 and blocks.is_idle and np.array_equal(watched, mask):
+                    raise _endless(lanes, stmt, mask)
+                if trips_to_check < 2:
+                    blocks.is_idle, watched = trips_to_check == 1, mask
             loop.left, loop.continued = either(loop.left, both(mask, ~goes_on)), False
             mask = either(self.run(lanes, stmt.body, both(mask, goes_on), loop), loop.continued)
             if mask is False:
-                break
-        return loop.left
+                return loop.left
 
     def _parallel(self, threads: Lanes, stmt: Parallel, mask: Mask) -> None:
         plan, rank = self.plans[stmt], len(stmt.vars)
@@ -183,7 +185,9 @@ class Program:
         active = np.atleast_2d(mask) & np.ones(threads.shape[1], bool)
         workers = np.maximum(active.sum(axis=1, keepdims=True), 1)
         if plan.in_rounds:
-            self._rounds(threads, stmt, mask, extents, np.cumsum(active, axis=1) - 1, workers)
+            total, turn = math.prod(extents), np.cumsum(active, axis=1) - 1
+            for round_number in range(int(np.max(-(-total // workers)))):
+                self._round(threads, stmt, mask, extents, round_number * workers + turn)
             return
         extents = [calls.with_rank(extent, rank) for extent in extents]
         shape = (threads.shape[0], *(int(extent.max()) for extent in extents))
@@ -209,50 +213,24 @@ class Program:
             for root in plan.roots
         }
         labels = {var.name: counter for var, counter in zip(stmt.vars, counters, strict=True)}
-        iterations = Lanes(threads.blocks, shape, values, places, labels, writes=[])
+        iterations = Lanes(threads.blocks, shape, values, places, labels, writes={})
         self.run(iterations, stmt.body, inside, Loop())
-        by_buffer = collections.defaultdict(list)
-        for write in iterations.writes or ():
-            by_buffer[write.buffer].append(write)
-        for writes in by_buffer.values():
+        for writes in (iterations.writes or {}).values():
             if len(writes) > 1:
                 iterations.report_conflict(writes)
 
-    def _rounds(
-        self, threads: Lanes, stmt: Parallel, mask: Mask, extents: list[Array], turn: Array, workers: Array
-    ) -> None:
-        total = math.prod(extents)
-        for round_number in range(int(np.max(-(-total // workers)))):
-            number = rest = round_number * workers + turn
-            labels: dict[str, Array] = {}
-            for var, extent in zip(stmt.vars[::-1], extents[::-1], strict=True):
-                rest, counter = np.divmod(rest, extent)
-                threads.values[var] = Value(counter)
-                labels = {var.name: counter} | labels
-            private = {root: self.allocate(root, threads.shape) for root in self.plans[stmt].private_locals}
-            lanes = replace(threads, labels=labels, places=threads.places | private)
-            self.run(lanes, stmt.body, both(mask, number < total), Loop())
-
-
-def _plan(loop: Parallel, uses: collections.Counter[Buffer]) -> _ParallelPlan:
-    inner_uses = walk.root_uses(loop.body)
-    written_locals = {root for root in walk.written_roots(loop.body) if root.scope == "local"}
-    private = {root for root in written_locals if inner_uses[root] == uses[root]}
-    exchanges = any(walk.spec(stmt).level != "thread" for stmt in walk.statements(loop.body))
-    in_rounds = exchanges or private != written_locals
-    return _ParallelPlan(walk.free_vars((loop,)), list(inner_uses), private, in_rounds)
-
-
-def _tensor(host: Lanes, root: Buffer, address: int) -> Place:
-    shape, strides = host.sizes(root.shape), host.sizes(root.strides)
-    lowest, end = byte_range(root.dtype, shape, strides)
-    return Place(Storage(host_bytes(address + lowest, end - lowest)), np.int64(-8 * lowest))
+    def _round(self, threads: Lanes, stmt: Parallel, mask: Mask, extents: list[Array], number: Array) -> None:
+        """Each thread runs the iteration with its `number`, if there is one."""
+        rest, labels = number, dict[str, Array]()
+        for var, extent in zip(stmt.vars[::-1], extents[::-1], strict=True):
+            rest, counter = np.divmod(rest, extent)
+            threads.values[var], labels = Value(counter), {var.name: counter} | labels
+        private = {root: self.allocate(root, threads.shape) for root in self.plans[stmt].private_locals}
+        lanes = replace(threads, labels=labels, places=threads.places | private)
+        self.run(lanes, stmt.body, both(mask, number < math.prod(extents)), Loop())
 
 
 def _endless(lanes: Lanes, stmt: While, mask: Mask) -> DeadlockError:
-    return DeadlockError(
-        "this loop never ends: a whole trip through it changed nothing",
-        stmt.span,
-        notes=[f"in {lanes.describe(lanes.first(mask))}"],
-        hint="the interpreter runs threads in lockstep and blocks in order, so none can wait for a later one",
-    )
+    message = "this loop never ends: a whole trip through it changed nothing"
+    hint = "the interpreter runs threads in lockstep and blocks in order, so none can wait for a later one"
+    return DeadlockError(message, stmt.span, notes=[f"in {lanes.describe(lanes.first(mask))}"], hint=hint)

@@ -52,6 +52,11 @@ def merge_taints(*taints: Taint) -> Taint:
     return functools.reduce(np.maximum, present) if present else None
 
 
+def undefined_value(use: str, span: Span | None, where: str, *sources: str) -> ExecutionError:
+    hint = "give it a value first (T.clear and T.fill set whole buffers), or mask it out"
+    return ExecutionError(f"an undefined value {use}", span, notes=[f"in {where}", *sources], hint=hint)
+
+
 class Place(NamedTuple):
     """Where a buffer lives. `origin_bits` is the position of its first element, for each lane."""
 
@@ -65,6 +70,10 @@ class Write(NamedTuple):
     data: Array
     mask: Mask
     span: Span | None
+
+    def hides(self, earlier: Write) -> bool:
+        same_lanes = self.mask is True or np.array_equal(earlier.mask, self.mask)
+        return same_lanes and np.array_equal(earlier.offsets, self.offsets)
 
 
 @dataclass
@@ -97,7 +106,7 @@ class Lanes:
     places: dict[Buffer, Place]
     labels: dict[str, Array] = field(default_factory=dict)
     """The names and values that identify a lane to the user."""
-    writes: list[Write] | None = None
+    writes: dict[Buffer, list[Write]] | None = None
     """In a `Parallel`, the stores that other iterations can see."""
 
     def spread(self, data: Array) -> Array:
@@ -117,12 +126,8 @@ class Lanes:
     def require_defined(self, taint: Taint, mask: Mask, use: str) -> None:
         if taint is not None and (bad := both(mask, taint != 0)) is not False:
             lane = self.first(bad)
-            raise ExecutionError(
-                f"an undefined value {use}",
-                self.blocks.span,
-                notes=[f"in {self.describe(lane)}", self.blocks.sources[self.spread(taint)[lane]]],
-                hint="give it a value first (T.clear and T.fill set whole buffers), or mask it out",
-            )
+            source = self.blocks.sources[self.spread(taint)[lane]]
+            raise undefined_value(use, self.blocks.span, self.describe(lane), source)
 
     def evaluate(self, expr: Expr, mask: Mask, known: dict[Expr, Value] | None = None) -> Value:
         """The value of `expr`, which may be anything outside `mask`."""
@@ -184,7 +189,8 @@ class Lanes:
             inside = both(inside, (index >= 0) & (index < self.evaluate(extent, True).data))
             offsets = offsets + index * self.evaluate(stride, True).data
         if buffer.scope == "global" and buffer.base is not None:
-            outside = both(both(mask, inside), (offsets < 0) | (offsets >= storage.capacity(buffer.dtype)))
+            capacity = len(storage.data) * 8 // buffer.dtype.bits
+            outside = both(both(mask, inside), (offsets < 0) | (offsets >= capacity))
             cause = f"lies outside {buffer.root.name}, which it is a view of"
         elif buffer.scope != "global" and inside is not True:
             outside = both(mask, np.logical_not(inside))
@@ -193,12 +199,9 @@ class Lanes:
             return offsets, inside
         if outside is not False:
             lane = self.first(outside)
-            raise ExecutionError(
-                f"{self.element_name(buffer, indices, lane)} {cause}",
-                self.blocks.span,
-                notes=[f"in {self.describe(lane)}"],
-                hint="only the bounds of global tensors are guarded; put this access under a condition",
-            )
+            message, where = f"{self.element_name(buffer, indices, lane)} {cause}", self.describe(lane)
+            hint = "only the bounds of global tensors are guarded; put this access under a condition"
+            raise ExecutionError(message, self.blocks.span, notes=[f"in {where}"], hint=hint)
         return offsets, both(inside, mask) if buffer.scope == "global" else inside
 
     def load(self, buffer: Buffer, indices: Sequence[Value], mask: Mask) -> Value:
@@ -219,13 +222,11 @@ class Lanes:
         taint = merge_taints(index_taint, storage.read_taint(dtype, offsets))
         return Value(data if inside is True else np.where(inside, data, zero), taint)
 
-    def destination(
-        self, buffer: Buffer, indices: Sequence[Value], value: Value, mask: Mask
-    ) -> tuple[Array, Mask]:
+    def target(self, buffer: Buffer, at: Sequence[Value], value: Value, mask: Mask) -> tuple[Array, Mask]:
         """The offsets that a write goes to, and the lanes on which it happens."""
-        index_taint = merge_taints(*(index.taint for index in indices))
+        index_taint = merge_taints(*(index.taint for index in at))
         self.require_defined(index_taint, mask, f"chooses which element of {buffer.name} is written")
-        offsets, inside = self.locate(buffer, [index.data for index in indices], mask)
+        offsets, inside = self.locate(buffer, [index.data for index in at], mask)
         mask = both(mask, inside)
         if buffer.scope == "global":
             self.require_defined(value.taint, mask, f"is written to {buffer.name}")
@@ -233,7 +234,7 @@ class Lanes:
 
     def store(self, buffer: Buffer, indices: Sequence[Value], value: Value, mask: Mask) -> None:
         dtype, storage = buffer.dtype, self.places[buffer.root].storage
-        offsets, mask = self.destination(buffer, indices, value, mask)
+        offsets, mask = self.target(buffer, indices, value, mask)
         if mask is False:
             return
         targets, data, taint = compress(mask, offsets, value.data, value.taint)
@@ -251,17 +252,8 @@ class Lanes:
         if differ(storage.read(dtype, targets), data).any():
             self.report_conflict([write])
         if self.writes is not None:
-            self._remember(self.writes, write)
-
-    @staticmethod
-    def _remember(writes: list[Write], write: Write) -> None:
-        for position in range(len(writes))[-8:]:
-            old = writes[position]
-            same_lanes = write.mask is True or np.array_equal(old.mask, write.mask)
-            if old.buffer is write.buffer and same_lanes and np.array_equal(old.offsets, write.offsets):
-                del writes[position]
-                break
-        writes.append(write)
+            earlier = self.writes.setdefault(buffer, [])
+            earlier[-8:] = [*(old for old in earlier[-8:] if not write.hides(old)), write]
 
     def report_conflict(self, writes: Sequence[Write]) -> None:
         """Raise if two lanes of a block end up having written different values to one element."""
@@ -282,12 +274,9 @@ class Lanes:
             + (f" at {writes[authors[k]].span}" if len(writes) > 1 else "")
             for k in pair
         ]
-        raise RaceError(
-            f"different values are written to one element of {writes[0].buffer.name} at once",
-            writes[authors[pair[1]]].span,
-            notes=notes,
-            hint="to combine them, use a reduction or an atomic; else let only one of them write",
-        )
+        message = f"different values are written to one element of {writes[0].buffer.name} at once"
+        hint = "to combine them, use a reduction or an atomic; else let only one of them write"
+        raise RaceError(message, writes[authors[pair[1]]].span, notes=notes, hint=hint)
 
 
 def _apply(expr: Expr, operands: list[Array]) -> Array:

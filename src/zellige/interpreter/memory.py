@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
@@ -33,52 +34,56 @@ def byte_range(dtype: DType, shape: Sequence[int], strides: Sequence[int]) -> tu
     return lowest * dtype.bits // 8, -(-(highest + 1) * dtype.bits // 8)
 
 
+WORDS = {4: np.dtype("u1"), 128: np.dtype("V16"), **{8 * n: np.dtype(f"u{n}") for n in (1, 2, 4, 8)}}
+"""For each width in bits, the type that holds a word of it."""
+
+
+def gather(data: Array, rows: Array, bits: int) -> Array:
+    """The words at `rows`, where the bytes `data` are taken `bits` at a time."""
+    if bits == 4:
+        return data.take(rows >> 1) >> ((rows & 1) * 4).astype(np.uint8) & 0xF
+    return data.view(WORDS[bits]).take(rows)
+
+
+def scatter(data: Array, rows: Array, bits: int, words: Array) -> None:
+    if bits > 4:
+        data.view(WORDS[bits])[rows] = words
+        return
+    for half in (0, 1):
+        chosen = rows & 1 == half
+        targets = rows[chosen] >> 1
+        nibbles = np.broadcast_to(words, rows.shape)[chosen] & 0xF
+        data[targets] = data[targets] & (0x0F if half else 0xF0) | nibbles << 4 * half
+
+
+@dataclass(eq=False)
 class Storage:
     """Bytes that any number of views share. Offsets count elements of the view's type from byte 0."""
 
-    def __init__(self, data: Array, taint: Array | None = None, unit_bits: int = 8) -> None:
-        self.data = data
-        self.taint, self.unit_bits = taint, unit_bits
-        """One mark for each `unit_bits`, the width of the narrowest view."""
+    data: Array
+    taint: Taint = None
+    """One mark for each `unit_bits`, the width of the narrowest view."""
+    unit_bits: int = 8
 
-    @classmethod
-    def uninitialised(cls, size_bytes: int, unit_bits: int, mark: int) -> Storage:
-        marks = np.full(size_bytes * 8 // unit_bits, mark, np.uint16)
-        return cls(np.zeros(size_bytes, np.uint8), marks, unit_bits)
-
-    def capacity(self, dtype: DType) -> int:
-        return len(self.data) * 8 // dtype.bits
+    def _whole(self, dtype: DType) -> Array:
+        return self.data[: len(self.data) // dtype.bytes * dtype.bytes]
 
     def elements(self, dtype: DType) -> Array:
-        return self.data[: len(self.data) // dtype.bytes * dtype.bytes].view(scalars.numpy_type(dtype))
+        return self._whole(dtype).view(scalars.numpy_type(dtype))
 
     def read(self, dtype: DType, offsets: Array) -> Array:
-        if dtype.bits == 4:
-            return scalars.from_bits(self.data[offsets >> 1] >> (offsets % 2 * 4).astype(np.uint8), dtype)
-        return self.elements(dtype).take(offsets)
+        return scalars.from_bits(gather(self._whole(dtype), offsets, dtype.bits), dtype)
 
     def write(self, dtype: DType, offsets: Array, values: Array) -> None:
-        if dtype.bits > 4:
-            self.elements(dtype)[offsets] = values
-            return
-        for half in (0, 1):
-            chosen = offsets % 2 == half
-            targets = offsets[chosen] >> 1
-            kept = self.data[targets] & (0x0F if half else 0xF0)
-            self.data[targets] = kept | scalars.bits_of(values[chosen]) << 4 * half
+        scatter(self._whole(dtype), offsets, dtype.bits, scalars.bits_of(values))
 
     def read_taint(self, dtype: DType, offsets: Array) -> Taint:
         if self.taint is None:
             return None
-        units = dtype.bits // self.unit_bits
-        marks = self.taint.take(offsets) if units == 1 else self.taint.reshape(-1, units)[offsets].max(-1)
-        return marks if marks.any() else None
+        marks = self.taint.reshape(-1, dtype.bits // self.unit_bits).take(offsets, 0)
+        return marks.max(-1) if marks.any() else None
 
     def write_taint(self, dtype: DType, offsets: Array, taint: Taint) -> None:
-        if self.taint is None:
-            return
-        units = dtype.bits // self.unit_bits
-        if units == 1:
-            self.taint[offsets] = 0 if taint is None else taint
-        else:
-            self.taint.reshape(-1, units)[offsets] = 0 if taint is None else taint[..., None]
+        if self.taint is not None:
+            marks = 0 if taint is None else taint[..., None]
+            self.taint.reshape(-1, dtype.bits // self.unit_bits)[offsets] = marks

@@ -29,6 +29,7 @@ from zellige.ir.synchronisation import Cluster, Mbarriers
 _Steps = Generator[Callable[[], object], None, Any]
 """A warp's work, which yields the test for going on whenever it may have to wait."""
 
+_IGNORED = "print", "print_tile", "cluster_uniform", "await_gemms", "commit_gemms", "set_registers"
 _MOST_IDLE_TRIPS = 256
 """After so many trips of a `while` that change no memory, it is taken to be endless."""
 
@@ -50,11 +51,7 @@ class RaceSearch:
                     _, starts = cluster.multicast_source(stmt.region(1).starts, stmt.attrs["mask"])
                     args = dst, replace(stmt.region(1), starts=starts), *mbarrier
                     return (Call("bulk_copy" if mbarrier else "copy", args, span=stmt.span),)
-                case Call("print" | "print_tile" | "cluster_uniform" | "await_gemms" | "set_registers"):
-                    return ()
-                case Call("lagging_copy" | "expect_copies" | "commit_gemms"):
-                    return ()
-            return None
+            return () if walk.is_call(stmt, *_IGNORED, "lagging_copy", "expect_copies") else None
 
         self.program = Program(replace(kernel, body=walk.rewrite_statements(kernel.body, simplified)))
         body = self.program.kernel.body
@@ -166,7 +163,7 @@ class _ClusterRun:
             if isinstance(stmt, Let):
                 warp.lanes.values[stmt.var] = yield from self._value(warp, stmt, stmt.value, mask)
             elif stmt not in self.search.followed:
-                mask = yield from self._statement(warp, stmt, mask, loop)
+                mask = yield from self._statement(warp, stmt, mask, loop, None)
             elif isinstance(stmt, If):
                 holds, _ = yield from self._value(warp, stmt, stmt.condition, mask)
                 after_then = yield from self._block(warp, stmt.then, both(mask, holds), loop)
@@ -178,9 +175,7 @@ class _ClusterRun:
                 yield from self._signal(warp, stmt, mask)
         return mask
 
-    def _statement(
-        self, warp: Warp, stmt: Stmt, mask: Mask, loop: Loop, signalled: Barrier | None = None
-    ) -> _Steps:
+    def _statement(self, warp: Warp, stmt: Stmt, mask: Mask, loop: Loop, signalled: Barrier | None) -> _Steps:
         def work() -> tuple[Mask, Loop, dict[Var, Value]]:
             self.accesses.signalled, jumps = signalled, Loop()
             after = self.program.run(warp.lanes, (stmt,), mask, jumps)
@@ -254,7 +249,7 @@ class _ClusterRun:
                 yield from self._await(warp, barrier, phases)
         else:
             yield from self._together(warp, mask, lambda: join(self.accesses.group))
-            yield from self._statement(warp, call, mask, Loop())
+            yield from self._statement(warp, call, mask, Loop(), None)
 
     def _at_mbarrier(self, warp: Warp, call: Call, mask: Mask, own: Mask) -> _Steps:
         operands = compress(own, *(warp.lanes.evaluate(expr, own).data for expr in walk.exprs_of(call)))

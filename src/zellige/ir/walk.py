@@ -237,6 +237,11 @@ def inputs(stmt: Stmt) -> set[Var | Buffer]:
     return {*variables, *(access.buffer.root for access in own_accesses(stmt) if not access.is_write)}
 
 
+def outputs(stmt: Stmt) -> set[Var | Buffer]:
+    """The variables that `stmt` itself binds, and the storage that it writes."""
+    return {*bound_vars(stmt), *(access.buffer.root for access in own_accesses(stmt) if access.is_write)}
+
+
 def reached(roots: Iterable[_Node], step: Callable[[_Node], Iterable[_Node]]) -> list[_Node]:
     """`roots`, and all that `step` leads to from them. Each comes once, however many paths reach it."""
     found = dict.fromkeys(roots)

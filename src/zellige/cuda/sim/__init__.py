@@ -44,7 +44,7 @@ def simulate(
     `traffic` is filled with counts of memory transactions. A `seed` runs warpgroups in a random order.
     """
     addresses = [x.ctypes.data if isinstance(x, np.ndarray) else x for x in arguments]
-    Dispatcher(Script(program), grid, addresses, traffic, seed).run()
+    Dispatcher(Script(program), grid, addresses, traffic).run(seed)
 
 
 class SimulatorBackend:
@@ -64,11 +64,8 @@ class SimulatorBackend:
 
         refuse_cuda_calls(kernel)
         if ADDRESS_SPACE in kernel_arguments(kernel):
-            raise UnsupportedError(
-                "the simulator cannot watch the memory behind T.make_tensor",
-                kernel.span,
-                hint="use the target 'interpreter'",
-            )
+            message = "the simulator cannot watch the memory behind T.make_tensor"
+            raise UnsupportedError(message, kernel.span, hint="use the target 'interpreter'")
         program = lower(kernel, self.target, options, caveats)
         source = show(program.body)
         return Binary(b"", source, {}, program.alignments, program.disjoint, program.notes, program)
@@ -82,6 +79,6 @@ class SimulatorBackend:
         def launch(stream: int, grid_x: int, grid_y: int, grid_z: int, *arguments: Any) -> None:
             if search:
                 search.run(dict(zip(kernel_arguments(kernel), arguments, strict=True)))
-            Dispatcher(plan, (grid_x, grid_y, grid_z), arguments, None, self.seed).run()
+            Dispatcher(plan, (grid_x, grid_y, grid_z), arguments, None).run(self.seed)
 
         return launch

@@ -1,4 +1,4 @@
-"""Where threads meet: the barriers of a block, cluster and grid, named ones, and the register pool."""
+"""Where threads meet: a warp's votes and exchanges, barriers of every reach, and the register pool."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from zellige.cuda.isa import NAMED_BARRIERS, WARP, WARPGROUP
 from zellige.cuda.sim.groups import Group
 from zellige.cuda.sim.operands import Instruction, Operands, Wait
 from zellige.cuda.target import REGISTERS_PER_MULTIPROCESSOR
+from zellige.interpreter.collectives import shuffle_source
 from zellige.interpreter.scalars import Array
 from zellige.ir import walk
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from zellige.cuda.sim.machine import Machine
 
 _REGISTER_COUNTS = range(24, 257, 8)
+_FOLDS: dict[str, np.ufunc] = {"add": np.add, "min": np.minimum, "max": np.maximum}
 
 
 @dataclass
@@ -175,6 +177,43 @@ def _set_registers(op: Operands, group: Group) -> Array:
     return granted
 
 
+def _members_arrived(op: Operands, group: Group) -> Array:
+    """Their mask is the last operand."""
+    return op.attrs.get("present") or converged(op, group, op.scalar(group, max(op.values)))
+
+
+def _warp_barrier(op: Operands, group: Group) -> None:
+    group.machine.clocks.learn(group.warps, group.threads, group.machine.clocks.now)
+
+
+def _shuffle(op: Operands, group: Group) -> None:
+    values, undefined = group.spread(op.values[0](group)), group.take_undefined()
+    mode, width = op.attrs["mode"], op.attrs["width"]
+    step = shuffle_source(mode, width, group.threads, op.values[1](group)) - group.threads
+    if group.has_whole_warps:
+        source = np.arange(group.size) + step
+    else:
+        source = np.minimum(np.searchsorted(group.lanes, group.lanes + step), group.size - 1)
+        group.add_undefined(group.threads[source] != group.threads + step)
+    if undefined is not None:
+        group.add_undefined(undefined[source])
+    op.give(group, values[source], group.take_undefined())
+
+
+def _warp_reduce(op: Operands, group: Group) -> None:
+    values, undefined = group.spread(op.values[0](group)), group.take_undefined()
+    if undefined is not None:
+        undefined = undefined.reshape(-1, WARP).any(axis=1).repeat(WARP)
+    folded = _FOLDS[op.attrs["op"]].reduce(values.reshape(-1, WARP), axis=1, dtype=values.dtype)
+    op.give(group, folded.repeat(WARP), undefined)
+
+
+def _ballot(op: Operands, group: Group) -> None:
+    bits = group.spread(op.scalar(group, 0)).astype(np.int64) << group.threads % WARP
+    op.give(group, np.bincount(group.warps, bits).astype(np.uint32)[group.warps] & op.scalar(group, 1))
+
+
+_MEMBERS = Wait(_members_arrived, CONVERGENCE.awaited)
 _BLOCK = Wait(_passed_block, lambda *_: "the whole block")
 _NAMED = Wait(
     lambda op, group: ~group.machine.barriers.at_named_barrier[group.rows],
@@ -192,4 +231,8 @@ INSTRUCTIONS: dict[str, Instruction] = {
     "cluster_wait": [CONVERGENCE, _step_at_cluster, Wait(_passed_cluster, lambda *_: "the whole cluster")],
     "grid_meeting": [_arrive_at_grid, Wait(_passed_grid, lambda *_: "the other blocks")],
     "set_max_registers": [WARPGROUP_CONVERGENCE, _POOL],
+    "warp_barrier": [_MEMBERS, _warp_barrier],
+    "shuffle": [_MEMBERS, _shuffle],
+    "warp_reduce": [_MEMBERS, _warp_reduce],
+    "ballot": [_MEMBERS, _ballot],
 }

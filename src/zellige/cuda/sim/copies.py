@@ -3,25 +3,22 @@
 Bytes move when a copy is issued. That cannot show, since any access before the wait is a race.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from zellige.cuda.isa import WARP, TensorMap
-from zellige.cuda.sim import findings, mbarriers, memory
+from zellige.cuda.sim import mbarriers, memory
 from zellige.cuda.sim.groups import Group
+from zellige.cuda.sim.machine import Machine
 from zellige.cuda.sim.operands import Instruction, Operands
 from zellige.cuda.sim.ordering import Actors
+from zellige.errors import RaceError
+from zellige.interpreter.memory import WORDS
 from zellige.interpreter.scalars import Array, from_bits
 from zellige.ir.patches import Patches
-
-if TYPE_CHECKING:
-    from zellige.cuda.sim.machine import Machine
 
 Ints = Sequence[int]
 CHUNK_BYTES = 16
@@ -41,11 +38,11 @@ def _cp_async(op: Operands, group: Group) -> None:
     def actors(issuers: Group) -> Actors:
         return Actors(issuers.lanes, issuers.threads + group.machine.clocks.first_cp_async, True)
 
-    words, reads = np.zeros(group.size, memory.WORDS[bits]), group.spread(op.scalar(group, 2))
+    words, reads = np.zeros(group.size, WORDS[bits]), group.spread(op.scalar(group, 2))
     if reads.any():
         readers = group if reads.all() else group.where(reads)
-        words[reads] = src.read_memory(readers, src.offsets_bits(readers), bits, actors(readers))[0]
-    dst.write_memory(group, dst.offsets_bits(group), bits, actors(group), words)
+        words[reads] = src.read_memory(readers, actors(readers))[0]
+    dst.write_memory(group, actors(group), words)
 
 
 def _async_wait(op: Operands, group: Group) -> None:
@@ -121,12 +118,11 @@ class _Box:
         else:
             places = [start + steps for start, steps in zip(corner, np.indices(self.shape), strict=True)]
         self.inside = np.all([(at >= 0) & (at < size) for at, size in zip(places, shape, strict=True)], 0)
-        self.is_empty = not self.inside.any()
         indices = sum(at[self.inside] * stride for at, stride in zip(places, strides, strict=True))
         self.elements_bits = self.memory.offsets_bits(tensor, indices)
 
     def elements(self, chunks: Array) -> Array:
-        return chunks.view(memory.WORDS[self.bits]).reshape(self.shape)[self.inside]
+        return chunks.view(WORDS[self.bits]).reshape(self.shape)[self.inside]
 
 
 def _one_by_one(group: Group) -> list[Group]:
@@ -139,11 +135,11 @@ def _tma_load(op: Operands, issuers: Group) -> None:
     for group, rank in itertools.product(_one_by_one(issuers), ranks or (None,)):
         box, (barrier, _) = _Box(op, group), next(mbarriers.named_by(op, group, rank))
         actors = Actors(group.lanes, barrier.agent, True, True, rank)
-        chunks = np.zeros(len(box.chunks_bits), memory.WORDS[128])
-        if not box.is_empty:
+        chunks = np.zeros(len(box.chunks_bits), WORDS[128])
+        if box.inside.any():
             words = box.memory.read(box.tensor, box.elements_bits, box.bits, actors)[0]
-            chunks.view(memory.WORDS[box.bits]).reshape(box.shape)[box.inside] = words
-        op.regions[0].write_memory(group, box.chunks_bits, 128, actors, chunks)
+            chunks.view(WORDS[box.bits]).reshape(box.shape)[box.inside] = words
+        group.machine.shared.write(op.regions[0].buffer, box.chunks_bits, 128, actors, chunks)
         barrier.require_current_phase(group, group.lanes)
         barrier.last_load = group.machine.clocks.now
         barrier.advance(group, -box.size_bytes)
@@ -153,15 +149,15 @@ def _tma_store(op: Operands, issuers: Group) -> None:
     for group in _one_by_one(issuers):
         machine, box = group.machine, _Box(op, group)
         actors = Actors(group.lanes, machine.clocks.first_tma_store + group.threads // WARP, True, True)
-        chunks, undefined = op.regions[0].read_memory(group, box.chunks_bits, 128, actors)
-        machine.tma_stores.last_issue[group.rows] = machine.clocks.now
+        chunks, undefined = machine.shared.read(op.regions[0].buffer, box.chunks_bits, 128, actors)
+        machine.last_tma_store[group.rows] = machine.clocks.now
         marks = None if undefined is None else box.elements(undefined)
-        if op.attrs.get("adds") and not box.is_empty:
+        if op.attrs.get("adds") and box.inside.any():
             if marks is not None:
-                findings.require_defined(machine, marks.any()[None], group.lanes, "is added to a tensor")
+                machine.require_defined(marks.any()[None], group.lanes, "is added to a tensor")
             terms = from_bits(box.elements(chunks), box.tensor.dtype)
             box.memory.update(box.tensor, box.elements_bits, actors, memory.ATOMIC_ADD, terms)
-        elif not box.is_empty:
+        elif box.inside.any():
             box.memory.write(box.tensor, box.elements_bits, box.bits, actors, box.elements(chunks), marks)
 
 
@@ -170,10 +166,10 @@ def _tma_store_wait(op: Operands, group: Group) -> None:
     machine, stores = group.machine, group.machine.tma_stores
     assert machine.shared.shadow is not None
     machine.clocks.settle()
-    for lane in group.lanes[stores.last_issue[group.rows] > 0]:
+    for lane in group.lanes[machine.last_tma_store[group.rows] > 0]:
         agent = machine.clocks.first_tma_store + lane // WARP
         machine.shared.shadow.adopt_reads(lane, agent, stores.commits[0, lane])
-        stores.last_issue[lane] *= stores.last_issue[lane] > stores.commits[0, lane]
+        machine.last_tma_store[lane] *= machine.last_tma_store[lane] > stores.commits[0, lane]
 
 
 def require_copies_finished(machine: Machine) -> None:
@@ -181,10 +177,13 @@ def require_copies_finished(machine: Machine) -> None:
     if not machine.plan.has_async_proxy:
         return
     known = machine.clocks.known.max(0)
-    late = [time for time in machine.tma_stores.last_issue.tolist() if time]
+    late = [time for time in machine.last_tma_store.tolist() if time]
     late += [b.last_load for b in machine.mbarriers.values() if b.last_load > known[b.agent]]
     if late:
-        raise findings.abandoned(machine, int(late[0]))
+        issuer, buffer = machine.clocks.happening(late[0])
+        message = f"a race on {buffer.name}: the block ends while a TMA copy may still use it"
+        notes = [f"in {machine.describe_block(0)}"]
+        raise RaceError(message, issuer.span, notes=notes, hint="wait for the copy first")
 
 
 INSTRUCTIONS: dict[str, Instruction] = {

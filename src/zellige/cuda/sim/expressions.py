@@ -82,8 +82,7 @@ def _chosen(condition: Evaluate, then: Evaluate, otherwise: Evaluate, is_lazy: b
         holds = condition(group)
         if not varies(holds):
             return then(group) if holds else otherwise(group)
-        count = np.count_nonzero(holds)
-        if count in (0, group.size):
+        if (count := np.count_nonzero(holds)) in (0, group.size):
             return then(group) if count else otherwise(group)
         if not is_lazy:
             return np.where(holds, then(group), otherwise(group))
@@ -113,16 +112,10 @@ class Expressions:
     """Gives variables their slots in a group. Slot `~s` holds the lanes on which `s` is undefined."""
 
     def __init__(self, fixed: Sequence[Var], loader: Callable[[Load, Evaluate], Evaluate]) -> None:
-        self._loader = loader
-        self._numbers = itertools.count()
-        self.slots: dict[Expr, int] = {}
+        self._loader, self.new_slot = loader, itertools.count().__next__
+        self.slots: dict[Expr, int] = {var: self.new_slot() for var in fixed}
         self.invariants: dict[int, Evaluate] = {}
-        self._fixed = set(fixed)
-        self.slots.update((var, self.new_slot()) for var in fixed)
-        self._suspects: set[Var] = set()
-
-    def new_slot(self) -> int:
-        return next(self._numbers)
+        self._fixed, self._suspects = set(fixed), set[Var]()
 
     def is_invariant(self, expr: Expr) -> bool:
         return not expr.buffers and expr.vars <= self._fixed
@@ -130,20 +123,23 @@ class Expressions:
     def may_be_undefined(self, expr: Expr) -> bool:
         return any(b.scope != "global" for b in expr.buffers) or not self._suspects.isdisjoint(expr.vars)
 
-    def bind_invariant(self, var: Var, value: Expr) -> None:
-        self.slots[var] = self.new_slot()
-        self.invariants[self.slots[var]] = self.compile(value)
+    def bind_invariant(self, var: Var, value: Evaluate) -> int:
+        (slot,) = self.bind(var)
+        self.invariants[slot] = value
         self._fixed.add(var)
+        return slot
 
     def bind(self, var: Var, may_be_undefined: bool = False) -> tuple[int, ...]:
         """The slots of a new variable. Unrolled code may bind one variable several times."""
-        slot = self.slots[var] = self.new_slot()
+        self.slots[var] = self.new_slot()
         self._fixed.discard(var)
-        if may_be_undefined:
-            self._suspects.add(var)
-            return slot, ~slot
-        self._suspects.discard(var)
-        return (slot,)
+        (self._suspects.add if may_be_undefined else self._suspects.discard)(var)
+        return self.own_slots(var)
+
+    def own_slots(self, var: Var) -> tuple[int, ...]:
+        """Those that lanes must take along when they leave their group."""
+        slot = self.slots[var]
+        return () if var in self._fixed else (slot, ~slot) if var in self._suspects else (slot,)
 
     def compile(self, root: Expr) -> Evaluate:
         uses = collections.Counter(arg for node in walk.subexprs(root) for arg in node.args if arg.size > 2)
@@ -215,9 +211,8 @@ class Expressions:
                 if not self._needs_care(b) and self.may_be_undefined(a):
                     # `undefined and False` is False.
                     a, b = b, a
-                if name == "and":
-                    return _chosen(visit(a), visit(b), lambda group: np.False_, self._needs_care(b))
-                return _chosen(visit(a), lambda group: np.True_, visit(b), self._needs_care(b))
+                arms = (visit(b), visit(build.FALSE)) if name == "and" else (visit(build.TRUE), visit(b))
+                return _chosen(visit(a), *arms, self._needs_care(b))
             case Op():
                 return _applied(_function_of(expr), [visit(arg) for arg in expr.args])
         raise AssertionError(f"{expr} is not thread IR")

@@ -24,23 +24,20 @@ def varies(value: Array) -> bool:
     return type(value) is np.ndarray and value.ndim > 0
 
 
-def _as_slice(positions: Array) -> Array:
-    first, last = int(positions[0]), int(positions[-1])
-    return slice(first, last + 1) if last - first + 1 == len(positions) else positions
-
-
 class Group(dict[int, Any]):
     """Some lanes, and their variables by slot. What it lacks it takes from `parent`, at `positions`."""
 
-    def __init__(self, machine: Machine, lanes: Array, parent: Group | None, positions: Array) -> None:
-        self.machine, self.lanes, self.parent, self.positions = machine, lanes, parent, positions
-        self.size = len(lanes)
-        self.rows = _as_slice(lanes)
+    def __init__(self, machine: Machine, lanes: Array, parent: Group | None, positions: Array = None) -> None:
+        """Without `positions` it is a task of the scheduler, and `parent` has all lanes."""
+        self.machine, self.lanes, self.parent, self.size = machine, lanes, parent, len(lanes)
+        first, last = int(lanes[0]), int(lanes[-1])
+        self.rows: Array = slice(first, last + 1) if last - first + 1 == self.size else lanes
         """`lanes` as the fastest index into an array of all lanes."""
+        self.is_task = positions is None
+        self.positions = self.rows if self.is_task else positions
         self.undefined: Array = None
         """The lanes on which the expression being evaluated has used an undefined value, if any."""
         self.common: dict[int, Any] = {}
-        self.is_task = True
         self.plain_registers: dict[object, set[tuple[int, int]]] = {}
         """For each register file, the ranges that need no check on any lane of the enclosing task."""
 
@@ -56,12 +53,12 @@ class Group(dict[int, Any]):
         """The lanes that enter a branch, for as long as this group's variables stay as they are."""
         positions = condition.nonzero()[0]
         inner = Group(self.machine, self.lanes[positions], self, positions)
-        inner.is_task, inner.plain_registers = False, self.plain_registers
+        inner.plain_registers = self.plain_registers
         return inner
 
     def split_off(self, condition: Array, slots: Iterable[int]) -> Group:
         """Lanes that go their own way, with copies of the variables in `slots`."""
-        part = self.machine.task_group(self.lanes[condition])
+        part = Group(self.machine, self.lanes[condition], self.machine.everyone)
         part.update((slot, v[condition] if varies(v := self[slot]) else v) for slot in slots)
         return part
 
@@ -105,7 +102,7 @@ class Group(dict[int, Any]):
 def merge(groups: Sequence[Group], slots: Iterable[int]) -> Group:
     lanes = np.concatenate([group.lanes for group in groups])
     order = np.argsort(lanes, kind="stable")
-    merged = groups[0].machine.task_group(lanes[order])
+    merged = Group(groups[0].machine, lanes[order], groups[0].machine.everyone)
     for slot in slots:
         values = [group[slot] for group in groups]
         first = values[0]

@@ -12,10 +12,11 @@ from zellige import dtypes
 from zellige.cuda.isa import WARP, WARPGROUP
 from zellige.cuda.sim import barriers, copies
 from zellige.cuda.sim.groups import Group
-from zellige.cuda.sim.memory import WORDS, Marked, arranged, as_bytes, filled
+from zellige.cuda.sim.memory import Marked, arranged, as_bytes, filled
 from zellige.cuda.sim.operands import CompiledRegion, Instruction, Operands
 from zellige.cuda.sim.ordering import Actors
 from zellige.dtypes import DType
+from zellige.interpreter.memory import WORDS
 from zellige.interpreter.scalars import Array, numpy_type
 from zellige.ir import Call
 
@@ -32,12 +33,10 @@ def _require_whole_warps(op: Operands, group: Group) -> None:
         raise group.machine.fault(f"{op.call.op} needs all {WARP} threads of a warp", lane)
 
 
-def _matrix_rows(
-    address: CompiledRegion, registers: CompiledRegion, group: Group
-) -> tuple[int, Array, Actors]:
+def _matrix_rows(address: CompiledRegion, words: CompiledRegion, group: Group) -> tuple[int, Array, Actors]:
     """The number of matrices, their rows' offsets, and who gives those: lanes 8 * m to 8 * m + 7 for m."""
-    count = registers.bits // 32
-    assert count in (1, 2, 4), f"{group.machine.stmt} moves {registers.bits} bits a thread"
+    count = words.bits // 32
+    assert count in (1, 2, 4), f"{group.machine.stmt} moves {words.bits} bits a thread"
     giving = slice(None) if count == 4 else group.threads % WARP < 8 * count
     return count, address.offsets_bits(group)[giving], Actors(group.lanes[giving], group.threads[giving])
 
@@ -54,17 +53,16 @@ def _ldmatrix(op: Operands, group: Group) -> None:
 
     # No lane has its registers before the whole warp has come and read, so this orders the lanes.
     clocks.learn(group.warps, group.threads, clocks.now)
-    rows = address.read_memory(group, offsets, 128, actors)
+    rows = group.machine.shared.read(address.buffer, offsets, 128, actors)
     clocks.known[group.warps, group.threads] = clocks.now
-    registers.write_registers(group, *arranged(to_registers, rows))
+    registers.write_registers(group, arranged(to_registers, rows))
 
 
 def _stmatrix(op: Operands, group: Group) -> None:
     """Each lane writes its own registers, in no order with the others."""
     (address, registers), machine, bits = op.regions, group.machine, 16 if op.attrs.get("transpose") else 32
     count, offsets, giving = _matrix_rows(address, registers, group)
-    machine.shared.locate(address.buffer, offsets, 128, giving.lanes, "write")
-    machine.count_traffic(address.buffer, offsets, 128, giving)
+    machine.shared.access(address.buffer, offsets, 128, giving, "write")
 
     def pieces(data: Array) -> Array:
         matrices = data.view(np.uint16).reshape(-1, WARP, count, 2).swapaxes(1, 2).reshape(-1, count, 8, 8)
@@ -73,8 +71,8 @@ def _stmatrix(op: Operands, group: Group) -> None:
 
     lanes = pieces(np.repeat(group.lanes.astype(np.uint16), 2 * count)).astype(np.int64) & 0xFFFF
     writers = Actors(lanes, machine.clocks.thread_of[lanes])
-    places = offsets[:, None] + np.arange(0, 128, bits)
-    address.write_memory(group, places, bits, writers, *arranged(pieces, registers.read_registers(group)))
+    places, words = offsets[:, None] + np.arange(0, 128, bits), registers.read_registers(group)
+    machine.shared.write(address.buffer, places, bits, writers, *arranged(pieces, words))
 
 
 def _fragment(operand: CompiledRegion, group: Group, by_wgmma: bool, *registers: int) -> Marked:
@@ -118,9 +116,8 @@ def _spread_out(kept: Marked, dtype: DType, metadata: CompiledRegion, group: Gro
     is_valid = np.isin(field, (0b0100, 0b1110)) if dtype.bits == 32 else field & 3 != field >> 2
     if (is_wrong := ~is_valid & ~is_unknown).any():
         lane, bits = group.lanes[np.argmax(is_wrong.any(2)) // 16 * WARP], f"{field[is_wrong][0]:04b}"
-        raise group.machine.fault(
-            f"{metadata.buffer.name} holds the bits {bits}, which are no sparse metadata", lane
-        )
+        message = f"{metadata.buffer.name} holds the bits {bits}, which are no sparse metadata"
+        raise group.machine.fault(message, lane)
     places = (field[..., None] >> 1 & 1) if dtype.bits == 32 else np.stack((field & 3, field >> 2), -1)
     dense = np.zeros((*field.shape, 2 * places.shape[-1]), kept[0].dtype)
     np.put_along_axis(dense, places, kept[0].reshape(places.shape), -1)
@@ -173,7 +170,7 @@ def _mma(op: Operands, group: Group) -> None:
     left = _spread_out(left, a.dtype, metadata[0], group, False) if metadata else left
     right = _fragment(b, group, False, b.bits // 32, 1, -1)  # Each register holds the next 16 bytes of K.
     total = _multiply(left, right, _c_matrix(c, group), np.True_, types)
-    c.write_registers(group, *arranged(_c_registers, total))
+    c.write_registers(group, arranged(_c_registers, total))
 
 
 @functools.cache
@@ -224,7 +221,7 @@ def _from_shared(op: Operands, group: Group, name: str, rows: int, depth: int) -
         return elements.reshape(len(chunks), rows, -1)
 
     actors = Actors(lanes, group.machine.clocks.first_wgmma + lanes // WARP, True, True)
-    return arranged(by_rows, operand.read_memory(group, offsets, 128, actors))
+    return arranged(by_rows, group.machine.shared.read(operand.buffer, offsets, 128, actors))
 
 
 def _wgmma(op: Operands, group: Group) -> None:
@@ -240,10 +237,10 @@ def _wgmma(op: Operands, group: Group) -> None:
         left = arranged(lambda rows: rows.reshape(len(keep), _WGMMA_ROWS, -1), _a_matrix(a, group, True))
     left = _spread_out(left, a.dtype, metadata[0], group, True) if metadata else left
     old, right = _c_matrix(c, group, True), _from_shared(op, group, "b", columns, 64 if metadata else 32)
-    c.write_registers(group, *arranged(_c_registers, _multiply(left, right, old, keep, types)), by_wgmma=True)
+    c.write_registers(group, arranged(_c_registers, _multiply(left, right, old, keep, types)), by_wgmma=True)
     for operand in (c, *metadata) if is_a_shared else (c, a, *metadata):
         first, file = int(group.spread(operand.start(group))[0]), machine.registers[operand.buffer.root]
-        file.claim(group, operand.buffer, first, operand.count, machine.clocks.now)
+        file.claim(group, operand.buffer, first, operand.count)
 
 
 def _wgmma_fence(op: Operands, group: Group) -> None:

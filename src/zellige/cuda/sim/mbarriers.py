@@ -7,10 +7,14 @@ import numpy as np
 
 from zellige.cuda.sim.groups import Group, varies
 from zellige.cuda.sim.operands import CompiledRegion, Instruction, Operands, Wait
+from zellige.cuda.sim.ordering import Actors
 from zellige.errors import RaceError, Span
 from zellige.interpreter.scalars import Array
 
 _MOST_COUNT = 2**20 - 1
+
+
+_Address = tuple[int, int]
 
 
 @dataclass
@@ -55,15 +59,13 @@ class MBarrier:
             group.machine.barriers.changes += 1
 
 
-def _places(
-    operand: CompiledRegion, group: Group, ranks: Array
-) -> Iterator[tuple[tuple[int, int], str, Array]]:
+def _places(operand: CompiledRegion, group: Group, ranks: Array) -> Iterator[tuple[_Address, str, Array]]:
     """The rank and offset of each mbarrier that lanes name, its name, and which lanes those are."""
     starts, machine = operand.start(group), group.machine
     ranks = machine.home_of[group.rows] if ranks is None else group.spread(ranks)
     for start in np.unique(starts).tolist() if varies(starts) else (starts,):
         offset = np.array([machine.shared.offsets_bits(operand.buffer, start)])
-        machine.shared.locate(operand.buffer, offset, 64, group.lanes[:1], "use")
+        machine.shared.access(operand.buffer, offset, 64, Actors(group.lanes[:1], None), "use")
         for rank in range(machine.ranks):
             if (chosen := (starts == start) & (ranks == rank)).any():
                 name = f"{operand.buffer.name}[{start}]" + f" of rank {rank}" * (machine.ranks > 1)
@@ -87,7 +89,7 @@ def named_by(op: Operands, group: Group, ranks: Array = None) -> Iterator[tuple[
 
 def _initialise(op: Operands, group: Group) -> None:
     (operand,), machine, count = op.regions, group.machine, op.attrs["count"]
-    operand.write_memory(group, operand.offsets_bits(group), 64, group.actors, np.uint64(0))
+    operand.write_memory(group, group.actors, np.uint64(0))
     for place, name, chosen in _places(operand, group, None):
         lane, old = int(group.lanes[chosen][0]), machine.mbarriers.get(place)
         if not 1 <= count <= _MOST_COUNT:

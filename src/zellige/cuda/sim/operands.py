@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from zellige.cuda.sim import findings
 from zellige.cuda.sim.expressions import Evaluate, Expressions
 from zellige.cuda.sim.groups import Group
+from zellige.cuda.sim.memory import Marked, Memory
 from zellige.cuda.sim.ordering import Actors
 from zellige.interpreter.scalars import Array
 from zellige.ir import Call, Expr, Region
@@ -17,7 +17,7 @@ def defined(evaluate: Evaluate, use: str) -> Evaluate:
     def checked(group: Group) -> Array:
         value = evaluate(group)
         if group.undefined is not None:
-            findings.require_defined(group.machine, group.take_undefined(), group.lanes, use)
+            group.machine.require_defined(group.take_undefined(), group.lanes, use)
         return value
 
     return checked
@@ -32,25 +32,25 @@ class CompiledRegion:
         self.bits = self.count * box.dtype.bits
         self.start = defined(expressions.compile(start), f"chooses an element of {box.buffer.name}")
 
+    def memory(self, group: Group) -> Memory:
+        return group.machine.memories[self.buffer.root]
+
     def offsets_bits(self, group: Group) -> Array:
-        memory = group.machine.memories[self.buffer.root]
-        return memory.offsets_bits(self.buffer, group.spread(self.start(group)))
+        return self.memory(group).offsets_bits(self.buffer, group.spread(self.start(group)))
 
-    def read_memory(self, group: Group, offsets: Array, bits: int, actors: Actors) -> tuple[Array, Array]:
-        return group.machine.memories[self.buffer.root].read(self.buffer, offsets, bits, actors)
+    def read_memory(self, group: Group, actors: Actors) -> Marked:
+        """The region as one word for each lane."""
+        return self.memory(group).read(self.buffer, self.offsets_bits(group), self.bits, actors)
 
-    def write_memory(
-        self, group: Group, offsets: Array, bits: int, actors: Actors, words: Array, undefined: Array = None
-    ) -> None:
-        group.machine.memories[self.buffer.root].write(self.buffer, offsets, bits, actors, words, undefined)
+    def write_memory(self, group: Group, actors: Actors, words: Array, undefined: Array = None) -> None:
+        self.memory(group).write(self.buffer, self.offsets_bits(group), self.bits, actors, words, undefined)
 
-    def read_registers(self, group: Group, by_wgmma: bool = False) -> tuple[Array, Array]:
+    def read_registers(self, group: Group, by_wgmma: bool = False) -> Marked:
         file = group.machine.registers[self.buffer.root]
         return file.read(group, self.buffer, self.start(group), self.count, by_wgmma)
 
-    def write_registers(self, group: Group, data: Array, undefined: Array, by_wgmma: bool = False) -> None:
-        file = group.machine.registers[self.buffer.root]
-        file.write(group, self.buffer, self.start(group), data, undefined, by_wgmma)
+    def write_registers(self, group: Group, data: Marked, by_wgmma: bool = False) -> None:
+        group.machine.registers[self.buffer.root].write(group, self.buffer, self.start(group), data, by_wgmma)
 
 
 class Operands:

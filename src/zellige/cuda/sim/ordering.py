@@ -15,6 +15,7 @@ import numpy as np
 
 from zellige.cuda.isa import WARP
 from zellige.interpreter.scalars import Array
+from zellige.ir import Buffer, Stmt
 
 # A stamp is the time, buffer, atomicity, lane and agent of a write, packed in that order.
 _LANE_SHIFT, _ATOMIC_SHIFT, _BUFFER_SHIFT, _TIME_SHIFT = 16, 30, 31, 39
@@ -22,7 +23,9 @@ MOST_LANES = 1 << _ATOMIC_SHIFT - _LANE_SHIFT
 _AGENT_MASK, _BUFFER_MASK = (1 << _LANE_SHIFT) - 1, (1 << _TIME_SHIFT - _BUFFER_SHIFT) - 1
 _LEAST_MBARRIERS = 128
 
-Extent = tuple[int, int]
+
+_Excuse = Callable[[Array], Array]
+"""From the stamps of earlier writes, where they need no order with an access."""
 
 
 class Actors(NamedTuple):
@@ -34,6 +37,20 @@ class Actors(NamedTuple):
     needs_proxy_fence: bool = False
     ranks: Array = None
     """Whose shared memory they reach, if not their own."""
+
+
+class Access(NamedTuple):
+    """One instruction's accesses. Each covers a row of the memory's units, taken `width` at a time."""
+
+    buffer: Buffer
+    number: int
+    """That of the buffer in a stamp."""
+    actors: Actors
+    rows: Array
+    width: int
+    extent: tuple[int, int]
+    """Loose bounds on the offsets."""
+    time: int
 
 
 class Event(NamedTuple):
@@ -72,6 +89,9 @@ class Clocks:
         self.history.append(what)
         self.now += 1
         return self.now
+
+    def happening(self, time: int) -> tuple[Stmt, Buffer]:
+        return self.history[time - self.start]
 
     def settle(self) -> None:
         """Check recent writes against earlier reads. It must precede any growth of what warps know."""
@@ -114,17 +134,6 @@ class Clocks:
         return next((text for text, first in firsts.items() if agent >= first), "")
 
 
-_Lanes = Callable[[], Array]
-
-
-class _Read(NamedTuple):
-    rows: Array
-    width: int
-    actors: Actors
-    time: int
-    extent: Extent
-
-
 def _first(bad: Array, *arrays: Array) -> list[int]:
     position = np.unravel_index(np.argmax(bad), bad.shape)
     return [int(np.broadcast_to(array, bad.shape)[position]) for array in arrays]
@@ -134,8 +143,9 @@ def _lanes_in(stamps: Array) -> Array:
     return stamps >> _LANE_SHIFT & MOST_LANES - 1
 
 
-def _is_of_another(stamps: Array, buffer: int) -> Array:
-    return stamps >> _BUFFER_SHIFT & _BUFFER_MASK != buffer & _BUFFER_MASK
+def is_stale(stamps: Array, access: Access) -> Array:
+    """Which units were last written through another buffer than that of the access."""
+    return stamps >> _BUFFER_SHIFT & _BUFFER_MASK != access.number & _BUFFER_MASK
 
 
 def _write_event(stamp: int) -> Event:
@@ -148,28 +158,21 @@ def _column(array: Array) -> Array:
 
 
 class Shadow:
-    """The last write of each unit of a memory, and the reads that a later write may yet conflict with.
-
-    An access covers row `r` of the units taken `width` at a time. `extent` bounds the accesses loosely.
-    """
+    """The last write of each unit of a memory, and the reads that a later write may yet conflict with."""
 
     def __init__(self, units: int, spans_blocks: bool) -> None:
         self.stamps: Array = np.zeros(units, np.int64)
         self.spans_blocks = spans_blocks
-        self.reads: list[_Read] = []
-        self.written: list[tuple[int, int]] = []
 
     def attach(self, clocks: Clocks) -> None:
-        self.clocks, self.reads, self.written = clocks, [], []
+        self.clocks, self.reads, self.written = clocks, list[Access](), list[tuple[int, int]]()
         clocks.shadows.append(self)
 
-    def _stamps_at(self, rows: Array, width: int) -> Array:
-        stamps = self.stamps.reshape(-1, width).take(rows, 0)
-        return stamps[..., :1] if width > 1 and (stamps == stamps[..., :1]).all() else stamps
+    def _stamps_at(self, access: Access) -> Array:
+        stamps = self.stamps.reshape(-1, access.width).take(access.rows, 0)
+        return stamps[..., :1] if access.width > 1 and (stamps == stamps[..., :1]).all() else stamps
 
-    def _require_order(
-        self, stamps: Array, actors: Actors, verb: str, excuse: Callable[[Array], Array]
-    ) -> None:
+    def _require_order(self, stamps: Array, actors: Actors, verb: str, excuse: _Excuse) -> None:
         clocks = self.clocks
         if (latest := stamps.max()) >> _TIME_SHIFT <= clocks.start:
             return
@@ -191,43 +194,38 @@ class Shadow:
             stamp, lane, agent, is_race = _first(bad, prior, lanes, _column(actors.agents), unordered)
             raise Conflict(_write_event(stamp), Event(lane, agent, clocks.now, verb), not is_race)
 
-    def read(self, rows: Array, width: int, actors: Actors, extent: Extent, buffer: int) -> Array:
-        """Record a read. Returns which of its units were not last written through `buffer`."""
-        stamps = self._stamps_at(rows, width)
-        self._require_order(stamps, actors, "reads it", lambda prior: np.False_)
-        self.reads.append(_Read(rows, width, actors, self.clocks.now, extent))
-        return None if self.spans_blocks else _is_of_another(stamps, buffer)
+    def read(self, access: Access) -> Array:
+        """Record a read, and return the stamps that it meets."""
+        stamps = self._stamps_at(access)
+        self._require_order(stamps, access.actors, "reads it", lambda prior: np.False_)
+        self.reads.append(access)
+        return stamps
 
-    def written_through_others(self, rows: Array, width: int, buffer: int) -> Array:
-        return _is_of_another(self._stamps_at(rows, width), buffer)
-
-    def write(
-        self, rows: Array, width: int, actors: Actors, extent: Extent, buffer: int, unchanged: _Lanes | None
-    ) -> None:
-        """Record a write, which is atomic unless `unchanged` can say where it leaves the bits as they are."""
-        clocks = self.clocks
+    def write(self, access: Access, unchanged: Callable[[], Array] | None) -> Array:
+        """As `read`. It is atomic unless `unchanged` can say where it leaves the bits as they are."""
+        stamps, actors = self._stamps_at(access), access.actors
 
         def excuse(prior: Array) -> Array:
             if unchanged is None:
                 return prior >> _ATOMIC_SHIFT & 1 == 1
             if actors.is_async:
                 return np.False_
-            return _column(unchanged()) & (prior & _AGENT_MASK < clocks.threads)
+            return _column(unchanged()) & (prior & _AGENT_MASK < self.clocks.threads)
 
-        self._require_order(self._stamps_at(rows, width), actors, "writes it", excuse)
-        head = clocks.now << _TIME_SHIFT | (buffer & _BUFFER_MASK) << _BUFFER_SHIFT
-        head |= (unchanged is None) << _ATOMIC_SHIFT
-        self.stamps.reshape(-1, width)[rows] = _column(actors.lanes << _LANE_SHIFT | actors.agents | head)
+        self._require_order(stamps, actors, "writes it", excuse)
+        head = access.time << _TIME_SHIFT | (access.number & _BUFFER_MASK) << _BUFFER_SHIFT
+        own = actors.lanes << _LANE_SHIFT | actors.agents | (head | (unchanged is None) << _ATOMIC_SHIFT)
+        self.stamps.reshape(-1, access.width)[access.rows] = _column(own)
         if self.reads:
-            self.written.append(extent)
+            self.written.append(access.extent)
+        return stamps
 
-    def require_agreement(self, rows: Array, width: int, actors: Actors, overwritten: Array) -> None:
+    def require_agreement(self, write: Access, overwritten: Array) -> None:
         """Refuse lanes of the last write whose value lost to that of another lane of their block."""
-        clocks, winners = self.clocks, self.stamps[rows * width]
-        bad = overwritten & (clocks.block_of[_lanes_in(winners)] == clocks.block_of[actors.lanes])
-        if bad.any():
+        block_of, actors, winners = self.clocks.block_of, write.actors, self.stamps[write.rows * write.width]
+        if (bad := overwritten & (block_of[_lanes_in(winners)] == block_of[actors.lanes])).any():
             stamp, lane, agent = _first(bad, winners, actors.lanes, actors.agents)
-            raise Conflict(Event(lane, agent, clocks.now, "writes it"), _write_event(stamp))
+            raise Conflict(Event(lane, agent, write.time, "writes it"), _write_event(stamp))
 
     def adopt_reads(self, lane: int, agent: int, until: int) -> None:
         """Count the reads that an agent made for a lane, up to a time, as ones that the lane makes now."""
@@ -235,7 +233,7 @@ class Shadow:
         for position, read in enumerate(self.reads):
             by = read.actors
             if by.is_async and np.all((by.agents == agent) & (by.lanes == lane)) and read.time <= until:
-                now = clocks.tick(clocks.history[read.time - clocks.start])
+                now = clocks.tick(clocks.happening(read.time))
                 self.reads[position] = read._replace(actors=own, time=now)
 
     def check_reads(self) -> None:
@@ -243,10 +241,10 @@ class Shadow:
         self.written = []
         self.reads = [read for read in self.reads if self._outlives_writes(read, lowest, highest)]
 
-    def _outlives_writes(self, read: _Read, lowest: int, highest: int) -> bool:
+    def _outlives_writes(self, read: Access, lowest: int, highest: int) -> bool:
         if read.extent[1] <= lowest or highest <= read.extent[0]:
             return True
-        clocks, stamps = self.clocks, self._stamps_at(read.rows, read.width)
+        clocks, stamps = self.clocks, self._stamps_at(read)
         if (latest := stamps.max()) >> _TIME_SHIFT <= read.time:
             return True
         if stamps.min() == latest:

@@ -4,34 +4,36 @@ A statement in which no lane can wait or jump out becomes one function. The othe
 between which the scheduler can split, merge and suspend lanes.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from zellige import dtypes
 from zellige.cuda.isa import CudaProgram
-from zellige.cuda.sim import barriers, collectives, copies, matrices, mbarriers, threads
+from zellige.cuda.sim import barriers, copies, matrices, mbarriers, threads
 from zellige.cuda.sim.expressions import Evaluate, Expressions
 from zellige.cuda.sim.groups import Group, varies
 from zellige.cuda.sim.operands import Action, Instruction, Operands, Wait, defined
 from zellige.cuda.sim.scheduler import EXIT, Step
 from zellige.errors import UnsupportedError
+from zellige.interpreter.execution import may_spin
 from zellige.interpreter.scalars import Array
 from zellige.ir import Block, Buffer, Call, Expr, For, If, Jump, Let, Stmt, Store, While, walk
 
-_MODELS = threads, barriers, collectives, mbarriers, copies, matrices
+_MODELS = threads, barriers, mbarriers, copies, matrices
 _INSTRUCTIONS = {name: steps for model in _MODELS for name, steps in model.INSTRUCTIONS.items()}
 # Enough to spread NumPy's cost for each call, while the shadow of shared memory stays at 8 MiB.
 _LANES_PER_BATCH, _SHARED_UNITS_PER_BATCH = 1 << 13, 1 << 20
 
 
-@dataclass
-class _Loop:
-    breaks: list[Step] = field(default_factory=list)
-    continues: list[Step] = field(default_factory=list)
+class _Scope(NamedTuple):
+    """The slots that are bound, those that count loops, and the steps that jump in the innermost loop."""
+
+    slots: tuple[int, ...]
+    counters: tuple[int, ...]
+    jumps: dict[str, list[Step]]
 
 
 def _may_suspend(stmt: Stmt) -> bool:
@@ -67,8 +69,7 @@ def _never(group: Group) -> bool:
 class Script:
     def __init__(self, program: CudaProgram) -> None:
         self.program = program
-        statements = list(walk.statements(program.body))
-        calls = [stmt for stmt in statements if isinstance(stmt, Call)]
+        calls = [stmt for stmt in walk.statements(program.body) if isinstance(stmt, Call)]
         accesses = walk.accesses(program.body)
         mapped = [tensor_map.buffer for tensor_map in program.tensor_maps]
         stored = [mapped[call.attrs["map"]].root for call in calls if call.op == "tma_store"]
@@ -86,84 +87,62 @@ class Script:
         self.tensor_unit_bits = {root: unit_bits[root] for root in written if root.scope == "global"}
         shared_units = (bits for root, bits in unit_bits.items() if root.scope == "shared")
         self.shared_unit_bits = min(shared_units, default=128)
-        self.batch = self._batch_size(statements, calls)
+        self.batch = self._batch_size(calls)
         scalars = (argument for argument in program.arguments if not isinstance(argument, Buffer))
         self.expressions = Expressions([*program.blocks, program.thread, *scalars], threads.loader)
         self.steps: list[Step] = []
-        self._slots: tuple[int, ...] = ()
-        self._counters: tuple[int, ...] = ()
-        self._suspending: set[Stmt] = set()
-        for stmt in reversed(statements):
-            if _may_suspend(stmt) or any(s in self._suspending for b in walk.blocks_of(stmt) for s in b):
-                self._suspending.add(stmt)
-        self._add_block(program.body, _Loop())
+        self._add_block(program.body, _Scope((), (), {}))
 
-    def _batch_size(self, statements: list[Stmt], calls: list[Call]) -> int:
-        if self.has_async_proxy or self.program.cluster_size > 1 or any(map(_needs_block_alone, calls)):
-            return 1
-        # A block may spin on what an earlier one writes.
-        loops = [stmt for stmt in statements if isinstance(stmt, While)]
-        if any(not a.is_write and a.buffer.root in self.tensor_unit_bits for a in walk.accesses(loops)):
+    def _batch_size(self, calls: list[Call]) -> int:
+        needs_order = self.has_async_proxy or self.program.cluster_size > 1 or may_spin(self.program.body)
+        if needs_order or any(map(_needs_block_alone, calls)):
             return 1
         shared_units = max(8 * self.program.shared_bytes // self.shared_unit_bits, 1)
         return max(1, min(_LANES_PER_BATCH // self.program.threads, _SHARED_UNITS_PER_BATCH // shared_units))
 
-    @contextmanager
-    def _scope(self) -> Iterator[None]:
-        saved = self._slots, self._counters
-        yield
-        self._slots, self._counters = saved
-
-    def _add(self, stmt: Stmt, action: Callable[[Group], Array]) -> Step:
-        self.steps.append(Step(stmt, action, self._slots, self._counters))
+    def _add(self, stmt: Stmt, action: Callable[[Group], Array], scope: _Scope) -> Step:
+        self.steps.append(Step(stmt, action, scope.slots, scope.counters))
         return self.steps[-1]
 
-    def _add_block(self, block: Block, loop: _Loop) -> None:
-        with self._scope():
-            for stmt in block:
-                if stmt in self._suspending:
-                    self._add_suspending(stmt, loop)
-                elif action := self._action(stmt):
-                    self._add(stmt, action)
-                self._slots += self._bound_slots(stmt)
+    def _add_block(self, block: Block, scope: _Scope) -> None:
+        for stmt in block:
+            if any(map(_may_suspend, walk.statements((stmt,)))):
+                self._add_suspending(stmt, scope)
+            elif action := self._action(stmt):
+                self._add(stmt, action, scope)
+            for var in walk.bound_vars(stmt) if isinstance(stmt, Let | Call) else ():
+                scope = scope._replace(slots=scope.slots + self.expressions.own_slots(var))
 
-    def _bound_slots(self, stmt: Stmt) -> tuple[int, ...]:
-        slots: list[int] = []
-        for var in walk.bound_vars(stmt) if isinstance(stmt, Let | Call) else ():
-            if not self.expressions.is_invariant(var):
-                slot = self.expressions.slots[var]
-                slots += (slot, ~slot) if self.expressions.may_be_undefined(var) else (slot,)
-        return tuple(slots)
-
-    def _add_suspending(self, stmt: Stmt, loop: _Loop) -> None:
+    def _add_suspending(self, stmt: Stmt, scope: _Scope) -> None:
         match stmt:
             case Call():
                 instruction, op = _instruction(stmt), Operands(self.expressions, stmt)
                 for part in instruction:
-                    step = self._add(stmt, partial(part.is_over if isinstance(part, Wait) else part, op))
                     if isinstance(part, Wait):
+                        step = self._add(stmt, partial(part.is_over, op), scope)
                         step.otherwise, step.awaited = len(self.steps) - 1, partial(part.awaited, op)
+                    else:
+                        self._add(stmt, partial(part, op), scope)
+            case Jump("exit"):
+                self._add(stmt, _never, scope).otherwise = EXIT
             case Jump(kind):
-                step = self._add(stmt, _never)
-                step.otherwise = EXIT
-                if kind != "exit":
-                    (loop.breaks if kind == "break" else loop.continues).append(step)
+                scope.jumps[kind].append(self._add(stmt, _never, scope))
             case If(condition, then, otherwise):
-                skip = self._add(stmt, self._steering(stmt, condition))
-                self._add_block(then, loop)
+                skip = self._add(stmt, self._steering(stmt, condition), scope)
+                self._add_block(then, scope)
                 if otherwise:
-                    test, skip = skip, self._add(stmt, _never)
+                    test, skip = skip, self._add(stmt, _never, scope)
                     test.otherwise = len(self.steps)
-                    self._add_block(otherwise, loop)
+                    self._add_block(otherwise, scope)
                 skip.otherwise = len(self.steps)
             case While(condition):
-                self._add_loop(stmt, self._steering(stmt, condition), _never).may_spin = True
+                self._add_loop(stmt, self._steering(stmt, condition), _never, scope).may_spin = True
             case For():
-                self._add_for(stmt)
+                self._add_for(stmt, scope)
             case _:
                 raise AssertionError(f"thread IR cannot hold a {type(stmt).__name__}")
 
-    def _add_for(self, stmt: For) -> None:
+    def _add_for(self, stmt: For, scope: _Scope) -> None:
         extent, end = self._steering(stmt, stmt.extent), self.expressions.new_slot()
         (counter,) = self.expressions.bind(stmt.var)
 
@@ -174,21 +153,18 @@ class Script:
             group[counter] += 1
             return False
 
-        self._add(stmt, enter)
-        with self._scope():
-            self._slots, self._counters = (*self._slots, end, counter), (*self._counters, counter)
-            self._add_loop(stmt, lambda group: group[counter] < group[end], repeat)
+        self._add(stmt, enter, scope)
+        inner = scope._replace(slots=(*scope.slots, end, counter), counters=(*scope.counters, counter))
+        self._add_loop(stmt, lambda group: group[counter] < group[end], repeat, inner)
 
-    def _add_loop(self, stmt: For | While, condition: Evaluate, repeat: Evaluate) -> Step:
-        top, loop = len(self.steps), _Loop()
-        loop.breaks.append(self._add(stmt, condition))
-        self._add_block(stmt.body, loop)
-        for step in loop.continues:
-            step.otherwise = len(self.steps)
-        back = self._add(stmt, repeat)
+    def _add_loop(self, stmt: For | While, condition: Evaluate, repeat: Evaluate, scope: _Scope) -> Step:
+        top, jumps = len(self.steps), {"break": [self._add(stmt, condition, scope)], "continue": []}
+        self._add_block(stmt.body, scope._replace(jumps=jumps))
+        back = self._add(stmt, repeat, scope)
         back.otherwise = top
-        for step in loop.breaks:
-            step.otherwise = len(self.steps)
+        for kind, steps in jumps.items():
+            for step in steps:
+                step.otherwise = len(self.steps) - (kind == "continue")
         return back
 
     def _steering(self, stmt: Stmt, expr: Expr) -> Evaluate:

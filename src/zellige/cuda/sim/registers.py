@@ -1,11 +1,14 @@
 """Local buffers: a row of bytes for each lane, with a record of which bits are undefined."""
 
+import functools
+
 import numpy as np
 
 from zellige.cuda.isa import WARP
-from zellige.cuda.sim import findings
 from zellige.cuda.sim.groups import Group, varies
-from zellige.cuda.sim.memory import GARBAGE, WORDS, Marked, filled, round_up
+from zellige.cuda.sim.memory import GARBAGE, Marked, filled, round_up
+from zellige.errors import RaceError
+from zellige.interpreter.memory import gather, scatter
 from zellige.interpreter.scalars import Array, bits_of, from_bits, numpy_type
 from zellige.ir import Buffer
 
@@ -19,19 +22,17 @@ class RegisterFile:
         self.undefined = self.data.copy()
         self.claims = np.full((lanes, self.data.shape[1] // 4), _UNFENCED, np.int32) if feeds_wgmma else None
         """For each register, the time of the wgmma that last used it; or whether it needs a wgmma_fence."""
-        self._typed: dict[Buffer, Array] = {}
-
-    def _elements(self, buffer: Buffer) -> Array:
-        if (elements := self._typed.get(buffer)) is None:
-            elements = self._typed[buffer] = self.data.view(numpy_type(buffer.dtype))
-        return elements
+        self._typed = functools.cache(self.data.view)
 
     def _is_plain(self, group: Group, index: Array, bits: int) -> bool:
         return type(index) is int and (index, bits) in group.plain_registers.get(self, ())
 
-    def _set_plain(self, group: Group, index: Array, bits: int) -> None:
-        if type(index) is int and group.is_task and bits > 4:
-            group.plain_registers.setdefault(self, set()).add((index, bits))
+    def _note(self, group: Group, first: Array, count: int, bits: int, undefined: Array) -> None:
+        """Elements that are defined need no check from now on."""
+        if undefined is not None:
+            group.plain_registers.pop(self, None)
+        elif type(first) is int and group.is_task and bits > 4:
+            group.plain_registers.setdefault(self, set()).update((first + i, bits) for i in range(count))
 
     def _require_inside(self, group: Group, buffer: Buffer, first: Array, count: int) -> None:
         capacity = 8 * self.size_bytes // buffer.dtype.bits
@@ -51,81 +52,64 @@ class RegisterFile:
             finished = clocks.known[group.warps, clocks.first_wgmma + group.threads // WARP]
             if (in_flight := claims.max(1) > finished).any():
                 position = np.argmax(in_flight)
-                time = int(claims[position].max())
-                raise findings.in_flight(machine, self.root, group.lanes[position], time)
+                issued = clocks.happening(claims[position].max())[0].span
+                notes = [f"in {machine.describe(group.lanes[position])}", f"it was issued at {issued}"]
+                message = f"a race on {self.root.name}: a wgmma that uses it is still in flight"
+                hint = "a wgmma_wait must cover it first"
+                raise RaceError(message, machine.stmt.span, notes=notes[: 2 if issued else 1], hint=hint)
         self.claims[rows, registers] = _UNFENCED
 
-    def _element(self, group: Group, buffer: Buffer, index: Array) -> tuple[Array, Array]:
-        """Where an element lies among the words of its width, or among the bytes for float4."""
+    def _element(self, group: Group, buffer: Buffer, index: Array) -> Array:
+        """Where each lane's element lies among all the words of its width."""
         self._require_inside(group, buffer, index, 1)
-        rows, bits = group.lanes if varies(index) else group.rows, buffer.dtype.bits
         if self.claims is not None:
-            self._touch(group, rows, index * bits // 32)
-        return rows, index >> 1 if bits == 4 else index
+            self._touch(group, group.lanes if varies(index) else group.rows, index * buffer.dtype.bits // 32)
+        return group.lanes * (8 * self.data.shape[1] // buffer.dtype.bits) + index
 
     def load(self, group: Group, buffer: Buffer, index: Array) -> Array:
         bits = buffer.dtype.bits
         if self._is_plain(group, index, bits):
-            return self._elements(buffer)[group.rows, index].copy()
-        key = self._element(group, buffer, index)
-        words, undefined = (array.view(WORDS[bits])[key] for array in (self.data, self.undefined))
-        if bits == 4:
-            shift = np.asarray(index % 2 * 4, np.uint8)
-            words, undefined = words >> shift, undefined >> shift & 0xF
-        if undefined.any():
+            return self._typed(numpy_type(buffer.dtype))[group.rows, index].copy()
+        rows = self._element(group, buffer, index)
+        if (undefined := gather(self.undefined, rows, bits)).any():
             group.add_undefined(undefined != 0)
             group.machine.note_undefined(buffer)
-            if buffer.dtype.kind == "bool":
-                return words != 0
         else:
-            self._set_plain(group, index, bits)
-        return from_bits(words.copy(), buffer.dtype)
+            self._note(group, index, 1, bits, None)
+        words = gather(self.data, rows, bits)
+        return words != 0 if buffer.dtype.kind == "bool" else from_bits(words, buffer.dtype)
 
     def store(self, group: Group, buffer: Buffer, index: Array, value: Array, undefined: Array) -> None:
         bits = buffer.dtype.bits
         if undefined is None and self._is_plain(group, index, bits):
-            self._elements(buffer)[group.rows, index] = value
+            self._typed(numpy_type(buffer.dtype))[group.rows, index] = value
             return
-        key = self._element(group, buffer, index)
-        marks = np.uint8(0) if undefined is None else filled(undefined, bits)
-        for array, words in ((self.data, bits_of(np.asarray(value))), (self.undefined, marks)):
-            if bits == 4:
-                shift = np.asarray(index % 2 * 4, np.uint8)
-                array[key] = array[key] & (0xF0 >> shift) | (words & 0xF) << shift
-            else:
-                array.view(WORDS[bits])[key] = words
-        if undefined is None:
-            self._set_plain(group, index, bits)
-        else:
-            group.plain_registers.pop(self, None)
+        rows, marks = self._element(group, buffer, index), 0 if undefined is None else filled(undefined, bits)
+        scatter(self.data.ravel(), rows, bits, bits_of(np.asarray(value)))
+        scatter(self.undefined.ravel(), rows, bits, marks)
+        self._note(group, index, 1, bits, undefined)
 
-    def _span(
-        self, group: Group, buffer: Buffer, first: Array, count: int, by_wgmma: bool
-    ) -> tuple[Array, Array]:
+    def _span(self, group: Group, buffer: Buffer, first: Array, count: int, by_wgmma: bool) -> Array:
+        """Where the bytes of `count` elements lie on each lane."""
         self._require_inside(group, buffer, first, count)
         bits = buffer.dtype.bits
+        if varies(first) and (first == first[0]).all():
+            first = int(first[0])
+        misaligned = first * bits % min(count * bits, 32)
+        if misaligned.any() if varies(first) else misaligned:
+            raise group.machine.fault(f"a vector of {buffer.name} starts inside a register", group.lanes[0])
         start, size = first * bits // 8, count * bits // 8
-        if varies(misaligned := first * bits % min(count * bits, 32)) or misaligned:
-            if varies(first) and (first == first[0]).all():
-                return self._span(group, buffer, int(first[0]), count, by_wgmma)
-            if np.any(misaligned):
-                message = f"a vector of {buffer.name} starts inside a register"
-                raise group.machine.fault(message, group.lanes[0])
         if varies(first):
             rows, columns = group.lanes[:, None], start[:, None] + np.arange(size)
             registers = columns // 4
         else:
             rows, columns = group.rows, slice(start, start + size)
             registers = slice(start // 4, -(-(start + size) // 4))
-        if self.claims is None:
-            return rows, columns
-        if not by_wgmma:
+        if self.claims is not None and not by_wgmma:
             self._touch(group, rows, registers)
-            return rows, columns
-        if (unfenced := self.claims[rows, registers] == _UNFENCED).any():
+        elif self.claims is not None and (unfenced := self.claims[rows, registers] == _UNFENCED).any():
             message = f"a wgmma uses {buffer.name} with no wgmma_fence since its last ordinary access"
             raise group.machine.fault(message, group.lanes[np.argmax(unfenced.any(1))])
-        group.plain_registers.pop(self, None)
         return rows, columns
 
     def read(self, group: Group, buffer: Buffer, first: Array, count: int, by_wgmma: bool) -> Marked:
@@ -138,23 +122,20 @@ class RegisterFile:
             group.machine.note_undefined(buffer)
         return self.data[key].copy(), undefined.copy()
 
-    def write(
-        self, group: Group, buffer: Buffer, first: Array, data: Array, undefined: Array, by_wgmma: bool
-    ) -> None:
-        bits = buffer.dtype.bits
+    def write(self, group: Group, buffer: Buffer, first: Array, marked: Marked, by_wgmma: bool) -> None:
+        (data, undefined), bits = marked, buffer.dtype.bits
         count = 8 * data.shape[1] // bits
         key = self._span(group, buffer, first, count, by_wgmma)
         self.data[key], self.undefined[key] = data, 0 if undefined is None else undefined
-        if undefined is not None:
-            group.plain_registers.pop(self, None)
-        elif type(first) is int and group.is_task and bits > 4 and not by_wgmma:
-            group.plain_registers.setdefault(self, set()).update((first + i, bits) for i in range(count))
+        if not by_wgmma:
+            self._note(group, first, count, bits, undefined)
 
-    def claim(self, group: Group, buffer: Buffer, first: int, count: int, time: int) -> None:
-        """Hand registers to the wgmma of that time."""
+    def claim(self, group: Group, buffer: Buffer, first: int, count: int) -> None:
+        """Hand registers to the wgmma that has just been issued."""
         assert self.claims is not None
-        bits = buffer.dtype.bits
-        self.claims[group.rows, first * bits // 32 : (first + count) * bits // 32] = time
+        start, end = (element * buffer.dtype.bits // 32 for element in (first, first + count))
+        self.claims[group.rows, start:end] = group.machine.clocks.now
+        group.plain_registers.pop(self, None)
 
     def fence(self, group: Group) -> None:
         if self.claims is not None:

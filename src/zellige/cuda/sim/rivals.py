@@ -12,16 +12,14 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from zellige.cuda.sim.memory import Memory
+from zellige.cuda.sim.ordering import Access
 from zellige.errors import RaceError
 from zellige.interpreter.scalars import Array
 from zellige.ir import Buffer, Call, Stmt
-
-if TYPE_CHECKING:
-    from zellige.cuda.sim.memory import Memory
 
 _LOADS, _UPDATES = "atomically reads", "atomically updates"
 _CLASHES = {
@@ -57,42 +55,32 @@ class Rivals:
     def have_met(self, numbers: Array) -> Array:
         return self.meetings[numbers] == self.meetings.min()
 
-    def update(
-        self, memory: Memory, buffer: Buffer, rows: Array, width: int, lanes: Array, call: Call
-    ) -> None:
+    def update(self, memory: Memory, access: Access, call: Call) -> None:
         """An atomic operation. With a result, it comes after the earlier ones on its element in any case."""
-        machine, is_load = memory.machine, call.attrs["op"] == "load"
-        blocks = machine.clocks.block_of[lanes]
+        machine, root, rows = memory.machine, access.buffer.root, access.rows
+        blocks, is_load = machine.clocks.block_of[access.actors.lanes], call.attrs["op"] == "load"
         for block, row in dict.fromkeys(zip(blocks, rows, strict=True)) if call.attrs.get("ordered") else ():
-            released, heard = self._released[buffer.root, row], machine.heard[block]
+            released, heard = self._released[root, row], machine.heard[block]
             if call.results:
                 np.maximum(heard, released, out=heard)
             if not is_load:
                 heard[machine.numbers[block]] = len(self._history)
                 np.maximum(released, heard, out=released)
-        self.touch(memory, buffer, rows, width, lanes, _LOADS if is_load else _UPDATES)
-        if call.results and (updates := self._records.get((buffer.root, _UPDATES))) is not None:
-            units = rows[:, None] * width + np.arange(width)
+        self.touch(memory, access, _LOADS if is_load else _UPDATES)
+        if call.results and (updates := self._records.get((root, _UPDATES))) is not None:
+            units = rows[:, None] * access.width + np.arange(access.width)
             own = machine.numbers[blocks, None] << _TIME_BITS | len(self._history) - 1
             updates[0, units], updates[1, units] = 0 if is_load else own, 0
 
-    def touch(
-        self,
-        memory: Memory,
-        buffer: Buffer,
-        rows: Array,
-        width: int,
-        lanes: Array,
-        verb: str,
-        kept: Array = None,
-    ) -> None:
+    def touch(self, memory: Memory, access: Access, verb: str, kept: Array = None) -> None:
         """For a write, `kept` says where its value was in memory before it, and where after it."""
-        machine, root, now = memory.machine, buffer.root, len(self._history)
+        machine, buffer, root, now = memory.machine, access.buffer, access.buffer.root, len(self._history)
         if self.count == 1:
             return
         self._history.append(machine.stmt)
-        units = rows[..., None] * width + np.arange(width)
-        blocks = np.broadcast_to(machine.numbers[machine.clocks.block_of[lanes]][..., None], units.shape)
+        units = access.rows[..., None] * access.width + np.arange(access.width)
+        blocks = machine.numbers[machine.clocks.block_of[access.actors.lanes]]
+        blocks = np.broadcast_to(blocks[..., None], units.shape)
         if (root, verb) not in self._records:
             self._records[root, verb] = np.zeros((2, 8 * len(memory.data) // memory.unit_bits), np.int64)
         for row, numbers in zip(self._records[root, verb], (blocks, _LAST_BLOCK - blocks), strict=True):
@@ -122,9 +110,6 @@ class Rivals:
             where = f" at {span}: {span.text}".rstrip(": ") if span else ""
             place = ", ".join(map(str, self.coordinates(number)))
             notes.append(f"{self._noun} ({place}) {verb} {buffer.name}{where}")
-        return RaceError(
-            f"a race on {buffer.name}: two blocks touch one element, and nothing orders them",
-            span,
-            notes=notes,
-            hint="make both atomic, or put T.sync_grid or an atomic flag with a memory_order between them",
-        )
+        message = f"a race on {buffer.name}: two blocks touch one element, and nothing orders them"
+        hint = "make both atomic, or put T.sync_grid or an atomic flag with a memory_order between them"
+        return RaceError(message, span, notes=notes, hint=hint)

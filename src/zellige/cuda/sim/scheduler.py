@@ -5,23 +5,18 @@ wait, and merges with any other at the same step and loop counters. The task tha
 runs first, which brings diverged lanes together again.
 """
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from zellige.cuda.isa import WARPGROUP
 from zellige.cuda.sim.groups import Group, merge, varies
+from zellige.cuda.sim.machine import Machine
 from zellige.errors import DeadlockError
 from zellige.interpreter.scalars import Array
 from zellige.ir import Stmt, walk
-
-if TYPE_CHECKING:
-    from zellige.cuda.sim.machine import Machine
 
 EXIT = 1 << 30
 _TRIPS_BETWEEN_PROGRESS_CHECKS = 256
@@ -64,7 +59,7 @@ class Scheduler:
         self.crews = machine.clocks.thread_of // WARPGROUP * (seed is not None)
         live = machine.barriers.live.ravel()
         crews = (np.flatnonzero((self.crews == crew) & live) for crew in np.unique(self.crews))
-        self.tasks = [_Task(machine.task_group(lanes), 0) for lanes in crews]
+        self.tasks = [_Task(Group(machine, lanes, machine.everyone), 0) for lanes in crews]
         self._state: object = None
 
     def run(self) -> bool:
@@ -123,14 +118,11 @@ class Scheduler:
                 goes_on = count
             if goes_on:
                 task.position += 1
-            elif step.otherwise == task.position:
+                continue
+            waits, task.position = step.otherwise == task.position, step.otherwise
+            if waits or (step.may_spin and self._is_stuck(task)):
                 task.blocked_at = machine.barriers.changes
                 return
-            else:
-                task.position = step.otherwise
-                if step.may_spin and self._is_stuck(task):
-                    task.blocked_at = machine.barriers.changes
-                    return
 
     def _is_stuck(self, task: _Task) -> bool:
         """Whether a whole trip through a while loop changed nothing. It is looked at now and then."""
@@ -159,8 +151,7 @@ class Scheduler:
             where = f" at {step.stmt.span}" if step.stmt.span else ""
             for home in np.unique(machine.home_of[group.lanes[group.blocks == block]]):
                 threads = _ranges(machine.index_of[group.lanes[machine.home_of[group.lanes] == home]])
-                notes.append(
-                    f"threads {threads}{f' of rank {home}' * (machine.ranks > 1)} wait{where} for {awaited}"
-                )
+                rank = f" of rank {home}" * (machine.ranks > 1)
+                notes.append(f"threads {threads}{rank} wait{where} for {awaited}")
         span = self.steps[stuck[0].position].stmt.span
         return DeadlockError("no thread of the block can go on", span, notes=notes)

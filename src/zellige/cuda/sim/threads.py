@@ -4,11 +4,11 @@ import numpy as np
 
 from zellige import dtypes
 from zellige.cuda.sim.expressions import Evaluate, Expressions
-from zellige.cuda.sim.findings import require_defined
 from zellige.cuda.sim.groups import Group
-from zellige.cuda.sim.memory import ATOMIC_ADD, WORDS, arranged, as_bytes, as_words, filled
+from zellige.cuda.sim.memory import ATOMIC_ADD, Marked, arranged, as_bytes, as_words, filled
 from zellige.cuda.sim.operands import Action, CompiledRegion, Instruction, Operands, defined
 from zellige.interpreter import calls, scalars
+from zellige.interpreter.memory import WORDS
 from zellige.interpreter.scalars import Array
 from zellige.ir import Let, Load, Op, Store, arith, build
 
@@ -32,14 +32,8 @@ def loader(node: Load, index: Evaluate) -> Evaluate:
 def let(expressions: Expressions, stmt: Let) -> Action | None:
     var, value = stmt.var, expressions.compile(stmt.value)
     narrows = not var.dtype.is_float and (var.lo > stmt.value.lo or var.hi < stmt.value.hi)
-    if expressions.is_invariant(stmt.value):
-        expressions.bind_invariant(var, stmt.value)
-        if not narrows:
-            return None
-        slot, is_suspect = expressions.slots[var], False
-    else:
-        is_suspect = expressions.may_be_undefined(stmt.value)
-        slot = expressions.bind(var, is_suspect)[0]
+    is_invariant, is_suspect = expressions.is_invariant(stmt.value), expressions.may_be_undefined(stmt.value)
+    slot = expressions.bind_invariant(var, value) if is_invariant else expressions.bind(var, is_suspect)[0]
 
     def run(group: Group) -> None:
         group[slot] = result = value(group)
@@ -47,12 +41,11 @@ def let(expressions: Expressions, stmt: Let) -> Action | None:
             group[~slot] = group.take_undefined()
         # Index algebra and 32-bit arithmetic rest on these bounds.
         if narrows and np.any(bad := (result < var.lo) | (result > var.hi)):
-            position = np.argmax(bad)
-            found = group.spread(result)[position]
+            found, lane = group.spread(result)[np.argmax(bad)], group.lanes[np.argmax(bad)]
             message = f"{var.name} is {found}, but was taken to lie in [{var.lo}, {var.hi}]"
-            raise group.machine.fault(message, group.lanes[position])
+            raise group.machine.fault(message, lane)
 
-    return run
+    return run if narrows or not is_invariant else None
 
 
 def _unpacked(expressions: Expressions, stmt: Store, packing: Op) -> Action:
@@ -80,7 +73,7 @@ def _part_by_part(expressions: Expressions, stmt: Store) -> Action | None:
         case Load(source, indices) if source.scope == "local" and source.root.dtype.bits < bits:
             dst = CompiledRegion(expressions, build.region(stmt.buffer, stmt.indices))
             src = CompiledRegion(expressions, build.region(source, indices))
-            return lambda group: dst.write_registers(group, *src.read_registers(group))
+            return lambda group: dst.write_registers(group, src.read_registers(group))
     return None
 
 
@@ -105,7 +98,7 @@ def store(expressions: Expressions, stmt: Store) -> Action:
     return to_registers if buffer.scope == "local" else to_memory
 
 
-def _words(value: Evaluate, group: Group, bits: int) -> tuple[Array, Array]:
+def _words(value: Evaluate, group: Group, bits: int) -> Marked:
     """A value as memory holds it, and its undefined bits if there are any."""
     words, undefined = scalars.bits_of(np.asarray(value(group))), group.take_undefined()
     return words, None if undefined is None else filled(undefined, bits)
@@ -117,38 +110,31 @@ def _move(op: Operands, group: Group) -> None:
     assert bits == src.bits and bits in WORDS and bits >= 8, f"{op.call} is not one access"
     assert is_load != (src.buffer.scope == "local"), f"{op.call} needs registers on one side"
     if is_load:
-        words = src.read_memory(group, src.offsets_bits(group), bits, group.actors)
-        dst.write_registers(group, *arranged(as_bytes, words))
+        dst.write_registers(group, arranged(as_bytes, src.read_memory(group, group.actors)))
     else:
-        words = arranged(as_words, src.read_registers(group))
-        dst.write_memory(group, dst.offsets_bits(group), bits, group.actors, *words)
+        dst.write_memory(group, group.actors, *arranged(as_words, src.read_registers(group)))
 
 
 def _remote_store(op: Operands, group: Group) -> None:
     dst, *src = op.regions
-    if src:
-        words = src[0].read_memory(group, src[0].offsets_bits(group), dst.bits, group.actors)
-    else:
-        words = _words(op.values[1], group, dst.bits)
-    actors = group.actors._replace(ranks=op.scalar(group, 2))
-    dst.write_memory(group, dst.offsets_bits(group), dst.bits, actors, *words)
+    words = src[0].read_memory(group, group.actors) if src else _words(op.values[1], group, dst.bits)
+    dst.write_memory(group, group.actors._replace(ranks=op.scalar(group, 2)), *words)
 
 
 def _atomic(op: Operands, group: Group) -> None:
     (element,) = op.regions
     offsets, values = element.offsets_bits(group), [group.spread(op.scalar(group, n)) for n in op.values]
-    memory = group.machine.memories[element.buffer.root]
-    op.give(group, *memory.update(element.buffer, offsets, group.actors, op.call, *values))
+    op.give(group, *element.memory(group).update(element.buffer, offsets, group.actors, op.call, *values))
 
 
 def _atomic_add_run(op: Operands, group: Group) -> None:
     (run, terms), machine = op.regions, group.machine
-    offsets, memory = run.offsets_bits(group), machine.memories[run.buffer.root]
+    offsets, memory = run.offsets_bits(group), run.memory(group)
     if (misaligned := offsets % run.bits != 0).any():
         raise machine.fault("a vector atomic is misaligned", group.lanes[np.argmax(misaligned)])
     for element in range(run.count):
         term = machine.registers[terms.buffer.root].load(group, terms.buffer, terms.start(group) + element)
-        require_defined(machine, group.take_undefined(), group.lanes, "is an operand of atomic")
+        machine.require_defined(group.take_undefined(), group.lanes, "is an operand of atomic")
         memory.update(run.buffer, offsets + element * run.dtype.bits, group.actors, ATOMIC_ADD, term)
 
 
@@ -164,9 +150,7 @@ def _print(op: Operands, group: Group) -> None:
 
 def _check(op: Operands, group: Group) -> None:
     if not np.all(holds := op.scalar(group, 0)):
-        cause = "an assertion failed" if op.call.op == "assert" else "a condition given to T.assume is false"
-        detail = f": {text}" if (text := op.attrs.get("message")) else ""
-        raise group.machine.fault(cause + detail, group.lanes[np.argmin(holds)])
+        raise group.machine.fault(calls.failure(op.call), group.lanes[np.argmin(holds)])
 
 
 INSTRUCTIONS: dict[str, Instruction] = {

@@ -156,6 +156,27 @@ def test_an_index_that_its_loop_or_branch_makes_negative_counts_from_the_end(bac
     assert_same(run(backend, program, a, -2, Out(blank((2, 5)))), torch.stack((a, a[-2].expand(5))))
 
 
+def test_an_index_counts_from_the_end_in_a_condition_or_a_corner_too(backend):
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def program(x: T.Tensor(n, "int32"), out: T.Tensor((n, 4), "int32")):
+        with T.Kernel(1, threads=1):
+            for i in T.serial(n):
+                T.fill(out[i, :], 0)
+                if x[i - n] > 1:
+                    out[i, 0] = 1
+                while out[i, 1] < x[i - n]:
+                    out[i, 1] += 1
+                T.copy(x[x[i - n] : x[i - n] + 2], out[i, 2:4])
+
+    x = torch.tensor([1, 2, 0, 2], dtype=torch.int32)
+    expected = torch.tensor([[k > 1, k, x[k], x[k + 1]] for k in x.tolist()], dtype=torch.int32)
+    out = torch.full_like(expected, -1, device=backend.device)
+    backend.compile(program)(x.to(backend.device), out)
+    assert_same(out.cpu(), expected)
+
+
 def test_a_conditional_expression_makes_an_index_negative_as_a_branch_does(backend):
     @T.prim_func
     def program(a: T.Tensor(8), out: T.Tensor((2, 8))):

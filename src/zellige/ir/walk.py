@@ -1,7 +1,5 @@
 """Traversals: listing and rewriting the parts of statements and expressions."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -305,9 +303,13 @@ def substituted(block: Iterable[Stmt], values: Mapping[Var, Expr]) -> Block:
     return map_all_exprs(block, substitution(values))
 
 
+def load_rewriter(rule: Callable[[Load], Expr | None]) -> ExprRule:
+    return rewriter(lambda e: rule(e) if isinstance(e, Load) else None, skip=lambda e: not e.buffers)
+
+
 def redirect(block: Iterable[Stmt], rule: Callable[[Load], Load | None]) -> Block:
     """Send accesses elsewhere. `rule` sees each loaded or stored element, and each region's origin."""
-    on_loads = rewriter(lambda e: rule(e) if isinstance(e, Load) else None, skip=lambda e: not e.buffers)
+    on_loads = load_rewriter(rule)
 
     def move_region(box: Region) -> Region:
         origin = rule(box.origin)
@@ -329,6 +331,13 @@ def redirect(block: Iterable[Stmt], rule: Callable[[Load], Load | None]) -> Bloc
 
 def with_buffers(block: Iterable[Stmt], new: Mapping[Buffer, Buffer]) -> Block:
     return redirect(block, lambda at: Load(new[at.buffer], at.indices) if at.buffer in new else None)
+
+
+def twins(block: Iterable[Stmt], suffix: str = "") -> dict[Buffer, Buffer]:
+    """Another buffer for each on chip that the block touches. That of a view views that of its base."""
+    on_chip = [buffer for buffer in buffers(block) if buffer.scope != "global"]
+    new = {root: root.twin(root.name + suffix, None) for root in dict.fromkeys(b.root for b in on_chip)}
+    return new | {view: view.twin(view.name + suffix, new[view.root]) for view in on_chip if view.base}
 
 
 class Access(NamedTuple):
@@ -416,12 +425,10 @@ def remove_dead_lets(block: Block) -> Block:
         kept = []
         for original in reversed(stmts):
             stmt = map_blocks(original, sweep)
-            if isinstance(stmt, Let) and stmt.var not in used:
-                continue
-            if isinstance(stmt, If | For | Parallel) and not any(blocks_of(stmt)):
-                continue
-            used.update(*(expr.vars for expr in exprs_of(stmt)))
-            kept.append(stmt)
+            is_empty = isinstance(stmt, If | For | Parallel) and not any(blocks_of(stmt))
+            if not is_empty and (not isinstance(stmt, Let) or stmt.var in used):
+                used.update(*(expr.vars for expr in exprs_of(stmt)))
+                kept.append(stmt)
         return tuple(reversed(kept))
 
     return sweep(block)

@@ -5,8 +5,6 @@ whatever has no meaning: an uninitialised value that reaches a tensor or steers 
 access outside an on-chip buffer, and different values written to one element at once.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 from zellige.interpreter.execution import Program

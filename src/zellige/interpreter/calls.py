@@ -1,7 +1,5 @@
 """The operations of `ir.ops.CALLS`. Each runs on lanes that are threads or iterations."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import replace

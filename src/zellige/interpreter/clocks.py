@@ -4,8 +4,6 @@ Every access gets a tick, and belongs to an *agent*: the group of warps that run
 mbarrier that its asynchronous copy signals. A warp knows the latest tick of each agent that is behind it.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 import operator

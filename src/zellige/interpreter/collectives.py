@@ -1,7 +1,5 @@
 """Operations in which lanes meet: atomics and warp exchanges."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from zellige.dtypes import DType

@@ -1,7 +1,5 @@
 """Statements, run on a batch of blocks in masked lockstep."""
 
-from __future__ import annotations
-
 import collections
 import functools
 import itertools

@@ -1,7 +1,5 @@
 """Storage for the interpreter: the caller's memory, and on-chip buffers that know what was never written."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace

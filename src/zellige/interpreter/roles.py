@@ -5,8 +5,6 @@ follows the program by itself, on copies of the tensors. The warps that share a 
 but that alone orders no access: `clocks` says what does.
 """
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import math

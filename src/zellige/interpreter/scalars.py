@@ -4,8 +4,6 @@ A value is an array or a NumPy scalar of `numpy_type(dtype)`, so moving it keeps
 function is total: lanes that are switched off may hold anything. Call them under `quietly()`.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable

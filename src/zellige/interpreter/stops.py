@@ -1,7 +1,5 @@
 """Stopping before a source line, to look at a block's buffers and variables as arrays."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar

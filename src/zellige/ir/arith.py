@@ -7,8 +7,6 @@ that each expression carries. With `t` in [0, 128) and `v` in [0, 8):
     floormod(add(mul(t, 8), v), 128)  is  8 * (t % 16) + v
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Iterable, Sequence

@@ -1,7 +1,5 @@
 """Constructors of statements: assignments, conditions and nests of loops."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 
 from zellige.errors import Span

@@ -4,8 +4,6 @@ Operands must already agree in dtype; promotion is the tracer's job. Integer and
 fold, `index` arithmetic goes to `arith`, and float arithmetic is left exactly as written.
 """
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
@@ -280,9 +278,9 @@ def load(source: Buffer, *indices: Index) -> Load:
     return Load(source, tuple(map(arith.lift, indices)))
 
 
-def cell(name: str, dtype: DType) -> Load:
-    """The one element of a new local buffer: a variable that can be assigned to."""
-    return load(buffer(name, dtype, (1,), "local"), 0)
+def cell(name: str, dtype: DType, scope: Scope = "local") -> Load:
+    """The one element of a new buffer: a variable that can be assigned to."""
+    return load(buffer(name, dtype, (1,), scope), 0)
 
 
 def var_like(value: Expr, name: str) -> Var:

@@ -1,7 +1,5 @@
 """Parts of reductions, scans, sorts and atomics that the tracer and the backends write alike."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from zellige import dtypes

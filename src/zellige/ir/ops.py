@@ -1,7 +1,5 @@
 """What every operation means, and what it reads and writes."""
 
-from __future__ import annotations
-
 import re
 import sys
 from dataclasses import KW_ONLY, dataclass

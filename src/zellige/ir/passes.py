@@ -5,8 +5,6 @@ to stderr. ZELLIGE_TIME_PASSES takes the same patterns. ZELLIGE_VERIFY=1 verifie
 `recording` gives the same to Python.
 """
 
-from __future__ import annotations
-
 import os
 import sys
 import time
@@ -94,8 +92,7 @@ class PassList(Generic[State]):
             earlier.add(step.name)
 
     def run(self, state: State) -> State:
-        dumped, timed = os.environ.get("ZELLIGE_DUMP", ""), os.environ.get("ZELLIGE_TIME_PASSES", "")
-        verifies, stage = os.environ.get("ZELLIGE_VERIFY") == "1", self.stage
+        reports, verifies, stage = is_watched(), os.environ.get("ZELLIGE_VERIFY") == "1", self.stage
         for step in self.passes:
             name, stage = f"{self.name}.{step.name}", step.stage or stage
             if step.when and not step.when(state):
@@ -108,8 +105,8 @@ class PassList(Generic[State]):
             except Exception as error:
                 error.add_note(f"in the pass {name}; this is a bug in Zellige")
                 raise
-            if dumped or timed or _recordings:
-                _report(Record(name, time.perf_counter() - start, self.code(state)), dumped, timed)
+            if reports:
+                _report(Record(name, time.perf_counter() - start, self.code(state)))
             if verifies:
                 try:
                     self.verify(state, stage)
@@ -118,10 +115,10 @@ class PassList(Generic[State]):
         return state
 
 
-def _report(record: Record, dumped: str, timed: str) -> None:
-    if _matches(record.name, dumped):
+def _report(record: Record) -> None:
+    if _matches(record.name, os.environ.get("ZELLIGE_DUMP", "")):
         print(record, file=sys.stderr)
-    if _matches(record.name, timed):
+    if _matches(record.name, os.environ.get("ZELLIGE_TIME_PASSES", "")):
         print(f"{1000 * record.seconds:9.2f} ms  {record.name}", file=sys.stderr)
     for patterns, records in list(_recordings.values()):
         if _matches(record.name, patterns):

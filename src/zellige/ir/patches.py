@@ -1,7 +1,5 @@
 """The patch matrix of a convolution: a row for each output pixel, a column for each tap and channel."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

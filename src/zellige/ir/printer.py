@@ -4,8 +4,6 @@ The text is deterministic and holds everything that gives a program its meaning,
 position, so it also serves as a cache key.
 """
 
-from __future__ import annotations
-
 import re
 
 from zellige.dtypes import bool_, index

@@ -3,8 +3,6 @@
 A witness proves a fault. Finding none proves little, since a long loop is sampled at its two ends only.
 """
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -13,7 +11,7 @@ from typing import Any, NamedTuple
 from zellige.dtypes import index
 from zellige.ir import arith, build, walk
 from zellige.ir.expr import Const, Expr, Load, Op, Sum, Var
-from zellige.ir.stmt import Block, For, If, Jump, Let, Parallel, Stmt, While
+from zellige.ir.stmt import Block, For, If, Jump, Kernel, Let, Parallel, Stmt, While
 
 _MOST_POINTS = 1 << 17
 _OPERATORS: dict[str, Callable[..., Any]] = {
@@ -39,6 +37,20 @@ class Counter(NamedTuple):
 
 Path = tuple[Counter | Expr, ...]
 """The loops and the conditions around a statement, outermost first."""
+
+
+_Steps = Sequence[Counter | Expr]
+_Given = Mapping[Expr, int] | None
+
+
+def tests(path: Path) -> list[Expr]:
+    """The extents and the conditions that say whether a statement is reached."""
+    return [step.extent if isinstance(step, Counter) else step for step in path]
+
+
+def launch_path(kernel: Kernel) -> tuple[Counter, ...]:
+    """A counter for each axis of the grid, and last the thread's."""
+    return *map(Counter, kernel.blocks, kernel.grid), Counter(kernel.thread, arith.lift(kernel.threads))
 
 
 def paths(block: Block, path: Path = ()) -> Iterator[tuple[Stmt, Path]]:
@@ -76,34 +88,31 @@ class Definitions(dict[Var, Expr]):
         return {var for expr in self.behind(exprs) for var in expr.vars if var not in self}
 
 
+def _number(value: int, like: Expr) -> Any:
+    import numpy as np
+
+    return np.bool_(value) if like.dtype == "bool" else np.int64(value)
+
+
 class Points:
-    """A grid of values of some counters. A value is a NumPy array over it, or None if it is unknown."""
+    """A grid of values of a path's counters. A value is a NumPy array over it, or None if it is unknown."""
 
     def __init__(
-        self,
-        counters: Sequence[Counter],
-        definitions: Definitions,
-        given: Mapping[Expr, int] | None = None,
-        most: int = _MOST_POINTS,
+        self, path: _Steps, definitions: Definitions, given: _Given = None, most: int = _MOST_POINTS
     ) -> None:
         import numpy as np
 
-        self._definitions = definitions
-        given = {leaf: value for leaf, value in (given or {}).items() if leaf is not UNKNOWN}
-        self._known: dict[Expr, Any] = {
-            leaf: (np.bool_ if leaf.dtype == "bool" else np.int64)(value) for leaf, value in given.items()
-        }
+        self._definitions, counters = definitions, [step for step in path if isinstance(step, Counter)]
+        start = {leaf: _number(n, leaf) for leaf, n in (given or {}).items() if leaf is not UNKNOWN}
+        self._known: dict[Expr, Any] = dict(start)
         self.holds: Any = np.True_
         """The points at which the loops and the conditions so far are entered."""
         self.is_certain = True
         """Whether all of those could be worked out."""
         self.is_whole = True
         """Whether no value of a counter is left out."""
-        sizes = [
-            var.hi + 1 if (limit := self.value(extent)) is None else int(limit) for var, extent in counters
-        ]
-        self._known = {leaf: self._known[leaf] for leaf in given}
-        longest = most
+        sizes = [var.hi + 1 if (n := self.value(extent)) is None else int(n) for var, extent in counters]
+        self._known, longest = start, most
         while longest > 2 and math.prod(min(max(size, 1), longest) for size in sizes) > most:
             longest //= 2
         for axis, (var, extent) in enumerate(counters):
@@ -113,6 +122,8 @@ class Points:
             ends = np.arange(count) if count <= longest else np.r_[:half, count - half : count]
             self._known[var] = ends.reshape(-1, *(1,) * axis)
             self.holds = self.holds & (self._known[var] < (count if limit is None else limit))
+        for condition in (step for step in path if isinstance(step, Expr)):
+            self.require(condition)
 
     def require(self, condition: Expr) -> None:
         for part in build.conjuncts(condition):
@@ -131,8 +142,7 @@ class Points:
         import numpy as np
 
         if isinstance(expr, Const) or expr.lo == expr.hi:
-            number = np.bool_ if expr.dtype == "bool" else np.int64
-            return None if abs(expr.lo) >> 62 else number(expr.lo)
+            return None if abs(expr.lo) >> 62 else _number(expr.lo, expr)
         if isinstance(expr, Var):
             return self.value(self._definitions[expr]) if expr in self._definitions else None
         args = [self.value(arg) for arg in expr.args]

@@ -4,8 +4,6 @@ A stage is a form of the IR. A backend's own kind of statement or buffer lists t
 in `admitted_in`, and is printed with its name and its fields.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Iterable
 
 from zellige.ir import Block, Call, For, Jump, Stmt, Var, While, walk

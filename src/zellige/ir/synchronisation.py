@@ -3,8 +3,6 @@
 `passes.legalise` emulates the rest, so a backend never meets an operation whose feature it lacks.
 """
 
-from __future__ import annotations
-
 import math
 
 from zellige import dtypes

@@ -1,7 +1,5 @@
 """A machine, described as data. Passes ask what it has, and never which one it is."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 

@@ -3,8 +3,6 @@
 What a user can get wrong is a diagnostic with the statement's span; the rest are assertions.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 
 from zellige.dtypes import bool_, index
@@ -43,11 +41,9 @@ def verify(func: Func) -> None:
         touched += [arg.buffer for arg in getattr(stmt, "args", ()) if isinstance(arg, Region)]
         for expr in walk.exprs_of(stmt):
             if lost := (expr.vars & bound) - visible:
-                raise ProgramError(
-                    f"{min(var.name for var in lost)!r} is used after the loop or branch that defines it",
-                    stmt.span,
-                    hint="keep the value in a T.alloc_var that is allocated before that scope",
-                )
+                message = f"{min(v.name for v in lost)!r} is used after the loop or branch that defines it"
+                hint = "keep the value in a T.alloc_var that is allocated before that scope"
+                raise ProgramError(message, stmt.span, hint=hint)
             touched += sorted(expr.buffers, key=lambda buffer: buffer.serial)
         for buffer in touched:
             _check_owner(buffer.root, stmt.span, kernel, owners)
@@ -96,11 +92,8 @@ def _check_nesting(stmt: Stmt, path: tuple[Stmt, ...]) -> None:
         assert stmt.condition.vars == threads and not stmt.condition.buffers, stmt
         assert not (stmt.otherwise or in_parallel), stmt
     elif isinstance(stmt, Call) and in_parallel and CALLS[stmt.op].level in ("tile", "block"):
-        raise ProgramError(
-            f"a {stmt.op.replace('_', ' ')} needs the whole block, so it cannot be inside T.Parallel",
-            stmt.span,
-            hint="end the loop before it, and start another after it",
-        )
+        message = f"a {stmt.op.replace('_', ' ')} needs the whole block, so it cannot be inside T.Parallel"
+        raise ProgramError(message, stmt.span, hint="end the loop before it, and start another after it")
     elif isinstance(stmt, Jump):
         loops = [outer for outer in path if isinstance(outer, For | While | Parallel | Kernel)]
         assert not in_parallel if stmt.kind == "exit" else isinstance(loops[-1], For | While), stmt

@@ -7,8 +7,6 @@ Otherwise the cluster is *folded*: one block holds a copy of the body and of eve
 rank, and `roles.serialise` runs these copies in turns.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -16,7 +14,7 @@ from functools import partial
 
 from zellige.errors import UnsupportedError
 from zellige.ir import arith, blocks, build, walk
-from zellige.ir.expr import Buffer, Expr, Load
+from zellige.ir.expr import Buffer, Expr, Var
 from zellige.ir.stmt import Block, Call, For, If, Jump, Kernel, Let, Parallel, Stmt, Store, While
 from zellige.ir.synchronisation import Cluster, Mbarriers, features_of
 from zellige.passes import expand, roles
@@ -35,11 +33,8 @@ def without_clusters(kernel: Kernel) -> Kernel:
     foreign = walk.calls(body, *_FOREIGN)
     for call in foreign if cluster.size > 1 else ():
         if re.search(r"(?i)cluster|\bmapa\b|multicast", call.attrs["name"] + call.attrs["source"]):
-            raise UnsupportedError(
-                f"the CUDA text of {call.attrs['name']} uses clusters, which are not launched as such",
-                call.span,
-                hint="exchange data with T.copy_cluster",
-            )
+            message = f"the CUDA text of {call.attrs['name']} uses clusters, which are not launched as such"
+            raise UnsupportedError(message, call.span, hint="exchange data with T.copy_cluster")
     has_exchange = walk.calls(body, *_SENDS) or any(stmt.op == "remote_arrive" for stmt in ranks.uneven_calls)
     if not has_exchange and not _orders_global_memory(body):
         # Roles may come to the cluster's barrier on their own paths, so it is a named one for all of them.
@@ -48,13 +43,11 @@ def without_clusters(kernel: Kernel) -> Kernel:
         return replace(kernel, body=alone, cluster=())
     exits = (stmt for stmt in walk.statements(body) if isinstance(stmt, Jump) and stmt.kind == "exit")
     for stmt in (*foreign, *walk.calls(body, "grid_barrier"), *exits):
-        raise UnsupportedError(
-            "T.call_extern, T.sync_grid and T.thread_return cannot be used where the blocks of a cluster "
-            "exchange data",
-            stmt.span,
-            hint="pass the data through a tensor, from one T.Kernel to the next",
-        )
-    return _Folding(kernel, cluster).run(body)
+        where = "where the blocks of a cluster exchange data"
+        message = f"T.call_extern, T.sync_grid and T.thread_return cannot be used {where}"
+        hint = "pass the data through a tensor, from one T.Kernel to the next"
+        raise UnsupportedError(message, stmt.span, hint=hint)
+    return _folded(replace(kernel, body=body), cluster)
 
 
 def _read_by_each(cluster: Cluster, multicast: Call) -> Block:
@@ -138,72 +131,58 @@ def _alone(stmt: Stmt, cluster: Cluster, meeting: dict[str, int]) -> Block | Non
     return tuple(result)
 
 
-class _Folding:
-    def __init__(self, kernel: Kernel, cluster: Cluster) -> None:
-        grid = tuple(map(arith.floordiv, kernel.grid, cluster.dims))
-        indices = tuple(map(arith.counter, (block.name for block in kernel.blocks), grid))
-        self.kernel, self.cluster = replace(kernel, blocks=indices, grid=grid, cluster=()), cluster
-        self.meeting = Mbarriers("cluster", (cluster.size * kernel.threads,))
-        self.copies: dict[tuple[Buffer, int], Buffer] = {}
+def _folded(kernel: Kernel, cluster: Cluster) -> Kernel:
+    grid = tuple(map(arith.floordiv, kernel.grid, cluster.dims))
+    indices = tuple(map(arith.counter, (block.name for block in kernel.blocks), grid))
+    meeting = Mbarriers("cluster", (cluster.size * kernel.threads,))
+    copies = [walk.twins(kernel.body, f"_of_rank_{rank}") for rank in range(cluster.size)]
+    addressed = walk.expand_calls(kernel.body, partial(_for_each_addressee, copies), "remote_arrive", *_SENDS)
+    bodies = [
+        _of_rank(walk.with_buffers(addressed, own), cluster.block_at(indices, arith.lift(rank)), meeting)
+        for rank, own in enumerate(copies)
+    ]
+    body = roles.serialise(bodies, kernel.thread)
+    return replace(kernel, blocks=indices, grid=grid, body=body, cluster=()).with_automatic_barriers()
 
-    def run(self, body: Block) -> Kernel:
-        addressed = walk.expand_calls(body, self._for_each_addressee, "remote_arrive", *_SENDS)
-        bodies = [self._of_rank(addressed, rank) for rank in range(self.cluster.size)]
-        folded = roles.serialise(bodies, self.kernel.thread)
-        return replace(self.kernel, body=folded).with_automatic_barriers()
 
-    def _copy(self, buffer: Buffer, rank: int) -> Buffer:
-        """One block's copy of an on-chip buffer. A copy stands for itself."""
-        if (buffer, rank) not in self.copies:
-            base = buffer.base and self._copy(buffer.base, rank)
-            copy = self.copies[buffer, rank] = buffer.twin(f"{buffer.name}_of_rank_{rank}", base)
-            self.copies.update(((copy, other), copy) for other in range(self.cluster.size))
-        return self.copies[buffer, rank]
+def _for_each_addressee(copies: list[dict[Buffer, Buffer]], stmt: Call) -> Block:
+    # A block's threads see what other threads have written to a tensor only after a barrier.
+    result: list[Stmt] = [Call("barrier", span=stmt.span)] if stmt.op == "remote_arrive" else []
+    for rank, theirs in enumerate(copies):
+        dst = replace(stmt.region(0), buffer=theirs[stmt.region(0).buffer])
+        if stmt.op == "remote_copy":  # Not a tile copy, whose sides must be different buffers.
+            made: Stmt = expand.copy_loop(dst, stmt.region(1), stmt.span)
+        elif stmt.op == "remote_store":
+            made = Store(dst.buffer, dst.starts, stmt.scalar(1), span=stmt.span)
+        else:
+            made = replace(stmt, op="arrive", args=(dst,))
+        result += blocks.when(build.compare("eq", stmt.scalar(-1), rank), [made])
+    return tuple(result)
 
-    def _for_each_addressee(self, stmt: Call) -> Block:
-        # A block's threads see what other threads have written to a tensor only after a barrier.
-        result: list[Stmt] = [Call("barrier", span=stmt.span)] if stmt.op == "remote_arrive" else []
-        for rank in range(self.cluster.size):
-            dst = replace(stmt.region(0), buffer=self._copy(stmt.region(0).buffer, rank))
-            if stmt.op == "remote_copy":  # Not a tile copy, whose sides must be different buffers.
-                made: Stmt = expand.copy_loop(dst, stmt.region(1), stmt.span)
-            elif stmt.op == "remote_store":
-                made = Store(dst.buffer, dst.starts, stmt.scalar(1), span=stmt.span)
-            else:
-                made = replace(stmt, op="arrive", args=(dst,))
-            result += blocks.when(build.compare("eq", stmt.scalar(-1), rank), [made])
-        return tuple(result)
 
-    def _of_rank(self, body: Block, rank: int) -> Block:
-        """The copy of `body` that one rank runs, with variables and on-chip buffers of its own."""
-        bound = (var for stmt in walk.statements(body) for var in walk.bound_vars(stmt))
-        fresh = {var: build.var_like(var, var.name) for var in bound}
-        rename = walk.substitution({**fresh, **self.cluster.block_at(self.kernel.blocks, arith.lift(rank))})
-        phase, meeting = Memo(arith.counter("cluster_phase", 2)), build.whole(self.meeting)
+def _of_rank(body: Block, block: dict[Var, Expr], meeting: Mbarriers) -> Block:
+    """The copy of `body` that the block with these indices runs, with variables of its own."""
+    fresh = {var: build.var_like(var, var.name) for s in walk.statements(body) for var in walk.bound_vars(s)}
+    phase = Memo(arith.counter("cluster_phase", 2))
 
-        def own_element(element: Load) -> Load | None:
-            is_global = element.buffer.scope == "global"
-            return None if is_global else Load(self._copy(element.buffer, rank), element.indices)
+    def own_statement(stmt: Stmt) -> Block | None:
+        match stmt:
+            case If(condition, then, otherwise) if condition in (build.TRUE, build.FALSE):
+                return then if condition == build.TRUE else otherwise
+            case Let(var) | For(var):
+                return (replace(stmt, var=fresh[var]),)
+            case Parallel(counters):
+                return (replace(stmt, vars=tuple(fresh[var] for var in counters)),)
+            case Call("cluster_uniform"):
+                return ()
+            case Call("cluster_arrive"):
+                joined = phase.store(arith.floormod(roles.open_phase(meeting, arith.ZERO), 2))
+                return joined, Call("arrive", (build.whole(meeting),), span=stmt.span)
+            case Call("cluster_wait"):
+                wait = Call("await_phase", (build.whole(meeting), phase.value), span=stmt.span)
+                return wait, Call("barrier", span=stmt.span)
+            case Call(results=results):
+                return (replace(stmt, results=tuple(fresh[var] for var in results)),)
+        return None
 
-        def own_statement(stmt: Stmt) -> Block | None:
-            match stmt:
-                case If(condition, then, otherwise) if condition in (build.TRUE, build.FALSE):
-                    return then if condition == build.TRUE else otherwise
-                case Let(var) | For(var):
-                    return (replace(stmt, var=fresh[var]),)
-                case Parallel(counters):
-                    return (replace(stmt, vars=tuple(fresh[var] for var in counters)),)
-                case Call("cluster_uniform"):
-                    return ()
-                case Call("cluster_arrive"):
-                    joined = phase.store(arith.floormod(roles.open_phase(self.meeting, arith.ZERO), 2))
-                    return joined, Call("arrive", (meeting,), span=stmt.span)
-                case Call("cluster_wait"):
-                    wait = Call("await_phase", (meeting, phase.value), span=stmt.span)
-                    return wait, Call("barrier", span=stmt.span)
-                case Call(results=results):
-                    return (replace(stmt, results=tuple(fresh[var] for var in results)),)
-            return None
-
-        owned = walk.redirect(walk.map_all_exprs(body, rename), own_element)
-        return walk.rewrite_statements(owned, own_statement)
+    return walk.rewrite_statements(walk.substituted(body, {**fresh, **block}), own_statement)

@@ -1,7 +1,5 @@
 """What the tracer hands to `settling` beside a kernel's statements."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field

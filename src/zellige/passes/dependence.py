@@ -5,8 +5,6 @@ A lane is a thread or an iteration of a `Parallel`. The test reads an index as m
 and `v` are. "False" means "unknown".
 """
 
-from __future__ import annotations
-
 import functools
 import math
 import operator

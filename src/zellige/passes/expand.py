@@ -1,7 +1,5 @@
 """Tile operations written out as `Parallel` loops."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,11 +11,9 @@ from zellige.ir.stmt import Block, Call, For, Parallel, Stmt, Store
 from zellige.ir.synchronisation import METADATA_BITS, sparse_group
 
 
-def nest(
-    counters: Sequence[Var], extents: Sequence[Expr], body: Block, like: Stmt, last: Any = "serial"
-) -> Block:
+def nest(at: Sequence[Var], extents: Sequence[Expr], body: Block, like: Stmt, last: Any = "serial") -> Block:
     """`body` in serial loops, of which the innermost has the kind `last`."""
-    for depth, (var, extent) in enumerate(reversed(list(zip(counters, extents, strict=True)))):
+    for depth, (var, extent) in enumerate(reversed(list(zip(at, extents, strict=True)))):
         body = (For(var, extent, body, "serial" if depth else last, span=like.span),)
     return body
 

@@ -4,17 +4,13 @@ A loop or a branch around one moves to the host. Index arithmetic is repeated in
 else a block keeps on chip waits in a scratch tensor from one launch to the next.
 """
 
-from __future__ import annotations
-
-import functools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
 from zellige.errors import UnsupportedError
-from zellige.ir import arith, blocks, build, walk
-from zellige.ir.expr import Buffer, Load
-from zellige.ir.stmt import Block, Call, For, If, Kernel, Let, Stmt, Store
+from zellige.ir import Block, Buffer, Call, For, If, Kernel, Let, Load, Stmt, Store, blocks, build, walk
+from zellige.ir.sampling import launch_path
 from zellige.passes.coroutines import Memo
 from zellige.passes.expand import on_each_element
 from zellige.passes.groups import private_state
@@ -70,11 +66,9 @@ class _Cutter:
         is_known = all(not e.buffers and self.device_vars.isdisjoint(e.vars) for e in walk.exprs_of(stmt))
         leaves = any(walk.escaping_jumps(inner) for block in walk.blocks_of(stmt) for inner in block)
         if not isinstance(stmt, If | For) or not is_known or leaves:
-            raise UnsupportedError(
-                "T.sync_grid is inside a loop or a branch whose course the host cannot know",
-                barrier.span,
-                hint="use T.serial or if on sizes and scalar parameters, with no break, continue or return",
-            )
+            message = "T.sync_grid is inside a loop or a branch whose course the host cannot know"
+            hint = "use T.serial or if on sizes and scalar parameters, with no break, continue or return"
+            raise UnsupportedError(message, barrier.span, hint=hint)
         self.device_vars.difference_update(walk.bound_vars(stmt))
         moved = walk.map_blocks(stmt, lambda inner: self.cut(inner, bindings))
         return replace(moved, kind="serial", stages=0) if isinstance(moved, For) else moved
@@ -90,8 +84,7 @@ class _Stash:
     """The place in a scratch tensor of each block's copy of an on-chip buffer."""
 
     def __init__(self, buffer: Buffer, kernel: Kernel, differs_by_thread: bool) -> None:
-        threads = ((kernel.thread, arith.lift(kernel.threads)),) if differs_by_thread else ()
-        self.owner, extents = zip(*zip(kernel.blocks, kernel.grid, strict=True), *threads, strict=True)
+        self.owner, extents = zip(*launch_path(kernel)[: None if differs_by_thread else -1], strict=True)
         self.buffer, self.kernel, self.is_per_thread = buffer, kernel, differs_by_thread
         self.tensor = build.buffer(f"{buffer.name}_kept", buffer.dtype, (*extents, *buffer.shape), "global")
 
@@ -109,21 +102,20 @@ class _Stash:
         return (If(build.compare("eq", self.kernel.thread, 0), block),) if is_repeated else block
 
 
-def _runs(host: Block, is_repeated: bool = False) -> Iterator[Kernel]:
+def runs_of(host: Block, is_repeated: bool = False) -> Iterator[Kernel]:
     """Each launch in order, and twice if a loop repeats it."""
     for stmt in host:
         if isinstance(stmt, Kernel):
             yield from (stmt,) * (1 + is_repeated)
         else:
-            for inner in walk.blocks_of(stmt):
-                yield from _runs(inner, is_repeated or isinstance(stmt, For))
+            yield from runs_of(sum(walk.blocks_of(stmt), ()), is_repeated or isinstance(stmt, For))
 
 
 def _with_state_carried(host: Block, whole: Kernel, is_in_a_loop: bool) -> tuple[Block, tuple[Buffer, ...]]:
     def on_chip(kernel: Kernel) -> list[Buffer]:
         return [root for root in walk.roots(walk.accesses(kernel.body)) if root.scope != "global"]
 
-    runs = list(_runs(host))
+    runs = list(runs_of(host))
     everything = tuple(stmt for kernel in runs for stmt in kernel.body)
     private = private_state(everything, whole.thread)
     uses = Counter(root for kernel in runs for root in on_chip(kernel))
@@ -143,18 +135,9 @@ def _with_state_carried(host: Block, whole: Kernel, is_in_a_loop: bool) -> tuple
         kept = [root for root in used if (is_first or root in written) and stmt is not runs[-1]]
         after = [s for root in kept for s in stashes[root].save()]
         fence = Call("barrier", span=stmt.span)
-        body = _with_own_buffers((*before, fence, *stmt.body, *((fence, *after) if after else ())))
-        return (replace(stmt, body=body).with_automatic_barriers(),)
+        body = *before, fence, *stmt.body, *((fence, *after) if after else ())
+        own = walk.with_buffers(body, walk.twins(body))  # An on-chip buffer belongs to one kernel.
+        return (replace(stmt, body=own).with_automatic_barriers(),)
 
     carried = walk.replaced(host, {kernel: carrying(kernel) for kernel in dict.fromkeys(runs)})
     return carried, tuple(stash.tensor for stash in stashes.values())
-
-
-def _with_own_buffers(body: Block) -> Block:
-    """An on-chip buffer belongs to one kernel."""
-
-    @functools.cache
-    def own(buffer: Buffer) -> Buffer:
-        return buffer.twin(buffer.name, buffer.base and own(buffer.base))
-
-    return walk.redirect(body, lambda e: None if e.buffer.scope == "global" else Load(own(e.buffer), e.args))

@@ -1,7 +1,5 @@
 """The groups of threads that branches on the thread index pick out, and the state that threads keep."""
 
-from __future__ import annotations
-
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -28,15 +26,12 @@ def is_on_thread_index(stmt: Stmt, thread: Var) -> TypeGuard[If]:
 class Groups:
     def __init__(self, thread: Var) -> None:
         self.thread, self.everyone = thread, Group(frozenset(range(thread.hi + 1)), build.TRUE)
-        self._holds_on = functools.cache(self._evaluate)
-
-    def _evaluate(self, condition: Expr) -> Threads:
-        table = sampling.tabulated(condition, self.thread)
-        return frozenset(number for number in self.everyone.threads if table[number] == 1)
+        self._table = functools.cache(lambda condition: sampling.tabulated(condition, thread))
 
     def _sides(self, branch: If, group: Group) -> Iterator[tuple[Group, Block]]:
-        chosen, test = self._holds_on(branch.condition), branch.condition
-        yield Group(group.threads & chosen, build.all_of((group.condition, test))), branch.then
+        test, holds = branch.condition, self._table(branch.condition)
+        chosen = frozenset(number for number in group.threads if holds[number] == 1)
+        yield Group(chosen, build.all_of((group.condition, test))), branch.then
         others = build.all_of((group.condition, build.not_(test)))
         yield Group(group.threads - chosen, others), branch.otherwise
 

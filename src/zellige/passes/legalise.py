@@ -3,14 +3,13 @@
 It runs for each target before the launcher is generated, since a grid barrier becomes several launches.
 """
 
-from __future__ import annotations
-
 import itertools
-from collections.abc import Callable, Collection, Iterator
+from collections import Counter
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
-from zellige.ir import Block, Buffer, Call, For, Func, Kernel, Stmt, build, walk
+from zellige.ir import Block, Buffer, Call, Func, Kernel, Stmt, build, walk
 from zellige.ir.passes import Pass, PassList
 from zellige.ir.synchronisation import FEATURES, Cooperative, features_of
 from zellige.ir.verify import verify_launches
@@ -37,9 +36,10 @@ class _Emulation:
 
 
 def _fallback(feature: str, emulate: Callable[[Kernel], Kernel], *after: str) -> Pass[_Emulation]:
-    return Pass(
-        feature, lambda s: replace(s, kernel=emulate(s.kernel)), lambda s: feature in s.lacking, after
-    )
+    def run(state: _Emulation) -> _Emulation:
+        return replace(state, kernel=emulate(state.kernel))
+
+    return Pass(feature, run, lambda state: feature in state.lacking, after)
 
 
 def _expanding(expansion: Callable[[Call], Block], *ops: str) -> Callable[[Kernel], Kernel]:
@@ -100,31 +100,26 @@ def legalise(func: Func, features: Collection[str]) -> Func:
 
 
 def _emulated(func: Func, native: frozenset[str]) -> Func | None:
-    done: list[_Emulation] = []
+    runs, scratch = Counter(grid_barriers.runs_of(func.body)), list(func.scratch)
 
-    def emulate(kernel: Kernel, lacking: frozenset[str], is_in_a_loop: bool) -> Block:
+    def emulate(kernel: Kernel, lacking: frozenset[str]) -> Block:
         if lacking & {*_SYNCHRONISATION, "grid_barrier"}:  # No mbarrier or cluster outlasts a launch.
             lacking |= features_of(kernel) & _SYNCHRONISATION
-        done.append(FALLBACKS.run(_Emulation(kernel, lacking, is_in_a_loop)))
-        return done[-1].host
+        state = FALLBACKS.run(_Emulation(kernel, lacking, is_in_a_loop=runs[kernel] > 1))
+        scratch.extend(state.scratch)
+        return state.host
 
-    def visit(block: Block, is_in_a_loop: bool) -> Iterator[Stmt]:
-        for stmt in block:
-            if not isinstance(stmt, Kernel):
-                repeats = is_in_a_loop or isinstance(stmt, For)
-                yield walk.map_blocks(stmt, lambda inner, repeats=repeats: visit(inner, repeats))  # type: ignore[misc]
-            elif "grid_barrier" in (used := features_of(stmt)) & native:
-                whole = emulate(stmt, used - native, is_in_a_loop)
-                cut = emulate(stmt, used - native | {"grid_barrier"}, is_in_a_loop)
-                yield Cooperative(build.TRUE, whole, cut, span=stmt.span)
-            else:
-                yield from emulate(stmt, used - native, is_in_a_loop) if used - native else (stmt,)
-
-    host = tuple(visit(func.body, False))
-    if not done:
+    hosts: dict[Stmt, Block] = {}
+    for kernel in runs:
+        if "grid_barrier" in (used := features_of(kernel)) & native:
+            whole, cut = emulate(kernel, used - native), emulate(kernel, used - native | {"grid_barrier"})
+            hosts[kernel] = (Cooperative(build.TRUE, whole, cut, span=kernel.span),)
+        elif used - native:
+            hosts[kernel] = emulate(kernel, used - native)
+    if not hosts:
         return None
-    scratch = (*func.scratch, *(tensor for state in done for tensor in state.scratch))
-    return replace(func, body=_numbered(walk.remove_dead_lets(host)), scratch=scratch)
+    body = _numbered(walk.remove_dead_lets(walk.replaced(func.body, hosts)))
+    return replace(func, body=body, scratch=tuple(scratch))
 
 
 def without(kernel: Kernel, *features: str) -> Kernel:

@@ -13,16 +13,15 @@ A loop goes on while any thread is in it, and a jump clears flags that the masks
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from zellige import dtypes
 from zellige.dtypes import bool_
 from zellige.ir import arith, build, walk
-from zellige.ir.blocks import assign, when
+from zellige.ir.blocks import assign, counted, when
 from zellige.ir.build import FALSE, TRUE
-from zellige.ir.expr import Buffer, Expr, Load, Var
+from zellige.ir.expr import Expr, Load, Var
 from zellige.ir.ops import CALLS
 from zellige.ir.sampling import tabulated
 from zellige.ir.stmt import Block, Call, For, If, Jump, Kernel, Let, Parallel, Stmt, Store, While
@@ -78,23 +77,30 @@ def _harmless(value: Expr, mask: Expr) -> Expr:
     return build.select(mask, value, build.const(min(max(0, value.lo), value.hi), value.dtype))
 
 
+def under_mask(stmt: Let | Call, mask: Expr) -> Block:
+    """A statement of each thread's own, for those of `mask`. All threads get the variables that it binds."""
+    if isinstance(stmt, Let):
+        return (replace(stmt, value=_harmless(stmt.value, mask)),)
+    results = tuple(build.var_like(var, var.name) for var in stmt.results)
+    cells = [build.cell(var.name, var.dtype) for var in stmt.results]
+    masked = If(mask, (replace(stmt, results=results), *map(assign, cells, results)), span=stmt.span)
+    return masked, *(Let(var, _harmless(cell, mask)) for var, cell in zip(stmt.results, cells, strict=True))
+
+
 class _Rewriter:
     def __init__(self, kernel: Kernel, needs_all: Callable[[Stmt], bool]) -> None:
         self.kernel, self.needs_all = kernel, functools.cache(needs_all)
         self.tail: frozenset[Stmt] = frozenset()
         self.alive = build.cell("alive", bool_)
         self.masks_exits = False
-        self._holds: dict[Stmt, bool] = {}
+        self.holds_collective = functools.cache(self._holds_collective)
 
     @functools.cached_property
     def uniformity(self) -> Uniformity:
         return Uniformity(self.kernel)
 
-    def holds_collective(self, stmt: Stmt) -> bool:
-        if stmt not in self._holds:
-            inner = () if isinstance(stmt, Parallel) else itertools.chain(*walk.blocks_of(stmt))
-            self._holds[stmt] = self.needs_all(stmt) or any(map(self.holds_collective, inner))
-        return self._holds[stmt]
+    def _holds_collective(self, stmt: Stmt) -> bool:
+        return self.needs_all(stmt) or any(map(self.holds_collective, sum(walk.serial_blocks_of(stmt), ())))
 
     def _is_shared_path(self, stmt: Stmt) -> bool:
         return stmt not in self.tail and (self.holds_collective(stmt) or bool(walk.escaping_jumps(stmt)))
@@ -152,11 +158,10 @@ class _Rewriter:
         if place.mask == TRUE:
             return (stmt,)
         match stmt:
-            case Let(var, value):
-                varies = self.uniformity.varies(value)
-                return (Let(var, _harmless(value, place.mask), span=stmt.span) if varies else stmt,)
+            case Let(_, value):
+                return under_mask(stmt, place.mask) if self.uniformity.varies(value) else (stmt,)
             case Call() if not self.needs_all(stmt):
-                return self._call_under_mask(stmt, place.mask)
+                return under_mask(stmt, place.mask)
             case Call("barrier"):
                 return (replace(stmt, attrs={}) if stmt.attrs else stmt,)
             case Call("block_any" | "ballot", (_, *rest)):
@@ -211,19 +216,11 @@ class _Rewriter:
             assign(in_trip, in_loop),
             *self.lower(loop.body, _Place(build.all_of((in_trip, *alive)), True, in_loop, in_trip)),
         )
+
         if isinstance(loop, While):
             return (*setup, While(TRUE, body, span=loop.span))
         most = arith.lift(min(loop.extent.hi, dtypes.index.highest))
         return (*setup, For(loop.var, most, body, span=loop.span))
-
-    def _call_under_mask(self, call: Call, mask: Expr) -> Block:
-        """A call of each thread's own, whose results are used beyond the masked branch."""
-        results = tuple(build.var_like(var, var.name) for var in call.results)
-        cells = [build.cell(var.name, var.dtype) for var in call.results]
-        return (
-            If(mask, (replace(call, results=results), *map(assign, cells, results)), span=call.span),
-            *(Let(var, _harmless(cell, mask)) for var, cell in zip(call.results, cells, strict=True)),
-        )
 
     def _with_values_of_one_thread(self, stmt: Stmt, mask: Expr) -> Block:
         """`stmt`, reading the per-thread values of the first thread in `mask` through shared memory."""
@@ -237,21 +234,19 @@ class _Rewriter:
         lets: dict[Var, Let] = {}
         for var in variables:
             dtype = dtypes.int64 if var.dtype == dtypes.index else var.dtype
-            slot = build.load(build.buffer(var.name, dtype, (1,), "shared"), 0)
+            slot = build.cell(var.name, dtype, "shared")
             publish.append(assign(slot, build.cast(var, dtype)))
             lets[var] = Let(build.var_like(var, var.name), build.cast(slot, var.dtype))
-        copies: dict[Buffer, Buffer] = {}
-        for array in arrays:
-            copies[array] = build.buffer(array.name, array.dtype, array.shape, "shared")
-            i = arith.counter("i", array.size)
-            at = arith.unravel(i, array.shape)
-            publish.append(For(i, arith.lift(array.size), (Store(copies[array], at, Load(array, at)),)))
+        copies = {array: build.buffer(array.name, array.dtype, array.shape, "shared") for array in arrays}
+        for array, copy in copies.items():
+            at = arith.unravel(i := arith.counter("i", array.size), array.shape)
+            publish.append(counted(i, (Store(copy, at, Load(array, at)),)))
         moved = walk.substituted((stmt,), {var: let.var for var, let in lets.items()})
         return *self._on_first_thread(mask, tuple(publish)), *lets.values(), *walk.with_buffers(moved, copies)
 
     def _on_first_thread(self, mask: Expr, block: Block) -> Block:
         thread = build.cast(self.kernel.thread, dtypes.int32)
-        first = build.load(build.buffer("first_thread", dtypes.int32, (1,), "shared"), 0)
+        first = build.cell("first_thread", dtypes.int32, "shared")
         nobody = assign(first, build.const(self.kernel.threads, dtypes.int32))
         return (
             Call("barrier"),

@@ -4,8 +4,6 @@
 on more: that an iteration sees the registers of a known thread. `obey_layouts` spells that out.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from dataclasses import replace
@@ -18,17 +16,13 @@ from zellige.passes.expand import nest, serially
 from zellige.passes.groups import Group, Groups, mentions, private_state
 
 
-def _is_as_declared(fragment: Buffer, launch: Declarations) -> bool:
-    return fragment in launch.reducers or fragment in launch.layouts
-
-
 def grow_fragments(body: Block, launch: Declarations) -> Block:
     """Enlarge a fragment that a parallel loop fills past its end. TileLang sizes it by that loop."""
     grown: dict[Buffer, Buffer] = {}
     for loop in (stmt for stmt in walk.statements(body) if isinstance(stmt, Parallel) and stmt.is_static):
         for store in (stmt for stmt in loop.body if isinstance(stmt, Store) and stmt.indices == loop.vars):
             old = store.buffer
-            if old.scope != "fragment" or _is_as_declared(old, launch):
+            if old.scope != "fragment" or old in launch.reducers or old in launch.layouts:
                 continue
             shape = tuple(map(arith.maximum, grown.get(old, old).shape, loop.extents))
             if shape != grown.get(old, old).shape and _is_used_by_element(old, body):
@@ -70,10 +64,10 @@ def localise_fragments(body: Block, launch: Declarations) -> Block:
     """
     if not _stores_to_a_fragment(body):
         return body
-    groups = Groups(launch.thread)
+    groups, declared = Groups(launch.thread), {*launch.reducers, *launch.layouts}
     while True:
         contested = _contested(body, groups, groups.everyone, private_state(body, launch.thread))
-        movable = (b for b in contested if not _is_as_declared(b, launch) and _can_be_local(b, body))
+        movable = (b for b in contested if b not in declared and _can_be_local(b, body))
         if (found := next(movable, None)) is None:
             return body
         body = _as_local(found, body)
@@ -148,9 +142,8 @@ def _layout_of(loop: Parallel, launch: Declarations) -> Any:
 
 def _on_stated_threads(loop: Parallel, layout: Any, launch: Declarations) -> Block:
     if layout.replicate > 1 and walk.holds(loop.body, Call):
-        raise UnsupportedError(
-            "this loop has a replicated layout, uses a thread's own values and has effects", loop.span
-        )
+        message = "this loop has a replicated layout, uses a thread's own values and has effects"
+        raise UnsupportedError(message, loop.span)
     threads, shape = launch.thread.hi + 1, [extent.lo for extent in loop.extents]
     total = math.prod(shape)
     flat = arith.counter("flat", total)

@@ -3,8 +3,6 @@
 The steps are `Parallel` loops, except in the scope "local", where each thread runs them by itself.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from zellige import ir

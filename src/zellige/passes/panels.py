@@ -1,7 +1,5 @@
 """An order of blocks in which those that run near each other share their operands."""
 
-from __future__ import annotations
-
 from zellige.ir import Expr, arith
 
 

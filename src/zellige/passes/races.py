@@ -4,8 +4,6 @@ Updates that may come in any order, such as `total[0] += x[i]` or `counts[x[i]] 
 each counts. Any other meeting whose outcome depends on the order is refused, where there is a witness of it.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterable
 from dataclasses import replace
@@ -58,19 +56,14 @@ def settle_races(body: Block, launch: Declarations) -> Block:
 
 def _with_reads_in_their_updates(loop: Parallel) -> Parallel:
     """`old = x[k]; x[k] = old + 1` as one statement, if nothing else uses `old`."""
-    everything = list(walk.statements((loop,)))
-    uses = walk.var_uses((loop,))
-    joined: dict[Stmt, Block] = {}
-    for block in (block for stmt in everything for block in walk.blocks_of(stmt)):
+    uses, joined = walk.var_uses((loop,)), dict[Stmt, Block]()
+    for block in (block for stmt in walk.statements((loop,)) for block in walk.blocks_of(stmt)):
         named: dict[Expr, Let] = {}
         for stmt in block:
-            if isinstance(stmt, Let):
-                named[stmt.value] = stmt
-                continue
             let = named.get(Load(stmt.buffer, stmt.indices)) if isinstance(stmt, Store) else None
-            if let and uses[let.var] == 1 and any(let.var in expr.vars for expr in walk.exprs_of(stmt)):
+            if let and uses[let.var] == 1 and let.var in walk.inputs(stmt):
                 joined[stmt] = walk.substituted((stmt,), {let.var: let.value})
-            named.clear()
+            named = named | {stmt.value: stmt} if isinstance(stmt, Let) else {}
     return replace(loop, body=walk.remove_dead_lets(walk.replaced(loop.body, joined))) if joined else loop
 
 
@@ -92,7 +85,7 @@ def share_between_blocks(body: Block, launch: Declarations) -> Block:
     for store, path in sampling.paths(body) if axes else ():
         if not (isinstance(store, Store) and store.buffer.scope == "global" and (call := as_atomic(store))):
             continue
-        deciding = definitions.inputs(_deciding(store.indices, path))
+        deciding = definitions.inputs([*store.indices, *sampling.tests(path)])
         # What a thread keeps, or gets from an atomic, is taken for the number of its block's own tile.
         tables = {buffer.scope for expr in definitions.behind(store.indices) for buffer in expr.buffers}
         if "local" in tables or results & definitions.inputs(store.indices):
@@ -113,11 +106,6 @@ def share_between_blocks(body: Block, launch: Declarations) -> Block:
     return body
 
 
-def _deciding(indices: Iterable[Expr], path: Path) -> list[Expr]:
-    """What says whether an access happens, and where."""
-    return [*indices, *(step.extent if isinstance(step, Counter) else step for step in path)]
-
-
 def _conditions(path: Path) -> list[Expr]:
     return [part for step in path if isinstance(step, Expr) for part in build.conjuncts(step)]
 
@@ -126,27 +114,21 @@ def _refuse_rival_stores(body: Block, block: Var, definitions: Definitions) -> N
     """Refuse a store that all blocks along one axis make to the same place, each with a value of its own."""
     own: set[Var | Buffer] = {block}
     for stmt, path in sampling.paths(body):
-        accesses = walk.own_accesses(stmt)
-        reads = [access for access in accesses if not access.is_write]
-        inputs = {*(var for e in walk.exprs_of(stmt) for var in e.vars), *(a.buffer.root for a in reads)}
-        differs = not own.isdisjoint(inputs)
+        accesses, differs = walk.own_accesses(stmt), not own.isdisjoint(walk.inputs(stmt))
         if isinstance(stmt, Let) and differs:
             own.add(stmt.var)
         for write in (access for access in accesses if access.is_write):
             if write.buffer.scope != "global":
                 own = own | {write.buffer.root} if differs else own - {write.buffer.root}
                 continue
-            is_rewritten = any(read[:2] == write[:2] for read in reads)
+            is_rewritten = any(read[:2] == write[:2] for read in accesses if not read.is_write)
             if not (differs or is_rewritten) or not (isinstance(stmt, Store) or walk.is_call(stmt, "copy")):
                 continue
-            around = _deciding(write.indices, path)
-            is_loaded = any(expr.buffers for expr in definitions.behind(around))
-            if not is_loaded and definitions.inputs(around).isdisjoint((block, sampling.UNKNOWN)):
-                raise ProgramError(
-                    f"several blocks store values of their own to one element of {write.buffer.name}",
-                    stmt.span,
-                    hint="index it by the block, store from one block only, or use += or T.atomic_add",
-                )
+            around = definitions.behind([*write.indices, *sampling.tests(path)])
+            if not any(expr.buffers or expr.vars & {block, sampling.UNKNOWN} for expr in around):
+                message = f"several blocks store values of their own to one element of {write.buffer.name}"
+                hint = "index it by the block, store from one block only, or use += or T.atomic_add"
+                raise ProgramError(message, stmt.span, hint=hint)
 
 
 def _blocks_may_meet(store: Store, path: Path, body: Block, launch: Declarations) -> bool:
@@ -160,7 +142,7 @@ def _blocks_may_meet(store: Store, path: Path, body: Block, launch: Declarations
     threads = Counter(launch.thread, arith.lift(launch.thread.hi + 1))
     grid = _Loop(Parallel(launch.blocks, launch.grid, (For(*threads, body),)), Definitions(body))
     access = walk.Access(store.buffer, store.indices, True, store)
-    used = grid.definitions.inputs(_deciding(store.indices, path))
+    used = grid.definitions.inputs([*store.indices, *sampling.tests(path)])
     outer = *map(Counter, launch.blocks, launch.grid), *(threads,) * (launch.thread in used)
     return any(grid.meet(_Touch(access, (*outer, *path), 0), guess) is not False for guess in _GUESSES)
 
@@ -174,6 +156,12 @@ class _Touch(NamedTuple):
     access: walk.Access
     path: Path
     order: int
+
+
+def _refuse(touch: _Touch, problem: str) -> NoReturn:
+    message = f"an iteration of T.Parallel {problem}, and they run in no order"
+    hint = "write to another buffer, or use T.serial, a T.reduce_* operation, T.cumsum or T.atomic_add"
+    raise ProgramError(message, touch.access.stmt.span, hint=hint)
 
 
 class _Loop:
@@ -202,15 +190,8 @@ class _Loop:
                 if is_same or self._keeps_to_itself(write, other):
                     continue
                 if all(self._passes_on(write, other, guess) for guess in _GUESSES):
-                    self._refuse(other, f"reads an element of {buffer.name} that another one writes")
+                    _refuse(other, f"reads an element of {buffer.name} that another one writes")
         return replace(self.loop, body=walk.replaced(self.loop.body, atomics)) if atomics else self.loop
-
-    def _refuse(self, touch: _Touch, problem: str) -> NoReturn:
-        raise ProgramError(
-            f"an iteration of T.Parallel {problem}, and they run in no order",
-            touch.access.stmt.span,
-            hint="write to another buffer, or use T.serial, a T.reduce_* operation, T.cumsum or T.atomic_add",
-        )
 
     def _shared_store(self, store: Store, write: _Touch, others: list[_Touch]) -> dict[Stmt, Block]:
         """The atomic, if any, that replaces a store which several iterations may make to one element."""
@@ -231,10 +212,10 @@ class _Loop:
                 return {store: (atomic,)}
         early = [read for read in reads if update or read.order <= write.order]
         if is_certain and early:
-            self._refuse(early[0], f"reads an element of {store.buffer.name} that others change as well")
+            _refuse(early[0], f"reads an element of {store.buffer.name} that others change as well")
         is_plain = all(isinstance(step, Counter) for step in write.path)
         if (is_plain or reads) and all(self.meet(write, guess, [store.value]) for guess in _GUESSES):
-            self._refuse(write, f"stores to an element of {store.buffer.name} that others give another value")
+            _refuse(write, f"stores to an element of {store.buffer.name} that others give another value")
         return {}
 
     def _updates(self, touch: _Touch, op: str) -> bool:
@@ -280,20 +261,16 @@ class _Loop:
         leaves = (e for e in parts if isinstance(e, Var | Load) and e not in self.definitions)
         return {leaf for leaf in leaves if not (self._varies(leaf) or leaf.dtype.is_float)}
 
-    def _points(self, touch: _Touch, guess: int, values: Iterable[Expr] = ()) -> tuple[Points, list[Any]]:
-        """The iterations that may get to the access, and the value of each counter in them."""
-        counters = [step for step in touch.path if isinstance(step, Counter)]
-        conditions = [step for step in touch.path if isinstance(step, Expr)]
-        exprs = (*touch.access.indices, *conditions, *(extent for _, extent in counters), *values)
-        given = {leaf: max(min(guess, leaf.hi), leaf.lo) for leaf in self._outer(exprs)}
-        points = Points(counters, self.definitions, given)
-        for condition in conditions:
-            points.require(condition)
-        return points, [points.value(var) for var in self.lanes if var not in self._pinned(touch.path)]
+    def _points(self, touch: _Touch, guess: int, values: Iterable[Expr] = ()) -> Points:
+        """The iterations that may get to the access."""
+        outer = self._outer((*touch.access.indices, *sampling.tests(touch.path), *values))
+        given = {leaf: max(min(guess, leaf.hi), leaf.lo) for leaf in outer}
+        return Points(touch.path, self.definitions, given)
 
     def meet(self, write: _Touch, guess: int, values: Iterable[Expr] = ()) -> bool | None:
         """Whether two iterations share the element, and differ in any `values`. None if unknown."""
-        points, lanes = self._points(write, guess, values)
+        points, pinned = self._points(write, guess, values), self._pinned(write.path)
+        lanes = [points.value(var) for var in self.lanes if var not in pinned]
         place = [points.value(index) for index in write.access.indices]
         known = [axis for axis in place if axis is not None]
         for axis in known:
@@ -334,7 +311,7 @@ class _Loop:
             if write.access.buffer is not read.access.buffer:
                 offset_bits = arith.mul(arith.dot(indices, buffer.strides), buffer.dtype.bits)
                 indices, sizes = (arith.floordiv(offset_bits, widest),), ()
-            points, _ = self._points(touch, guess, indices)
+            points = self._points(touch, guess, indices)
             place = [points.value(index) for index in indices]
             if not points.is_certain or any(axis is None for axis in place):
                 return False

@@ -5,8 +5,6 @@ the loop; if it is small, only after the serial loops round that. So the sum is 
 by the same code as `T.reduce_sum`.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Finds the roles of a kernel, and is the fallback that runs them in order.
+"""The fallback for roles, which runs them in order.
 
 A *role* is a set of threads that conditions on the thread index pick out. Roles meet at mbarriers,
 and a program without races means the same in every order that those allow. The whole block takes on
@@ -8,9 +8,6 @@ If no wait would block in source order, the barriers are simply dropped. Otherwi
 coroutines that take turns, each running until it must wait.
 """
 
-from __future__ import annotations
-
-import functools
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -24,9 +21,8 @@ from zellige.ir.expr import Buffer, Const, Expr, Load, Var
 from zellige.ir.ops import WARP
 from zellige.ir.stmt import Block, Call, For, If, Jump, Kernel, Let, Parallel, Role, Stmt, Store, While
 from zellige.ir.synchronisation import Mbarriers, features_of
-from zellige.passes import coroutines
-from zellige.passes.declarations import Declarations
-from zellige.passes.groups import Group, Groups, Threads, is_on_thread_index, mentions, private_state
+from zellige.passes import coroutines, lockstep
+from zellige.passes.groups import Group, Groups, Threads, mentions, private_state
 
 _MOST_REHEARSED_STEPS = 20_000
 _SIGNALS = "arrive", "await_phase"
@@ -34,23 +30,6 @@ _HASH_FACTOR = 0x9E3779B1
 """Odd, so that multiplying by it loses no bits."""
 _APART = "only some threads jumped in a loop that roles share: give each role a loop of its own"
 _STUCK = "every thread is waiting at an mbarrier"
-
-
-def find_roles(body: Block, launch: Declarations) -> Block:
-    """Each arm of a branch on the thread index becomes a `Role`, unless threads may get there apart."""
-    private = private_state(body, launch.thread)
-
-    def visit(block: Block) -> Iterator[Stmt]:
-        for stmt in block:
-            if is_on_thread_index(stmt, launch.thread):
-                arms = (stmt.condition, stmt.then), (build.not_(stmt.condition), stmt.otherwise)
-                yield from (Role(threads, tuple(visit(arm)), span=stmt.span) for threads, arm in arms if arm)
-            elif isinstance(stmt, Parallel) or mentions(walk.exprs_of(stmt), private):
-                yield stmt
-            else:
-                yield walk.map_blocks(stmt, visit)
-
-    return tuple(visit(body))
 
 
 def without_roles(kernel: Kernel) -> Kernel:
@@ -86,16 +65,14 @@ def serialise(bodies: Sequence[Block], thread: Var) -> Block:
     # Every thread keeps the same tally, modulo two phases, in a copy of its own.
     mbarriers = dict.fromkeys(signal.region(0).buffer for signal in signals)
     tallies = {each: build.buffer("arrivals", dtypes.int32, each.shape, "local") for each in mbarriers}
-    if _Rehearsal().passes(whole, {}):
+    if _never_blocks(whole):
         return walk.with_buffers(walk.expand_calls(whole, lambda signal: (), *_SIGNALS), tallies)
     in_turns, *others = (part.in_turns(part.body) for part in parts)
+    if others and any(part.has_coroutines for part in parts):
+        message = "the blocks of a cluster exchange data, and groups of their threads wait for each other"
+        hint = "write the producer and the consumer as one T.Pipelined loop"
+        raise UnsupportedError(message, signals[0].span, hint=hint)
     if others:
-        if any(part.has_coroutines for part in parts):
-            raise UnsupportedError(
-                "the blocks of a cluster exchange data, and groups of their threads wait for each other",
-                signals[0].span,
-                hint="write the producer and the consumer as one T.Pipelined loop",
-            )
         in_turns = coroutines.interleave(in_order, _readiness, _STUCK, signals[0].span)
     zero = build.const(0, dtypes.int32)
     zeros = [Store(tally, (arith.lift(i),), zero) for tally in tallies.values() for i in range(tally.size)]
@@ -118,34 +95,31 @@ def _as_arithmetic(stmt: Call) -> Block:
     return (Store(barriers, (position,), build.cast(wrapped, dtypes.int32), span=stmt.span),)
 
 
-class _Rehearsal:
-    """Plays a block's signals in source order, as far as constants decide them."""
+def _never_blocks(body: Block) -> bool:
+    """Plays the signals in source order, as far as constants decide them."""
+    arrivals, steps = Counter[tuple[Buffer, int]](), itertools.count()
+    signalling = {stmt for stmt in walk.statements(body) if walk.calls((stmt,), *_SIGNALS)}
 
-    def __init__(self) -> None:
-        self.arrivals: Counter[tuple[Buffer, int]] = Counter()
-        self.steps = 0
-        self.has_signals = functools.cache(lambda stmt: walk.calls((stmt,), *_SIGNALS))
-
-    def passes(self, block: Block, known: dict[Var, Expr]) -> bool:
-        return all(self._passes(stmt, known) for stmt in block if self.has_signals(stmt))
-
-    def _passes(self, stmt: Stmt, known: dict[Var, Expr]) -> bool:
+    def passes(stmt: Stmt, known: dict[Var, Expr]) -> bool:
+        if stmt not in signalling:
+            return True
         operands = [walk.substitute(expr, known) for expr in walk.exprs_of(stmt)]
-        self.steps += 1
-        if self.steps > _MOST_REHEARSED_STEPS or not all(isinstance(value, Const) for value in operands):
+        if next(steps) >= _MOST_REHEARSED_STEPS or not all(isinstance(value, Const) for value in operands):
             return False
         first = operands[0].lo
         match stmt:
             case If(_, then, otherwise):
-                return self.passes(then if first else otherwise, known)
-            case For(var, _, body) if not walk.holds(body, Jump):
-                return all(self.passes(body, {**known, var: arith.lift(trip)}) for trip in range(first))
+                return all(passes(inner, known) for inner in (then if first else otherwise))
+            case For(var, _, block) if not walk.holds(block, Jump):
+                return all(passes(s, known | {var: arith.lift(trip)}) for trip in range(first) for s in block)
             case Call() if 0 <= first < (barriers := _mbarrier(stmt)[0]).size:
                 if stmt.op == "await_phase":
-                    return self.arrivals[barriers, first] // barriers.counts[first] % 2 != operands[1].lo
-                self.arrivals[barriers, first] += stmt.attrs["arrivals"]
+                    return arrivals[barriers, first] // barriers.counts[first] % 2 != operands[1].lo
+                arrivals[barriers, first] += stmt.attrs["arrivals"]
                 return True
         return False
+
+    return all(passes(stmt, {}) for stmt in body)
 
 
 def _with_plain_signals(body: Block, groups: Groups) -> Block:
@@ -155,9 +129,8 @@ def _with_plain_signals(body: Block, groups: Groups) -> Block:
     def rule(stmt: Stmt, group: Group) -> Block:
         if walk.is_call(stmt, *_SIGNALS):
             return _for_each_group_of_warps(stmt, groups.thread)
-        if not (walk.is_call(stmt, "barrier", "named_arrive") and "count" in stmt.attrs):
+        if not (walk.is_call(stmt, "barrier", "named_arrive") and (count := stmt.attrs.get("count"))):
             return (stmt,)
-        count = stmt.attrs["count"]
         if count <= len(group.threads) and stmt.op == "barrier":
             return (stmt,)
         barriers = named.setdefault((stmt.attrs["id"], count), Mbarriers("named", (count,)))
@@ -260,19 +233,16 @@ class _Roles:
                 yield replace(stmt, attrs={})
             case If() | For() | While() if not is_private:
                 yield walk.map_blocks(stmt, lambda inner: self.spread(inner, group, role))
-            case Let(var, value) if is_private and value.buffers:
-                yield replace(stmt, value=build.select(group.condition, value, build.const(0, var.dtype)))
+            case Let() if is_private:
+                yield from lockstep.under_mask(stmt, group.condition)
             case Let() | Jump():
                 yield stmt
             case Store(buffer) if buffer.root in self.alike:
                 yield stmt
             case _ if is_everyone or (not is_private and walk.is_shared_work(stmt)):
                 yield stmt
-            case Call(results=(result,)):
-                inner_result, cell = Var(result.name, result.dtype), coroutines.Memo(result)
-                yield cell.store(build.const(0, result.dtype))
-                yield If(group.condition, (replace(stmt, results=(inner_result,)), cell.store(inner_result)))
-                yield Let(result, cell.value)
+            case Call(results=(_,)):
+                yield from lockstep.under_mask(stmt, group.condition)
             case _:
                 yield If(group.condition, (stmt,), span=stmt.span)
 
@@ -355,11 +325,9 @@ def _for_members(block: Block, group: Group) -> Stmt:
 
 def _refuse_signals(private: Block) -> None:
     if walk.calls(private, *_SIGNALS):
-        raise UnsupportedError(
-            "an mbarrier is used under a value that may differ between the threads of a role",
-            private[0].span,
-            hint="derive its index, its parity and the conditions around it from values they share",
-        )
+        message = "an mbarrier is used under a value that may differ between the threads of a role"
+        hint = "derive its index, its parity and the conditions around it from values they share"
+        raise UnsupportedError(message, private[0].span, hint=hint)
 
 
 def _refuse_leaving(arm: Block) -> None:

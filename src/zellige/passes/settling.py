@@ -4,8 +4,6 @@ The tracer sees one statement at a time. These settle what only the whole kernel
 thread's and which the block's, which updates must be atomic, and what has no meaning and is refused.
 """
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable
 from dataclasses import replace
@@ -16,9 +14,8 @@ from zellige.ir import Block, Kernel, build, walk
 from zellige.ir.passes import Pass, PassList
 from zellige.ir.synchronisation import Mbarriers
 from zellige.ir.verify import verify_launches
-from zellige.passes import loose_fragments, races, reducers, roles, signs, streams, suspects
+from zellige.passes import finding_roles, loose_fragments, races, reducers, signs, streams, suspects
 from zellige.passes.declarations import Declarations
-from zellige.passes.handovers import order_last_writes
 from zellige.passes.thread_values import settle_operations, settle_stores
 
 
@@ -84,8 +81,8 @@ SETTLING: PassList[Draft] = PassList(
         _step(races.share_between_blocks, "settle_stores"),
         _step(reducers.expand_reducers, "settle_races", when=lambda draft: draft.declared.reducers),
         _step(suspects.settle_unwritten_reads, "expand_reducers", when=_runs_in_source_order),
-        _step(roles.find_roles, "settle_stores", when=lambda draft: draft.declared.has_roles),
-        _step(order_last_writes, "find_roles", when=lambda draft: draft.declared.has_roles),
+        _step(finding_roles.find_roles, "settle_stores", when=lambda draft: draft.declared.has_roles),
+        _step(finding_roles.order_last_writes, "find_roles", when=lambda draft: draft.declared.has_roles),
         Pass(
             "require_barriers",
             lambda draft: draft._replace(kernel=draft.kernel.with_automatic_barriers()),

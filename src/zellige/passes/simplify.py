@@ -1,7 +1,5 @@
 """Small rewrites that expose index arithmetic and structure to later passes."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from zellige.ir import Block, Const, Expr, If, Jump, Let, Parallel, Stmt, Var, build, walk

@@ -5,8 +5,6 @@ first thread's arguments, and each iteration takes the next position of it in ro
 iteration may draw any number of times: it stays at its position, and leaps to another key.
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 from typing import NamedTuple

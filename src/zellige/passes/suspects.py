@@ -3,9 +3,8 @@
 A running total or maximum starts from its identity, which is all that it can mean. Any other is refused.
 """
 
-from __future__ import annotations
-
 import functools
+from collections import defaultdict
 
 from zellige.errors import ProgramError
 from zellige.ir import Block, Buffer, Call, For, If, Region, Stmt, Store, Var, While, blocks, build, walk
@@ -66,18 +65,14 @@ def _accumulation(stmt: Stmt, root: Buffer) -> str | None:
 
 def _reaching_a_tensor(body: Block) -> set[Stmt]:
     """The statements on which what the kernel writes to tensors may depend."""
-    needed: set[Buffer | Var] = {b.root for b in walk.buffers(body) if b.scope == "global"}
-    found: set[Stmt] = set()
-    known = -1
-    while known < len(found):
-        known = len(found)
-        for stmt in reversed(list(walk.statements(body))):
-            accesses = walk.own_accesses(stmt)
-            gives = (*walk.bound_vars(stmt), *(a.buffer.root for a in accesses if a.is_write))
-            if not needed.isdisjoint(gives) or any(not found.isdisjoint(b) for b in walk.blocks_of(stmt)):
-                found.add(stmt)
-                needed.update((a.buffer.root for a in accesses), *(e.vars for e in walk.exprs_of(stmt)))
-    return found
+    needs = defaultdict[Stmt | Buffer | Var, list[Stmt | Buffer | Var]](list)
+    for stmt in walk.statements(body):
+        for node in (*walk.outputs(stmt), *sum(walk.blocks_of(stmt), ())):
+            needs[node].append(stmt)
+        needs[stmt] += (*walk.inputs(stmt), *walk.roots(walk.own_accesses(stmt)))
+    tensors = {buffer.root for buffer in walk.buffers(body) if buffer.scope == "global"}
+    found = walk.reached(needs.keys() & tensors, needs.__getitem__)
+    return {node for node in found if isinstance(node, Stmt)}
 
 
 def _tiles_read(stmt: Stmt) -> list[Buffer]:

@@ -5,8 +5,6 @@ they differ depends on the branches around it and on later trips of its loops, s
 and settled when the kernel is complete. What would then depend on which thread does the work is refused.
 """
 
-from __future__ import annotations
-
 import enum
 import functools
 from collections.abc import Callable, Iterable, Sequence
@@ -146,21 +144,17 @@ class _Flow:
         return self.places.get(stmt) or _Place({}, _Kind.ALIKE, True)
 
     def kind(self, exprs: Iterable[Expr], state: _Locals, known: dict[Expr, _Kind] | None = None) -> _Kind:
-        kind, known = _Kind.ALIKE, {} if known is None else known
-        for expr in exprs:
-            if expr.vars or expr.buffers:
-                if expr not in known:
-                    known[expr] = self._kind_of(expr, state, known)
-                kind = max(kind, known[expr])
-        return kind
+        known, moving = {} if known is None else known, [expr for expr in exprs if expr.vars or expr.buffers]
+        for expr in (expr for expr in moving if expr not in known):
+            known[expr] = self._kind_of(expr, state, known)
+        return max((known[expr] for expr in moving), default=_Kind.ALIKE)
 
     def _kind_of(self, expr: Expr, state: _Locals, known: dict[Expr, _Kind]) -> _Kind:
-        kernel = self.kernel
-        if kernel.is_by_thread(expr):
-            return _Kind.OWN if kernel.count([expr], self.group) > 1 else _Kind.ALIKE
+        if self.kernel.is_by_thread(expr):
+            return _Kind.OWN if self.kernel.count([expr], self.group) > 1 else _Kind.ALIKE
         if isinstance(expr, Var):
             return self.vars.get(expr, _Kind.ALIKE)
-        kind = self.kind(kernel.parts(expr), state, known)
+        kind = self.kind(self.kernel.parts(expr), state, known)
         if isinstance(expr, Load) and expr.buffer.scope == "local":
             return max(kind, state.get(expr.buffer.root, _Kind.ALIKE))
         is_exchange = isinstance(expr, Load) and expr.buffer.scope != "global" and not self._in_parallel
@@ -183,9 +177,7 @@ class _Flow:
                     state = state | dict.fromkeys(_written_locals(stmt), _Kind.EXCHANGED)
                 case If(condition, then, otherwise):
                     arms = zip(self.kernel.sides(condition, self.group), (then, otherwise), strict=True)
-                    ends = [
-                        self._block(arm, state, max(choice, kind), may_jump) for some, arm in arms if some
-                    ]
+                    ends = [self._block(arm, state, max(choice, kind), may_jump) for who, arm in arms if who]
                     state = functools.reduce(_least if self._is_hopeful and not kind else _joined, ends)
                     self._is_thinned |= bool(kind and walk.escaping_jumps(stmt))
                 case For() | While():
@@ -280,11 +272,8 @@ def settle_operations(body: Block, launch: Declarations) -> Block:
 
 
 def _refuse_operands(operation: Operation, problem: str) -> NoReturn:
-    raise ProgramError(
-        f"{operation.what} {problem}",
-        operation.span,
-        hint="put each group's operation under a condition on the thread index, or write it as a loop",
-    )
+    hint = "put each group's operation under a condition on the thread index, or write it as a loop"
+    raise ProgramError(f"{operation.what} {problem}", operation.span, hint=hint)
 
 
 def _traced_alone(operation: Operation) -> Block:
@@ -298,10 +287,8 @@ def _agreement(value: Expr, message: str, span: Span | None) -> Block:
         value = build.reinterpret(build.cast(value, dtypes.float64), dtypes.int64)
     value = build.cast(value, dtypes.int64)
     slot = build.load(build.buffer("agreed", dtypes.int64, (1,), "shared", span=span), 0)
-    return (
-        Call("atomic", (build.region(slot.buffer, slot.indices), value), {"op": "exchange"}, span=span),
-        Call("assert", (build.compare("eq", slot, value),), {"message": message}, span=span),
-    )
+    offer = Call("atomic", (build.region(slot.buffer, slot.indices), value), {"op": "exchange"}, span=span)
+    return offer, Call("assert", (build.compare("eq", slot, value),), {"message": message}, span=span)
 
 
 def on_every_thread(loop: Parallel) -> Block | None:

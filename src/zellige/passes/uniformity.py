@@ -5,8 +5,6 @@ even where they leave the loop at different times, and so is a load from memory 
 uniform index. A buffer of which each has a copy is uniform only if every one of them writes it alike.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 from zellige.ir import Block, Buffer, Call, Expr, For, If, Kernel, Parallel, Stmt, Store, Var, While, walk

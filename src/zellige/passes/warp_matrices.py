@@ -3,8 +3,6 @@
 In every operand, lane `4 * g + t` holds the t-th 32 bits of row `g` of each matrix of 8 rows by 16 bytes.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -115,11 +113,10 @@ def at_line_of(call: Call, block: Block) -> Block:
 
 
 def without_warp_matrices(kernel: Kernel) -> Kernel:
-    varies = Uniformity(kernel).varies
+    thread, varies = kernel.thread, Uniformity(kernel).varies
 
-    def rule(call: Call) -> Block | None:
-        if call.op == "load_matrices":
-            return at_line_of(call, _load_matrices(call, kernel.thread, varies))
-        return at_line_of(call, _warp_gemm(call, kernel.thread)) if call.op == "warp_gemm" else None
+    def rule(call: Call) -> Block:
+        made = _warp_gemm(call, thread) if call.op == "warp_gemm" else _load_matrices(call, thread, varies)
+        return at_line_of(call, made)
 
-    return replace(kernel, body=walk.rewrite_statements(kernel.body, walk.only(Call, rule)))
+    return replace(kernel, body=walk.expand_calls(kernel.body, rule, "load_matrices", "warp_gemm"))

@@ -8,8 +8,6 @@ those two, one is another than whoever comes next. So where only flags order blo
 a unit, a race can go unseen; but whatever is reported is one.
 """
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 

@@ -1,21 +1,37 @@
-"""Orders a tile that one role writes after its last signal, and another reads.
-
-No wait could order the two, and a read that came first would find nothing, so one order alone has a meaning.
-Programs for TileLang get away with it when the reader has more work left than the writer.
-"""
-
-from __future__ import annotations
+"""Settles which branches of a kernel are roles, and the one order between them that a program may omit."""
 
 from collections import defaultdict
 from collections.abc import Iterator
 
-from zellige.ir import Block, Call, Role, Stmt, arith, build, walk
+from zellige.ir import Block, Call, Parallel, Role, Stmt, arith, build, walk
 from zellige.ir.synchronisation import Mbarriers
 from zellige.passes.declarations import Declarations, warn
-from zellige.passes.groups import Group, Groups, Threads
+from zellige.passes.groups import Group, Groups, Threads, is_on_thread_index, mentions, private_state
+
+
+def find_roles(body: Block, launch: Declarations) -> Block:
+    """Each arm of a branch on the thread index becomes a `Role`, unless threads may get there apart."""
+    private = private_state(body, launch.thread)
+
+    def visit(block: Block) -> Iterator[Stmt]:
+        for stmt in block:
+            if is_on_thread_index(stmt, launch.thread):
+                arms = (stmt.condition, stmt.then), (build.not_(stmt.condition), stmt.otherwise)
+                yield from (Role(threads, tuple(visit(arm)), span=stmt.span) for threads, arm in arms if arm)
+            elif isinstance(stmt, Parallel) or mentions(walk.exprs_of(stmt), private):
+                yield stmt
+            else:
+                yield walk.map_blocks(stmt, visit)
+
+    return tuple(visit(body))
 
 
 def order_last_writes(body: Block, launch: Declarations) -> Block:
+    """Order a tile that one role writes after its last signal, and another reads.
+
+    No wait could order the two, and a read that came first would find nothing, so one order alone has a
+    meaning. Programs for TileLang get away with it when the reader has more work left than the writer.
+    """
     groups = Groups(launch.thread)
 
     def outside_loops(block: Block, group: Group) -> Iterator[tuple[Stmt, Threads]]:

@@ -32,7 +32,7 @@ FAULTS = {
         lambda facts, goal, steps: goal.hi >= 0,
     ),
     "nothing waits for a wgmma": ("simulator", "cuda.gemm.waits._InFlight.is_disturbed_by", always(False)),
-    "no proxy fence": ("simulator", "cuda.lower.fence_asynchronous_reads", lambda body, *rest: body),
+    "no proxy fence": ("simulator", "cuda.fences._is_asynchronous", always(False)),
     "every reduction starts from zero": (
         "simulator",
         "ir.build.reduction_identity",

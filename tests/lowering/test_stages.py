@@ -31,7 +31,7 @@ def test_a_dump_shows_the_fields_of_a_backends_statements(kernel):
 
 
 def test_a_pass_that_does_not_do_its_work_is_named(kernel, monkeypatch):
-    monkeypatch.setattr(cuda.flatten, "flatten", lambda body, *rest: body)
+    monkeypatch.setattr(cuda.flatten, "flatten", lambda s, moves: s.body)
     with pytest.raises(AssertionError, match=r"cuda\.flatten left malformed thread IR"):
         cuda.lower(kernel, gpu("sm_80"), Options(), Caveats())
 

@@ -2,28 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from zellige.cuda.emit.formats import WORD_BITS
-from zellige.cuda.pipeline.occupancy import Occupancy, Registers
-from zellige.cuda.pipeline.specialize import Roles
-from zellige.cuda.pipeline.tma import TensorMaps
-from zellige.ir import Block, Buffer, Kernel, Var
-from zellige.ir.target import Target
-from zellige.layout.spread import Layout
-from zellige.passes.uniformity import Uniformity
+from zellige.cuda.isa import WARPGROUP, TensorMap
+from zellige.ir import Block, Buffer, arith
 from zellige.runtime.backend import Options
-from zellige.simt.arena import Arena
-from zellige.simt.barriers import Hazards
-from zellige.simt.grid import GridMap
-from zellige.simt.inference import Assignment
-from zellige.simt.ledger import Ledger
-from zellige.simt.partition import Partitioner
+from zellige.simt.state import State
 
-_REGISTERS_BESIDE_FRAGMENTS = 48
-"""An allowance for addresses, counters and temporaries."""
+if TYPE_CHECKING:
+    from zellige.cuda.pipeline.occupancy import Occupancy
+    from zellige.cuda.pipeline.specialize import Roles
 
 
 @dataclass(frozen=True)
@@ -67,56 +56,39 @@ class Crew(NamedTuple):
 
 
 @dataclass
-class Lowering:
-    """Passes rewrite `body`, which is the consumers' alone from "specialize" until "join_roles".
+class Lowering(State):
+    """`body` is the consumers' alone from "specialize" until "join_roles".
 
-    `kernel` keeps the user's statements, and `written` lists the buffers that they write.
-    The later fields stand in the order in which passes set them. From "split_crews" until "join_crews"
-    passes run on each of `crews`, which share the ledger, `viewed` and `panel_limits`.
+    From "split_crews" until "join_crews" passes run on each of `crews`. Those are copies of the whole,
+    and share with it the fields that its constructor takes.
     """
 
     attempt: Attempt
-    target: Target
     options: Options
-    ledger: Ledger
-    maps: TensorMaps
-    written: list[Buffer]
-    kernel: Kernel
-    body: Block
-    own_vars: list[Var] = field(default_factory=list)
-    """Variables that the passes use before they bind them, or that the hardware gives."""
-    crews: tuple[Lowering, ...] = ()
-    crew: Crew | None = None
+    tensor_maps: list[TensorMap] = field(default_factory=list)
     viewed: set[Buffer] = field(default_factory=set)
+    """Shared roots that must not be swizzled."""
     panel_limits: dict[Buffer, int] = field(default_factory=dict)
-    warpgroup: Var = field(init=False)
-    pinned: dict[Buffer, Layout] = field(init=False)
+    """The widest panels that a shared tile may have, in bytes."""
+    crew: Crew | None = None
+    crews: tuple[Lowering, ...] = ()
+    has_many_gemms: bool = False
     least_registers: int = 0
     least_stages: int = 1
     roles: Roles | None = None
-    renewed: set[Buffer] = field(default_factory=set)
-    assignment: Assignment = field(init=False)
-    partitioner: Partitioner = field(init=False)
-    arena: Arena = field(init=False)
-    hazards: Hazards = field(init=False)
-    workers: int = 0
     before: Block = ()
     after: Block = ()
     """What a hardware block runs before the first of the user's blocks that it takes, and after the last."""
-    uniformity: Uniformity = field(init=False)
     occupancy: Occupancy | None = None
-    grid: GridMap = field(init=False)
-    blocks: tuple[Var, ...] = field(init=False)
-    thread: Var = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.thread, self.saves_scratch = self.kernel.thread, self.attempt.saves_scratch
+        self.warpgroup = arith.counter("warpgroup", self.kernel.threads // WARPGROUP)
+
+    @property
+    def whole(self) -> Lowering:
+        return self.crew.whole if self.crew else self
 
     @property
     def everything(self) -> Block:
         return tuple(stmt for part in self.crews or (self,) for stmt in part.body)
-
-    @property
-    def current(self) -> Kernel:
-        return replace(self.kernel, body=self.body)
-
-    def registers_for(self, layouts: Mapping[Buffer, Layout]) -> Registers:
-        bits = sum(layout.slots * fragment.dtype.bits for fragment, layout in layouts.items())
-        return Registers(bits // WORD_BITS + _REGISTERS_BESIDE_FRAGMENTS, self.least_registers)

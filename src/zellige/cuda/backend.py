@@ -66,14 +66,9 @@ class CudaBackend:
 
         with contextlib.suppress(nvrtc.RegisterError):
             return attempt(ATTEMPTS)
-        try:
-            binary = attempt(SPILLABLE)
-        except nvrtc.RegisterError as error:
-            error.span = kernel.span
-            raise
-        note = (
-            f"wgmma and the producer warp are off: with them, {kernel.threads} threads ran out of registers"
-        )
+        binary = attempt(SPILLABLE)
+        cause = f"with them, {kernel.threads} threads ran out of registers"
+        note = f"wgmma and the producer warp are off: {cause}"
         cliffs = binary.meta["cliffs"] or [[0, f"{note}; use smaller fragments, or fewer threads"]]
         meta = {**binary.meta, "spillable": True, "cliffs": cliffs}
         return replace(binary, meta=meta, notes=(note, *binary.notes))
@@ -94,7 +89,7 @@ class CudaBackend:
         arch = self.target.assembled_for or self.target.arch
         try:
             cubin, resources = nvrtc.compile_source(source, arch, flags)
-        except ArgumentError as error:
+        except (ArgumentError, nvrtc.RegisterError) as error:
             error.span = kernel.span
             raise
         except nvrtc.CompilerError as error:

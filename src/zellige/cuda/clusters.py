@@ -84,19 +84,19 @@ def in_hardware(kernel: Kernel, target: Target) -> Kernel:
     kernel = _without_roles(kernel)
     shareable, may_share = _shareable(kernel), cluster.size > 1 and "wide_clusters" in target.features
 
-    def rule(stmt: Stmt) -> Block | None:
-        if walk.is_call(stmt, "multicast"):
-            (dst, _, *mbarrier), mask = stmt.args, stmt.attrs["mask"]
-            src = replace(stmt.region(1), starts=cluster.multicast_source(stmt.region(1).starts, mask)[1])
-            attrs = {"mask": mask * (may_share and stmt in shareable)}
-            return (Call("bulk_copy" if mbarrier else "copy", (dst, src, *mbarrier), attrs, span=stmt.span),)
-        if walk.is_call(stmt, "remote_copy"):
-            return (_send(stmt),)
-        if walk.is_call(stmt, "remote_arrive"):
-            return (replace(stmt, op="arrive"),)
-        return () if walk.is_call(stmt, "cluster_uniform") else None
+    def rule(call: Call) -> Block | None:
+        if call.op == "multicast":
+            (dst, _, *mbarrier), mask = call.args, call.attrs["mask"]
+            src = replace(call.region(1), starts=cluster.multicast_source(call.region(1).starts, mask)[1])
+            attrs = {"mask": mask * (may_share and call in shareable)}
+            return (Call("bulk_copy" if mbarrier else "copy", (dst, src, *mbarrier), attrs, span=call.span),)
+        if call.op == "remote_copy":
+            return (_send(call),)
+        if call.op == "remote_arrive":
+            return (replace(call, op="arrive"),)
+        return () if call.op == "cluster_uniform" else None
 
-    return replace(kernel, body=walk.rewrite_statements(kernel.body, rule))
+    return replace(kernel, body=walk.rewrite_statements(kernel.body, walk.only(Call, rule)))
 
 
 def _send(copy: Call) -> Stmt:
@@ -128,7 +128,7 @@ def connect_blocks(s: Lowering) -> Block:
     for copy in (c for c in walk.calls(s.kernel.body, "copy", "bulk_copy") if "mask" in c.attrs):
         is_multicast = any(load.span == copy.span for load in multicasts)
         how = "multicast" if is_multicast else _NOT_MULTICAST
-        s.ledger.notes.add(f"{copy.region(0).buffer.name} is {how}", copy.span)
+        s.note(f"{copy.region(0).buffer.name} is {how}", copy.span)
 
     # A stage is empty for the block that fills it once its followers' consumers have released theirs too.
     followers = defaultdict[Buffer | None, defaultdict[int, int]](lambda: defaultdict(int))
@@ -161,10 +161,8 @@ def connect_blocks(s: Lowering) -> Block:
                 made = If(among(leader), (wider,), (made,))
             return (made,)
         if stmt.op == "mbarrier_arrive" and len(stmt.args) == 1:
-            far = ((mask, arith.lift(leader.bit_length() - 1)) for leader, mask in leaders)
-            return stmt, *(
-                x for mask, to in far for x in when(among(mask), [replace(stmt, args=(*stmt.args, to))])
-            )
+            far = [(mask, (*stmt.args, arith.lift(leader.bit_length() - 1))) for leader, mask in leaders]
+            return stmt, *(x for mask, to in far for x in when(among(mask), [replace(stmt, args=to)]))
         is_signal = mbarrier in with_data and stmt.op in ("mbarrier_arrive", "mbarrier_wait")
         if is_signal or (must_fence and stmt.op == "fence_proxy_async"):
             return (replace(stmt, attrs={**stmt.attrs, **_ACROSS}),)

@@ -7,16 +7,20 @@ holds several narrow elements, the first lowest. An mbarrier is an element of a 
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
-from zellige.ir import Buffer
+from zellige.ir import Block, Buffer, Var
 from zellige.ir.ops import CALLS, WARP, CallSpec
 from zellige.ir.patches import Patches
 from zellige.layout.spread import Layout
-from zellige.simt.program import ThreadProgram
+from zellige.simt.grid import GridMap
 
 WARPGROUP = 4 * WARP
 NAMED_BARRIERS = 16
 MOST_AWAITED_OPERANDS = 32
+
+_on_mbarrier = partial(CallSpec, "thread", reads=(0,), orders="phase")
+_on_async_proxy = partial(CallSpec, proxy="async", address_bits=128)
 
 INSTRUCTIONS = {
     "cp_async": CallSpec(
@@ -60,29 +64,16 @@ INSTRUCTIONS = {
     "mbarrier_init": CallSpec(
         "thread", "(barrier): expects attrs['count'] arrivals a phase.", writes=(0,), orders="phase"
     ),
-    "mbarrier_arrive": CallSpec(
-        "thread",
+    "mbarrier_arrive": _on_mbarrier(
         "(barrier, rank?): first adds attrs['expect_bytes'], if any, to the bytes it awaits. With a rank it "
-        "is that block's, and releases accesses to it if attrs['across_blocks'].",
-        reads=(0,),
-        orders="phase",
+        "is that block's, and releases accesses to it if attrs['across_blocks']."
     ),
-    "mbarrier_expect": CallSpec(
-        "thread", "(barrier, bytes): adds to the bytes that the phase awaits.", reads=(0,), orders="phase"
-    ),
-    "cp_async_arrive": CallSpec(
-        "thread",
-        "(barrier): the phase also awaits this thread's cp_asyncs so far.",
-        reads=(0,),
-        orders="phase",
-    ),
-    "mbarrier_wait": CallSpec(
-        "thread",
+    "mbarrier_expect": _on_mbarrier("(barrier, bytes): adds to the bytes that the phase awaits."),
+    "cp_async_arrive": _on_mbarrier("(barrier): the phase also awaits this thread's cp_asyncs so far."),
+    "mbarrier_wait": _on_mbarrier(
         "(barrier, parity): returns once the current phase's parity differs from it. It acquires from other "
         "blocks if attrs['across_blocks'].",
-        reads=(0,),
         blocks=True,
-        orders="phase",
     ),
     "fence_proxy_async": CallSpec(
         "thread",
@@ -91,7 +82,7 @@ INSTRUCTIONS = {
         "attrs['across_blocks'], also those to other blocks' shared memory.",
         orders="proxies",
     ),
-    "tma_load": CallSpec(
+    "tma_load": _on_async_proxy(
         "thread",
         "(address, barrier, *coordinates): copies the box of tensor_maps[attrs['map']] at the coordinates, "
         "outermost first, into shared memory, with zeros out of range. Completes the box's bytes on barrier. "
@@ -99,9 +90,7 @@ INSTRUCTIONS = {
         "With attrs['mask'], it lands at the same places in the blocks whose ranks are its bits.",
         reads=(1,),
         writes=(0,),
-        proxy="async",
         completed_by="mbarrier_wait",
-        address_bits=128,
     ),
     "prefetch_to_l2": CallSpec(
         "thread", "(global): in a grid of at most attrs['most_blocks'], a hint to L2.", is_hint=True
@@ -109,14 +98,12 @@ INSTRUCTIONS = {
     "prefetch_tensor_map": CallSpec(
         "thread", "(): a hint that tensor_maps[attrs['map']] is needed soon.", is_hint=True
     ),
-    "tma_store": CallSpec(
+    "tma_store": _on_async_proxy(
         "thread",
         "(address, *coordinates): the reverse, to tensor_maps[attrs['map']]; clipped to the tensor. "
         "If attrs['adds'], each element is added atomically.",
         reads=(0,),
-        proxy="async",
         completed_by="tma_store_wait",
-        address_bits=128,
     ),
     "tma_store_commit": CallSpec("thread", "(): closes a group of this thread's tma_stores."),
     "tma_store_wait": CallSpec(
@@ -133,7 +120,7 @@ INSTRUCTIONS = {
         reads=(0, 1, 2, 3),
         writes=(0, 1, 2, 3),
     ),
-    "wgmma": CallSpec(
+    "wgmma": _on_async_proxy(
         "warp",
         "(c, a, b, accumulate, metadata?): wgmma.mma_async.m64nNkK by a whole warpgroup. N is twice c's "
         "extent and K is 32 bytes of b's dtype, or 64 with a register of metadata (.sp, selector 0). "
@@ -142,9 +129,7 @@ INSTRUCTIONS = {
         "attrs['a_descriptor'] and attrs['transpose_a'].",
         reads=(0, 1, 2, 4),
         writes=(0,),
-        proxy="async",
         completed_by="wgmma_wait",
-        address_bits=128,
     ),
     "wgmma_commit": CallSpec("warp", "(): closes a group of this warp's wgmmas."),
     "wgmma_wait": CallSpec(
@@ -203,14 +188,26 @@ class TensorMap:
 
 
 @dataclass(frozen=True)
-class CudaProgram(ThreadProgram):
+class CudaProgram:
     """What `zellige.cuda.lower.lower` gives. The last three fields go into the `Binary` as they are.
 
+    `blocks` are the hardware's block indices x, y and z in the grid `grid.hardware_extents(...)`.
+    `thread` is below `threads`, which may exceed the user's count. `shared_offsets` places each
+    shared root in the block's one arena, in bytes; buffers that are never live together overlap.
     `min_blocks` is the second launch bound, or 0. With it, a thread starts with
     `65536 // (min_blocks * threads)` registers, rounded down to a multiple of 8.
     `layouts` of fragments and `stages` of pipelined tiles are only for `explain` to draw.
     """
 
+    name: str
+    arguments: tuple[Buffer | Var, ...]
+    grid: GridMap
+    blocks: tuple[Var, ...]
+    thread: Var
+    threads: int
+    body: Block
+    shared_offsets: Mapping[Buffer, int]
+    shared_bytes: int
     tensor_maps: tuple[TensorMap, ...] = ()
     min_blocks: int = 0
     cluster_size: int = 1

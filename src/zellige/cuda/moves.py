@@ -5,10 +5,9 @@ import math
 from zellige import dtypes
 from zellige.cuda.isa import WARP
 from zellige.ir import Block, Call, Expr, Load, Region, Var, arith, blocks, build, walk
-from zellige.ir.target import Target
 from zellige.layout.spread import digit_value
 from zellige.simt.addresses import VECTOR_BITS, WORD_BITS
-from zellige.simt.ledger import Ledger
+from zellige.simt.state import State
 
 _MATRIX_ROWS = 8
 _LANES_PER_ROW = 4
@@ -16,8 +15,8 @@ _MOST_MATRICES = 4
 
 
 class CudaMoves:
-    def __init__(self, thread: Var, target: Target, ledger: Ledger) -> None:
-        self._thread, self._target, self._ledger = thread, target, ledger
+    def __init__(self, s: State) -> None:
+        self.s = s
 
     def asynchronous(self, shared: Region, source: Region, valid: Expr) -> Call | None:
         is_wide_enough = source.extents[0] * source.dtype.bits >= WORD_BITS
@@ -25,23 +24,23 @@ class CudaMoves:
 
     def atomic_add(self, target: Region, registers: Region) -> Call | None:
         is_float = target.dtype in (dtypes.float32, dtypes.float16, dtypes.bfloat16)
-        is_supported = is_float and "vector_atomics" in self._target.features
+        is_supported = is_float and "vector_atomics" in self.s.target.features
         return Call("atomic_add_run", (target, registers)) if is_supported else None
 
     def by_warp(self, shared: Load, registers: Load, vector: Var, lane: Var, is_store: bool) -> Block | None:
         """Applies where each `vector` is one word a thread, and a warp's words form 8 rows of 16 bytes."""
-        ledger, thread, lanes = self._ledger, self._thread, lane.hi + 1
+        s, thread, lanes = self.s, self.s.kernel.thread, lane.hi + 1
         count = math.gcd(vector.hi + 1, _MOST_MATRICES)
         if lanes * shared.dtype.bits != WORD_BITS or count == 1 or (thread.hi + 1) % WARP:
             return None
-        is_missing = is_store and "stmatrix" not in self._target.features
+        is_missing = is_store and "stmatrix" not in self.s.target.features
         if is_missing or (lanes > 1 and lane not in registers.vars):
             return None
         warp = arith.counter("warp", (thread.hi + 1) // WARP)
         group, member = arith.counter("group", _MATRIX_ROWS), arith.counter("member", _LANES_PER_ROW)
         digits = arith.combine(((warp, WARP), (group, _LANES_PER_ROW), (member, 1)))
         split = walk.substitution({thread: digits})
-        offset = ledger.addresses.offset(shared.buffer, tuple(map(split, shared.indices)))
+        offset = s.addresses.offset(shared.buffer, tuple(map(split, shared.indices)))
 
         # Lane l gives the address of row l % 8 of matrix l // 8.
         row = arith.floormod(thread, _MATRIX_ROWS)
@@ -60,10 +59,9 @@ class CudaMoves:
         batch = arith.counter("batch", (vector.hi + 1) // count)
         matrix = arith.mul_add(batch, count, digit_value(thread, _MATRIX_ROWS, count))
         start = walk.substitute(row_start, {**across, warp: arith.floordiv(thread, WARP), vector: matrix})
-        address = build.region(ledger.addresses.flat(shared.buffer), (start,))
+        address = build.region(s.addresses.flat(shared.buffer), (start,))
         size = count * lanes
-        words = build.region(ledger.addresses.flat(registers.buffer), (arith.mul(batch, size),), (size,))
+        words = build.region(s.addresses.flat(registers.buffer), (arith.mul(batch, size),), (size,))
         name, operands = ("stmatrix", (address, words)) if is_store else ("ldmatrix", (words, address))
-        verb = "written" if is_store else "read"
-        ledger.notes.add(f"{shared.buffer.name} is {verb} by {name}", shared.buffer.span)
+        s.note(f"{shared.buffer.name} is {'written' if is_store else 'read'} by {name}", shared.buffer.span)
         return blocks.unrolled((batch,), (Call(name, operands, {"transpose": not is_plain}),))

@@ -1,7 +1,5 @@
 """CUDA source to machine code, with NVRTC. It needs no GPU."""
 
-from __future__ import annotations
-
 import functools
 import re
 from collections.abc import Sequence
@@ -36,17 +34,12 @@ class Resources:
     stack_bytes: int
     warnings: tuple[str, ...]
 
-    @classmethod
-    def parse(cls, log: str) -> Resources:
-        def most(pattern: str) -> int:
-            return max(map(int, re.findall(pattern, log)), default=0)
 
-        return cls(
-            registers=most(r"Used (\d+) registers"),
-            spill_bytes=most(r"(\d+) bytes spill stores"),
-            stack_bytes=most(r"(\d+) bytes stack frame"),
-            warnings=tuple(re.findall(r"\(C75\d\d\).*|Potential Performance Loss.*", log)),
-        )
+def _resources(log: str) -> Resources:
+    counts = r"Used (\d+) registers", r"(\d+) bytes spill stores", r"(\d+) bytes stack frame"
+    registers, spilled, stack = (max(map(int, re.findall(count, log)), default=0) for count in counts)
+    warnings = re.findall(r"\(C75\d\d\).*|Potential Performance Loss.*", log)
+    return Resources(registers, spilled, stack, tuple(warnings))
 
 
 @functools.cache
@@ -102,7 +95,7 @@ def compile_source(
     flags = [f"--gpu-architecture={arch}", *_FLAGS, *["--no-cache"] * (version() >= _FIRST_WITH_A_CACHE)]
     cubin, log = _run(source, [*flags, *user_flags], kind)
     if cubin is not None:
-        return cubin, Resources.parse(log)
+        return cubin, _resources(log)
     if any(map(_is_unknown, user_flags)):
         return compile_source(source, arch, [flag for flag in user_flags if not _is_unknown(flag)], kind)
     complaints = [line.strip() for line in log.splitlines() if "error" in line or "fatal" in line][:3]

@@ -1,28 +1,29 @@
 """Arithmetic in fewer instructions, where NVRTC would not find them in the code that we print."""
 
 from zellige import dtypes
+from zellige.cuda.attempts import Lowering
 from zellige.ir import Block, Expr, Let, Load, Op, Stmt, Var, arith, build, walk
-from zellige.runtime.backend import Options
-from zellige.simt.ledger import Ledger
 
 
-def shorten_arithmetic(block: Block, options: Options, ledger: Ledger) -> Block:
+def shorten_arithmetic(s: Lowering) -> Block:
+    fuses_products = s.options.fuses_products
+
     def rule(expr: Expr) -> Expr | None:
         match expr:
             case Op("add") if expr.dtype == dtypes.int32:
-                return _as_dot_of_bytes(expr, ledger)
-            case Op("add", (Op("mul", factors), term) | (term, Op("mul", factors))) if options.fuses_products:
+                return _as_dot_of_bytes(s, expr)
+            case Op("add", (Op("mul", factors), term) | (term, Op("mul", factors))) if fuses_products:
                 # After `compute_in_float32` this would look like a rounding that the program asks for.
                 if expr.dtype in (dtypes.float16, dtypes.bfloat16):
                     return Op("fma", (*factors, term), expr.dtype, attr="halves")
         return None
 
-    exprs = walk.subexprs(*(expr for stmt in walk.statements(block) for expr in walk.exprs_of(stmt)))
-    block = _divide_once(block) if any(map(_is_slow_division, exprs)) else block
+    exprs = walk.subexprs(*(expr for stmt in walk.statements(s.body) for expr in walk.exprs_of(stmt)))
+    block = _divide_once(s.body) if any(map(_is_slow_division, exprs)) else s.body
     return walk.map_all_exprs(block, walk.rewriter(rule))
 
 
-def _as_dot_of_bytes(total: Expr, ledger: Ledger) -> Expr | None:
+def _as_dot_of_bytes(s: Lowering, total: Expr) -> Expr | None:
     """Four products of the bytes of two words on the chip, as from `T.dp4a`. NVRTC would repack them."""
     pairs: list[tuple[Load, Load]] = []
     for _ in range(4):
@@ -38,7 +39,7 @@ def _as_dot_of_bytes(total: Expr, ledger: Ledger) -> Expr | None:
         is_aligned = buffer.scope != "global" and arith.known_factor(start) % 4 == 0
         if not (is_run and is_aligned and buffer.dtype in (dtypes.int8, dtypes.uint8)):
             return None
-        words.append(Load(ledger.addresses.flat(buffer, dtypes.uint32), (arith.floordiv(start, 4),)))
+        words.append(Load(s.addresses.flat(buffer, dtypes.uint32), (arith.floordiv(start, 4),)))
     return Op("dot_bytes", (*words, total), dtypes.int32, attr=f"{a.dtype} {b.dtype}")
 
 

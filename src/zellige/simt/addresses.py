@@ -23,7 +23,7 @@ class Addresses:
     def flat(self, buffer: Buffer, dtype: DType | None = None) -> Buffer:
         """The one-dimensional view of `buffer`'s storage that thread IR accesses."""
         root, dtype = buffer.root, dtype or buffer.dtype
-        if root.scope in ("fragment", "local"):
+        if not root.in_memory:
             if root not in self._register_roots:
                 registers = register_array(root.name, root.dtype, root.size, root.span)
                 self._register_roots[root] = self._register_roots[registers] = registers
@@ -39,9 +39,8 @@ class Addresses:
         return self._flat.get((buffer.root, buffer.dtype)) is buffer
 
     def offset(self, buffer: Buffer, indices: Sequence[Expr]) -> Expr:
-        if swizzle := self.swizzles.get(buffer):
-            return swizzle.offset(buffer, indices)
-        return arith.dot(indices, buffer.strides)
+        swizzle = self.swizzles.get(buffer)
+        return swizzle.offset(buffer, indices) if swizzle else arith.dot(indices, buffer.strides)
 
     def unpermuted_offset(self, buffer: Buffer, indices: Sequence[Expr]) -> Expr:
         """For an instruction that applies the swizzle by itself."""

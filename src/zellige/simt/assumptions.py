@@ -1,6 +1,6 @@
 """What one variant of a kernel assumes about its arguments, for the launcher to check."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from zellige.ir import Buffer, Const, Expr, Kernel, Var, arith, walk
 from zellige.runtime.backend import Caveats, kernel_arguments
@@ -11,16 +11,8 @@ class Assumptions:
     def __init__(self, kernel: Kernel, caveats: Caveats, addresses: Addresses) -> None:
         self.arguments, self._caveats, self._addresses = kernel_arguments(kernel), caveats, addresses
         self._positions = {argument: position for position, argument in enumerate(self.arguments)}
-        self._alignments: dict[int, int] = {}
-        self._disjoint: set[tuple[int, int]] = set()
-
-    @property
-    def alignments(self) -> tuple[tuple[int, int], ...]:
-        return tuple(sorted(self._alignments.items()))
-
-    @property
-    def disjoint(self) -> tuple[tuple[int, int], ...]:
-        return tuple(sorted(self._disjoint))
+        self.alignments: dict[int, int] = {}
+        self.disjoint: set[tuple[int, int]] = set()
 
     def can_align(self, buffer: Buffer, indices: Sequence[Expr], elems: int) -> bool:
         """Whether the element starts a naturally aligned run of `elems`, given `assume_aligned`."""
@@ -41,7 +33,7 @@ class Assumptions:
         if buffer.scope == "global":
             position = self._positions[buffer.root]
             align_bytes = -(-elems * buffer.dtype.bits // 8)
-            self._alignments[position] = max(self._alignments.get(position, 1), align_bytes)
+            self.alignments[position] = max(self.alignments.get(position, 1), align_bytes)
 
     def as_aligned(self, buffer: Buffer, condition: Expr, elems: int) -> Expr:
         """`condition`, with the strides that `assume_aligned` has checked written as multiples of `elems`."""
@@ -57,10 +49,10 @@ class Assumptions:
         if a.root is b.root or self._caveats.aliased:
             return True
         first, second = sorted((self._positions[a.root], self._positions[b.root]))
-        self._disjoint.add((first, second))
+        self.disjoint.add((first, second))
         return False
 
-    def is_constant(self, buffer: Buffer, written: Sequence[Buffer]) -> bool:
+    def is_constant(self, buffer: Buffer, written: Iterable[Buffer]) -> bool:
         """Whether `buffer` is global memory that no write to `written` changes."""
         others = [root for root in written if root.scope == "global"]
         if buffer.scope != "global" or buffer.root in others:

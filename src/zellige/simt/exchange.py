@@ -6,24 +6,23 @@ from collections.abc import Iterator
 from zellige import dtypes
 from zellige.ir import Block, Buffer, Call, Expr, Load, Stmt, Store, Var, arith, blocks, build
 from zellige.ir.stmt import LoopKind
-from zellige.layout.spread import Layout, ThreadDigit, only_digits
+from zellige.layout.spread import ThreadDigit, only_digits
 from zellige.simt.loops import Reduction, Share
 from zellige.simt.normalize import combine
+from zellige.simt.state import State
 
 _MOST_UNROLLED_READS = 32
 _MOST_READS_BESIDE_SHUFFLES = 16
 """With more warps than this, each lane reads one warp's result and the lanes combine them again."""
 
 
-def finish_reduction(
-    loop: Reduction, layout: Layout, partial: Buffer, thread: Var, warp: int, one_by_one: bool
-) -> tuple[Block, Block, list[Buffer]]:
-    """What comes before and after the loop so that every holder of a result has all of it; and the scratch.
+def finish_reduction(s: State, loop: Reduction, partial: Buffer) -> tuple[Block, Block]:
+    """What comes before and after the loop so that every holder of a result has all of it.
 
-    Replicas combine the same values in the same order, so they agree to the bit. `one_by_one` passes a
-    thread's results through the scratch in turn, which takes less of it and more barriers.
-    `warp` is the number of lanes that a shuffle spans.
+    Replicas combine the same values in the same order, so they agree to the bit. To save scratch, a thread's
+    results pass through the scratch in turn, which takes less of it and more barriers.
     """
+    digits, thread, warp = s.placements[loop].layout.thread_digits, s.thread, s.target.lanes
     slot, span = arith.counter("slot", partial.size), loop.span
     mine = build.load(partial, slot)
 
@@ -42,23 +41,21 @@ def finish_reduction(
 
     identity, has_whole_warps = build.reduction_identity(loop.op, partial.dtype), False
     start = blocks.unrolled((slot,), (assign(identity),))
-    finish: list[Stmt] = []
-    far: list[ThreadDigit] = []
-    for digit in layout.thread_digits:
-        if digit.axis != loop.axis:
-            continue
+    finish, far = list[Stmt](), list[ThreadDigit]()
+    for digit in (digit for digit in digits if digit.axis == loop.axis):
         lanes = lanes_of(digit, thread, warp)
         finish += across_lanes(lanes, digit.stride)
         has_whole_warps |= lanes == warp
         if lanes < digit.extent:
             far.append(digit._replace(extent=digit.extent // lanes, stride=digit.stride * lanes))
     if not far:
-        return start, tuple(finish), []
+        return start, tuple(finish)
 
-    kept = [digit for digit in layout.thread_digits if digit.axis != loop.axis]
-    row = arith.ZERO if one_by_one else slot
-    shape = (row.hi + 1, *(math.prod(digit.extent for digit in digits) for digits in (kept, far)))
+    kept = [digit for digit in digits if digit.axis != loop.axis]
+    row = arith.ZERO if s.saves_scratch else slot
+    shape = (row.hi + 1, *(math.prod(digit.extent for digit in some) for some in (kept, far)))
     scratch = build.buffer(partial.name, partial.dtype, shape, "shared", span=span)
+    s.transient.add(scratch)
     group, part = rank(kept, thread), arith.counter("part", shape[2] - 1)
     publish = Store(scratch, (row, group, rank(far, thread)), mine, span=span)
     fold = assign(combine(loop.op, mine, Load(scratch, (row, group, arith.add(part, 1)))))
@@ -70,13 +67,13 @@ def finish_reduction(
         own = Load(scratch, (row, group, arith.minimum(lane, shape[2] - 1)))
         gather = (assign(build.select(build.compare("lt", lane, shape[2]), own, identity)),)
     steps = blocks.when(only_digits((*kept, *far), thread), (publish,)), gather
-    if one_by_one:
+    if s.saves_scratch:
         finish += blocks.unrolled((slot,), (Share((), (), body, span=span) for body in steps))
     else:
         finish += (Share((slot,), (arith.lift(partial.size),), body, span=span) for body in steps)
     if by_lanes:
         finish += across_lanes(warp, 1)
-    return start, tuple(finish), [scratch]
+    return start, tuple(finish)
 
 
 def _whole_warp(loop: Reduction, value: Expr, mask: Expr) -> tuple[Call, Expr] | None:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from zellige.ir import Buffer, Call, Const, Expr, For, Load, Parallel, Var, arith, static, walk
+from zellige.ir import Buffer, Call, Const, Expr, For, Parallel, Var, arith, static, walk
 from zellige.layout.spread import Layout, ThreadDigit, as_digit, digit_value, thread_digits_in
 from zellige.simt.loops import Reduction
 
@@ -25,10 +25,9 @@ class Loop:
         self.stmt, self.depth = stmt, depth
         self.shape = tuple(map(static, stmt.extents))
         self.size = math.prod(self.shape)
-        inner = list(walk.statements(stmt.body))
+        inner, accesses = list(walk.statements(stmt.body)), walk.accesses(stmt.body)
         constant = (s.var for s in inner if isinstance(s, For) and isinstance(s.extent, Const))
         self.unrollable = unrollable.union(constant)
-        accesses = [access for s in inner for access in walk.own_accesses(s)]
         uses = (Use(a.buffer, a.indices, a.is_write) for a in accesses if a.buffer.scope == "fragment")
         self.uses = sorted(dict.fromkeys(uses), key=lambda use: (not use.is_write, -use.fragment.size))
         in_memory = [a for a in accesses if a.buffer.in_memory]
@@ -102,8 +101,7 @@ def loop_layout(loop: Loop, use: Use, layout: Layout, threads: int) -> Layout | 
         for atom, weight in arith.linear(index)[0]:
             if atom.vars.isdisjoint(variables):
                 continue
-            digit = None if isinstance(atom, Load) else as_digit(atom)
-            if digit is None or weight < 0:
+            if not (digit := as_digit(atom)) or weight < 0:
                 return None
             pieces.append((axis, weight, *digit))
     if math.prod(extent for *_, extent in pieces) < loop.size:
@@ -120,8 +118,6 @@ def loop_layout(loop: Loop, use: Use, layout: Layout, threads: int) -> Layout | 
                 continue
             if low % held.weight or low % weight or high % low:
                 return None
-            thread_stride = held.stride * low // held.weight
-            digits.append(
-                ThreadDigit(variables.index(var), stride * low // weight, high // low, thread_stride)
-            )
+            axis, thread_stride = variables.index(var), held.stride * low // held.weight
+            digits.append(ThreadDigit(axis, stride * low // weight, high // low, thread_stride))
     return Layout.around(loop.shape, digits, threads)

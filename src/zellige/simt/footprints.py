@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from zellige.ir import Buffer, Call, Const, Expr, Op, Var, arith, build, walk
-from zellige.layout.spread import thread_digits_in
+from zellige.layout.spread import digit_value, thread_digits_in
 
 
 class Interval(NamedTuple):
@@ -30,13 +30,13 @@ class Interval(NamedTuple):
 
 
 class Footprint(NamedTuple):
-    """`box` is None for anywhere in the buffer. Two footprints on one buffer with the same `owner`,
+    """`box` is empty for anywhere in the buffer. Two footprints on one buffer with the same `owner`,
     other than None, touch each element from the same thread. `combines` names an atomic whose order
     against its own kind does not matter. A flag that `releases` or `acquires` does so for all the block."""
 
     buffer: Buffer
     is_write: bool
-    box: tuple[Interval, ...] | None = None
+    box: tuple[Interval, ...] = ()
     owner: object = None
     combines: str | None = None
     releases: bool = False
@@ -44,32 +44,26 @@ class Footprint(NamedTuple):
 
     def after_leaving(self, variables: Collection[Var]) -> Footprint:
         """The footprint once these variables may have other values."""
-        if self.box is None:
-            return self
-        box = tuple(side.loosened(lambda atom: not atom.vars.isdisjoint(variables)) for side in self.box)
-        return self._replace(box=box)
+        box = (side.loosened(lambda atom: not atom.vars.isdisjoint(variables)) for side in self.box)
+        return self._replace(box=tuple(box))
 
     def trips_ago(self, counter: Var) -> Footprint:
         """The footprint of earlier trips of a loop, in terms of the current value of its counter."""
-        if self.box is None:
-            return self
-        box = []
-        for side in self.box:
-            side = side.loosened(lambda atom: counter in atom.vars and atom is not counter)
-            step = arith.stride_along(side.base, counter) or 0
-            shifts = (-step, -step * max(counter.hi, 1))
-            box.append(Interval(side.base, side.lo + min(shifts), side.hi + max(shifts)))
-        return self._replace(box=tuple(box))
+
+        def earlier(side: Interval) -> Interval:
+            base, lo, hi = side.loosened(lambda atom: counter in atom.vars and atom is not counter)
+            step = arith.stride_along(base, counter) or 0
+            shifts = -step, -step * max(counter.hi, 1)
+            return Interval(base, lo + min(shifts), hi + max(shifts))
+
+        return self._replace(box=tuple(map(earlier, self.box)))
 
     def is_apart_from(self, other: Footprint) -> bool:
         """Whether two footprints on the same storage need no order between threads."""
         if self.combines is not None and self.combines == other.combines:
             return True
-        if self.buffer is not other.buffer:
-            return False
-        if self.owner is not None and self.owner == other.owner:
-            return True
-        return bool(self.box and other.box) and any(map(Interval.misses, self.box or (), other.box or ()))
+        is_own = self.owner is not None and self.owner == other.owner
+        return self.buffer is other.buffer and (is_own or any(map(Interval.misses, self.box, other.box)))
 
 
 def footprint(
@@ -97,7 +91,7 @@ def _owner(indices: Sequence[Expr], thread: Var) -> object:
         return None
     reach = 1
     for digit in sorted(digits, key=lambda digit: digit.stride):
-        read_back = arith.floormod(arith.floordiv(indices[digit.axis], digit.weight), digit.extent)
+        read_back = digit_value(indices[digit.axis], digit.weight, digit.extent)
         if digit.stride != reach or read_back != digit.value(thread):
             return None
         reach *= digit.extent

@@ -9,6 +9,7 @@ from typing import Literal
 from zellige.ir import Block, Expr, For, If, Jump, Kernel, Let, Var, arith, build, walk
 from zellige.ir.synchronisation import Cluster
 from zellige.passes.panels import in_panels
+from zellige.simt.state import State
 
 MOST_BLOCKS_X = 2**31 - 1
 MOST_BLOCKS_YZ = 65535
@@ -37,12 +38,13 @@ class GridMap:
         return x, y, z
 
 
-def choose_grid(kernel: Kernel, workers: int = 0) -> GridMap:
-    if workers or kernel.cluster or ("swizzle" in kernel.hints and len(kernel.grid) > 1):
-        return GridMap("flat", workers)
-    if all(extent.hi <= MOST_BLOCKS_YZ for extent in kernel.grid[1:]):
-        return GridMap("direct")
-    return GridMap("folded" if len(kernel.grid) == 2 else "flat")
+def choose_grid(s: State) -> None:
+    grid, s.blocks = s.kernel.grid, hardware_blocks()
+    if s.workers or s.kernel.cluster or ("swizzle" in s.kernel.hints and len(grid) > 1):
+        s.grid = GridMap("flat", s.workers)
+    else:
+        fits = all(extent.hi <= MOST_BLOCKS_YZ for extent in grid[1:])
+        s.grid = GridMap("direct" if fits else "folded" if len(grid) == 2 else "flat")
 
 
 def hardware_blocks() -> tuple[Var, ...]:
@@ -68,15 +70,15 @@ def _coordinates(kernel: Kernel, position: Expr) -> tuple[Expr, ...]:
     return (x, y, z)[: len(extents)]
 
 
-def bind_blocks(kernel: Kernel, grid: GridMap, hardware: tuple[Var, ...], body: Block) -> Block:
+def bind_blocks(s: State, body: Block) -> Block:
     """`body`, run for each of the user's blocks that this hardware block stands for."""
+    kernel, grid, (x, y, z) = s.kernel, s.grid, s.blocks
 
     def bound(values: tuple[Expr, ...]) -> Block:
         return (*(Let(var, value) for var, value in zip(kernel.blocks, values, strict=False)), *body)
 
-    x, y, z = hardware
     if grid.kind == "direct":
-        return bound(hardware)
+        return bound(s.blocks)
     if grid.kind == "folded":
         row = arith.add(y, arith.mul(z, MOST_BLOCKS_YZ))
         return (If(build.compare("le", kernel.grid[1], row), (Jump("exit"),)), *bound((x, row)))

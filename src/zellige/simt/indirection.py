@@ -12,29 +12,15 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from zellige import dtypes
-from zellige.ir import (
-    Block,
-    Const,
-    Expr,
-    For,
-    If,
-    Kernel,
-    Load,
-    Op,
-    Parallel,
-    Stmt,
-    Store,
-    arith,
-    build,
-    walk,
-)
+from zellige.ir import Block, Const, Expr, For, If, Load, Op, Parallel, Stmt, Store, arith, build, walk
 from zellige.ir.addresses import ADDRESS_SPACE
 from zellige.ir.blocks import when
 from zellige.passes.uniformity import Uniformity
 from zellige.simt.addresses import VECTOR_BITS
+from zellige.simt.state import State
 
 
-def guard_accesses(block: Block) -> Block:
+def guard_accesses(s: State) -> Block:
     """The test of a tensor's bounds moves from the index to the access, as it is for any other tensor."""
 
     def load(expr: Expr) -> Expr | None:
@@ -49,18 +35,18 @@ def guard_accesses(block: Block) -> Block:
                 return when(test, (replace(stmt, indices=(place,)),))
         return None
 
-    return walk.rewrite_statements(walk.map_all_exprs(block, walk.rewriter(load)), store)
+    return walk.rewrite_statements(walk.map_all_exprs(s.body, walk.rewriter(load)), store)
 
 
-def split_aligned(kernel: Kernel) -> Block:
-    varies = Uniformity(kernel).varies
+def split_aligned(s: State) -> Block:
+    varies = Uniformity(s.current).varies
 
     def visit(stmt: Stmt) -> Stmt:
         if type(stmt) is Parallel or (isinstance(stmt, For) and stmt.kind == "vectorized"):
             return _split(stmt, varies)
         return walk.map_serial_blocks(stmt, lambda inner: map(visit, inner))
 
-    return tuple(map(visit, kernel.body))
+    return tuple(map(visit, s.body))
 
 
 def _split(loop: Stmt, varies: Callable[[Expr], bool]) -> Stmt:
@@ -72,10 +58,8 @@ def _split(loop: Stmt, varies: Callable[[Expr], bool]) -> Stmt:
         (position,), elems = element.indices, VECTOR_BITS // element.dtype.bits
         terms = arith.linear(position)[0]
         fixed = [t for t in terms if inner.isdisjoint(t[0].vars) and not t[0].buffers and not varies(t[0])]
-        base, moving = (
-            arith.from_terms(t for t in fixed if t[1] % elems),
-            arith.from_terms(t for t in terms if t not in fixed),
-        )
+        base = arith.from_terms(term for term in fixed if term[1] % elems)
+        moving = arith.from_terms(term for term in terms if term not in fixed)
         tests.append(build.compare("eq", arith.floormod(base, elems), 0))
         position = arith.combine(((position, 1), (base, -1), (arith.floordiv(base, elems), elems)))
         if build.fits(moving, dtypes.uint32):  # Then no element needs a test of its own for a null pointer.

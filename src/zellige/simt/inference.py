@@ -5,26 +5,25 @@ they run out, one loop is seeded and they spread again. A fragment that does not
 reached through shared memory there, so inference never fails.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 from zellige.ir import Block, Buffer, Const, Expr, For, Load, Op, Parallel, Var, While, arith, walk
 from zellige.layout.spread import Layout
-from zellige.simt.assumptions import Assumptions
 from zellige.simt.fitting import Loop, Placement, loop_layout
-from zellige.simt.ledger import Ledger
-from zellige.simt.loops import Network, Reduction, covered
+from zellige.simt.loops import Network, Reduction, covered, stored_at
 from zellige.simt.normalize import with_scope
 from zellige.simt.runs import plain_load
 from zellige.simt.seeding import leading_access, seed_layout
+from zellige.simt.state import State
 
 _MOST_SEEDS_TRIED = 4
 
 
 @dataclass
-class Assignment:
+class _Assignment:
     layouts: dict[Buffer, Layout]
-    placements: dict[Parallel, Placement] = field(default_factory=dict)
+    placements: dict[Parallel, Placement]
 
     def conflict_cost(self) -> int:
         return sum(f.size for placed in self.placements.values() for f in placed.conflicts(self.layouts))
@@ -41,36 +40,27 @@ def _loops(block: Block, unrollable: frozenset[Var] = frozenset(), depth: int = 
             yield from _loops(inner, known, depth + isinstance(stmt, For | While))
 
 
-def infer_layouts(
-    body: Block,
-    pinned: Mapping[Buffer, Layout],
-    written: Sequence[Buffer],
-    thread: Var,
-    lanes: int,
-    ledger: Ledger,
-) -> tuple[Block, Assignment]:
-    """The body, in which some fragments may have gone or moved to shared memory, and the layouts."""
-    facts = ledger.assumptions
+def infer_layouts(s: State) -> Block:
+    """Sets the layouts and placements. Some fragments may go, or move to shared memory."""
+    body = s.body
     while True:
         loops = sorted(_loops(body), key=lambda loop: -loop.size)
-        assignment = _Solver(loops, thread, lanes, facts).solve(Assignment(dict(pinned)))
-        if direct := _sliced_at_source(body, loops, assignment, lambda b: facts.is_constant(b, written)):
+        solved = _Solver(s, loops).solve(_Assignment(dict(s.pinned), {}))
+        s.layouts, s.placements = solved.layouts, solved.placements
+        if direct := _sliced_at_source(s, body, loops):
             body = direct
-            continue
-        homeless = _better_in_shared(loops, assignment) - set(pinned)
-        if not homeless:
-            return body, assignment
-        for fragment in sorted(homeless, key=lambda fragment: fragment.serial):
-            note = f"{fragment.name} is kept in shared memory: its users need different threads to hold it"
-            ledger.notes.add(note, fragment.span)
-        body = with_scope("shared", body, homeless)
+        elif homeless := _better_in_shared(s, loops).difference(s.pinned):
+            for fragment in sorted(homeless, key=lambda fragment: fragment.serial):
+                cause = "its users need different threads to hold it"
+                s.note(f"{fragment.name} is kept in shared memory: {cause}", fragment.span)
+            body = with_scope("shared", body, homeless)
+        else:
+            return body
 
 
-def _sliced_at_source(
-    body: Block, loops: list[Loop], assignment: Assignment, is_constant: Callable[[Buffer], bool]
-) -> Block | None:
+def _sliced_at_source(s: State, body: Block, loops: list[Loop]) -> Block | None:
     """The body without a copy of a tensor that would be staged only so that loops can take slices of it."""
-    staged = {f for placed in assignment.placements.values() for f in placed.conflicts(assignment.layouts)}
+    staged = {f for placed in s.placements.values() for f in placed.conflicts(s.layouts)}
     for copy in (stmt for stmt in body if isinstance(stmt, Parallel) and covered(stmt) & staged):
         if not (store := walk.sole_store(copy.body)) or {*copy.vars} & store.value.vars - {*store.indices}:
             continue
@@ -78,25 +68,24 @@ def _sliced_at_source(
         for loop in (loop for loop in loops if loop.stmt.vars and not loop.depth):
             for tile, at, _ in loop.uses:
                 if tile is store.buffer and arith.stride_along(at[-1], loop.stmt.vars[-1]) == 1:
-                    place = {v: i for v, i in zip(store.indices, at, strict=True) if isinstance(v, Var)}
-                    sources[Load(tile, at)] = walk.substitute(value, place)
+                    sources[Load(tile, at)] = stored_at(store, at)
         rest = walk.map_all_exprs((stmt for stmt in body if stmt is not copy), walk.rewriter(sources.get))
         is_copy = plain_load(value.args[0] if isinstance(value, Op) and value.op == "cast" else value)
-        if is_copy and not walk.root_uses(rest)[store.buffer.root] and all(map(is_constant, value.buffers)):
+        if is_copy and not walk.root_uses(rest)[store.buffer.root] and all(map(s.is_constant, value.buffers)):
             return rest
     return None
 
 
-def _better_in_shared(loops: list[Loop], assignment: Assignment) -> set[Buffer]:
+def _better_in_shared(s: State, loops: list[Loop]) -> set[Buffer]:
     """Fragments with no layout, and those that atomics or a serial loop would stage again and again."""
     shallowest: dict[Buffer, int] = {}
     for loop in loops:
         for use in loop.uses:
             shallowest[use.fragment] = min(shallowest.get(use.fragment, loop.depth), loop.depth)
-    found = {fragment for fragment in shallowest if fragment not in assignment.layouts}
-    for placed in assignment.placements.values():
+    found = {fragment for fragment in shallowest if fragment not in s.layouts}
+    for placed in s.placements.values():
         updated = walk.written_roots(walk.calls(placed.loop.stmt.body, "atomic"))
-        conflicts = placed.conflicts(assignment.layouts)
+        conflicts = placed.conflicts(s.layouts)
         found.update(f for f in conflicts if placed.loop.depth > shallowest[f] or f in updated)
     return found.difference(*map(_partials, loops))
 
@@ -106,19 +95,17 @@ def _partials(loop: Loop) -> list[Buffer]:
 
 
 class _Solver:
-    def __init__(self, loops: list[Loop], thread: Var, lanes: int, assumptions: Assumptions) -> None:
-        self.loops, self.thread, self.lanes, self.assumptions = loops, thread, lanes, assumptions
-        self.threads = thread.hi + 1
+    def __init__(self, s: State, loops: list[Loop]) -> None:
+        self.s, self.loops, self.thread = s, loops, s.thread
         self.producers = {partial: loop for loop in loops for partial in _partials(loop)}
 
-    def solve(self, state: Assignment) -> Assignment:
+    def solve(self, state: _Assignment) -> _Assignment:
         self._spread(state)
         while free := [loop for loop in self.loops if loop.stmt not in state.placements]:
             trials, old_cost = [], state.conflict_cost()
             for loop in self._seeds([loop for loop in free if not self._awaits_reduction(loop, state)]):
-                trial = Assignment(dict(state.layouts), dict(state.placements))
-                reduced, walked = self._reduced_axes(loop), self._walked_axes(loop)
-                layout = seed_layout(loop.stmt, reduced, walked, self.threads, self.lanes, self.assumptions)
+                trial = _Assignment(dict(state.layouts), dict(state.placements))
+                layout = seed_layout(self.s, loop.stmt, self._reduced_axes(loop), self._walked_axes(loop))
                 self._place(trial, Placement(loop, layout, self.thread))
                 self._spread(trial)
                 trials.append((trial.conflict_cost(), trial))
@@ -136,13 +123,12 @@ class _Solver:
 
         def promise(loop: Loop) -> tuple[int, bool, int]:
             access = leading_access(loop.stmt)
-            if access is None:
-                return loop.size, False, 0
-            return loop.size, access.buffer.scope == "global", access.buffer.dtype.bits
+            memory = access and (access.buffer.scope == "global", access.buffer.dtype.bits)
+            return loop.size, *(memory or (False, 0))
 
         return sorted(group, key=promise, reverse=True)[:_MOST_SEEDS_TRIED]
 
-    def _awaits_reduction(self, loop: Loop, state: Assignment) -> bool:
+    def _awaits_reduction(self, loop: Loop, state: _Assignment) -> bool:
         """Only the loop that folds into a partial result may choose its layout."""
         pending = (use.fragment for use in loop.uses if use.fragment not in state.layouts)
         return any(self.producers.get(fragment, loop) is not loop for fragment in pending)
@@ -165,18 +151,18 @@ class _Solver:
             if use.fragment.static_shape == loop.shape and index.vars and index.vars <= other.unrollable
         }
 
-    def _spread(self, state: Assignment) -> None:
+    def _spread(self, state: _Assignment) -> None:
         while placed := next(filter(None, (self._follow(loop, state) for loop in self.loops)), None):
             self._place(state, placed)
 
-    def _follow(self, loop: Loop, state: Assignment) -> Placement | None:
+    def _follow(self, loop: Loop, state: _Assignment) -> Placement | None:
         """The best placement that a fragment of an unplaced loop suggests."""
         if loop.stmt in state.placements or self._awaits_reduction(loop, state):
             return None
         best: tuple[int, Placement] | None = None
         for use in loop.uses:
             known = state.layouts.get(use.fragment)
-            layout = known and loop_layout(loop, use, known, self.threads)
+            layout = known and loop_layout(loop, use, known, self.thread.hi + 1)
             if layout is None or (best and best[1].layout == layout):
                 continue
             placed = Placement(loop, layout, self.thread)
@@ -188,7 +174,7 @@ class _Solver:
                 best = cost, placed
         return best[1] if best else None
 
-    def _place(self, state: Assignment, placed: Placement) -> None:
+    def _place(self, state: _Assignment, placed: Placement) -> None:
         state.placements[placed.loop.stmt] = placed
         for use in placed.loop.uses:
             if use.fragment not in state.layouts and (layout := placed.fragment_layout(use)):

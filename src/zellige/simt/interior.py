@@ -11,20 +11,24 @@ from collections.abc import Callable
 
 from zellige.ir import Block, Const, Expr, For, If, Let, Op, Parallel, Stmt, Var, While, arith, build, walk
 from zellige.ir.facts import slack
-from zellige.simt.loops import Reduction
+from zellige.passes.uniformity import Uniformity
+from zellige.simt.loops import Reduction, moving_part
+from zellige.simt.state import State
 
 _MASKED_OUT = 1e4
 """A constant this large stands for infinity, so its side of a choice is the masked one."""
 
 
-def split_interior(block: Block, varies: Callable[[Expr], bool], in_loop: bool = False) -> Block:
-    def visit(stmt: Stmt) -> Stmt:
+def split_interior(s: State) -> Block:
+    varies = Uniformity(s.current).varies
+
+    def visit(stmt: Stmt, in_loop: bool) -> Stmt:
         if isinstance(stmt, Parallel):
             return _split(stmt, varies) if in_loop and not isinstance(stmt, Reduction) else stmt
         inside = in_loop or isinstance(stmt, For | While)
-        return walk.map_blocks(stmt, lambda inner: split_interior(inner, varies, inside))
+        return walk.map_blocks(stmt, lambda block: (visit(inner, inside) for inner in block))
 
-    return tuple(map(visit, block))
+    return tuple(visit(stmt, False) for stmt in s.body)
 
 
 def _split(loop: Parallel, varies: Callable[[Expr], bool]) -> Stmt:
@@ -49,10 +53,8 @@ def _split(loop: Parallel, varies: Callable[[Expr], bool]) -> Stmt:
         if not condition.vars.isdisjoint(loop.vars):
             if (margin := slack(condition)) is None:
                 return build.FALSE
-            terms, offset = arith.linear(margin)
-            moving = [term for term in terms if not term[0].vars.isdisjoint(loop.vars)]
-            fixed = arith.from_terms((term for term in terms if term not in moving), offset)
-            test = build.compare("le", -arith.from_terms(moving).lo, fixed)
+            moving = moving_part(margin, loop.vars)
+            test = build.compare("le", -moving.lo, arith.sub(margin, moving))
         return build.FALSE if varies(test) else test
 
     tests: list[Expr] = []

@@ -4,18 +4,18 @@ from dataclasses import replace
 
 from zellige import dtypes, ir
 from zellige.ir import arith, blocks, build, folds, walk
-from zellige.ir.expr import Scope
 from zellige.layout.spread import Layout, thread_digits_in
 from zellige.passes import expand, networks
 from zellige.passes.uniformity import Uniformity
-from zellige.simt.loops import Network, Reduction, is_update
+from zellige.simt.loops import Network, Reduction, extents_of, is_update
+from zellige.simt.state import State
 
 _MOST_REPLICATED_ELEMS = 16
 _DYNAMIC_ELEMS_PER_THREAD = 8
 _MOST_SCANNED_REGISTERS = 256
 
 
-def with_scope(scope: Scope, block: ir.Block, roots: set[ir.Buffer]) -> ir.Block:
+def with_scope(scope: ir.Scope, block: ir.Block, roots: set[ir.Buffer]) -> ir.Block:
     """`block` with these buffers, and their views, kept in `scope`."""
     moved: dict[ir.Buffer, ir.Buffer] = {}
 
@@ -31,17 +31,17 @@ def with_scope(scope: Scope, block: ir.Block, roots: set[ir.Buffer]) -> ir.Block
     return walk.redirect(block, lambda e: ir.Load(twin(e.buffer), e.args) if e.buffer.root in roots else None)
 
 
-def place_fragments(kernel: ir.Kernel) -> tuple[ir.Block, dict[ir.Buffer, Layout]]:
-    """Settle the fragments that no layout can spread. Also returns the layouts that this fixes.
+def place_fragments(s: State) -> ir.Block:
+    """Settle the fragments that no layout can spread, and pin the layouts that this fixes.
 
     Code outside `Parallel` and the tile operations may touch any element on any thread. A small
     fragment that all threads change alike is replicated. If each thread touches one element, it holds that.
     Any other moves to shared memory.
     """
-    uniformity = Uniformity(kernel)
+    body, uniformity = s.body, Uniformity(s.kernel)
     loose: dict[ir.Buffer, list[walk.Access]] = {}
     uneven: set[ir.Buffer] = set()
-    shared = {b.root for b in walk.buffers(kernel.body) if b.scope == "fragment" and b.dtype != b.root.dtype}
+    shared = {b.root for b in walk.buffers(body) if b.scope == "fragment" and b.dtype != b.root.dtype}
 
     def visit(block: ir.Block, divergent: bool) -> None:
         for stmt in block:
@@ -57,17 +57,17 @@ def place_fragments(kernel: ir.Kernel) -> tuple[ir.Block, dict[ir.Buffer, Layout
             for inner in walk.serial_blocks_of(stmt):
                 visit(inner, divergent or uniformity.diverges(stmt))
 
-    visit(kernel.body, False)
-    multiplied = walk.roots(walk.accesses(walk.calls(kernel.body, "gemm", "sparse_gemm")))
-    for call in walk.calls(kernel.body, "atomic"):
+    visit(body, False)
+    multiplied = walk.roots(walk.accesses(walk.calls(body, "gemm", "sparse_gemm")))
+    for call in walk.calls(body, "atomic"):
         target = call.region(0).buffer  # Inference may find that only its holder updates each element.
         if not is_update(call) or target.base or target in (*loose, *multiplied):
             shared.add(target.root)
-    pinned = {root: Layout.replicated(root.static_shape) for root in loose if root not in uneven | shared}
+    s.pinned = {root: Layout.replicated(root.static_shape) for root in loose if root not in uneven | shared}
     for root in (root for root in loose if root not in shared and root not in multiplied):
-        pinned |= {root: own} if (own := _one_for_each(root, loose[root], kernel.thread)) else {}
-    shared = {root for root in shared | uneven if root.scope == "fragment" and root not in pinned}
-    return with_scope("shared", kernel.body, shared), pinned
+        s.pinned |= {root: own} if (own := _one_for_each(root, loose[root], s.thread)) else {}
+    shared = {root for root in shared | uneven if root.scope == "fragment" and root not in s.pinned}
+    return with_scope("shared", body, shared)
 
 
 def _one_for_each(fragment: ir.Buffer, accesses: list[walk.Access], thread: ir.Var) -> Layout | None:
@@ -80,7 +80,7 @@ def _one_for_each(fragment: ir.Buffer, accesses: list[walk.Access], thread: ir.V
     return None if layout.distinct_threads <= thread.hi and any(a.is_write for a in accesses) else layout
 
 
-def expand_tile_operations(block: ir.Block, thread: ir.Var) -> ir.Block:
+def expand_tile_operations(s: State) -> ir.Block:
     """Write out copies, reductions, scans, sorts and prints. Only "gemm" is left to the backend."""
 
     def rule(stmt: ir.Stmt) -> ir.Block | None:
@@ -90,12 +90,12 @@ def expand_tile_operations(block: ir.Block, thread: ir.Var) -> ir.Block:
             case ir.Call("reduce"):
                 return _expand_reduce(stmt)
             case ir.Call("scan" | "sort"):
-                return _expand_network(stmt, thread.hi + 1)
+                return _expand_network(stmt, s.thread.hi + 1)
             case ir.Call("print_tile"):
-                return _expand_print(stmt, thread)
+                return _expand_print(stmt, s.thread)
         return (with_test_inside(stmt),)
 
-    return _without_fragment_views(walk.rewrite_outside_parallel(block, rule))
+    return _without_fragment_views(walk.rewrite_outside_parallel(s.body, rule))
 
 
 def with_test_inside(stmt: ir.Stmt) -> ir.Stmt:
@@ -179,43 +179,36 @@ def _without_fragment_views(block: ir.Block) -> ir.Block:
     return walk.redirect(block, to_root) if has_views else block
 
 
-def fix_extents(block: ir.Block, threads: int) -> ir.Block:
+def fix_extents(s: State) -> ir.Block:
     """Give every `Parallel` constant, positive extents."""
 
     def rule(loop: ir.Parallel) -> ir.Block | None:
         if any(extent.hi <= 0 for extent in loop.extents):
             return ()
-        is_constant = all(isinstance(extent, ir.Const) for extent in loop.extents)
-        return None if is_constant else _in_constant_pieces(loop, threads)
+        return None if loop.is_static else _in_constant_pieces(loop, s.kernel.threads)
 
-    return walk.rewrite_outside_parallel(block, walk.only(ir.Parallel, rule))
+    return walk.rewrite_outside_parallel(s.body, walk.only(ir.Parallel, rule))
 
 
 def _in_constant_pieces(loop: ir.Parallel, threads: int) -> ir.Block:
     fragments = [access for access in walk.accesses(loop.body) if access.buffer.scope == "fragment"]
-    room = threads * _DYNAMIC_ELEMS_PER_THREAD
-    prologue: list[ir.Stmt] = []
-    outer: list[tuple[ir.Var, ir.Expr]] = []
-    values: dict[ir.Var, ir.Expr] = {}
-    inner: list[ir.Var] = []
-    conditions = []
+    room, values = threads * _DYNAMIC_ELEMS_PER_THREAD, dict[ir.Var, ir.Expr]()
+    prologue, outer, inner, conditions = list[ir.Let](), list[ir.For](), list[ir.Var](), list[ir.Expr]()
     for var, extent in reversed(list(zip(loop.vars, loop.extents, strict=True))):
         if extent.buffers:  # The body may change what the extent read.
             prologue.append(ir.Let(build.var_like(extent, "extent"), extent, span=loop.span))
-            extent = walk.bound_vars(prologue[-1])[0]
+            extent = prologue[-1].var
         limits = [a.buffer.static_shape[n] for a in fragments for n, at in enumerate(a.indices) if at is var]
-        size = min(extent.hi, max(limits) if limits else extent.hi if isinstance(extent, ir.Const) else room)
+        size = min(extent.hi, max(limits, default=extent.hi if isinstance(extent, ir.Const) else room))
         inner.insert(0, arith.counter(var.name, size))
-        values[var] = inner[0]
+        values[var], room = inner[0], max(room // size, 1)
         if size < extent.hi:
             pieces = arith.ceildiv(extent, size)
-            outer.insert(0, (arith.counter(f"{var.name}_piece", pieces), pieces))
-            values[var] = arith.mul_add(outer[0][0], size, inner[0])
+            outer.append(ir.For(arith.counter(f"{var.name}_piece", pieces), pieces, (), span=loop.span))
+            values[var] = arith.mul_add(outer[-1].var, size, inner[0])
         conditions.append(build.compare("lt", values[var], extent))
-        room = max(room // size, 1)
     body = blocks.when(build.all_of(conditions), walk.substituted(loop.body, values))
-    extents = tuple(arith.lift(var.hi + 1) for var in inner)
-    result: ir.Block = (replace(loop, vars=tuple(inner), extents=extents, body=body),)
-    for var, pieces in reversed(outer):
-        result = (ir.For(var, pieces, result, span=loop.span),)
-    return (*prologue, *result)
+    nest: ir.Stmt = replace(loop, vars=tuple(inner), extents=extents_of(inner), body=body)
+    for around in outer:
+        nest = replace(around, body=(nest,))
+    return *prologue, nest

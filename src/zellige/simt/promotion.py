@@ -5,16 +5,17 @@ from collections.abc import Collection
 
 from zellige.ir import Block, Buffer, Parallel, walk
 from zellige.simt.arena import peak_bytes
-from zellige.simt.ledger import Notes
-from zellige.simt.loops import Network
+from zellige.simt.loops import Network, long_axes
 from zellige.simt.normalize import with_scope
 from zellige.simt.seeding import axis_order
+from zellige.simt.state import State
 
 _MOST_REGISTERS, _REGISTERS_BESIDE_FRAGMENTS = 128, 24
 
 
-def promote_tiles(body: Block, kept: Collection[Buffer], threads: int, registers: int, notes: Notes) -> Block:
+def promote_tiles(s: State, kept: Collection[Buffer], registers: int) -> Block:
     """The tiles in `kept` stay. All do, if a thread would then need more than its `registers`."""
+    body, threads = s.body, s.kernel.threads
     loops = [stmt for stmt in walk.statements(body) if isinstance(stmt, Parallel)]
     swept = Counter(buffer for loop in filter(_goes_along_rows, loops) for buffer in _swept(loop))
     results = (tile for loop in loops if isinstance(loop, Network) for tile in loop.results)
@@ -25,7 +26,7 @@ def promote_tiles(body: Block, kept: Collection[Buffer], threads: int, registers
     if not tiles or peak_bytes(moved, "fragment") > room_bytes:
         return body
     for tile in sorted(tiles, key=lambda tile: tile.serial):
-        notes.add(f"{tile.name} is kept in registers: no threads exchange its elements", tile.span)
+        s.note(f"{tile.name} is kept in registers: no threads exchange its elements", tile.span)
     return moved
 
 
@@ -37,11 +38,6 @@ def _goes_along_rows(loop: Parallel) -> bool:
 
 def _swept(loop: Parallel) -> list[Buffer]:
     """The buffer of each access that has the loop's shape, and takes its counters as they are."""
-    axes = [(var, size) for var, size in zip(loop.vars, loop.extents, strict=True) if size.hi > 1]
-    return [
-        access.buffer
-        for access in walk.accesses(loop.body)
-        if not access.extents and not loop.is_async
-        if axes
-        == [(i, size) for i, size in zip(access.indices, access.buffer.shape, strict=True) if size.hi > 1]
-    ]
+    axes = long_axes(loop.vars, loop.extents)
+    found = (access for access in walk.accesses(loop.body) if not access.extents and not loop.is_async)
+    return [access.buffer for access in found if long_axes(access.indices, access.buffer.shape) == axes]

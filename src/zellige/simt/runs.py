@@ -1,28 +1,18 @@
 """Runs of neighbouring elements that one instruction can move."""
 
-from __future__ import annotations
-
-from dataclasses import dataclass
-
 from zellige.dtypes import DType, float32, tfloat32
-from zellige.ir import Buffer, Const, Expr, Load, Op, Region, Var, arith, build, walk
+from zellige.ir import Const, Expr, Load, Op, Region, Var, arith, build, walk
 from zellige.ir.facts import Facts, slack
 from zellige.simt.addresses import VECTOR_BITS
-from zellige.simt.ledger import Ledger
+from zellige.simt.state import State
 
 
-@dataclass(frozen=True)
 class Split:
     """A lane counter written as `width * part + element`."""
 
-    lane: Var
-    width: int
-    part: Var
-    element: Var
-
-    @staticmethod
-    def of(lane: Var, width: int) -> Split:
-        return Split(lane, width, arith.counter("part", (lane.hi + 1) // width), arith.counter("e", width))
+    def __init__(self, s: State, lane: Var, width: int) -> None:
+        self.addresses, self.assumptions, self.lane, self.width = s.addresses, s.assumptions, lane, width
+        self.part, self.element = arith.counter("part", (lane.hi + 1) // width), arith.counter("e", width)
 
     def at(self, element: arith.Index) -> walk.ExprRule:
         return walk.substitution({self.lane: arith.mul_add(self.part, self.width, element)})
@@ -31,54 +21,45 @@ class Split:
         """The indices of a part's first element."""
         return tuple(map(self.at(0), access.indices))
 
+    def is_run(self, access: Load) -> bool:
+        """Whether each part's elements are contiguous and start at a multiple of their size."""
+        offset = self.addresses.offset(access.buffer, tuple(map(self.at(self.element), access.indices)))
+        is_contiguous = arith.stride_along(offset, self.element) == 1
+        return is_contiguous and self.assumptions.can_align(access.buffer, self.first(access), self.width)
 
-def is_run(access: Load, split: Split, ledger: Ledger) -> bool:
-    """Whether each part's elements are contiguous and start at a multiple of their size."""
-    offset = ledger.addresses.offset(access.buffer, tuple(map(split.at(split.element), access.indices)))
-    is_contiguous = arith.stride_along(offset, split.element) == 1
-    return is_contiguous and ledger.assumptions.can_align(access.buffer, split.first(access), split.width)
+    def region(self, access: Load) -> Region:
+        """One part's elements, in the flat buffer. Using it makes the launcher check the alignment."""
+        self.assumptions.assume_aligned(access.buffer, self.width)
+        start = self.addresses.offset(access.buffer, self.first(access))
+        return build.region(self.addresses.flat(access.buffer), (start,), (self.width,))
+
+    def as_word(self, access: Load, word: DType) -> Load:
+        """One part's elements, which are in registers, as a single integer."""
+        (start,) = self.region(access).starts
+        return build.load(self.addresses.flat(access.buffer, word), arith.floordiv(start, self.width))
+
+    def guard(self, access: Load, mask: Expr, facts: Facts) -> tuple[Expr, bool]:
+        """When all of a part's elements are in range and in the mask; and whether otherwise none is."""
+        buffer, guards, is_even = access.buffer, [], True
+        in_range = build.bounds_checks(buffer, access.indices) if buffer.scope == "global" else []
+        for condition in facts.unproved([*build.conjuncts(mask), *in_range]):
+            elements: range | tuple[int, ...] = (0,)
+            if self.lane in condition.vars:
+                aligned = self.assumptions.as_aligned(buffer, facts.spelt(condition), self.width)
+                margin = slack(self.at(self.element)(aligned))
+                if margin is None or self.element in arith.floordiv(margin, self.width).vars:
+                    is_even = False
+                    is_monotone = margin is not None and arith.stride_along(margin, self.element) is not None
+                    elements = (0, self.width - 1) if is_monotone else range(self.width)
+            guards += [self.at(element)(condition) for element in elements]
+        return build.all_of(facts.unproved(guards)), is_even
 
 
-def widest_run(lane: Var, ledger: Ledger, *accesses: Load) -> Split | None:
+def widest_run(s: State, lane: Var, *accesses: Load) -> Split | None:
     """The longest split of `lane` that is a run for all the accesses, which have one dtype."""
-    width = min(lane.hi + 1, VECTOR_BITS // accesses[0].dtype.bits)
-    while width > 1:
-        split = Split.of(lane, width)
-        if all(is_run(access, split, ledger) for access in accesses):
-            return split
-        width //= 2
-    return None
-
-
-def run_region(access: Load, split: Split, ledger: Ledger) -> Region:
-    """One part's elements, in the flat buffer. Using it makes the launcher check the alignment."""
-    ledger.assumptions.assume_aligned(access.buffer, split.width)
-    start = ledger.addresses.offset(access.buffer, split.first(access))
-    return build.region(ledger.addresses.flat(access.buffer), (start,), (split.width,))
-
-
-def as_word(access: Load, split: Split, word: DType, ledger: Ledger) -> Load:
-    """One part's elements, which are in registers, as a single integer."""
-    (start,) = run_region(access, split, ledger).starts
-    return build.load(ledger.addresses.flat(access.buffer, word), arith.floordiv(start, split.width))
-
-
-def run_guard(
-    conditions: list[Expr], buffer: Buffer, split: Split, ledger: Ledger, facts: Facts
-) -> tuple[Expr, bool]:
-    """When the conditions hold on all of a part's elements; and whether they otherwise hold on none."""
-    guards, is_even = [], True
-    for condition in facts.unproved(conditions):
-        elements: range | tuple[int, ...] = (0,)
-        if split.lane in condition.vars:
-            aligned = ledger.assumptions.as_aligned(buffer, facts.spelt(condition), split.width)
-            margin = slack(split.at(split.element)(aligned))
-            if margin is None or split.element in arith.floordiv(margin, split.width).vars:
-                is_even = False
-                is_monotone = margin is not None and arith.stride_along(margin, split.element) is not None
-                elements = (0, split.width - 1) if is_monotone else range(split.width)
-        guards += [split.at(element)(condition) for element in elements]
-    return build.all_of(facts.unproved(guards)), is_even
+    most = min(lane.hi + 1, VECTOR_BITS // accesses[0].dtype.bits)
+    splits = (Split(s, lane, most >> halvings) for halvings in range(most.bit_length() - 1))
+    return next((split for split in splits if all(map(split.is_run, accesses))), None)
 
 
 def plain_load(value: Expr) -> tuple[Load, Expr] | None:

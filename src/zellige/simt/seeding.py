@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from zellige.ir import Parallel, arith, static, walk
 from zellige.layout.spread import Layout, ThreadDigit
 from zellige.simt.addresses import VECTOR_BITS
-from zellige.simt.assumptions import Assumptions
+from zellige.simt.state import State
 
 _CACHE_LINE_BITS = 1024
 _FREE_VECTOR_ELEMS = 4
@@ -45,20 +45,13 @@ def axis_order(loop: Parallel, access: walk.Access | None) -> tuple[list[int], l
     return order, strides
 
 
-def seed_layout(
-    loop: Parallel,
-    reduced: Mapping[int, bool],
-    walked: Collection[int],
-    threads: int,
-    lanes: int,
-    assumptions: Assumptions,
-) -> Layout:
+def seed_layout(s: State, loop: Parallel, reduced: Mapping[int, bool], walked: Collection[int]) -> Layout:
     """`reduced` has the axes along which the values will be folded, and whether by a scan or a sort.
 
     A serial loop walks along those in `walked`, so each thread should hold them whole.
     """
-    shape = [static(extent) for extent in loop.extents]
-    access = leading_access(loop)
+    shape, access = [static(extent) for extent in loop.extents], leading_access(loop)
+    threads, lanes = s.thread.hi + 1, s.target.lanes
     order, strides = axis_order(loop, access)
     extents = [shape[axis] for axis in order]
     dense = 0
@@ -74,7 +67,7 @@ def seed_layout(
             for axis, run in zip(order, runs, strict=True)
         }
         indices = tuple(map(walk.substitution(starts), access.indices))
-        return assumptions.can_align(access.buffer, indices, math.prod(runs))
+        return s.assumptions.can_align(access.buffer, indices, math.prod(runs))
 
     def cost(runs: Sequence[int], shares: Sequence[int]) -> float:
         slots = [-(-e // (run * share)) * run for e, run, share in zip(extents, runs, shares, strict=True)]
@@ -104,10 +97,8 @@ def seed_layout(
         stride = math.prod(shares[:position])
         near = math.gcd(share, lanes // math.gcd(lanes, stride)) if reduced.get(axis) else share
         stretch = -(-shape[axis] // (run * share)) * run * near
-        digits += (
-            ThreadDigit(axis, run, near, stride),
-            ThreadDigit(axis, stretch, share // near, stride * near),
-        )
+        digits.append(ThreadDigit(axis, run, near, stride))
+        digits.append(ThreadDigit(axis, stretch, share // near, stride * near))
     layout = Layout.around(shape, digits, threads)
     assert layout is not None
     return layout

@@ -9,7 +9,6 @@ and threads up to the next power of two need not exist.
 """
 
 import math
-from collections.abc import Callable
 
 from zellige.ir import Expr, Load, arith, build, folds
 from zellige.simt.exchange import rank
@@ -42,7 +41,7 @@ class Sort(Wiring):
             if top in lanes and self.live > 1:
                 # Dropping half of the lanes would save no work, so the bit first trades with a slot's.
                 held = self.live // 2
-                self._trade(top, held)
+                self._meet(top + held, top, traded=held)
                 run[run.index(held)], top = top, held
             if top < size:
                 self.live //= 2
@@ -61,15 +60,13 @@ class Sort(Wiring):
     def _merge(self, top: int, lower: list[int]) -> None:
         """Two sorted runs that differ in `top` meet mirrored, and then each is sorted again."""
         for mask, decider in [(top + sum(lower), top), *((mask, mask) for mask in reversed(lower))]:
-            self._meet(
-                mask, lambda a, b, by=decider: folds.takes(a, b, build.compare("eq", self._bit(by), 1))
-            )
+            self._meet(mask, decider)
 
-    def _trade(self, lane: int, held: int) -> None:
-        self._meet(lane + held, lambda a, b: build.compare("ne", self._bit(lane), self._bit(held)))
+    def _meet(self, mask: int, decider: int, traded: int = 0) -> None:
+        """Each live slot meets the word at `place ^ mask`, and keeps the lesser where `decider` is set.
 
-    def _meet(self, mask: int, takes: Callable[..., Expr]) -> None:
-        """Each live slot gets the word at `place ^ mask` where `takes(mine, theirs)`."""
+        With `traded`, it takes the other word wherever those two bits differ.
+        """
         old, self.slot = self.slot, arith.counter("slot", self.live)
         mine, theirs = (moved(self.words, old, arith.xor(self.slot, m)) for m in (0, mask % self.size))
         far_mask, lane_mask = divmod(mask // self.size, self.warp)
@@ -81,5 +78,8 @@ class Sort(Wiring):
             theirs = self.published(counters, theirs, self.far, part, group, like)
         elif lane_mask:
             theirs = self.shuffled(counters, theirs, "xor", lane_mask)
-        is_taken = build.all_of((exists, takes(mine, theirs)))
-        self.words = self.kept(counters, folds.chosen(is_taken, theirs, mine))
+        if traded:
+            takes = build.compare("ne", self._bit(decider), self._bit(traded))
+        else:
+            takes = folds.takes(mine, theirs, build.compare("eq", self._bit(decider), 1))
+        self.words = self.kept(counters, folds.chosen(build.all_of((exists, takes)), theirs, mine))

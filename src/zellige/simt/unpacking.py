@@ -1,25 +1,22 @@
 """Quantised weights, a word at a time: wide loads of scattered fields, and arithmetic on pairs of halves."""
 
+import itertools
 from collections.abc import Callable
 
 from zellige import dtypes, ir
 from zellige.ir import arith, blocks, build, walk
 from zellige.passes.narrow_floats import as_fma, op
 from zellige.simt.addresses import VECTOR_BITS, WORD_BITS, register_array
-from zellige.simt.ledger import Ledger
-from zellige.simt.runs import Split, as_word
+from zellige.simt.runs import Split
 
 
-def load_enclosing(shared: ir.Load, cell: ir.Load, vector: ir.Var, split: Split, ledger: Ledger) -> ir.Block:
+def load_enclosing(shared: ir.Load, cell: ir.Load, vector: ir.Var, split: Split) -> ir.Block:
     """Fill `cell` from whole vectors around the elements, if each replaces at least four loads."""
-    tile, bits, addresses = shared.buffer, shared.dtype.bits, ledger.addresses
+    tile, bits, addresses = shared.buffer, shared.dtype.bits, split.addresses
     elems, field = VECTOR_BITS // bits, dtypes.unsigned(bits * split.width)
     start = addresses.offset(tile, split.first(shared))
-    steps = [
-        walk.substitution({vector: arith.lift(number), split.part: arith.lift(part)})
-        for number in range(vector.hi + 1)
-        for part in range(split.part.hi + 1)
-    ]
+    pairs = itertools.product(range(vector.hi + 1), range(split.part.hi + 1))
+    steps = [walk.substitution({vector: arith.lift(n), split.part: arith.lift(part)}) for n, part in pairs]
     offsets = [step(start) for step in steps]
     vectors = list(dict.fromkeys(arith.floordiv(offset, elems) for offset in offsets))
     has_whole_vectors = 8 <= bits <= WORD_BITS and tile.root.size_bytes * 8 % VECTOR_BITS == 0
@@ -28,7 +25,7 @@ def load_enclosing(shared: ir.Load, cell: ir.Load, vector: ir.Var, split: Split,
     held = addresses.flat(register_array(tile.name, tile.dtype, len(vectors) * elems))
     memory = addresses.flat(tile)
     alone = ir.Load(cell.buffer, split.first(cell))
-    target = as_word(cell, split, field, ledger) if split.width > 1 else alone
+    target = split.as_word(cell, field) if split.width > 1 else alone
     body: list[ir.Stmt] = []
     for number, first in enumerate(vectors):
         near = build.region(held, (number * elems,), (elems,))
@@ -83,10 +80,8 @@ def _joined(low: ir.Expr, high: ir.Expr) -> ir.Expr:
 def _field(code: ir.Expr) -> tuple[ir.Expr, ir.Expr, int]:
     """`(number, shift, mask)`, for `number >> shift & mask`."""
     match code:
-        case ir.Op("bit_and", (ir.Op("shr", (number, shift)), ir.Const(mask))) if (
-            0 <= shift.lo <= shift.hi < 32
-        ):
-            return number, build.cast(shift, dtypes.index), mask
+        case ir.Op("bit_and", (ir.Op("shr", (number, by)), ir.Const(mask))) if 0 <= by.lo <= by.hi < 32:
+            return number, build.cast(by, dtypes.index), mask
     return code, arith.ZERO, -1
 
 

@@ -11,20 +11,21 @@ A value that differs within the chunk becomes a register array, and such a branc
 """
 
 import math
-from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass, replace
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Protocol
 
 from zellige import dtypes, ir
-from zellige.errors import Span
 from zellige.ir import arith, build, ops, walk
 from zellige.ir.blocks import assign, counted, unrolled, when
 from zellige.ir.facts import Facts
 from zellige.passes.narrow_floats import through_float32
 from zellige.simt.addresses import WORD_BITS
-from zellige.simt.ledger import Ledger
-from zellige.simt.loops import Share, is_update
-from zellige.simt.runs import Split, as_word, is_run, plain_load, run_guard, run_region, widest_run
+from zellige.simt.loops import Share, extents_of, is_update
+from zellige.simt.runs import Split, plain_load, widest_run
+from zellige.simt.short_loops import as_share
+from zellige.simt.state import State
 from zellige.simt.unpacking import in_pairs, load_enclosing
 
 # Enough loads in flight to hide their latency, in a quarter of a thread's registers.
@@ -34,6 +35,7 @@ _MOST_FETCHED_ELEMS = 1024
 _MOST_INLINED_NODES = 48
 _MOST_UNROLLED_NODES = 6400
 """For a whole chunk. NVRTC would take minutes over a long run of long formulas, such as random draws."""
+_Uses = Counter[ir.Buffer]
 _Values = dict[ir.Var, ir.Expr]
 
 
@@ -52,37 +54,29 @@ class Moves(Protocol):
         """Adds a run of registers to a run of global memory, each element atomically."""
 
 
-@dataclass(frozen=True)
-class Surroundings:
-    """`private` are the local buffers that carry nothing between iterations. `uniform` tells whether
-    a variable has one value on all threads, and is None where the threads may not all be present."""
+def vectorize(s: State, moves: Moves, loop: ir.Stmt, facts: Facts, uses: _Uses) -> ir.Block | None:
+    """None unless it is a `Share`, or a thread's own short loop. `uses` counts the kernel's accesses.
 
-    ledger: Ledger
-    moves: Moves
-    thread: ir.Var
-    facts: Facts
-    private: Collection[ir.Buffer]
-    uniform: Callable[[ir.Var], bool] | None
-
-
-def vectorize(share: Share, around: Surroundings) -> ir.Block:
-    """The result still has to be flattened; only its moves are on flat buffers already."""
-    shape = [var.hi + 1 for var in share.vars]
-    touched = walk.buffers(share.body)
-    in_memory = any(buffer.in_memory for buffer in touched)
-    if not in_memory and all(buffer.dtype.bits >= WORD_BITS for buffer in touched):
+    The result still has to be flattened; only its moves are on flat buffers already.
+    """
+    if not isinstance(share := as_share(s, loop) if isinstance(loop, ir.For) else loop, Share):
+        return None
+    own = [access for access in walk.accesses(share.body) if access.buffer.scope == "local" and share is loop]
+    private = {buffer for buffer, count in Counter(a.buffer for a in own).items() if count == uses[buffer]}
+    # A thread's own state may change in the loop only if one statement alone deals with it.
+    lasting, touched = [access for access in own if access.buffer not in private], walk.buffers(share.body)
+    changed = walk.roots(access for access in lasting if access.is_write)
+    is_entangled = any(len({a.stmt for a in lasting if a.buffer.root is root}) > 1 for root in changed)
+    if is_entangled or all(not buffer.in_memory and buffer.dtype.bits >= WORD_BITS for buffer in touched):
         return unrolled(share.vars, share.body)
-    per_chunk, lanes = _chunk_shape(math.prod(shape), share)
-    share, vectors = replace(share, lanes=lanes), math.prod(shape) // lanes
-    chunk, vector = arith.counter("chunk", vectors // per_chunk), arith.counter("vector", per_chunk)
-    lane = arith.counter("lane", share.lanes)
-    slot = arith.combine(((chunk, per_chunk * share.lanes), (vector, share.lanes), (lane, 1)))
-    values = dict(zip(share.vars, arith.unravel(slot, shape), strict=True))
-    body = _Chunk(share, around, chunk, vector, lane).lower(share.body, build.TRUE, values)
-    if not chunk.hi:
-        return body
-    in_registers = any(b.scope in ("fragment", "local") and b not in around.private for b in touched)
-    return (counted(chunk, body, "unroll" if in_registers else "serial"),)
+    chunk = _Chunk(s, moves, share, facts, private)
+    chunk.converged = share is loop  # Not all threads may get to a loop of their own.
+    counters = chunk.number, chunk.vector, chunk.lane
+    slot = arith.dot(counters, arith.dense_strides(extents_of(counters)))
+    values = dict(zip(share.vars, arith.unravel(slot, extents_of(share.vars)), strict=True))
+    body = chunk.lower(share.body, build.TRUE, values)
+    in_registers = any(not buffer.in_memory and buffer not in private for buffer in touched)
+    return (counted(chunk.number, body, "unroll" if in_registers else "serial"),) if chunk.number.hi else body
 
 
 def _chunk_shape(slots: int, share: Share) -> tuple[int, int]:
@@ -113,38 +107,34 @@ def _certain_loads(root: ir.Expr) -> set[ir.Expr]:
 
 
 class _Chunk:
-    def __init__(
-        self, share: Share, around: Surroundings, chunk: ir.Var, vector: ir.Var, lane: ir.Var
-    ) -> None:
-        self.around, self.ledger, self.is_async = around, around.ledger, share.is_async
-        self.chunk, self.vector, self.lane = chunk, vector, lane
-        self.everywhere = [var for var in (vector, lane) if var.hi]
-        self.written = walk.written_roots(share.body)
+    """`private` are the local buffers that carry nothing between iterations."""
+
+    def __init__(self, s: State, moves: Moves, share: Share, facts: Facts, private: set[ir.Buffer]) -> None:
+        self.s, self.moves, self.facts, self.private, self.converged = s, moves, facts, private, False
+        vectors, lanes = _chunk_shape(slots := math.prod(var.hi + 1 for var in share.vars), share)
+        self.number = arith.counter("chunk", slots // lanes // vectors)
+        self.vector, self.lane = arith.counter("vector", vectors), arith.counter("lane", lanes)
+        self.everywhere = [var for var in (self.vector, self.lane) if var.hi]
+        self.span, self.is_async, self.written = share.span, share.is_async, walk.written_roots(share.body)
+        self.outer_vars = set(walk.free_vars((share,)))
         self.frozen: set[ir.Buffer] = set()
         self.expanded: dict[ir.Buffer, ir.Buffer] = {}
-        self.span: Span | None = share.span
         self.out: list[ir.Stmt] = []
         self.fetched: dict[tuple[ir.Load, ir.Expr], ir.Expr] = {}
-        self.facts, self.converged = around.facts, around.uniform is not None
-        self.outer_vars = set(walk.free_vars((share,)))
 
-    def lower(
-        self, block: ir.Block, mask: ir.Expr, values: _Values, entered: ir.Expr | None = None
-    ) -> ir.Block:
-        """`block` as the body of a real branch or loop, which holds the condition `entered`."""
+    def lower(self, block: ir.Block, mask: ir.Expr, values: _Values, given: ir.Expr = build.TRUE) -> ir.Block:
+        """`block` as the body of a real branch or loop, inside which `given` holds."""
         saved = self.out, self.fetched, self.facts, self.converged
-        self.out, self.fetched = [], dict(self.fetched)
-        if entered is not None:
-            self.facts = self.facts.given(entered)
-            self.converged = self.converged and self._is_uniform(entered)
+        self.out, self.fetched, self.facts = [], dict(self.fetched), self.facts.given(given)
+        self.converged = self.converged and self._is_uniform(given)
         self._block(block, mask, values)
         lowered = tuple(self.out)
         self.out, self.fetched, self.facts, self.converged = saved
         return lowered
 
     def _is_uniform(self, expr: ir.Expr, but: Iterable[ir.Var] = ()) -> bool:
-        uniform, others = self.around.uniform, expr.vars.difference(but, (self.chunk,))
-        return bool(uniform and not expr.buffers and others <= self.outer_vars and all(map(uniform, others)))
+        others, varies = expr.vars.difference(but, (self.number,)), self.s.uniformity.varies
+        return not expr.buffers and others <= self.outer_vars and not any(map(varies, others))
 
     def _counters(self, *exprs: ir.Expr) -> list[ir.Var]:
         return [var for var in (self.vector, self.lane) if any(var in expr.vars for expr in exprs)]
@@ -158,14 +148,14 @@ class _Chunk:
             if isinstance(stmt, ir.Let):
                 values[stmt.var] = self._bind(stmt.var, walk.substitute(stmt.value, values), mask)
             elif isinstance(stmt, ir.Store):
-                self._store(walk.map_exprs(stmt, walk.substitution(values)), mask)
+                known = walk.substitution(values)
+                self._store(stmt.buffer, tuple(map(known, stmt.indices)), known(stmt.value), mask)
             elif isinstance(stmt, ir.Call):
                 self._call(stmt, mask, values)
             elif isinstance(stmt, ir.If):
                 self._branch(stmt, mask, values)
             elif not (isinstance(stmt, ir.For) and self._loop(stmt, mask, values)):
-                opaque = walk.substituted((stmt,), values)
-                self._each(mask, *walk.redirect(opaque, self._own_copy))
+                self._each(mask, *walk.redirect(walk.substituted((stmt,), values), self._own_copy))
 
     def _bind(self, var: ir.Var, value: ir.Expr, mask: ir.Expr) -> ir.Expr:
         # Integers stay inline, where the analysis of addresses can see through them.
@@ -177,15 +167,11 @@ class _Chunk:
     def _branch(self, branch: ir.If, mask: ir.Expr, values: _Values) -> None:
         condition = self._stage(walk.substitute(branch.condition, values), mask, freeze=True)
         parts = build.conjuncts(condition)
-        if branch.otherwise:
-            shared = [] if self._counters(condition) else parts
-        else:
-            shared = [part for part in parts if not self._counters(part)]
+        shared = [part for part in parts if not self._counters(condition if branch.otherwise else part)]
         rest = build.all_of((mask, *(part for part in parts if part not in shared)))
         if not shared:
             self._block(branch.then, rest, values)
-            if branch.otherwise:
-                self._block(branch.otherwise, build.all_of((mask, build.not_(condition))), values)
+            self._block(branch.otherwise, build.all_of((mask, build.not_(condition))), values)
             return
         test = build.all_of(shared)
         then = self.lower(branch.then, rest, values, test)
@@ -221,12 +207,12 @@ class _Chunk:
             return False
         target = call.region(0).origin
         is_wide = target.buffer.scope == "global" and self.lane in target.vars
-        if not is_wide or not (split := widest_run(self.lane, self.ledger, target)):
+        if not is_wide or not (split := widest_run(self.s, self.lane, target)):
             return False
         cell = self._array(target.buffer.name, target.dtype, self.everywhere)
-        runs = run_region(target, split, self.ledger), run_region(cell, split, self.ledger)
-        guard, is_even = self._guard(target, mask, split)
-        if not is_even or not (add := self.around.moves.atomic_add(*runs)):
+        runs = split.region(target), split.region(cell)
+        guard, is_even = split.guard(target, mask, self.facts)
+        if not is_even or not (add := self.moves.atomic_add(*runs)):
             return False
         self._note(f"{target.buffer.name} is added to", runs[0])
         self._assign(cell, self._harmless(call.scalar(1), mask), build.TRUE, self.everywhere)
@@ -259,7 +245,7 @@ class _Chunk:
     def _own_copy(self, element: ir.Load) -> ir.Load | None:
         """Each iteration of the chunk has a copy of its own of a private buffer."""
         buffer = element.buffer
-        if buffer not in self.around.private:
+        if buffer not in self.private:
             return None
         if buffer not in self.expanded:
             shape = (*buffer.static_shape, self.vector.hi + 1, self.lane.hi + 1)
@@ -322,18 +308,17 @@ class _Chunk:
         """A store to registers; by whole words where the elements are narrower."""
         per_word = min(WORD_BITS // target.dtype.bits, self.lane.hi + 1)
         if per_word > 1 and self.lane in counters and self.lane not in mask.vars:
-            split = Split.of(self.lane, per_word)
-            if is_run(target, split, self.ledger) and (word := self._word(value, split, mask)) is not None:
-                cell = as_word(target, split, word.dtype, self.ledger)
-                store = assign(cell, word, span=self.span)
+            split = Split(self.s, self.lane, per_word)
+            if split.is_run(target) and (word := self._word(value, split, mask)) is not None:
+                store = assign(split.as_word(target, word.dtype), word, span=self.span)
                 self.out += unrolled((*counters[:-1], split.part), when(mask, (store,)))
                 return
         self.out += unrolled(counters, when(mask, (assign(target, value, span=self.span),)))
 
     def _word(self, value: ir.Expr, split: Split, mask: ir.Expr) -> ir.Expr | None:
         word = dtypes.unsigned(split.width * value.dtype.bits)
-        if isinstance(value, ir.Load) and is_run(value, split, self.ledger):
-            return as_word(value, split, word, self.ledger)
+        if isinstance(value, ir.Load) and split.is_run(value):
+            return split.as_word(value, word)
         is_pair = value.dtype.is_float and value.dtype.bits == 16 and split.width == 2
         if is_pair and (pair := in_pairs(value, split, lambda operand: self._word(operand, split, mask))):
             return pair
@@ -354,67 +339,61 @@ class _Chunk:
             own = set(self._counters(element))
             mask = build.all_of(c for c in build.conjuncts(mask) if own.issuperset(self._counters(c)))
         earlier = self.fetched.get((element, mask)) or self.fetched.get((element, build.TRUE))
-        if is_steady and earlier:
-            assumptions = self.ledger.assumptions
-            if buffer.scope != "global" or assumptions.is_constant(buffer, list(self.written)):
-                return earlier
+        is_constant = self.s.assumptions.is_constant
+        if is_steady and earlier and (buffer.scope != "global" or is_constant(buffer, self.written)):
+            return earlier
         cell = self._array(buffer.name, buffer.dtype, self._counters(element, mask))
-        blank = build.const(0, buffer.dtype)
-        one_by_one = assign(cell, build.select(mask, element, blank), span=self.span)
-        self._transfer(element, cell, mask, (one_by_one,), is_store=False)
+        self._transfer(element, cell, mask, is_store=False)
         self.fetched[element, mask] = cell
         return cell
 
-    def _store(self, store: ir.Stmt, mask: ir.Expr) -> None:
-        assert isinstance(store, ir.Store)
-        target = ir.Load(store.buffer, tuple(self._stage(i, mask, freeze=False) for i in store.indices))
-        if self.is_async and self._copy_asynchronously(target, store.value, mask):
+    def _store(self, buffer: ir.Buffer, indices: tuple[ir.Expr, ...], value: ir.Expr, mask: ir.Expr) -> None:
+        target = ir.Load(buffer, tuple(self._stage(index, mask, freeze=False) for index in indices))
+        if self.is_async and self._copy_asynchronously(target, value, mask):
             return
-        value = self._stage(store.value, mask, freeze=False)
-        if not store.buffer.in_memory:
+        value = self._stage(value, mask, freeze=False)
+        if not buffer.in_memory:
             self._assign(self._own_copy(target) or target, value, mask, self.everywhere)
-            return
-        if self.lane not in target.vars:
+        elif self.lane not in target.vars:
             self._each(mask, assign(target, value, span=self.span))
-            return
-        cell = self._array(store.buffer.name, store.buffer.dtype, self.everywhere)
-        self._assign(cell, self._harmless(value, mask), build.TRUE, self.everywhere)
-        one_by_one = when(mask, (assign(target, cell, span=self.span),))
-        self._transfer(target, cell, mask, one_by_one, is_store=True)
+        else:
+            cell = self._array(buffer.name, buffer.dtype, self.everywhere)
+            self._assign(cell, self._harmless(value, mask), build.TRUE, self.everywhere)
+            self._transfer(target, cell, mask, is_store=True)
 
-    def _transfer(
-        self, element: ir.Load, cell: ir.Load, mask: ir.Expr, one_by_one: ir.Block, is_store: bool
-    ) -> None:
+    def _transfer(self, element: ir.Load, cell: ir.Load, mask: ir.Expr, is_store: bool) -> None:
         """Move between memory and the register array `cell`, as widely as the addresses allow."""
         buffer, counters = element.buffer, self._counters(cell)
-        own = (self.around.thread, self.vector, self.lane)
+        one_by_one = when(mask, (assign(element, cell, self.span),))
+        if not is_store:
+            one_by_one = (assign(cell, build.select(mask, element, build.const(0, buffer.dtype)), self.span),)
+        own = (self.s.kernel.thread, self.vector, self.lane)
         together = self.converged and mask == build.TRUE and buffer.scope == "shared"
-        if together and self.vector in counters and self._is_uniform(arith.add(*element.indices), own):
-            block = self.around.moves.by_warp(element, cell, self.vector, self.lane, is_store)
-            if block is not None:
-                self.out += walk.rewrite_statements(block, lambda stmt: (replace(stmt, span=self.span),))
-                return
-        split = widest_run(self.lane, self.ledger, element) if self.lane in element.vars else None
-        run = split or Split.of(self.lane if self.lane in counters else arith.counter("lane", 1), 1)
+        together = together and self.vector in counters and self._is_uniform(arith.add(*element.indices), own)
+        if together and (block := self.moves.by_warp(element, cell, self.vector, self.lane, is_store)):
+            self.out += walk.rewrite_statements(block, lambda stmt: (replace(stmt, span=self.span),))
+            return
+        split = widest_run(self.s, self.lane, element) if self.lane in element.vars else None
+        run = split or Split(self.s, self.lane if self.lane in counters else arith.counter("lane", 1), 1)
         is_scattered = run.width == 1 or run.width * buffer.dtype.bits < WORD_BITS
         can_enclose = is_scattered and not is_store and buffer.scope == "shared" and mask == build.TRUE
-        if can_enclose and (block := load_enclosing(element, cell, self.vector, run, self.ledger)):
-            self.ledger.notes.add(f"{buffer.name} is read 16 bytes at a time, and picked apart", self.span)
+        if can_enclose and (block := load_enclosing(element, cell, self.vector, run)):
+            self.s.note(f"{buffer.name} is read 16 bytes at a time, and picked apart", self.span)
             self.out += (replace(stmt, span=self.span) for stmt in block)
             return
         if split is None:
             self.out += unrolled(counters, one_by_one)
             return
-        far, near = run_region(element, split, self.ledger), run_region(cell, split, self.ledger)
+        far, near = split.region(element), split.region(cell)
         self._note(f"{buffer.name} is {'written' if is_store else 'read'}", far)
         move = ir.Call("move", (far, near) if is_store else (near, far), span=self.span)
-        guard, is_even = self._guard(element, mask, split)
+        guard, is_even = split.guard(element, mask, self.facts)
         if is_even and not is_store and guard != build.TRUE and (split.width, buffer.dtype.bits) == (2, 8):
             # Straight into half a register, each guarded load would wait for the one before.
             alone = build.cell(buffer.name, dtypes.uint16)
-            near = build.region(self.ledger.addresses.flat(alone.buffer, buffer.dtype), (0,), (2,))
+            near = build.region(self.s.addresses.flat(alone.buffer, buffer.dtype), (0,), (2,))
             fetch = when(guard, (replace(move, args=(near, far)),))
-            keep = assign(as_word(cell, split, alone.dtype, self.ledger), alone)
+            keep = assign(split.as_word(cell, alone.dtype), alone)
             body = assign(alone, build.const(0, alone.dtype)), *fetch, keep
         elif is_even:
             blank = () if is_store or guard == build.TRUE else self._clear(cell, split)
@@ -424,19 +403,14 @@ class _Chunk:
             body = (ir.If(guard, (move,), ragged, span=self.span),)
         self.out += unrolled((*counters[:-1], split.part), body)
 
-    def _guard(self, element: ir.Load, mask: ir.Expr, split: Split) -> tuple[ir.Expr, bool]:
-        buffer = element.buffer
-        in_range = build.bounds_checks(buffer, element.indices) if buffer.scope == "global" else []
-        return run_guard([*build.conjuncts(mask), *in_range], buffer, split, self.ledger, self.facts)
-
     def _note(self, action: str, run: ir.Region) -> None:
-        self.ledger.notes.add(f"{action} {run.extents[0] * run.dtype.bits // 8} bytes at a time", self.span)
+        self.s.note(f"{action} {run.extents[0] * run.dtype.bits // 8} bytes at a time", self.span)
 
     def _clear(self, cell: ir.Load, split: Split) -> ir.Block:
-        (start,) = run_region(cell, split, self.ledger).starts
+        (start,) = split.region(cell).starts
         bits = split.width * cell.dtype.bits
         unit = dtypes.unsigned(min(bits, max(WORD_BITS, cell.dtype.bits)))
-        view = self.ledger.addresses.flat(cell.buffer, None if unit.bits == cell.dtype.bits else unit)
+        view = self.s.addresses.flat(cell.buffer, None if unit.bits == cell.dtype.bits else unit)
         word = arith.counter("word", bits // unit.bits)
         at = arith.add(arith.floordiv(start, unit.bits // cell.dtype.bits), word)
         return unrolled((word,), (ir.Store(view, (at,), build.const(0, view.dtype)),))
@@ -447,13 +421,13 @@ class _Chunk:
         value, wanted = plain[0], self._stage(plain[1], mask, freeze=True)
         needed = build.all_of((mask, wanted))
         source = ir.Load(value.buffer, tuple(self._stage(i, needed, freeze=True) for i in value.indices))
-        split = widest_run(self.lane, self.ledger, source, target)
+        split = widest_run(self.s, self.lane, source, target)
         if split is None and source.dtype.bits < WORD_BITS:
             return False
-        split = split or Split.of(self.lane, 1)
-        guards = self._guard(target, mask, split), self._guard(source, wanted, split)
-        regions = run_region(target, split, self.ledger), run_region(source, split, self.ledger)
-        copy = self.around.moves.asynchronous(*regions, guards[1][0])
+        split = split or Split(self.s, self.lane, 1)
+        guards = split.guard(target, mask, self.facts), split.guard(source, wanted, self.facts)
+        regions = split.region(target), split.region(source)
+        copy = self.moves.asynchronous(*regions, guards[1][0])
         if copy is None or not all(is_even for _, is_even in guards):
             return False
         self._note(f"{target.buffer.name} is filled asynchronously,", regions[0])

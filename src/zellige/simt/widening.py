@@ -7,9 +7,10 @@ A program that never looks at its threads means the same with any number of them
 from dataclasses import replace
 
 from zellige import dtypes
-from zellige.ir import Call, Kernel, Parallel, arith, walk
+from zellige.ir import Call, Kernel, Parallel, Stmt, arith, walk
 from zellige.simt.addresses import WORD_BITS
 from zellige.simt.arena import peak_bytes
+from zellige.simt.state import State
 
 _MOST_FRAGMENT_REGISTERS = 208
 """Of a thread's 255, which leaves some for addresses and temporaries."""
@@ -21,10 +22,10 @@ _LEAST_SUMS, _MOST_FOR_SUMS = 16, 128
 """With fewer sums for each thread, multiply-adds mostly load operands. Four warps reach every scheduler."""
 
 
-def with_enough_threads(kernel: Kernel, shared_bytes: int) -> Kernel:
-    """`shared_bytes` is what a multiprocessor has."""
+def widen(s: State) -> None:
+    kernel, shared_bytes = s.kernel, s.target.shared_bytes_per_multiprocessor
     if 2 * kernel.threads > MOST_THREADS_WITH_ALL_REGISTERS:
-        return kernel
+        return
     registers, threads = peak_bytes(kernel.body, "fragment") * 8 // WORD_BITS, kernel.threads
     gemms = walk.calls(kernel.body, "gemm")
     are_plain = all(gemm.region(1).dtype == dtypes.float32 for gemm in gemms)
@@ -35,25 +36,22 @@ def with_enough_threads(kernel: Kernel, shared_bytes: int) -> Kernel:
         or (blocks * threads < BUSY_THREADS and 2 * threads <= min(sums // _LEAST_SUMS, _MOST_FOR_SUMS))
     ):
         threads *= 2
-    if threads == kernel.threads or _depends_on_threads(kernel):
-        return kernel
-    return replace(kernel, threads=threads, thread=arith.counter(kernel.thread.name, threads))
+    if threads > kernel.threads and not _depends_on_threads(kernel):
+        s.thread = arith.counter(kernel.thread.name, threads)
+        s.kernel = replace(kernel, threads=threads, thread=s.thread)
 
 
 def _depends_on_threads(kernel: Kernel) -> bool:
-    if kernel.thread in walk.free_vars(kernel.body):
-        return True
+    def is_neutral(stmt: Stmt) -> bool:
+        if not isinstance(stmt, Call) or walk.spec(stmt).level == "tile" or walk.spec(stmt).is_hint:
+            return True
+        return stmt.op == "assert" or (stmt.op in ("barrier", "grid_barrier") and not stmt.attrs)
+
     everything = set(walk.statements(kernel.body))
     inside = {s for loop in everything if isinstance(loop, Parallel) for s in walk.statements(loop.body)}
-    outside = everything - inside
-    for stmt in outside:
-        spec = walk.spec(stmt)
-        is_neutral = not isinstance(stmt, Call) or spec.level == "tile" or spec.is_hint or stmt.op == "assert"
-        if not is_neutral and not (walk.is_call(stmt, "barrier", "grid_barrier") and not stmt.attrs):
-            return True
-    # What a thread gathers over its own iterations depends on how many it has.
-    if any(walk.spec(stmt).level != "thread" for stmt in inside):
+    if kernel.thread in walk.free_vars(kernel.body) or not all(map(is_neutral, everything - inside)):
         return True
-    changed = {a.buffer.root for s in inside for a in walk.own_accesses(s) if a.is_write}
-    touched = {access.buffer.root for stmt in outside for access in walk.own_accesses(stmt)}
-    return any(root.scope == "local" for root in changed & touched)
+    # What a thread gathers over its own iterations depends on how many it has.
+    touched = {access.buffer.root for stmt in everything - inside for access in walk.own_accesses(stmt)}
+    gathers = any(root.scope == "local" for root in walk.written_roots(inside) & touched)
+    return gathers or any(walk.spec(stmt).level != "thread" for stmt in inside)

@@ -9,11 +9,12 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from zellige import dtypes
-from zellige.ir import Block, Buffer, Call, Expr, Let, Load, Stmt, Var, arith, blocks, build, walk
-from zellige.layout.spread import Layout, ThreadDigit, only_digits
+from zellige.ir import Block, Call, Expr, Let, Load, Stmt, Var, arith, blocks, build, walk
+from zellige.layout.spread import ThreadDigit, only_digits
 from zellige.passes.networks import stores
 from zellige.simt.exchange import lanes_of, rank, warp_mask
-from zellige.simt.loops import Network, Share
+from zellige.simt.loops import Network, Share, extents_of
+from zellige.simt.state import State
 
 Values = Sequence[Expr]
 """One for each tile."""
@@ -30,15 +31,15 @@ class Level(NamedTuple):
 
 
 class Wiring:
-    """Gathers in `out` what a thread does after a `Network` loop has filled its `registers`."""
+    """Gathers in `out` what a thread does after a `Network` loop has filled its registers."""
 
-    def __init__(
-        self, loop: Network, layout: Layout, registers: list[Buffer], thread: Var, warp: int
-    ) -> None:
+    def __init__(self, s: State, loop: Network) -> None:
+        tiles, thread, warp = walk.roots(walk.writes(loop.body)), s.thread, s.target.lanes
+        registers, layout = [*map(s.registers, tiles)], s.layouts[tiles[0]]
         self.loop, self.call, self.span = loop, loop.call, loop.span
-        self.layout, self.thread, self.warp = layout, thread, warp
+        self.layout, self.thread, self.warp, self.scratch = layout, thread, warp, s.transient
+        self.scratch.update(loop.results)
         self.out: list[Stmt] = []
-        self.scratch = [*loop.results]
         self.levels: list[Level] = []
         """Minor first."""
         self.rows: list[Var] = []
@@ -82,8 +83,8 @@ class Wiring:
 
     def share(self, counters: Counters, places: Sequence[Load], values: Values, test: Expr) -> None:
         """Store to shared memory where `test` holds."""
-        extents, body = tuple(arith.lift(var.hi + 1) for var in counters), stores(self.call, places, values)
-        self.out.append(Share(tuple(counters), extents, blocks.when(test, body), span=self.span))
+        body = blocks.when(test, stores(self.call, places, values))
+        self.out.append(Share(tuple(counters), extents_of(counters), body, span=self.span))
 
     def shuffled(self, counters: Counters, values: Values, mode: str, lane: arith.Index) -> list[Load]:
         operands = build.cast(arith.lift(lane), dtypes.int32), warp_mask(self.thread, self.warp)
@@ -104,7 +105,7 @@ class Wiring:
         at = (*map(arith.add, counters), rank(far, self.thread), rank(group, self.thread))
         sizes = [var.hi + 1 for var in counters] + [math.prod(d.extent for d in ds) for ds in (far, group)]
         scratch = [build.buffer(x.buffer.name, x.dtype, sizes, "shared", span=self.span) for x in self.mine]
-        self.scratch += scratch
+        self.scratch.update(scratch)
         self.share(counters, [Load(s, at) for s in scratch], values, only_digits(far + group, self.thread))
         return [Load(s, (*at[:-2], part, rank(group, like))) for s in scratch]
 

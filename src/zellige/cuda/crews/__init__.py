@@ -2,6 +2,6 @@
 
 The block is cut into *crews*, runs of whole warps (`choosing`). Each gets a kernel of its own, with just
 the statements that its threads reach (`splitting`), which the usual passes lower. `ordering` places their
-barriers and fences, `instructions` and `loads` turn what the program signals and awaits into thread IR, and
-`joining` puts the crews into one block. Any step may decline, and the roles are then emulated.
+barriers, `loads` starts their copies, and `joining` turns their signals into instructions and puts them
+into one block. Any step may decline, and the roles are then emulated.
 """

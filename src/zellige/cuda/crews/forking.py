@@ -22,19 +22,13 @@ def _with_chores_on_one_warp(kernel: Kernel) -> Block:
 
     def is_chore(stmt: Stmt) -> bool:
         inside, touched = list(walk.statements((stmt,))), walk.accesses((stmt,))
+        if not all(isinstance(s, Parallel | Store | For) or walk.spec(s).level == "tile" for s in inside):
+            return False
         sizes = [arith.product(s.extents).hi for s in inside if isinstance(s, Parallel)]
-        sizes += (
-            math.prod(each.extents or ())
-            for each in touched
-            if each.extents or each.buffer.scope == "fragment"
-        )
-        is_tile_work = all(
-            isinstance(s, Parallel | Store | For) or walk.spec(s).level == "tile" for s in inside
-        )
-        is_own = any(map(uniformity.varies, walk.free_vars((stmt,)))) or any(
-            each.buffer.scope == "local" for each in touched
-        )
-        return is_tile_work and not is_own and 0 < max(sizes, default=0) <= WARP
+        sizes += (math.prod(a.extents or ()) for a in touched if a.extents or a.buffer.scope == "fragment")
+        is_own = any(access.buffer.scope == "local" for access in touched)
+        is_own |= any(map(uniformity.varies, walk.free_vars((stmt,))))
+        return not is_own and 0 < max(sizes, default=0) <= WARP
 
     if not any(is_on_thread_index(stmt, kernel.thread) for stmt in walk.statements(kernel.body)):
         return kernel.body
@@ -59,11 +53,9 @@ def fork(s: Lowering) -> Block:
 
     def meet(a: Block, b: Block) -> bool:
         touched = ([each for each in walk.accesses(arm) if each.buffer.in_memory] for arm in (a, b))
-        pairs = {
-            (x.buffer.root, y.buffer.root) for x, y in itertools.product(*touched) if x.is_write or y.is_write
-        }
-        may_overlap = s.ledger.assumptions.may_overlap
-        return any(may_overlap(x, y) if x.scope == y.scope == "global" else x is y for x, y in pairs)
+        pairs = [(x.buffer, y.buffer) for x, y in itertools.product(*touched) if x.is_write or y.is_write]
+        tensors = ((x, y) for x, y in pairs if x.scope == y.scope == "global")
+        return any(x.root is y.root for x, y in pairs) or any(s.assumptions.may_overlap(*p) for p in tensors)
 
     def visit(block: Block, group: Group) -> Iterator[Stmt]:
         running: list[tuple[Group, Block]] = []

@@ -1,26 +1,48 @@
-"""Shares out a block's memory and registers among its crews, and puts them into one body."""
+"""Shares out a block's memory and registers among its crews, and puts their instructions into one body."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from zellige.cuda.attempts import Lowering
-from zellige.cuda.crews.ordering import mbarriers_of
+from zellige.cuda.crews import loads, ordering
 from zellige.cuda.isa import WARP, WARPGROUP
 from zellige.cuda.pipeline import occupancy, roles
 from zellige.ir import Block, Call, If, Let, arith, build, walk
 from zellige.ir.blocks import when
 from zellige.ir.passes import Declined
-from zellige.simt import addresses, arena
+from zellige.simt import addresses, arena, barriers
 
 _BUDGETS = range(24, 257, 8)
 """What setmaxnreg takes."""
 _LEAN_REGISTERS = 56
 """What a role needs beside its fragments and arrays, for addresses, counters and temporaries."""
+_RENAMED = {
+    "arrive": "mbarrier_arrive",
+    "await_phase": "mbarrier_wait",
+    "commit_gemms": "wgmma_commit",
+    "expect_bytes": "mbarrier_expect",
+    "expect_copies": "cp_async_arrive",
+}
+
+
+def issue_signals(s: Lowering) -> Block:
+    def rule(call: Call) -> Iterable[Call] | None:
+        if call.op == "bulk_copy":
+            return loads.tma_loads(s, call)
+        if call.op == "barrier" and s.crew and barriers.is_barrier(call):
+            return (replace(call, attrs=s.crew.barrier),)
+        if call.op == "named_arrive":
+            number = arith.lift(call.attrs["id"])
+            return (Call("barrier_arrive", (number,), {"count": call.attrs["count"]}, span=call.span),)
+        return (replace(call, op=_RENAMED[call.op]),) if call.op in _RENAMED else None
+
+    return walk.rewrite_statements(s.body, walk.only(Call, rule))
 
 
 def allocate(s: Lowering) -> None:
     """Crews run at the same time, so no two buffers share space."""
-    s.arena = arena.allocate(s.everything, arena.Lives(), s.ledger.addresses, 1 << 60)
+    s.arena = arena.apart(s.everything, s.addresses)
     if s.arena.size_bytes > s.target.shared_bytes_per_block:
         raise Declined(f"side by side they need {s.arena.size_bytes:,} bytes of shared memory")
 
@@ -36,10 +58,8 @@ def _budgets(s: Lowering) -> list[int]:
     stated, wanted = [0] * (threads // WARPGROUP), [0] * (threads // WARPGROUP)
     for part in s.crews:
         assert part.crew
-        bits = sum(layout.slots * tile.dtype.bits for tile, layout in part.assignment.layouts.items())
-        bits += sum(
-            8 * b.size_bytes for b in walk.buffers(part.kernel.body) if b.scope == "local" and b.size > 4
-        )
+        arrays = (b for b in walk.buffers(part.kernel.body) if b.scope == "local" and b.size > 4)
+        bits = occupancy.fragment_bits(part.layouts) + sum(8 * array.size_bytes for array in arrays)
         own = _LEAN_REGISTERS + bits // addresses.WORD_BITS
         for group in {t // WARPGROUP for t in range(part.crew.first, part.crew.first + part.kernel.threads)}:
             stated[group], wanted[group] = max(stated[group], part.crew.registers), max(wanted[group], own)
@@ -48,7 +68,7 @@ def _budgets(s: Lowering) -> list[int]:
         counts = [count or given for count in stated]
         if sum(counts) <= given * len(counts) and set(counts) <= set(_BUDGETS):
             return counts if given < _BUDGETS[-1] else []
-        s.ledger.notes.add(f"T.set_max_nreg is ignored: {counts} is no way to share {given} registers each")
+        s.note(f"T.set_max_nreg is ignored: {counts} is no way to share {given} registers each")
     most = min(occupancy.blocks_that_fit(s.arena.size_bytes, s.target), occupancy.MOST_THREADS // threads)
     lean = wanted.count(_LEAN_REGISTERS)
     for blocks in [hinted] if hinted else range(max(most, 1), 0, -1):
@@ -64,9 +84,9 @@ def _budgets(s: Lowering) -> list[int]:
 
 def initialisations(s: Lowering, body: Block) -> list[Call]:
     return [
-        Call("mbarrier_init", (build.region(s.ledger.addresses.flat(barriers), (at,)),), {"count": count})
-        for barriers in mbarriers_of(body)
-        for at, count in enumerate(barriers.counts)
+        Call("mbarrier_init", (build.region(s.addresses.flat(array), (at,)),), {"count": count})
+        for array in ordering.mbarriers_of(body)
+        for at, count in enumerate(array.counts)
     ]
 
 
@@ -80,34 +100,26 @@ def join_crews(s: Lowering) -> Block:
         return (If(build.compare("lt", warp, end // WARP), arm, chain(rest)),) if rest else arm
 
     # All the warps of a warpgroup must run one setmaxnreg, so crews that share a warpgroup part after it.
-    units: list[tuple[int, Block]] = []
-    arms: list[tuple[int, Block]] = []
-    start = 0
+    units, arms, start = list[tuple[int, Block]](), list[tuple[int, Block]](), 0
+    given = occupancy.registers_at_launch(s.kernel.threads, s.occupancy.blocks if s.occupancy else 1)
     for crew, first, end in zip(s.crews, firsts, firsts[1:], strict=False):
         own = Let(crew.thread, arith.sub(s.thread, first))
         arms.append((end, (own, *roles.with_warpgroup(crew.body, crew.warpgroup, crew.thread))))
         who = f"threads {first} to {end - 1} run side by side with the others"
-        s.ledger.notes.add(who + (f", with {budgets[first // WARPGROUP]} registers" if budgets else ""))
+        s.note(who + (f", with {budgets[first // WARPGROUP]} registers" if budgets else ""))
         if end % WARPGROUP == 0 or end == s.kernel.threads:
-            given = occupancy.registers_at_launch(s.kernel.threads, s.occupancy.blocks if s.occupancy else 1)
             count = min(budgets[start // WARPGROUP : end // WARPGROUP], default=given)
             change = Call("set_max_registers", attrs={"count": count, "increase": count > given})
             units.append((end, (*[change] * (count != given), *chain(arms))))
             arms, start = [], end
 
-    setup = [Call("prefetch_tensor_map", attrs={"map": number}) for number in range(len(s.maps.maps))]
+    setup = [Call("prefetch_tensor_map", attrs={"map": number}) for number in range(len(s.tensor_maps))]
     setup += initialisations(s, s.body)
-    s.assignment = s.crews[0].assignment
-    for crew in s.crews:
-        s.assignment.layouts.update(crew.assignment.layouts)
+    s.layouts = {tile: layout for crew in s.crews for tile, layout in crew.layouts.items()}
     # ptxas keeps descriptors that recur in registers, and spills, unless they are constants.
     ops = {stmt.op for stmt in walk.statements(s.everything) if isinstance(stmt, Call)}
     fix = [Call("fix_arena")] * ("wgmma" in ops and ops.isdisjoint(("extern", "extern_reading")))
     s.crews = ()
     ready = (*when(build.compare("eq", s.thread, 0), (*setup, Call("fence_proxy_async"))), Call("barrier"))
-    return (
-        *fix,
-        *ready * bool(setup or s.kernel.cluster),
-        *roles.bind_uniformly(warp, arith.floordiv(s.thread, WARP)),
-        *chain(units),
-    )
+    bind = roles.bind_uniformly(warp, arith.floordiv(s.thread, WARP))
+    return *fix, *ready * bool(setup or s.kernel.cluster), *bind, *chain(units)

@@ -4,11 +4,12 @@ Where several crews reach a statement, each runs its threads' part, and one of t
 Barriers between those crews order it with everything else.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from zellige.cuda.attempts import Crew, Lowering
 from zellige.cuda.crews import loads, ordering
-from zellige.cuda.crews.choosing import choose_crews, fragments, is_crew_work, whole_warps
+from zellige.cuda.crews.choosing import choose_crews, fragments, is_crew_work, meets_others, whole_warps
 from zellige.cuda.isa import NAMED_BARRIERS, WARP, WARPGROUP
 from zellige.ir import Block, Call, If, Region, Role, Stmt, arith, build, walk
 from zellige.ir.blocks import when
@@ -20,10 +21,9 @@ from zellige.simt import arena, barriers
 def split_crews(s: Lowering) -> Block:
     if s.kernel.threads % WARP:
         raise Declined(f"{s.kernel.threads} threads are no whole number of warps")
-    s.thread, s.warpgroup = s.kernel.thread, arith.counter("warpgroup", 1)
     s.viewed |= loads.tiles_in_plain_rows(s.body)
     groups = Groups(s.thread)
-    s.body = groups.rewrite(s.body, groups.everyone, _Simplifier(s))
+    s.body = groups.rewrite(s.body, groups.everyone, _simplifier(s))
     splitter = _Splitter(s, groups)
     body = groups.rewrite(splitter.ordered(s.body, groups.everyone), groups.everyone, splitter.assigned)
     s.crews = tuple(splitter.lowering(body, crew) for crew in splitter.crews)
@@ -38,56 +38,53 @@ def _may_be_among(mbarrier: Region, others: list[Region]) -> bool:
     return any(place.lo <= own.hi and own.lo <= place.hi for place in places)
 
 
-class _Simplifier:
+def _simplifier(s: Lowering) -> Callable[[Stmt, Group], Block]:
     """Leaves only what the hardware does. A copy expects its own bytes, unless the program does."""
+    expected = [call.region(0) for call in walk.calls(s.body, "expect_bytes")]
+    delivered = [call.region(2) for call in walk.calls(s.body, "bulk_copy")]
 
-    def __init__(self, s: Lowering) -> None:
-        self.s = s
-        self.expected = [call.region(0) for call in walk.calls(s.body, "expect_bytes")]
-        self.delivered = [call.region(2) for call in walk.calls(s.body, "bulk_copy")]
-
-    def __call__(self, stmt: Stmt, group: Group) -> Block:
-        threads, notes = group.threads, self.s.ledger.notes
+    def simplify(stmt: Stmt, group: Group) -> Block:
+        threads = group.threads
         match stmt:
-            case Call("bulk_copy") if obstacle := loads.why_not_bulk(self.s, stmt):
+            case Call("bulk_copy") if obstacle := loads.why_not_bulk(s, stmt):
                 message = f"{stmt.region(0).buffer.name} is not loaded by TMA: {obstacle}"
-                if _may_be_among(stmt.region(2), self.expected) or threads != whole_warps(threads):
+                if _may_be_among(stmt.region(2), expected) or threads != whole_warps(threads):
                     raise Declined(message, stmt.span)
-                notes.add(message, stmt.span)
+                s.note(message, stmt.span)
                 return (replace(stmt, op="copy", args=stmt.args[:2]),)
-            case Call("bulk_copy"):
-                tile = stmt.region(0)
-                notes.add(f"{tile.buffer.name} is loaded by TMA", stmt.span)
+            case Call("bulk_copy", (Region() as tile, _, Region() as mbarrier)):
+                s.note(f"{tile.buffer.name} is loaded by TMA", stmt.span)
                 size_bytes = arith.product((*tile.tile_shape, tile.dtype.bytes))
-                expect = Call("expect_bytes", (stmt.args[2], size_bytes), span=stmt.span)
-                steps = (stmt,) if _may_be_among(stmt.region(2), self.expected) else (expect, stmt)
-                return when(build.compare("eq", self.s.thread, min(threads)), steps)
-            case Call("expect_bytes" | "deliver_bytes") if not _may_be_among(stmt.region(0), self.delivered):
+                expect = Call("expect_bytes", (mbarrier, size_bytes), span=stmt.span)
+                steps = (stmt,) if _may_be_among(mbarrier, expected) else (expect, stmt)
+                return when(build.compare("eq", s.thread, min(threads)), steps)
+            case Call("expect_bytes" | "deliver_bytes") if not _may_be_among(stmt.region(0), delivered):
                 return ()
             case Call("deliver_bytes"):
-                if _may_be_among(stmt.region(0), self.expected):
+                if _may_be_among(stmt.region(0), expected):
                     raise Declined("the program counts the bytes of a copy that TMA cannot make", stmt.span)
                 return ()
-            case Call("barrier") if stmt.attrs.get("count", 0) <= len(threads):
+            case Call("barrier") if not meets_others(stmt, threads):
                 return (replace(stmt, attrs={}),)
             case Call("barrier" | "named_arrive" | "await_gemms") if threads != whole_warps(threads):
                 raise Declined("only a part of a warp gets to what needs all of it", stmt.span)
             case Call("arrive") if stmt.attrs:  # One arrival for them all.
-                return when(build.compare("eq", self.s.thread, min(threads)), (replace(stmt, attrs={}),))
+                return when(build.compare("eq", s.thread, min(threads)), (replace(stmt, attrs={}),))
             case Call("block_any"):
                 raise Declined("the whole block votes", stmt.span)
         return (stmt,)
+
+    return simplify
 
 
 class _Splitter:
     def __init__(self, s: Lowering, groups: Groups) -> None:
         self.s, self.groups = s, groups
         self.crews, self.holders = choose_crews(s.body, groups)
-        apart = arena.allocate(s.body, arena.Lives(), s.ledger.addresses, 1 << 60)
-        self.placer = ordering.Placer(s.current, s.body, apart, s.ledger.assumptions)
+        self.placer = ordering.Placer(s, arena.apart(s.body, s.addresses))
         taken = {call.attrs.get("id") for call in walk.calls(s.body, "barrier", "named_arrive")}
-        self.free_ids = [number for number in reversed(range(NAMED_BARRIERS)) if number not in taken]
-        self.ids: dict[Threads, int] = {}
+        self.free_ids = [number for number in range(NAMED_BARRIERS) if number not in taken]
+        self.teams: dict[Threads, int] = {}
         self.parting: Stmt | None = None
         """A jump that only some of the threads of several crews take."""
 
@@ -116,10 +113,9 @@ class _Splitter:
         return tuple(stmt for stmt in placed if stmt not in others)
 
     def _named_barrier(self, threads: Threads) -> dict[str, int]:
-        if threads not in self.ids and not self.free_ids:
+        if (position := self.teams.setdefault(threads, len(self.teams))) >= len(self.free_ids):
             raise Declined("no named barrier is left")
-        self.ids[threads] = self.ids[threads] if threads in self.ids else self.free_ids.pop()
-        return {"id": self.ids[threads], "count": len(threads)}
+        return {"id": self.free_ids[position], "count": len(threads)}
 
     def assigned(self, stmt: Stmt, group: Group) -> Block:
         """A barrier of several crews gets its name, and their tile work goes to one of them."""
@@ -160,11 +156,9 @@ class _Splitter:
         own = arith.counter(s.thread.name, len(threads))
         body = self.groups.rewrite(body, Group(threads, build.TRUE), rule)
         body = walk.remove_dead_lets(walk.substituted(body, {s.thread: arith.add(own, first)}))
-        body = body if s.attempt.forks else loads.load_all_at_once(s, body)
+        counts_copies = bool(walk.calls(body, "async_wait"))  # Before the waits that we add ourselves.
+        body = body if s.attempt.forks else tuple(loads.load_all_at_once(s, body))
         kernel = replace(s.kernel, thread=own, threads=len(threads), body=body)
         options = replace(s.options, wgmma=s.options.wgmma and first % WARPGROUP == 0)
-        part = Lowering(s.attempt, s.target, options, s.ledger, s.maps, s.written, kernel, kernel.body)
-        part.viewed, part.panel_limits = s.viewed, s.panel_limits
-        counts_copies = bool(walk.calls(body, "async_wait"))
-        part.crew = Crew(s, first, self._named_barrier(threads), max(budgets, default=0), counts_copies)
-        return part
+        crew = Crew(s, first, self._named_barrier(threads), max(budgets, default=0), counts_copies)
+        return replace(s, kernel=kernel, body=body, options=options, crew=crew)

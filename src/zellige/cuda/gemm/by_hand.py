@@ -3,31 +3,29 @@
 from dataclasses import replace
 
 from zellige import dtypes
+from zellige.cuda.attempts import Lowering
 from zellige.cuda.gemm.instruction import ACCUMULATORS_PER_TILE, FP8, sum_dtype
-from zellige.ir import Block, Buffer, Call, Expr, Op, Region, arith, blocks, build, walk
+from zellige.ir import Block, Call, Expr, Op, Region, arith, blocks, build, walk
 from zellige.ir.sampling import Definitions
 from zellige.ir.target import Target
 from zellige.passes.warp_matrices import at_line_of, element, in_dtype, tile_counts
 
 
-def permuted_tiles(body: Block) -> set[Buffer]:
-    """The tiles that the program swizzles by itself. A second XOR could undo the first."""
-    definitions = Definitions(body)
-    return {
-        load.region(1).buffer.root
-        for load in walk.calls(body, "load_matrices")
-        for part in walk.subexprs(*definitions.behind(load.region(1).starts))
-        if isinstance(part, Op) and part.op == "bit_xor"
-    }
+def keep_own_swizzles(s: Lowering) -> None:
+    """A second XOR could undo that of a program which swizzles a tile by itself."""
+    definitions = Definitions(s.body)
+    for row in (load.region(1) for load in walk.calls(s.body, "load_matrices")):
+        parts = walk.subexprs(*definitions.behind(row.starts))
+        s.viewed.update(row.buffer.root for part in parts if isinstance(part, Op) and part.op == "bit_xor")
 
 
-def issue(body: Block, target: Target) -> Block:
+def issue(s: Lowering) -> Block:
     def rule(call: Call) -> Block | None:
         if call.op == "load_matrices":
             return (replace(call, op="ldmatrix"),)
-        return at_line_of(call, _product(call, target)) if call.op == "warp_gemm" else None
+        return at_line_of(call, _product(call, s.target)) if call.op == "warp_gemm" else None
 
-    return walk.rewrite_outside_parallel(body, walk.only(Call, rule))
+    return walk.rewrite_outside_parallel(s.body, walk.only(Call, rule))
 
 
 def _product(call: Call, target: Target) -> Block:

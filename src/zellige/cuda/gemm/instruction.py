@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from typing import NamedTuple
 
 from zellige import dtypes
-from zellige.cuda.gemm.layouts import WarpGrid, depth
+from zellige.cuda.attempts import Lowering
+from zellige.cuda.gemm.layouts import DEPTH_BYTES, WarpGrid, depth
 from zellige.cuda.gemm.operands import Matrix, matrices
+from zellige.cuda.isa import WARPGROUP
+from zellige.cuda.pipeline.occupancy import registers_at_launch
 from zellige.dtypes import DType
 from zellige.errors import Span
-from zellige.ir import Block, Buffer, Call, Expr, Region, Stmt, Store, Var, arith, blocks, build
+from zellige.ir import Block, Buffer, Call, Expr, Region, Stmt, Store, Var, arith, blocks, build, walk
 from zellige.ir.synchronisation import TENSOR_CORE_FAMILIES
-from zellige.ir.target import Target
 from zellige.layout.spread import Layout
-from zellige.simt.addresses import WORD_BITS, Addresses
+from zellige.simt.addresses import WORD_BITS
 
 MOST_UNROLLED_GEMMS = 16
 """ptxas takes quadratic time over a straight run of gemms, so in a longer kernel each loops over K."""
@@ -35,29 +36,27 @@ class Instruction(NamedTuple):
     title: str
     why_not: Callable[[Planning, Call], str | None]
     layouts: Callable[[Planning, Call], Block]
-    issue: Callable[[Issuing, Call], Block] | None = None
+    issue: Callable[[Lowering, Call], Block] | None = None
 
 
-@dataclass
 class Planning:
-    """What the gemms of one kernel share. `registers` is what a thread has at the launch.
+    """What the gemms of one kernel share."""
 
-    `viewed` are the shared roots that cannot be swizzled. A result of a shape in `unsplit` keeps each row
-    within one warp. `panel_limits` collects the widest panels, in bytes, that each shared operand may have,
-    and `least_panels` has the narrowest.
-    """
-
-    target: Target
-    threads: int
-    registers: int
-    pinned: dict[Buffer, Layout]
-    viewed: Collection[Buffer]
-    switched_off: Collection[str]
-    is_long: bool = False
-    unsplit: Collection[tuple[int, int]] = ()
-    grids: dict[Buffer, WarpGrid] = field(default_factory=dict)
-    panel_limits: dict[Buffer, int] = field(default_factory=dict)
-    least_panels: dict[Buffer, int] = field(default_factory=dict)
+    def __init__(self, s: Lowering) -> None:
+        self.s, self.target, self.threads, self.pinned = s, s.target, s.kernel.threads, s.pinned
+        # With room for a producer, or for the blocks that the program wants on each multiprocessor.
+        self.registers = registers_at_launch(s.whole.kernel.threads, s.kernel.hints.get("min_blocks") or 1)
+        if not s.crew:
+            self.registers = min(self.registers, registers_at_launch(self.threads + WARPGROUP, 1))
+        self.viewed = s.viewed | {buffer.root for buffer in walk.buffers(s.body) if buffer.base}
+        self.grids: dict[Buffer, WarpGrid] = {}
+        # To avoid exchanges, a result that may become a left operand keeps each row within one warp.
+        lefts = [matrices(gemm)[1] for gemm in walk.calls(s.body, "gemm", "sparse_gemm")]
+        self.unsplit = {a.shape for a in lefts if a.buffer.scope == "fragment" and s.attempt.avoids_exchanges}
+        s.has_many_gemms = len(lefts) > MOST_UNROLLED_GEMMS
+        # A sparse wgmma reads twice as far along B's rows, and cannot step from one panel to the next there.
+        rights = (matrices(call)[2] for call in walk.calls(s.whole.kernel.body, "sparse_gemm"))
+        self.least_panel_bytes = {b.buffer: 2 * DEPTH_BYTES for b in rights if not b.is_transposed}
 
     def why_no_tensor_cores(self, call: Call) -> str | None:
         c, a, b = matrices(call)
@@ -77,17 +76,10 @@ class Planning:
         self.grids[c.buffer], self.pinned[c.buffer] = grid, grid.accumulator(*c.shape)
 
     def in_registers(
-        self,
-        operand: Matrix,
-        layout_of: Callable[[int, int, DType], Layout],
-        dtype: DType,
-        start: Expr,
-        count: int,
-        span: Span | None,
+        self, operand: Matrix, start: Expr, layout: Layout, dtype: DType, span: Span | None
     ) -> tuple[Block, Buffer]:
-        """A pinned fragment with `count` steps of K from `start` on, zero past the operand's end."""
-        rows, k = operand.shape
-        layout = layout_of(rows, count, dtype)
+        """A fragment pinned to `layout`, with the steps of K from `start` on, zero past the operand's end."""
+        (rows, k), count = operand.shape, layout.shape[1]
         is_usable = operand.is_whole_fragment and (k, operand.dtype) == (count, dtype)
         if is_usable and self.pinned.setdefault(operand.buffer, layout) == layout:
             return (), operand.buffer
@@ -102,20 +94,12 @@ class Planning:
         return (fill(held, element, span),), held
 
 
-class Issuing(NamedTuple):
-    """`registers` gives the array in which a thread holds its part of a fragment."""
-
-    registers: Callable[[Buffer], Buffer]
-    warpgroup: Expr
-    addresses: Addresses
-    is_long: bool
-
-    def tile(self, operand: Matrix, words: int, tile: Expr, step: Expr, length: int = 1) -> Region:
-        """The registers of `length` steps along K, from `step` on. That counts from the operand's start."""
-        size, count = depth(operand.dtype), words * WORD_BITS // operand.dtype.bits
-        steps = operand.buffer.static_shape[1] // size
-        number = arith.add(arith.mul(tile, steps), arith.floordiv(operand.region.starts[1], size), step)
-        return build.region(self.registers(operand.buffer), (arith.mul(number, count),), (count * length,))
+def held_tile(s: Lowering, operand: Matrix, words: int, tile: Expr, step: Expr, length: int = 1) -> Region:
+    """The registers of `length` steps along K, from `step` on. That counts from the operand's start."""
+    size, count = depth(operand.dtype), words * WORD_BITS // operand.dtype.bits
+    steps = operand.buffer.static_shape[1] // size
+    number = arith.add(arith.mul(tile, steps), arith.floordiv(operand.region.starts[1], size), step)
+    return build.region(s.registers(operand.buffer), (arith.mul(number, count),), (count * length,))
 
 
 def sum_dtype(dtype: DType) -> DType:

@@ -3,8 +3,9 @@
 import math
 
 from zellige import dtypes
+from zellige.cuda.attempts import Lowering
 from zellige.cuda.gemm import sparse
-from zellige.cuda.gemm.instruction import ACCUMULATORS_PER_TILE, FP8, Instruction, Issuing, Planning, clear
+from zellige.cuda.gemm.instruction import ACCUMULATORS_PER_TILE, FP8, Instruction, Planning, clear, held_tile
 from zellige.cuda.gemm.layouts import WarpGrid, depth
 from zellige.cuda.gemm.operands import Matrix, matrices, sparsity
 from zellige.ir import Block, Call, Stmt, arith, blocks, build
@@ -36,21 +37,20 @@ def _layouts(gemms: Planning, call: Call) -> Block:
     size = depth(dtypes.float16 if widens else a.dtype)
     step = arith.counter("k", -(-a.shape[1] // size))
     fetch_metadata, call = sparse.with_metadata(gemms, call, grid)
-    before = list(fetch_metadata)
-    inside: list[Stmt] = []
-    boxes = []
-    for operand, layout, length in ((a, grid.left, size), (b, grid.right, size * sparsity(call))):
+    before, inside, boxes = list(fetch_metadata), list[Stmt](), []
+    for operand, layout_of, length in ((a, grid.left, size), (b, grid.right, size * sparsity(call))):
         dtype, start = dtypes.float16 if widens else operand.dtype, arith.mul(step, length)
         # A fragment is converted whole, once. Any other operand is fetched step by step.
         is_whole = operand.buffer.scope == "fragment"
         first, count = (arith.ZERO, (step.hi + 1) * length) if is_whole else (start, length)
-        fetch, held = gemms.in_registers(operand, layout, dtype, first, count, call.span)
+        layout = layout_of(operand.shape[0], count, dtype)
+        fetch, held = gemms.in_registers(operand, first, layout, dtype, call.span)
         (before if is_whole else inside).extend(fetch)
         boxes.append(build.region(held, (0, start if is_whole else 0), (operand.shape[0], length)))
     attrs = {"instruction": "mma", "warps": grid, "transpose_b": True}
     metadata = (*call.args[4:], step) if fetch_metadata else ()
     inside.append(Call(call.op, (call.args[0], *boxes, build.FALSE, *metadata), attrs, span=call.span))
-    if gemms.is_long and not before and "fragment" not in (a.buffer.scope, b.buffer.scope):
+    if gemms.s.has_many_gemms and not before and "fragment" not in (a.buffer.scope, b.buffer.scope):
         return *clear(call), blocks.counted(step, inside, "pipelined")
     return (*clear(call), *before, *blocks.unrolled((step,), inside))
 
@@ -61,17 +61,17 @@ def _multiplies_fp8(gemms: Planning, a: Matrix, b: Matrix) -> bool:
     return "fp8" in gemms.target.features and (is_all_loaded or "fp8_mma" in gemms.target.features)
 
 
-def _issue(held: Issuing, call: Call) -> Block:
+def _issue(s: Lowering, call: Call) -> Block:
     c, a, b = matrices(call)
     grid: WarpGrid = call.attrs["warps"]
     row = arith.counter("m", grid.row_tiles(c.shape[0]))
     column = arith.counter("n", grid.column_tiles(c.shape[1]))
     first = arith.mul(arith.mul_add(row, column.hi + 1, column), ACCUMULATORS_PER_TILE)
     operands = (
-        build.region(held.registers(c.buffer), (first,), (ACCUMULATORS_PER_TILE,)),
-        held.tile(a, 4, row, arith.ZERO),
-        held.tile(b, 2, column, arith.ZERO, sparsity(call)),
-        *sparse.metadata_operands(held, call, row, call.scalar(-1)),
+        build.region(s.registers(c.buffer), (first,), (ACCUMULATORS_PER_TILE,)),
+        held_tile(s, a, 4, row, arith.ZERO),
+        held_tile(s, b, 2, column, arith.ZERO, sparsity(call)),
+        *sparse.metadata_operands(s, call, row, call.scalar(-1)),
     )
     return blocks.unrolled((row, column), (Call("mma", operands, span=call.span),))
 

@@ -8,15 +8,17 @@
 In attention, the softmax of one tile then runs while the tensor cores weigh the values of the one before.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from zellige.cuda.gemm.waits import is_wgmma
 from zellige.cuda.pipeline.ring import is_bookkeeping
 from zellige.ir import Block, Expr, For, Let, Stmt, Var, arith, blocks, build, walk
+from zellige.simt.state import State
 
 
-def rotate_loops(body: Block) -> Block:
-    return walk.rewrite_outside_parallel(body, walk.only(For, _rotate))
+def rotate_loops(s: State) -> Block:
+    return walk.rewrite_outside_parallel(s.body, walk.only(For, _rotate))
 
 
 def _rotate(loop: For) -> Block | None:
@@ -31,7 +33,7 @@ def _rotate(loop: For) -> Block | None:
     bound = {var for stmt in (*first, *between) for var in walk.bound_vars(stmt)}
     if any(map(is_wgmma, walk.statements(between))) or not bound.isdisjoint(walk.free_vars(last)):
         return None
-    if not _commute(first, last):
+    if any(walk.written_roots(a) & walk.root_uses(b).keys() for a, b in ((first, last), (last, first))):
         return None
     trips = arith.sub(loop.extent, 1)
     trip = arith.counter(loop.var.name, trips)
@@ -45,18 +47,11 @@ def _rotate(loop: For) -> Block | None:
     return blocks.when(build.compare("lt", 0, loop.extent), whole)
 
 
-def _commute(a: Block, b: Block) -> bool:
-    touched_a, touched_b = ({buffer.root for buffer in walk.buffers(block)} for block in (a, b))
-    return touched_a.isdisjoint(walk.written_roots(b)) and touched_b.isdisjoint(walk.written_roots(a))
-
-
-def _copy(block: Block, values: dict[Var, Expr]) -> Block:
+def _copy(block: Block, values: dict[Var, Expr]) -> Iterator[Stmt]:
     """`block` with new names for what it binds, which are added to `values`."""
-    result: list[Stmt] = []
     for original in block:
         (stmt,) = walk.substituted((original,), values)
         if isinstance(stmt, Let):
             values[stmt.var] = renamed = build.var_like(stmt.var, stmt.var.name)
             stmt = replace(stmt, var=renamed)
-        result.append(stmt)
-    return tuple(result)
+        yield stmt

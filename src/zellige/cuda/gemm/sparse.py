@@ -11,7 +11,8 @@ import functools
 from dataclasses import replace
 
 from zellige import dtypes
-from zellige.cuda.gemm.instruction import Issuing, Planning, fill
+from zellige.cuda.attempts import Lowering
+from zellige.cuda.gemm.instruction import Planning, fill
 from zellige.cuda.gemm.layouts import TILE_ROWS, WarpGrid, depth
 from zellige.cuda.gemm.operands import Matrix, matrices
 from zellige.ir import Block, Call, Expr, Region, Var, arith, build
@@ -56,10 +57,10 @@ def _piece(given: Matrix, row: Var, column: Var) -> Expr:
     return build.op("bit_or", *parts) if len(parts) > 1 else parts[0]
 
 
-def metadata_operands(held: Issuing, call: Call, row: Var, step: Expr) -> tuple[Region, ...]:
+def metadata_operands(s: Lowering, call: Call, row: Var, step: Expr) -> tuple[Region, ...]:
     """The register for the instruction at one tile of rows and one step along K, if the gemm is sparse."""
     if call.op != "sparse_gemm":
         return ()
-    registers = held.registers(call.region(4).buffer)
+    registers = s.registers(call.region(4).buffer)
     first = arith.combine(((row, registers.size // (row.hi + 1)), (step, 2)))
     return (build.region(registers, (first,), (2,)),)

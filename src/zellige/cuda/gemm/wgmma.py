@@ -3,16 +3,15 @@
 import math
 from dataclasses import replace
 
+from zellige.cuda.attempts import Lowering
 from zellige.cuda.gemm import sparse
-from zellige.cuda.gemm.instruction import ACCUMULATORS_PER_TILE, Instruction, Issuing, Planning
+from zellige.cuda.gemm.instruction import ACCUMULATORS_PER_TILE, Instruction, Planning, held_tile
 from zellige.cuda.gemm.layouts import DEPTH_BYTES, TILE_COLUMNS, TILE_ROWS, WARPS_PER_GROUP, WarpGrid, depth
 from zellige.cuda.gemm.operands import Matrix, matrices, sparsity
 from zellige.cuda.isa import WARPGROUP
-from zellige.ir import Block, Buffer, Call, Expr, Region, arith, build, walk
+from zellige.ir import Block, Call, Expr, Region, arith, build, walk
 from zellige.ir.blocks import counted, unrolled
 from zellige.layout.swizzle import BANK_ROW_BYTES, CHUNK_BYTES, PATTERN_ROWS, Swizzle
-from zellige.simt.addresses import Addresses
-from zellige.simt.ledger import Notes
 
 _GROUP_ROWS = TILE_ROWS * WARPS_PER_GROUP
 _MOST_WGMMA_COLUMNS = 256
@@ -28,21 +27,15 @@ def registers_for_wgmma(body: Block) -> int:
     return max(widths, default=0) // 2 + _REGISTERS_BESIDE_WGMMA
 
 
-def without_messages(body: Block, notes: Notes) -> Block:
+def drop_messages(s: Lowering) -> Block:
     """Printing an assertion's message is a call, and ptxas serialises the wgmmas of a kernel that has one."""
 
     def terse(call: Call) -> Block:
         if not call.attrs.get("terse"):
-            notes.add("this stops the kernel without its message, which would slow every wgmma", call.span)
+            s.note("this stops the kernel without its message, which would slow every wgmma", call.span)
         return (replace(call, attrs={**call.attrs, "terse": True}),)
 
-    return walk.expand_calls(body, terse, "assert")
-
-
-def least_panels(body: Block) -> dict[Buffer, int]:
-    """A sparse wgmma reads twice as far along B's rows, and cannot step from one panel to the next there."""
-    rights = (matrices(call)[2] for call in walk.calls(body, "sparse_gemm"))
-    return {right.buffer: 2 * DEPTH_BYTES for right in rights if not right.is_transposed}
+    return walk.expand_calls(s.body, terse, "assert")
 
 
 def _group_grid(gemms: Planning, c: Matrix) -> WarpGrid:
@@ -50,13 +43,9 @@ def _group_grid(gemms: Planning, c: Matrix) -> WarpGrid:
     if c.buffer in gemms.grids:
         return gemms.grids[c.buffer]
     (m, n), groups = c.shape, max(gemms.threads // WARPGROUP, 1)
-    splits = [
-        (rows, columns)
-        for rows in range(1, groups + 1)
-        for columns in gemms.column_counts(m, n, groups // rows)
-        if m % (_GROUP_ROWS * rows) == 0 and n % (TILE_COLUMNS * columns) == 0
-    ]
-    rows, columns = max(splits, key=lambda split: (math.prod(split), split[0]), default=(1, 1))
+    splits = [(r, c) for r in range(1, groups + 1) for c in gemms.column_counts(m, n, groups // r)]
+    even = ((r, c) for r, c in splits if m % (_GROUP_ROWS * r) == 0 and n % (TILE_COLUMNS * c) == 0)
+    rows, columns = max(even, key=lambda split: (math.prod(split), split[0]), default=(1, 1))
     return WarpGrid(rows * WARPS_PER_GROUP, columns)
 
 
@@ -87,7 +76,7 @@ def _panel_limit(gemms: Planning, operand: Matrix, rows_per_instruction: int) ->
     box, size = operand.region, operand.dtype.bytes
     if box.buffer.scope != "shared" or box.buffer.root in gemms.viewed or box.steps[-2:] != (1, 1):
         return 0
-    widest, least = Swizzle.widest_for(box.buffer), gemms.least_panels.get(box.buffer, DEPTH_BYTES)
+    widest, least = Swizzle.widest_for(box.buffer), gemms.least_panel_bytes.get(box.buffer, DEPTH_BYTES)
     if not widest or widest.panel_bytes < least or arith.known_factor(box.starts[-2]) % PATTERN_ROWS:
         return 0
     start_bytes = arith.known_factor(box.starts[-1]) * size
@@ -106,63 +95,55 @@ def _layouts(gemms: Planning, call: Call) -> Block:
     attrs["columns"] = _columns(gemms, b.shape[0] // grid.columns)
     for operand, rows in ((a, _GROUP_ROWS), (b, attrs["columns"])):
         if limit := _panel_limit(gemms, operand, rows):
-            gemms.panel_limits[operand.buffer] = min(limit, gemms.panel_limits.get(operand.buffer, limit))
+            limits = gemms.s.panel_limits
+            limits[operand.buffer] = min(limit, limits.get(operand.buffer, limit))
     if _panel_limit(gemms, a, _GROUP_ROWS):
         return *fetch_metadata, replace(call, attrs=attrs)
-    fetch, left = gemms.in_registers(a, grid.left, a.dtype, arith.ZERO, a.shape[1], call.span)
+    fetch, left = gemms.in_registers(a, arith.ZERO, grid.left(*a.shape, a.dtype), a.dtype, call.span)
     args = call.args[0], build.whole(left), *call.args[2:]
     return (*fetch_metadata, *fetch, replace(call, args=args, attrs={**attrs, "transpose_a": False}))
 
 
-def _issue(held: Issuing, call: Call) -> Block:
-    registers, warpgroup, addresses, loops = held
+def _issue(s: Lowering, call: Call) -> Block:
     c, a, b = matrices(call)
     grid: WarpGrid = call.attrs["warps"]
-    (m, n), size = c.shape, depth(a.dtype)
+    (m, n), size, width = c.shape, depth(a.dtype), call.attrs["columns"]
     group_rows, group_columns = grid.rows // WARPS_PER_GROUP, n // grid.columns
-    width = call.attrs["columns"]
     step, row = arith.counter("k", a.shape[1] // size), arith.counter("m", grid.row_tiles(m))
     piece = arith.counter("n", group_columns // width)
 
     count = width // TILE_COLUMNS * ACCUMULATORS_PER_TILE
     first_sum = arith.combine(((row, count * (piece.hi + 1)), (piece, count)))
-    sums = build.region(registers(c.buffer), (first_sum,), (count,))
-    group_column = arith.floormod(arith.floordiv(warpgroup, group_rows), grid.columns)
-    first_column = arith.combine(((group_column, group_columns), (piece, width)))
-    attrs = {"b_descriptor": _descriptor(b, addresses), "transpose_b": b.is_transposed}
-    right = _address(b, first_column, arith.mul(step, size * sparsity(call)), addresses)
-    pins = [build.whole(registers(c.buffer))]
+    sums = build.region(s.registers(c.buffer), (first_sum,), (count,))
+    group_column = arith.floormod(arith.floordiv(s.warpgroup, group_rows), grid.columns)
+    column = arith.combine(((group_column, group_columns), (piece, width)))
+    right, attrs = _in_shared(s, b, "b", column, arith.mul(step, size * sparsity(call)))
     if a.buffer.scope == "shared":
-        group_row = arith.floormod(warpgroup, group_rows)
+        group_row = arith.floormod(s.warpgroup, group_rows)
         first_row = arith.combine(((row, TILE_ROWS * grid.rows), (group_row, _GROUP_ROWS)))
-        attrs |= {"a_descriptor": _descriptor(a, addresses), "transpose_a": a.is_transposed}
-        left = _address(a, first_row, arith.mul(step, size), addresses)
+        left, more = _in_shared(s, a, "a", first_row, arith.mul(step, size))
     else:
-        left = held.tile(a, 4, row, step)
-        pins.append(build.whole(registers(a.buffer)))
+        left, more = held_tile(s, a, 4, row, step), {}
     accumulate = build.any_of((build.compare("lt", 0, step), build.not_(call.scalar(3))))
-    metadata = sparse.metadata_operands(held, call, row, step)
-    pins += [build.whole(box.buffer) for box in metadata]
-    wgmma = Call("wgmma", (sums, left, right, accumulate, *metadata), attrs, span=call.span)
+    metadata = sparse.metadata_operands(s, call, row, step)
+    pins = tuple(build.whole(box.buffer) for box in (sums, left, *metadata) if not box.buffer.in_memory)
+    wgmma = Call("wgmma", (sums, left, right, accumulate, *metadata), attrs | more, span=call.span)
     one_step = unrolled((row, piece), (wgmma,))
-    is_rolled = loops and step.hi and a.buffer.scope == "shared" and not metadata
+    is_rolled = s.has_many_gemms and step.hi and a.buffer.scope == "shared" and not metadata
     steps = (counted(step, one_step, "pipelined"),) if is_rolled else unrolled((step,), one_step)
-    return Call("wgmma_fence", tuple(pins), span=call.span), *steps, Call("wgmma_commit", span=call.span)
+    return Call("wgmma_fence", pins, span=call.span), *steps, Call("wgmma_commit", span=call.span)
 
 
-def _address(operand: Matrix, row: Expr, k: Expr, addresses: Addresses) -> Region:
-    offset = addresses.unpermuted_offset(operand.buffer, operand.at(row, k).indices)
-    return build.region(addresses.flat(operand.buffer), (offset,))
-
-
-def _descriptor(operand: Matrix, addresses: Addresses) -> int:
-    """A matrix descriptor without its address."""
-    panel_bytes = addresses.swizzles[operand.buffer].panel_bytes
-    between_row_groups = PATTERN_ROWS * panel_bytes
+def _in_shared(s: Lowering, operand: Matrix, name: str, row: Expr, k: Expr) -> tuple[Region, dict[str, int]]:
+    """The address of an element, and the attributes with the rest of the operand's matrix descriptor."""
+    tile, panel_bytes = operand.buffer, s.addresses.swizzles[operand.buffer].panel_bytes
+    offset = s.addresses.unpermuted_offset(tile, operand.at(row, k).indices)
     # Only an operand whose rows run along the panels reaches a second panel in one instruction.
-    between_panels = operand.buffer.static_shape[-2] * panel_bytes if operand.is_transposed else CHUNK_BYTES
-    leading, stride = between_panels // CHUNK_BYTES, between_row_groups // CHUNK_BYTES
-    return leading << 16 | stride << 32 | _SWIZZLE_CODES[panel_bytes] << 62
+    between_panels = tile.static_shape[-2] * panel_bytes if operand.is_transposed else CHUNK_BYTES
+    leading, stride = between_panels // CHUNK_BYTES, PATTERN_ROWS * panel_bytes // CHUNK_BYTES
+    descriptor = leading << 16 | stride << 32 | _SWIZZLE_CODES[panel_bytes] << 62
+    attrs = {f"{name}_descriptor": descriptor, f"transpose_{name}": operand.is_transposed}
+    return build.region(s.addresses.flat(tile), (offset,)), attrs
 
 
 WGMMA = Instruction("wgmma", "wgmma", _why_not, _layouts, _issue)

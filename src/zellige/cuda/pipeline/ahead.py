@@ -48,7 +48,7 @@ def load_ahead(s: Lowering) -> Block:
     free = min(occupancy.registers_at_launch(s.kernel.threads, _blocks_for_each(s)), _MOST_REGISTERS_FOR_DATA)
     free -= sum(b.size_bytes * 8 for b in walk.buffers(s.body) if not b.in_memory) // WORD_BITS
     registers = max(free * only_streams(s), _LEAST_REGISTERS_AHEAD)
-    return lookahead.load_ahead(s.body, registers * WORD_BITS, s.ledger.assumptions)
+    return lookahead.load_ahead(s.body, registers * WORD_BITS, s.assumptions)
 
 
 def pipeline_plain_loops(s: Lowering) -> Block:
@@ -64,9 +64,8 @@ def pipeline_plain_loops(s: Lowering) -> Block:
 
 def prepare_fills(s: Lowering) -> Block:
     """A gemm's fragment gets no landing tile that would leave a block alone on its multiprocessor."""
-    facts, scopes = s.ledger.assumptions, ["shared", "fragment"] * s.attempt.specialises
-    body = fills.read_through(s.body, lambda buffer: facts.is_constant(buffer, s.written))
-    choices = [fills.prepare_fills(body, s.written, facts, lands) for lands in (scopes, scopes[:1])]
+    body, scopes = fills.read_through(s), ["shared", "fragment"] * s.attempt.specialises
+    choices = [fills.prepare_fills(s, body, lands) for lands in (scopes, scopes[:1])]
     sizes = {choice: specialize.shared_bytes_as_written(choice, 2) for choice in choices}
     return max(choices, key=lambda choice: min(occupancy.blocks_that_fit(sizes[choice], s.target), 2))
 
@@ -104,10 +103,10 @@ def prefetch_loads(s: Lowering) -> Block:
         not s.roles
         and arith.product(s.kernel.grid).hi > s.target.multiprocessors
         and occupancy.blocks_that_fit(peak_bytes(s.body, "shared", stages), s.target) > 1
-        and s.registers_for(s.pinned).wanted <= occupancy.registers_at_launch(s.kernel.threads, 2)
+        and occupancy.wanted_registers(s.pinned) <= occupancy.registers_at_launch(s.kernel.threads, 2)
     )
     spare_bytes = 0 if has_company else steps.spare_bytes(s)
-    return prefetch.prefetch_loads(s.body, s.written, s.least_stages, spare_bytes, s.ledger)
+    return prefetch.prefetch_loads(s, spare_bytes)
 
 
 def _gathers_freely(s: Lowering) -> bool:

@@ -12,15 +12,15 @@ from dataclasses import replace
 from zellige import ir
 from zellige.cuda.pipeline.tma import ALIGN_BYTES
 from zellige.cuda.pipeline.transfers import as_copy, filling, without_lets
-from zellige.ir import arith, blocks, build, walk
+from zellige.ir import arith, blocks, build, folds, walk
 from zellige.ir.addresses import ADDRESS_SPACE
 from zellige.passes.expand import expand_copy
 from zellige.simt.addresses import WORD_BITS
-from zellige.simt.assumptions import Assumptions
-from zellige.simt.loops import covered, covers
+from zellige.simt.loops import covered, covers, moving_part, stored_at
+from zellige.simt.state import State
 
 
-def prepare_fills(body: ir.Block, written: list[ir.Buffer], facts: Assumptions, lands: list[str]) -> ir.Block:
+def prepare_fills(s: State, body: ir.Block, lands: list[str]) -> ir.Block:
     """Landing tiles take shared memory. `lands` has the scopes whose tiles may get them."""
 
     def rule(loop: ir.For) -> ir.Block | None:
@@ -34,7 +34,7 @@ def prepare_fills(body: ir.Block, written: list[ir.Buffer], facts: Assumptions, 
             is_tensor = load.dtype.bits >= 8 and load.buffer.root is not ADDRESS_SPACE
             is_new = is_tensor and not changing.isdisjoint(load.vars)
             read = (b for b in load.buffers if b.scope != "local" or b.root in walk.written_roots(loop.body))
-            return is_new and all(facts.is_constant(buffer, written) for buffer in read)
+            return is_new and all(map(s.is_constant, read))
 
         def visit(stmt: ir.Stmt) -> ir.Block:
             work = expand_copy(stmt) if walk.is_call(stmt, "copy") and not stmt.attrs.get("async") else stmt
@@ -42,7 +42,7 @@ def prepare_fills(body: ir.Block, written: list[ir.Buffer], facts: Assumptions, 
                 return (walk.map_blocks(stmt, in_block) if isinstance(stmt, ir.If) else stmt,)
             is_awaited = any(b.scope in lands and (b.in_memory or b in operands) for b in covered(work))
             may_land = is_awaited and work.is_static and not filling(work)
-            return (may_land and _with_landings(work, can_run_ahead, facts)) or (stmt,)
+            return (may_land and _with_landings(s, work, can_run_ahead)) or (stmt,)
 
         def in_block(block: ir.Block) -> ir.Block:
             return tuple(piece for stmt in _join_bands(block) for piece in visit(stmt))
@@ -62,7 +62,7 @@ def _as_one_copy(stmt: ir.Stmt) -> ir.Stmt:
             (tile, a), (same, b) = (map(copy.region, (0, 1)) for copy in (first, second))
             is_safe = all(access.buffer.scope != "shared" for access in walk.reads((stmt,)))
             if is_safe and (tile, a) == (same, replace(b, starts=a.starts)):
-                starts = tuple(build.select(test, *pair) for pair in zip(a.starts, b.starts, strict=True))
+                starts = tuple(folds.chosen(test, a.starts, b.starts))
                 return replace(first, args=(tile, replace(a, starts=starts)))
     return stmt
 
@@ -114,8 +114,7 @@ def _from_list(copies: list[ir.Call]) -> ir.Stmt | None:
         in_turn = build.region(part.buffer, (number * height, 0), part.extents)
         if copy.region(0) != in_turn or replace(own, starts=source.starts) != source:
             return None
-        is_earlier = build.compare("lt", band, number)
-        starts = tuple(build.select(is_earlier, *pair) for pair in zip(starts, own.starts, strict=True))
+        starts = tuple(folds.chosen(build.compare("lt", band, number), starts, own.starts))
     regions = replace(part, starts=(arith.mul(band, height), arith.ZERO)), replace(source, starts=starts)
     return _gather(replace(first, args=regions), band, len(copies))
 
@@ -135,7 +134,7 @@ def _gather(copy: ir.Call, band: ir.Var, count: int) -> ir.Stmt | None:
     return blocks.parallel(tile.static_shape, store, copy.span)
 
 
-def _with_landings(loop: ir.Parallel, can_land: Callable[[ir.Load], bool], facts: Assumptions) -> ir.Block:
+def _with_landings(s: State, loop: ir.Parallel, can_land: Callable[[ir.Load], bool]) -> ir.Block:
     """Nothing if no load can land. A tensor reads as zero out of range, so loading too much is harmless."""
     if not (store := walk.sole_store(without_lets(loop.body))):
         return ()
@@ -147,11 +146,11 @@ def _with_landings(loop: ir.Parallel, can_land: Callable[[ir.Load], bool], facts
             return None
         if not (at := tuple(var for var in loop.vars if var in load.vars)):
             return None
-        if found := _enclosing_box(load, loop, facts):
+        if found := _enclosing_box(s, load, loop):
             box, place = found
             tile = build.buffer(load.buffer.name, load.dtype, box.tile_shape, "shared", span=loop.span)
             copy = ir.Call("copy", (build.whole(tile), box), span=loop.span)
-            return ir.Load(fills.setdefault(box, (tile, copy))[0], place)
+            return build.load(fills.setdefault(box, (tile, copy))[0], *place)
         if load.dtype.bits < WORD_BITS and arith.stride_along(walk.offset(load), at[-1]) != 1:
             return None
         tile = build.buffer(load.buffer.name, load.dtype, [v.hi + 1 for v in at], "shared", span=loop.span)
@@ -166,14 +165,9 @@ def _with_landings(loop: ir.Parallel, can_land: Callable[[ir.Load], bool], facts
     return (*(fill for _, fill in fills.values()), replace(loop, body=body)) if fills else ()
 
 
-def _enclosing_box(
-    load: ir.Load, loop: ir.Parallel, facts: Assumptions
-) -> tuple[ir.Region, tuple[ir.Expr, ...]] | None:
+def _enclosing_box(s: State, load: ir.Load, loop: ir.Parallel) -> tuple[ir.Region, list[ir.Expr]] | None:
     """A box with aligned rows around all that the loop loads, and the element's place in it."""
-    moving = [
-        arith.from_terms(term for term in arith.linear(index)[0] if not term[0].vars.isdisjoint(loop.vars))
-        for index in load.indices
-    ]
+    moving = [moving_part(index, loop.vars) for index in load.indices]
     at = [arith.sub(part, part.lo) for part in moving]
     starts = list(map(arith.sub, load.indices, at))
     is_sparse = math.prod(place.hi + 1 for place in at) > math.prod(var.hi + 1 for var in loop.vars)
@@ -184,26 +178,24 @@ def _enclosing_box(
     starts[-1], at[-1] = arith.mul(arith.floordiv(starts[-1], elems), elems), arith.add(at[-1], excess)
     extents = [*(place.hi + 1 for place in at[:-1]), (at[-1].hi // elems + 1) * elems]
     anywhere = (*load.indices[:-1], starts[-1])
-    if load.buffer.strides[-1] != arith.ONE or not facts.can_align(load.buffer, anywhere, elems):
+    if load.buffer.strides[-1] != arith.ONE or not s.assumptions.can_align(load.buffer, anywhere, elems):
         return None
-    place = tuple(index for index, extent in zip(at, extents, strict=True) if extent > 1)
+    place = [index for index, extent in zip(at, extents, strict=True) if extent > 1]
     return build.region(load.buffer, starts, extents), place
 
 
-def read_through(body: ir.Block, is_constant: Callable[[ir.Buffer], bool]) -> ir.Block:
+def read_through(s: State) -> ir.Block:
     """Lets a pipeline read page tables, masks and row numbers from their tensors, not from a copy on chip.
 
     The block makes that copy together and in its own time, so loads that depend on it could not run ahead.
     """
-    writers = [access.buffer.root for access in walk.writes(body)]
+    writers = [access.buffer.root for access in walk.writes(s.body)]
     copies: dict[ir.Stmt, ir.Buffer] = {}
 
     def visit(known: dict[ir.Buffer, ir.Store], is_pipelined: bool, block: ir.Block) -> ir.Block:
         def entry(load: ir.Expr) -> ir.Expr | None:
-            if not isinstance(load, ir.Load) or not (store := known.get(load.buffer)):
-                return None
-            places = zip(store.indices, load.indices, strict=True)
-            return walk.substitute(store.value, {var: at for var, at in places if isinstance(var, ir.Var)})
+            store = known.get(load.buffer) if isinstance(load, ir.Load) else None
+            return stored_at(store, load.args) if store else None
 
         result: list[ir.Stmt] = []
         for stmt in block:
@@ -214,15 +206,15 @@ def read_through(body: ir.Block, is_constant: Callable[[ir.Buffer], bool]) -> ir
                 stmt = walk.map_exprs(stmt, walk.rewriter(entry)) if is_pipelined else stmt
             elif store := walk.sole_store(without_lets(work.body)):
                 table, sources = store.buffer, store.value.buffers
-                if is_pipelined and table.scope == "shared" and any(map(is_constant, sources)):
+                if is_pipelined and table.scope == "shared" and any(map(s.is_constant, sources)):
                     (stmt,) = walk.map_all_exprs((stmt,), walk.rewriter(entry))
-                is_fixed = writers.count(table) == 1 and sources and all(map(is_constant, sources))
+                is_fixed = writers.count(table) == 1 and sources and all(map(s.is_constant, sources))
                 is_list = table.scope != "global" and len(work.vars) == 1 and work.vars[0] in store.indices
                 if is_fixed and is_list and covers(store, work) and not table.dtype.is_float:
                     known[table], copies[stmt] = store, table
             result.append(stmt)
         return tuple(result)
 
-    body = visit({}, False, body)
+    body = visit({}, False, s.body)
     read = {None, *walk.roots(walk.reads(body))}
     return walk.rewrite_outside_parallel(body, lambda stmt: None if copies.get(stmt) in read else ())

@@ -1,10 +1,15 @@
 """How a warp-specialised block shares a multiprocessor's registers and shared memory."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
+from zellige.cuda.attempts import Lowering
 from zellige.cuda.isa import WARP, WARPGROUP
 from zellige.cuda.target import REGISTERS_PER_MULTIPROCESSOR, SHARED_BYTES_RESERVED_PER_BLOCK
+from zellige.ir import Buffer
 from zellige.ir.target import Target
+from zellige.layout.spread import Layout
+from zellige.simt.addresses import WORD_BITS
 
 _SCRATCH_BYTES = 2048
 """Kept free for mbarriers, alignment and reductions, which are laid out later."""
@@ -17,13 +22,8 @@ _MOST_CONSUMER_REGISTERS = 240
 """What two consumer warpgroups can have beside the leanest producer."""
 _PRODUCER_REGISTERS = (40, 24)
 """Enough for its addresses; and the least that setmaxnreg allows."""
-
-
-class Registers(NamedTuple):
-    """What a consumer should have, and the least that every thread must start with."""
-
-    wanted: int
-    at_launch: int
+_REGISTERS_BESIDE_FRAGMENTS = 48
+"""An allowance for addresses, counters and temporaries."""
 
 
 class Occupancy(NamedTuple):
@@ -50,33 +50,44 @@ def registers_at_launch(threads: int, blocks: int) -> int:
     return _round_down(REGISTERS_PER_MULTIPROCESSOR // (_SCHEDULERS * warps_per_scheduler * WARP))
 
 
-def most_registers(threads: int) -> int:
-    """What each of `threads` consumers can have at best."""
-    left = REGISTERS_PER_MULTIPROCESSOR - _PRODUCER_REGISTERS[-1] * WARPGROUP
-    return min(_round_down(left // threads), _MOST_CONSUMER_REGISTERS)
+def fragment_bits(layouts: Mapping[Buffer, Layout]) -> int:
+    return sum(layout.slots * fragment.dtype.bits for fragment, layout in layouts.items())
 
 
-def spare_shared_bytes(threads: int, registers: Registers, shared_bytes: int, target: Target) -> int:
+def wanted_registers(layouts: Mapping[Buffer, Layout]) -> int:
+    return fragment_bits(layouts) // WORD_BITS + _REGISTERS_BESIDE_FRAGMENTS
+
+
+def may_rotate(s: Lowering) -> bool:
+    """A rotated loop keeps the fragments of two gemms alive at once, so the consumers must hold them all."""
+    most = _consumers_share(REGISTERS_PER_MULTIPROCESSOR, _PRODUCER_REGISTERS[-1], s.kernel.threads)
+    return bool(s.roles) and wanted_registers(s.pinned) <= most
+
+
+def _consumers_share(pool: int, producer_registers: int, threads: int) -> int:
+    return min(_round_down((pool - producer_registers * WARPGROUP) // threads), _MOST_CONSUMER_REGISTERS)
+
+
+def spare_shared_bytes(s: Lowering, shared_bytes: int) -> int:
     """What a block can take on top of `shared_bytes` without crowding another out."""
-    blocks = choose_occupancy(threads, registers, shared_bytes, target).blocks
-    share = target.shared_bytes_per_multiprocessor // blocks - SHARED_BYTES_RESERVED_PER_BLOCK
-    return max(share - shared_bytes - _SCRATCH_BYTES, 0)
+    share = s.target.shared_bytes_per_multiprocessor // choose_occupancy(s, s.pinned, shared_bytes).blocks
+    return max(share - SHARED_BYTES_RESERVED_PER_BLOCK - shared_bytes - _SCRATCH_BYTES, 0)
 
 
-def choose_occupancy(threads: int, registers: Registers, shared_bytes: int, target: Target) -> Occupancy:
-    """The most blocks at which each of the `threads` consumers still gets `registers`."""
+def choose_occupancy(s: Lowering, layouts: Mapping[Buffer, Layout], shared_bytes: int) -> Occupancy:
+    """The most blocks at which each consumer still has the registers for these fragments."""
+    threads, target, wanted = s.kernel.threads, s.target, wanted_registers(layouts)
     most = max(min(blocks_that_fit(shared_bytes, target), MOST_THREADS // (threads + WARPGROUP)), 1)
     for blocks in range(most, 0, -1):
         even_share = registers_at_launch(threads + WARP, blocks)
-        if even_share >= min(registers.wanted, _MOST_CONSUMER_REGISTERS):
+        if even_share >= min(wanted, _MOST_CONSUMER_REGISTERS):
             return Occupancy(blocks)
         at_launch = registers_at_launch(threads + WARPGROUP, blocks)
-        if threads % WARPGROUP or "setmaxnreg" not in target.features or at_launch < registers.at_launch:
+        if threads % WARPGROUP or "setmaxnreg" not in target.features or at_launch < s.least_registers:
             continue
-        pool = (threads + WARPGROUP) * at_launch
         for kept in _PRODUCER_REGISTERS:
-            given = min(_round_down((pool - kept * WARPGROUP) // threads), _MOST_CONSUMER_REGISTERS)
+            given = _consumers_share((threads + WARPGROUP) * at_launch, kept, threads)
             is_last_resort = blocks == 1 and kept == _PRODUCER_REGISTERS[-1]
-            if given >= registers.wanted or (is_last_resort and given > even_share):
+            if given >= wanted or (is_last_resort and given > even_share):
                 return Occupancy(blocks, WARPGROUP, kept, given)
     return Occupancy(1)

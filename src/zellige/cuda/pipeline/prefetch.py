@@ -11,56 +11,39 @@ Given a stage more than it loads ahead, a trip leaves the last one's alone, so t
 A loop without products mostly waits for memory, so it refills a stage right after its last use.
 """
 
-from collections import Counter
-from collections.abc import Sequence
 from dataclasses import replace
 
+from zellige.cuda.attempts import Lowering
 from zellige.cuda.gemm.waits import Lookahead, is_wgmma
 from zellige.cuda.pipeline import ring, transfers
-from zellige.cuda.pipeline.stages import in_stage, staged
 from zellige.ir import Block, Buffer, Call, Expr, For, Let, Parallel, Stmt, Var, arith, build, walk
 from zellige.ir.blocks import unrolled, when
-from zellige.simt.ledger import Ledger
 from zellige.simt.lookahead import can_read_ahead
 
 
-def prefetch_loads(
-    body: Block, written: Sequence[Buffer], least_stages: int, spare_bytes: int, ledger: Ledger
-) -> Block:
-    """`written` are the buffers that the kernel writes. A pipeline gets at least `least_stages` stages."""
-    everything = list(walk.statements(body))
-    if not any(isinstance(s, For) and s.stages for s in everything):
-        return body
-    if any(walk.spec(s).orders == "copies" for s in everything):
-        return body  # The program counts groups itself.
-    uses = walk.root_uses(body)
+def prefetch_loads(s: Lowering, spare_bytes: int) -> Block:
+    if any(walk.spec(stmt).orders == "copies" for stmt in walk.statements(s.body)):
+        return s.body  # The program counts groups itself.
 
     def rule(loop: For) -> Block | None:
-        stages = loop.stages and max(loop.stages, least_stages)
+        stages = loop.stages and max(loop.stages, s.least_stages)
         if stages < 2 or loop.extent.hi < 2 or loop.extent.buffers:
             return None
-        is_fed = any(isinstance(s, Parallel) and s.is_async for s in walk.statements(loop.body))
-        if is_fed or any(map(walk.escaping_jumps, loop.body)):
-            return None
-        return _pipeline(replace(loop, stages=stages), uses, written, spare_bytes, ledger)
+        is_fed = any(isinstance(stmt, Parallel) and stmt.is_async for stmt in walk.statements(loop.body))
+        is_barred = is_fed or any(map(walk.escaping_jumps, loop.body))
+        return None if is_barred else _pipeline(s, replace(loop, stages=stages), spare_bytes)
 
-    return walk.rewrite_outside_parallel(body, walk.only(For, rule))
+    return walk.rewrite_outside_parallel(s.body, walk.only(For, rule))
 
 
-def _pipeline(
-    loop: For, uses: Counter[Buffer], written: Sequence[Buffer], spare_bytes: int, ledger: Ledger
-) -> Block | None:
-    lets: list[Let] = []
-    late, changed = set[Var](), walk.written_roots(loop.body)
-    loads: dict[Stmt, Buffer] = {}
+def _pipeline(s: Lowering, loop: For, spare_bytes: int) -> Block | None:
+    lets, loads = list[Let](), dict[Parallel, Buffer]()
+    late, changed, uses = set[Var](), walk.written_roots(loop.body), walk.root_uses(s.body)
 
     def is_early(stmt: Stmt) -> bool:
         """Whether the statement gives the same, however many trips ahead it runs."""
         reads = (a for a in walk.reads((stmt,)) if a.buffer.scope != "local" or a.buffer.root in changed)
-        facts = ledger.assumptions
-        constant = (
-            facts.is_constant(a.buffer.root, written) or can_read_ahead(a, a.stmt, loop, facts) for a in reads
-        )
+        constant = (s.is_constant(a.buffer) or can_read_ahead(a, a.stmt, loop, s.assumptions) for a in reads)
         return late.isdisjoint(walk.free_vars((stmt,))) and all(constant)
 
     for position, stmt in enumerate(loop.body):
@@ -75,7 +58,7 @@ def _pipeline(
                 loads[stmt] = tile
             else:
                 cause = "its load or its other uses depend on the loop's order"
-                ledger.notes.add(f"{tile.name} is not prefetched: {cause}", stmt.span)
+                s.note(f"{tile.name} is not prefetched: {cause}", stmt.span)
     if not loads:
         return None
     rest = tuple(stmt for stmt in loop.body if stmt not in loads)
@@ -86,28 +69,24 @@ def _pipeline(
     refills = not walk.calls(rest, "gemm", "sparse_gemm", "mma")
     lead = min(loop.stages - 1 + refills, loop.extent.hi)
     stages = lead + 1 - refills + overlaps
-    copies = {tile: staged(tile, stages, ledger.addresses) for tile in loads.values()}
+    copies = {tile: ring.staged(s, tile, stages) for tile in loads.values()}
     names = ", ".join(tile.name for tile in copies)
-    ledger.notes.add(f"{names}: prefetched through {stages} stages", loop.span)
+    s.note(f"{names}: prefetched through {stages} stages", loop.span)
 
     def issue(trip: Expr) -> Block:
         values = {loop.var: trip}
         for let in lets:
             values[let.var] = walk.substitute(let.value, values)
-        ahead = (
-            Parallel(s.vars, s.extents, s.body, None, True, span=s.span)
-            for s in loads
-            if isinstance(s, Parallel)
-        )
-        moved = in_stage(walk.substituted(ahead, values), copies, arith.floormod(trip, stages))
+        ahead = walk.substituted((replace(load, vector_width=None, is_async=True) for load in loads), values)
+        moved = ring.in_stage(ahead, copies, arith.floormod(trip, stages))
         return (*when(build.compare("lt", trip, loop.extent), moved), Call("async_commit", span=loop.span))
 
     first = arith.counter("ahead", lead)
     wait = Call("async_wait", attrs={"pending": lead - 1}, span=loop.span)
     fetch = Call("barrier", span=loop.span), *issue(arith.add(loop.var, lead))
-    work = in_stage(rest, copies, arith.floormod(loop.var, stages))
+    work = ring.in_stage(rest, copies, arith.floormod(loop.var, stages))
     if refills:
-        end = max((i + 1 for i, s in enumerate(rest) if copies.keys() & walk.buffers((s,))), default=0)
+        end = max((i + 1 for i, x in enumerate(rest) if copies.keys() & walk.buffers((x,))), default=0)
         body = wait, Call("barrier", span=loop.span), *work[:end], *fetch, *work[end:]
     else:
         body = (Lookahead(build.TRUE, (wait, *fetch)), *work) if overlaps else (wait, *fetch, *work)

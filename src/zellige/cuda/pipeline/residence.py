@@ -1,19 +1,47 @@
-"""How warp-specialised blocks lie on the GPU: how many share a multiprocessor, and in what order they come.
+"""How blocks lie on the GPU: their shared memory, how many share a multiprocessor, and in what order.
 
-A block that stays and takes tiles in turn loads its next tile while it stores the last, so its stages and
-result tiles never share space. That is worth it unless the extra shared memory leaves room for fewer blocks.
+A warp-specialised block that stays and takes tiles in turn loads its next tile while it stores the last, so
+its stages and result tiles never share space. That is worth it unless this leaves room for fewer blocks.
 """
 
 import math
 from dataclasses import replace
 
 from zellige.cuda.attempts import Lowering
-from zellige.cuda.pipeline import occupancy, transfers
-from zellige.cuda.pipeline.stores import StoreIssuer, store_in
+from zellige.cuda.pipeline import occupancy, stores, transfers
+from zellige.errors import ResourceError
 from zellige.ir import Block, Kernel, arith, walk
 from zellige.ir.passes import Declined
-from zellige.simt.arena import Arena, Lives, allocate
-from zellige.simt.barriers import Hazards
+from zellige.simt import arena, widening
+
+_AMPLE_SHARED_BYTES, _AMPLE_BYTES_PER_THREAD = 16 * 1024, 128
+"""Below this, shared memory hardly limits the number of blocks, so reusing it is not worth barriers."""
+
+
+def allocate(s: Lowering) -> None:
+    """Sets the arena of a block without roles."""
+    is_automatic, allowed = s.options.automatic_barriers, s.target.shared_bytes_per_block
+    ample_bytes = min(_AMPLE_SHARED_BYTES, _AMPLE_BYTES_PER_THREAD * max(s.kernel.threads, 64))
+    s.arena = arena.apart(s.body, s.addresses)
+    if s.arena.size_bytes > (ample_bytes if is_automatic else allowed):
+        s.arena, tight = arena.reusing(s), arena.reusing(s, renews=True)
+        now, then = (occupancy.blocks_that_fit(each.size_bytes, s.target) for each in (s.arena, tight))
+        if s.attempt.saves_scratch or (0 < now < then and now * s.kernel.threads < widening.BUSY_THREADS):
+            s.arena = tight
+    if s.arena.size_bytes > allowed and not s.attempt.saves_scratch:
+        raise Declined("the shared buffers do not fit")
+    if s.arena.size_bytes > allowed:
+        largest = sorted(s.arena.offsets, key=lambda buffer: -buffer.size_bytes)[:6]
+        raise ResourceError(
+            f"{s.kernel.name} needs {s.arena.size_bytes:,} bytes of shared memory, scratch included, "
+            f"and {s.target.arch} allows {allowed:,}",
+            largest[0].span or s.kernel.span,
+            notes=[f"{b.name}: {b.size_bytes:,} bytes, as {b.dtype}{list(b.static_shape)}" for b in largest],
+            hint="use smaller tiles or fewer pipeline stages",
+        )
+    # A program with barriers of its own knows nothing of lowering's buffers, or of reused space.
+    users_own = () if is_automatic else walk.root_uses(s.kernel.body)
+    s.self_ordered = {root for root in users_own if not s.arena.reuses(root)}
 
 
 def _works_alone(kernel: Kernel, resident: int) -> bool:
@@ -24,41 +52,34 @@ def _works_alone(kernel: Kernel, resident: int) -> bool:
 
 
 def plan_residence(s: Lowering) -> Block:
-    """Sets the arena and its hazards; for blocks that stay, also their number and their last waits."""
+    """Sets the arena; for blocks that stay, also their number and their last waits."""
     assert s.roles
-    body, target, transient, addresses = s.body, s.target, s.partitioner.transient, s.ledger.addresses
-    mbarriers = [buffer for ring in s.roles.rings for buffer in (ring.full, ring.empty)]
+    s.self_ordered = mbarriers = [buffer for ring in s.roles.rings for buffer in (ring.full, ring.empty)]
     stages = [buffer for ring in s.roles.rings for buffer in ring.copies.values()]
-    tiles = [store.tile for store in map(store_in, body) if store]
-    registers = s.registers_for(s.assignment.layouts)
-    stores = StoreIssuer(s.kernel.thread, s.maps)
+    tiles = [store.tile for store in map(stores.store_in, s.body) if store]
 
-    def blocks_with(arena: Arena) -> int:
-        chosen = occupancy.choose_occupancy(s.kernel.threads, registers, arena.size_bytes, target)
-        return occupancy.blocks_that_fit(arena.size_bytes, target) and chosen.blocks
+    def blocks_with(size_bytes: int) -> int:
+        fits = occupancy.blocks_that_fit(size_bytes, s.target)
+        return fits and occupancy.choose_occupancy(s, s.layouts, size_bytes).blocks
 
-    tight = allocate(body, Lives(transient, stages, mbarriers), addresses, 0)
-    lasting = allocate(body, Lives(transient, (), (*stages, *mbarriers, *tiles)), addresses, 0)
-    if not blocks_with(tight):
+    s.arena = arena.reusing(s, early=stages, lasting=mbarriers)
+    lasting = arena.reusing(s, lasting=(*stages, *mbarriers, *tiles))
+    if not (most := blocks_with(s.arena.size_bytes)):
         raise Declined("not even one block fits")
-    if blocks_with(lasting) < blocks_with(tight):
-        s.arena, s.hazards = tight, Hazards(mbarriers)
-        return stores.awaited_at_once(body)
-    resident = target.multiprocessors * blocks_with(lasting)
+    if blocks_with(lasting.size_bytes) < most:
+        return tuple(piece for stmt in s.body for piece in stores.awaited_at_once(s, stmt))
+    s.arena, resident = lasting, s.target.multiprocessors * blocks_with(lasting.size_bytes)
     if _works_alone(s.kernel, resident) and s.roles.is_even and arith.product(s.kernel.grid).hi > resident:
         s.workers = resident
-        s.ledger.notes.add(f"at most {resident} blocks are launched, and each takes tiles in turn")
-    body, s.after, by_warps = stores.overlapped(body, repeats=bool(s.workers))
-    s.arena, s.hazards = lasting, Hazards([*mbarriers, *by_warps], bool(s.workers))
-    return body
+        s.note(f"at most {resident} blocks are launched, and each takes tiles in turn")
+    return stores.overlapped(s)
 
 
 def choose_occupancy(s: Lowering) -> None:
     assert s.roles
     if walk.calls(s.body, "block_any"):
         raise Declined("a vote of the block would wait for the producer too")
-    registers = s.registers_for(s.assignment.layouts)
-    s.occupancy = occupancy.choose_occupancy(s.kernel.threads, registers, s.arena.size_bytes, s.target)
+    s.occupancy = occupancy.choose_occupancy(s, s.layouts, s.arena.size_bytes)
     s.kernel = _with_square_waves(s.kernel, s.roles.copies, s.target.multiprocessors * s.occupancy.blocks)
 
 

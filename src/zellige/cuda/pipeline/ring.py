@@ -6,18 +6,17 @@ whose phase flips at each wrap. The cursors go on across loops and across a pers
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from zellige import dtypes
+from zellige.cuda.attempts import Lowering
 from zellige.cuda.isa import WARP
-from zellige.cuda.pipeline.stages import staged
-from zellige.cuda.pipeline.tma import MOST_BOX_EXTENT, TensorMaps
+from zellige.cuda.pipeline import tma
 from zellige.cuda.pipeline.transfers import limits_of, sources_of
 from zellige.errors import Span
 from zellige.ir import Block, Buffer, Call, Expr, If, Let, Load, Region, Stmt, Store, Var, arith, build, walk
 from zellige.ir.blocks import assign, counted, unrolled
 from zellige.layout.swizzle import PATTERN_ROWS
-from zellige.simt.addresses import Addresses
 
 ALL_LANES = build.const(0xFFFFFFFF, dtypes.uint32)
 
@@ -43,9 +42,9 @@ def _int(value: int) -> Expr:
 
 
 class Ring:
-    def __init__(self, tiles: Sequence[Buffer], stages: int, can_lag: bool, addresses: Addresses) -> None:
-        self.stages, self.can_lag, name = stages, can_lag and stages > 1, tiles[0].name
-        self.copies = {tile: staged(tile, stages, addresses) for tile in tiles}
+    def __init__(self, s: Lowering, tiles: Sequence[Buffer], stages: int, can_lag: bool) -> None:
+        self.s, self.stages, self.can_lag, name = s, stages, can_lag and stages > 1, tiles[0].name
+        self.copies = {tile: staged(s, tile, stages) for tile in tiles}
         self.full, self.empty = (
             build.buffer(f"{name}_{state}", dtypes.uint64, (stages,), "shared") for state in ("full", "empty")
         )
@@ -61,7 +60,7 @@ class Ring:
         """A wait for parity 1 passes on a new mbarrier, so the producer finds every stage empty."""
         return assign(self._slot, _int(0)), assign(self._phase, _int(is_producer))
 
-    def current_stage(self) -> tuple[Block, Expr]:
+    def _current_stage(self) -> tuple[Block, Expr]:
         if self.stages == 1:
             return (), arith.ZERO
         stage = arith.counter("stage", self.stages)
@@ -77,23 +76,22 @@ class Ring:
             assign(self._slot, build.select(wraps, _int(0), build.op("add", self._slot, _int(1)))),
         )
 
-    def _loads(self, copy: Call, stage: Expr, maps: TensorMaps) -> Block:
+    def _loads(self, copy: Call, stage: Expr) -> Block:
         tile, sources, span = copy.region(0).buffer, sources_of(copy), copy.span
         full, patches = build.region(self.full, (stage,)), copy.attrs.get("patches")
         attrs = {"mask": copy.attrs.get("mask", 0), **({"im2col": True} if patches else {})}
-        home, band = self.copies[tile], tile.static_shape[0] // len(sources)
+        home, band = (self.copies[tile], arith.mul(stage, tile.size)), tile.static_shape[0] // len(sources)
 
-        def boxes(source: Region, rows: tuple[Expr, int] | None, is_read: Expr) -> Iterator[Stmt]:
-            for number, at, (*outer, column) in maps.boxes(source, tile, home, stage, rows, patches):
+        def boxes(source: Region, rows: tma.Band | None, is_read: Expr) -> Iterator[Stmt]:
+            for number, at, (*outer, column) in tma.boxes(self.s, source, tile, home, rows, patches):
                 # TMA gives zeros for a box that lies before the tensor's first column.
-                column = build.select(is_read, column, arith.lift(-MOST_BOX_EXTENT))
+                column = build.select(is_read, column, arith.lift(-tma.MOST_BOX_EXTENT))
                 yield Call("tma_load", (at, full, *outer, column), {"map": number, **attrs}, span=span)
 
         bands = [(source, arith.lift(number * band)) for number, source in enumerate(sources)]
         if not (limits := limits_of(copy)):
-            return tuple(
-                box for at, top in bands for box in boxes(at, (top, band) if bands[1:] else None, build.TRUE)
-            )
+            parts = (boxes(source, (top, band) if bands[1:] else None, build.TRUE) for source, top in bands)
+            return tuple(load for part in parts for load in part)
         first, end = map(build.var_like, limits, ("first", "end"))
 
         def limited(source: Region, top: Expr, height: int) -> Block:
@@ -112,12 +110,12 @@ class Ring:
         loads = (load for source, top in bands for load in limited(source, top, band))
         return Let(first, limits[0], span=span), Let(end, limits[1], span=span), *loads
 
-    def fill(self, copies: Sequence[Call], maps: TensorMaps) -> Block:
+    def fill(self, copies: Sequence[Call]) -> Block:
         """The producer's part of one use."""
-        bind, stage = self.current_stage()
+        bind, stage = self._current_stage()
         span, full = copies[0].span, build.region(self.full, (stage,))
         total = sum(copy.region(0).buffer.size_bytes for copy in copies)
-        loads = [load for copy in copies for load in self._loads(copy, stage, maps)]
+        loads = [load for copy in copies for load in self._loads(copy, stage)]
         # Entries of a table, such as of pages, are fetched together and while the stage is still in use.
         reads = walk.certain_reads(expr for load in walk.statements(loads) for expr in walk.exprs_of(load))
         entries = [read for read in reads if isinstance(read, Load) and read.buffer.scope == "global"]
@@ -131,21 +129,46 @@ class Ring:
             *self._advance(),
         )
 
-    def acquire(self, stage: Expr, span: Span | None) -> Stmt:
-        return Call("mbarrier_wait", (build.region(self.full, (stage,)), self._phase), span=span)
-
-    def release(self, thread: Var, lanes_read_alone: bool, span: Span | None) -> Block:
-        """The first lane speaks for its warp, once the others' own reads are behind it."""
+    def consume(self, lanes_read_alone: bool, span: Span | None) -> tuple[Block, Expr, Block]:
+        """The consumers' part of one use: what takes a stage, its number, and what hands it back."""
+        bind, stage = self._current_stage()
+        acquire = Call("mbarrier_wait", (build.region(self.full, (stage,)), self._phase), span=span)
         previous: Expr = arith.ZERO
         if self.stages > 1:
             at_start = build.compare("eq", self._slot, _int(0))
             before = build.select(at_start, _int(self.stages - 1), build.op("sub", self._slot, _int(1)))
             previous = build.cast(before, dtypes.index)
-        barrier: Region = build.region(self.empty, (previous,))
-        is_first = build.compare("eq", arith.floormod(thread, WARP), 0)
-        arrive = Call("mbarrier_arrive", (barrier,), span=span)
+        # The first lane speaks for its warp, once the others' own reads are behind it.
+        is_first = build.compare("eq", arith.floormod(self.s.thread, WARP), 0)
+        arrive = Call("mbarrier_arrive", (build.region(self.empty, (previous,)),), span=span)
         # Without the fence the arrival can overtake loads in flight, and TMA then overwrites what they read.
         finish_reads = Call("fence_proxy_async", span=span), Call("warp_barrier", (ALL_LANES,), span=span)
-        tiles = tuple(self.copies.values())
-        release = Release(is_first, (arrive,), buffers=tiles, can_lag=self.can_lag, span=span)
-        return (*(finish_reads if lanes_read_alone else ()), *self._advance(), release)
+        release = Release(is_first, (arrive,), (), tuple(self.copies.values()), self.can_lag, span=span)
+        return (*bind, acquire), stage, (*finish_reads * lanes_read_alone, *self._advance(), release)
+
+
+def staged(s: Lowering, tile: Buffer, stages: int) -> Buffer:
+    buffer = build.buffer(tile.name, tile.dtype, (stages, *tile.shape), "shared", span=tile.span)
+    if tile in s.addresses.swizzles:
+        s.addresses.swizzles[buffer] = s.addresses.swizzles[tile]
+    s.addresses.stages[tile] = stages
+    return buffer
+
+
+def in_stage(block: Block, copies: dict[Buffer, Buffer], stage: Expr) -> Block:
+    """`block`, using that stage's copy of each tile."""
+
+    def move_element(element: Load) -> Load | None:
+        return Load(copies[element.buffer], (stage, *element.indices)) if element.buffer in copies else None
+
+    def move_region(box: Region) -> Region:
+        if box.buffer not in copies:
+            return box
+        return Region(copies[box.buffer], (stage, *box.starts), (1, *box.extents), (1, *box.steps))
+
+    def move_regions(call: Call) -> Block:
+        if call.op == "reduce" and call.region(1).buffer in copies and call.attrs["axis"] >= 0:
+            call = replace(call, attrs={**call.attrs, "axis": call.attrs["axis"] + 1})
+        return (walk.map_regions(call, move_region),)
+
+    return walk.redirect(walk.rewrite_statements(block, walk.only(Call, move_regions)), move_element)

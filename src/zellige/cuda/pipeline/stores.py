@@ -1,20 +1,19 @@
 """Sends results out through shared tiles: by TMA, which goes on while the block does, or in wide stores."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from zellige import dtypes, ir
+from zellige.cuda.attempts import Lowering
 from zellige.cuda.isa import WARP
-from zellige.cuda.pipeline import ring, transfers
-from zellige.cuda.pipeline.tma import ALIGN_BYTES, SHARED_ALIGN_BYTES, TensorMaps, why_not_tma
+from zellige.cuda.pipeline import ring, tma, transfers
 from zellige.ir import Block, Buffer, Call, Expr, If, Region, Stmt, Var, arith, blocks, build, facts, walk
 from zellige.layout.swizzle import PATTERN_ROWS, Swizzle
 from zellige.passes.expand import expand_copy
 from zellige.passes.uniformity import Uniformity
 from zellige.simt.addresses import WORD_BITS
-from zellige.simt.ledger import Ledger
-from zellige.simt.loops import Share
+from zellige.simt.loops import Share, is_sum
 
 _SUMMED_BY_TMA = (dtypes.float32, dtypes.float16, dtypes.bfloat16, dtypes.int32, dtypes.uint32)
 _LEAST_WIDENED_ELEMS = 64 * 64
@@ -56,10 +55,6 @@ class _Result(NamedTuple):
     value: Expr
 
 
-def _is_sum(stmt: Stmt) -> bool:
-    return walk.is_call(stmt, "atomic") and stmt.attrs == {"op": "add"} and not stmt.results
-
-
 def _results(block: Block, loops: tuple[Stmt, ...] = ()) -> Iterator[_Result]:
     for stmt in block:
         for inner in walk.serial_blocks_of(stmt):
@@ -74,7 +69,7 @@ def _results(block: Block, loops: tuple[Stmt, ...] = ()) -> Iterator[_Result]:
         match body:
             case (ir.Store(buffer, indices, value),):
                 target = ir.Load(buffer, indices)
-            case (Call(args=(Region(origin=target), Expr() as value)) as call,) if _is_sum(call):
+            case (Call(args=(Region(origin=target), Expr() as value)) as call,) if is_sum(call):
                 pass
             case _:
                 continue
@@ -105,16 +100,16 @@ def _without_wrapping(mask: Expr) -> list[Expr]:
     return [*build.conjuncts(walk.rewriter(rule)(mask)), *in_range]
 
 
-def _by_tma(result: _Result, tile: Region, body: Block, ledger: Ledger) -> tuple[Region, Expr] | None:
+def _by_tma(s: Lowering, result: _Result, tile: Region) -> tuple[Region, Expr] | None:
     """The box that TMA can write from `tile`, and when: the mask must hold all over it."""
-    far, adds = transfers.box_along(result.target, result.counters), _is_sum(result.write)
-    if not far or why_not_tma(far, tile, ledger) or (adds and far.dtype not in _SUMMED_BY_TMA):
+    far, adds = transfers.box_along(result.target, result.counters), is_sum(result.write)
+    if not far or tma.why_not_tma(s, far, tile) or (adds and far.dtype not in _SUMMED_BY_TMA):
         return None
     # TMA stores have no order, so they serve only tensors that a block writes once, or only adds to.
-    uses = [access for access in walk.accesses(body) if access.buffer.root is far.buffer.root]
-    if not (all(_is_sum(use.stmt) and use.extents for use in uses) or (len(uses) == 1 and not result.loops)):
+    uses = [access for access in walk.accesses(s.body) if access.buffer.root is far.buffer.root]
+    if not (all(is_sum(use.stmt) and use.extents for use in uses) or (len(uses) == 1 and not result.loops)):
         return None
-    if any(call.attrs.get("ordered") for call in walk.calls(body, "atomic")):  # A flag would overtake them.
+    if any(call.attrs.get("ordered") for call in walk.calls(s.body, "atomic")):  # A flag would overtake them.
         return None
     tests = [build.compare("le", 0, start) for start in far.starts]
     for part in _without_wrapping(result.mask):
@@ -122,37 +117,35 @@ def _by_tma(result: _Result, tile: Region, body: Block, ledger: Ledger) -> tuple
         strides = {var: margin and arith.stride_along(margin, var) for var in result.counters}
         if None in strides.values():
             return None
-        worst = {var: arith.lift(var.hi * (isinstance(s, int) and s < 0)) for var, s in strides.items()}
+        worst = {var: arith.lift(var.hi * (isinstance(n, int) and n < 0)) for var, n in strides.items()}
         tests.append(walk.substitute(part, worst))
-    elems, width = ALIGN_BYTES // far.dtype.bytes, far.buffer.shape[-1]
-    if arith.known_factor(ledger.assumptions.as_aligned(far.buffer, width, elems)) % elems:
+    elems, width = tma.ALIGN_BYTES // far.dtype.bytes, far.buffer.shape[-1]
+    if arith.known_factor(s.assumptions.as_aligned(far.buffer, width, elems)) % elems:
         return None
-    others = (a for a in ledger.assumptions.arguments if isinstance(a, Buffer) and a is not far.buffer.root)
-    is_alone = not any(ledger.assumptions.may_overlap(far.buffer, other) for other in others)
+    others = (a for a in s.assumptions.arguments if isinstance(a, Buffer) and a is not far.buffer.root)
+    is_alone = not any(s.assumptions.may_overlap(far.buffer, other) for other in others)
     return (far, build.all_of(tests)) if is_alone and build.FALSE not in tests else None
 
 
-def _is_narrow(result: _Result, ledger: Ledger) -> bool:
+def _is_narrow(s: Lowering, result: _Result) -> bool:
     """Whether an accumulator's pairs fill only part of a sector, and whole vectors could be written."""
-    target, column, elems = result.target, result.counters[-1], ALIGN_BYTES // result.target.dtype.bytes
+    target, column, elems = result.target, result.counters[-1], tma.ALIGN_BYTES // result.target.dtype.bytes
     starts = tuple(map(walk.substitution({column: arith.mul(column, elems)}), target.indices))
     is_dense = arith.stride_along(walk.offset(target), column) == 1
     is_hot = any(isinstance(loop, ir.For) and loop.stages for loop in result.loops)
     is_large = (result.counters[0].hi + 1) * (column.hi + 1) >= _LEAST_WIDENED_ELEMS
     is_worth_it = target.dtype.bits < WORD_BITS and is_dense and is_large and not is_hot
-    return is_worth_it and ledger.assumptions.can_align(target.buffer, starts, elems)
+    return is_worth_it and s.assumptions.can_align(target.buffer, starts, elems)
 
 
-def stage_results(
-    body: Block, accumulators: Collection[Buffer], spare_bytes: int, idle_bytes: int | None, ledger: Ledger
-) -> tuple[Block, int]:
+def stage_results(s: Lowering, spare_bytes: int, idle_bytes: int | None) -> tuple[Block, int]:
     """Send accumulators out through new shared tiles, while those fit. Also returns the bytes still spare.
 
     They are for TMA. With `idle_bytes`, which tiles outside loops may reuse, they are for wide stores.
     """
-    shapes = {fragment.static_shape for fragment in accumulators}
+    shapes = {fragment.static_shape for fragment in s.pinned}
     detours: dict[Stmt, Block] = {}
-    for result in _results(body):
+    for result in _results(s.body):
         stmt, loops, counters, mask, _, target, value = result
         on_chip = [load for load in walk.loads(value) if load.buffer.scope != "global"]
         held = [at.buffer for at in on_chip if not at.buffer.in_memory and {*at.indices} == {*counters}]
@@ -167,13 +160,13 @@ def stage_results(
         is_free = not loops and tile.size_bytes <= (idle_bytes or 0)
         if (tile.size_bytes > spare_bytes and not is_free) or not (swizzle := Swizzle.widest_for(tile)):
             continue
-        ledger.addresses.swizzles[tile] = swizzle
-        is_tile_operation = idle_bytes is None and (isinstance(stmt, Call) or _is_sum(result.write))
-        is_wanted = is_tile_operation or _is_narrow(result, ledger)
-        if is_wanted and (idle_bytes is not None or _by_tma(result, build.whole(tile), body, ledger)):
+        s.addresses.swizzles[tile] = swizzle
+        is_tile_operation = idle_bytes is None and (isinstance(stmt, Call) or is_sum(result.write))
+        is_wanted = is_tile_operation or _is_narrow(s, result)
+        if is_wanted and (idle_bytes is not None or _by_tma(s, result, build.whole(tile))):
             detours[stmt] = _through(tile, result)
             spare_bytes -= tile.size_bytes * (not is_free)
-    return walk.rewrite_outside_parallel(body, detours.get), spare_bytes
+    return walk.rewrite_outside_parallel(s.body, detours.get), spare_bytes
 
 
 def _through(tile: Buffer, result: _Result) -> Block:
@@ -185,105 +178,100 @@ def _through(tile: Buffer, result: _Result) -> Block:
     return tuple(ir.Parallel(result.counters, extents, body, span=span) for body in ((fill,), write))
 
 
-def store_by_tma(kernel: ir.Kernel, ledger: Ledger) -> Block:
-    body, varies = kernel.body, Uniformity(kernel).varies
+def store_by_tma(s: Lowering) -> Block:
+    varies = Uniformity(s.current).varies
     # A tile that the consumers never write is the producer's, who would refill it under the store.
-    written = walk.written_roots(body)
+    written = walk.written_roots(s.body)
     stores: dict[Stmt, Block] = {}
-    for result in _results(body):
-        stmt, source, adds = result.stmt, result.value, _is_sum(result.write)
+    for result in _results(s.body):
+        stmt, source, adds = result.stmt, result.value, is_sum(result.write)
         if not (isinstance(source, ir.Load) and source.buffer.scope == "shared" and source.buffer in written):
             continue
         tile = transfers.box_along(source, result.counters)
-        found = tile and _by_tma(result, tile, body, ledger)
+        found = tile and _by_tma(s, result, tile)
         if not tile or not found or any(map(varies, (*found[0].starts, found[1]))):
             continue
         far, is_whole = found
-        ledger.notes.add(f"{tile.buffer.name} is {'added' if adds else 'stored'} by TMA", stmt.span)
+        s.note(f"{tile.buffer.name} is {'added' if adds else 'stored'} by TMA", stmt.span)
         # The arena is laid out before the store's boxes are.
-        ledger.addresses.shared_alignments[tile.buffer] = SHARED_ALIGN_BYTES
+        s.addresses.shared_alignments[tile.buffer] = tma.SHARED_ALIGN_BYTES
         origin = build.region(tile.buffer, tile.starts)
         store = TileStore("tma_store", (origin, *far.starts), far=far, adds=adds, span=stmt.span)
         stores[stmt] = (store if is_whole == build.TRUE else If(is_whole, (store,), (stmt,), span=stmt.span),)
-    return walk.rewrite_outside_parallel(body, stores.get)
+    return walk.rewrite_outside_parallel(s.body, stores.get)
 
 
-class StoreIssuer:
-    def __init__(self, thread: Var, maps: TensorMaps) -> None:
-        self._thread, self._maps = thread, maps
-        self._first = build.compare("eq", thread, 0)
+def _issuer(s: Lowering, rows: tma.Band | None) -> Expr:
+    """The block's first thread; or each warp's, which stores its own `rows`."""
+    return build.compare("eq", arith.floormod(s.thread, WARP) if rows else s.thread, 0)
 
-    def _issue(self, store: TileStore, issuer: Expr, rows: tuple[Expr, int] | None = None) -> Stmt:
-        assert store.far is not None
-        far = replace(store.far, starts=tuple(map(store.scalar, range(1, len(store.args)))))
-        boxes = self._maps.boxes(far, store.tile, store.tile, arith.ZERO, rows)
-        attrs = {"adds": True} if store.adds else {}
-        stores = (Call("tma_store", (at, *to), {"map": n, **attrs}, span=store.span) for n, at, to in boxes)
-        return If(issuer, (*stores, Call("tma_store_commit", span=store.span)), span=store.span)
 
-    def _wait(self, store: TileStore, issuer: Expr) -> Stmt:
-        return If(issuer, (Call("tma_store_wait", store.args[:1], span=store.span),))
+def _issue(s: Lowering, store: TileStore, rows: tma.Band | None = None) -> Stmt:
+    assert store.far is not None
+    far = replace(store.far, starts=tuple(map(store.scalar, range(1, len(store.args)))))
+    boxes = tma.boxes(s, far, store.tile, (store.tile, arith.ZERO), rows)
+    attrs = {"adds": True} if store.adds else {}
+    stores = (Call("tma_store", (at, *to), {"map": n, **attrs}, span=store.span) for n, at, to in boxes)
+    return If(_issuer(s, rows), (*stores, Call("tma_store_commit", span=store.span)), span=store.span)
 
-    def awaited_at_once(self, body: Block) -> Block:
-        """But one in a loop goes on until its tile is filled again, or the loop has ended."""
-        return tuple(piece for stmt in body for piece in self._awaited_by_the_end(stmt))
 
-    def _awaited_by_the_end(self, outer: Stmt) -> Block:
-        everything = list(walk.statements((outer,)))
-        loops = (stmt for stmt in everything if isinstance(stmt, ir.For | ir.While))
-        repeated = {stmt.tile: stmt for stmt in walk.statements(loops) if isinstance(stmt, TileStore)}
-        # Only a loop of the whole block is sure to be reached by the thread that must wait before it.
-        shared = set(walk.statements(stmt for stmt in everything if isinstance(stmt, Share)))
-        odd = walk.roots(access for access in walk.writes((outer,)) if access.stmt not in shared)
-        waits = {tile: self._wait(store, self._first) for tile, store in repeated.items() if tile not in odd}
+def _wait(s: Lowering, store: TileStore, rows: tma.Band | None = None) -> Stmt:
+    return If(_issuer(s, rows), (Call("tma_store_wait", store.args[:1], span=store.span),))
 
-        def rule(stmt: Stmt) -> Block | None:
-            if isinstance(stmt, TileStore):
-                wait = () if stmt.tile in waits else (self._wait(stmt, self._first),)
-                return self._issue(stmt, self._first), *wait
-            refilled = walk.roots(walk.writes((stmt,))) if isinstance(stmt, Share) else ()
-            return *(waits[tile] for tile in refilled if tile in waits), stmt
 
-        return *walk.rewrite_outside_parallel((outer,), rule), *waits.values()
+def awaited_at_once(s: Lowering, outer: Stmt) -> Block:
+    """But a store in a loop goes on until its tile is filled again, or the loop has ended."""
+    everything = list(walk.statements((outer,)))
+    loops = (stmt for stmt in everything if isinstance(stmt, ir.For | ir.While))
+    repeated = {stmt.tile: stmt for stmt in walk.statements(loops) if isinstance(stmt, TileStore)}
+    # Only a loop of the whole block is sure to be reached by the thread that must wait before it.
+    shared = set(walk.statements(stmt for stmt in everything if isinstance(stmt, Share)))
+    odd = walk.roots(access for access in walk.writes((outer,)) if access.stmt not in shared)
+    waits = {tile: _wait(s, store) for tile, store in repeated.items() if tile not in odd}
 
-    def overlapped(self, body: Block, repeats: bool) -> tuple[Block, Block, list[Buffer]]:
-        """The body, with each store awaited only before its tile is written again.
+    def rule(stmt: Stmt) -> Block | None:
+        if isinstance(stmt, TileStore):
+            return (_issue(s, stmt),) if stmt.tile in waits else (_issue(s, stmt), _wait(s, stmt))
+        refilled = walk.roots(walk.writes((stmt,))) if isinstance(stmt, Share) else ()
+        return *(waits[tile] for tile in refilled if tile in waits), stmt
 
-        Also returns the waits that must follow its last run, and the tiles that need no barriers because
-        each warp stores the rows it wrote.
-        """
-        result: list[Stmt] = []
-        last: dict[Expr, Stmt] = {}
-        by_warps: list[Buffer] = []
-        for position, outer in enumerate(body):
-            if not (stmt := store_in(outer)) or stmt.tile in walk.written_roots(body[position:]):
-                result += self.awaited_at_once((outer,))
-                continue
-            users = [i for i, earlier in enumerate(result) if stmt.tile in walk.buffers((earlier,))]
-            rows = self._rows_of_warp(stmt.tile, [result[i] for i in users], body[position + 1 :])
-            issuer = build.compare("eq", arith.floormod(self._thread, WARP), 0) if rows else self._first
-            meet = (Call("warp_barrier", (ring.ALL_LANES,), span=stmt.span),) if rows else ()
-            if repeats:
-                first_use = min(users, default=len(result))
-                result[first_use:first_use] = (self._wait(stmt, issuer), *meet)
-            issue = (*meet, self._issue(stmt, issuer, rows))
-            if isinstance(outer, If):
-                # Threads store a ragged tile themselves, and not only the rows that their warp wrote.
-                barrier = (Call("barrier", span=stmt.span),) if rows else ()
-                issue = (replace(outer, then=issue, otherwise=(*barrier, *outer.otherwise, *barrier)),)
-            result += issue
-            last[issuer] = self._wait(stmt, issuer)
-            by_warps += [stmt.tile] if rows else []
-        return tuple(result), tuple(last.values()), by_warps
+    return *walk.rewrite_outside_parallel((outer,), rule), *waits.values()
 
-    def _rows_of_warp(self, tile: Buffer, users: list[Stmt], later: Block) -> tuple[Expr, int] | None:
-        """The first row and the count, if one loop fills the tile and gives each warp a band of its rows."""
-        count, rest = divmod(tile.static_shape[0], (self._thread.hi + 1) // WARP)
-        if len(tile.shape) != 2 or rest or count % PATTERN_ROWS or tile in walk.buffers(later):
-            return None
-        if len(users) != 1 or not isinstance(users[0], Share) or users[0].is_async:
-            return None
-        warp = arith.floordiv(self._thread, WARP)
-        rows = (access.indices[0] for access in walk.accesses(users) if access.buffer is tile)
-        is_banded = all(arith.floordiv(row, count) == warp for row in rows)
-        return (arith.mul(warp, count), count) if is_banded else None
+
+def overlapped(s: Lowering) -> Block:
+    """The body, with each store awaited only before its tile is written again, or after the last run."""
+    result, last = list[Stmt](), dict[Expr, Stmt]()
+    for position, outer in enumerate(s.body):
+        if not (store := store_in(outer)) or store.tile in walk.written_roots(s.body[position:]):
+            result += awaited_at_once(s, outer)
+            continue
+        users = [i for i, earlier in enumerate(result) if store.tile in walk.buffers((earlier,))]
+        rows = _rows_of_warp(s, store.tile, [result[i] for i in users], s.body[position + 1 :])
+        meet = (Call("warp_barrier", (ring.ALL_LANES,), span=store.span),) if rows else ()
+        if s.workers:
+            first_use = min(users, default=len(result))
+            result[first_use:first_use] = _wait(s, store, rows), *meet
+        issue: Block = *meet, _issue(s, store, rows)
+        if isinstance(outer, If):
+            # Threads store a ragged tile themselves, and not only the rows that their warp wrote.
+            barrier = (Call("barrier", span=store.span),) if rows else ()
+            issue = (replace(outer, then=issue, otherwise=(*barrier, *outer.otherwise, *barrier)),)
+        result += issue
+        last[_issuer(s, rows)] = _wait(s, store, rows)
+        if rows:  # Each warp stores the rows that it wrote.
+            s.self_ordered = *s.self_ordered, store.tile
+    s.after = tuple(last.values())
+    return tuple(result)
+
+
+def _rows_of_warp(s: Lowering, tile: Buffer, users: list[Stmt], later: Block) -> tma.Band | None:
+    """If one loop fills the tile, and gives each warp a band of its rows."""
+    count, rest = divmod(tile.static_shape[0], s.kernel.threads // WARP)
+    if len(tile.shape) != 2 or rest or count % PATTERN_ROWS or tile in walk.buffers(later):
+        return None
+    if len(users) != 1 or not isinstance(users[0], Share) or users[0].is_async:
+        return None
+    warp = arith.floordiv(s.thread, WARP)
+    rows = (access.indices[0] for access in walk.accesses(users) if access.buffer is tile)
+    is_banded = all(arith.floordiv(row, count) == warp for row in rows)
+    return (arith.mul(warp, count), count) if is_banded else None

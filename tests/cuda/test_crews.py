@@ -243,3 +243,21 @@ def test_bytes_of_a_plain_copy_are_not_awaited_and_the_blocks_own_fragments_keep
     kernel = zellige.compile(program, out_idx=-1, target="simulator")
     assert "side by side" in kernel.explain()
     assert_same(kernel(distinct(2, 128)), distinct(2, 128))
+
+
+def test_a_copy_that_its_role_never_awaits_does_not_lag(backend):
+    @T.prim_func
+    def program(a: T.Tensor((2, 512)), out: T.Tensor(512)):
+        with T.Kernel(1, threads=256):
+            first, second = T.alloc_shared((512,), "float32"), T.alloc_shared((512,), "float32")
+            full, tx = T.alloc_barrier(128), T.get_thread_binding()
+            with T.ws(0):
+                T.copy(a[0, :], first)
+                T.ptx_cp_async(second[4 * tx], a[1, 4 * tx], 4)
+                T.barrier_arrive(full)
+            with T.ws(1):
+                T.barrier_wait(full, 0)
+                for i in T.Parallel(512):
+                    out[i] = first[i] + second[i]
+
+    assert_same(run(backend, program, distinct(2, 512)), distinct(2, 512).sum(0))

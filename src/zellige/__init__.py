@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from zellige.entry.debugging import stop_at
 from zellige.entry.jit import JITFunction, jit
 from zellige.entry.kernel import JITKernel, compile
-from zellige.entry.pass_configs import PassConfigKey
+from zellige.entry.options import PassConfigKey
 from zellige.entry.targets import default_target, target
 from zellige.runtime.cache import disable_cache, enable_cache
 

@@ -16,8 +16,7 @@ from typing import TYPE_CHECKING, Any
 from zellige.entry import keys, targets
 from zellige.entry.binding import ABSENT, binder
 from zellige.entry.kernel import JITKernel, accepts, compile, compiled_if_targeted, is_prim_func, uncompiled
-from zellige.entry.one_thread import with_threads_of
-from zellige.entry.pass_configs import options_from
+from zellige.entry.options import Flags, PassConfigs, options_from
 from zellige.entry.staleness import Reach
 from zellige.errors import ArgumentError, ProgramError, Span, ZelligeWarning
 from zellige.ir.printer import show
@@ -80,12 +79,7 @@ class JITFunction:
     __call__: Callable[..., Any]
 
     def __init__(
-        self,
-        func: Callable[..., Any],
-        out_idx: Any,
-        target: object,
-        pass_configs: Mapping[Any, Any] | None,
-        compile_flags: str | Iterable[str] | None,
+        self, func: Callable[..., Any], out_idx: Any, target: object, configs: PassConfigs, flags: Flags
     ) -> None:
         from zellige.language.eager import EagerProgram, is_eager
         from zellige.language.sources import source_of
@@ -94,20 +88,16 @@ class JITFunction:
             source_of(func)
         functools.update_wrapper(self, func)
         self.name: str = getattr(func, "__name__", type(func).__name__)
-        self.func, self.out_idx, self._spelling = func, out_idx, target
+        self.func, self.out_idx, self._target = func, out_idx, target
         self.signature = inspect.signature(func)
-        self._target = targets.parse(target)
-        options_from(pass_configs, compile_flags)  # A mistake in them raises at once.
-        self._pass_configs, self._compile_flags = dict(pass_configs or {}), compile_flags
+        targets.parse(target), options_from(configs, flags)  # A mistake in them raises at once.
+        self._pass_configs, self._compile_flags = dict(configs or {}), flags
         self._built: dict[Hashable, JITKernel] = {}
         self._eager = eager = EagerProgram(func) if is_eager(func) else None
         self._reach = Reach(self.name, lambda: [func, eager.annotations_in_body] if eager else [func])
         if self._eager and out_idx is not None:
-            raise ArgumentError(
-                f"{self.name} is the kernel itself, so it takes no out_idx",
-                self._span,
-                hint="make each output with T.empty and return it",
-            )
+            message = f"{self.name} is the kernel itself, so it takes no out_idx"
+            raise ArgumentError(message, self._span, hint="make each output with T.empty and return it")
         self.__call__ = opaque(self._first_call)
 
     def __repr__(self) -> str:
@@ -126,12 +116,9 @@ class JITFunction:
         with self._reach.tracing([("an argument", value) for value in (*args, *named.values())]):
             prim_func = self.func(*args, **named)
         if not is_prim_func(prim_func):
-            raise ProgramError(
-                f"{self.name} returned {'None' if prim_func is None else type(prim_func).__name__}, "
-                "not a T.prim_func",
-                self._span,
-                hint="return the function that is decorated with @T.prim_func, or open T.Kernel directly",
-            )
+            returned = "None" if prim_func is None else type(prim_func).__name__
+            hint = "return the function that is decorated with @T.prim_func, or open T.Kernel directly"
+            raise ProgramError(f"{self.name} returned {returned}, not a T.prim_func", self._span, hint=hint)
         return prim_func
 
     def compile(self, /, *args: Any, **named: Any) -> JITKernel:
@@ -164,15 +151,12 @@ class JITFunction:
         return compiled_if_targeted(variant(self, prim_func, None))
 
     def _eager_arguments(self, args: tuple[Any, ...], named: Mapping[str, Any]) -> dict[str, Any]:
+        """Those that are given or have a default, and the sizes that are given by name."""
         parameters = self.signature.parameters
         takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
         sizes = {} if takes_any else {name: named[name] for name in named if name not in parameters}
         values, _ = self._bind_some(*args, **{name: named[name] for name in named if name not in sizes})
-        given = {name: value for name, value in zip(parameters, values, strict=True) if value is not ABSENT}
-        assert self._eager is not None
-        if missing := [n for n in parameters if n not in given and n not in self._eager.runtime_names]:
-            raise ArgumentError(f"{self.name} is missing the argument {missing[0]!r}", self._span)
-        return {**sizes, **given}
+        return sizes | {name: x for name, x in zip(parameters, values, strict=True) if x is not ABSENT}
 
     @functools.cached_property
     def _bind_some(self) -> Callable[..., Any]:
@@ -203,8 +187,8 @@ class JITFunction:
         return call
 
     def _eager_call(self, program: EagerProgram) -> Callable[..., Any]:
-        bind = binder(self.signature, self.name, program.runtime_names)
-        fixed_names = [name for name in self.signature.parameters if name not in program.runtime_names]
+        bind = binder(self.signature, self.name, tuple(program.annotations))
+        fixed_names = [name for name in self.signature.parameters if name not in program.annotations]
         families: keys.Table[Specialisations] = table_for(self, fixed_names)
 
         def build(args: tuple[Any, ...], named: dict[str, Any]) -> JITKernel:
@@ -249,14 +233,13 @@ def table_for(function: JITFunction, names: Iterable[str]) -> keys.Table[Any]:
 
 def runtime_names(function: JITFunction) -> tuple[str, ...] | None:
     """The parameters that an eager function takes at run time; None for a lazy one."""
-    return None if function._eager is None else function._eager.runtime_names
+    return None if function._eager is None else tuple(function._eager.annotations)
 
 
-def variant(function: JITFunction, prim_func: PrimFunc, pass_configs: Mapping[Any, Any] | None) -> JITKernel:
+def variant(function: JITFunction, prim_func: PrimFunc, pass_configs: PassConfigs) -> JITKernel:
     """A new kernel with the function's options and further `pass_configs`. Nothing is compiled yet."""
     options = options_from({**function._pass_configs, **(pass_configs or {})}, function._compile_flags)
-    program = with_threads_of(function._spelling, prim_func)
-    return uncompiled(program, function.out_idx, function._target, options)
+    return uncompiled(prim_func, function.out_idx, function._target, options)
 
 
 def jit(
@@ -267,9 +250,9 @@ def jit(
     target_host: object = None,
     execution_backend: str | None = None,
     verbose: bool | None = None,
-    pass_configs: Mapping[Any, Any] | None = None,
+    pass_configs: PassConfigs = None,
     debug_root_path: str | None = None,
-    compile_flags: str | Iterable[str] | None = None,
+    compile_flags: Flags = None,
 ) -> Any:
     """Decorate a function that returns a `T.prim_func`, or one that opens `T.Kernel` itself.
 
@@ -282,10 +265,8 @@ def jit(
                 function, out_idx, target=target, pass_configs=pass_configs, compile_flags=compile_flags
             )
         if not callable(function):
-            raise ArgumentError(
-                f"jit expected a function, got {type(function).__name__}",
-                hint="give its options by name, as in @jit(out_idx=[-1])",
-            )
+            hint = "give its options by name, as in @jit(out_idx=[-1])"
+            raise ArgumentError(f"jit expected a function, got {type(function).__name__}", hint=hint)
         return JITFunction(function, out_idx, target, pass_configs, compile_flags)
 
     return decorate if func is None else decorate(func)

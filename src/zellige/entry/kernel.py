@@ -13,11 +13,10 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 from zellige import dtypes
 from zellige.dtypes import DType
 from zellige.entry import targets
-from zellige.entry.one_thread import with_threads_of
-from zellige.entry.pass_configs import options_from, with_annotations
+from zellige.entry.options import Flags, PassConfigs, options_from, with_annotations
 from zellige.entry.targets import TargetName
-from zellige.errors import ArgumentError, DeviceError
-from zellige.ir import Buffer, Const, Expr, Func, Kernel, walk
+from zellige.errors import ArgumentError
+from zellige.ir import Block, Buffer, Const, Expr, Func, Kernel, arith, walk
 from zellige.ir.passes import is_watched
 from zellige.ir.printer import show
 from zellige.runtime import launcher
@@ -34,6 +33,7 @@ if TYPE_CHECKING:
     from zellige.runtime.tensor_kinds import TensorKinds
 
 File = str | Path
+OutIdx = int | Iterable[int] | None
 
 on_first_launch: Callable[[JITKernel, tuple[Any, ...]], object] | None = None
 """For tools that list the kernels of a script."""
@@ -64,7 +64,7 @@ class _Launchers:
     whole: Callable[..., Any] | None = None
 
 
-def _output_positions(prim_func: PrimFunc, out_idx: int | Iterable[int] | None) -> list[int]:
+def _output_positions(prim_func: PrimFunc, out_idx: OutIdx) -> list[int]:
     func = prim_func.func
     if out_idx is None:
         return list(prim_func.outputs)
@@ -87,6 +87,25 @@ def _output_positions(prim_func: PrimFunc, out_idx: int | Iterable[int] | None) 
     return positions
 
 
+def _with_threads_of(target: object, program: PrimFunc) -> PrimFunc:
+    """TileLang's targets "c" and "llvm" give a block one thread, and ours as many as any other target does.
+
+    So there a kernel that never tells its threads apart gets one, and an atomic counts once.
+    """
+
+    def narrowed(kernel: Kernel) -> Block | None:
+        levels = {walk.spec(s).level for s in walk.statements(kernel.body) if not walk.is_call(s, "barrier")}
+        if kernel.thread in walk.free_vars(kernel.body) or {"warp", "block"} & levels:
+            return None
+        return (replace(kernel, thread=arith.counter(kernel.thread.name, 1), threads=1),)
+
+    if str(target.get("kind") if isinstance(target, Mapping) else target).strip() not in ("c", "llvm"):
+        return program
+    body, resized = walk.rewrite_statements(program.func.body, walk.only(Kernel, narrowed)), program.resized
+    again = None if resized is None else lambda sizes: _with_threads_of(target, resized(sizes))
+    return replace(program, func=replace(program.func, body=body), resized=again)
+
+
 def launches(func: Func) -> list[Kernel]:
     kernels = (stmt for stmt in walk.statements(func.body) if isinstance(stmt, Kernel))
     return [kernel for kernel in kernels if all(extent.hi > 0 for extent in kernel.grid)]
@@ -106,37 +125,31 @@ class JITKernel:
     def __init__(
         self,
         func: PrimFunc,
-        out_idx: int | Iterable[int] | None = None,
+        out_idx: OutIdx = None,
         execution_backend: str | None = None,
         target: object = None,
         target_host: object = None,
         verbose: bool | None = None,
-        pass_configs: Mapping[Any, Any] | None = None,
-        compile_flags: str | Iterable[str] | None = None,
+        pass_configs: PassConfigs = None,
+        compile_flags: Flags = None,
     ) -> None:
         """The same as `zellige.compile`."""
         if not is_prim_func(func):
-            raise ArgumentError(
-                f"compile expected a T.prim_func, got {type(func).__name__}",
-                hint="decorate the function with @T.prim_func, or call the function that returns one",
-            )
-        options = options_from(pass_configs, compile_flags)
-        self._adopt(with_threads_of(target, func), out_idx, targets.parse(target), options)
+            hint = "decorate the function with @T.prim_func, or call the function that returns one"
+            raise ArgumentError(f"compile expected a T.prim_func, got {type(func).__name__}", hint=hint)
+        self._adopt(func, out_idx, target, options_from(pass_configs, compile_flags))
         compiled_if_targeted(self)
 
-    def _adopt(
-        self,
-        prim_func: PrimFunc,
-        out_idx: int | Iterable[int] | None,
-        target: TargetName | None,
-        options: Options,
-    ) -> None:
-        self.prim_func = prim_func
+    def _adopt(self, program: PrimFunc, out_idx: OutIdx, target: object, options: Options) -> None:
+        self.prim_func = prim_func = _with_threads_of(target, program)
         self.out_idx = _output_positions(prim_func, out_idx)
         self.config: dict[str, Any] | None = None
         self.latency: float | None = None
         self.ref_latency: float | None = None
-        self._target, self._options = target, with_annotations(options, launches(prim_func.func))
+        self._target, self._options = (
+            targets.parse(target),
+            with_annotations(options, launches(prim_func.func)),
+        )
         self._signature = Signature(prim_func.func, self.out_idx)
         self._signatures = {prim_func.func: self._signature}
         inputs, written = self._signature.inputs, self._signature.written
@@ -152,14 +165,13 @@ class JITKernel:
     def __repr__(self) -> str:
         return f"<JITKernel {self.name}({', '.join(p.name for p in self._signature.inputs)})>"
 
-    def __deepcopy__(self, memo: object) -> JITKernel:
+    def __deepcopy__(self, memo: object = None) -> JITKernel:
         return self
+
+    __copy__ = __deepcopy__
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(f"{self!r} cannot be pickled; send the @jit function and its arguments instead")
-
-    def __copy__(self) -> JITKernel:
-        return self
 
     @property
     def name(self) -> str:
@@ -210,9 +222,8 @@ class JITKernel:
             if spelling is not None:
                 raise ArgumentError(f"the target {target} has no {kind.upper()}", hint='pass target="cuda"')
             target, device = self._inspected(TargetName("cuda", target.arch))
-        return "\n".join(
-            getattr(assembly, kind)(each.get(Caveats())) for each in self._compile(target, device)
-        )
+        binaries = (each.get(Caveats()) for each in self._compile(target, device))
+        return "\n".join(map(getattr(assembly, kind), binaries))
 
     def show_source(self, which: str = "kernel") -> None:
         if which not in ("kernel", "host", "both"):
@@ -279,12 +290,25 @@ class JITKernel:
         device = targets.default_device(named or self._target)
         return named or self._target or targets.for_device(device), device
 
+    def _check(self, args: Sequence[Any]) -> Call:
+        return self._signature.check(self._signature.arrange(tuple(args), {}))
+
     def _place(self, call: Call) -> tuple[TargetName, Device]:
         device = call.device or targets.default_device(self._target)
-        target = target_on(self, device)
-        if target.device_type != device.type:
-            raise _wrong_device(call, target)
-        return target, device
+        if (target := target_on(self, device)).device_type == device.type:
+            return target, device
+        needs = "no GPU was found: that needs the NVIDIA driver, a CUDA build of torch and the extra [cuda]"
+        raise ArgumentError(
+            f"argument {next(iter(call.views)).name!r}: expected device {target.device_type}, "
+            f"for the target {str(target)!r}, got {call.device}",
+            notes=[needs] if target.device_type == "cuda" and not targets.gpu_count() else [],
+            hint="move the tensors, or name no target and let their device choose",
+        )
+
+    def _note_launch(self, place: tuple[TargetName, Device], args: tuple[Any, ...]) -> None:
+        if self._latest is None and on_first_launch:
+            on_first_launch(self, args)
+        self._latest = place
 
     def _legalised(self, target: TargetName, device: Device) -> Signature:
         """Of the function that the target runs, which may have more launches and scratch tensors."""
@@ -326,7 +350,7 @@ class JITKernel:
         """Shared tiles are planned at compile time, so each of their dynamic sizes gets its own kernel."""
         if (resized := self.prim_func.resized) is None:
             return self
-        values = self._signature.check(self._signature.arrange(tuple(args), {})).values
+        values = self._check(args).values
         sizes = {var: values[var] for var in self.prim_func.sizes}
         if (key := tuple(sizes.values())) not in self._resized:
             program = replace(resized(sizes), resized=None)
@@ -374,9 +398,7 @@ class JITKernel:
             launchers.whole = launcher.whole_launcher(
                 signature, kernels, device, call.views, guards, setting, self._check_and_launch
             )
-        if self._latest is None and on_first_launch:
-            on_first_launch(self, args)
-        self._latest = target, device
+        self._note_launch((target, device), args)
         self.__call__ = launchers.whole or self.__call__
         return launchers.after_checks(call.views, call.values)
 
@@ -409,7 +431,7 @@ def options_of(kernel: JITKernel) -> Options:
 
 def device_for(kernel: JITKernel, args: Sequence[Any]) -> Device:
     """Where a call with `args` would run. Raises what that call would for wrong arguments."""
-    return kernel._place(kernel._signature.check(kernel._signature.arrange(tuple(args), {})))[1]
+    return kernel._place(kernel._check(args))[1]
 
 
 def run_on_filled_memory(kernel: JITKernel, args: Sequence[Any], byte: int) -> Any:
@@ -443,22 +465,18 @@ def bind_layouts(kernel: JITKernel, args: tuple[Any, ...]) -> tuple[Callable[...
 
     Returns `launch(stream, scratch_address, *addresses)`, and the bytes of scratch memory that it needs.
     """
-    call = kernel._signature.check(kernel._signature.arrange(args, {}))
+    call = kernel._check(args)
     place = _, device = kernel._place(call)
     signature = kernel._legalised(*place)
     if place not in kernel._on_addresses:
         kernel._on_addresses[place] = launcher.launcher_on_addresses(signature, kernel._load(*place), device)
-    if kernel._latest is None and on_first_launch:
-        on_first_launch(kernel, ())
-    kernel._latest = place
+    kernel._note_launch(place, ())
     *offsets, scratch_bytes = launcher.scratch_offsets(signature, call.values)
     needed = (call.values[var] for var in signature.needed)
     return functools.partial(kernel._on_addresses[place], *needed, *offsets), scratch_bytes
 
 
-def uncompiled(
-    prim_func: PrimFunc, out_idx: int | Iterable[int] | None, target: TargetName | None, options: Options
-) -> JITKernel:
+def uncompiled(prim_func: PrimFunc, out_idx: OutIdx, target: object, options: Options) -> JITKernel:
     kernel = JITKernel.__new__(JITKernel)
     kernel._adopt(prim_func, out_idx, target, options)
     return kernel
@@ -494,33 +512,21 @@ def latest_target(kernel: JITKernel) -> TargetName:
 def accepts(kernel: JITKernel, args: tuple[Any, ...]) -> bool:
     """Whether `args` pass the kernel's argument checks."""
     try:
-        kernel._signature.check(kernel._signature.arrange(args, {}))
+        kernel._check(args)
     except ArgumentError:
         return False
     return True
 
 
-def _wrong_device(call: Call, target: TargetName) -> ArgumentError | DeviceError:
-    buffer = next(iter(call.views))
-    has_none = target.device_type == "cuda" and not targets.gpu_count()
-    return ArgumentError(
-        f"argument {buffer.name!r}: expected device {target.device_type}, "
-        f"for the target {str(target)!r}, got {call.device}",
-        notes=["no GPU was found: that needs the NVIDIA driver, a CUDA build of torch and the extra [cuda]"]
-        * has_none,
-        hint="move the tensors, or name no target and let their device choose",
-    )
-
-
 def compile(
     func: PrimFunc,
-    out_idx: int | Iterable[int] | None = None,
+    out_idx: OutIdx = None,
     execution_backend: str | None = None,
     target: object = None,
     target_host: object = None,
     verbose: bool | None = None,
-    pass_configs: Mapping[Any, Any] | None = None,
-    compile_flags: str | Iterable[str] | None = None,
+    pass_configs: PassConfigs = None,
+    compile_flags: Flags = None,
 ) -> JITKernel:
     """Make a `T.prim_func` callable.
 
@@ -528,6 +534,4 @@ def compile(
     the parameters that a call allocates and returns. `execution_backend`, `target_host` and
     `verbose` are accepted for TileLang's sake and change nothing.
     """
-    return JITKernel(
-        func, out_idx, execution_backend, target, target_host, verbose, pass_configs, compile_flags
-    )
+    return JITKernel(func, out_idx, target=target, pass_configs=pass_configs, compile_flags=compile_flags)

@@ -8,7 +8,7 @@ import functools
 import warnings
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any, Generic, TypeVar
 
 from zellige.dtypes import DType
@@ -21,19 +21,9 @@ _ATOMS = frozenset({int, str, bool, bytes, DType, type(None)})
 Item = TypeVar("Item")
 
 
-class _Identity:
-    """Stands for an object whose `==` does not give a truth value, and keeps it alive."""
-
-    __slots__ = ("value",)
-
-    def __init__(self, value: object) -> None:
-        self.value = value
-
-    def __hash__(self) -> int:
-        return id(self.value)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and other.value is self.value
+def _by_identity(value: object) -> Hashable:
+    """For an object whose `==` gives no truth value. A bound method keeps it alive, and compares by `is`."""
+    return MethodType(id, value)
 
 
 def freeze(value: Any, name: str) -> Hashable:
@@ -56,7 +46,7 @@ def freeze(value: Any, name: str) -> Hashable:
     if isinstance(value, set | frozenset):
         return kind, frozenset(freeze(item, name) for item in value)
     if kind.__module__.startswith("zellige.language") and kind.__eq__ is not object.__eq__:
-        return _Identity(value)
+        return _by_identity(value)
     if getattr(value, "ndim", None) == 0 and hasattr(value, "item"):
         return kind, freeze(value.item(), name)
     if hasattr(value, "__dlpack__") or not isinstance(value, Hashable):
@@ -81,7 +71,7 @@ def _other_attributes(kind: Any, attributes: Any) -> Iterator[Hashable]:
             try:
                 yield key, freeze(item, key)
             except (ArgumentError, RecursionError):
-                yield key, _Identity(item)
+                yield key, _by_identity(item)
 
 
 def _is_plain(value: object) -> bool:

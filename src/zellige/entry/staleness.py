@@ -31,9 +31,8 @@ class State:
         for slot in slots:
             read = slot.read if isinstance(slot.read, functools.partial) else functools.partial(slot.read)
             value = f"{code.refer(read.func)}({', '.join(map(code.refer, read.args))})"
-            code.line(
-                f"if {value} is not {code.refer(slot.old)} and {code.refer(slot)}.has_changed: return False"
-            )
+            old, itself = code.refer(slot.old), code.refer(slot)
+            code.line(f"if {value} is not {old} and {itself}.has_changed: return False")
         code.line("return True")
         self.slots, self.is_unchanged = slots, code.finish("")
 
@@ -81,14 +80,10 @@ class Reach:
             state.watch(self._slots(given))
 
 
-def _has_only_fields(value: Any) -> bool:
-    attributes = getattr(value, "__dict__", {}).keys()
-    return not isinstance(value, type) and attributes <= value.__dataclass_fields__.keys()
-
-
 def _beyond_the_key(value: Any) -> Iterator[Any]:
     """The parts of an argument that `freeze` holds by reference."""
-    if dataclasses.is_dataclass(value) and _has_only_fields(value):
+    fields = getattr(type(value), "__dataclass_fields__", None)
+    if fields is not None and getattr(value, "__dict__", {}).keys() <= fields.keys():
         yield type(value)
         value = [getattr(value, field.name) for field in dataclasses.fields(value)]
     if isinstance(value, tuple | list | set | frozenset | Mapping):

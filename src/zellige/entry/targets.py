@@ -6,7 +6,7 @@ import functools
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
@@ -35,42 +35,6 @@ class TargetName(NamedTuple):
         return f"{self.kind}:{self.arch}" if self.arch else self.kind
 
 
-def _interpreter(arch: str | None, ordinal: int) -> Backend:
-    from zellige.interpreter import InterpreterBackend
-
-    return InterpreterBackend()
-
-
-def _simulator(arch: str | None, ordinal: int) -> Backend:
-    if described := chip_of(TargetName("simulator", arch)):
-        from zellige.ascend.simulator import AscendSimulator
-
-        return AscendSimulator(described)
-    from zellige.cuda.sim import SimulatorBackend
-
-    return SimulatorBackend(arch or DEFAULT_ARCH)
-
-
-def _cpu(arch: str | None, ordinal: int) -> Backend:
-    from zellige.cpu import CpuBackend
-
-    return CpuBackend()
-
-
-def _cuda(arch: str | None, ordinal: int) -> Backend:
-    from zellige.cuda.backend import CudaBackend
-
-    if arch is None and ordinal < gpu_count():
-        return CudaBackend.for_device(ordinal)
-    return CudaBackend(arch or DEFAULT_ARCH)
-
-
-def _ascend(arch: str | None, ordinal: int) -> Backend:
-    from zellige.ascend.backend import AscendBackend
-
-    return AscendBackend(chip(arch, ordinal))
-
-
 def chip_of(chosen: TargetName, ordinal: int = 0) -> Chip | None:
     """The Ascend chip that a target compiles for or simulates."""
     if chosen.kind == "ascend" or (chosen.arch or "").startswith("ascend"):
@@ -82,17 +46,16 @@ class _Registration(NamedTuple):
     device_type: str
     archs: str
     """A pattern for the suffixes that it takes."""
-    make: Callable[[str | None, int], Backend]
     install: str
 
 
 _GPUS = r"sm_\d{2,3}[af]?"
 _REGISTRY = {
-    "interpreter": _Registration("cpu", "", _interpreter, "pip install numpy ml_dtypes"),
-    "simulator": _Registration("cpu", f"{_GPUS}|ascend(950|910b)", _simulator, "pip install numpy ml_dtypes"),
-    "cpu": _Registration("cpu", "", _cpu, "pip install llvmlite"),
-    "cuda": _Registration("cuda", _GPUS, _cuda, "pip install 'cuda-bindings[all]' (the extra [cuda])"),
-    "ascend": _Registration("npu", "|".join(CHIPS), _ascend, "pip install ascendnpu-ir (the extra [ascend])"),
+    "interpreter": _Registration("cpu", "", "pip install numpy ml_dtypes"),
+    "simulator": _Registration("cpu", f"{_GPUS}|ascend(950|910b)", "pip install numpy ml_dtypes"),
+    "cpu": _Registration("cpu", "", "pip install llvmlite"),
+    "cuda": _Registration("cuda", _GPUS, "pip install 'cuda-bindings[all]' (the extra [cuda])"),
+    "ascend": _Registration("npu", "|".join(CHIPS), "pip install ascendnpu-ir (the extra [ascend])"),
 }
 _SYNONYMS = {"llvm": "cpu", "c": "cpu"}
 
@@ -117,18 +80,43 @@ def parse(spelling: object) -> TargetName | None:
     return TargetName(kind, arch)
 
 
+def _new_backend(chosen: TargetName, ordinal: int) -> Backend:
+    kind, arch = chosen
+    if kind == "interpreter":
+        from zellige.interpreter import InterpreterBackend
+
+        return InterpreterBackend()
+    if kind == "cpu":
+        from zellige.cpu import CpuBackend
+
+        return CpuBackend()
+    if kind == "cuda":
+        from zellige.cuda.backend import CudaBackend
+
+        is_present = arch is None and ordinal < gpu_count()
+        return CudaBackend.for_device(ordinal) if is_present else CudaBackend(arch or DEFAULT_ARCH)
+    if kind == "ascend":
+        from zellige.ascend.backend import AscendBackend
+
+        return AscendBackend(chip(arch, ordinal))
+    if described := chip_of(chosen):
+        from zellige.ascend.simulator import AscendSimulator
+
+        return AscendSimulator(described)
+    from zellige.cuda.sim import SimulatorBackend
+
+    return SimulatorBackend(arch or DEFAULT_ARCH)
+
+
 @functools.cache
 def backend_for(chosen: TargetName, ordinal: int = 0) -> Backend:
-    registration = _REGISTRY[chosen.kind]
     try:
-        return registration.make(chosen.arch, ordinal)
+        return _new_backend(chosen, ordinal)
     except ModuleNotFoundError as error:
         if (error.name or "").startswith("zellige"):
             raise
-        raise DeviceError(
-            f"the target {chosen.kind!r} needs the module {error.name!r}, which is not installed",
-            hint=registration.install,
-        ) from error
+        message = f"the target {chosen.kind!r} needs the module {error.name!r}, which is not installed"
+        raise DeviceError(message, hint=_REGISTRY[chosen.kind].install) from error
 
 
 def gpu_count() -> int:

@@ -15,6 +15,8 @@ from zellige.language.scalars import Scalar
 from zellige.language.unknown import Traced
 from zellige.language.values import Element, Value
 
+Exprs = tuple[Expr, ...]
+
 
 class Axis(NamedTuple):
     """One axis of a slice. Without an `extent` it is a single position."""
@@ -120,16 +122,12 @@ class Array(_NoScalar):
 
             for lane, each in zip(lanes, Vector(lanes_of(value, len(lanes))).lanes, strict=True):
                 self[lane] = each
-            return
-        if any(isinstance(part, slice) for part in parts):
-            from zellige.language.copies import assign_slice
-
-            assign_slice(self[parts], value)
-            return
-        now = tracer.in_kernel(f"the store to {self.name}")
-        indices = self.indices_of(parts)
-        check_fits(self.buffer, indices)
-        now.emit(self.store(indices, value))
+        elif any(isinstance(part, slice) for part in parts):
+            self[parts].assign(value)
+        else:
+            now, indices = tracer.in_kernel(f"the store to {self.name}"), self.indices_of(parts)
+            check_fits(self.buffer, indices)
+            now.emit(self.store(indices, value))
 
     def _lanes(self, parts: tuple[Any, ...]) -> list[tuple[Any, ...]]:
         """The indices of each lane, if a part is a `SignedRamp`."""
@@ -140,10 +138,9 @@ class Array(_NoScalar):
                 return [(*parts[:axis], values.from_index(place), *parts[axis + 1 :]) for place in places]
         return []
 
-    def store(self, indices: tuple[Expr, ...], value: Any) -> Stmt:
-        stored = self.to_stored(value)
-        write = Store(self.buffer, self.place(indices), stored, span=tracer.current().span())
-        return self.in_window(indices, write)
+    def store(self, indices: Exprs, value: Any) -> Stmt:
+        stored, span = self.to_stored(value), tracer.current().span()
+        return self.in_window(indices, Store(self.buffer, self.place(indices), stored, span=span))
 
     def is_in_window(self, indices: Sequence[Expr]) -> Expr:
         return build.all_of(
@@ -162,15 +159,15 @@ class Array(_NoScalar):
         return build.cast(value, dtype) if isinstance(value, Expr) else values.to_expr(value, dtype)
 
     @property
-    def placement(self) -> Callable[[tuple[Expr, ...]], tuple[Expr, ...]] | None:
+    def placement(self) -> Callable[[Exprs], Exprs] | None:
         """Where each element is stored, if not at its own indices."""
         launch = tracer.current(f"the buffer {self.name}").launch
         return launch.placements.get(self.buffer) if launch else None
 
-    def place(self, indices: tuple[Expr, ...]) -> tuple[Expr, ...]:
+    def place(self, indices: Exprs) -> Exprs:
         return self.placement(indices) if self.placement else indices
 
-    def load(self, indices: tuple[Expr, ...]) -> Expr:
+    def load(self, indices: Exprs) -> Expr:
         check_fits(self.buffer, indices)
         loaded: Expr = Load(self.buffer, self.place(indices))
         is_inside, fallback = self.is_in_window(indices), self.safe_value
@@ -185,7 +182,7 @@ class Array(_NoScalar):
         launch = tracer.current(f"the buffer {self.name}").launch
         return launch.safe_values.get(self.buffer) if launch else None
 
-    def indices_of(self, parts: tuple[Any, ...]) -> tuple[Expr, ...]:
+    def indices_of(self, parts: tuple[Any, ...]) -> Exprs:
         indices = tuple(values.to_index(part, f"an index of {self.name}") for part in parts)
         return indices if self.windows else tuple(map(from_the_end, indices, self.extents))
 
@@ -199,11 +196,9 @@ class Array(_NoScalar):
         if (gap := next((n for n, part in enumerate(parts) if part is Ellipsis), None)) is not None:
             parts = (*parts[:gap], *(slice(None),) * (self.ndim - len(parts) + 1), *parts[gap + 1 :])
         if len(parts) != self.ndim:
-            raise ShapeError(
-                f"{self.name} has {self.ndim} axes, but {len(parts)} indices were given",
-                notes=[describe(self.buffer)],
-                hint="write : for an axis that is taken whole" if len(parts) < self.ndim else None,
-            )
+            message = f"{self.name} has {self.ndim} axes, but {len(parts)} indices were given"
+            hint = "write : for an axis that is taken whole" if len(parts) < self.ndim else None
+            raise ShapeError(message, notes=[describe(self.buffer)], hint=hint)
         return tuple(part.read() if isinstance(part, Cell) else part for part in parts)
 
 
@@ -214,7 +209,7 @@ class Int4Array(Array):
     def dtype(self) -> Any:
         return types.int4
 
-    def load(self, indices: tuple[Expr, ...]) -> Expr:
+    def load(self, indices: Exprs) -> Expr:
         bits = values.from_expr(build.reinterpret(super().load(indices), dtypes.uint8))
         return values.to_expr((bits ^ 8).astype(dtypes.int32) - 8, dtypes.int8)
 
@@ -229,15 +224,19 @@ def kind_for(dtype: Any) -> tuple[type[Array], dtypes.DType]:
     return (Int4Array, dtypes.float4_e2m1fn) if types.is_int4(dtype) else (Array, dtypes.parse(dtype))
 
 
-def alias(
-    base: Buffer, dtype: Any, shape: tuple[Expr, ...], strides: tuple[Expr, ...] | None = None
+def new_array(
+    name: str, dtype: Any, shape: Exprs, scope: Any, base: Buffer | None = None, strides: Exprs | None = None
 ) -> Array:
-    """The memory of `base` from its first byte on, dense unless `strides` are given."""
+    """It is dense unless `strides` are given, and takes the first name that it is assigned to."""
     now, (kind, stored) = tracer.current(), kind_for(dtype)
     steps = arith.dense_strides(shape) if strides is None else strides
-    buffer = Buffer(f"{base.name}_view", stored, shape, steps, base.scope, base, now.span())
-    now.unnamed.add(buffer)
+    now.unnamed.add(buffer := Buffer(name, stored, shape, steps, scope, base, now.span()))
     return kind(buffer)
+
+
+def alias(base: Buffer, dtype: Any, shape: Exprs, strides: Exprs | None = None) -> Array:
+    """The memory of `base` from its first byte on."""
+    return new_array(f"{base.name}_view", dtype, shape, base.scope, base, strides)
 
 
 def from_the_end(index: Expr, size: Expr) -> Expr:
@@ -323,9 +322,7 @@ def _is_inside(shape: Sequence[Expr], indices: Sequence[Expr]) -> Expr:
     return build.all_of(test for axis in zip(indices, shape, strict=True) for test in build.in_range(*axis))
 
 
-def dropped_unless_inside(
-    shape: Sequence[Expr], indices: Sequence[Expr], stored: tuple[Expr, ...]
-) -> tuple[Expr, ...]:
+def dropped_unless_inside(shape: Sequence[Expr], indices: Sequence[Expr], stored: Exprs) -> Exprs:
     """`stored`, or indices that are out of range if `indices` are outside `shape`."""
     return (build.select(_is_inside(shape, indices), stored[0], arith.lift(-1)), *stored[1:])
 
@@ -337,11 +334,8 @@ def check_fits(buffer: Buffer, first: Sequence[Expr], last: Sequence[Expr] | Non
     for axis, (low, high, size) in enumerate(zip(first, last or first, buffer.shape, strict=True)):
         if low.hi < 0 or high.lo >= size.hi:
             reach = low if low.hi < 0 else high
-            raise ShapeError(
-                f"index {reach} is outside axis {axis} of {buffer.name}, which has {size} elements",
-                notes=[describe(buffer)],
-                hint="only global tensors are guarded",
-            )
+            message = f"index {reach} is outside axis {axis} of {buffer.name}, which has {size} elements"
+            raise ShapeError(message, notes=[describe(buffer)], hint="only global tensors are guarded")
 
 
 class Slice(_NoScalar):
@@ -366,12 +360,15 @@ class Slice(_NoScalar):
         return part if part.shape else part.array[tuple(axis.start for axis in part.axes)]
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        from zellige.language.copies import assign_slice
-
         if (part := self._part(key)).shape:
-            assign_slice(part, value)
+            part.assign(value)
         else:
             part.array[tuple(axis.start for axis in part.axes)] = value
+
+    def assign(self, value: Any) -> None:
+        from zellige.language.vectors import assign
+
+        assign(self, value)
 
     def windows(self) -> tuple[Window, ...]:
         return tuple(
@@ -474,7 +471,7 @@ _STAND_IN_SIZE = 128
 
 
 def on_chip(name: str, shape: Any, dtype: Any, scope: Any) -> Array:
-    """A new shared, fragment or local buffer. It takes the first name that it is assigned to."""
+    """A new shared, fragment or local buffer."""
     now = tracer.current(f"T.alloc_{scope}")
     extents = shape_of(shape)
     if scope == "shared":
@@ -489,10 +486,7 @@ def on_chip(name: str, shape: Any, dtype: Any, scope: Any) -> Array:
             )
         if extent.value <= 0:
             raise ShapeError(f"a {scope} buffer needs at least one element, got {shape_text(extents)}")
-    kind, stored = kind_for(dtype)
-    buffer = build.buffer(name, stored, extents, scope, span=now.span())
-    now.unnamed.add(buffer)
-    return kind(buffer)
+    return new_array(name, dtype, extents, scope)
 
 
 def new_cell(name: str, dtype: Any, initial: Any) -> Cell:
@@ -504,7 +498,7 @@ def new_cell(name: str, dtype: Any, initial: Any) -> Cell:
     return cell
 
 
-def shape_of(shape: Any) -> tuple[Expr, ...]:
+def shape_of(shape: Any) -> Exprs:
     extents = shape if isinstance(shape, Sequence) and not isinstance(shape, str) else (shape,)
     exprs = tuple(values.to_index(extent, "an extent") for extent in extents)
     if any(extent.hi < 0 for extent in exprs):

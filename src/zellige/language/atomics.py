@@ -14,25 +14,31 @@ from zellige.language.boxes import Box
 from zellige.language.values import Number, Value, named
 from zellige.language.vectors import Vector
 
+Term = Number | Tile
+Order = str | None
 _ORDERS = ("relaxed", "consume", "acquire", "release", "acq_rel", "seq_cst")
 
 
-def _attrs(op: str, order: str | None) -> dict[str, Any]:
-    return {"op": op} if order in (None, "relaxed") else {"op": op, "ordered": True}
-
-
-def _update(
-    attrs: dict[str, Any], target: Box, at: Sequence[Expr], value: Expr, results: tuple[Var, ...] = ()
-) -> Stmt:
+def _update(op: str, order: Order, target: Box, at: Sequence[Expr], *operands: Expr) -> Call:
     element = build.region(target.buffer, target.array.place(target.at(at)))
-    operand = build.cast(value, target.buffer.dtype)
-    call = Call("atomic", (element, operand), attrs, results, span=tracer.current().span())
-    if results:
-        target.require_in_window("an atomic operation")
-    return call if results else target.array.in_window(target.at(at), call)
+    terms = (build.cast(operand, target.buffer.dtype) for operand in operands)
+    attrs = {"op": op} if order in (None, "relaxed") else {"op": op, "ordered": True}
+    return Call("atomic", (element, *terms), attrs, span=tracer.current().span())
 
 
-def _check(target: Box, op: str, order: str | None, what: str) -> None:
+def _guarded(op: str, order: Order, target: Box, at: Sequence[Expr], term: Expr) -> Stmt:
+    return target.array.in_window(target.at(at), _update(op, order, target, at, term))
+
+
+def _fetch(op: str, order: Order, target: Box, at: Sequence[Expr], *operands: Expr) -> Value:
+    """Update one element, and give what it held before."""
+    target.require_in_window("an atomic operation")
+    old = Var("previous", target.buffer.dtype)
+    tracer.current().emit(replace(_update(op, order, target, at, *operands), results=(old,)))
+    return values.from_expr(old)
+
+
+def _check(target: Box, op: str, order: Order, what: str) -> None:
     buffer = target.buffer
     if order not in (None, *_ORDERS):
         raise ProgramError(f"{order!r} is no memory order", hint=f"use one of {', '.join(_ORDERS)}")
@@ -52,7 +58,7 @@ def _is_corner(value: Any) -> bool:
     return any(load.buffer is array.buffer for load in reads) and arith.product(array.extents) != arith.ONE
 
 
-def _atomic(op: str, dst: Tile, value: Any, order: str | None, return_prev: bool, what: str) -> Any:
+def _atomic(op: str, dst: Tile, value: Any, order: Order, return_prev: bool, what: str) -> Any:
     now, source = tracer.in_kernel(what), None
     is_tile = isinstance(dst, Array | Slice) or isinstance(value, Array | Slice)
     if isinstance(value, Array | Slice) or (is_tile and _is_corner(value)):
@@ -60,29 +66,27 @@ def _atomic(op: str, dst: Tile, value: Any, order: str | None, return_prev: bool
     else:
         target = boxes.box_of(dst, f"the destination of {what}").checked()
     _check(target, op, order, what)
-    attrs = _attrs(op, order)
     if return_prev and target.tile_shape:
         raise ProgramError(f"{what} can return the previous value of one element, not of a tile")
     if return_prev or not is_tile:
-        results = (Var("previous", target.buffer.dtype),) if return_prev else ()
-        operand = source.load(()) if source else values.to_expr(value, target.buffer.dtype)
-        now.emit(_update(attrs, target, (), operand, results))
-        return values.from_expr(results[0]) if results else None
+        term = source.load(()) if source else values.to_expr(value, target.buffer.dtype)
+        if return_prev:
+            return _fetch(op, order, target, (), term)
+        return now.emit(_guarded(op, order, target, (), term))
     terms = source or values.to_expr(values.pin(value), target.buffer.dtype)
 
     def emit(alone: bool) -> None:
         safe = copies.apart_from(target, terms, alone) if isinstance(terms, Box) else terms
         term_at = safe.load if isinstance(safe, Box) else lambda at: safe
-        boxes.for_each(target.tile_shape, lambda at: _update(attrs, target, at, term_at(at)), alone)
+        boxes.for_each(target.tile_shape, lambda at: _guarded(op, order, target, at, term_at(at)), alone)
 
-    boxes.operate(what, target, [terms], emit, repeats=True)
-    return None
+    return boxes.operate(what, target, [terms], emit, repeats=True)
 
 
 def atomic_add(
     dst: Tile,
-    value: Number | Tile,
-    memory_order: str | None = None,
+    value: Term,
+    memory_order: Order = None,
     return_prev: bool = False,
     use_tma: bool = False,
     annotations: Any = None,
@@ -93,11 +97,7 @@ def atomic_add(
 
 def _extreme(op: str, doc: str) -> Callable[..., Any]:
     def function(
-        dst: Tile,
-        value: Number | Tile,
-        memory_order: str | None = None,
-        return_prev: bool = False,
-        annotations: Any = None,
+        dst: Tile, value: Term, memory_order: Order = None, return_prev: bool = False, annotations: Any = None
     ) -> Any:
         return _atomic(op, dst, value, memory_order, return_prev, f"T.atomic_{op}")
 
@@ -108,9 +108,7 @@ atomic_max = _extreme("max", "Raise an element or a tile to at least `value`.")
 atomic_min = _extreme("min", "Lower an element or a tile to at most `value`.")
 
 
-def atomic_or(
-    dst: Tile, value: Number | Tile, memory_order: str | None = None, return_prev: bool = False
-) -> Any:
+def atomic_or(dst: Tile, value: Term, memory_order: Order = None, return_prev: bool = False) -> Any:
     """Set the bits of `value` in an element or a tile."""
     return _atomic("bit_or", dst, value, memory_order, return_prev, "T.atomic_or")
 
@@ -121,16 +119,10 @@ def _add_run(dst: Tile, value: Tile, count: int, return_prev: bool) -> Vector | 
     target, source = boxes.run_from(dst, count, what), boxes.run_from(value, count, what)
     _check(target, "add", None, what)
     source = copies.apart_from(target, source, per_thread=True)
-
-    def add(at: Sequence[Expr], *results: Var) -> Stmt:
-        return _update({"op": "add"}, target, at, source.load(at), results)
-
     if return_prev:
-        previous = [Var("previous", target.buffer.dtype) for _ in range(count)]
-        for lane, result in enumerate(previous):
-            tracer.current().emit(add((arith.lift(lane),), result))
-        return Vector([values.from_expr(result) for result in previous])
-    boxes.for_each(target.tile_shape, add, per_thread=True)
+        lanes = [(arith.lift(lane),) for lane in range(count)]
+        return Vector([_fetch("add", None, target, at, source.load(at)) for at in lanes])
+    boxes.for_each(target.tile_shape, lambda at: _guarded("add", None, target, at, source.load(at)), True)
     return None
 
 
@@ -144,17 +136,14 @@ def atomic_addx4(dst: Tile, value: Tile, return_prev: bool = False) -> Any:
     return _add_run(dst, value, 4, return_prev)
 
 
-def atomic_cas(dst: Tile, expected: Number, value: Number, memory_order: str | None = None) -> Value:
+def atomic_cas(dst: Tile, expected: Number, value: Number, memory_order: Order = None) -> Value:
     """Store `value` in an element if that has the bits of `expected`. Returns what it held before."""
-    now, target = tracer.in_kernel(what := "T.atomic_cas"), boxes.box_of(dst, "the element of T.atomic_cas")
-    _check(target.checked(), "cas", memory_order, what)
+    tracer.in_kernel(what := "T.atomic_cas")
+    _check(target := boxes.box_of(dst, f"the element of {what}").checked(), "cas", memory_order, what)
     if target.tile_shape:
         raise ProgramError(f"{what} works on one element, not on the tile {target}", hint="use T.Parallel")
-    old, attrs = Var("previous", target.buffer.dtype), _attrs("cas", memory_order)
-    call = _update(attrs, target, (), values.to_expr(value, old.dtype), (old,))
-    assert isinstance(call, Call)
-    now.emit(replace(call, args=(*call.args, values.to_expr(expected, old.dtype))))
-    return values.from_expr(old)
+    operands = (values.to_expr(operand, target.buffer.dtype) for operand in (value, expected))
+    return _fetch("cas", memory_order, target, (), *operands)
 
 
 def atomic_load(src: Tile, memory_order: str = "seq_cst") -> Value:

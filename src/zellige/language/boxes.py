@@ -6,7 +6,22 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from zellige.errors import DTypeError, ShapeError
-from zellige.ir import Block, Buffer, Call, Const, Expr, Load, Op, Parallel, Region, Stmt, arith, build, walk
+from zellige.ir import (
+    Block,
+    Buffer,
+    Call,
+    Const,
+    Expr,
+    Load,
+    Op,
+    Parallel,
+    Region,
+    Stmt,
+    arith,
+    blocks,
+    build,
+    walk,
+)
 from zellige.language import arrays, tracer, values
 from zellige.language.arrays import Array, Window
 from zellige.passes.expand import nest
@@ -160,10 +175,8 @@ def _as_halo(box: Box, axes: Sequence[int], wanted: Sequence[Expr]) -> Box:
     for axis, extent in zip(axes, wanted, strict=True):
         shift = box.shifts[axis]
         start = arith.sub(starts[axis], shift)
-        crosses = (
-            arith.add(start, extent).lo > 0 if box.is_point else arith.add(extents[axis], shift) == extent
-        )
-        if shift != arith.ZERO and crosses:
+        matches = arith.add(extents[axis], shift) == extent
+        if shift != arith.ZERO and (arith.add(start, extent).lo > 0 if box.is_point else matches):
             starts[axis], extents[axis] = start, extent
     return box._replace(starts=tuple(starts), extents=tuple(extents))
 
@@ -269,11 +282,10 @@ def for_each(
     now = tracer.current()
     if any(extent.hi <= 0 for extent in shape):
         return
-    counters = tuple(arith.counter("ijkl"[axis % 4], extent) for axis, extent in enumerate(shape))
-    stmt = body(counters)
+    stmt = body(counters := blocks.counters(shape, "ijkl"))
     if per_thread:
         now.emit(*nest(counters, shape, (stmt,), stmt, "vectorized"))
     elif shape:
         now.emit_parallel(Parallel(counters, tuple(shape), (stmt,), is_async=is_async, span=stmt.span))
     else:
-        now.emit_parallel(Parallel((arith.counter("i", 1),), (arith.ONE,), (stmt,), span=stmt.span))
+        now.emit_parallel(blocks.parallel((1,), lambda at: stmt, stmt.span))

@@ -111,7 +111,7 @@ class Checker(ast.NodeTransformer):
         kinds = ast.Tuple([copy.deepcopy(each.type) or name("Exception") for each in swallowing], ast.Load())
         self.generic_visit(node)
         if swallowing:
-            guard = ast.withitem(call(IDENTITY, "Handled", lambda_of(kinds)))
+            guard = ast.withitem(call(IDENTITY, "handled", lambda_of(kinds)))
             node.body = [place(ast.With([guard], node.body), node)]
         return node
 

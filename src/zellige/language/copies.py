@@ -8,9 +8,9 @@ from typing import Any
 
 from zellige import dtypes
 from zellige.errors import ProgramError, ShapeError, UnsupportedError
-from zellige.ir import Call, Expr, For, If, Stmt, arith, build
+from zellige.ir import Expr, For, If, Stmt, arith, build
 from zellige.language import arrays, boxes, overlapping, tracer, values
-from zellige.language.arrays import Int4Array, Slice, Tile
+from zellige.language.arrays import Int4Array, Tile
 from zellige.language.boxes import Box
 from zellige.language.values import Number
 
@@ -33,11 +33,9 @@ def copy(
     Each side is a buffer, a slice, or the element where a tile of the other side's shape starts.
     Reads outside a global tensor give zero, and writes outside it are dropped.
     """
-    tracer.in_kernel("T.copy")
+    tracer.open_launch("T.copy").has_copy_layouts |= loop_layout is not None
     check_annotations(annotations)
     source, target = boxes.pair(src, dst, "T.copy")
-    if loop_layout is not None:
-        tracer.open_launch("T.copy").has_copy_layouts = True
     if source.is_point and target.is_point:
         tracer.current().emit(target.store((), values.scalar(src).expr))
     else:
@@ -46,17 +44,14 @@ def copy(
 
 def check_annotations(annotations: Mapping[str, Any] | None) -> None:
     for key in {"cluster_mask", "dst_block"}.intersection(annotations or ()):
-        raise UnsupportedError(
-            f"the annotation {key!r} is not supported", hint=f"write T.copy_cluster({key}=)"
-        )
+        hint = f"write T.copy_cluster({key}=)"
+        raise UnsupportedError(f"the annotation {key!r} is not supported", hint=hint)
 
 
 def async_copy(src: Tile, dst: Tile, **hints: Any) -> None:
     """Start a copy from global to shared memory, as one group. `T.ptx_wait_group` waits for it."""
-    tracer.in_kernel("T.async_copy")
+    tracer.open_launch("T.async_copy").has_copy_layouts |= hints.get("loop_layout") is not None
     source, target = boxes.pair(src, dst, "T.async_copy")
-    if hints.get("loop_layout") is not None:
-        tracer.open_launch("T.async_copy").has_copy_layouts = True
     require_into_shared(source, target, "global", "T.async_copy")
     move(source, target, is_async=True)
     ptx_commit_group()
@@ -96,10 +91,9 @@ def move(source: Box, target: Box, is_async: bool = False, per_thread: bool | No
 
 
 def _move_apart(source: Box, target: Box, is_async: bool, per_thread: bool) -> None:
-    now = tracer.current()
     if are_plain(source, target) and not per_thread and source.buffer.root is not target.buffer.root:
         regions = target.region("T.copy"), source.region("T.copy")
-        now.emit(Call("copy", regions, {"async": True} if is_async else {}, span=now.span()))
+        tracer.current().emit_call("copy", *regions, **{"async": True} if is_async else {})
     else:
         boxes.for_each(source.tile_shape, lambda at: target.store(at, source.load(at)), per_thread, is_async)
 
@@ -157,7 +151,7 @@ def temporary(like: Box, dtype: Any, scope: str) -> Box:
     return boxes.box_of(array, "a temporary", takes_int4=True)
 
 
-def _fill(tile: Any, value: Any, what: str, per_thread: bool) -> None:
+def fill_tile(tile: Any, value: Any, what: str, per_thread: bool = False) -> None:
     tracer.in_kernel(what)
     target = boxes.box_of(tile, f"the operand of {what}", takes_int4=True).checked().clipped()
     dtype = dtypes.int64 if isinstance(target.array, Int4Array) else target.buffer.dtype
@@ -171,32 +165,12 @@ def _fill(tile: Any, value: Any, what: str, per_thread: bool) -> None:
 
 def fill(buffer: Tile, value: Number, annotations: Any = None) -> None:
     """Set every element of a buffer or a slice."""
-    _fill(buffer, value, "T.fill", False)
+    fill_tile(buffer, value, "T.fill")
 
 
 def clear(buffer: Tile, annotations: Any = None) -> None:
     """Set every element of a buffer or a slice to zero."""
-    _fill(buffer, 0, "T.clear", False)
-
-
-def assign_slice(destination: Slice, value: Any) -> None:
-    """`a[i:j] = value`. Like any other assignment, it happens on every thread."""
-    from zellige.language import vectors
-
-    what = "an assignment to a slice"
-    if isinstance(value, vectors.Vector):
-        vectors.assign(destination, value)
-        return
-    if values.is_scalar(value):
-        _fill(destination, value, what, True)
-        return
-    tracer.in_kernel(what)
-    source, target = (
-        boxes.box_of(side, f"a side of {what}", takes_int4=True) for side in (value, destination)
-    )
-    if source.tile_shape != target.tile_shape:
-        raise ShapeError(f"{source} cannot be assigned to {target}")
-    move(source.checked(), target.checked(), per_thread=True)
+    fill_tile(buffer, 0, "T.clear")
 
 
 def transpose(src: Tile, dst: Tile, annotations: Any = None) -> None:

@@ -27,6 +27,7 @@ from zellige.language.tracer import Tracer
 from zellige.language.values import Value
 from zellige.runtime.arrays import view_of
 
+_Arguments = Mapping[str, Any]
 _TENSOR_NAMES = ("Tensor", "StridedTensor", "Buffer")
 
 
@@ -85,10 +86,8 @@ class _Undeclared:
         self._refuse()
 
     def _refuse(self, *args: Any) -> None:
-        raise ProgramError(
-            f"{self._name!r} is used before its annotation",
-            hint=f"write `{self._name}: T.Tensor(shape, dtype)` first",
-        )
+        hint = f"write `{self._name}: T.Tensor(shape, dtype)` first"
+        raise ProgramError(f"{self._name!r} is used before its annotation", hint=hint)
 
     __getitem__ = __setitem__ = _refuse
 
@@ -96,54 +95,66 @@ class _Undeclared:
 class _Run:
     """One trace of an eager function. Without `constants` it is the first."""
 
-    def __init__(self, names: tuple[str, ...], constants: Mapping[str, int] | None) -> None:
-        self.names, self.constants = names, constants
-        self.symbols: dict[str, Value] = {}
+    def __init__(self, source: EagerProgram, given: _Arguments, constants: _Arguments | None) -> None:
+        self.source, self.given, self.constants = source, given, constants
         self.params: dict[str, Buffer | Var] = {}
         self.outputs: list[Array] = []
-        self.given: Mapping[str, Any] = {}
-        self.asked_for: set[str] = set()
-        self.spans: dict[str, Span | None] = {}
+        self.symbols: dict[str, tuple[Var, Span | None]] = {}
+
+    def trace(self, now: Tracer) -> Interface:
+        now.eager, source, arguments = self, self.source, {}
+        for name, parameter in source.signature.parameters.items():
+            if name in source.annotations:
+                arguments[name] = _Undeclared(name)
+                if (annotation := source.annotations[name]) is not None:
+                    arguments[name] = self.declare(name, annotation, arguments[name])
+            elif name in self.given or parameter.default is not parameter.empty:
+                arguments[name] = self.given.get(name, parameter.default)
+            elif parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+                raise ArgumentError(f"{now.name} is missing the argument {name!r}")
+        bound = inspect.BoundArguments(source.signature, arguments)
+        returned = rewrite.rewritten(source.function, Frame, source.scope)(*bound.args, **bound.kwargs)
+        self.end_survey()
+        outputs = _returned_buffers(returned, self.outputs)
+        for unknown in sorted(self.given.keys() - source.signature.parameters.keys() - self.symbols.keys()):
+            raise ArgumentError(f"{now.name} has no parameter or T.const called {unknown!r}")
+        # A parameter whose annotation is skipped is never touched, and so may be None.
+        params = [self.params.get(key) or Tensor((0,)).buffer(key, source.span) for key in source.annotations]
+        return [*params, *outputs], range(len(params), len(params) + len(outputs))
 
     def constant(self, name: str, dtype: dtypes.DType) -> Any:
-        self.asked_for.add(name)
+        fresh = Var(name, dtypes.index, (0, dtype.highest)), tracer.current().span()
+        symbol, _ = self.symbols.setdefault(name, fresh)
         if self.constants is None:
-            self.spans[name] = tracer.current().span()
-            var = Var(name, dtypes.index, (0, dtype.highest))
-            return self.symbols.setdefault(name, values.counting(var, dtype))
-        if name in self.constants:
-            return self.constants[name]
-        if name in self.given:
-            return operator.index(self.given[name])
-        raise ProgramError(
-            f"the T.const {name!r} comes after the tensors are declared, so none of them decides it",
-            hint="declare it first and use it in a shape, or make it a compile-time parameter",
-        )
+            return values.counting(symbol, dtype)
+        if name not in self.constants and name not in self.given:
+            message = f"the T.const {name!r} comes after the tensors are declared, so none of them decides it"
+            hint = "declare it first and use it in a shape, or make it a compile-time parameter"
+            raise ProgramError(message, hint=hint)
+        return self.constants[name] if name in self.constants else operator.index(self.given[name])
 
     def declare(self, name: str, annotation: Any, value: Any) -> Any:
-        if not isinstance(value, _Undeclared):
-            return value
-        self.params[name], argument = parameters.make_parameter(name, annotation, tracer.current().span())
-        if self.constants is None and len(self.params) == len(self.names):
-            raise _Declared
-        return argument
+        if isinstance(value, _Undeclared):
+            self.params[name], value = parameters.make_parameter(name, annotation, tracer.current().span())
+            if len(self.params) == len(self.source.annotations):
+                self.end_survey()
+        return value
 
-    def reached_kernel(self) -> None:
+    def end_survey(self) -> None:
         if self.constants is None:
             raise _Declared
 
 
 class EagerProgram:
-    """An eager function. `runtime_names` are the parameters that each launch passes."""
+    """An eager function."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self.function = function
-        self.signature = inspect.signature(function)
-        self._scope = rewrite.defining_scope(function)
+        self.function, self.span = function, program.span_of(function)
+        self.signature, self.scope = inspect.signature(function), rewrite.defining_scope(function)
 
     @functools.cached_property
-    def _annotations(self) -> dict[str, Any]:
-        """The run-time parameters. Those that the body annotates map to None."""
+    def annotations(self) -> dict[str, Any]:
+        """The run-time parameters, which each launch passes. Those that the body annotates map to None."""
         _, declared = _declarations(self.function)
         found: dict[str, Any] = {}
         for name, parameter in self.signature.parameters.items():
@@ -152,68 +163,31 @@ class EagerProgram:
                 found[name] = None
                 continue
             try:
-                annotation = program.evaluate_annotation(annotation, self.function, self._scope)
+                annotation = program.evaluate_annotation(annotation, self.function, self.scope)
             except ProgramError:
                 if any(f"{word}{mark}" in annotation for word in _TENSOR_NAMES for mark in "(["):
                     raise
             if isinstance(annotation, Tensor | types.dtype | Value):
                 found[name] = annotation
         mentioned = {n.id for node in declared.values() for n in ast.walk(node) if isinstance(n, ast.Name)}
-        self._scope = {name: self._scope[name] for name in mentioned & self._scope.keys()}
+        self.scope = {name: self.scope[name] for name in mentioned & self.scope.keys()}
         return found
-
-    @functools.cached_property
-    def runtime_names(self) -> tuple[str, ...]:
-        return tuple(self._annotations)
 
     def trace(self, arguments: Mapping[str, Any]) -> PrimFunc:
         """The program for these arguments. `T.const` sizes come from the tensors, or are given by name.
 
         Its parameters are the run-time ones, in order, and then the outputs.
         """
-        name, span = self.function.__name__, program.span_of(self.function)
-        survey = _Run(self.runtime_names, None)
-        fixed = [pair for pair in arguments.items() if pair[0] not in self.runtime_names]
-        start = Snapshot([(name, self.function), *fixed])
-
-        def first(now: Tracer) -> Interface:
-            self._call(arguments, survey, now)
-            raise _Declared
-
+        name, span, survey = self.function.__name__, self.span, _Run(self, arguments, None)
+        fixed = {key: value for key, value in arguments.items() if key not in self.annotations}
+        start = Snapshot([(name, self.function), *fixed.items()])
         with contextlib.suppress(_Declared):
-            program.run_traced(name, span, first, start)
+            program.run_traced(name, span, survey.trace, start, {})
         program.rewind(start, name, span)
-        constants = {key: _size(key, survey, arguments) for key in survey.symbols}
-        # The program may keep `second`, which must not keep the tensors.
-        arguments = {**dict.fromkeys(arguments), **dict(fixed)}
-
-        def second(now: Tracer) -> Interface:
-            state = _Run(self.runtime_names, constants)
-            outputs = _returned_buffers(self._call(arguments, state, now), state.outputs)
-            for unknown in sorted(arguments.keys() - self.signature.parameters.keys() - state.asked_for):
-                raise ArgumentError(f"{name} has no parameter or T.const called {unknown!r}")
-            # A parameter whose annotation is skipped is never touched, and so may be None.
-            params = [state.params.get(key) or Tensor((0,)).buffer(key, span) for key in state.names]
-            return [*params, *outputs], range(len(params), len(params) + len(outputs))
-
-        return program.run_traced(name, span, second, start)
-
-    def _call(self, given: Mapping[str, Any], state: _Run, now: Tracer) -> Any:
-        now.eager, state.given = state, given
-        arguments = {}
-        for name, parameter in self.signature.parameters.items():
-            if name in self._annotations:
-                arguments[name] = _Undeclared(name)
-                if (annotation := self._annotations[name]) is not None:
-                    arguments[name] = state.declare(name, annotation, arguments[name])
-            elif name in given:
-                arguments[name] = given[name]
-            elif parameter.default is not parameter.empty:
-                arguments[name] = parameter.default
-            elif parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
-                raise ArgumentError(f"{self.function.__name__} is missing the argument {name!r}")
-        bound = inspect.BoundArguments(self.signature, arguments)
-        return rewrite.rewritten(self.function, Frame, self._scope)(*bound.args, **bound.kwargs)
+        constants = {key: _size(key, survey) for key in survey.symbols}
+        # The program may keep what traces it, which must not keep the tensors.
+        given = dict.fromkeys(arguments) | fixed
+        return program.run_traced(name, span, lambda now: _Run(self, given, constants).trace(now), start, {})
 
     @functools.cached_property
     def annotations_in_body(self) -> Callable[..., Any]:
@@ -225,12 +199,12 @@ class EagerProgram:
         return eval(compile(tree, code.co_filename, "eval"), self.function.__globals__)
 
 
-def _size(name: str, survey: _Run, arguments: Mapping[str, Any]) -> int:
+def _size(name: str, survey: _Run) -> int:
     """The value of a `T.const`: as given, or from the first extent, else stride, that is exactly it."""
-    if name in arguments and name not in survey.names:
+    arguments, names, (symbol, span) = survey.given, survey.source.annotations, survey.symbols[name]
+    if name in arguments and name not in names:
         return operator.index(arguments[name])
-    symbol = survey.symbols[name].scalar.exact
-    tensors = [buffer for key in survey.names if isinstance(buffer := survey.params.get(key), Buffer)]
+    tensors = [buffer for key in names if isinstance(buffer := survey.params.get(key), Buffer)]
     homes = [
         (buffer, is_stride, slots.index(symbol))
         for is_stride in (False, True)
@@ -254,14 +228,10 @@ def _size(name: str, survey: _Run, arguments: Mapping[str, Any]) -> int:
         is_packed = buffer.dtype.bits == 4 and (axis == len(view.shape) - 1) != is_stride
         return (view.strides if is_stride else view.shape)[axis] * (2 if is_packed else 1)
     if homes:
-        raise ArgumentError(
-            f"the size {name!r} is missing: pass the tensor {homes[0][0].name!r}, or {name}=..."
-        )
-    raise ProgramError(
-        f"no extent or stride of a tensor parameter is exactly the T.const {name!r}",
-        survey.spans[name],
-        hint="use it alone on some axis, or make it a compile-time parameter",
-    )
+        message = f"the size {name!r} is missing: pass the tensor {homes[0][0].name!r}, or {name}=..."
+        raise ArgumentError(message)
+    message = f"no extent or stride of a tensor parameter is exactly the T.const {name!r}"
+    raise ProgramError(message, span, hint="use it alone on some axis, or make it a compile-time parameter")
 
 
 def _returned_buffers(returned: Any, made: list[Array]) -> list[Buffer]:
@@ -271,26 +241,21 @@ def _returned_buffers(returned: Any, made: list[Array]) -> list[Buffer]:
             raise ProgramError(f"a kernel may return only what T.empty made, each once; got {item!r}")
     for array in made:
         if not any(item is array for item in items):
-            raise ProgramError(
-                f"{array.name!r} is made by T.empty but not returned",
-                array.buffer.span,
-                hint="return it, or use T.alloc_global for scratch memory",
-            )
+            message = f"{array.name!r} is made by T.empty but not returned"
+            hint = "return it, or use T.alloc_global for scratch memory"
+            raise ProgramError(message, array.buffer.span, hint=hint)
     return [item.buffer for item in items]
 
 
 def _running(what: str) -> _Run:
-    state = tracer.current(what).eager
-    if state is None:
+    if (state := tracer.current(what).eager) is None:
         raise ProgramError(f"{what} belongs in the body of a @jit function, not in a T.prim_func")
     return state
 
 
 def const(name: str, dtype: Any = "int32") -> Any:
     """A size that is read from the arguments and compiled in. Several names, as in "m, n", give a tuple."""
-    state = _running("T.const")
-    sizes = tuple(state.constant(one, dtypes.parse(dtype)) for one in parameters.split_names(name))
-    return sizes if len(sizes) > 1 else sizes[0]
+    return parameters.for_each_name(name, lambda one: _running("T.const").constant(one, dtypes.parse(dtype)))
 
 
 def empty(*shape: Any, dtype: Any = "float32") -> Array:

@@ -15,7 +15,7 @@ from zellige.ir import Buffer, Call, Expr, Region, Var, arith, build
 from zellige.ir.addresses import ADDRESS_SPACE, FIRST_ADDRESS
 from zellige.ir.ops import MATH, MOST_EXTERN_OPERANDS
 from zellige.language import arrays, boxes, maths, memory, threads, tracer, values
-from zellige.language.arrays import Array, Tile
+from zellige.language.arrays import Array, Exprs, Tile
 from zellige.language.parameters import Handle, Tensor
 from zellige.language.values import Integer, Value
 
@@ -25,15 +25,13 @@ _Function = Callable[..., Any]
 class _Addressed(Array):
     """A tensor at a run-time address. It is a window on the address space, and guards its own bounds."""
 
-    def __init__(
-        self, buffer: Buffer, origin: Expr, shape: tuple[Expr, ...], strides: tuple[Expr, ...]
-    ) -> None:
+    def __init__(self, buffer: Buffer, origin: Expr, shape: Exprs, strides: Exprs) -> None:
         super().__init__(buffer)
         self.origin, self.extents, self.steps = origin, shape, strides
 
     @property
-    def placement(self) -> Callable[[tuple[Expr, ...]], tuple[Expr, ...]]:
-        def place(indices: tuple[Expr, ...]) -> tuple[Expr, ...]:
+    def placement(self) -> Callable[[Exprs], Exprs]:
+        def place(indices: Exprs) -> Exprs:
             position = arith.add(self.origin, arith.dot(indices, self.steps))
             return arrays.dropped_unless_inside(self.extents, indices, (position,))
 
@@ -46,14 +44,13 @@ def make_tensor(
     """The tensor behind a `T.ptr` parameter, or the global memory at an address, which nothing can check."""
     if isinstance(ptr, Handle):
         return ptr.declare(Tensor(shape, dtype, strides=strides))
-    now, plain = tracer.in_kernel("T.make_tensor"), dtypes.parse(dtype)
+    tracer.in_kernel("T.make_tensor")
+    plain = dtypes.parse(dtype)
     if values.scalar(ptr).dtype not in (dtypes.int64, dtypes.uint64) or plain.bits < 8:
-        raise DTypeError(
-            f"T.make_tensor takes a 64-bit address and whole bytes, got {ptr!r} and {plain}",
-            hint="read the address from a tensor of T.ptr",
-        )
+        message = f"T.make_tensor takes a 64-bit address and whole bytes, got {ptr!r} and {plain}"
+        raise DTypeError(message, hint="read the address from a tensor of T.ptr")
 
-    def fixed(sizes: Any) -> tuple[Expr, ...]:
+    def fixed(sizes: Any) -> Exprs:
         items = sizes if isinstance(sizes, tuple | list) else (sizes,)
         return arrays.shape_of([values.pin(size, "size") for size in items])
 
@@ -63,10 +60,9 @@ def make_tensor(
         raise ShapeError(f"T.make_tensor got {len(extents)} extents but {len(steps)} strides")
     address = values.to_index(values.pin(ptr, "address"))
     origin = arith.floordiv(arith.sub(address, FIRST_ADDRESS), plain.bytes)
-    length = ADDRESS_SPACE.size // plain.bytes
-    buffer = build.buffer("tensor", plain, (length,), "global", ADDRESS_SPACE, now.span())
-    now.unnamed.add(buffer)
-    return _Addressed(buffer, origin, extents, steps)
+    length = arith.lift(ADDRESS_SPACE.size // plain.bytes)
+    whole = arrays.new_array("tensor", plain, (length,), "global", ADDRESS_SPACE)
+    return _Addressed(whole.buffer, origin, extents, steps)
 
 
 class Place:
@@ -118,9 +114,8 @@ def _operand(argument: Any) -> Expr | Region:
         return expr
     box = boxes.box_of(argument.tile, "an operand of T.call_extern")
     if box.buffer.scope == "fragment":
-        raise UnsupportedError(
-            f"T.call_extern cannot take the address of {box.buffer.name}, which is spread over threads"
-        )
+        message = f"T.call_extern cannot take the address of {box.buffer.name}, which is spread over threads"
+        raise UnsupportedError(message)
     return build.region(box.buffer, box.array.place(box.starts))
 
 
@@ -136,9 +131,9 @@ def call_extern(*parts: Any, dtype: Any = None) -> Any:
     dtype, func_name, *args = given
     if not re.fullmatch(r"[A-Za-z_]\w*(::\w+)*(<[\w, ]*>)?", func_name, re.ASCII):
         raise ProgramError(f"{func_name!r} is not the name of a function")
-    source = "\n".join(now.require_kernel("T.call_extern").sources)
+    source = "\n".join(tracer.open_launch("T.call_extern").sources)
     declared = re.search(rf"(\bvoid\s+)?\b{re.escape(func_name.partition('<')[0])}\s*\(([^)]*)\)", source)
-    if not declared and (portable := _portable(func_name)):
+    if not declared and (portable := _PORTABLE.get(func_name)):
         result = portable(*args)
         return result if result is None else maths.cast(result, dtype)
     if len(args) > MOST_EXTERN_OPERANDS:
@@ -180,54 +175,26 @@ _MATHS: dict[str, _Function] = {
     **{"fabs": maths.abs, "fmin": maths.min, "fmax": maths.max, "fma": maths.ieee_fmaf, "rint": maths.round},
     **{"fdivide": maths.ieee_fdiv},
 }
-_APPROXIMATE = {f"{op}f": op for op in ("exp", "exp10", "log", "log2", "log10", "sin", "cos")} | {
-    "fdividef": "div"
-}
+_APPROXIMATE = {"fdivide": "div", **{op: op for op in ("exp", "exp10", "log", "log2", "log10", "sin", "cos")}}
+_EXACT = {"fadd": maths.ieee_add, "fsub": maths.ieee_sub, "fmul": maths.ieee_mul, "fmaf": maths.ieee_fmaf}
 _ROUNDINGS: dict[str, _Function] = {"": maths.cast, "_rn": maths.cast, "_rz": _towards_zero}
+_EXCHANGES = ("shfl_sync", "ballot_sync", "any_sync", "all_sync", "match_any_sync")
 
-
-_INTRINSICS: dict[str, _Function] = {
-    "__fadd_rn": _on("float32", maths.ieee_add),
-    "__fsub_rn": _on("float32", maths.ieee_sub),
-    "__fmul_rn": _on("float32", maths.ieee_mul),
-    "__fmaf_rn": _on("float32", maths.ieee_fmaf),
-    "__popc": _on("uint32", maths.popcount),
-    "__popcll": _on("uint64", maths.popcount),
-    "__clz": _on("int32", maths.clz),
-    "__clzll": _on("int64", maths.clz),
-    "__ffs": _on("int32", maths.find_first_set),
-    "__ffsll": _on("int64", maths.find_first_set),
-    "__float_as_int": _converting("float32", "int32", maths.reinterpret),
-    "__float_as_uint": _converting("float32", "uint32", maths.reinterpret),
-    "__int_as_float": _converting("int32", "float32", maths.reinterpret),
-    "__uint_as_float": _converting("uint32", "float32", maths.reinterpret),
-    "__half2float": _converting("float16", "float32"),
-    "__bfloat162float": _converting("bfloat16", "float32"),
-    **{
-        f"__float2{name}{suffix}": _converting("float32", dtype, convert)
-        for name, dtype in (("half", "float16"), ("bfloat16", "bfloat16"))
-        for suffix, convert in _ROUNDINGS.items()
-    },
-    "__shfl_sync": _mask_first(threads.shfl_sync),
-    "__shfl_xor_sync": _mask_first(threads.shfl_xor),
-    "__shfl_up_sync": _mask_first(threads.shfl_up),
-    "__shfl_down_sync": _mask_first(threads.shfl_down),
-    "__ballot_sync": _mask_first(threads.ballot_sync),
-    "__any_sync": _mask_first(threads.any_sync),
-    "__all_sync": _mask_first(threads.all_sync),
-    "__match_any_sync": _mask_first(threads.match_any_sync),
-    "__syncwarp": threads.sync_warp,
-    "__syncthreads": threads.sync_threads,
+_PORTABLE: dict[str, _Function] = {
+    **{lead + name: _on("float64", each) for name, each in _MATHS.items() for lead in ("", "__")},
+    **{f"{lead}{name}f": _on("float32", each) for name, each in _MATHS.items() for lead in ("", "__")},
+    **{f"__{name}f": _on("float32", maths.approximately(op)) for name, op in _APPROXIMATE.items()},
+    **{f"__{name}_rn": _on("float32", each) for name, each in _EXACT.items()},
+    **{"__popc": _on("uint32", maths.popcount), "__popcll": _on("uint64", maths.popcount)},
+    **{"__clz": _on("int32", maths.clz), "__clzll": _on("int64", maths.clz)},
+    **{"__ffs": _on("int32", maths.find_first_set), "__ffsll": _on("int64", maths.find_first_set)},
+    **{f"__float_as_{kind}": _converting("float32", kind, maths.reinterpret) for kind in ("int", "uint")},
+    **{f"__{kind}_as_float": _converting(kind, "float32", maths.reinterpret) for kind in ("int", "uint")},
+    **{f"__{dtype}2float": _converting(dtype, "float32") for dtype in ("half", "bfloat16")},
+    **{f"__float2half{mode}": _converting("float32", "half", by) for mode, by in _ROUNDINGS.items()},
+    **{f"__float2bfloat16{mode}": _converting("float32", "bfloat16", by) for mode, by in _ROUNDINGS.items()},
+    **{f"__{name}": _mask_first(getattr(threads, name)) for name in _EXCHANGES},
+    **{f"__shfl_{way}_sync": _mask_first(getattr(threads, f"shfl_{way}")) for way in ("xor", "up", "down")},
+    **{"__syncwarp": threads.sync_warp, "__syncthreads": threads.sync_threads},
 }
-
-
-def _portable(name: str) -> _Function | None:
-    """The function of that name, if every backend can run it."""
-    stem = name.removeprefix("__")
-    if stem in _APPROXIMATE and stem != name:
-        return _on("float32", maths.approximately(_APPROXIMATE[stem]))
-    if stem in _MATHS:
-        return _on("float64", _MATHS[stem])
-    if stem.removesuffix("f") in _MATHS:
-        return _on("float32", _MATHS[stem.removesuffix("f")])
-    return _INTRINSICS.get(name)
+"""The functions that every backend can run. Later rows prevail."""

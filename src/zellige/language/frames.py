@@ -75,10 +75,9 @@ class _Repetition:
         """Trace a jump, and say whether Python should skip the rest of the body."""
         is_certain = self.tracer.scope is self.body
         if self.body is self.outside and not is_certain:
-            raise UnsupportedError(
-                f"`{kind}` depends on a run-time condition, but its loop runs in Python while tracing",
-                hint="loop over range(...), or keep the state of a `while` in a T.alloc_var",
-            )
+            message = f"`{kind}` depends on a run-time condition, but its loop runs in Python while tracing"
+            hint = "loop over range(...), or keep the state of a `while` in a T.alloc_var"
+            raise UnsupportedError(message, hint=hint)
         if self.body is not self.outside and (kind == "break" or not is_certain):
             if not isinstance(self.items, loops.Loop):
                 raise UnsupportedError(
@@ -100,10 +99,8 @@ class Frame(Names):
     def unpack(self, value: Any, count: int) -> Any:
         items = (value,) if isinstance(value, Value) else value
         if isinstance(items, tuple) and 0 <= count != len(items) and any(isinstance(i, Value) for i in items):
-            raise ShapeError(
-                f"{count} names are given {len(items)} value{'s' * (len(items) > 1)}",
-                hint="T.Kernel and T.Parallel give one index for each extent",
-            )
+            hint = "T.Kernel and T.Parallel give one index for each extent"
+            raise ShapeError(f"{count} names are given {len(items)} value{'s' * (len(items) > 1)}", hint=hint)
         return items
 
     def annotated(self, annotation: Callable[[], Any], value: Any) -> Any:
@@ -147,7 +144,7 @@ class Frame(Names):
                     hint="keep its state in a T.alloc_var to make it a run-time loop",
                 )
             yield
-        now.require_kernel("a run-time `while`")
+        tracer.open_launch("a run-time `while`")
         test = build.TRUE if isinstance(holds, bool) else holds
         if any(getattr(part, "lets", True) for part in scope.parts):
             now.emit(ir.If(build.not_(test), (Jump("break", span=scope.span),), span=scope.span))
@@ -165,10 +162,8 @@ class Frame(Names):
 
     def cleaned_up(self, start: int, what: str) -> None:
         if any(scope.last_jump > start for scope in self.tracer.scope.outwards()):
-            raise UnsupportedError(
-                f"a run-time `break` or `continue` would skip the end of this `{what}`",
-                hint="put the rest of its body under an `if` instead",
-            )
+            message = f"a run-time `break` or `continue` would skip the end of this `{what}`"
+            raise UnsupportedError(message, hint="put the rest of its body under an `if` instead")
 
     def entering(self, context: Any) -> Any:
         code = getattr(getattr(context, "gen", None), "gi_code", None)
@@ -184,10 +179,8 @@ class Frame(Names):
 
     def returning(self, value: Any) -> Any:
         if any(scope.kind != "kernel" for scope in self.tracer.scope.outwards(self.entry)):
-            raise UnsupportedError(
-                "`return` is inside a run-time loop or branch",
-                hint="assign the result to a T.alloc_var and return that; T.thread_return() ends a thread",
-            )
+            hint = "assign the result to a T.alloc_var and return that; T.thread_return() ends a thread"
+            raise UnsupportedError("`return` is inside a run-time loop or branch", hint=hint)
         return value
 
     def check(self, condition: Any, message: Callable[[], Any]) -> None:
@@ -266,19 +259,17 @@ class Frame(Names):
 @contextlib.contextmanager
 def If(condition: Any) -> Iterator[None]:
     """An `if` that needs no `@T.macro`. It holds `with T.Then():`, and perhaps `with T.Else():`."""
-    now = tracer.current("T.If")
-    branch = Branch(now, values.to_condition(condition))
+    branch = Branch(tracer.current("T.If"), values.to_condition(condition))
     branch.then()
-    now.open_ifs.append(branch)
+    branch.first.branch = branch
     yield
-    now.open_ifs.pop().close()
+    branch.close()
 
 
 def _innermost_if(what: str) -> Branch:
-    now = tracer.current(what)
-    if not now.open_ifs or now.open_ifs[-1].first is not now.scope:
+    if (branch := tracer.current(what).scope.branch) is None:
         raise ProgramError(f"{what} must stand directly in a `with T.If(...)`, and T.Else last")
-    return now.open_ifs[-1]
+    return branch
 
 
 @contextlib.contextmanager

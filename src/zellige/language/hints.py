@@ -87,22 +87,16 @@ def _as_data(value: Any) -> Any:
     return value if isinstance(value, int | float | None) else str(value)
 
 
-def with_attributes(func: Func, attributes: Iterable[tuple[str, Any]]) -> Func:
+def with_attribute(func: Func, key: str, value: Any) -> Func:
     """Any attribute but its name and its options is a note that no result depends on."""
-    for key, value in attributes:
-        data = _checked_attribute(key, value)
-        if key == "global_symbol":
-            func = replace(func, name=str(data))
-        elif key in ("tilelang_pass_configs", "tilelang_compile_flags"):
-            func = _with_hint(func, key.removeprefix("tilelang_"), _as_data(data))
-    return func
+    data, name = _checked_attribute(key, value), key.removeprefix("tilelang_")
 
-
-def _with_hint(func: Func, name: str, items: tuple[Any, ...]) -> Func:
     def extend(kernel: Kernel) -> list[Kernel]:
-        return [replace(kernel, hints={**kernel.hints, name: (*kernel.hints.get(name, ()), *items)})]
+        return [replace(kernel, hints={**kernel.hints, name: (*kernel.hints.get(name, ()), *_as_data(data))})]
 
-    return replace(func, body=walk.rewrite_statements(func.body, walk.only(Kernel, extend)))
+    if key in ("tilelang_pass_configs", "tilelang_compile_flags"):
+        return replace(func, body=walk.rewrite_statements(func.body, walk.only(Kernel, extend)))
+    return replace(func, name=str(data)) if key == "global_symbol" else func
 
 
 def ignored_hint(*args: Any, **named: Any) -> None:

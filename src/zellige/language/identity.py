@@ -29,12 +29,9 @@ def callee(function: Any) -> Any:
         return functools.partial(_call_cached, function)
     if function is map:
         return lambda each, *items: map(callee(each), *items)
-    if function is next:
-        return slots.counted_next
-    if function is str:
-        return _str
-    if function is contextlib.suppress:
-        return _suppress
+    for original, stand_in in (next, slots.counted_next), (str, _str), (contextlib.suppress, _suppress):
+        if function is original:
+            return stand_in
     if type(method := getattr(type(function), "__call__", None)) is FunctionType:  # noqa: B004
         return callee(MethodType(method, function))
     if isinstance(function, type) and function.__module__ != "builtins":
@@ -46,7 +43,7 @@ def callee(function: Any) -> Any:
         return function
     if function not in now.helpers:
         try:
-            now.helpers[function] = rewrite.rewritten(function, None)
+            now.helpers[function] = rewrite.rewritten(function, None, {})
         except (ZelligeError, SyntaxError):  # A lambda, say. A helper need not have a source.
             now.helpers[function] = _unless_given_a_flag(function, [function])
     return now.helpers[function]
@@ -73,10 +70,8 @@ def _call_cached(function: Any, /, *args: Any, **named: Any) -> Any:
     result = function(*args, **named)
     if (now := tracer.active.get()) and function.cache_info().misses > misses:
         if isinstance(result, Value) and not result.is_constant and now.scope.kind not in ("host", "kernel"):
-            raise ProgramError(
-                f"{function.__name__} would cache a run-time value from one run of this loop or branch",
-                hint="call it before that, or take its cache away",
-            )
+            message = f"{function.__name__} would cache a run-time value from one run of this loop or branch"
+            raise ProgramError(message, hint="call it before that, or take its cache away")
         now.adopt(f"the result of {function.__name__}", result)
     return result
 
@@ -130,44 +125,33 @@ def subject(value: Any, asks_for_numbers: bool) -> Any:
     """The subject of a `match` whose patterns take it apart, or ask for a truth value or a type of number."""
     parts = _parts(value, _DEEPEST_PATTERN if asks_for_numbers else 0)
     if (traced := next((part for part in parts if isinstance(part, Traced)), None)) is not None:
-        raise UnsupportedError(
-            f"`match` would look at the Python object that stands for {traced!r}, not at its value",
-            hint="match a single run-time value against numbers, or use `if` and `elif`",
-        )
+        message = f"`match` would look at the Python object that stands for {traced!r}, not at its value"
+        hint = "match a single run-time value against numbers, or use `if` and `elif`"
+        raise UnsupportedError(message, hint=hint)
     return value
 
 
-class Handled:
+def _risks() -> dict[type, int]:
+    """How often the trace has done something that could raise each exception in Python."""
+    if (now := tracer.active.get()) is None:
+        return {}
+    divisions, subscripts = now.uses[ZeroDivisionError], now.uses[IndexError]
+    return {ZeroDivisionError: divisions, IndexError: subscripts + now.epoch, AssertionError: now.epoch}
+
+
+@contextlib.contextmanager
+def handled(kinds: Callable[[], Any]) -> Iterator[None]:
     """Surrounds the body of a `try`, whose handlers would swallow `kinds()` of exception."""
-
-    def __init__(self, kinds: Callable[[], Any]) -> None:
-        self.kinds, self.before = kinds, self._risks()
-
-    @staticmethod
-    def _risks() -> dict[type, int]:
-        if (now := tracer.active.get()) is None:
-            return {}
-        return {
-            ZeroDivisionError: now.uses[ZeroDivisionError],
-            IndexError: now.uses[IndexError] + now.epoch,
-            AssertionError: now.epoch,
-        }
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, error_type: object, *details: object) -> None:
-        risks = [kind for kind, count in self._risks().items() if count != self.before[kind]]
-        if error_type is None and any(issubclass(kind, self.kinds()) for kind in risks):
-            message = "`except` cannot catch what goes wrong in a running kernel"
-            raise tracer.uncatchable(
-                UnsupportedError(message, hint="test the divisor or the index with `if`")
-            )
+    before = _risks()
+    yield
+    if any(count != before[kind] and issubclass(kind, kinds()) for kind, count in _risks().items()):
+        message = "`except` cannot catch what goes wrong in a running kernel"
+        raise tracer.uncatchable(UnsupportedError(message, hint="test the divisor or the index with `if`"))
 
 
 @contextlib.contextmanager
 def _suppress(*kinds: Any) -> Iterator[None]:
-    with contextlib.suppress(*kinds), Handled(lambda: kinds):
+    with contextlib.suppress(*kinds), handled(lambda: kinds):
         yield
 
 

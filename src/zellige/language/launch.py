@@ -6,9 +6,9 @@ import math
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+from zellige import ir
 from zellige.errors import ProgramError
 from zellige.ir import Expr, arith, build
-from zellige.ir import Kernel as KernelStmt
 from zellige.ir.synchronisation import Cluster
 from zellige.language import loops, tracer, values
 from zellige.language.tracer import Launch
@@ -55,7 +55,7 @@ class Kernel:
     def __enter__(self) -> Any:
         now = self._tracer = tracer.current("T.Kernel")
         if now.eager is not None:
-            now.eager.reached_kernel()
+            now.eager.end_survey()
         if now.launch is not None:
             raise ProgramError("T.Kernel is inside another T.Kernel")
         if len(self._grid) > 3:
@@ -84,9 +84,7 @@ class Kernel:
         name = f"{now.name}_{now.kernel_count}" if now.kernel_count else now.name
         shape = launch.blocks, launch.grid, launch.thread, math.prod(launch.thread_extents)
         cluster = launch.cluster.dims if launch.cluster.size > 1 else ()
-        traced = KernelStmt(
-            name, *shape, now.close(self._scope), launch.hints, cluster, span=self._scope.span
-        )
+        traced = ir.Kernel(name, *shape, now.close(self._scope), launch.hints, cluster, span=self._scope.span)
         settled = SETTLING.run(Draft(traced, launch))
         now.launch, now.kernel_count = None, now.kernel_count + 1
         now.emit(*settled.host_checks, settled.kernel)
@@ -94,20 +92,17 @@ class Kernel:
 
 def _cluster_extents(cluster_dims: Any, grid: tuple[Expr, ...]) -> tuple[int, ...]:
     """A cluster's extent on each axis of the grid, which must hold whole clusters."""
-    now = tracer.current()
     given = cluster_dims if isinstance(cluster_dims, Sequence) else (cluster_dims,)
     dims = tuple(values.to_constant(extent, "cluster_dims") for extent in given if cluster_dims is not None)
     if len(dims) > 3 or min(dims, default=1) < 1 or math.prod(dims) > _MOST_BLOCKS_IN_A_CLUSTER:
-        raise ProgramError(
-            f"cluster_dims={cluster_dims!r} is impossible: a cluster has from 1 to "
-            f"{_MOST_BLOCKS_IN_A_CLUSTER} blocks, on 1-3 axes"
-        )
+        limits = f"a cluster has from 1 to {_MOST_BLOCKS_IN_A_CLUSTER} blocks, on 1-3 axes"
+        raise ProgramError(f"cluster_dims={cluster_dims!r} is impossible: {limits}")
     for extent, dim in zip((*grid, arith.ONE, arith.ONE), dims, strict=False):
         is_whole = build.compare("eq", arith.floormod(extent, dim), 0)
         message = f"the grid extent {extent} is no multiple of its cluster's, {dim}"
         if is_whole == build.FALSE:
             raise ProgramError(message, hint="round the grid up; writes outside a tensor are dropped")
-        now.emit_check(is_whole, message)
+        tracer.current().emit_check(is_whole, message)
     return (*dims, 1, 1, 1)[: len(grid)]
 
 
@@ -115,10 +110,9 @@ def _thread_extents(threads: Any) -> tuple[int, ...]:
     given = threads if isinstance(threads, Sequence) else (_DEFAULT_THREADS if threads is None else threads,)
     extents = tuple(values.to_constant(extent, "the thread count") for extent in given)
     if not 1 <= len(extents) <= 3 or min(extents) < 1 or math.prod(extents) > _MOST_THREADS:
-        raise ProgramError(
-            f"threads={threads!r} is impossible: a block has from 1 to {_MOST_THREADS} threads, on 1-3 axes"
-        )
-    return extents + (1,) * (3 - len(extents))
+        limits = f"a block has from 1 to {_MOST_THREADS} threads, on 1-3 axes"
+        raise ProgramError(f"threads={threads!r} is impossible: {limits}")
+    return (*extents, 1, 1)[:3]
 
 
 def _axis(dim: int) -> int:

@@ -75,9 +75,8 @@ def _placement(array: Array, layout: StatedLayout) -> Callable[[tuple[Expr, ...]
     """From an element's indices to where it is stored, as indices into the tensor as it was declared."""
     buffer = array.buffer
     if layout.shape != buffer.shape:
-        raise ShapeError(
-            f"the layout has the shape {arrays.shape_text(layout.shape)}", notes=[arrays.describe(buffer)]
-        )
+        notes = [arrays.describe(buffer)]
+        raise ShapeError(f"the layout has the shape {arrays.shape_text(layout.shape)}", notes=notes)
     counters = [arith.counter("i", extent) for extent in buffer.shape]
     moved = _apply(layout.forward_fn, counters)
     # Each stored axis is as long as it needs to be: by its bounds, or by the last element if dynamic.
@@ -85,10 +84,8 @@ def _placement(array: Array, layout: StatedLayout) -> Callable[[tuple[Expr, ...]
     lasts = (walk.substitute(axis, dynamic) if axis.vars & dynamic.keys() else axis.hi for axis in moved)
     lengths = [arith.add(last, 1) for last in lasts]
     if arith.product(lengths) != arith.product(buffer.shape) or any(position.lo < 0 for position in moved):
-        raise ShapeError(
-            f"the layout stores {buffer.name} as {arrays.shape_text(lengths)}, which is not its size",
-            notes=[arrays.describe(buffer)],
-        )
+        message = f"the layout stores {buffer.name} as {arrays.shape_text(lengths)}, which is not its size"
+        raise ShapeError(message, notes=[arrays.describe(buffer)])
     stored = arith.unravel(arith.dot(moved, arith.dense_strides(lengths)), buffer.shape)
 
     def place(indices: tuple[Expr, ...]) -> tuple[Expr, ...]:

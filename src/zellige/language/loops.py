@@ -8,22 +8,24 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from zellige import ir
 from zellige.errors import ProgramError
 from zellige.ir import Const, Expr, For, Jump, Var, arith
-from zellige.ir import Parallel as ParallelStmt
 from zellige.language import scalars, tracer, values, watches
 from zellige.language.values import Integer, Value
 from zellige.passes.panels import in_panels
 
 _MOST_UNROLLED_TRIPS = 1024
 
+Annotations = Mapping[str, Any] | None
+Bound = Integer | None
+Trips = Iterable[Any] | None
+
 
 class Loop:
     """What `for` iterates over to make a run-time loop."""
 
-    def __init__(
-        self, trace: Callable[[], Iterator[Any]], trips: Callable[[], Iterable[Any] | None] = lambda: None
-    ) -> None:
+    def __init__(self, trace: Callable[[], Iterator[Any]], trips: Callable[[], Trips] = lambda: None) -> None:
         """`trips` gives the counters as Python values, if they are known and few."""
         self._trace, self.trips = trace, trips
 
@@ -55,8 +57,7 @@ def counter(name: str, extent: Expr) -> Var:
 
 
 def _counted(what: str, start: Any, stop: Any, step: Any, kind: Any, stages: int = 0) -> Loop:
-    if stop is None:
-        start, stop = 0, start
+    start, stop = (0, start) if stop is None else (start, stop)
     step = 1 if step is None else step
 
     def trips() -> range | None:
@@ -100,11 +101,7 @@ def _negated_floor(distance: Expr, stride: Expr) -> Expr:
 
 
 def serial(
-    start: Integer,
-    stop: Integer | None = None,
-    step: Integer | None = None,
-    *,
-    annotations: Mapping[str, Any] | None = None,
+    start: Integer, stop: Bound = None, step: Bound = None, *, annotations: Annotations = None
 ) -> Loop:
     """A loop that every thread runs in order, with the arguments of `range`."""
     return _counted("T.serial", start, stop, step, "serial")
@@ -112,33 +109,31 @@ def serial(
 
 def unroll(
     start: Integer,
-    stop: Integer | None = None,
-    step: Integer | None = None,
+    stop: Bound = None,
+    step: Bound = None,
     *,
     explicit: bool = False,
     unroll_factor: int | None = None,
-    annotations: Mapping[str, Any] | None = None,
+    annotations: Annotations = None,
 ) -> Loop:
     """`T.serial`, with a hint to unroll it, which is dropped past 1,024 trips."""
     return _counted("T.unroll", start, stop, step, "unroll" if unroll_factor is None else "serial")
 
 
-def vectorized(
-    start: Integer, stop: Integer | None = None, *, annotations: Mapping[str, Any] | None = None
-) -> Loop:
+def vectorized(start: Integer, stop: Bound = None, *, annotations: Annotations = None) -> Loop:
     """`T.serial`, with a hint that its accesses suit wide loads and stores."""
     return _counted("T.vectorized", start, stop, 1, "vectorized")
 
 
 def Pipelined(
     start: Integer,
-    stop: Integer | None = None,
+    stop: Bound = None,
     num_stages: int = 0,
     order: Sequence[int] | None = None,
     stage: Sequence[int] | None = None,
     sync: Any = None,
     group: Any = None,
-    annotations: Mapping[str, Any] | None = None,
+    annotations: Annotations = None,
 ) -> Loop:
     """`T.serial`, whose copies into shared memory may run up to `num_stages` iterations ahead."""
     stages = values.to_constant(num_stages, "num_stages")
@@ -159,7 +154,7 @@ def grid(*extents: Integer) -> Loop:
         for position in serial(extents[len(outer)]):
             yield from trace((*outer, position))
 
-    def trips() -> Iterable[Any] | None:
+    def trips() -> Trips:
         axes: list[Any] = [serial(extent).trips() for extent in extents]
         if None in axes or math.prod(map(len, axes)) > _MOST_UNROLLED_TRIPS:
             return None
@@ -173,7 +168,7 @@ def Parallel(
     coalesced_width: int | None = None,
     loop_layout: Any = None,
     prefer_async: bool | None = None,
-    annotations: Mapping[str, Any] | None = None,
+    annotations: Annotations = None,
 ) -> Loop:
     """Independent iterations, shared among the threads of the block. Each runs once."""
     if not extents:
@@ -186,13 +181,13 @@ def Parallel(
         sizes = tuple(values.to_index(extent, "an extent of T.Parallel") for extent in pinned)
         counters = tuple(counter("ijkl"[axis % 4], size) for axis, size in enumerate(sizes))
         if loop_layout is not None:
-            now.require_kernel("T.Parallel").layouts[counters[0]] = loop_layout
+            tracer.open_launch("T.Parallel").layouts[counters[0]] = loop_layout
         scope = now.open("parallel")
         scope.may_not_run |= any(size.hi <= 0 for size in sizes)
         kinds = (scalars.int64 if values.scalar(x).dtype.bits == 64 else scalars.int32 for x in pinned)
         positions = tuple(map(values.counting, counters, kinds))
         yield positions if len(positions) > 1 else positions[0]
-        now.emit_parallel(ParallelStmt(counters, sizes, now.close(scope), width, span=scope.span))
+        now.emit_parallel(ir.Parallel(counters, sizes, now.close(scope), width, span=scope.span))
 
     return Loop(trace)
 
@@ -227,15 +222,11 @@ def jump(kind: Any) -> None:
     now = tracer.in_kernel(kind)
     loop = next(scope for scope in now.scope.outwards() if scope.kind in ("loop", "parallel", "kernel"))
     if loop.kind != "loop":
-        raise ProgramError(
-            f"`{kind}` needs a serial loop around it, inside the kernel",
-            hint="the iterations of T.Parallel have no order; put the rest of the body under an `if`",
-        )
+        hint = "the iterations of T.Parallel have no order; put the rest of the body under an `if`"
+        raise ProgramError(f"`{kind}` needs a serial loop around it, inside the kernel", hint=hint)
     if any(scope.unrolling for scope in now.scope.outwards(loop.parent)):
-        raise ProgramError(
-            f"this `{kind}` is in a loop that Python has to run, as its trips change Python's own state",
-            hint="keep that state in a T.alloc_var, and loop directly over T.serial",
-        )
+        message = f"this `{kind}` is in a loop that Python has to run, as its trips change Python's own state"
+        raise ProgramError(message, hint="keep that state in a T.alloc_var, and loop directly over T.serial")
     now.emit(Jump(kind, span=now.span()))
     loop.last_jump = now.epoch
     now.check_python_state(loop)

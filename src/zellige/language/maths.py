@@ -107,9 +107,8 @@ def cast(value: Number, dtype: Any, round: str | None = None, sat: bool = True, 
     if round == "rs":
         return _round_stochastically(value, plain, rbits)
     if round not in (None, "", "rn") or not sat:
-        raise UnsupportedError(
-            f"T.cast does not take round={round!r}, sat={sat}", hint='use round="rn" or "rs"'
-        )
+        hint = 'use round="rn" or "rs"'
+        raise UnsupportedError(f"T.cast does not take round={round!r}, sat={sat}", hint=hint)
     return Value(scalars.cast(values.operand(value), plain))
 
 
@@ -130,10 +129,8 @@ def reinterpret(value: Any, dtype: Any) -> Value:
         return vectors.reinterpret(value, dtype)
     source, target = values.scalar(value).expr, dtypes.parse(dtype)
     if source.dtype.bytes != target.bytes or "bool" in (source.dtype, target):
-        raise DTypeError(
-            f"T.reinterpret cannot read the {source.dtype.bits} bits of a {source.dtype} as {target}",
-            hint="T.view reads a whole buffer at another width",
-        )
+        message = f"T.reinterpret cannot read the {source.dtype.bits} bits of a {source.dtype} as {target}"
+        raise DTypeError(message, hint="T.view reads a whole buffer at another width")
     return values.from_expr(build.reinterpret(source, target))
 
 
@@ -365,9 +362,8 @@ def find_first_set(x: Integer) -> Value:
 def find_nth_set(mask: Integer, base: Integer, offset: Integer) -> Value:
     """The position of the `offset`th set bit from bit `base` upwards, as a uint32; all ones for none."""
     if values.to_index(offset).lo < 1:
-        raise UnsupportedError(
-            "T.__fns needs an offset that is certainly positive", hint="use T.max(offset, 1)"
-        )
+        hint = "use T.max(offset, 1)"
+        raise UnsupportedError("T.__fns needs an offset that is certainly positive", hint=hint)
     bits, below = values.pin(cast(mask, dtypes.uint32) >> base << base, "bits"), cast(0, dtypes.uint32)
     for width in (16, 8, 4, 2, 1):
         is_further = popcount(bits << 32 - width - below) < offset

@@ -15,16 +15,6 @@ from zellige.language.vectors import VectorArray, VectorCell
 _SCOPES = {"shared": "shared", "shared.dyn": "shared", "local": "local", "local.fragment": "fragment"}
 
 
-def _scope(name: str) -> str:
-    if name in dtypes.ALL:
-        raise ShapeError("a shape is one argument", hint=f"write the extents as a tuple: ((m, n), {name!r})")
-    if name not in _SCOPES:
-        raise UnsupportedError(
-            f"the memory scope {name!r} is not supported", hint=f"use one of {list(_SCOPES)}"
-        )
-    return _SCOPES[name]
-
-
 def _with_lanes(shape: Any, lanes: int) -> tuple[Any, ...]:
     return (*map(values.from_index, arrays.shape_of(shape)), lanes)
 
@@ -32,7 +22,12 @@ def _with_lanes(shape: Any, lanes: int) -> tuple[Any, ...]:
 def _allocate(name: str, shape: Any, dtype: Any, scope: str) -> Any:
     if (vector := types.vector_type(dtype)) is not None:
         return VectorArray(_allocate(name, _with_lanes(shape, vector.lanes), vector.element, scope))
-    array = arrays.on_chip(name, shape, dtype, _scope(scope))
+    if scope in dtypes.ALL:
+        raise ShapeError("a shape is one argument", hint=f"write the extents as a tuple: ((m, n), {scope!r})")
+    if scope not in _SCOPES:
+        hint = f"use one of {list(_SCOPES)}"
+        raise UnsupportedError(f"the memory scope {scope!r} is not supported", hint=hint)
+    array = arrays.on_chip(name, shape, dtype, _SCOPES[scope])
     tracer.current().allocated.add(array.buffer)
     return array
 
@@ -66,11 +61,9 @@ def alloc_var(dtype: Any, *args: Any, init: Any = None, scope: str = "local.var"
 def alloc_global(shape: Any, dtype: Any, scope: str = "global") -> Array:
     """An uninitialised global tensor that lives for one call, shared by all its kernels."""
     now = tracer.current("T.alloc_global")
-    kind, stored = arrays.kind_for(dtype)
-    buffer = build.buffer("scratch", stored, arrays.shape_of(shape), "global", span=now.span())
-    now.scratch.append(buffer)
-    now.unnamed.add(buffer)
-    return kind(buffer)
+    array = arrays.new_array("scratch", dtype, arrays.shape_of(shape), "global")
+    now.scratch.append(array.buffer)
+    return array
 
 
 def alloc_buffer(shape: Any, dtype: Any = "float32", *, scope: str = "global") -> Array:
@@ -92,10 +85,8 @@ def view(src: Array, shape: Any = None, dtype: Any = None, strides: Any = None) 
     is_dense = base.strides == arith.dense_strides(base.shape)
     steps = arith.dense_strides(extents) if is_dense else _strides_of_view(base, extents, plain)
     if strides is not None and arrays.shape_of(strides) != steps:
-        raise UnsupportedError(
-            f"this view of {base.name} can have only the strides {arrays.shape_text(steps)}",
-            hint="permute the subscripts instead",
-        )
+        message = f"this view of {base.name} can have only the strides {arrays.shape_text(steps)}"
+        raise UnsupportedError(message, hint="permute the subscripts instead")
     if not is_dense:
         return arrays.alias(base, dtype, extents, steps)
     old, new = _bits(base.shape, base.dtype), _bits(extents, plain)

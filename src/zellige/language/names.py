@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import operator
 import sys
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
@@ -64,11 +63,6 @@ def _assignment(name: str) -> tuple[Hashable, int, str]:
     while frame.f_globals.get("__package__") == __package__:
         frame = frame.f_back
     return frame.f_code, frame.f_lineno, name
-
-
-def _is_run_time(inner: Nesting, outer: Nesting) -> bool:
-    """Whether a run-time loop or branch lies between two scopes."""
-    return any(scope.kind not in ("kernel", "host") for scope in inner.outwards(outer))
 
 
 def _is_refreshed(inner: _Binding, outer: _Binding) -> bool:
@@ -131,8 +125,7 @@ class Names:
         return value.read() if isinstance(value, Cell) else value
 
     def assign(self, name: str, value: Any) -> Any:
-        visible = self._visible(name)
-        self._refuse_copied_cell(name, visible)
+        visible = self._assignable(name)
         is_new_vector = isinstance(value, VectorCell) and not value.is_named
         is_number = isinstance(value, Vector | Slice) or values.is_scalar(value)
         if visible and isinstance(visible.value, VectorCell) and is_number and not is_new_vector:
@@ -180,7 +173,7 @@ class Names:
             if isinstance(old := read_old(), Cell):
                 old.write(value)
                 return old
-        if _is_run_time(self.tracer.scope, self.entry):
+        if any(scope.kind not in ("kernel", "host") for scope in self.tracer.scope.outwards(self.entry)):
             self._fail(name, "belongs to another function, but is assigned at run time")
         return values.pin(value)
 
@@ -191,9 +184,9 @@ class Names:
         """A cell that is read from an item or an attribute gives its present value, as a name does."""
         return value.read() if isinstance(value, Cell) else value
 
-    def update(self, name: str, operation: str, old: Any, operand: Any) -> Any:
-        self._refuse_copied_cell(name, self._visible(name))
-        result = getattr(operator, operation)(old, operand)
+    def update(self, name: str, old: Any, result: Any) -> Any:
+        """Assign the `result` of `+=` or its kin."""
+        self._assignable(name)
         if isinstance(old, VectorCell):
             old.write(result)
             return old
@@ -207,16 +200,14 @@ class Names:
         cell.write(result)
         return latest.value
 
-    def _refuse_copied_cell(self, name: str, binding: _Binding | None) -> None:
-        if binding and binding.copies_cell:
-            raise ProgramError(
-                f"{name!r} is a copy of a T.alloc_var, so this would not change the variable",
-                hint=f"store with `{name}[0] = x`, or use another name",
-            )
-
-    def _visible(self, name: str) -> _Binding | None:
+    def _assignable(self, name: str) -> _Binding | None:
+        """What `name` means here, unless that is the copy of a cell."""
         latest = self._bindings.get(name)
-        return latest and next((binding for binding in latest.history() if binding.scope.is_open), None)
+        visible = latest and next((binding for binding in latest.history() if binding.scope.is_open), None)
+        if visible and visible.copies_cell:
+            message = f"{name!r} is a copy of a T.alloc_var, so this would not change the variable"
+            raise ProgramError(message, hint=f"store with `{name}[0] = x`, or use another name")
+        return visible
 
     def _bind(self, name: str, value: Any, is_update: bool) -> Any:
         now, key = self.tracer, _assignment(name)
@@ -227,7 +218,7 @@ class Names:
             value.is_named = True
             now.give_name(value.element.array.buffer, name)
         elif isinstance(value, Value):
-            value = values.pin(value.read() if isinstance(value, Cell) else value, name)
+            value = values.pin(self.copy(value), name)
         elif isinstance(value, VectorCell) and value.is_named:
             value = Vector(value.lanes)
         elif isinstance(array := arrays.scalars_of(value), Array):
@@ -306,17 +297,14 @@ class Names:
             raise Retrace
 
     def _refuse_crossing(self, name: str, inner: Nesting, outer: Nesting) -> None:
-        crossed = {scope.kind for scope in inner.outwards(outer)}
-        if "parallel" in crossed:
+        if any(scope.kind == "parallel" for scope in inner.outwards(outer)):
             raise ProgramError(
                 f"{name!r} accumulates across the iterations of T.Parallel, which run on different threads",
                 hint="write each term to a fragment and use T.reduce_sum, or use T.serial",
             )
         if not any(scope.kind == "kernel" for scope in outer.outwards()):
-            raise ProgramError(
-                f"{name!r} is set outside T.Kernel and updated at run time",
-                hint="give it its first value inside the kernel",
-            )
+            hint = "give it its first value inside the kernel"
+            raise ProgramError(f"{name!r} is set outside T.Kernel and updated at run time", hint=hint)
 
     def _fail(self, name: str, problem: str) -> NoReturn:
         hint = f"declare `{name} = T.alloc_var(dtype)` before that scope, or use another name in it"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from zellige import dtypes
@@ -43,9 +44,8 @@ class Tensor:
 
     def buffer(self, name: str, span: Span | None) -> Buffer:
         if isinstance(self.dtype, types.VectorType):
-            raise UnsupportedError(
-                f"{name} cannot be declared as {self.dtype}", hint="declare its scalars, and T.view them"
-            )
+            hint = "declare its scalars, and T.view them"
+            raise UnsupportedError(f"{name} cannot be declared as {self.dtype}", hint=hint)
         shape = arrays.shape_of(self.shape)
         strides = arith.dense_strides(shape) if self.strides is None else arrays.shape_of(self.strides)
         if len(strides) != len(shape):
@@ -108,10 +108,8 @@ def make_parameter(name: str, annotation: Any, span: Span | None) -> tuple[Buffe
     try:
         dtype = dtypes.parse(annotation)
     except DTypeError:
-        raise ProgramError(
-            f"the parameter {name!r} needs a tensor or scalar annotation, got {annotation!r}",
-            hint="write T.Tensor(shape, dtype), or a dtype such as T.int32",
-        ) from None
+        message = f"the parameter {name!r} needs a tensor or scalar annotation, got {annotation!r}"
+        raise ProgramError(message, hint="write T.Tensor(shape, dtype), or a dtype such as T.int32") from None
     if dtype.kind == "int":
         var = Var(name, dtypes.index, (dtype.lowest, dtype.highest))
         return var, values.counting(var, dtype)
@@ -119,20 +117,12 @@ def make_parameter(name: str, annotation: Any, span: Span | None) -> tuple[Buffe
     return var, values.from_expr(var)
 
 
-def make_parameters(name: str, annotation: Any, span: Span | None) -> tuple[list[Buffer | Var], Any]:
-    """As `make_parameter`. A list of annotations gives that many parameters, and the body a list."""
-    if not isinstance(annotation, list):
-        param, argument = make_parameter(name, annotation, span)
-        return [param], argument
-    made = [make_parameter(f"{name}[{position}]", item, span) for position, item in enumerate(annotation)]
-    return [param for param, _ in made], [argument for _, argument in made]
-
-
-def split_names(names: str) -> list[str]:
-    found = names.replace(",", " ").split()
-    if not found:
+def for_each_name(names: str, make: Callable[[str], Any]) -> Any:
+    """`make` of one name, or a tuple for several."""
+    made = tuple(map(make, names.replace(",", " ").split()))
+    if not made:
         raise ProgramError(f"expected one or more names, got {names!r}")
-    return found
+    return made if len(made) > 1 else made[0]
 
 
 def dynamic(name: str, dtype: Any = "int32") -> Any:
@@ -143,8 +133,7 @@ def dynamic(name: str, dtype: Any = "int32") -> Any:
     plain = dtypes.parse(dtype)
     if not plain.is_integer:
         raise DTypeError(f"the dynamic size {name!r} must be an integer, got {plain}")
-    symbols = tuple(values.symbol(one, plain) for one in split_names(name))
-    return symbols if len(symbols) > 1 else symbols[0]
+    return for_each_name(name, lambda one: values.symbol(one, plain))
 
 
 class dyn:

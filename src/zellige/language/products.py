@@ -46,9 +46,8 @@ def _matrix(tile: Tile, role: str, scopes: Sequence[str] = _BLOCK_SCOPES) -> Reg
         copies.move(packed, box)
     region, notes = box.region(what), [arrays.describe(box.buffer)]
     if box.buffer.scope not in scopes:
-        raise ProgramError(
-            f"{what} must be in shared memory or a fragment", notes=notes, hint="T.copy it there first"
-        )
+        hint = "T.copy it there first"
+        raise ProgramError(f"{what} must be in shared memory or a fragment", notes=notes, hint=hint)
     if box.is_point or len(region.extents) < 2 or len(region.tile_shape) > 2:
         raise ShapeError(f"{what} must be a matrix, got {box}", notes=notes, hint="slice it with two colons")
     if any(extent != 1 for extent in region.extents[:-2]):
@@ -112,10 +111,8 @@ def _product(
     if c.extents[-2:] != (m, n):
         raise ShapeError(f"T.gemm gives a product of shape {(m, n)}, but C has {c.extents[-2:]}", notes=notes)
     if len({region.dtype.is_float for region in (a, b, c)}) > 1 or "bool" in (a.dtype, b.dtype, c.dtype):
-        raise DTypeError(
-            f"T.gemm takes three float or three integer tiles, got {a.dtype}, {b.dtype} and {c.dtype}",
-            notes=notes,
-        )
+        message = f"T.gemm takes three float or three integer tiles, got {a.dtype}, {b.dtype} and {c.dtype}"
+        raise DTypeError(message, notes=notes)
     if c.buffer.root in (a.buffer.root, b.buffer.root):
         raise ProgramError(f"T.gemm cannot accumulate into {c.buffer.name}, which is also an operand")
     if policy not in tuple(GemmWarpPolicy):

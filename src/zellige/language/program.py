@@ -7,7 +7,7 @@ import contextlib
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ParamSpec, TypeVar
 
@@ -23,7 +23,10 @@ from zellige.passes.legalise import legalise
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
+Sizes = Mapping[Var, int]
 Interface = tuple[Sequence[Buffer | Var], Sequence[int]]
+"""A program's parameters, and the positions of the outputs among them."""
+Body = Callable[[Tracer], Interface]
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +41,7 @@ class PrimFunc:
     func: Func
     outputs: tuple[int, ...] = ()
     sizes: tuple[Var, ...] = ()
-    resized: Callable[[Mapping[Var, int]], PrimFunc] | None = None
+    resized: Callable[[Sizes], PrimFunc] | None = None
 
     @property
     def params(self) -> tuple[Buffer | Var, ...]:
@@ -48,22 +51,19 @@ class PrimFunc:
         """The program's IR as text."""
         return printer.show(self.func)
 
+    __repr__ = script
+
     def show(self) -> None:
         print(self.script())
 
     def with_attr(self, key: str, value: Any) -> PrimFunc:
         """The program with an attribute: its name ("global_symbol"), its options, or a note."""
-        return replace(self, func=hints.with_attributes(self.func, [(key, value)]))
-
-    def __repr__(self) -> str:
-        return self.script()
+        return replace(self, func=hints.with_attribute(self.func, key, value))
 
     def __call__(self, *args: Any, **named: Any) -> Any:
-        raise ProgramError(
-            f"the T.prim_func {self.func.name!r} is a program, not yet a kernel",
-            calling_line(),
-            hint="call zellige.compile on it, or return it from a function under @zellige.jit",
-        )
+        message = f"the T.prim_func {self.func.name!r} is a program, not yet a kernel"
+        hint = "call zellige.compile on it, or return it from a function under @zellige.jit"
+        raise ProgramError(message, calling_line(), hint=hint)
 
 
 def rewind(start: Snapshot, name: str, span: Span | None) -> None:
@@ -73,35 +73,21 @@ def rewind(start: Snapshot, name: str, span: Span | None) -> None:
             slot.write(slot.old)
     for slot in start.changed():
         if slot.write is None:
-            raise ProgramError(
-                f"{name} has to be traced more than once, but each time it advances {slot.label!r}",
-                span,
-                hint="take what it needs from there beforehand, and pass that in",
-            )
+            message = f"{name} has to be traced more than once, but each time it advances {slot.label!r}"
+            hint = "take what it needs from there beforehand, and pass that in"
+            raise ProgramError(message, span, hint=hint)
 
 
-def _size_checks(sizes: Mapping[Var, int], span: Span | None) -> Iterator[Call]:
-    for var, size in sizes.items():
-        message = (
-            f"this code has shared tiles for {var.name} = {size} alone; only a kernel's call resizes them"
-        )
-        yield Call("assert", (build.compare("eq", var, size),), {"message": message}, span=span)
+def _size_check(var: Var, size: int, span: Span | None) -> Call:
+    message = f"this code has shared tiles for {var.name} = {size} alone; only a kernel's call resizes them"
+    return Call("assert", (build.compare("eq", var, size),), {"message": message}, span=span)
 
 
-def run_traced(
-    name: str,
-    span: Span | None,
-    body: Callable[[Tracer], Interface],
-    start: Snapshot,
-    sizes: Mapping[Var, int] | None = None,
-) -> PrimFunc:
-    """Trace `body`, which returns the parameters and the positions of the outputs among them.
+def run_traced(name: str, span: Span | None, body: Body, start: Snapshot, sizes: Sizes) -> PrimFunc:
+    """Trace `body` until it has nothing more to learn. `start` is the Python state that it reaches."""
+    lessons = Lessons(sizes=dict(sizes))
 
-    `start` is the Python state that it reaches.
-    """
-    lessons = Lessons(sizes=dict(sizes or {}))
-
-    def resized(others: Mapping[Var, int]) -> PrimFunc:
+    def resized(others: Sizes) -> PrimFunc:
         for slot in start.changed():
             raise ProgramError(
                 f"{name} is traced again for each size of its shared tiles, but {slot.label!r} has changed",
@@ -117,9 +103,10 @@ def run_traced(
             params, outputs = body(now)
             if now.refusal:
                 raise now.refusal
-            statements = (*_size_checks(lessons.sizes, span), *now.close(host))
-            func = Func(name, tuple(params), statements, tuple(now.scratch), span=span)
-            func = hints.with_attributes(func, now.attributes)
+            checks = (_size_check(var, size, span) for var, size in lessons.sizes.items())
+            func = Func(name, tuple(params), (*checks, *now.close(host)), tuple(now.scratch), span=span)
+            for key, value in now.attributes:
+                func = hints.with_attribute(func, key, value)
             verify(func)
             func = replace(func, body=walk.remove_dead_lets(func.body))
             # Only a GPU has roles and clusters. What the other fallbacks refuse runs nowhere.
@@ -134,8 +121,7 @@ def run_traced(
             error.span = error.span or span
             raise
         except TypeError as error:
-            diagnostic = unknown.misused_function(error, vars(sys.modules[__package__]))
-            if diagnostic is None:
+            if (diagnostic := unknown.misused_function(error, vars(sys.modules[__package__]))) is None:
                 raise
             tracer.locate(diagnostic.with_traceback(error.__traceback__))
             raise diagnostic from None
@@ -155,17 +141,11 @@ def trace(name: str, params: Mapping[str, Any], body: Callable[..., Any]) -> Pri
         body(*(argument for _, argument in made))
         return [param for param, _ in made], ()
 
-    return run_traced(name, None, run, Snapshot([(name, body)]))
+    return run_traced(name, None, run, Snapshot([(name, body)]), {})
 
 
 def span_of(function: Callable[..., Any]) -> Span:
     return Span(function.__code__.co_filename, function.__code__.co_firstlineno)
-
-
-def _first_return(function: Callable[..., Any]) -> Span:
-    nodes = rewrite.own_nodes(sources.definition(function))
-    lines = (node.lineno for node in nodes if isinstance(node, ast.Return) and node.value is not None)
-    return Span(function.__code__.co_filename, min(lines, default=function.__code__.co_firstlineno))
 
 
 def evaluate_annotation(annotation: Any, function: Callable[..., Any], scope: Mapping[str, Any]) -> Any:
@@ -178,11 +158,9 @@ def evaluate_annotation(annotation: Any, function: Callable[..., Any], scope: Ma
         try:
             annotation = eval(annotation, {**function.__globals__, **scope, **closure})
         except NameError as error:
-            raise ProgramError(
-                f"the annotation {annotation} cannot be evaluated: {error}",
-                span_of(function),
-                hint="if that name belongs to an outer function, mention it in this function's body too",
-            ) from None
+            message = f"the annotation {annotation} cannot be evaluated: {error}"
+            hint = "if that name belongs to an outer function, mention it in this function's body too"
+            raise ProgramError(message, span_of(function), hint=hint) from None
     return annotation
 
 
@@ -197,25 +175,28 @@ def prim_func(function: Callable[..., Any] | None = None, *, private: bool = Fal
     annotations = function.__annotations__
     is_postponed = any(type(annotation) is str for annotation in annotations.values())
     scope = rewrite.defining_scope(function) if is_postponed else {}
-    span, body = span_of(function), rewrite.rewritten(function, Frame)
+    span, body = span_of(function), rewrite.rewritten(function, Frame, {})
     signature = inspect.signature(function)
 
     def run(now: Tracer) -> Interface:
-        params, arguments = [], dict[str, Any]()
+        params, arguments = list[Buffer | Var](), dict[str, Any]()
         for name in signature.parameters:
             annotation = evaluate_annotation(annotations.get(name), function, {**arguments, **scope})
-            made, arguments[name] = parameters.make_parameters(name, annotation, span)
-            params += made
+            is_list = isinstance(annotation, list)  # That gives several parameters, and the body a list.
+            items = {f"{name}[{n}]": x for n, x in enumerate(annotation)} if is_list else {name: annotation}
+            made = [parameters.make_parameter(key, item, span) for key, item in items.items()]
+            params += (param for param, _ in made)
+            arguments[name] = [argument for _, argument in made] if is_list else made[0][1]
         bound = inspect.BoundArguments(signature, arguments)
         if body(*bound.args, **bound.kwargs) is not None:
-            raise ProgramError(
-                f"the T.prim_func {function.__name__!r} returns a value",
-                _first_return(function),
-                hint="write results to a tensor parameter, and name it in out_idx",
-            )
+            nodes = rewrite.own_nodes(sources.definition(function))
+            lines = (node.lineno for node in nodes if isinstance(node, ast.Return) and node.value)
+            message = f"the T.prim_func {function.__name__!r} returns a value"
+            hint = "write results to a tensor parameter, and name it in out_idx"
+            raise ProgramError(message, Span(span.file, min(lines, default=span.line)), hint=hint)
         return params, ()
 
-    return run_traced(function.__name__, span, run, Snapshot([(function.__name__, function)]))
+    return run_traced(function.__name__, span, run, Snapshot([(function.__name__, function)]), {})
 
 
 def macro(function: Callable[Parameters, Result] | None = None) -> Callable[Parameters, Result]:
@@ -227,7 +208,7 @@ def macro(function: Callable[Parameters, Result] | None = None) -> Callable[Para
         return macro  # type: ignore[return-value]
     if inspect.isfunction(function):
         sources.source_of(function)
-    traced = functools.cache(lambda: rewrite.rewritten(function, Frame))
+    traced = functools.cache(lambda: rewrite.rewritten(function, Frame, {}))
 
     @functools.wraps(function)
     def inline(*args: Parameters.args, **named: Parameters.kwargs) -> Result:

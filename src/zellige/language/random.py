@@ -50,10 +50,8 @@ def rng_init(seed: Integer, seq: Integer | None = None, off: Integer = 0, genera
 def _stream(what: str) -> list[Cell]:
     now, launch = tracer.current(what), tracer.open_launch(what)
     if not any(scope.is_open for scope in launch.streams_started_in):
-        raise ProgramError(
-            f"{what} comes before T.rng_init",
-            hint="call it first; inside T.Parallel it counts for that iteration alone",
-        )
+        hint = "call it first; inside T.Parallel it counts for that iteration alone"
+        raise ProgramError(f"{what} comes before T.rng_init", hint=hint)
     return _cells(launch.random.of_iteration if now.in_parallel else launch.random.of_thread)
 
 

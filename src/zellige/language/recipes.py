@@ -64,9 +64,7 @@ def ptx_cp_async(dst: Place, src: Place, num_elems: int, predicate: Any = None) 
     what = "T.ptx_cp_async"
     now = tracer.in_kernel(what)
     count = values.to_constant(num_elems, f"the count of {what}")
-    source, target = (
-        boxes.run_from(end.tile if isinstance(end, Place) else end, count, what) for end in (src, dst)
-    )
+    source, target = (boxes.run_from(x.tile if isinstance(x, Place) else x, count, what) for x in (src, dst))
     if source.buffer.dtype != target.buffer.dtype:
         raise DTypeError(f"{what} cannot convert {source.buffer.dtype} to {target.buffer.dtype}")
     holds = values.to_condition(values.pin(True if predicate is None else predicate, "wanted"))
@@ -151,9 +149,8 @@ def thread_binding(start: int, stop: int | None = None, thread: str | None = Non
     axes = ("threadIdx.x", "threadIdx.y", "threadIdx.z")
     first, last = (0, start) if stop is None else (start, stop)
     if thread not in axes or first != 0 or last != launch.get_thread_extent(axes.index(thread)):
-        raise UnsupportedError(
-            f"T.thread_binding must cover one thread axis, got {first}..{last} of {thread!r}"
-        )
+        message = f"T.thread_binding must cover one thread axis, got {first}..{last} of {thread!r}"
+        raise UnsupportedError(message)
     return launch.get_thread_binding(axes.index(thread))
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from zellige import dtypes
 from zellige.errors import DTypeError, ProgramError, ShapeError
-from zellige.ir import Buffer, Call, Expr, Parallel, Stmt, Store, arith, build, folds
+from zellige.ir import Buffer, Call, Expr, Stmt, Store, build, folds
 from zellige.language import arrays, boxes, copies, loops, tracer, values
 from zellige.language.arrays import Array, Tile
 from zellige.language.boxes import Box
@@ -29,11 +29,9 @@ def axis_of(box: Box, dim: int, what: str) -> int:
     if int(dim) % rank in box.open_axes:
         return int(dim) % rank
     if len(box.open_axes) != 1:
-        raise ShapeError(
-            f"{what} has dim={dim}, which is an axis that the slice {box} has indexed away",
-            notes=notes,
-            hint=f"dim counts the axes of the whole buffer; use one of {list(box.open_axes)}",
-        )
+        message = f"{what} has dim={dim}, which is an axis that the slice {box} has indexed away"
+        hint = f"dim counts the axes of the whole buffer; use one of {list(box.open_axes)}"
+        raise ShapeError(message, notes=notes, hint=hint)
     return box.open_axes[0]
 
 
@@ -59,11 +57,9 @@ def reduce(
     kept = tuple(source.extents[other] for other in source.axes if other != axis)
     if kept != target.tile_shape:
         expected = arrays.shape_text(source.extents[:axis] + source.extents[axis + 1 :])
-        raise ShapeError(
-            f"{what} of {source} along axis {axis} gives {expected}, not {target}",
-            notes=notes,
-            hint=f"dim names the axis that goes away; change it, or allocate the result as {expected}",
-        )
+        message = f"{what} of {source} along axis {axis} gives {expected}, not {target}"
+        hint = f"dim names the axis that goes away; change it, or allocate the result as {expected}"
+        raise ShapeError(message, notes=notes, hint=hint)
     if op.startswith("bit") and (source.buffer.dtype.is_float or target.buffer.dtype.is_float):
         raise DTypeError(f"{what} takes integers, got {source.buffer.dtype} and {target.buffer.dtype}")
     if nan_propagate and target.buffer.dtype.is_float:
@@ -71,7 +67,7 @@ def reduce(
     is_absolute = reduce_type.startswith("abs") and source.buffer.dtype.is_signed
 
     def emit(alone: bool) -> None:
-        terms, result, now = source, target, tracer.current()
+        terms, result = source, target
         if (not alone and source.buffer.scope == "global") or source.buffer.root is target.buffer.root:
             shape, scope = [e.lo for e in source.extents], "local" if alone else "fragment"
             terms = boxes.box_of(arrays.on_chip("staged", shape, source.buffer.dtype, scope), what)
@@ -84,11 +80,11 @@ def reduce(
             result = copies.temporary(target, dtype, "local" if alone else "fragment")
             if not clear and not updates:
                 copies.move(target, result, per_thread=alone)
-        attrs = {"op": op, "axis": axis, "abs": is_absolute, "clear": bool(clear) or updates}
+        attrs: dict[str, Any] = {"op": op, "axis": axis, "abs": is_absolute, "clear": bool(clear) or updates}
         if alone:
-            _reduce_on_each_thread(terms, result, axis, op, is_absolute, bool(clear) or updates)
+            _reduce_on_each_thread(terms, result, **attrs)
         else:
-            now.emit(Call("reduce", (result.region(what), terms.region(what)), attrs, span=now.span()))
+            tracer.current().emit_call("reduce", result.region(what), terms.region(what), **attrs)
         if updates:
             target.fill(lambda at: build.op(op, build.cast(target.load(at), dtype), result.load(at)), alone)
         elif result is not target:
@@ -111,9 +107,7 @@ def working_dtype(box: Box) -> dtypes.DType:
     return dtypes.float32 if box.buffer.dtype.is_narrow_float else box.buffer.dtype
 
 
-def _reduce_on_each_thread(
-    source: Box, target: Box, axis: int, op: str, is_absolute: bool, clear: bool
-) -> None:
+def _reduce_on_each_thread(source: Box, target: Box, axis: int, op: str, abs: bool, clear: bool) -> None:
     now, dtype = tracer.current(), working_dtype(target)
     for position in loops.grid(*(extent.lo for extent in target.tile_shape), 1):
         kept = [values.to_index(i) for i in position[:-1]] if isinstance(position, tuple) else []
@@ -123,7 +117,7 @@ def _reduce_on_each_thread(
             at = list(kept)
             if axis in source.axes:
                 at.insert(source.axes.index(axis), values.to_index(step))
-            term = folds.magnitude(source.load(at)) if is_absolute else source.load(at)
+            term = folds.magnitude(source.load(at)) if abs else source.load(at)
             total.write(values.from_expr(build.op(op, total.scalar.expr, build.cast(term, dtype))))
         now.emit(target.store(kept, total.scalar.expr))
 
@@ -206,9 +200,8 @@ class Reducer(Array):
         indices = self.indices_of(self._parts(key))
         update = races.self_update(Store(self.buffer, indices, values.to_expr(value, self.buffer.dtype)))
         if update is None or update[0] != self.op:
-            raise ProgramError(
-                f"{self.name} is a reducer, so it cannot be assigned to", hint="use T.reducer_update"
-            )
+            hint = "use T.reducer_update"
+            raise ProgramError(f"{self.name} is a reducer, so it cannot be assigned to", hint=hint)
         self.feed(indices, update[1])
 
     def feed(self, indices: tuple[Expr, ...], term: Expr) -> None:
@@ -218,12 +211,10 @@ class Reducer(Array):
         if now.in_parallel:
             now.emit(update)
         elif now.launch is not None and now.launch.thread in term.vars.union(*(i.vars for i in indices)):
-            raise ProgramError(
-                "a reducer counts each logical contribution once, but this one differs between threads",
-                hint="put the update in a T.Parallel loop",
-            )
+            message = "a reducer counts each logical contribution once, but this one differs between threads"
+            raise ProgramError(message, hint="put the update in a T.Parallel loop")
         else:
-            now.emit_parallel(Parallel((arith.counter("i", 1),), (arith.ONE,), (update,), span=update.span))
+            boxes.for_each((), lambda at: update, per_thread=False)
 
 
 def alloc_reducer(shape: Any, dtype: Any, op: str = "sum", replication: str | None = None) -> Array:

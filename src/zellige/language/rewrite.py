@@ -18,7 +18,6 @@ import ast
 import importlib
 import re
 import sys
-import weakref
 from collections.abc import Callable, Iterator, Mapping
 from types import CellType, CodeType, FrameType, FunctionType
 from typing import Any
@@ -30,11 +29,6 @@ from zellige.language.tracer import too_deep
 
 _FRAME_CLASS = "_zellige_Frame"
 _SEPARATE_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
-_IN_PLACE = {
-    **{ast.Add: "iadd", ast.Sub: "isub", ast.Mult: "imul", ast.Div: "itruediv", ast.FloorDiv: "ifloordiv"},
-    **{ast.Mod: "imod", ast.Pow: "ipow", ast.LShift: "ilshift", ast.RShift: "irshift", ast.BitOr: "ior"},
-    **{ast.BitXor: "ixor", ast.BitAnd: "iand", ast.MatMult: "imatmul"},
-}
 
 
 def own_nodes(node: ast.AST) -> Iterator[ast.AST]:
@@ -62,7 +56,6 @@ class _Rewriter(Checker):
         self.parameters = [*arguments.posonlyargs, *arguments.args, *arguments.kwonlyargs]
         self.outer: set[str] = set()
         self.loops: list[str] = []
-        self.copies: set[ast.expr] = set()
         self.count = 0
 
     def temporary(self) -> str:
@@ -100,24 +93,19 @@ class _Rewriter(Checker):
 
     visit_Global = visit_Nonlocal
 
-    def copied(self, node: ast.expr) -> ast.expr:
+    def copying(self, node: ast.expr) -> ast.expr:
         """The right side of an assignment, in which an item or an attribute gives a cell's present value."""
-        pending = [node]
-        while pending:
-            match part := pending.pop():
-                case ast.Tuple(parts) | ast.List(parts) | ast.BoolOp(_, parts):
-                    pending += parts
-                case ast.IfExp(_, then, otherwise):
-                    pending += then, otherwise
-                case _:
-                    self.copies.add(part)
-        return self.visit(node)
+        match node:
+            case ast.Tuple(parts) | ast.List(parts) | ast.BoolOp(_, parts):
+                parts[:] = map(self.copying, parts)
+            case ast.IfExp():
+                node.body, node.orelse = self.copying(node.body), self.copying(node.orelse)
+            case ast.Subscript() | ast.Attribute():
+                return ast.copy_location(call(self.frame, "copy", node), node)
+        return node
 
-    def visit_Subscript(self, node: ast.Subscript | ast.Attribute) -> ast.expr:
-        self.generic_visit(node)
-        return call(self.frame, "copy", node) if node in self.copies else node
-
-    visit_Attribute = visit_Subscript
+    def copied(self, node: ast.expr) -> ast.expr:
+        return self.visit(self.copying(node))
 
     def visit_Assign(self, node: ast.Assign) -> list[ast.stmt]:
         if len(node.targets) == 1:
@@ -126,16 +114,16 @@ class _Rewriter(Checker):
         first = assign(held, self.copied(node.value))
         return [first, *(stmt for target in node.targets for stmt in self.bind(target, name(held)))]
 
-    def visit_AugAssign(self, node: ast.AugAssign) -> ast.AST:
+    def visit_AugAssign(self, node: ast.AugAssign) -> Any:
         if not isinstance(node.target, ast.Name):
             node.target, node.value = self.item(node.target), self.visit(node.value)
             return node
         if node.target.id in self.outer:
-            result = ast.BinOp(name(node.target.id), node.op, self.visit(node.value))
-            return self.bind(node.target, result)[0]
-        key, operation = node.target.id, _IN_PLACE[type(node.op)]
-        old = call(self.frame, "read", key, name(key))
-        return self.through_frame("update", key, operation, old, self.visit(node.value))
+            return self.bind(node.target, ast.BinOp(name(node.target.id), node.op, self.visit(node.value)))
+        key, old, new = node.target.id, self.temporary(), self.temporary()
+        read = [assign(old, call(self.frame, "read", key, name(key))), assign(new, name(old))]
+        node.target, node.value = name(new, store=True), self.visit(node.value)
+        return [*read, node, self.through_frame("update", key, name(old), name(new))]
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> list[ast.stmt]:
         annotation = lambda_of(self.visit(node.annotation))
@@ -256,13 +244,7 @@ class _Rewriter(Checker):
             annotation = ast.unparse(parameter.annotation) if parameter.annotation else ""
             method = "reference" if annotation.strip("'").endswith("Ref") else "target"
             prologue.append(self.through_frame(method, parameter.arg, name(parameter.arg)))
-        for stmt in prologue:
-            stmt.lineno = stmt.end_lineno = node.lineno
-            stmt.col_offset = stmt.end_col_offset = node.col_offset
-        node.body = [*prologue, *self.block(node.body)]
-
-
-_rewritten: dict[tuple[int, bool, tuple[str, ...]], CodeType] = {}
+        node.body = [*(place(stmt, node) for stmt in prologue), *self.block(node.body)]
 
 
 def _rewritten_code(function: Any, is_traced: bool, outer_names: tuple[str, ...]) -> CodeType:
@@ -279,9 +261,8 @@ def _rewritten_code(function: Any, is_traced: bool, outer_names: tuple[str, ...]
     node.name, node.decorator_list, node.returns = "_zellige_traced", [], None
     # Private names are mangled by the class around a function, whose own leading underscores do not count.
     classes = re.findall(r"(\w+)\.(?!<)", code.co_qualname)
-    module: Any = ast.parse(
-        f"def enclosing({', '.join(outer_names)}):\n class __{''.join(classes[-1:])}: pass"
-    )
+    scopes = f"def enclosing({', '.join(outer_names)}):\n class __{''.join(classes[-1:])}: pass"
+    module: Any = ast.parse(scopes)
     module.body[0].body[0].body = [node]
     flags = sources.future_flags(code)
     compiled = compile(ast.fix_missing_locations(module), code.co_filename, "exec", flags, dont_inherit=True)
@@ -307,26 +288,21 @@ def defining_scope(function: Callable[..., Any]) -> dict[str, Any]:
     return names
 
 
-def rewritten(
-    function: Any, frame_class: type | None, extra: Mapping[str, Any] | None = None
-) -> Callable[..., Any]:
+def rewritten(function: Any, frame_class: type | None, extra: Mapping[str, Any]) -> Callable[..., Any]:
     """`function`, calling a `frame_class`. It shares the original's globals and closure, and sees `extra`.
 
     Without a class, it keeps Python's control flow and assignments.
     """
     code = function.__code__
-    cells = {key: CellType(value) for key, value in (extra or {}).items() if key.isidentifier()}
+    cells = {key: CellType(value) for key, value in extra.items() if key.isidentifier()}
     cells.update(zip(code.co_freevars, function.__closure__ or (), strict=True))
     cells[_FRAME_CLASS] = CellType(frame_class)
     cells[IDENTITY] = CellType(importlib.import_module("zellige.language.identity"))  # It imports this.
-    key = id(code), frame_class is not None, tuple(sorted(cells))
-    if key not in _rewritten:
-        try:
-            _rewritten[key] = _rewritten_code(function, *key[1:])
-        except RecursionError:
-            raise too_deep(Span(code.co_filename, code.co_firstlineno)) from None
-        weakref.finalize(code, _rewritten.pop, key, None).atexit = False
-    made = _rewritten[key]
+    forms, key = sources.source_of(function).rewritten, (frame_class is not None, tuple(sorted(cells)))
+    try:
+        made = forms.get(key) or forms.setdefault(key, _rewritten_code(function, *key))
+    except RecursionError:
+        raise too_deep(Span(code.co_filename, code.co_firstlineno)) from None
     closure = tuple(cells[free] for free in made.co_freevars)
     result = FunctionType(made, function.__globals__, function.__name__, function.__defaults__, closure)
     result.__kwdefaults__ = function.__kwdefaults__

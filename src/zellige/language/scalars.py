@@ -193,8 +193,7 @@ def convert(value: Operand, dtype: DType) -> Scalar:
 
 def _in_kernel() -> bool:
     """Outside one, integers are extents, which must stay plain algebra."""
-    now = tracer.active.get()
-    return now is not None and now.launch is not None
+    return (now := tracer.active.get()) is not None and now.launch is not None
 
 
 def cast(value: Operand, dtype: DType) -> Scalar:
@@ -295,10 +294,8 @@ def _with_twin(name: str, operands: tuple[Scalar, ...], exact: Expr) -> Scalar:
     """The result of an integer operation whose value is `exact`, modulo the range of its dtype."""
     dtype = operands[0].dtype
     terms, offset = arith.linear(exact)
-    keeps_twin = (build.fits(exact, dtype) and build.fits(exact, index)) or (
-        dtype in (int32, int64)
-        and all(abs(c) < _LARGEST_COEFFICIENT for c in (offset, *(c for _, c in terms)))
-    )
+    is_modest = all(abs(c) < _LARGEST_COEFFICIENT for c in (offset, *(c for _, c in terms)))
+    keeps_twin = (dtype in (int32, int64) and is_modest) or all(build.fits(exact, x) for x in (dtype, index))
     if not keeps_twin or exact.size > _LARGEST_EXACT_SIZE:
         return typed(build.op(name, *(operand.expr for operand in operands)))
     if not any(operand.is_data for operand in operands) and not _outgrows_an_index(exact):
@@ -321,16 +318,12 @@ def binary(name: str, left: Operand, right: Operand) -> Scalar:
         dtype = int32
     if dtype.is_float:
         if name in _DIVISIONS and name != "truncmod":
-            raise DTypeError(
-                f"{_DIVISIONS[name]} takes integers, got {dtype}",
-                hint="use T.floor(a / b) for the quotient, or T.fmod(a, b) for C's remainder",
-            )
+            hint = "use T.floor(a / b) for the quotient, or T.fmod(a, b) for C's remainder"
+            raise DTypeError(f"{_DIVISIONS[name]} takes integers, got {dtype}", hint=hint)
         return float_operation(name, left, right)
     if name == "div":
-        raise DTypeError(
-            f"/ on two integers ({dtype_of(left)} and {dtype_of(right)}) is ambiguous",
-            hint="use // to round down, or cast one side to a float",
-        )
+        message = f"/ on two integers ({dtype_of(left)} and {dtype_of(right)}) is ambiguous"
+        raise DTypeError(message, hint="use // to round down, or cast one side to a float")
     if name in _RING:
         a, b = _ring_operand(left, dtype), _ring_operand(right, dtype)
         assert a.exact is not None and b.exact is not None
@@ -356,9 +349,8 @@ def binary(name: str, left: Operand, right: Operand) -> Scalar:
 def _bitwise(name: str, left: Operand, right: Operand) -> Scalar:
     dtype = common_dtype(left, right)
     if dtype.is_float:
-        raise DTypeError(
-            f"{_BITWISE[name]} takes integers, got {dtype}", hint="T.reinterpret gives the bits of a float"
-        )
+        hint = "T.reinterpret gives the bits of a float"
+        raise DTypeError(f"{_BITWISE[name]} takes integers, got {dtype}", hint=hint)
     for literal, other in ((left, right), (right, left)):
         own = dtype_of(other)
         # A negative mask such as ~15 also suits an unsigned value.
@@ -419,9 +411,7 @@ def compare(name: str, left: Operand, right: Operand) -> Scalar:
     if dtype == bool_ and name in ("lt", "le"):
         dtype = int32
     a, b = convert(left, dtype), convert(right, dtype)
-    if (dtype.kind == "int" and dtype.bits >= 32) or all(
-        _in_range(side) and _is_algebra(side) for side in (a, b)
-    ):
+    if (dtype.kind == "int" and dtype.bits >= 32) or all(_in_range(x) and _is_algebra(x) for x in (a, b)):
         return typed(build.compare(name, meant(a), meant(b)))
     test = build.compare(name, a.expr, b.expr)
     if dtype.kind == "uint" and name in ("lt", "le"):  # A negative number is below every unsigned one.

@@ -23,7 +23,7 @@ import re
 import sys
 import types
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView
+from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView, Sequence
 from functools import partial
 from typing import Any
 
@@ -32,21 +32,19 @@ from zellige.language.bytecode import ANY_USE, OUTLINE, WHOLE, Uses
 from zellige.language.slots import ABSENT, CONTENTS, Slot
 from zellige.language.sources import is_ours, package_of, package_of_module
 
+Labelled = Iterable[tuple[str, Any]]
 CACHED: Any = type(functools.cache(id))
 _ATOMS = frozenset({int, float, bool, complex, str, bytes, range, type(None), object, types.CodeType})
 _NAME_ANY_ATTRIBUTE = frozenset(
     {"getattr", "hasattr", "setattr", "vars", "__dict__", "asdict", "astuple", "_asdict", "attrgetter"}
 )
-_WRAPPED = {
-    functools.partial: ("func", "args", "keywords"),
-    functools.partialmethod: ("func", "args", "keywords"),
+_WRAPPED: dict[type, tuple[str, ...]] = {
+    **dict.fromkeys((functools.partial, functools.partialmethod), ("func", "args", "keywords")),
     functools.cached_property: ("func",),
     property: ("fget", "fset"),
-    staticmethod: ("__func__",),
-    classmethod: ("__func__",),
+    **dict.fromkeys((staticmethod, classmethod), ("__func__",)),
     types.MethodType: ("__func__", "__self__"),
-    types.BuiltinMethodType: ("__self__",),
-    types.MethodWrapperType: ("__self__",),
+    **dict.fromkeys((types.BuiltinMethodType, types.MethodWrapperType), ("__self__",)),
 }
 _TORCH_SETTINGS: dict[str, Callable[[Any], Any]] = {
     "get_default_dtype": operator.methodcaller("get_default_dtype"),
@@ -62,13 +60,10 @@ _MOST_KEYS_WATCHED_APART = 16
 
 
 class Snapshot:
-    """The state that `values` reach, and that the code of each of `scopes` reaches in its globals."""
+    """The state that `values` reach, and that the code of each of `frames` reaches in its globals."""
 
     def __init__(
-        self,
-        values: Iterable[tuple[str, Any]],
-        scopes: Iterable[tuple[types.CodeType, dict[str, Any]]] = (),
-        names_any_attribute: bool = False,
+        self, values: Labelled, frames: Sequence[types.FrameType] = (), names_any_attribute: bool = False
     ) -> None:
         self.slots: list[Slot] = []
         self.names_any_attribute = names_any_attribute
@@ -79,12 +74,11 @@ class Snapshot:
         self._watched: set[tuple[int, Any, Any]] = set()
         self._attributes: dict[str, Uses] = {}
         self._namespaces: list[tuple[str, Any, Mapping[str, Any]]] = []
-        scopes = list(scopes)
-        codes = [code for code, _ in scopes]
+        codes = [frame.f_code for frame in frames]
         codes += [value.__code__ for _, value in self._pending if isinstance(value, types.FunctionType)]
         self._followed = {None, *(package_of(c.co_filename) for c in codes if not is_ours(c.co_filename))}
-        for code, names in scopes:
-            self._code(code, names)
+        for frame in frames:
+            self._code(frame.f_code, frame.f_globals)
         while self._pending:
             while self._pending:
                 label, value = self._pending.pop()

@@ -17,8 +17,8 @@ import sysconfig
 import time
 import warnings
 import weakref
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
 
@@ -42,6 +42,7 @@ class Source:
     versions: list[list[str]]
     is_certain: bool
     owners: Mapping[str, str] | None = None
+    rewritten: dict[Hashable, CodeType] = field(default_factory=dict)
 
 
 # By identity: code objects are equal when only the annotations in their bodies differ.
@@ -95,11 +96,8 @@ def definition(function: Callable[..., Any]) -> ast.FunctionDef:
         source.versions = [lines for lines in source.versions if _stems_from(code, lines)][:1] or [[]]
         source.is_certain = True
     if source.is_certain and not source.versions[0]:
-        raise ProgramError(
-            f"the source of {code.co_name} has been edited since Python loaded it",
-            span,
-            hint="reload its module, or start the program again",
-        )
+        message = f"the source of {code.co_name} has been edited since Python loaded it"
+        raise ProgramError(message, span, hint="reload its module, or start the program again")
     if lines := source.versions[0][code.co_firstlineno - 1 :]:
         block = inspect.getblock(lines)
         is_indented = block[0][0].isspace()
@@ -108,11 +106,8 @@ def definition(function: Callable[..., Any]) -> ast.FunctionDef:
         node = node.body[0] if isinstance(node, ast.If) else node
         if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
             return node
-    raise ProgramError(
-        f"the source of {code.co_name} cannot be read, and a tile program is traced from its source",
-        span,
-        hint="define it with `def`, in a file or a notebook cell",
-    )
+    message = f"the source of {code.co_name} cannot be read, and a tile program is traced from its source"
+    raise ProgramError(message, span, hint="define it with `def`, in a file or a notebook cell")
 
 
 @functools.cache

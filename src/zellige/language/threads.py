@@ -74,12 +74,9 @@ def cluster_sync() -> None:
 
 def sync_grid() -> None:
     """Wait for every block, and see what they have written."""
-    now = tracer.in_kernel("T.sync_grid")
-    if now.in_parallel:
-        raise UnsupportedError(
-            "T.sync_grid is inside T.Parallel, a loop whose course the host cannot know",
-            hint="cut the loop in two, and put the barrier between the halves",
-        )
+    if (now := tracer.in_kernel("T.sync_grid")).in_parallel:
+        message = "T.sync_grid is inside T.Parallel, a loop whose course the host cannot know"
+        raise UnsupportedError(message, hint="cut the loop in two, and put the barrier between the halves")
     now.emit_call("grid_barrier")
 
 
@@ -121,14 +118,12 @@ def syncthreads_count(predicate: Any) -> Value:
 
 def get_lane_idx(warp_size: int | None = None) -> Value:
     """This thread's position in its warp."""
-    thread = tracer.open_launch("T.get_lane_idx").thread
-    return values.counting(arith.floormod(thread, warp_size or WARP))
+    return values.counting(arith.floormod(tracer.open_launch("T.get_lane_idx").thread, warp_size or WARP))
 
 
 def get_warp_idx(warp_size: int | None = None) -> Value:
     """The position of this thread's warp in its block."""
-    thread = tracer.open_launch("T.get_warp_idx").thread
-    return values.counting(arith.floordiv(thread, warp_size or WARP))
+    return values.counting(arith.floordiv(tracer.open_launch("T.get_warp_idx").thread, warp_size or WARP))
 
 
 def get_warp_group_idx(warp_size: int | None = None, warps_per_group: int | None = None) -> Value:
@@ -165,28 +160,24 @@ shfl_down = _by_distance(
 )
 
 
-def _across_warp(combine: Callable[[Any, Any], Any], value: Number) -> Value:
-    threads = tracer.open_launch("a warp reduction").thread.hi + 1
-    total = values.pin(Value(values.scalar(value)), "partial")
-    if threads % WARP == 0:
-        for distance in (16, 8, 4, 2, 1):
-            total = values.pin(combine(total, shfl_xor(total, distance)), "partial")
-        return total
-    # The last warp is short: fold towards lane 0, leaving out the lanes that do not exist.
-    present = maths.min(threads - get_warp_idx() * WARP, WARP)
-    mask = (maths.cast(1, dtypes.uint64) << present) - 1
-    for distance in (16, 8, 4, 2, 1):
-        exists = get_lane_idx() + distance < present
-        other = shfl_sync(total, maths.if_then_else(exists, get_lane_idx() + distance, 0), mask=mask)
-        total = values.pin(maths.if_then_else(exists, combine(total, other), total), "partial")
-    return shfl_sync(total, 0, mask=mask)
-
-
 def _reduction(kind: str, combine: Callable[[Any, Any], Any], doc: str) -> Callable[[Number], Value]:
-    def function(value: Number) -> Value:
-        return _across_warp(combine, value)
+    def across_warp(value: Number) -> Value:
+        threads = tracer.open_launch("a warp reduction").thread.hi + 1
+        total = values.pin(Value(values.scalar(value)), "partial")
+        if threads % WARP == 0:
+            for distance in (16, 8, 4, 2, 1):
+                total = values.pin(combine(total, shfl_xor(total, distance)), "partial")
+            return total
+        # The last warp is short: fold towards lane 0, leaving out the lanes that do not exist.
+        present = maths.min(threads - get_warp_idx() * WARP, WARP)
+        mask = (maths.cast(1, dtypes.uint64) << present) - 1
+        for distance in (16, 8, 4, 2, 1):
+            exists = get_lane_idx() + distance < present
+            other = shfl_sync(total, maths.if_then_else(exists, get_lane_idx() + distance, 0), mask=mask)
+            total = values.pin(maths.if_then_else(exists, combine(total, other), total), "partial")
+        return shfl_sync(total, 0, mask=mask)
 
-    return named(f"warp_reduce_{kind}", doc, function)
+    return named(f"warp_reduce_{kind}", doc, across_warp)
 
 
 warp_reduce_sum = _reduction("sum", operator.add, "The sum of `value` over the warp, on every lane.")

@@ -17,7 +17,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from zellige import dtypes, ir
 from zellige.errors import ProgramError, ResourceError, Span, ZelligeError
@@ -28,9 +28,6 @@ from zellige.language.sources import is_ours
 from zellige.language.watches import Watch
 from zellige.passes import declarations
 from zellige.passes.simplify import flattened
-
-if TYPE_CHECKING:
-    from zellige.language.frames import Branch
 
 ScopeKind = Literal["host", "kernel", "branch", "loop", "parallel", "expression"]
 
@@ -91,6 +88,8 @@ class Nesting:
     is_open: bool = True
     otherwise: Nesting | None = None
     """For the first arm of an `if`, the second."""
+    branch: Any = None
+    """For the first arm of a `T.If`, its `Branch`."""
     may_not_run: bool = False
     depth: int = 0
     watch: Watch | None = None
@@ -134,7 +133,6 @@ class Tracer:
         self.assumed: list[tuple[Nesting, Stmt]] = []
         """Assumptions made on the host, which each later kernel in their scope repeats."""
         self.unnamed: set[Buffer | Var] = set()
-        self.open_ifs: list[Branch] = []
         self.eager: Any = None
         self.attributes: list[tuple[str, Any]] = []
         """What `T.func_attr` and its like have said."""
@@ -162,8 +160,7 @@ class Tracer:
 
     def span(self) -> Span | None:
         """The user's line that is running, with the lines that called it."""
-        frames = [frame for frame in self._frames() if _is_users(frame)]
-        return _chain((frame, frame.f_lineno) for frame in reversed(frames))
+        return _users_lines((frame, frame.f_lineno) for frame in reversed([*self._frames()]))
 
     @property
     def site(self) -> Site:
@@ -178,19 +175,13 @@ class Tracer:
     def in_parallel(self) -> bool:
         return any(scope.kind == "parallel" for scope in self.scope.outwards())
 
-    def require_kernel(self, what: str) -> Launch:
-        if self.launch is None:
-            hint = "move it into a `with T.Kernel(...)` block"
-            raise ProgramError(f"{what} is outside any T.Kernel", hint=hint)
-        return self.launch
-
     def emit(self, *statements: Stmt) -> None:
         self.scope.parts += statements
         self._ended.update(*(walk.bound_vars(stmt) for stmt in statements if walk.blocks_of(stmt)))
         self.epoch += 1
         self.count_statements(len(statements))
 
-    def emit_call(self, op: str, *operands: Expr | ir.Region, **attrs: Any) -> None:
+    def emit_call(self, op: str, /, *operands: Expr | ir.Region, **attrs: Any) -> None:
         self.emit(Call(op, operands, attrs, span=self.span()))
 
     def emit_check(self, holds: Expr, message: str) -> None:
@@ -245,7 +236,7 @@ class Tracer:
         self.start.slots += snapshot.slots
         for scope in self.scope.outwards():
             if scope.watch:
-                scope.watch.adopt(snapshot)
+                scope.watch.snapshot.slots += snapshot.slots
 
     def _has_ended(self, value: Any) -> bool:
         return hasattr(type(value), "_depends_on") and value._depends_on(self._ended)
@@ -268,11 +259,9 @@ class Tracer:
 
     def close(self, scope: Nesting) -> Block:
         if scope is not self.scope:
-            raise ProgramError(
-                "Python left this loop or branch before it was traced to its end",
-                self.scope.span,
-                hint="decorate the function with @T.macro to use break, continue or return here",
-            )
+            message = "Python left this loop or branch before it was traced to its end"
+            hint = "decorate the function with @T.macro to use break, continue or return here"
+            raise ProgramError(message, self.scope.span, hint=hint)
         self.check_python_state(scope)
         scope.is_open, scope.watch = False, None
         self.scope = scope.parent or scope
@@ -294,22 +283,18 @@ def too_deep(span: Span | None) -> ResourceError:
     )
 
 
-def _is_users(frame: FrameType) -> bool:
-    return not frame.f_code.co_filename.startswith(_OUR_FILES)
-
-
-def _chain(outermost_first: Iterable[tuple[FrameType, int]]) -> Span | None:
+def _users_lines(outermost_first: Iterable[tuple[FrameType, int]]) -> Span | None:
     span = None
     for frame, line in outermost_first:
-        if span is None or (span.file, span.line) != (frame.f_code.co_filename, line):
-            span = Span(frame.f_code.co_filename, line, span)
+        file = frame.f_code.co_filename
+        if not file.startswith(_OUR_FILES) and (span is None or (span.file, span.line) != (file, line)):
+            span = Span(file, line, span)
     return span
 
 
 def locate(error: ZelligeError) -> None:
     """Give an error that has no position the user's lines that it passed through."""
-    steps = traceback.walk_tb(error.__traceback__)
-    error.span = error.span or _chain((frame, line) for frame, line in steps if _is_users(frame))
+    error.span = error.span or _users_lines(traceback.walk_tb(error.__traceback__))
 
 
 active: ContextVar[Tracer | None] = ContextVar("zellige_tracer", default=None)
@@ -317,27 +302,27 @@ active: ContextVar[Tracer | None] = ContextVar("zellige_tracer", default=None)
 
 def current(what: str = "this operation") -> Tracer:
     if (tracer := active.get()) is None:
-        raise ProgramError(
-            f"{what} is used outside a tile program",
-            hint="call it from a function under @T.prim_func, or from the body of a @jit kernel",
-        )
+        hint = "call it from a function under @T.prim_func, or from the body of a @jit kernel"
+        raise ProgramError(f"{what} is used outside a tile program", hint=hint)
     return tracer
+
+
+def open_launch(what: str) -> Launch:
+    if (launch := current(what).launch) is None:
+        hint = "move it into a `with T.Kernel(...)` block"
+        raise ProgramError(f"{what} is outside any T.Kernel", hint=hint)
+    return launch
 
 
 def in_kernel(what: str) -> Tracer:
-    tracer = current(what)
-    tracer.require_kernel(what)
-    return tracer
+    open_launch(what)
+    return current()
 
 
 def on_threads(what: str) -> Tracer:
     if (tracer := in_kernel(what)).in_parallel:
         raise ProgramError(f"{what} is inside T.Parallel, whose iterations belong to no one thread")
     return tracer
-
-
-def open_launch(what: str) -> Launch:
-    return current(what).require_kernel(what)
 
 
 def note(use: Any) -> None:

@@ -74,24 +74,19 @@ class Traced:
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_"):
             raise AttributeError(name)
-        raise UnknownNameError(
-            f"the buffers and scalars of a tile program have no attribute {name!r}",
-            hint="use the functions of T, such as T.reduce_sum, T.exp, T.cast and T.transpose",
-        )
+        message = f"the buffers and scalars of a tile program have no attribute {name!r}"
+        hint = "use the functions of T, such as T.reduce_sum, T.exp, T.cast and T.transpose"
+        raise UnknownNameError(message, hint=hint)
 
     def __bool__(self) -> bool:
-        raise DTypeError(
-            f"{self!r} is a whole tile, so it is neither true nor false",
-            hint="test an element, such as x[0]; for an optional buffer, write `is not None`",
-        )
+        hint = "test an element, such as x[0]; for an optional buffer, write `is not None`"
+        raise DTypeError(f"{self!r} is a whole tile, so it is neither true nor false", hint=hint)
 
     def __eq__(self, other: Any) -> Any:
         if other is self or not isinstance(other, Traced | numbers.Number):
             return other is self
-        raise DTypeError(
-            f"{self!r} is a whole tile, so == and != cannot compare it",
-            hint="compare an element, such as x[0]; `is` tells whether two buffers are one",
-        )
+        hint = "compare an element, such as x[0]; `is` tells whether two buffers are one"
+        raise DTypeError(f"{self!r} is a whole tile, so == and != cannot compare it", hint=hint)
 
     __hash__ = object.__hash__
 

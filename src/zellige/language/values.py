@@ -84,20 +84,16 @@ class Value(Traced):
 
     @property
     def scalar(self) -> Scalar:
-        site = self._site
-        if site is not None:
+        if (site := self._site) is not None:
             now = tracer.current("a loaded value")
             if not site.scope.is_open:
-                raise ProgramError(
-                    f"{self!r} is used after the loop or branch that read it has ended",
-                    notes=[f"that scope starts at {site.scope.span}"],
-                    hint="keep the value in a T.alloc_var that is allocated before the scope",
-                )
+                message = f"{self!r} is used after the loop or branch that read it has ended"
+                hint = "keep the value in a T.alloc_var that is allocated before the scope"
+                raise ProgramError(message, notes=[f"that scope starts at {site.scope.span}"], hint=hint)
             if site.epoch != now.epoch:
                 if not any(scope.kind == "kernel" for scope in site.scope.outwards()):
-                    raise ProgramError(
-                        f"{self!r} reads memory outside any T.Kernel", hint="move the read into the kernel"
-                    )
+                    hint = "move the read into the kernel"
+                    raise ProgramError(f"{self!r} reads memory outside any T.Kernel", hint=hint)
                 self._scalar, self._site = _bound(self._scalar, site, "saved"), None
         return self._scalar
 
@@ -137,13 +133,9 @@ class Value(Traced):
     def __bool__(self) -> bool:
         if self.is_constant:
             return bool(self.value)
-        raise tracer.uncatchable(
-            ProgramError(
-                f"the truth of {self!r} is known only at run time, but Python needs it now",
-                hint="use T.min and T.max instead of min and max; in a helper function, use T.if_then_else, "
-                "& and |, or decorate it with @T.macro",
-            )
-        )
+        message = f"the truth of {self!r} is known only at run time, but Python needs it now"
+        hint = "use T.min and T.max instead of min and max; in a helper function, use T.if_then_else, & and |"
+        raise tracer.uncatchable(ProgramError(message, hint=f"{hint}, or decorate it with @T.macro"))
 
     def __index__(self) -> int:
         if self.dtype.is_float:
@@ -158,10 +150,9 @@ class Value(Traced):
 
     def __float__(self) -> float:
         if not self.is_constant:
-            raise ProgramError(
-                f"{self!r} is known only at run time, but Python needs its value now",
-                hint="use T.float32(x) instead of float(x), and T.exp and its kin instead of the module math",
-            )
+            message = f"{self!r} is known only at run time, but Python needs its value now"
+            hint = "use T.float32(x) instead of float(x), and T.exp and its kin instead of the module math"
+            raise ProgramError(message, hint=hint)
         return float(self.value)
 
     def __getitem__(self, position: Any) -> Value:
@@ -246,17 +237,13 @@ def operand(value: Any) -> Operand:
         return value.scalar
     if type(value) in (int, float, bool):
         return value
-    if isinstance(value, numbers.Integral):
-        return int(value)
     if isinstance(value, numbers.Real):
-        return float(value)
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
     if type(value).__name__ == "bool":
         return bool(value)
     if isinstance(value, tuple | list):
-        raise DTypeError(
-            f"expected a scalar, got a {type(value).__name__} of {len(value)}",
-            hint="a loop or a grid has one index for each extent; unpack them, as in `for i, j in ...`",
-        )
+        hint = "a loop or a grid has one index for each extent; unpack them, as in `for i, j in ...`"
+        raise DTypeError(f"expected a scalar, got a {type(value).__name__} of {len(value)}", hint=hint)
     if hasattr(value, "shape") and type(value).__module__.startswith("zellige"):
         hint = "index it, in a T.Parallel loop to reach every element"
         raise DTypeError(f"expected a scalar, got {value!r}", hint=hint)
@@ -282,10 +269,8 @@ def to_index(value: Any, what: str = "an index") -> Expr:
         return arith.lift(value)
     number = scalar(value)
     if number.dtype.is_float:
-        raise DTypeError(
-            f"{what} must be an integer, got the {number.dtype} {value!r}",
-            hint="use // instead of /, or cast it with T.int32",
-        )
+        hint = "use // instead of /, or cast it with T.int32"
+        raise DTypeError(f"{what} must be an integer, got the {number.dtype} {value!r}", hint=hint)
     return number.exact or build.cast(number.expr, index)
 
 
@@ -324,8 +309,7 @@ def pin(value: Any, name: str = "value") -> Any:
         return value
     if value.is_constant:
         return value.value if value.dtype == dtypes.int32 else value
-    now = tracer.active.get()
-    if now is None or now.launch is None:
+    if (now := tracer.active.get()) is None or now.launch is None:
         return value
     element = value.element
     if element is not None and any(isinstance(i, Value) and i._site for i in element.indices):
@@ -344,10 +328,8 @@ def power(base: Any, exponent: Any) -> Value:
                 result = scalars.binary("mul", result, x)
         return Value(scalars.lift(result))
     if not dtype.is_float:
-        raise DTypeError(
-            f"a power of {dtype} needs a constant exponent from 0 to 64",
-            hint="cast the base to a float, or use << for a power of two",
-        )
+        hint = "cast the base to a float, or use << for a power of two"
+        raise DTypeError(f"a power of {dtype} needs a constant exponent from 0 to 64", hint=hint)
     return Value(scalars.binary("pow", x, y))
 
 

@@ -53,7 +53,9 @@ class Vector(Traced):
         return VectorType(self.lanes[0].dtype, len(self.lanes))
 
     def astype(self, dtype: Any) -> Vector:
-        return pack(_vector_type(dtype), self)
+        if (found := types.vector_type(dtype)) is None:
+            raise DTypeError(f"a vector cannot be converted to the scalar type {dtype}")
+        return pack(found, self)
 
     def __getitem__(self, lane: Integer) -> Value:
         return extract_lane(self, lane)
@@ -119,12 +121,6 @@ class VectorCell(Vector):
         assign(self.scalars[:], pack(self.dtype, value))
 
 
-def _vector_type(spelling: Any) -> VectorType:
-    if (found := types.vector_type(spelling)) is None:
-        raise DTypeError(f"a vector cannot be converted to the scalar type {spelling}")
-    return found
-
-
 def pack(dtype: VectorType, *parts: Any) -> Vector:
     """A vector from a scalar for each lane, from one for all, or from another vector."""
     lanes = lanes_of(parts[0], dtype.lanes) if len(parts) == 1 else parts
@@ -133,11 +129,22 @@ def pack(dtype: VectorType, *parts: Any) -> Vector:
     return Vector([maths.cast(lane, dtype.element) for lane in lanes])
 
 
-def assign(destination: Slice, vector: Vector) -> None:
-    if destination.shape != (len(vector.lanes),):
-        raise ShapeError(f"{vector!r} cannot be assigned to {destination!r}")
-    for position, lane in enumerate(vector.lanes):
-        destination[position] = lane
+def assign(destination: Slice, value: Any) -> None:
+    """`a[i:j] = value`. Like any other assignment, it happens on every thread."""
+    what = "an assignment to a slice"
+    if isinstance(value, Vector):
+        if destination.shape != (len(lanes := value.lanes),):
+            raise ShapeError(f"{value!r} cannot be assigned to {destination!r}")
+        for position, lane in enumerate(lanes):
+            destination[position] = lane
+    elif values.is_scalar(value):
+        copies.fill_tile(destination, value, what, per_thread=True)
+    else:
+        tracer.in_kernel(what)
+        source, target = (boxes.box_of(x, f"a side of {what}", takes_int4=True) for x in (value, destination))
+        if source.tile_shape != target.tile_shape:
+            raise ShapeError(f"{source} cannot be assigned to {target}")
+        copies.move(source.checked(), target.checked(), per_thread=True)
 
 
 def reinterpret(given: Any, spelling: Any) -> Any:

@@ -42,12 +42,9 @@ class Watch:
             self._frames.append((frame, frame.f_lasti, own, trackers, _tracked(own.items(), trackers)))
             self._trackers += trackers
             roots += own.items()
-        self._snapshot = Snapshot(roots, ((frame.f_code, frame.f_globals) for frame in frames))
-        cells = ((slot.label, slot.old) for slot in self._snapshot.slots if slot.key[1] == "cell_contents")
+        self.snapshot = Snapshot(roots, frames)
+        cells = ((slot.label, slot.old) for slot in self.snapshot.slots if slot.key[1] == "cell_contents")
         self._tracked_cells = _tracked(cells, self._trackers)
-
-    def adopt(self, snapshot: Snapshot) -> None:
-        self._snapshot.slots += snapshot.slots
 
     def change(self, repeats: bool) -> str | None:
         """The name of something that has changed and that may still be read."""
@@ -61,7 +58,7 @@ class Watch:
                 is_read = (bytecode.flow_of(code).may_read(name, place) for place in places)
                 if self._matters(old, new) and (name in code.co_freevars or any(is_read)):
                     return name
-        return next((slot.label for slot in self._snapshot.changed() if self._counts(slot)), None)
+        return next((slot.label for slot in self.snapshot.changed() if self._counts(slot)), None)
 
     def _counts(self, slot: Slot) -> bool:
         new = slot.read()
@@ -69,7 +66,7 @@ class Watch:
             is_tracked = slot.label in self._tracked_cells and _tracked([(slot.label, new)], self._trackers)
             if is_tracked or slot.old is ABSENT:
                 return False
-        return self._matters(slot.old, new) and not self._snapshot.is_harmless_addition(slot)
+        return self._matters(slot.old, new) and not self.snapshot.is_harmless_addition(slot)
 
     def _matters(self, old: Any, new: Any) -> bool:
         if type(old) is tuple and type(new) is tuple and len(old) == len(new):

@@ -6,6 +6,7 @@ between the steps.
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any
 
 import zellige.language as T
@@ -20,47 +21,42 @@ _WORD_BITS = 32
 _ROW_BITS = 128
 
 
+@dataclass(eq=False)
 class TensorCoreIntrinEmitter:
     """Each of `block_row_warps` by `block_col_warps` warps sums `warp_row_tiles` by `warp_col_tiles`."""
 
-    def __init__(
-        self,
-        a_dtype: str = "float16",
-        b_dtype: str = "float16",
-        accum_dtype: str = "float16",
-        a_transposed: bool = False,
-        b_transposed: bool = False,
-        block_row_warps: int = 2,
-        block_col_warps: int = 2,
-        warp_row_tiles: int = 8,
-        warp_col_tiles: int = 8,
-        chunk: int = 16,
-        reduce_k: int = 1,
-        num_elems_per_byte: int = 1,
-        is_m_first: bool | None = False,
-        thread_var: Any = None,
-    ) -> None:
-        bits = T.dtype(a_dtype).bits
-        if bits not in (8, 16, 32) or T.dtype(b_dtype).bits != bits or num_elems_per_byte != 1:
-            raise UnsupportedError(f"the emitter cannot multiply {a_dtype} by {b_dtype}", hint="use T.gemm")
+    a_dtype: str = "float16"
+    b_dtype: str = "float16"
+    accum_dtype: str = "float16"
+    a_transposed: bool = False
+    b_transposed: bool = False
+    block_row_warps: int = 2
+    block_col_warps: int = 2
+    warp_row_tiles: int = 8
+    warp_col_tiles: int = 8
+    chunk: int = 16
+    reduce_k: int = 1
+    num_elems_per_byte: int = 1
+    is_m_first: bool | None = False
+    thread_var: Any = None
+
+    def __post_init__(self) -> None:
+        a, b, rows, columns = self.a_dtype, self.b_dtype, self.warp_row_tiles, self.warp_col_tiles
+        bits = T.dtype(a).bits
+        if bits not in (8, 16, 32) or T.dtype(b).bits != bits or self.num_elems_per_byte != 1:
+            raise UnsupportedError(f"the emitter cannot multiply {a} by {b}", hint="use T.gemm")
         self._word = _WORD_BITS // bits
         self.micro_size_x, self.micro_size_k = _ROWS, 8 * self._word
-        self.micro_size_y = 16 if warp_col_tiles % 16 == 0 else 8
-        if warp_row_tiles % _ROWS or warp_col_tiles % 8 or chunk % self.micro_size_k:
-            raise ShapeError(
-                f"a warp's tile of {warp_row_tiles}x{warp_col_tiles}x{chunk} "
-                f"is no multiple of {_ROWS}x8x{self.micro_size_k}"
-            )
-        self.a_dtype, self.b_dtype, self.accum_dtype = a_dtype, b_dtype, accum_dtype
-        self.a_transposed, self.b_transposed, self.is_m_first = a_transposed, b_transposed, is_m_first
-        self.block_row_warps, self.block_col_warps = block_row_warps, block_col_warps
-        self.warp_row_tiles, self.warp_col_tiles, self.chunk = warp_row_tiles, warp_col_tiles, chunk
-        self.warp_rows, self.warp_cols = warp_row_tiles // _ROWS, warp_col_tiles // self.micro_size_y
+        self.micro_size_y = 16 if columns % 16 == 0 else 8
+        if rows % _ROWS or columns % 8 or self.chunk % self.micro_size_k:
+            tile, unit = f"{rows}x{columns}x{self.chunk}", f"{_ROWS}x8x{self.micro_size_k}"
+            raise ShapeError(f"a warp's tile of {tile} is no multiple of {unit}")
+        self.mma_num_inst_m = self.warp_rows = rows // _ROWS
+        self.mma_num_inst_n = self.warp_cols = columns // self.micro_size_y
         self.local_size_a = _ROWS * self.micro_size_k // WARP
         self.local_size_b = self.micro_size_y * self.micro_size_k // WARP
         self.local_size_out = _ROWS * self.micro_size_y // WARP
-        self.threads = WARP * block_row_warps * block_col_warps * reduce_k
-        self.mma_num_inst_m, self.mma_num_inst_n, self.thread_var = self.warp_rows, self.warp_cols, thread_var
+        self.threads = WARP * self.block_row_warps * self.block_col_warps * self.reduce_k
 
     def get_thread_binding(self) -> Any:
         return T.get_thread_binding() if self.thread_var is None else self.thread_var
@@ -142,8 +138,6 @@ def _suits_ldmatrix(source: Any, crosses: bool) -> bool:
     """Whether its rows start at multiples of 16 bytes in shared memory. Only 16 bits can be transposed."""
     box = boxes.box_of(source, "an operand of the emitter")
     buffer, bits = box.buffer, box.buffer.dtype.bits
-    is_aligned = all(
-        arith.known_factor(x) * bits % _ROW_BITS == 0 for x in (box.starts[-1], buffer.shape[-1])
-    )
+    is_aligned = not any(arith.known_factor(x) * bits % _ROW_BITS for x in (box.starts[-1], buffer.shape[-1]))
     is_dense = box.steps[-1] == 1 and len(buffer.shape) - 1 in box.open_axes
     return buffer.scope == "shared" and is_aligned and is_dense and (bits == 16 or not crosses)

@@ -1,20 +1,57 @@
-"""TileLang's `pass_configs` and `compile_flags`, translated to `Options`."""
+"""TileLang's `pass_configs` and `compile_flags`, translated to `Options`.
+
+Each key and each flag of nvcc takes effect, is known to change no result, or is refused.
+"""
 
 from __future__ import annotations
 
 import difflib
 import numbers
 import os
+import re
+import shlex
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from enum import StrEnum
 from typing import Any
 
-from zellige.entry.compile_flags import FAST_MATH, parse_flags
 from zellige.errors import ArgumentError
 from zellige.ir import Kernel
 from zellige.runtime.backend import Options
 from zellige.runtime.cache import LINE_INFO
+
+PassConfigs = Mapping[Any, Any] | None
+Flags = str | Iterable[str] | None
+
+_FAST_MATH = "--use_fast_math"
+
+_LONG_NAMES = {
+    "D": "define-macro",
+    "U": "undefine-macro",
+    "I": "include-path",
+    "include": "pre-include",
+    "Xptxas": "ptxas-options",
+    "lineinfo": "generate-line-info",
+}
+_TAKES_A_VALUE = re.compile(
+    r"(un)?define-macro|include-path|isystem|ptxas-options|fmad|ftz|prec-(div|sqrt)|maxrregcount|std"
+    r"|arch|gpu-architecture|code|gencode|generate-code|Xcompiler|compiler-options|Xcudafe|ccbin|diag-\w+"
+    r"|t|threads|split-compile|optimize|pre-include"
+)
+_TAKES_EFFECT = re.compile(
+    r"use_fast_math|generate-line-info|extra-device-vectorization|(fmad|ftz|prec-div|prec-sqrt)=(true|false)"
+    r"|maxrregcount=\d+|define-macro=[A-Za-z_].*|undefine-macro=\w+|pre-include=(?!tl_templates/).+"
+)
+_CHANGES_NO_RESULT = re.compile(
+    # Optimisation, diagnostics and debugging. Zellige chooses the dialect and the architecture itself.
+    r"O\w*|W.*|[gGvw]|verbose|debug|device-debug|disable-warnings|res(ource)?-usage|keep|src-in-ptx"
+    r"|source-in-ptx|(expt-)?(relaxed-constexpr|extended-lambda)|restrict|allow-unsupported-compiler"
+    r"|(std|arch|gpu-architecture|code|gencode|generate-code|Xcudafe|diag-\w+|t|threads|split-compile|optimize"
+    r"|dopt|rdc|relocatable-device-code)=.*"
+    # The host's compiler, folders of headers, and TileLang's headers. A function that is missing is an error.
+    r"|(Xcompiler|compiler-options|ccbin|include-path|isystem|march|mtune)=.*|fPIC|fopenmp|ffast-math"
+    r"|funroll-loops|[lL][\w/.+-]+|pre-include=tl_templates/.+"
+)
 
 
 class PassConfigKey(StrEnum):
@@ -85,14 +122,11 @@ class PassConfigKey(StrEnum):
 
 
 def _key(spelling: object) -> PassConfigKey:
-    try:
-        return PassConfigKey(str(spelling))
-    except ValueError:
-        close = difflib.get_close_matches(str(spelling), [key.value for key in PassConfigKey], n=1)
-        raise ArgumentError(
-            f"{spelling!r} is not a key of pass_configs",
-            hint=f"did you mean {close[0]!r}?" if close else "see zellige.PassConfigKey",
-        ) from None
+    if (text := str(spelling)) not in (known := [key.value for key in PassConfigKey]):
+        close = difflib.get_close_matches(text, known, n=1)
+        hint = f"did you mean {close[0]!r}?" if close else "see zellige.PassConfigKey"
+        raise ArgumentError(f"{spelling!r} is not a key of pass_configs", hint=hint)
+    return PassConfigKey(text)
 
 
 _SWITCHES = {
@@ -112,23 +146,19 @@ def _is_on(key: PassConfigKey, value: Any) -> bool:
     return bool(value)
 
 
-def options_from(
-    pass_configs: Mapping[Any, Any] | None, compile_flags: str | Iterable[str] | None
-) -> Options:
+def options_from(pass_configs: PassConfigs, compile_flags: Flags) -> Options:
     if not isinstance(pass_configs, Mapping | None):
         raise ArgumentError(f"pass_configs: expected a dict, got {type(pass_configs).__name__}")
     get = {_key(key): value for key, value in (pass_configs or {}).items()}.get
     if get(PassConfigKey.TIR_ADD_LOWER_PASS):
-        raise ArgumentError(
-            "pass_configs: Zellige cannot run the TVM passes of 'tirx.add_lower_pass'",
-            hint="write what they do in the program, and leave out the key",
-        )
-    flags = parse_flags(get(PassConfigKey.TL_DEVICE_COMPILE_FLAGS)) + parse_flags(compile_flags)
-    chosen: dict[str, Any] = {"fast_math": True} if FAST_MATH in flags else {}
+        message = "pass_configs: Zellige cannot run the TVM passes of 'tirx.add_lower_pass'"
+        raise ArgumentError(message, hint="write what they do in the program, and leave out the key")
+    flags = _parse_flags(get(PassConfigKey.TL_DEVICE_COMPILE_FLAGS)) + _parse_flags(compile_flags)
+    chosen: dict[str, Any] = {"fast_math": True} if _FAST_MATH in flags else {}
     for key, (name, when_on) in _SWITCHES.items():
         if get(key) is not None:
             chosen[name] = when_on if _is_on(key, get(key)) else chosen.get(name, getattr(Options, name))
-    flags = tuple(flag for flag in flags if flag != FAST_MATH)
+    flags = tuple(flag for flag in flags if flag != _FAST_MATH)
     if get(key := PassConfigKey.TL_EMIT_LINE_DIRECTIVES) is not None and _is_on(key, get(key)):
         flags += (LINE_INFO,) * (LINE_INFO not in flags)
     return Options(**chosen, compile_flags=flags, stated=tuple(chosen))
@@ -148,3 +178,29 @@ def with_annotations(options: Options, kernels: Iterable[Kernel]) -> Options:
         added = (flag for flag in own.compile_flags if flag not in options.compile_flags)
         options = replace(options, **chosen, compile_flags=(*added, *options.compile_flags))
     return options
+
+
+def _parse_flags(flags: Flags) -> tuple[str, ...]:
+    """Those that take effect, each as one word in NVRTC's long spelling."""
+    texts = [flags] if isinstance(flags, str) else list(flags or ())
+    if not all(isinstance(text, str) for text in texts):
+        raise ArgumentError(f"compile_flags: expected strings, got {flags!r}")
+    words, kept = (word for text in texts for word in shlex.split(text)), list[str]()
+    for word in words:
+        name, _, value = re.sub(r"^-([DUI])(?=[^=])", r"\1=", word).lstrip("-").partition("=")
+        name = _LONG_NAMES.get(name, name)
+        if not value and _TAKES_A_VALUE.fullmatch(name):
+            value = next(words, "")
+        flag = f"{name}={value}" if value else name
+        if word.startswith("-") and name == "ptxas-options":
+            # nvcc splits these at commas, and NVRTC does not. Zellige sets its own register budgets.
+            kept += (f"--{name}={part}" for part in value.split(",") if "register-usage-level=" not in part)
+        elif word.startswith("-") and _TAKES_EFFECT.fullmatch(flag):
+            kept.append(f"--{flag}")
+        elif not (word.startswith("-") and _CHANGES_NO_RESULT.fullmatch(flag)):
+            raise ArgumentError(
+                f"compile_flags: Zellige cannot honour {word!r}",
+                hint="leave it out; definitions (-D), --fmad, --ftz, --prec-div, --prec-sqrt, "
+                "--use_fast_math, --maxrregcount, -lineinfo and -Xptxas take effect",
+            )
+    return tuple(kept)

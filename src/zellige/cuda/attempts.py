@@ -60,7 +60,7 @@ class Lowering(State):
     """`body` is the consumers' alone from "specialize" until "join_roles".
 
     From "split_crews" until "join_crews" passes run on each of `crews`. Those are copies of the whole,
-    and share with it the fields that its constructor takes.
+    and share its addresses, assumptions, notes and the three collections below.
     """
 
     attempt: Attempt
@@ -73,6 +73,7 @@ class Lowering(State):
     crew: Crew | None = None
     crews: tuple[Lowering, ...] = ()
     has_many_gemms: bool = False
+    """Then each loops over K, where it would be unrolled."""
     least_registers: int = 0
     least_stages: int = 1
     roles: Roles | None = None

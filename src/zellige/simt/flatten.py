@@ -38,7 +38,7 @@ class _Flattener:
         def inner(block: ir.Block, known: Facts) -> ir.Block:
             return tuple(self.block(block, known, vectorizes))
 
-        flat = walk.rewriter(lambda expr: self._load(expr, facts), skip=lambda expr: not expr.buffers)
+        flat = walk.load_rewriter(lambda element: self._load(element, facts))
         match stmt:
             case ir.If(condition, then, otherwise):
                 test = flat(build.all_of(facts.unproved(build.conjuncts(condition))))
@@ -88,9 +88,7 @@ class _Flattener:
             return build.TRUE
         return build.all_of(facts.unproved(build.bounds_checks(buffer, indices)))
 
-    def _load(self, expr: ir.Expr, facts: Facts) -> ir.Expr | None:
-        if not isinstance(expr, ir.Load):
-            return None
+    def _load(self, expr: ir.Load, facts: Facts) -> ir.Expr:
         guard = self._guard(expr.buffer, expr.indices, facts)
         return build.select(guard, self._element(expr.buffer, expr.indices), build.const(0, expr.dtype))
 

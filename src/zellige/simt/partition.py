@@ -27,15 +27,15 @@ def partition(s: State) -> Block:
         shape = (s.layouts[fragment].slots,)
         return build.buffer(fragment.name, fragment.dtype, shape, scope, span=fragment.span)
 
-    def to_register(element: Expr) -> Load | None:
-        if not isinstance(element, Load) or element.buffer not in held:
+    def to_register(element: Load) -> Load | None:
+        if element.buffer not in held:
             return None
         return build.load(s.registers(element.buffer), 0 if element.buffer in own else walk.offset(element))
 
     def rule(stmt: Stmt) -> Block:
         if isinstance(stmt, Parallel):
             return _loop(s, s.placements[stmt])
-        stmt = walk.map_exprs(stmt, walk.rewriter(to_register)) if held else stmt
+        stmt = walk.map_exprs(stmt, walk.load_rewriter(to_register)) if held else stmt
         if isinstance(stmt, Store) and (target := to_register(Load(stmt.buffer, stmt.indices))):
             return (blocks.assign(target, stmt.value, stmt.span),)
         return (stmt,)

@@ -59,24 +59,19 @@ def vectorize(s: State, moves: Moves, loop: ir.Stmt, facts: Facts, uses: _Uses) 
 
     The result still has to be flattened; only its moves are on flat buffers already.
     """
-    if not isinstance(share := as_share(s, loop) if isinstance(loop, ir.For) else loop, Share):
+    if isinstance(loop, ir.For) and (share := as_share(s, loop)):
+        return _Chunk(s, moves, share, facts, set()).run(converged=False)
+    if not isinstance(loop, Share):
         return None
-    own = [access for access in walk.accesses(share.body) if access.buffer.scope == "local" and share is loop]
+    own = [access for access in walk.accesses(loop.body) if access.buffer.scope == "local"]
     private = {buffer for buffer, count in Counter(a.buffer for a in own).items() if count == uses[buffer]}
     # A thread's own state may change in the loop only if one statement alone deals with it.
-    lasting, touched = [access for access in own if access.buffer not in private], walk.buffers(share.body)
+    lasting = [access for access in own if access.buffer not in private]
     changed = walk.roots(access for access in lasting if access.is_write)
     is_entangled = any(len({a.stmt for a in lasting if a.buffer.root is root}) > 1 for root in changed)
-    if is_entangled or all(not buffer.in_memory and buffer.dtype.bits >= WORD_BITS for buffer in touched):
-        return unrolled(share.vars, share.body)
-    chunk = _Chunk(s, moves, share, facts, private)
-    chunk.converged = share is loop  # Not all threads may get to a loop of their own.
-    counters = chunk.number, chunk.vector, chunk.lane
-    slot = arith.dot(counters, arith.dense_strides(extents_of(counters)))
-    values = dict(zip(share.vars, arith.unravel(slot, extents_of(share.vars)), strict=True))
-    body = chunk.lower(share.body, build.TRUE, values)
-    in_registers = any(not buffer.in_memory and buffer not in private for buffer in touched)
-    return (counted(chunk.number, body, "unroll" if in_registers else "serial"),) if chunk.number.hi else body
+    if is_entangled or all(not b.in_memory and b.dtype.bits >= WORD_BITS for b in walk.buffers(loop.body)):
+        return unrolled(loop.vars, loop.body)
+    return _Chunk(s, moves, loop, facts, private).run(converged=True)
 
 
 def _chunk_shape(slots: int, share: Share) -> tuple[int, int]:
@@ -110,19 +105,29 @@ class _Chunk:
     """`private` are the local buffers that carry nothing between iterations."""
 
     def __init__(self, s: State, moves: Moves, share: Share, facts: Facts, private: set[ir.Buffer]) -> None:
-        self.s, self.moves, self.facts, self.private, self.converged = s, moves, facts, private, False
+        self.s, self.moves, self.share, self.facts, self.private = s, moves, share, facts, private
         vectors, lanes = _chunk_shape(slots := math.prod(var.hi + 1 for var in share.vars), share)
         self.number = arith.counter("chunk", slots // lanes // vectors)
         self.vector, self.lane = arith.counter("vector", vectors), arith.counter("lane", lanes)
         self.everywhere = [var for var in (self.vector, self.lane) if var.hi]
-        self.span, self.is_async, self.written = share.span, share.is_async, walk.written_roots(share.body)
+        self.span, self.written = share.span, walk.written_roots(share.body)
         self.outer_vars = set(walk.free_vars((share,)))
         self.frozen: set[ir.Buffer] = set()
         self.expanded: dict[ir.Buffer, ir.Buffer] = {}
         self.out: list[ir.Stmt] = []
         self.fetched: dict[tuple[ir.Load, ir.Expr], ir.Expr] = {}
 
-    def lower(self, block: ir.Block, mask: ir.Expr, values: _Values, given: ir.Expr = build.TRUE) -> ir.Block:
+    def run(self, converged: bool) -> ir.Block:
+        """The loop over all chunks. Unless `converged`, some threads may not get here."""
+        share, counters, self.converged = self.share, (self.number, self.vector, self.lane), converged
+        slot = arith.dot(counters, arith.dense_strides(extents_of(counters)))
+        values = dict(zip(share.vars, arith.unravel(slot, extents_of(share.vars)), strict=True))
+        self._block(share.body, build.TRUE, values)
+        in_registers = any(not b.in_memory and b not in self.private for b in walk.buffers(share.body))
+        chunks = counted(self.number, self.out, "unroll" if in_registers else "serial")
+        return (chunks,) if self.number.hi else chunks.body
+
+    def _inside(self, given: ir.Expr, block: ir.Block, mask: ir.Expr, values: _Values) -> ir.Block:
         """`block` as the body of a real branch or loop, inside which `given` holds."""
         saved = self.out, self.fetched, self.facts, self.converged
         self.out, self.fetched, self.facts = [], dict(self.fetched), self.facts.given(given)
@@ -174,8 +179,8 @@ class _Chunk:
             self._block(branch.otherwise, build.all_of((mask, build.not_(condition))), values)
             return
         test = build.all_of(shared)
-        then = self.lower(branch.then, rest, values, test)
-        otherwise = self.lower(branch.otherwise, mask, values, build.not_(test))
+        then = self._inside(test, branch.then, rest, values)
+        otherwise = self._inside(build.not_(test), branch.otherwise, mask, values)
         self.out.append(ir.If(test, then, otherwise, span=branch.span))
 
     def _loop(self, loop: ir.For, mask: ir.Expr, values: _Values) -> bool:
@@ -186,7 +191,7 @@ class _Chunk:
         extent = self._stage(extent, mask, freeze=True)
         if self._counters(extent):
             return False
-        body = self.lower(loop.body, mask, values, build.compare("lt", loop.var, extent))
+        body = self._inside(build.compare("lt", loop.var, extent), loop.body, mask, values)
         self.out.append(replace(loop, extent=extent, body=body))
         return True
 
@@ -349,7 +354,7 @@ class _Chunk:
 
     def _store(self, buffer: ir.Buffer, indices: tuple[ir.Expr, ...], value: ir.Expr, mask: ir.Expr) -> None:
         target = ir.Load(buffer, tuple(self._stage(index, mask, freeze=False) for index in indices))
-        if self.is_async and self._copy_asynchronously(target, value, mask):
+        if self.share.is_async and self._copy_asynchronously(target, value, mask):
             return
         value = self._stage(value, mask, freeze=False)
         if not buffer.in_memory:

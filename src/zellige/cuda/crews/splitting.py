@@ -85,6 +85,7 @@ class _Splitter:
         taken = {call.attrs.get("id") for call in walk.calls(s.body, "barrier", "named_arrive")}
         self.free_ids = [number for number in range(NAMED_BARRIERS) if number not in taken]
         self.teams: dict[Threads, int] = {}
+        """The threads that meet at each named barrier of ours, with its place among the free ones."""
         self.parting: Stmt | None = None
         """A jump that only some of the threads of several crews take."""
 

@@ -56,6 +56,23 @@ def test_a_replacement_waits_for_what_it_needs_and_nothing_else_moves():
     assert before.script() == text
 
 
+def test_a_function_that_calls_itself_does_not_wait_for_itself():
+    @R.function
+    def before(x: Vector):
+        early = R.exp(x)
+
+        @R.function
+        def again(y: Vector) -> Vector:
+            return again(y)
+
+        late = R.negative(x)
+        return (again(early), late)
+
+    late = before.body.bindings[2].var
+    after = rewrite_call(is_op("relax.exp")(wildcard()), lambda expr, found: R.abs(late), before)
+    assert [binding.var.name for binding in after.body.bindings[:3]] == ["again", "late", "early"]
+
+
 @pytest.mark.parametrize(
     ("function", "difference"),
     [

@@ -1,7 +1,5 @@
 """Questions about a graph: what is bound to what, what is free, whether it is well formed."""
 
-from __future__ import annotations
-
 import ast
 import itertools
 import re
@@ -161,24 +159,16 @@ def _fault(problem: str, where: Any = None, hint: str | None = None) -> GraphErr
 
 
 class _Checker:
-    """Each method that defines variables or symbols lists them in `added`, for its scope to remove."""
-
     def __init__(self, checks_types: bool) -> None:
-        self.checks_types = checks_types
-        self.bound: set[Var] = set()
-        self.visible: set[Var | Symbol] = set()
+        self.checks_types, self.bound = checks_types, set[Var]()
+        self.visible: dict[Var | Symbol, None] = {}
+        """In order of definition, so that leaving a scope drops the last ones."""
 
-    def define(self, var: Var, added: list[Var | Symbol]) -> None:
+    def define(self, var: Var) -> None:
         if var in self.bound or var.struct_info is None:
             raise _fault(f"the variable {var} {'is bound twice' if var in self.bound else 'has no type'}")
         self.bound.add(var)
-        self.visible.add(var)
-        added.append(var)
-
-    def define_symbols(self, type_: types.StructInfo, added: list[Var | Symbol]) -> None:
-        new = [symbol for symbol in types.bare_symbols(type_) if symbol not in self.visible]
-        self.visible.update(new)
-        added += new
+        self.visible[var] = None
 
     def use_symbols(self, node: Any, where: Any = None) -> None:
         for symbol in walk.symbols_used(node):
@@ -186,25 +176,24 @@ class _Checker:
                 definers = "a parameter or an earlier R.match_cast"
                 raise _fault(f"the symbol {symbol} is no whole dimension of {definers}", where)
 
-    def function(self, function: Function) -> None:
-        added: list[Var | Symbol] = []
-        for param in function.params:
-            self.define(param, added)
-            self.define_symbols(param.struct_info, added)
-        self.use_symbols(function)
-        self.sequence(function.body, function.is_pure and not function.attrs.get("relax.force_pure"))
-        self.visible.difference_update(added)
-
-    def sequence(self, sequence: nodes.SeqExpr, is_pure: bool) -> None:
-        added: list[Var | Symbol] = []
-        for block in sequence.blocks:
+    def scope(self, node: Function | nodes.SeqExpr, is_pure: bool = True) -> None:
+        outer_count = len(self.visible)
+        if isinstance(node, Function):
+            for param in node.params:
+                self.define(param)
+                self.visible |= dict.fromkeys(types.bare_symbols(param.struct_info))
+            self.use_symbols(node)
+            is_pure, node = node.is_pure and not node.attrs.get("relax.force_pure"), node.body
+        for block in node.blocks:
             for binding in block.bindings:
-                self.binding(binding, isinstance(block, nodes.DataflowBlock), is_pure, added)
-            self.visible.difference_update(walk.local_vars(block))
-        self.operand(sequence.body, None)
-        self.visible.difference_update(added)
+                self.binding(binding, isinstance(block, nodes.DataflowBlock), is_pure)
+            for var in walk.local_vars(block):
+                del self.visible[var]
+        self.operand(node.body, None)
+        while len(self.visible) > outer_count:
+            self.visible.popitem()
 
-    def binding(self, binding: Binding, in_dataflow: bool, is_pure: bool, added: list[Var | Symbol]) -> None:
+    def binding(self, binding: Binding, in_dataflow: bool, is_pure: bool) -> None:
         var, value = binding.var, binding.value
         if isinstance(var, nodes.DataflowVar) and not in_dataflow:
             raise _fault(f"{var} is a DataflowVar outside any dataflow block", value)
@@ -212,21 +201,21 @@ class _Checker:
             place = "a dataflow block" if in_dataflow else "a function without pure=False"
             raise _fault(f"{place} cannot hold {obstacle}", value)
         if isinstance(value, Function):
-            self.define(var, added)
-            return self.function(value)
+            self.define(var)
+            return self.scope(value)
         if isinstance(value, nodes.If):
             self.operand(value.cond, None)
-            self.sequence(value.true_branch, is_pure)
-            self.sequence(value.false_branch, is_pure)
+            self.scope(value.true_branch, is_pure)
+            self.scope(value.false_branch, is_pure)
         else:
             self.use_symbols(value, value)
             for operand in walk.operands(value) or (value,):
                 self.operand(operand, value)
         if isinstance(binding, nodes.MatchCast):
-            self.define_symbols(binding.struct_info, added)
+            self.visible |= dict.fromkeys(types.bare_symbols(binding.struct_info))
         if not isinstance(var.struct_info, types.FuncStructInfo):
             self.use_symbols(binding, value)
-        self.define(var, added)
+        self.define(var)
         if self.checks_types and types.fits(nodes.type_of(value), var.struct_info) is False:
             raise _fault(f"{var} is declared as {var.struct_info}, but is {value.struct_info}", value)
 
@@ -276,9 +265,9 @@ def _check_kernel_call(call: Call, kernel: Any) -> None:
 def check_well_formed(graph: IRModule | Function, checks_types: bool = False) -> None:
     """Raise a `GraphError` for the first rule of the IR that `graph` breaks."""
     if isinstance(graph, Function):
-        return _Checker(checks_types).function(graph)
+        return _Checker(checks_types).scope(graph)
     for name, function in graph.graph_functions().items():
-        _Checker(checks_types).function(function)
+        _Checker(checks_types).scope(function)
         for node in (parts := list(walk.descendants(function))):
             if isinstance(node, GlobalVar) and node not in graph:
                 raise GraphError(f"{name} calls {node.name!r}, which is not in the module")

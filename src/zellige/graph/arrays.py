@@ -1,10 +1,8 @@
 """Arrays at run time. `NDArray` is a NumPy array or a torch tensor with the interface that TVM expects."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -111,7 +109,7 @@ class NDArray:
 
     asnumpy = numpy
 
-    def copyfrom(self, source: Any) -> NDArray:
+    def copyfrom(self, source: Any) -> Self:
         values = NDArray(source).numpy(copy=False)
         if isinstance(source, NDArray) and source.dtype != self.dtype:
             raise ArgumentError(f"copyfrom: expected an array of {self.dtype}, got {source.dtype}")

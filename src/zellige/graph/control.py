@@ -4,8 +4,6 @@ A value at run time is an array, a `ShapeTuple`, a tuple of values, a number, a 
 `Closure`. What operators compute is left to a subclass.
 """
 
-from __future__ import annotations
-
 import numbers
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple

@@ -4,8 +4,6 @@ The compiler means the node, and so does a user who inspects a graph. A user who
 value, which is known only at run time. So the answer depends on who asks, and on whether a function is open.
 """
 
-from __future__ import annotations
-
 import dis
 import sys
 import threading

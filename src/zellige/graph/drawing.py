@@ -1,7 +1,5 @@
 """A graph as SVG: one box for each value, in layers from top to bottom, with groups in colour."""
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """Structural equality, through a flat key in which bound variables and symbols are numbered."""
 
-from __future__ import annotations
-
 import difflib
 import itertools
 from collections.abc import Hashable

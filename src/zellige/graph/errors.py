@@ -1,7 +1,5 @@
 """The diagnostics of the graph layer."""
 
-from __future__ import annotations
-
 import sys
 from contextvars import ContextVar
 from typing import Any

@@ -1,7 +1,5 @@
 """Passes, which map a module to a changed copy, and the pipelines and contexts that run them."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import re
@@ -92,21 +90,16 @@ class Pass:
         return result
 
 
-class _Retyper(visitors.Mutator):
-    def __init__(self, changed: Mapping[str, Any]) -> None:
-        super().__init__()
-        self.changed = changed
-
-    def visit_global_var_(self, op: GlobalVar) -> GlobalVar:
-        return op if self.changed.get(op.name, op.ty) == op.ty else GlobalVar(op.name, self.changed[op.name])
-
-
 def _with_current_calls(mod: IRModule, before: IRModule) -> IRModule:
     """Infers the callers of each function whose type has changed again, and then theirs."""
+
+    def current(var: GlobalVar) -> GlobalVar:
+        return var if changed.get(var.name, var.ty) == var.ty else GlobalVar(var.name, changed[var.name])
+
     for _ in mod:
         if not (changed := {n: f.ty for n, f in mod.items() if n in before and f.ty != before[n].ty}):
             break
-        before, mod = mod, mod.map_functions(lambda function: _Retyper(changed).visit_expr(function))
+        before, mod = mod, mod.map_functions(lambda function: visitors.mapped(function, GlobalVar, current))
     return mod
 
 

@@ -3,8 +3,6 @@
 A narrow float is computed in float32 and rounded after every operator.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

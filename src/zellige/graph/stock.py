@@ -5,8 +5,6 @@ matmuls. `FUSIONS` names the groups that the build's general fusion makes into o
 it to `FuseOpsByPattern` or `draw` to find them in a graph.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from functools import reduce

@@ -5,8 +5,6 @@ the `dtypes` of the constants and a `sha256` over all of that. Tensor `"<i>"` is
 constant number i, stored as unsigned integers of its width if NumPy itself lacks its dtype.
 """
 
-from __future__ import annotations
-
 import hashlib
 import os
 import re

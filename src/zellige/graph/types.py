@@ -308,6 +308,12 @@ def equations(found: StructInfo, wanted: StructInfo, into: list[tuple[Dim, Dim]]
     return fits(found, wanted, same)
 
 
+def proves(found: StructInfo, wanted: StructInfo, known: dict[Symbol, Dim]) -> bool:
+    """Whether `found` is proof of `wanted`, whose new symbols it binds in `known`."""
+    pairs: list[tuple[Dim, Dim]] = []
+    return bool(equations(found, wanted, pairs)) and dims.solve(pairs, known) is None
+
+
 def common_type(a: StructInfo, b: StructInfo) -> StructInfo:
     """The most exact type that holds both."""
     if a == b:

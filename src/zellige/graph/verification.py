@@ -1,7 +1,5 @@
 """`verify=True`: run a graph before and after a rewrite on random inputs, and compare."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator
 from typing import Any

@@ -1,10 +1,8 @@
 """Classes that walk a graph, with one method to override for each kind of node."""
 
-from __future__ import annotations
-
 import functools
 import re
-from collections.abc import MutableMapping
+from collections.abc import Callable, MutableMapping
 from typing import Any
 
 from zellige.graph import builder, nodes, types, walk
@@ -189,3 +187,10 @@ class Mutator(_Walker):
         builder.check_cast(nodes.type_of(value), wanted)
         is_same = var is binding.var and value is binding.value and wanted == binding.struct_info
         self.builder_.emit_normalized(binding if is_same else nodes.MatchCast(var, value, wanted))
+
+
+def mapped(expr: Expr, kind: type, change: Callable[[Any], Any]) -> Any:
+    """`expr` with each node of a kind changed, after its parts, and with the types inferred again."""
+    mutator = Mutator()
+    setattr(mutator, _method(kind.__name__), lambda node: change(mutator.visit_expr_post_order(node)))
+    return mutator.visit_expr(expr)

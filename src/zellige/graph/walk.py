@@ -1,7 +1,5 @@
 """Traversal and substitution. Nothing here recurses along a chain of bindings."""
 
-from __future__ import annotations
-
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence

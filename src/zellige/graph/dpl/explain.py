@@ -1,7 +1,5 @@
 """Why a pattern does not match: the candidate that got furthest, and the constraint that stopped it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

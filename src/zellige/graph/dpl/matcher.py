@@ -4,8 +4,6 @@ A generator of `Ways` yields once for every way to match, with `found` holding t
 and leaves `found` as it was when it is exhausted.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Matching a tuple pattern against separate bindings, which are never packed into a tuple."""
 
-from __future__ import annotations
-
 from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any
 

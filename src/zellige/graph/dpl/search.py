@@ -5,8 +5,6 @@ to a placed pattern looks only along the edges between them, so a match costs th
 graph. The search is a generator: after `retire`, it resumes where it was.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple

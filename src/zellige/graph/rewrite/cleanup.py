@@ -1,7 +1,5 @@
 """What follows each round of rewriting: folding, merging of equal values, and deletion of the unused."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
@@ -66,20 +64,19 @@ class _Folder:
             return value
         if isinstance(value, nodes.BindingBlock):
             return self.block(value)
-        value = walk.with_children(value, [self.value(part) for part in walk.children(value)])
-        if type(value) is nodes.TupleGetItem:
-            whole = self.values.get(value.tuple_value, value.tuple_value)
-            return whole.fields[value.index] if type(whole) is nodes.Tuple else value
-        return whole_of(value, self.values) if type(value) is nodes.Tuple else value
+        return shortcut(walk.with_children(value, [*map(self.value, walk.children(value))]), self.values)
 
 
-def whole_of(rebuilt: nodes.Tuple, values: Mapping[Any, Any]) -> Expr:
-    """The tuple whose items these are, all of them and in order; else `rebuilt`."""
-    items = [values.get(field) for field in rebuilt.fields]
+def shortcut(value: Any, values: Mapping[Any, Any]) -> Expr:
+    """An item of a known tuple is that field, and a tuple of all the items of another, in order, is that."""
+    if type(value) is nodes.TupleGetItem:
+        whole = values.get(value.tuple_value, value.tuple_value)
+        return whole.fields[value.index] if type(whole) is nodes.Tuple else value
+    items: list[Any] = [values.get(field) for field in value.fields] if type(value) is nodes.Tuple else []
     if not items or any(type(x) is not nodes.TupleGetItem or x.index != i for i, x in enumerate(items)):
-        return rebuilt
-    whole, *others = {item.tuple_value for item in items}  # type: ignore[union-attr]
-    return whole if not others and len(getattr(whole.struct_info, "fields", ())) == len(items) else rebuilt
+        return value
+    whole, *others = {item.tuple_value for item in items}
+    return whole if not others and len(getattr(whole.struct_info, "fields", ())) == len(items) else value
 
 
 def has_effect(binding: Binding, is_harmless: Callable[[Call], bool] = lambda call: False) -> bool:

@@ -1,7 +1,5 @@
 """`FuseOpsByPattern`, by which each match becomes a function of its own, and a registry of its patterns."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The loop that every rewriter shares: collect replacements in each region, place them, clean up, repeat."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Iterable
 
 from zellige.graph import builder, equality, nodes, walk

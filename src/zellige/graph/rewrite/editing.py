@@ -1,7 +1,5 @@
 """`DataflowBlockRewrite`: changing one block by hand, a binding at a time."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

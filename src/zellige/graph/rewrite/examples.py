@@ -1,7 +1,5 @@
 """The rule of `@R.rewriter`: where the example function `pattern` is computed, inline `replacement`."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from zellige.graph import analysis, builder, equality, nodes, types, walk
@@ -28,18 +26,16 @@ def _same_attr(wanted: Any, found: Any, equations: Equations) -> bool:
     return equality.attr_key(wanted) == equality.attr_key(found)
 
 
+def _has_literal_slice(example: Call) -> bool:
+    fields = (field for each in example.args[1:] for field in getattr(each, "fields", [None]))
+    return op_name(example) == "strided_slice" and all(type(field) is nodes.PrimValue for field in fields)
+
+
 def _slice_lists(example: Call, rank: int) -> tuple[Any, ...]:
     lists = [[field.value for field in each.struct_info.fields] for each in example.args[1:]]
     axes, begins, ends, steps = lists if len(lists) == 4 else (*lists, [1] * len(lists[0]))
     counted = [axis + max(rank, 0) * (isinstance(axis, int) and axis < 0) for axis in axes]
     return tuple(sorted(zip(counted, begins, ends, steps, strict=True), key=lambda entry: str(entry[0])))
-
-
-def _has_literal_slice(example: Call) -> bool:
-    return op_name(example) == "strided_slice" and all(
-        isinstance(each, nodes.Tuple) and all(isinstance(field, nodes.PrimValue) for field in each.fields)
-        for each in example.args[1:]
-    )
 
 
 def _call_objection(example: Call, found: Call, equations: Equations) -> str | None:

@@ -1,11 +1,9 @@
 """Copying a function's body for given arguments."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from zellige.graph import dims, types, walk
+from zellige.graph import types, walk
 from zellige.graph.builder import Blocks
 from zellige.graph.dims import Dim, Symbol
 from zellige.graph.errors import GraphError
@@ -34,9 +32,7 @@ class Inliner:
 
     def conform(self, value: Expr, wanted: types.StructInfo, hint: str) -> Expr:
         """`value` as a `wanted`, whose new symbols it defines: behind a cast unless its type is proof."""
-        pairs: list[tuple[Dim, Dim]] = []
-        known = dict(self.symbols)
-        if types.equations(type_of(value), wanted, pairs) and dims.solve(pairs, known) is None:
+        if types.proves(type_of(value), wanted, known := dict(self.symbols)):
             self.symbols = known
             return value
         for symbol in types.bare_symbols(wanted):

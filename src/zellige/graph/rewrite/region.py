@@ -1,7 +1,5 @@
 """One region during one round: replacements are checked as they are offered, then put in place."""
 
-from __future__ import annotations
-
 import heapq
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -48,7 +46,7 @@ class Region(analysis.UseDef):
         self._climbable = bytearray(len(bindings))
         """Whether some replacement makes a binding before this position need one at or after it."""
 
-    def candidates(self, pattern: patterns.DFPattern) -> Iterator[tuple[Var, Expr]]:
+    def candidates(self, pattern: patterns.DFPattern) -> Iterator[tuple[Var, Any]]:
         """The bindings that are still there and call an operator that `pattern` may start with."""
         ops = matcher.required_ops(pattern)
         for var, value in self.values.items():
@@ -69,7 +67,7 @@ class Region(analysis.UseDef):
                 hint = "the callback's keys are variables, such as matchings[pattern]"
                 message = f"{var} cannot be replaced: it is not bound in the matched block"
                 raise RewriteError(message, hint=hint)
-        if any(var in self.replaced for var in replacements):
+        if not replacements or any(var in self.replaced for var in replacements):
             return False
         scope = Blocks(lambda is_dataflow: "", self.is_dataflow)
         scope.leaves.update(known)
@@ -120,10 +118,8 @@ class Region(analysis.UseDef):
             obstacle = walk.why_not_dataflow(value)
             if obstacle and not getattr(value, "is_pure", not self.is_dataflow):
                 raise RewriteError(f"a replacement cannot hold {obstacle}", getattr(value, "span", None))
-            found = set(checks)
-            for var in (
-                analysis.free_vars(value) if isinstance(value, nodes.If | Function) else walk.reads(value)
-            ):
+            found, has_scope = set(checks), isinstance(value, nodes.If | Function)
+            for var in analysis.free_vars(value) if has_scope else walk.reads(value):
                 if var in self.position:
                     found.add(var)
                 elif var in needs:

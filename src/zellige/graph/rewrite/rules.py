@@ -43,7 +43,7 @@ class GraphRule:
                 expected = "a dict from variables to expressions"
                 raise RewriteError(f"the callback must return {expected}, not {answer!r}")
             changes = {v: new for v, new in answer.items() if new is not v and new is not values.get(v)}
-            if changes and region.offer(changes, variables):
+            if region.offer(changes, variables):
                 search.retire(changes)
             else:
                 declined.add(key)

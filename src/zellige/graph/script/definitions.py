@@ -3,8 +3,6 @@
 A decorator finds its definition's source, and the names that this can see.
 """
 
-from __future__ import annotations
-
 import ast
 import builtins
 import contextlib

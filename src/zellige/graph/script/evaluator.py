@@ -5,8 +5,6 @@ namespaces export, and do only arithmetic on 64-bit numbers, dimensions and grap
 function is the user's own code, so it may also use anything that Python can see from it.
 """
 
-from __future__ import annotations
-
 import ast
 import copy
 import difflib
@@ -17,7 +15,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from types import ModuleType
-from typing import Any
+from typing import Any, Self
 
 from zellige.errors import Span, ZelligeError
 from zellige.graph import decisions, dims, types
@@ -127,7 +125,7 @@ class Evaluator:
     lines: Sequence[str] = ()
     kernels: Mapping[str, PrimFunc] = field(default_factory=dict)
 
-    def nested(self, /, **names: Any) -> Evaluator:
+    def nested(self, /, **names: Any) -> Self:
         return replace(self, names=self.names.new_child(names))
 
     def at(self, node: Any) -> None:

@@ -1,7 +1,5 @@
 """`I`: modules in scripts."""
 
-from __future__ import annotations
-
 import base64
 import functools
 import sys

@@ -1,7 +1,5 @@
 """IR as script text, which parses back to an equal function or module."""
 
-from __future__ import annotations
-
 import base64
 import json
 import keyword

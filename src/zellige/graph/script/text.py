@@ -1,7 +1,5 @@
 """`from_source`: script text to IR, without executing it."""
 
-from __future__ import annotations
-
 import ast
 import re
 import warnings

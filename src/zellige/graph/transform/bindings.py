@@ -1,7 +1,5 @@
 """Passes over the bindings of one function at a time."""
 
-from __future__ import annotations
-
 from collections import ChainMap, Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -16,7 +14,7 @@ from zellige.graph.module import IRModule
 from zellige.graph.nodes import Binding, Call, Constant, DataflowBlock, DataflowVar, Function, SeqExpr, Var
 from zellige.graph.ops.registry import op_of
 from zellige.graph.pipelines import FunctionPass, Pass
-from zellige.graph.rewrite.cleanup import value_key, whole_of, with_exact_outputs
+from zellige.graph.rewrite.cleanup import shortcut, value_key, with_exact_outputs
 from zellige.graph.rewrite.driver import normalised
 
 
@@ -43,12 +41,9 @@ class _Canonicaliser(visitors.Mutator):
         return super().visit_function_(op)
 
     def visit_tuple_(self, op: Any) -> nodes.Expr:
-        return whole_of(self.visit_expr_post_order(op), self.builder_._values)
+        return shortcut(self.visit_expr_post_order(op), self.builder_._values)
 
-    def visit_tuple_getitem_(self, op: Any) -> nodes.Expr:
-        item = self.visit_expr_post_order(op)
-        whole = self.lookup_binding(item.tuple_value) or item.tuple_value
-        return whole.fields[item.index] if isinstance(whole, nodes.Tuple) else item
+    visit_tuple_getitem_ = visit_tuple_
 
     def visit_var_binding_(self, binding: Binding) -> None:
         super().visit_var_binding_(binding)
@@ -59,10 +54,8 @@ class _Canonicaliser(visitors.Mutator):
                 self.hints.setdefault(last.value, last.var.name_hint)
 
     def visit_match_cast_(self, binding: nodes.MatchCast) -> None:
-        pairs: list[tuple[dims.Dim, dims.Dim]] = []
         known: Any = ChainMap(solved := dict[dims.Symbol, dims.Dim](), self.symbol_remap, self.defined)
-        found = self.visit_expr(binding.value).ty
-        if types.equations(found, binding.ty, pairs) and not dims.solve(pairs, known):
+        if types.proves(self.visit_expr(binding.value).ty, binding.ty, known):
             self.symbol_remap.update(solved)
             self.visit_var_binding_(nodes.VarBinding(binding.var, binding.value))
         else:

@@ -1,9 +1,7 @@
 """Passes that change the signatures of functions, or which functions a module has."""
 
-from __future__ import annotations
-
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from zellige.graph import analysis, dims, nodes, types, visitors, walk
@@ -109,9 +107,7 @@ def without_unreachable(mod: IRModule, droppable: Iterable[str]) -> IRModule:
 
 def _is_proven(call: Call, callee: Function) -> bool:
     """Whether the arguments' types leave nothing for the callee to check on entry."""
-    pairs: list[tuple[dims.Dim, dims.Dim]] = []
-    given, wanted = nodes.Tuple(call.args).ty, types.TupleStructInfo(callee.ty.params)
-    return bool(types.equations(given, wanted, pairs)) and not dims.solve(pairs, {})
+    return types.proves(nodes.Tuple(call.args).ty, types.TupleStructInfo(callee.ty.params), {})
 
 
 @ModulePass.maker
@@ -150,21 +146,19 @@ class _Inliner(visitors.Mutator):
 
     def visit_call_(self, op: Call) -> Any:
         call = super().visit_call_(op)
-        if not isinstance(call.op, GlobalVar) or call.op.name not in self.callees:
+        if _callee(call) not in self.callees:
             return call
         callee = self.inlined(call.op.name)
         kinds = {type(node) for node in walk.descendants(callee.body)}
+        in_dataflow = nodes.If in kinds and self.builder_.current_block_is_dataflow()
         obstacles = {
             "defines a function": Function in kinds,
             "hides an effect": callee.is_pure and analysis.contains_impure_call(callee),
-            "has an `if`, and is called in a dataflow block": nodes.If in kinds
-            and self.builder_.current_block_is_dataflow(),
+            "has an `if`, and is called in a dataflow block": in_dataflow,
         }
-        for why in filter(obstacles.get, obstacles):
-            if self.insists:
-                raise GraphError(f"{call.op.name} cannot be inlined: it {why}", call.span)
-            return call
-        return inline(callee, call.args, {})
+        if (why := next(filter(obstacles.get, obstacles), None)) and self.insists:
+            raise GraphError(f"{call.op.name} cannot be inlined: it {why}", call.span)
+        return call if why else inline(callee, call.args, {})
 
     def function(self, function: Function) -> Function:
         new = self.visit_expr(flat := normalised(function))
@@ -197,29 +191,16 @@ def InlinePrivateFunctions(mod: IRModule) -> IRModule:
 
 def _adjustable(mod: IRModule) -> dict[str, Function]:
     """The helpers that are only called, never passed on, and whose signature no attribute describes."""
-    passed = {
-        part.name
-        for _, member in mod.items()
-        for node in walk.descendants(member)
-        for part in (node.args if isinstance(node, Call) else walk.children(node))
-        if isinstance(part, GlobalVar)
-    }
+    users = (node for name in mod for node in walk.descendants(mod[name]))
+    parts = (part for node in users for part in (node.args if type(node) is Call else walk.children(node)))
+    passed = {part.name for part in parts if isinstance(part, GlobalVar)}
     fixed = {"Composite", "inplace_indices", "num_input"}
     return {name: f for name, f in _helpers(mod).items() if name not in passed and fixed.isdisjoint(f.attrs)}
 
 
-class _Callers(visitors.Mutator):
-    """Gives each call of a changed function to `adapt(new_callee, call)`."""
-
-    def __init__(self, changed: Mapping[str, Function], adapt: Callable[[GlobalVar, Call], Any]) -> None:
-        super().__init__()
-        self.changed, self.adapt = changed, adapt
-
-    def visit_call_(self, op: Call) -> Any:
-        call = super().visit_call_(op)
-        if isinstance(call.op, GlobalVar) and (name := call.op.name) in self.changed:
-            return self.adapt(GlobalVar(name, self.changed[name].ty), call)
-        return call
+def _callee(value: Any) -> str:
+    """The name of the module's function that `value` calls, or ""."""
+    return value.op.name if isinstance(value, Call) and isinstance(value.op, GlobalVar) else ""
 
 
 def _needed_params(function: Function) -> list[int]:
@@ -237,29 +218,29 @@ def _needed_params(function: Function) -> list[int]:
 @ModulePass.maker
 def RemoveUnusedParameters(mod: IRModule) -> IRModule:
     """Drops the parameters of private functions that are not read, and define no symbol that is needed."""
-    mod, changed, positions = mod.map_functions(normalised), {}, dict[str, list[int]]()
+    mod, positions = mod.map_functions(normalised), dict[str, list[int]]()
     adjustable = _adjustable(mod)
-    for call in (node for name in mod for node in walk.descendants(mod[name]) if isinstance(node, Call)):
-        name = call.op.name if isinstance(call.op, GlobalVar) else ""
-        if name in adjustable and not _is_proven(call, adjustable[name]):
+    for call in (node for name in mod for node in walk.descendants(mod[name])):
+        if (name := _callee(call)) in adjustable and not _is_proven(call, adjustable[name]):
             del adjustable[name]  # Its parameters' types are checks.
     for name, f in adjustable.items():
-        if len(kept := positions.setdefault(name, _needed_params(f))) < len(f.params):
-            changed[name] = Function([f.params[n] for n in kept], f.body, f.ret_ty, f.is_pure, f.attrs)
+        if len(kept := _needed_params(f)) < len(f.params):
+            mod[name] = Function([f.params[n] for n in kept], f.body, f.ret_ty, f.is_pure, f.attrs)
+            positions[name] = kept
 
-    def adapt(callee: GlobalVar, call: Call) -> Call:
-        return Call(callee, [call.args[n] for n in positions[callee.name]], None, [], call.span)
+    def adapt(call: Call) -> Call:
+        if (name := _callee(call)) not in positions:
+            return call
+        return Call(mod.get_global_var(name), [call.args[n] for n in positions[name]], span=call.span)
 
-    mod.update(changed)
-    return mod.map_functions(_Callers(changed, adapt).visit_expr)
+    return mod.map_functions(lambda function: visitors.mapped(function, Call, adapt))
 
 
 def _items_read(mod: IRModule) -> dict[str, set[Any]]:
     """For each function, the items that callers take from its result. None stands for any other use."""
     found: dict[str, set[Any]] = {}
     for _, member in mod.items():
-        calls = ((var, getattr(value, "op", None)) for var, value in analysis.get_var2val(member).items())
-        callees = {var: op.name for var, op in calls if isinstance(op, GlobalVar)}
+        callees = {var: name for var, each in analysis.get_var2val(member).items() if (name := _callee(each))}
         for node in walk.descendants(member):
             for part in filter(callees.__contains__, walk.children(node)):
                 found.setdefault(callees[part], set()).add(getattr(node, "index", None))
@@ -279,14 +260,16 @@ def RemoveUnusedOutputs(mod: IRModule) -> IRModule:
             body = SeqExpr(f.body.blocks, results if results[1:] else results[0])
             changed[name] = Function(f.params, body, None, f.is_pure, f.attrs)
 
-    def adapt(callee: GlobalVar, call: Call) -> nodes.Tuple:
+    def adapt(call: Call) -> Expr:
+        if (name := _callee(call)) not in changed:
+            return call
         # The old result is rebuilt with gaps that nothing reads, and the clean-up takes it apart again.
-        new, indices = Call(callee, call.args, None, [], call.span), kept[callee.name]
+        new, indices = Call(mod.get_global_var(name), call.args, span=call.span), kept[name]
         items = {old: new[n] if indices[1:] else new for n, old in enumerate(indices)}
         return nodes.Tuple(items.get(index, ()) for index in range(indices[-1] + 1))
 
     def update(function: Function) -> Function:
-        new = _Callers(changed, adapt).visit_expr(function)
+        new = visitors.mapped(function, Call, adapt)
         is_same = new is function and function not in changed.values()
         return function if is_same else with_exact_outputs(analysis.remove_all_unused(canonical(new)))
 

@@ -1,7 +1,5 @@
 """What follows `FuseOpsByPattern`: joining composite functions, and giving them to tile kernels."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any

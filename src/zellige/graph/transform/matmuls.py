@@ -1,23 +1,25 @@
-"""Passes that rearrange matrix products, written in the public pattern language.
+"""Passes that rearrange matrix products, most of them in the public pattern language.
 
 They keep values up to rounding, as any other order of a sum does.
 """
-
-from __future__ import annotations
 
 import functools
 import itertools
 import math
 from collections.abc import Callable, Mapping
 from operator import or_
+from types import MappingProxyType
 from typing import Any
 
 from zellige.graph import analysis, dims, walk
 from zellige.graph import ops as R
-from zellige.graph.dpl import DFPattern, PatternContext, is_op, is_tuple, wildcard
+from zellige.graph.dpl import DFPattern, is_op, is_tuple, wildcard
 from zellige.graph.nodes import Call, Expr, Function, Var
+from zellige.graph.ops.registry import op_name
 from zellige.graph.ops.shapes import permutation
 from zellige.graph.pipelines import FunctionPass
+from zellige.graph.rewrite import driver
+from zellige.graph.rewrite.region import Region
 from zellige.graph.rewrite.rules import PatternMatchingRewriter
 
 Found = Mapping[DFPattern, Any]
@@ -157,48 +159,30 @@ def ReorderTakeAfterMatmul(function: Function) -> Function:
     return _rewritten(function, matmul(x, taken), reorder)
 
 
-class _Siblings:
-    """The products of a block by their left factor, and what follows each of them."""
-
-    ACTIVATIONS = "nn.relu", "nn.gelu", "nn.gelu_tanh", "nn.silu"
-
-    def __init__(self, values: Mapping[Var, Any]) -> None:
-        self.values, self.users, alike = values, dict[Var, list[Var]](), dict[Any, list[Var]]()
-        product = matmul(wildcard(), wildcard())
-        for var, value in values.items():
-            for read in walk.reads(value):
-                self.users.setdefault(read, []).append(var)
-            if product.match(value) and _have_shapes(var, weight := value.args[1]) and weight.ty.ndim > 1:
-                key = value.args[0], weight.ty.ndim, weight.ty.dtype, var.ty.dtype
-                alike.setdefault(key, []).append(var)
-        most = _MOST_JOINED  # Later rounds join what this one makes.
-        self.groups = {vs[n]: vs[n : n + most] for vs in alike.values() for n in range(0, len(vs), most)}
-
-    def followers(self, ends: list[Var], name: str) -> list[Var]:
-        """The only reader of each of `ends`, if all call this operator and keep the type."""
-        only = [users[0] for end in ends if len(users := self.users.get(end, [])) == 1]
-        calls = is_op(f"relax.{name}")(varg_default_wildcard=True)
-        fits = (calls.match(self.values[a]) and a.ty == b.ty for a, b in zip(only, ends, strict=True))
-        return only if len(only) == len(ends) and all(fits) else []
+def _followers(region: Region, ends: list[Var], name: str) -> list[Var]:
+    """The only reader of each of `ends`, if all call this operator and keep the type."""
+    only = [users[0] for end in ends if len(users := region.users.get(end, [])) == 1]
+    fits = (op_name(region.values.get(a)) == name and a.ty == b.ty for a, b in zip(only, ends, strict=True))
+    return only if len(only) == len(ends) and all(fits) else []
 
 
-def _combined(block: _Siblings, products: list[Var], check: Any) -> dict[Var, Expr]:
+def _combined(block: Region, products: list[Var], check: Any) -> dict[Var, Expr]:
     # A split at a symbolic position has no provable widths, so one such width at most comes last.
     fixed = [each for each in products if isinstance(each.ty.dims[-1], int)]
     ends = [*fixed, *[each for each in products if not isinstance(each.ty.dims[-1], int)][:1]]
     x, weights = block.values[ends[0]].args[0], [block.values[each].args[1] for each in ends]
     if len(ends) < 2 or any(weight.ty.dims[:-1] != weights[0].ty.dims[:-1] for weight in weights):
         return {}
-    widths, sums = [each.ty.dims[-1] for each in ends], block.followers(ends, "add")
+    widths, sums = [each.ty.dims[-1] for each in ends], _followers(block, ends, "add")
     biases = [arg for a, b in zip(ends, sums, strict=False) for arg in block.values[b].args if arg is not a]
     biases = biases if [bias.ty.dims for bias in biases] == [(width,) for width in widths] else []
-    if check and not check(x, weights, biases, block.values):
+    if check and not check(x, weights, biases, MappingProxyType(block.values)):
         return {}
     merged = R.matmul(x, R.concat(weights, weights[0].ty.ndim - 1), ends[0].ty.dtype)
     if biases:
         merged, ends = merged + R.concat(biases), sums
-    for name in block.ACTIVATIONS:
-        if activated := block.followers(ends, name):
+    for name in "nn.relu", "nn.gelu", "nn.gelu_tanh", "nn.silu":
+        if activated := _followers(block, ends, name):
             merged, ends = Call(block.values[activated[0]].op, [merged]), activated
             break
     parts = R.split(merged, list(itertools.accumulate(widths[:-1])), merged.ty.ndim - 1)
@@ -211,14 +195,17 @@ def CombineParallelMatmul(function: Function, check: Callable[..., bool] | None 
 
     `check(x, weights, biases, values)` may refuse a group.
     """
-    with PatternContext() as context:
-        x = wildcard()
-        x.used_by(product := matmul(x, wildcard(), add_constraint=False), 0)
-    block = _Siblings({})
 
-    def combine(variables: Found, values: Mapping[Var, Any]) -> dict[Var, Expr]:
-        nonlocal block
-        block = block if block.values is values else _Siblings(values)
-        return _combined(block, group, check) if (group := block.groups.get(variables[product])) else {}
+    def collect(region: Region) -> None:
+        alike: dict[Any, list[Var]] = {}
+        for var, value in region.candidates(matmul()):
+            x, weight = value.args
+            if region.reads[var] and _have_shapes(var, weight) and weight.ty.ndim > 1:
+                alike.setdefault((x, weight.ty.ndim, weight.ty.dtype, var.ty.dtype), []).append(var)
+        most = _MOST_JOINED  # Later rounds join what this one makes.
+        for group in (each[n : n + most] for each in alike.values() for n in range(0, len(each), most)):
+            is_declined = (key := tuple(map(region.values.get, group))) in region.session.declined
+            if is_declined or not region.offer(_combined(region, group, check), group):
+                region.session.declined.add(key)
 
-    return _rewritten(function, context, combine)
+    return driver.rewrite(function, collect, tries_result=False, max_rounds=None, stop_after=_ROUNDS)
